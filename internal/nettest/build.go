@@ -1,0 +1,44 @@
+package nettest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+)
+
+// Plugins is the directory where Main installed Cleat.
+var Plugins string
+
+// Main is the body of a TestMain: it builds and installs Cleat, and runs the tests.
+func Main(run func() int) int {
+	dir, err := os.MkdirTemp("", "cleat-test-")
+	if err == nil {
+		defer os.RemoveAll(dir)
+		Plugins = filepath.Join(dir, "plugins")
+		err = install(dir)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		return 1
+	}
+	return run()
+}
+
+func install(dir string) error {
+	// Rootless runtimes must be able to run the plugins too.
+	if err := os.Chmod(dir, 0o755); err != nil {
+		return err
+	}
+	program := filepath.Join(dir, "cleat")
+	for _, cmd := range []*exec.Cmd{
+		exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", program, "github.com/cleatnet/cleat/cmd/cleat"),
+		exec.Command(program, "install", "--bin-dir", Plugins),
+	} {
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+		if out, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%s: %w\n%s", cmd, err, out)
+		}
+	}
+	return nil
+}
