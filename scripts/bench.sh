@@ -1,0 +1,28 @@
+#!/bin/sh
+# Runs the benchmark against bin/cleat, as root. Arguments go to the program:
+#
+#   scripts/bench.sh -stacks chain,native -rounds 15    # a quick pass, Cleat alone
+#   scripts/bench.sh -help
+set -eu
+cd "$(dirname "$0")/.."
+
+prefix=${XDG_CACHE_HOME:-$HOME/.cache}/cleat/netavark
+netavark=$prefix/lib/podman
+if [ ! -x "$netavark/netavark" ]; then
+	if command -v micromamba >/dev/null; then
+		echo "bench: installing conda-forge's netavark into $prefix" >&2
+		micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge netavark >&2
+	else
+		echo "bench: micromamba is not on PATH, so netavark cannot be installed; running without that peer" >&2
+		netavark=
+	fi
+fi
+
+# The hosts' /var/lib goes here too. /tmp is often in memory, which would flatter every stack.
+work=$(mktemp -d /var/tmp/cleat-bench.XXXXXX)
+trap 'rm -rf "$work"' EXIT
+trap 'exit 1' HUP INT TERM
+
+# Git refuses to describe another user's checkout to root.
+"${GO:-go}" build -buildvcs=false -o "$work/bench" ./bench
+TMPDIR=$work "$work/bench" -cleat bin/cleat -netavark "$netavark" "$@"
