@@ -1,0 +1,47 @@
+#!/bin/bash
+# Installs the Debian packages that the tests and the benchmark need, if any are missing.
+set -euo pipefail
+
+packages=(
+	iptables nftables iproute2 conntrack procps util-linux strace
+	# The runtimes, and the reference plugins to compare with.
+	containernetworking-plugins containerd runc podman uidmap slirp4netns busybox-static
+	# What firewalld needs to run.
+	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
+)
+cache=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")/.cache
+
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+have_firewalld() { [[ -x $cache/firewalld/usr/sbin/firewalld ]]; }
+
+install_packages() {
+	echo "Installing $*"
+	# Podman ships a network in /etc/cni/net.d, which this machine's own runtimes would pick up.
+	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+		-o 'DPkg::Options::=--path-exclude=/etc/cni' -o 'DPkg::Options::=--path-exclude=/etc/cni/*' "$@"
+}
+
+# Installing firewalld would start it and take over this machine's firewall.
+unpack_firewalld() {
+	echo "Unpacking firewalld into $cache/firewalld"
+	mkdir -p "$cache"
+	download=$(mktemp -d "$cache/download.XXXXXX")
+	trap 'rm -rf "$download"' EXIT
+	(cd "$download" && apt-get download -qq firewalld && dpkg -x firewalld_*.deb root)
+	rm -rf "$cache/firewalld"
+	mv "$download/root" "$cache/firewalld"
+}
+
+if ! command -v apt-get >/dev/null; then
+	echo "packages.sh: this needs Debian's apt-get. Elsewhere, install the equivalents of: ${packages[*]}" >&2
+	exit 1
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+	installed "$package" || missing+=("$package")
+done
+if ((${#missing[@]})) || ! have_firewalld; then as_root apt-get update -qq; fi
+if ((${#missing[@]})); then install_packages "${missing[@]}"; fi
+have_firewalld || unpack_firewalld
