@@ -1,0 +1,51 @@
+// Package cni holds the protocol's errors and results in precise types.
+package cni
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/containernetworking/cni/pkg/types"
+)
+
+// Code is a CNI error code.
+type Code uint
+
+// The specification's codes, then Cleat's own.
+const (
+	IncompatibleVersion = Code(types.ErrIncompatibleCNIVersion)
+	UnsupportedField    = Code(types.ErrUnsupportedField)
+	UnknownContainer    = Code(types.ErrUnknownContainer)
+	InvalidEnvironment  = Code(types.ErrInvalidEnvironmentVariables)
+	IOFailure           = Code(types.ErrIOFailure)
+	DecodingFailure     = Code(types.ErrDecodingFailure)
+	InvalidConfig       = Code(types.ErrInvalidNetworkConfig)
+	InvalidNetns        = Code(types.ErrInvalidNetNS)
+	TryAgainLater       = Code(types.ErrTryAgainLater)
+	Internal            = Code(types.ErrInternal)
+
+	NotAvailable Code = 50
+
+	PortTaken Code = 100
+	NoAddress Code = 101
+)
+
+type codedError struct {
+	code Code
+	error
+}
+
+func (e codedError) Unwrap() error { return e.error }
+
+// Errorf is fmt.Errorf for an error that reaches the runtime with this code.
+func (c Code) Errorf(format string, args ...any) error {
+	return codedError{c, fmt.Errorf(format, args...)}
+}
+
+// CodeOf returns the outermost code in err's chain, or Internal.
+func CodeOf(err error) Code {
+	if coded, ok := errors.AsType[codedError](err); ok {
+		return coded.code
+	}
+	return Internal
+}

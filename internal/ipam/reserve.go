@@ -1,0 +1,151 @@
+package ipam
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Request asks for one address from each set.
+type Request struct {
+	Store ledger.Store
+	Sets  []RangeSet
+	// Required addresses must be given, each from a set of its own.
+	Required []netip.Addr
+	// Preferred addresses are given if they are free.
+	Preferred []netip.Addr
+}
+
+// UnavailableError means that other leases are in the way.
+type UnavailableError struct {
+	index int
+	set   RangeSet
+	// required is the address that was asked for. If zero, the set is full.
+	required netip.Addr
+}
+
+func (e *UnavailableError) Error() string {
+	if e.required.IsValid() {
+		return fmt.Sprintf("failed to allocate for range %d: requested IP address %s is not available in range set %s",
+			e.index, e.required, e.set)
+	}
+	return fmt.Sprintf("failed to allocate for range %d: no IP addresses available in range set: %s", e.index, e.set)
+}
+
+// Blocks reports whether a lease on addr is among those in the way.
+func (e *UnavailableError) Blocks(addr netip.Addr) bool {
+	if e.required.IsValid() {
+		return addr == e.required
+	}
+	return e.set.Contains(addr)
+}
+
+// Reserve leases addresses to owner. It tells record of them before it writes
+// any, so that no lease of Cleat's exists without a record.
+func Reserve(request Request, owner Owner, record func([]cni.IP) error) (ips []cni.IP, err error) {
+	if err := os.MkdirAll(request.Store.Dir, 0o755); err != nil {
+		return nil, cni.IOFailure.Errorf("make the lease directory: %w", err)
+	}
+	err = locked(request.Store.Dir, func(s store) error {
+		if ips, err = s.choose(request, owner); err != nil {
+			return err
+		}
+		if err := record(ips); err != nil {
+			return err
+		}
+		for i, ip := range ips {
+			if err := s.write(i, ip.Address.Addr(), owner); err != nil {
+				return cni.IOFailure.Errorf("lease %s (%s must be writable and have room): %w", ip.Address.Addr(), s, err)
+			}
+		}
+		return nil
+	})
+	return ips, err
+}
+
+// Available returns the error that Reserve would, and leases nothing.
+func Available(request Request) error {
+	return locked(request.Store.Dir, func(s store) error {
+		_, err := s.choose(request, Owner{})
+		return err
+	})
+}
+
+func (s store) choose(request Request, owner Owner) ([]cni.IP, error) {
+	ips := make([]cni.IP, len(request.Sets))
+	for i, set := range request.Sets {
+		addr, err := s.chooseFrom(i, request, owner)
+		if err != nil {
+			return nil, err
+		}
+		r := set[set.index(addr)]
+		ips[i] = cni.IP{Address: netip.PrefixFrom(addr, r.Subnet.Bits()), Gateway: r.Gateway}
+	}
+	return ips, nil
+}
+
+func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, error) {
+	set := request.Sets[index]
+	unavailable := &UnavailableError{index: index, set: set}
+	if i := slices.IndexFunc(request.Required, set.Contains); i >= 0 {
+		unavailable.required = request.Required[i]
+		lease, held, err := s.read(unavailable.required)
+		if err == nil && held && lease.Owner() != owner {
+			err = unavailable
+		}
+		return unavailable.required, err
+	}
+	for _, addr := range request.Preferred {
+		if free, err := s.free(addr); err != nil || free && set.Leasable(addr) {
+			return addr, err
+		}
+	}
+	// A missing or torn cursor starts the set over.
+	cursor, _ := os.ReadFile(s.cursorPath(index))
+	last, _ := netip.ParseAddr(string(cursor))
+	for addr := range set.After(last) {
+		if free, err := s.free(addr); err != nil || free {
+			return addr, err
+		}
+	}
+	return netip.Addr{}, unavailable
+}
+
+func (s store) free(addr netip.Addr) (bool, error) {
+	_, err := os.Lstat(s.path(addr))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return false, cni.IOFailure.Errorf("look for a lease: %w", err)
+	}
+	return err != nil, nil
+}
+
+func (s store) cursorPath(index int) string {
+	return filepath.Join(string(s), "last_reserved_ip."+strconv.Itoa(index))
+}
+
+func (s store) write(index int, addr netip.Addr, owner Owner) error {
+	if err := overwrite(s.path(addr), owner.content()); err != nil {
+		return err
+	}
+	return overwrite(s.cursorPath(index), addr.String())
+}
+
+// overwrite avoids O_TRUNC, which makes ext4 and XFS start a disk write at close.
+func overwrite(path, content string) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	if _, err = file.WriteString(content); err == nil {
+		err = file.Truncate(int64(len(content)))
+	}
+	return errors.Join(err, file.Close())
+}

@@ -1,0 +1,174 @@
+package ipam
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// DefaultDataDir holds a store for each network.
+const DefaultDataDir = "/var/lib/cni/networks"
+
+// Owner is who a lease file names. Very old files have no IfName.
+type Owner struct{ ContainerID, IfName string }
+
+// OwnerOf returns the name under which an attachment holds leases.
+func OwnerOf(key ledger.Key) Owner { return Owner{key.ContainerID, key.IfName} }
+
+func (o Owner) content() string { return o.ContainerID + "\r\n" + o.IfName }
+
+// Lease is one lease file.
+type Lease struct {
+	Addr    netip.Addr
+	content string
+}
+
+// Owner returns who the file names. A torn file names nobody, or half of somebody.
+func (l Lease) Owner() Owner {
+	id, ifName, _ := strings.Cut(l.content, "\n")
+	return Owner{strings.TrimSpace(id), ifName}
+}
+
+// tornFrom reports whether the file is owner's, or what a crash could leave of that.
+func (l Lease) tornFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
+
+// store is a locked directory of leases.
+type store string
+
+// locked runs fn under the store's lock. It does nothing if there is no store.
+func locked(dir string, fn func(store) error) error {
+	lock, err := filelock.Whole(filepath.Join(dir, "lock"), 0o750)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer lock.Release()
+	return fn(store(dir))
+}
+
+func (s store) path(addr netip.Addr) string { return filepath.Join(string(s), addr.String()) }
+
+func (s store) read(addr netip.Addr) (lease Lease, held bool, err error) {
+	data, err := os.ReadFile(s.path(addr))
+	if errors.Is(err, fs.ErrNotExist) {
+		return Lease{}, false, nil
+	} else if err != nil {
+		return Lease{}, false, cni.IOFailure.Errorf("read a lease: %w", err)
+	}
+	return Lease{addr, strings.Trim(string(data), "\x00 \t\r\n")}, true, nil
+}
+
+func (s store) list() ([]Lease, error) {
+	entries, err := os.ReadDir(string(s))
+	if err != nil {
+		return nil, cni.IOFailure.Errorf("list leases: %w", err)
+	}
+	var leases []Lease
+	for _, entry := range entries {
+		addr, err := netip.ParseAddr(entry.Name())
+		if err != nil {
+			continue
+		}
+		lease, held, err := s.read(addr)
+		if err != nil {
+			return nil, err
+		}
+		if held {
+			leases = append(leases, lease)
+		}
+	}
+	return leases, nil
+}
+
+// unlinkIf frees an address if its file, as it is now, passes the test.
+func (s store) unlinkIf(addr netip.Addr, test func(Lease) (bool, error)) error {
+	lease, held, err := s.read(addr)
+	if err != nil || !held {
+		return err
+	}
+	if pass, err := test(lease); err != nil || !pass {
+		return err
+	}
+	if err := os.Remove(s.path(addr)); err != nil {
+		return cni.IOFailure.Errorf("free %s: %w", addr, err)
+	}
+	return nil
+}
+
+// List returns a store's leases.
+func List(dir string) (leases []Lease, err error) {
+	err = locked(dir, func(s store) error {
+		leases, err = s.list()
+		return err
+	})
+	return leases, err
+}
+
+// Find returns the addresses whose files name owner. Like the reference plugin,
+// it settles for files with the bare container ID only if there is no better.
+func Find(dir string, owner Owner) ([]netip.Addr, error) {
+	leases, err := List(dir)
+	var exact, bare []netip.Addr
+	for _, lease := range leases {
+		switch lease.Owner() {
+		case owner:
+			exact = append(exact, lease.Addr)
+		case Owner{ContainerID: owner.ContainerID}:
+			bare = append(bare, lease.Addr)
+		}
+	}
+	if len(exact) == 0 {
+		return bare, err
+	}
+	return exact, err
+}
+
+// Release frees each of the addresses that has not passed to another owner.
+func Release(part ledger.Leases, owner Owner) error {
+	return locked(part.Dir, func(s store) error {
+		var errs []error
+		for _, address := range part.Addresses {
+			errs = append(errs, s.unlinkIf(address.Addr(), func(lease Lease) (bool, error) {
+				return lease.tornFrom(owner), nil
+			}))
+		}
+		return errors.Join(errs...)
+	})
+}
+
+// Evict frees a lease that List returned, if it is unchanged and confirm,
+// called under the store's lock, agrees.
+func Evict(dir string, lease Lease, confirm func() (bool, error)) (evicted bool, err error) {
+	err = locked(dir, func(s store) error {
+		return s.unlinkIf(lease.Addr, func(current Lease) (bool, error) {
+			if current != lease {
+				return false, nil
+			}
+			evicted, err = confirm()
+			return evicted, err
+		})
+	})
+	return evicted && err == nil, err
+}
+
+// Check reports a lease that no longer names its owner.
+func Check(part ledger.Leases, owner Owner) error {
+	for _, address := range part.Addresses {
+		lease, held, err := store(part.Dir).read(address.Addr())
+		if err != nil {
+			return err
+		}
+		if !held || lease.Owner() != owner {
+			return cni.Internal.Errorf("the lease on %s in %s is missing or names another container", address.Addr(), part.Dir)
+		}
+	}
+	return nil
+}

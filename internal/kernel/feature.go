@@ -1,0 +1,29 @@
+// Package kernel has what every part needs from Linux: namespaces and their
+// identity, sysctls, and the features that old kernels lack.
+package kernel
+
+import (
+	"os"
+	"slices"
+	"strings"
+)
+
+// Feature is something that Linux 4.15 lacks. Code finds out by trying it.
+type Feature string
+
+// The features that have a fallback.
+const (
+	// NamespaceCookie is SO_NETNS_COOKIE, from 5.14.
+	NamespaceCookie Feature = "netns-cookie"
+	// NamespaceLookup is RTM_GETNSID by ID, from 5.0.
+	NamespaceLookup Feature = "nsid-lookup"
+	// PeerAddresses is listing another namespace's addresses by its ID, from 4.20.
+	PeerAddresses Feature = "peer-addresses"
+	// InetNAT is NAT in an nftables table of both families, from 5.2.
+	InetNAT Feature = "inet-nat"
+)
+
+// Withheld reports whether CLEAT_WITHOUT names the feature, which forces its fallback.
+func (f Feature) Withheld() bool {
+	return slices.Contains(strings.Split(os.Getenv("CLEAT_WITHOUT"), ","), string(f))
+}

@@ -1,0 +1,105 @@
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+)
+
+const ownNamespace = "/proc/thread-self/ns/net"
+
+// Namespace is an open network namespace. It lives at least until Close.
+type Namespace struct{ fd int }
+
+// OpenNamespace opens the network namespace at path.
+func OpenNamespace(path string) (*Namespace, error) {
+	// A stale path can lead anywhere, and opening a device can have effects.
+	var fs unix.Statfs_t
+	if err := unix.Statfs(path, &fs); err != nil {
+		return nil, fmt.Errorf("open %q: %w", path, err)
+	}
+	if fs.Type != unix.NSFS_MAGIC {
+		return nil, fmt.Errorf("%q is not a namespace", path)
+	}
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, fmt.Errorf("open %q: %w", path, err)
+	}
+	if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("%q is not a network namespace", path)
+	}
+	return &Namespace{fd}, nil
+}
+
+// FD returns the descriptor, for netlink requests that name the namespace.
+func (n *Namespace) FD() int { return n.fd }
+
+// Close lets go of the namespace.
+func (n *Namespace) Close() { _ = unix.Close(n.fd) }
+
+// Do runs fn with the calling thread inside the namespace.
+func (n *Namespace) Do(fn func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	home, err := unix.Open(ownNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open %s: %w", ownNamespace, err)
+	}
+	defer unix.Close(home)
+	if err := unix.Setns(n.fd, unix.CLONE_NEWNET); err != nil {
+		return fmt.Errorf("enter the container's namespace: %w", err)
+	}
+	defer func() {
+		// Going on would make the host's changes inside the container.
+		if err := unix.Setns(home, unix.CLONE_NEWNET); err != nil {
+			panic(fmt.Errorf("return to the host's namespace: %w", err))
+		}
+	}()
+	return fn()
+}
+
+// Identity tells namespaces apart. The kernel reuses an inode at once, and a
+// cookie only after a reboot. Cookie is zero where the kernel has none.
+type Identity struct {
+	Cookie uint64 `json:"cookie,omitempty"`
+	Inode  uint64 `json:"inode"`
+}
+
+// Matches reports whether the two may be the same namespace. A no is certain.
+func (i Identity) Matches(other Identity) bool {
+	return i.Inode == other.Inode && (i.Cookie == 0 || other.Cookie == 0 || i.Cookie == other.Cookie)
+}
+
+// Identity returns the namespace's identity.
+func (n *Namespace) Identity() (identity Identity, err error) {
+	err = n.Do(func() error {
+		identity, err = OwnIdentity()
+		return err
+	})
+	return identity, err
+}
+
+// OwnIdentity returns the identity of the calling thread's namespace.
+func OwnIdentity() (Identity, error) {
+	var stat unix.Stat_t
+	if err := unix.Stat(ownNamespace, &stat); err != nil {
+		return Identity{}, fmt.Errorf("stat %s: %w", ownNamespace, err)
+	}
+	identity := Identity{Inode: stat.Ino}
+	if NamespaceCookie.Withheld() {
+		return identity, nil
+	}
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return Identity{}, fmt.Errorf("open a socket: %w", err)
+	}
+	defer unix.Close(socket)
+	identity.Cookie, err = unix.GetsockoptUint64(socket, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	if err != nil && !errors.Is(err, unix.ENOPROTOOPT) {
+		return Identity{}, fmt.Errorf("read the namespace's cookie: %w", err)
+	}
+	return identity, nil
+}

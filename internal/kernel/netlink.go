@@ -1,0 +1,86 @@
+package kernel
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+)
+
+// Have the kernel say in words why it refuses a request.
+func init() { nl.EnableErrorMessageReporting = true }
+
+// Dump repeats a netlink listing until no concurrent change disturbs it.
+func Dump[T any](list func() ([]T, error)) (items []T, err error) {
+	for range 100 {
+		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return items, err
+}
+
+// Addr converts an address from the netlink library. Nil gives the zero Addr.
+func Addr(ip net.IP) netip.Addr {
+	addr, _ := netip.AddrFromSlice(ip)
+	return addr.Unmap()
+}
+
+// Prefix converts a network from the netlink library.
+func Prefix(network *net.IPNet) netip.Prefix {
+	if network == nil {
+		return netip.Prefix{}
+	}
+	bits, _ := network.Mask.Size()
+	return netip.PrefixFrom(Addr(network.IP), bits)
+}
+
+// IPNet converts a prefix for the netlink library.
+func IPNet(prefix netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
+}
+
+// Family is an address family, numbered as both netlink and netfilter number it.
+type Family uint8
+
+// The two families.
+const (
+	IPv4 Family = netlink.FAMILY_V4
+	IPv6 Family = netlink.FAMILY_V6
+)
+
+// Families lists both.
+var Families = []Family{IPv4, IPv6}
+
+// FamilyOf returns an address's family.
+func FamilyOf(addr netip.Addr) Family {
+	if addr.Is4() {
+		return IPv4
+	}
+	return IPv6
+}
+
+// Pick returns the value that belongs to the family.
+func Pick[T any](family Family, v4, v6 T) T {
+	if family == IPv4 {
+		return v4
+	}
+	return v6
+}
+
+func (f Family) String() string { return Pick(f, "IPv4", "IPv6") }
+
+// Any returns the family's wildcard address.
+func (f Family) Any() netip.Addr { return Pick(f, netip.IPv4Unspecified(), netip.IPv6Unspecified()) }
+
+// Loopback returns the family's loopback addresses.
+func (f Family) Loopback() netip.Prefix {
+	return netip.MustParsePrefix(Pick(f, "127.0.0.0/8", "::1/128"))
+}
+
+// Multicast returns the family's multicast addresses.
+func (f Family) Multicast() netip.Prefix {
+	return netip.MustParsePrefix(Pick(f, "224.0.0.0/4", "ff00::/8"))
+}

@@ -1,0 +1,98 @@
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// NamespaceID is the number by which the caller's namespace knows another.
+// The kernel forgets it when that namespace ends.
+type NamespaceID int32
+
+const (
+	// NoID is the ID of a namespace that was never given one.
+	NoID NamespaceID = -1
+	// The kernel hands out the lowest free ID, so it never gets this far.
+	firstRandomID NamespaceID = 1 << 24
+)
+
+// Random reports whether the ID was drawn at random, and so is not reused.
+func (id NamespaceID) Random() bool { return id >= firstRandomID }
+
+// ID returns the namespace's ID, or NoID.
+func (n *Namespace) ID() (NamespaceID, error) {
+	id, err := netlink.GetNetNsIdByFd(n.fd)
+	if err != nil {
+		return NoID, fmt.Errorf("read the namespace's ID: %w", err)
+	}
+	return NamespaceID(id), nil
+}
+
+// EnsureID returns the namespace's ID, and gives it a random one if it has none.
+func (n *Namespace) EnsureID() (NamespaceID, error) {
+	for {
+		if id, err := n.ID(); err != nil || id != NoID {
+			return id, err
+		}
+		id := firstRandomID + rand.N(math.MaxInt32-firstRandomID)
+		// EEXIST: the number is taken, or a concurrent plugin was quicker.
+		switch err := netlink.SetNetNsIdByFd(n.fd, int(id)); {
+		case err == nil:
+			return id, nil
+		case !errors.Is(err, unix.EEXIST):
+			return NoID, fmt.Errorf("give the namespace an ID (this needs CAP_NET_ADMIN): %w", err)
+		}
+	}
+}
+
+// Known reports whether a living namespace has this ID.
+func (id NamespaceID) Known() (bool, error) {
+	if !NamespaceLookup.Withheld() {
+		request := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)
+		request.AddData(nl.NewRtGenMsg())
+		request.AddData(nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(id))))
+		switch _, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNSID); {
+		case err == nil:
+			return true, nil
+		case errors.Is(err, unix.ENOENT):
+			return false, nil
+		case !errors.Is(err, unix.EINVAL):
+			return false, fmt.Errorf("look up namespace ID %d: %w", id, err)
+		}
+	}
+	// A list that spans several messages can skip an entry when another namespace
+	// ends meanwhile. So an absence counts only between two lists of equal length.
+	for previous := -1; ; {
+		found, length, err := id.listed()
+		if err != nil || found || length == previous {
+			return found, err
+		}
+		previous = length
+	}
+}
+
+func (id NamespaceID) listed() (found bool, length int, err error) {
+	request := nl.NewNetlinkRequest(unix.RTM_GETNSID, unix.NLM_F_DUMP)
+	header := nl.NewRtGenMsg()
+	request.AddData(header)
+	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNSID)
+	if err != nil {
+		return false, 0, fmt.Errorf("list namespace IDs: %w", err)
+	}
+	for _, message := range messages {
+		attributes, err := nl.ParseRouteAttrAsMap(message[header.Len():])
+		if err != nil {
+			return false, 0, fmt.Errorf("list namespace IDs: %w", err)
+		}
+		if NamespaceID(nl.NativeEndian().Uint32(attributes[unix.NETNSA_NSID].Value)) == id {
+			return true, len(messages), nil
+		}
+	}
+	return false, len(messages), nil
+}

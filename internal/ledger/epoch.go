@@ -1,0 +1,77 @@
+package ledger
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// Epoch is one life of RunDir, which is usually one boot. The kernel's boot ID
+// will not do: a caller in a container can see another one.
+type Epoch struct {
+	ID   string          `json:"id"`
+	Host kernel.Identity `json:"host"`
+}
+
+func (l *Ledger) epochPath() string { return filepath.Join(l.RunDir, "epoch") }
+
+// Epoch returns the current epoch, if one has begun.
+func (l *Ledger) Epoch() (epoch Epoch, begun bool) {
+	data, err := os.ReadFile(l.epochPath())
+	if err != nil || json.Unmarshal(data, &epoch) != nil || epoch.ID == "" {
+		return Epoch{}, false
+	}
+	return epoch, true
+}
+
+// BeginEpoch returns the current epoch, after beginning one for host if there
+// is none. Of concurrent callers, exactly one is told that it came first.
+func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err error) {
+	if epoch, begun := l.Epoch(); begun {
+		return epoch, false, nil
+	}
+	defer func() {
+		if err != nil {
+			err = cni.IOFailure.Errorf("begin an epoch (%s must be writable; CLEAT_RUN_DIR moves it): %w", l.RunDir, err)
+		}
+	}()
+	path := l.epochPath()
+	if err := os.MkdirAll(l.RunDir, 0o700); err != nil {
+		return Epoch{}, false, err
+	}
+	lock, err := filelock.Whole(path, 0o600)
+	if err != nil {
+		return Epoch{}, false, err
+	}
+	defer lock.Release()
+	if epoch, begun := l.Epoch(); begun {
+		return epoch, false, nil
+	}
+	epoch = Epoch{ID: rand.Text(), Host: host}
+	data, err := json.Marshal(epoch)
+	if err != nil {
+		return Epoch{}, false, err
+	}
+	return epoch, true, os.WriteFile(path, data, 0o600)
+}
+
+// NextFew returns the next count attachments in a rotation through the ledger.
+func (l *Ledger) NextFew(count int) ([]Tag, error) {
+	tags, err := l.Tags()
+	if err != nil || len(tags) <= count {
+		return tags, err
+	}
+	// The cursor is only a hint: losing it, or racing for it, repeats some work.
+	cursor := filepath.Join(l.RunDir, "cursor")
+	next, _ := os.ReadFile(cursor)
+	start, _ := slices.BinarySearch(tags, Tag(next))
+	tags = append(tags, tags[:count+1]...)[start:]
+	_ = os.WriteFile(cursor, []byte(tags[count]), 0o600)
+	return tags[:count], nil
+}

@@ -1,0 +1,64 @@
+package ledger
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+// inDirectory runs create, which makes path, and makes the directory first if it is missing.
+func inDirectory(path string, create func() error) error {
+	if err := create(); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	return create()
+}
+
+// touch makes an empty file, which needs no room on a disk.
+func touch(path string) error {
+	return inDirectory(path, func() error { return os.WriteFile(path, nil, 0o600) })
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// remove deletes a file. Already gone is success.
+func remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// list returns the names in a directory, in no order. A missing one is empty.
+func list(dir string) ([]string, error) {
+	file, err := os.Open(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, cni.IOFailure.Errorf("list the ledger: %w", err)
+	}
+	defer file.Close()
+	names, err := file.Readdirnames(0)
+	if err != nil {
+		return nil, cni.IOFailure.Errorf("list the ledger: %w", err)
+	}
+	return names, nil
+}
+
+func syncPath(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return file.Sync()
+}

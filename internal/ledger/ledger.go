@@ -1,0 +1,153 @@
+// Package ledger stores what Cleat has made and for whom: records, the claims
+// and locks that keep calls from harming each other, and the event log.
+package ledger
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+var (
+	// ErrDamaged marks a record that a power cut or a faulty disk has torn.
+	ErrDamaged = errors.New("the record is damaged")
+	// ErrNewerFormat marks a record that only a later release may touch.
+	ErrNewerFormat = errors.New("the record is from a newer release of Cleat")
+)
+
+// Ledger is the state of one host.
+type Ledger struct {
+	// StateDir survives a reboot, and RunDir must not.
+	StateDir, RunDir string
+}
+
+// FromEnvironment returns the host's ledger. It touches no file.
+func FromEnvironment() *Ledger {
+	return &Ledger{
+		StateDir: cmp.Or(os.Getenv("CLEAT_STATE_DIR"), "/var/lib/cni/cleat"),
+		RunDir:   cmp.Or(os.Getenv("CLEAT_RUN_DIR"), "/run/cleat"),
+	}
+}
+
+const (
+	recordsDir   = "attachments"
+	recordSuffix = ".json"
+	draftSuffix  = ".draft"
+)
+
+func (l *Ledger) path(elements ...string) string {
+	return filepath.Join(l.StateDir, filepath.Join(elements...))
+}
+
+// RecordPath returns the file of an attachment's record.
+func (l *Ledger) RecordPath(tag Tag) string { return l.path(recordsDir, string(tag)+recordSuffix) }
+
+func (l *Ledger) draftPath(tag Tag) string { return l.path(recordsDir, string(tag)+draftSuffix) }
+
+// Load returns an attachment's record, or nil if it has none. It needs no lock.
+func (l *Ledger) Load(tag Tag) (*Record, error) {
+	path := l.RecordPath(tag)
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, cni.IOFailure.Errorf("read a record: %w", err)
+	}
+	// A field of the wrong type does not stop decoding, so Format is set if the text is JSON.
+	record := new(Record)
+	err = json.Unmarshal(data, record)
+	switch {
+	case record.Format > Format:
+		return nil, fmt.Errorf("%s has format %d: %w; upgrade Cleat", path, record.Format, ErrNewerFormat)
+	case err != nil:
+		return nil, fmt.Errorf("%s: %w: %w", path, ErrDamaged, err)
+	case record.Format < 1 || record.Tag() != tag:
+		return nil, fmt.Errorf("%s: %w: it does not describe this attachment", path, ErrDamaged)
+	}
+	return record, nil
+}
+
+// Save replaces the record atomically. The caller holds the attachment's lock.
+//
+// A power cut ends every container, so a record need not reach the disk, unless
+// it is the only trace of what a third-party plugin may hold off the host.
+func (l *Ledger) Save(record *Record) error {
+	record.Format = Format
+	data, err := json.Marshal(record)
+	if err != nil {
+		return fmt.Errorf("encode the record: %w", err)
+	}
+	durable := slices.ContainsFunc(record.Steps, func(step Step) bool { return step.Delegate != nil })
+	tag := record.Tag()
+	draft := l.draftPath(tag)
+	err = inDirectory(draft, func() error { return os.WriteFile(draft, append(data, '\n'), 0o600) })
+	if err == nil && durable {
+		err = syncPath(draft)
+	}
+	if err == nil {
+		err = os.Rename(draft, l.RecordPath(tag))
+	}
+	if err == nil && durable {
+		err = syncPath(filepath.Dir(draft))
+	}
+	if err != nil {
+		_ = os.Remove(draft)
+		return cni.IOFailure.Errorf("write the record (%s must be writable and have room): %w", l.StateDir, err)
+	}
+	return nil
+}
+
+// Delete forgets an attachment. The caller holds its lock.
+func (l *Ledger) Delete(tag Tag) error {
+	if err := errors.Join(remove(l.draftPath(tag)), remove(l.RecordPath(tag))); err != nil {
+		return cni.IOFailure.Errorf("delete the record: %w", err)
+	}
+	return nil
+}
+
+// Tags lists, in order, the attachments with a record or a killed call's draft of one.
+func (l *Ledger) Tags() ([]Tag, error) {
+	names, err := list(l.path(recordsDir))
+	if err != nil {
+		return nil, err
+	}
+	tags := make([]Tag, 0, len(names))
+	for _, name := range names {
+		stem, _, _ := strings.Cut(name, ".")
+		if tag, ok := ParseTag(stem); ok {
+			tags = append(tags, tag)
+		}
+	}
+	slices.Sort(tags)
+	return slices.Compact(tags), nil
+}
+
+// Entry is a record, or the reason why it cannot be read.
+type Entry struct {
+	Tag    Tag
+	Record *Record
+	Err    error
+}
+
+// All reads the whole ledger.
+func (l *Ledger) All() ([]Entry, error) {
+	tags, err := l.Tags()
+	if err != nil {
+		return nil, err
+	}
+	entries := make([]Entry, 0, len(tags))
+	for _, tag := range tags {
+		if record, err := l.Load(tag); record != nil || err != nil {
+			entries = append(entries, Entry{tag, record, err})
+		}
+	}
+	return entries, nil
+}

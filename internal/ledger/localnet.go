@@ -1,0 +1,76 @@
+package ledger
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+// Localnet counts the attachments that need route_localnet on one host link, as
+// empty files in a directory. Changing it needs the firewall's lock.
+type Localnet struct {
+	ledger *Ledger
+	Link   string
+}
+
+const localnetUsersDir, localnetRaisedDir = "localnet/users", "localnet/raised"
+
+// Localnet returns the count for a link.
+func (l *Ledger) Localnet(link string) Localnet { return Localnet{l, link} }
+
+// Localnets returns the count of each link that has users.
+func (l *Ledger) Localnets() ([]Localnet, error) {
+	links, err := list(l.path(localnetUsersDir))
+	var all []Localnet
+	for _, link := range links {
+		all = append(all, l.Localnet(link))
+	}
+	return all, err
+}
+
+func (n Localnet) users() string       { return n.ledger.path(localnetUsersDir, n.Link) }
+func (n Localnet) user(tag Tag) string { return n.ledger.path(localnetUsersDir, n.Link, string(tag)) }
+func (n Localnet) raised() string      { return n.ledger.path(localnetRaisedDir, n.Link) }
+
+// Has reports whether the attachment is counted.
+func (n Localnet) Has(tag Tag) bool { return exists(n.user(tag)) }
+
+// Join counts an attachment, and reports whether it is the first.
+func (n Localnet) Join(tag Tag) (first bool, err error) {
+	first = !exists(n.users())
+	return first, n.wrap(touch(n.user(tag)))
+}
+
+// NoteRaised remembers that Cleat, and nobody else, turned the setting on.
+func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
+
+// Leave stops counting an attachment. If it was the last, and Cleat had turned
+// the setting on, lower is called to turn it off.
+func (n Localnet) Leave(tag Tag, lower func() error) (last bool, err error) {
+	if err := remove(n.user(tag)); err != nil {
+		return false, n.wrap(err)
+	}
+	switch err := unix.Rmdir(n.users()); {
+	case errors.Is(err, unix.ENOTEMPTY):
+		return false, nil
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return false, n.wrap(err)
+	case !exists(n.raised()):
+		return true, nil
+	}
+	if err := lower(); err != nil {
+		return false, err
+	}
+	return true, n.wrap(os.Remove(n.raised()))
+}
+
+func (n Localnet) wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	return cni.IOFailure.Errorf("count the users of route_localnet on %s: %w", n.Link, err)
+}

@@ -1,0 +1,79 @@
+package ledger
+
+import (
+	"strconv"
+
+	"github.com/cleatnet/cleat/internal/filelock"
+)
+
+// Locks are taken in one order: attachment, then host-local's, then the
+// firewall's. A call only ever tries the lock of another attachment.
+
+// Access is a way to lock an attachment.
+type Access int
+
+const (
+	// Wait is for a call about this attachment.
+	Wait Access = iota
+	// Nested is for host-local, which may be running below a call that holds the lock.
+	Nested
+	// Try is for reapers. It fails with filelock.ErrBusy if any call is in flight.
+	Try
+)
+
+// Lock is a held attachment. It has two halves: one that says a call is in
+// flight, and one for the record, which that call lends out by Yield.
+type Lock struct {
+	ledger       *Ledger
+	offset       int64
+	call, record *filelock.Lock
+}
+
+// Lock locks an attachment.
+func (l *Ledger) Lock(tag Tag, access Access) (*Lock, error) {
+	number, err := strconv.ParseInt(string(tag[:15]), 16, 64)
+	if err != nil {
+		return nil, err
+	}
+	lock := &Lock{ledger: l, offset: 1 + 2*number}
+	if access != Nested {
+		if lock.call, err = l.lockByte(lock.offset, access == Wait); err != nil {
+			return nil, err
+		}
+	}
+	if lock.record, err = l.lockByte(lock.offset+1, access != Try); err != nil {
+		lock.Release()
+		return nil, err
+	}
+	return lock, nil
+}
+
+// Yield runs a third-party plugin with the record unlocked, since that plugin
+// may run Cleat's host-local. The caller must load the record again.
+func (k *Lock) Yield(run func()) (err error) {
+	k.record.Release()
+	run()
+	k.record, err = k.ledger.lockByte(k.offset+1, true)
+	return err
+}
+
+// Release unlocks the attachment.
+func (k *Lock) Release() {
+	for _, half := range []*filelock.Lock{k.record, k.call} {
+		if half != nil {
+			half.Release()
+		}
+	}
+}
+
+// LockFirewall guards the claims together with the rules that follow from them.
+func (l *Ledger) LockFirewall() (*filelock.Lock, error) { return l.lockByte(0, true) }
+
+func (l *Ledger) lockByte(offset int64, wait bool) (lock *filelock.Lock, err error) {
+	path := l.path("lock")
+	err = inDirectory(path, func() error {
+		lock, err = filelock.Byte(path, offset, wait)
+		return err
+	})
+	return lock, err
+}

@@ -1,0 +1,142 @@
+package ledger
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// Format is the version of the records that this release writes. A change that
+// an older release would misread, such as a new kind of part, must raise it.
+const Format = 1
+
+// Key names an attachment.
+type Key struct {
+	Network     string `json:"network"`
+	ContainerID string `json:"containerID"`
+	IfName      string `json:"ifname"`
+}
+
+func (k Key) String() string {
+	return fmt.Sprintf("%s of container %s on network %s", k.IfName, k.ContainerID, k.Network)
+}
+
+// Tag stands for a Key in file names, link names and rules, so that no text of
+// a user's ever does. It also finds an attachment's things when its record is lost.
+type Tag string
+
+const tagBytes = 10
+
+// Tag returns the key's tag.
+func (k Key) Tag() Tag {
+	sum := sha256.Sum256([]byte(k.Network + "\x00" + k.ContainerID + "\x00" + k.IfName))
+	return Tag(hex.EncodeToString(sum[:tagBytes]))
+}
+
+// ParseTag reports whether text is a tag.
+func ParseTag(text string) (Tag, bool) {
+	return Tag(text), len(text) == 2*tagBytes && strings.Trim(text, "0123456789abcdef") == ""
+}
+
+// Pod is what the runtime said of the container, if anything.
+type Pod struct {
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
+	UID       string `json:"uid,omitempty"`
+}
+
+// Same reports whether two sandboxes belong to one pod.
+func (p Pod) Same(other Pod) bool {
+	if p.UID != "" && other.UID != "" {
+		return p.UID == other.UID
+	}
+	return p.Name != "" && p.Name == other.Name && p.Namespace == other.Namespace
+}
+
+func (p Pod) String() string { return strings.TrimPrefix(p.Namespace+"/"+p.Name, "/") }
+
+// Sandbox is the container's network namespace.
+type Sandbox struct {
+	// Path is where it was at ADD. What is there now may be anything.
+	Path string             `json:"path"`
+	ID   kernel.NamespaceID `json:"id"`
+	kernel.Identity
+}
+
+// Same reports whether the two may be one namespace. A no is certain.
+func (s Sandbox) Same(other Sandbox) bool { return s.ID == other.ID && s.Matches(other.Identity) }
+
+// Record is all that Cleat has made, or is about to make, for one attachment.
+type Record struct {
+	Format int `json:"format"`
+	Key
+	Pod     Pod       `json:"pod,omitzero"`
+	Created time.Time `json:"created"`
+	// Epoch is when, and from which namespace, the record was made. Sandbox.ID
+	// means something only to that namespace.
+	Epoch Epoch `json:"epoch"`
+	// Sandbox is nil when an address was leased to something with no namespace.
+	Sandbox *Sandbox `json:"sandbox,omitempty"`
+	Steps   []Step   `json:"steps"`
+}
+
+// Step is one plugin's share of a record.
+type Step struct {
+	Plugin string `json:"plugin"`
+	// Done is false while the parts are being made, and after a failed removal.
+	Done bool `json:"done"`
+	Parts
+}
+
+func (r *Record) String() string {
+	if r.Pod.Name == "" {
+		return r.Key.String()
+	}
+	return fmt.Sprintf("pod %q (%s)", r.Pod, r.Key)
+}
+
+// Veth returns the attachment's link, if Cleat made it.
+func (r *Record) Veth() *Veth {
+	for _, step := range r.Steps {
+		if step.Veth != nil {
+			return step.Veth
+		}
+	}
+	return nil
+}
+
+// Leases returns the attachment's leases, if Cleat's host-local gave them.
+func (r *Record) Leases() *Leases {
+	for _, step := range r.Steps {
+		if step.Leases != nil {
+			return step.Leases
+		}
+	}
+	return nil
+}
+
+// Addresses returns the container's addresses, as far as any part knows them.
+func (r *Record) Addresses() []netip.Prefix {
+	if veth := r.Veth(); veth != nil {
+		return veth.Addresses
+	}
+	if leases := r.Leases(); leases != nil {
+		return leases.Addresses
+	}
+	var addresses []netip.Prefix
+	for _, step := range r.Steps {
+		if rules := step.Firewall; rules != nil && rules.Forward != nil {
+			return rules.Forward.Addresses
+		} else if rules != nil && rules.Ports != nil {
+			for _, target := range rules.Ports.Targets {
+				addresses = append(addresses, target.Address)
+			}
+		}
+	}
+	return addresses
+}
