@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/filelock"
@@ -27,7 +28,13 @@ func (o Owner) content() string { return o.ContainerID + "\r\n" + o.IfName }
 // Lease is one lease file.
 type Lease struct {
 	Addr    netip.Addr
+	Written time.Time
 	content string
+}
+
+// Key returns the attachment that the file names.
+func (l Lease) Key(network string) ledger.Key {
+	return ledger.Key{Network: network, ContainerID: l.Owner().ContainerID, IfName: l.Owner().IfName}
 }
 
 // Owner returns who the file names. A torn file names nobody, or half of somebody.
@@ -36,8 +43,8 @@ func (l Lease) Owner() Owner {
 	return Owner{strings.TrimSpace(id), ifName}
 }
 
-// tornFrom reports whether the file is owner's, or what a crash could leave of that.
-func (l Lease) tornFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
+// TornFrom reports whether the file is owner's, or what a crash could leave of that.
+func (l Lease) TornFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
 
 // store is a locked directory of leases.
 type store string
@@ -58,12 +65,16 @@ func (s store) path(addr netip.Addr) string { return filepath.Join(string(s), ad
 
 func (s store) read(addr netip.Addr) (lease Lease, held bool, err error) {
 	data, err := os.ReadFile(s.path(addr))
+	var info fs.FileInfo
+	if err == nil {
+		info, err = os.Stat(s.path(addr))
+	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return Lease{}, false, nil
 	} else if err != nil {
 		return Lease{}, false, cni.IOFailure.Errorf("read a lease: %w", err)
 	}
-	return Lease{addr, strings.Trim(string(data), "\x00 \t\r\n")}, true, nil
+	return Lease{addr, info.ModTime(), strings.Trim(string(data), "\x00 \t\r\n")}, true, nil
 }
 
 func (s store) list() ([]Lease, error) {
@@ -89,18 +100,15 @@ func (s store) list() ([]Lease, error) {
 }
 
 // unlinkIf frees an address if its file, as it is now, passes the test.
-func (s store) unlinkIf(addr netip.Addr, test func(Lease) (bool, error)) error {
+func (s store) unlinkIf(addr netip.Addr, test func(Lease) bool) (freed bool, err error) {
 	lease, held, err := s.read(addr)
-	if err != nil || !held {
-		return err
-	}
-	if pass, err := test(lease); err != nil || !pass {
-		return err
+	if err != nil || !held || !test(lease) {
+		return false, err
 	}
 	if err := os.Remove(s.path(addr)); err != nil {
-		return cni.IOFailure.Errorf("free %s: %w", addr, err)
+		return false, cni.IOFailure.Errorf("free %s: %w", addr, err)
 	}
-	return nil
+	return true, nil
 }
 
 // List returns a store's leases.
@@ -136,27 +144,20 @@ func Release(part ledger.Leases, owner Owner) error {
 	return locked(part.Dir, func(s store) error {
 		var errs []error
 		for _, address := range part.Addresses {
-			errs = append(errs, s.unlinkIf(address.Addr(), func(lease Lease) (bool, error) {
-				return lease.tornFrom(owner), nil
-			}))
+			_, err := s.unlinkIf(address.Addr(), func(lease Lease) bool { return lease.TornFrom(owner) })
+			errs = append(errs, err)
 		}
 		return errors.Join(errs...)
 	})
 }
 
-// Evict frees a lease that List returned, if it is unchanged and confirm,
-// called under the store's lock, agrees.
-func Evict(dir string, lease Lease, confirm func() (bool, error)) (evicted bool, err error) {
+// Evict frees a lease that List returned, unless it has been written since.
+func Evict(dir string, lease Lease) (evicted bool, err error) {
 	err = locked(dir, func(s store) error {
-		return s.unlinkIf(lease.Addr, func(current Lease) (bool, error) {
-			if current != lease {
-				return false, nil
-			}
-			evicted, err = confirm()
-			return evicted, err
-		})
+		evicted, err = s.unlinkIf(lease.Addr, func(now Lease) bool { return now.content == lease.content && now.Written.Equal(lease.Written) })
+		return err
 	})
-	return evicted && err == nil, err
+	return evicted, err
 }
 
 // Check reports a lease that no longer names its owner.

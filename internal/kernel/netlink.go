@@ -43,7 +43,7 @@ func IPNet(prefix netip.Prefix) *net.IPNet {
 }
 
 // Family is an address family, numbered as both netlink and netfilter number it.
-type Family uint8
+type Family int
 
 // The two families.
 const (

@@ -40,6 +40,16 @@ const (
 // Claim returns the claim on this use of a container's address.
 func (u Use) Claim(addr netip.Addr) Claim { return Claim(string(u) + "-" + addr.String()) }
 
+// Address returns the container's address that the claim is on, if it is such a claim.
+func (c Claim) Address() (netip.Addr, bool) {
+	_, text, _ := strings.Cut(string(c), "-")
+	addr, err := netip.ParseAddr(text)
+	return addr, err == nil
+}
+
+// IsolationClaim returns the claim that keeps an attachment's Isolation in force.
+func (t Tag) IsolationClaim() Claim { return Claim("isolate-" + t) }
+
 // Claim returns the claim on the mapping's host port.
 func (m Mapping) Claim() Claim {
 	name := fmt.Sprintf("%s-%d-%s", m.Protocol, m.HostPort, m.HostIP)

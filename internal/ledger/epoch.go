@@ -17,6 +17,19 @@ import (
 type Epoch struct {
 	ID   string          `json:"id"`
 	Host kernel.Identity `json:"host"`
+	// Boot is the kernel's boot ID. Between two epochs, it tells a reboot from a wiped RunDir.
+	Boot string `json:"boot,omitempty"`
+}
+
+// RebootedSince reports whether the host of an earlier epoch has ended.
+func (e Epoch) RebootedSince(earlier Epoch) bool {
+	return e.ID != earlier.ID && (e.Boot != earlier.Boot || !e.Host.Matches(earlier.Host))
+}
+
+// NewEpoch returns an epoch that would begin now.
+func NewEpoch(host kernel.Identity) Epoch {
+	boot, _ := kernel.Sysctl("kernel/random/boot_id").Get()
+	return Epoch{ID: rand.Text(), Host: host, Boot: boot}
 }
 
 func (l *Ledger) epochPath() string { return filepath.Join(l.RunDir, "epoch") }
@@ -53,7 +66,7 @@ func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err 
 	if epoch, begun := l.Epoch(); begun {
 		return epoch, false, nil
 	}
-	epoch = Epoch{ID: rand.Text(), Host: host}
+	epoch = NewEpoch(host)
 	data, err := json.Marshal(epoch)
 	if err != nil {
 		return Epoch{}, false, err
@@ -68,10 +81,10 @@ func (l *Ledger) NextFew(count int) ([]Tag, error) {
 		return tags, err
 	}
 	// The cursor is only a hint: losing it, or racing for it, repeats some work.
-	cursor := filepath.Join(l.RunDir, "cursor")
-	next, _ := os.ReadFile(cursor)
-	start, _ := slices.BinarySearch(tags, Tag(next))
+	var next Tag
+	l.Recall("cursor", &next)
+	start, _ := slices.BinarySearch(tags, next)
 	tags = append(tags, tags[:count+1]...)[start:]
-	_ = os.WriteFile(cursor, []byte(tags[count]), 0o600)
+	l.Remember("cursor", tags[count])
 	return tags[:count], nil
 }

@@ -47,6 +47,9 @@ func (l *Ledger) path(elements ...string) string {
 	return filepath.Join(l.StateDir, filepath.Join(elements...))
 }
 
+// Exists reports whether anything was ever recorded.
+func (l *Ledger) Exists() bool { return exists(l.path(recordsDir)) }
+
 // RecordPath returns the file of an attachment's record.
 func (l *Ledger) RecordPath(tag Tag) string { return l.path(recordsDir, string(tag)+recordSuffix) }
 

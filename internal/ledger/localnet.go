@@ -39,33 +39,30 @@ func (n Localnet) raised() string      { return n.ledger.path(localnetRaisedDir,
 // Has reports whether the attachment is counted.
 func (n Localnet) Has(tag Tag) bool { return exists(n.user(tag)) }
 
-// Join counts an attachment, and reports whether it is the first.
-func (n Localnet) Join(tag Tag) (first bool, err error) {
-	first = !exists(n.users())
-	return first, n.wrap(touch(n.user(tag)))
-}
+// Join counts an attachment.
+func (n Localnet) Join(tag Tag) error { return n.wrap(touch(n.user(tag))) }
 
 // NoteRaised remembers that Cleat, and nobody else, turned the setting on.
 func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
 
 // Leave stops counting an attachment. If it was the last, and Cleat had turned
 // the setting on, lower is called to turn it off.
-func (n Localnet) Leave(tag Tag, lower func() error) (last bool, err error) {
+func (n Localnet) Leave(tag Tag, lower func() error) error {
 	if err := remove(n.user(tag)); err != nil {
-		return false, n.wrap(err)
+		return n.wrap(err)
 	}
 	switch err := unix.Rmdir(n.users()); {
 	case errors.Is(err, unix.ENOTEMPTY):
-		return false, nil
+		return nil
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		return false, n.wrap(err)
+		return n.wrap(err)
 	case !exists(n.raised()):
-		return true, nil
+		return nil
 	}
 	if err := lower(); err != nil {
-		return false, err
+		return err
 	}
-	return true, n.wrap(os.Remove(n.raised()))
+	return n.wrap(os.Remove(n.raised()))
 }
 
 func (n Localnet) wrap(err error) error {

@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"encoding/json"
-	"fmt"
 	"net/netip"
 
 	"github.com/cleatnet/cleat/internal/cni"
@@ -109,6 +108,11 @@ type LinkSettings struct {
 	TxQLen   *int   `json:"txQLen,omitempty"`
 }
 
+func (s LinkSettings) String() string {
+	text, _ := json.Marshal(s) // Nothing in it can fail to encode.
+	return string(text)
+}
+
 // Limit shapes the traffic of the host's end of a veth. Directions are as the
 // container sees them.
 type Limit struct {
@@ -123,94 +127,4 @@ type Limit struct {
 type Bucket struct {
 	BytesPerSecond uint64 `json:"bytesPerSecond"`
 	BurstBytes     uint32 `json:"burstBytes"`
-}
-
-// Driver names the firewall back end that holds a part's rules.
-type Driver string
-
-// The drivers. The iptables driver serves two back ends.
-const (
-	NFT            Driver = "nft"
-	IPTablesLegacy Driver = "iptables-legacy"
-	IPTablesNFT    Driver = "iptables-nft"
-)
-
-// Firewall is what an attachment wants of the host's firewall.
-type Firewall struct {
-	Driver Driver `json:"driver"`
-	// Masquerade lists addresses to hide from all but their own subnet.
-	Masquerade []netip.Prefix `json:"masquerade,omitempty"`
-	Ports      *Ports         `json:"ports,omitempty"`
-	Forward    *Forward       `json:"forward,omitempty"`
-	Isolation  *Isolation     `json:"isolation,omitempty"`
-}
-
-// Ports are published ports. The record holds a mapping only while its claim says so.
-type Ports struct {
-	// Targets has at most one entry for each family.
-	Targets  []Target  `json:"targets"`
-	Mappings []Mapping `json:"mappings"`
-	SNAT     SNAT      `json:"snat,omitempty"`
-	// Packets to masquerade get the mark MarkBit, or are sent to MarkChain if set.
-	MarkBit   int    `json:"markBit"`
-	MarkChain string `json:"markChain,omitempty"`
-	// Localnet is the host link that needs route_localnet, for clients on 127.0.0.1.
-	Localnet string `json:"localnet,omitempty"`
-}
-
-// SNAT says which clients of a published port are masqueraded.
-type SNAT string
-
-// The choices. The zero value masquerades none.
-const (
-	// SNATHairpin covers those whose replies would bypass the host: its loopback and the subnet.
-	SNATHairpin SNAT = "hairpin"
-	SNATAll     SNAT = "all"
-)
-
-// Target is the container's address for the mappings of one family.
-type Target struct {
-	Address netip.Prefix `json:"address"`
-	// Conditions are extra match words, in the syntax of the part's driver.
-	Conditions []string `json:"conditions,omitempty"`
-}
-
-// Mapping is one host port in one family. HostIP may be that family's wildcard.
-type Mapping struct {
-	Protocol      Protocol   `json:"protocol"`
-	HostIP        netip.Addr `json:"hostIP"`
-	HostPort      uint16     `json:"hostPort"`
-	ContainerPort uint16     `json:"containerPort"`
-}
-
-func (m Mapping) String() string {
-	return fmt.Sprintf("%s/%s", netip.AddrPortFrom(m.HostIP, m.HostPort), m.Protocol)
-}
-
-// Protocol is a transport protocol that has ports.
-type Protocol string
-
-// The protocols.
-const (
-	TCP  Protocol = "tcp"
-	UDP  Protocol = "udp"
-	SCTP Protocol = "sctp"
-)
-
-// Forward lets a container's traffic through a firewall that drops forwarded packets.
-type Forward struct {
-	Addresses []netip.Prefix `json:"addresses"`
-	// AdminChain is the administrator's iptables chain. If empty, iptables is left alone.
-	AdminChain string `json:"adminChain,omitempty"`
-	// Always is a back end that gets the rules even if it drops nothing yet.
-	Always Driver `json:"always,omitempty"`
-	// Zone is the firewalld zone. If empty, firewalld is left alone.
-	Zone string `json:"zone,omitempty"`
-}
-
-// Isolation drops traffic between this bridge and others that ask the same.
-type Isolation struct {
-	Bridge string `json:"bridge"`
-	// Within also drops what the host would forward between the bridge's own ports.
-	Within bool `json:"within,omitempty"`
 }

@@ -120,6 +120,16 @@ func (r *Record) Leases() *Leases {
 	return nil
 }
 
+// Firewalls returns the attachment's firewall parts.
+func (r *Record) Firewalls() (parts []Firewall) {
+	for _, step := range r.Steps {
+		if step.Firewall != nil {
+			parts = append(parts, *step.Firewall)
+		}
+	}
+	return parts
+}
+
 // Addresses returns the container's addresses, as far as any part knows them.
 func (r *Record) Addresses() []netip.Prefix {
 	if veth := r.Veth(); veth != nil {

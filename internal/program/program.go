@@ -22,6 +22,8 @@ type Command struct {
 	// Env is added to this process's environment.
 	Env     []string
 	Timeout time.Duration
+	// WithStderr mixes stderr into the output.
+	WithStderr bool
 }
 
 // Run returns the program's output, also when it fails.
@@ -32,6 +34,9 @@ func (c Command) Run() ([]byte, error) {
 	cmd := exec.CommandContext(ctx, c.Path, c.Args...)
 	cmd.Env = append(os.Environ(), c.Env...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(c.Stdin), &stdout, &stderr
+	if c.WithStderr {
+		cmd.Stderr = &stdout
+	}
 	cmd.WaitDelay = time.Second
 
 	// A child that outlived a killed call could make something after the DEL

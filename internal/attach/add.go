@@ -1,0 +1,252 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/shape"
+)
+
+// Target is the container that an ADD is for.
+type Target struct {
+	ledger.Key
+	Pod   ledger.Pod
+	Netns string
+	// AllowHost lets Netns be the caller's own namespace.
+	AllowHost bool
+}
+
+// Attachment is an ADD in progress: one plugin's step.
+type Attachment struct {
+	held
+	// Namespace is the container's. It is nil only for IPAM with no namespace.
+	Namespace *kernel.Namespace
+
+	// recorded says that the record has this call's step.
+	recorded bool
+	// previous are the addresses that this sandbox had from an earlier ADD.
+	previous []netip.Addr
+	choice   firewall.Choice
+}
+
+// Add runs build as one step. If that fails, what the step made is removed.
+func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) error {
+	a := &Attachment{held: held{Engine: e}}
+	err := a.open(target, role)
+	if a.Namespace != nil {
+		defer a.Namespace.Close()
+	}
+	if err != nil {
+		return err
+	}
+	first, err := e.beginEpoch()
+	if err != nil {
+		return err
+	}
+	if a.lock, err = e.Ledger.Lock(target.Tag(), role.access()); err != nil {
+		return err
+	}
+	defer a.lock.Release()
+	if err := a.makeWay(target, role); err != nil {
+		return err
+	}
+	if first {
+		e.sweepAll()
+	} else if len(a.record.Steps) == 0 {
+		e.sweepFew()
+	}
+
+	if err = build(a); err == nil && a.recorded {
+		a.step().Done = true
+		if err = e.Ledger.Save(a.record); err != nil {
+			a.step().Done = false
+		}
+	}
+	if err == nil {
+		e.Report(ledger.Added, a.record, a.summary())
+	} else if a.recorded {
+		if undoErr := a.remove(a.isOwn); undoErr != nil {
+			err = fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", err, undoErr)
+		}
+	}
+	return err
+}
+
+// open takes the namespace's identity before anything is made.
+func (a *Attachment) open(target Target, role Role) error {
+	ns, err := kernel.OpenNamespace(target.Netns)
+	if err != nil && role == IPAM {
+		return nil // Some programs lease an address for no container, and name a dummy.
+	} else if err != nil {
+		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
+	}
+	a.Namespace = ns
+	sandbox := ledger.Sandbox{Path: target.Netns}
+	if sandbox.Identity, err = ns.Identity(); err != nil && role == IPAM {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if sandbox.Matches(a.host) && !target.AllowHost {
+		return cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant", target.Netns)
+	}
+	sandbox.ID, err = ns.EnsureID()
+	a.arriving = &sandbox
+	return err
+}
+
+// makeWay loads the record, and removes from it what this ADD supersedes.
+func (a *Attachment) makeWay(target Target, role Role) (err error) {
+	tag := target.Tag()
+	if a.record, err = a.Ledger.Load(tag); isDamaged(err) {
+		if _, linked, _ := link.Recover(link.NewVeth(tag).Name); linked && role != Link {
+			return fmt.Errorf("%w; DEL the attachment and ADD it again", err)
+		}
+		a.Report(ledger.Reaped, &ledger.Record{Key: target.Key}, "added again, and "+err.Error())
+		err = a.salvage(tag)
+	}
+	if err != nil {
+		return err
+	}
+	if a.record != nil && !a.sameSandbox() {
+		if err := a.remove(everything); err != nil {
+			return fmt.Errorf("remove what an earlier container of this ID left: %w", err)
+		}
+		a.Report(ledger.TookOver, a.record, "the container's ID came again in another namespace, with no DEL between")
+		a.record = nil
+	}
+	if a.record == nil {
+		epoch := a.epoch
+		epoch.Host = a.host
+		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Created: time.Now().UTC(), Epoch: epoch, Sandbox: a.arriving}
+		return nil
+	}
+
+	for _, address := range a.record.Addresses() {
+		a.previous = append(a.previous, address.Addr())
+	}
+	if a.arriving != nil {
+		a.record.Sandbox = a.arriving
+	}
+	again := a.record.Veth() != nil || slices.ContainsFunc(a.record.Steps, func(step ledger.Step) bool { return step.Plugin == a.plugin })
+	return a.remove(func(step ledger.Step) bool {
+		// All that rests on the old link goes with it.
+		return role == Link && again && !step.Loopback || step.Plugin == a.plugin && (role != Layer || !step.Done)
+	})
+}
+
+func (a *Attachment) sameSandbox() bool {
+	if a.record.Sandbox == nil || a.arriving == nil {
+		return a.record.Epoch.ID == a.epoch.ID && a.dead(a.record) == ""
+	}
+	return a.record.Sandbox.Same(*a.arriving) && !a.epoch.RebootedSince(a.record.Epoch)
+}
+
+func (a *Attachment) isOwn(step ledger.Step) bool { return step.Plugin == a.plugin && !step.Done }
+
+func (a *Attachment) step() *ledger.Step {
+	if i := slices.IndexFunc(a.record.Steps, a.isOwn); i >= 0 {
+		return &a.record.Steps[i]
+	}
+	a.record.Steps = append(a.record.Steps, ledger.Step{Plugin: a.plugin})
+	return &a.record.Steps[len(a.record.Steps)-1]
+}
+
+// note records parts before they are made.
+func (a *Attachment) note(update func(*ledger.Parts)) error {
+	before := slices.Clone(a.record.Steps)
+	update(&a.step().Parts)
+	if err := a.Ledger.Save(a.record); err != nil {
+		a.record.Steps = before
+		return err
+	}
+	a.recorded = true
+	return nil
+}
+
+// Tag returns the attachment's tag.
+func (a *Attachment) Tag() ledger.Tag { return a.record.Tag() }
+
+// Warn logs something that does not fail the ADD.
+func (a *Attachment) Warn(format string, args ...any) {
+	a.Report(ledger.Warned, a.record, fmt.Sprintf(format, args...))
+}
+
+// Delegate runs the ADD of a third-party plugin and returns its output.
+func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
+	if err := a.note(func(parts *ledger.Parts) { parts.Delegate = &plugin }); err != nil {
+		return nil, err
+	}
+	out, err := a.call(plugin, "ADD", delegateAddTimeout)
+	if _, refused := errors.AsType[*delegate.RefusedError](err); refused {
+		// What it refuses to add it may refuse to delete for ever, so it is asked once.
+		_, _ = a.call(plugin, "DEL", delegateTimeout)
+		a.step().Delegate = nil
+	}
+	return out, err
+}
+
+// Make records the parts and makes them. Leases and a delegate have their own methods.
+func (a *Attachment) Make(parts ledger.Parts) error {
+	if reflect.ValueOf(parts).IsZero() {
+		return nil
+	}
+	err := a.note(func(recorded *ledger.Parts) {
+		parts.Leases, parts.Delegate = recorded.Leases, recorded.Delegate
+		*recorded = parts
+	})
+	if err == nil && parts.Loopback {
+		err = link.SetLoopback(a.Namespace, true)
+	}
+	if err == nil && parts.Veth != nil {
+		err = link.MakeVeth(*parts.Veth, a.Namespace, a.record.IfName)
+	}
+	if err == nil && parts.Tuning != nil {
+		err = link.Tune(a.Namespace, *parts.Tuning)
+	}
+	if err == nil && parts.Limit != nil {
+		err = shape.Make(*parts.Limit)
+	}
+	if err == nil && parts.IsolatedPort != nil {
+		err = link.Isolate(*parts.IsolatedPort, true)
+	}
+	if err == nil && parts.Firewall != nil {
+		err = a.ensureFirewall(*parts.Firewall)
+	}
+	return err
+}
+
+// Heal restores everybody's rules after a flush, as making a firewall part does too.
+func (a *Attachment) Heal() {
+	if err := a.Firewall.Heal(); err != nil {
+		a.Warn("could not restore the rules of other attachments: %v", err)
+	}
+}
+
+func (a *Attachment) summary() string {
+	var facts []string
+	if a.recorded {
+		step := a.record.Steps[len(a.record.Steps)-1]
+		for _, address := range (&ledger.Record{Steps: []ledger.Step{step}}).Addresses() {
+			facts = append(facts, address.String())
+		}
+		if rules := step.Firewall; rules != nil {
+			for _, mapping := range rules.Mappings()[:min(10, len(rules.Mappings()))] {
+				facts = append(facts, fmt.Sprintf("%s->%d", mapping, mapping.ContainerPort))
+			}
+			facts = append(facts, "driver "+a.choice.String())
+		}
+	}
+	return strings.Join(facts, ", ")
+}

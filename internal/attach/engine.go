@@ -1,0 +1,102 @@
+// Package attach adds, deletes, checks and reaps attachments. It is the only
+// writer of records, and has the one path by which anything is removed.
+package attach
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Engine serves one call. It is not safe for concurrent use.
+type Engine struct {
+	Ledger   *ledger.Ledger
+	Firewall *firewall.Firewall
+
+	// plugin names the caller, in steps and in events.
+	plugin string
+	host   kernel.Identity
+	epoch  ledger.Epoch
+	// arriving is the sandbox of the ADD in hand, if any.
+	arriving *ledger.Sandbox
+	// orphansLikely is set when records may have been lost, and their leases not.
+	orphansLikely bool
+}
+
+// New returns an engine for the caller's namespace. It changes nothing.
+func New(book *ledger.Ledger, plugin string) (*Engine, error) {
+	host, err := kernel.OwnIdentity()
+	if err != nil {
+		return nil, err
+	}
+	e := &Engine{Ledger: book, plugin: plugin, host: host}
+	e.Firewall = &firewall.Firewall{Ledger: book, Owners: owners{e}}
+	var begun bool
+	if e.epoch, begun = book.Epoch(); !begun {
+		e.epoch = ledger.NewEpoch(host)
+	}
+	return e, nil
+}
+
+// Close releases the engine's sockets.
+func (e *Engine) Close() { e.Firewall.Close() }
+
+// Role is a plugin's place in a chain.
+type Role int
+
+const (
+	// Link makes the interface, and its DEL removes the whole attachment.
+	Link Role = iota
+	// IPAM may be running below a third-party plugin, or below a Link's call to one.
+	IPAM
+	// Meta adds to an interface. Its ADD replaces what its last ADD made.
+	Meta
+	// Layer changes the container itself, on top of any earlier such change.
+	Layer
+)
+
+func (r Role) access() ledger.Access {
+	if r == IPAM {
+		return ledger.Nested
+	}
+	return ledger.Wait
+}
+
+// beginEpoch reports whether this call is the epoch's first, and so must sweep everything.
+func (e *Engine) beginEpoch() (first bool, err error) {
+	epoch, first, err := e.Ledger.BeginEpoch(e.host)
+	if err == nil {
+		e.epoch = epoch
+	}
+	return first, err
+}
+
+// Report logs an event about a record, which may be nil. Warnings go to stderr too.
+func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail string) {
+	about = cmp.Or(about, new(ledger.Record))
+	e.Ledger.Log(ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail})
+	if kind == ledger.Warned {
+		fmt.Fprintf(os.Stderr, "cleat: warning: %q\n", detail)
+	}
+}
+
+// owners answers the firewall's questions.
+type owners struct{ *Engine }
+
+func (o owners) Presence(record *ledger.Record) firewall.Presence {
+	if !o.judges(record) {
+		return firewall.Elsewhere
+	} else if o.dead(record) != "" {
+		return firewall.Gone
+	}
+	return firewall.Here
+}
+
+func (o owners) MayLive(tag ledger.Tag) bool {
+	_, err := o.Ledger.Load(tag)
+	return isNewer(err) || o.deadWithoutRecord(tag) == ""
+}

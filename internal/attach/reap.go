@@ -1,0 +1,118 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// sentence is what a reaper may remove of an attachment, and why.
+type sentence struct {
+	evidence string
+	// doomed is nil for an attachment with no readable record.
+	doomed func(ledger.Step) bool
+}
+
+// judge passes sentence on what Load returned. No evidence means that all stays.
+type judge func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence
+
+// byEvidence condemns the dead, and steps whose call has ended without finishing them.
+func (e *Engine) byEvidence(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
+	switch {
+	case record == nil && (loadErr == nil || isDamaged(loadErr)):
+		return sentence{evidence: e.deadWithoutRecord(tag)}
+	case record == nil || !e.judges(record):
+		return sentence{}
+	}
+	if evidence := e.dead(record); evidence != "" {
+		return sentence{evidence, everything}
+	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 {
+		return sentence{fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), unfinished}
+	}
+	return sentence{}
+}
+
+// reap carries out a judge's sentence. It fails with filelock.ErrBusy while a
+// call about the attachment is in flight.
+func (e *Engine) reap(tag ledger.Tag, judge judge) (reaped bool, err error) {
+	// Most are alive, and a lock would only get in the way of their own calls.
+	record, err := e.Ledger.Load(tag)
+	if judge(tag, record, err).evidence == "" {
+		return false, nil
+	}
+	lock, err := e.Ledger.Lock(tag, ledger.Try)
+	if err != nil {
+		return false, err
+	}
+	defer lock.Release()
+	record, err = e.Ledger.Load(tag)
+	if record == nil && err == nil {
+		return true, e.Ledger.Delete(tag) // Another was quicker, or there is only a draft.
+	}
+	verdict := judge(tag, record, err)
+	switch {
+	case verdict.evidence == "":
+		return false, nil
+	case record == nil:
+		verdict.evidence = fmt.Sprintf("%v; %s", err, verdict.evidence)
+		err = e.salvage(tag)
+	default:
+		err = (&held{e, lock, record}).remove(verdict.doomed)
+	}
+	if err != nil {
+		e.Report(ledger.Failed, record, fmt.Sprintf("could not reap it (%s): %v", verdict.evidence, err))
+		return false, err
+	}
+	e.Report(ledger.Reaped, record, verdict.evidence)
+	return true, nil
+}
+
+func unlessBusy(err error) error {
+	if errors.Is(err, filelock.ErrBusy) {
+		return nil
+	}
+	return err
+}
+
+// sweep reaps on the side of another call, which its failures must not fail. They are logged.
+func (e *Engine) sweep(tags []ledger.Tag) {
+	for _, tag := range tags {
+		_, _ = e.reap(tag, e.byEvidence)
+	}
+}
+
+// sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.
+func (e *Engine) sweepFew() {
+	tags, _ := e.Ledger.NextFew(4)
+	e.sweep(tags)
+}
+
+func (e *Engine) sweepAll() {
+	tags, _ := e.Ledger.Tags()
+	e.sweep(tags)
+	e.orphansLikely = true
+}
+
+// clear reaps those of the holders that are dead, and reports whether any was.
+// A namespace ends a moment after its runtime lets go of it, so one whose path
+// is gone gets that moment; so does another reaper that is at work already.
+func (e *Engine) clear(holders []ledger.Tag) (progress bool) {
+	deadline := time.Now().Add(2 * time.Second)
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
+			reaped, err := e.reap(tag, e.byEvidence)
+			record, _ := e.Ledger.Load(tag)
+			progress = progress || reaped
+			fading := err == nil && record != nil && record.Sandbox != nil && !e.atPath(record)
+			return !fading && !errors.Is(err, filelock.ErrBusy)
+		})
+		if progress || len(holders) == 0 || time.Now().After(deadline) {
+			return progress
+		}
+		time.Sleep(pause)
+	}
+}

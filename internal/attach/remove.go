@@ -1,0 +1,155 @@
+package attach
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/shape"
+)
+
+// A third-party IPAM may wait for a DHCP server or an API server.
+const delegateAddTimeout, delegateTimeout = 4 * time.Minute, 45 * time.Second
+
+// held is a locked attachment.
+type held struct {
+	*Engine
+	lock   *ledger.Lock
+	record *ledger.Record
+}
+
+func everything(ledger.Step) bool      { return true }
+func unfinished(step ledger.Step) bool { return !step.Done }
+
+// remove is the one teardown path. It takes the doomed steps out of the kernel,
+// and then out of the record. What it cannot remove stays, unfinished, for the next try.
+func (h *held) remove(doomed func(ledger.Step) bool) error {
+	var steps []ledger.Step
+	for _, step := range slices.Backward(h.record.Steps) {
+		if doomed(step) {
+			steps = append(steps, step)
+		}
+	}
+	if len(steps) == 0 && len(h.record.Steps) > 0 {
+		return nil
+	}
+	err := h.removeFromHost(steps, doomed)
+	// An address is not given out again while a link or a rule may still have it.
+	if err == nil {
+		err = h.releaseAddresses(steps)
+	}
+	if err != nil {
+		for i, step := range h.record.Steps {
+			h.record.Steps[i].Done = step.Done && !doomed(step)
+		}
+		_ = h.Ledger.Save(h.record)
+		return err
+	}
+	if h.record.Steps = slices.DeleteFunc(h.record.Steps, doomed); len(h.record.Steps) == 0 {
+		return h.Ledger.Delete(h.record.Tag())
+	}
+	// On a full disk the record keeps steps that are gone, and removing them again is harmless.
+	_ = h.Ledger.Save(h.record)
+	return nil
+}
+
+// removeFromHost tries every part, whatever becomes of the others.
+func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool) error {
+	var errs []error
+	if parts := (&ledger.Record{Steps: steps}).Firewalls(); len(parts) > 0 {
+		remaining := *h.record
+		remaining.Steps = slices.DeleteFunc(slices.Clone(remaining.Steps), doomed)
+		errs = append(errs, h.Firewall.Remove(&remaining, parts))
+	}
+	// A link takes its qdiscs and settings with it, so it goes before them.
+	for _, step := range steps {
+		if step.Veth != nil {
+			errs = append(errs, link.Delete(step.Veth.Host))
+		}
+	}
+	for _, step := range steps {
+		if step.Limit != nil {
+			errs = append(errs, shape.Remove(*step.Limit))
+		}
+		if step.IsolatedPort != nil {
+			errs = append(errs, link.Isolate(*step.IsolatedPort, false))
+		}
+		if step.Tuning != nil || step.Loopback {
+			errs = append(errs, h.restoreContainer(step.Parts))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (h *held) restoreContainer(parts ledger.Parts) (err error) {
+	ns, certain := h.enter(h.record)
+	if ns == nil {
+		return nil
+	}
+	defer ns.Close()
+	if parts.Tuning != nil {
+		err = link.Untune(ns, *parts.Tuning)
+	}
+	if parts.Loopback && certain {
+		err = errors.Join(err, link.SetLoopback(ns, false))
+	}
+	return err
+}
+
+func (h *held) releaseAddresses(steps []ledger.Step) error {
+	var errs []error
+	for _, step := range steps {
+		if step.Delegate != nil {
+			_, err := h.call(*step.Delegate, "DEL", delegateTimeout)
+			errs = append(errs, err)
+		}
+		if step.Leases != nil {
+			errs = append(errs, ipam.Release(*step.Leases, ipam.OwnerOf(h.record.Key)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// call runs a third-party plugin, which may change the record through Cleat's host-local.
+func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
+	call := delegate.Call{Delegate: plugin, Verb: verb, Key: h.record.Key, Timeout: timeout}
+	if current := os.Getenv("CNI_PATH"); current != "" && current != call.Path {
+		call.Path += string(os.PathListSeparator) + current // The plugins may have moved.
+	}
+	if ns, certain := h.enter(h.record); ns != nil {
+		if ns.Close(); certain || verb != "DEL" {
+			call.Netns = h.record.Sandbox.Path
+		}
+	}
+	if lockErr := h.lock.Yield(func() { out, err = call.Run() }); lockErr != nil {
+		return nil, lockErr
+	}
+	reloaded, loadErr := h.Ledger.Load(h.record.Tag())
+	if reloaded != nil {
+		*h.record = *reloaded
+	}
+	return out, errors.Join(err, loadErr)
+}
+
+// salvage removes an attachment whose record is torn or lost, by the things
+// that bear its tag. Its leases do not, and are found by their owner's name or as orphans.
+func (e *Engine) salvage(tag ledger.Tag) error {
+	errs := []error{e.Firewall.Purge(tag)}
+	for _, name := range []string{link.NewVeth(tag).Name, link.NewIFB(tag).Name} {
+		host, found, err := link.Recover(name)
+		if found {
+			err = link.Delete(host)
+		}
+		errs = append(errs, err)
+	}
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	e.orphansLikely = true
+	return e.Ledger.Delete(tag)
+}

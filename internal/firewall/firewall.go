@@ -1,0 +1,246 @@
+// Package firewall puts firewall parts in force: masquerade, published ports,
+// forwarding and isolation, in whichever back ends the host needs them.
+//
+// The kernel always follows the claims. They are written before a rule is made
+// and after it is removed, so a killed call leaves no rule that nothing leads to.
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Owners is what the firewall needs to know of attachments.
+type Owners interface {
+	Presence(*ledger.Record) Presence
+	// MayLive is asked of the owner of rules that has no readable record.
+	MayLive(ledger.Tag) bool
+	// Report logs an event. The record may be nil.
+	Report(kind ledger.EventKind, about *ledger.Record, detail string)
+}
+
+// Presence says whether an attachment's rules belong in this namespace.
+type Presence int
+
+// The answers.
+const (
+	Here Presence = iota
+	Gone
+	Elsewhere
+)
+
+// Firewall is the firewall of the caller's namespace.
+type Firewall struct {
+	Ledger *ledger.Ledger
+	Owners Owners
+
+	conn  nft.Conn
+	flows staleFlows
+}
+
+// Close is cheapest after the call's other work.
+func (f *Firewall) Close() { f.conn.Close() }
+
+// change runs fn in a session, and is told whether the kernel was intact.
+func (f *Firewall) change(adminChain string, fn func(s *session, intact bool) error) error {
+	s, err := f.begin(adminChain)
+	if err != nil {
+		return err
+	}
+	intact := s.intact()
+	// A call that is killed from here on makes the next one start afresh.
+	if err = f.Ledger.Forget(memoName); err == nil {
+		err = fn(s, intact)
+	}
+	if err == nil {
+		err = s.claims.commit()
+	}
+	if err == nil {
+		s.remember()
+	}
+	s.end()
+	if err := f.flows.flush(); err != nil {
+		f.Owners.Report(ledger.Warned, nil, err.Error())
+	}
+	return err
+}
+
+// Ensure puts in force a part that record has just gained, and returns the
+// ports that it took over. If others keep theirs, the error is a *TakenError.
+func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
+	tag := record.Tag()
+	var taken error
+	err = f.change(part.AdminChain(), func(s *session, intact bool) error {
+		if won, taken = s.claims.take(tag, part, standing); taken != nil {
+			s.claims = claims{ledger: f.Ledger}
+			return nil
+		}
+		if err := s.claims.commit(); err != nil {
+			return err
+		}
+		if link := part.Localnet(); link != "" {
+			if err := s.joinLocalnet(tag, link); err != nil {
+				return err
+			}
+		}
+		rules := s.claims.held(tag, part)
+		if err := s.settle(intact, tag, record, nil, []model.Rules{rules}); err != nil {
+			return err
+		}
+		f.flows.arriving(rules)
+		if part.Forward != nil {
+			for _, chain := range s.survey.obstacles(s.firewalld.Blocks) {
+				f.Owners.Report(ledger.Warned, record, chain+" drops forwarded traffic that it does not accept, and no other "+
+					"table can overrule it; accept the container's subnet there if it is cut off")
+			}
+		}
+		return raiseLocalnet(rules)
+	})
+	return won, errors.Join(taken, err)
+}
+
+// Remove takes parts out of force. remaining is their record without them.
+func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) error {
+	tag, kept := remaining.Tag(), remaining.Firewalls()
+	return f.change("", func(s *session, intact bool) error {
+		var leaving []model.Rules
+		for _, part := range parts {
+			leaving = append(leaving, s.claims.held(tag, part))
+			f.flows.note(part, false)
+		}
+		// Two plugins of one chain may have asked for the same thing.
+		wanted := map[ledger.Claim]int{}
+		for _, claim := range claimsOf(tag, kept...) {
+			wanted[claim]++
+		}
+		for _, claim := range claimsOf(tag, parts...) {
+			if wanted[claim]++; wanted[claim] > 1 {
+				s.claims.shifted = true
+			} else {
+				s.claims.release(tag, claim)
+			}
+		}
+		for _, part := range parts {
+			link := part.Localnet()
+			if link == "" || slices.ContainsFunc(kept, func(other ledger.Firewall) bool { return other.Localnet() == link }) {
+				continue
+			}
+			if err := leaveLocalnet(tag, f.Ledger.Localnet(link)); err != nil {
+				return err
+			}
+		}
+		return s.settle(intact, tag, remaining, leaving, nil)
+	})
+}
+
+// Purge removes all that is left of an attachment with no readable record.
+func (f *Firewall) Purge(tag ledger.Tag) error {
+	if !f.Ledger.UsedFirewall() {
+		return nil
+	}
+	return f.change("", func(s *session, _ bool) error {
+		all, claimsErr := f.Ledger.Claims()
+		links, err := f.Ledger.Localnets()
+		for _, claim := range all {
+			s.claims.release(tag, claim)
+		}
+		for _, users := range links {
+			err = errors.Join(err, leaveLocalnet(tag, users))
+		}
+		if err = errors.Join(err, claimsErr); err != nil {
+			return err
+		}
+		return s.restore(nil, tag)
+	})
+}
+
+// Heal restores whatever somebody has flushed or deleted.
+func (f *Firewall) Heal() error {
+	if !f.Ledger.UsedFirewall() {
+		return nil
+	}
+	return f.change("", func(s *session, intact bool) error {
+		if intact {
+			return nil
+		}
+		return s.restore(nil, "")
+	})
+}
+
+// Held returns the mappings that an attachment has in force.
+func (f *Firewall) Held(record *ledger.Record) (mappings []ledger.Mapping, err error) {
+	c := claims{ledger: f.Ledger}
+	for _, part := range record.Firewalls() {
+		mappings = append(mappings, c.held(record.Tag(), part).Mappings()...)
+	}
+	return mappings, c.err
+}
+
+// Addresses returns those that an attachment has rules for, without its record.
+func (f *Firewall) Addresses(tag ledger.Tag) (addresses []netip.Addr, err error) {
+	all, err := f.Ledger.Claims()
+	c := claims{ledger: f.Ledger, err: err}
+	for _, claim := range all {
+		if addr, ok := claim.Address(); ok && c.holds(tag, claim) {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses, c.err
+}
+
+// Check reports whatever is missing of a part.
+func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
+	s, err := f.begin(part.AdminChain())
+	if err != nil {
+		return err
+	}
+	defer s.end()
+	var gaps []error
+	for _, mapping := range part.Mappings() {
+		if !slices.Contains(s.claims.holders(mapping.Claim()), tag) {
+			gaps = append(gaps, fmt.Errorf("host port %s has passed to another container", mapping))
+		}
+	}
+	rules := s.claims.held(tag, part)
+	for _, p := range s.places {
+		missing, err := p.missing(rules)
+		if len(missing) > 0 {
+			err = fmt.Errorf("%s lacks %d entries, such as %q; the next ADD restores them", p.name, len(missing), model.Describe(missing[0]))
+		}
+		gaps = append(gaps, err)
+	}
+	if link := rules.Localnet(); link != "" {
+		if value, _ := routeLocalnet(link).Get(); value != "1" {
+			gaps = append(gaps, fmt.Errorf("route_localnet is off on %s", link))
+		}
+	}
+	return errors.Join(append(gaps, s.claims.err)...)
+}
+
+// missing returns the items that rules need and the place lacks.
+func (p *place) missing(rules model.Rules) ([]model.Item, error) {
+	want := model.Unique(p.Render(rules))
+	if len(want) == 0 {
+		return nil, nil
+	}
+	p.occupied = true
+	have, err := p.read()
+	if err != nil {
+		return nil, err
+	}
+	working := map[model.Label]bool{}
+	for _, item := range have {
+		label := item.Label()
+		if label.Value == model.Untidy {
+			label.Value = ""
+		}
+		working[label] = true
+	}
+	return slices.DeleteFunc(want, func(item model.Item) bool { return working[item.Label()] }), nil
+}

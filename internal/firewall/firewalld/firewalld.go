@@ -1,0 +1,121 @@
+// Package firewalld puts containers' addresses in a zone of firewalld, whose own
+// table no other program can edit or overrule.
+package firewalld
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/godbus/dbus/v5"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const (
+	service = "org.fedoraproject.FirewallD1"
+	object  = "/org/fedoraproject/FirewallD1"
+	timeout = 30 * time.Second
+)
+
+// Backend is the model.Backend for firewalld's runtime configuration.
+type Backend struct {
+	// Blocks says that firewalld filters this host's traffic.
+	Blocks bool
+	// Owner tells whose a source is, if anybody's: firewalld keeps no comments.
+	Owner func(netip.Addr) ledger.Tag
+
+	bus *dbus.Conn
+}
+
+type source struct {
+	zone    string
+	address netip.Prefix
+	owner   ledger.Tag
+}
+
+func (s source) Label() model.Label {
+	return model.Label{Key: "source " + s.address.String(), Value: s.zone, Owner: s.owner}
+}
+
+func (s source) String() string { return fmt.Sprintf("source %s in zone %s", s.address, s.zone) }
+
+// Running reports whether firewalld is on the system bus.
+func (b *Backend) Running() (running bool) {
+	if b.bus == nil {
+		bus, err := dbus.ConnectSystemBus()
+		if err != nil {
+			return false
+		}
+		b.bus = bus
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	return b.bus.BusObject().CallWithContext(ctx, "org.freedesktop.DBus.NameHasOwner", 0, service).Store(&running) == nil && running
+}
+
+// Close leaves the bus.
+func (b *Backend) Close() {
+	if b.bus != nil {
+		_ = b.bus.Close()
+	}
+}
+
+func (b *Backend) call(method string, args ...any) *dbus.Call {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	return b.bus.Object(service, object).CallWithContext(ctx, service+".zone."+method, dbus.FlagNoAutoStart, args...)
+}
+
+// Render implements model.Backend.
+func (b *Backend) Render(rules model.Rules) (items []model.Item) {
+	if forward := rules.Forward; forward != nil && forward.Zone != "" && (b.Blocks || forward.Always == ledger.Firewalld) {
+		for _, address := range forward.Addresses {
+			items = append(items, source{forward.Zone, netip.PrefixFrom(address.Addr(), address.Addr().BitLen()), rules.Owner})
+		}
+	}
+	return items
+}
+
+// Read implements model.Backend.
+func (b *Backend) Read() (items []model.Item, err error) {
+	if !b.Running() {
+		return nil, nil
+	}
+	var zones map[string]map[string][]string
+	if err := b.call("getActiveZones").Store(&zones); err != nil {
+		return nil, fmt.Errorf("list firewalld's zones: %w", err)
+	}
+	for zone, members := range zones {
+		for _, text := range members["sources"] {
+			if address, err := netip.ParsePrefix(text); err == nil && address.IsSingleIP() {
+				if owner := b.Owner(address.Addr()); owner != "" {
+					items = append(items, source{zone, address, owner})
+				}
+			}
+		}
+	}
+	return items, nil
+}
+
+// Write implements model.Backend.
+func (b *Backend) Write(change model.Change) error {
+	if !b.Running() {
+		return errors.New(`firewalld is not on the system bus; start it, or drop "backend": "firewalld"`)
+	}
+	var errs []error
+	apply := func(method string, items []model.Item, harmless string) {
+		for _, s := range model.Only[source](items) {
+			if err := b.call(method, s.zone, s.address.String()).Err; err != nil && !strings.Contains(err.Error(), harmless) {
+				errs = append(errs, fmt.Errorf("firewalld: %s, for %s: %w", method, s, err))
+			}
+		}
+	}
+	apply("removeSource", change.Remove, "UNKNOWN_SOURCE")
+	apply("addSource", change.Add, "ZONE_ALREADY_SET")
+	return errors.Join(errs...)
+}

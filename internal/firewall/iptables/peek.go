@@ -1,0 +1,166 @@
+package iptables
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// PeekLegacy reads the family's legacy tables from the kernel, by name. It runs
+// no program, loads no module and makes no table.
+func PeekLegacy(family kernel.Family) (map[string]model.Table, error) {
+	names, err := os.ReadFile("/proc/thread-self/net/" + kernel.Pick(family, "ip", "ip6") + "_tables_names")
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("list the tables of iptables-legacy: %w", err)
+	}
+	tables := map[string]model.Table{}
+	for name := range strings.FieldsSeq(string(names)) {
+		info, entries, err := fetch(family, name)
+		if err != nil {
+			return nil, fmt.Errorf("read the %s table %s of iptables-legacy: %w", family, name, err)
+		}
+		tables[name] = decode(family, info, entries)
+	}
+	return tables, nil
+}
+
+// tableInfo is struct ipt_getinfo of linux/netfilter_ipv4/ip_tables.h, and its IPv6 twin.
+type tableInfo struct {
+	name                 [32]byte
+	validHooks           uint32
+	hookEntry, underflow [5]uint32
+	entries, size        uint32
+}
+
+const (
+	getInfo, getEntries = 64, 65
+	// The entries follow the table's name and their size, aligned to 8 bytes.
+	entriesOffset = 40
+	// A match or a target starts with its size and its name.
+	extensionHeader = 32
+)
+
+var hookNames = [5]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
+
+func fetch(family kernel.Family, name string) (info tableInfo, entries []byte, err error) {
+	socket, err := unix.Socket(int(family), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return info, nil, err
+	}
+	defer unix.Close(socket)
+	level := kernel.Pick[uintptr](family, unix.SOL_IP, unix.SOL_IPV6)
+	get := func(option uintptr, into unsafe.Pointer, size uint32) unix.Errno {
+		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), level, option, uintptr(into), uintptr(unsafe.Pointer(&size)), 0)
+		return errno
+	}
+	copy(info.name[:], name)
+	var errno unix.Errno
+	// EAGAIN: the table changed between the two questions.
+	for range 100 {
+		if errno = get(getInfo, unsafe.Pointer(&info), uint32(unsafe.Sizeof(info))); errno != 0 {
+			break
+		}
+		buffer := make([]byte, entriesOffset+info.size)
+		binary.NativeEndian.PutUint32(buffer[copy(buffer, info.name[:]):], info.size)
+		if errno = get(getEntries, unsafe.Pointer(&buffer[0]), uint32(len(buffer))); errno == 0 {
+			return info, buffer[entriesOffset:], nil
+		} else if errno != unix.EAGAIN {
+			break
+		}
+	}
+	return info, nil, errno
+}
+
+// entry is a struct ipt_entry or ip6t_entry, which the kernel has validated.
+type entry struct {
+	offset      int
+	conditional bool
+	target      string
+	data        []byte
+}
+
+func cString(raw []byte) string {
+	text, _, _ := bytes.Cut(raw, []byte{0})
+	return string(text)
+}
+
+func splitEntries(family kernel.Family, blob []byte) (entries []entry) {
+	// The sizes of the address match and of the whole header, and where the header has its offsets.
+	addresses, header, offsets := kernel.Pick(family, 84, 133), kernel.Pick(family, 112, 168), kernel.Pick(family, 88, 140)
+	number := func(raw []byte) int { return int(binary.NativeEndian.Uint16(raw)) }
+	for offset := 0; offset < len(blob); offset += number(blob[offset+offsets+2:]) {
+		raw := blob[offset:]
+		target := number(raw[offsets:])
+		found := entry{
+			offset:      offset,
+			conditional: slices.Max(raw[:addresses]) != 0,
+			target:      cString(raw[target+2 : target+extensionHeader-1]),
+			data:        raw[target+extensionHeader:],
+		}
+		for match := header; match < target; match += number(raw[match:]) {
+			found.conditional = found.conditional || cString(raw[match+2:match+extensionHeader-1]) != "comment"
+		}
+		entries = append(entries, found)
+	}
+	return entries
+}
+
+func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
+	entries := splitEntries(family, blob)
+	// A user's chain starts after an ERROR entry that has its name.
+	starts := map[int]string{}
+	for hook, name := range hookNames {
+		if info.validHooks&(1<<hook) != 0 {
+			starts[int(info.hookEntry[hook])] = name
+		}
+	}
+	for i, e := range entries[:len(entries)-1] {
+		if e.target == "ERROR" {
+			starts[entries[i+1].offset] = cString(e.data)
+		}
+	}
+	rulesOf, current := map[string][]model.Rule{}, ""
+	for _, e := range entries {
+		if name, ok := starts[e.offset]; ok {
+			current = name
+		}
+		if e.target != "ERROR" {
+			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts)})
+		}
+	}
+	table := model.Table{}
+	for name, rules := range rulesOf {
+		policy := len(rules) - 1
+		table[name] = &model.Chain{PolicyDrop: rules[policy].Verdict == model.Drop, Rules: model.Fixed(rules[:policy])}
+	}
+	return table
+}
+
+func (e entry) verdict(starts map[int]string) string {
+	if e.target == "REJECT" {
+		return model.Drop
+	} else if e.target != "" {
+		return ""
+	}
+	switch code := int32(binary.NativeEndian.Uint32(e.data)); code {
+	case -1:
+		return model.Drop
+	case -2:
+		return model.Accept
+	case -5:
+		return model.Return
+	default:
+		return starts[int(code)]
+	}
+}

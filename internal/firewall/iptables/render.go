@@ -1,0 +1,163 @@
+package iptables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+var (
+	masqueradeChain = chain{"nat", model.OwnPrefix + "MASQUERADE"}
+	portsChain      = chain{"nat", model.OwnPrefix + "PORTS"}
+	guardChain      = chain{"mangle", model.OwnPrefix + "GUARD"}
+	denyChain       = chain{"filter", model.OwnPrefix + "DENY"}
+	isolatedChain   = chain{"filter", model.OwnPrefix + "ISOLATED"}
+	acceptChain     = chain{"filter", model.AcceptChain}
+	forwardChain    = chain{"filter", "FORWARD"}
+
+	denyHook   = forwardChain.rule(first, "", "-j", denyChain.name)
+	acceptHook = forwardChain.rule(beforeCatchAll, "", "-j", acceptChain.name)
+)
+
+// Render implements model.Backend. Apart from a rule's position, first or last
+// in its chain, order never matters, so each rule can come and go by itself.
+func (b *Backend) Render(rules model.Rules) (items []model.Item) {
+	own := rules.Driver == b.Driver
+	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && (own || b.Blocks || forward.Always == b.Driver) {
+		for _, address := range b.ofFamily(forward.Addresses) {
+			items = append(items, accept(address.Addr(), forward.AdminChain, rules.Owner)...)
+		}
+	}
+	if !own {
+		return items
+	}
+	for _, address := range b.ofFamily(rules.Masquerade) {
+		items = append(append(items, b.masqueradeHook()...), masqueradeChain.rule(last, rules.Owner,
+			"-s", address.Addr().String(), "!", "-d", address.Masked().String(), "-j", "MASQUERADE"))
+	}
+	if ports := rules.Ports; ports != nil {
+		for _, target := range ports.Targets {
+			if kernel.FamilyOf(target.Address.Addr()) == b.Family {
+				items = append(items, b.publish(*ports, target, rules.Owner)...)
+			}
+		}
+		if ports.Localnet != "" && b.Family == kernel.IPv4 {
+			items = append(items, guard(ports.Localnet)...)
+		}
+	}
+	if rules.Isolation != nil && slices.Contains(rules.Isolation.Families, b.Family) {
+		items = append(items, isolate(*rules.Isolation)...)
+	}
+	return items
+}
+
+func (b *Backend) ofFamily(addresses []netip.Prefix) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(addresses), func(p netip.Prefix) bool { return kernel.FamilyOf(p.Addr()) != b.Family })
+}
+
+func accept(addr netip.Addr, adminChain string, owner ledger.Tag) []model.Item {
+	admin := denyChain.rule(last, "", "-j", adminChain)
+	admin.needs = adminChain
+	return []model.Item{
+		denyChain, denyHook, admin, acceptChain, acceptHook,
+		acceptChain.rule(last, owner, "-s", addr.String(), "-j", "ACCEPT"),
+		acceptChain.rule(last, owner, "-d", addr.String(), "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", "ACCEPT"),
+	}
+}
+
+func (b *Backend) masqueradeHook() []model.Item {
+	return []model.Item{
+		masqueradeChain,
+		chain{"nat", "POSTROUTING"}.rule(last, "", "!", "-d", b.Family.Multicast().String(), "-j", masqueradeChain.name),
+	}
+}
+
+// portsHooks go last, since kube-proxy puts its own first.
+func (b *Backend) portsHooks() []model.Item {
+	notLoopback := []string{"!", "-d", b.Family.Loopback().String()}
+	toHost := []string{"-m", "addrtype", "--dst-type", "LOCAL", "-j", portsChain.name}
+	return []model.Item{
+		portsChain,
+		chain{"nat", "PREROUTING"}.rule(last, "", append(notLoopback, toHost...)...),
+		// Linux cannot route from ::1, so translating it would hang the client.
+		chain{"nat", "OUTPUT"}.rule(last, "", append(kernel.Pick(b.Family, nil, notLoopback), toHost...)...),
+	}
+}
+
+func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger.Tag) (items []model.Item) {
+	marks, markItems := b.marks(ports, target.Address.Masked())
+	for _, mapping := range ports.Mappings {
+		if kernel.FamilyOf(mapping.HostIP) != b.Family {
+			continue
+		}
+		match := []string{"-p", string(mapping.Protocol), "--dport", strconv.Itoa(int(mapping.HostPort))}
+		if !mapping.HostIP.IsUnspecified() {
+			// A rule has one -d, which the conditions may need.
+			match = append(match, "-m", "conntrack", "--ctorigdst", mapping.HostIP.String())
+		}
+		match = slices.Clip(append(match, target.Conditions...))
+		to := netip.AddrPortFrom(target.Address.Addr(), mapping.ContainerPort)
+		items = append(items, portsChain.rule(last, owner, append(match, "-j", "DNAT", "--to-destination", to.String())...))
+		if ports.SNAT != "" {
+			items = append(items, portsChain.rule(first, owner, append(match, "-j", marks.name)...))
+		}
+	}
+	if len(items) == 0 {
+		return nil
+	}
+	return slices.Concat(items, b.portsHooks(), markItems)
+}
+
+// marks returns the chain that marks clients whose replies would bypass the host.
+func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, items []model.Item) {
+	if ports.SNAT == "" {
+		return chain{}, nil
+	}
+	action := []string{"-j", ports.MarkChain}
+	if ports.MarkChain == "" {
+		bit := fmt.Sprintf("%#[1]x/%#[1]x", uint32(1)<<ports.MarkBit)
+		action = []string{"-j", "MARK", "--set-xmark", bit}
+		// The mark outlasts a tunnel, whose outer packet must stay as it is.
+		items = append(b.masqueradeHook(), masqueradeChain.rule(last, "",
+			"-m", "mark", "--mark", bit, "-m", "conntrack", "--ctstate", "DNAT", "-j", "MASQUERADE"))
+	}
+	sources := []netip.Prefix{subnet, b.Family.Loopback()}
+	if ports.SNAT == ledger.SNATAll {
+		sources = []netip.Prefix{netip.PrefixFrom(b.Family.Any(), 0)}
+	}
+	marks = chain{"nat", model.OwnPrefix + "MARK-" + model.Hash(sources, action)}
+	items = append(items, marks)
+	for _, source := range sources {
+		items = append(items, marks.rule(last, "", append([]string{"-s", source.String()}, action...)...))
+	}
+	return marks, items
+}
+
+// guard drops what route_localnet would let in. Mangle runs before NAT gives
+// replies their loopback address back.
+func guard(link string) []model.Item {
+	loopback := kernel.IPv4.Loopback().String()
+	return []model.Item{
+		guardChain,
+		chain{"mangle", "PREROUTING"}.rule(first, "", "-d", loopback, "-j", guardChain.name),
+		chain{"mangle", "PREROUTING"}.rule(first, "", "-s", loopback, "-j", guardChain.name),
+		guardChain.rule(last, "", "-i", link, "-j", "DROP"),
+	}
+}
+
+func isolate(isolation ledger.Isolation) []model.Item {
+	match := []string{"-i", isolation.Bridge}
+	if !isolation.Within {
+		match = append(match, "!", "-o", isolation.Bridge)
+	}
+	return []model.Item{
+		denyChain, denyHook, isolatedChain,
+		denyChain.rule(first, "", append(match, "-j", isolatedChain.name)...),
+		isolatedChain.rule(last, "", "-o", isolation.Bridge, "-j", "DROP"),
+	}
+}

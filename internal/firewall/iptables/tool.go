@@ -1,0 +1,89 @@
+package iptables
+
+import (
+	"bytes"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/program"
+)
+
+const (
+	lockWait    = 30 * time.Second
+	toolTimeout = lockWait + 20*time.Second
+)
+
+// Tool is the host's programs for one back end and family.
+type Tool struct {
+	save, restore string
+	// waits is false before iptables 1.6.2, whose restore ignores the xtables lock.
+	waits bool
+}
+
+// FindTool looks for the programs under the back end's own name, and then
+// under the plain one, which is all that iptables before 1.8 has.
+func FindTool(backend ledger.Driver, family kernel.Family) (Tool, error) {
+	plain := kernel.Pick(family, "iptables", "ip6tables")
+	specific := plain + strings.TrimPrefix(string(backend), "iptables")
+	if tool, found := toolNamed(specific); found {
+		return tool, nil
+	}
+	if tool, found := toolNamed(plain); found {
+		version, _ := program.Command{Path: strings.TrimSuffix(tool.save, "-save"), Args: []string{"--version"}, Timeout: toolTimeout}.Run()
+		if bytes.Contains(version, []byte("nf_tables")) == (backend == ledger.IPTablesNFT) {
+			// Some releases exit with a failure after their usage.
+			usage, _ := program.Command{Path: tool.restore, Args: []string{"--help"}, Timeout: toolTimeout, WithStderr: true}.Run()
+			tool.waits = bytes.Contains(usage, []byte("--wait"))
+			return tool, nil
+		}
+	}
+	return Tool{}, fmt.Errorf("neither %[1]s-restore nor an %[2]s-restore for that back end is installed; install iptables", specific, plain)
+}
+
+func toolNamed(name string) (Tool, bool) {
+	save, hasSave := program.Find(name+"-save", program.SystemDirs()...)
+	restore, hasRestore := program.Find(name+"-restore", program.SystemDirs()...)
+	return Tool{save, restore, true}, hasSave && hasRestore
+}
+
+// Save lists every table that exists. Naming one would make it.
+func (t Tool) Save() (Saved, error) {
+	out, err := program.Command{Path: t.save, Timeout: toolTimeout}.Run()
+	if err != nil {
+		return nil, err
+	}
+	return Parse(string(out)), nil
+}
+
+// Script is commands for iptables-restore, by table.
+type Script map[string][]string
+
+// Add appends a command.
+func (s Script) Add(table string, command ...string) {
+	s[table] = append(s[table], strings.Join(command, " "))
+}
+
+// Restore runs a script. Each table changes at once, and all else in it stays.
+func (t Tool) Restore(script Script) error {
+	var text bytes.Buffer
+	for table, commands := range script {
+		fmt.Fprintf(&text, "*%s\n%s\nCOMMIT\n", table, strings.Join(commands, "\n"))
+	}
+	args := []string{"--noflush"}
+	if t.waits {
+		args = append(args, "--wait", strconv.Itoa(int(lockWait.Seconds())))
+	} else {
+		lock, err := filelock.Whole("/run/xtables.lock", 0o600)
+		if err != nil {
+			return err
+		}
+		defer lock.Release()
+	}
+	_, err := program.Command{Path: t.restore, Args: args, Stdin: text.Bytes(), Timeout: toolTimeout}.Run()
+	return err
+}

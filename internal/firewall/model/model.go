@@ -1,0 +1,128 @@
+// Package model is the language between the firewall and its back ends. It is
+// pure: nothing here touches a host.
+package model
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Rules is a firewall part, cut down to what its owner holds the claims for.
+type Rules struct {
+	Owner ledger.Tag
+	ledger.Firewall
+}
+
+// Backend is one place that holds rules.
+type Backend interface {
+	// Render returns the items that put rules in force, and those they rest on.
+	Render(Rules) []Item
+	// Read returns the items of Cleat's that are there now.
+	Read() ([]Item, error)
+	// Write makes a change. An item in both lists, by key, is being replaced.
+	Write(Change) error
+}
+
+// Item is a table, chain, rule, set or element of one back end.
+type Item interface{ Label() Label }
+
+// Label identifies an item, whether it was rendered or read back.
+type Label struct {
+	// Key names the item's place, which holds one item at most.
+	Key string
+	// Value differs whenever the item's effect does.
+	Value string
+	// Owner is empty for an item that attachments share.
+	Owner ledger.Tag
+}
+
+// Untidy is the Value of an item that does its job, but should be written again.
+const Untidy = "untidy"
+
+// Describe returns an item in its back end's own words.
+func Describe(item Item) string {
+	if described, ok := item.(fmt.Stringer); ok {
+		return described.String()
+	}
+	return item.Label().Key
+}
+
+// Sum is a fingerprint. That of a collection is the sum of its items'.
+func (l Label) Sum() uint64 {
+	sum := sha256.Sum256([]byte(l.Key + "\x00" + l.Value + "\x00" + string(l.Owner)))
+	return binary.BigEndian.Uint64(sum[:])
+}
+
+// Sum returns the fingerprint of items, in any order.
+func Sum(items []Item) (sum uint64) {
+	for _, item := range items {
+		sum += item.Label().Sum()
+	}
+	return sum
+}
+
+// Hash returns a short name for plain values.
+func Hash(values ...any) string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q", fmt.Sprintln(values...)))
+	return hex.EncodeToString(sum[:6])
+}
+
+// Unique drops all but the first item of each key.
+func Unique(items []Item) []Item {
+	seen := make(map[string]bool, len(items))
+	return slices.DeleteFunc(slices.Clone(items), func(item Item) bool {
+		key := item.Label().Key
+		repeated := seen[key]
+		seen[key] = true
+		return repeated
+	})
+}
+
+// Change is what one write removes and adds.
+type Change struct{ Remove, Add []Item }
+
+// Empty reports whether there is nothing to write.
+func (c Change) Empty() bool { return len(c.Remove)+len(c.Add) == 0 }
+
+// Diff returns the change from have to want. It leaves an unwanted item for
+// which spare is true, unless a wanted one needs its place.
+func Diff(have, want []Item, spare func(Label) bool) Change {
+	want = Unique(want)
+	wanted := make(map[string]Label, len(want))
+	for _, item := range want {
+		label := item.Label()
+		wanted[label.Key] = label
+	}
+	var change Change
+	present := make(map[string]bool, len(have))
+	for _, item := range have {
+		label := item.Label()
+		switch rival, needed := wanted[label.Key]; {
+		case needed && rival == label && !present[label.Key]:
+			present[label.Key] = true
+		case needed || !spare(label):
+			change.Remove = append(change.Remove, item)
+		}
+	}
+	for _, item := range want {
+		if !present[item.Label().Key] {
+			change.Add = append(change.Add, item)
+		}
+	}
+	return change
+}
+
+// Only returns the items of one type.
+func Only[T Item](items []Item) (matching []T) {
+	for _, item := range items {
+		if typed, ok := item.(T); ok {
+			matching = append(matching, typed)
+		}
+	}
+	return matching
+}

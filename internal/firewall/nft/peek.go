@@ -1,0 +1,131 @@
+package nft
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+)
+
+// TableID names a table. Those of iptables-nft have a kernel.Family and the usual names.
+type TableID struct {
+	Family nftables.TableFamily
+	Name   string
+}
+
+// Own is Cleat's table.
+var Own = TableID{table.Family, table.Name}
+
+func (id TableID) String() string {
+	families := map[nftables.TableFamily]string{
+		nftables.TableFamilyINet: "inet", nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6",
+		nftables.TableFamilyBridge: "bridge", nftables.TableFamilyARP: "arp", nftables.TableFamilyNetdev: "netdev",
+	}
+	return fmt.Sprintf("%s %s", families[id.Family], id.Name)
+}
+
+// Ruleset is everybody's tables.
+type Ruleset struct {
+	Tables map[TableID]model.Table
+	// Forward lists each table's chains on the forward hook.
+	Forward map[TableID][]string
+	// Err is set once a chain's rules, which are read on demand, could not be.
+	Err error
+}
+
+// Peek lists the host's chains. It loads no module.
+func (c *Conn) Peek() (*Ruleset, error) {
+	ruleset := &Ruleset{Tables: map[TableID]model.Table{}, Forward: map[TableID][]string{}}
+	if !moduleLoaded() {
+		return ruleset, nil
+	}
+	chains, err := c.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, nftables.TableFamilyUnspecified)
+	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPROTONOSUPPORT) {
+		return ruleset, nil // The kernel has no nf_tables.
+	} else if err != nil {
+		return nil, err
+	}
+	for _, chain := range chains {
+		id, name := TableID{chain.family, chain.at(unix.NFTA_CHAIN_TABLE).text()}, chain.at(unix.NFTA_CHAIN_NAME).text()
+		if ruleset.Tables[id] == nil {
+			ruleset.Tables[id] = model.Table{}
+		}
+		hook := chain.at(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM)
+		routed := id.Family == nftables.TableFamilyINet || id.Family == nftables.TableFamilyIPv4 || id.Family == nftables.TableFamilyIPv6
+		if routed && hook.number() == unix.NF_INET_FORWARD {
+			ruleset.Forward[id] = append(ruleset.Forward[id], name)
+		}
+		ruleset.Tables[id][name] = &model.Chain{
+			PolicyDrop: hook != nil && chain.at(unix.NFTA_CHAIN_POLICY).number() == uint32(nftables.ChainPolicyDrop),
+			Rules: sync.OnceValue(func() (rules []model.Rule) {
+				objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family,
+					named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, name))
+				ruleset.Err = errors.Join(ruleset.Err, err)
+				for _, rule := range objects {
+					rules = append(rules, outline(rule))
+				}
+				return rules
+			}),
+		}
+	}
+	return ruleset, nil
+}
+
+// moduleLoaded is false only where a question would make the kernel load nf_tables.
+func moduleLoaded() bool {
+	if _, err := os.Stat("/sys/module/nf_tables"); !errors.Is(err, fs.ErrNotExist) {
+		return true
+	}
+	if _, err := os.Stat("/sys/module"); err != nil {
+		return true
+	}
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
+	builtin, err := os.ReadFile("/lib/modules/" + string(bytes.TrimSpace(release)) + "/modules.builtin")
+	return err != nil || bytes.Contains(builtin, []byte("/nf_tables.ko"))
+}
+
+func outline(rule object) (out model.Rule) {
+	for _, expression := range rule.at(unix.NFTA_RULE_EXPRESSIONS).all() {
+		data := expression.at(unix.NFTA_EXPR_DATA)
+		switch expression.at(unix.NFTA_EXPR_NAME).text() {
+		case "counter", "log":
+		case "reject":
+			out.Verdict = model.Drop
+		case "target":
+			if data.at(unix.NFTA_TARGET_NAME).text() == "REJECT" {
+				out.Verdict = model.Drop
+			}
+		case "match":
+			out.Conditional = out.Conditional || data.at(unix.NFTA_MATCH_NAME).text() != "comment"
+		case "immediate":
+			out.Verdict = verdictOf(data.at(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
+		default:
+			out.Conditional = true
+		}
+	}
+	return out
+}
+
+func verdictOf(verdict attributes) string {
+	if verdict == nil {
+		return ""
+	}
+	switch int32(verdict.at(unix.NFTA_VERDICT_CODE).number()) {
+	case int32(nftables.ChainPolicyDrop):
+		return model.Drop
+	case int32(nftables.ChainPolicyAccept):
+		return model.Accept
+	case unix.NFT_RETURN:
+		return model.Return
+	default:
+		return verdict.at(unix.NFTA_VERDICT_CHAIN).text()
+	}
+}

@@ -1,0 +1,243 @@
+// Package nft keeps Cleat's own nftables table, over netlink. Its chains are
+// shared; an attachment is only elements of maps.
+package nft
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/program"
+)
+
+// Table is the model.Backend of the nft driver.
+type Table struct {
+	Conn     *Conn
+	rendered map[string][]model.Item
+}
+
+// Read implements model.Backend.
+func (t *Table) Read() ([]model.Item, error) {
+	tables, err := t.Conn.ask(unix.NFT_MSG_GETTABLE, 0, table.Family, named(unix.NFTA_TABLE_NAME, table.Name))
+	if len(tables) == 0 {
+		return nil, err
+	}
+	chains, chainsErr := t.readChains()
+	sets, setsErr := t.readSets()
+	own := tableItem{tables[0].at(unix.NFTA_TABLE_FLAGS).number()}
+	return slices.Concat([]model.Item{own}, chains, sets), errors.Join(chainsErr, setsErr)
+}
+
+func (t *Table) readChains() (items []model.Item, err error) {
+	chains, chainsErr := t.Conn.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, table.Family)
+	rules, rulesErr := t.Conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name))
+	rulesOf := map[string][]rule{}
+	for _, found := range rules {
+		name := found.at(unix.NFTA_RULE_CHAIN).text()
+		rulesOf[name] = append(rulesOf[name], rule{comment: found.at(unix.NFTA_RULE_USERDATA).comment()})
+	}
+	for _, found := range chains {
+		if found.at(unix.NFTA_CHAIN_TABLE).text() != table.Name {
+			continue
+		}
+		item := chain{name: found.at(unix.NFTA_CHAIN_NAME).text()}
+		item.rules = rulesOf[item.name]
+		if at := found.at(unix.NFTA_CHAIN_HOOK); at != nil {
+			item.hook = &hook{
+				kind:     nftables.ChainType(found.at(unix.NFTA_CHAIN_TYPE).text()),
+				number:   nftables.ChainHook(at.at(unix.NFTA_HOOK_HOOKNUM).number()),
+				priority: nftables.ChainPriority(at.at(unix.NFTA_HOOK_PRIORITY).number()),
+				policy:   nftables.ChainPolicy(found.at(unix.NFTA_CHAIN_POLICY).number()),
+			}
+		}
+		items = append(items, item)
+	}
+	return items, errors.Join(chainsErr, rulesErr)
+}
+
+func (t *Table) readSets() (items []model.Item, err error) {
+	sets, err := t.Conn.ask(unix.NFT_MSG_GETSET, netlink.Dump, table.Family, named(unix.NFTA_SET_TABLE, table.Name))
+	for _, found := range sets {
+		if found.at(unix.NFTA_SET_FLAGS).number()&unix.NFT_SET_ANONYMOUS != 0 {
+			continue // It is part of a rule.
+		}
+		name := found.at(unix.NFTA_SET_NAME).text()
+		if known[name] == nil {
+			items = append(items, &set{name: name})
+			continue
+		}
+		elements, err := t.readElements(known[name])
+		if err != nil {
+			return nil, err
+		}
+		items = append(append(items, known[name]), elements...)
+	}
+	return items, err
+}
+
+func (t *Table) readElements(s *set) (items []model.Item, err error) {
+	runs, err := t.Conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, table.Family,
+		named(unix.NFTA_SET_ELEM_LIST_TABLE, table.Name), named(unix.NFTA_SET_ELEM_LIST_SET, s.name))
+	for _, run := range runs {
+		for _, found := range run.at(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
+			item := element{
+				set:   s,
+				key:   found.at(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE),
+				data:  found.at(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE),
+				chain: verdictOf(found.at(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT)),
+			}
+			if tag, ok := ledger.ParseTag(found.at(unix.NFTA_SET_ELEM_USERDATA).comment()); ok {
+				item.owner = tag
+			}
+			items = append(items, item)
+		}
+	}
+	// A hash table that grows during the listing can repeat an element.
+	return model.Unique(items), err
+}
+
+// Write implements model.Backend. Packets see all of the change or none.
+func (t *Table) Write(change model.Change) error {
+	for _, added := range model.Only[chain](change.Add) {
+		if added.script != "" {
+			if err := load(added); err != nil {
+				return err
+			}
+		}
+	}
+	err := t.Conn.commit(func(batch *nftables.Conn) error {
+		if len(model.Only[tableItem](change.Remove)) > len(model.Only[tableItem](change.Add)) {
+			batch.DelTable(table)
+			return nil
+		}
+		return errors.Join(queueRemovals(batch, change), queueAdditions(batch, table, change.Add))
+	})
+	if err != nil {
+		return fmt.Errorf("write nftables table %s: %w", Own, err)
+	}
+	return nil
+}
+
+func queueRemovals(batch *nftables.Conn, change model.Change) error {
+	err := inMessages(change.Remove, func(s *set, elements []element) error {
+		keys := make([]nftables.SetElement, len(elements))
+		for i, e := range elements {
+			keys[i].Key = e.key
+		}
+		return batch.SetDeleteElements(s.library(), keys)
+	})
+	successors := map[string]chain{}
+	for _, added := range model.Only[chain](change.Add) {
+		successors[added.name] = added
+	}
+	old := slices.DeleteFunc(model.Only[chain](change.Remove), func(c chain) bool { return successors[c.name].script != "" })
+	for _, c := range old {
+		batch.FlushChain(c.library())
+	}
+	for _, c := range old {
+		// A chain that stays may be jumped to, and a hook cannot be changed.
+		if _, stays := successors[c.name]; !stays || c.hook != nil {
+			batch.DelChain(chain{name: c.name}.library())
+		}
+	}
+	for _, s := range model.Only[*set](change.Remove) {
+		batch.DelSet(s.library())
+	}
+	return err
+}
+
+func queueAdditions(batch *nftables.Conn, into *nftables.Table, items []model.Item) error {
+	if len(model.Only[tableItem](items)) > 0 {
+		batch.AddTable(into)
+	}
+	for _, s := range model.Only[*set](items) {
+		added := s.library()
+		added.Table = into
+		if err := batch.AddSet(added, nil); err != nil {
+			return err
+		}
+	}
+	chains := slices.DeleteFunc(model.Only[chain](items), func(c chain) bool { return c.script != "" })
+	for _, c := range chains {
+		added := c.library()
+		added.Table = into
+		batch.AddChain(added)
+	}
+	for _, c := range chains {
+		for _, r := range c.rules {
+			comment := userdata.AppendString(nil, userdata.TypeComment, r.comment)
+			batch.AddRule(&nftables.Rule{Table: into, Chain: c.library(), Exprs: r.expressions, UserData: comment})
+		}
+	}
+	return inMessages(items, func(s *set, elements []element) error {
+		added := make([]nftables.SetElement, len(elements))
+		for i, e := range elements {
+			added[i] = nftables.SetElement{Key: e.key, Val: e.data, Comment: string(e.owner)}
+			if e.chain != "" {
+				added[i].VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: e.chain}
+			}
+		}
+		return batch.SetAddElements(s.library(), added)
+	})
+}
+
+// inMessages groups elements by set, few enough at a time for one message. The
+// library silently drops those that overflow the 64 KB of an attribute.
+func inMessages(items []model.Item, queue func(*set, []element) error) error {
+	bySet := map[*set][]element{}
+	for _, e := range model.Only[element](items) {
+		bySet[e.set] = append(bySet[e.set], e)
+	}
+	for s, elements := range bySet {
+		for some := range slices.Chunk(elements, 200) {
+			if err := queue(s, some); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// load has nft parse a chain of user's conditions. Nothing jumps to it yet.
+func load(c chain) error {
+	path, found := program.Find("nft", program.SystemDirs()...)
+	if !found {
+		return cni.InvalidConfig.Errorf("conditions in nft's syntax need the nft program; install nftables")
+	}
+	script := fmt.Sprintf("add table %[1]s\nadd chain %[1]s %[2]s\nflush chain %[1]s %[2]s\ntable %[1]s {\nchain %[2]s {\n%[3]s\n}\n}\n",
+		Own, c.name, c.script)
+	if _, err := (program.Command{Path: path, Args: []string{"-f", "/dev/stdin"}, Stdin: []byte(script), Timeout: time.Minute}).Run(); err != nil {
+		return cni.InvalidConfig.Errorf("conditionsV4 or conditionsV6: %w", err)
+	}
+	return nil
+}
+
+// Probe reports what keeps the kernel from running this driver, if anything. It
+// makes the driver's chains in a scratch table that the same transaction deletes.
+func (c *Conn) Probe() error {
+	const needs = "the nft driver needs NAT in the inet family (Linux 5.2; modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct, nft_fib_inet)"
+	if kernel.InetNAT.Withheld() {
+		return errors.New(needs + ", which CLEAT_WITHOUT withholds")
+	}
+	scratch := &nftables.Table{Family: table.Family, Name: "cleat_probe"}
+	sample := policy{family: kernel.IPv4, snat: ledger.SNATAll}
+	err := c.commit(func(batch *nftables.Conn) error {
+		defer batch.DelTable(scratch)
+		return queueAdditions(batch, scratch, slices.Concat([]model.Item{tableItem{}}, portHooks(), sample.items()))
+	})
+	if err != nil {
+		return fmt.Errorf("%s: %w", needs, err)
+	}
+	return nil
+}

@@ -1,0 +1,107 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// restore puts the rules of every living attachment in force, and removes all
+// others. own, if not nil, stands in for its record on the disk.
+func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
+	entries, err := s.Ledger.All()
+	if err != nil {
+		return err
+	}
+	records := map[ledger.Tag]*ledger.Record{}
+	for _, entry := range entries {
+		if entry.Record != nil {
+			records[entry.Tag] = entry.Record
+		}
+	}
+	if ownTag != "" {
+		records[ownTag] = own
+	}
+	var parts []model.Rules
+	for tag, record := range records {
+		if record == nil || len(record.Firewalls()) == 0 {
+			continue
+		}
+		if tag != ownTag {
+			switch s.Owners.Presence(record) {
+			case Elsewhere:
+				continue
+			case Gone:
+				for _, claim := range claimsOf(tag, record.Firewalls()...) {
+					s.claims.release(tag, claim)
+				}
+			case Here:
+			}
+		}
+		for _, part := range record.Firewalls() {
+			parts = append(parts, model.Rules{Owner: tag, Firewall: part})
+		}
+	}
+	// Only now is it settled who holds what.
+	for i, part := range parts {
+		parts[i] = s.claims.held(part.Owner, part.Firewall)
+	}
+	if s.claims.err != nil {
+		return s.claims.err
+	}
+
+	spared := map[ledger.Tag]bool{"": false}
+	added, err := s.converge(s.places, parts, func(owner ledger.Tag) bool {
+		if _, known := spared[owner]; !known {
+			_, recorded := records[owner]
+			spared[owner] = !recorded && s.Owners.MayLive(owner)
+		}
+		return spared[owner]
+	})
+	if err != nil {
+		return err
+	}
+	restored := map[ledger.Tag]int{}
+	for _, item := range added {
+		restored[item.Label().Owner]++
+	}
+	for _, rules := range parts {
+		if count := restored[rules.Owner]; count > 0 && rules.Owner != ownTag {
+			s.flows.arriving(rules)
+			s.Owners.Report(ledger.Restored, records[rules.Owner], fmt.Sprintf("put back %d firewall entries", count))
+		}
+		err = errors.Join(err, raiseLocalnet(rules))
+	}
+	return err
+}
+
+// settle brings the kernel in line after a change to one attachment's claims.
+// record is what remains of it, if anything. Trouble with anybody else's rules
+// does not fail the call.
+func (s *session) settle(intact bool, tag ledger.Tag, record *ledger.Record, leaving, joining []model.Rules) error {
+	if intact && !s.claims.shifted && s.step(leaving, joining) == nil {
+		return nil
+	}
+	restoreErr := s.restore(record, tag)
+	if restoreErr == nil {
+		return nil
+	}
+	concerned := slices.DeleteFunc(slices.Clone(s.places), func(p *place) bool {
+		return !slices.ContainsFunc(slices.Concat(leaving, joining), func(rules model.Rules) bool { return len(p.Render(rules)) > 0 })
+	})
+	var own []model.Rules
+	if record != nil {
+		for _, part := range record.Firewalls() {
+			own = append(own, s.claims.held(tag, part))
+		}
+	}
+	_, err := s.converge(concerned, own, func(owner ledger.Tag) bool { return owner != tag })
+	s.memo.Tallies = nil
+	if err == nil {
+		s.Owners.Report(ledger.Warned, record, "could not restore the rules of other attachments: "+restoreErr.Error())
+	}
+	return err
+}

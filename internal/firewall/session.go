@@ -1,0 +1,205 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/firewall/firewalld"
+	"github.com/cleatnet/cleat/internal/firewall/iptables"
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// session is one look at the host's firewall, under its lock.
+type session struct {
+	*Firewall
+	lock      *filelock.Lock
+	survey    survey
+	places    []*place
+	firewalld *firewalld.Backend
+	claims    claims
+	memo      memo
+}
+
+// place is one back end, or one family of it.
+type place struct {
+	model.Backend
+	name string
+	// occupied says that something of Cleat's may be there.
+	occupied bool
+	// items caches Read until the next write.
+	items []model.Item
+	fresh bool
+}
+
+func (p *place) read() (_ []model.Item, err error) {
+	if p.occupied && !p.fresh {
+		p.items, err = p.Read()
+		p.fresh = err == nil
+	}
+	return p.items, err
+}
+
+// memo sums up what the claims have put in the kernel. While the kernel matches
+// it, a call changes its own rules and reads nobody's record, so its cost is flat.
+type memo struct {
+	Host kernel.Identity `json:"host"`
+	// Generation is nftables' after the last write. While it stands, the table needs no reading.
+	Generation uint32 `json:"generation"`
+	// Blocking lists the places that need an accept for every forwarded address.
+	Blocking []string                `json:"blocking,omitempty"`
+	Tallies  map[string]*model.Tally `json:"tallies"`
+}
+
+const memoName = "firewall"
+
+// begin takes the lock. adminChain is one more chain to look for.
+func (f *Firewall) begin(adminChain string) (_ *session, err error) {
+	s := &session{Firewall: f, claims: claims{ledger: f.Ledger}}
+	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
+		return nil, err
+	}
+	s.firewalld = &firewalld.Backend{Owner: func(addr netip.Addr) ledger.Tag {
+		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))
+		return append(holders, "")[0]
+	}}
+	if err := s.look(adminChain); err != nil {
+		s.end()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *session) end() {
+	s.lock.Release()
+	s.firewalld.Close()
+}
+
+func (s *session) look(adminChain string) (err error) {
+	if s.memo.Host, err = kernel.OwnIdentity(); err != nil {
+		return err
+	}
+	if s.survey, err = s.Firewall.survey(); err != nil {
+		return err
+	}
+	if len(s.survey.nft.Tables) > 0 {
+		if s.memo.Generation, err = s.conn.Generation(); err != nil {
+			return err
+		}
+	}
+	add := func(name string, backend model.Backend, occupied, blocks bool) {
+		s.places = append(s.places, &place{Backend: backend, name: name, occupied: occupied})
+		if blocks {
+			s.memo.Blocking = append(s.memo.Blocking, name)
+		}
+	}
+	add(string(ledger.NFT), &nft.Table{Conn: &s.conn}, len(s.survey.nft.Tables) > 0, false)
+	for _, driver := range iptablesBackends {
+		for _, family := range kernel.Families {
+			backend := &iptables.Backend{Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, adminChain)}
+			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
+		}
+	}
+	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
+	add(string(ledger.Firewalld), s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
+	return s.survey.nft.Err
+}
+
+// intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
+func (s *session) intact() bool {
+	var last memo
+	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || !slices.Equal(last.Blocking, s.memo.Blocking) {
+		return false
+	}
+	for _, p := range s.places {
+		tally := last.Tallies[p.name]
+		if tally == nil {
+			return false
+		}
+		if p.name == string(ledger.NFT) && last.Generation != 0 && last.Generation == s.memo.Generation {
+			continue
+		}
+		p.occupied = p.occupied || tally.Sum != 0
+		if items, err := p.read(); err != nil || model.Sum(items) != tally.Sum {
+			return false
+		}
+	}
+	s.memo.Tallies = last.Tallies
+	return true
+}
+
+func (s *session) write(p *place, change model.Change) error {
+	if change.Empty() {
+		return nil
+	}
+	p.occupied, p.fresh = true, false
+	err := p.Write(change)
+	if p.name == string(ledger.NFT) {
+		// Any other number means that somebody else wrote too.
+		if now, _ := s.conn.Generation(); now == s.memo.Generation+1 {
+			s.memo.Generation = now
+		} else {
+			s.memo.Generation = 0
+		}
+	}
+	return err
+}
+
+// step moves an intact kernel by one attachment's parts.
+func (s *session) step(leaving, joining []model.Rules) error {
+	for _, p := range s.places {
+		var change model.Change
+		for _, rules := range leaving {
+			change.Remove = append(change.Remove, s.memo.Tallies[p.name].Leave(p.Render(rules))...)
+		}
+		for _, rules := range joining {
+			change.Add = append(change.Add, s.memo.Tallies[p.name].Join(p.Render(rules))...)
+		}
+		if err := s.write(p, change); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// converge makes places hold all, and nothing else but what spare keeps. It
+// returns what it had to add. The tallies stay unset unless they are the whole truth.
+func (s *session) converge(places []*place, all []model.Rules, spare func(owner ledger.Tag) bool) (added []model.Item, err error) {
+	tallies, exact := map[string]*model.Tally{}, true
+	for _, p := range places {
+		tally := new(model.Tally)
+		var want []model.Item
+		for _, rules := range all {
+			want = append(want, tally.Join(p.Render(rules))...)
+		}
+		tally.Sum, tallies[p.name] = model.Sum(model.Unique(want)), tally
+		p.occupied = p.occupied || len(want) > 0
+		have, readErr := p.read()
+		if readErr != nil {
+			err = errors.Join(err, readErr)
+			continue
+		}
+		// What is spared may rest on any shared item.
+		sparing := spare("") || slices.ContainsFunc(have, func(item model.Item) bool {
+			return item.Label().Owner != "" && spare(item.Label().Owner)
+		})
+		exact = exact && !sparing
+		change := model.Diff(have, want, func(label model.Label) bool { return sparing && (label.Owner == "" || spare(label.Owner)) })
+		added, err = append(added, change.Add...), errors.Join(err, s.write(p, change))
+	}
+	if s.memo.Tallies = nil; exact && err == nil {
+		s.memo.Tallies = tallies
+	}
+	return added, err
+}
+
+func (s *session) remember() {
+	if s.memo.Tallies != nil {
+		s.Ledger.Remember(memoName, s.memo)
+	}
+}

@@ -1,0 +1,101 @@
+package firewall
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/google/nftables"
+
+	"github.com/cleatnet/cleat/internal/firewall/iptables"
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// survey is everybody's rules, as far as the kernel tells without a program.
+type survey struct {
+	legacy map[kernel.Family]map[string]model.Table
+	nft    *nft.Ruleset
+}
+
+var iptablesBackends = []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT}
+
+func (s *survey) readLegacy() (err error) {
+	s.legacy = map[kernel.Family]map[string]model.Table{}
+	for _, family := range kernel.Families {
+		if s.legacy[family], err = iptables.PeekLegacy(family); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *Firewall) survey() (s survey, err error) {
+	if err := s.readLegacy(); err != nil {
+		return s, err
+	}
+	s.nft, err = f.conn.Peek()
+	return s, err
+}
+
+// table returns a table of iptables. It is empty if it does not exist.
+func (s survey) table(backend ledger.Driver, family kernel.Family, name string) model.Table {
+	if backend == ledger.IPTablesLegacy {
+		return s.legacy[family][name]
+	}
+	return s.nft.Tables[nft.TableID{Family: nftables.TableFamily(family), Name: name}]
+}
+
+// has reports whether a table of iptables has a chain whose name passes the test.
+func (s survey) has(backend ledger.Driver, family kernel.Family, test func(chain string) bool) bool {
+	for _, table := range []string{"filter", "nat", "mangle"} {
+		for name := range s.table(backend, family, table) {
+			if test(name) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// hasChain looks for any of the chains in both families.
+func (s survey) hasChain(backend ledger.Driver, names ...string) bool {
+	return slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
+		return s.has(backend, family, func(chain string) bool { return slices.Contains(names, chain) })
+	})
+}
+
+// blocks reports whether forwarded traffic must be let through this back end.
+// Once Cleat's chain is there it stays in use, since a DROP may come back.
+func (s survey) blocks(backend ledger.Driver, family kernel.Family, adminChain string) bool {
+	filter := s.table(backend, family, "filter")
+	_, drops := filter.CatchAll("FORWARD")
+	return drops || filter[model.AcceptChain] != nil || len(filter.Rules(model.AdminChain))+len(filter.Rules(adminChain)) > 0
+}
+
+var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld"}
+
+// firewalld reports whether firewalld has rules here. One that is only on the
+// bus may well serve another namespace.
+func (s survey) firewalld() bool {
+	return s.nft.Tables[firewalldTable] != nil ||
+		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, "FORWARD_direct") })
+}
+
+// obstacles names the chains that end in a drop which Cleat cannot open.
+func (s survey) obstacles(firewalldAnswers bool) (chains []string) {
+	for id, names := range s.nft.Forward {
+		for _, name := range names {
+			ofIPTables := id.Family != nftables.TableFamilyINet && id.Name == "filter" && name == "FORWARD"
+			if ofIPTables || id == nft.Own || id == firewalldTable && firewalldAnswers {
+				continue
+			}
+			if _, drops := s.nft.Tables[id].CatchAll(name); drops {
+				chains = append(chains, fmt.Sprintf("chain %s of nftables table %s", name, id))
+			}
+		}
+	}
+	slices.Sort(chains)
+	return chains
+}

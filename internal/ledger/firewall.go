@@ -1,0 +1,139 @@
+package ledger
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// Driver names the firewall back end that holds a part's rules.
+type Driver string
+
+// The drivers. The iptables driver serves two back ends, and firewalld only lets traffic through.
+const (
+	NFT            Driver = "nft"
+	IPTablesLegacy Driver = "iptables-legacy"
+	IPTablesNFT    Driver = "iptables-nft"
+	Firewalld      Driver = "firewalld"
+)
+
+// Firewall is what an attachment wants of the host's firewall.
+type Firewall struct {
+	Driver Driver `json:"driver"`
+	// Masquerade lists addresses to hide from all but their own subnet.
+	Masquerade []netip.Prefix `json:"masquerade,omitempty"`
+	Ports      *Ports         `json:"ports,omitempty"`
+	Forward    *Forward       `json:"forward,omitempty"`
+	Isolation  *Isolation     `json:"isolation,omitempty"`
+}
+
+// Mappings returns the part's mappings, if it has any.
+func (f Firewall) Mappings() []Mapping { return cmp.Or(f.Ports, &Ports{}).Mappings }
+
+// Localnet returns the link that the part needs route_localnet on, if any.
+func (f Firewall) Localnet() string { return cmp.Or(f.Ports, &Ports{}).Localnet }
+
+// AdminChain returns the chain that the part's accepts stand behind, if any.
+func (f Firewall) AdminChain() string { return cmp.Or(f.Forward, &Forward{}).AdminChain }
+
+// Ports are published ports. The record holds a mapping only while its claim says so.
+type Ports struct {
+	// Targets has at most one entry for each family.
+	Targets  []Target  `json:"targets"`
+	Mappings []Mapping `json:"mappings"`
+	SNAT     SNAT      `json:"snat,omitempty"`
+	// Packets to masquerade get the mark MarkBit, or are sent to MarkChain if set.
+	MarkBit   int    `json:"markBit"`
+	MarkChain string `json:"markChain,omitempty"`
+	// Localnet is the host link that needs route_localnet, for clients on 127.0.0.1.
+	Localnet string `json:"localnet,omitempty"`
+}
+
+// TargetOf returns the address that a mapping leads to.
+func (p Ports) TargetOf(mapping Mapping) netip.Addr {
+	for _, target := range p.Targets {
+		if addr := target.Address.Addr(); addr.Is4() == mapping.HostIP.Is4() {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}
+
+// SNAT says which clients of a published port are masqueraded.
+type SNAT string
+
+// The choices. The zero value masquerades none.
+const (
+	// SNATHairpin covers those whose replies would bypass the host: its loopback and the subnet.
+	SNATHairpin SNAT = "hairpin"
+	SNATAll     SNAT = "all"
+)
+
+// Target is the container's address for the mappings of one family.
+type Target struct {
+	Address netip.Prefix `json:"address"`
+	// Conditions are extra match words, in the syntax of the part's driver.
+	Conditions []string `json:"conditions,omitempty"`
+}
+
+// Mapping is one host port in one family. HostIP may be that family's wildcard.
+type Mapping struct {
+	Protocol      Protocol   `json:"protocol"`
+	HostIP        netip.Addr `json:"hostIP"`
+	HostPort      uint16     `json:"hostPort"`
+	ContainerPort uint16     `json:"containerPort"`
+}
+
+func (m Mapping) String() string {
+	return fmt.Sprintf("%s/%s", netip.AddrPortFrom(m.HostIP, m.HostPort), m.Protocol)
+}
+
+// Protocol is a transport protocol that has ports.
+type Protocol string
+
+// The protocols.
+const (
+	TCP  Protocol = "tcp"
+	UDP  Protocol = "udp"
+	SCTP Protocol = "sctp"
+)
+
+var protocolNumbers = map[Protocol]uint8{TCP: unix.IPPROTO_TCP, UDP: unix.IPPROTO_UDP, SCTP: unix.IPPROTO_SCTP}
+
+// Number returns the protocol's number, or zero if it is none of the three.
+func (p Protocol) Number() uint8 { return protocolNumbers[p] }
+
+// ProtocolOf is the inverse of Number.
+func ProtocolOf(number uint8) Protocol {
+	for protocol, known := range protocolNumbers {
+		if known == number {
+			return protocol
+		}
+	}
+	return Protocol(strconv.Itoa(int(number)))
+}
+
+// Forward lets a container's traffic through a firewall that drops forwarded packets.
+type Forward struct {
+	Addresses []netip.Prefix `json:"addresses"`
+	// AdminChain is the administrator's iptables chain. If empty, iptables is left alone.
+	AdminChain string `json:"adminChain,omitempty"`
+	// Always is a back end that gets the rules even if it drops nothing yet.
+	Always Driver `json:"always,omitempty"`
+	// Zone is the firewalld zone. If empty, firewalld is left alone.
+	Zone string `json:"zone,omitempty"`
+}
+
+// Isolation drops traffic between this bridge and others that ask the same.
+type Isolation struct {
+	Bridge string `json:"bridge"`
+	// Within also drops what the host would forward between the bridge's own ports.
+	Within bool `json:"within,omitempty"`
+	// Families are the container's, since a host may have no iptables for the other.
+	Families []kernel.Family `json:"families"`
+}

@@ -1,0 +1,33 @@
+package ledger
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+// A memo is a note in RunDir that only saves work: losing it changes no outcome.
+
+// Recall decodes a memo into value, and reports whether there was one.
+func (l *Ledger) Recall(name string, value any) bool {
+	data, err := os.ReadFile(filepath.Join(l.RunDir, name))
+	return err == nil && json.Unmarshal(data, value) == nil
+}
+
+// Remember writes a memo, if it can. A torn one is not JSON, and so is lost.
+func (l *Ledger) Remember(name string, value any) {
+	if data, err := json.Marshal(value); err == nil {
+		path := filepath.Join(l.RunDir, name)
+		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
+	}
+}
+
+// Forget drops a memo that is about to become untrue.
+func (l *Ledger) Forget(name string) error {
+	if err := remove(filepath.Join(l.RunDir, name)); err != nil {
+		return cni.IOFailure.Errorf("drop a memo (%s must be writable): %w", l.RunDir, err)
+	}
+	return nil
+}

@@ -1,0 +1,150 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+func addressesOf(link netlink.Link) ([]netlink.Addr, error) {
+	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
+	}
+	return addresses, nil
+}
+
+func prefixes(addresses []netlink.Addr) (all []netip.Prefix) {
+	for _, address := range addresses {
+		all = append(all, kernel.Prefix(address.IPNet))
+	}
+	return all
+}
+
+func anyIPv6(addresses []netip.Prefix) bool {
+	return slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Addr().Is6() })
+}
+
+func addAddress(link netlink.Link, address netip.Prefix, dad bool) error {
+	request := &netlink.Addr{IPNet: kernel.IPNet(address)}
+	if address.Addr().Is6() && !dad {
+		request.Flags = unix.IFA_F_NODAD
+	}
+	if err := netlink.AddrAdd(link, request); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("add %s to %s: %w", address, link.Attrs().Name, err)
+	}
+	return nil
+}
+
+func addRoute(link netlink.Link, route cni.Route) error {
+	request := &netlink.Route{
+		LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(route.Dst.Masked()), Gw: route.Gateway.AsSlice(),
+		Priority: route.Priority, MTU: route.MTU, AdvMSS: route.AdvMSS,
+	}
+	if route.Table != nil {
+		request.Table = *route.Table
+	}
+	if route.Scope != nil {
+		request.Scope = netlink.Scope(*route.Scope)
+	}
+	// Appending lets a second interface have a default route too.
+	if err := netlink.RouteAppend(request); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("add the route to %s (gateway %s): %w", route.Dst, route.Gateway, err)
+	}
+	return nil
+}
+
+// await polls for what the kernel finishes in the background, mostly at once.
+func await(what string, done func() (bool, error)) error {
+	const patience = 10 * time.Second
+	deadline := time.Now().Add(patience)
+	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
+		if ok, err := done(); ok || err != nil {
+			return err
+		} else if time.Now().After(deadline) {
+			return cni.TryAgainLater.Errorf("%s within %v", what, patience)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// awaitCarrier returns the link once it passes packets.
+func awaitCarrier(name string) (link netlink.Link, err error) {
+	err = await(name+" did not come up", func() (bool, error) {
+		if link, err = need(name); err != nil {
+			return false, err
+		}
+		return link.Attrs().RawFlags&unix.IFF_RUNNING != 0, nil
+	})
+	return link, err
+}
+
+// awaitIPv6 returns once the link's IPv6 addresses can be used.
+func awaitIPv6(link netlink.Link) error {
+	return await("the IPv6 addresses of "+link.Attrs().Name+" did not become usable", func() (bool, error) {
+		addresses, err := addressesOf(link)
+		usable := true
+		for _, address := range addresses {
+			if address.Flags&unix.IFA_F_DADFAILED != 0 && address.IP.IsGlobalUnicast() {
+				return false, fmt.Errorf("another machine on the link of %s already has the address %s", link.Attrs().Name, address.IP)
+			}
+			usable = usable && address.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != unix.IFA_F_TENTATIVE
+		}
+		return usable, err
+	})
+}
+
+// CheckInterface reports how a container's interface differs from the result of
+// its ADD. A route counts in any table, where a later plugin may have moved it.
+func CheckInterface(ns *kernel.Namespace, want cni.Interface, addresses []netip.Prefix, routes []cni.Route) error {
+	return ns.Do(func() error {
+		link, err := need(want.Name)
+		if err != nil {
+			return fmt.Errorf("in the container: %w", err)
+		}
+		var faults []error
+		if mac, _ := net.ParseMAC(want.MAC); mac != nil && !slices.Equal(mac, link.Attrs().HardwareAddr) {
+			faults = append(faults, fmt.Errorf("%s has the MAC address %s, not %s", want.Name, link.Attrs().HardwareAddr, mac))
+		}
+		have, err := addressesOf(link)
+		faults = append(faults, err)
+		for _, address := range addresses {
+			if !slices.Contains(prefixes(have), address) {
+				faults = append(faults, fmt.Errorf("%s lacks the address %s", want.Name, address))
+			}
+		}
+		installed, err := allRoutes()
+		faults = append(faults, err)
+		for _, route := range routes {
+			if !slices.ContainsFunc(installed, func(r netlink.Route) bool { return serves(r, route) }) {
+				faults = append(faults, fmt.Errorf("the container lacks its route to %s", route.Dst))
+			}
+		}
+		return errors.Join(faults...)
+	})
+}
+
+func serves(have netlink.Route, want cni.Route) bool {
+	via := func(hop *netlink.NexthopInfo) bool { return kernel.Addr(hop.Gw) == want.Gateway }
+	return kernel.Prefix(have.Dst) == want.Dst.Masked() &&
+		(!want.Gateway.IsValid() || kernel.Addr(have.Gw) == want.Gateway || slices.ContainsFunc(have.MultiPath, via))
+}
+
+func allRoutes() ([]netlink.Route, error) {
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
+		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list routes: %w", err)
+	}
+	return routes, nil
+}

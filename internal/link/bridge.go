@@ -1,0 +1,184 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// EnsureBridge makes the bridge and its gateways, or mends them. Concurrent calls agree.
+func EnsureBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
+	bridge, err := byName(want.Name)
+	if err != nil {
+		return nil, err
+	}
+	if bridge == nil {
+		attrs := netlink.NewLinkAttrs()
+		// An address that is given stays; any other follows the ports.
+		attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
+		if err := netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil && !errors.Is(err, unix.EEXIST) {
+			return nil, fmt.Errorf("create bridge %s (this needs the kernel module bridge): %w", want.Name, err)
+		}
+		if bridge, err = need(want.Name); err != nil {
+			return nil, err
+		}
+	}
+	if bridge.Type() != "bridge" {
+		return nil, cni.InvalidConfig.Errorf("bridge: %s is a %s, not a bridge; choose another name", want.Name, bridge.Type())
+	}
+	// Containers must not be able to give the host routes or addresses.
+	if err := ensureIPv6(want.Name, "accept_ra", "0"); err != nil {
+		return nil, err
+	}
+	if want.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0 {
+		if err := netlink.SetPromiscOn(bridge); err != nil {
+			return nil, fmt.Errorf("make bridge %s promiscuous: %w", want.Name, err)
+		}
+	}
+	if bridge.Attrs().Flags&net.FlagUp == 0 {
+		// Until its link-local address is tested, the host cannot find its IPv6 neighbours.
+		if err := errors.Join(ensureIPv6(want.Name, "accept_dad", "0"), netlink.LinkSetUp(bridge)); err != nil {
+			return nil, fmt.Errorf("raise bridge %s: %w", want.Name, err)
+		}
+	}
+	return bridge, ensureGateways(bridge, want)
+}
+
+// ensureIPv6 sets a link's IPv6 setting, unless it has no IPv6.
+func ensureIPv6(link, setting, value string) error {
+	if err := kernel.LinkSysctl("ipv6", link, setting).Ensure(value); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func enableIPv6(link string) error {
+	err := kernel.LinkSysctl("ipv6", link, "disable_ipv6").Ensure("0")
+	if errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%s cannot have an IPv6 address: the kernel has IPv6 off, or the MTU is under 1280", link)
+	}
+	return err
+}
+
+func forwarding(family kernel.Family) kernel.Sysctl {
+	return kernel.Pick[kernel.Sysctl](family, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
+}
+
+func ensureGateways(bridge netlink.Link, want ledger.Bridge) error {
+	if len(want.Gateways) == 0 {
+		return nil
+	}
+	have, err := addressesOf(bridge)
+	if err != nil {
+		return err
+	}
+	for _, gateway := range want.Gateways {
+		if !slices.Contains(prefixes(have), gateway) {
+			if err := addGateway(bridge, gateway, want, prefixes(have)); err != nil {
+				return err
+			}
+		}
+		if err := forwarding(kernel.FamilyOf(gateway.Addr())).Ensure("1"); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) error {
+	for _, other := range have {
+		inTheWay := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
+		if !inTheWay || slices.Contains(want.Gateways, other) || slices.Contains(want.Siblings, other) {
+			continue
+		}
+		switch want.OnConflict {
+		case ledger.Refuse:
+			return cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
+				"use another bridge, or set forceAddress to replace it", want.Name, gateway, other)
+		case ledger.Replace:
+			if err := netlink.AddrDel(bridge, &netlink.Addr{IPNet: kernel.IPNet(other)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+				return fmt.Errorf("remove %s from bridge %s: %w", other, want.Name, err)
+			}
+		}
+	}
+	// Containers cache the gateway's address, so somebody else's bridge must keep its own from now on.
+	if mac := bridge.Attrs().HardwareAddr; slices.Max(mac) != 0 {
+		if err := netlink.LinkSetHardwareAddr(bridge, mac); err != nil {
+			return fmt.Errorf("pin the address of bridge %s: %w", want.Name, err)
+		}
+	}
+	if gateway.Addr().Is6() {
+		if err := enableIPv6(want.Name); err != nil {
+			return err
+		}
+	}
+	return addAddress(bridge, gateway, false)
+}
+
+// CheckBridge reports how the host's side of a veth differs from its record.
+func CheckBridge(veth ledger.Veth) error {
+	port, err := Find(veth.Host)
+	if err != nil {
+		return err
+	} else if port == nil {
+		return fmt.Errorf("the host's link %s is gone; restart the container", veth.Host.Name)
+	}
+	bridge, err := need(veth.Bridge.Name)
+	if err != nil {
+		return err
+	}
+	have, err := addressesOf(bridge)
+	faults := []error{err}
+	fault := func(failed bool, format string, args ...any) {
+		if failed {
+			faults = append(faults, fmt.Errorf(format, args...))
+		}
+	}
+	fault(port.Attrs().MasterIndex != bridge.Attrs().Index, "%s is not a port of bridge %s", veth.Host.Name, veth.Bridge.Name)
+	fault(veth.Bridge.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0, "bridge %s is not promiscuous", veth.Bridge.Name)
+	for _, link := range []netlink.Link{port, bridge} {
+		fault(link.Attrs().Flags&net.FlagUp == 0, "link %s is down", link.Attrs().Name)
+	}
+	for _, gateway := range veth.Bridge.Gateways {
+		sysctl := forwarding(kernel.FamilyOf(gateway.Addr()))
+		value, _ := sysctl.Get()
+		fault(!slices.Contains(prefixes(have), gateway), "bridge %s lacks the gateway %s", veth.Bridge.Name, gateway)
+		fault(value == "0", "%s is off", sysctl)
+	}
+	return errors.Join(faults...)
+}
+
+// Isolate cuts a bridge port off from the other isolated ports, or joins it again.
+func Isolate(host ledger.HostLink, isolated bool) error {
+	port, err := Find(host)
+	if port == nil || port.Attrs().MasterIndex == 0 {
+		return err
+	}
+	if err := netlink.LinkSetIsolated(port, isolated); err != nil {
+		return fmt.Errorf("isolate port %s: %w", host.Name, err)
+	}
+	if !isolated {
+		return nil
+	}
+	// An old kernel ignores the flag.
+	flags, err := kernel.Dump(func() ([]netlink.Protinfo, error) {
+		flags, err := netlink.LinkGetProtinfo(port)
+		return []netlink.Protinfo{flags}, err
+	})
+	if err != nil {
+		return fmt.Errorf("read the flags of port %s: %w", host.Name, err)
+	} else if !flags[0].Isolated {
+		return cni.UnsupportedField.Errorf("isolating a bridge port needs Linux 4.18")
+	}
+	return nil
+}

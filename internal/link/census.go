@@ -1,0 +1,135 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	rawlink "github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Census is who is behind each of the host's links. It judges addresses that no
+// record speaks for.
+type Census struct {
+	// holders has the link behind which each address was seen.
+	holders map[netip.Addr]string
+	// strangers has, for each bridge, a port whose address is unknown.
+	strangers map[string]string
+}
+
+// TakeCensus looks at the host's links and routes, and behind every veth.
+func TakeCensus(recorded []ledger.Veth) (*Census, error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list links: %w", err)
+	}
+	routes, err := allRoutes()
+	if err != nil {
+		return nil, err
+	}
+	census := &Census{holders: map[netip.Addr]string{}, strangers: map[string]string{}}
+	names, veths := map[int]string{}, map[string]ledger.Veth{}
+	for _, link := range links {
+		names[link.Attrs().Index] = link.Attrs().Name
+	}
+	for _, veth := range recorded {
+		veths[veth.Host.Name] = veth
+	}
+	for _, route := range routes {
+		if dst := kernel.Prefix(route.Dst); dst.IsSingleIP() {
+			census.holders[dst.Addr()] = names[route.LinkIndex]
+		}
+	}
+	for _, link := range links {
+		attrs := link.Attrs()
+		veth, accounted := veths[attrs.Name]
+		if accounted = accounted && isMarked(link, veth.Host); accounted {
+			for _, address := range veth.Addresses {
+				census.holders[address.Addr()] = attrs.Name
+			}
+		} else if link.Type() == "veth" && attrs.NetNsID >= 0 {
+			for addr, index := range addressesIn(attrs.NetNsID) {
+				census.holders[addr] = attrs.Name
+				accounted = accounted || index == attrs.ParentIndex && addr.IsGlobalUnicast()
+			}
+		}
+		if !accounted && attrs.MasterIndex != 0 {
+			census.strangers[names[attrs.MasterIndex]] = attrs.Name
+		}
+	}
+	return census, nil
+}
+
+// addressesIn returns the link index of each address in another namespace, or
+// nothing if the kernel will not tell.
+func addressesIn(namespaceID int) map[netip.Addr]int {
+	if kernel.PeerAddresses.Withheld() {
+		return nil
+	}
+	// A kernel without strict checks refuses them here. It would ignore the ID, and list the host's.
+	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
+	if err != nil {
+		return nil
+	}
+	defer conn.Close()
+	target, _ := rawlink.MarshalAttributes([]rawlink.Attribute{
+		{Type: unix.IFA_TARGET_NETNSID, Data: binary.NativeEndian.AppendUint32(nil, uint32(namespaceID))},
+	})
+	answers, err := conn.Execute(rawlink.Message{
+		Header: rawlink.Header{Type: unix.RTM_GETADDR, Flags: rawlink.Request | rawlink.Dump},
+		Data:   append(make([]byte, unix.SizeofIfAddrmsg), target...),
+	})
+	found := map[netip.Addr]int{}
+	for _, answer := range answers {
+		attributes, decodeErr := rawlink.UnmarshalAttributes(answer.Data[unix.SizeofIfAddrmsg:])
+		if err = errors.Join(err, decodeErr); err != nil || answer.Header.Flags&rawlink.DumpInterrupted != 0 {
+			return nil
+		}
+		for _, attribute := range attributes {
+			if slices.Contains([]uint16{unix.IFA_ADDRESS, unix.IFA_LOCAL}, attribute.Type) {
+				found[kernel.Addr(attribute.Data)] = int(binary.NativeEndian.Uint32(answer.Data[4:]))
+			}
+		}
+	}
+	return found
+}
+
+// Holder returns the link behind which a container has the address, if one was seen to.
+func (c *Census) Holder(addr netip.Addr) (link string, held bool) {
+	link, held = c.holders[addr]
+	return link, held
+}
+
+// Vacant reports whether provably nobody has the address, and says how it knows or why it cannot.
+func (c *Census) Vacant(addr netip.Addr, network ledger.Store) (vacant bool, evidence string) {
+	if link, held := c.holders[addr]; held {
+		return false, fmt.Sprintf("%s is in use behind %s", addr, link)
+	}
+	if port, found := c.strangers[network.Bridge]; found {
+		return false, fmt.Sprintf("%s may be behind %s, a port of bridge %s whose address is unknown", addr, port, network.Bridge)
+	} else if network.Bridge != "" {
+		return true, fmt.Sprintf("every port of bridge %s has another address than %s, which has no route of its own", network.Bridge, addr)
+	} else if network.Routed {
+		return true, fmt.Sprintf("the network is routed, and %s has no route", addr)
+	}
+	return false, fmt.Sprintf("the host cannot see who has %s, since the network is neither bridged nor routed", addr)
+}
+
+// NetworkOf tells from the host's routes how it would see the holder of an address.
+func NetworkOf(addr netip.Addr) ledger.Store {
+	switch link := Toward(addr); {
+	case link == nil:
+		return ledger.Store{Routed: true}
+	case link.Type() == "bridge":
+		return ledger.Store{Bridge: link.Attrs().Name}
+	default:
+		return ledger.Store{}
+	}
+}

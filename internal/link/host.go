@@ -1,0 +1,148 @@
+// Package link makes, checks and removes links, and what is set on them.
+package link
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const (
+	// A high address never becomes that of a bridge which follows its ports.
+	markByte = 0xfe
+	// The alias repeats the mark, in case somebody changes the address.
+	aliasPrefix = "cleat "
+)
+
+// RandomMAC returns a locally administered unicast address.
+func RandomMAC() net.HardwareAddr {
+	mac := make(net.HardwareAddr, 6)
+	_, _ = rand.Read(mac) // It never fails.
+	mac[0] = mac[0]&0x7c | 0x02
+	return mac
+}
+
+func marked(prefix string, tag ledger.Tag) ledger.HostLink {
+	mac := RandomMAC()
+	mac[0] = markByte
+	return ledger.HostLink{Name: (prefix + string(tag))[:unix.IFNAMSIZ-1], MAC: mac.String()}
+}
+
+// NewVeth names the host's end of an attachment's veth.
+func NewVeth(tag ledger.Tag) ledger.HostLink { return marked("veth", tag) }
+
+// NewIFB names the device that queues an attachment's egress traffic.
+func NewIFB(tag ledger.Tag) ledger.HostLink { return marked("bwp", tag) }
+
+// byName returns nil if there is no such link.
+func byName(name string) (netlink.Link, error) {
+	found, err := netlink.LinkByName(name)
+	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("look up link %s: %w", name, err)
+	}
+	return found, nil
+}
+
+// need is byName for a link that must exist.
+func need(name string) (netlink.Link, error) {
+	found, err := byName(name)
+	if found == nil && err == nil {
+		err = fmt.Errorf("link %s does not exist", name)
+	}
+	return found, err
+}
+
+// Exists reports whether some link has this name.
+func Exists(name string) bool {
+	found, _ := byName(name)
+	return found != nil
+}
+
+// Find returns the link, or nil if it is gone or another has taken its name.
+func Find(host ledger.HostLink) (netlink.Link, error) {
+	found, err := byName(host.Name)
+	if found == nil || !isMarked(found, host) {
+		return nil, err
+	}
+	return found, nil
+}
+
+func isMarked(found netlink.Link, host ledger.HostLink) bool {
+	return found.Attrs().HardwareAddr.String() == host.MAC || found.Attrs().Alias == aliasPrefix+host.MAC
+}
+
+// Identify returns the identity of a link as it is.
+func Identify(found netlink.Link) ledger.HostLink {
+	return ledger.HostLink{Name: found.Attrs().Name, MAC: found.Attrs().HardwareAddr.String()}
+}
+
+// Recover finds a link of Cleat's by name alone, for when its record is lost.
+func Recover(name string) (host ledger.HostLink, ok bool, err error) {
+	found, err := byName(name)
+	if found == nil {
+		return host, false, err
+	}
+	host = Identify(found)
+	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:", markByte)) || strings.HasPrefix(found.Attrs().Alias, aliasPrefix), nil
+}
+
+// Delete removes the link, if it is still there.
+func Delete(host ledger.HostLink) error {
+	found, err := Find(host)
+	if found == nil {
+		return err
+	}
+	if err := netlink.LinkDel(found); err != nil && !errors.Is(err, unix.ENODEV) {
+		return fmt.Errorf("delete link %s: %w", host.Name, err)
+	}
+	return nil
+}
+
+// Attributes returns what a new link needs to bear its mark.
+func Attributes(host ledger.HostLink, mtu int) (attrs netlink.LinkAttrs, err error) {
+	attrs = netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU = host.Name, mtu
+	attrs.HardwareAddr, err = net.ParseMAC(host.MAC)
+	return attrs, err
+}
+
+// Create adds a link. One of Cleat's that has its name, and so its attachment,
+// has lost its record and makes way.
+func Create(added netlink.Link) error {
+	name := added.Attrs().Name
+	err := netlink.LinkAdd(added)
+	if errors.Is(err, unix.EEXIST) {
+		if leftover, ok, _ := Recover(name); ok && Delete(leftover) == nil {
+			err = netlink.LinkAdd(added)
+		}
+	}
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		return fmt.Errorf("create link %s: %w; load the kernel module %s", name, err, added.Type())
+	} else if err != nil {
+		return fmt.Errorf("create link %s: %w", name, err)
+	}
+	if err := netlink.LinkSetAlias(added, aliasPrefix+added.Attrs().HardwareAddr.String()); err != nil {
+		return fmt.Errorf("mark link %s: %w", name, err)
+	}
+	return nil
+}
+
+// Toward returns the link on which the host reaches addr with no gateway, or nil.
+func Toward(addr netip.Addr) netlink.Link {
+	routes, err := netlink.RouteGet(addr.AsSlice())
+	if err != nil || len(routes) == 0 || routes[0].Gw != nil || routes[0].Type != unix.RTN_UNICAST {
+		return nil
+	}
+	found, _ := netlink.LinkByIndex(routes[0].LinkIndex)
+	return found
+}

@@ -1,0 +1,38 @@
+package shape
+
+import (
+	"math"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Runtimes have no way to leave a burst out, and send the largest number that they dare.
+var placeholderBursts = []uint64{0, math.MaxInt32, math.MaxInt32 + 1, math.MaxUint32, math.MaxUint32 + 1}
+
+// From here up a burst is a placeholder too: those near 4 GiB.
+const largestBurstBits = 32e9
+
+// NewBucket returns the bucket for a rate in bit/s and a burst in bits, on a link with this MTU.
+func NewBucket(rate, burst uint64, mtu int) ledger.Bucket {
+	if rate == 0 {
+		return ledger.Bucket{}
+	}
+	// A frame larger than the bucket would never pass.
+	frame := uint64(mtu) + 14
+	bytesPerSecond, bytes := rate/8, max(burst/8, frame)
+	if Placeholder(burst) {
+		bytes = max(bytesPerSecond/20, 4*frame)
+	}
+	return ledger.Bucket{BytesPerSecond: bytesPerSecond, BurstBytes: uint32(min(bytes, largestBurstBits/8))}
+}
+
+// Placeholder reports whether a burst means that none was given.
+func Placeholder(burst uint64) bool {
+	return burst >= largestBurstBits || slices.Contains(placeholderBursts, burst)
+}
+
+// queueBytes is how much may wait: the burst, and 25 ms of traffic.
+func queueBytes(bucket ledger.Bucket) uint32 {
+	return uint32(min(uint64(bucket.BurstBytes)+bucket.BytesPerSecond/40, math.MaxUint32))
+}
