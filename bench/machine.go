@@ -12,14 +12,14 @@ import (
 const unknown = "unknown"
 
 // machine lists the hardware and versions that the figures depend on.
-func machine(opts options) string {
+func machine(opts options, stolenPercent float64) string {
 	cpu, err := procField("/proc/cpuinfo", "model name")
 	if err != nil {
 		cpu = unknown // Arm kernels name no model.
 	}
 	lines := []string{
 		"- Kernel: " + says("uname", "-srm"),
-		fmt.Sprintf("- CPU: %s, %d cores", cpu, runtime.NumCPU()),
+		fmt.Sprintf("- CPU: %s, %d cores; %.0f%% of its busy time stolen by a hypervisor", cpu, runtime.NumCPU(), stolenPercent),
 		"- Firewall tools: " + says("/usr/sbin/iptables", "--version") + ", " + says("/usr/sbin/nft", "--version"),
 		"- Reference plugins: " + packageOf(filepath.Join(opts.reference, "bridge")),
 	}

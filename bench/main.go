@@ -45,10 +45,18 @@ func run(opts options) error {
 		}
 		hosts = append(hosts, boot(t, s, binDir))
 	}
+	start, err := readCPUTime()
+	if err != nil {
+		return err
+	}
 	results, err := measure(hosts, opts.sizes, opts.rounds)
 	if err != nil {
 		return err
 	}
-	fmt.Print(report(opts, results, program.Size()))
+	end, err := readCPUTime()
+	if err != nil {
+		return err
+	}
+	fmt.Printf("%s\n\n%s\n", report(opts, results, program.Size()), machine(opts, end.stolenSince(start)))
 	return nil
 }

@@ -47,7 +47,7 @@ func report(opts options, results []result, diskSize int64) string {
 	if len(ours) > 0 {
 		parts = append(parts, footprint(ours, diskSize))
 	}
-	return strings.Join(append(parts, machine(opts)), "\n\n") + "\n"
+	return strings.Join(parts, "\n\n")
 }
 
 func stackTable(results []result, cells []cell, text func(result, cell) string) string {

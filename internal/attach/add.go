@@ -67,14 +67,15 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 		e.sweepFew()
 	}
 
+	step := new(ledger.Step)
 	if err = build(a); err == nil && a.recorded {
-		a.step().Done = true
-		if err = e.Ledger.Save(a.record); err != nil {
-			a.step().Done = false
-		}
+		step = a.step()
+		step.Done = true
+		err = e.Ledger.Save(a.record)
+		step.Done = err == nil
 	}
 	if err == nil {
-		e.Report(ledger.Added, a.record, a.summary())
+		e.Report(ledger.Added, a.record, a.summary(*step))
 	} else if a.recorded {
 		if undoErr := a.remove(a.isOwn); undoErr != nil {
 			err = fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", err, undoErr)
@@ -192,9 +193,24 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	if _, refused := errors.AsType[*delegate.RefusedError](err); refused {
 		// What it refuses to add it may refuse to delete for ever, so it is asked once.
 		_, _ = a.call(plugin, "DEL", delegateTimeout)
+		// Its range may be full of the dead.
+		if a.clear(a.neighbours()) {
+			return a.Delegate(plugin)
+		}
 		a.step().Delegate = nil
 	}
 	return out, err
+}
+
+// neighbours lists the network's other attachments.
+func (a *Attachment) neighbours() (tags []ledger.Tag) {
+	entries, _ := a.Ledger.All()
+	for _, entry := range entries {
+		if entry.Record != nil && entry.Record.Network == a.record.Network && entry.Tag != a.Tag() {
+			tags = append(tags, entry.Tag)
+		}
+	}
+	return tags
 }
 
 // Make records the parts and makes them. Leases and a delegate have their own methods.
@@ -234,19 +250,16 @@ func (a *Attachment) Heal() {
 	}
 }
 
-func (a *Attachment) summary() string {
+func (a *Attachment) summary(step ledger.Step) string {
 	var facts []string
-	if a.recorded {
-		step := a.record.Steps[len(a.record.Steps)-1]
-		for _, address := range (&ledger.Record{Steps: []ledger.Step{step}}).Addresses() {
-			facts = append(facts, address.String())
+	for _, address := range (&ledger.Record{Steps: []ledger.Step{step}}).Addresses() {
+		facts = append(facts, address.String())
+	}
+	if rules := step.Firewall; rules != nil {
+		for _, mapping := range rules.Mappings()[:min(10, len(rules.Mappings()))] {
+			facts = append(facts, fmt.Sprintf("%s->%d", mapping, mapping.ContainerPort))
 		}
-		if rules := step.Firewall; rules != nil {
-			for _, mapping := range rules.Mappings()[:min(10, len(rules.Mappings()))] {
-				facts = append(facts, fmt.Sprintf("%s->%d", mapping, mapping.ContainerPort))
-			}
-			facts = append(facts, "driver "+a.choice.String())
-		}
+		facts = append(facts, "driver "+a.choice.String())
 	}
 	return strings.Join(facts, ", ")
 }

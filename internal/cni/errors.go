@@ -25,6 +25,7 @@ const (
 	Internal            = Code(types.ErrInternal)
 
 	NotAvailable Code = 50
+	Degraded     Code = 51
 
 	PortTaken Code = 100
 	NoAddress Code = 101

@@ -48,8 +48,8 @@ type Firewall struct {
 func (f *Firewall) Close() { f.conn.Close() }
 
 // change runs fn in a session, and is told whether the kernel was intact.
-func (f *Firewall) change(adminChain string, fn func(s *session, intact bool) error) error {
-	s, err := f.begin(adminChain)
+func (f *Firewall) change(parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
+	s, err := f.begin(parts...)
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func (f *Firewall) change(adminChain string, fn func(s *session, intact bool) er
 func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
 	tag := record.Tag()
 	var taken error
-	err = f.change(part.AdminChain(), func(s *session, intact bool) error {
+	err = f.change([]ledger.Firewall{part}, func(s *session, intact bool) error {
 		if won, taken = s.claims.take(tag, part, standing); taken != nil {
 			s.claims = claims{ledger: f.Ledger}
 			return nil
@@ -108,7 +108,7 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 // Remove takes parts out of force. remaining is their record without them.
 func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) error {
 	tag, kept := remaining.Tag(), remaining.Firewalls()
-	return f.change("", func(s *session, intact bool) error {
+	return f.change(parts, func(s *session, intact bool) error {
 		var leaving []model.Rules
 		for _, part := range parts {
 			leaving = append(leaving, s.claims.held(tag, part))
@@ -144,7 +144,7 @@ func (f *Firewall) Purge(tag ledger.Tag) error {
 	if !f.Ledger.UsedFirewall() {
 		return nil
 	}
-	return f.change("", func(s *session, _ bool) error {
+	return f.change(nil, func(s *session, _ bool) error {
 		all, claimsErr := f.Ledger.Claims()
 		links, err := f.Ledger.Localnets()
 		for _, claim := range all {
@@ -165,7 +165,7 @@ func (f *Firewall) Heal() error {
 	if !f.Ledger.UsedFirewall() {
 		return nil
 	}
-	return f.change("", func(s *session, intact bool) error {
+	return f.change(nil, func(s *session, intact bool) error {
 		if intact {
 			return nil
 		}
@@ -196,7 +196,7 @@ func (f *Firewall) Addresses(tag ledger.Tag) (addresses []netip.Addr, err error)
 
 // Check reports whatever is missing of a part.
 func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
-	s, err := f.begin(part.AdminChain())
+	s, err := f.begin(part)
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -58,8 +59,8 @@ type memo struct {
 
 const memoName = "firewall"
 
-// begin takes the lock. adminChain is one more chain to look for.
-func (f *Firewall) begin(adminChain string) (_ *session, err error) {
+// begin takes the lock, for a call about these parts.
+func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
 	s := &session{Firewall: f, claims: claims{ledger: f.Ledger}}
 	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
 		return nil, err
@@ -68,7 +69,7 @@ func (f *Firewall) begin(adminChain string) (_ *session, err error) {
 		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))
 		return append(holders, "")[0]
 	}}
-	if err := s.look(adminChain); err != nil {
+	if err := s.look(parts); err != nil {
 		s.end()
 		return nil, err
 	}
@@ -80,7 +81,11 @@ func (s *session) end() {
 	s.firewalld.Close()
 }
 
-func (s *session) look(adminChain string) (err error) {
+func (s *session) look(parts []ledger.Firewall) (err error) {
+	var forward ledger.Forward
+	for _, part := range parts {
+		forward = *cmp.Or(part.Forward, &forward)
+	}
 	if s.memo.Host, err = kernel.OwnIdentity(); err != nil {
 		return err
 	}
@@ -101,12 +106,12 @@ func (s *session) look(adminChain string) (err error) {
 	add(string(ledger.NFT), &nft.Table{Conn: &s.conn}, len(s.survey.nft.Tables) > 0, false)
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
-			backend := &iptables.Backend{Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, adminChain)}
+			backend := &iptables.Backend{Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, forward.AdminChain)}
 			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
 		}
 	}
-	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
-	add(string(ledger.Firewalld), s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
+	s.firewalld.Blocks = (forward.AskBus || s.survey.firewalld()) && s.firewalld.Running()
+	add("firewalld", s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
 	return s.survey.nft.Err
 }
 

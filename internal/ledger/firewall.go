@@ -14,12 +14,11 @@ import (
 // Driver names the firewall back end that holds a part's rules.
 type Driver string
 
-// The drivers. The iptables driver serves two back ends, and firewalld only lets traffic through.
+// The drivers. The iptables driver serves two back ends.
 const (
 	NFT            Driver = "nft"
 	IPTablesLegacy Driver = "iptables-legacy"
 	IPTablesNFT    Driver = "iptables-nft"
-	Firewalld      Driver = "firewalld"
 )
 
 // Firewall is what an attachment wants of the host's firewall.
@@ -37,9 +36,6 @@ func (f Firewall) Mappings() []Mapping { return cmp.Or(f.Ports, &Ports{}).Mappin
 
 // Localnet returns the link that the part needs route_localnet on, if any.
 func (f Firewall) Localnet() string { return cmp.Or(f.Ports, &Ports{}).Localnet }
-
-// AdminChain returns the chain that the part's accepts stand behind, if any.
-func (f Firewall) AdminChain() string { return cmp.Or(f.Forward, &Forward{}).AdminChain }
 
 // Ports are published ports. The record holds a mapping only while its claim says so.
 type Ports struct {
@@ -123,10 +119,10 @@ type Forward struct {
 	Addresses []netip.Prefix `json:"addresses"`
 	// AdminChain is the administrator's iptables chain. If empty, iptables is left alone.
 	AdminChain string `json:"adminChain,omitempty"`
-	// Always is a back end that gets the rules even if it drops nothing yet.
-	Always Driver `json:"always,omitempty"`
 	// Zone is the firewalld zone. If empty, firewalld is left alone.
 	Zone string `json:"zone,omitempty"`
+	// AskBus uses a firewalld that is on the system bus, even if it has no rules here.
+	AskBus bool `json:"askBus,omitempty"`
 }
 
 // Isolation drops traffic between this bridge and others that ask the same.

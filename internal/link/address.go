@@ -105,13 +105,18 @@ func awaitIPv6(link netlink.Link) error {
 
 // CheckInterface reports how a container's interface differs from the result of
 // its ADD. A route counts in any table, where a later plugin may have moved it.
-func CheckInterface(ns *kernel.Namespace, want cni.Interface, addresses []netip.Prefix, routes []cni.Route) error {
+func CheckInterface(ns *kernel.Namespace, want cni.Interface, up bool, addresses []netip.Prefix, routes []cni.Route) error {
 	return ns.Do(func() error {
 		link, err := need(want.Name)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
 		var faults []error
+		if link.Type() != "veth" {
+			faults = append(faults, fmt.Errorf("%s is a %s, not a veth", want.Name, link.Type()))
+		} else if up && link.Attrs().Flags&net.FlagUp == 0 {
+			faults = append(faults, fmt.Errorf("%s is down", want.Name))
+		}
 		if mac, _ := net.ParseMAC(want.MAC); mac != nil && !slices.Equal(mac, link.Attrs().HardwareAddr) {
 			faults = append(faults, fmt.Errorf("%s has the MAC address %s, not %s", want.Name, link.Attrs().HardwareAddr, mac))
 		}

@@ -17,17 +17,16 @@ import (
 )
 
 // PlanTuning notes what the settings will replace, and changes nothing.
-func PlanTuning(ns *kernel.Namespace, ifName string, wanted ledger.LinkSettings, sysctls map[kernel.Sysctl]string) (ledger.Tuning, error) {
-	tuning := ledger.Tuning{Sysctls: sysctls, Wanted: wanted}
+func PlanTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) (ledger.Tuning, error) {
 	err := ns.Do(func() error {
-		if wanted == (ledger.LinkSettings{}) {
+		if tuning.Wanted == (ledger.LinkSettings{}) {
 			return nil
 		}
 		link, err := need(ifName)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
-		tuning.Index, tuning.MAC, tuning.Before = link.Attrs().Index, Identify(link).MAC, current(link, wanted)
+		tuning.Index, tuning.MAC, tuning.Before = link.Attrs().Index, Identify(link).MAC, current(link, tuning.Wanted)
 		return nil
 	})
 	return tuning, err

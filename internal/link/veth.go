@@ -138,22 +138,22 @@ func finish(veth ledger.Veth, ifName string) error {
 	return nil
 }
 
-// Peer returns the host's end of a container's veth.
-func Peer(ns *kernel.Namespace, ifName string) (netlink.Link, error) {
+// Peer returns the host's end of a container's veth, and the larger MTU of the two ends.
+func Peer(ns *kernel.Namespace, ifName string) (_ netlink.Link, mtu int, _ error) {
 	var inner netlink.Link
 	if err := ns.Do(func() (err error) { inner, err = need(ifName); return err }); err != nil {
-		return nil, fmt.Errorf("in the container: %w", err)
+		return nil, 0, fmt.Errorf("in the container: %w", err)
 	}
 	// Indexes mean nothing across namespaces, so the host's link must point back.
 	outer, _ := netlink.LinkByIndex(inner.Attrs().ParentIndex)
 	id, err := ns.ID()
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	if inner.Type() != "veth" || outer == nil || outer.Attrs().ParentIndex != inner.Attrs().Index || outer.Attrs().NetNsID != int(id) {
-		return nil, cni.InvalidConfig.Errorf("%s is not a veth with its other end on the host; put this plugin after bridge or ptp", ifName)
+		return nil, 0, cni.InvalidConfig.Errorf("%s is not a veth with its other end on the host; put this plugin after bridge or ptp", ifName)
 	}
-	return outer, nil
+	return outer, max(outer.Attrs().MTU, inner.Attrs().MTU), nil
 }
 
 // MAC returns the address of a link of the host.

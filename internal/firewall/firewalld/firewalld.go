@@ -24,7 +24,7 @@ const (
 
 // Backend is the model.Backend for firewalld's runtime configuration.
 type Backend struct {
-	// Blocks says that firewalld filters this host's traffic.
+	// Blocks says that firewalld is Running, and filters this host's traffic.
 	Blocks bool
 	// Owner tells whose a source is, if anybody's: firewalld keeps no comments.
 	Owner func(netip.Addr) ledger.Tag
@@ -73,7 +73,7 @@ func (b *Backend) call(method string, args ...any) *dbus.Call {
 
 // Render implements model.Backend.
 func (b *Backend) Render(rules model.Rules) (items []model.Item) {
-	if forward := rules.Forward; forward != nil && forward.Zone != "" && (b.Blocks || forward.Always == ledger.Firewalld) {
+	if forward := rules.Forward; forward != nil && forward.Zone != "" && b.Blocks {
 		for _, address := range forward.Addresses {
 			items = append(items, source{forward.Zone, netip.PrefixFrom(address.Addr(), address.Addr().BitLen()), rules.Owner})
 		}
@@ -83,7 +83,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 
 // Read implements model.Backend.
 func (b *Backend) Read() (items []model.Item, err error) {
-	if !b.Running() {
+	if !b.Blocks {
 		return nil, nil
 	}
 	var zones map[string]map[string][]string
@@ -104,9 +104,6 @@ func (b *Backend) Read() (items []model.Item, err error) {
 
 // Write implements model.Backend.
 func (b *Backend) Write(change model.Change) error {
-	if !b.Running() {
-		return errors.New(`firewalld is not on the system bus; start it, or drop "backend": "firewalld"`)
-	}
 	var errs []error
 	apply := func(method string, items []model.Item, harmless string) {
 		for _, s := range model.Only[source](items) {

@@ -28,7 +28,7 @@ var (
 // in its chain, order never matters, so each rule can come and go by itself.
 func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	own := rules.Driver == b.Driver
-	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && (own || b.Blocks || forward.Always == b.Driver) {
+	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && (own || b.Blocks) {
 		for _, address := range b.ofFamily(forward.Addresses) {
 			items = append(items, accept(address.Addr(), forward.AdminChain, rules.Owner)...)
 		}

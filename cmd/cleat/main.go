@@ -1,0 +1,24 @@
+// Cleat is every CNI plugin and the operator's commands in one program. The name
+// that it is started under picks the job.
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/cli"
+	"github.com/cleatnet/cleat/internal/plugin"
+)
+
+func main() {
+	name := filepath.Base(os.Args[0])
+	if !slices.Contains(plugin.Names(), name) {
+		name = "cleat"
+	}
+	// "cleat" is a plugin type too, and runtimes pass no arguments.
+	if name != "cleat" || len(os.Args) == 1 && os.Getenv("CNI_COMMAND") != "" {
+		os.Exit(plugin.Main(name, cli.Release))
+	}
+	os.Exit(cli.Main())
+}

@@ -1,0 +1,54 @@
+package attach
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Summary is an attachment as an operator sees it.
+type Summary struct {
+	ledger.Key
+	Pod       ledger.Pod     `json:"pod,omitzero"`
+	Addresses []netip.Prefix `json:"addresses"`
+	// Ports are those that it holds now.
+	Ports    []ledger.Mapping `json:"ports"`
+	Created  time.Time        `json:"created,omitzero"`
+	State    State            `json:"state"`
+	Evidence string           `json:"evidence,omitempty"`
+
+	Tag ledger.Tag `json:"-"`
+	// Record is nil if it cannot be read.
+	Record *ledger.Record `json:"-"`
+}
+
+// List returns the attachments, oldest first. A bare loopback is not one to an operator.
+func (e *Engine) List() ([]Summary, error) {
+	entries, err := e.Ledger.All()
+	if err != nil {
+		return nil, err
+	}
+	list := []Summary{}
+	for _, entry := range entries {
+		summary := Summary{Tag: entry.Tag, Record: entry.Record, Addresses: []netip.Prefix{}, Ports: []ledger.Mapping{}}
+		if record := entry.Record; record == nil {
+			summary.State, summary.Evidence = Unknown, entry.Err.Error()
+		} else if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Loopback }) {
+			ports, err := e.Firewall.Held(record)
+			if err != nil {
+				return nil, err
+			}
+			summary.Key, summary.Pod, summary.Created = record.Key, record.Pod, record.Created
+			summary.Addresses, summary.Ports = append(summary.Addresses, record.Addresses()...), append(summary.Ports, ports...)
+			summary.State, summary.Evidence = e.Judge(record)
+		} else {
+			continue
+		}
+		list = append(list, summary)
+	}
+	slices.SortFunc(list, func(a, b Summary) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Tag, b.Tag)) })
+	return list, nil
+}

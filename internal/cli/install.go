@@ -1,0 +1,45 @@
+package cli
+
+import (
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/plugin"
+)
+
+func binDirFlag(cmd *cobra.Command) *string {
+	dir := cmd.Flags().String("bin-dir", "/opt/cni/bin", "the runtime's plugin `directory`")
+	_ = cmd.MarkFlagDirname("bin-dir")
+	return dir
+}
+
+func installCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "install",
+		Short: "Put Cleat and every plugin name into a plugin directory",
+		Long: `Put this program into a plugin directory, which is made if missing, with a link for each plugin name.
+
+Containers may be starting meanwhile. Run it again to upgrade.`,
+		Example: "  cleat install --bin-dir /opt/cni/bin",
+		Args:    cobra.NoArgs,
+	}
+	dir := binDirFlag(cmd)
+	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, and keep them")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		replaced, err := install.Install(*dir, plugin.Names(), *replace)
+		if err != nil {
+			return err
+		}
+		out := cmd.OutOrStdout()
+		fmt.Fprintf(out, "Installed in %s: %s\n", *dir, strings.Join(plugin.Names(), ", "))
+		if len(replaced) > 0 {
+			fmt.Fprintf(out, "Replaced, and kept in %s: %s\n", filepath.Join(*dir, install.KeptDir), strings.Join(replaced, ", "))
+		}
+		return nil
+	}
+	return cmd
+}

@@ -1,0 +1,63 @@
+package cli
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+func psCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ps",
+		Short: "List the attachments on this host",
+		Long: `List the attachments on this host: one for each container's interface on each network.
+
+An attachment is alive, dead (its namespace has ended, and it will be reaped), broken (its link is
+gone while its namespace lives) or unknown. --json gives the evidence.`,
+		Args: cobra.NoArgs,
+	}
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
+		list, err := engine.List()
+		if err != nil {
+			return err
+		} else if *asJSON {
+			return printJSON(cmd.OutOrStdout(), list)
+		}
+		rows := [][]string{{"CONTAINER", "POD", "NETWORK", "INTERFACE", "ADDRESSES", "PORTS", "AGE", "STATE"}}
+		for _, a := range list {
+			if a.Record == nil {
+				fmt.Fprintln(cmd.ErrOrStderr(), "cleat:", plain(a.Evidence))
+				continue
+			}
+			rows = append(rows, []string{
+				shortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, joinAll(a.Addresses), portsCell(a.Ports), age(a.Created), string(a.State),
+			})
+		}
+		return printTable(cmd.OutOrStdout(), rows)
+	})
+	return cmd
+}
+
+// portsCell shows a port once, however many families have it on every address.
+func portsCell(mappings []ledger.Mapping) string {
+	const shown = 8
+	var ports []string
+	for _, m := range mappings {
+		port := fmt.Sprintf("%d/%s->%d", m.HostPort, m.Protocol, m.ContainerPort)
+		if !m.HostIP.IsUnspecified() {
+			port = fmt.Sprintf("%s->%d", m, m.ContainerPort)
+		}
+		if slices.Contains(ports, port) {
+			continue
+		} else if len(ports) == shown {
+			return joinAll(append(ports, "..."))
+		}
+		ports = append(ports, port)
+	}
+	return joinAll(ports)
+}

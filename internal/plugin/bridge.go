@@ -1,0 +1,191 @@
+package plugin
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+const defaultBridge = "cni0"
+
+type bridge struct {
+	Bridge                    string   `json:"bridge"`
+	IsGateway                 bool     `json:"isGateway"`
+	IsDefaultGateway          bool     `json:"isDefaultGateway"`
+	ForceAddress              bool     `json:"forceAddress"`
+	IPMasq                    bool     `json:"ipMasq"`
+	IPMasqBackend             string   `json:"ipMasqBackend"`
+	MTU                       int      `json:"mtu"`
+	HairpinMode               bool     `json:"hairpinMode"`
+	PromiscMode               bool     `json:"promiscMode"`
+	EnableDAD                 bool     `json:"enabledad"`
+	DisableContainerInterface bool     `json:"disableContainerInterface"`
+	PortIsolation             bool     `json:"portIsolation"`
+	DNS                       spec.DNS `json:"dns"`
+
+	VLAN                int               `json:"vlan"`
+	VLANTrunk           []json.RawMessage `json:"vlanTrunk"`
+	PreserveDefaultVLAN bool              `json:"preserveDefaultVlan"`
+	MACSpoofCheck       bool              `json:"macspoofchk"`
+
+	addresses  addresser
+	mac        string
+	preference firewall.Preference
+}
+
+func (b *bridge) prepare(c *call) (err error) {
+	for _, unsupported := range []struct {
+		key   string
+		value any
+		set   bool
+	}{
+		{"vlan", b.VLAN, b.VLAN != 0},
+		{"vlanTrunk", "a list", len(b.VLANTrunk) > 0},
+		{"preserveDefaultVlan", true, b.PreserveDefaultVLAN},
+		{"macspoofchk", true, b.MACSpoofCheck},
+	} {
+		if unsupported.set {
+			return cni.UnsupportedField.Errorf("%s (set to %v) is not supported; remove it", unsupported.key, unsupported.value)
+		}
+	}
+	b.Bridge = cmp.Or(b.Bridge, defaultBridge)
+	if b.preference, err = parseBackend("ipMasqBackend", b.IPMasqBackend); err != nil {
+		return err
+	}
+	if err := cmp.Or(b.prepareLink(c), b.addresses.prepare(c)); err != nil {
+		return err
+	}
+	switch {
+	case b.HairpinMode && b.PromiscMode:
+		return invalid("hairpinMode", "it cannot go with promiscMode; keep one")
+	case b.DisableContainerInterface && b.addresses.configured():
+		return invalid("disableContainerInterface", "an interface that stays down cannot have ipam; keep one")
+	}
+	return nil
+}
+
+func (b *bridge) prepareLink(c *call) (err error) {
+	b.mac, err = parseMAC(setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"args.cni.mac", c.Args.CNI.MAC}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
+	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTU("mtu", b.MTU), c.refuseUnknownArgs())
+}
+
+func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
+	var parts ledger.Parts
+	if b.IPMasq && b.addresses.configured() {
+		driver, err := a.Driver(b.preference)
+		if err != nil {
+			return cni.Result{}, err
+		}
+		parts.Firewall = &ledger.Firewall{Driver: driver}
+	}
+	result, veth, err := b.plan(c, a)
+	if err != nil {
+		return result, err
+	}
+	veth.Bridge.OnConflict = ledger.Refuse
+	if b.ForceAddress {
+		veth.Bridge.OnConflict = ledger.Replace
+	}
+	if parts.Veth = veth; parts.Firewall != nil {
+		parts.Firewall.Masquerade = veth.Addresses
+	} else {
+		a.Heal()
+	}
+	return b.make(c, a, parts, result)
+}
+
+// plan gets the addresses, and describes the link that will have them.
+func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, error) {
+	result, err := b.addresses.add(c, a)
+	if err != nil {
+		return result, nil, err
+	}
+	veth := &ledger.Veth{
+		Host: link.NewVeth(a.Tag()), Bridge: ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode},
+		Hairpin: b.HairpinMode, Isolated: b.PortIsolation, MTU: b.MTU,
+		MAC: cmp.Or(b.mac, link.RandomMAC().String()), Down: b.DisableContainerInterface, DAD: b.EnableDAD,
+	}
+	for i := range result.IPs {
+		ip := &result.IPs[i]
+		ip.Interface = new(2)
+		veth.Addresses = append(veth.Addresses, ip.Address)
+		if b.IsGateway || b.IsDefaultGateway {
+			ip.Gateway = cmp.Or(ip.Gateway, ip.Address.Masked().Addr().Next())
+			veth.Bridge.Gateways = append(veth.Bridge.Gateways, netip.PrefixFrom(ip.Gateway, ip.Address.Bits()))
+		}
+		everywhere := netip.PrefixFrom(kernel.FamilyOf(ip.Address.Addr()).Any(), 0)
+		if b.IsDefaultGateway && !slices.ContainsFunc(result.Routes, func(r cni.Route) bool { return r.Dst == everywhere && r.Gateway.IsValid() }) {
+			result.Routes = append(result.Routes, cni.Route{Dst: everywhere, Gateway: ip.Gateway})
+		}
+	}
+	if local := b.addresses.local; local != nil {
+		veth.Bridge.Siblings = slices.DeleteFunc(local.gateways(), func(p netip.Prefix) bool { return slices.Contains(veth.Bridge.Gateways, p) })
+	}
+	for _, route := range result.Routes {
+		if route.Scope == nil || *route.Scope < unix.RT_SCOPE_LINK {
+			route.Gateway = cmp.Or(route.Gateway, firstGateway(result.IPs, route.Dst))
+		}
+		veth.Routes = append(veth.Routes, route)
+	}
+	if !b.DNS.IsEmpty() {
+		result.DNS = b.DNS
+	}
+	return result, veth, nil
+}
+
+func firstGateway(ips []cni.IP, dst netip.Prefix) netip.Addr {
+	for _, ip := range ips {
+		if ip.Gateway.IsValid() && ip.Gateway.Is4() == dst.Addr().Is4() {
+			return ip.Gateway
+		}
+	}
+	return netip.Addr{}
+}
+
+// make makes the parts, and adds their links to the result.
+func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result cni.Result) (cni.Result, error) {
+	if err := a.Make(parts); err != nil {
+		return result, err
+	}
+	bridgeMAC, err := link.MAC(b.Bridge)
+	result.Interfaces = []cni.Interface{
+		{Name: b.Bridge, MAC: bridgeMAC},
+		{Name: parts.Veth.Host.Name, MAC: parts.Veth.Host.MAC},
+		{Name: c.key.IfName, MAC: parts.Veth.MAC, Sandbox: c.netns},
+	}
+	return withIFB(result, parts.Limit), err
+}
+
+func (b *bridge) check(c *call, ns *kernel.Namespace, recorded bool) error {
+	if err := c.needPrev(); err != nil {
+		return err
+	}
+	i := slices.IndexFunc(c.prev.Interfaces, func(in cni.Interface) bool { return in.Name == c.key.IfName && in.Sandbox != "" })
+	if i < 0 {
+		return fmt.Errorf("prevResult has no interface %s in the container", c.key.IfName)
+	}
+	return errors.Join(b.addresses.check(c, ns, recorded),
+		link.CheckInterface(ns, c.prev.Interfaces[i], !b.DisableContainerInterface, c.prev.Addresses(c.key.IfName), c.prev.Routes))
+}
+
+func (b *bridge) status(c *call, engine *attach.Engine) error {
+	if b.IPMasq {
+		if _, err := engine.Firewall.Choose(b.preference); err != nil {
+			return err
+		}
+	}
+	return b.addresses.status(c, engine)
+}

@@ -1,0 +1,162 @@
+// Package plugin speaks CNI. Each plugin type only turns its keys into parts,
+// and its parts into a result.
+package plugin
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// plugin is one type's keys, and what it does with them.
+type plugin interface {
+	// prepare validates the decoded keys, and touches nothing.
+	prepare(*call) error
+	add(*call, *attach.Attachment) (cni.Result, error)
+	// check covers the container's side. recorded says that the host's was found and checked.
+	check(c *call, ns *kernel.Namespace, recorded bool) error
+	// status reports why an ADD would fail now.
+	status(*call, *attach.Engine) error
+}
+
+type pluginType struct {
+	role attach.Role
+	new  func() plugin
+	// source reads as little as it can, since DEL must work whatever else is wrong.
+	source func(*call) attach.Source
+}
+
+var types = map[string]pluginType{
+	"bandwidth":  {attach.Meta, func() plugin { return new(bandwidth) }, noSource},
+	"bridge":     {attach.Link, func() plugin { return new(bridge) }, ipamSource},
+	"cleat":      {attach.Link, func() plugin { return new(native) }, nativeSource},
+	"firewall":   {attach.Meta, func() plugin { return new(forwarding) }, noSource},
+	"host-local": {attach.IPAM, func() plugin { return new(hostLocal) }, storeSource},
+	"loopback":   {attach.Layer, func() plugin { return new(loopback) }, noSource},
+	"portmap":    {attach.Meta, func() plugin { return new(portmap) }, noSource},
+	"tuning":     {attach.Layer, func() plugin { return new(tuning) }, noSource},
+}
+
+func noSource(*call) attach.Source { return attach.Source{} }
+
+// Names lists the plugin types, in order.
+func Names() []string { return slices.Sorted(maps.Keys(types)) }
+
+// Main runs a plugin as a runtime has called it, and returns the exit code.
+func Main(name string, release func() string) int {
+	c := &call{plugin: name, verb: os.Getenv("CNI_COMMAND")}
+	if c.verb == "" {
+		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release(), versionList())
+		return 0
+	}
+	out, err := c.run(os.Stdin)
+	if err != nil {
+		// Runtimes ask for STATUS every few seconds.
+		if c.verb != "STATUS" {
+			ledger.FromEnvironment().Log(ledger.Event{Kind: ledger.Failed, Plugin: name, Key: c.key, Pod: c.pod(), Detail: c.verb + ": " + err.Error()})
+		}
+		out, _ = json.Marshal(struct {
+			Version cni.Version `json:"cniVersion"`
+			Code    cni.Code    `json:"code"`
+			Message string      `json:"msg"`
+		}{c.answerVersion(), cni.CodeOf(err), strings.ReplaceAll(err.Error(), "\n", "; ")})
+	}
+	if len(out) > 0 {
+		fmt.Printf("%s\n", out)
+	}
+	if err != nil {
+		return 1
+	}
+	return 0
+}
+
+func versionList() string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(cni.Versions), "[]"), " ", ", ")
+}
+
+func (c *call) run(stdin io.Reader) ([]byte, error) {
+	if err := c.read(stdin); err != nil {
+		return nil, err
+	}
+	if c.verb == "VERSION" {
+		return json.Marshal(struct {
+			Version   cni.Version   `json:"cniVersion"`
+			Supported []cni.Version `json:"supportedVersions"`
+		}{c.answerVersion(), cni.Versions})
+	}
+	kind := types[c.plugin]
+	engine, err := attach.New(ledger.FromEnvironment(), c.plugin)
+	if err != nil {
+		return nil, err
+	}
+	defer engine.Close()
+	switch c.verb {
+	case "DEL":
+		return nil, engine.Del(c.key, kind.role, kind.source(c))
+	case "GC":
+		keep, err := c.keepList()
+		if err != nil {
+			return nil, err
+		}
+		return nil, engine.GC(c.key.Network, keep, kind.source(c))
+	}
+
+	p := kind.new()
+	if err := c.prepare(p); err != nil {
+		return nil, err
+	}
+	switch c.verb {
+	case "ADD":
+		return c.add(engine, kind.role, p)
+	case "CHECK":
+		return nil, c.check(engine, kind.role, p)
+	}
+	if err := p.status(c, engine); err != nil && cni.CodeOf(err) != cni.Degraded {
+		return nil, cni.NotAvailable.Errorf("%w", err)
+	} else if err != nil {
+		return nil, err
+	}
+	return nil, nil
+}
+
+func (c *call) add(engine *attach.Engine, role attach.Role, p plugin) (out []byte, err error) {
+	override := os.Getenv("CNI_NETNS_OVERRIDE")
+	target := attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, AllowHost: override == "1" || strings.EqualFold(override, "true")}
+	err = engine.Add(target, role, func(a *attach.Attachment) error {
+		result, err := p.add(c, a)
+		if err == nil {
+			out, err = result.Encode(c.version)
+		}
+		return err
+	})
+	return out, err
+}
+
+func (c *call) check(engine *attach.Engine, role attach.Role, p plugin) error {
+	ns, err := kernel.OpenNamespace(c.netns)
+	if err == nil {
+		defer ns.Close()
+	} else if role != attach.IPAM {
+		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
+	}
+	recorded, err := engine.Check(c.key)
+	return errors.Join(err, p.check(c, ns, recorded))
+}
+
+// requireRecord is the CHECK of a plugin that only changes the host.
+func (c *call) requireRecord(recorded bool) error {
+	if recorded {
+		return nil
+	}
+	return cni.UnknownContainer.Errorf("%s has no record of %s", c.plugin, c.key)
+}
