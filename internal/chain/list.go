@@ -1,0 +1,168 @@
+// Package chain loads CNI configuration lists and runs them as a runtime does.
+//
+// Results, errors and the plugin protocol are the CNI library's. The loops are
+// not libcni's, which stop at the first failed DEL, never roll back, and round
+// large numbers in a configuration.
+package chain
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/utils"
+	"github.com/containernetworking/cni/pkg/version"
+)
+
+// List is a network's configuration. Its JSON is a complete list, drop-ins
+// included, that Parse and libcni both read.
+type List struct {
+	Name         string   `json:"name"`
+	Version      string   `json:"cniVersion"`
+	DisableCheck bool     `json:"disableCheck,omitempty"`
+	DisableGC    bool     `json:"disableGC,omitempty"`
+	Plugins      []Plugin `json:"plugins"`
+}
+
+// Plugin is one step of a list.
+type Plugin struct {
+	Type         string
+	Capabilities map[string]bool
+	// Raw is the plugin's object as it was written.
+	Raw json.RawMessage
+}
+
+// MarshalJSON returns Raw.
+func (p Plugin) MarshalJSON() ([]byte, error) { return p.Raw, nil }
+
+// Since reports whether the list's version is at least v.
+func (l *List) Since(v string) bool {
+	since, _ := version.GreaterThanOrEqualTo(l.Version, v) // Parsing checked it.
+	return since
+}
+
+// Parse reads a configuration list, or one plugin's configuration as a list of
+// one. It knows no drop-ins.
+func Parse(data []byte) (*List, error) {
+	var shape struct{ Plugins json.RawMessage }
+	if err := decode(data, &shape); err != nil {
+		return nil, err
+	}
+	parse := parseList
+	if shape.Plugins == nil {
+		parse = parseSingle
+	}
+	list, _, err := parse(data)
+	if err != nil {
+		return nil, err
+	}
+	return list, list.validate()
+}
+
+func (l *List) validate() error {
+	if err := utils.ValidateNetworkName(l.Name); err != nil {
+		return fmt.Errorf(`"name" is %.80q; use letters, digits, "_", "." and "-"`, l.Name)
+	}
+	if _, _, _, err := version.ParseVersion(l.Version); err != nil {
+		return fmt.Errorf(`"cniVersion": %w`, err)
+	}
+	if len(l.Plugins) == 0 {
+		return errors.New(`it has no plugins; list them under "plugins"`)
+	}
+	return nil
+}
+
+func parseList(data []byte) (list *List, dropIns bool, err error) {
+	var keys struct {
+		Name        *string      `json:"name"`
+		CNIVersion  string       `json:"cniVersion"`
+		CNIVersions []string     `json:"cniVersions"`
+		Plugins     []pluginKeys `json:"plugins"`
+
+		DisableCheck, DisableGC, LoadOnlyInlinedPlugins looseBool
+	}
+	var raw struct{ Plugins []json.RawMessage }
+	if err := cmp.Or(decode(data, &keys), decode(data, &raw)); err != nil {
+		return nil, false, err
+	} else if keys.Name == nil {
+		return nil, false, errors.New(`"name" is missing`)
+	}
+	list = &List{Name: *keys.Name, DisableCheck: bool(keys.DisableCheck), DisableGC: bool(keys.DisableGC)}
+	if list.Version, err = pickVersion(keys.CNIVersion, keys.CNIVersions); err != nil {
+		return nil, false, err
+	}
+	for i, entry := range keys.Plugins {
+		plugin, err := entry.plugin(raw.Plugins[i])
+		if err != nil {
+			return nil, false, fmt.Errorf("plugins[%d]: %w", i, err)
+		}
+		list.Plugins = append(list.Plugins, plugin)
+	}
+	return list, !bool(keys.LoadOnlyInlinedPlugins), nil
+}
+
+func parseSingle(data []byte) (list *List, dropIns bool, err error) {
+	var keys struct {
+		pluginKeys
+		Name       string          `json:"name"`
+		CNIVersion string          `json:"cniVersion"`
+		Plugins    json.RawMessage `json:"plugins"`
+	}
+	if err := decode(data, &keys); err != nil {
+		return nil, false, err
+	} else if keys.Type == "" && keys.Plugins != nil {
+		return nil, false, errors.New(`it is a list of plugins; give it the extension .conflist`)
+	}
+	plugin, err := keys.plugin(bytes.TrimSpace(trimMark(data)))
+	if err != nil {
+		return nil, false, err
+	}
+	return &List{Name: keys.Name, Version: keys.CNIVersion, Plugins: []Plugin{plugin}}, false, nil
+}
+
+type pluginKeys struct {
+	Type         string          `json:"type"`
+	Capabilities map[string]bool `json:"capabilities"`
+}
+
+func (k pluginKeys) plugin(raw []byte) (Plugin, error) {
+	if k.Type == "" {
+		return Plugin{}, errors.New(`"type" is missing`)
+	} else if strings.Contains(k.Type, "/") {
+		return Plugin{}, fmt.Errorf(`"type" is %.80q; give a plugin's name, not a path`, k.Type)
+	}
+	return Plugin{k.Type, k.Capabilities, raw}, nil
+}
+
+// pickVersion returns the highest version on offer that the CNI library speaks.
+func pickVersion(single string, offered []string) (string, error) {
+	best := ""
+	for _, v := range append(offered, single) {
+		tooNew, err := version.GreaterThan(v, version.Current())
+		if err != nil {
+			return "", fmt.Errorf("CNI version %.40q: %w", v, err)
+		}
+		if higher, _ := version.GreaterThan(v, best); !tooNew && (higher || best == "") {
+			best = v
+		}
+	}
+	return cmp.Or(best, single), nil
+}
+
+// looseBool also takes "true" and "false" in quotes and in any case, as libcni does.
+type looseBool bool
+
+func (b *looseBool) UnmarshalJSON(text []byte) error {
+	switch strings.ToLower(strings.Trim(string(text), `"`)) {
+	case "true":
+		*b = true
+	case "false":
+		*b = false
+	default:
+		return fmt.Errorf("disableCheck, disableGC and loadOnlyInlinedPlugins take true or false, not %.40s", text)
+	}
+	return nil
+}
