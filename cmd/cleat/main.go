@@ -8,11 +8,15 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cli"
+	"github.com/cleatnet/cleat/internal/ocicnitool"
 	"github.com/cleatnet/cleat/internal/plugin"
 )
 
 func main() {
 	name := filepath.Base(os.Args[0])
+	if name == ocicnitool.Name {
+		os.Exit(ocicnitool.Main(os.Args[1:]))
+	}
 	if !slices.Contains(plugin.Names(), name) {
 		name = "cleat"
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/ocicnitool"
 	"github.com/cleatnet/cleat/internal/plugin"
 )
 
@@ -16,6 +17,9 @@ func binDirFlag(cmd *cobra.Command) *string {
 	_ = cmd.MarkFlagDirname("bin-dir")
 	return dir
 }
+
+// installedNames lists the names that the program is linked under.
+func installedNames() []string { return append(plugin.Names(), ocicnitool.Name) }
 
 func installCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -30,12 +34,12 @@ Containers may be starting meanwhile. Run it again to upgrade.`,
 	dir := binDirFlag(cmd)
 	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, and keep them")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		replaced, err := install.Install(*dir, plugin.Names(), *replace)
+		replaced, err := install.Install(*dir, installedNames(), *replace)
 		if err != nil {
 			return err
 		}
 		out := cmd.OutOrStdout()
-		fmt.Fprintf(out, "Installed in %s: %s\n", *dir, strings.Join(plugin.Names(), ", "))
+		fmt.Fprintf(out, "Installed in %s: %s\n", *dir, strings.Join(installedNames(), ", "))
 		if len(replaced) > 0 {
 			fmt.Fprintf(out, "Replaced, and kept in %s: %s\n", filepath.Join(*dir, install.KeptDir), strings.Join(replaced, ", "))
 		}
