@@ -102,7 +102,7 @@ func (a *Attachment) open(target Target, role Role) error {
 	if sandbox.Matches(a.host) && !target.AllowHost {
 		return cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant", target.Netns)
 	}
-	sandbox.ID, err = ns.EnsureID()
+	sandbox.ID, err = ns.EnsureID(a.Ledger.DrawID)
 	a.arriving = &sandbox
 	return err
 }

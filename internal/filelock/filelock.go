@@ -56,10 +56,12 @@ func take(path string, access int, mode os.FileMode, wait bool, lock func(fd uin
 		err = ErrBusy
 		if wait {
 			// The kernel's wait cannot be interrupted from Go, so it is abandoned instead.
-			done := make(chan error, 1)
-			go func() { done <- lock(file.Fd(), true) }()
+			done := make(chan struct{})
+			var waitErr error
+			go func() { waitErr = lock(file.Fd(), true); close(done) }()
 			select {
-			case err = <-done:
+			case <-done:
+				err = waitErr
 			case <-time.After(Patience):
 				go func() { <-done; _ = file.Close() }()
 				return nil, cni.TryAgainLater.Errorf("lock %s: still held after %v; look for a stuck plugin with lslocks", path, Patience)

@@ -3,8 +3,8 @@
 package install
 
 import (
+	"bytes"
 	"crypto/rand"
-	"debug/buildinfo"
 	"errors"
 	"fmt"
 	"io"
@@ -16,7 +16,7 @@ import (
 
 const (
 	program = "cleat"
-	// KeptDir, inside the plugin directory, holds the plugins that Cleat replaced.
+	// KeptDir holds the plugins that Cleat replaced, inside the plugin directory.
 	KeptDir = ".cleat-replaced"
 )
 
@@ -75,8 +75,9 @@ func isCleat(path string) bool {
 	if target, _ := os.Readlink(path); target == program {
 		return true
 	}
-	info, err := buildinfo.ReadFile(path)
-	return err == nil && info.Path == "github.com/cleatnet/cleat/cmd/cleat"
+	// Go records the main package in every program that it builds.
+	data, err := os.ReadFile(path)
+	return err == nil && bytes.Contains(data, []byte("path\tgithub.com/cleatnet/cleat/cmd/cleat\n"))
 }
 
 // keep links a plugin into KeptDir, so that its own name never goes missing.

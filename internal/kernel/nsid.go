@@ -22,8 +22,18 @@ const (
 	firstRandomID NamespaceID = 1 << 24
 )
 
-// Random reports whether the ID was drawn at random, and so is not reused.
+// Random reports whether the ID is one of Cleat's, which are not reused.
 func (id NamespaceID) Random() bool { return id >= firstRandomID }
+
+// Next returns the ID to give after this one, or a random one to start from.
+// The kernel walks a tree of all IDs for every message about a veth, and IDs
+// that lie together keep that tree small.
+func (id NamespaceID) Next() NamespaceID {
+	if !id.Random() || id == math.MaxInt32 {
+		return firstRandomID + rand.N(math.MaxInt32-firstRandomID)
+	}
+	return id + 1
+}
 
 // ID returns the namespace's ID, or NoID.
 func (n *Namespace) ID() (NamespaceID, error) {
@@ -34,13 +44,13 @@ func (n *Namespace) ID() (NamespaceID, error) {
 	return NamespaceID(id), nil
 }
 
-// EnsureID returns the namespace's ID, and gives it a random one if it has none.
-func (n *Namespace) EnsureID() (NamespaceID, error) {
+// EnsureID returns the namespace's ID, and gives it one from draw if it has none.
+func (n *Namespace) EnsureID(draw func() NamespaceID) (NamespaceID, error) {
 	for {
 		if id, err := n.ID(); err != nil || id != NoID {
 			return id, err
 		}
-		id := firstRandomID + rand.N(math.MaxInt32-firstRandomID)
+		id := draw()
 		// EEXIST: the number is taken, or a concurrent plugin was quicker.
 		switch err := netlink.SetNetNsIdByFd(n.fd, int(id)); {
 		case err == nil:

@@ -74,6 +74,21 @@ func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err 
 	return epoch, true, os.WriteFile(path, data, 0o600)
 }
 
+// DrawID returns a namespace ID that no call of this epoch has drawn.
+func (l *Ledger) DrawID() kernel.NamespaceID {
+	const memo = "last-namespace-id"
+	last := kernel.NoID
+	lock, err := filelock.Whole(filepath.Join(l.RunDir, memo), 0o600)
+	if err != nil {
+		return last.Next()
+	}
+	defer lock.Release()
+	l.Recall(memo, &last)
+	next := last.Next()
+	l.Remember(memo, next)
+	return next
+}
+
 // NextFew returns the next count attachments in a rotation through the ledger.
 func (l *Ledger) NextFew(count int) ([]Tag, error) {
 	tags, err := l.Tags()
