@@ -57,6 +57,7 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	if a.lock, err = e.Ledger.Lock(target.Tag(), role.access()); err != nil {
 		return err
 	}
+	defer e.sweepNoticed()
 	defer a.lock.Release()
 	if err := a.makeWay(target, role); err != nil {
 		return err

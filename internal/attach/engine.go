@@ -25,6 +25,8 @@ type Engine struct {
 	arriving *ledger.Sandbox
 	// orphansLikely is set when records may have been lost, and their leases not.
 	orphansLikely bool
+	// noticed are the dead that the firewall came across, and whose rules it dropped.
+	noticed []ledger.Tag
 }
 
 // New returns an engine for the caller's namespace. It changes nothing.
@@ -92,6 +94,7 @@ func (o owners) Presence(record *ledger.Record) firewall.Presence {
 	if !o.judges(record) {
 		return firewall.Elsewhere
 	} else if o.dead(record) != "" {
+		o.noticed = append(o.noticed, record.Tag())
 		return firewall.Gone
 	}
 	return firewall.Here

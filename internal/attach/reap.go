@@ -91,6 +91,12 @@ func (e *Engine) sweepFew() {
 	e.sweep(tags)
 }
 
+func (e *Engine) sweepNoticed() {
+	noticed := e.noticed
+	e.noticed = nil
+	e.sweep(noticed)
+}
+
 func (e *Engine) sweepAll() {
 	tags, _ := e.Ledger.Tags()
 	e.sweep(tags)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -89,7 +90,7 @@ func (h *Host) PrivateEtc() {
 // Cleat runs one of the operator's commands and returns its output.
 func (h *Host) Cleat(args string) string {
 	h.t.Helper()
-	return h.Sh("%s %s", filepath.Join(h.BinDir, "cleat"), args)
+	return h.Sh("%s %s %s", strings.Join(h.Env, " "), filepath.Join(h.BinDir, "cleat"), args)
 }
 
 func raiseLoopback() error {

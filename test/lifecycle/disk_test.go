@@ -1,0 +1,109 @@
+package lifecycle
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// What a power cut can leave of the file $f.
+var tears = map[string]string{
+	"empty": `: >$f`,
+	"half":  `truncate -s $(($(stat -c %s $f) / 2)) $f`,
+	"zeros": `size=$(stat -c %s $f); : >$f; truncate -s $size $f`,
+}
+
+func (n *node) tear(how, files string) {
+	n.t.Helper()
+	n.Sh("for f in %s; do %s; done", files, tears[how])
+}
+
+func TestTornFileBlocksNothing(t *testing.T) {
+	everywhere(t, func(_ *testing.T, n *node) {
+		round := 0
+		for how := range tears {
+			for _, files := range []string{
+				"/var/lib/cni/cleat/attachments/*", "/var/lib/cni/networks/web/[0-9f]*",
+				"/var/lib/cni/networks/web/last* /var/lib/cni/cleat/events.log /run/cleat/*",
+			} {
+				round++
+				p := n.start(fmt.Sprint("a", round), 8080)
+				n.tear(how, files)
+				n.finish(p)
+			}
+		}
+	})
+}
+
+func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
+	everywhere(t, func(t *testing.T, n *node) {
+		pods := n.fill("a", 8000)
+		n.tear("half", "/var/lib/cni/cleat/attachments/* /var/lib/cni/networks/web/[0-9f]* /run/cleat/*")
+		n.gc("")
+		_, err := n.Chain("ADD", n.network, n.newPod("b", 8100).call)
+		refused(t, err, 101)
+		n.serves(pods...)
+
+		// The dead among them make room, and give up their port.
+		n.Kill(pods[0].Container)
+		pods[0] = n.start("c", pods[0].port)
+		n.serves(pods...)
+		for _, p := range pods {
+			n.Del(n.network, p.call)
+		}
+		n.gc("")
+		n.Unchanged(n.clean)
+	})
+}
+
+func TestPowerCut(t *testing.T) {
+	everywhere(t, func(_ *testing.T, n *node) {
+		for how := range tears {
+			n.fill("a", 8000)
+			n.tear(how, "$(find /var/lib/cni -type f)")
+			n.reboot()
+		}
+		pods := n.fill("b", 8000)
+		n.serves(pods...)
+		n.finish(pods...)
+	})
+}
+
+func TestLostLedger(t *testing.T) {
+	everywhere(t, func(_ *testing.T, n *node) {
+		a := n.start("a", 8080)
+		n.Sh("rm -r /var/lib/cni/cleat /run/cleat")
+		b := n.start("b", 8081)
+		n.serves(a, b)
+		n.Del(n.network, a.call)
+		n.serves(b)
+		n.Del(n.network, b.call)
+		// That Cleat had raised route_localnet was in the ledger.
+		n.Sh("echo 0 >/proc/sys/net/ipv4/conf/br0/route_localnet")
+		n.Unchanged(n.clean)
+	})
+}
+
+func TestFullDisk(t *testing.T) {
+	everywhere(t, func(t *testing.T, n *node) {
+		n.Sh("cp -a /var/lib/cni /run/saved; mount -t tmpfs -o size=256k full /var/lib/cni; cp -a /run/saved/. /var/lib/cni")
+		kept, deleted := n.start("a", 8080), n.start("b", 8081)
+		n.Sh("cat /dev/zero >/var/lib/cni/filler || true")
+		before := n.Snapshot()
+		for i := range 20 {
+			_, err := n.Chain("ADD", n.network, n.newPod(fmt.Sprint("c", i), 8082).call)
+			refused(t, err, 5, "no space left on device")
+		}
+		n.Unchanged(before)
+
+		n.Del(n.network, deleted.call)
+		if slices.Contains(n.Leases("web"), deleted.result.Addr(0)) || strings.Contains(n.Rules(), "8081") {
+			t.Errorf("DEL left something: leases %v, rules:\n%s", n.Leases("web"), n.Rules())
+		}
+		n.Sh("rm /var/lib/cni/filler")
+		added := n.start("d", 8082)
+		n.serves(kept, added)
+		n.finish(kept, added)
+	})
+}

@@ -1,0 +1,156 @@
+package lifecycle
+
+import (
+	"fmt"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+func TestFailedAddLeavesNothing(t *testing.T) {
+	t.Parallel()
+	for name, test := range map[string]struct {
+		network, spoil, mend string
+		legacy               bool
+	}{
+		"interface exists":   {native, "ip -n a link add eth0 type veth peer name other", "ip -n a link del eth0", false},
+		"port is taken":      {native, "", "", false},
+		"firewall refuses":   {native, "mount --bind /bin/false /usr/sbin/xtables-legacy-multi", "umount /usr/sbin/xtables-legacy-multi", true},
+		"route is refused":   {strings.Replace(chain, `"ranges"`, `"routes": [{"dst": "10.1.0.0/16", "gw": "10.2.0.1"}], "ranges"`, 1), "", "", false},
+		"IPAM is missing":    {strings.Replace(chain, "host-local", "absent", 1), "", "", false},
+		"IPAM refuses":       {strings.Replace(chain, "host-local", "refuser", 1), "", "", false},
+		"IPAM gives nothing": {strings.Replace(chain, "host-local", "mute", 1), "", "", false},
+		"gateway conflicts":  {strings.Replace(chain, "10.89.0.0/29", "10.90.0.0/29", 1), "", "", false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, native, test.legacy)
+			n.withPlugins()
+			n.script("refuser", `echo '{"code": 7, "msg": "no"}'; exit 1`)
+			n.script("mute", `echo '{"cniVersion": "1.1.0"}'`)
+			p := n.newPod("a", 8080)
+			if name == "port is taken" {
+				n.start("holder", 8080)
+			}
+			before := n.Snapshot()
+			n.Sh("%s", test.spoil)
+			for i := range 50 {
+				if _, err := n.Chain("ADD", test.network, p.call); err == nil {
+					t.Fatal("ADD succeeded")
+				}
+				if i%2 == 0 {
+					n.Del(test.network, p.call)
+				}
+			}
+			n.Sh("%s", test.mend)
+			n.Unchanged(before)
+			n.logged("failure", "a", "ADD")
+		})
+	}
+}
+
+func TestChainWhoseLastPluginIsMissing(t *testing.T) {
+	everywhere(t, func(t *testing.T, n *node) {
+		broken := strings.TrimSuffix(n.network, "]}") + `, {"type": "absent"}]}`
+		// The runtime's DEL stops at the same plugin, and each retry is a new sandbox.
+		for i := range 12 {
+			p := n.newPod(fmt.Sprint("a", i), 8080)
+			for _, verb := range []string{"ADD", "DEL"} {
+				if _, err := n.Chain(verb, broken, p.call); err == nil || !strings.Contains(err.Error(), verb+" absent") {
+					t.Fatalf("got %v, want only the last plugin to fail", err)
+				}
+			}
+			p.Destroy()
+		}
+		n.finish(n.start("b", 8080))
+	})
+}
+
+// killed runs one call of the native type, and kills it as it enters the nth
+// such system call. It reports whether there was one.
+func (n *node) killed(verb string, p *pod, syscall string, nth int) bool {
+	conf := fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "web", "type": "cleat", "bridge": "br0",
+		"subnets": ["10.89.0.0/29", "fd00:89::/64"], "runtimeConfig": %s}`, p.call.Runtime)
+	plugin := n.Command("cleat", verb, []byte(conf), p.call)
+	cmd := exec.Command("strace", "-f", "-o", "/dev/null", "-e", "trace="+syscall,
+		"-e", fmt.Sprintf("inject=%s:signal=KILL:when=%d", syscall, nth), plugin.Path)
+	cmd.Stdin, cmd.Env = plugin.Stdin, plugin.Env
+	err := n.Do(cmd.Run)
+	if err != nil && !strings.Contains(err.Error(), "killed") {
+		n.t.Fatalf("%s under strace: %v\n%s", verb, err, n.Cleat("events"))
+	}
+	return err != nil
+}
+
+func TestKilledCalls(t *testing.T) {
+	t.Parallel()
+	recoveries := []func(*node, *pod){
+		func(n *node, p *pod) { n.Del(native, p.call) },
+		func(n *node, p *pod) { n.Add(native, p.call); n.serves(p); n.Del(native, p.call) },
+		func(n *node, p *pod) { n.Kill(p.Container); n.gc("") },
+	}
+	// Between them, these make every change to the kernel and to the disk.
+	for _, syscall := range []string{"sendto", "sendmsg", "write", "?renameat,?renameat2", "symlinkat", "unlinkat"} {
+		t.Run(syscall, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, native, false)
+			bystander := n.start("bystander", 9000)
+			before, round := n.Snapshot(), 0
+			for _, verb := range []string{"ADD", "DEL"} {
+				for nth, more := 1, true; more; nth++ {
+					round++
+					p := n.newPod(fmt.Sprint("a", round), 8080)
+					if verb == "DEL" {
+						n.Add(native, p.call)
+					}
+					more = n.killed(verb, p, syscall, nth)
+					recoveries[round%len(recoveries)](n, p)
+					n.Unchanged(before)
+				}
+			}
+			n.serves(bystander)
+		})
+	}
+}
+
+func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
+	t.Parallel()
+	bare := list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`)
+	n := newNode(t, bare, false)
+	p := n.start("a", 8080)
+	linked := n.Snapshot()
+
+	conf := fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "web", "runtimeConfig": %s, "prevResult": %s}`, p.call.Runtime, p.result.Raw)
+	plugin := n.Command("portmap", "ADD", []byte(conf), p.call)
+	cmd := exec.Command("strace", "-f", "-o", "/dev/null", "-e", "inject=symlinkat:signal=KILL:when=2", plugin.Path)
+	cmd.Stdin, cmd.Env = plugin.Stdin, plugin.Env
+	if n.Do(cmd.Run) == nil {
+		t.Fatal("portmap was not killed")
+	}
+	n.gc("")
+	n.logged("reap", "a", "a call of portmap ended")
+	n.Unchanged(linked)
+	n.Reaches("a", p.result.Addr(0), 80)
+}
+
+func TestAddPastItsDeadline(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, chain, false)
+	n.withPlugins()
+	n.script("slow", `"$(dirname "$0")/host-local"; test $CNI_COMMAND = DEL || { touch /run/stuck; exec sleep 60; }`)
+	p := n.newPod("a", 8080)
+	cmd := n.Command("bridge", "ADD", []byte(`{"cniVersion": "1.1.0", "name": "web", "ipam": {"type": "slow", "subnet": "10.89.0.0/29"}}`), p.call)
+	n.Must(cmd.Start)
+	nettest.Eventually(t, "the lease", func() bool { _, err := n.Try("test -e /run/stuck"); return err == nil })
+
+	// In flight it is safe from every reaper.
+	n.gc("null")
+	if len(n.Leases("web")) != 1 {
+		t.Fatal("GC freed the lease of an ADD in flight")
+	}
+	_, _ = cmd.Process.Kill(), cmd.Wait()
+	n.gc("")
+	n.Unchanged(n.clean)
+}

@@ -1,0 +1,271 @@
+package lifecycle
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+// onEachKernel runs a test as this kernel is, and with the fallbacks of an old one.
+func onEachKernel(t *testing.T, network string, test func(*testing.T, *node)) {
+	t.Parallel()
+	for name, without := range map[string]string{"new": "", "old": "netns-cookie,nsid-lookup,peer-addresses,inet-nat"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, newNode(t, network, false, "CLEAT_WITHOUT="+without))
+		})
+	}
+}
+
+func (n *node) isOld() bool { return strings.Contains(n.Env[0], "cookie") }
+
+func TestEndedNamespaceIsDead(t *testing.T) {
+	onEachKernel(t, native, func(_ *testing.T, n *node) {
+		n.Kill(n.start("a", 8080).Container)
+		n.hasStates(map[string]string{"a": "dead"})
+		n.gc("")
+		n.logged("reap", "a", "no longer knows its namespace")
+		n.Unchanged(n.clean)
+	})
+}
+
+func TestMissingPathProvesNothing(t *testing.T) {
+	onEachKernel(t, native, func(t *testing.T, n *node) {
+		// Like every container here, it holds no process.
+		hidden, namesake := n.newPod("a", 8080), n.newPod("b", 8080)
+		hidden.call.Args = "IgnoreUnknown=1;K8S_POD_NAME=db-0;K8S_POD_UID=1"
+		namesake.call.Args = "IgnoreUnknown=1;K8S_POD_NAME=db-0;K8S_POD_UID=2"
+		n.Add(native, hidden.call)
+		hidden.Unpin()
+
+		_, err := n.Chain("ADD", native, namesake.call)
+		refused(t, err, 100, "db-0", "container a")
+		n.gc("")
+		n.Sh("rm -r /run/cleat") // A new epoch tests everything.
+		n.gc("")
+		n.hasStates(map[string]string{"a": "alive"})
+		n.serves(hidden)
+		n.finish(hidden)
+	})
+}
+
+func TestLostLinkIsBrokenAndKeepsItsLease(t *testing.T) {
+	onEachKernel(t, native, func(t *testing.T, n *node) {
+		p := n.start("a", 8080)
+		p.Sh("ip link del eth0")
+		n.gc("")
+		n.hasStates(map[string]string{"a": "broken"})
+		if !slices.Contains(n.Leases("web"), p.result.Addr(0)) {
+			t.Error("its lease was freed")
+		}
+		n.finish(p)
+	})
+}
+
+func TestReusedLinkNameAndIndex(t *testing.T) {
+	onEachKernel(t, native, func(_ *testing.T, n *node) {
+		p := n.start("a", 8080)
+		name := p.result.Interfaces[1].Name
+		index := n.Sh("ip -oneline link show %s | cut -d: -f1", name)
+		n.Kill(p.Container)
+		nettest.Eventually(n.t, "the link's end", func() bool {
+			_, err := n.Try(fmt.Sprintf("ip link add %s index %s type veth peer name foreign", name, index))
+			return err == nil
+		})
+		n.Sh("tc qdisc add dev %s root handle 1: tbf rate 1mbit burst 10k limit 10k", name)
+
+		n.hasStates(map[string]string{"a": "dead"})
+		n.Del(native, p.call)
+		n.Del(native, p.call)
+		n.Sh("tc qdisc show dev %[1]s | grep tbf; ip link del %[1]s", name)
+		n.Unchanged(n.clean)
+	})
+}
+
+// tuned is a network whose DEL enters the container.
+var tuned = list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`,
+	`{"type": "tuning", "mtu": 1400}`, `{"type": "loopback"}`)
+
+func TestReusedInodeAndPath(t *testing.T) {
+	onEachKernel(t, tuned, func(t *testing.T, n *node) {
+		inode := func(p *pod) string { return n.Sh("stat -c %%i %s", p.Path) }
+		// The kernel gives out the lowest free inode, unless another test is quicker.
+		for range 100 {
+			old := n.start("a", 8080)
+			wanted := inode(old)
+			n.Kill(old.Container)
+			successor := n.newPod("a", 8080)
+			for try := 0; try < 5 && inode(successor) != wanted; try++ {
+				successor.Unpin()
+				successor = n.newPod("a", 8080)
+			}
+			if inode(successor) != wanted {
+				successor.Destroy()
+				continue
+			}
+			successor.Sh("ip link add eth0 mtu 1400 type veth peer name other")
+			n.hasStates(map[string]string{"a": "dead"})
+			n.Del(tuned, old.call)
+			successor.Sh("ip link show lo | grep LOOPBACK,UP; ip link show eth0 | grep 'mtu 1400'")
+			n.Unchanged(n.clean)
+			return
+		}
+		t.Fatal("the kernel never reused the inode")
+	})
+}
+
+func TestReusedPID(t *testing.T) {
+	onEachKernel(t, native, func(t *testing.T, n *node) {
+		out := n.Sh(`%s unshare --pid --fork --kill-child --mount-proc sh -e <<'END'
+			cleat=%s/cleat
+			export CNI_IFNAME=eth0 CNI_NETNS=/proc/1000/ns/net
+			call() { echo '{"cniVersion": "1.0.0", "name": "web", "type": "cleat", "bridge": "br0", "subnets": ["10.89.0.0/29"]}' |
+				CNI_COMMAND=$1 CNI_CONTAINERID=$2 $cleat >/dev/null; }
+			start() {
+				echo 999 >/proc/sys/kernel/ns_last_pid
+				unshare --net sleep 100 &
+				test $! = 1000
+				until grep -q ^sleep /proc/1000/comm; do sleep 0.01; done
+			}
+			start; call ADD a
+			kill 1000; wait 1000 || true
+			start; call ADD b
+			call DEL a
+			nsenter -t 1000 -n ip -brief -4 addr show eth0
+			call DEL b
+END`, n.Env[0], n.BinDir)
+		if !strings.Contains(out, "UP") || !strings.Contains(out, "10.89.0.") {
+			t.Errorf("the second container has %q", out)
+		}
+		n.Unchanged(n.clean)
+	})
+}
+
+// Debian's ptp makes the veth first, so the kernel picks the namespace's ID, and reuses it.
+var routed = strings.Replace(list(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.89.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]}}`,
+	`{"type": "portmap", `+capabilities+`}`), "1.1.0", "1.0.0", 1)
+
+func (n *node) namespaceID(p *pod) string {
+	return n.Sh(`ip netns list | sed -n 's/^%s (id: \(.*\))$/\1/p'`, p.ID)
+}
+
+func TestReusedNamespaceID(t *testing.T) {
+	onEachKernel(t, native, func(t *testing.T, n *node) {
+		n.withPlugins("ptp", "host-local")
+		n.network = strings.NewReplacer("10.89.", "10.90.", `"web"`, `"routed"`).Replace(routed)
+		// Made first, these cannot get the inode too, which an old kernel would leave in doubt.
+		recorded, unrecorded := n.newPod("b", 8080), n.newPod("c", 8081)
+		old := n.start("a", 8080)
+		id := n.namespaceID(old)
+		n.Kill(old.Container)
+
+		n.Add(n.network, recorded.call)
+		if got := n.namespaceID(recorded); got != id {
+			t.Fatalf("the kernel gave ID %s, not %s again", got, id)
+		}
+		n.serves(recorded)
+		n.logged("reap", "a", "has passed to")
+
+		n.Kill(recorded.Container)
+		n.Sh("ip netns set c %s", id)
+		n.hasStates(map[string]string{"b": "dead"})
+		// With its successor out of sight, nothing proves it.
+		unrecorded.Unpin()
+		n.hasStates(map[string]string{"b": "unknown"})
+
+		n.reboot()
+		n.NewContainer("d")
+		n.Sh("ip netns set d %s; umount /run/netns/d", id)
+		n.hasStates(map[string]string{"b": "dead"})
+	})
+}
+
+func TestCallerInAnotherNamespaceNeverReaps(t *testing.T) {
+	onEachKernel(t, native, func(_ *testing.T, n *node) {
+		p := n.start("a", 8080)
+		stranger := n.NewContainer("stranger")
+		for range 2 {
+			stranger.Must(func() error {
+				_, err := n.ChainHere("GC", native, nettest.Call{Extra: `{"cni.dev/valid-attachments": []}`})
+				return err
+			})
+			n.hasStates(map[string]string{"a": "alive"})
+			n.serves(p)
+			// It is no different when the stranger makes the epoch's first call.
+			n.Sh("rm -r /run/cleat")
+		}
+		n.finish(p)
+	})
+}
+
+func TestUnrecordedLeaseOnABridge(t *testing.T) {
+	onEachKernel(t, chain, func(t *testing.T, n *node) {
+		n.network = strings.Replace(list(`{"type": "bridge", "bridge": "br0", "isGateway": true,
+			"ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`), "1.1.0", "1.0.0", 1)
+		n.BinDir = "/usr/lib/cni"
+		theirs := n.fill("a", 0)
+		n.BinDir = nettest.Plugins
+		n.Kill(theirs[0].Container)
+		add := func(p *pod) error { _, err := n.Chain("ADD", n.network, p.call); return err }
+		first, second := n.newPod("b", 0), n.newPod("c", 0)
+
+		if n.isOld() {
+			// It cannot see behind the other ports, until they are gone.
+			refused(t, add(first), 101, "has no record")
+			for _, p := range theirs[1:] {
+				n.Kill(p.Container)
+			}
+		}
+		nettest.Eventually(t, "an address", func() bool { return add(first) == nil })
+		n.logged("reap", "a0", "every port of bridge br0 has another address")
+		if n.isOld() {
+			return
+		}
+		refused(t, add(second), 101)
+
+		// A port with no address could be anybody's, and a route of its own is somebody's.
+		theirs[1].Sh("ip addr flush dev eth0")
+		refused(t, add(second), 101)
+		n.Kill(theirs[1].Container)
+		n.Sh("ip route add %s dev uplink", theirs[1].result.Addr(0))
+		refused(t, add(second), 101)
+		n.Sh("ip route del %s", theirs[1].result.Addr(0))
+		nettest.Eventually(t, "an address", func() bool { return add(second) == nil })
+	})
+}
+
+func TestUnrecordedLeaseElsewhere(t *testing.T) {
+	onEachKernel(t, native, func(t *testing.T, n *node) {
+		reserve := func(linkType string) error {
+			_, err := n.Exec("host-local", "ADD", fmt.Appendf(nil, `{"cniVersion": "1.0.0", "name": "one", "type": %q,
+				"ipam": {"subnet": "10.90.0.0/30"}}`, linkType), n.NewContainer(linkType).Call())
+			return err
+		}
+		n.Sh(`mkdir /var/lib/cni/networks/one; printf 'a\r\neth0' >/var/lib/cni/networks/one/10.90.0.2`)
+		// A routed network's ADD may be between its lease and its route.
+		refused(t, reserve("calico"), 101, `container "a"`)
+		n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/one/10.90.0.2")
+		refused(t, reserve("macvlan"), 101, `container "a"`)
+		if err := reserve("ptp"); err != nil {
+			t.Fatal(err)
+		}
+		n.logged("reap", "a", "has no route")
+	})
+}
+
+func TestRecordOfANewerReleaseIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	p := n.start("a", 8080)
+	n.Sh(`sed -i 's/"format":1/"format":2/' /var/lib/cni/cleat/attachments/*`)
+	n.Kill(p.Container)
+	n.gc("null")
+	_, err := n.Chain("DEL", native, p.call)
+	refused(t, err, 999, "upgrade Cleat")
+	if len(n.Leases("web")) != 2 || !strings.Contains(n.Rules(), "8080") {
+		t.Errorf("it lost something: leases %v, rules:\n%s", n.Leases("web"), n.Rules())
+	}
+}
