@@ -94,18 +94,35 @@ func loadList(file string) (*List, error) {
 	if filepath.Ext(file) == ".conflist" {
 		parse = parseList
 	}
+	return complete(parse, data, filepath.Dir(file), filepath.Base(file))
+}
+
+// ParseCached reads a list from libcni's cache. That holds the file as it was
+// written, so the drop-ins come from dir, and name stands in for an empty one.
+func ParseCached(data []byte, dir, name string) (*List, error) {
+	parse, err := parserFor(data)
+	if err != nil {
+		return nil, err
+	}
+	return complete(parse, data, dir, name)
+}
+
+func complete(parse parser, data []byte, dir, name string) (*List, error) {
 	list, dropIns, err := parse(data)
 	if err != nil {
 		return nil, err
 	}
 	// Only a valid name is safe in a path.
 	if dropIns && utils.ValidateNetworkName(list.Name) == nil {
-		if err := list.appendDropIns(filepath.Join(filepath.Dir(file), list.Name)); err != nil {
+		if err := list.appendDropIns(filepath.Join(dir, list.Name)); err != nil {
 			return nil, fmt.Errorf("drop-in %w", err)
 		}
 	}
-	list.Name = cmp.Or(list.Name, filepath.Base(file))
-	return list, list.validate()
+	list.Name = cmp.Or(list.Name, name)
+	if err := list.validate(); err != nil {
+		return nil, err
+	}
+	return list, nil
 }
 
 // appendDropIns fails on a broken one, since the list without it might lack its firewall.

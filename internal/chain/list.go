@@ -38,6 +38,15 @@ type Plugin struct {
 // MarshalJSON returns Raw.
 func (p Plugin) MarshalJSON() ([]byte, error) { return p.Raw, nil }
 
+// MarshalJSON marks the list as complete, so that nobody appends the drop-ins again.
+func (l *List) MarshalJSON() ([]byte, error) {
+	type plain List
+	return json.Marshal(struct {
+		*plain
+		Complete bool `json:"loadOnlyInlinedPlugins"`
+	}{(*plain)(l), true})
+}
+
 // Since reports whether the list's version is at least v.
 func (l *List) Since(v string) bool {
 	since, _ := version.GreaterThanOrEqualTo(l.Version, v) // Parsing checked it.
@@ -47,19 +56,28 @@ func (l *List) Since(v string) bool {
 // Parse reads a configuration list, or one plugin's configuration as a list of
 // one. It knows no drop-ins.
 func Parse(data []byte) (*List, error) {
-	var shape struct{ Plugins json.RawMessage }
-	if err := decode(data, &shape); err != nil {
+	parse, err := parserFor(data)
+	if err != nil {
 		return nil, err
-	}
-	parse := parseList
-	if shape.Plugins == nil {
-		parse = parseSingle
 	}
 	list, _, err := parse(data)
 	if err != nil {
 		return nil, err
 	}
 	return list, list.validate()
+}
+
+// parser also reports whether the list takes drop-ins.
+type parser func(data []byte) (list *List, dropIns bool, err error)
+
+func parserFor(data []byte) (parser, error) {
+	var shape struct{ Type, Plugins json.RawMessage }
+	if err := decode(data, &shape); err != nil {
+		return nil, err
+	} else if shape.Type != nil && shape.Plugins == nil {
+		return parseSingle, nil
+	}
+	return parseList, nil
 }
 
 func (l *List) validate() error {

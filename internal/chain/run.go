@@ -67,7 +67,7 @@ func (r Runner) Add(ctx context.Context, list *List, a Attachment) (types.Result
 
 // Apply is Add for a caller that decides for itself when to roll back.
 func (r Runner) Apply(ctx context.Context, list *List, a Attachment) (progress Progress, err error) {
-	if err := cmp.Or(a.Validate(), r.findAll(list)); err != nil {
+	if err := cmp.Or(a.Validate(), r.Find(list)); err != nil {
 		return progress, err
 	}
 	for _, plugin := range list.Plugins {
@@ -194,10 +194,11 @@ func (a Attachment) keys(plugin Plugin, previous types.Result) map[string]any {
 	return keys
 }
 
-func (r Runner) findAll(list *List) error {
+// Find reports the first of a list's plugins that is not installed.
+func (r Runner) Find(list *List) error {
 	for _, plugin := range list.Plugins {
 		if _, err := invoke.FindInPath(plugin.Type, r.BinDirs); err != nil {
-			return plugin.failed("add", err)
+			return fmt.Errorf("%w; install it there", err)
 		}
 	}
 	return nil

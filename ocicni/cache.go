@@ -1,0 +1,133 @@
+package ocicni
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// cache is libcni's directory of results.
+type cache struct{ dir string }
+
+// fileName is ambiguous, since each part may hold "-". Only the contents say whose a file is.
+func fileName(id string, a NetAttachment) string { return a.Name + "-" + id + "-" + a.Ifname }
+
+// draftOf cannot name an entry, since no network's name starts with a dot.
+func draftOf(file string) string { return "." + file }
+
+// read returns the entries whose file names hold part, in order.
+func (c cache) read(part string) (entries []*entry, err error) {
+	files, err := os.ReadDir(c.dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("read the CNI cache: %w", err)
+	}
+	for _, file := range files {
+		name := file.Name()
+		if !file.Type().IsRegular() || strings.HasPrefix(name, ".") || !strings.Contains(name, part) {
+			continue
+		}
+		// An unreadable file is as good as a damaged one.
+		if data, err := os.ReadFile(filepath.Join(c.dir, name)); !errors.Is(err, fs.ErrNotExist) {
+			entries = append(entries, decodeEntry(name, data))
+		}
+	}
+	return entries, nil
+}
+
+// of returns a sandbox's entries, the damaged ones too.
+func (c cache) of(id string) ([]*entry, error) {
+	entries, err := c.read("-" + id + "-")
+	return slices.DeleteFunc(entries, func(e *entry) bool { return !e.claimFor(id) }), err
+}
+
+// claimFor reports whether the entry is the sandbox's. It completes a damaged one from its file's name.
+func (e *entry) claimFor(id string) bool {
+	if e.intact() {
+		return e.ContainerID == id
+	}
+	// A network's name is far likelier to hold the ID than an interface's is.
+	at := strings.LastIndex(e.file, "-"+id+"-")
+	if at <= 0 || at+len(id)+2 == len(e.file) {
+		return false
+	}
+	e.Network, e.ContainerID, e.IfName = e.file[:at], id, e.file[at+len(id)+2:]
+	return true
+}
+
+// create writes a new entry, unless another attachment's has its file name.
+func (c cache) create(e *entry) error {
+	data, _ := os.ReadFile(filepath.Join(c.dir, e.file))
+	if other := decodeEntry(e.file, data); other.intact() && (other.ContainerID != e.ContainerID || other.Network != e.Network) {
+		return fmt.Errorf("the cache file %s belongs to sandbox %s on network %q; use another ID", e.file, other.ContainerID, other.Network)
+	}
+	return c.write(e)
+}
+
+// write replaces an entry whole, and durably: leases outlive a power cut, so their record must.
+func (c cache) write(e *entry) error {
+	draft := filepath.Join(c.dir, draftOf(e.file))
+	data, err := json.Marshal(e)
+	if err == nil {
+		err = os.MkdirAll(c.dir, 0o700)
+	}
+	if err == nil {
+		err = writeSynced(draft, data)
+	}
+	if err == nil {
+		err = os.Rename(draft, filepath.Join(c.dir, e.file))
+	}
+	if err == nil {
+		err = c.sync()
+	}
+	if err != nil {
+		_ = os.Remove(draft)
+		return fmt.Errorf("write the CNI cache: %w", err)
+	}
+	return nil
+}
+
+func writeSynced(path string, data []byte) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(data)
+	return errors.Join(err, file.Sync(), file.Close())
+}
+
+func (c cache) sync() error {
+	dir, err := os.Open(c.dir)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Sync()
+}
+
+// remove does nothing for an entry that has no file.
+func (c cache) remove(e *entry) error {
+	if e.file == "" {
+		return nil
+	}
+	for _, name := range []string{draftOf(e.file), e.file} {
+		if err := os.Remove(filepath.Join(c.dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("remove from the CNI cache: %w", err)
+		}
+	}
+	return nil
+}
+
+// removeDrafts clears up after killed writers. No write may be running.
+func (c cache) removeDrafts() {
+	files, _ := os.ReadDir(c.dir)
+	for _, file := range files {
+		if name := file.Name(); strings.HasPrefix(name, ".") && strings.Count(name, "-") >= 2 {
+			_ = os.Remove(filepath.Join(c.dir, name)) // A draft does no harm.
+		}
+	}
+}

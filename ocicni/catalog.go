@@ -1,0 +1,151 @@
+package ocicni
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync/atomic"
+
+	"github.com/cleatnet/cleat/internal/chain"
+)
+
+// catalog holds the usable networks of a configuration directory.
+type catalog struct {
+	dir string
+	// fixedDefault is empty if the first network is the default.
+	fixedDefault string
+	networks     atomic.Pointer[[]chain.Network]
+
+	// reloading is a lock that can be given up on. It guards the fields below.
+	reloading chan struct{}
+	versions  *versions
+	// reported holds the last reload's problems, so that each is logged once.
+	reported map[string]bool
+}
+
+func newCatalog(dir, fixedDefault string, runner chain.Runner) *catalog {
+	c := &catalog{dir: dir, fixedDefault: fixedDefault, reloading: make(chan struct{}, 1), versions: newVersions(runner)}
+	c.networks.Store(new([]chain.Network))
+	return c
+}
+
+func (c *catalog) all() []chain.Network { return *c.networks.Load() }
+
+// find returns nil for an unknown network.
+func (c *catalog) find(name string) *chain.List {
+	for _, network := range c.all() {
+		if network.Name == name {
+			return network.List
+		}
+	}
+	return nil
+}
+
+func (c *catalog) findDefault() *chain.List {
+	if networks := c.all(); c.fixedDefault == "" && len(networks) > 0 {
+		return networks[0].List
+	}
+	return c.find(c.fixedDefault)
+}
+
+func (c *catalog) defaultName() string {
+	if list := c.findDefault(); list != nil {
+		return list.Name
+	}
+	return c.fixedDefault
+}
+
+// missingError has the wording that runtimes, and searches of their logs, know.
+type missingError string
+
+func (e missingError) Error() string { return string(e) }
+
+func (c *catalog) need(ctx context.Context, name string) (*chain.List, error) {
+	return c.lookTwice(ctx, func() *chain.List { return c.find(name) },
+		missingError("failed to find requested network name "+name))
+}
+
+func (c *catalog) needDefault(ctx context.Context) (*chain.List, error) {
+	return c.lookTwice(ctx, c.findDefault,
+		missingError("no CNI configuration file in "+c.dir+". Has your network provider started?"))
+}
+
+// lookTwice reloads before it gives up, since the file may be newer than the last reload.
+func (c *catalog) lookTwice(ctx context.Context, find func() *chain.List, missing missingError) (*chain.List, error) {
+	if list := find(); list != nil {
+		return list, nil
+	}
+	if err := c.reload(ctx); err != nil {
+		return nil, err
+	}
+	if list := find(); list != nil {
+		return list, nil
+	}
+	return nil, missing
+}
+
+// reload reads the directory again. It fails only if ctx ends, and then changes nothing.
+func (c *catalog) reload(ctx context.Context) error {
+	select {
+	case c.reloading <- struct{}{}:
+		defer func() { <-c.reloading }()
+	case <-ctx.Done():
+		return fmt.Errorf("load %s: %w", c.dir, ctx.Err())
+	}
+	networks, problems := c.load(ctx)
+	if err := ctx.Err(); err != nil {
+		return fmt.Errorf("load %s: %w", c.dir, err)
+	}
+	before := c.defaultName()
+	c.networks.Store(&networks)
+	c.report(problems)
+	if now := c.defaultName(); now != before {
+		slog.Info("the default CNI network changed", "from", before, "to", now)
+	}
+	return nil
+}
+
+func (c *catalog) load(ctx context.Context) (networks []chain.Network, problems []*chain.Problem) {
+	previous := c.all()
+	files, problems := chain.Files(c.dir)
+	if len(problems) > 0 && problems[0].File == c.dir {
+		return previous, problems
+	}
+	for _, file := range files {
+		network, problem := chain.LoadFile(file)
+		if problem == nil {
+			if err := c.versions.check(ctx, network.List); err != nil {
+				problem = &chain.Problem{File: file, Err: err}
+			}
+		}
+		if problem != nil {
+			problems = append(problems, problem)
+			// The file or its plugin may be half-way through an upgrade. Without
+			// it, new pods would land on whichever network sorts next.
+			last := slices.IndexFunc(previous, func(n chain.Network) bool { return n.File == file })
+			if last < 0 {
+				continue
+			}
+			network = previous[last]
+			problem.Err = fmt.Errorf("%w; its last good version stays in use", problem.Err)
+		}
+		if problem := network.ShadowedBy(networks); problem != nil {
+			problems = append(problems, problem)
+			continue
+		}
+		networks = append(networks, network)
+	}
+	return networks, problems
+}
+
+func (c *catalog) report(problems []*chain.Problem) {
+	reported := map[string]bool{}
+	for _, problem := range problems {
+		text := problem.Error()
+		if reported[text] = true; !c.reported[text] {
+			slog.Warn("skipped CNI configuration " + text)
+		}
+	}
+	c.reported = reported
+}

@@ -1,0 +1,95 @@
+package ocicni
+
+import (
+	"bytes"
+	"encoding/json"
+
+	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/containernetworking/cni/pkg/types/create"
+
+	"github.com/cleatnet/cleat/internal/chain"
+)
+
+const entryKind = "cniCacheV1"
+
+// entry is one attachment in libcni's cache.
+type entry struct {
+	// Kind is empty where the file gave no more than its name and perhaps a result.
+	Kind         string          `json:"kind"`
+	ContainerID  string          `json:"containerId"`
+	Config       []byte          `json:"config"`
+	IfName       string          `json:"ifName"`
+	Network      string          `json:"networkName"`
+	Netns        string          `json:"netns,omitempty"`
+	Args         [][2]string     `json:"cniArgs,omitempty"`
+	Capabilities map[string]any  `json:"capabilityArgs,omitempty"`
+	Result       json.RawMessage `json:"result,omitempty"`
+	// Origin is this library's addition, which libcni ignores.
+	Origin *origin `json:"cleat,omitempty"`
+
+	// file is the entry's name in the cache.
+	file string
+}
+
+type origin struct {
+	// ConfDir tells this runtime's entries from those of another with the same cache.
+	ConfDir   string   `json:"confDir"`
+	Namespace identity `json:"namespace"`
+}
+
+func decodeEntry(file string, data []byte) *entry {
+	e := &entry{file: file}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.UseNumber() // A float would round a large rate.
+	if decoder.Decode(e) != nil {
+		return &entry{file: file}
+	} else if e.Kind != entryKind || e.ContainerID == "" || e.Network == "" || e.IfName == "" {
+		return &entry{file: file, Result: data} // Before libcni 0.8, the file was the result.
+	}
+	return e
+}
+
+func (e *entry) attachment() NetAttachment { return NetAttachment{e.Network, e.IfName} }
+
+// intact reports whether the entry says whose it is and how it was made.
+func (e *entry) intact() bool { return e.Kind == entryKind }
+
+// unfinished reports that ADD began and never succeeded.
+func (e *entry) unfinished() bool { return e.Origin != nil && e.Result == nil }
+
+// call returns the arguments that ADD had. Where those are lost, pod's stand in.
+func (e *entry) call(pod PodNetwork) chain.Attachment {
+	call := pod.call(e.attachment())
+	if e.intact() {
+		call.Capabilities = e.Capabilities
+		if e.Args != nil {
+			call.Args = e.Args
+		}
+	}
+	return call
+}
+
+// resultAs returns ADD's result, or nil if there is none to be had in that version.
+func (e *entry) resultAs(version string) types.Result {
+	result, err := create.CreateFromBytes(e.Result)
+	if err != nil {
+		return nil
+	}
+	if result, err = result.GetAsVersion(version); err != nil {
+		return nil
+	}
+	return result
+}
+
+// mac returns the hardware address that ADD gave the interface, or "".
+func (e *entry) mac() string {
+	if result, ok := e.resultAs(types100.ImplementedSpecVersion).(*types100.Result); ok {
+		for _, link := range result.Interfaces {
+			if link != nil && link.Name == e.IfName && link.Sandbox != "" {
+				return link.Mac
+			}
+		}
+	}
+	return ""
+}

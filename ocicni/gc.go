@@ -1,0 +1,128 @@
+package ocicni
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/chain"
+)
+
+func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
+	overlapped, release, err := d.turns.forGC(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+	pods := slices.DeleteFunc(slices.Clone(validPods), func(pod *PodNetwork) bool { return pod == nil })
+	for _, id := range overlapped {
+		// The caller's list is older than these set-ups.
+		if !slices.ContainsFunc(pods, func(pod *PodNetwork) bool { return pod.ID == id }) {
+			pods = append(pods, &PodNetwork{ID: id})
+		}
+	}
+	entries, err := d.cache.read("")
+	if err != nil {
+		return err
+	}
+	networks := d.catalog.all()
+	valid, stale, err := sortOut(pods, entries, networks)
+	if err != nil {
+		return err
+	}
+
+	var errs []error
+	for _, e := range stale {
+		if !e.intact() && !e.guessNames(networks) || !d.mayCollect(e) {
+			continue
+		}
+		errs = append(errs, d.detach(ctx, e.pod(), e))
+	}
+	d.cache.removeDrafts()
+	for _, network := range networks {
+		if err := d.runner.GC(ctx, network.List, valid[network.Name]); err != nil {
+			errs = append(errs, fmt.Errorf("network %q: %w", network.Name, err))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// sortOut returns each network's valid attachments, and the entries of no pod.
+// Every attachment of a pod is valid, whichever networks the caller names for it.
+func sortOut(pods []*PodNetwork, entries []*entry, networks []chain.Network) (valid map[string][]types.GCAttachment, stale []*entry, err error) {
+	valid = map[string][]types.GCAttachment{}
+	kept := map[*entry]bool{}
+	for _, pod := range pods {
+		var own []*entry
+		for _, e := range entries {
+			if e.claimFor(pod.ID) {
+				own, kept[e] = append(own, e), true
+			}
+		}
+		named, err := match(pod.ID, pod.Networks, own)
+		if err != nil {
+			return nil, nil, fmt.Errorf("pod %s/%s: %w", pod.Namespace, pod.Name, err)
+		}
+		if own = append(own, named...); len(withoutLoopback(own)) == 0 {
+			// It is on the network that was the default then, which could be any.
+			for _, network := range networks {
+				own = append(own, &entry{Network: network.Name, IfName: DefaultInterfaceName})
+			}
+		}
+		for _, e := range own {
+			if a := (types.GCAttachment{ContainerID: pod.ID, IfName: e.IfName}); !slices.Contains(valid[e.Network], a) {
+				valid[e.Network] = append(valid[e.Network], a)
+			}
+		}
+	}
+	return valid, slices.DeleteFunc(slices.Clone(entries), func(e *entry) bool { return kept[e] }), nil
+}
+
+// guessNames completes a damaged entry of an unknown sandbox from its file's name.
+func (e *entry) guessNames(networks []chain.Network) bool {
+	for _, network := range networks {
+		rest, ok := strings.CutPrefix(e.file, network.Name+"-")
+		if at := strings.LastIndex(rest, "-"); ok && at > 0 && len(network.Name) > len(e.Network) {
+			e.Network, e.ContainerID, e.IfName = network.Name, rest[:at], rest[at+1:]
+		}
+	}
+	return e.Network != ""
+}
+
+// mayCollect reports whether the caller's list speaks for an entry. Runtimes
+// with other configuration directories share the cache.
+func (d *driver) mayCollect(e *entry) bool {
+	if e.Origin != nil && e.Origin.ConfDir != d.catalog.dir {
+		return false
+	}
+	if list := d.catalog.find(e.Network); list != nil {
+		return !list.DisableGC
+	}
+	list, err := chain.ParseCached(e.Config, d.catalog.dir, e.Network)
+	if err != nil || list.DisableGC {
+		return false
+	}
+	// libcni does not say who wrote an entry, so its namespace must be gone too.
+	_, err = os.Stat(e.Netns)
+	return e.Origin != nil || e.Netns != "" && errors.Is(err, fs.ErrNotExist)
+}
+
+// pod returns what an entry tells of its pod.
+func (e *entry) pod() PodNetwork {
+	pod := PodNetwork{ID: e.ContainerID, Name: e.ContainerID, NetNS: e.Netns}
+	for _, arg := range e.Args {
+		switch arg[0] {
+		case "K8S_POD_NAMESPACE":
+			pod.Namespace = arg[1]
+		case "K8S_POD_NAME":
+			pod.Name = arg[1]
+		}
+	}
+	return pod
+}

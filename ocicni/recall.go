@@ -1,0 +1,47 @@
+package ocicni
+
+import (
+	"context"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/chain"
+)
+
+// match returns an entry for each attachment wanted: the cache's, or else one
+// with only the names. An interface that the caller left unnamed is the one on record.
+func match(id string, wanted []NetAttachment, cached []*entry) ([]*entry, error) {
+	wanted = slices.Clone(wanted)
+	for i, a := range wanted {
+		for _, e := range cached {
+			taken := slices.ContainsFunc(wanted, func(other NetAttachment) bool { return other.Ifname == e.IfName })
+			if wanted[i].Ifname == "" && e.Network == a.Name && !taken {
+				wanted[i].Ifname = e.IfName
+			}
+		}
+	}
+	wanted, err := nameInterfaces(wanted)
+	var entries []*entry
+	for _, a := range wanted {
+		e := &entry{ContainerID: id, Network: a.Name, IfName: a.Ifname}
+		if at := slices.IndexFunc(cached, func(e *entry) bool { return e.attachment() == a }); at >= 0 {
+			e = cached[at]
+		}
+		entries = append(entries, e)
+	}
+	return entries, err
+}
+
+// withoutLoopback drops the entry that runtimes make when they raise lo with a plugin.
+func withoutLoopback(entries []*entry) []*entry {
+	return slices.DeleteFunc(slices.Clone(entries), func(e *entry) bool {
+		return e.attachment() == NetAttachment{"cni-loopback", "lo"}
+	})
+}
+
+// listOf returns the configuration that made an attachment, or else today's.
+func (d *driver) listOf(ctx context.Context, e *entry) (*chain.List, error) {
+	if list, err := chain.ParseCached(e.Config, d.catalog.dir, e.Network); err == nil {
+		return list, nil
+	}
+	return d.catalog.need(ctx, e.Network)
+}

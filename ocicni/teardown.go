@@ -1,0 +1,93 @@
+package ocicni
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"log/slog"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/chain"
+)
+
+func (d *driver) TearDownPod(pod PodNetwork) error {
+	return d.TearDownPodWithContext(context.Background(), pod)
+}
+
+func (d *driver) TearDownPodWithContext(ctx context.Context, pod PodNetwork) error {
+	release, err := d.turns.forPod(ctx, pod)
+	if err != nil {
+		return err
+	}
+	defer release()
+	// With no cache to be read, today's configuration may still free something.
+	cached, cacheErr := d.cache.of(pod.ID)
+	entries, err := d.toDetach(ctx, pod, cached)
+	errs := []error{cacheErr, err}
+	for _, e := range entries {
+		errs = append(errs, d.detach(ctx, pod, e))
+	}
+	return errors.Join(errs...)
+}
+
+func (d *driver) toDetach(ctx context.Context, pod PodNetwork, cached []*entry) ([]*entry, error) {
+	if len(pod.Networks) > 0 {
+		return match(pod.ID, pod.Networks, cached)
+	}
+	if entries := withoutLoopback(cached); len(entries) > 0 {
+		return entries, nil
+	}
+	list, err := d.catalog.needDefault(ctx)
+	if isMissing(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return match(pod.ID, []NetAttachment{{Name: list.Name}}, nil)
+}
+
+func isMissing(err error) bool {
+	_, missing := errors.AsType[missingError](err)
+	return missing
+}
+
+// detach runs DEL, and forgets the attachment once every plugin has succeeded.
+func (d *driver) detach(ctx context.Context, pod PodNetwork, e *entry) error {
+	list, err := d.listOf(ctx, e)
+	if err == nil {
+		err = d.del(ctx, pod, e, list)
+		if err != nil && e.unfinished() && ctx.Err() == nil && !d.isCurrent(list) {
+			// A configuration that broke ADD tends to break DEL too. Mending or
+			// deleting the file must end that, though the cache has the old one.
+			slog.Warn("DEL fails with the configuration that ADD failed with; trying today's", "network", e.Network, "sandbox", pod.ID, "error", err)
+			if list, err = d.catalog.need(ctx, e.Network); err == nil {
+				err = d.del(ctx, pod, e, list)
+			}
+		}
+	}
+	if isMissing(err) {
+		// No retry could do better, and an error would keep the pod for ever.
+		slog.Warn("no CNI configuration to tear down with", "network", e.Network, "sandbox", pod.ID)
+		err = nil
+	}
+	if err == nil {
+		err = d.cache.remove(e)
+	}
+	return pod.failed("remove", e.attachment(), err)
+}
+
+func (d *driver) del(ctx context.Context, pod PodNetwork, e *entry, list *chain.List) error {
+	call := e.call(pod)
+	if err := call.Validate(); err != nil {
+		return err
+	}
+	call.Netns = d.netnsFor(e, pod.NetNS)
+	return d.runner.Del(ctx, list, call, e.resultAs(versionOf(list)))
+}
+
+func (d *driver) isCurrent(list *chain.List) bool {
+	// Both came from JSON.
+	then, _ := json.Marshal(list)
+	now, _ := json.Marshal(d.catalog.find(list.Name))
+	return slices.Equal(then, now)
+}

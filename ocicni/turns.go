@@ -1,0 +1,93 @@
+package ocicni
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+)
+
+// turns lets one call at a time work on a pod, and GC work alone. Unlike a
+// mutex, it lets a caller give up behind a plugin that hangs.
+type turns struct {
+	mu sync.Mutex
+	// busy holds the sandbox ID of each pod that has a call running.
+	busy map[podName]string
+	// collectors counts the GCs that wait or run. They hold back new calls.
+	collectors int
+	collecting bool
+	// changed is closed to wake those who wait.
+	changed chan struct{}
+}
+
+type podName struct{ namespace, name string }
+
+func (t *turns) forPod(ctx context.Context, pod PodNetwork) (release func(), err error) {
+	name := podName{pod.Namespace, pod.Name}
+	err = t.await(ctx, func() bool {
+		if _, busy := t.busy[name]; busy || t.collectors > 0 {
+			return false
+		}
+		if t.busy == nil {
+			t.busy = map[podName]string{}
+		}
+		t.busy[name] = pod.ID
+		return true
+	})
+	if err != nil {
+		return nil, fmt.Errorf("wait for GC or another call on the pod: %w", err)
+	}
+	return func() { t.change(func() { delete(t.busy, name) }) }, nil
+}
+
+// forGC also returns the sandboxes whose calls it had to wait for.
+func (t *turns) forGC(ctx context.Context) (overlapped []string, release func(), err error) {
+	t.change(func() {
+		t.collectors++
+		overlapped = slices.Collect(maps.Values(t.busy))
+	})
+	err = t.await(ctx, func() bool {
+		if t.collecting || len(t.busy) > 0 {
+			return false
+		}
+		t.collecting = true
+		return true
+	})
+	if err != nil {
+		t.change(func() { t.collectors-- })
+		return nil, nil, fmt.Errorf("wait for running calls: %w", err)
+	}
+	return overlapped, func() { t.change(func() { t.collectors--; t.collecting = false }) }, nil
+}
+
+// await calls take, under the lock, after each change until it succeeds.
+func (t *turns) await(ctx context.Context, take func() bool) error {
+	for {
+		t.mu.Lock()
+		if take() {
+			t.mu.Unlock()
+			return nil
+		}
+		if t.changed == nil {
+			t.changed = make(chan struct{})
+		}
+		changed := t.changed
+		t.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func (t *turns) change(fn func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	fn()
+	if t.changed != nil {
+		close(t.changed)
+		t.changed = nil
+	}
+}
