@@ -85,14 +85,28 @@ func DecodeResult(data []byte, assumed Version) (Result, error) {
 	for i, ip := range result.IPs {
 		if !ip.Address.IsValid() {
 			return Result{}, fmt.Errorf("ips[%d] has no address", i)
+		} else if err := plain(ip.Address.Addr(), ip.Gateway); err != nil {
+			return Result{}, fmt.Errorf("ips[%d]: %w", i, err)
 		}
 	}
 	for i, route := range result.Routes {
 		if !route.Dst.IsValid() {
 			return Result{}, fmt.Errorf("routes[%d] has no dst", i)
+		} else if err := plain(route.Dst.Addr(), route.Gateway); err != nil {
+			return Result{}, fmt.Errorf("routes[%d]: %w", i, err)
 		}
 	}
 	return result, nil
+}
+
+// plain refuses the spellings that netip reads, and that no rule or runtime could use.
+func plain(addrs ...netip.Addr) error {
+	for _, addr := range addrs {
+		if addr.Is4In6() || addr.Zone() != "" {
+			return fmt.Errorf("%.80q is not a plain IPv4 or IPv6 address", addr)
+		}
+	}
+	return nil
 }
 
 func withVersion(data []byte, version Version) ([]byte, error) {
