@@ -160,6 +160,9 @@ func checkBucket(host ledger.HostLink, bucket ledger.Bucket) error {
 	if err != nil {
 		return err
 	}
+	if on.Attrs().Flags&net.FlagUp == 0 {
+		return fmt.Errorf("link %s is down", host.Name)
+	}
 	qdiscs, err := qdiscsOf(on)
 	if err == nil && !slices.ContainsFunc(qdiscs, func(qdisc netlink.Qdisc) bool {
 		tbf, ok := qdisc.(*netlink.Tbf)
