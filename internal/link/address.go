@@ -45,9 +45,17 @@ func addAddress(link netlink.Link, address netip.Prefix, dad bool) error {
 	return nil
 }
 
+// gatewayOf returns the zero Addr for a route that has no gateway, which some write as 0.0.0.0 or ::.
+func gatewayOf(route cni.Route) netip.Addr {
+	if route.Gateway.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return route.Gateway
+}
+
 func addRoute(link netlink.Link, route cni.Route) error {
 	request := &netlink.Route{
-		LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(route.Dst.Masked()), Gw: route.Gateway.AsSlice(),
+		LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(route.Dst.Masked()), Gw: gatewayOf(route).AsSlice(),
 		Priority: route.Priority, MTU: route.MTU, AdvMSS: route.AdvMSS,
 	}
 	if route.Table != nil {
@@ -139,9 +147,10 @@ func CheckInterface(ns *kernel.Namespace, want cni.Interface, up bool, addresses
 }
 
 func serves(have netlink.Route, want cni.Route) bool {
-	via := func(hop *netlink.NexthopInfo) bool { return kernel.Addr(hop.Gw) == want.Gateway }
+	gateway := gatewayOf(want)
+	via := func(hop *netlink.NexthopInfo) bool { return kernel.Addr(hop.Gw) == gateway }
 	return kernel.Prefix(have.Dst) == want.Dst.Masked() &&
-		(!want.Gateway.IsValid() || kernel.Addr(have.Gw) == want.Gateway || slices.ContainsFunc(have.MultiPath, via))
+		(!gateway.IsValid() || kernel.Addr(have.Gw) == gateway || slices.ContainsFunc(have.MultiPath, via))
 }
 
 func allRoutes() ([]netlink.Route, error) {

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -33,8 +34,8 @@ func EnsureBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
 			return nil, err
 		}
 	}
-	if bridge.Type() != "bridge" {
-		return nil, cni.InvalidConfig.Errorf("bridge: %s is a %s, not a bridge; choose another name", want.Name, bridge.Type())
+	if err := requireBridge(bridge); err != nil {
+		return nil, err
 	}
 	// Containers must not be able to give the host routes or addresses.
 	if err := ensureIPv6(want.Name, "accept_ra", "0"); err != nil {
@@ -52,6 +53,32 @@ func EnsureBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
 		}
 	}
 	return bridge, ensureGateways(bridge, want)
+}
+
+func requireBridge(link netlink.Link) error {
+	if link.Type() != "bridge" {
+		return cni.InvalidConfig.Errorf("bridge: %s is a %s, not a bridge; choose another name", link.Attrs().Name, link.Type())
+	}
+	return nil
+}
+
+// BridgeAvailable returns the refusal that EnsureBridge would, and changes nothing.
+// A bridge that has one of the gateways is taken to be the network's.
+func BridgeAvailable(want ledger.Bridge) error {
+	bridge, err := byName(want.Name)
+	if bridge == nil {
+		return err
+	}
+	have, err := addressesOf(bridge)
+	err = cmp.Or(requireBridge(bridge), err)
+	for _, gateway := range want.Gateways {
+		if slices.Contains(prefixes(have), gateway) {
+			return nil
+		}
+		_, refusal := inTheWay(gateway, want, prefixes(have))
+		err = cmp.Or(err, refusal)
+	}
+	return err
 }
 
 // ensureIPv6 sets a link's IPv6 setting, unless it has no IPv6.
@@ -95,20 +122,32 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge) error {
 	return nil
 }
 
-func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) error {
+// inTheWay returns the addresses that must go for gateway to be added, or the refusal to remove them.
+func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (doomed []netip.Prefix, _ error) {
 	for _, other := range have {
-		inTheWay := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
-		if !inTheWay || slices.Contains(want.Gateways, other) || slices.Contains(want.Siblings, other) {
+		conflicts := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
+		if !conflicts || slices.Contains(want.Gateways, other) || slices.Contains(want.Siblings, other) {
 			continue
 		}
 		switch want.OnConflict {
 		case ledger.Refuse:
-			return cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
+			return nil, cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
 				"use another bridge, or set forceAddress to replace it", want.Name, gateway, other)
 		case ledger.Replace:
-			if err := netlink.AddrDel(bridge, &netlink.Addr{IPNet: kernel.IPNet(other)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
-				return fmt.Errorf("remove %s from bridge %s: %w", other, want.Name, err)
-			}
+			doomed = append(doomed, other)
+		}
+	}
+	return doomed, nil
+}
+
+func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) error {
+	doomed, err := inTheWay(gateway, want, have)
+	if err != nil {
+		return err
+	}
+	for _, other := range doomed {
+		if err := netlink.AddrDel(bridge, &netlink.Addr{IPNet: kernel.IPNet(other)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+			return fmt.Errorf("remove %s from bridge %s: %w", other, want.Name, err)
 		}
 	}
 	// Containers cache the gateway's address, so somebody else's bridge must keep its own from now on.
@@ -145,6 +184,13 @@ func CheckBridge(veth ledger.Veth) error {
 		}
 	}
 	fault(port.Attrs().MasterIndex != bridge.Attrs().Index, "%s is not a port of bridge %s", veth.Host.Name, veth.Bridge.Name)
+	fault(veth.MTU != 0 && port.Attrs().MTU != veth.MTU, "%s has the MTU %d, not %d", veth.Host.Name, port.Attrs().MTU, veth.MTU)
+	if (veth.Hairpin || veth.Isolated) && port.Attrs().MasterIndex != 0 {
+		flags, err := portFlags(port)
+		faults = append(faults, err)
+		fault(err == nil && veth.Hairpin && !flags.Hairpin, "%s is not in hairpin mode", veth.Host.Name)
+		fault(err == nil && veth.Isolated && !flags.Isolated, "%s is not isolated", veth.Host.Name)
+	}
 	fault(veth.Bridge.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0, "bridge %s is not promiscuous", veth.Bridge.Name)
 	for _, link := range []netlink.Link{port, bridge} {
 		fault(link.Attrs().Flags&net.FlagUp == 0, "link %s is down", link.Attrs().Name)
@@ -171,14 +217,20 @@ func Isolate(host ledger.HostLink, isolated bool) error {
 		return nil
 	}
 	// An old kernel ignores the flag.
+	flags, err := portFlags(port)
+	if err == nil && !flags.Isolated {
+		err = cni.UnsupportedField.Errorf("isolating a bridge port needs Linux 4.18")
+	}
+	return err
+}
+
+func portFlags(port netlink.Link) (netlink.Protinfo, error) {
 	flags, err := kernel.Dump(func() ([]netlink.Protinfo, error) {
 		flags, err := netlink.LinkGetProtinfo(port)
 		return []netlink.Protinfo{flags}, err
 	})
 	if err != nil {
-		return fmt.Errorf("read the flags of port %s: %w", host.Name, err)
-	} else if !flags[0].Isolated {
-		return cni.UnsupportedField.Errorf("isolating a bridge port needs Linux 4.18")
+		return netlink.Protinfo{}, fmt.Errorf("read the flags of port %s: %w", port.Attrs().Name, err)
 	}
-	return nil
+	return flags[0], nil
 }

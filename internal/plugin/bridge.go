@@ -43,6 +43,7 @@ type bridge struct {
 
 	addresses  addresser
 	mac        string
+	onConflict ledger.Conflict
 	preference firewall.Preference
 }
 
@@ -61,11 +62,14 @@ func (b *bridge) prepare(c *call) (err error) {
 			return cni.UnsupportedField.Errorf("%s (set to %v) is not supported; remove it", unsupported.key, unsupported.value)
 		}
 	}
-	b.Bridge = cmp.Or(b.Bridge, defaultBridge)
+	b.Bridge, b.onConflict = cmp.Or(b.Bridge, defaultBridge), ledger.Refuse
+	if b.ForceAddress {
+		b.onConflict = ledger.Replace
+	}
 	if b.preference, err = parseBackend("ipMasqBackend", b.IPMasqBackend); err != nil {
 		return err
 	}
-	if err := cmp.Or(b.prepareLink(c), b.addresses.prepare(c)); err != nil {
+	if err := cmp.Or(b.addresses.prepare(c), b.prepareLink(c)); err != nil {
 		return err
 	}
 	switch {
@@ -73,13 +77,15 @@ func (b *bridge) prepare(c *call) (err error) {
 		return invalid("hairpinMode", "it cannot go with promiscMode; keep one")
 	case b.DisableContainerInterface && b.addresses.configured():
 		return invalid("disableContainerInterface", "an interface that stays down cannot have ipam; keep one")
+	case c.version.Before("0.3.0") && !b.addresses.configured():
+		return cni.IncompatibleVersion.Errorf("cniVersion %s has no result without an address; set ipam, or use 0.3.0 or later", c.version)
 	}
 	return nil
 }
 
 func (b *bridge) prepareLink(c *call) (err error) {
 	b.mac, err = parseMAC(setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"args.cni.mac", c.Args.CNI.MAC}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
-	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTU("mtu", b.MTU), c.refuseUnknownArgs())
+	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTUFor("mtu", b.MTU, b.addresses.gateways()), c.refuseUnknownArgs())
 }
 
 func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
@@ -94,10 +100,6 @@ func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	result, veth, err := b.plan(c, a)
 	if err != nil {
 		return result, err
-	}
-	veth.Bridge.OnConflict = ledger.Refuse
-	if b.ForceAddress {
-		veth.Bridge.OnConflict = ledger.Replace
 	}
 	if parts.Veth = veth; parts.Firewall != nil {
 		parts.Firewall.Masquerade = veth.Addresses
@@ -114,7 +116,7 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 		return result, nil, err
 	}
 	veth := &ledger.Veth{
-		Host: link.NewVeth(a.Tag()), Bridge: ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode},
+		Host: link.NewVeth(a.Tag()), Bridge: ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode, OnConflict: b.onConflict},
 		Hairpin: b.HairpinMode, Isolated: b.PortIsolation, MTU: b.MTU,
 		MAC: cmp.Or(b.mac, link.RandomMAC().String()), Down: b.DisableContainerInterface, DAD: b.EnableDAD,
 	}
@@ -131,9 +133,7 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 			result.Routes = append(result.Routes, cni.Route{Dst: everywhere, Gateway: ip.Gateway})
 		}
 	}
-	if local := b.addresses.local; local != nil {
-		veth.Bridge.Siblings = slices.DeleteFunc(local.gateways(), func(p netip.Prefix) bool { return slices.Contains(veth.Bridge.Gateways, p) })
-	}
+	veth.Bridge.Siblings = slices.DeleteFunc(b.addresses.gateways(), func(p netip.Prefix) bool { return slices.Contains(veth.Bridge.Gateways, p) })
 	for _, route := range result.Routes {
 		if route.Scope == nil || *route.Scope < unix.RT_SCOPE_LINK {
 			route.Gateway = cmp.Or(route.Gateway, firstGateway(result.IPs, route.Dst))
@@ -143,7 +143,8 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	if !b.DNS.IsEmpty() {
 		result.DNS = b.DNS
 	}
-	return result, veth, nil
+	// Only now is it known what a third party gives.
+	return result, veth, validateMTUFor("mtu", b.MTU, veth.Addresses)
 }
 
 func firstGateway(ips []cni.IP, dst netip.Prefix) netip.Addr {
@@ -187,5 +188,9 @@ func (b *bridge) status(c *call, engine *attach.Engine) error {
 			return err
 		}
 	}
-	return b.addresses.status(c, engine)
+	want := ledger.Bridge{Name: b.Bridge, OnConflict: b.onConflict}
+	if b.IsGateway || b.IsDefaultGateway {
+		want.Gateways = b.addresses.gateways()
+	}
+	return cmp.Or(link.BridgeAvailable(want), b.addresses.status(c, engine))
 }

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
-	"net/netip"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -152,12 +150,4 @@ func (h *hostLocal) check(c *call, _ *kernel.Namespace, recorded bool) error {
 
 func (h *hostLocal) status(c *call, engine *attach.Engine) error {
 	return engine.Available(c.key.Network, h.request)
-}
-
-// gateways returns the gateway of every range.
-func (h *hostLocal) gateways() (all []netip.Prefix) {
-	for _, r := range slices.Concat(h.request.Sets...) {
-		all = append(all, netip.PrefixFrom(r.Gateway, r.Subnet.Bits()))
-	}
-	return all
 }

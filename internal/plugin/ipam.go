@@ -4,6 +4,10 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -35,9 +39,9 @@ func findIPAM(c *call) (attach.Source, error) {
 	}
 	name := named.IPAM.Type
 	if name == "" {
-		for key := range keys.IPAM {
+		for _, key := range slices.Sorted(maps.Keys(keys.IPAM)) {
 			if !strings.EqualFold(key, "type") {
-				return attach.Source{}, invalid("ipam.type", "it is missing, while ipam.%s is set; name a plugin, such as host-local", key)
+				return attach.Source{}, invalid("ipam.type", "it is missing, while ipam has %.80q; name a plugin, such as host-local", key)
 			}
 		}
 		return attach.Source{}, nil
@@ -45,11 +49,12 @@ func findIPAM(c *call) (attach.Source, error) {
 		return attach.Source{}, invalid("ipam.type", "%.80q is a path; name a plugin in CNI_PATH", name)
 	}
 	path, err := delegate.Find(name, c.cniPath)
-	if err == nil && !delegate.IsSelf(path) {
+	switch {
+	case err == nil && !delegate.IsSelf(path):
 		return attach.Source{Delegate: &ledger.Delegate{Type: name, Path: c.cniPath, Args: c.args, Config: c.stdin}}, nil
-	} else if name != "host-local" {
+	case name != "host-local":
 		return attach.Source{}, invalid("ipam.type", "%w", cmp.Or(err, errors.New(name+" is not an IPAM plugin")))
-	} else if err != nil {
+	case err != nil:
 		err = invalid("ipam.type", "%w", err)
 	}
 	return storeSource(c), err
@@ -73,6 +78,17 @@ func (r *addresser) prepare(c *call) (err error) {
 
 func (r *addresser) configured() bool { return r.local != nil || r.source.Delegate != nil }
 
+// gateways returns the gateway of every range. A third party's are not known.
+func (r *addresser) gateways() (all []netip.Prefix) {
+	if r.local == nil {
+		return nil
+	}
+	for _, one := range slices.Concat(r.local.request.Sets...) {
+		all = append(all, netip.PrefixFrom(one.Gateway, one.Subnet.Bits()))
+	}
+	return all
+}
+
 func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if r.local != nil {
 		return r.local.add(c, a)
@@ -86,6 +102,11 @@ func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	result, err := cni.DecodeResult(out, c.version)
 	if err == nil && len(result.IPs) == 0 {
 		err = errors.New("it has no address")
+	}
+	for _, ip := range result.IPs {
+		if ip.Gateway.IsValid() && ip.Gateway.Is4() != ip.Address.Addr().Is4() {
+			err = fmt.Errorf("the gateway %s is not of the same family as %s", ip.Gateway, ip.Address)
+		}
 	}
 	if err != nil {
 		return cni.Result{}, cni.DecodingFailure.Errorf("the result of IPAM plugin %s: %w", r.source.Delegate.Type, err)

@@ -59,7 +59,12 @@ func Main(name string, release func() string) int {
 		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release(), versionList())
 		return 0
 	}
-	out, err := c.run(os.Stdin)
+	var stdin io.Reader = os.Stdin
+	// A person who asks for the version at a terminal has nothing to type.
+	if info, err := os.Stdin.Stat(); c.verb == "VERSION" && err == nil && info.Mode()&os.ModeCharDevice != 0 {
+		stdin = strings.NewReader("")
+	}
+	out, err := c.run(stdin)
 	if err != nil {
 		// Runtimes ask for STATUS every few seconds.
 		if c.verb != "STATUS" {

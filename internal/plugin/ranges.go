@@ -112,7 +112,7 @@ func (s *rangeSets) request(c *call, store ledger.Store) (ipam.Request, error) {
 	}
 	for _, one := range named {
 		text, _, _ := strings.Cut(one.value, "/")
-		addr, err := parseAddr(one.key, text)
+		addr, err := parseAddr(one.key, cmp.Or(text, one.value))
 		if err != nil {
 			return request, err
 		} else if !addr.IsValid() || slices.Contains(request.Required, addr) {

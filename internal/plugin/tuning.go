@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"math"
+	"net/netip"
 	"path"
 	"regexp"
 	"slices"
@@ -49,33 +50,48 @@ func (t *tuning) prepare(c *call) (err error) {
 	if *cmp.Or(args.Promisc, t.Promisc, new(false)) {
 		settings.Promisc = new(true)
 	}
-	return cmp.Or(err, validateMTU("mtu", settings.MTU), validateRange("txQLen", *cmp.Or(settings.TxQLen, new(0)), 0, math.MaxInt32),
-		t.prepareSysctls(c), c.refuseUnknownArgs(), c.needPrev())
+	var addresses []netip.Prefix
+	if c.prev != nil {
+		addresses = c.prev.Addresses(c.key.IfName)
+	}
+	t.wanted.Sysctls = map[kernel.Sysctl]string{}
+	return cmp.Or(err, validateMTUFor(keyOf("mtu", args.MTU), settings.MTU, addresses),
+		validateRange(keyOf("txQLen", args.TxQLen), *cmp.Or(settings.TxQLen, new(0)), 0, math.MaxInt32),
+		t.prepareSysctls(c, "sysctl", t.Sysctl), t.prepareSysctls(c, "args.cni.sysctl", args.Sysctl), c.refuseUnknownArgs(), c.needPrev())
 }
 
-func (t *tuning) prepareSysctls(c *call) error {
-	values, err := decodeSysctls("sysctl", t.Sysctl)
-	overrides, argsErr := decodeSysctls("args.cni.sysctl", c.Args.CNI.Sysctl)
-	if maps.Copy(values, overrides); cmp.Or(err, argsErr) != nil || len(values) == 0 {
-		return cmp.Or(err, argsErr)
+// keyOf names the key that a value came from, given what args.cni has for it.
+func keyOf(key string, override *int) string {
+	if override != nil {
+		return "args.cni." + key
+	}
+	return key
+}
+
+// prepareSysctls lays one object's sysctls over those of the last.
+func (t *tuning) prepareSysctls(c *call, at string, object json.RawMessage) error {
+	values, err := decodeSysctls(at, object)
+	if err != nil || len(values) == 0 {
+		return err
 	}
 	allowed, err := readAllowlist()
 	if err != nil {
 		return err
 	}
-	t.wanted.Sysctls = map[kernel.Sysctl]string{}
+	sysctls := map[kernel.Sysctl]string{}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		name := strings.Replace(strings.ReplaceAll(key, ".", "/"), "IFNAME", cmp.Or(c.key.IfName, "IFNAME"), 1)
 		sysctl := kernel.Sysctl(path.Clean("/" + name)[1:])
-		if earlier, repeated := t.wanted.Sysctls[sysctl]; repeated && earlier != values[key] {
-			return invalid("sysctl", "%.200q is set twice, under two spellings; keep one", key)
+		if earlier, repeated := sysctls[sysctl]; repeated && earlier != values[key] {
+			return invalid(at, "%.200q is set twice, under two spellings; keep one", key)
 		} else if !strings.HasPrefix(string(sysctl), "net/") {
-			return invalid("sysctl", "%.200q is not under net, so it does not belong to the container", key)
+			return invalid(at, "%.200q is not under net, so it does not belong to the container", key)
 		} else if !allowed(key) {
-			return invalid("sysctl", "%.200q is not allowed by %s", key, allowlistPath)
+			return invalid(at, "%.200q is not allowed by %s", key, allowlistPath)
 		}
-		t.wanted.Sysctls[sysctl] = values[key]
+		sysctls[sysctl] = values[key]
 	}
+	maps.Copy(t.wanted.Sysctls, sysctls)
 	return nil
 }
 

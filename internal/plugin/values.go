@@ -100,6 +100,15 @@ func validateMTU(key string, mtu int) error {
 	return validateRange(key, mtu, 68, 65535)
 }
 
+// validateMTUFor refuses an MTU at which the kernel would take IPv6 off a link with these addresses.
+func validateMTUFor(key string, mtu int, addresses []netip.Prefix) error {
+	const leastForIPv6 = 1280
+	if mtu != 0 && mtu < leastForIPv6 && slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+		return invalid(key, "%d is less than the %d that IPv6 needs", mtu, leastForIPv6)
+	}
+	return validateMTU(key, mtu)
+}
+
 // parseAddr gives the zero Addr for an empty value.
 func parseAddr(key, text string) (netip.Addr, error) {
 	addr, err := netip.ParseAddr(text)
@@ -111,7 +120,9 @@ func parseAddr(key, text string) (netip.Addr, error) {
 
 func parsePrefix(key, text string) (netip.Prefix, error) {
 	prefix, err := netip.ParsePrefix(text)
-	if err != nil || prefix.Addr().Is4In6() {
+	if text == "" {
+		return netip.Prefix{}, invalid(key, "it is missing; give a subnet such as 10.88.0.0/16 or fd00::/64")
+	} else if err != nil || prefix.Addr().Is4In6() {
 		return netip.Prefix{}, invalid(key, "%.80q is not a subnet such as 10.88.0.0/16 or fd00::/64", text)
 	}
 	return prefix, nil
