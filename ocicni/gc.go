@@ -39,10 +39,13 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 
 	var errs []error
 	for _, e := range stale {
-		if !e.intact() && !e.guessNames(networks) || !d.mayCollect(e) {
-			continue
+		switch {
+		case !e.intact() && !e.guessNames(networks):
+		case d.mayCollect(e):
+			errs = append(errs, d.detach(ctx, e.pod(), e))
+		default: // The plugins must spare it too.
+			valid[e.Network] = append(valid[e.Network], types.GCAttachment{ContainerID: e.ContainerID, IfName: e.IfName})
 		}
-		errs = append(errs, d.detach(ctx, e.pod(), e))
 	}
 	d.cache.removeDrafts()
 	for _, network := range networks {
