@@ -27,6 +27,8 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 			pods = append(pods, &PodNetwork{ID: id})
 		}
 	}
+	// A pod with no ID has no attachment, and plugins would refuse the whole list.
+	pods = slices.DeleteFunc(pods, func(pod *PodNetwork) bool { return pod.ID == "" })
 	entries, err := d.cache.read("")
 	if err != nil {
 		return err

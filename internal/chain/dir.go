@@ -11,8 +11,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"github.com/containernetworking/cni/pkg/utils"
 )
 
 // MaxFileSize bounds what a stray file can make a runtime read.
@@ -113,7 +111,7 @@ func complete(parse parser, data []byte, dir, name string) (*List, error) {
 		return nil, err
 	}
 	// Only a valid name is safe in a path.
-	if dropIns && utils.ValidateNetworkName(list.Name) == nil {
+	if dropIns && validName(list.Name) {
 		if err := list.appendDropIns(filepath.Join(dir, list.Name)); err != nil {
 			return nil, fmt.Errorf("drop-in %w", err)
 		}

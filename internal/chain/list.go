@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
 )
 
@@ -81,8 +80,8 @@ func parserFor(data []byte) (parser, error) {
 }
 
 func (l *List) validate() error {
-	if err := utils.ValidateNetworkName(l.Name); err != nil {
-		return fmt.Errorf(`"name" is %.80q; use letters, digits, "_", "." and "-"`, l.Name)
+	if !validName(l.Name) {
+		return fmt.Errorf(`"name" is %.80q; %s`, l.Name, nameRule)
 	}
 	if _, _, _, err := version.ParseVersion(l.Version); err != nil {
 		return fmt.Errorf(`"cniVersion": %w`, err)

@@ -14,7 +14,6 @@ import (
 
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/types"
-	"github.com/containernetworking/cni/pkg/utils"
 )
 
 // Runner runs lists. It keeps no state, and starts each plugin in the
@@ -37,11 +36,11 @@ type Attachment struct {
 
 // Validate checks the names that plugins and caches use in paths.
 func (a Attachment) Validate() error {
-	if err := utils.ValidateContainerID(a.ContainerID); err != nil {
-		return fmt.Errorf("container ID %.80q: %w", a.ContainerID, err)
+	if !validName(a.ContainerID) {
+		return fmt.Errorf("container ID %.80q: %s", a.ContainerID, nameRule)
 	}
-	if err := utils.ValidateInterfaceName(a.IfName); err != nil {
-		return fmt.Errorf("interface name %.80q: %w", a.IfName, err)
+	if !validIfName(a.IfName) {
+		return fmt.Errorf(`interface name %.80q: use 1 to 15 bytes, with no "/", ":" or space`, a.IfName)
 	}
 	return nil
 }

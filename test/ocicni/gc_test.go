@@ -22,9 +22,9 @@ func TestGCKeepsLivePodsAfterTheDefaultChanged(t *testing.T) {
 	n.write("10-new.conflist", network("new", "1.1.0", 2))
 	n.start()
 
-	valid := []*ocicni.PodNetwork{{ID: "live"}, nil, {ID: "uncached"}}
+	valid := []*ocicni.PodNetwork{{ID: "live"}, nil, {}, {ID: "uncached"}}
 	n.Must(func() error { return n.cni.GC(t.Context(), valid) })
-	equal(t, "the caller's pods", valid, []*ocicni.PodNetwork{{ID: "live"}, nil, {ID: "uncached"}})
+	equal(t, "the caller's pods", valid, []*ocicni.PodNetwork{{ID: "live"}, nil, {}, {ID: "uncached"}})
 	equal(t, "leases", n.Leases("old"), words("10.21.1.2 10.21.1.3"))
 	attached, err := n.podStatus(live)
 	n.check(err)

@@ -31,6 +31,23 @@ func TestTearDownWithAnyNetns(t *testing.T) {
 	})
 }
 
+func TestTearDownOnAKernelWithNoNamespaceCookies(t *testing.T) {
+	// Not parallel, since it sets the environment.
+	n := &node{Host: nettest.NewHost(t, debian), t: t, conf: t.TempDir(), extra: t.TempDir()}
+	t.Setenv("CLEAT_WITHOUT", "netns-cookie")
+	n.write("a.conflist", network("a", "1.0.0", 1))
+	n.start()
+	p, other := n.newPod("p"), n.newPod("other")
+	address := n.address(n.setUp(other)[0])
+	other.ns.Serve("other", 80)
+	wantClean := n.baseline(p)
+	n.setUp(p)
+	n.tearDown(p.bare(other.NetNS))
+	n.tearDown(p.bare(other.NetNS))
+	wantClean()
+	n.Reaches("other", address, 80)
+}
+
 func TestTearDownAfterTheNamespaceEnded(t *testing.T) {
 	n := newNode(t, nettest.Plugins)
 	n.write("a.conflist", network("a", "1.1.0", 1, portmap, bandwidth))
