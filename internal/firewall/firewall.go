@@ -77,6 +77,9 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 	tag := record.Tag()
 	var taken error
 	err = f.change([]ledger.Firewall{part}, func(s *session, intact bool) error {
+		if err := s.survey.requireMarkChain(part); err != nil {
+			return err
+		}
 		if won, taken = s.claims.take(tag, part, standing); taken != nil {
 			s.claims = claims{ledger: f.Ledger}
 			return nil

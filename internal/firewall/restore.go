@@ -89,6 +89,10 @@ func (s *session) settle(intact bool, tag ledger.Tag, record *ledger.Record, lea
 	if restoreErr == nil {
 		return nil
 	}
+	// A place that only the others wanted may hold nothing, and have no program to read it with.
+	if err := s.look(); err != nil {
+		return errors.Join(restoreErr, err)
+	}
 	concerned := slices.DeleteFunc(slices.Clone(s.places), func(p *place) bool {
 		return !slices.ContainsFunc(slices.Concat(leaving, joining), func(rules model.Rules) bool { return len(p.Render(rules)) > 0 })
 	})

@@ -19,7 +19,9 @@ import (
 // session is one look at the host's firewall, under its lock.
 type session struct {
 	*Firewall
-	lock      *filelock.Lock
+	lock *filelock.Lock
+	// parts are what the call is about.
+	parts     []ledger.Firewall
 	survey    survey
 	places    []*place
 	firewalld *firewalld.Backend
@@ -61,7 +63,7 @@ const memoName = "firewall"
 
 // begin takes the lock, for a call about these parts.
 func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
-	s := &session{Firewall: f, claims: claims{ledger: f.Ledger}}
+	s := &session{Firewall: f, parts: parts, claims: claims{ledger: f.Ledger}}
 	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
 		return nil, err
 	}
@@ -69,7 +71,7 @@ func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
 		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))
 		return append(holders, "")[0]
 	}}
-	if err := s.look(parts); err != nil {
+	if err := s.look(); err != nil {
 		s.end()
 		return nil, err
 	}
@@ -81,9 +83,11 @@ func (s *session) end() {
 	s.firewalld.Close()
 }
 
-func (s *session) look(parts []ledger.Firewall) (err error) {
+// look finds the places, and forgets all that was known of them.
+func (s *session) look() (err error) {
+	s.places, s.memo = nil, memo{}
 	var forward ledger.Forward
-	for _, part := range parts {
+	for _, part := range s.parts {
 		forward = *cmp.Or(part.Forward, &forward)
 	}
 	if s.memo.Host, err = kernel.OwnIdentity(); err != nil {
@@ -103,14 +107,17 @@ func (s *session) look(parts []ledger.Firewall) (err error) {
 			s.memo.Blocking = append(s.memo.Blocking, name)
 		}
 	}
+	s.firewalld.Blocks = (forward.AskBus || s.survey.firewalld()) && s.firewalld.Running()
 	add(string(ledger.NFT), &nft.Table{Conn: &s.conn}, len(s.survey.nft.Tables) > 0, false)
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
-			backend := &iptables.Backend{Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, forward.AdminChain)}
+			backend := &iptables.Backend{
+				Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
+				Zoned: s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
+			}
 			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
 		}
 	}
-	s.firewalld.Blocks = (forward.AskBus || s.survey.firewalld()) && s.firewalld.Running()
 	add("firewalld", s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
 	return s.survey.nft.Err
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/google/nftables"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
@@ -67,11 +68,33 @@ func (s survey) hasChain(backend ledger.Driver, names ...string) bool {
 }
 
 // blocks reports whether forwarded traffic must be let through this back end.
-// Once Cleat's chain is there it stays in use, since a DROP may come back.
+// Once it has guests it stays in use, since a DROP may come back.
 func (s survey) blocks(backend ledger.Driver, family kernel.Family, adminChain string) bool {
 	filter := s.table(backend, family, "filter")
 	_, drops := filter.CatchAll("FORWARD")
-	return drops || filter[model.AcceptChain] != nil || len(filter.Rules(model.AdminChain))+len(filter.Rules(adminChain)) > 0
+	adminChains := []string{model.AdminChain, adminChain}
+	for _, rule := range filter.Rules(model.DenyChain) {
+		adminChains = append(adminChains, rule.Verdict)
+	}
+	return drops || filter[model.GuestChain] != nil ||
+		slices.ContainsFunc(adminChains, func(name string) bool { return !model.Own(name) && len(filter.Rules(name)) > 0 })
+}
+
+// firewalldChain is in the filter table when firewalld uses iptables.
+const firewalldChain = "FORWARD_direct"
+
+// requireMarkChain refuses a part whose externalSetMarkChain would mark nothing.
+func (s survey) requireMarkChain(part ledger.Firewall) error {
+	if part.Ports == nil || part.Ports.MarkChain == "" || part.Ports.SNAT == "" {
+		return nil
+	}
+	for _, target := range part.Ports.Targets {
+		if family := kernel.FamilyOf(target.Address.Addr()); s.table(part.Driver, family, "nat")[part.Ports.MarkChain] == nil {
+			return cni.InvalidConfig.Errorf("externalSetMarkChain: the %s nat table of %s has no chain %s; "+
+				"start the program that makes it, or leave the key out", family, part.Driver, part.Ports.MarkChain)
+		}
+	}
+	return nil
 }
 
 var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld"}
@@ -80,7 +103,7 @@ var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewa
 // bus may well serve another namespace.
 func (s survey) firewalld() bool {
 	return s.nft.Tables[firewalldTable] != nil ||
-		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, "FORWARD_direct") })
+		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, firewalldChain) })
 }
 
 // obstacles names the chains that end in a drop which Cleat cannot open.

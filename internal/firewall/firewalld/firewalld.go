@@ -12,6 +12,7 @@ import (
 
 	"github.com/godbus/dbus/v5"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -107,7 +108,11 @@ func (b *Backend) Write(change model.Change) error {
 	var errs []error
 	apply := func(method string, items []model.Item, harmless string) {
 		for _, s := range model.Only[source](items) {
-			if err := b.call(method, s.zone, s.address.String()).Err; err != nil && !strings.Contains(err.Error(), harmless) {
+			switch err := b.call(method, s.zone, s.address.String()).Err; {
+			case err == nil, strings.Contains(err.Error(), harmless):
+			case strings.Contains(err.Error(), "INVALID_ZONE"):
+				errs = append(errs, cni.InvalidConfig.Errorf("firewalldZone: firewalld has no zone %.80q; make it, or name another", s.zone))
+			default:
 				errs = append(errs, fmt.Errorf("firewalld: %s, for %s: %w", method, s, err))
 			}
 		}

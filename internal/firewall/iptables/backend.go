@@ -4,11 +4,14 @@ package iptables
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -20,6 +23,8 @@ type Backend struct {
 	Family kernel.Family
 	// Blocks says that forwarded traffic needs an accept here, whichever driver does NAT.
 	Blocks bool
+	// Zoned says that a running firewalld keeps its zones here.
+	Zoned bool
 
 	tool  Tool
 	saved Saved
@@ -45,8 +50,10 @@ type rule struct {
 	owner    ledger.Tag
 	comment  string
 	text     string
-	// needs is a chain of the administrator's, which is made if missing and never changed.
+	// needs is a chain of somebody else's, which is made if missing and never changed.
 	needs string
+	// conditional says that some of the words are the user's.
+	conditional bool
 	// misplaced is the label's value.
 	misplaced string
 }
@@ -126,17 +133,30 @@ func (b *Backend) Write(change model.Change) error {
 	}
 	script := b.script(change)
 	b.saved = nil
-	if err := b.tool.Restore(script); err != nil {
+	err := b.tool.Restore(script)
+	if badWords(err) && slices.ContainsFunc(model.Only[rule](change.Add), func(r rule) bool { return r.conditional }) {
+		return cni.InvalidConfig.Errorf("%s: %w", kernel.Pick(b.Family, "conditionsV4", "conditionsV6"), err)
+	} else if err != nil {
 		return fmt.Errorf("write Cleat's %s chains in %s: %w", b.Family, b.Driver, err)
 	}
 	return nil
 }
 
+// badWords reports whether iptables ended with its status for a rule that it cannot parse.
+func badWords(err error) bool {
+	exit, exited := errors.AsType[*exec.ExitError](err)
+	return exited && exit.ExitCode() == 2
+}
+
 func (b *Backend) script(change model.Change) Script {
 	script := Script{}
 	removed := model.Only[rule](change.Remove)
+	byChain := map[chain][]rule{}
 	for _, r := range removed {
-		script.Add(r.chain.table, "-D", r.chain.name, r.text)
+		byChain[r.chain] = append(byChain[r.chain], r)
+	}
+	for c, rules := range byChain {
+		b.remove(script, c, rules)
 	}
 	for _, c := range model.Only[chain](change.Remove) {
 		script.Add(c.table, "-X", c.name)
@@ -146,9 +166,11 @@ func (b *Backend) script(change model.Change) Script {
 	}
 	added := model.Only[rule](change.Add)
 	slices.SortStableFunc(added, func(a, b rule) int { return cmp.Compare(a.position, b.position) })
+	made := map[chain]bool{}
 	for _, r := range added {
-		if r.needs != "" && b.saved[r.chain.table][r.needs] == nil {
-			script.Add(r.chain.table, "-N", r.needs)
+		if needed := (chain{r.chain.table, r.needs}); r.needs != "" && b.saved[needed.table][needed.name] == nil && !made[needed] {
+			script.Add(needed.table, "-N", needed.name)
+			made[needed] = true
 		}
 		switch r.position {
 		case first:
@@ -162,16 +184,42 @@ func (b *Backend) script(change model.Change) Script {
 	return script
 }
 
+// Each deletion searches its chain, which takes iptables-nft most of a minute
+// for thousands. Beyond this many, writing the chain again is quicker.
+const mostDeletions = 64
+
+// remove takes rules out of one chain.
+func (b *Backend) remove(script Script, c chain, rules []rule) {
+	if saved := b.saved[c.table][c.name]; saved != nil && model.Own(c.name) && len(rules) > mostDeletions {
+		script.Add(c.table, "-F", c.name)
+		for _, line := range surviving(c, saved.Rules, rules) {
+			script.Add(c.table, "-A", c.name, line.Text)
+		}
+		return
+	}
+	for _, r := range rules {
+		script.Add(c.table, "-D", c.name, r.text)
+	}
+}
+
+// surviving returns the lines of a chain that deleting removed leaves. Each deletion takes its first match.
+func surviving(c chain, lines []Line, removed []rule) []Line {
+	doomed := map[string]int{}
+	for _, r := range removed {
+		doomed[r.Label().Key]++
+	}
+	return slices.DeleteFunc(slices.Clone(lines), func(line Line) bool {
+		key := ruleOf(c, line).Label().Key
+		doomed[key]--
+		return doomed[key] >= 0
+	})
+}
+
 // catchAllNumber returns the rule number that FORWARD's catch-all has once removed are gone.
 func (b *Backend) catchAllNumber(removed []rule) int {
 	index, _ := b.saved.outline(forwardChain.table).CatchAll(forwardChain.name)
-	number := index + 1
-	removed = slices.Clone(removed)
-	for i := range index {
-		key := ruleOf(forwardChain, b.saved[forwardChain.table][forwardChain.name].Rules[i]).Label().Key
-		if at := slices.IndexFunc(removed, func(r rule) bool { return r.Label().Key == key }); at >= 0 {
-			removed, number = slices.Delete(removed, at, at+1), number-1
-		}
+	if index == 0 {
+		return 1
 	}
-	return number
+	return len(surviving(forwardChain, b.saved[forwardChain.table][forwardChain.name].Rules[:index], removed)) + 1
 }

@@ -86,6 +86,7 @@ func fetch(family kernel.Family, name string) (info tableInfo, entries []byte, e
 type entry struct {
 	offset      int
 	conditional bool
+	goes        bool
 	target      string
 	data        []byte
 }
@@ -98,13 +99,16 @@ func cString(raw []byte) string {
 func splitEntries(family kernel.Family, blob []byte) (entries []entry) {
 	// The sizes of the address match and of the whole header, and where the header has its offsets.
 	addresses, header, offsets := kernel.Pick(family, 84, 133), kernel.Pick(family, 112, 168), kernel.Pick(family, 88, 140)
+	// One flag of the address match says -g, which is no condition.
+	flags, flagGoto := kernel.Pick(family, 82, 131), kernel.Pick[byte](family, 0x02, 0x04)
 	number := func(raw []byte) int { return int(binary.NativeEndian.Uint16(raw)) }
 	for offset := 0; offset < len(blob); offset += number(blob[offset+offsets+2:]) {
 		raw := blob[offset:]
 		target := number(raw[offsets:])
 		found := entry{
 			offset:      offset,
-			conditional: slices.Max(raw[:addresses]) != 0,
+			conditional: slices.Max(raw[:flags])|raw[flags]&^flagGoto|slices.Max(raw[flags+1:addresses]) != 0,
+			goes:        raw[flags]&flagGoto != 0,
 			target:      cString(raw[target+2 : target+extensionHeader-1]),
 			data:        raw[target+extensionHeader:],
 		}
@@ -136,7 +140,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 			current = name
 		}
 		if e.target != "ERROR" {
-			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts)})
+			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes})
 		}
 	}
 	table := model.Table{}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -14,13 +15,17 @@ import (
 var (
 	masqueradeChain = chain{"nat", model.OwnPrefix + "MASQUERADE"}
 	portsChain      = chain{"nat", model.OwnPrefix + "PORTS"}
+	boundChain      = chain{"nat", model.OwnPrefix + "BOUND-PORTS"}
 	guardChain      = chain{"mangle", model.OwnPrefix + "GUARD"}
-	denyChain       = chain{"filter", model.OwnPrefix + "DENY"}
+	denyChain       = chain{"filter", model.DenyChain}
 	isolatedChain   = chain{"filter", model.OwnPrefix + "ISOLATED"}
 	acceptChain     = chain{"filter", model.AcceptChain}
+	guestChain      = chain{"filter", model.GuestChain}
 	forwardChain    = chain{"filter", "FORWARD"}
 
 	denyHook   = forwardChain.rule(first, "", "-j", denyChain.name)
+	boundHook  = portsChain.rule(first, "", "-j", boundChain.name)
+	guestHook  = acceptChain.rule(last, "", "-j", guestChain.name)
 	acceptHook = forwardChain.rule(beforeCatchAll, "", "-j", acceptChain.name)
 )
 
@@ -30,7 +35,11 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	own := rules.Driver == b.Driver
 	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && (own || b.Blocks) {
 		for _, address := range b.ofFamily(forward.Addresses) {
-			items = append(items, accept(address.Addr(), forward.AdminChain, rules.Owner)...)
+			items = append(items, consult(forward.AdminChain)...)
+			// An accept would overrule the zone that the address is put in.
+			if !b.Zoned || forward.Zone == "" {
+				items = append(items, accept(address.Addr(), own, rules.Owner)...)
+			}
 		}
 	}
 	if !own {
@@ -60,14 +69,20 @@ func (b *Backend) ofFamily(addresses []netip.Prefix) []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(addresses), func(p netip.Prefix) bool { return kernel.FamilyOf(p.Addr()) != b.Family })
 }
 
-func accept(addr netip.Addr, adminChain string, owner ledger.Tag) []model.Item {
+func consult(adminChain string) []model.Item {
 	admin := denyChain.rule(last, "", "-j", adminChain)
 	admin.needs = adminChain
-	return []model.Item{
-		denyChain, denyHook, admin, acceptChain, acceptHook,
-		acceptChain.rule(last, owner, "-s", addr.String(), "-j", "ACCEPT"),
-		acceptChain.rule(last, owner, "-d", addr.String(), "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", "ACCEPT"),
+	return []model.Item{denyChain, denyHook, admin}
+}
+
+func accept(addr netip.Addr, own bool, owner ledger.Tag) []model.Item {
+	in, items := acceptChain, []model.Item{acceptChain, acceptHook}
+	if !own {
+		in, items = guestChain, append(items, guestChain, guestHook)
 	}
+	return append(items,
+		in.rule(last, owner, "-s", addr.String(), "-j", "ACCEPT"),
+		in.rule(last, owner, "-d", addr.String(), "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", "ACCEPT"))
 }
 
 func (b *Backend) masqueradeHook() []model.Item {
@@ -91,26 +106,53 @@ func (b *Backend) portsHooks() []model.Item {
 
 func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger.Tag) (items []model.Item) {
 	marks, markItems := b.marks(ports, target.Address.Masked())
+	alternatives := expand(target.Conditions)
 	for _, mapping := range ports.Mappings {
 		if kernel.FamilyOf(mapping.HostIP) != b.Family {
 			continue
 		}
-		match := []string{"-p", string(mapping.Protocol), "--dport", strconv.Itoa(int(mapping.HostPort))}
+		in, port := portsChain, []string{"-p", string(mapping.Protocol), "--dport", strconv.Itoa(int(mapping.HostPort))}
 		if !mapping.HostIP.IsUnspecified() {
 			// A rule has one -d, which the conditions may need.
-			match = append(match, "-m", "conntrack", "--ctorigdst", mapping.HostIP.String())
+			in, port = boundChain, append(port, "-m", "conntrack", "--ctorigdst", mapping.HostIP.String())
+			items = append(items, boundChain, boundHook)
 		}
-		match = slices.Clip(append(match, target.Conditions...))
 		to := netip.AddrPortFrom(target.Address.Addr(), mapping.ContainerPort)
-		items = append(items, portsChain.rule(last, owner, append(match, "-j", "DNAT", "--to-destination", to.String())...))
-		if ports.SNAT != "" {
-			items = append(items, portsChain.rule(first, owner, append(match, "-j", marks.name)...))
+		for _, conditions := range alternatives {
+			add := func(at position, action ...string) {
+				r := in.rule(at, owner, slices.Concat(port, conditions, action)...)
+				r.conditional = len(conditions) > 0
+				items = append(items, r)
+			}
+			add(last, "-j", "DNAT", "--to-destination", to.String())
+			if ports.SNAT != "" {
+				add(first, "-j", marks.name)
+			}
 		}
 	}
 	if len(items) == 0 {
 		return nil
 	}
 	return slices.Concat(items, b.portsHooks(), markItems)
+}
+
+var addressOptions = []string{"-s", "--source", "--src", "-d", "--destination", "--dst"}
+
+// expand makes a match for each address of a list such as "-s a,b". If that
+// were left to iptables, its rules would share a comment and look like repeats.
+func expand(words []string) [][]string {
+	for i := 1; i < len(words); i++ {
+		negated := i > 1 && words[i-2] == "!"
+		if negated || !slices.Contains(addressOptions, words[i-1]) || !strings.Contains(words[i], ",") {
+			continue
+		}
+		var matches [][]string
+		for address := range strings.SplitSeq(words[i], ",") {
+			matches = append(matches, expand(slices.Concat(words[:i], []string{address}, words[i+1:]))...)
+		}
+		return matches
+	}
+	return [][]string{words}
 }
 
 // marks returns the chain that marks clients whose replies would bypass the host.
@@ -133,7 +175,9 @@ func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, i
 	marks = chain{"nat", model.OwnPrefix + "MARK-" + model.Hash(sources, action)}
 	items = append(items, marks)
 	for _, source := range sources {
-		items = append(items, marks.rule(last, "", append([]string{"-s", source.String()}, action...)...))
+		mark := marks.rule(last, "", append([]string{"-s", source.String()}, action...)...)
+		mark.needs = ports.MarkChain // A flush takes it too, and its owner may be slower to come back.
+		items = append(items, mark)
 	}
 	return marks, items
 }

@@ -86,14 +86,26 @@ func (l Line) Option(name string) string {
 }
 
 // Target returns the target or chain that the rule jumps or goes to.
-func (l Line) Target() string { return l.Option("-j") + l.Option("-g") }
+func (l Line) Target() string { return l.rule().Verdict }
+
+// rule reads the line up to its target. A comment is no condition, whatever it says.
+func (l Line) rule() (rule model.Rule) {
+	for words := l.words; len(words) > 0; {
+		switch {
+		case len(words) >= 4 && slices.Equal(words[:3], []string{"-m", "comment", "--comment"}):
+			words = words[4:]
+		case len(words) >= 2 && (words[0] == "-j" || words[0] == "-g"):
+			rule.Verdict, rule.Goto = words[1], words[0] == "-g"
+			return rule
+		default:
+			rule.Conditional, words = true, words[1:]
+		}
+	}
+	return rule
+}
 
 func (l Line) outline() model.Rule {
-	matches := l.words
-	if len(matches) >= 4 && matches[0] == "-m" && matches[1] == "comment" {
-		matches = matches[4:]
-	}
-	rule := model.Rule{Verdict: l.Target(), Conditional: len(matches) > 0 && matches[0] != "-j" && matches[0] != "-g"}
+	rule := l.rule()
 	if rule.Verdict == "REJECT" {
 		rule.Verdict = model.Drop
 	}

@@ -11,6 +11,10 @@ const (
 	OwnPrefix = "CLEAT-"
 	// AcceptChain lets containers' traffic through FORWARD.
 	AcceptChain = OwnPrefix + "FORWARD"
+	// GuestChain is the part of AcceptChain for containers whose NAT is in another back end.
+	GuestChain = OwnPrefix + "GUESTS"
+	// DenyChain comes first in FORWARD, and leads to the administrator's chains.
+	DenyChain = OwnPrefix + "DENY"
 	// AdminChain is where administrators put their own rules for containers.
 	AdminChain = "CNI-ADMIN"
 )
@@ -30,6 +34,8 @@ type Rule struct {
 	Conditional bool
 	// Verdict is Drop, Accept, Return, the name of a chain, or empty.
 	Verdict string
+	// Goto says that a packet does not come back here from the Verdict's chain.
+	Goto bool
 }
 
 // The verdicts, as iptables spells them. A reject counts as Drop.
@@ -62,13 +68,18 @@ func (t Table) fallThrough(stack []string) (index int, verdict string) {
 	rules := t.Rules(stack[len(stack)-1])
 	for i, rule := range rules {
 		switch target := rule.Verdict; {
-		case rule.Conditional, target == AdminChain, target == "DOCKER-USER", Own(target), slices.Contains(stack, target):
+		case rule.Conditional:
+			continue
+		case target == AdminChain, target == "DOCKER-USER", Own(target), slices.Contains(stack, target):
 		case target == Drop, target == Accept, target == Return:
 			return i, target
 		default:
 			if _, verdict := t.fallThrough(append(stack, target)); verdict != Return {
 				return i, verdict
 			}
+		}
+		if rule.Goto {
+			return i, Return
 		}
 	}
 	return len(rules), Return

@@ -106,7 +106,8 @@ func outline(rule object) (out model.Rule) {
 		case "match":
 			out.Conditional = out.Conditional || data.at(unix.NFTA_MATCH_NAME).text() != "comment"
 		case "immediate":
-			out.Verdict = verdictOf(data.at(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
+			verdict := data.at(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
+			out.Verdict, out.Goto = verdictOf(verdict), int32(verdict.at(unix.NFTA_VERDICT_CODE).number()) == unix.NFT_GOTO
 		default:
 			out.Conditional = true
 		}
