@@ -1,0 +1,108 @@
+package model
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+)
+
+// tableOf takes each chain's verdicts. One that ends in "?" has a condition, and ">" makes a goto.
+func tableOf(policyDrop bool, chains map[string]string) Table {
+	table := Table{}
+	for name, verdicts := range chains {
+		var rules []Rule
+		for word := range strings.FieldsSeq(verdicts) {
+			verdict, conditional := strings.CutSuffix(word, "?")
+			verdict, goes := strings.CutPrefix(verdict, ">")
+			rules = append(rules, Rule{Conditional: conditional, Verdict: verdict, Goto: goes})
+		}
+		table[name] = &Chain{PolicyDrop: policyDrop && name == "FORWARD", Rules: Fixed(rules)}
+	}
+	return table
+}
+
+func TestCatchAll(t *testing.T) {
+	type chains = map[string]string
+	for name, row := range map[string]struct {
+		policyDrop bool
+		chains     chains
+		index      int
+		drops      bool
+	}{
+		"no chain":                 {false, nil, 0, false},
+		"open":                     {false, chains{"FORWARD": "DROP? LOG"}, 2, false},
+		"policy":                   {true, chains{"FORWARD": "ACCEPT? DROP?"}, 2, true},
+		"final rule":               {false, chains{"FORWARD": "ACCEPT? DROP ACCEPT"}, 1, true},
+		"accept before the policy": {true, chains{"FORWARD": "DROP? ACCEPT"}, 1, false},
+		"return to the policy":     {true, chains{"FORWARD": "RETURN ACCEPT"}, 0, true},
+		"nested":                   {false, chains{"FORWARD": "a b", "a": "RETURN DROP", "b": "c", "c": "DROP"}, 1, true},
+		"nested on a condition":    {false, chains{"FORWARD": "a?", "a": "DROP"}, 1, false},
+		"the administrator's":      {false, chains{"FORWARD": "DOCKER-USER CNI-ADMIN", "DOCKER-USER": "DROP", "CNI-ADMIN": "DROP"}, 2, false},
+		"Cleat's":                  {true, chains{"FORWARD": AcceptChain, AcceptChain: "ACCEPT"}, 1, true},
+		"goto":                     {true, chains{"FORWARD": ">a? >a ACCEPT", "a": "DROP?"}, 1, true},
+		"a loop":                   {false, chains{"FORWARD": "a DROP", "a": "b", "b": "a"}, 1, true},
+	} {
+		if index, drops := tableOf(row.policyDrop, row.chains).CatchAll("FORWARD"); index != row.index || drops != row.drops {
+			t.Errorf("%s: got %d, %t, want %d, %t", name, index, drops, row.index, row.drops)
+		}
+	}
+}
+
+// fate follows a packet that meets no condition, as the kernel would.
+func fate(table Table) string {
+	stack := [][]Rule{table.Rules("FORWARD")}
+	for len(stack) > 0 {
+		top := &stack[len(stack)-1]
+		if len(*top) == 0 {
+			stack = stack[:len(stack)-1]
+			continue
+		}
+		rule := (*top)[0]
+		switch *top = (*top)[1:]; {
+		case rule.Conditional:
+		case rule.Verdict == Accept, rule.Verdict == Drop:
+			return rule.Verdict
+		case rule.Verdict == Return:
+			*top = nil
+		case rule.Goto:
+			*top = table.Rules(rule.Verdict)
+		default:
+			stack = append(stack, table.Rules(rule.Verdict))
+		}
+	}
+	return map[bool]string{true: Drop, false: Accept}[table["FORWARD"].PolicyDrop]
+}
+
+func TestCatchAllIsTheLastPlaceForAnAccept(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		chains, names := map[string]string{}, []string{"FORWARD", "a", "b", "c"}
+		for i, name := range names {
+			verdict := "ACCEPT|DROP|RETURN|LOG"
+			for _, later := range names[i+1:] {
+				verdict += "|>?" + later
+			}
+			chains[name] = rapid.StringMatching(`((`+verdict+`)\?? ){0,5}`).Draw(t, name)
+		}
+		table := tableOf(rapid.Bool().Draw(t, "policy"), chains)
+		index, drops := table.CatchAll("FORWARD")
+		if want := fate(table) == Drop; drops != want {
+			t.Fatalf("drops = %t, want %t", drops, want)
+		}
+		rules := table.Rules("FORWARD")
+		for at := 0; drops && at <= len(rules); at++ {
+			table["FORWARD"].Rules = Fixed(slices.Insert(slices.Clone(rules), at, Rule{Verdict: Accept}))
+			if opens := fate(table) == Accept; opens != (at <= index) {
+				t.Fatalf("an accept at %d opens = %t, and the catch-all is at %d", at, opens, index)
+			}
+		}
+	})
+}
+
+func TestForeignRules(t *testing.T) {
+	table := tableOf(false, map[string]string{"FORWARD": AcceptChain + " DROP? other", "other": "ACCEPT", AcceptChain: "ACCEPT? ACCEPT?"})
+	if got := table.ForeignRules(); got != 3 {
+		t.Errorf("got %d, want 3", got)
+	}
+}
