@@ -7,15 +7,23 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/vishvananda/netlink/nl"
+
 	"github.com/cleatnet/cleat/internal/cli"
 	"github.com/cleatnet/cleat/internal/ocicnitool"
 	"github.com/cleatnet/cleat/internal/plugin"
+	"github.com/cleatnet/cleat/internal/wrapper"
 )
 
 func main() {
+	// Have the kernel say in words why it refuses a request.
+	nl.EnableErrorMessageReporting = true
 	name := filepath.Base(os.Args[0])
 	if name == ocicnitool.Name {
 		os.Exit(ocicnitool.Main(os.Args[1:]))
+	}
+	if wrapper.Handles(name) {
+		os.Exit(wrapper.Main(os.Args))
 	}
 	if !slices.Contains(plugin.Names(), name) {
 		name = "cleat"

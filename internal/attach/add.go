@@ -227,7 +227,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		err = link.SetLoopback(a.Namespace, true)
 	}
 	if err == nil && parts.Veth != nil {
-		err = link.MakeVeth(*parts.Veth, a.Namespace, a.record.IfName)
+		err = link.MakeVeth(*parts.Veth, a.Namespace, a.record.IfName, a.Ledger.NoteShared)
 	}
 	if err == nil && parts.Tuning != nil {
 		err = link.Tune(a.Namespace, *parts.Tuning)

@@ -18,29 +18,32 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, err error) {
 		return false, err
 	}
 	for _, step := range record.Steps {
-		if step.Plugin == e.plugin {
-			recorded, err = true, errors.Join(err, e.checkStep(record, step))
+		if step.Plugin != e.plugin {
+			continue
+		} else if recorded = true; !step.Done {
+			return true, fmt.Errorf("a call of %s has not finished", step.Plugin)
+		}
+		if err = errors.Join(err, checkHost(record, step.Parts)); step.Firewall != nil {
+			err = errors.Join(err, e.Firewall.Check(record.Tag(), *step.Firewall))
 		}
 	}
 	return recorded, err
 }
 
-func (e *Engine) checkStep(record *ledger.Record, step ledger.Step) error {
-	if !step.Done {
-		return fmt.Errorf("a call of %s has not finished", step.Plugin)
-	}
+// checkHost covers all but the firewall, which is cheaper to check for many at once.
+func checkHost(record *ledger.Record, parts ledger.Parts) error {
 	var faults []error
-	if step.Leases != nil {
-		faults = append(faults, ipam.Check(*step.Leases, ipam.OwnerOf(record.Key)))
+	if parts.Leases != nil {
+		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
 	}
-	if step.Veth != nil {
-		faults = append(faults, link.CheckBridge(*step.Veth))
+	if parts.Veth != nil {
+		faults = append(faults, link.CheckBridge(*parts.Veth))
 	}
-	if step.Limit != nil {
-		faults = append(faults, shape.Check(*step.Limit))
+	if parts.Limit != nil {
+		faults = append(faults, shape.Check(*parts.Limit))
 	}
-	if step.Firewall != nil {
-		faults = append(faults, e.Firewall.Check(record.Tag(), *step.Firewall))
+	if parts.IsolatedPort != nil {
+		faults = append(faults, link.CheckIsolated(*parts.IsolatedPort))
 	}
 	return errors.Join(faults...)
 }

@@ -1,12 +1,9 @@
 package attach
 
 import (
-	"errors"
 	"slices"
+	"strings"
 
-	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/delegate"
-	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -19,27 +16,28 @@ type Source struct {
 }
 
 // Del removes the plugin's steps, and all others too if it made the link.
-func (e *Engine) Del(key ledger.Key, role Role, source Source) error {
+func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	record, err := e.del(key, role)
 	if err != nil {
 		return err
 	}
-	leased := record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-		return step.Leases != nil || step.Delegate != nil
-	})
-	if !leased {
-		if err := releaseUnrecorded(key, source); err != nil {
-			return err
-		}
-	}
-	detail := ""
+	var notes []string
 	if record == nil {
-		record, detail = &ledger.Record{Key: key}, "it had no record"
+		record, notes = &ledger.Record{Key: key}, []string{"it had no record"}
 		if role == Link {
 			e.sweepRenamed(key)
 		}
 	}
-	e.Report(ledger.Deleted, record, detail)
+	if !slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin }) {
+		removed, err := e.delUnrecorded(key, role, hints)
+		if err != nil {
+			return err
+		}
+		for _, kind := range removed {
+			notes = append(notes, "removed the reference plugins' "+string(kind))
+		}
+	}
+	e.Report(ledger.Deleted, record, strings.Join(notes, "; "))
 	if first, _ := e.beginEpoch(); first {
 		e.sweepAll()
 	}
@@ -70,22 +68,6 @@ func (e *Engine) del(key ledger.Key, role Role) (*ledger.Record, error) {
 	before := *record
 	before.Steps = slices.Clone(record.Steps)
 	return &before, (&held{e, lock, record}).remove(func(step ledger.Step) bool { return role == Link || step.Plugin == e.plugin })
-}
-
-// releaseUnrecorded frees the addresses of a container that another plugin
-// added, or whose record was torn.
-func releaseUnrecorded(key ledger.Key, source Source) error {
-	if source.Store.Dir != "" {
-		return releaseByName(source.Store, ipam.OwnerOf(key))
-	} else if source.Delegate == nil {
-		return nil
-	}
-	// Most such DELs are repeats, or follow an ADD that it refused. They must not fail for ever.
-	_, err := delegate.Call{Delegate: *source.Delegate, Verb: "DEL", Key: key, Timeout: delegateTimeout}.Run()
-	if _, refused := errors.AsType[*delegate.RefusedError](err); errors.Is(err, delegate.ErrNotFound) || refused && cni.CodeOf(err) != cni.TryAgainLater {
-		return nil
-	}
-	return err
 }
 
 // sweepRenamed looks at the container's attachments under other network names.

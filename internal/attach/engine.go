@@ -93,7 +93,7 @@ type owners struct{ *Engine }
 func (o owners) Presence(record *ledger.Record) firewall.Presence {
 	if !o.judges(record) {
 		return firewall.Elsewhere
-	} else if o.dead(record) != "" {
+	} else if o.dead(record) != "" && !o.Ledger.ReportOnly() {
 		o.noticed = append(o.noticed, record.Tag())
 		return firewall.Gone
 	}
@@ -102,5 +102,5 @@ func (o owners) Presence(record *ledger.Record) firewall.Presence {
 
 func (o owners) MayLive(tag ledger.Tag) bool {
 	_, err := o.Ledger.Load(tag)
-	return isNewer(err) || o.deadWithoutRecord(tag) == ""
+	return isNewer(err) || o.Ledger.ReportOnly() || o.deadWithoutRecord(tag) == ""
 }

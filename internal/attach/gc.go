@@ -41,7 +41,7 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 			case slices.Contains(keep.Owners, ipam.OwnerOf(record.Key)), record.Created.After(keep.AsOf), !e.judges(record):
 				return sentence{}
 			}
-			return sentence{unlisted, everything}
+			return sentence{unlisted, everything, true}
 		})
 		errs = append(errs, unlessBusy(err))
 	}

@@ -4,14 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Lease reserves addresses, and reaps the dead if they are in the way.
@@ -19,7 +18,13 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 	request.Preferred = a.previous
 	owner := ipam.OwnerOf(a.record.Key)
 	// A lease in this attachment's name that its record lacks is from an earlier life.
-	dropOwn := func() { _ = releaseByName(request.Store, owner) }
+	dropOwn := func() {
+		found, _ := ipam.Find(request.Store.Dir, owner)
+		_ = release(request.Store, owner, found)
+	}
+	if _, err := os.Stat(request.Store.Dir); err != nil {
+		a.Ledger.NoteShared(ledger.Shared{Store: request.Store.Dir})
+	}
 	if a.orphansLikely {
 		dropOwn()
 		_, _ = a.evictOrphans(a.record.Network, request.Store, nil)
@@ -105,86 +110,14 @@ func describeHolders(store ledger.Store, unavailable *ipam.UnavailableError, rec
 	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
 }
 
-// releaseByName frees the leases whose files name the owner, with no record to go by.
-func releaseByName(store ledger.Store, owner ipam.Owner) error {
-	found, err := ipam.Find(store.Dir, owner)
+// release frees leases that were found by their owner's name, with no record to go by.
+func release(store ledger.Store, owner ipam.Owner, found []netip.Addr) error {
+	if len(found) == 0 {
+		return nil
+	}
 	part := ledger.Leases{Store: store}
 	for _, addr := range found {
 		part.Addresses = append(part.Addresses, netip.PrefixFrom(addr, addr.BitLen()))
 	}
-	return errors.Join(err, ipam.Release(part, owner))
-}
-
-// Orphan is a lease that no readable record speaks for.
-type Orphan struct {
-	ipam.Lease
-	Dead     bool
-	Evidence string
-}
-
-// A routed network's plugin leases the address before it makes the route.
-const routeGrace = time.Minute
-
-// Orphans judges a store's unrecorded leases. keep, if not nil, is a GC list.
-func (e *Engine) Orphans(network string, store ledger.Store, keep *KeepList) (orphans []Orphan, err error) {
-	// Cleat records a lease before it writes it, so the leases are read first.
-	leases, err := ipam.List(store.Dir)
-	if err != nil || len(leases) == 0 {
-		return nil, err
-	}
-	recorded, err := e.leaseHolders(store)
-	if err != nil {
-		return nil, err
-	}
-	var census *link.Census
-	for _, lease := range leases {
-		if _, err := e.Ledger.Load(lease.Key(network).Tag()); recorded[lease.Addr] != nil || isNewer(err) || keep.spares(lease) {
-			continue
-		}
-		if census == nil {
-			if census, err = e.census(); err != nil {
-				return nil, err
-			}
-		}
-		orphan := Orphan{Lease: lease}
-		orphan.Dead, orphan.Evidence = census.Vacant(lease.Addr, store)
-		switch _, inUse := census.Holder(lease.Addr); {
-		case !e.epoch.Host.Matches(e.host):
-			orphan.Dead, orphan.Evidence = false, "this is not the host's network namespace"
-		case keep != nil && !inUse && lease.Owner().ContainerID != "" && lease.Written.Before(keep.AsOf):
-			orphan.Dead, orphan.Evidence = true, unlisted
-		case orphan.Dead && store.Bridge == "" && time.Since(lease.Written) < routeGrace:
-			orphan.Dead, orphan.Evidence = false, "its ADD may still be running"
-		}
-		orphans = append(orphans, orphan)
-	}
-	return orphans, nil
-}
-
-// evictOrphans frees the unrecorded leases that are provably dead.
-func (e *Engine) evictOrphans(network string, store ledger.Store, keep *KeepList) (count int, err error) {
-	orphans, err := e.Orphans(network, store, keep)
-	for _, orphan := range orphans {
-		if orphan.Dead {
-			evicted, evictErr := e.Evict(network, store, orphan)
-			if err = errors.Join(err, evictErr); evicted {
-				count++
-			}
-		}
-	}
-	return count, err
-}
-
-// Evict frees an orphan's lease, unless it has changed or a call about its owner is in flight.
-func (e *Engine) Evict(network string, store ledger.Store, orphan Orphan) (evicted bool, err error) {
-	key := orphan.Key(network)
-	lock, err := e.Ledger.Lock(key.Tag(), ledger.Try)
-	if err != nil {
-		return false, unlessBusy(err)
-	}
-	defer lock.Release()
-	if evicted, err = ipam.Evict(store.Dir, orphan.Lease); evicted {
-		e.Report(ledger.Reaped, &ledger.Record{Key: key}, fmt.Sprintf("freed the unrecorded lease on %s: %s", orphan.Addr, orphan.Evidence))
-	}
-	return evicted, err
+	return ipam.Release(part, owner)
 }

@@ -26,7 +26,9 @@ type Summary struct {
 }
 
 // List returns the attachments, oldest first. A bare loopback is not one to an operator.
-func (e *Engine) List() ([]Summary, error) {
+func (e *Engine) List() ([]Summary, error) { return e.list(false) }
+
+func (e *Engine) list(withLoopbacks bool) ([]Summary, error) {
 	entries, err := e.Ledger.All()
 	if err != nil {
 		return nil, err
@@ -36,7 +38,7 @@ func (e *Engine) List() ([]Summary, error) {
 		summary := Summary{Tag: entry.Tag, Record: entry.Record, Addresses: []netip.Prefix{}, Ports: []ledger.Mapping{}}
 		if record := entry.Record; record == nil {
 			summary.State, summary.Evidence = Unknown, entry.Err.Error()
-		} else if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Loopback }) {
+		} else if withLoopbacks || slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Loopback }) {
 			ports, err := e.Firewall.Held(record)
 			if err != nil {
 				return nil, err

@@ -27,14 +27,14 @@ func (a *Attachment) rival(tag ledger.Tag) rival {
 	holder, err := a.Ledger.Load(tag)
 	switch {
 	case holder == nil:
-		if evidence := a.deadWithoutRecord(tag); evidence != "" && (err == nil || isDamaged(err)) {
+		if evidence := a.deadWithoutRecord(tag); evidence != "" && (err == nil || isDamaged(err)) && !a.holdsBack(nil, evidence) {
 			return rival{nil, firewall.Yields, evidence}
 		}
 		return rival{}
 	case holder.Sandbox != nil && holder.Sandbox.Same(*a.arriving) && holder.ContainerID == a.record.ContainerID && a.dead(holder) == "":
 		return rival{holder, firewall.Shares, ""}
 	}
-	if evidence := a.dead(holder); evidence != "" {
+	if evidence := a.dead(holder); evidence != "" && !a.Ledger.ReportOnly() {
 		return rival{holder, firewall.Yields, "it is dead: " + evidence}
 	} else if holder.Pod.Same(a.record.Pod) && !holder.Created.After(a.record.Created) {
 		return rival{holder, firewall.Yields, "it is an earlier sandbox of the same pod"}
@@ -46,10 +46,18 @@ func (a *Attachment) describe(tag ledger.Tag, holder rival) string {
 	if holder.record == nil {
 		return "the attachment whose record " + a.Ledger.RecordPath(tag) + " cannot be read"
 	}
+	if a.Ledger.ReportOnly() && a.dead(holder.record) != "" {
+		return holder.record.String() + ", which is dead and waits for `cleat gc`"
+	}
 	return holder.record.String()
 }
 
 func (a *Attachment) ensureFirewall(part ledger.Firewall) error {
+	if part.Ports != nil {
+		if err := a.clearIncumbents(part.Ports); err != nil {
+			return err
+		}
+	}
 	for progress := true; ; {
 		rivals := map[ledger.Tag]rival{}
 		won, err := a.Firewall.Ensure(a.record, part, func(tag ledger.Tag) firewall.Standing {

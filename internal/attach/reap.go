@@ -15,6 +15,17 @@ type sentence struct {
 	evidence string
 	// doomed is nil for an attachment with no readable record.
 	doomed func(ledger.Step) bool
+	// ordered means that the runtime or the operator asked, whatever the reaper's mode.
+	ordered bool
+}
+
+// holdsBack reports whether the reaper may only report, and if so does.
+func (e *Engine) holdsBack(about *ledger.Record, evidence string) bool {
+	if !e.Ledger.ReportOnly() {
+		return false
+	}
+	e.Report(ledger.Spared, about, "the reaper only reports, and would have removed this; "+evidence)
+	return true
 }
 
 // judge passes sentence on what Load returned. No evidence means that all stays.
@@ -29,9 +40,9 @@ func (e *Engine) byEvidence(tag ledger.Tag, record *ledger.Record, loadErr error
 		return sentence{}
 	}
 	if evidence := e.dead(record); evidence != "" {
-		return sentence{evidence, everything}
+		return sentence{evidence: evidence, doomed: everything}
 	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 {
-		return sentence{fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), unfinished}
+		return sentence{evidence: fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), doomed: unfinished}
 	}
 	return sentence{}
 }
@@ -55,7 +66,7 @@ func (e *Engine) reap(tag ledger.Tag, judge judge) (reaped bool, err error) {
 	}
 	verdict := judge(tag, record, err)
 	switch {
-	case verdict.evidence == "":
+	case verdict.evidence == "", !verdict.ordered && e.holdsBack(record, verdict.evidence):
 		return false, nil
 	case record == nil:
 		verdict.evidence = fmt.Sprintf("%v; %s", err, verdict.evidence)

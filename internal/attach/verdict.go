@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -62,6 +64,9 @@ func (e *Engine) dead(record *ledger.Record) (evidence string) {
 	} else if !known {
 		return fmt.Sprintf("the kernel no longer knows its namespace (ID %d)", sandbox.ID)
 	}
+	if deletedByAnother(record) {
+		return "its link is gone and its lease was freed, as by another plugin's DEL"
+	}
 	// The ID is in use. If the kernel chose it, that may be by a successor.
 	switch {
 	case sandbox.ID.Random(), hasLink(record):
@@ -75,6 +80,12 @@ func (e *Engine) dead(record *ledger.Record) (evidence string) {
 		return fmt.Sprintf("its namespace's ID (%d) has passed to %s", sandbox.ID, successor)
 	}
 	return ""
+}
+
+func deletedByAnother(record *ledger.Record) bool {
+	leases := record.Leases()
+	return leases != nil && record.Veth() != nil && !slices.ContainsFunc(record.Steps, unfinished) &&
+		ipam.Lost(*leases, ipam.OwnerOf(record.Key)) && !hasLink(record)
 }
 
 // successor names another namespace that has the record's ID now, if one can be found.

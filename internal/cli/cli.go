@@ -4,9 +4,11 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"runtime/debug"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -35,7 +37,9 @@ func Main() int {
 		Short: "Container networking for Linux that leaves nothing behind",
 		Long: `Cleat is container networking for Linux that leaves nothing behind.
 
-Container runtimes run it as CNI plugins. These commands install it and show what it has done.`,
+Container runtimes run it as CNI plugins. These commands show what it has done, find and mend what
+is wrong, and install it. They exit with 0, with 1 on a failure or a problem found, or with 2 on a
+mistake in their arguments.`,
 		Version:       Release(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -47,20 +51,34 @@ Container runtimes run it as CNI plugins. These commands install it and show wha
 		started = err == nil
 		return err
 	}
-	root.AddCommand(installCommand(), psCommand(), eventsCommand())
+	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), doctorCommand(), gcCommand(), reaperCommand(), repairCommand(),
+		runCommand(), installCommand(), uninstallCommand())
 
 	cmd, err := root.ExecuteC()
-	switch {
-	case err == nil:
-		return 0
-	case !started:
-		fmt.Fprintf(os.Stderr, "cleat: %v\nSee '%s --help'.\n", err, cmd.CommandPath())
+	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
+		return int(status)
+	}
+	if report(os.Stderr, err); !started {
+		fmt.Fprintf(os.Stderr, "See '%s --help'.\n", cmd.CommandPath())
 		return exitUsage
-	case errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0:
+	}
+	return exitFailure
+}
+
+// exitStatus ends a command that has said all there is to say.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+func report(out io.Writer, err error) {
+	if errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0 {
 		err = fmt.Errorf("%w; run this as root", err)
 	}
-	fmt.Fprintf(os.Stderr, "cleat: %v\n", err)
-	return exitFailure
+	for line := range strings.SplitSeq(strings.TrimSpace(err.Error()), "\n") {
+		if line = strings.TrimSpace(line); line != "" {
+			fmt.Fprintln(out, "cleat:", plain(line))
+		}
+	}
 }
 
 // withEngine gives a command the engine of the caller's namespace.

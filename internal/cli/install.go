@@ -18,6 +18,16 @@ func binDirFlag(cmd *cobra.Command) *string {
 	return dir
 }
 
+func confDirFlag(cmd *cobra.Command) *string {
+	dir := cmd.Flags().String("conf-dir", "/etc/cni/net.d", "the runtime's `directory` of networks")
+	_ = cmd.MarkFlagDirname("conf-dir")
+	return dir
+}
+
+func dryRunFlag(cmd *cobra.Command) *bool {
+	return cmd.Flags().Bool("dry-run", false, "say what would be done, and change nothing")
+}
+
 // installedNames lists the names that the program is linked under.
 func installedNames() []string { return append(plugin.Names(), ocicnitool.Name) }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"os"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -11,6 +12,7 @@ import (
 	"unicode"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 )
 
 func jsonFlag(cmd *cobra.Command) *bool { return cmd.Flags().Bool("json", false, "print JSON") }
@@ -45,9 +47,25 @@ func printTable(out io.Writer, rows [][]string) error {
 				cells[i] = "-"
 			}
 		}
+		// Colour would upset the width of any other column.
+		cells[len(cells)-1] = paint(out, cells[len(cells)-1])
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
 	return table.Flush()
+}
+
+// Red, yellow and green.
+var colours = map[string]int{"problem": 31, "dead": 31, "broken": 31, "note": 33, "unknown": 33, "ok": 32, "alive": 32}
+
+// paint colours a state or a level, but only for a terminal.
+func paint(out io.Writer, word string) string {
+	file, isFile := out.(*os.File)
+	if !isFile || colours[word] == 0 || os.Getenv("NO_COLOR") != "" || os.Getenv("TERM") == "dumb" {
+		return word
+	} else if _, err := unix.IoctlGetTermios(int(file.Fd()), unix.TCGETS); err != nil {
+		return word
+	}
+	return fmt.Sprintf("\x1b[%dm%s\x1b[0m", colours[word], word)
 }
 
 // shortID abbreviates a long container ID as runtimes do.

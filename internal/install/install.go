@@ -49,12 +49,17 @@ func Install(dir string, names []string, replace bool) (replaced []string, err e
 		if name == program {
 			continue
 		}
-		// A relative link still works where the directory is mounted elsewhere.
-		if err := put(filepath.Join(dir, name), func(draft string) error { return os.Symlink(program, draft) }); err != nil {
+		if err := Symlink(program, filepath.Join(dir, name)); err != nil {
 			return nil, err
 		}
 	}
 	return replaced, nil
+}
+
+// Symlink makes path a link to its sibling, in one step. A relative link still
+// works where the directory is mounted elsewhere.
+func Symlink(sibling, path string) error {
+	return put(path, func(draft string) error { return os.Symlink(sibling, draft) })
 }
 
 func isForeign(path string) (bool, error) {
@@ -67,11 +72,11 @@ func isForeign(path string) (bool, error) {
 	case info.IsDir():
 		return false, fmt.Errorf("%s is a directory; move it away", path)
 	}
-	return !isCleat(path), nil
+	return !IsCleat(path), nil
 }
 
-// isCleat reports whether path is one of Cleat's links, or any release of the program.
-func isCleat(path string) bool {
+// IsCleat reports whether path is one of Cleat's links, or any release of the program.
+func IsCleat(path string) bool {
 	if target, _ := os.Readlink(path); target == program {
 		return true
 	}

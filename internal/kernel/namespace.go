@@ -108,3 +108,28 @@ func OwnIdentity() (Identity, error) {
 	}
 	return identity, nil
 }
+
+// InNewNamespace runs fn on a thread in a new network namespace. Programs that
+// fn starts stay there, and the thread ends with fn.
+func InNewNamespace(fn func() error) error {
+	done := make(chan error)
+	var run func()
+	run = func() {
+		runtime.LockOSThread()
+		if unix.Gettid() == unix.Getpid() {
+			// The main thread cannot end, and stands for the process. While it is held, run gets another.
+			defer runtime.UnlockOSThread()
+			relay := make(chan struct{})
+			go func() { run(); close(relay) }()
+			<-relay
+			return
+		}
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			done <- fmt.Errorf("make a network namespace: %w", err)
+			return
+		}
+		done <- fn()
+	}
+	go run()
+	return <-done
+}

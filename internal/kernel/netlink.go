@@ -6,11 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 )
-
-// Have the kernel say in words why it refuses a request.
-func init() { nl.EnableErrorMessageReporting = true }
 
 // Dump repeats a netlink listing until no concurrent change disturbs it.
 func Dump[T any](list func() ([]T, error)) (items []T, err error) {

@@ -92,8 +92,7 @@ func homeDir(name string) (fd int, ok bool) {
 	return fd, err == nil
 }
 
-// Ensure writes the value unless it is set already. Rewriting a forwarding
-// switch would reset that setting on every link.
+// Ensure writes the value unless it is set already.
 func (s Sysctl) Ensure(value string) error {
 	if current, err := s.Get(); err == nil && current == value {
 		return nil

@@ -78,7 +78,7 @@ func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err 
 func (l *Ledger) DrawID() kernel.NamespaceID {
 	const memo = "last-namespace-id"
 	last := kernel.NoID
-	lock, err := filelock.Whole(filepath.Join(l.RunDir, memo), 0o600)
+	lock, err := filelock.Whole(l.memoPath(memo), 0o600)
 	if err != nil {
 		return last.Next()
 	}

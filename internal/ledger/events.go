@@ -22,6 +22,7 @@ const (
 	Failed   EventKind = "failure"
 	TookOver EventKind = "takeover"
 	Reaped   EventKind = "reap"
+	Spared   EventKind = "would-reap"
 	Restored EventKind = "restore"
 	Warned   EventKind = "warning"
 )
@@ -59,7 +60,7 @@ func (l *Ledger) Log(event Event) {
 		*name = clip(*name, maxNameBytes)
 	}
 	line, err := json.Marshal(event)
-	if err != nil {
+	if err != nil || l.ReadOnly {
 		return
 	}
 	older, newer := l.logPaths()

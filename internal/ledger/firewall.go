@@ -60,6 +60,20 @@ func (p Ports) TargetOf(mapping Mapping) netip.Addr {
 	return netip.Addr{}
 }
 
+// Clash returns one of p's mappings that takes traffic which one of other's takes too.
+func (p Ports) Clash(other *Ports) (Mapping, bool) {
+	exact, wildcards := map[Claim]bool{}, map[Claim]bool{}
+	for _, mapping := range (Firewall{Ports: other}).Mappings() {
+		exact[mapping.Claim()], wildcards[mapping.Claim().Wildcard()] = true, true
+	}
+	for _, mapping := range p.Mappings {
+		if claim := mapping.Claim(); exact[claim] || exact[claim.Wildcard()] || wildcards[claim] {
+			return mapping, true
+		}
+	}
+	return Mapping{}, false
+}
+
 // SNAT says which clients of a published port are masqueraded.
 type SNAT string
 

@@ -27,6 +27,8 @@ var (
 type Ledger struct {
 	// StateDir survives a reboot, and RunDir must not.
 	StateDir, RunDir string
+	// ReadOnly is for commands that only look: they leave no memo, event or lock file.
+	ReadOnly bool
 }
 
 // FromEnvironment returns the host's ledger. It touches no file.

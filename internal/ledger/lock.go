@@ -71,6 +71,9 @@ func (l *Ledger) LockFirewall() (*filelock.Lock, error) { return l.lockByte(0, t
 
 func (l *Ledger) lockByte(offset int64, wait bool) (lock *filelock.Lock, err error) {
 	path := l.path("lock")
+	if l.ReadOnly && !exists(path) {
+		return new(filelock.Lock), nil // No call has been here.
+	}
 	err = inDirectory(path, func() error {
 		lock, err = filelock.Byte(path, offset, wait)
 		return err

@@ -10,23 +10,27 @@ import (
 
 // A memo is a note in RunDir that only saves work: losing it changes no outcome.
 
+const memoSuffix = ".memo"
+
+func (l *Ledger) memoPath(name string) string { return filepath.Join(l.RunDir, name+memoSuffix) }
+
 // Recall decodes a memo into value, and reports whether there was one.
 func (l *Ledger) Recall(name string, value any) bool {
-	data, err := os.ReadFile(filepath.Join(l.RunDir, name))
+	data, err := os.ReadFile(l.memoPath(name))
 	return err == nil && json.Unmarshal(data, value) == nil
 }
 
 // Remember writes a memo, if it can. A torn one is not JSON, and so is lost.
 func (l *Ledger) Remember(name string, value any) {
-	if data, err := json.Marshal(value); err == nil {
-		path := filepath.Join(l.RunDir, name)
+	if data, err := json.Marshal(value); err == nil && !l.ReadOnly {
+		path := l.memoPath(name)
 		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
 	}
 }
 
 // Forget drops a memo that is about to become untrue.
 func (l *Ledger) Forget(name string) error {
-	if err := remove(filepath.Join(l.RunDir, name)); err != nil {
+	if err := remove(l.memoPath(name)); err != nil {
 		return cni.IOFailure.Errorf("drop a memo (%s must be writable): %w", l.RunDir, err)
 	}
 	return nil

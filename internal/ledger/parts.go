@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"encoding/json"
+	"fmt"
 	"net/netip"
 
 	"github.com/cleatnet/cleat/internal/cni"
@@ -127,4 +128,8 @@ type Limit struct {
 type Bucket struct {
 	BytesPerSecond uint64 `json:"bytesPerSecond"`
 	BurstBytes     uint32 `json:"burstBytes"`
+}
+
+func (b Bucket) String() string {
+	return fmt.Sprintf("%d bit/s with a burst of %d bytes", 8*b.BytesPerSecond, b.BurstBytes)
 }

@@ -17,8 +17,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// Noter is told of each change to the host that outlives the attachment and bears no mark.
+type Noter func(ledger.Shared)
+
 // EnsureBridge makes the bridge and its gateways, or mends them. Concurrent calls agree.
-func EnsureBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
+func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error) {
 	bridge, err := byName(want.Name)
 	if err != nil {
 		return nil, err
@@ -27,7 +30,11 @@ func EnsureBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
 		attrs := netlink.NewLinkAttrs()
 		// An address that is given stays; any other follows the ports.
 		attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
-		if err := netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil && !errors.Is(err, unix.EEXIST) {
+		added := &netlink.Bridge{LinkAttrs: attrs}
+		if err = netlink.LinkAdd(added); err == nil {
+			err = mark(added)
+		}
+		if err != nil && !errors.Is(err, unix.EEXIST) {
 			return nil, fmt.Errorf("create bridge %s (this needs the kernel module bridge): %w", want.Name, err)
 		}
 		if bridge, err = need(want.Name); err != nil {
@@ -52,7 +59,7 @@ func EnsureBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
 			return nil, fmt.Errorf("raise bridge %s: %w", want.Name, err)
 		}
 	}
-	return bridge, ensureGateways(bridge, want)
+	return bridge, ensureGateways(bridge, want, note)
 }
 
 func requireBridge(link netlink.Link) error {
@@ -101,7 +108,7 @@ func forwarding(family kernel.Family) kernel.Sysctl {
 	return kernel.Pick[kernel.Sysctl](family, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
 }
 
-func ensureGateways(bridge netlink.Link, want ledger.Bridge) error {
+func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
 	if len(want.Gateways) == 0 {
 		return nil
 	}
@@ -114,9 +121,17 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge) error {
 			if err := addGateway(bridge, gateway, want, prefixes(have)); err != nil {
 				return err
 			}
+			if !IsOwn(bridge) {
+				note(ledger.Shared{Bridge: want.Name, Gateway: gateway})
+			}
 		}
-		if err := forwarding(kernel.FamilyOf(gateway.Addr())).Ensure("1"); err != nil {
-			return err
+		// Writing it when it is on already would reset it on every link.
+		sysctl := forwarding(kernel.FamilyOf(gateway.Addr()))
+		if value, _ := sysctl.Get(); value != "1" {
+			if err := sysctl.Set("1"); err != nil {
+				return err
+			}
+			note(ledger.Shared{Sysctl: sysctl})
 		}
 	}
 	return nil
@@ -146,8 +161,8 @@ func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, h
 		return err
 	}
 	for _, other := range doomed {
-		if err := netlink.AddrDel(bridge, &netlink.Addr{IPNet: kernel.IPNet(other)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
-			return fmt.Errorf("remove %s from bridge %s: %w", other, want.Name, err)
+		if err := RemoveAddress(want.Name, other); err != nil {
+			return err
 		}
 	}
 	// Containers cache the gateway's address, so somebody else's bridge must keep its own from now on.
@@ -177,7 +192,7 @@ func CheckBridge(veth ledger.Veth) error {
 		return err
 	}
 	have, err := addressesOf(bridge)
-	faults := []error{err}
+	faults := []error{err, checkRouting(veth)}
 	fault := func(failed bool, format string, args ...any) {
 		if failed {
 			faults = append(faults, fmt.Errorf(format, args...))
@@ -220,6 +235,19 @@ func Isolate(host ledger.HostLink, isolated bool) error {
 	flags, err := portFlags(port)
 	if err == nil && !flags.Isolated {
 		err = cni.UnsupportedField.Errorf("isolating a bridge port needs Linux 4.18")
+	}
+	return err
+}
+
+// CheckIsolated reports a port that has lost its isolation.
+func CheckIsolated(host ledger.HostLink) error {
+	port, err := Find(host)
+	if port == nil {
+		return err
+	}
+	flags, err := portFlags(port)
+	if err == nil && !flags.Isolated {
+		err = fmt.Errorf("%s is not isolated", host.Name)
 	}
 	return err
 }

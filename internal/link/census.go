@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"slices"
+	"sync"
 
 	rawlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
@@ -22,6 +24,7 @@ type Census struct {
 	holders map[netip.Addr]string
 	// strangers has, for each bridge, a port whose address is unknown.
 	strangers map[string]string
+	visited   func() map[kernel.NamespaceID]map[netip.Addr]int
 }
 
 // TakeCensus looks at the host's links and routes, and behind every veth.
@@ -34,7 +37,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	if err != nil {
 		return nil, err
 	}
-	census := &Census{holders: map[netip.Addr]string{}, strangers: map[string]string{}}
+	census := &Census{holders: map[netip.Addr]string{}, strangers: map[string]string{}, visited: sync.OnceValue(visitNamespaces)}
 	names, veths := map[int]string{}, map[string]ledger.Veth{}
 	for _, link := range links {
 		names[link.Attrs().Index] = link.Attrs().Name
@@ -55,7 +58,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 				census.holders[address.Addr()] = attrs.Name
 			}
 		} else if link.Type() == "veth" && attrs.NetNsID >= 0 {
-			for addr, index := range addressesIn(attrs.NetNsID) {
+			for addr, index := range census.addressesIn(attrs.NetNsID) {
 				census.holders[addr] = attrs.Name
 				accounted = accounted || index == attrs.ParentIndex && addr.IsGlobalUnicast()
 			}
@@ -68,17 +71,16 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 }
 
 // addressesIn returns the link index of each address in another namespace, or
-// nothing if the kernel will not tell.
-func addressesIn(namespaceID int) map[netip.Addr]int {
-	if kernel.PeerAddresses.Withheld() {
-		return nil
-	}
+// nothing if it cannot be seen.
+func (c *Census) addressesIn(namespaceID int) map[netip.Addr]int {
 	// A kernel without strict checks refuses them here. It would ignore the ID, and list the host's.
 	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
-	if err != nil {
-		return nil
+	if err == nil {
+		defer conn.Close()
 	}
-	defer conn.Close()
+	if err != nil || kernel.PeerAddresses.Withheld() {
+		return c.visited()[kernel.NamespaceID(namespaceID)]
+	}
 	target, _ := rawlink.MarshalAttributes([]rawlink.Attribute{
 		{Type: unix.IFA_TARGET_NETNSID, Data: binary.NativeEndian.AppendUint32(nil, uint32(namespaceID))},
 	})
@@ -99,6 +101,33 @@ func addressesIn(namespaceID int) map[netip.Addr]int {
 		}
 	}
 	return found
+}
+
+// visitNamespaces is for a kernel that cannot list another namespace's addresses.
+// It enters each that is pinned where runtimes pin them, or that holds a process.
+func visitNamespaces() map[kernel.NamespaceID]map[netip.Addr]int {
+	all := map[kernel.NamespaceID]map[netip.Addr]int{}
+	for _, pattern := range []string{"/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
+		paths, _ := filepath.Glob(pattern)
+		for _, path := range paths {
+			ns, err := kernel.OpenNamespace(path)
+			if err != nil {
+				continue
+			}
+			if id, err := ns.ID(); err == nil && id != kernel.NoID && all[id] == nil {
+				all[id] = map[netip.Addr]int{}
+				_ = ns.Do(func() error {
+					addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+					for _, address := range addresses {
+						all[id][kernel.Addr(address.IP)] = address.LinkIndex
+					}
+					return err
+				})
+			}
+			ns.Close()
+		}
+	}
+	return all
 }
 
 // Holder returns the link behind which a container has the address, if one was seen to.

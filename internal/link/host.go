@@ -93,7 +93,7 @@ func Recover(name string) (host ledger.HostLink, ok bool, err error) {
 		return host, false, err
 	}
 	host = Identify(found)
-	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:", markByte)) || strings.HasPrefix(found.Attrs().Alias, aliasPrefix), nil
+	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:", markByte)) || IsOwn(found), nil
 }
 
 // Delete removes the link, if it is still there.
@@ -131,8 +131,13 @@ func Create(added netlink.Link) error {
 	} else if err != nil {
 		return fmt.Errorf("create link %s: %w", name, err)
 	}
+	return mark(added)
+}
+
+// mark sets the alias, which the kernel does not take at creation.
+func mark(added netlink.Link) error {
 	if err := netlink.LinkSetAlias(added, aliasPrefix+added.Attrs().HardwareAddr.String()); err != nil {
-		return fmt.Errorf("mark link %s: %w", name, err)
+		return fmt.Errorf("mark link %s: %w", added.Attrs().Name, err)
 	}
 	return nil
 }

@@ -14,8 +14,8 @@ import (
 )
 
 // MakeVeth joins a container to a bridge. When it returns, packets pass.
-func MakeVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) error {
-	bridge, err := EnsureBridge(veth.Bridge, veth.MTU)
+func MakeVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string, note Noter) error {
+	bridge, err := EnsureBridge(veth.Bridge, veth.MTU, note)
 	if err != nil {
 		return err
 	}

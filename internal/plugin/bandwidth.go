@@ -90,7 +90,12 @@ func (b *bandwidth) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	return withIFB(*c.prev, limit), a.Make(ledger.Parts{Limit: limit})
 }
 
-func (b *bandwidth) check(c *call, _ *kernel.Namespace, recorded bool) error {
+func (b *bandwidth) check(c *call, ns *kernel.Namespace, recorded bool) error {
+	// The reference plugin's limit on ingress leaves nothing but its qdisc.
+	if !recorded && b.egress.rate == 0 {
+		veth, mtu, err := link.Peer(ns, c.key.IfName)
+		recorded = err == nil && shape.Vacant(veth, ledger.Limit{Ingress: shape.NewBucket(b.ingress.rate, 0, mtu)}) != nil
+	}
 	return c.requireRecord(recorded || b.unlimited())
 }
 

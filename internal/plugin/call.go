@@ -177,6 +177,14 @@ func (c *call) prepare(p plugin) error {
 	return p.prepare(c)
 }
 
+// hints passes over a prevResult that cannot be read, since DEL must not need one.
+func (c *call) hints(source attach.Source) attach.Hints {
+	var keys struct{ PrevResult json.RawMessage }
+	_ = c.decode(&keys)
+	prev, _ := cni.DecodeResult(keys.PrevResult, c.version)
+	return attach.Hints{Source: source, Netns: c.netns, Prev: prev}
+}
+
 // forContainer is false for STATUS, which has no container and no runtimeConfig.
 func (c *call) forContainer() bool { return c.key.ContainerID != "" }
 

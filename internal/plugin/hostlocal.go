@@ -67,7 +67,7 @@ func (h *hostLocal) prepare(c *call) error {
 	for i, set := range c.RuntimeConfig.IPRanges {
 		sets.add(fmt.Sprintf("runtimeConfig.ipRanges[%d]", i), set)
 	}
-	if h.IPAM.rangeKeys != (rangeKeys{}) {
+	if h.IPAM.Subnet != "" {
 		sets.addOne("ipam.", h.IPAM.rangeKeys)
 	}
 	for i, set := range h.IPAM.Ranges {
@@ -130,7 +130,17 @@ func (h *hostLocal) readResolvConf() error {
 	return nil
 }
 
+const strayKeys = "ipam.gateway, rangeStart and rangeEnd are ignored without ipam.subnet; move them into their range"
+
+// hasStrayKeys is no error, since the reference plugin runs such files.
+func (h *hostLocal) hasStrayKeys() bool {
+	return h.IPAM.Subnet == "" && h.IPAM.rangeKeys != (rangeKeys{})
+}
+
 func (h *hostLocal) add(_ *call, a *attach.Attachment) (result cni.Result, err error) {
+	if h.hasStrayKeys() {
+		a.Warn("%s", strayKeys)
+	}
 	result = h.result
 	result.IPs, err = a.Lease(h.request)
 	return result, err

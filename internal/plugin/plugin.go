@@ -107,7 +107,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 	defer engine.Close()
 	switch c.verb {
 	case "DEL":
-		return nil, engine.Del(c.key, kind.role, kind.source(c))
+		return nil, engine.Del(c.key, kind.role, c.hints(kind.source(c)))
 	case "GC":
 		keep, err := c.keepList()
 		if err != nil {
@@ -155,6 +155,7 @@ func (c *call) check(engine *attach.Engine, role attach.Role, p plugin) error {
 		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
 	}
 	recorded, err := engine.Check(c.key)
+	recorded = recorded || engine.Adopted(c.key, c.hints(attach.Source{}))
 	return errors.Join(err, p.check(c, ns, recorded))
 }
 

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"fmt"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -213,17 +214,14 @@ func TestUnrecordedLeaseOnABridge(t *testing.T) {
 		first, second := n.newPod("b", 0), n.newPod("c", 0)
 
 		if n.isOld() {
-			// It cannot see behind the other ports, until they are gone.
+			// It cannot see into a namespace that has no path.
+			theirs[4].Unpin()
 			refused(t, add(first), 101, "has no record")
-			for _, p := range theirs[1:] {
-				n.Kill(p.Container)
-			}
+			theirs[4].Release()
+			n.Sh("printf 'keep\\r\\neth0' >/var/lib/cni/networks/web/%[1]s; ip route add %[1]s dev uplink", theirs[4].result.Addr(0))
 		}
 		nettest.Eventually(t, "an address", func() bool { return add(first) == nil })
 		n.logged("reap", "a0", "every port of bridge br0 has another address")
-		if n.isOld() {
-			return
-		}
 		refused(t, add(second), 101)
 
 		// A port with no address could be anybody's, and a route of its own is somebody's.
@@ -244,15 +242,19 @@ func TestUnrecordedLeaseElsewhere(t *testing.T) {
 				"ipam": {"subnet": "10.90.0.0/30"}}`, linkType), n.NewContainer(linkType).Call())
 			return err
 		}
-		n.Sh(`mkdir /var/lib/cni/networks/one; printf 'a\r\neth0' >/var/lib/cni/networks/one/10.90.0.2`)
+		n.Sh(`mkdir /var/lib/cni/networks/one; printf 'routed-owner\r\neth0' >/var/lib/cni/networks/one/10.90.0.2`)
 		// A routed network's ADD may be between its lease and its route.
-		refused(t, reserve("calico"), 101, `container "a"`)
+		running := exec.Command("sleep", "60")
+		running.Env = []string{"CNI_COMMAND=ADD", "CNI_CONTAINERID=routed-owner"}
+		n.Must(running.Start)
+		refused(t, reserve("calico"), 101, `container "routed-owner"`)
+		_, _ = running.Process.Kill(), running.Wait()
 		n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/one/10.90.0.2")
-		refused(t, reserve("macvlan"), 101, `container "a"`)
+		refused(t, reserve("macvlan"), 101, `container "routed-owner"`)
 		if err := reserve("ptp"); err != nil {
 			t.Fatal(err)
 		}
-		n.logged("reap", "a", "has no route")
+		n.logged("reap", "routed-owner", "has no route")
 	})
 }
 

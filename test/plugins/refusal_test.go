@@ -71,7 +71,7 @@ var refusals = map[string][]refusal{
 		{ipam(`"subnet":"fd01::/127"`), 7, "ipam.subnet"},
 		{ipam(`"subnet":"::ffff:10.1.0.0/120"`), 7, "ipam.subnet"},
 		{ipam(`"subnet":7`), 6, "ipam.subnet"},
-		{ipam(`"gateway":"10.1.0.9","ranges":[[{` + subnet + `}]]`), 7, "ipam.subnet: it is missing"},
+		{ipam(`"gateway":"10.1.0.9"`), 7, "set ipam.subnet"},
 		{ipam(subnet + `,"rangeStart":"10.2.0.1"`), 7, "ipam.rangeStart"},
 		{ipam(subnet + `,"rangeEnd":"fd01::1"`), 7, "ipam.rangeEnd"},
 		{ipam(subnet + `,"rangeStart":"10.1.0.9","rangeEnd":"10.1.0.8"`), 7, "ipam.rangeStart"},

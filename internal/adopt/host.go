@@ -1,0 +1,90 @@
+package adopt
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/firewall/firewalld"
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/shape"
+)
+
+func ifbName(key ledger.Key) string { return "bwp" + hash(key.Network+key.ContainerID, 12) }
+
+func findIFBs(query Query) (found []Leftover, err error) {
+	if !query.wants(IFB) || query.Key != nil && !link.Exists(ifbName(*query.Key)) {
+		return nil, nil
+	}
+	ifbs, err := shape.ForeignIFBs()
+	for _, ifb := range ifbs {
+		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && len(digits) == 12 && strings.Trim(digits, "0123456789abcdef") == "" {
+			found = append(found, Leftover{
+				Kind: IFB, Where: "links", Name: ifb.Name, Things: []string{"link " + ifb.Name}, Link: ifb.FedBy,
+				owns:   func(key ledger.Key) bool { return ifbName(key) == ifb.Name },
+				remove: func() error { return link.Delete(ifb.HostLink) },
+			})
+		}
+	}
+	return found, err
+}
+
+func findBackups(query Query) (found []Leftover) {
+	if !query.wants(Backup) {
+		return nil
+	}
+	paths, _ := filepath.Glob("/run/cni/tuning/*_*.json")
+	for _, path := range paths {
+		owner := strings.TrimSuffix(filepath.Base(path), ".json")
+		found = append(found, Leftover{
+			Kind: Backup, Where: filepath.Dir(path), Name: filepath.Base(path), Things: []string{"file " + path},
+			ContainerID: owner[:strings.LastIndexByte(owner, '_')],
+			owns:        func(key ledger.Key) bool { return owner == key.ContainerID+"_"+key.IfName },
+			remove: func() error {
+				if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+					return err
+				}
+				return nil
+			},
+		})
+	}
+	return found
+}
+
+// findInFirewalld looks only for the query's addresses: any other source may be the administrator's.
+func findInFirewalld(view firewall.View, query Query) (found []Leftover, err error) {
+	if !view.Firewalld || !query.wants(Forwarding) {
+		return nil, nil
+	}
+	service := &firewalld.Backend{Owner: func(addr netip.Addr) ledger.Tag {
+		if slices.Contains(query.Addresses, addr) {
+			return ledger.Tag(addr.String())
+		}
+		return ""
+	}}
+	defer service.Close()
+	service.Blocks = len(query.Addresses) > 0 && service.Running()
+	sources, err := service.Read()
+	for _, source := range sources {
+		found = append(found, Leftover{
+			Kind: Forwarding, Where: "firewalld", Name: model.Describe(source), Things: []string{model.Describe(source)},
+			Addresses: []netip.Addr{netip.MustParseAddr(string(source.Label().Owner))},
+			remove: func() error {
+				var service firewalld.Backend
+				defer service.Close()
+				if !service.Running() {
+					return nil
+				}
+				return service.Write(model.Change{Remove: []model.Item{source}})
+			},
+		})
+	}
+	return found, err
+}

@@ -1,0 +1,134 @@
+package attach
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// Action is one step of a plan. With no Do, it tells of something that stays.
+type Action struct {
+	Text string
+	Do   func() error
+}
+
+// Occupants names the containers that may be attached, with a record or without.
+func (e *Engine) Occupants() (names []string, err error) {
+	summaries, err := e.List()
+	if err != nil {
+		return nil, err
+	}
+	recorded := map[string]bool{}
+	for _, summary := range summaries {
+		recorded[link.NewVeth(summary.Tag).Name] = true
+		if summary.Record != nil && summary.State != Dead {
+			names = append(names, summary.Record.String())
+		} else if summary.Record == nil && e.deadWithoutRecord(summary.Tag) == "" {
+			names = append(names, "the container of "+e.Ledger.RecordPath(summary.Tag))
+		}
+	}
+	links, err := link.ListOwned()
+	for _, owned := range links {
+		if owned.Kind == "veth" && !recorded[owned.Name] {
+			names = append(names, "the container behind "+owned.Name)
+		}
+	}
+	return names, err
+}
+
+// PlanErasure lists the steps that remove all of Cleat's from the host. Where
+// the ledger is lost, it finds what bears Cleat's name or mark.
+func (e *Engine) PlanErasure() (plan []Action, err error) {
+	items, err := e.attachmentItems()
+	if err != nil {
+		return nil, err
+	}
+	for _, item := range items {
+		name := "the unreadable attachment " + item.ID
+		if item.Record != nil {
+			name = item.Record.String()
+		}
+		plan = append(plan, Action{"remove " + name, func() error { return e.Remove(item, true) }})
+	}
+	rules, err := e.planRules()
+	if err != nil {
+		return nil, err
+	}
+	links, err := planLinks()
+	if err != nil {
+		return nil, err
+	}
+	shared, err := e.planShared()
+	plan = slices.Concat(plan, rules, links, shared)
+	// Removing anything else takes a lock, and so makes a ledger.
+	if len(e.Ledger.Files()) > 0 || len(rules) > 0 {
+		plan = append(plan, Action{fmt.Sprintf("remove the ledger in %s and %s", e.Ledger.StateDir, e.Ledger.RunDir), e.Ledger.Destroy})
+	}
+	return plan, err
+}
+
+func (e *Engine) planRules() ([]Action, error) {
+	audit, err := e.Firewall.Audit(nil)
+	var backends []string
+	for _, entries := range audit.Others {
+		for _, entry := range entries {
+			backends = append(backends, entry.Backend)
+		}
+	}
+	var plan []Action
+	if slices.Sort(backends); len(backends) > 0 {
+		plan = append(plan, Action{"remove Cleat's rules from " + strings.Join(slices.Compact(backends), ", "), e.Firewall.Erase})
+	}
+	if err != nil {
+		return nil, err
+	}
+	view, err := e.Firewall.View()
+	if err == nil && view.HasIdleAdminChain() {
+		plan = append(plan, Action{"remove the empty chain CNI-ADMIN", e.Firewall.RemoveIdleAdminChains})
+	}
+	return plan, err
+}
+
+func planLinks() (plan []Action, err error) {
+	links, err := link.ListOwned()
+	for _, owned := range links {
+		if len(owned.Lodgers) > 0 {
+			plan = append(plan, Action{Text: fmt.Sprintf("keep bridge %s, which %s still use", owned.Name, strings.Join(owned.Lodgers, ", "))})
+		} else {
+			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error { return link.Delete(owned.HostLink) }})
+		}
+	}
+	return plan, err
+}
+
+func (e *Engine) planShared() (plan []Action, err error) {
+	all, err := e.Ledger.AllShared()
+	for _, made := range all {
+		if action, needed := planOne(made); needed {
+			plan = append(plan, action)
+		}
+	}
+	slices.SortFunc(plan, func(a, b Action) int { return strings.Compare(b.Text, a.Text) })
+	return plan, err
+}
+
+func planOne(made ledger.Shared) (_ Action, needed bool) {
+	switch {
+	case made.Sysctl != "":
+		value, _ := made.Sysctl.Get()
+		name := strings.ReplaceAll(string(made.Sysctl), "/", ".")
+		return Action{Text: fmt.Sprintf("keep %s=1, which Cleat set and others may rely on by now; to undo it, run: sysctl %[1]s=0", name)}, value == "1"
+	case made.Store != "":
+		_, err := os.Stat(made.Store)
+		return Action{"remove " + made.Store + " unless others hold leases there", func() error { return ipam.RemoveEmpty(made.Store) }}, err == nil
+	case link.HasLodgers(made.Bridge):
+		return Action{Text: fmt.Sprintf("keep %s on bridge %s, whose other ports may use it", made.Gateway, made.Bridge)}, link.HasAddress(made.Bridge, made.Gateway)
+	}
+	remove := func() error { return link.RemoveAddress(made.Bridge, made.Gateway) }
+	return Action{fmt.Sprintf("remove %s from bridge %s", made.Gateway, made.Bridge), remove}, link.HasAddress(made.Bridge, made.Gateway)
+}

@@ -1,0 +1,240 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// Hints is what a call says besides its key. It matters only for a container
+// that the reference plugins added, or whose record was torn.
+type Hints struct {
+	Source
+	Netns string
+	// Prev is the result of its ADD, if the runtime sent that.
+	Prev cni.Result
+}
+
+func (h Hints) addresses(ifName string) (all []netip.Addr) {
+	for _, address := range h.Prev.Addresses(ifName) {
+		all = append(all, address.Addr())
+	}
+	return all
+}
+
+// leftBy has what each reference plugin leaves, apart from the one that made the link.
+var leftBy = map[string][]adopt.Kind{
+	"portmap": {adopt.Ports}, "bandwidth": {adopt.IFB}, "firewall": {adopt.Forwarding}, "tuning": {adopt.Backup},
+}
+
+// delUnrecorded is the DEL of a plugin that has no step in the record.
+func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints) (removed []adopt.Kind, err error) {
+	// A late DEL's prevResult may name an address that has passed on. A lease cannot.
+	var leased []netip.Addr
+	if hints.Store.Dir != "" {
+		if leased, err = ipam.Find(hints.Store.Dir, ipam.OwnerOf(key)); err != nil {
+			return nil, err
+		}
+	}
+	kinds := leftBy[e.plugin]
+	if role == Link {
+		kinds, err = adopt.Kinds, deleteForeignVeth(key, hints, leased)
+	}
+	addresses := leased
+	if len(leased) == 0 && slices.Contains(kinds, adopt.Forwarding) {
+		addresses = e.notPassedOn(key, hints)
+	}
+	leftovers, findErr := adopt.Find(e.Firewall, adopt.Query{Kinds: kinds, Key: &key, Addresses: addresses})
+	for _, leftover := range leftovers {
+		removed, err = append(removed, leftover.Kind), errors.Join(err, adopt.Remove(e.Firewall, leftover))
+	}
+	if err = errors.Join(err, findErr); err != nil {
+		return nil, err
+	}
+	return slices.Compact(removed), releaseUnrecorded(key, hints.Source, leased)
+}
+
+// notPassedOn returns those addresses of prevResult that no other container has now.
+func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
+	addresses := hints.addresses(key.IfName)
+	if found, _ := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Forwarding}, Key: &key, Addresses: addresses}); len(found) == 0 {
+		return nil
+	}
+	census, err := e.census()
+	if err != nil {
+		return nil
+	}
+	return slices.DeleteFunc(addresses, func(addr netip.Addr) bool {
+		holder, held := census.Holder(addr)
+		return held && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == holder })
+	})
+}
+
+func deleteForeignVeth(key ledger.Key, hints Hints, leased []netip.Addr) error {
+	ns, err := kernel.OpenNamespace(hints.Netns)
+	if err != nil {
+		return nil // Its link has gone with it, or will.
+	}
+	defer ns.Close()
+	mac := ""
+	for _, in := range hints.Prev.Interfaces {
+		if in.Name == key.IfName && in.Sandbox != "" {
+			mac = in.MAC
+		}
+	}
+	return link.DeleteForeignVeth(ns, key.IfName, mac, leased)
+}
+
+func releaseUnrecorded(key ledger.Key, source Source, leased []netip.Addr) error {
+	if source.Delegate == nil {
+		return release(source.Store, ipam.OwnerOf(key), leased)
+	}
+	// Most such DELs are repeats, or follow an ADD that it refused. They must not fail for ever.
+	err := source.Forward("DEL", key, "")
+	if _, refused := errors.AsType[*delegate.RefusedError](err); errors.Is(err, delegate.ErrNotFound) || refused && cni.CodeOf(err) != cni.TryAgainLater {
+		return nil
+	}
+	return err
+}
+
+// Adopted reports whether the reference plugin of the caller's name serves the attachment.
+func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
+	found, _ := adopt.Find(e.Firewall, adopt.Query{Kinds: leftBy[e.plugin], Key: &key, Addresses: hints.addresses(key.IfName)})
+	return len(found) > 0
+}
+
+// witness judges leftovers by one look at the host.
+type witness struct {
+	*Engine
+	census *link.Census
+	living []*ledger.Record
+	adding []string
+	// stores has what is known of networks, by name.
+	stores map[string]ledger.Store
+}
+
+func (e *Engine) witness(stores map[string]ledger.Store) (*witness, error) {
+	w := &witness{Engine: e, stores: stores}
+	w.adding, _ = adopt.Adding()
+	entries, err := e.Ledger.All()
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if entry.Record != nil {
+			if state, _ := e.Judge(entry.Record); state == Alive {
+				w.living = append(w.living, entry.Record)
+			}
+		}
+	}
+	w.census, err = e.census()
+	return w, err
+}
+
+func (w *witness) judge(l adopt.Leftover) (State, string) {
+	switch {
+	case !w.epoch.Host.Matches(w.host):
+		return Unknown, notTheHost
+	case slices.ContainsFunc(w.adding, func(id string) bool { return strings.HasPrefix(id, l.ContainerID) }):
+		return Unknown, "an ADD that may be its container's is running"
+	case l.Link != "" && link.Exists(l.Link):
+		return Alive, "it serves the link " + l.Link
+	case l.Link != "", l.Kind == adopt.IFB:
+		return Dead, "the link that it served is gone"
+	case len(l.Addresses) == 0:
+		return Unknown, "it names no address or link to look for"
+	}
+	var proofs []string
+	for _, addr := range l.Addresses {
+		if successor := w.successorAt(addr, l); successor != "" {
+			proofs = append(proofs, fmt.Sprintf("%s has passed to %s", addr, successor))
+			continue
+		}
+		network, known := w.stores[l.Network]
+		if !known {
+			network = link.NetworkOf(addr)
+		}
+		vacant, evidence := w.census.Vacant(addr, network)
+		if _, held := w.census.Holder(addr); held {
+			return Alive, evidence
+		} else if !vacant {
+			return Unknown, evidence
+		}
+		proofs = append(proofs, evidence)
+	}
+	return Dead, strings.Join(proofs, "; ")
+}
+
+// successorAt names another container that has been given a leftover's address.
+func (w *witness) successorAt(addr netip.Addr, l adopt.Leftover) string {
+	if l.Anonymous() {
+		return "" // It is the successor's now.
+	}
+	for _, record := range w.living {
+		if slices.ContainsFunc(record.Addresses(), func(p netip.Prefix) bool { return p.Addr() == addr }) && !l.BelongsTo(record.Key, nil) {
+			return record.String()
+		}
+	}
+	if l.Network == "" || l.Network != filepath.Base(l.Network) {
+		return ""
+	}
+	leases, _ := ipam.List(cmp.Or(w.stores[l.Network].Dir, filepath.Join(ipam.DefaultDataDir, l.Network)))
+	for _, lease := range leases {
+		// A file with no interface may be torn, and name half of anybody.
+		if key := lease.Key(l.Network); lease.Addr == addr && key.IfName != "" && !strings.HasPrefix(key.ContainerID, l.ContainerID) {
+			return "container " + key.ContainerID
+		}
+	}
+	return ""
+}
+
+// clearIncumbents deals with the reference portmap's rules for the wanted ports,
+// which would take the traffic. They are settled as a recorded holder's would be.
+func (a *Attachment) clearIncumbents(ports *ledger.Ports) error {
+	leftovers, err := adopt.Find(a.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
+	if err != nil {
+		a.Warn("could not look for the reference plugins' host ports: %v", err)
+	}
+	var w *witness
+	for _, leftover := range leftovers {
+		contested, found := ports.Clash(leftover.Ports)
+		if !found {
+			continue
+		}
+		pod := adopt.Pod(leftover.ContainerID)
+		reason := "it is an earlier sandbox of the same pod"
+		if leftover.BelongsTo(a.record.Key, nil) {
+			reason = "it is this container"
+		} else if leftover.ContainerID == a.record.ContainerID {
+			continue // It is this container on another network, and was first.
+		} else if !pod.Same(a.record.Pod) {
+			if w == nil {
+				if w, err = a.witness(nil); err != nil {
+					return err
+				}
+			}
+			state, evidence := w.judge(leftover)
+			if reason = "it is dead: " + evidence; state != Dead || a.holdsBack(nil, reason) {
+				return cni.PortTaken.Errorf("host port %s is held by container %s of the reference portmap plugin (%s); stop it, "+
+					"or if it is gone run: cleat gc --force %[2]s", contested, leftover.ContainerID, evidence)
+			}
+		}
+		if err := adopt.Remove(a.Firewall, leftover); err != nil {
+			return fmt.Errorf("take host port %s from the reference portmap plugin: %w", contested, err)
+		}
+		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %s from container %s of the reference portmap plugin, since %s", contested, leftover.ContainerID, reason))
+	}
+	return nil
+}

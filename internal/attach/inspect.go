@@ -1,0 +1,125 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Thing is one link, route, lease, rule or setting.
+type Thing struct {
+	Kind  string `json:"kind"`
+	Where string `json:"where,omitempty"`
+	Text  string `json:"text"`
+}
+
+// Report is all that belongs to an attachment, and how the host differs from it.
+type Report struct {
+	Things []Thing  `json:"things"`
+	Drift  []string `json:"drift,omitempty"`
+}
+
+// Inspect reports on each of the records. With them all, strays has the rules
+// of Cleat's that none of them needs.
+func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Report, strays map[ledger.Tag][]firewall.Entry, err error) {
+	audit, err := e.Firewall.Audit(records)
+	reports = map[ledger.Tag]Report{}
+	for _, record := range records {
+		report := Report{Things: []Thing{{Kind: "record", Text: e.Ledger.RecordPath(record.Tag())}}}
+		for _, step := range record.Steps {
+			report.Things = append(report.Things, describe(record, step.Parts)...)
+			if step.Done {
+				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts))...)
+			}
+		}
+		var missing []firewall.Entry
+		for _, entry := range audit.Needed[record.Tag()] {
+			if !entry.Shared {
+				report.Things = append(report.Things, Thing{"rule", entry.Backend, entry.Text})
+			}
+			if entry.Missing {
+				missing = append(missing, entry)
+			}
+		}
+		if len(missing) > 0 {
+			report.Drift = append(report.Drift, fmt.Sprintf("the firewall lacks %d of its entries, such as %s in %s", len(missing), missing[0].Text, missing[0].Backend))
+		}
+		reports[record.Tag()] = report
+	}
+	return reports, audit.Others, err
+}
+
+func flatten(err error) (texts []string) {
+	if joined, ok := errors.AsType[interface {
+		error
+		Unwrap() []error
+	}](err); ok {
+		for _, one := range joined.Unwrap() {
+			texts = append(texts, flatten(one)...)
+		}
+	} else if err != nil {
+		texts = append(texts, err.Error())
+	}
+	return texts
+}
+
+// describe lists the parts, other than rules, as they were recorded.
+func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
+	add := func(kind, where, format string, args ...any) {
+		things = append(things, Thing{kind, where, fmt.Sprintf(format, args...)})
+	}
+	if leases := parts.Leases; leases != nil {
+		for _, address := range leases.Addresses {
+			add("lease", "", "%s", filepath.Join(leases.Dir, address.Addr().String()))
+		}
+	}
+	if parts.Delegate != nil {
+		add("lease", "", "held by the plugin %s", parts.Delegate.Type)
+	}
+	if parts.Loopback {
+		add("link", "container", "lo")
+	}
+	if veth := parts.Veth; veth != nil {
+		add("link", "container", "%s %s %v in %s", record.IfName, veth.MAC, veth.Addresses, record.Sandbox.Path)
+		add("link", "host", "%s %s on bridge %s", veth.Host.Name, veth.Host.MAC, veth.Bridge.Name)
+		for _, gateway := range veth.Bridge.Gateways {
+			add("route", "host", "%s dev %s src %s", gateway.Masked(), veth.Bridge.Name, gateway.Addr())
+		}
+		for _, address := range veth.Addresses {
+			add("route", "container", "%s dev %s", address.Masked(), record.IfName)
+		}
+		for _, route := range veth.Routes {
+			via := ""
+			if route.Gateway.IsValid() {
+				via = " via " + route.Gateway.String()
+			}
+			add("route", "container", "%s%s dev %s", route.Dst, via, record.IfName)
+		}
+	}
+	if limit := parts.Limit; limit != nil {
+		if limit.Ingress != (ledger.Bucket{}) {
+			add("limit", "host", "%s into the container, on %s", limit.Ingress, limit.Link.Name)
+		}
+		if limit.Egress != (ledger.Bucket{}) {
+			add("link", "host", "%s %s, an ifb fed by %s", limit.IFB.Name, limit.IFB.MAC, limit.Link.Name)
+			add("limit", "host", "%s out of the container, on %s", limit.Egress, limit.IFB.Name)
+		}
+	}
+	if tuning := parts.Tuning; tuning != nil {
+		for _, sysctl := range slices.Sorted(maps.Keys(tuning.Sysctls)) {
+			add("setting", "container", "%s = %s", sysctl, tuning.Sysctls[sysctl])
+		}
+		if tuning.Index != 0 {
+			add("setting", "container", "%s on %s", tuning.Wanted, record.IfName)
+		}
+	}
+	if parts.IsolatedPort != nil {
+		add("setting", "host", "%s is isolated", parts.IsolatedPort.Name)
+	}
+	return things
+}

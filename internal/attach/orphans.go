@@ -1,0 +1,105 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// orphan is a lease that no readable record speaks for.
+type orphan struct {
+	ipam.Lease
+	state    State
+	evidence string
+}
+
+const (
+	// A routed network's plugin leases the address before it makes the route. This
+	// is how long that may take, where its process cannot be looked for.
+	routeGrace = time.Minute
+	notTheHost = "this is not the host's network namespace"
+)
+
+// orphans judges a store's unrecorded leases. keep, if not nil, is a GC list.
+// seen tells how the host would see an address's holder.
+func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, seen func(netip.Addr) ledger.Store) (found []orphan, err error) {
+	// Cleat records a lease before it writes it, so the leases are read first.
+	leases, err := ipam.List(store.Dir)
+	if err != nil || len(leases) == 0 {
+		return nil, err
+	}
+	recorded, err := e.leaseHolders(store)
+	leases = slices.DeleteFunc(leases, func(lease ipam.Lease) bool {
+		if recorded[lease.Addr] != nil || keep.spares(lease) {
+			return true
+		}
+		_, err := e.Ledger.Load(lease.Key(network).Tag())
+		return isNewer(err)
+	})
+	if err != nil || len(leases) == 0 {
+		return nil, err
+	}
+	// An ADD that has ended by now has left its link or route for the census.
+	adding, seesAll := adopt.Adding()
+	census, err := e.census()
+	if err != nil {
+		return nil, err
+	}
+	for _, lease := range leases {
+		o, id, where := orphan{Lease: lease, state: Unknown}, lease.Owner().ContainerID, seen(lease.Addr)
+		vacant, evidence := census.Vacant(lease.Addr, where)
+		switch _, inUse := census.Holder(lease.Addr); {
+		case !e.epoch.Host.Matches(e.host):
+			evidence = notTheHost
+		case inUse:
+			o.state = Alive
+		case slices.Contains(adding, id):
+			evidence = "its ADD is running"
+		case keep != nil && id != "" && lease.Written.Before(keep.AsOf):
+			o.state, evidence = Dead, unlisted
+		case vacant && where.Bridge == "" && !seesAll && time.Since(lease.Written) < routeGrace:
+			evidence = "its ADD may still be running"
+		case vacant:
+			o.state = Dead
+		}
+		o.evidence = evidence
+		found = append(found, o)
+	}
+	return found, nil
+}
+
+// evictOrphans frees the unrecorded leases that are provably dead.
+func (e *Engine) evictOrphans(network string, store ledger.Store, keep *KeepList) (count int, err error) {
+	orphans, err := e.orphans(network, store, keep, func(netip.Addr) ledger.Store { return store })
+	for _, o := range orphans {
+		about := &ledger.Record{Key: o.Key(network)}
+		if o.state != Dead || o.evidence != unlisted && e.holdsBack(about, fmt.Sprintf("the lease on %s: %s", o.Addr, o.evidence)) {
+			continue
+		}
+		evicted, evictErr := e.evict(network, store, o)
+		if err = errors.Join(err, evictErr); evicted {
+			count++
+		}
+	}
+	return count, err
+}
+
+// evict frees an orphan's lease, unless it has changed or a call about its owner is in flight.
+func (e *Engine) evict(network string, store ledger.Store, o orphan) (evicted bool, err error) {
+	key := o.Key(network)
+	lock, err := e.Ledger.Lock(key.Tag(), ledger.Try)
+	if err != nil {
+		return false, unlessBusy(err)
+	}
+	defer lock.Release()
+	if evicted, err = ipam.Evict(store.Dir, o.Lease); evicted {
+		e.Report(ledger.Reaped, &ledger.Record{Key: key}, fmt.Sprintf("freed the unrecorded lease on %s: %s", o.Addr, o.evidence))
+	}
+	return evicted, err
+}

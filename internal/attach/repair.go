@@ -1,0 +1,93 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/shape"
+)
+
+// Repaired is what Repair found wrong with one attachment.
+type Repaired struct {
+	ledger.Key
+	Pod       ledger.Pod `json:"pod,omitzero"`
+	Mended    []string   `json:"mended"`
+	Remaining []string   `json:"remaining"`
+}
+
+// Repair restores the host's side of every living attachment from its record.
+func (e *Engine) Repair() ([]Repaired, error) {
+	summaries, err := e.List()
+	if err != nil {
+		return nil, err
+	}
+	var records []*ledger.Record
+	for _, summary := range summaries {
+		if summary.Record != nil && summary.State != Dead && e.judges(summary.Record) {
+			records = append(records, summary.Record)
+		}
+	}
+	before, _, err := e.Inspect(records)
+	errs := []error{err}
+	for _, record := range records {
+		if len(before[record.Tag()].Drift) > 0 {
+			if err := e.mend(record.Tag()); err != nil {
+				errs = append(errs, fmt.Errorf("%s: %w", record, err))
+			}
+		}
+	}
+	if e.Ledger.UsedFirewall() {
+		errs = append(errs, e.Firewall.Restore())
+	}
+	after, _, err := e.Inspect(records)
+	results := []Repaired{}
+	for _, record := range records {
+		remaining := append([]string{}, after[record.Tag()].Drift...)
+		mended := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
+		if current, _ := e.Ledger.Load(record.Tag()); current == nil || len(mended)+len(remaining) == 0 {
+			continue
+		}
+		results = append(results, Repaired{record.Key, record.Pod, mended, remaining})
+		if len(mended) > 0 {
+			e.Report(ledger.Restored, record, "mended: "+strings.Join(mended, "; "))
+		}
+	}
+	return results, errors.Join(append(errs, err)...)
+}
+
+// mend works under the attachment's lock, so that it revives nothing that a DEL has removed.
+func (e *Engine) mend(tag ledger.Tag) error {
+	lock, err := e.Ledger.Lock(tag, ledger.Wait)
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	record, err := e.Ledger.Load(tag)
+	if record == nil {
+		return err
+	}
+	for _, step := range record.Steps {
+		if !step.Done {
+			continue
+		}
+		// With no link of Cleat's to vouch for the container, another plugin's DEL may have freed them.
+		if step.Leases != nil && hasLink(record) {
+			err = errors.Join(err, ipam.Rewrite(*step.Leases, ipam.OwnerOf(record.Key)))
+		}
+		if step.Veth != nil {
+			err = errors.Join(err, link.Mend(*step.Veth, e.Ledger.NoteShared))
+		}
+		if step.Limit != nil && shape.Check(*step.Limit) != nil {
+			err = errors.Join(err, shape.Remove(*step.Limit), shape.Make(*step.Limit))
+		}
+		if step.IsolatedPort != nil {
+			err = errors.Join(err, link.Isolate(*step.IsolatedPort, true))
+		}
+	}
+	return err
+}

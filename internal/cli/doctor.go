@@ -1,0 +1,135 @@
+package cli
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/doctor"
+)
+
+// setupFlags returns a function that loads the host's configuration.
+func setupFlags(cmd *cobra.Command) func() doctor.Setup {
+	confDir, binDir := confDirFlag(cmd), binDirFlag(cmd)
+	return func() doctor.Setup { return doctor.Load(*confDir, *binDir) }
+}
+
+func doctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor [--bundle [FILE]]",
+		Short: "Find what is wrong with this host's container networking, and say how to fix it",
+		Long: `Check the firewall, the kernel, the configuration, the address ranges, every attachment, and what
+the reference plugins left. It changes nothing, and exits with 1 if it finds a problem.
+
+--bundle also writes an archive for a bug report. It has addresses and pod names. Configuration
+values are withheld unless Cleat's own plugins read them, so it has no credentials.`,
+		Example: "  cleat doctor\n  cleat doctor --bundle report.tar.gz",
+	}
+	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
+	bundle := cmd.Flags().String("bundle", "", "also write a report to this new `file`")
+	cmd.Flag("bundle").NoOptDefVal = "cleat-report-DATE.tar.gz"
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if *bundle != cmd.Flag("bundle").NoOptDefVal {
+			return cobra.NoArgs(cmd, args)
+		}
+		*bundle = append(args, time.Now().Format("cleat-report-20060102-150405.tar.gz"))[0]
+		return cobra.MaximumNArgs(1)(cmd, args)
+	}
+	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) (err error) {
+		engine.Ledger.ReadOnly = true
+		loaded := setup()
+		findings := doctor.Examine(engine, loaded)
+		if *asJSON {
+			err = printJSON(cmd.OutOrStdout(), findings)
+		} else {
+			printFindings(cmd.OutOrStdout(), findings)
+		}
+		if *bundle != "" {
+			var archive bytes.Buffer
+			if err := doctor.WriteBundle(&archive, engine, loaded, findings, Release()); err != nil {
+				return fmt.Errorf("make the report: %w", err)
+			} else if err := writeNew(*bundle, archive.Bytes()); err != nil {
+				return fmt.Errorf("write the report: %w", err)
+			}
+			fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", *bundle)
+		}
+		if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Problem }) {
+			return exitStatus(exitFailure)
+		}
+		return err
+	})
+	return cmd
+}
+
+// writeNew neither overwrites a file nor follows a link, as root often works in /tmp.
+func writeNew(path string, data []byte) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(data)
+	if err = errors.Join(err, file.Close()); err != nil {
+		_ = os.Remove(path)
+	}
+	return err
+}
+
+func printFindings(out io.Writer, findings []doctor.Finding) {
+	problems := 0
+	for _, f := range findings {
+		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", paint(out, string(f.Level)), len(doctor.Problem)-len(f.Level), "", f.Topic, plain(f.Message))
+		if f.Fix != "" {
+			fmt.Fprintf(out, "%24sfix: %s\n", "", plain(f.Fix))
+		}
+		if f.Level == doctor.Problem {
+			problems++
+		}
+	}
+	fmt.Fprintf(out, "\nProblems found: %d\n", problems)
+}
+
+func repairCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "repair",
+		Short: "Restore rules, routes and sysctls from the ledger",
+		Long: `Restore the host's side of every living attachment from the ledger: firewall rules, bridges and their
+addresses, routes, sysctls, leases and rate limits. It never enters a container.
+
+Run it after a firewall reload. It exits with 1 if something could not be restored.`,
+		Args: cobra.NoArgs,
+	}
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
+		results, err := engine.Repair()
+		rows, out := [][]string{{"RESULT", "CONTAINER", "POD", "NETWORK", "FAULT"}}, cmd.OutOrStdout()
+		for _, r := range results {
+			for i, fault := range slices.Concat(r.Mended, r.Remaining) {
+				result := "mended"
+				if i >= len(r.Mended) {
+					result = "remains"
+				}
+				rows = append(rows, []string{result, shortID(r.ContainerID), r.Pod.String(), r.Network, fault})
+			}
+		}
+		switch {
+		case *asJSON:
+			err = errors.Join(err, printJSON(out, results))
+		case len(results) > 0:
+			err = errors.Join(err, printTable(out, rows))
+		case err == nil:
+			fmt.Fprintln(out, "Nothing was missing.")
+		}
+		if err == nil && slices.ContainsFunc(results, func(r attach.Repaired) bool { return len(r.Remaining) > 0 }) {
+			return exitStatus(exitFailure)
+		}
+		return err
+	})
+	return cmd
+}

@@ -1,0 +1,140 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/attach"
+)
+
+// disposal is what gc did with an item.
+type disposal struct {
+	attach.Item
+	// Action is one of the four below.
+	Action string `json:"action"`
+	Error  string `json:"error,omitempty"`
+}
+
+const removed, wouldRemove, kept, failed = "removed", "would remove", "kept", "failed"
+
+func gcCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "gc",
+		Short: "Remove what dead containers left, Cleat's and the reference plugins' alike",
+		Long: `Remove the attachments of containers that are provably dead, and the rules, leases and devices
+that the reference plugins left for containers that are gone.
+
+What cannot be proved is listed as kept. If you know that its container is gone, --force removes it.`,
+		Example: "  cleat gc --dry-run\n  cleat gc --force 3f2a9c1b7d04",
+		Args:    cobra.NoArgs,
+	}
+	setup, dryRun, asJSON := setupFlags(cmd), dryRunFlag(cmd), jsonFlag(cmd)
+	force := cmd.Flags().String("force", "", "remove only what belongs to this `ID`, or its unique start, with no proof")
+	_ = cmd.RegisterFlagCompletionFunc("force", completeItems)
+	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
+		engine.Ledger.ReadOnly = *dryRun
+		items, err := engine.Inventory(setup().Stores())
+		forcing := cmd.Flags().Changed("force")
+		if forcing {
+			var chooseErr error
+			if items, chooseErr = itemsOf(*force, items); chooseErr != nil {
+				return errors.Join(err, chooseErr)
+			}
+		}
+		disposals := []disposal{}
+		for _, item := range items {
+			d := disposal{Item: item, Action: removed}
+			switch {
+			case item.State == attach.Alive && !forcing:
+				continue
+			case item.State != attach.Dead && !forcing:
+				d.Action = kept
+			case *dryRun:
+				d.Action = wouldRemove
+			default:
+				if removeErr := engine.Remove(item, forcing); removeErr != nil {
+					d.Action, d.Error, err = failed, removeErr.Error(), errors.Join(err, fmt.Errorf("%s: %w", item, removeErr))
+				}
+			}
+			disposals = append(disposals, d)
+		}
+		if *asJSON {
+			return errors.Join(err, printJSON(cmd.OutOrStdout(), disposals))
+		}
+		return errors.Join(err, printDisposals(cmd.OutOrStdout(), disposals))
+	})
+	return cmd
+}
+
+// itemsOf returns the items of the one ID that starts with prefix.
+func itemsOf(prefix string, items []attach.Item) ([]attach.Item, error) {
+	var ids []string
+	for _, item := range items {
+		if prefix != "" && strings.HasPrefix(item.ID, prefix) && !slices.Contains(ids, item.ID) {
+			ids = append(ids, item.ID)
+		}
+	}
+	switch {
+	case slices.Contains(ids, prefix):
+		ids = []string{prefix}
+	case len(ids) == 0:
+		return nil, fmt.Errorf("nothing here has the ID %q; `cleat gc --dry-run` and `cleat ps` list them", prefix)
+	case len(ids) > 1:
+		return nil, fmt.Errorf("%q is the start of several IDs (%s); give more of it", prefix, strings.Join(ids[:2], ", "))
+	}
+	return slices.DeleteFunc(items, func(item attach.Item) bool { return item.ID != ids[0] }), nil
+}
+
+func printDisposals(out io.Writer, disposals []disposal) error {
+	if len(disposals) == 0 {
+		fmt.Fprintln(out, "Nothing to remove.")
+		return nil
+	}
+	rows := [][]string{{"ACTION", "WHAT", "ID", "NETWORK", "ADDRESSES", "EVIDENCE"}}
+	for _, d := range disposals {
+		rows = append(rows, []string{d.Action, d.Kind, shortID(d.ID), d.Network, joinAll(d.Addresses), d.Evidence})
+	}
+	err := printTable(out, rows)
+	if slices.ContainsFunc(disposals, func(d disposal) bool { return d.Action == kept }) {
+		fmt.Fprintln(out, "\nWhat is kept could not be proved dead. If you know that it is: cleat gc --force ID")
+	}
+	return err
+}
+
+func reaperCommand() *cobra.Command {
+	const on, reportOnly = "on", "report-only"
+	cmd := &cobra.Command{
+		Use:   "reaper [on|report-only]",
+		Short: "Show or set whether Cleat removes dead containers' things by itself",
+		Long: `Show or set the reaper's mode, for the whole host and across reboots.
+
+With report-only, Cleat removes nothing on its own evidence, and logs what it would have removed as
+would-reap in "cleat events". A dead container then keeps its address and ports until a DEL, a
+runtime's GC list or "cleat gc" removes them.`,
+		ValidArgs: []string{on, reportOnly},
+		Args:      cobra.MatchAll(cobra.MaximumNArgs(1), cobra.OnlyValidArgs),
+	}
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = withEngine(func(cmd *cobra.Command, args []string, engine *attach.Engine) error {
+		if len(args) > 0 {
+			if err := engine.Ledger.SetReportOnly(args[0] == reportOnly); err != nil {
+				return err
+			}
+		}
+		mode := on
+		if engine.Ledger.ReportOnly() {
+			mode = reportOnly
+		}
+		if *asJSON {
+			return printJSON(cmd.OutOrStdout(), map[string]string{"mode": mode})
+		}
+		fmt.Fprintln(cmd.OutOrStdout(), mode)
+		return nil
+	})
+	return cmd
+}

@@ -1,0 +1,147 @@
+package doctor
+
+import (
+	"archive/tar"
+	"bytes"
+	"cmp"
+	"compress/gzip"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/plugin"
+	"github.com/cleatnet/cleat/internal/program"
+)
+
+// listings are the host's own views of its network, where it has the programs.
+var listings = map[string][]string{
+	"uname": {"uname", "-srvm"}, "addresses": {"ip", "-details", "addr"}, "qdiscs": {"tc", "qdisc"},
+	"routes4": {"ip", "-4", "route", "show", "table", "all"}, "routes6": {"ip", "-6", "route", "show", "table", "all"},
+	"nftables":        {"nft", "list", "ruleset"},
+	"iptables-legacy": {"iptables-legacy-save"}, "ip6tables-legacy": {"ip6tables-legacy-save"},
+	"iptables": {"iptables-save"}, "ip6tables": {"ip6tables-save"},
+}
+
+// WriteBundle writes a tar.gz archive for a bug report.
+func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []Finding, release string) error {
+	b := bundle{files: map[string][]byte{"version.txt": []byte(release + "\n")}, harmless: plugin.KnownKeys()}
+	b.harmless["plugins"] = true
+	for _, network := range setup.Networks {
+		list, err := json.Marshal(network.List)
+		b.addJSON("configuration/"+filepath.Base(network.File), b.redact(list), err)
+	}
+	entries, err := engine.Ledger.All()
+	b.err = errors.Join(b.err, err)
+	for _, entry := range entries {
+		if entry.Record == nil {
+			continue
+		}
+		for _, step := range entry.Record.Steps {
+			if call := step.Delegate; call != nil {
+				for pair := range strings.SplitSeq(call.Args, ";") {
+					if key, value, _ := strings.Cut(pair, "="); !strings.HasPrefix(key, "K8S_POD_") && key != "IP" && key != "MAC" {
+						b.secrets = append(b.secrets, value)
+					}
+				}
+				call.Args, call.Config = withheld, b.redact(call.Config)
+			}
+		}
+		b.addJSON("records/"+string(entry.Tag)+".json", entry.Record, nil)
+	}
+	list, err := engine.List()
+	b.addJSON("ps.json", list, err)
+	events, err := engine.Ledger.Events()
+	b.addJSON("events.json", events, err)
+	b.addJSON("doctor.json", findings, nil)
+	for name, argv := range listings {
+		if path, found := program.Find(argv[0], program.SystemDirs()...); found {
+			b.files["host/"+name+".txt"], _ = program.Command{Path: path, Args: argv[1:], Timeout: time.Minute, WithStderr: true}.Run()
+		}
+	}
+	// A report of a broken host is worth having in part.
+	if b.err != nil {
+		b.files["errors.txt"] = []byte(b.err.Error() + "\n")
+	}
+	return b.write(out)
+}
+
+const withheld = "(withheld)"
+
+type bundle struct {
+	files map[string][]byte
+	// harmless has the keys whose values are kept. Any other may hold a credential.
+	harmless map[string]bool
+	secrets  []string
+	err      error
+}
+
+func (b *bundle) addJSON(name string, value any, err error) {
+	data, encodeErr := json.MarshalIndent(value, "", "  ")
+	b.files[name], b.err = append(data, '\n'), errors.Join(b.err, err, encodeErr)
+}
+
+// redact withholds every string and number that is not under harmless keys all the way.
+func (b *bundle) redact(configuration json.RawMessage) json.RawMessage {
+	var walk func(value any, keep bool) any
+	walk = func(value any, keep bool) any {
+		switch typed := value.(type) {
+		case map[string]any:
+			for key, inner := range typed {
+				typed[key] = walk(inner, keep && (b.harmless[strings.ToLower(key)] || strings.HasPrefix(key, "net.")))
+			}
+		case []any:
+			for i, inner := range typed {
+				typed[i] = walk(inner, keep)
+			}
+		case string, json.Number:
+			if !keep {
+				b.secrets = append(b.secrets, fmt.Sprint(typed))
+				return withheld
+			}
+		}
+		return value
+	}
+	var value any
+	decoder := json.NewDecoder(bytes.NewReader(configuration))
+	decoder.UseNumber()
+	b.err = errors.Join(b.err, decoder.Decode(&value))
+	redacted, err := json.Marshal(walk(value, true))
+	b.err = errors.Join(b.err, err)
+	return redacted
+}
+
+// scrubber takes withheld values out of the other files, where another plugin's
+// error may have quoted them. A short one would match by chance.
+func (b *bundle) scrubber() *strings.Replacer {
+	const shortest = 6
+	slices.SortFunc(b.secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
+	var pairs []string
+	for _, secret := range b.secrets {
+		if quoted, _ := json.Marshal(secret); len(secret) >= shortest {
+			pairs = append(pairs, string(quoted[1:len(quoted)-1]), withheld, secret, withheld)
+		}
+	}
+	return strings.NewReplacer(pairs...)
+}
+
+func (b *bundle) write(out io.Writer) error {
+	compressed := gzip.NewWriter(out)
+	archive, scrubber := tar.NewWriter(compressed), b.scrubber()
+	for _, name := range slices.Sorted(maps.Keys(b.files)) {
+		text := scrubber.Replace(string(b.files[name]))
+		if err := archive.WriteHeader(&tar.Header{Name: "cleat-report/" + name, Mode: 0o644, Size: int64(len(text)), ModTime: time.Now()}); err != nil {
+			return err
+		}
+		if _, err := io.WriteString(archive, text); err != nil {
+			return err
+		}
+	}
+	return errors.Join(archive.Close(), compressed.Close())
+}

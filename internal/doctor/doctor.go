@@ -1,0 +1,195 @@
+// Package doctor examines a host, and changes nothing.
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/plugin"
+)
+
+// Level says how much a finding matters.
+type Level string
+
+// The levels. Only a problem makes the host unhealthy.
+const (
+	OK      Level = "ok"
+	Note    Level = "note"
+	Problem Level = "problem"
+)
+
+// Finding is one thing that the doctor saw.
+type Finding struct {
+	Level   Level  `json:"level"`
+	Topic   string `json:"topic"`
+	Message string `json:"message"`
+	Fix     string `json:"fix,omitempty"`
+}
+
+type doctor struct {
+	engine   *attach.Engine
+	setup    Setup
+	findings []Finding
+}
+
+// Examine runs every check. One that cannot run is a problem too.
+func Examine(engine *attach.Engine, setup Setup) []Finding {
+	d := &doctor{engine: engine, setup: setup}
+	d.firewall()
+	d.kernel()
+	d.configuration()
+	d.ranges()
+	d.holdings()
+	if engine.Ledger.ReportOnly() {
+		d.add(Note, "reaper", "run `cleat reaper on` once you trust its reports", "it only reports; `cleat events` shows what it would have removed")
+	}
+	return d.findings
+}
+
+func (d *doctor) add(level Level, topic, fix, format string, args ...any) {
+	d.findings = append(d.findings, Finding{level, topic, fmt.Sprintf(format, args...), fix})
+}
+
+func (d *doctor) failed(topic string, err error) bool {
+	if err != nil {
+		d.add(Problem, topic, "run the doctor as root, in the host's namespaces, with iptables installed if the host uses it", "could not check: %v", err)
+	}
+	return err != nil
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+func (d *doctor) firewall() {
+	const topic = "firewall"
+	if choice, err := d.engine.Firewall.Choose(""); err != nil {
+		d.add(Problem, topic, "install iptables, or load the modules named", "%v", err)
+	} else {
+		d.add(OK, topic, "", "new rules go to %s", choice)
+	}
+	view, err := d.engine.Firewall.View()
+	if d.failed(topic, err) {
+		return
+	}
+	for _, chain := range view.Obstacles() {
+		d.add(Problem, topic, "no other table can overrule it: make sure that it accepts traffic from and to the containers' subnets",
+			"%s ends by dropping forwarded traffic", chain)
+	}
+	var droppers []string
+	for _, place := range view.IPTables {
+		if _, drops := place.Filter.CatchAll("FORWARD"); drops {
+			droppers = append(droppers, place.String())
+		}
+	}
+	if view.Firewalld {
+		droppers = append(droppers, "firewalld")
+	}
+	for _, dropper := range droppers {
+		shut := 0
+		for _, network := range d.setup.Networks {
+			if slices.ContainsFunc(network.Reviews, func(r plugin.Review) bool { return r.Routes }) &&
+				!slices.ContainsFunc(network.Reviews, func(r plugin.Review) bool { return r.Opens }) {
+				shut++
+				d.add(Problem, topic, `add {"type": "firewall"} to the plugins of `+network.File+", and restart its containers",
+					"%s has a DROP for forwarded traffic, and network %s does not ask to be let through", dropper, network.Name)
+			}
+		}
+		if shut == 0 {
+			d.add(OK, topic, "", "%s has a DROP for forwarded traffic; Cleat lets its containers through it", dropper)
+		}
+	}
+}
+
+func (d *doctor) kernel() {
+	const topic = "kernel"
+	before := len(d.findings)
+	for _, need := range []struct {
+		module, use string
+		level       Level
+	}{{"veth", "attach containers", Problem}, {"bridge", "make bridges", Problem}, {"ifb", "limit containers' egress", Note}} {
+		if err := link.Probe(need.module); errors.Is(err, unix.EOPNOTSUPP) {
+			d.add(need.level, topic, "run: modprobe "+need.module, "without the module %s, Cleat cannot %s", need.module, need.use)
+		} else if d.failed(topic, err) {
+			return
+		}
+	}
+	if identity, err := kernel.OwnIdentity(); !d.failed(topic, err) && identity.Cookie == 0 {
+		d.add(Note, topic, "nothing needs doing; Linux 5.14 has them",
+			"it has no namespace cookies, so a container that another plugin attached may be reaped later than it could be")
+	}
+	if len(d.findings) == before {
+		d.add(OK, topic, "", "it has veth, bridge, ifb and namespace cookies")
+	}
+}
+
+func (d *doctor) holdings() {
+	items, err := d.engine.Inventory(d.setup.Stores())
+	d.failed("attachments", err)
+	var records, living []*ledger.Record
+	adopted := map[string]bool{}
+	for _, item := range items {
+		topic := "leftovers"
+		if item.Record != nil || item.Kind == attach.AttachmentItem {
+			topic = "attachments"
+		}
+		if item.Record != nil {
+			records = append(records, item.Record)
+		}
+		switch item.State {
+		case attach.Dead:
+			d.add(Problem, topic, "run: cleat gc", "%s is dead: %s", item, item.Evidence)
+		case attach.Broken:
+			d.add(Problem, topic, "restart the container", "%s is broken: %s", item, item.Evidence)
+		case attach.Unknown:
+			level := Note
+			if item.Kind == attach.AttachmentItem && item.Record == nil {
+				level = Problem
+			}
+			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID, "%s cannot be judged: %s", item, item.Evidence)
+		case attach.Alive:
+			if item.Record != nil {
+				living = append(living, item.Record)
+			} else {
+				adopted[item.ID] = true
+			}
+		}
+	}
+	if len(adopted) > 0 {
+		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, and go with their DEL", count(len(adopted), "living container"))
+	}
+	d.drift(items, records, living)
+}
+
+func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
+	reports, strays, err := d.engine.Inspect(records)
+	if d.failed("drift", err) {
+		return
+	}
+	before := len(d.findings)
+	for _, record := range living {
+		for _, fault := range reports[record.Tag()].Drift {
+			d.add(Problem, "drift", "run: cleat repair", "%s: %s", record, fault)
+		}
+	}
+	for owner, entries := range strays {
+		// An attachment with no readable record has its tag for an ID, and has been reported.
+		if owner != "" && !slices.ContainsFunc(items, func(item attach.Item) bool { return item.ID == string(owner) }) {
+			d.add(Problem, "drift", "run `cleat repair`, which keeps them only while their container's link exists",
+				"the firewall has %s that no record accounts for, such as %s", count(len(entries), "rule"), entries[0].Text)
+		}
+	}
+	if len(d.findings) == before {
+		d.add(OK, "drift", "", "the host matches the ledger for %s", count(len(living), "living attachment"))
+	}
+}

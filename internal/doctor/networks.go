@@ -1,0 +1,155 @@
+package doctor
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/plugin"
+	"github.com/cleatnet/cleat/internal/program"
+)
+
+// Setup is the host's CNI configuration.
+type Setup struct {
+	ConfDir, BinDir string
+	Networks        []Network
+	Problems        []*chain.Problem
+}
+
+// Network is a configured network, with a review of each of its plugins.
+type Network struct {
+	chain.Network
+	Reviews []plugin.Review
+}
+
+// Load reads and reviews the configuration.
+func Load(confDir, binDir string) Setup {
+	setup := Setup{ConfDir: confDir, BinDir: binDir}
+	var networks []chain.Network
+	networks, setup.Problems = chain.LoadDir(confDir)
+	for _, loaded := range networks {
+		network := Network{Network: loaded}
+		for _, step := range loaded.Plugins {
+			path, found := program.Find(step.Type, binDir)
+			network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, !found || install.IsCleat(path), loaded.Name, loaded.Version, binDir))
+		}
+		setup.Networks = append(setup.Networks, network)
+	}
+	return setup
+}
+
+// Stores returns the lease store of each network that has one.
+func (s Setup) Stores() map[string]ledger.Store {
+	stores := map[string]ledger.Store{}
+	for _, network := range s.Networks {
+		for _, review := range network.Reviews {
+			if review.Store.Dir != "" {
+				stores[network.Name] = review.Store
+			}
+		}
+	}
+	return stores
+}
+
+func (d *doctor) configuration() {
+	const topic = "configuration"
+	before := len(d.findings)
+	for _, problem := range d.setup.Problems {
+		d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
+	}
+	for _, network := range d.setup.Networks {
+		d.listKeys(network)
+		for i, review := range network.Reviews {
+			step := network.Plugins[i]
+			at := fmt.Sprintf("%s, plugin %s", network.File, step.Type)
+			if _, found := program.Find(step.Type, d.setup.BinDir); !found {
+				d.add(Problem, topic, installAdvice(step.Type, d.setup.BinDir), "%s: it is not in %s", at, d.setup.BinDir)
+			}
+			if review.Err != nil {
+				d.add(Problem, topic, "correct that key; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
+			}
+			for _, key := range review.Unknown {
+				d.unknownKey(at, key)
+			}
+			if step.Type == "portmap" && !step.Capabilities["portMappings"] && !strings.Contains(string(step.Raw), "runtimeConfig") {
+				d.add(Problem, topic, `add "capabilities": {"portMappings": true}`, "%s: the runtime will send it no ports", at)
+			}
+		}
+	}
+	if len(d.findings) > before {
+		return
+	} else if len(d.setup.Networks) == 0 {
+		d.add(Note, topic, "if the runtime's networks are elsewhere, name the directory with --conf-dir", "%s has no networks", d.setup.ConfDir)
+	} else {
+		d.add(OK, topic, "", "%s in %s, with no errors", count(len(d.setup.Networks), "network"), d.setup.ConfDir)
+	}
+}
+
+func installAdvice(name, binDir string) string {
+	if slices.Contains(plugin.Names(), name) {
+		return "run: cleat install --bin-dir " + binDir
+	} else if meant := plugin.Nearest(name, plugin.Names()); meant != "" {
+		return fmt.Sprintf("write %q, or install that plugin", meant)
+	}
+	return "install that plugin, or name the runtime's directory with --bin-dir"
+}
+
+func (d *doctor) unknownKey(at string, key plugin.UnknownKey) {
+	if key.Meant != "" {
+		d.add(Problem, "configuration", fmt.Sprintf("write %q", key.Meant), "%s: %s looks misspelt, and is ignored", at, key.Path)
+	} else {
+		d.add(Note, "configuration", "remove it, or move it to where it belongs", "%s: %s has no effect", at, key.Path)
+	}
+}
+
+// listKeys looks for misspellings around the plugins. Runtimes have keys of their own there.
+func (d *doctor) listKeys(network Network) {
+	known := []string{"name", "cniVersion", "cniVersions", "disableCheck", "disableGC", "loadOnlyInlinedPlugins", "plugins"}
+	var keys map[string]json.RawMessage
+	if json.Unmarshal(readFile(network.File), &keys) != nil || !strings.HasSuffix(network.File, ".conflist") {
+		return
+	}
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		if meant := plugin.Nearest(key, known); meant != "" && !strings.EqualFold(meant, key) {
+			d.unknownKey(network.File, plugin.UnknownKey{Path: key, Meant: meant})
+		}
+	}
+}
+
+func readFile(path string) []byte {
+	data, _ := os.ReadFile(path)
+	return []byte(strings.TrimPrefix(string(data), "\ufeff"))
+}
+
+// nearlyFull is the share of a range, in percent, from which it is reported.
+const nearlyFull = 80
+
+func (d *doctor) ranges() {
+	for _, network := range d.setup.Networks {
+		for _, review := range network.Reviews {
+			if review.Err != nil || len(review.Sets) == 0 {
+				continue
+			}
+			leases, err := ipam.List(review.Store.Dir)
+			if d.failed("addresses", err) {
+				continue
+			}
+			for _, set := range review.Sets {
+				used, size := set.Usage(leases)
+				if 100*used >= nearlyFull*size {
+					d.add(Problem, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",
+						"network %s is nearly full: %d of the %d addresses in %s are leased", network.Name, used, size, set)
+				} else {
+					d.add(OK, "addresses", "", "network %s has %s in %s", network.Name, count(used, "lease"), set)
+				}
+			}
+		}
+	}
+}

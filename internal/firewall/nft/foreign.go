@@ -1,0 +1,113 @@
+package nft
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// ForeignRule is another program's rule, with the plain facts of its matches.
+// A field is zero where the rule does not say.
+type ForeignRule struct {
+	Chain, Comment string
+	Handle         uint64
+
+	InputLink           string
+	Source, Destination netip.Addr
+	Protocol            ledger.Protocol
+	Port                uint16
+	// To is where the rule translates a destination to.
+	To netip.AddrPort
+}
+
+// Rules lists another program's table.
+func (c *Conn) Rules(id TableID) (rules []ForeignRule, err error) {
+	objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name))
+	for _, found := range objects {
+		rule := ForeignRule{Chain: found.at(unix.NFTA_RULE_CHAIN).text(), Comment: found.at(unix.NFTA_RULE_USERDATA).comment()}
+		if handle := found.at(unix.NFTA_RULE_HANDLE); len(handle) == 8 {
+			rule.Handle = binary.BigEndian.Uint64(handle)
+			rule.readFacts(found.at(unix.NFTA_RULE_EXPRESSIONS))
+			rules = append(rules, rule)
+		}
+	}
+	return rules, err
+}
+
+// readFacts notes each value that is compared, for equality, right after its load.
+func (r *ForeignRule) readFacts(expressions attributes) {
+	var compare func(value attributes)
+	for _, expression := range expressions.all() {
+		data, previous := expression.at(unix.NFTA_EXPR_DATA), compare
+		compare = nil
+		switch expression.at(unix.NFTA_EXPR_NAME).text() {
+		case "meta":
+			compare = r.metaFact(data.at(unix.NFTA_META_KEY).number())
+		case "payload":
+			compare = r.payloadFact(data.at(unix.NFTA_PAYLOAD_BASE).number(), data.at(unix.NFTA_PAYLOAD_OFFSET).number())
+		case "cmp":
+			if value := data.at(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE); previous != nil && len(value) > 0 && data.at(unix.NFTA_CMP_OP).number() == unix.NFT_CMP_EQ {
+				previous(value)
+			}
+		case "immediate":
+			value := data.at(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)
+			if addr, ok := netip.AddrFromSlice(value); ok {
+				r.To = netip.AddrPortFrom(addr, r.To.Port())
+			} else if len(value) == 2 {
+				r.To = netip.AddrPortFrom(r.To.Addr(), binary.BigEndian.Uint16(value))
+			}
+		}
+	}
+}
+
+func (r *ForeignRule) metaFact(key uint32) func(attributes) {
+	return func(value attributes) {
+		switch key {
+		case unix.NFT_META_L4PROTO:
+			r.Protocol = ledger.ProtocolOf(value[0])
+		case unix.NFT_META_IIFNAME:
+			r.InputLink = value.text()
+		}
+	}
+}
+
+func (r *ForeignRule) payloadFact(base, offset uint32) func(attributes) {
+	return func(value attributes) {
+		addr, isAddr := netip.AddrFromSlice(value)
+		switch {
+		case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 2 && len(value) == 2:
+			r.Port = binary.BigEndian.Uint16(value)
+		case base != unix.NFT_PAYLOAD_NETWORK_HEADER || !isAddr:
+		case offset == 12, offset == 8:
+			r.Source = addr
+		case offset == 16, offset == 24:
+			r.Destination = addr
+		}
+	}
+}
+
+// Delete removes rules from another program's table, and then chains, all at once.
+func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) error {
+	in := &nftables.Table{Family: id.Family, Name: id.Name}
+	err := c.commit(func(batch *nftables.Conn) error {
+		for _, rule := range rules {
+			if err := batch.DelRule(&nftables.Rule{Table: in, Chain: &nftables.Chain{Name: rule.Chain}, Handle: rule.Handle}); err != nil {
+				return err
+			}
+		}
+		for _, name := range chains {
+			batch.DelChain(&nftables.Chain{Table: in, Name: name})
+		}
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("delete from nftables table %s: %w", id, err)
+	}
+	return nil
+}

@@ -1,0 +1,55 @@
+package install
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+)
+
+// Step is one change to a plugin directory.
+type Step struct {
+	Text string
+	// Do is nil for something that stays.
+	Do func() error
+	// Program marks the removal of the program itself.
+	Program bool
+}
+
+// PlanRemoval lists the steps that take Cleat out of a directory and put back
+// what it replaced. With keepProgram, only the other names go.
+func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
+	kept := filepath.Join(dir, KeptDir)
+	entries, err := os.ReadDir(dir)
+	originals, keptErr := os.ReadDir(kept)
+	for _, err := range []error{err, keptErr} {
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("list the plugin directory: %w", err)
+		}
+	}
+	stays := false
+	for _, original := range originals {
+		path, from := filepath.Join(dir, original.Name()), filepath.Join(kept, original.Name())
+		if foreign, _ := isForeign(path); foreign {
+			stays = true
+			plan = append(plan, Step{Text: fmt.Sprintf("keep %s, as another %s has taken the place of Cleat's", from, original.Name())})
+		} else {
+			plan = append(plan, Step{Text: "put back " + path, Do: func() error { return os.Rename(from, path) }})
+		}
+	}
+	if keptErr == nil && !stays {
+		plan = append(plan, Step{Text: "remove " + kept, Do: func() error { return os.Remove(kept) }})
+	}
+	for _, entry := range entries {
+		path := filepath.Join(dir, entry.Name())
+		step := Step{Text: "remove " + path, Do: func() error { return os.Remove(path) }, Program: entry.Name() == program}
+		switch target, _ := os.Readlink(path); {
+		case slices.ContainsFunc(originals, func(original fs.DirEntry) bool { return original.Name() == entry.Name() }):
+		case target == program, step.Program && !keepProgram && IsCleat(path):
+			plan = append(plan, step)
+		}
+	}
+	return plan, nil
+}

@@ -1,0 +1,71 @@
+package ipam
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Lost reports whether every one of the leases has been freed, or given to another.
+func Lost(part ledger.Leases, owner Owner) bool {
+	return !slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
+		lease, held, err := store(part.Dir).read(address.Addr())
+		return err != nil || held && lease.TornFrom(owner)
+	})
+}
+
+// Rewrite puts back the leases that are missing or torn.
+func Rewrite(part ledger.Leases, owner Owner) error {
+	if err := os.MkdirAll(part.Dir, 0o755); err != nil {
+		return cni.IOFailure.Errorf("make the lease directory: %w", err)
+	}
+	return locked(part.Dir, func(s store) (err error) {
+		for _, address := range part.Addresses {
+			switch lease, held, readErr := s.read(address.Addr()); {
+			case readErr != nil:
+				err = errors.Join(err, readErr)
+			case held && !lease.TornFrom(owner):
+				err = errors.Join(err, fmt.Errorf("%s has been leased to container %q as well; restart one of the two", lease.Addr, lease.Owner().ContainerID))
+			default:
+				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))
+			}
+		}
+		return err
+	})
+}
+
+// Usage counts the leases in a set, and its addresses up to a million.
+func (s RangeSet) Usage(leases []Lease) (used, size int) {
+	for _, lease := range leases {
+		if s.Leasable(lease.Addr) {
+			used++
+		}
+	}
+	for range s.After(netip.Addr{}) {
+		if size++; size == 1<<20 {
+			break
+		}
+	}
+	return used, size
+}
+
+// RemoveEmpty removes a store that has no leases.
+func RemoveEmpty(dir string) error {
+	return locked(dir, func(s store) error {
+		if leases, err := s.list(); err != nil || len(leases) > 0 {
+			return err
+		}
+		cursors, _ := filepath.Glob(filepath.Join(dir, "last_reserved_ip.*"))
+		var err error
+		for _, path := range append(cursors, filepath.Join(dir, "lock"), dir) {
+			err = errors.Join(err, os.Remove(path))
+		}
+		return err
+	})
+}

@@ -1,0 +1,99 @@
+package ledger
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// Shared is something that Cleat made for a whole network, and that has no room
+// for a mark. It outlives the attachments, so only uninstalling needs to know.
+// One of its groups of fields is set.
+type Shared struct {
+	Bridge  string       `json:"bridge,omitempty"`
+	Gateway netip.Prefix `json:"gateway,omitzero"`
+
+	// Sysctl was off.
+	Sysctl kernel.Sysctl `json:"sysctl,omitempty"`
+
+	Store string `json:"store,omitempty"`
+}
+
+const sharedDir, reportOnlyFile = "shared", "report-only"
+
+// NoteShared remembers a shared thing, if it can.
+func (l *Ledger) NoteShared(made Shared) {
+	if data, err := json.Marshal(made); err == nil {
+		sum := sha256.Sum256(data)
+		path := l.path(sharedDir, fmt.Sprintf("%x.json", sum[:tagBytes]))
+		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
+	}
+}
+
+// AllShared returns the notes that can be read.
+func (l *Ledger) AllShared() (all []Shared, err error) {
+	names, err := list(l.path(sharedDir))
+	for _, name := range names {
+		var made Shared
+		if data, err := os.ReadFile(l.path(sharedDir, name)); err == nil && json.Unmarshal(data, &made) == nil {
+			all = append(all, made)
+		}
+	}
+	return all, err
+}
+
+// ReportOnly reports whether the operator has told the reaper to remove nothing.
+func (l *Ledger) ReportOnly() bool { return exists(l.path(reportOnlyFile)) }
+
+// SetReportOnly changes that.
+func (l *Ledger) SetReportOnly(on bool) error {
+	set := remove
+	if on {
+		set = touch
+	}
+	if err := set(l.path(reportOnlyFile)); err != nil {
+		return cni.IOFailure.Errorf("set the reaper's mode: %w", err)
+	}
+	return nil
+}
+
+// Files lists the ledger's own files and directories. The operator may have
+// chosen directories that hold other things too.
+func (l *Ledger) Files() (paths []string) {
+	for dir, patterns := range map[string][]string{
+		l.StateDir: {recordsDir, claimsDir, "claim" + draftSuffix, "localnet", sharedDir, reportOnlyFile, "lock", "events.log", "events.log.1"},
+		l.RunDir:   {"epoch", "*" + memoSuffix},
+	} {
+		names, _ := list(dir)
+		for _, name := range names {
+			for _, pattern := range patterns {
+				if matched, _ := filepath.Match(pattern, name); matched {
+					paths = append(paths, filepath.Join(dir, name))
+				}
+			}
+		}
+	}
+	return paths
+}
+
+// Destroy removes the ledger.
+func (l *Ledger) Destroy() (err error) {
+	for _, path := range l.Files() {
+		err = errors.Join(err, os.RemoveAll(path))
+	}
+	for _, dir := range []string{l.StateDir, l.RunDir} {
+		// Exist: it holds something else.
+		if dirErr := remove(dir); !errors.Is(dirErr, fs.ErrExist) {
+			err = errors.Join(err, dirErr)
+		}
+	}
+	return err
+}

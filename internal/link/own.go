@@ -1,0 +1,105 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// IsOwn reports whether a link bears Cleat's alias.
+func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, aliasPrefix) }
+
+// Owned is a link that Cleat made.
+type Owned struct {
+	ledger.HostLink
+	Kind string
+	// Lodgers are the ports of a bridge that are not Cleat's.
+	Lodgers []string
+}
+
+// ListOwned finds Cleat's links by their alias alone, bridges last.
+func ListOwned() (owned []Owned, err error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list links: %w", err)
+	}
+	var bridges []Owned
+	for _, found := range links {
+		if one := (Owned{Identify(found), found.Type(), lodgers(links, found.Attrs().Name)}); IsOwn(found) && one.Kind == "bridge" {
+			bridges = append(bridges, one)
+		} else if IsOwn(found) {
+			owned = append(owned, one)
+		}
+	}
+	return append(owned, bridges...), nil
+}
+
+func lodgers(links []netlink.Link, bridge string) (names []string) {
+	i := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Name == bridge })
+	for _, port := range links {
+		if i >= 0 && port.Attrs().MasterIndex == links[i].Attrs().Index && !IsOwn(port) {
+			names = append(names, port.Attrs().Name)
+		}
+	}
+	return names
+}
+
+// HasLodgers reports whether a bridge has, or may have, ports that are not Cleat's.
+func HasLodgers(bridge string) bool {
+	links, err := kernel.Dump(netlink.LinkList)
+	return err != nil || len(lodgers(links, bridge)) > 0
+}
+
+// HasAddress reports whether a link that is not Cleat's has the address.
+func HasAddress(name string, address netip.Prefix) bool {
+	found, _ := byName(name)
+	if found == nil || IsOwn(found) {
+		return false
+	}
+	have, _ := addressesOf(found)
+	return slices.Contains(prefixes(have), address)
+}
+
+// RemoveAddress takes an address off a link.
+func RemoveAddress(name string, address netip.Prefix) error {
+	found, err := byName(name)
+	if found == nil {
+		return err
+	}
+	if err := netlink.AddrDel(found, &netlink.Addr{IPNet: kernel.IPNet(address)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+		return fmt.Errorf("remove %s from %s: %w", address, name, err)
+	}
+	return nil
+}
+
+// DeleteForeignVeth deletes the veth that another plugin gave a container, if
+// it has this MAC address or one of these IP addresses: a path alone may lead to anybody.
+func DeleteForeignVeth(ns *kernel.Namespace, ifName, mac string, addresses []netip.Addr) error {
+	outer, _, err := Peer(ns, ifName)
+	if err != nil || IsOwn(outer) {
+		return nil
+	}
+	identified := false
+	err = ns.Do(func() error {
+		inner, err := byName(ifName)
+		if inner == nil {
+			return err
+		}
+		have, err := addressesOf(inner)
+		identified = strings.EqualFold(mac, Identify(inner).MAC) ||
+			slices.ContainsFunc(prefixes(have), func(p netip.Prefix) bool { return slices.Contains(addresses, p.Addr()) })
+		return err
+	})
+	if !identified {
+		return err
+	}
+	return Delete(Identify(outer))
+}

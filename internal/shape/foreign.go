@@ -1,0 +1,47 @@
+package shape
+
+import (
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// IFB is an ifb device.
+type IFB struct {
+	ledger.HostLink
+	// FedBy is a link that redirects its traffic here, if any does.
+	FedBy string
+}
+
+// ForeignIFBs lists the ifb devices that are not Cleat's.
+func ForeignIFBs() (ifbs []IFB, err error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list links: %w", err)
+	}
+	feeders := map[int]string{}
+	for _, candidate := range links {
+		if candidate.Type() != "veth" {
+			continue
+		}
+		filters, err := kernel.Dump(func() ([]netlink.Filter, error) { return netlink.FilterList(candidate, ingressHandle) })
+		if err != nil {
+			return nil, fmt.Errorf("list the filters of %s: %w", candidate.Attrs().Name, err)
+		}
+		for _, filter := range filters {
+			if redirect, ok := filter.(*netlink.U32); ok {
+				feeders[redirect.RedirIndex] = candidate.Attrs().Name
+			}
+		}
+	}
+	for _, candidate := range links {
+		if candidate.Type() == "ifb" && !link.IsOwn(candidate) {
+			ifbs = append(ifbs, IFB{link.Identify(candidate), feeders[candidate.Attrs().Index]})
+		}
+	}
+	return ifbs, nil
+}
