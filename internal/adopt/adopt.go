@@ -93,21 +93,21 @@ func (q Query) wants(kind Kind) bool {
 
 // Find lists leftovers, of the living too.
 func Find(wall *firewall.Firewall, query Query) ([]Leftover, error) {
-	links, linksErr := findIFBs(query)
-	found := append(links, findBackups(query)...)
+	found, err := findIFBs(query)
+	found = append(found, findBackups(query)...)
 	if slices.ContainsFunc([]Kind{Ports, Masquerade, Forwarding, SpoofCheck}, query.wants) {
-		view, err := wall.View()
-		if err != nil {
-			return nil, err
+		view, viewErr := wall.View()
+		if viewErr != nil {
+			return nil, viewErr
 		}
 		inIPTables, iptablesErr := findInIPTables(view, query)
 		inNFT, nftErr := findInNFT(view, query)
 		inFirewalld, firewalldErr := findInFirewalld(view, query)
-		found, linksErr = slices.Concat(inIPTables, inNFT, inFirewalld, found), errors.Join(linksErr, iptablesErr, nftErr, firewalldErr, view.NFT.Err)
+		found, err = slices.Concat(inIPTables, inNFT, inFirewalld, found), errors.Join(err, iptablesErr, nftErr, firewalldErr, view.NFT.Err)
 	}
 	return slices.DeleteFunc(found, func(l Leftover) bool {
 		return !query.wants(l.Kind) || query.Key != nil && !l.BelongsTo(*query.Key, query.Addresses)
-	}), linksErr
+	}), err
 }
 
 // Remove removes a leftover. One that somebody else removed meanwhile is no error.

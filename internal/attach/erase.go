@@ -48,10 +48,12 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	if err != nil {
 		return nil, err
 	}
+	planned := map[string]bool{}
 	for _, item := range items {
 		name := "the unreadable attachment " + item.ID
 		if item.Record != nil {
 			name = item.Record.String()
+			planned[link.NewVeth(item.Record.Tag()).Name], planned[link.NewIFB(item.Record.Tag()).Name] = true, true
 		}
 		plan = append(plan, Action{"remove " + name, func() error { return e.Remove(item, true) }})
 	}
@@ -59,7 +61,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	if err != nil {
 		return nil, err
 	}
-	links, err := planLinks()
+	links, err := planLinks(planned)
 	if err != nil {
 		return nil, err
 	}
@@ -94,12 +96,13 @@ func (e *Engine) planRules() ([]Action, error) {
 	return plan, err
 }
 
-func planLinks() (plan []Action, err error) {
+// planLinks leaves out those that go with their attachment.
+func planLinks(planned map[string]bool) (plan []Action, err error) {
 	links, err := link.ListOwned()
 	for _, owned := range links {
 		if len(owned.Lodgers) > 0 {
 			plan = append(plan, Action{Text: fmt.Sprintf("keep bridge %s, which %s still use", owned.Name, strings.Join(owned.Lodgers, ", "))})
-		} else {
+		} else if !planned[owned.Name] {
 			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error { return link.Delete(owned.HostLink) }})
 		}
 	}

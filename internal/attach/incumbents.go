@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -207,23 +208,23 @@ func (a *Attachment) clearIncumbents(ports *ledger.Ports) error {
 	if err != nil {
 		a.Warn("could not look for the reference plugins' host ports: %v", err)
 	}
-	var w *witness
+	look := sync.OnceValues(func() (*witness, error) { return a.witness(nil) })
 	for _, leftover := range leftovers {
 		contested, found := ports.Clash(leftover.Ports)
-		if !found {
+		var reason string
+		switch {
+		case !found:
 			continue
-		}
-		pod := adopt.Pod(leftover.ContainerID)
-		reason := "it is an earlier sandbox of the same pod"
-		if leftover.BelongsTo(a.record.Key, nil) {
+		case leftover.BelongsTo(a.record.Key, nil):
 			reason = "it is this container"
-		} else if leftover.ContainerID == a.record.ContainerID {
+		case leftover.ContainerID == a.record.ContainerID:
 			continue // It is this container on another network, and was first.
-		} else if !pod.Same(a.record.Pod) {
-			if w == nil {
-				if w, err = a.witness(nil); err != nil {
-					return err
-				}
+		case adopt.Pod(leftover.ContainerID).Same(a.record.Pod):
+			reason = "it is an earlier sandbox of the same pod"
+		default:
+			w, err := look()
+			if err != nil {
+				return err
 			}
 			state, evidence := w.judge(leftover)
 			if reason = "it is dead: " + evidence; state != Dead || a.holdsBack(nil, reason) {

@@ -122,9 +122,9 @@ func (e *Engine) clear(holders []ledger.Tag) (progress bool) {
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
 			reaped, err := e.reap(tag, e.byEvidence)
-			record, _ := e.Ledger.Load(tag)
+			record, loadErr := e.Ledger.Load(tag)
 			progress = progress || reaped
-			fading := err == nil && record != nil && record.Sandbox != nil && !e.atPath(record)
+			fading := err == nil && (isDamaged(loadErr) || record != nil && record.Sandbox != nil && !e.atPath(record))
 			return !fading && !errors.Is(err, filelock.ErrBusy)
 		})
 		if progress || len(holders) == 0 || time.Now().After(deadline) {

@@ -93,7 +93,7 @@ func printInspected(out io.Writer, all []inspected) error {
 		if i > 0 {
 			fmt.Fprintln(out)
 		}
-		fmt.Fprintf(out, "%s: %s\n", plain(one.Item.String()), paint(out, string(one.State)))
+		fmt.Fprintf(out, "%s: %s\n", plain(one.String()), paint(out, string(one.State)))
 		if one.Evidence != "" {
 			fmt.Fprintf(out, "  %s\n", plain(one.Evidence))
 		}

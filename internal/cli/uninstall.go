@@ -80,6 +80,9 @@ func planUninstall(engine *attach.Engine, dir string, handover bool) (plan []att
 		erasure, err := engine.PlanErasure()
 		return append(append(plan, erasure...), program...), err
 	}
+	if links, _ := engine.Ledger.Localnets(); len(links) > 0 {
+		plan = append(plan, attach.Action{Text: "leave route_localnet on for the old portmap", Do: engine.Ledger.DisownLocalnets})
+	}
 	view, err := engine.Firewall.View()
 	if adopt.Shadowed(view) {
 		plan = append(plan, attach.Action{Text: "put the reference portmap's chain ahead of Cleat's", Do: func() error { return adopt.GiveWay(view) }})

@@ -4,7 +4,9 @@ package doctor
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -119,7 +121,7 @@ func (d *doctor) kernel() {
 		level       Level
 	}{{"veth", "attach containers", Problem}, {"bridge", "make bridges", Problem}, {"ifb", "limit containers' egress", Note}} {
 		if err := link.Probe(need.module); errors.Is(err, unix.EOPNOTSUPP) {
-			d.add(need.level, topic, "run: modprobe "+need.module, "without the module %s, Cleat cannot %s", need.module, need.use)
+			d.add(need.level, topic, "modprobe "+need.module, "without the module %s, Cleat cannot %s", need.module, need.use)
 		} else if d.failed(topic, err) {
 			return
 		}
@@ -137,7 +139,7 @@ func (d *doctor) holdings() {
 	items, err := d.engine.Inventory(d.setup.Stores())
 	d.failed("attachments", err)
 	var records, living []*ledger.Record
-	adopted := map[string]bool{}
+	adopted, gone := map[string]bool{}, map[string][]attach.Item{}
 	for _, item := range items {
 		topic := "leftovers"
 		if item.Record != nil || item.Kind == attach.AttachmentItem {
@@ -148,7 +150,11 @@ func (d *doctor) holdings() {
 		}
 		switch item.State {
 		case attach.Dead:
-			d.add(Problem, topic, "run: cleat gc", "%s is dead: %s", item, item.Evidence)
+			if topic == "leftovers" {
+				gone[item.ID] = append(gone[item.ID], item)
+			} else {
+				d.add(Problem, topic, "cleat gc", "%s is dead: %s", item, item.Evidence)
+			}
 		case attach.Broken:
 			d.add(Problem, topic, "restart the container", "%s is broken: %s", item, item.Evidence)
 		case attach.Unknown:
@@ -165,8 +171,17 @@ func (d *doctor) holdings() {
 			}
 		}
 	}
+	for _, id := range slices.Sorted(maps.Keys(gone)) {
+		var kinds []string
+		for _, item := range gone[id] {
+			kinds = append(kinds, item.Kind)
+		}
+		slices.Sort(kinds)
+		d.add(Problem, "leftovers", "cleat gc", "%s is gone, and the reference plugins left its %s: %s",
+			id, strings.Join(slices.Compact(kinds), ", "), gone[id][0].Evidence)
+	}
 	if len(adopted) > 0 {
-		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, and go with their DEL", count(len(adopted), "living container"))
+		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, until DEL", count(len(adopted), "living container"))
 	}
 	d.drift(items, records, living)
 }
@@ -179,7 +194,7 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 	before := len(d.findings)
 	for _, record := range living {
 		for _, fault := range reports[record.Tag()].Drift {
-			d.add(Problem, "drift", "run: cleat repair", "%s: %s", record, fault)
+			d.add(Problem, "drift", "cleat repair", "%s: %s", record, fault)
 		}
 	}
 	for owner, entries := range strays {

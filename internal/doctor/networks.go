@@ -85,7 +85,8 @@ func (d *doctor) configuration() {
 	}
 	if len(d.findings) > before {
 		return
-	} else if len(d.setup.Networks) == 0 {
+	}
+	if len(d.setup.Networks) == 0 {
 		d.add(Note, topic, "if the runtime's networks are elsewhere, name the directory with --conf-dir", "%s has no networks", d.setup.ConfDir)
 	} else {
 		d.add(OK, topic, "", "%s in %s, with no errors", count(len(d.setup.Networks), "network"), d.setup.ConfDir)
@@ -94,7 +95,7 @@ func (d *doctor) configuration() {
 
 func installAdvice(name, binDir string) string {
 	if slices.Contains(plugin.Names(), name) {
-		return "run: cleat install --bin-dir " + binDir
+		return "cleat install --bin-dir " + binDir
 	} else if meant := plugin.Nearest(name, plugin.Names()); meant != "" {
 		return fmt.Sprintf("write %q, or install that plugin", meant)
 	}

@@ -45,6 +45,9 @@ func (n Localnet) Join(tag Tag) error { return n.wrap(touch(n.user(tag))) }
 // NoteRaised remembers that Cleat, and nobody else, turned the setting on.
 func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
 
+// DisownLocalnets forgets where Cleat turned the setting on, so that it stays on for others.
+func (l *Ledger) DisownLocalnets() error { return os.RemoveAll(l.path(localnetRaisedDir)) }
+
 // Leave stops counting an attachment. If it was the last, and Cleat had turned
 // the setting on, lower is called to turn it off.
 func (n Localnet) Leave(tag Tag, lower func() error) error {

@@ -29,9 +29,16 @@ type Census struct {
 
 // TakeCensus looks at the host's links and routes, and behind every veth.
 func TakeCensus(recorded []ledger.Veth) (*Census, error) {
-	links, err := kernel.Dump(netlink.LinkList)
-	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
+	var links []netlink.Link
+	// The veth of a namespace that has ended stays listed for a moment, and nothing can be seen behind it.
+	err := await("the links of ended containers did not go", func() (settled bool, err error) {
+		if links, err = kernel.Dump(netlink.LinkList); err != nil {
+			return false, fmt.Errorf("list links: %w", err)
+		}
+		return !slices.ContainsFunc(links, func(l netlink.Link) bool { return ending(l, links) }), nil
+	})
+	if links == nil {
+		return nil, err
 	}
 	routes, err := allRoutes()
 	if err != nil {
@@ -68,6 +75,20 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 		}
 	}
 	return census, nil
+}
+
+// ending reports whether a link is a veth whose other end is neither here nor in a living namespace.
+func ending(link netlink.Link, all []netlink.Link) bool {
+	attrs := link.Attrs()
+	if link.Type() != "veth" {
+		return false
+	} else if attrs.NetNsID >= 0 {
+		known, err := kernel.NamespaceID(attrs.NetNsID).Known()
+		return err == nil && !known
+	}
+	return !slices.ContainsFunc(all, func(peer netlink.Link) bool {
+		return peer != link && peer.Attrs().Index == attrs.ParentIndex && peer.Attrs().ParentIndex == attrs.Index
+	})
 }
 
 // addressesIn returns the link index of each address in another namespace, or

@@ -74,6 +74,7 @@ func TestLostLedger(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *node) {
 		a := n.start("a", 8080)
 		n.Sh("rm -r /var/lib/cni/cleat /run/cleat")
+		n.clean = slices.DeleteFunc(n.clean, func(fact string) bool { return strings.HasPrefix(fact, "/var/lib/cni/cleat/shared") })
 		b := n.start("b", 8081)
 		n.serves(a, b)
 		n.Del(n.network, a.call)

@@ -172,15 +172,14 @@ func refused(t *testing.T, err error, code int, words ...string) {
 	}
 }
 
-// withPlugins gives the node a plugin directory of its own, and returns it.
-func (n *node) withPlugins(reference ...string) string {
+// withPlugins gives the node a plugin directory of its own, with these of the reference plugins.
+func (n *node) withPlugins(reference ...string) {
 	n.t.Helper()
 	n.Cleat("install --bin-dir /var/lib/plugins")
 	n.BinDir = "/var/lib/plugins"
 	for _, name := range reference {
 		n.Sh("ln -sf /usr/lib/cni/%s %s", name, n.BinDir)
 	}
-	return n.BinDir
 }
 
 // script adds a plugin that is a shell script.

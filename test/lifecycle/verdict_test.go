@@ -218,9 +218,10 @@ func TestUnrecordedLeaseOnABridge(t *testing.T) {
 			theirs[4].Unpin()
 			refused(t, add(first), 101, "has no record")
 			theirs[4].Release()
+			nettest.Eventually(t, "its end", func() bool { return n.Sh("ip -oneline link show master br0 | wc -l") == "3" })
 			n.Sh("printf 'keep\\r\\neth0' >/var/lib/cni/networks/web/%[1]s; ip route add %[1]s dev uplink", theirs[4].result.Addr(0))
 		}
-		nettest.Eventually(t, "an address", func() bool { return add(first) == nil })
+		n.Add(n.network, first.call)
 		n.logged("reap", "a0", "every port of bridge br0 has another address")
 		refused(t, add(second), 101)
 
@@ -231,7 +232,7 @@ func TestUnrecordedLeaseOnABridge(t *testing.T) {
 		n.Sh("ip route add %s dev uplink", theirs[1].result.Addr(0))
 		refused(t, add(second), 101)
 		n.Sh("ip route del %s", theirs[1].result.Addr(0))
-		nettest.Eventually(t, "an address", func() bool { return add(second) == nil })
+		n.Add(n.network, second.call)
 	})
 }
 

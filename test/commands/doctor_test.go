@@ -1,0 +1,149 @@
+package commands
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+type finding struct{ Level, Topic, Message, Fix string }
+
+// diagnoses fails the test unless the doctor, changing nothing, finds a problem with these words in it or its fix.
+func (n *node) diagnoses(topic string, words ...string) {
+	n.t.Helper()
+	var text strings.Builder
+	n.untouched(func() {
+		for _, f := range decode[[]finding](n.t, n.cleat(1, "doctor --json")) {
+			if f.Level != "ok" && f.Fix == "" {
+				n.t.Errorf("no fix for: %s", f.Message)
+			}
+			if f.Level == "problem" && f.Topic == topic {
+				text.WriteString(f.Message + " => " + f.Fix + "\n")
+			}
+		}
+	})
+	says(n.t, text.String(), words...)
+}
+
+func TestDoctorOnAHealthyHost(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, backend string) {
+		n := installed(t, chain, backend)
+		why := map[string]string{
+			"nft":    "nft, since iptables-legacy holds no rules",
+			"legacy": "iptables-legacy, since the kubelet's hint chains are in iptables-legacy",
+		}[backend]
+		n.untouched(func() { n.cleat(0, "doctor", why, "Problems found: 0") })
+		n.start("a", 8080)
+		n.untouched(func() { n.cleat(0, "doctor", "1 living attachment", "!note", "!\x1b") })
+	})
+}
+
+func TestDoctorOnConfiguration(t *testing.T) {
+	t.Parallel()
+	n := installed(t, chain, "nft")
+	for _, test := range []struct{ from, to, message, fix string }{
+		{`"ipMasq"`, `"ipMask"`, "ipMask", `"ipMasq"`},
+		{`"hairpinMode"`, `"hairpinMdoe"`, "hairpinMdoe", `"hairpinMode"`},
+		{`{"subnet": "fd00:89::/64"}`, `{"subnet": "fd00:89::/64", "gatway": "fd00:89::9"}`, "ipam.ranges[1][0].gatway", `"gateway"`},
+		{`"portMappings"`, `"portMapping"`, "capabilities.portMapping", `"portMappings"`},
+		{`"name"`, `"cniVersons": [], "name"`, "cniVersons", `"cniVersions"`},
+		{`"type": "firewall"`, `"type": "firewal"`, "not in /opt/cni/bin", `"firewall"`},
+		{`10.89.0.0/28`, `10.89.0.1/28`, "ipam.ranges[0][0].subnet", "correct that key"},
+		{`500`, `"500"`, "txQLen", "correct that key"},
+		{`"ipMasq": true,`, `"ipMasq": true`, "10-web.conflist:2", "correct the file"},
+	} {
+		n.write("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, test.from, test.to, 1))
+		n.diagnoses("configuration", test.message, test.fix)
+	}
+	n.write("/etc/cni/net.d/10-web.conflist", "\ufeff"+strings.NewReplacer("\n", "\r\n", "ipMasq", "IPMASQ").Replace(chain))
+	n.cleat(0, "doctor", "1 network in /etc/cni/net.d, with no errors")
+}
+
+func TestDoctorOnTheHost(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, backend string) {
+		n := installed(t, strings.Replace(chain, "/28", "/29", 1), backend)
+		pods := []*pod{n.start("a"), n.start("b"), n.start("c"), n.start("d")}
+		n.diagnoses("addresses", "4 of the 5 addresses", "widen the range")
+
+		n.Kill(pods[0].Container)
+		pods[1].Sh("ip link del eth0")
+		n.diagnoses("attachments", "container a on network web) is dead", "cleat gc", "container b on network web) is broken", "restart")
+
+		n.Sh("nft add table inet house; nft add chain inet house door '{ type filter hook forward priority 0; policy drop; }'")
+		n.diagnoses("firewall", "chain door of nftables table inet house")
+
+		n.Sh("iptables -P FORWARD DROP")
+		n.write("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, `{"type": "firewall"}, `, "", 1))
+		n.diagnoses("firewall", "iptables-"+backend+" (IPv4) has a DROP", `add {"type": "firewall"}`)
+
+		says(t, n.exits(1, "CLEAT_WITHOUT=netns-cookie,inet-nat /opt/cni/bin/cleat doctor"), "no namespace cookies",
+			map[string]string{"nft": "NAT in the inet family", "legacy": "hint chains"}[backend])
+	})
+}
+
+func TestRepair(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, backend string) {
+		n := installed(t, native, backend)
+		n.cleat(0, "repair", "Nothing was missing")
+		a, b := n.start("a", 8080), n.start("b", 8081)
+		n.outside.Serve("outside", 80)
+		port := a.result.Interfaces[1].Name
+		healthy := n.Snapshot()
+		for _, damage := range []string{
+			"nft flush ruleset; iptables -t mangle -N KUBE-IPTABLES-HINT 2>/dev/null || iptables -t nat -F",
+			"ip route del 10.89.0.0/28; ip route del fd00:89::/64",
+			"echo 0 >/proc/sys/net/ipv4/ip_forward",
+			"echo 0 >/proc/sys/net/ipv4/conf/br0/route_localnet",
+			"echo 1 >/proc/sys/net/ipv6/conf/br0/accept_ra",
+			"ip addr flush dev br0 scope global",
+			"ip link set " + port + " nomaster down",
+			"tc qdisc del dev " + port + " root; ip link del " + a.result.Interfaces[3].Name,
+			"rm /var/lib/cni/networks/web/10.89.0.2",
+			"ip link del br0",
+		} {
+			n.Sh("%s", damage)
+			n.diagnoses("drift", "container a", "cleat repair")
+			n.cleat(0, "repair", "mended", "!remains")
+			n.cleat(0, "doctor")
+			n.serves(a, b)
+			n.Reaches("a", "127.0.0.1", 8080)
+			a.Reaches("outside", nettest.OutsideV4, 80)
+			if !strings.HasPrefix(damage, "nft") {
+				n.Unchanged(healthy)
+			}
+			healthy = n.Snapshot()
+		}
+
+		// It revives no dead mapping, and cannot make a link again.
+		n.Kill(b.Container)
+		a.Sh("ip link del eth0")
+		n.Sh("nft flush ruleset; iptables -t nat -F")
+		n.cleat(1, "repair --json", "restart the container")
+		says(t, n.Rules(), "8080", "!8081")
+	})
+}
+
+func TestBundleHasNoCredentials(t *testing.T) {
+	t.Parallel()
+	n := installed(t, strings.Replace(chain, `"type": "host-local",`,
+		`"type": "vault", "apiToken": "hunter2-token", "login": {"name": "hunter2-name", "pin": 90817263},`, 1), "nft")
+	n.write("/opt/cni/bin/vault", `#!/bin/sh
+		[ $CNI_CONTAINERID != refused ] || { echo '{"code": 7, "msg": "bad token hunter2-token"}'; exit 1; }
+		exec /opt/cni/bin/host-local`)
+	n.write("/etc/cni/net.d/kubeconfig", "token: hunter2-kubeconfig")
+	n.write("/etc/cni/net.d/20-broken.conf", `{"password": "hunter2-broken"`)
+	n.Sh("chmod +x /opt/cni/bin/vault")
+	p := n.newPod("a", 8080)
+	p.call.Args += ";PASSWORD=hunter2-argument"
+	n.Add(n.network, p.call)
+	if _, err := n.Chain("ADD", n.network, n.newPod("refused").call); err == nil {
+		t.Fatal("the plugin did not refuse")
+	}
+
+	n.cleat(1, "doctor --bundle /run/report.tgz", "Wrote /run/report.tgz")
+	says(t, n.Sh("tar tzf /run/report.tgz"), "doctor.json", "events.json", "records/", "configuration/10-web.conflist", "host/nftables.txt")
+	says(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "!90817263", "bad token (withheld)", "10.89.0.0/28", "pod-a", "apiToken")
+	n.cleat(1, "doctor --bundle=/run/report.tgz", "file exists")
+	n.exits(0, "cd /run; ! /opt/cni/bin/cleat doctor --bundle; gzip -t cleat-report-2*.tar.gz")
+}

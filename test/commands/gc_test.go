@@ -1,0 +1,69 @@
+package commands
+
+import (
+	"slices"
+	"testing"
+)
+
+func TestGC(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, backend string) {
+		n := installed(t, native, backend)
+		living := n.start("living", 8080)
+		n.Del(native, n.start("warm", 8081).call)
+		before := n.Snapshot()
+		dead, broken := n.start("dead", 8081), n.start("broken1", 8082)
+		n.Kill(dead.Container)
+		broken.Sh("ip link del eth0")
+		n.Sh(`mkdir /var/lib/cni/networks/lan; printf 'broken2\r\neth0' >/var/lib/cni/networks/lan/172.16.0.9; touch /var/lib/cni/networks/lan/lock`)
+
+		n.untouched(func() {
+			n.cleat(0, "gc --dry-run", "would remove  attachment  dead", "no longer knows its namespace", "!living")
+			n.cleat(0, "gc --dry-run --force broken1", "would remove")
+		})
+		type disposal struct{ ID, Action string }
+		got := decode[[]disposal](t, n.cleat(0, "gc --json"))
+		if want := []disposal{{"dead", "removed"}, {"broken1", "kept"}, {"broken2", "kept"}}; !slices.Equal(got, want) {
+			t.Fatalf("got %v, want %v", got, want)
+		}
+		n.cleat(0, "gc", "cleat gc --force ID", "!dead ")
+		n.cleat(1, "gc --force broken", "several IDs")
+		n.cleat(1, "gc --force nobody", "nothing here")
+		n.cleat(1, "gc --force ''", "nothing here")
+		n.cleat(0, "gc --force broken1", "removed", "!broken2")
+		n.cleat(0, "gc --force brok", "removed")
+		n.cleat(0, "gc", "Nothing to remove")
+		n.cleat(0, "events", "the operator forced it")
+
+		n.Sh("rm /var/lib/cni/networks/lan/lock")
+		n.Unchanged(before)
+		n.serves(living)
+	})
+}
+
+func TestReaperThatOnlyReports(t *testing.T) {
+	t.Parallel()
+	n := installed(t, native, "nft")
+	n.cleat(0, "reaper", "on")
+	n.cleat(0, "reaper report-only")
+	n.cleat(0, "reaper --json", `"report-only"`)
+	n.Kill(n.start("dead", 8080).Container)
+
+	successor := n.newPod("successor", 8080)
+	if _, err := n.Chain("ADD", native, successor.call); err == nil {
+		t.Fatal("it took the port")
+	} else {
+		says(t, err.Error(), "container dead", "cleat gc")
+	}
+	n.start("other", 8081)
+	if events := n.Events("would-reap"); len(events) == 0 || events[0].ContainerID != "dead" || len(n.Events("reap")) > 0 {
+		t.Fatalf("the log has:\n%s", n.Cleat("events"))
+	}
+	n.cleat(1, "doctor", "it only reports")
+	n.cleat(0, "ps", "10.89.0.2/28", "8080/tcp")
+
+	n.cleat(0, "gc", "removed")
+	n.Add(native, successor.call)
+	n.cleat(0, "reaper on")
+	n.Kill(successor.Container)
+	n.serves(n.start("third", 8080))
+}

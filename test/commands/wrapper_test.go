@@ -1,0 +1,68 @@
+package commands
+
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+// wrapped is a host with no rules, whose iptables is the wrapper, on a read-only file system.
+func wrapped(t *testing.T) *node {
+	n := &node{Host: nettest.NewHost(t, nettest.Plugins), t: t}
+	n.Sh(`mkdir /run/upper /run/work; mount -t overlay -o lowerdir=/usr/sbin,upperdir=/run/upper,workdir=/run/work overlay /usr/sbin
+		cp %s/cleat /usr/sbin/iptables-wrapper
+		iptables-wrapper install; iptables-wrapper install
+		mount -o remount,ro /usr/sbin`, nettest.Plugins)
+	return n
+}
+
+func TestWrapperFollowsTheHost(t *testing.T) {
+	t.Parallel()
+	const (
+		legacyHint = "iptables-legacy -t mangle -N KUBE-IPTABLES-HINT;"
+		nftHint    = "ip6tables-nft -t mangle -N KUBE-KUBELET-CANARY;"
+		legacyRule = "iptables-legacy -A INPUT -s 192.0.2.9;"
+		nftRule    = "iptables-nft -A INPUT -s 192.0.2.9;"
+	)
+	for name, test := range map[string]struct{ host, want string }{
+		"nothing":                        {"", "nf_tables"},
+		"legacy hint":                    {legacyHint + nftRule, "legacy"},
+		"nft hint":                       {nftHint + legacyRule, "nf_tables"},
+		"legacy host with no Kubernetes": {legacyRule, "legacy"},
+		"stale nft hint":                 {nftHint + legacyHint + legacyRule, "legacy"},
+		"more rules in nft":              {legacyRule + nftRule + nftRule, "nf_tables"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := wrapped(t)
+			// An early call does not fix the choice.
+			says(t, n.Sh("iptables --version"), "nf_tables")
+			n.Sh("%s", test.host)
+			for _, name := range []string{"iptables", "ip6tables", "iptables-restore", "ip6tables-restore", "iptables-save", "ip6tables-save", "iptables-wrapper"} {
+				says(t, n.Sh("%s --version", name), "("+test.want+")")
+			}
+		})
+	}
+}
+
+func TestWrapperPassesEverythingOn(t *testing.T) {
+	t.Parallel()
+	n := wrapped(t)
+	says(t, n.Sh("readlink /usr/sbin/ip6tables-save"), "iptables-wrapper")
+	n.Sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
+	n.Sh(`for i in 1 2 3 4 5 6 7 8; do
+		printf '*filter\n-A INPUT -s 192.0.2.%%s -m comment --comment "two words"\nCOMMIT\n' $i | iptables-restore -n -w 30 &
+	done; wait`)
+	if count := n.Sh(`iptables-save | grep -c '"two words"'; iptables-legacy-save | grep -c '"two words"'`); count != "8\n8" {
+		t.Errorf("got %q rules, want 8 by either name", count)
+	}
+	n.exits(1, "iptables -C INPUT -s 192.0.2.99")
+	n.exits(2, "iptables --no-such-option")
+	if tables := n.Sh("nft list tables; cat /proc/thread-self/net/ip6_tables_names"); tables != "" {
+		t.Errorf("looking made the tables %q", tables)
+	}
+	says(t, n.exits(0, "setpriv --reuid 65534 iptables --version"), "iptables v")
+
+	n.Sh("mount -o remount,rw /usr/sbin; ln -sf iptables-wrapper /usr/sbin/xtables-legacy-multi")
+	says(t, n.exits(1, "iptables -L"), "xtables-legacy-multi is not installed")
+	says(t, n.exits(1, "iptables-wrapper install"), "both back ends")
+}
