@@ -39,23 +39,37 @@ func Pod(containerID string) (pod ledger.Pod) {
 	return pod
 }
 
-// Adding lists the containers that some plugin is running ADD for. complete is
-// false where this process cannot see all others.
+// Adding lists the containers that some plugin in this network namespace is
+// running ADD for. complete is false where this process cannot see every plugin.
 func Adding() (containerIDs []string, complete bool) {
-	// The first PID namespace has a fixed inode.
-	const hostPIDs = 0xeffffffc
-	var stat unix.Stat_t
-	complete = unix.Stat("/proc/self/ns/pid", &stat) == nil && stat.Ino == hostPIDs
-	paths, _ := filepath.Glob("/proc/[0-9]*/environ")
-	for _, path := range paths {
-		data, err := os.ReadFile(path)
-		if complete = complete && !os.IsPermission(err); !bytes.Contains(data, []byte("CNI_COMMAND=ADD\x00")) {
+	own, _ := os.Stat("/proc/thread-self/ns/net")
+	isHere := func(path string) bool { other, _ := os.Stat(path); return os.SameFile(own, other) }
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, process := range processes {
+		data, _ := os.ReadFile(process + "/environ")
+		if !bytes.Contains(data, []byte("CNI_COMMAND=ADD\x00")) {
 			continue
 		}
-		variables := strings.Split(string(data), "\x00")
-		if i := slices.IndexFunc(variables, func(v string) bool { return strings.HasPrefix(v, "CNI_CONTAINERID=") }); i >= 0 {
-			containerIDs = append(containerIDs, strings.TrimPrefix(variables[i], "CNI_CONTAINERID="))
+		// Some of its threads may be visiting the container.
+		threads, _ := filepath.Glob(process + "/task/*/ns/net")
+		for variable := range strings.SplitSeq(string(data), "\x00") {
+			if id, ok := strings.CutPrefix(variable, "CNI_CONTAINERID="); ok && slices.ContainsFunc(threads, isHere) {
+				containerIDs = append(containerIDs, id)
+			}
 		}
 	}
-	return containerIDs, complete
+	return containerIDs, seesAll()
+}
+
+// seesAll reports whether this process is among the host's, and may look into any of them.
+func seesAll() bool {
+	// The first PID namespace has a fixed inode, and so has the first user namespace.
+	for path, first := range map[string]uint64{"/proc/self/ns/pid": 0xeffffffc, "/proc/self/ns/user": 0xeffffffd} {
+		if stat := new(unix.Stat_t); unix.Stat(path, stat) != nil || stat.Ino != first {
+			return false
+		}
+	}
+	var capabilities [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
+	return err == nil && capabilities[0].Effective&(1<<unix.CAP_SYS_PTRACE) != 0
 }

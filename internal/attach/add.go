@@ -1,13 +1,17 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/delegate"
@@ -32,17 +36,22 @@ type Attachment struct {
 	held
 	// Namespace is the container's. It is nil only for IPAM with no namespace.
 	Namespace *kernel.Namespace
+	// Bridge is set once a veth has been made.
+	Bridge netlink.Link
 
 	// recorded says that the record has this call's step.
 	recorded bool
 	// previous are the addresses that this sandbox had from an earlier ADD.
 	previous []netip.Addr
 	choice   firewall.Choice
+	// chores is work for others, done once, at a moment when the call would otherwise wait.
+	chores func()
 }
 
 // Add runs build as one step. If that fails, what the step made is removed.
 func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) error {
 	a := &Attachment{held: held{Engine: e}}
+	go ledger.Prepare()
 	err := a.open(target, role)
 	if a.Namespace != nil {
 		defer a.Namespace.Close()
@@ -62,11 +71,12 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	if err := a.makeWay(target, role); err != nil {
 		return err
 	}
-	if first {
+	if a.chores = func() {}; first {
 		e.sweepAll()
 	} else if len(a.record.Steps) == 0 {
-		e.sweepFew()
+		a.chores = sync.OnceFunc(func() { e.sweepFew(target.Tag()) })
 	}
+	defer a.chores()
 
 	step := new(ledger.Step)
 	if err = build(a); err == nil && a.recorded {
@@ -223,23 +233,40 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		parts.Leases, parts.Delegate = recorded.Leases, recorded.Delegate
 		*recorded = parts
 	})
-	if err == nil && parts.Loopback {
-		err = link.SetLoopback(a.Namespace, true)
+	if err != nil {
+		return err
+	}
+	if veth := parts.Veth; veth != nil {
+		if a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared); err != nil {
+			return err
+		}
+	}
+	// Links and rules wait on different locks of the kernel's, so they are made side by side.
+	done := make(chan error)
+	go func() { done <- makeLinks(parts, a.Bridge, a.Namespace, a.record.IfName) }()
+	linked := sync.OnceValue(func() error { return <-done })
+	if parts.Firewall != nil {
+		err = a.ensureFirewall(*parts.Firewall, linked)
+	}
+	a.chores()
+	return cmp.Or(linked(), err)
+}
+
+func makeLinks(parts ledger.Parts, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
+	if parts.Loopback {
+		err = link.SetLoopback(ns, true)
 	}
 	if err == nil && parts.Veth != nil {
-		err = link.MakeVeth(*parts.Veth, a.Namespace, a.record.IfName, a.Ledger.NoteShared)
+		err = link.MakeVeth(*parts.Veth, bridge, ns, ifName)
 	}
 	if err == nil && parts.Tuning != nil {
-		err = link.Tune(a.Namespace, *parts.Tuning)
+		err = link.Tune(ns, *parts.Tuning)
 	}
 	if err == nil && parts.Limit != nil {
 		err = shape.Make(*parts.Limit)
 	}
 	if err == nil && parts.IsolatedPort != nil {
 		err = link.Isolate(*parts.IsolatedPort, true)
-	}
-	if err == nil && parts.Firewall != nil {
-		err = a.ensureFirewall(*parts.Firewall)
 	}
 	return err
 }

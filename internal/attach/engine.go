@@ -35,7 +35,6 @@ func New(book *ledger.Ledger, plugin string) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	kernel.StayHome()
 	e := &Engine{Ledger: book, plugin: plugin, host: host}
 	e.Firewall = &firewall.Firewall{Ledger: book, Owners: owners{e}}
 	var begun bool

@@ -1,11 +1,13 @@
 package attach
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -39,6 +41,29 @@ func (e *Engine) Occupants() (names []string, err error) {
 		}
 	}
 	return names, err
+}
+
+// PlanHandover lists the steps that let the reference plugins take over running containers.
+func (e *Engine) PlanHandover() (plan []Action, err error) {
+	summaries, err := e.List()
+	var masqueraded []*ledger.Record
+	for _, summary := range summaries {
+		if summary.Record != nil && summary.State != Dead && len(adopt.Masqueraded(summary.Record)) > 0 {
+			masqueraded = append(masqueraded, summary.Record)
+		}
+	}
+	if len(masqueraded) > 0 {
+		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error { return adopt.Bequeath(masqueraded) }})
+	}
+	links, linksErr := e.Ledger.Localnets()
+	if len(links) > 0 {
+		plan = append(plan, Action{"leave route_localnet on for the reference portmap plugin", e.Ledger.DisownLocalnets})
+	}
+	view, viewErr := e.Firewall.View()
+	if adopt.Shadowed(view) {
+		plan = append(plan, Action{"put the reference portmap plugin's chain ahead of Cleat's", func() error { return adopt.GiveWay(view) }})
+	}
+	return plan, errors.Join(err, linksErr, viewErr)
 }
 
 // PlanErasure lists the steps that remove all of Cleat's from the host. Where

@@ -148,10 +148,11 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 	switch {
 	case !w.epoch.Host.Matches(w.host):
 		return Unknown, notTheHost
-	case slices.ContainsFunc(w.adding, func(id string) bool { return strings.HasPrefix(id, l.ContainerID) }):
-		return Unknown, "an ADD that may be its container's is running"
 	case l.Link != "" && link.Exists(l.Link):
 		return Alive, "it serves the link " + l.Link
+	case l.Kind == adopt.IFB && len(w.adding) > 0:
+		// All else is made after the link and the route that vouch for it.
+		return Unknown, "an ADD that may be about to use it is running"
 	case l.Link != "", l.Kind == adopt.IFB:
 		return Dead, "the link that it served is gone"
 	case len(l.Addresses) == 0:
@@ -203,7 +204,7 @@ func (w *witness) successorAt(addr netip.Addr, l adopt.Leftover) string {
 
 // clearIncumbents deals with the reference portmap's rules for the wanted ports,
 // which would take the traffic. They are settled as a recorded holder's would be.
-func (a *Attachment) clearIncumbents(ports *ledger.Ports) error {
+func (a *Attachment) clearIncumbents(ports *ledger.Ports, linked func() error) error {
 	leftovers, err := adopt.Find(a.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
 	if err != nil {
 		a.Warn("could not look for the reference plugins' host ports: %v", err)
@@ -215,6 +216,8 @@ func (a *Attachment) clearIncumbents(ports *ledger.Ports) error {
 		switch {
 		case !found:
 			continue
+		case linked() != nil:
+			return linked()
 		case leftover.BelongsTo(a.record.Key, nil):
 			reason = "it is this container"
 		case leftover.ContainerID == a.record.ContainerID:

@@ -52,16 +52,17 @@ func (a *Attachment) describe(tag ledger.Tag, holder rival) string {
 	return holder.record.String()
 }
 
-func (a *Attachment) ensureFirewall(part ledger.Firewall) error {
+// ensureFirewall takes a port from nobody until linked says that the container can use it.
+func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) error {
 	if part.Ports != nil {
-		if err := a.clearIncumbents(part.Ports); err != nil {
+		if err := a.clearIncumbents(part.Ports, linked); err != nil {
 			return err
 		}
 	}
 	for progress := true; ; {
 		rivals := map[ledger.Tag]rival{}
 		won, err := a.Firewall.Ensure(a.record, part, func(tag ledger.Tag) firewall.Standing {
-			if _, known := rivals[tag]; !known {
+			if _, known := rivals[tag]; !known && linked() == nil {
 				rivals[tag] = a.rival(tag)
 			}
 			return rivals[tag].standing
@@ -72,6 +73,9 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall) error {
 				a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %v from %s, since %s", ports, a.describe(tag, rivals[tag]), rivals[tag].reason))
 				a.sweep([]ledger.Tag{tag})
 			}
+			return err
+		}
+		if err := linked(); err != nil {
 			return err
 		}
 		if first := taken.Contests[0]; !progress {

@@ -97,8 +97,8 @@ func (e *Engine) sweep(tags []ledger.Tag) {
 }
 
 // sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.
-func (e *Engine) sweepFew() {
-	tags, _ := e.Ledger.NextFew(4)
+func (e *Engine) sweepFew(own ledger.Tag) {
+	tags, _ := e.Ledger.NextFew(4, own)
 	e.sweep(tags)
 }
 

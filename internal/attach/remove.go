@@ -60,6 +60,17 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 
 // removeFromHost tries every part, whatever becomes of the others.
 func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool) error {
+	// Deleting a link and deleting rules each wait for the kernel, and can do so together.
+	unlinked := make(chan error)
+	go func() {
+		var err error
+		for _, step := range steps {
+			if step.Veth != nil {
+				err = errors.Join(err, link.Delete(step.Veth.Host))
+			}
+		}
+		unlinked <- err
+	}()
 	var errs []error
 	if parts := (&ledger.Record{Steps: steps}).Firewalls(); len(parts) > 0 {
 		remaining := *h.record
@@ -67,11 +78,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 		errs = append(errs, h.Firewall.Remove(&remaining, parts))
 	}
 	// A link takes its qdiscs and settings with it, so it goes before them.
-	for _, step := range steps {
-		if step.Veth != nil {
-			errs = append(errs, link.Delete(step.Veth.Host))
-		}
-	}
+	errs = append(errs, <-unlinked)
 	for _, step := range steps {
 		if step.Limit != nil {
 			errs = append(errs, shape.Remove(*step.Limit))

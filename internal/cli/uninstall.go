@@ -8,7 +8,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/install"
 )
@@ -80,14 +79,10 @@ func planUninstall(engine *attach.Engine, dir string, handover bool) (plan []att
 		erasure, err := engine.PlanErasure()
 		return append(append(plan, erasure...), program...), err
 	}
-	if links, _ := engine.Ledger.Localnets(); len(links) > 0 {
-		plan = append(plan, attach.Action{Text: "leave route_localnet on for the old portmap", Do: engine.Ledger.DisownLocalnets})
-	}
-	view, err := engine.Firewall.View()
-	if adopt.Shadowed(view) {
-		plan = append(plan, attach.Action{Text: "put the reference portmap's chain ahead of Cleat's", Do: func() error { return adopt.GiveWay(view) }})
-	}
-	return append(plan, attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc", filepath.Join(dir, "cleat"))}), err
+	// The old plugins' first call must find these done.
+	handing, err := engine.PlanHandover()
+	note := attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc", filepath.Join(dir, "cleat"))}
+	return append(append(handing, plan...), note), err
 }
 
 // carryOut stops at the first failure, which leaves the ledger for another try.

@@ -23,7 +23,7 @@ func (c Choice) String() string { return fmt.Sprintf("%s, since %s", c.Driver, c
 // nftables, for which it answers iptables-nft. Cleat's own rules do not count.
 func (f *Firewall) Detect() (Choice, error) {
 	var s survey
-	if err := s.readLegacy(); err != nil {
+	if err := s.readLegacy(&f.legacy); err != nil {
 		return Choice{}, err
 	}
 	hinted := func(backend ledger.Driver) bool {

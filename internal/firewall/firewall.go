@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -40,11 +41,12 @@ type Firewall struct {
 	Ledger *ledger.Ledger
 	Owners Owners
 
-	conn  nft.Conn
-	flows staleFlows
+	conn   nft.Conn
+	legacy iptables.Legacy
+	flows  staleFlows
 }
 
-// Close is cheapest after the call's other work.
+// Close releases the firewall's socket.
 func (f *Firewall) Close() { f.conn.Close() }
 
 // change runs fn in a session, and is told whether the kernel was intact.

@@ -22,10 +22,10 @@ type survey struct {
 
 var iptablesBackends = []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT}
 
-func (s *survey) readLegacy() (err error) {
+func (s *survey) readLegacy(from *iptables.Legacy) (err error) {
 	s.legacy = map[kernel.Family]map[string]model.Table{}
 	for _, family := range kernel.Families {
-		if s.legacy[family], err = iptables.PeekLegacy(family); err != nil {
+		if s.legacy[family], err = from.Peek(family); err != nil {
 			return err
 		}
 	}
@@ -33,7 +33,7 @@ func (s *survey) readLegacy() (err error) {
 }
 
 func (f *Firewall) survey() (s survey, err error) {
-	if err := s.readLegacy(); err != nil {
+	if err := s.readLegacy(&f.legacy); err != nil {
 		return s, err
 	}
 	s.nft, err = f.conn.Peek()

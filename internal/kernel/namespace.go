@@ -82,20 +82,15 @@ func (n *Namespace) Identity() (identity Identity, err error) {
 	return identity, err
 }
 
-func ownInode() (uint64, error) {
-	var stat unix.Stat_t
-	if err := unix.Stat(ownNamespace, &stat); err != nil {
-		return 0, fmt.Errorf("stat %s: %w", ownNamespace, err)
-	}
-	return stat.Ino, nil
-}
-
 // OwnIdentity returns the identity of the calling thread's namespace.
 func OwnIdentity() (Identity, error) {
-	inode, err := ownInode()
-	identity := Identity{Inode: inode}
-	if err != nil || NamespaceCookie.Withheld() {
-		return identity, err
+	var stat unix.Stat_t
+	if err := unix.Stat(ownNamespace, &stat); err != nil {
+		return Identity{}, fmt.Errorf("stat %s: %w", ownNamespace, err)
+	}
+	identity := Identity{Inode: stat.Ino}
+	if NamespaceCookie.Withheld() {
+		return identity, nil
 	}
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {

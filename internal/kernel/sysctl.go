@@ -46,50 +46,40 @@ func (s Sysctl) Set(value string) error {
 	return nil
 }
 
-// The kernel caches the net/ipv4 and net/ipv6 of every namespace under one hash,
-// so walking either name costs more with each container. The host's are walked once.
-var home struct {
-	sync.Mutex
-	inode uint64
-	dirs  map[string]int
-}
-
-// StayHome declares that the process lives in the calling thread's namespace.
-func StayHome() {
-	home.Lock()
-	defer home.Unlock()
-	home.inode, _ = ownInode()
-	home.dirs = map[string]int{}
-}
+// ownProc is a /proc of this process's own, attached nowhere, or -1.
+//
+// In the shared one, the net/ipv4 and net/ipv6 of all namespaces are cached
+// under one hash, so each look-up costs more with every container on the host.
+var ownProc = sync.OnceValue(func() int {
+	var shared unix.Statfs_t
+	if unix.Statfs("/proc/sys/net", &shared) != nil || shared.Flags&unix.ST_RDONLY != 0 {
+		return -1 // Whoever made it read-only meant that.
+	}
+	context, err := unix.Fsopen("proc", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1
+	}
+	defer unix.Close(context)
+	if unix.FsconfigCreate(context) != nil {
+		return -1
+	}
+	mount, err := unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, 0)
+	if err != nil {
+		return -1
+	}
+	return mount
+})
 
 func (s Sysctl) open(mode int) (*os.File, error) {
-	dir, path := unix.AT_FDCWD, "/proc/sys/"+string(s)
-	if parts := strings.SplitN(string(s), "/", 3); len(parts) == 3 && parts[0] == "net" {
-		if fd, ok := homeDir(parts[1]); ok {
-			dir, path = fd, parts[2]
-		}
+	dir, path := ownProc(), "sys/"+string(s)
+	if dir < 0 {
+		dir, path = unix.AT_FDCWD, "/proc/"+path
 	}
 	fd, err := unix.Openat(dir, path, mode|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}
 	return os.NewFile(uintptr(fd), string(s)), nil
-}
-
-func homeDir(name string) (fd int, ok bool) {
-	home.Lock()
-	defer home.Unlock()
-	if inode, err := ownInode(); err != nil || inode != home.inode {
-		return 0, false
-	}
-	if fd, ok = home.dirs[name]; ok {
-		return fd, true
-	}
-	fd, err := unix.Open("/proc/sys/net/"+name, unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err == nil {
-		home.dirs[name] = fd
-	}
-	return fd, err == nil
 }
 
 // Ensure writes the value unless it is set already.

@@ -89,9 +89,10 @@ func (l *Ledger) DrawID() kernel.NamespaceID {
 	return next
 }
 
-// NextFew returns the next count attachments in a rotation through the ledger.
-func (l *Ledger) NextFew(count int) ([]Tag, error) {
+// NextFew returns the next count attachments in a rotation through the ledger, but never except.
+func (l *Ledger) NextFew(count int, except Tag) ([]Tag, error) {
 	tags, err := l.Tags()
+	tags = slices.DeleteFunc(tags, func(tag Tag) bool { return tag == except })
 	if err != nil || len(tags) <= count {
 		return tags, err
 	}

@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -18,6 +20,15 @@ func inDirectory(path string, create func() error) error {
 		return err
 	}
 	return create()
+}
+
+// replace moves draft to path. It swaps them where it can: a rename over a file
+// makes ext4 start a disk write, which takes ten times as long as all the rest.
+func replace(draft, path string) error {
+	if unix.Renameat2(unix.AT_FDCWD, draft, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		return remove(draft)
+	}
+	return os.Rename(draft, path)
 }
 
 // touch makes an empty file, which needs no room on a disk.

@@ -80,6 +80,10 @@ func (l *Ledger) Load(tag Tag) (*Record, error) {
 	return record, nil
 }
 
+// Prepare has encoding/json study a record's types, which takes it half a
+// millisecond. A call can have that done on another core before its first Save.
+func Prepare() { _, _ = json.Marshal(Record{}) }
+
 // Save replaces the record atomically. The caller holds the attachment's lock.
 //
 // A power cut ends every container, so a record need not reach the disk, unless
@@ -98,7 +102,7 @@ func (l *Ledger) Save(record *Record) error {
 		err = syncPath(draft)
 	}
 	if err == nil {
-		err = os.Rename(draft, l.RecordPath(tag))
+		err = replace(draft, l.RecordPath(tag))
 	}
 	if err == nil && durable {
 		err = syncPath(filepath.Dir(draft))

@@ -13,12 +13,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// MakeVeth joins a container to a bridge. When it returns, packets pass.
-func MakeVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string, note Noter) error {
-	bridge, err := EnsureBridge(veth.Bridge, veth.MTU, note)
-	if err != nil {
-		return err
-	}
+// MakeVeth joins a container to what EnsureBridge returned. When it returns, packets pass.
+func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifName string) error {
 	attrs, hostErr := Attributes(veth.Host, veth.MTU)
 	peerMAC, peerErr := net.ParseMAC(veth.MAC)
 	if err := errors.Join(hostErr, peerErr); err != nil {
@@ -156,11 +152,12 @@ func Peer(ns *kernel.Namespace, ifName string) (_ netlink.Link, mtu int, _ error
 	return outer, max(outer.Attrs().MTU, inner.Attrs().MTU), nil
 }
 
-// MAC returns the address of a link of the host.
-func MAC(name string) (string, error) {
-	link, err := need(name)
-	if err != nil {
-		return "", err
+// BridgeMAC returns the address that a bridge has now. One that is not Cleat's may follow its ports.
+func BridgeMAC(bridge netlink.Link) (_ string, err error) {
+	if !IsOwn(bridge) {
+		if bridge, err = need(bridge.Attrs().Name); err != nil {
+			return "", err
+		}
 	}
-	return Identify(link).MAC, nil
+	return Identify(bridge).MAC, nil
 }

@@ -161,7 +161,7 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 	if err := a.Make(parts); err != nil {
 		return result, err
 	}
-	bridgeMAC, err := link.MAC(b.Bridge)
+	bridgeMAC, err := link.BridgeMAC(a.Bridge)
 	result.Interfaces = []cni.Interface{
 		{Name: b.Bridge, MAC: bridgeMAC},
 		{Name: parts.Veth.Host.Name, MAC: parts.Veth.Host.MAC},

@@ -31,6 +31,8 @@ func (c Command) Run() ([]byte, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
+	// Room that is never written costs no memory, while each doubling would.
+	stdout.Grow(1 << 20)
 	cmd := exec.CommandContext(ctx, c.Path, c.Args...)
 	cmd.Env = append(os.Environ(), c.Env...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(c.Stdin), &stdout, &stderr

@@ -102,6 +102,8 @@ func TestSixStaleRules(t *testing.T) {
 					t.Fatalf("the reference plugins left %d rules", hostports())
 				}
 				n.cleat(0, "install --replace")
+				// Where running plugins cannot be seen, a routed network's lease must be a minute old.
+				n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/web/*")
 				n.diagnoses("leftovers", "stale0 is gone", "stale5 is gone", "host ports", "lease", "cleat gc", "!living")
 				n.untouched(func() { n.cleat(0, "gc --dry-run", "would remove  host ports  stale5", "!living") })
 

@@ -93,7 +93,7 @@ func (b *Backend) Read() (items []model.Item, err error) {
 				items = append(items, chain{table, name})
 			}
 			for i, line := range saved.Rules {
-				if !model.Own(name) && !model.Own(line.Target()) {
+				if !model.Own(name) && (!strings.Contains(line.Text, model.OwnPrefix) || !model.Own(line.Target())) {
 					continue
 				}
 				found := ruleOf(chain{table, name}, line)
@@ -112,11 +112,12 @@ func (b *Backend) Read() (items []model.Item, err error) {
 func ruleOf(in chain, line Line) rule {
 	found := rule{chain: in, text: line.Text}
 	// The last comment is Cleat's: a user's conditions may have one too.
-	for _, word := range line.words {
-		if rest, ok := strings.CutPrefix(word, commentPrefix); ok {
-			owner, _, _ := strings.Cut(rest, ":")
-			found.comment, found.owner = word, ledger.Tag(owner)
-		}
+	const option = "--comment "
+	if at := max(strings.LastIndex(line.Text, option+commentPrefix), strings.LastIndex(line.Text, option+`"`+commentPrefix)); at >= 0 {
+		word, _, _ := strings.Cut(line.Text[at+len(option):], " ")
+		found.comment = strings.Trim(word, `"`)
+		owner, _, _ := strings.Cut(found.comment[len(commentPrefix):], ":")
+		found.owner = ledger.Tag(owner)
 	}
 	if _, ok := ledger.ParseTag(string(found.owner)); !ok {
 		found.owner = ""

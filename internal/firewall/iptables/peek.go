@@ -17,20 +17,27 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-// PeekLegacy reads the family's legacy tables from the kernel, by name. It runs
-// no program, loads no module and makes no table.
-func PeekLegacy(family kernel.Family) (map[string]model.Table, error) {
+// Legacy reads iptables-legacy from the kernel. It runs no program, loads no
+// module and makes no table. It is for one call: a table is read again only if
+// its layout has changed.
+type Legacy struct{ seen map[tableState]model.Table }
+
+type tableState struct {
+	family kernel.Family
+	info   tableInfo
+}
+
+// Peek returns the family's tables, by name.
+func (l *Legacy) Peek(family kernel.Family) (map[string]model.Table, error) {
 	names, err := os.ReadFile("/proc/thread-self/net/" + kernel.Pick(family, "ip", "ip6") + "_tables_names")
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("list the tables of iptables-legacy: %w", err)
 	}
 	tables := map[string]model.Table{}
 	for name := range strings.FieldsSeq(string(names)) {
-		info, entries, err := fetch(family, name)
-		if err != nil {
+		if tables[name], err = l.fetch(family, name); err != nil {
 			return nil, fmt.Errorf("read the %s table %s of iptables-legacy: %w", family, name, err)
 		}
-		tables[name] = decode(family, info, entries)
 	}
 	return tables, nil
 }
@@ -53,33 +60,50 @@ const (
 
 var hookNames = [5]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
-func fetch(family kernel.Family, name string) (info tableInfo, entries []byte, err error) {
+func (l *Legacy) fetch(family kernel.Family, name string) (model.Table, error) {
 	socket, err := unix.Socket(int(family), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return info, nil, err
+		return nil, err
 	}
 	defer unix.Close(socket)
+	state := tableState{family: family}
+	copy(state.info.name[:], name)
+	for range 100 {
+		if err = ask(socket, family, getInfo, unsafe.Pointer(&state.info), uint32(unsafe.Sizeof(state.info))); err != nil || l.seen[state] != nil {
+			break
+		}
+		// EAGAIN: the table changed between the two questions.
+		if err = l.read(socket, state); !errors.Is(err, unix.EAGAIN) {
+			break
+		}
+	}
+	return l.seen[state], err
+}
+
+func (l *Legacy) read(socket int, state tableState) error {
+	// A table can take megabytes, which the heap would keep.
+	buffer, err := unix.Mmap(-1, 0, entriesOffset+int(state.info.size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Munmap(buffer) }()
+	binary.NativeEndian.PutUint32(buffer[copy(buffer, state.info.name[:]):], state.info.size)
+	if err := ask(socket, state.family, getEntries, unsafe.Pointer(&buffer[0]), uint32(len(buffer))); err != nil {
+		return err
+	}
+	if l.seen == nil {
+		l.seen = map[tableState]model.Table{}
+	}
+	l.seen[state] = decode(state.family, state.info, buffer[entriesOffset:])
+	return nil
+}
+
+func ask(socket int, family kernel.Family, option uintptr, into unsafe.Pointer, size uint32) error {
 	level := kernel.Pick[uintptr](family, unix.SOL_IP, unix.SOL_IPV6)
-	get := func(option uintptr, into unsafe.Pointer, size uint32) unix.Errno {
-		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), level, option, uintptr(into), uintptr(unsafe.Pointer(&size)), 0)
+	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), level, option, uintptr(into), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
 		return errno
 	}
-	copy(info.name[:], name)
-	var errno unix.Errno
-	// EAGAIN: the table changed between the two questions.
-	for range 100 {
-		if errno = get(getInfo, unsafe.Pointer(&info), uint32(unsafe.Sizeof(info))); errno != 0 {
-			break
-		}
-		buffer := make([]byte, entriesOffset+info.size)
-		binary.NativeEndian.PutUint32(buffer[copy(buffer, info.name[:]):], info.size)
-		if errno = get(getEntries, unsafe.Pointer(&buffer[0]), uint32(len(buffer))); errno == 0 {
-			return info, buffer[entriesOffset:], nil
-		} else if errno != unix.EAGAIN {
-			break
-		}
-	}
-	return info, nil, errno
+	return nil
 }
 
 // entry is a struct ipt_entry or ip6t_entry, which the kernel has validated.
@@ -96,7 +120,8 @@ func cString(raw []byte) string {
 	return string(text)
 }
 
-func splitEntries(family kernel.Family, blob []byte) (entries []entry) {
+func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
+	entries := make([]entry, 0, count)
 	// The sizes of the address match and of the whole header, and where the header has its offsets.
 	addresses, header, offsets := kernel.Pick(family, 84, 133), kernel.Pick(family, 112, 168), kernel.Pick(family, 88, 140)
 	// One flag of the address match says -g, which is no condition.
@@ -121,7 +146,7 @@ func splitEntries(family kernel.Family, blob []byte) (entries []entry) {
 }
 
 func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
-	entries := splitEntries(family, blob)
+	entries := splitEntries(family, blob, info.entries)
 	// A user's chain starts after an ERROR entry that has its name.
 	starts := map[int]string{}
 	for hook, name := range hookNames {

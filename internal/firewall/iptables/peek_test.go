@@ -59,7 +59,7 @@ func write(host *nettest.Host, family kernel.Family, script Script) (peeked map[
 			saved, err = tool.Save()
 		}
 		if err == nil {
-			peeked, err = PeekLegacy(family)
+			peeked, err = new(Legacy).Peek(family)
 		}
 		return err
 	})

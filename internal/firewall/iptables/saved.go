@@ -17,10 +17,7 @@ type SavedChain struct {
 }
 
 // Line is a rule as iptables-save spells it, after "-A CHAIN".
-type Line struct {
-	Text  string
-	words []string
-}
+type Line struct{ Text string }
 
 // Parse reads the output of iptables-save, and skips what it does not know.
 func Parse(text string) Saved {
@@ -36,7 +33,7 @@ func Parse(text string) Saved {
 		case strings.HasPrefix(first, ":") && chains != nil:
 			chains[first[1:]] = &SavedChain{Policy: second}
 		case first == "-A" && chains[second] != nil:
-			chains[second].Rules = append(chains[second].Rules, Line{rest, split(rest)})
+			chains[second].Rules = append(chains[second].Rules, Line{rest})
 		}
 	}
 	return saved
@@ -79,8 +76,9 @@ func join(words []string) string {
 
 // Option returns the word after an option, or "" if the rule lacks it.
 func (l Line) Option(name string) string {
-	if i := slices.Index(l.words, name); i >= 0 && i+1 < len(l.words) {
-		return l.words[i+1]
+	words := split(l.Text)
+	if i := slices.Index(words, name); i >= 0 && i+1 < len(words) {
+		return words[i+1]
 	}
 	return ""
 }
@@ -90,7 +88,7 @@ func (l Line) Target() string { return l.rule().Verdict }
 
 // rule reads the line up to its target. A comment is no condition, whatever it says.
 func (l Line) rule() (rule model.Rule) {
-	for words := l.words; len(words) > 0; {
+	for words := split(l.Text); len(words) > 0; {
 		switch {
 		case len(words) >= 4 && slices.Equal(words[:3], []string{"-m", "comment", "--comment"}):
 			words = words[4:]

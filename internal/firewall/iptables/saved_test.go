@@ -33,12 +33,12 @@ COMMIT
 `)
 	want := Saved{
 		"filter": {
-			"FORWARD": {Policy: "DROP", Rules: []Line{{`-i "a b" -j mine`, []string{"-i", "a b", "-j", "mine"}}}},
+			"FORWARD": {Policy: "DROP", Rules: []Line{{`-i "a b" -j mine`}}},
 			"mine":    {Policy: "-"},
 		},
 		"nat": {"mine": {Policy: "-"}},
 	}
-	if diff := cmp.Diff(want, saved, cmp.AllowUnexported(Line{})); diff != "" {
+	if diff := cmp.Diff(want, saved); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
 	}
 }
@@ -57,7 +57,7 @@ func TestOutline(t *testing.T) {
 		`! -i eth0 -m comment --comment "not -j DROP" -j ACCEPT`: {Verdict: model.Accept, Conditional: true},
 		`-p tcp`: {Conditional: true},
 	} {
-		if got := (Line{text, split(text)}).outline(); got != want {
+		if got := (Line{text}).outline(); got != want {
 			t.Errorf("%s: got %+v, want %+v", text, got, want)
 		}
 	}

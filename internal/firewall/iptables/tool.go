@@ -25,6 +25,19 @@ type Tool struct {
 	waits bool
 }
 
+// PlainTool returns the programs that others get by running iptables, whichever back end that is.
+func PlainTool(family kernel.Family) (Tool, error) {
+	name := kernel.Pick(family, "iptables", "ip6tables")
+	tool, found := toolNamed(name)
+	if !found {
+		return Tool{}, fmt.Errorf("%s-restore is not installed; install iptables", name)
+	}
+	// Some releases exit with a failure after their usage.
+	usage, _ := program.Command{Path: tool.restore, Args: []string{"--help"}, Timeout: toolTimeout, WithStderr: true}.Run()
+	tool.waits = bytes.Contains(usage, []byte("--wait"))
+	return tool, nil
+}
+
 // FindTool looks for the programs under the back end's own name, and then
 // under the plain one, which is all that iptables before 1.8 has.
 func FindTool(backend ledger.Driver, family kernel.Family) (Tool, error) {
@@ -33,12 +46,9 @@ func FindTool(backend ledger.Driver, family kernel.Family) (Tool, error) {
 	if tool, found := toolNamed(specific); found {
 		return tool, nil
 	}
-	if tool, found := toolNamed(plain); found {
+	if tool, err := PlainTool(family); err == nil {
 		version, _ := program.Command{Path: strings.TrimSuffix(tool.save, "-save"), Args: []string{"--version"}, Timeout: toolTimeout}.Run()
 		if bytes.Contains(version, []byte("nf_tables")) == (backend == ledger.IPTablesNFT) {
-			// Some releases exit with a failure after their usage.
-			usage, _ := program.Command{Path: tool.restore, Args: []string{"--help"}, Timeout: toolTimeout, WithStderr: true}.Run()
-			tool.waits = bytes.Contains(usage, []byte("--wait"))
 			return tool, nil
 		}
 	}

@@ -54,7 +54,11 @@ func Describe(item Item) string {
 
 // Sum is a fingerprint. That of a collection is the sum of its items'.
 func (l Label) Sum() uint64 {
-	sum := sha256.Sum256([]byte(l.Key + "\x00" + l.Value + "\x00" + string(l.Owner)))
+	text := make([]byte, 0, 256)
+	for _, field := range []string{l.Key, l.Value, string(l.Owner)} {
+		text = append(append(text, field...), 0)
+	}
+	sum := sha256.Sum256(text)
 	return binary.BigEndian.Uint64(sum[:])
 }
 

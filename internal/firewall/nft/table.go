@@ -126,6 +126,7 @@ func (t *Table) Write(change model.Change) error {
 	if err != nil {
 		return fmt.Errorf("write nftables table %s: %w", Own, err)
 	}
+	t.Conn.deleted = t.Conn.deleted || len(change.Remove) > 0
 	return nil
 }
 

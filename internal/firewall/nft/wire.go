@@ -12,6 +12,8 @@ import (
 	"github.com/google/nftables/userdata"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Conn is a connection to nf_tables. It is opened on first use.
@@ -21,6 +23,7 @@ import (
 type Conn struct {
 	library *nftables.Conn
 	socket  *netlink.Conn
+	deleted bool
 }
 
 const (
@@ -42,13 +45,22 @@ func (c *Conn) open() (err error) {
 	return c.socket.SetDeadline(time.Now().Add(answerTimeout))
 }
 
-// Close ends the connection. After a deletion it waits some 15 ms for the
-// kernel, unless another wait, such as that for a link's deletion, came between.
+// Close ends the connection. After a deletion, the release of any netfilter
+// socket waits some 15 ms while the kernel frees what packets no longer see.
 func (c *Conn) Close() {
-	if c.library != nil {
-		_ = c.library.CloseLasting()
-		c.library = nil
+	if c.library == nil {
+		return
 	}
+	fd, closeSocket := -1, func() { _ = c.library.CloseLasting() }
+	if raw, err := c.socket.SyscallConn(); err == nil && c.deleted {
+		_ = raw.Control(func(own uintptr) { fd = int(own) })
+	}
+	if fd >= 0 {
+		kernel.HandOver(fd, closeSocket)
+	} else {
+		closeSocket()
+	}
+	*c = Conn{}
 }
 
 // commit sends what fill queues, as one transaction.
