@@ -30,14 +30,13 @@ type Command struct {
 func (c Command) Run() ([]byte, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
 	defer cancel()
-	var stdout, stderr bytes.Buffer
 	// Room that is never written costs no memory, while each doubling would.
-	stdout.Grow(1 << 20)
+	stdout, stderr := bytes.NewBuffer(make([]byte, 0, 512<<10)), new(bytes.Buffer)
 	cmd := exec.CommandContext(ctx, c.Path, c.Args...)
 	cmd.Env = append(os.Environ(), c.Env...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(c.Stdin), &stdout, &stderr
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(c.Stdin), stdout, stderr
 	if c.WithStderr {
-		cmd.Stderr = &stdout
+		cmd.Stderr = stdout
 	}
 	cmd.WaitDelay = time.Second
 
