@@ -52,11 +52,15 @@ func (c *cluster) state(node string) state {
 		`find /var/lib/cni/networks -type f ! -name lock ! -name 'last_reserved_ip*' -printf '%f\n'`))
 	s.Veths = strings.Count(c.on(node, "ip -brief link show type veth"), "\n") // all but eth0
 
-	for _, match := range mapping.FindAllStringSubmatch(c.on(node, "nft list map inet cleat any_address4"), -1) {
+	// The table goes with the last pod.
+	list := func(what string) string {
+		return c.on(node, "if nft list tables | grep -q 'inet cleat'; then nft list "+what+"; fi")
+	}
+	for _, match := range mapping.FindAllStringSubmatch(list("map inet cleat any_address4"), -1) {
 		s.Mappings = append(s.Mappings, strings.Join(match[1:], " "))
 	}
 	slices.Sort(s.Mappings)
-	s.InRules = podAddress.FindAllString(c.on(node, "nft list table inet cleat"), -1)
+	s.InRules = podAddress.FindAllString(list("table inet cleat"), -1)
 	slices.Sort(s.InRules)
 	s.InRules = slices.Compact(s.InRules)
 	return s
