@@ -1,10 +1,12 @@
 package ocicni
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -12,6 +14,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
@@ -50,12 +53,49 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 		}
 	}
 	d.cache.removeDrafts()
+	// A pod may have interfaces that are in no cache, from a plugin that runs others.
+	var ids []string
+	for _, pod := range pods {
+		ids = append(ids, pod.ID)
+		for _, name := range interfacesOf(pod, entries) {
+			for _, network := range networks {
+				if a := (types.GCAttachment{ContainerID: pod.ID, IfName: name}); !slices.Contains(valid[network.Name], a) {
+					valid[network.Name] = append(valid[network.Name], a)
+				}
+			}
+		}
+	}
 	for _, network := range networks {
-		if err := d.runner.GC(ctx, network.List, valid[network.Name]); err != nil {
+		if err := d.runner.GC(ctx, network.List, valid[network.Name], ids...); err != nil {
 			errs = append(errs, fmt.Errorf("network %q: %w", network.Name, err))
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// interfacesOf names the links in a pod's namespace that no entry accounts for.
+func interfacesOf(pod *PodNetwork, entries []*entry) (names []string) {
+	path, cached := pod.NetNS, []string{"lo"}
+	for _, e := range entries {
+		if e.ContainerID == pod.ID {
+			path, cached = cmp.Or(path, e.Netns), append(cached, e.IfName)
+		}
+	}
+	ns, err := kernel.OpenNamespace(path)
+	if err != nil {
+		return nil
+	}
+	defer ns.Close()
+	_ = ns.Do(func() error {
+		links, err := net.Interfaces()
+		for _, link := range links {
+			if !slices.Contains(cached, link.Name) {
+				names = append(names, link.Name)
+			}
+		}
+		return err
+	})
+	return names
 }
 
 // sortOut returns each network's valid attachments, and the entries of no pod.

@@ -23,9 +23,9 @@ func findIFBs(query Query) (found []Leftover, err error) {
 	if !query.wants(IFB) || query.Key != nil && !link.Exists(ifbName(*query.Key)) {
 		return nil, nil
 	}
-	ifbs, err := shape.ForeignIFBs()
+	ifbs, err := shape.IFBs()
 	for _, ifb := range ifbs {
-		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && len(digits) == 12 && strings.Trim(digits, "0123456789abcdef") == "" {
+		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && !ifb.Own && len(digits) == 12 && strings.Trim(digits, "0123456789abcdef") == "" {
 			found = append(found, Leftover{
 				Kind: IFB, Where: "links", Name: ifb.Name, Things: []string{"link " + ifb.Name}, Link: ifb.FedBy,
 				owns:   func(key ledger.Key) bool { return ifbName(key) == ifb.Name },

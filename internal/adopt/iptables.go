@@ -93,7 +93,9 @@ func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptable
 			leftover.Things = append(leftover.Things, "-t nat -A "+name+" "+line.Text)
 			to, err := netip.ParseAddrPort(line.Option("--to-destination"))
 			port, portErr := strconv.ParseUint(line.Option("--dport"), 10, 16)
-			if err == nil && portErr == nil {
+			if err == nil && len(jumps[name]) == 0 {
+				leftover.addAddress(to.Addr()) // No packet gets here, so it holds no port.
+			} else if err == nil && portErr == nil {
 				mapping := ledger.Mapping{Protocol: ledger.Protocol(line.Option("-p")), HostIP: place.Family.Any(), HostPort: uint16(port)}
 				if hostIP := single(line.Option("-d")); hostIP.IsValid() {
 					mapping.HostIP = hostIP

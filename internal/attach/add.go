@@ -2,6 +2,7 @@ package attach
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -14,7 +15,6 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -140,7 +140,9 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 	}
 	if a.record == nil {
 		epoch := a.epoch
-		epoch.Host = a.host
+		if !epoch.Host.Matches(a.host) {
+			epoch.Host, epoch.Initial = a.host, kernel.InInitialNamespace()
+		}
 		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Created: time.Now().UTC(), Epoch: epoch, Sandbox: a.arriving}
 		return nil
 	}
@@ -151,11 +153,23 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 	if a.arriving != nil {
 		a.record.Sandbox = a.arriving
 	}
+	if leases := a.record.Leases(); role == IPAM && leases != nil && a.Namespace != nil && link.InUseInside(a.Namespace, target.IfName, leases.Addresses) {
+		// Its caller would fail on the interface, and then free the addresses that this has.
+		return fmt.Errorf("%s has %v already, and duplicate allocation is not allowed; DEL it first", target.Key, leases.Addresses)
+	}
 	again := a.record.Veth() != nil || slices.ContainsFunc(a.record.Steps, func(step ledger.Step) bool { return step.Plugin == a.plugin })
 	return a.remove(func(step ledger.Step) bool {
 		// All that rests on the old link goes with it.
-		return role == Link && again && !step.Loopback || step.Plugin == a.plugin && (role != Layer || !step.Done)
+		return role == Link && again && !step.Loopback || step.Plugin == a.plugin && (role == IPAM || !step.Done)
 	})
+}
+
+// Supersede removes what a Meta plugin's last ADD made. One that has nothing to make leaves that.
+func (a *Attachment) Supersede() error {
+	if len(a.record.Steps) == 0 {
+		return nil
+	}
+	return a.remove(func(step ledger.Step) bool { return step.Plugin == a.plugin && step.Done })
 }
 
 func (a *Attachment) sameSandbox() bool {
@@ -201,7 +215,7 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 		return nil, err
 	}
 	out, err := a.call(plugin, "ADD", delegateAddTimeout)
-	if _, refused := errors.AsType[*delegate.RefusedError](err); refused {
+	if err != nil && !errors.Is(err, context.DeadlineExceeded) {
 		// What it refuses to add it may refuse to delete for ever, so it is asked once.
 		_, _ = a.call(plugin, "DEL", delegateTimeout)
 		// Its range may be full of the dead.

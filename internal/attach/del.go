@@ -1,9 +1,14 @@
 package attach
 
 import (
+	"errors"
+	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -17,20 +22,38 @@ type Source struct {
 
 // Del removes the plugin's steps, and all others too if it made the link.
 func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
+	// The reference plugins may have added this ID too. Looking takes less than deleting the link.
+	var leased []netip.Addr
+	var searchErr error
+	var search sync.WaitGroup
+	if hints.Store.Dir != "" {
+		search.Go(func() { leased, searchErr = ipam.Find(hints.Store.Dir, ipam.OwnerOf(key)) })
+	}
 	record, err := e.del(key, role)
-	if err != nil {
+	search.Wait()
+	var notes []string
+	if errors.Is(err, delegate.ErrNotFound) {
+		// All else is gone, and the record stays for when the plugin is back.
+		e.Report(ledger.Warned, record, err.Error())
+	} else if err != nil {
 		return err
 	}
-	var notes []string
 	if record == nil {
 		record, notes = &ledger.Record{Key: key}, []string{"it had no record"}
 		if role == Link {
 			e.sweepRenamed(key)
 		}
 	}
-	if !slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin }) {
-		removed, err := e.delUnrecorded(key, role, hints)
-		if err != nil {
+	recorded := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin })
+	if recorded {
+		// The record's own addresses are free by now, and may be another's.
+		hints, leased = Hints{Source: Source{Store: hints.Store}}, slices.DeleteFunc(leased, record.Has)
+	} else if searchErr != nil {
+		return searchErr
+	}
+	if !recorded || role != Meta {
+		removed, err := e.delUnrecorded(key, role, hints, leased)
+		if err != nil && !recorded {
 			return err
 		}
 		for _, kind := range removed {
@@ -67,7 +90,7 @@ func (e *Engine) del(key ledger.Key, role Role) (*ledger.Record, error) {
 	}
 	before := *record
 	before.Steps = slices.Clone(record.Steps)
-	return &before, (&held{e, lock, record}).remove(func(step ledger.Step) bool { return role == Link || step.Plugin == e.plugin })
+	return &before, (&held{Engine: e, lock: lock, record: record}).remove(func(step ledger.Step) bool { return role == Link || step.Plugin == e.plugin })
 }
 
 // sweepRenamed looks at the container's attachments under other network names.

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -21,6 +22,10 @@ type Engine struct {
 	plugin string
 	host   kernel.Identity
 	epoch  ledger.Epoch
+	// otherHosts caches outlives.
+	otherHosts map[kernel.Identity]bool
+	// sideWork is how long sweeps have taken so far.
+	sideWork time.Duration
 	// arriving is the sandbox of the ADD in hand, if any.
 	arriving *ledger.Sandbox
 	// orphansLikely is set when records may have been lost, and their leases not.
@@ -35,7 +40,7 @@ func New(book *ledger.Ledger, plugin string) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{Ledger: book, plugin: plugin, host: host}
+	e := &Engine{Ledger: book, plugin: plugin, host: host, otherHosts: map[kernel.Identity]bool{}}
 	e.Firewall = &firewall.Firewall{Ledger: book, Owners: owners{e}}
 	var begun bool
 	if e.epoch, begun = book.Epoch(); !begun {
@@ -55,10 +60,8 @@ const (
 	Link Role = iota
 	// IPAM may be running below a third-party plugin, or below a Link's call to one.
 	IPAM
-	// Meta adds to an interface. Its ADD replaces what its last ADD made.
+	// Meta adds to an interface.
 	Meta
-	// Layer changes the container itself, on top of any earlier such change.
-	Layer
 )
 
 func (r Role) access() ledger.Access {

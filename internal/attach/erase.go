@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -80,7 +81,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 			name = item.Record.String()
 			planned[link.NewVeth(item.Record.Tag()).Name], planned[link.NewIFB(item.Record.Tag()).Name] = true, true
 		}
-		plan = append(plan, Action{"remove " + name, func() error { return e.Remove(item, true) }})
+		plan = append(plan, Action{"remove " + name, func() error { return cmp.Or(e.Remove(item, true), e.revokeBequest(item.Record)) }})
 	}
 	rules, err := e.planRules()
 	if err != nil {
@@ -97,6 +98,24 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 		plan = append(plan, Action{fmt.Sprintf("remove the ledger in %s and %s", e.Ledger.StateDir, e.Ledger.RunDir), e.Ledger.Destroy})
 	}
 	return plan, err
+}
+
+// revokeBequest removes the chain that a handover gave an attachment which is now gone.
+func (e *Engine) revokeBequest(record *ledger.Record) error {
+	if record == nil {
+		return nil
+	}
+	chains, err := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Masquerade}, Key: &record.Key})
+	for _, chain := range chains {
+		w, witnessErr := e.witness(nil)
+		if witnessErr != nil {
+			return witnessErr
+		}
+		if state, _ := w.judge(chain); state == Dead {
+			err = errors.Join(err, adopt.Remove(e.Firewall, chain))
+		}
+	}
+	return err
 }
 
 func (e *Engine) planRules() ([]Action, error) {

@@ -13,6 +13,8 @@ import (
 // KeepList is the runtime's list of a network's valid attachments.
 type KeepList struct {
 	Owners []ipam.Owner
+	// Containers keep all their attachments.
+	Containers []string
 	// AsOf is when the list arrived. It says nothing of what was added later.
 	AsOf time.Time
 }
@@ -20,7 +22,11 @@ type KeepList struct {
 const unlisted = "the runtime's GC list omits it"
 
 func (k *KeepList) spares(lease ipam.Lease) bool {
-	return k != nil && lease.Owner().ContainerID != "" && slices.ContainsFunc(k.Owners, lease.TornFrom)
+	return k != nil && lease.Owner().ContainerID != "" && (k.lists(lease.Owner()) || slices.ContainsFunc(k.Owners, lease.TornFrom))
+}
+
+func (k *KeepList) lists(owner ipam.Owner) bool {
+	return slices.Contains(k.Owners, owner) || slices.Contains(k.Containers, owner.ContainerID)
 }
 
 // GC removes a network's attachments that keep omits. With no list, it removes
@@ -38,10 +44,10 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 				return sentence{}
 			case record == nil || keep == nil:
 				return e.byEvidence(tag, record, loadErr)
-			case slices.Contains(keep.Owners, ipam.OwnerOf(record.Key)), record.Created.After(keep.AsOf), !e.judges(record):
+			case keep.lists(ipam.OwnerOf(record.Key)), record.Created.After(keep.AsOf), !e.judges(record):
 				return sentence{}
 			}
-			return sentence{unlisted, everything, true}
+			return sentence{evidence: unlisted, doomed: everything, ordered: true}
 		})
 		errs = append(errs, unlessBusy(err))
 	}

@@ -40,15 +40,9 @@ var leftBy = map[string][]adopt.Kind{
 	"portmap": {adopt.Ports}, "bandwidth": {adopt.IFB}, "firewall": {adopt.Forwarding}, "tuning": {adopt.Backup},
 }
 
-// delUnrecorded is the DEL of a plugin that has no step in the record.
-func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints) (removed []adopt.Kind, err error) {
-	// A late DEL's prevResult may name an address that has passed on. A lease cannot.
-	var leased []netip.Addr
-	if hints.Store.Dir != "" {
-		if leased, err = ipam.Find(hints.Store.Dir, ipam.OwnerOf(key)); err != nil {
-			return nil, err
-		}
-	}
+// delUnrecorded is DEL for what no record speaks for. leased are the addresses
+// whose files name the attachment: unlike those of a late DEL's prevResult, they cannot have passed on.
+func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, leased []netip.Addr) (removed []adopt.Kind, err error) {
 	kinds := leftBy[e.plugin]
 	if role == Link {
 		kinds, err = adopt.Kinds, deleteForeignVeth(key, hints, leased)
@@ -70,6 +64,9 @@ func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints) (removed 
 // notPassedOn returns those addresses of prevResult that no other container has now.
 func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 	addresses := hints.addresses(key.IfName)
+	if len(addresses) == 0 {
+		return nil
+	}
 	if found, _ := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Forwarding}, Key: &key, Addresses: addresses}); len(found) == 0 {
 		return nil
 	}
@@ -116,18 +113,21 @@ func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
 	return len(found) > 0
 }
 
+const nothingToLookFor = "it names no address or link to look for"
+
 // witness judges leftovers by one look at the host.
 type witness struct {
 	*Engine
 	census *link.Census
 	living []*ledger.Record
 	adding []string
+	onHost bool
 	// stores has what is known of networks, by name.
 	stores map[string]ledger.Store
 }
 
 func (e *Engine) witness(stores map[string]ledger.Store) (*witness, error) {
-	w := &witness{Engine: e, stores: stores}
+	w := &witness{Engine: e, stores: stores, onHost: e.isHost()}
 	w.adding, _ = adopt.Adding()
 	entries, err := e.Ledger.All()
 	if err != nil {
@@ -146,7 +146,7 @@ func (e *Engine) witness(stores map[string]ledger.Store) (*witness, error) {
 
 func (w *witness) judge(l adopt.Leftover) (State, string) {
 	switch {
-	case !w.epoch.Host.Matches(w.host):
+	case !w.onHost:
 		return Unknown, notTheHost
 	case l.Link != "" && link.Exists(l.Link):
 		return Alive, "it serves the link " + l.Link
@@ -156,7 +156,7 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 	case l.Link != "", l.Kind == adopt.IFB:
 		return Dead, "the link that it served is gone"
 	case len(l.Addresses) == 0:
-		return Unknown, "it names no address or link to look for"
+		return Unknown, nothingToLookFor
 	}
 	var proofs []string
 	for _, addr := range l.Addresses {
@@ -181,11 +181,11 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 
 // successorAt names another container that has been given a leftover's address.
 func (w *witness) successorAt(addr netip.Addr, l adopt.Leftover) string {
-	if l.Anonymous() {
-		return "" // It is the successor's now.
+	if l.Anonymous() || w.census.Crowded(addr) {
+		return "" // It is the successor's now, or two networks have that address.
 	}
 	for _, record := range w.living {
-		if slices.ContainsFunc(record.Addresses(), func(p netip.Prefix) bool { return p.Addr() == addr }) && !l.BelongsTo(record.Key, nil) {
+		if record.Has(addr) && !l.BelongsTo(record.Key, nil) {
 			return record.String()
 		}
 	}

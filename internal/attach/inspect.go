@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Thing is one link, route, lease, rule or setting.
@@ -36,6 +37,9 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 			if step.Done {
 				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts))...)
 			}
+		}
+		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !hasLink(record) {
+			report.Drift = flatten(link.CheckBridge(*veth)) // All else follows from that.
 		}
 		var missing []firewall.Entry
 		for _, entry := range audit.Needed[record.Tag()] {

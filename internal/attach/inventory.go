@@ -42,10 +42,7 @@ func (i Item) String() string {
 	if i.Record != nil && i.Kind == AttachmentItem {
 		return i.Record.String()
 	}
-	text := fmt.Sprintf("the %s entry of %s", i.Kind, i.ID)
-	if i.Kind == AttachmentItem || i.Kind == LeaseItem || i.Record != nil {
-		text = fmt.Sprintf("the %s of %s", i.Kind, i.ID)
-	}
+	text := fmt.Sprintf("%s of container %s", i.Kind, i.ID)
 	if i.Network != "" {
 		text += " on network " + i.Network
 	}
@@ -110,7 +107,7 @@ func (e *Engine) attachmentItems() (items []Item, err error) {
 				if force && !isNewer(loadErr) {
 					verdict = sentence{evidence: forced, doomed: everything}
 				}
-				verdict.ordered = true
+				verdict.ordered, verdict.forced = true, force
 				return verdict
 			})
 		}
@@ -143,10 +140,10 @@ func (e *Engine) leaseItems(known map[string]ledger.Store, leftovers []adopt.Lef
 			if _, found := known[network]; found {
 				return store
 			}
-			// With no route to it, only its rules tell a routed network from one that the host cannot see.
+			// With no route to it, only masquerade tells a routed network from one that the host cannot see.
 			seen := link.NetworkOf(addr)
 			seen.Routed = seen.Routed && slices.ContainsFunc(leftovers, func(l adopt.Leftover) bool {
-				return l.Kind != adopt.Forwarding && slices.Contains(l.Addresses, addr)
+				return l.Kind == adopt.Masquerade && l.Network == network
 			})
 			return seen
 		})
@@ -182,7 +179,7 @@ func (w *witness) leftoverItems(leftovers []adopt.Leftover, others []Item) (item
 			if leftover.BelongsTo(key, other.Addresses) || leftover.ContainerID != "" && strings.HasPrefix(other.ID, leftover.ContainerID) &&
 				(other.ID == leftover.ContainerID || slices.ContainsFunc(other.Addresses, func(a netip.Addr) bool { return slices.Contains(item.Addresses, a) })) {
 				item.ID, item.Network = other.ID, cmp.Or(item.Network, other.Network)
-				if leftover.Kind == adopt.Backup {
+				if item.Evidence == nothingToLookFor || leftover.Anonymous() && item.State == Dead {
 					item.State, item.Evidence = other.State, other.Evidence
 				}
 				break

@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"os"
 	"slices"
@@ -22,7 +23,7 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 		found, _ := ipam.Find(request.Store.Dir, owner)
 		_ = release(request.Store, owner, found)
 	}
-	if _, err := os.Stat(request.Store.Dir); err != nil {
+	if _, err := os.Stat(request.Store.Dir); errors.Is(err, fs.ErrNotExist) {
 		a.Ledger.NoteShared(ledger.Shared{Store: request.Store.Dir})
 	}
 	if a.orphansLikely {

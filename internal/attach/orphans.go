@@ -47,6 +47,7 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 	}
 	// An ADD that has ended by now has left its link or route for the census.
 	adding, seesAll := adopt.Adding()
+	isHost := e.isHost()
 	census, err := e.census()
 	if err != nil {
 		return nil, err
@@ -55,7 +56,7 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 		o, id, where := orphan{Lease: lease, state: Unknown}, lease.Owner().ContainerID, seen(lease.Addr)
 		vacant, evidence := census.Vacant(lease.Addr, where)
 		switch _, inUse := census.Holder(lease.Addr); {
-		case !e.epoch.Host.Matches(e.host):
+		case !isHost:
 			evidence = notTheHost
 		case inUse:
 			o.state = Alive

@@ -17,6 +17,9 @@ type sentence struct {
 	doomed func(ledger.Step) bool
 	// ordered means that the runtime or the operator asked, whatever the reaper's mode.
 	ordered bool
+	// forced gives up on a third party that fails, and patience, if set, limits the wait for one.
+	forced   bool
+	patience time.Duration
 }
 
 // holdsBack reports whether the reaper may only report, and if so does.
@@ -72,7 +75,7 @@ func (e *Engine) reap(tag ledger.Tag, judge judge) (reaped bool, err error) {
 		verdict.evidence = fmt.Sprintf("%v; %s", err, verdict.evidence)
 		err = e.salvage(tag)
 	default:
-		err = (&held{e, lock, record}).remove(verdict.doomed)
+		err = (&held{e, lock, record, verdict}).remove(verdict.doomed)
 	}
 	if err != nil {
 		e.Report(ledger.Failed, record, fmt.Sprintf("could not reap it (%s): %v", verdict.evidence, err))
@@ -89,10 +92,23 @@ func unlessBusy(err error) error {
 	return err
 }
 
-// sweep reaps on the side of another call, which its failures must not fail. They are logged.
+// sweep reaps on the side of another call, which it must not fail or hold up.
+// What it passes over is reaped later, or when it is in the way, or on GC.
 func (e *Engine) sweep(tags []ledger.Tag) {
+	const budget, patience, backOff = time.Second, 5 * time.Second, 10 * time.Minute
 	for _, tag := range tags {
-		_, _ = e.reap(tag, e.byEvidence)
+		started := time.Now()
+		_, _ = e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
+			if record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
+				return step.Delegate != nil && (e.sideWork > budget || time.Since(step.Failed).Abs() < backOff)
+			}) {
+				return sentence{}
+			}
+			verdict := e.byEvidence(tag, record, loadErr)
+			verdict.patience = patience
+			return verdict
+		})
+		e.sideWork += time.Since(started)
 	}
 }
 

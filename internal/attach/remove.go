@@ -1,7 +1,9 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"time"
@@ -21,6 +23,8 @@ type held struct {
 	*Engine
 	lock   *ledger.Lock
 	record *ledger.Record
+	// sentence is set for a reaper.
+	sentence sentence
 }
 
 func everything(ledger.Step) bool      { return true }
@@ -45,7 +49,9 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 	}
 	if err != nil {
 		for i, step := range h.record.Steps {
-			h.record.Steps[i].Done = step.Done && !doomed(step)
+			if doomed(step) {
+				h.record.Steps[i].Done, h.record.Steps[i].Failed = false, time.Now().UTC()
+			}
 		}
 		_ = h.Ledger.Save(h.record)
 		return err
@@ -112,14 +118,24 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 	var errs []error
 	for _, step := range steps {
 		if step.Delegate != nil {
-			_, err := h.call(*step.Delegate, "DEL", delegateTimeout)
-			errs = append(errs, err)
+			errs = append(errs, h.delDelegate(*step.Delegate))
 		}
 		if step.Leases != nil {
 			errs = append(errs, ipam.Release(*step.Leases, ipam.OwnerOf(h.record.Key)))
 		}
 	}
 	return errors.Join(errs...)
+}
+
+func (h *held) delDelegate(plugin ledger.Delegate) error {
+	_, err := h.call(plugin, "DEL", cmp.Or(h.sentence.patience, delegateTimeout))
+	if err != nil && h.sentence.forced {
+		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", plugin.Type, err))
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, h.record.ContainerID)
+	}
+	return nil
 }
 
 // call runs a third-party plugin, which may change the record through Cleat's host-local.

@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/shape"
 )
 
 // State is what the evidence says of an attachment.
@@ -50,7 +51,24 @@ func (e *Engine) judges(record *ledger.Record) bool {
 	if record.Epoch.Host.Matches(e.host) {
 		return true
 	}
-	return record.Epoch.ID != e.epoch.ID && e.epoch.Host.Matches(e.host) && !e.atPath(record)
+	return record.Epoch.ID != e.epoch.ID && e.epoch.Host.Matches(e.host) && !e.outlives(record.Epoch) && !e.atPath(record)
+}
+
+// outlives reports whether the namespace that was host in another epoch lives on
+// beside the caller's, which then shares its disk but not its RunDir.
+func (e *Engine) outlives(other ledger.Epoch) bool {
+	if _, known := e.otherHosts[other.Host]; !known {
+		e.otherHosts[other.Host] = other.Initial && !e.epoch.Initial || other.Host.Inhabited()
+	}
+	return e.otherHosts[other.Host]
+}
+
+// isHost reports whether what no record speaks for can be judged from here.
+func (e *Engine) isHost() bool {
+	entries, _ := e.Ledger.All()
+	return e.epoch.Host.Matches(e.host) && !slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
+		return entry.Record != nil && entry.Record.Epoch.ID != e.epoch.ID && !e.judges(entry.Record)
+	})
 }
 
 // dead returns the proof that an attachment is dead, or "" if there is none.
@@ -175,7 +193,7 @@ func (e *Engine) enter(record *ledger.Record) (ns *kernel.Namespace, certain boo
 
 // deadWithoutRecord is dead for an attachment whose record is torn or lost.
 func (e *Engine) deadWithoutRecord(tag ledger.Tag) (evidence string) {
-	if _, found, err := link.Recover(link.NewVeth(tag).Name); found || err != nil || !e.epoch.Host.Matches(e.host) {
+	if _, found, err := link.Recover(link.NewVeth(tag).Name); found || err != nil || !e.isHost() || shape.InUse(link.NewIFB(tag).Name) {
 		return ""
 	}
 	evidence = "it has no readable record and no link"
@@ -189,7 +207,15 @@ func (e *Engine) deadWithoutRecord(tag ledger.Tag) (evidence string) {
 	if err != nil {
 		return ""
 	}
+	entries, _ := e.Ledger.All()
 	for _, addr := range addresses {
+		// The ADD that wants its port may have been given its address.
+		if !census.Crowded(addr) && slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
+			return entry.Record != nil && entry.Record.Has(addr) && e.confirmed(entry.Record)
+		}) {
+			evidence += fmt.Sprintf(", and %s has passed to another container", addr)
+			continue
+		}
 		vacant, why := census.Vacant(addr, link.NetworkOf(addr))
 		if !vacant {
 			return ""

@@ -126,14 +126,18 @@ func (r Runner) Check(ctx context.Context, list *List, a Attachment, added types
 }
 
 // GC has the plugins free all but the valid attachments, if the list has GC.
+// Cleat's also spare every attachment of the containers.
 // It goes on past errors.
-func (r Runner) GC(ctx context.Context, list *List, valid []types.GCAttachment) error {
+func (r Runner) GC(ctx context.Context, list *List, valid []types.GCAttachment, containers ...string) error {
 	if list.DisableGC || !list.Since("1.1.0") {
 		return nil
 	}
 	// Many plugins cannot tell null from no list at all.
 	valid = append([]types.GCAttachment{}, valid...)
 	keys := map[string]any{"cni.dev/valid-attachments": valid, "cni.dev/attachments": valid}
+	if len(containers) > 0 {
+		keys["cleat/valid-containers"] = containers
+	}
 	var errs []error
 	for _, plugin := range list.Plugins {
 		errs = append(errs, plugin.failed("gc", r.call(ctx, "GC", list, plugin, Attachment{}, keys)))

@@ -54,6 +54,12 @@ mistake in their arguments.`,
 	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), doctorCommand(), gcCommand(), reaperCommand(), repairCommand(),
 		runCommand(), installCommand(), uninstallCommand())
 
+	// Left alone, cobra answers an unknown shell with its help and success.
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		completion.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+	}
+
 	cmd, err := root.ExecuteC()
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)

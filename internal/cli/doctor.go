@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"slices"
 	"time"
@@ -29,7 +30,7 @@ func doctorCommand() *cobra.Command {
 the reference plugins left. It changes nothing, and exits with 1 if it finds a problem.
 
 --bundle also writes an archive for a bug report. It has addresses and pod names. Configuration
-values are withheld unless Cleat's own plugins read them, so it has no credentials.`,
+values are withheld unless Cleat's own plugins read them, and so are other plugins' error messages.`,
 		Example: "  cleat doctor\n  cleat doctor --bundle report.tar.gz",
 	}
 	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
@@ -43,6 +44,9 @@ values are withheld unless Cleat's own plugins read them, so it has no credentia
 		return cobra.MaximumNArgs(1)(cmd, args)
 	}
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) (err error) {
+		if os.Geteuid() != 0 {
+			return fmt.Errorf("examine the host: %w", fs.ErrPermission)
+		}
 		engine.Ledger.ReadOnly = true
 		loaded := setup()
 		findings := doctor.Examine(engine, loaded)

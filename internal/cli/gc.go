@@ -39,6 +39,9 @@ What cannot be proved is listed as kept. If you know that its container is gone,
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
 		engine.Ledger.ReadOnly = *dryRun
 		items, err := engine.Inventory(setup().Stores())
+		if err != nil && len(items) == 0 {
+			return err
+		}
 		forcing := cmd.Flags().Changed("force")
 		if forcing {
 			var chooseErr error
@@ -83,11 +86,15 @@ func itemsOf(prefix string, items []attach.Item) ([]attach.Item, error) {
 	case slices.Contains(ids, prefix):
 		ids = []string{prefix}
 	case len(ids) == 0:
-		return nil, fmt.Errorf("nothing here has the ID %q; `cleat gc --dry-run` and `cleat ps` list them", prefix)
+		return nil, fmt.Errorf("nothing here has the ID %q; `cleat gc --dry-run` and `cleat inspect` show IDs", prefix)
 	case len(ids) > 1:
 		return nil, fmt.Errorf("%q is the start of several IDs (%s); give more of it", prefix, strings.Join(ids[:2], ", "))
 	}
-	return slices.DeleteFunc(items, func(item attach.Item) bool { return item.ID != ids[0] }), nil
+	items = slices.DeleteFunc(items, func(item attach.Item) bool { return item.ID != ids[0] })
+	if len(prefix) < len(shortID(ids[0])) && slices.ContainsFunc(items, func(item attach.Item) bool { return item.State == attach.Alive }) {
+		return nil, fmt.Errorf("container %s is alive; to cut it off all the same, give that whole ID", shortID(ids[0]))
+	}
+	return items, nil
 }
 
 func printDisposals(out io.Writer, disposals []disposal) error {

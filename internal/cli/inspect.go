@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -36,7 +37,7 @@ Containers that the reference plugins attached are found too.`,
 		engine.Ledger.ReadOnly = true
 		items, err := engine.Inventory(setup().Stores())
 		if items = choose(args[0], items); len(items) == 0 {
-			return errors.Join(err, fmt.Errorf("no container here has the ID, pod name, address or host port %q; `cleat ps` lists them", args[0]))
+			return cmp.Or(err, fmt.Errorf("no container here has the ID, pod name, address or host port %q", args[0]))
 		}
 		var records []*ledger.Record
 		for _, item := range items {
@@ -74,7 +75,7 @@ func choose(what string, items []attach.Item) []attach.Item {
 	}
 	ids := map[string]bool{}
 	for _, matches := range []func(attach.Item) bool{exactly, func(item attach.Item) bool {
-		return strings.HasPrefix(item.ID, strings.ToLower(what)) || strings.HasPrefix(item.ID, what)
+		return strings.HasPrefix(item.ID, what)
 	}} {
 		for _, item := range items {
 			if what != "" && matches(item) {

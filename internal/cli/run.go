@@ -43,7 +43,12 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		status := sandbox.Failed
-		job, err := newJob(*network, *confDir, *binDir, ports)
+		var job sandbox.Job
+		ownDir, cleanUp, err := ownPluginDir()
+		if err == nil {
+			defer cleanUp()
+			job, err = newJob(*network, *confDir, []string{*binDir, ownDir}, ports)
+		}
 		if err == nil {
 			status, err = job.Run(args)
 		}
@@ -55,13 +60,20 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 	return cmd
 }
 
-func newJob(name, confDir, binDir string, ports portList) (job sandbox.Job, err error) {
+// ownPluginDir returns a directory in which this program is called cleat, so that that type works with nothing installed.
+func ownPluginDir() (dir string, cleanUp func(), err error) {
 	self, err := os.Executable()
-	if err != nil {
-		return job, fmt.Errorf("find this program: %w", err)
+	if err != nil || filepath.Base(self) == "cleat" {
+		return filepath.Dir(self), func() {}, err
 	}
-	// The type "cleat" works with nothing installed.
-	job = sandbox.Job{Ports: ports, BinDirs: []string{binDir, filepath.Dir(self)}}
+	if dir, err = os.MkdirTemp("", "cleat-run-"); err != nil {
+		return "", nil, err
+	}
+	return dir, func() { _ = os.RemoveAll(dir) }, os.Symlink(self, filepath.Join(dir, "cleat"))
+}
+
+func newJob(name, confDir string, binDirs []string, ports portList) (job sandbox.Job, err error) {
+	job = sandbox.Job{Ports: ports, BinDirs: binDirs}
 	if name == "" {
 		slices.Reverse(job.BinDirs)
 		job.Network, err = chain.Parse([]byte(builtInNetwork))

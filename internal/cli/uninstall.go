@@ -77,6 +77,9 @@ func planUninstall(engine *attach.Engine, dir string, handover bool) (plan []att
 	}
 	if !handover {
 		erasure, err := engine.PlanErasure()
+		if len(steps) == 0 && len(erasure) > 0 {
+			erasure = append(erasure, attach.Action{Text: "leave " + dir + " alone: Cleat is not installed there. If it is elsewhere, run this again with --bin-dir"})
+		}
 		return append(append(plan, erasure...), program...), err
 	}
 	// The old plugins' first call must find these done.

@@ -61,6 +61,9 @@ type Call struct {
 	Timeout time.Duration
 }
 
+// Quote comes before a plugin's own words in an error.
+const Quote = ", failed with: "
+
 // RefusedError is a plugin's own answer that it failed, as opposed to its death.
 type RefusedError struct{ Answer types.Error }
 
@@ -91,5 +94,5 @@ func (c Call) Run() ([]byte, error) {
 			code = cni.Code(refusal.Answer.Code)
 		}
 	}
-	return nil, code.Errorf("%s of plugin %s: %w", c.Verb, c.Type, err)
+	return nil, code.Errorf("plugin %s, on %s%s%w", c.Type, c.Verb, Quote, err)
 }

@@ -3,11 +3,9 @@ package doctor
 import (
 	"archive/tar"
 	"bytes"
-	"cmp"
 	"compress/gzip"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"maps"
 	"path/filepath"
@@ -16,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/plugin"
 	"github.com/cleatnet/cleat/internal/program"
 )
@@ -45,11 +44,6 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 		}
 		for _, step := range entry.Record.Steps {
 			if call := step.Delegate; call != nil {
-				for pair := range strings.SplitSeq(call.Args, ";") {
-					if key, value, _ := strings.Cut(pair, "="); !strings.HasPrefix(key, "K8S_POD_") && key != "IP" && key != "MAC" {
-						b.secrets = append(b.secrets, value)
-					}
-				}
 				call.Args, call.Config = withheld, b.redact(call.Config)
 			}
 		}
@@ -58,6 +52,12 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 	list, err := engine.List()
 	b.addJSON("ps.json", list, err)
 	events, err := engine.Ledger.Events()
+	for i, event := range events {
+		// Another maker's plugin may quote its credentials.
+		if before, _, quotes := strings.Cut(event.Detail, delegate.Quote); quotes {
+			events[i].Detail = before + delegate.Quote + withheld
+		}
+	}
 	b.addJSON("events.json", events, err)
 	b.addJSON("doctor.json", findings, nil)
 	for name, argv := range listings {
@@ -78,7 +78,6 @@ type bundle struct {
 	files map[string][]byte
 	// harmless has the keys whose values are kept. Any other may hold a credential.
 	harmless map[string]bool
-	secrets  []string
 	err      error
 }
 
@@ -102,7 +101,6 @@ func (b *bundle) redact(configuration json.RawMessage) json.RawMessage {
 			}
 		case string, json.Number:
 			if !keep {
-				b.secrets = append(b.secrets, fmt.Sprint(typed))
 				return withheld
 			}
 		}
@@ -117,29 +115,15 @@ func (b *bundle) redact(configuration json.RawMessage) json.RawMessage {
 	return redacted
 }
 
-// scrubber takes withheld values out of the other files, where another plugin's
-// error may have quoted them. A short one would match by chance.
-func (b *bundle) scrubber() *strings.Replacer {
-	const shortest = 6
-	slices.SortFunc(b.secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
-	var pairs []string
-	for _, secret := range b.secrets {
-		if quoted, _ := json.Marshal(secret); len(secret) >= shortest {
-			pairs = append(pairs, string(quoted[1:len(quoted)-1]), withheld, secret, withheld)
-		}
-	}
-	return strings.NewReplacer(pairs...)
-}
-
 func (b *bundle) write(out io.Writer) error {
 	compressed := gzip.NewWriter(out)
-	archive, scrubber := tar.NewWriter(compressed), b.scrubber()
+	archive := tar.NewWriter(compressed)
 	for _, name := range slices.Sorted(maps.Keys(b.files)) {
-		text := scrubber.Replace(string(b.files[name]))
+		text := b.files[name]
 		if err := archive.WriteHeader(&tar.Header{Name: "cleat-report/" + name, Mode: 0o644, Size: int64(len(text)), ModTime: time.Now()}); err != nil {
 			return err
 		}
-		if _, err := io.WriteString(archive, text); err != nil {
+		if _, err := archive.Write(text); err != nil {
 			return err
 		}
 	}

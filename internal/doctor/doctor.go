@@ -177,7 +177,7 @@ func (d *doctor) holdings() {
 			kinds = append(kinds, item.Kind)
 		}
 		slices.Sort(kinds)
-		d.add(Problem, "leftovers", "cleat gc", "%s is gone, and the reference plugins left its %s: %s",
+		d.add(Problem, "leftovers", "cleat gc", "container %s is gone, but the reference plugins' entries for it are not (%s): %s",
 			id, strings.Join(slices.Compact(kinds), ", "), gone[id][0].Evidence)
 	}
 	if len(adopted) > 0 {

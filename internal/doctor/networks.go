@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -133,6 +134,7 @@ func readFile(path string) []byte {
 const nearlyFull = 80
 
 func (d *doctor) ranges() {
+	owners := map[netip.Prefix]string{}
 	for _, network := range d.setup.Networks {
 		for _, review := range network.Reviews {
 			if review.Err != nil || len(review.Sets) == 0 {
@@ -143,6 +145,10 @@ func (d *doctor) ranges() {
 				continue
 			}
 			for _, set := range review.Sets {
+				if other := owners[set[0].Subnet]; other != "" && other != network.Name && review.Routes {
+					d.add(Note, "addresses", "if both are in use, give one another subnet", "networks %s and %s both have %s", other, network.Name, set[0].Subnet)
+				}
+				owners[set[0].Subnet] = network.Name
 				used, size := set.Usage(leases)
 				if 100*used >= nearlyFull*size {
 					d.add(Problem, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",

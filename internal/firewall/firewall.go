@@ -239,13 +239,6 @@ func (p *place) missing(rules model.Rules) ([]model.Item, error) {
 	if err != nil {
 		return nil, err
 	}
-	working := map[model.Label]bool{}
-	for _, item := range have {
-		label := item.Label()
-		if label.Value == model.Untidy {
-			label.Value = ""
-		}
-		working[label] = true
-	}
-	return slices.DeleteFunc(want, func(item model.Item) bool { return working[item.Label()] }), nil
+	present := working(have)
+	return slices.DeleteFunc(want, func(item model.Item) bool { return present[item.Label()] }), nil
 }

@@ -19,7 +19,7 @@ type Step struct {
 }
 
 // PlanRemoval lists the steps that take Cleat out of a directory and put back
-// what it replaced. With keepProgram, only the other names go.
+// what it replaced. With keepProgram, that is all it does.
 func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 	kept := filepath.Join(dir, KeptDir)
 	entries, err := os.ReadDir(dir)
@@ -47,6 +47,8 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 		step := Step{Text: "remove " + path, Do: func() error { return os.Remove(path) }, Program: entry.Name() == program}
 		switch target, _ := os.Readlink(path); {
 		case slices.ContainsFunc(originals, func(original fs.DirEntry) bool { return original.Name() == entry.Name() }):
+		case target == program && keepProgram:
+			plan = append(plan, Step{Text: fmt.Sprintf("keep %s, as it replaced nothing", path)})
 		case target == program, step.Program && !keepProgram && IsCleat(path):
 			plan = append(plan, step)
 		}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/cni"
@@ -49,10 +50,12 @@ func (l Lease) TornFrom(owner Owner) bool { return strings.HasPrefix(owner.conte
 // store is a locked directory of leases.
 type store string
 
+func absent(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) }
+
 // locked runs fn under the store's lock. It does nothing if there is no store.
 func locked(dir string, fn func(store) error) error {
 	lock, err := filelock.Whole(filepath.Join(dir, "lock"), 0o750)
-	if errors.Is(err, fs.ErrNotExist) {
+	if absent(err) {
 		return nil
 	} else if err != nil {
 		return err
@@ -113,6 +116,13 @@ func (s store) unlinkIf(addr netip.Addr, test func(Lease) bool) (freed bool, err
 
 // List returns a store's leases.
 func List(dir string) (leases []Lease, err error) {
+	// Looking makes no lock file. Where there is none, nobody is writing.
+	if _, err := os.Lstat(filepath.Join(dir, "lock")); absent(err) {
+		if leases, err = store(dir).list(); absent(err) {
+			return nil, nil
+		}
+		return leases, err
+	}
 	err = locked(dir, func(s store) error {
 		leases, err = s.list()
 		return err

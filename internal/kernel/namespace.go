@@ -3,7 +3,9 @@ package kernel
 import (
 	"errors"
 	"fmt"
+	"path/filepath"
 	"runtime"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -102,6 +104,30 @@ func OwnIdentity() (Identity, error) {
 		return Identity{}, fmt.Errorf("read the namespace's cookie: %w", err)
 	}
 	return identity, nil
+}
+
+// InInitialNamespace reports whether the calling thread is in the namespace
+// that the machine booted with. Only that one has the machine-wide sysctls.
+func InInitialNamespace() bool {
+	_, err := Sysctl("net/core/netdev_max_backlog").Get()
+	return err == nil
+}
+
+// Inhabited reports whether some process that the caller can see is provably in the namespace.
+func (i Identity) Inhabited() bool {
+	paths, _ := filepath.Glob("/proc/[0-9]*/ns/net")
+	return i.Cookie != 0 && slices.ContainsFunc(paths, func(path string) bool {
+		if stat := new(unix.Stat_t); unix.Stat(path, stat) != nil || stat.Ino != i.Inode {
+			return false
+		}
+		ns, err := OpenNamespace(path)
+		if err != nil {
+			return false
+		}
+		defer ns.Close()
+		found, _ := ns.Identity()
+		return found == i
+	})
 }
 
 // InNewNamespace runs fn on a thread in a new network namespace. Programs that

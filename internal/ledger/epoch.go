@@ -19,6 +19,8 @@ type Epoch struct {
 	Host kernel.Identity `json:"host"`
 	// Boot is the kernel's boot ID. Between two epochs, it tells a reboot from a wiped RunDir.
 	Boot string `json:"boot,omitempty"`
+	// Initial says that Host is the machine's own namespace, which only a reboot ends.
+	Initial bool `json:"initial,omitempty"`
 }
 
 // RebootedSince reports whether the host of an earlier epoch has ended.
@@ -29,7 +31,7 @@ func (e Epoch) RebootedSince(earlier Epoch) bool {
 // NewEpoch returns an epoch that would begin now.
 func NewEpoch(host kernel.Identity) Epoch {
 	boot, _ := kernel.Sysctl("kernel/random/boot_id").Get()
-	return Epoch{ID: rand.Text(), Host: host, Boot: boot}
+	return Epoch{ID: rand.Text(), Host: host, Boot: boot, Initial: kernel.InInitialNamespace()}
 }
 
 func (l *Ledger) epochPath() string { return filepath.Join(l.RunDir, "epoch") }

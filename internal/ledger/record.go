@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -90,6 +91,8 @@ type Step struct {
 	Plugin string `json:"plugin"`
 	// Done is false while the parts are being made, and after a failed removal.
 	Done bool `json:"done"`
+	// Failed is when its removal last failed.
+	Failed time.Time `json:"failed,omitzero"`
 	Parts
 }
 
@@ -128,6 +131,11 @@ func (r *Record) Firewalls() (parts []Firewall) {
 		}
 	}
 	return parts
+}
+
+// Has reports whether addr is among its Addresses.
+func (r *Record) Has(addr netip.Addr) bool {
+	return slices.ContainsFunc(r.Addresses(), func(p netip.Prefix) bool { return p.Addr() == addr })
 }
 
 // Addresses returns the container's addresses, as far as any part knows them.

@@ -71,9 +71,10 @@ func addRoute(link netlink.Link, route cni.Route) error {
 	return nil
 }
 
+const patience = 10 * time.Second
+
 // await polls for what the kernel finishes in the background, mostly at once.
-func await(what string, done func() (bool, error)) error {
-	const patience = 10 * time.Second
+func await(what string, patience time.Duration, done func() (bool, error)) error {
 	deadline := time.Now().Add(patience)
 	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
 		if ok, err := done(); ok || err != nil {
@@ -86,8 +87,8 @@ func await(what string, done func() (bool, error)) error {
 }
 
 // awaitCarrier returns the link once it passes packets.
-func awaitCarrier(name string) (link netlink.Link, err error) {
-	err = await(name+" did not come up", func() (bool, error) {
+func awaitCarrier(name string, patience time.Duration) (link netlink.Link, err error) {
+	err = await(name+" did not come up", patience, func() (bool, error) {
 		if link, err = need(name); err != nil {
 			return false, err
 		}
@@ -98,7 +99,7 @@ func awaitCarrier(name string) (link netlink.Link, err error) {
 
 // awaitIPv6 returns once the link's IPv6 addresses can be used.
 func awaitIPv6(link netlink.Link) error {
-	return await("the IPv6 addresses of "+link.Attrs().Name+" did not become usable", func() (bool, error) {
+	return await("the IPv6 addresses of "+link.Attrs().Name+" did not become usable", patience, func() (bool, error) {
 		addresses, err := addressesOf(link)
 		usable := true
 		for _, address := range addresses {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"sync"
 
@@ -20,18 +19,18 @@ import (
 // Census is who is behind each of the host's links. It judges addresses that no
 // record speaks for.
 type Census struct {
-	// holders has the link behind which each address was seen.
-	holders map[netip.Addr]string
+	// holders has the links behind which each address was seen.
+	holders map[netip.Addr][]string
 	// strangers has, for each bridge, a port whose address is unknown.
 	strangers map[string]string
-	visited   func() map[kernel.NamespaceID]map[netip.Addr]int
+	visited   func() []visit
 }
 
 // TakeCensus looks at the host's links and routes, and behind every veth.
 func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	var links []netlink.Link
 	// The veth of a namespace that has ended stays listed for a moment, and nothing can be seen behind it.
-	err := await("the links of ended containers did not go", func() (settled bool, err error) {
+	err := await("the links of ended containers did not go", patience, func() (settled bool, err error) {
 		if links, err = kernel.Dump(netlink.LinkList); err != nil {
 			return false, fmt.Errorf("list links: %w", err)
 		}
@@ -44,7 +43,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	if err != nil {
 		return nil, err
 	}
-	census := &Census{holders: map[netip.Addr]string{}, strangers: map[string]string{}, visited: sync.OnceValue(visitNamespaces)}
+	census := &Census{holders: map[netip.Addr][]string{}, strangers: map[string]string{}, visited: sync.OnceValue(visitNamespaces)}
 	names, veths := map[int]string{}, map[string]ledger.Veth{}
 	for _, link := range links {
 		names[link.Attrs().Index] = link.Attrs().Name
@@ -54,7 +53,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	}
 	for _, route := range routes {
 		if dst := kernel.Prefix(route.Dst); dst.IsSingleIP() {
-			census.holders[dst.Addr()] = names[route.LinkIndex]
+			census.note(dst.Addr(), names[route.LinkIndex])
 		}
 	}
 	for _, link := range links {
@@ -62,11 +61,11 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 		veth, accounted := veths[attrs.Name]
 		if accounted = accounted && isMarked(link, veth.Host); accounted {
 			for _, address := range veth.Addresses {
-				census.holders[address.Addr()] = attrs.Name
+				census.note(address.Addr(), attrs.Name)
 			}
 		} else if link.Type() == "veth" && attrs.NetNsID >= 0 {
 			for addr, index := range census.addressesIn(attrs.NetNsID) {
-				census.holders[addr] = attrs.Name
+				census.note(addr, attrs.Name)
 				accounted = accounted || index == attrs.ParentIndex && addr.IsGlobalUnicast()
 			}
 		}
@@ -75,6 +74,12 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 		}
 	}
 	return census, nil
+}
+
+func (c *Census) note(addr netip.Addr, link string) {
+	if !slices.Contains(c.holders[addr], link) {
+		c.holders[addr] = append(c.holders[addr], link)
+	}
 }
 
 // ending reports whether a link is a veth whose other end is neither here nor in a living namespace.
@@ -100,7 +105,12 @@ func (c *Census) addressesIn(namespaceID int) map[netip.Addr]int {
 		defer conn.Close()
 	}
 	if err != nil || kernel.PeerAddresses.Withheld() {
-		return c.visited()[kernel.NamespaceID(namespaceID)]
+		for _, seen := range c.visited() {
+			if int(seen.id) == namespaceID {
+				return seen.addresses
+			}
+		}
+		return nil
 	}
 	target, _ := rawlink.MarshalAttributes([]rawlink.Attribute{
 		{Type: unix.IFA_TARGET_NETNSID, Data: binary.NativeEndian.AppendUint32(nil, uint32(namespaceID))},
@@ -124,43 +134,33 @@ func (c *Census) addressesIn(namespaceID int) map[netip.Addr]int {
 	return found
 }
 
-// visitNamespaces is for a kernel that cannot list another namespace's addresses.
-// It enters each that is pinned where runtimes pin them, or that holds a process.
-func visitNamespaces() map[kernel.NamespaceID]map[netip.Addr]int {
-	all := map[kernel.NamespaceID]map[netip.Addr]int{}
-	for _, pattern := range []string{"/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
-		paths, _ := filepath.Glob(pattern)
-		for _, path := range paths {
-			ns, err := kernel.OpenNamespace(path)
-			if err != nil {
-				continue
-			}
-			if id, err := ns.ID(); err == nil && id != kernel.NoID && all[id] == nil {
-				all[id] = map[netip.Addr]int{}
-				_ = ns.Do(func() error {
-					addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
-					for _, address := range addresses {
-						all[id][kernel.Addr(address.IP)] = address.LinkIndex
-					}
-					return err
-				})
-			}
-			ns.Close()
-		}
+// Holder returns the link behind which a container has the address, or else its namespace.
+func (c *Census) Holder(addr netip.Addr) (place string, held bool) {
+	places := c.holders[addr]
+	if len(places) == 0 {
+		places = c.namespacesWith(addr)
 	}
-	return all
+	return append(places, "")[0], len(places) > 0
 }
 
-// Holder returns the link behind which a container has the address, if one was seen to.
-func (c *Census) Holder(addr netip.Addr) (link string, held bool) {
-	link, held = c.holders[addr]
-	return link, held
+// Crowded reports whether several containers have the address, as they may on different networks.
+func (c *Census) Crowded(addr netip.Addr) bool {
+	return len(c.holders[addr]) > 1 || len(c.namespacesWith(addr)) > 1
+}
+
+func (c *Census) namespacesWith(addr netip.Addr) (paths []string) {
+	for _, seen := range c.visited() {
+		if _, has := seen.addresses[addr]; has {
+			paths = append(paths, seen.path)
+		}
+	}
+	return paths
 }
 
 // Vacant reports whether provably nobody has the address, and says how it knows or why it cannot.
 func (c *Census) Vacant(addr netip.Addr, network ledger.Store) (vacant bool, evidence string) {
-	if link, held := c.holders[addr]; held {
-		return false, fmt.Sprintf("%s is in use behind %s", addr, link)
+	if link, held := c.Holder(addr); held {
+		return false, fmt.Sprintf("%s is in use at %s", addr, link)
 	}
 	if port, found := c.strangers[network.Bridge]; found {
 		return false, fmt.Sprintf("%s may be behind %s, a port of bridge %s whose address is unknown", addr, port, network.Bridge)

@@ -58,6 +58,33 @@ func HasLodgers(bridge string) bool {
 	return err != nil || len(lodgers(links, bridge)) > 0
 }
 
+// ClaimSubnets is for a bridge that is about to get its gateways. Another link
+// with one of their subnets would take the replies, so it is deleted if it is an
+// empty bridge of Cleat's, as a renamed network leaves, and else is the error.
+func ClaimSubnets(want ledger.Bridge) error {
+	all, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	for _, address := range all {
+		subnet := kernel.Prefix(address.IPNet).Masked()
+		if address.Label == want.Name || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
+			continue
+		}
+		rival, _ := netlink.LinkByIndex(address.LinkIndex)
+		if rival == nil || rival.Attrs().Name == want.Name {
+			continue
+		}
+		links, err := kernel.Dump(netlink.LinkList)
+		if err != nil || !IsOwn(rival) || slices.ContainsFunc(links, func(port netlink.Link) bool {
+			return port.Attrs().MasterIndex == address.LinkIndex && !ending(port, links)
+		}) {
+			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, rival.Attrs().Name, want.Name)
+		}
+		if err := Delete(Identify(rival)); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
 // HasAddress reports whether a link that is not Cleat's has the address.
 func HasAddress(name string, address netip.Prefix) bool {
 	found, _ := byName(name)

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -59,8 +60,12 @@ func Mend(veth ledger.Veth, note Noter) error {
 	if err := errors.Join(err, ensureIPv6(veth.Host.Name, "accept_ra", "0"), enslave(port, bridge, veth)); err != nil {
 		return err
 	}
-	if _, err := awaitCarrier(veth.Bridge.Name); err != nil && !veth.Down {
-		return err
+	// A bridge that was made again has another MAC address than the container remembers.
+	if port.Attrs().MasterIndex != bridge.Attrs().Index && !veth.Down {
+		_, err := awaitCarrier(veth.Host.Name, patience)
+		if err := cmp.Or(err, awaitBridge(veth.Bridge), announce(bridge, veth.Bridge.Gateways)); err != nil {
+			return err
+		}
 	}
 	gateways, err := unrouted(veth.Bridge)
 	for _, gateway := range gateways {

@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
+	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -13,25 +16,14 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// MakeVeth joins a container to what EnsureBridge returned. When it returns, packets pass.
+// MakeVeth joins a container to what EnsureBridge returned. When it returns,
+// packets pass. It also completes a veth that was made with Down set.
 func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifName string) error {
-	attrs, hostErr := Attributes(veth.Host, veth.MTU)
-	peerMAC, peerErr := net.ParseMAC(veth.MAC)
-	if err := errors.Join(hostErr, peerErr); err != nil {
-		return err
+	port, err := Find(veth.Host)
+	if port == nil && err == nil {
+		port, err = createVeth(veth, ns, ifName)
 	}
-	// Two things that each save a wait for the kernel: the peer is born in the
-	// container, and the pair with the one queue that it ends up with anyway.
-	attrs.NumTxQueues, attrs.NumRxQueues = 1, 1
-	port := netlink.NewVeth(attrs)
-	port.PeerName, port.PeerHardwareAddr, port.PeerNamespace = ifName, peerMAC, netlink.NsFd(ns.FD())
-	if err := Create(port); errors.Is(err, unix.EEXIST) && !Exists(veth.Host.Name) {
-		return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
-	} else if err != nil {
-		return err
-	}
-	// A port needs no IPv6 of its own, and each one that has it slows the next ADD.
-	if err := errors.Join(ensureIPv6(veth.Host.Name, "accept_ra", "0"), ensureIPv6(veth.Host.Name, "disable_ipv6", "1")); err != nil {
+	if err != nil {
 		return err
 	}
 	if !veth.Down {
@@ -42,20 +34,49 @@ func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifNam
 	if err := enslave(port, bridge, veth); err != nil || veth.Down {
 		return err
 	}
-	for _, name := range []string{veth.Host.Name, veth.Bridge.Name} {
-		if _, err := awaitCarrier(name); err != nil {
-			return err
-		}
+	if _, err := awaitCarrier(veth.Host.Name, patience); err != nil {
+		return err
 	}
-	if anyIPv6(veth.Bridge.Gateways) {
-		if err := awaitIPv6(bridge); err != nil {
-			return err
-		}
+	if err := awaitBridge(veth.Bridge); err != nil {
+		return err
 	}
 	if err := ns.Do(func() error { return finish(veth, ifName) }); err != nil {
 		return fmt.Errorf("in the container: %w", err)
 	}
 	return nil
+}
+
+// awaitBridge gives a bridge the second that the kernel may take to see its first
+// port. One that takes longer runs STP, whose half minute is the administrator's choice.
+func awaitBridge(want ledger.Bridge) error {
+	bridge, err := awaitCarrier(want.Name, 1500*time.Millisecond)
+	switch {
+	case bridge == nil:
+		return err
+	case err == nil && anyIPv6(want.Gateways):
+		return awaitIPv6(bridge)
+	}
+	return nil
+}
+
+func createVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
+	attrs, hostErr := Attributes(veth.Host, veth.MTU)
+	peerMAC, peerErr := net.ParseMAC(veth.MAC)
+	if err := errors.Join(hostErr, peerErr); err != nil {
+		return nil, err
+	}
+	// Two things that each save a wait for the kernel: the peer is born in the
+	// container, and the pair with the one queue that it ends up with anyway.
+	attrs.NumTxQueues, attrs.NumRxQueues = 1, 1
+	port := netlink.NewVeth(attrs)
+	port.PeerName, port.PeerHardwareAddr, port.PeerNamespace = ifName, peerMAC, netlink.NsFd(ns.FD())
+	if err := Create(port); errors.Is(err, unix.EEXIST) && !Exists(veth.Host.Name) {
+		return nil, fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
+	} else if err != nil {
+		return nil, err
+	}
+	// A port needs no IPv6 of its own, and each one that has it slows the next ADD.
+	return port, errors.Join(ensureIPv6(veth.Host.Name, "accept_ra", "0"), ensureIPv6(veth.Host.Name, "disable_ipv6", "1"))
 }
 
 // enslave makes port a port of the bridge, as veth describes it, and raises it.
@@ -118,20 +139,37 @@ func configure(veth ledger.Veth, ifName string) error {
 // finish waits for the container's end, and tells the neighbours, who may
 // remember the last holder of its addresses.
 func finish(veth ledger.Veth, ifName string) error {
-	link, err := awaitCarrier(ifName)
-	if err != nil || len(veth.Addresses) == 0 {
+	link, err := awaitCarrier(ifName, patience)
+	if err == nil && anyIPv6(veth.Addresses) {
+		err = awaitIPv6(link)
+	}
+	if err != nil {
 		return err
 	}
-	if anyIPv6(veth.Addresses) {
-		if err := errors.Join(awaitIPv6(link), ensureIPv6(ifName, "ndisc_notify", "1")); err != nil {
-			return err
-		}
+	return announce(link, veth.Addresses)
+}
+
+// announce has the kernel tell the neighbours a link's MAC address, by setting that again.
+func announce(link netlink.Link, addresses []netip.Prefix) (err error) {
+	name := link.Attrs().Name
+	if len(addresses) == 0 {
+		return nil
+	} else if anyIPv6(addresses) {
+		err = ensureIPv6(name, "ndisc_notify", "1")
 	}
-	// The kernel announces a link's addresses when its MAC address is set, even to the same.
-	if err := errors.Join(kernel.LinkSysctl("ipv4", ifName, "arp_notify").Set("1"), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
-		return fmt.Errorf("announce %s: %w", ifName, err)
+	if err := errors.Join(err, kernel.LinkSysctl("ipv4", name, "arp_notify").Set("1"), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
+		return fmt.Errorf("announce %s: %w", name, err)
 	}
 	return nil
+}
+
+// InUseInside reports whether a container's interface has one of the addresses.
+func InUseInside(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) (inUse bool) {
+	_ = ns.Do(func() error {
+		inUse = slices.ContainsFunc(addresses, func(address netip.Prefix) bool { return HasAddress(ifName, address) })
+		return nil
+	})
+	return inUse
 }
 
 // Peer returns the host's end of a container's veth, and the larger MTU of the two ends.

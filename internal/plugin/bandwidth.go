@@ -84,7 +84,7 @@ func (b *bandwidth) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		return cni.Result{}, err
 	}
 	limit := b.plan(a, link.Identify(veth), mtu)
-	if err := shape.Vacant(veth, *limit); err != nil {
+	if err := cmp.Or(a.Supersede(), shape.Vacant(veth, *limit)); err != nil {
 		return cni.Result{}, err
 	}
 	return withIFB(*c.prev, limit), a.Make(ledger.Parts{Limit: limit})

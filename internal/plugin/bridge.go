@@ -101,6 +101,10 @@ func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if err != nil {
 		return result, err
 	}
+	// The reference plugin allows it, and a VRF or a routing rule can make it work.
+	if err := link.ClaimSubnets(veth.Bridge); err != nil {
+		a.Warn("%v", err)
+	}
 	if parts.Veth = veth; parts.Firewall != nil {
 		parts.Firewall.Masquerade = veth.Addresses
 	} else {
@@ -111,14 +115,22 @@ func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
 
 // plan gets the addresses, and describes the link that will have them.
 func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, error) {
-	result, err := b.addresses.add(c, a)
-	if err != nil {
-		return result, nil, err
-	}
 	veth := &ledger.Veth{
 		Host: link.NewVeth(a.Tag()), Bridge: ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode, OnConflict: b.onConflict},
 		Hairpin: b.HairpinMode, Isolated: b.PortIsolation, MTU: b.MTU,
 		MAC: cmp.Or(b.mac, link.RandomMAC().String()), Down: b.DisableContainerInterface, DAD: b.EnableDAD,
+	}
+	// A third party, such as dhcp, may need the interface to get the addresses.
+	if b.addresses.source.Delegate != nil {
+		bare := *veth
+		bare.Down = true
+		if err := a.Make(ledger.Parts{Veth: &bare}); err != nil {
+			return cni.Result{}, nil, err
+		}
+	}
+	result, err := b.addresses.add(c, a)
+	if err != nil {
+		return result, nil, err
 	}
 	for i := range result.IPs {
 		ip := &result.IPs[i]

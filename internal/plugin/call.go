@@ -200,11 +200,13 @@ func (c *call) keepList() (*attach.KeepList, error) {
 	var lists struct {
 		Valid json.RawMessage `json:"cni.dev/valid-attachments"`
 		Older json.RawMessage `json:"cni.dev/attachments"`
+		// Cleat's ocicni sends this too, since it may not know all of a pod's interfaces.
+		Containers []string `json:"cleat/valid-containers"`
 	}
 	if err := c.decode(&lists); err != nil || lists.Valid == nil && lists.Older == nil {
 		return nil, err
 	}
-	keep := &attach.KeepList{AsOf: c.started}
+	keep := &attach.KeepList{AsOf: c.started, Containers: lists.Containers}
 	for _, list := range []json.RawMessage{lists.Valid, lists.Older} {
 		var owners []ipam.Owner
 		if err := json.Unmarshal(list, &owners); list != nil && err != nil {

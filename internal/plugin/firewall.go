@@ -74,6 +74,9 @@ func (f *forwarding) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if err := cmp.Or(err, f.usable()); err != nil {
 		return cni.Result{}, err
 	}
+	if err := a.Supersede(); err != nil {
+		return cni.Result{}, err
+	}
 	forward := &ledger.Forward{AdminChain: f.AdminChain, Zone: f.Zone, AskBus: f.Zone != ""}
 	var families []kernel.Family
 	for _, ip := range c.prev.IPs {

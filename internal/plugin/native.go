@@ -12,6 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // native is the type "cleat": a whole network in one process and one firewall transaction.
@@ -70,6 +71,9 @@ func (n *native) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	result, veth, err := n.link.plan(c, a)
 	if err != nil {
 		return result, err
+	}
+	if err := link.ClaimSubnets(veth.Bridge); err != nil {
+		return result, invalid("subnets", "%w", err)
 	}
 	ports := n.ports.plan(veth.Addresses)
 	n.ports.warnOfUnserved(a, ports)

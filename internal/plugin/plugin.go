@@ -42,9 +42,9 @@ var types = map[string]pluginType{
 	"cleat":      {attach.Link, func() plugin { return new(native) }, nativeSource},
 	"firewall":   {attach.Meta, func() plugin { return new(forwarding) }, noSource},
 	"host-local": {attach.IPAM, func() plugin { return new(hostLocal) }, storeSource},
-	"loopback":   {attach.Layer, func() plugin { return new(loopback) }, noSource},
+	"loopback":   {attach.Meta, func() plugin { return new(loopback) }, noSource},
 	"portmap":    {attach.Meta, func() plugin { return new(portmap) }, noSource},
-	"tuning":     {attach.Layer, func() plugin { return new(tuning) }, noSource},
+	"tuning":     {attach.Meta, func() plugin { return new(tuning) }, noSource},
 }
 
 func noSource(*call) attach.Source { return attach.Source{} }

@@ -168,7 +168,7 @@ func (p *portmap) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		return *c.prev, nil
 	}
 	driver, err := a.Driver(p.preference)
-	if err != nil {
+	if err := cmp.Or(err, a.Supersede()); err != nil {
 		return cni.Result{}, err
 	}
 	if needsLocalnet(ports) {

@@ -51,7 +51,7 @@ func (c Command) Run() ([]byte, error) {
 	case err == nil, cmd.ProcessState != nil && cmd.ProcessState.Success():
 		return stdout.Bytes(), nil
 	case ctx.Err() != nil:
-		return nil, fmt.Errorf("%s did not finish within %v", c.Path, c.Timeout)
+		return nil, fmt.Errorf("%s did not finish within %v: %w", c.Path, c.Timeout, ctx.Err())
 	default:
 		return stdout.Bytes(), fmt.Errorf("%s: %w: %s", c.Path, err, bytes.TrimSpace(stderr.Bytes()))
 	}

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -45,8 +46,6 @@ type Job struct {
 	Ports   []Port
 }
 
-var endingSignals = []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT}
-
 // Run attaches a namespace, runs the command in it, detaches it, and returns the exit status.
 func (j Job) Run(argv []string) (status int, err error) {
 	cmd := exec.Command(argv[0], argv[1:]...)
@@ -55,8 +54,12 @@ func (j Job) Run(argv []string) (status int, err error) {
 	}
 	// From here on no signal may end this process before it has detached.
 	signals := make(chan os.Signal, 16)
-	signal.Notify(signals, append(endingSignals, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)...)
-	ctx, stop := signal.NotifyContext(context.Background(), endingSignals...)
+	// One that nohup has set aside stays so, for the command too.
+	ending := slices.DeleteFunc([]os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT}, func(s os.Signal) bool {
+		return s == unix.SIGHUP && signal.Ignored(s)
+	})
+	signal.Notify(signals, append(ending, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)...)
+	ctx, stop := signal.NotifyContext(context.Background(), ending...)
 	defer stop()
 
 	var ns *kernel.Namespace

@@ -2,6 +2,7 @@ package shape
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 
@@ -15,10 +16,20 @@ type IFB struct {
 	ledger.HostLink
 	// FedBy is a link that redirects its traffic here, if any does.
 	FedBy string
+	Own   bool
 }
 
-// ForeignIFBs lists the ifb devices that are not Cleat's.
-func ForeignIFBs() (ifbs []IFB, err error) {
+// InUse reports whether an ifb of this name is, or may be, fed by some link.
+func InUse(name string) bool {
+	if !link.Exists(name) {
+		return false
+	}
+	ifbs, err := IFBs()
+	return err != nil || slices.ContainsFunc(ifbs, func(ifb IFB) bool { return ifb.Name == name && ifb.FedBy != "" })
+}
+
+// IFBs lists the host's ifb devices.
+func IFBs() (ifbs []IFB, err error) {
 	links, err := kernel.Dump(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list links: %w", err)
@@ -39,8 +50,8 @@ func ForeignIFBs() (ifbs []IFB, err error) {
 		}
 	}
 	for _, candidate := range links {
-		if candidate.Type() == "ifb" && !link.IsOwn(candidate) {
-			ifbs = append(ifbs, IFB{link.Identify(candidate), feeders[candidate.Attrs().Index]})
+		if candidate.Type() == "ifb" {
+			ifbs = append(ifbs, IFB{link.Identify(candidate), feeders[candidate.Attrs().Index], link.IsOwn(candidate)})
 		}
 	}
 	return ifbs, nil

@@ -3,6 +3,7 @@ package commands
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/nettest"
 )
@@ -50,7 +51,7 @@ func TestDoctorOnConfiguration(t *testing.T) {
 		{`"name"`, `"cniVersons": [], "name"`, "cniVersons", `"cniVersions"`},
 		{`"type": "firewall"`, `"type": "firewal"`, "not in /opt/cni/bin", `"firewall"`},
 		{`10.89.0.0/28`, `10.89.0.1/28`, "ipam.ranges[0][0].subnet", "correct that key"},
-		{`500`, `"500"`, "txQLen", "correct that key"},
+		{`1400`, `"1400"`, "mtu", "correct that key"},
 		{`"ipMasq": true,`, `"ipMasq": true`, "10-web.conflist:2", "correct the file"},
 	} {
 		n.write("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, test.from, test.to, 1))
@@ -102,13 +103,16 @@ func TestRepair(t *testing.T) {
 			"rm /var/lib/cni/networks/web/10.89.0.2",
 			"ip link del br0",
 		} {
+			a.Reaches("outside", nettest.OutsideV4, 80) // It now remembers the gateway's MAC address.
 			n.Sh("%s", damage)
 			n.diagnoses("drift", "container a", "cleat repair")
 			n.cleat(0, "repair", "mended", "!remains")
 			n.cleat(0, "doctor")
+			if _, err := a.Fetch("udp", nettest.OutsideV4, 80, 10*time.Second); err != nil {
+				t.Fatalf("after %s: %v", damage, err)
+			}
 			n.serves(a, b)
 			n.Reaches("a", "127.0.0.1", 8080)
-			a.Reaches("outside", nettest.OutsideV4, 80)
 			if !strings.HasPrefix(damage, "nft") {
 				n.Unchanged(healthy)
 			}
@@ -143,7 +147,7 @@ func TestBundleHasNoCredentials(t *testing.T) {
 
 	n.cleat(1, "doctor --bundle /run/report.tgz", "Wrote /run/report.tgz")
 	says(t, n.Sh("tar tzf /run/report.tgz"), "doctor.json", "events.json", "records/", "configuration/10-web.conflist", "host/nftables.txt")
-	says(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "!90817263", "bad token (withheld)", "10.89.0.0/28", "pod-a", "apiToken")
+	says(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "!90817263", "failed with: (withheld)", "10.89.0.0/28", "pod-a", "apiToken")
 	n.cleat(1, "doctor --bundle=/run/report.tgz", "file exists")
 	n.exits(0, "cd /run; ! /opt/cni/bin/cleat doctor --bundle; gzip -t cleat-report-2*.tar.gz")
 }

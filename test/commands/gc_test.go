@@ -14,7 +14,7 @@ func TestGC(t *testing.T) {
 		dead, broken := n.start("dead", 8081), n.start("broken1", 8082)
 		n.Kill(dead.Container)
 		broken.Sh("ip link del eth0")
-		n.Sh(`mkdir /var/lib/cni/networks/lan; printf 'broken2\r\neth0' >/var/lib/cni/networks/lan/172.16.0.9; touch /var/lib/cni/networks/lan/lock`)
+		n.Sh(`mkdir /var/lib/cni/networks/lan; printf 'broken2\r\neth0' >/var/lib/cni/networks/lan/172.16.0.9`)
 
 		n.untouched(func() {
 			n.cleat(0, "gc --dry-run", "would remove  attachment  dead", "no longer knows its namespace", "!living")
@@ -27,6 +27,7 @@ func TestGC(t *testing.T) {
 		}
 		n.cleat(0, "gc", "cleat gc --force ID", "!dead ")
 		n.cleat(1, "gc --force broken", "several IDs")
+		n.cleat(1, "gc --force l", "is alive")
 		n.cleat(1, "gc --force nobody", "nothing here")
 		n.cleat(1, "gc --force ''", "nothing here")
 		n.cleat(0, "gc --force broken1", "removed", "!broken2")

@@ -14,7 +14,7 @@ func TestUsage(t *testing.T) {
 			n.cleat(0, command+" --help", "Usage:\n  cleat "+command)
 			n.cleat(2, command+" --no-such-flag", "--no-such-flag", "cleat "+command+" --help")
 		}
-		for _, args := range []string{"pss", "ps extra", "inspect", "run", "reaper off", "doctor extra", "uninstall --force --handover"} {
+		for _, args := range []string{"pss", "completion bogus", "ps extra", "inspect", "run", "reaper off", "doctor extra", "uninstall --force --handover"} {
 			n.cleat(2, args)
 		}
 		for _, shell := range []string{"bash", "zsh", "fish"} {
@@ -90,7 +90,7 @@ func TestInspect(t *testing.T) {
 			for _, what := range []string{"abc", "abc123", "pod-abc123", "shop/pod-abc123", "10.89.0.2", "10.89.0.2/28", "FD00:89::2", "8080", "8080/tcp"} {
 				n.cleat(0, "inspect "+what, "alive", "!8080def", "!DRIFT",
 					p.result.Interfaces[1].Name, p.result.Interfaces[3].Name, "0.0.0.0/0 via 10.89.0.1",
-					"/var/lib/cni/networks/web/fd00:89::2", "80000000 bit/s", "txQLen")
+					"/var/lib/cni/networks/web/fd00:89::2", "80000000 bit/s", `"mtu":1400`)
 			}
 			n.cleat(1, "inspect 8080/udp", "no container")
 			n.cleat(1, "inspect ''", "no container")

@@ -28,7 +28,7 @@ const (
 		{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipMasq": true, "hairpinMode": true,
 		 "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.89.0.0/28"}], [{"subnet": "fd00:89::/64"}]]}},
 		{"type": "portmap", ` + capabilities + `}, {"type": "bandwidth", ` + capabilities + `},
-		{"type": "firewall"}, {"type": "tuning", "txQLen": 500}]}`
+		{"type": "firewall"}, {"type": "tuning", "mtu": 1400}]}`
 )
 
 // node is a host whose runtime has the usual directories, and one network.

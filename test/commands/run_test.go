@@ -16,6 +16,8 @@ func TestRun(t *testing.T) {
 	n := newNode(t, chain, "nft")
 	// The built-in network needs nothing installed.
 	n.cleat(0, "run -- ip -brief addr", "10.213.0.2/22", "127.0.0.1")
+	n.exits(0, "cp "+nettest.Plugins+"/cleat /run/cleat-linux; /run/cleat-linux run true")
+	says(t, n.exits(0, "nohup /run/cleat-linux run sh -c 'kill -HUP $PPID $$; echo survived'"), "survived")
 	n.cleat(0, "install")
 	n.cleat(0, "run --network web ip route", "default via 10.89.0.1")
 	before := n.Snapshot()

@@ -104,7 +104,7 @@ func TestSixStaleRules(t *testing.T) {
 				n.cleat(0, "install --replace")
 				// Where running plugins cannot be seen, a routed network's lease must be a minute old.
 				n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/web/*")
-				n.diagnoses("leftovers", "stale0 is gone", "stale5 is gone", "host ports", "lease", "cleat gc", "!living")
+				n.diagnoses("leftovers", "container stale0 is gone", "container stale5 is gone", "host ports", "lease", "cleat gc", "!living")
 				n.untouched(func() { n.cleat(0, "gc --dry-run", "would remove  host ports  stale5", "!living") })
 
 				ingress := n.start("ingress", 80, 443)
@@ -167,6 +167,60 @@ func TestNewSandboxTakesItsPodsPortFromTheReference(t *testing.T) {
 	n.cleat(0, "install --replace")
 	n.serves(n.start("new", 80))
 	n.Reaches("old", old.result.Addr(0), 80)
+}
+
+func TestContainersThatTheHostsLinksDoNotShow(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, `{"cniVersion": "1.0.0", "name": "lan", "plugins": [
+		{"type": "macvlan", "master": "uplink", "ipam": {"type": "host-local", "subnet": "10.50.0.0/28"}},
+		{"type": "portmap", `+capabilities+`}, {"type": "firewall"}]}`, "nft")
+	n.Sh("cp %s/macvlan /opt/cni/bin", reference)
+	living, gone := n.start("living", 8080), n.start("gone", 8081)
+	gone.Destroy()
+	n.cleat(0, "install --replace")
+	traces := n.traces(living)
+
+	n.cleat(0, "gc", "kept    lease", "!living")
+	n.Sh("rm /etc/cni/net.d/*; touch -d '1 hour ago' /var/lib/cni/networks/lan/*")
+	n.cleat(0, "gc", "!living", "!removed  lease ")
+	_, err := n.Chain("ADD", native, n.newPod("rival", 8080).call)
+	says(t, fmt.Sprint(err), "code 100", "container living")
+	// The network becomes a bridge, on which it has no port.
+	n.Sh("rm -r /run/cleat")
+	n.Add(`{"cniVersion": "1.0.0", "name": "lan", "plugins": [{"type": "cleat", "subnets": ["10.50.0.0/28"]}]}`, n.newPod("new").call)
+	if !slices.Equal(n.traces(living), traces) {
+		t.Errorf("the living container's things changed to:\n%s", n.traces(living))
+	}
+}
+
+func TestOneAddressOnTwoNetworks(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, chain, "nft")
+	n.start("theirs", 8080)
+	n.cleat(0, "install --replace")
+	n.Add(strings.NewReplacer(`"web"`, `"twin"`, "br0", "br1").Replace(chain), n.newPod("ours").call)
+	n.cleat(0, "gc", "Nothing to remove")
+}
+
+func TestChainThatNothingReachesHoldsNoPort(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, chain, "nft")
+	n.start("theirs", 8080)
+	n.Sh("iptables -t nat -F CNI-HOSTPORT-DNAT; ip6tables -t nat -F CNI-HOSTPORT-DNAT")
+	n.cleat(0, "install --replace")
+	n.serves(n.start("ours", 8080))
+}
+
+func TestHandoverThatIsCalledOff(t *testing.T) {
+	t.Parallel()
+	n := installed(t, chain, "nft")
+	deleted := n.start("deleted", 8080)
+	forced := n.start("forced", 8081)
+	n.cleat(0, "uninstall --handover", "keep /opt/cni/bin/bridge, as it replaced nothing")
+	n.Del(chain, deleted.call)
+	n.hasNothingOf(deleted)
+	n.cleat(0, "uninstall --force --bin-dir /opt/elsewhere", "not installed there")
+	n.hasNothingOf(forced)
 }
 
 func TestHandover(t *testing.T) {

@@ -3,6 +3,9 @@ package lifecycle
 import (
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 func TestDelNeedsNoNamespace(t *testing.T) {
@@ -157,5 +160,40 @@ func TestFailingStepOfDelStopsNoOther(t *testing.T) {
 	n.logged("failure", "a", "DEL")
 
 	n.Sh("umount /usr/sbin/xtables-legacy-multi")
+	n.finish(p)
+}
+
+func TestRenamedNetworkTakesItsSubnetAlong(t *testing.T) {
+	t.Parallel()
+	named := func(name string) string {
+		return strings.NewReplacer(`"bridge": "br0", `, "", `"web"`, `"`+name+`"`).Replace(native)
+	}
+	n := newNode(t, named("web"), false)
+	old, renamed := n.start("a", 8080), n.newPod("b", 8081)
+	_, err := n.Chain("ADD", named("site"), renamed.call)
+	refused(t, err, 7, "subnets", "10.89.0.0/29 is in use")
+
+	n.Del(n.network, old.call)
+	n.Add(named("site"), renamed.call)
+	n.serves(renamed)
+}
+
+func TestDelWhereTheLeasesCannotBe(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	network := strings.Replace(chain, `"ranges"`, `"dataDir": "/etc/passwd", "ranges"`, 1)
+	p := n.newPod("a", 8080)
+	_, err := n.Chain("ADD", network, p.call)
+	refused(t, err, 5, "not a directory")
+	n.Del(network, p.call)
+	n.Unchanged(n.clean)
+}
+
+func TestBridgeThatRunsSTP(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	n.Sh("ip link set br0 type bridge stp_state 1 forward_delay 200")
+	p := n.start("a", 8080)
+	nettest.Eventually(t, "forwarding", func() bool { _, err := n.Fetch("tcp", p.result.Addr(0), 80, time.Second); return err == nil })
 	n.finish(p)
 }

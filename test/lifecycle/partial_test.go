@@ -141,7 +141,7 @@ func TestAddPastItsDeadline(t *testing.T) {
 	n.withPlugins()
 	n.script("slow", `"$(dirname "$0")/host-local"; test $CNI_COMMAND = DEL || { touch /run/stuck; exec sleep 60; }`)
 	p := n.newPod("a", 8080)
-	cmd := n.Command("bridge", "ADD", []byte(`{"cniVersion": "1.1.0", "name": "web", "ipam": {"type": "slow", "subnet": "10.89.0.0/29"}}`), p.call)
+	cmd := n.Command("bridge", "ADD", []byte(`{"cniVersion": "1.1.0", "name": "web", "bridge": "br0", "ipam": {"type": "slow", "subnet": "10.89.0.0/29"}}`), p.call)
 	n.Must(cmd.Start)
 	nettest.Eventually(t, "the lease", func() bool { _, err := n.Try("test -e /run/stuck"); return err == nil })
 

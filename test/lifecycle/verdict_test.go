@@ -202,6 +202,18 @@ func TestCallerInAnotherNamespaceNeverReaps(t *testing.T) {
 	})
 }
 
+func TestCallerThatSharesOnlyTheDiskNeverReaps(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	p := n.start("a", 8080)
+	n.daemon("sleep", "60") // Every real host has a process.
+	n.Sh(`unshare --net --mount sh -ec 'mount -t tmpfs run /run; %[1]s/cleat ps | grep unknown; %[1]s/cleat gc
+		echo "{\"cniVersion\": \"1.1.0\", \"name\": \"web\"}" | CNI_COMMAND=GC %[1]s/cleat'`, n.BinDir)
+	n.hasStates(map[string]string{"a": "alive"})
+	n.serves(p)
+	n.finish(p)
+}
+
 func TestUnrecordedLeaseOnABridge(t *testing.T) {
 	onEachKernel(t, chain, func(t *testing.T, n *node) {
 		n.network = strings.Replace(list(`{"type": "bridge", "bridge": "br0", "isGateway": true,

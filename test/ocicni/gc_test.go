@@ -31,6 +31,21 @@ func TestGCKeepsLivePodsAfterTheDefaultChanged(t *testing.T) {
 	equal(t, "the live pod's network", attached[0].Name, "old")
 }
 
+func TestGCKeepsAnInterfaceThatIsInNoCache(t *testing.T) {
+	n := newNode(t, nettest.Plugins)
+	n.write("a.conflist", network("a", "1.1.0", 1))
+	n.write("b.conflist", network("b", "1.1.0", 2))
+	n.start()
+	live := n.newPod("live")
+	live.Networks = []ocicni.NetAttachment{{Name: "a"}, {Name: "b", Ifname: "net1"}}
+	n.setUp(live)
+	for _, lost := range []string{"b-live-net1", "a-live-eth0"} {
+		n.Sh("rm %s%s", results, lost)
+		n.Must(func() error { return n.cni.GC(t.Context(), []*ocicni.PodNetwork{{ID: "live"}}) })
+		equal(t, "leases", n.Leases("b"), words("10.21.2.2"))
+	}
+}
+
 func TestGCFreesNetworksWhoseFileIsGone(t *testing.T) {
 	withEachMaker(t, func(_ *testing.T, n *node) {
 		n.write("a.conflist", network("a", "1.0.0", 1, portmap))
