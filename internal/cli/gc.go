@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -102,9 +103,30 @@ func printDisposals(out io.Writer, disposals []disposal) error {
 		fmt.Fprintln(out, "Nothing to remove.")
 		return nil
 	}
-	rows := [][]string{{"ACTION", "WHAT", "ID", "NETWORK", "ADDRESSES", "EVIDENCE"}}
+	// One container's things share a row, under the evidence for the first.
+	type row struct{ action, id, network string }
+	groups := map[row][]disposal{}
+	var order []row
 	for _, d := range disposals {
-		rows = append(rows, []string{d.Action, d.Kind, shortID(d.ID), d.Network, joinAll(d.Addresses), d.Evidence})
+		key := row{d.Action, d.ID, d.Network}
+		if groups[key] == nil {
+			order = append(order, key)
+		}
+		groups[key] = append(groups[key], d)
+	}
+	slices.SortStableFunc(order, func(a, b row) int { return strings.Compare(a.id, b.id) })
+	rows := [][]string{{"ACTION", "ID", "NETWORK", "ADDRESSES", "WHAT", "EVIDENCE"}}
+	for _, key := range order {
+		var kinds []string
+		var addresses []netip.Addr
+		for _, d := range groups[key] {
+			kinds, addresses = append(kinds, d.Kind), append(addresses, d.Addresses...)
+		}
+		slices.Sort(kinds)
+		slices.SortFunc(addresses, netip.Addr.Compare)
+		rows = append(rows, []string{
+			key.action, shortID(key.id), key.network, joinAll(slices.Compact(addresses)), strings.Join(slices.Compact(kinds), ", "), groups[key][0].Evidence,
+		})
 	}
 	err := printTable(out, rows)
 	if slices.ContainsFunc(disposals, func(d disposal) bool { return d.Action == kept }) {

@@ -17,7 +17,7 @@ func TestGC(t *testing.T) {
 		n.Sh(`mkdir /var/lib/cni/networks/lan; printf 'broken2\r\neth0' >/var/lib/cni/networks/lan/172.16.0.9`)
 
 		n.untouched(func() {
-			n.cleat(0, "gc --dry-run", "would remove  attachment  dead", "no longer knows its namespace", "!living")
+			n.cleat(0, "gc --dry-run", "would remove  dead", "no longer knows its namespace", "!living")
 			n.cleat(0, "gc --dry-run --force broken1", "would remove")
 		})
 		type disposal struct{ ID, Action string }

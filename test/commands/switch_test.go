@@ -105,7 +105,7 @@ func TestSixStaleRules(t *testing.T) {
 				// Where running plugins cannot be seen, a routed network's lease must be a minute old.
 				n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/web/*")
 				n.diagnoses("leftovers", "container stale0 is gone", "container stale5 is gone", "host ports", "lease", "cleat gc", "!living")
-				n.untouched(func() { n.cleat(0, "gc --dry-run", "would remove  host ports  stale5", "!living") })
+				n.untouched(func() { n.cleat(0, "gc --dry-run", "would remove  stale5", "host ports, ", "!living") })
 
 				ingress := n.start("ingress", 80, 443)
 				n.serves(ingress, living)
@@ -180,9 +180,12 @@ func TestContainersThatTheHostsLinksDoNotShow(t *testing.T) {
 	n.cleat(0, "install --replace")
 	traces := n.traces(living)
 
-	n.cleat(0, "gc", "kept    lease", "!living")
+	n.cleat(0, "gc", "kept    gone", "lease", "!living")
 	n.Sh("rm /etc/cni/net.d/*; touch -d '1 hour ago' /var/lib/cni/networks/lan/*")
-	n.cleat(0, "gc", "!living", "!removed  lease ")
+	n.cleat(0, "gc", "!living")
+	if leases := n.Leases("lan"); len(leases) != 2 {
+		t.Errorf("got the leases %v, want both", leases)
+	}
 	_, err := n.Chain("ADD", native, n.newPod("rival", 8080).call)
 	says(t, fmt.Sprint(err), "code 100", "container living")
 	// The network becomes a bridge, on which it has no port.
@@ -247,7 +250,7 @@ func TestHandover(t *testing.T) {
 		// What Cleat left shadows nothing meanwhile.
 		d := n.start("d", 8080)
 		n.serves(d)
-		says(t, n.exits(0, "/opt/cni/bin/cleat gc"), "removed  attachment  a", "as by another plugin's DEL")
+		says(t, n.exits(0, "/opt/cni/bin/cleat gc"), "removed  a ", "as by another plugin's DEL")
 		n.serves(b, c, d)
 
 		n.Del(chain, b.call)

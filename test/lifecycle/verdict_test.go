@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/nettest"
 )
@@ -99,8 +100,10 @@ func TestReusedInodeAndPath(t *testing.T) {
 			wanted := inode(old)
 			n.Kill(old.Container)
 			successor := n.newPod("a", 8080)
-			for try := 0; try < 5 && inode(successor) != wanted; try++ {
+			for try := 0; try < 20 && inode(successor) != wanted; try++ {
+				// The old one is freed last of all. These stay, and fill any lower gaps.
 				successor.Unpin()
+				time.Sleep(20 * time.Millisecond)
 				successor = n.newPod("a", 8080)
 			}
 			if inode(successor) != wanted {
