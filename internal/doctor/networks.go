@@ -38,8 +38,7 @@ func Load(confDir, binDir string) Setup {
 	for _, loaded := range networks {
 		network := Network{Network: loaded}
 		for _, step := range loaded.Plugins {
-			path, found := program.Find(step.Type, binDir)
-			network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, !found || install.IsCleat(path), loaded.Name, loaded.Version, binDir))
+			network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, loaded.Name, loaded.Version, binDir))
 		}
 		setup.Networks = append(setup.Networks, network)
 	}
@@ -70,10 +69,13 @@ func (d *doctor) configuration() {
 		for i, review := range network.Reviews {
 			step := network.Plugins[i]
 			at := fmt.Sprintf("%s, plugin %s", network.File, step.Type)
-			if _, found := program.Find(step.Type, d.setup.BinDir); !found {
+			path, found := program.Find(step.Type, d.setup.BinDir)
+			if !found {
 				d.add(Problem, topic, installAdvice(step.Type, d.setup.BinDir), "%s: it is not in %s", at, d.setup.BinDir)
 			}
-			if review.Err != nil {
+			if review.Err != nil && found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type) {
+				d.add(Note, topic, "correct that key before you replace the plugin", "%s: Cleat's plugin would refuse this: %v", at, review.Err)
+			} else if review.Err != nil {
 				d.add(Problem, topic, "correct that key; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
 			}
 			for _, key := range review.Unknown {

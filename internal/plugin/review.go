@@ -58,9 +58,9 @@ type commonKeys struct {
 	} `json:"capabilities"`
 }
 
-// Examine reviews a plugin's object of a list. Of another maker's plugin, which
-// includes any for which own is false, it reviews only a host-local ipam.
-func Examine(object json.RawMessage, own bool, network, version, cniPath string) (review Review) {
+// Examine reviews a plugin's object of a list. Of a type that Cleat lacks, it
+// reviews only a host-local ipam.
+func Examine(object json.RawMessage, network, version, cniPath string) (review Review) {
 	c := &call{stdin: object, key: ledger.Key{Network: network}, version: cni.Version(cmp.Or(version, "0.1.0")), cniPath: cniPath}
 	var header struct {
 		Type                        string
@@ -74,19 +74,17 @@ func Examine(object json.RawMessage, own bool, network, version, cniPath string)
 
 	if header.IPAM.Type == "host-local" {
 		local := new(hostLocal)
-		if err := cmp.Or(c.decode(local), local.prepare(c)); own {
-			review.Err = err
-		}
+		review.Err = cmp.Or(c.decode(local), local.prepare(c))
 		review.Store, review.Sets = storeSource(c).Store, local.request.Sets
 		review.Unknown = slices.DeleteFunc(unknownKeys("", object, fieldsOf(reflect.TypeFor[hostLocal]())), func(key UnknownKey) bool {
 			return !strings.HasPrefix(strings.ToLower(key.Path), "ipam.")
 		})
-		if review.Err == nil && own && local.hasStrayKeys() {
+		if review.Err == nil && local.hasStrayKeys() {
 			review.Unknown = append(review.Unknown, UnknownKey{Path: "ipam.gateway, rangeStart or rangeEnd without ipam.subnet"})
 		}
 	}
 	kind, known := types[c.plugin]
-	if !known || !own {
+	if !known {
 		return review
 	}
 	p := kind.new()

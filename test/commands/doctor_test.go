@@ -61,6 +61,14 @@ func TestDoctorOnConfiguration(t *testing.T) {
 	n.cleat(0, "doctor", "1 network in /etc/cni/net.d, with no errors")
 }
 
+func TestDoctorBeforeSwitching(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, strings.Replace(chain, `"ipMasq"`, `"vlan": 7, "ipMasq"`, 1), "nft")
+	n.cleat(0, "doctor", "Cleat's plugin would refuse this: vlan")
+	n.cleat(0, "install --replace")
+	n.diagnoses("configuration", "vlan")
+}
+
 func TestDoctorOnTheHost(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, backend string) {
 		n := installed(t, strings.Replace(chain, "/28", "/29", 1), backend)
