@@ -1,12 +1,8 @@
 package attach
 
 import (
-	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"net/netip"
-	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -19,7 +15,6 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/shape"
 )
 
 // Target is the container that an ADD is for.
@@ -207,89 +202,6 @@ func (a *Attachment) Tag() ledger.Tag { return a.record.Tag() }
 // Warn logs something that does not fail the ADD.
 func (a *Attachment) Warn(format string, args ...any) {
 	a.Report(ledger.Warned, a.record, fmt.Sprintf(format, args...))
-}
-
-// Delegate runs the ADD of a third-party plugin and returns its output.
-func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
-	if err := a.note(func(parts *ledger.Parts) { parts.Delegate = &plugin }); err != nil {
-		return nil, err
-	}
-	out, err := a.call(plugin, "ADD", delegateAddTimeout)
-	if err != nil && !errors.Is(err, context.DeadlineExceeded) {
-		// What it refuses to add it may refuse to delete for ever, so it is asked once.
-		_, _ = a.call(plugin, "DEL", delegateTimeout)
-		// Its range may be full of the dead.
-		if a.clear(a.neighbours()) {
-			return a.Delegate(plugin)
-		}
-		a.step().Delegate = nil
-	}
-	return out, err
-}
-
-// neighbours lists the network's other attachments.
-func (a *Attachment) neighbours() (tags []ledger.Tag) {
-	entries, _ := a.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record != nil && entry.Record.Network == a.record.Network && entry.Tag != a.Tag() {
-			tags = append(tags, entry.Tag)
-		}
-	}
-	return tags
-}
-
-// Make records the parts and makes them. Leases and a delegate have their own methods.
-func (a *Attachment) Make(parts ledger.Parts) error {
-	if reflect.ValueOf(parts).IsZero() {
-		return nil
-	}
-	err := a.note(func(recorded *ledger.Parts) {
-		parts.Leases, parts.Delegate = recorded.Leases, recorded.Delegate
-		*recorded = parts
-	})
-	if err != nil {
-		return err
-	}
-	if veth := parts.Veth; veth != nil {
-		if a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared); err != nil {
-			return err
-		}
-	}
-	// Links and rules wait on different locks of the kernel's, so they are made side by side.
-	done := make(chan error)
-	go func() { done <- makeLinks(parts, a.Bridge, a.Namespace, a.record.IfName) }()
-	linked := sync.OnceValue(func() error { return <-done })
-	if parts.Firewall != nil {
-		err = a.ensureFirewall(*parts.Firewall, linked)
-	}
-	a.chores()
-	return cmp.Or(linked(), err)
-}
-
-func makeLinks(parts ledger.Parts, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
-	if parts.Loopback {
-		err = link.SetLoopback(ns, true)
-	}
-	if err == nil && parts.Veth != nil {
-		err = link.MakeVeth(*parts.Veth, bridge, ns, ifName)
-	}
-	if err == nil && parts.Tuning != nil {
-		err = link.Tune(ns, *parts.Tuning)
-	}
-	if err == nil && parts.Limit != nil {
-		err = shape.Make(*parts.Limit)
-	}
-	if err == nil && parts.IsolatedPort != nil {
-		err = link.Isolate(*parts.IsolatedPort, true)
-	}
-	return err
-}
-
-// Heal restores everybody's rules after a flush, as making a firewall part does too.
-func (a *Attachment) Heal() {
-	if err := a.Firewall.Heal(); err != nil {
-		a.Warn("could not restore the rules of other attachments: %v", err)
-	}
 }
 
 func (a *Attachment) summary(step ledger.Step) string {

@@ -162,3 +162,12 @@ func TestGCOfUnrecordedLeases(t *testing.T) {
 		}
 	}
 }
+
+func TestRangeKeysOutsideARangeAreIgnoredWithAWarning(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, strings.Replace(chain, `"ranges"`, `"gateway": "10.89.0.6", "ranges"`, 1), false)
+	if gateway := n.start("a", 8080).result.IPs[0].Gateway.String(); gateway != "10.89.0.1" {
+		t.Errorf("got the gateway %s, want the range's own", gateway)
+	}
+	n.logged("warning", "a", "move them into their range")
+}
