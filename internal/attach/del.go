@@ -55,6 +55,8 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 		removed, err := e.delUnrecorded(key, role, hints, leased)
 		if err != nil && !recorded {
 			return err
+		} else if err != nil {
+			e.Report(ledger.Warned, record, "could not remove what the reference plugins left under this ID: "+err.Error())
 		}
 		for _, kind := range removed {
 			notes = append(notes, "removed the reference plugins' "+string(kind))
