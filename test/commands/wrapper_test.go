@@ -44,6 +44,15 @@ func TestWrapperFollowsTheHost(t *testing.T) {
 	}
 }
 
+func TestWrapperAsAnAlternative(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, "legacy")
+	n.Sh(`cp %s/cleat /opt/iptables-wrapper; mkdir /opt/sbin /opt/alternatives /opt/admin
+		update-alternatives --altdir /opt/alternatives --admindir /opt/admin --log /dev/null \
+			--install /opt/sbin/iptables iptables /opt/iptables-wrapper 100`, nettest.Plugins)
+	says(t, n.Sh("/opt/sbin/iptables --version"), "(legacy)")
+}
+
 func TestWrapperPassesEverythingOn(t *testing.T) {
 	t.Parallel()
 	n := wrapped(t)
