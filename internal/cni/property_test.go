@@ -2,7 +2,6 @@ package cni
 
 import (
 	"encoding/json"
-	"flag"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -14,15 +13,12 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
+
+	"github.com/cleatnet/cleat/internal/proptest"
 )
 
 // The seed is fixed, and -rapid.seed chooses another.
-func TestMain(m *testing.M) {
-	_ = flag.Set("rapid.seed", "1")
-	_ = flag.Set("rapid.nofailfile", "true")
-	_ = flag.Set("rapid.checks", "1000")
-	m.Run()
-}
+func TestMain(m *testing.M) { proptest.Main(m, 1000) }
 
 // drawAddress draws an address, and a gateway of its family or none.
 func drawAddress(t *rapid.T) (address netip.Prefix, gateway netip.Addr) {

@@ -2,7 +2,6 @@ package ipam
 
 import (
 	"errors"
-	"flag"
 	"fmt"
 	"net/netip"
 	"os"
@@ -13,14 +12,11 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/proptest"
 )
 
 // The seed is fixed, and -rapid.seed chooses another.
-func TestMain(m *testing.M) {
-	_ = flag.Set("rapid.seed", "1")
-	_ = flag.Set("rapid.nofailfile", "true")
-	m.Run()
-}
+func TestMain(m *testing.M) { proptest.Main(m, 100) }
 
 func between(first, last netip.Addr) []netip.Addr {
 	all := []netip.Addr{first}

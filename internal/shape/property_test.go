@@ -1,22 +1,17 @@
 package shape
 
 import (
-	"flag"
 	"math"
 	"testing"
 
 	"pgregory.net/rapid"
 
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/proptest"
 )
 
 // The seed is fixed, and -rapid.seed chooses another.
-func TestMain(m *testing.M) {
-	_ = flag.Set("rapid.seed", "1")
-	_ = flag.Set("rapid.nofailfile", "true")
-	_ = flag.Set("rapid.checks", "2000")
-	m.Run()
-}
+func TestMain(m *testing.M) { proptest.Main(m, 2000) }
 
 var (
 	rates = rapid.Uint64Min(8)

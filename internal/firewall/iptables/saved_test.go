@@ -1,8 +1,6 @@
 package iptables
 
 import (
-	"flag"
-	"os"
 	"slices"
 	"testing"
 
@@ -10,13 +8,10 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/proptest"
 )
 
-func TestMain(m *testing.M) {
-	_ = flag.Set("rapid.seed", "1")
-	_ = flag.Set("rapid.nofailfile", "true")
-	os.Exit(m.Run())
-}
+func TestMain(m *testing.M) { proptest.Main(m, 100) }
 
 func TestParse(t *testing.T) {
 	saved := Parse(`# Warning: iptables-legacy tables present

@@ -1,8 +1,6 @@
 package model
 
 import (
-	"flag"
-	"os"
 	"slices"
 	"testing"
 
@@ -10,14 +8,10 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/proptest"
 )
 
-func TestMain(m *testing.M) {
-	_ = flag.Set("rapid.seed", "1")
-	_ = flag.Set("rapid.checks", "500")
-	_ = flag.Set("rapid.nofailfile", "true")
-	os.Exit(m.Run())
-}
+func TestMain(m *testing.M) { proptest.Main(m, 500) }
 
 type item Label
 
