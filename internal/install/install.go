@@ -62,6 +62,17 @@ func Symlink(sibling, path string) error {
 	return put(path, func(draft string) error { return os.Symlink(sibling, draft) })
 }
 
+// WriteFile gives path its content in one step, and makes its directory. It leaves a file that is right alone.
+func WriteFile(path string, data []byte, mode fs.FileMode) (changed bool, err error) {
+	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
+		return false, nil
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return false, fmt.Errorf("install %s: %w", path, err)
+	}
+	return true, put(path, func(draft string) error { return errors.Join(os.WriteFile(draft, data, mode), os.Chmod(draft, mode)) })
+}
+
 func isForeign(path string) (bool, error) {
 	info, err := os.Lstat(path)
 	switch {

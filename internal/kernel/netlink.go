@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 )
@@ -79,4 +80,23 @@ func (f Family) Loopback() netip.Prefix {
 // Multicast returns the family's multicast addresses.
 func (f Family) Multicast() netip.Prefix {
 	return netip.MustParsePrefix(Pick(f, "224.0.0.0/4", "ff00::/8"))
+}
+
+// PerFamily holds a value for each family. It is comparable if they are.
+type PerFamily[T any] struct{ V4, V6 T }
+
+// Of returns the family's value.
+func (p *PerFamily[T]) Of(family Family) *T { return Pick(family, &p.V4, &p.V6) }
+
+// Alone returns the prefix that holds nothing but addr.
+func Alone(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+// Covers reports whether one of the networks holds all of prefix.
+func Covers(networks []netip.Prefix, prefix netip.Prefix) bool {
+	return slices.ContainsFunc(networks, func(n netip.Prefix) bool { return n.Bits() <= prefix.Bits() && n.Contains(prefix.Addr()) })
+}
+
+// OfFamily returns those of the prefixes that belong to a family.
+func OfFamily(prefixes []netip.Prefix, family Family) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return FamilyOf(p.Addr()) != family })
 }

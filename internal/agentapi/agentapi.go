@@ -1,0 +1,133 @@
+// Package agentapi is the agent's socket: its messages, and the client. A
+// connection carries one request and one answer, each a line of JSON.
+package agentapi
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+// SocketPath returns the socket in the ledger's run directory.
+func SocketPath(runDir string) string { return filepath.Join(runDir, "agent.sock") }
+
+// Op names a request.
+type Op string
+
+// The requests.
+const (
+	// GetStatus is answered with a Status.
+	GetStatus Op = "status"
+	// ListPeers is answered with the nodes, the local one first. ProbePeers also fills in their Probes.
+	ListPeers  Op = "peers"
+	ProbePeers Op = "probe"
+)
+
+// Request is a question for the agent.
+type Request struct {
+	Op   Op              `json:"op"`
+	Body json.RawMessage `json:"body,omitempty"`
+}
+
+// Answer has a body, or an error with its CNI code.
+type Answer struct {
+	Body  json.RawMessage `json:"body,omitempty"`
+	Error string          `json:"error,omitempty"`
+	Code  cni.Code        `json:"code,omitempty"`
+}
+
+// Status is how the agent is doing.
+type Status struct {
+	// Backend is empty where the agent runs no overlay.
+	Backend string `json:"backend,omitempty"`
+	// Unready has the reasons why the node cannot serve pods, and Troubles what fails without keeping it from that.
+	Unready  []string `json:"unready,omitempty"`
+	Troubles []string `json:"troubles,omitempty"`
+}
+
+// PeerState says whether packets are sent to a node.
+type PeerState string
+
+// The states.
+const (
+	Self    PeerState = "self"
+	Routed  PeerState = "routed"
+	Refused PeerState = "refused"
+)
+
+// Peer is a node of the cluster.
+type Peer struct {
+	Name      string         `json:"name"`
+	Subnets   []netip.Prefix `json:"subnets"`
+	Addresses []netip.Addr   `json:"addresses"`
+	Backend   string         `json:"backend"`
+	State     PeerState      `json:"state"`
+	// Reason says why it is refused.
+	Reason string `json:"reason,omitempty"`
+	// Probes has one for each family.
+	Probes []Probe `json:"probes,omitempty"`
+}
+
+// Verdict is what probing a peer found.
+type Verdict string
+
+// The verdicts.
+const (
+	Reachable Verdict = "reachable"
+	// Blocked answers at its own address, and not through the tunnel.
+	Blocked Verdict = "blocked"
+	// SmallMTU gets small packets, and not the largest that pods send.
+	SmallMTU Verdict = "small-mtu"
+	// Silent answers nothing.
+	Silent Verdict = "silent"
+)
+
+// Probe is the outcome for one of a peer's addresses.
+type Probe struct {
+	Address netip.Addr `json:"address"`
+	Verdict Verdict    `json:"verdict"`
+	// Port is the tunnel's, if there is one.
+	Port uint16 `json:"port,omitempty"`
+	// NeededMTU is the size of the largest packet between the nodes, and PathMTU, with SmallMTU, the largest that arrived.
+	NeededMTU int `json:"neededMTU"`
+	PathMTU   int `json:"pathMTU,omitempty"`
+}
+
+// ErrNoAgent means that nobody listens on the socket.
+var ErrNoAgent = errors.New("cleatd is not running on this host")
+
+// Ask sends a request with a body, which may be nil, and waits at most patience for the answer.
+func Ask[T any](runDir string, op Op, body any, patience time.Duration) (result T, err error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: SocketPath(runDir)})
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
+		return result, cni.TryAgainLater.Errorf("%w", ErrNoAgent)
+	} else if err != nil {
+		return result, cni.TryAgainLater.Errorf("reach cleatd: %w", err)
+	}
+	defer conn.Close()
+	request, answer := Request{Op: op}, Answer{}
+	if request.Body, err = json.Marshal(body); err == nil {
+		err = errors.Join(conn.SetDeadline(time.Now().Add(patience)), json.NewEncoder(conn).Encode(request))
+	}
+	if err == nil {
+		err = json.NewDecoder(conn).Decode(&answer)
+	}
+	switch {
+	case err != nil:
+		return result, cni.TryAgainLater.Errorf("cleatd did not answer: %w", err)
+	case answer.Error != "":
+		return result, answer.Code.Errorf("%s", answer.Error)
+	}
+	if err := json.Unmarshal(answer.Body, &result); err != nil {
+		return result, fmt.Errorf("read cleatd's answer (is it of the same release?): %w", err)
+	}
+	return result, nil
+}

@@ -1,0 +1,93 @@
+// Package cluster is what the nodes of a pod network share, in Flannel's terms.
+// Its subpackages keep that in the Kubernetes API or in etcd.
+package cluster
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// Node is what one node publishes.
+type Node struct {
+	// Name is that of the Node object, or the public address in etcd.
+	Name string
+	// Backend is the type of back end. That of udp is empty.
+	Backend string
+	Ends    kernel.PerFamily[End]
+	// Fault says why the rest could not be read.
+	Fault string
+}
+
+// End is a node's part in one family.
+type End struct {
+	Subnet netip.Prefix
+	// Address is where other nodes send to.
+	Address netip.Addr
+	// Data is the back end's JSON, or empty.
+	Data string
+}
+
+// Subnets returns the node's subnets.
+func (n Node) Subnets() (subnets []netip.Prefix) {
+	for _, end := range []End{n.Ends.V4, n.Ends.V6} {
+		if end.Subnet.IsValid() {
+			subnets = append(subnets, end.Subnet)
+		}
+	}
+	return subnets
+}
+
+// Profile is what a cluster knows of the local node before it joins.
+type Profile struct {
+	// Subnets were assigned to it, and Registered is the address by which it is known.
+	Subnets    kernel.PerFamily[netip.Prefix]
+	Registered kernel.PerFamily[netip.Addr]
+	// Chosen is the administrator's choice of public address, and Overwrite one to publish in its place.
+	Chosen, Overwrite kernel.PerFamily[netip.Addr]
+	// Published is what it published last.
+	Published Node
+}
+
+// Advert is what the local node wants to publish. The registry supplies the subnets.
+type Advert struct {
+	Node
+	// Guessed says that nobody chose the addresses, so they may be ones that every node has.
+	Guessed bool
+}
+
+// Registry is where a cluster's shared state lives. It is safe for concurrent use.
+type Registry interface {
+	// Config waits for the network's configuration.
+	Config(context.Context) (Config, error)
+	// Follow keeps the registry's view current until the context ends, and calls changed after each change.
+	Follow(ctx context.Context, changed func())
+	// Profile describes the local node, which is known by its IPv4 address where nodes have no names.
+	// It fails with ErrNotListed until the view is complete.
+	Profile(address netip.Addr) (Profile, error)
+	// Nodes lists those that have joined, in no order.
+	Nodes() []Node
+	// Join publishes the local node unless it is published already, and returns it with its name
+	// and subnets. It is to be called again after each change, and at the latest after again.
+	Join(context.Context, Advert) (self Node, again time.Duration, err error)
+	// MarkReady tells the cluster that the node can run pods.
+	MarkReady(context.Context) error
+	// Close leaves the node published.
+	Close()
+}
+
+var (
+	// ErrNotListed means that the nodes have not been read yet.
+	ErrNotListed = errors.New("the cluster's nodes have not been read yet")
+	// ErrNoSubnet means that the cluster has answered, and whatever subnet the node had is no longer its own.
+	ErrNoSubnet = errors.New("this node has no subnet")
+)
+
+// Invalid marks an error in the configuration, which no retry can mend.
+type Invalid struct{ Err error }
+
+func (e Invalid) Error() string { return e.Err.Error() }
+func (e Invalid) Unwrap() error { return e.Err }

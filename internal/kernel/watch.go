@@ -1,0 +1,52 @@
+package kernel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Notice is a message that the kernel sends when something changes.
+type Notice struct {
+	// Type is an RTM_ or NFT_MSG_ number, or Overrun.
+	Type uint16
+	// Data is valid only during the call that it is passed to.
+	Data []byte
+}
+
+// Overrun is the type of a Notice that stands for any number of lost ones.
+const Overrun = unix.NLMSG_OVERRUN
+
+// Watch passes the notices of some netlink groups to heed, on another goroutine,
+// until ctx ends. It misses no change that is made after it returns.
+func Watch(ctx context.Context, protocol int, groups []int, heed func(Notice)) error {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
+	if err != nil {
+		return fmt.Errorf("open a netlink socket: %w", err)
+	}
+	socket, address := os.NewFile(uintptr(fd), "netlink"), &unix.SockaddrNetlink{Family: unix.AF_NETLINK}
+	for _, group := range groups {
+		address.Groups |= 1 << (group - 1)
+	}
+	if err := unix.Bind(fd, address); err != nil {
+		return errors.Join(fmt.Errorf("listen to the kernel's notices: %w", err), socket.Close())
+	}
+	context.AfterFunc(ctx, func() { _ = socket.Close() })
+	go func() {
+		for buffer := make([]byte, 32<<10); ctx.Err() == nil; {
+			size, readErr := socket.Read(buffer)
+			messages, err := syscall.ParseNetlinkMessage(buffer[:size])
+			if readErr != nil || err != nil {
+				heed(Notice{Type: Overrun})
+			}
+			for _, message := range messages {
+				heed(Notice{message.Header.Type, message.Data})
+			}
+		}
+	}()
+	return nil
+}

@@ -1,0 +1,87 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+const (
+	tunnelAlias = aliasPrefix + "overlay"
+	// RouteProtocol marks the routes between nodes as Cleat's.
+	RouteProtocol = 204
+)
+
+// Named returns the link of that name, or nil.
+func Named(name string) (netlink.Link, error) { return byName(name) }
+
+// IsTunnel reports whether a link is one of the overlay's.
+func IsTunnel(found netlink.Link) bool { return found.Attrs().Alias == tunnelAlias }
+
+// RaiseTunnel marks a device as the overlay's and puts it to work. It returns what was wrong with it.
+func RaiseTunnel(device netlink.Link, mtu int) (wrong []string, err error) {
+	attrs := device.Attrs()
+	if !IsTunnel(device) {
+		err = netlink.LinkSetAlias(device, tunnelAlias)
+	}
+	if attrs.MTU != mtu {
+		wrong, err = append(wrong, fmt.Sprintf("%s had the MTU %d", attrs.Name, attrs.MTU)), errors.Join(err, netlink.LinkSetMTU(device, mtu))
+	}
+	err = errors.Join(err, ensureIPv6(attrs.Name, "accept_ra", "0"), ensureIPv6(attrs.Name, "accept_dad", "0"))
+	if attrs.Flags&net.FlagUp == 0 {
+		wrong, err = append(wrong, attrs.Name+" was down"), errors.Join(err, netlink.LinkSetUp(device))
+	}
+	if errors.Is(err, unix.EADDRINUSE) {
+		return nil, fmt.Errorf("raise %s: %w; another program or device has its UDP port, so stop that or set another port", attrs.Name, err)
+	} else if err != nil {
+		return nil, fmt.Errorf("raise %s: %w", attrs.Name, err)
+	}
+	return wrong, nil
+}
+
+// OverlayRoutes lists the routes that bear RouteProtocol.
+func OverlayRoutes() ([]netlink.Route, error) {
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
+		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: RouteProtocol}, netlink.RT_FILTER_PROTOCOL)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list the overlay's routes: %w", err)
+	}
+	return routes, nil
+}
+
+// RemoveOverlayRoutes deletes them.
+func RemoveOverlayRoutes() error {
+	routes, err := OverlayRoutes()
+	for _, route := range routes {
+		route.Flags = 0 // Those that the kernel reports, it refuses in a request.
+		if delErr := netlink.RouteDel(&route); delErr != nil && !errors.Is(delErr, unix.ESRCH) {
+			err = errors.Join(err, fmt.Errorf("delete the route to %s: %w", route.Dst, delErr))
+		}
+	}
+	return err
+}
+
+// DisownOverlay takes Cleat's marks off the tunnel devices and routes, which go on working.
+func DisownOverlay() error {
+	routes, err := OverlayRoutes()
+	for _, route := range routes {
+		route.Protocol, route.Flags = unix.RTPROT_BOOT, route.Flags&unix.RTNH_F_ONLINK
+		err = errors.Join(err, netlink.RouteReplace(&route))
+	}
+	links, listErr := kernel.Dump(netlink.LinkList)
+	for _, found := range links {
+		if IsTunnel(found) {
+			err = errors.Join(err, netlink.LinkSetAlias(found, ""))
+		}
+	}
+	if err := errors.Join(err, listErr); err != nil {
+		return fmt.Errorf("leave the overlay to its next owner: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,115 @@
+package overlay
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+)
+
+// Entry is one thing that leads to a peer, or to this node. Entries are comparable.
+type Entry interface {
+	fmt.Stringer
+	place() place
+}
+
+// place holds one entry at most.
+type place struct {
+	kind   kind
+	link   int32
+	prefix netip.Prefix
+	mac    MAC
+}
+
+// kind is also the order of making: nothing is routed before its next hop is known.
+type kind uint8
+
+const (
+	addressKind kind = iota
+	neighbourKind
+	forwardingKind
+	remoteKind
+	routeKind
+	blackholeKind
+)
+
+// MAC is an Ethernet address.
+type MAC [6]byte
+
+func (m MAC) String() string { return net.HardwareAddr(m[:]).String() }
+
+// Route leads to a subnet. One with no Link drops what no other route takes.
+type Route struct {
+	Dst  netip.Prefix
+	Via  netip.Addr
+	Link int
+	// OnLink says that Via is on the link, although no route says so.
+	OnLink bool
+
+	// foreign marks one that lacks Cleat's protocol number. It makes way for a wanted one, and else stays.
+	foreign bool
+}
+
+func (r Route) place() place {
+	if r.Link == 0 {
+		return place{kind: blackholeKind, prefix: r.Dst}
+	}
+	return place{kind: routeKind, prefix: r.Dst}
+}
+
+func (r Route) String() string {
+	if r.Via.IsValid() {
+		return fmt.Sprintf("route %s via %s", r.Dst, r.Via)
+	}
+	return "route " + r.Dst.String()
+}
+
+// Neighbour is a permanent ARP or ND entry.
+type Neighbour struct {
+	Link int
+	Addr netip.Addr
+	MAC  MAC
+}
+
+func (n Neighbour) place() place {
+	return place{kind: neighbourKind, link: int32(n.Link), prefix: netip.PrefixFrom(n.Addr, 0)}
+}
+
+func (n Neighbour) String() string { return fmt.Sprintf("neighbour %s at %s", n.Addr, n.MAC) }
+
+// Forwarding tells a VXLAN device where to send a MAC address's frames.
+type Forwarding struct {
+	Link int
+	MAC  MAC
+	To   netip.Addr
+}
+
+func (f Forwarding) place() place {
+	return place{kind: forwardingKind, link: int32(f.Link), mac: f.MAC}
+}
+
+func (f Forwarding) String() string { return fmt.Sprintf("forwarding entry %s to %s", f.MAC, f.To) }
+
+// Remote tells a Carrier where to send a subnet's packets, and whom to take them from.
+type Remote struct {
+	Link     int
+	Subnet   netip.Prefix
+	Endpoint netip.AddrPort
+	// Key is the peer's public key, where the tunnel has keys.
+	Key [32]byte
+}
+
+func (r Remote) place() place { return place{kind: remoteKind, link: int32(r.Link), prefix: r.Subnet} }
+
+func (r Remote) String() string { return fmt.Sprintf("tunnel peer %s for %s", r.Endpoint, r.Subnet) }
+
+// address is the node's own on a tunnel device, and so the source of what the host sends to other nodes' pods.
+type address struct {
+	link   int
+	prefix netip.Prefix
+}
+
+func (a address) place() place {
+	return place{kind: addressKind, link: int32(a.link), prefix: a.prefix}
+}
+
+func (a address) String() string { return "address " + a.prefix.String() }
