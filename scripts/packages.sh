@@ -3,9 +3,11 @@
 set -euo pipefail
 
 packages=(
-	iptables nftables iproute2 conntrack procps util-linux strace jq
+	iptables nftables iproute2 conntrack procps util-linux strace jq openssl socat
 	# The runtimes, and the reference plugins to compare with.
 	containernetworking-plugins containerd runc podman uidmap slirp4netns busybox-static
+	# The agent's shared state.
+	etcd-server etcd-client
 	# What firewalld needs to run.
 	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )
@@ -15,12 +17,20 @@ as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
 have_firewalld() { [[ -x $cache/firewalld/usr/sbin/firewalld ]]; }
 
-install_packages() {
+install_packages() (
 	echo "Installing $*"
+	# Debian starts a package's services, and enables them for the next boot. The tests run their own.
+	# Its scripts do both through these programs, which they find on PATH.
+	stubs=$(mktemp -d)
+	trap 'rm -rf "$stubs"' EXIT
+	for program in invoke-rc.d update-rc.d deb-systemd-invoke deb-systemd-helper; do
+		ln -s /bin/true "$stubs/$program"
+	done
 	# Podman ships a network in /etc/cni/net.d, which this machine's own runtimes would pick up.
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-		-o 'DPkg::Options::=--path-exclude=/etc/cni' -o 'DPkg::Options::=--path-exclude=/etc/cni/*' "$@"
-}
+		-o 'DPkg::Options::=--path-exclude=/etc/cni' -o 'DPkg::Options::=--path-exclude=/etc/cni/*' \
+		-o "DPkg::Path=$stubs:/usr/sbin:/usr/bin:/sbin:/bin" "$@"
+)
 
 # Installing firewalld would start it and take over this machine's firewall.
 unpack_firewalld() {
