@@ -1,0 +1,85 @@
+package udp
+
+import (
+	"encoding/binary"
+	"log/slog"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// failure is the type of an ICMP error. Both have the code 0.
+type failure uint8
+
+const (
+	netUnreachable failure = 3
+	timeExceeded   failure = 11
+)
+
+const (
+	icmpHeaderSize = 8
+	// RFC 1812 has a router quote as much as fits in 576 bytes.
+	maxQuote = 576 - headerSize - icmpHeaderSize
+)
+
+// deservesError applies RFC 1812, section 4.3.2.7, which keeps errors from breeding.
+func (p packet) deservesError() bool {
+	if p.isLaterFragment() || !p.source().IsGlobalUnicast() || !p.destination().IsGlobalUnicast() {
+		return false
+	}
+	if p[atProtocol] != unix.IPPROTO_ICMP {
+		return true
+	}
+	if len(p) == p.headerSize() {
+		return false
+	}
+	switch p[p.headerSize()] {
+	case 0, 8, 13, 14, 15, 16, 17, 18: // The queries: echo, timestamp, information and mask.
+		return true
+	}
+	return false
+}
+
+// errorAbout returns the packet that tells p's sender of a failure. The kernel
+// fills in the source address, the ID and the header's checksum.
+func errorAbout(p packet, kind failure) []byte {
+	reply := append(make([]byte, headerSize+icmpHeaderSize), p[:min(len(p), maxQuote)]...)
+	reply[0], reply[1] = 4<<4|headerSize/4, 0xc0 // The precedence of internetwork control.
+	reply[atTTL], reply[atProtocol] = 64, unix.IPPROTO_ICMP
+	binary.BigEndian.PutUint16(reply[atLength:], uint16(len(reply)))
+	copy(reply[atDestination:], p[atSource:atDestination])
+	message := reply[headerSize:]
+	message[0] = byte(kind)
+	binary.BigEndian.PutUint16(message[2:], checksum(message))
+	return reply
+}
+
+// reporter sends ICMP errors as the host's own. Written to the device, one from
+// a local address would be dropped as a martian.
+type reporter struct {
+	// fd is negative where the agent may not open a raw socket.
+	fd    int
+	limit limiter
+}
+
+func openReporter() *reporter {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
+	if err != nil {
+		slog.Warn("the udp back end will drop undeliverable packets with no ICMP error; give the agent CAP_NET_RAW", "error", err)
+	}
+	// The kernel's own defaults: icmp_msgs_per_sec and icmp_msgs_burst.
+	return &reporter{fd: fd, limit: limiter{every: time.Millisecond, burst: 50}}
+}
+
+func (r *reporter) report(p packet, kind failure) {
+	if r.fd >= 0 && p.deservesError() && r.limit.allow(time.Now()) {
+		// An error that cannot be sent is lost, as on any router.
+		_ = unix.Sendto(r.fd, errorAbout(p, kind), 0, &unix.SockaddrInet4{Addr: p.source().As4()})
+	}
+}
+
+func (r *reporter) close() {
+	if r.fd >= 0 {
+		_ = unix.Close(r.fd)
+	}
+}
