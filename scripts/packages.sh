@@ -3,7 +3,7 @@
 set -euo pipefail
 
 packages=(
-	iptables nftables iproute2 conntrack procps util-linux strace jq openssl socat
+	iptables nftables iproute2 conntrack procps util-linux strace jq openssl socat curl
 	# The runtimes, and the reference plugins to compare with.
 	containernetworking-plugins containerd runc podman uidmap slirp4netns busybox-static
 	# The agent's shared state.

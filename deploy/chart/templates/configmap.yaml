@@ -1,0 +1,12 @@
+{{- if and (ne .Values.mode "plugins") (not .Values.existingConfigMap) }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "cleat.labels" . | nindent 4 }}
+data:
+  net-conf.json: |
+    {{- toPrettyJson .Values.netConf | nindent 4 }}
+{{- end }}

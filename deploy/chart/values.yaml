@@ -1,0 +1,62 @@
+# overlay: networks a new cluster.
+# flannel: takes Flannel's place, with its configuration, bridge, leases and running pods.
+# plugins: leaves the cluster's network alone. Replaces the standard plugins, reaps and heals.
+mode: overlay
+
+# Turns the DaemonSet into the uninstaller. A pod is ready once its node is clean.
+uninstall: false
+# With uninstall, in the flannel and plugins modes: running pods keep their network.
+handover: false
+
+image:
+  # `make image` writes this name. No registry serves it: load the archive on each node, or push it to yours.
+  repository: cleat.invalid/cleat
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Flannel's net-conf.json. With no Network or IPv6Network, the agent follows the nodes' podCIDRs.
+netConf:
+  Backend:
+    Type: vxlan
+# A ConfigMap in the release's namespace whose net-conf.json replaces netConf, such as kube-flannel-cfg.
+existingConfigMap: ""
+
+masquerade:
+  enabled: true
+  # Destinations that see the pods' own addresses.
+  exempt: []
+
+# On the node.
+paths:
+  cniBinDir: /opt/cni/bin
+  cniConfDir: /etc/cni/net.d
+  # Empty finds containerd's, k3s's, CRI-O's or cri-dockerd's.
+  criSocket: ""
+
+# For a cluster with no kube-proxy, where the API server's Service leads nowhere.
+apiServer:
+  host: ""
+  port: 6443
+
+# /healthz, /readyz and /metrics, in the node's network. To scrape from elsewhere, use 0.0.0.0 or "::".
+health:
+  address: 127.0.0.1
+  port: 9765
+
+# More flags for cleatd, such as --iface=eth1. The uninstaller does not get them.
+extraArgs: []
+
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+podAnnotations: {}
+# How many nodes upgrade at once: a number or a percentage.
+maxUnavailable: 1
+resources:
+  requests:
+    cpu: 50m
+    memory: 50Mi

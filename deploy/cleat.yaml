@@ -1,0 +1,175 @@
+# Rendered from deploy/chart by `make manifests`. See docs/kubernetes.md.
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cleat
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+---
+# Source: cleat/templates/configmap.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cleat
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+data:
+  net-conf.json: |
+    {
+      "Backend": {
+        "Type": "vxlan"
+      }
+    }
+
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cleat
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # The node's annotations and its NetworkUnavailable condition.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cleat
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: cleat
+subjects:
+  - kind: ServiceAccount
+    name: cleat
+    namespace: kube-system
+
+---
+# Source: cleat/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: cleat
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: cleat
+      app.kubernetes.io/instance: cleat
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: cleat
+        app.kubernetes.io/instance: cleat
+      annotations:
+        # The agent reads net-conf.json once, so a change must restart it.
+        checksum/net-conf: "b24055b1b6b1ae3d479ef6d6d80aee259441c49f4042aabc7b79acd25860cf13"
+    spec:
+      hostNetwork: true
+      hostPID: true
+      serviceAccountName: cleat
+      automountServiceAccountToken: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      initContainers:
+        - name: install
+          image: "cleat.invalid/cleat:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [/cleat, install, --replace, --bin-dir, "/host/opt/cni/bin"]
+          securityContext:
+            privileged: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 50Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: plugins
+              mountPath: "/host/opt/cni/bin"
+      containers:
+        - name: cleatd
+          image: "cleat.invalid/cleat:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [/cleatd]
+          args:
+            # Every path but net-conf.json's is the node's own.
+            - --host-root=/host
+            - "--cni-conf-dir=/etc/cni/net.d"
+            - "--healthz-ip=127.0.0.1"
+            - --healthz-port=9765
+            - --kube-subnet-mgr
+            - --net-config-path=/etc/cleat/net-conf.json
+            - --write-conflist
+            - --ip-blackhole-route
+            - --ip-masq
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          ports:
+            - name: health
+              containerPort: 9765
+          # The kubelet shares the node's loopback.
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: health, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: health, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          securityContext:
+            privileged: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 50Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: host
+              mountPath: /host
+              # Pods' namespaces are mounted after the agent has started.
+              mountPropagation: HostToContainer
+            - name: config
+              mountPath: /etc/cleat
+              readOnly: true
+      volumes:
+        - name: host
+          hostPath: {path: /, type: Directory}
+        # A volume of its own, so that the node resolves any symbolic link on the way.
+        - name: plugins
+          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+        - name: config
+          configMap:
+            name: "cleat"
