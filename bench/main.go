@@ -1,5 +1,5 @@
-// Bench times ADD and DEL on Cleat and its peers, each on a throw-away host of
-// its own, and prints the figures as Markdown. It needs root. Run it through
+// Bench measures Cleat and its peers, each on throw-away hosts of its own, and
+// prints the figures as Markdown. It needs root. Run it through
 // scripts/bench.sh, which finds the peers.
 package main
 
@@ -11,6 +11,17 @@ import (
 
 	"github.com/cleatnet/cleat/internal/nettest"
 )
+
+// part is a section of the report. installed is the directory of Cleat's plugins,
+// and t is closed before the next part begins.
+type part struct {
+	name    string
+	measure func(t *nettest.Program, opts options, installed string) (markdown string, err error)
+}
+
+var parts = []part{
+	{"plugins", measurePlugins},
+}
 
 func main() {
 	log.SetFlags(0)
@@ -25,18 +36,44 @@ func main() {
 }
 
 func run(opts options) error {
-	t := new(nettest.Program)
-	defer t.Close()
-
-	program, err := os.Stat(opts.cleat)
-	if err != nil {
+	if _, err := os.Stat(opts.cleat); err != nil {
 		return fmt.Errorf("find Cleat (make build makes it): %w", err)
 	}
+	start, err := readCPUTime()
+	if err != nil {
+		return err
+	}
+	for _, p := range opts.parts {
+		markdown, err := p.run(opts)
+		if err != nil {
+			return fmt.Errorf("%s: %w", p.name, err)
+		}
+		fmt.Printf("%s\n\n", markdown)
+	}
+	end, err := readCPUTime()
+	if err != nil {
+		return err
+	}
+	fmt.Println(machine(opts, end.stolenSince(start)))
+	return nil
+}
+
+func (p part) run(opts options) (string, error) {
+	t := new(nettest.Program)
+	defer t.Close()
 	installed := t.TempDir()
 	if out, err := exec.Command(opts.cleat, "install", "--bin-dir", installed).CombinedOutput(); err != nil {
-		return fmt.Errorf("install %s: %w: %s", opts.cleat, err, out)
+		return "", fmt.Errorf("install %s: %w: %s", opts.cleat, err, out)
 	}
+	return p.measure(t, opts, installed)
+}
 
+// measurePlugins times ADD and DEL.
+func measurePlugins(t *nettest.Program, opts options, installed string) (string, error) {
+	program, err := os.Stat(opts.cleat)
+	if err != nil {
+		return "", err
+	}
 	var hosts []*host
 	for _, s := range opts.stacks {
 		binDir := installed
@@ -45,18 +82,9 @@ func run(opts options) error {
 		}
 		hosts = append(hosts, boot(t, s, binDir))
 	}
-	start, err := readCPUTime()
-	if err != nil {
-		return err
-	}
 	results, err := measure(hosts, opts.sizes, opts.rounds)
 	if err != nil {
-		return err
+		return "", err
 	}
-	end, err := readCPUTime()
-	if err != nil {
-		return err
-	}
-	fmt.Printf("%s\n\n%s\n", report(opts, results, program.Size()), machine(opts, end.stolenSince(start)))
-	return nil
+	return report(opts, results, program.Size()), nil
 }

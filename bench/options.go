@@ -20,6 +20,7 @@ const (
 type options struct {
 	cleat, reference, netavark string // absolute paths; netavark may be empty
 
+	parts  []part
 	stacks []stack
 	sizes  []int // ascending
 	rounds int
@@ -33,12 +34,16 @@ func parseOptions() (options, error) {
 	flag.IntVar(&o.rounds, "rounds", 40, "timed ADDs and DELs for each stack and size")
 	sizes := flag.String("sizes", "1,250", "`list` of how many pods stand on the host")
 	names := flag.String("stacks", strings.Join(stackNames(), ","), "`list` of stacks to run")
+	only := flag.String("only", strings.Join(partNames(), ","), "`list` of the parts to run")
 	flag.Parse()
 	if flag.NArg() > 0 {
 		return o, fmt.Errorf("unexpected argument %q", flag.Arg(0))
 	}
 
 	var err error
+	if o.parts, err = parseParts(*only); err != nil {
+		return o, err
+	}
 	if o.sizes, err = parseSizes(*sizes); err != nil {
 		return o, err
 	}
@@ -58,6 +63,26 @@ func parseOptions() (options, error) {
 		}
 	}
 	return o, nil
+}
+
+// cleatd is the agent's program, which is built beside cleat.
+func (o options) cleatd() string { return filepath.Join(filepath.Dir(o.cleat), "cleatd") }
+
+func partNames() (names []string) {
+	for _, p := range parts {
+		names = append(names, p.name)
+	}
+	return names
+}
+
+func parseParts(list string) ([]part, error) {
+	names := strings.Split(list, ",")
+	for _, name := range names {
+		if !slices.Contains(partNames(), name) {
+			return nil, fmt.Errorf("-only: %q is not one of %s", name, strings.Join(partNames(), ", "))
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(parts), func(p part) bool { return !slices.Contains(names, p.name) }), nil
 }
 
 func parseSizes(list string) ([]int, error) {

@@ -1,7 +1,8 @@
 #!/bin/sh
-# Runs the benchmark against bin/cleat, as root. Arguments go to the program:
+# Runs the benchmark against bin/cleat and bin/cleatd, as root. Arguments go to the program:
 #
-#   scripts/bench.sh -stacks chain,native -rounds 15    # a quick pass, Cleat alone
+#   scripts/bench.sh -only plugins -stacks chain,native -rounds 15    # a quick pass, Cleat alone
+#   scripts/bench.sh -only throughput                                 # pod to pod, over each back end
 #   scripts/bench.sh -help
 set -eu
 cd "$(dirname "$0")/.."
