@@ -111,7 +111,11 @@ func (d *device) open() (netlink.Link, error) {
 		return nil, cmp.Or(err, errors.New(d.Name+" was deleted as soon as it was made"))
 	}
 	d.engine, d.Index = opened, found.Attrs().Index
-	d.peers = newPeers(d.Index, d.terms)
+	// The old table tells the next survey whose sessions went with the old device. The embedded engine greets all by itself.
+	if _, greets := opened.(*embedded); greets || d.peers == nil {
+		d.peers = newPeers(d.Index, d.terms)
+	}
+	d.peers.link = d.Index
 	return found, nil
 }
 

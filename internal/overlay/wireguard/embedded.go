@@ -1,6 +1,7 @@
 package wireguard
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -9,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/conn"
 	wg "golang.zx2c4.com/wireguard/device"
 	"golang.zx2c4.com/wireguard/tun"
@@ -41,13 +43,31 @@ type toldTUN struct {
 func (t *toldTUN) MTU() (int, error)        { return int(t.mtu.Load()), nil }
 func (t *toldTUN) Events() <-chan tun.Event { return t.events }
 
+// fragmenting is a socket that gets through a path narrower than the link. The library
+// sends bursts as one, which the kernel refuses there. It fragments only single datagrams.
+type fragmenting struct{ conn.Bind }
+
+func (f fragmenting) Send(packets [][]byte, to conn.Endpoint) error {
+	err := f.Bind.Send(packets, to)
+	if len(packets) == 1 || !errors.Is(err, unix.EMSGSIZE) && !errors.Is(err, unix.EINVAL) {
+		return err
+	}
+	// The peer drops as replays any that did go out.
+	for i := range packets {
+		if err := f.Bind.Send(packets[i:i+1], to); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func openEmbedded(name string) (engine, error) {
 	device, err := tundev.Open(name)
 	if err != nil {
 		return nil, err
 	}
 	e := &embedded{link: &toldTUN{Device: device, events: make(chan tun.Event)}}
-	e.Device = wg.NewDevice(e.link, conn.NewDefaultBind(), &wg.Logger{Verbosef: wg.DiscardLogf, Errorf: warner(name)})
+	e.Device = wg.NewDevice(e.link, fragmenting{conn.NewDefaultBind()}, &wg.Logger{Verbosef: wg.DiscardLogf, Errorf: warner(name)})
 	e.control = serveControl(name, e.Device)
 	return e, nil
 }

@@ -2,6 +2,7 @@ package wireguard
 
 import (
 	"log/slog"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -21,6 +22,8 @@ type peers struct {
 	terms    terms
 	byKey    map[wgtypes.Key]*peer
 	bySubnet map[netip.Prefix]*peer
+	// lost says when the device lost a key's session, which the other end may still hold.
+	lost map[wgtypes.Key]time.Time
 }
 
 type peer struct {
@@ -36,7 +39,7 @@ type peer struct {
 }
 
 func newPeers(link int, terms terms) *peers {
-	return &peers{link: link, terms: terms, byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}}
+	return &peers{link: link, terms: terms, byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}, lost: map[wgtypes.Key]time.Time{}}
 }
 
 // alive reports whether the session that a handshake began can still be in use.
@@ -63,6 +66,12 @@ func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.Pee
 		t.byKey[p.key] = p
 		for _, subnet := range p.allowed {
 			t.bySubnet[subnet] = p
+		}
+	}
+	maps.DeleteFunc(t.lost, func(_ wgtypes.Key, when time.Time) bool { return !alive(when, now) })
+	for key := range believed {
+		if t.byKey[key] == nil {
+			t.lost[key] = now
 		}
 	}
 	// A claim that is held back lapses if the device gives its subnet to another key.
@@ -138,7 +147,15 @@ func (t *peers) change(add, remove []overlay.Remote, now time.Time) (changes []w
 		}
 	}
 	for p := range touched {
-		changes = append(changes, t.settle(p, now))
+		config := t.settle(p, now)
+		if !config.Remove && alive(t.lost[p.key], now) {
+			// The peer would send into the lost session for 15 s. Turning keepalives on is the way to ask for a handshake.
+			greeting := config
+			greeting.PersistentKeepaliveInterval = new(time.Minute)
+			changes = append(changes, greeting)
+			delete(t.lost, p.key)
+		}
+		changes = append(changes, config)
 	}
 	return changes
 }
@@ -147,6 +164,7 @@ func (t *peers) change(add, remove []overlay.Remote, now time.Time) (changes []w
 func (t *peers) settle(p *peer, now time.Time) wgtypes.PeerConfig {
 	if len(p.claims) == 0 {
 		delete(t.byKey, p.key)
+		t.lost[p.key] = now
 		return wgtypes.PeerConfig{PublicKey: p.key, Remove: true}
 	}
 	config := wgtypes.PeerConfig{PublicKey: p.key, PresharedKey: &t.terms.psk, PersistentKeepaliveInterval: &t.terms.keepalive}

@@ -138,3 +138,14 @@ func TestRoamingIsLeftAloneWhileTheSessionLives(t *testing.T) {
 		t.Error("a dead session keeps its endpoint")
 	}
 }
+
+func TestOnlyAReturningPeerIsGreeted(t *testing.T) {
+	table, one, now := newPeers(0, terms{}), []overlay.Remote{remote(1, 1, 1)}, time.Now()
+	if got := table.change(one, nil, now); len(got) != 1 {
+		t.Errorf("a new peer got %+v", got)
+	}
+	table.change(nil, one, now)
+	if got := table.change(one, nil, now); len(got) != 2 || *got[0].PersistentKeepaliveInterval == 0 || *got[1].PersistentKeepaliveInterval != 0 {
+		t.Errorf("a returning peer got %+v", got)
+	}
+}
