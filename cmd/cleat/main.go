@@ -30,7 +30,7 @@ func main() {
 	}
 	// "cleat" is a plugin type too, and runtimes pass no arguments.
 	if name != "cleat" || len(os.Args) == 1 && os.Getenv("CNI_COMMAND") != "" {
-		os.Exit(plugin.Main(name, cli.Release))
+		os.Exit(plugin.Main(name))
 	}
 	os.Exit(cli.Main())
 }

@@ -23,7 +23,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, err error) {
 		} else if recorded = true; !step.Done {
 			return true, fmt.Errorf("a call of %s has not finished", step.Plugin)
 		}
-		if err = errors.Join(err, checkHost(record, step.Parts)); step.Firewall != nil {
+		if err = errors.Join(err, checkHost(record, step.Parts, new(link.Survey))); step.Firewall != nil {
 			err = errors.Join(err, e.Firewall.Check(record.Tag(), *step.Firewall))
 		}
 	}
@@ -31,19 +31,19 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, err error) {
 }
 
 // checkHost covers all but the firewall, which is cheaper to check for many at once.
-func checkHost(record *ledger.Record, parts ledger.Parts) error {
+func checkHost(record *ledger.Record, parts ledger.Parts, survey *link.Survey) error {
 	var faults []error
 	if parts.Leases != nil {
 		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
 	}
 	if parts.Veth != nil {
-		faults = append(faults, link.CheckBridge(*parts.Veth))
+		faults = append(faults, survey.Check(*parts.Veth))
 	}
 	if parts.Limit != nil {
 		faults = append(faults, shape.Check(*parts.Limit))
 	}
 	if parts.IsolatedPort != nil {
-		faults = append(faults, link.CheckIsolated(*parts.IsolatedPort))
+		faults = append(faults, survey.CheckIsolated(*parts.IsolatedPort))
 	}
 	return errors.Join(faults...)
 }

@@ -17,6 +17,8 @@ import (
 type Engine struct {
 	Ledger   *ledger.Ledger
 	Firewall *firewall.Firewall
+	// Observe, if set, is told of each event in place of stderr, and says whether it is news for the log.
+	Observe func(ledger.Event) (news bool)
 
 	// plugin names the caller, in steps and in events.
 	plugin string
@@ -83,8 +85,10 @@ func (e *Engine) beginEpoch() (first bool, err error) {
 // Report logs an event about a record, which may be nil. Warnings go to stderr too.
 func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail string) {
 	about = cmp.Or(about, new(ledger.Record))
-	e.Ledger.Log(ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail})
-	if kind == ledger.Warned {
+	if event := (ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail}); e.Observe == nil || e.Observe(event) {
+		e.Ledger.Log(event)
+	}
+	if kind == ledger.Warned && e.Observe == nil {
 		fmt.Fprintf(os.Stderr, "cleat: warning: %q\n", detail)
 	}
 }

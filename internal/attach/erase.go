@@ -60,11 +60,24 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 	if len(links) > 0 {
 		plan = append(plan, Action{"leave route_localnet on for the reference portmap plugin", e.Ledger.DisownLocalnets})
 	}
+	if notes, _ := e.Ledger.AllShared(); slices.ContainsFunc(notes, func(made ledger.Shared) bool { return made.File != "" }) {
+		plan = append(plan, Action{"leave the overlay's devices, routes and files to flanneld", func() error { return e.disownOverlay(notes) }})
+	}
 	view, viewErr := e.Firewall.View()
 	if adopt.Shadowed(view) {
 		plan = append(plan, Action{"put the reference portmap plugin's chain ahead of Cleat's", func() error { return adopt.GiveWay(view) }})
 	}
 	return plan, errors.Join(err, linksErr, viewErr)
+}
+
+func (e *Engine) disownOverlay(notes []ledger.Shared) error {
+	err := link.DisownOverlay()
+	for _, made := range notes {
+		if made.File != "" && err == nil {
+			err = e.Ledger.ForgetShared(made)
+		}
+	}
+	return err
 }
 
 // PlanErasure lists the steps that remove all of Cleat's from the host. Where
@@ -90,6 +103,11 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	links, err := planLinks(planned)
 	if err != nil {
 		return nil, err
+	}
+	if routes, err := link.OverlayRoutes(); err != nil {
+		return nil, err
+	} else if len(routes) > 0 {
+		links = append([]Action{{"delete the routes to other nodes", link.RemoveOverlayRoutes}}, links...)
 	}
 	shared, err := e.planShared()
 	plan = slices.Concat(plan, rules, links, shared)
@@ -170,6 +188,9 @@ func planOne(made ledger.Shared) (_ Action, needed bool) {
 		value, _ := made.Sysctl.Get()
 		name := strings.ReplaceAll(string(made.Sysctl), "/", ".")
 		return Action{Text: fmt.Sprintf("keep %s=1, which Cleat set and others may rely on by now; to undo it, run: sysctl %[1]s=0", name)}, value == "1"
+	case made.File != "":
+		info, err := os.Lstat(made.File)
+		return Action{"remove " + made.File, func() error { return os.Remove(made.File) }}, err == nil && !info.IsDir()
 	case made.Store != "":
 		_, err := os.Stat(made.Store)
 		return Action{"remove " + made.Store + " unless others hold leases there", func() error { return ipam.RemoveEmpty(made.Store) }}, err == nil

@@ -29,17 +29,12 @@ type Report struct {
 // of Cleat's that none of them needs.
 func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Report, strays map[ledger.Tag][]firewall.Entry, err error) {
 	audit, err := e.Firewall.Audit(records)
-	reports = map[ledger.Tag]Report{}
+	reports = inspectHost(records)
 	for _, record := range records {
-		report := Report{Things: []Thing{{Kind: "record", Text: e.Ledger.RecordPath(record.Tag())}}}
+		report := reports[record.Tag()]
+		report.Things = []Thing{{Kind: "record", Text: e.Ledger.RecordPath(record.Tag())}}
 		for _, step := range record.Steps {
 			report.Things = append(report.Things, describe(record, step.Parts)...)
-			if step.Done {
-				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts))...)
-			}
-		}
-		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !hasLink(record) {
-			report.Drift = flatten(link.CheckBridge(*veth)) // All else follows from that.
 		}
 		var missing []firewall.Entry
 		for _, entry := range audit.Needed[record.Tag()] {
@@ -56,6 +51,24 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 		reports[record.Tag()] = report
 	}
 	return reports, audit.Others, err
+}
+
+// inspectHost finds the drift in all but the firewall.
+func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
+	reports, survey := map[ledger.Tag]Report{}, new(link.Survey)
+	for _, record := range records {
+		var report Report
+		for _, step := range record.Steps {
+			if step.Done {
+				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts, survey))...)
+			}
+		}
+		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !hasLink(record) {
+			report.Drift = flatten(survey.Check(*veth)) // All else follows from that.
+		}
+		reports[record.Tag()] = report
+	}
+	return reports
 }
 
 func flatten(err error) (texts []string) {
@@ -82,6 +95,9 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 			add("lease", "", "%s", filepath.Join(leases.Dir, address.Addr().String()))
 		}
 	}
+	if parts.File != nil {
+		add("file", "", "%s", parts.File.Path)
+	}
 	if parts.Delegate != nil {
 		add("lease", "", "held by the plugin %s", parts.Delegate.Type)
 	}
@@ -90,12 +106,20 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 	}
 	if veth := parts.Veth; veth != nil {
 		add("link", "container", "%s %s %v in %s", record.IfName, veth.MAC, veth.Addresses, record.Sandbox.Path)
-		add("link", "host", "%s %s on bridge %s", veth.Host.Name, veth.Host.MAC, veth.Bridge.Name)
+		if veth.Routed == nil {
+			add("link", "host", "%s %s on bridge %s", veth.Host.Name, veth.Host.MAC, veth.Bridge.Name)
+		} else {
+			add("link", "host", "%s %s", veth.Host.Name, veth.Host.MAC)
+		}
 		for _, gateway := range veth.Bridge.Gateways {
 			add("route", "host", "%s dev %s src %s", gateway.Masked(), veth.Bridge.Name, gateway.Addr())
 		}
 		for _, address := range veth.Addresses {
-			add("route", "container", "%s dev %s", address.Masked(), record.IfName)
+			if veth.Routed == nil {
+				add("route", "container", "%s dev %s", address.Masked(), record.IfName)
+			} else {
+				add("route", "host", "%s dev %s", address.Addr(), veth.Host.Name)
+			}
 		}
 		for _, route := range veth.Routes {
 			via := ""

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -128,10 +127,9 @@ func (e *Engine) idle(tag ledger.Tag) bool {
 
 func (e *Engine) leaseItems(known map[string]ledger.Store, leftovers []adopt.Leftover) (items []Item, err error) {
 	stores := maps.Clone(known)
-	dirs, _ := os.ReadDir(ipam.DefaultDataDir)
-	for _, dir := range dirs {
-		if _, found := stores[dir.Name()]; !found && dir.IsDir() {
-			stores[dir.Name()] = ledger.Store{Dir: filepath.Join(ipam.DefaultDataDir, dir.Name())}
+	for _, dir := range ipam.StoresIn(ipam.DefaultDataDir) {
+		if _, found := stores[filepath.Base(dir)]; !found {
+			stores[filepath.Base(dir)] = ledger.Store{Dir: dir}
 		}
 	}
 	for _, network := range slices.Sorted(maps.Keys(stores)) {

@@ -6,16 +6,19 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Lease reserves addresses, and reaps the dead if they are in the way.
 func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
+	request = a.withSiblings(request)
 	request.Preferred = a.previous
 	owner := ipam.OwnerOf(a.record.Key)
 	// A lease in this attachment's name that its record lacks is from an earlier life.
@@ -30,7 +33,15 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 		dropOwn()
 		_, _ = a.evictOrphans(a.record.Network, request.Store, nil)
 	}
-	err = a.despiteTheDead(a.record.Network, request.Store, dropOwn, func() error {
+	err = a.despiteTheDead(a.record.Network, request, dropOwn, func() error {
+		if request.NodeWide {
+			lock, err := a.Ledger.LockSubnet()
+			if err != nil {
+				return err
+			}
+			defer lock.Release()
+			request = a.withSiblings(request) // Another network's first lease may have come since.
+		}
 		ips, err = ipam.Reserve(request, owner, func(ips []cni.IP) error {
 			leases := &ledger.Leases{Store: request.Store}
 			for _, ip := range ips {
@@ -45,23 +56,24 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 
 // Available reports why an ADD would get no address, after reaping as that ADD would.
 func (e *Engine) Available(network string, request ipam.Request) error {
-	return e.despiteTheDead(network, request.Store, func() {}, func() error { return ipam.Available(request) })
+	request = e.withSiblings(request)
+	return e.despiteTheDead(network, request, func() {}, func() error { return ipam.Available(request) })
 }
 
 // despiteTheDead repeats try for as long as reaping frees addresses that are in its way.
-func (e *Engine) despiteTheDead(network string, store ledger.Store, onObstacle func(), try func() error) error {
+func (e *Engine) despiteTheDead(network string, request ipam.Request, onObstacle func(), try func() error) error {
 	for progress := true; ; {
 		err := try()
 		unavailable, blocked := errors.AsType[*ipam.UnavailableError](err)
 		if !blocked {
 			return err
 		}
-		recorded, listErr := e.leaseHolders(store)
+		recorded, listErr := e.leaseHolders(append(request.Siblings, request.Store.Dir)...)
 		if listErr != nil {
 			return listErr
 		}
 		if !progress {
-			return cni.NoAddress.Errorf("%w; %s", err, describeHolders(store, unavailable, recorded))
+			return cni.NoAddress.Errorf("%w; %s", err, describeHolders(request, unavailable, recorded))
 		}
 		onObstacle()
 		var holders []ledger.Tag
@@ -71,20 +83,29 @@ func (e *Engine) despiteTheDead(network string, store ledger.Store, onObstacle f
 			}
 		}
 		cleared := e.clear(holders)
-		evicted, _ := e.evictOrphans(network, store, nil)
+		evicted, _ := e.evictOrphans(network, request.Store, nil)
+		for _, dir := range request.Siblings {
+			more, _ := e.evictSeen(filepath.Base(dir), ledger.Store{Dir: dir}, nil, func(addr netip.Addr) ledger.Store {
+				if unavailable.Blocks(addr) {
+					return link.NetworkOf(addr)
+				}
+				return ledger.Store{}
+			})
+			evicted += more
+		}
 		progress = cleared || evicted > 0
 	}
 }
 
-// leaseHolders returns the record that speaks for each address of a store.
-func (e *Engine) leaseHolders(store ledger.Store) (map[netip.Addr]*ledger.Record, error) {
+// leaseHolders returns the record that speaks for each address of some stores.
+func (e *Engine) leaseHolders(dirs ...string) (map[netip.Addr]*ledger.Record, error) {
 	entries, err := e.Ledger.All()
 	holders := map[netip.Addr]*ledger.Record{}
 	for _, entry := range entries {
 		if entry.Record == nil {
 			continue
 		}
-		if leases := entry.Record.Leases(); leases != nil && leases.Dir == store.Dir {
+		if leases := entry.Record.Leases(); leases != nil && slices.Contains(dirs, leases.Dir) {
 			for _, address := range leases.Addresses {
 				holders[address.Addr()] = entry.Record
 			}
@@ -93,9 +114,9 @@ func (e *Engine) leaseHolders(store ledger.Store) (map[netip.Addr]*ledger.Record
 	return holders, err
 }
 
-func describeHolders(store ledger.Store, unavailable *ipam.UnavailableError, recorded map[netip.Addr]*ledger.Record) string {
+func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, recorded map[netip.Addr]*ledger.Record) string {
 	const shown = 8
-	leases, _ := ipam.List(store.Dir)
+	leases, _ := ipam.ListAll(request)
 	leases = slices.DeleteFunc(leases, func(lease ipam.Lease) bool { return !unavailable.Blocks(lease.Addr) })
 	var holders []string
 	for _, lease := range leases[:min(shown, len(leases))] {
@@ -106,7 +127,7 @@ func describeHolders(store ledger.Store, unavailable *ipam.UnavailableError, rec
 		holders = append(holders, fmt.Sprintf("%s is held by %s", lease.Addr, holder))
 	}
 	if more := len(leases) - shown; more > 0 {
-		holders = append(holders, fmt.Sprintf("and %d more in %s", more, store.Dir))
+		holders = append(holders, fmt.Sprintf("and %d more in %s", more, request.Store.Dir))
 	}
 	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
 }

@@ -44,22 +44,25 @@ func (a *Attachment) neighbours() (tags []ledger.Tag) {
 	return tags
 }
 
-// Make records the parts and makes them. Leases and a delegate have their own methods.
+// Make records the parts and makes them. Leases, a delegate and a file have their own methods.
 func (a *Attachment) Make(parts ledger.Parts) error {
 	if reflect.ValueOf(parts).IsZero() {
 		return nil
 	}
 	err := a.note(func(recorded *ledger.Parts) {
-		parts.Leases, parts.Delegate = recorded.Leases, recorded.Delegate
+		parts.Leases, parts.Delegate, parts.File = recorded.Leases, recorded.Delegate, recorded.File
 		*recorded = parts
 	})
 	if err != nil {
 		return err
 	}
-	if veth := parts.Veth; veth != nil {
-		if a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared); err != nil {
-			return err
-		}
+	if veth := parts.Veth; veth != nil && veth.Routed != nil {
+		err = link.PrepareRouted(*veth, a.Namespace, a.record.IfName, a.Ledger.NoteShared)
+	} else if veth != nil {
+		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared)
+	}
+	if err != nil {
+		return err
 	}
 	// Links and rules wait on different locks of the kernel's, so they are made side by side.
 	done := make(chan error)

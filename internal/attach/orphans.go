@@ -34,7 +34,7 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 	if err != nil || len(leases) == 0 {
 		return nil, err
 	}
-	recorded, err := e.leaseHolders(store)
+	recorded, err := e.leaseHolders(store.Dir)
 	leases = slices.DeleteFunc(leases, func(lease ipam.Lease) bool {
 		if recorded[lease.Addr] != nil || keep.spares(lease) {
 			return true
@@ -77,7 +77,11 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 
 // evictOrphans frees the unrecorded leases that are provably dead.
 func (e *Engine) evictOrphans(network string, store ledger.Store, keep *KeepList) (count int, err error) {
-	orphans, err := e.orphans(network, store, keep, func(netip.Addr) ledger.Store { return store })
+	return e.evictSeen(network, store, keep, func(netip.Addr) ledger.Store { return store })
+}
+
+func (e *Engine) evictSeen(network string, store ledger.Store, keep *KeepList, seen func(netip.Addr) ledger.Store) (count int, err error) {
+	orphans, err := e.orphans(network, store, keep, seen)
 	for _, o := range orphans {
 		about := &ledger.Record{Key: o.Key(network)}
 		if o.state != Dead || o.evidence != unlisted && e.holdsBack(about, fmt.Sprintf("the lease on %s: %s", o.Addr, o.evidence)) {

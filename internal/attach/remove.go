@@ -72,7 +72,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 		var err error
 		for _, step := range steps {
 			if step.Veth != nil {
-				err = errors.Join(err, link.Delete(step.Veth.Host))
+				err = errors.Join(err, link.DeleteVeth(*step.Veth))
 			}
 		}
 		unlinked <- err
@@ -86,6 +86,9 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 	// A link takes its qdiscs and settings with it, so it goes before them.
 	errs = append(errs, <-unlinked)
 	for _, step := range steps {
+		if step.File != nil {
+			errs = append(errs, removeFile(*step.File))
+		}
 		if step.Limit != nil {
 			errs = append(errs, shape.Remove(*step.Limit))
 		}
@@ -108,7 +111,8 @@ func (h *held) restoreContainer(parts ledger.Parts) (err error) {
 	if parts.Tuning != nil {
 		err = link.Untune(ns, *parts.Tuning)
 	}
-	if parts.Loopback && certain {
+	// Only a DEL lowers it. A container that is uninstalled from may live on, on another maker's network.
+	if parts.Loopback && certain && h.sentence.evidence == "" {
 		err = errors.Join(err, link.SetLoopback(ns, false))
 	}
 	return err

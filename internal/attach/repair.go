@@ -22,29 +22,37 @@ type Repaired struct {
 
 // Repair restores the host's side of every living attachment from its record.
 func (e *Engine) Repair() ([]Repaired, error) {
-	summaries, err := e.List()
+	return e.repair(func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
+		reports, _, err := e.Inspect(records)
+		return reports, err
+	}, e.Firewall.Restore)
+}
+
+// repair mends what inspect finds. restore, if not nil, follows the links.
+func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, error), restore func() error) ([]Repaired, error) {
+	entries, err := e.Ledger.All()
 	if err != nil {
 		return nil, err
 	}
 	var records []*ledger.Record
-	for _, summary := range summaries {
-		if summary.Record != nil && summary.State != Dead && e.judges(summary.Record) {
-			records = append(records, summary.Record)
+	for _, entry := range entries {
+		if entry.Record != nil && e.judges(entry.Record) {
+			records = append(records, entry.Record)
 		}
 	}
-	before, _, err := e.Inspect(records)
+	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
+	before, err := inspect(records)
+	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
 	errs := []error{err}
 	for _, record := range records {
-		if len(before[record.Tag()].Drift) > 0 {
-			if err := e.mend(record.Tag()); err != nil {
-				errs = append(errs, fmt.Errorf("%s: %w", record, err))
-			}
+		if err := e.mend(record.Tag()); err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", record, err))
 		}
 	}
-	if e.Ledger.UsedFirewall() {
-		errs = append(errs, e.Firewall.Restore())
+	if restore != nil && e.Ledger.UsedFirewall() {
+		errs = append(errs, restore())
 	}
-	after, _, err := e.Inspect(records)
+	after, err := inspect(records)
 	results := []Repaired{}
 	for _, record := range records {
 		remaining := append([]string{}, after[record.Tag()].Drift...)

@@ -7,13 +7,13 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/release"
 )
 
 // The exit codes.
@@ -21,14 +21,6 @@ const (
 	exitFailure = 1
 	exitUsage   = 2
 )
-
-// Release names this build.
-func Release() string {
-	if info, ok := debug.ReadBuildInfo(); ok {
-		return info.Main.Version
-	}
-	return "(unknown)"
-}
 
 // Main runs the command in os.Args and returns the exit code.
 func Main() int {
@@ -40,7 +32,7 @@ func Main() int {
 Container runtimes run it as CNI plugins. These commands show what it has done, find and mend what
 is wrong, and install it. They exit with 0, with 1 on a failure or a problem found, or with 2 on a
 mistake in their arguments.`,
-		Version:       Release(),
+		Version:       release.Name(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
@@ -51,7 +43,7 @@ mistake in their arguments.`,
 		started = err == nil
 		return err
 	}
-	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), doctorCommand(), gcCommand(), reaperCommand(), repairCommand(),
+	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), doctorCommand(), gcCommand(), reaperCommand(), repairCommand(),
 		runCommand(), installCommand(), uninstallCommand())
 
 	// Left alone, cobra answers an unknown shell with its help and success.

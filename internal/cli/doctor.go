@@ -14,6 +14,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/doctor"
+	"github.com/cleatnet/cleat/internal/release"
 )
 
 // setupFlags returns a function that loads the host's configuration.
@@ -27,7 +28,8 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor [--bundle [FILE]]",
 		Short: "Find what is wrong with this host's container networking, and say how to fix it",
 		Long: `Check the firewall, the kernel, the configuration, the address ranges, every attachment, and what
-the reference plugins left. It changes nothing, and exits with 1 if it finds a problem.
+the reference plugins left. In a cluster it also pings the other nodes. It changes nothing, and exits
+with 1 if it finds a problem.
 
 --bundle also writes an archive for a bug report. It has addresses and pod names. Configuration
 values are withheld unless Cleat's own plugins read them, and so are other plugins' error messages.`,
@@ -57,7 +59,7 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 		}
 		if *bundle != "" {
 			var archive bytes.Buffer
-			if err := doctor.WriteBundle(&archive, engine, loaded, findings, Release()); err != nil {
+			if err := doctor.WriteBundle(&archive, engine, loaded, findings, release.Name()); err != nil {
 				return fmt.Errorf("make the report: %w", err)
 			} else if err := writeNew(*bundle, archive.Bytes()); err != nil {
 				return fmt.Errorf("write the report: %w", err)

@@ -3,13 +3,14 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/uninstall"
 )
 
 func uninstallCommand() *cobra.Command {
@@ -17,7 +18,7 @@ func uninstallCommand() *cobra.Command {
 		Use:   "uninstall",
 		Short: "Put the old plugins back, and remove all of Cleat's from this host",
 		Long: `Take Cleat out of the plugin directory, put back the plugins that it replaced, and remove its
-links, rules, leases and ledger. It touches nothing of anybody else's, and says what it keeps.
+links, routes, rules, leases and ledger. It touches nothing of anybody else's, and says what it keeps.
 
 It refuses while containers are attached. --force cuts them off. --handover leaves them running for
 the old plugins to take over, and keeps the cleat program: run "cleat gc" as they end, and
@@ -25,20 +26,22 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		Example: "  cleat uninstall --dry-run\n  cleat uninstall --handover",
 		Args:    cobra.NoArgs,
 	}
-	dir, dryRun, asJSON := binDirFlag(cmd), dryRunFlag(cmd), jsonFlag(cmd)
+	dir, confDir, dryRun, asJSON := binDirFlag(cmd), confDirFlag(cmd), dryRunFlag(cmd), jsonFlag(cmd)
 	force := cmd.Flags().Bool("force", false, "go ahead even though containers lose their network")
 	handover := cmd.Flags().Bool("handover", false, "restore the old plugins, and leave running containers as they are")
 	cmd.MarkFlagsMutuallyExclusive("force", "handover")
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
 		engine.Ledger.ReadOnly = true
-		if !*force && !*handover {
-			if err := refuseIfOccupied(engine); err != nil && *dryRun {
-				fmt.Fprintln(cmd.ErrOrStderr(), "cleat: a real run would refuse:", plain(err.Error()))
-			} else if err != nil {
-				return err
-			}
+		refusal := refuseBesideAgent(engine)
+		if refusal == nil && !*force && !*handover {
+			refusal = refuseIfOccupied(engine)
 		}
-		plan, err := planUninstall(engine, *dir, *handover)
+		if refusal != nil && *dryRun {
+			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: a real run would refuse:", plain(refusal.Error()))
+		} else if refusal != nil {
+			return refusal
+		}
+		plan, err := uninstall.Plan(engine, *dir, *confDir, *handover)
 		if err != nil {
 			return err
 		}
@@ -46,6 +49,13 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		return carryOut(cmd, plan, *dryRun, *asJSON)
 	})
 	return cmd
+}
+
+func refuseBesideAgent(engine *attach.Engine) error {
+	if _, err := agentapi.Ask[agentapi.Status](engine.Ledger.RunDir, agentapi.GetStatus, nil, 5*time.Second); err == nil {
+		return errors.New("cleatd is running, and would put back what is removed; stop it first")
+	}
+	return nil
 }
 
 func refuseIfOccupied(engine *attach.Engine) error {
@@ -58,34 +68,6 @@ func refuseIfOccupied(engine *attach.Engine) error {
 	}
 	return fmt.Errorf("containers are still attached (%s); stop them, or add --handover to leave them to the old plugins, or --force to cut them off",
 		strings.Join(occupants, "; "))
-}
-
-// planUninstall changes the plugins first, so that no new call of Cleat's comes between.
-func planUninstall(engine *attach.Engine, dir string, handover bool) (plan []attach.Action, err error) {
-	steps, err := install.PlanRemoval(dir, handover)
-	if err != nil {
-		return nil, err
-	}
-	var program []attach.Action
-	for _, step := range steps {
-		// If anything fails, the program is still there to try again.
-		if step.Program {
-			program = append(program, attach.Action{Text: step.Text, Do: step.Do})
-		} else {
-			plan = append(plan, attach.Action{Text: step.Text, Do: step.Do})
-		}
-	}
-	if !handover {
-		erasure, err := engine.PlanErasure()
-		if len(steps) == 0 && len(erasure) > 0 {
-			erasure = append(erasure, attach.Action{Text: "leave " + dir + " alone: Cleat is not installed there. If it is elsewhere, run this again with --bin-dir"})
-		}
-		return append(append(plan, erasure...), program...), err
-	}
-	// The old plugins' first call must find these done.
-	handing, err := engine.PlanHandover()
-	note := attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc", filepath.Join(dir, "cleat"))}
-	return append(append(handing, plan...), note), err
 }
 
 // carryOut stops at the first failure, which leaves the ledger for another try.

@@ -61,7 +61,7 @@ type Advert struct {
 
 // Registry is where a cluster's shared state lives. It is safe for concurrent use.
 type Registry interface {
-	// Config waits for the network's configuration.
+	// Config reads the network's configuration. It must succeed before anything else is called.
 	Config(context.Context) (Config, error)
 	// Follow keeps the registry's view current until the context ends, and calls changed after each change.
 	Follow(ctx context.Context, changed func())

@@ -37,6 +37,12 @@ func IsSelf(path string) bool {
 	return ownErr == nil && otherErr == nil && ownSize == otherSize && bytes.Equal(own, other)
 }
 
+// IsCleat reports whether path is one of Cleat's plugins. During an upgrade that may be another release than the running one.
+func IsCleat(path string) bool {
+	target, _ := os.Readlink(path)
+	return target == "cleat" || IsSelf(path)
+}
+
 // firstPage is enough to tell Go programs apart: it holds the build ID, a hash of the whole.
 func firstPage(path string) (page []byte, size int64, err error) {
 	file, err := os.Open(path)

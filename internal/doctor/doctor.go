@@ -49,6 +49,7 @@ func Examine(engine *attach.Engine, setup Setup) []Finding {
 	d.configuration()
 	d.ranges()
 	d.holdings()
+	d.cluster()
 	if engine.Ledger.ReportOnly() {
 		d.add(Note, "reaper", "run `cleat reaper on` once you trust its reports", "it only reports; `cleat events` shows what it would have removed")
 	}

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/install"
-	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/plugin"
 	"github.com/cleatnet/cleat/internal/program"
@@ -75,6 +75,8 @@ func (d *doctor) configuration() {
 			}
 			if review.Err != nil && found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type) {
 				d.add(Note, topic, "correct that key before you replace the plugin", "%s: Cleat's plugin would refuse this: %v", at, review.Err)
+			} else if cni.CodeOf(review.Err) == cni.TryAgainLater {
+				d.add(Problem, topic, "start the agent; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
 			} else if review.Err != nil {
 				d.add(Problem, topic, "correct that key; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
 			}
@@ -142,16 +144,15 @@ func (d *doctor) ranges() {
 			if review.Err != nil || len(review.Sets) == 0 {
 				continue
 			}
-			leases, err := ipam.List(review.Store.Dir)
-			if d.failed("addresses", err) {
-				continue
-			}
 			for _, set := range review.Sets {
 				if other := owners[set[0].Subnet]; other != "" && other != network.Name && review.Routes {
 					d.add(Note, "addresses", "if both are in use, give one another subnet", "networks %s and %s both have %s", other, network.Name, set[0].Subnet)
 				}
 				owners[set[0].Subnet] = network.Name
-				used, size := set.Usage(leases)
+				used, size, err := d.engine.Usage(review.Request, set)
+				if d.failed("addresses", err) {
+					continue
+				}
 				if 100*used >= nearlyFull*size {
 					d.add(Problem, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",
 						"network %s is nearly full: %d of the %d addresses in %s are leased", network.Name, used, size, set)

@@ -53,8 +53,14 @@ func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
 		return s.claims.err
 	}
 
+	if node, err := s.Ledger.Node(); err != nil {
+		return err
+	} else if node != nil {
+		parts = append(parts, model.Rules{Node: node})
+	}
+
 	spared := map[ledger.Tag]bool{"": false}
-	added, err := s.converge(s.places, parts, func(owner ledger.Tag) bool {
+	changed, err := s.converge(s.places, parts, func(owner ledger.Tag) bool {
 		if _, known := spared[owner]; !known {
 			_, recorded := records[owner]
 			spared[owner] = !recorded && s.Owners.MayLive(owner)
@@ -65,15 +71,19 @@ func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
 		return err
 	}
 	restored := map[ledger.Tag]int{}
-	for _, item := range added {
+	for _, item := range changed.Add {
 		restored[item.Label().Owner]++
 	}
 	for _, rules := range parts {
-		if count := restored[rules.Owner]; count > 0 && rules.Owner != ownTag {
+		if count := restored[rules.Owner]; count > 0 && rules.Owner != ownTag && rules.Owner != "" {
 			s.flows.arriving(rules)
 			s.Owners.Report(ledger.Restored, records[rules.Owner], fmt.Sprintf("put back %d firewall entries", count))
 		}
 		err = errors.Join(err, raiseLocalnet(rules))
+	}
+	// Where attachments' own entries were missing too, their events have told of it.
+	if ownTag == "" && !s.nodeChanged && !changed.Empty() && restored[""] == len(changed.Add) && len(s.claims.pending) == 0 {
+		s.Owners.Report(ledger.Restored, nil, fmt.Sprintf("put back %d shared firewall entries, and removed %d that were changed or stale", len(changed.Add), len(changed.Remove)))
 	}
 	return err
 }

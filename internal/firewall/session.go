@@ -27,6 +27,9 @@ type session struct {
 	firewalld *firewalld.Backend
 	claims    claims
 	memo      memo
+	// nodeChanged says that the agent is replacing formerNode.
+	nodeChanged bool
+	formerNode  *ledger.Node
 }
 
 // place is one back end, or one family of it.
@@ -67,7 +70,7 @@ func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
 	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
 		return nil, err
 	}
-	s.firewalld = &firewalld.Backend{Owner: func(addr netip.Addr) ledger.Tag {
+	s.firewalld = &firewalld.Backend{Networks: s.clusterNetworks, Owner: func(addr netip.Addr) ledger.Tag {
 		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))
 		return append(holders, "")[0]
 	}}
@@ -180,8 +183,8 @@ func (s *session) step(leaving, joining []model.Rules) error {
 }
 
 // converge makes places hold all, and nothing else but what spare keeps. It
-// returns what it had to add. The tallies stay unset unless they are the whole truth.
-func (s *session) converge(places []*place, all []model.Rules, spare func(owner ledger.Tag) bool) (added []model.Item, err error) {
+// returns what it had to change. The tallies stay unset unless they are the whole truth.
+func (s *session) converge(places []*place, all []model.Rules, spare func(owner ledger.Tag) bool) (changed model.Change, err error) {
 	tallies, exact := map[string]*model.Tally{}, true
 	for _, p := range places {
 		tally := new(model.Tally)
@@ -202,12 +205,13 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 		})
 		exact = exact && !sparing
 		change := model.Diff(have, want, func(label model.Label) bool { return sparing && (label.Owner == "" || spare(label.Owner)) })
-		added, err = append(added, change.Add...), errors.Join(err, s.write(p, change))
+		changed.Add, changed.Remove = append(changed.Add, change.Add...), append(changed.Remove, change.Remove...)
+		err = errors.Join(err, s.write(p, change))
 	}
 	if s.memo.Tallies = nil; exact && err == nil {
 		s.memo.Tallies = tallies
 	}
-	return added, err
+	return changed, err
 }
 
 func (s *session) remember() {

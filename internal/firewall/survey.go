@@ -50,7 +50,7 @@ func (s survey) table(backend ledger.Driver, family kernel.Family, name string) 
 
 // has reports whether a table of iptables has a chain whose name passes the test.
 func (s survey) has(backend ledger.Driver, family kernel.Family, test func(chain string) bool) bool {
-	for _, table := range []string{"filter", "nat", "mangle"} {
+	for _, table := range []string{"filter", "nat", "mangle", "raw"} {
 		for name := range s.table(backend, family, table) {
 			if test(name) {
 				return true

@@ -3,7 +3,6 @@ package ipam
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -22,6 +21,9 @@ type Request struct {
 	Required []netip.Addr
 	// Preferred addresses are given if they are free.
 	Preferred []netip.Addr
+	// NodeWide says that the sets are in the node's subnet. Siblings are then the other stores that may draw on it.
+	NodeWide bool
+	Siblings []string
 }
 
 // UnavailableError means that other leases are in the way.
@@ -98,13 +100,14 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	if i := slices.IndexFunc(request.Required, set.Contains); i >= 0 {
 		unavailable.required = request.Required[i]
 		lease, held, err := s.read(unavailable.required)
-		if err == nil && held && lease.Owner() != owner {
+		if unclaimed, _ := vacant(unavailable.required, request.Siblings); err == nil && (held && lease.Owner() != owner || !unclaimed) {
 			err = unavailable
 		}
 		return unavailable.required, err
 	}
+	stores := append([]string{string(s)}, request.Siblings...)
 	for _, addr := range request.Preferred {
-		if free, err := s.free(addr); err != nil || free && set.Leasable(addr) {
+		if free, err := vacant(addr, stores); err != nil || free && set.Leasable(addr) {
 			return addr, err
 		}
 	}
@@ -112,19 +115,22 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	cursor, _ := os.ReadFile(s.cursorPath(index))
 	last, _ := netip.ParseAddr(string(cursor))
 	for addr := range set.After(last) {
-		if free, err := s.free(addr); err != nil || free {
+		if free, err := vacant(addr, stores); err != nil || free {
 			return addr, err
 		}
 	}
 	return netip.Addr{}, unavailable
 }
 
-func (s store) free(addr netip.Addr) (bool, error) {
-	_, err := os.Lstat(s.path(addr))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return false, cni.IOFailure.Errorf("look for a lease: %w", err)
+func vacant(addr netip.Addr, stores []string) (bool, error) {
+	for _, dir := range stores {
+		if _, err := os.Lstat(store(dir).path(addr)); err == nil {
+			return false, nil
+		} else if !absent(err) {
+			return false, cni.IOFailure.Errorf("look for a lease: %w", err)
+		}
 	}
-	return err != nil, nil
+	return true, nil
 }
 
 func (s store) cursorPath(index int) string {

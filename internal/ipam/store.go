@@ -130,6 +130,26 @@ func List(dir string) (leases []Lease, err error) {
 	return leases, err
 }
 
+// ListAll returns the leases of a request's store and of its siblings.
+func ListAll(request Request) (all []Lease, err error) {
+	for _, dir := range append([]string{request.Store.Dir}, request.Siblings...) {
+		leases, listErr := List(dir)
+		all, err = append(all, leases...), errors.Join(err, listErr)
+	}
+	return all, err
+}
+
+// StoresIn lists the stores in a data directory.
+func StoresIn(dataDir string) (dirs []string) {
+	entries, _ := os.ReadDir(dataDir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			dirs = append(dirs, filepath.Join(dataDir, entry.Name()))
+		}
+	}
+	return dirs
+}
+
 // Find returns the addresses whose files name owner. Like the reference plugin,
 // it settles for files with the bare container ID only if there is no better.
 func Find(dir string, owner Owner) ([]netip.Addr, error) {

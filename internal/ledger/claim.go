@@ -143,5 +143,5 @@ func (l *Ledger) claimsIn(dir string) ([]Claim, error) {
 	return claims, err
 }
 
-// UsedFirewall reports whether any attachment ever asked for a rule.
-func (l *Ledger) UsedFirewall() bool { return exists(l.path(claimsDir)) }
+// UsedFirewall reports whether any attachment, or the agent, ever asked for a rule.
+func (l *Ledger) UsedFirewall() bool { return exists(l.path(claimsDir)) || exists(l.nodePath()) }

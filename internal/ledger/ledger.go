@@ -89,7 +89,7 @@ func Prepare() { _, _ = json.Marshal(Record{}) }
 // A power cut ends every container, so a record need not reach the disk, unless
 // it is the only trace of what a third-party plugin may hold off the host.
 func (l *Ledger) Save(record *Record) error {
-	record.Format = Format
+	record.Format = record.format()
 	data, err := json.Marshal(record)
 	if err != nil {
 		return fmt.Errorf("encode the record: %w", err)

@@ -6,8 +6,8 @@ import (
 	"github.com/cleatnet/cleat/internal/filelock"
 )
 
-// Locks are taken in one order: attachment, then host-local's, then the
-// firewall's. A call only ever tries the lock of another attachment.
+// Locks are taken in one order: attachment, then the node's subnet, then host-local's,
+// then the firewall's. A call only ever tries the lock of another attachment.
 
 // Access is a way to lock an attachment.
 type Access int
@@ -68,6 +68,9 @@ func (k *Lock) Release() {
 
 // LockFirewall guards the claims together with the rules that follow from them.
 func (l *Ledger) LockFirewall() (*filelock.Lock, error) { return l.lockByte(0, true) }
+
+// LockSubnet guards leasing from the node's subnet, whichever store the lease goes in.
+func (l *Ledger) LockSubnet() (*filelock.Lock, error) { return l.lockByte(1<<62, true) }
 
 func (l *Ledger) lockByte(offset int64, wait bool) (lock *filelock.Lock, err error) {
 	path := l.path("lock")

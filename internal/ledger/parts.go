@@ -11,6 +11,7 @@ import (
 
 // Parts are plain descriptions of what a plugin makes, in the order of making.
 type Parts struct {
+	File     *File     `json:"file,omitempty"`
 	Leases   *Leases   `json:"leases,omitempty"`
 	Delegate *Delegate `json:"delegate,omitempty"`
 	// Loopback means that the container's lo was raised.
@@ -21,6 +22,12 @@ type Parts struct {
 	// IsolatedPort is a bridge port that was cut off from the other isolated ports.
 	IsolatedPort *HostLink `json:"isolatedPort,omitempty"`
 	Firewall     *Firewall `json:"firewall,omitempty"`
+}
+
+// File is what an incumbent's DEL would look for, if it came back in Cleat's place.
+type File struct {
+	Path    string          `json:"path"`
+	Content json.RawMessage `json:"content"`
 }
 
 // Store is one network's directory of host-local leases.
@@ -74,10 +81,19 @@ const (
 	Replace Conflict = "replace"
 )
 
-// Veth is the container's interface and the bridge port at its other end.
+// Routed is the host's side of a veth that has no bridge.
+type Routed struct {
+	// Gateways are the addresses by which the container knows the host's end.
+	Gateways []netip.Addr `json:"gateways"`
+	// Proxy is a bridge whose containers take the addresses for their neighbours'. The host answers for them there.
+	Proxy string `json:"proxy,omitempty"`
+}
+
+// Veth is the container's interface and its other end, which is a bridge's port or routed.
 type Veth struct {
 	Host     HostLink `json:"host"`
-	Bridge   Bridge   `json:"bridge"`
+	Bridge   Bridge   `json:"bridge,omitzero"`
+	Routed   *Routed  `json:"routed,omitempty"`
 	Hairpin  bool     `json:"hairpin,omitempty"`
 	Isolated bool     `json:"isolated,omitempty"`
 	MTU      int      `json:"mtu,omitempty"`

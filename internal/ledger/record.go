@@ -12,9 +12,17 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-// Format is the version of the records that this release writes. A change that
-// an older release would misread, such as a new kind of part, must raise it.
-const Format = 1
+// Format is the newest version of the records that this release reads. A change
+// that an older release would misread, such as a new kind of part, must raise it.
+const Format = 2
+
+// format returns the oldest version that describes the record, so that a downgrade can open all that it can.
+func (r *Record) format() int {
+	if slices.ContainsFunc(r.Steps, func(step Step) bool { return step.File != nil || step.Veth != nil && step.Veth.Routed != nil }) {
+		return 2
+	}
+	return 1
+}
 
 // Key names an attachment.
 type Key struct {

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -25,17 +26,31 @@ type Shared struct {
 	Sysctl kernel.Sysctl `json:"sysctl,omitempty"`
 
 	Store string `json:"store,omitempty"`
+
+	// File is one that the agent wrote outside the ledger.
+	File string `json:"file,omitempty"`
 }
 
 const sharedDir, reportOnlyFile = "shared", "report-only"
 
+func (l *Ledger) sharedNote(made Shared) (path string, data []byte) {
+	data, _ = json.Marshal(made) // Nothing in it can fail to encode.
+	sum := sha256.Sum256(data)
+	return l.path(sharedDir, fmt.Sprintf("%x.json", sum[:tagBytes])), data
+}
+
 // NoteShared remembers a shared thing, if it can.
 func (l *Ledger) NoteShared(made Shared) {
-	if data, err := json.Marshal(made); err == nil {
-		sum := sha256.Sum256(data)
-		path := l.path(sharedDir, fmt.Sprintf("%x.json", sum[:tagBytes]))
+	path, data := l.sharedNote(made)
+	if known, _ := os.ReadFile(path); !bytes.Equal(known, data) {
 		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
 	}
+}
+
+// ForgetShared leaves a shared thing to somebody else.
+func (l *Ledger) ForgetShared(made Shared) error {
+	path, _ := l.sharedNote(made)
+	return remove(path)
 }
 
 // AllShared returns the notes that can be read.
@@ -70,7 +85,7 @@ func (l *Ledger) SetReportOnly(on bool) error {
 func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
 		l.StateDir: {recordsDir, claimsDir, "claim" + draftSuffix, "localnet", sharedDir, reportOnlyFile, "lock", "events.log", "events.log.1"},
-		l.RunDir:   {"epoch", "*" + memoSuffix},
+		l.RunDir:   {"epoch", "*" + memoSuffix, nodeFile + "*", agentLockFile, "agent.sock"},
 	} {
 		names, _ := list(dir)
 		for _, name := range names {

@@ -125,15 +125,22 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
 				note(ledger.Shared{Bridge: want.Name, Gateway: gateway})
 			}
 		}
-		// Writing it when it is on already would reset it on every link.
-		sysctl := forwarding(kernel.FamilyOf(gateway.Addr()))
-		if value, _ := sysctl.Get(); value != "1" {
-			if err := sysctl.Set("1"); err != nil {
-				return err
-			}
-			note(ledger.Shared{Sysctl: sysctl})
+		if err := enableForwarding(gateway.Addr(), note); err != nil {
+			return err
 		}
 	}
+	return nil
+}
+
+func enableForwarding(addr netip.Addr, note Noter) error {
+	// Writing it when it is on already would reset it on every link.
+	sysctl := forwarding(kernel.FamilyOf(addr))
+	if value, _ := sysctl.Get(); value == "1" {
+		return nil
+	} else if err := sysctl.Set("1"); err != nil {
+		return err
+	}
+	note(ledger.Shared{Sysctl: sysctl})
 	return nil
 }
 
@@ -179,46 +186,6 @@ func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, h
 	return addAddress(bridge, gateway, false)
 }
 
-// CheckBridge reports how the host's side of a veth differs from its record.
-func CheckBridge(veth ledger.Veth) error {
-	port, err := Find(veth.Host)
-	if err != nil {
-		return err
-	} else if port == nil {
-		return fmt.Errorf("the host's link %s is gone; restart the container", veth.Host.Name)
-	}
-	bridge, err := need(veth.Bridge.Name)
-	if err != nil {
-		return err
-	}
-	have, err := addressesOf(bridge)
-	faults := []error{err, checkRouting(veth)}
-	fault := func(failed bool, format string, args ...any) {
-		if failed {
-			faults = append(faults, fmt.Errorf(format, args...))
-		}
-	}
-	fault(port.Attrs().MasterIndex != bridge.Attrs().Index, "%s is not a port of bridge %s", veth.Host.Name, veth.Bridge.Name)
-	fault(veth.MTU != 0 && port.Attrs().MTU != veth.MTU, "%s has the MTU %d, not %d", veth.Host.Name, port.Attrs().MTU, veth.MTU)
-	if (veth.Hairpin || veth.Isolated) && port.Attrs().MasterIndex != 0 {
-		flags, err := portFlags(port)
-		faults = append(faults, err)
-		fault(err == nil && veth.Hairpin && !flags.Hairpin, "%s is not in hairpin mode", veth.Host.Name)
-		fault(err == nil && veth.Isolated && !flags.Isolated, "%s is not isolated", veth.Host.Name)
-	}
-	fault(veth.Bridge.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0, "bridge %s is not promiscuous", veth.Bridge.Name)
-	for _, link := range []netlink.Link{port, bridge} {
-		fault(link.Attrs().Flags&net.FlagUp == 0, "link %s is down", link.Attrs().Name)
-	}
-	for _, gateway := range veth.Bridge.Gateways {
-		sysctl := forwarding(kernel.FamilyOf(gateway.Addr()))
-		value, _ := sysctl.Get()
-		fault(!slices.Contains(prefixes(have), gateway), "bridge %s lacks the gateway %s", veth.Bridge.Name, gateway)
-		fault(value == "0", "%s is off", sysctl)
-	}
-	return errors.Join(faults...)
-}
-
 // Isolate cuts a bridge port off from the other isolated ports, or joins it again.
 func Isolate(host ledger.HostLink, isolated bool) error {
 	port, err := Find(host)
@@ -235,19 +202,6 @@ func Isolate(host ledger.HostLink, isolated bool) error {
 	flags, err := portFlags(port)
 	if err == nil && !flags.Isolated {
 		err = cni.UnsupportedField.Errorf("isolating a bridge port needs Linux 4.18")
-	}
-	return err
-}
-
-// CheckIsolated reports a port that has lost its isolation.
-func CheckIsolated(host ledger.HostLink) error {
-	port, err := Find(host)
-	if port == nil {
-		return err
-	}
-	flags, err := portFlags(port)
-	if err == nil && !flags.Isolated {
-		err = fmt.Errorf("%s is not isolated", host.Name)
 	}
 	return err
 }

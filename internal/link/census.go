@@ -23,6 +23,7 @@ type Census struct {
 	holders map[netip.Addr][]string
 	// strangers has, for each bridge, a port whose address is unknown.
 	strangers map[string]string
+	bridgeOf  map[string]string
 	visited   func() []visit
 }
 
@@ -43,7 +44,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	if err != nil {
 		return nil, err
 	}
-	census := &Census{holders: map[netip.Addr][]string{}, strangers: map[string]string{}, visited: sync.OnceValue(visitNamespaces)}
+	census := &Census{holders: map[netip.Addr][]string{}, strangers: map[string]string{}, bridgeOf: map[string]string{}, visited: sync.OnceValue(visitNamespaces)}
 	names, veths := map[int]string{}, map[string]ledger.Veth{}
 	for _, link := range links {
 		names[link.Attrs().Index] = link.Attrs().Name
@@ -69,7 +70,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 				accounted = accounted || index == attrs.ParentIndex && addr.IsGlobalUnicast()
 			}
 		}
-		if !accounted && attrs.MasterIndex != 0 {
+		if census.bridgeOf[attrs.Name] = names[attrs.MasterIndex]; !accounted && attrs.MasterIndex != 0 {
 			census.strangers[names[attrs.MasterIndex]] = attrs.Name
 		}
 	}

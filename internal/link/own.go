@@ -21,6 +21,8 @@ func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Ali
 type Owned struct {
 	ledger.HostLink
 	Kind string
+	// Tunnel is set for a device of the overlay.
+	Tunnel bool
 	// Lodgers are the ports of a bridge that are not Cleat's.
 	Lodgers []string
 }
@@ -33,7 +35,8 @@ func ListOwned() (owned []Owned, err error) {
 	}
 	var bridges []Owned
 	for _, found := range links {
-		if one := (Owned{Identify(found), found.Type(), lodgers(links, found.Attrs().Name)}); IsOwn(found) && one.Kind == "bridge" {
+		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Tunnel: IsTunnel(found)}); IsOwn(found) && one.Kind == "bridge" {
+			one.Lodgers = lodgers(links, one.Name)
 			bridges = append(bridges, one)
 		} else if IsOwn(found) {
 			owned = append(owned, one)

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -14,50 +12,33 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// unrouted returns the gateways whose subnet has lost its route to the bridge.
-func unrouted(want ledger.Bridge) ([]netip.Prefix, error) {
-	bridge, err := byName(want.Name)
-	if bridge == nil || len(want.Gateways) == 0 {
-		return nil, err
-	}
-	routes, err := allRoutes()
-	return slices.DeleteFunc(slices.Clone(want.Gateways), func(gateway netip.Prefix) bool {
-		return gateway.IsSingleIP() || slices.ContainsFunc(routes, func(route netlink.Route) bool {
-			return route.LinkIndex == bridge.Attrs().Index && kernel.Prefix(route.Dst) == gateway.Masked()
-		})
-	}), err
-}
-
-// checkRouting is the part of CheckBridge that goes beyond the links themselves.
-func checkRouting(veth ledger.Veth) error {
-	gateways, err := unrouted(veth.Bridge)
-	faults := []error{err}
-	for _, gateway := range gateways {
-		faults = append(faults, fmt.Errorf("the host has no route to %s on %s", gateway.Masked(), veth.Bridge.Name))
-	}
-	for _, name := range []string{veth.Bridge.Name, veth.Host.Name} {
-		if value, err := kernel.LinkSysctl("ipv6", name, "accept_ra").Get(); err == nil && value != "0" {
-			faults = append(faults, fmt.Errorf("%s accepts router advertisements from containers", name))
-		}
-	}
-	return errors.Join(faults...)
-}
-
-// Mend undoes what CheckBridge finds. It never enters the container, which may have been rearranged.
+// Mend undoes what a Survey finds. It never enters the container, which may have been rearranged.
 func Mend(veth ledger.Veth, note Noter) error {
 	port, err := Find(veth.Host)
 	if port == nil {
 		return err
 	}
+	if veth.MTU != 0 {
+		err = netlink.LinkSetMTU(port, veth.MTU)
+	}
+	if err := errors.Join(err, ensureIPv6(veth.Host.Name, "accept_ra", "0")); err != nil {
+		return err
+	} else if veth.Routed == nil {
+		return mendBridged(port, veth, note)
+	}
+	for _, address := range veth.Addresses {
+		err = errors.Join(err, enableForwarding(address.Addr(), note))
+	}
+	return errors.Join(err, route(port, veth))
+}
+
+func mendBridged(port netlink.Link, veth ledger.Veth, note Noter) error {
 	veth.Bridge.OnConflict = "" // What has come since is not this container's to replace.
 	bridge, err := EnsureBridge(veth.Bridge, veth.MTU, note)
 	if err != nil {
 		return err
 	}
-	if veth.MTU != 0 {
-		err = netlink.LinkSetMTU(port, veth.MTU)
-	}
-	if err := errors.Join(err, ensureIPv6(veth.Host.Name, "accept_ra", "0"), enslave(port, bridge, veth)); err != nil {
+	if err := enslave(port, bridge, veth); err != nil {
 		return err
 	}
 	// A bridge that was made again has another MAC address than the container remembers.
@@ -67,8 +48,7 @@ func Mend(veth ledger.Veth, note Noter) error {
 			return err
 		}
 	}
-	gateways, err := unrouted(veth.Bridge)
-	for _, gateway := range gateways {
+	for _, gateway := range new(Survey).unrouted(bridge, veth.Bridge.Gateways) {
 		// As the kernel itself makes it.
 		route := &netlink.Route{LinkIndex: bridge.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL, Priority: 256}
 		if gateway.Addr().Is4() {

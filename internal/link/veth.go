@@ -16,13 +16,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// MakeVeth joins a container to what EnsureBridge returned. When it returns,
-// packets pass. It also completes a veth that was made with Down set.
+// MakeVeth joins a container to what EnsureBridge returned, or to no bridge. When
+// it returns, packets pass. It also completes a veth that was made with Down set.
 func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifName string) error {
-	port, err := Find(veth.Host)
-	if port == nil && err == nil {
-		port, err = createVeth(veth, ns, ifName)
-	}
+	port, err := ensureVeth(veth, ns, ifName)
 	if err != nil {
 		return err
 	}
@@ -31,13 +28,23 @@ func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifNam
 			return fmt.Errorf("in the container: %w", err)
 		}
 	}
-	if err := enslave(port, bridge, veth); err != nil || veth.Down {
+	if veth.Routed != nil {
+		err = route(port, veth)
+	} else {
+		err = enslave(port, bridge, veth)
+	}
+	if err != nil || veth.Down {
 		return err
 	}
 	if _, err := awaitCarrier(veth.Host.Name, patience); err != nil {
 		return err
 	}
-	if err := awaitBridge(veth.Bridge); err != nil {
+	if veth.Routed == nil {
+		err = awaitBridge(veth.Bridge)
+	} else if anyIPv6(veth.Addresses) {
+		err = awaitIPv6(port)
+	}
+	if err != nil {
 		return err
 	}
 	if err := ns.Do(func() error { return finish(veth, ifName) }); err != nil {
@@ -59,7 +66,10 @@ func awaitBridge(want ledger.Bridge) error {
 	return nil
 }
 
-func createVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
+func ensureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
+	if port, err := Find(veth.Host); port != nil || err != nil {
+		return port, err
+	}
 	attrs, hostErr := Attributes(veth.Host, veth.MTU)
 	peerMAC, peerErr := net.ParseMAC(veth.MAC)
 	if err := errors.Join(hostErr, peerErr); err != nil {
@@ -145,6 +155,8 @@ func finish(veth ledger.Veth, ifName string) error {
 	}
 	if err != nil {
 		return err
+	} else if veth.Routed != nil {
+		return pinGateway(link, veth)
 	}
 	return announce(link, veth.Addresses)
 }

@@ -25,16 +25,33 @@ func Main(run func() int) int {
 	return run()
 }
 
+// MainWithAgent is Main for tests that need cleatd too.
+func MainWithAgent(run func() int) int {
+	return Main(func() int {
+		AgentProgram = filepath.Join(filepath.Dir(Plugins), "cleatd")
+		if err := runAll(build("cleatd", AgentProgram)); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			return 1
+		}
+		return run()
+	})
+}
+
+func build(command, program string) *exec.Cmd {
+	return exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", program, "github.com/cleatnet/cleat/cmd/"+command)
+}
+
 func install(dir string) error {
 	// Rootless runtimes must be able to run the plugins too.
 	if err := os.Chmod(dir, 0o755); err != nil {
 		return err
 	}
 	program := filepath.Join(dir, "cleat")
-	for _, cmd := range []*exec.Cmd{
-		exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", program, "github.com/cleatnet/cleat/cmd/cleat"),
-		exec.Command(program, "install", "--bin-dir", Plugins),
-	} {
+	return runAll(build("cleat", program), exec.Command(program, "install", "--bin-dir", Plugins))
+}
+
+func runAll(commands ...*exec.Cmd) error {
+	for _, cmd := range commands {
 		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 		if out, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("%s: %w\n%s", cmd, err, out)

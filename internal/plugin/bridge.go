@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -84,7 +83,7 @@ func (b *bridge) prepare(c *call) (err error) {
 }
 
 func (b *bridge) prepareLink(c *call) (err error) {
-	b.mac, err = parseMAC(setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"args.cni.mac", c.Args.CNI.MAC}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
+	b.mac, err = c.requestedMAC()
 	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTUFor("mtu", b.MTU, b.addresses.gateways()), c.refuseUnknownArgs())
 }
 
@@ -183,16 +182,10 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 }
 
 func (b *bridge) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	if err := c.needPrev(); err != nil {
-		return err
-	}
-	i := slices.IndexFunc(c.prev.Interfaces, func(in cni.Interface) bool { return in.Name == c.key.IfName && in.Sandbox != "" })
-	if i < 0 {
-		return fmt.Errorf("prevResult has no interface %s in the container", c.key.IfName)
-	}
-	return errors.Join(b.addresses.check(c, ns, recorded),
-		link.CheckInterface(ns, c.prev.Interfaces[i], !b.DisableContainerInterface, c.prev.Addresses(c.key.IfName), c.prev.Routes))
+	return errors.Join(c.checkInterface(ns, !b.DisableContainerInterface), b.addresses.check(c, ns, recorded))
 }
+
+func (b *bridge) source() *addresser { return &b.addresses }
 
 func (b *bridge) status(c *call, engine *attach.Engine) error {
 	if b.IPMasq {

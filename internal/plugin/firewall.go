@@ -15,8 +15,6 @@ import (
 	"github.com/cleatnet/cleat/internal/link"
 )
 
-const defaultZone = "trusted"
-
 // forwarding is the type "firewall".
 type forwarding struct {
 	Backend       string `json:"backend"`
@@ -28,7 +26,7 @@ type forwarding struct {
 }
 
 func (f *forwarding) prepare(c *call) error {
-	f.AdminChain, f.Zone = cmp.Or(f.AdminChain, model.AdminChain), cmp.Or(f.Zone, defaultZone)
+	f.AdminChain, f.Zone = cmp.Or(f.AdminChain, model.AdminChain), cmp.Or(f.Zone, model.DefaultZone)
 	if err := cmp.Or(validateChainName("iptablesAdminChainName", f.AdminChain), c.needPrev()); err != nil {
 		return err
 	}

@@ -50,7 +50,7 @@ func findIPAM(c *call) (attach.Source, error) {
 	}
 	path, err := delegate.Find(name, c.cniPath)
 	switch {
-	case err == nil && !delegate.IsSelf(path):
+	case err == nil && !delegate.IsCleat(path):
 		return attach.Source{Delegate: &ledger.Delegate{Type: name, Path: c.cniPath, Args: c.args, Config: c.stdin}}, nil
 	case name != "host-local":
 		return attach.Source{}, invalid("ipam.type", "%w", cmp.Or(err, errors.New(name+" is not an IPAM plugin")))

@@ -16,6 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/release"
 )
 
 // plugin is one type's keys, and what it does with them.
@@ -29,34 +30,55 @@ type plugin interface {
 	status(*call, *attach.Engine) error
 }
 
+// leaser is a plugin that gives its interface addresses.
+type leaser interface{ source() *addresser }
+
 type pluginType struct {
 	role attach.Role
 	new  func() plugin
 	// source reads as little as it can, since DEL must work whatever else is wrong.
 	source func(*call) attach.Source
+	// deleted, if set, follows a DEL.
+	deleted func(*call, *attach.Engine)
 }
 
-var types = map[string]pluginType{
-	"bandwidth":  {attach.Meta, func() plugin { return new(bandwidth) }, noSource},
-	"bridge":     {attach.Link, func() plugin { return new(bridge) }, ipamSource},
-	"cleat":      {attach.Link, func() plugin { return new(native) }, nativeSource},
-	"firewall":   {attach.Meta, func() plugin { return new(forwarding) }, noSource},
-	"host-local": {attach.IPAM, func() plugin { return new(hostLocal) }, storeSource},
-	"loopback":   {attach.Meta, func() plugin { return new(loopback) }, noSource},
-	"portmap":    {attach.Meta, func() plugin { return new(portmap) }, noSource},
-	"tuning":     {attach.Meta, func() plugin { return new(tuning) }, noSource},
+// types is a function since some of them run others.
+func types() map[string]pluginType {
+	return map[string]pluginType{
+		"bandwidth":  {role: attach.Meta, new: fresh[bandwidth], source: noSource},
+		"bridge":     {role: attach.Link, new: fresh[bridge], source: ipamSource},
+		"cleat":      {role: attach.Link, new: fresh[native], source: nativeSource},
+		"firewall":   {role: attach.Meta, new: fresh[forwarding], source: noSource},
+		"flannel":    {role: attach.Link, new: fresh[flannel], source: flannelSource, deleted: flannelDeleted},
+		"host-local": {role: attach.IPAM, new: fresh[hostLocal], source: storeSource},
+		"loopback":   {role: attach.Meta, new: fresh[loopback], source: noSource},
+		"portmap":    {role: attach.Meta, new: fresh[portmap], source: noSource},
+		"tuning":     {role: attach.Meta, new: fresh[tuning], source: noSource},
+	}
+}
+
+func typeNamed(name string) (pluginType, bool) {
+	kind, known := types()[name]
+	return kind, known
+}
+
+func fresh[T any, P interface {
+	*T
+	plugin
+}]() plugin {
+	return P(new(T))
 }
 
 func noSource(*call) attach.Source { return attach.Source{} }
 
 // Names lists the plugin types, in order.
-func Names() []string { return slices.Sorted(maps.Keys(types)) }
+func Names() []string { return slices.Sorted(maps.Keys(types())) }
 
 // Main runs a plugin as a runtime has called it, and returns the exit code.
-func Main(name string, release func() string) int {
+func Main(name string) int {
 	c := &call{plugin: name, verb: os.Getenv("CNI_COMMAND")}
 	if c.verb == "" {
-		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release(), versionList())
+		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release.Name(), versionList())
 		return 0
 	}
 	var stdin io.Reader = os.Stdin
@@ -99,7 +121,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 			Supported []cni.Version `json:"supportedVersions"`
 		}{c.answerVersion(), cni.Versions})
 	}
-	kind := types[c.plugin]
+	kind, _ := typeNamed(c.plugin)
 	engine, err := attach.New(ledger.FromEnvironment(), c.plugin)
 	if err != nil {
 		return nil, err
@@ -107,7 +129,11 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 	defer engine.Close()
 	switch c.verb {
 	case "DEL":
-		return nil, engine.Del(c.key, kind.role, c.hints(kind.source(c)))
+		err := engine.Del(c.key, kind.role, c.hints(kind.source(c)))
+		if err == nil && kind.deleted != nil {
+			kind.deleted(c, engine)
+		}
+		return nil, err
 	case "GC":
 		keep, err := c.keepList()
 		if err != nil {
@@ -117,7 +143,9 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 	}
 
 	p := kind.new()
-	if err := c.prepare(p); err != nil {
+	if err := c.prepare(p); c.verb == "STATUS" && cni.CodeOf(err) == cni.TryAgainLater {
+		return nil, cni.NotAvailable.Errorf("%w", err)
+	} else if err != nil {
 		return nil, err
 	}
 	switch c.verb {

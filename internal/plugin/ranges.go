@@ -94,6 +94,25 @@ func (s *rangeSets) extend(key string, r ipam.Range, err error) {
 	*set, s.all = append(*set, r), append(s.all, r)
 }
 
+// subnetRequest asks for an address from each whole subnet. key is the list's.
+func subnetRequest(c *call, store ledger.Store, key string, subnets []string) (ipam.Request, error) {
+	var sets rangeSets
+	for i, text := range subnets {
+		at := fmt.Sprintf("%s[%d]", key, i)
+		r, err := parseSubnet(at, text)
+		sets.sets = append(sets.sets, nil)
+		sets.extend(at, r, err)
+	}
+	return sets.request(c, store)
+}
+
+func texts(prefixes []netip.Prefix) (all []string) {
+	for _, prefix := range prefixes {
+		all = append(all, prefix.String())
+	}
+	return all
+}
+
 // request asks for an address from each set, and for those that the runtime names.
 func (s *rangeSets) request(c *call, store ledger.Store) (ipam.Request, error) {
 	request := ipam.Request{Store: store, Sets: s.sets}

@@ -20,9 +20,8 @@ type Review struct {
 	// Err is why ADD would refuse it.
 	Err     error
 	Unknown []UnknownKey
-	// Store and Sets are set if host-local gives the addresses.
-	Store ledger.Store
-	Sets  []ipam.RangeSet
+	// Request has a store and sets if host-local gives the addresses.
+	ipam.Request
 	// Routes says that the host forwards the container's traffic, and Opens that the firewall is opened for it.
 	Routes, Opens bool
 }
@@ -83,7 +82,7 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 			review.Unknown = append(review.Unknown, UnknownKey{Path: "ipam.gateway, rangeStart or rangeEnd without ipam.subnet"})
 		}
 	}
-	kind, known := types[c.plugin]
+	kind, known := typeNamed(c.plugin)
 	if !known {
 		return review
 	}
@@ -95,12 +94,10 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 	fields := fieldsOf(reflect.TypeOf(p).Elem())
 	maps.Copy(fields, fieldsOf(reflect.TypeFor[commonKeys]()))
 	review.Unknown = append(unknownKeys("", object, fields), review.Unknown...)
-	if n, ok := p.(*native); ok {
-		review.Store = nativeSource(c).Store
-		if local := n.link.addresses.local; local != nil {
-			review.Sets = local.request.Sets
-		}
+	if with, ok := p.(leaser); ok && with.source().local != nil {
+		review.Request = with.source().local.request
 	}
+	review.Store = cmp.Or(kind.source(c).Store, review.Store)
 	return review
 }
 
@@ -189,7 +186,7 @@ func KnownKeys() map[string]bool {
 	}
 	walk(reflect.TypeFor[commonKeys]())
 	walk(reflect.TypeFor[requested]())
-	for _, kind := range types {
+	for _, kind := range types() {
 		walk(reflect.TypeOf(kind.new()))
 	}
 	return keys

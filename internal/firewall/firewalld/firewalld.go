@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -29,6 +30,8 @@ type Backend struct {
 	Blocks bool
 	// Owner tells whose a source is, if anybody's: firewalld keeps no comments.
 	Owner func(netip.Addr) ledger.Tag
+	// Networks, if set, returns the sources that are the cluster's.
+	Networks func() []netip.Prefix
 
 	bus *dbus.Conn
 }
@@ -79,6 +82,11 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 			items = append(items, source{forward.Zone, netip.PrefixFrom(address.Addr(), address.Addr().BitLen()), rules.Owner})
 		}
 	}
+	if node := rules.Node; node != nil && node.Forward && b.Blocks {
+		for _, network := range node.Networks {
+			items = append(items, source{zone: model.DefaultZone, address: network})
+		}
+	}
 	return items
 }
 
@@ -97,6 +105,9 @@ func (b *Backend) Read() (items []model.Item, err error) {
 				if owner := b.Owner(address.Addr()); owner != "" {
 					items = append(items, source{zone, address, owner})
 				}
+			} else if err == nil && b.Networks != nil && slices.Contains(b.Networks(), address) {
+				// In any other zone it is the administrator's, and as good.
+				items = append(items, source{zone: model.DefaultZone, address: address})
 			}
 		}
 	}
@@ -109,7 +120,7 @@ func (b *Backend) Write(change model.Change) error {
 	apply := func(method string, items []model.Item, harmless string) {
 		for _, s := range model.Only[source](items) {
 			switch err := b.call(method, s.zone, s.address.String()).Err; {
-			case err == nil, strings.Contains(err.Error(), harmless):
+			case err == nil, strings.Contains(err.Error(), harmless), s.owner == "" && strings.Contains(err.Error(), "ZONE_CONFLICT"):
 			case strings.Contains(err.Error(), "INVALID_ZONE"):
 				errs = append(errs, cni.InvalidConfig.Errorf("firewalldZone: firewalld has no zone %.80q; make it, or name another", s.zone))
 			default:

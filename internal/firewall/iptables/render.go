@@ -32,9 +32,12 @@ var (
 // Render implements model.Backend. Apart from a rule's position, first or last
 // in its chain, order never matters, so each rule can come and go by itself.
 func (b *Backend) Render(rules model.Rules) (items []model.Item) {
+	if rules.Node != nil {
+		return b.cluster(*rules.Node)
+	}
 	own := rules.Driver == b.Driver
 	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && (own || b.Blocks) {
-		for _, address := range b.ofFamily(forward.Addresses) {
+		for _, address := range kernel.OfFamily(forward.Addresses, b.Family) {
 			items = append(items, consult(forward.AdminChain)...)
 			// An accept would overrule the zone that the address is put in.
 			if !b.Zoned || forward.Zone == "" {
@@ -45,7 +48,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	if !own {
 		return items
 	}
-	for _, address := range b.ofFamily(rules.Masquerade) {
+	for _, address := range kernel.OfFamily(rules.Masquerade, b.Family) {
 		items = append(append(items, b.masqueradeHook()...), masqueradeChain.rule(last, rules.Owner,
 			"-s", address.Addr().String(), "!", "-d", address.Masked().String(), "-j", "MASQUERADE"))
 	}
@@ -65,21 +68,22 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	return items
 }
 
-func (b *Backend) ofFamily(addresses []netip.Prefix) []netip.Prefix {
-	return slices.DeleteFunc(slices.Clone(addresses), func(p netip.Prefix) bool { return kernel.FamilyOf(p.Addr()) != b.Family })
-}
-
 func consult(adminChain string) []model.Item {
 	admin := denyChain.rule(last, "", "-j", adminChain)
 	admin.needs = adminChain
 	return []model.Item{denyChain, denyHook, admin}
 }
 
-func accept(addr netip.Addr, own bool, owner ledger.Tag) []model.Item {
-	in, items := acceptChain, []model.Item{acceptChain, acceptHook}
-	if !own {
-		in, items = guestChain, append(items, guestChain, guestHook)
+// accepting returns the chain for accepts, and what that rests on. own says that the NAT is in this back end too.
+func accepting(own bool) (chain, []model.Item) {
+	if own {
+		return acceptChain, []model.Item{acceptChain, acceptHook}
 	}
+	return guestChain, []model.Item{acceptChain, acceptHook, guestChain, guestHook}
+}
+
+func accept(addr netip.Addr, own bool, owner ledger.Tag) []model.Item {
+	in, items := accepting(own)
 	return append(items,
 		in.rule(last, owner, "-s", addr.String(), "-j", "ACCEPT"),
 		in.rule(last, owner, "-d", addr.String(), "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", "ACCEPT"))

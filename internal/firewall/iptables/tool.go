@@ -61,6 +61,12 @@ func toolNamed(name string) (Tool, bool) {
 	return Tool{save, restore, true}, hasSave && hasRestore
 }
 
+// RandomPorts reports whether MASQUERADE has --random-fully, which came with iptables 1.6.2.
+func (t Tool) RandomPorts() bool {
+	usage, _ := program.Command{Path: strings.TrimSuffix(t.save, "-save"), Args: []string{"-j", "MASQUERADE", "-h"}, Timeout: toolTimeout}.Run()
+	return bytes.Contains(usage, []byte("--random-fully"))
+}
+
 // Save lists every table that exists. Naming one would make it.
 func (t Tool) Save() (Saved, error) {
 	out, err := program.Command{Path: t.save, Timeout: toolTimeout}.Run()

@@ -16,6 +16,8 @@ import (
 type Rules struct {
 	Owner ledger.Tag
 	ledger.Firewall
+	// Node is set, with no Owner, for the rules of the whole cluster.
+	Node *ledger.Node
 }
 
 // Backend is one place that holds rules.

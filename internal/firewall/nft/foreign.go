@@ -92,6 +92,18 @@ func (r *ForeignRule) payloadFact(base, offset uint32) func(attributes) {
 	}
 }
 
+// DeleteTable removes another program's table.
+func (c *Conn) DeleteTable(id TableID) error {
+	err := c.commit(func(batch *nftables.Conn) error {
+		batch.DelTable(&nftables.Table{Family: id.Family, Name: id.Name})
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("delete nftables table %s: %w", id, err)
+	}
+	return nil
+}
+
 // Delete removes rules from another program's table, and then chains, all at once.
 func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) error {
 	in := &nftables.Table{Family: id.Family, Name: id.Name}

@@ -31,10 +31,12 @@ func sourceNAT() *hook {
 
 // Render implements model.Backend.
 func (t *Table) Render(rules model.Rules) []model.Item {
-	if rules.Driver != ledger.NFT {
+	var items []model.Item
+	if rules.Node != nil && rules.Node.Driver == ledger.NFT {
+		items = cluster(*rules.Node)
+	} else if rules.Driver != ledger.NFT {
 		return nil
 	}
-	var items []model.Item
 	for _, address := range rules.Masquerade {
 		items = append(items, t.masquerade(address, rules.Owner)...)
 	}

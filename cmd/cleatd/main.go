@@ -1,0 +1,16 @@
+// Cleatd is the node agent: it joins hosts into one pod network, and keeps each host true to its ledger.
+package main
+
+import (
+	"os"
+
+	"github.com/vishvananda/netlink/nl"
+
+	"github.com/cleatnet/cleat/internal/agent"
+)
+
+func main() {
+	// Have the kernel say in words why it refuses a request.
+	nl.EnableErrorMessageReporting = true
+	os.Exit(agent.Main(os.Args[1:]))
+}

@@ -1,0 +1,147 @@
+// Package agent is cleatd. It is a few jobs, each a loop that notices wake and a
+// timer backs up. It keeps no state that the cluster, the ledger and the kernel
+// do not, so it can stop and start under traffic.
+package agent
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/release"
+)
+
+type agent struct {
+	*options
+	ledger  *ledger.Ledger
+	metrics *metrics
+	journal journal
+	// jobs is complete before any runs.
+	jobs    []*job
+	running sync.WaitGroup
+	// stop ends the agent, with an error that it exits with.
+	stop  context.CancelCauseFunc
+	ready atomic.Bool
+
+	keeper *keeper
+	// network is nil unless the agent runs the overlay.
+	network *network
+}
+
+// Main runs the agent until it is told to end, and returns the exit code.
+func Main(args []string) int {
+	o, err := parseOptions(args, os.Stdout)
+	switch {
+	case errors.Is(err, flag.ErrHelp):
+		return 0
+	case err != nil:
+		fmt.Fprintf(os.Stderr, "cleatd: %v\nSee 'cleatd --help'.\n", err)
+		return 2
+	case o.version:
+		fmt.Println(release.Name())
+		return 0
+	}
+	level := slog.LevelInfo
+	if o.verbosity > 0 {
+		level = slog.LevelDebug
+	}
+	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
+	klog.SetSlogLogger(slog.New(slog.NewTextHandler(os.Stderr, nil)))
+
+	signalled, ignore := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
+	defer ignore()
+	context.AfterFunc(signalled, ignore) // A second signal ends it at once.
+	a := &agent{options: o, ledger: ledger.FromEnvironment()}
+	if err := a.serve(signalled); err != nil && signalled.Err() == nil {
+		fmt.Fprintf(os.Stderr, "cleatd: %v\n", err)
+		return 1
+	}
+	return 0
+}
+
+func (a *agent) serve(ctx context.Context) error {
+	ctx, a.stop = context.WithCancelCause(ctx)
+	defer a.stop(nil)
+	if os.Geteuid() != 0 {
+		return errors.New("it changes the host's network, so it must run as root")
+	}
+	a.metrics = newMetrics(a)
+	a.keeper = newKeeper(a)
+	if !a.standalone && !a.uninstall {
+		a.network = newNetwork(a)
+	}
+	var removal *job
+	if a.uninstall {
+		removal = a.add(&job{name: "uninstall", every: time.Second, gates: true})
+	}
+	if err := a.prepare(); err != nil {
+		return err
+	}
+	lock, err := a.ledger.LockAgent()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	defer a.running.Wait()
+	defer a.stop(nil)
+	if err := a.serveHealth(ctx); err != nil {
+		return err
+	}
+	slog.Info("started", "version", release.Name())
+	if a.uninstall {
+		a.remove(ctx, removal)
+		return context.Cause(ctx)
+	}
+	if err := a.serveSocket(ctx); err != nil {
+		return err
+	}
+	if a.network != nil {
+		a.running.Go(func() { a.stop(a.network.run(ctx)) })
+		// Nothing changes before the configuration has passed, unless the cluster is too slow to tell.
+		select {
+		case <-a.network.vetted:
+		case <-time.After(3 * time.Second):
+		case <-ctx.Done():
+		}
+	}
+	if err := a.keeper.run(ctx); err != nil {
+		return err
+	}
+	return context.Cause(ctx)
+}
+
+// prepare reads all that is given in files, and changes nothing.
+func (a *agent) prepare() error {
+	var config cluster.Config
+	var err error
+	if a.network != nil && a.kubernetes {
+		if config, err = readNetConf(a.netConf); err != nil {
+			return err
+		}
+	}
+	if err := a.enterHost(); err != nil || a.network == nil {
+		return err
+	}
+	return a.network.prepare(config)
+}
+
+// runAll runs jobs until ctx ends.
+func (a *agent) runAll(ctx context.Context, jobs ...*job) {
+	var running sync.WaitGroup
+	for _, j := range jobs {
+		running.Go(func() { a.run(ctx, j) })
+	}
+	running.Wait()
+}

@@ -1,0 +1,106 @@
+package agent
+
+import (
+	"context"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cri"
+	"github.com/cleatnet/cleat/internal/doctor"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// program is the agent's name in the event log.
+const program = "cleatd"
+
+// keeper is the jobs that keep a host true to its ledger, in a cluster or alone.
+type keeper struct {
+	*agent
+	reaper, mender, firewall, sandboxes, leftovers *job
+
+	// rulesChanged is set by nftables' notices.
+	rulesChanged atomic.Bool
+	rules        ruleState
+}
+
+func newKeeper(a *agent) *keeper {
+	const gather = 30 * time.Millisecond
+	k := &keeper{agent: a}
+	k.reaper = a.add(&job{name: "reaper", round: k.withEngine("attachment", k.reap), every: 10 * time.Second, gather: gather})
+	k.mender = a.add(&job{name: "mender", round: k.withEngine("attachment", (*attach.Engine).Mend), every: 10 * time.Second, gather: gather})
+	k.firewall = a.add(&job{name: "firewall", round: k.withEngine("firewall", k.keepRules), every: a.resync / 2, gather: gather, gates: !a.standalone && !a.uninstall})
+	k.leftovers = a.add(&job{name: "leftovers", round: k.withEngine("attachment", k.sweepLeftovers), every: time.Minute})
+	census := &cri.Census{Sockets: a.criSockets, Grace: a.criGrace, Ledger: a.ledger}
+	k.sandboxes = a.add(&job{name: "sandboxes", every: min(a.criGrace/2, 10*time.Second), round: func(ctx context.Context) error {
+		return k.withEngine("attachment", func(engine *attach.Engine) error { return census.Take(ctx, engine.Condemn) })(ctx)
+	}})
+	return k
+}
+
+// run keeps the host until ctx ends.
+func (k *keeper) run(ctx context.Context) error {
+	groups := []int{
+		unix.RTNLGRP_LINK, unix.RTNLGRP_NSID, unix.RTNLGRP_TC, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF,
+	}
+	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, k.heed); err != nil {
+		return err
+	}
+	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(kernel.Notice) {
+		k.rulesChanged.Store(true)
+		k.firewall.wake()
+	}); err != nil {
+		slog.Info("this kernel has no nftables to watch", "error", err)
+	}
+	k.runAll(ctx, k.reaper, k.mender, k.firewall, k.sandboxes, k.leftovers)
+	return nil
+}
+
+func (k *keeper) heed(notice kernel.Notice) {
+	switch notice.Type {
+	case unix.RTM_DELLINK, unix.RTM_DELNSID, kernel.Overrun:
+		k.reaper.wake()
+		k.mender.wake()
+	case unix.RTM_NEWLINK, unix.RTM_DELADDR, unix.RTM_DELROUTE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER, unix.RTM_NEWNETCONF:
+		k.mender.wake()
+	}
+}
+
+// withEngine gives each round an engine of its own, as each call of a plugin has. Its repairs count for part.
+func (a *agent) withEngine(part string, round func(*attach.Engine) error) func(context.Context) error {
+	return func(context.Context) error {
+		engine, err := attach.New(a.ledger, program)
+		if err != nil {
+			return err
+		}
+		defer engine.Close()
+		engine.Observe = func(event ledger.Event) bool {
+			if event.Kind == ledger.Reaped {
+				a.metrics.reaps.Inc()
+			} else if event.Kind == ledger.Restored {
+				a.metrics.repairs.WithLabelValues(part).Inc()
+			}
+			return a.journal.record(event)
+		}
+		return round(engine)
+	}
+}
+
+func (k *keeper) reap(engine *attach.Engine) error {
+	engine.Sweep()
+	if k.network == nil {
+		return nil
+	} else if node := k.network.node.Load(); node != nil && len(node.Subnets) > 0 {
+		return engine.RetireGateways(node.Networks, node.Subnets)
+	}
+	return nil
+}
+
+func (k *keeper) sweepLeftovers(engine *attach.Engine) error {
+	return engine.SweepLeftovers(doctor.Load(k.confDir, k.binDir).Stores())
+}

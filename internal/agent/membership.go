@@ -1,0 +1,36 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/cluster"
+)
+
+// join is a round of the job membership. It publishes the node once its devices exist.
+func (n *network) join(ctx context.Context) error {
+	advert := n.advert.Load()
+	if advert == nil {
+		return waiting("the tunnel's devices")
+	}
+	self, again, err := n.registry.Join(ctx, *advert)
+	if errors.Is(err, cluster.ErrNoSubnet) && n.self.Swap(nil) != nil {
+		n.routes.wake()
+	}
+	if err != nil {
+		return err
+	}
+	if before := n.self.Swap(&self); before == nil || *before != self {
+		slog.Info("joined", "node", self.Name, "subnets", self.Subnets())
+		n.routes.wake()
+	}
+	if again > 0 && again < n.membership.every {
+		time.AfterFunc(again, n.membership.wake)
+	}
+	if n.markReady && n.ready.Load() {
+		return n.registry.MarkReady(ctx)
+	}
+	return nil
+}

@@ -1,0 +1,238 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/overlay"
+	"github.com/cleatnet/cleat/internal/subnetenv"
+)
+
+// network is the overlay's jobs. What one finds it leaves for the next, and wakes that:
+//
+//	routes ─advert─▶ membership ─self─▶ routes ─node─▶ the keeper's firewall ─inForce─▶ files
+//
+// Only membership talks to the cluster, so an outage holds up nothing else.
+type network struct {
+	*agent
+	routes, membership, files *job
+	registry                  cluster.Registry
+	config                    cluster.Config
+	// former is subnet.env as the last agent left it.
+	former subnetenv.File
+	// vetted is closed once the configuration has been found to fit the host.
+	vetted chan struct{}
+
+	advert    atomic.Pointer[cluster.Advert]
+	self      atomic.Pointer[cluster.Node]
+	node      atomic.Pointer[ledger.Node]
+	inForce   atomic.Pointer[ledger.Node]
+	view      atomic.Pointer[view]
+	disturbed atomic.Bool
+
+	// The rest belongs to the job routes.
+	mesh     overlay.Mesh
+	profile  cluster.Profile
+	host     overlay.Host
+	tunnel   overlay.Tunnel
+	raisedAt time.Time
+}
+
+// view is the cluster as the last round saw it.
+type view struct {
+	overlay.Roster
+	tunnel   overlay.Tunnel
+	refusals map[int]error
+}
+
+// compareEvery is how often the kernel's entries are listed although no notice has called for it.
+const compareEvery = 30 * time.Second
+
+func newNetwork(a *agent) *network {
+	n := &network{agent: a, vetted: make(chan struct{}), mesh: overlay.Mesh{Blackhole: a.blackhole}}
+	n.routes = a.add(&job{name: "routes", round: n.route, every: compareEvery, gates: true})
+	n.membership = a.add(&job{name: "membership", round: n.join, every: 10 * time.Second})
+	n.files = a.add(&job{name: "files", round: n.writeFiles, every: 5 * time.Second, gates: true})
+	return n
+}
+
+func (n *network) run(ctx context.Context) error {
+	defer n.registry.Close()
+	if err := n.configure(ctx); err != nil {
+		return err
+	}
+	defer n.mesh.Backend.Close()
+	groups := []int{unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE}
+	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
+		return err
+	}
+	var following sync.WaitGroup
+	defer following.Wait()
+	following.Go(func() { n.registry.Follow(ctx, func() { n.routes.wake(); n.membership.wake() }) })
+	n.runAll(ctx, n.routes, n.membership, n.files)
+	return nil
+}
+
+func (n *network) heed(notice kernel.Notice) {
+	// While the job fails, any link or address may be the one that it lacks.
+	hopeful := *n.routes.trouble.Load() != "" && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, notice.Type)
+	if (hopeful || n.mesh.Disturbs(notice)) && !n.disturbed.Swap(true) {
+		time.AfterFunc(50*time.Millisecond, n.routes.wake) // Notices come in bursts.
+	}
+}
+
+// route is a round of the job routes.
+func (n *network) route(context.Context) error {
+	profile, profileErr := n.registry.Profile(n.host.Underlays.V4.Public)
+	first := n.advert.Load() == nil
+	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
+		n.stop(profileErr)
+	}
+	if errors.Is(profileErr, cluster.ErrNotListed) {
+		return waiting("the list of the cluster's nodes")
+	} else if profileErr != nil && first {
+		return profileErr
+	} else if profileErr != nil {
+		profile = n.profile // The pods that run still need their routes.
+	}
+	// What the node has published follows from the rest, and is no reason to look again.
+	n.profile.Published = profile.Published
+	if n.disturbed.Swap(false) || profile != n.profile || time.Since(n.raisedAt) >= compareEvery {
+		if err := n.raise(profile); err != nil {
+			n.raisedAt = time.Time{}
+			return err
+		}
+	}
+	self := n.self.Load()
+	if self == nil || slices.ContainsFunc(n.host.Families, func(f kernel.Family) bool { return !self.Ends.Of(f).Subnet.IsValid() }) {
+		if node := n.node.Load(); node != nil {
+			bereft := *node
+			bereft.Subnets = nil
+			n.wantNode(bereft)
+		}
+		return cmp.Or[error](profileErr, waiting("a subnet"))
+	}
+	return cmp.Or(n.sync(*self), profileErr)
+}
+
+// raise finds the underlay, and makes or mends the devices.
+func (n *network) raise(profile cluster.Profile) error {
+	first := n.advert.Load() == nil
+	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
+		return len(kernel.OfFamily(n.config.Networks, family)) == 0 && (len(n.config.Networks) > 0 || !profile.Subnets.Of(family).IsValid())
+	})
+	host, guessed, err := n.selection.Locate(families, profile)
+	if err != nil {
+		if first {
+			n.stop(err)
+		}
+		return err
+	}
+	if known, err := n.registry.Profile(host.Underlays.V4.Public); err == nil {
+		host.Published = known.Published
+	}
+	tunnel, err := n.mesh.Raise(host)
+	if _, invalid := errors.AsType[cluster.Invalid](err); invalid && first {
+		n.stop(err)
+	}
+	if err != nil {
+		return err
+	}
+	n.profile, n.host, n.tunnel, n.raisedAt = profile, host, tunnel, time.Now()
+	for _, fault := range tunnel.Mended {
+		n.repaired(1, "mended: "+fault)
+	}
+
+	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
+	for _, family := range families {
+		address := cmp.Or(*profile.Overwrite.Of(family), host.Underlays.Of(family).Public)
+		*advert.Ends.Of(family) = cluster.End{Address: address, Data: tunnel.Lanes.Of(family).Data}
+	}
+	if before := n.advert.Swap(&advert); before == nil || before.Node != advert.Node {
+		for _, family := range families {
+			slog.Info("using", "backend", n.config.BackendType, "link", host.Underlays.Of(family).Name, "address", advert.Ends.Of(family).Address, "mtu", tunnel.MTU())
+		}
+		n.membership.wake()
+	}
+	if first {
+		close(n.vetted)
+	}
+	return nil
+}
+
+// sync puts the peers' entries in place, and then asks for the cluster's rules.
+func (n *network) sync(self cluster.Node) error {
+	roster := overlay.Roster{Self: self, Networks: n.config.Networks}
+	roster.Peers = slices.DeleteFunc(n.registry.Nodes(), func(node cluster.Node) bool { return node.Name == self.Name })
+	outcome, err := n.mesh.Sync(roster)
+	n.metrics.overlayChanges.Add(float64(outcome.Changes))
+	n.show(&view{roster, n.tunnel, outcome.Refusals})
+	if err != nil {
+		n.raisedAt = time.Time{}
+		return err
+	}
+	if count := len(outcome.Mended); count > 0 {
+		n.repaired(count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
+	}
+	node := ledger.Node{
+		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()),
+		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
+	}
+	for _, family := range n.host.Families {
+		if n.tunnel.Untracked {
+			node.Untracked = append(node.Untracked, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))
+		}
+	}
+	n.wantNode(node)
+	return nil
+}
+
+// podMTU keeps what flanneld gave the running pods, although over IPv6 that is 20 too much: a bridge's ports must agree.
+func (n *network) podMTU(subnets []netip.Prefix) int {
+	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Lanes.V6.MTU == 0 || n.former.MTU != mtu+20 || !slices.Equal(n.former.Subnets, subnets) {
+		return mtu
+	}
+	return n.former.MTU
+}
+
+func (n *network) wantNode(node ledger.Node) {
+	if before := n.node.Swap(&node); before == nil || !before.Equal(&node) {
+		n.keeper.firewall.wake()
+		n.keeper.reaper.wake()
+	}
+}
+
+func (n *network) repaired(count int, detail string) {
+	event := ledger.Event{Kind: ledger.Restored, Plugin: program, Detail: detail}
+	n.journal.record(event)
+	n.ledger.Log(event)
+	n.metrics.repairs.WithLabelValues("overlay").Add(float64(count))
+}
+
+// show makes a view the current one, and logs the refusals that are new.
+func (n *network) show(now *view) {
+	known := map[string]string{}
+	if before := n.view.Swap(now); before != nil {
+		for i, refusal := range before.refusals {
+			known[before.Peers[i].Name] = refusal.Error()
+		}
+	}
+	for i, refusal := range now.refusals {
+		if name := now.Peers[i].Name; known[name] != refusal.Error() {
+			slog.Warn("sending nothing to a node", "node", name, "reason", refusal)
+		}
+	}
+}

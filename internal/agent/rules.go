@@ -1,0 +1,95 @@
+package agent
+
+import (
+	"log/slog"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// ruleState is what the job firewall remembers, to spare itself work.
+type ruleState struct {
+	// stamp is that of iptables-legacy when the rules were last found right, for node.
+	stamp     string
+	node      *ledger.Node
+	checkedAt time.Time
+
+	driver      ledger.Driver
+	randomPorts bool
+	tookOver    bool
+}
+
+// keepRules is a round of the job firewall. A look through iptables' programs
+// is slow beside kube-proxy's many rules, so it is skipped while nothing has changed.
+func (k *keeper) keepRules(engine *attach.Engine) error {
+	var node *ledger.Node
+	if k.network != nil {
+		node = k.network.node.Load()
+	}
+	before, err := engine.Firewall.LegacyStamp()
+	if err != nil {
+		return err
+	}
+	if !k.rulesChanged.Swap(false) && before == k.rules.stamp && node.Equal(k.rules.node) && time.Since(k.rules.checkedAt) < compareEvery {
+		return nil
+	}
+	k.rules.stamp = ""
+	if node == nil {
+		err = engine.Firewall.Heal()
+	} else {
+		err = k.enforce(engine, *node)
+	}
+	// After a repair the next round looks again, or a second flush would pass for no change.
+	if after, _ := engine.Firewall.LegacyStamp(); err == nil && after == before {
+		k.rules.stamp, k.rules.node, k.rules.checkedAt = after, node, time.Now()
+	}
+	return err
+}
+
+// enforce puts the cluster's rules where the host keeps its own now.
+func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
+	var preference firewall.Preference
+	if k.network.config.NFTables {
+		preference = firewall.UseNFTables
+	}
+	choice, err := engine.Firewall.Choose(preference)
+	if err != nil {
+		return err
+	}
+	if choice.Driver != k.rules.driver {
+		slog.Info("the cluster's rules go to " + choice.String())
+		k.rules.driver, k.rules.randomPorts = choice.Driver, firewall.RandomPorts(choice.Driver)
+	}
+	node.Driver, node.RandomPorts = choice.Driver, node.RandomPorts && k.rules.randomPorts
+	if node.Host, err = kernel.OwnIdentity(); err != nil {
+		return err
+	} else if err := engine.Firewall.SetNode(&node); err != nil {
+		return err
+	}
+	if before := k.network.inForce.Swap(&node); !before.Equal(&node) {
+		k.network.files.wake()
+	}
+	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
+	view, err := engine.Firewall.View()
+	if err != nil {
+		return err
+	}
+	for _, chain := range view.Obstacles() {
+		engine.Report(ledger.Warned, nil, chain+" drops forwarded traffic that it does not accept, and no other table can overrule it; accept the pods' network there")
+	}
+	if !k.rules.tookOver {
+		places, err := adopt.RemoveFlannelRules(view)
+		if k.rules.tookOver = err == nil; err != nil {
+			engine.Report(ledger.Warned, nil, "could not remove flanneld's rules: "+err.Error())
+			return nil
+		}
+		for _, place := range places {
+			engine.Report(ledger.TookOver, nil, "removed flanneld's rules from "+place+", as Cleat's are in force")
+		}
+	}
+	return nil
+}

@@ -1,0 +1,88 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+const (
+	maxRequestBytes = 8 << 20
+	// maxCalls bounds the memory that a burst of pods can take. The rest wait in the socket's queue.
+	maxCalls    = 64
+	callTimeout = time.Minute
+)
+
+func (a *agent) serveSocket(ctx context.Context) error {
+	path := agentapi.SocketPath(a.ledger.RunDir)
+	_ = os.Remove(path) // This agent holds the lock, so it is a dead one's.
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+	if err != nil {
+		return fmt.Errorf("open the agent's socket: %w", err)
+	}
+	a.running.Go(func() { <-ctx.Done(); _ = listener.Close() })
+	go func() {
+		for slots := make(chan struct{}, maxCalls); ctx.Err() == nil; {
+			conn, err := listener.AcceptUnix()
+			if err != nil {
+				time.Sleep(10 * time.Millisecond) // Descriptors may have run out.
+				continue
+			}
+			slots <- struct{}{}
+			go func() { a.serveCall(ctx, conn); <-slots }()
+		}
+	}()
+	return os.Chmod(path, 0o600)
+}
+
+func (a *agent) serveCall(ctx context.Context, conn *net.UnixConn) {
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	var request agentapi.Request
+	var result any
+	err := errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&request), requireRoot(conn))
+	if err == nil {
+		result, err = a.answer(ctx, request)
+	}
+	var answer agentapi.Answer
+	if err == nil {
+		answer.Body, err = json.Marshal(result)
+	}
+	if err != nil {
+		answer = agentapi.Answer{Error: err.Error(), Code: cni.CodeOf(err)}
+	}
+	_ = json.NewEncoder(conn).Encode(answer) // The caller may have given up.
+}
+
+func requireRoot(conn *net.UnixConn) error {
+	var caller *unix.Ucred
+	raw, err := conn.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) { caller, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	}
+	if err == nil && (caller == nil || caller.Uid != 0) {
+		err = errors.New("cleatd answers only root")
+	}
+	return err
+}
+
+func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, error) {
+	switch request.Op {
+	case agentapi.GetStatus:
+		return a.status(), nil
+	case agentapi.ListPeers, agentapi.ProbePeers:
+		return a.peers(ctx, request.Op == agentapi.ProbePeers)
+	}
+	return nil, fmt.Errorf("cleatd does not know the request %.40q; upgrade it", request.Op)
+}

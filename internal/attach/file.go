@@ -1,0 +1,41 @@
+package attach
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Save records a file and writes it. One that is there already is another attachment's, and stays.
+func (a *Attachment) Save(file ledger.File) error {
+	if _, err := os.Lstat(file.Path); err == nil {
+		return nil
+	} else if err := a.note(func(parts *ledger.Parts) { parts.File = &file }); err != nil {
+		return err
+	}
+	err := os.MkdirAll(filepath.Dir(file.Path), 0o700)
+	if err == nil {
+		err = os.WriteFile(file.Path, file.Content, 0o600)
+	}
+	if err != nil {
+		return cni.IOFailure.Errorf("save the delegate's configuration: %w", err)
+	}
+	return nil
+}
+
+// removeFile leaves one that has been written again for somebody else. A crash may have cut ours short.
+func removeFile(file ledger.File) error {
+	content, err := os.ReadFile(file.Path)
+	if err == nil && bytes.HasPrefix(file.Content, bytes.TrimRight(content, "\x00")) {
+		err = os.Remove(file.Path)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}

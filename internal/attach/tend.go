@@ -1,0 +1,56 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// These are the agent's rounds. None begins an epoch: that is left to the first
+// call of a plugin, which then knows to look for unrecorded leases.
+
+// Sweep reaps every attachment that is provably dead.
+func (e *Engine) Sweep() { e.sweepAll() }
+
+// SweepLeftovers removes the unrecorded leases and the reference plugins' rules
+// that are provably dead. configured is as for Inventory.
+func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
+	items, err := e.Inventory(configured)
+	for _, item := range items {
+		if item.State != Dead || item.Record != nil || item.Kind == AttachmentItem || e.holdsBack(nil, fmt.Sprintf("%s: %s", item, item.Evidence)) {
+			continue
+		}
+		_, removeErr := item.remove(false)
+		err = errors.Join(err, removeErr)
+	}
+	return err
+}
+
+// Condemn reaps a container's attachments on evidence that the caller has.
+func (e *Engine) Condemn(containerID, evidence string) error {
+	entries, err := e.Ledger.All()
+	for _, entry := range entries {
+		if entry.Record == nil || entry.Record.ContainerID != containerID || !e.judges(entry.Record) {
+			continue
+		}
+		_, reapErr := e.reap(entry.Tag, func(_ ledger.Tag, record *ledger.Record, _ error) sentence {
+			if record == nil {
+				return sentence{}
+			}
+			return sentence{evidence: evidence, doomed: everything}
+		})
+		err = errors.Join(err, unlessBusy(reapErr))
+	}
+	return err
+}
+
+// Mend is Repair without a look at the firewall, unless a link that rules rest on had to be mended.
+func (e *Engine) Mend() error {
+	results, err := e.repair(func(records []*ledger.Record) (map[ledger.Tag]Report, error) { return inspectHost(records), nil }, nil)
+	if e.Ledger.UsedFirewall() && slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 }) {
+		err = errors.Join(err, e.Firewall.Restore())
+	}
+	return err
+}

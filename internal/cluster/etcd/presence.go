@@ -1,0 +1,77 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// presence is a key that lives only while the agent does. Flannel's keys know a
+// node by its address alone, so without it a second node with that address would take the first one's subnet.
+type presence struct {
+	at netip.Addr
+	id clientv3.LeaseID
+	// ended is done once the key's lease is no longer kept alive.
+	ended context.Context
+	end   context.CancelFunc
+}
+
+const presenceSeconds = 20
+
+// appear claims an address for this node, unless another living one has it.
+func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
+	if r.at == addr && r.ended.Err() == nil {
+		return nil
+	}
+	r.depart()
+	lease, err := r.client.Grant(ctx, presenceSeconds)
+	if err != nil {
+		return fmt.Errorf("get a lease from etcd: %w", err)
+	}
+	key, name := r.key("cleat", "present", addr.String()), r.options.Identity+" "+r.options.Hostname
+	put := clientv3.OpPut(key, name, clientv3.WithLease(lease.ID))
+	// An agent that was killed leaves a key that its successor knows for its own.
+	own := clientv3.OpTxn([]clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "=", name)}, []clientv3.Op{put}, nil)
+	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).Then(put).Else(clientv3.OpGet(key), own).Commit()
+	switch {
+	case errors.Is(err, rpctypes.ErrPermissionDenied):
+		// A role that was made for Flannel may allow only Flannel's keys.
+	case err != nil:
+		return fmt.Errorf("write etcd's key %s: %w", key, err)
+	case !answer.Succeeded && !answer.Responses[1].GetResponseTxn().Succeeded:
+		_, other, _ := strings.Cut(string(answer.Responses[0].GetResponseRange().Kvs[0].Value), " ")
+		return fmt.Errorf("the host %.80q is running with the address %s too; name the link between the nodes with --iface. "+
+			"If that was this host before a crash, it passes within %d s", other, addr, presenceSeconds)
+	}
+	ended, end := context.WithCancel(context.Background())
+	renewals, err := r.client.KeepAlive(ended, lease.ID)
+	if err != nil {
+		end()
+		return fmt.Errorf("keep a lease alive in etcd: %w", err)
+	}
+	go func() {
+		defer end()
+		for open := true; open; {
+			_, open = <-renewals
+		}
+	}()
+	r.presence = presence{addr, lease.ID, ended, end}
+	return nil
+}
+
+func (r *Registry) depart() {
+	if r.end == nil {
+		return
+	}
+	r.end()
+	ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
+	defer cancel()
+	_, _ = r.client.Revoke(ctx, r.id) // Else it expires.
+	r.presence = presence{}
+}

@@ -1,0 +1,113 @@
+// Package kube keeps the cluster's shared state in the Kubernetes API.
+//
+// client-go supplies credentials and transport. Objects are decoded into structs
+// that have only the fields in use: a node's list of images alone can take 20 KB,
+// and the API's own types would double the agent's size.
+package kube
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"path/filepath"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+// AccountDir is where a pod finds its service account.
+const AccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+// requestTimeout bounds all but watches.
+const requestTimeout = 30 * time.Second
+
+// Access is how to reach the API server.
+type Access struct {
+	// Server, if set, overrides the address.
+	Server, Kubeconfig string
+	// Account is a directory with a service account, and Service the address that a pod is given. They count with no Kubeconfig.
+	Account, Service string
+}
+
+// Client is a connection to the API server.
+type Client struct{ rest *rest.RESTClient }
+
+// Connect reads the credentials, and sends nothing. A token is read again when its file changes.
+func Connect(access Access) (*Client, error) {
+	config := &rest.Config{Host: access.Server}
+	var err error
+	switch {
+	case access.Kubeconfig != "":
+		if config, err = clientcmd.BuildConfigFromFlags(access.Server, access.Kubeconfig); err != nil {
+			return nil, fmt.Errorf("read the kubeconfig %s: %w", access.Kubeconfig, err)
+		}
+	case access.Account != "" && access.Server+access.Service != "":
+		config.BearerTokenFile, config.CAFile = filepath.Join(access.Account, "token"), filepath.Join(access.Account, "ca.crt")
+		if config.Host == "" {
+			config.Host = "https://" + access.Service
+		}
+	case access.Server == "":
+		return nil, fmt.Errorf("there is no service account in %s; run in a pod, or give --kubeconfig-file", AccountDir)
+	}
+	scheme := runtime.NewScheme()
+	metav1.AddToGroupVersion(scheme, schema.GroupVersion{Version: "v1"})
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	// The server has its own means of slowing a client down.
+	config.UserAgent, config.QPS = "cleatd", -1
+	client, err := rest.UnversionedRESTClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("prepare the API server's credentials: %w", err)
+	}
+	return &Client{client}, nil
+}
+
+// Meta is the part of an object's metadata that is always of use.
+type Meta struct {
+	Name            string `json:"name,omitempty"`
+	Namespace       string `json:"namespace,omitempty"`
+	UID             string `json:"uid,omitempty"`
+	ResourceVersion string `json:"resourceVersion,omitempty"`
+}
+
+// do sends a request, and decodes the answer into result unless that is nil.
+func do(ctx context.Context, request *rest.Request, result any) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	answer := request.Do(ctx)
+	if err := answer.Error(); err != nil || result == nil {
+		return err
+	}
+	body, _ := answer.Raw()
+	return json.Unmarshal(body, result)
+}
+
+// Get reads the object at a path.
+func (c *Client) Get(ctx context.Context, path string, result any) error {
+	return do(ctx, c.rest.Get().AbsPath(path), result)
+}
+
+// Patch merges a change into the object at a path.
+func (c *Client) Patch(ctx context.Context, path string, change, result any) error {
+	body, err := json.Marshal(change)
+	if err != nil {
+		return err
+	}
+	return do(ctx, c.rest.Patch(types.StrategicMergePatchType).AbsPath(path).Body(body), result)
+}
+
+func (c *Client) stream(ctx context.Context, path string, query map[string]string) (io.ReadCloser, error) {
+	request := c.rest.Get().AbsPath(path).MaxRetries(0)
+	for name, value := range query {
+		if value != "" {
+			request.Param(name, value)
+		}
+	}
+	return request.Stream(ctx)
+}

@@ -1,0 +1,194 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+const nodesPath = "/api/v1/nodes"
+
+// Registry is the cluster.Registry that Node objects make.
+type Registry struct {
+	client      *Client
+	name        string
+	config      cluster.Config
+	annotations annotations
+
+	mu sync.Mutex
+	// members is nil until the nodes are listed. own is nil while the local node has no object.
+	members map[string]member
+	own     *nodeObject
+}
+
+// NewRegistry returns the registry for the node of this name. It sends nothing.
+func NewRegistry(client *Client, name, annotationPrefix string, config cluster.Config) (*Registry, error) {
+	prefix, err := parsePrefix(annotationPrefix)
+	return &Registry{client: client, name: name, config: config, annotations: prefix}, err
+}
+
+// NodeOf returns the name of the node that a pod runs on.
+func (c *Client) NodeOf(ctx context.Context, namespace, name string) (string, error) {
+	var pod struct{ Spec struct{ NodeName string } }
+	if err := c.Get(ctx, "/api/v1/namespaces/"+namespace+"/pods/"+name, &pod); err != nil {
+		return "", fmt.Errorf("find the node of pod %s/%s (NODE_NAME would say it): %w", namespace, name, err)
+	}
+	return pod.Spec.NodeName, nil
+}
+
+// Config implements cluster.Registry.
+func (r *Registry) Config(context.Context) (cluster.Config, error) { return r.config, nil }
+
+// Close implements cluster.Registry.
+func (*Registry) Close() {}
+
+// Follow implements cluster.Registry.
+func (r *Registry) Follow(ctx context.Context, changed func()) {
+	Feed[nodeObject]{
+		Path: nodesPath,
+		Replace: func(nodes []nodeObject) {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			r.members, r.own = make(map[string]member, len(nodes)), nil
+			for _, node := range nodes {
+				r.note(node, false)
+			}
+			changed()
+		},
+		Change: func(node nodeObject, deleted bool) {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if r.note(node, deleted) {
+				changed()
+			}
+		},
+	}.Follow(ctx, r.client)
+}
+
+// note reports whether the change may matter.
+func (r *Registry) note(node nodeObject, deleted bool) bool {
+	name, now := node.Metadata.Name, r.annotations.member(node)
+	before := r.members[name]
+	if r.members[name] = now; deleted {
+		delete(r.members, name)
+	}
+	if name == r.name {
+		if r.own = new(node); deleted {
+			r.own = nil
+		}
+	}
+	return name == r.name || (now.joined || before.joined) && (deleted || now != before)
+}
+
+func (r *Registry) ownNode() (nodeObject, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.members == nil {
+		return nodeObject{}, cluster.ErrNotListed
+	} else if r.own == nil {
+		return nodeObject{}, fmt.Errorf("%w: the cluster has no node %q; check NODE_NAME, or wait for the kubelet to register it", cluster.ErrNoSubnet, r.name)
+	}
+	return *r.own, nil
+}
+
+// Profile implements cluster.Registry.
+func (r *Registry) Profile(netip.Addr) (cluster.Profile, error) {
+	own, err := r.ownNode()
+	if err != nil {
+		return cluster.Profile{}, err
+	}
+	profile, err := r.annotations.profile(own)
+	if err != nil {
+		return profile, err
+	}
+	const assign = "run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr"
+	if profile.Subnets == (kernel.PerFamily[netip.Prefix]{}) {
+		return profile, fmt.Errorf("%w: node %s has no podCIDR; %s", cluster.ErrNoSubnet, r.name, assign)
+	}
+	for _, network := range r.config.Networks {
+		family := kernel.FamilyOf(network.Addr())
+		if key, subnet := kernel.Pick(family, "Network", "IPv6Network"), *profile.Subnets.Of(family); !subnet.IsValid() {
+			return profile, cluster.Errorf(key, "node %s has no %s podCIDR; turn that family off, or %s", r.name, family, assign)
+		} else if !kernel.Covers(r.config.Networks, subnet) {
+			return profile, cluster.Errorf(key, "%s does not hold %s, the podCIDR of node %s; set it to the cluster's --cluster-cidr", network, subnet, r.name)
+		}
+	}
+	return profile, nil
+}
+
+// Nodes implements cluster.Registry.
+func (r *Registry) Nodes() []cluster.Node {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	nodes := make([]cluster.Node, 0, len(r.members))
+	for _, m := range r.members {
+		if m.joined {
+			nodes = append(nodes, m.Node)
+		}
+	}
+	return nodes
+}
+
+// Join implements cluster.Registry.
+func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (cluster.Node, time.Duration, error) {
+	own, err := r.ownNode()
+	if err != nil {
+		return cluster.Node{}, 0, err
+	}
+	self, subnets := advert.Node, own.subnets()
+	self.Name = r.name
+	for _, family := range kernel.Families {
+		if end := self.Ends.Of(family); end.Address.IsValid() {
+			if end.Subnet = *subnets.Of(family); !end.Subnet.IsValid() {
+				return self, 0, fmt.Errorf("%w: node %s has no %s podCIDR", cluster.ErrNoSubnet, r.name, family)
+			}
+		}
+	}
+	if published := r.annotations.member(own); published.joined && published.Node == self {
+		return self, 0, nil
+	} else if err := r.refuseDuplicate(self); err != nil && advert.Guessed {
+		return self, 0, err
+	}
+	change := map[string]map[string]map[string]*string{"metadata": {"annotations": r.annotations.of(self)}}
+	if err := r.client.Patch(ctx, nodesPath+"/"+r.name+"/status", change, nil); err != nil {
+		return self, 0, fmt.Errorf("publish node %s: %w", r.name, err)
+	}
+	return self, 0, nil
+}
+
+// refuseDuplicate passes over silent nodes, since one may be this machine under an earlier name.
+func (r *Registry) refuseDuplicate(self cluster.Node) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, other := range r.members {
+		for _, family := range kernel.Families {
+			if addr := self.Ends.Of(family).Address; addr.IsValid() && other.Ends.Of(family).Address == addr && other.Name != r.name && !other.silent {
+				return fmt.Errorf("node %s has published %s already; name the link between the nodes with --iface, or give the kubelet --node-ip", other.Name, addr)
+			}
+		}
+	}
+	return nil
+}
+
+// MarkReady implements cluster.Registry.
+func (r *Registry) MarkReady(ctx context.Context) error {
+	own, err := r.ownNode()
+	if err != nil || own.condition("NetworkUnavailable") == "False" {
+		return err
+	}
+	now := time.Now().UTC().Format(time.RFC3339)
+	// Tools that wait for the network know it by Flannel's reason.
+	change := map[string]map[string][]map[string]string{"status": {"conditions": {{
+		"type": "NetworkUnavailable", "status": "False", "reason": "FlannelIsUp", "message": "Cleat is running on this node",
+		"lastHeartbeatTime": now, "lastTransitionTime": now,
+	}}}}
+	if err := r.client.Patch(ctx, nodesPath+"/"+r.name+"/status", change, nil); err != nil {
+		return fmt.Errorf("set the condition NetworkUnavailable of node %s: %w", r.name, err)
+	}
+	return nil
+}

@@ -1,0 +1,107 @@
+// Package cri finds the sandboxes that their runtime has forgotten, and so will never send a DEL for.
+package cri
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+	api "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+var usualSockets = []string{"/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"}
+
+// Census compares the ledger with the runtimes' lists. Only the socket that once
+// listed a sandbox can speak of it, so Podman's and ctr's containers are never concerned.
+type Census struct {
+	// Sockets defaults to the usual ones.
+	Sockets []string
+	// Grace is the least time between the two omissions that condemn a sandbox.
+	Grace  time.Duration
+	Ledger *ledger.Ledger
+
+	// missed has when each sandbox was first omitted.
+	missed map[string]time.Time
+}
+
+// memo has the socket that listed each sandbox. It outlasts the agent, which a crash of the runtime ends too.
+const memo = "sandboxes"
+
+// Take asks each runtime once, and passes the forgotten to condemn.
+func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence string) error) error {
+	entries, err := c.Ledger.All()
+	if err != nil {
+		return err
+	}
+	var before map[string]string
+	c.Ledger.Recall(memo, &before)
+	listedBy := map[string]string{}
+	for _, entry := range entries {
+		if entry.Record != nil {
+			listedBy[entry.Record.ContainerID] = before[entry.Record.ContainerID]
+		}
+	}
+	missed, sockets := map[string]time.Time{}, c.Sockets
+	if len(sockets) == 0 {
+		sockets = usualSockets
+	}
+	for _, socket := range sockets {
+		if _, statErr := os.Stat(socket); len(listedBy) == 0 || statErr != nil && len(c.Sockets) == 0 {
+			continue
+		}
+		listed, listErr := list(ctx, socket)
+		// Docker's containerd has no CRI, and a runtime that is down proves nothing.
+		if listErr != nil && len(c.Sockets) > 0 {
+			err = errors.Join(err, fmt.Errorf("list the sandboxes at %s: %w", socket, listErr))
+		}
+		for id, lister := range listedBy {
+			switch since, again := c.missed[id]; {
+			case listed[id]:
+				listedBy[id] = socket
+			case lister != socket || listErr != nil:
+			case !again:
+				missed[id] = time.Now()
+			default:
+				if missed[id] = since; time.Since(since) >= c.Grace {
+					err = errors.Join(err, condemn(id, fmt.Sprintf("the runtime at %s once listed its sandbox, and has omitted it for %v", socket, time.Since(since).Round(time.Second))))
+				}
+			}
+		}
+	}
+	maps.DeleteFunc(listedBy, func(_, socket string) bool { return socket == "" })
+	if c.missed = missed; !maps.Equal(listedBy, before) {
+		c.Ledger.Remember(memo, listedBy)
+	}
+	return err
+}
+
+func list(ctx context.Context, socket string) (map[string]bool, error) {
+	conn, err := grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	var answer api.ListPodSandboxResponse
+	// containerd before 1.6 has the same messages under the older name.
+	for _, version := range []string{"v1", "v1alpha2"} {
+		if err = conn.Invoke(ctx, "/runtime."+version+".RuntimeService/ListPodSandbox", new(api.ListPodSandboxRequest), &answer); status.Code(err) != codes.Unimplemented {
+			break
+		}
+	}
+	ids := map[string]bool{}
+	for _, sandbox := range answer.Items {
+		ids[sandbox.Id] = true
+	}
+	return ids, err
+}

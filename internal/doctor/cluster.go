@@ -1,0 +1,65 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+)
+
+// cluster asks the agent how it is doing, and has it probe its peers.
+func (d *doctor) cluster() {
+	const topic = "agent"
+	runDir := d.engine.Ledger.RunDir
+	status, err := agentapi.Ask[agentapi.Status](runDir, agentapi.GetStatus, nil, 10*time.Second)
+	if errors.Is(err, agentapi.ErrNoAgent) {
+		if node, _ := d.engine.Ledger.Node(); node != nil {
+			d.add(Problem, topic, "start cleatd", "this host has joined a cluster, but its agent is not running, so nothing follows the other nodes or heals")
+		}
+		return
+	} else if d.failed(topic, err) {
+		return
+	}
+	for _, trouble := range append(status.Unready, status.Troubles...) {
+		d.add(Problem, topic, "see cleatd's log", "%s", trouble)
+	}
+	if len(status.Unready)+len(status.Troubles) == 0 {
+		d.add(OK, topic, "", "cleatd is ready")
+	}
+	if status.Backend == "" {
+		return
+	}
+	peers, err := agentapi.Ask[[]agentapi.Peer](runDir, agentapi.ProbePeers, nil, time.Minute)
+	if d.failed("peers", err) {
+		return
+	}
+	before := len(d.findings)
+	for _, peer := range peers {
+		if peer.State == agentapi.Refused {
+			d.add(Problem, "peers", "correct that on the node, or remove the node from the cluster", "nothing is sent to node %s: %s", peer.Name, peer.Reason)
+		}
+		for _, probe := range peer.Probes {
+			d.explain(peer.Name, probe)
+		}
+	}
+	if len(d.findings) == before {
+		d.add(OK, "peers", "", "full-size packets reach %s over %s", count(len(peers)-1, "other node"), status.Backend)
+	}
+}
+
+func (d *doctor) explain(node string, probe agentapi.Probe) {
+	const topic = "peers"
+	switch probe.Verdict {
+	case agentapi.Reachable:
+	case agentapi.Silent:
+		d.add(Problem, topic, "start that node or mend the network to it; remove it from the cluster if it is gone for good",
+			"node %s is dead or cut off: it answers no ping, neither at %s nor in the pods' network", node, probe.Address)
+	case agentapi.Blocked:
+		d.add(Problem, topic, fmt.Sprintf("open UDP port %d both ways between the nodes, and see that the agent there is running", probe.Port),
+			"the tunnel to node %s is blocked: it answers at %s, but nothing comes back through UDP port %d", node, probe.Address, probe.Port)
+	case agentapi.SmallMTU:
+		fix := fmt.Sprintf("set Backend.MTU to %d, or with host-gw or udp the MTU of the nodes' links, and restart the pods", probe.PathMTU)
+		d.add(Problem, topic, fix, "the path MTU to node %s at %s is too small: %d bytes pass, and pods' packets need %d", node, probe.Address, probe.PathMTU, probe.NeededMTU)
+	}
+}

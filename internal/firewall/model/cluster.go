@@ -1,0 +1,48 @@
+package model
+
+import (
+	"net/netip"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const (
+	// KubeProxyMarkBit is set on what kube-proxy is going to masquerade.
+	KubeProxyMarkBit = 14
+	// DefaultZone is the zone of firewalld's that containers are put in.
+	DefaultZone = "trusted"
+)
+
+// Match is a test of an address. The zero value passes any.
+type Match struct {
+	netip.Prefix
+	Not bool
+}
+
+// NATStep masquerades the packets that it matches, or else spares them.
+type NATStep struct {
+	Purpose    string
+	From, To   Match
+	Masquerade bool
+}
+
+// ClusterNAT returns a family's steps. All that spare come before all that
+// masquerade, and no other order matters. The effect is that of Flannel's chain.
+func ClusterNAT(node ledger.Node, family kernel.Family) (steps []NATStep) {
+	networks := kernel.OfFamily(node.Networks, family)
+	if len(networks) == 0 {
+		return nil
+	}
+	network := Match{Prefix: networks[0]}
+	for _, subnet := range kernel.OfFamily(node.Subnets, family) {
+		steps = append(steps, NATStep{Purpose: "to this node's pods", To: Match{Prefix: subnet}},
+			NATStep{Purpose: "from this node's pods to others", From: Match{Prefix: subnet}, To: network})
+	}
+	for _, exempt := range kernel.OfFamily(node.Exempt, family) {
+		steps = append(steps, NATStep{Purpose: "exempt", From: network, To: Match{Prefix: exempt}})
+	}
+	return append(steps,
+		NATStep{Purpose: "leaving the network", From: network, To: Match{family.Multicast(), true}, Masquerade: true},
+		NATStep{Purpose: "replies must pass this node", From: Match{network.Prefix, true}, To: network, Masquerade: true})
+}

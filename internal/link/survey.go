@@ -1,0 +1,171 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Survey is one look at the host's links, against which any number of records
+// can be checked. It is taken at the first check.
+type Survey struct {
+	once      sync.Once
+	err       error
+	links     map[string]netlink.Link
+	ports     map[int]netlink.Protinfo
+	addresses map[onLink]bool
+	// routes has those with no gateway.
+	routes map[onLink]bool
+}
+
+type onLink struct {
+	index  int
+	prefix netip.Prefix
+}
+
+func (s *Survey) take() {
+	s.links, s.ports, s.addresses, s.routes = map[string]netlink.Link{}, map[int]netlink.Protinfo{}, map[onLink]bool{}, map[onLink]bool{}
+	links, linksErr := kernel.Dump(netlink.LinkList)
+	for _, found := range links {
+		s.links[found.Attrs().Name] = found
+	}
+	ports, portsErr := kernel.Dump(bridgePorts)
+	for _, port := range ports {
+		s.ports[port.Attrs().Index] = *port.Attrs().Protinfo
+	}
+	addresses, addressesErr := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	for _, address := range addresses {
+		s.addresses[onLink{address.LinkIndex, kernel.Prefix(address.IPNet)}] = true
+	}
+	_, routesErr := kernel.Dump(func() ([]struct{}, error) {
+		return nil, netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
+			if route.Gw == nil {
+				s.routes[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
+			}
+			return true
+		})
+	})
+	if err := errors.Join(linksErr, portsErr, addressesErr, routesErr); err != nil {
+		s.err = fmt.Errorf("list links, addresses and routes: %w", err)
+	}
+}
+
+// bridgePorts lists them with their flags. The library would list them all again for each.
+func bridgePorts() (ports []netlink.Link, _ error) {
+	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP)
+	request.AddData(nl.NewIfInfomsg(unix.AF_BRIDGE))
+	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	for _, message := range messages {
+		if port, err := netlink.LinkDeserialize(&unix.NlMsghdr{Type: unix.RTM_NEWLINK}, message); err == nil && port.Attrs().Protinfo != nil {
+			ports = append(ports, port)
+		}
+	}
+	return ports, err
+}
+
+func (s *Survey) find(host ledger.HostLink) (netlink.Link, error) {
+	s.once.Do(s.take)
+	if found := s.links[host.Name]; found != nil && isMarked(found, host) {
+		return found, s.err
+	}
+	return nil, s.err
+}
+
+// faults gathers what is wrong.
+type faults []error
+
+func (f *faults) unless(right bool, format string, args ...any) {
+	if !right {
+		*f = append(*f, fmt.Errorf(format, args...))
+	}
+}
+
+// Check reports how the host's side of a veth differs from its record.
+func (s *Survey) Check(veth ledger.Veth) error {
+	port, err := s.find(veth.Host)
+	if err != nil {
+		return err
+	} else if port == nil {
+		return fmt.Errorf("the host's link %s is gone; restart the container", veth.Host.Name)
+	}
+	var f faults
+	f.unless(veth.MTU == 0 || port.Attrs().MTU == veth.MTU, "%s has the MTU %d, not %d", veth.Host.Name, port.Attrs().MTU, veth.MTU)
+	f.checkRaised(port)
+	if veth.Routed != nil {
+		s.checkRouted(&f, port, veth)
+	} else {
+		s.checkBridged(&f, port, veth)
+	}
+	return errors.Join(f...)
+}
+
+func (f *faults) checkRaised(found netlink.Link) {
+	name := found.Attrs().Name
+	f.unless(found.Attrs().Flags&net.FlagUp != 0, "link %s is down", name)
+	value, err := kernel.LinkSysctl("ipv6", name, "accept_ra").Get()
+	f.unless(err != nil || value == "0", "%s accepts router advertisements from containers", name)
+}
+
+func (f *faults) checkForwarding(addr netip.Addr) {
+	sysctl := forwarding(kernel.FamilyOf(addr))
+	value, _ := sysctl.Get()
+	f.unless(value != "0", "%s is off", sysctl)
+}
+
+func (s *Survey) checkBridged(f *faults, port netlink.Link, veth ledger.Veth) {
+	name, bridge := veth.Bridge.Name, s.links[veth.Bridge.Name]
+	if f.unless(bridge != nil, "link %s does not exist", name); bridge == nil {
+		return
+	}
+	f.checkRaised(bridge)
+	f.unless(port.Attrs().MasterIndex == bridge.Attrs().Index, "%s is not a port of bridge %s", veth.Host.Name, name)
+	if flags, isPort := s.ports[port.Attrs().Index]; isPort {
+		f.unless(!veth.Hairpin || flags.Hairpin, "%s is not in hairpin mode", veth.Host.Name)
+		f.unless(!veth.Isolated || flags.Isolated, "%s is not isolated", veth.Host.Name)
+	}
+	f.unless(!veth.Bridge.Promisc || bridge.Attrs().RawFlags&unix.IFF_PROMISC != 0, "bridge %s is not promiscuous", name)
+	for _, gateway := range veth.Bridge.Gateways {
+		f.unless(s.addresses[onLink{bridge.Attrs().Index, gateway}], "bridge %s lacks the gateway %s", name, gateway)
+		f.checkForwarding(gateway.Addr())
+	}
+	for _, gateway := range s.unrouted(bridge, veth.Bridge.Gateways) {
+		f.unless(false, "the host has no route to %s on %s", gateway.Masked(), name)
+	}
+}
+
+// unrouted returns the gateways whose subnet has lost its route to the bridge.
+func (s *Survey) unrouted(bridge netlink.Link, gateways []netip.Prefix) []netip.Prefix {
+	s.once.Do(s.take)
+	return slices.DeleteFunc(slices.Clone(gateways), func(gateway netip.Prefix) bool {
+		return s.err != nil || gateway.IsSingleIP() || s.routes[onLink{bridge.Attrs().Index, gateway.Masked()}]
+	})
+}
+
+func (s *Survey) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
+	for _, gateway := range heldGateways(*veth.Routed) {
+		f.unless(s.addresses[onLink{port.Attrs().Index, gateway}], "%s lacks the gateway %s", veth.Host.Name, gateway)
+	}
+	for _, address := range veth.Addresses {
+		f.unless(s.routes[onLink{port.Attrs().Index, kernel.Alone(address.Addr())}], "the host has no route to %s on %s", address.Addr(), veth.Host.Name)
+		f.checkForwarding(address.Addr())
+	}
+}
+
+// CheckIsolated reports a port that has lost its isolation.
+func (s *Survey) CheckIsolated(host ledger.HostLink) error {
+	port, err := s.find(host)
+	if port != nil && err == nil && !s.ports[port.Attrs().Index].Isolated {
+		err = fmt.Errorf("%s is not isolated", host.Name)
+	}
+	return err
+}

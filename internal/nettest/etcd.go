@@ -1,0 +1,38 @@
+package nettest
+
+import (
+	"net/http"
+	"slices"
+)
+
+// EtcdURL is where a LAN's etcd listens.
+const EtcdURL = "http://" + LANV4 + ":2379"
+
+// StartEtcd runs Debian's etcd on the gateway. Its data lasts until the LAN ends.
+func (l *LAN) StartEtcd(args ...string) *Daemon {
+	l.t.Helper()
+	etcd := l.Start(nil, "etcd", slices.Concat([]string{
+		"--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn", "--heartbeat-interval=10", "--election-timeout=100",
+		"--listen-client-urls=" + EtcdURL, "--advertise-client-urls=" + EtcdURL, "--listen-peer-urls=http://127.0.0.1:2380", "--listen-metrics-urls=http://127.0.0.1:2381",
+	}, args)...)
+	Eventually(l.t, "etcd", func() bool {
+		if etcd.Ended() {
+			l.t.Fatalf("etcd ended:\n%s", etcd.Log())
+		}
+		status, _ := l.Get("127.0.0.1:2381", "/health")
+		return status == http.StatusOK
+	})
+	return etcd
+}
+
+// Etcdctl runs etcdctl against that etcd. args is shell text.
+func (l *LAN) Etcdctl(args string) string {
+	l.t.Helper()
+	return l.Sh("ETCDCTL_API=3 etcdctl --endpoints=%s %s", EtcdURL, args)
+}
+
+// Configure stores the network's configuration where the agents look for it.
+func (l *LAN) Configure(netConf string) {
+	l.t.Helper()
+	l.Etcdctl("put /coreos.com/network/config <<'EOF'\n" + netConf + "\nEOF")
+}

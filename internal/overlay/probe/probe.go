@@ -1,0 +1,101 @@
+// Package probe finds out why packets do not reach a peer. It needs nothing of
+// the peer but answers to pings, so it works on Flannel's nodes too.
+package probe
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/overlay"
+)
+
+// trial is the pings for one peer: to its own address, and to the one that it has in the tunnel.
+type trial struct {
+	outerSmall, outerFull, innerSmall, innerFull *echo
+	// The path's MTU is at least passes, and less than fails.
+	passes, fails int
+}
+
+// Run probes the ends of one family, all at once, and returns a result for each.
+func Run(ctx context.Context, family kernel.Family, lane overlay.Lane, ends []cluster.End) ([]agentapi.Probe, error) {
+	trials, needed := make([]trial, len(ends)), lane.MTU+lane.Overhead
+	var echoes []*echo
+	send := func(to netip.Addr, size int) *echo {
+		echoes = append(echoes, &echo{to: to, size: max(size, small)})
+		return echoes[len(echoes)-1]
+	}
+	for i, end := range ends {
+		t := &trials[i]
+		t.outerSmall, t.outerFull = send(end.Address, small), send(end.Address, needed)
+		if t.innerSmall, t.innerFull = t.outerSmall, t.outerFull; lane.Index != 0 {
+			t.innerSmall, t.innerFull = send(end.Subnet.Addr(), small), send(end.Subnet.Addr(), lane.MTU)
+		}
+	}
+	if err := ping(ctx, family, echoes); err != nil {
+		return nil, err
+	}
+	results := make([]agentapi.Probe, len(ends))
+	for i, end := range ends {
+		results[i] = agentapi.Probe{Address: end.Address, Verdict: trials[i].verdict(), Port: lane.Port, NeededMTU: needed}
+		if results[i].Verdict == agentapi.SmallMTU {
+			trials[i].passes, trials[i].fails = small+lane.Overhead, needed
+		}
+	}
+	err := measure(ctx, family, lane.Overhead, trials)
+	for i, t := range trials {
+		results[i].PathMTU = t.passes
+	}
+	return results, err
+}
+
+func (t trial) verdict() agentapi.Verdict {
+	switch outer, inner := t.outerSmall.answered.Load(), t.innerSmall.answered.Load(); {
+	case !outer && !inner:
+		return agentapi.Silent
+	case !inner:
+		return agentapi.Blocked
+	// The tunnel's full packets may arrive all the same, in fragments, which is slow and fragile.
+	case !t.innerFull.answered.Load(), outer && !t.outerFull.answered.Load():
+		return agentapi.SmallMTU
+	}
+	return agentapi.Reachable
+}
+
+// measure narrows each trial down to its path's MTU. A lost ping costs a wait, so each round tries many sizes.
+func measure(ctx context.Context, family kernel.Family, overhead int, trials []trial) error {
+	const sizesPerRound = 12
+	for {
+		var echoes []*echo
+		var settle []func()
+		for i := range trials {
+			t := &trials[i]
+			// Go by the tunnel where the peer's own address tells nothing.
+			to, less := t.outerSmall.to, 0
+			if t.outerSmall.answered.Load() == t.outerFull.answered.Load() {
+				to, less = t.innerSmall.to, overhead
+			}
+			step := max(1, (t.fails-t.passes+sizesPerRound-1)/sizesPerRound)
+			for size := t.passes + step; size < t.fails; size += step {
+				e := &echo{to: to, size: size - less}
+				echoes, settle = append(echoes, e), append(settle, func() {
+					if size < t.fails && e.answered.Load() {
+						t.passes = size
+					} else {
+						t.fails = min(t.fails, size)
+					}
+				})
+			}
+		}
+		if len(echoes) == 0 {
+			return nil
+		} else if err := ping(ctx, family, echoes); err != nil {
+			return err
+		}
+		for _, note := range settle {
+			note()
+		}
+	}
+}

@@ -1,0 +1,203 @@
+package overlay
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// Entries are encoded here, since the same messages come as listings and as
+// notices, and a cluster can have tens of thousands.
+
+// blackholeMetric puts a blackhole behind a bridge's route to the same subnet.
+const blackholeMetric = 65535
+
+func word(value int) []byte { return binary.NativeEndian.AppendUint32(nil, uint32(value)) }
+
+func number(data []byte) int {
+	if len(data) < 4 {
+		return 0
+	}
+	return int(binary.NativeEndian.Uint32(data))
+}
+
+// encode returns the type and the body of the request that adds an entry. The next type removes it.
+func encode(entry Entry) (add netlink.HeaderType, body []byte) {
+	var attributes []netlink.Attribute
+	with := func(kind uint16, data []byte) {
+		attributes = append(attributes, netlink.Attribute{Type: kind, Data: data})
+	}
+	neighbour := func(family byte, index int, flags byte, addr netip.Addr, mac MAC) {
+		add, body = unix.RTM_NEWNEIGH, append([]byte{family, 0, 0, 0}, word(index)...)
+		body = append(binary.NativeEndian.AppendUint16(body, unix.NUD_PERMANENT), flags, unix.RTN_UNICAST)
+		with(unix.NDA_DST, addr.AsSlice())
+		with(unix.NDA_LLADDR, mac[:])
+	}
+	switch e := entry.(type) {
+	case address:
+		family := kernel.FamilyOf(e.prefix.Addr())
+		add, body = unix.RTM_NEWADDR, append([]byte{byte(family), byte(e.prefix.Bits()), kernel.Pick[byte](family, 0, unix.IFA_F_NODAD), 0}, word(e.link)...)
+		with(unix.IFA_LOCAL, e.prefix.Addr().AsSlice())
+	case Neighbour:
+		neighbour(byte(kernel.FamilyOf(e.Addr)), e.Link, 0, e.Addr, e.MAC)
+	case Forwarding:
+		neighbour(unix.AF_BRIDGE, e.Link, unix.NTF_SELF, e.To, e.MAC)
+	case Route:
+		protocol, scope, kind, flags := byte(link.RouteProtocol), byte(unix.RT_SCOPE_UNIVERSE), byte(unix.RTN_UNICAST), 0
+		with(unix.RTA_DST, e.Dst.Addr().AsSlice())
+		switch {
+		case e.Link == 0:
+			kind = unix.RTN_BLACKHOLE
+			with(unix.RTA_PRIORITY, word(blackholeMetric))
+		case e.Via.IsValid():
+			with(unix.RTA_GATEWAY, e.Via.AsSlice())
+			with(unix.RTA_OIF, word(e.Link))
+		default:
+			scope = unix.RT_SCOPE_LINK
+			with(unix.RTA_OIF, word(e.Link))
+		}
+		if e.OnLink {
+			flags = unix.RTNH_F_ONLINK
+		}
+		if e.foreign {
+			protocol = unix.RTPROT_BOOT
+		}
+		add = unix.RTM_NEWROUTE
+		body = append([]byte{byte(kernel.FamilyOf(e.Dst.Addr())), byte(e.Dst.Bits()), 0, 0, unix.RT_TABLE_MAIN, protocol, scope, kind}, word(flags)...)
+	}
+	encoded, _ := netlink.MarshalAttributes(attributes) // Only one of 64 KB would fail.
+	return add, append(body, encoded...)
+}
+
+// attributesOf indexes the attributes that follow a header. Those that matter have small numbers.
+func attributesOf(data []byte, header int) (values [16][]byte) {
+	for data = data[header:]; len(data) >= unix.SizeofRtAttr; {
+		length, kind := int(binary.NativeEndian.Uint16(data)), int(binary.NativeEndian.Uint16(data[2:]))
+		if length < unix.SizeofRtAttr || length > len(data) {
+			break
+		} else if kind < len(values) {
+			values[kind] = data[unix.SizeofRtAttr:length]
+		}
+		data = data[min(len(data), (length+3)&^3):]
+	}
+	return values
+}
+
+// decode returns the entry that a message adds or removes, or nil if it is not of a kind that Cleat or Flannel makes.
+func decode(kind uint16, data []byte) Entry {
+	switch {
+	case (kind == unix.RTM_NEWROUTE || kind == unix.RTM_DELROUTE) && len(data) >= unix.SizeofRtMsg:
+		return decodeRoute(data)
+	case (kind == unix.RTM_NEWNEIGH || kind == unix.RTM_DELNEIGH) && len(data) >= unix.SizeofNdMsg:
+		values, index, state := attributesOf(data, unix.SizeofNdMsg), number(data[4:]), binary.NativeEndian.Uint16(data[8:])
+		addr, mac := kernel.Addr(values[unix.NDA_DST]), MAC{}
+		// One that is not permanent gets no MAC address, and so differs from any that is wanted.
+		if state&unix.NUD_PERMANENT != 0 {
+			copy(mac[:], values[unix.NDA_LLADDR])
+		}
+		if data[0] != unix.AF_BRIDGE {
+			return Neighbour{index, addr, mac}
+		} else if addr.IsValid() && mac != (MAC{}) {
+			return Forwarding{index, mac, addr}
+		}
+	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(data) >= unix.SizeofIfAddrmsg && data[3] == unix.RT_SCOPE_UNIVERSE:
+		return address{number(data[4:]), netip.PrefixFrom(kernel.Addr(attributesOf(data, unix.SizeofIfAddrmsg)[unix.IFA_ADDRESS]), int(data[1]))}
+	}
+	return nil
+}
+
+func decodeRoute(data []byte) Entry {
+	values, table, protocol, kind := attributesOf(data, unix.SizeofRtMsg), data[4], data[5], data[7]
+	route := Route{
+		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]), Link: number(values[unix.RTA_OIF]),
+		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, foreign: protocol != link.RouteProtocol,
+	}
+	switch {
+	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), route.foreign && protocol != unix.RTPROT_BOOT:
+	case kind == unix.RTN_BLACKHOLE && !route.foreign:
+		return Route{Dst: route.Dst}
+	case kind == unix.RTN_UNICAST && route.Link != 0 && number(values[unix.RTA_PRIORITY]) == kernel.Pick(kernel.Family(data[0]), 0, 1024):
+		return route
+	}
+	return nil
+}
+
+// routing is a connection to the kernel's routing tables.
+type routing struct{ *netlink.Conn }
+
+func dialRouting() (routing, error) {
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, nil)
+	if err != nil {
+		return routing{}, fmt.Errorf("open a netlink socket: %w", err)
+	}
+	// An old kernel cannot say in words why it refuses.
+	_ = conn.SetOption(netlink.ExtendedAcknowledge, true)
+	return routing{conn}, nil
+}
+
+// list returns the entries of all links.
+func (r routing) list() (entries []Entry, _ error) {
+	for _, listing := range []struct {
+		kind   netlink.HeaderType
+		family byte
+		header int
+	}{
+		{unix.RTM_GETADDR, unix.AF_UNSPEC, unix.SizeofIfAddrmsg}, {unix.RTM_GETNEIGH, unix.AF_UNSPEC, unix.SizeofNdMsg},
+		{unix.RTM_GETNEIGH, unix.AF_BRIDGE, unix.SizeofIfInfomsg}, {unix.RTM_GETROUTE, unix.AF_UNSPEC, unix.SizeofRtMsg},
+	} {
+		request := netlink.Message{Header: netlink.Header{Type: listing.kind, Flags: netlink.Request | netlink.Dump}, Data: make([]byte, listing.header)}
+		request.Data[0] = listing.family
+		// What a concurrent change hides looks missing, and writing it again does no harm.
+		answers, err := r.Execute(request)
+		if err != nil {
+			return nil, fmt.Errorf("list routes and neighbours: %w", err)
+		}
+		for _, answer := range answers {
+			if entry := decode(uint16(answer.Header.Type), answer.Data); entry != nil {
+				entries = append(entries, entry)
+			}
+		}
+	}
+	return entries, nil
+}
+
+func (r routing) request(kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) error {
+	_, err := r.Execute(netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | netlink.Acknowledge | flags}, Data: body})
+	return err
+}
+
+// add puts an entry in place of old, which may be nil.
+func (r routing) add(entry, old Entry) error {
+	kind, body := encode(entry)
+	flags := netlink.Create | netlink.Replace
+	if kind == unix.RTM_NEWROUTE && old == nil {
+		// It goes behind a route of another kind to the same subnet, such as a bridge's.
+		flags = netlink.Create | netlink.Append
+	}
+	err := r.request(kind, flags, body)
+	// The old route can itself be what makes the kernel refuse the new one's gateway.
+	if err != nil && old != nil && r.remove(old) == nil {
+		return r.add(entry, nil)
+	} else if err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("add the %s: %w", entry, err)
+	}
+	return nil
+}
+
+func (r routing) remove(entry Entry) error {
+	kind, body := encode(entry)
+	err := r.request(kind+1, 0, body)
+	for _, gone := range []error{unix.ESRCH, unix.ENOENT, unix.ENODEV, unix.EADDRNOTAVAIL} {
+		if err == nil || errors.Is(err, gone) {
+			return nil
+		}
+	}
+	return fmt.Errorf("remove the %s: %w", entry, err)
+}

@@ -1,0 +1,156 @@
+package plugin
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/subnetenv"
+)
+
+// flannel completes another plugin's configuration from subnet.env, and runs that.
+type flannel struct {
+	SubnetFile string `json:"subnetFile"`
+	DataDir    string `json:"dataDir"`
+	Delegate   object `json:"delegate"`
+	IPAM       object `json:"ipam"`
+
+	env   subnetenv.File
+	inner *delegated
+}
+
+func (f *flannel) subnetFile() string { return cmp.Or(f.SubnetFile, subnetenv.DefaultPath) }
+
+// savedPath is where Flannel's own plugin keeps the delegate's configuration for its DEL.
+func (f *flannel) savedPath(c *call) string {
+	path, _ := filepath.Abs(filepath.Join(cmp.Or(f.DataDir, "/var/lib/cni/flannel"), c.key.ContainerID))
+	return path
+}
+
+func (f *flannel) prepare(c *call) (err error) {
+	for _, key := range []string{"name", "ipam"} {
+		if f.Delegate.get(key) != nil {
+			return invalid("delegate."+key, "flannel sets it; move it out of delegate")
+		}
+	}
+	if f.env, err = subnetenv.Read(f.subnetFile()); errors.Is(err, fs.ErrNotExist) {
+		return cni.TryAgainLater.Errorf("subnetFile: %w; cleatd or flanneld writes it once the node has a subnet", err)
+	} else if err != nil {
+		return invalid("subnetFile", "%w", err)
+	}
+	config, err := f.complete(c)
+	if err != nil {
+		return err
+	}
+	if f.inner, err = c.delegateTo("delegate", config); err != nil {
+		return err
+	}
+	// The gateway of an earlier subnet stays beside the new one until its last pod has gone.
+	if onBridge, ok := f.inner.plugin.(*bridge); ok && !onBridge.ForceAddress {
+		onBridge.onConflict = ""
+	}
+	if local := f.source().local; local != nil {
+		local.request.NodeWide = true
+	}
+	return nil
+}
+
+// complete returns the delegate's configuration.
+func (f *flannel) complete(c *call) ([]byte, error) {
+	var outer object
+	_ = c.decode(&outer) // It has been decoded before.
+	config, ipam := f.Delegate.clone(), f.IPAM.clone()
+	config.set("name", c.key.Network)
+	config.set("cniVersion", c.version)
+	for _, key := range []string{"runtimeConfig", "args"} {
+		if value := outer.get(key); value != nil {
+			config.set(key, value)
+		}
+	}
+	if config.setDefault("type", "bridge"); string(config.get("type")) == `"bridge"` {
+		config.setDefault("isGateway", true)
+	}
+	config.setDefault("mtu", f.env.MTU)
+	config.setDefault("ipMasq", !f.env.Masquerade)
+
+	var ranges [][]map[string]string
+	for _, subnet := range f.env.Subnets {
+		ranges = append(ranges, []map[string]string{{"subnet": subnet.String()}})
+	}
+	var routes []json.RawMessage
+	if given := ipam.get("routes"); given != nil && json.Unmarshal(given, &routes) != nil {
+		return nil, invalid("ipam.routes", "it is not a list")
+	}
+	for _, network := range f.env.Networks {
+		routes = append(routes, encode(cni.Route{Dst: network}))
+	}
+	ipam.setDefault("type", "host-local")
+	ipam.set("ranges", ranges)
+	ipam.set("routes", routes)
+	config.set("ipam", ipam)
+	return encode(config), nil
+}
+
+func (f *flannel) add(c *call, a *attach.Attachment) (cni.Result, error) {
+	if err := a.RetireGateways(f.env.Networks, f.env.Subnets); err != nil {
+		a.Warn("%v", err)
+	}
+	// With this, Flannel's own plugin can delete the pod after a switch back.
+	if err := a.Save(ledger.File{Path: f.savedPath(c), Content: f.inner.call.stdin}); err != nil {
+		return cni.Result{}, err
+	}
+	return f.inner.add(a)
+}
+
+func (f *flannel) check(_ *call, ns *kernel.Namespace, recorded bool) error {
+	return f.inner.check(ns, recorded)
+}
+
+func (f *flannel) status(_ *call, engine *attach.Engine) error { return f.inner.status(engine) }
+
+func (f *flannel) source() *addresser { return f.inner.source() }
+
+// saved returns the configuration that was saved at ADD, if it is whole. other says that it is another network's.
+func (f *flannel) saved(c *call) (config []byte, other bool) {
+	text, err := readTextFile(f.savedPath(c))
+	var keys struct{ Name string }
+	if err != nil || json.Unmarshal([]byte(text), &keys) != nil {
+		return nil, false
+	} else if keys.Name != c.key.Network {
+		return nil, true
+	}
+	return []byte(text), false
+}
+
+// flannelSource needs neither subnet.env nor the saved file, but goes by them where they are.
+func flannelSource(c *call) attach.Source {
+	f := new(flannel)
+	_ = c.decode(f) // A key of the wrong type is left out.
+	config, _ := f.saved(c)
+	if config == nil {
+		f.env, _ = subnetenv.Read(f.subnetFile())
+		config, _ = f.complete(c)
+	}
+	return c.sourceOf(config)
+}
+
+// flannelDeleted removes what no record speaks for.
+func flannelDeleted(c *call, engine *attach.Engine) {
+	f := new(flannel)
+	_ = c.decode(f)
+	if env, err := subnetenv.Read(f.subnetFile()); err == nil {
+		if err := engine.RetireGateways(env.Networks, env.Subnets); err != nil {
+			engine.Report(ledger.Warned, nil, err.Error())
+		}
+	}
+	if _, other := f.saved(c); !other {
+		_ = os.Remove(f.savedPath(c)) // Nothing reads it again.
+	}
+}
