@@ -21,9 +21,14 @@ type part struct {
 
 var parts = []part{
 	{"plugins", measurePlugins},
+	{"throughput", measureThroughput},
 }
 
 func main() {
+	if len(os.Args) == 2 && os.Args[1] == relayArgument {
+		runRelay()
+		return
+	}
 	log.SetFlags(0)
 	log.SetPrefix("bench: ")
 	opts, err := parseOptions()

@@ -1,0 +1,88 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+// contest compares one of Cleat's back ends with a baseline, if it has one.
+type contest struct {
+	backend  string
+	baseline string
+	join     joiner
+	// target is the least multiple of the baseline's throughput.
+	target float64
+}
+
+var contests = []contest{
+	{"vxlan", "the same links made with `ip`", joinByVXLAN, 0.95},
+	{"host-gw", "the same routes made with `ip`", joinByRoutes, 0.95},
+	{"udp", "a relay of one packet per call", joinByRelay, 2},
+	{backend: "wireguard"},
+}
+
+// entrant is one side of a contest.
+type entrant struct {
+	name  string
+	pods  podPair
+	rates *rates
+}
+
+// standing is a contest's result.
+type standing struct {
+	contest
+	ours, theirs rates
+}
+
+// measureThroughput streams TCP from pod to pod across two hosts.
+func measureThroughput(t *nettest.Program, opts options, installed string) (string, error) {
+	standings := make([]standing, len(contests))
+	var pairings [][]entrant
+	for i, c := range contests {
+		standings[i].contest = c
+		pairing := []entrant{{c.backend, podsOnCleat(t, opts, installed, c.backend), &standings[i].ours}}
+		if c.join != nil {
+			pairing = append(pairing, entrant{c.baseline, podsByHand(t, c.join), &standings[i].theirs})
+		}
+		pairings = append(pairings, pairing)
+	}
+	// Rivals run back to back, so that they meet the same noise, and in no fixed order.
+	order := rand.New(rand.NewPCG(1, 1))
+	for range opts.rounds {
+		for _, pairing := range pairings {
+			for _, i := range order.Perm(len(pairing)) {
+				rate, err := pairing[i].pods.stream()
+				if err != nil {
+					return "", fmt.Errorf("%s: %w", pairing[i].name, err)
+				}
+				*pairing[i].rates = append(*pairing[i].rates, rate)
+			}
+		}
+	}
+	return throughputReport(standings), nil
+}
+
+func throughputReport(standings []standing) string {
+	spread := func(r rates) string {
+		return fmt.Sprintf("%.2f (%.2f to %.2f)", r.median(), r.quantile(0.25), r.quantile(0.75))
+	}
+	var rows [][]string
+	for _, s := range standings {
+		row := []string{s.backend, spread(s.ours), "none", "", ""}
+		if len(s.theirs) > 0 {
+			ratios := make(rates, len(s.ours))
+			for round := range ratios {
+				ratios[round] = s.ours[round] / s.theirs[round]
+			}
+			// Rounded down, so that a near miss never reads as its target.
+			times := math.Floor(100*ratios.median()) / 100
+			row = append(row[:2], s.baseline, spread(s.theirs), fmt.Sprintf("%.2f (target %g: %s)", times, s.target, verdict(times >= s.target)))
+		}
+		rows = append(rows, row)
+	}
+	return fmt.Sprintf("One TCP stream from pod to pod across two hosts, in Gbit/s: median and quartiles of %d rounds of %v. Times is the median of the rounds' ratios.\n\n%s",
+		len(standings[0].ours), streamTime, table([]string{"Back end", "Cleat", "Baseline", "Its rate", "Times"}, rows))
+}
