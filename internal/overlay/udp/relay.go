@@ -100,8 +100,9 @@ func (r *relay) close() {
 	r.memory.unmap()
 }
 
+// warn is silent about a relay that is stopping, and about a deleted device, which Raise reports.
 func (r *relay) warn(message string, err error) {
-	if !errors.Is(err, os.ErrDeadlineExceeded) && r.warnings.allow(time.Now()) {
+	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, os.ErrClosed) && r.warnings.allow(time.Now()) {
 		slog.Warn(message, "device", deviceName, "error", err)
 	}
 }
