@@ -2,6 +2,7 @@ package nettest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -17,10 +18,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 )
 
 // APIServerURL is where a LAN's API server listens.
@@ -175,18 +175,17 @@ const writers = 16
 // InParallel calls write with each number below count, several at a time, until one fails.
 func InParallel(count int, write func(i int) error) error {
 	var next atomic.Int64
-	group, failed := errgroup.WithContext(context.Background())
-	for range writers {
-		group.Go(func() (err error) {
-			for err == nil && failed.Err() == nil {
-				i := int(next.Add(1)) - 1
-				if i >= count {
-					break
+	var running sync.WaitGroup
+	failures := make([]error, writers)
+	for writer := range writers {
+		running.Go(func() {
+			for i := int(next.Add(1)) - 1; i < count; i = int(next.Add(1)) - 1 {
+				if failures[writer] = write(i); failures[writer] != nil {
+					next.Store(int64(count))
 				}
-				err = write(i)
 			}
-			return err
 		})
 	}
-	return group.Wait()
+	running.Wait()
+	return cmp.Or(failures...)
 }
