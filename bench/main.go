@@ -22,6 +22,7 @@ type part struct {
 var parts = []part{
 	{"plugins", measurePlugins},
 	{"throughput", measureThroughput},
+	{"scale", measureScale},
 }
 
 func main() {

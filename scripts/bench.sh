@@ -3,6 +3,7 @@
 #
 #   scripts/bench.sh -only plugins -stacks chain,native -rounds 15    # a quick pass, Cleat alone
 #   scripts/bench.sh -only throughput                                 # pod to pod, over each back end
+#   scripts/bench.sh -only scale                                      # the agent: 5,000 nodes, repairs, memory
 #   scripts/bench.sh -help
 set -eu
 cd "$(dirname "$0")/.."
@@ -19,6 +20,18 @@ if [ ! -x "$netavark/netavark" ]; then
 	fi
 fi
 
+# The test bed's Kubernetes serves, if it is there.
+apiserver=${BED_K8S:-${XDG_CACHE_HOME:-$HOME/.cache}/cni-bed/k8s}/bin/kube-apiserver
+if [ ! -x "$apiserver" ]; then
+	if command -v micromamba >/dev/null; then
+		echo "bench: installing conda-forge's Kubernetes for its API server" >&2
+		test/bed/cluster.sh setup >&2
+	else
+		echo "bench: micromamba is not on PATH, so kube-apiserver cannot be installed; measuring scale on etcd alone" >&2
+		apiserver=
+	fi
+fi
+
 # The hosts' /var/lib goes here too. /tmp is often in memory, which would flatter every stack.
 work=$(mktemp -d /var/tmp/cleat-bench.XXXXXX)
 trap 'rm -rf "$work"' EXIT
@@ -26,4 +39,4 @@ trap 'exit 1' HUP INT TERM
 
 # Git refuses to describe another user's checkout to root.
 "${GO:-go}" build -buildvcs=false -o "$work/bench" ./bench
-TMPDIR=$work "$work/bench" -cleat bin/cleat -netavark "$netavark" "$@"
+TMPDIR=$work "$work/bench" -cleat bin/cleat -netavark "$netavark" -apiserver "$apiserver" "$@"
