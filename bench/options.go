@@ -31,7 +31,7 @@ func parseOptions() (options, error) {
 	flag.StringVar(&o.cleat, "cleat", "bin/cleat", "the `program` to install and measure")
 	flag.StringVar(&o.reference, "reference", "/usr/lib/cni", "the `directory` of the reference plugins")
 	flag.StringVar(&o.netavark, "netavark", "", "the `directory` of netavark; without it, that peer is left out")
-	flag.IntVar(&o.rounds, "rounds", 40, "timed ADDs and DELs for each stack and size, and streams for each back end")
+	flag.IntVar(&o.rounds, "rounds", 40, "timed ADDs and DELs for each stack and size, and a third of the streams for each back end")
 	sizes := flag.String("sizes", "1,250", "`list` of how many pods stand on the host")
 	names := flag.String("stacks", strings.Join(stackNames(), ","), "`list` of stacks to run")
 	only := flag.String("only", strings.Join(partNames(), ","), "`list` of the parts to run")

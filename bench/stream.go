@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -12,8 +13,8 @@ import (
 
 const (
 	// streamWarmUp lets TCP's window open before the clock starts.
-	streamWarmUp = 40 * time.Millisecond
-	streamTime   = 160 * time.Millisecond
+	streamWarmUp = 20 * time.Millisecond
+	streamTime   = 60 * time.Millisecond
 	streamChunk  = 128 << 10
 	// streamPatience bounds a stream that stalls.
 	streamPatience = 10 * time.Second
@@ -37,6 +38,12 @@ func (r rates) quantile(q float64) float64 {
 }
 
 func (r rates) median() float64 { return r.quantile(0.5) }
+
+// confidence returns the 95% interval of the median, from the ranks alone.
+func (r rates) confidence() (low, high float64) {
+	margin := min(0.98/math.Sqrt(float64(len(r))), 0.5)
+	return r.quantile(0.5 - margin), r.quantile(0.5 + margin)
+}
 
 // stream returns the Gbit/s that the server receives over one new TCP connection.
 func (p podPair) stream() (float64, error) {

@@ -8,6 +8,9 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
+// streamsPerRound is above one because many short streams share the machine's noise better than a few long ones.
+const streamsPerRound = 3
+
 // contest compares one of Cleat's back ends with a baseline, if it has one.
 type contest struct {
 	backend  string
@@ -51,7 +54,7 @@ func measureThroughput(t *nettest.Program, opts options, installed string) (stri
 	}
 	// Rivals run back to back, so that they meet the same noise, and in no fixed order.
 	order := rand.New(rand.NewPCG(1, 1))
-	for range opts.rounds {
+	for range streamsPerRound * opts.rounds {
 		for _, pairing := range pairings {
 			for _, i := range order.Perm(len(pairing)) {
 				rate, err := pairing[i].pods.stream()
@@ -71,7 +74,7 @@ func throughputReport(standings []standing) string {
 	}
 	var rows [][]string
 	for _, s := range standings {
-		row := []string{s.backend, spread(s.ours), "none", "", ""}
+		row := []string{s.backend, spread(s.ours), "none", "", "", ""}
 		if len(s.theirs) > 0 {
 			ratios := make(rates, len(s.ours))
 			for round := range ratios {
@@ -79,10 +82,12 @@ func throughputReport(standings []standing) string {
 			}
 			// Rounded down, so that a near miss never reads as its target.
 			times := math.Floor(100*ratios.median()) / 100
-			row = append(row[:2], s.baseline, spread(s.theirs), fmt.Sprintf("%.2f (target %g: %s)", times, s.target, verdict(times >= s.target)))
+			low, high := ratios.confidence()
+			row = append(row[:2], s.baseline, spread(s.theirs), fmt.Sprintf("%.2f (target %g: %s)", times, s.target, verdict(times >= s.target)),
+				fmt.Sprintf("%.2f to %.2f", low, high))
 		}
 		rows = append(rows, row)
 	}
-	return fmt.Sprintf("One TCP stream from pod to pod across two hosts, in Gbit/s: median and quartiles of %d rounds of %v. Times is the median of the rounds' ratios.\n\n%s",
-		len(standings[0].ours), streamTime, table([]string{"Back end", "Cleat", "Baseline", "Its rate", "Times"}, rows))
+	return fmt.Sprintf("One TCP stream from pod to pod across two hosts, in Gbit/s: median and quartiles of %d streams of %v. Times is the median ratio of streams run back to back.\n\n%s",
+		len(standings[0].ours), streamTime, table([]string{"Back end", "Cleat", "Baseline", "Its rate", "Times", "95% interval"}, rows))
 }
