@@ -3,13 +3,24 @@ LINT_VERSION := v2.15.0
 LINT := .cache/golangci-lint-$(LINT_VERSION)/golangci-lint
 export CGO_ENABLED := 0
 
+# The chart's defaults. No registry can have this host.
+IMAGE_NAME ?= cleat.invalid/cleat
+IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
+
 # The tests make namespaces, which takes root.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOPROXY=$$($(GO) env GOPROXY)")
 
-.PHONY: build demo test lint e2e bench packages clean
+.PHONY: build image manifests demo test lint e2e bench packages clean
 
 build:
-	$(GO) build -trimpath -ldflags='-s -w' -o bin/cleat ./cmd/cleat
+	$(GO) build -trimpath -ldflags='-s -w' -o bin/ ./cmd/cleat ./cmd/cleatd
+
+# GOARCH is for the programs, not for the tool that packs them.
+image: build
+	GOARCH= $(GO) run ./deploy/image -name $(IMAGE_NAME):$(IMAGE_TAG) -o dist/cleat-image.tar bin/cleat bin/cleatd
+
+manifests:
+	scripts/manifests.sh
 
 demo: build
 	$(GO) run ./demo bin/cleat
@@ -28,11 +39,11 @@ lint: $(LINT)
 $(LINT):
 	GOBIN=$(abspath $(dir $@)) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 
-e2e: packages
-	$(ROOT) scripts/e2e.sh $(ARGS)
+e2e: image packages
+	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) scripts/e2e.sh $(ARGS)
 
 bench: build packages
 	$(ROOT) scripts/bench.sh $(ARGS)
 
 clean:
-	rm -rf bin .cache
+	rm -rf bin dist .cache

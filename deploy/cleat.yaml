@@ -123,6 +123,7 @@ spec:
           args:
             # Every path but net-conf.json's is the node's own.
             - --host-root=/host
+            - "--cni-bin-dir=/opt/cni/bin"
             - "--cni-conf-dir=/etc/cni/net.d"
             - "--healthz-ip=127.0.0.1"
             - --healthz-port=9765

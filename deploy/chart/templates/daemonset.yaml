@@ -62,6 +62,7 @@ spec:
           args:
             # Every path but net-conf.json's is the node's own.
             - --host-root=/host
+            - {{ print "--cni-bin-dir=" .Values.paths.cniBinDir | quote }}
             - {{ print "--cni-conf-dir=" .Values.paths.cniConfDir | quote }}
             - {{ print "--healthz-ip=" .Values.health.address | quote }}
             - --healthz-port={{ .Values.health.port }}
@@ -70,7 +71,6 @@ spec:
             {{- end }}
             {{- if .Values.uninstall }}
             - --uninstall
-            - {{ print "--cni-bin-dir=" .Values.paths.cniBinDir | quote }}
             {{- if .Values.handover }}
             - --handover
             {{- end }}
