@@ -9,14 +9,14 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-const n1Address = "172.30.0.11"
-
 func TestHostPortPod(t *testing.T) {
-	t.Run("chain", func(t *testing.T) { testHostPortPod(newCluster(t)) })
+	t.Run("chain", func(t *testing.T) { testHostPortPod(newCluster(t, "BED_CNI="+nettest.Plugins)) })
 	t.Run("native", func(t *testing.T) {
-		c := newCluster(t)
+		c := newCluster(t, "BED_CNI="+nettest.Plugins)
 		c.useNativeType("n1")
 		testHostPortPod(c)
 		if got := c.on("n1", "ls /var/lib/cni/networks"); got != "native" {
@@ -95,5 +95,5 @@ func (c *cluster) checkState(after string, want state) {
 
 // fetch connects once, from n2, to a host port of n1.
 func (c *cluster) fetch(hostPort int) (string, error) {
-	return c.try("node-exec", "n2", "busybox", "nc", "-w", "10", n1Address, strconv.Itoa(hostPort))
+	return c.try("node-exec", "n2", "busybox", "nc", "-w", "10", nodeAddresses["n1"][0], strconv.Itoa(hostPort))
 }

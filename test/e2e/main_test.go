@@ -1,13 +1,21 @@
 //go:build e2e
 
-// Package e2e runs Cleat under real Kubernetes, on the cluster of ../bed.
+// Package e2e runs Cleat under real Kubernetes, on the cluster of ../bed. It
+// needs what `make e2e` gives it: dist/cleat-image.tar, and helm's path in $HELM.
 package e2e
 
 import (
+	"flag"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-func TestMain(m *testing.M) { os.Exit(nettest.Main(m.Run)) }
+var patience time.Duration
+
+func TestMain(m *testing.M) {
+	flag.DurationVar(&patience, "patience", 3*time.Minute, "how long to wait for any one thing to happen")
+	os.Exit(nettest.Main(m.Run))
+}

@@ -5,6 +5,7 @@ package e2e
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -34,6 +35,7 @@ type port struct {
 }
 
 var (
+	portMap = regexp.MustCompile(`(?s)map any_address4 \{.*?\n\t\}`)
 	mapping = regexp.MustCompile(`(tcp|udp|sctp) \. (\d+)(?: comment "[^"]*")? : (10\.244\.\d+\.\d+)`)
 	// A subnet ends in 0 and a gateway in 1.
 	podAddress = regexp.MustCompile(`\b10\.244\.\d+\.(?:[2-9]|\d\d+)\b`)
@@ -48,20 +50,73 @@ func (c *cluster) state(node string) state {
 	for _, a := range s.Attachments {
 		slices.SortFunc(a.Ports, func(a, b port) int { return cmp.Compare(a.HostPort, b.HostPort) })
 	}
-	s.Leases = strings.Fields(c.on(node,
-		`find /var/lib/cni/networks -type f ! -name lock ! -name 'last_reserved_ip*' -printf '%f\n'`))
+	s.Leases = c.leases(node)
 	s.Veths = strings.Count(c.on(node, "ip -brief link show type veth"), "\n") // all but eth0
 
 	// The table goes with the last pod.
-	list := func(what string) string {
-		return c.on(node, "if nft list tables | grep -q 'inet cleat'; then nft list "+what+"; fi")
-	}
-	for _, match := range mapping.FindAllStringSubmatch(list("map inet cleat any_address4"), -1) {
+	table := c.on(node, "if nft list tables | grep -q 'inet cleat'; then nft list table inet cleat; fi")
+	for _, match := range mapping.FindAllStringSubmatch(portMap.FindString(table), -1) {
 		s.Mappings = append(s.Mappings, strings.Join(match[1:], " "))
 	}
 	slices.Sort(s.Mappings)
-	s.InRules = podAddress.FindAllString(list("table inet cleat"), -1)
+	s.InRules = podAddress.FindAllString(table, -1)
 	slices.Sort(s.InRules)
 	s.InRules = slices.Compact(s.InRules)
 	return s
 }
+
+func (c *cluster) leases(node string) []string {
+	c.t.Helper()
+	return sorted(strings.Fields(c.on(node,
+		`find /var/lib/cni/networks -ignore_readdir_race -type f ! -name lock ! -name 'last_reserved_ip*' -printf '%f\n'`)))
+}
+
+// awaitOnly waits until a node has leases, links and rules for these pods and no others.
+func (c *cluster) awaitOnly(node string, pods ...pod) {
+	c.t.Helper()
+	var want []string
+	for _, p := range pods {
+		want = append(want, p.addresses...)
+	}
+	c.await("what other pods had on "+node+" to go", func() error {
+		got := c.state(node)
+		stranger := func(address string) bool { return !slices.Contains(want, address) }
+		dead := func(a attachment) bool { return a.State != "alive" }
+		if !slices.Equal(got.Leases, sorted(want)) || got.Veths != len(pods) || len(got.Attachments) > len(pods) ||
+			slices.ContainsFunc(got.InRules, stranger) || slices.ContainsFunc(got.Attachments, dead) {
+			return fmt.Errorf("got %+v, want only %v", got, want)
+		}
+		return nil
+	})
+}
+
+// snapshot lists, a fact to a line, all of a node that Cleat could change.
+func (c *cluster) snapshot(node string) []string {
+	c.t.Helper()
+	return sorted(strings.Split(c.on(node, "testdata/snapshot.sh"), "\n"))
+}
+
+// unchanged fails the test unless a node is as in the snapshot.
+func (c *cluster) unchanged(node string, before []string) {
+	c.t.Helper()
+	if changes := diff(before, c.snapshot(node)); changes != "" {
+		c.t.Errorf("%s has changed (-before +now):\n%s", node, changes)
+	}
+}
+
+func diff(before, now []string) string {
+	var changes []string
+	for _, fact := range before {
+		if i := slices.Index(now, fact); i >= 0 {
+			now = slices.Delete(now, i, i+1)
+		} else {
+			changes = append(changes, "- "+fact)
+		}
+	}
+	for _, fact := range now {
+		changes = append(changes, "+ "+fact)
+	}
+	return strings.Join(changes, "\n")
+}
+
+func sorted(values []string) []string { return slices.Sorted(slices.Values(values)) }

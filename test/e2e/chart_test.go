@@ -1,0 +1,53 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+)
+
+func render(args string) (string, error) {
+	out, err := exec.Command(os.Getenv("HELM"), append([]string{"template", "cleat", chart}, strings.Fields(args)...)...).CombinedOutput()
+	return string(out), err
+}
+
+func TestChartValues(t *testing.T) {
+	for _, test := range []struct{ args, want, not string }{
+		{"--set mode=plugins", "--standalone", "ClusterRole"},
+		{"--set mode=flannel,netConf.Network=10.5.0.0/16", `"Network": "10.5.0.0/16"`, "--ip-blackhole-route"},
+		{"--set mode=flannel,existingConfigMap=theirs", `name: "theirs"`, "kind: ConfigMap"},
+		{"--set uninstall=true", "maxUnavailable: 100%", "initContainers"},
+		{"--set masquerade.exempt={10.0.0.0/8,fd00::/8}", "--masquerade-exempt=fd00::/8", "--standalone"},
+		{"--set masquerade.enabled=false", "--kube-subnet-mgr", "--ip-masq"},
+		{"--set apiServer.host=api.example,image.tag=v2", `value: "api.example"`, ":0.1.0"},
+		{"--values " + chart + "/values-k3s.yaml", "/host/var/lib/rancher/k3s/data/cni", "/opt/cni"},
+	} {
+		if out, err := render(test.args); err != nil || !strings.Contains(out, test.want) || strings.Contains(out, test.not) {
+			t.Errorf("%s: want %q and no %q, got (%v):\n%s", test.args, test.want, test.not, err, out)
+		}
+	}
+}
+
+func TestChartRefusesBadValues(t *testing.T) {
+	for values, want := range map[string]string{
+		"mode=calico":                   "mode",
+		"mod=plugins":                   "'mod'",
+		"mode=flannel":                  "existingConfigMap",
+		"mode=plugins,handover=true":    "uninstall",
+		"uninstall=true,handover=true":  "mode flannel or plugins",
+		"netConf.Backend.Type=ipsec":    "Type",
+		"netConf.Network=10.244.0.0":    "Network",
+		"masquerade.exempt={10.0.0/33}": "exempt",
+		"paths.cniBinDir=opt/cni/bin":   "cniBinDir",
+		"health.port=0":                 "port",
+		"apiServer.host=https://api":    "host",
+		"maxUnavailable=0":              "maxUnavailable",
+	} {
+		if out, err := render("--set " + values); err == nil || !strings.Contains(out, want) {
+			t.Errorf("%s: want a refusal that names %q, got (%v):\n%s", values, want, err, out)
+		}
+	}
+}
