@@ -22,31 +22,33 @@ type Roster struct {
 
 // admit decides, from what they publish, which peers may be sent packets. It
 // returns the networks, and the reason for each refusal by the peer's index.
-func (r Roster) admit(host Host) (networks []netip.Prefix, refusals map[int]error) {
+func (r *Roster) admit(host Host) (networks []netip.Prefix, refusals map[int]error) {
 	refusals = map[int]error{}
-	for i, peer := range r.Peers {
-		if err := r.examine(peer, host); err != nil {
+	for i := range r.Peers {
+		if err := r.examine(&r.Peers[i], &host); err != nil {
 			refusals[i] = err
 		}
 	}
 	for _, family := range host.Families {
-		subnet := func(i int) netip.Prefix { return r.Peers[i].Ends.Of(family).Subnet }
-		order := make([]int, 0, len(r.Peers))
+		subnets, order := make([]netip.Prefix, len(r.Peers)), make([]int, 0, len(r.Peers))
 		for i := range r.Peers {
-			if refusals[i] == nil && subnet(i).IsValid() {
+			if subnets[i] = r.Peers[i].Ends.Of(family).Subnet; refusals[i] == nil && subnets[i].IsValid() {
 				order = append(order, i)
 			}
 		}
 		// The wider of two that overlap comes first and loses, so that one node cannot shut out many.
 		slices.SortFunc(order, func(a, b int) int {
-			return cmp.Or(subnet(a).Compare(subnet(b)), cmp.Compare(r.Peers[b].Name, r.Peers[a].Name))
+			if by := subnets[a].Compare(subnets[b]); by != 0 {
+				return by
+			}
+			return cmp.Compare(r.Peers[b].Name, r.Peers[a].Name)
 		})
 		network := r.Self.Ends.Of(family).Subnet
 		for at, i := range order {
-			if next := order[min(at+1, len(order)-1)]; next != i && subnet(i).Overlaps(subnet(next)) {
-				refusals[i] = fmt.Errorf("its subnet %s overlaps that of %s; remove the node that is stale", subnet(i), r.Peers[next].Name)
-			} else if !network.Contains(subnet(i).Addr()) || subnet(i).Bits() < network.Bits() {
-				network = cluster.Cover(network, subnet(i))
+			if next := order[min(at+1, len(order)-1)]; next != i && subnets[i].Overlaps(subnets[next]) {
+				refusals[i] = fmt.Errorf("its subnet %s overlaps that of %s; remove the node that is stale", subnets[i], r.Peers[next].Name)
+			} else if !network.Contains(subnets[i].Addr()) || subnets[i].Bits() < network.Bits() {
+				network = cluster.Cover(network, subnets[i])
 			}
 		}
 		networks = append(networks, network)
@@ -57,7 +59,7 @@ func (r Roster) admit(host Host) (networks []netip.Prefix, refusals map[int]erro
 	return networks, refusals
 }
 
-func (r Roster) examine(peer cluster.Node, host Host) error {
+func (r *Roster) examine(peer *cluster.Node, host *Host) error {
 	switch {
 	case peer.Fault != "":
 		return errors.New(peer.Fault)

@@ -23,7 +23,8 @@ type Mesh struct {
 	host   Host
 	tunnel Tunnel
 	// paths caches the back end's answers.
-	paths map[cluster.Node]path
+	paths map[cluster.Node]*path
+	basis basis
 	// installed is what the kernel had after the last Sync. Unless stale, it still has.
 	installed table
 	stale     bool
@@ -35,6 +36,18 @@ type table map[place]Entry
 type path struct {
 	entries []Entry
 	refusal error
+	// serial is that of the last basis that had it.
+	serial int
+}
+
+// basis is what the wanted entries were made from.
+type basis struct {
+	serial int
+	own    []Entry
+	// paths counts those that have this serial.
+	paths int
+	// clashed says that some were left out.
+	clashed bool
 }
 
 // Outcome is what a Sync did.
@@ -63,13 +76,20 @@ func (m *Mesh) Raise(host Host) (Tunnel, error) {
 
 // Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
 func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
-	want := m.plan(roster, &outcome)
-	m.concern.Store(&concern{want, m.host, m.tunnel})
 	conn, err := dialRouting()
 	if err != nil {
 		return outcome, err
 	}
 	defer conn.Close()
+	outcome.Networks, outcome.Refusals = roster.admit(m.host)
+	own, paths := m.ownEntries(roster.Self, outcome.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
+	if add, enough := m.extend(own, paths); enough {
+		outcome.Changes, err = len(add), m.apply(conn, add, nil)
+		m.stale = err != nil
+		return outcome, err
+	}
+	want := m.plan(own, paths, outcome.Refusals)
+	m.concern.Store(&concern{host: m.host, tunnel: m.tunnel, want: want})
 	var surplus []Entry
 	if m.stale {
 		known := m.installed
@@ -93,64 +113,113 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 	return outcome, err
 }
 
-// plan returns all that is wanted.
-func (m *Mesh) plan(roster Roster, outcome *Outcome) table {
-	outcome.Networks, outcome.Refusals = roster.admit(m.host)
+// pathsTo returns each peer's path, or nil if it is refused, and adds the back end's refusals.
+func (m *Mesh) pathsTo(peers []cluster.Node, refusals map[int]error) []*path {
+	if len(m.paths) > 2*len(peers) || m.paths == nil {
+		m.paths = make(map[cluster.Node]*path, len(peers))
+	}
+	paths := make([]*path, len(peers))
+	for i := range peers {
+		if refusals[i] != nil {
+			continue
+		} else if way := m.pathTo(&peers[i]); way.refusal != nil {
+			refusals[i] = way.refusal
+		} else {
+			paths[i] = way
+		}
+	}
+	return paths
+}
+
+func (m *Mesh) pathTo(peer *cluster.Node) *path {
+	way := m.paths[*peer]
+	if way != nil {
+		return way
+	}
+	way = new(path)
+	for _, family := range m.host.Families {
+		if peer.Ends.Of(family).Subnet.IsValid() {
+			entries, err := m.Backend.Entries(*peer, family)
+			if way.entries = append(way.entries, entries...); err != nil {
+				*way = path{refusal: err}
+				break
+			}
+		}
+	}
+	m.paths[*peer] = way
+	return way
+}
+
+// extend adds new peers to what is wanted, and returns their entries, so that a join costs no
+// comparison of all the others'. It is not enough if anything else has changed, or a place is taken.
+func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
+	c := m.concern.Load()
+	if c == nil || m.stale || m.basis.clashed || !slices.Equal(own, m.basis.own) {
+		return nil, false
+	}
+	var kept int
+	var fresh []*path
+	for _, way := range paths {
+		if way != nil && way.serial == m.basis.serial {
+			kept++
+		} else if way != nil {
+			fresh = append(fresh, way)
+		}
+	}
+	if kept != m.basis.paths {
+		return nil, false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, way := range fresh {
+		for _, entry := range way.entries {
+			if c.want[entry.place()] != nil {
+				return nil, false
+			}
+			c.want[entry.place()], add = entry, append(add, entry)
+		}
+		way.serial = m.basis.serial
+	}
+	m.basis.paths += len(fresh)
+	slices.SortFunc(add, orderOfMaking)
+	return add, true
+}
+
+// plan returns all that is wanted, and refuses the peers whose entries clash.
+func (m *Mesh) plan(own []Entry, paths []*path, refusals map[int]error) table {
+	m.basis = basis{serial: m.basis.serial + 1, own: own}
 	want := make(table, len(m.installed))
-	for _, entry := range m.ownEntries(roster.Self, outcome.Networks) {
+	for _, entry := range own {
 		want[entry.place()] = entry
 	}
-	if len(m.paths) > 2*len(roster.Peers) || m.paths == nil {
-		m.paths = map[cluster.Node]path{}
-	}
-	var contested []place
-	for i, peer := range roster.Peers {
-		if outcome.Refusals[i] != nil {
+	contested := map[place]bool{}
+	for _, way := range paths {
+		if way == nil {
 			continue
 		}
-		way := m.pathTo(peer)
-		if way.refusal != nil {
-			outcome.Refusals[i] = way.refusal
-		}
+		way.serial = m.basis.serial
+		m.basis.paths++
 		for _, entry := range way.entries {
-			if rival := want[entry.place()]; rival != nil && rival != entry {
-				contested = append(contested, entry.place())
+			at := entry.place()
+			if rival := want[at]; rival != nil && rival != entry {
+				contested[at], m.basis.clashed = true, true
 			}
-			want[entry.place()] = entry
+			want[at] = entry
 		}
 	}
 	// Either may be the impostor, so both are refused.
-	for i, peer := range roster.Peers {
-		if len(contested) == 0 || outcome.Refusals[i] != nil {
+	for i, way := range paths {
+		if !m.basis.clashed || way == nil {
 			continue
 		}
-		entries := m.pathTo(peer).entries
-		if at := slices.IndexFunc(entries, func(e Entry) bool { return slices.Contains(contested, e.place()) }); at >= 0 {
-			outcome.Refusals[i] = fmt.Errorf("its %s clashes with another node's; if one is a clone of the other, delete its tunnel device and what it publishes", entries[at])
-			for _, entry := range entries {
+		if at := slices.IndexFunc(way.entries, func(e Entry) bool { return contested[e.place()] }); at >= 0 {
+			refusals[i] = fmt.Errorf("its %s clashes with another node's; if one is a clone of the other, delete its tunnel device and what it publishes", way.entries[at])
+			for _, entry := range way.entries {
 				delete(want, entry.place())
 			}
 		}
 	}
 	return want
-}
-
-func (m *Mesh) pathTo(peer cluster.Node) path {
-	way, known := m.paths[peer]
-	if known {
-		return way
-	}
-	for _, family := range m.host.Families {
-		if peer.Ends.Of(family).Subnet.IsValid() {
-			entries, err := m.Backend.Entries(peer, family)
-			if way.entries = append(way.entries, entries...); err != nil {
-				way = path{refusal: err}
-				break
-			}
-		}
-	}
-	m.paths[peer] = way
-	return way
 }
 
 func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
@@ -228,11 +297,12 @@ func (t table) changeTo(want table) (add, remove []Entry) {
 			remove = append(remove, entry)
 		}
 	}
-	order := func(a, b Entry) int { return cmp.Compare(a.place().kind, b.place().kind) }
-	slices.SortFunc(add, order)
-	slices.SortFunc(remove, func(a, b Entry) int { return order(b, a) })
+	slices.SortFunc(add, orderOfMaking)
+	slices.SortFunc(remove, func(a, b Entry) int { return orderOfMaking(b, a) })
 	return add, remove
 }
+
+func orderOfMaking(a, b Entry) int { return cmp.Compare(a.place().kind, b.place().kind) }
 
 // apply goes on past failures, and returns the first.
 func (m *Mesh) apply(conn routing, add, remove []Entry) (first error) {
@@ -244,13 +314,17 @@ func (m *Mesh) apply(conn routing, add, remove []Entry) (first error) {
 		}
 		return err == nil
 	}
-	for _, entry := range add {
-		if remote, ok := entry.(Remote); ok {
-			added = append(added, remote)
-		} else if !note(conn.add(entry, m.installed[entry.place()])) {
-			continue
+	for batch := range slices.Chunk(add, batchSize) {
+		// A batch that fails is done again singly, which tells the entry at fault and can get round it.
+		written := conn.addAll(batch, m.installed)
+		for _, entry := range batch {
+			if remote, ok := entry.(Remote); ok {
+				added = append(added, remote)
+			} else if !written && !note(conn.add(entry, m.installed[entry.place()])) {
+				continue
+			}
+			m.installed[entry.place()] = entry
 		}
-		m.installed[entry.place()] = entry
 	}
 	for _, entry := range remove {
 		if remote, ok := entry.(Remote); ok {

@@ -1,16 +1,21 @@
 package overlay
 
 import (
+	"sync"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-// concern is what the last Sync wanted. It is never changed.
+// concern is what the last Sync wanted.
 type concern struct {
-	want   table
 	host   Host
 	tunnel Tunnel
+
+	// mu is held to add to want, and to read it from outside Sync.
+	mu   sync.Mutex
+	want table
 }
 
 // Disturbs reports whether a notice calls for Raise and Sync. Those that pods'
@@ -33,7 +38,9 @@ func (m *Mesh) Disturbs(notice kernel.Notice) bool {
 	} else if own, ok := entry.(address); ok && underlay(own.link) {
 		return true
 	}
+	c.mu.Lock()
 	wanted := c.want[entry.place()]
+	c.mu.Unlock()
 	if notice.Type == unix.RTM_DELROUTE || notice.Type == unix.RTM_DELNEIGH || notice.Type == unix.RTM_DELADDR {
 		return wanted != nil
 	}

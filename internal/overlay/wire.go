@@ -129,11 +129,18 @@ func decodeRoute(data []byte) Entry {
 	return nil
 }
 
+const (
+	// largestAnswer is the most that the kernel puts in one part of a listing.
+	largestAnswer = 32 << 10
+	// batchSize is few enough requests that the socket has room for a refusal of each.
+	batchSize = 64
+)
+
 // routing is a connection to the kernel's routing tables.
 type routing struct{ *netlink.Conn }
 
 func dialRouting() (routing, error) {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, nil)
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{MessageBufferSize: largestAnswer})
 	if err != nil {
 		return routing{}, fmt.Errorf("open a netlink socket: %w", err)
 	}
@@ -173,15 +180,42 @@ func (r routing) request(kind netlink.HeaderType, flags netlink.HeaderFlags, bod
 	return err
 }
 
+// addition returns the request that puts an entry in place of old, which may be nil.
+func addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) {
+	if kind, body = encode(entry); kind == unix.RTM_NEWROUTE && old == nil {
+		// It goes behind a route of another kind to the same subnet, such as a bridge's.
+		return kind, netlink.Create | netlink.Append, body
+	}
+	return kind, netlink.Create | netlink.Replace, body
+}
+
+// addAll sends a batch, but for its remotes, in one call, and reports whether the kernel took it all.
+func (r routing) addAll(batch []Entry, old table) bool {
+	requests := make([]netlink.Message, 0, len(batch)+1)
+	for _, entry := range batch {
+		if _, remote := entry.(Remote); !remote {
+			kind, flags, body := addition(entry, old[entry.place()])
+			requests = append(requests, netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body})
+		}
+	}
+	// Only refusals are answered, and then this.
+	requests = append(requests, netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
+	if _, err := r.SendMessages(requests); err != nil {
+		return false
+	}
+	for refusals := range requests {
+		if _, err := r.Receive(); err == nil {
+			return refusals == 0
+		} else if errors.Is(err, unix.ENOBUFS) {
+			break // The last answer may be lost.
+		}
+	}
+	return false
+}
+
 // add puts an entry in place of old, which may be nil.
 func (r routing) add(entry, old Entry) error {
-	kind, body := encode(entry)
-	flags := netlink.Create | netlink.Replace
-	if kind == unix.RTM_NEWROUTE && old == nil {
-		// It goes behind a route of another kind to the same subnet, such as a bridge's.
-		flags = netlink.Create | netlink.Append
-	}
-	err := r.request(kind, flags, body)
+	err := r.request(addition(entry, old))
 	// The old route can itself be what makes the kernel refuse the new one's gateway.
 	if err != nil && old != nil && r.remove(old) == nil {
 		return r.add(entry, nil)
