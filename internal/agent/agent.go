@@ -60,6 +60,7 @@ func Main(args []string) int {
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
 	klog.SetSlogLogger(slog.New(slog.NewTextHandler(os.Stderr, nil)))
 
+	spareMemory()
 	signalled, ignore := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
 	defer ignore()
 	context.AfterFunc(signalled, ignore) // A second signal ends it at once.
