@@ -24,6 +24,24 @@ type presence struct {
 
 const presenceSeconds = 20
 
+func (r *Registry) presenceAt(addr netip.Addr) (key, name string) {
+	return r.key("cleat", "present", addr.String()), r.options.Identity + " " + r.options.Hostname
+}
+
+// rivalled reports whether another living node has the address. It asks etcd once at most, and never after appear.
+func (r *Registry) rivalled(addr netip.Addr) bool {
+	if known, found := r.rivals.Load(addr); found {
+		return known.(bool)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	key, name := r.presenceAt(addr)
+	answer, err := r.client.Get(ctx, key)
+	rivalled := err == nil && len(answer.Kvs) > 0 && string(answer.Kvs[0].Value) != name
+	r.rivals.Store(addr, rivalled)
+	return rivalled
+}
+
 // appear claims an address for this node, unless another living one has it.
 func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 	if r.at == addr && r.ended.Err() == nil {
@@ -34,7 +52,7 @@ func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 	if err != nil {
 		return fmt.Errorf("get a lease from etcd: %w", err)
 	}
-	key, name := r.key("cleat", "present", addr.String()), r.options.Identity+" "+r.options.Hostname
+	key, name := r.presenceAt(addr)
 	put := clientv3.OpPut(key, name, clientv3.WithLease(lease.ID))
 	// An agent that was killed leaves a key that its successor knows for its own.
 	own := clientv3.OpTxn([]clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "=", name)}, []clientv3.Op{put}, nil)
@@ -62,6 +80,7 @@ func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 		}
 	}()
 	r.presence = presence{addr, lease.ID, ended, end}
+	r.rivals.Store(addr, false)
 	return nil
 }
 

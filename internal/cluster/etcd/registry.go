@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -19,6 +20,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/status"
 
 	"github.com/cleatnet/cleat/internal/cluster"
 )
@@ -53,6 +55,11 @@ type Registry struct {
 	// revision is how far the list and the watch have come.
 	revision int64
 
+	// rivals caches rivalled by address.
+	rivals sync.Map
+	// obstacle is why the last call did not get through. The client would only say that time ran out.
+	obstacle atomic.Pointer[string]
+
 	// The rest belongs to Join.
 	tenure
 }
@@ -70,10 +77,15 @@ func NewRegistry(options Options) (*Registry, error) {
 	retry := backoff.DefaultConfig
 	retry.BaseDelay, retry.MaxDelay = 100*time.Millisecond, 3*time.Second
 	r := &Registry{options: options, settings: clientv3.Config{
-		Endpoints: options.Endpoints, Username: options.Username, Password: options.Password, Logger: zap.NewNop(),
+		Endpoints: options.Endpoints, Logger: zap.NewNop(),
 		DialTimeout: requestTimeout, DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: requestTimeout,
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: requestTimeout})},
 	}}
+	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteObstacle))
+	if options.Username != "" {
+		l := &login{user: options.Username, password: options.Password}
+		r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(l.call), grpc.WithChainStreamInterceptor(l.stream))
+	}
 	switch {
 	case len(options.Endpoints) == 0:
 		return nil, cluster.Errorf("--etcd-endpoints", "it is empty; list etcd's addresses, or add --kube-subnet-mgr or --standalone")
@@ -89,6 +101,16 @@ func NewRegistry(options Options) (*Registry, error) {
 		}
 	}
 	return r, nil
+}
+
+func (r *Registry) noteObstacle(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	err := invoke(ctx, method, request, reply, conn, options...)
+	if err != nil {
+		if _, why, found := strings.Cut(status.Convert(err).Message(), "latest balancer error: "); found {
+			r.obstacle.Store(&why)
+		}
+	}
+	return err
 }
 
 func (r *Registry) key(elements ...string) string {
@@ -108,6 +130,9 @@ func (r *Registry) Config(ctx context.Context) (cluster.Config, error) {
 	}
 	if err == nil {
 		answer, err = r.client.Get(ctx, r.key("config"))
+	}
+	if why := r.obstacle.Swap(nil); why != nil && errors.Is(err, context.DeadlineExceeded) {
+		err = errors.New(*why)
 	}
 	switch {
 	case slices.ContainsFunc([]error{rpctypes.ErrAuthFailed, rpctypes.ErrUserEmpty, rpctypes.ErrPermissionDenied}, func(refusal error) bool { return errors.Is(err, refusal) }):
@@ -210,7 +235,10 @@ func (r *Registry) held(addr netip.Addr) (best entry, found bool) {
 
 // Profile implements cluster.Registry.
 func (r *Registry) Profile(addr netip.Addr) (cluster.Profile, error) {
-	own, _ := r.held(addr)
+	own, found := r.held(addr)
+	if found && r.rivalled(addr) {
+		own = entry{} // This node's devices would get the other's MAC addresses, and keep them.
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.entries == nil {
