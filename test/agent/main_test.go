@@ -2,10 +2,15 @@
 package agent
 
 import (
+	"flag"
 	"os"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-func TestMain(m *testing.M) { os.Exit(nettest.MainWithAgent(m.Run)) }
+func TestMain(m *testing.M) {
+	// The tests mostly wait: for the agent, or for an answer that must not come.
+	_ = flag.Set("test.parallel", "8")
+	os.Exit(nettest.MainWithAgent(m.Run))
+}

@@ -1,0 +1,72 @@
+package agent
+
+import (
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+)
+
+func TestWorkGoesOnWithoutEtcd(t *testing.T) {
+	each(t, map[string]syscall.Signal{"stopped": syscall.SIGKILL, "hanging": syscall.SIGSTOP}, func(t *testing.T, signal syscall.Signal) {
+		s := newSite(t, dualStack(vxlan))
+		a, b := s.pair()
+		near, far := a.pod("near", bridged, 8080), b.pod("far", routed)
+		before := a.Snapshot()
+		end := near.stream(far)
+		s.etcd.Signal(signal)
+		for id, network := range map[string]string{"bridged": bridged, "routed": routed} {
+			p := a.pod(id, network, 8082)
+			p.talksTo(far)
+			p.must("DEL")
+		}
+		end()
+		wantEqual(t, "leases", len(a.Leases("cleat"))+len(a.Leases("cbr0")), 2)
+		a.heals("overlay", outrunsSlowTimer, "ip link del flannel.1")
+		a.heals("firewall", 1, "nft flush ruleset")
+		near.talksTo(far)
+		a.agent.Await()
+		wantEqual(t, "changes", difference(withoutStores(before), withoutStores(a.Snapshot())), "")
+
+		// An agent that starts in the outage leaves all as it is, and heals the rules meanwhile.
+		end = near.stream(far)
+		a.stop()
+		a.start(a.flags...).awaitUnready("routes")
+		a.heals("firewall", 1, "nft flush ruleset")
+		near.leaves()
+		end()
+
+		s.etcd.Kill()
+		s.StartEtcd()
+		meet(a, b, s.node().start())
+	})
+}
+
+func TestDELNeedsNoAgent(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, dualStack(vxlan))
+	n := s.node().up("--ip-masq")
+	n.pod("bridged", bridged)
+	n.pod("routed", routed)
+	before := n.Snapshot()
+	first := n.limited("p", routed, 8080)
+	second := *first
+	second.network, second.call = conflist("cbr0", `{"type": "flannel", "ipam": {"dataDir": "/var/lib/cni/networks"}}`), first.Call()
+	second.call.IfName = "net1"
+	second.must("ADD")
+
+	s.etcd.Kill()
+	n.agent.Kill()
+	n.Sh("rm -r /run/flannel")
+	second.must("DEL")
+	first.must("DEL")
+	n.Unchanged(before)
+	wantIn(t, n.findings("agent"), "problem: this host has joined a cluster, but its agent is not running")
+}
+
+// withoutStores leaves out what a network's first pod makes in its store for good.
+func withoutStores(snapshot []string) string {
+	return strings.Join(slices.DeleteFunc(slices.Clone(snapshot), func(fact string) bool {
+		return strings.HasSuffix(fact, "/lock") || strings.Contains(fact, "last_reserved_ip") || strings.Contains(fact, "/shared/")
+	}), "\n")
+}

@@ -1,0 +1,68 @@
+package agent
+
+import (
+	"fmt"
+	"testing"
+	"time"
+)
+
+func TestReapsAsLinksVanish(t *testing.T) {
+	each(t, map[string]string{"bridged": bridged, "routed": routed, "standalone": local}, func(t *testing.T, network string) {
+		var n *node
+		if network == local {
+			n = standalone(t)
+		} else {
+			n = newSite(t, dualStack(hostGW)).node().up("--ip-masq")
+		}
+		survivor := n.limited("survivor", network, 8080)
+		before := n.Snapshot()
+		var doomed []*pod
+		for i := range outrunsAttachmentTimer {
+			doomed = append(doomed, n.limited(fmt.Sprint("doomed", i), network, 9000+i))
+		}
+		// Each ends only once the last has been reaped.
+		ended := 0
+		await(t, "the reaping of each in turn", func() bool {
+			reaped := int(n.agent.Metric("cleat_reaps_total"))
+			if reaped == ended && ended < len(doomed) {
+				doomed[ended].Destroy()
+				ended++
+			}
+			return reaped == len(doomed)
+		})
+		n.Unchanged(before)
+		wantIn(t, n.agent.Log(), "event=reap container=doomed0")
+		wantEqual(t, "events", len(n.Events("reap")), len(doomed))
+		doomed[0].must("DEL")
+		survivor.isPublished(8080)
+	})
+}
+
+func TestReportOnly(t *testing.T) {
+	t.Parallel()
+	n := standalone(t)
+	n.Cleat("reaper report-only")
+	p := n.pod("p", local)
+	n.Kill(p.Container)
+	n.awaitLog("event=would-reap container=p")
+	n.Sh("ip link add spare type veth peer name other; ip link del spare")
+	time.Sleep(500 * time.Millisecond) // That round must say nothing new.
+	wantEqual(t, "leases", len(n.Leases("local")), 2)
+	wantEqual(t, "reports", len(n.Events("would-reap")), 1)
+	wantEqual(t, "reaps", n.agent.Metric("cleat_reaps_total"), 0)
+
+	n.Cleat("reaper on")
+	n.Sh("ip link add spare type veth peer name other; ip link del spare")
+	await(t, "the reaping", func() bool { return len(n.Leases("local")) == 0 })
+}
+
+func TestStandaloneMakesNothing(t *testing.T) {
+	t.Parallel()
+	n := newLAN(t).node()
+	before := n.Snapshot()
+	n.up("--standalone")
+	_, err := n.Try(n.BinDir + "/cleat peers")
+	wantIn(t, fmt.Sprint(err), "--standalone, so this host has no peers")
+	n.stop()
+	n.Unchanged(before)
+}

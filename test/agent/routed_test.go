@@ -1,0 +1,61 @@
+package agent
+
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+func TestRoutedPod(t *testing.T) {
+	each(t, drivers, func(t *testing.T, prefer func(*node)) {
+		n := newSite(t, dualStack(vxlan)).node()
+		prefer(n)
+		_, err := n.Chain("STATUS", routed, nettest.Call{})
+		wantRefusal(t, err, notAvailable, "cleatd has not given this node a subnet")
+		neighbour := n.up("--ip-masq").pod("neighbour", routed, 8082)
+		_, err = n.Chain("STATUS", routed, nettest.Call{})
+		wantEqual(t, "STATUS", err, nil)
+		before := n.Snapshot()
+
+		p := n.limited("p", routed, 8080)
+		wantIn(t, p.Sh("ip addr show eth0"), "mtu 1430", p.addr()+"/32", p.result.Addr(1)+"/128")
+		wantNotIn(t, p.Sh("ip addr show eth0 scope global")+n.Sh("ip link"), "tentative", "master")
+		wantIn(t, n.Sh("tc qdisc"), "rate 8Mbit", "rate 16Mbit")
+		p.isPublished(8080)
+		for _, address := range n.addresses() {
+			n.Reaches("p", address, 8080)
+			neighbour.Reaches("p", address, 8080)
+			p.Reaches("p", address, 8080)
+		}
+		wantRefusal(t, n.newPod("rival", routed, 8080).run("ADD"), 0, "8080")
+		p.must("CHECK").must("DEL")
+		n.Unchanged(before)
+	})
+}
+
+func TestCheckOfARoutedPod(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, dualStack(hostGW)).node().up("--ip-masq")
+	n.stop() // It would heal the damage.
+	for _, r := range []struct {
+		inPod       bool
+		damage, why string
+	}{
+		{false, "ip route del $v4", "has no route to"},
+		{false, "ip route del $v6", "has no route to"},
+		{false, "ip link set $veth mtu 1300", "MTU 1300"},
+		{false, "tc qdisc del dev $veth root", "limit"},
+		{false, "rm /var/lib/cni/networks/cleat/$v4", "lease"},
+		{true, "ip route del default", "route"},
+		{true, "ip addr del $v6 dev eth0", "address"},
+	} {
+		p := n.limited("p", routed, 8080).must("CHECK")
+		where := n.Namespace
+		if r.inPod {
+			where = p.Namespace
+		}
+		where.Sh("veth=%s v4=%s v6=%s; %s", p.veth(), p.addr(), p.result.Addr(1), r.damage)
+		wantRefusal(t, p.run("CHECK"), 0, r.why)
+		p.must("DEL").Destroy()
+	}
+}

@@ -1,0 +1,49 @@
+package agent
+
+import (
+	"net"
+	"sync/atomic"
+	"time"
+)
+
+// stream sends a datagram every few milliseconds, for a minute at most. The
+// function that it returns ends that, and requires that every one has arrived.
+func (p *pod) stream(to *pod) (end func()) {
+	t := p.node.t
+	t.Helper()
+	p.talksTo(to)
+	var inbox *net.UDPConn
+	var conn net.Conn
+	to.Must(func() (err error) {
+		inbox, err = net.ListenUDP("udp4", new(net.UDPAddr))
+		return err
+	})
+	p.Must(func() (err error) {
+		conn, err = net.DialUDP("udp4", nil, &net.UDPAddr{IP: net.ParseIP(to.addr()), Port: inbox.LocalAddr().(*net.UDPAddr).Port})
+		return err
+	})
+	t.Cleanup(func() { _, _ = inbox.Close(), conn.Close() })
+	var ending atomic.Bool
+	var sent, lost int
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		// Each waits for the last, so that a busy machine overflows no buffer.
+		for ; sent < 30000 && !ending.Load(); sent++ {
+			_ = inbox.SetDeadline(time.Now().Add(5 * time.Second))
+			_, _ = conn.Write([]byte("."))
+			if _, err := inbox.Read(make([]byte, 1)); err != nil {
+				lost++
+				return
+			}
+			time.Sleep(2 * time.Millisecond)
+		}
+	}()
+	return func() {
+		t.Helper()
+		ending.Store(true)
+		if <-ended; lost > 0 || sent == 0 {
+			t.Errorf("%s to %s: %d packets were lost, after %d had arrived", p.ID, to.ID, lost, sent)
+		}
+	}
+}
