@@ -94,7 +94,9 @@ var refusals = map[string][]refusal{
 		{`"cniVersion":"0.2.0",` + ipam(subnet+`,"ranges":[[{"subnet":"10.2.0.0/24"}]]`), 1, "cniVersion"},
 	},
 	"cleat": {
-		{"", 7, "subnets"},
+		{"", 11, "subnets"},
+		{`"subnets":[]`, 7, "subnets"},
+		{`"bridge":"br0"`, 7, "subnets"},
 		{`"subnets":"10.1.0.0/24"`, 6, "subnets"},
 		{`"subnets":["10.1.0.0/24","10.1.0.0/25"]`, 7, "subnets[1]"},
 		{`"subnets":["fd01::/64"],"mtu":1000`, 7, "mtu"},
