@@ -60,7 +60,6 @@ func Main(args []string) int {
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
 	klog.SetSlogLogger(slog.New(slog.NewTextHandler(os.Stderr, nil)))
 
-	spareMemory()
 	signalled, ignore := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
 	defer ignore()
 	context.AfterFunc(signalled, ignore) // A second signal ends it at once.
@@ -83,6 +82,7 @@ func (a *agent) serve(ctx context.Context) error {
 	if !a.standalone && !a.uninstall {
 		a.network = newNetwork(a)
 	}
+	a.spareMemory(ctx)
 	var removal *job
 	if a.uninstall {
 		removal = a.add(&job{name: "uninstall", every: time.Second, gates: true})

@@ -1,17 +1,42 @@
 package agent
 
 import (
+	"context"
 	"os"
+	"runtime"
 	"runtime/debug"
+
+	"github.com/cleatnet/cleat/internal/overlay"
 )
 
-// heapGrowth is how far the heap may grow past what is live, in percent. Go's 100 suits a
-// busy server. The agent is on every node and seldom allocates, so memory is dearer than collections.
-const heapGrowth = 50
+const (
+	// heapGrowth is how far the heap may grow past what is live, in percent. Go's 100 suits a
+	// busy server. The agent is on every node and seldom allocates, so memory is dearer than collections.
+	heapGrowth = 50
+	// mostCores is enough for the jobs. Go keeps a cache and a collector's worker for each core in use.
+	mostCores = 4
+)
 
-// spareMemory leaves the choice to GOGC where that is set.
-func spareMemory() {
+// spareMemory sets the runtime for a small daemon, except where GOGC or GOMAXPROCS says otherwise.
+func (a *agent) spareMemory(ctx context.Context) {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(heapGrowth)
 	}
+	if os.Getenv("GOMAXPROCS") != "" || runtime.GOMAXPROCS(0) <= mostCores {
+		return
+	}
+	runtime.GOMAXPROCS(mostCores)
+	if a.network == nil {
+		return
+	}
+	go func() {
+		select {
+		case <-ctx.Done():
+		case <-a.network.vetted:
+			// Pods' packets may pass through this process, and they need every core.
+			if _, carries := a.network.mesh.Backend.(overlay.Carrier); carries {
+				runtime.SetDefaultGOMAXPROCS()
+			}
+		}
+	}()
 }
