@@ -48,6 +48,7 @@ func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 		return nil
 	}
 	r.depart()
+	r.renewAt = time.Time{} // The subnet's lease may be gone too.
 	lease, err := r.client.Grant(ctx, presenceSeconds)
 	if err != nil {
 		return fmt.Errorf("get a lease from etcd: %w", err)
@@ -77,6 +78,10 @@ func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 		defer end()
 		for open := true; open; {
 			_, open = <-renewals
+		}
+		// etcd may have lost more than this lease, and a watch would not tell.
+		if endWatch := r.endWatch.Load(); endWatch != nil && ended.Err() == nil {
+			(*endWatch)()
 		}
 	}()
 	r.presence = presence{addr, lease.ID, ended, end}

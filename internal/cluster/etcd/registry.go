@@ -55,6 +55,8 @@ type Registry struct {
 	// revision is how far the list and the watch have come.
 	revision int64
 
+	// endWatch makes Follow start again from a new list.
+	endWatch atomic.Pointer[context.CancelFunc]
 	// rivals caches rivalled by address.
 	rivals sync.Map
 	// obstacle is why the last call did not get through. The client would only say that time ran out.
@@ -161,6 +163,7 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 		// A watch never notices that etcd was restored from a backup.
 		ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), 30*time.Minute)
 		defer cancel()
+		r.endWatch.Store(&cancel)
 		revision, err := r.list(ctx)
 		if err != nil {
 			return err
