@@ -13,7 +13,7 @@ import (
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// runtime stands in for a runtime's list of sandboxes, which a real one cannot be made to lose at will.
+// runtime stands in for a runtime whose list of sandboxes fails and changes at will.
 type runtime struct {
 	api.UnimplementedRuntimeServiceServer
 	// ids is nil while the runtime fails.

@@ -142,3 +142,32 @@ func TestBridgeKeepsItsMAC(t *testing.T) {
 	first.must("DEL")
 	wantEqual(t, "the bridge's MAC address", n.mac("cni0"), mac)
 }
+
+func TestNodeGetsAnotherAddress(t *testing.T) {
+	each(t, map[string]string{"vxlan": vxlan, "host-gw": hostGW, "udp": udp, "wireguard": wireguard}, func(t *testing.T, backend string) {
+		s := newSite(t, ipv4(backend))
+		a, b := s.pair()
+		near, far, name := a.pod("near", bridged), b.pod("far", routed), a.key()
+		a.V4 = "192.0.2.101"
+		a.Sh("ip -4 addr flush dev eth0; ip addr add %s/24 dev eth0; ip route add default via %s", a.V4, outside[0])
+		await(t, "the new address in the old key", func() bool { return strings.Contains(string(s.keys()[name].Value), a.V4) })
+		far.awaitPath(near)
+		near.leaves()
+		wantEqual(t, "keys", len(s.keys()), 2)
+	})
+}
+
+func TestReusedAddressIsReachedAtOnce(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, dualStack(hostGW)).node().up()
+	client := n.pod("client", bridged)
+	// Left alone, the client would believe its first entries for minutes.
+	client.Sh("cd /proc/sys/net; echo 600000 | tee ipv4/neigh/eth0/base_reachable_time_ms ipv6/neigh/eth0/base_reachable_time_ms")
+	subnets := n.env().Subnets
+	for i, network := range []string{bridged, bridged, routed, bridged} {
+		p := n.newPod(fmt.Sprint("p", i), network)
+		p.call.Extra = fmt.Sprintf(`{"args": {"cni": {"ips": ["%s", "%s"]}}}`, subnets[0].Addr().Next().Next().Next(), subnets[1].Addr().Next().Next().Next())
+		client.talksTo(p.must("ADD"))
+		p.must("DEL")
+	}
+}

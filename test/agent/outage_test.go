@@ -70,3 +70,20 @@ func withoutStores(snapshot []string) string {
 		return strings.HasSuffix(fact, "/lock") || strings.Contains(fact, "last_reserved_ip") || strings.Contains(fact, "/shared/")
 	}), "\n")
 }
+
+func TestEtcdLosesItsData(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, ipv4(vxlan))
+	a, b := s.pair()
+	near, far, names := a.pod("near", bridged), b.pod("far", routed), a.key()+" "+b.key()
+	s.etcd.Kill()
+	s.StartEtcd("--data-dir=/var/lib/empty")
+	await(t, "the nodes' keys", func() bool {
+		keys := s.keys()
+		return keys[a.key()].Lease != 0 && keys[b.key()].Lease != 0
+	})
+	wantEqual(t, "the subnets", a.key()+" "+b.key(), names)
+	s.Configure(ipv4(vxlan))
+	meet(a, b, s.node().start())
+	near.talksTo(far)
+}

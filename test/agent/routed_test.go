@@ -59,3 +59,19 @@ func TestCheckOfARoutedPod(t *testing.T) {
 		p.must("DEL").Destroy()
 	}
 }
+
+func TestGCOfRoutedPodsSparesOtherNetworks(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, dualStack(hostGW)).node().up("--ip-masq")
+	n.stop() // It would reap first.
+	other, kept := n.pod("other", bridged), n.limited("kept", routed, 8080)
+	before := n.state()
+	n.Kill(n.limited("dead", routed, 8082).Container)
+	if _, err := n.Chain("GC", routed, nettest.Call{Extra: `{"cni.dev/valid-attachments": [{"containerID": "kept", "ifname": "eth0"}]}`}); err != nil {
+		t.Fatal(err)
+	}
+	wantEqual(t, "changes", difference(before, n.state()), "")
+	wantEqual(t, "leases", len(n.Leases("cleat"))+len(n.Leases("cbr0")), 4)
+	wantEqual(t, "addresses that the host answers for", n.Sh("ip neigh show proxy | wc -l"), "2")
+	other.talksTo(kept)
+}

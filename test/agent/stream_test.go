@@ -22,12 +22,14 @@ func (p *pod) stream(to *pod) (end func()) {
 		conn, err = net.DialUDP("udp4", nil, &net.UDPAddr{IP: net.ParseIP(to.addr()), Port: inbox.LocalAddr().(*net.UDPAddr).Port})
 		return err
 	})
-	t.Cleanup(func() { _, _ = inbox.Close(), conn.Close() })
 	var ending atomic.Bool
+	t.Cleanup(func() { ending.Store(true) })
 	var sent, lost int
 	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
+		defer inbox.Close()
+		defer conn.Close()
 		// Each waits for the last, so that a busy machine overflows no buffer.
 		for ; sent < 30000 && !ending.Load(); sent++ {
 			_ = inbox.SetDeadline(time.Now().Add(5 * time.Second))

@@ -104,3 +104,27 @@ func TestAgentUninstalls(t *testing.T) {
 		wantEqual(t, "the plugins", n.Sh("ls -A %s", bin), "")
 	}
 }
+
+func TestHandoverKeepsPodsRunning(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, ipv4(vxlan))
+	n, peer, bin := s.node(), s.node(), t.TempDir()
+	n.Sh("cp /usr/lib/cni/bridge %s", bin)
+	n.Cleat("install --replace --bin-dir " + bin)
+	n.BinDir = bin
+	meet(n.start("--ip-masq"), peer.start("--ip-masq"))
+	p, far := n.pod("p", bridged, 8080), peer.pod("far", routed)
+	end := p.stream(far)
+	n.stop()
+	n.start("--uninstall", "--handover").awaitUnready("the end of the pods that Cleat attached")
+	end()
+	n.Sh("cmp %s/bridge /usr/lib/cni/bridge", bin)
+	n.heals("firewall", 1, "nft flush ruleset")
+	p.leaves()
+	p.isPublished(8080)
+
+	p.Destroy()
+	n.agent.Await()
+	wantNotIn(t, strings.ToLower(n.Rules()+n.Sh("ip link show flannel.1; ls -A %s", bin)), "cleat")
+	wantIn(t, n.Sh("ip route; cat /run/flannel/subnet.env"), peer.subnet().String(), "FLANNEL_SUBNET")
+}
