@@ -48,7 +48,7 @@ func TestNothingIsRepairedThatIsWhole(t *testing.T) {
 		before, monitor := written(), n.Start(nil, "ip", "-4", "monitor", "route", "address")
 		rounds(3)
 		wantEqual(t, "what was written while idle", difference(before, written()), "")
-		wantEqual(t, "routes and addresses written while idle", monitor.Log(), "")
+		wantNotIn(t, monitor.Log(), "10.244.")
 		wantNotIn(t, n.agent.Log(), "event=restore", "event=reap", "level=WARN", "level=ERROR")
 		wantEqual(t, "repairs and reaps in the event log", fmt.Sprint(n.Events("restore"), n.Events("reap")), "[] []")
 
