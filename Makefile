@@ -12,8 +12,9 @@ ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" 
 
 .PHONY: build image manifests demo test lint e2e bench packages clean
 
+# gRPC's tracing would bring text/template, and with it every unused method: 5 MB of the agent's memory.
 build:
-	$(GO) build -trimpath -ldflags='-s -w' -o bin/ ./cmd/cleat ./cmd/cleatd
+	$(GO) build -trimpath -tags grpcnotrace -ldflags='-s -w' -o bin/ ./cmd/cleat ./cmd/cleatd
 
 # GOARCH is for the programs, not for the tool that packs them.
 image: build

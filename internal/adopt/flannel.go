@@ -1,6 +1,7 @@
 package adopt
 
 import (
+	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 var (
@@ -71,6 +73,18 @@ func flannelRemoval(saved iptables.Saved) iptables.Script {
 		}
 	}
 	return script
+}
+
+// FlannelDataDir is where Flannel's plugin saves each pod's configuration for its DEL.
+const FlannelDataDir = "/var/lib/cni/flannel"
+
+// ForgetFlannelPod removes that file, if it is the attachment's.
+func ForgetFlannelPod(key ledger.Key) {
+	var saved struct{ Name string }
+	path := filepath.Join(FlannelDataDir, filepath.Base(key.ContainerID))
+	if text, _ := os.ReadFile(path); json.Unmarshal(text, &saved) == nil && saved.Name == key.Network {
+		_ = os.Remove(path) // It holds nothing up.
+	}
 }
 
 // FlanneldRuns reports whether a process of that name is in the caller's network namespace.

@@ -80,10 +80,12 @@ func (a *agent) withEngine(part string, round func(*attach.Engine) error) func(c
 		}
 		defer engine.Close()
 		engine.Observe = func(event ledger.Event) bool {
-			if event.Kind == ledger.Reaped {
+			switch event.Kind {
+			case ledger.Reaped:
 				a.metrics.reaps.Inc()
-			} else if event.Kind == ledger.Restored {
+			case ledger.Restored:
 				a.metrics.repairs.WithLabelValues(part).Inc()
+			default:
 			}
 			return a.journal.record(event)
 		}

@@ -101,11 +101,12 @@ func (n *network) route(context.Context) error {
 	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
 		n.stop(profileErr)
 	}
-	if errors.Is(profileErr, cluster.ErrNotListed) {
+	switch {
+	case errors.Is(profileErr, cluster.ErrNotListed):
 		return waiting("the list of the cluster's nodes")
-	} else if profileErr != nil && first {
+	case profileErr != nil && first:
 		return profileErr
-	} else if profileErr != nil {
+	case profileErr != nil:
 		profile = n.profile // The pods that run still need their routes.
 	}
 	// What the node has published follows from the rest, and is no reason to look again.

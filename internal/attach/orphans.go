@@ -104,6 +104,7 @@ func (e *Engine) evict(network string, store ledger.Store, o orphan) (evicted bo
 	}
 	defer lock.Release()
 	if evicted, err = ipam.Evict(store.Dir, o.Lease); evicted {
+		adopt.ForgetFlannelPod(key)
 		e.Report(ledger.Reaped, &ledger.Record{Key: key}, fmt.Sprintf("freed the unrecorded lease on %s: %s", o.Addr, o.evidence))
 	}
 	return evicted, err

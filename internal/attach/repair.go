@@ -43,9 +43,9 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
 	before, err := inspect(records)
 	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
-	errs := []error{err}
+	errs, survey := []error{err}, new(link.Survey)
 	for _, record := range records {
-		if err := e.mend(record.Tag()); err != nil {
+		if err := e.mend(record.Tag(), survey); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))
 		}
 	}
@@ -69,7 +69,7 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 }
 
 // mend works under the attachment's lock, so that it revives nothing that a DEL has removed.
-func (e *Engine) mend(tag ledger.Tag) error {
+func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 	lock, err := e.Ledger.Lock(tag, ledger.Wait)
 	if err != nil {
 		return err
@@ -88,7 +88,7 @@ func (e *Engine) mend(tag ledger.Tag) error {
 			err = errors.Join(err, ipam.Rewrite(*step.Leases, ipam.OwnerOf(record.Key)))
 		}
 		if step.Veth != nil {
-			err = errors.Join(err, link.Mend(*step.Veth, e.Ledger.NoteShared))
+			err = errors.Join(err, link.Mend(*step.Veth, survey, e.Ledger.NoteShared))
 		}
 		if step.Limit != nil && shape.Check(*step.Limit) != nil {
 			err = errors.Join(err, shape.Remove(*step.Limit), shape.Make(*step.Limit))

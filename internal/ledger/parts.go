@@ -66,6 +66,8 @@ type Bridge struct {
 	Name     string         `json:"name"`
 	Promisc  bool           `json:"promisc,omitempty"`
 	Gateways []netip.Prefix `json:"gateways,omitempty"`
+	// MAC is the address that the container knows it by, for when it has to be made again.
+	MAC string `json:"mac,omitempty"`
 	// OnConflict says what to do about other addresses on the bridge, except Siblings.
 	OnConflict Conflict `json:"onConflict,omitempty"`
 	// Siblings are the gateways of the network's other ranges.
@@ -85,8 +87,6 @@ const (
 type Routed struct {
 	// Gateways are the addresses by which the container knows the host's end.
 	Gateways []netip.Addr `json:"gateways"`
-	// Proxy is a bridge whose containers take the addresses for their neighbours'. The host answers for them there.
-	Proxy string `json:"proxy,omitempty"`
 }
 
 // Veth is the container's interface and its other end, which is a bridge's port or routed.

@@ -30,6 +30,9 @@ func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error)
 		attrs := netlink.NewLinkAttrs()
 		// An address that is given stays; any other follows the ports.
 		attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
+		if known, err := net.ParseMAC(want.MAC); err == nil {
+			attrs.HardwareAddr = known
+		}
 		added := &netlink.Bridge{LinkAttrs: attrs}
 		if err = netlink.LinkAdd(added); err == nil {
 			err = mark(added)

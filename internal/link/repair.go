@@ -13,7 +13,7 @@ import (
 )
 
 // Mend undoes what a Survey finds. It never enters the container, which may have been rearranged.
-func Mend(veth ledger.Veth, note Noter) error {
+func Mend(veth ledger.Veth, survey *Survey, note Noter) error {
 	port, err := Find(veth.Host)
 	if port == nil {
 		return err
@@ -26,10 +26,14 @@ func Mend(veth ledger.Veth, note Noter) error {
 	} else if veth.Routed == nil {
 		return mendBridged(port, veth, note)
 	}
+	err = route(port, veth)
 	for _, address := range veth.Addresses {
 		err = errors.Join(err, enableForwarding(address.Addr(), note))
+		for _, bridge := range survey.unanswered(address.Addr()) {
+			err = errors.Join(err, answerFor(address.Addr(), bridge))
+		}
 	}
-	return errors.Join(err, route(port, veth))
+	return err
 }
 
 func mendBridged(port netlink.Link, veth ledger.Veth, note Noter) error {

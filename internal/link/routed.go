@@ -59,6 +59,7 @@ func route(port netlink.Link, veth ledger.Veth) (err error) {
 		}
 	}
 	for _, address := range veth.Addresses {
+		bridge := bridgeToward(address.Addr())
 		err := netlink.RouteAdd(&netlink.Route{LinkIndex: port.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(address.Addr())), Scope: netlink.SCOPE_LINK})
 		if errors.Is(err, unix.EEXIST) {
 			if holder := Toward(address.Addr()); holder == nil || holder.Attrs().Index != port.Attrs().Index {
@@ -67,8 +68,13 @@ func route(port netlink.Link, veth ledger.Veth) (err error) {
 		} else if err != nil {
 			return fmt.Errorf("add the route to %s: %w", address.Addr(), err)
 		}
+		if bridge != nil {
+			if err := answerFor(address.Addr(), bridge); err != nil {
+				return err
+			}
+		}
 	}
-	return proxy(veth, true)
+	return nil
 }
 
 // pinGateway spares the container from asking for a gateway that the host
@@ -86,42 +92,13 @@ func pinGateway(inner netlink.Link, veth ledger.Veth) error {
 	return nil
 }
 
-// BridgeToward names the bridge whose containers would look for one of the addresses on their own link, if any.
-func BridgeToward(addresses []netip.Prefix) string {
-	for _, address := range addresses {
-		if found := Toward(address.Addr()); found != nil && found.Type() == "bridge" {
-			return found.Attrs().Name
-		}
-	}
-	return ""
-}
-
-// proxy has the host answer for a routed container on such a bridge, or stop that.
-func proxy(veth ledger.Veth, on bool) error {
-	if veth.Routed == nil || veth.Routed.Proxy == "" {
-		return nil
-	}
-	name := veth.Routed.Proxy
-	bridge, err := byName(name)
-	if bridge == nil {
-		return err
-	}
-	for _, address := range veth.Addresses {
-		entry := &netlink.Neigh{LinkIndex: bridge.Attrs().Index, Flags: netlink.NTF_PROXY, IP: address.Addr().AsSlice()}
-		if on && address.Addr().Is6() {
-			err = errors.Join(err, ensureIPv6(name, "proxy_ndp", "1"))
-		}
-		if on {
-			err = errors.Join(err, netlink.NeighSet(entry))
-		} else if delErr := netlink.NeighDel(entry); !errors.Is(delErr, unix.ENOENT) {
-			err = errors.Join(err, delErr)
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("change whom the host answers for on bridge %s: %w", name, err)
-	}
-	return nil
-}
-
 // DeleteVeth removes all that MakeVeth made for one container.
-func DeleteVeth(veth ledger.Veth) error { return errors.Join(Delete(veth.Host), proxy(veth, false)) }
+func DeleteVeth(veth ledger.Veth) error {
+	err := Delete(veth.Host)
+	for _, address := range veth.Addresses {
+		if veth.Routed != nil && err == nil {
+			err = stopAnswering(address.Addr())
+		}
+	}
+	return err
+}

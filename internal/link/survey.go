@@ -26,6 +26,14 @@ type Survey struct {
 	addresses map[onLink]bool
 	// routes has those with no gateway.
 	routes map[onLink]bool
+	// gateways are the bridges' addresses, and proxies what the host answers for.
+	gateways []onBridge
+	proxies  map[onLink]bool
+}
+
+type onBridge struct {
+	bridge netlink.Link
+	prefix netip.Prefix
 }
 
 type onLink struct {
@@ -36,8 +44,11 @@ type onLink struct {
 func (s *Survey) take() {
 	s.links, s.ports, s.addresses, s.routes = map[string]netlink.Link{}, map[int]netlink.Protinfo{}, map[onLink]bool{}, map[onLink]bool{}
 	links, linksErr := kernel.Dump(netlink.LinkList)
+	bridges := map[int]netlink.Link{}
 	for _, found := range links {
-		s.links[found.Attrs().Name] = found
+		if s.links[found.Attrs().Name] = found; found.Type() == "bridge" {
+			bridges[found.Attrs().Index] = found
+		}
 	}
 	ports, portsErr := kernel.Dump(bridgePorts)
 	for _, port := range ports {
@@ -46,6 +57,14 @@ func (s *Survey) take() {
 	addresses, addressesErr := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	for _, address := range addresses {
 		s.addresses[onLink{address.LinkIndex, kernel.Prefix(address.IPNet)}] = true
+		if bridge := bridges[address.LinkIndex]; bridge != nil {
+			s.gateways = append(s.gateways, onBridge{bridge, kernel.Prefix(address.IPNet)})
+		}
+	}
+	proxies, proxiesErr := kernel.Dump(func() ([]netlink.Neigh, error) { return netlink.NeighProxyList(0, netlink.FAMILY_ALL) })
+	s.proxies = map[onLink]bool{}
+	for _, proxy := range proxies {
+		s.proxies[onLink{proxy.LinkIndex, kernel.Alone(kernel.Addr(proxy.IP))}] = true
 	}
 	_, routesErr := kernel.Dump(func() ([]struct{}, error) {
 		return nil, netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
@@ -55,7 +74,7 @@ func (s *Survey) take() {
 			return true
 		})
 	})
-	if err := errors.Join(linksErr, portsErr, addressesErr, routesErr); err != nil {
+	if err := errors.Join(linksErr, portsErr, addressesErr, proxiesErr, routesErr); err != nil {
 		s.err = fmt.Errorf("list links, addresses and routes: %w", err)
 	}
 }
@@ -158,6 +177,9 @@ func (s *Survey) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
 	for _, address := range veth.Addresses {
 		f.unless(s.routes[onLink{port.Attrs().Index, kernel.Alone(address.Addr())}], "the host has no route to %s on %s", address.Addr(), veth.Host.Name)
 		f.checkForwarding(address.Addr())
+		for _, bridge := range s.unanswered(address.Addr()) {
+			f.unless(false, "the host does not answer for %s on bridge %s", address.Addr(), bridge.Attrs().Name)
+		}
 	}
 }
 

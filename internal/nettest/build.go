@@ -38,7 +38,7 @@ func MainWithAgent(run func() int) int {
 }
 
 func build(command, program string) *exec.Cmd {
-	return exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", program, "github.com/cleatnet/cleat/cmd/"+command)
+	return exec.Command("go", "build", "-trimpath", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", program, "github.com/cleatnet/cleat/cmd/"+command)
 }
 
 func install(dir string) error {

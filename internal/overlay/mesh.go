@@ -234,7 +234,8 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 		}
 		for _, network := range kernel.OfFamily(networks, family) {
 			if carries && network != subnet {
-				entries = append(entries, Route{Dst: network, Link: device})
+				// While the device is gone, as at a restart, packets must not leave bare by the default route.
+				entries = append(entries, Route{Dst: network, Link: device}, Route{Dst: network})
 			}
 		}
 	}

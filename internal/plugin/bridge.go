@@ -173,6 +173,9 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 		return result, err
 	}
 	bridgeMAC, err := link.BridgeMAC(a.Bridge)
+	if len(parts.Veth.Bridge.Gateways) > 0 {
+		parts.Veth.Bridge.MAC = bridgeMAC
+	}
 	result.Interfaces = []cni.Interface{
 		{Name: b.Bridge, MAC: bridgeMAC},
 		{Name: parts.Veth.Host.Name, MAC: parts.Veth.Host.MAC},

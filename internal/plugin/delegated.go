@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -133,7 +134,13 @@ func (d *delegated) check(ns *kernel.Namespace, recorded bool) error {
 	_ = d.call.decode(&config) // It has been decoded before.
 	withPrev := *d.third.Delegate
 	if d.call.prev != nil {
-		prev, err := d.call.prev.Encode(d.call.version)
+		// The reference plugins look for each route by its gateway, which they leave out of their own results.
+		complete := *d.call.prev
+		complete.Routes = slices.Clone(complete.Routes)
+		for i, route := range complete.Routes {
+			complete.Routes[i].Gateway = cmp.Or(route.Gateway, firstGateway(complete.IPs, route.Dst))
+		}
+		prev, err := complete.Encode(d.call.version)
 		if err != nil {
 			return err
 		}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -30,7 +31,7 @@ func (f *flannel) subnetFile() string { return cmp.Or(f.SubnetFile, subnetenv.De
 
 // savedPath is where Flannel's own plugin keeps the delegate's configuration for its DEL.
 func (f *flannel) savedPath(c *call) string {
-	path, _ := filepath.Abs(filepath.Join(cmp.Or(f.DataDir, "/var/lib/cni/flannel"), c.key.ContainerID))
+	path, _ := filepath.Abs(filepath.Join(cmp.Or(f.DataDir, adopt.FlannelDataDir), c.key.ContainerID))
 	return path
 }
 

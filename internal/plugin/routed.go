@@ -46,7 +46,7 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 		}
 		result.Routes = append(result.Routes, cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: gateway})
 	}
-	veth.Routes, veth.Routed.Proxy = append(veth.Routes, result.Routes...), link.BridgeToward(veth.Addresses)
+	veth.Routes = append(veth.Routes, result.Routes...)
 	if !r.dns.IsEmpty() {
 		result.DNS = r.dns
 	}

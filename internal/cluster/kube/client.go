@@ -8,11 +8,14 @@ package kube
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -37,10 +40,34 @@ type Access struct {
 }
 
 // Client is a connection to the API server.
-type Client struct{ rest *rest.RESTClient }
+type Client struct {
+	access Access
+	rest   atomic.Pointer[rest.RESTClient]
+}
 
-// Connect reads the credentials, and sends nothing. A token is read again when its file changes.
+// Connect reads the credentials, and sends nothing.
 func Connect(access Access) (*Client, error) {
+	c := &Client{access: access}
+	client, err := access.connect()
+	c.rest.Store(client)
+	return c, err
+}
+
+// authorized tries once more, with the credentials read afresh, if the server rejects those in hand.
+func (c *Client) authorized(try func(*rest.RESTClient) error) error {
+	err := try(c.rest.Load())
+	if !apierrors.IsUnauthorized(err) {
+		return err
+	}
+	fresh, connectErr := c.access.connect()
+	if connectErr != nil {
+		return errors.Join(err, connectErr)
+	}
+	c.rest.Store(fresh)
+	return try(fresh)
+}
+
+func (access Access) connect() (*rest.RESTClient, error) {
 	config := &rest.Config{Host: access.Server}
 	var err error
 	switch {
@@ -65,7 +92,7 @@ func Connect(access Access) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("prepare the API server's credentials: %w", err)
 	}
-	return &Client{client}, nil
+	return client, nil
 }
 
 // Meta is the part of an object's metadata that is always of use.
@@ -77,20 +104,22 @@ type Meta struct {
 }
 
 // do sends a request, and decodes the answer into result unless that is nil.
-func do(ctx context.Context, request *rest.Request, result any) error {
+func (c *Client) do(ctx context.Context, result any, request func(*rest.RESTClient) *rest.Request) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	answer := request.Do(ctx)
-	if err := answer.Error(); err != nil || result == nil {
-		return err
-	}
-	body, _ := answer.Raw()
-	return json.Unmarshal(body, result)
+	return c.authorized(func(client *rest.RESTClient) error {
+		answer := request(client).Do(ctx)
+		if err := answer.Error(); err != nil || result == nil {
+			return err
+		}
+		body, _ := answer.Raw()
+		return json.Unmarshal(body, result)
+	})
 }
 
 // Get reads the object at a path.
 func (c *Client) Get(ctx context.Context, path string, result any) error {
-	return do(ctx, c.rest.Get().AbsPath(path), result)
+	return c.do(ctx, result, func(client *rest.RESTClient) *rest.Request { return client.Get().AbsPath(path) })
 }
 
 // Patch merges a change into the object at a path.
@@ -99,15 +128,25 @@ func (c *Client) Patch(ctx context.Context, path string, change, result any) err
 	if err != nil {
 		return err
 	}
-	return do(ctx, c.rest.Patch(types.StrategicMergePatchType).AbsPath(path).Body(body), result)
+	return c.do(ctx, result, func(client *rest.RESTClient) *rest.Request {
+		return client.Patch(types.StrategicMergePatchType).AbsPath(path).Body(body)
+	})
 }
 
-func (c *Client) stream(ctx context.Context, path string, query map[string]string) (io.ReadCloser, error) {
-	request := c.rest.Get().AbsPath(path).MaxRetries(0)
+func get(client *rest.RESTClient, path string, query map[string]string) *rest.Request {
+	request := client.Get().AbsPath(path)
 	for name, value := range query {
 		if value != "" {
 			request.Param(name, value)
 		}
 	}
-	return request.Stream(ctx)
+	return request
+}
+
+func (c *Client) stream(ctx context.Context, path string, query map[string]string) (stream io.ReadCloser, err error) {
+	err = c.authorized(func(client *rest.RESTClient) error {
+		stream, err = get(client, path, query).MaxRetries(0).Stream(ctx)
+		return err
+	})
+	return stream, err
 }

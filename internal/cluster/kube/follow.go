@@ -13,6 +13,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
 	"github.com/cleatnet/cleat/internal/cluster"
 )
@@ -55,8 +56,8 @@ func (f Feed[T]) list(ctx context.Context, client *Client) (version string, _ er
 			Metadata metav1.ListMeta
 			Items    []T
 		}
-		request := client.rest.Get().AbsPath(f.Path).Param("limit", "250").Param("continue", next).Param("fieldSelector", f.FieldSelector)
-		if err := do(ctx, request, &page); err != nil {
+		query := map[string]string{"limit": "250", "continue": next, "fieldSelector": f.FieldSelector}
+		if err := client.do(ctx, &page, func(c *rest.RESTClient) *rest.Request { return get(c, f.Path, query) }); err != nil {
 			return "", fmt.Errorf("list: %w", err)
 		}
 		if all, next = append(all, page.Items...), page.Metadata.Continue; next == "" {

@@ -17,7 +17,7 @@ import (
 	"golang.zx2c4.com/wireguard/tun"
 
 	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/overlay/udp/tundev"
+	"github.com/cleatnet/cleat/internal/overlay/tundev"
 )
 
 // The sizes of the batches.

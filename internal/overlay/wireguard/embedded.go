@@ -16,7 +16,7 @@ import (
 	"golang.zx2c4.com/wireguard/tun"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/cleatnet/cleat/internal/overlay/udp/tundev"
+	"github.com/cleatnet/cleat/internal/overlay/tundev"
 )
 
 const (
