@@ -136,7 +136,12 @@ func TestRulesFollowTheHost(t *testing.T) {
 		t.Helper()
 		await(t, "the rules to move", func() bool {
 			rules := n.Rules()
-			return strings.Contains(rules, "cluster_masquerade") == inNFT && strings.Contains(rules, "CLEAT-CLUSTER") != inNFT
+			hasNFT, families := strings.Contains(rules, "cluster_masquerade"), strings.Count(rules, ":CLEAT-CLUSTER")
+			// nftables is listed first, so on the way from there no listing can miss both.
+			if !inNFT && !hasNFT && families < 2 {
+				t.Fatalf("the old rules went before the new were in force:\n%s", rules)
+			}
+			return hasNFT == inNFT && (families == 0) == inNFT
 		})
 		p.leaves()
 		p.isPublished(8080)
