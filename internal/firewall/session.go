@@ -186,6 +186,8 @@ func (s *session) step(leaving, joining []model.Rules) error {
 // returns what it had to change. The tallies stay unset unless they are the whole truth.
 func (s *session) converge(places []*place, all []model.Rules, spare func(owner ledger.Tag) bool) (changed model.Change, err error) {
 	tallies, exact := map[string]*model.Tally{}, true
+	// Rules that move to another place are made there first, or a connection that opens between would miss them for good.
+	var gains, losses []func() error
 	for _, p := range places {
 		tally := new(model.Tally)
 		var want []model.Item
@@ -206,7 +208,14 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 		exact = exact && !sparing
 		change := model.Diff(have, want, func(label model.Label) bool { return sparing && (label.Owner == "" || spare(label.Owner)) })
 		changed.Add, changed.Remove = append(changed.Add, change.Add...), append(changed.Remove, change.Remove...)
-		err = errors.Join(err, s.write(p, change))
+		if write := func() error { return s.write(p, change) }; len(change.Add) > 0 {
+			gains = append(gains, write)
+		} else {
+			losses = append(losses, write)
+		}
+	}
+	for _, write := range append(gains, losses...) {
+		err = errors.Join(err, write())
 	}
 	if s.memo.Tallies = nil; exact && err == nil {
 		s.memo.Tallies = tallies
