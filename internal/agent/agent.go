@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
-	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/release"
 )
@@ -38,6 +37,9 @@ type agent struct {
 	keeper *keeper
 	// network is nil unless the agent runs the overlay.
 	network *network
+	// questions is nil unless it has access to Kubernetes, and secondary unless it serves pods with several networks.
+	questions *questions
+	secondary *secondary
 }
 
 // Main runs the agent until it is told to end, and returns the exit code.
@@ -63,8 +65,13 @@ func Main(args []string) int {
 	signalled, ignore := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
 	defer ignore()
 	context.AfterFunc(signalled, ignore) // A second signal ends it at once.
-	a := &agent{options: o, ledger: ledger.FromEnvironment()}
-	if err := a.serve(signalled); err != nil && signalled.Err() == nil {
+	serve := (&agent{options: o, ledger: ledger.FromEnvironment()}).serve
+	if o.once {
+		serve = o.answerOnce
+	} else if o.preflight {
+		serve = o.checkCluster
+	}
+	if err := serve(signalled); err != nil && (signalled.Err() == nil || o.preflight) {
 		fmt.Fprintf(os.Stderr, "cleatd: %v\n", err)
 		return 1
 	}
@@ -83,6 +90,9 @@ func (a *agent) serve(ctx context.Context) error {
 		a.network = newNetwork(a)
 	}
 	a.spareMemory(ctx)
+	if a.multiNetwork && !a.uninstall {
+		a.secondary = newSecondary(a)
+	}
 	var removal *job
 	if a.uninstall {
 		removal = a.add(&job{name: "uninstall", every: time.Second, gates: true})
@@ -117,32 +127,25 @@ func (a *agent) serve(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}
+	if a.questions != nil {
+		a.running.Go(func() { a.questions.catchUp(ctx) })
+	}
+	if a.secondary != nil {
+		a.running.Go(func() { a.secondary.run(ctx) })
+	}
 	if err := a.keeper.run(ctx); err != nil {
 		return err
 	}
 	return context.Cause(ctx)
 }
 
-// prepare reads all that is given in files, and changes nothing.
-func (a *agent) prepare() error {
-	var config cluster.Config
-	var err error
-	if a.network != nil && a.kubernetes {
-		if config, err = readNetConf(a.netConf); err != nil {
-			return err
-		}
-	}
-	if err := a.enterHost(); err != nil || a.network == nil {
-		return err
-	}
-	return a.network.prepare(config)
-}
-
 // runAll runs jobs until ctx ends.
 func (a *agent) runAll(ctx context.Context, jobs ...*job) {
 	var running sync.WaitGroup
 	for _, j := range jobs {
-		running.Go(func() { a.run(ctx, j) })
+		if j != nil {
+			running.Go(func() { a.run(ctx, j) })
+		}
 	}
 	running.Wait()
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/multinet"
 	"github.com/cleatnet/cleat/internal/overlay"
 	"github.com/cleatnet/cleat/internal/overlay/hostgw"
 	"github.com/cleatnet/cleat/internal/overlay/udp"
@@ -37,40 +38,68 @@ func newBackend(config cluster.Config) (overlay.Backend, error) {
 	return nil, cluster.Errorf("Backend.Type", "%.40q is not supported; use one of %s", config.BackendType, strings.Join(slices.Sorted(maps.Keys(backends)), ", "))
 }
 
-func readNetConf(path string) (config cluster.Config, _ error) {
+// readFile reads the file that a flag names, and gives it to parse.
+func readFile(flag, path string, parse func([]byte) error) error {
 	file, err := os.Open(path)
 	if err != nil {
-		return config, cluster.Errorf("--net-config-path", "%w", err)
+		return cluster.Errorf(flag, "%w", err)
 	}
 	defer file.Close()
 	data, err := io.ReadAll(io.LimitReader(file, cluster.MaxConfigBytes+1))
-	if err == nil {
-		config, err = cluster.ParseConfig(data)
-	}
-	if err == nil {
-		_, err = newBackend(config)
+	if len(data) > cluster.MaxConfigBytes {
+		err = fmt.Errorf("the configuration is larger than the limit of %d KiB", cluster.MaxConfigBytes>>10)
+	} else if err == nil {
+		err = parse(data)
 	}
 	if err != nil {
-		return config, fmt.Errorf("%s: %w", path, err)
+		return fmt.Errorf("%s: %w", path, err)
 	}
-	return config, nil
+	return nil
 }
 
-// prepare makes the registry. config is that of Kubernetes; etcd holds its own.
-func (n *network) prepare(config cluster.Config) (err error) {
-	n.former, _ = subnetenv.Read(n.subnetFile)
-	if !n.kubernetes {
-		host, err := kernel.OwnIdentity()
-		if err != nil {
+// prepare reads all that is given in files, and changes nothing.
+func (a *agent) prepare() (err error) {
+	var config cluster.Config
+	if a.network != nil && a.kubernetes {
+		err = readFile("--net-config-path", a.netConf, func(data []byte) (err error) {
+			if config, err = cluster.ParseConfig(data); err == nil {
+				_, err = newBackend(config)
+			}
 			return err
-		}
-		options := n.etcd
-		options.Former, options.Identity = n.former.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
-		options.Hostname, _ = os.Hostname()
-		n.registry, err = etcd.NewRegistry(options)
+		})
+	}
+	if a.secondary != nil && a.multusConfig != "" && err == nil {
+		err = readFile("--multus-config", a.multusConfig, func(data []byte) (err error) {
+			a.secondary.daemon, err = multinet.ParseDaemon(data)
+			return err
+		})
+	}
+	if err == nil {
+		err = a.enterHost()
+	}
+	if err == nil && (a.secondary != nil || a.network != nil && a.kubernetes) {
+		err = a.connect(config)
+	}
+	if err != nil || a.network == nil {
 		return err
 	}
-	client, err := kube.Connect(n.access)
+	if a.network.former, _ = subnetenv.Read(a.subnetFile); a.kubernetes {
+		return nil
+	}
+	host, err := kernel.OwnIdentity()
+	if err != nil {
+		return err
+	}
+	options := a.etcd
+	options.Former, options.Identity = a.network.former.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
+	options.Hostname, _ = os.Hostname()
+	a.network.registry, err = etcd.NewRegistry(options)
+	return err
+}
+
+// connect prepares all that needs Kubernetes.
+func (a *agent) connect(config cluster.Config) error {
+	client, err := kube.Connect(a.access)
 	if err != nil {
 		return err
 	}
@@ -82,7 +111,15 @@ func (n *network) prepare(config cluster.Config) (err error) {
 	} else if name == "" {
 		return cluster.Errorf("NODE_NAME", "it is not set; set it to this node's name in Kubernetes, or set POD_NAME and POD_NAMESPACE")
 	}
-	n.registry, err = kube.NewRegistry(client, name, n.annotationPrefix, config)
+	a.questions = a.newQuestions(client, name)
+	a.questions.later = make(chan func(context.Context) error, 1024)
+	nodes, err := kube.NewRegistry(client, name, a.annotationPrefix, config)
+	if a.network != nil && a.kubernetes {
+		a.network.registry = nodes
+	}
+	if a.secondary != nil {
+		a.secondary.nodes, nodes.Deleted = nodes, a.secondary.noteDeletion
+	}
 	return err
 }
 

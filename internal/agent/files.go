@@ -7,11 +7,11 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/install"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/multinet"
 	"github.com/cleatnet/cleat/internal/overlay/wireguard"
 	"github.com/cleatnet/cleat/internal/subnetenv"
 )
@@ -42,7 +42,7 @@ func (n *network) writeFiles(context.Context) error {
 	}
 	env := subnetenv.File{Networks: node.Networks, Subnets: node.Subnets, MTU: node.MTU, Masquerade: node.Masquerade}
 	n.noteFile(n.subnetFile)
-	if err := writeFile(n.subnetFile, env.Bytes()); err != nil || !n.writeConflist {
+	if err := writeFile(n.subnetFile, env.Bytes(), 0o644); err != nil || !n.writeConflist {
 		return err
 	}
 	path := filepath.Join(n.confDir, install.Conflist)
@@ -50,11 +50,11 @@ func (n *network) writeFiles(context.Context) error {
 		n.journal.record(ledger.Event{Kind: ledger.Warned, Detail: "not writing " + path + ", since the node has the primary network " + other})
 		return nil
 	}
-	return writeFile(path, []byte(conflist))
+	return writeFile(path, []byte(conflist), 0o644)
 }
 
-func writeFile(path string, content []byte) error {
-	changed, err := install.WriteFile(path, content, 0o644)
+func writeFile(path string, content []byte, mode fs.FileMode) error {
+	changed, err := install.WriteFile(path, content, mode)
 	if changed && err == nil {
 		slog.Info("wrote", "file", path)
 	}
@@ -77,8 +77,8 @@ func primaryNetwork(dir string) string {
 		if problem != nil {
 			return file
 		}
-		// Multus stands in front of a primary network, and the packages of Podman and CRI-O ship one for a single host.
-		if !slices.Contains([]string{"loopback", "multus", "multus-shim"}, network.Plugins[0].Type) && !slices.Contains([]string{"podman", "crio"}, network.Name) {
+		// Multus only stands in front of a primary network.
+		if network.ForPods() && !multinet.IsMultus(network.List) {
 			return file
 		}
 	}

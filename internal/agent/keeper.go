@@ -79,6 +79,7 @@ func (a *agent) withEngine(part string, round func(*attach.Engine) error) func(c
 			return err
 		}
 		defer engine.Close()
+		engine.RetryAfter = 5 * time.Second
 		engine.Observe = func(event ledger.Event) bool {
 			switch event.Kind {
 			case ledger.Reaped:

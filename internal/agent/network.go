@@ -189,7 +189,7 @@ func (n *network) sync(self cluster.Node) error {
 		n.repaired(count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
 	}
 	node := ledger.Node{
-		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()),
+		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 	}
 	for _, family := range n.host.Families {

@@ -26,6 +26,7 @@ const maxExempt = 256
 
 type options struct {
 	version, standalone, uninstall, handover bool
+	once, preflight                          bool
 	verbosity                                int
 	hostRoot, binDir, confDir                string
 	healthIP                                 string
@@ -46,6 +47,10 @@ type options struct {
 	masquerade, fixedPorts, forward bool
 	exempt                          []netip.Prefix
 	resync                          time.Duration
+
+	multiNetwork, hotPlug                   bool
+	multusConfig, poolNamespace, kubeletDir string
+	reclaimEvery                            time.Duration
 
 	criSockets []string
 	criGrace   time.Duration
@@ -87,17 +92,25 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 	return o, cmp.Or(
 		within("--subnet-lease-renew-margin", *marginMinutes, 1, 1439), within("--iptables-resync", *resyncSeconds, 1, 86400),
 		within("--healthz-port", o.healthPort, 0, 65535), within("--subnet-lease-duration", o.etcd.Duration, 2*time.Second, 365*24*time.Hour),
-		within("--cri-grace", o.criGrace, time.Second, 24*time.Hour), o.validate())
+		within("--cri-grace", o.criGrace, time.Second, 24*time.Hour), within("--whereabouts-reclaim", o.reclaimEvery, time.Second, 24*time.Hour), o.validate())
 }
 
 func (o *options) declareOwn(flags *flag.FlagSet) {
 	flags.BoolVar(&o.standalone, "standalone", false, "join no cluster; only reap and heal")
 	flags.BoolVar(&o.uninstall, "uninstall", false, "remove all of Cleat's from this host, and then idle")
 	flags.BoolVar(&o.handover, "handover", false, "with --uninstall, leave running pods and the overlay to the programs that Cleat replaced")
-	flags.StringVar(&o.hostRoot, "host-root", "", "in a container, the `directory` of the host's root; all paths but --net-config-path are then the host's")
+	flags.StringVar(&o.hostRoot, "host-root", "", "in a container, the `directory` of the host's root; all paths but --net-config-path and --multus-config are then the host's")
 	flags.StringVar(&o.binDir, "cni-bin-dir", "/opt/cni/bin", "the runtime's plugin `directory`")
 	flags.StringVar(&o.confDir, "cni-conf-dir", "/etc/cni/net.d", "the runtime's `directory` of networks")
 	flags.BoolVar(&o.writeConflist, "write-conflist", false, "once ready, write 10-cleat.conflist unless the node has another primary network")
+	flags.BoolVar(&o.multiNetwork, "multi-network", false, "answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")
+	flags.BoolVar(&o.hotPlug, "hot-plug", false, "add and remove a running pod's interfaces as its annotation changes")
+	flags.StringVar(&o.multusConfig, "multus-config", "", "Multus's daemon-config.json: write 00-multus.conf as that `file` says, and lay its keys over the plugin's")
+	flags.StringVar(&o.poolNamespace, "whereabouts-namespace", "", "the `namespace` of the IPPools (default: the kubeconfig's, or kube-system)")
+	flags.DurationVar(&o.reclaimEvery, "whereabouts-reclaim", 5*time.Minute, "how often to look for addresses in the IPPools that nobody has use for")
+	flags.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's `directory`, for pods' devices")
+	flags.BoolVar(&o.preflight, "preflight", false, "only check that Cleat may become this Kubernetes cluster's network")
+	flags.BoolVar(&o.once, "once", false, "answer one question of a plugin's, on stdin")
 	flags.DurationVar(&o.etcd.Duration, "subnet-lease-duration", 24*time.Hour, "how long etcd keeps the subnet of a node that has gone")
 	flags.DurationVar(&o.criGrace, "cri-grace", time.Minute, "how long the runtime must omit a sandbox before it counts as dead")
 	flags.Func("cri-socket", "a runtime's CRI `socket`; may repeat (default: those of containerd, k3s, CRI-O and cri-dockerd)", func(path string) error {
@@ -206,6 +219,8 @@ func (o *options) validate() error {
 		return cluster.Errorf("--masquerade-exempt", "%d networks are more than the limit of %d; merge some", len(o.exempt), maxExempt)
 	case len(o.exempt) > 0 && !o.masquerade:
 		return cluster.Errorf("--masquerade-exempt", "it needs --ip-masq")
+	case !o.multiNetwork && (o.hotPlug || o.multusConfig != ""):
+		return cluster.Errorf("--hot-plug or --multus-config", "it needs --multi-network")
 	case o.handover && !o.uninstall:
 		return cluster.Errorf("--handover", "it needs --uninstall")
 	case o.standalone && (o.masquerade || o.writeConflist):

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,13 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/cni"
 )
 
 const (
 	maxRequestBytes = 8 << 20
 	// maxCalls bounds the memory that a burst of pods can take. The rest wait in the socket's queue.
-	maxCalls    = 64
+	maxCalls    = 512
 	callTimeout = time.Minute
 )
 
@@ -47,22 +47,15 @@ func (a *agent) serveSocket(ctx context.Context) error {
 
 func (a *agent) serveCall(ctx context.Context, conn *net.UnixConn) {
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
 	var request agentapi.Request
 	var result any
 	err := errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&request), requireRoot(conn))
 	if err == nil {
+		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Patience, callTimeout), callTimeout))
+		defer cancel()
 		result, err = a.answer(ctx, request)
 	}
-	var answer agentapi.Answer
-	if err == nil {
-		answer.Body, err = json.Marshal(result)
-	}
-	if err != nil {
-		answer = agentapi.Answer{Error: err.Error(), Code: cni.CodeOf(err)}
-	}
-	_ = json.NewEncoder(conn).Encode(answer) // The caller may have given up.
+	_ = json.NewEncoder(conn).Encode(agentapi.Reply(result, err)) // The caller may have given up.
 }
 
 func requireRoot(conn *net.UnixConn) error {
@@ -83,6 +76,9 @@ func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, erro
 		return a.status(), nil
 	case agentapi.ListPeers, agentapi.ProbePeers:
 		return a.peers(ctx, request.Op == agentapi.ProbePeers)
+	case agentapi.GetMultiNetwork:
+		return a.secondary.settings(), nil
+	default:
+		return a.questions.answer(ctx, request)
 	}
-	return nil, fmt.Errorf("cleatd does not know the request %.40q; upgrade it", request.Op)
 }

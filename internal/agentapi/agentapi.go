@@ -1,11 +1,10 @@
 // Package agentapi is the agent's socket: its messages, and the client. A
-// connection carries one request and one answer, each a line of JSON.
+// connection carries one request and one answer, each in JSON.
 package agentapi
 
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"net"
 	"net/netip"
@@ -35,6 +34,8 @@ const (
 type Request struct {
 	Op   Op              `json:"op"`
 	Body json.RawMessage `json:"body,omitempty"`
+	// Patience is how long the agent may work on it. The caller waits a little longer, to hear why it failed.
+	Patience time.Duration `json:"patience"`
 }
 
 // Answer has a body, or an error with its CNI code.
@@ -42,6 +43,7 @@ type Answer struct {
 	Body  json.RawMessage `json:"body,omitempty"`
 	Error string          `json:"error,omitempty"`
 	Code  cni.Code        `json:"code,omitempty"`
+	Kind  string          `json:"kind,omitempty"`
 }
 
 // Status is how the agent is doing.
@@ -113,21 +115,23 @@ func Ask[T any](runDir string, op Op, body any, patience time.Duration) (result 
 		return result, cni.TryAgainLater.Errorf("reach cleatd: %w", err)
 	}
 	defer conn.Close()
-	request, answer := Request{Op: op}, Answer{}
-	if request.Body, err = json.Marshal(body); err == nil {
-		err = errors.Join(conn.SetDeadline(time.Now().Add(patience)), json.NewEncoder(conn).Encode(request))
+	var answer Answer
+	request, err := encode(op, body, patience)
+	if err == nil {
+		err = conn.SetDeadline(time.Now().Add(patience + time.Second))
+	}
+	if err == nil {
+		_, err = conn.Write(request)
 	}
 	if err == nil {
 		err = json.NewDecoder(conn).Decode(&answer)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return result, cni.TryAgainLater.Errorf("cleatd did not answer: %w", err)
-	case answer.Error != "":
-		return result, answer.Code.Errorf("%s", answer.Error)
 	}
-	if err := json.Unmarshal(answer.Body, &result); err != nil {
-		return result, fmt.Errorf("read cleatd's answer (is it of the same release?): %w", err)
-	}
-	return result, nil
+	return open[T](answer)
+}
+
+func encode(op Op, body any, patience time.Duration) ([]byte, error) {
+	return json.Marshal(Request{op, cni.JSON(body), patience})
 }

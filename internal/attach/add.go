@@ -22,6 +22,8 @@ type Target struct {
 	ledger.Key
 	Pod   ledger.Pod
 	Netns string
+	// Head is set for a member of a family.
+	Head *ledger.Key
 	// AllowHost lets Netns be the caller's own namespace.
 	AllowHost bool
 }
@@ -58,7 +60,7 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	if err != nil {
 		return err
 	}
-	if a.lock, err = e.Ledger.Lock(target.Tag(), role.access()); err != nil {
+	if a.lock, err = e.Ledger.Lock(target.Tag(), role.access(target.Tag())); err != nil {
 		return err
 	}
 	defer e.sweepNoticed()
@@ -138,7 +140,7 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 		if !epoch.Host.Matches(a.host) {
 			epoch.Host, epoch.Initial = a.host, kernel.InInitialNamespace()
 		}
-		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Created: time.Now().UTC(), Epoch: epoch, Sandbox: a.arriving}
+		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Head: target.Head, Created: time.Now().UTC(), Epoch: epoch, Sandbox: a.arriving}
 		return nil
 	}
 
@@ -152,10 +154,13 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 		// Its caller would fail on the interface, and then free the addresses that this has.
 		return fmt.Errorf("%s has %v already, and duplicate allocation is not allowed; DEL it first", target.Key, leases.Addresses)
 	}
+	if target.Head != nil && *target.Head != target.Key {
+		a.record.Head = target.Head
+	}
 	again := a.record.Veth() != nil || slices.ContainsFunc(a.record.Steps, func(step ledger.Step) bool { return step.Plugin == a.plugin })
 	return a.remove(func(step ledger.Step) bool {
 		// All that rests on the old link goes with it.
-		return role == Link && again && !step.Loopback || step.Plugin == a.plugin && (role == IPAM || !step.Done)
+		return role.ownsAll(tag) && again && !step.Loopback || step.Plugin == a.plugin && (role == IPAM || !step.Done)
 	})
 }
 

@@ -1,23 +1,22 @@
 package attach
 
 import (
-	"errors"
 	"net/netip"
 	"slices"
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Source is where today's configuration gets addresses: a store, a third party,
-// or neither. It matters only for what no record speaks for.
+// the cluster's pools, or none. It matters only for what no record speaks for.
 type Source struct {
 	Store    ledger.Store
 	Delegate *ledger.Delegate
+	Pooled   *ledger.Pooled
 }
 
 // Del removes the plugin's steps, and all others too if it made the link.
@@ -29,11 +28,11 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	if hints.Store.Dir != "" {
 		search.Go(func() { leased, searchErr = ipam.Find(hints.Store.Dir, ipam.OwnerOf(key)) })
 	}
-	record, err := e.del(key, role)
+	record, err := e.del(key, role, nil, sentence{})
 	search.Wait()
 	var notes []string
-	if errors.Is(err, delegate.ErrNotFound) {
-		// All else is gone, and the record stays for when the plugin is back.
+	if deferred(err) {
+		// All else is gone, and the record stays for when the plugin or the API server is back.
 		e.Report(ledger.Warned, record, err.Error())
 	} else if err != nil {
 		return err
@@ -44,7 +43,7 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 			e.sweepRenamed(key)
 		}
 	}
-	recorded := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin })
+	recorded := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin || role == Link && step.Family != nil })
 	if recorded {
 		// The record's own addresses are free by now, and may be another's.
 		hints, leased = Hints{Source: Source{Store: hints.Store}}, slices.DeleteFunc(leased, record.Has)
@@ -69,14 +68,14 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	return nil
 }
 
-// del returns the record as it was.
-func (e *Engine) del(key ledger.Key, role Role) (*ledger.Record, error) {
+// del returns the record as it was. With a head, it spares one that is not that head's member.
+func (e *Engine) del(key ledger.Key, role Role, head *ledger.Key, verdict sentence) (*ledger.Record, error) {
 	tag := key.Tag()
 	_, linked, _ := link.Recover(link.NewVeth(tag).Name)
 	if !linked && !e.Ledger.Exists() {
 		return nil, nil // Nor could a lock be made, if the disk is full.
 	}
-	lock, err := e.Ledger.Lock(tag, role.access())
+	lock, err := e.Ledger.Lock(tag, role.access(tag))
 	if err != nil {
 		return nil, err
 	}
@@ -89,10 +88,12 @@ func (e *Engine) del(key ledger.Key, role Role) (*ledger.Record, error) {
 		return nil, err
 	case record == nil:
 		return nil, e.Ledger.Delete(tag) // A killed ADD may have left a draft.
+	case head != nil && (record.Head == nil || *record.Head != *head):
+		return nil, nil
 	}
 	before := *record
 	before.Steps = slices.Clone(record.Steps)
-	return &before, (&held{Engine: e, lock: lock, record: record}).remove(func(step ledger.Step) bool { return role == Link || step.Plugin == e.plugin })
+	return &before, (&held{Engine: e, lock: lock, record: record, sentence: verdict}).remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
 }
 
 // sweepRenamed looks at the container's attachments under other network names.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -19,6 +20,8 @@ type Engine struct {
 	Firewall *firewall.Firewall
 	// Observe, if set, is told of each event in place of stderr, and says whether it is news for the log.
 	Observe func(ledger.Event) (news bool)
+	// RetryAfter is how long a sweep leaves a removal alone that has failed off the host.
+	RetryAfter time.Duration
 
 	// plugin names the caller, in steps and in events.
 	plugin string
@@ -42,7 +45,7 @@ func New(book *ledger.Ledger, plugin string) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{Ledger: book, plugin: plugin, host: host, otherHosts: map[kernel.Identity]bool{}}
+	e := &Engine{Ledger: book, RetryAfter: 10 * time.Minute, plugin: plugin, host: host, otherHosts: map[kernel.Identity]bool{}}
 	e.Firewall = &firewall.Firewall{Ledger: book, Owners: owners{e}}
 	var begun bool
 	if e.epoch, begun = book.Epoch(); !begun {
@@ -66,12 +69,15 @@ const (
 	Meta
 )
 
-func (r Role) access() ledger.Access {
-	if r == IPAM {
+func (r Role) access(tag ledger.Tag) ledger.Access {
+	if r == IPAM || delegate.Within(tag) {
 		return ledger.Nested
 	}
 	return ledger.Wait
 }
+
+// ownsAll reports whether all of an attachment rests on the plugin. It does not if another has called that.
+func (r Role) ownsAll(tag ledger.Tag) bool { return r == Link && !delegate.Within(tag) }
 
 // beginEpoch reports whether this call is the epoch's first, and so must sweep everything.
 func (e *Engine) beginEpoch() (first bool, err error) {

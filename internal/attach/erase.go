@@ -28,7 +28,7 @@ func (e *Engine) Occupants() (names []string, err error) {
 	}
 	recorded := map[string]bool{}
 	for _, summary := range summaries {
-		recorded[link.NewVeth(summary.Tag).Name] = true
+		recorded[vethName(summary.Tag, summary.Record)] = true
 		if summary.Record != nil && summary.State != Dead {
 			names = append(names, summary.Record.String())
 		} else if summary.Record == nil && e.deadWithoutRecord(summary.Tag) == "" {
@@ -42,6 +42,14 @@ func (e *Engine) Occupants() (names []string, err error) {
 		}
 	}
 	return names, err
+}
+
+// vethName returns the name of an attachment's link. The record may be nil.
+func vethName(tag ledger.Tag, record *ledger.Record) string {
+	if record != nil && record.Veth() != nil {
+		return record.Veth().Host.Name
+	}
+	return link.NewVeth(tag).Name
 }
 
 // PlanHandover lists the steps that let the reference plugins take over running containers.
@@ -92,7 +100,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 		name := "the unreadable attachment " + item.ID
 		if item.Record != nil {
 			name = item.Record.String()
-			planned[link.NewVeth(item.Record.Tag()).Name], planned[link.NewIFB(item.Record.Tag()).Name] = true, true
+			planned[vethName(item.Record.Tag(), item.Record)], planned[link.NewIFB(item.Record.Tag()).Name] = true, true
 		}
 		plan = append(plan, Action{"remove " + name, func() error { return cmp.Or(e.Remove(item, true), e.revokeBequest(item.Record)) }})
 	}

@@ -40,7 +40,7 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 	for _, tag := range tags {
 		_, err := e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
 			switch {
-			case record != nil && record.Network != network:
+			case record != nil && (record.Network != network || e.followsHead(record)):
 				return sentence{}
 			case record == nil || keep == nil:
 				return e.byEvidence(tag, record, loadErr)
@@ -64,6 +64,6 @@ func (s Source) Forward(verb string, key ledger.Key, netns string) error {
 	if s.Delegate == nil {
 		return nil
 	}
-	_, err := delegate.Call{Delegate: *s.Delegate, Verb: verb, Key: key, Netns: netns, Timeout: delegateTimeout}.Run()
+	_, err := delegate.Call{Delegate: *s.Delegate, Verb: verb, Key: key, Netns: netns, Timeout: delegateTimeout, Unlocked: true}.Run()
 	return err
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -42,7 +43,7 @@ var leftBy = map[string][]adopt.Kind{
 func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, leased []netip.Addr) (removed []adopt.Kind, err error) {
 	kinds := leftBy[e.plugin]
 	if role == Link {
-		kinds, err = adopt.Kinds, deleteForeignVeth(key, hints, leased)
+		kinds, err = adopt.Kinds, deleteForeignLink(key, hints, leased)
 	}
 	addresses := leased
 	if len(leased) == 0 && slices.Contains(kinds, adopt.Forwarding) {
@@ -55,7 +56,7 @@ func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, leased []
 	if err = errors.Join(err, findErr); err != nil {
 		return nil, err
 	}
-	return slices.Compact(removed), releaseUnrecorded(key, hints.Source, leased)
+	return slices.Compact(removed), e.releaseUnrecorded(key, hints.Source, leased)
 }
 
 // notPassedOn returns those addresses of prevResult that no other container has now.
@@ -77,7 +78,7 @@ func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 	})
 }
 
-func deleteForeignVeth(key ledger.Key, hints Hints, leased []netip.Addr) error {
+func deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
 	ns, err := kernel.OpenNamespace(hints.Netns)
 	if err != nil {
 		return nil // Its link has gone with it, or will.
@@ -89,11 +90,17 @@ func deleteForeignVeth(key ledger.Key, hints Hints, leased []netip.Addr) error {
 			mac = in.MAC
 		}
 	}
-	return link.DeleteForeignVeth(ns, key.IfName, mac, leased)
+	return link.DeleteForeignLink(ns, key.IfName, mac, leased)
 }
 
-func releaseUnrecorded(key ledger.Key, source Source, leased []netip.Addr) error {
-	if source.Delegate == nil {
+func (e *Engine) releaseUnrecorded(key ledger.Key, source Source, leased []netip.Addr) error {
+	if source.Pooled != nil {
+		// Most such DELs are repeats. What Whereabouts itself gave a pod that is gone, the agent frees.
+		if err := e.returnPooled(key, *source.Pooled, time.Second); err != nil {
+			e.Report(ledger.Warned, &ledger.Record{Key: key}, "could not ask the cluster whether it has addresses there")
+		}
+		return nil
+	} else if source.Delegate == nil {
 		return release(source.Store, ipam.OwnerOf(key), leased)
 	}
 	// Most such DELs are repeats, or follow an ADD that it refused. They must not fail for ever.

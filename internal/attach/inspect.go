@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -99,7 +100,16 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 		add("file", "", "%s", parts.File.Path)
 	}
 	if parts.Delegate != nil {
-		add("lease", "", "held by the plugin %s", parts.Delegate.Type)
+		add(map[bool]string{false: "lease", true: "call"}[parts.Delegate.Chained], "", "held by the plugin %s", parts.Delegate.Type)
+	}
+	if parts.Pooled != nil {
+		add("lease", "cluster", "%v in the pools of %v", parts.Pooled.Addresses, parts.Pooled.Subnets)
+	}
+	for _, member := range cmp.Or(parts.Family, new(ledger.Family)).Members {
+		add("network", "", "%s on %s", cmp.Or(member.Name, member.Network), member.IfName)
+	}
+	if sub := parts.Sublink; sub != nil {
+		add("link", "container", "%s %v, a %s on %s, in %s", record.IfName, sub.Addresses, sub.Kind, sub.Master, record.Sandbox.Path)
 	}
 	if parts.Loopback {
 		add("link", "container", "lo")
@@ -109,7 +119,7 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 		if veth.Routed == nil {
 			add("link", "host", "%s %s on bridge %s", veth.Host.Name, veth.Host.MAC, veth.Bridge.Name)
 		} else {
-			add("link", "host", "%s %s", veth.Host.Name, veth.Host.MAC)
+			add("link", "host", "%s %s", veth.Host.Name, veth.HostMAC())
 		}
 		for _, gateway := range veth.Bridge.Gateways {
 			add("route", "host", "%s dev %s src %s", gateway.Masked(), veth.Bridge.Name, gateway.Addr())

@@ -101,6 +101,10 @@ func (e *Engine) attachmentItems() (items []Item, err error) {
 			}
 		}
 		item.remove = func(force bool) (bool, error) {
+			// It may have gone with the head of its family.
+			if now, err := e.Ledger.Load(tag); now == nil && err == nil && summary.Record != nil && summary.Record.Head != nil {
+				return true, nil
+			}
 			return e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
 				verdict := e.byEvidence(tag, record, loadErr)
 				if force && !isNewer(loadErr) {

@@ -25,10 +25,10 @@ type Summary struct {
 	Record *ledger.Record `json:"-"`
 }
 
-// List returns the attachments, oldest first. A bare loopback is not one to an operator.
+// List returns the attachments, oldest first. A bare loopback is not one to an operator, nor is the head of a family.
 func (e *Engine) List() ([]Summary, error) { return e.list(false) }
 
-func (e *Engine) list(withLoopbacks bool) ([]Summary, error) {
+func (e *Engine) list(withAll bool) ([]Summary, error) {
 	entries, err := e.Ledger.All()
 	if err != nil {
 		return nil, err
@@ -38,7 +38,7 @@ func (e *Engine) list(withLoopbacks bool) ([]Summary, error) {
 		summary := Summary{Tag: entry.Tag, Record: entry.Record, Addresses: []netip.Prefix{}, Ports: []ledger.Mapping{}}
 		if record := entry.Record; record == nil {
 			summary.State, summary.Evidence = Unknown, entry.Err.Error()
-		} else if withLoopbacks || slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Loopback }) {
+		} else if withAll || slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Loopback && (step.Family == nil || !step.Done) }) {
 			ports, err := e.Firewall.Held(record)
 			if err != nil {
 				return nil, err

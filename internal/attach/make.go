@@ -9,6 +9,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -22,8 +23,11 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	}
 	out, err := a.call(plugin, "ADD", delegateAddTimeout)
 	if err != nil && !errors.Is(err, context.DeadlineExceeded) {
-		// What it refuses to add it may refuse to delete for ever, so it is asked once.
-		_, _ = a.call(plugin, "DEL", delegateTimeout)
+		// What it refuses to add it may refuse to delete for ever, so it is asked once. That is not
+		// enough for a pod's network that fails in another way, and so may have got further.
+		if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Head != nil && !delegate.SameRefusal(err, delErr) {
+			return nil, err
+		}
 		// Its range may be full of the dead.
 		if a.clear(a.neighbours()) {
 			return a.Delegate(plugin)
@@ -44,13 +48,26 @@ func (a *Attachment) neighbours() (tags []ledger.Tag) {
 	return tags
 }
 
-// Make records the parts and makes them. Leases, a delegate and a file have their own methods.
+// Vacate reports whether no link has a name, after reaping the holder if that is dead.
+func (a *Attachment) Vacate(name string) bool {
+	if link.Exists(name) {
+		entries, _ := a.Ledger.All()
+		for _, entry := range entries {
+			if entry.Record != nil && entry.Record.Veth() != nil && entry.Record.Veth().Host.Name == name {
+				a.clear([]ledger.Tag{entry.Tag})
+			}
+		}
+	}
+	return !link.Exists(name)
+}
+
+// Make records the parts and makes them. Addresses, a delegate and a file have their own methods.
 func (a *Attachment) Make(parts ledger.Parts) error {
 	if reflect.ValueOf(parts).IsZero() {
 		return nil
 	}
 	err := a.note(func(recorded *ledger.Parts) {
-		parts.Leases, parts.Delegate, parts.File = recorded.Leases, recorded.Delegate, recorded.File
+		parts.Leases, parts.Pooled, parts.Delegate, parts.File = recorded.Leases, recorded.Pooled, recorded.Delegate, recorded.File
 		*recorded = parts
 	})
 	if err != nil {
@@ -81,6 +98,9 @@ func makeLinks(parts ledger.Parts, bridge netlink.Link, ns *kernel.Namespace, if
 	}
 	if err == nil && parts.Veth != nil {
 		err = link.MakeVeth(*parts.Veth, bridge, ns, ifName)
+	}
+	if err == nil && parts.Sublink != nil {
+		err = link.MakeSublink(*parts.Sublink, ns, ifName)
 	}
 	if err == nil && parts.Tuning != nil {
 		err = link.Tune(ns, *parts.Tuning)

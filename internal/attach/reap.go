@@ -95,12 +95,12 @@ func unlessBusy(err error) error {
 // sweep reaps on the side of another call, which it must not fail or hold up.
 // What it passes over is reaped later, or when it is in the way, or on GC.
 func (e *Engine) sweep(tags []ledger.Tag) {
-	const budget, patience, backOff = time.Second, 5 * time.Second, 10 * time.Minute
+	const budget, patience = time.Second, 5 * time.Second
 	for _, tag := range tags {
 		started := time.Now()
 		_, _ = e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
 			if record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-				return step.Delegate != nil && (e.sideWork > budget || time.Since(step.Failed).Abs() < backOff)
+				return (step.Delegate != nil || step.Pooled != nil || step.Family != nil) && (e.sideWork > budget || time.Since(step.Failed).Abs() < e.RetryAfter)
 			}) {
 				return sentence{}
 			}

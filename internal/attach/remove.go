@@ -42,7 +42,7 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 	if len(steps) == 0 && len(h.record.Steps) > 0 {
 		return nil
 	}
-	err := h.removeFromHost(steps, doomed)
+	err := errors.Join(h.removeDependents(steps), h.removeFromHost(steps, doomed))
 	// An address is not given out again while a link or a rule may still have it.
 	if err == nil {
 		err = h.releaseAddresses(steps)
@@ -62,6 +62,19 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 	// On a full disk the record keeps steps that are gone, and removing them again is harmless.
 	_ = h.Ledger.Save(h.record)
 	return nil
+}
+
+// removeDependents comes first: other networks, and third parties that expect to find the interface.
+func (h *held) removeDependents(steps []ledger.Step) (err error) {
+	for _, step := range steps {
+		if step.Family != nil {
+			err = errors.Join(err, h.removeFamily(*step.Family))
+		}
+		if step.Delegate != nil && step.Delegate.Chained {
+			err = errors.Join(err, h.delDelegate(*step.Delegate))
+		}
+	}
+	return err
 }
 
 // removeFromHost tries every part, whatever becomes of the others.
@@ -86,6 +99,12 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 	// A link takes its qdiscs and settings with it, so it goes before them.
 	errs = append(errs, <-unlinked)
 	for _, step := range steps {
+		if step.Sublink != nil {
+			errs = append(errs, h.removeSublink(*step.Sublink))
+		}
+		if step.Retraction != nil {
+			h.retract(*step.Retraction)
+		}
 		if step.File != nil {
 			errs = append(errs, removeFile(*step.File))
 		}
@@ -100,6 +119,17 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 		}
 	}
 	return errors.Join(errs...)
+}
+
+func (h *held) removeSublink(sub ledger.Sublink) error {
+	if h.record.Sandbox == nil || !h.judges(h.record) && !h.atPath(h.record) {
+		return nil
+	}
+	ns, _ := h.enter(h.record)
+	if ns != nil {
+		defer ns.Close()
+	}
+	return link.DeleteSublink(sub, ns, h.record.Sandbox.ID)
 }
 
 func (h *held) restoreContainer(parts ledger.Parts) (err error) {
@@ -121,8 +151,11 @@ func (h *held) restoreContainer(parts ledger.Parts) (err error) {
 func (h *held) releaseAddresses(steps []ledger.Step) error {
 	var errs []error
 	for _, step := range steps {
-		if step.Delegate != nil {
+		if step.Delegate != nil && !step.Delegate.Chained {
 			errs = append(errs, h.delDelegate(*step.Delegate))
+		}
+		if step.Pooled != nil {
+			errs = append(errs, h.unlessForced("the cluster's pools", h.returnPooled(h.record.Key, *step.Pooled, h.sentence.patience)))
 		}
 		if step.Leases != nil {
 			errs = append(errs, ipam.Release(*step.Leases, ipam.OwnerOf(h.record.Key)))
@@ -133,13 +166,18 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 
 func (h *held) delDelegate(plugin ledger.Delegate) error {
 	_, err := h.call(plugin, "DEL", cmp.Or(h.sentence.patience, delegateTimeout))
-	if err != nil && h.sentence.forced {
-		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", plugin.Type, err))
-		return nil
-	} else if err != nil {
+	if err = h.unlessForced(plugin.Type, err); err != nil {
 		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, h.record.ContainerID)
 	}
 	return nil
+}
+
+func (h *held) unlessForced(holder string, err error) error {
+	if err != nil && h.sentence.forced {
+		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", holder, err))
+		return nil
+	}
+	return err
 }
 
 // call runs a third-party plugin, which may change the record through Cleat's host-local.

@@ -22,6 +22,11 @@ type Network struct {
 	File string
 }
 
+// ForPods reports whether it could be a cluster's network. The packages of Podman and CRI-O ship one for a single host.
+func (n Network) ForPods() bool {
+	return n.Plugins[0].Type != "loopback" && n.Name != "podman" && n.Name != "crio"
+}
+
 // LoadDir returns a directory's networks in the order of their file names, and
 // why the other files were skipped. A missing directory is an empty one.
 func LoadDir(dir string) ([]Network, []*Problem) {

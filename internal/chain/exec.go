@@ -28,16 +28,20 @@ const (
 // on a deadline leaves the plugin's children running and waits for them.
 type executor struct {
 	version.PluginDecoder
-	stderr io.Writer
+	stderr    io.Writer
+	intercept func(path string, stdin []byte) ([]byte, error)
 }
 
-func (r Runner) executor() invoke.Exec { return &executor{stderr: r.Stderr} }
+func (r Runner) executor() invoke.Exec { return &executor{stderr: r.Stderr, intercept: r.Intercept} }
 
 func (*executor) FindInPath(plugin string, dirs []string) (string, error) {
 	return invoke.FindInPath(plugin, dirs)
 }
 
 func (e *executor) ExecPlugin(ctx context.Context, path string, stdin []byte, env []string) ([]byte, error) {
+	if e.intercept != nil {
+		return e.intercept(path, stdin)
+	}
 	for deadline := time.Now().Add(busyPatience); ; time.Sleep(busyPause) {
 		out, err := e.run(ctx, path, stdin, env)
 		if !errors.Is(err, syscall.ETXTBSY) || time.Now().After(deadline) {

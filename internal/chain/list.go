@@ -14,6 +14,8 @@ import (
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/cleatnet/cleat/internal/cni"
 )
 
 // List is a network's configuration. Its JSON is a complete list, drop-ins
@@ -64,6 +66,19 @@ func Parse(data []byte) (*List, error) {
 		return nil, err
 	}
 	return list, list.validate()
+}
+
+// ParseNamed is Parse for a configuration that gets the name given if it has none.
+func ParseNamed(data []byte, name string) (*List, error) {
+	var keys cni.Object
+	if err := decode(data, &keys); err != nil {
+		return nil, err
+	} else if own := keys.Get("name"); own != nil && string(own) != `""` {
+		return Parse(data)
+	}
+	keys = keys.Clone()
+	keys.Set("name", name)
+	return Parse(cni.JSON(keys))
 }
 
 // parser also reports whether the list takes drop-ins.

@@ -23,6 +23,8 @@ type Runner struct {
 	BinDirs []string
 	// Stderr, if set, gets what successful plugins log.
 	Stderr io.Writer
+	// Intercept, if set, is given each call in place of the program at path.
+	Intercept func(path string, stdin []byte) ([]byte, error)
 }
 
 // Attachment is what a runtime knows of one interface of one container.
@@ -32,6 +34,8 @@ type Attachment struct {
 	Args [][2]string
 	// Capabilities holds values for runtimeConfig. Each plugin gets those that it declares.
 	Capabilities map[string]any
+	// Previous, if set, is the prevResult of the first plugin's ADD.
+	Previous types.Result
 }
 
 // Validate checks the names that plugins and caches use in paths.
@@ -69,6 +73,7 @@ func (r Runner) Apply(ctx context.Context, list *List, a Attachment) (progress P
 	if err := cmp.Or(a.Validate(), r.Find(list)); err != nil {
 		return progress, err
 	}
+	progress.Result = a.Previous
 	for _, plugin := range list.Plugins {
 		if err := ctx.Err(); err != nil {
 			return progress, plugin.failed("add", err)

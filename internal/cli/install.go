@@ -3,6 +3,7 @@ package cli
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -31,6 +32,9 @@ func dryRunFlag(cmd *cobra.Command) *bool {
 // installedNames lists the names that the program is linked under.
 func installedNames() []string { return append(plugin.Names(), ocicnitool.Name) }
 
+// essential are the names without which an installation would only seem to be one.
+var essential = []string{"bandwidth", "bridge", "cleat", "firewall", "host-local", "loopback", ocicnitool.Name, "portmap", "tuning"}
+
 func installCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "install",
@@ -42,16 +46,36 @@ Containers may be starting meanwhile. Run it again to upgrade.`,
 		Args:    cobra.NoArgs,
 	}
 	dir := binDirFlag(cmd)
-	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, and keep them")
+	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, but for Calico's, and keep them")
+	replaceCalico := cmd.Flags().Bool("replace-calico", false, "take the place of Calico's too; check first with cleatd --preflight")
+	except := cmd.Flags().StringSlice("except", nil, "leave out these `names`")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		replaced, err := install.Install(*dir, installedNames(), *replace)
+		for _, name := range *except {
+			if name == "cleat" || !slices.Contains(installedNames(), name) {
+				return fmt.Errorf("--except: %.40q is not one that can be left out; the names are %s", name, strings.Join(installedNames(), ", "))
+			}
+		}
+		names := slices.DeleteFunc(installedNames(), func(name string) bool { return slices.Contains(*except, name) })
+		outcome, err := install.Install(*dir, names, func(name string) install.Stance {
+			switch calico := strings.HasPrefix(name, "calico"); {
+			case calico && *replaceCalico, !calico && *replace:
+				return install.Replace
+			case slices.Contains(essential, name):
+				return install.Refuse
+			}
+			return install.Leave
+		})
 		if err != nil {
 			return err
 		}
 		out := cmd.OutOrStdout()
-		fmt.Fprintf(out, "Installed in %s: %s\n", *dir, strings.Join(installedNames(), ", "))
-		if len(replaced) > 0 {
-			fmt.Fprintf(out, "Replaced, and kept in %s: %s\n", filepath.Join(*dir, install.KeptDir), strings.Join(replaced, ", "))
+		names = slices.DeleteFunc(names, func(name string) bool { return slices.Contains(outcome.Left, name) })
+		fmt.Fprintf(out, "Installed in %s: %s\n", *dir, strings.Join(names, ", "))
+		if len(outcome.Replaced) > 0 {
+			fmt.Fprintf(out, "Replaced, and kept in %s: %s\n", filepath.Join(*dir, install.KeptDir), strings.Join(outcome.Replaced, ", "))
+		}
+		if len(outcome.Left) > 0 {
+			fmt.Fprintf(out, "Left to their makers (see --replace and --replace-calico): %s\n", strings.Join(outcome.Left, ", "))
 		}
 		return nil
 	}

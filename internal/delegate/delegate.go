@@ -65,7 +65,22 @@ type Call struct {
 	Key     ledger.Key
 	Netns   string
 	Timeout time.Duration
+	// Unlocked says that the caller does not hold the attachment.
+	Unlocked bool
 }
+
+// withinVariable tells a plugin of Cleat's that a third party has run it on behalf of another, which holds the attachment's lock.
+const withinVariable = "CLEAT_WITHIN"
+
+func (c Call) within() string {
+	if c.Unlocked {
+		return ""
+	}
+	return string(c.Key.Tag())
+}
+
+// Within reports whether this process runs below a call about the attachment.
+func Within(tag ledger.Tag) bool { return os.Getenv(withinVariable) == string(tag) }
 
 // Quote comes before a plugin's own words in an error.
 const Quote = ", failed with: "
@@ -74,6 +89,13 @@ const Quote = ", failed with: "
 type RefusedError struct{ Answer types.Error }
 
 func (e *RefusedError) Error() string { return e.Answer.Error() }
+
+// SameRefusal reports whether a plugin has refused two calls in the same words.
+func SameRefusal(first, second error) bool {
+	a, _ := errors.AsType[*RefusedError](first)
+	b, _ := errors.AsType[*RefusedError](second)
+	return a != nil && b != nil && a.Answer == b.Answer
+}
 
 // Run makes the call and returns the plugin's output. An error keeps the plugin's code.
 func (c Call) Run() ([]byte, error) {
@@ -86,7 +108,7 @@ func (c Call) Run() ([]byte, error) {
 		Stdin: c.Config,
 		Env: []string{
 			"CNI_COMMAND=" + c.Verb, "CNI_CONTAINERID=" + c.Key.ContainerID, "CNI_IFNAME=" + c.Key.IfName,
-			"CNI_NETNS=" + c.Netns, "CNI_ARGS=" + c.Args, "CNI_PATH=" + c.Path,
+			"CNI_NETNS=" + c.Netns, "CNI_ARGS=" + c.Args, "CNI_PATH=" + c.Path, withinVariable + "=" + c.within(),
 		},
 		Timeout: c.Timeout,
 	}.Run()

@@ -11,7 +11,9 @@ const (
 	// Conflist is the network that the agent writes for a new cluster.
 	Conflist = "10-cleat.conflist"
 	// AgentMark is a key in each network that the agent writes. Runtimes ignore it.
-	AgentMark = `"writtenBy": "cleatd"`
+	AgentMark = `"` + AgentMarkKey + `": "` + AgentMarkValue + `"`
+	// AgentMarkKey and AgentMarkValue are its halves.
+	AgentMarkKey, AgentMarkValue = "writtenBy", "cleatd"
 )
 
 // WrittenByAgent reports whether the file at path bears the mark.

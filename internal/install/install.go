@@ -11,49 +11,73 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
 const (
-	program = "cleat"
+	program, agent = "cleat", "cleatd"
 	// KeptDir holds the plugins that Cleat replaced, inside the plugin directory.
 	KeptDir = ".cleat-replaced"
 )
 
-// Install copies the running program into dir and links each name to it. It
-// returns the names of the foreign plugins that it replaced, if replace let it.
-func Install(dir string, names []string, replace bool) (replaced []string, err error) {
+// copied are the names that get a copy, and no link. Their makers' installers
+// write through a link, which would put their program in the place of every plugin.
+var copied = []string{"flannel", "multus-shim", "whereabouts"}
+
+// Stance is what Install does about another maker's plugin of the same name.
+type Stance int
+
+// The stances.
+const (
+	Refuse Stance = iota
+	Leave
+	Replace
+)
+
+// Outcome lists the other makers' plugins that Install met.
+type Outcome struct{ Replaced, Left []string }
+
+// Install copies the running program into dir and links each name to it. The
+// agent goes too if it lies beside the program, for plugins that must run it.
+func Install(dir string, names []string, stance func(name string) Stance) (outcome Outcome, err error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return nil, fmt.Errorf("make the plugin directory: %w", err)
+		return outcome, fmt.Errorf("make the plugin directory: %w", err)
 	}
+	met := map[Stance][]string{}
 	for _, name := range names {
 		if foreign, err := isForeign(filepath.Join(dir, name)); err != nil {
-			return nil, err
+			return outcome, err
 		} else if foreign {
-			replaced = append(replaced, name)
+			met[stance(name)] = append(met[stance(name)], name)
 		}
 	}
-	if len(replaced) > 0 && !replace {
-		return nil, fmt.Errorf("%s already has another maker's %s; add --replace to take their place and keep them in %s",
-			dir, strings.Join(replaced, ", "), KeptDir)
+	if len(met[Refuse]) > 0 {
+		return outcome, fmt.Errorf("%s already has another maker's %s; add --replace to take their place and keep them in %s",
+			dir, strings.Join(met[Refuse], ", "), KeptDir)
 	}
-	for _, name := range replaced {
+	for _, name := range met[Replace] {
 		if err := keep(dir, name); err != nil {
-			return nil, fmt.Errorf("keep the old %s: %w", name, err)
+			return outcome, fmt.Errorf("keep the old %s: %w", name, err)
 		}
 	}
-	if err := put(filepath.Join(dir, program), copySelf); err != nil {
-		return nil, err
+	self, _ := os.Executable()
+	if beside := filepath.Join(filepath.Dir(self), agent); IsCleat(beside) {
+		err = put(filepath.Join(dir, agent), copyOf(beside))
+	}
+	if err == nil {
+		err = put(filepath.Join(dir, program), copyOf("/proc/self/exe"))
 	}
 	for _, name := range names {
-		if name == program {
-			continue
-		}
-		if err := Symlink(program, filepath.Join(dir, name)); err != nil {
-			return nil, err
+		switch path := filepath.Join(dir, name); {
+		case err != nil, name == program, slices.Contains(met[Leave], name):
+		case slices.Contains(copied, name):
+			err = put(path, copyOf("/proc/self/exe"))
+		default:
+			err = Symlink(program, path)
 		}
 	}
-	return replaced, nil
+	return Outcome{met[Replace], met[Leave]}, err
 }
 
 // Symlink makes path a link to its sibling, in one step. A relative link still
@@ -86,14 +110,14 @@ func isForeign(path string) (bool, error) {
 	return !IsCleat(path), nil
 }
 
-// IsCleat reports whether path is one of Cleat's links, or any release of the program.
+// IsCleat reports whether path is one of Cleat's links, or any release of its programs.
 func IsCleat(path string) bool {
 	if target, _ := os.Readlink(path); target == program {
 		return true
 	}
 	// Go records the main package in every program that it builds.
 	data, err := os.ReadFile(path)
-	return err == nil && bytes.Contains(data, []byte("path\tgithub.com/cleatnet/cleat/cmd/cleat\n"))
+	return err == nil && bytes.Contains(data, []byte("path\tgithub.com/cleatnet/cleat/cmd/cleat"))
 }
 
 // keep links a plugin into KeptDir, so that its own name never goes missing.
@@ -118,8 +142,12 @@ func put(path string, create func(draft string) error) error {
 	return nil
 }
 
-func copySelf(path string) error {
-	source, err := os.Open("/proc/self/exe")
+func copyOf(original string) func(path string) error {
+	return func(path string) error { return copyFile(original, path) }
+}
+
+func copyFile(original, path string) error {
+	source, err := os.Open(original)
 	if err != nil {
 		return err
 	}

@@ -45,11 +45,12 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
 		step := Step{Text: "remove " + path, Do: func() error { return os.Remove(path) }, Program: entry.Name() == program}
-		switch target, _ := os.Readlink(path); {
+		target, _ := os.Readlink(path)
+		switch own := target == program || (entry.Name() == agent || slices.Contains(copied, entry.Name())) && IsCleat(path); {
 		case slices.ContainsFunc(originals, func(original fs.DirEntry) bool { return original.Name() == entry.Name() }):
-		case target == program && keepProgram:
+		case own && keepProgram:
 			plan = append(plan, Step{Text: fmt.Sprintf("keep %s, as it replaced nothing", path)})
-		case target == program, step.Program && !keepProgram && IsCleat(path):
+		case own, step.Program && !keepProgram && IsCleat(path):
 			plan = append(plan, step)
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Range is a run of addresses in one subnet. Its gateway is never leased.
@@ -24,11 +26,7 @@ func NewRange(subnet netip.Prefix) (Range, error) {
 	if longest := subnet.Addr().BitLen() - 2; subnet.Bits() > longest {
 		return Range{}, fmt.Errorf("%s is too small to allocate from; use /%d or larger", subnet, longest)
 	}
-	last := subnet.Addr().AsSlice()
-	for bit := subnet.Bits(); bit < 8*len(last); bit++ {
-		last[bit/8] |= 0x80 >> (bit % 8)
-	}
-	end, _ := netip.AddrFromSlice(last)
+	end := kernel.LastOf(subnet)
 	if end.Is4() {
 		end = end.Prev() // the broadcast address
 	}

@@ -61,20 +61,30 @@ func (n *Namespace) EnsureID(draw func() NamespaceID) (NamespaceID, error) {
 	}
 }
 
+// lookUp fails with EINVAL on a kernel that cannot.
+func (id NamespaceID) lookUp() error {
+	if NamespaceLookup.Withheld() {
+		return unix.EINVAL
+	}
+	request := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)
+	request.AddData(nl.NewRtGenMsg())
+	request.AddData(nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(id))))
+	_, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNSID)
+	return err
+}
+
+// CanLookUp reports whether the namespace lives, and the kernel takes its ID in requests.
+func (id NamespaceID) CanLookUp() bool { return id.lookUp() == nil }
+
 // Known reports whether a living namespace has this ID.
 func (id NamespaceID) Known() (bool, error) {
-	if !NamespaceLookup.Withheld() {
-		request := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)
-		request.AddData(nl.NewRtGenMsg())
-		request.AddData(nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(id))))
-		switch _, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNSID); {
-		case err == nil:
-			return true, nil
-		case errors.Is(err, unix.ENOENT):
-			return false, nil
-		case !errors.Is(err, unix.EINVAL):
-			return false, fmt.Errorf("look up namespace ID %d: %w", id, err)
-		}
+	switch err := id.lookUp(); {
+	case err == nil:
+		return true, nil
+	case errors.Is(err, unix.ENOENT):
+		return false, nil
+	case !errors.Is(err, unix.EINVAL):
+		return false, fmt.Errorf("look up namespace ID %d: %w", id, err)
 	}
 	// A list that spans several messages can skip an entry when another namespace
 	// ends meanwhile. So an absence counts only between two lists of equal length.

@@ -19,6 +19,11 @@ func LinkSysctl(family, link, setting string) Sysctl {
 	return Sysctl("net/" + family + "/conf/" + link + "/" + setting)
 }
 
+// Forwarding names the setting that has a namespace forward a family's packets.
+func Forwarding(family Family) Sysctl {
+	return Pick[Sysctl](family, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
+}
+
 // Get returns the value, with each run of white space as one space.
 func (s Sysctl) Get() (string, error) {
 	var data []byte

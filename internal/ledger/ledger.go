@@ -87,14 +87,14 @@ func Prepare() { _, _ = json.Marshal(Record{}) }
 // Save replaces the record atomically. The caller holds the attachment's lock.
 //
 // A power cut ends every container, so a record need not reach the disk, unless
-// it is the only trace of what a third-party plugin may hold off the host.
+// it is the only trace of what may be held off the host.
 func (l *Ledger) Save(record *Record) error {
 	record.Format = record.format()
 	data, err := json.Marshal(record)
 	if err != nil {
 		return fmt.Errorf("encode the record: %w", err)
 	}
-	durable := slices.ContainsFunc(record.Steps, func(step Step) bool { return step.Delegate != nil })
+	durable := slices.ContainsFunc(record.Steps, func(step Step) bool { return step.Delegate != nil || step.Pooled != nil })
 	tag := record.Tag()
 	draft := l.draftPath(tag)
 	err = inDirectory(draft, func() error { return os.WriteFile(draft, append(data, '\n'), 0o600) })

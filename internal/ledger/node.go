@@ -24,6 +24,8 @@ type Node struct {
 	// Subnets is empty after the node has lost them.
 	Subnets []netip.Prefix `json:"subnets"`
 	MTU     int            `json:"mtu"`
+	// MultiNetwork has the native type ask which networks each pod wants.
+	MultiNetwork bool `json:"multiNetwork,omitempty"`
 
 	Driver Driver `json:"driver"`
 	// Forward lets the networks' traffic through a firewall that drops forwarded packets.

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -14,14 +15,18 @@ type Parts struct {
 	File     *File     `json:"file,omitempty"`
 	Leases   *Leases   `json:"leases,omitempty"`
 	Delegate *Delegate `json:"delegate,omitempty"`
+	Pooled   *Pooled   `json:"pooled,omitempty"`
+	Family   *Family   `json:"family,omitempty"`
 	// Loopback means that the container's lo was raised.
-	Loopback bool    `json:"loopback,omitempty"`
-	Veth     *Veth   `json:"veth,omitempty"`
-	Tuning   *Tuning `json:"tuning,omitempty"`
-	Limit    *Limit  `json:"limit,omitempty"`
+	Loopback bool     `json:"loopback,omitempty"`
+	Veth     *Veth    `json:"veth,omitempty"`
+	Sublink  *Sublink `json:"sublink,omitempty"`
+	Tuning   *Tuning  `json:"tuning,omitempty"`
+	Limit    *Limit   `json:"limit,omitempty"`
 	// IsolatedPort is a bridge port that was cut off from the other isolated ports.
-	IsolatedPort *HostLink `json:"isolatedPort,omitempty"`
-	Firewall     *Firewall `json:"firewall,omitempty"`
+	IsolatedPort *HostLink   `json:"isolatedPort,omitempty"`
+	Firewall     *Firewall   `json:"firewall,omitempty"`
+	Retraction   *Retraction `json:"retraction,omitempty"`
 }
 
 // File is what an incumbent's DEL would look for, if it came back in Cleat's place.
@@ -52,6 +57,8 @@ type Delegate struct {
 	Path   string          `json:"path"`
 	Args   string          `json:"args,omitempty"`
 	Config json.RawMessage `json:"config"`
+	// Chained says that it follows the plugin that made the interface, and so is deleted before that.
+	Chained bool `json:"chained,omitempty"`
 }
 
 // HostLink is a link in the host's namespace. Names and indexes are reused, so
@@ -59,6 +66,8 @@ type Delegate struct {
 type HostLink struct {
 	Name string `json:"name"`
 	MAC  string `json:"mac"`
+	// Index is set for another maker's link. Calico gives every sandbox of a pod the same name and address.
+	Index int `json:"index,omitempty"`
 }
 
 // Bridge is shared by a network, and outlives its attachments.
@@ -87,6 +96,8 @@ const (
 type Routed struct {
 	// Gateways are the addresses by which the container knows the host's end.
 	Gateways []netip.Addr `json:"gateways"`
+	// MAC, if set, is the address of the host's end, whose mark is then only in its alias.
+	MAC string `json:"mac,omitempty"`
 }
 
 // Veth is the container's interface and its other end, which is a bridge's port or routed.
@@ -97,8 +108,29 @@ type Veth struct {
 	Hairpin  bool     `json:"hairpin,omitempty"`
 	Isolated bool     `json:"isolated,omitempty"`
 	MTU      int      `json:"mtu,omitempty"`
+	Queues   int      `json:"queues,omitempty"`
+	Inside
+}
 
-	// The rest describes the container's end.
+// HostMAC returns the address that the host's end has.
+func (v Veth) HostMAC() string { return cmp.Or(cmp.Or(v.Routed, new(Routed)).MAC, v.Host.MAC) }
+
+// Sublink is a container's interface that rests on a master, and has no end on the host.
+type Sublink struct {
+	Kind string `json:"kind"`
+	// Mark has the name that it is born with, and the text of its alias.
+	Mark   HostLink `json:"mark"`
+	Master string   `json:"master"`
+	// InContainer says where the master is.
+	InContainer    bool   `json:"inContainer,omitempty"`
+	Mode           string `json:"mode,omitempty"`
+	MTU            int    `json:"mtu,omitempty"`
+	BroadcastQueue uint32 `json:"broadcastQueue,omitempty"`
+	Inside
+}
+
+// Inside describes an interface in the container.
+type Inside struct {
 	MAC       string         `json:"mac"`
 	Down      bool           `json:"down,omitempty"`
 	DAD       bool           `json:"dad,omitempty"`

@@ -18,7 +18,9 @@ const Format = 2
 
 // format returns the oldest version that describes the record, so that a downgrade can open all that it can.
 func (r *Record) format() int {
-	if slices.ContainsFunc(r.Steps, func(step Step) bool { return step.File != nil || step.Veth != nil && step.Veth.Routed != nil }) {
+	if r.Head != nil || slices.ContainsFunc(r.Steps, func(step Step) bool {
+		return step.File != nil || step.Pooled != nil || step.Family != nil || step.Sublink != nil || step.Veth != nil && step.Veth.Routed != nil
+	}) {
 		return 2
 	}
 	return 1
@@ -84,7 +86,9 @@ func (s Sandbox) Same(other Sandbox) bool { return s.ID == other.ID && s.Matches
 type Record struct {
 	Format int `json:"format"`
 	Key
-	Pod     Pod       `json:"pod,omitzero"`
+	Pod Pod `json:"pod,omitzero"`
+	// Head is set for a member of a Family.
+	Head    *Key      `json:"head,omitempty"`
 	Created time.Time `json:"created"`
 	// Epoch is when, and from which namespace, the record was made. Sandbox.ID
 	// means something only to that namespace.
@@ -150,6 +154,13 @@ func (r *Record) Has(addr netip.Addr) bool {
 func (r *Record) Addresses() []netip.Prefix {
 	if veth := r.Veth(); veth != nil {
 		return veth.Addresses
+	}
+	for _, step := range r.Steps {
+		if step.Sublink != nil {
+			return step.Sublink.Addresses
+		} else if step.Pooled != nil {
+			return step.Pooled.Addresses
+		}
 	}
 	if leases := r.Leases(); leases != nil {
 		return leases.Addresses

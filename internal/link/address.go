@@ -34,10 +34,13 @@ func anyIPv6(addresses []netip.Prefix) bool {
 	return slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Addr().Is6() })
 }
 
-func addAddress(link netlink.Link, address netip.Prefix, dad bool) error {
+func addAddress(link netlink.Link, address netip.Prefix, dad, noSubnetRoute bool) error {
 	request := &netlink.Addr{IPNet: kernel.IPNet(address)}
 	if address.Addr().Is6() && !dad {
 		request.Flags = unix.IFA_F_NODAD
+	}
+	if noSubnetRoute {
+		request.Flags |= unix.IFA_F_NOPREFIXROUTE
 	}
 	if err := netlink.AddrAdd(link, request); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("add %s to %s: %w", address, link.Attrs().Name, err)
@@ -114,15 +117,15 @@ func awaitIPv6(link netlink.Link) error {
 
 // CheckInterface reports how a container's interface differs from the result of
 // its ADD. A route counts in any table, where a later plugin may have moved it.
-func CheckInterface(ns *kernel.Namespace, want cni.Interface, up bool, addresses []netip.Prefix, routes []cni.Route) error {
+func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bool, addresses []netip.Prefix, routes []cni.Route) error {
 	return ns.Do(func() error {
 		link, err := need(want.Name)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
 		var faults []error
-		if link.Type() != "veth" {
-			faults = append(faults, fmt.Errorf("%s is a %s, not a veth", want.Name, link.Type()))
+		if link.Type() != kind {
+			faults = append(faults, fmt.Errorf("%s is a %s, not a %s", want.Name, link.Type(), kind))
 		} else if up && link.Attrs().Flags&net.FlagUp == 0 {
 			faults = append(faults, fmt.Errorf("%s is down", want.Name))
 		}

@@ -107,10 +107,6 @@ func enableIPv6(link string) error {
 	return err
 }
 
-func forwarding(family kernel.Family) kernel.Sysctl {
-	return kernel.Pick[kernel.Sysctl](family, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
-}
-
 func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
 	if len(want.Gateways) == 0 {
 		return nil
@@ -137,7 +133,7 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
 
 func enableForwarding(addr netip.Addr, note Noter) error {
 	// Writing it when it is on already would reset it on every link.
-	sysctl := forwarding(kernel.FamilyOf(addr))
+	sysctl := kernel.Forwarding(kernel.FamilyOf(addr))
 	if value, _ := sysctl.Get(); value == "1" {
 		return nil
 	} else if err := sysctl.Set("1"); err != nil {
@@ -186,7 +182,7 @@ func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, h
 			return err
 		}
 	}
-	return addAddress(bridge, gateway, false)
+	return addAddress(bridge, gateway, false, false)
 }
 
 // Isolate cuts a bridge port off from the other isolated ports, or joins it again.

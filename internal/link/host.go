@@ -78,13 +78,20 @@ func Find(host ledger.HostLink) (netlink.Link, error) {
 }
 
 func isMarked(found netlink.Link, host ledger.HostLink) bool {
-	return found.Attrs().HardwareAddr.String() == host.MAC || found.Attrs().Alias == aliasPrefix+host.MAC
+	attrs := found.Attrs()
+	return (attrs.HardwareAddr.String() == host.MAC || attrs.Alias == aliasPrefix+host.MAC) && (host.Index == 0 || host.Index == attrs.Index)
 }
 
 // Identify returns the identity of a link as it is.
 func Identify(found netlink.Link) ledger.HostLink {
-	return ledger.HostLink{Name: found.Attrs().Name, MAC: found.Attrs().HardwareAddr.String()}
+	attrs := found.Attrs()
+	if mark, own := strings.CutPrefix(attrs.Alias, aliasPrefix); own {
+		return ledger.HostLink{Name: attrs.Name, MAC: mark}
+	}
+	return ledger.HostLink{Name: attrs.Name, MAC: macOf(found), Index: attrs.Index}
 }
+
+func macOf(found netlink.Link) string { return found.Attrs().HardwareAddr.String() }
 
 // Recover finds a link of Cleat's by name alone, for when its record is lost.
 func Recover(name string) (host ledger.HostLink, ok bool, err error) {
@@ -117,11 +124,11 @@ func Attributes(host ledger.HostLink, mtu int) (attrs netlink.LinkAttrs, err err
 }
 
 // Create adds a link. One of Cleat's that has its name, and so its attachment,
-// has lost its record and makes way.
+// has lost its record and makes way. Calico's names are a pod's, and say no such thing.
 func Create(added netlink.Link) error {
 	name := added.Attrs().Name
 	err := netlink.LinkAdd(added)
-	if errors.Is(err, unix.EEXIST) {
+	if errors.Is(err, unix.EEXIST) && !strings.HasPrefix(name, "cali") {
 		if leftover, ok, _ := Recover(name); ok && Delete(leftover) == nil {
 			err = netlink.LinkAdd(added)
 		}

@@ -110,26 +110,19 @@ func RemoveAddress(name string, address netip.Prefix) error {
 	return nil
 }
 
-// DeleteForeignVeth deletes the veth that another plugin gave a container, if
+// DeleteForeignLink deletes the veth or macvlan that another plugin gave a container, if
 // it has this MAC address or one of these IP addresses: a path alone may lead to anybody.
-func DeleteForeignVeth(ns *kernel.Namespace, ifName, mac string, addresses []netip.Addr) error {
-	outer, _, err := Peer(ns, ifName)
-	if err != nil || IsOwn(outer) {
-		return nil
-	}
-	identified := false
-	err = ns.Do(func() error {
+func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []netip.Addr) error {
+	outer, _, _ := Peer(ns, ifName)
+	return ns.Do(func() error {
 		inner, err := byName(ifName)
-		if inner == nil {
+		if inner == nil || IsOwn(inner) || outer == nil && inner.Type() != "macvlan" || outer != nil && IsOwn(outer) {
 			return err
 		}
 		have, err := addressesOf(inner)
-		identified = strings.EqualFold(mac, Identify(inner).MAC) ||
-			slices.ContainsFunc(prefixes(have), func(p netip.Prefix) bool { return slices.Contains(addresses, p.Addr()) })
+		if strings.EqualFold(mac, macOf(inner)) || slices.ContainsFunc(prefixes(have), func(p netip.Prefix) bool { return slices.Contains(addresses, p.Addr()) }) {
+			return Delete(Identify(inner))
+		}
 		return err
 	})
-	if !identified {
-		return err
-	}
-	return Delete(Identify(outer))
 }

@@ -44,8 +44,11 @@ func PrepareRouted(veth ledger.Veth, ns *kernel.Namespace, ifName string, note N
 // route raises the host's end of a routed veth, and leads the container's addresses there.
 func route(port netlink.Link, veth ledger.Veth) (err error) {
 	name := veth.Host.Name
+	if mac, _ := net.ParseMAC(veth.HostMAC()); macOf(port) != veth.HostMAC() {
+		err = netlink.LinkSetHardwareAddr(port, mac)
+	}
 	if anyIPv6(veth.Addresses) {
-		err = errors.Join(ensureIPv6(name, "accept_dad", "0"), enableIPv6(name))
+		err = errors.Join(err, ensureIPv6(name, "accept_dad", "0"), enableIPv6(name))
 	}
 	if slices.ContainsFunc(veth.Routed.Gateways, answered) {
 		err = errors.Join(err, kernel.LinkSysctl("ipv4", name, "proxy_arp").Set("1"), kernel.Sysctl("net/ipv4/neigh/"+name+"/proxy_delay").Set("0"))
@@ -54,7 +57,7 @@ func route(port netlink.Link, veth ledger.Veth) (err error) {
 		return fmt.Errorf("raise %s: %w", name, err)
 	}
 	for _, gateway := range heldGateways(*veth.Routed) {
-		if err := addAddress(port, gateway, false); err != nil {
+		if err := addAddress(port, gateway, false, gateway.IsSingleIP()); err != nil {
 			return err
 		}
 	}
@@ -80,7 +83,7 @@ func route(port netlink.Link, veth ledger.Veth) (err error) {
 // pinGateway spares the container from asking for a gateway that the host
 // answers for only while it has a default route.
 func pinGateway(inner netlink.Link, veth ledger.Veth) error {
-	mac, err := net.ParseMAC(veth.Host.MAC)
+	mac, err := net.ParseMAC(veth.HostMAC())
 	for _, gateway := range veth.Routed.Gateways {
 		if err == nil && answered(gateway) {
 			err = netlink.NeighSet(&netlink.Neigh{LinkIndex: inner.Attrs().Index, State: netlink.NUD_PERMANENT, IP: gateway.AsSlice(), HardwareAddr: mac})

@@ -136,7 +136,7 @@ func (f *faults) checkRaised(found netlink.Link) {
 }
 
 func (f *faults) checkForwarding(addr netip.Addr) {
-	sysctl := forwarding(kernel.FamilyOf(addr))
+	sysctl := kernel.Forwarding(kernel.FamilyOf(addr))
 	value, _ := sysctl.Get()
 	f.unless(value != "0", "%s is off", sysctl)
 }
@@ -171,6 +171,7 @@ func (s *Survey) unrouted(bridge netlink.Link, gateways []netip.Prefix) []netip.
 }
 
 func (s *Survey) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
+	f.unless(macOf(port) == veth.HostMAC(), "%s has the MAC address %s, not %s", veth.Host.Name, macOf(port), veth.HostMAC())
 	for _, gateway := range heldGateways(*veth.Routed) {
 		f.unless(s.addresses[onLink{port.Attrs().Index, gateway}], "%s lacks the gateway %s", veth.Host.Name, gateway)
 	}

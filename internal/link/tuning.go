@@ -26,7 +26,7 @@ func PlanTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) (ledg
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
-		tuning.Index, tuning.MAC, tuning.Before = link.Attrs().Index, Identify(link).MAC, current(link, tuning.Wanted)
+		tuning.Index, tuning.MAC, tuning.Before = link.Attrs().Index, macOf(link), current(link, tuning.Wanted)
 		return nil
 	})
 	return tuning, err
@@ -114,7 +114,7 @@ func Untune(ns *kernel.Namespace, tuning ledger.Tuning) error {
 	}
 	return ns.Do(func() error {
 		link, _ := netlink.LinkByIndex(tuning.Index)
-		if link == nil || !slices.Contains([]string{tuning.MAC, tuning.Wanted.MAC}, Identify(link).MAC) {
+		if link == nil || !slices.Contains([]string{tuning.MAC, tuning.Wanted.MAC}, macOf(link)) {
 			return nil
 		}
 		return apply(link, tuning.Before)

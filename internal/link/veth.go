@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -24,7 +22,7 @@ func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifNam
 		return err
 	}
 	if !veth.Down {
-		if err := ns.Do(func() error { return configure(veth, ifName) }); err != nil {
+		if err := ns.Do(func() error { return configure(veth.Inside, ifName, veth.Routed != nil) }); err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
 	}
@@ -47,7 +45,15 @@ func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifNam
 	if err != nil {
 		return err
 	}
-	if err := ns.Do(func() error { return finish(veth, ifName) }); err != nil {
+	if err := ns.Do(func() error {
+		inner, err := finish(veth.Inside, ifName)
+		if err != nil {
+			return err
+		} else if veth.Routed != nil {
+			return pinGateway(inner, veth)
+		}
+		return announce(inner, veth.Addresses)
+	}); err != nil {
 		return fmt.Errorf("in the container: %w", err)
 	}
 	return nil
@@ -77,7 +83,7 @@ func ensureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	}
 	// Two things that each save a wait for the kernel: the peer is born in the
 	// container, and the pair with the one queue that it ends up with anyway.
-	attrs.NumTxQueues, attrs.NumRxQueues = 1, 1
+	attrs.NumTxQueues, attrs.NumRxQueues = max(1, veth.Queues), max(1, veth.Queues)
 	port := netlink.NewVeth(attrs)
 	port.PeerName, port.PeerHardwareAddr, port.PeerNamespace = ifName, peerMAC, netlink.NsFd(ns.FD())
 	if err := Create(port); errors.Is(err, unix.EEXIST) && !Exists(veth.Host.Name) {
@@ -112,78 +118,6 @@ func enslave(port, bridge netlink.Link, veth ledger.Veth) error {
 	return nil
 }
 
-// configure gives the container's end its addresses and routes.
-func configure(veth ledger.Veth, ifName string) error {
-	link, err := need(ifName)
-	if err != nil {
-		return err
-	}
-	if veth.DAD {
-		// The enhanced form knows its own probe when hairpin mode reflects it.
-		err = errors.Join(ensureIPv6(ifName, "enhanced_dad", "1"), ensureIPv6(ifName, "accept_dad", "1"))
-	} else if len(veth.Addresses) > 0 {
-		err = ensureIPv6(ifName, "accept_dad", "0")
-	}
-	if anyIPv6(veth.Addresses) {
-		err = errors.Join(err, enableIPv6(ifName), ensureIPv6("lo", "disable_ipv6", "0"), ensureIPv6(ifName, "keep_addr_on_down", "1"))
-	}
-	if err != nil {
-		return err
-	}
-	for _, address := range veth.Addresses {
-		if err := addAddress(link, address, veth.DAD); err != nil {
-			return err
-		}
-	}
-	if err := netlink.LinkSetUp(link); err != nil {
-		return fmt.Errorf("raise %s: %w", ifName, err)
-	}
-	for _, route := range veth.Routes {
-		if err := addRoute(link, route); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// finish waits for the container's end, and tells the neighbours, who may
-// remember the last holder of its addresses.
-func finish(veth ledger.Veth, ifName string) error {
-	link, err := awaitCarrier(ifName, patience)
-	if err == nil && anyIPv6(veth.Addresses) {
-		err = awaitIPv6(link)
-	}
-	if err != nil {
-		return err
-	} else if veth.Routed != nil {
-		return pinGateway(link, veth)
-	}
-	return announce(link, veth.Addresses)
-}
-
-// announce has the kernel tell the neighbours a link's MAC address, by setting that again.
-func announce(link netlink.Link, addresses []netip.Prefix) (err error) {
-	name := link.Attrs().Name
-	if len(addresses) == 0 {
-		return nil
-	} else if anyIPv6(addresses) {
-		err = ensureIPv6(name, "ndisc_notify", "1")
-	}
-	if err := errors.Join(err, kernel.LinkSysctl("ipv4", name, "arp_notify").Set("1"), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
-		return fmt.Errorf("announce %s: %w", name, err)
-	}
-	return nil
-}
-
-// InUseInside reports whether a container's interface has one of the addresses.
-func InUseInside(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) (inUse bool) {
-	_ = ns.Do(func() error {
-		inUse = slices.ContainsFunc(addresses, func(address netip.Prefix) bool { return HasAddress(ifName, address) })
-		return nil
-	})
-	return inUse
-}
-
 // Peer returns the host's end of a container's veth, and the larger MTU of the two ends.
 func Peer(ns *kernel.Namespace, ifName string) (_ netlink.Link, mtu int, _ error) {
 	var inner netlink.Link
@@ -209,5 +143,5 @@ func BridgeMAC(bridge netlink.Link) (_ string, err error) {
 			return "", err
 		}
 	}
-	return Identify(bridge).MAC, nil
+	return macOf(bridge), nil
 }

@@ -29,7 +29,7 @@ func Main(run func() int) int {
 func MainWithAgent(run func() int) int {
 	return Main(func() int {
 		AgentProgram = filepath.Join(filepath.Dir(Plugins), "cleatd")
-		if err := runAll(build("cleatd", AgentProgram)); err != nil {
+		if err := runAll(build("cleatd", AgentProgram), exec.Command(filepath.Join(filepath.Dir(Plugins), "cleat"), "install", "--bin-dir", Plugins)); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			return 1
 		}

@@ -1,6 +1,7 @@
 package nettest
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -105,7 +106,7 @@ func (n *Namespace) Get(address, path string) (status int, body string) {
 		}
 		defer conn.Close()
 		// The transport would dial on another thread, outside the namespace.
-		client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{Dial: func(_, _ string) (net.Conn, error) { return conn, nil }}}
+		client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
 		answer, err := client.Get("http://" + address + path)
 		if err != nil {
 			return err

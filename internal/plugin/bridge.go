@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	spec "github.com/containernetworking/cni/pkg/types"
-	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -76,10 +75,8 @@ func (b *bridge) prepare(c *call) (err error) {
 		return invalid("hairpinMode", "it cannot go with promiscMode; keep one")
 	case b.DisableContainerInterface && b.addresses.configured():
 		return invalid("disableContainerInterface", "an interface that stays down cannot have ipam; keep one")
-	case c.version.Before("0.3.0") && !b.addresses.configured():
-		return cni.IncompatibleVersion.Errorf("cniVersion %s has no result without an address; set ipam, or use 0.3.0 or later", c.version)
 	}
-	return nil
+	return b.addresses.requireFor(c.version)
 }
 
 func (b *bridge) prepareLink(c *call) (err error) {
@@ -117,7 +114,7 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	veth := &ledger.Veth{
 		Host: link.NewVeth(a.Tag()), Bridge: ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode, OnConflict: b.onConflict},
 		Hairpin: b.HairpinMode, Isolated: b.PortIsolation, MTU: b.MTU,
-		MAC: cmp.Or(b.mac, link.RandomMAC().String()), Down: b.DisableContainerInterface, DAD: b.EnableDAD,
+		Inside: ledger.Inside{MAC: cmp.Or(b.mac, link.RandomMAC().String()), Down: b.DisableContainerInterface, DAD: b.EnableDAD},
 	}
 	// A third party, such as dhcp, may need the interface to get the addresses.
 	if b.addresses.source.Delegate != nil {
@@ -133,8 +130,6 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	}
 	for i := range result.IPs {
 		ip := &result.IPs[i]
-		ip.Interface = new(2)
-		veth.Addresses = append(veth.Addresses, ip.Address)
 		if b.IsGateway || b.IsDefaultGateway {
 			ip.Gateway = cmp.Or(ip.Gateway, ip.Address.Masked().Addr().Next())
 			veth.Bridge.Gateways = append(veth.Bridge.Gateways, netip.PrefixFrom(ip.Gateway, ip.Address.Bits()))
@@ -145,26 +140,9 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 		}
 	}
 	veth.Bridge.Siblings = slices.DeleteFunc(b.addresses.gateways(), func(p netip.Prefix) bool { return slices.Contains(veth.Bridge.Gateways, p) })
-	for _, route := range result.Routes {
-		if route.Scope == nil || *route.Scope < unix.RT_SCOPE_LINK {
-			route.Gateway = cmp.Or(route.Gateway, firstGateway(result.IPs, route.Dst))
-		}
-		veth.Routes = append(veth.Routes, route)
-	}
-	if !b.DNS.IsEmpty() {
-		result.DNS = b.DNS
-	}
+	veth.Addresses, veth.Routes = onInterface(&result, 2), withGateways(result)
 	// Only now is it known what a third party gives.
-	return result, veth, validateMTUFor("mtu", b.MTU, veth.Addresses)
-}
-
-func firstGateway(ips []cni.IP, dst netip.Prefix) netip.Addr {
-	for _, ip := range ips {
-		if ip.Gateway.IsValid() && ip.Gateway.Is4() == dst.Addr().Is4() {
-			return ip.Gateway
-		}
-	}
-	return netip.Addr{}
+	return withDNS(result, b.DNS), veth, validateMTUFor("mtu", b.MTU, veth.Addresses)
 }
 
 // make makes the parts, and adds their links to the result.
@@ -185,7 +163,7 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 }
 
 func (b *bridge) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	return errors.Join(c.checkInterface(ns, !b.DisableContainerInterface), b.addresses.check(c, ns, recorded))
+	return errors.Join(c.checkInterface(ns, "veth", !b.DisableContainerInterface), b.addresses.check(c, ns, recorded))
 }
 
 func (b *bridge) source() *addresser { return &b.addresses }

@@ -29,18 +29,35 @@ const (
 // call is one run of a plugin: its environment and its input.
 type call struct {
 	plugin, verb string
-	key          ledger.Key
-	netns        string
-	cniPath      string
-	args         string
-	stdin        []byte
-	version      cni.Version
-	started      time.Time
+	getenv       func(name string) string
+	// head is set where the plugin runs for a member of a family.
+	head    *ledger.Key
+	key     ledger.Key
+	netns   string
+	cniPath string
+	args    string
+	stdin   []byte
+	version cni.Version
+	started time.Time
 
 	// These are set for the verbs that depend on the configuration.
 	requested
 	// prev is nil for the first plugin of a chain.
 	prev *cni.Result
+	// required are addresses that a pod's annotations ask for.
+	required []setting
+}
+
+// with returns the call with another configuration.
+func (c *call) with(config []byte) *call {
+	other := *c
+	other.stdin = config
+	return &other
+}
+
+func (c *call) target() attach.Target {
+	override := c.getenv("CNI_NETNS_OVERRIDE")
+	return attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, Head: c.head, AllowHost: override == "1" || strings.EqualFold(override, "true")}
 }
 
 // requested is what the runtime asks for one container.
@@ -69,19 +86,20 @@ var verbs = map[string]struct {
 	"ADD":    {"0.1.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
 	"DEL":    {"0.1.0", []string{"CNI_CONTAINERID", "CNI_IFNAME"}},
 	"CHECK":  {"0.4.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
+	Replug:   {"0.1.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
 	"GC":     {"1.1.0", nil},
 	"STATUS": {"1.1.0", nil},
 }
 
 // read takes in what every verb needs.
 func (c *call) read(stdin io.Reader) (err error) {
-	c.started, c.cniPath, c.args, c.netns = time.Now(), os.Getenv("CNI_PATH"), os.Getenv("CNI_ARGS"), os.Getenv("CNI_NETNS")
+	c.started, c.cniPath, c.args, c.netns = time.Now(), c.getenv("CNI_PATH"), c.getenv("CNI_ARGS"), c.getenv("CNI_NETNS")
 	verb, known := verbs[c.verb]
 	if !known && c.verb != "VERSION" {
 		return cni.InvalidEnvironment.Errorf("CNI_COMMAND %.40q is unknown; use ADD, DEL, CHECK, GC, STATUS or VERSION", c.verb)
 	}
 	if len(verb.needs) > 0 {
-		c.key.ContainerID, c.key.IfName = os.Getenv("CNI_CONTAINERID"), os.Getenv("CNI_IFNAME")
+		c.key.ContainerID, c.key.IfName = c.getenv("CNI_CONTAINERID"), c.getenv("CNI_IFNAME")
 	}
 	var header struct {
 		Version cni.Version `json:"cniVersion"`
@@ -108,15 +126,15 @@ func (c *call) read(stdin io.Reader) (err error) {
 }
 
 func (c *call) validateEnvironment(needs []string) error {
-	if missing := slices.DeleteFunc(slices.Clone(needs), func(name string) bool { return os.Getenv(name) != "" }); len(missing) > 0 {
+	if missing := slices.DeleteFunc(slices.Clone(needs), func(name string) bool { return c.getenv(name) != "" }); len(missing) > 0 {
 		return cni.InvalidEnvironment.Errorf("%s needs %s to be set", c.verb, strings.Join(missing, " and "))
 	}
 	switch {
 	case len(needs) == 0:
 	case !validName(c.key.ContainerID, maxIDBytes):
 		return cni.InvalidEnvironment.Errorf("CNI_CONTAINERID %.80q %s", c.key.ContainerID, nameRule(maxIDBytes))
-	case !validLinkName(c.key.IfName):
-		return cni.InvalidEnvironment.Errorf("CNI_IFNAME %.80q %s", c.key.IfName, linkNameRule)
+	case !cni.ValidLinkName(c.key.IfName):
+		return cni.InvalidEnvironment.Errorf("CNI_IFNAME %.80q %s", c.key.IfName, cni.LinkNameRule)
 	}
 	return nil
 }
@@ -163,7 +181,7 @@ func (c *call) decode(into any) error {
 }
 
 // prepare decodes and validates all the input of ADD, CHECK or STATUS.
-func (c *call) prepare(p plugin) error {
+func (c *call) prepare(p configured) error {
 	if err := cmp.Or(c.decode(&c.requested), c.decode(p)); err != nil {
 		return err
 	}

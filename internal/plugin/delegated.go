@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -14,40 +12,6 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-// object is a configuration for another plugin, whose keys may be in any letter case.
-type object map[string]json.RawMessage
-
-func encode(value any) json.RawMessage {
-	text, _ := json.Marshal(value) // Callers pass plain values.
-	return text
-}
-
-func (o object) clone() object {
-	clone := object{}
-	maps.Copy(clone, o)
-	return clone
-}
-
-func (o object) get(key string) json.RawMessage {
-	for name, value := range o {
-		if strings.EqualFold(name, key) && string(value) != "null" {
-			return value
-		}
-	}
-	return nil
-}
-
-func (o object) set(key string, value any) {
-	maps.DeleteFunc(o, func(name string, _ json.RawMessage) bool { return strings.EqualFold(name, key) })
-	o[key] = encode(value)
-}
-
-func (o object) setDefault(key string, value any) {
-	if o.get(key) == nil {
-		o.set(key, value)
-	}
-}
 
 // delegated is a plugin that makes the interface on another's behalf: one of
 // Cleat's, in this process and this step, or else a third party.
@@ -59,8 +23,8 @@ type delegated struct {
 
 // inner returns the call for a delegate's configuration, and its type if that is one of Cleat's.
 func (c *call) inner(at string, config []byte) (*call, *pluginType, error) {
-	inner := *c
-	inner.stdin, inner.requested = config, requested{}
+	inner := c.with(config)
+	inner.requested = requested{}
 	var keys struct{ Type string }
 	if err := inner.decode(&keys); err != nil {
 		return nil, nil, fmt.Errorf("%s.%w", at, err)
@@ -72,11 +36,11 @@ func (c *call) inner(at string, config []byte) (*call, *pluginType, error) {
 	if err != nil {
 		return nil, nil, invalid(at+".type", "%w", err)
 	} else if !known || !delegate.IsCleat(path) {
-		return &inner, nil, nil
-	} else if kind.role != attach.Link || keys.Type == c.plugin {
+		return inner, nil, nil
+	} else if _, alone := kind.new().(plugin); !alone || kind.role != attach.Link || keys.Type == c.plugin {
 		return nil, nil, invalid(at+".type", "%s does not make an interface; name a plugin such as bridge", keys.Type)
 	}
-	return &inner, &kind, nil
+	return inner, &kind, nil
 }
 
 func (c *call) asThirdParty() attach.Source {
@@ -91,7 +55,7 @@ func (c *call) delegateTo(at string, config []byte) (*delegated, error) {
 	} else if kind == nil {
 		return &delegated{call: inner, third: inner.asThirdParty()}, nil
 	}
-	d := &delegated{call: inner, plugin: kind.new()}
+	d := &delegated{call: inner, plugin: kind.new().(plugin)}
 	if err := inner.prepare(d.plugin); err != nil {
 		return nil, fmt.Errorf("%s %s: %w", at, inner.plugin, err)
 	}
@@ -130,23 +94,20 @@ func (d *delegated) check(ns *kernel.Namespace, recorded bool) error {
 	if d.plugin != nil {
 		return d.plugin.check(d.call, ns, recorded)
 	}
-	var config object
+	var config cni.Object
 	_ = d.call.decode(&config) // It has been decoded before.
 	withPrev := *d.third.Delegate
 	if d.call.prev != nil {
 		// The reference plugins look for each route by its gateway, which they leave out of their own results.
 		complete := *d.call.prev
-		complete.Routes = slices.Clone(complete.Routes)
-		for i, route := range complete.Routes {
-			complete.Routes[i].Gateway = cmp.Or(route.Gateway, firstGateway(complete.IPs, route.Dst))
-		}
+		complete.Routes = withGateways(complete)
 		prev, err := complete.Encode(d.call.version)
 		if err != nil {
 			return err
 		}
-		config.set("prevResult", json.RawMessage(prev))
+		config.Set("prevResult", json.RawMessage(prev))
 	}
-	withPrev.Config = encode(config)
+	withPrev.Config = cni.JSON(config)
 	return attach.Source{Delegate: &withPrev}.Forward("CHECK", d.call.key, d.call.netns)
 }
 

@@ -18,10 +18,10 @@ import (
 
 // flannel completes another plugin's configuration from subnet.env, and runs that.
 type flannel struct {
-	SubnetFile string `json:"subnetFile"`
-	DataDir    string `json:"dataDir"`
-	Delegate   object `json:"delegate"`
-	IPAM       object `json:"ipam"`
+	SubnetFile string     `json:"subnetFile"`
+	DataDir    string     `json:"dataDir"`
+	Delegate   cni.Object `json:"delegate"`
+	IPAM       cni.Object `json:"ipam"`
 
 	env   subnetenv.File
 	inner *delegated
@@ -37,7 +37,7 @@ func (f *flannel) savedPath(c *call) string {
 
 func (f *flannel) prepare(c *call) (err error) {
 	for _, key := range []string{"name", "ipam"} {
-		if f.Delegate.get(key) != nil {
+		if f.Delegate.Get(key) != nil {
 			return invalid("delegate."+key, "flannel sets it; move it out of delegate")
 		}
 	}
@@ -57,7 +57,7 @@ func (f *flannel) prepare(c *call) (err error) {
 	if onBridge, ok := f.inner.plugin.(*bridge); ok && !onBridge.ForceAddress {
 		onBridge.onConflict = ""
 	}
-	if local := f.source().local; local != nil {
+	if local := f.source().local(); local != nil {
 		local.request.NodeWide = true
 	}
 	return nil
@@ -65,38 +65,38 @@ func (f *flannel) prepare(c *call) (err error) {
 
 // complete returns the delegate's configuration.
 func (f *flannel) complete(c *call) ([]byte, error) {
-	var outer object
+	var outer cni.Object
 	_ = c.decode(&outer) // It has been decoded before.
-	config, ipam := f.Delegate.clone(), f.IPAM.clone()
-	config.set("name", c.key.Network)
-	config.set("cniVersion", c.version)
+	config, ipam := f.Delegate.Clone(), f.IPAM.Clone()
+	config.Set("name", c.key.Network)
+	config.Set("cniVersion", c.version)
 	for _, key := range []string{"runtimeConfig", "args"} {
-		if value := outer.get(key); value != nil {
-			config.set(key, value)
+		if value := outer.Get(key); value != nil {
+			config.Set(key, value)
 		}
 	}
-	if config.setDefault("type", "bridge"); string(config.get("type")) == `"bridge"` {
-		config.setDefault("isGateway", true)
+	if config.SetDefault("type", "bridge"); string(config.Get("type")) == `"bridge"` {
+		config.SetDefault("isGateway", true)
 	}
-	config.setDefault("mtu", f.env.MTU)
-	config.setDefault("ipMasq", !f.env.Masquerade)
+	config.SetDefault("mtu", f.env.MTU)
+	config.SetDefault("ipMasq", !f.env.Masquerade)
 
 	var ranges [][]map[string]string
 	for _, subnet := range f.env.Subnets {
 		ranges = append(ranges, []map[string]string{{"subnet": subnet.String()}})
 	}
 	var routes []json.RawMessage
-	if given := ipam.get("routes"); given != nil && json.Unmarshal(given, &routes) != nil {
+	if given := ipam.Get("routes"); given != nil && json.Unmarshal(given, &routes) != nil {
 		return nil, invalid("ipam.routes", "it is not a list")
 	}
 	for _, network := range f.env.Networks {
-		routes = append(routes, encode(cni.Route{Dst: network}))
+		routes = append(routes, cni.JSON(cni.Route{Dst: network}))
 	}
-	ipam.setDefault("type", "host-local")
-	ipam.set("ranges", ranges)
-	ipam.set("routes", routes)
-	config.set("ipam", ipam)
-	return encode(config), nil
+	ipam.SetDefault("type", "host-local")
+	ipam.Set("ranges", ranges)
+	ipam.Set("routes", routes)
+	config.Set("ipam", ipam)
+	return cni.JSON(config), nil
 }
 
 func (f *flannel) add(c *call, a *attach.Attachment) (cni.Result, error) {

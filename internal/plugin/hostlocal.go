@@ -80,14 +80,21 @@ func (h *hostLocal) prepare(c *call) error {
 	if h.request, err = sets.request(c, storeSource(c).Store); err != nil {
 		return err
 	}
-	for i, keys := range h.IPAM.Routes {
-		route, err := keys.parse(fmt.Sprintf("ipam.routes[%d].", i))
-		if err != nil {
-			return err
-		}
-		h.result.Routes = append(h.result.Routes, route)
+	if h.result.Routes, err = parseRoutes(h.IPAM.Routes); err != nil {
+		return err
 	}
 	return h.readResolvConf()
+}
+
+func parseRoutes(list []routeKeys) (routes []cni.Route, _ error) {
+	for i, keys := range list {
+		route, err := keys.parse(fmt.Sprintf("ipam.routes[%d].", i))
+		if err != nil {
+			return nil, err
+		}
+		routes = append(routes, route)
+	}
+	return routes, nil
 }
 
 func (k routeKeys) parse(at string) (cni.Route, error) {

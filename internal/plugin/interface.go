@@ -1,8 +1,13 @@
 package plugin
 
 import (
+	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -15,7 +20,7 @@ func (c *call) requestedMAC() (string, error) {
 }
 
 // checkInterface compares the container's interface with prevResult.
-func (c *call) checkInterface(ns *kernel.Namespace, up bool) error {
+func (c *call) checkInterface(ns *kernel.Namespace, kind string, up bool) error {
 	if err := c.needPrev(); err != nil {
 		return err
 	}
@@ -23,5 +28,41 @@ func (c *call) checkInterface(ns *kernel.Namespace, up bool) error {
 	if i < 0 {
 		return fmt.Errorf("prevResult has no interface %s in the container", c.key.IfName)
 	}
-	return link.CheckInterface(ns, c.prev.Interfaces[i], up, c.prev.Addresses(c.key.IfName), c.prev.Routes)
+	return link.CheckInterface(ns, c.prev.Interfaces[i], kind, up, c.prev.Addresses(c.key.IfName), c.prev.Routes)
+}
+
+// onInterface gives a result's addresses to one of its interfaces, and returns them.
+func onInterface(result *cni.Result, index int) (addresses []netip.Prefix) {
+	for i, ip := range result.IPs {
+		result.IPs[i].Interface, addresses = &index, append(addresses, ip.Address)
+	}
+	return addresses
+}
+
+// withGateways returns a result's routes as the container gets them.
+func withGateways(result cni.Result) (routes []cni.Route) {
+	for _, route := range result.Routes {
+		if route.Scope == nil || *route.Scope < unix.RT_SCOPE_LINK {
+			route.Gateway = cmp.Or(route.Gateway, firstGateway(result.IPs, route.Dst))
+		}
+		routes = append(routes, route)
+	}
+	return routes
+}
+
+func firstGateway(ips []cni.IP, dst netip.Prefix) netip.Addr {
+	for _, ip := range ips {
+		if ip.Gateway.IsValid() && ip.Gateway.Is4() == dst.Addr().Is4() {
+			return ip.Gateway
+		}
+	}
+	return netip.Addr{}
+}
+
+// withDNS lets the plugin's own key replace IPAM's.
+func withDNS(result cni.Result, dns spec.DNS) cni.Result {
+	if !dns.IsEmpty() {
+		result.DNS = dns
+	}
+	return result
 }

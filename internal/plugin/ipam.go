@@ -17,15 +17,17 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// addresser is where a link plugin gets addresses: from Cleat's host-local, in
-// this process, or from a third party, or from nowhere.
+// addresser is where a link plugin gets addresses: from one of Cleat's IPAM
+// types, in this process, or from a third party, or from nowhere.
 type addresser struct {
-	local  *hostLocal
+	own plugin
+	// call is the one that own was prepared with.
+	call   *call
 	source attach.Source
 }
 
-// findIPAM returns no source if the configuration names no IPAM.
-func findIPAM(c *call) (attach.Source, error) {
+// findIPAM returns the type if it is one of Cleat's, and no source if the configuration names no IPAM.
+func findIPAM(c *call) (*pluginType, attach.Source, error) {
 	var keys struct {
 		IPAM map[string]json.RawMessage `json:"ipam"`
 	}
@@ -35,63 +37,89 @@ func findIPAM(c *call) (attach.Source, error) {
 		} `json:"ipam"`
 	}
 	if err := cmp.Or(c.decode(&named), c.decode(&keys)); err != nil {
-		return attach.Source{}, err
+		return nil, attach.Source{}, err
 	}
 	name := named.IPAM.Type
 	if name == "" {
 		for _, key := range slices.Sorted(maps.Keys(keys.IPAM)) {
 			if !strings.EqualFold(key, "type") {
-				return attach.Source{}, invalid("ipam.type", "it is missing, while ipam has %.80q; name a plugin, such as host-local", key)
+				return nil, attach.Source{}, invalid("ipam.type", "it is missing, while ipam has %.80q; name a plugin, such as host-local", key)
 			}
 		}
-		return attach.Source{}, nil
+		return nil, attach.Source{}, nil
 	} else if strings.ContainsAny(name, `/\`) {
-		return attach.Source{}, invalid("ipam.type", "%.80q is a path; name a plugin in CNI_PATH", name)
+		return nil, attach.Source{}, invalid("ipam.type", "%.80q is a path; name a plugin in CNI_PATH", name)
 	}
 	path, err := delegate.Find(name, c.cniPath)
+	kind, known := typeNamed(name)
 	switch {
 	case err == nil && !delegate.IsCleat(path):
-		return attach.Source{Delegate: &ledger.Delegate{Type: name, Path: c.cniPath, Args: c.args, Config: c.stdin}}, nil
-	case name != "host-local":
-		return attach.Source{}, invalid("ipam.type", "%w", cmp.Or(err, errors.New(name+" is not an IPAM plugin")))
+		return nil, attach.Source{Delegate: &ledger.Delegate{Type: name, Path: c.cniPath, Args: c.args, Config: c.stdin}}, nil
+	case !known || kind.role != attach.IPAM:
+		return nil, attach.Source{}, invalid("ipam.type", "%w", cmp.Or(err, errors.New(name+" is not an IPAM plugin")))
 	case err != nil:
 		err = invalid("ipam.type", "%w", err)
 	}
-	return storeSource(c), err
+	return &kind, attach.Source{}, err
 }
 
 func ipamSource(c *call) attach.Source {
-	source, _ := findIPAM(c)
+	kind, source, _ := findIPAM(c)
+	if kind != nil {
+		return kind.source(c)
+	}
 	return source
 }
 
-func (r *addresser) prepare(c *call) (err error) {
-	if r.source, err = findIPAM(c); err != nil || r.source.Store.Dir == "" {
+func (r *addresser) prepare(c *call) error {
+	kind, source, err := findIPAM(c)
+	if r.source = source; err != nil || kind == nil {
 		return err
 	}
-	r.local = new(hostLocal)
-	if err := c.decode(r.local); err != nil {
+	r.own, r.call = kind.new().(plugin), c
+	if err := c.decode(r.own); err != nil {
 		return err
 	}
-	return r.local.prepare(c)
+	return r.own.prepare(c)
 }
 
-func (r *addresser) configured() bool { return r.local != nil || r.source.Delegate != nil }
+func (r *addresser) configured() bool { return r.own != nil || r.source.Delegate != nil }
 
-// gateways returns the gateway of every range. A third party's are not known.
+// requireFor refuses to go without addresses where a version cannot.
+func (r *addresser) requireFor(version cni.Version) error {
+	if version.Before("0.3.0") && !r.configured() {
+		return cni.IncompatibleVersion.Errorf("cniVersion %s has no result without an address; set ipam, or use 0.3.0 or later", version)
+	}
+	return nil
+}
+
+// local returns the leases that the addresses are, if they are.
+func (r *addresser) local() *hostLocal {
+	if p, ok := r.own.(*calicoIPAM); ok {
+		return &p.leases
+	}
+	local, _ := r.own.(*hostLocal)
+	return local
+}
+
+// gateways returns the gateway of every range, where those are known beforehand.
 func (r *addresser) gateways() (all []netip.Prefix) {
-	if r.local == nil {
+	if r.local() == nil {
 		return nil
 	}
-	for _, one := range slices.Concat(r.local.request.Sets...) {
+	for _, one := range slices.Concat(r.local().request.Sets...) {
 		all = append(all, netip.PrefixFrom(one.Gateway, one.Subnet.Bits()))
 	}
 	return all
 }
 
 func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
-	if r.local != nil {
-		return r.local.add(c, a)
+	if r.own != nil {
+		result, err := r.own.add(r.call, a)
+		if err == nil && len(result.IPs) == 0 {
+			err = invalid("ipam", "it gives no address; list one under addresses, or have the runtime name one")
+		}
+		return result, err
 	} else if r.source.Delegate == nil {
 		return cni.Result{}, nil
 	}
@@ -115,15 +143,15 @@ func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
 }
 
 func (r *addresser) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	if r.local != nil {
-		return r.local.check(c, ns, recorded)
+	if r.own != nil {
+		return r.own.check(r.call, ns, recorded)
 	}
 	return r.source.Forward("CHECK", c.key, c.netns)
 }
 
 func (r *addresser) status(c *call, engine *attach.Engine) error {
-	if r.local != nil {
-		return r.local.status(c, engine)
+	if r.own != nil {
+		return r.own.status(r.call, engine)
 	}
 	return r.source.Forward("STATUS", ledger.Key{}, "")
 }

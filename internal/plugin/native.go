@@ -68,7 +68,7 @@ func (n *native) prepare(c *call) error {
 	if err != nil {
 		return err
 	}
-	n.addresses.local = &hostLocal{request: request}
+	n.addresses = addresser{own: &hostLocal{request: request}, call: c}
 	onBridge := &bridge{
 		Bridge: store.Bridge, MTU: n.MTU, DNS: n.DNS, IsDefaultGateway: true, IPMasq: true, HairpinMode: true,
 		addresses: n.addresses, preference: n.ports.preference,
@@ -90,7 +90,7 @@ func (n *native) prepareRouted(c *call) error {
 		return fmt.Errorf(`%w; on a single host, set subnets, such as ["10.89.0.0/24"]`, err)
 	}
 	request, err := subnetRequest(c, nativeSource(c).Store, "the node's subnets", texts(node.Subnets))
-	n.addresses.local, n.MTU = &hostLocal{request: request}, cmp.Or(n.MTU, node.MTU)
+	n.addresses, n.MTU = addresser{own: &hostLocal{request: request}, call: c}, cmp.Or(n.MTU, node.MTU)
 	n.link = &routed{addresses: n.addresses, mtu: n.MTU, mac: mac, dns: n.DNS}
 	return err
 }

@@ -19,10 +19,15 @@ import (
 	"github.com/cleatnet/cleat/internal/release"
 )
 
-// plugin is one type's keys, and what it does with them.
-type plugin interface {
+// configured is one type's keys.
+type configured interface {
 	// prepare validates the decoded keys, and touches nothing.
 	prepare(*call) error
+}
+
+// plugin is a type that is one step of a record, and what it does with its keys.
+type plugin interface {
+	configured
 	add(*call, *attach.Attachment) (cni.Result, error)
 	// check covers the container's side. recorded says that the host's was found and checked.
 	check(c *call, ns *kernel.Namespace, recorded bool) error
@@ -35,7 +40,9 @@ type leaser interface{ source() *addresser }
 
 type pluginType struct {
 	role attach.Role
-	new  func() plugin
+	new  func() configured
+	// serve, if set, answers the calls, as the type may run other networks.
+	serve func(*call, *attach.Engine) ([]byte, error)
 	// source reads as little as it can, since DEL must work whatever else is wrong.
 	source func(*call) attach.Source
 	// deleted, if set, follows a DEL.
@@ -45,15 +52,23 @@ type pluginType struct {
 // types is a function since some of them run others.
 func types() map[string]pluginType {
 	return map[string]pluginType{
-		"bandwidth":  {role: attach.Meta, new: fresh[bandwidth], source: noSource},
-		"bridge":     {role: attach.Link, new: fresh[bridge], source: ipamSource},
-		"cleat":      {role: attach.Link, new: fresh[native], source: nativeSource},
-		"firewall":   {role: attach.Meta, new: fresh[forwarding], source: noSource},
-		"flannel":    {role: attach.Link, new: fresh[flannel], source: flannelSource, deleted: flannelDeleted},
-		"host-local": {role: attach.IPAM, new: fresh[hostLocal], source: storeSource},
-		"loopback":   {role: attach.Meta, new: fresh[loopback], source: noSource},
-		"portmap":    {role: attach.Meta, new: fresh[portmap], source: noSource},
-		"tuning":     {role: attach.Meta, new: fresh[tuning], source: noSource},
+		"bandwidth":   {role: attach.Meta, new: fresh[bandwidth], source: noSource},
+		"bridge":      {role: attach.Link, new: fresh[bridge], source: ipamSource},
+		"cleat":       {role: attach.Link, new: fresh[native], source: nativeSource, serve: serveNative},
+		"calico":      {role: attach.Link, new: fresh[calico], source: ipamSource},
+		"calico-ipam": {role: attach.IPAM, new: fresh[calicoIPAM], source: calicoIPAMSource},
+		"firewall":    {role: attach.Meta, new: fresh[forwarding], source: noSource},
+		"flannel":     {role: attach.Link, new: fresh[flannel], source: flannelSource, deleted: flannelDeleted},
+		"host-local":  {role: attach.IPAM, new: fresh[hostLocal], source: storeSource},
+		"loopback":    {role: attach.Meta, new: fresh[loopback], source: noSource},
+		"macvlan":     {role: attach.Link, new: fresh[macvlan], source: ipamSource},
+		"multus":      {role: attach.Link, new: fresh[multus], source: noSource, serve: serveMultus},
+		"multus-shim": {role: attach.Link, new: fresh[multus], source: noSource, serve: serveMultus},
+		"ptp":         {role: attach.Link, new: fresh[ptp], source: ipamSource},
+		"static":      {role: attach.IPAM, new: fresh[static], source: noSource},
+		"whereabouts": {role: attach.IPAM, new: fresh[whereabouts], source: whereaboutsSource},
+		"portmap":     {role: attach.Meta, new: fresh[portmap], source: noSource},
+		"tuning":      {role: attach.Meta, new: fresh[tuning], source: noSource},
 	}
 }
 
@@ -64,8 +79,8 @@ func typeNamed(name string) (pluginType, bool) {
 
 func fresh[T any, P interface {
 	*T
-	plugin
-}]() plugin {
+	configured
+}]() configured {
 	return P(new(T))
 }
 
@@ -76,7 +91,7 @@ func Names() []string { return slices.Sorted(maps.Keys(types())) }
 
 // Main runs a plugin as a runtime has called it, and returns the exit code.
 func Main(name string) int {
-	c := &call{plugin: name, verb: os.Getenv("CNI_COMMAND")}
+	c := &call{plugin: name, verb: os.Getenv("CNI_COMMAND"), getenv: os.Getenv}
 	if c.verb == "" {
 		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release.Name(), versionList())
 		return 0
@@ -121,13 +136,23 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 			Supported []cni.Version `json:"supportedVersions"`
 		}{c.answerVersion(), cni.Versions})
 	}
-	kind, _ := typeNamed(c.plugin)
 	engine, err := attach.New(ledger.FromEnvironment(), c.plugin)
 	if err != nil {
 		return nil, err
 	}
 	defer engine.Close()
+	if kind, _ := typeNamed(c.plugin); kind.serve != nil {
+		return kind.serve(c, engine)
+	}
+	return c.serveAlone(engine)
+}
+
+// serveAlone answers for a plugin that is one step of a record.
+func (c *call) serveAlone(engine *attach.Engine) ([]byte, error) {
+	kind, _ := typeNamed(c.plugin)
 	switch c.verb {
+	case Replug:
+		return nil, cni.InvalidEnvironment.Errorf("CNI_COMMAND %s is not for %s", c.verb, c.plugin)
 	case "DEL":
 		err := engine.Del(c.key, kind.role, c.hints(kind.source(c)))
 		if err == nil && kind.deleted != nil {
@@ -142,7 +167,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 		return nil, engine.GC(c.key.Network, keep, kind.source(c))
 	}
 
-	p := kind.new()
+	p := kind.new().(plugin)
 	if err := c.prepare(p); c.verb == "STATUS" && cni.CodeOf(err) == cni.TryAgainLater {
 		return nil, cni.NotAvailable.Errorf("%w", err)
 	} else if err != nil {
@@ -163,9 +188,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 }
 
 func (c *call) add(engine *attach.Engine, role attach.Role, p plugin) (out []byte, err error) {
-	override := os.Getenv("CNI_NETNS_OVERRIDE")
-	target := attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, AllowHost: override == "1" || strings.EqualFold(override, "true")}
-	err = engine.Add(target, role, func(a *attach.Attachment) error {
+	err = engine.Add(c.target(), role, func(a *attach.Attachment) error {
 		result, err := p.add(c, a)
 		if err == nil {
 			out, err = result.Encode(c.version)

@@ -122,7 +122,10 @@ func (s *rangeSets) request(c *call, store ledger.Store) (ipam.Request, error) {
 	if c.version.Before("0.3.0") && (len(s.sets) > 2 || len(s.sets) == 2 && s.sets[0][0].Start.Is4() == s.sets[1][0].Start.Is4()) {
 		return request, cni.IncompatibleVersion.Errorf("cniVersion %s allows one address of each family; use 0.3.0 or later", c.version)
 	}
-	named := []setting{{"CNI_ARGS IP", c.arg("IP")}}
+	named := slices.Clone(c.required)
+	for _, text := range commaList(c.arg("IP")) {
+		named = append(named, setting{"CNI_ARGS IP", text})
+	}
 	for _, text := range c.Args.CNI.IPs {
 		named = append(named, setting{"args.cni.ips", text})
 	}

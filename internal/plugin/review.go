@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"reflect"
 	"slices"
 	"strings"
@@ -60,7 +61,7 @@ type commonKeys struct {
 // Examine reviews a plugin's object of a list. Of a type that Cleat lacks, it
 // reviews only a host-local ipam.
 func Examine(object json.RawMessage, network, version, cniPath string) (review Review) {
-	c := &call{stdin: object, key: ledger.Key{Network: network}, version: cni.Version(cmp.Or(version, "0.1.0")), cniPath: cniPath}
+	c := &call{stdin: object, key: ledger.Key{Network: network}, version: cni.Version(cmp.Or(version, "0.1.0")), cniPath: cniPath, getenv: os.Getenv}
 	var header struct {
 		Type                        string
 		IPAM                        struct{ Type string }
@@ -71,7 +72,8 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 	review.Opens = c.plugin == "firewall" || c.plugin == "cleat"
 	review.Routes = c.plugin == "cleat" || c.plugin == "ptp" || c.plugin == "bridge" && (header.IsGateway || header.IsDefaultGateway)
 
-	if header.IPAM.Type == "host-local" {
+	// Calico's plugin fills in the subnets, whoever made it.
+	if header.IPAM.Type == "host-local" && c.plugin != "calico" {
 		local := new(hostLocal)
 		review.Err = cmp.Or(c.decode(local), local.prepare(c))
 		review.Store, review.Sets = storeSource(c).Store, local.request.Sets
@@ -94,8 +96,8 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 	fields := fieldsOf(reflect.TypeOf(p).Elem())
 	maps.Copy(fields, fieldsOf(reflect.TypeFor[commonKeys]()))
 	review.Unknown = append(unknownKeys("", object, fields), review.Unknown...)
-	if with, ok := p.(leaser); ok && with.source().local != nil {
-		review.Request = with.source().local.request
+	if with, ok := p.(leaser); ok && with.source().local() != nil {
+		review.Request = with.source().local().request
 	}
 	review.Store = cmp.Or(kind.source(c).Store, review.Store)
 	return review

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"unicode"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/firewall/model"
@@ -38,7 +36,7 @@ func describeType(t reflect.Type) string {
 		return "a list"
 	case reflect.Int:
 		return "a whole number"
-	case reflect.Uint64:
+	case reflect.Uint64, reflect.Uint32:
 		return "a whole number that is not negative"
 	default:
 		return "an object"
@@ -58,20 +56,14 @@ func nameRule(limit int) string {
 	return fmt.Sprintf("must be 1 to %d letters, digits, '_', '.' or '-', and start with a letter or digit", limit)
 }
 
-// The kernel takes '%' for a pattern, and keeps "all" and "default" for its sysctls.
-const linkNameRule = "must be 1 to 15 bytes, with no '/', ':', '%' or white space"
-
-func validLinkName(name string) bool {
-	return len(name) < unix.IFNAMSIZ && !slices.Contains([]string{"", ".", "..", "all", "default"}, name) &&
-		!strings.ContainsFunc(name, func(r rune) bool {
-			return unicode.IsSpace(r) || !unicode.IsPrint(r) || strings.ContainsRune("/:%\ufffd", r)
-		})
+func commaList(text string) []string {
+	return strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == ' ' })
 }
 
 // validateBridgeName also refuses what iptables or nft would take for a wildcard or a quote.
 func validateBridgeName(key, name string) error {
-	if !validLinkName(name) || strings.ContainsAny(name, `+*"\`) || name[0] == '-' || name[0] == '!' {
-		return invalid(key, `%.80q %s, none of + * " \, and no leading - or !`, name, linkNameRule)
+	if !cni.ValidLinkName(name) || strings.ContainsAny(name, `+*"\`) || name[0] == '-' || name[0] == '!' {
+		return invalid(key, `%.80q %s, none of + * " \, and no leading - or !`, name, cni.LinkNameRule)
 	}
 	return nil
 }

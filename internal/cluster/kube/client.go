@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -37,6 +39,14 @@ type Access struct {
 	Server, Kubeconfig string
 	// Account is a directory with a service account, and Service the address that a pod is given. They count with no Kubeconfig.
 	Account, Service string
+}
+
+// Namespace returns that of the kubeconfig's context, if it names one.
+func (access Access) Namespace() string {
+	if config, err := clientcmd.LoadFromFile(access.Kubeconfig); err == nil && config.Contexts[config.CurrentContext] != nil {
+		return config.Contexts[config.CurrentContext].Namespace
+	}
+	return ""
 }
 
 // Client is a connection to the API server.
@@ -122,15 +132,42 @@ func (c *Client) Get(ctx context.Context, path string, result any) error {
 	return c.do(ctx, result, func(client *rest.RESTClient) *rest.Request { return client.Get().AbsPath(path) })
 }
 
-// Patch merges a change into the object at a path.
-func (c *Client) Patch(ctx context.Context, path string, change, result any) error {
-	body, err := json.Marshal(change)
+func (c *Client) send(ctx context.Context, path string, object, result any, verb func(*rest.RESTClient) *rest.Request) error {
+	body, err := json.Marshal(object)
 	if err != nil {
 		return err
 	}
-	return c.do(ctx, result, func(client *rest.RESTClient) *rest.Request {
-		return client.Patch(types.StrategicMergePatchType).AbsPath(path).Body(body)
-	})
+	return c.do(ctx, result, func(client *rest.RESTClient) *rest.Request { return verb(client).AbsPath(path).Body(body) })
+}
+
+// Patch merges a change into the object at a path. The entries of a built-in kind's lists are merged by their keys.
+func (c *Client) Patch(ctx context.Context, path string, change, result any) error {
+	kind := types.MergePatchType
+	if strings.HasPrefix(path, "/api/") {
+		kind = types.StrategicMergePatchType
+	}
+	return c.send(ctx, path, change, result, func(client *rest.RESTClient) *rest.Request { return client.Patch(kind) })
+}
+
+func asJSON(verb string) func(*rest.RESTClient) *rest.Request {
+	return func(client *rest.RESTClient) *rest.Request {
+		return client.Verb(verb).SetHeader("Content-Type", runtime.ContentTypeJSON)
+	}
+}
+
+// Create adds an object to the collection at a path.
+func (c *Client) Create(ctx context.Context, path string, object any) error {
+	return c.send(ctx, path, object, nil, asJSON(http.MethodPost))
+}
+
+// Update replaces the object at a path.
+func (c *Client) Update(ctx context.Context, path string, object any) error {
+	return c.send(ctx, path, object, nil, asJSON(http.MethodPut))
+}
+
+// Delete removes the object at a path, if it is still the one with that UID.
+func (c *Client) Delete(ctx context.Context, path, uid string) error {
+	return c.send(ctx, path, metav1.NewPreconditionDeleteOptions(uid), nil, asJSON(http.MethodDelete))
 }
 
 func get(client *rest.RESTClient, path string, query map[string]string) *rest.Request {

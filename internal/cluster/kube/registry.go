@@ -15,6 +15,9 @@ const nodesPath = "/api/v1/nodes"
 
 // Registry is the cluster.Registry that Node objects make.
 type Registry struct {
+	// Deleted, if set, is called when a node may have been deleted.
+	Deleted func()
+
 	client      *Client
 	name        string
 	config      cluster.Config
@@ -35,7 +38,7 @@ func NewRegistry(client *Client, name, annotationPrefix string, config cluster.C
 // NodeOf returns the name of the node that a pod runs on.
 func (c *Client) NodeOf(ctx context.Context, namespace, name string) (string, error) {
 	var pod struct{ Spec struct{ NodeName string } }
-	if err := c.Get(ctx, "/api/v1/namespaces/"+namespace+"/pods/"+name, &pod); err != nil {
+	if err := c.Get(ctx, Path("api/v1", namespace, "pods", name), &pod); err != nil {
 		return "", fmt.Errorf("find the node of pod %s/%s (NODE_NAME would say it): %w", namespace, name, err)
 	}
 	return pod.Spec.NodeName, nil
@@ -58,6 +61,7 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 			for _, node := range nodes {
 				r.note(node, false)
 			}
+			r.noteDeletion()
 			changed()
 		},
 		Change: func(node nodeObject, deleted bool) {
@@ -66,8 +70,29 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 			if r.note(node, deleted) {
 				changed()
 			}
+			if deleted {
+				r.noteDeletion()
+			}
 		},
 	}.Follow(ctx, r.client)
+}
+
+func (r *Registry) noteDeletion() {
+	if r.Deleted != nil {
+		r.Deleted()
+	}
+}
+
+// AmongFirst reports whether the local node is one of so many, in the order of the living nodes' names.
+func (r *Registry) AmongFirst(count int) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for name, m := range r.members {
+		if name < r.name && !m.silent && (m.joined || !r.members[r.name].joined) {
+			count--
+		}
+	}
+	return r.own != nil && count > 0
 }
 
 // note reports whether the change may matter.

@@ -1,0 +1,120 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/multinet"
+	"github.com/cleatnet/cleat/internal/plugin"
+)
+
+// secondary is the jobs for pods with several networks.
+type secondary struct {
+	*agent
+	daemon multinet.Daemon
+	nodes  *kube.Registry
+	// replugger and generator are nil unless they were asked for.
+	reclaimer, replugger, generator *job
+
+	// refused has when each change of an annotation last failed.
+	refused map[string]time.Time
+	// nodeDeleted and reclaimedAt say when the pools need a look.
+	nodeDeleted atomic.Bool
+	reclaimedAt time.Time
+}
+
+func newSecondary(a *agent) *secondary {
+	m := &secondary{agent: a}
+	m.reclaimer = a.add(&job{name: "pools", round: m.reclaim, every: min(a.reclaimEvery, 30*time.Second)})
+	if a.hotPlug {
+		m.replugger = a.add(&job{name: "hot-plug", round: a.withEngine("attachment", m.replug), every: 5 * time.Second, gather: 30 * time.Millisecond})
+	}
+	if a.multusConfig != "" {
+		m.generator = a.add(&job{name: "multus", round: m.generate, every: time.Second})
+	}
+	return m
+}
+
+func (m *secondary) run(ctx context.Context) {
+	m.running.Go(func() { m.questions.pods.Follow(ctx, m.questions.node, m.replugger.wake) })
+	if m.network == nil || !m.kubernetes {
+		m.running.Go(func() { m.nodes.Follow(ctx, func() {}) })
+	}
+	m.runAll(ctx, m.reclaimer, m.replugger, m.generator)
+}
+
+func (m *secondary) noteDeletion() {
+	m.nodeDeleted.Store(true)
+	m.reclaimer.wake()
+}
+
+func (m *secondary) settings() (settings agentapi.MultiNetwork) {
+	if m == nil {
+		return settings
+	}
+	return agentapi.MultiNetwork{Overrides: m.daemon.Keys, HotPlug: m.hotPlug, Fronted: multinet.Fronts(m.confDir)}
+}
+
+// reclaim is a round of the job pools. It is the whole cluster's work, so only a few nodes do it.
+func (m *secondary) reclaim(ctx context.Context) error {
+	if !m.nodes.AmongFirst(3) || !m.nodeDeleted.Swap(false) && time.Since(m.reclaimedAt) < m.reclaimEvery {
+		return nil
+	}
+	err := m.questions.pools.Reclaim(ctx)
+	if m.reclaimedAt = time.Now(); err != nil {
+		m.reclaimedAt = time.Time{}
+	}
+	return err
+}
+
+// generate is a round of the job multus.
+func (m *secondary) generate(context.Context) error {
+	path, content, err := m.daemon.Generate(m.confDir)
+	if errors.Is(err, multinet.ErrNoNetwork) {
+		return waiting("the pods' default network: " + err.Error())
+	} else if err != nil || content == nil {
+		return err
+	}
+	return writeFile(path, content, 0o600)
+}
+
+// replug is a round of the job hot-plug. A plugin does the work, as it would for the runtime.
+func (m *secondary) replug(engine *attach.Engine) error {
+	entries, err := engine.Ledger.All()
+	refused := map[string]time.Time{}
+	for _, entry := range entries {
+		record := entry.Record
+		if record == nil || record.Family() == nil || len(record.Family().Members) == 0 || record.Family().Members[0].Result == nil {
+			continue
+		}
+		pod, known := m.questions.pods.Known(record.Pod)
+		wanted := pod.Metadata.Annotations[multinet.NetworksAnnotation]
+		if !known || pod.Metadata.DeletionTimestamp != "" || wanted == record.Family().Annotation && !record.Family().Unsettled || !engine.AtItsPath(record) {
+			continue
+		}
+		// Each failure is an event of the pod's, and a missing definition may take a while to come.
+		change := string(entry.Tag) + wanted
+		if since := m.refused[change]; time.Since(since) < 30*time.Second {
+			refused[change] = since
+			continue
+		}
+		call := delegate.Call{Delegate: record.Family().Call, Verb: plugin.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
+		if _, err := call.Run(); err != nil {
+			refused[change] = time.Now()
+			engine.Report(ledger.Warned, record, fmt.Sprintf("could not change its networks: %v", err))
+		} else {
+			slog.Info("changed a pod's networks", "pod", record.Pod.String())
+		}
+	}
+	m.refused = refused
+	return err
+}

@@ -1,0 +1,71 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A burst of pods queues for one pool, while a DEL must not wait for an API server that is away.
+const drawPatience, returnPatience = 50 * time.Second, 3 * time.Second
+
+// errOffHost marks a removal that failed only for something off the host.
+var errOffHost = errors.New("the record is kept, and the reaper will try again")
+
+// deferred reports whether nothing failed but what a later try can do just as well. DEL then succeeds.
+func deferred(err error) bool {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // Each branch counts.
+		for _, one := range joined.Unwrap() {
+			if !deferred(one) {
+				return false
+			}
+		}
+		return true
+	}
+	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound)
+}
+
+// Draw takes addresses from the cluster's pools, and reaps the dead if they are in the way.
+func (a *Attachment) Draw(part ledger.Pooled, request agentapi.DrawRequest) ([]netip.Prefix, error) {
+	if err := a.note(func(parts *ledger.Parts) { parts.Pooled = &part }); err != nil {
+		return nil, err
+	}
+	request.Key, request.Pod = a.record.Key, a.record.Pod
+	for {
+		drawn, err := agentapi.Query[agentapi.Drawn](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Draw, request, drawPatience)
+		if err == nil {
+			part.Addresses, part.Namespace = drawn.Addresses, drawn.Namespace
+			return part.Addresses, a.note(func(parts *ledger.Parts) { parts.Pooled = &part })
+		} else if agentapi.Unconnected(err) {
+			a.step().Pooled = nil // Nobody was asked.
+		}
+		if cni.CodeOf(err) != cni.NoAddress || !a.clear(a.neighbours()) {
+			return nil, err
+		}
+	}
+}
+
+func (e *Engine) returnPooled(key ledger.Key, part ledger.Pooled, patience time.Duration) error {
+	cluster := agentapi.Cluster{RunDir: e.Ledger.RunDir, Access: part.Access}
+	if err := cluster.Tell(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: part}, cmp.Or(patience, returnPatience)); err != nil {
+		return fmt.Errorf("return its addresses in %v to the cluster: %s; %w", part.Subnets, err.Error(), errOffHost)
+	}
+	return nil
+}
+
+// Retract records annotations to give the pod when the attachment ends.
+func (a *Attachment) Retract(part ledger.Retraction) error {
+	return a.note(func(parts *ledger.Parts) { parts.Retraction = &part })
+}
+
+func (h *held) retract(part ledger.Retraction) {
+	cluster := agentapi.Cluster{RunDir: h.Ledger.RunDir, Access: part.Access}
+	_ = cluster.Tell(agentapi.Annotate, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
+}

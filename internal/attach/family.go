@@ -1,0 +1,92 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A family's members are attachments like any other, and each is added by calls
+// of its own. The head's record lists them first, so that its removal reaches them all.
+
+// Head records the members, and makes nothing.
+func (a *Attachment) Head(family ledger.Family) error {
+	return a.note(func(parts *ledger.Parts) { parts.Family = &family })
+}
+
+// Amend changes a family's record. It fails if that has gone meanwhile.
+func (e *Engine) Amend(head ledger.Key, change func(*ledger.Family)) error {
+	lock, err := e.Ledger.Lock(head.Tag(), ledger.Wait)
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	record, err := e.Ledger.Load(head.Tag())
+	if err != nil {
+		return err
+	} else if record == nil || record.Family() == nil {
+		return fmt.Errorf("%s has been deleted meanwhile", head)
+	}
+	change(record.Family())
+	return e.Ledger.Save(record)
+}
+
+// Dismiss removes one member, and then takes it off its head's list.
+func (e *Engine) Dismiss(head ledger.Key, member ledger.Member) error {
+	if err := e.removeMember(head, member, sentence{}); err != nil {
+		return err
+	}
+	return e.Amend(head, func(family *ledger.Family) {
+		family.Members = slices.DeleteFunc(family.Members, func(other ledger.Member) bool { return other.Key == member.Key })
+	})
+}
+
+// removeFamily goes from the last member to the first, and on past errors.
+func (h *held) removeFamily(family ledger.Family) (err error) {
+	for _, member := range slices.Backward(family.Members) {
+		err = errors.Join(err, h.removeMember(h.record.Key, member, h.sentence))
+	}
+	return err
+}
+
+func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sentence) error {
+	// One that has the head's own name shares its record.
+	if member.Key != head {
+		record, err := e.del(member.Key, Link, &head, verdict)
+		if deferred(err) {
+			e.Report(ledger.Warned, record, err.Error())
+		} else if err != nil {
+			return fmt.Errorf("%s: %w", member.Key, err)
+		} else if record != nil && verdict.evidence != "" {
+			e.Report(ledger.Reaped, record, verdict.evidence)
+		} else if record != nil {
+			e.Report(ledger.Deleted, record, "")
+		}
+	}
+	if err := os.Remove(member.DeviceInfo); member.DeviceInfo != "" && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// AtItsPath reports whether the record's path certainly still leads to its container.
+func (e *Engine) AtItsPath(record *ledger.Record) bool {
+	ns, certain := e.enter(record)
+	if ns != nil {
+		ns.Close()
+	}
+	return certain
+}
+
+// followsHead reports whether a record is that of a member whose head still answers for it.
+func (e *Engine) followsHead(record *ledger.Record) bool {
+	if record.Head == nil || *record.Head == record.Key {
+		return false
+	}
+	head, err := e.Ledger.Load(record.Head.Tag())
+	return head != nil || err != nil
+}

@@ -1,0 +1,82 @@
+package kube
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/rest"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+// Definition reads a NetworkAttachmentDefinition.
+func (c *Client) Definition(ctx context.Context, name agentapi.Name) (agentapi.Definition, error) {
+	var found struct {
+		Metadata struct{ Annotations map[string]string }
+		Spec     struct{ Config string }
+	}
+	err := c.Get(ctx, Path("apis/k8s.cni.cncf.io/v1", name.Namespace, "network-attachment-definitions", name.Name), &found)
+	return agentapi.Definition{Config: found.Spec.Config, Resource: found.Metadata.Annotations["k8s.v1.cni.cncf.io/resourceName"]}, err
+}
+
+// PodCIDRs reads a node's.
+func (c *Client) PodCIDRs(ctx context.Context, name string) ([]netip.Prefix, error) {
+	var node nodeObject
+	err := c.Get(ctx, Path("api/v1", "", "nodes", name), &node)
+	subnets := node.subnets()
+	return slices.DeleteFunc([]netip.Prefix{subnets.V4, subnets.V6}, func(p netip.Prefix) bool { return !p.IsValid() }), err
+}
+
+// RuleOutCalico fails if Cleat must not take Calico's place.
+func (c *Client) RuleOutCalico(ctx context.Context) error {
+	const advice = "To keep Calico, install Cleat in plugins-only mode"
+	// Newer releases can keep their objects in the group that used to be only a view of them.
+	for _, group := range []string{"apis/crd.projectcalico.org/v1", "apis/projectcalico.org/v3"} {
+		// Anybody may ask which kinds a group has.
+		var served struct{ Resources []struct{ Name string } }
+		if err := c.Get(ctx, "/"+group, &served); apierrors.IsNotFound(err) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		for _, kind := range served.Resources {
+			harm, matters := map[string]string{
+				"networkpolicies": "they would stop being enforced", "globalnetworkpolicies": "they would stop being enforced", "ipamblocks": "their addresses would be given twice",
+			}[kind.Name]
+			if !matters {
+				continue
+			}
+			var page struct{ Items []struct{ Metadata Meta } }
+			err := c.do(ctx, &page, func(client *rest.RESTClient) *rest.Request {
+				return get(client, "/"+group+"/"+kind.Name, map[string]string{"limit": "1"})
+			})
+			switch {
+			case apierrors.IsForbidden(err):
+				return cni.InvalidConfig.Errorf("the cluster may have Calico's own %s, and %s: %w. Allow that. %s", kind.Name, harm, err, advice)
+			case err != nil:
+				return err
+			case len(page.Items) > 0:
+				return cni.InvalidConfig.Errorf("Cleat does not take Calico's place here: the cluster has Calico's own %s, such as %s, and %s. %s",
+					kind.Name, page.Items[0].Metadata.Name, harm, advice)
+			}
+		}
+		return nil
+	}
+	return nil
+}
+
+// ForPlugin words an error of the API server's for a plugin, and gives it its code.
+func ForPlugin(err error) error {
+	switch {
+	case err == nil, cni.CodeOf(err) != cni.Internal:
+		return err
+	case apierrors.IsNotFound(err):
+		return cni.TryAgainLater.Errorf("%s: %w", err.Error(), agentapi.ErrMissing)
+	case apierrors.IsUnauthorized(err):
+		return cni.TryAgainLater.Errorf("the API server rejects the token; renew it: %w", err)
+	}
+	return cni.TryAgainLater.Errorf("the API server: %w", err)
+}

@@ -1,0 +1,79 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// configure gives the container's interface its addresses and routes. On a routed link it has no neighbours in their subnets.
+func configure(inside ledger.Inside, ifName string, routed bool) error {
+	link, err := need(ifName)
+	if err != nil {
+		return err
+	}
+	if inside.DAD {
+		// The enhanced form knows its own probe when hairpin mode reflects it.
+		err = errors.Join(ensureIPv6(ifName, "enhanced_dad", "1"), ensureIPv6(ifName, "accept_dad", "1"))
+	} else if len(inside.Addresses) > 0 {
+		err = ensureIPv6(ifName, "accept_dad", "0")
+	}
+	if anyIPv6(inside.Addresses) {
+		err = errors.Join(err, enableIPv6(ifName), ensureIPv6("lo", "disable_ipv6", "0"), ensureIPv6(ifName, "keep_addr_on_down", "1"))
+	}
+	if err != nil {
+		return err
+	}
+	for _, address := range inside.Addresses {
+		if err := addAddress(link, address, inside.DAD, routed); err != nil {
+			return err
+		}
+	}
+	if err := netlink.LinkSetUp(link); err != nil {
+		return fmt.Errorf("raise %s: %w", ifName, err)
+	}
+	for _, route := range inside.Routes {
+		if err := addRoute(link, route); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// finish waits until the container's interface can be used.
+func finish(inside ledger.Inside, ifName string) (netlink.Link, error) {
+	link, err := awaitCarrier(ifName, patience)
+	if err == nil && anyIPv6(inside.Addresses) {
+		err = awaitIPv6(link)
+	}
+	return link, err
+}
+
+// announce has the kernel tell the neighbours a link's MAC address, by setting that again. They may remember the last holder of its addresses.
+func announce(link netlink.Link, addresses []netip.Prefix) (err error) {
+	name := link.Attrs().Name
+	if len(addresses) == 0 {
+		return nil
+	} else if anyIPv6(addresses) {
+		err = ensureIPv6(name, "ndisc_notify", "1")
+	}
+	if err := errors.Join(err, kernel.LinkSysctl("ipv4", name, "arp_notify").Set("1"), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
+		return fmt.Errorf("announce %s: %w", name, err)
+	}
+	return nil
+}
+
+// InUseInside reports whether a container's interface has one of the addresses.
+func InUseInside(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) (inUse bool) {
+	_ = ns.Do(func() error {
+		inUse = slices.ContainsFunc(addresses, func(address netip.Prefix) bool { return HasAddress(ifName, address) })
+		return nil
+	})
+	return inUse
+}

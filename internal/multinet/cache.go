@@ -1,0 +1,95 @@
+package multinet
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Cache is the directory in which Multus notes the networks of the pods that it has attached.
+type Cache string
+
+func (c Cache) resultPath(key ledger.Key) string {
+	return filepath.Join(string(c), "results", key.Network+"-"+key.ContainerID+"-"+key.IfName)
+}
+
+// Members returns a container's networks. ifName is the default one's. A file
+// that a crash has torn is passed over for the results, which name them too.
+func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
+	var entries []struct {
+		Bytes         []byte
+		Name          string
+		IfnameRequest string
+	}
+	if text, _ := os.ReadFile(filepath.Join(string(c), containerID)); json.Unmarshal(text, &entries) != nil {
+		entries = nil
+	}
+	known := map[string]bool{}
+	for i, entry := range entries {
+		list, err := chain.Parse(entry.Bytes)
+		if err != nil {
+			continue
+		}
+		member := ledger.Member{Key: ledger.Key{Network: list.Name, ContainerID: containerID, IfName: cmp.Or(entry.IfnameRequest, fmt.Sprint("net", i))}, List: cni.JSON(list)}
+		if i == 0 {
+			member.IfName = cmp.Or(entry.IfnameRequest, ifName)
+		}
+		if cni.ValidLinkName(member.IfName) {
+			member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(entry.Name+"-"+containerID+"_"+member.IfName))
+			known[c.resultPath(member.Key)] = true
+			members = append(members, withResult(member, c.resultPath(member.Key)))
+		}
+	}
+	paths, _ := filepath.Glob(filepath.Join(string(c), "results", "*-"+containerID+"-*"))
+	for _, path := range paths {
+		if member := withResult(ledger.Member{}, path); !known[path] && member.List != nil && member.ContainerID == containerID && c.resultPath(member.Key) == path {
+			members = append(members, member)
+		}
+	}
+	return members
+}
+
+// withResult completes a member from libcni's file, which has what Multus's own lacks, such as an annotation's host ports.
+func withResult(member ledger.Member, path string) ledger.Member {
+	var cached struct {
+		ContainerID, IfName, NetworkName string
+		Config                           []byte
+		CNIArgs                          [][2]string
+		CapabilityArgs                   map[string]json.RawMessage
+		Result                           json.RawMessage
+	}
+	if text, _ := os.ReadFile(path); json.Unmarshal(text, &cached) != nil {
+		return member
+	}
+	if member.Args, member.Capabilities = cached.CNIArgs, cached.CapabilityArgs; member.List == nil {
+		member.Key, member.List = ledger.Key{Network: cached.NetworkName, ContainerID: cached.ContainerID, IfName: cached.IfName}, cached.Config
+	}
+	if result, err := cni.DecodeResult(cached.Result, cni.Newest); err == nil {
+		member.Result = &result
+	}
+	return member
+}
+
+// Forget removes a container's files.
+func (c Cache) Forget(containerID string, members []ledger.Member) (err error) {
+	paths := []string{filepath.Join(string(c), containerID)}
+	for _, member := range members {
+		paths = append(paths, c.resultPath(member.Key), member.DeviceInfo)
+	}
+	for _, path := range paths {
+		if info, _ := os.Lstat(path); info == nil || info.IsDir() {
+			continue
+		} else if removeErr := os.Remove(path); !errors.Is(removeErr, fs.ErrNotExist) {
+			err = errors.Join(err, removeErr)
+		}
+	}
+	return err
+}

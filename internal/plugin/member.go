@@ -1,0 +1,116 @@
+package plugin
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/types/create"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/multinet"
+)
+
+func (f *family) runner() chain.Runner { return chain.Runner{BinDirs: f.binDirs, Stderr: os.Stderr} }
+
+// prepareMember returns what a chain.Runner needs. prev may be nil.
+func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *chain.List, a chain.Attachment, converted spec.Result, err error) {
+	if list, err = chain.Parse(member.List); err != nil {
+		return nil, a, nil, err
+	}
+	a = chain.Attachment{ContainerID: member.ContainerID, Netns: netns, IfName: member.IfName, Args: member.Args, Capabilities: map[string]any{}}
+	for name, value := range member.Capabilities {
+		a.Capabilities[name] = value
+	}
+	if version := cni.Version(cmp.Or(list.Version, "0.1.0")); prev != nil && !version.Before("0.3.0") {
+		text, err := prev.Encode(version)
+		if err != nil {
+			return nil, a, nil, err
+		}
+		converted, err = create.CreateFromBytes(text)
+		return list, a, converted, err
+	}
+	return list, a, nil, nil
+}
+
+// replay runs a verb that takes the result of ADD.
+func (f *family) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *chain.List, chain.Attachment, spec.Result) error) error {
+	list, a, prev, err := prepareMember(member, added, netns)
+	if err == nil {
+		err = verb(context.Background(), list, a, prev)
+	}
+	if err != nil {
+		return fmt.Errorf("network %s on %s: %w", cmp.Or(member.Name, member.Network), member.IfName, err)
+	}
+	return nil
+}
+
+// attach runs the ADD of one member, and fills in its result.
+func (f *family) attach(members []ledger.Member, i int) error {
+	member := &members[i]
+	if info, err := os.ReadFile(multinet.DeviceInfoOf(member.Resource, member.Device)); err == nil {
+		if _, err := install.WriteFile(member.DeviceInfo, info, 0o644); err != nil {
+			return err
+		}
+	}
+	// The plugins that follow all networks go on from the default one.
+	var prev *cni.Result
+	if member.Name == "" {
+		prev = members[0].Result
+	}
+	return f.replay(*member, prev, f.netns, func(ctx context.Context, list *chain.List, a chain.Attachment, prev spec.Result) error {
+		runner, first := f.runner(), prev == nil
+		a.Previous, runner.Intercept = prev, func(path string, stdin []byte) ([]byte, error) {
+			defer func() { first = false }()
+			return f.runPlugin(*member, path, stdin, first)
+		}
+		progress, err := runner.Apply(ctx, list, a)
+		if err != nil {
+			return err
+		}
+		result, err := cni.DecodeResult(cni.JSON(progress.Result), cni.Version(progress.Result.Version()))
+		member.Result = &result
+		return err
+	})
+}
+
+// runPlugin runs one ADD as a step of the member's record: Cleat's own in this process, and a third party's once it is recorded.
+func (f *family) runPlugin(member ledger.Member, path string, stdin []byte, first bool) (out []byte, err error) {
+	pairs := make([]string, len(member.Args))
+	for i, arg := range member.Args {
+		pairs[i] = arg[0] + "=" + arg[1]
+	}
+	env := map[string]string{
+		"CNI_COMMAND": "ADD", "CNI_CONTAINERID": member.ContainerID, "CNI_IFNAME": member.IfName, "CNI_NETNS": f.netns,
+		"CNI_ARGS": strings.Join(pairs, ";"), "CNI_PATH": strings.Join(f.binDirs, ":"),
+	}
+	inner := &call{plugin: filepath.Base(path), verb: "ADD", head: &f.key, getenv: func(name string) string { return env[name] }}
+	if _, known := typeNamed(inner.plugin); known && delegate.IsCleat(path) {
+		return inner.run(bytes.NewReader(stdin))
+	}
+	inner.key, inner.netns, inner.args, inner.cniPath, inner.stdin = member.Key, f.netns, env["CNI_ARGS"], env["CNI_PATH"], stdin
+	engine, err := attach.New(f.engine.Ledger, inner.plugin)
+	if err != nil {
+		return nil, err
+	}
+	defer engine.Close()
+	third, role := *inner.asThirdParty().Delegate, attach.Link
+	if third.Chained = !first; third.Chained {
+		role = attach.Meta
+	}
+	err = engine.Add(inner.target(), role, func(a *attach.Attachment) (err error) {
+		out, err = a.Delegate(third)
+		return err
+	})
+	return out, err
+}

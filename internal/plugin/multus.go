@@ -1,0 +1,233 @@
+package plugin
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/multinet"
+)
+
+// multus is the types multus and multus-shim. It makes nothing, and runs other networks.
+type multus struct {
+	multinet.Config
+	multusLogKeys
+	Kubeconfig    string `json:"kubeconfig"`
+	CNIDir        string `json:"cniDir"`
+	BinDir        string `json:"binDir"`
+	ReadinessFile string `json:"readinessindicatorfile"`
+
+	// These are accepted and unused: a failed DEL is always kept, the agent has a socket of its own, and Multus never read the last.
+	RetryDeleteOnError bool            `json:"retryDeleteOnError"`
+	DaemonSocketDir    string          `json:"daemonSocketDir"`
+	CNIConf            json.RawMessage `json:"cniConf"`
+}
+
+const readinessPatience = 45 * time.Second
+
+func (m *multus) prepare(*call) error { return m.multusLogKeys.validate() }
+
+// serveMultus answers every verb.
+func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
+	m, f := new(multus), &family{call: c, engine: engine}
+	err = c.decode(m)
+	// DEL is the same without the agent's keys, but for where it looks for Multus's own files.
+	settings, _ := agentapi.Ask[agentapi.MultiNetwork](engine.Ledger.RunDir, agentapi.GetMultiNetwork, nil, time.Second)
+	if len(settings.Overrides) > 0 {
+		err = cmp.Or(err, c.with(cni.JSON(settings.Overrides)).decode(m))
+	}
+	f.config, f.log, f.cluster = m.Config, m.logger(), c.cluster(m.Kubeconfig, "")
+	f.binDirs = slices.Compact(append([]string{multinet.HostPath(cmp.Or(m.BinDir, "/opt/cni/bin"))}, filepath.SplitList(c.cniPath)...))
+	defer func() {
+		if err != nil {
+			f.log.print(logErrors, "%s %s: %v", c.verb, f.subject(), err)
+		}
+	}()
+	switch c.verb {
+	case "DEL":
+		return nil, m.del(f)
+	case "GC":
+		return nil, m.gc(f)
+	case "CHECK":
+		return nil, m.check(f)
+	}
+	if err := cmp.Or(err, m.prepare(c)); err != nil {
+		return nil, err
+	}
+	switch c.verb {
+	case "STATUS":
+		if err := m.status(f); err != nil {
+			return nil, cni.NotAvailable.Errorf("%w", err)
+		}
+		return nil, nil
+	case Replug:
+		return nil, f.replug()
+	}
+	if err := m.awaitReadiness(readinessPatience); err != nil {
+		return nil, err
+	}
+	// Multus's thin plugin runs its delegates alone where it was given no way to the API.
+	if err := f.findPod(); err != nil && (!agentapi.Unconnected(err) || !m.mayGoAlone(c)) {
+		return nil, err
+	}
+	return f.add(nil)
+}
+
+func (m *multus) mayGoAlone(c *call) bool { return c.plugin == "multus" && m.Kubeconfig == "" }
+
+func (m *multus) awaitReadiness(patience time.Duration) error {
+	for deadline := time.Now().Add(patience); m.ReadinessFile != ""; time.Sleep(100 * time.Millisecond) {
+		if _, err := os.Stat(multinet.HostPath(m.ReadinessFile)); err == nil {
+			break
+		} else if time.Now().After(deadline) {
+			return cni.TryAgainLater.Errorf("readinessindicatorfile: the default network is not ready: %w", err)
+		}
+	}
+	return nil
+}
+
+func (m *multus) cache() multinet.Cache {
+	return multinet.Cache(multinet.HostPath(cmp.Or(m.CNIDir, "/var/lib/cni/multus")))
+}
+
+func (m *multus) del(f *family) error {
+	record, _ := f.engine.Ledger.Load(f.key.Tag())
+	err := f.engine.Del(f.key, attach.Link, attach.Hints{})
+	if record != nil && record.Family() != nil {
+		f.log.print(logVerbose, "DEL %s", f.subject())
+		return err
+	}
+	return errors.Join(err, m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
+}
+
+// delCached deletes a pod that Multus attached. Its files go only once all else has.
+func (m *multus) delCached(f *family, containerID, ifName, netns string) (err error) {
+	members := m.cache().Members(containerID, ifName)
+	for _, member := range slices.Backward(members) {
+		if member.Args == nil {
+			member.Args = append([][2]string{{"IgnoreUnknown", "true"}}, f.argList()...)
+		}
+		if member.Capabilities == nil && member.IfName == ifName {
+			member.Capabilities = f.runtimeConfig()
+		}
+		err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
+	}
+	if err != nil {
+		return err
+	}
+	return m.cache().Forget(containerID, members)
+}
+
+func (m *multus) check(f *family) (err error) {
+	if recorded, err := f.check(); recorded || err != nil {
+		return err
+	}
+	members := m.cache().Members(f.key.ContainerID, f.key.IfName)
+	for _, member := range members {
+		err = errors.Join(err, f.replay(member, member.Result, f.netns, f.runner().Check))
+	}
+	return cmp.Or(err, f.requireRecord(len(members) > 0))
+}
+
+func (m *multus) status(f *family) error {
+	err := f.cluster.Tell(agentapi.Ping, nil, 3*time.Second)
+	if f.connected = err == nil; err != nil && (!agentapi.Unconnected(err) || !m.mayGoAlone(f.call)) {
+		return err
+	} else if err := m.awaitReadiness(0); err != nil {
+		return err
+	}
+	networks, err := f.resolver().Standard("kube-system")
+	if err != nil {
+		return err
+	}
+	return cmp.Or(f.runner().Find(networks[0].List), f.runner().Status(context.Background(), networks[0].List))
+}
+
+// gc removes the pods that the runtime's list omits, and tells each network which of its attachments remain.
+func (m *multus) gc(f *family) error {
+	keep, err := f.keepList()
+	if err != nil {
+		return err
+	}
+	lists := f.listsInUse()
+	networks, _ := f.resolver().Standard("")
+	for _, network := range networks {
+		lists[network.List.Name] = network.List
+	}
+	errs := []error{f.engine.GC(f.key.Network, keep, attach.Source{})}
+	if keep == nil {
+		return errs[0]
+	}
+	valid := map[string][]spec.GCAttachment{}
+	for _, owner := range keep.Owners {
+		members := m.cache().Members(owner.ContainerID, owner.IfName)
+		// Of a pod that nothing here knows, the default network's attachment is all that can be named.
+		if len(networks) > 0 {
+			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: owner.ContainerID, IfName: owner.IfName}})
+		}
+		for _, member := range members {
+			valid[member.Network] = append(valid[member.Network], spec.GCAttachment(ipam.OwnerOf(member.Key)))
+		}
+	}
+	return errors.Join(append(errs, f.forwardGC(lists, valid, keep))...)
+}
+
+// listsInUse returns the networks that this one's pods have, by name.
+func (f *family) listsInUse() map[string]*chain.List {
+	lists := map[string]*chain.List{}
+	entries, _ := f.engine.Ledger.All()
+	for _, entry := range entries {
+		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Family() == nil {
+			continue
+		}
+		for _, member := range entry.Record.Family().Members {
+			if list, err := chain.Parse(member.List); err == nil && member.Network != f.key.Network {
+				lists[list.Name] = list
+			}
+		}
+	}
+	return lists
+}
+
+// forwardGC adds to valid every attachment that still has a record, since a network may serve others than these pods.
+func (f *family) forwardGC(lists map[string]*chain.List, valid map[string][]spec.GCAttachment, keep *attach.KeepList) error {
+	entries, err := f.engine.Ledger.All()
+	if err != nil || len(lists) == 0 {
+		return err
+	}
+	containers := keep.Containers
+	for _, owner := range keep.Owners {
+		containers = append(containers, owner.ContainerID)
+	}
+	for _, entry := range entries {
+		if entry.Record == nil {
+			return fmt.Errorf("no delegate gets GC while a record cannot be read: %w", entry.Err)
+		}
+		members := append([]ledger.Member{{Key: entry.Record.Key}}, cmp.Or(entry.Record.Family(), new(ledger.Family)).Members...)
+		for _, member := range members {
+			if attachment := spec.GCAttachment(ipam.OwnerOf(member.Key)); !slices.Contains(valid[member.Network], attachment) {
+				valid[member.Network] = append(valid[member.Network], attachment)
+			}
+		}
+	}
+	for name, list := range lists {
+		if !multinet.IsMultus(list) {
+			err = errors.Join(err, f.runner().GC(context.Background(), list, valid[name], containers...))
+		}
+	}
+	return err
+}

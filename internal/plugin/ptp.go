@@ -1,0 +1,48 @@
+package plugin
+
+import (
+	"cmp"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+type ptp struct {
+	IPMasq        bool     `json:"ipMasq"`
+	IPMasqBackend string   `json:"ipMasqBackend"`
+	MTU           int      `json:"mtu"`
+	DNS           spec.DNS `json:"dns"`
+
+	routed
+	preference firewall.Preference
+}
+
+func (p *ptp) prepare(c *call) (err error) {
+	p.routed = routed{mtu: p.MTU, dns: p.DNS, inSubnet: true}
+	p.preference, err = parseBackend("ipMasqBackend", p.IPMasqBackend)
+	if err := cmp.Or(err, p.addresses.prepare(c)); err != nil {
+		return err
+	} else if !p.addresses.configured() {
+		return invalid("ipam", "it is missing; ptp needs addresses with a gateway")
+	}
+	return validateMTUFor("mtu", p.MTU, p.addresses.gateways())
+}
+
+func (p *ptp) add(c *call, a *attach.Attachment) (cni.Result, error) {
+	result, veth, err := p.plan(c, a)
+	if err != nil {
+		return result, err
+	}
+	parts := ledger.Parts{Veth: veth}
+	if p.IPMasq {
+		parts.Firewall = &ledger.Firewall{Masquerade: veth.Addresses}
+		if parts.Firewall.Driver, err = a.Driver(p.preference); err != nil {
+			return result, err
+		}
+	}
+	return p.make(c, a, parts, result)
+}

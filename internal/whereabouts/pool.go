@@ -1,0 +1,134 @@
+// Package whereabouts gives out addresses that a whole cluster shares, and keeps
+// them in Whereabouts' own objects. Every write names the version that it was
+// decided on, so it needs no lock, and works beside Whereabouts itself.
+package whereabouts
+
+import (
+	"fmt"
+	"math/big"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const group = "whereabouts.cni.cncf.io/v1alpha1"
+
+// pool is an IPPool.
+type pool struct {
+	Metadata struct {
+		kube.Meta
+		Annotations map[string]string `json:"annotations,omitempty"`
+	} `json:"metadata"`
+	Spec struct {
+		Range netip.Prefix `json:"range"`
+		// Allocations is keyed by the address's offset in Range.
+		Allocations map[string]allocation `json:"allocations"`
+	} `json:"spec"`
+}
+
+type allocation struct {
+	ID     string `json:"id"`
+	PodRef string `json:"podref"`
+	IfName string `json:"ifname,omitempty"`
+}
+
+// parked is the ID of an allocation that waits for a StatefulSet's next pod.
+const parked = "parked"
+
+// of reports whether it is an attachment's. Older releases kept no interface.
+func (a allocation) of(key ledger.Key) bool {
+	return a.ID == key.ContainerID && (a.IfName == "" || a.IfName == key.IfName)
+}
+
+// holder is what an allocation has no field for. It is kept in an annotation of the pool's.
+type holder struct {
+	node string
+	// set names the StatefulSet whose next pod is to get the address, if any.
+	set string
+}
+
+// The API allows 256 KiB. Beyond this an allocation has no holder, and counts as one of Whereabouts' own.
+const maxAnnotationBytes = 200 << 10
+
+func holderKey(offset string) string { return "cleat.holder." + offset }
+
+// The start of the ID tells the annotation from one that Whereabouts has left behind.
+func (h holder) text(a allocation) string {
+	return strings.TrimSpace(fmt.Sprintf("%.8s %s %s", a.ID, h.node, h.set))
+}
+
+func (p *pool) holderOf(offset string) (h holder, known bool) {
+	words := append(strings.Split(p.Metadata.Annotations[holderKey(offset)], " "), "", "")
+	h = holder{words[1], words[2]}
+	return h, h.node != "" && h.text(p.Spec.Allocations[offset]) == p.Metadata.Annotations[holderKey(offset)]
+}
+
+func (p *pool) hasRoom() bool {
+	size := 0
+	for name, value := range p.Metadata.Annotations {
+		size += len(name) + len(value)
+	}
+	return size < maxAnnotationBytes
+}
+
+func objectName(network, text string) string {
+	if strings.HasSuffix(text, ":") {
+		text += "0"
+	}
+	return strings.TrimPrefix(network+"-"+strings.NewReplacer("/", "-", ":", "-").Replace(text), "-")
+}
+
+func poolName(network string, subnet netip.Prefix) string {
+	return objectName(network, subnet.String())
+}
+
+// network returns the network_name that the pool's own name starts with.
+func (p *pool) network() string {
+	return strings.TrimSuffix(strings.TrimSuffix(p.Metadata.Name, poolName("", p.Spec.Range.Masked())), "-")
+}
+
+func number(addr netip.Addr) *big.Int { return new(big.Int).SetBytes(addr.AsSlice()) }
+
+func (p *pool) offsetOf(addr netip.Addr) string {
+	return new(big.Int).Sub(number(addr), number(p.Spec.Range.Addr())).String()
+}
+
+// addressAt returns the zero Addr for an offset that is none.
+func (p *pool) addressAt(offset string) (addr netip.Addr) {
+	raw := p.Spec.Range.Addr().AsSlice()
+	if n, ok := new(big.Int).SetString(offset, 10); ok && n.Add(n, number(p.Spec.Range.Addr())).Sign() >= 0 && n.BitLen() <= 8*len(raw) {
+		addr, _ = netip.AddrFromSlice(n.FillBytes(raw))
+	}
+	return addr
+}
+
+func allows(span agentapi.Span, addr netip.Addr) bool {
+	return span.Subnet.Contains(addr) && !addr.Less(span.First) && !span.Last.Less(addr) && !kernel.Covers(span.Exclude, kernel.Alone(addr))
+}
+
+// find returns the lowest address of the span whose allocation passes the test.
+func (p *pool) find(span agentapi.Span, test func(allocation) bool) (lowest netip.Addr) {
+	for offset, a := range p.Spec.Allocations {
+		if addr := p.addressAt(offset); test(a) && allows(span, addr) && (!lowest.IsValid() || addr.Less(lowest)) {
+			lowest = addr
+		}
+	}
+	return lowest
+}
+
+// free returns the lowest address of the span that nobody has, or the zero Addr.
+func (p *pool) free(span agentapi.Span, reserved func(netip.Addr) bool) netip.Addr {
+	for addr := span.First; addr.IsValid() && !span.Last.Less(addr); addr = addr.Next() {
+		if i := slices.IndexFunc(span.Exclude, func(excluded netip.Prefix) bool { return excluded.Contains(addr) }); i >= 0 {
+			addr = kernel.LastOf(span.Exclude[i]) // It may have 2^64 addresses.
+		} else if _, taken := p.Spec.Allocations[p.offsetOf(addr)]; !taken && !reserved(addr) {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}

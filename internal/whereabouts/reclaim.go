@@ -1,0 +1,105 @@
+package whereabouts
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strconv"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+)
+
+// Reclaim frees the addresses that no node is going to return: those of nodes
+// that were deleted, of pods that Whereabouts served and that are gone, and those
+// parked for a StatefulSet that has shrunk or gone.
+func (p *Pools) Reclaim(ctx context.Context) error {
+	var list struct {
+		Items []struct{ Metadata kube.Meta }
+	}
+	err := p.client.Get(ctx, p.path(poolsResource, ""), &list)
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	seen := new(census)
+	for _, item := range list.Items {
+		err = errors.Join(err, p.reclaim(ctx, item.Metadata.Name, seen))
+	}
+	return err
+}
+
+func (p *Pools) reclaim(ctx context.Context, name string, seen *census) error {
+	// The pool is read before its holders are looked for, so a holder that is missing is gone.
+	judged, err := p.load(ctx, name)
+	if judged == nil {
+		return err
+	}
+	for offset, a := range judged.Spec.Allocations {
+		evidence, err := seen.evidence(ctx, p.client, judged, offset)
+		if err == nil && evidence != "" {
+			err = p.inTurn(ctx, func() error {
+				now, err := p.load(ctx, name)
+				if now == nil || now.Spec.Allocations[offset] != a {
+					return err
+				}
+				slog.Info("taking back an address", "address", now.addressAt(offset), "pod", a.PodRef, "evidence", evidence)
+				return p.release(ctx, now, offset, a.ID != parked)
+			})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// census remembers the objects that exist. An absence is always asked about afresh.
+type census struct{ exists map[string]bool }
+
+func (c *census) missing(ctx context.Context, client *kube.Client, path string, into any) (bool, error) {
+	if c.exists[path] && into == nil {
+		return false, nil
+	}
+	err := client.Get(ctx, path, into)
+	if apierrors.IsNotFound(err) {
+		return true, nil
+	} else if c.exists == nil {
+		c.exists = map[string]bool{}
+	}
+	c.exists[path] = err == nil
+	return false, err
+}
+
+// evidence returns the proof that nobody has use for an allocation, if there is any.
+func (c *census) evidence(ctx context.Context, client *kube.Client, p *pool, offset string) (string, error) {
+	a := p.Spec.Allocations[offset]
+	namespace, pod, isPod := strings.Cut(a.PodRef, "/")
+	var gone bool
+	var err error
+	var evidence string
+	switch h, known := p.holderOf(offset); {
+	case known && a.ID == parked:
+		var set struct {
+			Spec struct {
+				Replicas int
+				Ordinals struct{ Start int }
+			}
+		}
+		gone, err = c.missing(ctx, client, kube.Path("apis/apps/v1", namespace, "statefulsets", h.set), &set)
+		ordinal, _ := strconv.Atoi(pod[strings.LastIndexByte(pod, '-')+1:])
+		gone, evidence = gone || ordinal < set.Spec.Ordinals.Start || ordinal >= set.Spec.Ordinals.Start+set.Spec.Replicas, "its StatefulSet has no such pod any more"
+	case known:
+		gone, err = c.missing(ctx, client, kube.Path("api/v1", "", "nodes", h.node), nil)
+		evidence = fmt.Sprintf("its node, %s, was deleted", h.node)
+	case isPod && namespace != "" && pod != "":
+		gone, err = c.missing(ctx, client, kube.Path("api/v1", namespace, "pods", pod), nil)
+		evidence = "Whereabouts gave it to a pod that is gone"
+	}
+	if !gone || err != nil {
+		return "", err
+	}
+	return evidence, nil
+}

@@ -1,0 +1,160 @@
+package whereabouts
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/cni"
+)
+
+// store is the objects in one namespace.
+type store struct {
+	client    *kube.Client
+	namespace string
+}
+
+const poolsResource, reservationsResource = "ippools", "overlappingrangeipreservations"
+
+func (s store) path(resource, name string) string {
+	return kube.Path("apis/"+group, s.namespace, resource, name)
+}
+
+func (s store) create(ctx context.Context, resource, kind, name string, spec any) error {
+	err := s.client.Create(ctx, s.path(resource, ""), cni.Object{
+		"apiVersion": cni.JSON(group), "kind": cni.JSON(kind), "metadata": cni.JSON(kube.Meta{Name: name}), "spec": cni.JSON(spec),
+	})
+	if apierrors.IsNotFound(err) {
+		return cni.TryAgainLater.Errorf("the cluster lacks the namespace %s or the definition of %s; apply Cleat's manifest: %w", s.namespace, kind, err)
+	}
+	return err
+}
+
+// load returns nil if there is no such pool.
+func (s store) load(ctx context.Context, name string) (*pool, error) {
+	p := new(pool)
+	if err := s.client.Get(ctx, s.path(poolsResource, name), p); apierrors.IsNotFound(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("read the IPPool %s: %w", name, err)
+	}
+	return p, nil
+}
+
+// ensure makes the pool if it is the first to ask.
+func (s store) ensure(ctx context.Context, network string, subnet netip.Prefix) (*pool, error) {
+	for name := poolName(network, subnet); ; {
+		if p, err := s.load(ctx, name); p != nil && p.Spec.Range.Masked() != subnet {
+			return nil, cni.InvalidConfig.Errorf("the IPPool %s has the range %s, not %s; delete it", name, p.Spec.Range, subnet)
+		} else if p != nil || err != nil {
+			return p, err
+		}
+		var empty pool
+		empty.Spec.Range, empty.Spec.Allocations = subnet, map[string]allocation{}
+		if err := s.create(ctx, poolsResource, "IPPool", name, empty.Spec); err != nil && !apierrors.IsAlreadyExists(err) {
+			return nil, err
+		}
+	}
+}
+
+// write gives an offset to a, or with nil frees it, unless the pool has changed since it was read. p then follows.
+func (s store) write(ctx context.Context, p *pool, offset string, a *allocation, h holder) error {
+	var annotation *string
+	if a != nil && h.node != "" && p.hasRoom() {
+		annotation = new(h.text(*a))
+	}
+	change := map[string]cni.Object{
+		"metadata": {"resourceVersion": cni.JSON(p.Metadata.ResourceVersion), "annotations": cni.JSON(map[string]*string{holderKey(offset): annotation})},
+		"spec":     {"allocations": cni.JSON(map[string]*allocation{offset: a})},
+	}
+	var written pool
+	if err := s.client.Patch(ctx, s.path(poolsResource, p.Metadata.Name), change, &written); err != nil {
+		return fmt.Errorf("write the IPPool %s: %w", p.Metadata.Name, err)
+	}
+	*p = written
+	return nil
+}
+
+// untilAgreed repeats try for as long as another writer comes between.
+func untilAgreed(ctx context.Context, try func() error) error {
+	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
+		if err := try(); !apierrors.IsConflict(err) || ctx.Err() != nil {
+			return err
+		}
+		time.Sleep(rand.N(pause))
+	}
+}
+
+// reservation keeps an address from pools that overlap. It is made after the
+// allocation and removed before, so there is none that no allocation leads to.
+type reservation struct {
+	Metadata kube.Meta
+	Spec     reservationSpec
+}
+
+type reservationSpec struct {
+	ContainerID string `json:"containerid"`
+	PodRef      string `json:"podref"`
+	IfName      string `json:"ifname,omitempty"`
+}
+
+func (r reservationSpec) of(a allocation) bool {
+	return r.PodRef == a.PodRef && (r.IfName == "" || r.IfName == a.IfName) && (a.PodRef != "" || r.ContainerID == a.ID)
+}
+
+// reserve reports whether the address is now the allocation's alone.
+func (s store) reserve(ctx context.Context, name string, a allocation) (bool, error) {
+	err := s.create(ctx, reservationsResource, "OverlappingRangeIPReservation", name, reservationSpec{a.ID, a.PodRef, a.IfName})
+	if !apierrors.IsAlreadyExists(err) {
+		return err == nil, err
+	}
+	var found reservation
+	if err := s.client.Get(ctx, s.path(reservationsResource, name), &found); apierrors.IsNotFound(err) {
+		return s.reserve(ctx, name, a)
+	} else if err != nil {
+		return false, err
+	}
+	return found.Spec.of(a), nil
+}
+
+func (s store) unreserve(ctx context.Context, name string, a allocation) error {
+	var found reservation
+	err := s.client.Get(ctx, s.path(reservationsResource, name), &found)
+	if err == nil && found.Spec.of(a) {
+		err = s.client.Delete(ctx, s.path(reservationsResource, name), found.Metadata.UID)
+	}
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+func (s store) reservations(ctx context.Context) (map[string]bool, error) {
+	var list struct{ Items []reservation }
+	err := s.client.Get(ctx, s.path(reservationsResource, ""), &list)
+	names := map[string]bool{}
+	for _, item := range list.Items {
+		names[item.Metadata.Name] = true
+	}
+	return names, err
+}
+
+// release frees an offset, or with park keeps it for a StatefulSet's next pod.
+func (s store) release(ctx context.Context, p *pool, offset string, park bool) error {
+	a := p.Spec.Allocations[offset]
+	if h, known := p.holderOf(offset); park && known && h.set != "" {
+		a.ID = parked
+		return s.write(ctx, p, offset, &a, h)
+	}
+	if addr := p.addressAt(offset); addr.IsValid() {
+		if err := s.unreserve(ctx, objectName(p.network(), addr.String()), a); err != nil {
+			return err
+		}
+	}
+	return s.write(ctx, p, offset, nil, holder{})
+}
