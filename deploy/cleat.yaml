@@ -1,5 +1,109 @@
 # Rendered from deploy/chart by `make manifests`. See docs/kubernetes.md.
 ---
+# Source: cleat/crds/ippools.yaml
+# Deleting this forgets which addresses pods have, so they would be given twice.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ippools.whereabouts.cni.cncf.io
+spec:
+  group: whereabouts.cni.cncf.io
+  scope: Namespaced
+  names:
+    kind: IPPool
+    plural: ippools
+    singular: ippool
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              # This may replace another release's schema, whose fields must survive.
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                range:
+                  description: The pool's subnet.
+                  type: string
+                allocations:
+                  description: The addresses in use, by their offset in the range.
+                  type: object
+                  additionalProperties:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      id: {type: string}
+                      podref: {type: string}
+                      ifname: {type: string}
+
+---
+# Source: cleat/crds/network-attachment-definitions.yaml
+# Deleting this deletes every definition of a network in the cluster.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: network-attachment-definitions.k8s.cni.cncf.io
+spec:
+  group: k8s.cni.cncf.io
+  scope: Namespaced
+  names:
+    kind: NetworkAttachmentDefinition
+    plural: network-attachment-definitions
+    singular: network-attachment-definition
+    shortNames: [net-attach-def, nad]
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              # This may replace another release's schema, whose fields must survive.
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                config:
+                  description: A CNI configuration or list, as JSON. If empty, the node's file with this network's name counts.
+                  type: string
+
+---
+# Source: cleat/crds/overlappingrangeipreservations.yaml
+# Each of these objects keeps an address from the other pools that cover it.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: overlappingrangeipreservations.whereabouts.cni.cncf.io
+spec:
+  group: whereabouts.cni.cncf.io
+  scope: Namespaced
+  names:
+    kind: OverlappingRangeIPReservation
+    plural: overlappingrangeipreservations
+    singular: overlappingrangeipreservation
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              # This may replace another release's schema, whose fields must survive.
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                containerid: {type: string}
+                podref: {type: string}
+                ifname: {type: string}
+
+---
 # Source: cleat/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -44,6 +148,30 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # The plugins read a pod's annotations and a node's podCIDRs, and write network-status and podIP.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # Cleat does not take Calico's place while any of these exists.
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [network-attachment-definitions]
+    verbs: [get]
+  # An address is kept for a StatefulSet's pod for as long as the set has a place for it.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
 ---
 # Source: cleat/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -57,6 +185,41 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: cleat
+subjects:
+  - kind: ServiceAccount
+    name: cleat
+    namespace: kube-system
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cleat-whereabouts
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+rules:
+  - apiGroups: [whereabouts.cni.cncf.io]
+    resources: [ippools]
+    verbs: [get, list, create, patch]
+  - apiGroups: [whereabouts.cni.cncf.io]
+    resources: [overlappingrangeipreservations]
+    verbs: [get, list, create, delete]
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cleat-whereabouts
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: cleat-whereabouts
 subjects:
   - kind: ServiceAccount
     name: cleat
@@ -101,10 +264,28 @@ spec:
       tolerations:
         - operator: Exists
       initContainers:
+        # Stops here, with the node unchanged, if the cluster has Calico's own policies or address blocks.
+        - name: preflight
+          image: "cleat.invalid/cleat:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [/cleatd, --preflight]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 50Mi
+          terminationMessagePolicy: FallbackToLogsOnError
         - name: install
           image: "cleat.invalid/cleat:0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [/cleat, install, --replace, --bin-dir, "/host/opt/cni/bin"]
+          command: [/cleat, install]
+          args:
+            - "--bin-dir=/host/opt/cni/bin"
+            - --replace
+            - --replace-calico
           securityContext:
             privileged: true
           resources:
@@ -121,7 +302,7 @@ spec:
           imagePullPolicy: IfNotPresent
           command: [/cleatd]
           args:
-            # Every path but net-conf.json's is the node's own.
+            # Every path but those of the ConfigMaps' files is the node's own.
             - --host-root=/host
             - "--cni-bin-dir=/opt/cni/bin"
             - "--cni-conf-dir=/etc/cni/net.d"
@@ -132,6 +313,10 @@ spec:
             - --write-conflist
             - --ip-blackhole-route
             - --ip-masq
+            - --multi-network
+            - "--kubelet-dir=/var/lib/kubelet"
+            - "--whereabouts-namespace=kube-system"
+            - --whereabouts-reclaim=300s
           env:
             - name: NODE_NAME
               valueFrom:

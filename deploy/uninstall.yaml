@@ -44,6 +44,30 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # The plugins read a pod's annotations and a node's podCIDRs, and write network-status and podIP.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # Cleat does not take Calico's place while any of these exists.
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [network-attachment-definitions]
+    verbs: [get]
+  # An address is kept for a StatefulSet's pod for as long as the set has a place for it.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
 ---
 # Source: cleat/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -57,6 +81,41 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: cleat
+subjects:
+  - kind: ServiceAccount
+    name: cleat
+    namespace: kube-system
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cleat-whereabouts
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+rules:
+  - apiGroups: [whereabouts.cni.cncf.io]
+    resources: [ippools]
+    verbs: [get, list, create, patch]
+  - apiGroups: [whereabouts.cni.cncf.io]
+    resources: [overlappingrangeipreservations]
+    verbs: [get, list, create, delete]
+---
+# Source: cleat/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cleat-whereabouts
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: cleat-whereabouts
 subjects:
   - kind: ServiceAccount
     name: cleat
@@ -106,7 +165,7 @@ spec:
           imagePullPolicy: IfNotPresent
           command: [/cleatd]
           args:
-            # Every path but net-conf.json's is the node's own.
+            # Every path but those of the ConfigMaps' files is the node's own.
             - --host-root=/host
             - "--cni-bin-dir=/opt/cni/bin"
             - "--cni-conf-dir=/etc/cni/net.d"

@@ -16,5 +16,6 @@ render() { # FILE HELM-ARGS...
 	fi
 }
 
-render deploy/cleat.yaml
+render deploy/cleat.yaml --include-crds
+# Users delete what this file lists, and a CustomResourceDefinition would take their objects with it.
 render deploy/uninstall.yaml --set uninstall=true

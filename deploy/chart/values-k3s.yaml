@@ -6,4 +6,6 @@ mode: plugins
 paths:
   cniBinDir: /var/lib/rancher/k3s/data/cni
   cniConfDir: /var/lib/rancher/k3s/agent/etc/cni/net.d
+  # k3s keeps the standard one, unless it is given --kubelet-arg=root-dir.
+  kubeletDir: /var/lib/kubelet
   criSocket: /run/k3s/containerd/containerd.sock

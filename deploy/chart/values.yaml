@@ -28,10 +28,26 @@ masquerade:
   # Destinations that see the pods' own addresses.
   exempt: []
 
+# Several networks for a pod, in the place of Multus and Whereabouts. See docs/networks.md.
+multiNetwork:
+  # auto is true, except in mode flannel. With false, their plugins stay, and mode plugins needs no access to the API.
+  enabled: auto
+  # Editing a running pod's annotation adds and removes its interfaces.
+  hotPlug: false
+  # Multus's daemon-config.json. With any key, such as "multusConfigFile: auto", the agent writes 00-multus.conf.
+  multusConfig: {}
+
+whereabouts:
+  # Where the IPPools are. After Whereabouts, this must be the namespace that it ran in.
+  namespace: kube-system
+  # How often to look for addresses that no node is going to return.
+  reclaimSeconds: 300
+
 # On the node.
 paths:
   cniBinDir: /opt/cni/bin
   cniConfDir: /etc/cni/net.d
+  kubeletDir: /var/lib/kubelet
   # Empty finds containerd's, k3s's, CRI-O's or cri-dockerd's.
   criSocket: ""
 

@@ -16,7 +16,17 @@ func render(args string) (string, error) {
 
 func TestChartValues(t *testing.T) {
 	for _, test := range []struct{ args, want, not string }{
-		{"--set mode=plugins", "--standalone", "ClusterRole"},
+		{"", "--replace-calico", "--except"},
+		{"--set multiNetwork.enabled=false", "--preflight", "k8s.cni.cncf.io"},
+		{"--set mode=plugins", "--except=flannel,calico,calico-ipam\n", "nodes/status"},
+		{"--set mode=plugins", "--multi-network", "projectcalico"},
+		{"--set mode=plugins,multiNetwork.enabled=false", "calico-ipam,multus,multus-shim,whereabouts", "Role"},
+		{"--set mode=plugins,multiNetwork.enabled=false", "automountServiceAccountToken: false", "--multi-network"},
+		{"--set mode=flannel,existingConfigMap=theirs", "--except=calico,calico-ipam,multus", "pods/status"},
+		{"--set mode=flannel,existingConfigMap=theirs,multiNetwork.enabled=true", "--multi-network", "--replace-calico"},
+		{"--set multiNetwork.hotPlug=true", "--hot-plug", "--multus-config"},
+		{"--set multiNetwork.multusConfig.namespaceIsolation=true", `"namespaceIsolation": true`, "--hot-plug"},
+		{"--set whereabouts.namespace=pools", `namespace: "pools"`, "namespace=kube-system"},
 		{"--set mode=flannel,netConf.Network=10.5.0.0/16", `"Network": "10.5.0.0/16"`, "--ip-blackhole-route"},
 		{"--set mode=flannel,existingConfigMap=theirs", `name: "theirs"`, "kind: ConfigMap"},
 		{"--set uninstall=true", "maxUnavailable: 100%", "initContainers"},
@@ -33,18 +43,21 @@ func TestChartValues(t *testing.T) {
 
 func TestChartRefusesBadValues(t *testing.T) {
 	for values, want := range map[string]string{
-		"mode=calico":                   "mode",
-		"mod=plugins":                   "'mod'",
-		"mode=flannel":                  "existingConfigMap",
-		"mode=plugins,handover=true":    "uninstall",
-		"uninstall=true,handover=true":  "mode flannel or plugins",
-		"netConf.Backend.Type=ipsec":    "Type",
-		"netConf.Network=10.244.0.0":    "Network",
-		"masquerade.exempt={10.0.0/33}": "exempt",
-		"paths.cniBinDir=opt/cni/bin":   "cniBinDir",
-		"health.port=0":                 "port",
-		"apiServer.host=https://api":    "host",
-		"maxUnavailable=0":              "maxUnavailable",
+		"mode=calico":                "mode",
+		"multiNetwork.enabled=maybe": "enabled",
+		"multiNetwork.enabled=false,multiNetwork.hotPlug=true": "multiNetwork.enabled=true",
+		"whereabouts.reclaimSeconds=0":                         "reclaimSeconds",
+		"mod=plugins":                                          "'mod'",
+		"mode=flannel":                                         "existingConfigMap",
+		"mode=plugins,handover=true":                           "uninstall",
+		"uninstall=true,handover=true":                         "mode flannel or plugins",
+		"netConf.Backend.Type=ipsec":                           "Type",
+		"netConf.Network=10.244.0.0":                           "Network",
+		"masquerade.exempt={10.0.0/33}":                        "exempt",
+		"paths.cniBinDir=opt/cni/bin":                          "cniBinDir",
+		"health.port=0":                                        "port",
+		"apiServer.host=https://api":                           "host",
+		"maxUnavailable=0":                                     "maxUnavailable",
 	} {
 		if out, err := render("--set " + values); err == nil || !strings.Contains(out, want) {
 			t.Errorf("%s: want a refusal that names %q, got (%v):\n%s", values, want, err, out)

@@ -26,7 +26,7 @@ func TestPluginsOnly(t *testing.T) {
 	}
 
 	c.step("install", func(c *cluster) {
-		c.helm("kube-system", "--set", "mode=plugins,extraArgs={--cri-grace=2s}")
+		c.helm("kube-system", "--set", "mode=plugins,multiNetwork.enabled=false,extraArgs={--cri-grace=2s}")
 		c.awaitRollout("kube-system")
 		server = c.startPod("server", "n1", hostPort+1)
 		checkTraffic(c)

@@ -6,3 +6,25 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- define "cleat.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
+
+{{- /* Not empty if the agent serves pods with several networks. */}}
+{{- define "cleat.multiNetwork" -}}
+{{- $enabled := toString .Values.multiNetwork.enabled }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") (ne .Values.mode "flannel")) }}true{{ end }}
+{{- end }}
+
+{{- /* The plugins that stay their makers': in these modes, their own daemons serve them. */}}
+{{- define "cleat.except" -}}
+{{- $names := get (dict "overlay" list "flannel" (list "calico" "calico-ipam") "plugins" (list "flannel" "calico" "calico-ipam")) .Values.mode }}
+{{- if not (include "cleat.multiNetwork" .) }}
+{{- $names = concat $names (list "multus" "multus-shim" "whereabouts") }}
+{{- end }}
+{{- join "," $names }}
+{{- end }}
+
+{{- define "cleat.apiServer" -}}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ quote .Values.apiServer.host }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ quote .Values.apiServer.port }}
+{{- end }}

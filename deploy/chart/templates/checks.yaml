@@ -8,3 +8,6 @@
 {{- if and (eq .Values.mode "flannel") (not (or .Values.uninstall .Values.existingConfigMap .Values.netConf.Network .Values.netConf.IPv6Network)) }}
 {{- fail "mode flannel needs Flannel's own net-conf.json: set existingConfigMap, or copy it to netConf, Network included" }}
 {{- end }}
+{{- if and (or .Values.multiNetwork.hotPlug .Values.multiNetwork.multusConfig) (not (include "cleat.multiNetwork" .)) }}
+{{- fail "multiNetwork.hotPlug and multiNetwork.multusConfig need multiNetwork.enabled=true" }}
+{{- end }}

@@ -1,4 +1,6 @@
 {{- $overlay := and (ne .Values.mode "plugins") (not .Values.uninstall) -}}
+{{- $multi := and (ne (include "cleat.multiNetwork" .) "") (not .Values.uninstall) -}}
+{{- $multusConfig := and $multi .Values.multiNetwork.multusConfig -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -21,6 +23,9 @@ spec:
       annotations:
         # The agent reads net-conf.json once, so a change must restart it.
         checksum/net-conf: {{ toJson .Values.netConf | sha256sum | quote }}
+        {{- with $multusConfig }}
+        checksum/multus-config: {{ toJson . | sha256sum | quote }}
+        {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -28,7 +33,7 @@ spec:
       hostNetwork: true
       hostPID: true
       serviceAccountName: {{ .Release.Name }}
-      automountServiceAccountToken: {{ $overlay }}
+      automountServiceAccountToken: {{ or $overlay $multi }}
       enableServiceLinks: false
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector:
@@ -41,10 +46,37 @@ spec:
       {{- end }}
       {{- if not .Values.uninstall }}
       initContainers:
+        {{- if eq .Values.mode "overlay" }}
+        # Stops here, with the node unchanged, if the cluster has Calico's own policies or address blocks.
+        - name: preflight
+          image: {{ include "cleat.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [/cleatd, --preflight]
+          {{- if .Values.apiServer.host }}
+          env:
+            {{- include "cleat.apiServer" . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+        {{- end }}
         - name: install
           image: {{ include "cleat.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [/cleat, install, --replace, --bin-dir, {{ print "/host" .Values.paths.cniBinDir | quote }}]
+          command: [/cleat, install]
+          args:
+            - {{ print "--bin-dir=/host" .Values.paths.cniBinDir | quote }}
+            - --replace
+            {{- if eq .Values.mode "overlay" }}
+            - --replace-calico
+            {{- end }}
+            {{- with include "cleat.except" . }}
+            - --except={{ . }}
+            {{- end }}
           securityContext:
             privileged: true
           resources:
@@ -60,7 +92,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [/cleatd]
           args:
-            # Every path but net-conf.json's is the node's own.
+            # Every path but those of the ConfigMaps' files is the node's own.
             - --host-root=/host
             - {{ print "--cni-bin-dir=" .Values.paths.cniBinDir | quote }}
             - {{ print "--cni-conf-dir=" .Values.paths.cniConfDir | quote }}
@@ -91,6 +123,18 @@ spec:
             {{- else }}
             - --standalone
             {{- end }}
+            {{- if $multi }}
+            - --multi-network
+            - {{ print "--kubelet-dir=" .Values.paths.kubeletDir | quote }}
+            - {{ print "--whereabouts-namespace=" .Values.whereabouts.namespace | quote }}
+            - --whereabouts-reclaim={{ .Values.whereabouts.reclaimSeconds | int }}s
+            {{- if .Values.multiNetwork.hotPlug }}
+            - --hot-plug
+            {{- end }}
+            {{- if $multusConfig }}
+            - --multus-config=/etc/multus/daemon-config.json
+            {{- end }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -101,10 +145,7 @@ spec:
                 fieldRef:
                   fieldPath: spec.nodeName
             {{- if .Values.apiServer.host }}
-            - name: KUBERNETES_SERVICE_HOST
-              value: {{ quote .Values.apiServer.host }}
-            - name: KUBERNETES_SERVICE_PORT
-              value: {{ quote .Values.apiServer.port }}
+            {{- include "cleat.apiServer" . | nindent 12 }}
             {{- end }}
           ports:
             - name: health
@@ -134,6 +175,11 @@ spec:
               mountPath: /etc/cleat
               readOnly: true
             {{- end }}
+            {{- if $multusConfig }}
+            - name: multus-config
+              mountPath: /etc/multus
+              readOnly: true
+            {{- end }}
       volumes:
         - name: host
           hostPath: {path: /, type: Directory}
@@ -146,4 +192,9 @@ spec:
         - name: config
           configMap:
             name: {{ .Values.existingConfigMap | default .Release.Name | quote }}
+        {{- end }}
+        {{- if $multusConfig }}
+        - name: multus-config
+          configMap:
+            name: {{ .Release.Name }}-multus
         {{- end }}

@@ -1,3 +1,4 @@
+{{- $multi := include "cleat.multiNetwork" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -5,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "cleat.labels" . | nindent 4 }}
-{{- if ne .Values.mode "plugins" }}
+{{- if or $multi (ne .Values.mode "plugins") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -17,10 +18,42 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  {{- if ne .Values.mode "plugins" }}
   # The node's annotations and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  {{- end }}
+  {{- if or $multi (eq .Values.mode "overlay") }}
+  # The plugins read a pod's annotations and a node's podCIDRs, and write network-status and podIP.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if eq .Values.mode "overlay" }}
+  # Cleat does not take Calico's place while any of these exists.
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
+    verbs: [list]
+  {{- end }}
+  {{- if $multi }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [network-attachment-definitions]
+    verbs: [get]
+  # An address is kept for a StatefulSet's pod for as long as the set has a place for it.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -32,6 +65,39 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: {{ .Release.Name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ .Release.Name }}
+    namespace: {{ .Release.Namespace }}
+{{- end }}
+{{- if $multi }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ .Release.Name }}-whereabouts
+  namespace: {{ .Values.whereabouts.namespace | quote }}
+  labels:
+    {{- include "cleat.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [whereabouts.cni.cncf.io]
+    resources: [ippools]
+    verbs: [get, list, create, patch]
+  - apiGroups: [whereabouts.cni.cncf.io]
+    resources: [overlappingrangeipreservations]
+    verbs: [get, list, create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ .Release.Name }}-whereabouts
+  namespace: {{ .Values.whereabouts.namespace | quote }}
+  labels:
+    {{- include "cleat.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ .Release.Name }}-whereabouts
 subjects:
   - kind: ServiceAccount
     name: {{ .Release.Name }}
