@@ -119,7 +119,7 @@ func (a *Attachment) open(target Target, role Role) error {
 func (a *Attachment) makeWay(target Target, role Role) (err error) {
 	tag := target.Tag()
 	if a.record, err = a.Ledger.Load(tag); isDamaged(err) {
-		if _, linked, _ := link.Recover(link.NewVeth(tag).Name); linked && role != Link {
+		if _, linked, _ := link.RecoverVeth(tag); linked && role != Link {
 			return fmt.Errorf("%w; DEL the attachment and ADD it again", err)
 		}
 		a.Report(ledger.Reaped, &ledger.Record{Key: target.Key}, "added again, and "+err.Error())

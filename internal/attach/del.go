@@ -40,6 +40,9 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	if record == nil {
 		record, notes = &ledger.Record{Key: key}, []string{"it had no record"}
 		if role == Link {
+			if err := e.removeStrays(key); err != nil {
+				return err
+			}
 			e.sweepRenamed(key)
 		}
 	}
@@ -71,8 +74,8 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 // del returns the record as it was. With a head, it spares one that is not that head's member.
 func (e *Engine) del(key ledger.Key, role Role, head *ledger.Key, verdict sentence) (*ledger.Record, error) {
 	tag := key.Tag()
-	_, linked, _ := link.Recover(link.NewVeth(tag).Name)
-	if !linked && !e.Ledger.Exists() {
+	linked := sync.OnceValue(func() bool { _, found, _ := link.RecoverVeth(tag); return found })
+	if !e.Ledger.Exists() && !linked() {
 		return nil, nil // Nor could a lock be made, if the disk is full.
 	}
 	lock, err := e.Ledger.Lock(tag, role.access(tag))
@@ -82,7 +85,7 @@ func (e *Engine) del(key ledger.Key, role Role, head *ledger.Key, verdict senten
 	defer lock.Release()
 	record, err := e.Ledger.Load(tag)
 	switch {
-	case isDamaged(err), err == nil && record == nil && linked && role == Link:
+	case isDamaged(err), err == nil && record == nil && role == Link && linked():
 		return nil, e.salvage(tag)
 	case err != nil:
 		return nil, err

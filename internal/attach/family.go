@@ -1,9 +1,11 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"slices"
 
@@ -53,6 +55,22 @@ func (h *held) removeFamily(family ledger.Family) (err error) {
 	return err
 }
 
+// removeStrays removes the members of a head whose record is lost, or was deleted while they were being added.
+func (e *Engine) removeStrays(head ledger.Key) (err error) {
+	entries, _ := e.Ledger.All()
+	var strays []*ledger.Record
+	for _, entry := range entries {
+		if record := entry.Record; record != nil && record.Head != nil && *record.Head == head {
+			strays = append(strays, record)
+		}
+	}
+	slices.SortFunc(strays, func(a, b *ledger.Record) int { return b.Created.Compare(a.Created) })
+	for _, record := range strays {
+		err = errors.Join(err, e.removeMember(head, ledger.Member{Key: record.Key}, sentence{}))
+	}
+	return err
+}
+
 func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sentence) error {
 	// One that has the head's own name shares its record.
 	if member.Key != head {
@@ -82,11 +100,29 @@ func (e *Engine) AtItsPath(record *ledger.Record) bool {
 	return certain
 }
 
+// listedAs returns the name under which a runtime knows an attachment.
+func listedAs(record *ledger.Record) ledger.Key { return *cmp.Or(record.Head, &record.Key) }
+
 // followsHead reports whether a record is that of a member whose head still answers for it.
 func (e *Engine) followsHead(record *ledger.Record) bool {
 	if record.Head == nil || *record.Head == record.Key {
 		return false
 	}
 	head, err := e.Ledger.Load(record.Head.Tag())
-	return head != nil || err != nil
+	return head != nil || err != nil && !isDamaged(err)
+}
+
+// answered returns the addresses in a member's result, which is all that is known of a third party's.
+func (e *Engine) answered(record *ledger.Record) []netip.Prefix {
+	if record.Head == nil {
+		return nil
+	}
+	if head, _ := e.Ledger.Load(record.Head.Tag()); head != nil && head.Family() != nil {
+		for _, member := range head.Family().Members {
+			if member.Key == record.Key && member.Result != nil {
+				return member.Result.Addresses(member.IfName)
+			}
+		}
+	}
+	return nil
 }

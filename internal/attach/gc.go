@@ -1,10 +1,14 @@
 package attach
 
 import (
+	"encoding/json"
 	"errors"
 	"slices"
 	"time"
 
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -40,11 +44,11 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 	for _, tag := range tags {
 		_, err := e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
 			switch {
-			case record != nil && (record.Network != network || e.followsHead(record)):
+			case record != nil && (listedAs(record).Network != network || e.followsHead(record)):
 				return sentence{}
 			case record == nil || keep == nil:
 				return e.byEvidence(tag, record, loadErr)
-			case keep.lists(ipam.OwnerOf(record.Key)), record.Created.After(keep.AsOf), !e.judges(record):
+			case keep.lists(ipam.OwnerOf(listedAs(record))), record.Created.After(keep.AsOf), !e.judges(record):
 				return sentence{}
 			}
 			return sentence{evidence: unlisted, doomed: everything, ordered: true}
@@ -53,10 +57,33 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 	}
 	if source.Store.Dir != "" {
 		_, err = e.evictOrphans(network, source.Store, keep)
-	} else {
-		err = source.Forward("GC", ledger.Key{}, "")
+	} else if source.Delegate != nil {
+		err = e.forwardGC(network, keep, *source.Delegate)
 	}
 	return errors.Join(append(errs, err)...)
+}
+
+// forwardGC adds to the list what still has a record, such as a family's members, of which the runtime knows nothing.
+func (e *Engine) forwardGC(network string, keep *KeepList, plugin ledger.Delegate) error {
+	if config := cni.Object(nil); keep != nil && json.Unmarshal(plugin.Config, &config) == nil {
+		entries, err := e.Ledger.All()
+		if err != nil {
+			return err
+		}
+		valid := []spec.GCAttachment{}
+		for _, owner := range keep.Owners {
+			valid = append(valid, spec.GCAttachment(owner))
+		}
+		for _, entry := range entries {
+			if record := entry.Record; record != nil && record.Network == network && !slices.Contains(keep.Owners, ipam.OwnerOf(record.Key)) {
+				valid = append(valid, spec.GCAttachment(ipam.OwnerOf(record.Key)))
+			}
+		}
+		config.Set("cni.dev/valid-attachments", valid)
+		config.Set("cni.dev/attachments", valid)
+		plugin.Config = cni.JSON(config)
+	}
+	return Source{Delegate: &plugin}.Forward("GC", ledger.Key{}, "")
 }
 
 // Forward passes a verb on to the third-party IPAM, if there is one.

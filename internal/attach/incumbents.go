@@ -84,6 +84,10 @@ func deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
 		return nil // Its link has gone with it, or will.
 	}
 	defer ns.Close()
+	// One of Cleat's whose record is lost would keep an address that is about to be freed.
+	if err := link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(key.Tag())}, ns, 0); err != nil {
+		return err
+	}
 	mac := ""
 	for _, in := range hints.Prev.Interfaces {
 		if in.Name == key.IfName && in.Sandbox != "" {

@@ -45,6 +45,9 @@ func (e *Engine) list(withAll bool) ([]Summary, error) {
 			}
 			summary.Key, summary.Pod, summary.Created = record.Key, record.Pod, record.Created
 			summary.Addresses, summary.Ports = append(summary.Addresses, record.Addresses()...), append(summary.Ports, ports...)
+			if len(summary.Addresses) == 0 {
+				summary.Addresses = append(summary.Addresses, e.answered(record)...)
+			}
 			summary.State, summary.Evidence = e.Judge(record)
 		} else {
 			continue

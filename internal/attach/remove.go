@@ -204,8 +204,10 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 // salvage removes an attachment whose record is torn or lost, by the things
 // that bear its tag. Its leases do not, and are found by their owner's name or as orphans.
 func (e *Engine) salvage(tag ledger.Tag) error {
-	errs := []error{e.Firewall.Purge(tag)}
-	for _, name := range []string{link.NewVeth(tag).Name, link.NewIFB(tag).Name} {
+	purgeErr := e.Firewall.Purge(tag)
+	veth, _, err := link.RecoverVeth(tag)
+	errs := []error{purgeErr, err}
+	for _, name := range []string{cmp.Or(veth.Name, link.NewVeth(tag).Name), link.NewIFB(tag).Name} {
 		host, found, err := link.Recover(name)
 		if found {
 			err = link.Delete(host)

@@ -193,7 +193,7 @@ func (e *Engine) enter(record *ledger.Record) (ns *kernel.Namespace, certain boo
 
 // deadWithoutRecord is dead for an attachment whose record is torn or lost.
 func (e *Engine) deadWithoutRecord(tag ledger.Tag) (evidence string) {
-	if _, found, err := link.Recover(link.NewVeth(tag).Name); found || err != nil || !e.isHost() || shape.InUse(link.NewIFB(tag).Name) {
+	if _, found, err := link.RecoverVeth(tag); found || err != nil || !e.isHost() || shape.InUse(link.NewIFB(tag).Name) {
 		return ""
 	}
 	evidence = "it has no readable record and no link"

@@ -3,6 +3,7 @@ package link
 
 import (
 	"crypto/rand"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
@@ -12,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -38,6 +40,12 @@ func marked(prefix string, tag ledger.Tag) ledger.HostLink {
 
 // NewVeth names the host's end of an attachment's veth.
 func NewVeth(tag ledger.Tag) ledger.HostLink { return marked("veth", tag) }
+
+// NamedVeth is NewVeth for a link whose name is not its tag. Its mark is, so that RecoverVeth finds it.
+func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
+	bytes, _ := hex.DecodeString(string(tag[:10])) // A tag is hex.
+	return ledger.HostLink{Name: name, MAC: append(net.HardwareAddr{markByte}, bytes...).String()}
+}
 
 // NewIFB names the device that queues an attachment's egress traffic.
 func NewIFB(tag ledger.Tag) ledger.HostLink { return marked("bwp", tag) }
@@ -101,6 +109,24 @@ func Recover(name string) (host ledger.HostLink, ok bool, err error) {
 	}
 	host = Identify(found)
 	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:", markByte)) || IsOwn(found), nil
+}
+
+// RecoverVeth finds the host's end of an attachment's veth under any name. It may list every link.
+func RecoverVeth(tag ledger.Tag) (host ledger.HostLink, ok bool, err error) {
+	if host, ok, err = Recover(NewVeth(tag).Name); ok || err != nil {
+		return host, ok, err
+	}
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return host, false, fmt.Errorf("list links: %w", err)
+	}
+	mark := NamedVeth("", tag)
+	for _, found := range links {
+		if isMarked(found, mark) {
+			return Identify(found), true, nil
+		}
+	}
+	return host, false, nil
 }
 
 // Delete removes the link, if it is still there.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -25,6 +26,14 @@ var MacvlanModes = map[string]netlink.MacvlanMode{
 
 // NewSublink returns the name that an attachment's sublink is born with, and its mark.
 func NewSublink(tag ledger.Tag) ledger.HostLink { return marked("sub", tag) }
+
+// sublinkAlias has the name too, which finds the link when its record is lost.
+func sublinkAlias(mark ledger.HostLink) string { return aliasPrefix + mark.Name + " " + mark.MAC }
+
+// isSublinkOf reports whether any ADD of the mark's attachment made the link.
+func isSublinkOf(found netlink.Link, mark ledger.HostLink) bool {
+	return found.Attrs().Name == mark.Name || strings.HasPrefix(found.Attrs().Alias, sublinkAlias(ledger.HostLink{Name: mark.Name}))
+}
 
 // Master returns the link of that name, or with none that of the first default route. It looks in the caller's namespace.
 func Master(name string) (*netlink.LinkAttrs, error) {
@@ -56,10 +65,16 @@ func WhereMaster(inContainer bool, ns *kernel.Namespace, fn func() error) error 
 func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
 	var inner netlink.Link
 	err := ns.Do(func() (err error) { inner, err = byName(ifName); return err })
-	if inner != nil && inner.Attrs().Alias != aliasPrefix+sub.Mark.MAC {
-		return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
-	} else if inner == nil && err == nil {
+	switch {
+	case err != nil:
+	case inner == nil:
 		err = createSublink(sub, ns, ifName)
+	case !isSublinkOf(inner, sub.Mark):
+		return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
+	case inner.Attrs().Alias != sublinkAlias(sub.Mark): // It has lost its record.
+		if err = DeleteSublink(sub, ns, 0); err == nil {
+			err = createSublink(sub, ns, ifName)
+		}
 	}
 	if err != nil || sub.Down {
 		return err
@@ -104,7 +119,7 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 	return ns.Do(func() error {
 		born, err := need(sub.Mark.Name)
 		if err == nil {
-			err = cmp.Or(netlink.LinkSetAlias(born, aliasPrefix+sub.Mark.MAC), netlink.LinkSetName(born, ifName))
+			err = cmp.Or(netlink.LinkSetAlias(born, sublinkAlias(sub.Mark)), netlink.LinkSetName(born, ifName))
 		}
 		if err != nil {
 			return fmt.Errorf("name the container's %s: %w", ifName, err)
@@ -128,13 +143,13 @@ func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.Namespace
 		messages, err := kernel.Dump(func() ([][]byte, error) { return request(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0) })
 		for _, message := range messages {
 			found, _ := netlink.LinkDeserialize(nil, message)
-			if found != nil && (found.Attrs().Name == sub.Mark.Name || found.Attrs().Alias == aliasPrefix+sub.Mark.MAC) {
+			if found != nil && isSublinkOf(found, sub.Mark) {
 				_, err = request(unix.RTM_DELLINK, unix.NLM_F_ACK, found.Attrs().Index)
 			}
 		}
 		// EINVAL: the namespace has ended.
 		if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EINVAL) {
-			return fmt.Errorf("delete the container's %s: %w", sub.Kind, err)
+			return fmt.Errorf("delete the container's %s: %w", cmp.Or(sub.Kind, "interface"), err)
 		}
 		return nil
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // calico is the routed pod that Calico's plugin makes. The agent's back end carries it between nodes.
@@ -167,7 +168,7 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 		return result, err
 	}
 	// A living sandbox of the same pod keeps its link, and so the name.
-	if veth.Host.Name = nameFor(c); !a.Vacate(veth.Host.Name) {
+	if veth.Host = link.NamedVeth(nameFor(c), a.Tag()); !a.Vacate(veth.Host.Name) {
 		veth.Host.Name = "cali" + string(a.Tag())[:11]
 	}
 	veth.Routed.MAC, veth.Queues = calicoHostMAC, k.NumQueues
