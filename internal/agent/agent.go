@@ -40,6 +40,8 @@ type agent struct {
 	// questions is nil unless it has access to Kubernetes, and secondary unless it serves pods with several networks.
 	questions *questions
 	secondary *secondary
+	// enforcer is nil unless it enforces NetworkPolicy.
+	enforcer *enforcer
 }
 
 // Main runs the agent until it is told to end, and returns the exit code.
@@ -93,6 +95,9 @@ func (a *agent) serve(ctx context.Context) error {
 	if a.multiNetwork && !a.uninstall {
 		a.secondary = newSecondary(a)
 	}
+	if a.networkPolicy && a.network != nil {
+		a.enforcer = newEnforcer(a)
+	}
 	var removal *job
 	if a.uninstall {
 		removal = a.add(&job{name: "uninstall", every: time.Second, gates: true})
@@ -129,6 +134,9 @@ func (a *agent) serve(ctx context.Context) error {
 	}
 	if a.questions != nil {
 		a.running.Go(func() { a.questions.catchUp(ctx) })
+	}
+	if a.enforcer != nil {
+		a.running.Go(func() { a.enforcer.run(ctx) })
 	}
 	if a.secondary != nil {
 		a.running.Go(func() { a.secondary.run(ctx) })

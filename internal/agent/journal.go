@@ -35,6 +35,14 @@ func (j *journal) record(event ledger.Event) (news bool) {
 	return true
 }
 
+// repaired logs and counts a repair that no engine has made.
+func (a *agent) repaired(part string, count int, detail string) {
+	event := ledger.Event{Kind: ledger.Restored, Plugin: program, Detail: detail}
+	a.journal.record(event)
+	a.ledger.Log(event)
+	a.metrics.repairs.WithLabelValues(part).Add(float64(count))
+}
+
 func (j *journal) first(event ledger.Event) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()

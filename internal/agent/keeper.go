@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cri"
 	"github.com/cleatnet/cleat/internal/doctor"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -51,9 +52,11 @@ func (k *keeper) run(ctx context.Context) error {
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, k.heed); err != nil {
 		return err
 	}
-	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(kernel.Notice) {
-		k.rulesChanged.Store(true)
-		k.firewall.wake()
+	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Notice) {
+		if id, found := nft.TableOf(notice); found && !id.IsPolicy() || notice.Type == kernel.Overrun {
+			k.rulesChanged.Store(true)
+			k.firewall.wake()
+		}
 	}); err != nil {
 		slog.Info("this kernel has no nftables to watch", "error", err)
 	}

@@ -11,13 +11,15 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/doctor"
+	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
 type metrics struct {
-	registry              *prometheus.Registry
-	reaps, overlayChanges prometheus.Counter
-	repairs, failures     *prometheus.CounterVec
-	rounds                *prometheus.HistogramVec
+	registry                          *prometheus.Registry
+	reaps, overlayChanges, policyCuts prometheus.Counter
+	repairs, failures                 *prometheus.CounterVec
+	rounds, policyWrites              *prometheus.HistogramVec
 }
 
 func newMetrics(a *agent) *metrics {
@@ -30,7 +32,11 @@ func newMetrics(a *agent) *metrics {
 	m.rounds = with.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "cleat_sync_duration_seconds", Help: "How long a round of a job takes.", Buckets: prometheus.ExponentialBuckets(0.001, 4, 8),
 	}, []string{"job"})
-	for _, part := range []string{"attachment", "firewall", "overlay"} {
+	m.policyCuts = with.NewCounter(prometheus.CounterOpts{Name: "cleat_policy_cut_connections_total", Help: "Connections that were cut since a change forbade them."})
+	m.policyWrites = with.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "cleat_policy_write_duration_seconds", Help: "How long it takes to compile and load a change to NetworkPolicy's tables, or the whole.", Buckets: prometheus.ExponentialBuckets(0.001, 4, 8),
+	}, []string{"kind"})
+	for _, part := range []string{"attachment", "firewall", "overlay", "policy"} {
 		m.repairs.WithLabelValues(part)
 	}
 	m.registry.MustRegister(holdings{a}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
@@ -51,11 +57,12 @@ var (
 	readyGauge       = prometheus.NewDesc("cleat_ready", "Whether the node can serve pods.", nil, nil)
 	attachmentsGauge = prometheus.NewDesc("cleat_attachments", "Attachments in the ledger.", []string{"state"}, nil)
 	freeGauge        = prometheus.NewDesc("cleat_free_addresses", "Addresses that a configured network can still lease, counted up to 2^20.", []string{"network", "range"}, nil)
+	deniedCounter    = prometheus.NewDesc("cleat_policy_denied_packets_total", "Packets that NetworkPolicy has dropped, or in audit mode would have.", []string{"reason"}, nil)
 	peersGauge       = prometheus.NewDesc("cleat_peers", "Other nodes of the cluster.", []string{"state"}, nil)
 )
 
 func (h holdings) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{readyGauge, attachmentsGauge, freeGauge, peersGauge} {
+	for _, desc := range []*prometheus.Desc{readyGauge, attachmentsGauge, freeGauge, peersGauge, deniedCounter} {
 		out <- desc
 	}
 }
@@ -69,6 +76,13 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 		if view := h.network.view.Load(); view != nil {
 			gauge(peersGauge, len(view.Peers)-len(view.refusals), string(agentapi.Routed))
 			gauge(peersGauge, len(view.refusals), string(agentapi.Refused))
+		}
+	}
+	for _, reason := range []string{string(policy.Ingress), string(policy.Egress), policy.Forged} {
+		if h.enforcer == nil {
+			break
+		} else if packets, err := enforce.Denied(reason); err == nil {
+			out <- prometheus.MustNewConstMetric(deniedCounter, prometheus.CounterValue, float64(packets), reason)
 		}
 	}
 	err := h.withEngine("", func(engine *attach.Engine) error {

@@ -154,7 +154,7 @@ func (n *network) raise(profile cluster.Profile) error {
 	}
 	n.profile, n.host, n.tunnel, n.raisedAt = profile, host, tunnel, time.Now()
 	for _, fault := range tunnel.Mended {
-		n.repaired(1, "mended: "+fault)
+		n.repaired("overlay", 1, "mended: "+fault)
 	}
 
 	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
@@ -186,13 +186,16 @@ func (n *network) sync(self cluster.Node) error {
 		return err
 	}
 	if count := len(outcome.Mended); count > 0 {
-		n.repaired(count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
+		n.repaired("overlay", count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
 	}
 	node := ledger.Node{
 		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 	}
 	for _, family := range n.host.Families {
+		if port := n.tunnel.Lanes.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
+			node.OpenPorts = append(node.OpenPorts, port)
+		}
 		if n.tunnel.Untracked {
 			node.Untracked = append(node.Untracked, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))
 		}
@@ -213,14 +216,11 @@ func (n *network) wantNode(node ledger.Node) {
 	if before := n.node.Swap(&node); before == nil || !before.Equal(&node) {
 		n.keeper.firewall.wake()
 		n.keeper.reaper.wake()
+		if n.enforcer != nil {
+			n.enforcer.census.wake()
+			n.enforcer.rules.wake()
+		}
 	}
-}
-
-func (n *network) repaired(count int, detail string) {
-	event := ledger.Event{Kind: ledger.Restored, Plugin: program, Detail: detail}
-	n.journal.record(event)
-	n.ledger.Log(event)
-	n.metrics.repairs.WithLabelValues("overlay").Add(float64(count))
 }
 
 // show makes a view the current one, and logs the refusals that are new.

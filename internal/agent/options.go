@@ -52,6 +52,8 @@ type options struct {
 	multusConfig, poolNamespace, kubeletDir string
 	reclaimEvery                            time.Duration
 
+	networkPolicy, policyAudit, keepConnections bool
+
 	criSockets []string
 	criGrace   time.Duration
 }
@@ -103,6 +105,9 @@ func (o *options) declareOwn(flags *flag.FlagSet) {
 	flags.StringVar(&o.binDir, "cni-bin-dir", "/opt/cni/bin", "the runtime's plugin `directory`")
 	flags.StringVar(&o.confDir, "cni-conf-dir", "/etc/cni/net.d", "the runtime's `directory` of networks")
 	flags.BoolVar(&o.writeConflist, "write-conflist", false, "once ready, write 10-cleat.conflist unless the node has another primary network")
+	flags.BoolVar(&o.networkPolicy, "network-policy", false, "enforce the cluster's NetworkPolicies")
+	flags.BoolVar(&o.policyAudit, "policy-audit", false, "report what they would drop, and drop nothing")
+	flags.BoolVar(&o.keepConnections, "policy-keep-connections", false, "let a connection run on that a change forbids")
 	flags.BoolVar(&o.multiNetwork, "multi-network", false, "answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")
 	flags.BoolVar(&o.hotPlug, "hot-plug", false, "add and remove a running pod's interfaces as its annotation changes")
 	flags.StringVar(&o.multusConfig, "multus-config", "", "Multus's daemon-config.json: write 00-multus.conf as that `file` says, and lay its keys over the plugin's")
@@ -221,6 +226,10 @@ func (o *options) validate() error {
 		return cluster.Errorf("--masquerade-exempt", "it needs --ip-masq")
 	case !o.multiNetwork && (o.hotPlug || o.multusConfig != ""):
 		return cluster.Errorf("--hot-plug or --multus-config", "it needs --multi-network")
+	case o.networkPolicy && (o.standalone || !o.kubernetes):
+		return cluster.Errorf("--network-policy", "it needs --kube-subnet-mgr, and cannot go with --standalone")
+	case !o.networkPolicy && (o.policyAudit || o.keepConnections):
+		return cluster.Errorf("--policy-audit or --policy-keep-connections", "it needs --network-policy")
 	case o.handover && !o.uninstall:
 		return cluster.Errorf("--handover", "it needs --uninstall")
 	case o.standalone && (o.masquerade || o.writeConflist):

@@ -21,6 +21,7 @@ type ruleState struct {
 	driver      ledger.Driver
 	randomPorts bool
 	tookOver    bool
+	policyEnded bool
 }
 
 // keepRules is a round of the job firewall. A look through iptables' programs
@@ -29,6 +30,9 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 	var node *ledger.Node
 	if k.network != nil {
 		node = k.network.node.Load()
+	}
+	if err := k.settlePolicy(engine, node); err != nil {
+		return err
 	}
 	before, err := engine.Firewall.LegacyStamp()
 	if err != nil {
@@ -46,6 +50,21 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 	// After a repair the next round looks again, or a second flush would pass for no change.
 	if after, _ := engine.Firewall.LegacyStamp(); err == nil && after == before {
 		k.rules.stamp, k.rules.node, k.rules.checkedAt = after, node, time.Now()
+	}
+	return err
+}
+
+// settlePolicy has plugins wait for the enforcer before they can know of a subnet, or else ends what an earlier agent enforced.
+func (k *keeper) settlePolicy(engine *attach.Engine, node *ledger.Node) (err error) {
+	switch on := k.enforcer != nil; {
+	case on && node != nil && !k.ledger.Policed():
+		return k.ledger.SetPoliced(true)
+	case !on && !k.rules.policyEnded:
+		if k.ledger.Policed() {
+			engine.Report(ledger.Warned, nil, "NetworkPolicy is no longer enforced, since the agent runs without --network-policy")
+		}
+		err = engine.Firewall.RemovePolicy()
+		k.rules.policyEnded = err == nil
 	}
 	return err
 }

@@ -76,6 +76,12 @@ func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, erro
 		return a.status(), nil
 	case agentapi.ListPeers, agentapi.ProbePeers:
 		return a.peers(ctx, request.Op == agentapi.ProbePeers)
+	case agentapi.Admit:
+		return with(request, func(tag string) (nothing, error) { return nothing{}, a.enforcer.admit(ctx, tag) })
+	case agentapi.Explain:
+		return with(request, a.enforcer.explain)
+	case agentapi.ListDrops:
+		return with(request, func(asked agentapi.DropsRequest) ([]agentapi.Drop, error) { return a.enforcer.listDrops(ctx, asked) })
 	case agentapi.GetMultiNetwork:
 		return a.secondary.settings(), nil
 	default:

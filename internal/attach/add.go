@@ -35,6 +35,8 @@ type Attachment struct {
 	Namespace *kernel.Namespace
 	// Bridge is set once a veth has been made.
 	Bridge netlink.Link
+	// Primary is set by the plugins that make a cluster's pod network.
+	Primary bool
 
 	// recorded says that the record has this call's step.
 	recorded bool

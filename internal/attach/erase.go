@@ -54,6 +54,9 @@ func vethName(tag ledger.Tag, record *ledger.Record) string {
 
 // PlanHandover lists the steps that let the reference plugins take over running containers.
 func (e *Engine) PlanHandover() (plan []Action, err error) {
+	if plan, err = e.planPolicy(); err != nil {
+		return nil, err
+	}
 	summaries, err := e.List()
 	var masqueraded []*ledger.Record
 	for _, summary := range summaries {
@@ -93,6 +96,9 @@ func (e *Engine) disownOverlay(notes []ledger.Shared) error {
 func (e *Engine) PlanErasure() (plan []Action, err error) {
 	items, err := e.attachmentItems()
 	if err != nil {
+		return nil, err
+	}
+	if plan, err = e.planPolicy(); err != nil {
 		return nil, err
 	}
 	planned := map[string]bool{}

@@ -66,6 +66,9 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	if reflect.ValueOf(parts).IsZero() {
 		return nil
 	}
+	if parts.Veth != nil {
+		parts.Veth.Primary = a.Primary
+	}
 	err := a.note(func(recorded *ledger.Parts) {
 		parts.Leases, parts.Pooled, parts.Delegate, parts.File = recorded.Leases, recorded.Pooled, recorded.Delegate, recorded.File
 		*recorded = parts
@@ -73,12 +76,13 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	if err != nil {
 		return err
 	}
+	admitted := a.admit(parts.Veth)
 	if veth := parts.Veth; veth != nil && veth.Routed != nil {
 		err = link.PrepareRouted(*veth, a.Namespace, a.record.IfName, a.Ledger.NoteShared)
 	} else if veth != nil {
 		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared)
 	}
-	if err != nil {
+	if err := cmp.Or(admitted(), err); err != nil {
 		return err
 	}
 	// Links and rules wait on different locks of the kernel's, so they are made side by side.

@@ -43,8 +43,8 @@ mistake in their arguments.`,
 		started = err == nil
 		return err
 	}
-	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), doctorCommand(), gcCommand(), reaperCommand(), repairCommand(),
-		runCommand(), installCommand(), uninstallCommand())
+	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(),
+		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand())
 
 	// Left alone, cobra answers an unknown shell with its help and success.
 	root.InitDefaultCompletionCmd()

@@ -55,7 +55,7 @@ func printTable(out io.Writer, rows [][]string) error {
 }
 
 // Red, yellow and green.
-var colours = map[string]int{"problem": 31, "dead": 31, "broken": 31, "note": 33, "unknown": 33, "ok": 32, "alive": 32}
+var colours = map[string]int{"problem": 31, "dead": 31, "broken": 31, "denied": 31, "note": 33, "unknown": 33, "ok": 32, "alive": 32, "allowed": 32}
 
 // paint colours a state or a level, but only for a terminal.
 func paint(out io.Writer, word string) string {

@@ -50,7 +50,7 @@ func (f *Firewall) Detect() (Choice, error) {
 		return Choice{ledger.IPTablesLegacy, "the kubelet's hint chains are in iptables-legacy"}, nil
 	}
 	for id, table := range s.nft.Tables {
-		if id != nft.Own {
+		if id != nft.Own && !id.IsPolicy() {
 			nftRules += table.ForeignRules()
 		}
 	}

@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -66,4 +68,20 @@ func (f *Firewall) LegacyStamp() (string, error) {
 		}
 	}
 	return model.Hash(sums...), nil
+}
+
+// HasPolicy reports whether the agent's tables for NetworkPolicy are there.
+func (v View) HasPolicy() bool {
+	return v.NFT.Tables[nft.Policy] != nil || v.NFT.Tables[nft.BridgePolicy] != nil
+}
+
+// RemovePolicy ends the enforcement of NetworkPolicy, and lets pods start without it.
+func (f *Firewall) RemovePolicy() error {
+	ruleset, err := f.conn.Peek()
+	for _, id := range []nft.TableID{nft.Policy, nft.BridgePolicy} {
+		if err == nil && ruleset.Tables[id] != nil {
+			err = f.conn.DeleteTable(id)
+		}
+	}
+	return errors.Join(err, f.Ledger.SetPoliced(false))
 }

@@ -111,7 +111,7 @@ func (s survey) obstacles(firewalldAnswers bool) (chains []string) {
 	for id, names := range s.nft.Forward {
 		for _, name := range names {
 			ofIPTables := id.Family != nftables.TableFamilyINet && id.Name == "filter" && name == "FORWARD"
-			if ofIPTables || id == nft.Own || id == firewalldTable && firewalldAnswers {
+			if ofIPTables || id == nft.Own || id.IsPolicy() || id == firewalldTable && firewalldAnswers {
 				continue
 			}
 			if _, drops := s.nft.Tables[id].CatchAll(name); drops {

@@ -21,6 +21,8 @@ const (
 	PeerAddresses Feature = "peer-addresses"
 	// InetNAT is NAT in an nftables table of both families, from 5.2.
 	InetNAT Feature = "inet-nat"
+	// NFTables has no fallback: NetworkPolicy needs it.
+	NFTables Feature = "nftables"
 	// WireGuard is the kernel's own, from 5.6.
 	WireGuard Feature = "wireguard"
 )

@@ -14,6 +14,8 @@ import (
 type Notice struct {
 	// Type is an RTM_ or NFT_MSG_ number, or Overrun.
 	Type uint16
+	// Sender is the netlink port whose request caused it, where the kernel tells.
+	Sender uint32
 	// Data is valid only during the call that it is passed to.
 	Data []byte
 }
@@ -32,6 +34,8 @@ func Watch(ctx context.Context, protocol int, groups []int, heed func(Notice)) e
 	for _, group := range groups {
 		address.Groups |= 1 << (group - 1)
 	}
+	// A large transaction comes all at once. The room is only taken while it is needed.
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 4<<20)
 	if err := unix.Bind(fd, address); err != nil {
 		return errors.Join(fmt.Errorf("listen to the kernel's notices: %w", err), socket.Close())
 	}
@@ -44,7 +48,7 @@ func Watch(ctx context.Context, protocol int, groups []int, heed func(Notice)) e
 				heed(Notice{Type: Overrun})
 			}
 			for _, message := range messages {
-				heed(Notice{message.Header.Type, message.Data})
+				heed(Notice{Type: message.Header.Type, Sender: message.Header.Pid, Data: message.Data})
 			}
 		}
 	}()

@@ -36,6 +36,8 @@ type Node struct {
 	Exempt      []netip.Prefix `json:"exempt,omitempty"`
 	// Untracked are the tunnel's own ends. What leaves by them is never translated.
 	Untracked []netip.AddrPort `json:"untracked,omitempty"`
+	// OpenPorts are those of a tunnel that does not check who has sent a packet.
+	OpenPorts []uint16 `json:"openPorts,omitempty"`
 }
 
 // Equal reports whether the two, either of which may be nil, say the same.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -108,8 +109,15 @@ type Veth struct {
 	Hairpin  bool     `json:"hairpin,omitempty"`
 	Isolated bool     `json:"isolated,omitempty"`
 	MTU      int      `json:"mtu,omitempty"`
-	Queues   int      `json:"queues,omitempty"`
+	// Primary says that it is on the cluster's pod network, wherever its addresses lie.
+	Primary bool `json:"primary,omitempty"`
+	Queues  int  `json:"queues,omitempty"`
 	Inside
+}
+
+// OnPodNetwork reports whether NetworkPolicy covers it.
+func (v Veth) OnPodNetwork(networks []netip.Prefix) bool {
+	return !v.Down && slices.ContainsFunc(v.Addresses, func(p netip.Prefix) bool { return v.Primary || kernel.Covers(networks, kernel.Alone(p.Addr())) })
 }
 
 // HostMAC returns the address that the host's end has.

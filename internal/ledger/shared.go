@@ -31,7 +31,7 @@ type Shared struct {
 	File string `json:"file,omitempty"`
 }
 
-const sharedDir, reportOnlyFile = "shared", "report-only"
+const sharedDir, reportOnlyFile, policedFile = "shared", "report-only", "policed"
 
 func (l *Ledger) sharedNote(made Shared) (path string, data []byte) {
 	data, _ = json.Marshal(made) // Nothing in it can fail to encode.
@@ -69,13 +69,22 @@ func (l *Ledger) AllShared() (all []Shared, err error) {
 func (l *Ledger) ReportOnly() bool { return exists(l.path(reportOnlyFile)) }
 
 // SetReportOnly changes that.
-func (l *Ledger) SetReportOnly(on bool) error {
+func (l *Ledger) SetReportOnly(on bool) error { return l.setFlag(reportOnlyFile, on) }
+
+// Policed reports whether a pod may start only once the agent has put its NetworkPolicy in
+// force. It outlasts a reboot, after which the runtime may be up before the agent.
+func (l *Ledger) Policed() bool { return exists(l.path(policedFile)) }
+
+// SetPoliced changes that.
+func (l *Ledger) SetPoliced(on bool) error { return l.setFlag(policedFile, on) }
+
+func (l *Ledger) setFlag(name string, on bool) error {
 	set := remove
 	if on {
 		set = touch
 	}
-	if err := set(l.path(reportOnlyFile)); err != nil {
-		return cni.IOFailure.Errorf("set the reaper's mode: %w", err)
+	if err := set(l.path(name)); err != nil {
+		return cni.IOFailure.Errorf("set the host's mode: %w", err)
 	}
 	return nil
 }
@@ -84,7 +93,7 @@ func (l *Ledger) SetReportOnly(on bool) error {
 // chosen directories that hold other things too.
 func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
-		l.StateDir: {recordsDir, claimsDir, "claim" + draftSuffix, "localnet", sharedDir, reportOnlyFile, "lock", "events.log", "events.log.1"},
+		l.StateDir: {recordsDir, claimsDir, "claim" + draftSuffix, "localnet", sharedDir, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1"},
 		l.RunDir:   {"epoch", "*" + memoSuffix, nodeFile + "*", agentLockFile, "agent.sock"},
 	} {
 		names, _ := list(dir)

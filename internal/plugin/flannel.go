@@ -100,6 +100,10 @@ func (f *flannel) complete(c *call) ([]byte, error) {
 }
 
 func (f *flannel) add(c *call, a *attach.Attachment) (cni.Result, error) {
+	a.Primary = true
+	if _, sublink := f.inner.plugin.(*macvlan); a.Ledger.Policed() && (f.inner.plugin == nil || sublink) {
+		return cni.Result{}, cni.UnsupportedField.Errorf("delegate.type: NetworkPolicy cannot be enforced on this %s; use Cleat's bridge or ptp, or run cleatd without --network-policy", f.inner.call.plugin)
+	}
 	if err := a.RetireGateways(f.env.Networks, f.env.Subnets); err != nil {
 		a.Warn("%v", err)
 	}
@@ -114,7 +118,9 @@ func (f *flannel) check(_ *call, ns *kernel.Namespace, recorded bool) error {
 	return f.inner.check(ns, recorded)
 }
 
-func (f *flannel) status(_ *call, engine *attach.Engine) error { return f.inner.status(engine) }
+func (f *flannel) status(_ *call, engine *attach.Engine) error {
+	return cmp.Or(f.inner.status(engine), engine.PolicyAvailable())
+}
 
 func (f *flannel) source() *addresser { return f.inner.source() }
 

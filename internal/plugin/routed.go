@@ -32,6 +32,7 @@ var routedGateways = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("169.2
 
 // plan gets the addresses, and describes the link that will have them.
 func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, error) {
+	a.Primary = a.Primary || !r.inSubnet
 	result, err := r.addresses.add(c, a)
 	if err != nil {
 		return result, nil, err
@@ -95,6 +96,11 @@ func (r *routed) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	return cmp.Or(c.checkInterface(ns, "veth", true), r.addresses.check(c, ns, recorded))
 }
 
-func (r *routed) status(c *call, engine *attach.Engine) error { return r.addresses.status(c, engine) }
+func (r *routed) status(c *call, engine *attach.Engine) error {
+	if err := r.addresses.status(c, engine); err != nil || r.inSubnet {
+		return err
+	}
+	return engine.PolicyAvailable()
+}
 
 func (r *routed) source() *addresser { return &r.addresses }

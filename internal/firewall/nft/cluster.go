@@ -1,13 +1,12 @@
 package nft
 
 import (
-	"encoding/binary"
-
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -19,9 +18,9 @@ func cluster(node ledger.Node) (items []model.Item) {
 	untracked := chain{name: "cluster_tunnel", hook: base(nftables.ChainTypeFilter, nftables.ChainHookOutput, *nftables.ChainPriorityRaw)}
 	for _, end := range node.Untracked {
 		family := kernel.FamilyOf(end.Addr())
-		untracked.rules = append(untracked.rules, newRule("outer packets stay as they are", isFamily(family),
-			source(family).within(expr.CmpOpEq, kernel.Alone(end.Addr())), protocol.compare(expr.CmpOpEq, []byte{unix.IPPROTO_UDP}),
-			destinationPort.compare(expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, end.Port())), clause{&expr.Notrack{}}))
+		untracked.rules = append(untracked.rules, newRule("outer packets stay as they are", stmt.IsFamily(family),
+			stmt.Source(family).Within(expr.CmpOpEq, kernel.Alone(end.Addr())), stmt.IsProtocol(unix.IPPROTO_UDP),
+			stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(end.Port())), stmt.Clause{&expr.Notrack{}}))
 	}
 	if len(untracked.rules) > 0 {
 		items = append(items, untracked)
@@ -30,23 +29,23 @@ func cluster(node ledger.Node) (items []model.Item) {
 }
 
 func clusterMasquerade(node ledger.Node) []rule {
-	rules := []rule{newRule("kube-proxy's to translate", hasMark(model.KubeProxyMarkBit), leave)}
+	rules := []rule{newRule("kube-proxy's to translate", stmt.HasMark(model.KubeProxyMarkBit), stmt.Leave)}
 	for _, family := range kernel.Families {
 		for _, step := range model.ClusterNAT(node, family) {
-			clauses := []clause{isFamily(family)}
+			clauses := []stmt.Clause{stmt.IsFamily(family)}
 			for _, match := range []struct {
-				field field
+				field stmt.Field
 				model.Match
-			}{{source(family), step.From}, {destination(family), step.To}} {
+			}{{stmt.Source(family), step.From}, {stmt.Destination(family), step.To}} {
 				if match.IsValid() && match.Not {
-					clauses = append(clauses, match.field.within(expr.CmpOpNeq, match.Prefix))
+					clauses = append(clauses, match.field.Within(expr.CmpOpNeq, match.Prefix))
 				} else if match.IsValid() {
-					clauses = append(clauses, match.field.within(expr.CmpOpEq, match.Prefix))
+					clauses = append(clauses, match.field.Within(expr.CmpOpEq, match.Prefix))
 				}
 			}
-			action := leave
+			action := stmt.Leave
 			if step.Masquerade {
-				action = clause{&expr.Masq{FullyRandom: node.RandomPorts}}
+				action = stmt.Clause{&expr.Masq{FullyRandom: node.RandomPorts}}
 			}
 			rules = append(rules, newRule(step.Purpose, append(clauses, action)...))
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -30,10 +31,10 @@ type ForeignRule struct {
 func (c *Conn) Rules(id TableID) (rules []ForeignRule, err error) {
 	objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name))
 	for _, found := range objects {
-		rule := ForeignRule{Chain: found.at(unix.NFTA_RULE_CHAIN).text(), Comment: found.at(unix.NFTA_RULE_USERDATA).comment()}
-		if handle := found.at(unix.NFTA_RULE_HANDLE); len(handle) == 8 {
+		rule := ForeignRule{Chain: found.At(unix.NFTA_RULE_CHAIN).Text(), Comment: commentIn(found.At(unix.NFTA_RULE_USERDATA))}
+		if handle := found.At(unix.NFTA_RULE_HANDLE); len(handle) == 8 {
 			rule.Handle = binary.BigEndian.Uint64(handle)
-			rule.readFacts(found.at(unix.NFTA_RULE_EXPRESSIONS))
+			rule.readFacts(found.At(unix.NFTA_RULE_EXPRESSIONS))
 			rules = append(rules, rule)
 		}
 	}
@@ -41,22 +42,22 @@ func (c *Conn) Rules(id TableID) (rules []ForeignRule, err error) {
 }
 
 // readFacts notes each value that is compared, for equality, right after its load.
-func (r *ForeignRule) readFacts(expressions attributes) {
-	var compare func(value attributes)
-	for _, expression := range expressions.all() {
-		data, previous := expression.at(unix.NFTA_EXPR_DATA), compare
+func (r *ForeignRule) readFacts(expressions kernel.Attributes) {
+	var compare func(value kernel.Attributes)
+	for _, expression := range expressions.All() {
+		data, previous := expression.At(unix.NFTA_EXPR_DATA), compare
 		compare = nil
-		switch expression.at(unix.NFTA_EXPR_NAME).text() {
+		switch expression.At(unix.NFTA_EXPR_NAME).Text() {
 		case "meta":
-			compare = r.metaFact(data.at(unix.NFTA_META_KEY).number())
+			compare = r.metaFact(data.At(unix.NFTA_META_KEY).Number())
 		case "payload":
-			compare = r.payloadFact(data.at(unix.NFTA_PAYLOAD_BASE).number(), data.at(unix.NFTA_PAYLOAD_OFFSET).number())
+			compare = r.payloadFact(data.At(unix.NFTA_PAYLOAD_BASE).Number(), data.At(unix.NFTA_PAYLOAD_OFFSET).Number())
 		case "cmp":
-			if value := data.at(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE); previous != nil && len(value) > 0 && data.at(unix.NFTA_CMP_OP).number() == unix.NFT_CMP_EQ {
+			if value := data.At(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE); previous != nil && len(value) > 0 && data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ {
 				previous(value)
 			}
 		case "immediate":
-			value := data.at(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)
+			value := data.At(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)
 			if addr, ok := netip.AddrFromSlice(value); ok {
 				r.To = netip.AddrPortFrom(addr, r.To.Port())
 			} else if len(value) == 2 {
@@ -66,19 +67,19 @@ func (r *ForeignRule) readFacts(expressions attributes) {
 	}
 }
 
-func (r *ForeignRule) metaFact(key uint32) func(attributes) {
-	return func(value attributes) {
+func (r *ForeignRule) metaFact(key uint32) func(kernel.Attributes) {
+	return func(value kernel.Attributes) {
 		switch key {
 		case unix.NFT_META_L4PROTO:
 			r.Protocol = ledger.ProtocolOf(value[0])
 		case unix.NFT_META_IIFNAME:
-			r.InputLink = value.text()
+			r.InputLink = value.Text()
 		}
 	}
 }
 
-func (r *ForeignRule) payloadFact(base, offset uint32) func(attributes) {
-	return func(value attributes) {
+func (r *ForeignRule) payloadFact(base, offset uint32) func(kernel.Attributes) {
+	return func(value kernel.Attributes) {
 		addr, isAddr := netip.AddrFromSlice(value)
 		switch {
 		case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 2 && len(value) == 2:
@@ -94,7 +95,7 @@ func (r *ForeignRule) payloadFact(base, offset uint32) func(attributes) {
 
 // DeleteTable removes another program's table.
 func (c *Conn) DeleteTable(id TableID) error {
-	err := c.commit(func(batch *nftables.Conn) error {
+	err := c.Commit(func(batch *nftables.Conn) error {
 		batch.DelTable(&nftables.Table{Family: id.Family, Name: id.Name})
 		return nil
 	})
@@ -107,7 +108,7 @@ func (c *Conn) DeleteTable(id TableID) error {
 // Delete removes rules from another program's table, and then chains, all at once.
 func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) error {
 	in := &nftables.Table{Family: id.Family, Name: id.Name}
-	err := c.commit(func(batch *nftables.Conn) error {
+	err := c.Commit(func(batch *nftables.Conn) error {
 		for _, rule := range rules {
 			if err := batch.DelRule(&nftables.Rule{Table: in, Chain: &nftables.Chain{Name: rule.Chain}, Handle: rule.Handle}); err != nil {
 				return err

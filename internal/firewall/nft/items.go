@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -12,6 +13,8 @@ import (
 	"github.com/google/nftables/expr"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -108,12 +111,15 @@ func (e element) String() string {
 	return strings.TrimSuffix(label.Key+" : "+label.Value, " : ")
 }
 
-// concat joins the fields of a key, each padded to the size of a register.
-func concat(fields ...[]byte) (key []byte) {
-	for _, field := range fields {
-		key = append(append(key, field...), make([]byte, -len(field)&3)...)
+func newRule(purpose string, clauses ...stmt.Clause) rule {
+	expressions := slices.Concat(clauses...)
+	var encoded []byte
+	for _, expression := range expressions {
+		// An expression that cannot be encoded fails the write.
+		data, _ := expr.Marshal(byte(table.Family), expression)
+		encoded = append(encoded, data...)
 	}
-	return key
+	return rule{purpose + " #" + model.Hash(string(encoded))[:6], expressions}
 }
 
 // format spells a key or a value as nft does.
@@ -130,7 +136,7 @@ func format(raw []byte, types ...nftables.SetDatatype) string {
 		case nftables.TypeInetService:
 			fields = append(fields, strconv.Itoa(int(binary.BigEndian.Uint16(field))))
 		case nftables.TypeIFName:
-			fields = append(fields, strconv.Quote(attributes(field).text()))
+			fields = append(fields, strconv.Quote(kernel.Attributes(field).Text()))
 		default:
 			addr, _ := netip.AddrFromSlice(field)
 			fields = append(fields, addr.String())

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // TableID names a table. Those of iptables-nft have a kernel.Family and the usual names.
@@ -23,6 +24,12 @@ type TableID struct {
 
 // Own is Cleat's table.
 var Own = TableID{table.Family, table.Name}
+
+// Policy is the table in which the agent enforces NetworkPolicy, and BridgePolicy the one for what only a bridge sees.
+var Policy, BridgePolicy = TableID{nftables.TableFamilyINet, "cleat_policy"}, TableID{nftables.TableFamilyBridge, "cleat_policy"}
+
+// IsPolicy reports whether it is one of those.
+func (id TableID) IsPolicy() bool { return id == Policy || id == BridgePolicy }
 
 func (id TableID) String() string {
 	families := map[nftables.TableFamily]string{
@@ -54,17 +61,17 @@ func (c *Conn) Peek() (*Ruleset, error) {
 		return nil, err
 	}
 	for _, chain := range chains {
-		id, name := TableID{chain.family, chain.at(unix.NFTA_CHAIN_TABLE).text()}, chain.at(unix.NFTA_CHAIN_NAME).text()
+		id, name := TableID{chain.family, chain.At(unix.NFTA_CHAIN_TABLE).Text()}, chain.At(unix.NFTA_CHAIN_NAME).Text()
 		if ruleset.Tables[id] == nil {
 			ruleset.Tables[id] = model.Table{}
 		}
-		hook := chain.at(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM)
+		hook := chain.At(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM)
 		routed := id.Family == nftables.TableFamilyINet || id.Family == nftables.TableFamilyIPv4 || id.Family == nftables.TableFamilyIPv6
-		if routed && hook.number() == unix.NF_INET_FORWARD {
+		if routed && hook.Number() == unix.NF_INET_FORWARD {
 			ruleset.Forward[id] = append(ruleset.Forward[id], name)
 		}
 		ruleset.Tables[id][name] = &model.Chain{
-			PolicyDrop: hook != nil && chain.at(unix.NFTA_CHAIN_POLICY).number() == uint32(nftables.ChainPolicyDrop),
+			PolicyDrop: hook != nil && chain.At(unix.NFTA_CHAIN_POLICY).Number() == uint32(nftables.ChainPolicyDrop),
 			Rules: sync.OnceValue(func() (rules []model.Rule) {
 				objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family,
 					named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, name))
@@ -93,21 +100,21 @@ func moduleLoaded() bool {
 }
 
 func outline(rule object) (out model.Rule) {
-	for _, expression := range rule.at(unix.NFTA_RULE_EXPRESSIONS).all() {
-		data := expression.at(unix.NFTA_EXPR_DATA)
-		switch expression.at(unix.NFTA_EXPR_NAME).text() {
+	for _, expression := range rule.At(unix.NFTA_RULE_EXPRESSIONS).All() {
+		data := expression.At(unix.NFTA_EXPR_DATA)
+		switch expression.At(unix.NFTA_EXPR_NAME).Text() {
 		case "counter", "log":
 		case "reject":
 			out.Verdict = model.Drop
 		case "target":
-			if data.at(unix.NFTA_TARGET_NAME).text() == "REJECT" {
+			if data.At(unix.NFTA_TARGET_NAME).Text() == "REJECT" {
 				out.Verdict = model.Drop
 			}
 		case "match":
-			out.Conditional = out.Conditional || data.at(unix.NFTA_MATCH_NAME).text() != "comment"
+			out.Conditional = out.Conditional || data.At(unix.NFTA_MATCH_NAME).Text() != "comment"
 		case "immediate":
-			verdict := data.at(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
-			out.Verdict, out.Goto = verdictOf(verdict), int32(verdict.at(unix.NFTA_VERDICT_CODE).number()) == unix.NFT_GOTO
+			verdict := data.At(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
+			out.Verdict, out.Goto = verdictOf(verdict), int32(verdict.At(unix.NFTA_VERDICT_CODE).Number()) == unix.NFT_GOTO
 		default:
 			out.Conditional = true
 		}
@@ -115,11 +122,11 @@ func outline(rule object) (out model.Rule) {
 	return out
 }
 
-func verdictOf(verdict attributes) string {
+func verdictOf(verdict kernel.Attributes) string {
 	if verdict == nil {
 		return ""
 	}
-	switch int32(verdict.at(unix.NFTA_VERDICT_CODE).number()) {
+	switch int32(verdict.At(unix.NFTA_VERDICT_CODE).Number()) {
 	case int32(nftables.ChainPolicyDrop):
 		return model.Drop
 	case int32(nftables.ChainPolicyAccept):
@@ -127,6 +134,6 @@ func verdictOf(verdict attributes) string {
 	case unix.NFT_RETURN:
 		return model.Return
 	default:
-		return verdict.at(unix.NFTA_VERDICT_CHAIN).text()
+		return verdict.At(unix.NFTA_VERDICT_CHAIN).Text()
 	}
 }

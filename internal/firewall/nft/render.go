@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -79,11 +79,11 @@ func (t *Table) masquerade(address netip.Prefix, owner ledger.Tag) []model.Item 
 		for _, family := range kernel.Families {
 			addresses := setsOf[family].masquerade
 			items = append(items, addresses)
-			postrouting.rules = append(postrouting.rules, newRule("from containers", isFamily(family),
-				destination(family).within(expr.CmpOpNeq, family.Multicast()), lookUp(addresses, unix.NFT_REG_VERDICT, source(family))))
+			postrouting.rules = append(postrouting.rules, newRule("from containers", stmt.IsFamily(family),
+				stmt.Destination(family).Within(expr.CmpOpNeq, family.Multicast()), stmt.LookUp(addresses.name, unix.NFT_REG_VERDICT, stmt.Source(family))))
 		}
 		return append(items, postrouting, chain{name: name, rules: []rule{
-			newRule("leaving the subnet", isFamily(family), destination(family).within(expr.CmpOpNeq, subnet), masquerade),
+			newRule("leaving the subnet", stmt.IsFamily(family), stmt.Destination(family).Within(expr.CmpOpNeq, subnet), stmt.Masquerade),
 		}})
 	}), element{set: setsOf[family].masquerade, key: address.Addr().AsSlice(), chain: name, owner: owner})
 }
@@ -101,20 +101,20 @@ func (t *Table) publish(ports ledger.Ports, target ledger.Target, owner ledger.T
 			continue
 		}
 		maps := setsOf[family].wildcard
-		key := concat([]byte{mapping.Protocol.Number()}, binary.BigEndian.AppendUint16(nil, mapping.HostPort))
+		key := stmt.Concat([]byte{mapping.Protocol.Number()}, stmt.Port(mapping.HostPort))
 		if !mapping.HostIP.IsUnspecified() {
-			maps, key = setsOf[family].bound, concat(mapping.HostIP.AsSlice(), key)
+			maps, key = setsOf[family].bound, stmt.Concat(mapping.HostIP.AsSlice(), key)
 		}
 		items = append(items,
 			element{set: maps.address, key: key, data: addr.AsSlice(), owner: owner},
-			element{set: maps.port, key: key, data: binary.BigEndian.AppendUint16(nil, mapping.ContainerPort), owner: owner},
+			element{set: maps.port, key: key, data: stmt.Port(mapping.ContainerPort), owner: owner},
 			element{set: maps.policy, key: key, chain: name, owner: owner})
 	}
 	if len(items) == 0 {
 		return nil
 	}
 	if policy.snat == ledger.SNATHairpin && !policy.subnet.IsValid() {
-		items = append(items, element{set: setsOf[family].self, key: concat(addr.AsSlice(), addr.AsSlice())})
+		items = append(items, element{set: setsOf[family].self, key: stmt.Concat(addr.AsSlice(), addr.AsSlice())})
 	}
 	return slices.Concat(items, t.shared("ports", portHooks), t.shared(name, policy.items))
 }
@@ -124,17 +124,17 @@ func portHooks() (items []model.Item) {
 	for _, family := range kernel.Families {
 		for _, maps := range []portMaps{setsOf[family].bound, setsOf[family].wildcard} {
 			items = append(items, maps.address, maps.port, maps.policy)
-			ports.rules = append(ports.rules, newRule("published", isFamily(family), lookUp(maps.policy, unix.NFT_REG_VERDICT, maps.key...)))
+			ports.rules = append(ports.rules, newRule("published", stmt.IsFamily(family), stmt.LookUp(maps.policy.name, unix.NFT_REG_VERDICT, maps.key...)))
 		}
 	}
-	toLoopback := func(family kernel.Family) clause {
-		return slices.Concat(isFamily(family), destination(family).within(expr.CmpOpEq, family.Loopback()))
+	toLoopback := func(family kernel.Family) stmt.Clause {
+		return slices.Concat(stmt.IsFamily(family), stmt.Destination(family).Within(expr.CmpOpEq, family.Loopback()))
 	}
 	// Linux cannot route from ::1, so translating it would hang the client.
-	unroutable, local := newRule("not routable", toLoopback(kernel.IPv6), leave), newRule("to the host", toHost, jump(ports.name))
+	unroutable, local := newRule("not routable", toLoopback(kernel.IPv6), stmt.Leave), newRule("to the host", stmt.ToHost, stmt.Jump(ports.name))
 	return append(items, ports,
 		chain{name: "prerouting", hook: base(nftables.ChainTypeNAT, nftables.ChainHookPrerouting, afterServices), rules: []rule{
-			newRule("only for the host itself", toLoopback(kernel.IPv4), leave), unroutable, local,
+			newRule("only for the host itself", toLoopback(kernel.IPv4), stmt.Leave), unroutable, local,
 		}},
 		chain{name: "output", hook: base(nftables.ChainTypeNAT, nftables.ChainHookOutput, afterServices), rules: []rule{unroutable, local}})
 }
@@ -153,32 +153,32 @@ func (p policy) name() string {
 }
 
 func (p policy) items() (items []model.Item) {
-	own, sets, ofFamily := chain{name: p.name()}, setsOf[p.family], isFamily(p.family)
+	own, sets, ofFamily := chain{name: p.name()}, setsOf[p.family], stmt.IsFamily(p.family)
 	if p.conditions != "" {
 		gate := conditionsChain(p.conditions)
-		items, own.rules = append(items, gate), append(own.rules, newRule("conditions", jump(gate.name)))
+		items, own.rules = append(items, gate), append(own.rules, newRule("conditions", stmt.Jump(gate.name)))
 	}
 	switch p.snat {
 	case ledger.SNATAll:
-		own.rules = append(own.rules, newRule("from anywhere", setMark(p.markBit)))
+		own.rules = append(own.rules, newRule("from anywhere", stmt.SetMark(p.markBit)))
 	case ledger.SNATHairpin:
-		own.rules = append(own.rules, newRule("from loopback", ofFamily, source(p.family).within(expr.CmpOpEq, p.family.Loopback()), setMark(p.markBit)))
+		own.rules = append(own.rules, newRule("from loopback", ofFamily, stmt.Source(p.family).Within(expr.CmpOpEq, p.family.Loopback()), stmt.SetMark(p.markBit)))
 		if p.subnet.IsValid() {
-			own.rules = append(own.rules, newRule("from the subnet", ofFamily, source(p.family).within(expr.CmpOpEq, p.subnet), setMark(p.markBit)))
+			own.rules = append(own.rules, newRule("from the subnet", ofFamily, stmt.Source(p.family).Within(expr.CmpOpEq, p.subnet), stmt.SetMark(p.markBit)))
 			break
 		}
 		items = append(items, sets.self, chain{name: "hairpin" + kernel.Pick(p.family, "4", "6"), hook: sourceNAT(), rules: []rule{
-			newRule("to itself", translated, ofFamily, memberOf(sets.self, source(p.family), destination(p.family)), masquerade),
+			newRule("to itself", stmt.Translated, ofFamily, stmt.MemberOf(sets.self.name, stmt.Source(p.family), stmt.Destination(p.family)), stmt.Masquerade),
 		}})
 	}
 	if p.snat != "" {
 		// The mark outlasts a tunnel, whose outer packet must stay as it is.
 		items = append(items, chain{name: "marked_bit" + strconv.Itoa(p.markBit), hook: sourceNAT(), rules: []rule{
-			newRule("replies must pass the host", hasMark(p.markBit), translated, masquerade),
+			newRule("replies must pass the host", stmt.HasMark(p.markBit), stmt.Translated, stmt.Masquerade),
 		}})
 	}
 	for _, maps := range []portMaps{sets.bound, sets.wildcard} {
-		own.rules = append(own.rules, newRule("to the container", ofFamily, lookUp(maps.address, 1, maps.key...), lookUp(maps.port, 2, maps.key...), dnat(p.family)))
+		own.rules = append(own.rules, newRule("to the container", ofFamily, stmt.LookUp(maps.address.name, 1, maps.key...), stmt.LookUp(maps.port.name, 2, maps.key...), stmt.DNAT(p.family)))
 	}
 	return append(items, own)
 }
@@ -197,23 +197,23 @@ func conditionsChain(conditions string) chain {
 func (t *Table) guard(link string) []model.Item {
 	return append(t.shared("guard", func() []model.Item {
 		guard := chain{name: "guard", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)}
-		for _, address := range []field{destination(kernel.IPv4), source(kernel.IPv4)} {
-			guard.rules = append(guard.rules, newRule("loopback stays private", isFamily(kernel.IPv4),
-				address.within(expr.CmpOpEq, kernel.IPv4.Loopback()), memberOf(localnet, inputLink), drop))
+		for _, address := range []stmt.Field{stmt.Destination(kernel.IPv4), stmt.Source(kernel.IPv4)} {
+			guard.rules = append(guard.rules, newRule("loopback stays private", stmt.IsFamily(kernel.IPv4),
+				address.Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink), stmt.Drop))
 		}
 		return []model.Item{localnet, guard}
-	}), element{set: localnet, key: linkName(link)})
+	}), element{set: localnet, key: stmt.LinkName(link)})
 }
 
 func isolate(isolation ledger.Isolation) []model.Item {
-	bridge := linkName(isolation.Bridge)
-	clauses := []clause{inputLink.compare(expr.CmpOpEq, bridge)}
+	bridge := stmt.LinkName(isolation.Bridge)
+	clauses := []stmt.Clause{stmt.InputLink.Compare(expr.CmpOpEq, bridge)}
 	if !isolation.Within {
-		clauses = append(clauses, outputLink.compare(expr.CmpOpNeq, bridge))
+		clauses = append(clauses, stmt.OutputLink.Compare(expr.CmpOpNeq, bridge))
 	}
 	return []model.Item{isolated, element{set: isolated, key: bridge}, chain{
 		name:  "isolate_" + model.Hash(isolation),
 		hook:  base(nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityFilter),
-		rules: []rule{newRule("ingress policy", append(clauses, memberOf(isolated, outputLink), drop)...)},
+		rules: []rule{newRule("ingress policy", append(clauses, stmt.MemberOf(isolated.name, stmt.OutputLink), stmt.Drop)...)},
 	}}
 }

@@ -3,6 +3,7 @@ package nft
 import (
 	"github.com/google/nftables"
 
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
@@ -10,7 +11,7 @@ import (
 // address and the port have a map each, since nft before 0.9.4 cannot list a
 // map of both. The third says which chain has the mapping's conditions and SNAT.
 type portMaps struct {
-	key                   []field
+	key                   []stmt.Field
 	address, port, policy *set
 }
 
@@ -40,10 +41,10 @@ func declare(name string, data nftables.SetDatatype, key ...nftables.SetDatatype
 
 func declareFamily(family kernel.Family) familySets {
 	address, digit := kernel.Pick(family, nftables.TypeIPAddr, nftables.TypeIP6Addr), kernel.Pick(family, "4", "6")
-	ports := func(prefix string, fields []field, key ...nftables.SetDatatype) portMaps {
+	ports := func(prefix string, fields []stmt.Field, key ...nftables.SetDatatype) portMaps {
 		key = append(key, nftables.TypeInetProto, nftables.TypeInetService)
 		return portMaps{
-			key:     append(fields, protocol, destinationPort),
+			key:     append(fields, stmt.Protocol, stmt.DestinationPort),
 			address: declare(prefix+"_address"+digit, address, key...),
 			port:    declare(prefix+"_port"+digit, nftables.TypeInetService, key...),
 			policy:  declare(prefix+"_policy"+digit, nftables.TypeVerdict, key...),
@@ -51,7 +52,7 @@ func declareFamily(family kernel.Family) familySets {
 	}
 	return familySets{
 		wildcard:   ports("any", nil),
-		bound:      ports("bound", []field{destination(family)}, address),
+		bound:      ports("bound", []stmt.Field{stmt.Destination(family)}, address),
 		masquerade: declare("masquerade"+digit, nftables.TypeVerdict, address),
 		self:       declare("self"+digit, nftables.SetDatatype{}, address, address),
 	}

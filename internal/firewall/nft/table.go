@@ -35,7 +35,7 @@ func (t *Table) Read() ([]model.Item, error) {
 	}
 	chains, chainsErr := t.readChains()
 	sets, setsErr := t.readSets()
-	own := tableItem{tables[0].at(unix.NFTA_TABLE_FLAGS).number()}
+	own := tableItem{tables[0].At(unix.NFTA_TABLE_FLAGS).Number()}
 	return slices.Concat([]model.Item{own}, chains, sets), errors.Join(chainsErr, setsErr)
 }
 
@@ -44,21 +44,21 @@ func (t *Table) readChains() (items []model.Item, err error) {
 	rules, rulesErr := t.Conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name))
 	rulesOf := map[string][]rule{}
 	for _, found := range rules {
-		name := found.at(unix.NFTA_RULE_CHAIN).text()
-		rulesOf[name] = append(rulesOf[name], rule{comment: found.at(unix.NFTA_RULE_USERDATA).comment()})
+		name := found.At(unix.NFTA_RULE_CHAIN).Text()
+		rulesOf[name] = append(rulesOf[name], rule{comment: commentIn(found.At(unix.NFTA_RULE_USERDATA))})
 	}
 	for _, found := range chains {
-		if found.at(unix.NFTA_CHAIN_TABLE).text() != table.Name {
+		if found.At(unix.NFTA_CHAIN_TABLE).Text() != table.Name {
 			continue
 		}
-		item := chain{name: found.at(unix.NFTA_CHAIN_NAME).text()}
+		item := chain{name: found.At(unix.NFTA_CHAIN_NAME).Text()}
 		item.rules = rulesOf[item.name]
-		if at := found.at(unix.NFTA_CHAIN_HOOK); at != nil {
+		if at := found.At(unix.NFTA_CHAIN_HOOK); at != nil {
 			item.hook = &hook{
-				kind:     nftables.ChainType(found.at(unix.NFTA_CHAIN_TYPE).text()),
-				number:   nftables.ChainHook(at.at(unix.NFTA_HOOK_HOOKNUM).number()),
-				priority: nftables.ChainPriority(at.at(unix.NFTA_HOOK_PRIORITY).number()),
-				policy:   nftables.ChainPolicy(found.at(unix.NFTA_CHAIN_POLICY).number()),
+				kind:     nftables.ChainType(found.At(unix.NFTA_CHAIN_TYPE).Text()),
+				number:   nftables.ChainHook(at.At(unix.NFTA_HOOK_HOOKNUM).Number()),
+				priority: nftables.ChainPriority(at.At(unix.NFTA_HOOK_PRIORITY).Number()),
+				policy:   nftables.ChainPolicy(found.At(unix.NFTA_CHAIN_POLICY).Number()),
 			}
 		}
 		items = append(items, item)
@@ -69,10 +69,10 @@ func (t *Table) readChains() (items []model.Item, err error) {
 func (t *Table) readSets() (items []model.Item, err error) {
 	sets, err := t.Conn.ask(unix.NFT_MSG_GETSET, netlink.Dump, table.Family, named(unix.NFTA_SET_TABLE, table.Name))
 	for _, found := range sets {
-		if found.at(unix.NFTA_SET_FLAGS).number()&unix.NFT_SET_ANONYMOUS != 0 {
+		if found.At(unix.NFTA_SET_FLAGS).Number()&unix.NFT_SET_ANONYMOUS != 0 {
 			continue // It is part of a rule.
 		}
-		name := found.at(unix.NFTA_SET_NAME).text()
+		name := found.At(unix.NFTA_SET_NAME).Text()
 		if known[name] == nil {
 			items = append(items, &set{name: name})
 			continue
@@ -90,14 +90,14 @@ func (t *Table) readElements(s *set) (items []model.Item, err error) {
 	runs, err := t.Conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, table.Family,
 		named(unix.NFTA_SET_ELEM_LIST_TABLE, table.Name), named(unix.NFTA_SET_ELEM_LIST_SET, s.name))
 	for _, run := range runs {
-		for _, found := range run.at(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
+		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			item := element{
 				set:   s,
-				key:   found.at(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE),
-				data:  found.at(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE),
-				chain: verdictOf(found.at(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT)),
+				key:   found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE),
+				data:  found.At(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE),
+				chain: verdictOf(found.At(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT)),
 			}
-			if tag, ok := ledger.ParseTag(found.at(unix.NFTA_SET_ELEM_USERDATA).comment()); ok {
+			if tag, ok := ledger.ParseTag(commentIn(found.At(unix.NFTA_SET_ELEM_USERDATA))); ok {
 				item.owner = tag
 			}
 			items = append(items, item)
@@ -116,7 +116,7 @@ func (t *Table) Write(change model.Change) error {
 			}
 		}
 	}
-	err := t.Conn.commit(func(batch *nftables.Conn) error {
+	err := t.Conn.Commit(func(batch *nftables.Conn) error {
 		if len(model.Only[tableItem](change.Remove)) > len(model.Only[tableItem](change.Add)) {
 			batch.DelTable(table)
 			return nil
@@ -233,7 +233,7 @@ func (c *Conn) Probe() error {
 	}
 	scratch := &nftables.Table{Family: table.Family, Name: "cleat_probe"}
 	sample := policy{family: kernel.IPv4, snat: ledger.SNATAll}
-	err := c.commit(func(batch *nftables.Conn) error {
+	err := c.Commit(func(batch *nftables.Conn) error {
 		defer batch.DelTable(scratch)
 		return queueAdditions(batch, scratch, slices.Concat([]model.Item{tableItem{}}, portHooks(), sample.items()))
 	})

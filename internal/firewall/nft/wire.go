@@ -4,8 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"iter"
-	"strings"
 	"time"
 
 	"github.com/google/nftables"
@@ -63,8 +61,8 @@ func (c *Conn) Close() {
 	*c = Conn{}
 }
 
-// commit sends what fill queues, as one transaction.
-func (c *Conn) commit(fill func(*nftables.Conn) error) error {
+// Commit sends what fill queues, as one transaction.
+func (c *Conn) Commit(fill func(*nftables.Conn) error) error {
 	err := c.open()
 	if err == nil {
 		err = fill(c.library)
@@ -78,49 +76,41 @@ func (c *Conn) commit(fill func(*nftables.Conn) error) error {
 	return err
 }
 
-// attributes is a run of netlink attributes.
-type attributes []byte
+// Port returns the number by which the kernel's notices name this connection as their cause.
+func (c *Conn) Port() (uint32, error) {
+	if err := c.open(); err != nil {
+		return 0, err
+	}
+	return c.socket.PID(), nil
+}
 
-func (a attributes) all() iter.Seq2[uint16, attributes] {
-	return func(yield func(uint16, attributes) bool) {
-		for len(a) >= unix.SizeofNlAttr {
-			length := int(binary.NativeEndian.Uint16(a))
-			kind := binary.NativeEndian.Uint16(a[2:]) &^ (unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER)
-			if length < unix.SizeofNlAttr || length > len(a) || !yield(kind, a[unix.SizeofNlAttr:length]) {
-				return
+// TableOf returns the table that a notice is about. One that ends a transaction has none.
+func TableOf(notice kernel.Notice) (id TableID, found bool) {
+	if len(notice.Data) < 4 || notice.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || notice.Type&0xff == unix.NFT_MSG_NEWGEN {
+		return id, false
+	}
+	// Every kind of object has its table's name under the same number.
+	return TableID{nftables.TableFamily(notice.Data[0]), kernel.Attributes(notice.Data[4:]).At(unix.NFTA_TABLE_NAME).Text()}, true
+}
+
+// Counted returns the packets that the counters of a chain have seen.
+func (c *Conn) Counted(id TableID, chain string) (packets uint64, err error) {
+	rules, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, chain))
+	for _, found := range rules {
+		for _, expression := range found.At(unix.NFTA_RULE_EXPRESSIONS).All() {
+			if count := expression.At(unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS); expression.At(unix.NFTA_EXPR_NAME).Text() == "counter" && len(count) == 8 {
+				packets += binary.BigEndian.Uint64(count)
 			}
-			a = a[min(len(a), (length+3)&^3):]
 		}
 	}
+	return packets, err
 }
 
-// at follows a path of nested attributes, and returns nil where there is none.
-func (a attributes) at(path ...uint16) attributes {
-	if len(path) == 0 {
-		return a
-	}
-	for kind, value := range a.all() {
-		if kind == path[0] {
-			return value.at(path[1:]...)
-		}
-	}
-	return nil
-}
-
-func (a attributes) text() string { return strings.TrimRight(string(a), "\x00") }
-
-func (a attributes) number() uint32 {
-	if len(a) < 4 {
-		return 0
-	}
-	return binary.BigEndian.Uint32(a)
-}
-
-// comment reads the user data of a rule or an element.
-func (a attributes) comment() string {
+// commentIn reads the user data of a rule or an element.
+func commentIn(a kernel.Attributes) string {
 	for len(a) >= 2 && len(a) >= 2+int(a[1]) {
 		if userdata.Type(a[0]) == userdata.TypeComment {
-			return a[2 : 2+int(a[1])].text()
+			return a[2 : 2+int(a[1])].Text()
 		}
 		a = a[2+int(a[1]):]
 	}
@@ -130,7 +120,7 @@ func (a attributes) comment() string {
 // object is a table, chain, rule, set or run of elements, as the kernel sent it.
 type object struct {
 	family nftables.TableFamily
-	attributes
+	kernel.Attributes
 }
 
 func named(kind uint16, name string) netlink.Attribute {
@@ -178,5 +168,5 @@ func (c *Conn) Generation() (uint32, error) {
 	if len(answers) == 0 {
 		return 0, err
 	}
-	return answers[0].at(unix.NFTA_GEN_ID).number(), nil
+	return answers[0].At(unix.NFTA_GEN_ID).Number(), nil
 }

@@ -1,0 +1,128 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/policy/enforce"
+)
+
+// connections is what the enforcer knows of those that the kernel tracks, which no rule looks at again.
+//
+// Going through them takes longer than all the rest of an ADD. So an address's are
+// forgotten when its pod ends, and an ADD looks only if that has not happened yet.
+type connections struct {
+	// narrowed says that some may have been forbidden since the last look.
+	narrowed bool
+	// looked says that there has been one. After it, used has every vacant address that may have connections.
+	looked bool
+	used   map[netip.Addr]use
+}
+
+type use struct {
+	// ended is when the address's pod was seen to end. It is zero for an address that may be a stranger's.
+	ended time.Time
+}
+
+// vacated notes addresses whose pod has ended. The caller holds the lock.
+func (e *enforcer) vacated(addresses []netip.Addr) {
+	for _, addr := range addresses {
+		e.used[addr] = use{ended: time.Now()}
+	}
+	e.cutter.wake()
+}
+
+// occupy reports whether the addresses may have connections. The caller holds the lock, and forgets them if so.
+func (e *enforcer) occupy(addresses []netip.Addr) (stale bool) {
+	node := e.network.node.Load()
+	for _, addr := range addresses {
+		_, used := e.used[addr]
+		// A pod that another plugin attached has no record whose end could be seen.
+		stale = stale || used || !e.looked || !kernel.Covers(node.Subnets, kernel.Alone(addr)) || e.cluster.Claimed(addr)
+		delete(e.used, addr)
+	}
+	return stale
+}
+
+func forgetAddresses(addresses []netip.Addr) error {
+	_, err := enforce.Forget(func(flow agentapi.Flow) bool {
+		return slices.Contains(addresses, flow.From.Address) || slices.Contains(addresses, flow.To.Address)
+	})
+	return err
+}
+
+// ownAddresses returns a test for the host's.
+func ownAddresses() (func(netip.Addr) bool, error) {
+	all, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("list the host's addresses: %w", err)
+	}
+	own := map[netip.Addr]bool{}
+	for _, address := range all {
+		if network, ok := address.(*net.IPNet); ok {
+			own[kernel.Addr(network.IP)] = true
+		}
+	}
+	return func(addr netip.Addr) bool { return own[addr] }, nil
+}
+
+// cut is a round of the job connections. It forgets those of pods that have ended, and those that are forbidden now.
+func (e *enforcer) cut(context.Context) error {
+	e.mu.Lock()
+	ended := maps.Clone(e.used)
+	maps.DeleteFunc(ended, func(_ netip.Addr, u use) bool { return u.ended.IsZero() })
+	judging := e.narrowed && !e.policyAudit && !e.keepConnections && e.cluster.Policies() > 0
+	idle := e.compiler == nil || e.looked && !judging && len(ended) == 0
+	e.narrowed = e.narrowed && idle
+	e.mu.Unlock()
+	if idle {
+		return nil
+	}
+	own, err := ownAddresses()
+	forbidden, subnets := 0, e.network.node.Load().Subnets
+	if err == nil {
+		_, err = enforce.Forget(func(flow agentapi.Flow) bool {
+			e.mu.Lock()
+			defer e.mu.Unlock()
+			if e.ofEndedPod(flow.From.Address, subnets, own) || e.ofEndedPod(flow.To.Address, subnets, own) {
+				return true
+			} else if judging && e.cluster.Forbids(flow, own) {
+				forbidden++
+				return true
+			}
+			return false
+		})
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err != nil {
+		e.narrowed = true
+		return err
+	}
+	e.looked = true
+	maps.DeleteFunc(e.used, func(addr netip.Addr, u use) bool { return !u.ended.IsZero() && ended[addr] == u })
+	if forbidden > 0 {
+		e.metrics.policyCuts.Add(float64(forbidden))
+		slog.Info("cut connections that NetworkPolicy forbids", "count", forbidden)
+	}
+	return nil
+}
+
+// ofEndedPod also notes an address of the node's that is in use with no attachment.
+func (e *enforcer) ofEndedPod(addr netip.Addr, subnets []netip.Prefix, own func(netip.Addr) bool) bool {
+	u, known := e.used[addr]
+	if e.cluster.Holds(addr) {
+		return false
+	} else if !known && kernel.Covers(subnets, kernel.Alone(addr)) && !own(addr) {
+		e.used[addr] = use{}
+	}
+	return !u.ended.IsZero()
+}

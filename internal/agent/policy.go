@@ -1,0 +1,284 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"reflect"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/enforce"
+)
+
+// enforcer is the jobs that enforce NetworkPolicy. Until it has all that the rules follow from, it leaves the last agent's in force.
+type enforcer struct {
+	*agent
+	rules, census, cutter *job
+	feed                  kube.PolicyFeed
+	drops                 dropLog
+
+	// mu guards the rest.
+	mu       sync.Mutex
+	cluster  *policy.Cluster
+	settings policy.Settings
+	// compiler is nil while the tables are not known to be what it has compiled.
+	compiler *policy.Compiler
+	tables   enforce.Tables
+	// counted says that the ledger has been read, and obstacle what keeps this host from enforcing, as of then.
+	counted  bool
+	obstacle error
+	bridges  func() bool
+	connections
+}
+
+func newEnforcer(a *agent) *enforcer {
+	e := &enforcer{agent: a, connections: connections{used: map[netip.Addr]use{}}}
+	e.bridges = sync.OnceValue(e.tables.CanFilterBridges)
+	e.rules = a.add(&job{name: "policy", round: e.keepRules, every: compareEvery, gates: true})
+	e.census = a.add(&job{name: "policy-pods", round: e.takeCensus, every: 2 * time.Second, gather: 50 * time.Millisecond})
+	e.cutter = a.add(&job{name: "connections", round: e.cut, every: 10 * time.Second, gather: 20 * time.Millisecond})
+	return e
+}
+
+func (e *enforcer) run(ctx context.Context) {
+	defer func() {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.tables.Close()
+	}()
+	err := kernel.Watch(ctx, unix.NETLINK_ROUTE, []int{unix.RTNLGRP_LINK}, func(notice kernel.Notice) {
+		if notice.Type != unix.RTM_NEWLINK {
+			e.census.wake()
+		}
+	})
+	// On a kernel with no nftables, the first write says so.
+	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Notice) {
+		if e.tables.Heed(notice) {
+			e.rules.wake()
+		}
+	})
+	if err != nil {
+		e.stop(err)
+	}
+	e.running.Go(func() { e.feed.Follow(ctx) })
+	e.running.Go(func() {
+		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.noteDrop) })
+	})
+	e.runAll(ctx, e.rules, e.census, e.cutter)
+}
+
+// prepare connects the cluster to the API.
+func (e *enforcer) prepare(client *kube.Client, node string) {
+	e.cluster = policy.NewCluster(node)
+	e.feed = kube.PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		if change(e.cluster); e.cluster.Changed() || e.compiler == nil {
+			e.rules.wake()
+		}
+	}}
+}
+
+// keepRules is a round of the job policy.
+func (e *enforcer) keepRules(context.Context) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.sync()
+}
+
+// sync brings the tables in line. The caller holds the lock.
+func (e *enforcer) sync() error {
+	node := e.network.node.Load()
+	if node == nil || !e.counted {
+		return waiting("the node's subnet")
+	} else if !e.feed.Listed() {
+		return waiting("the cluster's pods, namespaces and policies")
+	}
+	settings := policy.Settings{Networks: node.Networks, TunnelPorts: node.OpenPorts, Bridges: e.bridges(), Audit: e.policyAudit, KeepConnections: e.keepConnections}
+	intact, certain := e.tables.Intact()
+	repair := !intact && certain && e.compiler != nil
+	if e.compiler == nil || !intact || !reflect.DeepEqual(settings, e.settings) {
+		e.compiler, e.settings = policy.NewCompiler(settings), settings
+	} else if !e.cluster.Changed() {
+		return e.obstacle
+	}
+	started := time.Now()
+	change := e.compiler.Compile(e.cluster)
+	if change.Empty() {
+		return e.obstacle
+	} else if err := e.tables.Write(change); err != nil {
+		if e.compiler = nil; !change.Replace {
+			slog.Warn("making the policy's tables anew", "error", err)
+			return e.sync()
+		}
+		return err
+	}
+	e.metrics.policyWrites.WithLabelValues(map[bool]string{false: "change", true: "whole"}[change.Replace]).Observe(time.Since(started).Seconds())
+	if repair {
+		e.repaired("policy", 1, "put back the tables of NetworkPolicy")
+	}
+	if change.Narrows || change.Replace {
+		e.narrowed = true
+		e.cutter.wake()
+	}
+	return e.obstacle
+}
+
+func localOf(record *ledger.Record, networks []netip.Prefix) (l policy.Local, covered bool) {
+	if record == nil || record.Veth() == nil || !record.Veth().OnPodNetwork(networks) {
+		return l, false
+	}
+	veth := record.Veth()
+	l = policy.Local{Link: veth.Host.Name, Bridged: veth.Routed == nil, Created: record.Created}
+	// Podman names its containers too, and gives no namespace.
+	if record.Pod.Namespace != "" {
+		l.Pod = record.Pod
+	}
+	for _, address := range veth.Addresses {
+		l.Addresses = append(l.Addresses, address.Addr())
+	}
+	return l, true
+}
+
+// takeCensus is a round of the job policy-pods. It follows the attachments that end, and finds those from before the agent's start.
+func (e *enforcer) takeCensus(context.Context) error {
+	node := e.network.node.Load()
+	if node == nil {
+		return waiting("the node's subnet")
+	}
+	gateways, gatewaysErr := link.FormerGateways(node.Networks, nil)
+	host, err := kernel.OwnIdentity()
+	if err := errors.Join(gatewaysErr, err); err != nil {
+		return err
+	}
+	// A record is written before its admission, so under the lock none that is admitted can be missed.
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	tags, err := e.ledger.Tags()
+	if err != nil {
+		return err
+	}
+	gone := e.cluster.Attached()
+	for _, tag := range tags {
+		if gone[tag] == nil {
+			record, _ := e.ledger.Load(tag) // The pod of one that cannot be read is known by its status.
+			if l, covered := localOf(record, node.Networks); covered && record.Epoch.Host.Matches(host) {
+				e.cluster.Attach(tag, l)
+			}
+		}
+		delete(gone, tag)
+	}
+	for tag, addresses := range gone {
+		e.cluster.Detach(tag)
+		e.vacated(addresses)
+	}
+	before := e.obstacle
+	e.counted, e.obstacle = true, e.findObstacle(len(gateways) > 0, node.Networks)
+	if e.cluster.Changed() || e.compiler == nil || fmt.Sprint(before) != fmt.Sprint(e.obstacle) {
+		e.rules.wake()
+	}
+	return nil
+}
+
+// findObstacle also has a bridge show the host's filter what it passes between its ports.
+func (e *enforcer) findObstacle(bridged bool, networks []netip.Prefix) error {
+	if e.cluster.Policies() > 0 && link.Exists("kube-ipvs0") {
+		return errors.New("NetworkPolicy cannot be enforced beside IPVS, whose Services pass for the node's own traffic; run kube-proxy in iptables or nftables mode, and delete the link kube-ipvs0")
+	} else if !bridged {
+		return nil
+	} else if !e.bridges() {
+		return errors.New("NetworkPolicy on a bridge needs nftables' bridge family; load the kernel module nf_tables_bridge")
+	}
+	for _, network := range networks {
+		sysctl := kernel.Pick[kernel.Sysctl](kernel.FamilyOf(network.Addr()), "net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables")
+		if value, _ := sysctl.Get(); value == "1" {
+			continue
+		} else if err := sysctl.Set("1"); err != nil {
+			return fmt.Errorf("NetworkPolicy on a bridge needs the kernel module br_netfilter; load it: %w", err)
+		}
+		e.ledger.NoteShared(ledger.Shared{Sysctl: sysctl})
+	}
+	return nil
+}
+
+// admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.
+func (e *enforcer) admit(ctx context.Context, text string) error {
+	if e == nil {
+		// The agent that asked for this has been replaced by one that does not.
+		return errors.New("cleatd runs without --network-policy now; try again")
+	} else if err := e.await(ctx); err != nil || text == "" {
+		return err
+	}
+	tag, valid := ledger.ParseTag(text)
+	if !valid {
+		return fmt.Errorf("%.40q is not an attachment's tag", text)
+	}
+	record, err := e.ledger.Load(tag)
+	l, covered := localOf(record, e.network.node.Load().Networks)
+	if !covered {
+		return err
+	}
+	e.mu.Lock()
+	known := l.Pod.Namespace == "" || e.cluster.Knows(l.Pod)
+	e.mu.Unlock()
+	if !known {
+		if err := e.feed.CatchUp(ctx, l.Pod); err != nil {
+			return fmt.Errorf("look up pod %s: %w", l.Pod, err)
+		}
+	}
+	stale, err := e.attach(tag, l)
+	if err == nil && stale {
+		err = forgetAddresses(l.Addresses)
+	}
+	return err
+}
+
+// await gives an agent that has just started a moment to load its tables.
+func (e *enforcer) await(ctx context.Context) error {
+	for deadline := time.Now().Add(2 * time.Second); ; time.Sleep(20 * time.Millisecond) {
+		e.mu.Lock()
+		var err error
+		if e.compiler == nil || e.obstacle != nil {
+			err = e.sync()
+		}
+		e.mu.Unlock()
+		if _, waits := errors.AsType[waiting](err); !waits || ctx.Err() != nil || time.Now().After(deadline) {
+			return err
+		}
+	}
+}
+
+// attach reports whether connections of the addresses' last holder may still be tracked.
+func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if l.Pod.Namespace != "" && !e.cluster.Knows(l.Pod) {
+		return false, fmt.Errorf("the API has no pod %s with the UID %s on this node", l.Pod, l.Pod.UID)
+	} else if l.Bridged {
+		if err := e.findObstacle(true, e.settings.Networks); err != nil {
+			return false, err
+		}
+	}
+	for other, addresses := range e.cluster.Attached() {
+		if other == tag || slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
+			e.vacated(addresses)
+		}
+	}
+	e.cluster.Attach(tag, l)
+	if err := e.sync(); err != nil {
+		return false, err
+	}
+	return e.occupy(l.Addresses), nil
+}

@@ -1,0 +1,88 @@
+package agentapi
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// The requests about NetworkPolicy.
+const (
+	// Admit takes the ledger.Tag of a recorded veth, and succeeds once its rules are in the kernel. With no tag it only says whether it could.
+	Admit Op = "admit"
+	// Explain takes a Question, and is answered with an Explanation for each family that the ends share.
+	Explain Op = "explain"
+	// ListDrops takes a DropsRequest, and is answered with Drops.
+	ListDrops Op = "drops"
+)
+
+// Question is about a connection. Each end is an address, NAMESPACE/POD, or a pod in "default".
+type Question struct {
+	From     string          `json:"from"`
+	To       string          `json:"to"`
+	Protocol ledger.Protocol `json:"protocol"`
+	Port     uint16          `json:"port"`
+}
+
+// End is one end of a connection.
+type End struct {
+	Address netip.Addr `json:"address"`
+	Pod     string     `json:"pod,omitempty"`
+}
+
+func (e End) String() string {
+	if e.Pod == "" {
+		return e.Address.String()
+	}
+	return fmt.Sprintf("%s (%s)", e.Pod, e.Address)
+}
+
+// Flow is a connection as its first packet has it, after any Service's translation.
+type Flow struct {
+	From     End             `json:"from"`
+	To       End             `json:"to"`
+	Protocol ledger.Protocol `json:"protocol"`
+	Port     uint16          `json:"port,omitempty"`
+}
+
+// Ruling is what one side's policies say.
+type Ruling struct {
+	Allowed bool   `json:"allowed"`
+	Reason  string `json:"reason"`
+	// Policy and Rule, which counts from 1, allow it, if any does.
+	Policy string `json:"policy,omitempty"`
+	Rule   int    `json:"rule,omitempty"`
+	// Isolating are all the policies that select the pod in this direction.
+	Isolating []string `json:"isolating,omitempty"`
+}
+
+// Explanation is the answer for one family.
+type Explanation struct {
+	Flow
+	Allowed bool   `json:"allowed"`
+	Egress  Ruling `json:"egress"`
+	Ingress Ruling `json:"ingress"`
+	// Audit says that this node lets through what is denied.
+	Audit bool `json:"audit,omitempty"`
+}
+
+// DropsRequest asks for those after a serial number, and with Wait for at least one.
+type DropsRequest struct {
+	After int64 `json:"after"`
+	Wait  bool  `json:"wait"`
+}
+
+// Drop is a packet that was denied.
+type Drop struct {
+	Serial int64     `json:"serial"`
+	Time   time.Time `json:"time"`
+	Flow
+	// Reason is ingress, egress, or forged.
+	Reason string `json:"reason"`
+	// Isolating are the policies that select the pod on that side.
+	Isolating []string `json:"isolating,omitempty"`
+	// Audit says that it was let through all the same.
+	Audit bool `json:"audit,omitempty"`
+}

@@ -1,0 +1,47 @@
+package attach
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// admit has the agent put a recorded veth's NetworkPolicy in force. No packet may pass before the wait has returned nil.
+func (a *Attachment) admit(veth *ledger.Veth) (wait func() error) {
+	done := make(chan error, 1)
+	if veth == nil || !a.Ledger.Policed() {
+		done <- nil
+	} else if node, _ := a.Ledger.Node(); !veth.OnPodNetwork(cmp.Or(node, new(ledger.Node)).Networks) {
+		done <- nil
+	} else {
+		go func() {
+			err := agentapi.Cluster{RunDir: a.Ledger.RunDir}.Tell(agentapi.Admit, a.Tag(), agentapi.Patience)
+			if err != nil {
+				err = cni.TryAgainLater.Errorf("the pod's NetworkPolicy is not in force: %w", err)
+			}
+			done <- err
+		}()
+	}
+	return func() error { return <-done }
+}
+
+// PolicyAvailable returns the reason why no pod could be admitted now, if there is one.
+func (e *Engine) PolicyAvailable() error {
+	if !e.Ledger.Policed() {
+		return nil
+	} else if err := (agentapi.Cluster{RunDir: e.Ledger.RunDir}).Tell(agentapi.Admit, "", agentapi.Patience); err != nil {
+		return fmt.Errorf("NetworkPolicy cannot be put in force: %w", err)
+	}
+	return nil
+}
+
+func (e *Engine) planPolicy() ([]Action, error) {
+	view, err := e.Firewall.View()
+	if err != nil || !view.HasPolicy() && !e.Ledger.Policed() {
+		return nil, err
+	}
+	return []Action{{"stop enforcing NetworkPolicy", e.Firewall.RemovePolicy}}, nil
+}

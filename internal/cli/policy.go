@@ -1,0 +1,132 @@
+package cli
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+func parsePort(text string) (ledger.Protocol, uint16, error) {
+	digits, name, _ := strings.Cut(text, "/")
+	port, err := strconv.ParseUint(digits, 10, 16)
+	protocol := ledger.Protocol(strings.ToLower(cmp.Or(name, "tcp")))
+	if err != nil || port == 0 || protocol.Number() == 0 {
+		return "", 0, fmt.Errorf("%.40q is not a port from 1 to 65535, with /tcp, /udp or /sctp if any", text)
+	}
+	return protocol, uint16(port), nil
+}
+
+func verdictWord(allowed bool) string {
+	if allowed {
+		return "allowed"
+	}
+	return "denied"
+}
+
+func describeFlow(flow agentapi.Flow) string {
+	return fmt.Sprintf("%s -> %s %s", flow.From, flow.To, strings.TrimPrefix(fmt.Sprintf("%d/%s", flow.Port, flow.Protocol), "0/"))
+}
+
+func explainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "explain FROM TO PORT[/PROTO]",
+		Short: "Say whether NetworkPolicy allows a connection, and why",
+		Long: `Say whether NetworkPolicy allows a connection, with the policy and the rule that decide it on each side.
+
+FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. For a
+Service, give one of its pods and the target port. It exits with 1 if the connection is denied.`,
+		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp",
+	}
+	var question agentapi.Question
+	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
+		if err = cobra.ExactArgs(3)(cmd, args); err == nil {
+			question.From, question.To = args[0], args[1]
+			question.Protocol, question.Port, err = parsePort(args[2])
+		}
+		return err
+	}
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		all, err := agentapi.Ask[[]agentapi.Explanation](ledger.FromEnvironment().RunDir, agentapi.Explain, question, agentapi.Patience)
+		if err == nil && *asJSON {
+			err = printJSON(cmd.OutOrStdout(), all)
+		} else {
+			printExplanations(cmd.OutOrStdout(), all)
+		}
+		if err == nil && slices.ContainsFunc(all, func(e agentapi.Explanation) bool { return !e.Allowed }) {
+			return exitStatus(exitFailure)
+		}
+		return err
+	}
+	return cmd
+}
+
+func printExplanations(out io.Writer, all []agentapi.Explanation) {
+	for _, e := range all {
+		fmt.Fprintf(out, "%s: %s\n", paint(out, verdictWord(e.Allowed)), plain(describeFlow(e.Flow)))
+		fmt.Fprintf(out, "  egress   %-7s  %s\n", verdictWord(e.Egress.Allowed), plain(e.Egress.Reason))
+		fmt.Fprintf(out, "  ingress  %-7s  %s\n", verdictWord(e.Ingress.Allowed), plain(e.Ingress.Reason))
+		if e.Audit && !e.Allowed {
+			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
+		}
+	}
+}
+
+func dropsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "drops",
+		Short: "Show the packets that NetworkPolicy has denied on this node",
+		Long: `Show the latest thousand packets that NetworkPolicy has denied on this node, oldest first.
+
+Some twenty a second are kept for each reason, and the agent's metrics count them all. With
+--follow, --json prints one object a line.`,
+		Args: cobra.NoArgs,
+	}
+	asJSON, follow := jsonFlag(cmd), cmd.Flags().BoolP("follow", "f", false, "go on to show new ones")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		out := cmd.OutOrStdout()
+		for request := (agentapi.DropsRequest{}); ; request.Wait = true {
+			drops, err := agentapi.Ask[[]agentapi.Drop](ledger.FromEnvironment().RunDir, agentapi.ListDrops, request, 30*time.Second)
+			switch {
+			case err != nil:
+				return err
+			case *asJSON && !*follow:
+				return printJSON(out, drops)
+			case len(drops) == 0 && !*follow:
+				fmt.Fprintln(out, "Nothing has been denied since the agent started.")
+			}
+			for _, drop := range drops {
+				if request.After = drop.Serial; *asJSON {
+					err = json.NewEncoder(out).Encode(drop)
+				} else {
+					_, err = fmt.Fprintln(out, plain(describeDrop(drop)))
+				}
+			}
+			if err != nil || !*follow {
+				return err
+			}
+		}
+	}
+	return cmd
+}
+
+func describeDrop(drop agentapi.Drop) string {
+	text := fmt.Sprintf("%s  %-7s  %s", drop.Time.Local().Format(time.DateTime), drop.Reason, describeFlow(drop.Flow))
+	if len(drop.Isolating) > 0 {
+		text += ", isolated by " + strings.Join(drop.Isolating, ", ")
+	}
+	if drop.Audit {
+		text += " (audit: let through)"
+	}
+	return text
+}

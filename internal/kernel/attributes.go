@@ -1,0 +1,50 @@
+package kernel
+
+import (
+	"encoding/binary"
+	"iter"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Attributes is a run of netlink attributes.
+type Attributes []byte
+
+// All yields each one with its type.
+func (a Attributes) All() iter.Seq2[uint16, Attributes] {
+	return func(yield func(uint16, Attributes) bool) {
+		for len(a) >= unix.SizeofNlAttr {
+			length := int(binary.NativeEndian.Uint16(a))
+			kind := binary.NativeEndian.Uint16(a[2:]) &^ (unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER)
+			if length < unix.SizeofNlAttr || length > len(a) || !yield(kind, a[unix.SizeofNlAttr:length]) {
+				return
+			}
+			a = a[min(len(a), (length+3)&^3):]
+		}
+	}
+}
+
+// At follows a path of nested attributes, and returns nil where there is none.
+func (a Attributes) At(path ...uint16) Attributes {
+	if len(path) == 0 {
+		return a
+	}
+	for kind, value := range a.All() {
+		if kind == path[0] {
+			return value.At(path[1:]...)
+		}
+	}
+	return nil
+}
+
+// Text reads a value as a string.
+func (a Attributes) Text() string { return strings.TrimRight(string(a), "\x00") }
+
+// Number reads a value as netfilter encodes it.
+func (a Attributes) Number() uint32 {
+	if len(a) < 4 {
+		return 0
+	}
+	return binary.BigEndian.Uint32(a)
+}

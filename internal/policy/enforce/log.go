@@ -1,0 +1,85 @@
+package enforce
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// From linux/netfilter/nfnetlink_log.h.
+const (
+	logConfigure = unix.NFNL_SUBSYS_ULOG<<8 | 1
+
+	configCommand, configMode, configThreshold = 1, 2, 5
+	commandBind, copyPacket                    = 1, 2
+
+	packetHeader, packetPayload, packetPrefix = 1, 9, 10
+	// headerBytes is enough of a packet for its ports.
+	headerBytes = 128
+)
+
+// FollowDenied passes the denied packets that the rules log to heed, until ctx ends.
+func FollowDenied(ctx context.Context, heed func(reason string, flow agentapi.Flow)) error {
+	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
+	if err != nil {
+		return fmt.Errorf("open a netlink socket: %w", err)
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	settings, _ := netlink.MarshalAttributes([]netlink.Attribute{
+		{Type: configCommand, Data: []byte{commandBind}},
+		{Type: configMode, Data: append(binary.BigEndian.AppendUint32(nil, headerBytes), copyPacket, 0)},
+		{Type: configThreshold, Data: binary.BigEndian.AppendUint32(nil, 1)},
+	})
+	// A refusal comes back as an error, and packets may come before any other answer.
+	_, err = conn.Send(netlink.Message{
+		Header: netlink.Header{Type: logConfigure, Flags: netlink.Request},
+		Data:   append(binary.BigEndian.AppendUint16([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0}, policy.LogGroup), settings...),
+	})
+	for err == nil || errors.Is(err, unix.ENOBUFS) {
+		var messages []netlink.Message
+		messages, err = conn.Receive()
+		for _, message := range messages {
+			entry := kernel.Attributes(message.Data[min(4, len(message.Data)):])
+			if header := entry.At(packetHeader); len(header) >= 2 {
+				heed(entry.At(packetPrefix).Text(), ParsePacket(binary.BigEndian.Uint16(header), entry.At(packetPayload)))
+			}
+		}
+	}
+	return fmt.Errorf("read group %d of the netfilter log: %w", policy.LogGroup, err)
+}
+
+// ParsePacket reads as much as there is of a packet of an Ethernet type.
+func ParsePacket(etherType uint16, packet []byte) (flow agentapi.Flow) {
+	end := func(at, size int) agentapi.End { return agentapi.End{Address: kernel.Addr(packet[at : at+size])} }
+	var number byte
+	var transport []byte
+	switch {
+	case etherType == unix.ETH_P_ARP && len(packet) >= 28:
+		return agentapi.Flow{From: end(14, 4), To: end(24, 4), Protocol: "arp"}
+	case etherType == unix.ETH_P_IP && len(packet) >= 20:
+		flow.From, flow.To, number = end(12, 4), end(16, 4), packet[9]
+		if later := binary.BigEndian.Uint16(packet[6:])&0x1fff != 0; !later {
+			transport = packet[min(len(packet), 4*int(packet[0]&0x0f)):]
+		}
+	case etherType == unix.ETH_P_IPV6 && len(packet) >= 40:
+		flow.From, flow.To, number, transport = end(8, 16), end(24, 16), packet[6], packet[40:]
+	default:
+		return agentapi.Flow{Protocol: ledger.Protocol(fmt.Sprintf("ethernet-%#04x", etherType))}
+	}
+	if flow.Protocol = ledger.ProtocolOf(number); number == unix.IPPROTO_ICMP || number == unix.IPPROTO_ICMPV6 {
+		flow.Protocol = "icmp"
+	} else if flow.Protocol.Number() != 0 && len(transport) >= 4 {
+		flow.Port = binary.BigEndian.Uint16(transport[2:])
+	}
+	return flow
+}

@@ -1,0 +1,158 @@
+package policy
+
+import (
+	"fmt"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// The frame is the rules that no pod and no policy changes.
+//
+// A new connection's pod is looked up in one map after another. Each leads to the
+// next policy that selects the pod, and the last to a denial. So a packet meets
+// only its own pods' policies, and a pod is nothing but elements.
+
+const (
+	// Forged is the reason for a packet whose source is not its sender's, beside the two directions.
+	Forged = "forged"
+	// LogGroup is the netfilter log's group that denied packets are copied to.
+	LogGroup = 0xc1ea
+	// LogsPerSecond limits that, for each reason.
+	LogsPerSecond = 20
+)
+
+// DeniedChain returns the chain that logs and counts the packets that are denied for a reason.
+func DeniedChain(reason string) string { return "denied_" + reason }
+
+func isolatedSet(d Direction, family kernel.Family) Name {
+	return Name{Text: fmt.Sprintf("isolated_%s%s", d, digit(family))}
+}
+
+func slotMap(d Direction, family kernel.Family, slot int) Name {
+	return Name{Text: fmt.Sprintf("%s%s_policy_%d", d, digit(family), slot)}
+}
+
+func selfSet(family kernel.Family) Name { return Name{Text: "self" + digit(family)} }
+
+// frame gathers chains and sets.
+type frame struct {
+	Settings
+	chains []Chain
+	sets   []Set
+}
+
+func (f *frame) set(name Name, key ...nftables.SetDatatype) string {
+	f.sets = append(f.sets, Set{Name: name, Key: key})
+	return name.Text
+}
+
+func (f *frame) chain(name Name, rules ...stmt.Clause) {
+	f.chains = append(f.chains, Chain{Name: name, Rules: rules})
+}
+
+func (f *frame) hooked(name Name, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...stmt.Clause) {
+	f.chains = append(f.chains, Chain{Name: name, Hook: hook, Priority: priority, Rules: rules})
+}
+
+func newFrame(settings Settings, slots int) *frame {
+	f := &frame{Settings: settings}
+	for _, d := range directions {
+		f.denial(false, string(d))
+		for _, family := range f.families() {
+			f.set(isolatedSet(d, family), addressType(family))
+			var rules []stmt.Clause
+			for slot := range slots {
+				f.sets = append(f.sets, Set{Name: slotMap(d, family, slot), Key: []nftables.SetDatatype{addressType(family)}, Verdicts: true})
+				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(slotMap(d, family, slot).Text, unix.NFT_REG_VERDICT, d.own(family))))
+			}
+			f.chain(Name{Text: string(d) + digit(family)}, rules...)
+		}
+	}
+	for _, family := range f.families() {
+		f.set(selfSet(family), addressType(family), addressType(family))
+	}
+	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
+	const priority = -10
+	f.hooked(Name{Text: "forward_egress"}, nftables.ChainHookForward, priority, f.checkpoint(Egress, f.outOfTunnel(false), f.resumption(Ingress), f.resumption(Egress))...)
+	f.hooked(Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress)...)
+	f.hooked(Name{Text: "input"}, nftables.ChainHookInput, priority, f.checkpoint(Egress, f.outOfTunnel(true))...)
+	if rules := f.resumption(Egress); len(rules) > 0 {
+		f.hooked(Name{Text: "output"}, nftables.ChainHookOutput, priority, rules...)
+	}
+	f.guardLinks()
+	if f.Bridges {
+		f.guardPorts()
+	}
+	return f
+}
+
+func (f *frame) denial(bridge bool, reason string) {
+	verdict := stmt.Drop
+	if f.Audit {
+		verdict = stmt.Accept
+	}
+	f.chain(Name{bridge, DeniedChain(reason)},
+		stmt.Clause{
+			&expr.Limit{Type: expr.LimitTypePkts, Rate: LogsPerSecond, Unit: expr.LimitTimeSecond, Burst: 5 * LogsPerSecond},
+			&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: LogGroup, Data: []byte(reason)},
+		},
+		rule(stmt.Clause{&expr.Counter{}}, verdict))
+}
+
+func icmpTypes(first, last byte) stmt.Clause {
+	return rule(stmt.IsProtocol(unix.IPPROTO_ICMPV6), stmt.Payload(expr.PayloadBaseTransportHeader, 0, 1).Between([]byte{first}, []byte{last}))
+}
+
+// neighbourDiscovery is IPv6's ARP.
+func neighbourDiscovery() stmt.Clause { return icmpTypes(135, 136) }
+
+// checkpoint returns the rules that lead a direction's new connections to their pod's policies.
+func (f *frame) checkpoint(d Direction, more ...[]stmt.Clause) []stmt.Clause {
+	rules := []stmt.Clause{rule(stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), stmt.Accept)}
+	for _, some := range more {
+		rules = append(rules, some...)
+	}
+	for _, family := range f.families() {
+		if family == kernel.IPv6 {
+			// Its hop limit shows that no router has passed it on.
+			rules = append(rules, rule(stmt.IsFamily(family), neighbourDiscovery(), stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1).Compare(expr.CmpOpEq, []byte{255}), stmt.Accept))
+		}
+		rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(isolatedSet(d, family).Text, d.own(family)),
+			stmt.NotMemberOf(selfSet(family).Text, stmt.Source(family), stmt.Destination(family)), stmt.Goto(string(d)+digit(family))))
+	}
+	return rules
+}
+
+// outOfTunnel keeps pods from handing a node's tunnel a packet with any source they like inside.
+func (f *frame) outOfTunnel(toThisNode bool) (rules []stmt.Clause) {
+	for _, port := range f.TunnelPorts {
+		for _, network := range f.Networks {
+			family := kernel.FamilyOf(network.Addr())
+			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)), stmt.Source(family).Within(expr.CmpOpEq, network))
+			if !toThisNode {
+				match = rule(match, stmt.Destination(family).Within(expr.CmpOpNeq, network))
+			}
+			rules = append(rules, rule(match, stmt.Goto(DeniedChain(Forged))))
+		}
+	}
+	return rules
+}
+
+// resumption keeps a connection that was cut from coming back. Tracking would
+// take the server's next segment for the start of one the other way, which may be allowed.
+func (f *frame) resumption(d Direction) (rules []stmt.Clause) {
+	const syn, ack = 0x02, 0x10
+	for _, family := range f.families() {
+		if !f.Audit && !f.KeepConnections {
+			rules = append(rules, rule(stmt.InState(expr.CtStateBitNEW), stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_TCP),
+				stmt.Payload(expr.PayloadBaseTransportHeader, 13, 1).Masked([]byte{syn | ack}, expr.CmpOpNeq, []byte{syn}),
+				stmt.MemberOf(isolatedSet(d, family).Text, d.other(family)), stmt.Drop))
+		}
+	}
+	return rules
+}

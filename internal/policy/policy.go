@@ -1,0 +1,169 @@
+// Package policy is Kubernetes' NetworkPolicy: what it says of a connection, and
+// the nftables ruleset that says the same. It is pure: nothing here touches a host.
+package policy
+
+import (
+	"cmp"
+	"encoding/json"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Labels are a pod's or a namespace's.
+type Labels = map[string]string
+
+// Selector picks pods or namespaces. The zero value picks all.
+type Selector struct {
+	MatchLabels      Labels        `json:"matchLabels,omitempty"`
+	MatchExpressions []Requirement `json:"matchExpressions,omitempty"`
+}
+
+// Requirement is one test of a Selector's.
+type Requirement struct {
+	Key      string   `json:"key"`
+	Operator string   `json:"operator"`
+	Values   []string `json:"values,omitempty"`
+}
+
+// Matches reports whether the labels pass every test. An operator that is not known passes none.
+func (s *Selector) Matches(labels Labels) bool {
+	for key, wanted := range s.MatchLabels {
+		if value, has := labels[key]; !has || value != wanted {
+			return false
+		}
+	}
+	for _, r := range s.MatchExpressions {
+		value, has := labels[r.Key]
+		listed := has && slices.Contains(r.Values, value)
+		if passes := r.Operator == "In" && listed || r.Operator == "NotIn" && !listed || r.Operator == "Exists" && has || r.Operator == "DoesNotExist" && !has; !passes {
+			return false
+		}
+	}
+	return true
+}
+
+// Direction is as the selected pod sees it.
+type Direction string
+
+// The two.
+const (
+	Ingress Direction = "ingress"
+	Egress  Direction = "egress"
+)
+
+var directions = []Direction{Egress, Ingress}
+
+// Policy is a NetworkPolicy. It is never changed once a Cluster has it.
+type Policy struct {
+	Namespace, Name string
+	Spec
+}
+
+// Spec is a policy's, as the API has it.
+type Spec struct {
+	PodSelector Selector `json:"podSelector"`
+	Ingress     []Rule   `json:"ingress,omitempty"`
+	Egress      []Rule   `json:"egress,omitempty"`
+	PolicyTypes []string `json:"policyTypes,omitempty"`
+}
+
+// Rule allows any of its peers on any of its ports. An empty list stands for all.
+type Rule struct {
+	From  []Peer `json:"from,omitempty"`
+	To    []Peer `json:"to,omitempty"`
+	Ports []Port `json:"ports,omitempty"`
+}
+
+// Peer is a block of addresses, or pods.
+type Peer struct {
+	PodSelector       *Selector `json:"podSelector,omitempty"`
+	NamespaceSelector *Selector `json:"namespaceSelector,omitempty"`
+	IPBlock           *IPBlock  `json:"ipBlock,omitempty"`
+}
+
+// IPBlock is a network less some of its parts.
+type IPBlock struct {
+	CIDR   string   `json:"cidr"`
+	Except []string `json:"except,omitempty"`
+}
+
+// Port is a protocol's, by number, range or name. With neither number nor name it is all of them.
+type Port struct {
+	Protocol string `json:"protocol,omitempty"`
+	Port     PortID `json:"port,omitzero"`
+	EndPort  uint16 `json:"endPort,omitempty"`
+}
+
+// PortID is a number or a name.
+type PortID struct {
+	Number uint16
+	Name   string
+}
+
+// UnmarshalJSON takes either.
+func (p *PortID) UnmarshalJSON(text []byte) error {
+	if strings.HasPrefix(string(text), `"`) {
+		return json.Unmarshal(text, &p.Name)
+	}
+	return json.Unmarshal(text, &p.Number)
+}
+
+// MarshalJSON gives either.
+func (p PortID) MarshalJSON() ([]byte, error) {
+	if p.Name != "" {
+		return json.Marshal(p.Name)
+	}
+	return json.Marshal(p.Number)
+}
+
+// ProtocolNamed takes the API's spelling, in which none is TCP.
+func ProtocolNamed(name string) ledger.Protocol {
+	return ledger.Protocol(strings.ToLower(cmp.Or(name, "tcp")))
+}
+
+func (p *Policy) String() string { return p.Namespace + "/" + p.Name }
+
+// isolates reports whether the policy speaks of a direction.
+func (p *Policy) isolates(d Direction) bool {
+	if len(p.PolicyTypes) == 0 {
+		return d == Ingress || len(p.Egress) > 0
+	}
+	return slices.ContainsFunc(p.PolicyTypes, func(name string) bool { return strings.EqualFold(name, string(d)) })
+}
+
+func (p *Policy) rules(d Direction) []Rule {
+	if !p.isolates(d) {
+		return nil
+	} else if d == Ingress {
+		return p.Ingress
+	}
+	return p.Egress
+}
+
+func (r Rule) peers(d Direction) []Peer {
+	if d == Ingress {
+		return r.From
+	}
+	return r.To
+}
+
+// selects reports whether a peer of a policy in a namespace picks a pod.
+func (p Peer) selects(namespace string, h holder) bool {
+	switch {
+	case h.pod == nil || h.pod.Unknown || p.PodSelector == nil && p.NamespaceSelector == nil:
+		return false
+	case p.NamespaceSelector == nil && h.pod.Namespace != namespace:
+		return false
+	case p.NamespaceSelector != nil && (h.namespace == nil || !p.NamespaceSelector.Matches(h.namespace)):
+		return false
+	}
+	return p.PodSelector == nil || p.PodSelector.Matches(h.pod.Labels)
+}
+
+// span is a run of addresses.
+type span struct{ first, last netip.Addr }
+
+func (s span) contains(addr netip.Addr) bool { return !addr.Less(s.first) && !s.last.Less(addr) }
