@@ -75,13 +75,14 @@ func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sen
 	// One that has the head's own name shares its record.
 	if member.Key != head {
 		record, err := e.del(member.Key, Link, &head, verdict)
-		if deferred(err) {
+		switch {
+		case deferred(err):
 			e.Report(ledger.Warned, record, err.Error())
-		} else if err != nil {
+		case err != nil:
 			return fmt.Errorf("%s: %w", member.Key, err)
-		} else if record != nil && verdict.evidence != "" {
+		case record != nil && verdict.evidence != "":
 			e.Report(ledger.Reaped, record, verdict.evidence)
-		} else if record != nil {
+		case record != nil:
 			e.Report(ledger.Deleted, record, "")
 		}
 	}

@@ -39,8 +39,9 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 		if recorded[lease.Addr] != nil || keep.spares(lease) {
 			return true
 		}
-		_, err := e.Ledger.Load(lease.Key(network).Tag())
-		return isNewer(err)
+		// A third party's lease goes by that plugin's DEL.
+		record, err := e.Ledger.Load(lease.Key(network).Tag())
+		return isNewer(err) || record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Delegate != nil && !step.Delegate.Chained })
 	})
 	if err != nil || len(leases) == 0 {
 		return nil, err

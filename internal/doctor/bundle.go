@@ -9,12 +9,14 @@ import (
 	"io"
 	"maps"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/plugin"
 	"github.com/cleatnet/cleat/internal/program"
 )
@@ -34,7 +36,11 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 	b.harmless["plugins"] = true
 	for _, network := range setup.Networks {
 		list, err := json.Marshal(network.List)
-		b.addJSON("configuration/"+filepath.Base(network.File), b.redact(list), err)
+		name := filepath.Base(network.File)
+		if network.Behind {
+			name += "-" + network.Name
+		}
+		b.addJSON("configuration/"+name, b.redact(list), err)
 	}
 	entries, err := engine.Ledger.All()
 	b.err = errors.Join(b.err, err)
@@ -43,9 +49,7 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 			continue
 		}
 		for _, step := range entry.Record.Steps {
-			if call := step.Delegate; call != nil {
-				call.Args, call.Config = withheld, b.redact(call.Config)
-			}
+			b.redactParts(step.Parts)
 		}
 		b.addJSON("records/"+string(entry.Tag)+".json", entry.Record, nil)
 	}
@@ -53,9 +57,8 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 	b.addJSON("ps.json", list, err)
 	events, err := engine.Ledger.Events()
 	for i, event := range events {
-		// Another maker's plugin may quote its credentials.
-		if before, _, quotes := strings.Cut(event.Detail, delegate.Quote); quotes {
-			events[i].Detail = before + delegate.Quote + withheld
+		if at := quote.FindStringIndex(event.Detail); at != nil {
+			events[i].Detail = event.Detail[:at[1]] + withheld
 		}
 	}
 	b.addJSON("events.json", events, err)
@@ -74,6 +77,9 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 
 const withheld = "(withheld)"
 
+// quote comes before the words of what may be another maker's plugin, which may quote its credentials.
+var quote = regexp.MustCompile(regexp.QuoteMeta(delegate.Quote) + `|" failed \((check|delete|gc)\): `)
+
 type bundle struct {
 	files map[string][]byte
 	// harmless has the keys whose values are kept. Any other may hold a credential.
@@ -84,6 +90,24 @@ type bundle struct {
 func (b *bundle) addJSON(name string, value any, err error) {
 	data, encodeErr := json.MarshalIndent(value, "", "  ")
 	b.files[name], b.err = append(data, '\n'), errors.Join(b.err, err, encodeErr)
+}
+
+// redactParts covers each part that holds a configuration, or a caller's arguments.
+func (b *bundle) redactParts(parts ledger.Parts) {
+	if call := parts.Delegate; call != nil {
+		call.Args, call.Config = withheld, b.redact(call.Config)
+	}
+	if parts.File != nil {
+		parts.File.Content = b.redact(parts.File.Content)
+	}
+	if family := parts.Family; family != nil {
+		b.redactParts(ledger.Parts{Delegate: &family.Call})
+		family.Annotation = withheld
+		for i := range family.Members {
+			member := &family.Members[i]
+			member.List, member.Wish, member.Args, member.Capabilities = b.redact(member.List), nil, nil, nil
+		}
+	}
 }
 
 // redact withholds every string and number that is not under harmless keys all the way.

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -28,6 +29,17 @@ type Setup struct {
 type Network struct {
 	chain.Network
 	Reviews []plugin.Review
+	// Behind is set for one that the multus plugin in File runs.
+	Behind  bool
+	BinDirs []string
+}
+
+func reviewed(loaded chain.Network, binDirs []string) Network {
+	network := Network{Network: loaded, BinDirs: binDirs}
+	for _, step := range loaded.Plugins {
+		network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, loaded.Name, loaded.Version, strings.Join(binDirs, ":")))
+	}
+	return network
 }
 
 // Load reads and reviews the configuration.
@@ -36,11 +48,18 @@ func Load(confDir, binDir string) Setup {
 	var networks []chain.Network
 	networks, setup.Problems = chain.LoadDir(confDir)
 	for _, loaded := range networks {
-		network := Network{Network: loaded}
-		for _, step := range loaded.Plugins {
-			network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, loaded.Name, loaded.Version, binDir))
-		}
+		network := reviewed(loaded, []string{binDir})
 		setup.Networks = append(setup.Networks, network)
+		for _, review := range network.Reviews {
+			for _, list := range review.Behind {
+				// One of the directory's own gets its review anyway.
+				if !slices.ContainsFunc(networks, func(other chain.Network) bool { return reflect.DeepEqual(other.List, list) }) {
+					behind := reviewed(chain.Network{List: list, File: loaded.File}, review.BinDirs)
+					behind.Behind = true
+					setup.Networks = append(setup.Networks, behind)
+				}
+			}
+		}
 	}
 	return setup
 }
@@ -65,19 +84,25 @@ func (d *doctor) configuration() {
 		d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
 	}
 	for _, network := range d.setup.Networks {
-		d.listKeys(network)
+		where := network.File + ", network " + network.Name
+		if !network.Behind {
+			where = network.File
+			d.listKeys(network)
+		}
 		for i, review := range network.Reviews {
 			step := network.Plugins[i]
-			at := fmt.Sprintf("%s, plugin %s", network.File, step.Type)
-			path, found := program.Find(step.Type, d.setup.BinDir)
+			at := fmt.Sprintf("%s, plugin %s", where, step.Type)
+			path, found := program.Find(step.Type, network.BinDirs...)
 			if !found {
 				d.add(Problem, topic, installAdvice(step.Type, d.setup.BinDir), "%s: it is not in %s", at, d.setup.BinDir)
 			}
-			if review.Err != nil && found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type) {
+			switch {
+			case review.Err == nil:
+			case found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type):
 				d.add(Note, topic, "correct that key before you replace the plugin", "%s: Cleat's plugin would refuse this: %v", at, review.Err)
-			} else if cni.CodeOf(review.Err) == cni.TryAgainLater {
+			case cni.CodeOf(review.Err) == cni.TryAgainLater:
 				d.add(Problem, topic, "start the agent; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
-			} else if review.Err != nil {
+			default:
 				d.add(Problem, topic, "correct that key; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
 			}
 			for _, key := range review.Unknown {

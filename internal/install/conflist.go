@@ -12,8 +12,12 @@ const (
 	Conflist = "10-cleat.conflist"
 	// AgentMark is a key in each network that the agent writes. Runtimes ignore it.
 	AgentMark = `"` + AgentMarkKey + `": "` + AgentMarkValue + `"`
-	// AgentMarkKey and AgentMarkValue are its halves.
-	AgentMarkKey, AgentMarkValue = "writtenBy", "cleatd"
+)
+
+// The halves of AgentMark.
+const (
+	AgentMarkKey   = "writtenBy"
+	AgentMarkValue = "cleatd"
 )
 
 // WrittenByAgent reports whether the file at path bears the mark.

@@ -8,6 +8,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -34,7 +36,7 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 	}
 	known := map[string]bool{}
 	for i, entry := range entries {
-		list, err := chain.Parse(entry.Bytes)
+		list, err := chain.ParseNamed(entry.Bytes, filepath.Base(entry.Name))
 		if err != nil {
 			continue
 		}
@@ -51,10 +53,35 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 	paths, _ := filepath.Glob(filepath.Join(string(c), "results", "*-"+containerID+"-*"))
 	for _, path := range paths {
 		if member := withResult(ledger.Member{}, path); !known[path] && member.List != nil && member.ContainerID == containerID && c.resultPath(member.Key) == path {
-			members = append(members, member)
+			at := len(members)
+			if member.IfName == ifName {
+				at = 0
+			}
+			members = slices.Insert(members, at, member)
 		}
 	}
 	return members
+}
+
+// Has reports whether Multus has a file for a container, even a torn one.
+func (c Cache) Has(containerID string) bool {
+	info, err := os.Stat(filepath.Join(string(c), containerID))
+	return err == nil && info.Mode().IsRegular()
+}
+
+// Abandoned lists the containers whose namespace is no longer where libcni noted it.
+func (c Cache) Abandoned() (containerIDs []string) {
+	entries, _ := os.ReadDir(filepath.Join(string(c), "results"))
+	for _, entry := range entries {
+		var cached struct{ ContainerID, Netns string }
+		text, _ := os.ReadFile(filepath.Join(string(c), "results", entry.Name()))
+		if json.Unmarshal(text, &cached) != nil || cached.Netns == "" || cached.ContainerID == "" || !strings.Contains(entry.Name(), "-"+cached.ContainerID+"-") {
+			continue
+		} else if _, err := os.Stat(cached.Netns); errors.Is(err, fs.ErrNotExist) && !slices.Contains(containerIDs, cached.ContainerID) {
+			containerIDs = append(containerIDs, cached.ContainerID)
+		}
+	}
+	return containerIDs
 }
 
 // withResult completes a member from libcni's file, which has what Multus's own lacks, such as an annotation's host ports.

@@ -126,7 +126,7 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 	reserved, reservedErr := k.annotatedAddresses("ipAddrs")
 	unreserved, unreservedErr := k.annotatedAddresses("ipAddrsNoIpam")
 	families, familiesErr := k.annotated("ipFamilies")
-	if err := cmp.Or(reservedErr, unreservedErr, familiesErr, k.usePodCIDRs(c, ipam)); err != nil {
+	if err := cmp.Or(reservedErr, unreservedErr, familiesErr, usePodCIDRs(ipam, func() ([]netip.Prefix, error) { return k.podCIDRs(c) })); err != nil {
 		return nil, err
 	}
 	if len(unreserved) > 0 {
@@ -163,7 +163,7 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 }
 
 // usePodCIDRs puts the node's subnets where host-local's keys stand for them.
-func (k *calico) usePodCIDRs(c *call, ipam cni.Object) (err error) {
+func usePodCIDRs(ipam cni.Object, podCIDRs func() ([]netip.Prefix, error)) (err error) {
 	replace := func(keys cni.Object) {
 		var subnet string
 		_ = json.Unmarshal(keys.Get("subnet"), &subnet) // host-local refuses any other type.
@@ -172,7 +172,7 @@ func (k *calico) usePodCIDRs(c *call, ipam cni.Object) (err error) {
 			return
 		}
 		var subnets []netip.Prefix
-		if subnets, err = k.podCIDRs(c); len(kernel.OfFamily(subnets, family)) == 0 {
+		if subnets, err = podCIDRs(); len(kernel.OfFamily(subnets, family)) == 0 {
 			err = cmp.Or(err, invalid("ipam.subnet", "%s: this node has no %s podCIDR", subnet, family))
 			return
 		}
@@ -186,6 +186,18 @@ func (k *calico) usePodCIDRs(c *call, ipam cni.Object) (err error) {
 		ipam.Set("ranges", ranges)
 	}
 	return err
+}
+
+// calicoSource does not ask for the node's subnets. A third party's host-local frees by owner, in any valid range.
+func calicoSource(c *call) attach.Source {
+	var keys cni.Object
+	_ = c.decode(&keys) // It has been decoded before.
+	ipam := keys.Child("ipam")
+	_ = usePodCIDRs(ipam, func() ([]netip.Prefix, error) {
+		return []netip.Prefix{netip.PrefixFrom(kernel.IPv4.Any(), 0), netip.PrefixFrom(kernel.IPv6.Any(), 0)}, nil
+	})
+	keys.Set("ipam", ipam)
+	return ipamSource(c.with(cni.JSON(keys)))
 }
 
 func (k *calico) podCIDRs(c *call) ([]netip.Prefix, error) {

@@ -172,7 +172,7 @@ func (c *call) decode(into any) error {
 	err := json.Unmarshal(c.stdin, into)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		// The path has the Go name of each embedded struct on the way.
-		path := slices.DeleteFunc(strings.Split(wrong.Field, "."), func(name string) bool { return strings.HasSuffix(name, "Keys") })
+		path := slices.DeleteFunc(strings.Split(wrong.Field, "."), func(name string) bool { return strings.HasSuffix(name, "Keys") || name == "Config" })
 		return cni.DecodingFailure.Errorf("%s: got %s, want %s", cmp.Or(strings.Join(path, "."), "the configuration"), wrong.Value, describeType(wrong.Type))
 	} else if err != nil {
 		return cni.DecodingFailure.Errorf("the configuration is not valid JSON in UTF-8: %w", err)
@@ -230,7 +230,7 @@ func (c *call) keepList() (*attach.KeepList, error) {
 		if err := json.Unmarshal(list, &owners); list != nil && err != nil {
 			return nil, cni.DecodingFailure.Errorf("cni.dev/valid-attachments: %w", err)
 		}
-		keep.Owners = append(keep.Owners, owners...)
+		keep.Owners = append(keep.Owners, slices.DeleteFunc(owners, func(owner ipam.Owner) bool { return slices.Contains(keep.Owners, owner) })...)
 	}
 	// A list that is misread would condemn the living.
 	if slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == "" || owner.IfName == "" }) {

@@ -149,7 +149,7 @@ func (r *addresser) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	return r.source.Forward("CHECK", c.key, c.netns)
 }
 
-func (r *addresser) status(c *call, engine *attach.Engine) error {
+func (r *addresser) status(_ *call, engine *attach.Engine) error {
 	if r.own != nil {
 		return r.own.status(r.call, engine)
 	}

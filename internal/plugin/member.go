@@ -4,10 +4,13 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"time"
 
 	spec "github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/types/create"
@@ -20,6 +23,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/multinet"
 )
+
+// memberTimeout ends a network's plugins that hang. It leaves room for the longest wait of an ADD.
+const memberTimeout = 5 * time.Minute
 
 func (f *family) runner() chain.Runner { return chain.Runner{BinDirs: f.binDirs, Stderr: os.Stderr} }
 
@@ -47,12 +53,31 @@ func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *
 func (f *family) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *chain.List, chain.Attachment, spec.Result) error) error {
 	list, a, prev, err := prepareMember(member, added, netns)
 	if err == nil {
-		err = verb(context.Background(), list, a, prev)
+		ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
+		defer cancel()
+		err = verb(ctx, list, a, prev)
+	}
+	if refusal, ok := errors.AsType[*spec.Error](err); ok && refusal.Code != 0 {
+		err = cni.Code(refusal.Code).Errorf("%w", err)
 	}
 	if err != nil {
 		return fmt.Errorf("network %s on %s: %w", cmp.Or(member.Name, member.Network), member.IfName, err)
 	}
 	return nil
+}
+
+// delTorn runs DEL for the members whose own record is torn. Only their configuration still leads to their addresses.
+func (f *family) delTorn(head *ledger.Record) (err error) {
+	for _, member := range slices.Backward(head.Family().Members) {
+		if _, loadErr := f.engine.Ledger.Load(member.Tag()); errors.Is(loadErr, ledger.ErrDamaged) {
+			netns := ""
+			if f.engine.AtItsPath(head) {
+				netns = head.Sandbox.Path
+			}
+			err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
+		}
+	}
+	return err
 }
 
 // attach runs the ADD of one member, and fills in its result.
@@ -109,8 +134,15 @@ func (f *family) runPlugin(member ledger.Member, path string, stdin []byte, firs
 		role = attach.Meta
 	}
 	err = engine.Add(inner.target(), role, func(a *attach.Attachment) (err error) {
-		out, err = a.Delegate(third)
-		return err
+		if out, err = a.Delegate(third); err != nil {
+			return err
+		}
+		var header struct{ CNIVersion cni.Version }
+		_ = inner.decode(&header) // The runner has written it.
+		if _, err := cni.DecodeResult(out, header.CNIVersion); err != nil {
+			return cni.DecodingFailure.Errorf("the result of plugin %s: %w", inner.plugin, err)
+		}
+		return nil
 	})
 	return out, err
 }

@@ -39,7 +39,7 @@ type multus struct {
 
 const readinessPatience = 45 * time.Second
 
-func (m *multus) prepare(*call) error { return m.multusLogKeys.validate() }
+func (m *multus) prepare(*call) error { return m.validate() }
 
 // serveMultus answers every verb.
 func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
@@ -51,7 +51,7 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 		err = cmp.Or(err, c.with(cni.JSON(settings.Overrides)).decode(m))
 	}
 	f.config, f.log, f.cluster = m.Config, m.logger(), c.cluster(m.Kubeconfig, "")
-	f.binDirs = slices.Compact(append([]string{multinet.HostPath(cmp.Or(m.BinDir, "/opt/cni/bin"))}, filepath.SplitList(c.cniPath)...))
+	f.binDirs = m.binDirs(c.cniPath)
 	defer func() {
 		if err != nil {
 			f.log.print(logErrors, "%s %s: %v", c.verb, f.subject(), err)
@@ -87,6 +87,10 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 	return f.add(nil)
 }
 
+func (m *multus) binDirs(cniPath string) []string {
+	return slices.Compact(append([]string{multinet.HostPath(cmp.Or(m.BinDir, "/opt/cni/bin"))}, filepath.SplitList(cniPath)...))
+}
+
 func (m *multus) mayGoAlone(c *call) bool { return c.plugin == "multus" && m.Kubeconfig == "" }
 
 func (m *multus) awaitReadiness(patience time.Duration) error {
@@ -106,30 +110,11 @@ func (m *multus) cache() multinet.Cache {
 
 func (m *multus) del(f *family) error {
 	record, _ := f.engine.Ledger.Load(f.key.Tag())
-	err := f.engine.Del(f.key, attach.Link, attach.Hints{})
 	if record != nil && record.Family() != nil {
 		f.log.print(logVerbose, "DEL %s", f.subject())
-		return err
+		return errors.Join(f.delTorn(record), f.engine.Del(f.key, attach.Link, attach.Hints{}))
 	}
-	return errors.Join(err, m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
-}
-
-// delCached deletes a pod that Multus attached. Its files go only once all else has.
-func (m *multus) delCached(f *family, containerID, ifName, netns string) (err error) {
-	members := m.cache().Members(containerID, ifName)
-	for _, member := range slices.Backward(members) {
-		if member.Args == nil {
-			member.Args = append([][2]string{{"IgnoreUnknown", "true"}}, f.argList()...)
-		}
-		if member.Capabilities == nil && member.IfName == ifName {
-			member.Capabilities = f.runtimeConfig()
-		}
-		err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
-	}
-	if err != nil {
-		return err
-	}
-	return m.cache().Forget(containerID, members)
+	return errors.Join(f.engine.Del(f.key, attach.Link, attach.Hints{}), m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
 }
 
 func (m *multus) check(f *family) (err error) {
@@ -154,7 +139,9 @@ func (m *multus) status(f *family) error {
 	if err != nil {
 		return err
 	}
-	return cmp.Or(f.runner().Find(networks[0].List), f.runner().Status(context.Background(), networks[0].List))
+	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
+	defer cancel()
+	return cmp.Or(f.runner().Find(networks[0].List), f.runner().Status(ctx, networks[0].List))
 }
 
 // gc removes the pods that the runtime's list omits, and tells each network which of its attachments remain.
@@ -172,6 +159,7 @@ func (m *multus) gc(f *family) error {
 	if keep == nil {
 		return errs[0]
 	}
+	errs = append(errs, m.gcCached(f, keep))
 	valid := map[string][]spec.GCAttachment{}
 	for _, owner := range keep.Owners {
 		members := m.cache().Members(owner.ContainerID, owner.IfName)
@@ -224,9 +212,11 @@ func (f *family) forwardGC(lists map[string]*chain.List, valid map[string][]spec
 			}
 		}
 	}
+	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
+	defer cancel()
 	for name, list := range lists {
 		if !multinet.IsMultus(list) {
-			err = errors.Join(err, f.runner().GC(context.Background(), list, valid[name], containers...))
+			err = errors.Join(err, f.runner().GC(ctx, list, valid[name], containers...))
 		}
 	}
 	return err

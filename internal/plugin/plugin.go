@@ -55,7 +55,7 @@ func types() map[string]pluginType {
 		"bandwidth":   {role: attach.Meta, new: fresh[bandwidth], source: noSource},
 		"bridge":      {role: attach.Link, new: fresh[bridge], source: ipamSource},
 		"cleat":       {role: attach.Link, new: fresh[native], source: nativeSource, serve: serveNative},
-		"calico":      {role: attach.Link, new: fresh[calico], source: ipamSource},
+		"calico":      {role: attach.Link, new: fresh[calico], source: calicoSource},
 		"calico-ipam": {role: attach.IPAM, new: fresh[calicoIPAM], source: calicoIPAMSource},
 		"firewall":    {role: attach.Meta, new: fresh[forwarding], source: noSource},
 		"flannel":     {role: attach.Link, new: fresh[flannel], source: flannelSource, deleted: flannelDeleted},

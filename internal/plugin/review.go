@@ -11,9 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/multinet"
 )
 
 // Review is what can be said of one plugin's configuration without running it.
@@ -25,6 +27,9 @@ type Review struct {
 	ipam.Request
 	// Routes says that the host forwards the container's traffic, and Opens that the firewall is opened for it.
 	Routes, Opens bool
+	// Behind are the networks that it runs, as far as the host's files tell, and BinDirs has their plugins.
+	Behind  []*chain.List
+	BinDirs []string
 }
 
 // UnknownKey is a key that has no effect.
@@ -100,7 +105,27 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 		review.Request = with.source().local().request
 	}
 	review.Store = cmp.Or(kind.source(c).Store, review.Store)
+	if m, ok := p.(*multus); ok && review.Err == nil {
+		review.BinDirs = m.binDirs(cniPath)
+		review.Behind, review.Err = m.behind()
+	}
 	return review
+}
+
+// behind passes over a name that is not in confDir, which the cluster may define.
+func (m *multus) behind() (lists []*chain.List, _ error) {
+	config := m.Config
+	config.DefaultNetworks = slices.DeleteFunc(slices.Clone(m.DefaultNetworks), func(name string) bool { return !strings.Contains(name, "/") })
+	networks, err := multinet.Resolver{Config: config}.Standard("")
+	if errors.Is(err, multinet.ErrNoNetwork) && !strings.Contains(m.ClusterNetwork, "/") {
+		return nil, nil
+	} else if err != nil {
+		return nil, cni.InvalidConfig.Errorf("%w", err)
+	}
+	for _, network := range networks {
+		lists = append(lists, network.List)
+	}
+	return lists, nil
 }
 
 // fieldsOf returns a struct's keys with their types.
