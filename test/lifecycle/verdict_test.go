@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -278,7 +279,7 @@ func TestRecordOfANewerReleaseIsLeftAlone(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
 	p := n.start("a", 8080)
-	n.Sh(`sed -i 's/"format":1/"format":2/' /var/lib/cni/cleat/attachments/*`)
+	n.Sh(`sed -i 's/"format":1/"format":%d/' /var/lib/cni/cleat/attachments/*`, ledger.Format+1)
 	n.Kill(p.Container)
 	n.gc("null")
 	_, err := n.Chain("DEL", native, p.call)

@@ -16,7 +16,10 @@ import (
 
 func TestMain(m *testing.M) { os.Exit(nettest.Main(m.Run)) }
 
-var allTypes = []string{"bandwidth", "bridge", "cleat", "firewall", "host-local", "loopback", "portmap", "tuning"}
+var allTypes = []string{
+	"bandwidth", "bridge", "calico", "calico-ipam", "cleat", "firewall", "flannel", "host-local", "loopback",
+	"macvlan", "multus", "multus-shim", "portmap", "ptp", "static", "tuning", "whereabouts",
+}
 
 // The ipam keys of most tests.
 const (
