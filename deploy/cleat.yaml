@@ -1,11 +1,41 @@
 # Rendered from deploy/chart by `make manifests`. See docs/kubernetes.md.
 ---
-# Source: cleat/crds/ippools.yaml
+# Source: cleat/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cleat
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+---
+# Source: cleat/templates/configmap.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cleat
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+data:
+  net-conf.json: |
+    {
+      "Backend": {
+        "Type": "vxlan"
+      }
+    }
+
+---
+# Source: cleat/templates/crds.yaml
 # Deleting this forgets which addresses pods have, so they would be given twice.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: ippools.whereabouts.cni.cncf.io
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: whereabouts.cni.cncf.io
   scope: Namespaced
@@ -39,14 +69,15 @@ spec:
                       id: {type: string}
                       podref: {type: string}
                       ifname: {type: string}
-
 ---
-# Source: cleat/crds/network-attachment-definitions.yaml
+# Source: cleat/templates/crds.yaml
 # Deleting this deletes every definition of a network in the cluster.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: network-attachment-definitions.k8s.cni.cncf.io
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: k8s.cni.cncf.io
   scope: Namespaced
@@ -71,14 +102,15 @@ spec:
                 config:
                   description: A CNI configuration or list, as JSON. If empty, the node's file with this network's name counts.
                   type: string
-
 ---
-# Source: cleat/crds/overlappingrangeipreservations.yaml
+# Source: cleat/templates/crds.yaml
 # Each of these objects keeps an address from the other pools that cover it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: overlappingrangeipreservations.whereabouts.cni.cncf.io
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: whereabouts.cni.cncf.io
   scope: Namespaced
@@ -102,34 +134,6 @@ spec:
                 containerid: {type: string}
                 podref: {type: string}
                 ifname: {type: string}
-
----
-# Source: cleat/templates/rbac.yaml
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: cleat
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: cleat
-    app.kubernetes.io/instance: cleat
----
-# Source: cleat/templates/configmap.yaml
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: cleat
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: cleat
-    app.kubernetes.io/instance: cleat
-data:
-  net-conf.json: |
-    {
-      "Backend": {
-        "Type": "vxlan"
-      }
-    }
 
 ---
 # Source: cleat/templates/rbac.yaml

@@ -16,6 +16,5 @@ render() { # FILE HELM-ARGS...
 	fi
 }
 
-render deploy/cleat.yaml --include-crds
-# Users delete what this file lists, and a CustomResourceDefinition would take their objects with it.
+render deploy/cleat.yaml
 render deploy/uninstall.yaml --set uninstall=true

@@ -3,6 +3,8 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: overlappingrangeipreservations.whereabouts.cni.cncf.io
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: whereabouts.cni.cncf.io
   scope: Namespaced

@@ -3,6 +3,8 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: network-attachment-definitions.k8s.cni.cncf.io
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: k8s.cni.cncf.io
   scope: Namespaced
