@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -30,11 +31,14 @@ type secondary struct {
 	// nodeDeleted and reclaimedAt say when the pools need a look.
 	nodeDeleted atomic.Bool
 	reclaimedAt time.Time
+	// accounted says that the pools have nothing of this node's that its ledger lacks, and auditedAt when they last had.
+	accounted bool
+	auditedAt time.Time
 }
 
 func newSecondary(a *agent) *secondary {
 	m := &secondary{agent: a}
-	m.reclaimer = a.add(&job{name: "pools", round: m.reclaim, every: min(a.reclaimEvery, 30*time.Second)})
+	m.reclaimer = a.add(&job{name: "pools", round: m.keepPools, every: min(a.reclaimEvery, 30*time.Second)})
 	if a.hotPlug {
 		m.replugger = a.add(&job{name: "hot-plug", round: a.withEngine("attachment", m.replug), every: 5 * time.Second, gather: 30 * time.Millisecond})
 	}
@@ -64,7 +68,35 @@ func (m *secondary) settings() (settings agentapi.MultiNetwork) {
 	return agentapi.MultiNetwork{Overrides: m.daemon.Keys, HotPlug: m.hotPlug, Fronted: multinet.Fronts(m.confDir)}
 }
 
-// reclaim is a round of the job pools. It is the whole cluster's work, so only a few nodes do it.
+// keepPools is a round of the job pools.
+func (m *secondary) keepPools(ctx context.Context) error {
+	return errors.Join(m.audit(ctx), m.reclaim(ctx))
+}
+
+// audit is needed only after a start, since a node that loses its ledger restarts its agent too.
+func (m *secondary) audit(ctx context.Context) error {
+	if m.accounted || time.Since(m.auditedAt) < m.reclaimEvery {
+		return nil
+	}
+	var entries []ledger.Entry
+	var unreadable error
+	has := func(containerID string) bool {
+		return unreadable != nil || slices.ContainsFunc(entries, func(e ledger.Entry) bool { return e.Record == nil || e.Record.ContainerID == containerID })
+	}
+	pending, err := m.questions.pools.ReclaimLost(ctx, m.questions.node, func(containerID string) bool {
+		// A record is written before its address is drawn, so only a reading later than the pool's proves an absence.
+		if !has(containerID) {
+			entries, unreadable = m.ledger.All()
+		}
+		return has(containerID)
+	})
+	if err = errors.Join(err, unreadable); err == nil {
+		m.accounted, m.auditedAt = !pending, time.Now()
+	}
+	return err
+}
+
+// reclaim is the whole cluster's work, so only a few nodes do it.
 func (m *secondary) reclaim(ctx context.Context) error {
 	if !m.nodes.AmongFirst(3) || !m.nodeDeleted.Swap(false) && time.Since(m.reclaimedAt) < m.reclaimEvery {
 		return nil

@@ -21,7 +21,7 @@ var errOffHost = errors.New("the record is kept, and the reaper will try again")
 
 // deferred reports whether nothing failed but what a later try can do just as well. DEL then succeeds.
 func deferred(err error) bool {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // Each branch counts.
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { // Each branch counts.
 		for _, one := range joined.Unwrap() {
 			if !deferred(one) {
 				return false

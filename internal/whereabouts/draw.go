@@ -74,7 +74,7 @@ func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node str
 			return err
 		}
 		err := p.inTurn(ctx, take)
-		if cni.CodeOf(err) == cni.NoAddress && p.reclaim(ctx, poolName(request.Network, span.Subnet), new(census)) == nil {
+		if cni.CodeOf(err) == cni.NoAddress && p.reclaim(ctx, poolName(request.Network, span.Subnet), new(census).evidence) == nil {
 			err = p.inTurn(ctx, take)
 		}
 		if err != nil {
@@ -99,7 +99,7 @@ func (d *drawing) take(ctx context.Context, span agentapi.Span) (netip.Addr, err
 	if err != nil || !d.Exclusive {
 		return addr, err
 	}
-	if alone, err := d.reserve(ctx, objectName(d.Network, addr.String()), d.own); alone || err != nil {
+	if alone, err := d.reserve(ctx, objectName(d.Network, addr.String()), d.own, d.set == ""); alone || err != nil {
 		return addr, err
 	}
 	if d.reserved, err = d.reservations(ctx); err != nil {

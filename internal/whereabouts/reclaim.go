@@ -16,7 +16,31 @@ import (
 // Reclaim frees the addresses that no node is going to return: those of nodes
 // that were deleted, of pods that Whereabouts served and that are gone, and those
 // parked for a StatefulSet that has shrunk or gone.
-func (p *Pools) Reclaim(ctx context.Context) error {
+func (p *Pools) Reclaim(ctx context.Context) error { return p.reclaimAll(ctx, new(census).evidence) }
+
+// ReclaimLost frees the addresses that a node drew and has no record of, as after
+// the loss of its disk, once their pods are gone. waiting says that some are not yet.
+func (p *Pools) ReclaimLost(ctx context.Context, node string, recorded func(containerID string) bool) (waiting bool, _ error) {
+	seen := new(census)
+	err := p.reclaimAll(ctx, func(ctx context.Context, client *kube.Client, in *pool, offset string) (string, error) {
+		a := in.Spec.Allocations[offset]
+		namespace, pod, isPod := strings.Cut(a.PodRef, "/")
+		if h, known := in.holderOf(offset); !known || h.node != node || a.ID == parked || !isPod || recorded(a.ID) {
+			return "", nil
+		}
+		if gone, err := seen.missing(ctx, client, kube.Path("api/v1", namespace, "pods", pod), nil); !gone {
+			waiting = true
+			return "", err
+		}
+		return "its node has no record of it, and its pod is gone", nil
+	})
+	return waiting, err
+}
+
+// judge returns the proof that nobody has use for an allocation, if there is any.
+type judge func(ctx context.Context, client *kube.Client, in *pool, offset string) (string, error)
+
+func (p *Pools) reclaimAll(ctx context.Context, judge judge) error {
 	var list struct {
 		Items []struct{ Metadata kube.Meta }
 	}
@@ -24,21 +48,20 @@ func (p *Pools) Reclaim(ctx context.Context) error {
 	if apierrors.IsNotFound(err) {
 		return nil
 	}
-	seen := new(census)
 	for _, item := range list.Items {
-		err = errors.Join(err, p.reclaim(ctx, item.Metadata.Name, seen))
+		err = errors.Join(err, p.reclaim(ctx, item.Metadata.Name, judge))
 	}
 	return err
 }
 
-func (p *Pools) reclaim(ctx context.Context, name string, seen *census) error {
+func (p *Pools) reclaim(ctx context.Context, name string, judge judge) error {
 	// The pool is read before its holders are looked for, so a holder that is missing is gone.
 	judged, err := p.load(ctx, name)
 	if judged == nil {
 		return err
 	}
 	for offset, a := range judged.Spec.Allocations {
-		evidence, err := seen.evidence(ctx, p.client, judged, offset)
+		evidence, err := judge(ctx, p.client, judged, offset)
 		if err == nil && evidence != "" {
 			err = p.inTurn(ctx, func() error {
 				now, err := p.load(ctx, name)
@@ -73,7 +96,7 @@ func (c *census) missing(ctx context.Context, client *kube.Client, path string, 
 	return false, err
 }
 
-// evidence returns the proof that nobody has use for an allocation, if there is any.
+// evidence is the judge for the whole cluster.
 func (c *census) evidence(ctx context.Context, client *kube.Client, p *pool, offset string) (string, error) {
 	a := p.Spec.Allocations[offset]
 	namespace, pod, isPod := strings.Cut(a.PodRef, "/")

@@ -103,29 +103,31 @@ type reservationSpec struct {
 	IfName      string `json:"ifname,omitempty"`
 }
 
-func (r reservationSpec) of(a allocation) bool {
-	return r.PodRef == a.PodRef && (r.IfName == "" || r.IfName == a.IfName) && (a.PodRef != "" || r.ContainerID == a.ID)
+// of reports whether it is an allocation's. That is exact unless the allocation
+// can pass from one sandbox of a pod to the next, as sticky ones and Whereabouts' own do.
+func (r reservationSpec) of(a allocation, exact bool) bool {
+	return r.PodRef == a.PodRef && (r.IfName == "" || r.IfName == a.IfName) && (!exact && a.PodRef != "" || r.ContainerID == a.ID)
 }
 
 // reserve reports whether the address is now the allocation's alone.
-func (s store) reserve(ctx context.Context, name string, a allocation) (bool, error) {
+func (s store) reserve(ctx context.Context, name string, a allocation, exact bool) (bool, error) {
 	err := s.create(ctx, reservationsResource, "OverlappingRangeIPReservation", name, reservationSpec{a.ID, a.PodRef, a.IfName})
 	if !apierrors.IsAlreadyExists(err) {
 		return err == nil, err
 	}
 	var found reservation
 	if err := s.client.Get(ctx, s.path(reservationsResource, name), &found); apierrors.IsNotFound(err) {
-		return s.reserve(ctx, name, a)
+		return s.reserve(ctx, name, a, exact)
 	} else if err != nil {
 		return false, err
 	}
-	return found.Spec.of(a), nil
+	return found.Spec.of(a, exact), nil
 }
 
-func (s store) unreserve(ctx context.Context, name string, a allocation) error {
+func (s store) unreserve(ctx context.Context, name string, a allocation, exact bool) error {
 	var found reservation
 	err := s.client.Get(ctx, s.path(reservationsResource, name), &found)
-	if err == nil && found.Spec.of(a) {
+	if err == nil && found.Spec.of(a, exact) {
 		err = s.client.Delete(ctx, s.path(reservationsResource, name), found.Metadata.UID)
 	}
 	if apierrors.IsNotFound(err) {
@@ -147,12 +149,13 @@ func (s store) reservations(ctx context.Context) (map[string]bool, error) {
 // release frees an offset, or with park keeps it for a StatefulSet's next pod.
 func (s store) release(ctx context.Context, p *pool, offset string, park bool) error {
 	a := p.Spec.Allocations[offset]
-	if h, known := p.holderOf(offset); park && known && h.set != "" {
+	h, known := p.holderOf(offset)
+	if park && known && h.set != "" {
 		a.ID = parked
 		return s.write(ctx, p, offset, &a, h)
 	}
 	if addr := p.addressAt(offset); addr.IsValid() {
-		if err := s.unreserve(ctx, objectName(p.network(), addr.String()), a); err != nil {
+		if err := s.unreserve(ctx, objectName(p.network(), addr.String()), a, known && h.set == ""); err != nil {
 			return err
 		}
 	}
