@@ -163,10 +163,11 @@ func (o *options) checkCluster(ctx context.Context) error {
 	}
 	// An API server that is away is waited for, and not taken for a refusal.
 	for {
-		if err := kube.ForPlugin(client.RuleOutCalico(ctx)); cni.CodeOf(err) != cni.TryAgainLater || ctx.Err() != nil {
+		err := kube.ForPlugin(client.RuleOutCalico(ctx))
+		if cni.CodeOf(err) != cni.TryAgainLater || ctx.Err() != nil {
 			return err
 		}
-		slog.Warn("waiting for the API server")
+		slog.Warn("waiting", "reason", err)
 		time.Sleep(time.Second)
 	}
 }

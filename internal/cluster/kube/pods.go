@@ -117,9 +117,9 @@ func (p *Pods) Known(pod ledger.Pod) (Pod, bool) {
 	return found, known && found.Is(pod)
 }
 
-// Get asks the API server unless the pod is at hand. With no UID, the one at hand may be its predecessor.
+// Get asks the API server unless the pod is at hand. Only a UID, which a static pod's object has in an annotation, tells it from its predecessor.
 func (p *Pods) Get(ctx context.Context, pod ledger.Pod) (Pod, error) {
-	if found, known := p.Known(pod); known && pod.UID != "" {
+	if found, known := p.Known(pod); known && pod.UID != "" && (pod.UID == found.Metadata.UID || pod.UID == found.Metadata.Annotations[mirrorAnnotation]) {
 		return found, nil
 	}
 	return p.Fetch(ctx, pod)

@@ -32,40 +32,53 @@ func (c *Client) PodCIDRs(ctx context.Context, name string) ([]netip.Prefix, err
 
 // RuleOutCalico fails if Cleat must not take Calico's place.
 func (c *Client) RuleOutCalico(ctx context.Context) error {
-	const advice = "To keep Calico, install Cleat in plugins-only mode"
-	// Newer releases can keep their objects in the group that used to be only a view of them.
-	for _, group := range []string{"apis/crd.projectcalico.org/v1", "apis/projectcalico.org/v3"} {
-		// Anybody may ask which kinds a group has.
-		var served struct{ Resources []struct{ Name string } }
-		if err := c.Get(ctx, "/"+group, &served); apierrors.IsNotFound(err) {
-			continue
-		} else if err != nil {
-			return err
-		}
-		for _, kind := range served.Resources {
-			harm, matters := map[string]string{
-				"networkpolicies": "they would stop being enforced", "globalnetworkpolicies": "they would stop being enforced", "ipamblocks": "their addresses would be given twice",
-			}[kind.Name]
-			if !matters {
-				continue
-			}
-			var page struct{ Items []struct{ Metadata Meta } }
-			err := c.do(ctx, &page, func(client *rest.RESTClient) *rest.Request {
-				return get(client, "/"+group+"/"+kind.Name, map[string]string{"limit": "1"})
-			})
-			switch {
-			case apierrors.IsForbidden(err):
-				return cni.InvalidConfig.Errorf("the cluster may have Calico's own %s, and %s: %w. Allow that. %s", kind.Name, harm, err, advice)
-			case err != nil:
-				return err
-			case len(page.Items) > 0:
-				return cni.InvalidConfig.Errorf("Cleat does not take Calico's place here: the cluster has Calico's own %s, such as %s, and %s. %s",
-					kind.Name, page.Items[0].Metadata.Name, harm, advice)
-			}
-		}
+	stored, err := c.ruleOutGroup(ctx, "/apis/crd.projectcalico.org/v1")
+	if err != nil {
+		return err
+	}
+	// Newer releases keep their objects here. In older ones it is a view of the
+	// first group, whose server is a pod that may have no network, and has its own rules of access.
+	_, err = c.ruleOutGroup(ctx, "/apis/projectcalico.org/v3")
+	if stored && (apierrors.IsServiceUnavailable(err) || apierrors.IsForbidden(err)) {
 		return nil
 	}
-	return nil
+	return err
+}
+
+// calicoHarms says what a takeover would do to the objects of each kind.
+var calicoHarms = map[string]string{
+	"networkpolicies": "they would stop being enforced", "globalnetworkpolicies": "they would stop being enforced", "ipamblocks": "their addresses would be given twice",
+}
+
+func (c *Client) ruleOutGroup(ctx context.Context, group string) (served bool, _ error) {
+	const advice = "To keep Calico, install Cleat in plugins-only mode"
+	// Anybody may ask which kinds a group has.
+	var kinds struct{ Resources []struct{ Name string } }
+	if err := c.Get(ctx, group, &kinds); apierrors.IsNotFound(err) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	for _, kind := range kinds.Resources {
+		harm, matters := calicoHarms[kind.Name]
+		if !matters {
+			continue
+		}
+		var page struct{ Items []struct{ Metadata Meta } }
+		err := c.do(ctx, &page, func(client *rest.RESTClient) *rest.Request {
+			return get(client, group+"/"+kind.Name, map[string]string{"limit": "1"})
+		})
+		switch {
+		case apierrors.IsForbidden(err):
+			return true, cni.InvalidConfig.Errorf("the cluster may have Calico's own %s, and %s: %w. Allow that. %s", kind.Name, harm, err, advice)
+		case err != nil:
+			return true, err
+		case len(page.Items) > 0:
+			return true, cni.InvalidConfig.Errorf("Cleat does not take Calico's place here: the cluster has Calico's own %s, such as %s, and %s. %s",
+				kind.Name, page.Items[0].Metadata.Name, harm, advice)
+		}
+	}
+	return true, nil
 }
 
 // ForPlugin words an error of the API server's for a plugin, and gives it its code.
