@@ -22,7 +22,7 @@ const conflist = `{
   "cniVersions": ["0.4.0", "1.0.0", "1.1.0"],
   "name": "cleat",
   ` + install.AgentMark + `,
-  "plugins": [{"type": "cleat", "capabilities": {"portMappings": true, "bandwidth": true}}]
+  "plugins": [{"type": "cleat", "capabilities": {"portMappings": true, "bandwidth": true, "io.kubernetes.cri.pod-annotations": true}}]
 }
 `
 

@@ -78,12 +78,22 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 	return c.serveAlone(engine)
 }
 
+// asksNothing reports whether the runtime itself says that the pod wants no other network.
+// Such a pod starts without the agent and the API server, as a static pod must.
+func (c *call) asksNothing() bool {
+	var annotations map[string]string
+	err := json.Unmarshal(c.runtimeConfig().Get("io.kubernetes.cri.pod-annotations"), &annotations)
+	return err == nil && annotations != nil && annotations[multinet.NetworksAnnotation]+annotations[multinet.DefaultAnnotation] == ""
+}
+
 func (f *family) addNative() ([]byte, error) {
 	if node, _ := f.engine.Ledger.Node(); f.verb == "ADD" && (node == nil || !node.MultiNetwork || f.pod().Namespace == "") {
 		return f.serveAlone(f.engine)
 	}
 	settings, err := agentapi.Ask[agentapi.MultiNetwork](f.engine.Ledger.RunDir, agentapi.GetMultiNetwork, nil, 2*time.Second)
-	if err != nil {
+	if f.verb == "ADD" && !settings.HotPlug && f.asksNothing() {
+		return f.serveAlone(f.engine)
+	} else if err != nil {
 		return nil, fmt.Errorf("ask which networks pod %s wants: %w", f.pod(), err)
 	} else if err := f.with(cni.JSON(settings.Overrides)).decode(&f.config); err != nil {
 		return nil, err
@@ -91,7 +101,7 @@ func (f *family) addNative() ([]byte, error) {
 		return nil, f.replug()
 	} else if settings.Fronted {
 		return f.serveAlone(f.engine)
-	} else if err := f.findPod(); err != nil {
+	} else if err := f.findPod(); err != nil && !f.asksNothing() {
 		return nil, err
 	} else if !settings.HotPlug && f.found.Annotations[multinet.NetworksAnnotation]+f.found.Annotations[multinet.DefaultAnnotation] == "" {
 		return f.serveAlone(f.engine)
