@@ -1,0 +1,60 @@
+//go:build e2e
+
+// Package api runs the plugins and the agent against a real API server with no
+// kubelet, and with no more rights than deploy/cleat.yaml gives. It needs $BED_K8S.
+package api
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+// All tests share these, and so run one at a time.
+var (
+	lan    *nettest.LAN
+	server *nettest.APIServer
+	// running is the test that the LAN and its hosts report to.
+	running struct{ nettest.TB }
+	// agentToken is that of the manifest's service account.
+	agentToken string
+)
+
+func TestMain(m *testing.M) {
+	os.Exit(nettest.MainWithAgent(func() int {
+		program := new(nettest.Program)
+		defer program.Close()
+		running.TB = program
+		lan = nettest.NewLAN(&running)
+		lan.StartEtcd()
+		server = lan.StartAPIServer(kubernetesProgram("kube-apiserver"), "--allow-privileged")
+		kubectl("apply -f " + absolute("../../../deploy/cleat.yaml"))
+		kubectl("wait --for condition=established crd --all")
+		agentToken = kubectl("create token cleat -n kube-system")
+		return m.Run()
+	}))
+}
+
+func kubernetesProgram(name string) string { return filepath.Join(os.Getenv("BED_K8S"), "bin", name) }
+
+// absolute returns a path that holds inside a host.
+func absolute(path string) string {
+	path, err := filepath.Abs(path)
+	must(err)
+	return path
+}
+
+// kubectl takes shell text.
+func kubectl(args string) string {
+	running.Helper()
+	return lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s", kubernetesProgram("kubectl"), server.Kubeconfig, args)
+}
+
+func must(err error) {
+	running.Helper()
+	if err != nil {
+		running.Fatalf("%v", err)
+	}
+}
