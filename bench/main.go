@@ -23,6 +23,7 @@ var parts = []part{
 	{"plugins", measurePlugins},
 	{"throughput", measureThroughput},
 	{"scale", measureScale},
+	{"multus", measureMultus},
 }
 
 func main() {

@@ -4,6 +4,7 @@
 #   scripts/bench.sh -only plugins -stacks chain,native -rounds 15    # a quick pass, Cleat alone
 #   scripts/bench.sh -only throughput                                 # pod to pod, over each back end
 #   scripts/bench.sh -only scale                                      # the agent: 5,000 nodes, repairs, memory
+#   scripts/bench.sh -only multus                                     # what multus-shim adds to an ADD
 #   scripts/bench.sh -help
 set -eu
 cd "$(dirname "$0")/.."
