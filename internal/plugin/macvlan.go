@@ -79,7 +79,7 @@ func (m *macvlan) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		return result, err
 	}
 	mac, err := link.MACOf(a.Namespace, c.key.IfName)
-	result.Interfaces = []cni.Interface{{Name: c.key.IfName, MAC: mac, MTU: m.MTU, Sandbox: c.netns}}
+	result.Interfaces = []cni.Interface{{Name: c.key.IfName, MAC: mac, Sandbox: c.netns}}
 	return withDNS(result, m.DNS), err
 }
 
