@@ -106,6 +106,21 @@ type Probe struct {
 // ErrNoAgent means that nobody listens on the socket.
 var ErrNoAgent = errors.New("cleatd is not running on this host")
 
+// AwaitRestart waits a while for an agent that was killed, and so has left its socket. After
+// a runtime's crash all pods start at once, and a kubelet tries a failed one again much later.
+func AwaitRestart(runDir string) {
+	killed := false
+	for deadline := time.Now().Add(Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+		conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: SocketPath(runDir)})
+		if err == nil {
+			_ = conn.Close()
+			return
+		} else if killed = killed || errors.Is(err, syscall.ECONNREFUSED); !killed {
+			return
+		}
+	}
+}
+
 // Ask sends a request with a body, which may be nil, and waits at most patience for the answer.
 func Ask[T any](runDir string, op Op, body any, patience time.Duration) (result T, err error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: SocketPath(runDir)})

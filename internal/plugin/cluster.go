@@ -78,6 +78,16 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 	return c.serveAlone(engine)
 }
 
+// askSettings asks for the agent's settings. A call that needs them waits for an agent that is starting again.
+func askSettings(runDir string, needed bool) (agentapi.MultiNetwork, error) {
+	patience := time.Second
+	if needed {
+		agentapi.AwaitRestart(runDir)
+		patience = agentapi.Patience
+	}
+	return agentapi.Ask[agentapi.MultiNetwork](runDir, agentapi.GetMultiNetwork, nil, patience)
+}
+
 // asksNothing reports whether the runtime itself says that the pod wants no other network.
 // Such a pod starts without the agent and the API server, as a static pod must.
 func (c *call) asksNothing() bool {
@@ -90,7 +100,7 @@ func (f *family) addNative() ([]byte, error) {
 	if node, _ := f.engine.Ledger.Node(); f.verb == "ADD" && (node == nil || !node.MultiNetwork || f.pod().Namespace == "") {
 		return f.serveAlone(f.engine)
 	}
-	settings, err := agentapi.Ask[agentapi.MultiNetwork](f.engine.Ledger.RunDir, agentapi.GetMultiNetwork, nil, 2*time.Second)
+	settings, err := askSettings(f.engine.Ledger.RunDir, !f.asksNothing())
 	if f.verb == "ADD" && !settings.HotPlug && f.asksNothing() {
 		return f.serveAlone(f.engine)
 	} else if err != nil {

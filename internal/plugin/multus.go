@@ -46,7 +46,11 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 	m, f := new(multus), &family{call: c, engine: engine}
 	err = c.decode(m)
 	// DEL is the same without the agent's keys, but for where it looks for Multus's own files.
-	settings, _ := agentapi.Ask[agentapi.MultiNetwork](engine.Ledger.RunDir, agentapi.GetMultiNetwork, nil, time.Second)
+	settings, settingsErr := askSettings(engine.Ledger.RunDir, c.verb == "ADD" && c.plugin == "multus-shim")
+	// Nothing is attached without them if there may be any, since they can turn namespaceIsolation on.
+	if settingsErr != nil && (!agentapi.Unconnected(settingsErr) || c.plugin == "multus-shim" && m.Kubeconfig == "" && c.pod().Namespace != "") {
+		err = cmp.Or(err, fmt.Errorf("ask for Multus's settings for %s: %w", f.subject(), settingsErr))
+	}
 	if len(settings.Overrides) > 0 {
 		err = cmp.Or(err, c.with(cni.JSON(settings.Overrides)).decode(m))
 	}
@@ -65,7 +69,9 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 	case "CHECK":
 		return nil, m.check(f)
 	}
-	if err := cmp.Or(err, m.prepare(c)); err != nil {
+	if err := cmp.Or(err, m.prepare(c)); err != nil && c.verb == "STATUS" && errors.Is(err, settingsErr) {
+		return nil, cni.NotAvailable.Errorf("%w", err)
+	} else if err != nil {
 		return nil, err
 	}
 	switch c.verb {

@@ -67,17 +67,24 @@ func TestEveryFieldReachesTheDelegate(t *testing.T) {
 func TestFieldsTakeEffectAndAreReported(t *testing.T) {
 	s := newSite(t)
 	n := s.newNode(shim("")).start()
-	s.define("fixed", `{"cniVersion": "1.1.0", "type": "macvlan", "master": "eth0", "mtu": 1400, "capabilities": {"ips": true, "mac": true},
+	s.define("fixed", `{"cniVersion": "1.1.0", "type": "macvlan", "master": "eth0", "capabilities": {"ips": true, "mac": true},
 		"ipam": {"type": "static", "dns": {"nameservers": ["10.2.0.53"]}}}`)
 	p := n.newPod(wants(`[{"name": "fixed", "ips": ["10.2.0.9/24"], "mac": "02:00:00:00:00:09", "default-route": ["10.2.0.1"]}]`)).must("ADD")
 	var status []object
 	must(json.Unmarshal([]byte(p.metadata().Annotations[statusKey]), &status))
 	s.equal("the second entry", status[1], decoded(`{"name": "`+s.namespace+`/fixed", "interface": "net1", "ips": ["10.2.0.9"], "mac": "02:00:00:00:00:09",
-		"mtu": 1400, "dns": {"nameservers": ["10.2.0.53"]}, "gateway": ["10.2.0.1"]}`))
+		"dns": {"nameservers": ["10.2.0.53"]}, "gateway": ["10.2.0.1"]}`))
 	s.equal("the first entry's default, gateway and dns", []any{status[0]["default"], status[0]["gateway"], status[0]["dns"]}, []any{true, nil, object{}})
 	s.equal("the default routes", p.Sh("ip route show default | cut -d ' ' -f 1-5"), "default via 10.2.0.1 dev net1")
 	p.Sh("ip link show net1 | grep 02:00:00:00:00:09")
 	p.must("CHECK").must("DEL")
+
+	s.define("pair", list("pair", `"type": "spy", "result": {"cniVersion": "1.1.0", "ips": [{"address": "10.4.0.2/24"}], "routes": [{"dst": "0.0.0.0/0"}],
+		"interfaces": [{"name": "host"}, {"name": "net1", "sandbox": "pod", "mtu": 1400}, {"name": "twin", "sandbox": "pod"}]}`))
+	p = n.newPod(wants("pair")).must("ADD")
+	s.equal("the entries of one result", decoded(p.metadata().Annotations[statusKey]).([]any)[1:], decoded(strings.ReplaceAll(
+		`[{"name": "NAME", "interface": "net1", "mtu": 1400, "dns": {}}, {"name": "NAME", "interface": "twin", "ips": ["10.4.0.2"], "dns": {}}]`, "NAME", s.namespace+"/pair")))
+	p.must("DEL")
 
 	s.define("published", `{"cniVersion": "1.0.0", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.3.0.0/24"}},
 		{"type": "portmap", "capabilities": {"portMappings": true}}, {"type": "bandwidth", "capabilities": {"bandwidth": true}}]}`)

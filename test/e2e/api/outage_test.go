@@ -92,3 +92,14 @@ func TestThinPluginWithNoAgent(t *testing.T) {
 	s.refused(n.newPod(wants("a")).try("ADD"), tryAgainLater, "pods/status", "forbidden")
 	n.requireClean()
 }
+
+func TestADDWaitsForAnAgentThatWasKilled(t *testing.T) {
+	s := newSite(t)
+	n := s.newNode(shim("")).start()
+	s.define("kube-system/private", side(2))
+	p, added := n.newPod(wants("kube-system/private")), make(chan error)
+	n.agent.Kill()
+	go func() { added <- p.try("ADD") }()
+	n.start(n.withDaemonConfig(`{"namespaceIsolation": true}`))
+	s.refused(<-added, invalidConfig, "namespaceIsolation")
+}
