@@ -16,6 +16,7 @@ cache=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")/.cache
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
 have_firewalld() { [[ -x $cache/firewalld/usr/sbin/firewalld ]]; }
+have_docker() { [[ -x $cache/docker.io/usr/sbin/dockerd ]]; }
 
 install_packages() (
 	echo "Installing $*"
@@ -32,16 +33,16 @@ install_packages() (
 		-o "DPkg::Path=$stubs:/usr/sbin:/usr/bin:/sbin:/bin" "$@"
 )
 
-# Installing firewalld would start it and take over this machine's firewall.
-unpack_firewalld() {
-	echo "Unpacking firewalld into $cache/firewalld"
+# Installing one of these would start it, and it would take over this machine's firewall.
+unpack() ( # PACKAGE
+	echo "Unpacking $1 into $cache/$1"
 	mkdir -p "$cache"
 	download=$(mktemp -d "$cache/download.XXXXXX")
 	trap 'rm -rf "$download"' EXIT
-	(cd "$download" && apt-get download -qq firewalld && dpkg -x firewalld_*.deb root)
-	rm -rf "$cache/firewalld"
-	mv "$download/root" "$cache/firewalld"
-}
+	(cd "$download" && apt-get download -qq "$1" && dpkg -x "$1"_*.deb root)
+	rm -rf "${cache:?}/$1"
+	mv "$download/root" "$cache/$1"
+)
 
 if ! command -v apt-get >/dev/null; then
 	echo "packages.sh: this needs Debian's apt-get. Elsewhere, install the equivalents of: ${packages[*]}" >&2
@@ -52,6 +53,7 @@ missing=()
 for package in "${packages[@]}"; do
 	installed "$package" || missing+=("$package")
 done
-if ((${#missing[@]})) || ! have_firewalld; then as_root apt-get update -qq; fi
+if ((${#missing[@]})) || ! have_firewalld || ! have_docker; then as_root apt-get update -qq; fi
 if ((${#missing[@]})); then install_packages "${missing[@]}"; fi
-have_firewalld || unpack_firewalld
+have_firewalld || unpack firewalld
+have_docker || unpack docker.io

@@ -24,6 +24,7 @@ func TestChartValues(t *testing.T) {
 		{"--set mode=plugins,multiNetwork.enabled=false", "automountServiceAccountToken: false", "--multi-network"},
 		{"--set mode=flannel,existingConfigMap=theirs", "--except=calico,calico-ipam,multus", "pods/status"},
 		{"--set mode=flannel,existingConfigMap=theirs,multiNetwork.enabled=true", "--multi-network", "--replace-calico"},
+		{"--set uninstall=true", "cleat-whereabouts", "CustomResourceDefinition"},
 		{"--set multiNetwork.hotPlug=true", "--hot-plug", "--multus-config"},
 		{"--set multiNetwork.multusConfig.namespaceIsolation=true", `"namespaceIsolation": true`, "--hot-plug"},
 		{"--set whereabouts.namespace=pools", `namespace: "pools"`, "namespace=kube-system"},

@@ -50,6 +50,19 @@ func (c *cluster) step(name string, test func(c *cluster)) {
 	}
 }
 
+// onEachWorker runs a subtest for each, all at once.
+func (c *cluster) onEachWorker(name string, test func(c *cluster, node string)) {
+	c.t.Helper()
+	c.step(name, func(c *cluster) {
+		for _, node := range workers {
+			c.t.Run(node, func(t *testing.T) {
+				t.Parallel()
+				test(&cluster{t, c.env}, node)
+			})
+		}
+	})
+}
+
 // try runs a verb of the bed and returns its trimmed output.
 func (c *cluster) try(args ...string) (string, error) {
 	return c.feed("", args...)
@@ -130,7 +143,7 @@ func (c *cluster) logState() {
 	for _, look := range [][2]string{
 		{"cp", "kubectl get pods -A -o wide; kubectl events -A --types Warning | tail -n 15"},
 		{"n1", "tail -n 25 /var/log/pods/*_cleat-*/cleatd/*.log; /opt/cni/bin/cleat events | tail -n 20"},
-		{"n2", "tail -n 25 /var/log/pods/*_cleat-*/cleatd/*.log"},
+		{"n2", "tail -n 25 /var/log/pods/*_cleat-*/cleatd/*.log; /opt/cni/bin/cleat events | tail -n 20"},
 		{"n1", "ip route; nft list table inet cleat"},
 	} {
 		out, _ := c.try("node-exec", look[0], "sh", "-c", "exec 2>&1; "+look[1])

@@ -27,19 +27,19 @@ func TestHostPortPod(t *testing.T) {
 
 func testHostPortPod(c *cluster) {
 	c.bed("kubectl", "create", "-f", "testdata/web.yaml")
-	address := c.awaitPod("")
+	address := c.awaitPod("web", "")
 	c.checkPod("start", address)
 
 	// A crash sends no DEL; a reboot sends one with no namespace.
 	for _, fault := range []string{"crash", "crash", "crash", "reboot", "crash"} {
 		c.bed(fault, "n1")
-		address = c.awaitPod(address)
+		address = c.awaitPod("web", address)
 		c.checkPod(fault, address)
 	}
 
 	c.bed("kubectl", "delete", "pod", "web", "--timeout=3m")
 	c.checkState("delete", state{})
-	if answer, err := c.fetch(80); err == nil {
+	if answer, err := c.fetch("n1", 80); err == nil {
 		c.t.Errorf("after delete: %q answered, want nobody", answer)
 	}
 }
@@ -56,10 +56,10 @@ func (c *cluster) useNativeType(node string) {
 
 // awaitPod waits until the pod listens in a new sandbox, and returns its
 // address. host-local hands out addresses in turn, so that is a new one too.
-func (c *cluster) awaitPod(old string) (address string) {
+func (c *cluster) awaitPod(name, old string) (address string) {
 	c.t.Helper()
 	c.await("the pod", func() (err error) {
-		address, err = c.try("kubectl", "exec", "web", "--", "cat", "/tmp/listening")
+		address, err = c.try("kubectl", "exec", name, "--", "cat", "/tmp/listening")
 		if err == nil && (address == "" || address == old) {
 			err = fmt.Errorf("its address is %q, and was %q", address, old)
 		}
@@ -73,7 +73,7 @@ func (c *cluster) checkPod(after, address string) {
 	c.t.Helper()
 	for _, hostPort := range []int{80, 443} {
 		want := fmt.Sprintf("%s:%d", address, hostPort)
-		if got, err := c.fetch(hostPort); got != want {
+		if got, err := c.fetch("n1", hostPort); got != want {
 			c.t.Fatalf("after %s: port %d: got an answer from %q (%v), want %q", after, hostPort, got, err, want)
 		}
 	}
@@ -93,7 +93,7 @@ func (c *cluster) checkState(after string, want state) {
 	}
 }
 
-// fetch connects once, from n2, to a host port of n1.
-func (c *cluster) fetch(hostPort int) (string, error) {
-	return c.try("node-exec", "n2", "busybox", "nc", "-w", "10", nodeAddresses["n1"][0], strconv.Itoa(hostPort))
+// fetch connects once, from the control plane, to a host port of a node.
+func (c *cluster) fetch(node string, hostPort int) (string, error) {
+	return c.try("node-exec", "cp", "busybox", "nc", "-w", "10", nodeAddresses[node][0], strconv.Itoa(hostPort))
 }

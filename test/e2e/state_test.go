@@ -35,8 +35,9 @@ type port struct {
 }
 
 var (
-	portMap = regexp.MustCompile(`(?s)map any_address4 \{.*?\n\t\}`)
-	mapping = regexp.MustCompile(`(tcp|udp|sctp) \. (\d+)(?: comment "[^"]*")? : (10\.244\.\d+\.\d+)`)
+	portMap       = regexp.MustCompile(`(?s)map any_address4 \{.*?\n\t\}`)
+	mapping       = regexp.MustCompile(`(tcp|udp|sctp) \. (\d+)(?: comment "[^"]*")? : (10\.244\.\d+\.\d+)`)
+	legacyMapping = regexp.MustCompile(`-A CLEAT.* -p (tcp|udp|sctp) .*--dport (\d+) .*--to-destination (10\.244\.\d+\.\d+)`)
 	// A subnet ends in 0 and a gateway in 1.
 	podAddress = regexp.MustCompile(`\b10\.244\.\d+\.(?:[2-9]|\d\d+)\b`)
 )
@@ -55,7 +56,9 @@ func (c *cluster) state(node string) state {
 
 	// The table goes with the last pod.
 	table := c.on(node, "if nft list tables | grep -q 'inet cleat'; then nft list table inet cleat; fi")
-	for _, match := range mapping.FindAllStringSubmatch(portMap.FindString(table), -1) {
+	for _, match := range slices.Concat(
+		mapping.FindAllStringSubmatch(portMap.FindString(table), -1), legacyMapping.FindAllStringSubmatch(c.on(node, "iptables-legacy-save"), -1),
+	) {
 		s.Mappings = append(s.Mappings, strings.Join(match[1:], " "))
 	}
 	slices.Sort(s.Mappings)
