@@ -5,6 +5,7 @@
 package api
 
 import (
+	"flag"
 	"os"
 	"path/filepath"
 	"testing"
@@ -23,6 +24,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	flag.Duration("patience", 0, "accepted and unused, since make e2e gives both packages the same arguments")
 	os.Exit(nettest.MainWithAgent(func() int {
 		program := new(nettest.Program)
 		defer program.Close()
