@@ -8,6 +8,8 @@ packages=(
 	containernetworking-plugins containerd runc podman uidmap slirp4netns busybox-static
 	# The agent's shared state.
 	etcd-server etcd-client
+	# A real server for the dhcp plugin.
+	dnsmasq-base
 	# What firewalld needs to run.
 	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )
