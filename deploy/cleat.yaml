@@ -163,6 +163,13 @@ rules:
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
     verbs: [list]
+  # NetworkPolicy selects by the labels of every pod and namespace.
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -317,6 +324,7 @@ spec:
             - --write-conflist
             - --ip-blackhole-route
             - --ip-masq
+            - --network-policy
             - --multi-network
             - "--kubelet-dir=/var/lib/kubelet"
             - "--whereabouts-namespace=kube-system"

@@ -28,6 +28,15 @@ masquerade:
   # Destinations that see the pods' own addresses.
   exempt: []
 
+# See docs/policy.md.
+networkPolicy:
+  # auto is true in mode overlay alone. Flannel ignores policies, so in its place true brings any that exist to life.
+  enabled: auto
+  # Reports what would be dropped, and drops nothing.
+  audit: false
+  # Lets a connection run on that a change forbids.
+  keepConnections: false
+
 # Several networks for a pod, in the place of Multus and Whereabouts. See docs/networks.md.
 multiNetwork:
   # auto is true, except in mode flannel. With false, their plugins stay, and mode plugins needs no access to the API.

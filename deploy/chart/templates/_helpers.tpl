@@ -13,6 +13,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- if or (eq $enabled "true") (and (eq $enabled "auto") (ne .Values.mode "flannel")) }}true{{ end }}
 {{- end }}
 
+{{- /* Not empty if the agent enforces NetworkPolicy. After --reuse-values, an older release's values lack the key. */}}
+{{- define "cleat.networkPolicy" -}}
+{{- $enabled := dig "enabled" "auto" (.Values.networkPolicy | default dict) | toString }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") (eq .Values.mode "overlay")) }}true{{ end }}
+{{- end }}
+
 {{- /* The plugins that stay their makers': in these modes, their own daemons serve them. */}}
 {{- define "cleat.except" -}}
 {{- $names := get (dict "overlay" list "flannel" (list "calico" "calico-ipam") "plugins" (list "flannel" "calico" "calico-ipam")) .Values.mode }}

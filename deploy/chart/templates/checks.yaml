@@ -11,3 +11,9 @@
 {{- if and (or .Values.multiNetwork.hotPlug .Values.multiNetwork.multusConfig) (not (include "cleat.multiNetwork" .)) }}
 {{- fail "multiNetwork.hotPlug and multiNetwork.multusConfig need multiNetwork.enabled=true" }}
 {{- end }}
+{{- if and (include "cleat.networkPolicy" .) (eq .Values.mode "plugins") }}
+{{- fail "networkPolicy.enabled needs mode overlay or flannel: in mode plugins, policy is left to the cluster's own network" }}
+{{- end }}
+{{- if and (or (.Values.networkPolicy).audit (.Values.networkPolicy).keepConnections) (not (include "cleat.networkPolicy" .)) }}
+{{- fail "networkPolicy.audit and networkPolicy.keepConnections need networkPolicy.enabled=true" }}
+{{- end }}

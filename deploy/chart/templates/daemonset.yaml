@@ -123,6 +123,15 @@ spec:
             {{- else }}
             - --standalone
             {{- end }}
+            {{- if include "cleat.networkPolicy" . }}
+            - --network-policy
+            {{- if (.Values.networkPolicy).audit }}
+            - --policy-audit
+            {{- end }}
+            {{- if (.Values.networkPolicy).keepConnections }}
+            - --policy-keep-connections
+            {{- end }}
+            {{- end }}
             {{- if $multi }}
             - --multi-network
             - {{ print "--kubelet-dir=" .Values.paths.kubeletDir | quote }}

@@ -39,6 +39,15 @@ rules:
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
     verbs: [list]
   {{- end }}
+  {{- if include "cleat.networkPolicy" . }}
+  # NetworkPolicy selects by the labels of every pod and namespace.
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch]
+  {{- end }}
   {{- if $multi }}
   - apiGroups: [""]
     resources: [pods]
