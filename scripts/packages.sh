@@ -1,5 +1,6 @@
 #!/bin/bash
 # Installs the Debian packages that the tests and the benchmark need, if any are missing.
+# With the argument "vm", also qemu and the kernel that it boots.
 set -euo pipefail
 
 packages=(
@@ -13,12 +14,17 @@ packages=(
 	# What firewalld needs to run.
 	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )
+# Installing one of these would start it, and it would take over this machine's firewall.
+unpacked=(firewalld docker.io)
+if [[ ${1-} == vm ]]; then
+	packages+=(qemu-system-x86 kmod xz-utils)
+	# Installing a kernel would change what this machine boots.
+	unpacked+=(linux-image-amd64)
+fi
 cache=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")/.cache
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
-have_firewalld() { [[ -x $cache/firewalld/usr/sbin/firewalld ]]; }
-have_docker() { [[ -x $cache/docker.io/usr/sbin/dockerd ]]; }
 
 install_packages() (
 	echo "Installing $*"
@@ -35,15 +41,20 @@ install_packages() (
 		-o "DPkg::Path=$stubs:/usr/sbin:/usr/bin:/sbin:/bin" "$@"
 )
 
-# Installing one of these would start it, and it would take over this machine's firewall.
 unpack() ( # PACKAGE
 	echo "Unpacking $1 into $cache/$1"
 	mkdir -p "$cache"
 	download=$(mktemp -d "$cache/download.XXXXXX")
 	trap 'rm -rf "$download"' EXIT
-	(cd "$download" && apt-get download -qq "$1" && dpkg -x "$1"_*.deb root)
-	rm -rf "${cache:?}/$1"
-	mv "$download/root" "$cache/$1"
+	cd "$download"
+	if [[ $1 == linux-image-* ]]; then
+		# This package only names today's kernel.
+		apt-get download -qq "$(apt-cache depends "$1" | awk '$1 == "Depends:" {print $2; exit}')"
+	else
+		apt-get download -qq "$1"
+	fi
+	dpkg -x ./*.deb root
+	mv -T root "$cache/$1"
 )
 
 if ! command -v apt-get >/dev/null; then
@@ -55,7 +66,10 @@ missing=()
 for package in "${packages[@]}"; do
 	installed "$package" || missing+=("$package")
 done
-if ((${#missing[@]})) || ! have_firewalld || ! have_docker; then as_root apt-get update -qq; fi
+absent=()
+for package in "${unpacked[@]}"; do
+	[[ -d $cache/$package ]] || absent+=("$package")
+done
+if ((${#missing[@]} + ${#absent[@]})); then as_root apt-get update -qq; fi
 if ((${#missing[@]})); then install_packages "${missing[@]}"; fi
-have_firewalld || unpack firewalld
-have_docker || unpack docker.io
+for package in "${absent[@]}"; do unpack "$package"; done

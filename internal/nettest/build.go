@@ -37,7 +37,11 @@ func MainWithAgent(run func() int) int {
 	})
 }
 
+// build makes a program, or copies it from the directory that CLEAT_TEST_PROGRAMS names.
 func build(command, program string) *exec.Cmd {
+	if prebuilt := os.Getenv("CLEAT_TEST_PROGRAMS"); prebuilt != "" {
+		return exec.Command("cp", filepath.Join(prebuilt, command), program)
+	}
 	return exec.Command("go", "build", "-trimpath", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", program, "github.com/cleatnet/cleat/cmd/"+command)
 }
 

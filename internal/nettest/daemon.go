@@ -75,7 +75,7 @@ func (d *Daemon) Stop() int {
 func (d *Daemon) Wait() int {
 	select {
 	case <-d.ended:
-	case <-time.After(30 * time.Second):
+	case <-time.After(Scaled(30 * time.Second)):
 		d.Kill()
 	}
 	return d.cmd.ProcessState.ExitCode()
@@ -100,13 +100,13 @@ func (d *Daemon) Log() string {
 // Get asks an HTTP server at an address and port. With no answer, the status is 0.
 func (n *Namespace) Get(address, path string) (status int, body string) {
 	_ = n.Do(func() error {
-		conn, err := net.DialTimeout("tcp", address, time.Second)
+		conn, err := net.DialTimeout("tcp", address, Scaled(time.Second))
 		if err != nil {
 			return err
 		}
 		defer conn.Close()
 		// The transport would dial on another thread, outside the namespace.
-		client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
+		client := http.Client{Timeout: Scaled(10 * time.Second), Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
 		answer, err := client.Get("http://" + address + path)
 		if err != nil {
 			return err

@@ -72,7 +72,7 @@ func (n *Namespace) Must(fn func() error) {
 }
 
 // commandTimeout bounds every program that is run to its end.
-const commandTimeout = 2 * time.Minute
+var commandTimeout = Scaled(2 * time.Minute)
 
 // Try runs a shell script in the namespace and returns its trimmed output.
 func (n *Namespace) Try(script string) (string, error) {
@@ -82,7 +82,7 @@ func (n *Namespace) Try(script string) (string, error) {
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-ec", script)
 	cmd.Env = []string{systemPath}
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	cmd.WaitDelay = time.Second
+	cmd.WaitDelay = Scaled(time.Second)
 	err := n.Do(cmd.Run)
 	if err != nil {
 		err = fmt.Errorf("%s: %w: %s", script, err, bytes.TrimSpace(stderr.Bytes()))
@@ -112,7 +112,7 @@ func (n *Namespace) close() {
 // Eventually polls until cond holds, and fails the test if it never does.
 func Eventually(t TB, what string, cond func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !cond(); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(Scaled(30 * time.Second)); !cond(); time.Sleep(Scaled(5 * time.Millisecond)) {
 		if time.Now().After(deadline) {
 			t.Fatalf("timed out waiting for %s", what)
 		}

@@ -58,8 +58,9 @@ func (n *Namespace) ServeAt(name, address string) {
 	})
 }
 
-// Fetch asks a server made by Serve, over "tcp" or "udp", and waits at most patience.
+// Fetch asks a server made by Serve, over "tcp" or "udp", and waits at most patience, scaled.
 func (n *Namespace) Fetch(protocol, host string, port int, patience time.Duration) (reply Reply, err error) {
+	patience = Scaled(patience)
 	err = n.Do(func() error {
 		conn, err := net.DialTimeout(protocol, net.JoinHostPort(host, strconv.Itoa(port)), patience)
 		if err != nil {
