@@ -46,7 +46,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   {{- end }}
   {{- if $multi }}
   - apiGroups: [""]
