@@ -24,6 +24,7 @@ var parts = []part{
 	{"throughput", measureThroughput},
 	{"scale", measureScale},
 	{"multus", measureMultus},
+	{"policy", measurePolicy},
 }
 
 func main() {

@@ -57,7 +57,7 @@ func (r remote) concerns(n notice) bool {
 	return r.routed(n) || n.Header.Type == unix.RTM_NEWNEIGH && bytes.Contains(n.Data, r.mac())
 }
 
-// noticeLog queues the notices about a namespace's links, neighbours, and IPv4 addresses and routes.
+// noticeLog queues the notices of a namespace.
 type noticeLog struct {
 	socket *os.File
 	// queue is closed once failure is set.
@@ -65,16 +65,20 @@ type noticeLog struct {
 	failure error
 }
 
+// logNotices follows links, neighbours, and IPv4 addresses and routes.
 func logNotices(in *nettest.Namespace) (*noticeLog, error) {
+	return listen(in, unix.NETLINK_ROUTE, unix.RTMGRP_LINK|unix.RTMGRP_NEIGH|unix.RTMGRP_IPV4_IFADDR|unix.RTMGRP_IPV4_ROUTE)
+}
+
+func listen(in *nettest.Namespace, protocol int, groups uint32) (*noticeLog, error) {
 	// There is room for all that the deletion and the repair of the tunnel cause.
 	l := &noticeLog{queue: make(chan notice, 16*largeCluster)}
 	err := in.Do(func() error {
-		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
+		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 		if err != nil {
 			return err
 		}
 		l.socket = os.NewFile(uintptr(fd), "netlink")
-		const groups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV4_ROUTE
 		return errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 64<<20), unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}))
 	})
 	if err != nil {
@@ -118,7 +122,7 @@ func (l *noticeLog) await(last func(notice) bool) (seen []notice, _ error) {
 				return seen, nil
 			}
 		case <-timeout:
-			return nil, errors.New("the kernel's routes did not follow within a minute")
+			return nil, errors.New("the kernel did not follow within a minute")
 		}
 	}
 }

@@ -52,8 +52,13 @@ type etcdStore struct{ client *clientv3.Client }
 
 func openEtcd(t nettest.TB, node *nettest.Node) (store, error) {
 	node.LAN.Configure(scaleNetConf)
+	client, err := dialEtcd(t, node.LAN)
+	return etcdStore{client}, err
+}
+
+func dialEtcd(t nettest.TB, lan *nettest.LAN) (*clientv3.Client, error) {
 	dial := grpc.WithContextDialer(func(ctx context.Context, address string) (conn net.Conn, err error) {
-		err = node.LAN.Do(func() error {
+		err = lan.Do(func() error {
 			conn, err = new(net.Dialer).DialContext(ctx, "tcp", address)
 			return err
 		})
@@ -64,7 +69,7 @@ func openEtcd(t nettest.TB, node *nettest.Node) (store, error) {
 		return nil, fmt.Errorf("connect to etcd: %w", err)
 	}
 	t.Cleanup(func() { _ = client.Close() })
-	return etcdStore{client}, nil
+	return client, nil
 }
 
 func (etcdStore) name() string    { return "etcd" }
@@ -112,14 +117,23 @@ type kubernetesStore struct {
 
 func kubernetesOpener(apiServer string) storeOpener {
 	return func(t nettest.TB, node *nettest.Node) (store, error) {
-		s := kubernetesStore{node.LAN.StartAPIServer(apiServer), filepath.Join(t.TempDir(), "net-conf.json")}
-		if err := os.WriteFile(s.netConf, []byte(scaleNetConf), 0o600); err != nil {
+		s, err := startKubernetes(t, node.LAN, apiServer)
+		if err != nil {
 			return nil, err
 		}
-		const name = "measured"
-		node.Env = append(node.Env, "NODE_NAME="+name)
-		return s, s.server.Create(nodesPath, nodeObject(name, netip.MustParseAddr(node.V4), netip.MustParsePrefix("10.0.1.0/24"), nil))
+		return s, s.register(node, "measured", netip.MustParsePrefix("10.0.1.0/24"))
 	}
+}
+
+func startKubernetes(t nettest.TB, lan *nettest.LAN, apiServer string) (kubernetesStore, error) {
+	s := kubernetesStore{lan.StartAPIServer(apiServer), filepath.Join(t.TempDir(), "net-conf.json")}
+	return s, os.WriteFile(s.netConf, []byte(scaleNetConf), 0o600)
+}
+
+// register adds a node that has a host.
+func (s kubernetesStore) register(node *nettest.Node, name string, podCIDR netip.Prefix) error {
+	node.Env = append(node.Env, "NODE_NAME="+name)
+	return s.server.Create(nodesPath, nodeObject(name, netip.MustParseAddr(node.V4), podCIDR, nil))
 }
 
 func (kubernetesStore) name() string { return "Kubernetes" }

@@ -20,14 +20,14 @@ const (
 	streamPatience = 10 * time.Second
 )
 
-// podPair is a pod on each of two hosts.
+// podPair is a pod and one that it can call.
 type podPair struct {
 	client, server *nettest.Container
 	// address is the server's.
 	address netip.Addr
 }
 
-// rates holds at least one throughput in Gbit/s, in any order.
+// rates holds at least one rate, in any order.
 type rates []float64
 
 // quantile interpolates between the two nearest samples.

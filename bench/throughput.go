@@ -68,6 +68,18 @@ func measureThroughput(t *nettest.Program, opts options, installed string) (stri
 	return throughputReport(standings), nil
 }
 
+// compare judges the median ratio of rates that were taken back to back, and gives its 95% interval.
+func compare(ours, theirs rates, target float64) (judged, interval string) {
+	ratios := make(rates, len(ours))
+	for round := range ratios {
+		ratios[round] = ours[round] / theirs[round]
+	}
+	// Rounded down, so that a near miss never reads as its target.
+	times := math.Floor(100*ratios.median()) / 100
+	low, high := ratios.confidence()
+	return fmt.Sprintf("%.2f (target %g: %s)", times, target, verdict(times >= target)), fmt.Sprintf("%.2f to %.2f", low, high)
+}
+
 func throughputReport(standings []standing) string {
 	spread := func(r rates) string {
 		return fmt.Sprintf("%.2f (%.2f to %.2f)", r.median(), r.quantile(0.25), r.quantile(0.75))
@@ -76,15 +88,8 @@ func throughputReport(standings []standing) string {
 	for _, s := range standings {
 		row := []string{s.backend, spread(s.ours), "none", "", "", ""}
 		if len(s.theirs) > 0 {
-			ratios := make(rates, len(s.ours))
-			for round := range ratios {
-				ratios[round] = s.ours[round] / s.theirs[round]
-			}
-			// Rounded down, so that a near miss never reads as its target.
-			times := math.Floor(100*ratios.median()) / 100
-			low, high := ratios.confidence()
-			row = append(row[:2], s.baseline, spread(s.theirs), fmt.Sprintf("%.2f (target %g: %s)", times, s.target, verdict(times >= s.target)),
-				fmt.Sprintf("%.2f to %.2f", low, high))
+			times, interval := compare(s.ours, s.theirs, s.target)
+			row = append(row[:2], s.baseline, spread(s.theirs), times, interval)
 		}
 		rows = append(rows, row)
 	}
