@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 )
@@ -21,13 +22,16 @@ var (
 // cluster is a running bed. Its methods fail the test, except those that return an error.
 type cluster struct {
 	t   *testing.T
+	dir string
 	env []string
 }
 
-// newCluster starts a bed with settings such as "BED_DUAL=1".
+// newCluster starts a bed with settings such as "BED_DUAL=1". A test mostly waits for its kubelets, so several run at once.
 func newCluster(t *testing.T, settings ...string) *cluster {
 	t.Helper()
-	c := &cluster{t, append(append(os.Environ(), "BED_DIR="+t.TempDir()), settings...)}
+	t.Parallel()
+	c := &cluster{t: t, dir: t.TempDir()}
+	c.env = append(append(os.Environ(), "BED_DIR="+c.dir), settings...)
 	// A test that times out runs no clean-up, so the bed must stop by itself.
 	if deadline, ok := t.Deadline(); ok {
 		c.env = append(c.env, fmt.Sprintf("BED_TTL=%.0f", time.Until(deadline).Seconds()+1))
@@ -42,10 +46,14 @@ func newCluster(t *testing.T, settings ...string) *cluster {
 	return c
 }
 
+func (c *cluster) subtest(test func(c *cluster)) func(*testing.T) {
+	return func(t *testing.T) { test(&cluster{t, c.dir, c.env}) }
+}
+
 // step runs a subtest on the cluster. Later steps build on it, so its failure ends the test.
 func (c *cluster) step(name string, test func(c *cluster)) {
 	c.t.Helper()
-	if !c.t.Run(name, func(t *testing.T) { test(&cluster{t, c.env}) }) {
+	if !c.t.Run(name, c.subtest(test)) {
 		c.t.FailNow()
 	}
 }
@@ -54,12 +62,12 @@ func (c *cluster) step(name string, test func(c *cluster)) {
 func (c *cluster) onEachWorker(name string, test func(c *cluster, node string)) {
 	c.t.Helper()
 	c.step(name, func(c *cluster) {
+		// Parallel subtests would queue behind the other clusters.
+		var running sync.WaitGroup
 		for _, node := range workers {
-			c.t.Run(node, func(t *testing.T) {
-				t.Parallel()
-				test(&cluster{t, c.env}, node)
-			})
+			running.Go(func() { c.t.Run(node, c.subtest(func(c *cluster) { test(c, node) })) })
 		}
+		running.Wait()
 	})
 }
 
@@ -121,11 +129,13 @@ func (c *cluster) require(err error) {
 func (c *cluster) await(what string, check func() error) {
 	c.t.Helper()
 	deadline := time.Now().Add(patience)
+	pause := 20 * time.Millisecond
 	for err := check(); err != nil; err = check() {
 		if time.Now().After(deadline) {
 			c.t.Fatalf("timed out waiting for %s: %v", what, err)
 		}
-		time.Sleep(300 * time.Millisecond)
+		time.Sleep(pause)
+		pause = min(2*pause, 300*time.Millisecond)
 	}
 }
 

@@ -77,6 +77,8 @@ func TestInFlannelsPlace(t *testing.T) {
 			c.t.Errorf("the pod left behind:\n%s", strings.Join(left, "\n"))
 		}
 	})
+	c.step("dormant policy", func(c *cluster) { c.testWakingPolicy(namespace, w) })
+	c.step("policy", func(c *cluster) { c.testPolicy(w, "n1") })
 	c.step("handover", func(c *cluster) {
 		c.withoutLoss(w.server, w.outside, func() {
 			c.withoutLoss(w.client, w.server, func() {
@@ -94,4 +96,21 @@ func TestInFlannelsPlace(t *testing.T) {
 		c.unchanged("n1", before)
 		c.checkTraffic(w)
 	})
+}
+
+// testWakingPolicy follows the manual's steps for a policy that Flannel has ignored.
+func (c *cluster) testWakingPolicy(namespace string, w *workload) {
+	c.create(policyYAML("default", "dormant", toServer+"ingress: [{from: ["+neighbours+"]}]"))
+	c.require(c.talk(w.client, w.server))
+	c.on("n1", cleat+" explain client server 80 2>&1 | grep 'does not enforce'")
+
+	c.helm(namespace, "--set", "networkPolicy.enabled=true,networkPolicy.audit=true")
+	c.awaitRollout(namespace)
+	c.require(c.talk(w.client, w.server))
+	c.awaitOn("n1", "the report", cleat+" drops | grep 'default/client .* default/server .*default/dormant (audit'")
+
+	c.helm(namespace, "--set", "networkPolicy.audit=false")
+	c.awaitRollout(namespace)
+	c.require(errors.Join(c.talk(w.neighbour, w.server), probe{from: c.enter(w.client), protocol: "tcp", address: w.server.addresses[0], port: 80}.send()))
+	c.kubectl("delete", "networkpolicy", "dormant")
 }

@@ -14,6 +14,7 @@ import (
 )
 
 func TestHostPortPod(t *testing.T) {
+	t.Parallel()
 	t.Run("chain", func(t *testing.T) { testHostPortPod(newCluster(t, "BED_CNI="+nettest.Plugins)) })
 	t.Run("native", func(t *testing.T) {
 		c := newCluster(t, "BED_CNI="+nettest.Plugins)

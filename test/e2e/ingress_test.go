@@ -45,6 +45,10 @@ func TestMultusAndCalico(t *testing.T) {
 		}
 		c.kubectl("delete", "pods", "left", "right", "--timeout", patience.String())
 	})
+	c.step("policy", func(c *cluster) {
+		c.testPolicy(c.startWorkload(), workers...)
+		c.kubectl("delete", "service/server", "pod/server", "pod/neighbour", "pod/client", "--timeout", patience.String())
+	})
 	c.onEachWorker("restarts", (*cluster).testRestarts)
 	c.onEachWorker("Docker", (*cluster).testDockerRestarts)
 
@@ -125,7 +129,7 @@ func (c *cluster) checkIngress(after, node, address string) {
 	c.requireIngress(after, node, ingress{
 		Leases: []string{address}, Mappings: []string{"tcp 443 " + address, "tcp 80 " + address}, Limits: []string{"10Mbit", "20Mbit"}, Veths: 1, IFBs: 1,
 	})
-	other := map[string]string{"n1": "iptables-legacy-save", "n2": "nft list ruleset"}[node]
+	other := map[string]string{"n1": "iptables-legacy-save", "n2": nftButPolicy}[node]
 	if rules := c.on(node, other); strings.Contains(rules, address) {
 		c.t.Fatalf("after %s: the other driver has rules:\n%s", after, rules)
 	}

@@ -47,6 +47,7 @@ func TestOverlayDualStackWithNftablesProxy(t *testing.T) {
 	o := c.installOverlay()
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.checkCommands() })
+	c.step("policy", func(c *cluster) { c.testPolicy(o.workload, workers...) })
 	c.step("upgrade", o.testUpgrade)
 	c.step("uninstall", o.testUninstall)
 }
@@ -66,7 +67,7 @@ func TestOverlayOnLegacyIptables(t *testing.T) {
 			c.on("n2", save+" -t nat | grep '^-A CLEAT.*-j MASQUERADE'")
 		}
 		for _, node := range workers {
-			if rules := c.on(node, "nft list ruleset"); strings.Contains(strings.ToLower(rules), "cleat") {
+			if rules := c.on(node, nftButPolicy); strings.Contains(strings.ToLower(rules), "cleat") {
 				c.t.Errorf("%s has rules of Cleat's in nftables:\n%s", node, rules)
 			}
 		}
@@ -78,6 +79,7 @@ func TestOverlayOnLegacyIptables(t *testing.T) {
 		})
 		c.await("the host port", func() error { return c.reaches(o.outside, nodeAddresses["n1"][0], hostPort, o.server, "") })
 	})
+	c.step("policy", func(c *cluster) { c.testPolicy(o.workload, workers...) })
 	c.step("upgrade", o.testUpgrade)
 	c.step("uninstall", o.testUninstall)
 }
@@ -100,8 +102,10 @@ func (o overlay) testUpgrade(c *cluster) {
 	// The pings to the outside depend on the masquerade rules.
 	c.withoutLoss(o.server, o.outside, func() {
 		c.withoutLoss(o.client, o.server, func() {
-			c.kubectl("set", "image", "-n", "kube-system", "daemonset/cleat", "*="+image+"-next")
-			c.awaitRollout("kube-system")
+			c.whileSealed(o.server, func() {
+				c.kubectl("set", "image", "-n", "kube-system", "daemonset/cleat", "*="+image+"-next")
+				c.awaitRollout("kube-system")
+			})
 		})
 	})
 	if now := c.agentRuns(); slices.ContainsFunc(now, func(run string) bool { return slices.Contains(old, run) }) {

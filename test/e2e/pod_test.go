@@ -40,7 +40,7 @@ spec:
   terminationGracePeriodSeconds: 1
   automountServiceAccountToken: false
   containers:
-    - {name: web, image: "bed.local/busybox:1", command: [sh, -c, %q], ports: [{containerPort: 80, hostPort: %d}]}
+    - {name: web, image: "bed.local/busybox:1", command: [sh, -c, %q], ports: [{name: web, containerPort: 80, hostPort: %d}]}
 `, name, node, serve, hostPort)
 }
 

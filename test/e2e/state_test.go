@@ -55,7 +55,7 @@ func (c *cluster) state(node string) state {
 	s.Veths = strings.Count(c.on(node, "ip -brief link show type veth"), "\n") // all but eth0
 
 	// The table goes with the last pod.
-	table := c.on(node, "if nft list tables | grep -q 'inet cleat'; then nft list table inet cleat; fi")
+	table := c.on(node, "if nft list tables | grep -qx 'table inet cleat'; then nft list table inet cleat; fi")
 	for _, match := range slices.Concat(
 		mapping.FindAllStringSubmatch(portMap.FindString(table), -1), legacyMapping.FindAllStringSubmatch(c.on(node, "iptables-legacy-save"), -1),
 	) {
@@ -67,6 +67,9 @@ func (c *cluster) state(node string) state {
 	s.InRules = slices.Compact(s.InRules)
 	return s
 }
+
+// nftButPolicy lists nftables without NetworkPolicy, which is there whichever driver has the other rules.
+const nftButPolicy = `rules=$(nft list ruleset); echo "$rules" | sed '/^table [a-z]* cleat_policy {/,/^}/d'`
 
 func (c *cluster) leases(node string) []string {
 	c.t.Helper()
