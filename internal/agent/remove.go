@@ -78,7 +78,9 @@ func stillNeeded(engine *attach.Engine) error {
 		return err
 	}
 	gateways, err := link.FormerGateways(node.Networks, nil)
-	if !slices.ContainsFunc(gateways, func(gateway link.Gateway) bool { return link.HasLodgers(gateway.Bridge) }) {
+	if !slices.ContainsFunc(gateways, func(gateway link.Gateway) bool {
+		return (engine.IsPods(gateway) || slices.Contains(node.Subnets, gateway.Address.Masked())) && link.HasLodgers(gateway.Bridge)
+	}) {
 		return err
 	}
 	view, err := engine.Firewall.View()

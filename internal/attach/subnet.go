@@ -41,9 +41,19 @@ func (e *Engine) Usage(request ipam.Request, set ipam.RangeSet) (used, size int,
 	return used, size, err
 }
 
+// IsPods reports whether a gateway is Cleat's or Flannel's, and not that of another program's bridge.
+func (e *Engine) IsPods(gateway link.Gateway) bool {
+	if gateway.ForPods {
+		return true
+	}
+	notes, _ := e.Ledger.AllShared()
+	return slices.Contains(notes, ledger.Shared{Bridge: gateway.Bridge, Gateway: gateway.Address})
+}
+
 // RetireGateways takes the gateway of a subnet that the node has lost off its bridge, once no container uses it.
 func (e *Engine) RetireGateways(networks, subnets []netip.Prefix) error {
 	former, err := link.FormerGateways(networks, subnets)
+	former = slices.DeleteFunc(former, func(gateway link.Gateway) bool { return !e.IsPods(gateway) })
 	if len(former) == 0 {
 		return err
 	}

@@ -14,9 +14,16 @@ import (
 type Gateway struct {
 	Bridge  string
 	Address netip.Prefix
+	// ForPods says that the bridge is known to be the pods': it is Cleat's own, has
+	// Flannel's name, or has the gateway of one of the node's subnets too.
+	ForPods bool
 }
 
+// flannelBridge is that of the flannel plugin's delegate, unless it names another.
+const flannelBridge = "cni0"
+
 // FormerGateways finds those of subnets that are in a cluster's networks, and are no longer this node's.
+// Other programs' bridges, such as virbr0, can lie in those networks too.
 func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error) {
 	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
@@ -28,7 +35,10 @@ func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error
 			continue
 		}
 		if holder, _ := netlink.LinkByIndex(found.LinkIndex); holder != nil && holder.Type() == "bridge" {
-			former = append(former, Gateway{holder.Attrs().Name, address})
+			current := slices.ContainsFunc(addresses, func(other netlink.Addr) bool {
+				return other.LinkIndex == found.LinkIndex && slices.Contains(subnets, kernel.Prefix(other.IPNet).Masked())
+			})
+			former = append(former, Gateway{holder.Attrs().Name, address, current || IsOwn(holder) || holder.Attrs().Name == flannelBridge})
 		}
 	}
 	return former, nil

@@ -183,3 +183,14 @@ func TestCompactionDuringAnOutage(t *testing.T) {
 		t.Errorf("the log has %d complaints about the watch", lines)
 	}
 }
+
+func TestOnlyPodsBridgesLoseAGateway(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, `{"Network": "10.244.0.0/16", "SubnetMin": "10.244.1.0", "SubnetMax": "10.244.1.0", "Backend": {"Type": "host-gw"}}`).node()
+	// The delegate's bridge is known by the gateway of the node's subnet.
+	n.Sh(`for bridge in virbr0 cni0 pods0; do ip link add $bridge up type bridge; done
+		ip addr add 10.244.122.1/24 dev virbr0; ip addr add 10.244.7.1/24 dev cni0; ip addr add 10.244.8.1/24 dev pods0`)
+	n.up().pod("p", conflist("cbr0", `{"type": "flannel", "delegate": {"bridge": "pods0"}}`)).must("DEL")
+	n.awaitThat("! ip addr | grep -E '10.244.[78].1/'")
+	wantIn(t, n.Sh("ip addr"), "10.244.122.1/24", "10.244.1.1/24")
+}
