@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -59,20 +60,40 @@ func OverlayRoutes() ([]netlink.Route, error) {
 func RemoveOverlayRoutes() error {
 	routes, err := OverlayRoutes()
 	for _, route := range routes {
-		route.Flags = 0 // Those that the kernel reports, it refuses in a request.
-		if delErr := netlink.RouteDel(&route); delErr != nil && !errors.Is(delErr, unix.ESRCH) {
-			err = errors.Join(err, fmt.Errorf("delete the route to %s: %w", route.Dst, delErr))
-		}
+		err = errors.Join(err, removeOverlayRoute(route))
 	}
 	return err
 }
 
+// removeOverlayRoute names the protocol, so it spares the next hops that others have added to a route.
+func removeOverlayRoute(route netlink.Route) error {
+	route.Flags = 0 // Those that the kernel reports, it refuses in a request.
+	if err := netlink.RouteDel(&route); err != nil && !errors.Is(err, unix.ESRCH) {
+		return fmt.Errorf("delete the route to %s: %w", route.Dst, err)
+	}
+	return nil
+}
+
 // DisownOverlay takes Cleat's marks off the tunnel devices and routes, which go on working.
 func DisownOverlay() error {
-	routes, err := OverlayRoutes()
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	type rank struct {
+		dst         netip.Prefix
+		tos, metric int
+	}
+	taken := map[rank]bool{}
 	for _, route := range routes {
-		route.Protocol, route.Flags = unix.RTPROT_BOOT, route.Flags&unix.RTNH_F_ONLINK
-		err = errors.Join(err, netlink.RouteReplace(&route))
+		at := rank{kernel.Prefix(route.Dst), route.Tos, route.Priority}
+		switch {
+		case route.Protocol != RouteProtocol:
+		case taken[at] || len(route.MultiPath) > 0:
+			// A replacement would hit the other's route, which carries the traffic anyway.
+			err = errors.Join(err, removeOverlayRoute(route))
+		default:
+			route.Protocol, route.Flags = unix.RTPROT_BOOT, route.Flags&unix.RTNH_F_ONLINK
+			err = errors.Join(err, netlink.RouteReplace(&route))
+		}
+		taken[at] = true
 	}
 	links, listErr := kernel.Dump(netlink.LinkList)
 	for _, found := range links {

@@ -45,7 +45,7 @@ type Route struct {
 	// OnLink says that Via is on the link, although no route says so.
 	OnLink bool
 
-	// foreign marks one that lacks Cleat's protocol number. It makes way for a wanted one, and else stays.
+	// foreign marks one with the protocol number that Flannel and `ip route` use, in place of Cleat's.
 	foreign bool
 }
 
@@ -62,6 +62,13 @@ func (r Route) String() string {
 	}
 	return "route " + r.Dst.String()
 }
+
+// stranger is a route that neither Cleat nor Flannel has made, with the metric of theirs. It is never touched.
+type stranger struct{ dst netip.Prefix }
+
+func (s stranger) place() place { return place{kind: routeKind, prefix: s.dst} }
+
+func (s stranger) String() string { return "another's route " + s.dst.String() }
 
 // Neighbour is a permanent ARP or ND entry.
 type Neighbour struct {

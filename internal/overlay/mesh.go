@@ -3,7 +3,6 @@ package overlay
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -46,18 +45,28 @@ type basis struct {
 	own    []Entry
 	// paths counts those that have this serial.
 	paths int
-	// clashed says that some were left out.
-	clashed bool
+	// ends says where each identity leads.
+	ends map[identity]netip.AddrPort
+	// partial says that some entries were left out, or refused by the kernel.
+	partial bool
 }
 
 // Outcome is what a Sync did.
 type Outcome struct {
 	Networks []netip.Prefix
-	// Refusals has the reason for each peer that gets no packets, by its index in the roster.
+	// Refusals has the reason for each peer that has no way to it, or only a part of one, by its index in the roster.
 	Refusals map[int]error
 	// Changes counts the entries written and removed. Mended are those that somebody had deleted or changed.
 	Changes int
 	Mended  []Entry
+}
+
+// Use closes the back end, if there is one, and takes another.
+func (m *Mesh) Use(backend Backend) {
+	if m.Backend != nil {
+		m.Backend.Close()
+	}
+	m.Backend, m.paths, m.installed = backend, nil, nil
 }
 
 // Raise makes or mends the devices, and has the next Sync take nothing for granted.
@@ -75,6 +84,7 @@ func (m *Mesh) Raise(host Host) (Tunnel, error) {
 }
 
 // Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
+// What is wrong with one peer is a refusal, and no error.
 func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 	conn, err := dialRouting()
 	if err != nil {
@@ -83,30 +93,34 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 	defer conn.Close()
 	outcome.Networks, outcome.Refusals = roster.admit(m.host)
 	own, paths := m.ownEntries(roster.Self, outcome.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
-	if add, enough := m.extend(own, paths); enough {
-		outcome.Changes, err = len(add), m.apply(conn, add, nil)
-		m.stale = err != nil
-		return outcome, err
-	}
-	want := m.plan(own, paths, outcome.Refusals)
-	m.concern.Store(&concern{host: m.host, tunnel: m.tunnel, want: want})
-	var surplus []Entry
-	if m.stale {
-		known := m.installed
-		if m.installed, surplus, err = m.read(conn, want); err != nil {
-			m.installed = known
-			return outcome, err
+	add, enough := m.extend(own, paths)
+	var remove, lost []Entry
+	if !enough {
+		want, contested := m.plan(own, paths)
+		c := &concern{host: m.host, tunnel: m.tunnel, want: want}
+		m.concern.Store(c)
+		known, surplus := m.installed, []Entry(nil)
+		if m.stale {
+			if m.installed, surplus, err = m.read(conn, want); err != nil {
+				m.installed = known
+				return outcome, err
+			}
 		}
-		for at, entry := range known {
-			if want[at] != nil && m.installed[at] != entry {
-				outcome.Mended = append(outcome.Mended, want[at])
+		m.settle(c, paths, contested, outcome.Refusals)
+		add, remove = m.installed.changeTo(want)
+		remove = append(remove, surplus...)
+		for _, entry := range add {
+			if at := entry.place(); known[at] != nil && known[at] != m.installed[at] {
+				lost = append(lost, entry)
 			}
 		}
 	}
-	add, remove := m.installed.changeTo(want)
-	remove = append(remove, surplus...)
-	outcome.Changes = len(add) + len(remove)
-	if err = m.apply(conn, add, remove); err == nil && m.stale {
+	var refused map[Entry]error
+	if outcome.Changes, refused, err = m.apply(conn, add, remove); err == nil {
+		err = m.blame(refused, paths, outcome.Refusals)
+	}
+	outcome.Mended = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
+	if err == nil && m.stale {
 		err = m.removeOtherTunnels()
 	}
 	m.stale = err != nil
@@ -154,7 +168,7 @@ func (m *Mesh) pathTo(peer *cluster.Node) *path {
 // comparison of all the others'. It is not enough if anything else has changed, or a place is taken.
 func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 	c := m.concern.Load()
-	if c == nil || m.stale || m.basis.clashed || !slices.Equal(own, m.basis.own) {
+	if c == nil || m.stale || m.basis.partial || !slices.Equal(own, m.basis.own) {
 		return nil, false
 	}
 	var kept int
@@ -173,7 +187,7 @@ func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 	defer c.mu.Unlock()
 	for _, way := range fresh {
 		for _, entry := range way.entries {
-			if c.want[entry.place()] != nil {
+			if c.want[entry.place()] != nil || !m.basis.claim(entry) {
 				return nil, false
 			}
 			c.want[entry.place()], add = entry, append(add, entry)
@@ -185,14 +199,13 @@ func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 	return add, true
 }
 
-// plan returns all that is wanted, and refuses the peers whose entries clash.
-func (m *Mesh) plan(own []Entry, paths []*path, refusals map[int]error) table {
-	m.basis = basis{serial: m.basis.serial + 1, own: own}
-	want := make(table, len(m.installed))
+// plan returns all that is wanted, and the identities that more than one node lays claim to.
+func (m *Mesh) plan(own []Entry, paths []*path) (want table, contested map[identity]bool) {
+	m.basis = basis{serial: m.basis.serial + 1, own: own, ends: make(map[identity]netip.AddrPort, len(m.basis.ends))}
+	want, contested = make(table, len(m.installed)), map[identity]bool{}
 	for _, entry := range own {
 		want[entry.place()] = entry
 	}
-	contested := map[place]bool{}
 	for _, way := range paths {
 		if way == nil {
 			continue
@@ -200,26 +213,13 @@ func (m *Mesh) plan(own []Entry, paths []*path, refusals map[int]error) table {
 		way.serial = m.basis.serial
 		m.basis.paths++
 		for _, entry := range way.entries {
-			at := entry.place()
-			if rival := want[at]; rival != nil && rival != entry {
-				contested[at], m.basis.clashed = true, true
-			}
-			want[at] = entry
-		}
-	}
-	// Either may be the impostor, so both are refused.
-	for i, way := range paths {
-		if !m.basis.clashed || way == nil {
-			continue
-		}
-		if at := slices.IndexFunc(way.entries, func(e Entry) bool { return contested[e.place()] }); at >= 0 {
-			refusals[i] = fmt.Errorf("its %s clashes with another node's; if one is a clone of the other, delete its tunnel device and what it publishes", way.entries[at])
-			for _, entry := range way.entries {
-				delete(want, entry.place())
+			if want[entry.place()] = entry; !m.basis.claim(entry) {
+				id, _ := identify(entry)
+				contested[id], m.basis.partial = true, true
 			}
 		}
 	}
-	return want
+	return want, contested
 }
 
 func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
@@ -242,50 +242,6 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 	return entries
 }
 
-func (t Tunnel) has(device int) bool {
-	return device != 0 && (t.Lanes.V4.Index == device || t.Lanes.V6.Index == device)
-}
-
-// owns reports whether an entry in the kernel is the overlay's to remove. On its own devices, that covers Flannel's.
-func (t Tunnel) owns(entry Entry) bool {
-	switch e := entry.(type) {
-	case Route:
-		return !e.foreign || t.has(e.Link) && e.OnLink && e.Via == e.Dst.Addr()
-	case Neighbour:
-		return t.has(e.Link) && e.MAC != MAC{}
-	case address:
-		// A node's is the first of a subnet, which has four addresses at least.
-		return t.has(e.link) && e.prefix.IsSingleIP() && e.prefix.Addr().As16()[15]&3 == 0
-	default:
-		return t.has(int(entry.place().link))
-	}
-}
-
-// read returns what the kernel has of the overlay's or in its way, and those that double another.
-func (m *Mesh) read(conn routing, want table) (have table, doubles []Entry, err error) {
-	entries, err := conn.list()
-	if carrier, ok := m.Backend.(Carrier); ok && err == nil {
-		var remotes []Remote
-		remotes, err = carrier.Remotes()
-		for _, remote := range remotes {
-			entries = append(entries, remote)
-		}
-	}
-	have = make(table, len(want))
-	for _, entry := range entries {
-		switch at := entry.place(); {
-		case !m.tunnel.owns(entry) && want[at] == nil:
-		case have[at] == nil:
-			have[at] = entry
-		case at.kind == routeKind && entry == want[at]:
-			have[at], doubles = entry, append(doubles, have[at])
-		case at.kind == routeKind:
-			doubles = append(doubles, entry)
-		}
-	}
-	return have, doubles, err
-}
-
 // changeTo returns what to add and what to remove, each in the order of doing.
 func (t table) changeTo(want table) (add, remove []Entry) {
 	for at, entry := range want {
@@ -304,47 +260,6 @@ func (t table) changeTo(want table) (add, remove []Entry) {
 }
 
 func orderOfMaking(a, b Entry) int { return cmp.Compare(a.place().kind, b.place().kind) }
-
-// apply goes on past failures, and returns the first.
-func (m *Mesh) apply(conn routing, add, remove []Entry) (first error) {
-	var failures int
-	var added, removed []Remote
-	note := func(err error) bool {
-		if err != nil {
-			first, failures = cmp.Or(first, err), failures+1
-		}
-		return err == nil
-	}
-	for batch := range slices.Chunk(add, batchSize) {
-		// A batch that fails is done again singly, which tells the entry at fault and can get round it.
-		written := conn.addAll(batch, m.installed)
-		for _, entry := range batch {
-			if remote, ok := entry.(Remote); ok {
-				added = append(added, remote)
-			} else if !written && !note(conn.add(entry, m.installed[entry.place()])) {
-				continue
-			}
-			m.installed[entry.place()] = entry
-		}
-	}
-	for _, entry := range remove {
-		if remote, ok := entry.(Remote); ok {
-			removed = append(removed, remote)
-		} else {
-			note(conn.remove(entry))
-		}
-		if m.installed[entry.place()] == entry {
-			delete(m.installed, entry.place())
-		}
-	}
-	if len(added)+len(removed) > 0 {
-		note(m.Backend.(Carrier).Change(added, removed))
-	}
-	if failures > 1 {
-		return fmt.Errorf("%w, and %d more failures", first, failures-1)
-	}
-	return first
-}
 
 // removeOtherTunnels deletes the devices of an earlier configuration.
 func (m *Mesh) removeOtherTunnels() error {

@@ -38,11 +38,16 @@ type Host struct {
 	Published cluster.Node
 }
 
+// sendsBy reports whether a link is an underlay.
+func (h Host) sendsBy(index int) bool {
+	return index != 0 && (index == h.Underlays.V4.Index || index == h.Underlays.V6.Index)
+}
+
 // Underlay is the link by which the other nodes are reached.
 type Underlay struct {
 	Device
 	MTU int
-	// Local is the link's address. Public is the one that peers send to, which differs behind NAT.
+	// Local is the node's address, on the link or on a loopback or dummy one. Public is the one that peers send to, which differs behind NAT.
 	Local, Public netip.Addr
 	// Segments are what the link reaches with no gateway.
 	Segments []netip.Prefix

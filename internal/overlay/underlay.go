@@ -30,6 +30,8 @@ type Selection struct {
 type candidate struct {
 	link *netlink.LinkAttrs
 	addr netip.Addr
+	// detached says that the link only holds addresses, and leads nowhere.
+	detached bool
 }
 
 type candidates []candidate
@@ -79,10 +81,18 @@ func (s Selection) Locate(families []kernel.Family, profile cluster.Profile) (ho
 			return Host{}, false, fmt.Errorf("the link %s has no %s address; give it one, or turn that family off", selected[0].link.Name, family)
 		case len(ranked) == 0:
 			return Host{}, false, fmt.Errorf("no link has both an %s address and the default route; name the link between the nodes with --iface", family)
-		case ranked[0].link.Flags&net.FlagUp == 0:
-			return Host{}, false, fmt.Errorf("the link %s, which leads to the other nodes, is down", ranked[0].link.Name)
 		}
 		found := ranked[0]
+		if found.detached {
+			way, err := netlink.LinkByIndex(defaultLink(routes))
+			if err != nil {
+				return Host{}, false, fmt.Errorf("the node's address %s is on %s, and no %s default route says which link leads to the other nodes; add one, or name that link with --iface", found.addr, found.link.Name, family)
+			}
+			found.link = way.Attrs()
+		}
+		if found.link.Flags&net.FlagUp == 0 {
+			return Host{}, false, fmt.Errorf("the link %s, which leads to the other nodes, is down", found.link.Name)
+		}
 		guessed = guessed || selected == nil && !public.IsValid() && found.addr != registered
 		*host.Underlays.Of(family) = Underlay{
 			Device: Device{found.link.Name, found.link.Index}, MTU: found.link.MTU,
@@ -134,7 +144,7 @@ func listCandidates() (all candidates, _ error) {
 	for _, address := range addresses {
 		i := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Index == address.LinkIndex })
 		if addr := kernel.Addr(address.IP); i >= 0 && addr.IsGlobalUnicast() && address.Flags&unix.IFA_F_DADFAILED == 0 && !link.IsOwn(links[i]) {
-			all = append(all, candidate{links[i].Attrs(), addr})
+			all = append(all, candidate{links[i].Attrs(), addr, links[i].Attrs().Flags&net.FlagLoopback != 0 || links[i].Type() == "dummy"})
 		}
 	}
 	return all, nil

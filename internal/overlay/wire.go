@@ -90,7 +90,7 @@ func attributesOf(data []byte, header int) (values [16][]byte) {
 	return values
 }
 
-// decode returns the entry that a message adds or removes, or nil if it is not of a kind that Cleat or Flannel makes.
+// decode returns the entry that a message adds or removes, or nil if it has no bearing on the overlay's.
 func decode(kind uint16, data []byte) Entry {
 	switch {
 	case (kind == unix.RTM_NEWROUTE || kind == unix.RTM_DELROUTE) && len(data) >= unix.SizeofRtMsg:
@@ -119,14 +119,17 @@ func decodeRoute(data []byte) Entry {
 		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]), Link: number(values[unix.RTA_OIF]),
 		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, foreign: protocol != link.RouteProtocol,
 	}
-	switch {
-	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), route.foreign && protocol != unix.RTPROT_BOOT:
+	switch sourceBits, tos := data[2], data[3]; {
+	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), sourceBits != 0, tos != 0:
+		return nil
 	case kind == unix.RTN_BLACKHOLE && !route.foreign:
 		return Route{Dst: route.Dst}
-	case kind == unix.RTN_UNICAST && route.Link != 0 && number(values[unix.RTA_PRIORITY]) == kernel.Pick(kernel.Family(data[0]), 0, 1024):
-		return route
+	case number(values[unix.RTA_PRIORITY]) != kernel.Pick(kernel.Family(data[0]), 0, 1024):
+		return nil
+	case kind != unix.RTN_UNICAST, route.Link == 0, route.foreign && protocol != unix.RTPROT_BOOT:
+		return stranger{route.Dst}
 	}
-	return nil
+	return route
 }
 
 const (
@@ -182,45 +185,49 @@ func (r routing) request(kind netlink.HeaderType, flags netlink.HeaderFlags, bod
 
 // addition returns the request that puts an entry in place of old, which may be nil.
 func addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) {
-	if kind, body = encode(entry); kind == unix.RTM_NEWROUTE && old == nil {
-		// It goes behind a route of another kind to the same subnet, such as a bridge's.
+	switch kind, body = encode(entry); {
+	case entry.place().kind == blackholeKind:
 		return kind, netlink.Create | netlink.Append, body
+	case entry.place().kind == routeKind && old == nil:
+		// Otherwise the kernel would replace somebody else's route, or with IPv6 merge the two.
+		return kind, netlink.Create | netlink.Excl, body
 	}
 	return kind, netlink.Create | netlink.Replace, body
 }
 
-// addAll sends a batch, but for its remotes, in one call, and reports whether the kernel took it all.
-func (r routing) addAll(batch []Entry, old table) bool {
+// addAll sends a batch in one call, and returns the entries that the kernel has refused.
+func (r routing) addAll(batch []Entry, old table) (refused []Entry, err error) {
 	requests := make([]netlink.Message, 0, len(batch)+1)
 	for _, entry := range batch {
-		if _, remote := entry.(Remote); !remote {
-			kind, flags, body := addition(entry, old[entry.place()])
-			requests = append(requests, netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body})
-		}
+		kind, flags, body := addition(entry, old[entry.place()])
+		requests = append(requests, netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body})
 	}
 	// Only refusals are answered, and then this.
 	requests = append(requests, netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
-	if _, err := r.SendMessages(requests); err != nil {
-		return false
-	}
-	for refusals := range requests {
-		if _, err := r.Receive(); err == nil {
-			return refusals == 0
-		} else if errors.Is(err, unix.ENOBUFS) {
-			break // The last answer may be lost.
+	for requests, err = r.SendMessages(requests); err == nil; {
+		if _, err = r.Receive(); err == nil {
+			return refused, nil
+		} else if refusal, ok := errors.AsType[*netlink.OpError](err); ok && refusal.Sequence != 0 {
+			if i := int(refusal.Sequence - requests[0].Header.Sequence); i >= 0 && i < len(batch) {
+				refused, err = append(refused, batch[i]), nil
+			}
 		}
 	}
-	return false
+	return nil, fmt.Errorf("write routes and neighbours: %w", err)
 }
 
 // add puts an entry in place of old, which may be nil.
 func (r routing) add(entry, old Entry) error {
-	err := r.request(addition(entry, old))
-	// The old route can itself be what makes the kernel refuse the new one's gateway.
-	if err != nil && old != nil && r.remove(old) == nil {
+	switch err := r.request(addition(entry, old)); {
+	case err == nil:
+		return nil
+	case old != nil && r.remove(old) == nil:
+		// The old route can itself be what makes the kernel refuse the new one's gateway.
 		return r.add(entry, nil)
-	} else if err != nil && !errors.Is(err, unix.EEXIST) {
+	case !errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("add the %s: %w", entry, err)
+	case entry.place().kind == routeKind:
+		return fmt.Errorf("the host has another route to %s, which is not Cleat's or Flannel's; delete it, or give it a higher metric", entry.place().prefix)
 	}
 	return nil
 }

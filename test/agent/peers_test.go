@@ -25,7 +25,7 @@ func TestPeersAreListedWithTheReasonsForRefusal(t *testing.T) {
 		s.put(key[0], key[1])
 	}
 	a.awaitMetric(`cleat_peers{state="refused"}`, len(refused))
-	b.awaitMetric(`cleat_peers{state="refused"}`, len(refused)+1)
+	b.awaitMetric(`cleat_peers{state="refused"}`, len(refused))
 	table, findings := a.Cleat("peers"), a.findings("peers")
 	for _, key := range refused {
 		wantIn(t, table, key[2])
@@ -37,8 +37,11 @@ func TestPeersAreListedWithTheReasonsForRefusal(t *testing.T) {
 	wantEqual(t, "routes", a.Sh("ip route show dev flannel.1 | cut -d' ' -f1"), b.subnet().String())
 	a.agent.Await()
 
-	// The other node cannot tell the clone from the original, and takes neither until one has gone.
+	// A node that knew neither cannot tell the clone from the original, and takes neither until one has gone.
 	wantIn(t, b.Cleat("peers"), "clashes with another node's")
+	b.stop()
+	b.Sh("ip link del flannel.1")
+	b.up(b.flags...).awaitPeers(0, len(refused)+1)
 	s.remove("10.244.13.0-24")
 	a.pod("a", routed).awaitPath(b.pod("b", routed))
 }
