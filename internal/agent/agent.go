@@ -1,6 +1,6 @@
 // Package agent is cleatd. It is a few jobs, each a loop that notices wake and a
-// timer backs up. It keeps no state that the cluster, the ledger and the kernel
-// do not, so it can stop and start under traffic.
+// timer backs up. It needs no state that the cluster, the ledger and the kernel
+// lack, so it can stop and start under traffic.
 package agent
 
 import (

@@ -83,6 +83,7 @@ func (a *agent) prepare() (err error) {
 	if err != nil || a.network == nil {
 		return err
 	}
+	a.network.recall()
 	if a.network.former, _ = subnetenv.Read(a.subnetFile); a.kubernetes {
 		return nil
 	}
@@ -93,6 +94,9 @@ func (a *agent) prepare() (err error) {
 	options := a.etcd
 	options.Former, options.Identity = a.network.former.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
 	options.Hostname, _ = os.Hostname()
+	if last := a.network.recalled; last != nil {
+		options.FormerAddress = last.Self.Ends.V4.Address
+	}
 	a.network.registry, err = etcd.NewRegistry(options)
 	return err
 }
@@ -127,16 +131,16 @@ func (a *agent) connect(config cluster.Config) error {
 }
 
 // configure waits for the network's configuration, and for the host to be free of flanneld.
-func (n *network) configure(ctx context.Context) (err error) {
+func (n *network) configure(ctx context.Context) (backend overlay.Backend, err error) {
 	for {
 		if n.config, err = n.registry.Config(ctx); err == nil {
-			n.mesh.Backend, err = newBackend(n.config)
+			backend, err = newBackend(n.config)
 		}
 		if err == nil && adopt.FlanneldRuns() {
 			err = errors.New("flanneld is running on this host; stop it, and the agent takes over")
 		}
 		if _, invalid := errors.AsType[cluster.Invalid](err); invalid || err == nil || ctx.Err() != nil {
-			return err
+			return backend, err
 		} else if before := n.routes.trouble.Swap(new(err.Error())); *before != err.Error() {
 			slog.Warn("waiting", "reason", err)
 		}

@@ -29,13 +29,13 @@ const conflist = `{
 // writeFiles is a round of the job files. Runtimes start pods once these exist, so they come after the routes and the rules.
 func (n *network) writeFiles(context.Context) error {
 	node := n.inForce.Load()
-	if node == nil {
-		return waiting("the routes and the firewall's rules")
-	} else if len(node.Subnets) == 0 {
+	if n.bereft.Load() || node != nil && len(node.Subnets) == 0 {
 		if err := os.Remove(n.subnetFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 		return waiting("a subnet")
+	} else if node == nil {
+		return waiting("the routes and the firewall's rules")
 	}
 	if n.config.BackendType == "wireguard" {
 		n.noteFile(wireguard.KeyFile())

@@ -16,12 +16,16 @@ func (n *network) join(ctx context.Context) error {
 		return waiting("the tunnel's devices")
 	}
 	self, again, err := n.registry.Join(ctx, *advert)
-	if errors.Is(err, cluster.ErrNoSubnet) && n.self.Swap(nil) != nil {
+	if errors.Is(err, cluster.ErrNoSubnet) {
+		n.self.Store(nil)
+		n.bereft.Store(true)
 		n.routes.wake()
+		n.files.wake()
 	}
 	if err != nil {
 		return err
 	}
+	n.bereft.Store(false)
 	if before := n.self.Swap(&self); before == nil || *before != self {
 		slog.Info("joined", "node", self.Name, "subnets", self.Subnets())
 		n.routes.wake()

@@ -33,6 +33,10 @@ type network struct {
 	config                    cluster.Config
 	// former is subnet.env as the last agent left it.
 	former subnetenv.File
+	// recalled is the last agent's memo, if there is one, until the cluster has answered.
+	recalled *clusterMemo
+	// memos holds the next one to write.
+	memos chan *clusterMemo
 	// vetted is closed once the configuration has been found to fit the host.
 	vetted chan struct{}
 
@@ -42,6 +46,8 @@ type network struct {
 	inForce   atomic.Pointer[ledger.Node]
 	view      atomic.Pointer[view]
 	disturbed atomic.Bool
+	// bereft says that the cluster has no subnet for the node.
+	bereft atomic.Bool
 
 	// The rest belongs to the job routes.
 	mesh     overlay.Mesh
@@ -49,6 +55,8 @@ type network struct {
 	host     overlay.Host
 	tunnel   overlay.Tunnel
 	raisedAt time.Time
+	// noted is the last memo, without its peers.
+	noted clusterMemo
 }
 
 // view is the cluster as the last round saw it.
@@ -62,7 +70,7 @@ type view struct {
 const compareEvery = 30 * time.Second
 
 func newNetwork(a *agent) *network {
-	n := &network{agent: a, vetted: make(chan struct{}), mesh: overlay.Mesh{Blackhole: a.blackhole}}
+	n := &network{agent: a, vetted: make(chan struct{}), memos: make(chan *clusterMemo, 1), mesh: overlay.Mesh{Blackhole: a.blackhole}}
 	n.routes = a.add(&job{name: "routes", round: n.route, every: compareEvery, gates: true})
 	n.membership = a.add(&job{name: "membership", round: n.join, every: 10 * time.Second})
 	n.files = a.add(&job{name: "files", round: n.writeFiles, every: 5 * time.Second, gates: true})
@@ -71,17 +79,30 @@ func newNetwork(a *agent) *network {
 
 func (n *network) run(ctx context.Context) error {
 	defer n.registry.Close()
-	if err := n.configure(ctx); err != nil {
-		return err
-	}
-	defer n.mesh.Backend.Close()
+	defer n.mesh.Use(nil)
 	groups := []int{unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE}
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
 		return err
 	}
-	var following sync.WaitGroup
-	defer following.Wait()
-	following.Go(func() { n.registry.Follow(ctx, func() { n.routes.wake(); n.membership.wake() }) })
+	relieve := n.standIn(ctx)
+	backend, err := n.configure(ctx)
+	if err != nil {
+		relieve()
+		return err
+	}
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	n.routes.trouble.Store(new(waiting("the list of the cluster's nodes").Error()))
+	unlisted, listed := context.WithCancel(ctx)
+	defer listed()
+	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.wake(); n.membership.wake() }) })
+	<-unlisted.Done()
+	if relieve(); n.mesh.Backend == nil || !n.recalled.Config.Equal(n.config) {
+		n.mesh.Use(backend)
+	}
+	n.recalled = nil
+	helpers.Go(func() { n.writeMemos(ctx) })
+	defer close(n.memos)
 	n.runAll(ctx, n.routes, n.membership, n.files)
 	return nil
 }
@@ -100,10 +121,17 @@ func (n *network) route(context.Context) error {
 	first := n.advert.Load() == nil
 	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
 		n.stop(profileErr)
+	} else if errors.Is(profileErr, cluster.ErrNoSubnet) && first {
+		n.bereft.Store(true) // With no advert, the job membership cannot find out.
+		n.files.wake()
+	}
+	self := n.self.Load()
+	if self != nil {
+		n.renounce(self.Subnets())
+	} else if n.bereft.Load() {
+		n.renounce(nil)
 	}
 	switch {
-	case errors.Is(profileErr, cluster.ErrNotListed):
-		return waiting("the list of the cluster's nodes")
 	case profileErr != nil && first:
 		return profileErr
 	case profileErr != nil:
@@ -117,16 +145,23 @@ func (n *network) route(context.Context) error {
 			return err
 		}
 	}
-	self := n.self.Load()
 	if self == nil || slices.ContainsFunc(n.host.Families, func(f kernel.Family) bool { return !self.Ends.Of(f).Subnet.IsValid() }) {
-		if node := n.node.Load(); node != nil {
-			bereft := *node
-			bereft.Subnets = nil
-			n.wantNode(bereft)
-		}
 		return cmp.Or[error](profileErr, waiting("a subnet"))
 	}
 	return cmp.Or(n.sync(*self), profileErr)
+}
+
+// renounce keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
+func (n *network) renounce(own []netip.Prefix) {
+	node := n.node.Load()
+	if node == nil {
+		node, _ = n.ledger.Node() // Plugins cannot read a damaged one either.
+	}
+	if node != nil && slices.ContainsFunc(node.Subnets, func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }) {
+		bereft := *node
+		bereft.Subnets = nil
+		n.wantNode(bereft)
+	}
 }
 
 // raise finds the underlay, and makes or mends the devices.
@@ -145,7 +180,7 @@ func (n *network) raise(profile cluster.Profile) error {
 	if known, err := n.registry.Profile(host.Underlays.V4.Public); err == nil {
 		host.Published = known.Published
 	}
-	tunnel, err := n.mesh.Raise(host)
+	tunnel, err := n.raiseDevices(host)
 	if _, invalid := errors.AsType[cluster.Invalid](err); invalid && first {
 		n.stop(err)
 	}
@@ -153,9 +188,6 @@ func (n *network) raise(profile cluster.Profile) error {
 		return err
 	}
 	n.profile, n.host, n.tunnel, n.raisedAt = profile, host, tunnel, time.Now()
-	for _, fault := range tunnel.Mended {
-		n.repaired("overlay", 1, "mended: "+fault)
-	}
 
 	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
 	for _, family := range families {
@@ -178,16 +210,12 @@ func (n *network) raise(profile cluster.Profile) error {
 func (n *network) sync(self cluster.Node) error {
 	roster := overlay.Roster{Self: self, Networks: n.config.Networks}
 	roster.Peers = slices.DeleteFunc(n.registry.Nodes(), func(node cluster.Node) bool { return node.Name == self.Name })
-	outcome, err := n.mesh.Sync(roster)
-	n.metrics.overlayChanges.Add(float64(outcome.Changes))
-	n.show(&view{roster, n.tunnel, outcome.Refusals})
+	outcome, err := n.lead(roster, n.tunnel)
 	if err != nil {
 		n.raisedAt = time.Time{}
 		return err
 	}
-	if count := len(outcome.Mended); count > 0 {
-		n.repaired("overlay", count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
-	}
+	n.remember(roster, outcome.Changes > 0)
 	node := ledger.Node{
 		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
@@ -202,6 +230,25 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	n.wantNode(node)
 	return nil
+}
+
+func (n *network) raiseDevices(host overlay.Host) (overlay.Tunnel, error) {
+	tunnel, err := n.mesh.Raise(host)
+	for _, fault := range tunnel.Mended {
+		n.repaired("overlay", 1, "mended: "+fault)
+	}
+	return tunnel, err
+}
+
+// lead makes the kernel lead to a roster's peers, and reports what that took.
+func (n *network) lead(roster overlay.Roster, tunnel overlay.Tunnel) (overlay.Outcome, error) {
+	outcome, err := n.mesh.Sync(roster)
+	n.metrics.overlayChanges.Add(float64(outcome.Changes))
+	n.show(&view{roster, tunnel, outcome.Refusals})
+	if count := len(outcome.Mended); count > 0 && err == nil {
+		n.repaired("overlay", count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
+	}
+	return outcome, err
 }
 
 // podMTU keeps what flanneld gave the running pods, although over IPv6 that is 20 too much: a bridge's ports must agree.

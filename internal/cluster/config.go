@@ -27,6 +27,13 @@ type Config struct {
 	pools kernel.PerFamily[poolKeys]
 }
 
+// Equal reports whether the two make the same overlay.
+func (c Config) Equal(other Config) bool {
+	own, _ := json.Marshal(c) // Backend was read as JSON.
+	theirs, _ := json.Marshal(other)
+	return bytes.Equal(own, theirs)
+}
+
 // Errorf returns the error for a key's bad value.
 func Errorf(key, format string, args ...any) error {
 	return Invalid{fmt.Errorf("%s: %w", key, fmt.Errorf(format, args...))}

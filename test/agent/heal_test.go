@@ -148,8 +148,7 @@ func TestNodeGetsAnotherAddress(t *testing.T) {
 		s := newSite(t, ipv4(backend))
 		a, b := s.pair()
 		near, far, name := a.pod("near", bridged), b.pod("far", routed), a.key()
-		a.V4 = "192.0.2.101"
-		a.Sh("ip -4 addr flush dev eth0; ip addr add %s/24 dev eth0; ip route add default via %s", a.V4, outside[0])
+		a.renumber("192.0.2.101")
 		await(t, "the new address in the old key", func() bool { return strings.Contains(string(s.keys()[name].Value), a.V4) })
 		far.awaitPath(near)
 		near.leaves()

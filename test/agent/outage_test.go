@@ -87,3 +87,28 @@ func TestEtcdLosesItsData(t *testing.T) {
 	meet(a, b, s.node().start())
 	near.talksTo(far)
 }
+
+func TestRestartDuringAnOutage(t *testing.T) {
+	type row struct{ backend, device string }
+	each(t, map[string]row{"udp": {udp, "flannel0"}, "wireguard": {wireguard, "flannel-wg"}, "vxlan": {vxlan, "flannel.1"}}, func(t *testing.T, r row) {
+		s := newSite(t, ipv4(r.backend))
+		a, b := s.pair()
+		near, far := a.pod("near", routed), b.pod("far", routed)
+		mend := a.cutOff()
+		a.stop()
+		a.start(a.flags...).awaitPeers(1, 0)
+		near.awaitPath(far)
+		a.heals("overlay", 1, "ip link del %s", r.device)
+		near.awaitPath(far)
+		a.awaitUnready("routes")
+
+		// What etcd says outranks what was remembered.
+		if r.backend == vxlan {
+			s.Configure(ipv4(vxlan + `, "DirectRouting": true`))
+		}
+		mend()
+		a.agent.Await()
+		near.talksTo(far)
+		wantEqual(t, "the route is direct", a.holds("ip route get %s | grep eth0", far.addr()), r.backend == vxlan)
+	})
+}

@@ -75,3 +75,66 @@ func TestPeersFollowARebuiltNode(t *testing.T) {
 		}
 	})
 }
+
+func TestRestartAtAnotherAddressKeepsTheSubnet(t *testing.T) {
+	each(t, map[string]string{"vxlan": vxlan, "host-gw": hostGW, "wireguard": wireguard}, func(t *testing.T, backend string) {
+		s := newSite(t, ipv4(backend))
+		a, b := s.pair()
+		near, far, name := a.pod("near", bridged), b.pod("far", routed), a.key()
+		a.stop()
+		a.renumber("192.0.2.101")
+		a.up(a.flags...)
+		wantEqual(t, "the subnet", a.key(), name)
+		wantEqual(t, "keys", len(s.keys()), 2)
+		near.awaitPath(far)
+	})
+}
+
+func (n *node) renumber(address string) {
+	n.t.Helper()
+	n.V4 = address
+	n.Sh("ip -4 addr flush dev eth0; ip addr add %s/24 dev eth0; ip route add default via %s", n.V4, outside[0])
+}
+
+func TestFormerKeyAfterARestartAtAnotherAddress(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, `{"Network": "10.244.0.0/16", "SubnetMax": "10.244.9.0", "Backend": {"Type": "vxlan"}}`)
+	n := s.node().up()
+	first := n.key()
+
+	// A clone has the MAC address and subnet.env of a host that still runs.
+	n.stop()
+	s.Etcdctl("put /coreos.com/network/cleat/present/" + n.V4 + " 'another original'")
+	original := string(s.keys()[first].Value)
+	n.renumber("192.0.2.101")
+	n.up()
+	wantEqual(t, "the original's key", string(s.keys()[first].Value), original)
+	wantEqual(t, "keys", len(s.keys()), 2)
+
+	// The address has a reservation, so the node's former key would only clash with it.
+	n.stop()
+	s.remove(first)
+	s.put(first, `{"PublicIP":"192.0.2.102"}`)
+	n.renumber("192.0.2.102")
+	n.up()
+	wantEqual(t, "the subnet", n.key(), first)
+	wantEqual(t, "keys", len(s.keys()), 1)
+}
+
+func TestSubnetLostWhileStopped(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, `{"Network": "10.244.0.0/16", "SubnetMin": "10.244.1.0", "SubnetMax": "10.244.1.0", "Backend": {"Type": "host-gw"}}`)
+	n := s.node().up("--ip-masq")
+	old := n.pod("old", routed)
+	n.stop()
+	s.put("10.244.1.0-24", `{"PublicIP":"192.0.2.77","BackendType":"host-gw"}`)
+	n.start(n.flags...).awaitUnready("are taken")
+	n.awaitThat("test ! -e /run/flannel/subnet.env && ! grep 10.244.1.0 /run/cleat/node.json")
+	wantRefusal(t, n.newPod("routed", routed).run("ADD"), tryAgainLater, "subnet")
+	wantRefusal(t, n.newPod("bridged", bridged).run("ADD"), tryAgainLater, "subnet")
+	old.leaves()
+
+	s.remove("10.244.1.0-24")
+	n.agent.Await()
+	n.pod("new", routed).leaves()
+}

@@ -61,6 +61,17 @@ func (r *Registry) hold(ctx context.Context, self cluster.Node) (_ cluster.Node,
 	if !found {
 		own, found = r.held(r.address) // The node's address has changed.
 	}
+	switch former, left, err := r.leftBehind(ctx, self); {
+	case err != nil:
+		return self, err
+	case left && !found:
+		own, found = former, true
+	case left && former.key != own.key && former.lease != clientv3.NoLease:
+		// Peers would refuse one of two keys that have the same MAC address or public key.
+		if err := r.withdraw(ctx, former); err != nil {
+			return self, err
+		}
+	}
 	self.Name = self.Ends.V4.Address.String()
 	for _, pool := range r.pools {
 		family := kernel.FamilyOf(pool.First.Addr())
@@ -80,6 +91,39 @@ func (r *Registry) hold(ctx context.Context, self cluster.Node) (_ cluster.Node,
 		return self, nil
 	}
 	return self, r.write(ctx, self, own, seen)
+}
+
+// leftBehind returns the key that the node wrote at another address, before the agent's start.
+func (r *Registry) leftBehind(ctx context.Context, self cluster.Node) (former entry, found bool, err error) {
+	if r.address.IsValid() {
+		return former, false, nil
+	}
+	r.mu.Lock()
+	for _, e := range r.entries {
+		// Where the back end publishes nothing, only the address tells the node from one that has got its subnet since.
+		if end := e.Ends.V4; slices.Contains(r.options.Former, end.Subnet) && e.Fault == "" && e.Backend == self.Backend && end.Address != self.Ends.V4.Address &&
+			end.Data == self.Ends.V4.Data && (end.Data != "" || end.Address == r.options.FormerAddress) {
+			former, found = e, true
+		}
+	}
+	r.mu.Unlock()
+	if !found {
+		return former, false, nil
+	}
+	// A clone has the original's files and devices.
+	rivalled, err := r.otherAt(ctx, former.Ends.V4.Address)
+	return former, !rivalled, err
+}
+
+// withdraw deletes a key, unless it has changed.
+func (r *Registry) withdraw(ctx context.Context, e entry) error {
+	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(e.key), "=", e.revision)).Then(clientv3.OpDelete(e.key)).Commit()
+	if err != nil {
+		return fmt.Errorf("delete etcd's key %s: %w", e.key, err)
+	} else if answer.Succeeded {
+		r.note(&mvccpb.KeyValue{Key: []byte(e.key), ModRevision: answer.Header.Revision}, true)
+	}
+	return nil
 }
 
 // choose returns the subnet that own has, or else the former one if it is free, or else any that is.

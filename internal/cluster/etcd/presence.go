@@ -35,11 +35,21 @@ func (r *Registry) rivalled(addr netip.Addr) bool {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
-	key, name := r.presenceAt(addr)
-	answer, err := r.client.Get(ctx, key)
-	rivalled := err == nil && len(answer.Kvs) > 0 && string(answer.Kvs[0].Value) != name
+	rivalled, _ := r.otherAt(ctx, addr)
 	r.rivals.Store(addr, rivalled)
 	return rivalled
+}
+
+// otherAt reports whether another host's agent is present at the address.
+func (r *Registry) otherAt(ctx context.Context, addr netip.Addr) (bool, error) {
+	key, name := r.presenceAt(addr)
+	answer, err := r.client.Get(ctx, key)
+	if errors.Is(err, rpctypes.ErrPermissionDenied) {
+		return false, nil
+	} else if err != nil {
+		return false, fmt.Errorf("read etcd's key %s: %w", key, err)
+	}
+	return len(answer.Kvs) > 0 && string(answer.Kvs[0].Value) != name, nil
 }
 
 // appear claims an address for this node, unless another living one has it.

@@ -35,8 +35,9 @@ type Options struct {
 	Username, Password        string
 	// A subnet's lease lasts for Duration, and is renewed at least Margin before its end.
 	Duration, Margin time.Duration
-	// Former are the subnets that the node had last.
-	Former []netip.Prefix
+	// Former are the subnets that the node had last, and FormerAddress is where it published them, if that is known.
+	Former        []netip.Prefix
+	FormerAddress netip.Addr
 	// Identity tells this node from another that has its address, and Hostname names it to a person.
 	Identity, Hostname string
 }

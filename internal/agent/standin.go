@@ -1,0 +1,125 @@
+package agent
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/overlay"
+)
+
+// clusterMemo is the cluster as an agent last routed it. It lets the next one carry
+// packets and heal while the cluster is away. It is either current or absent.
+type clusterMemo struct {
+	Config  cluster.Config
+	Profile cluster.Profile
+	overlay.Roster
+}
+
+const (
+	clusterMemoName = "cluster"
+	// memoPause spaces out the writes, since a large cluster's memo has a megabyte.
+	memoPause = 2 * time.Second
+	// standInAfter is time enough for a cluster that is there to answer.
+	standInAfter = time.Second
+)
+
+// recall reads the last agent's memo, unless the node has lost its subnets since.
+func (n *network) recall() {
+	node, _ := n.ledger.Node()
+	if memo := new(clusterMemo); node != nil && n.ledger.Recall(clusterMemoName, memo) && slices.Equal(node.Subnets, memo.Self.Subnets()) {
+		n.recalled = memo
+	}
+}
+
+// remember never waits, so that a node's joining does not pay for the memo.
+func (n *network) remember(roster overlay.Roster, changed bool) {
+	if !changed && n.noted.Self == roster.Self && n.noted.Profile == n.profile {
+		return
+	}
+	n.noted.Self, n.noted.Profile = roster.Self, n.profile
+	select {
+	case <-n.memos:
+	default:
+	}
+	n.memos <- &clusterMemo{n.config, n.profile, roster}
+}
+
+// writeMemos runs until their channel is closed. It makes no pause after the end of ctx.
+func (n *network) writeMemos(ctx context.Context) {
+	var next time.Time
+	for memo := range n.memos {
+		_ = n.ledger.Forget(clusterMemoName) // If that fails, so does all else in its directory.
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Until(next)):
+		}
+		if len(n.memos) == 0 {
+			n.ledger.Remember(clusterMemoName, memo)
+			next = time.Now().Add(memoPause)
+		}
+	}
+}
+
+// standIn keeps the overlay as the memo has it, in place of the job routes, until relieve has returned.
+// It publishes nothing and writes no file, and the node is not ready meanwhile.
+func (n *network) standIn(ctx context.Context) (relieve func()) {
+	memo := n.recalled
+	if memo == nil {
+		return func() {}
+	} else if n.kubernetes {
+		if config, _ := n.registry.Config(ctx); !config.Equal(memo.Config) {
+			return func() {}
+		}
+	}
+	ctx, end := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(standInAfter):
+		}
+		backend, err := newBackend(memo.Config)
+		if err != nil {
+			return
+		}
+		n.mesh.Use(backend)
+		slog.Info("the cluster has not answered; going by what it said last", "peers", len(memo.Peers))
+		j := &job{name: "stand-in", every: compareEvery, wakeup: n.routes.wakeup, round: func(context.Context) error {
+			if adopt.FlanneldRuns() {
+				end() // The overlay is flanneld's now, and the memo goes stale.
+				return n.ledger.Forget(clusterMemoName)
+			}
+			return n.replay(memo)
+		}}
+		j.trouble.Store(new(notRun))
+		n.agent.run(ctx, j)
+	})
+	return func() {
+		end()
+		running.Wait()
+	}
+}
+
+// replay is a round of the stand-in.
+func (n *network) replay(memo *clusterMemo) error {
+	n.disturbed.Store(false)
+	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool { return !memo.Self.Ends.Of(family).Subnet.IsValid() })
+	profile := memo.Profile
+	profile.Published = memo.Self
+	host, _, err := n.selection.Locate(families, profile)
+	if err != nil {
+		return err
+	}
+	tunnel, err := n.raiseDevices(host)
+	if err == nil {
+		_, err = n.lead(memo.Roster, tunnel)
+	}
+	return err
+}
