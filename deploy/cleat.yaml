@@ -1,4 +1,5 @@
 # Rendered from deploy/chart by `make manifests`. See docs/kubernetes.md.
+# To remove Cleat, use uninstall.yaml. `kubectl delete` of this file takes all network definitions and IP pools with it.
 ---
 # Source: cleat/templates/rbac.yaml
 apiVersion: v1

@@ -7,6 +7,8 @@ check=${1-}
 render() { # FILE HELM-ARGS...
 	local text
 	text="# Rendered from deploy/chart by \`make manifests\`. See docs/kubernetes.md."$'\n'
+	[[ $1 != deploy/cleat.yaml ]] ||
+		text+="# To remove Cleat, use uninstall.yaml. \`kubectl delete\` of this file takes all network definitions and IP pools with it."$'\n'
 	text+=$(scripts/helm.sh template cleat deploy/chart --namespace kube-system "${@:2}")
 	if [[ $check != --check ]]; then
 		echo "$text" >"$1"
