@@ -31,4 +31,5 @@ export BED_K8S
 	"micromamba, which installs Kubernetes, is not on root's PATH, and BED_K8S names no directory with its programs in bin/"
 
 test/bed/cluster.sh setup
-exec go test -tags e2e -count=1 -timeout 30m -v ./test/e2e/... "$@"
+# Each cluster takes about 700 MB, and mostly waits.
+exec go test -tags e2e -count=1 -parallel 3 -timeout 30m -v ./test/e2e/... "$@"

@@ -79,7 +79,9 @@ func (c *cluster) testRestarts(node string) {
 func (c *cluster) testDockerRestarts(node string) {
 	const docker = "testdata/docker.sh "
 	name := "docker-" + node
-	c.create(`{apiVersion: v1, kind: Pod, metadata: {name: ` + name + `}, spec: {schedulerName: none, containers: [{name: web, image: none}]}}`)
+	// The node's own kubelet waits for the volume, and so makes no sandbox.
+	c.create(`{apiVersion: v1, kind: Pod, metadata: {name: ` + name + `}, spec: {nodeName: ` + node + `, volumes: [{name: absent, secret: {secretName: absent}}],
+  containers: [{name: web, image: none, volumeMounts: [{name: absent, mountPath: /absent}]}]}}`)
 	var id string
 	for restart := range 3 {
 		if restart > 0 {
@@ -100,7 +102,7 @@ func (c *cluster) testDockerRestarts(node string) {
 	}
 	c.delBare(node, id)
 	c.on(node, docker+"stop")
-	c.kubectl("delete", "pod", name)
+	c.kubectl("delete", "pod", name, "--force")
 }
 
 // ingress is what a node has for its ingress controllers.
