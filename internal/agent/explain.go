@@ -12,6 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
 var errNoPolicy = errors.New("cleatd does not enforce NetworkPolicy here, so every connection is allowed; --network-policy turns it on")
@@ -57,9 +58,7 @@ func (e *enforcer) explain(question agentapi.Question) (all []agentapi.Explanati
 	for _, from := range clients {
 		for _, to := range servers {
 			if from.Address.Is4() == to.Address.Is4() {
-				explanation := e.cluster.Judge(agentapi.Flow{From: from, To: to, Protocol: question.Protocol, Port: question.Port}, own)
-				explanation.Audit = e.policyAudit
-				all = append(all, explanation)
+				all = append(all, e.cluster.Explain(agentapi.Flow{From: from, To: to, Protocol: question.Protocol, Port: question.Port}, e.settings, own))
 			}
 		}
 	}
@@ -78,12 +77,19 @@ type dropLog struct {
 const keptDrops = 1000
 
 // noteDrop names the pods at once, since their addresses may soon be others'.
-func (e *enforcer) noteDrop(reason string, flow agentapi.Flow) {
+func (e *enforcer) noteDrop(packet enforce.DeniedPacket) {
+	flow, reason := packet.Flow, packet.Reason
 	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.policyAudit}
+	var sender string
+	if reason == policy.Forged {
+		sender = packet.Link()
+	}
 	e.mu.Lock()
 	drop.To = e.cluster.End(flow.To.Address)
-	// The holder of a forged source has had no part in it.
-	if reason != policy.Forged {
+	if reason == policy.Forged {
+		// The holder of a forged source has had no part in it.
+		drop.From.Pod = e.cluster.Sender(sender)
+	} else {
 		drop.From, drop.Isolating = e.cluster.End(flow.From.Address), e.cluster.Isolating(flow, policy.Direction(reason))
 	}
 	e.mu.Unlock()

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"reflect"
-	"slices"
 	"sync"
 	"time"
 
@@ -106,7 +105,10 @@ func (e *enforcer) sync() error {
 	} else if !e.feed.Listed() {
 		return waiting("the cluster's pods, namespaces and policies")
 	}
-	settings := policy.Settings{Networks: node.Networks, TunnelPorts: node.OpenPorts, Bridges: e.bridges(), Audit: e.policyAudit, KeepConnections: e.keepConnections}
+	settings := policy.Settings{
+		Networks: node.Networks, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
+		Bridges: e.bridges(), Audit: e.policyAudit, KeepConnections: e.keepConnections,
+	}
 	intact, certain := e.tables.Intact()
 	repair := !intact && certain && e.compiler != nil
 	if e.compiler == nil || !intact || !reflect.DeepEqual(settings, e.settings) {
@@ -201,8 +203,8 @@ func (e *enforcer) findObstacle(bridged bool, networks []netip.Prefix) error {
 	} else if !e.bridges() {
 		return errors.New("NetworkPolicy on a bridge needs nftables' bridge family; load the kernel module nf_tables_bridge")
 	}
-	for _, network := range networks {
-		sysctl := kernel.Pick[kernel.Sysctl](kernel.FamilyOf(network.Addr()), "net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables")
+	for _, family := range e.cluster.Families(networks) {
+		sysctl := kernel.Pick[kernel.Sysctl](family, "net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables")
 		if value, _ := sysctl.Get(); value == "1" {
 			continue
 		} else if err := sysctl.Set("1"); err != nil {
@@ -211,74 +213,4 @@ func (e *enforcer) findObstacle(bridged bool, networks []netip.Prefix) error {
 		e.ledger.NoteShared(ledger.Shared{Sysctl: sysctl})
 	}
 	return nil
-}
-
-// admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.
-func (e *enforcer) admit(ctx context.Context, text string) error {
-	if e == nil {
-		// The agent that asked for this has been replaced by one that does not.
-		return errors.New("cleatd runs without --network-policy now; try again")
-	} else if err := e.await(ctx); err != nil || text == "" {
-		return err
-	}
-	tag, valid := ledger.ParseTag(text)
-	if !valid {
-		return fmt.Errorf("%.40q is not an attachment's tag", text)
-	}
-	record, err := e.ledger.Load(tag)
-	l, covered := localOf(record, e.network.node.Load().Networks)
-	if !covered {
-		return err
-	}
-	e.mu.Lock()
-	known := l.Pod.Namespace == "" || e.cluster.Knows(l.Pod)
-	e.mu.Unlock()
-	if !known {
-		if err := e.feed.CatchUp(ctx, l.Pod); err != nil {
-			return fmt.Errorf("look up pod %s: %w", l.Pod, err)
-		}
-	}
-	stale, err := e.attach(tag, l)
-	if err == nil && stale {
-		err = forgetAddresses(l.Addresses)
-	}
-	return err
-}
-
-// await gives an agent that has just started a moment to load its tables.
-func (e *enforcer) await(ctx context.Context) error {
-	for deadline := time.Now().Add(2 * time.Second); ; time.Sleep(20 * time.Millisecond) {
-		e.mu.Lock()
-		var err error
-		if e.compiler == nil || e.obstacle != nil {
-			err = e.sync()
-		}
-		e.mu.Unlock()
-		if _, waits := errors.AsType[waiting](err); !waits || ctx.Err() != nil || time.Now().After(deadline) {
-			return err
-		}
-	}
-}
-
-// attach reports whether connections of the addresses' last holder may still be tracked.
-func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if l.Pod.Namespace != "" && !e.cluster.Knows(l.Pod) {
-		return false, fmt.Errorf("the API has no pod %s with the UID %s on this node", l.Pod, l.Pod.UID)
-	} else if l.Bridged {
-		if err := e.findObstacle(true, e.settings.Networks); err != nil {
-			return false, err
-		}
-	}
-	for other, addresses := range e.cluster.Attached() {
-		if other == tag || slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
-			e.vacated(addresses)
-		}
-	}
-	e.cluster.Attach(tag, l)
-	if err := e.sync(); err != nil {
-		return false, err
-	}
-	return e.occupy(l.Addresses), nil
 }

@@ -36,22 +36,6 @@ type NamedPort struct {
 	Number   uint16
 }
 
-// Local is an attachment on this node. It knows its addresses before the API does.
-type Local struct {
-	// Pod is zero for a container that is none.
-	Pod       ledger.Pod
-	Link      string
-	Bridged   bool
-	Addresses []netip.Addr
-	Created   time.Time
-}
-
-type local struct {
-	Local
-	// pod outlasts its object, since a pod that was deleted by force runs on for a while.
-	pod *Pod
-}
-
 type podName struct{ namespace, name string }
 
 func nameOf(pod ledger.Pod) podName { return podName{pod.Namespace, pod.Name} }
@@ -78,6 +62,9 @@ type Cluster struct {
 	// attached has the newest local for each address.
 	attached map[netip.Addr]*local
 
+	// selections remembers which policies select a pod, since a namespace may have hundreds.
+	selections map[selection][]*Policy
+
 	// touched has the addresses whose holder may have changed since the last compilation.
 	touched         map[netip.Addr]bool
 	policiesTouched bool
@@ -87,7 +74,7 @@ type Cluster struct {
 func NewCluster(node string) *Cluster {
 	return &Cluster{
 		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{}, claims: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
-		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{}, touched: map[netip.Addr]bool{},
+		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{}, selections: map[selection][]*Policy{}, touched: map[netip.Addr]bool{},
 	}
 }
 
@@ -194,16 +181,6 @@ func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 	return pod.runs(sandbox) && pod.Node == c.node && c.namespaces[sandbox.Namespace] != nil
 }
 
-// Introduce adds a pod and its namespace, unless they have been heard of. A watch that has brought one will bring what follows too.
-func (c *Cluster) Introduce(pod *Pod, namespace Labels) {
-	if c.namespaces[pod.Namespace] == nil {
-		c.SetNamespace(pod.Namespace, namespace)
-	}
-	if known := c.pods[nameOf(pod.Pod)]; known == nil || known.UID != pod.UID || known.Node != pod.Node {
-		c.SetPod(pod)
-	}
-}
-
 // Holds reports whether an attachment here has an address.
 func (c *Cluster) Holds(addr netip.Addr) bool { return c.attached[addr] != nil }
 
@@ -216,15 +193,17 @@ func (c *Cluster) SetPolicy(policy *Policy) {
 	at, found := slices.BinarySearchFunc(list, policy, func(a, b *Policy) int { return cmp.Compare(a.Name, b.Name) })
 	switch {
 	case !found:
-		c.policies[policy.Namespace], c.policiesTouched = slices.Insert(list, at, policy), true
+		c.policies[policy.Namespace] = slices.Insert(list, at, policy)
+		c.touchPolicies()
 	case !reflect.DeepEqual(list[at], policy):
-		list[at], c.policiesTouched = policy, true
+		list[at] = policy
+		c.touchPolicies()
 	}
 }
 
 // RemovePolicy removes that of a name.
 func (c *Cluster) RemovePolicy(namespace, name string) {
-	c.policiesTouched = true
+	c.touchPolicies()
 	if c.policies[namespace] = slices.DeleteFunc(c.policies[namespace], func(p *Policy) bool { return p.Name == name }); len(c.policies[namespace]) == 0 {
 		delete(c.policies, namespace)
 	}
@@ -232,10 +211,28 @@ func (c *Cluster) RemovePolicy(namespace, name string) {
 
 // SetPolicies replaces them all.
 func (c *Cluster) SetPolicies(all []*Policy) {
-	c.policies, c.policiesTouched = map[string][]*Policy{}, true
+	clear(c.policies)
+	c.touchPolicies()
 	for _, policy := range all {
 		c.SetPolicy(policy)
 	}
+}
+
+// SetPoliciesOf replaces those of a namespace.
+func (c *Cluster) SetPoliciesOf(namespace string, all []*Policy) {
+	for _, old := range slices.Clone(c.policies[namespace]) {
+		if !slices.ContainsFunc(all, func(p *Policy) bool { return p.Name == old.Name }) {
+			c.RemovePolicy(namespace, old.Name)
+		}
+	}
+	for _, policy := range all {
+		c.SetPolicy(policy)
+	}
+}
+
+func (c *Cluster) touchPolicies() {
+	c.policiesTouched = true
+	clear(c.selections)
 }
 
 // Policies counts them.
@@ -244,49 +241,6 @@ func (c *Cluster) Policies() (count int) {
 		count += len(list)
 	}
 	return count
-}
-
-// Attach adds an attachment, or replaces that of its tag.
-func (c *Cluster) Attach(tag ledger.Tag, attachment Local) {
-	l := &local{Local: attachment}
-	if pod := c.pods[nameOf(l.Pod)]; pod.runs(l.Pod) {
-		l.pod = pod
-	} else if l.Pod.Namespace != "" {
-		l.pod = &Pod{Pod: l.Pod, Node: c.node, Unknown: true}
-	}
-	c.Detach(tag)
-	c.locals[tag] = l
-	c.touch(l.Addresses)
-	c.settle()
-}
-
-// Detach removes one.
-func (c *Cluster) Detach(tag ledger.Tag) {
-	if old := c.locals[tag]; old != nil {
-		delete(c.locals, tag)
-		c.touch(old.Addresses)
-		c.settle()
-	}
-}
-
-// Attached returns the attachments' addresses, by their tags.
-func (c *Cluster) Attached() map[ledger.Tag][]netip.Addr {
-	all := make(map[ledger.Tag][]netip.Addr, len(c.locals))
-	for tag, l := range c.locals {
-		all[tag] = l.Addresses
-	}
-	return all
-}
-
-func (c *Cluster) settle() {
-	clear(c.attached)
-	for _, l := range c.locals {
-		for _, addr := range l.Addresses {
-			if rival := c.attached[addr]; rival == nil || rival.Created.Before(l.Created) {
-				c.attached[addr] = l
-			}
-		}
-	}
 }
 
 // at says who has an address. An attachment here knows best. Of pods, it is the newest of those that are not ending.
@@ -306,18 +260,4 @@ func (c *Cluster) at(addr netip.Addr) (h holder) {
 		h.namespace = c.namespaces[h.pod.Namespace]
 	}
 	return h
-}
-
-// AddressesOf returns a pod's, which an attachment here may know before its status does.
-func (c *Cluster) AddressesOf(pod *Pod) []netip.Addr {
-	var newest *local
-	for _, l := range c.locals {
-		if l.pod == pod && (newest == nil || newest.Created.Before(l.Created)) {
-			newest = l
-		}
-	}
-	if newest != nil {
-		return newest.Addresses
-	}
-	return pod.Addresses
 }

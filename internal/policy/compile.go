@@ -19,7 +19,6 @@ const firstSlots = 32
 // elements. A group has elements only while a pod of this node needs it.
 type Compiler struct {
 	settings Settings
-	families []kernel.Family
 	// slots is zero until the first compilation.
 	slots int
 
@@ -42,7 +41,7 @@ type side struct {
 // NewCompiler returns one for tables with these settings.
 func NewCompiler(settings Settings) *Compiler {
 	return &Compiler{
-		settings: settings, families: settings.families(), translations: map[side]translation{}, chains: map[Name]int{}, groups: map[Name]int{},
+		settings: settings, translations: map[side]translation{}, chains: map[Name]int{}, groups: map[Name]int{},
 		holders: map[netip.Addr]holder{}, here: map[netip.Addr]bool{},
 	}
 }
@@ -91,7 +90,7 @@ func (c *Compiler) translateAll(cluster *Cluster, change *Change) {
 			for _, d := range directions {
 				s := side{policy, d}
 				if _, known := gone[s]; !known {
-					c.translations[s] = translate(policy, d, c.families)
+					c.translations[s] = translate(policy, d, c.settings.Families)
 					c.count(c.translations[s], +1, change)
 				}
 				delete(gone, s)
@@ -124,7 +123,7 @@ func (c *Compiler) count(t translation, step int, change *Change) {
 	}
 	for _, g := range t.groups {
 		came, went := tally(c.groups, g.names.V4)
-		for _, family := range c.families {
+		for _, family := range c.settings.Families {
 			if came {
 				change.AddSets = append(change.AddSets, g.set(family))
 			} else if went {
@@ -138,7 +137,7 @@ func (c *Compiler) count(t translation, step int, change *Change) {
 func (c *Compiler) update(cluster *Cluster) (before map[netip.Addr]holder) {
 	before = make(map[netip.Addr]holder, len(cluster.touched))
 	for addr := range cluster.touched {
-		if !slices.Contains(c.families, kernel.FamilyOf(addr)) {
+		if !slices.Contains(c.settings.Families, kernel.FamilyOf(addr)) {
 			continue
 		}
 		before[addr] = c.holders[addr]
@@ -184,14 +183,10 @@ func (c *Compiler) dispatch(cluster *Cluster) (local map[Element]bool, needed ma
 }
 
 func (c *Compiler) guardElements(cluster *Cluster, elements map[Element]bool) {
-	// Calico's names are a pod's, so a dead sandbox's record may have a living one's link.
-	byLink := map[string]*local{}
-	for _, l := range cluster.locals {
-		if rival := byLink[l.Link]; (rival == nil || rival.Created.Before(l.Created)) && (!l.Bridged || c.settings.Bridges) {
-			byLink[l.Link] = l
+	for name, l := range cluster.byLink() {
+		if l.Bridged && !c.settings.Bridges {
+			continue
 		}
-	}
-	for name, l := range byLink {
 		link := string(stmt.LinkName(name))
 		elements[Element{Set: linksSet(l.Bridged), Key: link}] = true
 		for _, addr := range l.Addresses {
@@ -208,7 +203,7 @@ func (c *Compiler) guardElements(cluster *Cluster, elements map[Element]bool) {
 // fill gives the needed groups their pods, and empties the rest.
 func (c *Compiler) fill(needed map[Name]*group, before map[netip.Addr]holder, change *Change) {
 	for name, g := range c.filled {
-		for _, family := range c.families {
+		for _, family := range c.settings.Families {
 			if needed[name] == nil && c.groups[name] > 0 {
 				change.EmptySets = append(change.EmptySets, *g.names.Of(family))
 			}

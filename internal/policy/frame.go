@@ -63,17 +63,18 @@ func newFrame(settings Settings, slots int) *frame {
 	f := &frame{Settings: settings}
 	for _, d := range directions {
 		f.denial(false, string(d))
-		for _, family := range f.families() {
+		for _, family := range f.Families {
 			f.set(isolatedSet(d, family), addressType(family))
 			var rules []stmt.Clause
 			for slot := range slots {
 				f.sets = append(f.sets, Set{Name: slotMap(d, family, slot), Key: []nftables.SetDatatype{addressType(family)}, Verdicts: true})
 				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(slotMap(d, family, slot).Text, unix.NFT_REG_VERDICT, d.own(family))))
 			}
-			f.chain(Name{Text: string(d) + digit(family)}, rules...)
+			// A packet gets this far only if its pod's policies became fewer on its way.
+			f.chain(Name{Text: string(d) + digit(family)}, append(rules, stmt.Goto(DeniedChain(string(d))))...)
 		}
 	}
-	for _, family := range f.families() {
+	for _, family := range f.Families {
 		f.set(selfSet(family), addressType(family), addressType(family))
 	}
 	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
@@ -117,7 +118,7 @@ func (f *frame) checkpoint(d Direction, more ...[]stmt.Clause) []stmt.Clause {
 	for _, some := range more {
 		rules = append(rules, some...)
 	}
-	for _, family := range f.families() {
+	for _, family := range f.Families {
 		if family == kernel.IPv6 {
 			// Its hop limit shows that no router has passed it on.
 			rules = append(rules, rule(stmt.IsFamily(family), neighbourDiscovery(), stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1).Compare(expr.CmpOpEq, []byte{255}), stmt.Accept))
@@ -147,7 +148,7 @@ func (f *frame) outOfTunnel(toThisNode bool) (rules []stmt.Clause) {
 // take the server's next segment for the start of one the other way, which may be allowed.
 func (f *frame) resumption(d Direction) (rules []stmt.Clause) {
 	const syn, ack = 0x02, 0x10
-	for _, family := range f.families() {
+	for _, family := range f.Families {
 		if !f.Audit && !f.KeepConnections {
 			rules = append(rules, rule(stmt.InState(expr.CtStateBitNEW), stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_TCP),
 				stmt.Payload(expr.PayloadBaseTransportHeader, 13, 1).Masked([]byte{syn | ack}, expr.CmpOpNeq, []byte{syn}),

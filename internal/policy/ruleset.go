@@ -15,18 +15,15 @@ import (
 
 // Settings is what the fixed rules depend on.
 type Settings struct {
-	// Networks are the pods', and tell their families.
+	// Networks are the cluster's, and Families those that pods have.
 	Networks []netip.Prefix
+	Families []kernel.Family
 	// TunnelPorts are those of a tunnel that would take a pod's word for a packet's source.
 	TunnelPorts []uint16
 	// Bridges says that the kernel can filter on a bridge's ports.
 	Bridges bool
 	// Audit drops nothing, and KeepConnections nothing of a connection that has started.
 	Audit, KeepConnections bool
-}
-
-func (s Settings) families() []kernel.Family {
-	return slices.DeleteFunc(slices.Clone(kernel.Families), func(f kernel.Family) bool { return len(kernel.OfFamily(s.Networks, f)) == 0 })
 }
 
 // Name is that of a chain or a set.
@@ -63,7 +60,7 @@ type Element struct {
 
 // Change is one transaction, in the order of its making.
 type Change struct {
-	// Replace says that it starts from no tables.
+	// Replace says that it is the whole, and takes the place of whatever the tables have.
 	Replace        bool
 	AddSets        []Set
 	AddChains      []Chain

@@ -61,7 +61,17 @@ func Forget(doomed func(agentapi.Flow) bool) (count int, _ error) {
 	if err != nil {
 		return 0, fmt.Errorf("list the tracked connections (this needs the module nf_conntrack_netlink): %w", err)
 	}
+	if len(deletions) == 0 {
+		return 0, nil
+	}
+	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return 0, fmt.Errorf("open a netlink socket: %w", err)
+	}
+	defer socket.Close()
+	shared := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
 	for _, deletion := range deletions {
+		deletion.Sockets = shared
 		if _, err := deletion.Execute(unix.NETLINK_NETFILTER, 0); err == nil {
 			count++
 		} else if !errors.Is(err, unix.ENOENT) {

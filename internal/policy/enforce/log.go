@@ -1,12 +1,14 @@
 package enforce
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 
 	"github.com/mdlayher/netlink"
+	rtnetlink "github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
@@ -22,13 +24,28 @@ const (
 	configCommand, configMode, configThreshold = 1, 2, 5
 	commandBind, copyPacket                    = 1, 2
 
-	packetHeader, packetPayload, packetPrefix = 1, 9, 10
+	packetHeader, packetLink, packetBridgePort, packetPayload, packetPrefix = 1, 4, 6, 9, 10
 	// headerBytes is enough of a packet for its ports.
 	headerBytes = 128
 )
 
+// DeniedPacket is one that the rules have logged.
+type DeniedPacket struct {
+	agentapi.Flow
+	Reason string
+	link   uint32
+}
+
+// Link names the link that it came by. It is empty if that has gone.
+func (p DeniedPacket) Link() string {
+	if found, err := rtnetlink.LinkByIndex(int(p.link)); err == nil {
+		return found.Attrs().Name
+	}
+	return ""
+}
+
 // FollowDenied passes the denied packets that the rules log to heed, until ctx ends.
-func FollowDenied(ctx context.Context, heed func(reason string, flow agentapi.Flow)) error {
+func FollowDenied(ctx context.Context, heed func(DeniedPacket)) error {
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
 		return fmt.Errorf("open a netlink socket: %w", err)
@@ -51,15 +68,18 @@ func FollowDenied(ctx context.Context, heed func(reason string, flow agentapi.Fl
 		for _, message := range messages {
 			entry := kernel.Attributes(message.Data[min(4, len(message.Data)):])
 			if header := entry.At(packetHeader); len(header) >= 2 {
-				heed(entry.At(packetPrefix).Text(), ParsePacket(binary.BigEndian.Uint16(header), entry.At(packetPayload)))
+				heed(DeniedPacket{
+					Flow: parsePacket(binary.BigEndian.Uint16(header), entry.At(packetPayload)), Reason: entry.At(packetPrefix).Text(),
+					link: cmp.Or(entry.At(packetBridgePort).Number(), entry.At(packetLink).Number()),
+				})
 			}
 		}
 	}
 	return fmt.Errorf("read group %d of the netfilter log: %w", policy.LogGroup, err)
 }
 
-// ParsePacket reads as much as there is of a packet of an Ethernet type.
-func ParsePacket(etherType uint16, packet []byte) (flow agentapi.Flow) {
+// parsePacket reads as much as there is of a packet of an Ethernet type.
+func parsePacket(etherType uint16, packet []byte) (flow agentapi.Flow) {
 	end := func(at, size int) agentapi.End { return agentapi.End{Address: kernel.Addr(packet[at : at+size])} }
 	var number byte
 	var transport []byte

@@ -5,12 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/binaryutil"
-	"github.com/google/nftables/expr"
-	"github.com/google/nftables/userdata"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -40,6 +38,10 @@ func tableOf(bridge bool) *nftables.Table {
 
 // CanFilterBridges tries, in a transaction that leaves nothing.
 func (t *Tables) CanFilterBridges() bool {
+	// A kernel with no nftables answers a batch only once, and the library would wait for more.
+	if _, err := t.conn.Generation(); err != nil {
+		return false
+	}
 	scratch := &nftables.Table{Family: nftables.TableFamilyBridge, Name: "cleat_probe"}
 	return t.conn.Commit(func(batch *nftables.Conn) error {
 		batch.AddTable(scratch)
@@ -79,16 +81,39 @@ func (t *Tables) Write(change policy.Change) error {
 	if kernel.NFTables.Withheld() {
 		return errors.New(needs + ", which CLEAT_WITHOUT withholds")
 	}
+	if !change.Replace {
+		return t.commit(change, nil)
+	}
+	// What is there may be past refilling: a set of another type, or a chain on another hook.
+	if t.commit(change, refill) == nil {
+		return nil
+	} else if err := t.commit(change, remake); err != nil {
+		return fmt.Errorf("%s: %w", needs, err)
+	}
+	return nil
+}
+
+// clearing queues what frees a table for a whole load, and adds to the change what must follow.
+type clearing func(batch *nftables.Conn, bridge bool, change *policy.Change) error
+
+func (t *Tables) commit(change policy.Change, prepare clearing) error {
 	port, portErr := t.conn.Port()
 	t.port.Store(port)
 	before, err := t.conn.Generation()
 	if err = errors.Join(portErr, err); err == nil {
-		err = t.conn.Commit(func(batch *nftables.Conn) error { return queue(batch, change) })
+		err = t.conn.Commit(func(batch *nftables.Conn) (err error) {
+			for _, bridge := range []bool{false, true} {
+				if prepare != nil && slices.ContainsFunc(change.AddChains, func(c policy.Chain) bool { return c.Bridge == bridge }) {
+					err = errors.Join(err, prepare(batch, bridge, &change))
+				}
+			}
+			return errors.Join(err, queue(batch, change))
+		})
 	}
-	if err != nil && change.Replace {
-		return fmt.Errorf("%s: %w", needs, err)
-	} else if err != nil {
-		return fmt.Errorf("write nftables table %s: %w", nft.Policy, err)
+	if err != nil {
+		// One refusal brings another for each message that depends on it.
+		first, _, _ := strings.Cut(err.Error(), "\n")
+		return fmt.Errorf("write nftables table %s: %s", nft.Policy, first)
 	}
 	t.generation = before + 1
 	return nil
@@ -101,94 +126,4 @@ func Denied(reason string) (uint64, error) {
 	routed, routedErr := conn.Counted(nft.Policy, policy.DeniedChain(reason))
 	bridged, err := conn.Counted(nft.BridgePolicy, policy.DeniedChain(reason))
 	return routed + bridged, errors.Join(routedErr, err)
-}
-
-func chainOf(name policy.Name) *nftables.Chain {
-	return &nftables.Chain{Table: tableOf(name.Bridge), Name: name.Text}
-}
-
-func setOf(name policy.Name) *nftables.Set {
-	return &nftables.Set{Table: tableOf(name.Bridge), Name: name.Text}
-}
-
-func queue(batch *nftables.Conn, change policy.Change) (err error) {
-	for _, bridge := range []bool{false, true} {
-		if change.Replace && slices.ContainsFunc(change.AddChains, func(c policy.Chain) bool { return c.Bridge == bridge }) {
-			// Adding it first lets the deletion succeed.
-			batch.DelTable(batch.AddTable(tableOf(bridge)))
-			batch.AddTable(tableOf(bridge))
-		}
-	}
-	for _, set := range change.AddSets {
-		err = errors.Join(err, batch.AddSet(declare(set), nil))
-	}
-	queueChains(batch, change.AddChains)
-	for _, name := range change.EmptySets {
-		batch.FlushSet(setOf(name))
-	}
-	err = errors.Join(err, queueElements(change.RemoveElements, false, batch.SetDeleteElements), queueElements(change.AddElements, true, batch.SetAddElements))
-	// One may jump to another.
-	for _, name := range change.RemoveChains {
-		batch.FlushChain(chainOf(name))
-	}
-	for _, name := range change.RemoveChains {
-		batch.DelChain(chainOf(name))
-	}
-	for _, name := range change.RemoveSets {
-		batch.DelSet(setOf(name))
-	}
-	return err
-}
-
-func declare(set policy.Set) *nftables.Set {
-	declared := setOf(set.Name)
-	if declared.KeyType = set.Key[0]; len(set.Key) > 1 {
-		declared.KeyType = nftables.MustConcatSetType(set.Key...)
-	} else if declared.KeyType == nftables.TypeIFName {
-		declared.KeyByteOrder = binaryutil.NativeEndian
-	}
-	if set.Verdicts {
-		declared.IsMap, declared.DataType = true, nftables.TypeVerdict
-	}
-	return declared
-}
-
-func queueChains(batch *nftables.Conn, chains []policy.Chain) {
-	for _, chain := range chains {
-		added := chainOf(chain.Name)
-		if chain.Hook != nil {
-			added.Type, added.Hooknum, added.Priority = nftables.ChainTypeFilter, chain.Hook, &chain.Priority
-		}
-		batch.AddChain(added)
-	}
-	for _, chain := range chains {
-		in := chainOf(chain.Name)
-		for i, expressions := range chain.Rules {
-			rule := &nftables.Rule{Table: in.Table, Chain: in, Exprs: expressions}
-			if i == 0 && chain.Comment != "" {
-				rule.UserData = userdata.AppendString(nil, userdata.TypeComment, chain.Comment)
-			}
-			batch.AddRule(rule)
-		}
-	}
-}
-
-// queueElements sends few enough at a time for one message. The library silently drops those that overflow it.
-func queueElements(elements []policy.Element, withVerdicts bool, send func(*nftables.Set, []nftables.SetElement) error) (err error) {
-	bySet := map[policy.Name][]policy.Element{}
-	for _, element := range elements {
-		bySet[element.Set] = append(bySet[element.Set], element)
-	}
-	for name, all := range bySet {
-		for some := range slices.Chunk(all, 300) {
-			encoded := make([]nftables.SetElement, len(some))
-			for i, element := range some {
-				if encoded[i].Key = []byte(element.Key); withVerdicts && element.Chain != "" {
-					encoded[i].VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: element.Chain}
-				}
-			}
-			err = errors.Join(err, send(setOf(name), encoded))
-		}
-	}
-	return err
 }

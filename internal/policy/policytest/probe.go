@@ -67,13 +67,13 @@ func Send(probes []Probe) error {
 	}
 	for i, probe := range probes {
 		if probe.Allowed {
-			await(sockets[i:i+1], answerPatience)
+			await(sockets[i:i+1], nettest.Scaled(answerPatience))
 			if sockets[i].Revents == 0 {
 				break
 			}
 		}
 	}
-	time.Sleep(silence)
+	time.Sleep(nettest.Scaled(silence))
 	await(sockets, 0)
 	var wrong []string
 	for i, socket := range sockets {

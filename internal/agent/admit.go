@@ -1,0 +1,85 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.
+func (e *enforcer) admit(ctx context.Context, text string) error {
+	if e == nil {
+		// The agent that asked for this has been replaced by one that does not.
+		return errors.New("cleatd runs without --network-policy now; try again")
+	} else if err := e.await(ctx); err != nil || text == "" {
+		return err
+	}
+	tag, valid := ledger.ParseTag(text)
+	if !valid {
+		return fmt.Errorf("%.40q is not an attachment's tag", text)
+	}
+	record, err := e.ledger.Load(tag)
+	l, covered := localOf(record, e.network.node.Load().Networks)
+	if !covered {
+		return err
+	}
+	e.mu.Lock()
+	known := l.Pod.Namespace == "" || e.cluster.Knows(l.Pod)
+	e.mu.Unlock()
+	if !known {
+		if err := e.feed.CatchUp(ctx, l.Pod); err != nil {
+			return fmt.Errorf("look up pod %s: %w", l.Pod, err)
+		}
+	}
+	stale, err := e.attach(tag, l)
+	if err == nil && stale {
+		err = forgetAddresses(l.Addresses)
+	}
+	return err
+}
+
+// await gives an agent that has just started a moment to load its tables.
+func (e *enforcer) await(ctx context.Context) error {
+	for deadline := time.Now().Add(2 * time.Second); ; time.Sleep(20 * time.Millisecond) {
+		e.mu.Lock()
+		var err error
+		if e.compiler == nil || e.obstacle != nil {
+			err = e.sync()
+		}
+		e.mu.Unlock()
+		if _, waits := errors.AsType[waiting](err); !waits || ctx.Err() != nil || time.Now().After(deadline) {
+			return err
+		}
+	}
+}
+
+// attach reports whether connections of the addresses' last holder may still be tracked.
+func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if l.Pod.Namespace != "" && !e.cluster.Knows(l.Pod) {
+		return false, fmt.Errorf("the API has no pod %s with the UID %s on this node", l.Pod, l.Pod.UID)
+	}
+	for other, addresses := range e.cluster.Attached() {
+		if other == tag || slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
+			// The census may not have seen its end yet, and the clock may have stepped back since its start.
+			e.cluster.Detach(other)
+			e.vacated(addresses)
+		}
+	}
+	if e.cluster.Attach(tag, l); l.Bridged {
+		if err := e.findObstacle(true, e.settings.Networks); err != nil {
+			return false, err
+		}
+	}
+	if err := e.sync(); err != nil {
+		return false, err
+	}
+	return e.occupy(l.Addresses), nil
+}

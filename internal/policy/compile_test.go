@@ -1,0 +1,261 @@
+package policy_test
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/nftables/expr"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/policytest"
+)
+
+const here = "here"
+
+var settings = policy.Settings{
+	Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}, Families: kernel.Families, Bridges: true, TunnelPorts: []uint16{8472},
+}
+
+// tables refuses what the kernel would.
+type tables struct {
+	Chains map[policy.Name]policy.Chain
+	// Sets has each element's chain, by its key.
+	Sets map[policy.Name]map[string]string
+}
+
+func (k *tables) apply(t *testing.T, change policy.Change) *tables {
+	t.Helper()
+	require := func(holds bool, what string, which any) {
+		t.Helper()
+		if !holds {
+			t.Fatalf("%s: %#v", what, which)
+		}
+	}
+	if change.Replace {
+		*k = tables{map[policy.Name]policy.Chain{}, map[policy.Name]map[string]string{}}
+	}
+	for _, set := range change.AddSets {
+		require(k.Sets[set.Name] == nil, "a set is added twice", set.Name)
+		k.Sets[set.Name] = map[string]string{}
+	}
+	for _, chain := range change.AddChains {
+		require(k.Chains[chain.Name].Text == "", "a chain is added twice", chain.Name)
+		k.Chains[chain.Name] = chain
+	}
+	for _, name := range change.EmptySets {
+		require(k.Sets[name] != nil, "no set to empty", name)
+		clear(k.Sets[name])
+	}
+	for _, element := range change.RemoveElements {
+		_, has := k.Sets[element.Set][element.Key]
+		require(has, "no element to remove", element)
+		delete(k.Sets[element.Set], element.Key)
+	}
+	for _, element := range change.AddElements {
+		_, has := k.Sets[element.Set][element.Key]
+		require(k.Sets[element.Set] != nil && !has, "no room for an element", element)
+		k.Sets[element.Set][element.Key] = element.Chain
+	}
+	for _, name := range change.RemoveChains {
+		require(k.Chains[name].Text != "", "no chain to remove", name)
+		delete(k.Chains, name)
+	}
+	for _, name := range change.RemoveSets {
+		require(k.Sets[name] != nil, "no set to remove", name)
+		delete(k.Sets, name)
+	}
+	for name, chain := range k.Chains {
+		for _, expression := range slices.Concat(chain.Rules...) {
+			if lookup, ok := expression.(*expr.Lookup); ok && k.Sets[policy.Name{Bridge: name.Bridge, Text: lookup.SetName}] == nil {
+				t.Fatalf("chain %s uses the missing set %s", name.Text, lookup.SetName)
+			} else if verdict, ok := expression.(*expr.Verdict); ok && verdict.Chain != "" && k.Chains[policy.Name{Bridge: name.Bridge, Text: verdict.Chain}].Text == "" {
+				t.Fatalf("chain %s leads to the missing %s", name.Text, verdict.Chain)
+			}
+		}
+	}
+	for _, elements := range k.Sets {
+		for _, chain := range elements {
+			require(chain == "" || k.Chains[policy.Name{Text: chain}].Text != "", "an element leads to a missing chain", chain)
+		}
+	}
+	return k
+}
+
+// outline is the tables less the rules, which a chain's name determines.
+func (k *tables) outline() (lines []string) {
+	for name := range k.Chains {
+		lines = append(lines, fmt.Sprint("chain ", name))
+	}
+	for name, elements := range k.Sets {
+		lines = append(lines, fmt.Sprintf("set %v %q", name, elements))
+	}
+	return slices.Sorted(slices.Values(lines))
+}
+
+func addressesOf(n int) []netip.Addr {
+	return policytest.Addresses(fmt.Sprintf("10.0.%d.%d", n/256, n%256), fmt.Sprintf("fd00::%x", n))
+}
+
+func tagOf(n int) ledger.Tag { return ledger.Key{ContainerID: fmt.Sprint(n)}.Tag() }
+
+// history changes a cluster at random. Names and addresses are so few that they often pass from hand to hand.
+type history struct {
+	*policytest.Dice
+	cluster *policy.Cluster
+	now     time.Time
+}
+
+func newHistory(seed uint64) *history {
+	h := &history{Dice: policytest.NewDice(seed, "red", "blue"), cluster: policy.NewCluster(here)}
+	h.Addresses = slices.Concat(addressesOf(1), addressesOf(2), addressesOf(3))
+	h.World(nil).Tell(h.cluster)
+	return h
+}
+
+func (h *history) name() ledger.Pod {
+	return ledger.Pod{Namespace: policytest.Pick(h.Dice, h.Namespaces...), Name: fmt.Sprint("pod", h.IntN(3)), UID: policytest.Pick(h.Dice, "1", "1", "1", "2")}
+}
+
+func (h *history) changePods() {
+	h.now = h.now.Add(time.Second)
+	addresses := addressesOf(h.IntN(8))[:policytest.Pick(h.Dice, 2, 2, 2, 1)]
+	switch h.IntN(8) {
+	case 0:
+		h.cluster.RemovePod(h.name())
+	case 1:
+		h.cluster.Detach(tagOf(h.IntN(4)))
+	case 2, 3:
+		h.cluster.Attach(tagOf(h.IntN(4)), policy.Local{Pod: h.name(), Link: fmt.Sprint("veth", h.IntN(5)), Bridged: h.IntN(2) == 0, Addresses: addresses, Created: h.now})
+	default:
+		h.cluster.SetPod(&policy.Pod{
+			Pod: h.name(), Labels: h.Labels(), Node: policytest.Pick(h.Dice, here, here, "there"), Addresses: policytest.Pick(h.Dice, addresses, addresses, addresses, nil),
+			Ports: h.NamedPorts(), HostNetwork: h.IntN(10) == 0, Terminating: h.IntN(5) == 0, Created: h.now,
+		})
+	}
+}
+
+func (h *history) changeAnything() {
+	namespace, name := policytest.Pick(h.Dice, h.Namespaces...), fmt.Sprint("policy", h.IntN(6))
+	switch h.IntN(12) {
+	case 0:
+		h.cluster.SetNamespace(namespace, policytest.Pick(h.Dice, h.NamespaceLabels(namespace), h.NamespaceLabels(namespace), nil))
+	case 1:
+		h.cluster.RemovePolicy(namespace, name)
+	case 2, 3:
+		h.cluster.SetPolicy(h.Policy(name))
+	case 4:
+		h.cluster.SetPolicies(h.World(nil).Policies)
+	default:
+		h.changePods()
+	}
+}
+
+func TestChangesAddUpToTheWhole(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(30) {
+		h, compiler, kept := newHistory(seed), policy.NewCompiler(settings), new(tables)
+		for step := range 40 {
+			for range 1 + h.IntN(4) {
+				h.changeAnything()
+			}
+			kept.apply(t, compiler.Compile(h.cluster))
+			if again := compiler.Compile(h.cluster); !again.Empty() {
+				t.Fatalf("seed %d, step %d: nothing has changed, and there is %+v to write", seed, step, again)
+			}
+			if got, want := kept.outline(), new(tables).apply(t, policy.NewCompiler(settings).Compile(h.cluster)).outline(); !slices.Equal(got, want) {
+				t.Fatalf("seed %d, step %d (-whole +changes):\n%s", seed, step, cmp.Diff(want, got))
+			}
+		}
+	}
+}
+
+func TestPodsAreOnlyElements(t *testing.T) {
+	t.Parallel()
+	elements := 0
+	for seed := range uint64(50) {
+		h, compiler := newHistory(seed), policy.NewCompiler(settings)
+		compiler.Compile(h.cluster)
+		for step := range 100 {
+			h.changePods()
+			change := compiler.Compile(h.cluster)
+			if change.Replace || len(change.AddChains)+len(change.AddSets)+len(change.RemoveChains)+len(change.RemoveSets) > 0 {
+				t.Fatalf("seed %d, step %d: a pod has changed more than elements: %+v", seed, step, change)
+			}
+			elements += len(change.AddElements)
+		}
+	}
+	if elements == 0 {
+		t.Error("no pod has changed anything")
+	}
+}
+
+// reachable counts the rules that a packet between two addresses could meet: it follows every jump, and each map's for those keys.
+func (k *tables) reachable(from, to netip.Addr) (count int) {
+	var walk func(policy.Name)
+	walk = func(name policy.Name) {
+		count += len(k.Chains[name].Rules)
+		for _, expression := range slices.Concat(k.Chains[name].Rules...) {
+			var next []string
+			if verdict, ok := expression.(*expr.Verdict); ok {
+				next = []string{verdict.Chain}
+			} else if lookup, ok := expression.(*expr.Lookup); ok {
+				elements := k.Sets[policy.Name{Bridge: name.Bridge, Text: lookup.SetName}]
+				next = []string{elements[string(from.AsSlice())], elements[string(to.AsSlice())]}
+			}
+			for _, text := range next {
+				if text != "" {
+					walk(policy.Name{Bridge: name.Bridge, Text: text})
+				}
+			}
+		}
+	}
+	for name, chain := range k.Chains {
+		if chain.Hook != nil {
+			walk(name)
+		}
+	}
+	return count
+}
+
+func TestAPacketsPathDoesNotGrowWithTheCluster(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(5) {
+		h := newHistory(seed)
+		addPod := func(n int, labels policy.Labels) {
+			pod := &policy.Pod{Pod: ledger.Pod{Namespace: h.Namespaces[n%2], Name: fmt.Sprint("pod", n)}, Labels: labels, Node: "there", Addresses: addressesOf(n), Ports: h.NamedPorts()}
+			if n < 100 {
+				pod.Node = here
+				h.cluster.Attach(tagOf(n), policy.Local{Pod: pod.Pod, Link: pod.Name, Bridged: n%2 == 0, Addresses: pod.Addresses})
+			}
+			h.cluster.SetPod(pod)
+		}
+		compiler, kept := policy.NewCompiler(settings), new(tables)
+		path := func() int {
+			return kept.apply(t, compiler.Compile(h.cluster)).reachable(addressesOf(1)[0], addressesOf(2)[0])
+		}
+		bare := path()
+		addPod(1, h.Labels())
+		addPod(2, h.Labels())
+		h.cluster.SetPolicy(&policy.Policy{Namespace: "red", Name: "all", Spec: policy.Spec{Ingress: []policy.Rule{{From: []policy.Peer{{NamespaceSelector: new(policy.Selector)}}}}}})
+		small := path()
+		for n := 3; n < 1000; n++ {
+			labels := h.Labels()
+			labels["team"] = fmt.Sprint(n % 100)
+			addPod(n, labels)
+		}
+		for n := range 300 {
+			unrelated := h.Policy(fmt.Sprint("other", n))
+			unrelated.PodSelector = policy.Selector{MatchLabels: policy.Labels{"team": fmt.Sprint(n % 100)}}
+			h.cluster.SetPolicy(unrelated)
+		}
+		if large := path(); large != small || small <= bare {
+			t.Errorf("seed %d: a packet can meet %d rules with no pods, %d with its own two, and %d among a thousand", seed, bare, small, large)
+		}
+	}
+}

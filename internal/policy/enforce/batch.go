@@ -1,0 +1,135 @@
+package enforce
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// refill keeps a table's hooks and sets. Were they replaced, a packet under way
+// could meet the new ones before the transaction and the old ones after it, and so no rule.
+func refill(batch *nftables.Conn, bridge bool, change *policy.Change) error {
+	table := batch.AddTable(tableOf(bridge))
+	chains, err := batch.ListChainsOfTableFamily(table.Family)
+	chains = slices.DeleteFunc(chains, func(chain *nftables.Chain) bool { return chain.Table.Name != table.Name })
+	if len(chains) == 0 {
+		return errors.Join(err, remake(batch, bridge, change))
+	}
+	batch.FlushTable(table)
+	wantedChains, wantedSets := map[policy.Name]bool{}, map[policy.Name]bool{}
+	for _, chain := range change.AddChains {
+		wantedChains[chain.Name] = true
+	}
+	for _, set := range change.AddSets {
+		wantedSets[set.Name] = true
+	}
+	for _, chain := range chains {
+		if name := (policy.Name{Bridge: bridge, Text: chain.Name}); !wantedChains[name] {
+			change.RemoveChains = append(change.RemoveChains, name)
+		}
+	}
+	sets, err := batch.GetSets(table)
+	for _, set := range sets {
+		name := policy.Name{Bridge: bridge, Text: set.Name}
+		if change.EmptySets = append(change.EmptySets, name); !wantedSets[name] {
+			change.RemoveSets = append(change.RemoveSets, name)
+		}
+	}
+	return err
+}
+
+func remake(batch *nftables.Conn, bridge bool, _ *policy.Change) error {
+	// Adding it first lets the deletion succeed.
+	batch.DelTable(batch.AddTable(tableOf(bridge)))
+	batch.AddTable(tableOf(bridge))
+	return nil
+}
+
+func chainOf(name policy.Name) *nftables.Chain {
+	return &nftables.Chain{Table: tableOf(name.Bridge), Name: name.Text}
+}
+
+func setOf(name policy.Name) *nftables.Set {
+	return &nftables.Set{Table: tableOf(name.Bridge), Name: name.Text}
+}
+
+func queue(batch *nftables.Conn, change policy.Change) (err error) {
+	for _, set := range change.AddSets {
+		err = errors.Join(err, batch.AddSet(declare(set), nil))
+	}
+	queueChains(batch, change.AddChains)
+	for _, name := range change.EmptySets {
+		batch.FlushSet(setOf(name))
+	}
+	err = errors.Join(err, queueElements(change.RemoveElements, false, batch.SetDeleteElements), queueElements(change.AddElements, true, batch.SetAddElements))
+	// One may jump to another.
+	for _, name := range change.RemoveChains {
+		batch.FlushChain(chainOf(name))
+	}
+	for _, name := range change.RemoveChains {
+		batch.DelChain(chainOf(name))
+	}
+	for _, name := range change.RemoveSets {
+		batch.DelSet(setOf(name))
+	}
+	return err
+}
+
+func declare(set policy.Set) *nftables.Set {
+	declared := setOf(set.Name)
+	if declared.KeyType = set.Key[0]; len(set.Key) > 1 {
+		declared.KeyType = nftables.MustConcatSetType(set.Key...)
+	} else if declared.KeyType == nftables.TypeIFName {
+		declared.KeyByteOrder = binaryutil.NativeEndian
+	}
+	if set.Verdicts {
+		declared.IsMap, declared.DataType = true, nftables.TypeVerdict
+	}
+	return declared
+}
+
+func queueChains(batch *nftables.Conn, chains []policy.Chain) {
+	for _, chain := range chains {
+		added := chainOf(chain.Name)
+		if chain.Hook != nil {
+			added.Type, added.Hooknum, added.Priority, added.Policy = nftables.ChainTypeFilter, chain.Hook, &chain.Priority, new(nftables.ChainPolicyAccept)
+		}
+		batch.AddChain(added)
+	}
+	for _, chain := range chains {
+		in := chainOf(chain.Name)
+		for i, expressions := range chain.Rules {
+			rule := &nftables.Rule{Table: in.Table, Chain: in, Exprs: expressions}
+			if i == 0 && chain.Comment != "" {
+				rule.UserData = userdata.AppendString(nil, userdata.TypeComment, chain.Comment)
+			}
+			batch.AddRule(rule)
+		}
+	}
+}
+
+// queueElements sends few enough at a time for one message. The library silently drops those that overflow it.
+func queueElements(elements []policy.Element, withVerdicts bool, send func(*nftables.Set, []nftables.SetElement) error) (err error) {
+	bySet := map[policy.Name][]policy.Element{}
+	for _, element := range elements {
+		bySet[element.Set] = append(bySet[element.Set], element)
+	}
+	for name, all := range bySet {
+		for some := range slices.Chunk(all, 300) {
+			encoded := make([]nftables.SetElement, len(some))
+			for i, element := range some {
+				if encoded[i].Key = []byte(element.Key); withVerdicts && element.Chain != "" {
+					encoded[i].VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: element.Chain}
+				}
+			}
+			err = errors.Join(err, send(setOf(name), encoded))
+		}
+	}
+	return err
+}

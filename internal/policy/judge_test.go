@@ -1,0 +1,147 @@
+package policy_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/policytest"
+)
+
+func nobody(netip.Addr) bool { return false }
+
+func flowOf(f policytest.Flow) agentapi.Flow {
+	return agentapi.Flow{From: agentapi.End{Address: f.From}, To: agentapi.End{Address: f.To}, Protocol: f.Protocol, Port: f.Port}
+}
+
+func TestJudgeAgreesWithTheModel(t *testing.T) {
+	t.Parallel()
+	node, outside := policytest.Addresses("192.0.2.1", "2001:db8::1"), policytest.Addresses("192.0.2.9", "2001:db8::9")
+	for seed := range uint64(300) {
+		dice := policytest.NewDice(seed, "red", "blue")
+		dice.Addresses = slices.Concat(node, outside)
+		pods := []*policy.Pod{{Pod: ledger.Pod{Namespace: "red", Name: "host"}, Node: here, HostNetwork: true, Addresses: node, Ports: dice.NamedPorts()}}
+		for n := range 4 {
+			pods = append(pods, &policy.Pod{Pod: ledger.Pod{Namespace: dice.Namespaces[n%2], Name: fmt.Sprint(n)}, Node: here, Addresses: addressesOf(n), NodeAddresses: node, Ports: dice.NamedPorts()})
+			dice.Addresses = append(dice.Addresses, addressesOf(n)...)
+		}
+		world, cluster := dice.World(pods), policy.NewCluster(here)
+		world.Tell(cluster)
+		for range 300 {
+			from, to := dice.IntN(len(dice.Addresses)), dice.IntN(len(dice.Addresses))
+			flow := policytest.Flow{From: dice.Addresses[from], To: dice.Addresses[to&^1|from&1], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp", "sctp"), Port: policytest.Pick(dice, policytest.Ports...)}
+			if want, e, cut := world.Allows(flow), cluster.Judge(flowOf(flow), nobody), cluster.Forbids(flowOf(flow), nobody); e.Allowed != want || cut == want {
+				t.Fatalf("seed %d: %s: the model says allowed = %t, the judge %+v, and Forbids %t", seed, flow, want, e, cut)
+			}
+		}
+	}
+}
+
+// scene has the pods web and db in the namespace shop, at addresses 1 and 2.
+type scene struct {
+	*testing.T
+	*policy.Cluster
+}
+
+func shopPod(name, uid string, address int) *policy.Pod {
+	return &policy.Pod{Pod: ledger.Pod{Namespace: "shop", Name: name, UID: uid}, Labels: policy.Labels{"app": name}, Node: here, Addresses: addressesOf(address)}
+}
+
+const fromWeb = `{"podSelector": {"matchLabels": {"app": "db"}}, "ingress": [{"ports": [{"port": 1}]}, {"from": [{"podSelector": {"matchLabels": {"app": "web"}}}]}]}`
+
+func newScene(t *testing.T, spec string) scene {
+	s, only := scene{t, policy.NewCluster(here)}, &policy.Policy{Namespace: "shop", Name: "only"}
+	if err := json.Unmarshal([]byte(spec), &only.Spec); err != nil {
+		t.Fatal(err)
+	}
+	policytest.World{Namespaces: map[string]policy.Labels{"shop": {}}, Pods: []*policy.Pod{shopPod("web", "1", 1), shopPod("db", "2", 2)}, Policies: []*policy.Policy{only}}.Tell(s.Cluster)
+	return s
+}
+
+func (s scene) judge(from, to int) agentapi.Explanation {
+	return s.Judge(flowOf(policytest.Flow{From: addressesOf(from)[0], To: addressesOf(to)[0], Protocol: "tcp", Port: 80}), nobody)
+}
+
+func (s scene) require(when string, from, to int, allowed bool) {
+	s.Helper()
+	if e := s.judge(from, to); e.Allowed != allowed {
+		s.Fatalf("%s: got %+v, want allowed = %t", when, e, allowed)
+	}
+}
+
+func TestJudgeNamesTheRule(t *testing.T) {
+	s := newScene(t, fromWeb)
+	if got := s.judge(1, 2).Ingress; got.Policy != "shop/only" || got.Rule != 2 || got.Reason != "policy shop/only, ingress rule 2" {
+		t.Errorf("got %+v for an allowed connection", got)
+	}
+	if got := s.judge(3, 2).Ingress; got.Policy != "" || got.Reason != "no ingress rule of shop/only allows it" {
+		t.Errorf("got %+v for a denied one", got)
+	}
+}
+
+func TestSpecsThatTheDiceDoNotDraw(t *testing.T) {
+	for spec, allowed := range map[string]bool{
+		`{"ingress": [{"from": [], "ports": []}], "egress": []}`: true,
+		`{"ingress": []}`: false,
+		`{"ingress": [{"from": [{"ipBlock": {"cidr": "010.000.0.0/024"}}]}]}`:                                true,
+		`{"ingress": [{"from": [{"ipBlock": {"cidr": "10.0.0.9/24"}}]}]}`:                                    true,
+		`{"ingress": [{"from": [{"ipBlock": {"cidr": "10.0.0.0/24", "except": ["?"]}}]}]}`:                   false,
+		`{"ingress": [{"from": [{"ipBlock": {"cidr": ""}}]}]}`:                                               false,
+		`{"ingress": [{"from": [{"aKindOfPeerYetToCome": {}}]}]}`:                                            false,
+		`{"ingress": [{"ports": [{"protocol": "QUIC"}]}]}`:                                                   false,
+		`{"ingress": [{"from": [{"podSelector": {"matchExpressions": [{"key": "a", "operator": "Gt"}]}}]}]}`: false,
+	} {
+		s := newScene(t, spec)
+		s.require(spec, 1, 2, allowed)
+		new(tables).apply(t, policy.NewCompiler(settings).Compile(s.Cluster))
+	}
+}
+
+func TestAnAddressHasItsNewestHoldersRights(t *testing.T) {
+	s := newScene(t, fromWeb)
+	s.require("at first", 1, 2, true)
+	next := shopPod("next", "3", 1)
+	next.Addresses = nil
+	s.SetPod(next)
+	s.Attach(tagOf(1), policy.Local{Pod: next.Pod, Addresses: addressesOf(1)})
+	s.require("with an attachment that no status tells of", 1, 2, false)
+
+	s.Detach(tagOf(1))
+	next = shopPod("next", "3", 1)
+	next.Created = time.Unix(1, 0)
+	s.SetPod(next)
+	s.require("with two pods whose status has it", 1, 2, false)
+	s.RemovePod(next.Pod)
+	s.require("with the first pod alone again", 1, 2, true)
+}
+
+func TestASandboxKeepsItsOwnPodsLabels(t *testing.T) {
+	s := newScene(t, fromWeb)
+	s.Attach(tagOf(2), policy.Local{Pod: s.Pod("shop", "db").Pod, Addresses: addressesOf(2)})
+	successor := shopPod("db", "3", 3)
+	successor.Labels = nil
+	s.SetPod(successor)
+	s.require("to the earlier sandbox", 9, 2, false)
+	s.require("to the earlier sandbox from web", 1, 2, true)
+	s.require("to the successor", 9, 3, true)
+	s.Attach(tagOf(4), policy.Local{Pod: ledger.Pod{Namespace: "shop", Name: "gone"}, Addresses: addressesOf(4)})
+	s.require("to a sandbox whose pod was never heard of", 1, 4, false)
+}
+
+func TestAPodsOwnFamilyIsPolicedToo(t *testing.T) {
+	s := newScene(t, fromWeb)
+	if got := s.Families(settings.Networks[:1]); !slices.Equal(got, []kernel.Family{kernel.IPv4}) {
+		t.Errorf("got %v in a cluster with one family", got)
+	}
+	s.Attach(tagOf(2), policy.Local{Addresses: addressesOf(2)})
+	if got := s.Families(settings.Networks[:1]); !slices.Equal(got, kernel.Families) {
+		t.Errorf("got %v with a pod that has both", got)
+	}
+}

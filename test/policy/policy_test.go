@@ -1,0 +1,173 @@
+package policy
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/policytest"
+)
+
+// Each cluster is loaded as a change to the last, and every tenth by a new compiler.
+func TestModelJudgeAndKernelAgree(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 3)
+	verdicts := map[bool]int{}
+	for seed := range *seeds {
+		world := l.draw(seed)
+		if seed%10 == 9 {
+			l.nodes[seed/10%2].restart()
+		}
+		l.load(world)
+		probes := l.probes(world)
+		l.compare(fmt.Sprintf("seed %d with %s", seed, cni.JSON(world)), probes)
+		for _, probe := range probes {
+			verdicts[probe.Allowed]++
+		}
+	}
+	t.Logf("%d were allowed and %d denied", verdicts[true], verdicts[false])
+	if min(verdicts[true], verdicts[false]) < (verdicts[true]+verdicts[false])/5 {
+		t.Error("the dice are too one-sided to prove much")
+	}
+}
+
+// listing has the lines of the policy's tables, whose order depends on their history.
+func (n *node) listing() []string {
+	text := n.Sh("nft --stateless list table inet cleat_policy; nft --stateless list table bridge cleat_policy")
+	lines := strings.FieldsFunc(strings.NewReplacer("elements = {", "", "}", "", "\t", "").Replace(text), func(r rune) bool { return r == '\n' || r == ',' })
+	for i := range lines {
+		lines[i] = strings.TrimSpace(lines[i])
+	}
+	return slices.Sorted(slices.Values(lines))
+}
+
+func TestTheHostsListingLoadsAgain(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 2)
+	for seed := range uint64(4) {
+		world := l.draw(seed)
+		l.load(world)
+		for _, n := range l.nodes {
+			before := n.listing()
+			n.Sh("nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved")
+			if diff := cmp.Diff(before, n.listing()); diff != "" {
+				t.Fatalf("seed %d: the listing has changed:\n%s", seed, diff)
+			}
+		}
+		l.compare(fmt.Sprint("seed ", seed), l.probes(world))
+	}
+}
+
+func TestAWholeLoadLeavesNothingOfWhatWasThere(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 2)
+	n, world := l.nodes[1], l.draw(1)
+	l.load(world)
+	want := n.listing()
+	for _, damage := range []string{
+		"flush table inet cleat_policy",
+		"insert rule inet cleat_policy forward_ingress ip saddr { 10.0.0.1, 10.0.0.2 } accept",
+		"add element inet cleat_policy self4 { 10.0.0.1 . 10.0.0.2 }",
+		"add chain inet cleat_policy forward_egress { policy drop; }",
+		"add chain bridge cleat_policy foreign { type filter hook forward priority 0; policy drop; }",
+		"add table inet cleat_policy { flags dormant; }",
+		"flush chain inet cleat_policy input; delete chain inet cleat_policy input; add chain inet cleat_policy input",
+		"flush table inet cleat_policy; delete set inet cleat_policy self4; add set inet cleat_policy self4 { type inet_service; }",
+	} {
+		l.load(l.draw(2))
+		n.Sh("nft '%s'", damage)
+		n.restart()
+		l.load(world)
+		if diff := cmp.Diff(want, n.listing()); diff != "" {
+			t.Fatalf("after %q:\n%s", damage, diff)
+		}
+	}
+}
+
+// onlyFrom lets one pod reach one port of the namespace red.
+func onlyFrom(name, app string, port policy.Port) *policy.Policy {
+	peer := policy.Peer{NamespaceSelector: new(policy.Selector), PodSelector: &policy.Selector{MatchLabels: policy.Labels{"app": app}}}
+	return &policy.Policy{Namespace: "red", Name: name, Spec: policy.Spec{Ingress: []policy.Rule{{From: []policy.Peer{peer}, Ports: []policy.Port{port}}}}}
+}
+
+func numbered(protocol string, number uint16) policy.Port {
+	return policy.Port{Protocol: protocol, Port: policy.PortID{Number: number}}
+}
+
+func TestAPodWithManyPolicies(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 2)
+	policies := []*policy.Policy{onlyFrom("last", "pod1", numbered("TCP", 80))}
+	for _, count := range []int{31, 32, 200} {
+		for len(policies) < count {
+			policies = append(policies, onlyFrom(fmt.Sprint("filler", len(policies)), "pod3", numbered("UDP", uint16(80+len(policies)))))
+		}
+		world := l.fixed(policies...)
+		l.load(world)
+		l.compare(fmt.Sprint(count, " policies"), l.probes(world))
+	}
+}
+
+// Nothing answers, so every datagram is a new connection's first.
+func TestAWholeLoadUnderTrafficChangesNoVerdict(t *testing.T) {
+	l := newLab(t, 2)
+	const open, closed = 90, 91
+	l.load(l.fixed(onlyFrom("open", "pod1", numbered("UDP", open))))
+	n, server, client := l.nodes[0], l.ends[0], l.ends[1]
+	server.Sh(`nft 'add table ip t; add counter ip t open; add counter ip t closed; add chain ip t in { type filter hook input priority 0; }
+		add rule ip t in udp dport %d counter name open drop; add rule ip t in udp dport %d counter name closed drop'`, open, closed)
+	arrived := func(counter string) string {
+		return server.Sh("nft list counter ip t %s | awk '/packets/ {print $2}'", counter)
+	}
+	client.Reaches("server", l.ends[3].Addresses[0].String(), 80)
+	n.Reaches("server", server.Addresses[0].String(), 80)
+	var socket *net.UDPConn
+	client.Must(func() (err error) { socket, err = net.ListenUDP("udp4", nil); return err })
+	defer socket.Close()
+	var ending atomic.Bool
+	defer ending.Store(true)
+	count := make(chan int, 1)
+	go func() {
+		sent := 0
+		for deadline := time.Now().Add(nettest.Scaled(time.Minute)); !ending.Load() && time.Now().Before(deadline); sent++ {
+			for _, port := range []uint16{open, closed} {
+				_, _ = socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(server.Addresses[0], port))
+			}
+		}
+		count <- sent
+	}()
+	for range 100 {
+		n.restart()
+		n.load()
+	}
+	ending.Store(true)
+	if sent := <-count; sent == 0 || arrived("open") != fmt.Sprint(sent) || arrived("closed") != "0" {
+		t.Errorf("of %d datagrams each, %s allowed ones and %s denied ones arrived", sent, arrived("open"), arrived("closed"))
+	}
+}
+
+func TestOtherProtocolsPassOnlyByARuleWithNoPorts(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 2)
+	anyPort := onlyFrom("any", "pod1", policy.Port{})
+	anyPort.Ingress[0].Ports = nil
+	l.load(l.fixed(anyPort, onlyFrom("tcp", "pod3", policy.Port{})))
+	for _, server := range []policytest.End{l.ends[0], l.ends[2]} {
+		pings := func(patience string) (script string) {
+			return fmt.Sprintf("busybox ping -c 1 -W %s %s & busybox ping -c 1 -W %[1]s %[3]s && echo answered; wait $! && echo answered; true", patience, server.Addresses[0], server.Addresses[1])
+		}
+		if allowed, denied := l.ends[1].Sh("%s", pings("10")), l.ends[3].Sh("%s", pings("1")); strings.Count(allowed, "answered") != 2 || strings.Contains(denied, "answered") {
+			t.Errorf("the pod with a rule for all ports got\n%s\nand the pod with a rule for TCP\n%s", allowed, denied)
+		}
+	}
+}
