@@ -158,8 +158,8 @@ func (s *stage) testRow(c *cluster, r row) {
 	err := <-sent
 	for _, p := range asked {
 		var got []agentapi.Explanation
-		if decodeErr := answers.Decode(&got); decodeErr != nil || len(got) != 1 || got[0].Allowed != p.allowed {
-			err = errors.Join(err, fmt.Errorf("%s: cleat explain says %+v (%v), want allowed to be %t", p, got, decodeErr, p.allowed))
+		if c.require(answers.Decode(&got)); len(got) != 1 || got[0].Allowed != p.allowed {
+			err = errors.Join(err, fmt.Errorf("%s: cleat explain says %+v, want allowed to be %t", p, got, p.allowed))
 		}
 	}
 	c.require(err)
