@@ -37,7 +37,7 @@ func checkHost(record *ledger.Record, parts ledger.Parts, survey *link.Survey) e
 		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
 	}
 	if parts.Veth != nil {
-		faults = append(faults, survey.Check(*parts.Veth))
+		faults = append(faults, survey.Check(*parts.Veth), checkGuard(record))
 	}
 	if parts.Limit != nil {
 		faults = append(faults, shape.Check(*parts.Limit))

@@ -17,6 +17,8 @@ type Source struct {
 	Store    ledger.Store
 	Delegate *ledger.Delegate
 	Pooled   *ledger.Pooled
+	// Device is set if the interface is a host's device, with what the configuration says of it.
+	Device *ledger.Device
 }
 
 // Del removes the plugin's steps, and all others too if it made the link.

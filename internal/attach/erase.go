@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -37,7 +38,7 @@ func (e *Engine) Occupants() (names []string, err error) {
 	}
 	links, err := link.ListOwned()
 	for _, owned := range links {
-		if owned.Kind == "veth" && !recorded[owned.Name] {
+		if owned.Kind == "veth" && !owned.Gateway && !recorded[owned.Name] {
 			names = append(names, "the container behind "+owned.Name)
 		}
 	}
@@ -169,6 +170,9 @@ func (e *Engine) planRules() ([]Action, error) {
 	if err == nil && view.HasIdleAdminChain() {
 		plan = append(plan, Action{"remove the empty chain CNI-ADMIN", e.Firewall.RemoveIdleAdminChains})
 	}
+	if err == nil && view.NFT.Tables[nft.Spoof] != nil {
+		plan = append(plan, Action{"remove the checks of containers' MAC addresses", eraseGuards})
+	}
 	return plan, err
 }
 
@@ -177,7 +181,7 @@ func planLinks(planned map[string]bool) (plan []Action, err error) {
 	links, err := link.ListOwned()
 	for _, owned := range links {
 		if len(owned.Lodgers) > 0 {
-			plan = append(plan, Action{Text: fmt.Sprintf("keep bridge %s, which %s still use", owned.Name, strings.Join(owned.Lodgers, ", "))})
+			plan = append(plan, Action{Text: fmt.Sprintf("keep %s %s, which %s still use", owned.Kind, owned.Name, strings.Join(owned.Lodgers, ", "))})
 		} else if !planned[owned.Name] {
 			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error { return link.Delete(owned.HostLink) }})
 		}

@@ -43,7 +43,7 @@ var leftBy = map[string][]adopt.Kind{
 func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, leased []netip.Addr) (removed []adopt.Kind, err error) {
 	kinds := leftBy[e.plugin]
 	if role == Link {
-		kinds, err = adopt.Kinds, deleteForeignLink(key, hints, leased)
+		kinds, err = adopt.Kinds, e.deleteForeignLink(key, hints, leased)
 	}
 	addresses := leased
 	if len(leased) == 0 && slices.Contains(kinds, adopt.Forwarding) {
@@ -78,7 +78,7 @@ func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 	})
 }
 
-func deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
+func (e *Engine) deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
 	ns, err := kernel.OpenNamespace(hints.Netns)
 	if err != nil {
 		return nil // Its link has gone with it, or will.
@@ -93,6 +93,9 @@ func deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
 		if in.Name == key.IfName && in.Sandbox != "" {
 			mac = in.MAC
 		}
+	}
+	if hints.Device != nil {
+		return e.returnForeignDevice(key, ns, *hints.Device, mac, leased)
 	}
 	return link.DeleteForeignLink(ns, key.IfName, mac, leased)
 }

@@ -109,7 +109,19 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 		add("network", "", "%s on %s", cmp.Or(member.Name, member.Network), member.IfName)
 	}
 	if sub := parts.Sublink; sub != nil {
-		add("link", "container", "%s %v, a %s on %s, in %s", record.IfName, sub.Addresses, sub.Kind, sub.Master, record.Sandbox.Path)
+		what := "a " + string(sub.Kind)
+		if sub.Device != nil {
+			what = "the host's " + sub.Device.Name
+		} else if sub.Master != "" {
+			what += " on " + sub.Master
+		}
+		add("link", "container", "%s %v, %s, in %s", record.IfName, sub.Addresses, what, record.Sandbox.Path)
+	}
+	for _, rule := range cmp.Or(parts.SourceRouting, new(ledger.SourceRouting)).Rules {
+		add("route", "container", "from %s lookup %d", rule.From, rule.Table)
+	}
+	if vrf := parts.VRF; vrf != nil {
+		add("setting", "container", "%s is in the VRF %s, with table %d", record.IfName, vrf.Name, vrf.Table)
 	}
 	if parts.Loopback {
 		add("link", "container", "lo")
@@ -121,8 +133,17 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 		} else {
 			add("link", "host", "%s %s", veth.Host.Name, veth.HostMAC())
 		}
+		if vlans := veth.VLANs; vlans != nil {
+			add("setting", "host", "%s is in VLAN %d", veth.Host.Name, vlans.Native)
+			for _, tagged := range vlans.Tagged {
+				add("setting", "host", "%s carries VLANs %d to %d", veth.Host.Name, tagged.First, tagged.Last)
+			}
+		}
+		if port, mac := guardOf(record); port != "" {
+			add("rule", "nftables", "%s passes only frames from %s", port, mac)
+		}
 		for _, gateway := range veth.Bridge.Gateways {
-			add("route", "host", "%s dev %s src %s", gateway.Masked(), veth.Bridge.Name, gateway.Addr())
+			add("route", "host", "%s dev %s src %s", gateway.Masked(), veth.Bridge.GatewayLink(), gateway.Addr())
 		}
 		for _, address := range veth.Addresses {
 			if veth.Routed == nil {

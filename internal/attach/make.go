@@ -82,6 +82,9 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	} else if veth != nil {
 		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared)
 	}
+	if err == nil && (parts.Veth != nil || parts.Tuning != nil) {
+		err = a.guard(a.record)
+	}
 	if err := cmp.Or(admitted(), err); err != nil {
 		return err
 	}
@@ -108,6 +111,12 @@ func makeLinks(parts ledger.Parts, bridge netlink.Link, ns *kernel.Namespace, if
 	}
 	if err == nil && parts.Tuning != nil {
 		err = link.Tune(ns, *parts.Tuning)
+	}
+	if err == nil && parts.SourceRouting != nil {
+		err = link.RouteBySource(ns, *parts.SourceRouting)
+	}
+	if err == nil && parts.VRF != nil {
+		err = link.JoinVRF(ns, *parts.VRF)
 	}
 	if err == nil && parts.Limit != nil {
 		err = shape.Make(*parts.Limit)

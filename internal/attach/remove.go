@@ -91,13 +91,17 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 		unlinked <- err
 	}()
 	var errs []error
+	remaining := *h.record
+	remaining.Steps = slices.DeleteFunc(slices.Clone(remaining.Steps), doomed)
 	if parts := (&ledger.Record{Steps: steps}).Firewalls(); len(parts) > 0 {
-		remaining := *h.record
-		remaining.Steps = slices.DeleteFunc(slices.Clone(remaining.Steps), doomed)
 		errs = append(errs, h.Firewall.Remove(&remaining, parts))
 	}
 	// A link takes its qdiscs and settings with it, so it goes before them.
-	errs = append(errs, <-unlinked)
+	if err := <-unlinked; err != nil {
+		errs = append(errs, err)
+	} else {
+		errs = append(errs, h.reguard(&remaining))
+	}
 	for _, step := range steps {
 		if step.Sublink != nil {
 			errs = append(errs, h.removeSublink(*step.Sublink))
@@ -114,7 +118,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 		if step.IsolatedPort != nil {
 			errs = append(errs, link.Isolate(*step.IsolatedPort, false))
 		}
-		if step.Tuning != nil || step.Loopback {
+		if step.Tuning != nil || step.Loopback || step.SourceRouting != nil || step.VRF != nil {
 			errs = append(errs, h.restoreContainer(step.Parts))
 		}
 	}
@@ -129,6 +133,9 @@ func (h *held) removeSublink(sub ledger.Sublink) error {
 	if ns != nil {
 		defer ns.Close()
 	}
+	if sub.Device != nil {
+		return h.returnDevice(sub, ns)
+	}
 	return link.DeleteSublink(sub, ns, h.record.Sandbox.ID)
 }
 
@@ -140,6 +147,12 @@ func (h *held) restoreContainer(parts ledger.Parts) (err error) {
 	defer ns.Close()
 	if parts.Tuning != nil {
 		err = link.Untune(ns, *parts.Tuning)
+	}
+	if parts.SourceRouting != nil && certain {
+		err = errors.Join(err, link.StopRoutingBySource(ns, *parts.SourceRouting))
+	}
+	if parts.VRF != nil && certain {
+		err = errors.Join(err, link.LeaveVRF(ns, *parts.VRF))
 	}
 	// Only a DEL lowers it. A container that is uninstalled from may live on, on another maker's network.
 	if parts.Loopback && certain && h.sentence.evidence == "" {
@@ -214,7 +227,7 @@ func (e *Engine) salvage(tag ledger.Tag) error {
 		}
 		errs = append(errs, err)
 	}
-	if err := errors.Join(errs...); err != nil {
+	if err := cmp.Or(errors.Join(errs...), e.setGuard(link.NewVeth(tag).Name, "")); err != nil {
 		return err
 	}
 	e.orphansLikely = true

@@ -88,7 +88,7 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 			err = errors.Join(err, ipam.Rewrite(*step.Leases, ipam.OwnerOf(record.Key)))
 		}
 		if step.Veth != nil {
-			err = errors.Join(err, link.Mend(*step.Veth, survey, e.Ledger.NoteShared))
+			err = errors.Join(err, e.guard(record), link.Mend(*step.Veth, survey, e.Ledger.NoteShared))
 		}
 		if step.Limit != nil && shape.Check(*step.Limit) != nil {
 			err = errors.Join(err, shape.Remove(*step.Limit), shape.Make(*step.Limit))

@@ -24,6 +24,9 @@ type Parts struct {
 	Sublink  *Sublink `json:"sublink,omitempty"`
 	Tuning   *Tuning  `json:"tuning,omitempty"`
 	Limit    *Limit   `json:"limit,omitempty"`
+
+	SourceRouting *SourceRouting `json:"sourceRouting,omitempty"`
+	VRF           *VRF           `json:"vrf,omitempty"`
 	// IsolatedPort is a bridge port that was cut off from the other isolated ports.
 	IsolatedPort *HostLink   `json:"isolatedPort,omitempty"`
 	Firewall     *Firewall   `json:"firewall,omitempty"`
@@ -76,12 +79,39 @@ type Bridge struct {
 	Name     string         `json:"name"`
 	Promisc  bool           `json:"promisc,omitempty"`
 	Gateways []netip.Prefix `json:"gateways,omitempty"`
-	// MAC is the address that the container knows it by, for when it has to be made again.
+	// MAC is the address that the container knows the gateways by, for when their link has to be made again.
 	MAC string `json:"mac,omitempty"`
 	// OnConflict says what to do about other addresses on the bridge, except Siblings.
 	OnConflict Conflict `json:"onConflict,omitempty"`
 	// Siblings are the gateways of the network's other ranges.
 	Siblings []netip.Prefix `json:"siblings,omitempty"`
+	// Filtering says that it keeps VLANs apart.
+	Filtering bool `json:"filtering,omitempty"`
+	// GatewayVLAN, if set, puts the gateways on a link of their own in that VLAN.
+	GatewayVLAN int `json:"gatewayVLAN,omitempty"`
+}
+
+// GatewayLink names the link that has the gateways.
+func (b Bridge) GatewayLink() string {
+	if b.GatewayVLAN == 0 {
+		return b.Name
+	}
+	return fmt.Sprintf("%s.%d", b.Name, b.GatewayVLAN)
+}
+
+// VLANs are those of a bridge port.
+type VLANs struct {
+	// Native is the one of untagged frames.
+	Native int         `json:"native"`
+	Tagged []VLANRange `json:"tagged,omitempty"`
+	// KeepDefault leaves the port in the VLAN that the bridge gives to new ports.
+	KeepDefault bool `json:"keepDefault,omitempty"`
+}
+
+// VLANRange includes both its ends.
+type VLANRange struct {
+	First int `json:"first"`
+	Last  int `json:"last"`
 }
 
 // Conflict is a way to treat a bridge address that is in a gateway's way.
@@ -109,6 +139,9 @@ type Veth struct {
 	Hairpin  bool     `json:"hairpin,omitempty"`
 	Isolated bool     `json:"isolated,omitempty"`
 	MTU      int      `json:"mtu,omitempty"`
+	VLANs    *VLANs   `json:"vlans,omitempty"`
+	// SpoofCheck drops the container's frames that have another source than its MAC address.
+	SpoofCheck bool `json:"spoofCheck,omitempty"`
 	// Primary says that it is on the cluster's pod network, wherever its addresses lie.
 	Primary bool `json:"primary,omitempty"`
 	Queues  int  `json:"queues,omitempty"`
@@ -122,20 +155,6 @@ func (v Veth) OnPodNetwork(networks []netip.Prefix) bool {
 
 // HostMAC returns the address that the host's end has.
 func (v Veth) HostMAC() string { return cmp.Or(cmp.Or(v.Routed, new(Routed)).MAC, v.Host.MAC) }
-
-// Sublink is a container's interface that rests on a master, and has no end on the host.
-type Sublink struct {
-	Kind string `json:"kind"`
-	// Mark has the name that it is born with, and the text of its alias.
-	Mark   HostLink `json:"mark"`
-	Master string   `json:"master"`
-	// InContainer says where the master is.
-	InContainer    bool   `json:"inContainer,omitempty"`
-	Mode           string `json:"mode,omitempty"`
-	MTU            int    `json:"mtu,omitempty"`
-	BroadcastQueue uint32 `json:"broadcastQueue,omitempty"`
-	Inside
-}
 
 // Inside describes an interface in the container.
 type Inside struct {

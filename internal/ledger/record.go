@@ -14,16 +14,27 @@ import (
 
 // Format is the newest version of the records that this release reads. A change
 // that an older release would misread, such as a new kind of part, must raise it.
-const Format = 2
+const Format = 3
 
 // format returns the oldest version that describes the record, so that a downgrade can open all that it can.
 func (r *Record) format() int {
-	if r.Head != nil || slices.ContainsFunc(r.Steps, func(step Step) bool {
-		return step.File != nil || step.Pooled != nil || step.Family != nil || step.Sublink != nil || step.Veth != nil && step.Veth.Routed != nil
-	}) {
+	switch {
+	case slices.ContainsFunc(r.Steps, Step.needsFormat3):
+		return 3
+	case r.Head != nil || slices.ContainsFunc(r.Steps, Step.needsFormat2):
 		return 2
 	}
 	return 1
+}
+
+func (s Step) needsFormat2() bool {
+	return s.File != nil || s.Pooled != nil || s.Family != nil || s.Sublink != nil || s.Veth != nil && s.Veth.Routed != nil
+}
+
+func (s Step) needsFormat3() bool {
+	return s.Sublink != nil && s.Sublink.Kind != Macvlan ||
+		s.Veth != nil && (s.Veth.VLANs != nil || s.Veth.SpoofCheck) ||
+		s.SourceRouting != nil || s.VRF != nil
 }
 
 // Key names an attachment.
@@ -120,6 +131,16 @@ func (r *Record) Veth() *Veth {
 	for _, step := range r.Steps {
 		if step.Veth != nil {
 			return step.Veth
+		}
+	}
+	return nil
+}
+
+// Device returns the host's device that the attachment has borrowed, if any.
+func (r *Record) Device() *Device {
+	for _, step := range r.Steps {
+		if step.Sublink != nil {
+			return step.Sublink.Device
 		}
 	}
 	return nil

@@ -48,32 +48,6 @@ func addAddress(link netlink.Link, address netip.Prefix, dad, noSubnetRoute bool
 	return nil
 }
 
-// gatewayOf returns the zero Addr for a route that has no gateway, which some write as 0.0.0.0 or ::.
-func gatewayOf(route cni.Route) netip.Addr {
-	if route.Gateway.IsUnspecified() {
-		return netip.Addr{}
-	}
-	return route.Gateway
-}
-
-func addRoute(link netlink.Link, route cni.Route) error {
-	request := &netlink.Route{
-		LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(route.Dst.Masked()), Gw: gatewayOf(route).AsSlice(),
-		Priority: route.Priority, MTU: route.MTU, AdvMSS: route.AdvMSS,
-	}
-	if route.Table != nil {
-		request.Table = *route.Table
-	}
-	if route.Scope != nil {
-		request.Scope = netlink.Scope(*route.Scope)
-	}
-	// Appending lets a second interface have a default route too.
-	if err := netlink.RouteAppend(request); err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("add the route to %s (gateway %s): %w", route.Dst, route.Gateway, err)
-	}
-	return nil
-}
-
 const patience = 10 * time.Second
 
 // await polls for what the kernel finishes in the background, mostly at once.
@@ -116,7 +90,7 @@ func awaitIPv6(link netlink.Link) error {
 }
 
 // CheckInterface reports how a container's interface differs from the result of
-// its ADD. A route counts in any table, where a later plugin may have moved it.
+// its ADD. A route counts in any table, where a later plugin may have moved it. No kind means any.
 func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bool, addresses []netip.Prefix, routes []cni.Route) error {
 	return ns.Do(func() error {
 		link, err := need(want.Name)
@@ -124,7 +98,7 @@ func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bo
 			return fmt.Errorf("in the container: %w", err)
 		}
 		var faults []error
-		if link.Type() != kind {
+		if kind != "" && link.Type() != kind {
 			faults = append(faults, fmt.Errorf("%s is a %s, not a %s", want.Name, link.Type(), kind))
 		} else if up && link.Attrs().Flags&net.FlagUp == 0 {
 			faults = append(faults, fmt.Errorf("%s is down", want.Name))
@@ -148,21 +122,4 @@ func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bo
 		}
 		return errors.Join(faults...)
 	})
-}
-
-func serves(have netlink.Route, want cni.Route) bool {
-	gateway := gatewayOf(want)
-	via := func(hop *netlink.NexthopInfo) bool { return kernel.Addr(hop.Gw) == gateway }
-	return kernel.Prefix(have.Dst) == want.Dst.Masked() &&
-		(!gateway.IsValid() || kernel.Addr(have.Gw) == gateway || slices.ContainsFunc(have.MultiPath, via))
-}
-
-func allRoutes() ([]netlink.Route, error) {
-	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
-		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
-	})
-	if err != nil {
-		return nil, fmt.Errorf("list routes: %w", err)
-	}
-	return routes, nil
 }

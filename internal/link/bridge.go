@@ -30,7 +30,7 @@ func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error)
 		attrs := netlink.NewLinkAttrs()
 		// An address that is given stays; any other follows the ports.
 		attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
-		if known, err := net.ParseMAC(want.MAC); err == nil {
+		if known, err := net.ParseMAC(want.MAC); err == nil && want.GatewayVLAN == 0 {
 			attrs.HardwareAddr = known
 		}
 		added := &netlink.Bridge{LinkAttrs: attrs}
@@ -47,6 +47,11 @@ func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error)
 	if err := requireBridge(bridge); err != nil {
 		return nil, err
 	}
+	if want.Filtering {
+		if err := ensureFiltering(bridge); err != nil {
+			return nil, err
+		}
+	}
 	// Containers must not be able to give the host routes or addresses.
 	if err := ensureIPv6(want.Name, "accept_ra", "0"); err != nil {
 		return nil, err
@@ -62,7 +67,13 @@ func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error)
 			return nil, fmt.Errorf("raise bridge %s: %w", want.Name, err)
 		}
 	}
-	return bridge, ensureGateways(bridge, want, note)
+	holder := bridge
+	if want.GatewayVLAN != 0 && len(want.Gateways) > 0 {
+		if holder, err = ensureVLANGateway(bridge, want, mtu); err != nil {
+			return nil, err
+		}
+	}
+	return bridge, ensureGateways(holder, want, note)
 }
 
 func requireBridge(link netlink.Link) error {
@@ -79,8 +90,14 @@ func BridgeAvailable(want ledger.Bridge) error {
 	if bridge == nil {
 		return err
 	}
-	have, err := addressesOf(bridge)
-	err = cmp.Or(requireBridge(bridge), err)
+	if err := cmp.Or(requireBridge(bridge), refuseUnfiltered(bridge, want.Filtering)); err != nil {
+		return err
+	}
+	holder, err := byName(want.GatewayLink())
+	if holder == nil {
+		return err
+	}
+	have, err := addressesOf(holder)
 	for _, gateway := range want.Gateways {
 		if slices.Contains(prefixes(have), gateway) {
 			return nil
@@ -121,7 +138,7 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
 				return err
 			}
 			if !IsOwn(bridge) {
-				note(ledger.Shared{Bridge: want.Name, Gateway: gateway})
+				note(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
 			}
 		}
 		if err := enableForwarding(gateway.Addr(), note); err != nil {
@@ -153,7 +170,7 @@ func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (do
 		switch want.OnConflict {
 		case ledger.Refuse:
 			return nil, cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
-				"use another bridge, or set forceAddress to replace it", want.Name, gateway, other)
+				"use another bridge, or set forceAddress to replace it", want.GatewayLink(), gateway, other)
 		case ledger.Replace:
 			doomed = append(doomed, other)
 		}
@@ -167,7 +184,7 @@ func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, h
 		return err
 	}
 	for _, other := range doomed {
-		if err := RemoveAddress(want.Name, other); err != nil {
+		if err := RemoveAddress(want.GatewayLink(), other); err != nil {
 			return err
 		}
 	}
@@ -178,7 +195,7 @@ func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, h
 		}
 	}
 	if gateway.Addr().Is6() {
-		if err := enableIPv6(want.Name); err != nil {
+		if err := enableIPv6(want.GatewayLink()); err != nil {
 			return err
 		}
 	}

@@ -70,7 +70,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 				accounted = accounted || index == attrs.ParentIndex && addr.IsGlobalUnicast()
 			}
 		}
-		if census.bridgeOf[attrs.Name] = names[attrs.MasterIndex]; !accounted && attrs.MasterIndex != 0 {
+		if census.bridgeOf[attrs.Name] = names[attrs.MasterIndex]; !accounted && attrs.MasterIndex != 0 && !isVLANGateway(link) {
 			census.strangers[names[attrs.MasterIndex]] = attrs.Name
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // SetDefaultRoute makes a gateway on one of a container's interfaces its only way out for that family.
@@ -40,6 +41,6 @@ func SetDefaultRoute(ns *kernel.Namespace, ifName string, gateway netip.Addr) er
 				return fmt.Errorf("delete the container's default route: %w", err)
 			}
 		}
-		return errors.Join(addRoute(inner, cni.Route{Dst: kernel.Prefix(trial.Dst), Gateway: gateway}), netlink.RouteDel(trial))
+		return errors.Join(addRoute(inner, ledger.Route{Route: cni.Route{Dst: kernel.Prefix(trial.Dst), Gateway: gateway}}), netlink.RouteDel(trial))
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -160,7 +161,7 @@ func Create(added netlink.Link) error {
 		}
 	}
 	if errors.Is(err, unix.EOPNOTSUPP) {
-		return fmt.Errorf("create link %s: %w; load the kernel module %s", name, err, added.Type())
+		return cni.UnsupportedField.Errorf("create link %s: %w; load the kernel module %s", name, err, added.Type())
 	} else if err != nil {
 		return fmt.Errorf("create link %s: %w", name, err)
 	}

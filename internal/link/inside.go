@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -18,10 +19,12 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 	if err != nil {
 		return err
 	}
-	if inside.DAD {
+	switch {
+	case link.Attrs().RawFlags&unix.IFF_NOARP != 0: // It has no neighbours to ask.
+	case inside.DAD:
 		// The enhanced form knows its own probe when hairpin mode reflects it.
 		err = errors.Join(ensureIPv6(ifName, "enhanced_dad", "1"), ensureIPv6(ifName, "accept_dad", "1"))
-	} else if len(inside.Addresses) > 0 {
+	case len(inside.Addresses) > 0:
 		err = ensureIPv6(ifName, "accept_dad", "0")
 	}
 	if anyIPv6(inside.Addresses) {
@@ -39,7 +42,7 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 		return fmt.Errorf("raise %s: %w", ifName, err)
 	}
 	for _, route := range inside.Routes {
-		if err := addRoute(link, route); err != nil {
+		if err := addRoute(link, ledger.Route{Route: route}); err != nil {
 			return err
 		}
 	}
@@ -55,15 +58,24 @@ func finish(inside ledger.Inside, ifName string) (netlink.Link, error) {
 	return link, err
 }
 
-// announce has the kernel tell the neighbours a link's MAC address, by setting that again. They may remember the last holder of its addresses.
-func announce(link netlink.Link, addresses []netip.Prefix) (err error) {
-	name := link.Attrs().Name
+// announceWhenRaised has the kernel tell the neighbours a link's MAC address whenever it
+// comes up or gets another. They may remember the last holder of its addresses.
+func announceWhenRaised(name string, addresses []netip.Prefix) (err error) {
 	if len(addresses) == 0 {
 		return nil
 	} else if anyIPv6(addresses) {
 		err = ensureIPv6(name, "ndisc_notify", "1")
 	}
-	if err := errors.Join(err, kernel.LinkSysctl("ipv4", name, "arp_notify").Set("1"), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
+	return errors.Join(err, kernel.LinkSysctl("ipv4", name, "arp_notify").Set("1"))
+}
+
+// announce has it tell them now, by setting that address again.
+func announce(link netlink.Link, addresses []netip.Prefix) error {
+	if len(addresses) == 0 {
+		return nil
+	}
+	name := link.Attrs().Name
+	if err := errors.Join(announceWhenRaised(name, addresses), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
 		return fmt.Errorf("announce %s: %w", name, err)
 	}
 	return nil

@@ -23,7 +23,9 @@ type Owned struct {
 	Kind string
 	// Tunnel is set for a device of the overlay.
 	Tunnel bool
-	// Lodgers are the ports of a bridge that are not Cleat's.
+	// Gateway is set for either end of a VLAN's gateway.
+	Gateway bool
+	// Lodgers are the ports of a bridge, or of a gateway's bridge, that are not Cleat's.
 	Lodgers []string
 }
 
@@ -35,10 +37,13 @@ func ListOwned() (owned []Owned, err error) {
 	}
 	var bridges []Owned
 	for _, found := range links {
-		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Tunnel: IsTunnel(found)}); IsOwn(found) && one.Kind == "bridge" {
+		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Tunnel: IsTunnel(found), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
 			one.Lodgers = lodgers(links, one.Name)
 			bridges = append(bridges, one)
 		} else if IsOwn(found) {
+			if one.Gateway {
+				one.Lodgers = lodgers(links, bridgeOfGateway(found, links))
+			}
 			owned = append(owned, one)
 		}
 	}
@@ -68,15 +73,15 @@ func ClaimSubnets(want ledger.Bridge) error {
 	all, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	for _, address := range all {
 		subnet := kernel.Prefix(address.IPNet).Masked()
-		if address.Label == want.Name || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
+		if address.Label == want.GatewayLink() || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
 			continue
 		}
 		rival, _ := netlink.LinkByIndex(address.LinkIndex)
-		if rival == nil || rival.Attrs().Name == want.Name {
+		if rival == nil || rival.Attrs().Name == want.GatewayLink() {
 			continue
 		}
 		links, err := kernel.Dump(netlink.LinkList)
-		if err != nil || !IsOwn(rival) || slices.ContainsFunc(links, func(port netlink.Link) bool {
+		if err != nil || !IsOwn(rival) || rival.Type() != "bridge" || slices.ContainsFunc(links, func(port netlink.Link) bool {
 			return port.Attrs().MasterIndex == address.LinkIndex && !ending(port, links)
 		}) {
 			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, rival.Attrs().Name, want.Name)
@@ -110,19 +115,33 @@ func RemoveAddress(name string, address netip.Prefix) error {
 	return nil
 }
 
-// DeleteForeignLink deletes the veth or macvlan that another plugin gave a container, if
+// DeleteForeignLink deletes the interface that another plugin made for a container, if
 // it has this MAC address or one of these IP addresses: a path alone may lead to anybody.
 func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []netip.Addr) error {
 	outer, _, _ := Peer(ns, ifName)
 	return ns.Do(func() error {
 		inner, err := byName(ifName)
-		if inner == nil || IsOwn(inner) || outer == nil && inner.Type() != "macvlan" || outer != nil && IsOwn(outer) {
+		if inner == nil || IsOwn(inner) || outer != nil && IsOwn(outer) {
 			return err
 		}
-		have, err := addressesOf(inner)
-		if strings.EqualFold(mac, macOf(inner)) || slices.ContainsFunc(prefixes(have), func(p netip.Prefix) bool { return slices.Contains(addresses, p.Addr()) }) {
-			return Delete(Identify(inner))
+		switch inner.Type() {
+		case "macvlan", "dummy", "tuntap":
+		case "ipvlan", "vlan":
+			mac = "" // It has its master's.
+		default:
+			if outer == nil {
+				return nil
+			}
 		}
-		return err
+		if identified, err := hasAny(inner, mac, addresses); !identified {
+			return err
+		}
+		return Delete(Identify(inner))
 	})
+}
+
+func hasAny(found netlink.Link, mac string, addresses []netip.Addr) (bool, error) {
+	have, err := addressesOf(found)
+	return mac != "" && strings.EqualFold(mac, macOf(found)) ||
+		slices.ContainsFunc(prefixes(have), func(p netip.Prefix) bool { return slices.Contains(addresses, p.Addr()) }), err
 }

@@ -45,16 +45,20 @@ func mendBridged(port netlink.Link, veth ledger.Veth, note Noter) error {
 	if err := enslave(port, bridge, veth); err != nil {
 		return err
 	}
+	holder, err := byName(veth.Bridge.GatewayLink())
+	if holder == nil {
+		return err
+	}
 	// A bridge that was made again has another MAC address than the container remembers.
 	if port.Attrs().MasterIndex != bridge.Attrs().Index && !veth.Down {
 		_, err := awaitCarrier(veth.Host.Name, patience)
-		if err := cmp.Or(err, awaitBridge(veth.Bridge), announce(bridge, veth.Bridge.Gateways)); err != nil {
+		if err := cmp.Or(err, awaitBridge(veth.Bridge), announce(holder, veth.Bridge.Gateways)); err != nil {
 			return err
 		}
 	}
-	for _, gateway := range new(Survey).unrouted(bridge, veth.Bridge.Gateways) {
+	for _, gateway := range new(Survey).unrouted(holder, veth.Bridge.Gateways) {
 		// As the kernel itself makes it.
-		route := &netlink.Route{LinkIndex: bridge.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL, Priority: 256}
+		route := &netlink.Route{LinkIndex: holder.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL, Priority: 256}
 		if gateway.Addr().Is4() {
 			route.Scope, route.Src, route.Priority = netlink.SCOPE_LINK, gateway.Addr().AsSlice(), 0
 		}

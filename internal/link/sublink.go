@@ -17,12 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A sublink rests on a master, and has no end on the host.
-
-// MacvlanModes has the kernel's number for each.
-var MacvlanModes = map[string]netlink.MacvlanMode{
-	"bridge": netlink.MACVLAN_MODE_BRIDGE, "private": netlink.MACVLAN_MODE_PRIVATE, "vepa": netlink.MACVLAN_MODE_VEPA, "passthru": netlink.MACVLAN_MODE_PASSTHRU,
-}
+// A sublink is a container's interface that has no end on the host.
 
 // NewSublink returns the name that an attachment's sublink is born with, and its mark.
 func NewSublink(tag ledger.Tag) ledger.HostLink { return marked("sub", tag) }
@@ -35,42 +30,19 @@ func isSublinkOf(found netlink.Link, mark ledger.HostLink) bool {
 	return found.Attrs().Name == mark.Name || strings.HasPrefix(found.Attrs().Alias, sublinkAlias(ledger.HostLink{Name: mark.Name}))
 }
 
-// Master returns the link of that name, or with none that of the first default route. It looks in the caller's namespace.
-func Master(name string) (*netlink.LinkAttrs, error) {
-	if name != "" {
-		found, err := byName(name)
-		if found == nil {
-			return nil, cmp.Or(err, cni.InvalidConfig.Errorf("master: there is no link %s; create it, or name another", name))
-		}
-		return found.Attrs(), nil
-	}
-	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
-	if i := slices.IndexFunc(routes, func(r netlink.Route) bool { return kernel.Prefix(r.Dst).Bits() <= 0 && r.LinkIndex != 0 }); i >= 0 {
-		if found, err := netlink.LinkByIndex(routes[i].LinkIndex); err == nil {
-			return found.Attrs(), nil
-		}
-	}
-	return nil, cmp.Or(err, cni.InvalidConfig.Errorf("master: it is not set, and there is no default route to take the link of; name one"))
-}
-
-// WhereMaster runs fn in the namespace that has a sublink's master.
-func WhereMaster(inContainer bool, ns *kernel.Namespace, fn func() error) error {
-	if inContainer {
-		return ns.Do(fn)
-	}
-	return fn()
-}
-
 // MakeSublink gives a container its interface. It also completes one that was made with Down set.
 func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
 	var inner netlink.Link
 	err := ns.Do(func() (err error) { inner, err = byName(ifName); return err })
 	switch {
 	case err != nil:
+	case inner == nil && sub.Device != nil:
+		err = lend(*sub.Device, ns, ifName)
 	case inner == nil:
 		err = createSublink(sub, ns, ifName)
-	case !isSublinkOf(inner, sub.Mark):
-		return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
+	case sub.Device != nil && isDevice(inner, *sub.Device):
+	case sub.Device != nil || !isSublinkOf(inner, sub.Mark):
+		return errNameTaken(ifName)
 	case inner.Attrs().Alias != sublinkAlias(sub.Mark): // It has lost its record.
 		if err = DeleteSublink(sub, ns, 0); err == nil {
 			err = createSublink(sub, ns, ifName)
@@ -79,20 +51,32 @@ func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error 
 	if err != nil || sub.Down {
 		return err
 	}
-	return ns.Do(func() error {
-		if err := configure(sub.Inside, ifName, false); err != nil {
-			return fmt.Errorf("in the container: %w", err)
-		} else if len(sub.Addresses) == 0 {
-			return nil
-		}
-		inner, err := finish(sub.Inside, ifName)
-		if cni.CodeOf(err) == cni.TryAgainLater {
-			return fmt.Errorf("%w; see that its master, %s, is up and has a carrier", err, sub.Master)
-		} else if err != nil {
-			return err
-		}
+	return ns.Do(func() error { return raiseSublink(sub, ifName) })
+}
+
+func errNameTaken(ifName string) error {
+	return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
+}
+
+func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
+	if sub.Kind != ledger.Dummy {
+		err = announceWhenRaised(ifName, sub.Addresses)
+	}
+	if err = cmp.Or(err, configure(sub.Inside, ifName, false)); err != nil {
+		return fmt.Errorf("in the container: %w", err)
+	} else if len(sub.Addresses) == 0 || sub.Kind == ledger.Tap { // A tap has no carrier until somebody opens it.
+		return nil
+	}
+	inner, err := finish(sub.Inside, ifName)
+	switch late := cni.CodeOf(err) == cni.TryAgainLater; {
+	case late && sub.Device != nil:
+		return nil // The next try would lower the device, and so start its negotiation again.
+	case late:
+		return fmt.Errorf("%w; see that its master, %s, is up and has a carrier", err, sub.Master)
+	case err == nil && sub.Kind == ledger.Macvlan:
 		return announce(inner, sub.Addresses)
-	})
+	}
+	return err
 }
 
 func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
@@ -101,20 +85,22 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 	attrs.Name, attrs.MTU, attrs.Namespace = sub.Mark.Name, sub.MTU, netlink.NsFd(ns.FD())
 	attrs.HardwareAddr, _ = net.ParseMAC(sub.MAC)
 	err := WhereMaster(sub.InContainer, ns, func() error {
-		master, err := Master(sub.Master)
-		if err != nil {
-			return err
+		if sub.Master != "" {
+			master, err := Master(sub.Master)
+			if err != nil {
+				return err
+			}
+			attrs.ParentIndex = master.Index
 		}
-		attrs.ParentIndex = master.Index
-		return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: MacvlanModes[sub.Mode], BCQueueLen: sub.BroadcastQueue})
+		return sublinkKinds[sub.Kind].create(sub, attrs)
 	})
-	switch {
-	case errors.Is(err, unix.EOPNOTSUPP):
-		return fmt.Errorf("create a %s: %w; load the kernel module %[1]s", sub.Kind, err)
-	case errors.Is(err, unix.EBUSY), errors.Is(err, unix.EINVAL):
-		return fmt.Errorf("create a %s on %s: %w; the master must be an Ethernet link that is in no bridge or bond, and in passthru mode have no other", sub.Kind, sub.Master, err)
+	switch what := "create a link of type " + string(sub.Kind); {
+	case errors.Is(err, unix.EOPNOTSUPP), sub.Kind == ledger.Tap && (errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT)):
+		return cni.UnsupportedField.Errorf("%s: %w; load the kernel module %s", what, err, sublinkKinds[sub.Kind].module)
+	case sublinkKinds[sub.Kind].needs != "" && slices.ContainsFunc([]error{unix.EBUSY, unix.EINVAL, unix.EEXIST}, func(e error) bool { return errors.Is(err, e) }):
+		return fmt.Errorf("%s on %s: %w; the master must be %s", what, sub.Master, err, sublinkKinds[sub.Kind].needs)
 	case err != nil:
-		return fmt.Errorf("create a %s on %s: %w", sub.Kind, sub.Master, err)
+		return fmt.Errorf("%s: %w", what, err)
 	}
 	return ns.Do(func() error {
 		born, err := need(sub.Mark.Name)
@@ -163,25 +149,38 @@ func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.Namespace
 	return remove()
 }
 
-// CheckSublink reports a macvlan whose mode is not the wanted one.
-func CheckSublink(ns *kernel.Namespace, ifName, mode string) error {
+// CheckSublink reports an interface that was not made as sub says.
+func CheckSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
 	return ns.Do(func() error {
 		inner, err := byName(ifName)
-		if macvlan, ok := inner.(*netlink.Macvlan); ok && macvlan.Mode != MacvlanModes[mode] {
-			return fmt.Errorf("%s is not in %s mode", ifName, mode)
+		var f faults
+		switch inner := inner.(type) {
+		case *netlink.Macvlan:
+			f.unless(sub.Kind != ledger.Macvlan || inner.Mode == macvlanModes[sub.Mode], "%s is not in %s mode", ifName, sub.Mode)
+		case *netlink.IPVlan:
+			f.unless(sub.Kind != ledger.IPVlan || inner.Mode == ipvlanModes[sub.Mode], "%s is not in %s mode", ifName, sub.Mode)
+		case *netlink.Vlan:
+			f.unless(sub.Kind != ledger.VLAN || inner.VlanId == sub.VLAN, "%s is in VLAN %d, not %d", ifName, inner.VlanId, sub.VLAN)
 		}
-		return err
+		if inner != nil && sub.Kind == ledger.Tap && sub.Master != "" {
+			bridge, _ := byName(sub.Master)
+			f.unless(bridge != nil && inner.Attrs().MasterIndex == bridge.Attrs().Index, "%s is not a port of bridge %s", ifName, sub.Master)
+		}
+		return errors.Join(append(f, err)...)
 	})
 }
 
 // MACOf returns the address that a container's interface has.
 func MACOf(ns *kernel.Namespace, ifName string) (mac string, _ error) {
-	err := ns.Do(func() error {
-		inner, err := need(ifName)
-		if err == nil {
-			mac = inner.Attrs().HardwareAddr.String()
-		}
-		return err
-	})
+	err := ns.Do(func() (err error) { mac, err = HostMAC(ifName); return err })
 	return mac, err
+}
+
+// HostMAC returns the address of a link in the caller's namespace.
+func HostMAC(name string) (string, error) {
+	found, err := need(name)
+	if err != nil {
+		return "", err
+	}
+	return macOf(found), nil
 }

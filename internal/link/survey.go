@@ -29,6 +29,8 @@ type Survey struct {
 	// gateways are the bridges' addresses, and proxies what the host answers for.
 	gateways []onBridge
 	proxies  map[onLink]bool
+	// vlans is asked for only by those who have some.
+	vlans func() (map[int32][]*nl.BridgeVlanInfo, error)
 }
 
 type onBridge struct {
@@ -43,6 +45,7 @@ type onLink struct {
 
 func (s *Survey) take() {
 	s.links, s.ports, s.addresses, s.routes = map[string]netlink.Link{}, map[int]netlink.Protinfo{}, map[onLink]bool{}, map[onLink]bool{}
+	s.vlans = sync.OnceValues(listVLANs)
 	links, linksErr := kernel.Dump(netlink.LinkList)
 	bridges := map[int]netlink.Link{}
 	for _, found := range links {
@@ -153,6 +156,12 @@ func (s *Survey) checkBridged(f *faults, port netlink.Link, veth ledger.Veth) {
 		f.unless(!veth.Isolated || flags.Isolated, "%s is not isolated", veth.Host.Name)
 	}
 	f.unless(!veth.Bridge.Promisc || bridge.Attrs().RawFlags&unix.IFF_PROMISC != 0, "bridge %s is not promiscuous", name)
+	if veth.VLANs != nil {
+		s.checkVLANs(f, port, bridge, veth)
+		if name, bridge = veth.Bridge.GatewayLink(), s.links[veth.Bridge.GatewayLink()]; bridge == nil {
+			return
+		}
+	}
 	for _, gateway := range veth.Bridge.Gateways {
 		f.unless(s.addresses[onLink{bridge.Attrs().Index, gateway}], "bridge %s lacks the gateway %s", name, gateway)
 		f.checkForwarding(gateway.Addr())

@@ -62,7 +62,7 @@ func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifNam
 // awaitBridge gives a bridge the second that the kernel may take to see its first
 // port. One that takes longer runs STP, whose half minute is the administrator's choice.
 func awaitBridge(want ledger.Bridge) error {
-	bridge, err := awaitCarrier(want.Name, 1500*time.Millisecond)
+	bridge, err := awaitCarrier(want.GatewayLink(), 1500*time.Millisecond)
 	switch {
 	case bridge == nil:
 		return err
@@ -87,7 +87,7 @@ func ensureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	port := netlink.NewVeth(attrs)
 	port.PeerName, port.PeerHardwareAddr, port.PeerNamespace = ifName, peerMAC, netlink.NsFd(ns.FD())
 	if err := Create(port); errors.Is(err, unix.EEXIST) && !Exists(veth.Host.Name) {
-		return nil, fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
+		return nil, errNameTaken(ifName)
 	} else if err != nil {
 		return nil, err
 	}
@@ -105,6 +105,11 @@ func enslave(port, bridge netlink.Link, veth ledger.Veth) error {
 	if veth.Hairpin {
 		if err := netlink.LinkSetHairpin(port, true); err != nil {
 			return fmt.Errorf("set hairpin mode on %s: %w", veth.Host.Name, err)
+		}
+	}
+	if veth.VLANs != nil {
+		if err := joinVLANs(port, *veth.VLANs); err != nil {
+			return err
 		}
 	}
 	if veth.Isolated {

@@ -2,7 +2,6 @@ package plugin
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"net/netip"
 	"slices"
@@ -33,38 +32,25 @@ type bridge struct {
 	DisableContainerInterface bool     `json:"disableContainerInterface"`
 	PortIsolation             bool     `json:"portIsolation"`
 	DNS                       spec.DNS `json:"dns"`
-
-	VLAN                int               `json:"vlan"`
-	VLANTrunk           []json.RawMessage `json:"vlanTrunk"`
-	PreserveDefaultVLAN bool              `json:"preserveDefaultVlan"`
-	MACSpoofCheck       bool              `json:"macspoofchk"`
+	MACSpoofCheck             bool     `json:"macspoofchk"`
+	vlanKeys
 
 	addresses  addresser
 	mac        string
+	vlans      *ledger.VLANs
 	onConflict ledger.Conflict
 	preference firewall.Preference
 }
 
 func (b *bridge) prepare(c *call) (err error) {
-	for _, unsupported := range []struct {
-		key   string
-		value any
-		set   bool
-	}{
-		{"vlan", b.VLAN, b.VLAN != 0},
-		{"vlanTrunk", "a list", len(b.VLANTrunk) > 0},
-		{"preserveDefaultVlan", true, b.PreserveDefaultVLAN},
-		{"macspoofchk", true, b.MACSpoofCheck},
-	} {
-		if unsupported.set {
-			return cni.UnsupportedField.Errorf("%s (set to %v) is not supported; remove it", unsupported.key, unsupported.value)
-		}
-	}
 	b.Bridge, b.onConflict = cmp.Or(b.Bridge, defaultBridge), ledger.Refuse
 	if b.ForceAddress {
 		b.onConflict = ledger.Replace
 	}
 	if b.preference, err = parseBackend("ipMasqBackend", b.IPMasqBackend); err != nil {
+		return err
+	}
+	if b.vlans, err = b.vlanKeys.parse(); err != nil {
 		return err
 	}
 	if err := cmp.Or(b.addresses.prepare(c), b.prepareLink(c)); err != nil {
@@ -75,8 +61,19 @@ func (b *bridge) prepare(c *call) (err error) {
 		return invalid("hairpinMode", "it cannot go with promiscMode; keep one")
 	case b.DisableContainerInterface && b.addresses.configured():
 		return invalid("disableContainerInterface", "an interface that stays down cannot have ipam; keep one")
+	case !cni.ValidLinkName(b.shared().GatewayLink()):
+		return invalid("bridge", "the gateway of VLAN %d would be called %s, which is too long for a link; shorten the bridge's name", b.VLAN, b.shared().GatewayLink())
 	}
 	return b.addresses.requireFor(c.version)
+}
+
+// shared describes the bridge, all but its addresses.
+func (b *bridge) shared() ledger.Bridge {
+	shared := ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode, OnConflict: b.onConflict, Filtering: b.vlans != nil}
+	if (b.IsGateway || b.IsDefaultGateway) && b.addresses.configured() {
+		shared.GatewayVLAN = b.VLAN
+	}
+	return shared
 }
 
 func (b *bridge) prepareLink(c *call) (err error) {
@@ -112,12 +109,11 @@ func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
 // plan gets the addresses, and describes the link that will have them.
 func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, error) {
 	veth := &ledger.Veth{
-		Host: link.NewVeth(a.Tag()), Bridge: ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode, OnConflict: b.onConflict},
-		Hairpin: b.HairpinMode, Isolated: b.PortIsolation, MTU: b.MTU,
+		Host: link.NewVeth(a.Tag()), Bridge: b.shared(),
+		Hairpin: b.HairpinMode, Isolated: b.PortIsolation, MTU: b.MTU, VLANs: b.vlans, SpoofCheck: b.MACSpoofCheck,
 		Inside: ledger.Inside{MAC: cmp.Or(b.mac, link.RandomMAC().String()), Down: b.DisableContainerInterface, DAD: b.EnableDAD},
 	}
-	// A third party, such as dhcp, may need the interface to get the addresses.
-	if b.addresses.source.Delegate != nil {
+	if b.addresses.needsLink() {
 		bare := *veth
 		bare.Down = true
 		if err := a.Make(ledger.Parts{Veth: &bare}); err != nil {
@@ -159,6 +155,11 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 		{Name: parts.Veth.Host.Name, MAC: parts.Veth.Host.MAC},
 		{Name: c.key.IfName, MAC: parts.Veth.MAC, Sandbox: c.netns},
 	}
+	if name := parts.Veth.Bridge.GatewayLink(); name != b.Bridge && err == nil {
+		gateway := cni.Interface{Name: name}
+		gateway.MAC, err = link.HostMAC(name)
+		parts.Veth.Bridge.MAC, result.Interfaces = gateway.MAC, append(result.Interfaces, gateway)
+	}
 	return withIFB(result, parts.Limit), err
 }
 
@@ -174,7 +175,7 @@ func (b *bridge) status(c *call, engine *attach.Engine) error {
 			return err
 		}
 	}
-	want := ledger.Bridge{Name: b.Bridge, OnConflict: b.onConflict}
+	want := b.shared()
 	if b.IsGateway || b.IsDefaultGateway {
 		want.Gateways = b.addresses.gateways()
 	}

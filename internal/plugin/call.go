@@ -68,6 +68,7 @@ type requested struct {
 		IPRanges     [][]rangeKeys `json:"ipRanges"`
 		IPs          []string      `json:"ips"`
 		MAC          string        `json:"mac"`
+		DeviceID     string        `json:"deviceID"`
 	} `json:"runtimeConfig"`
 	Args struct {
 		CNI struct {

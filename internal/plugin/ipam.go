@@ -85,6 +85,9 @@ func (r *addresser) prepare(c *call) error {
 
 func (r *addresser) configured() bool { return r.own != nil || r.source.Delegate != nil }
 
+// needsLink reports whether the interface must exist before the addresses are asked for, as it may for a third party.
+func (r *addresser) needsLink() bool { return r.source.Delegate != nil }
+
 // requireFor refuses to go without addresses where a version cannot.
 func (r *addresser) requireFor(version cni.Version) error {
 	if version.Before("0.3.0") && !r.configured() {

@@ -63,7 +63,7 @@ func TestDoctorOnConfiguration(t *testing.T) {
 
 func TestDoctorBeforeSwitching(t *testing.T) {
 	t.Parallel()
-	n := withReference(t, strings.Replace(chain, `"ipMasq"`, `"vlan": 7, "ipMasq"`, 1), "nft")
+	n := withReference(t, strings.Replace(chain, `"ipMasq"`, `"vlan": 7000, "ipMasq"`, 1), "nft")
 	n.cleat(0, "doctor", "Cleat's plugin would refuse this: vlan")
 	n.cleat(0, "install --replace")
 	n.diagnoses("configuration", "vlan")

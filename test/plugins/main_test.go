@@ -17,8 +17,8 @@ import (
 func TestMain(m *testing.M) { os.Exit(nettest.Main(m.Run)) }
 
 var allTypes = []string{
-	"bandwidth", "bridge", "calico", "calico-ipam", "cleat", "firewall", "flannel", "host-local", "loopback",
-	"macvlan", "multus", "multus-shim", "portmap", "ptp", "static", "tuning", "whereabouts",
+	"bandwidth", "bridge", "calico", "calico-ipam", "cleat", "dummy", "firewall", "flannel", "host-device", "host-local", "ipvlan", "loopback",
+	"macvlan", "multus", "multus-shim", "portmap", "ptp", "sbr", "static", "tap", "tuning", "vlan", "vrf", "whereabouts",
 }
 
 // The ipam keys of most tests.

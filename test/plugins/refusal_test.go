@@ -35,10 +35,11 @@ const subnet = `"subnet":"10.1.0.0/24"`
 
 var refusals = map[string][]refusal{
 	"bridge": {
-		{`"vlan":5`, 2, "vlan"},
-		{`"vlanTrunk":[{"id":5}]`, 2, "vlanTrunk"},
-		{`"preserveDefaultVlan":true`, 2, "preserveDefaultVlan"},
-		{`"macspoofchk":true`, 2, "macspoofchk"},
+		{`"vlan":4095`, 7, "vlan"},
+		{`"vlanTrunk":[{"id":0}]`, 7, "vlanTrunk[0].id"},
+		{`"vlanTrunk":[{"id":5},{"minID":5}]`, 7, "vlanTrunk[1]"},
+		{`"vlanTrunk":[{"minID":5,"maxID":4}]`, 7, "vlanTrunk[0].maxID"},
+		{`"macspoofchk":"yes"`, 6, "macspoofchk"},
 		{`"bridge":"sixteen-bytes-xx"`, 7, "bridge"},
 		{`"bridge":"../all"`, 7, "bridge"},
 		{`"bridge":"all"`, 7, "bridge"},

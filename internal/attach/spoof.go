@@ -1,0 +1,78 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// guardOf returns the port whose frames are checked, if any, and the address that they must come from, which tuning may have changed.
+func guardOf(record *ledger.Record) (port, mac string) {
+	for _, step := range record.Steps {
+		if step.Veth != nil && step.Veth.SpoofCheck {
+			port, mac = step.Veth.Host.Name, step.Veth.MAC
+		} else if step.Tuning != nil && port != "" {
+			mac = cmp.Or(step.Tuning.Wanted.MAC, mac)
+		}
+	}
+	return port, mac
+}
+
+func (e *Engine) guard(record *ledger.Record) error {
+	if port, mac := guardOf(record); port != "" {
+		return e.setGuard(port, mac)
+	}
+	return nil
+}
+
+// reguard follows a removal that leaves these steps.
+func (h *held) reguard(remaining *ledger.Record) error {
+	port, before := guardOf(h.record)
+	if _, after := guardOf(remaining); after != before {
+		return h.setGuard(port, after)
+	}
+	return nil
+}
+
+// setGuard stops guarding the port if it is given no address.
+func (e *Engine) setGuard(port, text string) error {
+	lock, err := e.Ledger.LockFirewall()
+	if err != nil {
+		return err
+	}
+	var conn nft.Conn
+	defer conn.Close()
+	defer lock.Release()
+	mac, _ := net.ParseMAC(text)
+	return conn.Guard(port, mac)
+}
+
+func checkGuard(record *ledger.Record) error {
+	port, text := guardOf(record)
+	if port == "" {
+		return nil
+	}
+	var conn nft.Conn
+	defer conn.Close()
+	mac, _ := net.ParseMAC(text)
+	if guarded, err := conn.Guarded(port, mac); guarded || err != nil {
+		return err
+	}
+	return fmt.Errorf("%s passes frames from other addresses than %s", port, mac)
+}
+
+// eraseGuards is for those that have lost their records. The others take the table with them.
+func eraseGuards() error {
+	var conn nft.Conn
+	defer conn.Close()
+	if err := conn.DeleteTable(nft.Spoof); !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,118 @@
+package nft
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+)
+
+// Spoof is the table that holds bridge ports to their containers' MAC addresses. It has
+// one rule and two sets: the ports that are guarded, and each one paired with its address.
+var Spoof = TableID{nftables.TableFamilyBridge, "cleat_spoof"}
+
+const (
+	spoofChain, portSet, sourceSet = "prerouting", "ports", "sources"
+	// The priority at which ebtables translates, as the reference plugin has it.
+	spoofPriority = -300
+)
+
+func (c *Conn) spoofKeys(set string) (keys [][]byte, _ error) {
+	runs, err := c.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, Spoof.Family, named(unix.NFTA_SET_ELEM_LIST_TABLE, Spoof.Name), named(unix.NFTA_SET_ELEM_LIST_SET, set))
+	for _, run := range runs {
+		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+			keys = append(keys, found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE))
+		}
+	}
+	return keys, err
+}
+
+// spoofState is what the table says of one port.
+type spoofState struct {
+	ruled, guarded, othersGuarded bool
+	sources                       [][]byte
+}
+
+func (c *Conn) spoofState(port string) (state spoofState, _ error) {
+	name := stmt.LinkName(port)
+	rules, rulesErr := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, Spoof.Family, named(unix.NFTA_RULE_TABLE, Spoof.Name), named(unix.NFTA_RULE_CHAIN, spoofChain))
+	ports, portsErr := c.spoofKeys(portSet)
+	sources, err := c.spoofKeys(sourceSet)
+	for _, key := range ports {
+		state.guarded, state.othersGuarded = state.guarded || bytes.Equal(key, name), state.othersGuarded || !bytes.Equal(key, name)
+	}
+	state.ruled = len(rules) == 1
+	state.sources = slices.CompactFunc(slices.DeleteFunc(sources, func(key []byte) bool { return !bytes.HasPrefix(key, name) }), bytes.Equal)
+	return state, errors.Join(rulesErr, portsErr, err)
+}
+
+func (s spoofState) holds(source []byte) bool {
+	return s.ruled && s.guarded && len(s.sources) == 1 && bytes.Equal(s.sources[0], source)
+}
+
+// Guarded reports whether a port passes only frames from that address.
+func (c *Conn) Guarded(port string, mac net.HardwareAddr) (bool, error) {
+	state, err := c.spoofState(port)
+	return state.holds(stmt.Concat(stmt.LinkName(port), mac)), err
+}
+
+// Guard makes it so, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
+func (c *Conn) Guard(port string, mac net.HardwareAddr) error {
+	name, source := stmt.LinkName(port), stmt.Concat(stmt.LinkName(port), mac)
+	if mac == nil {
+		// Asking by name could load the modules.
+		if ruleset, err := c.Peek(); err != nil || ruleset.Tables[Spoof] == nil {
+			return err
+		}
+	}
+	state, err := c.spoofState(port)
+	if err == nil && !state.holds(source) {
+		c.deleted = true
+		err = c.Commit(func(batch *nftables.Conn) error { return state.queue(batch, name, source, mac != nil) })
+	}
+	if err != nil {
+		return fmt.Errorf("macspoofchk: write nftables table %s (this needs the kernel module nf_tables, with CONFIG_NF_TABLES_BRIDGE): %w", Spoof, err)
+	}
+	return nil
+}
+
+func (s spoofState) queue(batch *nftables.Conn, name, source []byte, guard bool) error {
+	in := batch.AddTable(&nftables.Table{Family: Spoof.Family, Name: Spoof.Name})
+	if !guard && !s.othersGuarded {
+		batch.DelTable(in)
+		return nil
+	}
+	ports := &nftables.Set{Table: in, Name: portSet, KeyType: nftables.TypeIFName, KeyByteOrder: binaryutil.NativeEndian}
+	sources := &nftables.Set{Table: in, Name: sourceSet, KeyType: nftables.MustConcatSetType(nftables.TypeIFName, nftables.TypeEtherAddr)}
+	// Adding first makes a deletion safe, whatever was there.
+	own := []nftables.SetElement{{Key: name}}
+	err := errors.Join(batch.AddSet(ports, own), batch.AddSet(sources, nil))
+	for _, old := range s.sources {
+		err = errors.Join(err, batch.SetDeleteElements(sources, []nftables.SetElement{{Key: old}}))
+	}
+	if guard {
+		err = errors.Join(err, batch.SetAddElements(sources, []nftables.SetElement{{Key: source}}))
+	} else {
+		err = errors.Join(err, batch.SetDeleteElements(ports, own))
+	}
+	if !s.ruled {
+		hook := batch.AddChain(&nftables.Chain{
+			Table: in, Name: spoofChain, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRef(spoofPriority),
+		})
+		batch.FlushChain(hook)
+		sourceMAC := stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
+		batch.AddRule(&nftables.Rule{
+			Table: in, Chain: hook, Exprs: slices.Concat(stmt.MemberOf(portSet, stmt.InputLink), stmt.NotMemberOf(sourceSet, stmt.InputLink, sourceMAC), stmt.Drop),
+		})
+	}
+	return err
+}
