@@ -41,6 +41,7 @@ func Persist(ctx context.Context, what string, watch func(context.Context) error
 		}
 		select {
 		case <-ctx.Done():
+			return
 		case <-time.After(backoff.Next()):
 		}
 	}
