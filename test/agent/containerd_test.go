@@ -98,7 +98,7 @@ func TestContainerdLosesItsState(t *testing.T) {
 		await(t, "the agent's questions", func() bool { return strings.Count(n.agent.Log(), "job=sandboxes") >= count })
 	}
 	// A sandbox whose process has ended is still listed, and its DEL is to come.
-	n.Sh(endTasks)
+	n.awaitThat(endTasks) // containerd may be deleting the task too, which fails the first try.
 	rounds(4)
 	containerd.Kill()
 	rounds(4)

@@ -73,16 +73,19 @@ func TestSameAddressOnTwoNodes(t *testing.T) {
 	a.pod("a", routed).talksTo(b.pod("b", routed))
 }
 
-func TestAddressOnLoopback(t *testing.T) {
+func TestAddressOnLoopback(t *testing.T) { testDetachedAddress(t, "lo", "ip link set lo up") }
+
+// testDetachedAddress puts a node's address on a link that leads nowhere.
+func testDetachedAddress(t *testing.T, link, setUp string) {
 	t.Parallel()
 	s := newSite(t, ipv4(vxlan))
 	a, b := s.node(), s.node()
-	a.Sh("ip link set lo up; ip addr add 203.0.113.1/32 dev lo")
+	a.Sh("%s; ip addr add 203.0.113.1/32 dev %s", setUp, link)
 	b.Sh("ip route add 203.0.113.1 via %s", a.V4)
 	meet(a.start("--public-ip=203.0.113.1"), b.start())
 	wantIn(t, a.Sh("ip -d link show flannel.1"), "mtu 1450", "local 203.0.113.1 dev eth0")
 	a.pod("a", routed).talksTo(b.pod("b", routed))
 
 	a.Sh("ip route del default")
-	a.awaitUnready("203.0.113.1 is on lo")
+	a.awaitUnready("203.0.113.1 is on " + link)
 }

@@ -1,0 +1,39 @@
+//go:build e2e
+
+package api
+
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+func TestOverlayAfterARestart(t *testing.T) {
+	s := newSite(t)
+	n, peer := s.newNode("").startOverlay(), s.newNode("").startOverlay()
+	await := func(script string) {
+		t.Helper()
+		nettest.Eventually(t, script, func() bool { _, err := n.Try(script); return err == nil })
+	}
+	restart := func() {
+		n.agent = n.StartAgent("--kube-subnet-mgr", "--net-config-path=/run/net-conf.json", "--ip-masq", "--kubeconfig-file="+kubeconfig)
+	}
+	routed := "ip route | grep " + peer.subnet + "0/24"
+	await(routed)
+
+	// With the server away, the overlay heals, and the node is not ready.
+	n.agent.Stop()
+	restore := n.cutOff(closedPort)
+	n.Sh("ip link del flannel.1")
+	restart()
+	await(routed)
+	ready, _ := n.agent.Ready()
+	s.equal("readiness", ready, false)
+	restore()
+	n.agent.Await().Stop()
+
+	// The subnet of a deleted node may be another's.
+	must(server.Delete("/api/v1/nodes/" + n.name))
+	restart()
+	await("test ! -e /run/flannel/subnet.env && ! grep -F " + n.subnet + "0/24 /run/cleat/node.json")
+}
