@@ -103,6 +103,24 @@ func (f *Firewall) Choose(preference Preference) (Choice, error) {
 	return choice, both(nftErr, err)
 }
 
+// CanServe refuses ports that the driver cannot express on this host.
+func CanServe(driver ledger.Driver, ports *ledger.Ports) error {
+	if driver == ledger.NFT {
+		return nil
+	}
+	for _, mapping := range (ledger.Firewall{Ports: ports}).Mappings() {
+		if !mapping.IsRange() || mapping.Shift() == 0 {
+			continue
+		}
+		if tool, err := iptables.FindTool(driver, kernel.FamilyOf(mapping.HostIP)); err != nil || tool.ShiftsPorts() {
+			return err
+		}
+		return cni.UnsupportedField.Errorf("host ports %s: this iptables cannot lead a range to other numbers, which takes iptables 1.8 and "+
+			"Linux 4.19; use the same ports in the container, or a mapping for each", mapping)
+	}
+	return nil
+}
+
 // both is an error only if neither of two ways works.
 func both(first, second error) error {
 	if first == nil || second == nil {

@@ -126,7 +126,7 @@ type Standing int
 const (
 	// Keeps fails the newcomer's ADD.
 	Keeps Standing = iota
-	// Yields loses the port for good.
+	// Yields loses the port for good, with the rest of its range.
 	Yields
 	// Shares keeps the port while the newcomer stands by: the two are one container.
 	Shares
@@ -156,20 +156,21 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, standing func(holder
 	if part.Ports == nil {
 		return nil, c.err
 	}
-	bound, err := c.ledger.BoundClaims()
+	rivals, err := c.rivals(part.Ports.Mappings)
 	if err != nil {
 		return nil, err
-	}
-	overlapping := map[ledger.Claim][]ledger.Claim{}
-	for _, claim := range bound {
-		overlapping[claim.Wildcard()] = append(overlapping[claim.Wildcard()], claim)
 	}
 	var lost []Contest
 	for _, mapping := range part.Ports.Mappings {
 		own := mapping.Claim()
-		for _, claim := range slices.Compact(append([]ledger.Claim{own, own.Wildcard()}, overlapping[own]...)) {
+		for _, claim := range rivals.of(mapping.Span()) {
 			for _, holder := range without(c.holders(claim), tag) {
-				switch standing(holder) {
+				stands := standing(holder)
+				// Standing by takes the very same claim, and two ranges in force have no order between them.
+				if span, _ := claim.Span(); stands == Shares && claim != own && (mapping.IsRange() || span.First != span.Last) {
+					stands = Keeps
+				}
+				switch stands {
 				case Keeps:
 					lost = append(lost, Contest{mapping, holder})
 				case Yields:
@@ -189,4 +190,50 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, standing func(holder
 		return nil, &TakenError{lost}
 	}
 	return won, c.err
+}
+
+// rivals finds the claims that may be in the way of some mappings.
+type rivals struct {
+	// singles are claims on one port, by that port's wildcard.
+	singles map[ledger.Span][]ledger.Span
+	ranges  []ledger.Span
+}
+
+// rivals lists every claim only for a range. A single port knows the names of most of its own.
+func (c *claims) rivals(mappings []ledger.Mapping) (rivals, error) {
+	list := c.ledger.BoundClaims
+	if slices.ContainsFunc(mappings, ledger.Mapping.IsRange) {
+		list = c.ledger.Claims
+	}
+	all, err := list()
+	found := rivals{singles: map[ledger.Span][]ledger.Span{}}
+	for _, claim := range all {
+		if span, ok := claim.Span(); ok && span.First == span.Last {
+			found.singles[span.Wildcard()] = append(found.singles[span.Wildcard()], span)
+		} else if ok {
+			found.ranges = append(found.ranges, span)
+		}
+	}
+	return found, err
+}
+
+func (r rivals) of(wanted ledger.Span) (claims []ledger.Claim) {
+	consider := func(spans ...ledger.Span) {
+		for _, span := range spans {
+			if span.Overlaps(wanted) {
+				claims = append(claims, span.Claim())
+			}
+		}
+	}
+	consider(wanted.Wildcard())
+	consider(r.ranges...)
+	if wanted.First == wanted.Last {
+		consider(r.singles[wanted.Wildcard()]...)
+	} else {
+		for _, spans := range r.singles {
+			consider(spans...)
+		}
+	}
+	slices.Sort(claims)
+	return slices.Compact(claims)
 }

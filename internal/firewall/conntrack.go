@@ -17,14 +17,16 @@ import (
 // staleFlows collects the UDP ports that changed hands. A steady sender keeps
 // its tracked flow alive for ever, and with it the translation that it first got.
 type staleFlows struct {
-	byPort map[uint16][]handover
-	local  []netip.Addr
+	byPort   map[uint16][]handover
+	ranges   []handover
+	families map[kernel.Family]bool
+	local    []netip.Addr
 }
 
 // handover is a mapping whose target has just arrived, or just left.
 type handover struct {
-	hostIP  netip.Addr
-	target  netip.AddrPort
+	ledger.Mapping
+	target  netip.Addr
 	arrived bool
 }
 
@@ -36,10 +38,14 @@ func (f *staleFlows) note(part ledger.Firewall, arrived bool) {
 			continue
 		}
 		if f.byPort == nil {
-			f.byPort = map[uint16][]handover{}
+			f.byPort, f.families = map[uint16][]handover{}, map[kernel.Family]bool{}
 		}
-		target := netip.AddrPortFrom(part.Ports.TargetOf(mapping), mapping.ContainerPort)
-		f.byPort[mapping.HostPort] = append(f.byPort[mapping.HostPort], handover{mapping.HostIP, target, arrived})
+		f.families[kernel.FamilyOf(mapping.HostIP)] = true
+		if h := (handover{mapping, part.Ports.TargetOf(mapping), arrived}); mapping.IsRange() {
+			f.ranges = append(f.ranges, h)
+		} else {
+			f.byPort[mapping.HostPort] = append(f.byPort[mapping.HostPort], h)
+		}
 	}
 }
 
@@ -48,17 +54,19 @@ func (f *staleFlows) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
 	if flow.Forward.Protocol != unix.IPPROTO_UDP {
 		return false
 	}
-	asked, answering := kernel.Addr(flow.Forward.DstIP), netip.AddrPortFrom(kernel.Addr(flow.Reverse.SrcIP), flow.Reverse.SrcPort)
-	return slices.ContainsFunc(f.byPort[flow.Forward.DstPort], func(h handover) bool {
-		mapped := asked == h.hostIP ||
-			h.hostIP == kernel.FamilyOf(asked).Any() && (asked.IsLoopback() || slices.Contains(f.local, asked))
-		return mapped && (answering == h.target) != h.arrived
-	})
+	client, asked, port := kernel.Addr(flow.Forward.SrcIP), kernel.Addr(flow.Forward.DstIP), flow.Forward.DstPort
+	answering := netip.AddrPortFrom(kernel.Addr(flow.Reverse.SrcIP), flow.Reverse.SrcPort)
+	stale := func(h handover) bool {
+		mapped := h.HostPort <= port && port <= h.Span().Last && (asked == h.HostIP ||
+			h.HostIP == kernel.FamilyOf(asked).Any() && (asked.IsLoopback() || slices.Contains(f.local, asked)))
+		return mapped && (answering == netip.AddrPortFrom(h.target, h.PortFor(port))) != (h.arrived && h.Admits(client))
+	}
+	return slices.ContainsFunc(f.byPort[port], stale) || slices.ContainsFunc(f.ranges, stale)
 }
 
 // flush deletes the stale flows, and no others.
 func (f *staleFlows) flush() error {
-	if len(f.byPort) == 0 {
+	if len(f.families) == 0 {
 		return nil
 	}
 	defer func() { *f = staleFlows{} }()
@@ -66,13 +74,7 @@ func (f *staleFlows) flush() error {
 	for _, address := range addresses {
 		f.local = append(f.local, kernel.Addr(address.IP))
 	}
-	families := map[kernel.Family]bool{}
-	for _, handovers := range f.byPort {
-		for _, h := range handovers {
-			families[kernel.FamilyOf(h.hostIP)] = true
-		}
-	}
-	for family := range families {
+	for family := range f.families {
 		_, deleteErr := netlink.ConntrackDeleteFilters(netlink.ConntrackTable, netlink.InetFamily(family), f)
 		err = errors.Join(err, deleteErr)
 	}

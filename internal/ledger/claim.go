@@ -10,11 +10,12 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Claim says who holds something that the firewall keys its rules by: a host
-// port, or a container's address. The kernel deletes such a rule by its key
-// alone, so only the claim keeps an old holder's removal from hitting a new one.
+// port, a range of them, or a container's address. The kernel deletes such a rule
+// by its key alone, so only the claim keeps an old holder's removal from hitting a new one.
 //
 // A claim is a symbolic link whose target lists its holders, which no crash can
 // tear. The first holder's rules are in force; any others stand by. Changing
@@ -23,7 +24,7 @@ type Claim string
 
 const (
 	claimsDir = "claims"
-	// Claims on one host address lie apart, so that a wildcard finds its rivals quickly.
+	// Claims on one host address, and on ranges, lie apart: no name tells their rivals where to look.
 	boundDir = "bound"
 )
 
@@ -50,27 +51,34 @@ func (c Claim) Address() (netip.Addr, bool) {
 // IsolationClaim returns the claim that keeps an attachment's Isolation in force.
 func (t Tag) IsolationClaim() Claim { return Claim("isolate-" + t) }
 
-// Claim returns the claim on the mapping's host port.
-func (m Mapping) Claim() Claim {
-	name := fmt.Sprintf("%s-%d-%s", m.Protocol, m.HostPort, m.HostIP)
-	if m.HostIP.IsUnspecified() {
+// Claim returns the claim on the mapping's host ports.
+func (m Mapping) Claim() Claim { return m.Span().Claim() }
+
+// Claim returns the claim on exactly these ports.
+func (s Span) Claim() Claim {
+	name := fmt.Sprintf("%s-%s-%s", s.Protocol, s.Ports(), s.HostIP)
+	if s.HostIP.IsUnspecified() && s.First == s.Last {
 		return Claim(name)
 	}
 	return Claim(path.Join(boundDir, name))
 }
 
-// Wildcard returns the claim that covers c's port on all addresses of its
-// family. It is c itself unless c is bound to one address.
-func (c Claim) Wildcard() Claim {
-	name, bound := strings.CutPrefix(string(c), boundDir+"/")
-	if !bound {
-		return c
+// Span returns the host ports that the claim is on, if it is such a claim.
+func (c Claim) Span() (span Span, ok bool) {
+	protocol, rest, _ := strings.Cut(path.Base(string(c)), "-")
+	cut := strings.LastIndexByte(rest, '-')
+	if span.Protocol = Protocol(protocol); cut < 0 || span.Protocol.Number() == 0 {
+		return span, false
 	}
-	cut := strings.LastIndexByte(name, '-') + 1
-	if strings.Contains(name[cut:], ":") {
-		return Claim(name[:cut] + "::")
-	}
-	return Claim(name[:cut] + "0.0.0.0")
+	span.First, span.Last, ok = ParsePorts(rest[:cut])
+	span.HostIP, _ = netip.ParseAddr(rest[cut+1:])
+	return span, ok && span.HostIP.IsValid()
+}
+
+// Wildcard returns the span on all addresses of its family.
+func (s Span) Wildcard() Span {
+	s.HostIP = kernel.FamilyOf(s.HostIP).Any()
+	return s
 }
 
 // Holders returns a claim's holders, if any.
@@ -119,7 +127,7 @@ func (l *Ledger) replaceLink(link, target string) error {
 	return os.Rename(draft, link)
 }
 
-// BoundClaims lists the claims on ports of one host address.
+// BoundClaims lists the claims on ports of one host address, and on ranges.
 func (l *Ledger) BoundClaims() ([]Claim, error) { return l.claimsIn(boundDir) }
 
 // Claims lists every claim.

@@ -2,8 +2,8 @@ package ledger
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -26,13 +26,21 @@ type Firewall struct {
 	Driver Driver `json:"driver"`
 	// Masquerade lists addresses to hide from all but their own subnet.
 	Masquerade []netip.Prefix `json:"masquerade,omitempty"`
-	Ports      *Ports         `json:"ports,omitempty"`
-	Forward    *Forward       `json:"forward,omitempty"`
-	Isolation  *Isolation     `json:"isolation,omitempty"`
+	// Exempt lists more destinations that see those addresses as they are.
+	Exempt    []netip.Prefix `json:"exempt,omitempty"`
+	Ports     *Ports         `json:"ports,omitempty"`
+	Forward   *Forward       `json:"forward,omitempty"`
+	Isolation *Isolation     `json:"isolation,omitempty"`
 }
 
 // Mappings returns the part's mappings, if it has any.
 func (f Firewall) Mappings() []Mapping { return cmp.Or(f.Ports, &Ports{}).Mappings }
+
+// needsFormat3 reports whether a release that knows only format 2 would misread the part, which may be nil.
+func (f *Firewall) needsFormat3() bool {
+	return f != nil && (len(f.Exempt) > 0 || f.Isolation != nil && f.Isolation.Closed ||
+		slices.ContainsFunc(f.Mappings(), func(m Mapping) bool { return m.IsRange() || len(m.Sources) > 0 }))
+}
 
 // Localnet returns the link that the part needs route_localnet on, if any.
 func (f Firewall) Localnet() string { return cmp.Or(f.Ports, &Ports{}).Localnet }
@@ -62,12 +70,9 @@ func (p Ports) TargetOf(mapping Mapping) netip.Addr {
 
 // Clash returns one of p's mappings that takes traffic which one of other's takes too.
 func (p Ports) Clash(other *Ports) (Mapping, bool) {
-	exact, wildcards := map[Claim]bool{}, map[Claim]bool{}
-	for _, mapping := range (Firewall{Ports: other}).Mappings() {
-		exact[mapping.Claim()], wildcards[mapping.Claim().Wildcard()] = true, true
-	}
+	theirs := (Firewall{Ports: other}).Mappings()
 	for _, mapping := range p.Mappings {
-		if claim := mapping.Claim(); exact[claim] || exact[claim.Wildcard()] || wildcards[claim] {
+		if span := mapping.Span(); slices.ContainsFunc(theirs, func(m Mapping) bool { return m.Span().Overlaps(span) }) {
 			return mapping, true
 		}
 	}
@@ -89,18 +94,6 @@ type Target struct {
 	Address netip.Prefix `json:"address"`
 	// Conditions are extra match words, in the syntax of the part's driver.
 	Conditions []string `json:"conditions,omitempty"`
-}
-
-// Mapping is one host port in one family. HostIP may be that family's wildcard.
-type Mapping struct {
-	Protocol      Protocol   `json:"protocol"`
-	HostIP        netip.Addr `json:"hostIP"`
-	HostPort      uint16     `json:"hostPort"`
-	ContainerPort uint16     `json:"containerPort"`
-}
-
-func (m Mapping) String() string {
-	return fmt.Sprintf("%s/%s", netip.AddrPortFrom(m.HostIP, m.HostPort), m.Protocol)
 }
 
 // Protocol is a transport protocol that has ports.
@@ -144,6 +137,8 @@ type Isolation struct {
 	Bridge string `json:"bridge"`
 	// Within also drops what the host would forward between the bridge's own ports.
 	Within bool `json:"within,omitempty"`
+	// Closed drops what the host would forward between the bridge and any other link.
+	Closed bool `json:"closed,omitempty"`
 	// Families are the container's, since a host may have no iptables for the other.
 	Families []kernel.Family `json:"families"`
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
@@ -49,8 +48,9 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 		return items
 	}
 	for _, address := range kernel.OfFamily(rules.Masquerade, b.Family) {
-		items = append(append(items, b.masqueradeHook()...), masqueradeChain.rule(last, rules.Owner,
-			"-s", address.Addr().String(), "!", "-d", address.Masked().String(), "-j", "MASQUERADE"))
+		target, exemptions := sparing(kernel.OfFamily(rules.Exempt, b.Family))
+		items = append(slices.Concat(items, b.masqueradeHook(), exemptions), masqueradeChain.rule(last, rules.Owner,
+			"-s", address.Addr().String(), "!", "-d", address.Masked().String(), "-j", target))
 	}
 	if ports := rules.Ports; ports != nil {
 		for _, target := range ports.Targets {
@@ -96,6 +96,18 @@ func (b *Backend) masqueradeHook() []model.Item {
 	}
 }
 
+// sparing returns a target that masquerades all but some destinations, and what that rests on.
+func sparing(exempt []netip.Prefix) (target string, items []model.Item) {
+	if len(exempt) == 0 {
+		return "MASQUERADE", nil
+	}
+	own := chain{"nat", model.OwnPrefix + "EXEMPT-" + model.Hash(exempt)}
+	for _, destination := range exempt {
+		items = append(items, own.rule(first, "", "-d", destination.String(), "-j", "RETURN"))
+	}
+	return own.name, append(items, own, own.rule(last, "", "-j", "MASQUERADE"))
+}
+
 // portsHooks go last, since kube-proxy puts its own first.
 func (b *Backend) portsHooks() []model.Item {
 	notLoopback := []string{"!", "-d", b.Family.Loopback().String()}
@@ -115,22 +127,24 @@ func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger
 		if kernel.FamilyOf(mapping.HostIP) != b.Family {
 			continue
 		}
-		in, port := portsChain, []string{"-p", string(mapping.Protocol), "--dport", strconv.Itoa(int(mapping.HostPort))}
+		in, port := portsChain, []string{"-p", string(mapping.Protocol), "--dport", strings.Replace(mapping.Span().Ports(), "-", ":", 1)}
 		if !mapping.HostIP.IsUnspecified() {
 			// A rule has one -d, which the conditions may need.
 			in, port = boundChain, append(port, "-m", "conntrack", "--ctorigdst", mapping.HostIP.String())
 			items = append(items, boundChain, boundHook)
 		}
-		to := netip.AddrPortFrom(target.Address.Addr(), mapping.ContainerPort)
-		for _, conditions := range alternatives {
-			add := func(at position, action ...string) {
-				r := in.rule(at, owner, slices.Concat(port, conditions, action)...)
-				r.conditional = len(conditions) > 0
-				items = append(items, r)
-			}
-			add(last, "-j", "DNAT", "--to-destination", to.String())
-			if ports.SNAT != "" {
-				add(first, "-j", marks.name)
+		to := destination(target.Address.Addr(), mapping)
+		for _, client := range clients(mapping) {
+			for _, conditions := range alternatives {
+				add := func(at position, action ...string) {
+					r := in.rule(at, owner, slices.Concat(port, client, conditions, action)...)
+					r.conditional = len(conditions) > 0
+					items = append(items, r)
+				}
+				add(last, "-j", "DNAT", "--to-destination", to)
+				if ports.SNAT != "" {
+					add(first, "-j", marks.name)
+				}
 			}
 		}
 	}
@@ -138,6 +152,30 @@ func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger
 		return nil
 	}
 	return slices.Concat(items, b.portsHooks(), markItems)
+}
+
+// destination spells where a mapping leads. Without the base after the slash, the kernel would pick any port of a range.
+func destination(addr netip.Addr, mapping ledger.Mapping) string {
+	start := netip.AddrPortFrom(addr, mapping.ContainerPort)
+	switch {
+	case !mapping.IsRange():
+		return start.String()
+	case mapping.Shift() == 0:
+		return addr.String()
+	}
+	return fmt.Sprintf("%s-%d/%d", start, mapping.PortFor(mapping.HostPortEnd), mapping.HostPort)
+}
+
+// clients returns a match for each allowed source. That is part of the rule which
+// translates, so no rule's loss opens a port. It leaves -s to the conditions.
+func clients(mapping ledger.Mapping) (matches [][]string) {
+	if len(mapping.Sources) == 0 {
+		return [][]string{nil}
+	}
+	for _, source := range mapping.Sources {
+		matches = append(matches, []string{"-m", "conntrack", "--ctorigsrc", source.String()})
+	}
+	return matches
 }
 
 var addressOptions = []string{"-s", "--source", "--src", "-d", "--destination", "--dst"}
@@ -199,6 +237,13 @@ func guard(link string) []model.Item {
 }
 
 func isolate(isolation ledger.Isolation) []model.Item {
+	if isolation.Closed {
+		return []model.Item{
+			denyChain, denyHook,
+			denyChain.rule(first, "", "-i", isolation.Bridge, "!", "-o", isolation.Bridge, "-j", "DROP"),
+			denyChain.rule(first, "", "!", "-i", isolation.Bridge, "-o", isolation.Bridge, "-j", "DROP"),
+		}
+	}
 	match := []string{"-i", isolation.Bridge}
 	if !isolation.Within {
 		match = append(match, "!", "-o", isolation.Bridge)

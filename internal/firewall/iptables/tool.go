@@ -62,9 +62,14 @@ func toolNamed(name string) (Tool, bool) {
 }
 
 // RandomPorts reports whether MASQUERADE has --random-fully, which came with iptables 1.6.2.
-func (t Tool) RandomPorts() bool {
-	usage, _ := program.Command{Path: strings.TrimSuffix(t.save, "-save"), Args: []string{"-j", "MASQUERADE", "-h"}, Timeout: toolTimeout}.Run()
-	return bytes.Contains(usage, []byte("--random-fully"))
+func (t Tool) RandomPorts() bool { return t.offers("MASQUERADE", "--random-fully") }
+
+// ShiftsPorts reports whether DNAT can add an offset to a port. Its usage follows the kernel too.
+func (t Tool) ShiftsPorts() bool { return t.offers("DNAT", "[/port]") }
+
+func (t Tool) offers(target, option string) bool {
+	usage, _ := program.Command{Path: strings.TrimSuffix(t.save, "-save"), Args: []string{"-j", target, "-h"}, Timeout: toolTimeout}.Run()
+	return bytes.Contains(usage, []byte(option))
 }
 
 // Save lists every table that exists. Naming one would make it.

@@ -1,5 +1,5 @@
 // Package nft keeps Cleat's own nftables table, over netlink. Its chains are
-// shared; an attachment is only elements of maps.
+// shared; an attachment is only elements of maps, and rules for its port ranges.
 package nft
 
 import (
@@ -44,8 +44,12 @@ func (t *Table) readChains() (items []model.Item, err error) {
 	rules, rulesErr := t.Conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name))
 	rulesOf := map[string][]rule{}
 	for _, found := range rules {
-		name := found.At(unix.NFTA_RULE_CHAIN).Text()
-		rulesOf[name] = append(rulesOf[name], rule{comment: commentIn(found.At(unix.NFTA_RULE_USERDATA))})
+		if name := found.At(unix.NFTA_RULE_CHAIN).Text(); name != rangesChain {
+			rulesOf[name] = append(rulesOf[name], rule{comment: commentIn(found.At(unix.NFTA_RULE_USERDATA))})
+		}
+	}
+	for comment, handles := range rangeHandles(rules) {
+		items = append(items, portRange{comment: comment, rules: len(handles)})
 	}
 	for _, found := range chains {
 		if found.At(unix.NFTA_CHAIN_TABLE).Text() != table.Name {
@@ -116,12 +120,17 @@ func (t *Table) Write(change model.Change) error {
 			}
 		}
 	}
-	err := t.Conn.Commit(func(batch *nftables.Conn) error {
+	handles, err := t.handlesOf(model.Only[portRange](change.Remove))
+	if err != nil {
+		return err
+	}
+	err = t.Conn.Commit(func(batch *nftables.Conn) error {
 		if len(model.Only[tableItem](change.Remove)) > len(model.Only[tableItem](change.Add)) {
 			batch.DelTable(table)
 			return nil
 		}
-		return errors.Join(queueRemovals(batch, change), queueAdditions(batch, table, change.Add))
+		return errors.Join(queueRangeRemovals(batch, handles), queueRemovals(batch, change),
+			queueAdditions(batch, table, change.Add), queueRanges(batch, model.Only[portRange](change.Add)))
 	})
 	if err != nil {
 		return fmt.Errorf("write nftables table %s: %w", Own, err)
@@ -177,8 +186,7 @@ func queueAdditions(batch *nftables.Conn, into *nftables.Table, items []model.It
 	}
 	for _, c := range chains {
 		for _, r := range c.rules {
-			comment := userdata.AppendString(nil, userdata.TypeComment, r.comment)
-			batch.AddRule(&nftables.Rule{Table: into, Chain: c.library(), Exprs: r.expressions, UserData: comment})
+			r.queue(batch, into, c)
 		}
 	}
 	return inMessages(items, func(s *set, elements []element) error {
@@ -193,15 +201,22 @@ func queueAdditions(batch *nftables.Conn, into *nftables.Table, items []model.It
 	})
 }
 
-// inMessages groups elements by set, few enough at a time for one message. The
-// library silently drops those that overflow the 64 KB of an attribute.
+func (r rule) queue(batch *nftables.Conn, into *nftables.Table, c chain) {
+	comment := userdata.AppendString(nil, userdata.TypeComment, r.comment)
+	batch.AddRule(&nftables.Rule{Table: into, Chain: c.library(), Exprs: r.expressions, UserData: comment})
+}
+
+// The library silently drops elements that overflow the 64 KB of an attribute.
+const elementsPerMessage = 200
+
+// inMessages groups elements by set, few enough at a time for one message.
 func inMessages(items []model.Item, queue func(*set, []element) error) error {
 	bySet := map[*set][]element{}
 	for _, e := range model.Only[element](items) {
 		bySet[e.set] = append(bySet[e.set], e)
 	}
 	for s, elements := range bySet {
-		for some := range slices.Chunk(elements, 200) {
+		for some := range slices.Chunk(elements, elementsPerMessage) {
 			if err := queue(s, some); err != nil {
 				return err
 			}
