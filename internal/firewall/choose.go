@@ -83,7 +83,7 @@ func (f *Firewall) Choose(preference Preference) (Choice, error) {
 	case err != nil:
 		return Choice{}, err
 	case preference == UseIPTables:
-		return withTool(Choice{host.Driver, "the configuration asks for iptables, and " + host.Reason})
+		return f.withTool(Choice{host.Driver, "the configuration asks for iptables, and " + host.Reason})
 	case host.Driver == ledger.IPTablesLegacy, link.Exists("kube-ipvs0"):
 		if host.Driver == ledger.IPTablesNFT {
 			// Service addresses are local there, and only a rule in iptables' own table keeps host ports off them.
@@ -99,7 +99,7 @@ func (f *Firewall) Choose(preference Preference) (Choice, error) {
 	if nftErr == nil {
 		return Choice{ledger.NFT, host.Reason}, nil
 	}
-	choice, err := withTool(Choice{host.Driver, nftErr.Error()})
+	choice, err := f.withTool(Choice{host.Driver, nftErr.Error()})
 	return choice, both(nftErr, err)
 }
 
@@ -129,8 +129,11 @@ func both(first, second error) error {
 	return fmt.Errorf("no firewall driver works on this host: %w; and %w", first, second)
 }
 
-// withTool falls back on iptables-legacy where that is the host's only iptables.
-func withTool(choice Choice) (Choice, error) {
+// withTool falls back on iptables-legacy where that is the host's only iptables, or the only one that its kernel can serve.
+func (f *Firewall) withTool(choice Choice) (Choice, error) {
+	if choice.Driver == ledger.IPTablesNFT && f.conn.Absent() {
+		choice = Choice{ledger.IPTablesLegacy, choice.Reason + "; iptables-nft needs the module nf_tables"}
+	}
 	_, err := iptables.FindTool(choice.Driver, kernel.IPv4)
 	if err != nil && choice.Driver == ledger.IPTablesNFT {
 		if _, legacyErr := iptables.FindTool(ledger.IPTablesLegacy, kernel.IPv4); legacyErr == nil {

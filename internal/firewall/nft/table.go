@@ -245,6 +245,8 @@ func (c *Conn) Probe() error {
 	const needs = "the nft driver needs NAT in the inet family (Linux 5.2; modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct, nft_fib_inet)"
 	if kernel.InetNAT.Withheld() {
 		return errors.New(needs + ", which CLEAT_WITHOUT withholds")
+	} else if c.Absent() {
+		return errors.New(needs + ", and the kernel has no nf_tables")
 	}
 	scratch := &nftables.Table{Family: table.Family, Name: "cleat_probe"}
 	sample := policy{family: kernel.IPv4, snat: ledger.SNATAll}

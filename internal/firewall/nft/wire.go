@@ -61,6 +61,13 @@ func (c *Conn) Close() {
 	*c = Conn{}
 }
 
+// Absent reports whether the kernel has no nf_tables and cannot load it. Such a kernel gives
+// a whole transaction one answer, and Commit would wait for the others until its deadline.
+func (c *Conn) Absent() bool {
+	_, err := c.ask(unix.NFT_MSG_GETGEN, 0, nftables.TableFamilyUnspecified)
+	return errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPROTONOSUPPORT)
+}
+
 // Commit sends what fill queues, as one transaction.
 func (c *Conn) Commit(fill func(*nftables.Conn) error) error {
 	err := c.open()
