@@ -22,7 +22,7 @@ func (c *cluster) installOverlay() overlay {
 	c.t.Helper()
 	o := overlay{before: map[string][]string{}}
 	for _, node := range workers {
-		c.on(node, "cp /usr/lib/cni/portmap /usr/lib/cni/vlan /opt/cni/bin")
+		c.on(node, "cp /usr/lib/cni/portmap /opt/cni/bin; cp /usr/lib/cni/vlan /opt/cni/bin/other")
 		o.before[node] = c.snapshot(node)
 	}
 	c.bed("import-image", imageArchive)
