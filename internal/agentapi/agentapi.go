@@ -106,6 +106,9 @@ type Probe struct {
 // ErrNoAgent means that nobody listens on the socket.
 var ErrNoAgent = errors.New("cleatd is not running on this host")
 
+// ErrForeign means that what listens on the socket is not Cleat's.
+var ErrForeign = errors.New("another program listens there")
+
 // AwaitRestart waits a while for an agent that was killed, and so has left its socket. After
 // a runtime's crash all pods start at once, and a kubelet tries a failed one again much later.
 func AwaitRestart(runDir string) {
@@ -122,8 +125,12 @@ func AwaitRestart(runDir string) {
 }
 
 // Ask sends a request with a body, which may be nil, and waits at most patience for the answer.
-func Ask[T any](runDir string, op Op, body any, patience time.Duration) (result T, err error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: SocketPath(runDir)})
+func Ask[T any](runDir string, op Op, body any, patience time.Duration) (T, error) {
+	return askAt[T](SocketPath(runDir), op, body, patience)
+}
+
+func askAt[T any](socket string, op Op, body any, patience time.Duration) (result T, err error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: socket})
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
 		return result, cni.TryAgainLater.Errorf("%w", ErrNoAgent)
 	} else if err != nil {
@@ -136,12 +143,15 @@ func Ask[T any](runDir string, op Op, body any, patience time.Duration) (result 
 		err = conn.SetDeadline(time.Now().Add(patience + time.Second))
 	}
 	if err == nil {
-		_, err = conn.Write(request)
+		// The line break has a server of HTTP, as the reference DHCP daemon is, refuse it at once.
+		_, err = conn.Write(append(request, '\n'))
 	}
 	if err == nil {
 		err = json.NewDecoder(conn).Decode(&answer)
 	}
-	if err != nil {
+	if _, foreign := errors.AsType[*json.SyntaxError](err); foreign {
+		return result, cni.TryAgainLater.Errorf("%s: %w", socket, ErrForeign)
+	} else if err != nil {
 		return result, cni.TryAgainLater.Errorf("cleatd did not answer: %w", err)
 	}
 	return open[T](answer)

@@ -36,6 +36,9 @@ func checkHost(record *ledger.Record, parts ledger.Parts, survey *link.Survey) e
 	if parts.Leases != nil {
 		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
 	}
+	if parts.DHCP != nil {
+		faults = append(faults, parts.DHCP.Check())
+	}
 	if parts.Veth != nil {
 		faults = append(faults, survey.Check(*parts.Veth), checkGuard(record))
 	}

@@ -102,6 +102,9 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 	if parts.Delegate != nil {
 		add(map[bool]string{false: "lease", true: "call"}[parts.Delegate.Chained], "", "held by the plugin %s", parts.Delegate.Type)
 	}
+	if parts.DHCP != nil {
+		add("lease", "", "%s", parts.DHCP)
+	}
 	if parts.Pooled != nil {
 		add("lease", "cluster", "%v in the pools of %v", parts.Pooled.Addresses, parts.Pooled.Subnets)
 	}

@@ -71,6 +71,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	}
 	err := a.note(func(recorded *ledger.Parts) {
 		parts.Leases, parts.Pooled, parts.Delegate, parts.File = recorded.Leases, recorded.Pooled, recorded.Delegate, recorded.File
+		parts.DHCP = recorded.DHCP
 		*recorded = parts
 	})
 	if err != nil {

@@ -64,7 +64,7 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 	return nil
 }
 
-// removeDependents comes first: other networks, and third parties that expect to find the interface.
+// removeDependents comes first: other networks, and third parties and DHCP, which need the interface.
 func (h *held) removeDependents(steps []ledger.Step) (err error) {
 	for _, step := range steps {
 		if step.Family != nil {
@@ -72,6 +72,9 @@ func (h *held) removeDependents(steps []ledger.Step) (err error) {
 		}
 		if step.Delegate != nil && step.Delegate.Chained {
 			err = errors.Join(err, h.delDelegate(*step.Delegate))
+		}
+		if step.DHCP != nil {
+			h.releaseDHCP(*step.DHCP)
 		}
 	}
 	return err

@@ -17,6 +17,7 @@ type Parts struct {
 	Leases   *Leases   `json:"leases,omitempty"`
 	Delegate *Delegate `json:"delegate,omitempty"`
 	Pooled   *Pooled   `json:"pooled,omitempty"`
+	DHCP     *DHCP     `json:"dhcp,omitempty"`
 	Family   *Family   `json:"family,omitempty"`
 	// Loopback means that the container's lo was raised.
 	Loopback bool     `json:"loopback,omitempty"`

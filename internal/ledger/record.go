@@ -34,7 +34,7 @@ func (s Step) needsFormat2() bool {
 func (s Step) needsFormat3() bool {
 	return s.Sublink != nil && s.Sublink.Kind != Macvlan ||
 		s.Veth != nil && (s.Veth.VLANs != nil || s.Veth.SpoofCheck) ||
-		s.SourceRouting != nil || s.VRF != nil
+		s.SourceRouting != nil || s.VRF != nil || s.DHCP != nil
 }
 
 // Key names an attachment.
@@ -181,6 +181,8 @@ func (r *Record) Addresses() []netip.Prefix {
 			return step.Sublink.Addresses
 		} else if step.Pooled != nil {
 			return step.Pooled.Addresses
+		} else if step.DHCP != nil {
+			return step.DHCP.Addresses()
 		}
 	}
 	if leases := r.Leases(); leases != nil {
