@@ -25,6 +25,9 @@ func main() {
 	if wrapper.Handles(name) {
 		os.Exit(wrapper.Main(os.Args))
 	}
+	if name == "dhcp" && len(os.Args) > 1 && os.Args[1] == "daemon" {
+		os.Exit(plugin.DHCPDaemon(os.Args[2:]))
+	}
 	if !slices.Contains(plugin.Names(), name) {
 		name = "cleat"
 	}

@@ -7,10 +7,14 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agentapi"
 )
 
 func main() {
 	// Have the kernel say in words why it refuses a request.
 	nl.EnableErrorMessageReporting = true
+	if len(os.Args) > 1 && os.Args[1] == agentapi.DHCPCommand {
+		os.Exit(agent.DHCPMain(os.Args[2:]))
+	}
 	os.Exit(agent.Main(os.Args[1:]))
 }

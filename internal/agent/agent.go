@@ -34,7 +34,8 @@ type agent struct {
 	stop  context.CancelCauseFunc
 	ready atomic.Bool
 
-	keeper *keeper
+	keeper  *keeper
+	renewer *renewer
 	// network is nil unless the agent runs the overlay.
 	network *network
 	// questions is nil unless it has access to Kubernetes, and secondary unless it serves pods with several networks.
@@ -87,7 +88,7 @@ func (a *agent) serve(ctx context.Context) error {
 		return errors.New("it changes the host's network, so it must run as root")
 	}
 	a.metrics = newMetrics(a)
-	a.keeper = newKeeper(a)
+	a.keeper, a.renewer = newKeeper(a), newRenewer(a.ledger, &a.journal, a.hasOwnDHCP)
 	if !a.standalone && !a.uninstall {
 		a.network = newNetwork(a)
 	}
@@ -123,6 +124,7 @@ func (a *agent) serve(ctx context.Context) error {
 	if err := a.serveSocket(ctx); err != nil {
 		return err
 	}
+	a.running.Go(func() { a.renewer.run(ctx) })
 	if a.network != nil {
 		a.running.Go(func() { a.stop(a.network.run(ctx)) })
 		// Nothing changes before the configuration has passed, unless the cluster is too slow to tell.

@@ -31,21 +31,25 @@ func (a *agent) serveSocket(ctx context.Context) error {
 		return fmt.Errorf("open the agent's socket: %w", err)
 	}
 	a.running.Go(func() { <-ctx.Done(); _ = listener.Close() })
-	go func() {
-		for slots := make(chan struct{}, maxCalls); ctx.Err() == nil; {
-			conn, err := listener.AcceptUnix()
-			if err != nil {
-				time.Sleep(10 * time.Millisecond) // Descriptors may have run out.
-				continue
-			}
-			slots <- struct{}{}
-			go func() { a.serveCall(ctx, conn); <-slots }()
-		}
-	}()
+	go serveCalls(ctx, listener, a.answer)
 	return os.Chmod(path, 0o600)
 }
 
-func (a *agent) serveCall(ctx context.Context, conn *net.UnixConn) {
+type answerer func(context.Context, agentapi.Request) (any, error)
+
+func serveCalls(ctx context.Context, listener *net.UnixListener, answer answerer) {
+	for slots := make(chan struct{}, maxCalls); ctx.Err() == nil; {
+		conn, err := listener.AcceptUnix()
+		if err != nil {
+			time.Sleep(10 * time.Millisecond) // Descriptors may have run out.
+			continue
+		}
+		slots <- struct{}{}
+		go func() { serveCall(ctx, conn, answer); <-slots }()
+	}
+}
+
+func serveCall(ctx context.Context, conn *net.UnixConn, answer answerer) {
 	defer conn.Close()
 	var request agentapi.Request
 	var result any
@@ -53,7 +57,7 @@ func (a *agent) serveCall(ctx context.Context, conn *net.UnixConn) {
 	if err == nil {
 		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Patience, callTimeout), callTimeout))
 		defer cancel()
-		result, err = a.answer(ctx, request)
+		result, err = answer(ctx, request)
 	}
 	_ = json.NewEncoder(conn).Encode(agentapi.Reply(result, err)) // The caller may have given up.
 }
@@ -82,6 +86,8 @@ func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, erro
 		return with(request, a.enforcer.explain)
 	case agentapi.ListDrops:
 		return with(request, func(asked agentapi.DropsRequest) ([]agentapi.Drop, error) { return a.enforcer.listDrops(ctx, asked) })
+	case agentapi.PingDHCP, agentapi.AdvanceDHCP:
+		return a.renewer.answer(ctx, request)
 	case agentapi.GetMultiNetwork:
 		return a.secondary.settings(), nil
 	default:

@@ -85,8 +85,11 @@ func (r *addresser) prepare(c *call) error {
 
 func (r *addresser) configured() bool { return r.own != nil || r.source.Delegate != nil }
 
-// needsLink reports whether the interface must exist before the addresses are asked for, as it may for a third party.
-func (r *addresser) needsLink() bool { return r.source.Delegate != nil }
+// needsLink reports whether the interface must exist before the addresses are asked for, as it must for dhcp and may for a third party.
+func (r *addresser) needsLink() bool {
+	_, isDHCP := r.own.(*dhcpClient)
+	return isDHCP || r.source.Delegate != nil
+}
 
 // requireFor refuses to go without addresses where a version cannot.
 func (r *addresser) requireFor(version cni.Version) error {

@@ -58,6 +58,7 @@ func types() map[string]pluginType {
 		"calico":      {role: attach.Link, new: fresh[calico], source: calicoSource},
 		"calico-ipam": {role: attach.IPAM, new: fresh[calicoIPAM], source: calicoIPAMSource},
 		"dummy":       {role: attach.Link, new: fresh[dummy], source: ipamSource},
+		"dhcp":        {role: attach.IPAM, new: fresh[dhcpClient], source: dhcpSource},
 		"firewall":    {role: attach.Meta, new: fresh[forwarding], source: noSource},
 		"flannel":     {role: attach.Link, new: fresh[flannel], source: flannelSource, deleted: flannelDeleted},
 		"host-device": {role: attach.Link, new: fresh[hostDevice], source: deviceSource},
