@@ -34,7 +34,8 @@ func (s Step) needsFormat2() bool {
 func (s Step) needsFormat3() bool {
 	return s.Sublink != nil && s.Sublink.Kind != Macvlan ||
 		s.Veth != nil && (s.Veth.VLANs != nil || s.Veth.SpoofCheck) ||
-		s.SourceRouting != nil || s.VRF != nil || s.DHCP != nil
+		s.SourceRouting != nil || s.VRF != nil || s.DHCP != nil ||
+		s.Firewall.needsFormat3()
 }
 
 // Key names an attachment.

@@ -34,6 +34,7 @@ type bridge struct {
 	DNS                       spec.DNS `json:"dns"`
 	MACSpoofCheck             bool     `json:"macspoofchk"`
 	vlanKeys
+	exemptKeys
 
 	addresses  addresser
 	mac        string
@@ -53,7 +54,7 @@ func (b *bridge) prepare(c *call) (err error) {
 	if b.vlans, err = b.vlanKeys.parse(); err != nil {
 		return err
 	}
-	if err := cmp.Or(b.addresses.prepare(c), b.prepareLink(c)); err != nil {
+	if err := cmp.Or(b.prepareExempt(b.IPMasq), b.addresses.prepare(c), b.prepareLink(c)); err != nil {
 		return err
 	}
 	switch {
@@ -88,7 +89,7 @@ func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		if err != nil {
 			return cni.Result{}, err
 		}
-		parts.Firewall = &ledger.Firewall{Driver: driver}
+		parts.Firewall = &ledger.Firewall{Driver: driver, Exempt: b.exempt}
 	}
 	result, veth, err := b.plan(c, a)
 	if err != nil {

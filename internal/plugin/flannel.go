@@ -22,6 +22,7 @@ type flannel struct {
 	DataDir    string     `json:"dataDir"`
 	Delegate   cni.Object `json:"delegate"`
 	IPAM       cni.Object `json:"ipam"`
+	exemptKeys
 
 	env   subnetenv.File
 	inner *delegated
@@ -46,12 +47,18 @@ func (f *flannel) prepare(c *call) (err error) {
 	} else if err != nil {
 		return invalid("subnetFile", "%w", err)
 	}
+	if f.IPMasqExempt != nil && f.Delegate.Get("ipMasqExempt") != nil {
+		return invalid("ipMasqExempt", "it is in delegate too; keep one")
+	}
 	config, err := f.complete(c)
 	if err != nil {
 		return err
 	}
 	if f.inner, err = c.delegateTo("delegate", config); err != nil {
 		return err
+	}
+	if _, exempts := f.inner.plugin.(interface{ prepareExempt(bool) error }); !exempts && (f.IPMasqExempt != nil || f.Delegate.Get("ipMasqExempt") != nil) {
+		return invalid("ipMasqExempt", "the delegate %s would ignore it; use Cleat's bridge or ptp", f.inner.call.plugin)
 	}
 	// The gateway of an earlier subnet stays beside the new one until its last pod has gone.
 	if onBridge, ok := f.inner.plugin.(*bridge); ok && !onBridge.ForceAddress {
@@ -80,6 +87,9 @@ func (f *flannel) complete(c *call) ([]byte, error) {
 	}
 	config.SetDefault("mtu", f.env.MTU)
 	config.SetDefault("ipMasq", !f.env.Masquerade)
+	if f.IPMasqExempt != nil {
+		config.Set("ipMasqExempt", f.IPMasqExempt)
+	}
 
 	var ranges [][]map[string]string
 	for _, subnet := range f.env.Subnets {

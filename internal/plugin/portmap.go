@@ -2,8 +2,6 @@ package plugin
 
 import (
 	"cmp"
-	"fmt"
-	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -25,17 +23,11 @@ type portmap struct {
 	ExternalSetMarkChain string   `json:"externalSetMarkChain"`
 	ConditionsV4         []string `json:"conditionsV4"`
 	ConditionsV6         []string `json:"conditionsV6"`
+	portKeys
 
 	preference firewall.Preference
 	// mappings has one for each family where the runtime names no hostIP.
 	mappings []ledger.Mapping
-}
-
-type portMapping struct {
-	HostPort      int    `json:"hostPort"`
-	ContainerPort int    `json:"containerPort"`
-	Protocol      string `json:"protocol"`
-	HostIP        string `json:"hostIP"`
 }
 
 func (p *portmap) prepare(c *call) error { return cmp.Or(p.prepareKeys(c), c.needPrev()) }
@@ -80,35 +72,18 @@ func (p *portmap) prepareConditions(key string, words []string) error {
 	return p.demand(key, preference)
 }
 
-func (p *portmap) prepareMappings(list []portMapping) error {
-	if len(list) > maxMappings {
-		return invalid("runtimeConfig.portMappings", "%d mappings are more than the limit of %d", len(list), maxMappings)
+func (p *portmap) prepareMappings(list []portMapping) (err error) {
+	p.mappings, err = p.resolve(list)
+	return err
+}
+
+// driver picks one that can serve the ports, which may be nil.
+func (p *portmap) driver(a *attach.Attachment, ports *ledger.Ports) (ledger.Driver, error) {
+	driver, err := a.Driver(p.preference)
+	if err != nil {
+		return "", err
 	}
-	targets := map[ledger.Claim]uint16{}
-	for i, given := range list {
-		at := fmt.Sprintf("runtimeConfig.portMappings[%d].", i)
-		hostIP, err := parseAddr(at+"hostIP", given.HostIP)
-		protocol := ledger.Protocol(strings.ToLower(cmp.Or(given.Protocol, "tcp")))
-		if protocol.Number() == 0 {
-			err = invalid(at+"protocol", "%.40q is not tcp, udp or sctp", given.Protocol)
-		}
-		if err := cmp.Or(validateRange(at+"hostPort", given.HostPort, 1, math.MaxUint16),
-			validateRange(at+"containerPort", given.ContainerPort, 1, math.MaxUint16), err); err != nil {
-			return err
-		}
-		for _, family := range kernel.Families {
-			mapping := ledger.Mapping{
-				Protocol: protocol, HostIP: cmp.Or(hostIP, family.Any()), HostPort: uint16(given.HostPort), ContainerPort: uint16(given.ContainerPort),
-			}
-			switch target, repeated := targets[mapping.Claim()]; {
-			case !repeated:
-				targets[mapping.Claim()], p.mappings = mapping.ContainerPort, append(p.mappings, mapping)
-			case target != mapping.ContainerPort:
-				return invalid(at+"hostPort", "%s is mapped to container ports %d and %d; keep one", mapping, target, mapping.ContainerPort)
-			}
-		}
-	}
-	return nil
+	return driver, firewall.CanServe(driver, ports)
 }
 
 // plan returns nil if no mapping can be served.
@@ -167,8 +142,11 @@ func (p *portmap) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		a.Heal()
 		return *c.prev, nil
 	}
-	driver, err := a.Driver(p.preference)
-	if err := cmp.Or(err, a.Supersede()); err != nil {
+	driver, err := p.driver(a, ports)
+	if err == nil {
+		err = a.Supersede()
+	}
+	if err != nil {
 		return cni.Result{}, err
 	}
 	if needsLocalnet(ports) {

@@ -16,6 +16,7 @@ type ptp struct {
 	IPMasqBackend string   `json:"ipMasqBackend"`
 	MTU           int      `json:"mtu"`
 	DNS           spec.DNS `json:"dns"`
+	exemptKeys
 
 	routed
 	preference firewall.Preference
@@ -24,7 +25,7 @@ type ptp struct {
 func (p *ptp) prepare(c *call) (err error) {
 	p.routed = routed{mtu: p.MTU, dns: p.DNS, inSubnet: true}
 	p.preference, err = parseBackend("ipMasqBackend", p.IPMasqBackend)
-	if err := cmp.Or(err, p.addresses.prepare(c)); err != nil {
+	if err := cmp.Or(err, p.prepareExempt(p.IPMasq), p.addresses.prepare(c)); err != nil {
 		return err
 	} else if !p.addresses.configured() {
 		return invalid("ipam", "it is missing; ptp needs addresses with a gateway")
@@ -39,7 +40,7 @@ func (p *ptp) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	}
 	parts := ledger.Parts{Veth: veth}
 	if p.IPMasq {
-		parts.Firewall = &ledger.Firewall{Masquerade: veth.Addresses}
+		parts.Firewall = &ledger.Firewall{Masquerade: veth.Addresses, Exempt: p.exempt}
 		if parts.Firewall.Driver, err = a.Driver(p.preference); err != nil {
 			return result, err
 		}
