@@ -218,7 +218,7 @@ func (a *Attachment) summary(step ledger.Step) string {
 	}
 	if rules := step.Firewall; rules != nil {
 		for _, mapping := range rules.Mappings()[:min(10, len(rules.Mappings()))] {
-			facts = append(facts, fmt.Sprintf("%s->%d", mapping, mapping.ContainerPort))
+			facts = append(facts, fmt.Sprintf("%s->%s", mapping, mapping.ContainerPorts()))
 		}
 		facts = append(facts, "driver "+a.choice.String())
 	}

@@ -68,10 +68,7 @@ func choose(what string, items []attach.Item) []attach.Item {
 	addr, _ := netip.ParseAddr(strings.Split(what, "/")[0])
 	exactly := func(item attach.Item) bool {
 		return slices.Contains([]string{item.ID, item.Pod.Name, item.Pod.String()}, what) || slices.Contains(item.Addresses, addr) ||
-			slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool {
-				spellings := []string{fmt.Sprint(m.HostPort), netip.AddrPortFrom(m.HostIP, m.HostPort).String()}
-				return slices.Contains(spellings, strings.TrimSuffix(strings.ToLower(what), "/"+string(m.Protocol)))
-			})
+			slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool { return namesPortOf(what, m) })
 	}
 	ids := map[string]bool{}
 	for _, matches := range []func(attach.Item) bool{exactly, func(item attach.Item) bool {
@@ -89,6 +86,13 @@ func choose(what string, items []attach.Item) []attach.Item {
 	return slices.DeleteFunc(items, func(item attach.Item) bool { return !ids[item.ID] })
 }
 
+// namesPortOf reports whether what is [HOST-IP:]PORT[/PROTOCOL] for one of a mapping's ports, or for a range of them.
+func namesPortOf(what string, m ledger.Mapping) bool {
+	host := strings.TrimSuffix(netip.AddrPortFrom(m.HostIP, 0).String(), "0")
+	first, last, ok := ledger.ParsePorts(strings.TrimPrefix(strings.TrimSuffix(strings.ToLower(what), "/"+string(m.Protocol)), host))
+	return ok && m.HostPort <= first && last <= m.Span().Last
+}
+
 func printInspected(out io.Writer, all []inspected) error {
 	for i, one := range all {
 		if i > 0 {
@@ -100,7 +104,11 @@ func printInspected(out io.Writer, all []inspected) error {
 		}
 		var rows [][]string
 		for _, mapping := range one.Ports {
-			rows = append(rows, []string{"  port", "host", fmt.Sprintf("%s -> %d", mapping, mapping.ContainerPort)})
+			text := fmt.Sprintf("%s -> %s", mapping, mapping.ContainerPorts())
+			if len(mapping.Sources) > 0 {
+				text += ", only from " + joinAll(mapping.Sources)
+			}
+			rows = append(rows, []string{"  port", "host", text})
 		}
 		for _, thing := range one.Report.Things {
 			rows = append(rows, []string{"  " + thing.Kind, thing.Where, thing.Text})

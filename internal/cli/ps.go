@@ -48,9 +48,12 @@ func portsCell(mappings []ledger.Mapping) string {
 	const shown = 8
 	var ports []string
 	for _, m := range mappings {
-		port := fmt.Sprintf("%d/%s->%d", m.HostPort, m.Protocol, m.ContainerPort)
+		port := fmt.Sprintf("%s/%s->%s", m.Span().Ports(), m.Protocol, m.ContainerPorts())
 		if !m.HostIP.IsUnspecified() {
-			port = fmt.Sprintf("%s->%d", m, m.ContainerPort)
+			port = fmt.Sprintf("%s->%s", m, m.ContainerPorts())
+		}
+		if len(m.Sources) > 0 {
+			port += "(restricted)"
 		}
 		if slices.Contains(ports, port) {
 			continue

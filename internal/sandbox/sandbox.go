@@ -37,6 +37,9 @@ type Port struct {
 	HostIP        netip.Addr      `json:"hostIP,omitzero"`
 	HostPort      uint16          `json:"hostPort"`
 	ContainerPort uint16          `json:"containerPort"`
+	// Only Cleat's plugins know these two.
+	HostPortEnd    uint16   `json:"hostPortEnd,omitempty"`
+	AllowedSources []string `json:"allowedSources,omitempty"`
 }
 
 // Job is the network that a command gets.
