@@ -84,7 +84,9 @@ func bequeath(tool iptables.Tool, family kernel.Family, records []*ledger.Record
 				script.Add("nat", "-A", name, "! -d", family.Multicast().String(), comment, "-j MASQUERADE")
 				made[name] = true
 			}
-			script.Add("nat", "-I", name, "-d", address.Masked().String(), comment, "-j ACCEPT")
+			for _, spared := range append(kernel.OfFamily(bridgeRules(record).Exempt, family), address.Masked()) {
+				script.Add("nat", "-I", name, "-d", spared.String(), comment, "-j ACCEPT")
+			}
 			script.Add("nat", "-A POSTROUTING -s", address.Addr().String(), comment, "-j", name)
 		}
 	}
@@ -95,11 +97,13 @@ func bequeath(tool iptables.Tool, family kernel.Family, records []*ledger.Record
 }
 
 // Masqueraded returns the addresses that the bridge plugin masquerades for an attachment.
-func Masqueraded(record *ledger.Record) []netip.Prefix {
+func Masqueraded(record *ledger.Record) []netip.Prefix { return bridgeRules(record).Masquerade }
+
+func bridgeRules(record *ledger.Record) ledger.Firewall {
 	for _, step := range record.Steps {
 		if step.Plugin == "bridge" && step.Firewall != nil {
-			return step.Firewall.Masquerade
+			return *step.Firewall
 		}
 	}
-	return nil
+	return ledger.Firewall{}
 }

@@ -18,6 +18,10 @@ func Plan(engine *attach.Engine, binDir, confDir string, handover bool) (plan []
 	if err != nil {
 		return nil, err
 	}
+	losses, err := planLosses(engine, binDir, confDir, handover)
+	if err != nil {
+		return nil, err
+	}
 	var written, program []attach.Action
 	for _, path := range install.AgentFiles(confDir) {
 		written = append(written, attach.Action{Text: "remove " + path, Do: func() error { return os.Remove(path) }})
@@ -35,10 +39,10 @@ func Plan(engine *attach.Engine, binDir, confDir string, handover bool) (plan []
 		if len(steps) == 0 && len(erasure) > 0 {
 			erasure = append(erasure, attach.Action{Text: "leave " + binDir + " alone: Cleat is not installed there. If it is elsewhere, run this again with --bin-dir"})
 		}
-		return slices.Concat(written, plan, erasure, program), err
+		return slices.Concat(written, plan, erasure, program, losses), err
 	}
 	// The old plugins' first call must find these done.
 	handing, err := engine.PlanHandover()
 	note := attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc", filepath.Join(binDir, "cleat"))}
-	return append(slices.Concat(written, handing, plan), note), err
+	return append(slices.Concat(written, handing, plan, losses), note), err
 }
