@@ -75,7 +75,8 @@ func (n network) conflist(backend string) string {
 		merge(keys{"type": "firewall", "backend": backend}, n.firewall),
 	}
 	if n.native {
-		plugins = []keys{{"type": "cleat", "bridge": n.bridge(), "subnets": subnets, "capabilities": capabilities, "backend": backend}}
+		native := keys{"type": "cleat", "bridge": n.bridge(), "subnets": subnets, "capabilities": capabilities, "backend": backend}
+		plugins = []keys{merge(merge(native, n.link), n.portmap)}
 	} else if n.withoutFirewall {
 		plugins = plugins[:2]
 	}
@@ -95,10 +96,11 @@ func encode(value any) string {
 	return string(text)
 }
 
-// mapping publishes a container's port 80.
+// mapping publishes a container's port 80, unless it says another.
 type mapping struct {
-	port             int
-	protocol, hostIP string
+	port, last, inside int
+	protocol, hostIP   string
+	sources            []string
 }
 
 func tcp(port int) mapping { return mapping{port: port} }
@@ -109,6 +111,20 @@ func (m mapping) on(hostIP string) mapping {
 	return m
 }
 
+// through makes it a range, which begins at inside in the container.
+func (m mapping) through(last, inside int) mapping {
+	m.last, m.inside = last, inside
+	return m
+}
+
+func (m mapping) from(sources ...string) mapping {
+	m.sources = sources
+	return m
+}
+
 func (m mapping) MarshalJSON() ([]byte, error) {
-	return json.Marshal(keys{"hostPort": m.port, "containerPort": 80, "protocol": cmp.Or(m.protocol, "tcp"), "hostIP": m.hostIP})
+	return json.Marshal(keys{
+		"hostPort": m.port, "hostPortEnd": m.last, "containerPort": cmp.Or(m.inside, 80),
+		"protocol": cmp.Or(m.protocol, "tcp"), "hostIP": m.hostIP, "allowedSources": m.sources,
+	})
 }

@@ -19,9 +19,14 @@ type sender struct {
 
 func newSender(t *testing.T, from *nettest.Namespace, address string, port int) *sender {
 	t.Helper()
+	return newSenderAt(t, from, "", address, port)
+}
+
+func newSenderAt(t *testing.T, from *nettest.Namespace, source, address string, port int) *sender {
+	t.Helper()
 	s := &sender{t: t, to: &net.UDPAddr{IP: net.ParseIP(address), Port: port}}
 	from.Must(func() (err error) {
-		s.socket, err = net.ListenPacket("udp", ":0")
+		s.socket, err = net.ListenPacket("udp", net.JoinHostPort(source, "0"))
 		return err
 	})
 	t.Cleanup(func() { _ = s.socket.Close() })
@@ -29,9 +34,11 @@ func newSender(t *testing.T, from *nettest.Namespace, address string, port int) 
 }
 
 // ask sends a packet, and returns the name in the next answer, if one comes soon.
-func (s *sender) ask() string {
+func (s *sender) ask() string { return s.askFor(100 * time.Millisecond) }
+
+func (s *sender) askFor(patience time.Duration) string {
 	_, _ = s.socket.WriteTo([]byte("?"), s.to)
-	_ = s.socket.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
+	_ = s.socket.SetReadDeadline(time.Now().Add(patience))
 	text := make([]byte, 512)
 	size, _, _ := s.socket.ReadFrom(text)
 	name, _, _ := strings.Cut(string(text[:size]), " ")
