@@ -1,5 +1,5 @@
-// Cleat is every CNI plugin and the operator's commands in one program. The name
-// that it is started under picks the job.
+// Cleat is every CNI plugin, netavark's driver and the operator's commands in one
+// program. The name that it is started under picks the job.
 package main
 
 import (
@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/cli"
+	"github.com/cleatnet/cleat/internal/netavark"
 	"github.com/cleatnet/cleat/internal/ocicnitool"
 	"github.com/cleatnet/cleat/internal/plugin"
 	"github.com/cleatnet/cleat/internal/wrapper"
@@ -34,6 +35,9 @@ func main() {
 	// "cleat" is a plugin type too, and runtimes pass no arguments.
 	if name != "cleat" || len(os.Args) == 1 && os.Getenv("CNI_COMMAND") != "" {
 		os.Exit(plugin.Main(name))
+	}
+	if netavark.Handles(os.Args[1:]) {
+		os.Exit(netavark.Main(os.Args[1:]))
 	}
 	os.Exit(cli.Main())
 }

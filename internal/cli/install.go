@@ -42,14 +42,26 @@ func installCommand() *cobra.Command {
 		Long: `Put this program into a plugin directory, which is made if missing, with a link for each plugin name.
 
 Containers may be starting meanwhile. Run it again to upgrade.`,
-		Example: "  cleat install --bin-dir /opt/cni/bin",
+		Example: "  cleat install --bin-dir /opt/cni/bin\n  cleat install --netavark-dir /usr/local/libexec/netavark",
 		Args:    cobra.NoArgs,
 	}
 	dir := binDirFlag(cmd)
 	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, but for Calico's, and keep them")
 	replaceCalico := cmd.Flags().Bool("replace-calico", false, "take the place of Calico's too; check first with cleatd --preflight")
 	except := cmd.Flags().StringSlice("except", nil, "leave out these `names`")
+	driverDir := cmd.Flags().String("netavark-dir", "", "install only the driver for Podman 5, in this `directory` of netavark's plugins")
+	_ = cmd.MarkFlagDirname("netavark-dir")
+	for _, other := range []string{"bin-dir", "replace", "replace-calico", "except"} {
+		cmd.MarkFlagsMutuallyExclusive("netavark-dir", other)
+	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if cmd.Flags().Changed("netavark-dir") {
+			if err := install.Driver(*driverDir); err != nil {
+				return err
+			}
+			fmt.Fprintf(cmd.OutOrStdout(), "Installed in %s: the driver for `podman network create -d cleat`\n", *driverDir)
+			return nil
+		}
 		for _, name := range *except {
 			if name == "cleat" || !slices.Contains(installedNames(), name) {
 				return fmt.Errorf("--except: %.40q is not one that can be left out; the names are %s", name, strings.Join(installedNames(), ", "))

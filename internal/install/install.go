@@ -80,6 +80,19 @@ func Install(dir string, names []string, stance func(name string) Stance) (outco
 	return Outcome{met[Replace], met[Leave]}, err
 }
 
+// Driver copies the running program into a directory of netavark's plugins, where its name is the driver's.
+func Driver(dir string) error {
+	path := filepath.Join(dir, program)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return fmt.Errorf("make netavark's plugin directory: %w", err)
+	} else if foreign, err := isForeign(path); err != nil {
+		return err
+	} else if foreign {
+		return fmt.Errorf("%s is another maker's program; move it away", path)
+	}
+	return put(path, copyOf("/proc/self/exe"))
+}
+
 // Symlink makes path a link to its sibling, in one step. A relative link still
 // works where the directory is mounted elsewhere.
 func Symlink(sibling, path string) error {
