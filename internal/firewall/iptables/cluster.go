@@ -56,7 +56,7 @@ func words(option string, match model.Match) []string {
 	if !match.IsValid() {
 		return nil
 	} else if match.Not {
-		return []string{"!", option, match.Prefix.String()}
+		return []string{"!", option, match.String()}
 	}
-	return []string{option, match.Prefix.String()}
+	return []string{option, match.String()}
 }

@@ -25,8 +25,12 @@ type TableID struct {
 // Own is Cleat's table.
 var Own = TableID{table.Family, table.Name}
 
-// Policy is the table in which the agent enforces NetworkPolicy, and BridgePolicy the one for what only a bridge sees.
-var Policy, BridgePolicy = TableID{nftables.TableFamilyINet, "cleat_policy"}, TableID{nftables.TableFamilyBridge, "cleat_policy"}
+var (
+	// Policy is the table in which the agent enforces NetworkPolicy.
+	Policy = TableID{nftables.TableFamilyINet, "cleat_policy"}
+	// BridgePolicy is the one for what only a bridge sees.
+	BridgePolicy = TableID{nftables.TableFamilyBridge, "cleat_policy"}
+)
 
 // IsPolicy reports whether it is one of those.
 func (id TableID) IsPolicy() bool { return id == Policy || id == BridgePolicy }

@@ -70,7 +70,7 @@ func queueRanges(batch *nftables.Conn, ranges []portRange) error {
 			if err != nil {
 				return err
 			}
-			translate = append(lookUp, stmt.DNAT(family)...)
+			translate = slices.Concat(lookUp, stmt.DNAT(family))
 		}
 		rule{r.comment, slices.Concat(match, stmt.Jump(r.policy))}.queue(batch, table, chain{name: rangesChain})
 		rule{r.comment, slices.Concat(match, address, translate)}.queue(batch, table, chain{name: rangesChain})
