@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
+	"regexp"
 	"slices"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
 // admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.
@@ -29,19 +32,44 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 	if !covered {
 		return err
 	}
-	e.mu.Lock()
-	known := l.Pod.Namespace == "" || e.cluster.Knows(l.Pod)
-	e.mu.Unlock()
-	if !known {
-		if err := e.feed.CatchUp(ctx, l.Pod); err != nil {
-			return fmt.Errorf("look up pod %s: %w", l.Pod, err)
-		}
+	if err := e.identify(ctx, l.Pod); err != nil {
+		return err
 	}
 	stale, err := e.attach(tag, l)
+	if err == nil && l.Bridged {
+		err = enforce.DropWaiting(record.Veth().Bridge.Name, l.Addresses)
+	}
 	if err == nil && stale {
 		err = forgetAddresses(l.Addresses)
 	}
 	return err
+}
+
+// staticUID is the kind that a kubelet makes for a pod from one of its files. The API server's have dashes.
+var staticUID = regexp.MustCompile(`^[0-9a-f]{32}$`)
+
+// identify has the cluster know a sandbox's pod. A static pod must start with no API server,
+// and is taken for one that any policy of its namespace may select until its mirror has been heard of.
+func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
+	known := func() bool {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		return e.cluster.Knows(sandbox)
+	}
+	if sandbox.Namespace == "" || known() {
+		return nil
+	} else if staticUID.MatchString(sandbox.UID) {
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		if err := e.feed.CatchUp(ctx, sandbox); err != nil {
+			slog.Info("a static pod starts before its labels are known", "pod", sandbox.String(), "error", err)
+		}
+	} else if err := e.feed.CatchUp(ctx, sandbox); err != nil {
+		return fmt.Errorf("look up pod %s: %w", sandbox, err)
+	} else if !known() {
+		return fmt.Errorf("the API has no pod %s with the UID %s on this node", sandbox, sandbox.UID)
+	}
+	return nil
 }
 
 // await gives an agent that has just started a moment to load its tables.
@@ -63,9 +91,11 @@ func (e *enforcer) await(ctx context.Context) error {
 func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if l.Pod.Namespace != "" && !e.cluster.Knows(l.Pod) {
-		return false, fmt.Errorf("the API has no pod %s with the UID %s on this node", l.Pod, l.Pod.UID)
+	// What else has changed may forbid a connection. A pod that has yet to start has none.
+	if err := e.sync(); err != nil {
+		return false, err
 	}
+	narrowed, loads := e.narrowed, e.loads
 	for other, addresses := range e.cluster.Attached() {
 		if other == tag || slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
 			// The census may not have seen its end yet, and the clock may have stepped back since its start.
@@ -81,5 +111,6 @@ func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) 
 	if err := e.sync(); err != nil {
 		return false, err
 	}
+	e.narrowed = narrowed || loads != e.loads
 	return e.occupy(l.Addresses), nil
 }

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -18,12 +19,16 @@ import (
 // connections is what the enforcer knows of those that the kernel tracks, which no rule looks at again.
 //
 // Going through them takes longer than all the rest of an ADD. So an address's are
-// forgotten when its pod ends, and an ADD looks only if that has not happened yet.
+// forgotten when its pod ends, and an ADD looks only if that has not happened yet,
+// or if vacant addresses have been in use since.
 type connections struct {
 	// narrowed says that some may have been forbidden since the last look.
 	narrowed bool
-	// looked says that there has been one. After it, used has every vacant address that may have connections.
+	// looked says that there has been one since the last of the whole loads. Then used has
+	// every vacant address that may have connections, for as long as the tables count as many strays.
 	looked bool
+	loads  int
+	strays uint64
 	used   map[netip.Addr]use
 }
 
@@ -43,10 +48,12 @@ func (e *enforcer) vacated(addresses []netip.Addr) {
 // occupy reports whether the addresses may have connections. The caller holds the lock, and forgets them if so.
 func (e *enforcer) occupy(addresses []netip.Addr) (stale bool) {
 	node := e.network.node.Load()
+	strays, err := e.tables.Strays()
+	stale = err != nil || !e.looked || strays != e.strays
 	for _, addr := range addresses {
 		_, used := e.used[addr]
 		// A pod that another plugin attached has no record whose end could be seen.
-		stale = stale || used || !e.looked || !kernel.Covers(node.Subnets, kernel.Alone(addr)) || e.cluster.Claimed(addr)
+		stale = stale || used || !kernel.Covers(node.Subnets, kernel.Alone(addr)) || e.cluster.Claimed(addr)
 		delete(e.used, addr)
 	}
 	return stale
@@ -77,18 +84,26 @@ func ownAddresses() (func(netip.Addr) bool, error) {
 // cut is a round of the job connections. It forgets those of pods that have ended, and those that are forbidden now.
 func (e *enforcer) cut(context.Context) error {
 	e.mu.Lock()
+	if e.compiler != nil && e.cluster.Changed() {
+		// Older rules would let in again what is forgotten here. The job policy reports a failure.
+		_ = e.sync()
+	}
 	ended := maps.Clone(e.used)
 	maps.DeleteFunc(ended, func(_ netip.Addr, u use) bool { return u.ended.IsZero() })
 	judging := e.narrowed && !e.policyAudit && !e.keepConnections && e.cluster.Policies() > 0
 	idle := e.compiler == nil || e.looked && !judging && len(ended) == 0
-	e.narrowed = e.narrowed && idle
-	e.mu.Unlock()
 	if idle {
+		e.narrowed = e.narrowed && e.compiler == nil
+		e.mu.Unlock()
 		return nil
 	}
+	loads := e.loads
+	strays, straysErr := e.tables.Strays()
+	e.narrowed = false
+	e.mu.Unlock()
 	own, err := ownAddresses()
 	forbidden, subnets := 0, e.network.node.Load().Subnets
-	if err == nil {
+	if err = errors.Join(straysErr, err); err == nil {
 		_, err = enforce.Forget(func(flow agentapi.Flow) bool {
 			e.mu.Lock()
 			defer e.mu.Unlock()
@@ -107,7 +122,7 @@ func (e *enforcer) cut(context.Context) error {
 		e.narrowed = true
 		return err
 	}
-	e.looked = true
+	e.looked, e.strays = loads == e.loads, strays
 	maps.DeleteFunc(e.used, func(addr netip.Addr, u use) bool { return !u.ended.IsZero() && ended[addr] == u })
 	if forbidden > 0 {
 		e.metrics.policyCuts.Add(float64(forbidden))

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"reflect"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -106,7 +107,7 @@ func (e *enforcer) sync() error {
 		return waiting("the cluster's pods, namespaces and policies")
 	}
 	settings := policy.Settings{
-		Networks: node.Networks, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
+		Networks: node.Networks, Subnets: node.Subnets, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
 		Bridges: e.bridges(), Audit: e.policyAudit, KeepConnections: e.keepConnections,
 	}
 	intact, certain := e.tables.Intact()
@@ -130,6 +131,11 @@ func (e *enforcer) sync() error {
 	e.metrics.policyWrites.WithLabelValues(map[bool]string{false: "change", true: "whole"}[change.Replace]).Observe(time.Since(started).Seconds())
 	if repair {
 		e.repaired("policy", 1, "put back the tables of NetworkPolicy")
+	}
+	if change.Replace {
+		e.looked, e.loads = false, e.loads+1
+		// A whole load takes several times the memory that stays in use.
+		go debug.FreeOSMemory()
 	}
 	if change.Narrows || change.Replace {
 		e.narrowed = true

@@ -4,7 +4,6 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"sync"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -25,12 +24,20 @@ type Compiler struct {
 	translations map[side]translation
 	// chains and groups count the translations that refer to each.
 	chains, groups map[Name]int
-	// holders is who had each address last time, and here has those of this node.
-	holders map[netip.Addr]holder
-	here    map[netip.Addr]bool
-	filled  map[Name]*group
-	// local has the elements that are in no group.
-	local map[Element]bool
+	// holders is who had each address last time, and inNamespace has the same pods by their namespaces.
+	holders     map[netip.Addr]holder
+	inNamespace map[string]map[netip.Addr]*Pod
+	// placed has the addresses of this node's pods.
+	placed map[netip.Addr]placement
+	filled map[Name]*group
+	guards map[Element]bool
+}
+
+// placement is the elements that lead an address to its pod's policies, and what those need.
+type placement struct {
+	elements []Element
+	groups   []*group
+	slots    int
 }
 
 type side struct {
@@ -42,7 +49,7 @@ type side struct {
 func NewCompiler(settings Settings) *Compiler {
 	return &Compiler{
 		settings: settings, translations: map[side]translation{}, chains: map[Name]int{}, groups: map[Name]int{},
-		holders: map[netip.Addr]holder{}, here: map[netip.Addr]bool{},
+		holders: map[netip.Addr]holder{}, inNamespace: map[string]map[netip.Addr]*Pod{}, placed: map[netip.Addr]placement{},
 	}
 }
 
@@ -52,11 +59,27 @@ func (c *Compiler) Compile(cluster *Cluster) (change Change) {
 		cluster.touch(slices.Collect(maps.Keys(cluster.claims)))
 		cluster.touch(slices.Collect(maps.Keys(cluster.attached)))
 	}
-	if change.Replace || cluster.policiesTouched {
+	policiesTouched := change.Replace || cluster.policiesTouched
+	if policiesTouched {
 		c.translateAll(cluster, &change)
 	}
-	before := c.update(cluster)
-	local, needed, slots := c.dispatch(cluster)
+	moved := c.update(cluster)
+	if policiesTouched {
+		for addr := range c.placed {
+			c.place(cluster, addr, &change)
+		}
+	}
+	for _, m := range moved {
+		c.place(cluster, m.addr, &change)
+	}
+	change.Narrows = len(change.AddElements) > 0
+	needed, slots := make(map[Name]*group, len(c.filled)), 0
+	for _, p := range c.placed {
+		slots = max(slots, p.slots)
+		for _, g := range p.groups {
+			needed[g.names.V4] = g
+		}
+	}
 	if change.Replace {
 		c.slots = max(firstSlots, 2*slots)
 		fixed := newFrame(c.settings, c.slots)
@@ -65,20 +88,9 @@ func (c *Compiler) Compile(cluster *Cluster) (change Change) {
 		*c = *NewCompiler(c.settings)
 		return c.Compile(cluster)
 	}
-	for element := range c.local {
-		if !local[element] {
-			change.RemoveElements = append(change.RemoveElements, element)
-		}
-	}
-	for element := range local {
-		if !c.local[element] {
-			change.AddElements = append(change.AddElements, element)
-		}
-	}
-	change.Narrows = len(change.AddElements) > 0
-	c.fill(needed, before, &change)
-	c.local, c.filled = local, needed
+	c.fill(cluster, needed, moved, &change)
 	change.Narrows = change.Narrows || len(change.RemoveElements) > 0
+	c.guard(cluster, &change)
 	return change
 }
 
@@ -133,56 +145,80 @@ func (c *Compiler) count(t translation, step int, change *Change) {
 	}
 }
 
-// update takes in the addresses that were touched, and returns their former holders.
-func (c *Compiler) update(cluster *Cluster) (before map[netip.Addr]holder) {
-	before = make(map[netip.Addr]holder, len(cluster.touched))
+// move is an address that may have changed hands.
+type move struct {
+	addr   netip.Addr
+	former holder
+}
+
+// update takes in the addresses that were touched.
+func (c *Compiler) update(cluster *Cluster) []move {
+	moved := make([]move, 0, len(cluster.touched))
 	for addr := range cluster.touched {
 		if !slices.Contains(c.settings.Families, kernel.FamilyOf(addr)) {
 			continue
 		}
-		before[addr] = c.holders[addr]
-		h := cluster.at(addr)
-		if c.holders[addr] = h; h.pod == nil {
+		former, h := c.holders[addr], cluster.at(addr)
+		moved = append(moved, move{addr, former})
+		if pod := former.pod; pod != nil {
 			delete(c.holders, addr)
+			if delete(c.inNamespace[pod.Namespace], addr); len(c.inNamespace[pod.Namespace]) == 0 {
+				delete(c.inNamespace, pod.Namespace)
+			}
 		}
-		if c.here[addr] = true; h.pod == nil || !h.here {
-			delete(c.here, addr)
+		if pod := h.pod; pod != nil {
+			if c.inNamespace[pod.Namespace] == nil {
+				c.inNamespace[pod.Namespace] = map[netip.Addr]*Pod{}
+			}
+			c.holders[addr], c.inNamespace[pod.Namespace][addr] = h, pod
 		}
 	}
 	cluster.touched = map[netip.Addr]bool{}
-	return before
+	return moved
 }
 
-// dispatch returns the elements that lead this node's pods to their policies, the groups that those need, and the most slots that a pod takes.
-func (c *Compiler) dispatch(cluster *Cluster) (local map[Element]bool, needed map[Name]*group, slots int) {
-	local, needed = make(map[Element]bool, len(c.local)), make(map[Name]*group, len(c.filled))
-	for addr := range c.here {
-		pod, family, key := c.holders[addr].pod, kernel.FamilyOf(addr), string(addr.AsSlice())
-		for _, d := range directions {
-			policies := cluster.isolating(pod, d)
-			if len(policies) == 0 {
-				continue
+// place brings an address's own elements in line.
+func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *Change) {
+	old, now := c.placed[addr], placement{}
+	if h := c.holders[addr]; h.here {
+		now = c.placementOf(cluster, addr, h.pod)
+		c.placed[addr] = now
+	} else {
+		delete(c.placed, addr)
+	}
+	change.replace(old.elements, now.elements)
+}
+
+func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, pod *Pod) (p placement) {
+	family, key := kernel.FamilyOf(addr), string(addr.AsSlice())
+	for _, d := range directions {
+		policies, slot := cluster.isolating(pod, d), 0
+		if len(policies) == 0 {
+			continue
+		}
+		for _, policy := range policies {
+			if t := c.translations[side{policy, d}]; t.entry != "" && !pod.Unknown {
+				p.elements, p.groups = append(p.elements, Element{slotMap(d, family, slot), key, t.entry}), append(p.groups, t.groups...)
+				slot++
 			}
-			slot := 0
-			for _, policy := range policies {
-				if t := c.translations[side{policy, d}]; t.entry != "" && !pod.Unknown {
-					local[Element{slotMap(d, family, slot), key, t.entry}] = true
-					slot++
-					for _, g := range t.groups {
-						needed[g.names.V4] = g
-					}
-				}
-			}
-			local[Element{slotMap(d, family, slot), key, DeniedChain(string(d))}] = true
-			local[Element{Set: isolatedSet(d, family), Key: key}], local[Element{Set: selfSet(family), Key: key + key}] = true, true
-			slots = max(slots, slot+1)
+		}
+		p.elements = append(p.elements, Element{slotMap(d, family, slot), key, DeniedChain(string(d))}, Element{Set: isolatedSet(d, family), Key: key})
+		p.slots = max(p.slots, slot+1)
+	}
+	if len(p.elements) > 0 {
+		p.elements = append(p.elements, Element{Set: selfSet(family), Key: key + key})
+	}
+	return p
+}
+
+// guard brings the elements for the attachments in line.
+func (c *Compiler) guard(cluster *Cluster, change *Change) {
+	elements := make(map[Element]bool, len(c.guards))
+	for addr := range cluster.attached {
+		if family := kernel.FamilyOf(addr); slices.Contains(c.settings.Families, family) {
+			elements[Element{Set: attachedSet(family), Key: string(addr.AsSlice())}] = true
 		}
 	}
-	c.guardElements(cluster, local)
-	return local, needed, slots
-}
-
-func (c *Compiler) guardElements(cluster *Cluster, elements map[Element]bool) {
 	for name, l := range cluster.byLink() {
 		if l.Bridged && !c.settings.Bridges {
 			continue
@@ -193,15 +229,26 @@ func (c *Compiler) guardElements(cluster *Cluster, elements map[Element]bool) {
 			if cluster.attached[addr] == l {
 				elements[Element{Set: sourcesSet(l.Bridged, kernel.FamilyOf(addr)), Key: link + string(addr.AsSlice())}] = true
 			}
-			if l.Bridged && elements[Element{Set: isolatedSet(Ingress, kernel.FamilyOf(addr)), Key: string(addr.AsSlice())}] {
-				elements[Element{Set: isolatedPorts, Key: link}] = true
-			}
+		}
+		if l.Bridged && len(cluster.isolating(l.pod, Ingress)) > 0 {
+			elements[Element{Set: isolatedPorts, Key: link}] = true
 		}
 	}
+	for element := range c.guards {
+		if !elements[element] {
+			change.RemoveElements = append(change.RemoveElements, element)
+		}
+	}
+	for element := range elements {
+		if !c.guards[element] {
+			change.AddElements = append(change.AddElements, element)
+		}
+	}
+	c.guards = elements
 }
 
 // fill gives the needed groups their pods, and empties the rest.
-func (c *Compiler) fill(needed map[Name]*group, before map[netip.Addr]holder, change *Change) {
+func (c *Compiler) fill(cluster *Cluster, needed map[Name]*group, moved []move, change *Change) {
 	for name, g := range c.filled {
 		for _, family := range c.settings.Families {
 			if needed[name] == nil && c.groups[name] > 0 {
@@ -209,42 +256,25 @@ func (c *Compiler) fill(needed map[Name]*group, before map[netip.Addr]holder, ch
 			}
 		}
 	}
-	inNamespace := sync.OnceValue(c.byNamespace)
 	for name, g := range needed {
-		if c.filled[name] == nil {
-			for namespace, addresses := range inNamespace() {
-				if !g.concerns(namespace, c.holders[addresses[0]].namespace) {
-					continue
-				}
-				for _, addr := range addresses {
-					change.AddElements = append(change.AddElements, g.elements(addr, c.holders[addr])...)
+		switch {
+		case c.filled[name] != nil:
+			for _, m := range moved {
+				change.replace(g.elements(m.addr, m.former), g.elements(m.addr, c.holders[m.addr]))
+			}
+		case g.onlyHere:
+			for addr := range c.placed {
+				change.AddElements = g.admit(change.AddElements, addr, c.holders[addr].pod)
+			}
+		default:
+			for namespace, pods := range c.inNamespace {
+				if g.concerns(namespace, cluster.namespaces[namespace]) {
+					for addr, pod := range pods {
+						change.AddElements = g.admit(change.AddElements, addr, pod)
+					}
 				}
 			}
-			continue
-		}
-		for addr, former := range before {
-			old, now := g.elements(addr, former), g.elements(addr, c.holders[addr])
-			change.RemoveElements, change.AddElements = append(change.RemoveElements, without(old, now)...), append(change.AddElements, without(now, old)...)
 		}
 	}
-}
-
-func (c *Compiler) byNamespace() map[string][]netip.Addr {
-	addresses := map[string][]netip.Addr{}
-	for addr, h := range c.holders {
-		addresses[h.pod.Namespace] = append(addresses[h.pod.Namespace], addr)
-	}
-	return addresses
-}
-
-// concerns reports whether any pod of a namespace could be in the group.
-func (g *group) concerns(namespace string, labels Labels) bool {
-	if selector := g.peer.NamespaceSelector; selector != nil {
-		return selector.Matches(labels)
-	}
-	return g.port != "" || g.namespace == namespace
-}
-
-func without(elements, others []Element) []Element {
-	return slices.DeleteFunc(slices.Clone(elements), func(e Element) bool { return slices.Contains(others, e) })
+	c.filled = needed
 }

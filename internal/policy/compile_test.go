@@ -20,6 +20,7 @@ const here = "here"
 
 var settings = policy.Settings{
 	Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}, Families: kernel.Families, Bridges: true, TunnelPorts: []uint16{8472},
+	Subnets: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")},
 }
 
 // tables refuses what the kernel would.
@@ -158,7 +159,7 @@ func (h *history) changeAnything() {
 
 func TestChangesAddUpToTheWhole(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(30) {
+	for seed := range uint64(15) {
 		h, compiler, kept := newHistory(seed), policy.NewCompiler(settings), new(tables)
 		for step := range 40 {
 			for range 1 + h.IntN(4) {

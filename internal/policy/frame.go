@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -24,6 +25,8 @@ const (
 	LogGroup = 0xc1ea
 	// LogsPerSecond limits that, for each reason.
 	LogsPerSecond = 20
+	// VacantChain counts the new connections with addresses of this node's that no attachment has. They are tracked like any other.
+	VacantChain = "vacant_address"
 )
 
 // DeniedChain returns the chain that logs and counts the packets that are denied for a reason.
@@ -38,6 +41,8 @@ func slotMap(d Direction, family kernel.Family, slot int) Name {
 }
 
 func selfSet(family kernel.Family) Name { return Name{Text: "self" + digit(family)} }
+
+func attachedSet(family kernel.Family) Name { return Name{Text: "attached" + digit(family)} }
 
 // frame gathers chains and sets.
 type frame struct {
@@ -76,15 +81,15 @@ func newFrame(settings Settings, slots int) *frame {
 	}
 	for _, family := range f.Families {
 		f.set(selfSet(family), addressType(family), addressType(family))
+		f.set(attachedSet(family), addressType(family))
 	}
+	f.chain(Name{Text: VacantChain}, stmt.Clause{&expr.Counter{}})
 	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
 	const priority = -10
 	f.hooked(Name{Text: "forward_egress"}, nftables.ChainHookForward, priority, f.checkpoint(Egress, f.outOfTunnel(false), f.resumption(Ingress), f.resumption(Egress))...)
-	f.hooked(Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress)...)
+	f.hooked(Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress, f.vacancies(Ingress, Egress))...)
 	f.hooked(Name{Text: "input"}, nftables.ChainHookInput, priority, f.checkpoint(Egress, f.outOfTunnel(true))...)
-	if rules := f.resumption(Egress); len(rules) > 0 {
-		f.hooked(Name{Text: "output"}, nftables.ChainHookOutput, priority, rules...)
-	}
+	f.hooked(Name{Text: "output"}, nftables.ChainHookOutput, priority, slices.Concat([]stmt.Clause{answers()}, f.resumption(Egress), f.vacancies(Ingress))...)
 	f.guardLinks()
 	if f.Bridges {
 		f.guardPorts()
@@ -112,9 +117,26 @@ func icmpTypes(first, last byte) stmt.Clause {
 // neighbourDiscovery is IPv6's ARP.
 func neighbourDiscovery() stmt.Clause { return icmpTypes(135, 136) }
 
+// answers lets the packets pass whose connection has been judged.
+func answers() stmt.Clause {
+	return rule(stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), stmt.Accept)
+}
+
+// vacancies counts by the addresses that the directions' policies would select.
+func (f *frame) vacancies(sides ...Direction) (rules []stmt.Clause) {
+	for _, subnet := range f.Subnets {
+		for _, d := range sides {
+			if family := kernel.FamilyOf(subnet.Addr()); slices.Contains(f.Families, family) {
+				rules = append(rules, rule(stmt.IsFamily(family), d.own(family).Within(expr.CmpOpEq, subnet), stmt.NotMemberOf(attachedSet(family).Text, d.own(family)), stmt.Jump(VacantChain)))
+			}
+		}
+	}
+	return rules
+}
+
 // checkpoint returns the rules that lead a direction's new connections to their pod's policies.
 func (f *frame) checkpoint(d Direction, more ...[]stmt.Clause) []stmt.Clause {
-	rules := []stmt.Clause{rule(stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), stmt.Accept)}
+	rules := []stmt.Clause{answers()}
 	for _, some := range more {
 		rules = append(rules, some...)
 	}

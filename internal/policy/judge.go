@@ -127,7 +127,7 @@ func (c *Cluster) rule(flow agentapi.Flow, d Direction) (ruling agentapi.Ruling)
 	case len(ruling.Isolating) == 0:
 		return agentapi.Ruling{Allowed: true, Reason: fmt.Sprintf("no policy selects it for %s", d)}
 	case pod.Unknown:
-		ruling.Reason = "the API has no such pod any more, so its labels are not known"
+		ruling.Reason = "the API has no such pod, so its labels are not known"
 	case policy == nil:
 		ruling.Reason = fmt.Sprintf("no %s rule of %s allows it", d, strings.Join(ruling.Isolating, ", "))
 	default:
@@ -142,7 +142,7 @@ func (r Rule) hasPeer(d Direction, namespace string, addr netip.Addr, h holder) 
 		if peer.IPBlock != nil {
 			return slices.ContainsFunc(peer.IPBlock.spans(), func(s span) bool { return s.contains(addr) })
 		}
-		return peer.selects(namespace, h)
+		return h.pod != nil && peer.covers(namespace, h.pod.Namespace, h.namespace) && peer.picks(h.pod)
 	})
 }
 

@@ -150,17 +150,18 @@ func (r Rule) peers(d Direction) []Peer {
 	return r.To
 }
 
-// selects reports whether a peer of a policy in a namespace picks a pod.
-func (p Peer) selects(namespace string, h holder) bool {
-	switch {
-	case h.pod == nil || h.pod.Unknown || p.PodSelector == nil && p.NamespaceSelector == nil:
-		return false
-	case p.NamespaceSelector == nil && h.pod.Namespace != namespace:
-		return false
-	case p.NamespaceSelector != nil && (h.namespace == nil || !p.NamespaceSelector.Matches(h.namespace)):
-		return false
+// covers reports whether a peer of a policy in one namespace takes pods from another, whose labels are nil while they are not known.
+// A peer of a kind that is not known takes none.
+func (p Peer) covers(own, namespace string, labels Labels) bool {
+	if p.NamespaceSelector != nil {
+		return labels != nil && p.NamespaceSelector.Matches(labels)
 	}
-	return p.PodSelector == nil || p.PodSelector.Matches(h.pod.Labels)
+	return p.PodSelector != nil && namespace == own
+}
+
+// picks reports whether it takes a pod of a namespace that it covers.
+func (p Peer) picks(pod *Pod) bool {
+	return !pod.Unknown && (p.PodSelector == nil || p.PodSelector.Matches(pod.Labels))
 }
 
 // span is a run of addresses.

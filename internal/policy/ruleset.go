@@ -15,9 +15,9 @@ import (
 
 // Settings is what the fixed rules depend on.
 type Settings struct {
-	// Networks are the cluster's, and Families those that pods have.
-	Networks []netip.Prefix
-	Families []kernel.Family
+	// Networks are the cluster's, Subnets this node's, and Families those that pods have.
+	Networks, Subnets []netip.Prefix
+	Families          []kernel.Family
 	// TunnelPorts are those of a tunnel that would take a pod's word for a packet's source.
 	TunnelPorts []uint16
 	// Bridges says that the kernel can filter on a bridge's ports.
@@ -71,6 +71,23 @@ type Change struct {
 	RemoveSets     []Name
 	// Narrows says that something may be denied now that was allowed.
 	Narrows bool
+}
+
+// replace adds what turns some elements into others.
+func (c *Change) replace(old, now []Element) {
+	if slices.Equal(old, now) {
+		return
+	}
+	for _, element := range old {
+		if !slices.Contains(now, element) {
+			c.RemoveElements = append(c.RemoveElements, element)
+		}
+	}
+	for _, element := range now {
+		if !slices.Contains(old, element) {
+			c.AddElements = append(c.AddElements, element)
+		}
+	}
 }
 
 // Empty reports whether there is nothing to write.

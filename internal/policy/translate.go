@@ -38,19 +38,31 @@ func (g *group) set(family kernel.Family) Set {
 	return set
 }
 
+// concerns reports whether a namespace's pods can be in the group.
+func (g *group) concerns(namespace string, labels Labels) bool {
+	return g.port != "" || g.peer.covers(g.namespace, namespace, labels)
+}
+
 // elements returns those that the holder of an address has in the group.
-func (g *group) elements(addr netip.Addr, h holder) (all []Element) {
-	name := *g.names.Of(kernel.FamilyOf(addr))
-	if g.port == "" && g.peer.selects(g.namespace, h) {
-		return []Element{{Set: name, Key: string(addr.AsSlice())}}
-	} else if g.port == "" || h.pod == nil || g.onlyHere && !h.here {
+func (g *group) elements(addr netip.Addr, h holder) []Element {
+	if h.pod == nil || g.onlyHere && !h.here || !g.concerns(h.pod.Namespace, h.namespace) {
 		return nil
 	}
-	for _, port := range h.pod.Ports {
-		if port.Name != g.port || port.Protocol != g.protocol {
-			continue
-		} else if element := (Element{Set: name, Key: string(stmt.Concat(addr.AsSlice(), stmt.Port(port.Number)))}); !slices.Contains(all, element) {
-			all = append(all, element)
+	return g.admit(nil, addr, h.pod)
+}
+
+// admit appends them, for a pod that the group concerns.
+func (g *group) admit(all []Element, addr netip.Addr, pod *Pod) []Element {
+	name := *g.names.Of(kernel.FamilyOf(addr))
+	if g.port == "" && g.peer.picks(pod) {
+		return append(all, Element{Set: name, Key: string(addr.AsSlice())})
+	} else if g.port == "" {
+		return all
+	}
+	for i, port := range pod.Ports {
+		// Two containers may name the same one.
+		if port.Name == g.port && port.Protocol == g.protocol && !slices.Contains(pod.Ports[:i], port) {
+			all = append(all, Element{Set: name, Key: string(stmt.Concat(addr.AsSlice(), stmt.Port(port.Number)))})
 		}
 	}
 	return all

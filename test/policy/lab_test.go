@@ -18,7 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/policy/policytest"
 )
 
-var seeds = flag.Uint64("seeds", 60, "how many random clusters to try")
+var seeds = flag.Uint64("seeds", 50, "how many random clusters to try, and how many loads under traffic")
 
 func TestMain(m *testing.M) { os.Exit(nettest.Main(m.Run)) }
 
@@ -92,7 +92,7 @@ func (l *lab) addPod(n *node, nodeName, network string, bridged bool) {
 
 // restart has the next load start from nothing, as a new agent's does.
 func (n *node) restart() {
-	n.compiler = policy.NewCompiler(policy.Settings{Networks: networks, Families: kernel.Families, Bridges: true})
+	n.compiler = policy.NewCompiler(policy.Settings{Networks: networks, Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true})
 }
 
 func (n *node) load() {

@@ -2,18 +2,13 @@ package policy
 
 import (
 	"fmt"
-	"net"
-	"net/netip"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/nettest"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/policytest"
 )
@@ -118,41 +113,23 @@ func TestAPodWithManyPolicies(t *testing.T) {
 	}
 }
 
-// Nothing answers, so every datagram is a new connection's first.
 func TestAWholeLoadUnderTrafficChangesNoVerdict(t *testing.T) {
+	t.Parallel()
 	l := newLab(t, 2)
 	const open, closed = 90, 91
-	l.load(l.fixed(onlyFrom("open", "pod1", numbered("UDP", open))))
-	n, server, client := l.nodes[0], l.ends[0], l.ends[1]
-	server.Sh(`nft 'add table ip t; add counter ip t open; add counter ip t closed; add chain ip t in { type filter hook input priority 0; }
-		add rule ip t in udp dport %d counter name open drop; add rule ip t in udp dport %d counter name closed drop'`, open, closed)
-	arrived := func(counter string) string {
-		return server.Sh("nft list counter ip t %s | awk '/packets/ {print $2}'", counter)
-	}
-	client.Reaches("server", l.ends[3].Addresses[0].String(), 80)
-	n.Reaches("server", server.Addresses[0].String(), 80)
-	var socket *net.UDPConn
-	client.Must(func() (err error) { socket, err = net.ListenUDP("udp4", nil); return err })
-	defer socket.Close()
-	var ending atomic.Bool
-	defer ending.Store(true)
-	count := make(chan int, 1)
-	go func() {
-		sent := 0
-		for deadline := time.Now().Add(nettest.Scaled(time.Minute)); !ending.Load() && time.Now().Before(deadline); sent++ {
-			for _, port := range []uint16{open, closed} {
-				_, _ = socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(server.Addresses[0], port))
-			}
-		}
-		count <- sent
-	}()
-	for range 100 {
+	world := l.fixed(onlyFrom("open", "pod1", numbered("UDP", open)))
+	l.load(world)
+	l.compare("at first", l.probes(world))
+	n, server := l.nodes[0], l.ends[0]
+	allowed, denied := server.Count(open), server.Count(closed)
+	stop := l.ends[1].Stream(server.Addresses, 0, open, closed)
+	defer stop()
+	for range *seeds {
 		n.restart()
 		n.load()
 	}
-	ending.Store(true)
-	if sent := <-count; sent == 0 || arrived("open") != fmt.Sprint(sent) || arrived("closed") != "0" {
-		t.Errorf("of %d datagrams each, %s allowed ones and %s denied ones arrived", sent, arrived("open"), arrived("closed"))
+	if sent := stop(); allowed() != sent || denied() != 0 {
+		t.Errorf("of %d datagrams each, %d allowed ones and %d denied ones arrived", sent, allowed(), denied())
 	}
 }
 

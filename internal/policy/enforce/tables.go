@@ -119,7 +119,10 @@ func (t *Tables) commit(change policy.Change, prepare clearing) error {
 	return nil
 }
 
-// Denied returns the packets that were denied for a reason, since the tables were made.
+// Strays counts the connections with addresses of the node's that no attachment had, since the last whole load.
+func (t *Tables) Strays() (uint64, error) { return t.conn.Counted(nft.Policy, policy.VacantChain) }
+
+// Denied returns the packets that were denied for a reason, since the last whole load.
 func Denied(reason string) (uint64, error) {
 	var conn nft.Conn
 	defer conn.Close()

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/nettest"
@@ -19,7 +20,7 @@ type labels = map[string]string
 var flannelBridge = list("cbr0", `"type": "flannel", "delegate": {"hairpinMode": true, "isDefaultGateway": true}`)
 
 // policedNetworks has each kind that NetworkPolicy covers.
-var policedNetworks = map[string]string{"native": native, "calico": calico(calicoIPAM), "flannel": flannelBridge}
+var policedNetworks = map[string]string{"native": native, "calico": calico(`"ipam": {"type": "calico-ipam", "assign_ipv6": "true"}`), "flannel": flannelBridge}
 
 func dualStack(backend string) string {
 	return `{"Network": "10.244.0.0/16", "EnableIPv6": true, "IPv6Network": "fd00:244::/48", "Backend": {` + backend + `}}`
@@ -28,7 +29,7 @@ func dualStack(backend string) string {
 // policedNode is a node for an agent that enforces NetworkPolicy.
 type policedNode struct {
 	*node
-	// end is the node itself, which answers on port 80.
+	// end is the node itself, which answers on policytest.Ports.
 	end     policytest.End
 	subnets []string
 }
@@ -49,8 +50,7 @@ func (s *site) newPolicedNodeOn(network, netConf string) *policedNode {
 		must(server.Create("/api/v1/nodes", object{"metadata": object{"name": n.name}, "spec": object{"podCIDRs": n.subnets}}))
 	}
 	n.write("/run/net-conf.json", netConf)
-	n.useToken(policyToken())
-	n.end.Answer(80)
+	n.end.Answer(policytest.Ports...)
 	return n
 }
 
@@ -62,16 +62,18 @@ func (n *policedNode) enforce(flags ...string) *policedNode {
 	return n
 }
 
-// workload is a pod that answers on ports 80 and 81 once it has started.
+// workload is a pod that answers on policytest.Ports once it has started.
 type workload struct {
 	*pod
-	end policytest.End
+	namespace string
+	end       policytest.End
 }
 
 // declare makes the object alone. Its container has the ports.
 func (n *policedNode) declare(name string, own labels, ports ...object) *workload {
 	n.site.Helper()
-	w := &workload{pod: &pod{Container: n.NewContainer(unique("sandbox")), node: n.node, name: name}}
+	w := &workload{pod: &pod{Container: n.NewContainer(unique("sandbox")), node: n.node, name: name}, namespace: n.site.namespace}
+	w.end.Namespace = w.Namespace
 	must(server.Create("/api/v1/namespaces/"+n.site.namespace+"/pods", object{
 		"metadata": object{"name": name, "labels": own},
 		"spec":     object{"nodeName": n.name, "containers": []object{{"name": "main", "image": "cleat.invalid/none", "ports": ports}}},
@@ -85,11 +87,11 @@ func (w *workload) attach() *workload {
 	w.node.site.Helper()
 	result, err := w.run("ADD")
 	must(err)
-	w.end = policytest.End{Namespace: w.Namespace}
+	w.end.Addresses = nil
 	for _, ip := range result.IPs {
 		w.end.Addresses = append(w.end.Addresses, ip.Address.Addr())
 	}
-	w.end.Answer(80, 81)
+	w.end.Answer(policytest.Ports...)
 	return w
 }
 
@@ -114,7 +116,7 @@ func (n *policedNode) launch(name string) *workload {
 	return n.declare(name, labels{"app": strings.TrimRight(name, "0123456789")}).attach().report()
 }
 
-func (w *workload) String() string { return w.node.site.namespace + "/" + w.name }
+func (w *workload) String() string { return w.namespace + "/" + w.name }
 
 func policiesOf(namespace string) string {
 	return "/apis/networking.k8s.io/v1/namespaces/" + namespace + "/networkpolicies"
@@ -168,13 +170,38 @@ func (s *site) probe(probes ...[]policytest.Probe) {
 	must(policytest.Send(slices.Concat(probes...)))
 }
 
-var tokenOnce string
-
-func policyToken() string {
-	if tokenOnce == "" {
-		kubectl("create clusterrole policy --verb get,list,watch --resource namespaces,networkpolicies.networking.k8s.io")
-		kubectl("create clusterrolebinding policy --clusterrole policy --serviceaccount kube-system:cleat")
-		tokenOnce = agentToken
+// outside is the LAN's gateway, which is given routes to the nodes' pods.
+func (s *site) outside(nodes ...*policedNode) policytest.End {
+	s.Helper()
+	for _, n := range nodes {
+		for i, subnet := range n.subnets {
+			lan.Sh("ip route add %s via %s", subnet, n.end.Addresses[i])
+			s.Cleanup(func() { lan.Sh("ip route del %s", subnet) })
+		}
 	}
-	return tokenOnce
+	end := policytest.End{Namespace: lan.Namespace, Addresses: policytest.Addresses(nettest.LANV4, nettest.LANV6)}
+	outsideAnswers.Do(func() { end.Answer(policytest.Ports...) })
+	return end
+}
+
+var outsideAnswers sync.Once
+
+// meet waits until each node has routes to the others, and every link can ask for its neighbours.
+func (s *site) meet(nodes ...*policedNode) {
+	s.Helper()
+	for _, n := range nodes {
+		nettest.Eventually(s, n.name+" to have its peers", func() bool {
+			return n.agent.Metric(`cleat_peers{state="routed"}`) == float64(len(nodes)-1) && n.Sh("ip -6 addr show tentative") == ""
+		})
+	}
+}
+
+// requireIn requires a text to have all the words.
+func (s *site) requireIn(text string, words ...string) {
+	s.Helper()
+	for _, word := range words {
+		if !strings.Contains(text, word) {
+			s.Fatalf("%q is not in:\n%s", word, text)
+		}
+	}
 }
