@@ -1,74 +1,14 @@
 package plugins
 
 import (
-	"os"
-	"path/filepath"
-	"slices"
-	"strings"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-const referenceDir = "/usr/lib/cni"
-
-// mixed returns a directory of Cleat's plugins, with the named ones from the reference.
-func mixed(t *testing.T, theirs ...string) string {
-	t.Helper()
-	dir := t.TempDir()
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(allTypes, theirs)))) {
-		from := nettest.Plugins
-		if slices.Contains(theirs, name) {
-			from = referenceDir
-		}
-		if err := os.Symlink(filepath.Join(from, name), filepath.Join(dir, name)); err != nil {
-			t.Fatal(err)
-		}
-	}
-	return dir
-}
-
-func TestMixedChains(t *testing.T) {
-	t.Parallel()
-	for _, theirs := range []string{
-		"bridge", "ptp", "host-local", "bridge host-local", "portmap firewall", "bandwidth tuning loopback",
-		"bridge host-local bandwidth firewall", "sbr",
-	} {
-		t.Run(theirs, func(t *testing.T) {
-			h, c := newHost(t)
-			h.BinDir = mixed(t, strings.Fields(theirs)...)
-			const ipam = `"ipam":{"type":"host-local","subnet":"10.1.0.0/24","routes":[{"dst":"0.0.0.0/0","gw":"10.1.0.1"}]}`
-			plugins := []string{
-				plugin("bridge", isGateway, ipam), plugin("tuning", `"txQLen":7`), plugin("portmap"),
-				plugin("bandwidth", `"ingressRate":8000000,"ingressBurst":800000,"egressRate":8000000,"egressBurst":800000`), plugin("firewall"), plugin("loopback"),
-			}
-			switch theirs {
-			case "ptp":
-				plugins[0] = plugin("ptp", ipam)
-			case "sbr":
-				plugins = append(plugins, plugin("sbr"))
-			}
-			conf, call := chain(plugins...), c.Call().Publish(8080)
-			call.Prev = h.Add(conf, call).Raw
-			c.Serve("c1", 80)
-			h.Reaches("c1", "10.1.0.1", 8080)
-			equal(t, "limits", len(buckets(t, h)), 2)
-			for _, object := range plugins {
-				// Their portmap's CHECK wants IPv6 rules on an IPv4 network.
-				if _, err := h.Chain("CHECK", chain(object), call); err != nil && (theirs != "portmap firewall" || object != plugin("portmap")) {
-					t.Error(err)
-				}
-			}
-			h.Del(conf, call)
-			vacant(t, h)
-			facts{"nft list ruleset | grep 10.1.0.2 || true": "^$"}.holdIn(t, h.Namespace)
-		})
-	}
-}
-
 func TestStaticIPAM(t *testing.T) {
 	h, c := newHost(t)
-	h.BinDir = mixed(t, "static")
+	h.BinDir = nettest.Mixed(t, "static")
 	for _, version := range []string{"0.2.0", "0.4.0", "1.0.0"} {
 		conf := chainAt(version, plugin("bridge", defaultGateway,
 			`"ipam":{"type":"static","addresses":[{"address":"10.1.0.5/24"}],"routes":[{"dst":"10.2.0.0/16"}],"dns":{"nameservers":["10.1.0.53"]}}`))
@@ -86,7 +26,7 @@ func TestStaticIPAM(t *testing.T) {
 
 func TestThirdPartyIPAMFails(t *testing.T) {
 	h, c := newHost(t)
-	h.BinDir = mixed(t, "static", "host-local")
+	h.BinDir = nettest.Mixed(t, "static", "host-local")
 	for _, tc := range []struct {
 		keys string
 		code int
@@ -116,7 +56,7 @@ func TestLeasesAreShared(t *testing.T) {
 	for name, ours := range map[string]int{"ours first": 0, "theirs first": 1} {
 		t.Run(name, func(t *testing.T) {
 			h, c1 := newHost(t)
-			sides := []string{referenceDir, referenceDir}
+			sides := []string{nettest.Reference, nettest.Reference}
 			sides[ours] = nettest.Plugins
 			conf, c2 := bridge(isGateway, dualStack), h.NewContainer("c2")
 			h.BinDir = sides[0]

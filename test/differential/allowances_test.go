@@ -1,0 +1,86 @@
+package differential
+
+import "regexp"
+
+// allowance is an intended difference.
+type allowance struct {
+	// name is its row in docs/compatibility.md.
+	name string
+	// witness is a scenario that must show it.
+	witness string
+	// when matches the scenarios that may show it, and lines matches "after VERB: fact: theirs => ours".
+	when, lines *regexp.Regexp
+}
+
+func allow(name, witness, when, lines string) allowance {
+	return allowance{name, witness, regexp.MustCompile("(?s)" + when), regexp.MustCompile("^after (" + lines + ")$")}
+}
+
+// allowed returns the name of the allowance for a line, if there is one.
+func allowed(s scenario, line string) string {
+	for _, a := range allowances {
+		if a.lines.MatchString(line) && a.when.MatchString(s.String()) {
+			return a.name
+		}
+	}
+	return ""
+}
+
+const (
+	onVeth = `"type":"(bridge|ptp)"`
+	onPTP  = `"type":"ptp"`
+	// lacked and lost end a line about a fact that only Cleat has, and only the reference.
+	lacked, lost = `: \(none\) => .*`, `: .* => \(none\)`
+	accepted     = `ADD: ADD: refused with \d+ => ok`
+)
+
+var allowances = []allowance{
+	allow("empty-dns", "bridge", ``, `ADD: result dns: \{\} => \(none\)`),
+	allow("ipam-dns", "macvlan with IPAM's dns", `"type":"(bridge|macvlan|ipvlan|vlan|host-device)".*"ipam":\{.*"dns"`, `ADD: result dns nameservers 0: \(none\) => 10.9.9.9`),
+	allow("loopback-shape", "loopback at 0.2.0", `"cniVersion":"0\.[^"]*","name":"net","plugins":\[\{"type":"loopback"`,
+		`ADD: result (interfaces|ips) \d \w+`+lost+`|ADD: result (ip[46] ip|ips \d version)`+lacked),
+	allow("error-codes", "bridge that is none", ``, `a failed ADD: ADD: refused with 999 => refused with (1|4|7|11)`),
+	allow("failed-add", "bridge with another address", ``, `a failed ADD: (lease|container link) \S+: left => \(none\)`),
+	allow("add-again", "ADD again", ``, `DEL: second ADD: refused with 999 => ok`),
+	allow("del-rules", "DEL with no runtimeConfig", `^DEL with no `, `DEL: host rules with the address: some => \(none\)`),
+	allow("del-macvlan", "DEL with no path to a macvlan", `^DEL with no path`,
+		`DEL: container (link eth0|address eth0 \S+|route4 main \S+ eth0)`+lost+`|DEL: host link uplink promiscuity: 1 => 0`),
+	allow("status", "STATUS", ``, `DEL: STATUS: refused with 4 => ok`),
+	allow("versions", "firewall at 0.3.1", `"cniVersion":"0\.[123].*"type":"firewall"`, accepted),
+	allow("others-args", "bridge with its IPAM's argument", `CNI_ARGS=IP=`, accepted),
+	allow("newer-keys", "tuning txQLen", `"txQLen":7`, `ADD: container link eth0 txqlen: \S+ => 7`),
+
+	allow("no-dad", "ptp ipMasq", onVeth, `ADD: \w+ sysctl ipv6/conf/\S+/accept_dad: 1 => 0|\w+: \w+ address \S+ \S+ nodad: \(none\) => true`),
+	allow("keep-addresses", "macvlan with IPv6", `fd0`, `ADD: container sysctl ipv6/conf/\w+/keep_addr_on_down: 0 => 1`),
+	allow("announce", "macvlan with IPv6", ``, `ADD: container sysctl ipv[46]/conf/\w+/(ndisc|arp)_notify: 0 => 1`),
+	allow("route-metrics", "bridge with a route's mtu", `"advmss"`,
+		`ADD: result routes 0 (mtu|advmss)`+lacked+`|ADD: container route4 main 10.2.0.0/16 eth0 metrics 0 (mtu|advmss)`+lacked),
+	allow("marks", "bridge", ``, `\w+: \w+ link \S+ ifalias: \(none\) => cleat .*`),
+	allow("txqlen", "bridge", ``, `\w+: \w+ link (\w+|<veth>) txqlen: \(none\) => 1000|ADD: host link <ifb> txqlen: \(none\) => 32`),
+	allow("one-queue", "bridge", onVeth, `\w+: \w+ link (\w+|<veth>) num_[rt]x_queues: \d+ => 1`),
+	allow("port-ipv6", "bridge", onVeth, `ADD: host sysctl ipv6/conf/<veth>/disable_ipv6: 0 => 1`),
+	allow("bridge-mac", "bridge", `"type":"bridge"`,
+		`ADD: (host link \w+ address|result interfaces 0 mac): <MAC of host <veth>> => <MAC of host (cni0|br7)>|DEL: host link \w+ address: 00:00:00:00:00:00 => <MAC of host (cni0|br7)>`),
+	allow("default-route", "bridge isDefaultGateway beside a default route", `"isDefaultGateway":true.*\{"dst":"0.0.0.0/0"\}`, accepted),
+	allow("ptp-routes", "ptp ipMasq", onPTP,
+		`ADD: \w+ address \S+ \S+ noprefixroute: \(none\) => true|ADD: host route4 main \S+ <veth> scope: host => link|ADD: host route6 main \S+ <veth>`+lost),
+	allow("ptp-source", "ptp", onPTP, `ADD: container route[46] \w+ \S+ eth0 prefsrc`+lost),
+	allow("default-vlan", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `\w+: host port <(veth|peer of cni0.7)> vlans .*`),
+	allow("device-state", "host-device that was in use", `"type":"host-device"`,
+		`DEL: host link spare (ifalias: spare => (mine|\(none\))|flags: .* => .* UP LOWER_UP\]|operstate: DOWN => UP|qdisc: noop => noqueue)|DEL: host (address spare|route4 main) 10.7.0.*`+lacked),
+	allow("device-result", "host-device in user space", `"DPDKMode"|"pciBusID":"0000:3b:00.2"`, `ADD: result interfaces 0 (name|sandbox)`+lacked),
+	allow("sbr-families", "sbr with two families", `"type":"sbr"`, `ADD: container route6 100 fd01::/64 eth0`+lost),
+	allow("pod-name", "dhcp for a pod", `"type":"dhcp".*K8S_POD_NAME=web`, `DEL: the server's lease: 192.0.2.50 \* 00:63:2f:6e:65:74:2f:65:74:68:30 => 192.0.2.50 web 00:63:2f:6e:65:74:2f:65:74:68:30`),
+	allow("localnet", "portmap hostIP", `"portMappings":\[`, `ADD: host sysctl ipv4/conf/\w+/route_localnet: 1 => 0`),
+	allow("published-ports", "firewall and a published port", `"type":"portmap".*"type":"firewall".*FORWARD DROP`, `ADD: (tcp|udp) outside to the port: no answer => c sees 192.0.2.2`),
+	allow("missing-burst", "bandwidth with no burst", `"ingressRate":\d+\}`, accepted),
+	allow("placeholder-burst", "bandwidth with a placeholder burst", `Burst":2147483647`, `ADD: host qdisc <veth> tbf options (burst: \d+ => 50000|lat: 25001 => 25000)`),
+
+	allow("check-no-ipam", "bridge without ipam", ``, `ADD: CHECK \d: bridge: code 999: no plugin name provided => ok`),
+	allow("check-routes", "host-local routes", ``, `ADD: CHECK \d: \w+: code 999: Expected Route .* GW:<nil>\} not found in routing table => ok|`+
+		`ADD: CHECK 0: \w+: code 999: Failed to find Gateway \S+ for interface eth0 => ok`),
+	allow("check-portmap", "portmap", ``, `ADD: CHECK \d: portmap: code 999: could not check ipv[46] dnat: .* => ok`),
+	allow("check-bandwidth", "bandwidth with no limit", ``, `ADD: CHECK \d: bandwidth: .* panic: .* nil pointer dereference => ok`),
+	allow("check-tuning", "tuning sysctl of several numbers", ``, `ADD: CHECK \d: tuning: code 999: Error: Tuning configured value of \S+ is 2000 3000, current value is 2000\t3000 => ok|`+
+		`ADD: CHECK \d: tuning: code 999: open \S+/IFNAME/\S+ no such file or directory => ok`),
+}
