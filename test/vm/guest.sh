@@ -19,7 +19,7 @@ status=0
 while IFS=$'\t' read -r program package dir run; do
 	start=$SECONDS verdict=ok
 	(cd "$dir" && "$CLEAT_TEST_PROGRAMS/test2json" -p "$package" \
-		"$CLEAT_TEST_PROGRAMS/$program" -test.v=test2json -test.timeout=10m -test.run="$run" </dev/null >>/mnt/events.json) || verdict=FAIL status=1
+		"$CLEAT_TEST_PROGRAMS/$program" -test.v=test2json -test.timeout=10m -test.parallel=4 -test.run="$run" </dev/null >>/mnt/events.json) || verdict=FAIL status=1
 	printf '%-4s\t%s\t%ds\n' "$verdict" "$package" $((SECONDS - start)) >/dev/ttyS1
 done </mnt/plan
 echo "$status" >/mnt/status
