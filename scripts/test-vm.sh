@@ -95,7 +95,7 @@ boot() {
 	timeout --foreground --kill-after 10 "$deadline" qemu-system-x86_64 \
 		-nodefaults -no-user-config -no-reboot -display none -nic none \
 		-accel tcg,tb-size=1024 -smp 2 -m 3G -kernel "$kernel/vmlinux" -initrd "$share/initramfs.cpio" \
-		-append 'console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off norandmaps cryptomgr.notests init_on_alloc=0 tsc=unstable clocksource=hpet no_timer_check' \
+		-append 'console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off norandmaps cryptomgr.notests init_on_alloc=0 audit=0 rcupdate.rcu_expedited=1 tsc=unstable clocksource=hpet no_timer_check' \
 		-serial "file:$share/console" -serial stdio \
 		-virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
 		-virtfs "local,path=$share,mount_tag=share,security_model=none" </dev/null

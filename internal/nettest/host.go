@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -163,17 +164,26 @@ func (h *Host) Uplink() *Container {
 	h.t.Helper()
 	outside := h.NewContainer("outside")
 	const raise = `echo 0 >/proc/sys/net/ipv6/conf/%[1]s/accept_dad
-		ip addr add %[2]s/24 dev %[1]s; ip addr add %[3]s/64 dev %[1]s nodad
-		ip link set lo up; ip link set %[1]s up`
-	h.Sh("ip link add uplink type veth peer name eth0 netns outside")
-	h.Sh(raise, "uplink", HostV4, HostV6)
-	outside.Sh(raise, "eth0", OutsideV4, OutsideV6)
-	h.Sh("ip route add default via %s; ip -6 route add default via %s", OutsideV4, OutsideV6)
-	Eventually(h.t, "the uplink", func() bool {
-		const ready = "ip -6 addr show up scope link -tentative | grep -q fe80"
-		_, near := h.Try(ready)
-		_, far := outside.Try(ready)
-		return near == nil && far == nil
-	})
+		ip -batch - <<-EOF
+		addr add %[2]s/24 dev %[1]s
+		addr add %[3]s/64 dev %[1]s nodad
+		link set lo up
+		link set %[1]s up
+		%[4]s
+		EOF`
+	h.Sh("ip link add uplink type veth peer name eth0 netns outside\n"+raise, "uplink", HostV4, HostV6,
+		"route add default via "+OutsideV4+"\nroute add default via "+OutsideV6)
+	outside.Sh(raise, "eth0", OutsideV4, OutsideV6, "")
+	Eventually(h.t, "the uplink", func() bool { return h.hasLinkLocal() && outside.hasLinkLocal() })
 	return outside
+}
+
+// hasLinkLocal reports whether an IPv6 link-local address is ready for use. It is polled, so it starts no program.
+func (n *Namespace) hasLinkLocal() (ready bool) {
+	_ = n.Do(func() error {
+		addresses, err := netlink.AddrList(nil, netlink.FAMILY_V6)
+		ready = slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.IsLinkLocalUnicast() && a.Flags&unix.IFA_F_TENTATIVE == 0 })
+		return err
+	})
+	return ready
 }

@@ -42,11 +42,16 @@ func (h *side) debris() facts {
 	return seen
 }
 
+var (
+	makesRules  = regexp.MustCompile(`"ipMasq"|"portmap"|"firewall"`)
+	usedAddress = regexp.MustCompile(`\b(10\.\d\.0\.|fd0\d::)`)
+)
+
 // remains returns what is there after DEL.
 func (h *side) remains() facts {
 	seen := maps.Clone(h.outcomes)
 	h.readLeases(seen)
-	if strings.Contains(h.Sh("nft list ruleset 2>/dev/null"), firstAddress) {
+	if makesRules.MatchString(h.conflist()) && usedAddress.MatchString(h.Sh("nft list ruleset 2>/dev/null")) {
 		seen["host rules with the address"] = "some"
 	}
 	return h.withNetworks(seen)
@@ -70,8 +75,8 @@ var unstable = regexp.MustCompile(`^(ifindex|link_index|link_netnsid|.*_timer|br
 
 // readNetwork returns pairs of a random name or address, and its role.
 func (h *side) readNetwork(seen facts, where string, in *nettest.Namespace) (roles []string) {
-	lists := decodeAll[[]object](h.t, in.Sh("ip -d -j addr; ip -j -4 route show table all; ip -j -6 route show table all; ip -j -4 rule; ip -j -6 rule; bridge -j vlan"))
-	links, routes, rules, ports := lists[0], lists[1:3], lists[3:5], lists[5]
+	lists := decodeAll[[]object](h.t, in.Sh(`ip -d -j addr; for family in 4 6; do printf 'route show table all\nrule\n' | ip -j -$family -batch -; done`))
+	links, routes, rules := lists[0], [][]object{lists[1], lists[3]}, [][]object{lists[2], lists[4]}
 	// A bridge may have borrowed its port's MAC address, and the first role counts.
 	for _, bridges := range []bool{false, true} {
 		for _, link := range links {
@@ -95,8 +100,10 @@ func (h *side) readNetwork(seen facts, where string, in *nettest.Namespace) (rol
 			seen.addAs(where+" rule"+version, rule, "priority")
 		}
 	}
-	for _, port := range ports {
-		seen.addAs(where+" port", port, "ifname")
+	if strings.Contains(h.conflist(), `"vlan":`) {
+		for _, port := range decodeAll[[]object](h.t, in.Sh("bridge -j vlan"))[0] {
+			seen.addAs(where+" port", port, "ifname")
+		}
 	}
 	return roles
 }

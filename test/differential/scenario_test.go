@@ -168,7 +168,7 @@ func (w twins) both(act func(*side)) {
 // after a plugin has ended, such as a link's carrier and its link-local address.
 func (w twins) agree(after string, want facts, observe func(*side) facts) {
 	w.t.Helper()
-	for deadline := time.Now().Add(nettest.Scaled(*patience)); ; time.Sleep(200 * time.Millisecond) {
+	for deadline := time.Now().Add(nettest.Scaled(*patience)); ; time.Sleep(500 * time.Millisecond) {
 		theirs, ours := observe(w.theirs), observe(w.ours)
 		var faults []string
 		used := map[string]bool{}
