@@ -88,3 +88,17 @@ func TestPodmanPortOutlivesOneOfTwoNetworks(t *testing.T) {
 		p.holdsOnly()
 	}
 }
+
+// Podman 4 sends a range as single ports, and knows nothing of sources.
+func TestPodmanRangesAndSources(t *testing.T) {
+	p := newPodman(t)
+	p.do("network create web")
+	p.Sh(`sed -i 's|"type": "portmap",|& "portRanges": ["9000-9099"], "allowedSources": ["%s"],|' /etc/cni/net.d/web.conflist`, nettest.OutsideV4)
+	p.run("c1", "--network web -p 9000-9099:30-129")
+	p.outside.Reaches("c1", nettest.HostV4, 9050)
+	p.CannotReach("127.0.0.1", 9050)
+	p.same("the mappings", []port{{"tcp", "0.0.0.0", 9000, 30}}, p.attachments()[0].Ports)
+
+	p.remove("c1")
+	p.holdsOnly()
+}
