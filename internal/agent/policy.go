@@ -202,11 +202,12 @@ func (e *enforcer) takeCensus(context.Context) error {
 
 // findObstacle also has a bridge show the host's filter what it passes between its ports.
 func (e *enforcer) findObstacle(bridged bool, networks []netip.Prefix) error {
-	if e.cluster.Policies() > 0 && link.Exists("kube-ipvs0") {
+	switch {
+	case e.cluster.Policies() > 0 && link.Exists("kube-ipvs0"):
 		return errors.New("NetworkPolicy cannot be enforced beside IPVS, whose Services pass for the node's own traffic; run kube-proxy in iptables or nftables mode, and delete the link kube-ipvs0")
-	} else if !bridged {
+	case !bridged:
 		return nil
-	} else if !e.bridges() {
+	case !e.bridges():
 		return errors.New("NetworkPolicy on a bridge needs nftables' bridge family; load the kernel module nf_tables_bridge")
 	}
 	for _, family := range e.cluster.Families(networks) {

@@ -85,7 +85,8 @@ func TestPolicyHoldsFromTheFirstPacket(t *testing.T) {
 	eachPolicedNetwork(t, func(s *site, n *policedNode) {
 		flag, hold := n.slowWatches()
 		s.addPolicy("revoked", `{"ingress": [{}]}`)
-		n.enforce(flag)
+		// Nothing but the ADD can then end a connection.
+		n.enforce(flag, "--policy-keep-connections")
 		stranger, web, outside := n.launch("stranger"), n.launch("web"), s.outside(n)
 		s.meet(n)
 
