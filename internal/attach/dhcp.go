@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -101,7 +100,13 @@ func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func(
 		return nil
 	}
 	defer ns.Close()
-	if found.Matches(r.host) || !link.InUseInside(ns, served.IfName, []netip.Prefix{served.Address}) || !orphaned() {
+	way, err := link.DescribeLeased(ns, served.IfName)
+	inUse := false
+	if err == nil && !found.Matches(r.host) {
+		_ = ns.Do(func() (err error) { _, inUse, err = link.LeasedRoutes(way, served.Address); return err })
+	}
+	// A cache outlives its containers, and their paths are reused.
+	if !inUse || !orphaned() {
 		return nil
 	}
 	lock, err := r.Ledger.Lock(served.Tag(), ledger.Try)
@@ -123,10 +128,7 @@ func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func(
 		return nil
 	}
 	lease, now := served.Lease, ledger.Now()
-	lease.Began, lease.Grant = now, &ledger.Grant{Address: served.Address, Renew: now, Rebind: now, Expire: now.Add(length)}
-	if lease.Link, err = link.DescribeLeased(ns, served.IfName); err != nil {
-		return err
-	}
+	lease.Began, lease.Link, lease.Grant = now, way, &ledger.Grant{Address: served.Address, Renew: now, Rebind: now, Expire: now.Add(length)}
 	record.Steps = append(record.Steps, ledger.Step{Plugin: "dhcp", Done: true, Parts: ledger.Parts{DHCP: &lease}})
 	if err := r.Ledger.Save(record); err != nil {
 		return err

@@ -81,8 +81,7 @@ func TestSwitchFromTheReferenceDaemon(t *testing.T) {
 	s := newSite(t)
 	dnsmasq, conflist := s.serve(), older(macvlan)
 	s.withReference("macvlan", "dhcp")
-	reference := s.Start(nil, "/usr/lib/cni/dhcp", "daemon")
-	nettest.Eventually(t, "the reference daemon", func() bool { _, err := s.Try("test -S " + socket); return err == nil })
+	reference := s.referenceDaemon()
 	a := s.NewContainer("a")
 	call, addr := s.attach(conflist, a.Call())
 	early, _ := s.attach(conflist, s.NewContainer("early").Call())
@@ -118,4 +117,28 @@ func TestSwitchFromTheReferenceDaemon(t *testing.T) {
 	if _, err := a.Try("ip link show eth0"); err == nil {
 		t.Error("the interface is left")
 	}
+}
+
+// The ledger says whom the reference daemon served, where Cleat's link plugin called it.
+func TestAgentAdoptsWhatItsLinkPluginDelegated(t *testing.T) {
+	s := newSite(t)
+	dnsmasq, conflist := s.serve(), older(macvlan)
+	s.withReference("dhcp")
+	reference := s.referenceDaemon()
+	call, addr := s.attach(conflist, s.NewContainer("a").Call())
+	reference.Kill()
+	s.Cleat("install --replace --bin-dir " + s.BinDir)
+
+	awaitLog(t, s.StartAgent("--standalone").Daemon, "rebound "+addr, 1)
+	s.passes("CHECK", conflist, call)
+	s.Del(conflist, call)
+	dnsmasq.awaitRelease(t, addr)
+	s.leftNothing()
+}
+
+func (s *site) referenceDaemon() *nettest.Daemon {
+	s.t.Helper()
+	d := s.Start(nil, "/usr/lib/cni/dhcp", "daemon")
+	nettest.Eventually(s.t, "the reference daemon", func() bool { _, err := s.Try("test -S " + socket); return err == nil })
+	return d
 }

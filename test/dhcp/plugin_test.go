@@ -158,3 +158,21 @@ func TestBadKeys(t *testing.T) {
 	}
 	s.leftNothing()
 }
+
+func TestKilledAddLeavesNothing(t *testing.T) {
+	s := newSite(t)
+	s.daemon()
+	a := s.NewContainer("a")
+	add := s.Command("macvlan", "ADD", []byte(`{"cniVersion":"1.1.0","name":"lan",`+macvlan+`,"ipam":{"type":"dhcp"}}`), a.Call())
+	s.Must(add.Start)
+	nettest.Eventually(t, "the recorded lease", func() bool {
+		_, err := s.Try(`grep -q '"dhcp":' /var/lib/cni/cleat/attachments/*.json`)
+		return err == nil
+	})
+	_, _ = add.Process.Kill(), add.Wait()
+	s.Del(network(macvlan, ""), a.Call())
+	s.leftNothing()
+	if _, err := a.Try("ip link show eth0"); err == nil {
+		t.Error("the interface is left")
+	}
+}
