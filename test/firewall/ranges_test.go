@@ -118,6 +118,8 @@ func TestRangesChangeHands(t *testing.T) {
 		n := network{native: true}
 		h.Serve("host", 5050)
 		bystander := h.start("bystander", n, udp(6000).through(6001, 80))
+		// No flow may end by itself, however slow the machine.
+		h.Sh("echo 3600 | tee /proc/sys/net/netfilter/nf_conntrack_udp_timeout /proc/sys/net/netfilter/nf_conntrack_udp_timeout_stream")
 		steady, other := newSender(t, h.outside.Namespace, v6.host, 5050), newSender(t, h.outside.Namespace, v6.host, 6000)
 		steady.reaches("host")
 		other.reaches("bystander")
