@@ -115,16 +115,17 @@ func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func(
 	}
 	defer lock.Release()
 	record, err := r.Ledger.Load(served.Tag())
-	if err != nil || record.DHCP() != nil {
+	switch {
+	case err != nil, record.DHCP() != nil:
 		return err
-	} else if record == nil {
+	case record == nil:
 		if found.ID, err = ns.EnsureID(r.Ledger.DrawID); err != nil {
 			return err
 		}
 		epoch := r.epoch
 		found.Path, epoch.Host = served.Netns, r.host
 		record = &ledger.Record{Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Epoch: epoch, Sandbox: &found}
-	} else if record.Sandbox == nil || !record.Sandbox.Matches(found.Identity) {
+	case record.Sandbox == nil, !record.Sandbox.Matches(found.Identity):
 		return nil
 	}
 	lease, now := served.Lease, ledger.Now()

@@ -3,6 +3,7 @@ package dhcp
 import (
 	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -92,7 +93,7 @@ func (s *Socket) Receive(deadline time.Time) (message []byte, neighbour net.Hard
 		var sender unix.Sockaddr
 		readErr := s.raw.Read(func(fd uintptr) bool {
 			length, controlLength, _, sender, err = unix.Recvmsg(int(fd), packet, control, 0)
-			return err != unix.EAGAIN
+			return !errors.Is(err, unix.EAGAIN)
 		})
 		if err = cmp.Or(readErr, err); err != nil {
 			return nil, nil, fmt.Errorf("receive: %w", err)

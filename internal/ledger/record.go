@@ -178,11 +178,12 @@ func (r *Record) Addresses() []netip.Prefix {
 		return veth.Addresses
 	}
 	for _, step := range r.Steps {
-		if step.Sublink != nil {
+		switch {
+		case step.Sublink != nil:
 			return step.Sublink.Addresses
-		} else if step.Pooled != nil {
+		case step.Pooled != nil:
 			return step.Pooled.Addresses
-		} else if step.DHCP != nil {
+		case step.DHCP != nil:
 			return step.DHCP.Addresses()
 		}
 	}
