@@ -21,6 +21,8 @@ const (
 	PeerAddresses Feature = "peer-addresses"
 	// InetNAT is NAT in an nftables table of both families, from 5.2.
 	InetNAT Feature = "inet-nat"
+	// DeleteEcho is the early answer to a link's deletion, from 6.2.
+	DeleteEcho Feature = "delete-echo"
 	// NFTables has no fallback: NetworkPolicy needs it.
 	NFTables Feature = "nftables"
 	// WireGuard is the kernel's own, from 5.6.

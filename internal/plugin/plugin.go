@@ -104,6 +104,7 @@ func Main(name string) int {
 		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release.Name(), versionList())
 		return 0
 	}
+	kernel.UseCouriers = true
 	var stdin io.Reader = os.Stdin
 	// A person who asks for the version at a terminal has nothing to type.
 	if info, err := os.Stdin.Stat(); c.verb == "VERSION" && err == nil && info.Mode()&os.ModeCharDevice != 0 {

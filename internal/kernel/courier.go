@@ -1,0 +1,114 @@
+package kernel
+
+import (
+	"math"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// The kernel removes a link in a millisecond or two, and then holds the process that
+// asked for some twenty more, until no packet can be using the memory. A courier is a
+// child that asks in this process's place, on a socket that they share, and sits that out.
+
+// UseCouriers is set by a program that exits in a moment, and so leaves its children to init.
+// One that lives on would gather them as zombies.
+var UseCouriers bool
+
+var couriersAreSafe = sync.OnceValue(func() bool {
+	// The child needs close_range, which is older than the echo that makes it worth having.
+	return !DeleteEcho.Withheld() && unix.CloseRange(math.MaxUint32, math.MaxUint32, 0) == nil && orphansAreReaped()
+})
+
+// orphansAreReaped is true of a machine's own init. A container's first process may be anything.
+func orphansAreReaped() bool {
+	const initialPIDNamespace = 0xeffffffc
+	var own unix.Stat_t
+	if unix.Stat("/proc/self/ns/pid", &own) == nil && own.Ino == initialPIDNamespace {
+		return true
+	}
+	first, _ := os.ReadFile("/proc/1/comm")
+	return slices.Contains([]string{"systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"}, strings.TrimSpace(string(first)))
+}
+
+// DeleteByCourier reports whether the link is gone from the caller's namespace, with its
+// peer, its name and its routes. If not, the caller must delete it, and learns the reason then.
+func DeleteByCourier(index int) (gone bool) {
+	if !UseCouriers || !couriersAreSafe() {
+		return false
+	}
+	socket, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(socket)
+	request, header := nl.NewNetlinkRequest(unix.RTM_DELLINK, unix.NLM_F_ACK|unix.NLM_F_ECHO), nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(index)
+	request.AddData(header)
+	// The time-out is for a courier that is killed.
+	if unix.SetsockoptTimeval(socket, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 5}) != nil || !dispatch(socket, request.Serialize()) {
+		return false
+	}
+	for buffer := make([]byte, 8192); ; {
+		size, err := unix.Read(socket, buffer)
+		if err == unix.EINTR { //nolint:errorlint // It is a bare errno.
+			continue
+		}
+		messages, parseErr := syscall.ParseNetlinkMessage(buffer[:max(size, 0)])
+		if err != nil || parseErr != nil {
+			return false
+		}
+		for _, message := range messages {
+			if message.Header.Type == unix.NLMSG_ERROR { // Linux before 6.2 has no echo, and this comes after the wait.
+				return nl.NativeEndian().Uint32(message.Data) == 0
+			} else if message.Header.Type == unix.RTM_DELLINK && nl.DeserializeIfInfomsg(message.Data).Index == header.Index {
+				return true
+			}
+		}
+	}
+}
+
+// dispatch starts a courier. It has every signal blocked, since no handler of Go's could run in it.
+func dispatch(socket int, request []byte) bool {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var all, before unix.Sigset_t
+	for i := range all.Val {
+		all.Val[i] = ^all.Val[i]
+	}
+	if unix.PthreadSigmask(unix.SIG_SETMASK, &all, &before) != nil {
+		return false
+	}
+	errno := forkAndWrite(uintptr(socket), &request[0], uintptr(len(request)))
+	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil)
+	return errno == 0
+}
+
+// forkAndWrite has a child close all else, write, and exit. Nobody then waits for its output or its
+// locks. The child has no Go runtime: like that of syscall.ForkExec, it may only make raw system calls.
+//
+//go:nosplit
+//go:norace
+func forkAndWrite(fd uintptr, data *byte, size uintptr) syscall.Errno {
+	flags, stack := uintptr(unix.SIGCHLD), uintptr(0)
+	if runtime.GOARCH == "s390x" {
+		flags, stack = stack, flags
+	}
+	pid, _, errno := syscall.RawSyscall6(unix.SYS_CLONE, flags, stack, 0, 0, 0, 0)
+	if pid != 0 || errno != 0 {
+		return errno
+	}
+	_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE_RANGE, 0, fd-1, 0, 0, 0, 0)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE_RANGE, fd+1, math.MaxUint32, 0, 0, 0, 0)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(data)), size, 0, 0, 0)
+	for {
+		_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT_GROUP, 0, 0, 0, 0, 0, 0)
+	}
+}
