@@ -28,10 +28,17 @@ var (
 		},
 		{"type": "portmap", "capabilities": object{"portMappings": true}},
 	}
-	nativeChain = chain{
+	iptablesChain = chain{with(bridgeChain[0], "ipMasqBackend", "iptables"), with(bridgeChain[1], "backend", "iptables")}
+	nativeChain   = chain{
 		{"type": "cleat", "subnets": []string{subnet.String()}, "capabilities": object{"portMappings": true}},
 	}
 )
+
+func with(plugin object, key, value string) object {
+	plugin = maps.Clone(plugin)
+	plugin[key] = value
+	return plugin
+}
 
 func (c chain) call(h *nettest.Host, v verb, p *pod, run runner) error {
 	plugins := slices.Clone(c)

@@ -3,14 +3,18 @@ package main
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 // connectionRate returns how many thousand TCP connections a second the client opens and resets, one after another.
+func (p podPair) connectionRate() (float64, error) { return p.connectionRateVia(netip.AddrPort{}, 0) }
+
+// connectionRateVia has the server listen on a port, and the client connect to the address that leads there, if that is set.
 // One thread makes bare system calls for both ends, so that nearly all of the time is the kernel's.
-func (p podPair) connectionRate() (rate float64, err error) {
+func (p podPair) connectionRateVia(front netip.AddrPort, port int) (rate float64, err error) {
 	var listener int
 	if err := p.server.Do(func() (err error) {
 		listener, err = patientSocket()
@@ -19,12 +23,15 @@ func (p podPair) connectionRate() (rate float64, err error) {
 		return 0, err
 	}
 	defer unix.Close(listener)
-	if err := errors.Join(unix.Bind(listener, &unix.SockaddrInet4{Addr: p.address.As4()}), unix.Listen(listener, 1)); err != nil {
+	if err := errors.Join(unix.Bind(listener, &unix.SockaddrInet4{Addr: p.address.As4(), Port: port}), unix.Listen(listener, 1)); err != nil {
 		return 0, fmt.Errorf("listen: %w", err)
 	}
 	address, err := unix.Getsockname(listener)
 	if err != nil {
 		return 0, err
+	}
+	if front.IsValid() {
+		address = &unix.SockaddrInet4{Addr: front.Addr().As4(), Port: int(front.Port())}
 	}
 	err = p.client.Do(func() error {
 		count, start := 0, time.Now()

@@ -21,8 +21,9 @@ type host struct {
 	stack   stack
 	outside *nettest.Container
 
-	made, standing int // pods
-	lastAddress    netip.Addr
+	made        int // pods
+	standing    []*pod
+	lastAddress netip.Addr
 }
 
 func boot(t nettest.TB, s stack, binDir string) *host {
@@ -41,9 +42,28 @@ func boot(t nettest.TB, s stack, binDir string) *host {
 	return h
 }
 
+// bootAll gives each stack a host. installed is the directory of Cleat's plugins.
+func bootAll(t nettest.TB, opts options, installed string) (hosts []*host) {
+	for _, s := range opts.stacks {
+		binDir := installed
+		if s.peer() {
+			binDir = opts.peerDir(s.maker)
+		}
+		hosts = append(hosts, boot(t, s, binDir))
+	}
+	return hosts
+}
+
+func (h *host) newPods(count int) (pods []*pod) {
+	for range count {
+		pods = append(pods, h.newPod())
+	}
+	return pods
+}
+
 func (h *host) call(v verb, p *pod, run runner) error {
 	if err := h.Do(func() error { return h.stack.driver.call(h.Host, v, p, run) }); err != nil {
-		return fmt.Errorf("%s: %s beside %d pods: %w", h.stack.name, v, h.standing, err)
+		return fmt.Errorf("%s: %s beside %d pods: %w", h.stack.name, v, len(h.standing), err)
 	}
 	return nil
 }
@@ -55,13 +75,13 @@ func (h *host) verify() error {
 		return err
 	}
 	if err := h.attached(p); err != nil {
-		return fmt.Errorf("%s: after ADD beside %d pods: %w", h.stack.name, h.standing, err)
+		return fmt.Errorf("%s: after ADD beside %d pods: %w", h.stack.name, len(h.standing), err)
 	}
 	if err := h.call(del, p, untimed); err != nil {
 		return err
 	}
 	if h.hasRule(p) {
-		return fmt.Errorf("%s: DEL beside %d pods left the rule for port %d", h.stack.name, h.standing, p.ports[0].HostPort)
+		return fmt.Errorf("%s: DEL beside %d pods left the rule for port %d", h.stack.name, len(h.standing), p.ports[0].HostPort)
 	}
 	return nil
 }
@@ -89,8 +109,8 @@ func (h *host) attached(p *pod) error {
 // hasRule reports whether the stack's own back end names the pod's first host port.
 func (h *host) hasRule(p *pod) bool {
 	list := "nft --stateless list ruleset"
-	if h.stack.backend == legacy {
-		list = "iptables-legacy -t nat -S"
+	if h.stack.backend == legacy || h.stack.versus != "" {
+		list = "iptables -t nat -S"
 	}
 	return strings.Contains(h.Sh("%s", list), " "+strconv.Itoa(p.ports[0].HostPort)+" ")
 }

@@ -21,6 +21,7 @@ type part struct {
 
 var parts = []part{
 	{"plugins", measurePlugins},
+	{"load", measureLoad},
 	{"throughput", measureThroughput},
 	{"scale", measureScale},
 	{"multus", measureMultus},
@@ -82,15 +83,10 @@ func measurePlugins(t *nettest.Program, opts options, installed string) (string,
 	if err != nil {
 		return "", err
 	}
-	var hosts []*host
-	for _, s := range opts.stacks {
-		binDir := installed
-		if s.peer() {
-			binDir = opts.peerDir(s.maker)
-		}
-		hosts = append(hosts, boot(t, s, binDir))
+	results, err := measure(bootAll(t, opts, installed), opts.sizes, opts.rounds)
+	if err == nil && opts.svg != "" {
+		err = os.WriteFile(opts.svg, []byte(growthChart(results, opts.sizes)), 0o644)
 	}
-	results, err := measure(hosts, opts.sizes, opts.rounds)
 	if err != nil {
 		return "", err
 	}

@@ -2,9 +2,13 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"log"
+	"net/netip"
 	"sync"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 const (
@@ -14,6 +18,7 @@ const (
 	// fillPause outlasts the IPv6 announcements of a bridge full of new pods.
 	fillPause = 3 * time.Second
 
+	portsApart    = 1000
 	memoryRounds  = 3
 	untimedRounds = 1 + memoryRounds // for each size; the first verifies
 )
@@ -24,6 +29,8 @@ type result struct {
 	times map[cell]samples
 	// peak is the most resident memory of any one process, in bytes. Peers have none.
 	peak int64
+	// firstPort and latePort are rates of connections to the host's first port and its portsApart-th.
+	firstPort, latePort rates
 }
 
 // measure times every host at every size. No namespace is destroyed before the
@@ -36,14 +43,20 @@ func measure(hosts []*host, sizes []int, rounds int) ([]result, error) {
 	}
 	for _, size := range sizes {
 		log.Printf("size %d: starting the standing pods", size)
+		var taking []int
+		for i, h := range hosts {
+			if h.stack.reaches(size) {
+				taking = append(taking, i)
+			}
+		}
 		if err := fill(hosts, size); err != nil {
 			return nil, err
 		}
-		for i, h := range hosts {
-			if err := h.verify(); err != nil {
+		for _, i := range taking {
+			if err := hosts[i].verify(); err != nil {
 				return nil, err
 			}
-			if err := results[i].weigh(h); err != nil {
+			if err := results[i].weigh(hosts[i]); err != nil {
 				return nil, err
 			}
 		}
@@ -51,12 +64,17 @@ func measure(hosts []*host, sizes []int, rounds int) ([]result, error) {
 
 		log.Printf("size %d: timing %d rounds", size, rounds)
 		for round := range rounds {
-			for turn := range hosts {
-				i := (round + turn) % len(hosts)
+			for turn := range taking {
+				i := taking[(round+turn)%len(taking)]
 				if err := results[i].time(hosts[i]); err != nil {
 					return nil, err
 				}
 			}
+		}
+	}
+	for i, h := range hosts {
+		if err := results[i].connect(h, rounds); err != nil {
+			return nil, err
 		}
 	}
 	return results, nil
@@ -66,8 +84,8 @@ func measure(hosts []*host, sizes []int, rounds int) ([]result, error) {
 func fill(hosts []*host, size int) error {
 	pods := make([][]*pod, len(hosts))
 	for i, h := range hosts {
-		for range size - h.standing {
-			pods[i] = append(pods[i], h.newPod())
+		if h.stack.reaches(size) {
+			pods[i] = h.newPods(size - len(h.standing))
 		}
 	}
 	errs := make([]error, len(hosts))
@@ -78,7 +96,7 @@ func fill(hosts []*host, size int) error {
 				if errs[i] = h.call(add, p, untimed); errs[i] != nil {
 					return
 				}
-				h.standing++
+				h.standing = append(h.standing, p)
 			}
 		})
 	}
@@ -95,8 +113,28 @@ func (r *result) time(h *host) error {
 		if err := h.call(v, p, timed(&took)); err != nil {
 			return err
 		}
-		c := cell{v, h.standing}
+		c := cell{v, len(h.standing)}
 		r.times[c] = append(r.times[c], took)
+	}
+	return nil
+}
+
+// connect compares the first host port with a late one, if the host has so many.
+func (r *result) connect(h *host, rounds int) error {
+	if 2*len(h.standing) < portsApart {
+		return nil
+	}
+	for range rounds {
+		for port, into := range map[int]*rates{0: &r.firstPort, portsApart - 1: &r.latePort} {
+			p := h.standing[port/2]
+			published := p.ports[port%2]
+			pair := podPair{client: h.outside, server: p.Container, address: netip.IPv4Unspecified()}
+			rate, err := pair.connectionRateVia(netip.AddrPortFrom(netip.MustParseAddr(nettest.HostV4), uint16(published.HostPort)), published.ContainerPort)
+			if err != nil {
+				return fmt.Errorf("%s: host port %d: %w", h.stack.name, published.HostPort, err)
+			}
+			*into = append(*into, rate)
+		}
 	}
 	return nil
 }

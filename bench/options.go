@@ -20,6 +20,9 @@ const (
 type options struct {
 	cleat, reference, netavark string // absolute paths; netavark may be empty
 
+	// svg is where to draw the growth curves, if anywhere.
+	svg string
+
 	parts  []part
 	stacks []stack
 	sizes  []int // ascending
@@ -32,7 +35,8 @@ func parseOptions() (options, error) {
 	flag.StringVar(&o.reference, "reference", "/usr/lib/cni", "the `directory` of the reference plugins")
 	flag.StringVar(&o.netavark, "netavark", "", "the `directory` of netavark; without it, that peer is left out")
 	flag.IntVar(&o.rounds, "rounds", 40, "timed ADDs and DELs for each stack and size, and a third of the streams for each back end")
-	sizes := flag.String("sizes", "1,250", "`list` of how many pods stand on the host")
+	sizes := flag.String("sizes", "1,100,250,1000", "`list` of how many pods stand on the host; only the nft driver goes past 250")
+	flag.StringVar(&o.svg, "svg", "", "a `file` to draw the growth curves in")
 	names := flag.String("stacks", strings.Join(stackNames(), ","), "`list` of stacks to run")
 	only := flag.String("only", strings.Join(partNames(), ","), "`list` of the parts to run")
 	flag.Parse()
@@ -54,7 +58,7 @@ func parseOptions() (options, error) {
 		return o, err
 	}
 	// Entering a host's mount namespace resets the working directory.
-	for _, path := range []*string{&o.cleat, &o.reference, &o.netavark} {
+	for _, path := range []*string{&o.cleat, &o.reference, &o.netavark, &o.svg} {
 		if *path == "" {
 			continue
 		}

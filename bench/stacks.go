@@ -40,20 +40,30 @@ type stack struct {
 	driver      driver
 	// targets are in times faster than the fastest peer.
 	targets map[cell]float64
+	// burstTarget is the same for many ADDs at once.
+	burstTarget float64
+	// versus names the reference plugins' stack that uses the same iptables.
+	versus string
 }
 
 func (s stack) peer() bool { return s.maker != cleat }
 
+// The stacks that start iptables take minutes to reach more pods than this.
+const slowLimit = 250
+
+func (s stack) reaches(size int) bool { return size <= slowLimit || s.targets != nil }
+
 var stacks = []stack{
 	{
 		name: "chain", title: "Cleat, `bridge` + `portmap`", maker: cleat, backend: nft, driver: bridgeChain,
-		targets: map[cell]float64{{add, 1}: 2, {add, 250}: 10, {del, 1}: 1, {del, 250}: 3},
+		targets: map[cell]float64{{add, 1}: 2.5, {add, 250}: 12, {del, 1}: 3.5, {del, 250}: 9}, burstTarget: 2,
 	},
 	{
 		name: "native", title: "Cleat, native `cleat`", maker: cleat, backend: nft, driver: nativeChain,
-		targets: map[cell]float64{{add, 1}: 4, {add, 250}: 20, {del, 1}: 1.2, {del, 250}: 4},
+		targets: map[cell]float64{{add, 1}: 5, {add, 250}: 25, {del, 1}: 6, {del, 250}: 15}, burstTarget: 4,
 	},
-	{name: "chain-legacy", title: "Cleat, `bridge` + `portmap`, iptables-legacy", maker: cleat, backend: legacy, driver: bridgeChain},
+	{name: "chain-legacy", title: "Cleat, `bridge` + `portmap`, iptables-legacy", maker: cleat, backend: legacy, driver: bridgeChain, versus: "reference-legacy"},
+	{name: "chain-iptables", title: "Cleat, `bridge` + `portmap`, iptables-nft", maker: cleat, backend: nft, driver: iptablesChain, versus: "reference-nft"},
 	{name: "reference-nft", title: "Reference plugins, iptables-nft", maker: reference, backend: nft, driver: bridgeChain},
 	{name: "reference-legacy", title: "Reference plugins, iptables-legacy", maker: reference, backend: legacy, driver: bridgeChain},
 	{name: "netavark", title: "netavark, nftables (does no IPAM)", maker: netavark, backend: nft, driver: netavarkDriver{}},
