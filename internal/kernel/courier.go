@@ -58,7 +58,7 @@ func DeleteByCourier(index int) (gone bool) {
 	}
 	for buffer := make([]byte, 8192); ; {
 		size, err := unix.Read(socket, buffer)
-		if err == unix.EINTR { //nolint:errorlint // It is a bare errno.
+		if err == unix.EINTR {
 			continue
 		}
 		messages, parseErr := syscall.ParseNetlinkMessage(buffer[:max(size, 0)])

@@ -44,6 +44,18 @@ var sublinkKinds = map[ledger.SublinkKind]struct {
 	ledger.Tap: {createTap, "tun", ""},
 }
 
+// TypeOf returns the type that the kernel reports for a kind, or "" if that may be any.
+func TypeOf(kind ledger.SublinkKind) string {
+	switch kind {
+	case ledger.Tap:
+		return "tuntap"
+	case ledger.HostDevice:
+		return ""
+	default:
+		return string(kind)
+	}
+}
+
 // Master returns the link of that name, or with none that of the first default route. It looks in the caller's namespace.
 func Master(name string) (*netlink.LinkAttrs, error) {
 	if name != "" {

@@ -71,7 +71,7 @@ func (r SourceRequest) routesFor(ip cni.IP, routes []ledger.Route) (own []ledger
 		// A link-local gateway, as a routed pod has, is in nobody's subnet.
 		fits := ip.Address.Contains(route.Source) || ip.Address.Contains(route.Gateway) || route.Gateway.IsLinkLocalUnicast() ||
 			!route.Source.IsValid() && !route.Gateway.IsValid()
-		if fits && kernel.FamilyOf(route.Dst.Addr()) == family && !(isDefault && override.IsValid()) {
+		if fits && kernel.FamilyOf(route.Dst.Addr()) == family && (!isDefault || !override.IsValid()) {
 			own, hasDefault = append(own, route), hasDefault || isDefault
 		}
 	}

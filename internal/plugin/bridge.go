@@ -51,7 +51,7 @@ func (b *bridge) prepare(c *call) (err error) {
 	if b.preference, err = parseBackend("ipMasqBackend", b.IPMasqBackend); err != nil {
 		return err
 	}
-	if b.vlans, err = b.vlanKeys.parse(); err != nil {
+	if b.vlans, err = b.parseVLANs(); err != nil {
 		return err
 	}
 	if err := cmp.Or(b.prepareExempt(b.IPMasq), b.addresses.prepare(c), b.prepareLink(c)); err != nil {

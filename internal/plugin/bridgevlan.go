@@ -19,8 +19,8 @@ type vlanKeys struct {
 	PreserveDefaultVLAN bool `json:"preserveDefaultVlan"`
 }
 
-// parse returns nil if the port is left as the bridge makes it.
-func (k vlanKeys) parse() (*ledger.VLANs, error) {
+// parseVLANs returns nil if the port is left as the bridge makes it.
+func (k vlanKeys) parseVLANs() (*ledger.VLANs, error) {
 	if err := validateRange("vlan", k.VLAN, 0, link.MaxVLAN); err != nil || k.VLAN == 0 && len(k.VLANTrunk) == 0 {
 		return nil, err
 	}

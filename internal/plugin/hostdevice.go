@@ -92,9 +92,10 @@ func (d *hostDevice) inUserSpace() bool {
 
 // linkName returns "" if the host has no such link.
 func (d *hostDevice) linkName() (string, error) {
-	if d.selector.key == "device" {
+	switch d.selector.key {
+	case "device":
 		return d.Device, nil
-	} else if d.selector.key == "hwaddr" {
+	case "hwaddr":
 		return link.DeviceWithMAC(d.HWAddr)
 	}
 	virtio, _ := filepath.Glob(filepath.Join(d.dir, "virtio*"))
