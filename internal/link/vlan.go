@@ -50,7 +50,7 @@ func ensureFiltering(bridge netlink.Link) error {
 		return err
 	}
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.Index = bridge.Attrs().Name, bridge.Attrs().Index
+	attrs.Name = bridge.Attrs().Name // With the index too, Linux before 6.2 would take this for a renaming.
 	if err := netlink.LinkModify(&netlink.Bridge{LinkAttrs: attrs, VlanFiltering: new(true)}); errors.Is(err, unix.EOPNOTSUPP) {
 		return cni.UnsupportedField.Errorf("vlan: this kernel's module bridge was built without CONFIG_BRIDGE_VLAN_FILTERING: %w", err)
 	} else if err != nil {
