@@ -23,7 +23,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, err error) {
 		} else if recorded = true; !step.Done {
 			return true, fmt.Errorf("a call of %s has not finished", step.Plugin)
 		}
-		if err = errors.Join(err, checkHost(record, step.Parts, new(link.Survey))); step.Firewall != nil {
+		if err = errors.Join(err, checkHost(record, step.Parts, new(link.Survey)), e.CheckPolicy(step.Veth)); step.Firewall != nil {
 			err = errors.Join(err, e.Firewall.Check(record.Tag(), *step.Firewall))
 		}
 	}

@@ -139,6 +139,13 @@ func TestPolicyHeals(t *testing.T) {
 	n.Sh("nft flush ruleset")
 	demoted.must("DEL")
 	s.probe(n.launch("stranger").misses(db, 80))
+
+	n.agent.Stop()
+	db.must("CHECK")
+	n.Sh("nft flush table inet cleat_policy")
+	s.refused(db.try("CHECK"), anyCode, "NetworkPolicy is not in force")
+	n.enforce()
+	db.must("CHECK")
 }
 
 func TestPolicyThatCannotBeEnforcedIsNotReady(t *testing.T) {
