@@ -52,15 +52,21 @@ func DeleteByCourier(index int) (gone bool) {
 	request, header := nl.NewNetlinkRequest(unix.RTM_DELLINK, unix.NLM_F_ACK|unix.NLM_F_ECHO), nl.NewIfInfomsg(unix.AF_UNSPEC)
 	header.Index = int32(index)
 	request.AddData(header)
-	// The time-out is for a courier that is killed.
-	if unix.SetsockoptTimeval(socket, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 5}) != nil || !dispatch(socket, request.Serialize()) {
+	pid := dispatch(socket, request.Serialize())
+	if pid == 0 {
 		return false
 	}
+	// This says when the courier has ended, which it may do with no answer if it is killed.
+	courier, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(courier)
 	for buffer := make([]byte, 8192); ; {
-		size, err := unix.Read(socket, buffer)
-		if err == unix.EINTR {
+		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(socket), Events: unix.POLLIN}, {Fd: int32(courier), Events: unix.POLLIN}}, -1); err == unix.EINTR {
 			continue
 		}
+		size, _, err := unix.Recvfrom(socket, buffer, unix.MSG_DONTWAIT)
 		messages, parseErr := syscall.ParseNetlinkMessage(buffer[:max(size, 0)])
 		if err != nil || parseErr != nil {
 			return false
@@ -75,8 +81,8 @@ func DeleteByCourier(index int) (gone bool) {
 	}
 }
 
-// dispatch starts a courier. It has every signal blocked, since no handler of Go's could run in it.
-func dispatch(socket int, request []byte) bool {
+// dispatch starts a courier and returns its PID, or 0. It has every signal blocked, since no handler of Go's could run in it.
+func dispatch(socket int, request []byte) int {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, before unix.Sigset_t
@@ -84,11 +90,11 @@ func dispatch(socket int, request []byte) bool {
 		all.Val[i] = ^all.Val[i]
 	}
 	if unix.PthreadSigmask(unix.SIG_SETMASK, &all, &before) != nil {
-		return false
+		return 0
 	}
-	errno := forkAndWrite(uintptr(socket), &request[0], uintptr(len(request)))
+	pid := forkAndWrite(uintptr(socket), &request[0], uintptr(len(request)))
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil)
-	return errno == 0
+	return int(pid)
 }
 
 // forkAndWrite has a child close all else, write, and exit. Nobody then waits for its output or its
@@ -96,14 +102,16 @@ func dispatch(socket int, request []byte) bool {
 //
 //go:nosplit
 //go:norace
-func forkAndWrite(fd uintptr, data *byte, size uintptr) syscall.Errno {
+func forkAndWrite(fd uintptr, data *byte, size uintptr) uintptr {
 	flags, stack := uintptr(unix.SIGCHLD), uintptr(0)
 	if runtime.GOARCH == "s390x" {
 		flags, stack = stack, flags
 	}
 	pid, _, errno := syscall.RawSyscall6(unix.SYS_CLONE, flags, stack, 0, 0, 0, 0)
-	if pid != 0 || errno != 0 {
-		return errno
+	if errno != 0 {
+		return 0
+	} else if pid != 0 {
+		return pid
 	}
 	_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE_RANGE, 0, fd-1, 0, 0, 0, 0)
 	_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE_RANGE, fd+1, math.MaxUint32, 0, 0, 0, 0)
