@@ -66,9 +66,11 @@ func (l *Ledger) Load(tag Tag) (*Record, error) {
 	} else if err != nil {
 		return nil, cni.IOFailure.Errorf("read a record: %w", err)
 	}
-	// A field of the wrong type does not stop decoding, so Format is set if the text is JSON.
 	record := new(Record)
-	err = json.Unmarshal(data, record)
+	if err = json.Unmarshal(data, record); err != nil {
+		// A later release may have changed any other field.
+		_ = json.Unmarshal(data, &struct{ Format *int }{&record.Format})
+	}
 	switch {
 	case record.Format > Format:
 		return nil, fmt.Errorf("%s has format %d: %w; upgrade Cleat", path, record.Format, ErrNewerFormat)
