@@ -42,7 +42,7 @@ var commonLinks = linkKeys{
 func (d dice) ipam() (kind, key string) {
 	kind = d.pick("host-local", "host-local", "static")
 	var addresses, routes []string
-	for _, family := range strings.Fields(d.pick("4", "4", "4", "6", "4 6", "6 4")) {
+	for family := range strings.FieldsSeq(d.pick("4", "4", "4", "6", "4 6", "6 4")) {
 		prefix, bits, far := fmt.Sprintf("10.%d.0.", 1+d.IntN(9)), 16+d.IntN(10), []string{"0.0.0.0/0", "172.16.0.0/12"}
 		if family == "6" {
 			prefix, bits, far = fmt.Sprintf("fd0%d::", 1+d.IntN(9)), 64+d.IntN(50), []string{"::/0", "fd99::/32"}

@@ -16,6 +16,9 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
+// sctpPort is the host port.
+const sctpPort = 8080
+
 // sctpSocket opens a socket in a namespace for at's family, and returns at as the kernel takes it.
 func sctpSocket(t *testing.T, in *nettest.Namespace, at netip.AddrPort) (socket *os.File, address unix.Sockaddr) {
 	t.Helper()
@@ -77,9 +80,9 @@ func addrOf(address unix.Sockaddr) netip.Addr {
 	return netip.AddrFrom16(address.(*unix.SockaddrInet6).Addr)
 }
 
-func fetchSCTP(t *testing.T, from *nettest.Namespace, host string, port uint16) (reply nettest.Reply, err error) {
+func fetchSCTP(t *testing.T, from *nettest.Namespace, host string) (reply nettest.Reply, err error) {
 	t.Helper()
-	socket, address := sctpSocket(t, from, netip.AddrPortFrom(netip.MustParseAddr(host), port))
+	socket, address := sctpSocket(t, from, netip.AddrPortFrom(netip.MustParseAddr(host), sctpPort))
 	defer socket.Close()
 	_ = socket.SetDeadline(time.Now().Add(nettest.Scaled(10 * time.Second)))
 	raw, _ := socket.SyscallConn()
@@ -93,30 +96,30 @@ func fetchSCTP(t *testing.T, from *nettest.Namespace, host string, port uint16) 
 }
 
 // reachesBySCTP returns the source address that the server saw.
-func reachesBySCTP(t *testing.T, from *nettest.Namespace, name, host string, port uint16) string {
+func reachesBySCTP(t *testing.T, from *nettest.Namespace, name, host string) string {
 	t.Helper()
-	reply, err := fetchSCTP(t, from, host, port)
+	reply, err := fetchSCTP(t, from, host)
 	if err != nil || reply.Name != name {
-		t.Fatalf("%s SCTP port %d: got an answer from %q (%v), want %q", host, port, reply.Name, err, name)
+		t.Fatalf("%s SCTP port %d: got an answer from %q (%v), want %q", host, sctpPort, reply.Name, err, name)
 	}
 	return reply.Peer
 }
 
 func TestSCTPHostPorts(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, h *host) {
-		n, signalling := network{}, mapping{port: 8080, protocol: "sctp"}
+		n, signalling := network{}, mapping{port: sctpPort, protocol: "sctp"}
 		// TCP's port of the same number is another port.
-		server, neighbour := h.start("server", n, signalling), h.start("neighbour", n, tcp(8080))
+		server, neighbour := h.start("server", n, signalling), h.start("neighbour", n, tcp(sctpPort))
 		stop := server.serveSCTP()
 		server.must("CHECK")
 		for _, f := range dualStack {
-			wantSource(t, reachesBySCTP(t, h.outside.Namespace, "server", f.host, 8080), f.outside)
+			wantSource(t, reachesBySCTP(t, h.outside.Namespace, "server", f.host), f.outside)
 			for _, from := range []*nettest.Namespace{h.Namespace, server.Namespace, neighbour.Namespace} {
-				reachesBySCTP(t, from, "server", f.host, 8080)
+				reachesBySCTP(t, from, "server", f.host)
 			}
-			h.outside.Reaches("neighbour", f.host, 8080)
+			h.outside.Reaches("neighbour", f.host, sctpPort)
 		}
-		reachesBySCTP(t, h.Namespace, "server", "127.0.0.1", 8080)
+		reachesBySCTP(t, h.Namespace, "server", "127.0.0.1")
 
 		heir := h.newPod("heir", network{native: true, number: 1}, signalling)
 		wantRefusal(t, heir.run("ADD"), portTaken, "server")
@@ -124,11 +127,11 @@ func TestSCTPHostPorts(t *testing.T) {
 		server.crash()
 		heir.add().serveSCTP()
 		for _, f := range dualStack {
-			wantSource(t, reachesBySCTP(t, h.outside.Namespace, "heir", f.host, 8080), f.outside)
+			wantSource(t, reachesBySCTP(t, h.outside.Namespace, "heir", f.host), f.outside)
 		}
 		h.del(server, neighbour, heir)
 		h.wantNothingLeft()
-		if reply, err := fetchSCTP(t, h.outside.Namespace, v4.host, 8080); !errors.Is(err, unix.ECONNREFUSED) {
+		if reply, err := fetchSCTP(t, h.outside.Namespace, v4.host); !errors.Is(err, unix.ECONNREFUSED) {
 			t.Errorf("after DEL: got %+v (%v), want a refusal", reply, err)
 		}
 	})

@@ -99,12 +99,18 @@ func TestMissingModuleIsNamed(t *testing.T) {
 		{"veth", ptp},
 		{"bridge", bridge},
 		{"macvlan", `{"type": "macvlan", "master": "eth0", ` + ipam + `}`},
+		{"ipvlan", `{"type": "ipvlan", "master": "eth0", ` + ipam + `}`},
+		{"8021q", `{"type": "vlan", "master": "eth0", "vlanId": 7, ` + ipam + `}`},
+		{"dummy", `{"type": "dummy", ` + ipam + `}`},
+		{"tun", `{"type": "tap"}`},
+		{"vrf", ptp + `, {"type": "vrf", "vrfname": "blue"}`},
 		{"ifb", shaped},
 		{"sch_tbf", shaped},
 		{"sch_ingress", shaped},
 		{"cls_u32", shaped},
 		{"act_mirred", shaped},
 		{"nf_tables", onNFT},
+		{"nf_tables", `{"type": "bridge", "macspoofchk": true}`},
 		{"nft_chain_nat", onNFT},
 		{"nft_nat", onNFT},
 		{"nft_masq", onNFT},
@@ -163,7 +169,11 @@ func TestAgentWithoutItsBackEndsModule(t *testing.T) {
 			lan.StartEtcd()
 			lan.Configure(`{"Network": "10.244.0.0/16", "Backend": {"Type": "` + module + `"}}`)
 			agent := lan.Join(nettest.Plugins).StartAgent("--etcd-endpoints="+nettest.EtcdURL, "--cni-conf-dir=/var/lib/net.d")
-			defer func() { t.Log(agent.Log()) }()
+			defer func() {
+				if t.Failed() {
+					t.Log(agent.Log())
+				}
+			}()
 			nettest.Eventually(t, says, func() bool { return strings.Contains(agent.Log(), says) })
 			if module == "wireguard" {
 				agent.Await()
