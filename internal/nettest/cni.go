@@ -24,6 +24,8 @@ type Call struct {
 	Prev json.RawMessage
 	// Extra is a JSON object merged into each plugin's configuration, as a GC list is.
 	Extra string
+	// Kill, if set, ends one of the plugins early.
+	Kill *Kill
 }
 
 // Call returns the plain call for the container's eth0.
@@ -62,7 +64,7 @@ func (e *Error) Error() string { return fmt.Sprintf("code %d: %s %s", e.Code, e.
 
 // Command prepares one run of a plugin. Start it inside Do.
 func (h *Host) Command(plugin, verb string, stdin []byte, call Call) *exec.Cmd {
-	cmd := exec.Command(filepath.Join(h.BinDir, plugin))
+	cmd := call.Kill.command(filepath.Join(h.BinDir, plugin))
 	cmd.Stdin = bytes.NewReader(stdin)
 	cmd.Env = append([]string{
 		systemPath, "CNI_COMMAND=" + verb, "CNI_PATH=" + h.BinDir, "CNI_CONTAINERID=" + call.ID,

@@ -96,7 +96,7 @@ func TestBehindAnotherMakersLink(t *testing.T) {
 	quiet := n.newPod("b", 0)
 	quiet.call.Runtime = `{"bandwidth": {"egressRate": 100000000}}`
 	quiet.result = n.Add(n.network, quiet.call)
-	n.tear("empty", "/var/lib/cni/cleat/attachments/*")
+	n.Tear("empty", "/var/lib/cni/cleat/attachments/*")
 	n.Cleat("gc")
 	n.Reaches("b", quiet.result.Addr(0), 80)
 	n.serves(p)

@@ -5,31 +5,21 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
-
-// What a power cut can leave of the file $f.
-var tears = map[string]string{
-	"empty": `: >$f`,
-	"half":  `truncate -s $(($(stat -c %s $f) / 2)) $f`,
-	"zeros": `size=$(stat -c %s $f); : >$f; truncate -s $size $f`,
-}
-
-func (n *node) tear(how, files string) {
-	n.t.Helper()
-	n.Sh("for f in %s; do %s; done", files, tears[how])
-}
 
 func TestTornFileBlocksNothing(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *node) {
 		round := 0
-		for how := range tears {
+		for _, how := range nettest.Tears {
 			for _, files := range []string{
 				"/var/lib/cni/cleat/attachments/*", "/var/lib/cni/networks/web/[0-9f]*",
 				"/var/lib/cni/networks/web/last* /var/lib/cni/cleat/events.log /run/cleat/*",
 			} {
 				round++
 				p := n.start(fmt.Sprint("a", round), 8080)
-				n.tear(how, files)
+				n.Tear(how, strings.Fields(files)...)
 				n.finish(p)
 			}
 		}
@@ -39,7 +29,7 @@ func TestTornFileBlocksNothing(t *testing.T) {
 func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
 	everywhere(t, func(t *testing.T, n *node) {
 		pods := n.fill("a", 8000)
-		n.tear("half", "/var/lib/cni/cleat/attachments/* /var/lib/cni/networks/web/[0-9f]* /run/cleat/*")
+		n.Tear("half", "/var/lib/cni/cleat/attachments", "/var/lib/cni/networks/web/[0-9f]*", "/run/cleat")
 		n.gc("")
 		_, err := n.Chain("ADD", n.network, n.newPod("b", 8100).call)
 		refused(t, err, 101)
@@ -59,9 +49,9 @@ func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
 
 func TestPowerCut(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *node) {
-		for how := range tears {
+		for _, how := range nettest.Tears {
 			n.fill("a", 8000)
-			n.tear(how, "$(find /var/lib/cni -type f)")
+			n.Tear(how, "/var/lib/cni")
 			n.reboot()
 		}
 		pods := n.fill("b", 8000)

@@ -2,7 +2,6 @@ package lifecycle
 
 import (
 	"fmt"
-	"os/exec"
 	"strings"
 	"testing"
 
@@ -71,14 +70,10 @@ func TestChainWhoseLastPluginIsMissing(t *testing.T) {
 // killed runs one call of the native type, and kills it as it enters the nth
 // such system call. It reports whether there was one.
 func (n *node) killed(verb string, p *pod, syscall string, nth int) bool {
-	conf := fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "web", "type": "cleat", "bridge": "br0",
-		"subnets": ["10.89.0.0/29", "fd00:89::/64"], "runtimeConfig": %s}`, p.call.Runtime)
-	plugin := n.Command("cleat", verb, []byte(conf), p.call)
-	cmd := exec.Command("strace", "-f", "-o", "/dev/null", "-e", "trace="+syscall,
-		"-e", fmt.Sprintf("inject=%s:signal=KILL:when=%d", syscall, nth), plugin.Path)
-	cmd.Stdin, cmd.Env = plugin.Stdin, plugin.Env
-	err := n.Do(cmd.Run)
-	if err != nil && !strings.Contains(err.Error(), "killed") {
+	call := p.call
+	call.Kill = &nettest.Kill{Plugin: "cleat", Syscall: syscall, Nth: nth}
+	_, err := n.Chain(verb, native, call)
+	if err != nil && !nettest.Killed(err) {
 		n.t.Fatalf("%s under strace: %v\n%s", verb, err, n.Cleat("events"))
 	}
 	return err != nil
@@ -91,8 +86,7 @@ func TestKilledCalls(t *testing.T) {
 		func(n *node, p *pod) { n.Add(native, p.call); n.serves(p); n.Del(native, p.call) },
 		func(n *node, p *pod) { n.Kill(p.Container); n.gc("") },
 	}
-	// Between them, these make every change to the kernel and to the disk.
-	for _, syscall := range []string{"sendto", "sendmsg", "write", "?renameat,?renameat2", "symlinkat", "unlinkat"} {
+	for _, syscall := range nettest.Writes {
 		t.Run(syscall, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, native, false)
@@ -123,10 +117,8 @@ func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
 	linked := n.Snapshot()
 
 	conf := fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "web", "runtimeConfig": %s, "prevResult": %s}`, p.call.Runtime, p.result.Raw)
-	plugin := n.Command("portmap", "ADD", []byte(conf), p.call)
-	cmd := exec.Command("strace", "-f", "-o", "/dev/null", "-e", "inject=symlinkat:signal=KILL:when=2", plugin.Path)
-	cmd.Stdin, cmd.Env = plugin.Stdin, plugin.Env
-	if n.Do(cmd.Run) == nil {
+	p.call.Kill = &nettest.Kill{Plugin: "portmap", Syscall: "symlinkat", Nth: 2}
+	if _, err := n.Exec("portmap", "ADD", []byte(conf), p.call); !nettest.Killed(err) {
 		t.Fatal("portmap was not killed")
 	}
 	n.gc("")
