@@ -221,15 +221,15 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 // that bear its tag. Its leases do not, and are found by their owner's name or as orphans.
 func (e *Engine) salvage(tag ledger.Tag) error {
 	purgeErr := e.Firewall.Purge(tag)
-	veth, _, err := link.RecoverVeth(tag)
-	errs := []error{purgeErr, err}
-	for _, name := range []string{cmp.Or(veth.Name, link.NewVeth(tag).Name), link.NewIFB(tag).Name} {
-		host, found, err := link.Recover(name)
+	errs := []error{purgeErr}
+	discard := func(host ledger.HostLink, found bool, err error) {
 		if found {
 			err = link.Delete(host)
 		}
 		errs = append(errs, err)
 	}
+	discard(link.RecoverVeth(tag))
+	discard(link.Recover(link.NewIFB(tag).Name))
 	if err := cmp.Or(errors.Join(errs...), e.setGuard(link.NewVeth(tag).Name, "")); err != nil {
 		return err
 	}

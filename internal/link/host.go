@@ -21,6 +21,8 @@ import (
 const (
 	// A high address never becomes that of a bridge which follows its ports.
 	markByte = 0xfe
+	// One in 64 of the kernel's own random addresses starts with that too.
+	secondMarkByte = 0xc1
 	// The alias repeats the mark, in case somebody changes the address.
 	aliasPrefix = "cleat "
 )
@@ -35,7 +37,7 @@ func RandomMAC() net.HardwareAddr {
 
 func marked(prefix string, tag ledger.Tag) ledger.HostLink {
 	mac := RandomMAC()
-	mac[0] = markByte
+	mac[0], mac[1] = markByte, secondMarkByte
 	return ledger.HostLink{Name: (prefix + string(tag))[:unix.IFNAMSIZ-1], MAC: mac.String()}
 }
 
@@ -109,7 +111,7 @@ func Recover(name string) (host ledger.HostLink, ok bool, err error) {
 		return host, false, err
 	}
 	host = Identify(found)
-	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:", markByte)) || IsOwn(found), nil
+	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:%x:", markByte, secondMarkByte)) || IsOwn(found), nil
 }
 
 // RecoverVeth finds the host's end of an attachment's veth under any name. It may list every link.

@@ -75,7 +75,8 @@ func TestReusedLinkNameAndIndex(t *testing.T) {
 		index := n.Sh("ip -oneline link show %s | cut -d: -f1", name)
 		n.Kill(p.Container)
 		nettest.Eventually(n.t, "the link's end", func() bool {
-			_, err := n.Try(fmt.Sprintf("ip link add %s index %s type veth peer name foreign", name, index))
+			// The kernel may draw an address that starts as Cleat's marks do.
+			_, err := n.Try(fmt.Sprintf("ip link add %s index %s address fe:00:00:00:00:01 type veth peer name foreign", name, index))
 			return err == nil
 		})
 		n.Sh("tc qdisc add dev %s root handle 1: tbf rate 1mbit burst 10k limit 10k", name)
