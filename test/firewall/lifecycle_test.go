@@ -64,7 +64,7 @@ func TestMasqueradeIsForEachNetworkToChoose(t *testing.T) {
 
 func TestBehindTheReferencePTP(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, h *host) {
-		h.Sh("mkdir /run/plugins; ln -s %s/* /usr/lib/cni/ptp /run/plugins", h.BinDir)
+		h.Sh("mkdir /run/plugins; ln -s %s/* /run/plugins; ln -sf /usr/lib/cni/ptp /run/plugins", h.BinDir)
 		h.BinDir = "/run/plugins"
 		n := network{link: keys{"type": "ptp", "ipMasq": false}}
 		a, b := h.start("a", n, tcp(8080)), h.start("b", n, tcp(8081))
