@@ -1,5 +1,9 @@
 // Cleat is every CNI plugin, netavark's driver and the operator's commands in one
 // program. The name that it is started under picks the job.
+//
+// No call lives long enough to see its share of the processors change.
+//
+//go:debug updatemaxprocs=0
 package main
 
 import (

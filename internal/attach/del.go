@@ -1,12 +1,11 @@
 package attach
 
 import (
-	"net/netip"
 	"slices"
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -23,15 +22,10 @@ type Source struct {
 
 // Del removes the plugin's steps, and all others too if it made the link.
 func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
-	// The reference plugins may have added this ID too. Looking takes less than deleting the link.
-	var leased []netip.Addr
-	var searchErr error
-	var search sync.WaitGroup
-	if hints.Store.Dir != "" {
-		search.Go(func() { leased, searchErr = ipam.Find(hints.Store.Dir, ipam.OwnerOf(key)) })
-	}
+	go ledger.Prepare()
+	// The reference plugins may have added this ID too.
+	theirs := role == Link && e.incumbentsKnow(key)
 	record, err := e.del(key, role, nil, sentence{})
-	search.Wait()
 	var notes []string
 	if deferred(err) {
 		// All else is gone, and the record stays for when the plugin or the API server is back.
@@ -49,14 +43,17 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 		}
 	}
 	recorded := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin || role == Link && step.Family != nil })
-	if recorded {
-		// The record's own addresses are free by now, and may be another's.
-		hints, leased = Hints{Source: Source{Store: hints.Store}}, slices.DeleteFunc(leased, record.Has)
-	} else if searchErr != nil {
-		return searchErr
-	}
-	if !recorded || role != Meta {
-		removed, err := e.delUnrecorded(key, role, hints, leased)
+	// Reading every lease is slow. One of theirs that no rule gives away is left to the reaper, where that can judge it.
+	reaperCan := role == Link && !theirs && record.Leases() != nil && record.Leases().Visible()
+	if !recorded || role != Meta && !reaperCan {
+		if recorded {
+			hints = Hints{Source: Source{Store: hints.Store}}
+		}
+		var removed []adopt.Kind
+		leased, err := unrecordedLeases(record, recorded, hints.Store)
+		if err == nil {
+			removed, err = e.delUnrecorded(key, role, hints, leased)
+		}
 		if err != nil && !recorded {
 			return err
 		} else if err != nil {

@@ -38,6 +38,27 @@ var leftBy = map[string][]adopt.Kind{
 	"portmap": {adopt.Ports}, "bandwidth": {adopt.IFB}, "firewall": {adopt.Forwarding}, "tuning": {adopt.Backup},
 }
 
+// incumbentsKnow reports whether the reference plugins may have left more than a lease under this name.
+func (e *Engine) incumbentsKnow(key ledger.Key) bool {
+	found, err := adopt.Find(e.Firewall, adopt.Query{Kinds: adopt.Kinds, Key: &key})
+	return len(found) > 0 || err != nil
+}
+
+// unrecordedLeases returns the addresses that the reference plugins may have used for an attachment
+// whose DEL has just dealt with record. Those in the record count only if Cleat did no more than lease them.
+func unrecordedLeases(record *ledger.Record, recorded bool, store ledger.Store) (leased []netip.Addr, err error) {
+	if store.Dir != "" {
+		leased, err = ipam.Find(store.Dir, ipam.OwnerOf(record.Key))
+	}
+	leased = slices.DeleteFunc(leased, record.Has)
+	if own := record.Leases(); own != nil && !recorded {
+		for _, address := range own.Addresses {
+			leased = append(leased, address.Addr())
+		}
+	}
+	return leased, err
+}
+
 // delUnrecorded is DEL for what no record speaks for. leased are the addresses
 // whose files name the attachment: unlike those of a late DEL's prevResult, they cannot have passed on.
 func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, leased []netip.Addr) (removed []adopt.Kind, err error) {

@@ -49,6 +49,9 @@ type Store struct {
 	Routed bool   `json:"routed,omitempty"`
 }
 
+// Visible reports whether the host sees every holder of a lease.
+func (s Store) Visible() bool { return s.Bridge != "" || s.Routed }
+
 // Leases are addresses reserved in a store.
 type Leases struct {
 	Store
