@@ -98,19 +98,38 @@ func (r Renewals) Settle(tag ledger.Tag, next ledger.DHCP, ns *kernel.Namespace)
 // routesFor prefers the routes as the container had them, since later plugins may have changed the server's.
 func routesFor(lease ledger.DHCP, next ledger.Grant) (routes []ledger.Route) {
 	old := *lease.Grant
-	if old.Address.Masked() != next.Address.Masked() || !sameRoutes(old, next) {
-		for _, route := range next.Routes {
-			routes = append(routes, ledger.Route{Route: route})
-		}
-		return routes
-	}
+	replaced := old.Address.Masked() != next.Address.Masked() || !sameRoutes(old, next)
 	for _, route := range lease.Shelved {
 		if route.Source == old.Address.Addr() {
 			route.Source = next.Address.Addr()
 		}
+		if route.Dst == old.Address.Masked() && !route.Gateway.IsValid() {
+			route.Dst = next.Address.Masked()
+		} else if replaced {
+			continue
+		}
 		routes = append(routes, route)
 	}
+	if replaced {
+		table := tableOf(lease.Shelved)
+		for _, route := range next.Routes {
+			route.Table = table
+			routes = append(routes, ledger.Route{Route: route})
+		}
+	}
 	return routes
+}
+
+// tableOf returns the table to which sbr or vrf has moved an interface's routes, or nil if they are in the main one.
+func tableOf(routes []ledger.Route) (table *int) {
+	for _, route := range routes {
+		if !route.InMainTable() {
+			table = cmp.Or(table, route.Table)
+		} else if route.Gateway.IsValid() {
+			return nil
+		}
+	}
+	return table
 }
 
 // moveSourceRules is readdress for the container's side.

@@ -3,6 +3,8 @@ package ledger
 import (
 	"net/netip"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -69,6 +71,9 @@ type Route struct {
 	OnLink   bool       `json:"onLink,omitempty"`
 	Protocol int        `json:"protocol,omitempty"`
 }
+
+// InMainTable is true too for a route that names no table.
+func (r Route) InMainTable() bool { return r.Table == nil || *r.Table == unix.RT_TABLE_MAIN }
 
 // SourceRouting gives each address of a container's interface a routing table of its own.
 type SourceRouting struct {

@@ -114,9 +114,7 @@ func LeasedRoutes(way ledger.DHCPLink, address netip.Prefix) (routes []ledger.Ro
 		own, listErr := routesOf(found, table)
 		routes, err = append(routes, own...), cmp.Or(err, listErr)
 	}
-	routes = slices.DeleteFunc(routes, func(route ledger.Route) bool {
-		return !route.Dst.Addr().Is4() || *route.Table == unix.RT_TABLE_MAIN && route.Protocol == unix.RTPROT_KERNEL
-	})
+	routes = slices.DeleteFunc(routes, func(route ledger.Route) bool { return !route.Dst.Addr().Is4() })
 	return routes, slices.Contains(prefixes(addresses), address), cmp.Or(addressErr, err)
 }
 
@@ -140,7 +138,13 @@ func RestoreLeased(way ledger.DHCPLink, address netip.Prefix, routes []ledger.Ro
 	} else if err := addAddress(found, address, false, false); err != nil {
 		return err
 	}
-	return errors.Join(addRoutes(found, routes), announceByARP(address.Addr(), found.Attrs()))
+	err = addRoutes(found, routes)
+	// The kernel has given the main table a route to the subnet, which sbr may have moved out of there.
+	direct := slices.DeleteFunc(slices.Clone(routes), func(route ledger.Route) bool { return route.Dst != address.Masked() })
+	if len(direct) > 0 && !slices.ContainsFunc(direct, ledger.Route.InMainTable) {
+		err = errors.Join(err, deleteRoutes(found, inTable(unix.RT_TABLE_MAIN, direct[:1])))
+	}
+	return errors.Join(err, announceByARP(address.Addr(), found.Attrs()))
 }
 
 // MoveSourceRule has a rule of sbr's match another address.

@@ -105,13 +105,13 @@ func RouteBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error {
 			}
 		}
 		// The kernel looks for a new route's gateway in the main table, which must have its routes until then.
-		own := slices.DeleteFunc(slices.Clone(plan.Added), func(route ledger.Route) bool { return *route.Table == unix.RT_TABLE_MAIN })
+		own := slices.DeleteFunc(slices.Clone(plan.Added), ledger.Route.InMainTable)
 		if err := addRoutes(inner, own); err != nil {
 			return err
 		} else if err := deleteRoutes(inner, plan.Removed); err != nil {
 			return err
 		}
-		return addRoutes(inner, slices.DeleteFunc(slices.Clone(plan.Added), func(route ledger.Route) bool { return *route.Table != unix.RT_TABLE_MAIN }))
+		return addRoutes(inner, slices.DeleteFunc(slices.Clone(plan.Added), func(route ledger.Route) bool { return !route.InMainTable() }))
 	})
 }
 

@@ -75,20 +75,32 @@ func TestRefusalMovesTheContainerAndItsPorts(t *testing.T) {
 }
 
 func TestSourceRoutingFollowsTheAddress(t *testing.T) {
-	s := newSite(t)
-	dnsmasq, daemon := startServer(t, s.LAN.Host, everyFew, "--dhcp-range=192.0.2.100,192.0.2.100,2m"), s.daemon()
-	a := s.NewContainer("a")
-	s.Add(network(macvlan, "", `{"type":"sbr"}`), a.Call())
-	dnsmasq.Kill()
-	s.LAN.Sh("rm /run/leases")
-	startServer(t, s.LAN.Host, "--dhcp-range=192.0.2.101,192.0.2.101,2m")
+	t.Parallel()
+	for name, r := range map[string]struct{ sbr, address, router, mainTable string }{
+		"in its subnet":     {`{"type":"sbr"}`, "192.0.2.101", "192.0.2.254", ""},
+		"to another subnet": {`{"type":"sbr"}`, "10.7.0.9", "10.7.0.1", ""},
+		"with hints":        {`{"type":"sbr","addSourceHints":true}`, "10.7.0.9", "10.7.0.1", "10.7.0.0/24 dev eth0 proto kernel scope link src 10.7.0.9"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			dnsmasq, daemon := startServer(t, s.LAN.Host, everyFew, "--dhcp-range=192.0.2.100,192.0.2.100,2m"), s.daemon()
+			a := s.NewContainer("a")
+			s.Add(network(macvlan, "", r.sbr), a.Call())
+			dnsmasq.Kill()
+			s.LAN.Sh("rm /run/leases; ip addr add 10.7.0.1/24 dev lan")
+			startServer(t, s.LAN.Host, "--dhcp-range="+r.address+","+r.address+",2m")
 
-	awaitLog(t, daemon, "its address has changed", 1)
-	if route := a.Sh("ip route get 203.0.113.1 from 192.0.2.101"); !strings.Contains(route, "via 192.0.2.254 dev eth0 table 100") {
-		t.Errorf("the route is %s", route)
-	}
-	if rules := a.Sh("ip rule"); strings.Contains(rules, "192.0.2.100") {
-		t.Errorf("the old rule is left:\n%s", rules)
+			awaitLog(t, daemon, "its address has changed", 1)
+			if route, _ := a.Try("ip route get 203.0.113.1 from " + r.address); !strings.Contains(route, "via "+r.router+" dev eth0 table 100") {
+				t.Errorf("the route is %s", route)
+			}
+			if routes := routesOf(a); routes != r.mainTable {
+				t.Errorf("the main table has %q, want %q", routes, r.mainTable)
+			}
+			if rules := a.Sh("ip rule"); strings.Contains(rules, "192.0.2.100") {
+				t.Errorf("the old rule is left:\n%s", rules)
+			}
+		})
 	}
 }
 
