@@ -40,11 +40,16 @@ const fixed = `,"addresses":[{"address":"10.1.0.5/24","gateway":"10.1.0.254"}]`
 var staticCases = []scenario{
 	{name: "static", plugins: static(`,"addresses":[{"address":"10.1.0.5/24","gateway":"10.1.0.254"},{"address":"fd01::5/64"},{"address":"10.2.0.5/16"}],"routes":[{"dst":"0.0.0.0/0"},{"dst":"10.9.0.0/16","gw":"10.2.0.1"}]`), want: first("10.1.0.5/24")},
 	{name: "static at 0.2.0", version: "0.2.0", plugins: static(fixed)},
+	{name: "static at 0.2.0 with IPv6 in CNI_ARGS", version: "0.2.0", args: "IgnoreUnknown=1;IP=fd01::5/64", plugins: static(fixed), want: facts{"result ip6 ip": "fd01::5/64"}},
+	{name: "static at 0.3.1", version: "0.3.1", want: facts{"result ips 2 version": "6"},
+		plugins: static(`,"addresses":[{"address":"10.1.0.5/24"},{"address":"10.1.0.6/24"},{"address":"fd01::5/64","gateway":"fd01::1"}],"routes":[{"dst":"::/0"}]`)},
 	{name: "static with no gateway", plugins: static(`,"addresses":[{"address":"10.1.0.5/24"}],"routes":[{"dst":"10.9.0.0/16"}]`)},
 	{name: "static under a gateway bridge", plugins: one("bridge", `"isDefaultGateway":true`, `"ipam":{"type":"static","addresses":[{"address":"10.1.0.5/24"}]}`), want: facts{"result ips 0 gateway": "10.1.0.1"}},
 	{name: "static in CNI_ARGS", args: "IgnoreUnknown=1;IP=10.2.0.5/24,10.3.0.5/24;GATEWAY=10.3.0.1", plugins: static(fixed), want: facts{"result ips 2 gateway": "10.3.0.1"}},
-	{name: "static in args", plugins: static(fixed, `"args":{"cni":{"ips":["10.2.0.5/24"]}}`), want: first("10.2.0.5/24")},
-	{name: "static as a capability", runtime: `{"ips":["10.3.0.5/24"]}`, plugins: static(fixed, `"args":{"cni":{"ips":["10.2.0.5/24"]}}`), want: first("10.3.0.5/24")},
+	{name: "static in CNI_ARGS with two families", args: "IgnoreUnknown=1;IP=10.2.0.5/24,fd01::5/64;GATEWAY=10.2.0.1,fd01::1,10.1.0.9", plugins: static(fixed),
+		want: facts{"result ips 0 gateway": "10.1.0.254", "result ips 2 gateway": "fd01::1"}},
+	{name: "static in args", args: "IgnoreUnknown=1;IP=10.4.0.5/24", plugins: static(fixed, `"args":{"cni":{"ips":["10.2.0.5/24"]}}`), want: first("10.2.0.5/24")},
+	{name: "static as a capability", runtime: `{"ips":["10.3.0.5/24","fd01::5/64"]}`, plugins: static(fixed, `"args":{"cni":{"ips":["10.2.0.5/24"]}}`), want: first("10.3.0.5/24")},
 	{name: "static with no prefix length", plugins: static(`,"addresses":[{"address":"10.1.0.5"}]`), refused: true},
 	{name: "static with no address", plugins: static(""), refused: true},
 }

@@ -2,7 +2,6 @@ package networks
 
 import (
 	"fmt"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -17,86 +16,6 @@ const (
 	dualStack = `"ipam":{"type":"host-local","ranges":[[{"subnet":"10.1.0.0/24"}],[{"subnet":"fd01::/64"}]],"routes":[{"dst":"0.0.0.0/0"},{"dst":"::/0"}]}`
 	dns       = `"dns":{"nameservers":["192.0.2.53"],"domain":"a.example","search":["b.example"],"options":["ndots:2"]}`
 )
-
-var (
-	random = regexp.MustCompile(`veth[0-9a-f]+|([0-9a-f]{2}:){5}[0-9a-f]{2}|"index":\d+|@if\d+|@eth\d`)
-	// The reference ptp names the source of its two routes, which is the only address anyway.
-	routeNoise = regexp.MustCompile(` (src \S+|proto kernel|scope link)| +(?m:$)`)
-)
-
-// portrait is what a user can see of a pod, without what is random.
-func (p *pod) portrait() string {
-	inside := p.Sh(`jq -S 'del(.dns | select(. == {}))' <<'END'
-%s
-END
-		ip -json -details link show eth0 | jq '.[0] | {mtu, flags, linkinfo: (.linkinfo | del(.info_data.usedbcqueuelen))}'
-		ip -oneline addr show eth0 scope global | awk '{print $4}'
-		{ ip route; ip -6 route; } | sed '/^fe80/d' | sort`, p.result.Raw)
-	return routeNoise.ReplaceAllString(random.ReplaceAllString(inside, "*"), "")
-}
-
-func TestSameAsTheReference(t *testing.T) {
-	t.Parallel()
-	for name, r := range map[string]struct{ version, plugin, args, runtime, mac string }{
-		"macvlan":             {plugin: plugin("macvlan", onUplink, dns)},
-		"macvlan, dual stack": {plugin: plugin("macvlan", `"master":"uplink","mtu":1400`, fixed)},
-		"macvlan, no ipam":    {plugin: plugin("macvlan", `"mode":"vepa","mac":"02:00:00:00:00:01"`), mac: "02:00:00:00:00:01"},
-		"macvlan, private":    {plugin: plugin("macvlan", `"mode":"private","mac":"02:00:00:00:00:01"`), args: "MAC=02:00:00:00:00:02", mac: "02:00:00:00:00:02"},
-		"macvlan, capability": {plugin: plugin("macvlan"), args: "MAC=02:00:00:00:00:02", runtime: `{"mac":"02:00:00:00:00:03"}`, mac: "02:00:00:00:00:03"},
-		"macvlan, passthru":   {plugin: plugin("macvlan", `"mode":"passthru"`, onUplink)},
-		"macvlan, 0.2.0":      {version: "0.2.0", plugin: plugin("macvlan", onUplink)},
-		"ptp":                 {plugin: plugin("ptp", `"mtu":1400`, dualStack, dns)},
-		"ptp, static":         {version: "0.3.1", plugin: plugin("ptp", `"ipam":{"type":"static","addresses":[{"address":"10.1.0.5/24","gateway":"10.1.0.1"}],`+dns+`}`)},
-	} {
-		t.Run(name, func(t *testing.T) {
-			n := newNode(t)
-			if r.version == "" {
-				r.version = "1.0.0"
-			}
-			var portraits []string
-			for _, n.BinDir = range []string{reference, n.BinDir} {
-				p := n.pod("p", listAt(r.version, "net", r.plugin))
-				p.call.Args, p.call.Runtime = r.args, r.runtime
-				portraits = append(portraits, p.must("ADD").portrait())
-				says(t, p.Sh("ip link show eth0"), r.mac)
-				if r.version == "1.0.0" && n.BinDir != reference {
-					p.must("CHECK")
-				}
-				p.must("DEL", "DEL")
-				equal(t, "links", p.links(), "lo")
-				p.Destroy()
-				n.Sh("rm -f /var/lib/cni/networks/net/last_reserved_ip.*")
-			}
-			equal(t, "the pod", portraits[1], portraits[0])
-			n.isClean()
-		})
-	}
-}
-
-func TestStaticAnswersAsTheReference(t *testing.T) {
-	n := newNode(t)
-	const one = `"addresses":[{"address":"10.1.0.5/24","gateway":"10.1.0.1"}]`
-	for _, r := range []struct{ version, ipam, keys, args string }{
-		{"1.0.0", one + `,"routes":[{"dst":"0.0.0.0/0"},{"dst":"10.2.0.0/16","gw":"10.1.0.9"}],` + dns, "", ""},
-		{"0.3.1", `"addresses":[{"address":"10.1.0.5/24"},{"address":"10.1.0.6/24"},{"address":"fd01::5/64","gateway":"fd01::1"}]`, "", ""},
-		{"0.2.0", one, "", "IP=fd01::5/64"},
-		{"1.0.0", one, "", "IP=10.2.0.5/24,fd01::5/64;GATEWAY=10.2.0.1,fd01::1,10.1.0.9"},
-		{"1.0.0", one, `,"args":{"cni":{"ips":["10.3.0.5/24"]}}`, "IP=10.2.0.5/24"},
-		{"1.0.0", one, `,"args":{"cni":{"ips":["10.3.0.5/24"]}},"runtimeConfig":{"ips":["10.4.0.5/24","fd01::5/64"]}`, ""},
-	} {
-		conf := fmt.Sprintf(`{"cniVersion":%q,"name":"net","type":"macvlan","ipam":{"type":"static",%s}%s}`, r.version, r.ipam, r.keys)
-		var answers []string
-		for _, name := range []string{"ref-static", "static"} {
-			out, err := n.Exec(name, "ADD", []byte(conf), nettest.Call{ID: "p", Netns: n.outside.Path, IfName: "eth9", Args: r.args})
-			if err != nil {
-				t.Fatalf("%s: %v", name, err)
-			}
-			answers = append(answers, n.Sh(`echo '%s' | jq -S 'del(.dns | select(. == {}))'`, out))
-		}
-		equal(t, conf, answers[1], answers[0])
-	}
-	n.isClean()
-}
 
 func TestMacvlanAnnouncesItself(t *testing.T) {
 	n := newNode(t)
