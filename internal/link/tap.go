@@ -1,11 +1,9 @@
 package link
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"os"
-	"os/exec"
 	"strconv"
 
 	"github.com/vishvananda/netlink"
@@ -13,6 +11,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/program"
 )
 
 // createTap runs on a thread that is in the container. Netlink cannot make a tap, only change one.
@@ -66,6 +65,10 @@ func openTap(name string, options ledger.TapOptions) error {
 
 // runLabelled has another process make it, since a tap takes its maker's label. Hosts' policies expect that to be ip.
 func runLabelled(name string, options ledger.TapOptions) error {
+	ip, found := program.Find("ip", program.SystemDirs()...)
+	if !found {
+		return cni.UnsupportedField.Errorf("selinuxContext: it needs the program ip; install iproute2")
+	}
 	args := []string{"tuntap", "add", "mode", "tap", "name", name}
 	if options.MultiQueue {
 		args = append(args, "multi_queue")
@@ -79,9 +82,9 @@ func runLabelled(name string, options ledger.TapOptions) error {
 	if err := os.WriteFile(nextLabel, []byte(options.Label), 0); err != nil {
 		return cni.InvalidConfig.Errorf("selinuxContext: the host's policy refuses %q: %w", options.Label, err)
 	}
-	out, err := exec.Command("ip", args...).CombinedOutput()
+	_, err := program.Command{Path: ip, Args: args, Timeout: patience}.Run()
 	if err != nil {
-		err = fmt.Errorf("run ip tuntap as %q: %w: %s", options.Label, err, bytes.TrimSpace(out))
+		err = fmt.Errorf("run ip tuntap as %q: %w", options.Label, err)
 	}
 	return cmp.Or(err, os.WriteFile(nextLabel, []byte("\n"), 0))
 }
