@@ -23,6 +23,10 @@ func addressesOf(link netlink.Link) ([]netlink.Addr, error) {
 	return addresses, nil
 }
 
+func allAddresses() ([]netlink.Addr, error) {
+	return kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+}
+
 func prefixes(addresses []netlink.Addr) (all []netip.Prefix) {
 	for _, address := range addresses {
 		all = append(all, kernel.Prefix(address.IPNet))

@@ -25,7 +25,7 @@ const flannelBridge = "cni0"
 // FormerGateways finds those of subnets that are in a cluster's networks, and are no longer this node's.
 // Other programs' bridges, such as virbr0, can lie in those networks too.
 func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error) {
-	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	addresses, err := allAddresses()
 	if err != nil {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}

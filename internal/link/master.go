@@ -12,49 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
-	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-var (
-	macvlanModes = map[string]netlink.MacvlanMode{
-		"bridge": netlink.MACVLAN_MODE_BRIDGE, "private": netlink.MACVLAN_MODE_PRIVATE, "vepa": netlink.MACVLAN_MODE_VEPA, "passthru": netlink.MACVLAN_MODE_PASSTHRU,
-	}
-	ipvlanModes = map[string]netlink.IPVlanMode{"l2": netlink.IPVLAN_MODE_L2, "l3": netlink.IPVLAN_MODE_L3, "l3s": netlink.IPVLAN_MODE_L3S}
-)
-
-// sublinkKinds has all that differs between the sublinks that are created.
-var sublinkKinds = map[ledger.SublinkKind]struct {
-	create func(ledger.Sublink, netlink.LinkAttrs) error
-	module string
-	// needs says what the kernel asks of the master.
-	needs string
-}{
-	ledger.Macvlan: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
-		return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: macvlanModes[sub.Mode], BCQueueLen: sub.BroadcastQueue})
-	}, "macvlan", "an Ethernet link that is in no bridge or bond and has no ipvlan, and in passthru mode no other macvlan"},
-	ledger.IPVlan: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
-		return netlink.LinkAdd(&netlink.IPVlan{LinkAttrs: attrs, Mode: ipvlanModes[sub.Mode]})
-	}, "ipvlan", "an Ethernet link that is in no bridge or bond and has no macvlan"},
-	ledger.VLAN: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
-		return netlink.LinkAdd(&netlink.Vlan{LinkAttrs: attrs, VlanId: sub.VLAN})
-	}, "8021q", "an Ethernet link that has no other interface in that VLAN"},
-	ledger.Dummy: {func(_ ledger.Sublink, attrs netlink.LinkAttrs) error {
-		return netlink.LinkAdd(&netlink.Dummy{LinkAttrs: attrs})
-	}, "dummy", ""},
-	ledger.Tap: {createTap, "tun", ""},
-}
-
-// TypeOf returns the type that the kernel reports for a kind, or "" if that may be any.
-func TypeOf(kind ledger.SublinkKind) string {
-	switch kind {
-	case ledger.Tap:
-		return "tuntap"
-	case ledger.HostDevice:
-		return ""
-	default:
-		return string(kind)
-	}
-}
 
 // Master returns the link of that name, or with none that of the first default route. It looks in the caller's namespace.
 func Master(name string) (*netlink.LinkAttrs, error) {
@@ -77,7 +35,7 @@ func Master(name string) (*netlink.LinkAttrs, error) {
 // MasterIn names the one link that has an address in a subnet. A macvlan or an
 // ipvlan, by which hosts often reach their own containers, stands for its master.
 func MasterIn(subnet netip.Prefix) (string, error) {
-	addresses, addressesErr := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	addresses, addressesErr := allAddresses()
 	links, err := kernel.Dump(netlink.LinkList)
 	if err := errors.Join(addressesErr, err); err != nil {
 		return "", fmt.Errorf("list links and addresses: %w", err)

@@ -70,7 +70,7 @@ func HasLodgers(bridge string) bool {
 // with one of their subnets would take the replies, so it is deleted if it is an
 // empty bridge of Cleat's, as a renamed network leaves, and else is the error.
 func ClaimSubnets(want ledger.Bridge) error {
-	all, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	all, err := allAddresses()
 	for _, address := range all {
 		subnet := kernel.Prefix(address.IPNet).Masked()
 		if address.Label == want.GatewayLink() || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
@@ -88,6 +88,19 @@ func ClaimSubnets(want ledger.Bridge) error {
 		}
 		if err := Delete(Identify(rival)); err != nil {
 			return err
+		}
+	}
+	return err
+}
+
+// RefuseForeignOverlap fails if a link that is neither Cleat's nor the one named has an address whose subnet overlaps this one.
+func RefuseForeignOverlap(subnet netip.Prefix, except string) error {
+	all, err := allAddresses()
+	for _, address := range all {
+		if theirs := kernel.Prefix(address.IPNet); theirs.Overlaps(subnet) {
+			if holder, _ := netlink.LinkByIndex(address.LinkIndex); holder != nil && !IsOwn(holder) && holder.Attrs().Name != except {
+				return fmt.Errorf("%s overlaps %s on the link %s; choose another", subnet, theirs, holder.Attrs().Name)
+			}
 		}
 	}
 	return err

@@ -57,7 +57,7 @@ func (s *Survey) take() {
 	for _, port := range ports {
 		s.ports[port.Attrs().Index] = *port.Attrs().Protinfo
 	}
-	addresses, addressesErr := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	addresses, addressesErr := allAddresses()
 	for _, address := range addresses {
 		s.addresses[onLink{address.LinkIndex, kernel.Prefix(address.IPNet)}] = true
 		if bridge := bridges[address.LinkIndex]; bridge != nil {

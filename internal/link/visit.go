@@ -62,7 +62,7 @@ func linkedTo(host *kernel.Namespace) bool {
 
 func ownAddresses() map[netip.Addr]int {
 	found := map[netip.Addr]int{}
-	addresses, _ := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	addresses, _ := allAddresses()
 	for _, address := range addresses {
 		found[kernel.Addr(address.IP)] = address.LinkIndex
 	}

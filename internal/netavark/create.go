@@ -14,6 +14,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/plugin"
 )
 
@@ -58,6 +59,12 @@ func (n *network) complete(others []network) error {
 				return fmt.Errorf("--subnet %s overlaps %s of network %s; choose another", n.Subnets[i].Subnet, theirs.Subnet, other.Name)
 			}
 			used = append(used, theirs.Subnet)
+		}
+	}
+	// Its route would take the host's neighbours away.
+	for _, own := range n.Subnets {
+		if err := link.RefuseForeignOverlap(own.Subnet, n.Interface); err != nil {
+			return fmt.Errorf("--subnet: %w", err)
 		}
 	}
 	has := func(family kernel.Family) bool {

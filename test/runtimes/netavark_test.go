@@ -139,6 +139,7 @@ func TestNetavarkCreate(t *testing.T) {
 		"--dns":                   {"network_dns_servers": []string{"192.0.2.53"}},
 		"of network given":        {"subnets": subnets("10.5.0.0/16")},
 		"of network podman":       {"subnets": subnets("10.88.1.0/24")},
+		"on the link uplink":      {"subnets": subnets("192.0.2.128/25")},
 		"--interface-name":        {"network_interface": given["network_interface"]},
 		"bridge: ":                {"network_interface": "a name that is too long"},
 		"--gateway":               {"subnets": []object{{"subnet": "10.6.0.0/24", "gateway": "10.7.0.1"}}},
@@ -150,6 +151,8 @@ func TestNetavarkCreate(t *testing.T) {
 	} {
 		d.refuses(mention, with(valid, fields), "create")
 	}
+	d.Sh("ip link add mine type bridge; ip addr add 10.6.0.1/24 dev mine")
+	d.must(with(valid, object{"network_interface": "mine"}), "create")
 	for _, input := range []string{"", "null", "[]", "{"} {
 		for _, args := range [][]string{{"create"}, {"setup", "/run/netns/none"}, {"teardown", "/run/netns/none"}} {
 			if _, refusal := d.call(input, args...); refusal == "" {
