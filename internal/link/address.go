@@ -8,7 +8,9 @@ import (
 	"slices"
 	"time"
 
+	rawlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/cni"
@@ -25,6 +27,23 @@ func addressesOf(link netlink.Link) ([]netlink.Addr, error) {
 
 func allAddresses() ([]netlink.Addr, error) {
 	return kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+}
+
+// surelyHas asks about one link, where addressesOf has the kernel walk them all. Linux before 4.20 cannot say.
+func surelyHas(link netlink.Link, address netip.Prefix) bool {
+	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	question := nl.NewIfAddrmsg(int(kernel.FamilyOf(address.Addr())))
+	question.Index = uint32(link.Attrs().Index)
+	answers, _ := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: unix.RTM_GETADDR, Flags: rawlink.Request | rawlink.Dump}, Data: question.Serialize()})
+	return slices.ContainsFunc(answers, func(answer rawlink.Message) bool {
+		header := nl.DeserializeIfAddrmsg(answer.Data)
+		return header.Index == question.Index &&
+			netip.PrefixFrom(kernel.Addr(net.IP(kernel.Attributes(answer.Data[header.Len():]).At(unix.IFA_ADDRESS))), int(header.Prefixlen)) == address
+	})
 }
 
 func prefixes(addresses []netlink.Addr) (all []netip.Prefix) {

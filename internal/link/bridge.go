@@ -125,16 +125,17 @@ func enableIPv6(link string) error {
 }
 
 func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
-	if len(want.Gateways) == 0 {
-		return nil
-	}
-	have, err := addressesOf(bridge)
-	if err != nil {
-		return err
+	have := want.Gateways
+	if slices.ContainsFunc(have, func(gateway netip.Prefix) bool { return !surelyHas(bridge, gateway) }) {
+		addresses, err := addressesOf(bridge)
+		if err != nil {
+			return err
+		}
+		have = prefixes(addresses)
 	}
 	for _, gateway := range want.Gateways {
-		if !slices.Contains(prefixes(have), gateway) {
-			if err := addGateway(bridge, gateway, want, prefixes(have)); err != nil {
+		if !slices.Contains(have, gateway) {
+			if err := addGateway(bridge, gateway, want, have); err != nil {
 				return err
 			}
 			if !IsOwn(bridge) {

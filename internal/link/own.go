@@ -70,6 +70,13 @@ func HasLodgers(bridge string) bool {
 // with one of their subnets would take the replies, so it is deleted if it is an
 // empty bridge of Cleat's, as a renamed network leaves, and else is the error.
 func ClaimSubnets(want ledger.Bridge) error {
+	// Listing addresses walks every link, and is needless while the host's routes lead here.
+	if !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool {
+		route := Toward(gateway.Addr().Next())
+		return route == nil || route.Attrs().Name != want.GatewayLink()
+	}) {
+		return nil
+	}
 	all, err := allAddresses()
 	for _, address := range all {
 		subnet := kernel.Prefix(address.IPNet).Masked()
