@@ -52,12 +52,7 @@ func (k *keeper) run(ctx context.Context) error {
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, k.heed); err != nil {
 		return err
 	}
-	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Notice) {
-		if id, found := nft.TableOf(notice); found && !id.IsPolicy() || notice.Type == kernel.Overrun {
-			k.rulesChanged.Store(true)
-			k.firewall.wake()
-		}
-	}); err != nil {
+	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, k.heedRules); err != nil {
 		slog.Info("this kernel has no nftables to watch", "error", err)
 	}
 	k.runAll(ctx, k.reaper, k.mender, k.firewall, k.sandboxes, k.leftovers)
@@ -70,6 +65,18 @@ func (k *keeper) heed(notice kernel.Notice) {
 		k.reaper.wake()
 		k.mender.wake()
 	case unix.RTM_NEWLINK, unix.RTM_DELADDR, unix.RTM_DELROUTE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER, unix.RTM_NEWNETCONF:
+		k.mender.wake()
+	}
+}
+
+func (k *keeper) heedRules(notice kernel.Notice) {
+	id, found := nft.TableOf(notice)
+	if found && !id.IsPolicy() || notice.Type == kernel.Overrun {
+		k.rulesChanged.Store(true)
+		k.firewall.wake()
+	}
+	// The rules of macspoofchk are parts of the attachments' links.
+	if id == nft.Spoof || notice.Type == kernel.Overrun {
 		k.mender.wake()
 	}
 }

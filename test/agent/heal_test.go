@@ -12,6 +12,7 @@ func (n *node) state() string {
 	n.t.Helper()
 	return n.Sh(`
 		nft --stateless list table inet cleat 2>/dev/null || true
+		nft list table bridge cleat_spoof 2>/dev/null || true
 		for tool in iptables ip6tables; do $tool-legacy-save; $tool-nft-save; done | sed -n 's/ \[.*\]$//; /^-A\|^:CLEAT/p'
 		ip -oneline link | sed -E 's/^[0-9]+: //; s/@if[0-9]+//; s/ qdisc \w+//; s/ (state|qlen|link-netnsid|link-netns) \w+//g; s/,LOWER_UP|NO-CARRIER,//'
 		ip -oneline addr show scope global | awk '{print $2, $4}'
@@ -122,6 +123,16 @@ func TestAttachmentsHeal(t *testing.T) {
 			p.isPublished(8080)
 		}
 	})
+}
+
+func TestSpoofCheckHeals(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, ipv4(hostGW)).node().up()
+	p := n.pod("p", conflist("guarded", `{"type": "bridge", "bridge": "local0", "macspoofchk": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/24"}}`))
+	for _, damage := range []string{"flush ruleset", "flush chain bridge cleat_spoof prerouting", "flush set bridge cleat_spoof ports"} {
+		n.heals("attachment", outrunsAttachmentTimer, "nft %s", damage)
+		p.must("CHECK")
+	}
 }
 
 func TestSubnetFileComesBack(t *testing.T) {
