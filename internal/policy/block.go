@@ -8,7 +8,7 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-// parseCIDR also takes the leading zeros that old API servers let through, and read as decimal.
+// parseCIDR also takes what old API servers let through: leading zeros, which they read as decimal, and IPv4 in IPv6's mapped form.
 func parseCIDR(text string) (netip.Prefix, error) {
 	if address, bits, _ := strings.Cut(text, "/"); !strings.Contains(text, ":") {
 		trim := func(number string) string {
@@ -21,7 +21,10 @@ func parseCIDR(text string) (netip.Prefix, error) {
 		text = strings.Join(numbers, ".") + "/" + trim(bits)
 	}
 	prefix, err := netip.ParsePrefix(text)
-	return prefix.Masked(), err
+	if prefix = prefix.Masked(); prefix.Addr().Is4In6() {
+		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
+	}
+	return prefix, err
 }
 
 // spans returns the block's addresses, in order. One that cannot be read whole has none.

@@ -93,6 +93,8 @@ func TestSpecsThatTheDiceDoNotDraw(t *testing.T) {
 		`{"ingress": [{"from": [{"ipBlock": {"cidr": "010.000.0.0/024"}}]}]}`:                                true,
 		`{"ingress": [{"from": [{"ipBlock": {"cidr": "10.0.0.9/24"}}]}]}`:                                    true,
 		`{"ingress": [{"from": [{"ipBlock": {"cidr": "10.0.0.0/24", "except": ["?"]}}]}]}`:                   false,
+		`{"ingress": [{"from": [{"ipBlock": {"cidr": "::ffff:10.0.0.0/120"}}]}]}`:                            true,
+		`{"ingress": [{"from": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["::ffff:10.0.0.0/104"]}}]}]}`:   false,
 		`{"ingress": [{"from": [{"ipBlock": {"cidr": ""}}]}]}`:                                               false,
 		`{"ingress": [{"from": [{"aKindOfPeerYetToCome": {}}]}]}`:                                            false,
 		`{"ingress": [{"ports": [{"protocol": "QUIC"}]}]}`:                                                   false,
