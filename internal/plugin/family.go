@@ -141,7 +141,7 @@ func (f *family) add(own *chain.List) (out []byte, err error) {
 	}
 	var results []cni.Result
 	if err == nil {
-		results, err = f.conclude(members, nil)
+		results, err = f.conclude(members)
 	}
 	if err == nil {
 		out, err = results[0].Encode(f.version)
@@ -156,21 +156,30 @@ func (f *family) add(own *chain.List) (out []byte, err error) {
 	return out, nil
 }
 
-// conclude sets the default routes, records the results and publishes them. before are the exits that the pod had.
-func (f *family) conclude(members []ledger.Member, before []multinet.Exit) ([]cni.Result, error) {
+// route sets the default routes that the members ask for. Where an exit is lost and none takes its place, the pod's first comes back.
+func (f *family) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
 	exits, err := multinet.Exits(members)
 	if err != nil {
 		return nil, err
 	}
-	for _, exit := range multinet.Restored(members, slices.Clone(exits), before) {
+	for _, exit := range multinet.Restored(members, slices.Clone(exits), lost) {
 		ns, err := kernel.OpenNamespace(f.netns)
 		if err != nil {
-			return nil, err
+			return exits, err
 		}
 		err = link.SetDefaultRoute(ns, members[exit.Member].IfName, exit.Gateway)
 		if ns.Close(); err != nil {
-			return nil, fmt.Errorf("network %s: %w", members[exit.Member].Name, err)
+			return exits, fmt.Errorf("network %s: %w", members[exit.Member].Name, err)
 		}
+	}
+	return exits, nil
+}
+
+// conclude sets the default routes, records the results and publishes them.
+func (f *family) conclude(members []ledger.Member) ([]cni.Result, error) {
+	exits, err := f.route(members, nil)
+	if err != nil {
+		return nil, err
 	}
 	results := multinet.Results(members, exits)
 	published := make(chan error, 1)

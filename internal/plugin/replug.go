@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"slices"
 
@@ -36,6 +37,8 @@ func (f *family) replug() (err error) {
 	if err := f.engine.Amend(f.key, func(family *ledger.Family) { family.Unsettled = true }); err != nil {
 		return err
 	}
+	// The default route moves before its link goes, so that no failure below leaves the pod without one.
+	_, routeErr := f.route(kept, exits)
 	for _, member := range leaving {
 		if err := f.engine.Dismiss(f.key, member); err != nil {
 			return err
@@ -43,8 +46,8 @@ func (f *family) replug() (err error) {
 		f.post(agentapi.Event{Reason: "RemovedInterface", Message: "Remove " + member.IfName + " of " + member.Name})
 	}
 	members, err := f.extend(kept, sandbox.Members[len(kept):])
-	_, concludeErr := f.conclude(members, exits)
-	if err := errors.Join(err, concludeErr); err != nil {
+	_, concludeErr := f.conclude(members)
+	if err := errors.Join(err, cmp.Or(routeErr, concludeErr)); err != nil {
 		return err
 	}
 	return f.engine.Amend(f.key, func(family *ledger.Family) {
@@ -76,7 +79,15 @@ func (f *family) extend(members, more []ledger.Member) ([]ledger.Member, error) 
 		if err := f.engine.Amend(f.key, func(family *ledger.Family) { family.Members = grown }); err != nil {
 			return members, err
 		}
-		if err := f.attach(grown, len(members)); err != nil {
+		var exits []multinet.Exit
+		err := f.attach(grown, len(members))
+		if err == nil {
+			exits, err = f.route(grown, nil)
+		}
+		if err != nil {
+			// It may have taken one family's default route before it failed at the other's.
+			_, routeErr := f.route(members, exits)
+			err = errors.Join(err, routeErr)
 			if undoErr := f.engine.Dismiss(f.key, member); undoErr != nil {
 				return grown, errors.Join(err, undoErr)
 			}

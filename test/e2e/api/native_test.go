@@ -136,3 +136,43 @@ func TestHotPlug(t *testing.T) {
 		})
 	}
 }
+
+func TestAFailedHotPlugLeavesThePodAWayOut(t *testing.T) {
+	const before = `[{"name": "a", "default-route": ["10.2.0.1"]}]`
+	for name, test := range map[string]struct{ asked, word string }{
+		"a gateway off the link": {`[{"name": "b", "default-route": ["10.9.0.1"]}]`, "10.9.0.1 cannot be reached"},
+		"no gateway":             {`[{"name": "bare", "default-route": []}]`, "no gateway of its own"},
+		"one gateway of two":     {`[{"name": "b", "default-route": ["10.3.0.1", "fd00:9::1"]}]`, "fd00:9::1 cannot be reached"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			n := s.newNode(shim("")).start("--hot-plug")
+			s.define("a", side(2))
+			s.define("b", side(3))
+			s.define("bare", `{"cniVersion": "0.4.0", "type": "macvlan", "master": "eth0"}`)
+			for _, p := range []*pod{n.newPod(wants(before)), n.newPod(nil)} {
+				p.must("ADD").annotate(wants(test.asked))
+				p.awaitEvent("Warning", test.word)
+				s.equal("the default route", p.Sh("ip route show default | cut -d ' ' -f 1-5"), "default via 10.1.0.1 dev eth0")
+				s.equal("the links and their status", []int{len(p.links()), len(p.status())}, []int{1, 1})
+				p.must("CHECK").must("DEL")
+			}
+			n.requireClean()
+		})
+	}
+}
+
+func TestHotPlugRestoresTheRouteBeforeARemovalHasFinished(t *testing.T) {
+	s := newSite(t)
+	n := s.newNode(shim("")).start("--hot-plug")
+	n.Sh(`sed -i 's|^DEL) |&test ! -e /run/stuck; |' /opt/cni/bin/spy; touch /run/stuck`)
+	s.define("a", side(2))
+	s.define("stuck", `{"cniVersion": "0.4.0", "type": "spy"}`)
+	p := n.newPod(wants(`[{"name": "a", "default-route": ["10.2.0.1"]}, {"name": "stuck"}]`)).must("ADD")
+	p.annotate(wants(""))
+	p.awaitEvent("Warning", "stuck")
+	s.equal("the default route", p.Sh("ip route show default | cut -d ' ' -f 1-5"), "default via 10.1.0.1 dev eth0")
+	n.Sh("rm /run/stuck")
+	p.must("DEL")
+	n.requireClean()
+}
