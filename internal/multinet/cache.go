@@ -19,6 +19,13 @@ import (
 // Cache is the directory in which Multus notes the networks of the pods that it has attached.
 type Cache string
 
+const (
+	// DefaultCache is where it is, unless cniDir names another.
+	DefaultCache Cache = "/var/lib/cni/multus"
+	// PodInterface is what every runtime of pods calls the default one.
+	PodInterface = "eth0"
+)
+
 func (c Cache) resultPath(key ledger.Key) string {
 	return filepath.Join(string(c), "results", key.Network+"-"+key.ContainerID+"-"+key.IfName)
 }
@@ -61,6 +68,17 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 		}
 	}
 	return members
+}
+
+// Attachments returns those of every container that has a file.
+func (c Cache) Attachments() (keys []ledger.Key) {
+	entries, _ := os.ReadDir(string(c))
+	for _, entry := range entries {
+		for _, member := range c.Members(entry.Name(), PodInterface) {
+			keys = append(keys, member.Key)
+		}
+	}
+	return keys
 }
 
 // Has reports whether Multus has a file for a container, even a torn one.

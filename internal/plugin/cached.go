@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/multinet"
 )
 
 // A pod that Multus attached has no record, only the files in Multus's cache.
@@ -70,7 +71,7 @@ func isAnothers(netns string, members []ledger.Member) (differs bool) {
 func (m *multus) gcCached(f *family, keep *attach.KeepList) (err error) {
 	for _, id := range m.cache().Abandoned() {
 		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) {
-			err = errors.Join(err, m.delCached(f, id, "eth0", "")) // Every runtime of pods calls it that.
+			err = errors.Join(err, m.delCached(f, id, multinet.PodInterface, ""))
 		}
 	}
 	return err

@@ -7,8 +7,6 @@ import (
 	"strings"
 	"time"
 
-	spec "github.com/containernetworking/cni/pkg/types"
-
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/chain"
@@ -71,7 +69,7 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 		if _, err := c.serveAlone(engine); err != nil {
 			return nil, err
 		} else if keep, _ := c.keepList(); keep != nil {
-			return nil, f.forwardGC(lists, map[string][]spec.GCAttachment{}, keep)
+			return nil, f.forwardGC(lists, multinet.DefaultCache.Attachments(), keep)
 		}
 		return nil, nil
 	}

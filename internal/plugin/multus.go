@@ -11,14 +11,9 @@ import (
 	"slices"
 	"time"
 
-	spec "github.com/containernetworking/cni/pkg/types"
-
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/ipam"
-	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/multinet"
 )
 
@@ -111,7 +106,7 @@ func (m *multus) awaitReadiness(patience time.Duration) error {
 }
 
 func (m *multus) cache() multinet.Cache {
-	return multinet.Cache(multinet.HostPath(cmp.Or(m.CNIDir, "/var/lib/cni/multus")))
+	return multinet.Cache(multinet.HostPath(cmp.Or(m.CNIDir, string(multinet.DefaultCache))))
 }
 
 func (m *multus) del(f *family) error {
@@ -148,82 +143,4 @@ func (m *multus) status(f *family) error {
 	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
 	defer cancel()
 	return cmp.Or(f.runner().Find(networks[0].List), f.runner().Status(ctx, networks[0].List))
-}
-
-// gc removes the pods that the runtime's list omits, and tells each network which of its attachments remain.
-func (m *multus) gc(f *family) error {
-	keep, err := f.keepList()
-	if err != nil {
-		return err
-	}
-	lists := f.listsInUse()
-	networks, _ := f.resolver().Standard("")
-	for _, network := range networks {
-		lists[network.List.Name] = network.List
-	}
-	errs := []error{f.engine.GC(f.key.Network, keep, attach.Source{})}
-	if keep == nil {
-		return errs[0]
-	}
-	errs = append(errs, m.gcCached(f, keep))
-	valid := map[string][]spec.GCAttachment{}
-	for _, owner := range keep.Owners {
-		members := m.cache().Members(owner.ContainerID, owner.IfName)
-		// Of a pod that nothing here knows, the default network's attachment is all that can be named.
-		if len(networks) > 0 {
-			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: owner.ContainerID, IfName: owner.IfName}})
-		}
-		for _, member := range members {
-			valid[member.Network] = append(valid[member.Network], spec.GCAttachment(ipam.OwnerOf(member.Key)))
-		}
-	}
-	return errors.Join(append(errs, f.forwardGC(lists, valid, keep))...)
-}
-
-// listsInUse returns the networks that this one's pods have, by name.
-func (f *family) listsInUse() map[string]*chain.List {
-	lists := map[string]*chain.List{}
-	entries, _ := f.engine.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Family() == nil {
-			continue
-		}
-		for _, member := range entry.Record.Family().Members {
-			if list, err := chain.Parse(member.List); err == nil && member.Network != f.key.Network {
-				lists[list.Name] = list
-			}
-		}
-	}
-	return lists
-}
-
-// forwardGC adds to valid every attachment that still has a record, since a network may serve others than these pods.
-func (f *family) forwardGC(lists map[string]*chain.List, valid map[string][]spec.GCAttachment, keep *attach.KeepList) error {
-	entries, err := f.engine.Ledger.All()
-	if err != nil || len(lists) == 0 {
-		return err
-	}
-	containers := keep.Containers
-	for _, owner := range keep.Owners {
-		containers = append(containers, owner.ContainerID)
-	}
-	for _, entry := range entries {
-		if entry.Record == nil {
-			return fmt.Errorf("no delegate gets GC while a record cannot be read: %w", entry.Err)
-		}
-		members := append([]ledger.Member{{Key: entry.Record.Key}}, cmp.Or(entry.Record.Family(), new(ledger.Family)).Members...)
-		for _, member := range members {
-			if attachment := spec.GCAttachment(ipam.OwnerOf(member.Key)); !slices.Contains(valid[member.Network], attachment) {
-				valid[member.Network] = append(valid[member.Network], attachment)
-			}
-		}
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
-	defer cancel()
-	for name, list := range lists {
-		if !multinet.IsMultus(list) {
-			err = errors.Join(err, f.runner().GC(ctx, list, valid[name], containers...))
-		}
-	}
-	return err
 }

@@ -113,3 +113,11 @@ func TestGCOfPodsThatMultusMade(t *testing.T) {
 	n.gc(p.network)
 	n.isClean()
 }
+
+// The runtime lists such a pod under the name that its network had when Multus attached it.
+func TestGCTellsDelegatesOfPodsThatMultusMade(t *testing.T) {
+	n := newStockNode(t, true)
+	n.spy("third", "")
+	n.gc(delegating(listAt("1.1.0", "b", plugin("third"))))
+	equal(t, "the delegate's list", n.given("third", "GC", `."cni.dev/valid-attachments"`), `[{"containerID":"neighbour","ifname":"lan"}]`)
+}

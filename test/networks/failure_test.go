@@ -228,6 +228,19 @@ func TestGCReachesEveryDelegate(t *testing.T) {
 	kept.must("CHECK")
 }
 
+// Definitions in two namespaces may have one name.
+func TestGCReachesEachNetworkOfAName(t *testing.T) {
+	n := newNode(t)
+	n.spy("red", "")
+	n.spy("blue", "")
+	api := n.cluster(map[string]string{"red": listAt("1.1.0", "lan", plugin("red")), "blue": listAt("1.1.0", "lan", plugin("blue"))})
+	api.wish("red,blue")
+	p := n.pod("p", delegating(primary)).named("shop", "p").must("ADD")
+	n.calls()
+	n.gc(p.network, "p")
+	says(t, n.calls(), "GC red", "GC blue")
+}
+
 func TestGCUnderAMembersNameHarmsNobody(t *testing.T) {
 	n := newMixedNode(t)
 	second := listAt("1.1.0", "b", plugin("macvlan", `"ipam":{"type":"below","subnet":"10.2.0.0/24"}`))
