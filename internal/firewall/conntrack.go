@@ -28,24 +28,44 @@ type handover struct {
 	ledger.Mapping
 	target  netip.Addr
 	arrived bool
+	// anyPort says that the container's port is not known.
+	anyPort bool
 }
 
 func (f *staleFlows) arriving(rules model.Rules) { f.note(rules.Firewall, true) }
 
 func (f *staleFlows) note(part ledger.Firewall, arrived bool) {
 	for _, mapping := range part.Mappings() {
-		if mapping.Protocol != ledger.UDP {
+		f.add(handover{Mapping: mapping, target: part.Ports.TargetOf(mapping), arrived: arrived})
+	}
+}
+
+// noteClaims stands in for the parts of an attachment that is leaving with no record.
+func (f *staleFlows) noteClaims(claims []ledger.Claim) {
+	for _, published := range claims {
+		target, ok := published.Address()
+		if !ok || published != ledger.Published.Claim(target) {
 			continue
 		}
-		if f.byPort == nil {
-			f.byPort, f.families = map[uint16][]handover{}, map[kernel.Family]bool{}
+		for _, claim := range claims {
+			if span, ok := claim.Span(); ok {
+				f.add(handover{Mapping: ledger.Mapping{Protocol: span.Protocol, HostIP: span.HostIP}.Over(span.First, span.Last), target: target, anyPort: true})
+			}
 		}
-		f.families[kernel.FamilyOf(mapping.HostIP)] = true
-		if h := (handover{mapping, part.Ports.TargetOf(mapping), arrived}); mapping.IsRange() {
-			f.ranges = append(f.ranges, h)
-		} else {
-			f.byPort[mapping.HostPort] = append(f.byPort[mapping.HostPort], h)
-		}
+	}
+}
+
+func (f *staleFlows) add(h handover) {
+	if h.Protocol != ledger.UDP {
+		return
+	}
+	if f.byPort == nil {
+		f.byPort, f.families = map[uint16][]handover{}, map[kernel.Family]bool{}
+	}
+	if f.families[kernel.FamilyOf(h.HostIP)] = true; h.IsRange() {
+		f.ranges = append(f.ranges, h)
+	} else {
+		f.byPort[h.HostPort] = append(f.byPort[h.HostPort], h)
 	}
 }
 
@@ -59,7 +79,8 @@ func (f *staleFlows) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
 	stale := func(h handover) bool {
 		mapped := h.HostPort <= port && port <= h.Span().Last && (asked == h.HostIP ||
 			h.HostIP == kernel.FamilyOf(asked).Any() && (asked.IsLoopback() || slices.Contains(f.local, asked)))
-		return mapped && (answering == netip.AddrPortFrom(h.target, h.PortFor(port))) != (h.arrived && h.Admits(client))
+		reaches := answering.Addr() == h.target && (h.anyPort || answering.Port() == h.PortFor(port))
+		return mapped && reaches != (h.arrived && h.Admits(client))
 	}
 	return slices.ContainsFunc(f.byPort[port], stale) || slices.ContainsFunc(f.ranges, stale)
 }

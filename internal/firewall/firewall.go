@@ -67,10 +67,14 @@ func (f *Firewall) change(parts []ledger.Firewall, fn func(s *session, intact bo
 		s.remember()
 	}
 	s.end()
+	f.flushFlows()
+	return err
+}
+
+func (f *Firewall) flushFlows() {
 	if err := f.flows.flush(); err != nil {
 		f.Owners.Report(ledger.Warned, nil, err.Error())
 	}
-	return err
 }
 
 // Ensure puts in force a part that record has just gained, and returns the
@@ -152,6 +156,7 @@ func (f *Firewall) Purge(tag ledger.Tag) error {
 	return f.change(nil, func(s *session, _ bool) error {
 		all, claimsErr := f.Ledger.Claims()
 		links, err := f.Ledger.Localnets()
+		all = slices.DeleteFunc(all, func(claim ledger.Claim) bool { return !slices.Contains(s.claims.holders(claim), tag) })
 		for _, claim := range all {
 			s.claims.release(tag, claim)
 		}
@@ -161,7 +166,11 @@ func (f *Firewall) Purge(tag ledger.Tag) error {
 		if err = errors.Join(err, claimsErr); err != nil {
 			return err
 		}
-		return s.restore(nil, tag)
+		err = s.restore(nil, tag)
+		// Once the claims are gone, nothing would lead the next try to the flows.
+		f.flows.noteClaims(all)
+		f.flushFlows()
+		return err
 	})
 }
 
