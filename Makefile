@@ -10,7 +10,7 @@ IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 # The tests make namespaces, which takes root.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOPROXY=$$($(GO) env GOPROXY)")
 
-.PHONY: build image manifests demo test test-vm fuzz lint e2e bench packages clean
+.PHONY: build image manifests demo test test-vm soak fuzz lint e2e bench packages clean
 
 # gRPC's tracing would bring text/template, and with it every unused method: 5 MB of the agent's memory.
 build:
@@ -35,6 +35,10 @@ test: packages
 test-vm:
 	scripts/packages.sh vm
 	scripts/test-vm.sh $(ARGS)
+
+# Not through scripts/test.sh, which has a time limit and holds back all output until the end.
+soak: packages
+	$(ROOT) $(GO) test ./test/torture -count=1 -timeout 0 -v -run RandomHistories -operations 100000 -length 250 -hosts 6 -failures 20 -flat $(ARGS)
 
 fuzz:
 	scripts/fuzz.sh $(ARGS)

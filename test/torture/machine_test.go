@@ -1,0 +1,193 @@
+package torture
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+// machine is a host, with the faults that can befall it.
+type machine struct {
+	*nettest.Host
+	t       nettest.TB
+	outside *nettest.Container
+	agent   *nettest.Agent
+	// backend has the host's own rules, and drops says that they drop forwarded traffic.
+	backend mode
+	drops   bool
+	// ending has the ID of each namespace between letGo and end.
+	ending sync.Map
+}
+
+func newMachine(t nettest.TB) *machine {
+	m := &machine{Host: nettest.NewHost(t, nettest.Plugins), t: t, backend: nft}
+	m.Must(func() error {
+		err := errors.Join(os.Mkdir(confDir, 0o755), os.Mkdir(stateDir, 0o755))
+		for name, network := range networks {
+			err = errors.Join(err, os.WriteFile(filepath.Join(confDir, name+".conflist"), []byte(network.config), 0o644))
+		}
+		return err
+	})
+	m.boot()
+	return m
+}
+
+const roomyDisk = "size=32m,nr_inodes=10000"
+
+// boot puts the state on a file system whose size can change, which reboot carries over.
+func (m *machine) boot() {
+	m.outside = m.Uplink()
+	m.outside.Sh("ip addr add %s dev eth0", lanNeighbour)
+	m.outside.Serve("outside", 80)
+	m.Sh(`mount -t tmpfs -o %s disk %s
+		if [ -d /var/lib/saved ]; then cp -a /var/lib/saved/. %[2]s; rm -r /var/lib/saved; fi
+		# A closed UDP port then says so at once.
+		echo 0 >/proc/sys/net/ipv4/icmp_ratelimit; echo 0 >/proc/sys/net/ipv6/icmp/ratelimit`, roomyDisk, stateDir)
+	m.flush(tables)
+}
+
+func (m *machine) reboot(how nettest.Tear) {
+	hadAgent := m.agent != nil
+	if hadAgent {
+		m.agent.Kill()
+		m.agent = nil
+	}
+	if how != "" {
+		m.Tear(how, stateDir)
+		m.ageLeases()
+	}
+	m.Sh("cp -a %s /var/lib/saved", stateDir)
+	m.Reboot()
+	if m.boot(); hadAgent {
+		m.setAgent(start)
+	}
+}
+
+// ageLeases skips the minute for which a new lease with no record is spared, where Cleat cannot see every process.
+func (m *machine) ageLeases() {
+	m.Must(func() error {
+		paths, err := filepath.Glob(ptpPool.dir() + "/*")
+		for _, path := range paths {
+			_ = os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour)) // It may have been freed meanwhile.
+		}
+		return err
+	})
+}
+
+// fillDisk shrinks the disk to what is in use, and some room.
+func (m *machine) fillDisk(how mode, room uint64) {
+	m.Must(func() (err error) {
+		// EINVAL: a call has used more since the look.
+		for err = unix.EINVAL; errors.Is(err, unix.EINVAL); {
+			var usage unix.Statfs_t
+			if err := unix.Statfs(stateDir, &usage); err != nil {
+				return err
+			}
+			err = unix.Mount("", stateDir, "", unix.MS_REMOUNT, map[mode]string{
+				blocks: fmt.Sprint("nr_blocks=", max(1, usage.Blocks-usage.Bfree+room)),
+				inodes: fmt.Sprint("nr_inodes=", usage.Files-usage.Ffree+room),
+				freed:  roomyDisk,
+			}[how])
+		}
+		return err
+	})
+}
+
+// flush removes everybody's rules. A reload of every table brings back the host's own.
+func (m *machine) flush(how mode) {
+	if how == chains {
+		m.Sh(`nft flush table inet cleat 2>/dev/null || true
+			for tool in iptables-legacy ip6tables-legacy iptables-nft ip6tables-nft; do
+				printf '*filter\n-F\nCOMMIT\n' | $tool-restore -w -n
+			done
+			iptables-legacy -w -t nat -F; ip6tables-legacy -w -t nat -F`)
+		return
+	}
+	m.Sh(`nft flush ruleset
+		for tool in iptables-legacy ip6tables-legacy; do printf '*%%s\nCOMMIT\n' filter nat mangle raw | $tool-restore -w; done`)
+	m.switchTo(m.backend, m.drops)
+}
+
+// switchTo moves the host's own rules, the kubelet's hint and FORWARD's policy, and touches no others.
+func (m *machine) switchTo(backend mode, drops bool) {
+	m.backend, m.drops = backend, drops
+	var script strings.Builder
+	for _, each := range []mode{nft, legacy} {
+		policy, hint := "ACCEPT", `-X KUBE-IPTABLES-HINT\n`
+		if each == backend {
+			if hint = ""; drops {
+				policy = "DROP"
+			}
+		}
+		filter := fmt.Sprintf(`*filter\n:FORWARD %s [0:0]\nCOMMIT\n`, policy)
+		fmt.Fprintf(&script, `printf '%s*mangle\n:KUBE-IPTABLES-HINT - [0:0]\n%sCOMMIT\n' | iptables-%s-restore -w -n
+			printf '%[1]s' | ip6tables-%[3]s-restore -w -n
+			`, filter, hint, each)
+	}
+	m.Sh("%s", &script)
+}
+
+func (m *machine) setAgent(how mode) {
+	switch {
+	case m.agent == nil:
+	case how == start:
+		return
+	case how == crash:
+		m.agent.Kill()
+	case m.agent.Stop() != 0:
+		m.t.Fatalf("the agent did not stop cleanly:\n%s", m.agent.Log())
+	}
+	if m.agent = nil; how != stop {
+		m.agent = m.StartAgent("--standalone", "--iptables-resync=1", "--cni-conf-dir="+confDir, "--cri-socket=/run/no-runtime.sock").Await()
+	}
+}
+
+func (m *machine) cleat(args ...string) error {
+	out, err := m.Try(strings.Join(slices.Concat([]string{"exec", filepath.Join(m.BinDir, "cleat")}, args), " "))
+	if err != nil {
+		return fmt.Errorf("%w\n%s", err, out)
+	}
+	return nil
+}
+
+// letGo drops every hold on a namespace, as a runtime that crashes does, whatever calls are in flight.
+func (m *machine) letGo(c *nettest.Container) {
+	m.Must(func() error {
+		space, err := kernel.OpenNamespace(c.Path)
+		if err != nil {
+			return err
+		}
+		defer space.Close()
+		// An ADD that has not got so far would give it one too late to ask.
+		id, err := space.EnsureID(func() kernel.NamespaceID { return kernel.NoID.Next() })
+		m.ending.Store(c, id)
+		return err
+	})
+	c.Destroy()
+}
+
+// end lets go of a namespace, if that has not been done, and waits until the kernel has ended it.
+func (m *machine) end(c *nettest.Container) {
+	if _, begun := m.ending.Load(c); !begun {
+		m.letGo(c)
+	}
+	id, _ := m.ending.LoadAndDelete(c)
+	m.Must(func() error {
+		for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+			if known, err := id.(kernel.NamespaceID).Known(); !known {
+				return err
+			}
+		}
+		return fmt.Errorf("something holds on to the namespace of %s", c.ID)
+	})
+}
