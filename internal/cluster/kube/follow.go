@@ -26,6 +26,8 @@ type Feed[T Object] struct {
 	Path, FieldSelector string
 	// Replace is given the whole collection, at first and whenever changes were missed.
 	Replace func([]T)
+	// Listing, if set, is told when the reading of the whole collection starts, and when it has ended or failed.
+	Listing func(underWay bool)
 	// Change is given each object that is added, changed or deleted afterwards.
 	Change func(object T, deleted bool)
 }
@@ -50,6 +52,10 @@ func (f Feed[T]) Follow(ctx context.Context, client *Client) {
 
 // list reads a page at a time, so that only the wanted fields are ever held for all.
 func (f Feed[T]) list(ctx context.Context, client *Client) (version string, _ error) {
+	if f.Listing != nil {
+		f.Listing(true)
+		defer f.Listing(false)
+	}
 	var all []T
 	for next := ""; ; {
 		var page struct {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
@@ -17,6 +18,8 @@ type PolicyFeed struct {
 	Update func(change func(*policy.Cluster))
 
 	pods, namespaces, policies progress
+	// listingPolicies says that a list of them is on its way, which may be older than a direct read and would undo it.
+	listingPolicies bool
 }
 
 // progress is how far one kind's watch has come, and where direct reads have overtaken it. Neither undoes what the other has brought.
@@ -133,7 +136,7 @@ func (f *PolicyFeed) namespaceFeed() Feed[namespaceObject] {
 }
 
 func (f *PolicyFeed) policyFeed() Feed[policyObject] {
-	return tracked(f, Path(networking, "", "networkpolicies", ""), &f.policies, policyKey,
+	feed := tracked(f, Path(networking, "", "networkpolicies", ""), &f.policies, policyKey,
 		func(c *policy.Cluster, objects []policyObject) { c.SetPolicies(models(objects)) },
 		func(c *policy.Cluster, object policyObject, deleted bool) {
 			if deleted {
@@ -142,6 +145,8 @@ func (f *PolicyFeed) policyFeed() Feed[policyObject] {
 				c.SetPolicy(object.model())
 			}
 		})
+	feed.Listing = func(underWay bool) { f.Update(func(*policy.Cluster) { f.listingPolicies = underWay }) }
+	return feed
 }
 
 // CatchUp reads what a sandbox's rules depend on, for when the watches have not brought its pod.
@@ -166,7 +171,7 @@ func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
 		}
 		f.Update(func(c *policy.Cluster) {
 			// A list does not tell when the objects that it lacks were deleted.
-			if again = lists != f.lists(); again {
+			if again = lists != f.lists() || f.listingPolicies; again {
 				return
 			}
 			if f.policies.overtakes(sandbox.Namespace, policies.Metadata) {
@@ -179,6 +184,9 @@ func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
 				c.SetPod(pod.model())
 			}
 		})
+		if again {
+			time.Sleep(100 * time.Millisecond)
+		}
 	}
 	return nil
 }

@@ -1,9 +1,18 @@
 package kube
 
 import (
+	"context"
+	"fmt"
 	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // Two keys change in turn. A slow watch and direct reads, which may be stale by the time that they count, bring the news.
@@ -31,4 +40,59 @@ func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 			t.Fatalf("seed %d: the watch has caught up, and %v is still kept", seed, p.ahead)
 		}
 	}
+}
+
+// The list was taken before the pod's policy was made, and arrives after the pod's ADD has read that.
+func TestASlowListTakesNoPolicyFromANewPod(t *testing.T) {
+	listing, watching, held := make(chan struct{}), make(chan struct{}), make(chan struct{})
+	release := sync.OnceFunc(func() { close(held) })
+	var lists, reads atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		all, watch := r.URL.Path == Path(networking, "", "networkpolicies", ""), r.URL.Query().Has("watch")
+		switch {
+		case watch && lists.Load() == 1:
+			w.WriteHeader(http.StatusGone)
+		case watch:
+			close(watching)
+			<-r.Context().Done()
+		case all:
+			if lists.Add(1) == 2 {
+				close(listing)
+				<-held
+			}
+			fmt.Fprint(w, `{"metadata": {"resourceVersion": "5"}}`)
+		case r.URL.Path == Path(networking, "shop", "networkpolicies", ""):
+			if reads.Add(1) == 2 {
+				release()
+			}
+			fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}, "items": [{"metadata": {"namespace": "shop", "name": "deny"}}]}`)
+		default:
+			fmt.Fprint(w, `{}`)
+		}
+	}))
+	defer server.Close()
+	client, err := Connect(Access{Server: server.URL})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var mu sync.Mutex
+	cluster := policy.NewCluster("node")
+	feed := PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
+		mu.Lock()
+		defer mu.Unlock()
+		change(cluster)
+	}}
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	go feed.policyFeed().Follow(ctx, client)
+
+	<-listing
+	err = feed.CatchUp(ctx, ledger.Pod{Namespace: "shop", Name: "db"})
+	release()
+	<-watching
+	feed.Update(func(c *policy.Cluster) {
+		if err != nil || c.Policies() != 1 {
+			t.Errorf("got %d policies and the error %v, want the one that was read", c.Policies(), err)
+		}
+	})
 }
