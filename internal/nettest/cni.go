@@ -90,7 +90,7 @@ func answer(cmd *exec.Cmd) ([]byte, error) {
 	}
 	defer time.AfterFunc(commandTimeout, func() { _ = cmd.Process.Kill() }).Stop()
 	if err := cmd.Wait(); err != nil {
-		if refusal := new(Error); json.Unmarshal(stdout.Bytes(), refusal) == nil {
+		if refusal := new(Error); !Killed(err) && json.Unmarshal(stdout.Bytes(), refusal) == nil {
 			return nil, refusal
 		}
 		return nil, fmt.Errorf("%s: %w: %s%s", cmd.Path, err, &stdout, &stderr)
