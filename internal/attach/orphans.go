@@ -98,6 +98,14 @@ func (e *Engine) evictSeen(network string, store ledger.Store, keep *KeepList, s
 
 // evict frees an orphan's lease, unless it has changed or a call about its owner is in flight.
 func (e *Engine) evict(network string, store ledger.Store, o orphan) (evicted bool, err error) {
+	if o.state == Dead {
+		// An address is not given out again while the rules of a torn or lost record may lead to it.
+		for _, tag := range e.Firewall.Users(o.Addr) {
+			if record, _ := e.Ledger.Load(tag); record == nil {
+				e.clear([]ledger.Tag{tag})
+			}
+		}
+	}
 	key := o.Key(network)
 	lock, err := e.Ledger.Lock(key.Tag(), ledger.Try)
 	if err != nil {

@@ -65,14 +65,18 @@ func (e *Engine) reap(tag ledger.Tag, judge judge) (reaped bool, err error) {
 	defer lock.Release()
 	record, err = e.Ledger.Load(tag)
 	if record == nil && err == nil {
-		return true, e.Ledger.Delete(tag) // Another was quicker, or there is only a draft.
+		if ruled, _ := e.Firewall.Addresses(tag); len(ruled) == 0 {
+			return true, e.Ledger.Delete(tag) // Another was quicker, or there is only a draft.
+		}
 	}
 	verdict := judge(tag, record, err)
 	switch {
 	case verdict.evidence == "", !verdict.ordered && e.holdsBack(record, verdict.evidence):
 		return false, nil
 	case record == nil:
-		verdict.evidence = fmt.Sprintf("%v; %s", err, verdict.evidence)
+		if err != nil {
+			verdict.evidence = fmt.Sprintf("%v; %s", err, verdict.evidence)
+		}
 		err = e.salvage(tag)
 	default:
 		err = (&held{e, lock, record, verdict}).remove(verdict.doomed)

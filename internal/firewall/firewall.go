@@ -208,6 +208,16 @@ func (f *Firewall) Addresses(tag ledger.Tag) (addresses []netip.Addr, err error)
 	return addresses, c.err
 }
 
+// Users returns the attachments that have claimed rules for an address.
+func (f *Firewall) Users(addr netip.Addr) (tags []ledger.Tag) {
+	c := claims{ledger: f.Ledger}
+	for _, use := range []ledger.Use{ledger.Masqueraded, ledger.Published, ledger.Forwarded} {
+		tags = append(tags, c.holders(use.Claim(addr))...)
+	}
+	slices.Sort(tags)
+	return slices.Compact(tags)
+}
+
 // Check reports whatever is missing of a part.
 func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
 	s, err := f.begin(part)
