@@ -54,6 +54,9 @@ func absent(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is
 
 // locked runs fn under the store's lock. It does nothing if there is no store.
 func locked(dir string, fn func(store) error) error {
+	if dir == "" { // It would mean the runtime's working directory.
+		return nil
+	}
 	lock, err := filelock.Whole(filepath.Join(dir, "lock"), 0o750)
 	if absent(err) {
 		return nil
