@@ -55,7 +55,7 @@ func Main(args []string) int {
 		fmt.Fprintf(os.Stderr, "cleatd: %v\nSee 'cleatd --help'.\n", err)
 		return 2
 	case o.version:
-		fmt.Println(release.Name())
+		fmt.Println("cleatd version", release.Name())
 		return 0
 	}
 	level := slog.LevelInfo

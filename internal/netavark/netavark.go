@@ -51,7 +51,7 @@ func serve(verb string, args []string, stdin io.Reader) (answer any, err error) 
 	} else if !forContainer && len(args) > 0 {
 		return nil, fmt.Errorf("%s is for Podman to call, and takes no argument; see 'cleat --help'", verb)
 	} else if verb == "info" {
-		return map[string]string{"version": release.Name(), "api_version": apiVersion}, nil
+		return map[string]string{"version": release.Version, "api_version": apiVersion}, nil
 	}
 	input, err := io.ReadAll(io.LimitReader(stdin, maxInputBytes+1))
 	switch {

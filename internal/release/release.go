@@ -1,12 +1,36 @@
 // Package release names the running build.
 package release
 
-import "runtime/debug"
+import (
+	"cmp"
+	"runtime/debug"
+)
 
-// Name returns the version that Go has stamped the program with.
+// Version is the release's number. The chart, the image and the packages bear the same.
+const Version = "0.1.0"
+
+// commit is set by `make build`, since Go itself records none in a linked worktree.
+var commit string
+
+// Name returns the version and the commit, as in "0.1.0 (commit 3f2a9c1b7d04)".
+// The commit ends in "-dirty" if the build had changes beyond it.
 func Name() string {
+	var settings []debug.BuildSetting
 	if info, ok := debug.ReadBuildInfo(); ok {
-		return info.Main.Version
+		settings = info.Settings
 	}
-	return "(unknown)"
+	return Version + " (commit " + cmp.Or(commit, stamped(settings), "unknown") + ")"
+}
+
+// stamped returns the commit that a plain `go build` records, if any.
+func stamped(settings []debug.BuildSetting) string {
+	var revision, suffix string
+	for _, setting := range settings {
+		if setting.Key == "vcs.revision" {
+			revision = setting.Value[:min(len(setting.Value), 12)]
+		} else if setting.Key == "vcs.modified" && setting.Value == "true" {
+			suffix = "-dirty"
+		}
+	}
+	return revision + suffix
 }
