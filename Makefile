@@ -3,6 +3,11 @@ LINT_VERSION := v2.15.0
 LINT := .cache/golangci-lint-$(LINT_VERSION)/golangci-lint
 export CGO_ENABLED := 0
 
+BIN := bin
+ARCHES ?= amd64 arm64
+# Source that lies in another project's repository has no commit.
+COMMIT ?= $(if $(wildcard .git),$(shell git describe --always --dirty --abbrev=12 --exclude='*'))
+
 # The chart's defaults. No registry can have this host.
 IMAGE_NAME ?= cleat.invalid/cleat
 IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
@@ -10,15 +15,19 @@ IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 # The tests make namespaces, which takes root.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOPROXY=$$($(GO) env GOPROXY)")
 
-.PHONY: build image manifests demo test test-vm soak fuzz lint e2e bench packages clean
+.PHONY: build image dist manifests demo test test-vm soak fuzz lint e2e bench packages clean
 
 # gRPC's tracing would bring text/template, and with it every unused method: 5 MB of the agent's memory.
 build:
-	$(GO) build -trimpath -tags grpcnotrace -ldflags='-s -w' -o bin/ ./cmd/cleat ./cmd/cleatd
+	$(GO) build -trimpath -tags grpcnotrace -ldflags='-s -w -X github.com/cleatnet/cleat/internal/release.commit=$(COMMIT)' -o $(BIN)/ ./cmd/cleat ./cmd/cleatd
 
 # GOARCH is for the programs, not for the tool that packs them.
 image: build
-	GOARCH= $(GO) run ./deploy/image -name $(IMAGE_NAME):$(IMAGE_TAG) -o dist/cleat-image.tar bin/cleat bin/cleatd
+	GOARCH= $(GO) run ./deploy/image -name $(IMAGE_NAME):$(IMAGE_TAG) -o dist/cleat-image.tar $(BIN)/cleat $(BIN)/cleatd
+
+dist: build
+	for arch in $(ARCHES); do $(MAKE) build GOARCH=$$arch BIN=bin/$$arch || exit; done
+	GO=$(GO) scripts/dist.sh $(IMAGE_NAME):$(IMAGE_TAG) $(ARCHES)
 
 manifests:
 	scripts/manifests.sh

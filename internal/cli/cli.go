@@ -22,8 +22,8 @@ const (
 	exitUsage   = 2
 )
 
-// Main runs the command in os.Args and returns the exit code.
-func Main() int {
+// Command returns the tree of commands, which the manual pages are made from too.
+func Command() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "cleat",
 		Short: "Container networking for Linux that leaves nothing behind",
@@ -36,13 +36,6 @@ mistake in their arguments.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	// Whatever fails before a command starts is a mistake in its arguments.
-	started := false
-	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
-		started = err == nil
-		return err
-	}
 	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(),
 		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand())
 
@@ -51,7 +44,19 @@ mistake in their arguments.`,
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {
 		completion.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 	}
+	return root
+}
 
+// Main runs the command in os.Args and returns the exit code.
+func Main() int {
+	root := Command()
+	// Whatever fails before a command starts is a mistake in its arguments.
+	started := false
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		started = err == nil
+		return err
+	}
 	cmd, err := root.ExecuteC()
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)
