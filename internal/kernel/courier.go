@@ -5,6 +5,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -33,6 +34,11 @@ func orphansAreReaped() bool {
 	var own unix.Stat_t
 	if unix.Stat("/proc/self/ns/pid", &own) == nil && own.Ino == initialPIDNamespace {
 		return true
+	}
+	// A /proc that was mounted in an outer namespace lists several PIDs here, and shows another first process.
+	status, _ := os.ReadFile("/proc/self/status")
+	if !strings.Contains(string(status), "\nNSpid:\t"+strconv.Itoa(os.Getpid())+"\n") {
+		return false
 	}
 	first, _ := os.ReadFile("/proc/1/comm")
 	return slices.Contains([]string{"systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"}, strings.TrimSpace(string(first)))

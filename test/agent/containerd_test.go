@@ -14,39 +14,19 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-const (
-	containerdSocket = "/run/containerd/containerd.sock"
-	containerdConfig = `version = 2
-		disabled_plugins = ["io.containerd.internal.v1.opt"]
-		[plugins."io.containerd.grpc.v1.cri"]
-		sandbox_image = "localhost/pause:test"
-		disable_cgroup = true
-		disable_apparmor = true
-		restrict_oom_score_adj = true
-		containerd = {snapshotter = "native"}
-		cni = {bin_dir = "/run/plugins", conf_dir = "` + confDir + `"}`
-	importPause = `mkdir -p /run/image/root; cd /run/image; cp /bin/busybox root; tar -C root -cf layer.tar busybox
-		printf '{"os": "linux", "architecture": "%s", "config": {"Entrypoint": ["/busybox", "sleep", "600"]}, "rootfs": {"type": "layers", "diff_ids": ["sha256:%s"]}}' \
-			$(dpkg --print-architecture) $(sha256sum layer.tar | cut -c-64) >config.json
-		echo '[{"Config": "config.json", "RepoTags": ["localhost/pause:test"], "Layers": ["layer.tar"]}]' >manifest.json
-		tar -c config.json manifest.json layer.tar | ctr -n k8s.io image import --snapshotter native -`
-	// Only this way does runc remove its cgroups, which are the machine's.
-	endTasks = "ctr -n k8s.io task ls -q | xargs -r -n 1 ctr -n k8s.io task rm -f"
-)
-
 // startContainerd gives it a PID namespace, so that no shim outlives it.
 func (n *node) startContainerd() *nettest.Daemon {
 	n.t.Helper()
 	daemon := n.Start(nil, "unshare", "--pid", "--kill-child", "--mount-proc", "--propagation=unchanged", "containerd", "--log-level=warn", "--config=/run/containerd.toml")
 	n.t.Cleanup(func() {
 		if !daemon.Ended() {
-			_, _ = n.Try(endTasks)
+			_, _ = n.Try(nettest.EndCRITasks)
 		}
 		if n.t.Failed() {
 			n.t.Logf("containerd:\n%s", daemon.Log())
 		}
 	})
-	n.awaitThat("test -S %s; ctr version", containerdSocket)
+	n.awaitThat("test -S %s; ctr version", nettest.ContainerdSocket)
 	return daemon
 }
 
@@ -56,7 +36,7 @@ func (n *node) runSandbox(name string) string {
 	conn, err := grpc.NewClient("passthrough:containerd", grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithContextDialer(func(context.Context, string) (conn net.Conn, err error) {
 			err = n.Do(func() error {
-				conn, err = net.Dial("unix", containerdSocket)
+				conn, err = net.Dial("unix", nettest.ContainerdSocket)
 				return err
 			})
 			return conn, err
@@ -87,10 +67,10 @@ func TestContainerdLosesItsState(t *testing.T) {
 	// The agent must see the namespaces that containerd pins.
 	n.Sh("mount --make-shared /run; mount --make-shared /var/lib")
 	n.Must(func() error { return os.Symlink(n.BinDir, "/run/plugins") })
-	n.write("/run/containerd.toml", containerdConfig)
+	n.write("/run/containerd.toml", nettest.CRIConfig)
 	n.write(confDir+"/10-local.conflist", strings.Replace(local, "1.1.0", "1.0.0", 1))
 	containerd := n.startContainerd()
-	n.Sh("%s", importPause)
+	n.Sh("%s", nettest.ImportPause)
 	id := n.runSandbox("web")
 	rounds := func(count int) {
 		t.Helper()
@@ -98,7 +78,7 @@ func TestContainerdLosesItsState(t *testing.T) {
 		await(t, "the agent's questions", func() bool { return strings.Count(n.agent.Log(), "job=sandboxes") >= count })
 	}
 	// A sandbox whose process has ended is still listed, and its DEL is to come.
-	n.awaitThat(endTasks) // containerd may be deleting the task too, which fails the first try.
+	n.awaitThat(nettest.EndCRITasks) // containerd may be deleting the task too, which fails the first try.
 	rounds(4)
 	containerd.Kill()
 	rounds(4)
@@ -107,7 +87,7 @@ func TestContainerdLosesItsState(t *testing.T) {
 	n.Sh("mv /var/lib/containerd /var/lib/lost; mv /run/containerd /run/lost; rm -r /var/lib/cni/results")
 	n.startContainerd()
 	n.awaitLog("event=reap container=" + id)
-	wantIn(t, n.agent.Log(), "the runtime at "+containerdSocket+" once listed its sandbox")
+	wantIn(t, n.agent.Log(), "the runtime at "+nettest.ContainerdSocket+" once listed its sandbox")
 	rounds(1)
 	wantEqual(t, "changes", difference(before, withoutStores(n.Snapshot())), "")
 	plain.isPublished(8082)
