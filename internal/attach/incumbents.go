@@ -47,9 +47,10 @@ func (e *Engine) incumbentsKnow(key ledger.Key) bool {
 // unrecordedLeases returns the addresses that the reference plugins may have used for an attachment
 // whose DEL has just dealt with record. Those in the record count only if Cleat did no more than lease them.
 func unrecordedLeases(record *ledger.Record, recorded bool, store ledger.Store) (leased []netip.Addr, err error) {
-	if store.Dir != "" {
-		leased, err = ipam.Find(store.Dir, ipam.OwnerOf(record.Key))
+	if store.Dir == "" {
+		return nil, nil
 	}
+	leased, err = ipam.Find(store.Dir, ipam.OwnerOf(record.Key))
 	leased = slices.DeleteFunc(leased, record.Has)
 	if own := record.Leases(); own != nil && !recorded {
 		for _, address := range own.Addresses {
