@@ -137,12 +137,20 @@ func (r *Record) Veth() *Veth {
 	return nil
 }
 
-// Device returns the host's device that the attachment has borrowed, if any.
-func (r *Record) Device() *Device {
+// Sublink returns the attachment's interface, if Cleat made it and it has no end on the host.
+func (r *Record) Sublink() *Sublink {
 	for _, step := range r.Steps {
 		if step.Sublink != nil {
-			return step.Sublink.Device
+			return step.Sublink
 		}
+	}
+	return nil
+}
+
+// Device returns the host's device that the attachment has borrowed, if any.
+func (r *Record) Device() *Device {
+	if sub := r.Sublink(); sub != nil {
+		return sub.Device
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	spec "github.com/containernetworking/cni/pkg/types"
 
+	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -71,6 +72,16 @@ func (v *ipvlan) prepare(c *call) error {
 		return v.requireIPAM(c)
 	}
 	return nil
+}
+
+// add refuses to change the mode under other containers, which Linux would do with no warning.
+func (v *ipvlan) add(c *call, a *attach.Attachment) (cni.Result, error) {
+	if !v.part.InContainer && v.findMaster(nil) == nil {
+		if other, mode := a.IPVlanOn(v.part.Master); other != nil && mode != v.part.Mode {
+			return cni.Result{}, invalid("mode", "%s uses %s in mode %s, and Linux would change that to %s too; use one mode, or another master", other, v.part.Master, mode, v.part.Mode)
+		}
+	}
+	return v.sublink.add(c, a)
 }
 
 type vlan struct {

@@ -31,6 +31,24 @@ func TestIPVlan(t *testing.T) {
 	}
 }
 
+func TestIPVlanKeepsTheModeOfTheLiving(t *testing.T) {
+	n := newNode(t)
+	n.withDevice()
+	inMode := func(master, mode string) string {
+		return list(master+mode, plugin("ipvlan", `"master":"`+master+`","mode":"`+mode+`"`, onWire))
+	}
+	first, second := n.pod("first", inMode("nic", "l2")).must("ADD"), n.pod("second", inMode("nic", "l3"))
+	refused(t, second.try("ADD"), 7, "mode: ", "first", "l2")
+	n.outside.Reaches("first", first.must("CHECK").result.Addr(0), 80)
+	n.pod("elsewhere", inMode("uplink", "l3")).must("ADD", "DEL")
+	n.pod("alike", inMode("nic", "l2")).must("ADD", "DEL")
+
+	// Neither an attachment's own last ADD nor a dead one holds the mode.
+	first.network = list("nicl2", plugin("ipvlan", `"master":"nic","mode":"l3s"`, onWire))
+	n.Kill(first.must("ADD", "CHECK").Container)
+	second.must("ADD", "CHECK", "DEL")
+}
+
 func TestIPVlanInheritsFromAnEarlierPlugin(t *testing.T) {
 	n := newNode(t)
 	n.script("finder", `test $CNI_COMMAND != ADD || echo '{"cniVersion":"1.0.0","interfaces":[{"name":"uplink"}],"ips":[{"address":"192.0.2.10/24","interface":0}]}'`)
