@@ -34,7 +34,7 @@ func (a *Agent) Ready() (ready bool, why string) {
 // Await waits until the agent is ready, and returns it.
 func (a *Agent) Await() *Agent {
 	a.host.t.Helper()
-	for deadline := time.Now().Add(Scaled(30 * time.Second)); ; time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(Scaled(30 * time.Second)); ; time.Sleep(Scaled(10 * time.Millisecond)) {
 		if ready, why := a.Ready(); ready {
 			return a
 		} else if a.Ended() || time.Now().After(deadline) {

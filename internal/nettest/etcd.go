@@ -1,8 +1,10 @@
 package nettest
 
 import (
+	"fmt"
 	"net/http"
 	"slices"
+	"time"
 )
 
 // EtcdURL is where a LAN's etcd listens.
@@ -12,7 +14,9 @@ const EtcdURL = "http://" + LANV4 + ":2379"
 func (l *LAN) StartEtcd(args ...string) *Daemon {
 	l.t.Helper()
 	etcd := l.Start(nil, "etcd", slices.Concat([]string{
-		"--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn", "--heartbeat-interval=10", "--election-timeout=100",
+		"--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn",
+		// A quick election, with no more ticks than an emulated machine can keep up with.
+		fmt.Sprint("--heartbeat-interval=", Scaled(10*time.Millisecond).Milliseconds()), fmt.Sprint("--election-timeout=", Scaled(100*time.Millisecond).Milliseconds()),
 		"--listen-client-urls=" + EtcdURL, "--advertise-client-urls=" + EtcdURL, "--listen-peer-urls=http://127.0.0.1:2380", "--listen-metrics-urls=http://127.0.0.1:2381",
 	}, args)...)
 	Eventually(l.t, "etcd", func() bool {
@@ -28,7 +32,7 @@ func (l *LAN) StartEtcd(args ...string) *Daemon {
 // Etcdctl runs etcdctl against that etcd. args is shell text.
 func (l *LAN) Etcdctl(args string) string {
 	l.t.Helper()
-	return l.Sh("ETCDCTL_API=3 etcdctl --endpoints=%s %s", EtcdURL, args)
+	return l.Sh("ETCDCTL_API=3 etcdctl --endpoints=%s --dial-timeout=%v --command-timeout=%[2]v %s", EtcdURL, Scaled(5*time.Second), args)
 }
 
 // Configure stores the network's configuration where the agents look for it.

@@ -35,7 +35,7 @@ func await(t *testing.T, what string, cond func() bool) {
 		if cond() {
 			return true
 		}
-		time.Sleep(35 * time.Millisecond)
+		time.Sleep(nettest.Scaled(35 * time.Millisecond))
 		return false
 	})
 }

@@ -155,7 +155,7 @@ func (p *pod) sendWhole(to string, size int) error {
 		} else if _, err := conn.Write(make([]byte, size-header)); err != nil {
 			return err
 		}
-		_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
+		_ = conn.SetDeadline(time.Now().Add(nettest.Scaled(10 * time.Second)))
 		_, err = conn.Read(make([]byte, 512))
 		return err
 	})

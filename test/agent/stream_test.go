@@ -4,6 +4,8 @@ import (
 	"net"
 	"sync/atomic"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 // stream sends a datagram every few milliseconds, for a minute at most. The
@@ -32,13 +34,13 @@ func (p *pod) stream(to *pod) (end func()) {
 		defer conn.Close()
 		// Each waits for the last, so that a busy machine overflows no buffer.
 		for ; sent < 30000 && !ending.Load(); sent++ {
-			_ = inbox.SetDeadline(time.Now().Add(5 * time.Second))
+			_ = inbox.SetDeadline(time.Now().Add(nettest.Scaled(5 * time.Second)))
 			_, _ = conn.Write([]byte("."))
 			if _, err := inbox.Read(make([]byte, 1)); err != nil {
 				lost++
 				return
 			}
-			time.Sleep(2 * time.Millisecond)
+			time.Sleep(nettest.Scaled(2 * time.Millisecond))
 		}
 	}()
 	return func() {
