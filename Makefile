@@ -2,6 +2,8 @@ GO ?= go
 LINT_VERSION := v2.15.0
 LINT := .cache/golangci-lint-$(LINT_VERSION)/golangci-lint
 export CGO_ENABLED := 0
+# As for the programs, so that tests and linters find their dependencies compiled.
+export GOFLAGS += -trimpath
 
 BIN := bin
 ARCHES ?= amd64 arm64
@@ -13,7 +15,7 @@ IMAGE_NAME ?= cleat.invalid/cleat
 IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 
 # The tests make namespaces, which takes root.
-ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOPROXY=$$($(GO) env GOPROXY)")
+ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOFLAGS=$(GOFLAGS)" "GOPROXY=$$($(GO) env GOPROXY)")
 
 .PHONY: build image dist manifests demo test test-vm soak fuzz lint e2e bench packages clean
 

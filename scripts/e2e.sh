@@ -31,5 +31,6 @@ export BED_K8S
 	"micromamba, which installs Kubernetes, is not on root's PATH, and BED_K8S names no directory with its programs in bin/"
 
 test/bed/cluster.sh setup
-# Each cluster takes about 700 MB, and mostly waits.
-exec go test -tags e2e -count=1 -parallel 3 -timeout 30m -v ./test/e2e/... "$@"
+# Each cluster takes about 700 MB, and mostly waits, so all run at once where there is room.
+clusters=$(awk '$1 == "MemAvailable:" {print int($2 / 1500000) + 1}' /proc/meminfo)
+exec go test -tags e2e -count=1 -parallel "$clusters" -timeout 30m -v ./test/e2e/... "$@"
