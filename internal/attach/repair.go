@@ -86,6 +86,8 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 		// With no link of Cleat's to vouch for the container, another plugin's DEL may have freed them.
 		if step.Leases != nil && hasLink(record) {
 			err = errors.Join(err, ipam.Rewrite(*step.Leases, ipam.OwnerOf(record.Key)))
+		} else if step.Leases != nil {
+			err = errors.Join(err, ipam.RewriteTorn(*step.Leases, ipam.OwnerOf(record.Key)))
 		}
 		if step.Veth != nil {
 			err = errors.Join(err, e.guard(record), link.Mend(*step.Veth, survey, e.Ledger.NoteShared))

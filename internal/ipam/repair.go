@@ -40,6 +40,19 @@ func Rewrite(part ledger.Leases, owner Owner) error {
 	})
 }
 
+// RewriteTorn is Rewrite for only the leases whose file is still there.
+func RewriteTorn(part ledger.Leases, owner Owner) error {
+	return locked(part.Dir, func(s store) (err error) {
+		for _, address := range part.Addresses {
+			lease, held, readErr := s.read(address.Addr())
+			if err = errors.Join(err, readErr); held && lease.TornFrom(owner) && lease.Owner() != owner {
+				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))
+			}
+		}
+		return err
+	})
+}
+
 // Usage counts the leases in a set, and its addresses up to a million.
 func (s RangeSet) Usage(leases []Lease) (used, size int) {
 	for _, lease := range leases {

@@ -97,6 +97,9 @@ func playAlone(h history) *failure {
 
 // report shrinks a history that failed, and saves it for replay.
 func report(h history, first *failure) string {
+	if first.step == 0 {
+		return fmt.Sprintf("fails before its first step, on a plain ADD and DEL: %v", first)
+	}
 	text := fmt.Sprintf("fails at step %d of %d: %v", first.step, len(h), first)
 	h = h[:min(first.step, len(h))]
 	deadline, last := time.Now().Add(*shrinkFor), first
