@@ -26,6 +26,7 @@ var parts = []part{
 	{"scale", measureScale},
 	{"multus", measureMultus},
 	{"policy", measurePolicy},
+	{"runtimes", measureRuntimes},
 }
 
 func main() {
