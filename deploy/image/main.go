@@ -41,7 +41,7 @@ func main() {
 // write makes an image of each architecture's programs.
 func write(output, reference string, programs []string) error {
 	if output == "" || len(programs) == 0 {
-		return errors.New("usage: image -name HOST/NAME:TAG -o FILE PROGRAM...")
+		return errors.New("usage: image -name HOST/NAME:TAG -o FILE PROGRAM [PROGRAM]")
 	}
 	tag, err := name.NewTag(reference, name.StrictValidation)
 	if err != nil {
@@ -103,7 +103,7 @@ func byArchitecture(programs []string) (map[string][]string, error) {
 
 // build makes an image that has the programs in its root, and starts the last.
 func build(arch string, programs []string, oci bool) (v1.Image, error) {
-	base, layerType := v1.Image(empty.Image), types.DockerLayer
+	base, layerType := empty.Image, types.DockerLayer
 	if oci {
 		base, layerType = mutate.ConfigMediaType(mutate.MediaType(base, types.OCIManifestSchema1), types.OCIConfigJSON), types.OCILayer
 	}
