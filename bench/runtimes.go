@@ -7,6 +7,9 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
+// A round here takes seconds, and a kubelet takes only 110 pods.
+const maxRuntimeRounds = 20
+
 // contender is one way to start a container, timed as its user would.
 type contender struct {
 	title string
@@ -15,6 +18,7 @@ type contender struct {
 
 // measureRuntimes times whole commands, of which the network is only a part.
 func measureRuntimes(t *nettest.Program, opts options, installed string) (string, error) {
+	opts.rounds = min(opts.rounds, maxRuntimeRounds)
 	podman, err := measurePodman(t, opts, installed)
 	if err != nil {
 		return "", err

@@ -20,9 +20,7 @@ import (
 )
 
 const (
-	bedScript = "test/bed/cluster.sh"
-	// The pods stay, so that no teardown runs beside a start. A kubelet takes 110.
-	maxPodRounds = 25
+	bedScript    = "test/bed/cluster.sh"
 	bedPods      = "http://bed/api/v1/namespaces/default/pods"
 	answeringPod = `{"metadata": {"name": %[1]q}, "spec": {"nodeName": %[2]q, "containers": [{"name": "web", "image": "bed.local/busybox:1",
 		"ports": [{"containerPort": 80, "hostPort": %[3]d}], "command": ["nc", "-ll", "-p", "80", "-e", "echo", "-n", %[1]q]}]}}`
@@ -38,6 +36,7 @@ type bed struct {
 }
 
 // measurePodStart gives one worker Cleat and the other the reference plugins, with the same configuration.
+// The pods stay, so that no teardown runs beside a start.
 func measurePodStart(t nettest.TB, opts options, installed string) (string, error) {
 	apiServer, err := findAPIServer()
 	if err != nil || apiServer == "" {
@@ -54,7 +53,7 @@ func measurePodStart(t nettest.TB, opts options, installed string) (string, erro
 	} else if _, err := output(b.command("node-exec", "n1", filepath.Join(installed, "cleat"), "install", "--replace"), untimed); err != nil {
 		return "", err
 	}
-	markdown, err := race("A Kubernetes pod, from its creation to the first answer on its host port", min(opts.rounds, maxPodRounds),
+	markdown, err := race("A Kubernetes pod, from its creation to the first answer on its host port", opts.rounds,
 		contender{"Cleat", func() (time.Duration, error) { return b.startPod(ctx, "n1", "172.30.0.11") }},
 		contender{"Reference plugins", func() (time.Duration, error) { return b.startPod(ctx, "n2", "172.30.0.12") }})
 	if err != nil {
