@@ -80,7 +80,7 @@ func TestKernelWireGuardBesideEmbedded(t *testing.T) {
 	s := newSite(t, dualStack(wireguard+`, "PSK": "AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA="`))
 	a, b := s.node(), s.node()
 	b.Env = withoutKernelWireGuard
-	meet(a.start(), b.start())
+	meet(a.start("--ip-masq"), b.start("--ip-masq"))
 	near, far := a.pod("near", routed), b.pod("far", bridged)
 	near.talksTo(far)
 	far.talksTo(near)

@@ -2,7 +2,10 @@
 
 package dhcp_test
 
-import "testing"
+import (
+	"strings"
+	"testing"
+)
 
 func TestUnderIPVLAN(t *testing.T) {
 	s := newSite(t)
@@ -20,4 +23,19 @@ func TestUnderVLAN(t *testing.T) {
 	s.Kill(a)
 	s.Cleat("gc")
 	dnsmasq.awaitRelease(t, addr)
+}
+
+func TestNewRoutesStayInTheVRF(t *testing.T) {
+	s := newSite(t)
+	dnsmasq, daemon := startServer(t, s.LAN.Host, everyFew, "--dhcp-range=192.0.2.100,192.0.2.100,2m"), s.daemon()
+	a := s.NewContainer("a")
+	s.Add(network(macvlan, "", `{"type":"vrf","vrfname":"blue"}`), a.Call())
+	dnsmasq.Kill()
+	s.LAN.Sh("rm /run/leases; ip addr add 10.7.0.1/24 dev lan")
+	startServer(t, s.LAN.Host, "--dhcp-range=10.7.0.9,10.7.0.9,2m")
+
+	awaitLog(t, daemon, "its address has changed", 1)
+	if routes := a.Sh("ip route show vrf blue"); !strings.Contains(routes, "default via 10.7.0.1 dev eth0") || routesOf(a) != "" {
+		t.Errorf("the VRF has\n%s\nand the main table\n%s", routes, routesOf(a))
+	}
 }

@@ -91,6 +91,12 @@ func fetchSCTP(t *testing.T, from *nettest.Namespace, host string) (reply nettes
 	}
 	text := make([]byte, 512)
 	size, err := socket.Read(text)
+	// A refusal wakes the poller with an error and nothing to read, so Go does not fetch its cause.
+	_ = raw.Control(func(fd uintptr) {
+		if cause, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR); err != nil && cause != 0 {
+			err = unix.Errno(cause)
+		}
+	})
 	reply.Name, reply.Peer, _ = strings.Cut(string(text[:size]), " ")
 	return reply, err
 }
