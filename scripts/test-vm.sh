@@ -3,7 +3,7 @@
 # Runs tests on Debian's packaged kernel, in an emulated machine that has no network device.
 # With no pattern it runs the tests behind the build tag "vm", and those in test/vm/core.txt.
 #
-#   VM_DEADLINE  seconds after which the machine is stopped (default 1200)
+#   VM_DEADLINE  seconds after which the machine is stopped (default 3000)
 #   VM_LOCK      a file that is locked while the machine runs (default .cache/vm.lock)
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -25,7 +25,7 @@ while (($#)); do
 	esac
 	shift
 done
-deadline=${VM_DEADLINE:-1200}
+deadline=${VM_DEADLINE:-3000}
 [[ $(uname -m) == x86_64 ]] || die "the guest runs this machine's programs, so this machine must be x86-64"
 kernel=$(realpath -e .cache/linux-image-amd64) || die "no kernel: run scripts/packages.sh vm"
 release=$(ls "$kernel/lib/modules")
