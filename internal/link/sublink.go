@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	rawlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -117,20 +118,34 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 // DeleteSublink removes one by its mark, whatever it is called by now. With no
 // way into the namespace it goes by the ID, since the link would keep its address.
 func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.NamespaceID) error {
-	request := func(kind, flags, index int) ([][]byte, error) {
-		r, header := nl.NewNetlinkRequest(kind, flags), nl.NewIfInfomsg(unix.AF_UNSPEC)
-		header.Index = int32(index)
-		if r.AddData(header); ns == nil {
-			r.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(id))))
-		}
-		return r.Execute(unix.NETLINK_ROUTE, 0)
-	}
 	remove := func() error {
-		messages, err := kernel.Dump(func() ([][]byte, error) { return request(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0) })
+		// The other library panics on a list that ends in an error with a text, as this one does if the namespace ends.
+		conn, err := rawlink.Dial(unix.NETLINK_ROUTE, nil)
+		if err != nil {
+			return fmt.Errorf("open a netlink socket: %w", err)
+		}
+		defer conn.Close()
+		request := func(kind rawlink.HeaderType, flags rawlink.HeaderFlags, index int) ([]rawlink.Message, error) {
+			header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+			header.Index = int32(index)
+			data := slices.Clone(header.Serialize())
+			if ns == nil {
+				data = append(data, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(id))).Serialize()...)
+			}
+			answers, err := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: kind, Flags: rawlink.Request | flags}, Data: data})
+			if slices.ContainsFunc(answers, func(m rawlink.Message) bool { return m.Header.Flags&rawlink.DumpInterrupted != 0 }) {
+				err = netlink.ErrDumpInterrupted
+			}
+			return answers, err
+		}
+		messages, err := kernel.Dump(func() ([]rawlink.Message, error) { return request(unix.RTM_GETLINK, rawlink.Dump, 0) })
 		for _, message := range messages {
-			found, _ := netlink.LinkDeserialize(nil, message)
+			if message.Header.Type != unix.RTM_NEWLINK {
+				continue
+			}
+			found, _ := netlink.LinkDeserialize(nil, message.Data)
 			if found != nil && isSublinkOf(found, sub.Mark) {
-				_, err = request(unix.RTM_DELLINK, unix.NLM_F_ACK, found.Attrs().Index)
+				_, err = request(unix.RTM_DELLINK, rawlink.Acknowledge, found.Attrs().Index)
 			}
 		}
 		// EINVAL: the namespace has ended.
