@@ -12,6 +12,17 @@ import (
 // restore puts the rules of every living attachment in force, and removes all
 // others. own, if not nil, stands in for its record on the disk.
 func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
+	// A reload is several writes, and each can come between a read and the write that rests on it.
+	const tries = 5
+	for try := 1; ; try++ {
+		s.overtaken = false
+		if err := s.tryRestore(own, ownTag); err == nil || !s.overtaken || try == tries || s.look() != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 	entries, err := s.Ledger.All()
 	if err != nil {
 		return err

@@ -27,6 +27,8 @@ type session struct {
 	firewalld *firewalld.Backend
 	claims    claims
 	memo      memo
+	// overtaken says that a write failed in a place that was no longer as it had been read.
+	overtaken bool
 	// nodeChanged says that the agent is replacing formerNode.
 	nodeChanged bool
 	formerNode  *ledger.Node
@@ -208,7 +210,15 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 		exact = exact && !sparing
 		change := model.Diff(have, want, func(label model.Label) bool { return sparing && (label.Owner == "" || spare(label.Owner)) })
 		changed.Add, changed.Remove = append(changed.Add, change.Add...), append(changed.Remove, change.Remove...)
-		if write := func() error { return s.write(p, change) }; len(change.Add) > 0 {
+		write := func() error {
+			err := s.write(p, change)
+			if err != nil {
+				now, readErr := p.read()
+				s.overtaken = s.overtaken || readErr == nil && model.Sum(now) != model.Sum(have)
+			}
+			return err
+		}
+		if len(change.Add) > 0 {
 			gains = append(gains, write)
 		} else {
 			losses = append(losses, write)
