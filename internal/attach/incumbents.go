@@ -103,7 +103,7 @@ func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 func (e *Engine) deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
 	ns, err := kernel.OpenNamespace(hints.Netns)
 	if err != nil {
-		return nil // Its link has gone with it, or will.
+		return deleteLostSublink(key, hints.Store) // Any other link has gone with its namespace, or will.
 	}
 	defer ns.Close()
 	// One of Cleat's whose record is lost would keep an address that is about to be freed.
@@ -120,6 +120,22 @@ func (e *Engine) deleteForeignLink(key ledger.Key, hints Hints, leased []netip.A
 		return e.returnForeignDevice(key, ns, *hints.Device, mac, leased)
 	}
 	return link.DeleteForeignLink(ns, key.IfName, mac, leased)
+}
+
+// deleteLostSublink looks in every namespace that the host knows, if a lease says that the link may be in one.
+func deleteLostSublink(key ledger.Key, store ledger.Store) error {
+	if store.Dir == "" || store.Visible() {
+		return nil
+	}
+	leases, err := ipam.List(store.Dir)
+	if !slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TornFrom(ipam.OwnerOf(key)) }) {
+		return err
+	}
+	ids, err := kernel.NamespaceIDs()
+	for _, id := range ids {
+		err = errors.Join(err, link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(key.Tag())}, nil, id))
+	}
+	return err
 }
 
 func (e *Engine) releaseUnrecorded(key ledger.Key, source Source, leased []netip.Addr) error {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -89,30 +90,29 @@ func (id NamespaceID) Known() (bool, error) {
 	// A list that spans several messages can skip an entry when another namespace
 	// ends meanwhile. So an absence counts only between two lists of equal length.
 	for previous := -1; ; {
-		found, length, err := id.listed()
-		if err != nil || found || length == previous {
+		ids, err := NamespaceIDs()
+		if found := slices.Contains(ids, id); err != nil || found || len(ids) == previous {
 			return found, err
 		}
-		previous = length
+		previous = len(ids)
 	}
 }
 
-func (id NamespaceID) listed() (found bool, length int, err error) {
+// NamespaceIDs lists those that the caller's namespace knows.
+func NamespaceIDs() (ids []NamespaceID, err error) {
 	request := nl.NewNetlinkRequest(unix.RTM_GETNSID, unix.NLM_F_DUMP)
 	header := nl.NewRtGenMsg()
 	request.AddData(header)
 	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNSID)
 	if err != nil {
-		return false, 0, fmt.Errorf("list namespace IDs: %w", err)
+		return nil, fmt.Errorf("list namespace IDs: %w", err)
 	}
 	for _, message := range messages {
 		attributes, err := nl.ParseRouteAttrAsMap(message[header.Len():])
 		if err != nil {
-			return false, 0, fmt.Errorf("list namespace IDs: %w", err)
+			return nil, fmt.Errorf("list namespace IDs: %w", err)
 		}
-		if NamespaceID(nl.NativeEndian().Uint32(attributes[unix.NETNSA_NSID].Value)) == id {
-			return true, len(messages), nil
-		}
+		ids = append(ids, NamespaceID(nl.NativeEndian().Uint32(attributes[unix.NETNSA_NSID].Value)))
 	}
-	return false, len(messages), nil
+	return ids, nil
 }
