@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -75,6 +76,9 @@ func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sen
 	// One that has the head's own name shares its record.
 	if member.Key != head {
 		record, err := e.del(member.Key, Link, &head, verdict)
+		if err == nil && record != nil && verdict.evidence == "" {
+			err = releaseEarlier(record)
+		}
 		switch {
 		case deferred(err):
 			e.Report(ledger.Warned, record, err.Error())
@@ -90,6 +94,16 @@ func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sen
 		return err
 	}
 	return nil
+}
+
+// releaseEarlier frees what a record that was torn had leased under the same name, where no reaper can judge that.
+func releaseEarlier(record *ledger.Record) error {
+	leases := record.Leases()
+	if leases == nil || leases.Visible() {
+		return nil
+	}
+	leased, err := unrecordedLeases(record, true, leases.Store)
+	return cmp.Or(err, release(leases.Store, ipam.OwnerOf(record.Key), leased))
 }
 
 // AtItsPath reports whether the record's path certainly still leads to its container.

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containernetworking/cni/pkg/invoke"
 	spec "github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/types/create"
 
@@ -67,17 +68,43 @@ func (f *family) replay(member ledger.Member, added *cni.Result, netns string, v
 }
 
 // delTorn runs DEL for the members whose own record is torn. Only their configuration still leads to their addresses.
-func (f *family) delTorn(head *ledger.Record) (err error) {
-	for _, member := range slices.Backward(head.Family().Members) {
-		if _, loadErr := f.engine.Ledger.Load(member.Tag()); errors.Is(loadErr, ledger.ErrDamaged) {
-			netns := ""
-			if f.engine.AtItsPath(head) {
-				netns = head.Sandbox.Path
-			}
+func (f *family) delTorn(head *ledger.Record) error {
+	netns := ""
+	if f.engine.AtItsPath(head) {
+		netns = head.Sandbox.Path
+	}
+	return f.delUnrecorded(head.Family().Members, netns)
+}
+
+// delConfigured is delTorn with no head to list the members. It asks no cluster, so it finds only those that the configuration names.
+func (f *family) delConfigured() error {
+	networks, _ := f.resolver().Standard(f.pod().Namespace)
+	sandbox := f.sandbox(nil, nil)
+	for _, network := range networks {
+		if sandbox.Add(network) != nil {
+			break // The names of later interfaces would be wrong.
+		}
+	}
+	return f.delUnrecorded(sandbox.Members, f.netns)
+}
+
+func (f *family) delUnrecorded(members []ledger.Member, netns string) (err error) {
+	for _, member := range slices.Backward(members) {
+		// A reaper may have taken the torn record. Most that are missing were deleted, though, and only Cleat's plugins are sure to take a repeat well.
+		record, loadErr := f.engine.Ledger.Load(member.Tag())
+		if errors.Is(loadErr, ledger.ErrDamaged) || record == nil && loadErr == nil && f.isBuiltIn(member) {
 			err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
 		}
 	}
 	return err
+}
+
+func (f *family) isBuiltIn(member ledger.Member) bool {
+	list, err := chain.Parse(member.List)
+	return err == nil && !slices.ContainsFunc(list.Plugins, func(plugin chain.Plugin) bool {
+		path, err := invoke.FindInPath(plugin.Type, f.binDirs)
+		return err != nil || !delegate.IsCleat(path)
+	})
 }
 
 // attach runs the ADD of one member, and fills in its result.

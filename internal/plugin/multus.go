@@ -115,7 +115,11 @@ func (m *multus) del(f *family) error {
 		f.log.print(logVerbose, "DEL %s", f.subject())
 		return errors.Join(f.delTorn(record), f.engine.Del(f.key, attach.Link, attach.Hints{}))
 	}
-	return errors.Join(f.engine.Del(f.key, attach.Link, attach.Hints{}), m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
+	var err error
+	if record == nil && !m.cache().Has(f.key.ContainerID) {
+		err = f.delConfigured()
+	}
+	return errors.Join(err, f.engine.Del(f.key, attach.Link, attach.Hints{}), m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
 }
 
 func (m *multus) check(f *family) (err error) {
