@@ -51,7 +51,7 @@ func (p *player) finish() {
 func (p *player) awaitReaper() {
 	for _, c := range p.containers {
 		if !c.tornRecord {
-			c.clear()
+			c.reap()
 		}
 	}
 	for deadline := time.Now().Add(patience); catch(p.verifyAddresses) != nil && time.Now().Before(deadline); {

@@ -35,6 +35,8 @@ type container struct {
 	attached bool
 	// cleared says that nothing of it may be left.
 	cleared bool
+	// reaped says that it was cleared by no DEL, and so with nothing to go by but its record.
+	reaped bool
 	// again says that the namespace has had more than one ADD.
 	again bool
 	// ports are those that it may hold, and true for those that it must.
@@ -71,8 +73,15 @@ func (c *container) unsettle() {
 }
 
 func (c *container) clear() {
-	c.cleared, c.ports = true, nil
+	c.cleared, c.reaped, c.ports = true, false, nil
 	c.tornRecord, c.tornLease, c.ruleless = false, false, false
+}
+
+func (c *container) reap() {
+	if !c.cleared {
+		c.clear()
+		c.reaped = true
+	}
 }
 
 func (c *container) samePod(other *container) bool {
@@ -133,6 +142,7 @@ func (m *model) allows(s step, o op, out outcome) bool {
 	switch o.Do {
 	case add:
 		return s.has(die, c) ||
+			out.refused(cni.TryAgainLater) && out.says("cleatd did not answer") && o.Network == "multi" && s.count(agent) > 0 ||
 			out.refused(cni.PortTaken) && m.portInTheWay(s, c) ||
 			out.refused(cni.NoAddress) && slices.ContainsFunc(c.network.pools, func(p *pool) bool { return m.mayBeFull(p, c) }) ||
 			out.refused(cni.IOFailure) && out.says("no space left on device") && m.diskFull
@@ -218,7 +228,7 @@ func (m *model) narrow(s step, outcomes []outcome) {
 			// A reaper passes over what another call has locked, so only one that is alone must finish.
 			for name, c := range m.containers {
 				if (c.space == nil || name == o.Name) && (o.Do == cleatGC || c.network.name == o.Network) && !c.tornRecord {
-					c.clear()
+					c.reap()
 				}
 			}
 		case o.Do == disk && o.How == freed:

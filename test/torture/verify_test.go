@@ -93,7 +93,7 @@ func (p *player) verifyAddresses() {
 	maps.DeleteFunc(p.strays, func(addr netip.Addr, _ bool) bool { _, held := leases[addr]; return !held })
 	for name, c := range p.containers {
 		for addr, lease := range leases {
-			if c.cleared && lease.Owner().ContainerID == containerID(name) {
+			if c.cleared && lease.Owner().ContainerID == containerID(name) && (!c.reaped || !p.strays[addr]) {
 				fail("a lease is left", "%s still has the lease on %s", name, addr)
 			}
 		}
