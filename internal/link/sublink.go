@@ -118,50 +118,52 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 // DeleteSublink removes one by its mark, whatever it is called by now. With no
 // way into the namespace it goes by the ID, since the link would keep its address.
 func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.NamespaceID) error {
-	remove := func() error {
-		// The other library panics on a list that ends in an error with a text, as this one does if the namespace ends.
-		conn, err := rawlink.Dial(unix.NETLINK_ROUTE, nil)
-		if err != nil {
-			return fmt.Errorf("open a netlink socket: %w", err)
-		}
-		defer conn.Close()
-		request := func(kind rawlink.HeaderType, flags rawlink.HeaderFlags, index int) ([]rawlink.Message, error) {
-			header := nl.NewIfInfomsg(unix.AF_UNSPEC)
-			header.Index = int32(index)
-			data := slices.Clone(header.Serialize())
-			if ns == nil {
-				data = append(data, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(id))).Serialize()...)
-			}
-			answers, err := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: kind, Flags: rawlink.Request | flags}, Data: data})
-			if slices.ContainsFunc(answers, func(m rawlink.Message) bool { return m.Header.Flags&rawlink.DumpInterrupted != 0 }) {
-				err = netlink.ErrDumpInterrupted
-			}
-			return answers, err
-		}
-		messages, err := kernel.Dump(func() ([]rawlink.Message, error) { return request(unix.RTM_GETLINK, rawlink.Dump, 0) })
-		for _, message := range messages {
-			if message.Header.Type != unix.RTM_NEWLINK {
-				continue
-			}
-			found, _ := netlink.LinkDeserialize(nil, message.Data)
-			if found != nil && isSublinkOf(found, sub.Mark) {
-				_, err = request(unix.RTM_DELLINK, rawlink.Acknowledge, found.Attrs().Index)
-			}
-		}
-		// EINVAL: the namespace has ended.
-		if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EINVAL) {
-			return fmt.Errorf("delete the container's %s: %w", cmp.Or(sub.Kind, "interface"), err)
-		}
-		return nil
-	}
 	if ns != nil {
-		return ns.Do(remove)
+		return ns.Do(func() error { return deleteSublinkIn(kernel.NoID, sub) })
 	}
 	// Linux 4.15 lists by ID, and would then delete the host's link of that index. It lacks the look-up by ID too.
 	if !id.CanLookUp() {
 		return nil
 	}
-	return remove()
+	return deleteSublinkIn(id, sub)
+}
+
+// deleteSublinkIn takes NoID for the caller's own namespace.
+func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
+	// The other library panics on a list that ends in an error with a text, as this one does if the namespace ends.
+	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, nil)
+	if err != nil {
+		return fmt.Errorf("open a netlink socket: %w", err)
+	}
+	defer conn.Close()
+	request := func(kind rawlink.HeaderType, flags rawlink.HeaderFlags, index int) ([]rawlink.Message, error) {
+		header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+		header.Index = int32(index)
+		data := slices.Clone(header.Serialize())
+		if id != kernel.NoID {
+			data = append(data, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(id))).Serialize()...)
+		}
+		answers, err := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: kind, Flags: rawlink.Request | flags}, Data: data})
+		if slices.ContainsFunc(answers, func(m rawlink.Message) bool { return m.Header.Flags&rawlink.DumpInterrupted != 0 }) {
+			err = netlink.ErrDumpInterrupted
+		}
+		return answers, err
+	}
+	messages, err := kernel.Dump(func() ([]rawlink.Message, error) { return request(unix.RTM_GETLINK, rawlink.Dump, 0) })
+	for _, message := range messages {
+		if message.Header.Type != unix.RTM_NEWLINK {
+			continue
+		}
+		found, _ := netlink.LinkDeserialize(nil, message.Data)
+		if found != nil && isSublinkOf(found, sub.Mark) {
+			_, err = request(unix.RTM_DELLINK, rawlink.Acknowledge, found.Attrs().Index)
+		}
+	}
+	// EINVAL: the namespace has ended.
+	if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EINVAL) {
+		return fmt.Errorf("delete the container's %s: %w", cmp.Or(sub.Kind, "interface"), err)
+	}
+	return nil
 }
 
 // CheckSublink reports an interface that was not made as sub says.
