@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -100,10 +101,14 @@ func (f *family) delUnrecorded(members []ledger.Member, netns string) (err error
 }
 
 func (f *family) isBuiltIn(member ledger.Member) bool {
+	foreign := func(name string) bool {
+		path, err := invoke.FindInPath(name, f.binDirs)
+		return err != nil || !delegate.IsCleat(path)
+	}
 	list, err := chain.Parse(member.List)
 	return err == nil && !slices.ContainsFunc(list.Plugins, func(plugin chain.Plugin) bool {
-		path, err := invoke.FindInPath(plugin.Type, f.binDirs)
-		return err != nil || !delegate.IsCleat(path)
+		var conf struct{ IPAM struct{ Type string } }
+		return foreign(plugin.Type) || json.Unmarshal(plugin.Raw, &conf) != nil || conf.IPAM.Type != "" && foreign(conf.IPAM.Type)
 	})
 }
 

@@ -183,11 +183,12 @@ func (p *player) verifyTraffic(wait time.Duration) {
 		protocol, number := hostPort.split()
 		q := probe{protocol: protocol}
 		for name, c := range p.containers {
-			if c.ports[hostPort] && ruled(c) && q.must != "" {
+			switch must := c.ports[hostPort] && ruled(c); {
+			case must && q.must != "":
 				fail("a port is held twice", "both %s and %s were given %s", q.must, name, hostPort)
-			} else if c.ports[hostPort] && ruled(c) {
+			case must:
 				q.must = name
-			} else if c.mayHold(hostPort) {
+			case c.mayHold(hostPort):
 				q.may = append(q.may, name)
 			}
 		}
