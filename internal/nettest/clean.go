@@ -7,9 +7,14 @@ import (
 )
 
 // Changes lists the facts that a snapshot has gained, with "+", and lost, with "-".
-func (h *Host) Changes(before []string) (changes []string) {
+func (h *Host) Changes(before []string) []string {
 	h.t.Helper()
-	now := h.Snapshot()
+	return Diff(before, h.Snapshot())
+}
+
+// Diff lists the facts that were lost and gained, in whatever order they stand.
+func Diff(before, now []string) (changes []string) {
+	now = slices.Clone(now)
 	for _, fact := range before {
 		if i := slices.Index(now, fact); i >= 0 {
 			now = slices.Delete(now, i, i+1)

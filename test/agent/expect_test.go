@@ -2,7 +2,6 @@ package agent
 
 import (
 	"errors"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -78,17 +77,5 @@ func wantRefusal(t *testing.T, err error, code int, words ...string) {
 
 // difference lists the lines that were lost, with "-", and gained, with "+".
 func difference(before, after string) string {
-	var changes []string
-	gained := strings.Split(after, "\n")
-	for line := range strings.SplitSeq(before, "\n") {
-		if i := slices.Index(gained, line); i >= 0 {
-			gained = slices.Delete(gained, i, i+1)
-		} else {
-			changes = append(changes, "- "+line)
-		}
-	}
-	for _, line := range gained {
-		changes = append(changes, "+ "+line)
-	}
-	return strings.Join(changes, "\n")
+	return strings.Join(nettest.Diff(strings.Split(before, "\n"), strings.Split(after, "\n")), "\n")
 }

@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 // state is all that a node holds for its pods.
@@ -105,24 +107,9 @@ func (c *cluster) snapshot(node string) []string {
 // unchanged fails the test unless a node is as in the snapshot.
 func (c *cluster) unchanged(node string, before []string) {
 	c.t.Helper()
-	if changes := diff(before, c.snapshot(node)); changes != "" {
+	if changes := strings.Join(nettest.Diff(before, c.snapshot(node)), "\n"); changes != "" {
 		c.t.Errorf("%s has changed (-before +now):\n%s", node, changes)
 	}
-}
-
-func diff(before, now []string) string {
-	var changes []string
-	for _, fact := range before {
-		if i := slices.Index(now, fact); i >= 0 {
-			now = slices.Delete(now, i, i+1)
-		} else {
-			changes = append(changes, "- "+fact)
-		}
-	}
-	for _, fact := range now {
-		changes = append(changes, "+ "+fact)
-	}
-	return strings.Join(changes, "\n")
 }
 
 func sorted(values []string) []string { return slices.Sorted(slices.Values(values)) }
