@@ -93,11 +93,21 @@ func (f *family) delUnrecorded(members []ledger.Member, netns string) (err error
 	for _, member := range slices.Backward(members) {
 		// A reaper may have taken the torn record. Most that are missing were deleted, though, and only Cleat's plugins are sure to take a repeat well.
 		record, loadErr := f.engine.Ledger.Load(member.Tag())
-		if errors.Is(loadErr, ledger.ErrDamaged) || record == nil && loadErr == nil && f.isBuiltIn(member) {
-			err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
+		torn := errors.Is(loadErr, ledger.ErrDamaged)
+		if torn || record == nil && loadErr == nil && f.isBuiltIn(member) {
+			if delErr := f.replay(member, member.Result, netns, f.runner().Del); torn || !refusesInput(delErr) {
+				err = errors.Join(err, delErr)
+			}
 		}
 	}
 	return err
+}
+
+// refusesInput is true of a refusal that ADD met too, before it made anything, and that no retry would get past.
+func refusesInput(err error) bool {
+	return slices.Contains([]cni.Code{
+		cni.IncompatibleVersion, cni.UnsupportedField, cni.InvalidEnvironment, cni.DecodingFailure, cni.InvalidConfig,
+	}, cni.CodeOf(err))
 }
 
 func (f *family) isBuiltIn(member ledger.Member) bool {
