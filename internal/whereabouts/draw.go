@@ -3,10 +3,7 @@ package whereabouts
 import (
 	"cmp"
 	"context"
-	"errors"
-	"maps"
 	"net/netip"
-	"slices"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
@@ -18,28 +15,17 @@ import (
 type Pools struct {
 	store
 	pods *kube.Pods
-	// turn lets one of the node's calls through at a time, since more would only get in each other's way.
-	turn chan struct{}
+	*editor
 }
 
 // New returns those of a namespace.
 func New(pods *kube.Pods, namespace string) *Pools {
-	return &Pools{store{pods.Client, namespace}, pods, make(chan struct{}, 1)}
-}
-
-func (p *Pools) inTurn(ctx context.Context, work func() error) error {
-	select {
-	case p.turn <- struct{}{}:
-		defer func() { <-p.turn }()
-		return untilAgreed(ctx, work)
-	case <-ctx.Done():
-		return cni.TryAgainLater.Errorf("too many calls are waiting for the cluster's pools: %w", ctx.Err())
-	}
+	return &Pools{store{pods.Client, namespace}, pods, &editor{turn: make(chan struct{}, 1)}}
 }
 
 // drawing is one request in hand.
 type drawing struct {
-	store
+	*Pools
 	agentapi.DrawRequest
 	holder
 	own allocation
@@ -47,11 +33,9 @@ type drawing struct {
 	reserved map[string]bool
 }
 
-var errOverlap = errors.New("an overlapping pool has the address")
-
 // Draw returns an address from each span. Asking again gives the same.
 func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node string) (drawn agentapi.Drawn, _ error) {
-	d := &drawing{store: p.store, DrawRequest: request, holder: holder{node: node}, own: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
+	d := &drawing{Pools: p, DrawRequest: request, holder: holder{node: node}, own: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
 	if request.Pod.Namespace != "" {
 		pod, err := p.pods.Get(ctx, request.Pod)
 		if err != nil {
@@ -66,16 +50,9 @@ func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node str
 		for _, earlier := range drawn.Addresses {
 			span.Exclude = append(span.Exclude, kernel.Alone(earlier.Addr()))
 		}
-		var addr netip.Addr
-		take := func() (err error) {
-			for addr, err = d.take(ctx, span); errors.Is(err, errOverlap); {
-				addr, err = d.take(ctx, span)
-			}
-			return err
-		}
-		err := p.inTurn(ctx, take)
+		addr, err := d.take(ctx, span)
 		if cni.CodeOf(err) == cni.NoAddress && p.reclaim(ctx, poolName(request.Network, span.Subnet), new(census).evidence) == nil {
-			err = p.inTurn(ctx, take)
+			addr, err = d.take(ctx, span)
 		}
 		if err != nil {
 			return drawn, err
@@ -85,27 +62,57 @@ func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node str
 	return drawn, nil
 }
 
+// take allocates until it has an address that no overlapping pool has.
 func (d *drawing) take(ctx context.Context, span agentapi.Span) (netip.Addr, error) {
-	p, err := d.ensure(ctx, d.Network, span.Subnet)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	addr := p.find(span, func(a allocation) bool { return a.of(d.Key) })
-	if !addr.IsValid() {
-		if addr, err = d.choose(p, span); err == nil {
-			err = d.write(ctx, p, p.offsetOf(addr), &d.own, d.holder)
+	for {
+		p, err := d.allocate(ctx, span)
+		if err != nil {
+			return netip.Addr{}, err
+		}
+		addr := d.held(p, span)
+		if !d.Exclusive {
+			return addr, nil
+		}
+		if alone, err := d.reserve(ctx, objectName(d.Network, addr.String()), d.own, d.set == ""); alone || err != nil {
+			return addr, err
+		}
+		if d.reserved, err = d.reservations(ctx); err != nil {
+			return addr, err
+		}
+		if err := d.rewrite(ctx, d.store, p, p.offsetOf(addr), (*pool).vacate); err != nil {
+			return addr, err
 		}
 	}
-	if err != nil || !d.Exclusive {
-		return addr, err
+}
+
+func (d *drawing) held(p *pool, span agentapi.Span) netip.Addr {
+	return p.find(span, func(a allocation) bool { return a.of(d.Key) })
+}
+
+// allocate returns a pool in which the request holds an address of the span. The first to ask makes the pool.
+func (d *drawing) allocate(ctx context.Context, span agentapi.Span) (*pool, error) {
+	name := poolName(d.Network, span.Subnet)
+	for {
+		p, err := d.edit(ctx, d.store, name, func(p *pool) error {
+			if p.Spec.Range.Masked() != span.Subnet {
+				return cni.InvalidConfig.Errorf("the IPPool %s has the range %s, not %s; delete it", name, p.Spec.Range, span.Subnet)
+			} else if d.held(p, span).IsValid() {
+				return nil
+			}
+			addr, err := d.choose(p, span)
+			if err == nil {
+				p.give(p.offsetOf(addr), d.own, d.holder)
+			}
+			return err
+		})
+		if p == nil && err == nil {
+			err = d.createPool(ctx, name, span.Subnet)
+		}
+		// A later change in the same write may have taken the address back.
+		if err != nil || p != nil && d.held(p, span).IsValid() {
+			return p, err
+		}
 	}
-	if alone, err := d.reserve(ctx, objectName(d.Network, addr.String()), d.own, d.set == ""); alone || err != nil {
-		return addr, err
-	}
-	if d.reserved, err = d.reservations(ctx); err != nil {
-		return addr, err
-	}
-	return addr, cmp.Or(d.write(ctx, p, p.offsetOf(addr), nil, holder{}), errOverlap)
 }
 
 func (d *drawing) choose(p *pool, span agentapi.Span) (netip.Addr, error) {
@@ -123,24 +130,4 @@ func (d *drawing) choose(p *pool, span agentapi.Span) (netip.Addr, error) {
 			span.First, span.Last, d.namespace, p.Metadata.Name)
 	}
 	return addr, nil
-}
-
-// Return frees what an attachment has in the pools.
-func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) (err error) {
-	in := store{p.client, cmp.Or(request.Namespace, p.namespace)}
-	for _, subnet := range request.Subnets {
-		err = errors.Join(err, p.inTurn(ctx, func() error {
-			found, err := in.load(ctx, poolName(request.Network, subnet))
-			if found == nil {
-				return err
-			}
-			for _, offset := range slices.Collect(maps.Keys(found.Spec.Allocations)) {
-				if err == nil && found.Spec.Allocations[offset].of(request.Key) {
-					err = in.release(ctx, found, offset, true)
-				}
-			}
-			return err
-		}))
-	}
-	return err
 }

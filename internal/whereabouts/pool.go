@@ -29,6 +29,22 @@ type pool struct {
 		// Allocations is keyed by the address's offset in Range.
 		Allocations map[string]allocation `json:"allocations"`
 	} `json:"spec"`
+	// changed lists the offsets that were given or freed since it was read.
+	changed []string
+}
+
+func (p *pool) give(offset string, a allocation, h holder) {
+	p.vacate(offset)
+	p.Spec.Allocations[offset] = a
+	if h.node != "" && p.hasRoom() {
+		p.Metadata.Annotations[holderKey(offset)] = h.text(a)
+	}
+}
+
+func (p *pool) vacate(offset string) {
+	delete(p.Spec.Allocations, offset)
+	delete(p.Metadata.Annotations, holderKey(offset))
+	p.changed = append(p.changed, offset)
 }
 
 type allocation struct {

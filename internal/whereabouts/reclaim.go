@@ -62,15 +62,15 @@ func (p *Pools) reclaim(ctx context.Context, name string, judge judge) error {
 	}
 	for offset, a := range judged.Spec.Allocations {
 		evidence, err := judge(ctx, p.client, judged, offset)
-		if err == nil && evidence != "" {
-			err = p.inTurn(ctx, func() error {
-				now, err := p.load(ctx, name)
-				if now == nil || now.Spec.Allocations[offset] != a {
-					return err
-				}
-				slog.Info("taking back an address", "address", now.addressAt(offset), "pod", a.PodRef, "evidence", evidence)
-				return p.release(ctx, now, offset, a.ID != parked)
-			})
+		if err != nil {
+			return err
+		} else if evidence == "" {
+			continue
+		}
+		now, err := p.read(ctx, p.store, name)
+		if now != nil && now.Spec.Allocations[offset] == a {
+			slog.Info("taking back an address", "address", now.addressAt(offset), "pod", a.PodRef, "evidence", evidence)
+			err = p.release(ctx, p.store, now, offset, a.ID != parked)
 		}
 		if err != nil {
 			return err

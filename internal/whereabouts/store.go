@@ -3,9 +3,7 @@ package whereabouts
 import (
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"net/netip"
-	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
@@ -38,6 +36,7 @@ func (s store) create(ctx context.Context, resource, kind, name string, spec any
 // load returns nil if there is no such pool.
 func (s store) load(ctx context.Context, name string) (*pool, error) {
 	p := new(pool)
+	p.Metadata.Annotations, p.Spec.Allocations = map[string]string{}, map[string]allocation{}
 	if err := s.client.Get(ctx, s.path(poolsResource, name), p); apierrors.IsNotFound(err) {
 		return nil, nil
 	} else if err != nil {
@@ -46,48 +45,40 @@ func (s store) load(ctx context.Context, name string) (*pool, error) {
 	return p, nil
 }
 
-// ensure makes the pool if it is the first to ask.
-func (s store) ensure(ctx context.Context, network string, subnet netip.Prefix) (*pool, error) {
-	for name := poolName(network, subnet); ; {
-		if p, err := s.load(ctx, name); p != nil && p.Spec.Range.Masked() != subnet {
-			return nil, cni.InvalidConfig.Errorf("the IPPool %s has the range %s, not %s; delete it", name, p.Spec.Range, subnet)
-		} else if p != nil || err != nil {
-			return p, err
-		}
-		var empty pool
-		empty.Spec.Range, empty.Spec.Allocations = subnet, map[string]allocation{}
-		if err := s.create(ctx, poolsResource, "IPPool", name, empty.Spec); err != nil && !apierrors.IsAlreadyExists(err) {
-			return nil, err
-		}
+// createPool succeeds too if another node was first.
+func (s store) createPool(ctx context.Context, name string, subnet netip.Prefix) error {
+	var empty pool
+	empty.Spec.Range, empty.Spec.Allocations = subnet, map[string]allocation{}
+	if err := s.create(ctx, poolsResource, "IPPool", name, empty.Spec); !apierrors.IsAlreadyExists(err) {
+		return err
 	}
-}
-
-// write gives an offset to a, or with nil frees it, unless the pool has changed since it was read. p then follows.
-func (s store) write(ctx context.Context, p *pool, offset string, a *allocation, h holder) error {
-	var annotation *string
-	if a != nil && h.node != "" && p.hasRoom() {
-		annotation = new(h.text(*a))
-	}
-	change := map[string]cni.Object{
-		"metadata": {"resourceVersion": cni.JSON(p.Metadata.ResourceVersion), "annotations": cni.JSON(map[string]*string{holderKey(offset): annotation})},
-		"spec":     {"allocations": cni.JSON(map[string]*allocation{offset: a})},
-	}
-	var written pool
-	if err := s.client.Patch(ctx, s.path(poolsResource, p.Metadata.Name), change, &written); err != nil {
-		return fmt.Errorf("write the IPPool %s: %w", p.Metadata.Name, err)
-	}
-	*p = written
 	return nil
 }
 
-// untilAgreed repeats try for as long as another writer comes between.
-func untilAgreed(ctx context.Context, try func() error) error {
-	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
-		if err := try(); !apierrors.IsConflict(err) || ctx.Err() != nil {
-			return err
-		}
-		time.Sleep(rand.N(pause))
+// save writes what was changed in p, unless the pool has changed since it was read.
+func (s store) save(ctx context.Context, p *pool) error {
+	if len(p.changed) == 0 {
+		return nil
 	}
+	// In a merge patch, null removes a key.
+	allocations, annotations := map[string]*allocation{}, map[string]*string{}
+	for _, offset := range p.changed {
+		allocations[offset], annotations[holderKey(offset)] = nil, nil
+		if a, taken := p.Spec.Allocations[offset]; taken {
+			allocations[offset] = &a
+		}
+		if text, known := p.Metadata.Annotations[holderKey(offset)]; known {
+			annotations[holderKey(offset)] = &text
+		}
+	}
+	change := map[string]cni.Object{
+		"metadata": {"resourceVersion": cni.JSON(p.Metadata.ResourceVersion), "annotations": cni.JSON(annotations)},
+		"spec":     {"allocations": cni.JSON(allocations)},
+	}
+	if err := s.client.Patch(ctx, s.path(poolsResource, p.Metadata.Name), change, nil); err != nil {
+		return fmt.Errorf("write the IPPool %s: %w", p.Metadata.Name, err)
+	}
+	return nil
 }
 
 // reservation keeps an address from pools that overlap. It is made after the
@@ -144,20 +135,4 @@ func (s store) reservations(ctx context.Context) (map[string]bool, error) {
 		names[item.Metadata.Name] = true
 	}
 	return names, err
-}
-
-// release frees an offset, or with park keeps it for a StatefulSet's next pod.
-func (s store) release(ctx context.Context, p *pool, offset string, park bool) error {
-	a := p.Spec.Allocations[offset]
-	h, known := p.holderOf(offset)
-	if park && known && h.set != "" {
-		a.ID = parked
-		return s.write(ctx, p, offset, &a, h)
-	}
-	if addr := p.addressAt(offset); addr.IsValid() {
-		if err := s.unreserve(ctx, objectName(p.network(), addr.String()), a, known && h.set == ""); err != nil {
-			return err
-		}
-	}
-	return s.write(ctx, p, offset, nil, holder{})
 }
