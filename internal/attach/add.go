@@ -47,10 +47,15 @@ type Attachment struct {
 	chores func()
 }
 
+// Prepare does the set-up that an ADD would otherwise stop for. A new process can run it beside reading its configuration.
+func Prepare() {
+	ledger.Prepare()
+	kernel.PrepareSysctls()
+}
+
 // Add runs build as one step. If that fails, what the step made is removed.
 func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) error {
 	a := &Attachment{held: held{Engine: e}}
-	go ledger.Prepare()
 	err := a.open(target, role)
 	if a.Namespace != nil {
 		defer a.Namespace.Close()

@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -57,7 +58,7 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 	b.addJSON("ps.json", list, err)
 	events, err := engine.Ledger.Events()
 	for i, event := range events {
-		if at := quote.FindStringIndex(event.Detail); at != nil {
+		if at := quote().FindStringIndex(event.Detail); at != nil {
 			events[i].Detail = event.Detail[:at[1]] + withheld
 		}
 	}
@@ -78,7 +79,10 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 const withheld = "(withheld)"
 
 // quote comes before the words of what may be another maker's plugin, which may quote its credentials.
-var quote = regexp.MustCompile(regexp.QuoteMeta(delegate.Quote) + `|" failed \((check|delete|gc)\): `)
+// It is compiled when needed, since every plugin's start would pay for it.
+var quote = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(regexp.QuoteMeta(delegate.Quote) + `|" failed \((check|delete|gc)\): `)
+})
 
 type bundle struct {
 	files map[string][]byte

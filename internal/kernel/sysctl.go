@@ -75,6 +75,9 @@ var ownProc = sync.OnceValue(func() int {
 	return mount
 })
 
+// PrepareSysctls makes that /proc ahead of its first use.
+func PrepareSysctls() { ownProc() }
+
 func (s Sysctl) open(mode int) (*os.File, error) {
 	dir, path := ownProc(), "sys/"+string(s)
 	if dir < 0 {

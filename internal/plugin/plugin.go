@@ -105,6 +105,9 @@ func Main(name string) int {
 		return 0
 	}
 	kernel.UseCouriers = true
+	if c.verb == "ADD" {
+		go attach.Prepare()
+	}
 	var stdin io.Reader = os.Stdin
 	// A person who asks for the version at a terminal has nothing to type.
 	if info, err := os.Stdin.Stat(); c.verb == "VERSION" && err == nil && info.Mode()&os.ModeCharDevice != 0 {
