@@ -124,7 +124,7 @@ func (r *result) connect(h *host, rounds int) error {
 	if 2*len(h.standing) < portsApart {
 		return nil
 	}
-	for range rounds {
+	for range streamsPerRound * rounds {
 		for port, into := range map[int]*rates{0: &r.firstPort, portsApart - 1: &r.latePort} {
 			p := h.standing[port/2]
 			published := p.ports[port%2]

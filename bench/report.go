@@ -85,13 +85,13 @@ func flatness(ours []result) string {
 	var rows [][]string
 	for _, r := range ours {
 		growth := math.Ceil(100*float64(r.times[cell{add, maxSize}].median())/float64(r.times[cell{add, 1}].median())) / 100
-		late, _ := compare(r.latePort, r.firstPort, samePortTarget)
+		late, interval := compare(r.latePort, r.firstPort, samePortTarget)
 		rows = append(rows, []string{
 			r.stack.title, fmt.Sprintf("%.2f (target %g or less: %s)", growth, growthTarget, verdict(growth <= growthTarget)),
-			fmt.Sprintf("%.1f, %.1f", r.firstPort.median(), r.latePort.median()), late,
+			fmt.Sprintf("%.1f, %.1f", r.firstPort.median(), r.latePort.median()), late, interval,
 		})
 	}
-	return table([]string{"Stack", "ADD beside 1,000 pods, in times that beside one", "Thousand connections a second to the first host port, the 1,000th", "Their ratio"}, rows)
+	return table([]string{"Stack", "ADD beside 1,000 pods, in times that beside one", "Thousand connections a second to the first host port, the 1,000th", "Their ratio", "95% interval"}, rows)
 }
 
 func stackTable(results []result, cells []cell, text func(result, cell) string) string {
