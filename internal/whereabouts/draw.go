@@ -15,12 +15,13 @@ import (
 type Pools struct {
 	store
 	pods *kube.Pods
-	*editor
+	editor
+	order
 }
 
 // New returns those of a namespace.
 func New(pods *kube.Pods, namespace string) *Pools {
-	return &Pools{store{pods.Client, namespace}, pods, &editor{turn: make(chan struct{}, 1)}}
+	return &Pools{store: store{pods.Client, namespace}, pods: pods, editor: editor{turn: make(chan struct{}, 1)}}
 }
 
 // drawing is one request in hand.
@@ -35,6 +36,11 @@ type drawing struct {
 
 // Draw returns an address from each span. Asking again gives the same.
 func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node string) (drawn agentapi.Drawn, _ error) {
+	leave, err := p.enter(ctx, request.Key)
+	if err != nil {
+		return drawn, err
+	}
+	defer leave()
 	d := &drawing{Pools: p, DrawRequest: request, holder: holder{node: node}, own: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
 	if request.Pod.Namespace != "" {
 		pod, err := p.pods.Get(ctx, request.Pod)
@@ -79,7 +85,7 @@ func (d *drawing) take(ctx context.Context, span agentapi.Span) (netip.Addr, err
 		if d.reserved, err = d.reservations(ctx); err != nil {
 			return addr, err
 		}
-		if err := d.rewrite(ctx, d.store, p, p.offsetOf(addr), (*pool).vacate); err != nil {
+		if _, err := d.rewrite(ctx, d.store, p, p.offsetOf(addr), (*pool).vacate); err != nil {
 			return addr, err
 		}
 	}

@@ -61,14 +61,13 @@ func (r *editor) read(ctx context.Context, in store, name string) (*pool, error)
 }
 
 // rewrite changes an offset, unless its allocation is no longer the one that was seen.
-func (r *editor) rewrite(ctx context.Context, in store, seen *pool, offset string, change func(now *pool, offset string)) error {
-	_, err := r.edit(ctx, in, seen.Metadata.Name, func(now *pool) error {
+func (r *editor) rewrite(ctx context.Context, in store, seen *pool, offset string, change func(now *pool, offset string)) (*pool, error) {
+	return r.edit(ctx, in, seen.Metadata.Name, func(now *pool) error {
 		if now.Spec.Allocations[offset] == seen.Spec.Allocations[offset] {
 			change(now, offset)
 		}
 		return nil
 	})
-	return err
 }
 
 func (r *editor) enlist(e *edit) (withdraw func()) {

@@ -10,6 +10,11 @@ import (
 
 // Return frees what an attachment has in the pools.
 func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) error {
+	leave, err := p.enter(ctx, request.Key)
+	if err != nil {
+		return err
+	}
+	defer leave()
 	in := store{p.client, cmp.Or(request.Namespace, p.namespace)}
 	var failures []error
 	for _, subnet := range request.Subnets {
@@ -32,12 +37,23 @@ func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string
 	h, known := seen.holderOf(offset)
 	if park && known && h.set != "" {
 		a.ID = parked
-		return p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) { now.give(offset, a, h) })
+		_, err := p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) { now.give(offset, a, h) })
+		return err
 	}
-	if addr := seen.addressAt(offset); addr.IsValid() {
-		if err := in.unreserve(ctx, objectName(seen.network(), addr.String()), a, known && h.set == ""); err != nil {
+	addr, exact := seen.addressAt(offset), known && h.set == ""
+	name := objectName(seen.network(), addr.String())
+	if addr.IsValid() {
+		if err := in.unreserve(ctx, name, a, exact); err != nil {
 			return err
 		}
 	}
-	return p.rewrite(ctx, in, seen, offset, (*pool).vacate)
+	now, err := p.rewrite(ctx, in, seen, offset, (*pool).vacate)
+	if now == nil || exact || !addr.IsValid() {
+		return err
+	}
+	// The pod's next sandbox may have taken the address over meanwhile, and counted on that reservation.
+	if heir := now.Spec.Allocations[offset]; a.PodRef != "" && heir.PodRef == a.PodRef {
+		_, err = in.reserve(ctx, name, heir, false)
+	}
+	return err
 }

@@ -3,14 +3,19 @@
 package api
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -176,6 +181,36 @@ func TestAHundredPodsAtOnce(t *testing.T) {
 	s.awaitAllocated(ids...)
 	all("DEL")
 	s.awaitAllocated()
+}
+
+// A killed plugin's draw goes on in the agent, beside the return of its DEL. Whichever wins, all or nothing is left.
+func TestADrawBesideItsReturn(t *testing.T) {
+	s := newPoolSite(t)
+	n := s.newNode("").start()
+	ask := func(op agentapi.Op, body any) error {
+		return n.Do(func() error {
+			_, err := agentapi.Ask[json.RawMessage]("/run/cleat", op, body, time.Minute)
+			return err
+		})
+	}
+	subnet := netip.MustParsePrefix("10.5.0.0/24")
+	spans := []agentapi.Span{{Subnet: subnet, First: subnet.Addr().Next(), Last: netip.MustParseAddr("10.5.0.254")}}
+	failures := make([]error, 2*60)
+	var calls sync.WaitGroup
+	for i := 0; i < len(failures); i += 2 {
+		key := ledger.Key{Network: "pooled", ContainerID: fmt.Sprint("sandbox-", i), IfName: "eth0"}
+		calls.Go(func() { failures[i] = ask(agentapi.Draw, agentapi.DrawRequest{Key: key, Spans: spans, Exclusive: true}) })
+		calls.Go(func() {
+			failures[i+1] = ask(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: ledger.Pooled{Subnets: []netip.Prefix{subnet}}})
+		})
+	}
+	calls.Wait()
+	must(errors.Join(failures...))
+	var reserved []string
+	for _, spec := range specs(reservations) {
+		reserved = append(reserved, fmt.Sprint(spec["containerid"]))
+	}
+	s.equal("the holders of reservations", slices.Sorted(slices.Values(reserved)), allocated())
 }
 
 func TestAddressesReturn(t *testing.T) {
