@@ -76,7 +76,9 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 	}
 	defer lock.Release()
 	record, err := e.Ledger.Load(tag)
-	if record == nil {
+	if isDamaged(err) {
+		return nil // As for one that was torn before the listing: there is nothing to mend from.
+	} else if record == nil {
 		return err
 	}
 	for _, step := range record.Steps {
