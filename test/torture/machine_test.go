@@ -27,6 +27,8 @@ type machine struct {
 	drops   bool
 	// ending has the ID of each namespace between letGo and end.
 	ending sync.Map
+	// probes counts those over TCP.
+	probes int
 }
 
 func newMachine(t nettest.TB) *machine {

@@ -149,11 +149,21 @@ func (p *player) verifyAttached(c *container, has []netip.Addr, leases map[netip
 type probe struct {
 	protocol string
 	to       netip.AddrPort
-	// from, if set, is the client's port. A UDP probe is then of the same flow every time.
+	// from, if set, is the client's port.
 	from int
+	// standing says that it is the same every time, which makes the probes one UDP flow.
+	standing bool
 	// must is who has to answer. If nobody has to, may are those who can.
 	must string
 	may  []string
+}
+
+// unusedPort makes a probe a new flow. The kernel's own choice may repeat the port of a TCP probe that went
+// unanswered in the last two minutes, and the new one would pass for its retry and follow its translation.
+func (m *machine) unusedPort() int {
+	const first, count = 10000, 22000 // Above the host ports, and below those that the kernel picks.
+	m.probes++
+	return first + m.probes%count
 }
 
 // verifyTraffic sends each probe once, so that one lost packet is a failure.
@@ -161,6 +171,11 @@ func (p *player) verifyTraffic(wait time.Duration) {
 	probes := map[*nettest.Namespace][]probe{}
 	ask := func(from *nettest.Namespace, q probe, addr string, port int) {
 		q.to = netip.AddrPortFrom(netip.MustParseAddr(addr), uint16(port))
+		if q.protocol == "tcp" {
+			q.from = p.unusedPort()
+		} else if q.standing {
+			q.from = port
+		}
 		probes[from] = append(probes[from], q)
 	}
 	host, outside := p.Namespace, p.outside.Namespace
@@ -195,7 +210,7 @@ func (p *player) verifyTraffic(wait time.Duration) {
 		ask(outside, q, nettest.HostV4, number)
 		ask(outside, q, nettest.HostV6, number)
 		ask(host, q, "127.0.0.1", number)
-		if q.from = number; protocol == "udp" {
+		if q.standing = true; protocol == "udp" {
 			ask(outside, q, nettest.HostV4, number)
 		}
 	}
@@ -221,7 +236,7 @@ func (q probe) verify(wait time.Duration) {
 	}
 	name, err := q.send(time.Now().Add(wait))
 	what := fmt.Sprintf("%s %s", q.protocol, q.to)
-	if q.from != 0 {
+	if q.standing {
 		what += " on a standing flow"
 	}
 	switch {
@@ -234,8 +249,8 @@ func (q probe) verify(wait time.Duration) {
 
 // send runs in the client's namespace, and returns the name of the server that nettest.Serve made.
 func (q probe) send(deadline time.Time) (name string, err error) {
-	dialer := net.Dialer{Deadline: deadline, KeepAlive: -1}
-	if q.from != 0 {
+	dialer := net.Dialer{Deadline: deadline, KeepAlive: -1, LocalAddr: &net.TCPAddr{Port: q.from}}
+	if q.protocol == "udp" {
 		dialer.LocalAddr = &net.UDPAddr{Port: q.from}
 	}
 	conn, err := dialer.Dial(q.protocol, q.to.String())
