@@ -91,8 +91,12 @@ func ensureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	} else if err != nil {
 		return nil, err
 	}
-	// A port needs no IPv6 of its own, and each one that has it slows the next ADD.
-	return port, errors.Join(ensureIPv6(veth.Host.Name, "accept_ra", "0"), ensureIPv6(veth.Host.Name, "disable_ipv6", "1"))
+	return port, keepFromIPv6(veth.Host.Name)
+}
+
+// keepFromIPv6 is for a port, which needs no IPv6 of its own. Each one that has it slows the next ADD.
+func keepFromIPv6(port string) error {
+	return errors.Join(ensureIPv6(port, "accept_ra", "0"), ensureIPv6(port, "disable_ipv6", "1"))
 }
 
 // enslave makes port a port of the bridge, as veth describes it, and raises it.

@@ -124,7 +124,7 @@ func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlin
 	}
 	if err := errors.Join(
 		netlink.LinkSetAlias(gateway, gatewayAlias), netlink.LinkSetAlias(port, gatewayAlias),
-		ensureIPv6(port.Attrs().Name, "disable_ipv6", "1"), ensureIPv6(name, "accept_ra", "0"), ensureIPv6(name, "accept_dad", "0"),
+		keepFromIPv6(port.Attrs().Name), ensureIPv6(name, "accept_ra", "0"), ensureIPv6(name, "accept_dad", "0"),
 		enslave(port, bridge, ledger.Veth{Host: Identify(port), Bridge: want, VLANs: &vlans}), netlink.LinkSetUp(gateway),
 	); err != nil {
 		return nil, fmt.Errorf("put %s in VLAN %d: %w", name, want.GatewayVLAN, err)

@@ -29,6 +29,8 @@ func allowed(s scenario, line string) string {
 const (
 	onVeth = `"type":"(bridge|ptp)"`
 	onPTP  = `"type":"ptp"`
+	// gatewayPort is the bridge's end of a VLAN's gateway, cni0.7.
+	gatewayPort = `<peer of cni0\.7>`
 	// lacked and lost end a line about a fact that only Cleat has, and only the reference.
 	lacked, lost = `: \(none\) => .*`, `: .* => \(none\)`
 	accepted     = `ADD: ADD: refused with \d+ => ok`
@@ -55,17 +57,19 @@ var allowances = []allowance{
 	allow("announce", "macvlan with IPv6", ``, `ADD: container sysctl ipv[46]/conf/\w+/(ndisc|arp)_notify: 0 => 1`),
 	allow("route-metrics", "bridge with a route's mtu", `"advmss"`,
 		`ADD: result routes 0 (mtu|advmss)`+lacked+`|ADD: container route4 main 10.2.0.0/16 eth0 metrics 0 (mtu|advmss)`+lacked),
-	allow("marks", "bridge", ``, `\w+: \w+ link \S+ ifalias: \(none\) => cleat .*`),
-	allow("txqlen", "bridge", ``, `\w+: \w+ link (\w+|<veth>) txqlen: \(none\) => 1000|ADD: host link <ifb> txqlen: \(none\) => 32`),
+	allow("marks", "bridge", ``, `\w+: \w+ link (\S+|`+gatewayPort+`) ifalias: \(none\) => cleat .*`),
+	allow("txqlen", "bridge", ``, `\w+: \w+ link (\w+|<veth>|cni0\.7|`+gatewayPort+`) txqlen: \(none\) => 1000|ADD: host link <ifb> txqlen: \(none\) => 32`),
 	allow("one-queue", "bridge", onVeth, `\w+: \w+ link (\w+|<veth>) num_[rt]x_queues: \d+ => 1`),
-	allow("port-ipv6", "bridge", onVeth, `ADD: host sysctl ipv6/conf/<veth>/disable_ipv6: 0 => 1`),
+	allow("port-ipv6", "bridge", onVeth, `ADD: host sysctl ipv6/conf/(<veth>|`+gatewayPort+`)/disable_ipv6: 0 => 1`),
 	allow("bridge-mac", "bridge", `"type":"bridge"`,
-		`ADD: (host link \w+ address|result interfaces 0 mac): <MAC of host <veth>> => <MAC of host (cni0|br7)>|DEL: host link \w+ address: 00:00:00:00:00:00 => <MAC of host (cni0|br7)>`),
+		`ADD: (host link \w+ address|result interfaces 0 mac): <MAC of host <veth>> => <MAC of host (cni0|br7)>|DEL: host link \w+ address: (00:00:00:00:00:00|<MAC of host `+gatewayPort+`>) => <MAC of host (cni0|br7)>`),
 	allow("default-route", "bridge isDefaultGateway beside a default route", `"isDefaultGateway":true.*\{"dst":"0.0.0.0/0"\}`, accepted),
 	allow("ptp-routes", "ptp ipMasq", onPTP,
 		`ADD: \w+ address \S+ \S+ noprefixroute: \(none\) => true|ADD: host route4 main \S+ <veth> scope: host => link|ADD: host route6 main \S+ <veth>`+lost),
 	allow("ptp-source", "ptp", onPTP, `ADD: container route[46] \w+ \S+ eth0 prefsrc`+lost),
 	allow("default-vlan", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `\w+: host port <(veth|peer of cni0.7)> vlans .*`),
+	allow("gateway-ra", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `ADD: host sysctl ipv6/conf/cni0\.7/accept_ra: 1 => 0`),
+	allow("vrf-routes", "vrf", `"type":"vrf"`, `ADD: container route4 1 default eth0`+lacked),
 	allow("device-state", "host-device that was in use", `"type":"host-device"`,
 		`DEL: host link spare (ifalias: spare => (mine|\(none\))|flags: .* => .* UP LOWER_UP\]|operstate: DOWN => UP|qdisc: noop => noqueue)|DEL: host (address spare|route4 main) 10.7.0.*`+lacked),
 	allow("device-result", "host-device in user space", `"DPDKMode"|"pciBusID":"0000:3b:00.2"`, `ADD: result interfaces 0 (name|sandbox)`+lacked),
@@ -79,6 +83,7 @@ var allowances = []allowance{
 	allow("check-no-ipam", "bridge without ipam", ``, `ADD: CHECK \d: bridge: code 999: no plugin name provided => ok`),
 	allow("check-routes", "host-local routes", ``, `ADD: CHECK \d: \w+: code 999: Expected Route .* GW:<nil>\} not found in routing table => ok|`+
 		`ADD: CHECK 0: \w+: code 999: Failed to find Gateway \S+ for interface eth0 => ok`),
+	allow("check-master", "ipvlan", `"type":"ipvlan"`, `ADD: CHECK 0: ipvlan: code 999: failed to lookup master "": Link not found => ok`),
 	allow("check-portmap", "portmap", ``, `ADD: CHECK \d: portmap: code 999: could not check ipv[46] dnat: .* => ok`),
 	allow("check-bandwidth", "bandwidth with no limit", ``, `ADD: CHECK \d: bandwidth: .* panic: .* nil pointer dereference => ok`),
 	allow("check-tuning", "tuning sysctl of several numbers", ``, `ADD: CHECK \d: tuning: code 999: Error: Tuning configured value of \S+ is 2000 3000, current value is 2000\t3000 => ok|`+
