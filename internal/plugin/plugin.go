@@ -105,9 +105,6 @@ func Main(name string) int {
 		return 0
 	}
 	kernel.UseCouriers = true
-	if c.verb == "ADD" {
-		go attach.Prepare()
-	}
 	var stdin io.Reader = os.Stdin
 	// A person who asks for the version at a terminal has nothing to type.
 	if info, err := os.Stdin.Stat(); c.verb == "VERSION" && err == nil && info.Mode()&os.ModeCharDevice != 0 {
@@ -139,6 +136,9 @@ func versionList() string {
 }
 
 func (c *call) run(stdin io.Reader) ([]byte, error) {
+	if c.verb == "ADD" {
+		go attach.Prepare()
+	}
 	if err := c.read(stdin); err != nil {
 		return nil, err
 	}
