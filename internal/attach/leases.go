@@ -82,19 +82,23 @@ func (e *Engine) despiteTheDead(network string, request ipam.Request, onObstacle
 				holders = append(holders, record.Tag())
 			}
 		}
-		cleared := e.clear(holders)
-		evicted, _ := e.evictOrphans(network, request.Store, nil)
-		for _, dir := range request.Siblings {
-			more, _ := e.evictSeen(filepath.Base(dir), ledger.Store{Dir: dir}, nil, func(addr netip.Addr) ledger.Store {
-				if unavailable.Blocks(addr) {
-					return link.NetworkOf(addr)
-				}
-				return ledger.Store{}
-			})
-			evicted += more
-		}
-		progress = cleared || evicted > 0
+		progress = e.clear(holders) || makeRoom(func() outcome { return e.evictInTheWay(network, request, unavailable) })
 	}
+}
+
+// evictInTheWay frees the dead's unrecorded leases in a request's store and its siblings.
+func (e *Engine) evictInTheWay(network string, request ipam.Request, unavailable *ipam.UnavailableError) outcome {
+	result, _ := e.evictOrphans(network, request.Store, nil)
+	for _, dir := range request.Siblings {
+		more, _ := e.evictSeen(filepath.Base(dir), ledger.Store{Dir: dir}, nil, func(addr netip.Addr) ledger.Store {
+			if unavailable.Blocks(addr) {
+				return link.NetworkOf(addr)
+			}
+			return ledger.Store{}
+		})
+		result = max(result, more)
+	}
+	return result
 }
 
 // leaseHolders returns the record that speaks for each address of some stores.

@@ -77,11 +77,11 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 }
 
 // evictOrphans frees the unrecorded leases that are provably dead.
-func (e *Engine) evictOrphans(network string, store ledger.Store, keep *KeepList) (count int, err error) {
+func (e *Engine) evictOrphans(network string, store ledger.Store, keep *KeepList) (outcome, error) {
 	return e.evictSeen(network, store, keep, func(netip.Addr) ledger.Store { return store })
 }
 
-func (e *Engine) evictSeen(network string, store ledger.Store, keep *KeepList, seen func(netip.Addr) ledger.Store) (count int, err error) {
+func (e *Engine) evictSeen(network string, store ledger.Store, keep *KeepList, seen func(netip.Addr) ledger.Store) (result outcome, err error) {
 	orphans, err := e.orphans(network, store, keep, seen)
 	for _, o := range orphans {
 		about := &ledger.Record{Key: o.Key(network)}
@@ -89,14 +89,13 @@ func (e *Engine) evictSeen(network string, store ledger.Store, keep *KeepList, s
 			continue
 		}
 		evicted, evictErr := e.evict(network, store, o)
-		if err = errors.Join(err, evictErr); evicted {
-			count++
-		}
+		result, err = max(result, outcomeOf(evicted, evictErr)), errors.Join(err, unlessBusy(evictErr))
 	}
-	return count, err
+	return result, err
 }
 
-// evict frees an orphan's lease, unless it has changed or a call about its owner is in flight.
+// evict frees an orphan's lease, unless it has changed. It fails with
+// filelock.ErrBusy while a call about its owner is in flight.
 func (e *Engine) evict(network string, store ledger.Store, o orphan) (evicted bool, err error) {
 	if o.state == Dead {
 		// An address is not given out again while the rules of a torn or lost record may lead to it.
@@ -109,7 +108,7 @@ func (e *Engine) evict(network string, store ledger.Store, o orphan) (evicted bo
 	key := o.Key(network)
 	lock, err := e.Ledger.Lock(key.Tag(), ledger.Try)
 	if err != nil {
-		return false, unlessBusy(err)
+		return false, err
 	}
 	defer lock.Release()
 	if evicted, err = ipam.Evict(store.Dir, o.Lease); evicted {

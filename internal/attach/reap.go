@@ -134,22 +134,52 @@ func (e *Engine) sweepAll() {
 	e.orphansLikely = true
 }
 
+// outcome is what came of trying to make room. Of several tries, the highest counts.
+type outcome int
+
+const (
+	stuck outcome = iota
+	// pending means that room may come in a moment.
+	pending
+	freed
+)
+
+func outcomeOf(removed bool, err error) outcome {
+	switch {
+	case removed:
+		return freed
+	case errors.Is(err, filelock.ErrBusy):
+		return pending
+	}
+	return stuck
+}
+
+// makeRoom repeats try while its outcome is pending, and reports whether it freed anything.
+func makeRoom(try func() outcome) bool {
+	deadline := time.Now().Add(2 * time.Second)
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		if result := try(); result != pending || time.Now().After(deadline) {
+			return result == freed
+		}
+		time.Sleep(pause)
+	}
+}
+
 // clear reaps those of the holders that are dead, and reports whether any was.
 // A namespace ends a moment after its runtime lets go of it, so one whose path
 // is gone gets that moment; so does another reaper that is at work already.
 func (e *Engine) clear(holders []ledger.Tag) (progress bool) {
-	deadline := time.Now().Add(2 * time.Second)
-	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+	return makeRoom(func() (result outcome) {
 		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
 			reaped, err := e.reap(tag, e.byEvidence)
 			record, loadErr := e.Ledger.Load(tag)
-			progress = progress || reaped
-			fading := err == nil && (isDamaged(loadErr) || record != nil && record.Sandbox != nil && !e.atPath(record))
-			return !fading && !errors.Is(err, filelock.ErrBusy)
+			one := outcomeOf(reaped, err)
+			if err == nil && (isDamaged(loadErr) || record != nil && record.Sandbox != nil && !e.atPath(record)) {
+				one = max(one, pending)
+			}
+			result = max(result, one)
+			return one == stuck
 		})
-		if progress || len(holders) == 0 || time.Now().After(deadline) {
-			return progress
-		}
-		time.Sleep(pause)
-	}
+		return result
+	})
 }

@@ -201,7 +201,7 @@ func (f *Firewall) Addresses(tag ledger.Tag) (addresses []netip.Addr, err error)
 	all, err := f.Ledger.Claims()
 	c := claims{ledger: f.Ledger, err: err}
 	for _, claim := range all {
-		if addr, ok := claim.Address(); ok && c.holds(tag, claim) {
+		if addr, ok := claim.Address(); ok && c.holds(tag, claim) && !slices.Contains(addresses, addr) {
 			addresses = append(addresses, addr)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -127,4 +128,33 @@ func TestReapersBesideAdds(t *testing.T) {
 		}
 		n.finish(pods...)
 	})
+}
+
+func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
+	t.Parallel()
+	for _, state := range []string{"whole", "torn", "gone"} {
+		t.Run(state, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, native, false)
+			pods := n.fill("a", 8000)
+			book, tag := ledger.Ledger{StateDir: n.Disk + "/cni/cleat"}, ledger.Key{Network: "web", ContainerID: "a0", IfName: "eth0"}.Tag()
+			if n.Kill(pods[0].Container); state != "whole" {
+				// The other reaper has dealt with all but the lease.
+				n.Del(n.network, pods[0].call)
+				n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].result.Addr(0))
+			}
+			if state == "torn" {
+				n.Sh(": >%s", book.RecordPath(tag))
+			}
+			late := n.newPod("late", 8100)
+			lock, err := book.Lock(tag, ledger.Try)
+			if err != nil {
+				t.Fatal(err)
+			}
+			time.AfterFunc(500*time.Millisecond, lock.Release)
+			n.Add(n.network, late.call)
+			n.serves(late)
+			n.finish(append(pods, late)...)
+		})
+	}
 }
