@@ -71,6 +71,22 @@ func TestRequestedAddressOfTheDead(t *testing.T) {
 	})
 }
 
+func TestReusedAddressWorksAtOnceForItsNeighbours(t *testing.T) {
+	everywhere(t, func(t *testing.T, n *node) {
+		neighbour, old, heir := n.start("neighbour", 8000), n.start("old", 8001), n.newPod("heir", 8002)
+		address := old.result.Addr(0)
+		neighbour.Reaches("old", address, 80)
+		n.Del(n.network, old.call)
+		heir.call.Args = "IP=" + address
+		heir.result = n.Add(n.network, heir.call)
+		mac := strings.TrimSpace(heir.Sh("ip -br link show eth0 | awk '{print $3}'"))
+		if entry := neighbour.Sh("ip neigh show %s", address); !strings.Contains(entry, "lladdr "+mac+" ") {
+			t.Errorf("after ADD, the neighbour has %q for the address of %s", entry, mac)
+		}
+		n.finish(neighbour, heir)
+	})
+}
+
 func TestThirdPartyRangeFullOfTheDead(t *testing.T) {
 	t.Parallel()
 	// Debian's host-local is older than 1.1.0.
