@@ -77,9 +77,17 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	if err != nil {
 		return err
 	}
+	// A new veth passes no packet, so it need not wait for its bridge or its guards.
+	var port netlink.Link
+	created := start(func() (err error) {
+		if parts.Veth != nil {
+			port, err = link.EnsureVeth(*parts.Veth, a.Namespace, a.record.IfName)
+		}
+		return err
+	})
 	admitted := a.admit(parts.Veth)
 	if veth := parts.Veth; veth != nil && veth.Routed != nil {
-		err = link.PrepareRouted(*veth, a.Namespace, a.record.IfName, a.Ledger.NoteShared)
+		err = cmp.Or(link.Forward(veth.Addresses, a.Ledger.NoteShared), created()) // Rules may name its host's end.
 	} else if veth != nil {
 		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared)
 	}
@@ -87,12 +95,16 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		err = a.guard(a.record)
 	}
 	if err := cmp.Or(admitted(), err); err != nil {
+		_ = created() // What follows must find it, to remove it.
 		return err
 	}
 	// Links and rules wait on different locks of the kernel's, so they are made side by side.
-	done := make(chan error)
-	go func() { done <- makeLinks(parts, a.Bridge, a.Namespace, a.record.IfName) }()
-	linked := sync.OnceValue(func() error { return <-done })
+	linked := start(func() error {
+		if err := created(); err != nil {
+			return err
+		}
+		return makeLinks(parts, port, a.Bridge, a.Namespace, a.record.IfName)
+	})
 	if parts.Firewall != nil {
 		err = a.ensureFirewall(*parts.Firewall, linked)
 	}
@@ -100,12 +112,19 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	return cmp.Or(linked(), err)
 }
 
-func makeLinks(parts ledger.Parts, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
+// start runs job beside the caller.
+func start(job func() error) (wait func() error) {
+	done := make(chan error, 1)
+	go func() { done <- job() }()
+	return sync.OnceValue(func() error { return <-done })
+}
+
+func makeLinks(parts ledger.Parts, port, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
 	if parts.Loopback {
 		err = link.SetLoopback(ns, true)
 	}
 	if err == nil && parts.Veth != nil {
-		err = link.MakeVeth(*parts.Veth, bridge, ns, ifName)
+		err = link.ConnectVeth(*parts.Veth, port, bridge, ns, ifName)
 	}
 	if err == nil && parts.Sublink != nil {
 		err = link.MakeSublink(*parts.Sublink, ns, ifName)

@@ -20,19 +20,15 @@ func (e *Engine) polices(veth *ledger.Veth) bool {
 
 // admit has the agent put a recorded veth's NetworkPolicy in force. No packet may pass before the wait has returned nil.
 func (a *Attachment) admit(veth *ledger.Veth) (wait func() error) {
-	done := make(chan error, 1)
 	if !a.polices(veth) {
-		done <- nil
-	} else {
-		go func() {
-			err := agentapi.Cluster{RunDir: a.Ledger.RunDir}.Tell(agentapi.Admit, a.Tag(), agentapi.Patience)
-			if err != nil {
-				err = cni.TryAgainLater.Errorf("the pod's NetworkPolicy is not in force: %w", err)
-			}
-			done <- err
-		}()
+		return func() error { return nil }
 	}
-	return func() error { return <-done }
+	return start(func() error {
+		if err := (agentapi.Cluster{RunDir: a.Ledger.RunDir}).Tell(agentapi.Admit, a.Tag(), agentapi.Patience); err != nil {
+			return cni.TryAgainLater.Errorf("the pod's NetworkPolicy is not in force: %w", err)
+		}
+		return nil
+	})
 }
 
 // PolicyAvailable returns the reason why no pod could be admitted now, if there is one.

@@ -32,10 +32,9 @@ func heldGateways(routed ledger.Routed) (held []netip.Prefix) {
 	return held
 }
 
-// PrepareRouted creates a routed veth, so that rules may name its host's end. MakeVeth completes it.
-func PrepareRouted(veth ledger.Veth, ns *kernel.Namespace, ifName string, note Noter) error {
-	_, err := ensureVeth(veth, ns, ifName)
-	for _, address := range veth.Addresses {
+// Forward has the host forward the families of these addresses.
+func Forward(addresses []netip.Prefix, note Noter) (err error) {
+	for _, address := range addresses {
 		err = errors.Join(err, enableForwarding(address.Addr(), note))
 	}
 	return err
@@ -95,7 +94,7 @@ func pinGateway(inner netlink.Link, veth ledger.Veth) error {
 	return nil
 }
 
-// DeleteVeth removes all that MakeVeth made for one container.
+// DeleteVeth removes all that EnsureVeth and ConnectVeth made for one container.
 func DeleteVeth(veth ledger.Veth) error {
 	err := Delete(veth.Host)
 	for _, address := range veth.Addresses {

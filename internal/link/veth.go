@@ -14,13 +14,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// MakeVeth joins a container to what EnsureBridge returned, or to no bridge. When
-// it returns, packets pass. It also completes a veth that was made with Down set.
-func MakeVeth(veth ledger.Veth, bridge netlink.Link, ns *kernel.Namespace, ifName string) error {
-	port, err := ensureVeth(veth, ns, ifName)
-	if err != nil {
-		return err
-	}
+// ConnectVeth joins what EnsureVeth returned to what EnsureBridge did, or to no bridge.
+// When it returns, packets pass. It also completes a veth that was connected with Down set.
+func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
 	if !veth.Down {
 		if err := ns.Do(func() error { return configure(veth.Inside, ifName, veth.Routed != nil) }); err != nil {
 			return fmt.Errorf("in the container: %w", err)
@@ -72,7 +68,8 @@ func awaitBridge(want ledger.Bridge) error {
 	return nil
 }
 
-func ensureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
+// EnsureVeth returns the host's end of a veth. A new one is down at both ends.
+func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
 	if port, err := Find(veth.Host); port != nil || err != nil {
 		return port, err
 	}
