@@ -3,77 +3,16 @@
 package api
 
 import (
-	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"fmt"
-	"io"
-	"log"
 	"net"
-	"net/http"
-	"net/http/httputil"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/nettest"
 	"github.com/cleatnet/cleat/internal/policy/policytest"
 )
-
-// gatedBody holds back what it has read while the gate is locked.
-type gatedBody struct {
-	io.ReadCloser
-	gate *sync.RWMutex
-}
-
-func (b gatedBody) Read(into []byte) (int, error) {
-	size, err := b.ReadCloser.Read(into)
-	b.gate.RLock()
-	defer b.gate.RUnlock()
-	return size, err
-}
-
-// slowWatches puts a proxy before the API server, and returns the agent's flag for it. Watches bring nothing from hold until release.
-func (n *policedNode) slowWatches() (flag string, hold func() (release func())) {
-	n.site.Helper()
-	authority, err := os.ReadFile(filepath.Join(filepath.Dir(server.Kubeconfig), "apiserver.crt"))
-	must(err)
-	roots, gate := x509.NewCertPool(), new(sync.RWMutex)
-	roots.AppendCertsFromPEM(authority)
-	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DialContext: func(ctx context.Context, network, address string) (conn net.Conn, err error) {
-		err = lan.Do(func() error { conn, err = new(net.Dialer).DialContext(ctx, network, address); return err })
-		return conn, err
-	}}
-	proxy := &http.Server{Handler: &httputil.ReverseProxy{
-		Transport: transport, ErrorLog: quiet,
-		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.Scheme, r.Out.URL.Host, _ = strings.Cut(nettest.APIServerURL, "://")
-			r.Out.Header.Set("Authorization", "Bearer "+agentToken)
-		},
-		ModifyResponse: func(answer *http.Response) error {
-			if answer.Request.URL.Query().Has("watch") {
-				answer.Body = gatedBody{answer.Body, gate}
-			}
-			return nil
-		},
-	}}
-	var listener net.Listener
-	n.Must(func() (err error) { listener, err = net.Listen("tcp", "127.0.0.1:0"); return err })
-	go func() { _ = proxy.Serve(listener) }()
-	n.site.Cleanup(func() { _ = proxy.Close(); transport.CloseIdleConnections() })
-	return "--kube-api-url=http://" + listener.Addr().String(), func() func() {
-		gate.Lock()
-		release := sync.OnceFunc(gate.Unlock)
-		n.site.Cleanup(release)
-		return release
-	}
-}
-
-var quiet = log.New(io.Discard, "", 0)
 
 // tracked lists the node's connections that have one of the addresses at either end.
 func (n *policedNode) tracked(addresses []netip.Addr) string {

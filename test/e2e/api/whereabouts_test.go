@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
@@ -263,6 +264,28 @@ func TestASuccessorNeitherSharesNorLosesAnAddress(t *testing.T) {
 	s.awaitAllocated(next.ID)
 	next.Serve("next", 80)
 	a.newPod(nil).must("ADD").requireLinks("eth0 10.5.0.1/24").Reaches("next", "10.5.0.2", 80)
+}
+
+// Whereabouts' reservation names only the pod, so the next sandbox counts on the one that a late DEL is removing.
+func TestAnHeirKeepsTheReservation(t *testing.T) {
+	s := newPoolSite(t)
+	n := s.newNode(pooled(`"range": "10.5.0.0/24"`))
+	n.start(n.intercept(func(answer *http.Response) error {
+		if answer.Request.Method != http.MethodDelete {
+			return nil
+		}
+		return server.Patch(pools+"/10.5.0.0-24", object{"spec": object{"allocations": object{"1": object{"id": "heir"}}}})
+	}))
+	elder := n.newPod(nil)
+	ref := s.namespace + "/" + elder.name
+	must(server.Create(pools, object{"apiVersion": poolGroup, "kind": "IPPool", "metadata": object{"name": "10.5.0.0-24"},
+		"spec": object{"range": "10.5.0.0/24", "allocations": object{"1": object{"id": elder.ID, "podref": ref, "ifname": "eth0"}}}}))
+	must(server.Create(reservations, object{"apiVersion": poolGroup, "kind": "OverlappingRangeIPReservation", "metadata": object{"name": "10.5.0.1"},
+		"spec": object{"podref": ref, "ifname": "eth0"}}))
+
+	elder.must("DEL")
+	s.equal("the holders", allocated(), []string{"heir"})
+	s.equal("the reservations", specs(reservations), map[string]object{"10.5.0.1": {"containerid": "heir", "podref": ref, "ifname": "eth0"}})
 }
 
 func TestStickyAddresses(t *testing.T) {
