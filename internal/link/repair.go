@@ -42,7 +42,7 @@ func mendBridged(port netlink.Link, veth ledger.Veth, note Noter) error {
 	if err != nil {
 		return err
 	}
-	if err := enslave(port, bridge, veth); err != nil {
+	if err := cmp.Or(enslave(port, bridge, veth), ensureHairpin(port, veth)); err != nil {
 		return err
 	}
 	holder, err := byName(veth.Bridge.GatewayLink())

@@ -27,9 +27,18 @@ func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespa
 	} else {
 		err = enslave(port, bridge, veth)
 	}
-	if err != nil || veth.Down {
+	if err == nil && !veth.Down {
+		err = finishVeth(veth, port, ns, ifName)
+	}
+	if err != nil {
 		return err
 	}
+	// Last, or the container hears its own announcement, which the kernel logs as an address conflict.
+	return ensureHairpin(port, veth)
+}
+
+// finishVeth waits until both ends can be used, and has the container's neighbours know it.
+func finishVeth(veth ledger.Veth, port netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
 	if _, err := awaitCarrier(veth.Host.Name, patience); err != nil {
 		return err
 	}
@@ -96,17 +105,12 @@ func keepFromIPv6(port string) error {
 	return errors.Join(ensureIPv6(port, "accept_ra", "0"), ensureIPv6(port, "disable_ipv6", "1"))
 }
 
-// enslave makes port a port of the bridge, as veth describes it, and raises it.
+// enslave makes port a port of the bridge, with the VLANs and isolation of veth, and raises it.
 func enslave(port, bridge netlink.Link, veth ledger.Veth) error {
 	if err := netlink.LinkSetMaster(port, bridge); errors.Is(err, unix.EXFULL) {
 		return fmt.Errorf("bridge %s has the 1,023 ports that Linux allows; use a second network", veth.Bridge.Name)
 	} else if err != nil {
 		return fmt.Errorf("attach %s to bridge %s: %w", veth.Host.Name, veth.Bridge.Name, err)
-	}
-	if veth.Hairpin {
-		if err := netlink.LinkSetHairpin(port, true); err != nil {
-			return fmt.Errorf("set hairpin mode on %s: %w", veth.Host.Name, err)
-		}
 	}
 	if veth.VLANs != nil {
 		if err := joinVLANs(port, *veth.VLANs); err != nil {
@@ -120,6 +124,16 @@ func enslave(port, bridge netlink.Link, veth ledger.Veth) error {
 	}
 	if err := netlink.LinkSetUp(port); err != nil {
 		return fmt.Errorf("raise %s: %w", veth.Host.Name, err)
+	}
+	return nil
+}
+
+func ensureHairpin(port netlink.Link, veth ledger.Veth) error {
+	if !veth.Hairpin {
+		return nil
+	}
+	if err := netlink.LinkSetHairpin(port, true); err != nil {
+		return fmt.Errorf("set hairpin mode on %s: %w", veth.Host.Name, err)
 	}
 	return nil
 }

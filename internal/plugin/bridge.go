@@ -116,7 +116,7 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	}
 	if b.addresses.needsLink() {
 		bare := *veth
-		bare.Down = true
+		bare.Down, bare.Hairpin = true, false // Hairpin mode follows the announcement.
 		if err := a.Make(ledger.Parts{Veth: &bare}); err != nil {
 			return cni.Result{}, nil, err
 		}

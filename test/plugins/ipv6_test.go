@@ -63,3 +63,13 @@ func TestIPv6IsEnabledWhereAskedFor(t *testing.T) {
 	c.Serve("c1", 80)
 	h.Reaches("c1", "fd01::2", 80)
 }
+
+// The kernel logs a container that hears its own announcement as an address conflict.
+func TestHairpinDoesNotReflectTheAnnouncement(t *testing.T) {
+	h, c := newHost(t)
+	addChecked(t, h, bridge(isGateway, dualStack, `"hairpinMode":true`), c.Call())
+	facts{
+		"grep Icmp6OutNeighborAdvertisements /proc/net/snmp6": `\s[1-9]`,
+		"grep Icmp6InNeighborAdvertisements /proc/net/snmp6":  `\s0`,
+	}.holdIn(t, c.Namespace)
+}
