@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -22,14 +23,18 @@ const localnetUsersDir, localnetRaisedDir = "localnet/users", "localnet/raised"
 // Localnet returns the count for a link.
 func (l *Ledger) Localnet(link string) Localnet { return Localnet{l, link} }
 
-// Localnets returns the count of each link that has users.
+// Localnets returns the count of each link that has users or that Cleat turned
+// the setting on for. A killed call can leave either without the other.
 func (l *Ledger) Localnets() ([]Localnet, error) {
-	links, err := list(l.path(localnetUsersDir))
+	used, usedErr := list(l.path(localnetUsersDir))
+	raised, raisedErr := list(l.path(localnetRaisedDir))
+	links := slices.Concat(used, raised)
+	slices.Sort(links)
 	var all []Localnet
-	for _, link := range links {
+	for _, link := range slices.Compact(links) {
 		all = append(all, l.Localnet(link))
 	}
-	return all, err
+	return all, errors.Join(usedErr, raisedErr)
 }
 
 func (n Localnet) users() string       { return n.ledger.path(localnetUsersDir, n.Link) }

@@ -109,6 +109,30 @@ func TestKilledCalls(t *testing.T) {
 	}
 }
 
+// With no bystander, the killed call is also the first or last user of what attachments share.
+func TestKilledCallsWhoseRecordIsTorn(t *testing.T) {
+	t.Parallel()
+	for _, syscall := range nettest.Writes {
+		t.Run(syscall, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, native, false)
+			for _, verb := range []string{"ADD", "DEL"} {
+				for nth, more := 1, true; more; nth++ {
+					p := n.newPod(fmt.Sprint(verb, nth), 8080)
+					if verb == "DEL" {
+						n.Add(native, p.call)
+					}
+					more = n.killed(verb, p, syscall, nth)
+					n.Tear("half", "/var/lib/cni/cleat/attachments")
+					n.Del(native, p.call)
+					n.gc("") // A lease that has no name in it yet is nobody's to DEL.
+					n.Unchanged(n.clean)
+				}
+			}
+		})
+	}
+}
+
 func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
 	t.Parallel()
 	bare := list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`)
