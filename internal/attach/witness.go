@@ -5,15 +5,22 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/shape"
 )
 
-const nothingToLookFor = "it names no address or link to look for"
+const (
+	nothingToLookFor = "it names no address or link to look for"
+	servesLink       = "it serves the link "
+	linkIsGone       = "the link that it served is gone"
+)
 
 // witness judges leftovers by one look at the host.
 type witness struct {
@@ -22,22 +29,27 @@ type witness struct {
 	living []*ledger.Record
 	adding []string
 	onHost bool
+	// recordedIFBs are Cleat's. Until it has its alias, one looks like the reference plugin's.
+	recordedIFBs []string
+	ifbs         func() ([]shape.IFB, error)
 	// stores has what is known of networks, by name.
 	stores map[string]ledger.Store
 }
 
 func (e *Engine) witness(stores map[string]ledger.Store) (*witness, error) {
-	w := &witness{Engine: e, stores: stores, onHost: e.isHost()}
+	w := &witness{Engine: e, stores: stores, onHost: e.isHost(), ifbs: sync.OnceValues(shape.IFBs)}
 	w.adding, _ = adopt.Adding()
 	entries, err := e.Ledger.All()
 	if err != nil {
 		return nil, err
 	}
 	for _, entry := range entries {
-		if entry.Record != nil {
-			if state, _ := e.Judge(entry.Record); state == Alive {
-				w.living = append(w.living, entry.Record)
-			}
+		if entry.Record == nil {
+			continue
+		}
+		w.recordedIFBs = append(w.recordedIFBs, link.NewIFB(entry.Tag).Name)
+		if state, _ := e.Judge(entry.Record); state == Alive {
+			w.living = append(w.living, entry.Record)
 		}
 	}
 	w.census, err = e.census()
@@ -49,12 +61,11 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 	case !w.onHost:
 		return Unknown, notTheHost
 	case l.Link != "" && link.Exists(l.Link):
-		return Alive, "it serves the link " + l.Link
-	case l.Kind == adopt.IFB && len(w.adding) > 0:
-		// All else is made after the link and the route that vouch for it.
-		return Unknown, "an ADD that may be about to use it is running"
-	case l.Link != "", l.Kind == adopt.IFB:
-		return Dead, "the link that it served is gone"
+		return Alive, servesLink + l.Link
+	case l.Kind == adopt.IFB:
+		return w.judgeIFB(l.Name)
+	case l.Link != "":
+		return Dead, linkIsGone
 	case len(l.Addresses) == 0:
 		return Unknown, nothingToLookFor
 	}
@@ -77,6 +88,26 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 		proofs = append(proofs, evidence)
 	}
 	return Dead, strings.Join(proofs, "; ")
+}
+
+// judgeIFB judges an ifb that nothing fed when it was found. Unlike the other
+// leftovers, it is made before the thing that vouches for it.
+func (w *witness) judgeIFB(name string) (State, string) {
+	if slices.Contains(w.recordedIFBs, name) {
+		return Unknown, "a record of Cleat's names it"
+	}
+	if len(w.adding) > 0 {
+		return Unknown, "an ADD that may be about to use it is running"
+	}
+	// An ADD that has ended since then has left its filter.
+	ifbs, err := w.ifbs()
+	if err != nil {
+		return Unknown, err.Error()
+	}
+	if i := slices.IndexFunc(ifbs, func(ifb shape.IFB) bool { return ifb.Name == name && ifb.FedBy != "" }); i >= 0 {
+		return Alive, servesLink + ifbs[i].FedBy
+	}
+	return Dead, linkIsGone
 }
 
 // successorAt names another container that has been given a leftover's address.

@@ -3,6 +3,8 @@ package commands
 import (
 	"slices"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 func TestGC(t *testing.T) {
@@ -67,4 +69,34 @@ func TestReaperThatOnlyReports(t *testing.T) {
 	n.cleat(0, "reaper on")
 	n.Kill(successor.Container)
 	n.serves(n.start("third", 8080))
+}
+
+// An ifb exists a moment before its filter does, and Cleat's a moment before its alias.
+// Each test takes a finished one back to that moment.
+const findShaping = `ifb=$(ip -brief link show type ifb | sed 's/ .*//')
+port=$(ip -brief link show master br0 | sed 's/@.*//')
+`
+
+func TestGCSparesAnIFBThatARecordNames(t *testing.T) {
+	t.Parallel()
+	n := installed(t, native, "nft")
+	n.start("a", 8080)
+	n.Sh("%s", findShaping+`tc filter del dev $port parent ffff:; ip link set $ifb alias ""`)
+	n.cleat(0, "gc", "!removed")
+	says(t, n.Sh("ip -brief link show type ifb"), "bwp")
+}
+
+func TestGCSparesAnIFBThatIsFedMeanwhile(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, chain, "nft")
+	p := n.start("a", 8080)
+	// The leases' lock stops gc after it has listed the links, and before it looks for running ADDs.
+	out := n.exits(0, findShaping+`tc filter del dev $port parent ffff:
+		exec 9>/var/lib/cni/networks/web/lock; flock 9
+		`+nettest.Plugins+`/cleat gc 9>&- &
+		timeout 30 sh -c "until ls -l /proc/$!/fd | grep -q web/lock; do sleep 0.01; done" || exit
+		tc filter add dev $port parent ffff: protocol all u32 match u32 0 0 action mirred egress redirect dev $ifb
+		flock -u 9; wait $!`)
+	says(t, out, "!removed")
+	n.serves(p)
 }
