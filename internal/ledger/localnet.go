@@ -2,11 +2,8 @@ package ledger
 
 import (
 	"errors"
-	"io/fs"
 	"os"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/cni"
 )
@@ -53,24 +50,27 @@ func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
 // DisownLocalnets forgets where Cleat turned the setting on, so that it stays on for others.
 func (l *Ledger) DisownLocalnets() error { return os.RemoveAll(l.path(localnetRaisedDir)) }
 
-// Leave stops counting an attachment. If it was the last, and Cleat had turned
-// the setting on, lower is called to turn it off.
+// Leave stops counting an attachment. If it is the last, and Cleat had turned the
+// setting on, lower is called first: the guard rule stays only while somebody is counted.
 func (n Localnet) Leave(tag Tag, lower func() error) error {
-	if err := remove(n.user(tag)); err != nil {
-		return n.wrap(err)
-	}
-	switch err := unix.Rmdir(n.users()); {
-	case errors.Is(err, unix.ENOTEMPTY):
-		return nil
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		return n.wrap(err)
-	case !exists(n.raised()):
-		return nil
-	}
-	if err := lower(); err != nil {
+	users, err := list(n.users())
+	if err != nil {
 		return err
 	}
-	return n.wrap(os.Remove(n.raised()))
+	if slices.ContainsFunc(users, func(user string) bool { return user != string(tag) }) {
+		return n.wrap(remove(n.user(tag)))
+	}
+	if exists(n.raised()) {
+		if err := lower(); err != nil {
+			return err
+		}
+	}
+	for _, path := range []string{n.user(tag), n.users(), n.raised()} {
+		if err := remove(path); err != nil {
+			return n.wrap(err)
+		}
+	}
+	return nil
 }
 
 func (n Localnet) wrap(err error) error {

@@ -133,6 +133,20 @@ func TestKilledCallsWhoseRecordIsTorn(t *testing.T) {
 	}
 }
 
+// The next call rebuilds the rules from what the killed one left.
+func TestKilledDelNeverLeavesLocalnetUnguarded(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	for nth, more := 1, true; more; nth++ {
+		p, portless := n.start(fmt.Sprint("a", nth), 8080), n.NewContainer(fmt.Sprint("b", nth)).Call()
+		more = n.killed("DEL", p, "unlinkat", nth)
+		n.Add(native, portless)
+		n.Sh("grep -q 0 /proc/sys/net/ipv4/conf/br0/route_localnet || nft list set inet cleat localnet | grep -q br0")
+		n.Del(native, portless)
+		n.finish(p)
+	}
+}
+
 func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
 	t.Parallel()
 	bare := list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`)
