@@ -62,7 +62,7 @@ var allowances = []allowance{
 	allow("one-queue", "bridge", onVeth, `\w+: \w+ link (\w+|<veth>) num_[rt]x_queues: \d+ => 1`),
 	allow("port-ipv6", "bridge", onVeth, `ADD: host sysctl ipv6/conf/(<veth>|`+gatewayPort+`)/disable_ipv6: 0 => 1`),
 	allow("bridge-mac", "bridge", `"type":"bridge"`,
-		`ADD: (host link \w+ address|result interfaces 0 mac): <MAC of host <veth>> => <MAC of host (cni0|br7)>|DEL: host link \w+ address: (00:00:00:00:00:00|<MAC of host `+gatewayPort+`>) => <MAC of host (cni0|br7)>`),
+		`ADD: (host link \w+ address|result interfaces 0 mac): <MAC of host (<veth>|`+gatewayPort+`)> => <MAC of host (cni0|br7)>|DEL: host link \w+ address: (00:00:00:00:00:00|<MAC of host `+gatewayPort+`>) => <MAC of host (cni0|br7)>`),
 	allow("default-route", "bridge isDefaultGateway beside a default route", `"isDefaultGateway":true.*\{"dst":"0.0.0.0/0"\}`, accepted),
 	allow("ptp-routes", "ptp ipMasq", onPTP,
 		`ADD: \w+ address \S+ \S+ noprefixroute: \(none\) => true|ADD: host route4 main \S+ <veth> scope: host => link|ADD: host route6 main \S+ <veth>`+lost),

@@ -112,6 +112,8 @@ func reachesBySCTP(t *testing.T, from *nettest.Namespace, name, host string) str
 }
 
 func TestSCTPHostPorts(t *testing.T) {
+	// The first socket loads the module, which can miss an address that another subtest adds meanwhile.
+	sctpSocket(t, nettest.NewHost(t, nettest.Plugins).Namespace, netip.AddrPortFrom(netip.IPv4Unspecified(), 0))
 	onEachDriver(t, func(t *testing.T, h *host) {
 		n, signalling := network{}, mapping{port: sctpPort, protocol: "sctp"}
 		// TCP's port of the same number is another port.
