@@ -57,7 +57,10 @@ func (f *Firewall) change(parts []ledger.Firewall, fn func(s *session, intact bo
 	}
 	intact := s.intact()
 	// A call that is killed from here on makes the next one start afresh.
-	if err = f.Ledger.Forget(memoName); err == nil {
+	if err = f.Ledger.Forget(memoName); err == nil && !intact {
+		err = f.Ledger.DropClaimDraft()
+	}
+	if err == nil {
 		err = fn(s, intact)
 	}
 	if err == nil {

@@ -120,7 +120,7 @@ func (l *Ledger) replaceLink(link, target string) error {
 	if !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	draft := l.path("claim" + draftSuffix)
+	draft := l.path(claimDraft)
 	if err := errors.Join(remove(draft), os.Symlink(target, draft)); err != nil {
 		return err
 	}
@@ -153,3 +153,11 @@ func (l *Ledger) claimsIn(dir string) ([]Claim, error) {
 
 // UsedFirewall reports whether any attachment, or the agent, ever asked for a rule.
 func (l *Ledger) UsedFirewall() bool { return exists(l.path(claimsDir)) || exists(l.nodePath()) }
+
+// DropClaimDraft removes what a call killed in SetHolders may have left. It needs the firewall's lock.
+func (l *Ledger) DropClaimDraft() error {
+	if err := remove(l.path(claimDraft)); err != nil {
+		return cni.IOFailure.Errorf("remove the draft of a claim: %w", err)
+	}
+	return nil
+}

@@ -43,6 +43,7 @@ const (
 	recordsDir   = "attachments"
 	recordSuffix = ".json"
 	draftSuffix  = ".draft"
+	claimDraft   = "claim" + draftSuffix
 )
 
 func (l *Ledger) path(elements ...string) string {

@@ -147,6 +147,20 @@ func TestKilledDelNeverLeavesLocalnetUnguarded(t *testing.T) {
 	}
 }
 
+// Only a claim that changes hands is written as a draft.
+func TestKilledTakeover(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	for nth, more := 1, true; more; nth++ {
+		earlier, later := n.newPod(fmt.Sprint("a", nth), 8080), n.newPod(fmt.Sprint("b", nth), 8080)
+		earlier.call.Args = "IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web"
+		later.call.Args = earlier.call.Args
+		n.Add(native, earlier.call)
+		more = n.killed("ADD", later, "?renameat,?renameat2", nth)
+		n.finish(later, earlier)
+	}
+}
+
 func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
 	t.Parallel()
 	bare := list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`)
