@@ -91,15 +91,34 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 		} else if step.Leases != nil {
 			err = errors.Join(err, ipam.RewriteTorn(*step.Leases, ipam.OwnerOf(record.Key)))
 		}
-		if step.Veth != nil {
-			err = errors.Join(err, e.guard(record), link.Mend(*step.Veth, survey, e.Ledger.NoteShared))
-		}
-		if step.Limit != nil && shape.Check(*step.Limit) != nil {
-			err = errors.Join(err, shape.Remove(*step.Limit), shape.Make(*step.Limit))
-		}
-		if step.IsolatedPort != nil {
-			err = errors.Join(err, link.Isolate(*step.IsolatedPort, true))
+		// A link that is gone, or went meanwhile, is past mending. The inspection tells of it.
+		if linkErr := e.mendLink(record, step.Parts, survey); linkErr != nil && !lostLink(step.Parts) {
+			err = errors.Join(err, linkErr)
 		}
 	}
 	return err
+}
+
+func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {
+	if parts.Veth != nil {
+		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger.NoteShared))
+	}
+	if parts.Limit != nil && shape.Check(*parts.Limit) != nil {
+		err = errors.Join(err, shape.Remove(*parts.Limit), shape.Make(*parts.Limit))
+	}
+	if parts.IsolatedPort != nil {
+		err = errors.Join(err, link.Isolate(*parts.IsolatedPort, true))
+	}
+	return err
+}
+
+// lostLink reports whether the host's link that the parts rest on is gone.
+func lostLink(parts ledger.Parts) bool {
+	gone := func(host ledger.HostLink) bool {
+		found, err := link.Find(host)
+		return found == nil && err == nil
+	}
+	return parts.Veth != nil && gone(parts.Veth.Host) ||
+		parts.Limit != nil && gone(parts.Limit.Link) ||
+		parts.IsolatedPort != nil && gone(*parts.IsolatedPort)
 }

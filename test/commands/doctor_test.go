@@ -131,7 +131,10 @@ func TestRepair(t *testing.T) {
 		n.Kill(b.Container)
 		a.Sh("ip link del eth0")
 		n.Sh("nft flush ruleset; iptables -t nat -F")
-		n.cleat(1, "repair --json", "restart the container")
+		results := decode[[]struct{ Remaining []string }](t, n.cleat(1, "repair --json", "restart the container"))
+		if len(results) != 1 || len(results[0].Remaining) == 0 {
+			t.Errorf("got %+v, want only the lost link to remain", results)
+		}
 		says(t, n.Rules(), "8080", "!8081")
 	})
 }
