@@ -1,13 +1,18 @@
 package nettest
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Reply is what a server made by Serve says to each client.
@@ -34,7 +39,7 @@ func (n *Namespace) ServeAt(name, address string) {
 		if err := raiseLoopback(); err != nil {
 			return err
 		}
-		listener, err := net.Listen("tcp", address)
+		listener, err := (&net.ListenConfig{Control: giveUpSoon}).Listen(context.Background(), "tcp", address)
 		if err != nil {
 			return err
 		}
@@ -56,6 +61,16 @@ func (n *Namespace) ServeAt(name, address string) {
 		}()
 		return nil
 	})
+}
+
+// giveUpSoon bounds a server's retransmissions. A connection whose link is removed
+// before it has closed would keep the namespace alive for minutes.
+func giveUpSoon(_, _ string, socket syscall.RawConn) error {
+	var err error
+	controlErr := socket.Control(func(fd uintptr) {
+		err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(Scaled(10*time.Second).Milliseconds()))
+	})
+	return cmp.Or(controlErr, err)
 }
 
 // Fetch asks a server made by Serve, over "tcp" or "udp", and waits at most patience, scaled.
