@@ -33,8 +33,6 @@ type Engine struct {
 	sideWork time.Duration
 	// arriving is the sandbox of the ADD in hand, if any.
 	arriving *ledger.Sandbox
-	// orphansLikely is set when records may have been lost, and their leases not.
-	orphansLikely bool
 	// noticed are the dead that the firewall came across, and whose rules it dropped.
 	noticed []ledger.Tag
 }
@@ -84,6 +82,9 @@ func (e *Engine) beginEpoch() (first bool, err error) {
 	epoch, first, err := e.Ledger.BeginEpoch(e.host)
 	if err == nil {
 		e.epoch = epoch
+	}
+	if first {
+		e.suspectOrphans()
 	}
 	return first, err
 }

@@ -29,9 +29,11 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 	if _, err := os.Stat(request.Store.Dir); errors.Is(err, fs.ErrNotExist) {
 		a.Ledger.NoteShared(ledger.Shared{Store: request.Store.Dir})
 	}
-	if a.orphansLikely {
+	if !slices.Contains(a.searchedStores(), request.Store.Dir) {
 		dropOwn()
-		_, _ = a.evictOrphans(a.record.Network, request.Store, nil)
+		if result, _ := a.evictOrphans(a.record.Network, request.Store, nil); result != pending {
+			a.noteSearched(request.Store.Dir)
+		}
 	}
 	err = a.despiteTheDead(a.record.Network, request, dropOwn, func() error {
 		if request.NodeWide {

@@ -24,7 +24,25 @@ const (
 	// is how long that may take, where its process cannot be looked for.
 	routeGrace = time.Minute
 	notTheHost = "this is not the host's network namespace"
+	addRunning = "its ADD is running"
 )
+
+// Reading every lease is slow, so an ADD searches its store for orphans only if none has since records
+// may last have been lost. This memo lists the stores that were searched.
+const searchedMemo, searchedLimit = "searched-stores", 256
+
+func (e *Engine) searchedStores() (dirs []string) {
+	e.Ledger.Recall(searchedMemo, &dirs)
+	return dirs
+}
+
+func (e *Engine) noteSearched(dir string) {
+	dirs := append(e.searchedStores(), dir)
+	e.Ledger.Remember(searchedMemo, dirs[max(0, len(dirs)-searchedLimit):])
+}
+
+// suspectOrphans has each store searched again, by whichever ADD comes to it next.
+func (e *Engine) suspectOrphans() { _ = e.Ledger.Forget(searchedMemo) }
 
 // orphans judges a store's unrecorded leases. keep, if not nil, is a GC list.
 // seen tells how the host would see an address's holder.
@@ -62,7 +80,7 @@ func (e *Engine) orphans(network string, store ledger.Store, keep *KeepList, see
 		case inUse:
 			o.state = Alive
 		case slices.Contains(adding, id):
-			evidence = "its ADD is running"
+			evidence = addRunning
 		case keep != nil && id != "" && lease.Written.Before(keep.AsOf):
 			o.state, evidence = Dead, unlisted
 		case vacant && where.Bridge == "" && !seesAll && time.Since(lease.Written) < routeGrace:
@@ -84,12 +102,18 @@ func (e *Engine) evictOrphans(network string, store ledger.Store, keep *KeepList
 func (e *Engine) evictSeen(network string, store ledger.Store, keep *KeepList, seen func(netip.Addr) ledger.Store) (result outcome, err error) {
 	orphans, err := e.orphans(network, store, keep, seen)
 	for _, o := range orphans {
+		if o.evidence == addRunning {
+			result = max(result, pending) // That ADD may be about to drop it.
+		}
 		about := &ledger.Record{Key: o.Key(network)}
 		if o.state != Dead || o.evidence != unlisted && e.holdsBack(about, fmt.Sprintf("the lease on %s: %s", o.Addr, o.evidence)) {
 			continue
 		}
 		evicted, evictErr := e.evict(network, store, o)
 		result, err = max(result, outcomeOf(evicted, evictErr)), errors.Join(err, unlessBusy(evictErr))
+		if !evicted && evictErr == nil {
+			result = max(result, pending) // It has changed, and is to be judged again.
+		}
 	}
 	return result, err
 }

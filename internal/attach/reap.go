@@ -131,7 +131,6 @@ func (e *Engine) sweepNoticed() {
 func (e *Engine) sweepAll() {
 	tags, _ := e.Ledger.Tags()
 	e.sweep(tags)
-	e.orphansLikely = true
 }
 
 // outcome is what came of trying to make room. Of several tries, the highest counts.

@@ -233,6 +233,6 @@ func (e *Engine) salvage(tag ledger.Tag) error {
 	if err := cmp.Or(errors.Join(errs...), e.setGuard(link.NewVeth(tag).Name, "")); err != nil {
 		return err
 	}
-	e.orphansLikely = true
+	e.suspectOrphans()
 	return e.Ledger.Delete(tag)
 }

@@ -60,6 +60,31 @@ func TestPowerCut(t *testing.T) {
 	})
 }
 
+// Podman starts a container again under its old ID, and another network's call may have come first.
+func TestSameIDAfterItsRecordWent(t *testing.T) {
+	other := list(`{"type": "bridge", "bridge": "br1", "ipam": {"type": "host-local", "subnet": "10.90.0.0/29"}}`)
+	other = strings.Replace(other, `"web"`, `"other"`, 1)
+	everywhere(t, func(t *testing.T, n *node) {
+		for fate, befall := range map[string]func(*pod){
+			"torn":            func(p *pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
+			"torn by the cut": func(*pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.reboot() },
+			"lost in the cut": func(*pod) { n.Sh("rm /var/lib/cni/cleat/attachments/*"); n.reboot() },
+		} {
+			befall(n.start("a", 8080))
+			stranger := n.NewContainer("stranger")
+			n.Add(other, stranger.Call())
+			again := n.start("a", 8080)
+			n.Del(n.network, again.call)
+			if left := n.Leases("web"); len(left) > 0 {
+				t.Fatalf("with a record %s, DEL leaves %v", fate, left)
+			}
+			n.Del(other, stranger.Call())
+			again.Destroy()
+			stranger.Destroy()
+		}
+	})
+}
+
 func TestLostLedger(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *node) {
 		a := n.start("a", 8080)

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -128,6 +129,27 @@ func TestReapersBesideAdds(t *testing.T) {
 		}
 		n.finish(pods...)
 	})
+}
+
+func TestFullRangeWhileADeadLeaseChanges(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	pods := n.fill("a", 8000)
+	lease := n.Disk + "/cni/networks/web/" + pods[0].result.Addr(0)
+	n.Kill(pods[0].Container)
+	n.Del(n.network, pods[0].call)
+	n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].result.Addr(0))
+	late := n.newPod("late", 8100)
+	var toucher sync.WaitGroup
+	toucher.Go(func() {
+		for end := time.Now().Add(500 * time.Millisecond); time.Now().Before(end); {
+			_ = os.Chtimes(lease, time.Time{}, time.Now()) // It is gone for a moment, once it is freed.
+		}
+	})
+	defer toucher.Wait()
+	n.Add(n.network, late.call)
+	n.serves(late)
+	n.finish(append(pods, late)...)
 }
 
 func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
