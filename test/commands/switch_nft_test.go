@@ -60,6 +60,7 @@ func TestSwitchFromTheirNFTables(t *testing.T) {
 	// These are long enough to be cut short in a comment.
 	id := func(name string) string { return name + strings.Repeat("0", 90) }
 	living, deleted, stale := n.startWithNFT(id("living"), 8080), n.startWithNFT(id("deleted"), 8081), n.startWithNFT(id("stale"), 80)
+	later := n.startWithNFT(id("later"), 8082)
 	n.Kill(stale.Container)
 	mentions := strings.Count(n.Rules(), "living")
 	n.cleat(0, "install --replace")
@@ -76,8 +77,10 @@ func TestSwitchFromTheirNFTables(t *testing.T) {
 	ingress := n.start("ingress", 80)
 	n.serves(ingress, living)
 	n.outside.Reaches("ingress", nettest.HostV6, 80)
+	n.cleat(0, "events", "freed the unrecorded lease on "+stale.result.Addr(0)) // The network's first ADD did.
+	n.Kill(later.Container)
 	n.cleat(0, "gc", "masquerade", "spoof check", "lease", "!kept")
-	says(t, n.Rules(), "!stale", `"ebtables"`)
+	says(t, n.Rules(), "!stale", "!later", `"ebtables"`)
 	if count := strings.Count(n.Rules(), "living"); count != mentions {
 		t.Errorf("the living container is named %d times:\n%s", count, n.Rules())
 	}
