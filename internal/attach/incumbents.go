@@ -162,6 +162,33 @@ func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
 	return len(found) > 0
 }
 
+// unmapIncumbent removes the reference portmap's rules that lead to an address whose
+// unrecorded lease is about to be freed. They would expose its next holder.
+func (e *Engine) unmapIncumbent(key ledger.Key, addr netip.Addr) error {
+	leftovers, err := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}, Key: &key})
+	if err != nil {
+		e.Report(ledger.Warned, &ledger.Record{Key: key}, "could not look for the reference plugins' host ports: "+err.Error())
+	}
+	look := sync.OnceValues(func() (*witness, error) { return e.witness(nil) })
+	for _, leftover := range leftovers {
+		if !slices.Contains(leftover.Addresses, addr) {
+			continue
+		}
+		w, err := look()
+		if err != nil {
+			return err
+		}
+		if state, _ := w.judge(leftover); state == Alive {
+			continue // They serve a later life of that ID too.
+		}
+		if err := adopt.Remove(e.Firewall, leftover); err != nil {
+			return fmt.Errorf("remove the reference portmap plugin's rules for %s: %w", addr, err)
+		}
+		e.Report(ledger.Reaped, &ledger.Record{Key: key}, fmt.Sprintf("removed the reference plugins' host ports that led to %s", addr))
+	}
+	return nil
+}
+
 // clearIncumbents deals with the reference portmap's rules for the wanted ports,
 // which would take the traffic. They are settled as a recorded holder's would be.
 func (a *Attachment) clearIncumbents(ports *ledger.Ports, linked func() error) error {

@@ -21,17 +21,14 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 	request = a.withSiblings(request)
 	request.Preferred = a.previous
 	owner := ipam.OwnerOf(a.record.Key)
-	// A lease in this attachment's name that its record lacks is from an earlier life.
-	dropOwn := func() {
-		found, _ := ipam.Find(request.Store.Dir, owner)
-		_ = release(request.Store, owner, found)
-	}
+	dropOwn := func() { a.dropEarlierLeases(request.Store) }
 	if _, err := os.Stat(request.Store.Dir); errors.Is(err, fs.ErrNotExist) {
 		a.Ledger.NoteShared(ledger.Shared{Store: request.Store.Dir})
 	}
 	if !slices.Contains(a.searchedStores(), request.Store.Dir) {
 		dropOwn()
-		if result, _ := a.evictOrphans(a.record.Network, request.Store, nil); result != pending {
+		// A search that freed one lease may have passed over another, so only an idle one is the last.
+		if result, err := a.evictOrphans(a.record.Network, request.Store, nil); result == stuck && err == nil {
 			a.noteSearched(request.Store.Dir)
 		}
 	}
@@ -54,6 +51,24 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 		return err
 	})
 	return ips, err
+}
+
+// dropEarlierLeases frees the leases in this attachment's name that its record lacks, unless they are in use.
+func (a *Attachment) dropEarlierLeases(store ledger.Store) {
+	owner := ipam.OwnerOf(a.record.Key)
+	found, _ := ipam.Find(store.Dir, owner)
+	if len(found) == 0 {
+		return
+	}
+	census, err := a.census()
+	if err != nil {
+		return
+	}
+	_ = release(store, owner, slices.DeleteFunc(found, func(addr netip.Addr) bool {
+		// Cleat's veth of an earlier life does not outlast this ADD.
+		holder, held := census.Holder(addr)
+		return held && holder != link.NewVeth(a.Tag()).Name || a.unmapIncumbent(a.record.Key, addr) != nil
+	}))
 }
 
 // Available reports why an ADD would get no address, after reaping as that ADD would.

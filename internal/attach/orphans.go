@@ -135,6 +135,9 @@ func (e *Engine) evict(network string, store ledger.Store, o orphan) (evicted bo
 		return false, err
 	}
 	defer lock.Release()
+	if err := e.unmapIncumbent(key, o.Addr); err != nil {
+		return false, err
+	}
 	if evicted, err = ipam.Evict(store.Dir, o.Lease); evicted {
 		adopt.ForgetFlannelPod(key)
 		e.Report(ledger.Reaped, &ledger.Record{Key: key}, fmt.Sprintf("freed the unrecorded lease on %s: %s", o.Addr, o.evidence))

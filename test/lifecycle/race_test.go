@@ -180,3 +180,24 @@ func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
 		})
 	}
 }
+
+func TestSameIDAfterASearchThatPassedItOver(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	n.start("busy", 8080)
+	n.start("idle", 8081)
+	n.Sh("rm /var/lib/cni/cleat/attachments/*")
+	n.reboot()
+	book := ledger.Ledger{StateDir: n.Disk + "/cni/cleat"}
+	lock, err := book.Lock(ledger.Key{Network: "web", ContainerID: "busy", IfName: "eth0"}.Tag(), ledger.Try)
+	if err != nil {
+		t.Fatal(err)
+	}
+	searcher := n.start("searcher", 8082)
+	lock.Release()
+	n.Del(n.network, n.start("busy", 8080).call)
+	n.Del(n.network, searcher.call)
+	if left := n.Leases("web"); len(left) > 0 {
+		t.Errorf("DEL leaves %v", left)
+	}
+}
