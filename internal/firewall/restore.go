@@ -86,8 +86,12 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		restored[item.Label().Owner]++
 	}
 	for _, rules := range parts {
-		if count := restored[rules.Owner]; count > 0 && rules.Owner != ownTag && rules.Owner != "" {
+		count := restored[rules.Owner]
+		// A shared entry, such as the jump from a hook, is on the way to everybody's ports.
+		if count > 0 || restored[""] > 0 {
 			s.flows.arriving(rules)
+		}
+		if count > 0 && rules.Owner != ownTag && rules.Owner != "" {
 			s.Owners.Report(ledger.Restored, records[rules.Owner], fmt.Sprintf("put back %d firewall entries", count))
 		}
 		err = errors.Join(err, raiseLocalnet(rules))

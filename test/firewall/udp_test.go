@@ -119,3 +119,19 @@ func TestUDPSendersComeBackAfterAFlush(t *testing.T) {
 		s.reaches("a")
 	})
 }
+
+func TestUDPSendersComeBackWithTheSharedRules(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, h *host) {
+		h.Serve("host", 8125)
+		h.start("a", network{native: true}, udp(8125))
+		if h.driver == nft {
+			h.Sh("nft flush chain inet cleat prerouting")
+		} else {
+			h.iptables("-t nat -F PREROUTING")
+		}
+		s := newSender(t, h.outside.Namespace, v4.host, 8125)
+		s.reaches("host")
+		h.Cleat("repair")
+		s.reaches("a")
+	})
+}
