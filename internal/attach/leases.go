@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
@@ -151,6 +152,28 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 		holders = append(holders, fmt.Sprintf("and %d more in %s", more, request.Store.Dir))
 	}
 	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
+}
+
+// releaseLeases frees the leases of a step whose link is gone. A killed DEL may have done so
+// already, and a torn file may then be a successor's: it stays while the address is in use.
+func (h *held) releaseLeases(parts ledger.Parts) error {
+	leases, owner := *parts.Leases, ipam.OwnerOf(h.record.Key)
+	if parts.Veth == nil && parts.Sublink == nil {
+		return ipam.Release(leases, owner) // Another plugin's link may have the address for a moment yet.
+	}
+	census := sync.OnceValues(h.census)
+	leases.Addresses = slices.DeleteFunc(slices.Clone(leases.Addresses), func(address netip.Prefix) bool {
+		if !ipam.Torn(leases.Dir, address.Addr(), owner) {
+			return false
+		}
+		seen, err := census()
+		if err != nil {
+			return true // It is left to the reaper.
+		}
+		_, inUse := seen.Holder(address.Addr())
+		return inUse
+	})
+	return ipam.Release(leases, owner)
 }
 
 // release frees leases that were found by their owner's name, with no record to go by.

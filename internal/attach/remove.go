@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/delegate"
-	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/shape"
@@ -174,7 +173,7 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 			errs = append(errs, h.unlessForced("the cluster's pools", h.returnPooled(h.record.Key, *step.Pooled, h.sentence.patience)))
 		}
 		if step.Leases != nil {
-			errs = append(errs, ipam.Release(*step.Leases, ipam.OwnerOf(h.record.Key)))
+			errs = append(errs, h.releaseLeases(step.Parts))
 		}
 	}
 	return errors.Join(errs...)

@@ -184,6 +184,12 @@ func Release(part ledger.Leases, owner Owner) error {
 	})
 }
 
+// Torn reports whether an address's file holds only a beginning of owner's name.
+func Torn(dir string, addr netip.Addr, owner Owner) bool {
+	lease, held, _ := store(dir).read(addr)
+	return held && lease.TornFrom(owner) && lease.Owner() != owner
+}
+
 // Evict frees a lease that List returned, unless it has been written since.
 func Evict(dir string, lease Lease) (evicted bool, err error) {
 	err = locked(dir, func(s store) error {

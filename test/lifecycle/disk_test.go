@@ -85,6 +85,25 @@ func TestSameIDAfterItsRecordWent(t *testing.T) {
 	})
 }
 
+// A DEL that is killed after it freed a lease leaves a record that still names the address.
+func TestTornLeaseOfASuccessor(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	first := n.start("first", 8080)
+	n.Sh("cp -a /var/lib/cni/cleat/attachments /run/records")
+	n.Del(n.network, first.call)
+	lease := "/var/lib/cni/networks/web/" + first.result.Addr(0)
+	heir := n.newPod("heir", 8081)
+	heir.call.Args = "IgnoreUnknown=1;IP=" + first.result.Addr(0)
+	heir.result = n.Add(n.network, heir.call)
+	n.Sh("cp /run/records/* /var/lib/cni/cleat/attachments; test -s %s; : >%[1]s", lease)
+	n.Del(n.network, first.call)
+	if !slices.Contains(n.Leases("web"), heir.result.Addr(0)) {
+		t.Fatalf("%s is in use, and its lease is gone", heir.result.Addr(0))
+	}
+	n.finish(heir)
+}
+
 func TestLostLedger(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *node) {
 		a := n.start("a", 8080)
