@@ -87,9 +87,9 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	})
 	admitted := a.admit(parts.Veth)
 	if veth := parts.Veth; veth != nil && veth.Routed != nil {
-		err = cmp.Or(link.Forward(veth.Addresses, a.Ledger.NoteShared), created()) // Rules may name its host's end.
+		err = cmp.Or(link.Forward(veth.Addresses, a.Ledger), created()) // Rules may name its host's end.
 	} else if veth != nil {
-		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger.NoteShared)
+		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger)
 	}
 	if err == nil && (parts.Veth != nil || parts.Tuning != nil) {
 		err = a.guard(a.record)

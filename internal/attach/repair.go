@@ -101,7 +101,7 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 
 func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {
 	if parts.Veth != nil {
-		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger.NoteShared))
+		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger))
 	}
 	if parts.Limit != nil && shape.Check(*parts.Limit) != nil {
 		err = errors.Join(err, shape.Remove(*parts.Limit), shape.Make(*parts.Limit))

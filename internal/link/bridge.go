@@ -17,11 +17,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Noter is told of each change to the host that outlives the attachment and bears no mark.
-type Noter func(ledger.Shared)
-
 // EnsureBridge makes the bridge and its gateways, or mends them. Concurrent calls agree.
-func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error) {
+// book is told of each change to the host that outlives the attachment and bears no mark.
+func EnsureBridge(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Link, error) {
 	bridge, err := byName(want.Name)
 	if err != nil {
 		return nil, err
@@ -73,7 +71,7 @@ func EnsureBridge(want ledger.Bridge, mtu int, note Noter) (netlink.Link, error)
 			return nil, err
 		}
 	}
-	return bridge, ensureGateways(holder, want, note)
+	return bridge, ensureGateways(holder, want, book)
 }
 
 func requireBridge(link netlink.Link) error {
@@ -124,7 +122,7 @@ func enableIPv6(link string) error {
 	return err
 }
 
-func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
+func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger) error {
 	have := want.Gateways
 	if slices.ContainsFunc(have, func(gateway netip.Prefix) bool { return !surelyHas(bridge, gateway) }) {
 		addresses, err := addressesOf(bridge)
@@ -139,25 +137,33 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, note Noter) error {
 				return err
 			}
 			if !IsOwn(bridge) {
-				note(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
+				book.NoteShared(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
 			}
 		}
-		if err := enableForwarding(gateway.Addr(), note); err != nil {
+		if err := enableForwarding(gateway.Addr(), book); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func enableForwarding(addr netip.Addr, note Noter) error {
+func enableForwarding(addr netip.Addr, book *ledger.Ledger) error {
 	// Writing it when it is on already would reset it on every link.
 	sysctl := kernel.Forwarding(kernel.FamilyOf(addr))
 	if value, _ := sysctl.Get(); value == "1" {
 		return nil
-	} else if err := sysctl.Set("1"); err != nil {
+	}
+	// While ip_forward's writer waits for the kernel's lock on links, the value flips to and fro. Two
+	// writers can each take the other's 1 for the old value: it then stays 1, and no link forwards.
+	lock, err := book.LockForwarding()
+	if err != nil {
 		return err
 	}
-	note(ledger.Shared{Sysctl: sysctl})
+	defer lock.Release()
+	if err := sysctl.Ensure("1"); err != nil {
+		return err
+	}
+	book.NoteShared(ledger.Shared{Sysctl: sysctl})
 	return nil
 }
 

@@ -13,7 +13,7 @@ import (
 )
 
 // Mend undoes what a Survey finds. It never enters the container, which may have been rearranged.
-func Mend(veth ledger.Veth, survey *Survey, note Noter) error {
+func Mend(veth ledger.Veth, survey *Survey, book *ledger.Ledger) error {
 	port, err := Find(veth.Host)
 	if port == nil {
 		return err
@@ -24,11 +24,11 @@ func Mend(veth ledger.Veth, survey *Survey, note Noter) error {
 	if err := errors.Join(err, ensureIPv6(veth.Host.Name, "accept_ra", "0")); err != nil {
 		return err
 	} else if veth.Routed == nil {
-		return mendBridged(port, veth, note)
+		return mendBridged(port, veth, book)
 	}
 	err = route(port, veth)
 	for _, address := range veth.Addresses {
-		err = errors.Join(err, enableForwarding(address.Addr(), note))
+		err = errors.Join(err, enableForwarding(address.Addr(), book))
 		for _, bridge := range survey.unanswered(address.Addr()) {
 			err = errors.Join(err, answerFor(address.Addr(), bridge))
 		}
@@ -36,9 +36,9 @@ func Mend(veth ledger.Veth, survey *Survey, note Noter) error {
 	return err
 }
 
-func mendBridged(port netlink.Link, veth ledger.Veth, note Noter) error {
+func mendBridged(port netlink.Link, veth ledger.Veth, book *ledger.Ledger) error {
 	veth.Bridge.OnConflict = "" // What has come since is not this container's to replace.
-	bridge, err := EnsureBridge(veth.Bridge, veth.MTU, note)
+	bridge, err := EnsureBridge(veth.Bridge, veth.MTU, book)
 	if err != nil {
 		return err
 	}

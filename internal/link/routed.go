@@ -33,9 +33,9 @@ func heldGateways(routed ledger.Routed) (held []netip.Prefix) {
 }
 
 // Forward has the host forward the families of these addresses.
-func Forward(addresses []netip.Prefix, note Noter) (err error) {
+func Forward(addresses []netip.Prefix, book *ledger.Ledger) (err error) {
 	for _, address := range addresses {
-		err = errors.Join(err, enableForwarding(address.Addr(), note))
+		err = errors.Join(err, enableForwarding(address.Addr(), book))
 	}
 	return err
 }
