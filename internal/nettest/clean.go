@@ -65,8 +65,14 @@ func (h *Host) States() map[string]string {
 // Kill destroys an attached container, and waits until the kernel has ended it.
 func (h *Host) Kill(c *Container) {
 	h.t.Helper()
+	h.End(c, c.Destroy)
+}
+
+// End runs steps that let go of an attached container, and waits until the kernel has ended it.
+func (h *Host) End(c *Container, steps func()) {
+	h.t.Helper()
 	id := h.Sh(`ip netns list | sed -n 's/^%s (id: \(.*\))$/\1/p'`, c.ID)
-	c.Destroy()
+	steps()
 	Eventually(h.t, "the end of "+c.ID, func() bool {
 		_, err := h.Try("ip netns list-id | grep -qE '^nsid " + id + "( |$)'")
 		return err != nil

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-
-	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 const onWire = `"ipam":{"type":"host-local","subnet":"10.5.0.0/24"}`
@@ -114,11 +112,14 @@ func TestHostDeviceOutOfReachKeepsItsAddress(t *testing.T) {
 	n := newNode(t)
 	n.withDevice()
 	p := n.pod("p", list("wire", plugin("host-device", `"device":"nic"`, onWire))).must("ADD")
-	p.Unpin()
-	p.must("DEL")
-	equal(t, "leases", n.Leases("wire"), []string{"10.5.0.2"})
-	p.Release()
-	nettest.Eventually(t, "the lease to go", func() bool { n.Cleat("gc"); return len(n.Leases("wire")) == 0 })
+	n.End(p.Container, func() {
+		p.Unpin()
+		p.must("DEL")
+		equal(t, "leases", n.Leases("wire"), []string{"10.5.0.2"})
+		p.Release()
+	})
+	n.Cleat("gc")
+	equal(t, "leases", n.Leases("wire"), []string{})
 	equal(t, "attachments", n.States(), map[string]string{})
 }
 
