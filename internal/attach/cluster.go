@@ -38,7 +38,7 @@ func (a *Attachment) Draw(part ledger.Pooled, request agentapi.DrawRequest) ([]n
 		return nil, err
 	}
 	request.Key, request.Pod = a.record.Key, a.record.Pod
-	for {
+	for roomMade := a.watchForRoom(); ; {
 		drawn, err := agentapi.Query[agentapi.Drawn](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Draw, request, drawPatience)
 		if err == nil {
 			part.Addresses, part.Namespace = drawn.Addresses, drawn.Namespace
@@ -46,7 +46,7 @@ func (a *Attachment) Draw(part ledger.Pooled, request agentapi.DrawRequest) ([]n
 		} else if agentapi.Unconnected(err) {
 			a.step().Pooled = nil // Nobody was asked.
 		}
-		if cni.CodeOf(err) != cni.NoAddress || !a.clear(a.neighbours()) {
+		if cni.CodeOf(err) != cni.NoAddress || !roomMade() {
 			return nil, err
 		}
 	}

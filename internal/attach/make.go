@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"slices"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -21,20 +22,38 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	if err := a.note(func(parts *ledger.Parts) { parts.Delegate = &plugin }); err != nil {
 		return nil, err
 	}
-	out, err := a.call(plugin, "ADD", delegateAddTimeout)
-	if err != nil && !errors.Is(err, context.DeadlineExceeded) {
+	for roomMade := a.watchForRoom(); ; {
+		out, err := a.call(plugin, "ADD", delegateAddTimeout)
+		if err == nil || errors.Is(err, context.DeadlineExceeded) {
+			return out, err
+		}
 		// What it refuses to add it may refuse to delete for ever, so it is asked once. That is not
 		// enough for a pod's network that fails in another way, and so may have got further.
 		if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Head != nil && !delegate.SameRefusal(err, delErr) {
 			return nil, err
 		}
 		// Its range may be full of the dead.
-		if a.clear(a.neighbours()) {
-			return a.Delegate(plugin)
+		if !roomMade() {
+			a.step().Delegate = nil
+			return out, err
 		}
-		a.step().Delegate = nil
 	}
-	return out, err
+}
+
+// watchForRoom comes before asking a source whose holders are not known. After each refusal, its
+// result reaps the dead neighbours and reports whether to ask again.
+func (a *Attachment) watchForRoom() (roomMade func() bool) {
+	before, _ := a.Ledger.Tags()
+	return func() bool {
+		if a.clear(a.neighbours()) {
+			return true
+		}
+		// Another reaper may have been quicker. That counts once, since on a busy node some record is always going.
+		now, _ := a.Ledger.Tags()
+		gone := slices.ContainsFunc(before, func(tag ledger.Tag) bool { return !slices.Contains(now, tag) })
+		before = nil
+		return gone
+	}
 }
 
 // neighbours lists the network's other attachments.

@@ -104,6 +104,32 @@ func TestThirdPartyRangeFullOfTheDead(t *testing.T) {
 	n.Unchanged(n.clean)
 }
 
+// The ADD finds nobody left to reap, since another reaper was quicker.
+func TestThirdPartyRangeFreedAsItRefuses(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, chain, false)
+	n.withPlugins()
+	n.network = strings.NewReplacer("1.1.0", "1.0.0", "host-local", "overtaken").Replace(chain)
+	n.script("overtaken", `/usr/lib/cni/host-local && exit
+touch /run/refused
+timeout 60 sh -c 'until [ -e /run/reaped ]; do sleep 0.01; done'
+exit 1`)
+	pods, late := n.fill("a", 8000), n.newPod("late", 8100)
+	added := make(chan error, 1)
+	go func() { _, err := n.Chain("ADD", n.network, late.call); added <- err }()
+	nettest.Eventually(t, "the refusal", func() bool { _, err := n.Try("test -e /run/refused"); return err == nil })
+	n.Kill(pods[0].Container)
+	n.Cleat("gc")
+	n.logged("reap", "a0", "no longer knows its namespace")
+	n.Sh("touch /run/reaped")
+	if err := <-added; err != nil {
+		t.Fatal(err)
+	}
+	pods[0] = late
+	n.serves(pods...)
+	n.finish(pods...)
+}
+
 func TestThirdPartyIPAMThatRunsOurs(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, chain, false)

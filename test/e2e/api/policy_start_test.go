@@ -22,7 +22,7 @@ func (n *policedNode) tracked(addresses []netip.Addr) string {
 
 func TestPolicyHoldsFromTheFirstPacket(t *testing.T) {
 	eachPolicedNetwork(t, func(s *site, n *policedNode) {
-		flag, hold := n.slowWatches()
+		flag, hold := n.slowWatches("")
 		s.addPolicy("revoked", `{"ingress": [{}]}`)
 		// Nothing but the ADD can then end a connection.
 		n.enforce(flag, "--policy-keep-connections")

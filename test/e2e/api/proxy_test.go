@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/json"
 	"io"
 	"log"
 	"net"
@@ -16,6 +17,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -44,6 +46,35 @@ func (n *node) intercept(see func(answer *http.Response) error) (flag string) {
 	return "--kube-api-url=http://" + listener.Addr().String()
 }
 
+// interceptAgent shows each answer of the node's agent to see before its caller gets it.
+func (n *node) interceptAgent(see func(agentapi.Answer)) {
+	n.site.Helper()
+	socket := agentapi.SocketPath("/run/cleat")
+	n.Sh("mv %[1]s %[1]s.real", socket)
+	var listener net.Listener
+	n.Must(func() (err error) { listener, err = net.Listen("unix", socket); return err })
+	listener.(*net.UnixListener).SetUnlinkOnClose(false) // The path is the node's.
+	n.site.Cleanup(func() { _ = listener.Close() })
+	relay := func(caller net.Conn) {
+		defer caller.Close()
+		var agent net.Conn
+		if n.Do(func() (err error) { agent, err = net.Dial("unix", socket+".real"); return err }) != nil {
+			return
+		}
+		defer agent.Close()
+		go func() { _, _ = io.Copy(agent, caller) }()
+		if answer := (agentapi.Answer{}); json.NewDecoder(agent).Decode(&answer) == nil {
+			see(answer)
+			_ = json.NewEncoder(caller).Encode(answer)
+		}
+	}
+	go func() {
+		for caller, err := listener.Accept(); err == nil; caller, err = listener.Accept() {
+			go relay(caller)
+		}
+	}()
+}
+
 // gatedBody holds back what it has read while the gate is locked.
 type gatedBody struct {
 	io.ReadCloser
@@ -57,12 +88,12 @@ func (b gatedBody) Read(into []byte) (int, error) {
 	return size, err
 }
 
-// slowWatches returns the flag for an agent whose watches bring nothing from hold until release.
-func (n *node) slowWatches() (flag string, hold func() (release func())) {
+// slowWatches returns the flag for an agent whose watches of a resource, or with "" of all, bring nothing from hold until release.
+func (n *node) slowWatches(resource string) (flag string, hold func() (release func())) {
 	n.site.Helper()
 	gate := new(sync.RWMutex)
 	flag = n.intercept(func(answer *http.Response) error {
-		if answer.Request.URL.Query().Has("watch") {
+		if url := answer.Request.URL; url.Query().Has("watch") && strings.HasSuffix(url.Path, resource) {
 			answer.Body = gatedBody{answer.Body, gate}
 		}
 		return nil

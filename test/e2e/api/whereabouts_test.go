@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
@@ -317,5 +318,33 @@ func TestStickyAddresses(t *testing.T) {
 	must(server.Patch(sets+"/db", object{"spec": object{"replicas": 1}}))
 	s.awaitAllocated("parked")
 	must(server.Delete(sets + "/db"))
+	s.awaitAllocated()
+}
+
+// The ADD finds nobody left to reap, since the agent was quicker.
+func TestPoolFreedAsItRefuses(t *testing.T) {
+	s := newPoolSite(t)
+	n := s.newNode(pooled(`"range": "10.5.0.1-10.5.0.1/24"`)).start()
+	holder, late := n.newPod(nil).must("ADD"), n.newPod(nil)
+	refused, reaped, ended := make(chan struct{}), make(chan struct{}), make(chan error, 1)
+	release := sync.OnceFunc(func() { close(reaped) })
+	defer release()
+	hold := sync.OnceFunc(func() { close(refused); <-reaped })
+	n.interceptAgent(func(answer agentapi.Answer) {
+		if answer.Code == cni.NoAddress {
+			hold()
+		}
+	})
+	go func() { ended <- late.try("ADD") }()
+	select {
+	case <-refused:
+	case err := <-ended:
+		t.Fatalf("the ADD ended with %v, want it to find the pool full", err)
+	}
+	n.Kill(holder.Container)
+	nettest.Eventually(t, "the agent to reap the holder", func() bool { return !slices.Contains(n.holdings(), holder.ID) })
+	release()
+	must(<-ended)
+	late.requireLinks("eth0 10.5.0.1/24").must("DEL")
 	s.awaitAllocated()
 }
