@@ -48,21 +48,22 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 // staticUID is the kind that a kubelet makes for a pod from one of its files. The API server's have dashes.
 var staticUID = regexp.MustCompile(`^[0-9a-f]{32}$`)
 
-// identify has the cluster know a sandbox's pod. A static pod must start with no API server,
-// and is taken for one that any policy of its namespace may select until its mirror has been heard of.
+// identify has the cluster know a sandbox's pod, and the policies that were made before its start. A pod that the
+// watches have brought must start with no API server. So must a static pod, which is taken for one that any
+// policy of its namespace may select until its mirror has been heard of.
 func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
 	known := func() bool {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		return e.cluster.Knows(sandbox)
 	}
-	if sandbox.Namespace == "" || known() {
+	if sandbox.Namespace == "" {
 		return nil
-	} else if staticUID.MatchString(sandbox.UID) {
+	} else if known() || staticUID.MatchString(sandbox.UID) {
 		ctx, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		if err := e.feed.CatchUp(ctx, sandbox); err != nil {
-			slog.Info("a static pod starts before its labels are known", "pod", sandbox.String(), "error", err)
+			slog.Info("a pod starts by what is known so far", "pod", sandbox.String(), "error", err)
 		}
 	} else if err := e.feed.CatchUp(ctx, sandbox); err != nil {
 		return fmt.Errorf("look up pod %s: %w", sandbox, err)

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"strconv"
@@ -149,10 +150,9 @@ func (f *PolicyFeed) policyFeed() Feed[policyObject] {
 	return feed
 }
 
-// CatchUp reads what a sandbox's rules depend on, for when the watches have not brought its pod.
-// They are behind then, and may not have brought the policy that was made for it either.
-// The cluster must be Listed.
-func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
+// CatchUp reads the policies of a sandbox's namespace, since their watch may be behind the one that
+// brought the pod. If none has, it reads the pod and the namespace too. The cluster must be Listed.
+func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) (err error) {
 	for again := true; again; {
 		var pod policyPod
 		var namespace namespaceObject
@@ -161,13 +161,15 @@ func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
 			Items    []policyObject
 		}
 		var lists int
-		f.Update(func(*policy.Cluster) { lists = f.lists() })
-		if err := f.Client.Get(ctx, Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &pod); err != nil {
+		var known bool
+		f.Update(func(c *policy.Cluster) { lists, known = f.lists(), c.Knows(sandbox) })
+		if err = f.Client.Get(ctx, Path(networking, sandbox.Namespace, "networkpolicies", ""), &policies); err != nil {
 			return err
-		} else if err := f.Client.Get(ctx, Path("api/v1", "", "namespaces", sandbox.Namespace), &namespace); err != nil {
-			return err
-		} else if err := f.Client.Get(ctx, Path(networking, sandbox.Namespace, "networkpolicies", ""), &policies); err != nil {
-			return err
+		}
+		// What is not read has no version, and overtakes nothing.
+		if !known {
+			err = cmp.Or(f.Client.Get(ctx, Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &pod),
+				f.Client.Get(ctx, Path("api/v1", "", "namespaces", sandbox.Namespace), &namespace))
 		}
 		f.Update(func(c *policy.Cluster) {
 			// A list does not tell when the objects that it lacks were deleted.
@@ -188,5 +190,5 @@ func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
 			time.Sleep(100 * time.Millisecond)
 		}
 	}
-	return nil
+	return err
 }

@@ -57,6 +57,44 @@ func TestPolicyHoldsFromTheFirstPacket(t *testing.T) {
 	})
 }
 
+func TestPolicyHoldsForAPodThatIsHeardOfFirst(t *testing.T) {
+	s := newSite(t)
+	n := s.newPolicedNode(flannelBridge)
+	flag, hold := n.slowWatches("networkpolicies")
+	n.enforce(flag)
+	stranger, web := n.launch("stranger"), n.launch("web")
+
+	hold()
+	s.onlyWebToDB()
+	db := n.declare("db", labels{"app": "db"})
+	n.awaitPod(db)
+	db.attach()
+	s.probe(web.reaches(db, 80), web.misses(db, 81), stranger.misses(db, 80), db.misses(stranger, 80))
+}
+
+// awaitPod waits until the agent has heard of a pod that has yet to start.
+func (n *policedNode) awaitPod(w *workload) {
+	n.site.Helper()
+	nettest.Eventually(n.site, "the agent to hear of "+w.String(), func() bool {
+		_, err := n.explain(w, "198.51.100.1", "80")
+		return strings.Contains(fmt.Sprint(err), "has no address")
+	})
+}
+
+func TestPolicyLetsAKnownPodStartWithNoAPIServer(t *testing.T) {
+	for name, outage := range map[string]string{"server stopped": closedPort, "server hangs": silence} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			n, web, _ := s.shop(flannelBridge)
+			db := n.declare("db2", labels{"app": "db"})
+			n.awaitPod(db)
+			defer n.cutOff(outage)()
+			db.attach()
+			s.probe(web.reaches(db, 80), web.misses(db, 81))
+		})
+	}
+}
+
 func TestPolicyLetsNoPodStartUnconfirmed(t *testing.T) {
 	eachPolicedNetwork(t, func(s *site, n *policedNode) {
 		n.enforce()
