@@ -159,21 +159,17 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 func (h *held) releaseLeases(parts ledger.Parts) error {
 	leases, owner := *parts.Leases, ipam.OwnerOf(h.record.Key)
 	if parts.Veth == nil && parts.Sublink == nil {
-		return ipam.Release(leases, owner) // Another plugin's link may have the address for a moment yet.
+		return ipam.Release(leases, owner, nil) // Another plugin's link may have the address for a moment yet.
 	}
 	census := sync.OnceValues(h.census)
-	leases.Addresses = slices.DeleteFunc(slices.Clone(leases.Addresses), func(address netip.Prefix) bool {
-		if !ipam.Torn(leases.Dir, address.Addr(), owner) {
-			return false
-		}
+	return ipam.Release(leases, owner, func(addr netip.Addr) bool {
 		seen, err := census()
 		if err != nil {
 			return true // It is left to the reaper.
 		}
-		_, inUse := seen.Holder(address.Addr())
+		_, inUse := seen.Holder(addr)
 		return inUse
 	})
-	return ipam.Release(leases, owner)
 }
 
 // release frees leases that were found by their owner's name, with no record to go by.
@@ -185,5 +181,5 @@ func release(store ledger.Store, owner ipam.Owner, found []netip.Addr) error {
 	for _, addr := range found {
 		part.Addresses = append(part.Addresses, netip.PrefixFrom(addr, addr.BitLen()))
 	}
-	return ipam.Release(part, owner)
+	return ipam.Release(part, owner, nil)
 }

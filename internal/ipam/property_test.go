@@ -135,7 +135,7 @@ func TestStoreFollowsAModel(t *testing.T) {
 			"release, perhaps late": func(t *rapid.T) {
 				owner, r := owners.Draw(t, "owner"), rapid.SampledFrom(request.Sets[0]).Draw(t, "range")
 				addr := rapid.SampledFrom(between(r.Start, r.End)).Draw(t, "address")
-				if err := Release(ledger.Leases{Store: request.Store, Addresses: []netip.Prefix{netip.PrefixFrom(addr, r.Subnet.Bits())}}, owner); err != nil {
+				if err := Release(ledger.Leases{Store: request.Store, Addresses: []netip.Prefix{netip.PrefixFrom(addr, r.Subnet.Bits())}}, owner, nil); err != nil {
 					t.Fatal(err)
 				}
 				if held[addr] == owner {

@@ -45,7 +45,7 @@ func RewriteTorn(part ledger.Leases, owner Owner) error {
 	return locked(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
 			lease, held, readErr := s.read(address.Addr())
-			if err = errors.Join(err, readErr); held && lease.TornFrom(owner) && lease.Owner() != owner {
+			if err = errors.Join(err, readErr); held && lease.cutShortOf(owner) {
 				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))
 			}
 		}

@@ -47,6 +47,9 @@ func (l Lease) Owner() Owner {
 // TornFrom reports whether the file is owner's, or what a crash could leave of that.
 func (l Lease) TornFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
 
+// cutShortOf reports whether the file holds only a beginning of owner's name.
+func (l Lease) cutShortOf(owner Owner) bool { return l.TornFrom(owner) && l.Owner() != owner }
+
 // store is a locked directory of leases.
 type store string
 
@@ -172,22 +175,22 @@ func Find(dir string, owner Owner) ([]netip.Addr, error) {
 	return exact, err
 }
 
-// Release frees each of the addresses that has not passed to another owner.
-func Release(part ledger.Leases, owner Owner) error {
+// Release frees each of the addresses that has not passed to another owner. A torn
+// file may be a successor's, so it stays if inUse is given and says so of its address.
+func Release(part ledger.Leases, owner Owner, inUse func(netip.Addr) bool) error {
 	return locked(part.Dir, func(s store) error {
 		var errs []error
 		for _, address := range part.Addresses {
-			_, err := s.unlinkIf(address.Addr(), func(lease Lease) bool { return lease.TornFrom(owner) })
+			_, err := s.unlinkIf(address.Addr(), func(lease Lease) bool {
+				if inUse != nil && lease.cutShortOf(owner) {
+					return !inUse(lease.Addr)
+				}
+				return lease.TornFrom(owner)
+			})
 			errs = append(errs, err)
 		}
 		return errors.Join(errs...)
 	})
-}
-
-// Torn reports whether an address's file holds only a beginning of owner's name.
-func Torn(dir string, addr netip.Addr, owner Owner) bool {
-	lease, held, _ := store(dir).read(addr)
-	return held && lease.TornFrom(owner) && lease.Owner() != owner
 }
 
 // Evict frees a lease that List returned, unless it has been written since.
