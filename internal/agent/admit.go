@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/enforce"
@@ -48,7 +49,7 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 // staticUID is the kind that a kubelet makes for a pod from one of its files. The API server's have dashes.
 var staticUID = regexp.MustCompile(`^[0-9a-f]{32}$`)
 
-// identify has the cluster know a sandbox's pod, and the policies that were made before its start. A pod that the
+// identify has the cluster know a sandbox's pod, namespace and policies as they are at its start. A pod that the
 // watches have brought must start with no API server. So must a static pod, which is taken for one that any
 // policy of its namespace may select until its mirror has been heard of.
 func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
@@ -60,7 +61,7 @@ func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
 	if sandbox.Namespace == "" {
 		return nil
 	} else if known() || staticUID.MatchString(sandbox.UID) {
-		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		ctx, cancel := context.WithTimeout(ctx, agentapi.Patience/2)
 		defer cancel()
 		if err := e.feed.CatchUp(ctx, sandbox); err != nil {
 			slog.Info("a pod starts by what is known so far", "pod", sandbox.String(), "error", err)

@@ -24,12 +24,14 @@ type Object interface{ Identity() Meta }
 // Feed is a collection in the API, and where its objects go.
 type Feed[T Object] struct {
 	Path, FieldSelector string
-	// Replace is given the whole collection, at first and whenever changes were missed.
-	Replace func([]T)
-	// Listing, if set, is told when the reading of the whole collection starts, and when it has ended or failed.
-	Listing func(underWay bool)
+	// Replace is given the whole collection and its version, at first and whenever changes were missed.
+	Replace func(objects []T, version string)
 	// Change is given each object that is added, changed or deleted afterwards.
 	Change func(object T, deleted bool)
+	// Listing, if set, is told that a reading of the whole collection starts.
+	Listing func()
+	// Reached, if set, is told that no change up to a version is still to come.
+	Reached func(version string)
 }
 
 // Follow feeds until ctx ends.
@@ -53,8 +55,7 @@ func (f Feed[T]) Follow(ctx context.Context, client *Client) {
 // list reads a page at a time, so that only the wanted fields are ever held for all.
 func (f Feed[T]) list(ctx context.Context, client *Client) (version string, _ error) {
 	if f.Listing != nil {
-		f.Listing(true)
-		defer f.Listing(false)
+		f.Listing()
 	}
 	var all []T
 	for next := ""; ; {
@@ -67,7 +68,7 @@ func (f Feed[T]) list(ctx context.Context, client *Client) (version string, _ er
 			return "", fmt.Errorf("list: %w", err)
 		}
 		if all, next = append(all, page.Items...), page.Metadata.Continue; next == "" {
-			f.Replace(all)
+			f.Replace(all, page.Metadata.ResourceVersion)
 			return page.Metadata.ResourceVersion, nil
 		}
 	}
@@ -106,6 +107,8 @@ func (f Feed[T]) watch(ctx context.Context, client *Client, version *string) err
 		}
 		if *version = object.Identity().ResourceVersion; event.Type != "BOOKMARK" {
 			f.Change(object, event.Type == "DELETED")
+		} else if f.Reached != nil {
+			f.Reached(*version)
 		}
 	}
 }

@@ -91,7 +91,7 @@ func (p *Pods) Follow(ctx context.Context, node string, changed func()) {
 	}
 	Feed[Pod]{
 		Path: "/api/v1/pods", FieldSelector: "spec.nodeName=" + node,
-		Replace: func(pods []Pod) {
+		Replace: func(pods []Pod, _ string) {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.known = map[agentapi.Name]Pod{}

@@ -6,9 +6,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
-	"strconv"
 	"sync"
-	"sync/atomic"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -17,14 +15,13 @@ import (
 
 // Two keys change in turn. A slow watch and direct reads, which may be stale by the time that they count, bring the news.
 func TestNeitherWatchNorReadGoesBack(t *testing.T) {
-	meta := func(version int) Meta { return Meta{ResourceVersion: strconv.Itoa(version)} }
 	keys := []string{"even", "odd"}
 	for seed := range uint64(200) {
-		dice, p := rand.New(rand.NewPCG(seed, 0)), progress{ahead: map[string]uint64{}}
+		dice, p := rand.New(rand.NewPCG(seed, 0)), progress{ahead: map[string]read{}}
 		known := map[string]int{}
-		offer := func(version int, take func(string, Meta) bool) {
+		offer := func(version int, take func(string, uint64) bool) {
 			key := keys[version%2]
-			if taken := take(key, meta(version)); taken != (version > known[key]) {
+			if taken := take(key, uint64(version)); taken != (version > known[key]) {
 				t.Fatalf("seed %d: version %d after %d: taken = %t", seed, version, known[key], taken)
 			}
 			known[key] = max(known[key], version)
@@ -32,7 +29,7 @@ func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 		const last = 30
 		for version := 1; version <= last; version++ {
 			for range dice.IntN(3) {
-				offer(1+dice.IntN(last), p.overtakes)
+				offer(1+dice.IntN(last), func(key string, version uint64) bool { return p.overtakes(key, read{version: version}) })
 			}
 			offer(version, p.heeds)
 		}
@@ -42,57 +39,72 @@ func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 	}
 }
 
-// The list was taken before the pod's policy was made, and arrives after the pod's ADD has read that.
-func TestASlowListTakesNoPolicyFromANewPod(t *testing.T) {
-	listing, watching, held := make(chan struct{}), make(chan struct{}), make(chan struct{})
-	release := sync.OnceFunc(func() { close(held) })
-	var lists, reads atomic.Int32
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		all, watch := r.URL.Path == Path(networking, "", "networkpolicies", ""), r.URL.Query().Has("watch")
-		switch {
-		case watch && lists.Load() == 1:
-			w.WriteHeader(http.StatusGone)
-		case watch:
-			close(watching)
-			<-r.Context().Done()
-		case all:
-			if lists.Add(1) == 2 {
-				close(listing)
-				<-held
-			}
-			fmt.Fprint(w, `{"metadata": {"resourceVersion": "5"}}`)
-		case r.URL.Path == Path(networking, "shop", "networkpolicies", ""):
-			if reads.Add(1) == 2 {
-				release()
-			}
-			fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}, "items": [{"metadata": {"namespace": "shop", "name": "deny"}}]}`)
-		default:
-			fmt.Fprint(w, `{}`)
-		}
-	}))
-	defer server.Close()
-	client, err := Connect(Access{Server: server.URL})
-	if err != nil {
-		t.Fatal(err)
+// Each script has the watch of policies deliver something while a pod's ADD reads one policy, at version 9.
+func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
+	const noPolicies, bookmark = `{"metadata": {"resourceVersion": "%d"}}`, `{"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "%d"}}}`
+	// An exchange answers the feed's next request. With read, the ADD comes first.
+	type exchange struct {
+		read   bool
+		answer string
 	}
-	var mu sync.Mutex
-	cluster := policy.NewCluster("node")
-	feed := PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
-		mu.Lock()
-		defer mu.Unlock()
-		change(cluster)
-	}}
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	go feed.policyFeed().Follow(ctx, client)
+	expired := `{"type": "ERROR", "object": {"code": 410, "reason": "Expired"}}`
+	for name, test := range map[string]struct {
+		script          []exchange
+		policies, ahead int
+	}{
+		"a slow list from before":   {[]exchange{{false, expired}, {true, fmt.Sprintf(noPolicies, 6)}}, 1, 1},
+		"a slow list from after":    {[]exchange{{false, expired}, {true, fmt.Sprintf(noPolicies, 10)}}, 0, 0},
+		"a restored server's list":  {[]exchange{{true, expired}, {false, fmt.Sprintf(noPolicies, 3)}}, 0, 0},
+		"a bookmark from before":    {[]exchange{{true, fmt.Sprintf(bookmark, 8)}}, 1, 1},
+		"a bookmark that caught up": {[]exchange{{true, fmt.Sprintf(bookmark, 9)}}, 1, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			asked := make(chan chan string)
+			server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				switch answer := make(chan string); r.URL.Path {
+				case Path(networking, "", "networkpolicies", ""):
+					asked <- answer
+					fmt.Fprint(w, <-answer)
+				case Path(networking, "shop", "networkpolicies", ""):
+					fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}, "items": [{"metadata": {"namespace": "shop", "name": "deny"}}]}`)
+				default:
+					fmt.Fprint(w, `{}`)
+				}
+			}))
+			defer server.Close()
+			client, err := Connect(Access{Server: server.URL})
+			if err != nil {
+				t.Fatal(err)
+			}
+			var mu sync.Mutex
+			cluster := policy.NewCluster("node")
+			feed := PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
+				mu.Lock()
+				defer mu.Unlock()
+				change(cluster)
+			}}
+			ctx, cancel := context.WithCancel(t.Context())
+			go feed.policyFeed().Follow(ctx, client)
 
-	<-listing
-	err = feed.CatchUp(ctx, ledger.Pod{Namespace: "shop", Name: "db"})
-	release()
-	<-watching
-	feed.Update(func(c *policy.Cluster) {
-		if err != nil || c.Policies() != 1 {
-			t.Errorf("got %d policies and the error %v, want the one that was read", c.Policies(), err)
-		}
-	})
+			<-asked <- fmt.Sprintf(noPolicies, 5)
+			for _, step := range test.script {
+				request := <-asked
+				if step.read {
+					if err := feed.CatchUp(ctx, ledger.Pod{Namespace: "shop", Name: "db"}); err != nil {
+						t.Error(err)
+					}
+				}
+				request <- step.answer
+			}
+			// The feed asks again once it has dealt with that.
+			defer close(<-asked)
+			cancel()
+			feed.Update(func(c *policy.Cluster) {
+				if c.Policies() != test.policies || len(feed.policies.ahead) != test.ahead {
+					t.Errorf("got %d policies and %d reads kept, want %d and %d", c.Policies(), len(feed.policies.ahead), test.policies, test.ahead)
+				}
+			})
+		})
+	}
 }

@@ -54,7 +54,7 @@ func (*Registry) Close() {}
 func (r *Registry) Follow(ctx context.Context, changed func()) {
 	Feed[nodeObject]{
 		Path: nodesPath,
-		Replace: func(nodes []nodeObject) {
+		Replace: func(nodes []nodeObject, _ string) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			r.members, r.own = make(map[string]member, len(nodes)), nil

@@ -72,6 +72,24 @@ func TestPolicyHoldsForAPodThatIsHeardOfFirst(t *testing.T) {
 	s.probe(web.reaches(db, 80), web.misses(db, 81), stranger.misses(db, 80), db.misses(stranger, 80))
 }
 
+func TestPolicyGoesByTheNamespaceAsItIsAtAPodsStart(t *testing.T) {
+	s := newSite(t)
+	n := s.newPolicedNode(flannelBridge)
+	flag, hold := n.slowWatches("namespaces")
+	namespace := "/api/v1/namespaces/" + s.namespace
+	relabel(namespace, labels{"app": "trusted"})
+	s.addPolicy("trusted", `{"ingress": [{"from": [{"namespaceSelector": {"matchLabels": {"app": "trusted"}}}]}]}`)
+	n.enforce(flag)
+	web, db := n.launch("web"), n.launch("db")
+	s.probe(web.reaches(db, 80))
+
+	hold()
+	relabel(namespace, labels{"app": "other"})
+	late := n.declare("late", nil)
+	n.awaitPod(late)
+	s.probe(late.attach().misses(db, 80))
+}
+
 // awaitPod waits until the agent has heard of a pod that has yet to start.
 func (n *policedNode) awaitPod(w *workload) {
 	n.site.Helper()

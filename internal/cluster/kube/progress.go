@@ -1,0 +1,69 @@
+package kube
+
+import (
+	"maps"
+	"strconv"
+
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// progress is how far one kind's watch has come, and where direct reads have overtaken it. Neither undoes what the other has brought.
+type progress struct {
+	listed bool
+	seen   uint64
+	// ahead has what was read directly: a pod, a namespace, or all a namespace's policies.
+	ahead map[string]read
+}
+
+type read struct {
+	version uint64
+	// apply puts it into a cluster. It is nil once a list has started that must have it too.
+	apply func(*policy.Cluster)
+}
+
+// versionOf is zero where a server's versions are not numbers, and then only the watch counts.
+func versionOf(text string) uint64 {
+	version, _ := strconv.ParseUint(text, 10, 64)
+	return version
+}
+
+// reach forgets the reads that the watch has caught up with.
+func (p *progress) reach(version uint64) {
+	p.seen = version
+	maps.DeleteFunc(p.ahead, func(_ string, r read) bool { return r.version <= version })
+}
+
+// heeds reports whether an event is newer than what was read.
+func (p *progress) heeds(key string, version uint64) bool {
+	r, overtaken := p.ahead[key]
+	p.reach(version)
+	return !overtaken || version > r.version
+}
+
+// overtakes reports whether what was read is newer than the events and the other reads.
+func (p *progress) overtakes(key string, r read) bool {
+	newer := r.version > max(p.seen, p.ahead[key].version)
+	if newer {
+		p.ahead[key] = r
+	}
+	return newer
+}
+
+// beginList lets the list outrank the reads so far, whatever its version: a restored server's go back.
+func (p *progress) beginList() {
+	for key, r := range p.ahead {
+		p.ahead[key] = read{version: r.version}
+	}
+}
+
+// endList puts back what was read while the list was on its way, and is newer.
+func (p *progress) endList(c *policy.Cluster, version uint64) {
+	newer := map[string]read{}
+	for key, r := range p.ahead {
+		if r.apply != nil && r.version > version {
+			newer[key] = r
+			r.apply(c)
+		}
+	}
+	*p = progress{listed: true, seen: version, ahead: newer}
+}
