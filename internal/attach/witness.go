@@ -70,6 +70,7 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 		return Unknown, nothingToLookFor
 	}
 	var proofs []string
+	var doubt string
 	for _, addr := range l.Addresses {
 		if successor := w.successorAt(addr, l); successor != "" {
 			proofs = append(proofs, fmt.Sprintf("%s has passed to %s", addr, successor))
@@ -83,9 +84,12 @@ func (w *witness) judge(l adopt.Leftover) (State, string) {
 		if _, held := w.census.Holder(addr); held {
 			return Alive, evidence
 		} else if !vacant {
-			return Unknown, evidence
+			doubt = cmp.Or(doubt, evidence) // Another of its addresses may prove it alive.
 		}
 		proofs = append(proofs, evidence)
+	}
+	if doubt != "" {
+		return Unknown, doubt
 	}
 	return Dead, strings.Join(proofs, "; ")
 }

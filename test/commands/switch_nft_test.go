@@ -86,3 +86,22 @@ func TestSwitchFromTheirNFTables(t *testing.T) {
 	}
 	n.serves(ingress, living)
 }
+
+// Their rules for all of a container's interfaces share a comment, and go together.
+func TestLivingPortsBesideADeadAddressInDoubt(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, plainBridge, "nft")
+	n.nftTables()
+	dead, living := n.start("dead"), n.startWithNFT("twice", 8080)
+	n.Kill(dead.Container)
+	n.Sh(`printf 'twice\r\neth1' >/var/lib/cni/networks/web/%[1]s
+		nft 'insert rule ip cni_hostport hostports tcp dport 8081 dnat to %[1]s:80 comment "twice"'
+		ip link add stranger master br0 type veth peer name strangers-end`, dead.result.Addr(0))
+	n.cleat(0, "install --replace")
+	keep := nettest.Call{Extra: `{"cni.dev/valid-attachments": [{"containerID": "twice", "ifname": "eth0"}]}`}
+	if _, err := n.Chain("GC", strings.Replace(plainBridge, "1.0.0", "1.1.0", 1), keep); err != nil {
+		t.Fatal(err)
+	}
+	n.cleat(0, "events", "freed the unrecorded lease on "+dead.result.Addr(0))
+	n.serves(living)
+}
