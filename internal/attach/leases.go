@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
@@ -154,20 +153,24 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
 }
 
-// releaseLeases frees the leases of a step whose link is gone. A killed DEL may have done so
-// already, and a torn file may then be a successor's: it stays while the address is in use.
+// releaseLeases frees the leases of a step whose link is gone. A killed DEL may have done
+// so already, and a torn file may then be a successor's. In doubt it is left to the reaper.
 func (h *held) releaseLeases(parts ledger.Parts) error {
-	leases, owner := *parts.Leases, ipam.OwnerOf(h.record.Key)
-	if parts.Veth == nil && parts.Sublink == nil {
-		return ipam.Release(leases, owner, nil) // Another plugin's link may have the address for a moment yet.
-	}
-	census := sync.OnceValues(h.census)
-	return ipam.Release(leases, owner, func(addr netip.Addr) bool {
-		seen, err := census()
-		if err != nil {
-			return true // It is left to the reaper.
+	return ipam.Release(*parts.Leases, ipam.OwnerOf(h.record.Key), func(addr netip.Addr) bool {
+		entries, err := h.Ledger.All()
+		if err != nil || slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
+			other := entry.Record
+			return other != nil && other.Created.After(h.record.Created) && other.Has(addr) && other.Leases() != nil && other.Leases().Dir == parts.Leases.Dir
+		}) {
+			return true
+		} else if parts.Veth == nil && parts.Sublink == nil {
+			return false // Another plugin's link may have the address for a moment yet.
 		}
-		_, inUse := seen.Holder(addr)
+		census, err := h.census()
+		if err != nil {
+			return true
+		}
+		_, inUse := census.Holder(addr)
 		return inUse
 	})
 }

@@ -172,7 +172,8 @@ func (e *Engine) clear(holders []ledger.Tag) (progress bool) {
 		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
 			reaped, err := e.reap(tag, e.byEvidence)
 			record, loadErr := e.Ledger.Load(tag)
-			one := outcomeOf(reaped, err)
+			// On a full disk a record keeps the steps that were removed, and could be reaped for ever.
+			one := outcomeOf(reaped && (record == nil || !slices.ContainsFunc(record.Steps, unfinished)), err)
 			if err == nil && (isDamaged(loadErr) || record != nil && record.Sandbox != nil && !e.atPath(record)) {
 				one = max(one, pending)
 			}

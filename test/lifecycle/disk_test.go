@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -88,20 +89,31 @@ func TestSameIDAfterItsRecordWent(t *testing.T) {
 // A DEL that is killed after it freed a lease leaves a record that still names the address.
 func TestTornLeaseOfASuccessor(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, native, false)
-	first := n.start("first", 8080)
-	n.Sh("cp -a /var/lib/cni/cleat/attachments /run/records")
-	n.Del(n.network, first.call)
-	lease := "/var/lib/cni/networks/web/" + first.result.Addr(0)
-	heir := n.newPod("heir", 8081)
-	heir.call.Args = "IgnoreUnknown=1;IP=" + first.result.Addr(0)
-	heir.result = n.Add(n.network, heir.call)
-	n.Sh("cp /run/records/* /var/lib/cni/cleat/attachments; test -s %s; : >%[1]s", lease)
-	n.Del(n.network, first.call)
-	if !slices.Contains(n.Leases("web"), heir.result.Addr(0)) {
-		t.Fatalf("%s is in use, and its lease is gone", heir.result.Addr(0))
+	for name, test := range map[string]struct{ network, heirsLink string }{
+		"with its link":     {native, "true"},
+		"without its link":  {native, "ip link del eth0"},
+		"on another's link": {strings.Replace(list(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`), "1.1.0", "1.0.0", 1), "true"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, test.network, false)
+			n.withPlugins("ptp")
+			first := n.start("first", 8080)
+			n.Sh("cp -a /var/lib/cni/cleat/attachments /run/records")
+			n.Del(n.network, first.call)
+			lease := "/var/lib/cni/networks/web/" + first.result.Addr(0)
+			heir := n.newPod("heir", 8081)
+			heir.call.Args = "IgnoreUnknown=1;IP=" + first.result.Addr(0)
+			heir.result = n.Add(n.network, heir.call)
+			heir.Sh("%s", test.heirsLink)
+			n.Sh("cp /run/records/* /var/lib/cni/cleat/attachments; test -s %s; : >%[1]s", lease)
+			n.Del(n.network, first.call)
+			if !slices.Contains(n.Leases("web"), heir.result.Addr(0)) {
+				t.Fatalf("%s is in use, and its lease is gone", heir.result.Addr(0))
+			}
+			n.finish(heir)
+		})
 	}
-	n.finish(heir)
 }
 
 func TestLostLedger(t *testing.T) {
@@ -118,6 +130,29 @@ func TestLostLedger(t *testing.T) {
 		n.Sh("echo 0 >/proc/sys/net/ipv4/conf/br0/route_localnet")
 		n.Unchanged(n.clean)
 	})
+}
+
+// Removing a holder's unfinished step frees nothing, and on a full disk it can be done again and again.
+func TestFullRangeOnAFullDisk(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, native, false)
+	n.Sh("cp -a /var/lib/cni /run/saved; mount -t tmpfs -o size=256k full /var/lib/cni; cp -a /run/saved/. /var/lib/cni")
+	pods := n.fill("a", 8000)
+	n.Must(func() error {
+		book := ledger.Ledger{StateDir: "/var/lib/cni/cleat"}
+		record, err := book.Load(ledger.Key{Network: "web", ContainerID: "a0", IfName: "eth0"}.Tag())
+		if err != nil {
+			return err
+		}
+		record.Steps = append(record.Steps, ledger.Step{Plugin: "tuning"})
+		return book.Save(record)
+	})
+	n.Sh("cat /dev/zero >/var/lib/cni/filler || true")
+	_, err := n.Chain("ADD", n.network, n.newPod("late", 8100).call)
+	refused(t, err, 101, "is held by")
+	n.Sh("rm /var/lib/cni/filler")
+	n.serves(pods...)
+	n.finish(pods...)
 }
 
 func TestFullDisk(t *testing.T) {
