@@ -77,6 +77,7 @@ func compare(ours, theirs rates, target float64) (judged, interval string) {
 	// Rounded down, so that a near miss never reads as its target.
 	times := math.Floor(100*ratios.median()) / 100
 	low, high := ratios.confidence()
+	low, high = math.Floor(100*low)/100, math.Ceil(100*high)/100 // Or it could exclude that figure.
 	return fmt.Sprintf("%.2f (target %g: %s)", times, target, verdict(times >= target)), fmt.Sprintf("%.2f to %.2f", low, high)
 }
 
