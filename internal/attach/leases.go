@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
@@ -156,6 +157,7 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 // releaseLeases frees the leases of a step whose link is gone. A killed DEL may have done
 // so already, and a torn file may then be a successor's. In doubt it is left to the reaper.
 func (h *held) releaseLeases(parts ledger.Parts) error {
+	census := sync.OnceValues(h.census)
 	return ipam.Release(*parts.Leases, ipam.OwnerOf(h.record.Key), func(addr netip.Addr) bool {
 		entries, err := h.Ledger.All()
 		if err != nil || slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
@@ -166,11 +168,11 @@ func (h *held) releaseLeases(parts ledger.Parts) error {
 		} else if parts.Veth == nil && parts.Sublink == nil {
 			return false // Another plugin's link may have the address for a moment yet.
 		}
-		census, err := h.census()
+		seen, err := census()
 		if err != nil {
 			return true
 		}
-		_, inUse := census.Holder(addr)
+		_, inUse := seen.Holder(addr)
 		return inUse
 	})
 }
