@@ -1,7 +1,6 @@
 package kube
 
 import (
-	"cmp"
 	"context"
 	"sync"
 
@@ -106,27 +105,22 @@ func (f *PolicyFeed) policyFeed() Feed[policyObject] {
 		})
 }
 
-// CatchUp reads what a sandbox's rules depend on, since each of the watches may be behind.
-// What it gets counts even if the rest fails. The cluster must be Listed.
+// CatchUp reads what a sandbox's rules depend on, since each of the watches may be behind. The cluster must be Listed.
 func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
-	var reads sync.WaitGroup
-	var podErr, namespaceErr, policiesErr error
-	reads.Go(func() {
-		podErr = overtake(ctx, f, Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}),
-			func(c *policy.Cluster, pod policyPod) { c.SetPod(pod.model()) })
-	})
-	reads.Go(func() {
-		namespaceErr = overtake(ctx, f, Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
-			func(c *policy.Cluster, namespace namespaceObject) {
-				c.SetNamespace(sandbox.Namespace, namespace.model())
-			})
-	})
-	reads.Go(func() {
-		policiesErr = overtake(ctx, f, Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
-			func(c *policy.Cluster, list policyList) { c.SetPoliciesOf(sandbox.Namespace, models(list.Items)) })
-	})
-	reads.Wait()
-	return cmp.Or(podErr, namespaceErr, policiesErr)
+	// A pod that is known may start with no further read, so it counts only after all the rest.
+	for _, take := range []func() error{
+		fetch(ctx, f, Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
+			func(c *policy.Cluster, list policyList) { c.SetPoliciesOf(sandbox.Namespace, models(list.Items)) }),
+		fetch(ctx, f, Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
+			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
+		fetch(ctx, f, Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}),
+			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
+	} {
+		if err := take(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 type policyList struct {
@@ -136,17 +130,21 @@ type policyList struct {
 
 func (l policyList) Identity() Meta { return l.Metadata }
 
-// overtake reads a path, and sets what it finds unless the cluster has something newer under that key.
-func overtake[T Object](ctx context.Context, f *PolicyFeed, path string, p *progress, key string, set func(*policy.Cluster, T)) error {
+// fetch starts to read a path. take waits for that, and sets what it found unless the cluster has something newer under that key.
+func fetch[T Object](ctx context.Context, f *PolicyFeed, path string, p *progress, key string, set func(*policy.Cluster, T)) (take func() error) {
 	var object T
-	if err := f.Client.Get(ctx, path, &object); err != nil {
-		return err
-	}
-	r := read{versionOf(object.Identity().ResourceVersion), func(c *policy.Cluster) { set(c, object) }}
-	f.Update(func(c *policy.Cluster) {
-		if p.overtakes(key, r) {
-			r.apply(c)
+	done := make(chan error, 1)
+	go func() { done <- f.Client.Get(ctx, path, &object) }()
+	return func() error {
+		if err := <-done; err != nil {
+			return err
 		}
-	})
-	return nil
+		r := read{versionOf(object.Identity().ResourceVersion), func(c *policy.Cluster) { set(c, object) }}
+		f.Update(func(c *policy.Cluster) {
+			if p.overtakes(key, r) {
+				r.apply(c)
+			}
+		})
+		return nil
+	}
 }

@@ -3,10 +3,13 @@
 package api
 
 import (
+	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -129,6 +132,28 @@ func TestPolicyLetsNoPodStartUnconfirmed(t *testing.T) {
 		n.enforce()
 		w.must("STATUS").must("ADD")
 	})
+}
+
+// The first ADD's reading of the pod must not make the second take it for one that the watches have brought.
+func TestPolicyLetsNoPodStartOnHalfItsReads(t *testing.T) {
+	s := newSite(t)
+	n := s.newPolicedNode(flannelBridge)
+	var recovered atomic.Bool
+	n.enforce(n.intercept(func(answer *http.Response) error {
+		if url := answer.Request.URL; url.Query().Has("watch") && strings.HasSuffix(url.Path, "/pods") {
+			_ = answer.Body.Close()
+			answer.Body = http.NoBody
+		} else if url.Path == policiesOf(s.namespace) && !recovered.Load() {
+			return errors.New("the server is overloaded")
+		}
+		return nil
+	}))
+	w := n.declare("web", nil)
+	for range 2 {
+		s.refused(w.try("ADD"), tryAgainLater, "look up pod")
+	}
+	recovered.Store(true)
+	w.must("ADD")
 }
 
 func TestPolicyLetsAStaticPodStartWithNoAPIServer(t *testing.T) {
