@@ -132,6 +132,8 @@ func (l policyList) Identity() Meta { return l.Metadata }
 
 // fetch starts to read a path. take waits for that, and sets what it found unless the cluster has something newer under that key.
 func fetch[T Object](ctx context.Context, f *PolicyFeed, path string, p *progress, key string, set func(*policy.Cluster, T)) (take func() error) {
+	var before heard
+	f.Update(func(*policy.Cluster) { before = p.heard(key) })
 	var object T
 	done := make(chan error, 1)
 	go func() { done <- f.Client.Get(ctx, path, &object) }()
@@ -141,7 +143,7 @@ func fetch[T Object](ctx context.Context, f *PolicyFeed, path string, p *progres
 		}
 		r := read{versionOf(object.Identity().ResourceVersion), func(c *policy.Cluster) { set(c, object) }}
 		f.Update(func(c *policy.Cluster) {
-			if p.overtakes(key, r) {
+			if p.overtakes(key, r, before) {
 				r.apply(c)
 			}
 		})

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"sync"
 	"testing"
 
@@ -16,22 +17,39 @@ import (
 // Two keys change in turn. A slow watch and direct reads, which may be stale by the time that they count, bring the news.
 func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 	keys := []string{"even", "odd"}
+	type answer struct {
+		version int
+		before  heard
+	}
 	for seed := range uint64(200) {
 		dice, p := rand.New(rand.NewPCG(seed, 0)), progress{ahead: map[string]read{}}
 		known := map[string]int{}
 		offer := func(version int, take func(string, uint64) bool) {
 			key := keys[version%2]
-			if taken := take(key, uint64(version)); taken != (version > known[key]) {
+			if taken := take(key, uint64(version)); version != known[key] && taken != (version > known[key]) {
 				t.Fatalf("seed %d: version %d after %d: taken = %t", seed, version, known[key], taken)
 			}
 			known[key] = max(known[key], version)
 		}
 		const last = 30
-		for version := 1; version <= last; version++ {
-			for range dice.IntN(3) {
-				offer(1+dice.IntN(last), func(key string, version uint64) bool { return p.overtakes(key, read{version: version}) })
+		var onTheirWay []answer
+		for server, watched := 2, 0; watched < last; {
+			switch step := dice.IntN(4); {
+			case step == 0 && server < last:
+				server++
+			case step == 1:
+				version := server - dice.IntN(2)
+				onTheirWay = append(onTheirWay, answer{version, p.heard(keys[version%2])})
+			case step == 2 && len(onTheirWay) > 0:
+				at := dice.IntN(len(onTheirWay))
+				offer(onTheirWay[at].version, func(key string, version uint64) bool {
+					return p.overtakes(key, read{version: version}, onTheirWay[at].before)
+				})
+				onTheirWay = slices.Delete(onTheirWay, at, at+1)
+			case step == 3 && watched < server:
+				watched++
+				offer(watched, p.heeds)
 			}
-			offer(version, p.heeds)
 		}
 		if len(p.ahead) > 0 {
 			t.Fatalf("seed %d: the watch has caught up, and %v is still kept", seed, p.ahead)
@@ -55,6 +73,8 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 		"a slow list from before":   {[]exchange{{false, expired}, {true, fmt.Sprintf(noPolicies, 6)}}, 1, 1},
 		"a slow list from after":    {[]exchange{{false, expired}, {true, fmt.Sprintf(noPolicies, 10)}}, 0, 0},
 		"a restored server's list":  {[]exchange{{true, expired}, {false, fmt.Sprintf(noPolicies, 3)}}, 0, 0},
+		"a read after a restore":    {[]exchange{{false, fmt.Sprintf(bookmark, 1000)}, {true, ""}}, 1, 1},
+		"a slow list after one":     {[]exchange{{false, fmt.Sprintf(bookmark, 1000)}, {false, expired}, {true, fmt.Sprintf(noPolicies, 6)}}, 1, 1},
 		"a bookmark from before":    {[]exchange{{true, fmt.Sprintf(bookmark, 8)}}, 1, 1},
 		"a bookmark that caught up": {[]exchange{{true, fmt.Sprintf(bookmark, 9)}}, 1, 0},
 	} {

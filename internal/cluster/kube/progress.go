@@ -40,16 +40,23 @@ func (p *progress) heeds(key string, version uint64) bool {
 	return !overtaken || version > r.version
 }
 
+// heard is the latest that the events and the reads have brought for one key.
+type heard struct{ seen, read uint64 }
+
+func (p *progress) heard(key string) heard { return heard{p.seen, p.ahead[key].version} }
+
 // overtakes reports whether what was read is newer than the events and the other reads.
-func (p *progress) overtakes(key string, r read) bool {
-	newer := r.version > max(p.seen, p.ahead[key].version)
+// What was heard before the read began is no newer, whatever its version: a restored server's go back.
+func (p *progress) overtakes(key string, r read, before heard) bool {
+	now := p.heard(key)
+	newer := r.version > 0 && (now.seen == before.seen || r.version > now.seen) && (now.read == before.read || r.version > now.read)
 	if newer {
 		p.ahead[key] = r
 	}
 	return newer
 }
 
-// beginList lets the list outrank the reads so far, whatever its version: a restored server's go back.
+// beginList lets the list outrank the reads so far, whatever its version.
 func (p *progress) beginList() {
 	for key, r := range p.ahead {
 		p.ahead[key] = read{version: r.version}
