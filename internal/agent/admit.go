@@ -60,13 +60,13 @@ func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
 	}
 	if sandbox.Namespace == "" {
 		return nil
-	} else if known() || staticUID.MatchString(sandbox.UID) {
+	} else if regardless := known() || staticUID.MatchString(sandbox.UID); regardless {
 		ctx, cancel := context.WithTimeout(ctx, agentapi.Patience/2)
 		defer cancel()
-		if err := e.feed.CatchUp(ctx, sandbox); err != nil {
+		if err := e.feed.CatchUp(ctx, sandbox, regardless); err != nil {
 			slog.Info("a pod starts by what is known so far", "pod", sandbox.String(), "error", err)
 		}
-	} else if err := e.feed.CatchUp(ctx, sandbox); err != nil {
+	} else if err := e.feed.CatchUp(ctx, sandbox, regardless); err != nil {
 		return fmt.Errorf("look up pod %s: %w", sandbox, err)
 	} else if !known() {
 		return fmt.Errorf("the API has no pod %s with the UID %s on this node", sandbox, sandbox.UID)

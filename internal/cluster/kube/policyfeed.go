@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"sync"
 
@@ -106,8 +107,9 @@ func (f *PolicyFeed) policyFeed() Feed[policyObject] {
 }
 
 // CatchUp reads what a sandbox's rules depend on, since each of the watches may be behind. The cluster must be Listed.
-func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
-	// A pod that is known may start with no further read, so it counts only after all the rest.
+// For a sandbox that starts regardless, each read that succeeds counts. For another, none counts after one that
+// failed, so that a refused pod does not become a known one, whose next try would start regardless.
+func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
 	for _, take := range []func() error{
 		fetch(ctx, f, Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
 			func(c *policy.Cluster, list policyList) { c.SetPoliciesOf(sandbox.Namespace, models(list.Items)) }),
@@ -116,11 +118,11 @@ func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod) error {
 		fetch(ctx, f, Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}),
 			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
 	} {
-		if err := take(); err != nil {
-			return err
+		if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {
+			break
 		}
 	}
-	return nil
+	return failure
 }
 
 type policyList struct {

@@ -3,13 +3,10 @@
 package api
 
 import (
-	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"net/netip"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -93,6 +90,24 @@ func TestPolicyGoesByTheNamespaceAsItIsAtAPodsStart(t *testing.T) {
 	s.probe(late.attach().misses(db, 80))
 }
 
+func TestPolicyGoesByTheReadsThatSucceedAtAKnownPodsStart(t *testing.T) {
+	s := newSite(t)
+	n := s.newPolicedNode(flannelBridge)
+	flag, overloaded := n.failingPolicyReads("namespaces")
+	namespace := "/api/v1/namespaces/" + s.namespace
+	relabel(namespace, labels{"app": "trusted"})
+	s.addPolicy("trusted", `{"ingress": [{"from": [{"namespaceSelector": {"matchLabels": {"app": "trusted"}}}]}]}`)
+	n.enforce(flag)
+	web, db := n.launch("web"), n.launch("db")
+	s.probe(web.reaches(db, 80))
+
+	overloaded.Store(true)
+	relabel(namespace, labels{"app": "other"})
+	late := n.declare("late", nil)
+	n.awaitPod(late)
+	s.probe(late.attach().misses(db, 80))
+}
+
 // awaitPod waits until the agent has heard of a pod that has yet to start.
 func (n *policedNode) awaitPod(w *workload) {
 	n.site.Helper()
@@ -138,21 +153,14 @@ func TestPolicyLetsNoPodStartUnconfirmed(t *testing.T) {
 func TestPolicyLetsNoPodStartOnHalfItsReads(t *testing.T) {
 	s := newSite(t)
 	n := s.newPolicedNode(flannelBridge)
-	var recovered atomic.Bool
-	n.enforce(n.intercept(func(answer *http.Response) error {
-		if url := answer.Request.URL; url.Query().Has("watch") && strings.HasSuffix(url.Path, "/pods") {
-			_ = answer.Body.Close()
-			answer.Body = http.NoBody
-		} else if url.Path == policiesOf(s.namespace) && !recovered.Load() {
-			return errors.New("the server is overloaded")
-		}
-		return nil
-	}))
+	flag, overloaded := n.failingPolicyReads("pods")
+	n.enforce(flag)
+	overloaded.Store(true)
 	w := n.declare("web", nil)
 	for range 2 {
 		s.refused(w.try("ADD"), tryAgainLater, "look up pod")
 	}
-	recovered.Store(true)
+	overloaded.Store(false)
 	w.must("ADD")
 }
 

@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -16,6 +17,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/nettest"
@@ -104,4 +106,20 @@ func (n *node) slowWatches(resource string) (flag string, hold func() (release f
 		n.site.Cleanup(release)
 		return release
 	}
+}
+
+// failingPolicyReads returns the flag for an agent whose watch of a resource brings nothing,
+// and whose reads of the site's policies fail while overloaded is set.
+func (n *node) failingPolicyReads(unwatched string) (flag string, overloaded *atomic.Bool) {
+	n.site.Helper()
+	overloaded = new(atomic.Bool)
+	return n.intercept(func(answer *http.Response) error {
+		if url := answer.Request.URL; url.Query().Has("watch") && strings.HasSuffix(url.Path, "/"+unwatched) {
+			_ = answer.Body.Close()
+			answer.Body = http.NoBody
+		} else if url.Path == policiesOf(n.site.namespace) && overloaded.Load() {
+			return errors.New("the server is overloaded")
+		}
+		return nil
+	}), overloaded
 }
