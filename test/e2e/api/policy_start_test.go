@@ -73,27 +73,20 @@ func TestPolicyHoldsForAPodThatIsHeardOfFirst(t *testing.T) {
 }
 
 func TestPolicyGoesByTheNamespaceAsItIsAtAPodsStart(t *testing.T) {
-	s := newSite(t)
-	n := s.newPolicedNode(flannelBridge)
+	n := newSite(t).newPolicedNode(flannelBridge)
 	flag, hold := n.slowWatches("namespaces")
-	namespace := "/api/v1/namespaces/" + s.namespace
-	relabel(namespace, labels{"app": "trusted"})
-	s.addPolicy("trusted", `{"ingress": [{"from": [{"namespaceSelector": {"matchLabels": {"app": "trusted"}}}]}]}`)
-	n.enforce(flag)
-	web, db := n.launch("web"), n.launch("db")
-	s.probe(web.reaches(db, 80))
-
-	hold()
-	relabel(namespace, labels{"app": "other"})
-	late := n.declare("late", nil)
-	n.awaitPod(late)
-	s.probe(late.attach().misses(db, 80))
+	n.requireNewLabelsAtStart(flag, func() { hold() })
 }
 
 func TestPolicyGoesByTheReadsThatSucceedAtAKnownPodsStart(t *testing.T) {
-	s := newSite(t)
-	n := s.newPolicedNode(flannelBridge)
+	n := newSite(t).newPolicedNode(flannelBridge)
 	flag, overloaded := n.failingPolicyReads("namespaces")
+	n.requireNewLabelsAtStart(flag, func() { overloaded.Store(true) })
+}
+
+// requireNewLabelsAtStart requires that a pod gets no rights from a label that its namespace lost after the disturbance began.
+func (n *policedNode) requireNewLabelsAtStart(flag string, disturb func()) {
+	s := n.site
 	namespace := "/api/v1/namespaces/" + s.namespace
 	relabel(namespace, labels{"app": "trusted"})
 	s.addPolicy("trusted", `{"ingress": [{"from": [{"namespaceSelector": {"matchLabels": {"app": "trusted"}}}]}]}`)
@@ -101,7 +94,7 @@ func TestPolicyGoesByTheReadsThatSucceedAtAKnownPodsStart(t *testing.T) {
 	web, db := n.launch("web"), n.launch("db")
 	s.probe(web.reaches(db, 80))
 
-	overloaded.Store(true)
+	disturb()
 	relabel(namespace, labels{"app": "other"})
 	late := n.declare("late", nil)
 	n.awaitPod(late)
