@@ -192,3 +192,19 @@ func (h *Host) Del(conflist string, call Call) {
 		h.t.Fatalf("%s: %v", call.ID, err)
 	}
 }
+
+// WithPlugins gives the host a plugin directory of its own, with these of the reference plugins.
+func (h *Host) WithPlugins(reference ...string) {
+	h.t.Helper()
+	h.Cleat("install --bin-dir /var/lib/plugins")
+	h.BinDir = "/var/lib/plugins"
+	for _, name := range reference {
+		h.Sh("ln -sf /usr/lib/cni/%s %s", name, h.BinDir)
+	}
+}
+
+// Script adds a plugin that is a shell script, in place of any of that name.
+func (h *Host) Script(name, body string) {
+	h.t.Helper()
+	h.Sh("rm -f %[1]s/%[2]s; cat >%[1]s/%[2]s <<'END'\n#!/bin/sh\n%[3]s\nEND\nchmod +x %[1]s/%[2]s", h.BinDir, name, body)
+}

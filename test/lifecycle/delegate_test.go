@@ -22,7 +22,7 @@ func (n *node) daemon(name string, args ...string) {
 func TestIPAMThatNeedsTheInterface(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	n.withPlugins("dhcp")
+	n.WithPlugins("dhcp")
 	n.Sh(`printf 'interface br0\nstart 10.89.0.5\nend 10.89.0.6\noption subnet 255.255.255.248\nlease_file /run/leases\n' >/run/udhcpd.conf
 		touch /run/leases`)
 	n.daemon("busybox", "udhcpd", "-f", "-a", "0", "/run/udhcpd.conf")
@@ -38,8 +38,8 @@ func TestIPAMThatNeedsTheInterface(t *testing.T) {
 func TestIPAMThatCrashesBlocksNoDel(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	n.withPlugins()
-	n.script("crasher", "exit 2")
+	n.WithPlugins()
+	n.Script("crasher", "exit 2")
 	p := n.newPod("a", 0)
 	if _, err := n.Chain("ADD", delegating("crasher"), p.call); err == nil {
 		t.Fatal("ADD succeeded")
@@ -50,8 +50,8 @@ func TestIPAMThatCrashesBlocksNoDel(t *testing.T) {
 func TestIPAMThatFailsDel(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	n.withPlugins()
-	n.script("flaky", `test $CNI_COMMAND = ADD || { echo >>/run/dels; exit 1; }
+	n.WithPlugins()
+	n.Script("flaky", `test $CNI_COMMAND = ADD || { echo >>/run/dels; exit 1; }
 		echo '{"cniVersion": "1.0.0", "ips": [{"address": "10.89.0.6/29"}]}'`)
 	p := n.newPod("a", 0)
 	n.Add(delegating("flaky"), p.call)
@@ -78,7 +78,7 @@ func TestIPAMThatFailsDel(t *testing.T) {
 func TestBehindAnotherMakersLink(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	n.withPlugins("ptp")
+	n.WithPlugins("ptp")
 	n.network = strings.NewReplacer("10.89.", "10.90.", `"web"`, `"routed"`,
 		`{"type": "portmap"`, `{"type": "bandwidth", `+capabilities+`}, {"type": "portmap"`).Replace(routed)
 	n.network = strings.TrimSuffix(n.network, "]}") + `, {"type": "portmap"}]}`

@@ -97,7 +97,7 @@ func TestTornLeaseOfASuccessor(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, test.network, false)
-			n.withPlugins("ptp")
+			n.WithPlugins("ptp")
 			first := n.start("first", 8080)
 			n.Sh("cp -a /var/lib/cni/cleat/attachments /run/records")
 			n.Del(n.network, first.call)

@@ -91,7 +91,7 @@ func TestThirdPartyRangeFullOfTheDead(t *testing.T) {
 	t.Parallel()
 	// Debian's host-local is older than 1.1.0.
 	n := newNode(t, strings.Replace(chain, "1.1.0", "1.0.0", 1), false)
-	n.withPlugins("host-local")
+	n.WithPlugins("host-local")
 	for _, p := range n.fill("a", 8000) {
 		p.Destroy()
 	}
@@ -108,9 +108,9 @@ func TestThirdPartyRangeFullOfTheDead(t *testing.T) {
 func TestThirdPartyRangeFreedAsItRefuses(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, chain, false)
-	n.withPlugins()
+	n.WithPlugins()
 	n.network = strings.NewReplacer("1.1.0", "1.0.0", "host-local", "overtaken").Replace(chain)
-	n.script("overtaken", `/usr/lib/cni/host-local && exit
+	n.Script("overtaken", `/usr/lib/cni/host-local && exit
 touch /run/refused
 timeout 60 sh -c 'until [ -e /run/reaped ]; do sleep 0.01; done'
 exit 1`)
@@ -133,8 +133,8 @@ exit 1`)
 func TestThirdPartyIPAMThatRunsOurs(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, chain, false)
-	n.withPlugins()
-	n.script("wrapper", `exec "$(dirname "$0")/host-local"`)
+	n.WithPlugins()
+	n.Script("wrapper", `exec "$(dirname "$0")/host-local"`)
 	n.network = strings.Replace(chain, "host-local", "wrapper", 1)
 	dead, living := n.start("a", 8080), n.start("b", 8081)
 	n.Kill(dead.Container)

@@ -171,19 +171,3 @@ func refused(t *testing.T, err error, code int, words ...string) {
 		}
 	}
 }
-
-// withPlugins gives the node a plugin directory of its own, with these of the reference plugins.
-func (n *node) withPlugins(reference ...string) {
-	n.t.Helper()
-	n.Cleat("install --bin-dir /var/lib/plugins")
-	n.BinDir = "/var/lib/plugins"
-	for _, name := range reference {
-		n.Sh("ln -sf /usr/lib/cni/%s %s", name, n.BinDir)
-	}
-}
-
-// script adds a plugin that is a shell script.
-func (n *node) script(name, body string) {
-	n.t.Helper()
-	n.Sh("cat >%[1]s/%[2]s <<'END'\n#!/bin/sh\n%[3]s\nEND\nchmod +x %[1]s/%[2]s", n.BinDir, name, body)
-}

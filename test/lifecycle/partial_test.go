@@ -26,9 +26,9 @@ func TestFailedAddLeavesNothing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, native, test.legacy)
-			n.withPlugins()
-			n.script("refuser", `echo '{"code": 7, "msg": "no"}'; exit 1`)
-			n.script("mute", `echo '{"cniVersion": "1.1.0"}'`)
+			n.WithPlugins()
+			n.Script("refuser", `echo '{"code": 7, "msg": "no"}'; exit 1`)
+			n.Script("mute", `echo '{"cniVersion": "1.1.0"}'`)
 			p := n.newPod("a", 8080)
 			if name == "port is taken" {
 				n.start("holder", 8080)
@@ -183,8 +183,8 @@ func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
 func TestAddPastItsDeadline(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, chain, false)
-	n.withPlugins()
-	n.script("slow", `"$(dirname "$0")/host-local"; test $CNI_COMMAND = DEL || { touch /run/stuck; exec sleep 60; }`)
+	n.WithPlugins()
+	n.Script("slow", `"$(dirname "$0")/host-local"; test $CNI_COMMAND = DEL || { touch /run/stuck; exec sleep 60; }`)
 	p := n.newPod("a", 8080)
 	cmd := n.Command("bridge", "ADD", []byte(`{"cniVersion": "1.1.0", "name": "web", "bridge": "br0", "ipam": {"type": "slow", "subnet": "10.89.0.0/29"}}`), p.call)
 	n.Must(cmd.Start)

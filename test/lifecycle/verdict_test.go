@@ -160,7 +160,7 @@ func (n *node) namespaceID(p *pod) string {
 
 func TestReusedNamespaceID(t *testing.T) {
 	onEachKernel(t, native, func(t *testing.T, n *node) {
-		n.withPlugins("ptp", "host-local")
+		n.WithPlugins("ptp", "host-local")
 		n.network = strings.NewReplacer("10.89.", "10.90.", `"web"`, `"routed"`).Replace(routed)
 		// Made first, these cannot get the inode too, which an old kernel would leave in doubt.
 		recorded, unrecorded := n.newPod("b", 8080), n.newPod("c", 8081)

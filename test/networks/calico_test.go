@@ -96,7 +96,7 @@ func TestCalicoKeys(t *testing.T) {
 	}
 
 	// Another maker's link can have its addresses.
-	n.script("theirs", "exec "+n.BinDir+"/calico-ipam")
+	n.Script("theirs", "exec "+n.BinDir+"/calico-ipam")
 	p := n.pod("q", list("k8s-pod-network", plugin("theirs", bothFamilies))).must("ADD", "CHECK")
 	says(t, string(p.result.Raw), "/32", "/128")
 	n.isClean(p.must("DEL"))
@@ -158,7 +158,7 @@ func TestSuccessorOfTheSameName(t *testing.T) {
 			t.Run(maker+"/"+name, func(t *testing.T) {
 				n := newNode(t).warm()
 				if maker != "Cleat" {
-					n.script("calico", oneLink)
+					n.Script("calico", oneLink)
 				}
 				network := delegating(calico(leasing(1)))
 				old := n.pod("old", network).named("default", "web").wanting(8080).must("ADD")

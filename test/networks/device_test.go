@@ -71,7 +71,7 @@ func TestHostDeviceIsLentOnce(t *testing.T) {
 
 	// Neither a full range nor a name that is taken keeps the device in the container.
 	second.network = list("wire", plugin("host-device", `"device":"nic"`, `"ipam":{"type":"broken"}`))
-	n.script("broken", `test $CNI_COMMAND = ADD || exit 0; `+refuse)
+	n.Script("broken", `test $CNI_COMMAND = ADD || exit 0; `+refuse)
 	refused(t, second.try("ADD"), 11, "not now")
 	n.isClean(first, second)
 	second.Sh("ip link add eth0 type veth peer name other")

@@ -26,7 +26,7 @@ func newMixedNode(t *testing.T) *node {
 	n := newNode(t).warm()
 	// Debian's plugins know neither version 1.1.0 nor GC.
 	for _, name := range []string{"ptp", "host-local"} {
-		n.script("old-"+name, `case $CNI_COMMAND in GC | STATUS) exit;; esac
+		n.Script("old-"+name, `case $CNI_COMMAND in GC | STATUS) exit;; esac
 			jq '.cniVersion = "1.0.0" | (.prevResult // empty).cniVersion = "1.0.0"' | `+reference+"/"+name)
 	}
 	for i, program := range []string{n.BinDir + "/old-ptp", "", n.BinDir + "/old-host-local", n.BinDir + "/ptp", ""} {

@@ -155,7 +155,7 @@ func TestStatusAndGCOfLinks(t *testing.T) {
 
 func TestIPAMThatNeedsTheInterface(t *testing.T) {
 	n := newNode(t)
-	n.script("asker", `test $CNI_COMMAND = ADD || exit 0
+	n.Script("asker", `test $CNI_COMMAND = ADD || exit 0
 		nsenter --net=$CNI_NETNS ip link set $CNI_IFNAME up
 		nsenter --net=$CNI_NETNS ip link show $CNI_IFNAME >&2 &&
 		echo '{"cniVersion":"1.0.0","ips":[{"address":"192.0.2.10/24"}]}'`)

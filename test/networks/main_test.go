@@ -107,17 +107,11 @@ func (n *node) write(path, text string) {
 	})
 }
 
-// script adds a plugin that is a shell script.
-func (n *node) script(name, body string) {
-	n.t.Helper()
-	n.Sh("rm -f %[1]s/%[2]s; cat >%[1]s/%[2]s <<'END'\n#!/bin/sh\n%[3]s\nEND\nchmod +x %[1]s/%[2]s", n.BinDir, name, body)
-}
-
 // spy adds a third party that notes its calls, runs /run/spy/NAME.before-VERB if
 // that exists, and then runs the program given, or else passes prevResult on.
 func (n *node) spy(name, program string) {
 	n.t.Helper()
-	n.script(name, fmt.Sprintf(`me=/run/spy/%[1]s program=%[2]s
+	n.Script(name, fmt.Sprintf(`me=/run/spy/%[1]s program=%[2]s
 		echo $CNI_COMMAND %[1]s $CNI_IFNAME >>/run/calls
 		input=$(cat); printf %%s "$input" >$me.$CNI_COMMAND; env | grep ^CNI_ | sort >$me.$CNI_COMMAND.env
 		test ! -e $me.before-$CNI_COMMAND || . $me.before-$CNI_COMMAND

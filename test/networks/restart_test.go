@@ -32,7 +32,7 @@ var (
 
 // keepCalico makes calico a third party: Debian's ptp and host-local.
 func (n *node) keepCalico() {
-	n.script("calico", `jq '.ipam = {type: "ref-host-local", subnet: "10.9.0.0/24", routes: [{dst: "0.0.0.0/0"}]}' | `+reference+"/ptp")
+	n.Script("calico", `jq '.ipam = {type: "ref-host-local", subnet: "10.9.0.0/24", routes: [{dst: "0.0.0.0/0"}]}' | `+reference+"/ptp")
 }
 
 // replaceCalico leaves the node as an agent does that has got a subnet.

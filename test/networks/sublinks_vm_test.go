@@ -51,7 +51,7 @@ func TestIPVlanKeepsTheModeOfTheLiving(t *testing.T) {
 
 func TestIPVlanInheritsFromAnEarlierPlugin(t *testing.T) {
 	n := newNode(t)
-	n.script("finder", `test $CNI_COMMAND != ADD || echo '{"cniVersion":"1.0.0","interfaces":[{"name":"uplink"}],"ips":[{"address":"192.0.2.10/24","interface":0}]}'`)
+	n.Script("finder", `test $CNI_COMMAND != ADD || echo '{"cniVersion":"1.0.0","interfaces":[{"name":"uplink"}],"ips":[{"address":"192.0.2.10/24","interface":0}]}'`)
 	p := n.pod("p", list("lan", plugin("finder"), plugin("ipvlan"))).must("ADD", "CHECK")
 	n.outside.Reaches("p", "192.0.2.10", 80)
 	p.must("DEL")
