@@ -105,7 +105,9 @@ func (a *agent) withEngine(part string, round func(*attach.Engine) error) func(c
 }
 
 func (k *keeper) reap(engine *attach.Engine) error {
-	engine.Sweep()
+	if more := engine.Sweep(); more {
+		k.reaper.wake()
+	}
 	if k.network == nil {
 		return nil
 	} else if node := k.network.node.Load(); node != nil && len(node.Subnets) > 0 {

@@ -98,22 +98,33 @@ func unlessBusy(err error) error {
 
 // sweep reaps on the side of another call, which it must not fail or hold up.
 // What it passes over is reaped later, or when it is in the way, or on GC.
-func (e *Engine) sweep(tags []ledger.Tag) {
+// more says that some were left only for lack of time.
+func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
 	const budget, patience = time.Second, 5 * time.Second
 	for _, tag := range tags {
 		started := time.Now()
 		_, _ = e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
 			if record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-				return (step.Delegate != nil || step.Pooled != nil || step.Family != nil) && (e.sideWork > budget || time.Since(step.Failed).Abs() < e.RetryAfter)
+				return waitsForOthers(step) && time.Since(step.Failed).Abs() < e.RetryAfter
 			}) {
 				return sentence{}
 			}
 			verdict := e.byEvidence(tag, record, loadErr)
+			if verdict.doomed != nil && e.sideWork > budget && slices.ContainsFunc(record.Steps, waitsForOthers) {
+				more = true
+				return sentence{}
+			}
 			verdict.patience = patience
 			return verdict
 		})
 		e.sideWork += time.Since(started)
 	}
+	return more
+}
+
+// waitsForOthers reports whether removing a step can take a third party's or the cluster's time.
+func waitsForOthers(step ledger.Step) bool {
+	return step.Delegate != nil || step.Pooled != nil || step.Family != nil
 }
 
 // sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.
@@ -128,9 +139,9 @@ func (e *Engine) sweepNoticed() {
 	e.sweep(noticed)
 }
 
-func (e *Engine) sweepAll() {
+func (e *Engine) sweepAll() (more bool) {
 	tags, _ := e.Ledger.Tags()
-	e.sweep(tags)
+	return e.sweep(tags)
 }
 
 // outcome is what came of trying to make room. Of several tries, the highest counts.

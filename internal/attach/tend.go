@@ -11,8 +11,8 @@ import (
 // These are the agent's rounds. None begins an epoch: that is left to the first
 // call of a plugin, which then knows to look for unrecorded leases.
 
-// Sweep reaps every attachment that is provably dead.
-func (e *Engine) Sweep() { e.sweepAll() }
+// Sweep reaps the attachments that are provably dead. more says that it had no time for some.
+func (e *Engine) Sweep() (more bool) { return e.sweepAll() }
 
 // SweepLeftovers removes the unrecorded leases and the reference plugins' rules
 // that are provably dead. configured is as for Inventory.

@@ -66,3 +66,22 @@ func TestStandaloneMakesNothing(t *testing.T) {
 	n.stop()
 	n.Unchanged(before)
 }
+
+// Each DEL takes all the time that a round has for third parties, and no notice asks for another round.
+func TestReapsABacklogOfSlowRemovals(t *testing.T) {
+	t.Parallel()
+	n := newLAN(t).node()
+	n.WithPlugins()
+	n.Script("slow", `[ $CNI_COMMAND != DEL ] || sleep 1; exec "$(dirname "$0")/host-local"`)
+	network := conflist("slow", `{"type": "ptp", "ipam": {"type": "slow", "subnet": "10.90.0.0/24"}}`)
+	var doomed []*pod
+	for i := range outrunsAttachmentTimer {
+		doomed = append(doomed, n.pod(fmt.Sprint("doomed", i), network))
+	}
+	for _, p := range doomed {
+		n.Kill(p.Container)
+	}
+	wantEqual(t, "leases", len(n.Leases("slow")), len(doomed))
+	n.up("--standalone")
+	await(t, "every lease to return", func() bool { return len(n.Leases("slow")) == 0 })
+}
