@@ -30,7 +30,9 @@ func Rewrite(part ledger.Leases, owner Owner) error {
 			switch lease, held, readErr := s.read(address.Addr()); {
 			case readErr != nil:
 				err = errors.Join(err, readErr)
-			case held && !lease.TornFrom(owner):
+			case !held:
+				err = errors.Join(err, s.create(address.Addr(), owner))
+			case !lease.TornFrom(owner):
 				err = errors.Join(err, fmt.Errorf("%s has been leased to container %q as well; restart one of the two", lease.Addr, lease.Owner().ContainerID))
 			default:
 				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))

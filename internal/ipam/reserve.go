@@ -138,10 +138,22 @@ func (s store) cursorPath(index int) string {
 }
 
 func (s store) write(index int, addr netip.Addr, owner Owner) error {
-	if err := overwrite(s.path(addr), owner.content()); err != nil {
+	if err := s.create(addr, owner); err != nil {
 		return err
 	}
 	return overwrite(s.cursorPath(index), addr.String())
+}
+
+// create makes a lease appear whole. An empty one, left by a kill, would name nobody whose DEL could free it.
+func (s store) create(addr netip.Addr, owner Owner) error {
+	err := overwrite(s.draftPath(), owner.content())
+	if err == nil {
+		err = os.Rename(s.draftPath(), s.path(addr))
+	}
+	if err != nil {
+		_ = os.Remove(s.draftPath())
+	}
+	return err
 }
 
 // overwrite avoids O_TRUNC, which makes ext4 and XFS start a disk write at close.

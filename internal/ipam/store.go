@@ -67,8 +67,11 @@ func locked(dir string, fn func(store) error) error {
 		return err
 	}
 	defer lock.Release()
+	_ = syscall.Unlink(store(dir).draftPath()) // Only a killed call leaves one.
 	return fn(store(dir))
 }
+
+func (s store) draftPath() string { return filepath.Join(string(s), ".draft") }
 
 func (s store) path(addr netip.Addr) string { return filepath.Join(string(s), addr.String()) }
 
