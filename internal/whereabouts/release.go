@@ -4,17 +4,38 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Return frees what an attachment has in the pools.
+// returnLimit bounds a return that nobody waits for, and so how long it can keep others from the pools.
+const returnLimit = 20 * time.Second
+
+// Return frees what an attachment has in the pools. Once begun, it goes on when ctx ends:
+// a burst of returns shares its writes, while the reaper would repeat them one by one.
 func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) error {
 	leave, err := p.enter(ctx, request.Key)
 	if err != nil {
 		return err
 	}
-	defer leave()
+	done := make(chan error, 1)
+	go func() {
+		defer leave()
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), returnLimit)
+		defer cancel()
+		done <- p.releaseAll(ctx, request)
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return cni.TryAgainLater.Errorf("the API server has not taken them back yet: %w", ctx.Err())
+	}
+}
+
+func (p *Pools) releaseAll(ctx context.Context, request agentapi.ReturnRequest) error {
 	in := store{p.client, cmp.Or(request.Namespace, p.namespace)}
 	var failures []error
 	for _, subnet := range request.Subnets {

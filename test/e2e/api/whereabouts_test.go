@@ -348,3 +348,27 @@ func TestPoolFreedAsItRefuses(t *testing.T) {
 	late.requireLinks("eth0 10.5.0.1/24").must("DEL")
 	s.awaitAllocated()
 }
+
+// With the reaper held back, nothing but the DEL's own request can free the address.
+func TestAReturnOutlastsItsDEL(t *testing.T) {
+	s := newPoolSite(t)
+	s.define("pooled", pooled(`"range": "10.5.0.0/24"`))
+	n := s.newNode(shim(""))
+	var slow sync.RWMutex
+	n.start(n.intercept(func(answer *http.Response) error {
+		if strings.Contains(answer.Request.URL.Path, "/ippools/") {
+			slow.RLock()
+			defer slow.RUnlock()
+		}
+		return nil
+	}))
+	n.Cleat("reaper report-only")
+	p := n.newPod(wants("pooled")).must("ADD")
+	slow.Lock()
+	err := p.try("DEL")
+	held := allocated()
+	slow.Unlock()
+	must(err)
+	s.equal("the allocations as DEL ends", len(held), 1)
+	s.awaitAllocated()
+}
