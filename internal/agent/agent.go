@@ -34,6 +34,7 @@ type agent struct {
 	stop  context.CancelCauseFunc
 	ready atomic.Bool
 
+	duty    *duty
 	keeper  *keeper
 	renewer *renewer
 	// network is nil unless the agent runs the overlay.
@@ -88,6 +89,7 @@ func (a *agent) serve(ctx context.Context) error {
 		return errors.New("it changes the host's network, so it must run as root")
 	}
 	a.metrics = newMetrics(a)
+	a.duty = newDuty(a)
 	a.keeper, a.renewer = newKeeper(a), newRenewer(a.ledger, &a.journal, a.hasOwnDHCP)
 	if !a.standalone && !a.uninstall {
 		a.network = newNetwork(a)
@@ -106,24 +108,28 @@ func (a *agent) serve(ctx context.Context) error {
 	if err := a.prepare(); err != nil {
 		return err
 	}
-	lock, err := a.ledger.LockAgent()
-	if err != nil {
+	if err := a.duty.register(); err != nil {
 		return err
 	}
-	defer lock.Release()
+	defer a.duty.close()
 	defer a.running.Wait()
 	defer a.stop(nil)
 	if err := a.serveHealth(ctx); err != nil {
 		return err
 	}
 	slog.Info("started", "version", release.Name())
-	if a.uninstall {
-		a.remove(ctx, removal)
-		return context.Cause(ctx)
+	for a.duty.await(ctx) {
+		if a.uninstall {
+			a.remove(ctx, removal)
+		} else if err := a.duty.hold(ctx, a.work); err != nil {
+			return err
+		}
 	}
-	if err := a.serveSocket(ctx); err != nil {
-		return err
-	}
+	return context.Cause(ctx)
+}
+
+// work runs the jobs until ctx ends.
+func (a *agent) work(ctx context.Context) error {
 	a.running.Go(func() { a.renewer.run(ctx) })
 	if a.network != nil {
 		a.running.Go(func() { a.stop(a.network.run(ctx)) })
@@ -143,10 +149,7 @@ func (a *agent) serve(ctx context.Context) error {
 	if a.secondary != nil {
 		a.running.Go(func() { a.secondary.run(ctx) })
 	}
-	if err := a.keeper.run(ctx); err != nil {
-		return err
-	}
-	return context.Cause(ctx)
+	return a.keeper.run(ctx)
 }
 
 // runAll runs jobs until ctx ends.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"os"
 	"time"
@@ -23,16 +24,45 @@ const (
 	callTimeout = time.Minute
 )
 
-func (a *agent) serveSocket(ctx context.Context) error {
-	path := agentapi.SocketPath(a.ledger.RunDir)
-	_ = os.Remove(path) // This agent holds the lock, so it is a dead one's.
+// socket is where the plugins and the commands reach the agent.
+type socket struct {
+	listener *net.UnixListener
+	path     string
+	file     fs.FileInfo
+}
+
+// openSocket answers calls until the socket is closed. The caller holds the lock that makes a file at the path a dead agent's.
+func openSocket(ctx context.Context, path string, answer answerer) (*socket, error) {
+	_ = os.Remove(path)
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
 	if err != nil {
-		return fmt.Errorf("open the agent's socket: %w", err)
+		return nil, fmt.Errorf("open the agent's socket: %w", err)
 	}
-	a.running.Go(func() { <-ctx.Done(); _ = listener.Close() })
-	go serveCalls(ctx, listener, a.answer)
-	return os.Chmod(path, 0o600)
+	listener.SetUnlinkOnClose(false)
+	s := &socket{listener: listener, path: path}
+	if s.file, err = os.Stat(path); err == nil {
+		err = os.Chmod(path, 0o600)
+	}
+	if err != nil {
+		s.close()
+		return nil, fmt.Errorf("open the agent's socket: %w", err)
+	}
+	go serveCalls(ctx, listener, answer)
+	return s, nil
+}
+
+// deleted reports whether the path no longer leads to this socket.
+func (s *socket) deleted() bool {
+	current, _ := os.Stat(s.path)
+	return !os.SameFile(s.file, current)
+}
+
+// close leaves a successor's socket alone.
+func (s *socket) close() {
+	if !s.deleted() {
+		_ = os.Remove(s.path)
+	}
+	_ = s.listener.Close()
 }
 
 type answerer func(context.Context, agentapi.Request) (any, error)
@@ -40,7 +70,9 @@ type answerer func(context.Context, agentapi.Request) (any, error)
 func serveCalls(ctx context.Context, listener *net.UnixListener, answer answerer) {
 	for slots := make(chan struct{}, maxCalls); ctx.Err() == nil; {
 		conn, err := listener.AcceptUnix()
-		if err != nil {
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
 			time.Sleep(10 * time.Millisecond) // Descriptors may have run out.
 			continue
 		}

@@ -24,6 +24,24 @@ type Lock struct{ file *os.File }
 // Release frees the lock. It may be called again.
 func (l *Lock) Release() { _ = l.file.Close() }
 
+// Deleted reports whether the lock's file has gone from its path, so that the lock keeps nobody out.
+func (l *Lock) Deleted() bool {
+	own, _ := l.file.Stat()
+	current, _ := os.Stat(l.file.Name())
+	return !os.SameFile(own, current)
+}
+
+// Held reports whether anybody has locked a byte of a file. It makes no file and takes no lock.
+func Held(path string, offset int64) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	probe := unix.Flock_t{Type: unix.F_WRLCK, Start: offset, Len: 1}
+	return unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, &probe) == nil && probe.Type != unix.F_UNLCK
+}
+
 // Whole waits for flock on a file, as host-local and iptables take it.
 func Whole(path string, mode os.FileMode) (*Lock, error) {
 	return take(path, os.O_RDONLY, mode, true, func(fd uintptr, block bool) error {

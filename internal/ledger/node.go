@@ -4,14 +4,12 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
@@ -47,7 +45,7 @@ func (n *Node) Equal(other *Node) bool {
 	return bytes.Equal(own, theirs)
 }
 
-const nodeFile, agentLockFile = "node.json", "agent.lock"
+const nodeFile = "node.json"
 
 func (l *Ledger) nodePath() string { return filepath.Join(l.RunDir, nodeFile) }
 
@@ -84,17 +82,4 @@ func (l *Ledger) SetNode(node *Node) error {
 		return cni.IOFailure.Errorf("write %s: %w", l.nodePath(), err)
 	}
 	return nil
-}
-
-// LockAgent makes the caller the host's one agent.
-func (l *Ledger) LockAgent() (lock *filelock.Lock, err error) {
-	path := filepath.Join(l.RunDir, agentLockFile)
-	err = inDirectory(path, func() error {
-		lock, err = filelock.Byte(path, 0, false)
-		return err
-	})
-	if errors.Is(err, filelock.ErrBusy) {
-		return nil, fmt.Errorf("another cleatd is running on this host; stop it first (it holds %s)", path)
-	}
-	return lock, err
 }

@@ -1,0 +1,53 @@
+package agent
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+func TestAStandaloneAgentStandsByForAClusters(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, ipv4(vxlan)).node()
+	packaged := n.Start(nil, nettest.AgentProgram, "--standalone", "--healthz-ip=127.0.0.1", "--healthz-port=8082", "--cni-conf-dir="+confDir, "--cni-bin-dir="+n.BinDir)
+	serves := func() bool {
+		_, err := n.Try(n.BinDir + "/cleat peers")
+		return err != nil && strings.Contains(err.Error(), "--standalone")
+	}
+	await(t, "the standalone agent to answer", serves)
+
+	n.start("--ip-masq").agent.Await()
+	wantIn(t, n.Cleat("peers"), "self")
+	status, _ := n.Get("127.0.0.1:8082", "/readyz")
+	wantEqual(t, "/readyz of the agent that stands by", status, http.StatusOK)
+	wantIn(t, packaged.Log(), "standing by")
+	p := n.pod("p", routed, 8080)
+
+	n.agent.Stop()
+	await(t, "the standalone agent to answer again", serves)
+	n.Sh("nft flush ruleset")
+	await(t, "the cluster's rules", func() bool { return strings.Contains(n.Rules(), "masquerade") })
+	p.leaves()
+	n.start("--ip-masq").agent.Await()
+	wantEqual(t, "the standalone agent's exit code", packaged.Stop(), 0)
+	wantIn(t, n.Cleat("peers"), "self")
+}
+
+func TestTheSocketAndTheLockComeBack(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, ipv4(vxlan)).node()
+	n.start("--ip-masq").agent.Await()
+	for _, damage := range []string{"mv /run/cleat /run/gone; rm -r /run/gone", "rm /run/cleat/agent.sock", "rm /run/cleat/agent.lock"} {
+		n.Sh("%s", damage)
+		await(t, "the files after "+damage, func() bool {
+			_, err := n.Try("cd /run/cleat; ls agent.lock node.json; " + n.BinDir + "/cleat peers")
+			return err == nil
+		})
+		second := n.Start(nil, nettest.AgentProgram, "--etcd-endpoints="+nettest.EtcdURL)
+		wantEqual(t, "a second agent's exit code after "+damage, second.Wait(), 1)
+		wantIn(t, second.Log(), "another cleatd is running")
+	}
+	n.pod("p", routed).leaves()
+}
