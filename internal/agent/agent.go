@@ -142,6 +142,7 @@ func (a *agent) work(ctx context.Context) error {
 	}
 	if a.questions != nil {
 		a.running.Go(func() { a.questions.catchUp(ctx) })
+		a.running.Go(func() { a.questions.client.Probe(ctx) })
 	}
 	if a.enforcer != nil {
 		a.running.Go(func() { a.enforcer.run(ctx) })

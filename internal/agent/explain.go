@@ -58,7 +58,9 @@ func (e *enforcer) explain(question agentapi.Question) (all []agentapi.Explanati
 	for _, from := range clients {
 		for _, to := range servers {
 			if from.Address.Is4() == to.Address.Is4() {
-				all = append(all, e.cluster.Explain(agentapi.Flow{From: from, To: to, Protocol: question.Protocol, Port: question.Port}, e.settings, own))
+				explanation := e.cluster.Explain(agentapi.Flow{From: from, To: to, Protocol: question.Protocol, Port: question.Port}, e.settings, own)
+				explanation.Contact = e.contact()
+				all = append(all, explanation)
 			}
 		}
 	}

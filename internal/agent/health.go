@@ -25,6 +25,7 @@ func (a *agent) status() (status agentapi.Status) {
 			status.Troubles = append(status.Troubles, j.name+": "+trouble)
 		}
 	}
+	status.Contact = a.contact()
 	if a.network != nil {
 		if view := a.network.view.Load(); view != nil {
 			status.Backend = backendOf(view.Self)
@@ -59,11 +60,16 @@ func (a *agent) serveHealth(ctx context.Context) error {
 	paths := http.NewServeMux()
 	paths.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "cleatd is running") })
 	paths.HandleFunc("/readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if status := a.status(); len(status.Unready) > 0 {
-			http.Error(w, strings.Join(append(status.Unready, status.Troubles...), "\n"), http.StatusServiceUnavailable)
-		} else {
-			fmt.Fprintln(w, "cleatd is ready")
+		status, lines := a.status(), []string{"cleatd is ready"}
+		if len(status.Unready) > 0 {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			lines = append(status.Unready, status.Troubles...)
 		}
+		// The node still serves its pods, so this alone does not make it unready.
+		if status.Contact != nil && status.Contact.Lost != "" {
+			lines = append(lines, status.Contact.String())
+		}
+		fmt.Fprintln(w, strings.Join(lines, "\n"))
 	})
 	paths.Handle("/metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 2, ErrorHandling: promhttp.ContinueOnError, DisableCompression: true}))
 	server := &http.Server{Handler: paths, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}

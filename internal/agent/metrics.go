@@ -58,11 +58,12 @@ var (
 	attachmentsGauge = prometheus.NewDesc("cleat_attachments", "Attachments in the ledger.", []string{"state"}, nil)
 	freeGauge        = prometheus.NewDesc("cleat_free_addresses", "Addresses that a configured network can still lease, counted up to 2^20.", []string{"network", "range"}, nil)
 	deniedCounter    = prometheus.NewDesc("cleat_policy_denied_packets_total", "Packets that NetworkPolicy has dropped, or in audit mode would have.", []string{"reason"}, nil)
+	contactGauge     = prometheus.NewDesc("cleat_api_last_contact_timestamp_seconds", "The time up to which the agent has all that the API server has, or 0.", nil, nil)
 	peersGauge       = prometheus.NewDesc("cleat_peers", "Other nodes of the cluster.", []string{"state"}, nil)
 )
 
 func (h holdings) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{readyGauge, attachmentsGauge, freeGauge, peersGauge, deniedCounter} {
+	for _, desc := range []*prometheus.Desc{readyGauge, attachmentsGauge, freeGauge, peersGauge, contactGauge, deniedCounter} {
 		out <- desc
 	}
 }
@@ -72,6 +73,9 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
 	}
 	gauge(readyGauge, map[bool]int{true: 1}[h.ready.Load()])
+	if contact := h.contact(); contact != nil {
+		gauge(contactGauge, int(max(0, contact.Last.Unix())))
+	}
 	if h.network != nil {
 		if view := h.network.view.Load(); view != nil {
 			gauge(peersGauge, len(view.Peers)-len(view.refusals), string(agentapi.Routed))

@@ -5,6 +5,7 @@ package agentapi
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net"
 	"net/netip"
@@ -53,6 +54,29 @@ type Status struct {
 	// Unready has the reasons why the node cannot serve pods, and Troubles what fails without keeping it from that.
 	Unready  []string `json:"unready,omitempty"`
 	Troubles []string `json:"troubles,omitempty"`
+	// Contact is nil for an agent with no access to Kubernetes.
+	Contact *Contact `json:"contact,omitempty"`
+}
+
+// Contact says how current the agent's knowledge of a Kubernetes cluster is.
+type Contact struct {
+	// Last is the time up to which it has all that the API server has. It is zero until the first list.
+	Last time.Time `json:"last,omitzero"`
+	// Lost, if set, says why it is falling behind.
+	Lost string `json:"lost,omitempty"`
+}
+
+func (c Contact) String() string {
+	text := "the last contact with the API server was at " + c.Last.Local().Format(time.DateTime)
+	if c.Last.IsZero() {
+		text = "there has been no contact with the API server"
+	} else {
+		text += fmt.Sprintf(", %s ago", time.Since(c.Last).Round(time.Second))
+	}
+	if c.Lost != "" {
+		text += " (" + c.Lost + ")"
+	}
+	return text
 }
 
 // PeerState says whether packets are sent to a node.

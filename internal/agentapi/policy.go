@@ -66,6 +66,8 @@ type Explanation struct {
 	Ingress Ruling `json:"ingress"`
 	// Audit says that this node lets through what is denied.
 	Audit bool `json:"audit,omitempty"`
+	// Contact says how current the policies are.
+	Contact *Contact `json:"contact,omitempty"`
 }
 
 // DropsRequest asks for those after a serial number, and with Wait for at least one.

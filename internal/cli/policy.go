@@ -80,6 +80,9 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
 		}
 	}
+	if len(all) > 0 && all[0].Contact != nil && all[0].Contact.Lost != "" {
+		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n", plain(all[0].Contact.String()))
+	}
 }
 
 func dropsCommand() *cobra.Command {

@@ -27,6 +27,11 @@ func (d *doctor) cluster() {
 	if len(status.Unready)+len(status.Troubles) == 0 {
 		d.add(OK, topic, "", "cleatd is ready")
 	}
+	if contact := status.Contact; contact != nil && contact.Lost != "" {
+		d.add(Problem, topic, "restore the node's way to the API server, and the agent's rights there", "the agent's nodes and policies are going stale: %s", contact)
+	} else if contact != nil {
+		d.add(OK, topic, "", "%s", contact)
+	}
 	if status.Backend == "" {
 		return
 	}

@@ -1,6 +1,6 @@
 // Package kube keeps the cluster's shared state in the Kubernetes API.
 //
-// client-go supplies credentials and transport. Objects are decoded into structs
+// client-go supplies credentials, transport and the reflector. Objects are decoded into structs
 // that have only the fields in use: a node's list of images alone can take 20 KB,
 // and the API's own types would double the agent's size.
 package kube
@@ -51,8 +51,9 @@ func (access Access) Namespace() string {
 
 // Client is a connection to the API server.
 type Client struct {
-	access Access
-	rest   atomic.Pointer[rest.RESTClient]
+	access  Access
+	rest    atomic.Pointer[rest.RESTClient]
+	contact contact
 }
 
 // Connect reads the credentials, and sends nothing.
@@ -180,10 +181,26 @@ func get(client *rest.RESTClient, path string, query map[string]string) *rest.Re
 	return request
 }
 
-func (c *Client) stream(ctx context.Context, path string, query map[string]string) (stream io.ReadCloser, err error) {
-	err = c.authorized(func(client *rest.RESTClient) error {
-		stream, err = get(client, path, query).MaxRetries(0).Stream(ctx)
+// stream lists or watches a collection. It waits as long as the server's Retry-After says, within the timeout.
+func (c *Client) stream(ctx context.Context, path string, options metav1.ListOptions, timeout time.Duration) (io.ReadCloser, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	var body io.ReadCloser
+	if err := c.authorized(func(client *rest.RESTClient) (err error) {
+		body, err = client.Get().AbsPath(path).SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion).Stream(ctx)
 		return err
-	})
-	return stream, err
+	}); err != nil {
+		cancel()
+		return nil, err
+	}
+	return timedBody{body, cancel}, nil
+}
+
+type timedBody struct {
+	io.ReadCloser
+	cancel context.CancelFunc
+}
+
+func (b timedBody) Close() error {
+	defer b.cancel()
+	return b.ReadCloser.Close()
 }

@@ -6,16 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net/http"
-	"strconv"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
-
-	"github.com/cleatnet/cleat/internal/cluster"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
 )
 
 // Object is a struct with the wanted fields of one kind of object.
@@ -34,81 +32,120 @@ type Feed[T Object] struct {
 	Reached func(version string)
 }
 
-// Follow feeds until ctx ends.
+// Follow feeds until ctx ends. client-go's reflector decides when to list and to watch, and how long to back off.
 func (f Feed[T]) Follow(ctx context.Context, client *Client) {
-	version := ""
-	cluster.Persist(ctx, f.Path, func(ctx context.Context) (err error) {
-		if version == "" {
-			version, err = f.list(ctx, client)
-		}
-		if err == nil {
-			err = f.watch(ctx, client, &version)
-		}
-		// The server has forgotten that version, or, after a restore, not yet reached it.
-		if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge) {
-			version, err = "", nil
-		}
-		return err
-	})
+	s := &source[T]{Feed: f, client: client, state: client.contact.track(f.Path)}
+	defer client.contact.forget(s.state)
+	reflector := cache.NewReflectorWithOptions(&cache.ListWatch{ListWithContextFunc: s.list, WatchFuncWithContext: s.watch}, nil, s,
+		cache.ReflectorOptions{Name: f.Path, TypeDescription: f.Path})
+	// It sits out some of its pauses whatever ctx says.
+	go reflector.RunWithContext(ctx)
+	<-ctx.Done()
 }
 
-// list reads a page at a time, so that only the wanted fields are ever held for all.
-func (f Feed[T]) list(ctx context.Context, client *Client) (version string, _ error) {
-	if f.Listing != nil {
-		f.Listing()
-	}
-	var all []T
-	for next := ""; ; {
-		var page struct {
-			Metadata metav1.ListMeta
-			Items    []T
-		}
-		query := map[string]string{"limit": "250", "continue": next, "fieldSelector": f.FieldSelector}
-		if err := client.do(ctx, &page, func(c *rest.RESTClient) *rest.Request { return get(c, f.Path, query) }); err != nil {
-			return "", fmt.Errorf("list: %w", err)
-		}
-		if all, next = append(all, page.Items...), page.Metadata.Continue; next == "" {
-			f.Replace(all, page.Metadata.ResourceVersion)
-			return page.Metadata.ResourceVersion, nil
-		}
-	}
+// source is the reflector's way to a feed's collection, and its store.
+type source[T Object] struct {
+	Feed[T]
+	client *Client
+	state  *feedState
 }
 
-func (f Feed[T]) watch(ctx context.Context, client *Client, version *string) error {
-	// A watch that the server does not end in time has died unnoticed.
-	lifetime := 5*time.Minute + rand.N(5*time.Minute)
-	ctx, cancel := context.WithTimeout(ctx, lifetime+requestTimeout)
-	defer cancel()
-	stream, err := client.stream(ctx, f.Path, map[string]string{
-		"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": *version, "fieldSelector": f.FieldSelector,
-		"timeoutSeconds": strconv.Itoa(int(lifetime.Seconds())),
-	})
+// listTimeout is twice what a server gives a request by default.
+const listTimeout = 2 * time.Minute
+
+// errRelist ends the resumption of a watch. A server that was away may have been restored
+// from a backup, and would then accept a watch from a version that it has yet to reach, and stay silent.
+var errRelist = errors.New("the API server was away, so the collection is read afresh")
+
+// open sends the reflector's request. The body ends with the timeout at the latest.
+func (s *source[T]) open(ctx context.Context, options metav1.ListOptions, timeout time.Duration) (io.ReadCloser, error) {
+	options.FieldSelector = s.FieldSelector
+	body, err := s.client.stream(ctx, s.Path, options, timeout)
 	if err != nil {
-		return fmt.Errorf("watch: %w", err)
+		s.state.fail(err)
 	}
-	defer stream.Close()
-	for decoder := json.NewDecoder(stream); ; {
-		var event struct {
-			Type   string
-			Object json.RawMessage
-		}
-		if err := decoder.Decode(&event); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("watch: %w", err)
-		}
-		if event.Type == "ERROR" {
-			failure := &apierrors.StatusError{ErrStatus: metav1.Status{Code: http.StatusInternalServerError}}
-			return errors.Join(failure, json.Unmarshal(event.Object, &failure.ErrStatus))
-		}
-		var object T
-		if err := json.Unmarshal(event.Object, &object); err != nil {
-			return fmt.Errorf("watch: %w", err)
-		}
-		if *version = object.Identity().ResourceVersion; event.Type != "BOOKMARK" {
-			f.Change(object, event.Type == "DELETED")
-		} else if f.Reached != nil {
-			f.Reached(*version)
-		}
+	return body, err
+}
+
+// beginList reports whether the versions that were heard so far may mean nothing to the server.
+func (s *source[T]) beginList() (afresh bool) {
+	if s.Listing != nil {
+		s.Listing()
 	}
+	return s.state.missedServer()
+}
+
+func (s *source[T]) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+	if options.Continue == "" && s.beginList() && options.ResourceVersion != "" {
+		options.ResourceVersion = "0"
+	}
+	body, err := s.open(ctx, options, listTimeout)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	list, err := decodeList[T](body)
+	if err != nil {
+		s.state.fail(err)
+	}
+	return list, err
+}
+
+func (s *source[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	listing := options.SendInitialEvents != nil
+	if listing && s.beginList() {
+		options.ResourceVersion = ""
+	} else if !listing && s.state.missedServer() {
+		return nil, errRelist
+	}
+	// A watch that the server does not end in time has died unnoticed.
+	options.Watch = true
+	body, err := s.open(ctx, options, time.Duration(*options.TimeoutSeconds)*time.Second+requestTimeout)
+	switch {
+	case err != nil && !listing && s.state.missedServer():
+		return nil, fmt.Errorf("%w: %s", errRelist, err.Error())
+	case err != nil:
+		return nil, err
+	case !listing:
+		s.state.resume()
+	}
+	events := &events[T]{body: body, decoder: json.NewDecoder(body), state: s.state}
+	return watch.NewStreamWatcher(events, apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")), nil
+}
+
+// Add implements cache.ReflectorStore.
+func (s *source[T]) Add(object any) error { return s.Update(object) }
+
+// Update implements cache.ReflectorStore.
+func (s *source[T]) Update(object any) error {
+	s.Change(object.(*item[T]).object, false)
+	return nil
+}
+
+// Delete implements cache.ReflectorStore.
+func (s *source[T]) Delete(object any) error {
+	s.Change(object.(*item[T]).object, true)
+	return nil
+}
+
+// Replace implements cache.ReflectorStore.
+func (s *source[T]) Replace(items []any, version string) error {
+	objects := make([]T, len(items))
+	for i, one := range items {
+		objects[i] = one.(*item[T]).object
+	}
+	s.Feed.Replace(objects, version)
+	s.state.listed()
+	return nil
+}
+
+// Resync implements cache.ReflectorStore. The reflector is never asked to resync.
+func (*source[T]) Resync() error { return nil }
+
+// Bookmark implements cache.ReflectorBookmarkStore.
+func (s *source[T]) Bookmark(version string) error {
+	if s.Reached != nil {
+		s.Reached(version)
+	}
+	return nil
 }

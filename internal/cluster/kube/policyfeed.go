@@ -143,7 +143,7 @@ func fetch[T Object](ctx context.Context, f *PolicyFeed, path string, p *progres
 		if err := <-done; err != nil {
 			return err
 		}
-		r := read{versionOf(object.Identity().ResourceVersion), func(c *policy.Cluster) { set(c, object) }}
+		r := read{version: versionOf(object.Identity().ResourceVersion), apply: func(c *policy.Cluster) { set(c, object) }}
 		f.Update(func(c *policy.Cluster) {
 			if p.overtakes(key, r, before) {
 				r.apply(c)

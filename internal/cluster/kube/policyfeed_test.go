@@ -1,11 +1,9 @@
 package kube
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"net/http/httptest"
 	"slices"
 	"sync"
 	"testing"
@@ -73,6 +71,7 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 		"a slow list from before":   {[]exchange{{false, expired}, {true, fmt.Sprintf(noPolicies, 6)}}, 1, 1},
 		"a slow list from after":    {[]exchange{{false, expired}, {true, fmt.Sprintf(noPolicies, 10)}}, 0, 0},
 		"a restored server's list":  {[]exchange{{true, expired}, {false, fmt.Sprintf(noPolicies, 3)}}, 0, 0},
+		"a cache that lags":         {[]exchange{{true, expired}, {false, fmt.Sprintf(noPolicies, 6)}}, 1, 1},
 		"a read after a restore":    {[]exchange{{false, fmt.Sprintf(bookmark, 1000)}, {true, ""}}, 1, 1},
 		"a slow list after one":     {[]exchange{{false, fmt.Sprintf(bookmark, 1000)}, {false, expired}, {true, fmt.Sprintf(noPolicies, 6)}}, 1, 1},
 		"a bookmark from before":    {[]exchange{{true, fmt.Sprintf(bookmark, 8)}}, 1, 1},
@@ -80,23 +79,13 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			asked := make(chan chan string)
-			server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				switch answer := make(chan string); r.URL.Path {
-				case Path(networking, "", "networkpolicies", ""):
-					asked <- answer
-					fmt.Fprint(w, <-answer)
-				case Path(networking, "shop", "networkpolicies", ""):
+			client, asked := scripted(t, Path(networking, "", "networkpolicies", ""), false, func(w http.ResponseWriter, r *http.Request) {
+				if r.URL.Path == Path(networking, "shop", "networkpolicies", "") {
 					fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}, "items": [{"metadata": {"namespace": "shop", "name": "deny"}}]}`)
-				default:
+				} else {
 					fmt.Fprint(w, `{}`)
 				}
-			}))
-			defer server.Close()
-			client, err := Connect(Access{Server: server.URL})
-			if err != nil {
-				t.Fatal(err)
-			}
+			})
 			var mu sync.Mutex
 			cluster := policy.NewCluster("node")
 			feed := PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
@@ -104,10 +93,10 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 				defer mu.Unlock()
 				change(cluster)
 			}}
-			ctx, cancel := context.WithCancel(t.Context())
+			ctx := t.Context()
 			go feed.policyFeed().Follow(ctx, client)
 
-			<-asked <- fmt.Sprintf(noPolicies, 5)
+			(<-asked).send(fmt.Sprintf(noPolicies, 5))
 			for _, step := range test.script {
 				request := <-asked
 				if step.read {
@@ -115,11 +104,10 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 						t.Error(err)
 					}
 				}
-				request <- step.answer
+				request.send(step.answer)
 			}
 			// The feed asks again once it has dealt with that.
-			defer close(<-asked)
-			cancel()
+			<-asked
 			feed.Update(func(c *policy.Cluster) {
 				if c.Policies() != test.policies || len(feed.policies.ahead) != test.ahead {
 					t.Errorf("got %d policies and %d reads kept, want %d and %d", c.Policies(), len(feed.policies.ahead), test.policies, test.ahead)

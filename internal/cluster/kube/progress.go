@@ -17,8 +17,10 @@ type progress struct {
 
 type read struct {
 	version uint64
-	// apply puts it into a cluster. It is nil once a list has started that must have it too.
+	// apply puts it into a cluster.
 	apply func(*policy.Cluster)
+	// beforeList says that a list has begun since.
+	beforeList bool
 }
 
 // versionOf is zero where a server's versions are not numbers, and then only the watch counts.
@@ -56,18 +58,19 @@ func (p *progress) overtakes(key string, r read, before heard) bool {
 	return newer
 }
 
-// beginList lets the list outrank the reads so far, whatever its version.
 func (p *progress) beginList() {
 	for key, r := range p.ahead {
-		p.ahead[key] = read{version: r.version}
+		r.beforeList = true
+		p.ahead[key] = r
 	}
 }
 
-// endList puts back what was read while the list was on its way, and is newer.
+// endList puts back the reads that are newer than the list, which may come from a cache that lags.
+// A list that is older than the events so far is a restored server's, and outranks all that was read before it began.
 func (p *progress) endList(c *policy.Cluster, version uint64) {
-	newer := map[string]read{}
+	newer, restored := map[string]read{}, version < p.seen
 	for key, r := range p.ahead {
-		if r.apply != nil && r.version > version {
+		if r.version > version && (!restored || !r.beforeList) {
 			newer[key] = r
 			r.apply(c)
 		}

@@ -108,3 +108,32 @@ func TestPolicyAudit(t *testing.T) {
 	nettest.Eventually(t, "the cut", func() bool { return n.agent.Metric("cleat_policy_cut_connections_total") > 0 })
 	s.equal("what it carries once the audit is over", open.carries(shortWait), [2]bool{})
 }
+
+func TestPolicySaysWhenItGoesStale(t *testing.T) {
+	s := newSite(t)
+	n, web, db := s.shop(native)
+	const lastContact = "cleat_api_last_contact_timestamp_seconds"
+	explain, doctor := fmt.Sprintf("explain %s %s 80", web, db), "doctor || true"
+	s.equal("a warning at first", strings.Contains(n.Cleat(explain), "out of date"), false)
+	s.requireIn(n.Cleat(doctor), "ok       agent          the last contact with the API server was at")
+
+	restore := n.cutOff(closedPort)
+	// The agent learns of it from the next packet that it sends.
+	s.refused(n.declare("late", nil).try("ADD"), tryAgainLater)
+	lost := time.Now()
+	nettest.Eventually(t, "explain to warn", func() bool {
+		return strings.Contains(n.Cleat(explain), "may be out of date: the last contact with the API server was at")
+	})
+	s.requireIn(n.Cleat(doctor), "problem  agent          the agent's nodes and policies are going stale: the last contact")
+	if last := n.agent.Metric(lastContact); last <= 0 || last > float64(lost.Unix()) {
+		t.Errorf("%s is %f, and the contact was lost by %d", lastContact, last, lost.Unix())
+	}
+	ready, why := n.agent.Ready()
+	s.equal("readiness", ready, true)
+	s.requireIn(why, "the last contact")
+
+	restore()
+	nettest.Eventually(t, "the contact", func() bool {
+		return n.agent.Metric(lastContact) >= float64(lost.Unix()) && !strings.Contains(n.Cleat(explain), "out of date")
+	})
+}

@@ -108,15 +108,19 @@ func (n *node) slowWatches(resource string) (flag string, hold func() (release f
 	}
 }
 
-// failingPolicyReads returns the flag for an agent whose watch of a resource brings nothing,
+// failingPolicyReads returns the flag for an agent whose watch of a resource brings no change,
 // and whose reads of the site's policies fail while overloaded is set.
 func (n *node) failingPolicyReads(unwatched string) (flag string, overloaded *atomic.Bool) {
 	n.site.Helper()
 	overloaded = new(atomic.Bool)
 	return n.intercept(func(answer *http.Response) error {
 		if url := answer.Request.URL; url.Query().Has("watch") && strings.HasSuffix(url.Path, "/"+unwatched) {
-			_ = answer.Body.Close()
-			answer.Body = http.NoBody
+			if _ = answer.Body.Close(); url.Query().Has("sendInitialEvents") {
+				return errors.New("the list must not come as a watch")
+			}
+			silent, end := io.Pipe()
+			context.AfterFunc(answer.Request.Context(), func() { _ = end.Close() })
+			answer.Body = silent
 		} else if url.Path == policiesOf(n.site.namespace) && overloaded.Load() {
 			return errors.New("the server is overloaded")
 		}

@@ -1,0 +1,165 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+const (
+	// probeAfter is how long open watches may be silent before the server is asked whether it is still there.
+	probeAfter   = 15 * time.Second
+	probeTimeout = 5 * time.Second
+	// reopenWithin is time enough to renew a watch, or to list again.
+	reopenWithin = 10 * time.Second
+)
+
+// contact knows up to when the feeds have all that the server has.
+type contact struct {
+	mu sync.Mutex
+	// heard is when the server last sent an event or answered a probe, and probeErr why the last probe failed.
+	heard    time.Time
+	probeErr error
+	feeds    []*feedState
+}
+
+// feedState is one feed's part in the contact.
+type feedState struct {
+	*contact
+	path string
+	// closedAt is zero while its watch is open. Otherwise currentAt is when it last had all, and err why it has no watch, if that is known.
+	closedAt, currentAt time.Time
+	err                 error
+	// missed says that the server has been away since the feed was listed.
+	missed bool
+}
+
+func (c *contact) track(path string) *feedState {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	state := &feedState{contact: c, path: path, closedAt: time.Now()}
+	c.feeds = append(c.feeds, state)
+	return state
+}
+
+func (c *contact) forget(state *feedState) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.feeds = slices.DeleteFunc(c.feeds, func(other *feedState) bool { return other == state })
+}
+
+func (c *contact) hear() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.heard, c.probeErr = time.Now(), nil
+}
+
+// resume notes that the feed's watch is open.
+func (s *feedState) resume() {
+	s.hear()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closedAt, s.err = time.Time{}, nil
+}
+
+func (s *feedState) listed() {
+	s.resume()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.missed = false
+}
+
+// interrupt notes that the feed has no watch. An expired version is no fault: the feed lists again.
+func (s *feedState) interrupt(err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closedAt.IsZero() {
+		s.closedAt, s.currentAt = time.Now(), s.heard
+	}
+	if err != nil && !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) {
+		s.err = err
+	}
+}
+
+// fail notes a request that has failed.
+func (s *feedState) fail(err error) {
+	s.interrupt(err)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.missed = s.missed || isAway(err)
+}
+
+func (s *feedState) missedServer() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.missed
+}
+
+// isAway tells a server that does not answer, itself or behind a load balancer, from one that refuses.
+func isAway(err error) bool {
+	refusal, answered := errors.AsType[*apierrors.StatusError](err)
+	return err != nil && (!answered || refusal.ErrStatus.Code >= http.StatusInternalServerError)
+}
+
+// LastContact returns the time up to which the feeds have all that the server has, which is zero until they are listed.
+// The error says why they are falling behind, if they are.
+func (c *Client) LastContact() (last time.Time, err error) {
+	c.contact.mu.Lock()
+	defer c.contact.mu.Unlock()
+	last, err = c.contact.heard, c.contact.probeErr
+	for _, feed := range c.contact.feeds {
+		if feed.closedAt.IsZero() {
+			continue
+		} else if feed.currentAt.Before(last) {
+			last = feed.currentAt
+		}
+		if feed.err != nil {
+			err = fmt.Errorf("watch %s: %w", feed.path, feed.err)
+		} else if err == nil && time.Since(feed.closedAt) > reopenWithin {
+			err = fmt.Errorf("watch %s: the server has not accepted it yet", feed.path)
+		}
+	}
+	return last, err
+}
+
+// Probe tells idle watches from dead ones, until ctx ends. A busy cluster's server is never asked, nor one that is known to be away.
+func (c *Client) Probe(ctx context.Context) {
+	for pause := probeAfter; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		c.contact.mu.Lock()
+		pause = probeAfter - time.Since(c.contact.heard)
+		watching := slices.ContainsFunc(c.contact.feeds, func(feed *feedState) bool { return feed.closedAt.IsZero() })
+		c.contact.mu.Unlock()
+		if pause > 0 {
+			continue
+		} else if pause = probeAfter; watching {
+			c.probe(ctx)
+		}
+	}
+}
+
+func (c *Client) probe(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	err := c.Get(ctx, "/version", nil)
+	if !isAway(err) {
+		c.contact.hear()
+		return
+	}
+	c.contact.mu.Lock()
+	defer c.contact.mu.Unlock()
+	c.contact.probeErr = err
+	for _, feed := range c.contact.feeds {
+		feed.missed = true
+	}
+}

@@ -1,0 +1,103 @@
+package kube
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/apis/meta/internalversion"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+)
+
+// item lets client-go handle an Object, which is never changed once it is decoded.
+type item[T Object] struct{ object T }
+
+func (*item[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (i *item[T]) DeepCopyObject() runtime.Object { return i }
+
+func (i *item[T]) GetObjectMeta() metav1.Object {
+	meta := i.object.Identity()
+	return &metav1.ObjectMeta{Namespace: meta.Namespace, Name: meta.Name, ResourceVersion: meta.ResourceVersion}
+}
+
+// decodeList reads one item at a time. A server's cache sends a whole collection as one page,
+// and only the wanted fields are ever held for all of it.
+func decodeList[T Object](body io.Reader) (*internalversion.List, error) {
+	list, decoder := new(internalversion.List), json.NewDecoder(body)
+	err := eachWithin(decoder, func() error {
+		switch key, err := decoder.Token(); {
+		case err != nil:
+			return err
+		case key == "metadata":
+			return decoder.Decode(&list.ListMeta)
+		case key == "items":
+			return eachWithin(decoder, func() error {
+				one := new(item[T])
+				list.Items = append(list.Items, one)
+				return decoder.Decode(&one.object)
+			})
+		default:
+			return decoder.Decode(new(json.RawMessage))
+		}
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read the list: %w", err)
+	}
+	return list, nil
+}
+
+// eachWithin calls next for each member of the object or array that comes next. Null has none.
+func eachWithin(decoder *json.Decoder, next func() error) error {
+	if opening, err := decoder.Token(); err != nil || opening == nil {
+		return err
+	}
+	for decoder.More() {
+		if err := next(); err != nil {
+			return err
+		}
+	}
+	_, err := decoder.Token()
+	return err
+}
+
+// events is the watch.Decoder for a watch's body.
+type events[T Object] struct {
+	body    io.Closer
+	decoder *json.Decoder
+	state   *feedState
+}
+
+func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
+	var event struct {
+		Type   watch.EventType
+		Object json.RawMessage
+	}
+	if err := e.decoder.Decode(&event); err != nil {
+		return "", nil, err
+	}
+	e.state.hear()
+	switch event.Type {
+	case watch.Error:
+		status := new(metav1.Status)
+		err := json.Unmarshal(event.Object, status)
+		e.state.interrupt(errors.Join(err, apierrors.FromObject(status)))
+		return event.Type, status, err
+	case watch.Bookmark:
+		// An annotation marks the one that ends a streamed list.
+		bookmark := new(metav1.PartialObjectMetadata)
+		return event.Type, bookmark, json.Unmarshal(event.Object, bookmark)
+	default:
+		one := new(item[T])
+		return event.Type, one, json.Unmarshal(event.Object, &one.object)
+	}
+}
+
+func (e *events[T]) Close() {
+	_ = e.body.Close()
+	e.state.interrupt(nil)
+}
