@@ -13,7 +13,6 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/multinet"
 	"github.com/cleatnet/cleat/internal/overlay/wireguard"
-	"github.com/cleatnet/cleat/internal/subnetenv"
 )
 
 // Runtimes that know cniVersions take the newest that they can, and the oldest in use knows 0.4.0.
@@ -40,9 +39,8 @@ func (n *network) writeFiles(context.Context) error {
 	if n.config.BackendType == "wireguard" {
 		n.noteFile(wireguard.KeyFile())
 	}
-	env := subnetenv.File{Networks: node.Networks, Subnets: node.Subnets, MTU: node.MTU, Masquerade: node.Masquerade}
 	n.noteFile(n.subnetFile)
-	if err := writeFile(n.subnetFile, env.Bytes(), 0o644); err != nil || !n.writeConflist {
+	if err := writeFile(n.subnetFile, subnetEnv(node).Bytes(), 0o644); err != nil || !n.writeConflist {
 		return err
 	}
 	path := filepath.Join(n.confDir, install.Conflist)

@@ -26,7 +26,10 @@ type keeper struct {
 
 	// rulesChanged is set by nftables' notices.
 	rulesChanged atomic.Bool
-	rules        ruleState
+	// rangesChanged is set by those about the pod network's sets, unless they come from ownPort.
+	rangesChanged atomic.Bool
+	ownPort       atomic.Uint32
+	rules         ruleState
 }
 
 func newKeeper(a *agent) *keeper {
@@ -71,6 +74,9 @@ func (k *keeper) heed(notice kernel.Notice) {
 
 func (k *keeper) heedRules(notice kernel.Notice) {
 	id, found := nft.TableOf(notice)
+	if id == nft.Own && nft.ChangesRanges(notice) && notice.Sender != k.ownPort.Load() || notice.Type == kernel.Overrun {
+		k.rangesChanged.Store(true)
+	}
 	if found && !id.IsPolicy() || notice.Type == kernel.Overrun {
 		k.rulesChanged.Store(true)
 		k.firewall.wake()

@@ -29,8 +29,10 @@ import (
 type network struct {
 	*agent
 	routes, membership, files *job
-	registry                  cluster.Registry
-	config                    cluster.Config
+	// podRoutes has work only where the pod network follows the nodes.
+	podRoutes *job
+	registry  cluster.Registry
+	config    cluster.Config
 	// former is subnet.env as the last agent left it.
 	former subnetenv.File
 	// recalled is the last agent's memo, if there is one, until the cluster has answered.
@@ -74,6 +76,7 @@ func newNetwork(a *agent) *network {
 	n.routes = a.add(&job{name: "routes", round: n.route, every: compareEvery, gates: true})
 	n.membership = a.add(&job{name: "membership", round: n.join, every: 10 * time.Second})
 	n.files = a.add(&job{name: "files", round: n.writeFiles, every: 5 * time.Second, gates: true})
+	n.podRoutes = a.add(&job{name: "pod-routes", round: a.withEngine("attachment", n.routePods), every: 10 * time.Second, gather: 50 * time.Millisecond})
 	return n
 }
 
@@ -103,11 +106,14 @@ func (n *network) run(ctx context.Context) error {
 	n.recalled = nil
 	helpers.Go(func() { n.writeMemos(ctx) })
 	defer close(n.memos)
-	n.runAll(ctx, n.routes, n.membership, n.files)
+	n.runAll(ctx, n.routes, n.membership, n.files, n.podRoutes)
 	return nil
 }
 
 func (n *network) heed(notice kernel.Notice) {
+	if notice.Type == unix.RTM_NEWLINK {
+		n.podRoutes.wake()
+	}
 	// While the job fails, any link or address may be the one that it lacks.
 	hopeful := *n.routes.trouble.Load() != "" && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, notice.Type)
 	if (hopeful || n.mesh.Disturbs(notice)) && !n.disturbed.Swap(true) {
@@ -153,13 +159,9 @@ func (n *network) route(context.Context) error {
 
 // renounce keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
 func (n *network) renounce(own []netip.Prefix) {
-	node := n.node.Load()
-	if node == nil {
-		node, _ = n.ledger.Node() // Plugins cannot read a damaged one either.
-	}
-	if node != nil && slices.ContainsFunc(node.Subnets, func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }) {
+	if node := n.lastNode(); node != nil && slices.ContainsFunc(node.Subnets, func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }) {
 		bereft := *node
-		bereft.Subnets = nil
+		bereft.Subnets, bereft.Former = nil, n.formerSubnets(nil)
 		n.wantNode(bereft)
 	}
 }
@@ -220,6 +222,9 @@ func (n *network) sync(self cluster.Node) error {
 		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 	}
+	if node.Former = n.formerSubnets(node.Subnets); len(n.config.Networks) == 0 && len(node.Former) > 0 {
+		node.Networks = kernel.Aggregate(slices.Concat(node.Networks, node.Former))
+	}
 	for _, family := range n.host.Families {
 		if port := n.tunnel.Lanes.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
 			node.OpenPorts = append(node.OpenPorts, port)
@@ -263,6 +268,7 @@ func (n *network) wantNode(node ledger.Node) {
 	if before := n.node.Swap(&node); before == nil || !before.Equal(&node) {
 		n.keeper.firewall.wake()
 		n.keeper.reaper.wake()
+		n.podRoutes.wake()
 		if n.enforcer != nil {
 			n.enforcer.census.wake()
 			n.enforcer.rules.wake()

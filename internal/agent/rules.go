@@ -17,6 +17,8 @@ type ruleState struct {
 	stamp     string
 	node      *ledger.Node
 	checkedAt time.Time
+	// comparedAt is when the pod network's ranges were last compared with the sets.
+	comparedAt time.Time
 
 	driver      ledger.Driver
 	randomPorts bool
@@ -86,7 +88,7 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 	node.Driver, node.RandomPorts = choice.Driver, node.RandomPorts && k.rules.randomPorts
 	if node.Host, err = kernel.OwnIdentity(); err != nil {
 		return err
-	} else if err := engine.Firewall.SetNode(&node); err != nil {
+	} else if err := k.setNode(engine, &node); err != nil {
 		return err
 	}
 	if before := k.network.inForce.Swap(&node); !before.Equal(&node) {
@@ -111,4 +113,23 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 		}
 	}
 	return nil
+}
+
+// setNode reads the ranges, of which there can be thousands, only if they may have changed. kube-proxy's every write causes a round.
+func (k *keeper) setNode(engine *attach.Engine, node *ledger.Node) error {
+	k.ownPort.Store(engine.Firewall.Port())
+	if saved, _ := k.ledger.Node(); saved == nil || !node.Equal(k.network.inForce.Load()) {
+		if err := engine.Firewall.SetNode(node); err != nil {
+			return err
+		}
+	}
+	if !k.rangesChanged.Swap(false) && time.Since(k.rules.comparedAt) < compareEvery {
+		return engine.Firewall.Heal()
+	}
+	k.rules.comparedAt = time.Time{}
+	err := engine.Firewall.SetNode(node)
+	if err == nil {
+		k.rules.comparedAt = time.Now()
+	}
+	return err
 }

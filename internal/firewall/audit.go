@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/firewall/ipset"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -53,10 +54,14 @@ func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 	for _, p := range s.places {
 		err = errors.Join(err, audit.add(p, all))
 	}
+	sets, setsErr := ipset.Own()
+	for _, name := range sets {
+		audit.Others[""] = append(audit.Others[""], Entry{Backend: "ipset", Text: "set " + name, Shared: true})
+	}
 	for _, entries := range audit.Others {
 		slices.SortFunc(entries, func(a, b Entry) int { return strings.Compare(a.Text, b.Text) })
 	}
-	return audit, errors.Join(err, s.claims.err)
+	return audit, errors.Join(err, setsErr, s.claims.err)
 }
 
 func (a Audit) add(p *place, all []model.Rules) error {
@@ -103,6 +108,6 @@ func (f *Firewall) Erase() error {
 	return f.change(nil, func(s *session, _ bool) error {
 		_, err := s.converge(s.places, nil, func(ledger.Tag) bool { return false })
 		s.memo.Tallies = nil
-		return err
+		return errors.Join(err, removeIdleSets())
 	})
 }

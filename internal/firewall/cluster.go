@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/firewall/ipset"
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
@@ -14,32 +15,99 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// SetNode puts a cluster's rules in force in place of the last ones, or with nil
-// takes them out. It also restores whatever somebody has flushed or deleted.
+// SetNode puts a cluster's rules in force in place of the last ones, or with nil takes them out. It also
+// restores whatever somebody has flushed or deleted. A change of ranges alone writes only those to the sets,
+// and a call that changes nothing compares the sets with the kernel's.
 func (f *Firewall) SetNode(node *ledger.Node) error {
 	return f.change(nil, func(s *session, intact bool) (err error) {
-		if s.formerNode, err = f.Ledger.Node(); err != nil {
+		if s.formerNode, err = f.Ledger.WholeNode(); err != nil {
 			return err
 		}
 		if s.nodeChanged = !s.formerNode.Equal(node); s.nodeChanged {
-			err = f.Ledger.SetNode(node)
+			if err := f.Ledger.SetNode(node); err != nil {
+				return err
+			}
 		}
-		if err != nil || intact && !s.nodeChanged {
-			return err
+		if !intact || s.memo.Cluster != s.clusterSum(node) {
+			return s.restore(nil, "")
+		} else if s.nodeChanged {
+			return s.fillSets(node, s.formerNode)
 		}
-		return s.restore(nil, "")
+		return s.fillSets(node, nil)
 	})
+}
+
+func (p *place) cluster(node *ledger.Node) []model.Item {
+	if node == nil {
+		return nil
+	}
+	return p.Render(model.Rules{Node: node})
+}
+
+func (s *session) clusterSum(node *ledger.Node) (sum uint64) {
+	for _, p := range s.places {
+		sum += model.Label{Key: p.name, Value: fmt.Sprint(model.Sum(p.cluster(node)))}.Sum()
+	}
+	return sum
+}
+
+// fillSets gives the sets that the cluster's rules match their ranges. They have those of known, unless that is nil.
+func (s *session) fillSets(node, known *ledger.Node) error {
+	for _, p := range s.places {
+		keeper, keeps := p.Backend.(model.SetKeeper)
+		if !keeps {
+			continue
+		}
+		changes, err := keeper.Fill(p.cluster(node), p.cluster(known))
+		if err != nil {
+			return err
+		} else if changes == 0 {
+			continue
+		}
+		if s.noteWrite(p); !s.nodeChanged {
+			s.Owners.Report(ledger.Restored, nil, fmt.Sprintf("corrected %d of the pod network's ranges for %s", changes, p.name))
+		}
+	}
+	return nil
+}
+
+// removeIdleSets removes the IP sets that no rule matches any more.
+func removeIdleSets() error {
+	names, err := ipset.Own()
+	for _, name := range names {
+		err = errors.Join(err, ipset.Destroy(name))
+	}
+	return err
+}
+
+// canMatchSets asks the kernel once in an epoch.
+func (s *session) canMatchSets(driver ledger.Driver, family kernel.Family) (can bool) {
+	if memo := fmt.Sprintf("ipset-%s-%s", driver, family); !s.Ledger.Recall(memo, &can) {
+		err := iptables.ProbeSets(driver, family)
+		if can = err == nil; !can {
+			s.Owners.Report(ledger.Warned, nil, "each of the pod network's many ranges gets rules of its own, which is slow; "+
+				"install the kernel modules ip_set_hash_net and xt_set: "+err.Error())
+		}
+		s.Ledger.Remember(memo, can)
+	}
+	return can
 }
 
 // clusterNetworks returns those whose sources in firewalld are Cleat's.
 func (s *session) clusterNetworks() (networks []netip.Prefix) {
-	current, _ := s.Ledger.Node()
+	current, _ := s.Ledger.WholeNode()
 	for _, node := range []*ledger.Node{current, s.formerNode} {
 		if node != nil && node.Forward {
 			networks = append(networks, node.Networks...)
 		}
 	}
 	return networks
+}
+
+// Port returns the number by which nftables' notices name this firewall as their cause, or 0.
+func (f *Firewall) Port() uint32 {
+	port, _ := f.conn.Port()
+	return port
 }
 
 // RandomPorts reports whether a driver can masquerade with fully random ports.

@@ -64,7 +64,8 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		return s.claims.err
 	}
 
-	if node, err := s.Ledger.Node(); err != nil {
+	node, err := s.Ledger.WholeNode()
+	if err != nil {
 		return err
 	} else if node != nil {
 		parts = append(parts, model.Rules{Node: node})
@@ -80,6 +81,9 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 	})
 	if err != nil {
 		return err
+	}
+	if s.memo.Cluster = s.clusterSum(node); node != nil || s.nodeChanged {
+		err = errors.Join(s.fillSets(node, nil), removeIdleSets())
 	}
 	restored := map[ledger.Tag]int{}
 	for _, item := range changed.Add {

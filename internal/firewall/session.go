@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/firewall/firewalld"
@@ -62,6 +63,8 @@ type memo struct {
 	// Blocking lists the places that need an accept for every forwarded address.
 	Blocking []string                `json:"blocking,omitempty"`
 	Tallies  map[string]*model.Tally `json:"tallies"`
+	// Cluster sums up the cluster's rules, which another release may render otherwise.
+	Cluster uint64 `json:"cluster,omitempty"`
 }
 
 const memoName = "firewall"
@@ -118,7 +121,8 @@ func (s *session) look() (err error) {
 		for _, family := range kernel.Families {
 			backend := &iptables.Backend{
 				Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
-				Zoned: s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
+				Zoned:        s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
+				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
 			}
 			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
 		}
@@ -146,7 +150,7 @@ func (s *session) intact() bool {
 			return false
 		}
 	}
-	s.memo.Tallies = last.Tallies
+	s.memo.Tallies, s.memo.Cluster = last.Tallies, last.Cluster
 	return true
 }
 
@@ -155,16 +159,20 @@ func (s *session) write(p *place, change model.Change) error {
 		return nil
 	}
 	p.occupied, p.fresh = true, false
-	err := p.Write(change)
-	if p.name == string(ledger.NFT) {
-		// Any other number means that somebody else wrote too.
-		if now, _ := s.conn.Generation(); now == s.memo.Generation+1 {
-			s.memo.Generation = now
-		} else {
-			s.memo.Generation = 0
-		}
+	defer s.noteWrite(p)
+	return p.Write(change)
+}
+
+func (s *session) noteWrite(p *place) {
+	if p.name != string(ledger.NFT) {
+		return
 	}
-	return err
+	// Any other number means that somebody else wrote too.
+	if now, _ := s.conn.Generation(); now == s.memo.Generation+1 {
+		s.memo.Generation = now
+	} else {
+		s.memo.Generation = 0
+	}
 }
 
 // step moves an intact kernel by one attachment's parts.

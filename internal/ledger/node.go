@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -17,11 +18,15 @@ import (
 // in RunDir, so that plugins need no running agent to lease from the node's
 // subnets, and keep and restore the cluster's rules along with their own.
 type Node struct {
-	Host     kernel.Identity `json:"host"`
-	Networks []netip.Prefix  `json:"networks"`
+	Host kernel.Identity `json:"host"`
+	// Networks are the ranges of the pod network, in order and with no overlap. Unless they
+	// are configured, they are exactly the nodes' subnets, so there can be thousands.
+	Networks []netip.Prefix `json:"networks"`
 	// Subnets is empty after the node has lost them.
 	Subnets []netip.Prefix `json:"subnets"`
-	MTU     int            `json:"mtu"`
+	// Former are the subnets that the node has lost, for as long as it has pods in them.
+	Former []netip.Prefix `json:"former,omitempty"`
+	MTU    int            `json:"mtu"`
 	// MultiNetwork has the native type ask which networks each pod wants.
 	MultiNetwork bool `json:"multiNetwork,omitempty"`
 
@@ -40,29 +45,52 @@ type Node struct {
 
 // Equal reports whether the two, either of which may be nil, say the same.
 func (n *Node) Equal(other *Node) bool {
-	own, _ := json.Marshal(n) // Nothing in it can fail to encode.
-	theirs, _ := json.Marshal(other)
-	return bytes.Equal(own, theirs)
+	if n == nil || other == nil {
+		return n == other
+	}
+	rest := func(node Node) []byte {
+		node.Networks = nil
+		data, _ := json.Marshal(node) // Nothing in it can fail to encode.
+		return data
+	}
+	return slices.Equal(n.Networks, other.Networks) && bytes.Equal(rest(*n), rest(*other))
+}
+
+// LocalNetworks returns the ranges that hold the node's own pods.
+func (n *Node) LocalNetworks() []netip.Prefix {
+	own := slices.Concat(n.Subnets, n.Former)
+	return slices.DeleteFunc(slices.Clone(n.Networks), func(network netip.Prefix) bool { return !slices.ContainsFunc(own, network.Overlaps) })
 }
 
 const nodeFile = "node.json"
 
 func (l *Ledger) nodePath() string { return filepath.Join(l.RunDir, nodeFile) }
 
+// The file has the node with its local networks alone, and then, if there are
+// others, a list of all. So a plugin reads as much in a cluster of any size.
+
 // Node returns nil unless an agent has joined the caller's namespace to a cluster.
-func (l *Ledger) Node() (*Node, error) {
-	data, err := os.ReadFile(l.nodePath())
+// Its Networks are cut down to those that hold the node's own pods.
+func (l *Ledger) Node() (*Node, error) { return l.readNode(false) }
+
+// WholeNode is Node with all the Networks.
+func (l *Ledger) WholeNode() (*Node, error) { return l.readNode(true) }
+
+func (l *Ledger) readNode(whole bool) (*Node, error) {
+	file, err := os.Open(l.nodePath())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
 		return nil, cni.IOFailure.Errorf("read what the agent has found: %w", err)
 	}
+	defer file.Close()
 	host, err := kernel.OwnIdentity()
+	node, decoder := new(Node), json.NewDecoder(file)
 	// The agent writes a damaged one again.
-	if node := new(Node); json.Unmarshal(data, node) == nil && node.Host.Matches(host) {
-		return node, nil
+	if decoder.Decode(node) != nil || !node.Host.Matches(host) || whole && decoder.More() && decoder.Decode(&node.Networks) != nil {
+		return nil, err
 	}
-	return nil, err
+	return node, nil
 }
 
 // SetNode replaces it atomically, or with nil removes it. The caller holds the firewall's lock.
@@ -70,10 +98,16 @@ func (l *Ledger) SetNode(node *Node) error {
 	if node == nil {
 		return remove(l.nodePath())
 	}
+	var text bytes.Buffer
+	local, encoder := *node, json.NewEncoder(&text)
+	local.Networks = node.LocalNetworks()
+	err := encoder.Encode(local)
+	if err == nil && len(local.Networks) < len(node.Networks) {
+		err = encoder.Encode(node.Networks)
+	}
 	draft := l.nodePath() + draftSuffix
-	data, err := json.Marshal(node)
 	if err == nil {
-		err = inDirectory(draft, func() error { return os.WriteFile(draft, data, 0o600) })
+		err = inDirectory(draft, func() error { return os.WriteFile(draft, text.Bytes(), 0o600) })
 	}
 	if err == nil {
 		err = os.Rename(draft, l.nodePath())

@@ -14,7 +14,7 @@ import (
 // Roster is the cluster as the local node sees it.
 type Roster struct {
 	Self cluster.Node
-	// Networks are the configured ones. With none, they are as large as the nodes' subnets need.
+	// Networks are the configured ones. With none, the pod network is exactly the nodes' subnets.
 	Networks []netip.Prefix
 	// Peers are the other nodes.
 	Peers []cluster.Node
@@ -43,20 +43,24 @@ func (r *Roster) admit(host Host) (networks []netip.Prefix, refusals map[int]err
 			}
 			return cmp.Compare(r.Peers[b].Name, r.Peers[a].Name)
 		})
-		network := r.Self.Ends.Of(family).Subnet
+		networks = append(networks, r.Self.Ends.Of(family).Subnet)
 		for at, i := range order {
 			if next := order[min(at+1, len(order)-1)]; next != i && subnets[i].Overlaps(subnets[next]) {
 				refusals[i] = fmt.Errorf("its subnet %s overlaps that of %s; remove the node that is stale", subnets[i], r.Peers[next].Name)
-			} else if !network.Contains(subnets[i].Addr()) || subnets[i].Bits() < network.Bits() {
-				network = cluster.Cover(network, subnets[i])
 			}
 		}
-		networks = append(networks, network)
 	}
 	if len(r.Networks) > 0 {
 		return r.Networks, refusals
 	}
-	return networks, refusals
+	for i := range r.Peers {
+		for _, family := range host.Families {
+			if subnet := r.Peers[i].Ends.Of(family).Subnet; refusals[i] == nil && subnet.IsValid() {
+				networks = append(networks, subnet)
+			}
+		}
+	}
+	return kernel.Aggregate(networks), refusals
 }
 
 func (r *Roster) examine(peer *cluster.Node, host *Host) error {
@@ -78,8 +82,8 @@ func (r *Roster) examine(peer *cluster.Node, host *Host) error {
 			return fmt.Errorf("its subnet %s overlaps this node's, %s", end.Subnet, own.Subnet)
 		case len(r.Networks) > 0 && !kernel.Covers(r.Networks, end.Subnet):
 			return fmt.Errorf("its subnet %s is outside the network %v", end.Subnet, r.Networks)
-		case len(r.Networks) == 0 && cluster.Cover(own.Subnet, end.Subnet).Contains(local):
-			return fmt.Errorf("no network holds both its subnet %s and this node's without this node's address %s; set Network", end.Subnet, local)
+		case !end.Subnet.Addr().IsGlobalUnicast():
+			return fmt.Errorf("its subnet %s does not start at a unicast address", end.Subnet)
 		case !end.Address.IsGlobalUnicast() || kernel.FamilyOf(end.Address) != family:
 			return fmt.Errorf("it publishes no usable %s address", family)
 		case end.Subnet.Contains(end.Address) || end.Subnet.Contains(local):

@@ -41,7 +41,7 @@ func TestReasonsForRefusal(t *testing.T) {
 		{cluster.Node{}, network, `its back end is "udp"`},
 		{nodeAt("192.0.2.2", "10.244.0.0/23"), network, "overlaps this node's"},
 		{nodeAt("192.0.2.2", "10.245.0.0/24"), network, "outside the network"},
-		{nodeAt("192.0.2.2", "200.0.0.0/24"), nil, "no network holds both"},
+		{nodeAt("192.0.2.2", "224.0.0.0/24"), nil, "does not start at a unicast address"},
 		{nodeAt("", "10.244.2.0/24"), network, "no usable IPv4 address"},
 		{nodeAt("127.0.0.1", "10.244.2.0/24"), network, "no usable IPv4 address"},
 		{nodeAt("2001:db8::2", "10.244.2.0/24"), network, "no usable IPv4 address"},
@@ -82,6 +82,9 @@ func TestAdmission(t *testing.T) {
 					t.Fatalf("both %s and %s are admitted", subnet, theirs)
 				}
 			}
+		}
+		if exact := kernel.Aggregate(slices.Collect(maps.Values(subnets))); roster.Networks == nil && !slices.Equal(networks, exact) {
+			t.Fatalf("the pod network is %v, and the nodes have %v", networks, exact)
 		}
 		// Only a subnet that is no wider can cost a peer its place, unless it is this node's.
 		for _, peer := range roster.Peers {

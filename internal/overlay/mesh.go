@@ -21,6 +21,8 @@ type Mesh struct {
 
 	host   Host
 	tunnel Tunnel
+	// configured says that the pod network is, so that a Carrier needs no route for each peer.
+	configured bool
 	// paths caches the back end's answers.
 	paths map[cluster.Node]*path
 	basis basis
@@ -92,7 +94,10 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 	}
 	defer conn.Close()
 	outcome.Networks, outcome.Refusals = roster.admit(m.host)
-	own, paths := m.ownEntries(roster.Self, outcome.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
+	if configured := len(roster.Networks) > 0; configured != m.configured {
+		m.configured, m.paths = configured, nil
+	}
+	own, paths := m.ownEntries(roster.Self, roster.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
 	add, enough := m.extend(own, paths)
 	var remove, lost []Entry
 	if !enough {
@@ -154,6 +159,9 @@ func (m *Mesh) pathTo(peer *cluster.Node) *path {
 	for _, family := range m.host.Families {
 		if peer.Ends.Of(family).Subnet.IsValid() {
 			entries, err := m.Backend.Entries(*peer, family)
+			if !m.configured {
+				entries = append(entries, m.carried(peer.Ends.Of(family).Subnet)...)
+			}
 			if way.entries = append(way.entries, entries...); err != nil {
 				*way = path{refusal: err}
 				break
@@ -223,7 +231,6 @@ func (m *Mesh) plan(own []Entry, paths []*path) (want table, contested map[ident
 }
 
 func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
-	_, carries := m.Backend.(Carrier)
 	for _, family := range m.host.Families {
 		subnet, device := self.Ends.Of(family).Subnet, m.tunnel.Lanes.Of(family).Index
 		if m.Blackhole {
@@ -233,13 +240,21 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 			entries = append(entries, address{device, kernel.Alone(subnet.Addr())})
 		}
 		for _, network := range kernel.OfFamily(networks, family) {
-			if carries && network != subnet {
-				// While the device is gone, as at a restart, packets must not leave bare by the default route.
-				entries = append(entries, Route{Dst: network, Link: device}, Route{Dst: network})
+			if network != subnet {
+				entries = append(entries, m.carried(network)...)
 			}
 		}
 	}
 	return entries
+}
+
+// carried returns the routes that hand a range to a Carrier. Other back ends have none.
+func (m *Mesh) carried(dst netip.Prefix) []Entry {
+	if _, carries := m.Backend.(Carrier); !carries {
+		return nil
+	}
+	// While the device is gone, as at a restart, packets must not leave bare by the default route.
+	return []Entry{Route{Dst: dst, Link: m.tunnel.Lanes.Of(kernel.FamilyOf(dst.Addr())).Index}, Route{Dst: dst}}
 }
 
 // changeTo returns what to add and what to remove, each in the order of doing.

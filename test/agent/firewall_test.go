@@ -128,6 +128,15 @@ func TestNFTablesHealOnNotice(t *testing.T) {
 	p.isPublished(8080)
 }
 
+func TestFlushedRangesHeal(t *testing.T) {
+	t.Parallel()
+	n := newSite(t, dualStack(vxlan)).node().up("--ip-masq")
+	p := n.pod("p", routed)
+	n.heals("firewall", outrunsSlowTimer, "nft flush set inet cleat pod_network4; nft flush set inet cleat pod_network6")
+	n.awaitThat("nft list set inet cleat pod_network6 | grep fd00:244::/56")
+	p.leaves()
+}
+
 func TestRulesFollowTheHost(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, dualStack(vxlan)).node().up("--ip-masq", "--iptables-resync=1")

@@ -129,7 +129,7 @@ func TestSubnetLostWhileStopped(t *testing.T) {
 	n.stop()
 	s.put("10.244.1.0-24", `{"PublicIP":"192.0.2.77","BackendType":"host-gw"}`)
 	n.start(n.flags...).awaitUnready("are taken")
-	n.awaitThat("test ! -e /run/flannel/subnet.env && ! grep 10.244.1.0 /run/cleat/node.json")
+	n.awaitThat("test ! -e /run/flannel/subnet.env && jq -e '.subnets == null' /run/cleat/node.json")
 	wantRefusal(t, n.newPod("routed", routed).run("ADD"), tryAgainLater, "subnet")
 	wantRefusal(t, n.newPod("bridged", bridged).run("ADD"), tryAgainLater, "subnet")
 	old.leaves()

@@ -36,6 +36,7 @@ func TestOverlay(t *testing.T) {
 	o := c.installOverlay()
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.checkCommands() })
+	c.step("distant subnet", o.testDistantSubnet)
 	c.step("API server away", o.testAPIServerAway)
 	c.step("crash", func(c *cluster) { o.testFault(c, "crash") })
 	c.step("reboot", func(c *cluster) { o.testFault(c, "reboot") })
@@ -72,6 +73,7 @@ func TestOverlayOnLegacyIptables(t *testing.T) {
 			}
 		}
 	})
+	c.step("distant subnet", o.testDistantSubnet)
 	c.step("flush", func(c *cluster) {
 		c.on("n1", `for chain in $(iptables -t nat -S | awk '$1 == "-N" && /CLEAT/ {print $2}'); do iptables -w -t nat -F $chain; done`)
 		c.await("the masquerade", func() error {
@@ -146,18 +148,7 @@ func (o overlay) testAPIServerAway(c *cluster) {
 		c.checkTraffic(o.workload)
 
 		c.bed("reboot", "cp")
-		c.create(`
-apiVersion: v1
-kind: Node
-metadata:
-  name: late
-  annotations:
-    flannel.alpha.coreos.com/kube-subnet-manager: "true"
-    flannel.alpha.coreos.com/backend-type: vxlan
-    flannel.alpha.coreos.com/backend-data: '{"VNI":1,"VtepMAC":"02:00:00:00:00:99"}'
-    flannel.alpha.coreos.com/public-ip: 172.30.0.99
-spec: {podCIDR: 10.244.99.0/24}
-`)
+		c.createNode("late", "10.244.99.0/24")
 		c.awaitOn("n1", "a route to the new node", "ip route show 10.244.99.0/24 | grep flannel.1")
 		c.kubectl("delete", "node", "late")
 		c.awaitOn("n1", "that route to go", `test -z "$(ip route show 10.244.99.0/24)"`)
@@ -165,6 +156,37 @@ spec: {podCIDR: 10.244.99.0/24}
 	if now := c.agentRuns(); !slices.Equal(now, agents) {
 		c.t.Errorf("an agent restarted: %v became %v", agents, now)
 	}
+}
+
+// createNode registers a node that has joined the overlay, and does not exist.
+func (c *cluster) createNode(name, subnet string) {
+	c.t.Helper()
+	c.create(fmt.Sprintf(`
+apiVersion: v1
+kind: Node
+metadata:
+  name: %s
+  annotations:
+    flannel.alpha.coreos.com/kube-subnet-manager: "true"
+    flannel.alpha.coreos.com/backend-type: vxlan
+    flannel.alpha.coreos.com/backend-data: '{"VNI":1,"VtepMAC":"02:00:00:00:00:99"}'
+    flannel.alpha.coreos.com/public-ip: 172.30.0.99
+spec: {podCIDR: %s}
+`, name, subnet))
+}
+
+// testDistantSubnet has a node join from far outside the cluster's range. What lies between stays outside the pod network.
+func (o overlay) testDistantSubnet(c *cluster) {
+	const company = "10.100.0.1"
+	c.on("outside", "ip addr add "+company+" dev eth0")
+	c.on("n1", "ip route add "+company+" via "+o.outside.addresses[0])
+	c.createNode("distant", "10.50.0.0/24")
+	c.awaitOn("n1", "the new range", "grep '^FLANNEL_NETWORK=10.50.0.0/24,10.244.' /run/flannel/subnet.env")
+	c.require(c.reaches(o.server, company, 80, o.outside, nodeAddresses["n1"][0]))
+	c.require(c.talk(o.client, o.server))
+	c.kubectl("delete", "node", "distant")
+	c.awaitOn("n1", "that range to go", "! grep -F 10.50.0.0 /run/flannel/subnet.env")
+	c.on("n1", "ip route del "+company)
 }
 
 // startStaticPod starts a pod on n1 with no help from the API server.

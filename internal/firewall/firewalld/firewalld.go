@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/godbus/dbus/v5"
@@ -30,7 +31,7 @@ type Backend struct {
 	Blocks bool
 	// Owner tells whose a source is, if anybody's: firewalld keeps no comments.
 	Owner func(netip.Addr) ledger.Tag
-	// Networks, if set, returns the sources that are the cluster's.
+	// Networks returns the sources that are the cluster's.
 	Networks func() []netip.Prefix
 
 	bus *dbus.Conn
@@ -99,13 +100,14 @@ func (b *Backend) Read() (items []model.Item, err error) {
 	if err := b.call("getActiveZones").Store(&zones); err != nil {
 		return nil, fmt.Errorf("list firewalld's zones: %w", err)
 	}
+	networks := sync.OnceValue(b.Networks)
 	for zone, members := range zones {
 		for _, text := range members["sources"] {
 			if address, err := netip.ParsePrefix(text); err == nil && address.IsSingleIP() {
 				if owner := b.Owner(address.Addr()); owner != "" {
 					items = append(items, source{zone, address, owner})
 				}
-			} else if err == nil && b.Networks != nil && slices.Contains(b.Networks(), address) {
+			} else if err == nil && slices.Contains(networks(), address) {
 				// In any other zone it is the administrator's, and as good.
 				items = append(items, source{zone: model.DefaultZone, address: address})
 			}

@@ -25,6 +25,8 @@ type Backend struct {
 	Blocks bool
 	// Zoned says that a running firewalld keeps its zones here.
 	Zoned bool
+	// CanMatchSets is asked only where the pod network has many ranges.
+	CanMatchSets func() bool
 
 	tool  Tool
 	saved Saved
@@ -52,6 +54,8 @@ type rule struct {
 	text     string
 	// needs is a chain of somebody else's, which is made if missing and never changed.
 	needs string
+	// set is the IP set that it matches, if any.
+	set networkSet
 	// conditional says that some of the words are the user's.
 	conditional bool
 	// misplaced is the label's value.
@@ -131,6 +135,9 @@ func (b *Backend) Write(change model.Change) error {
 		if err := b.load(); err != nil {
 			return err
 		}
+	}
+	if _, err := b.Fill(change.Add, nil); err != nil {
+		return err
 	}
 	script := b.script(change)
 	b.saved = nil

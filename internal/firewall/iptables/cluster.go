@@ -17,14 +17,26 @@ var (
 
 func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	own := node.Driver == b.Driver
-	for _, network := range kernel.OfFamily(node.Networks, b.Family) {
-		if !node.Forward || !own && !b.Blocks {
-			continue
+	if !own && !b.Blocks {
+		return nil
+	}
+	networks := b.networkSet(node)
+	add := func(in chain, at position, from, to model.Match, action ...string) {
+		for _, source := range networks.matches(fromSide, from) {
+			for _, destination := range networks.matches(toSide, to) {
+				r := in.rule(at, "", slices.Concat(source, destination, action)...)
+				r.set = networks
+				items = append(items, r)
+			}
 		}
+	}
+	if node.Forward && len(networks.ranges) > 0 {
 		// An accept would overrule the zone that the network is put in.
 		if items = append(items, consult(model.AdminChain)...); !b.Zoned {
 			in, hooks := accepting(own)
-			items = append(append(items, hooks...), in.rule(last, "", "-s", network.String(), "-j", "ACCEPT"), in.rule(last, "", "-d", network.String(), "-j", "ACCEPT"))
+			items = append(items, hooks...)
+			add(in, last, model.Match{PodNetwork: true}, model.Match{}, "-j", "ACCEPT")
+			add(in, last, model.Match{}, model.Match{PodNetwork: true}, "-j", "ACCEPT")
 		}
 	}
 	if !own {
@@ -40,7 +52,7 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 					action = append(action, "--random-fully")
 				}
 			}
-			items = append(items, clusterChain.rule(at, "", slices.Concat(words("-s", step.From), words("-d", step.To), action)...))
+			add(clusterChain, at, step.From, step.To, action...)
 		}
 	}
 	for _, end := range node.Untracked {
@@ -50,13 +62,4 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 		}
 	}
 	return items
-}
-
-func words(option string, match model.Match) []string {
-	if !match.IsValid() {
-		return nil
-	} else if match.Not {
-		return []string{"!", option, match.String()}
-	}
-	return []string{option, match.String()}
 }

@@ -18,6 +18,8 @@ const (
 type Match struct {
 	netip.Prefix
 	Not bool
+	// PodNetwork stands for all of that network's ranges, in the place of Prefix.
+	PodNetwork bool
 }
 
 // NATStep masquerades the packets that it matches, or else spares them.
@@ -30,12 +32,14 @@ type NATStep struct {
 // ClusterNAT returns a family's steps. All that spare come before all that
 // masquerade, and no other order matters. The effect is that of Flannel's chain.
 func ClusterNAT(node ledger.Node, family kernel.Family) (steps []NATStep) {
-	networks := kernel.OfFamily(node.Networks, family)
-	if len(networks) == 0 {
+	if len(kernel.OfFamily(node.Networks, family)) == 0 {
 		return nil
 	}
-	network := Match{Prefix: networks[0]}
-	for _, subnet := range kernel.OfFamily(node.Subnets, family) {
+	network, subnets := Match{PodNetwork: true}, node.Subnets
+	if len(subnets) == 0 {
+		subnets = node.Former // Until the node has another, the others may still send them here.
+	}
+	for _, subnet := range kernel.OfFamily(subnets, family) {
 		steps = append(steps, NATStep{Purpose: "to this node's pods", To: Match{Prefix: subnet}},
 			NATStep{Purpose: "from this node's pods to others", From: Match{Prefix: subnet}, To: network})
 	}
@@ -43,6 +47,6 @@ func ClusterNAT(node ledger.Node, family kernel.Family) (steps []NATStep) {
 		steps = append(steps, NATStep{Purpose: "exempt", From: network, To: Match{Prefix: exempt}})
 	}
 	return append(steps,
-		NATStep{Purpose: "leaving the network", From: network, To: Match{family.Multicast(), true}, Masquerade: true},
-		NATStep{Purpose: "replies must pass this node", From: Match{network.Prefix, true}, To: network, Masquerade: true})
+		NATStep{Purpose: "leaving the network", From: network, To: Match{Prefix: family.Multicast(), Not: true}, Masquerade: true},
+		NATStep{Purpose: "replies must pass this node", To: network, Masquerade: true})
 }

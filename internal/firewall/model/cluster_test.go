@@ -29,7 +29,12 @@ func TestClusterNATHasTheEffectOfFlannelsChain(t *testing.T) {
 			return network.Contains(from) && !to.IsMulticast() || !network.Contains(from) && network.Contains(to)
 		}
 		steps := ClusterNAT(ledger.Node{Networks: places[:1], Subnets: places[1:2], Exempt: places[2:3]}, family)
-		passes := func(m Match, addr netip.Addr) bool { return !m.IsValid() || m.Contains(addr) != m.Not }
+		passes := func(m Match, addr netip.Addr) bool {
+			if m.PodNetwork {
+				return network.Contains(addr)
+			}
+			return !m.IsValid() || m.Contains(addr) != m.Not
+		}
 		for _, from := range places {
 			for _, to := range places {
 				at := slices.IndexFunc(steps, func(s NATStep) bool { return passes(s.From, from.Addr()) && passes(s.To, to.Addr()) })

@@ -14,6 +14,11 @@ import (
 func cluster(node ledger.Node) (items []model.Item) {
 	if node.Masquerade {
 		items = append(items, chain{name: "cluster_masquerade", hook: sourceNAT(), rules: clusterMasquerade(node)})
+		for _, family := range kernel.Families {
+			if networks := newNetworkSet(family, node.Networks); len(networks.ranges) > 0 {
+				items = append(items, networks)
+			}
+		}
 	}
 	untracked := chain{name: "cluster_tunnel", hook: base(nftables.ChainTypeFilter, nftables.ChainHookOutput, *nftables.ChainPriorityRaw)}
 	for _, end := range node.Untracked {
@@ -37,7 +42,9 @@ func clusterMasquerade(node ledger.Node) []rule {
 				field stmt.Field
 				model.Match
 			}{{stmt.Source(family), step.From}, {stmt.Destination(family), step.To}} {
-				if match.IsValid() && match.Not {
+				if match.PodNetwork {
+					clauses = append(clauses, stmt.MemberOf(newNetworkSet(family, nil).name, match.field))
+				} else if match.IsValid() && match.Not {
 					clauses = append(clauses, match.field.Within(expr.CmpOpNeq, match.Prefix))
 				} else if match.IsValid() {
 					clauses = append(clauses, match.field.Within(expr.CmpOpEq, match.Prefix))

@@ -69,15 +69,16 @@ func (c chain) library() *nftables.Chain {
 
 // set is a set, or a map if data is given.
 type set struct {
-	name string
-	key  []nftables.SetDatatype
-	data nftables.SetDatatype
+	name      string
+	key       []nftables.SetDatatype
+	data      nftables.SetDatatype
+	intervals bool
 }
 
 func (s *set) Label() model.Label { return model.Label{Key: "set " + s.name} }
 
 func (s *set) library() *nftables.Set {
-	out := &nftables.Set{Table: table, Name: s.name, IsMap: s.data.Name != "", DataType: s.data}
+	out := &nftables.Set{Table: table, Name: s.name, IsMap: s.data.Name != "", DataType: s.data, Interval: s.intervals}
 	if len(s.key) > 1 {
 		out.KeyType = nftables.MustConcatSetType(s.key...)
 	} else if len(s.key) == 1 {

@@ -1,11 +1,8 @@
 package nft
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"sync"
 
 	"github.com/google/nftables"
@@ -55,7 +52,7 @@ type Ruleset struct {
 // Peek lists the host's chains. It loads no module.
 func (c *Conn) Peek() (*Ruleset, error) {
 	ruleset := &Ruleset{Tables: map[TableID]model.Table{}, Forward: map[TableID][]string{}}
-	if !moduleLoaded() {
+	if !kernel.ModuleLoaded("nf_tables") {
 		return ruleset, nil
 	}
 	chains, err := c.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, nftables.TableFamilyUnspecified)
@@ -88,19 +85,6 @@ func (c *Conn) Peek() (*Ruleset, error) {
 		}
 	}
 	return ruleset, nil
-}
-
-// moduleLoaded is false only where a question would make the kernel load nf_tables.
-func moduleLoaded() bool {
-	if _, err := os.Stat("/sys/module/nf_tables"); !errors.Is(err, fs.ErrNotExist) {
-		return true
-	}
-	if _, err := os.Stat("/sys/module"); err != nil {
-		return true
-	}
-	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
-	builtin, err := os.ReadFile("/lib/modules/" + string(bytes.TrimSpace(release)) + "/modules.builtin")
-	return err != nil || bytes.Contains(builtin, []byte("/nf_tables.ko"))
 }
 
 func outline(rule object) (out model.Rule) {

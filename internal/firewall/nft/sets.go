@@ -35,7 +35,7 @@ var (
 )
 
 func declare(name string, data nftables.SetDatatype, key ...nftables.SetDatatype) *set {
-	known[name] = &set{name, key, data}
+	known[name] = &set{name: name, key: key, data: data}
 	return known[name]
 }
 

@@ -178,6 +178,11 @@ func queueAdditions(batch *nftables.Conn, into *nftables.Table, items []model.It
 			return err
 		}
 	}
+	for _, n := range model.Only[networkSet](items) {
+		if err := errors.Join(batch.AddSet(n.library(), nil), n.queue(batch.SetAddElements, n.intervals())); err != nil {
+			return err
+		}
+	}
 	chains := slices.DeleteFunc(model.Only[chain](items), func(c chain) bool { return c.script != "" })
 	for _, c := range chains {
 		added := c.library()

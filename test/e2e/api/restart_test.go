@@ -35,5 +35,5 @@ func TestOverlayAfterARestart(t *testing.T) {
 	// The subnet of a deleted node may be another's.
 	must(server.Delete("/api/v1/nodes/" + n.name))
 	restart()
-	await("test ! -e /run/flannel/subnet.env && ! grep -F " + n.subnet + "0/24 /run/cleat/node.json")
+	await("test ! -e /run/flannel/subnet.env && jq -es '.[0].subnets == null' /run/cleat/node.json")
 }

@@ -1,0 +1,44 @@
+package kernel
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// Aggregate returns the fewest prefixes that hold exactly the same addresses, in order.
+func Aggregate(prefixes []netip.Prefix) (ranges []netip.Prefix) {
+	for _, next := range slices.SortedFunc(slices.Values(prefixes), netip.Prefix.Compare) {
+		if len(ranges) > 0 && ranges[len(ranges)-1].Overlaps(next) {
+			continue // The wider of two comes first.
+		}
+		for next = next.Masked(); len(ranges) > 0 && next.Bits() > 0; ranges = ranges[:len(ranges)-1] {
+			last, parent := ranges[len(ranges)-1], netip.PrefixFrom(next.Addr(), next.Bits()-1).Masked()
+			if last.Bits() != next.Bits() || last.Addr() != parent.Addr() {
+				break
+			}
+			next = parent
+		}
+		ranges = append(ranges, next)
+	}
+	return ranges
+}
+
+// Difference returns the values to add to have, and to remove from it, to get want.
+func Difference[T comparable](have, want []T) (add, remove []T) {
+	wanted := make(map[T]bool, len(have))
+	for _, value := range have {
+		wanted[value] = false
+	}
+	for _, value := range want {
+		if _, known := wanted[value]; !known {
+			add = append(add, value)
+		}
+		wanted[value] = true
+	}
+	for _, value := range have {
+		if !wanted[value] {
+			remove = append(remove, value)
+		}
+	}
+	return add, remove
+}
