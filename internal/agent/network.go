@@ -229,8 +229,8 @@ func (n *network) sync(self cluster.Node) error {
 		if port := n.tunnel.Lanes.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
 			node.OpenPorts = append(node.OpenPorts, port)
 		}
-		if n.tunnel.Untracked {
-			node.Untracked = append(node.Untracked, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))
+		if n.tunnel.KeepsMarks {
+			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))
 		}
 	}
 	n.wantNode(node)

@@ -37,8 +37,8 @@ type Node struct {
 	Masquerade  bool           `json:"masquerade,omitempty"`
 	RandomPorts bool           `json:"randomPorts,omitempty"`
 	Exempt      []netip.Prefix `json:"exempt,omitempty"`
-	// Untracked are the tunnel's own ends. What leaves by them is never translated.
-	Untracked []netip.AddrPort `json:"untracked,omitempty"`
+	// Untranslated are the tunnel's own ends. What leaves by them is kept from NAT.
+	Untranslated []netip.AddrPort `json:"untracked,omitempty"`
 	// OpenPorts are those of a tunnel that does not check who has sent a packet.
 	OpenPorts []uint16 `json:"openPorts,omitempty"`
 }

@@ -69,8 +69,8 @@ type Tunnel struct {
 	// Type is the back end's name as nodes publish it.
 	Type  string
 	Lanes kernel.PerFamily[Lane]
-	// Untracked says that outer packets inherit the inner ones' marks, and so must be kept from NAT.
-	Untracked bool
+	// KeepsMarks says that outer packets inherit the inner ones' marks, and so must be kept from NAT.
+	KeepsMarks bool
 	// Mended has a sentence for each thing that an earlier Raise had made, and this one had to make again.
 	Mended []string
 }

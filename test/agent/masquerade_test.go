@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"path"
 	"testing"
 )
 
@@ -46,19 +47,70 @@ func TestOuterPacketIsNeverTranslated(t *testing.T) {
 		s := newSite(t, dualStack(vxlan))
 		a, b := s.node(), s.node()
 		prefer(a)
+		variant := "nft"
+		if a.holds("iptables-legacy-save | grep KUBE") {
+			variant = "legacy"
+		}
+		a.iptables(variant, "-t nat -A POSTROUTING -o eth0 -j MASQUERADE --random-fully")
 		meet(a.start("--ip-masq"), b.start("--ip-masq"))
 		far := b.pod("far", routed)
-		a.Sh(`nft -f - <<-EOF
-			table inet proxy {
-				counter outer {}
-				chain output { type route hook output priority -150; tcp dport 80 mark set 0x4000; }
-				chain postrouting { type nat hook postrouting priority 99; udp dport 8472 counter name outer; mark & 0x4000 != 0 masquerade fully-random; }
+		a.iptables(variant, "-t mangle -A OUTPUT -p tcp --dport 80 -j MARK --set-mark 0x4000")
+		for _, proxy := range []func(){
+			func() {
+				a.iptables(variant, "-t nat -I POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE --random-fully")
+			},
+			func() {
+				a.Sh("nft 'table inet proxy { chain postrouting { type nat hook postrouting priority 99; mark & 0x4000 != 0 masquerade fully-random; }; }'")
+			},
+		} {
+			proxy()
+			for i := range far.result.IPs {
+				a.Reaches("far", far.result.Addr(i), 80)
 			}
-			EOF`)
-		for i := range far.result.IPs {
-			a.Reaches("far", far.result.Addr(i), 80)
+			wantIn(t, a.Sh("conntrack -L -p udp --dport 8472"), b.V4, b.V6)
+			wantEqual(t, "translated outer flows", a.Sh("conntrack -L -p udp --dport 8472 --src-nat 2>/dev/null"), "")
+			wantIn(t, a.Sh("conntrack -L -p tcp --dport 80 --src-nat"), far.addr())
 		}
-		wantIn(t, a.Sh("nft list counter inet proxy outer"), "packets 0 ")
-		wantIn(t, a.Sh("conntrack -L -p tcp --dport 80"), far.addr())
+	})
+}
+
+// statefulFirewall lets out only what conntrack knows, and lets in only answers and the tunnels.
+var statefulFirewall = []string{
+	"-A OUTPUT -m conntrack --ctstate NEW,ESTABLISHED -j ACCEPT", "-A OUTPUT -p ipv6-icmp -j ACCEPT", "-P OUTPUT DROP",
+	"-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT", "-A INPUT -i lo -j ACCEPT", "-A INPUT -p ipv6-icmp -j ACCEPT",
+	"-A INPUT -p udp -m multiport --dports 8472,8285,51820 -m conntrack --ctstate NEW -j ACCEPT", "-P INPUT DROP",
+}
+
+func TestStatefulFirewall(t *testing.T) {
+	type row struct{ netConf, variant string }
+	each(t, map[string]row{
+		"vxlan": {dualStack(vxlan), "nft"}, "vxlan in legacy": {dualStack(vxlan), "legacy"}, "udp": {ipv4(udp), "nft"}, "wireguard": {ipv4(wireguard), "legacy"},
+	}, func(t *testing.T, r row) {
+		s := newSite(t, r.netConf)
+		a, b := s.node(), s.node()
+		a.iptables(r.variant, statefulFirewall...)
+		b.iptables(r.variant, statefulFirewall...)
+		meet(a.start("--ip-masq"), b.start("--ip-masq"))
+		near, far := a.pod("near", bridged), b.pod("far", routed)
+		near.talksTo(far)
+		far.talksTo(near)
+		a.Reaches("far", far.addr(), 80)
+	})
+}
+
+// The first release kept the outer packets from conntrack.
+func TestUpgradeEndsUntracking(t *testing.T) {
+	each(t, map[string]string{
+		"nft": `nft 'delete chain inet cleat cluster_tunnel
+			table inet cleat { chain cluster_tunnel { type filter hook output priority raw; udp dport 8472 notrack; }; }'`,
+		"iptables-legacy": "iptables-legacy -w -t raw -A CLEAT-TUNNEL -p udp --dport 8472 -j CT --notrack -m comment --comment cleat::0123456789ab",
+	}, func(t *testing.T, untrack string) {
+		n := newSite(t, ipv4(vxlan)).node()
+		drivers[path.Base(t.Name())](n)
+		n.up("--ip-masq").stop()
+		want := n.state()
+		n.Sh("%s", untrack)
+		n.up("--ip-masq")
+		wantEqual(t, "changes", difference(want, n.state()), "")
 	})
 }

@@ -31,6 +31,11 @@ func (c *cluster) installOverlay() overlay {
 	return o
 }
 
+// statefulFirewall lets through only what conntrack knows, as a hardened node does.
+const statefulFirewall = `for tool in iptables ip6tables; do for chain in INPUT OUTPUT; do
+	$tool -w -A $chain -m conntrack --ctstate NEW,ESTABLISHED,RELATED -j ACCEPT; $tool -w -A $chain -p ipv6-icmp -j ACCEPT; $tool -w -P $chain DROP
+done; done`
+
 func TestOverlay(t *testing.T) {
 	c := newCluster(t, "BED_NO_CNI=1")
 	o := c.installOverlay()
@@ -45,6 +50,9 @@ func TestOverlay(t *testing.T) {
 
 func TestOverlayDualStackWithNftablesProxy(t *testing.T) {
 	c := newCluster(t, "BED_NO_CNI=1", "BED_DUAL=1", "BED_PROXY=nftables")
+	for _, node := range workers {
+		c.on(node, statefulFirewall)
+	}
 	o := c.installOverlay()
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.checkCommands() })
@@ -59,6 +67,7 @@ func TestOverlayOnLegacyIptables(t *testing.T) {
 		c.awaitOn(node, "the kubelet's hint", "iptables-legacy -t mangle -S KUBE-IPTABLES-HINT")
 		// As Docker leaves a host.
 		c.on(node, "iptables -P FORWARD DROP; ip6tables -P FORWARD DROP")
+		c.on(node, statefulFirewall)
 	}
 	o := c.installOverlay()
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })

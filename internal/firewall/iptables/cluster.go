@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strconv"
 
@@ -12,7 +13,8 @@ import (
 
 var (
 	clusterChain = chain{"nat", model.OwnPrefix + "CLUSTER"}
-	tunnelChain  = chain{"raw", model.OwnPrefix + "TUNNEL"}
+	tunnelChain  = chain{"nat", model.OwnPrefix + "TUNNEL"}
+	unmarkChain  = chain{"raw", model.OwnPrefix + "TUNNEL"}
 )
 
 func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
@@ -55,11 +57,22 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 			add(clusterChain, at, step.From, step.To, action...)
 		}
 	}
-	for _, end := range node.Untracked {
+	for _, end := range node.Untranslated {
 		if kernel.FamilyOf(end.Addr()) == b.Family {
-			items = append(items, tunnelChain, chain{"raw", "OUTPUT"}.rule(last, "", "-p", "udp", "-j", tunnelChain.name),
-				tunnelChain.rule(last, "", "-s", end.Addr().String(), "-p", "udp", "--dport", strconv.Itoa(int(end.Port())), "-j", "CT", "--notrack"))
+			items = append(items, untranslated(end)...)
 		}
 	}
 	return items
+}
+
+// untranslated keeps masquerade off a tunnel's outer packets, by translating their source to itself
+// first. kube-proxy puts its own rule ahead of that when it starts, so they also lose its mark.
+func untranslated(end netip.AddrPort) []model.Item {
+	outer := []string{"-s", end.Addr().String(), "-p", "udp", "--dport", strconv.Itoa(int(end.Port()))}
+	return []model.Item{
+		tunnelChain, chain{"nat", "POSTROUTING"}.rule(first, "", "-p", "udp", "-j", tunnelChain.name),
+		tunnelChain.rule(last, "", slices.Concat(outer, []string{"-j", "SNAT", "--to-source", end.Addr().String()})...),
+		unmarkChain, chain{"raw", "OUTPUT"}.rule(last, "", "-p", "udp", "-j", unmarkChain.name),
+		unmarkChain.rule(last, "", slices.Concat(outer, []string{"-j", "MARK", "--set-xmark", fmt.Sprintf("0x0/%#x", 1<<model.KubeProxyMarkBit)})...),
+	}
 }

@@ -11,6 +11,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// The first NAT chain to translate a connection wins, also if it changes nothing. So a
+// translation of the tunnel's address to itself keeps every later masquerade off its packets.
+const beforeMasquerade nftables.ChainPriority = 50
+
 func cluster(node ledger.Node) (items []model.Item) {
 	if node.Masquerade {
 		items = append(items, chain{name: "cluster_masquerade", hook: sourceNAT(), rules: clusterMasquerade(node)})
@@ -20,15 +24,15 @@ func cluster(node ledger.Node) (items []model.Item) {
 			}
 		}
 	}
-	untracked := chain{name: "cluster_tunnel", hook: base(nftables.ChainTypeFilter, nftables.ChainHookOutput, *nftables.ChainPriorityRaw)}
-	for _, end := range node.Untracked {
+	tunnel := chain{name: "cluster_tunnel", hook: base(nftables.ChainTypeNAT, nftables.ChainHookPostrouting, beforeMasquerade)}
+	for _, end := range node.Untranslated {
 		family := kernel.FamilyOf(end.Addr())
-		untracked.rules = append(untracked.rules, newRule("outer packets stay as they are", stmt.IsFamily(family),
+		tunnel.rules = append(tunnel.rules, newRule("outer packets stay as they are", stmt.IsFamily(family),
 			stmt.Source(family).Within(expr.CmpOpEq, kernel.Alone(end.Addr())), stmt.IsProtocol(unix.IPPROTO_UDP),
-			stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(end.Port())), stmt.Clause{&expr.Notrack{}}))
+			stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(end.Port())), stmt.SNAT(end.Addr())))
 	}
-	if len(untracked.rules) > 0 {
-		items = append(items, untracked)
+	if len(tunnel.rules) > 0 {
+		items = append(items, tunnel)
 	}
 	return items
 }

@@ -147,6 +147,11 @@ func DNAT(family kernel.Family) Clause {
 	return Clause{&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(family), RegAddrMin: 1, RegProtoMin: 2, Specified: true}}
 }
 
+// SNAT gives a connection a source address, and keeps its port where it can.
+func SNAT(addr netip.Addr) Clause {
+	return Clause{&expr.Immediate{Register: 1, Data: addr.AsSlice()}, &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(kernel.FamilyOf(addr)), RegAddrMin: 1}}
+}
+
 // Between matches a value from first to last.
 func (f Field) Between(first, last []byte) Clause {
 	if slices.Equal(first, last) {
