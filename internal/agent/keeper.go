@@ -63,6 +63,10 @@ func (k *keeper) run(ctx context.Context) error {
 }
 
 func (k *keeper) heed(notice kernel.Notice) {
+	// The rules of firewalld's zone name some of the host's addresses. The timer's next round is soon enough.
+	if notice.Type == unix.RTM_NEWADDR && len(notice.Data) >= unix.SizeofIfAddrmsg && notice.Data[3] != unix.RT_SCOPE_LINK {
+		k.rulesChanged.Store(true)
+	}
 	switch notice.Type {
 	case unix.RTM_DELLINK, unix.RTM_DELNSID, kernel.Overrun:
 		k.reaper.wake()

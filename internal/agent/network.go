@@ -221,6 +221,7 @@ func (n *network) sync(self cluster.Node) error {
 	node := ledger.Node{
 		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
+		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
 	}
 	if node.Former = n.formerSubnets(node.Subnets); len(n.config.Networks) == 0 && len(node.Former) > 0 {
 		node.Networks = kernel.Aggregate(slices.Concat(node.Networks, node.Former))
@@ -228,6 +229,9 @@ func (n *network) sync(self cluster.Node) error {
 	for _, family := range n.host.Families {
 		if port := n.tunnel.Lanes.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
 			node.OpenPorts = append(node.OpenPorts, port)
+		}
+		if n.tunnel.Direct {
+			node.Segments = append(node.Segments, n.host.Underlays.Of(family).Segments...)
 		}
 		if n.tunnel.KeepsMarks {
 			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))

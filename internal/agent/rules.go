@@ -2,6 +2,7 @@ package agent
 
 import (
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/adopt"
@@ -19,6 +20,11 @@ type ruleState struct {
 	checkedAt time.Time
 	// comparedAt is when the pod network's ranges were last compared with the sets.
 	comparedAt time.Time
+	// zoned is the node that firewalld's zone was last compared with in full, at zonedAt.
+	zoned   *ledger.Node
+	zonedAt time.Time
+	// inherited are the ranges that the first release has put in firewalld's zone trusted.
+	inherited []netip.Prefix
 
 	driver      ledger.Driver
 	randomPorts bool
@@ -91,14 +97,17 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 	} else if err := k.setNode(engine, &node); err != nil {
 		return err
 	}
+	view, err := engine.Firewall.View()
+	if err == nil && view.Firewalld {
+		err = k.keepZone(engine, &node)
+	}
+	if err != nil {
+		return err
+	}
 	if before := k.network.inForce.Swap(&node); !before.Equal(&node) {
 		k.network.files.wake()
 	}
 	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
-	view, err := engine.Firewall.View()
-	if err != nil {
-		return err
-	}
 	for _, chain := range view.Obstacles() {
 		engine.Report(ledger.Warned, nil, chain+" drops forwarded traffic that it does not accept, and no other table can overrule it; accept the pods' network there")
 	}
@@ -118,7 +127,11 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 // setNode reads the ranges, of which there can be thousands, only if they may have changed. kube-proxy's every write causes a round.
 func (k *keeper) setNode(engine *attach.Engine, node *ledger.Node) error {
 	k.ownPort.Store(engine.Firewall.Port())
-	if saved, _ := k.ledger.Node(); saved == nil || !node.Equal(k.network.inForce.Load()) {
+	saved, _ := k.ledger.Node()
+	if saved != nil && saved.Forward && saved.Uplink == "" {
+		k.rules.inherited = saved.Networks // Only the first release names no uplink.
+	}
+	if saved == nil || !node.Equal(k.network.inForce.Load()) {
 		if err := engine.Firewall.SetNode(node); err != nil {
 			return err
 		}
@@ -132,4 +145,19 @@ func (k *keeper) setNode(engine *attach.Engine, node *ledger.Node) error {
 		k.rules.comparedAt = time.Now()
 	}
 	return err
+}
+
+func (k *keeper) keepZone(engine *attach.Engine, node *ledger.Node) error {
+	thorough := !node.Equal(k.rules.zoned) || time.Since(k.rules.zonedAt) >= compareEvery
+	former := k.rules.inherited
+	if k.rules.zoned != nil {
+		former = k.rules.zoned.Networks
+	}
+	if err := engine.Firewall.KeepZone(*node, former, thorough); err != nil {
+		k.rules.zonedAt = time.Time{}
+		return err
+	} else if thorough {
+		k.rules.zoned, k.rules.zonedAt = node, time.Now()
+	}
+	return nil
 }

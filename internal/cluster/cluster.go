@@ -48,6 +48,8 @@ type Profile struct {
 	Registered kernel.PerFamily[netip.Addr]
 	// Chosen is the administrator's choice of public address, and Overwrite one to publish in its place.
 	Chosen, Overwrite kernel.PerFamily[netip.Addr]
+	// KubeletPort is 0 outside Kubernetes.
+	KubeletPort uint16 `json:",omitempty"`
 	// Published is what it published last.
 	Published Node
 }

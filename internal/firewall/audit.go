@@ -58,10 +58,14 @@ func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 	for _, name := range sets {
 		audit.Others[""] = append(audit.Others[""], Entry{Backend: "ipset", Text: "set " + name, Shared: true})
 	}
+	holdings, zoneErr := s.firewalld.Holdings(s.podNetworks())
+	for _, text := range holdings {
+		audit.Others[""] = append(audit.Others[""], Entry{Backend: "firewalld", Text: text, Shared: true})
+	}
 	for _, entries := range audit.Others {
 		slices.SortFunc(entries, func(a, b Entry) int { return strings.Compare(a.Text, b.Text) })
 	}
-	return audit, errors.Join(err, setsErr, s.claims.err)
+	return audit, errors.Join(err, setsErr, zoneErr, s.claims.err)
 }
 
 func (a Audit) add(p *place, all []model.Rules) error {
@@ -108,6 +112,6 @@ func (f *Firewall) Erase() error {
 	return f.change(nil, func(s *session, _ bool) error {
 		_, err := s.converge(s.places, nil, func(ledger.Tag) bool { return false })
 		s.memo.Tallies = nil
-		return errors.Join(err, removeIdleSets())
+		return errors.Join(err, removeIdleSets(), s.firewalld.Erase(s.podNetworks()))
 	})
 }

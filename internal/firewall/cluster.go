@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/firewall/ipset"
@@ -19,11 +18,12 @@ import (
 // restores whatever somebody has flushed or deleted. A change of ranges alone writes only those to the sets,
 // and a call that changes nothing compares the sets with the kernel's.
 func (f *Firewall) SetNode(node *ledger.Node) error {
-	return f.change(nil, func(s *session, intact bool) (err error) {
-		if s.formerNode, err = f.Ledger.WholeNode(); err != nil {
+	return f.change(nil, func(s *session, intact bool) error {
+		former, err := f.Ledger.WholeNode()
+		if err != nil {
 			return err
 		}
-		if s.nodeChanged = !s.formerNode.Equal(node); s.nodeChanged {
+		if s.nodeChanged = !former.Equal(node); s.nodeChanged {
 			if err := f.Ledger.SetNode(node); err != nil {
 				return err
 			}
@@ -31,7 +31,7 @@ func (f *Firewall) SetNode(node *ledger.Node) error {
 		if !intact || s.memo.Cluster != s.clusterSum(node) {
 			return s.restore(nil, "")
 		} else if s.nodeChanged {
-			return s.fillSets(node, s.formerNode)
+			return s.fillSets(node, former)
 		}
 		return s.fillSets(node, nil)
 	})
@@ -91,17 +91,6 @@ func (s *session) canMatchSets(driver ledger.Driver, family kernel.Family) (can 
 		s.Ledger.Remember(memo, can)
 	}
 	return can
-}
-
-// clusterNetworks returns those whose sources in firewalld are Cleat's.
-func (s *session) clusterNetworks() (networks []netip.Prefix) {
-	current, _ := s.Ledger.WholeNode()
-	for _, node := range []*ledger.Node{current, s.formerNode} {
-		if node != nil && node.Forward {
-			networks = append(networks, node.Networks...)
-		}
-	}
-	return networks
 }
 
 // Port returns the number by which nftables' notices name this firewall as their cause, or 0.

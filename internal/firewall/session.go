@@ -30,9 +30,8 @@ type session struct {
 	memo      memo
 	// overtaken says that a write failed in a place that was no longer as it had been read.
 	overtaken bool
-	// nodeChanged says that the agent is replacing formerNode.
+	// nodeChanged says that the agent is replacing the cluster's rules.
 	nodeChanged bool
-	formerNode  *ledger.Node
 }
 
 // place is one back end, or one family of it.
@@ -75,7 +74,7 @@ func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
 	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
 		return nil, err
 	}
-	s.firewalld = &firewalld.Backend{Networks: s.clusterNetworks, Owner: func(addr netip.Addr) ledger.Tag {
+	s.firewalld = &firewalld.Backend{Owner: func(addr netip.Addr) ledger.Tag {
 		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))
 		return append(holders, "")[0]
 	}}

@@ -33,6 +33,10 @@ type Node struct {
 	Driver Driver `json:"driver"`
 	// Forward lets the networks' traffic through a firewall that drops forwarded packets.
 	Forward bool `json:"forward,omitempty"`
+	// Uplink leads to the other nodes, and Segments have those that reach pods with no tunnel. KubeletPort is 0 with no kubelet.
+	Uplink      string         `json:"uplink,omitempty"`
+	Segments    []netip.Prefix `json:"segments,omitempty"`
+	KubeletPort uint16         `json:"kubeletPort,omitempty"`
 	// Masquerade hides pods from all but the networks and Exempt. RandomPorts spares concurrent connections a clash.
 	Masquerade  bool           `json:"masquerade,omitempty"`
 	RandomPorts bool           `json:"randomPorts,omitempty"`

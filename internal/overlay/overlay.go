@@ -71,6 +71,8 @@ type Tunnel struct {
 	Lanes kernel.PerFamily[Lane]
 	// KeepsMarks says that outer packets inherit the inner ones' marks, and so must be kept from NAT.
 	KeepsMarks bool
+	// Direct says that the peers on the underlay's segments are reached with no tunnel.
+	Direct bool
 	// Mended has a sentence for each thing that an earlier Raise had made, and this one had to make again.
 	Mended []string
 }

@@ -175,7 +175,7 @@ func defaultLink(routes []netlink.Route) int {
 
 func segments(routes []netlink.Route, index int) (all []netip.Prefix) {
 	for _, route := range routes {
-		if route.LinkIndex == index && route.Gw == nil && route.Via == nil {
+		if route.LinkIndex == index && route.Gw == nil && route.Via == nil && !kernel.Prefix(route.Dst).Addr().IsLinkLocalUnicast() {
 			all = append(all, kernel.Prefix(route.Dst))
 		}
 	}

@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -9,13 +10,14 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/firewall/ipset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// setNode does what the agent does, and returns the events of it.
-func (h *host) setNode(node *ledger.Node) (events []string) {
+// withFirewall does what the agent does, and returns the events of it.
+func (h *host) withFirewall(do func(*firewall.Firewall) error) (events []string) {
 	h.t.Helper()
 	h.Must(func() error {
 		engine, err := attach.New(ledger.FromEnvironment(), "test")
@@ -27,15 +29,19 @@ func (h *host) setNode(node *ledger.Node) (events []string) {
 			events = append(events, event.Detail)
 			return false
 		}
+		return do(engine.Firewall)
+	})
+	return events
+}
+
+func (h *host) setNode(node *ledger.Node) (events []string) {
+	h.t.Helper()
+	return h.withFirewall(func(f *firewall.Firewall) (err error) {
 		if node != nil {
 			node.Host, err = kernel.OwnIdentity()
 		}
-		if err != nil {
-			return err
-		}
-		return engine.Firewall.SetNode(node)
+		return errors.Join(err, f.SetNode(node))
 	})
-	return events
 }
 
 func TestPodNetworkOfManyRanges(t *testing.T) {

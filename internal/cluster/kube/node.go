@@ -12,6 +12,8 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
+const defaultKubeletPort = 10250
+
 type nodeObject struct {
 	Metadata struct {
 		Meta
@@ -22,8 +24,9 @@ type nodeObject struct {
 		PodCIDRs []string
 	}
 	Status struct {
-		Addresses  []struct{ Type, Address string }
-		Conditions []struct{ Type, Status string }
+		Addresses       []struct{ Type, Address string }
+		Conditions      []struct{ Type, Status string }
+		DaemonEndpoints struct{ KubeletEndpoint struct{ Port int32 } }
 	}
 }
 
@@ -105,7 +108,7 @@ func (a annotations) member(n nodeObject) member {
 }
 
 func (a annotations) profile(n nodeObject) (profile cluster.Profile, err error) {
-	profile = cluster.Profile{Subnets: n.subnets(), Published: a.member(n).Node}
+	profile = cluster.Profile{Subnets: n.subnets(), Published: a.member(n).Node, KubeletPort: cmp.Or(uint16(n.Status.DaemonEndpoints.KubeletEndpoint.Port), defaultKubeletPort)}
 	for _, family := range kernel.Families {
 		chosen, chosenErr := n.address(string(a)+"node-"+strings.TrimPrefix(a.address(family), string(a)), family)
 		overwrite, overwriteErr := n.address(a.address(family)+"-overwrite", family)

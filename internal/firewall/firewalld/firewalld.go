@@ -1,4 +1,4 @@
-// Package firewalld puts containers' addresses in a zone of firewalld, whose own
+// Package firewalld puts containers' addresses and the pod network in zones of firewalld, whose own
 // table no other program can edit or overrule.
 package firewalld
 
@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/godbus/dbus/v5"
@@ -20,9 +19,10 @@ import (
 )
 
 const (
-	service = "org.fedoraproject.FirewallD1"
-	object  = "/org/fedoraproject/FirewallD1"
-	timeout = 30 * time.Second
+	service      = "org.fedoraproject.FirewallD1"
+	object       = "/org/fedoraproject/FirewallD1"
+	configObject = object + "/config"
+	timeout      = 30 * time.Second
 )
 
 // Backend is the model.Backend for firewalld's runtime configuration.
@@ -31,8 +31,6 @@ type Backend struct {
 	Blocks bool
 	// Owner tells whose a source is, if anybody's: firewalld keeps no comments.
 	Owner func(netip.Addr) ledger.Tag
-	// Networks returns the sources that are the cluster's.
-	Networks func() []netip.Prefix
 
 	bus *dbus.Conn
 }
@@ -70,10 +68,48 @@ func (b *Backend) Close() {
 	}
 }
 
-func (b *Backend) call(method string, args ...any) *dbus.Call {
+func (b *Backend) call(path dbus.ObjectPath, method string, args ...any) *dbus.Call {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	return b.bus.Object(service, object).CallWithContext(ctx, service+".zone."+method, dbus.FlagNoAutoStart, args...)
+	return b.bus.Object(service, path).CallWithContext(ctx, method, dbus.FlagNoAutoStart, args...)
+}
+
+// ask calls one of firewalld's methods, and stores its answer in result unless that is nil.
+func (b *Backend) ask(path dbus.ObjectPath, method string, result any, args ...any) error {
+	call := b.call(path, service+"."+method, args...)
+	err := call.Err
+	if result != nil {
+		err = call.Store(result)
+	}
+	if err != nil {
+		return fmt.Errorf("firewalld: %s: %w", method, err)
+	}
+	return nil
+}
+
+func (b *Backend) property(path dbus.ObjectPath, of, name string, value *dbus.Variant) error {
+	if err := b.call(path, "org.freedesktop.DBus.Properties.Get", of, name).Store(value); err != nil {
+		return fmt.Errorf("firewalld: read %s: %w", name, err)
+	}
+	return nil
+}
+
+// says reports whether an error has one of firewalld's codes, which are only in its text.
+func says(err error, codes ...string) bool {
+	return err != nil && slices.ContainsFunc(codes, func(code string) bool { return strings.Contains(err.Error(), code) })
+}
+
+func isUnknownMethod(err error) bool {
+	refusal, ok := errors.AsType[dbus.Error](err)
+	return ok && refusal.Name == "org.freedesktop.DBus.Error.UnknownMethod"
+}
+
+// unlessAbsent drops the error for an object that firewalld lacks, or is too old to know.
+func unlessAbsent(err error) error {
+	if says(err, "INVALID_ZONE", "INVALID_POLICY", "INVALID_IPSET") || isUnknownMethod(err) {
+		return nil
+	}
+	return err
 }
 
 // Render implements model.Backend.
@@ -81,11 +117,6 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	if forward := rules.Forward; forward != nil && forward.Zone != "" && b.Blocks {
 		for _, address := range forward.Addresses {
 			items = append(items, source{forward.Zone, netip.PrefixFrom(address.Addr(), address.Addr().BitLen()), rules.Owner})
-		}
-	}
-	if node := rules.Node; node != nil && node.Forward && b.Blocks {
-		for _, network := range node.Networks {
-			items = append(items, source{zone: model.DefaultZone, address: network})
 		}
 	}
 	return items
@@ -97,19 +128,15 @@ func (b *Backend) Read() (items []model.Item, err error) {
 		return nil, nil
 	}
 	var zones map[string]map[string][]string
-	if err := b.call("getActiveZones").Store(&zones); err != nil {
-		return nil, fmt.Errorf("list firewalld's zones: %w", err)
+	if err := b.ask(object, "zone.getActiveZones", &zones); err != nil {
+		return nil, err
 	}
-	networks := sync.OnceValue(b.Networks)
 	for zone, members := range zones {
 		for _, text := range members["sources"] {
 			if address, err := netip.ParsePrefix(text); err == nil && address.IsSingleIP() {
 				if owner := b.Owner(address.Addr()); owner != "" {
 					items = append(items, source{zone, address, owner})
 				}
-			} else if err == nil && slices.Contains(networks(), address) {
-				// In any other zone it is the administrator's, and as good.
-				items = append(items, source{zone: model.DefaultZone, address: address})
 			}
 		}
 	}
@@ -121,12 +148,12 @@ func (b *Backend) Write(change model.Change) error {
 	var errs []error
 	apply := func(method string, items []model.Item, harmless string) {
 		for _, s := range model.Only[source](items) {
-			switch err := b.call(method, s.zone, s.address.String()).Err; {
-			case err == nil, strings.Contains(err.Error(), harmless), s.owner == "" && strings.Contains(err.Error(), "ZONE_CONFLICT"):
-			case strings.Contains(err.Error(), "INVALID_ZONE"):
+			switch err := b.ask(object, "zone."+method, nil, s.zone, s.address.String()); {
+			case err == nil, says(err, harmless):
+			case says(err, "INVALID_ZONE"):
 				errs = append(errs, cni.InvalidConfig.Errorf("firewalldZone: firewalld has no zone %.80q; make it, or name another", s.zone))
 			default:
-				errs = append(errs, fmt.Errorf("firewalld: %s, for %s: %w", method, s, err))
+				errs = append(errs, fmt.Errorf("%s: %w", s, err))
 			}
 		}
 	}

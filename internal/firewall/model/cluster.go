@@ -10,7 +10,7 @@ import (
 const (
 	// KubeProxyMarkBit is set on what kube-proxy is going to masquerade.
 	KubeProxyMarkBit = 14
-	// DefaultZone is the zone of firewalld's that containers are put in.
+	// DefaultZone is the zone of firewalld's that a single host's containers are put in.
 	DefaultZone = "trusted"
 )
 

@@ -15,7 +15,7 @@ type backend struct{ host overlay.Host }
 func New(cluster.Config) (overlay.Backend, error) { return new(backend), nil }
 
 func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
-	tunnel := overlay.Tunnel{Type: "host-gw"}
+	tunnel := overlay.Tunnel{Type: "host-gw", Direct: true}
 	for _, family := range host.Families {
 		underlay := host.Underlays.Of(family)
 		if underlay.Public != underlay.Local {

@@ -44,7 +44,7 @@ func New(config cluster.Config) (overlay.Backend, error) {
 }
 
 func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
-	tunnel := overlay.Tunnel{Type: "vxlan", KeepsMarks: true}
+	tunnel := overlay.Tunnel{Type: "vxlan", KeepsMarks: true, Direct: b.DirectRouting}
 	for _, family := range host.Families {
 		lane := tunnel.Lanes.Of(family)
 		// Outer IP, UDP (8), VXLAN (8) and inner Ethernet (14).

@@ -1,0 +1,92 @@
+package firewall
+
+import (
+	"errors"
+	"net/netip"
+
+	"github.com/cleatnet/cleat/internal/firewall/firewalld"
+	"github.com/cleatnet/cleat/internal/firewall/iptables"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// The links on which kube-proxy in IPVS mode and NodeLocal DNSCache keep their addresses.
+const ipvsLink, dnsCacheLink = "kube-ipvs0", "nodelocaldns"
+
+// KeepZone gives a node's pod network its zone in firewalld, if that is running. former are the ranges that
+// it had before. Unless thorough, it takes the ranges to be as they were at the last call.
+func (f *Firewall) KeepZone(node ledger.Node, former []netip.Prefix, thorough bool) error {
+	s, err := f.begin()
+	if err != nil {
+		return err
+	}
+	defer s.end()
+	if !s.firewalld.Blocks {
+		return nil
+	} else if !node.Forward {
+		return s.firewalld.Erase(former)
+	}
+	pods := firewalld.Pods{Networks: node.Networks, Former: former, Uplink: node.Uplink, Segments: node.Segments, KubeletPort: node.KubeletPort}
+	addresses, err := link.AddressesByLink()
+	if err != nil {
+		return err
+	}
+	for _, address := range addresses[dnsCacheLink] {
+		if !address.Addr().Is6() || !address.Addr().IsLinkLocalUnicast() {
+			pods.Resolvers = append(pods.Resolvers, address.Addr())
+		}
+	}
+	if len(addresses[ipvsLink]) > 0 {
+		pods.HostAddresses = hostAddresses(addresses)
+	}
+	err = s.firewalld.Keep(pods, thorough, s.reloadFirewalld)
+	if errors.Is(err, firewalld.ErrNoPolicies) {
+		f.Owners.Report(ledger.Warned, nil, err.Error())
+		return nil
+	}
+	return err
+}
+
+// hostAddresses returns all by which the host's own services can be reached.
+func hostAddresses(byLink map[string][]netip.Prefix) []netip.Prefix {
+	all := []netip.Prefix{netip.MustParsePrefix("224.0.0.0/3"), netip.MustParsePrefix("fe80::/10"), kernel.IPv6.Multicast()}
+	for name, addresses := range byLink {
+		for _, address := range addresses {
+			if name == ipvsLink {
+				break
+			}
+			if all = append(all, kernel.Alone(address.Addr())); address.Addr().Is4() {
+				all = append(all, kernel.Alone(kernel.LastOf(address)))
+			}
+		}
+	}
+	return kernel.Aggregate(all)
+}
+
+// reloadFirewalld puts back what the reload flushes from iptables, which in many releases is everybody's rules.
+func (s *session) reloadFirewalld() error {
+	before := map[iptables.Tool]iptables.Saved{}
+	for _, driver := range iptablesBackends {
+		for _, family := range kernel.Families {
+			if tool, err := iptables.FindTool(driver, family); err == nil && s.survey.has(driver, family, func(string) bool { return true }) {
+				if before[tool], err = tool.Save(); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	err := s.firewalld.Reload()
+	for tool, saved := range before {
+		err = errors.Join(err, tool.Revive(saved))
+	}
+	return err
+}
+
+// podNetworks returns the ranges that the agent last had.
+func (s *session) podNetworks() []netip.Prefix {
+	if node, _ := s.Ledger.WholeNode(); node != nil {
+		return node.Networks
+	}
+	return nil
+}
