@@ -124,6 +124,9 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	} else if len(routes) > 0 {
 		links = append([]Action{{"delete the routes to other nodes", link.RemoveOverlayRoutes}}, links...)
 	}
+	if len(link.OverlayRules()) > 0 {
+		links = append(links, Action{"delete the routing rules for the pod network", link.RemoveOverlayRules})
+	}
 	shared, err := e.planShared()
 	plan = slices.Concat(plan, rules, links, shared)
 	// Removing anything else takes a lock, and so makes a ledger.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -61,6 +62,24 @@ func RemoveOverlayRoutes() error {
 	routes, err := OverlayRoutes()
 	for _, route := range routes {
 		err = errors.Join(err, removeOverlayRoute(route))
+	}
+	return err
+}
+
+// OverlayRules lists the routing rules that bear RouteProtocol. A kernel with one table has none.
+func OverlayRules() []netlink.Rule {
+	rules, _ := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
+	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return rule.Protocol != RouteProtocol })
+}
+
+// RemoveOverlayRules deletes them.
+func RemoveOverlayRules() (err error) {
+	for _, found := range OverlayRules() {
+		rule := netlink.NewRule()
+		rule.Family, rule.Priority, rule.Protocol = found.Family, found.Priority, found.Protocol
+		if failure := netlink.RuleDel(rule); failure != nil && !errors.Is(failure, unix.ENOENT) {
+			err = errors.Join(err, fmt.Errorf("delete the routing rule %d: %w", rule.Priority, failure))
+		}
 	}
 	return err
 }
