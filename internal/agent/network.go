@@ -53,10 +53,13 @@ type network struct {
 
 	// The rest belongs to the job routes.
 	mesh     overlay.Mesh
+	locator  overlay.Locator
 	profile  cluster.Profile
 	host     overlay.Host
 	tunnel   overlay.Tunnel
 	raisedAt time.Time
+	// alone says that the underlay was found with no peer to go by.
+	alone bool
 	// noted is the last memo, without its peers.
 	noted clusterMemo
 }
@@ -64,8 +67,9 @@ type network struct {
 // view is the cluster as the last round saw it.
 type view struct {
 	overlay.Roster
-	tunnel   overlay.Tunnel
-	refusals map[int]error
+	tunnel    overlay.Tunnel
+	underlays kernel.PerFamily[overlay.Underlay]
+	refusals  map[int]error
 }
 
 // compareEvery is how often the kernel's entries are listed although no notice has called for it.
@@ -73,6 +77,7 @@ const compareEvery = 30 * time.Second
 
 func newNetwork(a *agent) *network {
 	n := &network{agent: a, vetted: make(chan struct{}), memos: make(chan *clusterMemo, 1), mesh: overlay.Mesh{Blackhole: a.blackhole}}
+	n.locator.Selection = a.selection
 	n.routes = a.add(&job{name: "routes", round: n.route, every: compareEvery, gates: true})
 	n.membership = a.add(&job{name: "membership", round: n.join, every: 10 * time.Second})
 	n.files = a.add(&job{name: "files", round: n.writeFiles, every: 5 * time.Second, gates: true})
@@ -83,7 +88,10 @@ func newNetwork(a *agent) *network {
 func (n *network) run(ctx context.Context) error {
 	defer n.registry.Close()
 	defer n.mesh.Use(nil)
-	groups := []int{unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE}
+	groups := []int{
+		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
+		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
+	}
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
 		return err
 	}
@@ -145,7 +153,7 @@ func (n *network) route(context.Context) error {
 	}
 	// What the node has published follows from the rest, and is no reason to look again.
 	n.profile.Published = profile.Published
-	if n.disturbed.Swap(false) || profile != n.profile || time.Since(n.raisedAt) >= compareEvery {
+	if n.disturbed.Swap(false) || profile != n.profile || time.Since(n.raisedAt) >= compareEvery || n.alone && len(n.registry.Nodes()) > 1 {
 		if err := n.raise(profile); err != nil {
 			n.raisedAt = time.Time{}
 			return err
@@ -172,7 +180,7 @@ func (n *network) raise(profile cluster.Profile) error {
 	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
 		return len(kernel.OfFamily(n.config.Networks, family)) == 0 && (len(n.config.Networks) > 0 || !profile.Subnets.Of(family).IsValid())
 	})
-	host, guessed, err := n.selection.Locate(families, profile)
+	host, guessed, err := n.locate(families, profile, n.registry.Nodes(), n.config)
 	if err != nil {
 		if first {
 			n.stop(err)
@@ -208,6 +216,15 @@ func (n *network) raise(profile cluster.Profile) error {
 	return nil
 }
 
+func (n *network) locate(families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config) (overlay.Host, bool, error) {
+	at := overlay.Situation{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
+	if len(at.Pods) == 0 {
+		at.Pods = []netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}
+	}
+	n.alone = len(nodes) <= 1
+	return n.locator.Locate(at)
+}
+
 // sync puts the peers' entries in place, and then asks for the cluster's rules.
 func (n *network) sync(self cluster.Node) error {
 	roster := overlay.Roster{Self: self, Networks: n.config.Networks}
@@ -231,7 +248,7 @@ func (n *network) sync(self cluster.Node) error {
 			node.OpenPorts = append(node.OpenPorts, port)
 		}
 		if n.tunnel.Direct {
-			node.Segments = append(node.Segments, n.host.Underlays.Of(family).Segments...)
+			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(roster.Peers)...)
 		}
 		if n.tunnel.KeepsMarks {
 			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))
@@ -253,7 +270,7 @@ func (n *network) raiseDevices(host overlay.Host) (overlay.Tunnel, error) {
 func (n *network) lead(roster overlay.Roster, tunnel overlay.Tunnel) (overlay.Outcome, error) {
 	outcome, err := n.mesh.Sync(roster)
 	n.metrics.overlayChanges.Add(float64(outcome.Changes))
-	n.show(&view{roster, tunnel, outcome.Refusals})
+	n.show(&view{roster, tunnel, n.mesh.Underlays(), outcome.Refusals})
 	if count := len(outcome.Mended); count > 0 && err == nil {
 		n.repaired("overlay", count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
 	}

@@ -54,7 +54,7 @@ func (a *agent) peers(ctx context.Context, probing bool) ([]agentapi.Peer, error
 				ends, whose = append(ends, end), append(whose, i)
 			}
 		}
-		results, err := probe.Run(ctx, family, lane, ends)
+		results, err := probe.Run(ctx, view.underlays.Of(family).Local, lane, ends)
 		if err != nil {
 			return nil, err
 		}

@@ -113,7 +113,7 @@ func (n *network) replay(memo *clusterMemo) error {
 	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool { return !memo.Self.Ends.Of(family).Subnet.IsValid() })
 	profile := memo.Profile
 	profile.Published = memo.Self
-	host, _, err := n.selection.Locate(families, profile)
+	host, _, err := n.locate(families, profile, memo.Peers, memo.Config)
 	if err != nil {
 		return err
 	}

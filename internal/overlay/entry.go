@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
@@ -30,6 +31,7 @@ const (
 	remoteKind
 	routeKind
 	blackholeKind
+	ruleKind
 )
 
 // MAC is an Ethernet address.
@@ -120,3 +122,19 @@ func (a address) place() place {
 }
 
 func (a address) String() string { return "address " + a.prefix.String() }
+
+// rule is a routing rule. One for the main table passes over that table's default route.
+type rule struct {
+	dst netip.Prefix
+	// port, if set, is the UDP port that packets come from.
+	port            uint16
+	priority, table int
+}
+
+func (r rule) place() place {
+	// The MAC address has just the room for the rest, and a place must stay small.
+	rest := binary.BigEndian.AppendUint16(word(r.table), r.port)
+	return place{kind: ruleKind, link: int32(r.priority), prefix: r.dst, mac: MAC(rest)}
+}
+
+func (r rule) String() string { return fmt.Sprintf("routing rule %d for %s", r.priority, r.dst) }

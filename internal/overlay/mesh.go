@@ -85,6 +85,9 @@ func (m *Mesh) Raise(host Host) (Tunnel, error) {
 	return tunnel, nil
 }
 
+// Underlays returns those of the last Raise.
+func (m *Mesh) Underlays() kernel.PerFamily[Underlay] { return m.host.Underlays }
+
 // Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
 // What is wrong with one peer is a refusal, and no error.
 func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
@@ -98,6 +101,9 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 		m.configured, m.paths = configured, nil
 	}
 	own, paths := m.ownEntries(roster.Self, roster.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
+	for _, family := range m.host.Families {
+		own = append(own, m.rules(family, outcome.Networks)...)
+	}
 	add, enough := m.extend(own, paths)
 	var remove, lost []Entry
 	if !enough {

@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"net/netip"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -33,25 +34,30 @@ func (m *Mesh) Disturbs(notice kernel.Notice) bool {
 	}
 	entry := decode(notice.Type, notice.Data)
 	if entry == nil {
-		return false
+		return notice.Type == unix.RTM_NEWRULE || notice.Type == unix.RTM_DELRULE
 	} else if own, ok := entry.(address); ok && (c.host.sendsBy(own.link) || own.prefix.Addr() == c.host.Underlays.Of(kernel.FamilyOf(own.prefix.Addr())).Local) {
 		return true
 	}
 	c.mu.Lock()
 	wanted := c.want[entry.place()]
 	c.mu.Unlock()
-	if notice.Type == unix.RTM_DELROUTE || notice.Type == unix.RTM_DELNEIGH || notice.Type == unix.RTM_DELADDR {
+	if notice.Type == unix.RTM_DELROUTE || notice.Type == unix.RTM_DELNEIGH || notice.Type == unix.RTM_DELADDR || notice.Type == unix.RTM_DELRULE {
 		return wanted != nil
 	}
 	return wanted != entry && (wanted != nil || c.tunnel.owns(entry))
 }
 
-// shapesUnderlay reports whether a notice is of a default route, or of one that says what the underlay reaches with no gateway.
+// shapesUnderlay reports whether a notice is of a default route, or of one that says what a link reaches with no gateway.
 func (c *concern) shapesUnderlay(notice kernel.Notice) bool {
 	data := notice.Data
 	if notice.Type != unix.RTM_NEWROUTE && notice.Type != unix.RTM_DELROUTE || len(data) < unix.SizeofRtMsg {
 		return false
 	}
-	values, bits, table, cached := attributesOf(data, unix.SizeofRtMsg), data[1], data[4], number(data[8:])&unix.RTM_F_CLONED != 0
-	return table == unix.RT_TABLE_MAIN && !cached && (bits == 0 || values[unix.RTA_GATEWAY] == nil && c.host.sendsBy(number(values[unix.RTA_OIF])))
+	values, bits, kind, cached := attributesOf(data, unix.SizeofRtMsg), data[1], data[7], number(data[8:])&unix.RTM_F_CLONED != 0
+	if kind != unix.RTN_UNICAST || cached || bits == 0 || values[unix.RTA_GATEWAY] != nil {
+		return kind == unix.RTN_UNICAST && !cached && bits == 0
+	}
+	// Each pod's link brings routes to single addresses and to link-local ones.
+	dst, index := netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(bits)), number(values[unix.RTA_OIF])
+	return c.host.sendsBy(index) || !dst.IsSingleIP() && dst.Addr().IsGlobalUnicast() && !c.tunnel.has(index)
 }

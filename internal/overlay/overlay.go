@@ -4,6 +4,7 @@ package overlay
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -43,19 +44,49 @@ func (h Host) sendsBy(index int) bool {
 	return index != 0 && (index == h.Underlays.V4.Index || index == h.Underlays.V6.Index)
 }
 
+// borders reports whether a link is an underlay, or has a segment that may hold peers.
+func (h Host) borders(index int) bool {
+	on := func(segment Segment) bool { return segment.Link == index }
+	return h.sendsBy(index) || slices.ContainsFunc(h.Underlays.V4.Segments, on) || slices.ContainsFunc(h.Underlays.V6.Segments, on)
+}
+
 // Underlay is the link by which the other nodes are reached.
 type Underlay struct {
 	Device
 	MTU int
 	// Local is the node's address, on the link or on a loopback or dummy one. Public is the one that peers send to, which differs behind NAT.
 	Local, Public netip.Addr
-	// Segments are what the link reaches with no gateway.
-	Segments []netip.Prefix
+	// Segments are what the host reaches with no gateway, the best first.
+	Segments []Segment
+
+	steering steering
 }
 
-// Adjacent reports whether addr is reached with no gateway.
-func (u Underlay) Adjacent(addr netip.Addr) bool {
-	return kernel.Covers(u.Segments, kernel.Alone(addr))
+// Segment is a range of neighbours on a link.
+type Segment struct {
+	netip.Prefix
+	Link int
+	// Unrouted says that its route is not in the main table.
+	Unrouted bool
+}
+
+// DirectRoute returns the route that hands a peer's packets to it as they are, if it is a neighbour.
+func (u Underlay) DirectRoute(peer cluster.End) (_ Route, adjacent bool) {
+	i := slices.IndexFunc(u.Segments, func(segment Segment) bool { return segment.Contains(peer.Address) })
+	if i < 0 {
+		return Route{}, false
+	}
+	return Route{Dst: peer.Subnet, Via: peer.Address, Link: u.Segments[i].Link, OnLink: u.Segments[i].Unrouted}, true
+}
+
+// NodeSegments returns the segments of the node's own link, and those of others that hold one of the nodes.
+func (u Underlay) NodeSegments(nodes []cluster.Node) (all []netip.Prefix) {
+	for _, segment := range u.Segments {
+		if segment.Link == u.Index || slices.ContainsFunc(nodes, func(node cluster.Node) bool { return segment.Contains(node.Ends.Of(kernel.FamilyOf(u.Local)).Address) }) {
+			all = append(all, segment.Prefix)
+		}
+	}
+	return kernel.Aggregate(all)
 }
 
 // Device is a link.
@@ -73,6 +104,8 @@ type Tunnel struct {
 	KeepsMarks bool
 	// Direct says that the peers on the underlay's segments are reached with no tunnel.
 	Direct bool
+	// Unbound says that outer packets are routed before they have a source address.
+	Unbound bool
 	// Mended has a sentence for each thing that an earlier Raise had made, and this one had to make again.
 	Mended []string
 }

@@ -9,6 +9,8 @@ func (t Tunnel) owns(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
 		return !e.foreign || t.has(e.Link) && e.OnLink && e.Via == e.Dst.Addr()
+	case rule:
+		return true
 	case Neighbour:
 		return t.has(e.Link) && e.MAC != MAC{}
 	case address:
@@ -24,7 +26,7 @@ func (t Tunnel) owns(entry Entry) bool {
 func (m *Mesh) yields(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
-		return !e.foreign || m.tunnel.has(e.Link) || e.OnLink && e.Via == e.Dst.Addr() || e.Via.IsValid() && m.host.sendsBy(e.Link)
+		return !e.foreign || m.tunnel.has(e.Link) || e.OnLink && e.Via == e.Dst.Addr() || e.Via.IsValid() && m.host.borders(e.Link)
 	case stranger:
 		return false
 	}

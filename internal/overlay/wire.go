@@ -1,10 +1,12 @@
 package overlay
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -49,6 +51,19 @@ func encode(entry Entry) (add netlink.HeaderType, body []byte) {
 		neighbour(byte(kernel.FamilyOf(e.Addr)), e.Link, 0, e.Addr, e.MAC)
 	case Forwarding:
 		neighbour(unix.AF_BRIDGE, e.Link, unix.NTF_SELF, e.To, e.MAC)
+	case rule:
+		add, body = unix.RTM_NEWRULE, append([]byte{byte(kernel.FamilyOf(e.dst.Addr())), byte(e.dst.Bits()), 0, 0, 0, 0, 0, unix.FR_ACT_TO_TBL}, word(0)...)
+		with(unix.FRA_PRIORITY, word(e.priority))
+		with(unix.FRA_TABLE, word(e.table))
+		with(unix.FRA_PROTOCOL, []byte{link.RouteProtocol})
+		if e.port == 0 {
+			with(unix.FRA_DST, e.dst.Addr().AsSlice())
+			with(unix.FRA_SUPPRESS_PREFIXLEN, word(0))
+		} else {
+			with(unix.FRA_IIFNAME, []byte("lo\x00"))
+			with(unix.FRA_IP_PROTO, []byte{unix.IPPROTO_UDP})
+			with(unix.FRA_SPORT_RANGE, binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, e.port), e.port))
+		}
 	case Route:
 		protocol, scope, kind, flags := byte(link.RouteProtocol), byte(unix.RT_SCOPE_UNIVERSE), byte(unix.RTN_UNICAST), 0
 		with(unix.RTA_DST, e.Dst.Addr().AsSlice())
@@ -77,7 +92,7 @@ func encode(entry Entry) (add netlink.HeaderType, body []byte) {
 }
 
 // attributesOf indexes the attributes that follow a header. Those that matter have small numbers.
-func attributesOf(data []byte, header int) (values [16][]byte) {
+func attributesOf(data []byte, header int) (values [24][]byte) {
 	for data = data[header:]; len(data) >= unix.SizeofRtAttr; {
 		length, kind := int(binary.NativeEndian.Uint16(data)), int(binary.NativeEndian.Uint16(data[2:]))
 		if length < unix.SizeofRtAttr || length > len(data) {
@@ -95,6 +110,8 @@ func decode(kind uint16, data []byte) Entry {
 	switch {
 	case (kind == unix.RTM_NEWROUTE || kind == unix.RTM_DELROUTE) && len(data) >= unix.SizeofRtMsg:
 		return decodeRoute(data)
+	case (kind == unix.RTM_NEWRULE || kind == unix.RTM_DELRULE) && len(data) >= unix.SizeofRtMsg:
+		return decodeRule(data)
 	case (kind == unix.RTM_NEWNEIGH || kind == unix.RTM_DELNEIGH) && len(data) >= unix.SizeofNdMsg:
 		values, index, state := attributesOf(data, unix.SizeofNdMsg), number(data[4:]), binary.NativeEndian.Uint16(data[8:])
 		addr, mac := kernel.Addr(values[unix.NDA_DST]), MAC{}
@@ -109,6 +126,23 @@ func decode(kind uint16, data []byte) Entry {
 		}
 	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(data) >= unix.SizeofIfAddrmsg && data[3] == unix.RT_SCOPE_UNIVERSE:
 		return address{number(data[4:]), netip.PrefixFrom(kernel.Addr(attributesOf(data, unix.SizeofIfAddrmsg)[unix.IFA_ADDRESS]), int(data[1]))}
+	}
+	return nil
+}
+
+// decodeRule knows Cleat's by their protocol, or, before Linux 4.17, by their shape.
+func decodeRule(data []byte) Entry {
+	values, family := attributesOf(data, unix.SizeofRtMsg), kernel.Family(data[0])
+	found := rule{
+		dst:      netip.PrefixFrom(cmp.Or(kernel.Addr(values[unix.FRA_DST]), family.Any()), int(data[1])),
+		priority: number(values[unix.FRA_PRIORITY]), table: number(values[unix.FRA_TABLE]),
+	}
+	if ports := values[unix.FRA_SPORT_RANGE]; len(ports) >= 2 {
+		found.port = binary.NativeEndian.Uint16(ports)
+	}
+	shaped := found.table == unix.RT_TABLE_MAIN && found.dst.Bits() > 0 && slices.Equal(values[unix.FRA_SUPPRESS_PREFIXLEN], word(0))
+	if protocol := values[unix.FRA_PROTOCOL]; slices.Equal(protocol, []byte{link.RouteProtocol}) || protocol == nil && shaped {
+		return found
 	}
 	return nil
 }
@@ -161,12 +195,13 @@ func (r routing) list() (entries []Entry, _ error) {
 	}{
 		{unix.RTM_GETADDR, unix.AF_UNSPEC, unix.SizeofIfAddrmsg}, {unix.RTM_GETNEIGH, unix.AF_UNSPEC, unix.SizeofNdMsg},
 		{unix.RTM_GETNEIGH, unix.AF_BRIDGE, unix.SizeofIfInfomsg}, {unix.RTM_GETROUTE, unix.AF_UNSPEC, unix.SizeofRtMsg},
+		{unix.RTM_GETRULE, unix.AF_UNSPEC, unix.SizeofRtMsg},
 	} {
 		request := netlink.Message{Header: netlink.Header{Type: listing.kind, Flags: netlink.Request | netlink.Dump}, Data: make([]byte, listing.header)}
 		request.Data[0] = listing.family
 		// What a concurrent change hides looks missing, and writing it again does no harm.
 		answers, err := r.Execute(request)
-		if err != nil {
+		if err != nil && (listing.kind != unix.RTM_GETRULE || !errors.Is(err, unix.EOPNOTSUPP)) {
 			return nil, fmt.Errorf("list routes and neighbours: %w", err)
 		}
 		for _, answer := range answers {
@@ -188,7 +223,7 @@ func addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFl
 	switch kind, body = encode(entry); {
 	case entry.place().kind == blackholeKind:
 		return kind, netlink.Create | netlink.Append, body
-	case entry.place().kind == routeKind && old == nil:
+	case entry.place().kind == routeKind && old == nil, entry.place().kind == ruleKind:
 		// Otherwise the kernel would replace somebody else's route, or with IPv6 merge the two.
 		return kind, netlink.Create | netlink.Excl, body
 	}

@@ -86,6 +86,6 @@ func testDetachedAddress(t *testing.T, link, setUp string) {
 	wantIn(t, a.Sh("ip -d link show flannel.1"), "mtu 1450", "local 203.0.113.1 dev eth0")
 	a.pod("a", routed).talksTo(b.pod("b", routed))
 
-	a.Sh("ip route del default")
+	a.Sh("ip route del default; ip route del 192.0.2.0/24")
 	a.awaitUnready("203.0.113.1 is on " + link)
 }

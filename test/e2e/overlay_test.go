@@ -42,6 +42,7 @@ func TestOverlay(t *testing.T) {
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.checkCommands() })
 	c.step("distant subnet", o.testDistantSubnet)
+	c.step("policy routing", o.testPolicyRouting)
 	c.step("API server away", o.testAPIServerAway)
 	c.step("crash", func(c *cluster) { o.testFault(c, "crash") })
 	c.step("reboot", func(c *cluster) { o.testFault(c, "reboot") })
@@ -196,6 +197,24 @@ func (o overlay) testDistantSubnet(c *cluster) {
 	c.kubectl("delete", "node", "distant")
 	c.awaitOn("n1", "that range to go", "! grep -F 10.50.0.0 /run/flannel/subnet.env")
 	c.on("n1", "ip route del "+company)
+}
+
+// testPolicyRouting gives n1 a floating address, and moves its routes to a table of their own.
+func (o overlay) testPolicyRouting(c *cluster) {
+	const published = `jsonpath={.metadata.annotations.flannel\.alpha\.coreos\.com/public-ip}`
+	c.on("n1", `ip addr add 172.30.0.200/32 dev eth0
+		ip route add 172.30.0.0/24 dev eth0 src 172.30.0.11 table 100; ip route add default via 172.30.0.1 table 100; ip rule add pref 100 lookup 100`)
+	c.kubectl("annotate", "--overwrite", "node", "n1", "flannel.alpha.coreos.com/public-ip=172.30.0.200")
+	c.awaitOn("n1", "a rule for the pod network", "ip rule | grep '^99:.*lookup main'")
+	c.await("the node's own address", func() error {
+		if got := c.kubectl("get", "node", "n1", "-o", published); got != nodeAddresses["n1"][0] {
+			return fmt.Errorf("n1 publishes %s", got)
+		}
+		return c.talk(o.client, o.server)
+	})
+	c.checkTraffic(o.workload)
+	c.on("n1", "ip rule del pref 100; ip route flush table 100; ip addr del 172.30.0.200/32 dev eth0")
+	c.awaitOn("n1", "that rule to go", "! ip rule | grep '^99:'")
 }
 
 // startStaticPod starts a pod on n1 with no help from the API server.

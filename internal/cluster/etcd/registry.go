@@ -46,6 +46,8 @@ type Options struct {
 type Registry struct {
 	options  Options
 	settings clientv3.Config
+	// formerSubnets is options.Former as it was given. Join changes that.
+	formerSubnets []netip.Prefix
 	// client and pools are set by Config, which comes before all else.
 	client *clientv3.Client
 	pools  []cluster.Pool
@@ -79,7 +81,7 @@ type entry struct {
 func NewRegistry(options Options) (*Registry, error) {
 	retry := backoff.DefaultConfig
 	retry.BaseDelay, retry.MaxDelay = 100*time.Millisecond, 3*time.Second
-	r := &Registry{options: options, settings: clientv3.Config{
+	r := &Registry{options: options, formerSubnets: options.Former, settings: clientv3.Config{
 		Endpoints: options.Endpoints, Logger: zap.NewNop(),
 		DialTimeout: requestTimeout, DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: requestTimeout,
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: requestTimeout})},
@@ -249,6 +251,12 @@ func (r *Registry) Profile(addr netip.Addr) (cluster.Profile, error) {
 		return cluster.Profile{}, cluster.ErrNotListed
 	}
 	own.Ends.V4.Address = addr
+	for _, e := range r.entries {
+		// Before the node has chosen an address, that of its last subnet's key is the one to keep.
+		if !addr.IsValid() && slices.Contains(r.formerSubnets, e.Ends.V4.Subnet) {
+			own.Ends.V4.Address, own.Ends.V6.Address = e.Ends.V4.Address, e.Ends.V6.Address
+		}
+	}
 	return cluster.Profile{Published: own.Node}, nil
 }
 

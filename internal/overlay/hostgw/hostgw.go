@@ -30,10 +30,11 @@ func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
 
 func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
 	end, underlay := peer.Ends.Of(family), b.host.Underlays.Of(family)
-	if !underlay.Adjacent(end.Address) {
+	route, adjacent := underlay.DirectRoute(*end)
+	if !adjacent {
 		return nil, fmt.Errorf("its address %s is not on the segment of %s, as host-gw needs; use vxlan with DirectRouting", end.Address, underlay.Name)
 	}
-	return []overlay.Entry{overlay.Route{Dst: end.Subnet, Via: end.Address, Link: underlay.Index}}, nil
+	return []overlay.Entry{route}, nil
 }
 
 func (*backend) Close() {}

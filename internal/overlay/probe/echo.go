@@ -23,7 +23,8 @@ import (
 
 // echo is a ping whose whole packet has a size, and is not to be fragmented.
 type echo struct {
-	to       netip.Addr
+	// from is set where the ping must be routed as the tunnel's own packets are.
+	from, to netip.Addr
 	size     int
 	answered atomic.Bool
 }
@@ -79,7 +80,8 @@ func ping(ctx context.Context, family kernel.Family, echoes []*echo) error {
 			packet, _ := (&icmp.Message{Type: request, Body: &icmp.Echo{ID: int(binary.BigEndian.Uint16(token)), Seq: i, Data: data}}).Marshal(nil)
 			// One that cannot be sent goes unanswered, which is the finding.
 			_ = socket.SetWriteDeadline(time.Now().Add(10 * time.Millisecond))
-			_, _ = socket.WriteTo(packet, &net.IPAddr{IP: e.to.AsSlice()})
+			source := kernel.Pick(family, (&ipv4.ControlMessage{Src: e.from.AsSlice()}).Marshal(), (&ipv6.ControlMessage{Src: e.from.AsSlice()}).Marshal())
+			_, _, _ = socket.(*net.IPConn).WriteMsgIP(packet, source, &net.IPAddr{IP: e.to.AsSlice()})
 			if i%16 == 15 {
 				time.Sleep(time.Millisecond) // A burst would overflow the socket with answers.
 			}

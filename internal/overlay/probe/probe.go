@@ -19,19 +19,20 @@ type trial struct {
 	passes, fails int
 }
 
-// Run probes the ends of one family, all at once, and returns a result for each.
-func Run(ctx context.Context, family kernel.Family, lane overlay.Lane, ends []cluster.End) ([]agentapi.Probe, error) {
+// Run probes the ends of one family, all at once, and returns a result for each. local is the node's address in it.
+func Run(ctx context.Context, local netip.Addr, lane overlay.Lane, ends []cluster.End) ([]agentapi.Probe, error) {
 	trials, needed := make([]trial, len(ends)), lane.MTU+lane.Overhead
+	family := kernel.FamilyOf(local)
 	var echoes []*echo
-	send := func(to netip.Addr, size int) *echo {
-		echoes = append(echoes, &echo{to: to, size: max(size, small)})
+	send := func(from, to netip.Addr, size int) *echo {
+		echoes = append(echoes, &echo{from: from, to: to, size: max(size, small)})
 		return echoes[len(echoes)-1]
 	}
 	for i, end := range ends {
 		t := &trials[i]
-		t.outerSmall, t.outerFull = send(end.Address, small), send(end.Address, needed)
+		t.outerSmall, t.outerFull = send(local, end.Address, small), send(local, end.Address, needed)
 		if t.innerSmall, t.innerFull = t.outerSmall, t.outerFull; lane.Index != 0 {
-			t.innerSmall, t.innerFull = send(end.Subnet.Addr(), small), send(end.Subnet.Addr(), lane.MTU)
+			t.innerSmall, t.innerFull = send(netip.Addr{}, end.Subnet.Addr(), small), send(netip.Addr{}, end.Subnet.Addr(), lane.MTU)
 		}
 	}
 	if err := ping(ctx, family, echoes); err != nil {
@@ -73,13 +74,13 @@ func measure(ctx context.Context, family kernel.Family, overhead int, trials []t
 		for i := range trials {
 			t := &trials[i]
 			// Go by the tunnel where the peer's own address tells nothing.
-			to, less := t.outerSmall.to, 0
+			like, less := t.outerSmall, 0
 			if t.outerSmall.answered.Load() == t.outerFull.answered.Load() {
-				to, less = t.innerSmall.to, overhead
+				like, less = t.innerSmall, overhead
 			}
 			step := max(1, (t.fails-t.passes+sizesPerRound-1)/sizesPerRound)
 			for size := t.passes + step; size < t.fails; size += step {
-				e := &echo{to: to, size: size - less}
+				e := &echo{from: like.from, to: like.to, size: size - less}
 				echoes, settle = append(echoes, e), append(settle, func() {
 					if size < t.fails && e.answered.Load() {
 						t.passes = size

@@ -117,8 +117,9 @@ func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.L
 	return wrong, err
 }
 
+// serves lets a device keep its link. That bounds its MTU, and has no say in how packets to peers are routed.
 func serves(have, want *netlink.Vxlan) bool {
-	return have.VxlanId == want.VxlanId && have.VtepDevIndex == want.VtepDevIndex && have.SrcAddr.Equal(want.SrcAddr) &&
+	return have.VxlanId == want.VxlanId && (have.VtepDevIndex == want.VtepDevIndex || have.MTU == want.MTU) && have.SrcAddr.Equal(want.SrcAddr) &&
 		have.Port == cmp.Or(want.Port, defaultPort) && have.GBP == want.GBP && have.Learning == want.Learning
 }
 
@@ -147,8 +148,8 @@ func parseData(text string) (overlay.MAC, error) {
 
 func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
 	end, underlay, device := peer.Ends.Of(family), b.host.Underlays.Of(family), b.tunnel.Lanes.Of(family).Index
-	if b.DirectRouting && underlay.Adjacent(end.Address) {
-		return []overlay.Entry{overlay.Route{Dst: end.Subnet, Via: end.Address, Link: underlay.Index}}, nil
+	if route, adjacent := underlay.DirectRoute(*end); adjacent && b.DirectRouting {
+		return []overlay.Entry{route}, nil
 	}
 	mac, err := parseData(end.Data)
 	if err != nil {

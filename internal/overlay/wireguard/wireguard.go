@@ -48,7 +48,7 @@ func New(config cluster.Config) (overlay.Backend, error) {
 }
 
 func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
-	tunnel := overlay.Tunnel{Type: "wireguard"}
+	tunnel := overlay.Tunnel{Type: "wireguard", Unbound: true}
 	if err := b.check(host.Families); err != nil {
 		return overlay.Tunnel{}, err
 	}
