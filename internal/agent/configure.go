@@ -139,7 +139,8 @@ func (n *network) configure(ctx context.Context) (backend overlay.Backend, err e
 		if err == nil && adopt.FlanneldRuns() {
 			err = errors.New("flanneld is running on this host; stop it, and the agent takes over")
 		}
-		if _, invalid := errors.AsType[cluster.Invalid](err); invalid || err == nil || ctx.Err() != nil {
+		// A bad configuration in etcd may be damage. While the last one is known, the running pods are better served by waiting.
+		if _, invalid := errors.AsType[cluster.Invalid](err); invalid && n.recalled == nil || err == nil || ctx.Err() != nil {
 			return backend, err
 		} else if before := n.routes.trouble.Swap(new(err.Error())); *before != err.Error() {
 			slog.Warn("waiting", "reason", err)

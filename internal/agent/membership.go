@@ -16,6 +16,9 @@ func (n *network) join(ctx context.Context) error {
 		return waiting("the tunnel's devices")
 	}
 	self, again, err := n.registry.Join(ctx, *advert)
+	if !n.unjoined.Swap(err != nil) && err != nil {
+		n.routes.wake()
+	}
 	if errors.Is(err, cluster.ErrNoSubnet) {
 		n.self.Store(nil)
 		n.bereft.Store(true)

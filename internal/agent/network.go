@@ -50,6 +50,8 @@ type network struct {
 	disturbed atomic.Bool
 	// bereft says that the cluster has no subnet for the node.
 	bereft atomic.Bool
+	// unjoined says that the last try to publish the node has failed.
+	unjoined atomic.Bool
 
 	// The rest belongs to the job routes.
 	mesh     overlay.Mesh
@@ -58,6 +60,10 @@ type network struct {
 	host     overlay.Host
 	tunnel   overlay.Tunnel
 	raisedAt time.Time
+	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
+	routed   cluster.Node
+	retainer cluster.Retainer
+	damage   cluster.Damage
 	// alone says that the underlay was found with no peer to go by.
 	alone bool
 	// noted is the last memo, without its peers.
@@ -111,6 +117,11 @@ func (n *network) run(ctx context.Context) error {
 	if relieve(); n.mesh.Backend == nil || !n.recalled.Config.Equal(n.config) {
 		n.mesh.Use(backend)
 	}
+	if memo := n.recalled; memo != nil && memo.Config.Equal(n.config) {
+		n.routed, n.profile, n.damage = memo.Self, memo.Profile, memo.Damage
+		n.profile.Published = memo.Self
+		n.retainer.Complete(memo.Peers, cluster.Damage{}, time.Now())
+	}
 	n.recalled = nil
 	helpers.Go(func() { n.writeMemos(ctx) })
 	defer close(n.memos)
@@ -133,6 +144,7 @@ func (n *network) heed(notice kernel.Notice) {
 func (n *network) route(context.Context) error {
 	profile, profileErr := n.registry.Profile(n.host.Underlays.V4.Public)
 	first := n.advert.Load() == nil
+	ignorant := first && n.routed.Name == ""
 	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
 		n.stop(profileErr)
 	} else if errors.Is(profileErr, cluster.ErrNoSubnet) && first {
@@ -146,7 +158,7 @@ func (n *network) route(context.Context) error {
 		n.renounce(nil)
 	}
 	switch {
-	case profileErr != nil && first:
+	case profileErr != nil && ignorant:
 		return profileErr
 	case profileErr != nil:
 		profile = n.profile // The pods that run still need their routes.
@@ -159,10 +171,17 @@ func (n *network) route(context.Context) error {
 			return err
 		}
 	}
-	if self == nil || slices.ContainsFunc(n.host.Families, func(f kernel.Family) bool { return !self.Ends.Of(f).Subnet.IsValid() }) {
-		return cmp.Or[error](profileErr, waiting("a subnet"))
+	if self != nil && n.hasSubnets(*self) {
+		n.routed = *self
+		return cmp.Or(n.sync(*self), profileErr)
+	} else if n.hasSubnets(n.routed) && (profileErr != nil || n.unjoined.Load()) {
+		return cmp.Or[error](n.sync(n.routed), profileErr, waiting("a subnet"))
 	}
-	return cmp.Or(n.sync(*self), profileErr)
+	return cmp.Or[error](profileErr, waiting("a subnet"))
+}
+
+func (n *network) hasSubnets(node cluster.Node) bool {
+	return !slices.ContainsFunc(n.host.Families, func(family kernel.Family) bool { return !node.Ends.Of(family).Subnet.IsValid() })
 }
 
 // renounce keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
@@ -228,7 +247,13 @@ func (n *network) locate(families []kernel.Family, profile cluster.Profile, node
 // sync puts the peers' entries in place, and then asks for the cluster's rules.
 func (n *network) sync(self cluster.Node) error {
 	roster := overlay.Roster{Self: self, Networks: n.config.Networks}
-	roster.Peers = slices.DeleteFunc(n.registry.Nodes(), func(node cluster.Node) bool { return node.Name == self.Name })
+	// Damage is read last, so that it accounts for whatever the list lacks.
+	nodes := n.registry.Nodes()
+	if damage := n.registry.Damage(); damage.Last.After(n.damage.Last) {
+		n.damage = damage
+	}
+	nodes = n.retainer.Complete(nodes, n.damage, time.Now())
+	roster.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
 	outcome, err := n.lead(roster, n.tunnel)
 	if err != nil {
 		n.raisedAt = time.Time{}
@@ -239,6 +264,9 @@ func (n *network) sync(self cluster.Node) error {
 		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
+	}
+	if n.bereft.Load() {
+		node.Subnets = nil
 	}
 	if node.Former = n.formerSubnets(node.Subnets); len(n.config.Networks) == 0 && len(node.Former) > 0 {
 		node.Networks = kernel.Aggregate(slices.Concat(node.Networks, node.Former))

@@ -18,6 +18,8 @@ import (
 type clusterMemo struct {
 	Config  cluster.Config
 	Profile cluster.Profile
+	// Damage lets the next agent keep the peers that the store has lost.
+	Damage cluster.Damage `json:",omitzero"`
 	overlay.Roster
 }
 
@@ -29,25 +31,25 @@ const (
 	standInAfter = time.Second
 )
 
-// recall reads the last agent's memo, unless the node has lost its subnets since.
+// recall reads the last agent's memo, unless the node has got other subnets since.
 func (n *network) recall() {
 	node, _ := n.ledger.Node()
-	if memo := new(clusterMemo); node != nil && n.ledger.Recall(clusterMemoName, memo) && slices.Equal(node.Subnets, memo.Self.Subnets()) {
+	if memo := new(clusterMemo); node != nil && n.ledger.Recall(clusterMemoName, memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
 		n.recalled = memo
 	}
 }
 
 // remember never waits, so that a node's joining does not pay for the memo.
 func (n *network) remember(roster overlay.Roster, changed bool) {
-	if !changed && n.noted.Self == roster.Self && n.noted.Profile == n.profile {
+	if !changed && n.noted.Self == roster.Self && n.noted.Profile == n.profile && n.noted.Damage == n.damage {
 		return
 	}
-	n.noted.Self, n.noted.Profile = roster.Self, n.profile
+	n.noted.Self, n.noted.Profile, n.noted.Damage = roster.Self, n.profile, n.damage
 	select {
 	case <-n.memos:
 	default:
 	}
-	n.memos <- &clusterMemo{n.config, n.profile, roster}
+	n.memos <- &clusterMemo{n.config, n.profile, n.damage, roster}
 }
 
 // writeMemos runs until their channel is closed. It makes no pause after the end of ctx.

@@ -72,6 +72,8 @@ type Registry interface {
 	Profile(address netip.Addr) (Profile, error)
 	// Nodes lists those that have joined, in no order.
 	Nodes() []Node
+	// Damage says when the store last seemed to have lost data, so that Nodes may lack some that are running.
+	Damage() Damage
 	// Join publishes the local node unless it is published already, and returns it with its name
 	// and subnets. It is to be called again after each change, and at the latest after again.
 	Join(context.Context, Advert) (self Node, again time.Duration, err error)

@@ -24,6 +24,8 @@ type tenure struct {
 	address netip.Addr
 	lease   clientv3.LeaseID
 	renewAt time.Time
+	// rivalledSince is when a key from a backup was first found to have the node's subnet.
+	rivalledSince time.Time
 	presence
 }
 
@@ -36,6 +38,9 @@ func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (self cluste
 	if err := r.appear(ctx, advert.Ends.V4.Address); err != nil {
 		return self, 0, err
 	}
+	if err := r.reclaim(ctx, advert.Node); err != nil {
+		return self, 0, err
+	}
 	for range 10 {
 		if self, err = r.hold(ctx, advert.Node); !errors.Is(err, errRaced) {
 			break
@@ -46,6 +51,11 @@ func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (self cluste
 		return self, 0, err
 	}
 	r.address = self.Ends.V4.Address
+	r.mu.Lock()
+	if own := r.entries[r.subnetsKey()+keyName(self.Subnets()...)]; own.key != "" {
+		r.own = own
+	}
+	r.mu.Unlock()
 	if r.lease == clientv3.NoLease {
 		return self, 0, nil
 	}
@@ -127,10 +137,12 @@ func (r *Registry) withdraw(ctx context.Context, e entry) error {
 }
 
 // choose returns the subnet that own has, or else the former one if it is free, or else any that is.
+// The former one comes first if own is from a backup, since the pods are in that.
 func (r *Registry) choose(pool cluster.Pool, own entry) (netip.Prefix, error) {
 	family := kernel.FamilyOf(pool.First.Addr())
-	if subnet := own.Ends.Of(family).Subnet; pool.Has(subnet) {
-		return subnet, nil
+	held := own.Ends.Of(family).Subnet
+	if pool.Has(held) && !r.outdated(own) {
+		return held, nil
 	}
 	var taken []netip.Prefix
 	for _, node := range r.Nodes() {
@@ -142,6 +154,9 @@ func (r *Registry) choose(pool cluster.Pool, own entry) (netip.Prefix, error) {
 		if pool.Has(former) && !slices.ContainsFunc(taken, former.Overlaps) {
 			return former, nil
 		}
+	}
+	if pool.Has(held) {
+		return held, nil
 	}
 	// Nodes that start together seldom pick the same one of a hundred.
 	var free []netip.Prefix

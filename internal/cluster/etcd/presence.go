@@ -90,8 +90,8 @@ func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 			_, open = <-renewals
 		}
 		// etcd may have lost more than this lease, and a watch would not tell.
-		if endWatch := r.endWatch.Load(); endWatch != nil && ended.Err() == nil {
-			(*endWatch)()
+		if ended.Err() == nil {
+			r.relist()
 		}
 	}()
 	r.presence = presence{addr, lease.ID, ended, end}

@@ -57,6 +57,11 @@ type Registry struct {
 	entries map[string]entry
 	// revision is how far the list and the watch have come.
 	revision int64
+	// own is the node's key as Join last found or wrote it.
+	own    entry
+	damage cluster.Damage
+	// unconfigured says that the key config is missing.
+	unconfigured bool
 
 	// endWatch makes Follow start again from a new list.
 	endWatch atomic.Pointer[context.CancelFunc]
@@ -86,7 +91,7 @@ func NewRegistry(options Options) (*Registry, error) {
 		DialTimeout: requestTimeout, DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: requestTimeout,
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: requestTimeout})},
 	}}
-	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteObstacle))
+	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteObstacle), grpc.WithChainStreamInterceptor(r.noteBreaks))
 	if options.Username != "" {
 		l := &login{user: options.Username, password: options.Password}
 		r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(l.call), grpc.WithChainStreamInterceptor(l.stream))
@@ -163,7 +168,6 @@ func (r *Registry) Config(ctx context.Context) (cluster.Config, error) {
 // Follow implements cluster.Registry. Each try starts from a new list, so no compaction can stop it.
 func (r *Registry) Follow(ctx context.Context, changed func()) {
 	cluster.Persist(ctx, r.subnetsKey(), func(ctx context.Context) error {
-		// A watch never notices that etcd was restored from a backup.
 		ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), 30*time.Minute)
 		defer cancel()
 		r.endWatch.Store(&cancel)
@@ -171,21 +175,42 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 		if err != nil {
 			return err
 		}
+		r.check(ctx)
 		changed()
-		for batch := range r.client.Watch(ctx, r.subnetsKey(), clientv3.WithPrefix(), clientv3.WithRev(revision+1)) {
-			if err := batch.Err(); err != nil {
-				return fmt.Errorf("watch: %w", err)
+		checks := time.NewTicker(checkEvery)
+		defer checks.Stop()
+		for batches := r.client.Watch(ctx, r.subnetsKey(), clientv3.WithPrefix(), clientv3.WithRev(revision+1)); ; {
+			select {
+			case <-checks.C:
+				if r.check(ctx) {
+					return nil
+				}
+			case batch, open := <-batches:
+				if !open || ctx.Err() != nil {
+					return nil
+				} else if err := batch.Err(); err != nil {
+					return fmt.Errorf("watch: %w", err)
+				}
+				r.noteEvents(batch.Events)
+				changed()
 			}
-			for _, event := range batch.Events {
-				r.note(event.Kv, event.Type == clientv3.EventTypeDelete)
-				r.mu.Lock()
-				r.revision = event.Kv.ModRevision
-				r.mu.Unlock()
-			}
-			changed()
 		}
-		return nil
 	})
+}
+
+func (r *Registry) noteEvents(events []*clientv3.Event) {
+	for _, event := range events {
+		deleted := event.Type == clientv3.EventTypeDelete
+		r.mu.Lock()
+		if deleted && string(event.Kv.Key) == r.own.key {
+			r.damage.Note(time.Now())
+		}
+		r.mu.Unlock()
+		r.note(event.Kv, deleted)
+		r.mu.Lock()
+		r.revision = event.Kv.ModRevision
+		r.mu.Unlock()
+	}
 }
 
 func (r *Registry) list(ctx context.Context) (revision int64, _ error) {
@@ -199,8 +224,12 @@ func (r *Registry) list(ctx context.Context) (revision int64, _ error) {
 	for _, pair := range answer.Kvs {
 		entries[string(pair.Key)] = r.entryOf(pair)
 	}
+	rewritten := r.historyDiffers(ctx, entries)
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if rewritten || answer.Header.Revision < r.revision || r.lacksOwn(entries) {
+		r.damage.Note(time.Now())
+	}
 	r.entries, r.revision = entries, answer.Header.Revision
 	return answer.Header.Revision, nil
 }

@@ -27,6 +27,7 @@ type Registry struct {
 	// members is nil until the nodes are listed. own is nil while the local node has no object.
 	members map[string]member
 	own     *nodeObject
+	damage  cluster.Damage
 }
 
 // NewRegistry returns the registry for the node of this name. It sends nothing.
@@ -57,9 +58,16 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 		Replace: func(nodes []nodeObject, _ string) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
+			before := r.members
 			r.members, r.own = make(map[string]member, len(nodes)), nil
 			for _, node := range nodes {
 				r.note(node, false)
+			}
+			// A list cannot tell a node that was deleted from one that a restored server never had.
+			for name, m := range before {
+				if m.joined && !r.members[name].joined {
+					r.damage.Note(time.Now())
+				}
 			}
 			r.noteDeletion()
 			changed()
@@ -105,6 +113,7 @@ func (r *Registry) note(node nodeObject, deleted bool) bool {
 	if name == r.name {
 		if r.own = new(node); deleted {
 			r.own = nil
+			r.damage.Note(time.Now())
 		}
 	}
 	return name == r.name || (now.joined || before.joined) && (deleted || now != before)
@@ -157,6 +166,16 @@ func (r *Registry) Nodes() []cluster.Node {
 		}
 	}
 	return nodes
+}
+
+// Damage implements cluster.Registry.
+func (r *Registry) Damage() cluster.Damage {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.members != nil && (r.own == nil || r.own.subnets() == kernel.PerFamily[netip.Prefix]{}) {
+		r.damage.Note(time.Now())
+	}
+	return r.damage
 }
 
 // Join implements cluster.Registry.

@@ -37,3 +37,30 @@ func TestOverlayAfterARestart(t *testing.T) {
 	restart()
 	await("test ! -e /run/flannel/subnet.env && jq -es '.[0].subnets == null' /run/cleat/node.json")
 }
+
+func TestOverlayHealsWhileItsNodesAreMissing(t *testing.T) {
+	s := newSite(t)
+	n, peer := s.newNode("").startOverlay(), s.newNode("").startOverlay()
+	near, address := n.serving(native)
+	_, far := peer.serving(native)
+	near.awaitSource(far, 80, address)
+
+	must(server.Delete("/api/v1/nodes/" + peer.name))
+	must(server.Delete("/api/v1/nodes/" + n.name))
+	n.await("test ! -e /run/flannel/subnet.env")
+	for range 2 {
+		n.Sh("ip link del flannel.1; nft flush ruleset")
+		n.await("nft list set inet cleat pod_network4")
+		near.awaitSource(far, 80, address)
+		n.agent.Stop()
+		n.agent = n.StartAgent(append(overlayFlags, "--kubeconfig-file="+kubeconfig)...)
+	}
+
+	n.register(n.subnet).awaitPublished(n.V4)
+	peer.register(peer.subnet).awaitPublished(peer.V4)
+	n.agent.Await()
+	late := s.newNode("").startOverlay()
+	_, lateAddress := late.serving(native)
+	near.awaitSource(lateAddress, 80, address)
+	near.awaitSource(far, 80, address)
+}

@@ -1,0 +1,115 @@
+package agent
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+func (s *site) backUp() { s.Etcdctl("snapshot save /run/snapshot") }
+
+func (s *site) restore() {
+	s.t.Helper()
+	s.etcd.Kill()
+	s.Sh("rm -r /var/lib/etcd")
+	s.Etcdctl("snapshot restore /run/snapshot --data-dir /var/lib/etcd")
+	s.etcd = s.StartEtcd()
+}
+
+func TestEtcdIsRestored(t *testing.T) {
+	each(t, map[string]int{"at a lower revision": 0, "and has passed the old revision": 30}, func(t *testing.T, writes int) {
+		s := newSite(t, dualStack(vxlan))
+		a := s.node().up("--ip-masq")
+		s.backUp()
+		s.Sh("for i in $(seq 10); do etcdctl --endpoints=%s put other $i; done", nettest.EtcdURL)
+		b, stopped := s.node().start(), s.node().start()
+		meet(a, b, stopped)
+		near, far, name := a.pod("near", routed), stopped.pod("far", routed), b.key()
+		stopped.stop()
+
+		// A node that the backup lacks stays routed, although no agent publishes it again.
+		end, mend := near.stream(far), a.cutOff()
+		s.restore()
+		await(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
+		s.Sh("for i in $(seq %d); do etcdctl --endpoints=%s put other $i; done", writes, nettest.EtcdURL)
+		mend()
+		late := s.node().up()
+		a.awaitPeers(3, 0)
+		near.awaitPath(late.pod("late", routed))
+		end()
+		wantEqual(t, "the subnet of the node that came back", b.key(), name)
+	})
+}
+
+func TestBackupGivesTheSubnetToAnotherNode(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, `{"Network": "10.244.0.0/16", "SubnetMin": "10.244.1.0", "SubnetMax": "10.244.1.0", "Backend": {"Type": "vxlan"}}`)
+	gone := s.node().up()
+	gone.stop()
+	s.backUp()
+	s.remove(gone.key())
+	n := s.node().up()
+	s.restore()
+	await(t, "the key", func() bool { return strings.Contains(string(s.keys()["10.244.1.0-24"].Value), n.V4) })
+	wantEqual(t, "the subnet", n.key(), "10.244.1.0-24")
+	wantNotIn(t, n.agent.Log(), "has no subnet")
+}
+
+func TestBackupHasAnotherSubnetOfTheNode(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, ipv4(vxlan))
+	n := s.node().up()
+	n.stop()
+	s.backUp()
+	old := n.key()
+	s.put(old, `{"PublicIP":"192.0.2.77","BackendType":"vxlan"}`)
+	name := n.up().key()
+	s.restore()
+	await(t, "the newer key alone", func() bool { keys := s.keys(); return len(keys) == 1 && keys[name].Lease != 0 })
+	wantEqual(t, "the subnet", n.key(), name)
+}
+
+func TestEtcdIsDamaged(t *testing.T) {
+	each(t, map[string]func(*site){
+		"all keys deleted": func(s *site) { s.Etcdctl("del --prefix /") },
+		"leases revoked": func(s *site) {
+			for _, lease := range strings.Fields(s.Etcdctl("lease list | tail -n +2")) {
+				s.Etcdctl("lease revoke " + lease)
+			}
+		},
+		"configuration garbled": func(s *site) { s.Configure("garbage") },
+		"full": func(s *site) {
+			s.etcd.Kill()
+			s.etcd = s.StartEtcd("--quota-backend-bytes=500000")
+			await(s.t, "the alarm", func() bool {
+				s.Etcdctl("put filler $(seq -s '' 10000 30000) || true")
+				return strings.Contains(s.Etcdctl("alarm list"), "NOSPACE")
+			})
+		},
+	}, func(t *testing.T, damage func(*site)) {
+		s := newSite(t, ipv4(vxlan))
+		a, b := s.pair()
+		near, far, name := a.pod("near", routed), b.pod("far", routed), a.key()
+		b.stop()
+		damage(s)
+		for range 2 {
+			a.awaitPeers(1, 0)
+			a.heals("overlay", 1, "ip link del flannel.1")
+			a.heals("firewall", 1, "nft flush ruleset")
+			near.talksTo(far)
+			near.leaves()
+			a.stop()
+			a.start(a.flags...)
+		}
+
+		s.Etcdctl("del filler")
+		s.Etcdctl("compact --physical " + s.Etcdctl("get filler -w json | jq .header.revision"))
+		s.Etcdctl("defrag")
+		s.Etcdctl("alarm disarm")
+		s.Configure(ipv4(vxlan))
+		meet(a, b.start(b.flags...), s.node().start())
+		wantEqual(t, "the subnet", a.key(), name)
+		near.talksTo(far)
+	})
+}
