@@ -28,6 +28,7 @@ func (f *Firewall) SetNode(node *ledger.Node) error {
 				return err
 			}
 		}
+		f.Ledger.SetJoined(node != nil)
 		if !intact || s.memo.Cluster != s.clusterSum(node) {
 			return s.restore(nil, "")
 		} else if s.nodeChanged {

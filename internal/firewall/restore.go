@@ -71,7 +71,8 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		parts = append(parts, model.Rules{Node: node})
 	}
 
-	spared := map[ledger.Tag]bool{"": false}
+	// The cluster's rules have no owner, and pods still need them after node.json was deleted.
+	spared := map[ledger.Tag]bool{"": node == nil && s.Ledger.Joined()}
 	changed, err := s.converge(s.places, parts, func(owner ledger.Tag) bool {
 		if _, known := spared[owner]; !known {
 			_, recorded := records[owner]
