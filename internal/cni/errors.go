@@ -4,6 +4,7 @@ package cni
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
 )
@@ -30,6 +31,11 @@ const (
 	PortTaken Code = 100
 	NoAddress Code = 101
 )
+
+// BlamesInput reports whether the code refuses a call's own input, which no retry would get past.
+func (c Code) BlamesInput() bool {
+	return slices.Contains([]Code{IncompatibleVersion, UnsupportedField, InvalidEnvironment, DecodingFailure, InvalidConfig}, c)
+}
 
 type codedError struct {
 	code Code

@@ -95,19 +95,13 @@ func (f *family) delUnrecorded(members []ledger.Member, netns string) (err error
 		record, loadErr := f.engine.Ledger.Load(member.Tag())
 		torn := errors.Is(loadErr, ledger.ErrDamaged)
 		if torn || record == nil && loadErr == nil && f.isBuiltIn(member) {
-			if delErr := f.replay(member, member.Result, netns, f.runner().Del); torn || !refusesInput(delErr) {
+			// ADD met a refusal of its input too, before it made anything.
+			if delErr := f.replay(member, member.Result, netns, f.runner().Del); torn || !cni.CodeOf(delErr).BlamesInput() {
 				err = errors.Join(err, delErr)
 			}
 		}
 	}
 	return err
-}
-
-// refusesInput is true of a refusal that ADD met too, before it made anything, and that no retry would get past.
-func refusesInput(err error) bool {
-	return slices.Contains([]cni.Code{
-		cni.IncompatibleVersion, cni.UnsupportedField, cni.InvalidEnvironment, cni.DecodingFailure, cni.InvalidConfig,
-	}, cni.CodeOf(err))
 }
 
 func (f *family) isBuiltIn(member ledger.Member) bool {
