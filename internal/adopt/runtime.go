@@ -2,6 +2,7 @@ package adopt
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -10,13 +11,41 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// runtimeCache is where libcni keeps each ADD for a runtime.
+const runtimeCache = "/var/lib/cni/results"
+
+// AnyRunning reports whether the runtime's cache has a container whose namespace still exists, whichever plugins attached it.
+func AnyRunning() bool {
+	files, _ := os.ReadDir(runtimeCache)
+	for _, file := range files {
+		var entry struct {
+			Netns string
+			// Older releases of libcni have the namespace only here.
+			Result struct{ Interfaces []struct{ Sandbox string } }
+		}
+		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
+		_ = json.Unmarshal(data, &entry) // A torn one names no namespace.
+		for _, in := range entry.Result.Interfaces {
+			entry.Netns = cmp.Or(entry.Netns, in.Sandbox)
+		}
+		// After a reboot, a path in /proc leads to some other process.
+		if strings.HasPrefix(entry.Netns, "/proc/") {
+			continue
+		} else if ns, err := kernel.OpenNamespace(entry.Netns); err == nil {
+			ns.Close()
+			return true
+		}
+	}
+	return false
+}
+
 // Pod returns what the runtime's own cache says of a container, if anything.
 func Pod(containerID string) (pod ledger.Pod) {
-	const cache = "/var/lib/cni/results"
-	files, _ := os.ReadDir(cache)
+	files, _ := os.ReadDir(runtimeCache)
 	for _, file := range files {
 		if containerID == "" || !strings.Contains(file.Name(), "-"+containerID+"-") {
 			continue
@@ -25,7 +54,7 @@ func Pod(containerID string) (pod ledger.Pod) {
 			ContainerID string
 			CNIArgs     [][2]string
 		}
-		data, _ := os.ReadFile(filepath.Join(cache, file.Name()))
+		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
 		if json.Unmarshal(data, &entry) != nil || entry.ContainerID != containerID {
 			continue
 		}

@@ -3,6 +3,9 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -10,24 +13,98 @@ import (
 	"github.com/cleatnet/cleat/internal/shape"
 )
 
-// Check compares what the plugin made on the host with its record, and reports
-// whether it has one. The container's side is the plugin's to check, against prevResult.
-func (e *Engine) Check(key ledger.Key) (recorded bool, err error) {
+// Check repairs what the plugin made on the host, logs what it cannot repair, and
+// reports whether the plugin has a record. CRI-O has a pod recreated if its CHECK fails, so
+// the only error is an address that has passed to another running container.
+// Whether the container's network works is the plugin's to check, afterwards.
+func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	record, err := e.Ledger.Load(key.Tag())
-	if record == nil {
-		return false, err
+	if err != nil {
+		e.warnOfDrift(&ledger.Record{Key: key}, err)
 	}
-	for _, step := range record.Steps {
-		if step.Plugin != e.plugin {
+	if record == nil || !slices.ContainsFunc(record.Steps, e.madeByPlugin) {
+		return false, nil
+	} else if err := e.checkAddresses(record); err != nil {
+		return true, err
+	}
+	drift := e.drift(record)
+	if drift != nil && e.judges(record) && e.dead(record) == "" {
+		drift = e.repairDrift(record, drift)
+	}
+	e.warnOfDrift(record, errors.Join(drift, e.repairNode(record)))
+	return true, nil
+}
+
+func (e *Engine) madeByPlugin(step ledger.Step) bool { return step.Plugin == e.plugin }
+
+func (e *Engine) warnOfDrift(record *ledger.Record, drift error) {
+	if drift != nil {
+		e.Report(ledger.Warned, record, "CHECK: "+strings.Join(flatten(drift), "; "))
+	}
+}
+
+// checkAddresses fails if a lease has passed to a container that still runs, so that the two have one address.
+func (e *Engine) checkAddresses(record *ledger.Record) error {
+	leases := record.Leases()
+	if leases == nil || ipam.Check(*leases, ipam.OwnerOf(record.Key)) == nil {
+		return nil
+	}
+	entries, _ := e.Ledger.All()
+	for _, entry := range entries {
+		other := entry.Record
+		if other == nil || other.Leases() == nil || other.Leases().Dir != leases.Dir {
 			continue
-		} else if recorded = true; !step.Done {
-			return true, fmt.Errorf("a call of %s has not finished", step.Plugin)
 		}
-		if err = errors.Join(err, checkHost(record, step.Parts, new(link.Survey)), e.CheckPolicy(step.Veth)); step.Firewall != nil {
-			err = errors.Join(err, e.Firewall.Check(record.Tag(), *step.Firewall))
+		i := slices.IndexFunc(leases.Addresses, func(address netip.Prefix) bool { return other.Has(address.Addr()) })
+		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil && e.confirmed(other) {
+			return fmt.Errorf("its address %s has been leased to %s, which is running; replace this container", leases.Addresses[i].Addr(), other)
 		}
 	}
-	return recorded, err
+	return nil
+}
+
+// drift compares the plugin's steps with the host.
+func (e *Engine) drift(record *ledger.Record) (err error) {
+	survey := new(link.Survey)
+	for _, step := range record.Steps {
+		switch {
+		case !e.madeByPlugin(step):
+		case !step.Done:
+			err = errors.Join(err, fmt.Errorf("a call of %s has not finished", step.Plugin))
+		case step.Firewall != nil:
+			err = errors.Join(err, checkHost(record, step.Parts, survey), e.Firewall.Check(record.Tag(), *step.Firewall))
+		default:
+			err = errors.Join(err, checkHost(record, step.Parts, survey))
+		}
+	}
+	return err
+}
+
+// repairDrift returns what remains.
+func (e *Engine) repairDrift(record *ledger.Record, before error) error {
+	err := e.mend(record.Tag(), new(link.Survey), e.madeByPlugin)
+	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
+		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
+	}) {
+		err = errors.Join(err, e.Firewall.Restore())
+	}
+	after := e.drift(record)
+	remaining := flatten(after)
+	if repaired := slices.DeleteFunc(flatten(before), func(fault string) bool { return slices.Contains(remaining, fault) }); len(repaired) > 0 {
+		e.Report(ledger.Restored, record, "CHECK repaired: "+strings.Join(repaired, "; "))
+	}
+	return errors.Join(after, err)
+}
+
+// repairNode covers the rules that a cluster's pods share, which no record lists.
+func (e *Engine) repairNode(record *ledger.Record) (err error) {
+	if !slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return e.madeByPlugin(step) && step.Veth != nil }) {
+		return nil
+	}
+	if node, _ := e.Ledger.Node(); node != nil {
+		err = e.Firewall.Heal()
+	}
+	return errors.Join(err, e.CheckPolicy(record.Veth()))
 }
 
 // checkHost covers all but the firewall, which is cheaper to check for many at once.

@@ -46,8 +46,10 @@ func (a *Attachment) Draw(part ledger.Pooled, request agentapi.DrawRequest) ([]n
 		} else if agentapi.Unconnected(err) {
 			a.step().Pooled = nil // Nobody was asked.
 		}
-		if cni.CodeOf(err) != cni.NoAddress || !roomMade() {
+		if cni.CodeOf(err) != cni.NoAddress {
 			return nil, err
+		} else if !roomMade() {
+			return nil, cni.TryAgainLater.Errorf("%w", err)
 		}
 	}
 }

@@ -72,12 +72,6 @@ func (a *Attachment) dropEarlierLeases(store ledger.Store) {
 	}))
 }
 
-// Available reports why an ADD would get no address, after reaping as that ADD would.
-func (e *Engine) Available(network string, request ipam.Request) error {
-	request = e.withSiblings(request)
-	return e.despiteTheDead(network, request, func() {}, func() error { return ipam.Available(request) })
-}
-
 // despiteTheDead repeats try for as long as reaping frees addresses that are in its way.
 func (e *Engine) despiteTheDead(network string, request ipam.Request, onObstacle func(), try func() error) error {
 	for progress := true; ; {
@@ -91,7 +85,11 @@ func (e *Engine) despiteTheDead(network string, request ipam.Request, onObstacle
 			return listErr
 		}
 		if !progress {
-			return cni.NoAddress.Errorf("%w; %s", err, describeHolders(request, unavailable, recorded))
+			code := cni.NoAddress
+			if unavailable.Full() {
+				code = cni.TryAgainLater
+			}
+			return code.Errorf("%w; %s", err, describeHolders(request, unavailable, recorded))
 		}
 		onObstacle()
 		var holders []ledger.Tag

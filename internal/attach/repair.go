@@ -45,7 +45,7 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
 	errs, survey := []error{err}, new(link.Survey)
 	for _, record := range records {
-		if err := e.mend(record.Tag(), survey); err != nil {
+		if err := e.mend(record.Tag(), survey, everything); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))
 		}
 	}
@@ -69,7 +69,7 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 }
 
 // mend works under the attachment's lock, so that it revives nothing that a DEL has removed.
-func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
+func (e *Engine) mend(tag ledger.Tag, survey *link.Survey, selected func(ledger.Step) bool) error {
 	lock, err := e.Ledger.Lock(tag, ledger.Wait)
 	if err != nil {
 		return err
@@ -82,7 +82,7 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey) error {
 		return err
 	}
 	for _, step := range record.Steps {
-		if !step.Done {
+		if !step.Done || !selected(step) {
 			continue
 		}
 		// With no link of Cleat's to vouch for the container, another plugin's DEL may have freed them.

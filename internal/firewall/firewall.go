@@ -238,7 +238,7 @@ func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
 	for _, p := range s.places {
 		missing, err := p.missing(rules)
 		if len(missing) > 0 {
-			err = fmt.Errorf("%s lacks %d entries, such as %q; the next ADD restores them", p.name, len(missing), model.Describe(missing[0]))
+			err = fmt.Errorf("%s lacks %d entries, such as %q", p.name, len(missing), model.Describe(missing[0]))
 		}
 		gaps = append(gaps, err)
 	}

@@ -2,7 +2,6 @@ package ipam
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"os"
 	"slices"
@@ -116,10 +115,9 @@ func TestStoreFollowsAModel(t *testing.T) {
 			"reserve": func(t *rapid.T) {
 				owner := owners.Draw(t, "owner")
 				free := slices.DeleteFunc(inTurn(request.Sets[0], cursor), func(addr netip.Addr) bool { return held[addr] != Owner{} })
-				available := Available(request)
 				ips, err := Reserve(request, owner, func([]cni.IP) error { return nil })
-				if _, full := errors.AsType[*UnavailableError](err); full != (len(free) == 0) || fmt.Sprint(available) != fmt.Sprint(err) {
-					t.Fatalf("with %v free: Reserve gave %v, Available %v", free, err, available)
+				if _, full := errors.AsType[*UnavailableError](err); full != (len(free) == 0) {
+					t.Fatalf("with %v free: Reserve gave %v", free, err)
 				} else if full {
 					return
 				} else if err != nil || ips[0].Address.Addr() != free[0] {

@@ -42,6 +42,9 @@ func (e *UnavailableError) Error() string {
 	return fmt.Sprintf("failed to allocate for range %d: no IP addresses available in range set: %s", e.index, e.set)
 }
 
+// Full reports that any address of the set would have done, and none is free.
+func (e *UnavailableError) Full() bool { return !e.required.IsValid() }
+
 // Blocks reports whether a lease on addr is among those in the way.
 func (e *UnavailableError) Blocks(addr netip.Addr) bool {
 	if e.required.IsValid() {
@@ -71,14 +74,6 @@ func Reserve(request Request, owner Owner, record func([]cni.IP) error) (ips []c
 		return nil
 	})
 	return ips, err
-}
-
-// Available returns the error that Reserve would, and leases nothing.
-func Available(request Request) error {
-	return locked(request.Store.Dir, func(s store) error {
-		_, err := s.choose(request, Owner{})
-		return err
-	})
 }
 
 func (s store) choose(request Request, owner Owner) ([]cni.IP, error) {

@@ -93,7 +93,7 @@ func (l *Ledger) setFlag(name string, on bool) error {
 // chosen directories that hold other things too.
 func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
-		l.StateDir: {recordsDir, claimsDir, claimDraft, "localnet", sharedDir, joinedFile, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1"},
+		l.StateDir: {recordsDir, claimsDir, claimDraft, "localnet", sharedDir, readyDir, joinedFile, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1"},
 		l.RunDir:   {"epoch", "*" + memoSuffix, nodeFile + "*", agentLockFile, "agent.sock"},
 	} {
 		names, _ := list(dir)

@@ -102,6 +102,7 @@ type object = map[string]json.RawMessage
 
 // Chain runs a configuration list as a runtime does: in order, DEL in
 // reverse, and no further than the first error. It is safe for concurrent use.
+// A CHECK that succeeds despite drift returns a *Drift.
 func (h *Host) Chain(verb, conflist string, call Call) (result Result, err error) {
 	err = h.Do(func() error {
 		result, err = h.ChainHere(verb, conflist, call)
@@ -122,6 +123,7 @@ func (h *Host) ChainHere(verb, conflist string, call Call) (Result, error) {
 	if verb == "DEL" {
 		slices.Reverse(list.Plugins)
 	}
+	start := time.Now()
 	for _, conf := range list.Plugins {
 		conf["name"] = []byte(strconv.Quote(list.Name))
 		conf["cniVersion"] = []byte(strconv.Quote(list.CNIVersion))
@@ -137,7 +139,9 @@ func (h *Host) ChainHere(verb, conflist string, call Call) (Result, error) {
 			call.Prev = out
 		}
 	}
-	if verb != "ADD" {
+	if verb == "CHECK" {
+		return Result{}, h.driftSince(start, call.ID)
+	} else if verb != "ADD" {
 		return Result{}, nil
 	}
 	result := Result{Raw: call.Prev}

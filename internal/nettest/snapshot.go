@@ -24,7 +24,7 @@ func (h *Host) Snapshot() []string {
 		ip neigh show nud permanent
 		tc qdisc show | sed '/noqueue/d'
 		grep -H 1 /proc/sys/net/ipv4/conf/*/route_localnet || true
-		find /var/lib/cni ! -type d ! -name 'events.log*' 2>/dev/null || true`), "\n")
+		find /var/lib/cni ! -type d ! -name 'events.log*' ! -path '*/cleat/ready/*' 2>/dev/null || true`), "\n")
 	for i, line := range lines {
 		lines[i] = strings.TrimSpace(line)
 	}

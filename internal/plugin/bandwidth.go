@@ -96,7 +96,7 @@ func (b *bandwidth) check(c *call, ns *kernel.Namespace, recorded bool) error {
 		veth, mtu, err := link.Peer(ns, c.key.IfName)
 		recorded = err == nil && shape.Vacant(veth, ledger.Limit{Ingress: shape.NewBucket(b.ingress.rate, 0, mtu)}) != nil
 	}
-	return c.requireRecord(recorded || b.unlimited())
+	return c.checkRecorded(ns, recorded || b.unlimited())
 }
 
 func (*bandwidth) status(*call, *attach.Engine) error { return nil }

@@ -165,7 +165,13 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 }
 
 func (b *bridge) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	return errors.Join(c.checkInterface(ns, "veth", !b.DisableContainerInterface), b.addresses.check(c, ns, recorded))
+	err := c.checkInterface(ns, "veth", !b.DisableContainerInterface)
+	if err == nil && b.MACSpoofCheck {
+		// The host drops the frames of any other MAC address.
+		own, _ := c.prevInterface()
+		err = link.CheckInterface(ns, own, "", false, nil, nil)
+	}
+	return errors.Join(err, b.addresses.check(c, ns, recorded))
 }
 
 func (b *bridge) source() *addresser { return &b.addresses }

@@ -60,10 +60,7 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 	case "ADD", Replug:
 		return f.addNative()
 	case "CHECK":
-		heads, err := f.check()
-		if record, _ := engine.Ledger.Load(c.key.Tag()); err != nil || heads && record != nil && record.Veth() == nil {
-			return nil, err
-		}
+		return nil, f.checkNative()
 	case "GC":
 		lists := f.listsInUse()
 		if _, err := c.serveAlone(engine); err != nil {

@@ -108,7 +108,8 @@ func (d *delegated) check(ns *kernel.Namespace, recorded bool) error {
 		config.Set("prevResult", json.RawMessage(prev))
 	}
 	withPrev.Config = cni.JSON(config)
-	return attach.Source{Delegate: &withPrev}.Forward("CHECK", d.call.key, d.call.netns)
+	err := attach.Source{Delegate: &withPrev}.Forward("CHECK", d.call.key, d.call.netns)
+	return d.call.unlessIntact(ns, d.call.key.IfName, d.call.prev, err)
 }
 
 func (d *delegated) status(engine *attach.Engine) error {

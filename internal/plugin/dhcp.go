@@ -64,20 +64,21 @@ func (d *dhcpClient) add(_ *call, a *attach.Attachment) (cni.Result, error) {
 	return cni.Result{IPs: []cni.IP{{Address: grant.Address, Gateway: grant.Gateway}}, Routes: slices.Clone(grant.Routes)}, nil
 }
 
-// check asks no server. The lease itself is checked with the record.
-func (d *dhcpClient) check(c *call, _ *kernel.Namespace, _ bool) error {
+// check asks no server. A lease that nobody renews leaves its address on the interface.
+func (d *dhcpClient) check(c *call, ns *kernel.Namespace, _ bool) error {
 	book := ledger.FromEnvironment()
-	record, err := book.Load(c.key.Tag())
+	record, _ := book.Load(c.key.Tag()) // One that cannot be read has been logged.
 	switch step := record.DHCP(); {
-	case err != nil:
-		return err
 	case step == nil && d.referenceRuns():
 		return nil
 	case step == nil:
-		return cni.UnknownContainer.Errorf("%s has no DHCP lease that anybody renews; replace the container", c.key)
+		return c.unlessIntact(ns, c.key.IfName, c.prev, cni.UnknownContainer.Errorf("%s has no DHCP lease that anybody renews; replace the container", c.key))
+	case step.DHCP.Lost:
+		return step.DHCP.Check()
 	}
-	_, err = agentapi.FindRenewer(d.IPAM.Socket(), book.RunDir)
-	return err
+	_, err := agentapi.FindRenewer(d.IPAM.Socket(), book.RunDir)
+	c.warn(err)
+	return nil
 }
 
 func (d *dhcpClient) status(_ *call, engine *attach.Engine) error {

@@ -220,21 +220,3 @@ func (f *family) post(event agentapi.Event) {
 		_ = f.cluster.Tell(agentapi.PostEvent, event, 2*time.Second) // Events are a courtesy.
 	}
 }
-
-// check runs CHECK for every member. recorded is false if the attachment heads no family.
-func (f *family) check() (recorded bool, _ error) {
-	record, err := f.engine.Ledger.Load(f.key.Tag())
-	if record == nil || record.Family() == nil || record.Family().Call.Type != f.plugin {
-		return false, err
-	}
-	members := record.Family().Members
-	exits, err := multinet.Exits(members)
-	for i, result := range multinet.Results(members, exits) {
-		if members[i].Result == nil {
-			err = errors.Join(err, fmt.Errorf("the ADD of %s has not finished", members[i].Key))
-		} else if members[i].Key != f.key || f.plugin != "cleat" {
-			err = errors.Join(err, f.replay(members[i], &result, f.netns, f.runner().Check))
-		}
-	}
-	return true, err
-}

@@ -98,8 +98,9 @@ func (f *forwarding) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	return *c.prev, a.Make(parts)
 }
 
-func (f *forwarding) check(c *call, _ *kernel.Namespace, recorded bool) error {
-	return cmp.Or(c.requireRecord(recorded || len(c.prev.IPs) == 0), f.usable())
+func (f *forwarding) check(c *call, ns *kernel.Namespace, recorded bool) error {
+	c.warn(f.usable())
+	return c.checkRecorded(ns, recorded || len(c.prev.IPs) == 0)
 }
 
 func (f *forwarding) status(_ *call, engine *attach.Engine) error {

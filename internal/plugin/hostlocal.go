@@ -153,7 +153,7 @@ func (h *hostLocal) add(_ *call, a *attach.Attachment) (result cni.Result, err e
 	return result, err
 }
 
-func (h *hostLocal) check(c *call, _ *kernel.Namespace, recorded bool) error {
+func (h *hostLocal) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	if recorded {
 		return nil
 	}
@@ -162,9 +162,8 @@ func (h *hostLocal) check(c *call, _ *kernel.Namespace, recorded bool) error {
 	if err == nil && len(found) == 0 {
 		err = cni.UnknownContainer.Errorf("%s has no lease in %s", c.key, h.request.Store.Dir)
 	}
-	return err
+	return c.unlessIntact(ns, c.key.IfName, nil, err)
 }
 
-func (h *hostLocal) status(c *call, engine *attach.Engine) error {
-	return engine.Available(c.key.Network, h.request)
-}
+// status passes over a full range, whose containers would be evicted for it.
+func (*hostLocal) status(*call, *attach.Engine) error { return nil }

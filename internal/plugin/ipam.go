@@ -152,7 +152,7 @@ func (r *addresser) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	if r.own != nil {
 		return r.own.check(r.call, ns, recorded)
 	}
-	return r.source.Forward("CHECK", c.key, c.netns)
+	return c.unlessIntact(ns, c.key.IfName, nil, r.source.Forward("CHECK", c.key, c.netns))
 }
 
 func (r *addresser) status(_ *call, engine *attach.Engine) error {

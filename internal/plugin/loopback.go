@@ -28,8 +28,7 @@ func (*loopback) add(c *call, a *attach.Attachment) (cni.Result, error) {
 }
 
 func (*loopback) check(_ *call, ns *kernel.Namespace, _ bool) error {
-	_, err := link.LoopbackAddresses(ns)
-	return err
+	return link.CheckInterface(ns, cni.Interface{Name: "lo"}, "", true, nil, nil)
 }
 
 func (*loopback) status(*call, *attach.Engine) error { return nil }

@@ -14,6 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/multinet"
 )
 
@@ -36,12 +37,12 @@ const readinessPatience = 45 * time.Second
 
 func (m *multus) prepare(*call) error { return m.validate() }
 
-// serveMultus answers every verb.
-func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
-	m, f := new(multus), &family{call: c, engine: engine}
-	err = c.decode(m)
+// configure decodes the keys, and lays the agent's over them. It fills in f as far as it can, whatever fails.
+func (m *multus) configure(f *family) error {
+	c := f.call
+	err := c.decode(m)
 	// DEL is the same without the agent's keys, but for where it looks for Multus's own files.
-	settings, settingsErr := askSettings(engine.Ledger.RunDir, c.verb == "ADD" && c.plugin == "multus-shim")
+	settings, settingsErr := askSettings(f.engine.Ledger.RunDir, c.verb == "ADD" && c.plugin == "multus-shim")
 	// Nothing is attached without them if there may be any, since they can turn namespaceIsolation on.
 	if settingsErr != nil && (!agentapi.Unconnected(settingsErr) || c.plugin == "multus-shim" && m.Kubeconfig == "" && c.pod().Namespace != "") {
 		err = cmp.Or(err, fmt.Errorf("ask for Multus's settings for %s: %w", f.subject(), settingsErr))
@@ -51,31 +52,30 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 	}
 	f.config, f.log, f.cluster = m.Config, m.logger(), c.cluster(m.Kubeconfig, "")
 	f.binDirs = m.binDirs(c.cniPath)
+	return cmp.Or(err, m.prepare(c))
+}
+
+// serveMultus answers every verb.
+func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
+	m, f := new(multus), &family{call: c, engine: engine}
 	defer func() {
 		if err != nil {
 			f.log.print(logErrors, "%s %s: %v", c.verb, f.subject(), err)
 		}
 	}()
-	switch c.verb {
-	case "DEL":
+	if c.verb == "STATUS" {
+		return nil, engine.Status(c.key.Network, c.stdin, func() error { return m.configure(f) }, func() error { return m.status(f) })
+	}
+	switch err := m.configure(f); {
+	case c.verb == "DEL":
 		return nil, m.del(f)
-	case "GC":
+	case c.verb == "GC":
 		return nil, m.gc(f)
-	case "CHECK":
+	case c.verb == "CHECK":
 		return nil, m.check(f)
-	}
-	if err := cmp.Or(err, m.prepare(c)); err != nil && c.verb == "STATUS" && errors.Is(err, settingsErr) {
-		return nil, cni.NotAvailable.Errorf("%w", err)
-	} else if err != nil {
+	case err != nil:
 		return nil, err
-	}
-	switch c.verb {
-	case "STATUS":
-		if err := m.status(f); err != nil {
-			return nil, cni.NotAvailable.Errorf("%w", err)
-		}
-		return nil, nil
-	case Replug:
+	case c.verb == Replug:
 		return nil, f.replug()
 	}
 	if err := m.awaitReadiness(readinessPatience); err != nil {
@@ -122,15 +122,23 @@ func (m *multus) del(f *family) error {
 	return errors.Join(err, f.engine.Del(f.key, attach.Link, attach.Hints{}), m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
 }
 
-func (m *multus) check(f *family) (err error) {
-	if recorded, err := f.check(); recorded || err != nil {
+func (m *multus) check(f *family) error {
+	members, err := f.recordedMembers()
+	if err != nil {
 		return err
+	} else if len(members) == 0 {
+		members = m.cache().Members(f.key.ContainerID, f.key.IfName)
 	}
-	members := m.cache().Members(f.key.ContainerID, f.key.IfName)
-	for _, member := range members {
-		err = errors.Join(err, f.replay(member, member.Result, f.netns, f.runner().Check))
+	if len(members) > 0 {
+		return f.checkMembers(members)
 	}
-	return cmp.Or(err, f.requireRecord(len(members) > 0))
+	ns, err := kernel.OpenNamespace(f.netns)
+	if err != nil {
+		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
+	}
+	defer ns.Close()
+	prev := f.hints(attach.Source{}).Prev
+	return f.unlessIntact(ns, f.key.IfName, &prev, f.unrecorded())
 }
 
 func (m *multus) status(f *family) error {

@@ -207,7 +207,7 @@ func (n *native) connect(rules *ledger.Firewall, veth *ledger.Veth) {
 }
 
 func (n *native) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	return cmp.Or(c.requireRecord(recorded), n.link.check(c, ns, recorded))
+	return cmp.Or(c.checkRecorded(ns, recorded), n.link.check(c, ns, true))
 }
 
 func (n *native) status(c *call, engine *attach.Engine) error { return n.link.status(c, engine) }

@@ -4,7 +4,6 @@ package plugin
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -29,9 +28,9 @@ type configured interface {
 type plugin interface {
 	configured
 	add(*call, *attach.Attachment) (cni.Result, error)
-	// check covers the container's side. recorded says that the host's was found and checked.
+	// check fails if the container's network is broken. recorded says that the host's side was found, and repaired where it could be.
 	check(c *call, ns *kernel.Namespace, recorded bool) error
-	// status reports why an ADD would fail now.
+	// status reports why no container could be attached yet. It is not asked once the node has been ready.
 	status(*call, *attach.Engine) error
 }
 
@@ -180,23 +179,16 @@ func (c *call) serveAlone(engine *attach.Engine) ([]byte, error) {
 	}
 
 	p := kind.new().(plugin)
-	if err := c.prepare(p); c.verb == "STATUS" && cni.CodeOf(err) == cni.TryAgainLater {
-		return nil, cni.NotAvailable.Errorf("%w", err)
-	} else if err != nil {
-		return nil, err
-	}
 	switch c.verb {
-	case "ADD":
-		return c.add(engine, kind.role, p)
 	case "CHECK":
 		return nil, c.check(engine, kind.role, p)
+	case "STATUS":
+		return nil, engine.Status(c.key.Network, c.stdin, func() error { return c.prepare(p) }, func() error { return p.status(c, engine) })
 	}
-	if err := p.status(c, engine); err != nil && cni.CodeOf(err) != cni.Degraded {
-		return nil, cni.NotAvailable.Errorf("%w", err)
-	} else if err != nil {
+	if err := c.prepare(p); err != nil {
 		return nil, err
 	}
-	return nil, nil
+	return c.add(engine, kind.role, p)
 }
 
 func (c *call) add(engine *attach.Engine, role attach.Role, p plugin) (out []byte, err error) {
@@ -208,24 +200,4 @@ func (c *call) add(engine *attach.Engine, role attach.Role, p plugin) (out []byt
 		return err
 	})
 	return out, err
-}
-
-func (c *call) check(engine *attach.Engine, role attach.Role, p plugin) error {
-	ns, err := kernel.OpenNamespace(c.netns)
-	if err == nil {
-		defer ns.Close()
-	} else if role != attach.IPAM {
-		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
-	}
-	recorded, err := engine.Check(c.key)
-	recorded = recorded || engine.Adopted(c.key, c.hints(attach.Source{}))
-	return errors.Join(err, p.check(c, ns, recorded))
-}
-
-// requireRecord is the CHECK of a plugin that only changes the host.
-func (c *call) requireRecord(recorded bool) error {
-	if recorded {
-		return nil
-	}
-	return cni.UnknownContainer.Errorf("%s has no record of %s", c.plugin, c.key)
 }

@@ -157,8 +157,8 @@ func (p *portmap) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	return *c.prev, a.Make(ledger.Parts{Firewall: &ledger.Firewall{Driver: driver, Ports: ports}})
 }
 
-func (p *portmap) check(c *call, _ *kernel.Namespace, recorded bool) error {
-	return c.requireRecord(recorded || p.plan(c.prev.Addresses(c.key.IfName)) == nil)
+func (p *portmap) check(c *call, ns *kernel.Namespace, recorded bool) error {
+	return c.checkRecorded(ns, recorded || p.plan(c.prev.Addresses(c.key.IfName)) == nil)
 }
 
 func (p *portmap) status(_ *call, engine *attach.Engine) error {

@@ -77,7 +77,7 @@ func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err err
 }
 
 func (s *sublink) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	return errors.Join(c.checkInterface(ns, link.TypeOf(s.part.Kind), true), s.findMaster(ns), link.CheckSublink(s.part, ns, c.key.IfName), s.addresses.check(c, ns, recorded))
+	return errors.Join(c.checkInterface(ns, link.TypeOf(s.part.Kind), true), link.CheckSublink(s.part, ns, c.key.IfName), s.addresses.check(c, ns, recorded))
 }
 
 func (s *sublink) status(c *call, engine *attach.Engine) (err error) {

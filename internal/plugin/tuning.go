@@ -158,8 +158,9 @@ func (t *tuning) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	return result, a.Make(ledger.Parts{Tuning: &plan})
 }
 
+// check only logs a changed setting: a container may change its own, and its runtime applies the pod's sysctls after these.
 func (t *tuning) check(c *call, ns *kernel.Namespace, _ bool) error {
-	return link.CheckTuning(ns, c.key.IfName, t.wanted)
+	return c.unlessIntact(ns, c.key.IfName, nil, link.CheckTuning(ns, c.key.IfName, t.wanted))
 }
 
 func (*tuning) status(*call, *attach.Engine) error { return nil }

@@ -109,7 +109,7 @@ func TestRulesHeal(t *testing.T) {
 
 		n.stop()
 		n.Sh("%s", tools.flush)
-		wantRefusal(t, second.run("CHECK"), 0, "lacks")
+		n.Drifted(second.ID, "lacks")
 		first.must("DEL")
 		n.up(n.flags...)
 		second.isPublished(8082)

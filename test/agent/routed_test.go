@@ -55,7 +55,12 @@ func TestCheckOfARoutedPod(t *testing.T) {
 			where = p.Namespace
 		}
 		where.Sh("veth=%s v4=%s v6=%s; %s", p.veth(), p.addr(), p.result.Addr(1), r.damage)
-		wantRefusal(t, p.run("CHECK"), 0, r.why)
+		if err := p.run("CHECK"); r.inPod {
+			wantRefusal(t, err, 0, r.why)
+		} else {
+			nettest.Repaired(t, err, r.why)
+			p.must("CHECK").isPublished(8080)
+		}
 		p.must("DEL").Destroy()
 	}
 }

@@ -92,7 +92,9 @@ func TestNothingIsLeasedThatNobodyWouldRenew(t *testing.T) {
 	s.passes("STATUS", conflist, nettest.Call{})
 	call, _ := s.attach(conflist, a.Call())
 	daemon.Stop()
-	s.refuses("CHECK", conflist, call, "nobody would renew")
+	s.passes("STATUS", conflist, nettest.Call{})
+	_, err := s.Chain("CHECK", conflist, call)
+	nettest.Logged(t, err, "nobody would renew")
 }
 
 func TestNoServer(t *testing.T) {

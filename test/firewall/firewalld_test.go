@@ -74,7 +74,7 @@ func TestFirewalld(t *testing.T) {
 			early := h.start("early", network{}, tcp(8080))
 			h.startFirewalld(backend)
 			early.CannotReach(v4.outside, 80)
-			wantRefusal(t, early.run("CHECK"), internalError, "firewalld")
+			h.Drifted(early.ID, "lacks")
 
 			native := h.start("native", network{native: true, number: 1}, tcp(8081))
 			named := h.start("named", network{firewall: keys{"backend": "firewalld"}}, tcp(8082))
@@ -91,7 +91,7 @@ func TestFirewalld(t *testing.T) {
 			h.wantInZone("trusted", early, native, named)
 
 			h.firewalld("reload")
-			wantRefusal(t, named.run("CHECK"), internalError, "lacks")
+			h.Drifted(named.ID, "lacks")
 			zoned := h.start("zoned", network{firewall: keys{"firewalldZone": "block"}})
 			allWork()
 			h.wantInZone("block", zoned)

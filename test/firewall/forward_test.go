@@ -41,7 +41,7 @@ func TestForwardingThroughADrop(t *testing.T) {
 		h.filterIn(r.variant, drops[r.drop]...)
 		foreign := h.foreignRules()
 		if h.driver.name != "iptables-"+r.variant { // That driver's own accept is there already.
-			wantRefusal(t, early.run("CHECK"), internalError, "lacks")
+			h.Drifted(early.ID, "lacks")
 		}
 
 		native := h.start("native", network{native: true, number: 1}, tcp(8081))
@@ -120,7 +120,7 @@ func TestAdminChainIsMadeAndComesFirst(t *testing.T) {
 }
 
 func TestAcceptMovesBehindLaterDenials(t *testing.T) {
-	onEachDriver(t, func(t *testing.T, h *host) {
+	onEachDriver(t, func(_ *testing.T, h *host) {
 		n := network{native: true}
 		h.outside.Serve("mail", 25)
 		h.iptables("-P FORWARD DROP")
@@ -132,7 +132,7 @@ func TestAcceptMovesBehindLaterDenials(t *testing.T) {
 		p.CannotReach(v4.outside, 25)
 
 		h.iptables("-I FORWARD 3 -j REJECT")
-		wantRefusal(t, p.run("CHECK"), internalError, "lacks")
+		h.Drifted(p.ID, "lacks")
 		h.start("c", n)
 		p.works(8080)
 		p.CannotReach(v6.outside, 25)

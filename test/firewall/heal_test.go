@@ -3,6 +3,8 @@ package firewall
 import (
 	"fmt"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 // saveRules and loadRules do what a distribution's firewall service does.
@@ -63,12 +65,12 @@ var damages = map[string]damage{
 }
 
 func TestNextAddHeals(t *testing.T) {
-	inEachCase(t, damages, func(t *testing.T, h *host, damage damage) {
+	inEachCase(t, damages, func(_ *testing.T, h *host, damage damage) {
 		a, b := h.start("a", network{}, tcp(8080)), h.start("b", network{native: true, number: 1}, tcp(8081))
 		dead := h.start("dead", network{native: true, number: 1}, tcp(8082))
 		dead.crash()
 		damage.do(h)
-		wantRefusal(t, a.run("CHECK"), internalError, "lacks")
+		h.Drifted(a.ID, "lacks")
 
 		c := h.start("c", network{native: true, number: 2})
 		for port, p := range map[int]*pod{8080: a, 8081: b} {
@@ -94,15 +96,25 @@ func TestDelAfterDamage(t *testing.T) {
 	})
 }
 
+func TestCheckHeals(t *testing.T) {
+	inEachCase(t, damages, func(t *testing.T, h *host, damage damage) {
+		a := h.start("a", network{}, tcp(8080))
+		damage.do(h)
+		nettest.Repaired(t, a.run("CHECK"), "lacks")
+		a.works(8080)
+		a.must("CHECK")
+	})
+}
+
 func TestOlderRulesetRestored(t *testing.T) {
-	inEachCase(t, shapes, func(t *testing.T, h *host, n network) {
+	inEachCase(t, shapes, func(_ *testing.T, h *host, n network) {
 		stays, gone := h.start("stays", n, tcp(8080)), h.start("gone", n, tcp(8081), tcp(8082))
 		h.saveRules()
 		h.del(gone)
 		heir := h.start("heir", n, tcp(8081))
 		h.loadRules()
 		stays.must("CHECK")
-		wantRefusal(t, heir.run("CHECK"), internalError, "lacks")
+		h.Drifted(heir.ID, "lacks")
 
 		late := h.start("late", n)
 		stays.works(8080)

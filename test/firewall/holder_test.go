@@ -3,6 +3,8 @@ package firewall
 import (
 	"fmt"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 func TestPortMovesFromADeadHolder(t *testing.T) {
@@ -46,7 +48,7 @@ func TestNewSandboxTakesThePortForGood(t *testing.T) {
 		heir := h.newPod("heir", n, tcp(8080)).sandboxOf("web", "uid-1").add()
 		heir.works(8080)
 		old.works(8081)
-		wantRefusal(t, old.run("CHECK"), internalError, "8080")
+		nettest.Logged(t, old.run("CHECK"), "8080")
 
 		h.del(heir)
 		h.flush()

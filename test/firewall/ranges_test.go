@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 // serving answers on each port with the pod's ID and that port.
@@ -63,7 +65,7 @@ func TestRanges(t *testing.T) {
 
 		h.saveRules()
 		h.flush()
-		wantRefusal(t, p.run("CHECK"), internalError, "lacks")
+		h.Drifted(p.ID, "lacks")
 		h.loadRules()
 		works()
 		h.wantNoEvent("put back")
@@ -133,7 +135,7 @@ func TestRangesChangeHands(t *testing.T) {
 		single := h.newPod("single", n, udp(5050)).sandboxOf("relay", "uid-1").add()
 		steady.reaches("single")
 		old.works(8080)
-		wantRefusal(t, old.run("CHECK"), internalError, "5050-5149/udp has passed")
+		nettest.Logged(t, old.run("CHECK"), "5050-5149/udp has passed")
 		heir := h.newPod("heir", n, udp(5040).through(5060, 70)).sandboxOf("relay", "uid-1").add()
 		steady.reaches("heir")
 

@@ -33,7 +33,7 @@ func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
 		n.Tear("half", "/var/lib/cni/cleat/attachments", "/var/lib/cni/networks/web/[0-9f]*", "/run/cleat")
 		n.gc("")
 		_, err := n.Chain("ADD", n.network, n.newPod("b", 8100).call)
-		refused(t, err, 101)
+		refused(t, err, 11)
 		n.serves(pods...)
 
 		// The dead among them make room, and give up their port.
@@ -149,7 +149,7 @@ func TestFullRangeOnAFullDisk(t *testing.T) {
 	})
 	n.Sh("cat /dev/zero >/var/lib/cni/filler || true")
 	_, err := n.Chain("ADD", n.network, n.newPod("late", 8100).call)
-	refused(t, err, 101, "is held by")
+	refused(t, err, 11, "is held by")
 	n.Sh("rm /var/lib/cni/filler")
 	n.serves(pods...)
 	n.finish(pods...)

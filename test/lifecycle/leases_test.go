@@ -43,14 +43,13 @@ func TestFullRangeOfTheLivingNamesThem(t *testing.T) {
 		full := n.Snapshot()
 		late := n.newPod("late", 8100)
 		_, err := n.Chain("ADD", n.network, late.call)
-		refused(t, err, 101, "no IP addresses available in range set: 10.89.0.1-10.89.0.6", "container a0", "container a4")
-		refused(t, n.status(), 50, "no IP addresses available")
-		n.Unchanged(full)
-
-		n.Kill(pods[2].Container)
+		refused(t, err, 11, "no IP addresses available in range set: 10.89.0.1-10.89.0.6", "container a0", "container a4")
 		if err := n.status(); err != nil {
 			t.Fatal(err)
 		}
+		n.Unchanged(full)
+
+		n.Kill(pods[2].Container)
 		n.Add(n.network, late.call)
 		n.finish(append(pods, late)...)
 	})

@@ -233,21 +233,21 @@ func TestUnrecordedLeaseOnABridge(t *testing.T) {
 		if n.isOld() {
 			// It cannot see into a namespace that has no path.
 			theirs[4].Unpin()
-			refused(t, add(first), 101, "has no record")
+			refused(t, add(first), 11, "has no record")
 			theirs[4].Release()
 			nettest.Eventually(t, "its end", func() bool { return n.Sh("ip -oneline link show master br0 | wc -l") == "3" })
 			n.Sh("printf 'keep\\r\\neth0' >/var/lib/cni/networks/web/%[1]s; ip route add %[1]s dev uplink", theirs[4].result.Addr(0))
 		}
 		n.Add(n.network, first.call)
 		n.logged("reap", "a0", "every port of bridge br0 has another address")
-		refused(t, add(second), 101)
+		refused(t, add(second), 11)
 
 		// A port with no address could be anybody's, and a route of its own is somebody's.
 		theirs[1].Sh("ip addr flush dev eth0")
-		refused(t, add(second), 101)
+		refused(t, add(second), 11)
 		n.Kill(theirs[1].Container)
 		n.Sh("ip route add %s dev uplink", theirs[1].result.Addr(0))
-		refused(t, add(second), 101)
+		refused(t, add(second), 11)
 		n.Sh("ip route del %s", theirs[1].result.Addr(0))
 		n.Add(n.network, second.call)
 	})
@@ -265,10 +265,10 @@ func TestUnrecordedLeaseElsewhere(t *testing.T) {
 		running := exec.Command("sleep", "60")
 		running.Env = []string{"CNI_COMMAND=ADD", "CNI_CONTAINERID=routed-owner"}
 		n.Must(running.Start)
-		refused(t, reserve("calico"), 101, `container "routed-owner"`)
+		refused(t, reserve("calico"), 11, `container "routed-owner"`)
 		_, _ = running.Process.Kill(), running.Wait()
 		n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/one/10.90.0.2")
-		refused(t, reserve("macvlan"), 101, `container "routed-owner"`)
+		refused(t, reserve("macvlan"), 11, `container "routed-owner"`)
 		if err := reserve("ptp"); err != nil {
 			t.Fatal(err)
 		}

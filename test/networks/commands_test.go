@@ -3,6 +3,8 @@ package networks
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 const dirs = " --conf-dir /run/net.d --bin-dir /var/lib/plugins"
@@ -68,7 +70,7 @@ func TestBundleHasNoCredentialsOfAFamily(t *testing.T) {
 	p := n.pod("p", network).named("default", "web")
 	p.call.Args += ";PASSWORD=hunter2-argument"
 	n.before("vault", "CHECK", `echo '{"code":7,"msg":"bad hunter2-token"}'; exit 1`)
-	refused(t, p.must("ADD").try("CHECK"), 7)
+	nettest.Logged(t, p.must("ADD").try("CHECK"), "bad hunter2-token")
 	n.Cleat("doctor --bundle=/run/report.tgz" + dirs + " || true")
 	says(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "apiToken", "10.1.0.0/24", "failed (check): (withheld)")
 }

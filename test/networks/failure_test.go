@@ -37,14 +37,14 @@ func newMixedNode(t *testing.T) *node {
 
 func TestThirdPartiesAtEachPlace(t *testing.T) {
 	n := newMixedNode(t)
-	p := n.pod("p", mixed).wanting(8080).must("ADD")
+	p := n.pod("p", mixed).wanting(8080).must("STATUS")
+	equal(t, "calls", n.calls(), "STATUS first,STATUS later")
+	p.must("ADD")
 	equal(t, "calls", n.calls(), allAdds)
 	n.outside.Reaches("p", nettest.HostV4, 8080)
 	n.Reaches("p", "10.3.0.2", 80)
 	p.must("CHECK")
 	equal(t, "calls", n.calls(), strings.ReplaceAll(allAdds, "ADD", "CHECK"))
-	p.must("STATUS")
-	equal(t, "calls", n.calls(), "STATUS first,STATUS later")
 	n.isClean(p.must("DEL", "DEL"))
 	equal(t, "calls", n.calls(), allDels)
 }

@@ -1,6 +1,7 @@
 package networks
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -130,11 +131,15 @@ func TestCheckFindsDamage(t *testing.T) {
 	eachLink(t, func(t *testing.T, n *node, network string) {
 		for damage, why := range map[string]string{
 			"ip link del eth0": "eth0", "ip addr flush dev eth0": "address", "ip route del default": "route",
-			"ip link set eth0 address 02:00:00:00:00:09": "MAC", "rm /var/lib/cni/networks/net/10.*": "",
+			"ip link set eth0 address 02:00:00:00:00:09": "", "rm /var/lib/cni/networks/net/10.*": "",
 		} {
 			p := n.pod("p", network).must("ADD")
 			p.Sh("%s", damage)
-			refused(t, p.try("CHECK"), 999, why)
+			if err := p.try("CHECK"); why != "" {
+				refused(t, err, 999, why)
+			} else if _, passed := errors.AsType[*nettest.Drift](err); !passed {
+				t.Errorf("after %q: got %v, want CHECK to succeed and to tell of it", damage, err)
+			}
 			n.isClean(p.must("DEL"))
 			p.Destroy()
 		}
@@ -143,14 +148,14 @@ func TestCheckFindsDamage(t *testing.T) {
 
 func TestStatusAndGCOfLinks(t *testing.T) {
 	n := newNode(t)
+	refused(t, n.pod("p", listAt("1.1.0", "net", plugin("macvlan", `"master":"eth7"`))).try("STATUS"), 50, "eth7")
 	for _, kind := range []string{"macvlan", "ptp"} {
 		network := listAt("1.1.0", kind, plugin(kind, `"ipam":{"type":"host-local","subnet":"10.1.0.0/29","rangeEnd":"10.1.0.3"}`))
 		kept, dropped := n.pod(kind+"-kept", network).must("STATUS", "ADD"), n.pod(kind+"-dropped", network).must("ADD")
-		refused(t, kept.try("STATUS"), 50, "10.1.0.3")
+		kept.must("STATUS")
 		n.gc(network, kept.ID)
 		n.isClean(dropped, kept.must("STATUS", "CHECK", "DEL"))
 	}
-	refused(t, n.pod("p", listAt("1.1.0", "net", plugin("macvlan", `"master":"eth7"`))).try("STATUS"), 50, "eth7")
 }
 
 func TestIPAMThatNeedsTheInterface(t *testing.T) {

@@ -3,6 +3,8 @@ package networks
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
 )
 
 func TestSpoofCheck(t *testing.T) {
@@ -30,11 +32,15 @@ func TestSpoofCheck(t *testing.T) {
 	holds(a.must("CHECK"))
 	for _, damage := range []string{"flush ruleset", "flush table bridge cleat_spoof", "flush set bridge cleat_spoof ports"} {
 		n.Sh("nft %s", damage)
-		refused(t, b.try("CHECK"), 999, "passes frames from other addresses than 02:00:00:00:00:0b")
+		n.Drifted("b", "passes frames from other addresses than 02:00:00:00:00:0b")
 		n.Cleat("repair")
 		a.must("CHECK")
 		holds(b.must("CHECK"))
 	}
+	n.Sh("nft flush ruleset")
+	nettest.Repaired(t, b.try("CHECK"), "passes frames from other addresses")
+	holds(b)
+	n.Cleat("repair")
 
 	n.Sh("truncate -s 9 $(grep -l '\"a\"' /var/lib/cni/cleat/attachments/*)")
 	a.must("DEL")

@@ -43,7 +43,7 @@ func TestBridgeVLANs(t *testing.T) {
 		"bridge vlan add dev " + port + " vid 20", "ip link set " + port + " nomaster", "ip link set cni0 type bridge vlan_filtering 0", "ip link del cni0.10", "ip link del cni0",
 	} {
 		n.Sh("%s", damage)
-		refused(t, a.try("CHECK"), 999)
+		n.Drifted(a.ID, "")
 		n.Cleat("repair")
 		a.must("CHECK")
 		works()

@@ -59,7 +59,11 @@ func TestHostLocalRanges(t *testing.T) {
 			}
 			if before := h.Leases("net"); tc.full != "" {
 				_, err := h.Chain("ADD", conf, call)
-				refused(t, err, 101, tc.full)
+				code := 11
+				if strings.Contains(tc.full, "is not available") {
+					code = 101 // The address that was asked for is taken.
+				}
+				refused(t, err, code, tc.full)
 				equal(t, "leases after the refusal", h.Leases("net"), before)
 			}
 		})

@@ -115,45 +115,6 @@ func TestErrorShape(t *testing.T) {
 	equal(t, "the answer", []string{field(t, []byte(answer), "cniVersion"), field(t, []byte(answer), "code"), exit}, []string{`"0.4.0"`, "4", "exit 1"})
 }
 
-func TestStatus(t *testing.T) {
-	t.Parallel()
-	const tiny = `"ipam":{"type":"host-local","subnet":"10.1.0.0/30"}`
-	for kind, keys := range map[string]string{"bridge": tiny + `,"ipMasq":true`, "host-local": tiny, "cleat": `"subnets":["10.1.0.0/30"]`} {
-		t.Run(kind, func(t *testing.T) {
-			h, c := newHost(t)
-			conf := chainAt("1.1.0", plugin(kind, keys), plugin("portmap"), plugin("bandwidth"), plugin("firewall"), plugin("tuning"), plugin("loopback"))
-			status := func() error {
-				_, err := h.Chain("STATUS", conf, nettest.Call{})
-				return err
-			}
-			equal(t, "on a new host", status(), nil)
-			h.Add(conf, c.Call())
-			refused(t, status(), 50, "no IP addresses available")
-			h.Del(conf, c.Call())
-			equal(t, "after DEL", status(), nil)
-		})
-	}
-}
-
-func TestStatusSeesWhatIsInTheBridgesWay(t *testing.T) {
-	h, _ := newHost(t)
-	h.Sh("ip tuntap add tap0 mode tap; ip link add cni0 type bridge; ip addr add 10.9.0.1/24 dev cni0")
-	for object, text := range map[string]string{
-		plugin("bridge", `"bridge":"tap0"`):                          "not a bridge",
-		plugin("cleat", `"bridge":"tap0","subnets":["10.1.0.0/24"]`): "not a bridge",
-		plugin("bridge", isGateway, ipv4):                            "forceAddress",
-		plugin("bridge", isGateway, ipv4, `"forceAddress":true`):     "",
-		plugin("bridge", ipv4):                                       "",
-	} {
-		if _, err := h.Chain("STATUS", chainAt("1.1.0", object), nettest.Call{}); text != "" {
-			refused(t, err, 50, text)
-		} else if err != nil {
-			t.Errorf("%s: %v", object, err)
-		}
-	}
-	facts{"ip -brief -4 addr show cni0": " 10.9.0.1/24$"}.holdIn(t, h.Namespace)
-}
-
 func TestConfigurationAsUsersSaveIt(t *testing.T) {
 	h, c := newHost(t)
 	const conf = `{

@@ -61,6 +61,13 @@ func (o outcome) refused(code cni.Code) bool {
 	return ok && refusal.Code == int(code)
 }
 
+func (o outcome) rangeFull() bool {
+	return o.refused(cni.TryAgainLater) && o.says("no IP addresses available")
+}
+
+// drifted reports a CHECK that has succeeded, and has repaired or logged something.
+func (o outcome) drifted() bool { return errors.As(o.err, new(*nettest.Drift)) }
+
 func (o outcome) says(words string) bool {
 	return o.err != nil && strings.Contains(o.err.Error(), words)
 }
@@ -133,7 +140,7 @@ func (m *model) allows(s step, o op, out outcome) bool {
 	c := m.containers[o.Name]
 	switch {
 	case o.Do == check && c.cleared:
-		return out.err != nil
+		return out.err != nil && !out.drifted()
 	case out.err == nil:
 		return true
 	case o.Kill != nil && (nettest.Killed(out.err) || out.says("signal: killed")):
@@ -144,10 +151,10 @@ func (m *model) allows(s step, o op, out outcome) bool {
 		return s.has(die, c) ||
 			out.refused(cni.TryAgainLater) && out.says("cleatd did not answer") && o.Network == "multi" && s.count(agent) > 0 ||
 			out.refused(cni.PortTaken) && m.portInTheWay(s, c) ||
-			out.refused(cni.NoAddress) && slices.ContainsFunc(c.network.pools, func(p *pool) bool { return m.mayBeFull(p, c) }) ||
+			out.rangeFull() && slices.ContainsFunc(c.network.pools, func(p *pool) bool { return m.mayBeFull(p, c) }) ||
 			out.refused(cni.IOFailure) && out.says("no space left on device") && m.diskFull
 	case check:
-		return !c.attached || c.tornRecord || c.tornLease || c.network.routed() && m.flushed || m.mayHaveLostPort(s, c)
+		return !c.attached || out.drifted() && (c.tornRecord || c.tornLease || c.network.routed() && m.flushed || m.mayHaveLostPort(s, c))
 	case gc:
 		return o.Network == "multi" && out.says("while a record cannot be read") && m.any(func(c *container) bool { return c.tornRecord })
 	case cleatGC:
@@ -217,7 +224,7 @@ func (m *model) narrow(s step, outcomes []outcome) {
 	for i, o := range s {
 		c, out := m.containers[o.Name], outcomes[i]
 		switch {
-		case o.Do == add && (!out.refused(cni.NoAddress) || len(c.network.pools) > 1):
+		case o.Do == add && (!out.rangeFull() || len(c.network.pools) > 1):
 			m.takeOver(s, c, out)
 			m.flushed = m.flushed && (disturbed || out.err != nil || !c.network.routed())
 		case o.Do == del && c != nil && out.err == nil:
@@ -250,9 +257,9 @@ func (m *model) narrowAdd(c *container, out outcome) {
 			c.ports[p] = true
 		}
 	case nettest.Killed(out.err), c.again, c.tornRecord:
-	case len(c.network.types) == 1 && (out.refused(cni.PortTaken) || out.refused(cni.NoAddress)):
+	case len(c.network.types) == 1 && (out.refused(cni.PortTaken) || out.rangeFull()):
 		c.clear() // A plugin that fails undoes itself. Those before it in a chain wait for DEL.
-	case out.refused(cni.PortTaken), out.refused(cni.NoAddress):
+	case out.refused(cni.PortTaken), out.rangeFull():
 		c.ports = nil
 	}
 }

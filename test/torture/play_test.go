@@ -270,11 +270,13 @@ func (o outcome) describe() string {
 	switch {
 	case o.err == nil:
 		return "done"
+	case o.drifted():
+		return "drift"
 	case nettest.Killed(o.err):
 		return "killed"
 	case o.refused(cni.PortTaken):
 		return "port taken"
-	case o.refused(cni.NoAddress):
+	case o.rangeFull():
 		return "range full"
 	case o.says("no space left"):
 		return "disk full"

@@ -116,6 +116,7 @@ func TestHotPlug(t *testing.T) {
 			}
 			change("a", "a net1 [10.2.0.2]")
 			change(`[{"name": "b", "default-route": ["10.3.0.1"]}, {"name": "a"}]`, "a net1 [10.2.0.2]", "b net2 [10.3.0.2]")
+			p.must("CHECK") // The default route is no longer the one in the runtime's result.
 			p.Sh("ip route show default | grep 'via 10.3.0.1 dev net2'")
 			change("a", "a net1 [10.2.0.2]")
 			p.awaitEvent("RemovedInterface", "net2")

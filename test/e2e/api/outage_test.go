@@ -23,7 +23,7 @@ func TestDELNeedsNothingButTheNode(t *testing.T) {
 		name string
 		// fault returns what ends it.
 		fault func(*node, *pod) func()
-		// why is in the errors of ADD and STATUS.
+		// why is in the error of ADD.
 		why string
 	}{
 		{"server stopped", func(n *node, _ *pod) func() { return n.cutOff(closedPort) }, "API server"},
@@ -51,17 +51,14 @@ func TestDELNeedsNothingButTheNode(t *testing.T) {
 			p, next := n.newPod(wants("a,third")).must("ADD").must("STATUS"), n.newPod(wants("a"))
 			must(server.Delete("/apis/k8s.cni.cncf.io/v1/namespaces/" + s.namespace + "/network-attachment-definitions/third"))
 			end := test.fault(n, p)
-			p.must("DEL").requireLinks()
+			p.must("STATUS").must("CHECK").must("DEL").requireLinks()
 			if test.why != "" {
-				status := make(chan error)
-				go func() { status <- next.try("STATUS") }()
 				s.refused(next.try("ADD"), tryAgainLater, test.why)
-				s.refused(<-status, notAvailable, test.why)
+				next.must("STATUS")
 			}
 			n.requireClean()
 			end()
-			nettest.Eventually(t, "STATUS to pass", func() bool { return next.try("STATUS") == nil })
-			next.must("ADD")
+			nettest.Eventually(t, "ADD to succeed", func() bool { return next.try("ADD") == nil })
 		})
 	}
 }

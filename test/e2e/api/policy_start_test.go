@@ -138,7 +138,12 @@ func TestPolicyLetsNoPodStartUnconfirmed(t *testing.T) {
 		w.requireLinks()
 		n.requireClean()
 		n.enforce()
-		w.must("STATUS").must("ADD")
+		w.must("STATUS")
+		n.agent.Stop()
+		w.must("STATUS")
+		s.refused(w.try("ADD"), tryAgainLater, "cleatd")
+		n.enforce()
+		w.must("ADD")
 	})
 }
 

@@ -132,8 +132,8 @@ func TestRangeKeys(t *testing.T) {
 		t.Errorf("got %s, want the name server", result.Raw)
 	}
 	p.Sh("ip route show 10.7.0.0/16 | grep 'via 10.5.0.1'")
-	s.refused(n.newPod(nil).try("ADD"), anyCode, "no address is free", "10.5.0.0-30")
-	p.must("DEL")
+	s.refused(n.newPod(nil).try("ADD"), tryAgainLater, "no address is free", "10.5.0.0-30")
+	p.must("STATUS").must("DEL")
 	s.awaitAllocated()
 	for keys, word := range map[string]string{
 		`"range": "10.5.0.0"`: "ipam.range", `"range": "10.5.0.0/24", "range_end": "10.6.0.1"`: "10.6.0.1", `"gateway": "10.5.0.1"`: "ipam.range",

@@ -1,0 +1,66 @@
+package agent
+
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+)
+
+// clusterNetworks are the types that draw on the node's subnet.
+var clusterNetworks = map[string]string{
+	"cleat":   routed,
+	"flannel": bridged,
+	"calico":  conflist("k8s-pod-network", `{"type": "calico", "ipam": {"type": "calico-ipam"}}`, `{"type": "portmap", `+capabilities+`}`),
+	"multus":  conflist("multi", `{"type": "multus", `+capabilities+`, "delegates": [`+routed+`]}`),
+}
+
+func (n *node) status(network string) error {
+	_, err := n.Chain("STATUS", network, nettest.Call{})
+	return err
+}
+
+func TestStatusOutlastsTheAgentAndItsFiles(t *testing.T) {
+	each(t, clusterNetworks, func(t *testing.T, network string) {
+		n := newSite(t, ipv4(hostGW)).node()
+		wantRefusal(t, n.status(network), notAvailable, "cleatd")
+		n.up()
+		wantEqual(t, "STATUS", n.status(network), nil)
+		n.stop()
+		n.Sh("rm -r /run/cleat /run/flannel")
+		wantEqual(t, "STATUS with no agent", n.status(network), nil)
+		wantRefusal(t, n.newPod("p", network).run("ADD"), 11, "cleatd")
+
+		n.Reboot()
+		wantRefusal(t, n.status(network), notAvailable, "cleatd")
+	})
+}
+
+func TestCheckOutlastsTheAgentAndItsFiles(t *testing.T) {
+	each(t, clusterNetworks, func(t *testing.T, network string) {
+		n := newSite(t, ipv4(hostGW)).node().up("--ip-masq")
+		plain, published := n.pod("plain", network), n.pod("published", network, 8080)
+		n.stop()
+
+		// The first has no rule of its own, only the node's masquerade.
+		n.Sh("nft flush ruleset")
+		plain.must("CHECK").leaves()
+		published.must("CHECK").isPublished(8080)
+
+		n.Sh("rm -r /run/cleat /run/flannel")
+		for _, p := range []*pod{plain, published} {
+			nettest.Logged(t, p.run("CHECK"), "cleatd")
+			p.leaves()
+		}
+		// Putting back one pod's rules must not cost the others the node's.
+		n.Sh(`nft list maps inet | awk '$1 == "map" {print "flush map inet cleat", $2}' | nft -f -`)
+		published.node.Drifted("published", "lacks")
+		nettest.Logged(t, published.run("CHECK"), "cleatd")
+		published.isPublished(8080)
+		plain.leaves()
+
+		n.Sh("rm -r /var/lib/cni")
+		nettest.Logged(t, plain.run("CHECK"), "")
+		plain.Sh("ip addr flush dev eth0")
+		wantRefusal(t, plain.run("CHECK"), 0, plain.addr())
+	})
+}
