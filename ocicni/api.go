@@ -42,7 +42,8 @@ type CNIPlugin interface {
 	TearDownPodWithContext(ctx context.Context, network PodNetwork) error
 
 	// GetPodNetworkStatus has the plugins check the pod's attachments, and
-	// returns their results.
+	// returns their results. Where the plugins cannot answer, an interface that
+	// is up and has its addresses passes.
 	GetPodNetworkStatus(network PodNetwork) ([]NetResult, error)
 	// GetPodNetworkStatusWithContext is GetPodNetworkStatus, ended early by ctx.
 	GetPodNetworkStatusWithContext(ctx context.Context, network PodNetwork) ([]NetResult, error)

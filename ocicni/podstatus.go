@@ -1,13 +1,16 @@
 package ocicni
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni"
 )
 
 func (d *driver) GetPodNetworkStatus(pod PodNetwork) ([]NetResult, error) {
@@ -34,13 +37,9 @@ func (d *driver) GetPodNetworkStatusWithContext(ctx context.Context, pod PodNetw
 	}
 	var results []NetResult
 	for _, e := range entries {
-		list, err := d.listOf(ctx, e)
+		result, err := d.check(ctx, pod, s, e)
 		if err != nil {
 			return nil, err
-		}
-		result, err := d.check(ctx, pod, s, e, list)
-		if err != nil {
-			return nil, pod.failed("check", e.attachment(), err)
 		}
 		results = append(results, NetResult{result, e.attachment()})
 	}
@@ -50,35 +49,56 @@ func (d *driver) GetPodNetworkStatusWithContext(ctx context.Context, pod PodNetw
 func (d *driver) toCheck(ctx context.Context, pod PodNetwork) ([]*entry, error) {
 	cached, err := d.cache.of(pod.ID)
 	if err != nil {
-		return nil, err
+		slog.Warn("checking a pod without its CNI results", "sandbox", pod.ID, "error", err)
 	}
 	if len(pod.Networks) > 0 {
 		return match(pod.ID, pod.Networks, cached)
 	}
 	name := d.catalog.defaultName()
 	if cached = withoutLoopback(cached); len(cached) == 0 {
-		list, err := d.catalog.needDefault(ctx)
-		if err != nil {
-			return nil, err
+		// With no default network, the name stays empty and the kernel answers.
+		if list, err := d.catalog.needDefault(ctx); err == nil {
+			name = list.Name
 		}
-		name = list.Name
 	} else if !slices.ContainsFunc(cached, func(e *entry) bool { return e.Network == name }) {
 		return cached, nil // The default has changed since set-up.
 	}
 	return match(pod.ID, []NetAttachment{{Name: name}}, cached)
 }
 
-func (d *driver) check(ctx context.Context, pod PodNetwork, s *sandbox, e *entry, list *chain.List) (types.Result, error) {
+// check passes on a plugin's verdict. CRI-O has a pod recreated for any error,
+// so where the plugins cannot give one, the pod's interface decides.
+func (d *driver) check(ctx context.Context, pod PodNetwork, s *sandbox, e *entry) (types.Result, error) {
 	if e.unfinished() {
-		return nil, errors.New("its set-up never finished; tear the pod down")
+		return nil, pod.failed("check", e.attachment(), errors.New("its set-up never finished; tear the pod down"))
 	}
-	if result := e.resultAs(versionOf(list)); result != nil {
-		return result, d.runner.Check(ctx, list, e.call(pod), result)
+	version := types100.ImplementedSpecVersion
+	list, trouble := d.listOf(ctx, e)
+	if trouble == nil {
+		version = versionOf(list)
+	} else if e.file == "" && len(pod.Networks) > 0 {
+		return nil, trouble // Nothing says that the pod was ever on that network.
 	}
 	// CHECK compares with ADD's result, so without one only the kernel can answer.
-	result, err := s.observe(e.IfName)
-	if err != nil {
-		return nil, err
+	result := e.resultAs(version)
+	if result != nil && trouble == nil {
+		if trouble = d.runner.Check(ctx, list, e.call(pod), result); trouble == nil {
+			return result, nil
+		} else if isVerdict(trouble) {
+			return nil, pod.failed("check", e.attachment(), trouble)
+		}
 	}
-	return result.GetAsVersion(versionOf(list))
+	result, err := s.confirm(e.IfName, result)
+	if err = cmp.Or(ctx.Err(), err); err != nil {
+		return nil, pod.failed("check", e.attachment(), errors.Join(trouble, err))
+	} else if trouble != nil {
+		slog.Warn("cannot run CHECK; the pod's interface is intact", "network", e.Network, "sandbox", pod.ID, "error", trouble)
+	}
+	return result.GetAsVersion(version)
+}
+
+// isVerdict is false for a plugin that is missing, has crashed, or says that it or its daemon is busy or away.
+func isVerdict(err error) bool {
+	refusal, answered := errors.AsType[*types.Error](err)
+	return answered && !slices.Contains([]cni.Code{cni.TryAgainLater, cni.NotAvailable}, cni.Code(refusal.Code))
 }

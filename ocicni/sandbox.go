@@ -5,11 +5,14 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
@@ -102,6 +105,29 @@ func (s *sandbox) checkLoopback() error {
 		return fmt.Errorf("lo in %s is down", s.path)
 	}
 	return err
+}
+
+// confirm returns ADD's result if the interface is up and has its addresses. With no result, it makes one.
+func (s *sandbox) confirm(name string, added types.Result) (types.Result, error) {
+	if added == nil {
+		return s.observe(name)
+	}
+	result, err := cni.DecodeResult(cni.JSON(added), cni.Version(added.Version()))
+	if err != nil {
+		return nil, err
+	}
+	link, addresses, err := s.addresses(name)
+	if err != nil {
+		return nil, err
+	}
+	for _, want := range result.Addresses(name) {
+		if link.Attrs().Flags&net.FlagUp == 0 {
+			return nil, fmt.Errorf("%s in %s is down", name, s.path)
+		} else if !slices.ContainsFunc(addresses, func(have netlink.Addr) bool { return kernel.Addr(have.IP) == want.Addr() }) {
+			return nil, fmt.Errorf("%s in %s lacks the address %s", name, s.path, want)
+		}
+	}
+	return added, nil
 }
 
 // observe makes a result from an interface's first global address of each family.
