@@ -57,6 +57,22 @@ unpack() ( # PACKAGE
 	mv -T root "$cache/$1"
 )
 
+# Only containerd 2 calls STATUS, and Debian has it from release 14. Apt reads that release from this
+# machine's mirror with lists of its own, so the machine's sources stay as they are.
+unpack_containerd2() (
+	echo "Unpacking containerd 2 into $cache/containerd2"
+	mkdir -p "$cache" && download=$(mktemp -d "$cache/download.XXXXXX") || exit
+	trap 'rm -rf "$download"' EXIT
+	# shellcheck disable=SC2016 # These are apt's variables.
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+	own=(-qq -o "Dir::Etc::SourceList=$download/sources.list" -o "Dir::Etc::SourceParts=$download/none"
+		-o "Dir::State::Lists=$download/lists" -o "Dir::Cache=$download" -o Acquire::Languages=none)
+	cd "$download" && mkdir none lists &&
+		echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg target=Packages] $mirror forky main" >sources.list &&
+		apt-get "${own[@]}" update && apt-get "${own[@]}" download containerd/forky &&
+		dpkg -x ./*.deb root && mv -T root "$cache/containerd2"
+)
+
 if ! command -v apt-get >/dev/null; then
 	echo "packages.sh: this needs Debian's apt-get. Elsewhere, install the equivalents of: ${packages[*]}" >&2
 	exit 1
@@ -70,6 +86,7 @@ absent=()
 for package in "${unpacked[@]}"; do
 	[[ -d $cache/$package ]] || absent+=("$package")
 done
-if ((${#missing[@]} + ${#absent[@]})); then as_root apt-get update -qq; fi
+if ((${#missing[@]} + ${#absent[@]})) || [[ ! -d $cache/containerd2 ]]; then as_root apt-get update -qq; fi
 if ((${#missing[@]})); then install_packages "${missing[@]}"; fi
 for package in "${absent[@]}"; do unpack "$package"; done
+if [[ ! -d $cache/containerd2 ]]; then unpack_containerd2 || echo "packages.sh: containerd 2 is not to be had; its test will be skipped" >&2; fi

@@ -20,11 +20,17 @@ type cri struct {
 
 func newCRI(t *testing.T, conflist string) cri {
 	t.Helper()
+	return newCRIFrom(t, "/usr/bin", conflist)
+}
+
+// newCRIFrom runs the containerd and the shim that are in dir.
+func newCRIFrom(t *testing.T, dir, conflist string) cri {
+	t.Helper()
 	h := newHost(t)
 	h.Sh("ln -s /opt/cni/bin /run/plugins; mkdir /var/lib/net.d")
 	h.writeFile("/var/lib/net.d/10-test.conflist", conflist)
 	h.writeFile("/run/containerd.toml", nettest.CRIConfig)
-	h.Start(nil, "containerd", "--config=/run/containerd.toml")
+	h.Start([]string{"PATH=" + dir + ":/usr/sbin:/usr/bin:/sbin:/bin"}, dir+"/containerd", "--config=/run/containerd.toml")
 	nettest.Eventually(t, "containerd", func() bool {
 		_, err := h.Try("test -S " + nettest.ContainerdSocket + "; ctr version")
 		return err == nil
@@ -51,11 +57,15 @@ func newCRI(t *testing.T, conflist string) cri {
 	return cri{h, api.NewRuntimeServiceClient(conn)}
 }
 
-func (c cri) run(name string) (stop func()) {
-	c.t.Helper()
-	sandbox, err := c.RunPodSandbox(c.t.Context(), &api.RunPodSandboxRequest{Config: &api.PodSandboxConfig{
+func (c cri) tryRun(name string) (*api.RunPodSandboxResponse, error) {
+	return c.RunPodSandbox(c.t.Context(), &api.RunPodSandboxRequest{Config: &api.PodSandboxConfig{
 		Metadata: &api.PodSandboxMetadata{Name: name, Namespace: "default", Uid: name}, Hostname: name, Linux: new(api.LinuxPodSandboxConfig),
 	}})
+}
+
+func (c cri) run(name string) (stop func()) {
+	c.t.Helper()
+	sandbox, err := c.tryRun(name)
 	if err != nil {
 		c.t.Fatalf("run sandbox %s: %v", name, err)
 	}
