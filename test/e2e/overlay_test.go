@@ -43,6 +43,7 @@ func TestOverlay(t *testing.T) {
 	c.step("commands", func(c *cluster) { c.checkCommands() })
 	c.step("distant subnet", o.testDistantSubnet)
 	c.step("policy routing", o.testPolicyRouting)
+	c.step("agent stopped", o.testAgentStopped)
 	c.step("API server away", o.testAPIServerAway)
 	c.step("crash", func(c *cluster) { o.testFault(c, "crash") })
 	c.step("reboot", func(c *cluster) { o.testFault(c, "reboot") })
