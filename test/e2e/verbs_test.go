@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"fmt"
-	"net/http"
 	"strings"
 )
 
@@ -41,5 +40,5 @@ func (o overlay) testAgentStopped(c *cluster) {
 
 	c.kubectl("patch", "-n", "kube-system", daemonSet, "-p", fmt.Sprintf(`{"spec": {"updateStrategy": %s,
 		"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": null}}}}}`, strategy))
-	c.awaitReadyz("n1", http.StatusOK)
+	c.awaitRollout("kube-system")
 }
