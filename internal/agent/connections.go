@@ -48,7 +48,7 @@ func (e *enforcer) vacated(addresses []netip.Addr) {
 // occupy reports whether the addresses may have connections. The caller holds the lock, and forgets them if so.
 func (e *enforcer) occupy(addresses []netip.Addr) (stale bool) {
 	node := e.network.node.Load()
-	strays, err := e.tables.Strays()
+	strays, err := enforce.Strays(&e.tables)
 	stale = err != nil || !e.looked || strays != e.strays
 	for _, addr := range addresses {
 		_, used := e.used[addr]
@@ -98,7 +98,7 @@ func (e *enforcer) cut(context.Context) error {
 		return nil
 	}
 	loads := e.loads
-	strays, straysErr := e.tables.Strays()
+	strays, straysErr := enforce.Strays(&e.tables)
 	e.narrowed = false
 	e.mu.Unlock()
 	own, err := ownAddresses()

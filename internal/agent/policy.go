@@ -15,6 +15,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -35,7 +36,7 @@ type enforcer struct {
 	settings policy.Settings
 	// compiler is nil while the tables are not known to be what it has compiled.
 	compiler *policy.Compiler
-	tables   enforce.Tables
+	tables   ruleset.Tables
 	// counted says that the ledger has been read, and obstacle what keeps this host from enforcing, as of then.
 	counted  bool
 	obstacle error

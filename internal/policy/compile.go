@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
@@ -23,19 +24,19 @@ type Compiler struct {
 
 	translations map[side]translation
 	// chains and groups count the translations that refer to each.
-	chains, groups map[Name]int
+	chains, groups map[ruleset.Name]int
 	// holders is who had each address last time, and inNamespace has the same pods by their namespaces.
 	holders     map[netip.Addr]holder
 	inNamespace map[string]map[netip.Addr]*Pod
 	// placed has the addresses of this node's pods.
 	placed map[netip.Addr]placement
-	filled map[Name]*group
-	guards map[Element]bool
+	filled map[ruleset.Name]*group
+	guards map[ruleset.Element]bool
 }
 
 // placement is the elements that lead an address to its pod's policies, and what those need.
 type placement struct {
-	elements []Element
+	elements []ruleset.Element
 	groups   []*group
 	slots    int
 }
@@ -48,13 +49,13 @@ type side struct {
 // NewCompiler returns one for tables with these settings.
 func NewCompiler(settings Settings) *Compiler {
 	return &Compiler{
-		settings: settings, translations: map[side]translation{}, chains: map[Name]int{}, groups: map[Name]int{},
+		settings: settings, translations: map[side]translation{}, chains: map[ruleset.Name]int{}, groups: map[ruleset.Name]int{},
 		holders: map[netip.Addr]holder{}, inNamespace: map[string]map[netip.Addr]*Pod{}, placed: map[netip.Addr]placement{},
 	}
 }
 
 // Compile returns what brings the tables in line with the cluster.
-func (c *Compiler) Compile(cluster *Cluster) (change Change) {
+func (c *Compiler) Compile(cluster *Cluster) (change ruleset.Change) {
 	if change.Replace = c.slots == 0; change.Replace {
 		cluster.touch(slices.Collect(maps.Keys(cluster.claims)))
 		cluster.touch(slices.Collect(maps.Keys(cluster.attached)))
@@ -73,7 +74,7 @@ func (c *Compiler) Compile(cluster *Cluster) (change Change) {
 		c.place(cluster, m.addr, &change)
 	}
 	change.Narrows = len(change.AddElements) > 0
-	needed, slots := make(map[Name]*group, len(c.filled)), 0
+	needed, slots := make(map[ruleset.Name]*group, len(c.filled)), 0
 	for _, p := range c.placed {
 		slots = max(slots, p.slots)
 		for _, g := range p.groups {
@@ -95,7 +96,7 @@ func (c *Compiler) Compile(cluster *Cluster) (change Change) {
 }
 
 // translateAll adds the chains and sets of new policies, and removes those that none refers to.
-func (c *Compiler) translateAll(cluster *Cluster, change *Change) {
+func (c *Compiler) translateAll(cluster *Cluster, change *ruleset.Change) {
 	gone := maps.Clone(c.translations)
 	for _, policies := range cluster.policies {
 		for _, policy := range policies {
@@ -116,9 +117,9 @@ func (c *Compiler) translateAll(cluster *Cluster, change *Change) {
 	cluster.policiesTouched = false
 }
 
-func (c *Compiler) count(t translation, step int, change *Change) {
+func (c *Compiler) count(t translation, step int, change *ruleset.Change) {
 	// tally reports whether the thing has just come, or just gone.
-	tally := func(users map[Name]int, name Name) (came, went bool) {
+	tally := func(users map[ruleset.Name]int, name ruleset.Name) (came, went bool) {
 		if users[name] += step; users[name] == 0 {
 			delete(users, name)
 			return false, true
@@ -178,7 +179,7 @@ func (c *Compiler) update(cluster *Cluster) []move {
 }
 
 // place brings an address's own elements in line.
-func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *Change) {
+func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *ruleset.Change) {
 	old, now := c.placed[addr], placement{}
 	if h := c.holders[addr]; h.here {
 		now = c.placementOf(cluster, addr, h.pod)
@@ -186,7 +187,7 @@ func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *Change) {
 	} else {
 		delete(c.placed, addr)
 	}
-	change.replace(old.elements, now.elements)
+	change.Swap(old.elements, now.elements)
 }
 
 func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, pod *Pod) (p placement) {
@@ -198,25 +199,25 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, pod *Pod) (p p
 		}
 		for _, policy := range policies {
 			if t := c.translations[side{policy, d}]; t.entry != "" && !pod.Unknown {
-				p.elements, p.groups = append(p.elements, Element{slotMap(d, family, slot), key, t.entry}), append(p.groups, t.groups...)
+				p.elements, p.groups = append(p.elements, ruleset.Element{Set: slotMap(d, family, slot), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
 				slot++
 			}
 		}
-		p.elements = append(p.elements, Element{slotMap(d, family, slot), key, DeniedChain(string(d))}, Element{Set: isolatedSet(d, family), Key: key})
+		p.elements = append(p.elements, ruleset.Element{Set: slotMap(d, family, slot), Key: key, Chain: DeniedChain(string(d))}, ruleset.Element{Set: isolatedSet(d, family), Key: key})
 		p.slots = max(p.slots, slot+1)
 	}
 	if len(p.elements) > 0 {
-		p.elements = append(p.elements, Element{Set: selfSet(family), Key: key + key})
+		p.elements = append(p.elements, ruleset.Element{Set: selfSet(family), Key: key + key})
 	}
 	return p
 }
 
 // guard brings the elements for the attachments in line.
-func (c *Compiler) guard(cluster *Cluster, change *Change) {
-	elements := make(map[Element]bool, len(c.guards))
+func (c *Compiler) guard(cluster *Cluster, change *ruleset.Change) {
+	elements := make(map[ruleset.Element]bool, len(c.guards))
 	for addr := range cluster.attached {
 		if family := kernel.FamilyOf(addr); slices.Contains(c.settings.Families, family) {
-			elements[Element{Set: attachedSet(family), Key: string(addr.AsSlice())}] = true
+			elements[ruleset.Element{Set: attachedSet(family), Key: string(addr.AsSlice())}] = true
 		}
 	}
 	for name, l := range cluster.byLink() {
@@ -224,14 +225,14 @@ func (c *Compiler) guard(cluster *Cluster, change *Change) {
 			continue
 		}
 		link := string(stmt.LinkName(name))
-		elements[Element{Set: linksSet(l.Bridged), Key: link}] = true
+		elements[ruleset.Element{Set: linksSet(l.Bridged), Key: link}] = true
 		for _, addr := range l.Addresses {
 			if cluster.attached[addr] == l {
-				elements[Element{Set: sourcesSet(l.Bridged, kernel.FamilyOf(addr)), Key: link + string(addr.AsSlice())}] = true
+				elements[ruleset.Element{Set: sourcesSet(l.Bridged, kernel.FamilyOf(addr)), Key: link + string(addr.AsSlice())}] = true
 			}
 		}
 		if l.Bridged && len(cluster.isolating(l.pod, Ingress)) > 0 {
-			elements[Element{Set: isolatedPorts, Key: link}] = true
+			elements[ruleset.Element{Set: isolatedPorts, Key: link}] = true
 		}
 	}
 	for element := range c.guards {
@@ -248,7 +249,7 @@ func (c *Compiler) guard(cluster *Cluster, change *Change) {
 }
 
 // fill gives the needed groups their pods, and empties the rest.
-func (c *Compiler) fill(cluster *Cluster, needed map[Name]*group, moved []move, change *Change) {
+func (c *Compiler) fill(cluster *Cluster, needed map[ruleset.Name]*group, moved []move, change *ruleset.Change) {
 	for name, g := range c.filled {
 		for _, family := range c.settings.Families {
 			if needed[name] == nil && c.groups[name] > 0 {
@@ -260,7 +261,7 @@ func (c *Compiler) fill(cluster *Cluster, needed map[Name]*group, moved []move, 
 		switch {
 		case c.filled[name] != nil:
 			for _, m := range moved {
-				change.replace(g.elements(m.addr, m.former), g.elements(m.addr, c.holders[m.addr]))
+				change.Swap(g.elements(m.addr, m.former), g.elements(m.addr, c.holders[m.addr]))
 			}
 		case g.onlyHere:
 			for addr := range c.placed {

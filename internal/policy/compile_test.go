@@ -10,6 +10,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/nftables/expr"
 
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
@@ -25,12 +26,12 @@ var settings = policy.Settings{
 
 // tables refuses what the kernel would.
 type tables struct {
-	Chains map[policy.Name]policy.Chain
+	Chains map[ruleset.Name]ruleset.Chain
 	// Sets has each element's chain, by its key.
-	Sets map[policy.Name]map[string]string
+	Sets map[ruleset.Name]map[string]string
 }
 
-func (k *tables) apply(t *testing.T, change policy.Change) *tables {
+func (k *tables) apply(t *testing.T, change ruleset.Change) *tables {
 	t.Helper()
 	require := func(holds bool, what string, which any) {
 		t.Helper()
@@ -39,7 +40,7 @@ func (k *tables) apply(t *testing.T, change policy.Change) *tables {
 		}
 	}
 	if change.Replace {
-		*k = tables{map[policy.Name]policy.Chain{}, map[policy.Name]map[string]string{}}
+		*k = tables{map[ruleset.Name]ruleset.Chain{}, map[ruleset.Name]map[string]string{}}
 	}
 	for _, set := range change.AddSets {
 		require(k.Sets[set.Name] == nil, "a set is added twice", set.Name)
@@ -73,16 +74,16 @@ func (k *tables) apply(t *testing.T, change policy.Change) *tables {
 	}
 	for name, chain := range k.Chains {
 		for _, expression := range slices.Concat(chain.Rules...) {
-			if lookup, ok := expression.(*expr.Lookup); ok && k.Sets[policy.Name{Bridge: name.Bridge, Text: lookup.SetName}] == nil {
+			if lookup, ok := expression.(*expr.Lookup); ok && k.Sets[ruleset.Name{Bridge: name.Bridge, Text: lookup.SetName}] == nil {
 				t.Fatalf("chain %s uses the missing set %s", name.Text, lookup.SetName)
-			} else if verdict, ok := expression.(*expr.Verdict); ok && verdict.Chain != "" && k.Chains[policy.Name{Bridge: name.Bridge, Text: verdict.Chain}].Text == "" {
+			} else if verdict, ok := expression.(*expr.Verdict); ok && verdict.Chain != "" && k.Chains[ruleset.Name{Bridge: name.Bridge, Text: verdict.Chain}].Text == "" {
 				t.Fatalf("chain %s leads to the missing %s", name.Text, verdict.Chain)
 			}
 		}
 	}
 	for _, elements := range k.Sets {
 		for _, chain := range elements {
-			require(chain == "" || k.Chains[policy.Name{Text: chain}].Text != "", "an element leads to a missing chain", chain)
+			require(chain == "" || k.Chains[ruleset.Name{Text: chain}].Text != "", "an element leads to a missing chain", chain)
 		}
 	}
 	return k
@@ -198,20 +199,20 @@ func TestPodsAreOnlyElements(t *testing.T) {
 
 // reachable counts the rules that a packet between two addresses could meet: it follows every jump, and each map's for those keys.
 func (k *tables) reachable(from, to netip.Addr) (count int) {
-	var walk func(policy.Name)
-	walk = func(name policy.Name) {
+	var walk func(ruleset.Name)
+	walk = func(name ruleset.Name) {
 		count += len(k.Chains[name].Rules)
 		for _, expression := range slices.Concat(k.Chains[name].Rules...) {
 			var next []string
 			if verdict, ok := expression.(*expr.Verdict); ok {
 				next = []string{verdict.Chain}
 			} else if lookup, ok := expression.(*expr.Lookup); ok {
-				elements := k.Sets[policy.Name{Bridge: name.Bridge, Text: lookup.SetName}]
+				elements := k.Sets[ruleset.Name{Bridge: name.Bridge, Text: lookup.SetName}]
 				next = []string{elements[string(from.AsSlice())], elements[string(to.AsSlice())]}
 			}
 			for _, text := range next {
 				if text != "" {
-					walk(policy.Name{Bridge: name.Bridge, Text: text})
+					walk(ruleset.Name{Bridge: name.Bridge, Text: text})
 				}
 			}
 		}

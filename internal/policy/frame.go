@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
@@ -32,36 +33,38 @@ const (
 // DeniedChain returns the chain that logs and counts the packets that are denied for a reason.
 func DeniedChain(reason string) string { return "denied_" + reason }
 
-func isolatedSet(d Direction, family kernel.Family) Name {
-	return Name{Text: fmt.Sprintf("isolated_%s%s", d, digit(family))}
+func isolatedSet(d Direction, family kernel.Family) ruleset.Name {
+	return ruleset.Name{Text: fmt.Sprintf("isolated_%s%s", d, digit(family))}
 }
 
-func slotMap(d Direction, family kernel.Family, slot int) Name {
-	return Name{Text: fmt.Sprintf("%s%s_policy_%d", d, digit(family), slot)}
+func slotMap(d Direction, family kernel.Family, slot int) ruleset.Name {
+	return ruleset.Name{Text: fmt.Sprintf("%s%s_policy_%d", d, digit(family), slot)}
 }
 
-func selfSet(family kernel.Family) Name { return Name{Text: "self" + digit(family)} }
+func selfSet(family kernel.Family) ruleset.Name { return ruleset.Name{Text: "self" + digit(family)} }
 
-func attachedSet(family kernel.Family) Name { return Name{Text: "attached" + digit(family)} }
+func attachedSet(family kernel.Family) ruleset.Name {
+	return ruleset.Name{Text: "attached" + digit(family)}
+}
 
 // frame gathers chains and sets.
 type frame struct {
 	Settings
-	chains []Chain
-	sets   []Set
+	chains []ruleset.Chain
+	sets   []ruleset.Set
 }
 
-func (f *frame) set(name Name, key ...nftables.SetDatatype) string {
-	f.sets = append(f.sets, Set{Name: name, Key: key})
+func (f *frame) set(name ruleset.Name, key ...nftables.SetDatatype) string {
+	f.sets = append(f.sets, ruleset.Set{Name: name, Key: key})
 	return name.Text
 }
 
-func (f *frame) chain(name Name, rules ...stmt.Clause) {
-	f.chains = append(f.chains, Chain{Name: name, Rules: rules})
+func (f *frame) chain(name ruleset.Name, rules ...stmt.Clause) {
+	f.chains = append(f.chains, ruleset.Chain{Name: name, Rules: rules})
 }
 
-func (f *frame) hooked(name Name, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...stmt.Clause) {
-	f.chains = append(f.chains, Chain{Name: name, Hook: hook, Priority: priority, Rules: rules})
+func (f *frame) hooked(name ruleset.Name, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...stmt.Clause) {
+	f.chains = append(f.chains, ruleset.Chain{Name: name, Hook: hook, Priority: priority, Rules: rules})
 }
 
 func newFrame(settings Settings, slots int) *frame {
@@ -72,24 +75,24 @@ func newFrame(settings Settings, slots int) *frame {
 			f.set(isolatedSet(d, family), addressType(family))
 			var rules []stmt.Clause
 			for slot := range slots {
-				f.sets = append(f.sets, Set{Name: slotMap(d, family, slot), Key: []nftables.SetDatatype{addressType(family)}, Verdicts: true})
+				f.sets = append(f.sets, ruleset.Set{Name: slotMap(d, family, slot), Key: []nftables.SetDatatype{addressType(family)}, Verdicts: true})
 				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(slotMap(d, family, slot).Text, unix.NFT_REG_VERDICT, d.own(family))))
 			}
 			// A packet gets this far only if its pod's policies became fewer on its way.
-			f.chain(Name{Text: string(d) + digit(family)}, append(rules, stmt.Goto(DeniedChain(string(d))))...)
+			f.chain(ruleset.Name{Text: string(d) + digit(family)}, append(rules, stmt.Goto(DeniedChain(string(d))))...)
 		}
 	}
 	for _, family := range f.Families {
 		f.set(selfSet(family), addressType(family), addressType(family))
 		f.set(attachedSet(family), addressType(family))
 	}
-	f.chain(Name{Text: VacantChain}, stmt.Clause{&expr.Counter{}})
+	f.chain(ruleset.Name{Text: VacantChain}, stmt.Clause{&expr.Counter{}})
 	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
 	const priority = -10
-	f.hooked(Name{Text: "forward_egress"}, nftables.ChainHookForward, priority, f.checkpoint(Egress, f.outOfTunnel(false), f.resumption(Ingress), f.resumption(Egress))...)
-	f.hooked(Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress, f.vacancies(Ingress, Egress))...)
-	f.hooked(Name{Text: "input"}, nftables.ChainHookInput, priority, f.checkpoint(Egress, f.outOfTunnel(true))...)
-	f.hooked(Name{Text: "output"}, nftables.ChainHookOutput, priority, slices.Concat([]stmt.Clause{answers()}, f.resumption(Egress), f.vacancies(Ingress))...)
+	f.hooked(ruleset.Name{Text: "forward_egress"}, nftables.ChainHookForward, priority, f.checkpoint(Egress, f.outOfTunnel(false), f.resumption(Ingress), f.resumption(Egress))...)
+	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress, f.vacancies(Ingress, Egress))...)
+	f.hooked(ruleset.Name{Text: "input"}, nftables.ChainHookInput, priority, f.checkpoint(Egress, f.outOfTunnel(true))...)
+	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority, slices.Concat([]stmt.Clause{answers()}, f.resumption(Egress), f.vacancies(Ingress))...)
 	f.guardLinks()
 	if f.Bridges {
 		f.guardPorts()
@@ -102,7 +105,7 @@ func (f *frame) denial(bridge bool, reason string) {
 	if f.Audit {
 		verdict = stmt.Accept
 	}
-	f.chain(Name{bridge, DeniedChain(reason)},
+	f.chain(ruleset.Name{Bridge: bridge, Text: DeniedChain(reason)},
 		stmt.Clause{
 			&expr.Limit{Type: expr.LimitTypePkts, Rate: LogsPerSecond, Unit: expr.LimitTimeSecond, Burst: 5 * LogsPerSecond},
 			&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: LogGroup, Data: []byte(reason)},

@@ -8,19 +8,20 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Policies know a pod by its address, so each pod's link may use only the pod's own.
 
-func linksSet(bridge bool) Name { return Name{bridge, "links"} }
+func linksSet(bridge bool) ruleset.Name { return ruleset.Name{Bridge: bridge, Text: "links"} }
 
-func sourcesSet(bridge bool, family kernel.Family) Name {
-	return Name{bridge, "addresses" + digit(family)}
+func sourcesSet(bridge bool, family kernel.Family) ruleset.Name {
+	return ruleset.Name{Bridge: bridge, Text: "addresses" + digit(family)}
 }
 
 // isolatedPorts has the ports of the pods that are isolated for ingress.
-var isolatedPorts = Name{true, "isolated_ports"}
+var isolatedPorts = ruleset.Name{Bridge: true, Text: "isolated_ports"}
 
 func etherType(kind uint16) stmt.Clause {
 	return stmt.Payload(expr.PayloadBaseLLHeader, 12, 2).Compare(expr.CmpOpEq, stmt.Port(kind))
@@ -44,20 +45,20 @@ func (f *frame) guard(bridge bool, isFamily func(kernel.Family) stmt.Clause, exc
 		}
 	}
 	f.denial(bridge, Forged)
-	f.chain(Name{bridge, "other_source"}, append(exceptions, stmt.Goto(DeniedChain(Forged)))...)
+	f.chain(ruleset.Name{Bridge: bridge, Text: "other_source"}, append(exceptions, stmt.Goto(DeniedChain(Forged)))...)
 	return append(rules, rule(stmt.MemberOf(f.set(linksSet(bridge), nftables.TypeIFName), stmt.InputLink), stmt.Goto("other_source")))
 }
 
 // guardLinks is for routed pods. It comes before tracking, which a forged packet must not reach.
 func (f *frame) guardLinks() {
-	f.hooked(Name{Text: "prerouting"}, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.guard(false, stmt.IsFamily)...)
+	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.guard(false, stmt.IsFamily)...)
 }
 
 // guardPorts is for pods on a bridge, whose ports the host's own hooks cannot tell apart.
 func (f *frame) guardPorts() {
 	const beforeNAT, filter = -310, -200
 	sender := stmt.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
-	f.hooked(Name{true, "prerouting"}, nftables.ChainHookPrerouting, beforeNAT, f.guard(true, onBridge,
+	f.hooked(ruleset.Name{Bridge: true, Text: "prerouting"}, nftables.ChainHookPrerouting, beforeNAT, f.guard(true, onBridge,
 		rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(sourcesSet(true, kernel.IPv4).Text, stmt.InputLink, sender), stmt.Accept),
 		rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept))...)
 
@@ -72,5 +73,5 @@ func (f *frame) guardPorts() {
 	for _, kinds := range []stmt.Clause{icmpTypes(131, 133), icmpTypes(143, 143)} {
 		rules = append(rules, rule(onBridge(kernel.IPv6), kinds, stmt.Accept))
 	}
-	f.hooked(Name{true, "forward"}, nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(Ingress))))...)
+	f.hooked(ruleset.Name{Bridge: true, Text: "forward"}, nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(Ingress))))...)
 }

@@ -8,13 +8,14 @@ import (
 	"github.com/google/nftables"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // group is pods that rules refer to, in a set for each family. Its name comes from its meaning, so policies share it.
 type group struct {
-	names kernel.PerFamily[Name]
+	names kernel.PerFamily[ruleset.Name]
 	// peer picks the pods, for a policy in namespace.
 	peer      Peer
 	namespace string
@@ -26,12 +27,12 @@ type group struct {
 
 func (g group) named(kind string) *group {
 	hash := hashed(g.peer, g.namespace, g.port, g.protocol, g.onlyHere)
-	g.names = kernel.PerFamily[Name]{V4: Name{Text: kind + "4_" + hash}, V6: Name{Text: kind + "6_" + hash}}
+	g.names = kernel.PerFamily[ruleset.Name]{V4: ruleset.Name{Text: kind + "4_" + hash}, V6: ruleset.Name{Text: kind + "6_" + hash}}
 	return &g
 }
 
-func (g *group) set(family kernel.Family) Set {
-	set := Set{Name: *g.names.Of(family), Key: []nftables.SetDatatype{addressType(family)}}
+func (g *group) set(family kernel.Family) ruleset.Set {
+	set := ruleset.Set{Name: *g.names.Of(family), Key: []nftables.SetDatatype{addressType(family)}}
 	if g.port != "" {
 		set.Key = append(set.Key, nftables.TypeInetService)
 	}
@@ -44,7 +45,7 @@ func (g *group) concerns(namespace string, labels Labels) bool {
 }
 
 // elements returns those that the holder of an address has in the group.
-func (g *group) elements(addr netip.Addr, h holder) []Element {
+func (g *group) elements(addr netip.Addr, h holder) []ruleset.Element {
 	if h.pod == nil || g.onlyHere && !h.here || !g.concerns(h.pod.Namespace, h.namespace) {
 		return nil
 	}
@@ -52,17 +53,17 @@ func (g *group) elements(addr netip.Addr, h holder) []Element {
 }
 
 // admit appends them, for a pod that the group concerns.
-func (g *group) admit(all []Element, addr netip.Addr, pod *Pod) []Element {
+func (g *group) admit(all []ruleset.Element, addr netip.Addr, pod *Pod) []ruleset.Element {
 	name := *g.names.Of(kernel.FamilyOf(addr))
 	if g.port == "" && g.peer.picks(pod) {
-		return append(all, Element{Set: name, Key: string(addr.AsSlice())})
+		return append(all, ruleset.Element{Set: name, Key: string(addr.AsSlice())})
 	} else if g.port == "" {
 		return all
 	}
 	for i, port := range pod.Ports {
 		// Two containers may name the same one.
 		if port.Name == g.port && port.Protocol == g.protocol && !slices.Contains(pod.Ports[:i], port) {
-			all = append(all, Element{Set: name, Key: string(stmt.Concat(addr.AsSlice(), stmt.Port(port.Number)))})
+			all = append(all, ruleset.Element{Set: name, Key: string(stmt.Concat(addr.AsSlice(), stmt.Port(port.Number)))})
 		}
 	}
 	return all
@@ -72,7 +73,7 @@ func (g *group) admit(all []Element, addr netip.Addr, pod *Pod) []Element {
 type translation struct {
 	// entry is the first of the chains, or empty if it allows nothing.
 	entry  string
-	chains []Chain
+	chains []ruleset.Chain
 	groups []*group
 }
 
@@ -93,7 +94,7 @@ func translate(policy *Policy, d Direction, families []kernel.Family) (t transla
 		return translation{}
 	}
 	t.entry = "policy_" + hashed(policy.String(), d, policy.rules(d))
-	t.chains = append(t.chains, Chain{Name: Name{Text: t.entry}, Comment: fmt.Sprintf("%s of %.110s", d, policy), Rules: rules})
+	t.chains = append(t.chains, ruleset.Chain{Name: ruleset.Name{Text: t.entry}, Comment: fmt.Sprintf("%s of %.110s", d, policy), Rules: rules})
 	return t
 }
 
@@ -123,7 +124,7 @@ func (t *translation) ports(ports []Port, d Direction, families []kernel.Family)
 	if len(ports) == 0 {
 		return stmt.Accept
 	}
-	chain := Chain{Name: Name{Text: "ports_" + hashed(ports, d)}}
+	chain := ruleset.Chain{Name: ruleset.Name{Text: "ports_" + hashed(ports, d)}}
 	for _, port := range ports {
 		protocol, id := ProtocolNamed(port.Protocol), port.Port
 		match := stmt.IsProtocol(protocol.Number())

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
@@ -41,7 +42,7 @@ type node struct {
 	end      policytest.End
 	cluster  *policy.Cluster
 	compiler *policy.Compiler
-	tables   enforce.Tables
+	tables   ruleset.Tables
 }
 
 func newLab(t *testing.T, podsPerNode int) *lab {

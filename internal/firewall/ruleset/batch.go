@@ -1,4 +1,4 @@
-package enforce
+package ruleset
 
 import (
 	"errors"
@@ -8,13 +8,11 @@ import (
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
-
-	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // refill keeps a table's hooks and sets. Were they replaced, a packet under way
 // could meet the new ones before the transaction and the old ones after it, and so no rule.
-func refill(batch *nftables.Conn, bridge bool, change *policy.Change) error {
+func refill(batch *nftables.Conn, bridge bool, change *Change) error {
 	table := batch.AddTable(tableOf(bridge))
 	chains, err := batch.ListChainsOfTableFamily(table.Family)
 	chains = slices.DeleteFunc(chains, func(chain *nftables.Chain) bool { return chain.Table.Name != table.Name })
@@ -22,7 +20,7 @@ func refill(batch *nftables.Conn, bridge bool, change *policy.Change) error {
 		return errors.Join(err, remake(batch, bridge, change))
 	}
 	batch.FlushTable(table)
-	wantedChains, wantedSets := map[policy.Name]bool{}, map[policy.Name]bool{}
+	wantedChains, wantedSets := map[Name]bool{}, map[Name]bool{}
 	for _, chain := range change.AddChains {
 		wantedChains[chain.Name] = true
 	}
@@ -30,13 +28,13 @@ func refill(batch *nftables.Conn, bridge bool, change *policy.Change) error {
 		wantedSets[set.Name] = true
 	}
 	for _, chain := range chains {
-		if name := (policy.Name{Bridge: bridge, Text: chain.Name}); !wantedChains[name] {
+		if name := (Name{Bridge: bridge, Text: chain.Name}); !wantedChains[name] {
 			change.RemoveChains = append(change.RemoveChains, name)
 		}
 	}
 	sets, err := batch.GetSets(table)
 	for _, set := range sets {
-		name := policy.Name{Bridge: bridge, Text: set.Name}
+		name := Name{Bridge: bridge, Text: set.Name}
 		if change.EmptySets = append(change.EmptySets, name); !wantedSets[name] {
 			change.RemoveSets = append(change.RemoveSets, name)
 		}
@@ -44,22 +42,22 @@ func refill(batch *nftables.Conn, bridge bool, change *policy.Change) error {
 	return err
 }
 
-func remake(batch *nftables.Conn, bridge bool, _ *policy.Change) error {
+func remake(batch *nftables.Conn, bridge bool, _ *Change) error {
 	// Adding it first lets the deletion succeed.
 	batch.DelTable(batch.AddTable(tableOf(bridge)))
 	batch.AddTable(tableOf(bridge))
 	return nil
 }
 
-func chainOf(name policy.Name) *nftables.Chain {
+func chainOf(name Name) *nftables.Chain {
 	return &nftables.Chain{Table: tableOf(name.Bridge), Name: name.Text}
 }
 
-func setOf(name policy.Name) *nftables.Set {
+func setOf(name Name) *nftables.Set {
 	return &nftables.Set{Table: tableOf(name.Bridge), Name: name.Text}
 }
 
-func queue(batch *nftables.Conn, change policy.Change) (err error) {
+func queue(batch *nftables.Conn, change Change) (err error) {
 	for _, set := range change.AddSets {
 		err = errors.Join(err, batch.AddSet(declare(set), nil))
 	}
@@ -81,7 +79,7 @@ func queue(batch *nftables.Conn, change policy.Change) (err error) {
 	return err
 }
 
-func declare(set policy.Set) *nftables.Set {
+func declare(set Set) *nftables.Set {
 	declared := setOf(set.Name)
 	if declared.KeyType = set.Key[0]; len(set.Key) > 1 {
 		declared.KeyType = nftables.MustConcatSetType(set.Key...)
@@ -94,7 +92,7 @@ func declare(set policy.Set) *nftables.Set {
 	return declared
 }
 
-func queueChains(batch *nftables.Conn, chains []policy.Chain) {
+func queueChains(batch *nftables.Conn, chains []Chain) {
 	for _, chain := range chains {
 		added := chainOf(chain.Name)
 		if chain.Hook != nil {
@@ -115,8 +113,8 @@ func queueChains(batch *nftables.Conn, chains []policy.Chain) {
 }
 
 // queueElements sends few enough at a time for one message. The library silently drops those that overflow it.
-func queueElements(elements []policy.Element, withVerdicts bool, send func(*nftables.Set, []nftables.SetElement) error) (err error) {
-	bySet := map[policy.Name][]policy.Element{}
+func queueElements(elements []Element, withVerdicts bool, send func(*nftables.Set, []nftables.SetElement) error) (err error) {
+	bySet := map[Name][]Element{}
 	for _, element := range elements {
 		bySet[element.Set] = append(bySet[element.Set], element)
 	}

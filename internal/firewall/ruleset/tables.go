@@ -1,5 +1,4 @@
-// Package enforce is the kernel's side of NetworkPolicy: its tables, its tracked connections and its log.
-package enforce
+package ruleset
 
 import (
 	"errors"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
-	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // Tables writes them. Only Heed may be called concurrently.
@@ -28,12 +26,15 @@ type Tables struct {
 // Close leaves the tables in force.
 func (t *Tables) Close() { t.conn.Close() }
 
-func tableOf(bridge bool) *nftables.Table {
-	id := nft.Policy
+func idOf(bridge bool) nft.TableID {
 	if bridge {
-		id = nft.BridgePolicy
+		return nft.BridgePolicy
 	}
-	return &nftables.Table{Family: id.Family, Name: id.Name}
+	return nft.Policy
+}
+
+func tableOf(bridge bool) *nftables.Table {
+	return &nftables.Table{Family: idOf(bridge).Family, Name: idOf(bridge).Name}
 }
 
 // CanFilterBridges tries, in a transaction that leaves nothing.
@@ -76,7 +77,7 @@ func (t *Tables) Intact() (intact, certain bool) {
 }
 
 // Write makes a change. Packets see all of it or none.
-func (t *Tables) Write(change policy.Change) error {
+func (t *Tables) Write(change Change) error {
 	const needs = "NetworkPolicy needs nftables (modules nf_tables, nft_ct, nft_log, nfnetlink_log and nft_limit)"
 	if kernel.NFTables.Withheld() {
 		return errors.New(needs + ", which CLEAT_WITHOUT withholds")
@@ -94,16 +95,16 @@ func (t *Tables) Write(change policy.Change) error {
 }
 
 // clearing queues what frees a table for a whole load, and adds to the change what must follow.
-type clearing func(batch *nftables.Conn, bridge bool, change *policy.Change) error
+type clearing func(batch *nftables.Conn, bridge bool, change *Change) error
 
-func (t *Tables) commit(change policy.Change, prepare clearing) error {
+func (t *Tables) commit(change Change, prepare clearing) error {
 	port, portErr := t.conn.Port()
 	t.port.Store(port)
 	before, err := t.conn.Generation()
 	if err = errors.Join(portErr, err); err == nil {
 		err = t.conn.Commit(func(batch *nftables.Conn) (err error) {
 			for _, bridge := range []bool{false, true} {
-				if prepare != nil && slices.ContainsFunc(change.AddChains, func(c policy.Chain) bool { return c.Bridge == bridge }) {
+				if prepare != nil && slices.ContainsFunc(change.AddChains, func(c Chain) bool { return c.Bridge == bridge }) {
 					err = errors.Join(err, prepare(batch, bridge, &change))
 				}
 			}
@@ -119,14 +120,7 @@ func (t *Tables) commit(change policy.Change, prepare clearing) error {
 	return nil
 }
 
-// Strays counts the connections with addresses of the node's that no attachment had, since the last whole load.
-func (t *Tables) Strays() (uint64, error) { return t.conn.Counted(nft.Policy, policy.VacantChain) }
-
-// Denied returns the packets that were denied for a reason, since the last whole load.
-func Denied(reason string) (uint64, error) {
-	var conn nft.Conn
-	defer conn.Close()
-	routed, routedErr := conn.Counted(nft.Policy, policy.DeniedChain(reason))
-	bridged, err := conn.Counted(nft.BridgePolicy, policy.DeniedChain(reason))
-	return routed + bridged, errors.Join(routedErr, err)
+// Counted returns the packets that the counters of a chain have seen since the last whole load.
+func (t *Tables) Counted(chain Name) (uint64, error) {
+	return t.conn.Counted(idOf(chain.Bridge), chain.Text)
 }
