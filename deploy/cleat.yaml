@@ -171,6 +171,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # `cleat explain` follows a Service to its endpoints.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -335,6 +342,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # For `kubectl exec ... -- /cleat`.
+            - name: CLEAT_BIN_DIR
+              value: "/opt/cni/bin"
+            - name: CLEAT_CONF_DIR
+              value: "/etc/cni/net.d"
           ports:
             - name: health
               containerPort: 9765
@@ -372,3 +384,84 @@ spec:
         - name: config
           configMap:
             name: "cleat"
+
+---
+# Source: cleat/templates/admission.yaml
+# RBAC cannot tell one node's agent from another's, nor an annotation from a label or an address.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cleat
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status, pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:cleat"
+  variables:
+    - name: new
+      expression: dyn(object)
+    # An event has no earlier version.
+    - name: old
+      expression: "oldObject == null ? dyn(object) : dyn(oldObject)"
+    - name: kind
+      expression: request.kind.kind
+    - name: node
+      expression: >-
+        variables.kind == "Node" ? variables.old.metadata.name :
+        variables.kind == "Pod" ? variables.old.spec.?nodeName.orValue("") : variables.old.?source.?host.orValue("")
+    - name: keys
+      expression: >-
+        variables.kind == "Node" ? ["cleat.pool-addresses","flannel.alpha.coreos.com/kube-subnet-manager","flannel.alpha.coreos.com/backend-type","flannel.alpha.coreos.com/public-ip","flannel.alpha.coreos.com/public-ipv6","flannel.alpha.coreos.com/backend-data","flannel.alpha.coreos.com/backend-v6-data"] : ["k8s.v1.cni.cncf.io/network-status","cni.projectcalico.org/podIP","cni.projectcalico.org/podIPs","cni.projectcalico.org/containerID"]
+    - name: newAnnotations
+      expression: variables.new.metadata.?annotations.orValue({})
+    - name: oldAnnotations
+      expression: variables.old.metadata.?annotations.orValue({})
+    - name: newStatus
+      expression: variables.new.?status.orValue({})
+    - name: oldStatus
+      expression: variables.old.?status.orValue({})
+  validations:
+    # Every token that a node can get names the node. Only an administrator can make one that does not.
+    - expression: >-
+        !has(request.userInfo.extra) || !("authentication.kubernetes.io/node-name" in request.userInfo.extra) ||
+        request.userInfo.extra["authentication.kubernetes.io/node-name"][0] == variables.node ||
+        variables.kind == "Event" && variables.node == ""
+      message: Cleat's agent may write only about its own node and that node's pods
+      reason: Forbidden
+    - expression: >-
+        [variables.newAnnotations, variables.oldAnnotations].all(annotations, annotations.all(key,
+          key in variables.keys || variables.newAnnotations[?key] == variables.oldAnnotations[?key]))
+      message: Cleat's agent may change only Cleat's own annotations
+      reason: Forbidden
+    - expression: >-
+        [variables.new.metadata, variables.old.metadata].all(metadata, metadata.all(key,
+          key in ["annotations", "managedFields", "resourceVersion"] || variables.new.metadata[?key] == variables.old.metadata[?key]))
+      message: Cleat's agent may not change labels or other metadata
+      reason: Forbidden
+    - expression: >-
+        [variables.newStatus, variables.oldStatus].all(status, status.all(key,
+          key == "conditions" && variables.kind == "Node" || variables.newStatus[?key] == variables.oldStatus[?key])) &&
+        [variables.newStatus, variables.oldStatus].all(status, status.?conditions.orValue([]).all(condition,
+          condition.type == "NetworkUnavailable" ||
+          condition in variables.newStatus.?conditions.orValue([]) && condition in variables.oldStatus.?conditions.orValue([])))
+      message: Cleat's agent may change no status but its node's condition NetworkUnavailable
+      reason: Forbidden
+---
+# Source: cleat/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cleat
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+spec:
+  policyName: cleat
+  validationActions: [Deny]

@@ -17,7 +17,7 @@ packages=(
 # Installing one of these would start it, and it would take over this machine's firewall.
 unpacked=(firewalld docker.io)
 if [[ ${1-} == vm ]]; then
-	packages+=(qemu-system-x86 kmod xz-utils)
+	packages+=(qemu-system-x86 kmod xz-utils ipvsadm)
 	# Installing a kernel would change what this machine boots.
 	unpacked+=(linux-image-amd64)
 fi

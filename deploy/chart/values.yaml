@@ -31,11 +31,17 @@ masquerade:
 # See docs/policy.md.
 networkPolicy:
   # auto is true in mode overlay alone. Flannel ignores policies, so in its place true brings any that exist to life.
+  # Only false takes the rules off a node that has them.
   enabled: auto
   # Reports what would be dropped, and drops nothing.
   audit: false
   # Lets a connection run on that a change forbids.
   keepConnections: false
+
+# A ValidatingAdmissionPolicy that confines each agent to its own Node, its own pods and Cleat's keys.
+admissionPolicy:
+  # auto is true from Kubernetes 1.30.
+  enabled: auto
 
 # Several networks for a pod, in the place of Multus and Whereabouts. See docs/networks.md.
 multiNetwork:

@@ -113,8 +113,8 @@ func build(arch string, programs []string, oci bool) (v1.Image, error) {
 	}
 	image, err := mutate.ConfigFile(base, &v1.ConfigFile{OS: "linux", Architecture: arch, RootFS: v1.RootFS{Type: "layers"}, Config: v1.Config{
 		Entrypoint: []string{"/" + filepath.Base(programs[len(programs)-1])},
-		// The agent looks for the host's iptables here, once it has changed its root.
-		Env: []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"},
+		// The agent looks for the host's iptables here, once it has changed its root. The commands change theirs too.
+		Env: []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "CLEAT_HOST_ROOT=/host"},
 	}})
 	if err != nil {
 		return nil, err

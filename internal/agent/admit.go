@@ -18,10 +18,7 @@ import (
 
 // admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.
 func (e *enforcer) admit(ctx context.Context, text string) error {
-	if e == nil {
-		// The agent that asked for this has been replaced by one that does not.
-		return errors.New("cleatd runs without --network-policy now; try again")
-	} else if err := e.await(ctx); err != nil || text == "" {
+	if err := e.await(ctx); err != nil || text == "" {
 		return err
 	}
 	tag, valid := ledger.ParseTag(text)
@@ -36,7 +33,7 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 	if err := e.identify(ctx, l.Pod); err != nil {
 		return err
 	}
-	stale, err := e.attach(tag, l)
+	stale, err := e.attach(tag, l, record.Veth().Bridge.Name)
 	if err == nil && l.Bridged {
 		err = enforce.DropWaiting(record.Veth().Bridge.Name, l.Addresses)
 	}
@@ -90,7 +87,7 @@ func (e *enforcer) await(ctx context.Context) error {
 }
 
 // attach reports whether connections of the addresses' last holder may still be tracked.
-func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) {
+func (e *enforcer) attach(tag ledger.Tag, l policy.Local, bridge string) (stale bool, _ error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// What else has changed may forbid a connection. A pod that has yet to start has none.
@@ -98,15 +95,18 @@ func (e *enforcer) attach(tag ledger.Tag, l policy.Local) (stale bool, _ error) 
 		return false, err
 	}
 	narrowed, loads := e.narrowed, e.loads
-	for other, addresses := range e.cluster.Attached() {
-		if other == tag || slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
+	for otherTag, other := range e.cluster.Attached() {
+		if otherTag == tag || slices.ContainsFunc(other.Addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
 			// The census may not have seen its end yet, and the clock may have stepped back since its start.
-			e.cluster.Detach(other)
-			e.vacated(addresses)
+			e.cluster.Detach(otherTag)
+			e.vacated(other.Addresses)
 		}
 	}
+	if holder, mac := e.cluster.MACTaken(l); l.Bridged && holder != "" && !e.mode.Audit {
+		return false, fmt.Errorf("the pod on the link %s has the MAC address %s; ask for another", holder, mac)
+	}
 	if e.cluster.Attach(tag, l); l.Bridged {
-		if err := e.findObstacle(true, e.settings.Networks); err != nil {
+		if err := e.prepareBridges([]string{bridge}); err != nil {
 			return false, err
 		}
 	}

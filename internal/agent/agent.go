@@ -98,9 +98,6 @@ func (a *agent) serve(ctx context.Context) error {
 	if a.multiNetwork && !a.uninstall {
 		a.secondary = newSecondary(a)
 	}
-	if a.networkPolicy && a.network != nil {
-		a.enforcer = newEnforcer(a)
-	}
 	var removal *job
 	if a.uninstall {
 		removal = a.add(&job{name: "uninstall", every: time.Second, gates: true})

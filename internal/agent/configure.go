@@ -121,9 +121,7 @@ func (a *agent) connect(config cluster.Config) error {
 	if a.network != nil && a.kubernetes {
 		a.network.registry = nodes
 	}
-	if a.enforcer != nil {
-		a.enforcer.prepare(client, name)
-	}
+	a.enforcer = newEnforcer(a, client, nodes, name)
 	if a.secondary != nil {
 		a.secondary.nodes, nodes.Deleted = nodes, a.secondary.noteDeletion
 	}

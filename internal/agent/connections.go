@@ -13,6 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
@@ -30,6 +31,9 @@ type connections struct {
 	loads  int
 	strays uint64
 	used   map[netip.Addr]use
+	// revoked has the flows that the tables kept cut after revokedLoads whole loads.
+	revoked      map[policy.Revoked]bool
+	revokedLoads int
 }
 
 type use struct {
@@ -60,10 +64,9 @@ func (e *enforcer) occupy(addresses []netip.Addr) (stale bool) {
 }
 
 func forgetAddresses(addresses []netip.Addr) error {
-	_, err := enforce.Forget(func(flow agentapi.Flow) bool {
+	return enforce.Forget(func(flow agentapi.Flow) bool {
 		return slices.Contains(addresses, flow.From.Address) || slices.Contains(addresses, flow.To.Address)
 	})
-	return err
 }
 
 // ownAddresses returns a test for the host's.
@@ -83,42 +86,32 @@ func ownAddresses() (func(netip.Addr) bool, error) {
 
 // cut is a round of the job connections. It forgets those of pods that have ended, and those that are forbidden now.
 func (e *enforcer) cut(context.Context) error {
+	own, ownErr := ownAddresses()
 	e.mu.Lock()
 	if e.compiler != nil && e.cluster.Changed() {
 		// Older rules would let in again what is forgotten here. The job policy reports a failure.
 		_ = e.sync()
 	}
+	if e.compiler == nil || ownErr != nil {
+		e.mu.Unlock()
+		return ownErr
+	}
 	ended := maps.Clone(e.used)
 	maps.DeleteFunc(ended, func(_ netip.Addr, u use) bool { return u.ended.IsZero() })
-	judging := e.narrowed && !e.policyAudit && !e.keepConnections && e.cluster.Policies() > 0
-	idle := e.compiler == nil || e.looked && !judging && len(ended) == 0
-	if idle {
-		e.narrowed = e.narrowed && e.compiler == nil
+	judging := e.narrowed && e.settings.Cuts() && e.cluster.Policies() > 0
+	err := e.reviewRevoked(own)
+	if e.narrowed = e.narrowed && err != nil; err != nil || e.looked && !judging && len(ended) == 0 {
 		e.mu.Unlock()
-		return nil
+		return err
 	}
 	loads := e.loads
 	strays, straysErr := enforce.Strays(&e.tables)
-	e.narrowed = false
 	e.mu.Unlock()
-	own, err := ownAddresses()
-	forbidden, subnets := 0, e.network.node.Load().Subnets
-	if err = errors.Join(straysErr, err); err == nil {
-		_, err = enforce.Forget(func(flow agentapi.Flow) bool {
-			e.mu.Lock()
-			defer e.mu.Unlock()
-			if e.ofEndedPod(flow.From.Address, subnets, own) || e.ofEndedPod(flow.To.Address, subnets, own) {
-				return true
-			} else if judging && e.cluster.Forbids(flow, own) {
-				forbidden++
-				return true
-			}
-			return false
-		})
-	}
+
+	forbidden, err := e.deleteEntries(judging, own)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err != nil {
+	if err = errors.Join(straysErr, err); err != nil {
 		e.narrowed = true
 		return err
 	}
@@ -128,6 +121,63 @@ func (e *enforcer) cut(context.Context) error {
 		e.metrics.policyCuts.Add(float64(forbidden))
 		slog.Info("cut connections that NetworkPolicy forbids", "count", forbidden)
 	}
+	return nil
+}
+
+// deleteEntries goes through conntrack's once. It takes the lock for each.
+func (e *enforcer) deleteEntries(judging bool, own func(netip.Addr) bool) (forbidden int, _ error) {
+	var revoked []policy.Revoked
+	subnets := e.network.node.Load().Subnets
+	entries, err := enforce.Select(func(c enforce.Connection) bool {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		if e.ofEndedPod(c.From.Address, subnets, own) || e.ofEndedPod(c.To.Address, subnets, own) || e.revoked[c.Reopens()] {
+			return true
+		} else if judging && e.cluster.Forbids(c.Flow, own) {
+			forbidden, revoked = forbidden+1, append(revoked, c.Revoked()...)
+			return true
+		}
+		return false
+	})
+	if err != nil {
+		return 0, err
+	}
+	// Their servers must be held back before the entries go. If that fails, cutting is still better than not.
+	e.mu.Lock()
+	for _, flow := range revoked {
+		e.revoked[flow] = true
+	}
+	err = enforce.SetRevoked(&e.tables, revoked, nil)
+	e.mu.Unlock()
+	return forbidden, errors.Join(err, entries.Delete())
+}
+
+// reviewRevoked releases the flows that are allowed again, and puts back the others if the tables were made anew. The caller holds the lock.
+func (e *enforcer) reviewRevoked(own func(netip.Addr) bool) error {
+	reloaded := e.revokedLoads != e.loads
+	if !e.settings.Cuts() || len(e.revoked) == 0 && !reloaded {
+		return nil
+	}
+	current, err := enforce.ListRevoked(&e.tables)
+	if err != nil {
+		return err
+	}
+	var lost, released []policy.Revoked
+	for flow := range e.revoked {
+		if reloaded && !current[flow] && slices.Contains(e.settings.Families, kernel.FamilyOf(flow.Client.Addr())) {
+			lost, current[flow] = append(lost, flow), true
+		}
+	}
+	for flow := range current {
+		if !e.cluster.Forbids(flow.Flow(), own) {
+			released = append(released, flow)
+			delete(current, flow)
+		}
+	}
+	if err := enforce.SetRevoked(&e.tables, lost, released); err != nil {
+		return err
+	}
+	e.revoked, e.revokedLoads = current, e.loads
 	return nil
 }
 

@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -10,10 +9,10 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
+	programs "github.com/cleatnet/cleat/internal/program"
 )
 
-// enterHost makes the host's root the agent's. It then sees the paths that the
-// plugins recorded, and runs the iptables and the third-party plugins that they ran.
+// enterHost makes the host's root the agent's, and keeps the way to the pod's service account.
 func (o *options) enterHost() error {
 	if host := os.Getenv("KUBERNETES_SERVICE_HOST"); host != "" {
 		o.access.Service = net.JoinHostPort(host, os.Getenv("KUBERNETES_SERVICE_PORT"))
@@ -25,11 +24,8 @@ func (o *options) enterHost() error {
 	if o.hostRoot == "" {
 		return nil
 	}
-	if _, err := os.Stat(o.hostRoot + "/proc/self/ns/net"); err != nil {
-		return cluster.Errorf("--host-root", "%w; mount the host's / there, with all that is mounted below it", err)
-	}
-	if err := errors.Join(unix.Chroot(o.hostRoot), unix.Chdir("/")); err != nil {
-		return cluster.Errorf("--host-root", "enter %s (the container must be privileged): %w", o.hostRoot, err)
+	if err := programs.EnterHost(o.hostRoot); err != nil {
+		return cluster.Errorf("--host-root", "%w", err)
 	}
 	return nil
 }

@@ -22,7 +22,7 @@ const program = "cleatd"
 // keeper is the jobs that keep a host true to its ledger, in a cluster or alone.
 type keeper struct {
 	*agent
-	reaper, mender, firewall, sandboxes, leftovers *job
+	reaper, mender, firewall, lastPolicy, sandboxes, leftovers *job
 
 	// rulesChanged is set by nftables' notices.
 	rulesChanged atomic.Bool
@@ -38,6 +38,7 @@ func newKeeper(a *agent) *keeper {
 	k.reaper = a.add(&job{name: "reaper", round: k.withEngine("attachment", k.reap), every: 10 * time.Second, gather: gather})
 	k.mender = a.add(&job{name: "mender", round: k.withEngine("attachment", (*attach.Engine).Mend), every: 10 * time.Second, gather: gather})
 	k.firewall = a.add(&job{name: "firewall", round: k.withEngine("firewall", k.keepRules), every: a.resync / 2, gather: gather, gates: !a.standalone && !a.uninstall})
+	k.lastPolicy = a.add(&job{name: "last-policy", round: k.keepLastPolicy, every: 10 * time.Second, gather: gather})
 	k.leftovers = a.add(&job{name: "leftovers", round: k.withEngine("attachment", k.sweepLeftovers), every: time.Minute})
 	census := &cri.Census{Sockets: a.criSockets, Grace: a.criGrace, Ledger: a.ledger}
 	k.sandboxes = a.add(&job{name: "sandboxes", every: min(a.criGrace/2, 10*time.Second), round: func(ctx context.Context) error {
@@ -58,7 +59,7 @@ func (k *keeper) run(ctx context.Context) error {
 	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, k.heedRules); err != nil {
 		slog.Info("this kernel has no nftables to watch", "error", err)
 	}
-	k.runAll(ctx, k.reaper, k.mender, k.firewall, k.sandboxes, k.leftovers)
+	k.runAll(ctx, k.reaper, k.mender, k.firewall, k.lastPolicy, k.sandboxes, k.leftovers)
 	return nil
 }
 
@@ -84,6 +85,9 @@ func (k *keeper) heedRules(notice kernel.Notice) {
 	if found && !id.IsPolicy() || notice.Type == kernel.Overrun {
 		k.rulesChanged.Store(true)
 		k.firewall.wake()
+	}
+	if id.IsPolicy() || notice.Type == kernel.Overrun {
+		k.lastPolicy.wake()
 	}
 	// The rules of macspoofchk are parts of the attachments' links.
 	if id == nft.Spoof || notice.Type == kernel.Overrun {

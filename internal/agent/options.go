@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -52,7 +53,8 @@ type options struct {
 	multusConfig, poolNamespace, kubeletDir string
 	reclaimEvery                            time.Duration
 
-	networkPolicy, policyAudit, keepConnections bool
+	// With neither networkPolicy nor policyOff, the node stays as it is.
+	networkPolicy, policyOff, policyAudit, keepConnections bool
 
 	criSockets []string
 	criGrace   time.Duration
@@ -105,7 +107,11 @@ func (o *options) declareOwn(flags *flag.FlagSet) {
 	flags.StringVar(&o.binDir, "cni-bin-dir", "/opt/cni/bin", "the runtime's plugin `directory`")
 	flags.StringVar(&o.confDir, "cni-conf-dir", "/etc/cni/net.d", "the runtime's `directory` of networks")
 	flags.BoolVar(&o.writeConflist, "write-conflist", false, "once ready, write 10-cleat.conflist unless the node has another primary network")
-	flags.BoolVar(&o.networkPolicy, "network-policy", false, "enforce the cluster's NetworkPolicies")
+	flags.BoolFunc("network-policy", "enforce the cluster's NetworkPolicies; =false removes their rules (default: as the node last had it)", func(text string) (err error) {
+		o.networkPolicy, err = strconv.ParseBool(text)
+		o.policyOff = !o.networkPolicy
+		return err
+	})
 	flags.BoolVar(&o.policyAudit, "policy-audit", false, "report what they would drop, and drop nothing")
 	flags.BoolVar(&o.keepConnections, "policy-keep-connections", false, "let a connection run on that a change forbids")
 	flags.BoolVar(&o.multiNetwork, "multi-network", false, "answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")

@@ -62,21 +62,6 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 	return err
 }
 
-// settlePolicy has plugins wait for the enforcer before they can know of a subnet, or else ends what an earlier agent enforced.
-func (k *keeper) settlePolicy(engine *attach.Engine, node *ledger.Node) (err error) {
-	switch on := k.enforcer != nil; {
-	case on && node != nil && !k.ledger.Policed():
-		return k.ledger.SetPoliced(true)
-	case !on && !k.rules.policyEnded:
-		if k.ledger.Policed() {
-			engine.Report(ledger.Warned, nil, "NetworkPolicy is no longer enforced, since the agent runs without --network-policy")
-		}
-		err = engine.Firewall.RemovePolicy()
-		k.rules.policyEnded = err == nil
-	}
-	return err
-}
-
 // enforce puts the cluster's rules where the host keeps its own now.
 func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 	var preference firewall.Preference

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -107,6 +108,9 @@ func requireRoot(conn *net.UnixConn) error {
 }
 
 func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, error) {
+	if a.enforcer == nil && slices.Contains([]agentapi.Op{agentapi.Admit, agentapi.Explain, agentapi.ListDrops}, request.Op) {
+		return nil, a.notEnforcing()
+	}
 	switch request.Op {
 	case agentapi.GetStatus:
 		return a.status(), nil
@@ -115,7 +119,9 @@ func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, erro
 	case agentapi.Admit:
 		return with(request, func(tag string) (nothing, error) { return nothing{}, a.enforcer.admit(ctx, tag) })
 	case agentapi.Explain:
-		return with(request, a.enforcer.explain)
+		return with(request, func(question agentapi.Question) ([]agentapi.Explanation, error) {
+			return a.enforcer.explain(ctx, question)
+		})
 	case agentapi.ListDrops:
 		return with(request, func(asked agentapi.DropsRequest) ([]agentapi.Drop, error) { return a.enforcer.listDrops(ctx, asked) })
 	case agentapi.PingDHCP, agentapi.AdvanceDHCP:

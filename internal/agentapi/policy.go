@@ -12,13 +12,13 @@ import (
 const (
 	// Admit takes the ledger.Tag of a recorded veth, and succeeds once its rules are in the kernel. With no tag it only says whether it could.
 	Admit Op = "admit"
-	// Explain takes a Question, and is answered with an Explanation for each family that the ends share.
+	// Explain takes a Question, and is answered with an Explanation for each family that the ends share, and each endpoint.
 	Explain Op = "explain"
 	// ListDrops takes a DropsRequest, and is answered with Drops.
 	ListDrops Op = "drops"
 )
 
-// Question is about a connection. Each end is an address, NAMESPACE/POD, or a pod in "default".
+// Question is about a connection. Each end is an address, NAMESPACE/POD, or a pod in "default". To can also name a Service.
 type Question struct {
 	From     string          `json:"from"`
 	To       string          `json:"to"`
@@ -58,7 +58,7 @@ type Ruling struct {
 	Isolating []string `json:"isolating,omitempty"`
 }
 
-// Explanation is the answer for one family.
+// Explanation is the answer for one family, and one endpoint.
 type Explanation struct {
 	Flow
 	Allowed bool   `json:"allowed"`
@@ -66,6 +66,11 @@ type Explanation struct {
 	Ingress Ruling `json:"ingress"`
 	// Audit says that this node lets through what is denied.
 	Audit bool `json:"audit,omitempty"`
+	// Via names the Service or host port that leads to To, and Masqueraded is the source that To then sees, if that is not From.
+	Via         string     `json:"via,omitempty"`
+	Masqueraded netip.Addr `json:"masqueraded,omitzero"`
+	// Doubt says why To may be a Service's address after all.
+	Doubt string `json:"doubt,omitempty"`
 	// Contact says how current the policies are.
 	Contact *Contact `json:"contact,omitempty"`
 }

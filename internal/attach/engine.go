@@ -35,6 +35,8 @@ type Engine struct {
 	arriving *ledger.Sandbox
 	// noticed are the dead that the firewall came across, and whose rules it dropped.
 	noticed []ledger.Tag
+	// restored has the repairs that were no one attachment's.
+	restored []string
 }
 
 // New returns an engine for the caller's namespace. It changes nothing.
@@ -91,6 +93,9 @@ func (e *Engine) beginEpoch() (first bool, err error) {
 
 // Report logs an event about a record, which may be nil. Warnings go to stderr too.
 func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail string) {
+	if about == nil && kind == ledger.Restored {
+		e.restored = append(e.restored, detail)
+	}
 	about = cmp.Or(about, new(ledger.Record))
 	if event := (ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail}); e.Observe == nil || e.Observe(event) {
 		e.Ledger.Log(event)

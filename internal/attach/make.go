@@ -104,7 +104,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		}
 		return err
 	})
-	admitted := a.admit(parts.Veth)
+	admitted := a.admit(parts)
 	if veth := parts.Veth; veth != nil && veth.Routed != nil {
 		err = cmp.Or(link.Forward(veth.Addresses, a.Ledger), created()) // Rules may name its host's end.
 	} else if veth != nil {

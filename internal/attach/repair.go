@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/shape"
 )
 
-// Repaired is what Repair found wrong with one attachment.
+// Repaired is what Repair found wrong with one attachment or, with no Key, with what they share.
 type Repaired struct {
 	ledger.Key
 	Pod       ledger.Pod `json:"pod,omitzero"`
@@ -20,12 +20,20 @@ type Repaired struct {
 	Remaining []string   `json:"remaining"`
 }
 
-// Repair restores the host's side of every living attachment from its record.
+// Repair restores the last NetworkPolicy, and the host's side of every living attachment from its record.
 func (e *Engine) Repair() ([]Repaired, error) {
-	return e.repair(func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
+	shared := Repaired{Remaining: []string{}}
+	if err := e.restorePolicy(); err != nil {
+		shared.Remaining = append(shared.Remaining, err.Error())
+	}
+	results, err := e.repair(func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
 		reports, _, err := e.Inspect(records)
 		return reports, err
 	}, e.Firewall.Restore)
+	if shared.Mended = append([]string{}, e.restored...); len(shared.Mended)+len(shared.Remaining) > 0 {
+		results = append(results, shared)
+	}
+	return results, err
 }
 
 // repair mends what inspect finds. restore, if not nil, follows the links.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/program"
 	"github.com/cleatnet/cleat/internal/release"
 )
 
@@ -54,8 +55,10 @@ func Main() int {
 	started := false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
-		started = err == nil
-		return err
+		if started = err == nil; !started {
+			return err
+		}
+		return enterHost(cmd)
 	}
 	cmd, err := root.ExecuteC()
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
@@ -66,6 +69,24 @@ func Main() int {
 		return exitUsage
 	}
 	return exitFailure
+}
+
+// hostRootVariable names the directory at which a container has the host's root. Cleat's image sets it.
+const hostRootVariable = "CLEAT_HOST_ROOT"
+
+// enterHost keeps a command from taking a container's empty directories for the host's.
+func enterHost(cmd *cobra.Command) error {
+	root := os.Getenv(hostRootVariable)
+	if root == "" || cmd.Name() == "help" || strings.HasPrefix(cmd.CommandPath(), "cleat completion") {
+		return nil
+	}
+	err := program.EnterHost(root)
+	if errors.Is(err, program.ErrNoHostRoot) && cmd.Name() == "install" {
+		return nil // An installer mounts only the plugin directory.
+	} else if err != nil {
+		return fmt.Errorf("%s: %w", hostRootVariable, err)
+	}
+	return os.Unsetenv(hostRootVariable)
 }
 
 // exitStatus ends a command that has said all there is to say.

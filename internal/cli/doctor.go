@@ -36,7 +36,7 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 		Example: "  cleat doctor\n  cleat doctor --bundle report.tar.gz",
 	}
 	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
-	bundle := cmd.Flags().String("bundle", "", "also write a report to this new `file`")
+	bundle := cmd.Flags().String("bundle", "", "also write a report to this new `file`, or with - to stdout")
 	cmd.Flag("bundle").NoOptDefVal = "cleat-report-DATE.tar.gz"
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if *bundle != cmd.Flag("bundle").NoOptDefVal {
@@ -52,19 +52,22 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 		engine.Ledger.ReadOnly = true
 		loaded := setup()
 		findings := doctor.Examine(engine, loaded)
+		out := cmd.OutOrStdout()
+		if *bundle == "-" {
+			out = cmd.ErrOrStderr()
+		}
 		if *asJSON {
-			err = printJSON(cmd.OutOrStdout(), findings)
+			err = printJSON(out, findings)
 		} else {
-			printFindings(cmd.OutOrStdout(), findings)
+			printFindings(out, findings)
 		}
 		if *bundle != "" {
 			var archive bytes.Buffer
 			if err := doctor.WriteBundle(&archive, engine, loaded, findings, release.Name()); err != nil {
 				return fmt.Errorf("make the report: %w", err)
-			} else if err := writeNew(*bundle, archive.Bytes()); err != nil {
+			} else if err := writeBundle(cmd, *bundle, archive.Bytes()); err != nil {
 				return fmt.Errorf("write the report: %w", err)
 			}
-			fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", *bundle)
 		}
 		if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Problem }) {
 			return exitStatus(exitFailure)
@@ -74,8 +77,12 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 	return cmd
 }
 
-// writeNew neither overwrites a file nor follows a link, as root often works in /tmp.
-func writeNew(path string, data []byte) error {
+// writeBundle neither overwrites a file nor follows a link, as root often works in /tmp.
+func writeBundle(cmd *cobra.Command, path string, data []byte) error {
+	if path == "-" {
+		_, err := cmd.OutOrStdout().Write(data)
+		return err
+	}
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
@@ -83,8 +90,10 @@ func writeNew(path string, data []byte) error {
 	_, err = file.Write(data)
 	if err = errors.Join(err, file.Close()); err != nil {
 		_ = os.Remove(path)
+		return err
 	}
-	return err
+	fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", path)
+	return nil
 }
 
 func printFindings(out io.Writer, findings []doctor.Finding) {
@@ -106,7 +115,7 @@ func repairCommand() *cobra.Command {
 		Use:   "repair",
 		Short: "Restore rules, routes and sysctls from the ledger",
 		Long: `Restore the host's side of every living attachment from the ledger: firewall rules, bridges and their
-addresses, routes, sysctls, leases and rate limits. It never enters a container.
+addresses, routes, sysctls, leases and rate limits, and the last NetworkPolicy. It never enters a container.
 
 Run it after a firewall reload. It exits with 1 if something could not be restored.`,
 		Args: cobra.NoArgs,

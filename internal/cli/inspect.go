@@ -46,11 +46,15 @@ Containers that the reference plugins attached are found too.`,
 			}
 		}
 		reports, _, inspectErr := engine.Inspect(records)
+		policyDrift := engine.PolicyDrift()
 		var all []inspected
 		for _, item := range items {
 			report := attach.Report{Things: item.Things}
 			if item.Record != nil {
 				report = reports[item.Record.Tag()]
+				if policyDrift != "" && engine.Polices(item.Record) {
+					report.Drift = append(report.Drift, policyDrift)
+				}
 			}
 			all = append(all, inspected{item, report})
 		}

@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -14,13 +16,13 @@ import (
 )
 
 func binDirFlag(cmd *cobra.Command) *string {
-	dir := cmd.Flags().String("bin-dir", "/opt/cni/bin", "the runtime's plugin `directory`")
+	dir := cmd.Flags().String("bin-dir", cmp.Or(os.Getenv("CLEAT_BIN_DIR"), "/opt/cni/bin"), "the runtime's plugin `directory`")
 	_ = cmd.MarkFlagDirname("bin-dir")
 	return dir
 }
 
 func confDirFlag(cmd *cobra.Command) *string {
-	dir := cmd.Flags().String("conf-dir", "/etc/cni/net.d", "the runtime's `directory` of networks")
+	dir := cmd.Flags().String("conf-dir", cmp.Or(os.Getenv("CLEAT_CONF_DIR"), "/etc/cni/net.d"), "the runtime's `directory` of networks")
 	_ = cmd.MarkFlagDirname("conf-dir")
 	return dir
 }

@@ -43,9 +43,10 @@ func explainCommand() *cobra.Command {
 		Short: "Say whether NetworkPolicy allows a connection, and why",
 		Long: `Say whether NetworkPolicy allows a connection, with the policy and the rule that decide it on each side.
 
-FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. For a
-Service, give one of its pods and the target port. It exits with 1 if the connection is denied.`,
-		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp",
+FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. TO can
+also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint is then judged, as
+it is for a node port or a host port. It exits with 1 if any connection is denied.`,
+		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp",
 	}
 	var question agentapi.Question
 	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
@@ -74,8 +75,17 @@ Service, give one of its pods and the target port. It exits with 1 if the connec
 func printExplanations(out io.Writer, all []agentapi.Explanation) {
 	for _, e := range all {
 		fmt.Fprintf(out, "%s: %s\n", paint(out, verdictWord(e.Allowed)), plain(describeFlow(e.Flow)))
+		if e.Masqueraded.IsValid() {
+			e.Via += ", with the source " + e.Masqueraded.String()
+		}
+		if e.Via != "" {
+			fmt.Fprintf(out, "  via      %s\n", plain(e.Via))
+		}
 		fmt.Fprintf(out, "  egress   %-7s  %s\n", verdictWord(e.Egress.Allowed), plain(e.Egress.Reason))
 		fmt.Fprintf(out, "  ingress  %-7s  %s\n", verdictWord(e.Ingress.Allowed), plain(e.Ingress.Reason))
+		if e.Doubt != "" {
+			fmt.Fprintf(out, "  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n", plain(e.Doubt))
+		}
 		if e.Audit && !e.Allowed {
 			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
 		}

@@ -75,7 +75,7 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 
 // ownPluginDir returns a directory in which this program is called cleat, so that that type works with nothing installed.
 func ownPluginDir() (dir string, cleanUp func(), err error) {
-	self, err := os.Executable()
+	self, err := program.Self()
 	if err != nil || filepath.Base(self) == "cleat" {
 		return filepath.Dir(self), func() {}, err
 	}

@@ -193,6 +193,9 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 		return
 	}
 	before := len(d.findings)
+	if fault := d.engine.PolicyDrift(); fault != "" {
+		d.add(Problem, "drift", "start cleatd, or run `cleat repair`", "%s", fault)
+	}
 	for _, record := range living {
 		for _, fault := range reports[record.Tag()].Drift {
 			d.add(Problem, "drift", "cleat repair", "%s: %s", record, fault)

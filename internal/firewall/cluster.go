@@ -132,14 +132,3 @@ func (f *Firewall) LegacyStamp() (string, error) {
 func (v View) HasPolicy() bool {
 	return v.NFT.Tables[nft.Policy] != nil || v.NFT.Tables[nft.BridgePolicy] != nil
 }
-
-// RemovePolicy ends the enforcement of NetworkPolicy, and lets pods start without it.
-func (f *Firewall) RemovePolicy() error {
-	ruleset, err := f.conn.Peek()
-	for _, id := range []nft.TableID{nft.Policy, nft.BridgePolicy} {
-		if err == nil && ruleset.Tables[id] != nil {
-			err = f.conn.DeleteTable(id)
-		}
-	}
-	return errors.Join(err, f.Ledger.SetPoliced(false))
-}

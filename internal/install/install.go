@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	programs "github.com/cleatnet/cleat/internal/program"
 )
 
 const (
@@ -61,7 +63,7 @@ func Install(dir string, names []string, stance func(name string) Stance) (outco
 			return outcome, fmt.Errorf("keep the old %s: %w", name, err)
 		}
 	}
-	self, _ := os.Executable()
+	self, _ := programs.Self()
 	if beside := filepath.Join(filepath.Dir(self), agent); IsCleat(beside) {
 		err = put(filepath.Join(dir, agent), copyOf(beside))
 	}

@@ -25,13 +25,16 @@ type Shared struct {
 	// Sysctl was off.
 	Sysctl kernel.Sysctl `json:"sysctl,omitempty"`
 
+	// NoLinkLocalLearn names a bridge on which that option was off.
+	NoLinkLocalLearn string `json:"noLinkLocalLearn,omitempty"`
+
 	Store string `json:"store,omitempty"`
 
 	// File is one that the agent wrote outside the ledger.
 	File string `json:"file,omitempty"`
 }
 
-const sharedDir, reportOnlyFile, policedFile = "shared", "report-only", "policed"
+const sharedDir, reportOnlyFile = "shared", "report-only"
 
 func (l *Ledger) sharedNote(made Shared) (path string, data []byte) {
 	data, _ = json.Marshal(made) // Nothing in it can fail to encode.
@@ -71,13 +74,6 @@ func (l *Ledger) ReportOnly() bool { return exists(l.path(reportOnlyFile)) }
 // SetReportOnly changes that.
 func (l *Ledger) SetReportOnly(on bool) error { return l.setFlag(reportOnlyFile, on) }
 
-// Policed reports whether a pod may start only once the agent has put its NetworkPolicy in
-// force. It outlasts a reboot, after which the runtime may be up before the agent.
-func (l *Ledger) Policed() bool { return exists(l.path(policedFile)) }
-
-// SetPoliced changes that.
-func (l *Ledger) SetPoliced(on bool) error { return l.setFlag(policedFile, on) }
-
 func (l *Ledger) setFlag(name string, on bool) error {
 	set := remove
 	if on {
@@ -94,7 +90,7 @@ func (l *Ledger) setFlag(name string, on bool) error {
 func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
 		l.StateDir: {recordsDir, claimsDir, claimDraft, "localnet", sharedDir, readyDir, joinedFile, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1"},
-		l.RunDir:   {"epoch", "*" + memoSuffix, nodeFile + "*", agentLockFile, "agent.sock"},
+		l.RunDir:   {"epoch", "*" + memoSuffix, nodeFile + "*", agentLockFile, "agent.sock", policyJournal + "*", policyLocked},
 	} {
 		names, _ := list(dir)
 		for _, name := range names {

@@ -127,6 +127,14 @@ func (s *APIServer) Create(collection string, object any) error {
 	return s.send(http.MethodPost, collection, object, nil)
 }
 
+// Token returns a service account's token that is bound to a pod, as a kubelet asks for one.
+func (s *APIServer) Token(namespace, account, pod string) (string, error) {
+	var answer struct{ Status struct{ Token string } }
+	request := json.RawMessage(fmt.Sprintf(`{"spec": {"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": %q}}}`, pod))
+	err := s.send(http.MethodPost, "/api/v1/namespaces/"+namespace+"/serviceaccounts/"+account+"/token", request, &answer)
+	return answer.Status.Token, err
+}
+
 // Patch applies a JSON merge patch, which every kind takes, to an object or its status.
 func (s *APIServer) Patch(path string, change any) error {
 	return s.send(http.MethodPatch, path, change, nil)

@@ -152,6 +152,12 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 		return nil, err
 	}
 	defer engine.Close()
+	// This comes first, since with no agent a pod's ADD may get no further.
+	if c.verb == "ADD" {
+		if err := engine.HealPolicy(); err != nil {
+			engine.Report(ledger.Warned, nil, err.Error())
+		}
+	}
 	if kind, _ := typeNamed(c.plugin); kind.serve != nil {
 		return kind.serve(c, engine)
 	}

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
-	"time"
 
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -19,12 +19,11 @@ type Pod struct {
 	// Addresses is empty for one that has not started or has finished. NodeAddresses are its node's.
 	Addresses, NodeAddresses []netip.Addr
 	Ports                    []NamedPort
+	HostPorts                []HostPort
 	// HostNetwork makes it count as its node.
 	HostNetwork bool
 	// Static says that its sandbox has another UID.
-	Static      bool
-	Terminating bool
-	Created     time.Time
+	Static bool
 	// Unknown marks a sandbox whose pod the API does not have.
 	Unknown bool
 }
@@ -36,18 +35,17 @@ type NamedPort struct {
 	Number   uint16
 }
 
+// HostPort leads from a port of the pod's node to one of its own.
+type HostPort struct {
+	// Address is zero for all the node's.
+	Address        netip.Addr
+	Protocol       ledger.Protocol
+	Number, Target uint16
+}
+
 type podName struct{ namespace, name string }
 
 func nameOf(pod ledger.Pod) podName { return podName{pod.Namespace, pod.Name} }
-
-// holder is who has an address.
-type holder struct {
-	// pod is nil outside the cluster, and namespace while its labels are not known.
-	pod       *Pod
-	namespace Labels
-	// here says that this node enforces its policies.
-	here bool
-}
 
 // Cluster is all that the rules follow from. It is not safe for concurrent use.
 type Cluster struct {
@@ -56,18 +54,25 @@ type Cluster struct {
 	pods       map[podName]*Pod
 	// claims has the pods whose status names an address. There are several while one's end has not been heard of.
 	claims map[netip.Addr][]*Pod
+	// networks is the pod network's ranges.
+	networks []netip.Prefix
+	// podCIDRs has each node's, and assigned all of them as ranges in order.
+	podCIDRs map[string]kernel.PerFamily[netip.Prefix]
+	assigned []netip.Prefix
 	// policies has each namespace's, in the order of their names.
 	policies map[string][]*Policy
 	locals   map[ledger.Tag]*local
 	// attached has the newest local for each address.
 	attached map[netip.Addr]*local
 
+	// unrecorded has the links of the pods that other plugins attached.
+	unrecorded []*local
 	// selections remembers which policies select a pod, since a namespace may have hundreds.
 	selections map[selection][]*Policy
 
 	// touched has the addresses whose holder may have changed since the last compilation.
-	touched         map[netip.Addr]bool
-	policiesTouched bool
+	touched                          map[netip.Addr]bool
+	policiesTouched, networksTouched bool
 }
 
 // NewCluster returns an empty one, as a node sees it.
@@ -85,7 +90,13 @@ func (c *Cluster) touch(addresses []netip.Addr) {
 }
 
 // Changed reports whether there is anything to compile.
-func (c *Cluster) Changed() bool { return len(c.touched) > 0 || c.policiesTouched }
+func (c *Cluster) Changed() bool { return len(c.touched) > 0 || c.policiesTouched || c.networksTouched }
+
+// SetNetworks replaces the ranges of the pod network, which must not overlap.
+func (c *Cluster) SetNetworks(networks []netip.Prefix) {
+	c.networksTouched = c.networksTouched || !slices.Equal(c.networks, networks)
+	c.networks = networks
+}
 
 // SetNamespace gives one its labels, or with nil removes it.
 func (c *Cluster) SetNamespace(name string, labels Labels) {
@@ -185,7 +196,7 @@ func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 func (c *Cluster) Holds(addr netip.Addr) bool { return c.attached[addr] != nil }
 
 // Claimed reports whether some pod's status has it.
-func (c *Cluster) Claimed(addr netip.Addr) bool { return len(c.claims[addr]) > 0 }
+func (c *Cluster) Claimed(addr netip.Addr) bool { return c.claimed(addr).isPod() }
 
 // SetPolicy adds one, or replaces that of its name.
 func (c *Cluster) SetPolicy(policy *Policy) {
@@ -241,23 +252,4 @@ func (c *Cluster) Policies() (count int) {
 		count += len(list)
 	}
 	return count
-}
-
-// at says who has an address. An attachment here knows best. Of pods, it is the newest of those that are not ending.
-func (c *Cluster) at(addr netip.Addr) (h holder) {
-	if l := c.attached[addr]; l != nil {
-		h = holder{pod: l.pod, here: true}
-	} else if claims := c.claims[addr]; len(claims) > 0 {
-		h.pod = slices.MaxFunc(claims, func(a, b *Pod) int {
-			if a.Terminating != b.Terminating {
-				return map[bool]int{true: -1, false: 1}[a.Terminating]
-			}
-			return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.UID, b.UID))
-		})
-		h.here = h.pod.Node == c.node
-	}
-	if h.pod != nil {
-		h.namespace = c.namespaces[h.pod.Namespace]
-	}
-	return h
 }

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
@@ -25,13 +24,15 @@ type Compiler struct {
 	translations map[side]translation
 	// chains and groups count the translations that refer to each.
 	chains, groups map[ruleset.Name]int
-	// holders is who had each address last time, and inNamespace has the same pods by their namespaces.
+	// holders is who had each address last time, and inNamespace has the same addresses by the namespace of a claimant.
 	holders     map[netip.Addr]holder
-	inNamespace map[string]map[netip.Addr]*Pod
+	inNamespace map[string]map[netip.Addr]bool
 	// placed has the addresses of this node's pods.
 	placed map[netip.Addr]placement
 	filled map[ruleset.Name]*group
-	guards map[ruleset.Element]bool
+	guards guards
+	// networks is the pod network as the sets have it.
+	networks []netip.Prefix
 }
 
 // placement is the elements that lead an address to its pod's policies, and what those need.
@@ -50,7 +51,7 @@ type side struct {
 func NewCompiler(settings Settings) *Compiler {
 	return &Compiler{
 		settings: settings, translations: map[side]translation{}, chains: map[ruleset.Name]int{}, groups: map[ruleset.Name]int{},
-		holders: map[netip.Addr]holder{}, inNamespace: map[string]map[netip.Addr]*Pod{}, placed: map[netip.Addr]placement{},
+		holders: map[netip.Addr]holder{}, inNamespace: map[string]map[netip.Addr]bool{}, placed: map[netip.Addr]placement{},
 	}
 }
 
@@ -92,6 +93,8 @@ func (c *Compiler) Compile(cluster *Cluster) (change ruleset.Change) {
 	c.fill(cluster, needed, moved, &change)
 	change.Narrows = change.Narrows || len(change.RemoveElements) > 0
 	c.guard(cluster, &change)
+	c.follow(cluster.networks, &change)
+	cluster.networksTouched = false
 	return change
 }
 
@@ -161,17 +164,19 @@ func (c *Compiler) update(cluster *Cluster) []move {
 		}
 		former, h := c.holders[addr], cluster.at(addr)
 		moved = append(moved, move{addr, former})
-		if pod := former.pod; pod != nil {
+		if former.isPod() {
+			namespace := former.claimants[0].Namespace
 			delete(c.holders, addr)
-			if delete(c.inNamespace[pod.Namespace], addr); len(c.inNamespace[pod.Namespace]) == 0 {
-				delete(c.inNamespace, pod.Namespace)
+			if delete(c.inNamespace[namespace], addr); len(c.inNamespace[namespace]) == 0 {
+				delete(c.inNamespace, namespace)
 			}
 		}
-		if pod := h.pod; pod != nil {
-			if c.inNamespace[pod.Namespace] == nil {
-				c.inNamespace[pod.Namespace] = map[netip.Addr]*Pod{}
+		if h.isPod() {
+			namespace := h.claimants[0].Namespace
+			if c.inNamespace[namespace] == nil {
+				c.inNamespace[namespace] = map[netip.Addr]bool{}
 			}
-			c.holders[addr], c.inNamespace[pod.Namespace][addr] = h, pod
+			c.holders[addr], c.inNamespace[namespace][addr] = h, true
 		}
 	}
 	cluster.touched = map[netip.Addr]bool{}
@@ -182,7 +187,7 @@ func (c *Compiler) update(cluster *Cluster) []move {
 func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *ruleset.Change) {
 	old, now := c.placed[addr], placement{}
 	if h := c.holders[addr]; h.here {
-		now = c.placementOf(cluster, addr, h.pod)
+		now = c.placementOf(cluster, addr, h)
 		c.placed[addr] = now
 	} else {
 		delete(c.placed, addr)
@@ -190,15 +195,16 @@ func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *ruleset.Chan
 	change.Swap(old.elements, now.elements)
 }
 
-func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, pod *Pod) (p placement) {
-	family, key := kernel.FamilyOf(addr), string(addr.AsSlice())
+func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, h holder) (p placement) {
+	family, key := kernel.FamilyOf(addr), ruleset.Key(addr.AsSlice())
 	for _, d := range directions {
-		policies, slot := cluster.isolating(pod, d), 0
-		if len(policies) == 0 {
+		isolating, granting := cluster.selecting(h, d)
+		if len(isolating) == 0 {
 			continue
 		}
-		for _, policy := range policies {
-			if t := c.translations[side{policy, d}]; t.entry != "" && !pod.Unknown {
+		slot := 0
+		for _, policy := range granting {
+			if t := c.translations[side{policy, d}]; t.entry != "" {
 				p.elements, p.groups = append(p.elements, ruleset.Element{Set: slotMap(d, family, slot), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
 				slot++
 			}
@@ -212,40 +218,22 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, pod *Pod) (p p
 	return p
 }
 
-// guard brings the elements for the attachments in line.
-func (c *Compiler) guard(cluster *Cluster, change *ruleset.Change) {
-	elements := make(map[ruleset.Element]bool, len(c.guards))
-	for addr := range cluster.attached {
-		if family := kernel.FamilyOf(addr); slices.Contains(c.settings.Families, family) {
-			elements[ruleset.Element{Set: attachedSet(family), Key: string(addr.AsSlice())}] = true
-		}
+// follow brings the sets of the pod network in line.
+func (c *Compiler) follow(networks []netip.Prefix, change *ruleset.Change) {
+	if len(c.settings.TunnelPorts) == 0 || slices.Equal(c.networks, networks) {
+		return
 	}
-	for name, l := range cluster.byLink() {
-		if l.Bridged && !c.settings.Bridges {
-			continue
+	elements := func(ranges []netip.Prefix) (all []ruleset.Element) {
+		for _, prefix := range ranges {
+			all = append(all, ruleset.Element{
+				Set: podNetworkSet(kernel.FamilyOf(prefix.Addr())), Key: ruleset.Key(prefix.Addr().AsSlice()), End: ruleset.Key(kernel.LastOf(prefix).Next().AsSlice()),
+			})
 		}
-		link := string(stmt.LinkName(name))
-		elements[ruleset.Element{Set: linksSet(l.Bridged), Key: link}] = true
-		for _, addr := range l.Addresses {
-			if cluster.attached[addr] == l {
-				elements[ruleset.Element{Set: sourcesSet(l.Bridged, kernel.FamilyOf(addr)), Key: link + string(addr.AsSlice())}] = true
-			}
-		}
-		if l.Bridged && len(cluster.isolating(l.pod, Ingress)) > 0 {
-			elements[ruleset.Element{Set: isolatedPorts, Key: link}] = true
-		}
+		return all
 	}
-	for element := range c.guards {
-		if !elements[element] {
-			change.RemoveElements = append(change.RemoveElements, element)
-		}
-	}
-	for element := range elements {
-		if !c.guards[element] {
-			change.AddElements = append(change.AddElements, element)
-		}
-	}
-	c.guards = elements
+	add, remove := kernel.Difference(c.networks, networks)
+	change.AddElements, change.RemoveElements = append(change.AddElements, elements(add)...), append(change.RemoveElements, elements(remove)...)
+	c.networks = networks
 }
 
 // fill gives the needed groups their pods, and empties the rest.
@@ -265,13 +253,13 @@ func (c *Compiler) fill(cluster *Cluster, needed map[ruleset.Name]*group, moved 
 			}
 		case g.onlyHere:
 			for addr := range c.placed {
-				change.AddElements = g.admit(change.AddElements, addr, c.holders[addr].pod)
+				change.AddElements = append(change.AddElements, g.elements(addr, c.holders[addr])...)
 			}
 		default:
-			for namespace, pods := range c.inNamespace {
+			for namespace, addresses := range c.inNamespace {
 				if g.concerns(namespace, cluster.namespaces[namespace]) {
-					for addr, pod := range pods {
-						change.AddElements = g.admit(change.AddElements, addr, pod)
+					for addr := range addresses {
+						change.AddElements = append(change.AddElements, g.elements(addr, c.holders[addr])...)
 					}
 				}
 			}

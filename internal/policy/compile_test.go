@@ -2,8 +2,10 @@ package policy_test
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -19,16 +21,16 @@ import (
 
 const here = "here"
 
-var settings = policy.Settings{
-	Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}, Families: kernel.Families, Bridges: true, TunnelPorts: []uint16{8472},
-	Subnets: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")},
-}
+var (
+	networks = []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}
+	settings = policy.Settings{Families: kernel.Families, Bridges: true, TunnelPorts: []uint16{8472}, Subnets: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")}}
+)
 
 // tables refuses what the kernel would.
 type tables struct {
 	Chains map[ruleset.Name]ruleset.Chain
 	// Sets has each element's chain, by its key.
-	Sets map[ruleset.Name]map[string]string
+	Sets map[ruleset.Name]map[ruleset.Key]string
 }
 
 func (k *tables) apply(t *testing.T, change ruleset.Change) *tables {
@@ -40,11 +42,11 @@ func (k *tables) apply(t *testing.T, change ruleset.Change) *tables {
 		}
 	}
 	if change.Replace {
-		*k = tables{map[ruleset.Name]ruleset.Chain{}, map[ruleset.Name]map[string]string{}}
+		*k = tables{map[ruleset.Name]ruleset.Chain{}, map[ruleset.Name]map[ruleset.Key]string{}}
 	}
 	for _, set := range change.AddSets {
 		require(k.Sets[set.Name] == nil, "a set is added twice", set.Name)
-		k.Sets[set.Name] = map[string]string{}
+		k.Sets[set.Name] = map[ruleset.Key]string{}
 	}
 	for _, chain := range change.AddChains {
 		require(k.Chains[chain.Name].Text == "", "a chain is added twice", chain.Name)
@@ -81,9 +83,9 @@ func (k *tables) apply(t *testing.T, change ruleset.Change) *tables {
 			}
 		}
 	}
-	for _, elements := range k.Sets {
+	for name, elements := range k.Sets {
 		for _, chain := range elements {
-			require(chain == "" || k.Chains[ruleset.Name{Text: chain}].Text != "", "an element leads to a missing chain", chain)
+			require(chain == "" || k.Chains[ruleset.Name{Bridge: name.Bridge, Text: chain}].Text != "", "an element leads to a missing chain", chain)
 		}
 	}
 	return k
@@ -127,17 +129,30 @@ func (h *history) name() ledger.Pod {
 func (h *history) changePods() {
 	h.now = h.now.Add(time.Second)
 	addresses := addressesOf(h.IntN(8))[:policytest.Pick(h.Dice, 2, 2, 2, 1)]
-	switch h.IntN(8) {
+	attachment := policy.Local{
+		Pod: h.name(), Link: fmt.Sprint("veth", h.IntN(5)), Bridged: h.IntN(2) == 0, Addresses: addresses, Created: h.now,
+		MACs: []net.HardwareAddr{{2, 0, 0, 0, 0, byte(h.IntN(6))}},
+	}
+	switch h.IntN(10) {
+	case 8:
+		attachment.Pod = ledger.Pod{}
+		h.cluster.SetUnrecorded([]policy.Local{attachment}[:h.IntN(2)])
+	case 9:
+		subnet := func() kernel.PerFamily[netip.Prefix] {
+			return kernel.PerFamily[netip.Prefix]{V4: netip.PrefixFrom(addressesOf(4 * h.IntN(3))[0], policytest.Pick(h.Dice, 30, 30, -1))}
+		}
+		h.cluster.SetPodCIDRs(map[string]kernel.PerFamily[netip.Prefix]{here: subnet(), "there": subnet()})
+		h.cluster.SetNetworks(networks[h.IntN(2):])
 	case 0:
 		h.cluster.RemovePod(h.name())
 	case 1:
 		h.cluster.Detach(tagOf(h.IntN(4)))
 	case 2, 3:
-		h.cluster.Attach(tagOf(h.IntN(4)), policy.Local{Pod: h.name(), Link: fmt.Sprint("veth", h.IntN(5)), Bridged: h.IntN(2) == 0, Addresses: addresses, Created: h.now})
+		h.cluster.Attach(tagOf(h.IntN(4)), attachment)
 	default:
 		h.cluster.SetPod(&policy.Pod{
 			Pod: h.name(), Labels: h.Labels(), Node: policytest.Pick(h.Dice, here, here, "there"), Addresses: policytest.Pick(h.Dice, addresses, addresses, addresses, nil),
-			Ports: h.NamedPorts(), HostNetwork: h.IntN(10) == 0, Terminating: h.IntN(5) == 0, Created: h.now,
+			Ports: h.NamedPorts(), HostNetwork: h.IntN(10) == 0,
 		})
 	}
 }
@@ -186,7 +201,13 @@ func TestPodsAreOnlyElements(t *testing.T) {
 		for step := range 100 {
 			h.changePods()
 			change := compiler.Compile(h.cluster)
-			if change.Replace || len(change.AddChains)+len(change.AddSets)+len(change.RemoveChains)+len(change.RemoveSets) > 0 {
+			// A pod with IPv6 on a bridge also has a chain of the addresses that it may answer for.
+			chains := change.RemoveChains
+			for _, chain := range change.AddChains {
+				chains = append(chains, chain.Name)
+			}
+			chains = slices.DeleteFunc(chains, func(name ruleset.Name) bool { return name.Bridge && strings.HasPrefix(name.Text, "targets_") })
+			if change.Replace || len(chains)+len(change.AddSets)+len(change.RemoveSets) > 0 {
 				t.Fatalf("seed %d, step %d: a pod has changed more than elements: %+v", seed, step, change)
 			}
 			elements += len(change.AddElements)
@@ -208,7 +229,7 @@ func (k *tables) reachable(from, to netip.Addr) (count int) {
 				next = []string{verdict.Chain}
 			} else if lookup, ok := expression.(*expr.Lookup); ok {
 				elements := k.Sets[ruleset.Name{Bridge: name.Bridge, Text: lookup.SetName}]
-				next = []string{elements[string(from.AsSlice())], elements[string(to.AsSlice())]}
+				next = []string{elements[ruleset.Key(from.AsSlice())], elements[ruleset.Key(to.AsSlice())]}
 			}
 			for _, text := range next {
 				if text != "" {

@@ -47,6 +47,19 @@ func attachedSet(family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: "attached" + digit(family)}
 }
 
+func podNetworkSet(family kernel.Family) ruleset.Name {
+	return ruleset.Name{Text: "pod_network" + digit(family)}
+}
+
+// reusedSet and trustingSet have the two sides of a reuse.
+func (d Direction) reusedSet(family kernel.Family) ruleset.Name {
+	return ruleset.Name{Text: fmt.Sprintf("reused_%s%s", d, digit(family))}
+}
+
+func (d Direction) trustingSet(family kernel.Family) ruleset.Name {
+	return ruleset.Name{Text: fmt.Sprintf("trusting_%s%s", d, digit(family))}
+}
+
 // frame gathers chains and sets.
 type frame struct {
 	Settings
@@ -55,7 +68,11 @@ type frame struct {
 }
 
 func (f *frame) set(name ruleset.Name, key ...nftables.SetDatatype) string {
-	f.sets = append(f.sets, ruleset.Set{Name: name, Key: key})
+	set := ruleset.Set{Name: name}
+	for _, field := range key {
+		set.Key = append(set.Key, field.Name)
+	}
+	f.sets = append(f.sets, set)
 	return name.Text
 }
 
@@ -75,7 +92,7 @@ func newFrame(settings Settings, slots int) *frame {
 			f.set(isolatedSet(d, family), addressType(family))
 			var rules []stmt.Clause
 			for slot := range slots {
-				f.sets = append(f.sets, ruleset.Set{Name: slotMap(d, family, slot), Key: []nftables.SetDatatype{addressType(family)}, Verdicts: true})
+				f.sets = append(f.sets, ruleset.Set{Name: slotMap(d, family, slot), Key: []string{addressType(family).Name}, Verdicts: true})
 				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(slotMap(d, family, slot).Text, unix.NFT_REG_VERDICT, d.own(family))))
 			}
 			// A packet gets this far only if its pod's policies became fewer on its way.
@@ -87,12 +104,21 @@ func newFrame(settings Settings, slots int) *frame {
 		f.set(attachedSet(family), addressType(family))
 	}
 	f.chain(ruleset.Name{Text: VacantChain}, stmt.Clause{&expr.Counter{}})
+	tunnel, reuse, revoked := f.outOfTunnel(), f.reuse(), f.revoked()
 	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
 	const priority = -10
-	f.hooked(ruleset.Name{Text: "forward_egress"}, nftables.ChainHookForward, priority, f.checkpoint(Egress, f.outOfTunnel(false), f.resumption(Ingress), f.resumption(Egress))...)
+	f.hooked(ruleset.Name{Text: "forward_egress"}, nftables.ChainHookForward, priority,
+		f.checkpoint(Egress, tunnel.elsewhere, f.resumption(Ingress), f.resumption(Egress), revoked, reuse)...)
 	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress, f.vacancies(Ingress, Egress))...)
-	f.hooked(ruleset.Name{Text: "input"}, nftables.ChainHookInput, priority, f.checkpoint(Egress, f.outOfTunnel(true))...)
-	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority, slices.Concat([]stmt.Clause{answers()}, f.resumption(Egress), f.vacancies(Ingress))...)
+
+	// IPVS takes a Service's packets from the input hook at priority 99, translates them, and sends them through the output
+	// hook with their clients' sources. So what is left in the first is for the host, and the second judges all but the host's own.
+	const afterIPVS = 100
+	own := f.fromHost()
+	f.hooked(ruleset.Name{Text: "input"}, nftables.ChainHookInput, afterIPVS, f.checkpoint(Egress, tunnel.here)...)
+	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority,
+		f.checkpoint(Egress, f.resumption(Egress), revoked, f.vacancies(Ingress), own, tunnel.elsewhere, reuse)...)
+	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput, priority+1, f.checkpoint(Ingress, own, f.vacancies(Egress))...)
 	f.guardLinks()
 	if f.Bridges {
 		f.guardPorts()
@@ -101,16 +127,12 @@ func newFrame(settings Settings, slots int) *frame {
 }
 
 func (f *frame) denial(bridge bool, reason string) {
-	verdict := stmt.Drop
-	if f.Audit {
-		verdict = stmt.Accept
-	}
 	f.chain(ruleset.Name{Bridge: bridge, Text: DeniedChain(reason)},
 		stmt.Clause{
 			&expr.Limit{Type: expr.LimitTypePkts, Rate: LogsPerSecond, Unit: expr.LimitTimeSecond, Burst: 5 * LogsPerSecond},
 			&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: LogGroup, Data: []byte(reason)},
 		},
-		rule(stmt.Clause{&expr.Counter{}}, verdict))
+		rule(stmt.Clause{&expr.Counter{}}, f.discard()))
 }
 
 func icmpTypes(first, last byte) stmt.Clause {
@@ -118,7 +140,9 @@ func icmpTypes(first, last byte) stmt.Clause {
 }
 
 // neighbourDiscovery is IPv6's ARP.
-func neighbourDiscovery() stmt.Clause { return icmpTypes(135, 136) }
+func neighbourDiscovery() stmt.Clause {
+	return icmpTypes(neighbourSolicitation, neighbourAdvertisement)
+}
 
 // answers lets the packets pass whose connection has been judged.
 func answers() stmt.Clause {
@@ -154,16 +178,37 @@ func (f *frame) checkpoint(d Direction, more ...[]stmt.Clause) []stmt.Clause {
 	return rules
 }
 
-// outOfTunnel keeps pods from handing a node's tunnel a packet with any source they like inside.
-func (f *frame) outOfTunnel(toThisNode bool) (rules []stmt.Clause) {
-	for _, port := range f.TunnelPorts {
-		for _, network := range f.Networks {
-			family := kernel.FamilyOf(network.Addr())
-			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)), stmt.Source(family).Within(expr.CmpOpEq, network))
-			if !toThisNode {
-				match = rule(match, stmt.Destination(family).Within(expr.CmpOpNeq, network))
-			}
-			rules = append(rules, rule(match, stmt.Goto(DeniedChain(Forged))))
+// fromHost lets the host's own packets pass. The kernel does not count a link-local source as local where no link is named.
+func (f *frame) fromHost() []stmt.Clause {
+	return []stmt.Clause{
+		rule(stmt.FromHost, stmt.Accept),
+		rule(stmt.IsFamily(kernel.IPv6), stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, linkLocal), stmt.Accept),
+	}
+}
+
+// outOfTunnel keeps pods from handing the tunnel of this node or another a packet with any source they like inside.
+func (f *frame) outOfTunnel() (rules struct{ here, elsewhere []stmt.Clause }) {
+	for _, family := range kernel.Families {
+		network := podNetworkSet(family)
+		if len(f.TunnelPorts) > 0 {
+			f.sets = append(f.sets, ruleset.Set{Name: network, Key: []string{addressType(family).Name}, Intervals: true})
+		}
+		for _, port := range f.TunnelPorts {
+			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)),
+				stmt.MemberOf(network.Text, stmt.Source(family)))
+			rules.here = append(rules.here, rule(match, stmt.Goto(DeniedChain(Forged))))
+			rules.elsewhere = append(rules.elsewhere, rule(match, stmt.NotMemberOf(network.Text, stmt.Destination(family)), stmt.Goto(DeniedChain(Forged))))
+		}
+	}
+	return rules
+}
+
+// reuse denies the connections that another node would judge by an address's earlier holder.
+func (f *frame) reuse() (rules []stmt.Clause) {
+	for _, d := range directions {
+		for _, family := range f.Families {
+			rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(f.set(d.reusedSet(family), addressType(family)), d.other(family)),
+				stmt.MemberOf(f.set(d.trustingSet(family), addressType(family)), d.own(family)), stmt.Goto(DeniedChain(string(d)))))
 		}
 	}
 	return rules
@@ -174,7 +219,7 @@ func (f *frame) outOfTunnel(toThisNode bool) (rules []stmt.Clause) {
 func (f *frame) resumption(d Direction) (rules []stmt.Clause) {
 	const syn, ack = 0x02, 0x10
 	for _, family := range f.Families {
-		if !f.Audit && !f.KeepConnections {
+		if f.Cuts() {
 			rules = append(rules, rule(stmt.InState(expr.CtStateBitNEW), stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_TCP),
 				stmt.Payload(expr.PayloadBaseTransportHeader, 13, 1).Masked([]byte{syn | ack}, expr.CmpOpNeq, []byte{syn}),
 				stmt.MemberOf(isolatedSet(d, family).Text, d.other(family)), stmt.Drop))

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -14,14 +15,32 @@ import (
 
 // Policies know a pod by its address, so each pod's link may use only the pod's own.
 
+func onBridgeNamed(text string) ruleset.Name { return ruleset.Name{Bridge: true, Text: text} }
+
 func linksSet(bridge bool) ruleset.Name { return ruleset.Name{Bridge: bridge, Text: "links"} }
 
 func sourcesSet(bridge bool, family kernel.Family) ruleset.Name {
 	return ruleset.Name{Bridge: bridge, Text: "addresses" + digit(family)}
 }
 
-// isolatedPorts has the ports of the pods that are isolated for ingress.
-var isolatedPorts = ruleset.Name{Bridge: true, Text: "isolated_ports"}
+var (
+	// isolatedPorts has the ports of the pods that are isolated for ingress.
+	isolatedPorts = onBridgeNamed("isolated_ports")
+	// podMACs has every pod's MAC address, and portMACs each one with its port.
+	podMACs, portMACs = onBridgeNamed("pod_macs"), onBridgeNamed("port_macs")
+	// linkLocals has each port with its pod's link-local addresses.
+	linkLocals = onBridgeNamed("link_locals")
+	// portTargets leads from a port to the chain of the IPv6 addresses that it may answer for.
+	portTargets = onBridgeNamed("port_targets")
+	// noTargets is that chain for the pods that have none.
+	noTargets = onBridgeNamed("targets_none")
+
+	linkLocal, unspecified = netip.MustParsePrefix("fe80::/10"), netip.MustParsePrefix("::/128")
+	// target is the address that a neighbour solicitation or advertisement is about.
+	target = stmt.Payload(expr.PayloadBaseTransportHeader, 8, 16)
+)
+
+const routerSolicitation, neighbourSolicitation, neighbourAdvertisement = 133, 135, 136
 
 func etherType(kind uint16) stmt.Clause {
 	return stmt.Payload(expr.PayloadBaseLLHeader, 12, 2).Compare(expr.CmpOpEq, stmt.Port(kind))
@@ -39,7 +58,7 @@ func (f *frame) guard(bridge bool, isFamily func(kernel.Family) stmt.Clause, exc
 		rules = append(rules, rule(isFamily(family), stmt.MemberOf(sources, stmt.InputLink, stmt.Source(family)), stmt.Accept))
 	}
 	// IPv6 finds its neighbours and joins groups from addresses of the link's own.
-	for _, source := range []netip.Prefix{netip.MustParsePrefix("fe80::/10"), netip.MustParsePrefix("::/128")} {
+	for _, source := range []netip.Prefix{linkLocal, unspecified} {
 		for _, kinds := range []stmt.Clause{neighbourDiscovery(), icmpTypes(131, 133), icmpTypes(143, 143)} {
 			exceptions = append(exceptions, rule(isFamily(kernel.IPv6), stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, source), kinds, stmt.Accept))
 		}
@@ -58,9 +77,9 @@ func (f *frame) guardLinks() {
 func (f *frame) guardPorts() {
 	const beforeNAT, filter = -310, -200
 	sender := stmt.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
-	f.hooked(ruleset.Name{Bridge: true, Text: "prerouting"}, nftables.ChainHookPrerouting, beforeNAT, f.guard(true, onBridge,
+	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeNAT, slices.Concat([]stmt.Clause{f.guardMACs()}, f.guardDiscovery(), f.guard(true, onBridge,
 		rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(sourcesSet(true, kernel.IPv4).Text, stmt.InputLink, sender), stmt.Accept),
-		rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept))...)
+		rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept)))...)
 
 	// A neighbour could also reach a pod by broadcast, multicast or its link-local address, which no policy is looked up for.
 	f.denial(true, string(Ingress))
@@ -73,5 +92,51 @@ func (f *frame) guardPorts() {
 	for _, kinds := range []stmt.Clause{icmpTypes(131, 133), icmpTypes(143, 143)} {
 		rules = append(rules, rule(onBridge(kernel.IPv6), kinds, stmt.Accept))
 	}
-	f.hooked(ruleset.Name{Bridge: true, Text: "forward"}, nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(Ingress))))...)
+	f.hooked(onBridgeNamed("forward"), nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(Ingress))))...)
+}
+
+// guardMACs returns the rule that keeps the bridge from learning a pod's MAC address on another port.
+// Any other address passes, since a pod may change its own, or run a virtual machine.
+func (f *frame) guardMACs() stmt.Clause {
+	source := stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
+	return rule(stmt.NotMemberOf(f.set(portMACs, nftables.TypeIFName, nftables.TypeEtherAddr), stmt.InputLink, source),
+		stmt.MemberOf(f.set(podMACs, nftables.TypeEtherAddr), source), stmt.MemberOf(linksSet(true).Text, stmt.InputLink), stmt.Goto(DeniedChain(Forged)))
+}
+
+// guardDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a neighbour's cache.
+// A cache learns from the source of a solicitation and the target of an advertisement, and a check for a duplicate ends its target's.
+func (f *frame) guardDiscovery() (rules []stmt.Clause) {
+	ipv6, source := onBridge(kernel.IPv6), stmt.Source(kernel.IPv6)
+	f.sets = append(f.sets, ruleset.Set{Name: portTargets, Key: []string{nftables.TypeIFName.Name}, Verdicts: true})
+	f.chain(noTargets, f.discard())
+	f.chain(onBridgeNamed("discovery"),
+		rule(ipv6, source.Within(expr.CmpOpEq, linkLocal),
+			stmt.NotMemberOf(f.set(linkLocals, nftables.TypeIFName, nftables.TypeIP6Addr), stmt.InputLink, source), f.discard()),
+		rule(ipv6, icmpTypes(routerSolicitation, routerSolicitation), stmt.Leave),
+		rule(ipv6, icmpTypes(neighbourSolicitation, neighbourSolicitation), source.Within(expr.CmpOpNeq, unspecified), stmt.Leave),
+		stmt.LookUp(portTargets.Text, unix.NFT_REG_VERDICT, stmt.InputLink))
+	for _, kinds := range []stmt.Clause{icmpTypes(routerSolicitation, routerSolicitation), neighbourDiscovery()} {
+		rules = append(rules, rule(ipv6, kinds, stmt.MemberOf(linksSet(true).Text, stmt.InputLink), stmt.Jump("discovery")))
+	}
+	return rules
+}
+
+// discard drops a packet with no report. A pod may have made up a link-local address in good faith, and loses nothing by that.
+func (s Settings) discard() stmt.Clause {
+	if s.Audit {
+		return stmt.Accept
+	}
+	return stmt.Drop
+}
+
+// targets returns the chain that lets a pod answer for its own addresses. They are in rules, and in no set,
+// since nft before 1.0.9 has no name for the field, and could not load its own listing of such a set again.
+func (s Settings) targets(own []netip.Addr) ruleset.Chain {
+	chain := ruleset.Chain{Name: targetsChain(own)}
+	ipv6 := rule(onBridge(kernel.IPv6), neighbourDiscovery())
+	for _, addr := range own {
+		chain.Rules = append(chain.Rules, rule(ipv6, target.Compare(expr.CmpOpEq, addr.AsSlice()), stmt.Leave))
+	}
+	chain.Rules = append(chain.Rules, rule(ipv6, target.Within(expr.CmpOpEq, linkLocal), s.discard()), stmt.Goto(DeniedChain(Forged)))
+	return chain
 }

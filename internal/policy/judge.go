@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 type selection struct {
@@ -37,12 +36,33 @@ func (c *Cluster) isolating(pod *Pod, d Direction) []*Policy {
 	return policies
 }
 
-// End names the holder of an address.
-func (c *Cluster) End(addr netip.Addr) agentapi.End {
-	if pod := c.at(addr).pod; pod != nil {
-		return agentapi.End{Address: addr, Pod: pod.String()}
+// selecting returns the policies that isolate any claimant of an address, and those of them whose rules count: they select every claimant that is isolated.
+func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Policy) {
+	for _, one := range h.claimants {
+		own := c.isolating(one.Pod, d)
+		switch {
+		case len(own) == 0:
+			continue
+		case isolating == nil:
+			isolating, granting = own, own
+		default:
+			isolating = slices.Concat(isolating, slices.DeleteFunc(slices.Clone(own), func(p *Policy) bool { return slices.Contains(isolating, p) }))
+			granting = slices.DeleteFunc(slices.Clone(granting), func(p *Policy) bool { return !slices.Contains(own, p) })
+		}
+		if one.Unknown {
+			granting = nil
+		}
 	}
-	return agentapi.End{Address: addr}
+	return isolating, granting
+}
+
+// End names the holder of an address, or each pod that may be that.
+func (c *Cluster) End(addr netip.Addr) agentapi.End {
+	var names []string
+	for _, one := range c.at(addr).claimants {
+		names = append(names, one.String())
+	}
+	return agentapi.End{Address: addr, Pod: strings.Join(names, " or ")}
 }
 
 // Isolating names the policies that select the pod on one side of a connection.
@@ -63,20 +83,10 @@ func (c *Cluster) Judge(flow agentapi.Flow, ownAddress func(netip.Addr) bool) ag
 	return e
 }
 
-// Explain is Judge with what the fixed rules add.
-func (c *Cluster) Explain(flow agentapi.Flow, settings Settings, ownAddress func(netip.Addr) bool) agentapi.Explanation {
-	e := c.Judge(flow, ownAddress)
-	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(settings.TunnelPorts, flow.Port) &&
-		c.at(from).pod != nil && kernel.Covers(settings.Networks, kernel.Alone(from)) && c.at(flow.To.Address).pod == nil {
-		e.Allowed, e.Egress = false, agentapi.Ruling{Reason: "it is the overlay's port, through which a pod could forge its source", Isolating: e.Egress.Isolating}
-	}
-	e.Audit = settings.Audit
-	return e
-}
-
 func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
 	server := c.at(flow.To.Address)
-	return server.pod != nil && (slices.Contains(server.pod.NodeAddresses, flow.From.Address) || server.here && ownAddress(flow.From.Address))
+	return server.all(func(pod claimant) bool { return slices.Contains(pod.NodeAddresses, flow.From.Address) }) ||
+		server.isPod() && server.here && ownAddress(flow.From.Address)
 }
 
 // Forbids reports whether this node would not let a connection start. It is asked of every tracked one, so it words nothing.
@@ -84,7 +94,9 @@ func (c *Cluster) Forbids(flow agentapi.Flow, ownAddress func(netip.Addr) bool) 
 	denies := func(d Direction) bool {
 		own, _ := d.ends(flow)
 		h := c.at(own)
-		if !h.here || len(c.isolating(h.pod, d)) == 0 {
+		if !h.here {
+			return false
+		} else if isolating, _ := c.selecting(h, d); len(isolating) == 0 {
 			return false
 		}
 		allowing, _ := c.allowing(flow, d)
@@ -104,10 +116,11 @@ func (d Direction) ends(flow agentapi.Flow) (own, other netip.Addr) {
 // allowing returns the first policy that allows a connection on one side, and its rule, which counts from 1.
 func (c *Cluster) allowing(flow agentapi.Flow, d Direction) (*Policy, int) {
 	own, other := d.ends(flow)
-	pod, peer, server := c.at(own).pod, c.at(other), c.at(flow.To.Address).pod
-	for _, policy := range c.isolating(pod, d) {
+	peer, server := c.at(other), c.at(flow.To.Address)
+	_, granting := c.selecting(c.at(own), d)
+	for _, policy := range granting {
 		for i, rule := range policy.rules(d) {
-			if !pod.Unknown && rule.hasPort(flow, server) && rule.hasPeer(d, policy.Namespace, other, peer) {
+			if rule.hasPort(flow, server) && rule.hasPeer(d, policy.Namespace, other, peer) {
 				return policy, i + 1
 			}
 		}
@@ -117,19 +130,23 @@ func (c *Cluster) allowing(flow agentapi.Flow, d Direction) (*Policy, int) {
 
 func (c *Cluster) rule(flow agentapi.Flow, d Direction) (ruling agentapi.Ruling) {
 	own, _ := d.ends(flow)
-	pod := c.at(own).pod
-	for _, policy := range c.isolating(pod, d) {
+	h := c.at(own)
+	isolating, _ := c.selecting(h, d)
+	for _, policy := range isolating {
 		ruling.Isolating = append(ruling.Isolating, policy.String())
 	}
 	switch policy, number := c.allowing(flow, d); {
-	case pod == nil:
+	case !h.isPod():
 		return agentapi.Ruling{Allowed: true, Reason: "it is not on the pod network, so no policy selects it"}
 	case len(ruling.Isolating) == 0:
 		return agentapi.Ruling{Allowed: true, Reason: fmt.Sprintf("no policy selects it for %s", d)}
-	case pod.Unknown:
+	case h.claimants[0].Unknown:
 		ruling.Reason = "the API has no such pod, so its labels are not known"
 	case policy == nil:
 		ruling.Reason = fmt.Sprintf("no %s rule of %s allows it", d, strings.Join(ruling.Isolating, ", "))
+		if len(c.at(flow.From.Address).claimants) > 1 || len(c.at(flow.To.Address).claimants) > 1 {
+			ruling.Reason += " for every pod whose status has the address"
+		}
 	default:
 		ruling.Allowed, ruling.Policy, ruling.Rule = true, policy.String(), number
 		ruling.Reason = fmt.Sprintf("policy %s, %s rule %d", policy, d, number)
@@ -142,17 +159,17 @@ func (r Rule) hasPeer(d Direction, namespace string, addr netip.Addr, h holder) 
 		if peer.IPBlock != nil {
 			return slices.ContainsFunc(peer.IPBlock.spans(), func(s span) bool { return s.contains(addr) })
 		}
-		return h.pod != nil && peer.covers(namespace, h.pod.Namespace, h.namespace) && peer.picks(h.pod)
+		return h.isPeer(peer, namespace)
 	})
 }
 
-func (r Rule) hasPort(flow agentapi.Flow, server *Pod) bool {
+func (r Rule) hasPort(flow agentapi.Flow, server holder) bool {
 	return len(r.Ports) == 0 || slices.ContainsFunc(r.Ports, func(port Port) bool {
 		switch id := port.Port; {
 		case ProtocolNamed(port.Protocol) != flow.Protocol:
 			return false
 		case id.Name != "":
-			return server != nil && slices.Contains(server.Ports, NamedPort{id.Name, flow.Protocol, flow.Port})
+			return server.hasPort(NamedPort{id.Name, flow.Protocol, flow.Port})
 		default:
 			return id.Number == 0 || id.Number <= flow.Port && flow.Port <= max(id.Number, port.EndPort)
 		}

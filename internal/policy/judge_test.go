@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -106,7 +105,7 @@ func TestSpecsThatTheDiceDoNotDraw(t *testing.T) {
 	}
 }
 
-func TestAnAddressHasItsNewestHoldersRights(t *testing.T) {
+func TestAnAttachmentOutranksTheStatuses(t *testing.T) {
 	s := newScene(t, fromWeb)
 	s.require("at first", 1, 2, true)
 	next := shopPod("next", "3", 1)
@@ -117,7 +116,6 @@ func TestAnAddressHasItsNewestHoldersRights(t *testing.T) {
 
 	s.Detach(tagOf(1))
 	next = shopPod("next", "3", 1)
-	next.Created = time.Unix(1, 0)
 	s.SetPod(next)
 	s.require("with two pods whose status has it", 1, 2, false)
 	s.RemovePod(next.Pod)
@@ -139,11 +137,78 @@ func TestASandboxKeepsItsOwnPodsLabels(t *testing.T) {
 
 func TestAPodsOwnFamilyIsPolicedToo(t *testing.T) {
 	s := newScene(t, fromWeb)
-	if got := s.Families(settings.Networks[:1]); !slices.Equal(got, []kernel.Family{kernel.IPv4}) {
+	if got := s.Families(networks[:1]); !slices.Equal(got, []kernel.Family{kernel.IPv4}) {
 		t.Errorf("got %v in a cluster with one family", got)
 	}
 	s.Attach(tagOf(2), policy.Local{Addresses: addressesOf(2)})
-	if got := s.Families(settings.Networks[:1]); !slices.Equal(got, kernel.Families) {
+	if got := s.Families(networks[:1]); !slices.Equal(got, kernel.Families) {
 		t.Errorf("got %v with a pod that has both", got)
+	}
+}
+
+// Whichever claimant is the real one, the address has no right that this pod lacks.
+func TestAContestedAddressHasOnlySharedRights(t *testing.T) {
+	t.Parallel()
+	allowed := 0
+	for seed := range uint64(300) {
+		dice := policytest.NewDice(seed, "red", "blue")
+		dice.Addresses = slices.Concat(addressesOf(1), addressesOf(2))
+		var pods []*policy.Pod
+		for n, address := range []int{1, 2, 2} {
+			pods = append(pods, &policy.Pod{Pod: ledger.Pod{Namespace: policytest.Pick(dice, "red", "red", "blue"), Name: fmt.Sprint(n)}, Node: here, Addresses: addressesOf(address), Ports: dice.NamedPorts()})
+		}
+		world, cluster := dice.World(pods), policy.NewCluster(here)
+		world.Tell(cluster)
+		for range 20 {
+			from := dice.IntN(2)
+			flow := policytest.Flow{From: addressesOf(1 + from)[0], To: addressesOf(2 - from)[0], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp"), Port: policytest.Pick(dice, policytest.Ports...)}
+			granted := cluster.Judge(flowOf(flow), nobody).Allowed
+			if cluster.Forbids(flowOf(flow), nobody) == granted {
+				t.Fatalf("seed %d: %s: Judge and Forbids disagree", seed, flow)
+			}
+			for _, real := range world.Pods[1:] {
+				truth := policytest.World{Namespaces: world.Namespaces, Pods: []*policy.Pod{world.Pods[0], real}, Policies: world.Policies}
+				if granted && !truth.Allows(flow) {
+					t.Fatalf("seed %d: %s is allowed, and is not for %s", seed, flow, real)
+				} else if granted {
+					allowed++
+				}
+			}
+		}
+	}
+	if allowed == 0 {
+		t.Error("nothing was allowed")
+	}
+
+	s, twin := newScene(t, fromWeb), shopPod("twin", "3", 1)
+	twin.Labels["app"] = "web"
+	s.SetPod(twin)
+	s.require("with two claimants that are both peers", 1, 2, true)
+	if got := s.End(addressesOf(1)[0]).Pod; got != "shop/twin or shop/web" {
+		t.Errorf("the address is named %q", got)
+	}
+}
+
+func TestAClaimThatItsNodeCouldNotHaveGivenCountsForNothing(t *testing.T) {
+	s := newScene(t, fromWeb)
+	subnet := func(text string) kernel.PerFamily[netip.Prefix] {
+		return kernel.PerFamily[netip.Prefix]{V4: netip.MustParsePrefix(text)}
+	}
+	s.SetPodCIDRs(map[string]kernel.PerFamily[netip.Prefix]{here: subnet("10.0.0.0/24"), "there": subnet("10.0.1.0/24"), "bare": {}})
+	claim := func(app, node string, address int) {
+		pod := shopPod("claimant", "3", address)
+		pod.Labels["app"], pod.Node = app, node
+		s.SetPod(pod)
+	}
+	for _, test := range []struct {
+		app, node string
+		address   int
+		allowed   bool
+	}{
+		{"web", "there", 256 + 5, true}, {"web", "there", 5, false}, {"web", "there", 512 + 5, false}, {"other", "there", 1, true},
+		{"web", "bare", 512 + 5, true}, {"web", "bare", 256 + 5, false}, {"web", "deleted", 5, false},
+	} {
+		claim(test.app, test.node, test.address)
+		s.require(fmt.Sprintf("%+v", test), test.address, 2, test.allowed)
 	}
 }

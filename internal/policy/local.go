@@ -1,7 +1,11 @@
 package policy
 
 import (
+	"cmp"
+	"maps"
+	"net"
 	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
@@ -16,7 +20,9 @@ type Local struct {
 	Link      string
 	Bridged   bool
 	Addresses []netip.Addr
-	Created   time.Time
+	// MACs has the address that a bridged pod was given, and any that a later plugin gave it.
+	MACs    []net.HardwareAddr
+	Created time.Time
 }
 
 type local struct {
@@ -48,11 +54,11 @@ func (c *Cluster) Detach(tag ledger.Tag) {
 	}
 }
 
-// Attached returns the attachments' addresses, by their tags.
-func (c *Cluster) Attached() map[ledger.Tag][]netip.Addr {
-	all := make(map[ledger.Tag][]netip.Addr, len(c.locals))
+// Attached returns the attachments by their tags.
+func (c *Cluster) Attached() map[ledger.Tag]Local {
+	all := make(map[ledger.Tag]Local, len(c.locals))
 	for tag, l := range c.locals {
-		all[tag] = l.Addresses
+		all[tag] = l.Local
 	}
 	return all
 }
@@ -82,23 +88,81 @@ func (c *Cluster) AddressesOf(pod *Pod) []netip.Addr {
 	return pod.Addresses
 }
 
+// SetUnrecorded replaces the links of the pods that other plugins attached. Their sources
+// are checked like any other pod's, and their addresses have the rights that the pods' statuses give them.
+func (c *Cluster) SetUnrecorded(links []Local) {
+	if slices.EqualFunc(c.unrecorded, links, func(old *local, now Local) bool { return reflect.DeepEqual(old.Local, now) }) {
+		return
+	}
+	for _, old := range c.unrecorded {
+		c.touch(old.Addresses)
+	}
+	c.unrecorded = nil
+	for _, l := range links {
+		c.unrecorded = append(c.unrecorded, &local{Local: l})
+		c.touch(l.Addresses)
+	}
+}
+
 // Sender names the pod behind a link of the host's, if there is one.
 func (c *Cluster) Sender(link string) string {
-	if l := c.byLink()[link]; l != nil && l.pod != nil {
+	l := c.links()[link]
+	if l == nil {
+		return ""
+	} else if l.pod != nil {
 		return l.pod.String()
+	}
+	for _, addr := range c.sourcesOf(l) {
+		return c.End(addr).Pod
 	}
 	return ""
 }
 
-// byLink has the newest for each. Calico's names are a pod's, so a dead sandbox's record may have a living one's link.
-func (c *Cluster) byLink() map[string]*local {
+// links has the newest for each name. Calico's names are a pod's, so a dead sandbox's record may have a living one's link.
+func (c *Cluster) links() map[string]*local {
 	newest := make(map[string]*local, len(c.locals))
 	for _, l := range c.locals {
 		if rival := newest[l.Link]; rival == nil || rival.Created.Before(l.Created) {
 			newest[l.Link] = l
 		}
 	}
+	for _, l := range c.unrecorded {
+		newest[l.Link] = cmp.Or(newest[l.Link], l)
+	}
 	return newest
+}
+
+// sourcesOf returns those of a link's addresses that have not passed to another attachment.
+func (c *Cluster) sourcesOf(l *local) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(l.Addresses), func(addr netip.Addr) bool { return cmp.Or(c.attached[addr], l) != l })
+}
+
+// macOwners gives each MAC address to the first pod that had it, and there to the pod's newest sandbox.
+func macOwners(links map[string]*local) map[string]*local {
+	owners := make(map[string]*local, len(links))
+	for _, l := range slices.SortedFunc(maps.Values(links), func(a, b *local) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Link, b.Link)) }) {
+		for _, mac := range l.MACs {
+			if first := owners[string(mac)]; first == nil || first.samePod(l.Local) {
+				owners[string(mac)] = l
+			}
+		}
+	}
+	return owners
+}
+
+func (l Local) samePod(other Local) bool {
+	return l.Pod.Name != "" && nameOf(l.Pod) == nameOf(other.Pod)
+}
+
+// MACTaken returns another pod's link that has a MAC address which an attachment wants, if there is one.
+func (c *Cluster) MACTaken(wanted Local) (link string, mac net.HardwareAddr) {
+	owners := macOwners(c.links())
+	for _, mac := range wanted.MACs {
+		if owner := owners[string(mac)]; owner != nil && owner.Link != wanted.Link && !owner.samePod(wanted) {
+			return owner.Link, mac
+		}
+	}
+	return "", nil
 }
 
 // Families returns those of the cluster's networks, and any other that a pod here has from a pool of its own.

@@ -15,9 +15,9 @@ import (
 
 // Settings is what the fixed rules depend on.
 type Settings struct {
-	// Networks are the cluster's, Subnets this node's, and Families those that pods have.
-	Networks, Subnets []netip.Prefix
-	Families          []kernel.Family
+	// Subnets are this node's, and Families those that pods have.
+	Subnets  []netip.Prefix
+	Families []kernel.Family
 	// TunnelPorts are those of a tunnel that would take a pod's word for a packet's source.
 	TunnelPorts []uint16
 	// Bridges says that the kernel can filter on a bridge's ports.
@@ -25,6 +25,9 @@ type Settings struct {
 	// Audit drops nothing, and KeepConnections nothing of a connection that has started.
 	Audit, KeepConnections bool
 }
+
+// Cuts reports whether a connection ends once a change forbids it.
+func (s Settings) Cuts() bool { return !s.Audit && !s.KeepConnections }
 
 // hashed names a thing by its content. The hash is long, since tenants choose the content.
 func hashed(content ...any) string {

@@ -32,9 +32,9 @@ func (g group) named(kind string) *group {
 }
 
 func (g *group) set(family kernel.Family) ruleset.Set {
-	set := ruleset.Set{Name: *g.names.Of(family), Key: []nftables.SetDatatype{addressType(family)}}
+	set := ruleset.Set{Name: *g.names.Of(family), Key: []string{addressType(family).Name}}
 	if g.port != "" {
-		set.Key = append(set.Key, nftables.TypeInetService)
+		set.Key = append(set.Key, nftables.TypeInetService.Name)
 	}
 	return set
 }
@@ -45,26 +45,16 @@ func (g *group) concerns(namespace string, labels Labels) bool {
 }
 
 // elements returns those that the holder of an address has in the group.
-func (g *group) elements(addr netip.Addr, h holder) []ruleset.Element {
-	if h.pod == nil || g.onlyHere && !h.here || !g.concerns(h.pod.Namespace, h.namespace) {
-		return nil
-	}
-	return g.admit(nil, addr, h.pod)
-}
-
-// admit appends them, for a pod that the group concerns.
-func (g *group) admit(all []ruleset.Element, addr netip.Addr, pod *Pod) []ruleset.Element {
+func (g *group) elements(addr netip.Addr, h holder) (all []ruleset.Element) {
 	name := *g.names.Of(kernel.FamilyOf(addr))
-	if g.port == "" && g.peer.picks(pod) {
-		return append(all, ruleset.Element{Set: name, Key: string(addr.AsSlice())})
-	} else if g.port == "" {
-		return all
-	}
-	for i, port := range pod.Ports {
-		// Two containers may name the same one.
-		if port.Name == g.port && port.Protocol == g.protocol && !slices.Contains(pod.Ports[:i], port) {
-			all = append(all, ruleset.Element{Set: name, Key: string(stmt.Concat(addr.AsSlice(), stmt.Port(port.Number)))})
+	switch {
+	case g.onlyHere && !h.here:
+	case g.port != "":
+		for _, number := range h.portsNamed(g.port, g.protocol) {
+			all = append(all, ruleset.Element{Set: name, Key: ruleset.Key(stmt.Concat(addr.AsSlice(), stmt.Port(number)))})
 		}
+	case h.isPeer(g.peer, g.namespace):
+		all = append(all, ruleset.Element{Set: name, Key: ruleset.Key(addr.AsSlice())})
 	}
 	return all
 }

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -78,6 +79,7 @@ func TestInFlannelsPlace(t *testing.T) {
 		}
 	})
 	c.step("dormant policy", func(c *cluster) { c.testWakingPolicy(namespace, w) })
+	c.step("sources on the bridge", func(c *cluster) { c.testTakenOverBridge(w) })
 	c.step("policy", func(c *cluster) { c.testPolicy(w, "n1") })
 	c.step("handover", func(c *cluster) {
 		c.withoutLoss(w.server, w.outside, func() {
@@ -113,4 +115,10 @@ func (c *cluster) testWakingPolicy(namespace string, w *workload) {
 	c.awaitRollout(namespace)
 	c.require(errors.Join(c.talk(w.neighbour, w.server), probe{from: c.enter(w.client), protocol: "tcp", address: w.server.addresses[0], port: 80}.send()))
 	c.kubectl("delete", "networkpolicy", "dormant")
+
+	// An upgrade that forgets the value must not end it.
+	_, err := c.tryOn("cp", fmt.Sprintf("$HELM upgrade -n %s cleat %s --set mode=flannel,existingConfigMap=kube-flannel-cfg", namespace, chart))
+	if !strings.Contains(fmt.Sprint(err), "set networkPolicy.enabled to true or false") {
+		c.t.Fatalf("got %v, want a refusal", err)
+	}
 }

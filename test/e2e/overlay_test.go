@@ -41,6 +41,8 @@ func TestOverlay(t *testing.T) {
 	o := c.installOverlay()
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.checkCommands() })
+	c.step("commands in the agent's pod", (*cluster).checkCommandsInTheAgentsPod)
+	c.step("token", (*cluster).checkTokenIsConfined)
 	c.step("distant subnet", o.testDistantSubnet)
 	c.step("policy routing", o.testPolicyRouting)
 	c.step("agent stopped", o.testAgentStopped)
@@ -157,6 +159,7 @@ func (o overlay) testAPIServerAway(c *cluster) {
 		c.on("n1", "rm /etc/kubernetes/manifests/*")
 		c.awaitOnly("n1", o.server, o.neighbour)
 		c.checkTraffic(o.workload)
+		c.awaitOn("n1", "the doctor to tell", cleat+" doctor | grep 'going stale: the last contact'; "+cleat+" explain client server 80 | grep 'out of date'")
 
 		c.bed("reboot", "cp")
 		c.createNode("late", "10.244.99.0/24")

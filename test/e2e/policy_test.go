@@ -41,6 +41,9 @@ func (c *cluster) testPolicy(w *workload, enforcing ...string) {
 	}
 	c.step("explain and drops", s.testCommands)
 	c.step("labels and open connections", s.testChanges)
+	c.step("a revoked UDP flow", s.testRevokedUDP)
+	c.step("a false claim", s.testFalseClaim)
+	c.step("a flush", s.testFlush)
 	c.step("a pod's start and end", s.testLifetime)
 	c.kubectl("delete", "-A", "networkpolicies", "--all", "--wait=false")
 	c.kubectl("delete", "-A", "pods", "-l", "extra", "--timeout", patience.String())
@@ -120,8 +123,8 @@ func (s *stage) probes(c *cluster, allowed, denied string) (probes []probe) {
 			digits, protocol, _ := strings.Cut(strings.Replace(words[2], "ping", "0/icmp", 1), "/")
 			port, err := strconv.Atoi(digits)
 			c.require(err)
-			addresses, translated := s.fronts[words[1]]
-			if !translated {
+			addresses, isFront := s.fronts[words[1]]
+			if !isFront {
 				addresses = s.parties[words[1]].addresses
 			}
 			if len(addresses) == 0 {
@@ -131,7 +134,7 @@ func (s *stage) probes(c *cluster, allowed, denied string) (probes []probe) {
 				if len(words) == 3 || words[3] == []string{"v4", "v6"}[family] {
 					probes = append(probes, probe{
 						text: strings.TrimSpace(text), from: s.parties[words[0]], protocol: cmp.Or(protocol, "tcp"), address: address, port: port,
-						allowed: i == 0, translated: translated || port == hostPort || port == nodePort,
+						allowed: i == 0,
 					})
 				}
 			}
@@ -147,7 +150,7 @@ func (s *stage) testRow(c *cluster, r row) {
 	sent := make(chan error, 1)
 	go func() { sent <- sendAll(probes) }()
 
-	asked := slices.DeleteFunc(slices.Clone(probes), func(p probe) bool { return p.translated || p.protocol == "icmp" })
+	asked := slices.DeleteFunc(slices.Clone(probes), func(p probe) bool { return p.protocol == "icmp" })
 	var script string
 	for _, p := range asked {
 		source, err := p.from.sourceFor(p.address)

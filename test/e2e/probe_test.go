@@ -116,8 +116,6 @@ type probe struct {
 	protocol, address string
 	port              int
 	allowed           bool
-	// translated says that the address is a Service's or a host port's.
-	translated bool
 }
 
 func (p probe) String() string { return fmt.Sprintf("%s (%s)", p.text, p.address) }

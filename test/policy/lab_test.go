@@ -4,6 +4,7 @@ package policy
 import (
 	"flag"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -54,6 +55,7 @@ func newLab(t *testing.T, podsPerNode int) *lab {
 		n := &node{Node: lan.Join(nettest.Plugins), cluster: policy.NewCluster(name)}
 		n.end = policytest.End{Namespace: n.Namespace, Addresses: policytest.Addresses(n.V4, n.V6)}
 		n.end.Answer(policytest.Ports...)
+		n.cluster.SetNetworks(networks)
 		n.restart()
 		t.Cleanup(n.tables.Close)
 		l.nodes = append(l.nodes, n)
@@ -87,17 +89,17 @@ func (l *lab) addPod(n *node, nodeName, network string, bridged bool) {
 		Pod: ledger.Pod{Namespace: namespaces[len(l.pods)%2], Name: name, UID: name}, Node: nodeName, Addresses: end.Addresses, NodeAddresses: n.end.Addresses,
 	}
 	hostSide := result.Interfaces[len(result.Interfaces)-2].Name
-	n.cluster.Attach(ledger.Key{ContainerID: name}.Tag(), policy.Local{Pod: pod.Pod, Link: hostSide, Bridged: bridged, Addresses: end.Addresses})
+	n.cluster.Attach(ledger.Key{ContainerID: name}.Tag(), policy.Local{Pod: pod.Pod, Link: hostSide, Bridged: bridged, Addresses: end.Addresses, MACs: []net.HardwareAddr{macOf(end)}})
 	l.pods, l.ends = append(l.pods, pod), append(l.ends, end)
 }
 
 // restart has the next load start from nothing, as a new agent's does.
 func (n *node) restart() {
-	n.compiler = policy.NewCompiler(policy.Settings{Networks: networks, Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true})
+	n.compiler = policy.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true})
 }
 
 func (n *node) load() {
-	n.Must(func() error { return n.tables.Write(n.compiler.Compile(n.cluster)) })
+	n.Must(func() error { return n.tables.Save(ledger.FromEnvironment(), n.compiler.Compile(n.cluster)) })
 }
 
 func (l *lab) load(world policytest.World) {
@@ -106,8 +108,7 @@ func (l *lab) load(world policytest.World) {
 		n.load()
 		// As the agent does. A probe's ports come round again, and must not pass for a connection that was allowed.
 		n.Must(func() error {
-			_, err := enforce.Forget(func(flow agentapi.Flow) bool { return n.cluster.Forbids(flow, n.owns) })
-			return err
+			return enforce.Forget(func(flow agentapi.Flow) bool { return n.cluster.Forbids(flow, n.owns) })
 		})
 	}
 }
@@ -165,5 +166,12 @@ func (l *lab) compare(what string, probes []policytest.Probe) {
 	}
 	if err := policytest.Send(probes); err != nil {
 		l.Fatalf("%s: %v", what, err)
+	}
+}
+
+func (l *lab) send(probes ...[]policytest.Probe) {
+	l.Helper()
+	if err := policytest.Send(slices.Concat(probes...)); err != nil {
+		l.Fatal(err)
 	}
 }

@@ -13,9 +13,14 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- if or (eq $enabled "true") (and (eq $enabled "auto") (ne .Values.mode "flannel")) }}true{{ end }}
 {{- end }}
 
-{{- /* Not empty if the agent enforces NetworkPolicy. After --reuse-values, an older release's values lack the key. */}}
+{{- /* auto, true or false. After --reuse-values, an older release's values lack the key. */}}
+{{- define "cleat.networkPolicySetting" -}}
+{{ dig "enabled" "auto" (.Values.networkPolicy | default dict) | toString }}
+{{- end }}
+
+{{- /* Not empty if the agent enforces NetworkPolicy. */}}
 {{- define "cleat.networkPolicy" -}}
-{{- $enabled := dig "enabled" "auto" (.Values.networkPolicy | default dict) | toString }}
+{{- $enabled := include "cleat.networkPolicySetting" . }}
 {{- if or (eq $enabled "true") (and (eq $enabled "auto") (eq .Values.mode "overlay")) }}true{{ end }}
 {{- end }}
 

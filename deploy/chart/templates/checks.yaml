@@ -17,3 +17,10 @@
 {{- if and (or (.Values.networkPolicy).audit (.Values.networkPolicy).keepConnections) (not (include "cleat.networkPolicy" .)) }}
 {{- fail "networkPolicy.audit and networkPolicy.keepConnections need networkPolicy.enabled=true" }}
 {{- end }}
+{{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (ne .Values.mode "overlay") (not .Values.uninstall) }}
+{{- range dig "spec" "template" "spec" "containers" list (lookup "apps/v1" "DaemonSet" .Release.Namespace .Release.Name) }}
+{{- if has "--network-policy" (.args | default list) }}
+{{- fail "this release enforces NetworkPolicy, and these values do not say whether it still should: set networkPolicy.enabled to true or false" }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -131,6 +131,8 @@ spec:
             {{- if (.Values.networkPolicy).keepConnections }}
             - --policy-keep-connections
             {{- end }}
+            {{- else if eq (include "cleat.networkPolicySetting" .) "false" }}
+            - --network-policy=false
             {{- end }}
             {{- if $multi }}
             - --multi-network
@@ -153,6 +155,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # For `kubectl exec ... -- /cleat`.
+            - name: CLEAT_BIN_DIR
+              value: {{ quote .Values.paths.cniBinDir }}
+            - name: CLEAT_CONF_DIR
+              value: {{ quote .Values.paths.cniConfDir }}
             {{- if .Values.apiServer.host }}
             {{- include "cleat.apiServer" . | nindent 12 }}
             {{- end }}

@@ -47,6 +47,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # `cleat explain` follows a Service to its endpoints.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   {{- end }}
   {{- if $multi }}
   - apiGroups: [""]

@@ -37,6 +37,7 @@ type member struct {
 	cluster.Node
 	// joined says that it has published itself. silent says that its kubelet has stopped reporting.
 	joined, silent bool
+	podCIDRs       kernel.PerFamily[netip.Prefix]
 }
 
 // annotations is the start of the name of each.
@@ -97,6 +98,7 @@ func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr
 func (a annotations) member(n nodeObject) member {
 	values, subnets := n.Metadata.Annotations, n.subnets()
 	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]}, joined: values[a.joined()] == "true", silent: n.condition("Ready") == "Unknown"}
+	m.podCIDRs = subnets
 	for _, family := range kernel.Families {
 		if addr, err := n.address(a.address(family), family); err != nil {
 			m.Fault = err.Error()

@@ -3,7 +3,6 @@ package kube
 import (
 	"net/netip"
 	"slices"
-	"time"
 	"unique"
 
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -15,8 +14,8 @@ const networking = "apis/networking.k8s.io/v1"
 type containerObject struct {
 	RestartPolicy string
 	Ports         []struct {
-		Name, Protocol string
-		ContainerPort  uint16
+		Name, Protocol, HostIP  string
+		ContainerPort, HostPort uint16
 	}
 }
 
@@ -27,8 +26,6 @@ type policyPod struct {
 		Annotations struct {
 			Mirror string `json:"kubernetes.io/config.mirror"`
 		}
-		CreationTimestamp time.Time
-		DeletionTimestamp string
 	}
 	Spec struct {
 		NodeName                   string
@@ -60,7 +57,7 @@ func (p policyPod) model() *policy.Pod {
 	pod := &policy.Pod{
 		Pod: ledger.Pod{Namespace: shared(meta.Namespace), Name: meta.Name, UID: meta.UID}, Labels: meta.Labels, Node: shared(p.Spec.NodeName),
 		NodeAddresses: addresses(p.Status.HostIP, p.Status.HostIPs), HostNetwork: p.Spec.HostNetwork,
-		Static: meta.Annotations.Mirror != "", Terminating: meta.DeletionTimestamp != "", Created: meta.CreationTimestamp,
+		Static: meta.Annotations.Mirror != "",
 	}
 	// A pod that has finished keeps its address in its status, although another may have it by now.
 	if p.Status.Phase != "Succeeded" && p.Status.Phase != "Failed" {
@@ -71,6 +68,10 @@ func (p policyPod) model() *policy.Pod {
 		for _, port := range container.Ports {
 			if port.Name != "" {
 				pod.Ports = append(pod.Ports, policy.NamedPort{Name: port.Name, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.ContainerPort})
+			}
+			if port.HostPort != 0 && !pod.HostNetwork {
+				address, _ := netip.ParseAddr(port.HostIP)
+				pod.HostPorts = append(pod.HostPorts, policy.HostPort{Address: address, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.HostPort, Target: port.ContainerPort})
 			}
 		}
 	}

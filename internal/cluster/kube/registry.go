@@ -17,6 +17,8 @@ const nodesPath = "/api/v1/nodes"
 type Registry struct {
 	// Deleted, if set, is called when a node may have been deleted.
 	Deleted func()
+	// Reassigned, if set, is called when PodCIDRs may have changed, first when the nodes are listed.
+	Reassigned func()
 
 	client      *Client
 	name        string
@@ -70,13 +72,18 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 				}
 			}
 			r.noteDeletion()
+			r.noteReassignment()
 			changed()
 		},
 		Change: func(node nodeObject, deleted bool) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
+			before := r.members[node.Metadata.Name].podCIDRs
 			if r.note(node, deleted) {
 				changed()
+			}
+			if before != r.members[node.Metadata.Name].podCIDRs {
+				r.noteReassignment()
 			}
 			if deleted {
 				r.noteDeletion()
@@ -89,6 +96,23 @@ func (r *Registry) noteDeletion() {
 	if r.Deleted != nil {
 		r.Deleted()
 	}
+}
+
+func (r *Registry) noteReassignment() {
+	if r.Reassigned != nil {
+		r.Reassigned()
+	}
+}
+
+// PodCIDRs returns those of every node, also of one that has not joined.
+func (r *Registry) PodCIDRs() map[string]kernel.PerFamily[netip.Prefix] {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	all := make(map[string]kernel.PerFamily[netip.Prefix], len(r.members))
+	for name, m := range r.members {
+		all[name] = m.podCIDRs
+	}
+	return all
 }
 
 // AmongFirst reports whether the local node is one of so many, in the order of the living nodes' names.

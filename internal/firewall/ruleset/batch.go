@@ -3,6 +3,7 @@ package ruleset
 import (
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
@@ -35,7 +36,10 @@ func refill(batch *nftables.Conn, bridge bool, change *Change) error {
 	sets, err := batch.GetSets(table)
 	for _, set := range sets {
 		name := Name{Bridge: bridge, Text: set.Name}
-		if change.EmptySets = append(change.EmptySets, name); !wantedSets[name] {
+		if !set.HasTimeout {
+			change.EmptySets = append(change.EmptySets, name)
+		}
+		if !wantedSets[name] {
 			change.RemoveSets = append(change.RemoveSets, name)
 		}
 	}
@@ -81,11 +85,14 @@ func queue(batch *nftables.Conn, change Change) (err error) {
 
 func declare(set Set) *nftables.Set {
 	declared := setOf(set.Name)
-	if declared.KeyType = set.Key[0]; len(set.Key) > 1 {
-		declared.KeyType = nftables.MustConcatSetType(set.Key...)
+	fields := nftables.ConcatSetTypeElements(nftables.SetDatatype{Name: strings.Join(set.Key, " . ")})
+	if declared.KeyType = fields[0]; len(fields) > 1 {
+		declared.KeyType = nftables.MustConcatSetType(fields...)
 	} else if declared.KeyType == nftables.TypeIFName {
 		declared.KeyByteOrder = binaryutil.NativeEndian
 	}
+	declared.Interval, declared.Timeout = set.Intervals, set.Timeout
+	declared.HasTimeout, declared.Dynamic = set.Timeout != 0, set.Timeout != 0
 	if set.Verdicts {
 		declared.IsMap, declared.DataType = true, nftables.TypeVerdict
 	}
@@ -120,10 +127,14 @@ func queueElements(elements []Element, withVerdicts bool, send func(*nftables.Se
 	}
 	for name, all := range bySet {
 		for some := range slices.Chunk(all, 300) {
-			encoded := make([]nftables.SetElement, len(some))
-			for i, element := range some {
-				if encoded[i].Key = []byte(element.Key); withVerdicts && element.Chain != "" {
-					encoded[i].VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: element.Chain}
+			encoded := make([]nftables.SetElement, 0, len(some))
+			for _, element := range some {
+				one := nftables.SetElement{Key: []byte(element.Key)}
+				if withVerdicts && element.Chain != "" {
+					one.VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: element.Chain}
+				}
+				if encoded = append(encoded, one); element.End != "" {
+					encoded = append(encoded, nftables.SetElement{Key: []byte(element.End), IntervalEnd: true})
 				}
 			}
 			err = errors.Join(err, send(setOf(name), encoded))

@@ -4,6 +4,7 @@ package ruleset
 
 import (
 	"slices"
+	"time"
 
 	"github.com/google/nftables"
 
@@ -13,48 +14,60 @@ import (
 // Name is that of a chain or a set.
 type Name struct {
 	// Bridge says which of the two tables has it.
-	Bridge bool
-	Text   string
+	Bridge bool   `json:"bridge,omitempty"`
+	Text   string `json:"name"`
 }
 
 // Chain is a chain and its rules.
 type Chain struct {
 	Name
 	// Hook is nil for a chain that is only jumped to.
-	Hook     *nftables.ChainHook
-	Priority nftables.ChainPriority
-	Comment  string
-	Rules    []stmt.Clause
+	Hook     *nftables.ChainHook    `json:"hook,omitempty"`
+	Priority nftables.ChainPriority `json:"priority,omitempty"`
+	Comment  string                 `json:"comment,omitempty"`
+	Rules    Rules                  `json:"rules,omitempty"`
 }
+
+// Rules are a chain's, in order.
+type Rules []stmt.Clause
 
 // Set is a set, or a map to verdicts.
 type Set struct {
 	Name
-	Key      []nftables.SetDatatype
-	Verdicts bool
+	// Key has the types of the key's fields, as nft names them.
+	Key       []string `json:"key"`
+	Verdicts  bool     `json:"verdicts,omitempty"`
+	Intervals bool     `json:"intervals,omitempty"`
+	// Timeout, if set, is how long an element lasts. Such elements are not in the journal, and outlast a whole load.
+	Timeout time.Duration `json:"timeout,omitempty"`
 }
+
+// Key is an element's, as the kernel holds it.
+type Key string
 
 // Element is a set's.
 type Element struct {
-	Set Name
-	Key string
+	Set Name `json:"set"`
+	Key Key  `json:"key"`
+	// End is the key that follows an interval, unless that reaches the last key.
+	End Key `json:"end,omitempty"`
 	// Chain is where a map sends the packet.
-	Chain string
+	Chain string `json:"chain,omitempty"`
 }
 
 // Change is one transaction, in the order of its making.
 type Change struct {
 	// Replace says that it is the whole, and takes the place of whatever the tables have.
-	Replace        bool
-	AddSets        []Set
-	AddChains      []Chain
-	EmptySets      []Name
-	RemoveElements []Element
-	AddElements    []Element
-	RemoveChains   []Name
-	RemoveSets     []Name
+	Replace        bool      `json:"-"`
+	AddSets        []Set     `json:"addSets,omitempty"`
+	AddChains      []Chain   `json:"addChains,omitempty"`
+	EmptySets      []Name    `json:"emptySets,omitempty"`
+	RemoveElements []Element `json:"removeElements,omitempty"`
+	AddElements    []Element `json:"addElements,omitempty"`
+	RemoveChains   []Name    `json:"removeChains,omitempty"`
+	RemoveSets     []Name    `json:"removeSets,omitempty"`
 	// Narrows says that something may be denied now that was allowed.
-	Narrows bool
+	Narrows bool `json:"-"`
 }
 
 // Swap adds what turns some elements into others.

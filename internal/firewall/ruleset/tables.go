@@ -11,11 +11,15 @@ import (
 
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // Tables writes them. Only Heed may be called concurrently.
 type Tables struct {
 	conn nft.Conn
+	// journal has no path until Save, and journalErr is why it is incomplete.
+	journal    journal
+	journalErr error
 	// generation is nftables' after the last write.
 	generation uint32
 	port       atomic.Uint32
@@ -74,6 +78,36 @@ func (t *Tables) Intact() (intact, certain bool) {
 	}
 	now, err := t.conn.Generation()
 	return err == nil && now == t.generation, false
+}
+
+// Save is Write, and also puts the change in the host's journal. Trouble with that keeps no rule from the kernel: Saved tells of it.
+func (t *Tables) Save(book *ledger.Ledger, change Change) error {
+	lock, err := book.LockPolicy()
+	if err == nil {
+		defer lock.Release()
+	}
+	t.journal.path = book.PolicyJournal()
+	if err := errors.Join(book.Forget(verifiedMemo), t.journal.record(change)); err != nil || change.Replace {
+		t.journalErr = err
+	}
+	return t.Write(change)
+}
+
+// Saved fails unless the journal has all that was saved. The next whole load begins it again.
+func (t *Tables) Saved() error {
+	if t.journalErr == nil && !t.journal.complete() {
+		return fmt.Errorf("%s has been deleted or changed", t.journal.path)
+	}
+	return t.journalErr
+}
+
+// Keys lists those of a set.
+func (t *Tables) Keys(set Name) (keys []Key, _ error) {
+	elements, err := t.conn.Elements(idOf(set.Bridge), set.Text)
+	for _, element := range elements {
+		keys = append(keys, Key(element.Key))
+	}
+	return keys, err
 }
 
 // Write makes a change. Packets see all of it or none.

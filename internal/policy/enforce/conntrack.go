@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink/nl"
@@ -14,24 +15,35 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// flowOf reads a tracked connection. Its client is as it set out, and its server as it answers, which is after translation.
-func flowOf(entry kernel.Attributes) (flow agentapi.Flow) {
-	source := func(direction uint16) agentapi.End {
-		addresses := entry.At(direction, nl.CTA_TUPLE_IP)
-		if v4 := addresses.At(nl.CTA_IP_V4_SRC); v4 != nil {
-			return agentapi.End{Address: kernel.Addr([]byte(v4))}
+// Connection is a conntrack entry. Its Flow has the client as it set out, and the server as it answers, which is after translation.
+type Connection struct {
+	agentapi.Flow
+	// Client and Dialled are the ends of its first packet, before translation.
+	Client, Dialled netip.AddrPort
+}
+
+// Server is the end that answers.
+func (c Connection) Server() netip.AddrPort { return netip.AddrPortFrom(c.To.Address, c.Port) }
+
+func connectionOf(entry kernel.Attributes) (c Connection) {
+	end := func(tuple, v4, v6, port uint16) netip.AddrPort {
+		addresses, number := entry.At(tuple, nl.CTA_TUPLE_IP), uint16(0)
+		if raw := entry.At(tuple, nl.CTA_TUPLE_PROTO, port); len(raw) == 2 {
+			number = binary.BigEndian.Uint16(raw)
 		}
-		return agentapi.End{Address: kernel.Addr([]byte(addresses.At(nl.CTA_IP_V6_SRC)))}
+		if raw := addresses.At(v4); raw != nil {
+			return netip.AddrPortFrom(kernel.Addr([]byte(raw)), number)
+		}
+		return netip.AddrPortFrom(kernel.Addr([]byte(addresses.At(v6))), number)
 	}
-	flow.From, flow.To = source(nl.CTA_TUPLE_ORIG), source(nl.CTA_TUPLE_REPLY)
-	transport := entry.At(nl.CTA_TUPLE_REPLY, nl.CTA_TUPLE_PROTO)
-	if number := transport.At(nl.CTA_PROTO_NUM); len(number) == 1 {
-		flow.Protocol = ledger.ProtocolOf(number[0])
+	c.Client = end(nl.CTA_TUPLE_ORIG, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	c.Dialled = end(nl.CTA_TUPLE_ORIG, nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+	server := end(nl.CTA_TUPLE_REPLY, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	c.From.Address, c.To.Address, c.Port = c.Client.Addr(), server.Addr(), server.Port()
+	if number := entry.At(nl.CTA_TUPLE_REPLY, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) == 1 {
+		c.Protocol = ledger.ProtocolOf(number[0])
 	}
-	if port := transport.At(nl.CTA_PROTO_SRC_PORT); len(port) == 2 {
-		flow.Port = binary.BigEndian.Uint16(port)
-	}
-	return flow
+	return c
 }
 
 func conntrackRequest(kind, flags int, family byte) *nl.NetlinkRequest {
@@ -40,12 +52,22 @@ func conntrackRequest(kind, flags int, family byte) *nl.NetlinkRequest {
 	return request
 }
 
-// Forget deletes the tracked connections that are doomed, and returns how many. It
-// holds only those in memory: the library would list all, and a node can have a million.
-func Forget(doomed func(agentapi.Flow) bool) (count int, _ error) {
-	var deletions []*nl.NetlinkRequest
+// Forget deletes the entries whose flows are selected.
+func Forget(selected func(agentapi.Flow) bool) error {
+	entries, err := Select(func(c Connection) bool { return selected(c.Flow) })
+	if err != nil {
+		return err
+	}
+	return entries.Delete()
+}
+
+// Selection is conntrack entries that are to be deleted.
+type Selection []*nl.NetlinkRequest
+
+// Select holds only the selected entries in memory: the library would list all, and a node can have a million.
+func Select(selected func(Connection) bool) (deletions Selection, _ error) {
 	err := conntrackRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC).ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-		if entry := kernel.Attributes(message[nl.SizeofNfgenmsg:]); doomed(flowOf(entry)) {
+		if entry := kernel.Attributes(message[nl.SizeofNfgenmsg:]); selected(connectionOf(entry)) {
 			// The ID spares a new connection with the same ports.
 			deletion := conntrackRequest(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, message[0])
 			deletion.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, slices.Clone(entry.At(nl.CTA_TUPLE_ORIG))))
@@ -59,24 +81,27 @@ func Forget(doomed func(agentapi.Flow) bool) (count int, _ error) {
 		return true
 	})
 	if err != nil {
-		return 0, fmt.Errorf("list the tracked connections (this needs the module nf_conntrack_netlink): %w", err)
+		return nil, fmt.Errorf("list the tracked connections (this needs the module nf_conntrack_netlink): %w", err)
 	}
-	if len(deletions) == 0 {
-		return 0, nil
+	return deletions, nil
+}
+
+// Delete deletes those that are still there.
+func (s Selection) Delete() error {
+	if len(s) == 0 {
+		return nil
 	}
 	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
 	if err != nil {
-		return 0, fmt.Errorf("open a netlink socket: %w", err)
+		return fmt.Errorf("open a netlink socket: %w", err)
 	}
 	defer socket.Close()
 	shared := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
-	for _, deletion := range deletions {
+	for _, deletion := range s {
 		deletion.Sockets = shared
-		if _, err := deletion.Execute(unix.NETLINK_NETFILTER, 0); err == nil {
-			count++
-		} else if !errors.Is(err, unix.ENOENT) {
-			return count, fmt.Errorf("delete a tracked connection: %w", err)
+		if _, err := deletion.Execute(unix.NETLINK_NETFILTER, 0); err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("delete a tracked connection: %w", err)
 		}
 	}
-	return count, nil
+	return nil
 }

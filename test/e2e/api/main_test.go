@@ -19,8 +19,6 @@ var (
 	server *nettest.APIServer
 	// running is the test that the LAN and its hosts report to.
 	running struct{ nettest.TB }
-	// agentToken is that of the manifest's service account.
-	agentToken string
 )
 
 func TestMain(m *testing.M) {
@@ -34,7 +32,6 @@ func TestMain(m *testing.M) {
 		server = lan.StartAPIServer(kubernetesProgram("kube-apiserver"), "--allow-privileged")
 		kubectl("apply -f " + absolute("../../../deploy/cleat.yaml"))
 		kubectl("wait --for condition=established crd --all")
-		agentToken = kubectl("create token cleat -n kube-system")
 		return m.Run()
 	}))
 }

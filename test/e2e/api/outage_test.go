@@ -32,7 +32,7 @@ func TestDELNeedsNothingButTheNode(t *testing.T) {
 			n.agent.Stop()
 			n.useToken("expired")
 			n.start()
-			return func() { n.useToken(agentToken) }
+			return func() { n.useToken(n.token) }
 		}, "rejects the token"},
 		{"agent stopped", func(n *node, _ *pod) func() {
 			n.agent.Stop()

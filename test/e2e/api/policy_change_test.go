@@ -143,9 +143,8 @@ func TestPolicyHeals(t *testing.T) {
 	n.agent.Stop()
 	db.must("CHECK")
 	n.Sh("nft flush table inet cleat_policy")
-	nettest.Logged(t, db.try("CHECK"), "NetworkPolicy is not in force")
-	n.enforce()
 	db.must("CHECK")
+	s.probe(web.reaches(db, 80), web.misses(db, 81))
 }
 
 func TestPolicyThatCannotBeEnforcedIsNotReady(t *testing.T) {
@@ -163,15 +162,6 @@ func TestPolicyThatCannotBeEnforcedIsNotReady(t *testing.T) {
 		n.agent = n.startUnready()
 		awaitRefusal(s, n, "NetworkPolicy needs nftables")
 	})
-	t.Run("IPVS", func(t *testing.T) {
-		s := newSite(t)
-		s.onlyWebToDB()
-		n := s.newPolicedNode(flannelBridge).enforce()
-		n.Sh("ip link add kube-ipvs0 type bridge")
-		awaitRefusal(s, n, "beside IPVS")
-		n.Sh("ip link del kube-ipvs0")
-		n.agent.Await()
-	})
 	t.Run("macvlan", func(t *testing.T) {
 		s := newSite(t)
 		n := s.newPolicedNode(list("cbr0", `"type": "flannel", "delegate": {"type": "macvlan", "master": "eth0"}`)).enforce()
@@ -181,11 +171,12 @@ func TestPolicyThatCannotBeEnforcedIsNotReady(t *testing.T) {
 }
 
 func TestPolicyEndsWithTheFlagOrTheInstallation(t *testing.T) {
-	for name, end := range map[string][]string{"switched off": overlayFlags, "handed over": {"--uninstall", "--handover"}, "uninstalled": {"--uninstall"}} {
+	for name, end := range map[string][]string{"switched off": append([]string{"--network-policy=false"}, overlayFlags...), "handed over": {"--uninstall", "--handover"}, "uninstalled": {"--uninstall"}} {
 		t.Run(name, func(t *testing.T) {
 			s := newSite(t)
 			n, web, db := s.shop(flannelBridge)
 			s.probe(web.misses(db, 81))
+			s.requireIn(n.Sh("ip -d link show cni0"), "no_linklocal_learn 1")
 			n.agent.Stop()
 			if name == "uninstalled" {
 				web.must("DEL")
@@ -199,6 +190,7 @@ func TestPolicyEndsWithTheFlagOrTheInstallation(t *testing.T) {
 			})
 			if name != "uninstalled" {
 				s.probe(web.reaches(db, 81))
+				nettest.Eventually(t, "the bridge's setting", func() bool { return strings.Contains(n.Sh("ip -d link show cni0"), "no_linklocal_learn 0") })
 			}
 			if name == "switched off" {
 				_, err := n.explain(web, db, "81")

@@ -190,6 +190,10 @@ func (s *site) newMarkers(nodes []*policedNode) (settle func(round int)) {
 	marker := nodes[0].launch("marker")
 	s.addPolicy("marker", `{}`)
 	other := nodes[0].launch("other")
+	// A node that has not heard of the policy allows all.
+	for _, n := range nodes {
+		n.awaitVerdict(marker, other, "1", false)
+	}
 	return func(round int) {
 		now := labels{"round": fmt.Sprint(round)}
 		must(server.Patch(marker.path(), object{"metadata": object{"labels": now}}))

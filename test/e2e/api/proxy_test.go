@@ -38,7 +38,7 @@ func (n *node) intercept(see func(answer *http.Response) error) (flag string) {
 		Transport: transport, ErrorLog: log.New(io.Discard, "", 0), ModifyResponse: see,
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host, _ = strings.Cut(nettest.APIServerURL, "://")
-			r.Out.Header.Set("Authorization", "Bearer "+agentToken)
+			r.Out.Header.Set("Authorization", "Bearer "+n.token)
 		},
 	}}
 	var listener net.Listener

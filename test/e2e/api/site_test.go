@@ -89,6 +89,8 @@ type node struct {
 	site  *site
 	name  string
 	agent *nettest.Agent
+	// token is the manifest's service account's, and names the node as that of a pod there does.
+	token string
 	// subnet is the start of its pods' addresses, with the last dot.
 	subnet string
 	// network is the list that its runtime calls.
@@ -105,10 +107,23 @@ func (s *site) newNode(network string) *node {
 	n.PrivateEtc()
 	n.Sh(`mount -t tmpfs tmpfs /opt; mount -t tmpfs tmpfs /var/log; rm -rf /etc/cni; mkdir -p /opt/cni/bin /etc/cni/net.d /run/spy
 		cp %s /opt/cni/bin/spy`, absolute("testdata/spy.sh"))
-	n.useToken(agentToken)
 	must(server.Create("/api/v1/nodes", object{"metadata": object{"name": n.name}, "spec": object{"podCIDR": n.subnet + "0/24"}}))
 	s.Cleanup(func() { _ = server.Delete("/api/v1/nodes/" + n.name) })
+	n.token = n.agentToken()
+	n.useToken(n.token)
 	return n
+}
+
+func (n *node) agentToken() string {
+	n.site.Helper()
+	name := unique("agent")
+	must(server.Create("/api/v1/namespaces/kube-system/pods", object{"metadata": object{"name": name}, "spec": object{
+		"nodeName": n.name, "serviceAccountName": "cleat", "hostNetwork": true, "containers": []object{{"name": "main", "image": "cleat.invalid/none"}},
+	}}))
+	n.site.Cleanup(func() { _ = server.Delete("/api/v1/namespaces/kube-system/pods/" + name) })
+	token, err := server.Token("kube-system", "cleat", name)
+	must(err)
+	return token
 }
 
 func (n *node) write(path, text string) {

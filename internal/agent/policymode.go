@@ -1,0 +1,92 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+
+	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Only --network-policy=false and uninstalling take NetworkPolicy off a node. An agent that is given
+// no such flag goes on enforcing it if it can, and otherwise keeps the last rules in force.
+
+// wantedPolicy returns nil unless this agent is to enforce NetworkPolicy.
+func (a *agent) wantedPolicy() *ledger.PolicyMode {
+	switch last := a.ledger.PolicyMode(); {
+	case a.network == nil || !a.kubernetes || a.policyOff:
+		return nil
+	case a.networkPolicy:
+		return &ledger.PolicyMode{Overlay: a.annotationPrefix, Audit: a.policyAudit, KeepConnections: a.keepConnections}
+	case last != nil && (last.Overlay == "" || last.Overlay == a.annotationPrefix):
+		slog.Warn("NetworkPolicy stays on, as it was on this node; --network-policy=false turns it off", "audit", last.Audit)
+		last.Overlay = a.annotationPrefix
+		return last
+	}
+	return nil
+}
+
+// settlePolicy has plugins wait for the enforcer before they can know of a subnet, or else ends policy if told to.
+func (k *keeper) settlePolicy(engine *attach.Engine, node *ledger.Node) error {
+	switch {
+	case k.enforcer != nil && node != nil:
+		return k.ledger.SetPolicyMode(&k.enforcer.mode)
+	case k.policyOff && !k.rules.policyEnded:
+		if k.ledger.Policed() {
+			engine.Report(ledger.Warned, nil, "NetworkPolicy is no longer enforced, since the agent runs with --network-policy=false")
+		}
+		err := engine.EndPolicy()
+		k.rules.policyEnded = err == nil
+		return err
+	}
+	return nil
+}
+
+const noEnforcer = "the cluster's agent, since NetworkPolicy is on here and this one cannot follow it. The last rules stay in force, and no pod " +
+	"starts. To turn policy off, run cleatd with --network-policy=false, or set the chart's networkPolicy.enabled=false"
+
+// notEnforcing is the answer of an agent with no enforcer to a request about NetworkPolicy.
+func (a *agent) notEnforcing() error {
+	if a.ledger.Policed() && !a.policyOff {
+		return waiting(noEnforcer)
+	}
+	return errors.New("cleatd does not enforce NetworkPolicy here, so every connection is allowed; --network-policy turns it on")
+}
+
+// keepLastPolicy is a round of the job last-policy. While an enforcer has the tables it keeps their journal, and at other times it restores them from that.
+func (k *keeper) keepLastPolicy(context.Context) error {
+	if k.policyOff || k.uninstall || !k.ledger.Policed() {
+		return nil
+	} else if loaded, err := k.enforcer.keepJournal(); loaded {
+		return err
+	}
+	drift, err := ruleset.Restore(k.ledger)
+	if drift != "" {
+		k.repaired("policy", 1, attach.RestoredPolicy(drift))
+	}
+	switch {
+	case k.enforcer == nil && err == nil:
+		return waiting(noEnforcer)
+	case k.enforcer != nil && errors.Is(err, ruleset.ErrNoJournal):
+		return nil // The job policy says what it waits for.
+	}
+	return err
+}
+
+// keepJournal reports whether the enforcer, which may be nil, has loaded the tables.
+func (e *enforcer) keepJournal() (loaded bool, err error) {
+	if e == nil {
+		return false, nil
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.compiler == nil {
+		return false, nil
+	} else if e.tables.Saved() != nil {
+		e.compiler = nil
+		err = e.sync()
+	}
+	return true, errors.Join(err, e.tables.Saved())
+}

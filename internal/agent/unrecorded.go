@@ -1,0 +1,105 @@
+package agent
+
+import (
+	"bytes"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// unrecorded finds the links of pods that have no record, such as those from before a takeover, and the sources that each may use.
+// It goes by the runtime's cache or, where that has nothing, by what the pod has when it is first seen.
+type unrecorded struct {
+	// changed says that a link or a record has come or gone.
+	changed atomic.Bool
+	// seen has each link by its index.
+	seen map[int]*sighting
+}
+
+type sighting struct {
+	policy.Local
+	first time.Time
+	// cached says that it is from the runtime's cache, and final that it is not looked at again.
+	cached, final bool
+}
+
+// settling is time enough for another plugin's ADD, which may be under way, to give the pod all its addresses.
+const settling = 5 * time.Second
+
+// due reports whether a look at the links could find anything new.
+func (u *unrecorded) due() bool {
+	due := u.changed.Swap(false) || u.seen == nil
+	for _, s := range u.seen {
+		due = due || !s.final
+	}
+	return due
+}
+
+// update takes in the links that no record names, and returns those with an address in the node's subnets.
+func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) []policy.Local {
+	cache, before := sync.OnceValue(adopt.GivenByLink), u.seen
+	u.seen = make(map[int]*sighting, len(links))
+	var pods []*sighting
+	for _, l := range links {
+		s := before[l.Index]
+		if s == nil {
+			s = &sighting{first: time.Now()}
+		}
+		if u.seen[l.Index] = s; !s.final {
+			s.look(l, cache()[l.Name], subnets)
+		}
+		s.Link, s.Bridged = l.Name, l.Bridged
+		if slices.ContainsFunc(s.Addresses, func(addr netip.Addr) bool { return kernel.Covers(subnets, kernel.Alone(addr)) }) {
+			pods = append(pods, s)
+		}
+	}
+	locals := make([]policy.Local, len(pods))
+	for i, s := range pods {
+		locals[i] = s.undisputed(pods)
+	}
+	return locals
+}
+
+func (s *sighting) look(l link.ContainerLink, given adopt.Given, subnets []netip.Prefix) {
+	s.cached = given.Addresses != nil
+	s.final = s.cached || time.Since(s.first) > settling
+	if !s.cached {
+		// Another node's address, or an outside one, is not one that it was given.
+		given = adopt.Given{MAC: l.PeerMAC(), Time: s.first, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {
+			own := kernel.OfFamily(subnets, kernel.FamilyOf(addr))
+			return len(own) > 0 && !kernel.Covers(own, kernel.Alone(addr))
+		})}
+	} else if given.MAC == nil {
+		given.MAC = l.PeerMAC()
+	}
+	if s.Local = (policy.Local{Addresses: given.Addresses, Created: given.Time}); len(given.MAC) == macBytes {
+		s.MACs = []net.HardwareAddr{given.MAC}
+	}
+}
+
+const macBytes = 6
+
+// undisputed leaves out what a pod has only by its own word, and may have taken from a neighbour. Records outrank these links anyway.
+func (s *sighting) undisputed(all []*sighting) policy.Local {
+	l := s.Local
+	for _, other := range all {
+		if other == s || s.cached {
+			continue
+		}
+		if other.cached || other.first.Add(settling).Before(s.first) {
+			l.Addresses = slices.DeleteFunc(slices.Clone(l.Addresses), func(addr netip.Addr) bool { return slices.Contains(other.Addresses, addr) })
+		}
+		if slices.EqualFunc(l.MACs, other.MACs, func(a, b net.HardwareAddr) bool { return bytes.Equal(a, b) }) {
+			l.MACs = nil
+		}
+	}
+	return l
+}

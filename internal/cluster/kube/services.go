@@ -1,0 +1,117 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// Services are read only when somebody asks about one, so they cost the server no watch.
+
+type serviceObject struct {
+	Metadata Meta
+	Spec     struct {
+		ClusterIPs, ExternalIPs                      []string
+		ExternalName                                 string
+		InternalTrafficPolicy, ExternalTrafficPolicy string
+		Ports                                        []struct {
+			Name, Protocol string
+			Port, NodePort uint16
+		}
+	}
+	Status struct {
+		LoadBalancer struct{ Ingress []struct{ IP string } }
+	}
+}
+
+func (s serviceObject) Identity() Meta { return s.Metadata }
+
+// parseAll leaves out what is no address, such as a headless Service's "None".
+func parseAll(texts []string) (parsed []netip.Addr) {
+	for _, text := range texts {
+		if addr, err := netip.ParseAddr(text); err == nil {
+			parsed = append(parsed, addr.Unmap())
+		}
+	}
+	return parsed
+}
+
+func (s serviceObject) model() *policy.Service {
+	service := &policy.Service{
+		Namespace: s.Metadata.Namespace, Name: s.Metadata.Name, ExternalName: s.Spec.ExternalName, ClusterIPs: parseAll(s.Spec.ClusterIPs),
+		ExternalIPs:   append(parseAll(s.Spec.ExternalIPs), addresses("", s.Status.LoadBalancer.Ingress)...),
+		InternalLocal: s.Spec.InternalTrafficPolicy == "Local", ExternalLocal: s.Spec.ExternalTrafficPolicy == "Local",
+	}
+	for _, port := range s.Spec.Ports {
+		service.Ports = append(service.Ports, policy.ServicePort{Name: port.Name, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.Port, NodePort: port.NodePort})
+	}
+	return service
+}
+
+type sliceObject struct {
+	Metadata Meta
+	Ports    []struct {
+		Name string
+		Port uint16
+	}
+	Endpoints []struct {
+		Addresses  []string
+		NodeName   string
+		Conditions struct{ Ready, Serving *bool }
+	}
+}
+
+func (s sliceObject) Identity() Meta { return s.Metadata }
+
+func listAll[T Object](ctx context.Context, c *Client, path string, options metav1.ListOptions) (all []T, _ error) {
+	body, err := c.stream(ctx, path, options, requestTimeout)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	list, err := decodeList[T](body)
+	if err != nil {
+		return nil, err
+	}
+	for _, one := range list.Items {
+		all = append(all, one.(*item[T]).object)
+	}
+	return all, nil
+}
+
+// Services reads those of a namespace, or with none of all.
+func (c *Client) Services(ctx context.Context, namespace string) ([]*policy.Service, error) {
+	objects, err := listAll[serviceObject](ctx, c, Path("api/v1", namespace, "services", ""), metav1.ListOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("list the Services: %w", err)
+	}
+	return models(objects), nil
+}
+
+// Endpoints reads a Service's.
+func (c *Client) Endpoints(ctx context.Context, service *policy.Service) (all []policy.Endpoint, _ error) {
+	found, err := listAll[sliceObject](ctx, c, Path("apis/discovery.k8s.io/v1", service.Namespace, "endpointslices", ""),
+		metav1.ListOptions{LabelSelector: "kubernetes.io/service-name=" + service.Name})
+	if err != nil {
+		return nil, fmt.Errorf("list the endpoints of Service %s: %w", service, err)
+	}
+	for _, slice := range found {
+		ports := map[string]uint16{}
+		for _, port := range slice.Ports {
+			ports[port.Name] = port.Port
+		}
+		for _, endpoint := range slice.Endpoints {
+			// A condition that is not set is true, and kube-proxy uses only the first address.
+			ready := endpoint.Conditions.Ready == nil || *endpoint.Conditions.Ready
+			serving := endpoint.Conditions.Serving != nil && *endpoint.Conditions.Serving
+			if usable := parseAll(endpoint.Addresses); len(usable) > 0 && (ready || serving) {
+				all = append(all, policy.Endpoint{Address: usable[0], Node: endpoint.NodeName, Ports: ports, Ready: ready})
+			}
+		}
+	}
+	return all, nil
+}

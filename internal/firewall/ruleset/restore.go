@@ -1,0 +1,92 @@
+package ruleset
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Drift names one thing in which the tables differ from the last that an agent wrote, if there is any.
+func Drift(book *ledger.Ledger) (string, error) { return examine(book, false) }
+
+// Restore puts back the last tables that an agent wrote, and returns the drift that it has repaired.
+func Restore(book *ledger.Ledger) (string, error) { return examine(book, true) }
+
+// ErrNoJournal means that the tables cannot be put back.
+var ErrNoJournal = errors.New("its last rules are not known")
+
+// verifiedMemo has the generation of nftables at which the tables were last found right.
+const verifiedMemo = "policy-verified"
+
+func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
+	if !book.Policed() {
+		return "", nil
+	}
+	lock, err := book.LockPolicy()
+	if err != nil {
+		return "", err
+	}
+	defer lock.Release()
+	var t Tables
+	defer t.Close()
+	generation, err := t.conn.Generation()
+	if verified := uint32(0); err != nil || book.Recall(verifiedMemo, &verified) && verified == generation {
+		return "", err
+	}
+	last, err := readJournal(book.PolicyJournal())
+	if errors.Is(err, errOtherHost) {
+		return "", nil
+	} else if err != nil {
+		return "", t.requireRules(err)
+	}
+	switch drift, err = last.difference(&t.conn); {
+	case err != nil:
+		return "", fmt.Errorf("read the tables of NetworkPolicy: %w", err)
+	case drift == "":
+		book.Remember(verifiedMemo, generation)
+	case repair:
+		if err := t.Write(last.whole()); err != nil {
+			return "", fmt.Errorf("NetworkPolicy is not in force, as %s: %w", drift, err)
+		}
+	}
+	return drift, nil
+}
+
+// requireRules is all that can be checked with no journal.
+func (t *Tables) requireRules(journalErr error) error {
+	chains, err := t.conn.Chains(nft.Policy)
+	if err != nil {
+		return err
+	}
+	for _, chain := range chains {
+		if len(chain.Verdicts) > 0 {
+			return nil
+		}
+	}
+	return fmt.Errorf("NetworkPolicy is not in force, and %w (%w); see that cleatd is running and ready", ErrNoJournal, journalErr)
+}
+
+// Remove ends the enforcement of NetworkPolicy, and lets pods start without it.
+func Remove(book *ledger.Ledger) error {
+	lock, err := book.LockPolicy()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	if err := os.Remove(book.PolicyJournal()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	var conn nft.Conn
+	defer conn.Close()
+	present, err := conn.Peek()
+	for _, id := range []nft.TableID{nft.Policy, nft.BridgePolicy} {
+		if err == nil && present.Tables[id] != nil {
+			err = conn.DeleteTable(id)
+		}
+	}
+	return errors.Join(err, book.SetPolicyMode(nil))
+}

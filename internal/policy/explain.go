@@ -1,0 +1,139 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// Explainer says what becomes of connections, with the fixed rules and the translations on their way.
+type Explainer struct {
+	*Cluster
+	Settings Settings
+	// Own tells this node's addresses.
+	Own func(netip.Addr) bool
+	// Masquerades reports whether a pod's packets for an address leave with their node's.
+	Masquerades func(netip.Addr) bool
+	// Tunnelled reports whether the way to an address of another node's pod is a tunnel.
+	Tunnelled func(netip.Addr) bool
+}
+
+// Explain is Judge with what the fixed rules add.
+func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
+	e := x.Judge(flow, x.Own)
+	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port) &&
+		x.at(from).isPod() && kernel.Covers(x.networks, kernel.Alone(from)) && !x.at(flow.To.Address).isPod() {
+		e.Egress = agentapi.Ruling{Reason: "it is the overlay's port, through which a pod could forge its source", Isolating: e.Egress.Isolating}
+	}
+	for d, ruling := range map[Direction]*agentapi.Ruling{Egress: &e.Egress, Ingress: &e.Ingress} {
+		own, other := d.ends(flow)
+		if !ruling.Allowed || !x.Holds(other) {
+			continue
+		} else if r := x.reused(d); slices.Contains(r.addresses, other) && slices.Contains(r.trusting, own) {
+			*ruling = agentapi.Ruling{Isolating: ruling.Isolating,
+				Reason: fmt.Sprintf("its node takes %s for an earlier pod's, until the status of the pod that has it now says so", other)}
+		}
+	}
+	e.Allowed, e.Audit = e.Egress.Allowed && e.Ingress.Allowed, x.Settings.Audit
+	return e
+}
+
+// ExplainFromNode is Explain for a client in a node's own network, whose source address depends on the way.
+func (x Explainer) ExplainFromNode(flow agentapi.Flow, node string) agentapi.Explanation {
+	if server := x.at(flow.To.Address); server.isPod() && server.claimants[0].Node != node {
+		flow.From.Address = cmp.Or(x.sourceOf(node, server.claimants[0].Node, flow.To.Address), flow.From.Address)
+	}
+	return x.Explain(flow)
+}
+
+// ExplainFront explains the connection to each endpoint that a client can get from a front.
+func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentapi.Explanation, _ error) {
+	home, isPod := x.NodeAt(client.Address), x.at(client.Address).isPod()
+	if isPod {
+		home = x.at(client.Address).claimants[0].Node
+	}
+	// entry is the node that translates. For a client outside, that can be any.
+	entry, arriving := cmp.Or(front.Node, home), client.Address
+	if isPod && entry != home && x.Masquerades(front.Addr()) {
+		arriving, isPod = cmp.Or(x.addressOf(home, kernel.FamilyOf(arriving)), arriving), false
+	}
+	local, masqueraded := front.treatment(isPod, home != "" && entry == home)
+	endpoints := front.usable(map[bool]string{true: entry}[local])
+	if len(endpoints) == 0 {
+		return nil, fmt.Errorf("%s has no ready endpoint for this client, so no connection to it can succeed", front)
+	}
+	for _, endpoint := range endpoints {
+		flow := agentapi.Flow{From: client, To: x.End(endpoint.Address), Protocol: front.Protocol, Port: endpoint.Ports[front.PortName]}
+		e := x.Explain(flow)
+		e.Via = front.String()
+		if home != "" && entry != home {
+			e.Egress = x.Explain(agentapi.Flow{From: client, To: x.End(front.Addr()), Protocol: front.Protocol, Port: front.Port()}).Egress
+		}
+		source := arriving
+		if via := cmp.Or(entry, x.otherNode(endpoint.Node)); masqueraded && via != endpoint.Node {
+			source = cmp.Or(x.sourceOf(via, endpoint.Node, endpoint.Address), source)
+		}
+		if source != client.Address && x.at(endpoint.Address).isPod() {
+			flow.From = agentapi.End{Address: source}
+			e.Ingress, e.Masqueraded = x.Explain(flow).Ingress, source
+		}
+		e.Allowed = e.Egress.Allowed && e.Ingress.Allowed
+		all = append(all, e)
+	}
+	return all, nil
+}
+
+// NodeAt names the node that has an address, if any does.
+func (x Explainer) NodeAt(addr netip.Addr) string {
+	if x.Own(addr) {
+		return x.node
+	}
+	for name, subnets := range x.podCIDRs {
+		if subnets.Of(kernel.FamilyOf(addr)).Addr() == addr {
+			return name
+		}
+	}
+	for _, pod := range x.pods {
+		if slices.Contains(pod.NodeAddresses, addr) {
+			return pod.Node
+		}
+	}
+	return ""
+}
+
+// addressOf returns a node's own address, or the zero Addr if no pod tells of it.
+func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
+	for _, pod := range c.pods {
+		for _, addr := range pod.NodeAddresses {
+			if pod.Node == node && kernel.FamilyOf(addr) == family {
+				return addr
+			}
+		}
+	}
+	return netip.Addr{}
+}
+
+// sourceOf returns the address from which one node sends to a pod on another. A tunnel has the first of the node's podCIDR.
+func (x Explainer) sourceOf(node, podsNode string, pod netip.Addr) netip.Addr {
+	family, subnets := kernel.FamilyOf(pod), x.podCIDRs[node]
+	// Only this node's routes can be seen, and one of the two nodes is another.
+	if first := subnets.Of(family).Addr(); first.IsValid() && x.Tunnelled(map[bool]netip.Addr{true: first, false: pod}[podsNode == x.node]) {
+		return first
+	}
+	return x.addressOf(node, family)
+}
+
+// otherNode returns this node or else another that is not the given one, if there is any.
+func (c *Cluster) otherNode(not string) string {
+	for _, name := range append([]string{c.node}, slices.Sorted(maps.Keys(c.podCIDRs))...) {
+		if name != not {
+			return name
+		}
+	}
+	return not
+}

@@ -1,0 +1,117 @@
+package policy
+
+import (
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/kernel"
+)
+
+// linkLocalOf returns the address that the kernel makes from a MAC address.
+func linkLocalOf(mac net.HardwareAddr) netip.Addr {
+	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
+}
+
+// guards is the elements and chains that follow from the pods' links.
+type guards struct {
+	elements map[ruleset.Element]bool
+	// targets has the addresses that each chain lets a pod answer for.
+	targets map[ruleset.Name][]netip.Addr
+}
+
+func (g guards) add(set ruleset.Name, fields ...[]byte) {
+	key := fields[0]
+	if len(fields) > 1 {
+		key = stmt.Concat(fields...)
+	}
+	g.elements[ruleset.Element{Set: set, Key: ruleset.Key(key)}] = true
+}
+
+// guard brings the elements and chains for the node's own pods in line.
+func (c *Compiler) guard(cluster *Cluster, change *ruleset.Change) {
+	now := guards{make(map[ruleset.Element]bool, len(c.guards.elements)), map[ruleset.Name][]netip.Addr{}}
+	addresses := func(set func(kernel.Family) ruleset.Name, all []netip.Addr) {
+		for _, addr := range all {
+			if family := kernel.FamilyOf(addr); slices.Contains(c.settings.Families, family) {
+				now.add(set(family), addr.AsSlice())
+			}
+		}
+	}
+	addresses(attachedSet, slices.Collect(maps.Keys(cluster.attached)))
+	for _, d := range directions {
+		r := cluster.reused(d)
+		addresses(d.reusedSet, r.addresses)
+		addresses(d.trustingSet, r.trusting)
+	}
+	links := cluster.links()
+	owners := macOwners(links)
+	for _, l := range links {
+		if !l.Bridged || c.settings.Bridges {
+			now.addLink(cluster, l, owners)
+		}
+	}
+
+	for element := range c.guards.elements {
+		if !now.elements[element] {
+			change.RemoveElements = append(change.RemoveElements, element)
+		}
+	}
+	for element := range now.elements {
+		if !c.guards.elements[element] {
+			change.AddElements = append(change.AddElements, element)
+		}
+	}
+	for name := range c.guards.targets {
+		if now.targets[name] == nil {
+			change.RemoveChains = append(change.RemoveChains, name)
+		}
+	}
+	for name, own := range now.targets {
+		if c.guards.targets[name] == nil {
+			change.AddChains = append(change.AddChains, c.settings.targets(own))
+		}
+	}
+	c.guards = now
+}
+
+func (g guards) addLink(cluster *Cluster, l *local, macOwners map[string]*local) {
+	link := stmt.LinkName(l.Link)
+	g.add(linksSet(l.Bridged), link)
+	var own []netip.Addr
+	isolated := len(cluster.isolating(l.pod, Ingress)) > 0
+	for _, addr := range cluster.sourcesOf(l) {
+		if g.add(sourcesSet(l.Bridged, kernel.FamilyOf(addr)), link, addr.AsSlice()); addr.Is6() {
+			own = append(own, addr)
+		}
+		isolating, _ := cluster.selecting(cluster.at(addr), Ingress)
+		isolated = isolated || len(isolating) > 0
+	}
+	if !l.Bridged {
+		return
+	} else if isolated {
+		g.add(isolatedPorts, link)
+	}
+	chain := noTargets
+	for _, mac := range l.MACs {
+		if macOwners[string(mac)] != l {
+			continue
+		}
+		g.add(podMACs, mac)
+		g.add(portMACs, link, mac)
+		if len(own) > 0 {
+			own = append(own, linkLocalOf(mac))
+			g.add(linkLocals, link, linkLocalOf(mac).AsSlice())
+		}
+	}
+	if len(own) > 0 {
+		chain = targetsChain(own)
+		g.targets[chain] = own
+	}
+	g.elements[ruleset.Element{Set: portTargets, Key: ruleset.Key(link), Chain: chain.Text}] = true
+}
+
+func targetsChain(own []netip.Addr) ruleset.Name { return onBridgeNamed("targets_" + hashed(own)) }

@@ -1,0 +1,168 @@
+//go:build e2e
+
+package api
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/policy/policytest"
+)
+
+func TestPolicyComesBackWithNoAgent(t *testing.T) {
+	eachPolicedNetwork(t, func(s *site, n *policedNode) {
+		s.onlyWebToDB()
+		n.enforce()
+		web, db, demoted := n.launch("web1"), n.launch("db"), n.launch("web2")
+		relabel(demoted.path(), labels{"app": "stranger"})
+		n.awaitVerdict(demoted, db, "80", false)
+		n.agent.Kill()
+		verdicts := func() {
+			s.Helper()
+			s.probe(web.reaches(db, 80), web.misses(db, 81), demoted.misses(db, 80))
+		}
+		s.equal("what repair says at first", n.Cleat("repair"), "Nothing was missing.")
+
+		n.Sh("nft flush ruleset")
+		s.probe(web.reaches(db, 81))
+		s.requireIn(n.Cleat("inspect "+db.String()), "DRIFT", "NetworkPolicy is not in force")
+		s.requireIn(n.Cleat("repair"), "put back the last NetworkPolicy", "shared firewall entries")
+		verdicts()
+
+		n.Sh("nft flush ruleset")
+		s.refused(n.declare("late", nil).try("ADD"), tryAgainLater, "cleatd")
+		verdicts()
+	})
+}
+
+func TestPolicyOutlastsAnAgentWithoutTheFlag(t *testing.T) {
+	s := newSite(t)
+	n, web, db := s.shop(flannelBridge)
+	verdicts := func() error {
+		return policytest.Send(slices.Concat(web.reaches(db, 80), web.misses(db, 81)))
+	}
+	survivesAFlush := func() {
+		s.Helper()
+		must(verdicts())
+		n.Sh("nft flush ruleset")
+		nettest.Eventually(t, "the tables", func() bool { return strings.Contains(n.Rules(), "isolated_ingress4") })
+		must(verdicts())
+	}
+
+	// The package's unit.
+	n.agent.Stop()
+	packaged := n.Start(nil, nettest.AgentProgram, "--standalone")
+	nettest.Eventually(t, "its answer", func() bool {
+		_, err := n.explain(web, db, "81")
+		return strings.Contains(err.Error(), "this one cannot follow it")
+	})
+	survivesAFlush()
+	late := n.declare("late", nil)
+	s.refused(late.try("ADD"), tryAgainLater, "--network-policy=false")
+
+	// One that cannot reach the API server.
+	restore := n.cutOff(closedPort)
+	blind := n.startUnready()
+	nettest.Eventually(t, "the first to stand by", func() bool { return strings.Contains(packaged.Log(), "standing by") })
+	survivesAFlush()
+	blind.Stop()
+	packaged.Stop()
+	restore()
+
+	// One that can follow the policies does.
+	n.startAgent(overlayFlags)
+	s.requireIn(n.agent.Log(), "NetworkPolicy stays on")
+	s.probe(late.attach().misses(db, 80))
+	n.Sh("mv /run/cleat /run/gone; rm -r /run/gone /var/lib/cni/cleat/policed")
+	nettest.Eventually(t, "the journal and the mode", func() bool {
+		_, err := n.Try("ls /run/cleat/policy.journal /var/lib/cni/cleat/policed")
+		return err == nil
+	})
+	survivesAFlush()
+
+	// It does not turn an audit into an outage.
+	n.agent.Stop()
+	n.enforce("--policy-audit").agent.Stop()
+	n.startAgent(overlayFlags)
+	s.probe(web.reaches(db, 81))
+}
+
+// udpFlow is both ends of one, with fixed ports.
+type udpFlow struct{ client, server *net.UDPConn }
+
+func (w *workload) flowTo(to *workload, family int) (f udpFlow) {
+	w.node.site.Helper()
+	back := netip.AddrPortFrom(to.end.Addresses[family], 90)
+	to.Must(func() (err error) { f.server, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(back)); return err })
+	w.Must(func() (err error) {
+		f.client, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(w.end.Addresses[family], 5000)))
+		return err
+	})
+	w.node.site.Cleanup(func() { _, _ = f.client.Close(), f.server.Close() })
+	_, err := f.client.WriteToUDPAddrPort([]byte("."), back)
+	must(errors.Join(err, f.server.SetReadDeadline(time.Now().Add(longWait))))
+	_, err = f.server.Read(make([]byte, 1))
+	must(err)
+	return f
+}
+
+// carries reports whether a datagram gets through each way. The server sends first.
+func (f udpFlow) carries(wait time.Duration) (passed [2]bool) {
+	for i, ends := range [][2]*net.UDPConn{{f.server, f.client}, {f.client, f.server}} {
+		_, _ = ends[0].WriteTo([]byte("."), ends[1].LocalAddr())
+		_ = ends[1].SetReadDeadline(time.Now().Add(wait))
+		_, err := ends[1].Read(make([]byte, 1))
+		passed[i] = err == nil
+	}
+	return passed
+}
+
+func TestPolicyKeepsARevokedUDPFlowCut(t *testing.T) {
+	// In both, nothing keeps db from starting a flow to web.
+	for name, spec := range map[string]string{
+		"ingress": `{"podSelector": {"matchLabels": {"app": "db"}}, "ingress": [{"from": [{"podSelector": {"matchLabels": {"app": "web"}}}]}]}`,
+		"egress":  `{"podSelector": {"matchLabels": {"app": "other"}}, "policyTypes": ["Egress"]}`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			a, b := s.newPolicedNode(native).enforce(), s.newPolicedNode(flannelBridge).enforce()
+			s.addPolicy("only", spec)
+			web, near, far := a.launch("web"), a.launch("db1"), b.launch("db2")
+			s.meet(a, b)
+			b.awaitVerdict(web, far, "90/udp", true)
+			flows := []udpFlow{web.flowTo(near, 0), web.flowTo(far, 1)}
+			require := func(when string, passes bool) {
+				s.Helper()
+				for _, f := range flows {
+					s.equal("what a flow carries "+when, f.carries(map[bool]time.Duration{true: longWait, false: shortWait}[passes]), [2]bool{passes, passes})
+				}
+			}
+			require("at first", true)
+
+			relabel(web.path(), labels{"app": "other"})
+			const cuts = "cleat_policy_cut_connections_total"
+			nettest.Eventually(t, "two cuts", func() bool { return a.agent.Metric(cuts)+b.agent.Metric(cuts) == 2 })
+			require("once it is forbidden", false)
+			s.probe(near.reaches(web, 80), far.reaches(web, 80))
+			for _, n := range []*policedNode{a, b} {
+				n.agent.Stop()
+				n.enforce()
+			}
+			require("after a restart", false)
+			before := a.agent.Metric(repairs)
+			a.Sh("nft delete table inet cleat_policy")
+			nettest.Eventually(t, "the repair", func() bool { return a.agent.Metric(repairs) > before && strings.Contains(a.Rules(), " . 5000") })
+			require("after a flush", false)
+
+			relabel(web.path(), labels{"app": "web"})
+			nettest.Eventually(t, "the release", func() bool { return !strings.Contains(a.Rules()+b.Rules(), " . 5000") })
+			require("once it is allowed again", true)
+		})
+	}
+}

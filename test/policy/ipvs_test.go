@@ -1,0 +1,77 @@
+//go:build vm
+
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/policytest"
+)
+
+// serviceOf is the address of the Service that leads to one of the lab's ends.
+func serviceOf(end int) policytest.End {
+	return policytest.End{Addresses: policytest.Addresses(fmt.Sprint("10.96.0.", 1+end), fmt.Sprintf("fd00:96::%x", 1+end))}
+}
+
+// proxy sets a node up as kube-proxy's IPVS mode does, with a Service for each server.
+func (n *node) proxy(servers []policytest.End) {
+	var addresses, rules string
+	for i, server := range servers {
+		for family, address := range serviceOf(i).Addresses {
+			addresses += fmt.Sprintf("addr add %s dev kube-ipvs0\n", address)
+			for _, port := range policytest.Ports {
+				for _, protocol := range []string{"-t", "-u"} {
+					front, back := netip.AddrPortFrom(address, port), netip.AddrPortFrom(server.Addresses[family], port)
+					rules += fmt.Sprintf("-A %[1]s %[2]s -s rr\n-a %[1]s %[2]s -r %s -m\n", protocol, front, back)
+				}
+			}
+		}
+	}
+	n.Sh("modprobe -a ip_vs ip_vs_rr; echo 1 >/proc/sys/net/ipv4/vs/conntrack; ip link add kube-ipvs0 type dummy\n"+
+		"ip -batch - <<EOF\n%sEOF\nipvsadm --restore <<EOF\n%sEOF", addresses, rules)
+}
+
+// A connection to a Service has the verdict of one to its server, be that a pod of either node, a node or a machine outside.
+func TestServicesOfIPVSFollowThePolicies(t *testing.T) {
+	l := newLab(t, 2)
+	servers := slices.Concat(l.ends, []policytest.End{l.outside, l.nodes[0].end, l.nodes[1].end})
+	for _, n := range l.nodes {
+		n.proxy(servers)
+	}
+	// The machine outside enters by the second node, as it would by a node port.
+	l.outside.Sh("ip route add 10.96.0.0/24 via %s; ip route add fd00:96::/64 via %s", l.nodes[1].V4, l.nodes[1].V6)
+
+	egress := &policy.Policy{Namespace: "blue", Name: "egress", Spec: policy.Spec{PolicyTypes: []string{"Egress"}, Egress: []policy.Rule{{Ports: []policy.Port{numbered("TCP", 80), numbered("UDP", 81)}}}}}
+	verdicts := map[bool]int{}
+	for i, world := range []policytest.World{l.fixed(), l.fixed(onlyFrom("open", "pod1", numbered("TCP", 80)), egress), l.draw(1), l.draw(2), l.draw(3)} {
+		l.load(world)
+		var probes []policytest.Probe
+		add := func(client policytest.End, server int) {
+			for _, probe := range world.Probes(client, servers[server]) {
+				probe.To = serviceOf(server).Addresses[slices.Index(servers[server].Addresses, probe.To)]
+				probes = append(probes, probe)
+				verdicts[probe.Allowed]++
+			}
+		}
+		for client := range l.ends {
+			for server := range servers {
+				if client != server {
+					add(l.ends[client], server)
+				}
+			}
+		}
+		add(l.outside, 2)
+		add(l.outside, 3)
+		if err := policytest.Send(probes); err != nil {
+			t.Fatalf("cluster %d: %v", i, err)
+		}
+		l.compare(fmt.Sprint("cluster ", i, ", with no Service"), l.probes(world))
+	}
+	if min(verdicts[true], verdicts[false]) < 100 {
+		t.Errorf("%d were allowed and %d denied, which proves too little", verdicts[true], verdicts[false])
+	}
+}
