@@ -239,7 +239,8 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status, pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
   matchConditions:
     - name: agent
@@ -273,7 +274,7 @@ spec:
         !has(request.userInfo.extra) || !("authentication.kubernetes.io/node-name" in request.userInfo.extra) ||
         request.userInfo.extra["authentication.kubernetes.io/node-name"][0] == variables.node ||
         variables.kind == "Event" && variables.node == ""
-      message: Cleat's agent may write only about its own node and that node's pods
+      message: Cleat's agent may write only about its own node and what runs there
       reason: Forbidden
     - expression: >-
         [variables.newAnnotations, variables.oldAnnotations].all(annotations, annotations.all(key,

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -63,7 +64,7 @@ func (a *agent) serveHealth(ctx context.Context) error {
 		status, lines := a.status(), []string{"cleatd is ready"}
 		if len(status.Unready) > 0 {
 			w.WriteHeader(http.StatusServiceUnavailable)
-			lines = append(status.Unready, status.Troubles...)
+			lines = slices.Concat(status.Unready, status.Troubles)
 		}
 		// The node still serves its pods, so this alone does not make it unready.
 		if status.Contact != nil && status.Contact.Lost != "" {

@@ -15,7 +15,13 @@
 {{- $nodeKeys = append $nodeKeys (print $prefix .) }}
 {{- end }}
 {{- end }}
-{{- $podKeys := list "k8s.v1.cni.cncf.io/network-status" "cni.projectcalico.org/podIP" "cni.projectcalico.org/podIPs" "cni.projectcalico.org/containerID" }}
+{{- $podKeys := list }}
+{{- if include "cleat.multiNetwork" . }}
+{{- $podKeys = list "k8s.v1.cni.cncf.io/network-status" }}
+{{- end }}
+{{- if eq .Values.mode "overlay" }}
+{{- $podKeys = concat $podKeys (list "cni.projectcalico.org/podIP" "cni.projectcalico.org/podIPs" "cni.projectcalico.org/containerID") }}
+{{- end }}
 # RBAC cannot tell one node's agent from another's, nor an annotation from a label or an address.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -27,8 +33,11 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status, pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+      {{- if $podKeys }}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
+      {{- end }}
   matchConditions:
     - name: agent
       expression: request.userInfo.username == {{ printf "system:serviceaccount:%s:%s" .Release.Namespace .Release.Name | toJson }}
@@ -61,7 +70,7 @@ spec:
         !has(request.userInfo.extra) || !("authentication.kubernetes.io/node-name" in request.userInfo.extra) ||
         request.userInfo.extra["authentication.kubernetes.io/node-name"][0] == variables.node ||
         variables.kind == "Event" && variables.node == ""
-      message: Cleat's agent may write only about its own node and that node's pods
+      message: Cleat's agent may write only about its own node and what runs there
       reason: Forbidden
     - expression: >-
         [variables.newAnnotations, variables.oldAnnotations].all(annotations, annotations.all(key,
