@@ -86,7 +86,14 @@ func (s *static) prepare(c *call) (err error) {
 
 func (s *static) appendArgs(c *call) error {
 	ips, err := parseIPs("CNI_ARGS IP", commaList(c.arg("IP")))
-	for _, text := range commaList(c.arg("GATEWAY")) {
+	err = cmp.Or(err, assignGateways(ips, c.arg("GATEWAY")))
+	s.result.IPs = append(s.result.IPs, ips...)
+	return err
+}
+
+// assignGateways gives each gateway of CNI_ARGS to the addresses whose subnet has it.
+func assignGateways(ips []cni.IP, gateways string) (err error) {
+	for _, text := range commaList(gateways) {
 		gateway, gatewayErr := parseAddr("CNI_ARGS GATEWAY", text)
 		err = cmp.Or(err, gatewayErr)
 		for i := range ips {
@@ -95,7 +102,6 @@ func (s *static) appendArgs(c *call) error {
 			}
 		}
 	}
-	s.result.IPs = append(s.result.IPs, ips...)
 	return err
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -13,7 +14,6 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -50,70 +50,45 @@ type whereabouts struct {
 	gateway netip.Addr
 	// result lacks only the addresses that are drawn.
 	result cni.Result
+	// warnings name the keys that are ignored.
+	warnings []string
 }
 
-type spanKeys struct {
-	Range   string   `json:"range"`
-	Start   string   `json:"range_start"`
-	End     string   `json:"range_end"`
-	Exclude []string `json:"exclude"`
-}
-
-func (k spanKeys) parse(at string) (span agentapi.Span, err error) {
-	text := k.Range
-	if first, rest, found := strings.Cut(text, "-"); found {
-		k.Start, text = first, rest
-		k.End, _, _ = strings.Cut(rest, "/")
-	}
-	subnet, err := parsePrefix(at+"range", text)
-	if err != nil {
-		return span, err
-	}
-	whole, err := ipam.NewRange(subnet.Masked())
-	if err != nil {
-		return span, invalid(at+"range", "%w", err)
-	}
-	first, firstErr := parseAddr(at+"range_start", k.Start)
-	last, lastErr := parseAddr(at+"range_end", k.End)
-	span = agentapi.Span{Subnet: whole.Subnet, First: cmp.Or(first, whole.Start), Last: cmp.Or(last, whole.End)}
-	if err := cmp.Or(firstErr, lastErr); err != nil {
-		return span, err
-	} else if !subnet.Contains(span.First) || !subnet.Contains(span.Last) || span.Last.Less(span.First) {
-		return span, invalid(at+"range_start", "%s to %s is not a run of addresses in %s", span.First, span.Last, span.Subnet)
-	}
-	// Neither the subnet's own address nor its broadcast address is given out.
-	span.First, span.Last = slices.MaxFunc([]netip.Addr{span.First, whole.Start}, netip.Addr.Compare), slices.MinFunc([]netip.Addr{span.Last, whole.End}, netip.Addr.Compare)
-	for i, text := range k.Exclude {
-		excluded, err := parsePrefix(fmt.Sprintf("%sexclude[%d]", at, i), text)
-		if addr, addrErr := netip.ParseAddr(text); addrErr == nil {
-			excluded = kernel.Alone(addr)
-		} else if err != nil {
-			return span, err
-		}
-		span.Exclude = append(span.Exclude, excluded.Masked())
-	}
-	return span, nil
-}
-
-// load lays the network's keys over those of the node's file.
+// load gives the keys that the network lacks, or leaves empty, the values of the node's file.
 func (w *whereabouts) load(c *call) error {
 	paths := []string{"/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.conf", "/etc/cni/net.d/whereabouts.d/whereabouts.conf"}
 	if w.IPAM.ConfigurationPath != "" {
-		paths = []string{w.IPAM.ConfigurationPath}
+		paths = slices.Insert(paths, 0, w.IPAM.ConfigurationPath)
 	}
 	for _, path := range paths {
+		var defaults whereabouts
 		text, err := readTextFile(path)
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err == nil {
-			err = c.with([]byte(text)).decode(&w.IPAM)
+			err = c.with([]byte(text)).decode(&defaults.IPAM)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", path, err)
 		}
+		// In Whereabouts, only the network itself can turn that check off.
+		defaults.IPAM.Overlapping = nil
+		fillEmpty(reflect.ValueOf(&w.IPAM).Elem(), reflect.ValueOf(defaults.IPAM))
 		break
 	}
-	return c.decode(w)
+	return nil
+}
+
+// fillEmpty gives each empty field of a struct, at any depth, the value that it has in another.
+func fillEmpty(into, from reflect.Value) {
+	switch {
+	case into.Kind() == reflect.Struct:
+		for i := range into.NumField() {
+			fillEmpty(into.Field(i), from.Field(i))
+		}
+	case into.IsZero(), into.Kind() == reflect.Slice && into.Len() == 0:
+		into.Set(from)
+	}
 }
 
 func (w *whereabouts) prepare(c *call) (err error) {
@@ -132,7 +107,7 @@ func (w *whereabouts) prepare(c *call) (err error) {
 		return invalid("ipam.ipRanges", "a network has at most %d ranges", maxRanges)
 	}
 	w.request = agentapi.DrawRequest{Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: keys.Sticky}
-	if w.gateway, err = parseAddr("ipam.gateway", keys.Gateway); err != nil {
+	if w.gateway, err = parseAddr("ipam.gateway", withoutLeadingZeros(keys.Gateway)); err != nil {
 		return err
 	}
 	if keys.Range != "" {
@@ -141,22 +116,44 @@ func (w *whereabouts) prepare(c *call) (err error) {
 	for i, one := range keys.IPRanges {
 		err = cmp.Or(err, w.addSpan(fmt.Sprintf("ipam.ipRanges[%d].", i), one))
 	}
-	if err != nil {
+	if err := cmp.Or(err, w.prepareFixed(c)); err != nil {
 		return err
-	} else if len(w.request.Spans)+len(keys.Addresses) == 0 {
+	} else if len(w.request.Spans)+len(w.result.IPs) == 0 {
 		return invalid("ipam.range", "it is missing; give a subnet such as 10.1.0.0/24")
 	}
-	w.result, err = keys.staticKeys.parse()
-	return err
+	for i := range w.request.Spans {
+		span := &w.request.Spans[i]
+		if w.gateway.IsValid() {
+			span.Exclude = append(span.Exclude, kernel.Alone(w.gateway))
+		}
+		for _, fixed := range w.result.IPs {
+			span.Exclude = append(span.Exclude, kernel.Alone(fixed.Address.Addr()))
+		}
+	}
+	return nil
 }
 
 func (w *whereabouts) addSpan(at string, keys spanKeys) error {
-	span, err := keys.parse(at)
-	if w.gateway.IsValid() {
-		span.Exclude = append(span.Exclude, kernel.Alone(w.gateway))
-	}
-	w.request.Spans = append(w.request.Spans, span)
+	span, warnings, err := keys.parse(at)
+	w.request.Spans, w.warnings = append(w.request.Spans, span), append(w.warnings, warnings...)
 	return err
+}
+
+// prepareFixed reads the addresses that a pod gets beside those of the pools: the configuration's, and then those in CNI_ARGS.
+func (w *whereabouts) prepareFixed(c *call) (err error) {
+	for i, fixed := range w.IPAM.Addresses {
+		w.IPAM.Addresses[i].Address = withoutLeadingZeros(fixed.Address)
+	}
+	if w.result, err = w.IPAM.staticKeys.parse(); err != nil {
+		return err
+	}
+	asked, err := parseIPs("CNI_ARGS IP", commaList(withoutLeadingZeros(c.arg("IP"))))
+	for _, ip := range asked {
+		if !slices.ContainsFunc(w.result.IPs, func(fixed cni.IP) bool { return fixed.Address == ip.Address }) {
+			w.result.IPs = append(w.result.IPs, ip)
+		}
+	}
+	return cmp.Or(err, assignGateways(w.result.IPs, withoutLeadingZeros(c.arg("GATEWAY"))))
 }
 
 func (w *whereabouts) cluster(c *call) agentapi.Cluster {
@@ -182,6 +179,9 @@ func whereaboutsSource(c *call) attach.Source {
 
 func (w *whereabouts) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	result, log := w.result, multusLogKeys{LogLevel: cmp.Or(w.IPAM.LogLevel, "error"), LogFile: w.IPAM.LogFile, LogToStderr: new(false)}.logger()
+	for _, warning := range w.warnings {
+		a.Warn("%s", warning)
+	}
 	if len(w.request.Spans) == 0 {
 		return result, nil
 	}
