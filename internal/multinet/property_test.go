@@ -98,9 +98,10 @@ func TestInterfaceNames(t *testing.T) {
 	})
 }
 
-// drawMembers gives member i the subnets 10.i.0.0/24 and fd0i::/64, or one of them. asked has who wants each family's default route.
+// drawMembers gives member i the subnets 10.i.0.0/24 and fd0i::/64, or one of them. asked has who has the best right to each family's default route.
 func drawMembers(t *rapid.T) (members []ledger.Member, asked map[kernel.Family][]int) {
 	asked = map[kernel.Family][]int{}
+	routed, unrouted := map[kernel.Family][]int{}, map[kernel.Family][]int{}
 	for i := range rapid.IntRange(1, 4).Draw(t, "count") {
 		name := fmt.Sprint("net", i)
 		result := &cni.Result{Interfaces: []cni.Interface{{Name: "host"}, {Name: name, Sandbox: "/pod"}}}
@@ -111,11 +112,13 @@ func drawMembers(t *rapid.T) (members []ledger.Member, asked map[kernel.Family][
 			if result.Routes = append(result.Routes, cni.Route{Dst: address.Masked()}); rapid.Bool().Draw(t, "default") {
 				result.Routes = append(result.Routes, cni.Route{Dst: netip.PrefixFrom(family.Any(), 0)})
 			}
-			if way == "named" {
-				named = append(named, address.Addr().Next().String())
-			}
-			if way != "" {
-				asked[family] = append(asked[family], i)
+			switch {
+			case way == "named":
+				named, asked[family] = append(named, address.Addr().Next().String()), append(asked[family], i)
+			case way == "own" && countDefaults(*result, family) > 0:
+				routed[family] = append(routed[family], i)
+			case way == "own":
+				unrouted[family] = append(unrouted[family], i)
 			}
 		}
 		member := ledger.Member{Key: ledger.Key{IfName: name}, Name: "ns/" + name, Result: result}
@@ -123,6 +126,11 @@ func drawMembers(t *rapid.T) (members []ledger.Member, asked map[kernel.Family][
 			member.Wish = cni.JSON(Wish{Name: name, DefaultRoute: &named})
 		}
 		members = append(members, member)
+	}
+	for _, family := range kernel.Families {
+		if unnamed := append(routed[family], unrouted[family]...); len(asked[family]) == 0 && len(unnamed) > 0 {
+			asked[family] = unnamed[:1]
+		}
 	}
 	return members, asked
 }

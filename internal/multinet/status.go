@@ -14,92 +14,6 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Exit is the way out of a pod for one family.
-type Exit struct {
-	// Member is an index.
-	Member  int
-	Gateway netip.Addr
-}
-
-func isDefault(route cni.Route, family kernel.Family) bool {
-	return route.Dst.Bits() == 0 && kernel.FamilyOf(route.Dst.Addr()) == family && route.Table == nil
-}
-
-// gatewayOf returns a result's own, if it has one in the family.
-func gatewayOf(result *cni.Result, family kernel.Family) (gateway netip.Addr) {
-	if result == nil {
-		return gateway
-	}
-	for _, route := range result.Routes {
-		if isDefault(route, family) && !route.Gateway.IsUnspecified() {
-			gateway = cmp.Or(gateway, route.Gateway)
-		}
-	}
-	for _, ip := range result.IPs {
-		if kernel.FamilyOf(ip.Address.Addr()) == family {
-			gateway = cmp.Or(gateway, ip.Gateway)
-		}
-	}
-	return gateway
-}
-
-// Exits returns those that default-route asks for. An empty list asks for the member's own gateways.
-func Exits(members []ledger.Member) (exits []Exit, _ error) {
-	for i, member := range members {
-		var wish Wish
-		if json.Unmarshal(member.Wish, &wish) != nil || wish.DefaultRoute == nil {
-			continue
-		}
-		gateways, _ := wish.gateways() // It has been validated.
-		if len(gateways) == 0 {
-			gateways = slices.DeleteFunc([]netip.Addr{gatewayOf(member.Result, kernel.IPv4), gatewayOf(member.Result, kernel.IPv6)}, func(a netip.Addr) bool { return !a.IsValid() })
-		}
-		if len(gateways) == 0 && member.Result != nil {
-			return nil, cni.InvalidConfig.Errorf("annotation %s: default-route: %s has no gateway of its own; name one", NetworksAnnotation, member.Name)
-		}
-		for _, gateway := range gateways {
-			if at := slices.IndexFunc(exits, func(e Exit) bool { return e.Gateway.Is4() == gateway.Is4() }); at >= 0 {
-				return nil, cni.InvalidConfig.Errorf("annotation %s: default-route: both %s and %s ask for that of %s; keep one",
-					NetworksAnnotation, members[exits[at].Member].Name, member.Name, kernel.FamilyOf(gateway))
-			}
-			exits = append(exits, Exit{i, gateway})
-		}
-	}
-	return exits, nil
-}
-
-// Restored adds to exits the way out that the pod had at first, for each family that has lost its exit.
-func Restored(members []ledger.Member, exits, lost []Exit) []Exit {
-	for _, old := range lost {
-		family := kernel.FamilyOf(old.Gateway)
-		first := slices.IndexFunc(members, func(m ledger.Member) bool {
-			return m.Result != nil && slices.ContainsFunc(m.Result.Routes, func(r cni.Route) bool { return isDefault(r, family) })
-		})
-		if first < 0 || slices.ContainsFunc(exits, func(e Exit) bool { return e.Gateway.Is4() == old.Gateway.Is4() }) {
-			continue
-		} else if gateway := gatewayOf(members[first].Result, family); gateway.IsValid() {
-			exits = append(exits, Exit{first, gateway})
-		}
-	}
-	return exits
-}
-
-// Results returns each member's result, with the default routes as the exits leave them.
-func Results(members []ledger.Member, exits []Exit) []cni.Result {
-	results := make([]cni.Result, len(members))
-	for i, member := range members {
-		results[i] = *cmp.Or(member.Result, new(cni.Result))
-		for _, exit := range exits {
-			family := kernel.FamilyOf(exit.Gateway)
-			results[i].Routes = slices.DeleteFunc(slices.Clone(results[i].Routes), func(r cni.Route) bool { return isDefault(r, family) })
-			if exit.Member == i {
-				results[i].Routes = append(results[i].Routes, cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: exit.Gateway})
-			}
-		}
-	}
-	return results
-}
-
 type status struct {
 	Name       string          `json:"name"`
 	Interface  string          `json:"interface,omitempty"`
@@ -116,25 +30,36 @@ type status struct {
 func Status(members []ledger.Member, results []cni.Result) string {
 	all := []status{}
 	for i, member := range members {
-		if member.Name != "" {
-			all = append(all, statusOf(member, results[i])...)
+		if member.Name != "" && Attached(member) {
+			entries := statusOf(member, results[i])
+			if i == 0 {
+				entries[defaultEntry(entries, member.IfName, results[i])].Default = true
+			}
+			all = append(all, entries...)
 		}
-	}
-	// The default interface is the one with the name that the runtime gave.
-	if len(all) > 0 {
-		all[max(0, slices.IndexFunc(all, func(s status) bool { return s.Interface == members[0].IfName }))].Default = true
 	}
 	text, _ := json.MarshalIndent(all, "", "    ") // The devices' text has been checked.
 	return string(text)
 }
 
+// defaultEntry picks, of the default network's interfaces, the first with a gateway, or else the one that the runtime named.
+func defaultEntry(entries []status, ifName string, result cni.Result) int {
+	for _, ip := range result.IPs {
+		if at := slices.IndexFunc(entries, func(s status) bool { return slices.Contains(s.IPs, ip.Address.Addr()) }); at >= 0 && ip.Interface != nil && ip.Gateway.IsValid() {
+			return at
+		}
+	}
+	return max(0, slices.IndexFunc(entries, func(s status) bool { return s.Interface == ifName }))
+}
+
+// statusOf returns an entry for each interface in the pod, or one entry if the result lists none.
 func statusOf(member ledger.Member, result cni.Result) (entries []status) {
 	common := status{Name: member.Name, DNS: result.DNS}
 	if info, _ := os.ReadFile(member.DeviceInfo); json.Valid(info) {
 		common.DeviceInfo = info
 	}
 	for _, family := range kernel.Families {
-		if gateway := gatewayOf(&result, family); gateway.IsValid() && slices.ContainsFunc(result.Routes, func(r cni.Route) bool { return isDefault(r, family) }) {
+		if gateway := routeGateway(&result, family); gateway.IsValid() && !gateway.IsUnspecified() {
 			common.Gateway = append(common.Gateway, gateway)
 		}
 	}
@@ -145,16 +70,21 @@ func statusOf(member ledger.Member, result cni.Result) (entries []status) {
 			entryOf[i], entries = len(entries), append(entries, entry)
 		}
 	}
-	if len(entries) == 0 {
+	// Results before version 0.3.0 have no list of interfaces.
+	if len(result.Interfaces) == 0 {
 		common.Interface = member.IfName
+	}
+	if len(entries) == 0 {
 		entries = append(entries, common)
 	}
 	for _, ip := range result.IPs {
-		at, known := entryOf[*cmp.Or(ip.Interface, new(-1))]
-		if !known {
-			at = len(entries) - 1
+		at, inPod := entryOf[*cmp.Or(ip.Interface, new(-1))]
+		if ip.Interface == nil || *ip.Interface < 0 || len(result.Interfaces) <= 1 {
+			at, inPod = len(entries)-1, true
 		}
-		entries[at].IPs = append(entries[at].IPs, ip.Address.Addr())
+		if inPod {
+			entries[at].IPs = append(entries[at].IPs, ip.Address.Addr())
+		}
 	}
 	return entries
 }

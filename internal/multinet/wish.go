@@ -144,11 +144,13 @@ func (w Wish) validate() error {
 	return err
 }
 
-// gateways returns those that default-route names.
+// gateways returns those that default-route names. An empty string names none, and 0.0.0.0 or :: stands for the link itself.
 func (w Wish) gateways() (all []netip.Addr, _ error) {
 	for _, text := range *cmp.Or(w.DefaultRoute, new([]string)) {
 		gateway, err := netip.ParseAddr(text)
-		if err != nil || gateway.Zone() != "" || gateway.IsUnspecified() {
+		if text == "" {
+			continue
+		} else if err != nil || gateway.Zone() != "" {
 			return nil, fmt.Errorf("default-route: %.80q is not a gateway's address", text)
 		} else if gateway = gateway.Unmap(); len(all) > 1 || len(all) == 1 && all[0].Is4() == gateway.Is4() {
 			return nil, errors.New("default-route: it has two gateways of one family; keep one")

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -181,6 +182,10 @@ func (f *family) conclude(members []ledger.Member) ([]cni.Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	for _, member := range multinet.PassedOver(members, exits) {
+		f.post(agentapi.Event{Warning: true, Reason: "NoDefaultRoute", Message: fmt.Sprintf(
+			"default-route has no effect on %s: %s has no gateway, or another network has the route; name a gateway, or 0.0.0.0 for the link itself", member.IfName, member.Name)})
+	}
 	results := multinet.Results(members, exits)
 	published := make(chan error, 1)
 	go func() {
@@ -197,8 +202,12 @@ func (f *family) conclude(members []ledger.Member) ([]cni.Result, error) {
 
 func (f *family) announce(members []ledger.Member) {
 	for _, member := range members {
-		if member.Name != "" {
-			message := fmt.Sprintf("Add %s %v from %s", member.IfName, member.Result.Addresses(member.IfName), member.Name)
+		if member.Name != "" && multinet.Attached(member) {
+			var addresses []netip.Prefix
+			for _, ip := range member.Result.IPs {
+				addresses = append(addresses, ip.Address)
+			}
+			message := fmt.Sprintf("Add %s %v from %s", member.IfName, addresses, member.Name)
 			f.log.print(logVerbose, "%s %s: %s", f.verb, f.subject(), message)
 			f.log.print(logDebug, "%s %s: %s answered %s", f.verb, f.subject(), member.Name, cni.JSON(member.Result))
 			f.post(agentapi.Event{Reason: "AddedInterface", Message: message})

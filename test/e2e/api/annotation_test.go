@@ -4,6 +4,8 @@ package api
 
 import (
 	"encoding/json"
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -100,6 +102,78 @@ func TestFieldsTakeEffectAndAreReported(t *testing.T) {
 	}
 }
 
+func TestDefaultRouteForms(t *testing.T) {
+	s := newSite(t)
+	n := s.newNode(shim("")).start("--hot-plug")
+	s.define("gated", side(2))
+	s.define("routed", routed("routed", 3))
+	s.define("bare", `{"cniVersion": "0.4.0", "type": "macvlan", "master": "eth0"}`)
+	s.define("observer", `{"cniVersion": "1.0.0", "type": "spy"}`)
+	const first, showRoutes = "default via 10.1.0.1 dev eth0", "(ip route show default; ip -6 route show default) | sed 's/ metric.*//' | xargs"
+	for _, test := range []struct {
+		// asked has each network's name, and then its default-route.
+		asked        []string
+		want, passed string
+	}{
+		{asked: []string{"gated", `["0.0.0.0"]`}, want: "default dev net1"},
+		{asked: []string{"bare", `["0.0.0.0"]`}, want: "default dev net1"},
+		{asked: []string{"bare", `["::"]`}, want: first + " default dev net1"},
+		{asked: []string{"gated", `[]`}, want: "default via 10.2.0.1 dev net1"},
+		{asked: []string{"gated", `[""]`}, want: "default via 10.2.0.1 dev net1"},
+		{asked: []string{"gated", `["", "10.2.0.254"]`}, want: "default via 10.2.0.254 dev net1"},
+		{asked: []string{"gated", `null`}, want: first},
+		{asked: []string{"bare", `[]`}, want: first, passed: "net1"},
+		{asked: []string{"bare", `[""]`}, want: first, passed: "net1"},
+		{asked: []string{"observer", `["10.2.0.1"]`}, want: first, passed: "net1"},
+		{asked: []string{"gated", `[]`, "routed", `[]`}, want: "default via 10.3.0.1 dev net2", passed: "net1"},
+		{asked: []string{"routed", `[]`, "gated", `["10.2.0.1"]`}, want: "default via 10.2.0.1 dev net2", passed: "net1"},
+	} {
+		var entries []string
+		for pair := range slices.Chunk(test.asked, 2) {
+			entries = append(entries, fmt.Sprintf(`{"name": %q, "default-route": %s}`, pair[0], pair[1]))
+		}
+		p := n.newPod(wants("[" + strings.Join(entries, ",") + "]")).must("ADD").must("CHECK")
+		s.equal(fmt.Sprint("the default routes for ", test.asked), p.Sh("%s", showRoutes), test.want)
+		if test.passed != "" {
+			p.awaitEvent("Warning", "NoDefaultRoute", test.passed)
+		}
+		if status := decoded(p.metadata().Annotations[statusKey]).([]any); strings.HasSuffix(test.want, "default dev net1") {
+			s.equal("the gateway in the status", status[1].(object)["gateway"], nil)
+		}
+		p.annotate(wants(""))
+		p.awaitEvent("RemovedInterface", fmt.Sprint("net", len(entries)))
+		s.equal("the default routes afterwards", p.Sh("%s", showRoutes), first)
+		p.must("DEL")
+	}
+}
+
+// The entries and events are those that Multus gives for the same results.
+func TestStatusOfUnusualResults(t *testing.T) {
+	s := newSite(t)
+	n := s.newNode(shim("")).start()
+	const twins = `{"name": "eth0", "sandbox": "pod"}, {"name": "twin", "sandbox": "pod"}`
+	for _, test := range []struct{ result, want, event string }{
+		{`"dns": {}`, `[]`, ""},
+		{`"interfaces": [{"name": "vhost"}], "ips": [{"address": "10.4.0.2/24", "interface": 0}]`,
+			`[{"name": "NAME", "ips": ["10.4.0.2"], "default": true, "dns": {}}]`, "Add eth0 [10.4.0.2/24]"},
+		{`"interfaces": [{"name": "host"}, ` + twins + `], "ips": [{"address": "10.4.0.1/24", "interface": 0}, {"address": "10.4.0.2/24", "interface": 1}]`,
+			`[{"name": "NAME", "interface": "eth0", "ips": ["10.4.0.2"], "default": true, "dns": {}}, {"name": "NAME", "interface": "twin", "dns": {}}]`,
+			"Add eth0 [10.4.0.1/24 10.4.0.2/24]"},
+		{`"interfaces": [` + twins + `], "ips": [{"address": "10.4.0.2/24", "interface": 1, "gateway": "10.4.0.1"}]`,
+			`[{"name": "NAME", "interface": "eth0", "dns": {}}, {"name": "NAME", "interface": "twin", "ips": ["10.4.0.2"], "default": true, "dns": {}}]`,
+			"Add eth0 [10.4.0.2/24]"},
+	} {
+		name := "kube-system/" + unique("unusual")
+		s.define(name, `{"cniVersion": "1.0.0", "type": "spy", "result": {"cniVersion": "1.0.0", `+test.result+`}}`)
+		p := n.newPod(annotations{defaultKey: name}).must("ADD")
+		s.equal("the status for "+test.result, decoded(p.metadata().Annotations[statusKey]), decoded(strings.ReplaceAll(test.want, "NAME", name)))
+		if test.event != "" {
+			p.awaitEvent("AddedInterface", test.event)
+		}
+		p.must("DEL")
+	}
+}
+
 func TestDefaultNetworkAnnotation(t *testing.T) {
 	s := newSite(t)
 	n := s.newNode(shim("")).start()
@@ -130,9 +204,9 @@ func TestMistakesFailWithAnEventAndLeaveNothing(t *testing.T) {
 		`[{"name": "good", "ips": "1"}]`:     {"ips", "string"},
 		`[{"name": "good", "ips": ["1.2"]}]`: {"ips", `"1.2"`},
 		`[{"name": "good", "mac": "zz"}]`:    {"mac", `"zz"`},
-		`[{"name": "good", "portMappings": [{"hostPort": 70000}]}]`:                      {"hostPort", "70000"},
-		`[{"name": "good", "default-route": ["10.9.9.9"]}]`:                              {"good", "10.9.9.9"},
-		`[{"name": "good", "default-route": []}, {"name": "good", "default-route": []}]`: {"default-route"},
+		`[{"name": "good", "portMappings": [{"hostPort": 70000}]}]`:                                         {"hostPort", "70000"},
+		`[{"name": "good", "default-route": ["10.9.9.9"]}]`:                                                 {"good", "10.9.9.9"},
+		`[{"name": "good", "default-route": ["10.2.0.1"]}, {"name": "good", "default-route": ["0.0.0.0"]}]`: {"default-route", "both"},
 		`good,missing`:    {"NetworkAttachmentDefinition " + s.namespace + "/missing"},
 		`good,torn`:       {"torn", "spec.config"},
 		`good,untyped`:    {"untyped", "type"},

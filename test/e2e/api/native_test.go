@@ -142,7 +142,6 @@ func TestAFailedHotPlugLeavesThePodAWayOut(t *testing.T) {
 	const before = `[{"name": "a", "default-route": ["10.2.0.1"]}]`
 	for name, test := range map[string]struct{ asked, word string }{
 		"a gateway off the link": {`[{"name": "b", "default-route": ["10.9.0.1"]}]`, "10.9.0.1 cannot be reached"},
-		"no gateway":             {`[{"name": "bare", "default-route": []}]`, "no gateway of its own"},
 		"one gateway of two":     {`[{"name": "b", "default-route": ["10.3.0.1", "fd00:9::1"]}]`, "fd00:9::1 cannot be reached"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -150,7 +149,6 @@ func TestAFailedHotPlugLeavesThePodAWayOut(t *testing.T) {
 			n := s.newNode(shim("")).start("--hot-plug")
 			s.define("a", side(2))
 			s.define("b", side(3))
-			s.define("bare", `{"cniVersion": "0.4.0", "type": "macvlan", "master": "eth0"}`)
 			for _, p := range []*pod{n.newPod(wants(before)), n.newPod(nil)} {
 				p.must("ADD").annotate(wants(test.asked))
 				p.awaitEvent("Warning", test.word)
