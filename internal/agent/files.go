@@ -3,12 +3,14 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
 
 	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/doctor"
 	"github.com/cleatnet/cleat/internal/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/multinet"
@@ -43,10 +45,29 @@ func (n *network) writeFiles(context.Context) error {
 	if err := writeFile(n.subnetFile, subnetEnv(node).Bytes(), 0o644); err != nil || !n.writeConflist {
 		return err
 	}
+	if err := n.writeNetwork(); err != nil {
+		return err
+	} else if err := doctor.CheckPrimary(n.runtime(), node.Subnets); err != nil {
+		return fmt.Errorf("%w; correct that file, or move it out of %s", err, n.confDir)
+	}
+	return nil
+}
+
+func (o *options) runtime() chain.Runtime {
+	return chain.FindRuntime(o.confDir, o.binDir, o.criSockets)
+}
+
+// writeNetwork leaves a node alone whose runtime has a network for pods already. Multus only stands in front of one.
+func (n *network) writeNetwork() error {
 	path := filepath.Join(n.confDir, install.Conflist)
-	if other := primaryNetwork(n.confDir); other != "" && !install.WrittenByAgent(path) {
-		n.journal.record(ledger.Event{Kind: ledger.Warned, Detail: "not writing " + path + ", since the node has the primary network " + other})
-		return nil
+	if !install.WrittenByAgent(path) {
+		other, _ := n.runtime().FirstBut(func(network chain.Network) bool { return multinet.IsMultus(network.List) })
+		if other != nil && other.ForPods() {
+			n.journal.record(ledger.Event{Kind: ledger.Warned, Detail: "not writing " + path + ", since the node has the primary network " + other.File})
+			return nil
+		} else if info, err := os.Lstat(path); err == nil && info.Size() > 0 {
+			return nil // It is the operator's own, whatever state it is in. A power cut can leave an empty one.
+		}
 	}
 	return writeFile(path, []byte(conflist), 0o644)
 }
@@ -64,21 +85,4 @@ func (a *agent) noteFile(path string) {
 	if path, err := filepath.Abs(path); err == nil {
 		a.ledger.NoteShared(ledger.Shared{File: path})
 	}
-}
-
-// primaryNetwork returns the file of a network that pods would get, if there is one.
-// One that cannot be read counts, as its author may be writing it.
-func primaryNetwork(dir string) string {
-	files, _ := chain.Files(dir)
-	for _, file := range files {
-		network, problem := chain.LoadFile(file)
-		if problem != nil {
-			return file
-		}
-		// Multus only stands in front of a primary network.
-		if network.ForPods() && !multinet.IsMultus(network.List) {
-			return file
-		}
-	}
-	return ""
 }

@@ -1,10 +1,13 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -23,8 +26,8 @@ type secondary struct {
 	*agent
 	daemon multinet.Daemon
 	nodes  *kube.Registry
-	// replugger and generator are nil unless they were asked for.
-	reclaimer, replugger, generator *job
+	// All but reclaimer are nil unless they were asked for.
+	reclaimer, replugger, generator, loaded *job
 
 	// refused has when each change of an annotation last failed.
 	refused map[string]time.Time
@@ -44,6 +47,7 @@ func newSecondary(a *agent) *secondary {
 	}
 	if a.multusConfig != "" {
 		m.generator = a.add(&job{name: "multus", round: m.generate, every: time.Second})
+		m.loaded = a.add(&job{name: "runtime", round: m.checkLoaded, every: 5 * time.Second, gates: true})
 	}
 	return m
 }
@@ -53,7 +57,7 @@ func (m *secondary) run(ctx context.Context) {
 	if m.network == nil || !m.kubernetes {
 		m.running.Go(func() { m.nodes.Follow(ctx, func() {}) })
 	}
-	m.runAll(ctx, m.reclaimer, m.replugger, m.generator)
+	m.runAll(ctx, m.reclaimer, m.replugger, m.generator, m.loaded)
 }
 
 func (m *secondary) noteDeletion() {
@@ -65,7 +69,7 @@ func (m *secondary) settings() (settings agentapi.MultiNetwork) {
 	if m == nil {
 		return settings
 	}
-	return agentapi.MultiNetwork{Overrides: m.daemon.Keys, HotPlug: m.hotPlug, Fronted: multinet.Fronts(m.confDir)}
+	return agentapi.MultiNetwork{Overrides: m.daemon.Keys, HotPlug: m.hotPlug, Fronted: multinet.Fronts(m.runtime())}
 }
 
 // keepPools is a round of the job pools.
@@ -110,13 +114,36 @@ func (m *secondary) reclaim(ctx context.Context) error {
 
 // generate is a round of the job multus.
 func (m *secondary) generate(context.Context) error {
-	path, content, err := m.daemon.Generate(m.confDir)
-	if errors.Is(err, multinet.ErrNoNetwork) {
+	file, err := m.daemon.Generate(m.confDir)
+	switch {
+	case errors.Is(err, multinet.ErrNoNetwork):
 		return waiting("the pods' default network: " + err.Error())
-	} else if err != nil || content == nil {
+	case errors.Is(err, multinet.ErrDefaultLost):
+		m.loaded.wake() // That job reports it.
+		return nil
+	case err != nil || file.Content == nil:
 		return err
 	}
-	return writeFile(path, content, 0o600)
+	return cmp.Or(writeFile(file.Path, file.Content, 0o600), file.Ignored)
+}
+
+// checkLoaded is a round of the job runtime. It fails while the runtime would not give pods their networks through Multus's file.
+func (m *secondary) checkLoaded(context.Context) error {
+	file, err := m.daemon.Generate(m.confDir)
+	if errors.Is(err, multinet.ErrDefaultLost) {
+		return err
+	} else if _, err := os.Lstat(file.Path); err != nil {
+		return nil
+	}
+	runtime := m.runtime()
+	runtime.ConfDir = filepath.Dir(file.Path)
+	switch first, problem := runtime.First(); {
+	case problem != nil:
+		return fmt.Errorf("no pod can start, since the runtime stops at its first file: %w; correct that file, or move it away", problem)
+	case first != nil && !multinet.IsMultus(first.List):
+		return fmt.Errorf("the runtime loads %s and not %s, so pods get no other network; move that file away", first.File, file.Path)
+	}
+	return nil
 }
 
 // replug is a round of the job hot-plug. A plugin does the work, as it would for the runtime.

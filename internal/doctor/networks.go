@@ -80,6 +80,7 @@ func (s Setup) Stores() map[string]ledger.Store {
 func (d *doctor) configuration() {
 	const topic = "configuration"
 	before := len(d.findings)
+	d.primary()
 	for _, problem := range d.setup.Problems {
 		d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
 	}

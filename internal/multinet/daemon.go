@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -36,38 +38,47 @@ func ParseDaemon(data []byte) (d Daemon, _ error) {
 	return d, nil
 }
 
-// Fronts reports whether the network that a runtime takes from a directory is one of Multus's.
-func Fronts(confDir string) bool {
-	files, _ := chain.Files(confDir)
-	for _, file := range files {
-		if network, problem := chain.LoadFile(file); problem == nil {
-			return IsMultus(network.List)
-		}
-	}
-	return false
+// Fronts reports whether the network that a runtime takes is one of Multus's.
+func Fronts(runtime chain.Runtime) bool {
+	first, _ := runtime.First()
+	return first != nil && IsMultus(first.List)
 }
 
-// Generate returns the file that has the runtime call multus-shim. content is nil
-// where somebody else's is there already. confDir is the runtime's, unless a key names another.
-func (d Daemon) Generate(confDir string) (path string, content []byte, _ error) {
+// Generated is the file that has the runtime call multus-shim.
+type Generated struct {
+	Path string
+	// Content is nil where somebody else's file is there already.
+	Content []byte
+	// Ignored, if not nil, names a network that sorts before the default one, and came later.
+	Ignored error
+}
+
+// ErrDefaultLost marks a default network that can no longer be read. No other takes its place unasked.
+var ErrDefaultLost = errors.New("no pod can start, since Multus's default network is lost")
+
+// Generate works out that file. confDir is the runtime's, unless a key names another.
+func (d Daemon) Generate(confDir string) (g Generated, err error) {
 	confDir = HostPath(cmp.Or(d.CNIConfigDir, confDir))
-	path = filepath.Join(confDir, "00-multus.conf")
+	g.Path = filepath.Join(confDir, "00-multus.conf")
 	var keys cni.Object
-	var err error
 	if d.ConfigFile == "" || d.ConfigFile == "auto" {
-		keys, err = d.inFrontOfPrimary(HostPath(cmp.Or(d.AutoconfigDir, confDir)))
+		var primary chain.Network
+		if primary, err = d.primary(HostPath(cmp.Or(d.AutoconfigDir, confDir)), &g); err == nil {
+			keys = d.inFrontOf(primary)
+		}
 	} else {
-		path = filepath.Join(confDir, filepath.Base(d.ConfigFile))
+		g.Path = filepath.Join(confDir, filepath.Base(d.ConfigFile))
 		keys, err = copyOf(HostPath(d.ConfigFile))
 	}
-	if _, missing := os.Lstat(path); missing == nil && !install.WrittenByAgent(path) {
-		return path, nil, nil
+	if _, missing := os.Lstat(g.Path); missing == nil && !install.WrittenByAgent(g.Path) {
+		return Generated{Path: g.Path}, nil
 	} else if err != nil {
-		return path, nil, err
+		return g, err
 	}
 	keys.Set(install.AgentMarkKey, install.AgentMarkValue)
-	content, err = json.MarshalIndent(keys, "", "  ")
-	return path, append(content, '\n'), err
+	content, err := json.MarshalIndent(keys, "", "  ")
+	g.Content = append(content, '\n')
+	return g, err
 }
 
 func copyOf(path string) (keys cni.Object, _ error) {
@@ -79,27 +90,67 @@ func copyOf(path string) (keys cni.Object, _ error) {
 	return keys, err
 }
 
-func (d Daemon) inFrontOfPrimary(dir string) (cni.Object, error) {
-	networks, _ := chain.LoadDir(dir)
-	for _, primary := range networks {
-		if IsMultus(primary.List) || d.MasterCNI != "" && filepath.Base(primary.File) != d.MasterCNI || d.MasterCNI == "" && !primary.ForPods() {
-			continue
+// primary returns the default network: the one that multusMasterCNI names, or else the one that the
+// generated file has already, or else the directory's first. That file is the record of the choice, so it outlasts the agent.
+func (d Daemon) primary(dir string, g *Generated) (chain.Network, error) {
+	var networks []chain.Network
+	files, _ := chain.Files(dir)
+	for _, file := range files {
+		if network, problem := chain.LoadFile(file); problem == nil && !IsMultus(network.List) {
+			networks = append(networks, network)
 		}
-		capabilities := map[string]bool{}
-		for _, plugin := range primary.Plugins {
-			for name, wanted := range plugin.Capabilities {
-				if wanted {
-					capabilities[name] = true
-				}
+	}
+	named := func(file string) int {
+		return slices.IndexFunc(networks, func(n chain.Network) bool { return n.File == file })
+	}
+	at := slices.IndexFunc(networks, chain.Network.ForPods)
+	advice := fmt.Sprintf("name the right file in multusMasterCNI, or delete %s to take the first", g.Path)
+	switch chosen, own := chosenIn(g.Path), filepath.Join(dir, install.Conflist); {
+	case d.MasterCNI != "":
+		at = named(filepath.Join(dir, d.MasterCNI))
+	case filepath.Dir(chosen) != filepath.Clean(dir) || chosen == "":
+	case named(chosen) >= 0:
+		if at >= 0 && at < named(chosen) {
+			g.Ignored = fmt.Errorf("%s sorts first, but the pods' default network stays %s; remove that file, %s", networks[at].File, chosen, advice)
+		}
+		at = named(chosen)
+	case install.WrittenByAgent(own):
+		// The agent writes its own network once the node's earlier one is gone.
+		at = named(own)
+	default:
+		_, problem := chain.LoadFile(chosen)
+		return chain.Network{}, fmt.Errorf("%w: %w; put it back, %s", ErrDefaultLost, cmp.Or(problem, &chain.Problem{File: chosen, Err: errors.New("it leads back to Multus")}), advice)
+	}
+	if at < 0 {
+		return chain.Network{}, fmt.Errorf("%w in %s", ErrNoNetwork, filepath.Join(dir, d.MasterCNI))
+	}
+	return networks[at], nil
+}
+
+// chosenIn returns the default network in a file that the agent has generated, or "" if there is no such file.
+func chosenIn(path string) string {
+	var config Config
+	if install.WrittenByAgent(path) {
+		text, _ := os.ReadFile(path)
+		_ = json.Unmarshal(text, &config) // A damaged one records no choice.
+	}
+	return config.ClusterNetwork
+}
+
+func (d Daemon) inFrontOf(primary chain.Network) cni.Object {
+	capabilities := map[string]bool{}
+	for _, plugin := range primary.Plugins {
+		for name, wanted := range plugin.Capabilities {
+			if wanted {
+				capabilities[name] = true
 			}
 		}
-		// A runtime that is too old for the newest version would refuse every result.
-		version := cmp.Or(d.CNIVersion, "0.3.1")
-		keys := cni.Object{"name": cni.JSON("multus-cni-network"), "type": cni.JSON("multus-shim"), "cniVersion": cni.JSON(version), "capabilities": cni.JSON(capabilities)}
-		if keys.Set("clusterNetwork", primary.File); d.OverrideNetworkName {
-			keys.Set("name", primary.Name)
-		}
-		return keys, nil
 	}
-	return nil, fmt.Errorf("%w in %s", ErrNoNetwork, filepath.Join(dir, d.MasterCNI))
+	// A runtime that is too old for the newest version would refuse every result.
+	version := cmp.Or(d.CNIVersion, "0.3.1")
+	keys := cni.Object{"name": cni.JSON("multus-cni-network"), "type": cni.JSON("multus-shim"), "cniVersion": cni.JSON(version), "capabilities": cni.JSON(capabilities)}
+	if keys.Set("clusterNetwork", primary.File); d.OverrideNetworkName {
+		keys.Set("name", primary.Name)
+	}
+	return keys
 }

@@ -32,6 +32,16 @@ func (n *node) awaitGenerated(primary string) (keys object) {
 	return keys
 }
 
+func (n *node) awaitUnready(words string) {
+	n.site.Helper()
+	nettest.Eventually(n.site, "/readyz to say "+words, func() bool { ready, why := n.agent.Ready(); return !ready && strings.Contains(why, words) })
+}
+
+func (n *node) awaitDoctor(words string) {
+	n.site.Helper()
+	nettest.Eventually(n.site, "the doctor to say "+words, func() bool { return strings.Contains(n.Sh("%s/cleat doctor || true", n.BinDir), words) })
+}
+
 func TestGeneratedConfiguration(t *testing.T) {
 	s := newSite(t)
 	n := s.newNode("")
@@ -39,8 +49,9 @@ func TestGeneratedConfiguration(t *testing.T) {
 	n.write("/etc/cni/net.d/01-empty.conf", "")
 	n.write("/etc/cni/net.d/05-earlier.conflist", whole[:len(whole)/2])
 	// The keys of Multus's own manifest.
-	n.start(n.withDaemonConfig(`{"chrootDir": "/hostroot", "cniVersion": "0.3.1", "logLevel": "verbose", "logToStderr": true, "socketDir": "/host/run/multus/",
-		"cniConfigDir": "/host/etc/cni/net.d", "multusAutoconfigDir": "/host/etc/cni/net.d", "multusConfigFile": "auto"}`))
+	daemonConfig := n.withDaemonConfig(`{"chrootDir": "/hostroot", "cniVersion": "0.3.1", "logLevel": "verbose", "logToStderr": true, "socketDir": "/host/run/multus/",
+		"cniConfigDir": "/host/etc/cni/net.d", "multusAutoconfigDir": "/host/etc/cni/net.d", "multusConfigFile": "auto"}`)
+	n.start(daemonConfig)
 	n.Sh("test ! -e %s", generatedFile)
 
 	n.write("/etc/cni/net.d/10-main.conflist", strings.Replace(routed("main", 1), "}]}}", `}]}}, {"type": "portmap", "capabilities": {"portMappings": true}}`, 1))
@@ -49,8 +60,23 @@ func TestGeneratedConfiguration(t *testing.T) {
 	s.equal("its mode", n.Sh("stat -c %%a %s", generatedFile), "600")
 	n.newPod(nil).must("ADD").requireStatus("main eth0 [10.1.0.2]")
 
+	// A file that comes later is reported, and changes nothing, also for the next agent.
 	n.write("/etc/cni/net.d/05-earlier.conflist", whole)
+	for range 2 {
+		n.awaitDoctor("05-earlier.conflist sorts first, but the pods' default network stays /etc/cni/net.d/10-main.conflist")
+		n.awaitGenerated("10-main.conflist")
+		n.agent.Stop()
+		n.start(daemonConfig)
+	}
+	n.Sh("rm /etc/cni/net.d/10-main.conflist")
+	n.awaitUnready("default network is lost: /etc/cni/net.d/10-main.conflist")
+	n.awaitGenerated("10-main.conflist")
+	n.Sh("rm %s", generatedFile)
 	n.awaitGenerated("05-earlier.conflist")
+	n.agent.Await()
+
+	n.write("/etc/cni/net.d/00-a.conflist", routed("before", 4))
+	n.awaitUnready("the runtime loads /etc/cni/net.d/00-a.conflist and not " + generatedFile)
 	n.Sh("mv /etc/cni/net.d /etc/cni/gone")
 	n.write("/etc/cni/net.d/20-new.conflist", routed("new", 3))
 	n.awaitGenerated("20-new.conflist")
