@@ -1,5 +1,5 @@
 # Rendered from deploy/chart by `make manifests`. See docs/kubernetes.md.
-# To remove Cleat, use uninstall.yaml. `kubectl delete` of this file takes all network definitions and IP pools with it.
+# Several networks for a pod also need crds.yaml. To remove Cleat from the nodes, use uninstall.yaml.
 ---
 # Source: cleat/templates/rbac.yaml
 apiVersion: v1
@@ -29,114 +29,6 @@ data:
     }
 
 ---
-# Source: cleat/templates/crds.yaml
-# Deleting this forgets which addresses pods have, so they would be given twice.
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata:
-  name: ippools.whereabouts.cni.cncf.io
-  annotations:
-    helm.sh/resource-policy: keep
-spec:
-  group: whereabouts.cni.cncf.io
-  scope: Namespaced
-  names:
-    kind: IPPool
-    plural: ippools
-    singular: ippool
-  versions:
-    - name: v1alpha1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema:
-          type: object
-          properties:
-            spec:
-              type: object
-              # This may replace another release's schema, whose fields must survive.
-              x-kubernetes-preserve-unknown-fields: true
-              properties:
-                range:
-                  description: The pool's subnet.
-                  type: string
-                allocations:
-                  description: The addresses in use, by their offset in the range.
-                  type: object
-                  additionalProperties:
-                    type: object
-                    x-kubernetes-preserve-unknown-fields: true
-                    properties:
-                      id: {type: string}
-                      podref: {type: string}
-                      ifname: {type: string}
----
-# Source: cleat/templates/crds.yaml
-# Deleting this deletes every definition of a network in the cluster.
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata:
-  name: network-attachment-definitions.k8s.cni.cncf.io
-  annotations:
-    helm.sh/resource-policy: keep
-spec:
-  group: k8s.cni.cncf.io
-  scope: Namespaced
-  names:
-    kind: NetworkAttachmentDefinition
-    plural: network-attachment-definitions
-    singular: network-attachment-definition
-    shortNames: [net-attach-def, nad]
-  versions:
-    - name: v1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema:
-          type: object
-          properties:
-            spec:
-              type: object
-              # This may replace another release's schema, whose fields must survive.
-              x-kubernetes-preserve-unknown-fields: true
-              properties:
-                config:
-                  description: A CNI configuration or list, as JSON. If empty, the node's file with this network's name counts.
-                  type: string
----
-# Source: cleat/templates/crds.yaml
-# Each of these objects keeps an address from the other pools that cover it.
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata:
-  name: overlappingrangeipreservations.whereabouts.cni.cncf.io
-  annotations:
-    helm.sh/resource-policy: keep
-spec:
-  group: whereabouts.cni.cncf.io
-  scope: Namespaced
-  names:
-    kind: OverlappingRangeIPReservation
-    plural: overlappingrangeipreservations
-    singular: overlappingrangeipreservation
-  versions:
-    - name: v1alpha1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema:
-          type: object
-          properties:
-            spec:
-              type: object
-              # This may replace another release's schema, whose fields must survive.
-              x-kubernetes-preserve-unknown-fields: true
-              properties:
-                containerid: {type: string}
-                podref: {type: string}
-                ifname: {type: string}
-
----
 # Source: cleat/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -149,7 +41,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  # The node's annotations and its NetworkUnavailable condition.
+  # The node's annotations, which also list its addresses from Whereabouts' pools, and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -40,7 +40,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  # The node's annotations and its NetworkUnavailable condition.
+  # The node's annotations, which also list its addresses from Whereabouts' pools, and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Renders deploy/cleat.yaml and deploy/uninstall.yaml from the chart. With --check, fails if they are stale.
+# Renders deploy/cleat.yaml, crds.yaml and uninstall.yaml from the chart. With --check, fails if they are stale.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -7,8 +7,10 @@ check=${1-}
 render() { # FILE HELM-ARGS...
 	local text
 	text="# Rendered from deploy/chart by \`make manifests\`. See docs/kubernetes.md."$'\n'
-	[[ $1 != deploy/cleat.yaml ]] ||
-		text+="# To remove Cleat, use uninstall.yaml. \`kubectl delete\` of this file takes all network definitions and IP pools with it."$'\n'
+	case $1 in
+	deploy/cleat.yaml) text+="# Several networks for a pod also need crds.yaml. To remove Cleat from the nodes, use uninstall.yaml."$'\n' ;;
+	deploy/crds.yaml) text+="# \`kubectl delete\` of this file takes all network definitions and IP pools with it."$'\n' ;;
+	esac
 	text+=$(scripts/helm.sh template cleat deploy/chart --namespace kube-system "${@:2}")
 	if [[ $check != --check ]]; then
 		echo "$text" >"$1"
@@ -18,5 +20,6 @@ render() { # FILE HELM-ARGS...
 	fi
 }
 
-render deploy/cleat.yaml
+render deploy/cleat.yaml --set multiNetwork.crds=false
+render deploy/crds.yaml --show-only templates/crds.yaml
 render deploy/uninstall.yaml --set uninstall=true

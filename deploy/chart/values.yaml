@@ -47,6 +47,8 @@ admissionPolicy:
 multiNetwork:
   # auto is true, except in mode flannel. With false, their plugins stay, and mode plugins needs no access to the API.
   enabled: auto
+  # Installs the CustomResourceDefinitions that the cluster lacks. Helm never deletes them.
+  crds: true
   # Editing a running pod's annotation adds and removes its interfaces.
   hotPlug: false
   # Multus's daemon-config.json. With any key, such as "multusConfigFile: auto", the agent writes 00-multus.conf.

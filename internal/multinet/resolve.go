@@ -119,7 +119,7 @@ func (r Resolver) fromConfDir(name string) (Network, error) {
 func (r Resolver) defined(name agentapi.Name) (network Network, _ error) {
 	definition, err := r.Definition(name)
 	if errors.Is(err, agentapi.ErrMissing) {
-		return network, cni.TryAgainLater.Errorf("%w: the cluster has no NetworkAttachmentDefinition %s; create it", ErrNoNetwork, name)
+		return network, cni.TryAgainLater.Errorf("%w: the cluster has no NetworkAttachmentDefinition %s; create it, after Cleat's deploy/crds.yaml if the kind is unknown", ErrNoNetwork, name)
 	} else if err != nil {
 		return network, err
 	}

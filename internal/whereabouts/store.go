@@ -28,7 +28,7 @@ func (s store) create(ctx context.Context, resource, kind, name string, spec any
 		"apiVersion": cni.JSON(group), "kind": cni.JSON(kind), "metadata": cni.JSON(kube.Meta{Name: name}), "spec": cni.JSON(spec),
 	})
 	if apierrors.IsNotFound(err) {
-		return cni.TryAgainLater.Errorf("the cluster lacks the namespace %s or the definition of %s; apply Cleat's manifest: %w", s.namespace, kind, err)
+		return cni.TryAgainLater.Errorf("the cluster lacks the namespace %s or the definition of %s; apply Cleat's deploy/crds.yaml: %w", s.namespace, kind, err)
 	}
 	return err
 }

@@ -1,10 +1,12 @@
-# Deleting this forgets which addresses pods have, so they would be given twice.
+# Deleting this deletes the pools, and no pod gets an address from one until it is back.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: ippools.whereabouts.cni.cncf.io
   annotations:
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: whereabouts.cni.cncf.io
   scope: Namespaced

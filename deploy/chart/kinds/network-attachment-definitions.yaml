@@ -5,6 +5,8 @@ metadata:
   name: network-attachment-definitions.k8s.cni.cncf.io
   annotations:
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: k8s.cni.cncf.io
   scope: Namespaced

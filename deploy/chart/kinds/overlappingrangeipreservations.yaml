@@ -5,6 +5,8 @@ metadata:
   name: overlappingrangeipreservations.whereabouts.cni.cncf.io
   annotations:
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: whereabouts.cni.cncf.io
   scope: Namespaced

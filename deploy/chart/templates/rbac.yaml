@@ -18,8 +18,8 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  {{- if ne .Values.mode "plugins" }}
-  # The node's annotations and its NetworkUnavailable condition.
+  {{- if or $multi (ne .Values.mode "plugins") }}
+  # The node's annotations, which also list its addresses from Whereabouts' pools, and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 		lan = nettest.NewLAN(&running)
 		lan.StartEtcd()
 		server = lan.StartAPIServer(kubernetesProgram("kube-apiserver"), "--allow-privileged")
-		kubectl("apply -f " + absolute("../../../deploy/cleat.yaml"))
+		kubectl("apply -f " + absolute("../../../deploy/cleat.yaml") + " -f " + absolute("../../../deploy/crds.yaml"))
 		kubectl("wait --for condition=established crd --all")
 		return m.Run()
 	}))
