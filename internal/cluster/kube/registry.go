@@ -19,6 +19,8 @@ type Registry struct {
 	Deleted func()
 	// Reassigned, if set, is called when PodCIDRs may have changed, first when the nodes are listed.
 	Reassigned func()
+	// Noted, if set, is given the annotations of each node that is listed, changed or deleted.
+	Noted func(name string, annotations map[string]string, deleted bool)
 
 	client      *Client
 	name        string
@@ -130,6 +132,9 @@ func (r *Registry) AmongFirst(count int) bool {
 // note reports whether the change may matter.
 func (r *Registry) note(node nodeObject, deleted bool) bool {
 	name, now := node.Metadata.Name, r.annotations.member(node)
+	if r.Noted != nil {
+		r.Noted(name, node.Metadata.Annotations, deleted)
+	}
 	before := r.members[name]
 	if r.members[name] = now; deleted {
 		delete(r.members, name)
