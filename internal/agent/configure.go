@@ -122,8 +122,8 @@ func (a *agent) connect(config cluster.Config) error {
 		a.network.registry = nodes
 	}
 	a.enforcer = newEnforcer(a, client, nodes, name)
-	if a.secondary != nil {
-		a.secondary.nodes, nodes.Deleted = nodes, a.secondary.noteDeletion
+	if a.secondary != nil && err == nil {
+		a.secondary.join(nodes)
 	}
 	return err
 }

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -19,6 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/multinet"
 	"github.com/cleatnet/cleat/internal/plugin"
+	"github.com/cleatnet/cleat/internal/whereabouts"
 )
 
 // secondary is the jobs for pods with several networks.
@@ -34,8 +34,10 @@ type secondary struct {
 	// nodeDeleted and reclaimedAt say when the pools need a look.
 	nodeDeleted atomic.Bool
 	reclaimedAt time.Time
-	// accounted says that the pools have nothing of this node's that its ledger lacks, and auditedAt when they last had.
-	accounted bool
+	// podsListed and adopted say how far the search for addresses with no record has come.
+	podsListed atomic.Bool
+	adopted    bool
+	// auditedAt is when the reservations of the node's addresses were last found in place.
 	auditedAt time.Time
 }
 
@@ -52,8 +54,30 @@ func newSecondary(a *agent) *secondary {
 	return m
 }
 
+// join connects the pools to the node's ledger, and to the watch of all nodes.
+func (m *secondary) join(nodes *kube.Registry) {
+	m.questions.pools.Join(whereabouts.Node{Name: m.questions.node, Ledger: m.ledger, MayLive: m.mayLive, Wake: m.reclaimer.wake})
+	m.nodes, nodes.Deleted, nodes.Noted = nodes, m.noteDeletion, m.questions.pools.NoteNode
+}
+
+func (m *secondary) mayLive(record *ledger.Record) bool {
+	engine, err := attach.New(m.ledger, program)
+	if err != nil {
+		return true
+	}
+	defer engine.Close()
+	state, _ := engine.Judge(record)
+	return state != attach.Dead
+}
+
+func (m *secondary) notePods() {
+	if m.replugger.wake(); !m.podsListed.Swap(true) {
+		m.reclaimer.wake()
+	}
+}
+
 func (m *secondary) run(ctx context.Context) {
-	m.running.Go(func() { m.questions.pods.Follow(ctx, m.questions.node, m.replugger.wake) })
+	m.running.Go(func() { m.questions.pods.Follow(ctx, m.questions.node, m.notePods) })
 	if m.network == nil || !m.kubernetes {
 		m.running.Go(func() { m.nodes.Follow(ctx, func() {}) })
 	}
@@ -77,25 +101,23 @@ func (m *secondary) keepPools(ctx context.Context) error {
 	return errors.Join(m.audit(ctx), m.reclaim(ctx))
 }
 
-// audit is needed only after a start, since a node that loses its ledger restarts its agent too.
+// audit keeps the node's own addresses in the pools.
 func (m *secondary) audit(ctx context.Context) error {
-	if m.accounted || time.Since(m.auditedAt) < m.reclaimEvery {
-		return nil
-	}
-	var entries []ledger.Entry
-	var unreadable error
-	has := func(containerID string) bool {
-		return unreadable != nil || slices.ContainsFunc(entries, func(e ledger.Entry) bool { return e.Record == nil || e.Record.ContainerID == containerID })
-	}
-	pending, err := m.questions.pools.ReclaimLost(ctx, m.questions.node, func(containerID string) bool {
-		// A record is written before its address is drawn, so only a reading later than the pool's proves an absence.
-		if !has(containerID) {
-			entries, unreadable = m.ledger.All()
+	if !m.adopted && m.podsListed.Load() {
+		if err := m.questions.pools.Adopt(ctx); err != nil {
+			return err
 		}
-		return has(containerID)
-	})
-	if err = errors.Join(err, unreadable); err == nil {
-		m.accounted, m.auditedAt = !pending, time.Now()
+		m.adopted = true
+	}
+	if !m.adopted {
+		return nil // A claim that was written now could leave out addresses with no record.
+	}
+	thorough := time.Since(m.auditedAt) >= m.reclaimEvery
+	err := m.questions.pools.Keep(ctx, thorough)
+	if err != nil {
+		m.auditedAt = time.Time{}
+	} else if thorough {
+		m.auditedAt = time.Now()
 	}
 	return err
 }
@@ -105,7 +127,7 @@ func (m *secondary) reclaim(ctx context.Context) error {
 	if !m.nodes.AmongFirst(3) || !m.nodeDeleted.Swap(false) && time.Since(m.reclaimedAt) < m.reclaimEvery {
 		return nil
 	}
-	err := m.questions.pools.Reclaim(ctx)
+	err := errors.Join(m.questions.pools.Reclaim(ctx), m.questions.pools.Cover(ctx))
 	if m.reclaimedAt = time.Now(); err != nil {
 		m.reclaimedAt = time.Time{}
 	}

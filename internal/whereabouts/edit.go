@@ -27,6 +27,8 @@ type edit struct {
 	pool string
 	// apply changes nothing if it fails. It is repeated when a write fails, which may yet have landed.
 	apply func(*pool) error
+	// prepare, if set, comes before all changes of a write. One edit's stands for all.
+	prepare func(context.Context, *pool) error
 
 	// These belong to whoever has the turn.
 	done    bool
@@ -36,7 +38,10 @@ type edit struct {
 
 // edit returns the pool as it was written, which others may read too, or nil if there is no such pool.
 func (r *editor) edit(ctx context.Context, in store, name string, apply func(*pool) error) (*pool, error) {
-	own := &edit{in: in, pool: name, apply: apply}
+	return r.submit(ctx, &edit{in: in, pool: name, apply: apply})
+}
+
+func (r *editor) submit(ctx context.Context, own *edit) (*pool, error) {
 	defer r.enlist(own)()
 	select {
 	case r.turn <- struct{}{}:
@@ -46,7 +51,7 @@ func (r *editor) edit(ctx context.Context, in store, name string, apply func(*po
 	}
 	for pause := 2 * time.Millisecond; !own.done; pause = min(2*pause, 250*time.Millisecond) {
 		// A failure is this caller's alone. The others try again in their own turn, with their own deadline.
-		if err := r.commit(ctx, in, name); apierrors.IsConflict(err) && ctx.Err() == nil {
+		if err := r.commit(ctx, own.in, own.pool); apierrors.IsConflict(err) && ctx.Err() == nil {
 			time.Sleep(rand.N(pause))
 		} else if err != nil {
 			return nil, err
@@ -96,6 +101,11 @@ func (r *editor) commit(ctx context.Context, in store, name string) error {
 	}
 	refusals := make([]error, len(batch))
 	if p != nil {
+		if i := slices.IndexFunc(batch, func(e *edit) bool { return e.prepare != nil }); i >= 0 {
+			if err := batch[i].prepare(ctx, p); err != nil {
+				return err
+			}
+		}
 		for i, e := range batch {
 			refusals[i] = e.apply(p)
 		}

@@ -1,6 +1,7 @@
 // Package whereabouts gives out addresses that a whole cluster shares, and keeps
 // them in Whereabouts' own objects. Every write names the version that it was
 // decided on, so it needs no lock, and works beside Whereabouts itself.
+// Each node also lists its addresses on its own Node, so that a pool which is lost gives none twice.
 package whereabouts
 
 import (
@@ -9,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
@@ -22,6 +24,7 @@ const group = "whereabouts.cni.cncf.io/v1alpha1"
 type pool struct {
 	Metadata struct {
 		kube.Meta
+		Generation  int64             `json:"generation"`
 		Annotations map[string]string `json:"annotations,omitempty"`
 	} `json:"metadata"`
 	Spec struct {
@@ -31,7 +34,17 @@ type pool struct {
 	} `json:"spec"`
 	// changed lists the offsets that were given or freed since it was read.
 	changed []string
+	// stored is the allocations as they were read.
+	stored map[string]allocation
+	// checked says that it is known to have every address that a node claims.
+	checked bool
 }
+
+// checkedKey is the annotation that keeps checked. It names the object and the generation of its spec, so
+// it no longer fits a pool that was made anew, restored from a copy, or changed by any other program.
+const checkedKey = "cleat.checked"
+
+func (p *pool) checkedAt(generation int64) string { return fmt.Sprint(p.Metadata.UID, " ", generation) }
 
 func (p *pool) give(offset string, a allocation, h holder) {
 	p.vacate(offset)
@@ -55,6 +68,31 @@ type allocation struct {
 
 // parked is the ID of an allocation that waits for a StatefulSet's next pod.
 const parked = "parked"
+
+// placeholderPrefix starts the ID of an allocation that keeps a claimed address until its node puts the real one back.
+const placeholderPrefix = "node/"
+
+// placeholder names the claim that it stands for, since only a later one can end it.
+func placeholder(node string, claimed time.Time) allocation {
+	return allocation{ID: placeholderPrefix + node + "@" + claimed.Format(time.RFC3339Nano)}
+}
+
+// standsFor returns a placeholder's node and the time of its claim. node is empty for any other allocation.
+func (a allocation) standsFor() (node string, claimed time.Time) {
+	if rest, found := strings.CutPrefix(a.ID, placeholderPrefix); found {
+		node, rest, _ = strings.Cut(rest, "@")
+		claimed, _ = time.Parse(time.RFC3339Nano, rest)
+	}
+	return node, claimed
+}
+
+// pod returns the zero Pod for a container that is none.
+func (a allocation) pod() ledger.Pod {
+	if namespace, name, _ := strings.Cut(a.PodRef, "/"); namespace != "" && name != "" {
+		return ledger.Pod{Namespace: namespace, Name: name}
+	}
+	return ledger.Pod{}
+}
 
 // of reports whether it is an attachment's. Older releases kept no interface.
 func (a allocation) of(key ledger.Key) bool {
@@ -82,6 +120,16 @@ func (p *pool) holderOf(offset string) (h holder, known bool) {
 	words := append(strings.Split(p.Metadata.Annotations[holderKey(offset)], " "), "", "")
 	h = holder{words[1], words[2]}
 	return h, h.node != "" && h.text(p.Spec.Allocations[offset]) == p.Metadata.Annotations[holderKey(offset)]
+}
+
+// nodeOf returns the node of an allocation or a placeholder, or "" if that is not known.
+func (p *pool) nodeOf(offset string) string {
+	if node, _ := p.Spec.Allocations[offset].standsFor(); node != "" {
+		return node
+	} else if h, known := p.holderOf(offset); known {
+		return h.node
+	}
+	return ""
 }
 
 func (p *pool) hasRoom() bool {

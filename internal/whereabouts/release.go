@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
@@ -16,7 +17,7 @@ const returnLimit = 20 * time.Second
 // Return frees what an attachment has in the pools. Once begun, it goes on when ctx ends:
 // a burst of returns shares its writes, while the reaper would repeat them one by one.
 func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) error {
-	leave, err := p.enter(ctx, request.Key)
+	leave, err := p.enter(ctx, request.Key.ContainerID)
 	if err != nil {
 		return err
 	}
@@ -35,40 +36,76 @@ func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) erro
 	}
 }
 
-func (p *Pools) releaseAll(ctx context.Context, request agentapi.ReturnRequest) error {
+func (p *Pools) releaseAll(ctx context.Context, request agentapi.ReturnRequest) (err error) {
+	var held bool
+	if p.own != nil {
+		if held, err = p.own.withdraw(ctx, request); err != nil {
+			return err
+		}
+	}
 	in := store{p.client, cmp.Or(request.Namespace, p.namespace)}
-	var failures []error
 	for _, subnet := range request.Subnets {
-		seen, err := p.read(ctx, in, poolName(request.Network, subnet))
-		if failures = append(failures, err); seen == nil {
+		seen, readErr := p.read(ctx, in, poolName(request.Network, subnet))
+		if readErr != nil {
+			err = errors.Join(err, readErr)
 			continue
 		}
-		for offset, a := range seen.Spec.Allocations {
+		for _, address := range request.Addresses {
+			if address.Masked() == subnet {
+				err = errors.Join(err, p.releaseLost(ctx, in, seen, request, address.Addr()))
+			}
+		}
+		for offset, a := range cmp.Or(seen, new(pool)).Spec.Allocations {
 			if a.of(request.Key) {
-				failures = append(failures, p.release(ctx, in, seen, offset, true))
+				err = errors.Join(err, p.release(ctx, in, seen, offset, held))
 			}
 		}
 	}
-	return errors.Join(failures...)
+	return err
 }
 
-// release frees an offset, or with park keeps it for a StatefulSet's next pod.
-func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string, park bool) error {
+// releaseLost removes what is left of an address whose allocation was lost and not yet put back. seen is nil if the pool is gone.
+func (p *Pools) releaseLost(ctx context.Context, in store, seen *pool, request agentapi.ReturnRequest, addr netip.Addr) error {
+	if seen != nil {
+		offset := seen.offsetOf(addr)
+		a, taken := seen.Spec.Allocations[offset]
+		if node, _ := a.standsFor(); p.own != nil && node == p.own.Name {
+			if err := p.release(ctx, in, seen, offset, false); err != nil {
+				return err
+			}
+		} else if taken {
+			return nil
+		}
+	}
+	return in.unreserve(ctx, objectName(request.Network, addr.String()), func(r reservationSpec) bool {
+		return r.ContainerID == request.Key.ContainerID && r.IfName == request.Key.IfName
+	})
+}
+
+// release frees an offset, or keeps it for a StatefulSet's next pod. Unless this node held the address until
+// now, the allocation may have been a stale one that hid another node's claim, so the next draw checks the pool.
+func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string, held bool) error {
 	a := seen.Spec.Allocations[offset]
 	h, known := seen.holderOf(offset)
-	if park && known && h.set != "" {
+	if a.ID != parked && known && h.set != "" {
 		a.ID = parked
-		_, err := p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) { now.give(offset, a, h) })
+		_, err := p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) {
+			now.give(offset, a, h)
+			now.checked = now.checked && held
+		})
 		return err
 	}
 	addr, exact := seen.addressAt(offset), known && h.set == ""
 	name := objectName(seen.network(), addr.String())
 	if addr.IsValid() {
-		if err := in.unreserve(ctx, name, a, exact); err != nil {
+		if err := in.unreserve(ctx, name, func(r reservationSpec) bool { return r.of(a, exact) }); err != nil {
 			return err
 		}
 	}
-	now, err := p.rewrite(ctx, in, seen, offset, (*pool).vacate)
+	now, err := p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) {
+		now.vacate(offset)
+		now.checked = now.checked && held
+	})
 	if now == nil || exact || !addr.IsValid() {
 		return err
 	}

@@ -3,6 +3,7 @@ package whereabouts
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/netip"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -42,7 +43,19 @@ func (s store) load(ctx context.Context, name string) (*pool, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("read the IPPool %s: %w", name, err)
 	}
+	p.stored, p.checked = maps.Clone(p.Spec.Allocations), p.Metadata.Annotations[checkedKey] == p.checkedAt(p.Metadata.Generation)
 	return p, nil
+}
+
+func (s store) poolNames(ctx context.Context) (names []string, _ error) {
+	var list struct {
+		Items []struct{ Metadata kube.Meta }
+	}
+	err := s.client.Get(ctx, s.path(poolsResource, ""), &list)
+	for _, item := range list.Items {
+		names = append(names, item.Metadata.Name)
+	}
+	return names, err
 }
 
 // createPool succeeds too if another node was first.
@@ -70,6 +83,14 @@ func (s store) save(ctx context.Context, p *pool) error {
 		if text, known := p.Metadata.Annotations[holderKey(offset)]; known {
 			annotations[holderKey(offset)] = &text
 		}
+	}
+	// The server counts a generation only if the spec differs.
+	generation := p.Metadata.Generation
+	if !maps.Equal(p.stored, p.Spec.Allocations) {
+		generation++
+	}
+	if annotations[checkedKey] = nil; p.checked {
+		annotations[checkedKey] = new(p.checkedAt(generation))
 	}
 	change := map[string]cni.Object{
 		"metadata": {"resourceVersion": cni.JSON(p.Metadata.ResourceVersion), "annotations": cni.JSON(annotations)},
@@ -115,10 +136,11 @@ func (s store) reserve(ctx context.Context, name string, a allocation, exact boo
 	return found.Spec.of(a, exact), nil
 }
 
-func (s store) unreserve(ctx context.Context, name string, a allocation, exact bool) error {
+// unreserve deletes a reservation if it passes the test.
+func (s store) unreserve(ctx context.Context, name string, test func(reservationSpec) bool) error {
 	var found reservation
 	err := s.client.Get(ctx, s.path(reservationsResource, name), &found)
-	if err == nil && found.Spec.of(a, exact) {
+	if err == nil && test(found.Spec) {
 		err = s.client.Delete(ctx, s.path(reservationsResource, name), found.Metadata.UID)
 	}
 	if apierrors.IsNotFound(err) {
@@ -127,12 +149,13 @@ func (s store) unreserve(ctx context.Context, name string, a allocation, exact b
 	return err
 }
 
-func (s store) reservations(ctx context.Context) (map[string]bool, error) {
+// reservations returns them all, by name.
+func (s store) reservations(ctx context.Context) (map[string]reservation, error) {
 	var list struct{ Items []reservation }
 	err := s.client.Get(ctx, s.path(reservationsResource, ""), &list)
-	names := map[string]bool{}
+	all := map[string]reservation{}
 	for _, item := range list.Items {
-		names[item.Metadata.Name] = true
+		all[item.Metadata.Name] = item
 	}
-	return names, err
+	return all, err
 }

@@ -113,6 +113,7 @@ func TestRangeKeys(t *testing.T) {
 		`"range": "10.5.0.0/24", "addresses": [{"address": "10.6.0.6/24"}]`:                           "10.5.0.1/24 10.6.0.6/24",
 		`"range": "fd00:5::/64", "exclude": ["fd00:5::/65"]`:                                          "fd00:5:0:0:8000::/64",
 		`"ipRanges": [{"range": "10.5.0.0/24", "range_start": "10.5.0.7"}, {"range": "fd00:5::/64"}]`: "10.5.0.7/24 fd00:5::1/64",
+		`"range": "10.5.0.0/24", "range_start": "10.005.0.010", "range_end": "10.6.0.1"`:              "10.5.0.10/24",
 		`"configuration_path": "/etc/flat.conf"`:                                                      "10.5.9.9/24",
 	} {
 		n.network = pooled(keys)
@@ -121,6 +122,10 @@ func TestRangeKeys(t *testing.T) {
 		p.must("CHECK").must("DEL")
 		s.awaitAllocated()
 	}
+	n.Sh("%s/cleat events | grep 'range_end is ignored'", n.BinDir)
+	s.define("asked", pooled(`"range": "10.5.0.0/24"`))
+	n.network = shim("")
+	n.newPod(wants(`[{"name": "asked", "ips": ["10.6.0.50/24"]}]`)).must("ADD").requireLinks("eth0 10.1.0.2/24", "net1 10.5.0.1/24", "net1 10.6.0.50/24").must("DEL")
 	s.equal("the pools", slices.Sorted(maps.Keys(specs(pools))), []string{"10.5.0.0-24", "10.5.0.224-28", "10.5.9.0-24", "blue-10.5.0.0-24", "fd00-5---64"})
 
 	// With no agent, the kubeconfig in the node's file counts.
@@ -136,7 +141,7 @@ func TestRangeKeys(t *testing.T) {
 	p.must("STATUS").must("DEL")
 	s.awaitAllocated()
 	for keys, word := range map[string]string{
-		`"range": "10.5.0.0"`: "ipam.range", `"range": "10.5.0.0/24", "range_end": "10.6.0.1"`: "10.6.0.1", `"gateway": "10.5.0.1"`: "ipam.range",
+		`"range": "10.5.0.0"`: "ipam.range", `"range": "10.6.0.1-10.5.0.9/24"`: "10.6.0.1", `"gateway": "10.5.0.1"`: "ipam.range",
 		`"range": "10.5.0.0/24", "exclude": ["x"]`: "ipam.exclude[0]", `"range": "10.5.0.0/24", "node_slice_size": "/28"`: "node_slice_size",
 	} {
 		n.network = pooled(keys)
