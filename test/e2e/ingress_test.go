@@ -54,6 +54,8 @@ func TestMultusAndCalico(t *testing.T) {
 
 	c.step("native type", (*cluster).switchToNativeType)
 	c.step("annotations and hot-plug", (*cluster).testAnnotations)
+	c.step("stray files", (*cluster).testStrayFiles)
+	c.step("lost pools", (*cluster).testLostPools)
 	c.step("devices", (*cluster).testDevices)
 	c.step("uninstall", (*cluster).testDefinitionsOutliveCleat)
 }

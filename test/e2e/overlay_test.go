@@ -46,6 +46,11 @@ func TestOverlay(t *testing.T) {
 	c.step("distant subnet", o.testDistantSubnet)
 	c.step("policy routing", o.testPolicyRouting)
 	c.step("agent stopped", o.testAgentStopped)
+	c.step("no custom kinds", func(c *cluster) {
+		if got := c.kubectl("get", "crds", "-o", "name") + c.on("n1", "grep -h job=pools /var/log/pods/*_cleat-*/cleatd/*.log || true"); got != "" {
+			c.t.Errorf("got %q, want no definitions, and an agent that does not miss them", got)
+		}
+	})
 	c.step("API server away", o.testAPIServerAway)
 	c.step("crash", func(c *cluster) { o.testFault(c, "crash") })
 	c.step("reboot", func(c *cluster) { o.testFault(c, "reboot") })
