@@ -76,8 +76,8 @@ func (d Daemon) Generate(confDir string) (g Generated, err error) {
 		return g, err
 	}
 	keys.Set(install.AgentMarkKey, install.AgentMarkValue)
-	content, err := json.MarshalIndent(keys, "", "  ")
-	g.Content = append(content, '\n')
+	g.Content, err = json.MarshalIndent(keys, "", "  ")
+	g.Content = append(g.Content, '\n')
 	return g, err
 }
 

@@ -128,7 +128,7 @@ func drawMembers(t *rapid.T) (members []ledger.Member, asked map[kernel.Family][
 		members = append(members, member)
 	}
 	for _, family := range kernel.Families {
-		if unnamed := append(routed[family], unrouted[family]...); len(asked[family]) == 0 && len(unnamed) > 0 {
+		if unnamed := slices.Concat(routed[family], unrouted[family]); len(asked[family]) == 0 && len(unnamed) > 0 {
 			asked[family] = unnamed[:1]
 		}
 	}

@@ -88,7 +88,7 @@ func TestLeadingZerosChangeNoPrefix(t *testing.T) {
 		want := netip.PrefixFrom(addr, rapid.IntRange(0, addr.BitLen()).Draw(t, "bits"))
 		var padded strings.Builder
 		for i, c := range want.String() {
-			if !strings.ContainsRune(".:/", c) && (i == 0 || strings.Contains(".:/", want.String()[i-1:i])) {
+			if !strings.ContainsRune(".:/", c) && (i == 0 || strings.ContainsAny(want.String()[i-1:i], ".:/")) {
 				padded.WriteString(strings.Repeat("0", rapid.IntRange(0, 3).Draw(t, "zeros")))
 			}
 			padded.WriteRune(c)
