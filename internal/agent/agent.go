@@ -34,7 +34,9 @@ type agent struct {
 	stop  context.CancelCauseFunc
 	ready atomic.Bool
 
-	duty    *duty
+	duty *duty
+	// slot is nil unless the agent runs or removes an overlay.
+	slot    *slot
 	keeper  *keeper
 	renewer *renewer
 	// network is nil unless the agent runs the overlay.
@@ -105,16 +107,29 @@ func (a *agent) serve(ctx context.Context) error {
 	if err := a.prepare(); err != nil {
 		return err
 	}
-	if err := a.duty.register(); err != nil {
-		return err
+	if a.network != nil || a.uninstall {
+		a.slot = newSlot(a)
+		defer a.slot.close()
 	}
 	defer a.duty.close()
+	if err := a.duty.enlist(); err != nil {
+		return err
+	} else if err := a.network.prepare(); err != nil {
+		return err
+	}
+	var overlay sync.WaitGroup
+	defer overlay.Wait()
 	defer a.running.Wait()
 	defer a.stop(nil)
 	if err := a.serveHealth(ctx); err != nil {
 		return err
 	}
 	slog.Info("started", "version", release.Name())
+	if a.network != nil {
+		a.startOverlay(ctx, &overlay)
+	} else if a.uninstall && !a.removeOverlay(ctx, removal) {
+		return context.Cause(ctx)
+	}
 	for a.duty.await(ctx) {
 		if a.uninstall {
 			a.remove(ctx, removal)
@@ -125,18 +140,32 @@ func (a *agent) serve(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-// work runs the jobs until ctx ends.
+// startOverlay runs the jobs of the agent's overlay, whichever agent keeps the host.
+func (a *agent) startOverlay(ctx context.Context, running *sync.WaitGroup) {
+	running.Go(func() { a.run(ctx, a.network.socket) })
+	running.Go(func() { a.stop(a.network.run(ctx)) })
+	running.Go(func() {
+		a.awaitVetting(ctx)
+		a.stop(a.keeper.keep(ctx, a.keeper.firewall))
+	})
+}
+
+// awaitVetting lets nothing change before the configuration has passed, unless the cluster is too slow to tell.
+func (a *agent) awaitVetting(ctx context.Context) {
+	if a.network == nil {
+		return
+	}
+	select {
+	case <-a.network.vetted:
+	case <-time.After(3 * time.Second):
+	case <-ctx.Done():
+	}
+}
+
+// work runs the jobs that only one of a host's agents needs to, until ctx ends.
 func (a *agent) work(ctx context.Context) error {
 	a.running.Go(func() { a.renewer.run(ctx) })
-	if a.network != nil {
-		a.running.Go(func() { a.stop(a.network.run(ctx)) })
-		// Nothing changes before the configuration has passed, unless the cluster is too slow to tell.
-		select {
-		case <-a.network.vetted:
-		case <-time.After(3 * time.Second):
-		case <-ctx.Done():
-		}
-	}
+	a.awaitVetting(ctx)
 	if a.questions != nil {
 		a.running.Go(func() { a.questions.catchUp(ctx) })
 		a.running.Go(func() { a.questions.client.Probe(ctx) })

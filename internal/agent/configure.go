@@ -80,24 +80,29 @@ func (a *agent) prepare() (err error) {
 	if err == nil && (a.secondary != nil || a.network != nil && a.kubernetes) {
 		err = a.connect(config)
 	}
-	if err != nil || a.network == nil {
-		return err
+	return err
+}
+
+// prepare reads what the overlay's last agent has left. A nil network has nothing to do.
+func (n *network) prepare() error {
+	if n == nil {
+		return nil
 	}
-	a.network.recall()
-	if a.network.former, _ = subnetenv.Read(a.subnetFile); a.kubernetes {
+	n.recall()
+	if n.former, _ = subnetenv.Read(n.subnetFile); n.kubernetes {
 		return nil
 	}
 	host, err := kernel.OwnIdentity()
 	if err != nil {
 		return err
 	}
-	options := a.etcd
-	options.Former, options.Identity = a.network.former.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
+	options := n.etcd
+	options.Former, options.Identity = n.former.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
 	options.Hostname, _ = os.Hostname()
-	if last := a.network.recalled; last != nil {
+	if last := n.recalled; last != nil {
 		options.FormerAddress = last.Self.Ends.V4.Address
 	}
-	a.network.registry, err = etcd.NewRegistry(options)
+	n.registry, err = etcd.NewRegistry(options)
 	return err
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
@@ -14,11 +15,12 @@ import (
 
 // duty makes the agent the active one of its host, and keeps its locks and its socket in place.
 //
-// A host may have both the package's standalone agent and a cluster's. The first then stands by until the second has gone.
+// A host may have the package's standalone agent, and one for each overlay. The active one keeps the host's attachments and
+// answers the plugins. It is a preferred one, or else one with access to Kubernetes, or else any with an overlay.
 type duty struct {
 	*agent
 	job *job
-	// rank is the lock that the agent holds all its life, in registered.
+	// rank is the lock that the agent holds all its life: in registered, or in its slot if it only runs an overlay.
 	rank               ledger.AgentLock
 	registered, active *filelock.Lock
 	socket             *socket
@@ -30,10 +32,7 @@ const dutyEvery = 500 * time.Millisecond
 var errAnotherAgent = errors.New("another cleatd is running on this host")
 
 func newDuty(a *agent) *duty {
-	d := &duty{agent: a, rank: ledger.PreferredAgent}
-	if a.standalone && !a.multiNetwork && !a.uninstall && a.hostRoot == "" {
-		d.rank = ledger.StandaloneAgent
-	}
+	d := &duty{agent: a}
 	// The uninstaller has no socket, and puts back no file.
 	d.job = a.add(&job{name: "socket", every: dutyEvery, gates: !a.uninstall})
 	return d
@@ -59,8 +58,34 @@ func unlock(held **filelock.Lock) {
 	}
 }
 
+// enlist settles the agent's slot and rank. It fails if another agent has either.
+func (d *duty) enlist() error {
+	if d.network != nil {
+		if err := d.slot.take(); err != nil {
+			return err
+		}
+	}
+	switch {
+	case d.uninstall:
+		d.rank = ledger.PreferredAgent
+		return d.slot.takeForRemoval() // It registers only if it is to remove everything.
+	case d.enforcer != nil || d.multiNetwork || d.standalone && d.hostRoot != "":
+		d.rank = ledger.PreferredAgent
+	case d.standalone:
+		d.rank = ledger.StandaloneAgent
+	case d.kubernetes:
+		d.rank = ledger.KubernetesAgent(d.slot.own.Slot)
+	default:
+		d.rank = ledger.OverlayAgent(d.slot.own.Slot)
+	}
+	return d.register()
+}
+
 // register makes the agent known to the others. It ends the agent if one of the same rank is there.
 func (d *duty) register() error {
+	if d.rank != ledger.PreferredAgent && d.rank != ledger.StandaloneAgent {
+		return nil
+	}
 	err := d.keepLock(&d.registered, d.rank)
 	if errors.Is(err, errAnotherAgent) {
 		d.stop(err)
@@ -69,7 +94,18 @@ func (d *duty) register() error {
 }
 
 func (d *duty) outranked() bool {
-	return d.rank == ledger.StandaloneAgent && d.ledger.AgentHolds(ledger.PreferredAgent)
+	if d.rank == ledger.PreferredAgent {
+		return false
+	}
+	above := []ledger.AgentLock{ledger.PreferredAgent}
+	for slot := range ledger.Slots {
+		if d.network == nil {
+			above = append(above, ledger.OverlayAgent(slot))
+		} else if !d.kubernetes {
+			above = append(above, ledger.KubernetesAgent(slot))
+		}
+	}
+	return slices.ContainsFunc(above, d.ledger.AgentHolds)
 }
 
 // await reports whether the agent has become the active one before the end of ctx.
@@ -84,8 +120,10 @@ func (d *duty) await(ctx context.Context) bool {
 		if !said {
 			slog.Info("standing by, since another cleatd serves this host")
 		}
-		// An outranked agent is ready, or systemd would keep restarting it.
-		if err != nil {
+		// An agent that leaves the host to another is ready, or systemd would keep restarting it.
+		if errors.Is(err, errAnotherAgent) && d.network != nil && d.rank != ledger.PreferredAgent && len(d.slot.others()) > 0 {
+			err = nil
+		} else if err != nil {
 			err = waiting("the host's lock: " + err.Error())
 		}
 		d.conclude(d.job, 0, err)

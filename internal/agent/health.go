@@ -27,7 +27,7 @@ func (a *agent) status() (status agentapi.Status) {
 		}
 	}
 	status.Contact = a.contact()
-	if a.network != nil {
+	if status.Overlay = a.network != nil; status.Overlay {
 		if view := a.network.view.Load(); view != nil {
 			status.Backend = backendOf(view.Self)
 		}

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync/atomic"
 	"time"
@@ -49,6 +50,16 @@ func newKeeper(a *agent) *keeper {
 
 // run keeps the host until ctx ends.
 func (k *keeper) run(ctx context.Context) error {
+	jobs := []*job{k.reaper, k.mender, k.lastPolicy, k.sandboxes, k.leftovers}
+	if k.network != nil {
+		k.runAll(ctx, jobs...) // The overlay has the job firewall, and the notices, whether or not the agent keeps the host.
+		return nil
+	}
+	return k.keep(ctx, append(jobs, k.firewall)...)
+}
+
+// keep follows the kernel's notices and runs jobs, until ctx ends.
+func (k *keeper) keep(ctx context.Context, jobs ...*job) error {
 	groups := []int{
 		unix.RTNLGRP_LINK, unix.RTNLGRP_NSID, unix.RTNLGRP_TC, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
 		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF,
@@ -59,7 +70,7 @@ func (k *keeper) run(ctx context.Context) error {
 	if err := kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, k.heedRules); err != nil {
 		slog.Info("this kernel has no nftables to watch", "error", err)
 	}
-	k.runAll(ctx, k.reaper, k.mender, k.firewall, k.lastPolicy, k.sandboxes, k.leftovers)
+	k.runAll(ctx, jobs...)
 	return nil
 }
 
@@ -122,12 +133,16 @@ func (k *keeper) reap(engine *attach.Engine) error {
 	if more := engine.Sweep(); more {
 		k.reaper.wake()
 	}
-	if k.network == nil {
+	if k.network == nil || k.network.inForce.Load() == nil {
 		return nil
-	} else if node := k.network.node.Load(); node != nil && len(node.Subnets) > 0 {
-		return engine.RetireGateways(node.Networks, node.Subnets)
 	}
-	return nil
+	var err error
+	for slot := range ledger.Slots {
+		if node, _ := k.ledger.LocalNode(slot); node != nil && len(node.Subnets) > 0 {
+			err = errors.Join(err, engine.RetireGateways(node.Networks, node.Subnets))
+		}
+	}
+	return err
 }
 
 func (k *keeper) sweepLeftovers(engine *attach.Engine) error {

@@ -31,6 +31,7 @@ type network struct {
 	routes, membership, files *job
 	// podRoutes has work only where the pod network follows the nodes.
 	podRoutes *job
+	socket    *job
 	registry  cluster.Registry
 	config    cluster.Config
 	// former is subnet.env as the last agent left it.
@@ -87,6 +88,7 @@ func newNetwork(a *agent) *network {
 	n.routes = a.add(&job{name: "routes", round: n.route, every: compareEvery, gates: true})
 	n.membership = a.add(&job{name: "membership", round: n.join, every: 10 * time.Second})
 	n.files = a.add(&job{name: "files", round: n.writeFiles, every: 5 * time.Second, gates: true})
+	n.socket = a.add(&job{name: "overlay-socket", round: func(ctx context.Context) error { return a.slot.keepFiles(ctx) }, every: dutyEvery, gates: true})
 	n.podRoutes = a.add(&job{name: "pod-routes", round: a.withEngine("attachment", n.routePods), every: 10 * time.Second, gather: 50 * time.Millisecond})
 	return n
 }
@@ -199,6 +201,11 @@ func (n *network) raise(profile cluster.Profile) error {
 	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
 		return len(kernel.OfFamily(n.config.Networks, family)) == 0 && (len(n.config.Networks) > 0 || !profile.Subnets.Of(family).IsValid())
 	})
+	if n.routed.Name == "" {
+		if err := n.slot.refuseOverlap(append([]netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}, n.config.Networks...)); err != nil {
+			return err
+		}
+	}
 	host, guessed, err := n.locate(families, profile, n.registry.Nodes(), n.config)
 	if err != nil {
 		if first {
@@ -241,7 +248,9 @@ func (n *network) locate(families []kernel.Family, profile cluster.Profile, node
 		at.Pods = []netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}
 	}
 	n.alone = len(nodes) <= 1
-	return n.locator.Locate(at)
+	host, guessed, err := n.locator.Locate(at)
+	host.Slot, host.Others = n.slot.own.Slot, n.slot.others()
+	return host, guessed, err
 }
 
 // sync puts the peers' entries in place, and then asks for the cluster's rules.
@@ -261,7 +270,7 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	n.remember(roster, outcome.Changes > 0)
 	node := ledger.Node{
-		Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
+		Slot: n.slot.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.multiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
 	}
@@ -316,7 +325,6 @@ func (n *network) podMTU(subnets []netip.Prefix) int {
 func (n *network) wantNode(node ledger.Node) {
 	if before := n.node.Swap(&node); before == nil || !before.Equal(&node) {
 		n.keeper.firewall.wake()
-		n.keeper.reaper.wake()
 		n.podRoutes.wake()
 		if n.enforcer != nil {
 			n.enforcer.census.wake()

@@ -17,7 +17,7 @@ const mostListed = 32
 func (n *network) lastNode() *ledger.Node {
 	node := n.node.Load()
 	if node == nil {
-		node, _ = n.ledger.WholeNode() // Plugins cannot read a damaged one either.
+		node, _ = n.ledger.WholeNode(n.slot.own.Slot) // Plugins cannot read a damaged one either.
 	}
 	return node
 }

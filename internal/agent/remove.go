@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -9,9 +10,66 @@ import (
 
 	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/uninstall"
 )
+
+// takeForRemoval fails if the agent of the overlay that the flags name is running.
+func (s *slot) takeForRemoval() error {
+	known, found := s.find()
+	staying := slices.DeleteFunc(s.ledger.InstalledOverlays(), func(one ledger.Overlay) bool { return one.Slot == known.Slot })
+	if s.own.Slot = ledger.Slots; found {
+		s.own = known
+	}
+	running := slices.ContainsFunc(s.others(), func(other ledger.Slot) bool { return s.ledger.AgentHolds(ledger.OverlayAgent(other)) })
+	switch s.partial = found && (running || len(staying) > 0); {
+	case !found && running:
+		return fmt.Errorf("%w; stop it first, or name the overlay to remove with --subnet-file", errAnotherAgent)
+	case s.partial && s.handover:
+		return errors.New("--handover leaves the whole host to the programs that Cleat replaced, and it has another overlay; uninstall that first")
+	case found:
+		return s.lock(ledger.OverlayAgent(known.Slot))
+	}
+	return nil
+}
+
+// removeOverlay removes one of the host's several overlays. It reports whether none is left, and else idles until ctx ends.
+func (a *agent) removeOverlay(ctx context.Context, removal *job) (last bool) {
+	if !a.slot.partial {
+		return true
+	}
+	ctx, end := context.WithCancel(ctx)
+	defer end()
+	done := a.slot.own.Removed
+	round := a.withEngine("attachment", func(engine *attach.Engine) error {
+		plan := uninstall.PlanOverlay(engine, a.slot.own)
+		if a.slot.own.Precedence >= writesConflist && a.ledger.PrimarySlot() == a.slot.own.Slot {
+			more, err := uninstall.PlanPrimary(engine, a.confDir)
+			if err != nil {
+				return err
+			}
+			plan = append(more, plan...)
+		}
+		return errors.Join(a.ledger.Forget(clusterMemoName(a.slot.own.Slot)), perform(plan))
+	})
+	removal.round = func(ctx context.Context) error {
+		if !done {
+			if err := round(ctx); err != nil {
+				return err
+			}
+			// Of two uninstallers that run at once, the second to get here removes the rest.
+			a.slot.close()
+			if done, last = true, len(a.ledger.InstalledOverlays())+len(a.slot.others()) == 0; last {
+				end()
+			}
+		}
+		a.slot.close()
+		return nil
+	}
+	a.run(ctx, removal)
+	return last
+}
 
 // remove uninstalls, and then idles until ctx ends, since a DaemonSet would start it again.
 // After a handover the keeper serves the pods that Cleat attached, until the last has ended.
@@ -54,15 +112,22 @@ func (a *agent) remove(ctx context.Context, removal *job) {
 
 func (a *agent) carryOut(engine *attach.Engine, handover bool) error {
 	plan, err := uninstall.Plan(engine, a.binDir, a.confDir, handover)
+	if err != nil {
+		return err
+	}
+	return perform(plan)
+}
+
+func perform(plan []attach.Action) error {
 	for _, action := range plan {
-		if err == nil && action.Do != nil {
+		if action.Do != nil {
 			if err := action.Do(); err != nil {
 				return fmt.Errorf("%s: %w", action.Text, err)
 			}
 		}
 		slog.Info(action.Text)
 	}
-	return err
+	return nil
 }
 
 // stillNeeded says who would lose something if Cleat's rules went now.

@@ -91,6 +91,7 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 	}
 	if before := k.network.inForce.Swap(&node); !before.Equal(&node) {
 		k.network.files.wake()
+		k.reaper.wake()
 	}
 	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
 	for _, chain := range view.Obstacles() {
@@ -112,7 +113,10 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 // setNode reads the ranges, of which there can be thousands, only if they may have changed. kube-proxy's every write causes a round.
 func (k *keeper) setNode(engine *attach.Engine, node *ledger.Node) error {
 	k.ownPort.Store(engine.Firewall.Port())
-	saved, _ := k.ledger.Node()
+	if k.network.inForce.Load() == nil {
+		k.slot.record()
+	}
+	saved, _ := k.ledger.LocalNode(node.Slot)
 	if saved != nil && saved.Forward && saved.Uplink == "" {
 		k.rules.inherited = saved.Networks // Only the first release names no uplink.
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/overlay"
 )
 
@@ -24,17 +25,20 @@ type clusterMemo struct {
 }
 
 const (
-	clusterMemoName = "cluster"
 	// memoPause spaces out the writes, since a large cluster's memo has a megabyte.
 	memoPause = 2 * time.Second
 	// standInAfter is time enough for a cluster that is there to answer.
 	standInAfter = time.Second
 )
 
+func (n *network) memoName() string { return clusterMemoName(n.slot.own.Slot) }
+
+func clusterMemoName(slot ledger.Slot) string { return slot.Mark("cluster", "-") }
+
 // recall reads the last agent's memo, unless the node has got other subnets since.
 func (n *network) recall() {
-	node, _ := n.ledger.Node()
-	if memo := new(clusterMemo); node != nil && n.ledger.Recall(clusterMemoName, memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
+	node, _ := n.ledger.LocalNode(n.slot.own.Slot)
+	if memo := new(clusterMemo); node != nil && n.ledger.Recall(n.memoName(), memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
 		n.recalled = memo
 	}
 }
@@ -56,13 +60,13 @@ func (n *network) remember(roster overlay.Roster, changed bool) {
 func (n *network) writeMemos(ctx context.Context) {
 	var next time.Time
 	for memo := range n.memos {
-		_ = n.ledger.Forget(clusterMemoName) // If that fails, so does all else in its directory.
+		_ = n.ledger.Forget(n.memoName()) // If that fails, so does all else in its directory.
 		select {
 		case <-ctx.Done():
 		case <-time.After(time.Until(next)):
 		}
 		if len(n.memos) == 0 {
-			n.ledger.Remember(clusterMemoName, memo)
+			n.ledger.Remember(n.memoName(), memo)
 			next = time.Now().Add(memoPause)
 		}
 	}
@@ -96,7 +100,7 @@ func (n *network) standIn(ctx context.Context) (relieve func()) {
 		j := &job{name: "stand-in", every: compareEvery, wakeup: n.routes.wakeup, round: func(context.Context) error {
 			if adopt.FlanneldRuns() {
 				end() // The overlay is flanneld's now, and the memo goes stale.
-				return n.ledger.Forget(clusterMemoName)
+				return n.ledger.Forget(n.memoName())
 			}
 			return n.replay(memo)
 		}}

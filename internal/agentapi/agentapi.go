@@ -49,7 +49,8 @@ type Answer struct {
 
 // Status is how the agent is doing.
 type Status struct {
-	// Backend is empty where the agent runs no overlay.
+	// Overlay says that the agent runs one. Backend is empty until that is up.
+	Overlay bool   `json:"overlay,omitempty"`
 	Backend string `json:"backend,omitempty"`
 	// Unready has the reasons why the node cannot serve pods, and Troubles what fails without keeping it from that.
 	Unready  []string `json:"unready,omitempty"`
@@ -96,6 +97,8 @@ type Peer struct {
 	Addresses []netip.Addr   `json:"addresses"`
 	Backend   string         `json:"backend"`
 	State     PeerState      `json:"state"`
+	// Overlay is the subnet file of the node's overlay, on a host that has several.
+	Overlay string `json:"overlay,omitempty"`
 	// Reason says why it is refused.
 	Reason string `json:"reason,omitempty"`
 	// Probes has one for each family.

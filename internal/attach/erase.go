@@ -92,6 +92,9 @@ func (e *Engine) disownOverlay(notes []ledger.Shared) error {
 	return err
 }
 
+// PlanPolicyRemoval lists the steps that end NetworkPolicy.
+func (e *Engine) PlanPolicyRemoval() ([]Action, error) { return e.planPolicy() }
+
 // PlanErasure lists the steps that remove all of Cleat's from the host. Where
 // the ledger is lost, it finds what bears Cleat's name or mark.
 func (e *Engine) PlanErasure() (plan []Action, err error) {

@@ -3,22 +3,44 @@ package doctor
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// cluster asks the agent how it is doing, and has it probe its peers.
+// cluster asks each agent how it is doing, and has it probe its peers.
 func (d *doctor) cluster() {
-	const topic = "agent"
-	runDir := d.engine.Ledger.RunDir
-	status, err := agentapi.Ask[agentapi.Status](runDir, agentapi.GetStatus, nil, 10*time.Second)
-	if errors.Is(err, agentapi.ErrNoAgent) {
-		if node, _ := d.engine.Ledger.Node(); node != nil {
-			d.add(Problem, topic, "start cleatd", "this host has joined a cluster, but its agent is not running, so nothing follows the other nodes or heals")
+	book, asked := d.engine.Ledger, false
+	installed := book.InstalledOverlays()
+	for slot := range ledger.Slots {
+		first := len(d.findings)
+		status, err := agentapi.AskOverlay[agentapi.Status](book.RunDir, slot, agentapi.GetStatus, statusPatience)
+		i := slices.IndexFunc(installed, func(one ledger.Overlay) bool { return one.Slot == slot })
+		several := i >= 0 && len(installed) > 1
+		if node, _ := book.LocalNode(slot); !errors.Is(err, agentapi.ErrNoAgent) {
+			asked = true
+			d.agent(status, err, slot)
+		} else if node != nil || several {
+			d.add(Problem, "agent", "start cleatd", "this host has joined a cluster, but its agent is not running, so nothing follows the other nodes or heals")
 		}
-		return
-	} else if d.failed(topic, err) {
+		for j := first; several && j < len(d.findings); j++ {
+			d.findings[j].Message = "the overlay of " + installed[i].SubnetFile + ": " + d.findings[j].Message
+		}
+	}
+	// An agent with no overlay may keep the host.
+	if status, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, statusPatience); !errors.Is(err, agentapi.ErrNoAgent) && (!asked || err == nil && !status.Overlay) {
+		status.Backend = ""
+		d.agent(status, err, 0)
+	}
+}
+
+const statusPatience = 10 * time.Second
+
+func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
+	const topic = "agent"
+	if d.failed(topic, err) {
 		return
 	}
 	for _, trouble := range append(status.Unready, status.Troubles...) {
@@ -35,7 +57,7 @@ func (d *doctor) cluster() {
 	if status.Backend == "" {
 		return
 	}
-	peers, err := agentapi.Ask[[]agentapi.Peer](runDir, agentapi.ProbePeers, nil, time.Minute)
+	peers, err := agentapi.AskOverlay[[]agentapi.Peer](d.engine.Ledger.RunDir, slot, agentapi.ProbePeers, time.Minute)
 	if d.failed("peers", err) {
 		return
 	}

@@ -14,12 +14,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// SetNode puts a cluster's rules in force in place of the last ones, or with nil takes them out. It also
-// restores whatever somebody has flushed or deleted. A change of ranges alone writes only those to the sets,
-// and a call that changes nothing compares the sets with the kernel's.
+// SetNode puts an overlay's rules in force in place of its last ones. It also restores whatever somebody has flushed or deleted.
+// A change of ranges alone writes only those to the sets, and a call that changes nothing compares the sets with the kernel's.
 func (f *Firewall) SetNode(node *ledger.Node) error {
 	return f.change(nil, func(s *session, intact bool) error {
-		former, err := f.Ledger.WholeNode()
+		others, former, err := s.nodesApartFrom(node.Slot)
 		if err != nil {
 			return err
 		}
@@ -28,14 +27,43 @@ func (f *Firewall) SetNode(node *ledger.Node) error {
 				return err
 			}
 		}
-		f.Ledger.SetJoined(node != nil)
-		if !intact || s.memo.Cluster != s.clusterSum(node) {
+		if !intact || s.memo.Cluster != s.clusterSum(append(others, node)) {
 			return s.restore(nil, "")
 		} else if s.nodeChanged {
 			return s.fillSets(node, former)
 		}
 		return s.fillSets(node, nil)
 	})
+}
+
+// RemoveOverlay takes an overlay's rules out, and records that it is gone.
+func (f *Firewall) RemoveOverlay(one ledger.Overlay) error {
+	return f.change(nil, func(s *session, _ bool) error {
+		others, former, err := s.nodesApartFrom(one.Slot)
+		if err == nil && former != nil {
+			err = s.keepZone(others, former.Networks, true)
+		}
+		if one.Removed, s.nodeChanged = true, true; err == nil {
+			err = errors.Join(f.Ledger.RemoveNode(one.Slot), f.Ledger.SetOverlay(one))
+		}
+		if err != nil {
+			return err
+		}
+		return s.restore(nil, "")
+	})
+}
+
+// nodesApartFrom returns the other overlays' nodes, and the slot's own if it has one.
+func (s *session) nodesApartFrom(slot ledger.Slot) (others []*ledger.Node, own *ledger.Node, _ error) {
+	all, err := s.Ledger.WholeNodes()
+	for _, node := range all {
+		if node.Slot == slot {
+			own = node
+		} else {
+			others = append(others, node)
+		}
+	}
+	return others, own, err
 }
 
 func (p *place) cluster(node *ledger.Node) []model.Item {
@@ -45,9 +73,11 @@ func (p *place) cluster(node *ledger.Node) []model.Item {
 	return p.Render(model.Rules{Node: node})
 }
 
-func (s *session) clusterSum(node *ledger.Node) (sum uint64) {
+func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
 	for _, p := range s.places {
-		sum += model.Label{Key: p.name, Value: fmt.Sprint(model.Sum(p.cluster(node)))}.Sum()
+		for _, node := range nodes {
+			sum += model.Label{Key: p.name, Value: fmt.Sprint(model.Sum(p.cluster(node)))}.Sum()
+		}
 	}
 	return sum
 }

@@ -64,15 +64,16 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		return s.claims.err
 	}
 
-	node, err := s.Ledger.WholeNode()
+	nodes, err := s.Ledger.WholeNodes()
 	if err != nil {
 		return err
-	} else if node != nil {
+	}
+	for _, node := range nodes {
 		parts = append(parts, model.Rules{Node: node})
 	}
 
-	// The cluster's rules have no owner, and pods still need them after node.json was deleted.
-	spared := map[ledger.Tag]bool{"": node == nil && s.Ledger.Joined()}
+	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
+	spared := map[ledger.Tag]bool{"": s.Ledger.LacksNode()}
 	changed, err := s.converge(s.places, parts, func(owner ledger.Tag) bool {
 		if _, known := spared[owner]; !known {
 			_, recorded := records[owner]
@@ -83,8 +84,11 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 	if err != nil {
 		return err
 	}
-	if s.memo.Cluster = s.clusterSum(node); node != nil || s.nodeChanged {
-		err = errors.Join(s.fillSets(node, nil), removeIdleSets())
+	for _, node := range nodes {
+		err = errors.Join(err, s.fillSets(node, nil))
+	}
+	if s.memo.Cluster = s.clusterSum(nodes); len(nodes) > 0 || s.nodeChanged {
+		err = errors.Join(err, removeIdleSets())
 	}
 	restored := map[ledger.Tag]int{}
 	for _, item := range changed.Add {

@@ -1,8 +1,10 @@
 package firewall
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/firewall/firewalld"
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
@@ -24,10 +26,29 @@ func (f *Firewall) KeepZone(node ledger.Node, former []netip.Prefix, thorough bo
 	defer s.end()
 	if !s.firewalld.Blocks {
 		return nil
-	} else if !node.Forward {
+	}
+	others, _, err := s.nodesApartFrom(node.Slot)
+	if err != nil {
+		return err
+	}
+	return s.keepZone(append(others, &node), former, thorough)
+}
+
+// keepZone puts all overlays in the one zone. Each of their agents must come to the same.
+func (s *session) keepZone(nodes []*ledger.Node, former []netip.Prefix, thorough bool) error {
+	pods := firewalld.Pods{Former: former}
+	for _, node := range slices.SortedFunc(slices.Values(nodes), func(a, b *ledger.Node) int { return int(a.Slot - b.Slot) }) {
+		if node.Forward {
+			pods.Networks, pods.Segments = append(pods.Networks, node.Networks...), append(pods.Segments, node.Segments...)
+			pods.Uplink, pods.KubeletPort = cmp.Or(pods.Uplink, node.Uplink), cmp.Or(pods.KubeletPort, node.KubeletPort)
+		}
+	}
+	pods.Networks, pods.Segments = kernel.Aggregate(pods.Networks), kernel.Aggregate(pods.Segments)
+	if !s.firewalld.Blocks {
+		return nil
+	} else if len(pods.Networks) == 0 {
 		return s.firewalld.Erase(former)
 	}
-	pods := firewalld.Pods{Networks: node.Networks, Former: former, Uplink: node.Uplink, Segments: node.Segments, KubeletPort: node.KubeletPort}
 	addresses, err := link.AddressesByLink()
 	if err != nil {
 		return err
@@ -42,7 +63,7 @@ func (f *Firewall) KeepZone(node ledger.Node, former []netip.Prefix, thorough bo
 	}
 	err = s.firewalld.Keep(pods, thorough, s.reloadFirewalld)
 	if errors.Is(err, firewalld.ErrNoPolicies) {
-		f.Owners.Report(ledger.Warned, nil, err.Error())
+		s.Owners.Report(ledger.Warned, nil, err.Error())
 		return nil
 	}
 	return err
@@ -83,10 +104,11 @@ func (s *session) reloadFirewalld() error {
 	return err
 }
 
-// podNetworks returns the ranges that the agent last had.
-func (s *session) podNetworks() []netip.Prefix {
-	if node, _ := s.Ledger.WholeNode(); node != nil {
-		return node.Networks
+// podNetworks returns the ranges that the agents last had.
+func (s *session) podNetworks() (networks []netip.Prefix) {
+	nodes, _ := s.Ledger.WholeNodes()
+	for _, node := range nodes {
+		networks = append(networks, node.Networks...)
 	}
-	return nil
+	return networks
 }

@@ -1,6 +1,8 @@
 package ledger
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"path/filepath"
 
 	"github.com/cleatnet/cleat/internal/filelock"
@@ -14,11 +16,23 @@ type AgentLock int64
 const (
 	// ActiveAgent is held by the one agent that serves the socket and changes the host.
 	ActiveAgent AgentLock = iota
-	// PreferredAgent is held by an agent that has more to do than reap and heal, for as long as it runs.
+	// PreferredAgent is held for its whole life by an agent that the plugins or the operator need at the socket.
 	PreferredAgent
-	// StandaloneAgent is held by one that only reaps and heals. It stands by while there is a preferred one.
+	// StandaloneAgent is held by one that only reaps and heals. It stands by while there is any other.
 	StandaloneAgent
 )
+
+// OverlayAgent is held by the agent of an overlay.
+func OverlayAgent(slot Slot) AgentLock { return 0x100 + AgentLock(slot) }
+
+// KubernetesAgent is held by it too if it has access to Kubernetes.
+func KubernetesAgent(slot Slot) AgentLock { return 0x200 + AgentLock(slot) }
+
+// NamedAgent is held by the agent that uses a store or a file.
+func NamedAgent(name string) AgentLock {
+	sum := sha256.Sum256([]byte(name))
+	return AgentLock(1<<60 | binary.BigEndian.Uint64(sum[:])>>8)
+}
 
 // AgentLockPath returns the file of those locks.
 func (l *Ledger) AgentLockPath() string { return filepath.Join(l.RunDir, agentLockFile) }
@@ -35,4 +49,14 @@ func (l *Ledger) LockAgent(which AgentLock) (lock *filelock.Lock, err error) {
 // AgentHolds reports whether some agent has one of them.
 func (l *Ledger) AgentHolds(which AgentLock) bool {
 	return filelock.Held(l.AgentLockPath(), int64(which))
+}
+
+// OverlayRuns reports whether any overlay has an agent.
+func (l *Ledger) OverlayRuns() bool {
+	for slot := range Slots {
+		if l.AgentHolds(OverlayAgent(slot)) {
+			return true
+		}
+	}
+	return false
 }

@@ -152,7 +152,7 @@ func (l *Ledger) claimsIn(dir string) ([]Claim, error) {
 }
 
 // UsedFirewall reports whether any attachment, or the agent, ever asked for a rule.
-func (l *Ledger) UsedFirewall() bool { return exists(l.path(claimsDir)) || exists(l.nodePath()) }
+func (l *Ledger) UsedFirewall() bool { return exists(l.path(claimsDir)) || l.hasNode() }
 
 // DropClaimDraft removes what a call killed in SetHolders may have left. It needs the firewall's lock.
 func (l *Ledger) DropClaimDraft() error {

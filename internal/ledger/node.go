@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -19,6 +20,7 @@ import (
 // subnets, and keep and restore the cluster's rules along with their own.
 type Node struct {
 	Host kernel.Identity `json:"host"`
+	Slot Slot            `json:"slot,omitempty"`
 	// Networks are the ranges of the pod network, in order and with no overlap. Unless they
 	// are configured, they are exactly the nodes' subnets, so there can be thousands.
 	Networks []netip.Prefix `json:"networks"`
@@ -66,22 +68,44 @@ func (n *Node) LocalNetworks() []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(n.Networks), func(network netip.Prefix) bool { return !slices.ContainsFunc(own, network.Overlaps) })
 }
 
-const nodeFile = "node.json"
+const nodeFile, nodeSuffix = "node", ".json"
 
-func (l *Ledger) nodePath() string { return filepath.Join(l.RunDir, nodeFile) }
+func (l *Ledger) nodePath(slot Slot) string {
+	return filepath.Join(l.RunDir, slot.Mark(nodeFile, "-")+nodeSuffix)
+}
 
 // The file has the node with its local networks alone, and then, if there are
 // others, a list of all. So a plugin reads as much in a cluster of any size.
 
-// Node returns nil unless an agent has joined the caller's namespace to a cluster.
+// Node is LocalNode for the overlay that the type cleat attaches to.
+func (l *Ledger) Node() (*Node, error) { return l.LocalNode(l.PrimarySlot()) }
+
+// LocalNode returns nil unless an agent has joined the caller's namespace to a cluster.
 // Its Networks are cut down to those that hold the node's own pods.
-func (l *Ledger) Node() (*Node, error) { return l.readNode(false) }
+func (l *Ledger) LocalNode(slot Slot) (*Node, error) { return l.readNode(slot, false) }
 
-// WholeNode is Node with all the Networks.
-func (l *Ledger) WholeNode() (*Node, error) { return l.readNode(true) }
+// WholeNode is LocalNode with all the Networks.
+func (l *Ledger) WholeNode(slot Slot) (*Node, error) { return l.readNode(slot, true) }
 
-func (l *Ledger) readNode(whole bool) (*Node, error) {
-	file, err := os.Open(l.nodePath())
+// WholeNodes returns those of all the host's overlays.
+func (l *Ledger) WholeNodes() (nodes []*Node, _ error) {
+	for slot := range Slots {
+		if node, err := l.WholeNode(slot); err != nil {
+			return nil, err
+		} else if node != nil {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes, nil
+}
+
+func (l *Ledger) hasNode() bool {
+	names, _ := list(l.RunDir)
+	return slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, nodeFile) })
+}
+
+func (l *Ledger) readNode(slot Slot, whole bool) (*Node, error) {
+	file, err := os.Open(l.nodePath(slot))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
@@ -97,27 +121,17 @@ func (l *Ledger) readNode(whole bool) (*Node, error) {
 	return node, nil
 }
 
-// SetNode replaces it atomically, or with nil removes it. The caller holds the firewall's lock.
+// RemoveNode removes that of an overlay. The caller holds the firewall's lock.
+func (l *Ledger) RemoveNode(slot Slot) error { return remove(l.nodePath(slot)) }
+
+// SetNode replaces it atomically. The caller holds the firewall's lock.
 func (l *Ledger) SetNode(node *Node) error {
-	if node == nil {
-		return remove(l.nodePath())
-	}
 	var text bytes.Buffer
 	local, encoder := *node, json.NewEncoder(&text)
 	local.Networks = node.LocalNetworks()
-	err := encoder.Encode(local)
-	if err == nil && len(local.Networks) < len(node.Networks) {
-		err = encoder.Encode(node.Networks)
+	_ = encoder.Encode(local) // Nothing in it can fail to encode.
+	if len(local.Networks) < len(node.Networks) {
+		_ = encoder.Encode(node.Networks)
 	}
-	draft := l.nodePath() + draftSuffix
-	if err == nil {
-		err = inDirectory(draft, func() error { return os.WriteFile(draft, text.Bytes(), 0o600) })
-	}
-	if err == nil {
-		err = os.Rename(draft, l.nodePath())
-	}
-	if err != nil {
-		return cni.IOFailure.Errorf("write %s: %w", l.nodePath(), err)
-	}
-	return nil
+	return writeWhole(l.nodePath(node.Slot), text.Bytes())
 }

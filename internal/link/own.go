@@ -21,8 +21,6 @@ func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Ali
 type Owned struct {
 	ledger.HostLink
 	Kind string
-	// Tunnel is set for a device of the overlay.
-	Tunnel bool
 	// Gateway is set for either end of a VLAN's gateway.
 	Gateway bool
 	// Lodgers are the ports of a bridge, or of a gateway's bridge, that are not Cleat's.
@@ -37,7 +35,7 @@ func ListOwned() (owned []Owned, err error) {
 	}
 	var bridges []Owned
 	for _, found := range links {
-		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Tunnel: IsTunnel(found), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
+		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
 			one.Lodgers = lodgers(links, one.Name)
 			bridges = append(bridges, one)
 		} else if IsOwn(found) {

@@ -6,30 +6,67 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 const (
 	tunnelAlias = aliasPrefix + "overlay"
-	// RouteProtocol marks the routes between nodes as Cleat's.
+	// RouteProtocol marks the routes between nodes as Cleat's. A further overlay adds its slot to it.
 	RouteProtocol = 204
 )
 
 // Named returns the link of that name, or nil.
 func Named(name string) (netlink.Link, error) { return byName(name) }
 
-// IsTunnel reports whether a link is one of the overlay's.
-func IsTunnel(found netlink.Link) bool { return found.Attrs().Alias == tunnelAlias }
+// IsTunnel reports whether a link is one of an overlay's.
+func IsTunnel(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, tunnelAlias) }
 
-// RaiseTunnel marks a device as the overlay's and puts it to work. It returns what was wrong with it.
-func RaiseTunnel(device netlink.Link, mtu int) (wrong []string, err error) {
+// IsTunnelOf reports whether it is one of a certain overlay's.
+func IsTunnelOf(slot ledger.Slot, found netlink.Link) bool {
+	return found.Attrs().Alias == slot.Mark(tunnelAlias, "-")
+}
+
+// ProtocolOf returns the mark of an overlay's routes and routing rules.
+func ProtocolOf(slot ledger.Slot) uint8 { return RouteProtocol + uint8(slot) }
+
+func isOverlays(protocol uint8) bool {
+	return protocol >= RouteProtocol && protocol < ProtocolOf(ledger.Slots)
+}
+
+// RemoveTunnels deletes an overlay's devices, but for those that are named.
+func RemoveTunnels(slot ledger.Slot, keep ...string) error {
+	links, err := kernel.Dump(netlink.LinkList)
+	for _, found := range links {
+		if IsTunnelOf(slot, found) && !slices.Contains(keep, found.Attrs().Name) {
+			err = errors.Join(err, Delete(Identify(found)))
+		}
+	}
+	return err
+}
+
+// RemoveOverlay deletes an overlay's devices, routes and routing rules.
+func RemoveOverlay(slot ledger.Slot) error {
+	routes, err := OverlayRoutes()
+	for _, route := range routes {
+		if uint8(route.Protocol) == ProtocolOf(slot) {
+			err = errors.Join(err, removeOverlayRoute(route))
+		}
+	}
+	rules := slices.DeleteFunc(OverlayRules(), func(rule netlink.Rule) bool { return rule.Protocol != ProtocolOf(slot) })
+	return errors.Join(err, removeRules(rules), RemoveTunnels(slot))
+}
+
+// RaiseTunnel marks a device as an overlay's and puts it to work. It returns what was wrong with it.
+func RaiseTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []string, err error) {
 	attrs := device.Attrs()
-	if !IsTunnel(device) {
-		err = netlink.LinkSetAlias(device, tunnelAlias)
+	if !IsTunnelOf(slot, device) {
+		err = netlink.LinkSetAlias(device, slot.Mark(tunnelAlias, "-"))
 	}
 	if attrs.MTU != mtu {
 		wrong, err = append(wrong, fmt.Sprintf("%s had the MTU %d", attrs.Name, attrs.MTU)), errors.Join(err, netlink.LinkSetMTU(device, mtu))
@@ -46,15 +83,13 @@ func RaiseTunnel(device netlink.Link, mtu int) (wrong []string, err error) {
 	return wrong, nil
 }
 
-// OverlayRoutes lists the routes that bear RouteProtocol.
+// OverlayRoutes lists the routes of all overlays.
 func OverlayRoutes() ([]netlink.Route, error) {
-	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
-		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: RouteProtocol}, netlink.RT_FILTER_PROTOCOL)
-	})
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the overlay's routes: %w", err)
 	}
-	return routes, nil
+	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlays(uint8(route.Protocol)) }), nil
 }
 
 // RemoveOverlayRoutes deletes them.
@@ -66,15 +101,17 @@ func RemoveOverlayRoutes() error {
 	return err
 }
 
-// OverlayRules lists the routing rules that bear RouteProtocol. A kernel with one table has none.
+// OverlayRules lists the routing rules of all overlays. A kernel with one table has none.
 func OverlayRules() []netlink.Rule {
 	rules, _ := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
-	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return rule.Protocol != RouteProtocol })
+	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return !isOverlays(rule.Protocol) })
 }
 
 // RemoveOverlayRules deletes them.
-func RemoveOverlayRules() (err error) {
-	for _, found := range OverlayRules() {
+func RemoveOverlayRules() error { return removeRules(OverlayRules()) }
+
+func removeRules(rules []netlink.Rule) (err error) {
+	for _, found := range rules {
 		rule := netlink.NewRule()
 		rule.Family, rule.Priority, rule.Protocol = found.Family, found.Priority, found.Protocol
 		if failure := netlink.RuleDel(rule); failure != nil && !errors.Is(failure, unix.ENOENT) {
@@ -104,7 +141,7 @@ func DisownOverlay() error {
 	for _, route := range routes {
 		at := rank{kernel.Prefix(route.Dst), route.Tos, route.Priority}
 		switch {
-		case route.Protocol != RouteProtocol:
+		case !isOverlays(uint8(route.Protocol)):
 		case taken[at] || len(route.MultiPath) > 0:
 			// A replacement would hit the other's route, which carries the traffic anyway.
 			err = errors.Join(err, removeOverlayRoute(route))

@@ -2,7 +2,6 @@ package overlay
 
 import (
 	"cmp"
-	"errors"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -91,7 +90,7 @@ func (m *Mesh) Underlays() kernel.PerFamily[Underlay] { return m.host.Underlays 
 // Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
 // What is wrong with one peer is a refusal, and no error.
 func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
-	conn, err := dialRouting()
+	conn, err := dialRouting(m.host.Slot)
 	if err != nil {
 		return outcome, err
 	}
@@ -132,7 +131,8 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 	}
 	outcome.Mended = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
 	if err == nil && m.stale {
-		err = m.removeOtherTunnels()
+		// These are the devices of an earlier configuration.
+		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Lanes.V4.Name, m.tunnel.Lanes.V6.Name)
 	}
 	m.stale = err != nil
 	return outcome, err
@@ -281,14 +281,3 @@ func (t table) changeTo(want table) (add, remove []Entry) {
 }
 
 func orderOfMaking(a, b Entry) int { return cmp.Compare(a.place().kind, b.place().kind) }
-
-// removeOtherTunnels deletes the devices of an earlier configuration.
-func (m *Mesh) removeOtherTunnels() error {
-	owned, err := link.ListOwned()
-	for _, device := range owned {
-		if device.Tunnel && device.Name != m.tunnel.Lanes.V4.Name && device.Name != m.tunnel.Lanes.V6.Name {
-			err = errors.Join(err, link.Delete(device.HostLink))
-		}
-	}
-	return err
-}

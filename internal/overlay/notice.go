@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // concern is what the last Sync wanted.
@@ -32,7 +33,7 @@ func (m *Mesh) Disturbs(notice kernel.Notice) bool {
 	} else if c.shapesUnderlay(notice) {
 		return true
 	}
-	entry := decode(notice.Type, notice.Data)
+	entry := decode(notice.Type, notice.Data, link.ProtocolOf(c.host.Slot))
 	if entry == nil {
 		return notice.Type == unix.RTM_NEWRULE || notice.Type == unix.RTM_DELRULE
 	} else if own, ok := entry.(address); ok && (c.host.sendsBy(own.link) || own.prefix.Addr() == c.host.Underlays.Of(kernel.FamilyOf(own.prefix.Addr())).Local) {

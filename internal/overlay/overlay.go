@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // Backend is one way to cross between nodes. Making one changes nothing. Its methods are called one at a time.
@@ -32,6 +33,9 @@ type Carrier interface {
 
 // Host is the local node, as a back end needs to know it.
 type Host struct {
+	// Slot is this overlay's, and Others are those of the host's other overlays.
+	Slot   ledger.Slot
+	Others []ledger.Slot
 	// Families are those of the pods. Each has an Underlay.
 	Families  []kernel.Family
 	Underlays kernel.PerFamily[Underlay]

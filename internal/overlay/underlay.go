@@ -64,7 +64,7 @@ func sample(nodes []cluster.Node, family kernel.Family) (addresses []netip.Addr)
 
 // Locate finds the underlay of each family. guessed says that it went by the host's routes, or by an earlier guess.
 func (l *Locator) Locate(at Situation) (host Host, guessed bool, err error) {
-	conn, err := dialRouting()
+	conn, err := dialRouting(0) // It only asks.
 	if err != nil {
 		return Host{}, false, err
 	}

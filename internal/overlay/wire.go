@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
 
@@ -30,8 +31,8 @@ func number(data []byte) int {
 	return int(binary.NativeEndian.Uint32(data))
 }
 
-// encode returns the type and the body of the request that adds an entry. The next type removes it.
-func encode(entry Entry) (add netlink.HeaderType, body []byte) {
+// encode returns the type and the body of the request that adds an entry. The next type removes it. own is the overlay's protocol.
+func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 	var attributes []netlink.Attribute
 	with := func(kind uint16, data []byte) {
 		attributes = append(attributes, netlink.Attribute{Type: kind, Data: data})
@@ -55,7 +56,7 @@ func encode(entry Entry) (add netlink.HeaderType, body []byte) {
 		add, body = unix.RTM_NEWRULE, append([]byte{byte(kernel.FamilyOf(e.dst.Addr())), byte(e.dst.Bits()), 0, 0, 0, 0, 0, unix.FR_ACT_TO_TBL}, word(0)...)
 		with(unix.FRA_PRIORITY, word(e.priority))
 		with(unix.FRA_TABLE, word(e.table))
-		with(unix.FRA_PROTOCOL, []byte{link.RouteProtocol})
+		with(unix.FRA_PROTOCOL, []byte{own})
 		if e.port == 0 {
 			with(unix.FRA_DST, e.dst.Addr().AsSlice())
 			with(unix.FRA_SUPPRESS_PREFIXLEN, word(0))
@@ -65,7 +66,7 @@ func encode(entry Entry) (add netlink.HeaderType, body []byte) {
 			with(unix.FRA_SPORT_RANGE, binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, e.port), e.port))
 		}
 	case Route:
-		protocol, scope, kind, flags := byte(link.RouteProtocol), byte(unix.RT_SCOPE_UNIVERSE), byte(unix.RTN_UNICAST), 0
+		protocol, scope, kind, flags := own, byte(unix.RT_SCOPE_UNIVERSE), byte(unix.RTN_UNICAST), 0
 		with(unix.RTA_DST, e.Dst.Addr().AsSlice())
 		switch {
 		case e.Link == 0:
@@ -106,12 +107,12 @@ func attributesOf(data []byte, header int) (values [24][]byte) {
 }
 
 // decode returns the entry that a message adds or removes, or nil if it has no bearing on the overlay's.
-func decode(kind uint16, data []byte) Entry {
+func decode(kind uint16, data []byte, own uint8) Entry {
 	switch {
 	case (kind == unix.RTM_NEWROUTE || kind == unix.RTM_DELROUTE) && len(data) >= unix.SizeofRtMsg:
-		return decodeRoute(data)
+		return decodeRoute(data, own)
 	case (kind == unix.RTM_NEWRULE || kind == unix.RTM_DELRULE) && len(data) >= unix.SizeofRtMsg:
-		return decodeRule(data)
+		return decodeRule(data, own)
 	case (kind == unix.RTM_NEWNEIGH || kind == unix.RTM_DELNEIGH) && len(data) >= unix.SizeofNdMsg:
 		values, index, state := attributesOf(data, unix.SizeofNdMsg), number(data[4:]), binary.NativeEndian.Uint16(data[8:])
 		addr, mac := kernel.Addr(values[unix.NDA_DST]), MAC{}
@@ -131,7 +132,7 @@ func decode(kind uint16, data []byte) Entry {
 }
 
 // decodeRule knows Cleat's by their protocol, or, before Linux 4.17, by their shape.
-func decodeRule(data []byte) Entry {
+func decodeRule(data []byte, own uint8) Entry {
 	values, family := attributesOf(data, unix.SizeofRtMsg), kernel.Family(data[0])
 	found := rule{
 		dst:      netip.PrefixFrom(cmp.Or(kernel.Addr(values[unix.FRA_DST]), family.Any()), int(data[1])),
@@ -141,17 +142,17 @@ func decodeRule(data []byte) Entry {
 		found.port = binary.NativeEndian.Uint16(ports)
 	}
 	shaped := found.table == unix.RT_TABLE_MAIN && found.dst.Bits() > 0 && slices.Equal(values[unix.FRA_SUPPRESS_PREFIXLEN], word(0))
-	if protocol := values[unix.FRA_PROTOCOL]; slices.Equal(protocol, []byte{link.RouteProtocol}) || protocol == nil && shaped {
+	if protocol := values[unix.FRA_PROTOCOL]; slices.Equal(protocol, []byte{own}) || protocol == nil && shaped {
 		return found
 	}
 	return nil
 }
 
-func decodeRoute(data []byte) Entry {
+func decodeRoute(data []byte, own uint8) Entry {
 	values, table, protocol, kind := attributesOf(data, unix.SizeofRtMsg), data[4], data[5], data[7]
 	route := Route{
 		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]), Link: number(values[unix.RTA_OIF]),
-		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, foreign: protocol != link.RouteProtocol,
+		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, foreign: protocol != own,
 	}
 	switch sourceBits, tos := data[2], data[3]; {
 	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), sourceBits != 0, tos != 0:
@@ -174,16 +175,20 @@ const (
 )
 
 // routing is a connection to the kernel's routing tables.
-type routing struct{ *netlink.Conn }
+type routing struct {
+	*netlink.Conn
+	// protocol marks what is written through it.
+	protocol uint8
+}
 
-func dialRouting() (routing, error) {
+func dialRouting(slot ledger.Slot) (routing, error) {
 	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{MessageBufferSize: largestAnswer})
 	if err != nil {
 		return routing{}, fmt.Errorf("open a netlink socket: %w", err)
 	}
 	// An old kernel cannot say in words why it refuses.
 	_ = conn.SetOption(netlink.ExtendedAcknowledge, true)
-	return routing{conn}, nil
+	return routing{conn, link.ProtocolOf(slot)}, nil
 }
 
 // list returns the entries of all links.
@@ -205,7 +210,7 @@ func (r routing) list() (entries []Entry, _ error) {
 			return nil, fmt.Errorf("list routes and neighbours: %w", err)
 		}
 		for _, answer := range answers {
-			if entry := decode(uint16(answer.Header.Type), answer.Data); entry != nil {
+			if entry := decode(uint16(answer.Header.Type), answer.Data, r.protocol); entry != nil {
 				entries = append(entries, entry)
 			}
 		}
@@ -219,8 +224,8 @@ func (r routing) request(kind netlink.HeaderType, flags netlink.HeaderFlags, bod
 }
 
 // addition returns the request that puts an entry in place of old, which may be nil.
-func addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) {
-	switch kind, body = encode(entry); {
+func (r routing) addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) {
+	switch kind, body = encode(entry, r.protocol); {
 	case entry.place().kind == blackholeKind:
 		return kind, netlink.Create | netlink.Append, body
 	case entry.place().kind == routeKind && old == nil, entry.place().kind == ruleKind:
@@ -234,7 +239,7 @@ func addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFl
 func (r routing) addAll(batch []Entry, old table) (refused []Entry, err error) {
 	requests := make([]netlink.Message, 0, len(batch)+1)
 	for _, entry := range batch {
-		kind, flags, body := addition(entry, old[entry.place()])
+		kind, flags, body := r.addition(entry, old[entry.place()])
 		requests = append(requests, netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body})
 	}
 	// Only refusals are answered, and then this.
@@ -253,7 +258,7 @@ func (r routing) addAll(batch []Entry, old table) (refused []Entry, err error) {
 
 // add puts an entry in place of old, which may be nil.
 func (r routing) add(entry, old Entry) error {
-	switch err := r.request(addition(entry, old)); {
+	switch err := r.request(r.addition(entry, old)); {
 	case err == nil:
 		return nil
 	case old != nil && r.remove(old) == nil:
@@ -268,7 +273,7 @@ func (r routing) add(entry, old Entry) error {
 }
 
 func (r routing) remove(entry Entry) error {
-	kind, body := encode(entry)
+	kind, body := encode(entry, r.protocol)
 	err := r.request(kind+1, 0, body)
 	for _, gone := range []error{unix.ESRCH, unix.ENOENT, unix.ENODEV, unix.EADDRNOTAVAIL} {
 		if err == nil || errors.Is(err, gone) {

@@ -22,10 +22,8 @@ func Plan(engine *attach.Engine, binDir, confDir string, handover bool) (plan []
 	if err != nil {
 		return nil, err
 	}
-	var written, program []attach.Action
-	for _, path := range install.AgentFiles(confDir) {
-		written = append(written, attach.Action{Text: "remove " + path, Do: func() error { return os.Remove(path) }})
-	}
+	var program []attach.Action
+	written := planWritten(confDir)
 	for _, step := range steps {
 		// If anything fails, the program is still there to try again.
 		if step.Program {
@@ -45,4 +43,11 @@ func Plan(engine *attach.Engine, binDir, confDir string, handover bool) (plan []
 	handing, err := engine.PlanHandover()
 	note := attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc", filepath.Join(binDir, "cleat"))}
 	return append(slices.Concat(written, handing, plan, losses), note), err
+}
+
+func planWritten(confDir string) (plan []attach.Action) {
+	for _, path := range install.AgentFiles(confDir) {
+		plan = append(plan, attach.Action{Text: "remove " + path, Do: func() error { return os.Remove(path) }})
+	}
+	return plan
 }

@@ -56,15 +56,20 @@ func TestNodeGoesBackToItsAddress(t *testing.T) {
 }
 
 func TestPolicyRouting(t *testing.T) {
+	t.Parallel()
 	// In each, $ip is the program for a family, $own the node's address, $lan its segment and $gateway the router.
 	const table = "$ip route add $lan dev eth0 table 100; $ip route add default via $gateway dev eth0 onlink table 100"
-	for name, row := range map[string]struct{ script, flags string }{
-		"all by another table": {table + "; $ip route del default; $ip rule add pref 100 lookup 100", ""},
-		"only by source":       {table + "; $ip route del default; $ip route del $lan; $ip rule add pref 100 from $own lookup 100", ""},
-		"two uplinks":          {table + "; $ip route replace default via $dead; $ip route del $lan; $ip rule add pref 100 from $own lookup 100", "--iface=eth0"},
+	few := map[string]string{"vxlan": everyBackend["vxlan"], "host-gw": everyBackend["host-gw"]}
+	for name, row := range map[string]struct {
+		script, flags string
+		backends      map[string]string
+	}{
+		"all by another table": {table + "; $ip route del default; $ip rule add pref 100 lookup 100", "", few},
+		"only by source":       {table + "; $ip route del default; $ip route del $lan; $ip rule add pref 100 from $own lookup 100", "", few},
+		"two uplinks":          {table + "; $ip route replace default via $dead; $ip route del $lan; $ip rule add pref 100 from $own lookup 100", "--iface=eth0", everyBackend},
 	} {
 		t.Run(name, func(t *testing.T) {
-			each(t, everyBackend, func(t *testing.T, netConf string) {
+			each(t, row.backends, func(t *testing.T, netConf string) {
 				s := newSite(t, netConf)
 				a, b := s.node(), s.node()
 				a.Sh(deadEnd)

@@ -37,9 +37,7 @@ func (h *host) withFirewall(do func(*firewall.Firewall) error) (events []string)
 func (h *host) setNode(node *ledger.Node) (events []string) {
 	h.t.Helper()
 	return h.withFirewall(func(f *firewall.Firewall) (err error) {
-		if node != nil {
-			node.Host, err = kernel.OwnIdentity()
-		}
+		node.Host, err = kernel.OwnIdentity()
 		return errors.Join(err, f.SetNode(node))
 	})
 }
@@ -113,7 +111,7 @@ func TestPodNetworkOfManyRanges(t *testing.T) {
 		check()
 		p.works(8080)
 
-		h.setNode(nil)
+		h.withFirewall(func(f *firewall.Firewall) error { return f.RemoveOverlay(ledger.Overlay{}) })
 		h.Must(func() error {
 			names, err := ipset.Own()
 			if len(names) > 0 {

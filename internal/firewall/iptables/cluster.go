@@ -12,9 +12,8 @@ import (
 )
 
 var (
-	clusterChain = chain{"nat", model.OwnPrefix + "CLUSTER"}
-	tunnelChain  = chain{"nat", model.OwnPrefix + "TUNNEL"}
-	unmarkChain  = chain{"raw", model.OwnPrefix + "TUNNEL"}
+	tunnelChain = chain{"nat", model.OwnPrefix + "TUNNEL"}
+	unmarkChain = chain{"raw", model.OwnPrefix + "TUNNEL"}
 )
 
 func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
@@ -45,6 +44,7 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 		return items
 	}
 	if steps := model.ClusterNAT(node, b.Family); node.Masquerade && len(steps) > 0 {
+		clusterChain := chain{"nat", node.Slot.Mark(model.OwnPrefix+"CLUSTER", "-")}
 		items = append(items, clusterChain, chain{"nat", "POSTROUTING"}.rule(last, "", "-j", clusterChain.name),
 			clusterChain.rule(first, "", "-m", "mark", "--mark", fmt.Sprintf("%#[1]x/%#[1]x", 1<<model.KubeProxyMarkBit), "-j", "RETURN"))
 		for _, step := range steps {

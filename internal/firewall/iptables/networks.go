@@ -24,7 +24,7 @@ type networkSet struct {
 func (b *Backend) networkSet(node ledger.Node) networkSet {
 	set := networkSet{ranges: kernel.OfFamily(node.Networks, b.Family)}
 	if len(set.ranges) > mostRanges && b.CanMatchSets() {
-		set.name = ipset.Prefix + "POD-NETWORK" + kernel.Pick(b.Family, "4", "6")
+		set.name = node.Slot.Mark(ipset.Prefix+"POD-NETWORK"+kernel.Pick(b.Family, "4", "6"), "-")
 	}
 	return set
 }

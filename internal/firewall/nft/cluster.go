@@ -17,14 +17,14 @@ const beforeMasquerade nftables.ChainPriority = 50
 
 func cluster(node ledger.Node) (items []model.Item) {
 	if node.Masquerade {
-		items = append(items, chain{name: "cluster_masquerade", hook: sourceNAT(), rules: clusterMasquerade(node)})
+		items = append(items, chain{name: node.Slot.Mark("cluster_masquerade", "_"), hook: sourceNAT(), rules: clusterMasquerade(node)})
 		for _, family := range kernel.Families {
-			if networks := newNetworkSet(family, node.Networks); len(networks.ranges) > 0 {
+			if networks := newNetworkSet(node, family); len(networks.ranges) > 0 {
 				items = append(items, networks)
 			}
 		}
 	}
-	tunnel := chain{name: "cluster_tunnel", hook: base(nftables.ChainTypeNAT, nftables.ChainHookPostrouting, beforeMasquerade)}
+	tunnel := chain{name: node.Slot.Mark("cluster_tunnel", "_"), hook: base(nftables.ChainTypeNAT, nftables.ChainHookPostrouting, beforeMasquerade)}
 	for _, end := range node.Untranslated {
 		family := kernel.FamilyOf(end.Addr())
 		tunnel.rules = append(tunnel.rules, newRule("outer packets stay as they are", stmt.IsFamily(family),
@@ -47,7 +47,7 @@ func clusterMasquerade(node ledger.Node) []rule {
 				model.Match
 			}{{stmt.Source(family), step.From}, {stmt.Destination(family), step.To}} {
 				if match.PodNetwork {
-					clauses = append(clauses, stmt.MemberOf(newNetworkSet(family, nil).name, match.field))
+					clauses = append(clauses, stmt.MemberOf(networkSetName(node.Slot, family), match.field))
 				} else if match.IsValid() && match.Not {
 					clauses = append(clauses, match.field.Within(expr.CmpOpNeq, match.Prefix))
 				} else if match.IsValid() {

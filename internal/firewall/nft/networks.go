@@ -15,6 +15,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // networkSet is one family's part of the pod network. Its elements are no items, since
@@ -33,9 +34,13 @@ func ChangesRanges(notice kernel.Notice) bool {
 		strings.HasPrefix(kernel.Attributes(notice.Data[4:]).At(unix.NFTA_SET_ELEM_LIST_SET).Text(), networkSetPrefix)
 }
 
-func newNetworkSet(family kernel.Family, networks []netip.Prefix) networkSet {
+func networkSetName(slot ledger.Slot, family kernel.Family) string {
+	return slot.Mark(networkSetPrefix+kernel.Pick(family, "4", "6"), "_")
+}
+
+func newNetworkSet(node ledger.Node, family kernel.Family) networkSet {
 	key := []nftables.SetDatatype{kernel.Pick(family, nftables.TypeIPAddr, nftables.TypeIP6Addr)}
-	return networkSet{&set{name: networkSetPrefix + kernel.Pick(family, "4", "6"), key: key, intervals: true}, kernel.OfFamily(networks, family)}
+	return networkSet{&set{name: networkSetName(node.Slot, family), key: key, intervals: true}, kernel.OfFamily(node.Networks, family)}
 }
 
 // interval ends before end. One that reaches the last address has the zero Addr there.

@@ -31,6 +31,7 @@ const (
 // relay moves packets between the device and a socket, with one goroutine each way, so in order.
 type relay struct {
 	device tun.Device
+	name   string
 	index  int
 	peers  peers
 	icmp   *reporter
@@ -45,7 +46,7 @@ type relay struct {
 	warnings, strangers limiter
 }
 
-func openRelay() (*relay, netlink.Link, error) {
+func openRelay(deviceName string) (*relay, netlink.Link, error) {
 	device, err := tundev.Open(deviceName)
 	if err != nil {
 		return nil, nil, err
@@ -61,7 +62,7 @@ func openRelay() (*relay, netlink.Link, error) {
 		return nil, nil, err
 	}
 	return &relay{
-		device: device, index: found.Attrs().Index, icmp: openReporter(), memory: memory,
+		device: device, name: deviceName, index: found.Attrs().Index, icmp: openReporter(), memory: memory,
 		warnings: limiter{every: time.Minute, burst: 3}, strangers: limiter{every: time.Minute, burst: 1},
 	}, found, nil
 }
@@ -103,7 +104,7 @@ func (r *relay) close() {
 // warn is silent about a relay that is stopping, and about a deleted device, which Raise reports.
 func (r *relay) warn(message string, err error) {
 	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, os.ErrClosed) && r.warnings.allow(time.Now()) {
-		slog.Warn(message, "device", deviceName, "error", err)
+		slog.Warn(message, "device", r.name, "error", err)
 	}
 }
 

@@ -16,7 +16,6 @@ import (
 )
 
 const (
-	deviceName  = "flannel0"
 	defaultPort = 8285
 	// Outer IPv4 (20) and UDP (8).
 	overhead = 28
@@ -55,18 +54,19 @@ func (b *backend) Raise(host overlay.Host) (tunnel overlay.Tunnel, err error) {
 	if err := b.bind(netip.AddrPortFrom(host.Underlays.V4.Local, b.port)); err != nil {
 		return tunnel, err
 	}
+	deviceName := fmt.Sprint("flannel", host.Slot)
 	device, err := link.Named(deviceName)
 	if err != nil {
 		return tunnel, err
 	}
 	if b.relay == nil || device == nil || device.Attrs().Index != b.relay.index || b.relay.failed.Load() {
 		b.stopRelay()
-		if b.relay, device, err = openRelay(); err != nil {
+		if b.relay, device, err = openRelay(deviceName); err != nil {
 			return tunnel, err
 		}
 	}
 	b.relay.start(b.socket)
-	wrong, err := link.RaiseTunnel(device, mtu)
+	wrong, err := link.RaiseTunnel(host.Slot, device, mtu)
 	if err != nil {
 		return tunnel, err
 	}
@@ -131,7 +131,7 @@ func (b *backend) Remotes() ([]overlay.Remote, error) {
 
 func (b *backend) Change(add, remove []overlay.Remote) error {
 	if b.relay == nil {
-		return errors.New("change the peers of " + deviceName + ": the device has not been made")
+		return errors.New("change the tunnel's peers: its device has not been made")
 	}
 	// Adding first leaves no moment at which a peer that moves has no entry.
 	for _, remote := range add {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/overlay"
 )
@@ -77,6 +78,8 @@ func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.L
 		return nil, err
 	} else if found != nil && !isVXLAN {
 		return nil, fmt.Errorf("the link %s is a %s, not a VXLAN device; delete it, or set another VNI", lane.Name, found.Type())
+	} else if found != nil && slices.ContainsFunc(host.Others, func(other ledger.Slot) bool { return link.IsTunnelOf(other, found) }) {
+		return nil, cluster.Errorf("Backend.VNI", "%s belongs to another overlay of this host; give each a VNI of its own", lane.Name)
 	}
 	mac, underlay := b.macs.Of(family), host.Underlays.Of(family)
 	if isVXLAN {
@@ -108,7 +111,7 @@ func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.L
 			return nil, fmt.Errorf("give %s its MAC address back: %w", lane.Name, err)
 		}
 	}
-	more, err := link.RaiseTunnel(device, lane.MTU)
+	more, err := link.RaiseTunnel(host.Slot, device, lane.MTU)
 	if len(wrong) == 0 {
 		wrong = more
 	}

@@ -13,6 +13,7 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/overlay"
 )
@@ -31,6 +32,7 @@ type engine interface {
 // device is one WireGuard link, whichever engine runs it.
 type device struct {
 	overlay.Device
+	slot  ledger.Slot
 	port  uint16
 	terms terms
 
@@ -74,7 +76,7 @@ func (d *device) raise(private wgtypes.Key, mtu int, locals kernel.PerFamily[net
 			return nil, err
 		}
 	}
-	wrong, err := link.RaiseTunnel(found, mtu)
+	wrong, err := link.RaiseTunnel(d.slot, found, mtu)
 	if err != nil {
 		return nil, err
 	}

@@ -98,9 +98,10 @@ func (b *backend) assign(host overlay.Host) {
 	b.own, b.lanes = kernel.PerFamily[netip.Addr]{}, kernel.PerFamily[*device]{}
 	for _, family := range host.Families {
 		name, port := b.deviceFor(family)
+		name = host.Slot.Mark(name, ".")
 		i := slices.IndexFunc(b.devices, func(d *device) bool { return d.Name == name })
 		if i < 0 {
-			i, b.devices = len(b.devices), append(b.devices, &device{Device: overlay.Device{Name: name}, port: port, terms: b.terms})
+			i, b.devices = len(b.devices), append(b.devices, &device{Device: overlay.Device{Name: name}, slot: host.Slot, port: port, terms: b.terms})
 		}
 		*b.own.Of(family), *b.lanes.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
 	}

@@ -3,6 +3,7 @@
 package api
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/nettest"
@@ -63,4 +64,21 @@ func TestOverlayHealsWhileItsNodesAreMissing(t *testing.T) {
 	_, lateAddress := late.serving(native)
 	near.awaitSource(lateAddress, 80, address)
 	near.awaitSource(far, 80, address)
+}
+
+func TestOverlayOnEtcdBesideTheClusters(t *testing.T) {
+	s := newSite(t)
+	lan.Etcdctl(`put /second/config '{"Network": "10.6.0.0/16", "Backend": {"Type": "vxlan", "VNI": 2}}'`)
+	n := s.newPolicedNode(native)
+	second := n.StartAgent("--healthz-port=8082", "--ip-masq", "--etcd-endpoints="+nettest.EtcdURL, "--etcd-prefix=/second", "--subnet-file=/run/second.env")
+	n.await("test -e /run/second.env")
+
+	// The agent that the plugins need takes the socket, although it comes later.
+	n.enforce()
+	_, address := n.serving(native)
+	s.equal("the subnet of the type cleat", strings.HasPrefix(address, n.subnet), true)
+	_, address = n.serving(list("second", `"type": "flannel", "subnetFile": "/run/second.env"`))
+	s.equal("the subnet of the flannel plugin", strings.HasPrefix(address, "10.6."), true)
+	s.equal("the second agent's exit code", second.Stop(), 0)
+	n.Sh("nft list table inet cleat_policy; ip link show flannel.2")
 }

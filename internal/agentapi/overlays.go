@@ -1,0 +1,48 @@
+package agentapi
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// OverlaySocket returns where the agent of one overlay answers. Only one of a host's agents answers at SocketPath too.
+func OverlaySocket(runDir string, slot ledger.Slot) string {
+	return filepath.Join(runDir, fmt.Sprintf("overlay-%d.sock", slot))
+}
+
+// AskOverlay is Ask for the agent of one overlay.
+func AskOverlay[T any](runDir string, slot ledger.Slot, op Op, patience time.Duration) (T, error) {
+	return askAt[T](OverlaySocket(runDir, slot), op, nil, patience)
+}
+
+// AllPeers lists the nodes of each overlay whose agent answers, also if it returns the errors of others.
+func AllPeers(book *ledger.Ledger, patience time.Duration) (all []Peer, err error) {
+	installed, asked := book.InstalledOverlays(), false
+	for slot := range ledger.Slots {
+		name := ""
+		for _, one := range installed {
+			if one.Slot == slot && len(installed) > 1 {
+				name = one.SubnetFile
+			}
+		}
+		peers, askErr := AskOverlay[[]Peer](book.RunDir, slot, ListPeers, patience)
+		if name == "" && errors.Is(askErr, ErrNoAgent) {
+			continue
+		} else if name != "" && askErr != nil {
+			askErr = fmt.Errorf("the overlay of %s: %w", name, askErr)
+		}
+		for _, peer := range peers {
+			peer.Overlay = name
+			all = append(all, peer)
+		}
+		asked, err = true, errors.Join(err, askErr)
+	}
+	if !asked {
+		return Ask[[]Peer](book.RunDir, ListPeers, nil, patience)
+	}
+	return all, err
+}
