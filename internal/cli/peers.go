@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,17 +23,21 @@ func peersCommand() *cobra.Command {
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		peers, err := agentapi.Ask[[]agentapi.Peer](ledger.FromEnvironment().RunDir, agentapi.ListPeers, nil, 10*time.Second)
-		if err != nil {
+		peers, err := agentapi.AllPeers(ledger.FromEnvironment(), 10*time.Second)
+		if len(peers) == 0 {
 			return err
 		} else if *asJSON {
-			return printJSON(cmd.OutOrStdout(), peers)
+			return errors.Join(err, printJSON(cmd.OutOrStdout(), peers))
 		}
 		rows := [][]string{{"NODE", "SUBNETS", "ADDRESSES", "BACKEND", "STATE"}}
-		for _, peer := range peers {
-			rows = append(rows, []string{peer.Name, joinAll(peer.Subnets), joinAll(peer.Addresses), peer.Backend, strings.TrimSuffix(string(peer.State)+": "+peer.Reason, ": ")})
+		if peers[0].Overlay != "" {
+			rows[0] = slices.Insert(rows[0], 0, "OVERLAY")
 		}
-		return printTable(cmd.OutOrStdout(), rows)
+		for _, peer := range peers {
+			row := []string{peer.Overlay, peer.Name, joinAll(peer.Subnets), joinAll(peer.Addresses), peer.Backend, strings.TrimSuffix(string(peer.State)+": "+peer.Reason, ": ")}
+			rows = append(rows, row[len(row)-len(rows[0]):])
+		}
+		return errors.Join(err, printTable(cmd.OutOrStdout(), rows))
 	}
 	return cmd
 }

@@ -52,7 +52,7 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 }
 
 func refuseBesideAgent(engine *attach.Engine) error {
-	if _, err := agentapi.Ask[agentapi.Status](engine.Ledger.RunDir, agentapi.GetStatus, nil, 5*time.Second); err == nil {
+	if _, err := agentapi.Ask[agentapi.Status](engine.Ledger.RunDir, agentapi.GetStatus, nil, 5*time.Second); err == nil || engine.Ledger.OverlayRuns() {
 		return errors.New("cleatd is running, and would put back what is removed; stop it first")
 	}
 	return nil
