@@ -74,7 +74,7 @@ func TestEtcdIsDamaged(t *testing.T) {
 	each(t, map[string]func(*site){
 		"all keys deleted": func(s *site) { s.Etcdctl("del --prefix /") },
 		"leases revoked": func(s *site) {
-			for _, lease := range strings.Fields(s.Etcdctl("lease list | tail -n +2")) {
+			for lease := range strings.FieldsSeq(s.Etcdctl("lease list | tail -n +2")) {
 				s.Etcdctl("lease revoke " + lease)
 			}
 		},

@@ -46,11 +46,12 @@ func clusterMasquerade(node ledger.Node) []rule {
 				field stmt.Field
 				model.Match
 			}{{stmt.Source(family), step.From}, {stmt.Destination(family), step.To}} {
-				if match.PodNetwork {
+				switch {
+				case match.PodNetwork:
 					clauses = append(clauses, stmt.MemberOf(networkSetName(node.Slot, family), match.field))
-				} else if match.IsValid() && match.Not {
+				case match.IsValid() && match.Not:
 					clauses = append(clauses, match.field.Within(expr.CmpOpNeq, match.Prefix))
-				} else if match.IsValid() {
+				case match.IsValid():
 					clauses = append(clauses, match.field.Within(expr.CmpOpEq, match.Prefix))
 				}
 			}

@@ -74,11 +74,12 @@ func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
 func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.Lane) (wrong []string, _ error) {
 	found, err := link.Named(lane.Name)
 	device, isVXLAN := found.(*netlink.Vxlan)
-	if err != nil {
+	switch {
+	case err != nil:
 		return nil, err
-	} else if found != nil && !isVXLAN {
+	case found != nil && !isVXLAN:
 		return nil, fmt.Errorf("the link %s is a %s, not a VXLAN device; delete it, or set another VNI", lane.Name, found.Type())
-	} else if found != nil && slices.ContainsFunc(host.Others, func(other ledger.Slot) bool { return link.IsTunnelOf(other, found) }) {
+	case found != nil && slices.ContainsFunc(host.Others, func(other ledger.Slot) bool { return link.IsTunnelOf(other, found) }):
 		return nil, cluster.Errorf("Backend.VNI", "%s belongs to another overlay of this host; give each a VNI of its own", lane.Name)
 	}
 	mac, underlay := b.macs.Of(family), host.Underlays.Of(family)
