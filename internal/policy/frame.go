@@ -115,7 +115,7 @@ func newFrame(settings Settings, slots int) *frame {
 	// hook with their clients' sources. So what is left in the first is for the host, and the second judges all but the host's own.
 	const afterIPVS = 100
 	own := f.fromHost()
-	f.hooked(ruleset.Name{Text: "input"}, nftables.ChainHookInput, afterIPVS, f.checkpoint(Egress, tunnel.here)...)
+	f.hooked(ruleset.Name{Text: "input_egress"}, nftables.ChainHookInput, afterIPVS, f.checkpoint(Egress, tunnel.here)...)
 	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority,
 		f.checkpoint(Egress, f.resumption(Egress), revoked, f.vacancies(Ingress), own, tunnel.elsewhere, reuse)...)
 	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput, priority+1, f.checkpoint(Ingress, own, f.vacancies(Egress))...)

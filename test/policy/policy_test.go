@@ -76,7 +76,7 @@ func TestAWholeLoadLeavesNothingOfWhatWasThere(t *testing.T) {
 		"add chain inet cleat_policy forward_egress { policy drop; }",
 		"add chain bridge cleat_policy foreign { type filter hook forward priority 0; policy drop; }",
 		"add table inet cleat_policy { flags dormant; }",
-		"flush chain inet cleat_policy input; delete chain inet cleat_policy input; add chain inet cleat_policy input",
+		"flush chain inet cleat_policy input_egress; delete chain inet cleat_policy input_egress; add chain inet cleat_policy input_egress",
 		"flush table inet cleat_policy; delete set inet cleat_policy self4; add set inet cleat_policy self4 { type inet_service; }",
 	} {
 		l.load(l.draw(2))
