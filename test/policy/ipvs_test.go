@@ -3,12 +3,17 @@
 package policy
 
 import (
+	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"testing"
+	"time"
 
+	"github.com/cleatnet/cleat/internal/nettest"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/enforce"
 	"github.com/cleatnet/cleat/internal/policy/policytest"
 )
 
@@ -73,5 +78,62 @@ func TestServicesOfIPVSFollowThePolicies(t *testing.T) {
 	}
 	if min(verdicts[true], verdicts[false]) < 100 {
 		t.Errorf("%d were allowed and %d denied, which proves too little", verdicts[true], verdicts[false])
+	}
+}
+
+// Nothing keeps the servers, a pod of each node and the client's own node, from starting a flow to the client.
+func TestARevokedFlowThroughIPVSStaysCut(t *testing.T) {
+	l := newLab(t, 2)
+	n, client := l.nodes[1], l.ends[2]
+	servers := []policytest.End{l.ends[1], l.ends[3], n.end}
+	n.proxy(servers)
+	l.load(l.fixed())
+
+	type flow struct{ client, server *net.UDPConn }
+	var flows []flow
+	for i, server := range servers {
+		var f flow
+		front, back := netip.AddrPortFrom(serviceOf(i).Addresses[0], 90), netip.AddrPortFrom(server.Addresses[0], 90)
+		n.Sh("ipvsadm -A -u %[1]s -s rr; ipvsadm -a -u %[1]s -r %s -m", front, back)
+		server.Must(func() (err error) { f.server, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(back)); return err })
+		client.Must(func() (err error) {
+			f.client, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(front))
+			return err
+		})
+		t.Cleanup(func() { _, _ = f.client.Close(), f.server.Close() })
+		flows = append(flows, f)
+	}
+	arrives := func(at *net.UDPConn, wait time.Duration) bool {
+		_ = at.SetReadDeadline(time.Now().Add(nettest.Scaled(wait)))
+		_, err := at.Read(make([]byte, 1))
+		return err == nil
+	}
+	require := func(passes bool, wait time.Duration) {
+		for i, f := range flows {
+			_, _ = f.client.Write([]byte("."))
+			forth := arrives(f.server, wait)
+			_, _ = f.server.WriteTo([]byte("."), f.client.LocalAddr())
+			if back := arrives(f.client, wait); forth != passes || back != passes {
+				t.Fatalf("server %d: the flow carries %t forth and %t back, want %t", i, forth, back, passes)
+			}
+		}
+	}
+	require(true, 5*time.Second)
+
+	l.fixed(&policy.Policy{Namespace: "red", Name: "sealed", Spec: policy.Spec{PolicyTypes: []string{"Egress"}}}).Tell(n.cluster)
+	n.load()
+	n.Must(func() error {
+		var revoked []policy.Revoked
+		entries, err := enforce.Select(func(c enforce.Connection) bool {
+			forbidden := n.cluster.Forbids(c.Flow, n.owns)
+			if forbidden {
+				revoked = append(revoked, c.Revoked()...)
+			}
+			return forbidden
+		})
+		return errors.Join(err, enforce.SetRevoked(&n.tables, revoked, nil), entries.Delete())
+	})
+	for range 2 {
+		require(false, 50*time.Millisecond)
 	}
 }
