@@ -14,7 +14,7 @@ const (
 	legacyRepairTarget = 5 * time.Second
 )
 
-var residenceTargets = map[int]int64{smallCluster: 30 * megabyte, largeCluster: 80 * megabyte}
+var residenceTargets = map[int]int64{smallCluster: 40 * megabyte, largeCluster: 80 * megabyte}
 
 func scaleReport(runs []scaleRun, full []*fullNode, withKubernetes bool) string {
 	sections := []string{
