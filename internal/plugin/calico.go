@@ -129,7 +129,7 @@ func (k *calico) findMTU() error {
 	} else if err != nil {
 		return nil
 	} else if k.mtu, err = strconv.Atoi(strings.TrimSpace(text)); err != nil {
-		return invalid(calicoMTUFile, "%.40q is not a number", text)
+		return cni.TryAgainLater.Errorf("%s: %.40q is not a number; start cleatd, or set mtu", calicoMTUFile, text)
 	}
 	return validateMTU(calicoMTUFile, k.mtu)
 }

@@ -3,8 +3,6 @@ package plugin
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -42,10 +40,9 @@ func (f *flannel) prepare(c *call) (err error) {
 			return invalid("delegate."+key, "flannel sets it; move it out of delegate")
 		}
 	}
-	if f.env, err = subnetenv.Read(f.subnetFile()); errors.Is(err, fs.ErrNotExist) {
+	// A damaged one is no fault of the configuration, for which STATUS would take the node down.
+	if f.env, err = subnetenv.Read(f.subnetFile()); err != nil {
 		return cni.TryAgainLater.Errorf("subnetFile: %w; cleatd or flanneld writes it once the node has a subnet", err)
-	} else if err != nil {
-		return invalid("subnetFile", "%w", err)
 	}
 	if f.IPMasqExempt != nil && f.Delegate.Get("ipMasqExempt") != nil {
 		return invalid("ipMasqExempt", "it is in delegate too; keep one")

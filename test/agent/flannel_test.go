@@ -59,7 +59,7 @@ func TestFlannelRefusals(t *testing.T) {
 		{`"delegate": {"type": "portmap"}`, invalidConfig, "delegate.type"},
 		{`"delegate": {"mtu": "big"}`, 0, "mtu"},
 		{`"ipam": {"routes": {}}`, invalidConfig, "ipam.routes"},
-		{`"subnetFile": "/run/short.env"`, invalidConfig, "FLANNEL_MTU"},
+		{`"subnetFile": "/run/short.env"`, tryAgainLater, "FLANNEL_MTU"},
 		{`"subnetFile": "/run/none.env"`, tryAgainLater, "/run/none.env"},
 	} {
 		p := n.newPod(fmt.Sprint("p", i), flannelWith(r.keys))

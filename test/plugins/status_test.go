@@ -141,6 +141,18 @@ func TestStatusTakesRunningContainersForReadiness(t *testing.T) {
 	}
 }
 
+// The first STATUS after an upgrade has no note to go by, and these files are no part of the configuration.
+func TestStatusBesideADamagedFileOfTheNodes(t *testing.T) {
+	h, c := newHost(t)
+	h.Add(bridge(ipv4), c.Call())
+	h.Sh("mkdir /run/flannel /var/lib/calico; touch /run/flannel/subnet.env /var/lib/calico/mtu")
+	for file, object := range map[string]string{"subnet.env": plugin("flannel"), "calico/mtu": plugin("calico", ipv4)} {
+		equal(t, "STATUS with an empty "+file, status(h, object), nil)
+		_, err := h.Chain("ADD", chain(object), nettest.Call{ID: "c2", Netns: c.Path, IfName: "eth1"})
+		refused(t, err, 11, file)
+	}
+}
+
 func TestUninstallForgetsThatTheNodeWasReady(t *testing.T) {
 	h, _ := newHost(t)
 	equal(t, "STATUS", status(h, plugin("loopback")), nil)
