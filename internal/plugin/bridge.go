@@ -166,8 +166,8 @@ func (b *bridge) make(c *call, a *attach.Attachment, parts ledger.Parts, result 
 
 func (b *bridge) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	err := c.checkInterface(ns, "veth", !b.DisableContainerInterface)
-	if err == nil && b.MACSpoofCheck {
-		// The host drops the frames of any other MAC address.
+	if err == nil && b.MACSpoofCheck && !link.BridgedInside(ns, c.key.IfName) {
+		// The host drops the frames of any other MAC address. Behind a bridge in the container, a virtual machine has it.
 		own, _ := c.prevInterface()
 		err = link.CheckInterface(ns, own, "", false, nil, nil)
 	}

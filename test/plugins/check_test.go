@@ -154,13 +154,13 @@ func TestCheckToleratesWhatItDidNotSet(t *testing.T) {
 	equal(t, "CHECK", check(h, conf, c.Call(), added), nil)
 }
 
-// A virtual machine behind a bridge in the container has the addresses and the routes.
+// A virtual machine behind a bridge in the container has the addresses, the routes and the MAC address.
 func TestCheckOfAContainerThatBridgesItsInterface(t *testing.T) {
 	h, c := newHost(t)
-	conf := bridge(defaultGateway, ipv4)
+	conf := bridge(defaultGateway, ipv4, `"macspoofchk":true`)
 	added := h.Add(conf, c.Call())
-	c.Sh("ip addr flush dev eth0; ip link add guest up type bridge; ip link set eth0 master guest")
-	equal(t, "CHECK", check(h, conf, c.Call(), added), nil)
+	c.Sh("ip addr flush dev eth0; ip link add guest up type bridge; ip link set eth0 address 02:00:00:00:00:09 master guest")
+	nettest.Logged(t, check(h, conf, c.Call(), added), "MAC")
 	c.Sh("ip link set eth0 down")
 	wantFailure(t, check(h, conf, c.Call(), added), "eth0 is down")
 }
