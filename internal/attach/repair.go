@@ -3,9 +3,11 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -93,8 +95,8 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey, selected func(ledger.
 		if !step.Done || !selected(step) {
 			continue
 		}
-		// With no link of Cleat's to vouch for the container, another plugin's DEL may have freed them.
-		if step.Leases != nil && hasLink(record) {
+		// With no sign that the container uses them, another plugin's DEL may have freed them.
+		if step.Leases != nil && (hasLink(record) || e.onInterface(record, step.Leases.Addresses)) {
 			err = errors.Join(err, ipam.Rewrite(*step.Leases, ipam.OwnerOf(record.Key)))
 		} else if step.Leases != nil {
 			err = errors.Join(err, ipam.RewriteTorn(*step.Leases, ipam.OwnerOf(record.Key)))
@@ -105,6 +107,16 @@ func (e *Engine) mend(tag ledger.Tag, survey *link.Survey, selected func(ledger.
 		}
 	}
 	return err
+}
+
+// onInterface reports whether the container's interface has all the addresses.
+func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bool {
+	ns, _ := e.enter(record)
+	if ns == nil {
+		return false
+	}
+	defer ns.Close()
+	return link.CheckInterface(ns, cni.Interface{Name: record.IfName}, "", false, addresses, nil) == nil
 }
 
 func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {

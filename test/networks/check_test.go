@@ -41,3 +41,18 @@ func TestCheckOfAMacvlanNeedsNoDefaultRoute(t *testing.T) {
 	n.Sh("ip route del default; ip -6 route del default")
 	p.must("CHECK")
 }
+
+func TestCheckPutsBackTheLeaseOfAMacvlan(t *testing.T) {
+	n := newNode(t)
+	p := n.pod("p", list("lan", plugin("macvlan", leasing(1)))).must("ADD")
+	leases := n.Leases("lan")
+	n.Sh("rm -r /var/lib/cni/networks")
+	nettest.Repaired(t, p.try("CHECK"), "lease")
+	equal(t, "the leases", n.Leases("lan"), leases)
+
+	// Another plugin's DEL frees them too, and takes the interface.
+	n.Sh("rm -r /var/lib/cni/networks")
+	p.Sh("ip link del eth0")
+	refused(t, p.try("CHECK"), 999, "eth0")
+	equal(t, "the number of leases with no interface", len(n.Leases("lan")), 0)
+}
