@@ -136,7 +136,7 @@ func (m *secondary) reclaim(ctx context.Context) error {
 
 // generate is a round of the job multus.
 func (m *secondary) generate(context.Context) error {
-	file, err := m.daemon.Generate(m.confDir)
+	file, err := m.daemon.Generate(m.runtime())
 	switch {
 	case errors.Is(err, multinet.ErrNoNetwork):
 		return waiting("the pods' default network: " + err.Error())
@@ -151,7 +151,7 @@ func (m *secondary) generate(context.Context) error {
 
 // checkLoaded is a round of the job runtime. It fails while the runtime would not give pods their networks through Multus's file.
 func (m *secondary) checkLoaded(context.Context) error {
-	file, err := m.daemon.Generate(m.confDir)
+	file, err := m.daemon.Generate(m.runtime())
 	if errors.Is(err, multinet.ErrDefaultLost) {
 		return err
 	} else if _, err := os.Lstat(file.Path); err != nil {

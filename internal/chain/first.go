@@ -58,19 +58,23 @@ func (r Runtime) refuse(network Network) *Problem {
 	if data, _ := read(network.File); !bytes.Equal(data, trimMark(data)) {
 		return inFile(network.File, errors.New("it starts with a byte-order mark, which runtimes refuse"))
 	}
-	// A directory that lacks Cleat itself may not be the runtime's, and proves nothing.
-	if _, found := program.Find("cleat", r.BinDir); !found {
-		return nil
-	}
 	// containerd keeps to a list while a chained plugin is still being installed.
 	plugins := network.Plugins[:1]
 	if r.Skips {
 		plugins = network.Plugins
 	}
 	for _, plugin := range plugins {
-		if _, found := program.Find(plugin.Type, r.BinDir); !found {
+		if plugin.MissingFrom(r.BinDir) {
 			return inFile(network.File, fmt.Errorf("its plugin %s is not in %s", plugin.Type, r.BinDir))
 		}
 	}
 	return nil
+}
+
+// MissingFrom reports whether none of the directories has the plugin's program.
+// Directories that lack Cleat itself may not be the runtime's, and prove nothing.
+func (p Plugin) MissingFrom(binDirs ...string) bool {
+	_, hasCleat := program.Find("cleat", binDirs...)
+	_, found := program.Find(p.Type, binDirs...)
+	return hasCleat && !found
 }

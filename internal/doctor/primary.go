@@ -42,6 +42,8 @@ func (n Network) foreign(subnets []netip.Prefix) string {
 	// Anybody's flannel plugin follows the agent's subnet.env.
 	if kind == "flannel" {
 		return ""
+	} else if n.Plugins[0].MissingFrom(n.BinDirs...) {
+		return fmt.Sprintf("its plugin %s is not installed", kind)
 	}
 	for _, set := range review.Sets {
 		if len(kernel.OfFamily(subnets, kernel.FamilyOf(set[0].Start))) == 0 {

@@ -15,6 +15,9 @@ import (
 	"github.com/cleatnet/cleat/internal/install"
 )
 
+// DefaultBinDir is where Multus looks for plugins before CNI_PATH, unless binDir names another place.
+const DefaultBinDir = "/opt/cni/bin"
+
 // Daemon is Multus's daemon-config.json.
 type Daemon struct {
 	// Keys has them all. Those that the plugin knows replace its own.
@@ -26,6 +29,7 @@ type Daemon struct {
 	ConfigFile          string `json:"multusConfigFile"`
 	MasterCNI           string `json:"multusMasterCNI"`
 	OverrideNetworkName bool   `json:"overrideNetworkName"`
+	BinDir              string `json:"binDir"`
 	Config
 }
 
@@ -56,14 +60,14 @@ type Generated struct {
 // ErrDefaultLost marks a default network that can no longer be read. No other takes its place unasked.
 var ErrDefaultLost = errors.New("no pod can start, since Multus's default network is lost")
 
-// Generate works out that file. confDir is the runtime's, unless a key names another.
-func (d Daemon) Generate(confDir string) (g Generated, err error) {
-	confDir = HostPath(cmp.Or(d.CNIConfigDir, confDir))
+// Generate works out that file. It goes in the runtime's directory, unless a key names another.
+func (d Daemon) Generate(runtime chain.Runtime) (g Generated, err error) {
+	confDir := HostPath(cmp.Or(d.CNIConfigDir, runtime.ConfDir))
 	g.Path = filepath.Join(confDir, "00-multus.conf")
 	var keys cni.Object
 	if d.ConfigFile == "" || d.ConfigFile == "auto" {
 		var primary chain.Network
-		if primary, err = d.primary(HostPath(cmp.Or(d.AutoconfigDir, confDir)), &g); err == nil {
+		if primary, err = d.primary(HostPath(cmp.Or(d.AutoconfigDir, confDir)), runtime.BinDir, &g); err == nil {
 			keys = d.inFrontOf(primary)
 		}
 	} else {
@@ -92,7 +96,7 @@ func copyOf(path string) (keys cni.Object, _ error) {
 
 // primary returns the default network: the one that multusMasterCNI names, or else the one that the
 // generated file has already, or else the directory's first. That file is the record of the choice, so it outlasts the agent.
-func (d Daemon) primary(dir string, g *Generated) (chain.Network, error) {
+func (d Daemon) primary(dir, binDir string, g *Generated) (chain.Network, error) {
 	var networks []chain.Network
 	files, _ := chain.Files(dir)
 	for _, file := range files {
@@ -100,12 +104,19 @@ func (d Daemon) primary(dir string, g *Generated) (chain.Network, error) {
 			networks = append(networks, network)
 		}
 	}
+	own := filepath.Join(dir, install.Conflist)
+	if d.MasterCNI == "" && install.WrittenByAgent(own) {
+		// A leftover whose plugin is gone was the directory's first until the agent had a subnet.
+		networks = slices.DeleteFunc(networks, func(n chain.Network) bool {
+			return n.Plugins[0].MissingFrom(binDir, HostPath(cmp.Or(d.BinDir, DefaultBinDir)))
+		})
+	}
 	named := func(file string) int {
 		return slices.IndexFunc(networks, func(n chain.Network) bool { return n.File == file })
 	}
 	at := slices.IndexFunc(networks, chain.Network.ForPods)
 	advice := fmt.Sprintf("name the right file in multusMasterCNI, or delete %s to take the first", g.Path)
-	switch chosen, own := chosenIn(g.Path), filepath.Join(dir, install.Conflist); {
+	switch chosen := chosenIn(g.Path); {
 	case d.MasterCNI != "":
 		at = named(filepath.Join(dir, d.MasterCNI))
 	case filepath.Dir(chosen) != filepath.Clean(dir) || chosen == "":

@@ -89,7 +89,7 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 }
 
 func (m *multus) binDirs(cniPath string) []string {
-	return slices.Compact(append([]string{multinet.HostPath(cmp.Or(m.BinDir, "/opt/cni/bin"))}, filepath.SplitList(cniPath)...))
+	return slices.Compact(append([]string{multinet.HostPath(cmp.Or(m.BinDir, multinet.DefaultBinDir))}, filepath.SplitList(cniPath)...))
 }
 
 func (m *multus) mayGoAlone(c *call) bool { return c.plugin == "multus" && m.Kubeconfig == "" }

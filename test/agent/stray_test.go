@@ -37,6 +37,7 @@ func TestStrayFiles(t *testing.T) {
 		{name: "loopback first", files: map[string]string{"00-lo.conf": `{"name": "lo", "type": "loopback"}`}, written: true, unready: "00-lo.conf"},
 		{name: "another subnet", files: map[string]string{"99-old.conflist": leasing("10.88.0.0/16")}, unready: "leases from 10.88.0.0/16"},
 		{name: "another subnet behind Multus", files: map[string]string{"00-multus.conf": multus(leasing("10.88.0.0/16"))}, written: true, unready: "00-multus.conf"},
+		{name: "a plugin that is gone, behind Multus", files: map[string]string{"00-multus.conf": multus(conflist("old", `{"type": "weave-net"}`))}, written: true, unready: "weave-net"},
 		{name: "the node's subnet", files: map[string]string{"05-own.conflist": leasing(own)}},
 		{name: "Flannel behind Multus", files: map[string]string{"00-multus.conf": multus(bridged), "10-flannel.conflist": bridged}},
 		{name: "Calico", files: map[string]string{"10-calico.conflist": conflist("k8s-pod-network", `{"type": "calico", "ipam": {"type": "calico-ipam"}}`)}},

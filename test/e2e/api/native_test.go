@@ -105,6 +105,17 @@ func TestMultusInFrontOfTheNativeTypeAttachesOnce(t *testing.T) {
 	n.requireClean()
 }
 
+// The stray file is the directory's first until the node has a subnet.
+func TestAFileWhosePluginIsGoneDoesNotStayTheDefaultNetwork(t *testing.T) {
+	n := newSite(t).newNode("")
+	n.write("/etc/cni/net.d/99-old.conflist", list("old", `"type": "weave-net"`))
+	daemonConfig := n.withDaemonConfig(`{"multusConfigFile": "auto"}`)
+	n.start(daemonConfig).awaitGenerated("99-old.conflist")
+	n.agent.Stop()
+	n.startOverlay(daemonConfig, "--write-conflist").awaitGenerated("10-cleat.conflist")
+	n.newPod(nil).must("ADD").must("DEL")
+}
+
 func TestNativeTypeNeedsNoClusterForAPodThatAsksNothing(t *testing.T) {
 	s := newSite(t)
 	n := s.newNode(native).startOverlay()
