@@ -29,7 +29,7 @@ type whereabouts struct {
 		NetworkName       string     `json:"network_name"`
 		Overlapping       *bool      `json:"enable_overlapping_ranges"`
 		NodeSliceSize     string     `json:"node_slice_size"`
-		Sticky            bool       `json:"sticky"`
+		Sticky            *bool      `json:"sticky"`
 		Datastore         string     `json:"datastore"`
 		ConfigurationPath string     `json:"configuration_path"`
 		Kubernetes        struct {
@@ -106,7 +106,7 @@ func (w *whereabouts) prepare(c *call) (err error) {
 	case len(keys.IPRanges) > maxRanges:
 		return invalid("ipam.ipRanges", "a network has at most %d ranges", maxRanges)
 	}
-	w.request = agentapi.DrawRequest{Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: keys.Sticky}
+	w.request = agentapi.DrawRequest{Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: *cmp.Or(keys.Sticky, new(false))}
 	if w.gateway, err = parseAddr("ipam.gateway", withoutLeadingZeros(keys.Gateway)); err != nil {
 		return err
 	}

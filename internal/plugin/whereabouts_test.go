@@ -40,6 +40,9 @@ func readWhereabouts(t *testing.T, keys, args, defaults string) string {
 	if !w.request.Exclusive {
 		facts = append(facts, "unchecked")
 	}
+	if w.request.Sticky {
+		facts = append(facts, "sticky")
+	}
 	return strings.Join(facts, " ")
 }
 
@@ -74,6 +77,8 @@ func TestWhereaboutsForms(t *testing.T) {
 		{keys: `"ipRanges": [{` + small + `}]`, defaults: `"ipRanges": [{"range": "10.5.0.0/24", "range_start": "10.5.0.5"}]`, want: whole},
 		{keys: small, defaults: `"enable_overlapping_ranges": false`, want: whole},
 		{keys: small + `, "enable_overlapping_ranges": false`, defaults: `"enable_overlapping_ranges": true`, want: whole + " unchecked"},
+		{keys: small, defaults: `"sticky": true`, want: whole + " sticky"},
+		{keys: small + `, "sticky": false`, defaults: `"sticky": true`, want: whole},
 	} {
 		if got := readWhereabouts(t, test.keys, test.args, test.defaults); got != test.want {
 			t.Errorf("%s with the arguments %q and the defaults {%s}:\n got %s\nwant %s", test.keys, test.args, test.defaults, got, test.want)
