@@ -37,8 +37,6 @@ type secondary struct {
 	// podsListed and adopted say how far the search for addresses with no record has come.
 	podsListed atomic.Bool
 	adopted    bool
-	// auditedAt is when the reservations of the node's addresses were last found in place.
-	auditedAt time.Time
 }
 
 func newSecondary(a *agent) *secondary {
@@ -84,7 +82,9 @@ func (m *secondary) run(ctx context.Context) {
 	m.runAll(ctx, m.reclaimer, m.replugger, m.generator, m.loaded)
 }
 
+// noteDeletion also follows each listing of the nodes, and never comes before the first.
 func (m *secondary) noteDeletion() {
+	m.questions.pools.NodesListed()
 	m.nodeDeleted.Store(true)
 	m.reclaimer.wake()
 }
@@ -112,14 +112,7 @@ func (m *secondary) audit(ctx context.Context) error {
 	if !m.adopted {
 		return nil // A claim that was written now could leave out addresses with no record.
 	}
-	thorough := time.Since(m.auditedAt) >= m.reclaimEvery
-	err := m.questions.pools.Keep(ctx, thorough)
-	if err != nil {
-		m.auditedAt = time.Time{}
-	} else if thorough {
-		m.auditedAt = time.Now()
-	}
-	return err
+	return m.questions.pools.Keep(ctx, m.reclaimEvery)
 }
 
 // reclaim is the whole cluster's work, so only a few nodes do it.

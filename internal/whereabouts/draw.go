@@ -23,7 +23,7 @@ type Pools struct {
 	claims *claims
 	// own is nil where no agent runs, and the node then has no claim.
 	own *holdings
-	// listed says that every node's claim has been read at least once.
+	// listed says that every node's claim has been read at least once, by the watch or by a draw.
 	listed atomic.Bool
 }
 

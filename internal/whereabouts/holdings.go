@@ -62,6 +62,8 @@ type holdings struct {
 	claims *claims
 	// turn lets one write of the claim be under way, which carries all changes so far.
 	turn chan struct{}
+	// audits is keyed by the pool's name. Only Keep uses it.
+	audits map[string]audit
 
 	mu  sync.Mutex
 	all []holding
@@ -211,9 +213,14 @@ func (h *holdings) renew(always bool) {
 	}
 }
 
+// isRefusal covers RBAC, and the codes that admission policies and webhooks deny with by default.
+func isRefusal(err error) bool {
+	return apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)
+}
+
 // publishIfAllowed lets pods come and go on a node that has no object, or no right to annotate it. Keep reports the latter.
 func (h *holdings) publishIfAllowed(ctx context.Context) error {
-	if err := h.publish(ctx); !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
+	if err := h.publish(ctx); !apierrors.IsNotFound(err) && !isRefusal(err) {
 		return err
 	}
 	return nil

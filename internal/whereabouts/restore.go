@@ -18,7 +18,7 @@ import (
 
 // Join makes the pools an agent's, which claims its node's addresses. It comes before all other calls.
 func (p *Pools) Join(node Node) {
-	p.own = &holdings{Node: node, claims: p.claims, turn: make(chan struct{}, 1), returned: map[departure]time.Time{}}
+	p.own = &holdings{Node: node, claims: p.claims, turn: make(chan struct{}, 1), audits: map[string]audit{}, returned: map[departure]time.Time{}}
 }
 
 // NoteNode is told of each Node that the agent's watch brings.
@@ -34,6 +34,9 @@ func (p *Pools) NoteNode(name string, annotations map[string]string, deleted boo
 		p.own.watch(seen)
 	}
 }
+
+// NodesListed is told once NoteNode has been given every Node.
+func (p *Pools) NodesListed() { p.listed.Store(true) }
 
 // Adopt takes on the addresses that the node's pods have with no record: those that Whereabouts gave them, and those
 // of a ledger that was lost. It is needed once after a start, when the node's pods have been listed.
@@ -72,8 +75,8 @@ func (p *Pools) adoptFrom(found *pool) {
 }
 
 // Keep brings the node's claim up to date, and puts back what the pools have lost of it.
-// It looks at the reservations too if thorough is set, or if a pool has lost anything.
-func (p *Pools) Keep(ctx context.Context, thorough bool) error {
+// It looks at the reservations too once in each period, or if a pool has lost anything.
+func (p *Pools) Keep(ctx context.Context, period time.Duration) error {
 	if err := p.own.load(); err != nil {
 		return err
 	}
@@ -92,8 +95,8 @@ func (p *Pools) Keep(ctx context.Context, thorough bool) error {
 	switch publishErr := p.own.publish(ctx); {
 	case apierrors.IsNotFound(publishErr):
 		return err // The other nodes free a deleted node's addresses.
-	case apierrors.IsForbidden(publishErr):
-		err = cmp.Or(err, fmt.Errorf("%w; apply this release's manifest or chart, or a lost pool could give them out again", publishErr))
+	case isRefusal(publishErr):
+		err = cmp.Or(err, fmt.Errorf("%w; apply this release's manifest or chart, and let admission policies allow that write, or a lost pool could give them out again", publishErr))
 	case publishErr != nil:
 		return publishErr
 	}
@@ -103,8 +106,9 @@ func (p *Pools) Keep(ctx context.Context, thorough bool) error {
 			byPool[one.pool()] = append(byPool[one.pool()], one)
 		}
 	}
+	maps.DeleteFunc(p.own.audits, func(name string, _ audit) bool { return byPool[name] == nil })
 	for _, name := range slices.Sorted(maps.Keys(byPool)) {
-		err = errors.Join(err, p.keepPool(ctx, name, byPool[name], thorough, recorded))
+		err = errors.Join(err, p.keepPool(ctx, name, byPool[name], period, recorded))
 	}
 	return err
 }
@@ -138,8 +142,20 @@ func (p *Pools) dropIfGone(ctx context.Context, one holding) error {
 	return nil
 }
 
+// audit has when a pool that was found in order is next read, and when its reservations are.
+type audit struct{ pool, reservations time.Time }
+
+// pausePerAllocation spaces a node's readings of a pool. A pool has at most as many readers
+// as allocations, so the whole cluster reads it about ten times a second at the most.
+const pausePerAllocation = 100 * time.Millisecond
+
 // keepPool returns the first failure, since a pool that cannot be written fails all its addresses alike.
-func (p *Pools) keepPool(ctx context.Context, name string, own []holding, thorough bool, recorded func(string) bool) error {
+func (p *Pools) keepPool(ctx context.Context, name string, own []holding, period time.Duration, recorded func(string) bool) error {
+	due, now := p.own.audits[name], time.Now()
+	thorough := !now.Before(due.reservations)
+	if !thorough && now.Before(due.pool) {
+		return nil
+	}
 	seen, err := p.load(ctx, name)
 	if err != nil {
 		return err
@@ -158,7 +174,14 @@ func (p *Pools) keepPool(ctx context.Context, name string, own []holding, thorou
 			return fmt.Errorf("put the node's addresses back in the IPPool %s: %w", name, failure)
 		}
 	}
-	return err
+	if err != nil {
+		return err
+	} else if thorough {
+		due.reservations = now.Add(period)
+	}
+	due.pool = now.Add(pausePerAllocation * time.Duration(len(cmp.Or(seen, new(pool)).Spec.Allocations)))
+	p.own.audits[name] = due
+	return nil
 }
 
 // restore puts back one address's allocation, if that is lost, and its reservation.

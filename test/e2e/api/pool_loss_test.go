@@ -181,7 +181,7 @@ func TestADELAfterALossLeavesNothing(t *testing.T) {
 // Every ADD would otherwise cost more in a larger cluster.
 func TestAnUndamagedPoolNeedsNoListOfNodes(t *testing.T) {
 	s := newPoolSite(t)
-	n, other := s.newNode(onePoolNetwork), s.newNode(onePoolNetwork).start()
+	n := s.newNode(onePoolNetwork)
 	var lists atomic.Int32
 	n.start(n.intercept(func(answer *http.Response) error {
 		if answer.Request.URL.Path == "/api/v1/nodes" && strings.Contains(answer.Request.Header.Get("Accept"), "PartialObjectMetadataList") {
@@ -189,12 +189,51 @@ func TestAnUndamagedPoolNeedsNoListOfNodes(t *testing.T) {
 		}
 		return nil
 	}))
+	other := s.newNode(onePoolNetwork).start()
+	other.gets(1).must("DEL")
 	for range 3 {
 		p := n.gets(1)
 		other.gets(2).must("DEL")
 		p.must("DEL")
 	}
-	s.equal("the lists of nodes", lists.Load(), int32(1))
+	s.equal("the lists of nodes", lists.Load(), int32(0))
+}
+
+// Each deletion of a node wakes every agent, and a large pool has as many readers as addresses.
+func TestALargePoolIsReadSeldom(t *testing.T) {
+	s := newPoolSite(t)
+	allocations := object{}
+	for offset := range 2000 {
+		allocations[fmt.Sprint(1000+offset)] = object{"id": "plain", "podref": ""}
+	}
+	must(server.Create(pools, object{"apiVersion": poolGroup, "kind": "IPPool", "metadata": object{"name": "10.5.0.0-16"},
+		"spec": object{"range": "10.5.0.0/16", "allocations": allocations}}))
+	// The first three by name reclaim for the whole cluster.
+	addNode := func(name string) { must(server.Create("/api/v1/nodes", object{"metadata": object{"name": name}})) }
+	for i := range 3 {
+		addNode(fmt.Sprint("first", i))
+		t.Cleanup(func() { _ = server.Delete(fmt.Sprint("/api/v1/nodes/first", i)) })
+	}
+	n := s.newNode(pooled(`"range": "10.5.0.0/16"`))
+	var reads atomic.Int32
+	n.start("-v=1", n.intercept(func(answer *http.Response) error {
+		if answer.Request.Method == http.MethodGet && answer.Request.URL.Path == pools+"/10.5.0.0-16" {
+			reads.Add(1)
+		}
+		return nil
+	})).newPod(nil).must("ADD")
+	deleteNodes := func() {
+		for range 3 {
+			rounds := strings.Count(n.agent.Log(), "job=pools")
+			addNode("passing")
+			must(server.Delete("/api/v1/nodes/passing"))
+			nettest.Eventually(t, "a round of the job pools", func() bool { return strings.Count(n.agent.Log(), "job=pools") > rounds })
+		}
+	}
+	deleteNodes()
+	reads.Store(0)
+	deleteNodes()
+	s.equal("the reads of the pool", reads.Load(), int32(0))
 }
 
 func TestTheKindsComeAndGo(t *testing.T) {
@@ -245,6 +284,30 @@ func TestAnAgentThatMayNotAnnotateItsNode(t *testing.T) {
 	n.useToken(kubectl("create token -n default " + account))
 	p := n.start().gets(1)
 	n.awaitDoctor("apply this release's manifest")
+	p.must("DEL")
+	s.awaitAllocated()
+}
+
+// Admission policies and webhooks refuse with codes of their own choice.
+func TestAnAdmissionPolicyThatRefusesTheAnnotation(t *testing.T) {
+	s := newPoolSite(t)
+	n := s.newNode(onePoolNetwork)
+	for resource, spec := range map[string]object{
+		"validatingadmissionpolicies": {
+			"matchConstraints": object{"resourceRules": []object{{
+				"apiGroups": []string{""}, "apiVersions": []string{"v1"}, "operations": []string{"UPDATE"}, "resources": []string{"nodes/status"}, "resourceNames": []string{n.name},
+			}}},
+			"validations": []object{{"expression": "false", "message": "nodes are frozen"}},
+		},
+		"validatingadmissionpolicybindings": {"policyName": n.name, "validationActions": []string{"Deny"}},
+	} {
+		collection := "/apis/admissionregistration.k8s.io/v1/" + resource
+		must(server.Create(collection, object{"metadata": object{"name": n.name}, "spec": spec}))
+		t.Cleanup(func() { _ = server.Delete(collection + "/" + n.name) })
+	}
+	nettest.Eventually(t, "the policy to be in force", func() bool { return server.Patch("/api/v1/nodes/"+n.name+"/status", object{}) != nil })
+	p := n.start().gets(1)
+	n.awaitDoctor("nodes are frozen")
 	p.must("DEL")
 	s.awaitAllocated()
 }
