@@ -19,12 +19,14 @@ func (d *doctor) cluster() {
 		status, err := agentapi.AskOverlay[agentapi.Status](book.RunDir, slot, agentapi.GetStatus, statusPatience)
 		i := slices.IndexFunc(installed, func(one ledger.Overlay) bool { return one.Slot == slot })
 		several := i >= 0 && len(installed) > 1
-		if node, _ := book.LocalNode(slot); !errors.Is(err, agentapi.ErrNoAgent) {
+		node, _ := book.LocalNode(slot)
+		if !errors.Is(err, agentapi.ErrNoAgent) {
 			asked = true
 			d.agent(status, err, slot)
 		} else if node != nil || several {
 			d.add(Problem, "agent", "start cleatd", "this host has joined a cluster, but its agent is not running, so nothing follows the other nodes or heals")
 		}
+		d.zone(node)
 		for j := first; several && j < len(d.findings); j++ {
 			d.findings[j].Message = "the overlay of " + installed[i].SubnetFile + ": " + d.findings[j].Message
 		}
@@ -33,6 +35,21 @@ func (d *doctor) cluster() {
 	if status, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, statusPatience); !errors.Is(err, agentapi.ErrNoAgent) && (!asked || err == nil && !status.Overlay) {
 		status.Backend = ""
 		d.agent(status, err, 0)
+	}
+}
+
+// zone says when firewalld has yet to load the pod network's zone. The agent never reloads it.
+func (d *doctor) zone(node *ledger.Node) {
+	if node == nil || !node.Forward {
+		return
+	} else if view, err := d.engine.Firewall.View(); err != nil || !view.ZoneAwaitsReload() {
+		return
+	}
+	const fix = "run `firewall-cmd --reload`, once the runtime settings that should stay are saved"
+	if len(node.Segments) > 0 {
+		d.add(Problem, "firewall", fix, "firewalld has yet to load the zone cleat; from release 1.0, it keeps the other nodes themselves from this node's pods until then")
+	} else {
+		d.add(Note, "firewall", fix, "firewalld has yet to load the zone cleat; until then, pods are in the zone trusted, under rich rules that guard this host")
 	}
 }
 

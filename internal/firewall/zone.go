@@ -2,12 +2,11 @@ package firewall
 
 import (
 	"cmp"
-	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/firewall/firewalld"
-	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -17,7 +16,7 @@ import (
 const ipvsLink, dnsCacheLink = "kube-ipvs0", "nodelocaldns"
 
 // KeepZone gives a node's pod network its zone in firewalld, if that is running. former are the ranges that
-// it had before. Unless thorough, it takes the ranges to be as they were at the last call.
+// it had before. Unless thorough, it takes the ranges and the permanent configuration to be as they were at the last call.
 func (f *Firewall) KeepZone(node ledger.Node, former []netip.Prefix, thorough bool) error {
 	s, err := f.begin()
 	if err != nil {
@@ -61,12 +60,22 @@ func (s *session) keepZone(nodes []*ledger.Node, former []netip.Prefix, thorough
 	if len(addresses[ipvsLink]) > 0 {
 		pods.HostAddresses = hostAddresses(addresses)
 	}
-	err = s.firewalld.Keep(pods, thorough, s.reloadFirewalld)
-	if errors.Is(err, firewalld.ErrNoPolicies) {
-		s.Owners.Report(ledger.Warned, nil, err.Error())
-		return nil
+	shortfall, err := s.firewalld.Keep(pods, thorough)
+	if shortfall != nil {
+		first, _, _ := strings.Cut(shortfall.Error(), "\n")
+		s.Owners.Report(ledger.Warned, nil, "firewalld forwards the pods' traffic, but may leave this host's services open to them, or forget them at a reload: "+first)
+	}
+	if len(pods.Segments) > 0 && s.firewalld.AwaitsReload() {
+		s.Owners.Report(ledger.Warned, nil, "firewalld may keep the other nodes themselves from this node's pods until it has loaded the zone cleat; run `firewall-cmd --reload`")
 	}
 	return err
+}
+
+// ZoneAwaitsReload reports whether firewalld filters here, and has yet to load the pod network's zone.
+func (v View) ZoneAwaitsReload() bool {
+	var service firewalld.Backend
+	defer service.Close()
+	return v.Firewalld && service.AwaitsReload()
 }
 
 // hostAddresses returns all by which the host's own services can be reached.
@@ -83,25 +92,6 @@ func hostAddresses(byLink map[string][]netip.Prefix) []netip.Prefix {
 		}
 	}
 	return kernel.Aggregate(all)
-}
-
-// reloadFirewalld puts back what the reload flushes from iptables, which in many releases is everybody's rules.
-func (s *session) reloadFirewalld() error {
-	before := map[iptables.Tool]iptables.Saved{}
-	for _, driver := range iptablesBackends {
-		for _, family := range kernel.Families {
-			if tool, err := iptables.FindTool(driver, family); err == nil && s.survey.has(driver, family, func(string) bool { return true }) {
-				if before[tool], err = tool.Save(); err != nil {
-					return err
-				}
-			}
-		}
-	}
-	err := s.firewalld.Reload()
-	for tool, saved := range before {
-		err = errors.Join(err, tool.Revive(saved))
-	}
-	return err
 }
 
 // podNetworks returns the ranges that the agents last had.

@@ -23,6 +23,19 @@ func Aggregate(prefixes []netip.Prefix) (ranges []netip.Prefix) {
 	return ranges
 }
 
+// Coarsen widens ranges until there are no more than limit.
+func Coarsen(ranges []netip.Prefix, limit int) []netip.Prefix {
+	for len(ranges) > limit {
+		longest := slices.MaxFunc(ranges, func(a, b netip.Prefix) int { return a.Bits() - b.Bits() }).Bits()
+		wider := make([]netip.Prefix, len(ranges))
+		for i, one := range ranges {
+			wider[i] = netip.PrefixFrom(one.Addr(), min(one.Bits(), longest-1)).Masked()
+		}
+		ranges = Aggregate(wider)
+	}
+	return ranges
+}
+
 // Difference returns the values to add to have, and to remove from it, to get want.
 func Difference[T comparable](have, want []T) (add, remove []T) {
 	wanted := make(map[T]bool, len(have))

@@ -61,7 +61,7 @@ const mostRules = 32
 func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []Entry) {
 	steer := m.host.Underlays.Of(family).steering
 	if steer.diverting > 0 {
-		for _, dst := range coarsen(kernel.OfFamily(networks, family), mostRules) {
+		for _, dst := range kernel.Coarsen(kernel.OfFamily(networks, family), mostRules) {
 			entries = append(entries, rule{dst: dst, priority: steer.diverting - 1, table: unix.RT_TABLE_MAIN})
 		}
 	}
@@ -71,17 +71,4 @@ func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []E
 		}
 	}
 	return entries
-}
-
-// coarsen widens ranges until there are no more than limit.
-func coarsen(ranges []netip.Prefix, limit int) []netip.Prefix {
-	for len(ranges) > limit {
-		longest := slices.MaxFunc(ranges, func(a, b netip.Prefix) int { return a.Bits() - b.Bits() }).Bits()
-		wider := make([]netip.Prefix, len(ranges))
-		for i, one := range ranges {
-			wider[i] = netip.PrefixFrom(one.Addr(), min(one.Bits(), longest-1)).Masked()
-		}
-		ranges = kernel.Aggregate(wider)
-	}
-	return ranges
 }

@@ -16,8 +16,8 @@ const (
 	askFirewalld = "dbus-send --system --print-reply=literal --reply-timeout=60000 --dest=org.fedoraproject.FirewallD1 /org/fedoraproject/FirewallD1 "
 )
 
-// startFirewalld runs the real one, on a system bus in the host's own /run. It loads few services, to start sooner.
-func (n *node) startFirewalld(backend string) *nettest.Daemon {
+// startFirewalld runs the real one, on a system bus in the host's own /run. It loads little, to start sooner. zones are files of its configuration.
+func (n *node) startFirewalld(backend string, zones map[string]string) *nettest.Daemon {
 	n.t.Helper()
 	root, err := filepath.Abs("../../.cache/firewalld")
 	if err != nil {
@@ -29,8 +29,10 @@ func (n *node) startFirewalld(backend string) *nettest.Daemon {
 		mkdir -p /run/defaults/services; cp -r %[1]s/etc/firewalld /etc
 		sed -i 's/^FirewallBackend=.*/FirewallBackend=%[2]s/' /etc/firewalld/firewalld.conf
 		ln -s %[1]s/usr/bin/firewall-cmd /run/firewall-cmd
-		cd %[1]s/usr/lib/firewalld; cp -r zones policies icmptypes helpers /run/defaults
-		cd services; cp ssh.xml dhcpv6-client.xml mdns.xml samba-client.xml netbios-ns.xml /run/defaults/services`, root, backend)
+		cd %[1]s/usr/lib/firewalld; cp -r --parents zones/block.xml zones/drop.xml zones/public.xml zones/trusted.xml policies icmptypes services/ssh.xml services/dhcpv6-client.xml /run/defaults`, root, backend)
+	for name, content := range zones {
+		n.write("/etc/firewalld/zones/"+name+".xml", "<zone>"+content+"</zone>")
+	}
 	n.Start(nil, "dbus-daemon", "--nofork", "--config-file=/run/dbus/bus.conf")
 	n.awaitThat("dbus-send --system --print-reply --dest=org.freedesktop.DBus / org.freedesktop.DBus.GetId")
 	daemon := n.Start([]string{"PYTHONDONTWRITEBYTECODE=1"}, root+"/usr/sbin/firewalld", "--nofork", "--nopid", "--default-config=/run/defaults", "--log-target=console")
@@ -43,9 +45,10 @@ func (n *node) firewallCmd(args string) string {
 	return n.Sh("PYTHONDONTWRITEBYTECODE=1 /run/firewall-cmd %s", args)
 }
 
-func (n *node) sourcesOf(zone string) string {
-	text, _ := n.Try(askFirewalld + "org.fedoraproject.FirewallD1.zone.getSources string:" + zone)
-	return text
+// callFirewalld is much quicker than firewall-cmd.
+func (n *node) callFirewalld(method string) string {
+	n.t.Helper()
+	return n.Sh("%sorg.fedoraproject.FirewallD1.%s", askFirewalld, method)
 }
 
 // awaitRefusal waits until a port of the pod's node is closed to it.
@@ -70,16 +73,15 @@ func TestFirewalldStartsAndReloads(t *testing.T) {
 			a.Serve("host", port)
 		}
 		a.stop()
-		a.startFirewalld(filepath.Base(t.Name()))
 		// The default zone is not the uplink's, and offers more.
-		a.Sh(`cd /etc/firewalld/zones
-			echo '<zone><port port="%d" protocol="tcp"/></zone>' >public.xml
-			echo '<zone><interface name="eth0"/><service name="ssh"/><port port="%d" protocol="tcp"/><port port="8472" protocol="udp"/><masquerade/></zone>' >work.xml`, private, offered)
-		a.firewallCmd("--reload")
+		a.startFirewalld(filepath.Base(t.Name()), map[string]string{
+			"public": fmt.Sprintf(`<port port="%d" protocol="tcp"/>`, private),
+			"work":   fmt.Sprintf(`<interface name="eth0"/><service name="ssh"/><port port="%d" protocol="tcp"/><port port="8472" protocol="udp"/><masquerade/>`, offered),
+		})
 		a.up(a.flags...)
 		// A Service leads to a port of the host that is closed otherwise.
 		a.Sh("nft 'table ip proxy { chain prerouting { type nat hook prerouting priority -100; ip daddr 10.96.0.1 tcp dport 443 dnat to %s:%d; }; }'", a.V4, private)
-		check := func() {
+		check := func(loaded bool) {
 			t.Helper()
 			far.awaitPath(near)
 			near.talksTo(far)
@@ -90,46 +92,60 @@ func TestFirewalldStartsAndReloads(t *testing.T) {
 			near.Reaches("host", "10.96.0.1", 443)
 			for i, address := range a.addresses() {
 				a.Reaches("near", near.result.Addr(i), 80)
-				b.Reaches("near", near.result.Addr(i), 80)
+				if loaded || backend == vxlan {
+					b.Reaches("near", near.result.Addr(i), 80)
+				}
 				near.Reaches("host", address, offered)
 				near.Sh("busybox ping -c 1 -W 5 %s", address)
 				near.CannotReach(address, private)
 				beside.CannotReach(beside.result.IPs[i].Gateway.String(), private)
 			}
+			near.Reaches("host", a.V4, ssh)
+			if backend == vxlan {
+				s.Sh("ip route replace %s via %s", a.subnet(), a.V4)
+				s.CannotReach(near.addr(), 80)
+				s.Sh("ip route del %s", a.subnet())
+			}
 		}
-		check()
-		near.Reaches("host", a.V4, ssh)
-		wantNotIn(t, a.sourcesOf("trusted"), "/")
-		if backend == vxlan {
-			s.Sh("ip route add %s via %s", a.subnet(), a.V4)
-			s.CannotReach(near.addr(), 80)
-		}
+		check(false)
+		wantIn(t, a.findings("firewall"), map[string]string{hostGW: "problem", vxlan: "note"}[backend]+": firewalld has yet to load the zone cleat")
 
 		// Pods follow what the network is offered.
-		a.firewallCmd(fmt.Sprintf("--zone=work --add-port=%d/tcp", private))
-		awaitAnswer(a, near.Namespace, "host", a.V4, private)
-		a.firewallCmd("--reload")
-		near.awaitRefusal(private)
-		awaitAnswer(a, near.Namespace, "host", a.V4, ssh)
-		a.agent.Await()
-		check()
+		openPrivate := func() {
+			t.Helper()
+			a.callFirewalld(fmt.Sprintf("zone.addPort string:work string:%d string:tcp int32:0", private))
+			awaitAnswer(a, near.Namespace, "host", a.V4, private)
+		}
+		openPrivate()
 
-		// The zone outlasts a reload with no agent.
+		// The zone comes into force at a reload, with no agent.
 		a.stop()
-		a.firewallCmd("--reload")
+		a.callFirewalld("reload")
+		wantNotIn(t, a.callFirewalld("zone.getSources string:trusted"), "/")
 		far.awaitPath(near)
 		near.Reaches("host", a.V4, offered)
 		near.CannotReach(a.V4, private)
 
+		a.up(a.flags...)
+		wantNotIn(t, a.findings("firewall"), "yet to load")
+		openPrivate()
+		a.callFirewalld("reload")
+		near.awaitRefusal(private)
+		awaitAnswer(a, near.Namespace, "host", a.V4, ssh)
+		a.agent.Await()
+		check(true)
+		wantNotIn(t, a.agent.Log(), "firewalld forwards")
+
+		a.stop()
 		a.Cleat("uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + confDir)
 		wantNotIn(t, a.Rules(), "10.244.")
 		wantEqual(t, "files", a.Sh("find /etc/firewalld -name 'cleat*'"), "")
-		a.firewallCmd("--reload")
-		wantNotIn(t, strings.ToLower(a.Rules()+a.firewallCmd("--get-zones")), "cleat")
+		a.callFirewalld("reload")
+		wantNotIn(t, strings.ToLower(a.Rules()+a.callFirewalld("zone.getZones")), "cleat")
 	})
 }
 
-func TestUpgradeLeavesFirewalldsTrustedZone(t *testing.T) {
+func TestUpgradeSparesFirewalldsRuntimeSettings(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, ipv4(vxlan)).node().up("--ip-masq")
 	p := n.pod("p", routed)
@@ -138,22 +154,27 @@ func TestUpgradeLeavesFirewalldsTrustedZone(t *testing.T) {
 	n.stop()
 	// The first release trusted a range as wide as this where it followed the nodes' subnets.
 	n.Sh(`jq -c 'del(.uplink) | .networks = ["10.0.0.0/8"]' /run/cleat/node.json >/run/old; mv /run/old /run/cleat/node.json`)
-	firewalld := n.startFirewalld("nftables")
-	n.firewallCmd("--zone=trusted --add-source=10.0.0.0/8 --add-source=10.244.0.0/16 --add-source=203.0.113.0/24")
+	firewalld := n.startFirewalld("nftables", nil)
+	for _, source := range []string{"10.0.0.0/8", "10.244.0.0/16", "192.0.2.0/24"} {
+		n.callFirewalld("zone.addSource string:trusted string:" + source)
+	}
 	p.Reaches("host", n.V4, 7000)
 
-	// The one reload must cost nobody what is only in the running firewall.
-	n.firewallCmd("--add-port=7001/tcp")
-	n.firewallCmd("--add-forward-port=port=7002:proto=tcp:toport=7001")
-	n.firewallCmd("--remove-service=ssh")
-	n.firewallCmd("--direct --add-rule ipv4 filter INPUT 0 -p tcp --dport 25 -j DROP")
+	// A reload would lose what is only in the running firewall, and put in force what is only in the files.
+	n.firewallCmd("--permanent --set-target=DROP")
+	n.callFirewalld("zone.addPort string:public string:7001 string:tcp int32:0")
+	n.callFirewalld("zone.addForwardPort string:public string:7002 string:tcp string:7001 string: int32:0")
+	n.callFirewalld("zone.removeService string:public string:ssh")
+	n.callFirewalld(`zone.addRichRule string:public 'string:rule port port=7000 protocol=tcp reject' int32:0`)
+	n.callFirewalld("direct.addRule string:ipv4 string:filter string:INPUT int32:0 array:string:-p,tcp,--dport,25,-j,DROP")
 	n.iptables("nft", "-t nat -N KUBE-SERVICES", "-t nat -A KUBE-SERVICES -p tcp --dport 1 -j RETURN", "-t nat -A PREROUTING -j KUBE-SERVICES")
-	const theirs = "iptables-nft-save | grep '^-A' | grep -v CLEAT"
-	rules, zone := n.Sh(theirs), n.firewallCmd("--info-zone=public")
+	const theirs, public = "iptables-nft-save | grep '^-A' | grep -v CLEAT", "getZoneSettings string:public"
+	rules, zone := n.Sh(theirs), n.callFirewalld(public)
 	n.up("--ip-masq")
 	wantEqual(t, "others' rules", n.Sh(theirs), rules)
-	wantEqual(t, "the default zone", n.firewallCmd("--info-zone=public"), zone)
-	wantEqual(t, "the trusted sources", n.firewallCmd("--zone=trusted --list-sources"), "203.0.113.0/24")
+	wantEqual(t, "the default zone", n.callFirewalld(public), zone)
+	wantNotIn(t, n.callFirewalld("zone.getSources string:trusted"), "10.0.0.0/8")
+	n.site.Reaches("host", n.V4, 7000)
 	p.leaves()
 	p.CannotReach(n.V4, 7000)
 	p.Reaches("admin", n.V4, 7001)
@@ -169,8 +190,21 @@ func TestUpgradeLeavesFirewalldsTrustedZone(t *testing.T) {
 	p.CannotReach("169.254.20.10", 7000)
 	p.CannotReach(n.V4, 7000)
 
+	// Saving the runtime settings works, and uninstalling takes Cleat's out of both.
 	n.stop()
+	n.callFirewalld("runtimeToPermanent")
+	uninstall := "uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + confDir
+	n.Cleat(uninstall)
+	for _, trusted := range []string{n.callFirewalld("getZoneSettings string:trusted"), n.Sh("cat /etc/firewalld/zones/trusted.xml")} {
+		wantIn(t, trusted, "192.0.2.0/24")
+		wantNotIn(t, trusted, "10.244.", "priority")
+	}
+
+	// What the administrator has put in a zone stays there.
+	n.callFirewalld("zone.addSource string:block string:10.244.0.0/16")
+	n.up("--ip-masq").stop()
+	wantNotIn(t, n.callFirewalld("getZoneSettings string:trusted")+n.Sh("cat /etc/firewalld/zones/cleat.xml"), "10.244.0.0/1")
 	firewalld.Stop()
-	n.Cleat("uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + confDir)
+	n.Cleat(uninstall)
 	wantEqual(t, "files that a stopped firewalld would load", n.Sh("find /etc/firewalld -name 'cleat*'"), "")
 }

@@ -30,6 +30,27 @@ func TestZoneOfManyRanges(t *testing.T) {
 	for i := range 100 {
 		scattered = append(scattered, subnet(2*i))
 	}
+	keep := func(subnets []netip.Prefix) {
+		h.withFirewall(func(f *firewall.Firewall) error {
+			return f.KeepZone(ledger.Node{Networks: kernel.Aggregate(subnets), Forward: true, Uplink: "eth0", KubeletPort: 10250}, nil, true)
+		})
+	}
+	check := func() {
+		t.Helper()
+		pod.Reaches("outside", v4.outside, 80)
+		pod.Reaches("kubelet", v4.host, 10250)
+		pod.CannotReach(v4.host, 7000)
+	}
+
+	// Until the zone is loaded there is no IP set, and some releases write rules for each pair of sources.
+	keep(scattered)
+	if sources := h.firewalld("zone.getSources", "trusted"); strings.Count(sources, "/") > 16 {
+		t.Fatalf("the zone trusted has %s", sources)
+	}
+	check()
+	h.firewalld("reload")
+	check()
+
 	for _, row := range []struct {
 		subnets      []netip.Prefix
 		sources, set string
@@ -39,17 +60,13 @@ func TestZoneOfManyRanges(t *testing.T) {
 		{append(scattered, subnet(1)), "ipset:cleat-pods4", "100.64.0.0/23"},
 		{scattered[:1], "100.64.0.0/24", ""},
 	} {
-		h.withFirewall(func(f *firewall.Firewall) error {
-			return f.KeepZone(ledger.Node{Networks: kernel.Aggregate(row.subnets), Forward: true, Uplink: "eth0", KubeletPort: 10250}, nil, true)
-		})
+		keep(row.subnets)
 		for range 2 {
 			sources, entries := strings.Join(strings.Fields(h.firewalld("zone.getSources", "cleat")), " "), h.firewalld("ipset.getEntries", "cleat-pods4")
 			if sources != "array [ "+row.sources+" ]" || !strings.Contains(entries, row.set) || row.set == "" && strings.Contains(entries, "/") {
 				t.Fatalf("the zone has %s, and the set %s", sources, entries)
 			}
-			pod.Reaches("outside", v4.outside, 80)
-			pod.Reaches("kubelet", v4.host, 10250)
-			pod.CannotReach(v4.host, 7000)
+			check()
 			h.firewalld("reload")
 		}
 	}

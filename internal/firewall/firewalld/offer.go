@@ -1,6 +1,7 @@
 package firewalld
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"regexp"
@@ -26,9 +27,6 @@ type Pods struct {
 	HostAddresses []netip.Prefix
 }
 
-// lastPriority puts a rich rule after all else, and just before the zone's target.
-const lastPriority = 32767
-
 // notInput finds the rich rules that do more than filter what is sent to the host.
 var notInput = regexp.MustCompile(` (masquerade|forward-port|mark|tcp-mss-clamp)( |$)`)
 
@@ -36,14 +34,15 @@ func familyName(addr netip.Addr) string { return kernel.Pick(kernel.FamilyOf(add
 
 // inputRules returns the zone's rich rules, spelt as firewalld spells them. Its target lets the pods'
 // traffic be forwarded, and these keep from them what the host's zone keeps from the network.
-func (p Pods) inputRules(host settings) (rules []string) {
-	if host.text("target") == accept {
-		return nil
-	}
+func (p Pods) inputRules(host settings) []string {
+	return append(p.offers(host), p.finalRules(host, netip.Prefix{})...)
+}
+
+func (p Pods) offers(host settings) (rules []string) {
 	allow := func(format string, args ...any) {
 		rules = append(rules, "rule "+fmt.Sprintf(format, args...)+" accept")
 	}
-	for _, protocol := range append([]string{"icmp", "ipv6-icmp"}, host.list("protocols")...) {
+	for _, protocol := range append([]string{"icmp", "ipv6-icmp"}, host.Protocols...) {
 		allow("protocol value=%q", protocol)
 	}
 	if p.KubeletPort != 0 {
@@ -54,23 +53,42 @@ func (p Pods) inputRules(host settings) (rules []string) {
 			allow(`family=%q destination address=%q port port="53" protocol=%q`, familyName(resolver), resolver, protocol)
 		}
 	}
-	for key, element := range map[string]string{"ports": "port", "source_ports": "source-port"} {
-		for _, port := range host.ports(key) {
+	for element, ports := range map[string][]port{"port": host.Ports, "source-port": host.SourcePorts} {
+		for _, port := range ports {
 			allow("%s port=%q protocol=%q", element, port.Number, port.Protocol)
 		}
 	}
-	for _, name := range host.list("services") {
+	for _, name := range host.Services {
 		allow("service name=%q", name)
 	}
-	rules = append(rules, slices.DeleteFunc(host.list(zoneRules), notInput.MatchString)...)
-	for _, address := range p.HostAddresses {
-		rules = append(rules, fmt.Sprintf(`rule priority="%d" family=%q destination address=%q reject`, lastPriority, familyName(address.Addr()), address))
+	return append(rules, slices.DeleteFunc(slices.Clone(host.Rules), func(rule string) bool { return notInput.MatchString(rule) || isOwnRule(rule) })...)
+}
+
+// finalRules stand in for the target of the host's zone. With the zero Prefix, they are for every source.
+func (p Pods) finalRules(host settings, source netip.Prefix) (rules []string) {
+	verdict, destinations := "reject", p.HostAddresses
+	if host.Target == accept {
+		verdict, destinations = "accept", nil
 	}
-	if len(p.HostAddresses) == 0 {
-		rules = append(rules, fmt.Sprintf(`rule priority="%d" reject`, lastPriority))
+	if len(destinations) == 0 {
+		destinations = []netip.Prefix{{}}
+	} else if source.IsValid() {
+		destinations = kernel.OfFamily(destinations, kernel.FamilyOf(source.Addr()))
 	}
-	slices.Sort(rules)
-	return slices.Compact(rules)
+	for _, destination := range destinations {
+		rule := finalRule
+		if either := cmp.Or(source, destination); either.IsValid() {
+			rule += fmt.Sprintf(" family=%q", familyName(either.Addr()))
+		}
+		if source.IsValid() {
+			rule += fmt.Sprintf(" source address=%q", source)
+		}
+		if destination.IsValid() {
+			rule += fmt.Sprintf(" destination address=%q", destination)
+		}
+		rules = append(rules, rule+" "+verdict)
+	}
+	return rules
 }
 
 // segmentRules returns the policy's rich rules.

@@ -1,8 +1,7 @@
 package firewalld
 
 import (
-	"maps"
-	"reflect"
+	"errors"
 	"slices"
 
 	"github.com/godbus/dbus/v5"
@@ -10,120 +9,83 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-// settings are those of a zone or a policy. firewalld leaves out what is empty, and a change leaves alone what it omits.
-type settings map[string]dbus.Variant
-
-const (
-	accept      = "ACCEPT"
-	zoneSources = "sources"
-	zoneRules   = "rules_str"
-	policyRules = "rich_rules"
-)
+const accept = "ACCEPT"
 
 type port struct{ Number, Protocol string }
 
-type forwardPort struct{ Number, Protocol, ToPort, ToAddress string }
-
-func (s settings) text(key string) string {
-	text, _ := s[key].Value().(string)
-	return text
+// settings are a zone's, in the form that every release takes.
+type settings struct {
+	Version, Short, Description string
+	Unused                      bool
+	Target                      string
+	Services                    []string
+	Ports                       []port
+	ICMPBlocks                  []string
+	Masquerade                  bool
+	ForwardPorts                []struct{ Number, Protocol, ToPort, ToAddress string }
+	Interfaces, Sources         []string
+	Rules, Protocols            []string
+	SourcePorts                 []port
+	ICMPBlockInversion          bool
 }
 
-func (s settings) list(key string) []string {
-	list, _ := s[key].Value().([]string)
-	return slices.Clone(list)
+// zone is one of the runtime configuration, or of the permanent one if it has a path.
+type zone struct {
+	bus  *Backend
+	name string
+	path dbus.ObjectPath
+	settings
 }
 
-func (s settings) ports(key string) []port { return structs[port](s[key]) }
+func (b *Backend) runtimeZone(name string) (*zone, error) {
+	z := &zone{bus: b, name: name}
+	return z, b.ask(object, "getZoneSettings", &z.settings, name)
+}
 
-func structs[T any](value dbus.Variant) (all []T) {
-	if value.Value() != nil {
-		_ = value.Store(&all) // A value of another shape has none.
+// permanentZone has no settings if there is none of that name.
+func (b *Backend) permanentZone(name string) (z *zone, err error) {
+	z = &zone{bus: b, name: name}
+	if z.path, err = b.find(permanent{kind: "Zone", name: name}); z.path != "" {
+		err = b.ask(z.path, "config.zone.getSettings", &z.settings)
 	}
-	return all
+	return z, err
 }
 
-// undoing returns the change that makes now into s again.
-func (s settings) undoing(now settings) settings {
-	change, all := settings{}, maps.Clone(now)
-	maps.Copy(all, s)
-	for key, value := range all {
-		if reflect.DeepEqual(s[key], now[key]) {
-			continue
-		}
-		// The library reads a struct as a list, and would send it back as one.
-		switch value.Value().(type) {
-		case []string:
-			change[key] = dbus.MakeVariant(s.list(key))
-		case bool:
-			change[key] = dbus.MakeVariant(s[key].Value() == true)
-		case [][]any:
-			if change[key] = dbus.MakeVariant(s.ports(key)); key == "forward_ports" {
-				change[key] = dbus.MakeVariant(structs[forwardPort](s[key]))
-			}
-		}
+func (z *zone) setSources(want []string) error { return z.set("Source", &z.Sources, want) }
+
+func (z *zone) setRules(want []string) error {
+	const noTimeout = int32(0)
+	return z.set("RichRule", &z.Rules, want, noTimeout)
+}
+
+// set makes a list hold want. It adds before it removes, so nothing is left out for a moment.
+func (z *zone) set(kind string, have *[]string, want []string, more ...any) (err error) {
+	add, remove := kernel.Difference(*have, want)
+	if *have = slices.Clone(want); z.path != "" && len(add)+len(remove) > 0 {
+		return z.bus.ask(z.path, "config.zone.set"+kind+"s", nil, want)
 	}
-	return change
-}
-
-// editable is a zone or a policy, in the runtime or in the permanent configuration.
-type editable struct {
-	bus      *Backend
-	path     dbus.ObjectPath
-	get, set string
-	// name is the first argument of both methods, unless the path says it.
-	name []any
-}
-
-func (b *Backend) runtimeZone(name string) editable {
-	return editable{b, object, "zone.getZoneSettings2", "zone.setZoneSettings2", []any{name}}
-}
-
-func (b *Backend) runtimePolicy(name string) editable {
-	return editable{b, object, "policy.getPolicySettings", "policy.setPolicySettings", []any{name}}
-}
-
-func (b *Backend) permanentZone(path dbus.ObjectPath) editable {
-	return editable{b, path, "config.zone.getSettings2", "config.zone.update2", nil}
-}
-
-func (b *Backend) permanentPolicy(path dbus.ObjectPath) editable {
-	return editable{b, path, "config.policy.getSettings", "config.policy.update", nil}
-}
-
-func (e editable) read() (s settings, _ error) {
-	err := e.bus.ask(e.path, e.get, &s, e.name...)
-	return s, err
-}
-
-func (e editable) write(change settings) error {
-	if len(change) == 0 {
-		return nil
+	for _, item := range add {
+		err = errors.Join(err, z.bus.ask(object, "zone.add"+kind, nil, append([]any{z.name, item}, more...)...))
 	}
-	return e.bus.ask(e.path, e.set, nil, append(slices.Clone(e.name), change)...)
-}
-
-// setList makes a list hold want. It adds before it removes, so nothing is left out for a moment.
-func (e editable) setList(key string, want []string) error {
-	return e.setListAround(key, want, nil, nil)
-}
-
-// setListAround also has the list hold extra while meanwhile runs.
-func (e editable) setListAround(key string, want, extra []string, meanwhile func() error) error {
-	now, err := e.read()
-	if err != nil {
-		return err
-	}
-	have := now.list(key)
-	if add, _ := kernel.Difference(have, slices.Concat(want, extra)); len(add) > 0 {
-		have = append(have, add...)
-		err = e.write(settings{key: dbus.MakeVariant(have)})
-	}
-	if err == nil && meanwhile != nil {
-		err = meanwhile()
-	}
-	if _, remove := kernel.Difference(have, want); err == nil && len(remove) > 0 {
-		err = e.write(settings{key: dbus.MakeVariant(want)})
+	for _, item := range remove {
+		err = errors.Join(err, z.bus.ask(object, "zone.remove"+kind, nil, z.name, item))
 	}
 	return err
+}
+
+// policySettings are a policy's. firewalld leaves out what is empty, and a change leaves alone what it omits.
+type policySettings map[string]dbus.Variant
+
+// setPolicyRules takes the methods of the runtime configuration with the policy's name, or those of the permanent one.
+func (b *Backend) setPolicyRules(want []string, path dbus.ObjectPath, get, set string, name ...any) error {
+	const key = "rich_rules"
+	var now policySettings
+	if err := b.ask(path, get, &now, name...); err != nil {
+		return err
+	}
+	have, _ := now[key].Value().([]string)
+	if add, remove := kernel.Difference(have, want); len(add)+len(remove) == 0 {
+		return nil
+	}
+	return b.ask(path, set, nil, append(name, policySettings{key: dbus.MakeVariant(want)})...)
 }

@@ -1,7 +1,6 @@
 package firewalld
 
 import (
-	"cmp"
 	"errors"
 	"io/fs"
 	"net/netip"
@@ -21,16 +20,13 @@ const (
 	Zone = "cleat"
 	// policy lets the nodes of a segment into it.
 	policy = "cleat-nodes"
-	// mostSources is how many ranges are listed in the zone. Each packet passes those, so more go in IP sets.
+	// mostSources is how many ranges of a family are listed in a zone. Some releases write rules for each pair of them.
 	mostSources = 16
 	// DefaultDir has the permanent configuration.
 	DefaultDir = "/etc/firewalld"
 )
 
 func setName(family kernel.Family) string { return "cleat-pods" + kernel.Pick(family, "4", "6") }
-
-// ErrNoPolicies means that the pod network had to go in the zone trusted.
-var ErrNoPolicies = errors.New("firewalld is older than 0.9, so pods are in its zone trusted, and can reach every service of this host; upgrade it")
 
 // permanent is an object of the permanent configuration.
 type permanent struct {
@@ -63,82 +59,133 @@ func (b *Backend) findOrAdd(p permanent, method string, content any) (dbus.Objec
 	return path, err
 }
 
+// zones are those that bear on the pod network. own is nil until firewalld has loaded it.
+type zones struct {
+	own, trusted, savedTrusted *zone
+}
+
+func (b *Backend) readZones() (z zones, err error) {
+	if z.own, err = b.runtimeZone(Zone); err != nil {
+		z.own = nil
+	}
+	if err = unlessAbsent(err); err == nil {
+		z.trusted, err = b.runtimeZone(model.DefaultZone)
+	}
+	if err == nil {
+		z.savedTrusted, err = b.permanentZone(model.DefaultZone)
+	}
+	return z, err
+}
+
+// unmarked returns those of networks that are Cleat's if they are in the zone trusted. Its permanent sources are the administrator's.
+func (z zones) unmarked(networks []netip.Prefix) []string {
+	own, _ := kernel.Difference(z.savedTrusted.theirs(nil), texts(networks))
+	return own
+}
+
+// AwaitsReload reports whether firewalld is running, and has yet to load the zone.
+func (b *Backend) AwaitsReload() bool {
+	var names []string
+	return b.Running() && b.ask(object, "zone.getZones", &names) == nil && !slices.Contains(names, Zone)
+}
+
 // sources are the pod network as the zone has it.
 type sources struct {
-	listed []string
+	listed []netip.Prefix
 	// entries are those of the IP sets. It is nil where firewalld can have none.
 	entries map[kernel.Family][]string
 }
 
-// Keep brings the zone in line. It compares the IP sets, which can be large, only if thorough. It calls reload if firewalld has not loaded the zone yet.
-func (b *Backend) Keep(pods Pods, thorough bool, reload func() error) error {
-	var policies []string
-	if err := b.ask(object, "policy.getPolicies", &policies); isUnknownMethod(err) {
-		return cmp.Or(b.trust(pods.Networks, pods.Former), ErrNoPolicies)
-	} else if err != nil {
-		return err
+func (s sources) texts() []string {
+	all := texts(s.listed)
+	for _, family := range kernel.Families {
+		if len(s.entries[family]) > 0 {
+			all = append(all, "ipset:"+setName(family))
+		}
 	}
-	var hostZone string
-	err := b.ask(object, "zone.getZoneOfInterface", &hostZone, pods.Uplink)
-	if err == nil && hostZone == "" {
-		err = b.ask(object, "getDefaultZone", &hostZone)
-	}
-	if err != nil {
-		return err
-	}
-	want, err := b.plan(pods.Networks)
-	if err != nil {
-		return err
-	} else if err := b.keepPermanent(pods, hostZone, want, thorough); err != nil {
-		return err
-	}
-	// A range can be in one zone only, so it must leave trusted before this one is loaded.
-	trusted, err := b.trusted(slices.Concat(pods.Networks, pods.Former))
-	if err == nil && len(trusted) > 0 {
-		err = b.trust(nil, trusted)
-	}
-	if err == nil && !slices.Contains(policies, policy) {
-		err = reload()
-	}
-	if err != nil {
-		return errors.Join(err, b.trust(trusted, nil)) // Running pods must not be cut off.
-	}
-	host, err := b.runtimeZone(hostZone).read()
-	if err != nil {
-		return err
-	}
-	return errors.Join(b.runtimeZone(Zone).setList(zoneRules, pods.inputRules(host)), b.keepSources(want, thorough),
-		b.runtimePolicy(policy).setList(policyRules, pods.segmentRules()))
+	return all
 }
 
-// plan leaves out the ranges that the administrator has put in another zone, or has trusted.
+// Keep brings firewalld in line. Only if thorough does it compare the permanent configuration and the IP sets.
+// shortfall is what has failed without keeping pods from being forwarded.
+func (b *Backend) Keep(pods Pods, thorough bool) (shortfall, _ error) {
+	z, err := b.readZones()
+	if err != nil {
+		return nil, err
+	}
+	host, networks, err := b.place(pods, z.savedTrusted.theirs(nil))
+	if err != nil {
+		return nil, err
+	}
+	want, err := b.plan(networks)
+	if err != nil {
+		return nil, err
+	}
+	var trusted []netip.Prefix
+	if z.own == nil {
+		for _, family := range kernel.Families {
+			trusted = append(trusted, kernel.Coarsen(kernel.OfFamily(networks, family), mostSources)...)
+		}
+	}
+	// A range can be in one zone only, so it leaves trusted first.
+	shortfall, err = z.trusted.trust(texts(trusted), pods.trustedRules(host.settings, trusted), z.unmarked(slices.Concat(pods.Networks, pods.Former)))
+	if z.own != nil {
+		shortfall = errors.Join(shortfall, z.own.setRules(pods.inputRules(host.settings)))
+		err = errors.Join(err, b.keepSources(z.own, want, thorough), b.setRuntimePolicy(pods.segmentRules()))
+	} else {
+		// `firewall-cmd --runtime-to-permanent` would fail if two zones had the same source.
+		want.listed = halves(want.listed)
+	}
+	if thorough {
+		shortfall = errors.Join(shortfall, b.keepPermanent(pods, host.name, z.savedTrusted, want))
+	}
+	return shortfall, err
+}
+
+func halves(ranges []netip.Prefix) (all []netip.Prefix) {
+	for _, whole := range ranges {
+		bits := min(whole.Bits()+1, whole.Addr().BitLen())
+		all = append(all, netip.PrefixFrom(whole.Addr(), bits), netip.PrefixFrom(kernel.LastOf(whole), bits).Masked())
+	}
+	return slices.Compact(all)
+}
+
+// place returns the uplink's zone, and the ranges that the administrator has neither trusted nor put in another zone.
+func (b *Backend) place(pods Pods, trusted []string) (host *zone, networks []netip.Prefix, _ error) {
+	var hostZone string
+	var active map[string]map[string][]string
+	if err := errors.Join(b.ask(object, "getDefaultZone", &hostZone), b.ask(object, "zone.getActiveZones", &active)); err != nil {
+		return nil, nil, err
+	}
+	var assigned []string
+	for name, members := range active {
+		if slices.Contains(members["interfaces"], pods.Uplink) {
+			hostZone = name
+		}
+		if name != Zone && name != model.DefaultZone {
+			assigned = append(assigned, members["sources"]...)
+		}
+	}
+	exact, wider := prefixes(assigned), prefixes(trusted)
+	host, err := b.runtimeZone(hostZone)
+	return host, slices.DeleteFunc(slices.Clone(pods.Networks), func(network netip.Prefix) bool {
+		return slices.Contains(exact, network) || kernel.Covers(wider, network)
+	}), err
+}
+
 func (b *Backend) plan(networks []netip.Prefix) (want sources, _ error) {
-	var zones []string
 	var types dbus.Variant
-	if err := errors.Join(b.ask(configObject, "config.getZoneNames", &zones), b.property(object, service, "IPSetTypes", &types)); err != nil {
-		return want, err
+	err := b.property(object, service, "IPSetTypes", &types)
+	if kinds, _ := types.Value().([]string); !slices.Contains(kinds, "hash:net") {
+		return sources{listed: networks}, err
 	}
-	networks = slices.Clone(networks)
-	for _, name := range slices.DeleteFunc(zones, func(name string) bool { return name == Zone }) {
-		theirs, err := b.permanentSources(name)
-		if err != nil {
-			return want, err
-		}
-		networks = slices.DeleteFunc(networks, func(network netip.Prefix) bool {
-			return slices.Contains(theirs, network) || name == model.DefaultZone && kernel.Covers(theirs, network)
-		})
-	}
-	if kinds, _ := types.Value().([]string); slices.Contains(kinds, "hash:net") {
-		want.entries = map[kernel.Family][]string{}
-	}
+	want.entries = map[kernel.Family][]string{}
 	for _, family := range kernel.Families {
-		ranges := texts(kernel.OfFamily(networks, family))
-		if want.entries != nil && len(ranges) > mostSources {
-			want.entries[family], ranges = ranges, []string{"ipset:" + setName(family)}
-		} else if want.entries != nil {
-			want.entries[family] = nil
+		if ranges := kernel.OfFamily(networks, family); len(ranges) > mostSources {
+			want.entries[family] = texts(ranges)
+		} else {
+			want.entries[family], want.listed = nil, append(want.listed, ranges...)
 		}
-		want.listed = append(want.listed, ranges...)
 	}
 	return want, nil
 }
@@ -150,21 +197,20 @@ func texts(prefixes []netip.Prefix) (all []string) {
 	return all
 }
 
-func (b *Backend) permanentSources(zone string) (all []netip.Prefix, _ error) {
-	var listed []string
-	path, err := b.find(permanent{kind: "Zone", name: zone})
-	if path != "" {
-		err = b.ask(path, "config.zone.getSources", &listed)
-	}
-	for _, text := range listed {
+func prefixes(sources []string) (all []netip.Prefix) {
+	for _, text := range sources {
 		if prefix, err := netip.ParsePrefix(text); err == nil {
 			all = append(all, prefix.Masked())
 		}
 	}
-	return all, err
+	return all
 }
 
-func (b *Backend) keepPermanent(pods Pods, hostZone string, want sources, thorough bool) error {
+func (b *Backend) keepPermanent(pods Pods, hostZone string, trusted *zone, want sources) error {
+	// `firewall-cmd --runtime-to-permanent` saves what is only meant to last until the next reload.
+	if err := errors.Join(trusted.trust(nil, nil, nil)); err != nil {
+		return err
+	}
 	for family, entries := range want.entries {
 		path, err := b.findOrAdd(ownSet(family), "config.addIPSet", struct {
 			Version, Short, Description, Type string
@@ -172,99 +218,70 @@ func (b *Backend) keepPermanent(pods Pods, hostZone string, want sources, thorou
 			Entries                           []string
 		}{Type: "hash:net", Options: map[string]string{"family": kernel.Pick(family, "inet", "inet6")}, Entries: entries})
 		var have []string
-		if err == nil && thorough {
+		if err == nil {
 			err = b.ask(path, "config.ipset.getEntries", &have)
 		}
-		if err == nil && thorough && !slices.Equal(have, entries) {
+		if err == nil && !slices.Equal(have, entries) {
 			err = b.ask(path, "config.ipset.setEntries", nil, entries)
 		}
 		if err != nil {
 			return err
 		}
 	}
-	host := settings{}
-	path, err := b.find(permanent{kind: "Zone", name: hostZone})
-	if path != "" {
-		host, err = b.permanentZone(path).read()
-	}
+	host, err := b.permanentZone(hostZone)
 	if err != nil {
 		return err
 	}
 	// These can name a service or an IP set, and firewalld would refuse its whole configuration once that is deleted.
-	delete(host, "services")
-	delete(host, zoneRules)
-	about := dbus.MakeVariant("Kept by cleatd, which undoes any change.")
-	if path, err = b.findOrAdd(ownZone, "config.addZone2", settings{"target": dbus.MakeVariant(accept), "description": about}); err != nil {
-		return err
-	} else if err := b.permanentZone(path).setList(zoneRules, pods.inputRules(host)); err != nil {
-		return err
-	} else if err := b.permanentZone(path).setList(zoneSources, want.listed); err != nil {
+	host.Services, host.Rules = nil, nil
+	const about = "Kept by cleatd."
+	rules := union(nil, pods.inputRules(host.settings))
+	if _, err := b.findOrAdd(ownZone, "config.addZone", settings{Description: about, Target: accept, Rules: rules, Sources: want.texts()}); err != nil {
 		return err
 	}
-	path, err = b.findOrAdd(ownPolicy, "config.addPolicy", settings{
-		"ingress_zones": dbus.MakeVariant([]string{"ANY"}), "egress_zones": dbus.MakeVariant([]string{Zone}), "description": about,
-	})
+	own, err := b.permanentZone(Zone)
 	if err != nil {
 		return err
+	} else if err := errors.Join(own.setRules(rules), own.setSources(want.texts())); err != nil {
+		return err
 	}
-	return b.permanentPolicy(path).setList(policyRules, pods.segmentRules())
+	path, err := b.findOrAdd(ownPolicy, "config.addPolicy", policySettings{
+		"ingress_zones": dbus.MakeVariant([]string{"ANY"}), "egress_zones": dbus.MakeVariant([]string{Zone}), "description": dbus.MakeVariant(about),
+	})
+	if err != nil {
+		return unlessAbsent(err) // Before 0.9 there are no policies, and the zone lets all in.
+	}
+	return b.setPolicyRules(pods.segmentRules(), path, "config.policy.getSettings", "config.policy.update")
+}
+
+func (b *Backend) setRuntimePolicy(rules []string) error {
+	return unlessAbsent(b.setPolicyRules(rules, object, "policy.getPolicySettings", "policy.setPolicySettings", policy))
 }
 
 // keepSources lists a range in the zone while it enters a set. Entries cannot overlap, so those that it replaces must go first.
-func (b *Backend) keepSources(want sources, thorough bool) error {
-	var entering []string
-	var writes []func() error
+func (b *Backend) keepSources(own *zone, want sources, thorough bool) (err error) {
 	for family, entries := range want.entries {
 		var have []string
 		name := setName(family)
 		if !thorough {
 			break
-		} else if err := b.ask(object, "ipset.getEntries", &have, name); err != nil {
+		} else if err := b.ask(object, "ipset.getEntries", &have, name); unlessAbsent(err) != nil {
 			return err
 		}
 		add, remove := kernel.Difference(have, entries)
+		if len(remove) > 0 {
+			err = errors.Join(err, own.setSources(union(union(own.Sources, want.texts()), add[:min(len(add), mostSources)])))
+		}
 		if len(add)+len(remove) > 2*mostSources {
-			writes = append(writes, func() error { return b.ask(object, "ipset.setEntries", nil, name, entries) })
+			err = errors.Join(err, b.ask(object, "ipset.setEntries", nil, name, entries))
 			continue
-		} else if len(remove) > 0 {
-			entering = append(entering, add...)
 		}
 		for i, entry := range slices.Concat(remove, add) {
 			method := map[bool]string{true: "ipset.removeEntry", false: "ipset.addEntry"}[i < len(remove)]
-			writes = append(writes, func() error { return b.ask(object, method, nil, name, entry) })
+			err = errors.Join(err, b.ask(object, method, nil, name, entry))
 		}
 	}
-	return b.runtimeZone(Zone).setListAround(zoneSources, want.listed, entering, func() (err error) {
-		for _, write := range writes {
-			err = errors.Join(err, write())
-		}
-		return err
-	})
-}
-
-// trust makes want the only ones of own that are in the zone trusted. Those of its permanent configuration are the administrator's.
-func (b *Backend) trust(want, own []netip.Prefix) error {
-	have, err := b.trusted(slices.Concat(want, own))
-	add, remove := kernel.Difference(have, want)
-	for i, network := range slices.Concat(add, remove) {
-		method := map[bool]string{true: "zone.addSource", false: "zone.removeSource"}[i < len(add)]
-		if failure := b.ask(object, method, nil, model.DefaultZone, network.String()); !says(failure, "ZONE_ALREADY_SET", "ZONE_CONFLICT") {
-			err = errors.Join(err, failure)
-		}
-	}
-	return err
-}
-
-func (b *Backend) trusted(own []netip.Prefix) (found []netip.Prefix, _ error) {
-	var listed []string
-	theirs, err := b.permanentSources(model.DefaultZone)
-	err = errors.Join(err, b.ask(object, "zone.getSources", &listed, model.DefaultZone))
-	for _, text := range listed {
-		if prefix, parseErr := netip.ParsePrefix(text); parseErr == nil && err == nil && slices.Contains(own, prefix) && !slices.Contains(theirs, prefix) {
-			found = append(found, prefix)
-		}
-	}
-	return found, err
+	return errors.Join(err, own.setSources(want.texts()))
 }
 
 // Holdings names what firewalld has for the pod network. If it is not running, that is the files in DefaultDir.
@@ -272,8 +289,12 @@ func (b *Backend) Holdings(networks []netip.Prefix) (names []string, _ error) {
 	if !b.Blocks {
 		return ownFiles(DefaultDir), nil
 	}
-	found, err := b.trusted(networks)
-	for _, network := range found {
+	z, err := b.readZones()
+	if err != nil {
+		return nil, err
+	}
+	found, _ := kernel.Difference(z.trusted.theirs(z.unmarked(networks)), z.trusted.Sources)
+	for _, network := range prefixes(found) {
 		names = append(names, source{zone: model.DefaultZone, address: network}.String())
 	}
 	for _, own := range allOwn {
@@ -281,7 +302,7 @@ func (b *Backend) Holdings(networks []netip.Prefix) (names []string, _ error) {
 			names = append(names, own.part+" "+own.name)
 		}
 	}
-	return names, err
+	return names, nil
 }
 
 // ownFiles includes the copies that firewalld keeps of what it changes.
@@ -297,8 +318,14 @@ func ownFiles(dir string) (paths []string) {
 func (b *Backend) Erase(networks []netip.Prefix) (err error) {
 	dir := DefaultDir
 	if b.Blocks {
-		err = errors.Join(b.trust(nil, networks), unlessAbsent(b.runtimeZone(Zone).setList(zoneSources, nil)),
-			unlessAbsent(b.runtimeZone(Zone).setList(zoneRules, nil)), unlessAbsent(b.runtimePolicy(policy).setList(policyRules, nil)))
+		var z zones
+		if z, err = b.readZones(); err != nil {
+			return err
+		}
+		err = errors.Join(errors.Join(z.trusted.trust(nil, nil, z.unmarked(networks))), errors.Join(z.savedTrusted.trust(nil, nil, nil)))
+		if z.own != nil {
+			err = errors.Join(err, z.own.setSources(nil), z.own.setRules(nil), b.setRuntimePolicy(nil))
+		}
 		for _, own := range allOwn {
 			if path, _ := b.find(own); path != "" {
 				var at dbus.Variant
