@@ -67,7 +67,8 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 	for _, record := range records {
 		remaining := append([]string{}, after[record.Tag()].Drift...)
 		mended := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
-		if current, _ := e.Ledger.Load(record.Tag()); current == nil || len(mended)+len(remaining) == 0 {
+		// What a DEL was taking apart is no fault, also if an ADD has followed.
+		if current, _ := e.Ledger.Load(record.Tag()); current == nil || !current.Created.Equal(record.Created) || len(mended)+len(remaining) == 0 {
 			continue
 		}
 		results = append(results, Repaired{record.Key, record.Pod, mended, remaining})
