@@ -1,7 +1,7 @@
 package overlay
 
 import (
-	"encoding/binary"
+	"crypto/sha256"
 	"fmt"
 	"net"
 	"net/netip"
@@ -123,18 +123,21 @@ func (a address) place() place {
 
 func (a address) String() string { return "address " + a.prefix.String() }
 
-// rule is a routing rule. One for the main table passes over that table's default route.
+// rule is a routing rule. One for the main table passes over the routes that are wider than dst, since those lead to no pod.
 type rule struct {
-	dst netip.Prefix
+	// src is the zero Prefix for any.
+	src, dst netip.Prefix
 	// port, if set, is the UDP port that packets come from.
 	port            uint16
 	priority, table int
 }
 
 func (r rule) place() place {
-	// The MAC address has just the room for the rest, and a place must stay small.
-	rest := binary.BigEndian.AppendUint16(word(r.table), r.port)
-	return place{kind: ruleKind, link: int32(r.priority), prefix: r.dst, mac: MAC(rest)}
+	// A place must stay small, so the MAC address holds a sum of the rest.
+	rest := sha256.Sum256(fmt.Append(nil, r.src, r.port, r.table))
+	return place{kind: ruleKind, link: int32(r.priority), prefix: r.dst, mac: MAC(rest[:len(MAC{})])}
 }
+
+func (r rule) suppressed() []byte { return word(max(r.dst.Bits()-1, 0)) }
 
 func (r rule) String() string { return fmt.Sprintf("routing rule %d for %s", r.priority, r.dst) }

@@ -14,8 +14,8 @@ import (
 
 // steering is what the host's policy routing does to the overlay. It is zero on most hosts.
 type steering struct {
-	// diverting is the priority of the first rule that would take pods' packets past the main table.
-	diverting int
+	// diverting are the rules that would take pods' packets past the main table, with their priority and source alone.
+	diverting []rule
 	// table has the routes for packets from the node's address, and priority is that of its rule.
 	table, priority int
 }
@@ -33,17 +33,7 @@ func (s *survey) steering(local netip.Addr, peers []netip.Addr, pods []netip.Pre
 		return rule.Priority <= 0 || rule.Mark != 0 && !rule.Invert || rule.IifName != "" || rule.OifName != "" ||
 			rule.IPProto > 0 || rule.Sport != nil || rule.Dport != nil || rule.UIDRange != nil || rule.Tos != 0
 	})
-	for _, rule := range general {
-		if rule.Table == unix.RT_TABLE_MAIN && rule.Src == nil && rule.Dst == nil && !rule.Invert && rule.SuppressPrefixlen <= 0 {
-			break
-		}
-		if rule.Table != unix.RT_TABLE_MAIN && (rule.Dst == nil || swallows(kernel.Prefix(rule.Dst), pods)) && slices.ContainsFunc(*s.routes.Of(family), func(route netlink.Route) bool {
-			return route.Table == rule.Table && kernel.Prefix(route.Dst).Bits() > rule.SuppressPrefixlen && swallows(kernel.Prefix(route.Dst), pods)
-		}) {
-			found.diverting = rule.Priority
-			break
-		}
-	}
+	found.diverting = s.diverting(family, general, pods)
 	for _, to := range append(peers, *elsewhere.Of(family)) {
 		table := s.lookUp(to, local, 0).table
 		if i := slices.IndexFunc(general, func(rule netlink.Rule) bool { return rule.Table == table && rule.Src != nil }); i >= 0 && table != unix.RT_TABLE_MAIN {
@@ -54,15 +44,35 @@ func (s *survey) steering(local netip.Addr, peers []netip.Addr, pods []netip.Pre
 	return found, nil
 }
 
-// mostRules bounds the rules for pods' ranges, since the kernel tries each for every packet.
+func (s *survey) diverting(family kernel.Family, rules []netlink.Rule, pods []netip.Prefix) (found []rule) {
+	for _, one := range rules {
+		if one.Table == unix.RT_TABLE_MAIN && one.Src == nil && one.Dst == nil && !one.Invert && one.SuppressPrefixlen <= 0 {
+			break
+		}
+		selects := one.Dst == nil || one.Invert || swallows(kernel.Prefix(one.Dst), pods)
+		switch {
+		case one.Table == unix.RT_TABLE_MAIN || !selects || !slices.ContainsFunc(*s.routes.Of(family), func(route netlink.Route) bool {
+			return route.Table == one.Table && kernel.Prefix(route.Dst).Bits() > one.SuppressPrefixlen && swallows(kernel.Prefix(route.Dst), pods)
+		}):
+		case one.Src != nil && !one.Invert:
+			found = append(found, rule{priority: one.Priority, src: kernel.Prefix(one.Src)})
+		default:
+			// The kernel takes a rule with no source for a copy of one that has any.
+			return append(slices.DeleteFunc(found, func(other rule) bool { return other.priority == one.Priority }), rule{priority: one.Priority})
+		}
+	}
+	return slices.Compact(found)
+}
+
+// mostRules bounds the rules for pods' ranges before each of the host's, since the kernel tries each for every packet.
 const mostRules = 32
 
 // rules returns the routing rules that a family needs. networks is the pod network.
 func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []Entry) {
 	steer := m.host.Underlays.Of(family).steering
-	if steer.diverting > 0 {
+	for _, diverting := range steer.diverting {
 		for _, dst := range kernel.Coarsen(kernel.OfFamily(networks, family), mostRules) {
-			entries = append(entries, rule{dst: dst, priority: steer.diverting - 1, table: unix.RT_TABLE_MAIN})
+			entries = append(entries, rule{src: diverting.src, dst: dst, priority: diverting.priority - 1, table: unix.RT_TABLE_MAIN})
 		}
 	}
 	for _, port := range slices.Compact([]uint16{m.tunnel.Lanes.V4.Port, m.tunnel.Lanes.V6.Port}) {

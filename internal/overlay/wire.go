@@ -53,13 +53,16 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 	case Forwarding:
 		neighbour(unix.AF_BRIDGE, e.Link, unix.NTF_SELF, e.To, e.MAC)
 	case rule:
-		add, body = unix.RTM_NEWRULE, append([]byte{byte(kernel.FamilyOf(e.dst.Addr())), byte(e.dst.Bits()), 0, 0, 0, 0, 0, unix.FR_ACT_TO_TBL}, word(0)...)
+		add, body = unix.RTM_NEWRULE, append([]byte{byte(kernel.FamilyOf(e.dst.Addr())), byte(e.dst.Bits()), byte(max(e.src.Bits(), 0)), 0, 0, 0, 0, unix.FR_ACT_TO_TBL}, word(0)...)
 		with(unix.FRA_PRIORITY, word(e.priority))
 		with(unix.FRA_TABLE, word(e.table))
 		with(unix.FRA_PROTOCOL, []byte{own})
+		if e.src.IsValid() {
+			with(unix.FRA_SRC, e.src.Addr().AsSlice())
+		}
 		if e.port == 0 {
 			with(unix.FRA_DST, e.dst.Addr().AsSlice())
-			with(unix.FRA_SUPPRESS_PREFIXLEN, word(0))
+			with(unix.FRA_SUPPRESS_PREFIXLEN, e.suppressed())
 		} else {
 			with(unix.FRA_IIFNAME, []byte("lo\x00"))
 			with(unix.FRA_IP_PROTO, []byte{unix.IPPROTO_UDP})
@@ -138,10 +141,13 @@ func decodeRule(data []byte, own uint8) Entry {
 		dst:      netip.PrefixFrom(cmp.Or(kernel.Addr(values[unix.FRA_DST]), family.Any()), int(data[1])),
 		priority: number(values[unix.FRA_PRIORITY]), table: number(values[unix.FRA_TABLE]),
 	}
+	if data[2] > 0 {
+		found.src = netip.PrefixFrom(kernel.Addr(values[unix.FRA_SRC]), int(data[2]))
+	}
 	if ports := values[unix.FRA_SPORT_RANGE]; len(ports) >= 2 {
 		found.port = binary.NativeEndian.Uint16(ports)
 	}
-	shaped := found.table == unix.RT_TABLE_MAIN && found.dst.Bits() > 0 && slices.Equal(values[unix.FRA_SUPPRESS_PREFIXLEN], word(0))
+	shaped := found.table == unix.RT_TABLE_MAIN && found.dst.Bits() > 0 && slices.Equal(values[unix.FRA_SUPPRESS_PREFIXLEN], found.suppressed())
 	if protocol := values[unix.FRA_PROTOCOL]; slices.Equal(protocol, []byte{own}) || protocol == nil && shaped {
 		return found
 	}

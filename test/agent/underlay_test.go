@@ -114,11 +114,23 @@ func TestRoutingRulesComeAndGo(t *testing.T) {
 	// A VPN takes all traffic but the segment's, and the node keeps its address.
 	n.Sh("ip tuntap add vpn mode tun; ip addr add 100.100.0.1/32 dev vpn; ip link set vpn up; ip route add throw 192.0.2.0/24 table 52; ip route add default dev vpn table 52")
 	n.awaitThat("ip rule | grep '^5269:.*to 10.244.0.0/16 lookup main'")
+	n.Sh("ip route add 10.0.0.0/8 via %s dev eth0", outside[0])
+	wantIn(t, n.Sh("ip route get 10.244.255.1"), "dev vpn")
 	n.stop()
 	n.site.remove(n.key())
 	wantIn(t, n.up().Sh("ip -d link show flannel.1"), "local "+n.V4)
 	n.Sh("ip link del vpn; ip rule del pref 5000")
 	n.awaitThat("! ip rule | grep 'proto 204'")
+
+	// A rule changes the way of only those packets that the next one would take.
+	p := n.pod("p", routed)
+	n.Sh("ip addr add 203.0.113.1/32 dev lo; ip rule add pref 200 fwmark 1 lookup 53; ip rule add pref 100 from %s lookup 53; ip rule add pref 110 from 203.0.113.1 lookup 53", n.V4)
+	for _, from := range []string{n.V4, "203.0.113.1"} {
+		n.awaitThat("ip route get %s from %s | grep %s", p.addr(), from, p.veth())
+	}
+	wantIn(t, n.Sh("ip route get %s mark 1", p.addr()), "table 53")
+	n.Sh("ip rule add pref 300 not to 192.0.2.0/24 lookup 53")
+	n.awaitThat("ip route get %s | grep %s", p.addr(), p.veth())
 }
 
 func TestPeersOnTwoUplinks(t *testing.T) {
