@@ -34,8 +34,9 @@ type APIServer struct {
 	// Kubeconfig is a file that makes its holder an administrator.
 	Kubeconfig string
 
-	token  string
-	client *http.Client
+	token, authority string
+	command          []string
+	client           *http.Client
 }
 
 // StartAPIServer runs program, a kube-apiserver, on the gateway, whose etcd must be running.
@@ -57,7 +58,8 @@ func (l *LAN) StartAPIServer(program string, args ...string) *APIServer {
 			l.t.Fatalf("%v", err)
 		}
 	}
-	s.Daemon = l.Start(nil, program, slices.Concat([]string{
+	s.authority, s.command = authority, slices.Concat([]string{
+		program,
 		"--etcd-servers=" + EtcdURL, "--bind-address=" + LANV4, "--advertise-address=" + LANV4, "--cert-dir=" + dir,
 		"--token-auth-file=" + tokens, "--authorization-mode=RBAC", "--service-cluster-ip-range=10.96.0.0/16",
 		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file=" + key, "--service-account-signing-key-file=" + key,
@@ -65,11 +67,19 @@ func (l *LAN) StartAPIServer(program string, args ...string) *APIServer {
 		"--watch-cache=false",
 		// These wait for controllers.
 		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
-	}, args)...)
+	}, args)
+	s.Start(l)
+	return s
+}
+
+// Start runs the server, or runs it again after it has ended, and waits until it is ready.
+func (s *APIServer) Start(l *LAN) {
+	l.t.Helper()
+	s.Daemon = l.Start(nil, s.command[0], s.command[1:]...)
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(100 * time.Millisecond) {
-		if err := s.connect(l.Namespace, authority); err == nil {
+		if err := s.connect(l.Namespace); err == nil {
 			l.t.Cleanup(s.client.CloseIdleConnections)
-			return s
+			return
 		} else if s.Ended() || time.Now().After(deadline) {
 			l.t.Fatalf("kube-apiserver is not ready: %v\n%s", err, s.Log())
 		}
@@ -94,8 +104,8 @@ func signingKey() (string, error) {
 }
 
 // connect makes a client that dials from inside a namespace, and fails unless the server is ready.
-func (s *APIServer) connect(from *Namespace, authority string) error {
-	certificates, err := os.ReadFile(authority)
+func (s *APIServer) connect(from *Namespace) error {
+	certificates, err := os.ReadFile(s.authority)
 	if err != nil {
 		return err
 	}

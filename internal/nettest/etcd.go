@@ -29,6 +29,21 @@ func (l *LAN) StartEtcd(args ...string) *Daemon {
 	return etcd
 }
 
+// BackUpEtcd takes a snapshot.
+func (l *LAN) BackUpEtcd() {
+	l.t.Helper()
+	l.Etcdctl("snapshot save /run/snapshot")
+}
+
+// RestoreEtcd ends the running etcd, and starts another from that snapshot.
+func (l *LAN) RestoreEtcd(running *Daemon) *Daemon {
+	l.t.Helper()
+	running.Kill()
+	l.Sh("rm -r /var/lib/etcd")
+	l.Etcdctl("snapshot restore /run/snapshot --data-dir /var/lib/etcd")
+	return l.StartEtcd()
+}
+
 // Etcdctl runs etcdctl against that etcd. args is shell text.
 func (l *LAN) Etcdctl(args string) string {
 	l.t.Helper()

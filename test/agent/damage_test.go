@@ -7,21 +7,11 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-func (s *site) backUp() { s.Etcdctl("snapshot save /run/snapshot") }
-
-func (s *site) restore() {
-	s.t.Helper()
-	s.etcd.Kill()
-	s.Sh("rm -r /var/lib/etcd")
-	s.Etcdctl("snapshot restore /run/snapshot --data-dir /var/lib/etcd")
-	s.etcd = s.StartEtcd()
-}
-
 func TestEtcdIsRestored(t *testing.T) {
 	each(t, map[string]int{"at a lower revision": 0, "and has passed the old revision": 30}, func(t *testing.T, writes int) {
 		s := newSite(t, dualStack(vxlan))
 		a := s.node().up("--ip-masq")
-		s.backUp()
+		s.BackUpEtcd()
 		s.Sh("for i in $(seq 10); do etcdctl --endpoints=%s put other $i; done", nettest.EtcdURL)
 		b, stopped := s.node().start(), s.node().start()
 		meet(a, b, stopped)
@@ -30,7 +20,7 @@ func TestEtcdIsRestored(t *testing.T) {
 
 		// A node that the backup lacks stays routed, although no agent publishes it again.
 		end, mend := near.stream(far), a.cutOff()
-		s.restore()
+		s.RestoreEtcd(s.etcd)
 		await(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
 		s.Sh("for i in $(seq %d); do etcdctl --endpoints=%s put other $i; done", writes, nettest.EtcdURL)
 		mend()
@@ -47,10 +37,10 @@ func TestBackupGivesTheSubnetToAnotherNode(t *testing.T) {
 	s := newSite(t, `{"Network": "10.244.0.0/16", "SubnetMin": "10.244.1.0", "SubnetMax": "10.244.1.0", "Backend": {"Type": "vxlan"}}`)
 	gone := s.node().up()
 	gone.stop()
-	s.backUp()
+	s.BackUpEtcd()
 	s.remove(gone.key())
 	n := s.node().up()
-	s.restore()
+	s.RestoreEtcd(s.etcd)
 	await(t, "the key", func() bool { return strings.Contains(string(s.keys()["10.244.1.0-24"].Value), n.V4) })
 	wantEqual(t, "the subnet", n.key(), "10.244.1.0-24")
 	wantNotIn(t, n.agent.Log(), "has no subnet")
@@ -61,11 +51,11 @@ func TestBackupHasAnotherSubnetOfTheNode(t *testing.T) {
 	s := newSite(t, ipv4(vxlan))
 	n := s.node().up()
 	n.stop()
-	s.backUp()
+	s.BackUpEtcd()
 	old := n.key()
 	s.put(old, `{"PublicIP":"192.0.2.77","BackendType":"vxlan"}`)
 	name := n.up().key()
-	s.restore()
+	s.RestoreEtcd(s.etcd)
 	await(t, "the newer key alone", func() bool { keys := s.keys(); return len(keys) == 1 && keys[name].Lease != 0 })
 	wantEqual(t, "the subnet", n.key(), name)
 }

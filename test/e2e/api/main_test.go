@@ -16,7 +16,10 @@ import (
 // All tests share these, and so run one at a time.
 var (
 	lan    *nettest.LAN
+	etcd   *nettest.Daemon
 	server *nettest.APIServer
+	// program outlasts the tests.
+	program = new(nettest.Program)
 	// running is the test that the LAN and its hosts report to.
 	running struct{ nettest.TB }
 )
@@ -24,11 +27,10 @@ var (
 func TestMain(m *testing.M) {
 	flag.Duration("patience", 0, "accepted and unused, since make e2e gives both packages the same arguments")
 	os.Exit(nettest.MainWithAgent(func() int {
-		program := new(nettest.Program)
 		defer program.Close()
 		running.TB = program
 		lan = nettest.NewLAN(&running)
-		lan.StartEtcd()
+		etcd = lan.StartEtcd()
 		server = lan.StartAPIServer(kubernetesProgram("kube-apiserver"), "--allow-privileged")
 		kubectl("apply -f " + absolute("../../../deploy/cleat.yaml") + " -f " + absolute("../../../deploy/crds.yaml"))
 		kubectl("wait --for condition=established crd --all")
