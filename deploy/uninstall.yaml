@@ -28,6 +28,30 @@ data:
     }
 
 ---
+# Source: cleat/templates/rbac-policy.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cleat-policy
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+rules:
+  # NetworkPolicy selects by the labels of every pod and namespace.
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # `cleat explain` follows a Service to its endpoints.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+---
 # Source: cleat/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -55,20 +79,6 @@ rules:
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
     verbs: [list]
-  # NetworkPolicy selects by the labels of every pod and namespace.
-  - apiGroups: [""]
-    resources: [pods, namespaces]
-    verbs: [get, list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
-    verbs: [list, watch]
-  # `cleat explain` follows a Service to its endpoints.
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [list]
-  - apiGroups: [discovery.k8s.io]
-    resources: [endpointslices]
-    verbs: [list]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -82,6 +92,24 @@ rules:
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [get]
+---
+# Source: cleat/templates/rbac-policy.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cleat-policy
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: cleat-policy
+subjects:
+  - kind: ServiceAccount
+    name: cleat
+    namespace: kube-system
+
 ---
 # Source: cleat/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -214,7 +242,7 @@ spec:
           resources:
             requests:
               cpu: 50m
-              memory: 50Mi
+              memory: 80Mi
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - name: host

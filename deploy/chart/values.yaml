@@ -92,4 +92,5 @@ maxUnavailable: 1
 resources:
   requests:
     cpu: 50m
-    memory: 50Mi
+    # The agent takes about 32 MB in a small cluster, and 66 MB with 10,000 pods under NetworkPolicy. See docs/performance.md.
+    memory: 80Mi

@@ -31,9 +31,6 @@ type connections struct {
 	loads  int
 	strays uint64
 	used   map[netip.Addr]use
-	// revoked has the flows that the tables kept cut after revokedLoads whole loads.
-	revoked      map[policy.Revoked]bool
-	revokedLoads int
 }
 
 type use struct {
@@ -86,23 +83,30 @@ func ownAddresses() (func(netip.Addr) bool, error) {
 
 // cut is a round of the job connections. It forgets those of pods that have ended, and those that are forbidden now.
 func (e *enforcer) cut(context.Context) error {
-	own, ownErr := ownAddresses()
+	own, err := ownAddresses()
 	e.mu.Lock()
 	if e.compiler != nil && e.cluster.Changed() {
 		// Older rules would let in again what is forgotten here. The job policy reports a failure.
 		_ = e.sync()
 	}
-	if e.compiler == nil || ownErr != nil {
-		e.mu.Unlock()
-		return ownErr
+	loaded := e.compiler != nil
+	e.mu.Unlock()
+	if err != nil || !loaded {
+		return err
 	}
+	// Trouble with that must not keep connections from being cut.
+	reviewErr := e.reviewRevoked(own)
+	return errors.Join(reviewErr, e.cutForbidden(own))
+}
+
+func (e *enforcer) cutForbidden(own func(netip.Addr) bool) error {
+	e.mu.Lock()
 	ended := maps.Clone(e.used)
 	maps.DeleteFunc(ended, func(_ netip.Addr, u use) bool { return u.ended.IsZero() })
 	judging := e.narrowed && e.settings.Cuts() && e.cluster.Policies() > 0
-	err := e.reviewRevoked(own)
-	if e.narrowed = e.narrowed && err != nil; err != nil || e.looked && !judging && len(ended) == 0 {
+	if e.narrowed = false; e.looked && !judging && len(ended) == 0 {
 		e.mu.Unlock()
-		return err
+		return nil
 	}
 	loads := e.loads
 	strays, straysErr := enforce.Strays(&e.tables)
@@ -131,10 +135,10 @@ func (e *enforcer) deleteEntries(judging bool, own func(netip.Addr) bool) (forbi
 	entries, err := enforce.Select(func(c enforce.Connection) bool {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		if e.ofEndedPod(c.From.Address, subnets, own) || e.ofEndedPod(c.To.Address, subnets, own) || e.revoked[c.Reopens()] {
+		if e.ofEndedPod(c.From.Address, subnets, own) || e.ofEndedPod(c.To.Address, subnets, own) || e.revoked.flows[c.Reopens()] {
 			return true
 		} else if judging && e.cluster.Forbids(c.Flow, own) {
-			forbidden, revoked = forbidden+1, append(revoked, c.Revoked()...)
+			forbidden, revoked = forbidden+1, append(revoked, c.Revoked(own)...)
 			return true
 		}
 		return false
@@ -143,42 +147,8 @@ func (e *enforcer) deleteEntries(judging bool, own func(netip.Addr) bool) (forbi
 		return 0, err
 	}
 	// Their servers must be held back before the entries go. If that fails, cutting is still better than not.
-	e.mu.Lock()
-	for _, flow := range revoked {
-		e.revoked[flow] = true
-	}
-	err = enforce.SetRevoked(&e.tables, revoked, nil)
-	e.mu.Unlock()
+	err = e.revoke(revoked)
 	return forbidden, errors.Join(err, entries.Delete())
-}
-
-// reviewRevoked releases the flows that are allowed again, and puts back the others if the tables were made anew. The caller holds the lock.
-func (e *enforcer) reviewRevoked(own func(netip.Addr) bool) error {
-	reloaded := e.revokedLoads != e.loads
-	if !e.settings.Cuts() || len(e.revoked) == 0 && !reloaded {
-		return nil
-	}
-	current, err := enforce.ListRevoked(&e.tables)
-	if err != nil {
-		return err
-	}
-	var lost, released []policy.Revoked
-	for flow := range e.revoked {
-		if reloaded && !current[flow] && slices.Contains(e.settings.Families, kernel.FamilyOf(flow.Client.Addr())) {
-			lost, current[flow] = append(lost, flow), true
-		}
-	}
-	for flow := range current {
-		if !e.cluster.Forbids(flow.Flow(), own) {
-			released = append(released, flow)
-			delete(current, flow)
-		}
-	}
-	if err := enforce.SetRevoked(&e.tables, lost, released); err != nil {
-		return err
-	}
-	e.revoked, e.revokedLoads = current, e.loads
-	return nil
 }
 
 // ofEndedPod also notes an address of the node's that is in use with no attachment.

@@ -125,7 +125,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 		return err
 	})
 	for i := range all {
-		all[i].Doubt, all[i].Contact = to.doubt, e.contact()
+		all[i].Allowed, all[i].Doubt, all[i].Contact = all[i].Allowed && to.doubt == "", to.doubt, e.contact()
 	}
 	return all, err
 }

@@ -32,6 +32,7 @@ type enforcer struct {
 	// reassigned says that the nodes' podCIDRs have changed.
 	reassigned atomic.Bool
 	unrecorded unrecorded
+	revoked    revocations
 
 	// mu guards the rest.
 	mu       sync.Mutex
@@ -56,6 +57,7 @@ func newEnforcer(a *agent, client *kube.Client, nodes *kube.Registry, name strin
 		return nil
 	}
 	e := &enforcer{agent: a, mode: *mode, nodes: nodes, cluster: policy.NewCluster(name), connections: connections{used: map[netip.Addr]use{}}}
+	e.revoked.flows, e.unrecorded.ledger = map[policy.Revoked]bool{}, a.ledger
 	e.bridges = sync.OnceValue(e.tables.CanFilterBridges)
 	e.rules = a.add(&job{name: "policy", round: e.keepRules, every: compareEvery, gates: true})
 	e.census = a.add(&job{name: "policy-pods", round: e.takeCensus, every: 2 * time.Second, gather: 50 * time.Millisecond})
@@ -98,6 +100,8 @@ func (e *enforcer) run(ctx context.Context) {
 	e.running.Go(func() {
 		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.noteDrop) })
 	})
+	// A whole load keeps the revoked flows that it finds, and after a flush only the journal has those.
+	_ = e.restoreLastPolicy()
 	e.runAll(ctx, e.rules, e.census, e.cutter)
 }
 
@@ -118,6 +122,9 @@ func (e *enforcer) sync() error {
 		e.assigned = true
 	}
 	if !e.feed.Listed() || !e.assigned {
+		if !e.networkPolicy {
+			return waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. To turn it off, " + turnOff)
+		}
 		return waiting("the cluster's nodes, pods, namespaces and policies")
 	}
 	e.cluster.SetNetworks(node.Networks)
@@ -143,7 +150,11 @@ func (e *enforcer) sync() error {
 		}
 		return err
 	}
-	e.metrics.policyWrites.WithLabelValues(map[bool]string{false: "change", true: "whole"}[change.Replace]).Observe(time.Since(started).Seconds())
+	kind := "change"
+	if change.Replace {
+		kind = "whole"
+	}
+	e.metrics.policyWrites.WithLabelValues(kind).Observe(time.Since(started).Seconds())
 	if repair {
 		e.repaired("policy", 1, "put back the tables of NetworkPolicy")
 	}
@@ -155,7 +166,7 @@ func (e *enforcer) sync() error {
 	if change.Narrows || change.Replace {
 		e.narrowed = true
 	}
-	if e.narrowed || len(e.revoked) > 0 {
+	if e.narrowed || e.revoked.any.Load() {
 		e.cutter.wake()
 	}
 	return e.obstacle

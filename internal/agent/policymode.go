@@ -15,6 +15,7 @@ import (
 
 // wantedPolicy returns nil unless this agent is to enforce NetworkPolicy.
 func (a *agent) wantedPolicy() *ledger.PolicyMode {
+	ruleset.DiscardStale(a.ledger)
 	switch last := a.ledger.PolicyMode(); {
 	case a.network == nil || !a.kubernetes || a.policyOff:
 		return nil
@@ -28,12 +29,21 @@ func (a *agent) wantedPolicy() *ledger.PolicyMode {
 	return nil
 }
 
+// endsPolicy reports whether the agent was told to end policy, and that is not another overlay's.
+func (a *agent) endsPolicy() bool {
+	if !a.policyOff || a.slot == nil || len(a.slot.others()) == 0 {
+		return a.policyOff
+	}
+	last := a.ledger.PolicyMode()
+	return a.kubernetes && last != nil && last.Overlay == a.annotationPrefix
+}
+
 // settlePolicy has plugins wait for the enforcer before they can know of a subnet, or else ends policy if told to.
 func (k *keeper) settlePolicy(engine *attach.Engine, node *ledger.Node) error {
 	switch {
 	case k.enforcer != nil && node != nil:
 		return k.ledger.SetPolicyMode(&k.enforcer.mode)
-	case k.policyOff && !k.rules.policyEnded:
+	case k.endsPolicy() && !k.rules.policyEnded:
 		if k.ledger.Policed() {
 			engine.Report(ledger.Warned, nil, "NetworkPolicy is no longer enforced, since the agent runs with --network-policy=false")
 		}
@@ -44,12 +54,15 @@ func (k *keeper) settlePolicy(engine *attach.Engine, node *ledger.Node) error {
 	return nil
 }
 
-const noEnforcer = "the cluster's agent, since NetworkPolicy is on here and this one cannot follow it. The last rules stay in force, and no pod " +
-	"starts. To turn policy off, run cleatd with --network-policy=false, or set the chart's networkPolicy.enabled=false"
+const (
+	turnOff    = "run cleatd with --network-policy=false, or set the chart's networkPolicy.enabled=false"
+	noEnforcer = "the cluster's agent, since NetworkPolicy is on here and this one cannot follow it. " +
+		"The last rules stay in force, and no pod starts. To turn policy off, " + turnOff
+)
 
 // notEnforcing is the answer of an agent with no enforcer to a request about NetworkPolicy.
 func (a *agent) notEnforcing() error {
-	if a.ledger.Policed() && !a.policyOff {
+	if a.ledger.Policed() && !a.endsPolicy() {
 		return waiting(noEnforcer)
 	}
 	return errors.New("cleatd does not enforce NetworkPolicy here, so every connection is allowed; --network-policy turns it on")
@@ -57,20 +70,25 @@ func (a *agent) notEnforcing() error {
 
 // keepLastPolicy is a round of the job last-policy. While an enforcer has the tables it keeps their journal, and at other times it restores them from that.
 func (k *keeper) keepLastPolicy(context.Context) error {
-	if k.policyOff || k.uninstall || !k.ledger.Policed() {
+	if k.uninstall || !k.ledger.Policed() || k.endsPolicy() {
 		return nil
 	} else if loaded, err := k.enforcer.keepJournal(); loaded {
 		return err
 	}
-	drift, err := ruleset.Restore(k.ledger)
-	if drift != "" {
-		k.repaired("policy", 1, attach.RestoredPolicy(drift))
-	}
+	err := k.restoreLastPolicy()
 	switch {
 	case k.enforcer == nil && err == nil:
 		return waiting(noEnforcer)
 	case k.enforcer != nil && errors.Is(err, ruleset.ErrNoJournal):
 		return nil // The job policy says what it waits for.
+	}
+	return err
+}
+
+func (a *agent) restoreLastPolicy() error {
+	drift, err := ruleset.Restore(a.ledger)
+	if drift != "" {
+		a.repaired("policy", 1, attach.RestoredPolicy(drift))
 	}
 	return err
 }

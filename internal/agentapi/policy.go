@@ -69,7 +69,7 @@ type Explanation struct {
 	// Via names the Service or host port that leads to To, and Masqueraded is the source that To then sees, if that is not From.
 	Via         string     `json:"via,omitempty"`
 	Masqueraded netip.Addr `json:"masqueraded,omitzero"`
-	// Doubt says why To may be a Service's address after all.
+	// Doubt says why To may be a Service's address after all. Allowed is then false.
 	Doubt string `json:"doubt,omitempty"`
 	// Contact says how current the policies are.
 	Contact *Contact `json:"contact,omitempty"`

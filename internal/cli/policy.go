@@ -45,7 +45,7 @@ func explainCommand() *cobra.Command {
 
 FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. TO can
 also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint is then judged, as
-it is for a node port or a host port. It exits with 1 if any connection is denied.`,
+it is for a node port or a host port. It exits with 1 if any connection is denied, or may be.`,
 		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp",
 	}
 	var question agentapi.Question
@@ -74,7 +74,11 @@ it is for a node port or a host port. It exits with 1 if any connection is denie
 
 func printExplanations(out io.Writer, all []agentapi.Explanation) {
 	for _, e := range all {
-		fmt.Fprintf(out, "%s: %s\n", paint(out, verdictWord(e.Allowed)), plain(describeFlow(e.Flow)))
+		verdict := verdictWord(e.Allowed)
+		if e.Doubt != "" {
+			verdict = "unknown"
+		}
+		fmt.Fprintf(out, "%s: %s\n", paint(out, verdict), plain(describeFlow(e.Flow)))
 		if e.Masqueraded.IsValid() {
 			e.Via += ", with the source " + e.Masqueraded.String()
 		}
@@ -86,7 +90,7 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 		if e.Doubt != "" {
 			fmt.Fprintf(out, "  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n", plain(e.Doubt))
 		}
-		if e.Audit && !e.Allowed {
+		if e.Audit && verdict == "denied" {
 			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
 		}
 	}

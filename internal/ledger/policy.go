@@ -27,6 +27,11 @@ type PolicyMode struct {
 // force. It outlasts a reboot, after which the runtime may be up before the agent, and the loss of either directory.
 func (l *Ledger) Policed() bool { return exists(l.path(policedFile)) || exists(l.PolicyJournal()) }
 
+// PolicedByJournalAlone reports whether the ledger is there, and has lost the mode that goes with the journal.
+func (l *Ledger) PolicedByJournalAlone() bool {
+	return exists(l.PolicyJournal()) && !exists(l.path(policedFile)) && exists(l.path(sharedDir))
+}
+
 // PolicyMode returns nil unless the host is Policed. A mode that cannot be read is the strictest.
 func (l *Ledger) PolicyMode() *PolicyMode {
 	if !l.Policed() {

@@ -92,12 +92,6 @@ func (c *Cluster) touch(addresses []netip.Addr) {
 // Changed reports whether there is anything to compile.
 func (c *Cluster) Changed() bool { return len(c.touched) > 0 || c.policiesTouched || c.networksTouched }
 
-// SetNetworks replaces the ranges of the pod network, which must not overlap.
-func (c *Cluster) SetNetworks(networks []netip.Prefix) {
-	c.networksTouched = c.networksTouched || !slices.Equal(c.networks, networks)
-	c.networks = networks
-}
-
 // SetNamespace gives one its labels, or with nil removes it.
 func (c *Cluster) SetNamespace(name string, labels Labels) {
 	if old := c.namespaces[name]; maps.Equal(old, labels) && (old == nil) == (labels == nil) {

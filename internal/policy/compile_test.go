@@ -251,6 +251,7 @@ func TestAPacketsPathDoesNotGrowWithTheCluster(t *testing.T) {
 	for seed := range uint64(5) {
 		h := newHistory(seed)
 		addPod := func(n int, labels policy.Labels) {
+			h.cluster.SetNetworks(networks)
 			pod := &policy.Pod{Pod: ledger.Pod{Namespace: h.Namespaces[n%2], Name: fmt.Sprint("pod", n)}, Labels: labels, Node: "there", Addresses: addressesOf(n), Ports: h.NamedPorts()}
 			if n < 100 {
 				pod.Node = here

@@ -63,7 +63,10 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 		arriving, isPod = cmp.Or(x.addressOf(home, kernel.FamilyOf(arriving)), arriving), false
 	}
 	local, masqueraded := front.treatment(isPod, home != "" && entry == home)
-	endpoints := front.usable(map[bool]string{true: entry}[local])
+	endpoints := front.usable("")
+	if local {
+		endpoints = front.usable(entry)
+	}
 	if len(endpoints) == 0 {
 		return nil, fmt.Errorf("%s has no ready endpoint for this client, so no connection to it can succeed", front)
 	}
@@ -121,8 +124,12 @@ func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
 // sourceOf returns the address from which one node sends to a pod on another. A tunnel has the first of the node's podCIDR.
 func (x Explainer) sourceOf(node, podsNode string, pod netip.Addr) netip.Addr {
 	family, subnets := kernel.FamilyOf(pod), x.podCIDRs[node]
+	first, remote := subnets.Of(family).Addr(), pod
 	// Only this node's routes can be seen, and one of the two nodes is another.
-	if first := subnets.Of(family).Addr(); first.IsValid() && x.Tunnelled(map[bool]netip.Addr{true: first, false: pod}[podsNode == x.node]) {
+	if podsNode == x.node {
+		remote = first
+	}
+	if first.IsValid() && x.Tunnelled(remote) {
 		return first
 	}
 	return x.addressOf(node, family)

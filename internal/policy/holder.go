@@ -22,6 +22,8 @@ type claimant struct {
 	*Pod
 	// namespace is nil while its labels are not known.
 	namespace Labels
+	// doubted says that its node is not known to have the address. Its own policies apply, and no other pod's take it for a peer.
+	doubted bool
 }
 
 func (h holder) isPod() bool { return len(h.claimants) > 0 }
@@ -33,11 +35,13 @@ func (h holder) all(test func(claimant) bool) bool {
 
 // isPeer reports whether a peer of a policy in a namespace selects it.
 func (h holder) isPeer(peer Peer, namespace string) bool {
-	return h.all(func(c claimant) bool { return peer.covers(namespace, c.Namespace, c.namespace) && peer.picks(c.Pod) })
+	return h.all(func(c claimant) bool {
+		return !c.doubted && peer.covers(namespace, c.Namespace, c.namespace) && peer.picks(c.Pod)
+	})
 }
 
 func (h holder) hasPort(port NamedPort) bool {
-	return h.all(func(c claimant) bool { return slices.Contains(c.Ports, port) })
+	return h.all(func(c claimant) bool { return (!c.doubted || h.here) && slices.Contains(c.Ports, port) })
 }
 
 // portsNamed returns the numbers that a name stands for.
@@ -62,15 +66,20 @@ func (c *Cluster) at(addr netip.Addr) holder {
 	case l.pod == nil:
 		return holder{here: true}
 	default:
-		return holder{claimants: []claimant{{l.pod, c.namespaces[l.pod.Namespace]}}, here: true}
+		return holder{claimants: []claimant{{Pod: l.pod, namespace: c.namespaces[l.pod.Namespace]}}, here: true}
 	}
 }
 
 // claimed says who has an address by the pods' statuses, which is all that other nodes know.
 func (c *Cluster) claimed(addr netip.Addr) (h holder) {
+	best := doubtful
 	for _, pod := range c.claims[addr] {
-		if c.couldGive(pod.Node, addr) {
-			h.claimants, h.here = append(h.claimants, claimant{pod, c.namespaces[pod.Namespace]}), h.here || pod.Node == c.node
+		credit := c.creditOf(pod.Node, addr)
+		if credit > best {
+			h, best = holder{}, credit
+		}
+		if credit == best {
+			h.claimants, h.here = append(h.claimants, claimant{pod, c.namespaces[pod.Namespace], credit == doubtful}), h.here || pod.Node == c.node
 		}
 	}
 	slices.SortFunc(h.claimants, func(a, b claimant) int {
@@ -79,16 +88,39 @@ func (c *Cluster) claimed(addr netip.Addr) (h holder) {
 	return h
 }
 
-// couldGive reports whether a node's pod can have an address: one in the node's podCIDR or,
-// where it has none of that family, one in no other node's.
-func (c *Cluster) couldGive(node string, addr netip.Addr) bool {
-	own := c.podCIDRs[node]
-	if subnet := *own.Of(kernel.FamilyOf(addr)); subnet.IsValid() {
-		return subnet.Contains(addr)
+// credit is how far a pod's status is believed. Of several claims to an address, only those with the most count.
+type credit int
+
+const (
+	// impossible is for an address in another node's podCIDR.
+	impossible credit = iota
+	doubtful
+	plausible
+)
+
+// creditOf says whether a node could have given an address to its pod.
+func (c *Cluster) creditOf(node string, addr netip.Addr) credit {
+	own, exists := c.podCIDRs[node]
+	subnet := *own.Of(kernel.FamilyOf(addr))
+	switch {
+	case subnet.Contains(addr):
+		return plausible
+	case node == c.node && slices.ContainsFunc(c.unrecorded, func(l *local) bool { return slices.Contains(l.Addresses, addr) }):
+		return plausible
+	case within(c.assigned, addr):
+		return impossible
+	case exists && !subnet.IsValid():
+		return plausible // It has some other source of addresses.
+	case !exists && within(c.networks, addr):
+		return plausible // The overlay keeps the route of a node that a damaged store has lost.
 	}
-	// The ranges are in order and do not overlap, so only the last that starts by addr can hold it.
-	next, found := slices.BinarySearchFunc(c.assigned, addr, func(p netip.Prefix, addr netip.Addr) int { return p.Addr().Compare(addr) })
-	return !found && (next == 0 || !c.assigned[next-1].Contains(addr))
+	return doubtful
+}
+
+// within takes ranges that are in order and do not overlap, so that only the last which starts by addr can hold it.
+func within(ranges []netip.Prefix, addr netip.Addr) bool {
+	next, found := slices.BinarySearchFunc(ranges, addr, func(p netip.Prefix, addr netip.Addr) int { return p.Addr().Compare(addr) })
+	return found || next > 0 && ranges[next-1].Contains(addr)
 }
 
 // SetPodCIDRs replaces those of all the nodes.
@@ -97,10 +129,22 @@ func (c *Cluster) SetPodCIDRs(all map[string]kernel.PerFamily[netip.Prefix]) {
 	for _, own := range all {
 		subnets = append(subnets, own.V4, own.V6)
 	}
-	before := Cluster{podCIDRs: c.podCIDRs, assigned: c.assigned}
+	defer c.touchClaimsSince(*c)
 	c.podCIDRs, c.assigned = all, kernel.Aggregate(slices.DeleteFunc(subnets, func(p netip.Prefix) bool { return !p.IsValid() }))
+}
+
+// SetNetworks replaces the ranges of the pod network, which must be in order and not overlap.
+func (c *Cluster) SetNetworks(networks []netip.Prefix) {
+	if !slices.Equal(c.networks, networks) {
+		defer c.touchClaimsSince(*c)
+		c.networks, c.networksTouched = networks, true
+	}
+}
+
+// touchClaimsSince touches the addresses whose claims had another credit before.
+func (c *Cluster) touchClaimsSince(before Cluster) {
 	for addr, pods := range c.claims {
-		if slices.ContainsFunc(pods, func(pod *Pod) bool { return before.couldGive(pod.Node, addr) != c.couldGive(pod.Node, addr) }) {
+		if slices.ContainsFunc(pods, func(pod *Pod) bool { return before.creditOf(pod.Node, addr) != c.creditOf(pod.Node, addr) }) {
 			c.touched[addr] = true
 		}
 	}

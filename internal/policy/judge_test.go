@@ -195,6 +195,7 @@ func TestAClaimThatItsNodeCouldNotHaveGivenCountsForNothing(t *testing.T) {
 		return kernel.PerFamily[netip.Prefix]{V4: netip.MustParsePrefix(text)}
 	}
 	s.SetPodCIDRs(map[string]kernel.PerFamily[netip.Prefix]{here: subnet("10.0.0.0/24"), "there": subnet("10.0.1.0/24"), "bare": {}})
+	s.SetNetworks([]netip.Prefix{netip.MustParsePrefix("10.0.0.0/22")})
 	claim := func(app, node string, address int) {
 		pod := shopPod("claimant", "3", address)
 		pod.Labels["app"], pod.Node = app, node
@@ -207,8 +208,19 @@ func TestAClaimThatItsNodeCouldNotHaveGivenCountsForNothing(t *testing.T) {
 	}{
 		{"web", "there", 256 + 5, true}, {"web", "there", 5, false}, {"web", "there", 512 + 5, false}, {"other", "there", 1, true},
 		{"web", "bare", 512 + 5, true}, {"web", "bare", 256 + 5, false}, {"web", "deleted", 5, false},
+		{"web", "deleted", 512 + 5, true}, {"web", "deleted", 1024 + 5, false},
 	} {
 		claim(test.app, test.node, test.address)
 		s.require(fmt.Sprintf("%+v", test), test.address, 2, test.allowed)
 	}
+
+	// Doubt takes rights away, and never a pod's own isolation.
+	for _, node := range []string{here, "there"} {
+		claim("db", node, 1024+5)
+		s.require("to a pod outside the podCIDR of "+node, 9, 1024+5, false)
+		s.require("to that pod from a peer", 1, 1024+5, true)
+	}
+	claim("db", here, 256+5)
+	s.SetUnrecorded([]policy.Local{{Link: "veth0", Addresses: addressesOf(256 + 5)}})
+	s.require("to a pod here whose subnet has gone to another node", 9, 256+5, false)
 }

@@ -121,4 +121,8 @@ func (c *cluster) testWakingPolicy(namespace string, w *workload) {
 	if !strings.Contains(fmt.Sprint(err), "set networkPolicy.enabled to true or false") {
 		c.t.Fatalf("got %v, want a refusal", err)
 	}
+	// A rollback asks nobody. The agent goes on enforcing, and so must keep its rights.
+	c.on("cp", fmt.Sprintf("$HELM rollback -n %s cleat 1", namespace))
+	c.awaitRollout(namespace)
+	c.on("n1", "grep 'NetworkPolicy stays on' /var/log/pods/*_cleat-*/cleatd/*.log")
 }

@@ -127,11 +127,11 @@ func TestARevokedFlowThroughIPVSStaysCut(t *testing.T) {
 		entries, err := enforce.Select(func(c enforce.Connection) bool {
 			forbidden := n.cluster.Forbids(c.Flow, n.owns)
 			if forbidden {
-				revoked = append(revoked, c.Revoked()...)
+				revoked = append(revoked, c.Revoked(n.owns)...)
 			}
 			return forbidden
 		})
-		return errors.Join(err, enforce.SetRevoked(&n.tables, revoked, nil), entries.Delete())
+		return errors.Join(err, n.tables.Write(enforce.Revoking(revoked)), entries.Delete())
 	})
 	for range 2 {
 		require(false, 50*time.Millisecond)

@@ -43,7 +43,7 @@ func TestRepairPutsBackTheLastTables(t *testing.T) {
 	}
 	l.compare("after the repairs", l.probes(world))
 
-	n.Sh("nft flush ruleset; rm /run/cleat/policy.journal; touch /var/lib/cni/cleat/policed")
+	n.Sh("nft flush ruleset; rm /run/cleat/policy.journal")
 	if said := n.Cleat("repair || echo exit $?"); !strings.Contains(said, "its last rules are not known") || !strings.HasSuffix(said, "exit 1") {
 		t.Errorf("with no journal, repair says:\n%s", said)
 	}

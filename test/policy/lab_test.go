@@ -56,6 +56,7 @@ func newLab(t *testing.T, podsPerNode int) *lab {
 		n.end = policytest.End{Namespace: n.Namespace, Addresses: policytest.Addresses(n.V4, n.V6)}
 		n.end.Answer(policytest.Ports...)
 		n.cluster.SetNetworks(networks)
+		n.Must(func() error { return ledger.FromEnvironment().SetPolicyMode(new(ledger.PolicyMode)) })
 		n.restart()
 		t.Cleanup(n.tables.Close)
 		l.nodes = append(l.nodes, n)

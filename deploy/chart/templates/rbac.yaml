@@ -18,12 +18,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  {{- if or $multi (ne .Values.mode "plugins") }}
   # The node's annotations, which also list its addresses from Whereabouts' pools, and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  {{- end }}
   {{- if or $multi (eq .Values.mode "overlay") }}
   # The plugins read a pod's annotations and a node's podCIDRs, and write network-status and podIP.
   - apiGroups: [""]
@@ -37,22 +35,6 @@ rules:
   # Cleat does not take Calico's place while any of these exists.
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
-    verbs: [list]
-  {{- end }}
-  {{- if include "cleat.networkPolicy" . }}
-  # NetworkPolicy selects by the labels of every pod and namespace.
-  - apiGroups: [""]
-    resources: [pods, namespaces]
-    verbs: [get, list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
-    verbs: [list, watch]
-  # `cleat explain` follows a Service to its endpoints.
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [list]
-  - apiGroups: [discovery.k8s.io]
-    resources: [endpointslices]
     verbs: [list]
   {{- end }}
   {{- if $multi }}

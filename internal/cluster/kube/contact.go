@@ -10,6 +10,7 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/rest"
 )
 
 const (
@@ -23,7 +24,7 @@ const (
 // contact knows up to when the feeds have all that the server has.
 type contact struct {
 	mu sync.Mutex
-	// heard is when the server last sent an event or answered a probe, and probeErr why the last probe failed.
+	// heard is when the server last sent a change or answered a probe, and probeErr why the last probe failed.
 	heard    time.Time
 	probeErr error
 	feeds    []*feedState
@@ -60,23 +61,18 @@ func (c *contact) hear() {
 	c.heard, c.probeErr = time.Now(), nil
 }
 
-// resume notes that the feed's watch is open.
-func (s *feedState) resume() {
-	s.hear()
+// resume notes that the feed's watch is open. A server that has failed a probe can still open one from its cache.
+func (s *feedState) resume(listed bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closedAt, s.err = time.Time{}, nil
+	if s.probeErr == nil {
+		s.heard = time.Now()
+	}
+	s.closedAt, s.err, s.missed = time.Time{}, nil, s.missed && !listed
 }
 
-func (s *feedState) listed() {
-	s.resume()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.missed = false
-}
-
-// interrupt notes that the feed has no watch. An expired version is no fault: the feed lists again.
-func (s *feedState) interrupt(err error) {
+// interrupt notes that the feed has no watch, and why if that is known. An expired version is no fault: the feed lists again.
+func (s *feedState) interrupt(err error, away bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closedAt.IsZero() {
@@ -85,14 +81,7 @@ func (s *feedState) interrupt(err error) {
 	if err != nil && !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) {
 		s.err = err
 	}
-}
-
-// fail notes a request that has failed.
-func (s *feedState) fail(err error) {
-	s.interrupt(err)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.missed = s.missed || isAway(err)
+	s.missed = s.missed || away
 }
 
 func (s *feedState) missedServer() bool {
@@ -151,7 +140,10 @@ func (c *Client) Probe(ctx context.Context) {
 func (c *Client) probe(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	err := c.Get(ctx, "/version", nil)
+	// This finds nothing, at the cost of one question to etcd. A server that has lost etcd keeps its watches open.
+	err := c.do(ctx, nil, func(client *rest.RESTClient) *rest.Request {
+		return get(client, nodesPath, map[string]string{"fieldSelector": "metadata.name=cleat.invalid"})
+	})
 	if !isAway(err) {
 		c.contact.hear()
 		return

@@ -80,18 +80,18 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 	if err := e.decoder.Decode(&event); err != nil {
 		return "", nil, err
 	}
-	e.state.hear()
 	switch event.Type {
 	case watch.Error:
 		status := new(metav1.Status)
 		err := json.Unmarshal(event.Object, status)
-		e.state.interrupt(errors.Join(err, apierrors.FromObject(status)))
+		e.state.interrupt(errors.Join(err, apierrors.FromObject(status)), false)
 		return event.Type, status, err
 	case watch.Bookmark:
 		// An annotation marks the one that ends a streamed list.
 		bookmark := new(metav1.PartialObjectMetadata)
 		return event.Type, bookmark, json.Unmarshal(event.Object, bookmark)
 	default:
+		e.state.hear()
 		one := new(item[T])
 		return event.Type, one, json.Unmarshal(event.Object, &one.object)
 	}
@@ -99,5 +99,5 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 
 func (e *events[T]) Close() {
 	_ = e.body.Close()
-	e.state.interrupt(nil)
+	e.state.interrupt(nil, false)
 }

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -50,8 +51,12 @@ type source[T Object] struct {
 	state  *feedState
 }
 
-// listTimeout is twice what a server gives a request by default.
-const listTimeout = 2 * time.Minute
+const (
+	// listTimeout is twice what a server gives a request by default.
+	listTimeout = 2 * time.Minute
+	// pageSize is the reflector's own, for a list that an older server reads from etcd.
+	pageSize = 500
+)
 
 // errRelist ends the resumption of a watch. A server that was away may have been restored
 // from a backup, and would then accept a watch from a version that it has yet to reach, and stay silent.
@@ -62,7 +67,7 @@ func (s *source[T]) open(ctx context.Context, options metav1.ListOptions, timeou
 	options.FieldSelector = s.FieldSelector
 	body, err := s.client.stream(ctx, s.Path, options, timeout)
 	if err != nil {
-		s.state.fail(err)
+		s.state.interrupt(err, isAway(err))
 	}
 	return body, err
 }
@@ -76,8 +81,12 @@ func (s *source[T]) beginList() (afresh bool) {
 }
 
 func (s *source[T]) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-	if options.Continue == "" && s.beginList() && options.ResourceVersion != "" {
-		options.ResourceVersion = "0"
+	// A cache that lags could undo what was heard before the outage, so that list must be current.
+	if options.Continue == "" && s.beginList() && options.ResourceVersion != "0" {
+		options.ResourceVersion = ""
+	}
+	if options.ResourceVersion == "" {
+		options.Limit = cmp.Or(options.Limit, pageSize)
 	}
 	body, err := s.open(ctx, options, listTimeout)
 	if err != nil {
@@ -86,7 +95,7 @@ func (s *source[T]) list(ctx context.Context, options metav1.ListOptions) (runti
 	defer body.Close()
 	list, err := decodeList[T](body)
 	if err != nil {
-		s.state.fail(err)
+		s.state.interrupt(err, isAway(err))
 	}
 	return list, err
 }
@@ -107,7 +116,7 @@ func (s *source[T]) watch(ctx context.Context, options metav1.ListOptions) (watc
 	case err != nil:
 		return nil, err
 	case !listing:
-		s.state.resume()
+		s.state.resume(false)
 	}
 	events := &events[T]{body: body, decoder: json.NewDecoder(body), state: s.state}
 	return watch.NewStreamWatcher(events, apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")), nil
@@ -135,7 +144,7 @@ func (s *source[T]) Replace(items []any, version string) error {
 		objects[i] = one.(*item[T]).object
 	}
 	s.Feed.Replace(objects, version)
-	s.state.listed()
+	s.state.resume(true)
 	return nil
 }
 

@@ -142,7 +142,7 @@ func TestAServerThatWasAwayIsListedAfresh(t *testing.T) {
 	list := <-asked
 	last, err := client.LastContact()
 	want(t, "the contact is lost, as of the last event", err != nil && !last.IsZero() && last.Before(before), true)
-	want(t, "the request", list.Get("watch")+list.Get("resourceVersion"), "0")
+	want(t, "the request", list.Encode(), "limit=500")
 	list.send(listOf("restored", 20))
 	want(t, "the news", strings.Join([]string{<-news, <-news, <-news}, "; "), "list 500 a; a false; list 20 restored")
 	want(t, "the version of the watch", (<-asked).Get("resourceVersion"), "20")
@@ -152,7 +152,12 @@ func TestAServerThatWasAwayIsListedAfresh(t *testing.T) {
 
 func TestAProbeFindsAWatchThatHasDiedInSilence(t *testing.T) {
 	t.Parallel()
-	client, asked := scripted(t, "/things", false, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusGatewayTimeout) })
+	client, asked := scripted(t, "/things", false, func(w http.ResponseWriter, r *http.Request) {
+		// A server that has lost etcd answers all that needs no storage.
+		if strings.HasPrefix(r.URL.Path, "/api/v1/") {
+			w.WriteHeader(http.StatusGatewayTimeout)
+		}
+	})
 	news := followNames(t.Context(), client)
 	(<-asked).send(listOf("a", 5))
 	watch := <-asked
@@ -168,5 +173,5 @@ func TestAProbeFindsAWatchThatHasDiedInSilence(t *testing.T) {
 	close(end)
 	want(t, "the contact is lost", err != nil, true)
 	list := <-asked
-	want(t, "the request after that watch", list.Get("watch")+list.Get("resourceVersion"), "0")
+	want(t, "the request after that watch", list.Encode(), "limit=500")
 }

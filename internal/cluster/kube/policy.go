@@ -40,13 +40,12 @@ type policyPod struct {
 
 func (p policyPod) Identity() Meta { return p.Metadata.Meta }
 
-func addresses(first string, all []struct{ IP string }) (parsed []netip.Addr) {
-	for _, one := range append([]struct{ IP string }{{first}}, all...) {
-		if addr, err := netip.ParseAddr(one.IP); err == nil && !slices.Contains(parsed, addr.Unmap()) {
-			parsed = append(parsed, addr.Unmap())
-		}
+func addresses(first string, all []struct{ IP string }) []netip.Addr {
+	texts := []string{first}
+	for _, one := range all {
+		texts = append(texts, one.IP)
 	}
-	return parsed
+	return parseAll(texts...)
 }
 
 // shared returns one copy of a text that thousands of pods have.

@@ -80,11 +80,11 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 		Change: func(node nodeObject, deleted bool) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			before := r.members[node.Metadata.Name].podCIDRs
+			before, known := r.members[node.Metadata.Name]
 			if r.note(node, deleted) {
 				changed()
 			}
-			if before != r.members[node.Metadata.Name].podCIDRs {
+			if !known || deleted || before.podCIDRs != r.members[node.Metadata.Name].podCIDRs {
 				r.noteReassignment()
 			}
 			if deleted {

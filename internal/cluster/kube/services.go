@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -24,16 +25,16 @@ type serviceObject struct {
 		}
 	}
 	Status struct {
-		LoadBalancer struct{ Ingress []struct{ IP string } }
+		LoadBalancer struct{ Ingress []struct{ IP, IPMode string } }
 	}
 }
 
 func (s serviceObject) Identity() Meta { return s.Metadata }
 
-// parseAll leaves out what is no address, such as a headless Service's "None".
-func parseAll(texts []string) (parsed []netip.Addr) {
+// parseAll leaves out repeats, and what is no address, such as a headless Service's "None".
+func parseAll(texts ...string) (parsed []netip.Addr) {
 	for _, text := range texts {
-		if addr, err := netip.ParseAddr(text); err == nil {
+		if addr, err := netip.ParseAddr(text); err == nil && !slices.Contains(parsed, addr.Unmap()) {
 			parsed = append(parsed, addr.Unmap())
 		}
 	}
@@ -42,9 +43,15 @@ func parseAll(texts []string) (parsed []netip.Addr) {
 
 func (s serviceObject) model() *policy.Service {
 	service := &policy.Service{
-		Namespace: s.Metadata.Namespace, Name: s.Metadata.Name, ExternalName: s.Spec.ExternalName, ClusterIPs: parseAll(s.Spec.ClusterIPs),
-		ExternalIPs:   append(parseAll(s.Spec.ExternalIPs), addresses("", s.Status.LoadBalancer.Ingress)...),
+		Namespace: s.Metadata.Namespace, Name: s.Metadata.Name, ExternalName: s.Spec.ExternalName, ClusterIPs: parseAll(s.Spec.ClusterIPs...),
+		ExternalIPs:   parseAll(s.Spec.ExternalIPs...),
 		InternalLocal: s.Spec.InternalTrafficPolicy == "Local", ExternalLocal: s.Spec.ExternalTrafficPolicy == "Local",
+	}
+	for _, balancer := range s.Status.LoadBalancer.Ingress {
+		// kube-proxy leaves the packets for a proxy alone.
+		if balancer.IPMode != "Proxy" {
+			service.ExternalIPs = append(service.ExternalIPs, parseAll(balancer.IP)...)
+		}
 	}
 	for _, port := range s.Spec.Ports {
 		service.Ports = append(service.Ports, policy.ServicePort{Name: port.Name, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.Port, NodePort: port.NodePort})
@@ -108,7 +115,7 @@ func (c *Client) Endpoints(ctx context.Context, service *policy.Service) (all []
 			// A condition that is not set is true, and kube-proxy uses only the first address.
 			ready := endpoint.Conditions.Ready == nil || *endpoint.Conditions.Ready
 			serving := endpoint.Conditions.Serving != nil && *endpoint.Conditions.Serving
-			if usable := parseAll(endpoint.Addresses); len(usable) > 0 && (ready || serving) {
+			if usable := parseAll(endpoint.Addresses...); len(usable) > 0 && (ready || serving) {
 				all = append(all, policy.Endpoint{Address: usable[0], Node: endpoint.NodeName, Ports: ports, Ready: ready})
 			}
 		}

@@ -92,7 +92,10 @@ func declare(set Set) *nftables.Set {
 		declared.KeyByteOrder = binaryutil.NativeEndian
 	}
 	declared.Interval, declared.Timeout = set.Intervals, set.Timeout
-	declared.HasTimeout, declared.Dynamic = set.Timeout != 0, set.Timeout != 0
+	if set.Timeout != 0 {
+		// The kernel's own limit for a set that packets update is 65,535.
+		declared.HasTimeout, declared.Dynamic, declared.Size = true, true, 1<<22
+	}
 	if set.Verdicts {
 		declared.IsMap, declared.DataType = true, nftables.TypeVerdict
 	}

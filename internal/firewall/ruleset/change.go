@@ -38,7 +38,7 @@ type Set struct {
 	Key       []string `json:"key"`
 	Verdicts  bool     `json:"verdicts,omitempty"`
 	Intervals bool     `json:"intervals,omitempty"`
-	// Timeout, if set, is how long an element lasts. Such elements are not in the journal, and outlast a whole load.
+	// Timeout, if set, is how long an element lasts. Such elements outlast a whole load.
 	Timeout time.Duration `json:"timeout,omitempty"`
 }
 

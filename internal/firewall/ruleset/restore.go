@@ -23,6 +23,9 @@ var ErrNoJournal = errors.New("its last rules are not known")
 const verifiedMemo = "policy-verified"
 
 func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
+	if repair {
+		DiscardStale(book)
+	}
 	if !book.Policed() {
 		return "", nil
 	}
@@ -54,6 +57,18 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 		}
 	}
 	return drift, nil
+}
+
+// DiscardStale removes a journal that has outlived both the tables and the host's mode, since something else has turned policy off.
+func DiscardStale(book *ledger.Ledger) {
+	if !book.PolicedByJournalAlone() {
+		return
+	}
+	var conn nft.Conn
+	defer conn.Close()
+	if chains, err := conn.Chains(nft.Policy); err == nil && len(chains) == 0 {
+		_ = os.Remove(book.PolicyJournal()) // One that stays only keeps policy on.
+	}
 }
 
 // requireRules is all that can be checked with no journal.

@@ -1,7 +1,7 @@
 package enforce
 
 import (
-	"slices"
+	"net/netip"
 
 	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -10,12 +10,17 @@ import (
 )
 
 // Revoked returns what keeps a connection cut once its entry is gone. TCP needs nothing, since its segments show that they start no connection.
-func (c Connection) Revoked() []policy.Revoked {
+// own tells the host's addresses.
+func (c Connection) Revoked(own func(netip.Addr) bool) []policy.Revoked {
 	if c.Protocol == ledger.TCP || c.Protocol.Number() == 0 {
 		return nil
 	}
+	flows := []policy.Revoked{{Protocol: c.Protocol, Client: c.Client, Server: c.Server()}}
 	// IPVS gives the answers of a server on the host the Service's address before the rules see them.
-	return slices.Compact([]policy.Revoked{{Protocol: c.Protocol, Client: c.Client, Server: c.Server()}, {Protocol: c.Protocol, Client: c.Client, Server: c.Dialled}})
+	if c.Dialled != c.Server() && own(c.To.Address) {
+		flows = append(flows, policy.Revoked{Protocol: c.Protocol, Client: c.Client, Server: c.Dialled})
+	}
+	return flows
 }
 
 // Reopens returns the cut flow of which the connection would be the server's side.
@@ -24,7 +29,9 @@ func (c Connection) Reopens() policy.Revoked {
 }
 
 // ListRevoked returns the flows that the kernel keeps cut.
-func ListRevoked(tables *ruleset.Tables) (map[policy.Revoked]bool, error) {
+func ListRevoked() (map[policy.Revoked]bool, error) {
+	var tables ruleset.Tables
+	defer tables.Close()
 	all := map[policy.Revoked]bool{}
 	for _, family := range kernel.Families {
 		keys, err := tables.Keys(policy.RevokedSet(family))
@@ -38,20 +45,10 @@ func ListRevoked(tables *ruleset.Tables) (map[policy.Revoked]bool, error) {
 	return all, nil
 }
 
-// SetRevoked keeps some more flows cut, and releases others.
-func SetRevoked(tables *ruleset.Tables, cut, released []policy.Revoked) error {
-	// One that has just timed out could not be removed, so those are added first too.
-	var adding, removing ruleset.Change
-	for _, flow := range slices.Concat(cut, released) {
-		adding.AddElements = append(adding.AddElements, flow.Element())
+// Revoking returns the change that keeps flows cut.
+func Revoking(flows []policy.Revoked) (change ruleset.Change) {
+	for _, flow := range flows {
+		change.AddElements = append(change.AddElements, flow.Element())
 	}
-	removing.RemoveElements = adding.AddElements[len(cut):]
-	for _, change := range []ruleset.Change{adding, removing} {
-		if change.Empty() {
-			continue
-		} else if err := tables.Write(change); err != nil {
-			return err
-		}
-	}
-	return nil
+	return change
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
@@ -164,6 +165,12 @@ func (d *Dice) World(pods []*policy.Pod) World {
 
 // Tell replaces what a cluster has heard from the API.
 func (w World) Tell(cluster *policy.Cluster) {
+	// Nodes with no podCIDR can have any address.
+	nodes := map[string]kernel.PerFamily[netip.Prefix]{}
+	for _, pod := range w.Pods {
+		nodes[pod.Node] = kernel.PerFamily[netip.Prefix]{}
+	}
+	cluster.SetPodCIDRs(nodes)
 	cluster.SetNamespaces(w.Namespaces)
 	cluster.SetPods(w.Pods)
 	cluster.SetPolicies(w.Policies)

@@ -3,6 +3,7 @@
 package api
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -42,6 +43,7 @@ func TestPolicyOnOtherNodesGoesByTheRealHolder(t *testing.T) {
 	must(server.Delete(web.path()))
 	liar, outside := b.declare("liar", labels{"app": "web"}), s.outside(b)
 	marker := b.launch("web2")
+	s.Cleanup(func() { _ = server.Delete(liar.path()) })
 	for i, addresses := range []policytest.End{stranger.end, outside} {
 		liar.end = addresses
 		liar.report()
@@ -49,6 +51,16 @@ func TestPolicyOnOtherNodesGoesByTheRealHolder(t *testing.T) {
 		b.awaitVerdict(marker, db, "80", i == 1)
 		s.probe(addresses.Probes(db.end, 80, false), db.end.Probes(addresses, 80, false), stranger.reaches(db, 82))
 	}
+
+	// Nor is that believed of a pod whose node has gone.
+	gone := s.newPolicedNode(native)
+	orphan := gone.declare("orphan", labels{"app": "web"})
+	s.Cleanup(func() { _ = server.Delete(orphan.path()) })
+	must(errors.Join(server.Delete(liar.path()), server.Delete("/api/v1/nodes/"+gone.name)))
+	orphan.end = outside
+	orphan.report()
+	b.awaitVerdict(orphan, db, "80", false)
+	s.probe(outside.Probes(db.end, 80, false))
 }
 
 func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
@@ -80,6 +92,8 @@ func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
 			s.probe(web.reaches(db, 80), stranger.misses(db, 80), stranger.end.Probes(n.end, 80, true))
 			if !test.cached {
 				forge()
+				n.agent.Stop()
+				n.enforce()
 			}
 
 			n.Sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")

@@ -22,7 +22,7 @@ func TestPolicyComesBackWithNoAgent(t *testing.T) {
 		web, db, demoted := n.launch("web1"), n.launch("db"), n.launch("web2")
 		relabel(demoted.path(), labels{"app": "stranger"})
 		n.awaitVerdict(demoted, db, "80", false)
-		n.agent.Kill()
+		n.agent.Stop()
 		verdicts := func() {
 			s.Helper()
 			s.probe(web.reaches(db, 80), web.misses(db, 81), demoted.misses(db, 80))
@@ -86,11 +86,51 @@ func TestPolicyOutlastsAnAgentWithoutTheFlag(t *testing.T) {
 	})
 	survivesAFlush()
 
+	// Another overlay's agent has no say in it.
+	lan.Etcdctl(`put /second/config '{"Network": "10.245.0.0/16", "Backend": {"Type": "vxlan", "VNI": 2}}'`)
+	s.Cleanup(func() { lan.Etcdctl("del --prefix /second") })
+	steady := s.streamAt(web, db)
+	second := n.Start(nil, nettest.AgentProgram, "--etcd-endpoints="+nettest.EtcdURL, "--etcd-prefix=/second", "--subnet-file=/run/flannel/second.env", "--network-policy=false")
+	nettest.Eventually(t, "the second overlay", func() bool { return strings.Contains(second.Log(), "msg=ready") })
+	steady()
+	second.Stop()
+
 	// It does not turn an audit into an outage.
 	n.agent.Stop()
 	n.enforce("--policy-audit").agent.Stop()
 	n.startAgent(overlayFlags)
 	s.probe(web.reaches(db, 81))
+
+	// An agent that knows no journal leaves it behind when it removes all else.
+	n.agent.Stop()
+	n.Sh("nft 'delete table inet cleat_policy; delete table bridge cleat_policy'; rm /var/lib/cni/cleat/policed")
+	n.startAgent(overlayFlags)
+	s.equal("the policy is back", strings.Contains(n.Rules(), "cleat_policy"), false)
+}
+
+func TestPolicyKeepsAnyNumberOfFlowsCut(t *testing.T) {
+	s := newSite(t)
+	n := s.newPolicedNode(native).enforce()
+	web, db := n.launch("web"), n.launch("db")
+	flow := web.flowTo(db, 0)
+	const sockets, ports = 7, 10000
+	db.end.Sh("nft 'add table ip quiet; add chain ip quiet in { type filter hook input priority 0; }; add rule ip quiet in udp dport >= 1000 drop'")
+	n.Sh("echo 300 >/proc/sys/net/netfilter/nf_conntrack_udp_timeout")
+	for i := range sockets {
+		web.Must(func() error {
+			conn, err := net.ListenUDP("udp4", &net.UDPAddr{Port: 6000 + i})
+			if err != nil {
+				return err
+			}
+			for port := range uint16(ports) {
+				_, _ = conn.WriteToUDPAddrPort([]byte("."), netip.AddrPortFrom(db.end.Addresses[0], 1000+port))
+			}
+			return conn.Close()
+		})
+	}
+	s.addPolicy("db", `{"podSelector": {"matchLabels": {"app": "db"}}}`)
+	nettest.Eventually(t, "the cuts", func() bool { return n.agent.Metric("cleat_policy_cut_connections_total") > 1<<16 })
+	s.equal("what the flow carries", flow.carries(shortWait), [2]bool{})
 }
 
 // udpFlow is both ends of one, with fixed ports.
@@ -159,6 +199,13 @@ func TestPolicyKeepsARevokedUDPFlowCut(t *testing.T) {
 			a.Sh("nft delete table inet cleat_policy")
 			nettest.Eventually(t, "the repair", func() bool { return a.agent.Metric(repairs) > before && strings.Contains(a.Rules(), " . 5000") })
 			require("after a flush", false)
+			a.agent.Kill()
+			a.Sh("nft flush ruleset")
+			a.Cleat("repair")
+			require("after a repair with no agent", false)
+			a.Sh("nft flush ruleset")
+			a.enforce()
+			require("after a flush and a start", false)
 
 			relabel(web.path(), labels{"app": "web"})
 			nettest.Eventually(t, "the release", func() bool { return !strings.Contains(a.Rules()+b.Rules(), " . 5000") })

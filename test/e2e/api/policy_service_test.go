@@ -41,6 +41,10 @@ func TestPolicyExplainsAServiceByItsEndpoints(t *testing.T) {
 	s.addService("headless", object{"clusterIP": "None"}, db)
 	s.addService("alias", object{"type": "ExternalName", "externalName": "db.example"})
 	s.addService("public", object{"externalIPs": []string{"198.51.100.7"}}, db)
+	s.addService("balanced", object{"type": "LoadBalancer"}, db)
+	must(server.Patch("/api/v1/namespaces/"+s.namespace+"/services/balanced/status", object{"status": object{"loadBalancer": object{
+		"ingress": []object{{"ip": "198.51.100.8", "ipMode": "VIP"}, {"ip": "198.51.100.9", "ipMode": "Proxy"}},
+	}}}))
 	explain := func(to, port string) string {
 		return n.Cleat(fmt.Sprintf("explain %s %s %s 2>&1 || echo exit $?", web, to, port))
 	}
@@ -55,6 +59,8 @@ func TestPolicyExplainsAServiceByItsEndpoints(t *testing.T) {
 		address + " 8081":                 {"denied: ", "81/tcp", "exit 1"},
 		address + " 8080/udp":             {"has no port 8080/udp; it has [8080/tcp 8081/tcp]", "exit 1"},
 		"198.51.100.7 8081":               {"denied: ", "via      Service " + s.namespace + "/public", "exit 1"},
+		"198.51.100.8 8081":               {"denied: ", "/balanced", "exit 1"},
+		"198.51.100.9 8081":               {"allowed: ", "it is not on the pod network"},
 		"198.51.100.7 22":                 {"allowed: ", "it is not on the pod network"},
 		s.namespace + "/mixed 8080":       {"allowed: ", "/db (", "denied: ", "/sealed (", "exit 1"},
 		s.namespace + "/empty 8080":       {"has no ready endpoint", "exit 1"},
@@ -67,6 +73,6 @@ func TestPolicyExplainsAServiceByItsEndpoints(t *testing.T) {
 	}
 
 	defer n.cutOff(closedPort)()
-	s.requireIn(explain(address, "8081"), "If that is a Service's address or port, its endpoints decide instead")
+	s.requireIn(explain(address, "8081"), "unknown: ", "exit 1", "If that is a Service's address or port, its endpoints decide instead")
 	s.requireIn(explain("data."+s.namespace, "8081"), "could not list the Services", "exit 1")
 }
