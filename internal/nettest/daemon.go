@@ -1,6 +1,7 @@
 package nettest
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -99,6 +100,10 @@ func (d *Daemon) Log() string {
 
 // Get asks an HTTP server at an address and port. With no answer, the status is 0.
 func (n *Namespace) Get(address, path string) (status int, body string) {
+	return n.request(http.MethodGet, address, path, nil)
+}
+
+func (n *Namespace) request(method, address, path string, content []byte) (status int, body string) {
 	_ = n.Do(func() error {
 		conn, err := net.DialTimeout("tcp", address, Scaled(time.Second))
 		if err != nil {
@@ -107,7 +112,11 @@ func (n *Namespace) Get(address, path string) (status int, body string) {
 		defer conn.Close()
 		// The transport would dial on another thread, outside the namespace.
 		client := http.Client{Timeout: Scaled(10 * time.Second), Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
-		answer, err := client.Get("http://" + address + path)
+		request, err := http.NewRequest(method, "http://"+address+path, bytes.NewReader(content))
+		if err != nil {
+			return err
+		}
+		answer, err := client.Do(request)
 		if err != nil {
 			return err
 		}

@@ -1,9 +1,11 @@
 package nettest
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -13,7 +15,7 @@ const EtcdURL = "http://" + LANV4 + ":2379"
 // StartEtcd runs Debian's etcd on the gateway. Its data lasts until the LAN ends.
 func (l *LAN) StartEtcd(args ...string) *Daemon {
 	l.t.Helper()
-	etcd := l.Start(nil, "etcd", slices.Concat([]string{
+	etcd := l.Start([]string{"GOGC=400"}, "etcd", slices.Concat([]string{
 		"--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn",
 		// A quick election, with no more ticks than an emulated machine can keep up with.
 		fmt.Sprint("--heartbeat-interval=", Scaled(10*time.Millisecond).Milliseconds()), fmt.Sprint("--election-timeout=", Scaled(100*time.Millisecond).Milliseconds()),
@@ -50,8 +52,26 @@ func (l *LAN) Etcdctl(args string) string {
 	return l.Sh("ETCDCTL_API=3 etcdctl --endpoints=%s --dial-timeout=%v --command-timeout=%[2]v %s", EtcdURL, Scaled(5*time.Second), args)
 }
 
+// EtcdKeys names a key, or those from Key to just before RangeEnd. Value is what to put.
+type EtcdKeys struct {
+	Key      []byte `json:"key"`
+	RangeEnd []byte `json:"range_end,omitempty"`
+	Value    []byte `json:"value,omitempty"`
+}
+
+// EtcdCall calls put, range or deleterange in etcd's JSON API, which costs far less than to start etcdctl.
+func (l *LAN) EtcdCall(method string, keys EtcdKeys) string {
+	l.t.Helper()
+	request, _ := json.Marshal(keys) // Bytes always encode.
+	status, body := l.request(http.MethodPost, strings.TrimPrefix(EtcdURL, "http://"), "/v3/kv/"+method, request)
+	if status != http.StatusOK {
+		l.t.Fatalf("etcd: %s %s: status %d: %s", method, keys.Key, status, body)
+	}
+	return body
+}
+
 // Configure stores the network's configuration where the agents look for it.
 func (l *LAN) Configure(netConf string) {
 	l.t.Helper()
-	l.Etcdctl("put /coreos.com/network/config <<'EOF'\n" + netConf + "\nEOF")
+	l.EtcdCall("put", EtcdKeys{Key: []byte("/coreos.com/network/config"), Value: []byte(netConf)})
 }

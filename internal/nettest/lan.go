@@ -1,6 +1,10 @@
 package nettest
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+)
 
 // LAN is a switch with hosts on it. Its own namespace is their default gateway,
 // and has no route to containers, so it answers only what was masqueraded.
@@ -19,9 +23,13 @@ const (
 func NewLAN(t TB) *LAN {
 	t.Helper()
 	l := &LAN{Host: NewHost(t, "")}
-	l.Sh(`ip link add lan address 02:00:00:00:00:fe type bridge mcast_snooping 0
-		echo 0 >/proc/sys/net/ipv6/conf/lan/accept_dad
-		ip addr add %s/24 dev lan; ip addr add %s/64 dev lan nodad; ip link set lan up`, LANV4, LANV6)
+	l.Sh(`echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
+		exec ip -batch - <<-EOF
+		link add lan address 02:00:00:00:00:fe type bridge mcast_snooping 0
+		addr add %s/24 dev lan
+		addr add %s/64 dev lan nodad
+		link set lan up
+		EOF`, LANV4, LANV6)
 	return l
 }
 
@@ -46,13 +54,22 @@ func (l *LAN) Join(binDir string) *Node {
 // Plug gives the node a new eth0, as it needs after Reboot or after that link was deleted.
 func (n *Node) Plug() {
 	n.t.Helper()
-	n.LAN.Sh(`ip link del %[1]s 2>/dev/null || true
-		ip link add %[1]s up master lan type veth peer name eth0 netns %s`, n.Port, n.Path())
+	n.LAN.Sh(`test ! -e /proc/sys/net/ipv4/conf/%[1]s || ip link del %[1]s 2>/dev/null || true
+		exec ip link add %[1]s up master lan type veth peer name eth0 netns %s`, n.Port, n.Path())
 	n.Sh(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
-		ip addr add %s/24 dev eth0; ip addr add %s/64 dev eth0 nodad; ip link set eth0 up
-		ip route add default via %s; ip -6 route add default via %s`, n.V4, n.V6, LANV4, LANV6)
-	Eventually(n.t, "the link to the LAN", func() bool {
-		_, err := n.Try("ip link show eth0 | grep -q 'state UP'")
-		return err == nil
+		exec ip -batch - <<-EOF
+		addr add %s/24 dev eth0
+		addr add %s/64 dev eth0 nodad
+		link set eth0 up
+		route add default via %s
+		route add default via %s
+		EOF`, n.V4, n.V6, LANV4, LANV6)
+	Eventually(n.t, "the link to the LAN", func() (up bool) {
+		_ = n.Do(func() error {
+			link, err := netlink.LinkByName("eth0")
+			up = err == nil && link.Attrs().OperState == netlink.OperUp
+			return err
+		})
+		return up
 	})
 }

@@ -7,12 +7,19 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
+// advance raises etcd's revision.
+func (s *site) advance(writes int) {
+	for range writes {
+		s.EtcdCall("put", nettest.EtcdKeys{Key: []byte("other")})
+	}
+}
+
 func TestEtcdIsRestored(t *testing.T) {
 	each(t, map[string]int{"at a lower revision": 0, "and has passed the old revision": 30}, func(t *testing.T, writes int) {
 		s := newSite(t, dualStack(vxlan))
 		a := s.node().up("--ip-masq")
 		s.BackUpEtcd()
-		s.Sh("for i in $(seq 10); do etcdctl --endpoints=%s put other $i; done", nettest.EtcdURL)
+		s.advance(10)
 		b, stopped := s.node().start(), s.node().start()
 		meet(a, b, stopped)
 		near, far, name := a.pod("near", routed), stopped.pod("far", routed), b.key()
@@ -22,7 +29,7 @@ func TestEtcdIsRestored(t *testing.T) {
 		end, mend := near.stream(far), a.cutOff()
 		s.RestoreEtcd(s.etcd)
 		await(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
-		s.Sh("for i in $(seq %d); do etcdctl --endpoints=%s put other $i; done", writes, nettest.EtcdURL)
+		s.advance(writes)
 		mend()
 		late := s.node().up()
 		a.awaitPeers(3, 0)

@@ -64,26 +64,27 @@ func newSite(t *testing.T, netConf string) *site {
 
 func (s *site) put(key, value string) {
 	s.t.Helper()
-	s.Etcdctl(fmt.Sprintf("put '%s' '%s'", subnetKeys+key, value))
+	s.EtcdCall("put", nettest.EtcdKeys{Key: []byte(subnetKeys + key), Value: []byte(value)})
 }
 
 func (s *site) remove(key string) {
 	s.t.Helper()
-	s.Etcdctl(fmt.Sprintf("del '%s'", subnetKeys+key))
+	s.EtcdCall("deleterange", nettest.EtcdKeys{Key: []byte(subnetKeys + key)})
 }
 
 // subnetKey is a node's key in etcd.
 type subnetKey struct {
 	Key, Value []byte
-	Lease      int64
-	Revision   int64 `json:"mod_revision"`
+	Lease      int64 `json:"lease,string"`
+	Revision   int64 `json:"mod_revision,string"`
 }
 
 // keys returns them by the last part of their names.
 func (s *site) keys() map[string]subnetKey {
 	s.t.Helper()
 	keys := map[string]subnetKey{}
-	for _, key := range decode[struct{ Kvs []subnetKey }](s.t, s.Etcdctl("get -w json --prefix "+subnetKeys)).Kvs {
+	all := s.EtcdCall("range", nettest.EtcdKeys{Key: []byte(subnetKeys), RangeEnd: []byte(subnetKeys + "\xff")})
+	for _, key := range decode[struct{ Kvs []subnetKey }](s.t, all).Kvs {
 		keys[strings.TrimPrefix(string(key.Key), subnetKeys)] = key
 	}
 	return keys
@@ -108,7 +109,9 @@ type node struct {
 
 func (s *site) node() *node {
 	s.t.Helper()
-	return &node{Node: s.Join(nettest.Plugins), t: s.t, site: s}
+	n := &node{Node: s.Join(nettest.Plugins), t: s.t, site: s}
+	n.Env = []string{"GOGC=400"} // Hundreds of agents start, and would spend a fifth of their time collecting garbage.
+	return n
 }
 
 // pair returns two nodes that masquerade, and have routes to each other.
