@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
@@ -21,19 +22,21 @@ import (
 type subject struct {
 	address netip.Addr
 	// pod is the word as a pod's name. If there is none such, it is the Service of this namespace and name.
-	pod             ledger.Pod
+	pod ledger.Pod
+	// kindPod is the pod that the word names as kubectl would, after "pod/".
+	kindPod         ledger.Pod
 	namespace, name string
 }
 
-// parseSubject takes an address, [NAMESPACE/]NAME, svc/[NAMESPACE/]NAME, or NAME.NAMESPACE[.svc...].
+// parseSubject takes an address, [pod/][NAMESPACE/]NAME, svc/[NAMESPACE/]NAME, or NAME.NAMESPACE[.svc...].
 func parseSubject(word string) subject {
 	if addr, err := netip.ParseAddr(word); err == nil {
 		return subject{address: addr.Unmap().WithZone("")}
 	}
 	parts := strings.Split(strings.ToLower(word), "/")
-	s := subject{namespace: "default", name: parts[len(parts)-1], pod: ledger.Pod{Namespace: "default", Name: strings.Join(parts, "/")}}
-	if len(parts) > 1 {
-		s.pod = ledger.Pod{Namespace: parts[0], Name: strings.Join(parts[1:], "/")}
+	s := subject{namespace: "default", name: parts[len(parts)-1], pod: podNamed(parts)}
+	if len(parts) > 1 && slices.Contains([]string{"po", "pod", "pods"}, parts[0]) {
+		s.kindPod = podNamed(parts[1:])
 	}
 	if len(parts) > 1 && slices.Contains([]string{"svc", "service", "services"}, parts[0]) {
 		parts = parts[1:]
@@ -46,11 +49,21 @@ func parseSubject(word string) subject {
 	return s
 }
 
+func podNamed(parts []string) ledger.Pod {
+	if len(parts) == 1 {
+		return ledger.Pod{Namespace: "default", Name: parts[0]}
+	}
+	return ledger.Pod{Namespace: parts[0], Name: strings.Join(parts[1:], "/")}
+}
+
 // ends returns an end for each address of a subject that is a pod or an address. The caller holds the lock.
 func (e *enforcer) ends(s subject) (ends []agentapi.End, pod *policy.Pod, _ error) {
 	if s.address.IsValid() {
 		return []agentapi.End{e.cluster.End(s.address)}, nil, nil
-	} else if pod = e.cluster.Pod(s.pod.Namespace, s.pod.Name); pod == nil {
+	} else if s.kindPod.Name != "" && e.cluster.Pod(s.pod.Namespace, s.pod.Name) == nil {
+		s.pod = s.kindPod
+	}
+	if pod = e.cluster.Pod(s.pod.Namespace, s.pod.Name); pod == nil {
 		return nil, nil, fmt.Errorf("the cluster has no pod %.80q in namespace %.80q", s.pod.Name, s.pod.Namespace)
 	}
 	for _, addr := range e.cluster.AddressesOf(pod) {
@@ -68,7 +81,13 @@ func (e *enforcer) explaining(step func(policy.Explainer) error) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// The answer must be the kernel's too.
-	if err := errors.Join(ownErr, e.sync()); err != nil {
+	err := errors.Join(ownErr, e.sync())
+	if _, waits := errors.AsType[waiting](err); waits && e.compiler == nil && e.ledger.Policed() {
+		if drift, driftErr := ruleset.Drift(e.ledger); drift == "" && driftErr == nil {
+			return fmt.Errorf("the last agent's rules are in force, and this one cannot explain them, as it is %w; %s", err, e.contact())
+		}
+	}
+	if err != nil {
 		return fmt.Errorf("NetworkPolicy is not in force: %w", err)
 	}
 	node := e.network.node.Load()
@@ -109,7 +128,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 				case pod != nil && pod.HostNetwork:
 					all = append(all, x.ExplainFromNode(flow, pod.Node))
 				default:
-					all = append(all, x.Explain(flow))
+					all = append(all, x.ExplainFromAddress(flow))
 				}
 			}
 			for _, front := range to.fronts {

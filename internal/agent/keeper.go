@@ -13,6 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cri"
 	"github.com/cleatnet/cleat/internal/doctor"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -31,6 +32,8 @@ type keeper struct {
 	rangesChanged atomic.Bool
 	ownPort       atomic.Uint32
 	rules         ruleState
+	// journalFile belongs to the job last-policy.
+	journalFile ruleset.HeldJournal
 }
 
 func newKeeper(a *agent) *keeper {
@@ -50,6 +53,7 @@ func newKeeper(a *agent) *keeper {
 
 // run keeps the host until ctx ends.
 func (k *keeper) run(ctx context.Context) error {
+	defer k.journalFile.Close()
 	jobs := []*job{k.reaper, k.mender, k.lastPolicy, k.sandboxes, k.leftovers}
 	if k.network != nil {
 		k.runAll(ctx, jobs...) // The overlay has the job firewall, and the notices, whether or not the agent keeps the host.

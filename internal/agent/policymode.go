@@ -64,18 +64,24 @@ const (
 func (a *agent) notEnforcing() error {
 	if a.ledger.Policed() && !a.endsPolicy() {
 		return waiting(noEnforcer)
+	} else if err := ruleset.Stray(a.ledger); err != nil {
+		return err
 	}
 	return errors.New("cleatd does not enforce NetworkPolicy here, so every connection is allowed; --network-policy turns it on")
 }
 
 // keepLastPolicy is a round of the job last-policy. While an enforcer has the tables it keeps their journal, and at other times it restores them from that.
-func (k *keeper) keepLastPolicy(context.Context) error {
-	if k.uninstall || !k.ledger.Policed() || k.endsPolicy() {
+func (k *keeper) keepLastPolicy(ctx context.Context) error {
+	if k.uninstall {
 		return nil
-	} else if loaded, err := k.enforcer.keepJournal(); loaded {
+	} else if !k.ledger.Policed() {
+		k.journalFile.Close()
+		return k.removeStrayPolicy(ctx)
+	} else if loaded, err := k.enforcer.keepJournal(); loaded || k.endsPolicy() {
+		k.journalFile.Close()
 		return err
 	}
-	err := k.restoreLastPolicy()
+	err := errors.Join(k.journalFile.Keep(k.ledger), k.restoreLastPolicy())
 	switch {
 	case k.enforcer == nil && err == nil:
 		return waiting(noEnforcer)
@@ -83,6 +89,19 @@ func (k *keeper) keepLastPolicy(context.Context) error {
 		return nil // The job policy says what it waits for.
 	}
 	return err
+}
+
+// removeStrayPolicy removes the tables that a saved ruleset has brought back, if the agent was told that policy is off. Otherwise it names them.
+func (k *keeper) removeStrayPolicy(ctx context.Context) error {
+	if k.enforcer != nil {
+		return nil // It is about to replace them.
+	} else if err := ruleset.Stray(k.ledger); !errors.Is(err, ruleset.ErrStray) || !k.policyOff {
+		return err
+	}
+	return k.withEngine("policy", func(engine *attach.Engine) error {
+		engine.Report(ledger.Warned, nil, "NetworkPolicy's tables have come back, and are removed since the agent runs with --network-policy=false")
+		return engine.EndPolicy()
+	})(ctx)
 }
 
 func (a *agent) restoreLastPolicy() error {

@@ -32,7 +32,7 @@ func (a *Attachment) admit(parts ledger.Parts) (wait func() error) {
 	}
 	return start(func() error {
 		if err := (agentapi.Cluster{RunDir: a.Ledger.RunDir}).Tell(agentapi.Admit, a.Tag(), agentapi.Patience); err != nil {
-			return cni.TryAgainLater.Errorf("the pod's NetworkPolicy is not in force: %w", err)
+			return cni.TryAgainLater.Errorf("the pod cannot start without its NetworkPolicy: %w", err)
 		}
 		return nil
 	})

@@ -51,8 +51,25 @@ func (x Explainer) ExplainFromNode(flow agentapi.Flow, node string) agentapi.Exp
 	return x.Explain(flow)
 }
 
+// ExplainFromAddress is Explain, except that a node's own address stands for a client in that node's network.
+func (x Explainer) ExplainFromAddress(flow agentapi.Flow) agentapi.Explanation {
+	given := flow.From
+	node := x.NodeAt(given.Address)
+	if node == "" || x.addressOf(node, kernel.FamilyOf(given.Address)) != given.Address {
+		return x.Explain(flow)
+	}
+	e := x.ExplainFromNode(flow, node)
+	if e.From.Address != given.Address {
+		e.Via, e.Masqueraded, e.From = "the tunnel from node "+node, e.From.Address, given
+	}
+	return e
+}
+
 // ExplainFront explains the connection to each endpoint that a client can get from a front.
 func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentapi.Explanation, _ error) {
+	if !front.admits(client.Address) {
+		return nil, fmt.Errorf("the loadBalancerSourceRanges of %s leave out %s, so kube-proxy drops its connections", front, client.Address)
+	}
 	home, isPod := x.NodeAt(client.Address), x.at(client.Address).isPod()
 	if isPod {
 		home = x.at(client.Address).claimants[0].Node
@@ -72,21 +89,35 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 	}
 	for _, endpoint := range endpoints {
 		flow := agentapi.Flow{From: client, To: x.End(endpoint.Address), Protocol: front.Protocol, Port: endpoint.Ports[front.PortName]}
-		e := x.Explain(flow)
-		e.Via = front.String()
-		if home != "" && entry != home {
-			e.Egress = x.Explain(agentapi.Flow{From: client, To: x.End(front.Addr()), Protocol: front.Protocol, Port: front.Port()}).Egress
+		through := func(node string) agentapi.Explanation {
+			e := x.Explain(flow)
+			e.Via = front.String()
+			if home != "" && entry != home {
+				e.Egress = x.Explain(agentapi.Flow{From: client, To: x.End(front.Addr()), Protocol: front.Protocol, Port: front.Port()}).Egress
+			}
+			seen := flow
+			if seen.From = (agentapi.End{Address: arriving}); masqueraded && node != endpoint.Node {
+				seen.From.Address = cmp.Or(x.sourceOf(node, endpoint.Node, endpoint.Address), arriving)
+			}
+			if seen.From.Address != client.Address && x.at(endpoint.Address).isPod() {
+				e.Ingress, e.Masqueraded = x.Explain(seen).Ingress, seen.From.Address
+			}
+			e.Allowed = e.Egress.Allowed && e.Ingress.Allowed
+			return e
 		}
-		source := arriving
-		if via := cmp.Or(entry, x.otherNode(endpoint.Node)); masqueraded && via != endpoint.Node {
-			source = cmp.Or(x.sourceOf(via, endpoint.Node, endpoint.Address), source)
+		if entry != "" {
+			all = append(all, through(entry))
+			continue
 		}
-		if source != client.Address && x.at(endpoint.Address).isPod() {
-			flow.From = agentapi.End{Address: source}
-			e.Ingress, e.Masqueraded = x.Explain(flow).Ingress, source
+		other := x.otherNode(endpoint.Node)
+		far, near := through(other), through(endpoint.Node)
+		if far.Masqueraded.IsValid() {
+			far.Via += " on node " + other
 		}
-		e.Allowed = e.Egress.Allowed && e.Ingress.Allowed
-		all = append(all, e)
+		if all = append(all, far); near.Allowed != far.Allowed {
+			near.Via += " on node " + endpoint.Node
+			all = append(all, near)
+		}
 	}
 	return all, nil
 }

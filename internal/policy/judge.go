@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 type selection struct {
@@ -136,6 +137,8 @@ func (c *Cluster) rule(flow agentapi.Flow, d Direction) (ruling agentapi.Ruling)
 		ruling.Isolating = append(ruling.Isolating, policy.String())
 	}
 	switch policy, number := c.allowing(flow, d); {
+	case !h.isPod() && kernel.Covers(c.networks, kernel.Alone(own)):
+		return agentapi.Ruling{Allowed: true, Reason: "no pod has this address, so no policy selects it"}
 	case !h.isPod():
 		return agentapi.Ruling{Allowed: true, Reason: "it is not on the pod network, so no policy selects it"}
 	case len(ruling.Isolating) == 0:

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -13,7 +14,10 @@ type Service struct {
 	Namespace, Name, ExternalName string
 	// ClusterIPs is empty for a headless one. ExternalIPs includes its load balancer's.
 	ClusterIPs, ExternalIPs []netip.Addr
-	Ports                   []ServicePort
+	// BalancerIPs take only clients in SourceRanges, if any of those is of their family.
+	BalancerIPs  []netip.Addr
+	SourceRanges []netip.Prefix
+	Ports        []ServicePort
 	// InternalLocal and ExternalLocal are its traffic policies: a node then uses only its own endpoints.
 	InternalLocal, ExternalLocal bool
 }
@@ -64,6 +68,15 @@ func (f Front) String() string {
 // external reports whether it is a way in for clients outside the cluster.
 func (f Front) external() bool {
 	return f.Service != nil && !slices.Contains(f.Service.ClusterIPs, f.Addr())
+}
+
+// admits reports whether kube-proxy's own filter lets a client in.
+func (f Front) admits(client netip.Addr) bool {
+	if f.Service == nil || f.Node != "" || !slices.Contains(f.Service.BalancerIPs, f.Addr()) {
+		return true
+	}
+	limited := slices.ContainsFunc(f.Service.SourceRanges, func(p netip.Prefix) bool { return p.Addr().Is4() == client.Is4() })
+	return !limited || kernel.Covers(f.Service.SourceRanges, kernel.Alone(client))
 }
 
 // treatment says whether the translating node uses only its own endpoints, and whether it hides the client from those of other nodes.

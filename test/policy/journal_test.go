@@ -49,6 +49,23 @@ func TestRepairPutsBackTheLastTables(t *testing.T) {
 	}
 }
 
+// After a rollback and a second upgrade, the journal is older than the tables.
+func TestRepairLeavesAnotherReleasesTables(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 2)
+	n := l.nodes[1]
+	l.load(l.fixed(onlyFrom("open", "pod1", numbered("TCP", 80))))
+	n.Sh("nft rename chain inet cleat_policy input_egress input")
+	want := n.listing()
+	if said := n.Cleat("repair"); said != "Nothing was missing." {
+		t.Errorf("repair says:\n%s", said)
+	} else if diff := cmp.Diff(want, n.listing()); diff != "" {
+		t.Error(diff)
+	} else if _, err := n.Try("test -e /run/cleat/policy.journal"); err == nil {
+		t.Error("the stale journal is still there")
+	}
+}
+
 func TestTheJournalStaysShort(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)

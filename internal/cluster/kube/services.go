@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -17,6 +18,7 @@ type serviceObject struct {
 	Metadata Meta
 	Spec     struct {
 		ClusterIPs, ExternalIPs                      []string
+		LoadBalancerSourceRanges                     []string
 		ExternalName                                 string
 		InternalTrafficPolicy, ExternalTrafficPolicy string
 		Ports                                        []struct {
@@ -50,7 +52,14 @@ func (s serviceObject) model() *policy.Service {
 	for _, balancer := range s.Status.LoadBalancer.Ingress {
 		// kube-proxy leaves the packets for a proxy alone.
 		if balancer.IPMode != "Proxy" {
-			service.ExternalIPs = append(service.ExternalIPs, parseAll(balancer.IP)...)
+			service.BalancerIPs = append(service.BalancerIPs, parseAll(balancer.IP)...)
+		}
+	}
+	service.ExternalIPs = append(service.ExternalIPs, service.BalancerIPs...)
+	for _, text := range s.Spec.LoadBalancerSourceRanges {
+		// The API allows spaces around each.
+		if prefix, err := netip.ParsePrefix(strings.TrimSpace(text)); err == nil {
+			service.SourceRanges = append(service.SourceRanges, prefix.Masked())
 		}
 	}
 	for _, port := range s.Spec.Ports {

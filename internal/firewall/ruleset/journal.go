@@ -111,6 +111,10 @@ func readJournal(path string) (*state, error) {
 		return nil, err
 	}
 	defer file.Close()
+	return decodeJournal(file)
+}
+
+func decodeJournal(file io.Reader) (*state, error) {
 	var written kernel.Identity
 	decoder := json.NewDecoder(file)
 	host, err := kernel.OwnIdentity()

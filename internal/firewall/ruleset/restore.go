@@ -7,6 +7,7 @@ import (
 	"os"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -27,7 +28,7 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 		DiscardStale(book)
 	}
 	if !book.Policed() {
-		return "", nil
+		return "", Stray(book)
 	}
 	lock, err := book.LockPolicy()
 	if err != nil {
@@ -51,6 +52,11 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 		return "", fmt.Errorf("read the tables of NetworkPolicy: %w", err)
 	case drift == "":
 		book.Remember(verifiedMemo, generation)
+	case last.superseded(&t.conn):
+		if repair {
+			return "", os.Remove(book.PolicyJournal())
+		}
+		return "", nil
 	case repair:
 		if err := t.Write(last.whole()); err != nil {
 			return "", fmt.Errorf("NetworkPolicy is not in force, as %s: %w", drift, err)
@@ -69,6 +75,24 @@ func DiscardStale(book *ledger.Ledger) {
 	if chains, err := conn.Chains(nft.Policy); err == nil && len(chains) == 0 {
 		_ = os.Remove(book.PolicyJournal()) // One that stays only keeps policy on.
 	}
+}
+
+// ErrStray means that tables filter on a host whose policy is off.
+var ErrStray = fmt.Errorf("NetworkPolicy is off here, yet nftables table %s filters by old rules, as after a saved ruleset is loaded; "+
+	"run cleatd with --network-policy=false to remove it, or with --network-policy to keep it current", nft.Policy)
+
+// Stray returns ErrStray, or nil. A kernel that cannot be asked has no tables.
+func Stray(book *ledger.Ledger) error {
+	if book.Policed() || !kernel.ModuleLoaded("nf_tables") {
+		return nil
+	}
+	var conn nft.Conn
+	defer conn.Close()
+	// An agent may have turned policy on meanwhile.
+	if chains, _ := conn.Chains(nft.Policy); len(chains) > 0 && !book.Policed() {
+		return ErrStray
+	}
+	return nil
 }
 
 // requireRules is all that can be checked with no journal.

@@ -95,6 +95,20 @@ func (s *state) difference(conn *nft.Conn) (string, error) {
 	return "", nil
 }
 
+// superseded reports whether a release that keeps no journal has written the tables since. Its hooks are others, while damage only takes some away or adds some.
+func (s *state) superseded(conn *nft.Conn) bool {
+	found, _ := conn.Chains(nft.Policy)
+	var lacks, adds bool
+	for name, chain := range s.chains {
+		lacks = lacks || !name.Bridge && chain.Hook != nil && found[name.Text] == nil
+	}
+	for name, chain := range found {
+		_, known := s.chains[Name{Text: name}]
+		adds = adds || chain.Hooked && !known
+	}
+	return lacks && adds
+}
+
 func sameElements(wanted map[Key]Element, found []nft.SetElement) bool {
 	missing := make(map[nft.SetElement]bool, len(wanted))
 	for _, element := range wanted {

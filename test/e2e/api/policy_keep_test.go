@@ -47,6 +47,14 @@ func TestPolicyOutlastsAnAgentWithoutTheFlag(t *testing.T) {
 	verdicts := func() error {
 		return policytest.Send(slices.Concat(web.reaches(db, 80), web.misses(db, 81)))
 	}
+	outlastsItsDirectory := func() {
+		s.Helper()
+		n.Sh("mv /run/cleat /run/gone; rm -r /run/gone")
+		nettest.Eventually(t, "the journal", func() bool {
+			_, err := n.Try("test -e /run/cleat/policy.journal")
+			return err == nil
+		})
+	}
 	survivesAFlush := func() {
 		s.Helper()
 		must(verdicts())
@@ -63,6 +71,8 @@ func TestPolicyOutlastsAnAgentWithoutTheFlag(t *testing.T) {
 		return strings.Contains(err.Error(), "this one cannot follow it")
 	})
 	survivesAFlush()
+	outlastsItsDirectory()
+	survivesAFlush()
 	late := n.declare("late", nil)
 	s.refused(late.try("ADD"), tryAgainLater, "--network-policy=false")
 
@@ -71,8 +81,14 @@ func TestPolicyOutlastsAnAgentWithoutTheFlag(t *testing.T) {
 	blind := n.startUnready()
 	nettest.Eventually(t, "the first to stand by", func() bool { return strings.Contains(packaged.Log(), "standing by") })
 	survivesAFlush()
-	blind.Stop()
 	packaged.Stop()
+	outlastsItsDirectory()
+	survivesAFlush()
+	nettest.Eventually(t, "its answer", func() bool {
+		_, err := n.explain(web, db, "81")
+		return strings.Contains(err.Error(), "the last agent's rules are in force") && strings.Contains(err.Error(), "no contact with the API server")
+	})
+	blind.Stop()
 	restore()
 
 	// One that can follow the policies does.
@@ -106,6 +122,26 @@ func TestPolicyOutlastsAnAgentWithoutTheFlag(t *testing.T) {
 	n.Sh("nft 'delete table inet cleat_policy; delete table bridge cleat_policy'; rm /var/lib/cni/cleat/policed")
 	n.startAgent(overlayFlags)
 	s.equal("the policy is back", strings.Contains(n.Rules(), "cleat_policy"), false)
+}
+
+func TestPolicyStaysOffWhenASavedRulesetIsLoaded(t *testing.T) {
+	s := newSite(t)
+	n, web, db := s.shop(native)
+	n.Sh("nft list table inet cleat_policy >/run/saved")
+	n.agent.Stop()
+	n.startAgent(append(slices.Clone(overlayFlags), "--network-policy=false"))
+	n.Sh("nft -f /run/saved")
+	nettest.Eventually(t, "their removal", func() bool { return !strings.Contains(n.Rules(), "cleat_policy") })
+	s.probe(web.reaches(db, 81))
+
+	// Any other agent leaves them, and every command names them.
+	n.agent.Stop()
+	n.startAgent(overlayFlags)
+	n.Sh("nft -f /run/saved")
+	for _, command := range []string{"doctor", "repair", "explain " + web.String() + " " + db.String() + " 81"} {
+		s.requireIn(n.Cleat(command+" 2>&1 || echo exit $?"), "filters by old rules", "exit 1")
+	}
+	s.probe(web.misses(db, 81))
 }
 
 func TestPolicyKeepsAnyNumberOfFlowsCut(t *testing.T) {

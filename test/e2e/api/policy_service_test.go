@@ -45,6 +45,10 @@ func TestPolicyExplainsAServiceByItsEndpoints(t *testing.T) {
 	must(server.Patch("/api/v1/namespaces/"+s.namespace+"/services/balanced/status", object{"status": object{"loadBalancer": object{
 		"ingress": []object{{"ip": "198.51.100.8", "ipMode": "VIP"}, {"ip": "198.51.100.9", "ipMode": "Proxy"}},
 	}}}))
+	s.addService("guarded", object{"type": "LoadBalancer", "loadBalancerSourceRanges": []string{" 203.0.113.0/24"}}, db)
+	must(server.Patch("/api/v1/namespaces/"+s.namespace+"/services/guarded/status", object{"status": object{"loadBalancer": object{
+		"ingress": []object{{"ip": "198.51.100.10"}},
+	}}}))
 	explain := func(to, port string) string {
 		return n.Cleat(fmt.Sprintf("explain %s %s %s 2>&1 || echo exit $?", web, to, port))
 	}
@@ -61,6 +65,10 @@ func TestPolicyExplainsAServiceByItsEndpoints(t *testing.T) {
 		"198.51.100.7 8081":               {"denied: ", "via      Service " + s.namespace + "/public", "exit 1"},
 		"198.51.100.8 8081":               {"denied: ", "/balanced", "exit 1"},
 		"198.51.100.9 8081":               {"allowed: ", "it is not on the pod network"},
+		"198.51.100.10 8080":              {"loadBalancerSourceRanges", "kube-proxy drops", "exit 1"},
+		s.namespace + "/guarded 8080":     {"allowed: ", "/db ("},
+		"pod/" + s.namespace + "/db 81":   {"denied: ", "/db (", "exit 1"},
+		n.subnet + "99 80":                {"no pod has this address"},
 		"198.51.100.7 22":                 {"allowed: ", "it is not on the pod network"},
 		s.namespace + "/mixed 8080":       {"allowed: ", "/db (", "denied: ", "/sealed (", "exit 1"},
 		s.namespace + "/empty 8080":       {"has no ready endpoint", "exit 1"},
@@ -75,4 +83,17 @@ func TestPolicyExplainsAServiceByItsEndpoints(t *testing.T) {
 	defer n.cutOff(closedPort)()
 	s.requireIn(explain(address, "8081"), "unknown: ", "exit 1", "If that is a Service's address or port, its endpoints decide instead")
 	s.requireIn(explain("data."+s.namespace, "8081"), "could not list the Services", "exit 1")
+}
+
+func TestPolicyExplainsTheSourceThatAPodSees(t *testing.T) {
+	s := newSite(t)
+	a, b := s.newPolicedNode(native).enforce(), s.newPolicedNode(native).enforce()
+	s.addPolicy("db", fmt.Sprintf(`{"podSelector": {"matchLabels": {"app": "db"}}, "ingress": [{"from": [{"ipBlock": {"cidr": "203.0.113.0/24"}}, {"ipBlock": {"cidr": "%s/32"}}]}]}`, a.V4))
+	web, db := a.launch("web"), b.launch("db")
+	s.meet(a, b)
+	a.awaitVerdict(web, db, "80", false)
+	s.addService("public", object{"externalIPs": []string{"198.51.100.17"}}, db)
+	s.requireIn(a.Cleat(fmt.Sprintf("explain %s %s 80 || true", a.V4, db)), "denied: ", "the tunnel from node "+a.name+", with the source "+a.subnet+"0")
+	s.requireIn(a.Cleat("explain 203.0.113.5 198.51.100.17 8080 || true"),
+		"denied: ", "on node "+a.name+", with the source "+a.subnet+"0", "allowed: ", "on node "+b.name)
 }
