@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -91,6 +92,9 @@ func writeBundle(cmd *cobra.Command, path string, data []byte) error {
 	if err = errors.Join(err, file.Close()); err != nil {
 		_ = os.Remove(path)
 		return err
+	}
+	if os.Getenv(hostRootVariable) != "" {
+		path = filepath.Join("/", path) + " on the node. --bundle - prints it instead."
 	}
 	fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", path)
 	return nil
