@@ -117,16 +117,21 @@ func (a *agent) serve(ctx context.Context) error {
 	} else if err := a.network.prepare(); err != nil {
 		return err
 	}
-	var overlay sync.WaitGroup
-	defer overlay.Wait()
+	// These run whichever agent keeps the host.
+	var always sync.WaitGroup
+	defer always.Wait()
 	defer a.running.Wait()
 	defer a.stop(nil)
 	if err := a.serveHealth(ctx); err != nil {
 		return err
 	}
 	slog.Info("started", "version", release.Name())
+	if a.questions != nil {
+		always.Go(func() { a.questions.client.Probe(ctx) })
+		always.Go(func() { a.logContact(ctx) })
+	}
 	if a.network != nil {
-		a.startOverlay(ctx, &overlay)
+		a.startOverlay(ctx, &always)
 	} else if a.uninstall && !a.removeOverlay(ctx, removal) {
 		return context.Cause(ctx)
 	}
@@ -168,7 +173,6 @@ func (a *agent) work(ctx context.Context) error {
 	a.awaitVetting(ctx)
 	if a.questions != nil {
 		a.running.Go(func() { a.questions.catchUp(ctx) })
-		a.running.Go(func() { a.questions.client.Probe(ctx) })
 	}
 	if a.enforcer != nil {
 		a.running.Go(func() { a.enforcer.run(ctx) })

@@ -117,7 +117,9 @@ func (d *duty) await(ctx context.Context) bool {
 				return true
 			}
 		}
-		if !said {
+		if !said && d.rank == ledger.PreferredAgent {
+			slog.Info("waiting for another cleatd to hand over this host")
+		} else if !said {
 			slog.Info("standing by, since another cleatd serves this host")
 		}
 		// An agent that leaves the host to another is ready, or systemd would keep restarting it.

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
 )
 
 // Object is a struct with the wanted fields of one kind of object.
@@ -39,8 +40,8 @@ func (f Feed[T]) Follow(ctx context.Context, client *Client) {
 	defer client.contact.forget(s.state)
 	reflector := cache.NewReflectorWithOptions(&cache.ListWatch{ListWithContextFunc: s.list, WatchFuncWithContext: s.watch}, nil, s,
 		cache.ReflectorOptions{Name: f.Path, TypeDescription: f.Path})
-	// It sits out some of its pauses whatever ctx says.
-	go reflector.RunWithContext(ctx)
+	// It sits out some of its pauses whatever ctx says. It would log every failed try, whose cause LastContact has.
+	go reflector.RunWithContext(klog.NewContext(ctx, klog.Logger{}))
 	<-ctx.Done()
 }
 

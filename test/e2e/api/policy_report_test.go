@@ -131,9 +131,13 @@ func TestPolicySaysWhenItGoesStale(t *testing.T) {
 	ready, why := n.agent.Ready()
 	s.equal("readiness", ready, true)
 	s.requireIn(why, "the last contact")
+	nettest.Eventually(t, "the log to tell", func() bool {
+		return strings.Contains(n.agent.Log(), "since the last contact with the API server was at")
+	})
 
 	restore()
 	nettest.Eventually(t, "the contact", func() bool {
-		return n.agent.Metric(lastContact) >= float64(lost.Unix()) && !strings.Contains(n.Cleat(explain), "out of date")
+		return n.agent.Metric(lastContact) >= float64(lost.Unix()) && !strings.Contains(n.Cleat(explain), "out of date") &&
+			strings.Contains(n.agent.Log(), "following the API server again")
 	})
 }
