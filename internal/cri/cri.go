@@ -31,6 +31,8 @@ type Census struct {
 
 	// missed has when each sandbox was first omitted.
 	missed map[string]time.Time
+	// listedBy is the memo's last content, in case the file is deleted.
+	listedBy map[string]string
 }
 
 // memo has the socket that listed each sandbox. It outlasts the agent, which a crash of the runtime ends too.
@@ -42,8 +44,11 @@ func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence st
 	if err != nil {
 		return err
 	}
-	var before map[string]string
-	c.Ledger.Recall(memo, &before)
+	var saved map[string]string
+	before := c.listedBy
+	if c.Ledger.Recall(memo, &saved) {
+		before = saved
+	}
 	listedBy := map[string]string{}
 	for _, entry := range entries {
 		if entry.Record != nil {
@@ -78,7 +83,7 @@ func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence st
 		}
 	}
 	maps.DeleteFunc(listedBy, func(_, socket string) bool { return socket == "" })
-	if c.missed = missed; !maps.Equal(listedBy, before) {
+	if c.missed, c.listedBy = missed, listedBy; !maps.Equal(listedBy, saved) {
 		c.Ledger.Remember(memo, listedBy)
 	}
 	return err

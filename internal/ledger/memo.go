@@ -20,6 +20,12 @@ func (l *Ledger) Recall(name string, value any) bool {
 	return err == nil && json.Unmarshal(data, value) == nil
 }
 
+// HasMemo reports whether a memo is there, without reading it.
+func (l *Ledger) HasMemo(name string) bool {
+	_, err := os.Stat(l.memoPath(name))
+	return err == nil
+}
+
 // Remember writes a memo, if it can. A torn one is not JSON, and so is lost.
 func (l *Ledger) Remember(name string, value any) {
 	if data, err := json.Marshal(value); err == nil && !l.ReadOnly {

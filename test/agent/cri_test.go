@@ -71,7 +71,9 @@ func TestReapsWhatTheRuntimeHasForgotten(t *testing.T) {
 	r.answers(t, nil, 3)
 	wantEqual(t, "reaps while the runtime fails", n.agent.Metric("cleat_reaps_total"), 0)
 
-	// What the runtime once listed outlasts the agent.
+	// What the runtime once listed outlasts the agent, and the loss of its file.
+	n.Sh("rm /run/cleat/sandboxes.memo")
+	n.awaitThat("grep forgotten /run/cleat/sandboxes.memo")
 	n.agent.Kill()
 	r.ids.Store(&[]string{"kept"})
 	omitted := time.Now()
