@@ -74,7 +74,7 @@ func TestFirewalldStartsAndReloads(t *testing.T) {
 		}
 		a.stop()
 		// The default zone is not the uplink's, and offers more.
-		a.startFirewalld(filepath.Base(t.Name()), map[string]string{
+		firewalld := a.startFirewalld(filepath.Base(t.Name()), map[string]string{
 			"public": fmt.Sprintf(`<port port="%d" protocol="tcp"/>`, private),
 			"work":   fmt.Sprintf(`<interface name="eth0"/><service name="ssh"/><port port="%d" protocol="tcp"/><port port="8472" protocol="udp"/><masquerade/>`, offered),
 		})
@@ -142,6 +142,7 @@ func TestFirewalldStartsAndReloads(t *testing.T) {
 		wantEqual(t, "files", a.Sh("find /etc/firewalld -name 'cleat*'"), "")
 		a.callFirewalld("reload")
 		wantNotIn(t, strings.ToLower(a.Rules()+a.callFirewalld("zone.getZones")), "cleat")
+		wantNotIn(t, firewalld.Log(), "ERROR", "WARNING")
 	})
 }
 

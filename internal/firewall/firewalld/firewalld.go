@@ -94,6 +94,14 @@ func (b *Backend) property(path dbus.ObjectPath, of, name string, value *dbus.Va
 	return nil
 }
 
+// lists reports whether a method's list of names has this one. firewalld logs an error
+// for each question about an object that it lacks, so this comes before those.
+func (b *Backend) lists(path dbus.ObjectPath, method, name string) (bool, error) {
+	var names []string
+	err := b.ask(path, method, &names)
+	return slices.Contains(names, name), unlessAbsent(err)
+}
+
 // says reports whether an error has one of firewalld's codes, which are only in its text.
 func says(err error, codes ...string) bool {
 	return err != nil && slices.ContainsFunc(codes, func(code string) bool { return strings.Contains(err.Error(), code) })

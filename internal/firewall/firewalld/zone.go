@@ -47,7 +47,10 @@ func ownSet(family kernel.Family) permanent {
 
 // find returns "" if there is no such object.
 func (b *Backend) find(p permanent) (path dbus.ObjectPath, _ error) {
-	err := b.ask(configObject, "config.get"+p.kind+"ByName", &path, p.name)
+	listed, err := b.lists(configObject, "config.get"+p.kind+"Names", p.name)
+	if listed {
+		err = b.ask(configObject, "config.get"+p.kind+"ByName", &path, p.name)
+	}
 	return path, unlessAbsent(err)
 }
 
@@ -64,11 +67,14 @@ type zones struct {
 	own, trusted, savedTrusted *zone
 }
 
+func (b *Backend) hasLoadedZone() (bool, error) { return b.lists(object, "zone.getZones", Zone) }
+
 func (b *Backend) readZones() (z zones, err error) {
-	if z.own, err = b.runtimeZone(Zone); err != nil {
-		z.own = nil
+	loaded, err := b.hasLoadedZone()
+	if loaded {
+		z.own, err = b.runtimeZone(Zone)
 	}
-	if err = unlessAbsent(err); err == nil {
+	if err == nil {
 		z.trusted, err = b.runtimeZone(model.DefaultZone)
 	}
 	if err == nil {
@@ -85,8 +91,11 @@ func (z zones) unmarked(networks []netip.Prefix) []string {
 
 // AwaitsReload reports whether firewalld is running, and has yet to load the zone.
 func (b *Backend) AwaitsReload() bool {
-	var names []string
-	return b.Running() && b.ask(object, "zone.getZones", &names) == nil && !slices.Contains(names, Zone)
+	if !b.Running() {
+		return false
+	}
+	loaded, err := b.hasLoadedZone()
+	return err == nil && !loaded
 }
 
 // sources are the pod network as the zone has it.
@@ -255,18 +264,31 @@ func (b *Backend) keepPermanent(pods Pods, hostZone string, trusted *zone, want 
 }
 
 func (b *Backend) setRuntimePolicy(rules []string) error {
+	if loaded, err := b.lists(object, "policy.getPolicies", policy); !loaded {
+		return err
+	}
 	return unlessAbsent(b.setPolicyRules(rules, object, "policy.getPolicySettings", "policy.setPolicySettings", policy))
+}
+
+// runtimeEntries returns none for an IP set that firewalld has not loaded.
+func (b *Backend) runtimeEntries(name string) (entries []string, _ error) {
+	loaded, err := b.lists(object, "ipset.getIPSets", name)
+	if loaded {
+		err = b.ask(object, "ipset.getEntries", &entries, name)
+	}
+	return entries, unlessAbsent(err)
 }
 
 // keepSources lists a range in the zone while it enters a set. Entries cannot overlap, so those that it replaces must go first.
 func (b *Backend) keepSources(own *zone, want sources, thorough bool) (err error) {
 	for family, entries := range want.entries {
-		var have []string
-		name := setName(family)
 		if !thorough {
 			break
-		} else if err := b.ask(object, "ipset.getEntries", &have, name); unlessAbsent(err) != nil {
-			return err
+		}
+		name := setName(family)
+		have, readErr := b.runtimeEntries(name)
+		if readErr != nil {
+			return readErr
 		}
 		add, remove := kernel.Difference(have, entries)
 		if len(remove) > 0 {
