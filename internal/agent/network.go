@@ -34,8 +34,9 @@ type network struct {
 	socket    *job
 	registry  cluster.Registry
 	config    cluster.Config
-	// former is subnet.env as the last agent left it.
-	former subnetenv.File
+	// former is subnet.env as the last agent left it, and formerNode its node, if any.
+	former     subnetenv.File
+	formerNode *ledger.Node
 	// recalled is the last agent's memo, if there is one, until the cluster has answered.
 	recalled *clusterMemo
 	// memos holds the next one to write.
@@ -53,6 +54,9 @@ type network struct {
 	bereft atomic.Bool
 	// unjoined says that the last try to publish the node has failed.
 	unjoined atomic.Bool
+
+	// otherPrimary is the file that the job files last found in place of the agent's conflist.
+	otherPrimary string
 
 	// The rest belongs to the job routes.
 	mesh     overlay.Mesh
@@ -103,14 +107,17 @@ func (n *network) run(ctx context.Context) error {
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
 		return err
 	}
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	recalled := n.recalled
+	helpers.Go(func() { n.keepMemo(ctx, recalled) })
+	defer close(n.memos)
 	relieve := n.standIn(ctx)
 	backend, err := n.configure(ctx)
 	if err != nil {
 		relieve()
 		return err
 	}
-	var helpers sync.WaitGroup
-	defer helpers.Wait()
 	n.routes.trouble.Store(new(waiting("the list of the cluster's nodes").Error()))
 	unlisted, listed := context.WithCancel(ctx)
 	defer listed()
@@ -125,8 +132,6 @@ func (n *network) run(ctx context.Context) error {
 		n.retainer.Complete(memo.Peers, cluster.Damage{}, time.Now())
 	}
 	n.recalled = nil
-	helpers.Go(func() { n.writeMemos(ctx) })
-	defer close(n.memos)
 	n.runAll(ctx, n.routes, n.membership, n.files, n.podRoutes)
 	return nil
 }

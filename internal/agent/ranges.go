@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -14,12 +15,15 @@ import (
 const mostListed = 32
 
 // lastNode returns what this agent has found, or else what the last one had. It may be nil.
-func (n *network) lastNode() *ledger.Node {
-	node := n.node.Load()
-	if node == nil {
-		node, _ = n.ledger.WholeNode(n.slot.own.Slot) // Plugins cannot read a damaged one either.
+func (n *network) lastNode() *ledger.Node { return cmp.Or(n.node.Load(), n.formerNode) }
+
+// nodeFileLost reports whether the agent knows a node that plugins cannot read. A nil network knows none.
+func (n *network) nodeFileLost() bool {
+	if n == nil || n.lastNode() == nil {
+		return false
 	}
-	return node
+	saved, _ := n.ledger.LocalNode(n.slot.own.Slot)
+	return saved == nil
 }
 
 // formerSubnets returns those that the node has lost, and still has pods in. These pods keep their masquerade.

@@ -46,14 +46,18 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 	if err != nil {
 		return err
 	}
-	if !k.rulesChanged.Swap(false) && before == k.rules.stamp && node.Equal(k.rules.node) && time.Since(k.rules.checkedAt) < compareEvery {
+	lost := k.network.nodeFileLost()
+	if !k.rulesChanged.Swap(false) && !lost && before == k.rules.stamp && node.Equal(k.rules.node) && time.Since(k.rules.checkedAt) < compareEvery {
 		return nil
 	}
 	k.rules.stamp = ""
-	if node == nil {
-		err = engine.Firewall.Heal()
-	} else {
+	switch {
+	case node != nil:
 		err = k.enforce(engine, *node)
+	case lost && k.network.formerNode != nil:
+		err = engine.Firewall.SetNode(k.network.formerNode) // The cluster has yet to answer.
+	default:
+		err = engine.Firewall.Heal()
 	}
 	// After a repair the next round looks again, or a second flush would pass for no change.
 	if after, _ := engine.Firewall.LegacyStamp(); err == nil && after == before {

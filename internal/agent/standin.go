@@ -35,9 +35,10 @@ func (n *network) memoName() string { return clusterMemoName(n.slot.own.Slot) }
 
 func clusterMemoName(slot ledger.Slot) string { return slot.Mark("cluster", "-") }
 
-// recall reads the last agent's memo, unless the node has got other subnets since.
+// recall reads the last agent's node, and its memo unless the node has got other subnets since.
 func (n *network) recall() {
-	node, _ := n.ledger.LocalNode(n.slot.own.Slot)
+	node, _ := n.ledger.WholeNode(n.slot.own.Slot) // Plugins cannot read a damaged one either.
+	n.formerNode = node
 	if memo := new(clusterMemo); node != nil && n.ledger.Recall(n.memoName(), memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
 		n.recalled = memo
 	}
@@ -49,31 +50,48 @@ func (n *network) remember(roster overlay.Roster, changed bool) {
 		return
 	}
 	n.noted.Self, n.noted.Profile, n.noted.Damage = roster.Self, n.profile, n.damage
+	n.replaceMemo(&clusterMemo{n.config, n.profile, n.damage, roster})
+}
+
+// replaceMemo takes nil for no memo.
+func (n *network) replaceMemo(memo *clusterMemo) {
 	select {
 	case <-n.memos:
 	default:
 	}
-	n.memos <- &clusterMemo{n.config, n.profile, n.damage, roster}
+	n.memos <- memo
 }
 
-// writeMemos runs until their channel is closed. It makes no pause after the end of ctx.
-func (n *network) writeMemos(ctx context.Context) {
+// keepMemo writes each new memo, and puts the current one back if it is deleted. It runs
+// until the memos' channel is closed, and makes no pause after the end of ctx.
+func (n *network) keepMemo(ctx context.Context, current *clusterMemo) {
 	var next time.Time
-	for memo := range n.memos {
-		_ = n.ledger.Forget(n.memoName()) // If that fails, so does all else in its directory.
+	for {
+		select {
+		case memo, open := <-n.memos:
+			if !open {
+				return
+			}
+			current = memo
+			_ = n.ledger.Forget(n.memoName()) // If that fails, so does all else in its directory.
+		case <-time.After(dutyEvery):
+		}
+		if current == nil || n.ledger.HasMemo(n.memoName()) {
+			continue
+		}
 		select {
 		case <-ctx.Done():
 		case <-time.After(time.Until(next)):
 		}
 		if len(n.memos) == 0 {
-			n.ledger.Remember(n.memoName(), memo)
+			n.ledger.Remember(n.memoName(), current)
 			next = time.Now().Add(memoPause)
 		}
 	}
 }
 
 // standIn keeps the overlay as the memo has it, in place of the job routes, until relieve has returned.
-// It publishes nothing and writes no file, and the node is not ready meanwhile.
+// It publishes nothing and changes no file, and the node is not ready meanwhile.
 func (n *network) standIn(ctx context.Context) (relieve func()) {
 	memo := n.recalled
 	if memo == nil {
@@ -100,7 +118,8 @@ func (n *network) standIn(ctx context.Context) (relieve func()) {
 		j := &job{name: "stand-in", every: compareEvery, wakeup: n.routes.wakeup, round: func(context.Context) error {
 			if adopt.FlanneldRuns() {
 				end() // The overlay is flanneld's now, and the memo goes stale.
-				return n.ledger.Forget(n.memoName())
+				n.replaceMemo(nil)
+				return nil
 			}
 			return n.replay(memo)
 		}}

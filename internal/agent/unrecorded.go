@@ -40,12 +40,14 @@ const settling = 5 * time.Second
 
 // due reports whether a look at the links could find anything new.
 func (u *unrecorded) due() bool {
-	due := u.changed.Swap(false) || u.seen == nil
+	due := u.changed.Swap(false) || u.seen == nil || u.memoLost()
 	for _, s := range u.seen {
 		due = due || !s.Final
 	}
 	return due
 }
+
+func (u *unrecorded) memoLost() bool { return len(u.seen) > 0 && !u.ledger.HasMemo(sightingsMemo) }
 
 // update takes in the links that no record names, and returns those with an address in the node's subnets.
 func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) []policy.Local {
@@ -70,7 +72,7 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 			pods = append(pods, s)
 		}
 	}
-	if looked || len(before) != len(u.seen) {
+	if looked || len(before) != len(u.seen) || u.memoLost() {
 		u.ledger.Remember(sightingsMemo, u.seen)
 	}
 	locals := make([]policy.Local, len(pods))

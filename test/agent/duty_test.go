@@ -51,3 +51,33 @@ func TestTheSocketAndTheLockComeBack(t *testing.T) {
 	}
 	n.pod("p", routed).leaves()
 }
+
+func TestTheNodeAndTheMemoComeBack(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, ipv4(vxlan))
+	a, b := s.pair()
+	near, far := a.pod("near", routed), b.pod("far", routed)
+	const files = "cd /run/cleat; grep -qF '\"%s\"' cluster.memo; cat node.json cluster.memo"
+	a.awaitThat(files, b.V4)
+	want := a.Sh(files, b.V4)
+	loseFiles := func(damage string) {
+		t.Helper()
+		a.Sh("%s", damage)
+		a.awaitThat(files, b.V4)
+		wantEqual(t, "the files after "+damage, a.Sh(files, b.V4), want)
+	}
+	const all = "mv /run/cleat /run/gone; rm -r /run/gone"
+	loseFiles(all)
+
+	// Each agent goes by the files that the one before has put back.
+	a.cutOff()
+	for _, damage := range []string{all, "rm /run/cleat/node.json /run/cleat/cluster.memo"} {
+		a.stop()
+		a.start(a.flags...).awaitPeers(1, 0)
+		loseFiles(damage)
+	}
+	a.heals("firewall", 1, "nft flush ruleset")
+	a.heals("overlay", 1, "ip link del flannel.1")
+	near.leaves()
+	near.talksTo(far)
+}
