@@ -63,7 +63,11 @@ func (n *network) writeNetwork() error {
 	if !install.WrittenByAgent(path) {
 		other, _ := n.runtime().FirstBut(func(network chain.Network) bool { return multinet.IsMultus(network.List) })
 		if other != nil && other.ForPods() {
-			n.journal.record(ledger.Event{Kind: ledger.Warned, Detail: "not writing " + path + ", since the node has the primary network " + other.File})
+			// That is no fault in itself. writeFiles fails if the network is not Cleat's.
+			if other.File != n.otherPrimary {
+				slog.Info("not writing " + path + ", since the node has the primary network " + other.File)
+				n.otherPrimary = other.File
+			}
 			return nil
 		} else if info, err := os.Lstat(path); err == nil && info.Size() > 0 {
 			return nil // It is the operator's own, whatever state it is in. A power cut can leave an empty one.
