@@ -145,7 +145,7 @@ func (n *network) configure(ctx context.Context) (backend overlay.Backend, err e
 		// A bad configuration in etcd may be damage. While the last one is known, the running pods are better served by waiting.
 		if _, invalid := errors.AsType[cluster.Invalid](err); invalid && n.recalled == nil || err == nil || ctx.Err() != nil {
 			return backend, err
-		} else if before := n.routes.trouble.Swap(new(err.Error())); *before != err.Error() {
+		} else if n.routes.setFailure(err) {
 			slog.Warn("waiting", "reason", err)
 		}
 		select {

@@ -34,9 +34,9 @@ func (n *network) writeFiles(context.Context) error {
 		if err := os.Remove(n.subnetFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		return waiting("a subnet")
+		return blocked("a subnet")
 	} else if node == nil {
-		return waiting("the routes and the firewall's rules")
+		return blocked("the routes and the firewall's rules")
 	}
 	if n.config.BackendType == "wireguard" {
 		n.noteFile(wireguard.KeyFile())

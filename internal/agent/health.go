@@ -2,10 +2,12 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,20 +21,38 @@ import (
 )
 
 func (a *agent) status() (status agentapi.Status) {
-	for _, j := range a.jobs {
-		if trouble := *j.trouble.Load(); trouble != "" && j.gates {
-			status.Unready = append(status.Unready, j.name+": "+trouble)
-		} else if trouble != "" && trouble != notRun {
-			status.Troubles = append(status.Troubles, j.name+": "+trouble)
-		}
-	}
 	status.Contact = a.contact()
+	said := map[string]bool{}
+	for _, j := range a.jobs {
+		err := j.failure()
+		if err == nil || errors.Is(err, errNotRun) && !j.gates {
+			continue
+		}
+		trouble := j.name + ": " + err.Error()
+		if j.gates {
+			status.Unready = append(status.Unready, trouble)
+		} else {
+			status.Troubles = append(status.Troubles, trouble)
+		}
+		if said[err.Error()] || isConsequence(err, status.Contact) {
+			status.Consequences = append(status.Consequences, trouble)
+		}
+		said[err.Error()] = true
+	}
 	if status.Overlay = a.network != nil; status.Overlay {
+		status.NoSubnet = a.network.bereft.Load()
 		if view := a.network.view.Load(); view != nil {
 			status.Backend = backendOf(view.Self)
 		}
 	}
 	return status
+}
+
+// isConsequence reports whether a job's error has its cause in another job, or in the loss of the API server.
+func isConsequence(err error, contact *agentapi.Contact) bool {
+	_, isBlocked := errors.AsType[blocked](err)
+	_, unanswered := errors.AsType[*url.Error](err)
+	return isBlocked || errors.Is(err, errNotRun) || unanswered && contact != nil && contact.Lost != ""
 }
 
 // noteReadiness tells systemd and the cluster when the node has become ready.

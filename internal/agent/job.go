@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync/atomic"
 	"time"
@@ -22,20 +23,39 @@ type job struct {
 	gates bool
 
 	wakeup  chan struct{}
-	trouble atomic.Pointer[string]
+	trouble atomic.Pointer[error]
 }
 
-const notRun = "it has not run yet"
+var errNotRun = errors.New("it has not run yet")
 
 // waiting is the error of a round that lacks something which is on its way.
 type waiting string
 
 func (w waiting) Error() string { return "waiting for " + string(w) }
 
+// blocked is a wait for another job or for the API server. If it lasts, the cause is reported there.
+type blocked string
+
+func (b blocked) Error() string { return waiting(b).Error() }
+func (b blocked) Unwrap() error { return waiting(b) }
+
+// failure returns the error of the job's last round.
+func (j *job) failure() error {
+	if last := j.trouble.Load(); last != nil {
+		return *last
+	}
+	return errNotRun
+}
+
+// setFailure reports whether the error, which may be nil, differs from the last.
+func (j *job) setFailure(err error) (changed bool) {
+	before := j.trouble.Swap(&err)
+	return before == nil || fmt.Sprint(*before) != fmt.Sprint(err)
+}
+
 // add makes a job known, so that it can be woken and counts for readiness before it runs.
 func (a *agent) add(j *job) *job {
 	j.wakeup = make(chan struct{}, 1)
-	j.trouble.Store(new(notRun))
 	a.jobs = append(a.jobs, j)
 	return j
 }
@@ -88,16 +108,12 @@ func (a *agent) conclude(j *job, took time.Duration, err error) {
 	if !waits {
 		a.metrics.observe(j.name, took, err)
 	}
-	trouble := ""
-	if err != nil {
-		trouble = err.Error()
-	}
-	switch before := *j.trouble.Swap(&trouble); {
-	case before == trouble, err == nil:
+	switch changed := j.setFailure(err); {
+	case !changed, err == nil:
 	case waits:
-		slog.Debug(trouble, "job", j.name)
+		slog.Debug(err.Error(), "job", j.name)
 	default:
-		slog.Error(trouble, "job", j.name)
+		slog.Error(err.Error(), "job", j.name)
 	}
 	a.noteReadiness()
 }

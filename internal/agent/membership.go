@@ -13,7 +13,7 @@ import (
 func (n *network) join(ctx context.Context) error {
 	advert := n.advert.Load()
 	if advert == nil {
-		return waiting("the tunnel's devices")
+		return blocked("the tunnel's devices")
 	}
 	self, again, err := n.registry.Join(ctx, *advert)
 	if !n.unjoined.Swap(err != nil) && err != nil {

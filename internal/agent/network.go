@@ -118,7 +118,7 @@ func (n *network) run(ctx context.Context) error {
 		relieve()
 		return err
 	}
-	n.routes.trouble.Store(new(waiting("the list of the cluster's nodes").Error()))
+	n.routes.setFailure(blocked("the list of the cluster's nodes"))
 	unlisted, listed := context.WithCancel(ctx)
 	defer listed()
 	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.wake(); n.membership.wake() }) })
@@ -141,7 +141,7 @@ func (n *network) heed(notice kernel.Notice) {
 		n.podRoutes.wake()
 	}
 	// While the job fails, any link or address may be the one that it lacks.
-	hopeful := *n.routes.trouble.Load() != "" && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, notice.Type)
+	hopeful := n.routes.failure() != nil && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, notice.Type)
 	if (hopeful || n.mesh.Disturbs(notice)) && !n.disturbed.Swap(true) {
 		time.AfterFunc(50*time.Millisecond, n.routes.wake) // Notices come in bursts.
 	}
@@ -182,9 +182,9 @@ func (n *network) route(context.Context) error {
 		n.routed = *self
 		return cmp.Or(n.sync(*self), profileErr)
 	} else if n.hasSubnets(n.routed) && (profileErr != nil || n.unjoined.Load()) {
-		return cmp.Or[error](n.sync(n.routed), profileErr, waiting("a subnet"))
+		return cmp.Or[error](n.sync(n.routed), profileErr, blocked("a subnet"))
 	}
-	return cmp.Or[error](profileErr, waiting("a subnet"))
+	return cmp.Or[error](profileErr, blocked("a subnet"))
 }
 
 func (n *network) hasSubnets(node cluster.Node) bool {

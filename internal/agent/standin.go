@@ -123,7 +123,6 @@ func (n *network) standIn(ctx context.Context) (relieve func()) {
 			}
 			return n.replay(memo)
 		}}
-		j.trouble.Store(new(notRun))
 		n.agent.run(ctx, j)
 	})
 	return func() {

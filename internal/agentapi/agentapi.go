@@ -55,6 +55,10 @@ type Status struct {
 	// Unready has the reasons why the node cannot serve pods, and Troubles what fails without keeping it from that.
 	Unready  []string `json:"unready,omitempty"`
 	Troubles []string `json:"troubles,omitempty"`
+	// Consequences are those among them that only follow from another, or from the loss of Contact.
+	Consequences []string `json:"consequences,omitempty"`
+	// NoSubnet says that the cluster has none for the node, so that other nodes have no route to it.
+	NoSubnet bool `json:"noSubnet,omitempty"`
 	// Contact is nil for an agent with no access to Kubernetes.
 	Contact *Contact `json:"contact,omitempty"`
 }

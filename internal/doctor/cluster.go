@@ -4,19 +4,44 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// cluster asks each agent how it is doing, and has it probe its peers.
+type answer struct {
+	status agentapi.Status
+	err    error
+}
+
+// askOverlays comes first, since other findings depend on whether an agent runs.
+func (d *doctor) askOverlays() {
+	for slot := range ledger.Slots {
+		one := &d.overlays[slot]
+		one.status, one.err = agentapi.AskOverlay[agentapi.Status](d.engine.Ledger.RunDir, slot, agentapi.GetStatus, statusPatience)
+	}
+}
+
+// awaitingAgent reports a network whose plugin lacks what the agent provides.
+func (d *doctor) awaitingAgent(network, message string) {
+	level, fix := Problem, "start the agent"
+	if slices.ContainsFunc(d.overlays[:], func(one answer) bool { return len(one.status.Unready) > 0 }) {
+		level, fix = Note, "mend what keeps cleatd from being ready"
+	} else if slices.ContainsFunc(d.overlays[:], func(one answer) bool { return one.err == nil }) {
+		fix = "make the network and cleatd agree on the file, or start the agent of that network"
+	}
+	d.add(level, "configuration", fix+"; until then every ADD on "+network+" fails", "%s", message)
+}
+
+// cluster says how each agent is doing, and has it probe its peers.
 func (d *doctor) cluster() {
 	book, asked := d.engine.Ledger, false
 	installed := book.InstalledOverlays()
 	for slot := range ledger.Slots {
 		first := len(d.findings)
-		status, err := agentapi.AskOverlay[agentapi.Status](book.RunDir, slot, agentapi.GetStatus, statusPatience)
+		status, err := d.overlays[slot].status, d.overlays[slot].err
 		i := slices.IndexFunc(installed, func(one ledger.Overlay) bool { return one.Slot == slot })
 		several := i >= 0 && len(installed) > 1
 		node, _ := book.LocalNode(slot)
@@ -55,23 +80,58 @@ func (d *doctor) zone(node *ledger.Node) {
 
 const statusPatience = 10 * time.Second
 
-func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
+// readiness reports each cause once, however many of the agent's jobs it holds up.
+func (d *doctor) readiness(status agentapi.Status) {
 	const topic = "agent"
-	if d.failed(topic, err) {
-		return
+	lost := status.Contact != nil && status.Contact.Lost != ""
+	// explained says that some problem has been reported, and told that one of the reasons for not being ready is among them.
+	explained, told := lost, false
+	for i, trouble := range slices.Concat(status.Unready, status.Troubles) {
+		switch {
+		case slices.Contains(status.Consequences, trouble):
+		case d.merge(trouble):
+			explained = true
+		default:
+			d.add(Problem, topic, "see cleatd's log", "%s", trouble)
+			explained, told = true, told || i < len(status.Unready)
+		}
 	}
-	for _, trouble := range append(status.Unready, status.Troubles...) {
-		d.add(Problem, topic, "see cleatd's log", "%s", trouble)
-	}
-	if len(status.Unready)+len(status.Troubles) == 0 {
+	switch {
+	case told:
+	case len(status.Unready) > 0 && explained:
+		d.add(Note, topic, "mend the problems that are listed", "cleatd runs, but is not ready")
+	case len(status.Unready) > 0:
+		d.add(Problem, topic, "if it has just started, run the doctor again; otherwise see cleatd's log", "cleatd is not ready: %s", strings.Join(status.Unready, "; "))
+	case len(status.Troubles) == 0:
 		d.add(OK, topic, "", "cleatd is ready")
 	}
-	if contact := status.Contact; contact != nil && contact.Lost != "" {
-		d.add(Problem, topic, "restore the node's way to the API server, and the agent's rights there", "the agent's nodes and policies are going stale: %s", contact)
-	} else if contact != nil {
-		d.add(OK, topic, "", "%s", contact)
+	if lost {
+		d.add(Problem, topic, "restore the node's way to the API server, and the agent's rights there", "the agent's nodes and policies are going stale: %s", status.Contact)
+	} else if status.Contact != nil {
+		d.add(OK, topic, "", "%s", status.Contact)
 	}
-	if status.Backend == "" {
+}
+
+// merge reports whether a job's trouble is a problem that the doctor has found in the configuration too. The job may know what follows from it.
+func (d *doctor) merge(trouble string) bool {
+	_, text, _ := strings.Cut(trouble, ": ")
+	for i, found := range d.findings {
+		if effect, _, same := strings.Cut(text, found.Message); same && found.Level == Problem && found.Topic == "configuration" {
+			d.findings[i].Message = effect + found.Message
+			return true
+		}
+	}
+	return false
+}
+
+func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
+	if d.failed("agent", err) {
+		return
+	}
+	if d.readiness(status); status.Backend == "" {
+		return
+	} else if status.NoSubnet {
+		d.add(Note, "peers", "run the doctor again once it has one", "they were not probed, since they have no route to a node with no subnet")
 		return
 	}
 	peers, err := agentapi.AskOverlay[[]agentapi.Peer](d.engine.Ledger.RunDir, slot, agentapi.ProbePeers, time.Minute)

@@ -39,11 +39,14 @@ type doctor struct {
 	engine   *attach.Engine
 	setup    Setup
 	findings []Finding
+	// overlays has what the agent of each said of itself.
+	overlays [ledger.Slots]answer
 }
 
 // Examine runs every check. One that cannot run is a problem too.
 func Examine(engine *attach.Engine, setup Setup) []Finding {
 	d := &doctor{engine: engine, setup: setup}
+	d.askOverlays()
 	d.firewall()
 	d.kernel()
 	d.configuration()

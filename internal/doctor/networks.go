@@ -80,11 +80,16 @@ func (s Setup) Stores() map[string]ledger.Store {
 func (d *doctor) configuration() {
 	const topic = "configuration"
 	before := len(d.findings)
-	d.primary()
+	blamed := d.primary()
 	for _, problem := range d.setup.Problems {
-		d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
+		if blamed == "" || problem.File != blamed {
+			d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
+		}
 	}
 	for _, network := range d.setup.Networks {
+		if network.File == blamed {
+			continue
+		}
 		where := network.File + ", network " + network.Name
 		if !network.Behind {
 			where = network.File
@@ -102,7 +107,7 @@ func (d *doctor) configuration() {
 			case found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type):
 				d.add(Note, topic, "correct that key before you replace the plugin", "%s: Cleat's plugin would refuse this: %v", at, review.Err)
 			case cni.CodeOf(review.Err) == cni.TryAgainLater:
-				d.add(Problem, topic, "start the agent; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
+				d.awaitingAgent(network.Name, fmt.Sprintf("%s: %v", at, review.Err))
 			default:
 				d.add(Problem, topic, "correct that key; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
 			}

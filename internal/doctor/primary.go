@@ -61,13 +61,27 @@ func (n Network) foreign(subnets []netip.Prefix) string {
 	return ""
 }
 
-// primary speaks only where an agent has written a network for the runtime.
-func (d *doctor) primary() {
+// primary speaks only where an agent has written a network for the runtime. It returns the file that it has found in the way, if any.
+func (d *doctor) primary() (file string) {
 	node, _ := d.engine.Ledger.Node()
 	if node == nil || !install.WrittenByAgent(filepath.Join(d.setup.ConfDir, install.Conflist)) {
-		return
+		return ""
 	}
-	if err := CheckPrimary(chain.FindRuntime(d.setup.ConfDir, d.setup.BinDir, nil), node.Subnets); err != nil {
-		d.add(Problem, "configuration", "move that file out of "+d.setup.ConfDir, "%v", err)
+	runtime := chain.FindRuntime(d.setup.ConfDir, d.setup.BinDir, nil)
+	err := CheckPrimary(runtime, node.Subnets)
+	if err == nil {
+		return ""
+	} else if first, problem := runtime.First(); problem != nil {
+		file = problem.File
+	} else if first != nil {
+		file = first.File
 	}
+	fix := "correct that file"
+	for _, network := range d.setup.Networks {
+		if step := network.Plugins[0]; network.File == file && step.MissingFrom(network.BinDirs...) {
+			fix = installAdvice(step.Type, d.setup.BinDir)
+		}
+	}
+	d.add(Problem, "configuration", "move that file out of "+d.setup.ConfDir+"; or else: "+fix, "%v", err)
+	return file
 }

@@ -31,6 +31,7 @@ func TestReadyMeansRoutesAreInPlace(t *testing.T) {
 	n.start("--ip-masq", "--write-conflist").awaitUnready("routes")
 	s.StartEtcd()
 	n.awaitUnready("etcd has no key /coreos.com/network/config")
+	wantIn(t, n.soleProblem(), "etcd has no key")
 	for path, want := range map[string]int{"/healthz": http.StatusOK, "/readyz": http.StatusServiceUnavailable} {
 		status, _ := n.Get("127.0.0.1:8081", path)
 		wantEqual(t, path, status, want)
@@ -76,4 +77,5 @@ func TestWriteConflist(t *testing.T) {
 	p.isPublished(8080)
 	wantEqual(t, "the other node's networks", taken.Sh("ls %s", confDir), "20-flannel.conflist")
 	wantIn(t, taken.agent.Log(), "the node has the primary network "+confDir+"/20-flannel.conflist")
+	wantNotIn(t, taken.agent.Log(), "level=WARN")
 }

@@ -285,3 +285,14 @@ func (n *node) findings(topics ...string) (text string) {
 	}
 	return text
 }
+
+// soleProblem returns the one that the doctor must find with the agent, the peers and the configuration.
+func (n *node) soleProblem() string {
+	n.t.Helper()
+	text := n.findings("agent", "peers", "configuration")
+	problems := slices.DeleteFunc(strings.Split(text, "\n"), func(line string) bool { return !strings.HasPrefix(line, "problem: ") })
+	if len(problems) != 1 {
+		n.t.Errorf("want one problem, got:\n%s", text)
+	}
+	return strings.Join(problems, "\n")
+}

@@ -29,6 +29,7 @@ func TestStrayFiles(t *testing.T) {
 		{name: "a broken file that sorts last", files: map[string]string{"99-old.conflist": torn}, written: true},
 		{name: "its own file, emptied", files: map[string]string{ours: ""}, written: true},
 		{name: "a plugin that is gone", files: map[string]string{"99-old.conflist": conflist("old", `{"type": "weave-net"}`)}, written: true},
+		{name: "a plugin that is gone, first", files: map[string]string{"05-old.conflist": conflist("old", `{"type": "weave-net"}`)}, written: true, unready: "weave-net is not in"},
 		{name: "a good file that is never reached", files: map[string]string{"50-old.conf": "", "60-flannel.conflist": bridged}, written: true},
 		{name: "a broken file that sorts first", files: map[string]string{"05-old.conflist": torn}, written: true, unready: "05-old.conflist"},
 		{name: "a byte-order mark", files: map[string]string{"05-old.conflist": "\ufeff" + bridged}, written: true, unready: "byte-order mark"},
@@ -53,7 +54,7 @@ func TestStrayFiles(t *testing.T) {
 			n.agent.Await()
 		} else {
 			n.awaitUnready(test.unready)
-			wantIn(t, n.findings("agent"), test.unready)
+			wantIn(t, n.soleProblem(), test.unready)
 		}
 		wantEqual(t, test.name+": whether "+ours+" is written", strings.Contains(n.Sh("ls %s", confDir), ours), test.written)
 		n.agent.Stop()
@@ -69,7 +70,7 @@ func TestAFileThatComesLaterAndSortsFirst(t *testing.T) {
 	n.write(confDir+"/05-other.conflist", conflist("other", `{"type": "other-cni"}`))
 	const why = "05-other.conflist first, and its network other is not Cleat's: its plugin other-cni is another maker's"
 	n.awaitUnready(why)
-	wantIn(t, n.findings("configuration"), why)
+	wantIn(t, n.soleProblem(), why)
 	n.Sh("rm %s/05-other.conflist", confDir)
 	n.agent.Await()
 }

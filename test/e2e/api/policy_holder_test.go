@@ -91,6 +91,9 @@ func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
 			nettest.Eventually(t, "the links' own addresses", func() bool { return n.Sh("ip -6 addr show tentative") == "" })
 			s.probe(web.reaches(db, 80), stranger.misses(db, 80), stranger.end.Probes(n.end, 80, true))
 			if !test.cached {
+				// What was first seen outlasts the agent, and the loss of its file.
+				n.Sh("rm /run/cleat/unrecorded-links.memo")
+				nettest.Eventually(t, "the memo", func() bool { return strings.Contains(n.Sh("ls /run/cleat"), "unrecorded-links.memo") })
 				forge()
 				n.agent.Stop()
 				n.enforce()
