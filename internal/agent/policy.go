@@ -116,7 +116,7 @@ func (e *enforcer) keepRules(context.Context) error {
 func (e *enforcer) sync() error {
 	node := e.network.node.Load()
 	if node == nil || !e.counted {
-		return waiting("the node's subnet")
+		return blocked("the node's subnet")
 	} else if e.reassigned.Swap(false) {
 		e.cluster.SetPodCIDRs(e.nodes.PodCIDRs())
 		e.assigned = true
@@ -125,7 +125,7 @@ func (e *enforcer) sync() error {
 		if !e.networkPolicy {
 			return waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. To turn it off, " + turnOff)
 		}
-		return waiting("the cluster's nodes, pods, namespaces and policies")
+		return blocked("the cluster's nodes, pods, namespaces and policies")
 	}
 	e.cluster.SetNetworks(node.Networks)
 	settings := policy.Settings{

@@ -48,7 +48,7 @@ func appendMAC(macs []net.HardwareAddr, text string) []net.HardwareAddr {
 func (e *enforcer) takeCensus(context.Context) error {
 	node := e.network.node.Load()
 	if node == nil {
-		return waiting("the node's subnet")
+		return blocked("the node's subnet")
 	}
 	gateways, gatewaysErr := link.FormerGateways(node.Networks, nil)
 	host, err := kernel.OwnIdentity()
