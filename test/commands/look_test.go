@@ -17,6 +17,7 @@ func TestUsage(t *testing.T) {
 		for _, args := range []string{"pss", "completion bogus", "ps extra", "inspect", "run", "reaper off", "doctor extra", "uninstall --force --handover"} {
 			n.cleat(2, args)
 		}
+		n.cleat(2, "ps --json=off", `"off" for "--json" flag: write true or false`)
 		for _, shell := range []string{"bash", "zsh", "fish"} {
 			n.cleat(0, "completion "+shell, "__complete")
 		}
