@@ -76,19 +76,23 @@ func TestChartRefusesBadValues(t *testing.T) {
 		"mode=plugins,networkPolicy.enabled=true":                        "mode overlay or flannel",
 		"networkPolicy.enabled=false,networkPolicy.keepConnections=true": "networkPolicy.enabled=true",
 		"mode=flannel,existingConfigMap=theirs,networkPolicy.audit=true": "networkPolicy.enabled=true",
-		"mod=plugins":                   "'mod'",
-		"mode=flannel":                  "existingConfigMap",
-		"mode=plugins,handover=true":    "uninstall",
-		"uninstall=true,handover=true":  "mode flannel or plugins",
-		"netConf.Backend.Type=ipsec":    "Type",
-		"netConf.Network=10.244.0.0":    "Network",
-		"masquerade.exempt={10.0.0/33}": "exempt",
-		"paths.cniBinDir=opt/cni/bin":   "cniBinDir",
-		"health.port=0":                 "port",
-		"apiServer.host=https://api":    "host",
-		"maxUnavailable=0":              "maxUnavailable",
+		"mod=plugins":                    "'mod'",
+		"mode=flannel":                   "existingConfigMap",
+		"mode=plugins,handover=true":     "uninstall",
+		"uninstall=true,handover=true":   "mode flannel or plugins",
+		"netConf.Backend.Type=ipsec":     "Type",
+		"netConf.Network=10.244.0.0":     `netConf.Network: "10.244.0.0" is not an IPv4 network such as 10.244.0.0/16`,
+		"netConf.IPv6Network=10.0.0.0/8": "is not an IPv6 network",
+		"whereabouts.namespace=Pools":    "is not a namespace",
+		"paths.criSocket=k3s.sock":       "is not an absolute path",
+		"maxUnavailable=half":            "from 1% to 100%",
+		"masquerade.exempt={10.0.0/33}":  `masquerade.exempt: "10.0.0/33" is not a network`,
+		"paths.cniBinDir=opt/cni/bin":    "cniBinDir",
+		"health.port=0":                  "port",
+		"apiServer.host=https://api":     "host",
+		"maxUnavailable=0":               "maxUnavailable",
 	} {
-		if out, err := render("--set " + values); err == nil || !strings.Contains(out, want) {
+		if out, err := render("--set " + values); err == nil || !strings.Contains(out, want) || strings.Contains(out, "pattern") {
 			t.Errorf("%s: want a refusal that names %q, got (%v):\n%s", values, want, err, out)
 		}
 	}
