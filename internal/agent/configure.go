@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -70,7 +71,10 @@ func (a *agent) prepare() (err error) {
 	}
 	if a.secondary != nil && a.multusConfig != "" && err == nil {
 		err = readFile("--multus-config", a.multusConfig, func(data []byte) (err error) {
-			a.secondary.daemon, err = multinet.ParseDaemon(data)
+			// Decode gives the line of a syntax error.
+			if err = cluster.Decode("", bytes.TrimPrefix(data, []byte("\ufeff")), new(struct{})); err == nil {
+				a.secondary.daemon, err = multinet.ParseDaemon(data)
+			}
 			return err
 		})
 	}

@@ -36,22 +36,19 @@ func DHCPMain(args []string) int {
 	flags.DurationVar(&r.Timeout, "timeout", r.Timeout, "how long one exchange waits for an answer")
 	flags.DurationVar(&r.ResendMax, "resendmax", r.ResendMax, "the longest pause between exchanges")
 	flags.DurationVar(&r.ResendTimeout, "resendtimeout", r.ResendTimeout, "how long an ADD tries")
-	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) {
-		return 0
-	} else if err != nil {
-		return 2
-	}
-	var err error
+	err := parseFlags(flags, args)
 	switch {
-	case flags.NArg() > 0:
-		err = fmt.Errorf("%.80q is not a flag; write a switch's value as -name=false", flags.Arg(0))
+	case errors.Is(err, flag.ErrHelp):
+		flags.Usage()
+		return 0
+	case err != nil:
 	case *pidfile != "" && !filepath.IsAbs(*pidfile):
 		err = fmt.Errorf("-pidfile: %.80q is not an absolute path", *pidfile)
 	case r.Timeout <= 0 || r.ResendMax <= 0 || r.ResendTimeout <= 0:
 		err = errors.New("-timeout, -resendmax and -resendtimeout must be more than zero")
 	}
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "dhcp daemon: %v\n", err)
+		fmt.Fprintf(os.Stderr, "dhcp daemon: %v\nSee 'dhcp daemon -help'.\n", err)
 		return 2
 	}
 	r.Timeout = min(r.Timeout, agentapi.MaxExchange)

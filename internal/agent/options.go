@@ -76,10 +76,9 @@ Flags:
 // parseOptions returns flag.ErrHelp after it has printed the help.
 func parseOptions(args []string, help io.Writer) (*options, error) {
 	o, flags := new(options), flag.NewFlagSet("cleatd", flag.ContinueOnError)
-	flags.SetOutput(io.Discard)
 	o.declareOwn(flags)
 	endpoints, marginMinutes, resyncSeconds := o.declareFlannels(flags)
-	err := flags.Parse(args)
+	err := parseFlags(flags, args)
 	if errors.Is(err, flag.ErrHelp) {
 		fmt.Fprint(help, usage)
 		flags.SetOutput(help)
@@ -87,8 +86,6 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 	}
 	if err != nil {
 		return nil, err
-	} else if flags.NArg() > 0 {
-		return nil, fmt.Errorf("%.80q is not a flag; write a switch's value as --name=false", flags.Arg(0))
 	} else if err := fromEnvironment(flags); err != nil {
 		return nil, err
 	}
@@ -198,8 +195,8 @@ func fromEnvironment(flags *flag.FlagSet) (err error) {
 	flags.VisitAll(func(f *flag.Flag) {
 		name := "FLANNELD_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
 		if value := strings.TrimSuffix(os.Getenv(name), "\r"); value != "" && !given[f.Name] {
-			if setErr := f.Value.Set(value); setErr != nil {
-				err = cmp.Or(err, cluster.Errorf(name, "%.80q is no value for --%s: %w", value, f.Name, setErr))
+			if setErr := setFlag(flags, f, value); setErr != nil {
+				err = cmp.Or(err, cluster.Errorf(name, "%w", setErr))
 			}
 		}
 	})

@@ -3,6 +3,7 @@ package agent
 import (
 	"fmt"
 	"io"
+	"strings"
 	"testing"
 )
 
@@ -33,5 +34,27 @@ func TestCommandLineWinsOverVariables(t *testing.T) {
 	}
 	if got, want := fmt.Sprint(o.selection.Names, o.masquerade, o.forward, o.exempt, o.version), "[eth1 eth2] true false [10.0.0.0/8 fd00::/8] false"; got != want {
 		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestABadValueSaysWhatTheFlagTakes(t *testing.T) {
+	const duration = "write a duration with its unit, such as 60s, 5m or 24h"
+	for _, test := range []struct{ name, value, advice string }{
+		{"cri-grace", "60", duration}, {"whereabouts-reclaim", "5", duration}, {"subnet-lease-duration", "1d", duration},
+		{"network-policy", "off", "write true or false"}, {"ip-masq", "yes", "write true or false"},
+		{"iptables-resync", "5s", "write a whole number"}, {"healthz-port", "-1", "write a whole number that is not negative"},
+		{"public-ip", "192.0.2.1/24", "write an IP address, with no prefix length"},
+	} {
+		t.Run(test.name, func(t *testing.T) {
+			want := fmt.Sprintf("%q is no value for --%s: %s", test.value, test.name, test.advice)
+			if _, err := parseOptions([]string{"--" + test.name + "=" + test.value}, io.Discard); fmt.Sprint(err) != want {
+				t.Errorf("got %v, want %s", err, want)
+			}
+			variable := "FLANNELD_" + strings.ToUpper(strings.ReplaceAll(test.name, "-", "_"))
+			t.Setenv(variable, test.value)
+			if _, err := parseOptions(nil, io.Discard); fmt.Sprint(err) != variable+": "+want {
+				t.Errorf("got %v, want %s: %s", err, variable, want)
+			}
+		})
 	}
 }

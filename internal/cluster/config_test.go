@@ -104,3 +104,16 @@ func TestCoverIsTheSmallestThatHoldsBoth(t *testing.T) {
 		}
 	})
 }
+
+func TestASyntaxErrorHasItsLine(t *testing.T) {
+	for text, want := range map[string]string{
+		"": "line 1: ",
+		"{\n\"Network\": \"10.5.0.0/16\"\n\"Backend\": {}}":  "line 3: ",
+		"\ufeff{\r\n\"Backend\": {\r\n\"VNI\": 1,\r\n}\r\n}": "line 4: ",
+		"{\n\"Network\": \"10.5.0.0/16\n}":                   "line 2: ",
+	} {
+		if _, err := ParseConfig([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %q in it", text, err, want)
+		}
+	}
+}

@@ -73,6 +73,7 @@ func TestBadFlagsChangeNothing(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, ipv4(hostGW)).node()
 	n.write("/run/net-conf.json", ipv4(`"Type": "ipip"`))
+	n.write("/run/torn.json", "{\n,}")
 	before := n.Snapshot()
 	for flags, why := range map[string]string{
 		"--no-such-flag":                               "no-such-flag",
@@ -95,6 +96,8 @@ func TestBadFlagsChangeNothing(t *testing.T) {
 		"--kube-subnet-mgr --net-config-path=/run/not": "--net-config-path: open /run/not",
 
 		"--kube-subnet-mgr --net-config-path=/run/net-conf.json": `/run/net-conf.json: Backend.Type: "ipip" is not supported`,
+		"--kube-subnet-mgr --net-config-path=/run/torn.json":     "torn.json: the configuration is not valid JSON in UTF-8: line 2",
+		"--multi-network --multus-config=/run/torn.json":         "torn.json: the configuration is not valid JSON in UTF-8: line 2",
 	} {
 		n.wantStopped(strings.Fields(flags), why)
 	}
