@@ -196,7 +196,9 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 		return
 	}
 	before := len(d.findings)
-	if fault := d.engine.PolicyDrift(); fault != "" {
+	if fault := d.engine.PolicyDrift(); fault != "" && !d.engine.Ledger.Policed() {
+		d.add(Problem, "drift", "", "%s", fault) // It names its own fix.
+	} else if fault != "" {
 		d.add(Problem, "drift", "start cleatd, or run `cleat repair`", "%s", fault)
 	}
 	for _, record := range living {
