@@ -35,7 +35,7 @@ type questions struct {
 
 func (o *options) newQuestions(client *kube.Client, node string) *questions {
 	pods := &kube.Pods{Client: client}
-	pools := whereabouts.New(pods, cmp.Or(o.poolNamespace, o.access.Namespace(), "kube-system"))
+	pools := whereabouts.New(pods, cmp.Or(o.poolNamespace, o.access.Namespace(), "kube-system"), ledger.FromEnvironment(), o.reclaimEvery)
 	return &questions{client: client, pods: pods, pools: pools, node: node, kubeletDir: o.kubeletDir}
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/netip"
 	"sync/atomic"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // Pools is a node's way to them. It is safe for concurrent use.
@@ -28,7 +30,7 @@ type Pools struct {
 }
 
 // New returns those of a namespace.
-func New(pods *kube.Pods, namespace string) *Pools {
+func New(pods *kube.Pods, namespace string, _ *ledger.Ledger, _ time.Duration) *Pools {
 	return &Pools{
 		store: store{pods.Client, namespace}, pods: pods, editor: editor{turn: make(chan struct{}, 1)},
 		claims: &claims{client: pods.Client, byNode: map[string]claim{}},
