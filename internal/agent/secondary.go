@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"sync/atomic"
@@ -16,6 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/multinet"
 	"github.com/cleatnet/cleat/internal/plugin"
 	"github.com/cleatnet/cleat/internal/whereabouts"
@@ -34,14 +37,12 @@ type secondary struct {
 	// nodeDeleted and reclaimedAt say when the pools need a look.
 	nodeDeleted atomic.Bool
 	reclaimedAt time.Time
-	// podsListed and adopted say how far the search for addresses with no record has come.
-	podsListed atomic.Bool
-	adopted    bool
+	podsListed  atomic.Bool
 }
 
 func newSecondary(a *agent) *secondary {
 	m := &secondary{agent: a}
-	m.reclaimer = a.add(&job{name: "pools", round: m.keepPools, every: min(a.reclaimEvery, 30*time.Second)})
+	m.reclaimer = a.add(&job{name: "pools", round: m.keepPools, every: min(a.reclaimEvery, 30*time.Second), gather: 10 * time.Millisecond})
 	if a.hotPlug {
 		m.replugger = a.add(&job{name: "hot-plug", round: a.withEngine("attachment", m.replug), every: 5 * time.Second, gather: 30 * time.Millisecond})
 	}
@@ -54,7 +55,7 @@ func newSecondary(a *agent) *secondary {
 
 // join connects the pools to the node's ledger, and to the watch of all nodes.
 func (m *secondary) join(nodes *kube.Registry) {
-	m.questions.pools.Join(whereabouts.Node{Name: m.questions.node, Ledger: m.ledger, MayLive: m.mayLive, Wake: m.reclaimer.wake})
+	m.questions.pools.Join(whereabouts.Node{Name: m.questions.node, MayLive: m.mayLive, HasPod: m.hasPod, Scan: scanAddresses, Wake: m.reclaimer.wake})
 	m.nodes, nodes.Deleted, nodes.Noted = nodes, m.noteDeletion, m.questions.pools.NoteNode
 }
 
@@ -66,6 +67,23 @@ func (m *secondary) mayLive(record *ledger.Record) bool {
 	defer engine.Close()
 	state, _ := engine.Judge(record)
 	return state != attach.Dead
+}
+
+func (m *secondary) hasPod(pod ledger.Pod) bool {
+	_, known := m.questions.pods.Known(pod)
+	return known
+}
+
+// scanAddresses takes every address to be in use if it cannot look.
+func scanAddresses() (inUse func(netip.Addr) bool) {
+	scan, err := link.TakeCensus(nil)
+	return func(addr netip.Addr) bool {
+		if err != nil {
+			return true
+		}
+		_, held := scan.Holder(addr)
+		return held
+	}
 }
 
 func (m *secondary) notePods() {
@@ -80,6 +98,7 @@ func (m *secondary) run(ctx context.Context) {
 		m.running.Go(func() { m.nodes.Follow(ctx, func() {}) })
 	}
 	m.runAll(ctx, m.reclaimer, m.replugger, m.generator, m.loaded)
+	m.questions.pools.Save()
 }
 
 // noteDeletion also follows each listing of the nodes, and never comes before the first.
@@ -103,16 +122,10 @@ func (m *secondary) keepPools(ctx context.Context) error {
 
 // audit keeps the node's own addresses in the pools.
 func (m *secondary) audit(ctx context.Context) error {
-	if !m.adopted && m.podsListed.Load() {
-		if err := m.questions.pools.Adopt(ctx); err != nil {
-			return err
-		}
-		m.adopted = true
+	if !m.podsListed.Load() {
+		return nil // The addresses that Whereabouts gave out are found by their pods.
 	}
-	if !m.adopted {
-		return nil // A claim that was written now could leave out addresses with no record.
-	}
-	return m.questions.pools.Keep(ctx, m.reclaimEvery)
+	return m.questions.pools.Keep(ctx, maps.Keys(m.nodes.PodCIDRs()))
 }
 
 // reclaim is the whole cluster's work, so only a few nodes do it.
@@ -120,8 +133,9 @@ func (m *secondary) reclaim(ctx context.Context) error {
 	if !m.nodes.AmongFirst(3) || !m.nodeDeleted.Swap(false) && time.Since(m.reclaimedAt) < m.reclaimEvery {
 		return nil
 	}
-	err := errors.Join(m.questions.pools.Reclaim(ctx), m.questions.pools.Cover(ctx))
-	if m.reclaimedAt = time.Now(); err != nil {
+	again, err := m.questions.pools.Reclaim(ctx)
+	err = errors.Join(err, m.questions.pools.Cover(ctx))
+	if m.reclaimedAt = time.Now(); again || err != nil {
 		m.reclaimedAt = time.Time{}
 	}
 	return err

@@ -1,8 +1,10 @@
 package whereabouts
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -12,6 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // claimAnnotation holds a Node's claim. It is on a built-in kind, so it outlives the pools and their definition.
@@ -19,6 +22,7 @@ const claimAnnotation = "cleat.pool-addresses"
 
 // claim lists the addresses that a node's pods have. An address enters it before its pod gets it, and leaves it
 // before the pool frees it. So a claimed address that a pool lacks proves that the pool was lost or rolled back.
+// The converse does not hold: the claim can be lost or rolled back too, so one that lacks an address proves nothing.
 type claim struct {
 	// Time only grows, and is compared only with the same node's.
 	Time  time.Time     `json:"time"`
@@ -39,26 +43,60 @@ func parseClaim(text string) (c claim) {
 	return c
 }
 
-// claims has the newest claim that was ever seen of each node, which a cluster that is restored from a backup no longer has.
+// claims has the newest claim that was ever seen of each node. The cluster no longer has that once
+// it is restored from a backup, or the Node is deleted. A deleted node's is kept while its pods may run.
 type claims struct {
-	client *kube.Client
+	client   *kube.Client
+	absences *absences
 
 	mu     sync.Mutex
 	byNode map[string]claim
+	// unsaved says that byNode differs from the memo.
+	unsaved bool
+}
+
+// claimsMemo takes them over a restart of the agent, which often comes with a restore.
+const claimsMemo = "pool-claims"
+
+func (c *claims) load(from *ledger.Ledger) {
+	var stored map[string]claim
+	from.Recall(claimsMemo, &stored)
+	for node, seen := range stored {
+		c.note(node, seen)
+	}
+}
+
+func (c *claims) store(into *ledger.Ledger) {
+	c.mu.Lock()
+	all, unsaved := maps.Clone(c.byNode), c.unsaved
+	c.unsaved = false
+	c.mu.Unlock()
+	if unsaved || len(all) > 0 && !into.HasMemo(claimsMemo) {
+		into.Remember(claimsMemo, all)
+	}
 }
 
 func (c *claims) note(node string, seen claim) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if seen.Time.After(c.byNode[node].Time) {
-		c.byNode[node] = seen
+		c.byNode[node], c.unsaved = seen, true
 	}
+}
+
+// noteNode is told of a Node that exists, and returns the claim that is on it.
+func (c *claims) noteNode(node, annotation string) claim {
+	c.absences.end(nodeKey(node), vacantKey(node))
+	seen := parseClaim(annotation)
+	c.note(node, seen)
+	return seen
 }
 
 func (c *claims) forget(node string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.byNode, node)
+	c.unsaved = true
 }
 
 func (c *claims) of(node string) claim {
@@ -67,36 +105,71 @@ func (c *claims) of(node string) claim {
 	return c.byNode[node]
 }
 
-// refresh reads one node's claim from the API server.
-func (c *claims) refresh(ctx context.Context, node string) (exists bool, _ error) {
-	text, err := c.client.NodeAnnotation(ctx, node, claimAnnotation)
-	if apierrors.IsNotFound(err) {
-		c.forget(node)
-		return false, nil
-	}
-	c.note(node, parseClaim(text))
-	return err == nil, err
+func (c *claims) nodes() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.byNode))
 }
 
-// refreshAll reads every node's.
+// refresh reads one Node from the API server, and returns the claim that is on it.
+func (c *claims) refresh(ctx context.Context, node string) (_ claim, exists bool, _ error) {
+	text, err := c.client.NodeAnnotation(ctx, node, claimAnnotation)
+	if apierrors.IsNotFound(err) {
+		return claim{}, false, c.expire(ctx, node)
+	} else if err != nil {
+		return claim{}, false, fmt.Errorf("read node %s: %w", node, err)
+	}
+	return c.noteNode(node, text), true, nil
+}
+
+// refreshAll reads every node's claim.
 func (c *claims) refreshAll(ctx context.Context) error {
-	// A node that is first heard of during the listing may be missing from it.
-	c.mu.Lock()
-	known := slices.Collect(maps.Keys(c.byNode))
-	c.mu.Unlock()
 	texts, err := c.client.NodeAnnotations(ctx, claimAnnotation)
 	if err != nil {
 		return err
 	}
 	for node, text := range texts {
-		c.note(node, parseClaim(text))
+		c.noteNode(node, text)
 	}
-	for _, node := range known {
+	for _, node := range c.nodes() {
 		if _, exists := texts[node]; !exists {
+			err = cmp.Or(err, c.expire(ctx, node))
+		}
+	}
+	return err
+}
+
+// expire forgets the claim of a missing Node, once that has lasted and no pod is left on it.
+func (c *claims) expire(ctx context.Context, node string) error {
+	if c.of(node).Pools == nil || c.absences.note(nodeKey(node)) < c.absences.period {
+		return nil
+	}
+	occupied, err := c.hasPods(ctx, node)
+	if err == nil && !occupied {
+		c.forget(node)
+	}
+	return err
+}
+
+// hasPods takes a pod for a sign of its node's life.
+func (c *claims) hasPods(ctx context.Context, node string) (bool, error) {
+	occupied, err := c.client.HasPods(ctx, node)
+	if occupied {
+		c.absences.end(nodeKey(node), vacantKey(node))
+	}
+	return occupied, err
+}
+
+// longestKept bounds the memory for claims that expire is never asked about, since they were in no draw's way.
+const longestKept = 24 * time.Hour
+
+// age times the absence of the Nodes that the watch lacks. It sends nothing, since every agent does it.
+func (c *claims) age(exists func(node string) bool) {
+	for _, node := range c.nodes() {
+		if !exists(node) && (c.of(node).Pools == nil || c.absences.note(nodeKey(node)) > c.absences.period+longestKept) {
 			c.forget(node)
 		}
 	}
-	return nil
 }
 
 // in returns the node that claims each address, in those of a network's pools whose range passes the test.
@@ -119,17 +192,29 @@ func (c *claims) in(network string, test func(netip.Prefix) bool) map[netip.Addr
 	return nodes
 }
 
-// has reports whether it lists an address of a pool.
-func (c claim) has(p *pool, addr netip.Addr) bool {
+// has reports whether it lists an address, which has the length of its pool's range.
+func (c claim) has(network string, address netip.Prefix) bool {
 	return slices.ContainsFunc(c.Pools, func(claimed claimedPool) bool {
-		return claimed.Range == p.Spec.Range.Masked() && slices.Contains(claimed.Addresses, addr) && claimed.Network == p.network()
+		return claimed.Network == network && claimed.Range == address.Masked() && slices.Contains(claimed.Addresses, address.Addr())
 	})
 }
 
-// disowns reports whether a claim proves that its node does not have an offset of a pool.
-func (c claim) disowns(p *pool, offset string) bool {
-	_, placed := p.Spec.Allocations[offset].standsFor()
-	return c.Time.After(placed) && !c.has(p, p.addressAt(offset))
+// claimants returns the nodes that claim such an address.
+func (c *claims) claimants(network string, address netip.Prefix) []string {
+	return slices.DeleteFunc(c.nodes(), func(node string) bool { return !c.of(node).has(network, address) })
+}
+
+// reservations returns the names of those that go with the claimed addresses.
+func (c *claims) reservations() map[string]bool {
+	names := map[string]bool{}
+	for _, node := range c.nodes() {
+		for _, claimed := range c.of(node).Pools {
+			for _, addr := range claimed.Addresses {
+				names[objectName(claimed.Network, addr.String())] = true
+			}
+		}
+	}
+	return names
 }
 
 // lostBy returns the claimed addresses that a pool could give out, with their nodes.
@@ -146,10 +231,12 @@ func (c *claims) lostBy(p *pool) map[netip.Addr]string {
 func (c *claims) cover(p *pool) bool {
 	lost := c.lostBy(p)
 	for addr, node := range lost {
-		p.give(p.offsetOf(addr), placeholder(node, c.of(node).Time), holder{})
+		p.give(p.offsetOf(addr), c.placeholderOf(node), holder{})
 	}
 	return len(lost) > 0
 }
+
+func (c *claims) placeholderOf(node string) allocation { return placeholder(node, c.of(node).Time) }
 
 // pools returns those that any node claims addresses in, by name, and without the addresses.
 func (c *claims) pools() map[string]claimedPool {
@@ -167,7 +254,7 @@ func (c *claims) pools() map[string]claimedPool {
 // confirm reads again the claims that a pool lacks, since the watch may be behind the return of an address.
 func (c *claims) confirm(ctx context.Context, p *pool) error {
 	for _, node := range slices.Compact(slices.Sorted(maps.Values(c.lostBy(p)))) {
-		if _, err := c.refresh(ctx, node); err != nil {
+		if _, _, err := c.refresh(ctx, node); err != nil {
 			return err
 		}
 	}

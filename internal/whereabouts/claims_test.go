@@ -43,7 +43,7 @@ func TestACoveredPoolGivesOutNoClaimedAddress(t *testing.T) {
 			t.Fatal("a covered pool still lacks an address")
 		}
 		for offset, a := range p.Spec.Allocations {
-			if a != kept[offset] && (kept[offset] != allocation{} || !seen.of(p.nodeOf(offset)).has(p, p.addressAt(offset))) {
+			if a != kept[offset] && (kept[offset] != allocation{} || !seen.of(p.nodeOf(offset)).has(p.network(), p.prefixAt(offset))) {
 				t.Fatalf("offset %s has %v in the place of %v", offset, a, kept[offset])
 			}
 		}

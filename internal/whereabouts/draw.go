@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,19 +23,32 @@ type Pools struct {
 	pods *kube.Pods
 	editor
 	order
+	ledger *ledger.Ledger
 	claims *claims
+	// recall reads what earlier processes have stored, once.
+	recall func()
 	// own is nil where no agent runs, and the node then has no claim.
 	own *holdings
 	// listed says that every node's claim has been read at least once, by the watch or by a draw.
 	listed atomic.Bool
 }
 
-// New returns those of a namespace.
-func New(pods *kube.Pods, namespace string, _ *ledger.Ledger, _ time.Duration) *Pools {
-	return &Pools{
-		store: store{pods.Client, namespace}, pods: pods, editor: editor{turn: make(chan struct{}, 1)},
-		claims: &claims{client: pods.Client, byNode: map[string]claim{}},
+// New returns those of a namespace. period is how often to look for unused
+// addresses, and how long their holders must have been missing from the API.
+func New(pods *kube.Pods, namespace string, host *ledger.Ledger, period time.Duration) *Pools {
+	missing := &absences{period: period, now: time.Now, byKey: map[string]absence{}}
+	p := &Pools{
+		store: store{pods.Client, namespace}, pods: pods, editor: editor{turn: make(chan struct{}, 1)}, ledger: host,
+		claims: &claims{client: pods.Client, absences: missing, byNode: map[string]claim{}},
 	}
+	p.recall = sync.OnceFunc(func() {
+		if p.own != nil {
+			p.claims.load(host)
+		} else {
+			missing.load(host)
+		}
+	})
+	return p
 }
 
 // drawing is one request in hand.
@@ -56,6 +70,7 @@ func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node str
 		return drawn, err
 	}
 	defer leave()
+	p.recall()
 	d := &drawing{Pools: p, DrawRequest: request, holder: holder{node: node}, allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
 	if request.Pod.Namespace != "" {
 		pod, err := p.pods.Get(ctx, request.Pod)
@@ -90,8 +105,14 @@ func (d *drawing) makeRoom(ctx context.Context, span agentapi.Span) error {
 			return err
 		}
 	}
-	_, err := d.reclaim(ctx, poolName(d.Network, span.Subnet), d.newCensus())
-	return err
+	if d.own == nil {
+		defer d.claims.absences.store(d.ledger)
+	}
+	full, err := d.load(ctx, poolName(d.Network, span.Subnet))
+	if full == nil {
+		return err
+	}
+	return d.reclaim(ctx, full, d.newCensus())
 }
 
 // claim publishes the addresses, and then looks at their pools again. If a pool is lost
@@ -99,7 +120,7 @@ func (d *drawing) makeRoom(ctx context.Context, span agentapi.Span) error {
 func (d *drawing) claim(ctx context.Context, addresses []netip.Prefix) error {
 	if d.own == nil {
 		return nil
-	} else if err := d.own.load(); err != nil {
+	} else if err := d.own.load(ctx); err != nil {
 		return err
 	}
 	all := make([]holding, len(addresses))
@@ -110,10 +131,25 @@ func (d *drawing) claim(ctx context.Context, addresses []netip.Prefix) error {
 	err := d.own.publishIfAllowed(ctx)
 	for _, one := range all {
 		if err == nil {
-			err = d.putBack(ctx, one)
+			err = cmp.Or(d.putBack(ctx, one), d.requireAlone(ctx, one))
 		}
 	}
 	return err
+}
+
+// requireAlone fails if another node claims a holding's address. A pool that was rolled back
+// can offer an interface the allocation that it had before it was last unplugged.
+func (d *drawing) requireAlone(ctx context.Context, one holding) error {
+	for _, node := range d.claims.claimants(one.Network, one.Address) {
+		if node == d.own.Name {
+			continue
+		} else if _, _, err := d.claims.refresh(ctx, node); err != nil {
+			return err
+		} else if d.claims.of(node).has(one.Network, one.Address) {
+			return cni.TryAgainLater.Errorf("node %s has %s, which the IPPool %s has lost track of", node, one.Address.Addr(), one.pool())
+		}
+	}
+	return nil
 }
 
 // check has a pool keep every address that a node claims. It waits for no node, so a slow or dead one holds up nothing.

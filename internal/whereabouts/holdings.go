@@ -18,15 +18,19 @@ import (
 
 // Node is the host that an agent keeps the pools for.
 type Node struct {
-	Name   string
-	Ledger *ledger.Ledger
+	Name string
 	// MayLive is false of an attachment that is proven dead.
 	MayLive func(*ledger.Record) bool
+	// HasPod says whether the watch shows a pod's object on this node.
+	HasPod func(ledger.Pod) bool
+	// Scan looks at the host's network namespaces, and returns a test for whether one may have an address.
+	Scan func() (inUse func(netip.Addr) bool)
 	// Wake asks for a call of Keep.
 	Wake func()
 }
 
 // holding is an address that a sandbox on this node has, with all that it takes to put it back.
+// Its allocation is a placeholder if nothing says which sandbox that is.
 type holding struct {
 	Namespace  string       `json:"namespace"`
 	Network    string       `json:"network,omitempty"`
@@ -41,8 +45,12 @@ type holding struct {
 
 func (h holding) pool() string { return poolName(h.Network, h.Address.Masked()) }
 
+func (h holding) sameAddress(other holding) bool {
+	return h.Address == other.Address && h.Network == other.Network
+}
+
 func (h holding) same(other holding) bool {
-	return h.Address == other.Address && h.Network == other.Network && h.Allocation.ID == other.Allocation.ID
+	return h.sameAddress(other) && h.Allocation.ID == other.Allocation.ID
 }
 
 // departure is an attachment's return to one pool.
@@ -59,11 +67,16 @@ const holdingsMemo = "pools"
 // holdings is the node's own addresses, and publishes them as its claim.
 type holdings struct {
 	Node
+	ledger *ledger.Ledger
 	claims *claims
+	// namespace is that of the agent's pools.
+	namespace string
 	// turn lets one write of the claim be under way, which carries all changes so far.
 	turn chan struct{}
-	// audits is keyed by the pool's name. Only Keep uses it.
+	// audits is keyed by the pool's name. Only Keep uses it, and nextSweep.
 	audits map[string]audit
+	// nextSweep is when all pools are next read.
+	nextSweep time.Time
 
 	mu  sync.Mutex
 	all []holding
@@ -73,8 +86,8 @@ type holdings struct {
 	returned map[departure]time.Time
 	// changes counts those to all, and published those that the Node has.
 	changes, published int
-	// written is the time of the last claim that this agent sent, and watched that of the one on the Node.
-	written, watched time.Time
+	// written is the time of the last claim that this agent sent. The next is later than that, and than outdated.
+	written, outdated time.Time
 }
 
 func (h *holdings) list() []holding {
@@ -93,7 +106,7 @@ func (h *holdings) add(one holding) {
 	h.adopt(one)
 }
 
-// adopt takes note of an address that was found in the ledger or a pool, unless it is on its way back.
+// adopt takes note of an address that was found in the ledger, a pool or a claim, unless it is on its way back.
 func (h *holdings) adopt(one holding) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -102,6 +115,13 @@ func (h *holdings) adopt(one holding) {
 			return
 		}
 	}
+	if _, placed := one.Allocation.standsFor(); placed.After(h.outdated) {
+		h.outdated = placed
+	}
+	if one.Allocation.isPlaceholder() && slices.ContainsFunc(h.all, one.sameAddress) {
+		return
+	}
+	h.all = slices.DeleteFunc(h.all, func(other holding) bool { return other.sameAddress(one) && other.Allocation.isPlaceholder() })
 	if at := slices.IndexFunc(h.all, one.same); at < 0 {
 		h.all = append(h.all, one)
 		h.changes++
@@ -122,7 +142,7 @@ func (h *holdings) drop(test func(holding) bool) bool {
 
 // withdraw takes an attachment's addresses out of the claim, and reports whether it had any.
 func (h *holdings) withdraw(ctx context.Context, request agentapi.ReturnRequest) (held bool, _ error) {
-	if err := h.load(); err != nil {
+	if err := h.load(ctx); err != nil {
 		return false, err
 	}
 	for _, subnet := range request.Subnets {
@@ -136,7 +156,7 @@ func (h *holdings) withdraw(ctx context.Context, request agentapi.ReturnRequest)
 }
 
 // load must come before the first claim, which would otherwise leave out the pods that run already.
-func (h *holdings) load() error {
+func (h *holdings) load(ctx context.Context) error {
 	h.mu.Lock()
 	loaded := h.loaded
 	h.mu.Unlock()
@@ -144,20 +164,51 @@ func (h *holdings) load() error {
 		return nil
 	}
 	var remembered []holding
-	h.Ledger.Recall(holdingsMemo, &remembered)
+	h.ledger.Recall(holdingsMemo, &remembered)
 	for _, one := range remembered {
 		h.adopt(one)
 	}
-	_, err := h.readLedger()
+	if _, err := h.readLedger(); err != nil {
+		return err
+	} else if _, _, err := h.claims.refresh(ctx, h.Name); err != nil && !isRefusal(err) {
+		return err
+	}
+	last := h.claims.of(h.Name)
+	h.adoptClaim(last)
+	if !last.Time.IsZero() {
+		h.announce()
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.loaded = h.loaded || err == nil
-	return err
+	h.loaded = true
+	return nil
 }
 
-// readLedger adopts the addresses of the living attachments, and returns a test for whether a container may have a record.
-func (h *holdings) readLedger() (recorded func(containerID string) bool, _ error) {
-	entries, err := h.Ledger.All()
+// announce has a first claim written even if it is empty. The other agents may remember one of an earlier node of this name.
+func (h *holdings) announce() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.written.IsZero() {
+		h.changes++
+	}
+}
+
+// adoptClaim keeps the addresses of the last agent's claim that only the kernel still knows of.
+func (h *holdings) adoptClaim(last claim) {
+	scan := sync.OnceValue(h.Scan)
+	for _, claimed := range last.Pools {
+		for _, addr := range claimed.Addresses {
+			one := holding{Namespace: h.namespace, Network: claimed.Network, Address: netip.PrefixFrom(addr, claimed.Range.Bits()), Allocation: placeholder(h.Name, last.Time)}
+			if claimed.Range.Contains(addr) && !slices.ContainsFunc(h.list(), one.sameAddress) && scan()(addr) {
+				h.adopt(one)
+			}
+		}
+	}
+}
+
+// readLedger adopts the addresses of the living attachments, and returns all records.
+func (h *holdings) readLedger() (records, error) {
+	entries, err := h.ledger.All()
 	if err != nil {
 		return nil, err
 	}
@@ -166,15 +217,36 @@ func (h *holdings) readLedger() (recorded func(containerID string) bool, _ error
 			h.adoptRecord(entry.Record)
 		}
 	}
-	recorded = func(containerID string) bool {
-		return slices.ContainsFunc(entries, func(e ledger.Entry) bool { return e.Record == nil || e.Record.ContainerID == containerID })
-	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	maps.DeleteFunc(h.returned, func(d departure, since time.Time) bool {
-		return time.Since(since) > 2*returnLimit && !recorded(d.key.ContainerID)
+		return time.Since(since) > 2*returnLimit && !records(entries).mayHave(d.key.ContainerID)
 	})
-	return recorded, nil
+	return entries, nil
+}
+
+// records is one reading of the ledger.
+type records []ledger.Entry
+
+func (r records) mayHave(containerID string) bool {
+	return slices.ContainsFunc(r, func(e ledger.Entry) bool { return e.Record == nil || e.Record.ContainerID == containerID })
+}
+
+// confirm reports whether a holding's container has a record, unless its interface has since been plugged again with other addresses.
+func (r records) confirm(one holding) bool {
+	moved := false
+	for _, entry := range r {
+		if entry.Record == nil || !one.Allocation.of(entry.Record.Key) {
+			continue
+		}
+		for _, step := range entry.Record.Steps {
+			if step.Pooled != nil && (len(step.Pooled.Addresses) == 0 || slices.Contains(step.Pooled.Addresses, one.Address)) {
+				return true
+			}
+			moved = moved || step.Pooled != nil
+		}
+	}
+	return !moved && r.mayHave(one.Allocation.ID)
 }
 
 func (h *holdings) adoptRecord(record *ledger.Record) {
@@ -194,23 +266,31 @@ func (h *holdings) adoptRecord(record *ledger.Record) {
 	}
 }
 
-// watch is told of the claim on the node's own object. One that goes back in time shows that the cluster was restored.
+// watch is told of the claim that the watch shows on the node's own object. The watch may only be behind, so Keep reads the Node.
 func (h *holdings) watch(seen claim) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if seen.Time.Before(h.watched) {
+	if seen.Time.Before(h.written) {
 		h.Wake()
 	}
-	h.watched = seen.Time
 }
 
-// renew has the claim written again if the Node has another. With always, even a node that has never had one gets one.
-func (h *holdings) renew(always bool) {
+// renew has the claim written again if the Node has lost it, and reports whether it has.
+// It does not go by the watch, which can take a minute to come back after a restore.
+func (h *holdings) renew(ctx context.Context) (lost bool, _ error) {
+	h.mu.Lock()
+	written, pending := h.written, h.published < h.changes
+	h.mu.Unlock()
+	if written.IsZero() || pending {
+		return false, nil
+	}
+	seen, exists, err := h.claims.refresh(ctx, h.Name)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if always || !h.watched.Equal(h.written) {
+	if lost = exists && (seen.Time.Before(written) || seen.Time.After(h.written)); lost {
 		h.changes++
 	}
+	return lost, err
 }
 
 // isRefusal covers RBAC, and the codes that admission policies and webhooks deny with by default.
@@ -220,7 +300,10 @@ func isRefusal(err error) bool {
 
 // publishIfAllowed lets pods come and go on a node that has no object, or no right to annotate it. Keep reports the latter.
 func (h *holdings) publishIfAllowed(ctx context.Context) error {
-	if err := h.publish(ctx); !apierrors.IsNotFound(err) && !isRefusal(err) {
+	err := h.publish(ctx)
+	if isRefusal(err) {
+		h.Wake()
+	} else if !apierrors.IsNotFound(err) {
 		return err
 	}
 	return nil
@@ -229,7 +312,7 @@ func (h *holdings) publishIfAllowed(ctx context.Context) error {
 // publish returns once the Node has every change that was made before the call.
 func (h *holdings) publish(ctx context.Context) error {
 	h.mu.Lock()
-	needed, published, first := h.changes, h.published, h.written.IsZero()
+	needed, published := h.changes, h.published
 	h.mu.Unlock()
 	if published >= needed {
 		return nil
@@ -242,18 +325,14 @@ func (h *holdings) publish(ctx context.Context) error {
 	}
 	if h.published >= needed {
 		return nil
-	} else if first {
-		// The new claim must be later than the last agent's, whatever the clock has done.
-		if _, err := h.claims.refresh(ctx, h.Name); err != nil {
-			return fmt.Errorf("read node %s: %w", h.Name, err)
-		}
 	}
 	h.mu.Lock()
 	all, changes := slices.Clone(h.all), h.changes
-	h.written = slices.MaxFunc([]time.Time{time.Now().UTC(), h.written.Add(1), h.claims.of(h.Name).Time.Add(1)}, time.Time.Compare)
+	// It must be later than the last agent's too, whatever the clock has done.
+	h.written = slices.MaxFunc([]time.Time{time.Now().UTC(), h.written.Add(1), h.outdated.Add(1), h.claims.of(h.Name).Time.Add(1)}, time.Time.Compare)
 	own := claimOf(all, h.written)
 	h.mu.Unlock()
-	h.Ledger.Remember(holdingsMemo, all)
+	h.ledger.Remember(holdingsMemo, all)
 	h.claims.note(h.Name, own)
 	if err := h.claims.client.AnnotateNode(ctx, h.Name, claimAnnotation, string(cni.JSON(own))); err != nil {
 		return fmt.Errorf("list the pods' addresses in the annotation %s of node %s: %w", claimAnnotation, h.Name, err)

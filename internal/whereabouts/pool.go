@@ -2,6 +2,9 @@
 // them in Whereabouts' own objects. Every write names the version that it was
 // decided on, so it needs no lock, and works beside Whereabouts itself.
 // Each node also lists its addresses on its own Node, so that a pool which is lost gives none twice.
+//
+// Only a node knows what its sandboxes have, so only it frees its addresses, until it has left the cluster.
+// What the API says of a node can keep an address in use, and no single reading of it can free one.
 package whereabouts
 
 import (
@@ -72,7 +75,7 @@ const parked = "parked"
 // placeholderPrefix starts the ID of an allocation that keeps a claimed address until its node puts the real one back.
 const placeholderPrefix = "node/"
 
-// placeholder names the claim that it stands for, since only a later one can end it.
+// placeholder names the claim that it stands for, so that its node can outdate that whatever its clock has done.
 func placeholder(node string, claimed time.Time) allocation {
 	return allocation{ID: placeholderPrefix + node + "@" + claimed.Format(time.RFC3339Nano)}
 }
@@ -85,6 +88,8 @@ func (a allocation) standsFor() (node string, claimed time.Time) {
 	}
 	return node, claimed
 }
+
+func (a allocation) isPlaceholder() bool { return strings.HasPrefix(a.ID, placeholderPrefix) }
 
 // pod returns the zero Pod for a container that is none.
 func (a allocation) pod() ledger.Pod {
@@ -169,6 +174,11 @@ func (p *pool) addressAt(offset string) (addr netip.Addr) {
 		addr, _ = netip.AddrFromSlice(n.FillBytes(raw))
 	}
 	return addr
+}
+
+// prefixAt returns the address with the length of the range.
+func (p *pool) prefixAt(offset string) netip.Prefix {
+	return netip.PrefixFrom(p.addressAt(offset), p.Spec.Range.Bits())
 }
 
 func allows(span agentapi.Span, addr netip.Addr) bool {

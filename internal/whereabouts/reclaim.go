@@ -15,76 +15,91 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Reclaim frees the addresses that no node is going to return: those of nodes that were deleted, of pods that
-// are gone and that Whereabouts served or their node no longer claims, and those parked for a StatefulSet
-// that has shrunk or gone. It also deletes the reservations that a lost pool has left behind.
-func (p *Pools) Reclaim(ctx context.Context) error {
+// Reclaim frees the addresses that no node is going to return: those of nodes that have left the cluster, those
+// that Whereabouts gave to pods that are gone, and those parked for a StatefulSet that has shrunk or gone.
+// It also deletes the reservations that a lost pool has left behind.
+// again says that it is timing an absence, which takes a call in each of the agent's rounds.
+func (p *Pools) Reclaim(ctx context.Context) (again bool, _ error) {
 	// A reservation is made after its allocation, so they are read before the pools.
 	orphans, err := p.reservations(ctx)
 	if err != nil && !apierrors.IsNotFound(err) {
-		return err
+		return false, err
 	}
-	names, err := p.poolNames(ctx)
-	if apierrors.IsNotFound(err) {
-		return nil
+	all, malformed, err := p.loadAll(ctx)
+	if err != nil {
+		return false, err
 	}
 	seen := p.newCensus()
-	for _, name := range names {
-		judged, poolErr := p.reclaim(ctx, name, seen)
-		err = errors.Join(err, poolErr)
-		for offset, a := range cmp.Or(judged, new(pool)).Spec.Allocations {
+	for _, judged := range all {
+		err = errors.Join(err, p.reclaim(ctx, judged, seen))
+		for offset, a := range judged.Spec.Allocations {
 			if name := objectName(judged.network(), judged.addressAt(offset).String()); orphans[name].Spec.PodRef == a.PodRef {
 				delete(orphans, name)
 			}
 		}
 	}
+	err = errors.Join(err, malformed)
+	claimed := p.claims.reservations()
 	for name, orphan := range orphans {
 		var gone bool
 		if pod := (allocation{PodRef: orphan.Spec.PodRef}).pod(); pod.Name != "" && err == nil {
 			gone, err = seen.podGone(ctx, pod)
 		}
-		if gone {
+		if seen.lasts("reservation "+orphan.Metadata.UID, gone && !claimed[name]) {
 			err = p.unreserve(ctx, name, func(now reservationSpec) bool { return now == orphan.Spec })
 		}
 	}
-	return err
+	return seen.timing, err
 }
 
-// reclaim returns the pool as it was before, or nil if there is none.
-func (p *Pools) reclaim(ctx context.Context, name string, seen *census) (*pool, error) {
-	// The pool is read before its holders are looked for, so a holder that is missing is gone.
-	judged, err := p.load(ctx, name)
-	if judged == nil {
-		return nil, err
-	}
-	for offset, a := range judged.Spec.Allocations {
+// reclaim takes a pool that was read before its holders are looked for, so that none is missing for being new.
+func (p *Pools) reclaim(ctx context.Context, judged *pool, seen *census) error {
+	for offset := range judged.Spec.Allocations {
 		evidence, err := seen.evidence(ctx, judged, offset)
-		if err != nil {
-			return nil, err
-		} else if evidence == "" {
-			continue
-		}
-		now, err := p.read(ctx, p.store, name)
-		if now != nil && now.Spec.Allocations[offset] == a {
-			slog.Info("taking back an address", "address", now.addressAt(offset), "pod", a.PodRef, "evidence", evidence)
-			err = p.release(ctx, p.store, now, offset, false)
+		if evidence != "" {
+			err = p.takeBack(ctx, judged, offset, evidence)
 		}
 		if err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return judged, nil
+	return nil
 }
 
-// census remembers the nodes and pods that exist. An absence is always asked about afresh.
+// takeBack releases an offset, unless it has changed hands since it was judged.
+func (p *Pools) takeBack(ctx context.Context, judged *pool, offset, evidence string) error {
+	a := judged.Spec.Allocations[offset]
+	now, err := p.read(ctx, p.store, judged.Metadata.Name)
+	if now == nil || now.Spec.Allocations[offset] != a {
+		return err
+	}
+	slog.Info("taking back an address", "address", now.addressAt(offset), "pod", a.PodRef, "evidence", evidence)
+	return p.release(ctx, p.store, now, offset, false)
+}
+
+// census is one look at the nodes and pods. It remembers those that exist, and asks afresh about a pod that is missing.
 type census struct {
 	*claims
-	nodes map[string]bool
-	pods  map[ledger.Pod]bool
+	// left has whether each node has left the cluster.
+	left map[string]bool
+	pods map[ledger.Pod]bool
+	// timing says that something is missing, and has not been for long enough.
+	timing bool
 }
 
 func (p *Pools) newCensus() *census {
-	return &census{p.claims, map[string]bool{}, map[ledger.Pod]bool{}}
+	return &census{claims: p.claims, left: map[string]bool{}, pods: map[ledger.Pod]bool{}}
+}
+
+// lasts reports whether a thing is missing, and has been at every look for a whole period.
+func (c *census) lasts(key string, missing bool) bool {
+	if !missing {
+		c.absences.end(key)
+		return false
+	}
+	long := c.absences.note(key) >= c.absences.period
+	c.timing = c.timing || !long
+	return long
 }
 
 func (c *census) missing(ctx context.Context, path string, into any) (bool, error) {
@@ -112,10 +127,11 @@ func (c *census) evidence(ctx context.Context, p *pool, offset string) (evidence
 		gone, err = c.outOfSet(ctx, a.pod(), h.set)
 		evidence = "its StatefulSet has no such pod any more"
 	case node != "":
-		return c.nodeEvidence(ctx, node, p, offset)
+		gone, err = c.hasLeft(ctx, node)
+		evidence = fmt.Sprintf("its node, %s, has had no Node and no pod for %v", node, c.absences.period)
 	case a.pod().Name != "":
-		gone, err = c.podGone(ctx, a.pod())
-		evidence = "Whereabouts gave it to a pod that is gone"
+		gone, err = c.abandoned(ctx, p, offset)
+		evidence = fmt.Sprintf("Whereabouts gave it to a pod that has been gone for %v, and no node claims it", c.absences.period)
 	}
 	if !gone || err != nil {
 		return "", err
@@ -135,23 +151,29 @@ func (c *census) outOfSet(ctx context.Context, pod ledger.Pod, name string) (boo
 	return gone || ordinal < set.Spec.Ordinals.Start || ordinal >= set.Spec.Ordinals.Start+set.Spec.Replicas, err
 }
 
-func (c *census) nodeEvidence(ctx context.Context, node string, p *pool, offset string) (_ string, err error) {
-	if !c.nodes[node] {
-		if c.nodes[node], err = c.refresh(ctx, node); err != nil {
-			return "", err
-		} else if !c.nodes[node] {
-			return fmt.Sprintf("its node, %s, was deleted", node), nil
+// hasLeft reports whether a node is out of the cluster for good. The pods of a deleted Node run on, at least while they have objects.
+func (c *census) hasLeft(ctx context.Context, node string) (bool, error) {
+	if left, judged := c.left[node]; judged {
+		return left, nil
+	}
+	_, present, err := c.refresh(ctx, node)
+	if err == nil && !present {
+		present, err = c.hasPods(ctx, node)
+		c.timing = true // Kubernetes soon deletes them.
+	}
+	c.left[node] = c.lasts(vacantKey(node), !present && err == nil)
+	return c.left[node], err
+}
+
+// abandoned judges an allocation that names no node. A sandbox can outlive its pod's object, and its node then claims the address.
+func (c *census) abandoned(ctx context.Context, p *pool, offset string) (bool, error) {
+	a := p.Spec.Allocations[offset]
+	gone, err := c.podGone(ctx, a.pod())
+	if gone {
+		for _, node := range c.claimants(p.network(), p.prefixAt(offset)) {
+			left, nodeErr := c.hasLeft(ctx, node)
+			gone, err = gone && left, cmp.Or(err, nodeErr)
 		}
 	}
-	switch a := p.Spec.Allocations[offset]; {
-	case !c.of(node).disowns(p, offset):
-	case strings.HasPrefix(a.ID, placeholderPrefix):
-		return fmt.Sprintf("node %s no longer claims it", node), nil
-	case a.pod().Name != "":
-		if gone, err := c.podGone(ctx, a.pod()); !gone {
-			return "", err
-		}
-		return fmt.Sprintf("node %s does not claim it, and its pod is gone", node), nil
-	}
-	return "", nil
+	return c.lasts(fmt.Sprintf("allocation %s %s %s", p.Metadata.Name, offset, a.ID), gone), err
 }

@@ -21,6 +21,7 @@ func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) erro
 	if err != nil {
 		return err
 	}
+	p.recall()
 	done := make(chan error, 1)
 	go func() {
 		defer leave()
@@ -82,8 +83,8 @@ func (p *Pools) releaseLost(ctx context.Context, in store, seen *pool, request a
 	})
 }
 
-// release frees an offset, or keeps it for a StatefulSet's next pod. Unless this node held the address until
-// now, the allocation may have been a stale one that hid another node's claim, so the next draw checks the pool.
+// release frees an offset, or keeps it for a StatefulSet's next pod. The allocation may be one that a rollback has
+// brought back, and hide a claim. A known claim gets a placeholder, and unless this node held the address until now, the next draw looks for others.
 func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string, held bool) error {
 	a := seen.Spec.Allocations[offset]
 	h, known := seen.holderOf(offset)
@@ -104,6 +105,9 @@ func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string
 	}
 	now, err := p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) {
 		now.vacate(offset)
+		if nodes := p.claims.claimants(now.network(), now.prefixAt(offset)); len(nodes) > 0 {
+			now.give(offset, p.claims.placeholderOf(nodes[0]), holder{})
+		}
 		now.checked = now.checked && held
 	})
 	if now == nil || exact || !addr.IsValid() {

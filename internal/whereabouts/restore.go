@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"log/slog"
 	"maps"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -18,19 +20,15 @@ import (
 
 // Join makes the pools an agent's, which claims its node's addresses. It comes before all other calls.
 func (p *Pools) Join(node Node) {
-	p.own = &holdings{Node: node, claims: p.claims, turn: make(chan struct{}, 1), audits: map[string]audit{}, returned: map[departure]time.Time{}}
+	p.own = &holdings{
+		Node: node, ledger: p.ledger, claims: p.claims, namespace: p.namespace,
+		turn: make(chan struct{}, 1), audits: map[string]audit{}, returned: map[departure]time.Time{},
+	}
 }
 
-// NoteNode is told of each Node that the agent's watch brings.
+// NoteNode is told of each Node that the agent's watch brings. One that is deleted has existed until now.
 func (p *Pools) NoteNode(name string, annotations map[string]string, deleted bool) {
-	var seen claim
-	if deleted {
-		p.claims.forget(name)
-	} else {
-		seen = parseClaim(annotations[claimAnnotation])
-		p.claims.note(name, seen)
-	}
-	if name == p.own.Name {
+	if seen := p.claims.noteNode(name, annotations[claimAnnotation]); name == p.own.Name && !deleted {
 		p.own.watch(seen)
 	}
 }
@@ -38,68 +36,55 @@ func (p *Pools) NoteNode(name string, annotations map[string]string, deleted boo
 // NodesListed is told once NoteNode has been given every Node.
 func (p *Pools) NodesListed() { p.listed.Store(true) }
 
-// Adopt takes on the addresses that the node's pods have with no record: those that Whereabouts gave them, and those
-// of a ledger that was lost. It is needed once after a start, when the node's pods have been listed.
-func (p *Pools) Adopt(ctx context.Context) error {
-	names, err := p.poolNames(ctx)
-	if apierrors.IsNotFound(err) {
-		return nil
-	} else if err := cmp.Or(err, p.own.load()); err != nil {
-		return err
-	}
-	for _, name := range names {
-		found, err := p.load(ctx, name)
-		if err != nil {
-			return err
-		} else if found != nil {
-			p.adoptFrom(found)
-		}
-	}
-	// Only a node with a claim can be known not to have an address.
-	p.own.renew(true)
-	return nil
+// Save leaves the nodes' claims for the next agent.
+func (p *Pools) Save() {
+	p.recall()
+	p.claims.store(p.ledger)
 }
 
-func (p *Pools) adoptFrom(found *pool) {
-	for offset, a := range found.Spec.Allocations {
-		h, known := found.holderOf(offset)
-		_, here := p.pods.Known(a.pod())
-		if addr := found.addressAt(offset); a.ID != parked && addr.IsValid() && (known && h.node == p.own.Name || !known && here) {
-			one := holding{Namespace: p.namespace, Network: found.network(), Address: netip.PrefixFrom(addr, found.Spec.Range.Bits()), Allocation: a, Foreign: !known}
-			if known {
-				one.Set = h.set
-			}
-			p.own.adopt(one)
-		}
-	}
-}
-
-// Keep brings the node's claim up to date, and puts back what the pools have lost of it.
+// Keep brings the node's claim up to date, frees what the node no longer has, and puts back what the pools have lost.
 // It looks at the reservations too once in each period, or if a pool has lost anything.
-func (p *Pools) Keep(ctx context.Context, period time.Duration) error {
-	if err := p.own.load(); err != nil {
+// nodes is those that the watch shows. The node's pods must have been listed.
+func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
+	p.Save()
+	exists := map[string]bool{p.own.Name: true}
+	for node := range nodes {
+		exists[node] = true
+	}
+	if p.claims.absences.prune(); p.listed.Load() {
+		p.claims.age(func(node string) bool { return exists[node] })
+	}
+	if err := p.own.load(ctx); err != nil {
 		return err
 	}
+	if lost, err := p.own.renew(ctx); err != nil {
+		return err
+	} else if lost {
+		// The pools may have been rolled back with it.
+		p.own.nextSweep = time.Time{}
+		clear(p.own.audits)
+	}
+	surveyed, err := p.survey(ctx, len(exists))
 	// A record is written before its address is drawn, so only a later reading of the ledger proves an absence.
 	earlier := p.own.list()
-	recorded, err := p.own.readLedger()
-	if err != nil {
-		return err
+	entries, ledgerErr := p.own.readLedger()
+	if ledgerErr != nil {
+		return ledgerErr
 	}
-	for _, one := range earlier {
-		if !recorded(one.Allocation.ID) {
-			err = cmp.Or(err, p.dropIfGone(ctx, one))
-		}
+	host := hostView{entries, sync.OnceValue(p.own.Scan)}
+	dropped, dropErr := p.dropEnded(ctx, earlier, host)
+	if err = cmp.Or(err, dropErr); dropped && surveyed == nil {
+		p.own.nextSweep = time.Time{}
 	}
-	p.own.renew(false)
 	switch publishErr := p.own.publish(ctx); {
 	case apierrors.IsNotFound(publishErr):
-		return err // The other nodes free a deleted node's addresses.
+		// The pods of a deleted Node run on.
 	case isRefusal(publishErr):
 		err = cmp.Or(err, fmt.Errorf("%w; apply this release's manifest or chart, and let admission policies allow that write, or a lost pool could give them out again", publishErr))
 	case publishErr != nil:
 		return publishErr
 	}
+	err = errors.Join(err, p.sweep(ctx, surveyed))
 	byPool := map[string][]holding{}
 	for _, one := range p.own.list() {
 		if one.Namespace == p.namespace {
@@ -108,7 +93,7 @@ func (p *Pools) Keep(ctx context.Context, period time.Duration) error {
 	}
 	maps.DeleteFunc(p.own.audits, func(name string, _ audit) bool { return byPool[name] == nil })
 	for _, name := range slices.Sorted(maps.Keys(byPool)) {
-		err = errors.Join(err, p.keepPool(ctx, name, byPool[name], period, recorded))
+		err = errors.Join(err, p.keepPool(ctx, name, byPool[name], host))
 	}
 	return err
 }
@@ -129,19 +114,6 @@ func (p *Pools) Cover(ctx context.Context) (err error) {
 	return err
 }
 
-// dropIfGone ends the claim to an address with no record once its pod has left the node. Reclaim then frees it.
-func (p *Pools) dropIfGone(ctx context.Context, one holding) error {
-	if pod := one.Allocation.pod(); pod.Name != "" {
-		if _, here := p.pods.Known(pod); here {
-			return nil
-		} else if found, err := p.pods.Fetch(ctx, pod); !apierrors.IsNotFound(err) && (err != nil || found.Spec.NodeName == p.own.Name) {
-			return err
-		}
-	}
-	p.own.drop(one.same)
-	return nil
-}
-
 // audit has when a pool that was found in order is next read, and when its reservations are.
 type audit struct{ pool, reservations time.Time }
 
@@ -150,8 +122,8 @@ type audit struct{ pool, reservations time.Time }
 const pausePerAllocation = 100 * time.Millisecond
 
 // keepPool returns the first failure, since a pool that cannot be written fails all its addresses alike.
-func (p *Pools) keepPool(ctx context.Context, name string, own []holding, period time.Duration, recorded func(string) bool) error {
-	due, now := p.own.audits[name], time.Now()
+func (p *Pools) keepPool(ctx context.Context, name string, own []holding, host hostView) error {
+	due, now := p.own.audits[name], p.claims.absences.now()
 	thorough := !now.Before(due.reservations)
 	if !thorough && now.Before(due.pool) {
 		return nil
@@ -160,28 +132,52 @@ func (p *Pools) keepPool(ctx context.Context, name string, own []holding, period
 	if err != nil {
 		return err
 	}
+	blocked := false
 	for _, one := range own {
-		lost := seen == nil || seen.Spec.Allocations[seen.offsetOf(one.Address.Addr())].ID != one.Allocation.ID
+		lost := seen == nil || !p.keeps(seen, one)
 		if !lost && !thorough {
 			continue
 		}
 		switch failure := p.restore(ctx, one, lost); {
-		case errors.Is(failure, errTaken) && !recorded(one.Allocation.ID):
-			p.own.drop(one.same) // Nothing but the pool ever spoke for it.
 		case errors.Is(failure, errTaken):
-			err = cmp.Or(err, fmt.Errorf("%w; restart one of the two", failure))
+			if blocked = true; p.disputed(ctx, seen, one.Address.Addr()) && host.shows(one) {
+				err = cmp.Or(err, fmt.Errorf("%w; restart one of the two", failure))
+			}
 		case failure != nil:
 			return fmt.Errorf("put the node's addresses back in the IPPool %s: %w", name, failure)
 		}
 	}
-	if err != nil {
+	if blocked {
 		return err
 	} else if thorough {
-		due.reservations = now.Add(period)
+		due.reservations = now.Add(p.claims.absences.period)
 	}
 	due.pool = now.Add(pausePerAllocation * time.Duration(len(cmp.Or(seen, new(pool)).Spec.Allocations)))
 	p.own.audits[name] = due
 	return nil
+}
+
+// keeps reports whether a pool lists a holding. For a placeholder, any allocation of this node's is as good.
+func (p *Pools) keeps(in *pool, one holding) bool {
+	offset := in.offsetOf(one.Address.Addr())
+	id := in.Spec.Allocations[offset].ID
+	return id == one.Allocation.ID || one.Allocation.isPlaceholder() && id != parked && in.nodeOf(offset) == p.own.Name
+}
+
+// disputed reports whether the holder that a pool has for an address seems to live. Otherwise it is one
+// that a rollback has brought back, which is no news and keeps the address safe until its node frees it.
+func (p *Pools) disputed(ctx context.Context, in *pool, addr netip.Addr) bool {
+	if in == nil {
+		return false
+	}
+	offset := in.offsetOf(addr)
+	if theirs := p.claims.of(in.nodeOf(offset)); !theirs.Time.IsZero() {
+		return theirs.has(in.network(), in.prefixAt(offset))
+	} else if pod := in.Spec.Allocations[offset].pod(); pod.Name != "" {
+		gone, _ := p.newCensus().podGone(ctx, pod)
+		return !gone
+	}
+	return true
 }
 
 // restore puts back one address's allocation, if that is lost, and its reservation.
@@ -199,7 +195,7 @@ func (p *Pools) restore(ctx context.Context, one holding, lost bool) error {
 		}
 		slog.Info("put an address back in its pool", "address", one.Address.Addr(), "pod", one.Allocation.PodRef)
 	}
-	if one.Unreserved {
+	if one.Unreserved || one.Allocation.isPlaceholder() {
 		return nil
 	}
 	name := objectName(one.Network, one.Address.Addr().String())
@@ -211,43 +207,29 @@ func (p *Pools) restore(ctx context.Context, one holding, lost bool) error {
 
 var errTaken = errors.New("the pool has given it to another")
 
-// putBack makes a pool list a holding. It takes the place only of an allocation whose node has no claim to the address.
+// putBack makes a pool list a holding. It never takes the place of another node's allocation, which only that node can judge.
 func (p *Pools) putBack(ctx context.Context, one holding) error {
 	addr, keeper := one.Address.Addr(), holder{p.own.Name, one.Set}
-	if one.Foreign {
+	if one.Foreign || one.Allocation.isPlaceholder() {
 		keeper = holder{}
 	}
-	for stale := (allocation{}); ; {
+	for {
 		now, err := p.editOrCreate(ctx, one.Network, one.Address.Masked(), nil, func(now *pool) error {
-			if a, taken := now.Spec.Allocations[now.offsetOf(addr)]; !taken || a.ID == parked || a == stale {
-				now.give(now.offsetOf(addr), one.Allocation, keeper)
+			offset := now.offsetOf(addr)
+			a, taken := now.Spec.Allocations[offset]
+			if a.ID != one.Allocation.ID && (!taken || a.ID == parked || now.nodeOf(offset) == p.own.Name && !p.own.has(p.holdingAt(now, offset))) {
+				now.give(offset, one.Allocation, keeper)
 			}
 			return nil
 		})
 		if err != nil {
 			return err
 		}
-		offset := now.offsetOf(addr)
-		if stale = now.Spec.Allocations[offset]; stale.ID == one.Allocation.ID {
+		// A later change in the same write may have freed it again.
+		if a, taken := now.Spec.Allocations[now.offsetOf(addr)]; a.ID == one.Allocation.ID {
 			return nil
-		} else if disowned, err := p.disowned(ctx, now, offset); err != nil {
-			return err
-		} else if !disowned {
-			return cni.TryAgainLater.Errorf("%s has %s, but %w, %s", cmp.Or(one.Allocation.PodRef, one.Allocation.ID), addr, errTaken, cmp.Or(stale.PodRef, stale.ID))
+		} else if taken {
+			return cni.TryAgainLater.Errorf("%s has %s, but %w, %s", cmp.Or(one.Allocation.PodRef, one.Allocation.ID), addr, errTaken, cmp.Or(a.PodRef, a.ID))
 		}
-	}
-}
-
-// disowned reports whether an allocation's own node says that no pod has it, or is gone.
-func (p *Pools) disowned(ctx context.Context, in *pool, offset string) (bool, error) {
-	a := in.Spec.Allocations[offset]
-	switch node := in.nodeOf(offset); node {
-	case "":
-		return a == allocation{}, nil // It was freed again in the same write.
-	case p.own.Name:
-		return !p.own.has(holding{Network: in.network(), Address: netip.PrefixFrom(in.addressAt(offset), in.Spec.Range.Bits()), Allocation: a}), nil
-	default:
-		exists, err := p.claims.refresh(ctx, node)
-		return !exists || p.claims.of(node).disowns(in, offset), err
 	}
 }

@@ -2,6 +2,8 @@ package whereabouts
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -36,26 +38,38 @@ func (s store) create(ctx context.Context, resource, kind, name string, spec any
 
 // load returns nil if there is no such pool.
 func (s store) load(ctx context.Context, name string) (*pool, error) {
-	p := new(pool)
-	p.Metadata.Annotations, p.Spec.Allocations = map[string]string{}, map[string]allocation{}
-	if err := s.client.Get(ctx, s.path(poolsResource, name), p); apierrors.IsNotFound(err) {
+	var text json.RawMessage
+	if err := s.client.Get(ctx, s.path(poolsResource, name), &text); apierrors.IsNotFound(err) {
 		return nil, nil
 	} else if err != nil {
 		return nil, fmt.Errorf("read the IPPool %s: %w", name, err)
+	}
+	return parsePool(text)
+}
+
+func parsePool(text json.RawMessage) (*pool, error) {
+	p := new(pool)
+	p.Metadata.Annotations, p.Spec.Allocations = map[string]string{}, map[string]allocation{}
+	if err := json.Unmarshal(text, p); err != nil {
+		return nil, fmt.Errorf("read the IPPool %s: %w", p.Metadata.Name, err)
 	}
 	p.stored, p.checked = maps.Clone(p.Spec.Allocations), p.Metadata.Annotations[checkedKey] == p.checkedAt(p.Metadata.Generation)
 	return p, nil
 }
 
-func (s store) poolNames(ctx context.Context) (names []string, _ error) {
-	var list struct {
-		Items []struct{ Metadata kube.Meta }
+// loadAll returns the pools that can be read, and what is wrong with the others. A cluster without the kind has none.
+func (s store) loadAll(ctx context.Context) (all []*pool, malformed, _ error) {
+	var list struct{ Items []json.RawMessage }
+	if err := s.client.Get(ctx, s.path(poolsResource, ""), &list); err != nil && !apierrors.IsNotFound(err) {
+		return nil, nil, fmt.Errorf("list the IPPools: %w", err)
 	}
-	err := s.client.Get(ctx, s.path(poolsResource, ""), &list)
-	for _, item := range list.Items {
-		names = append(names, item.Metadata.Name)
+	for _, text := range list.Items {
+		p, err := parsePool(text)
+		if malformed = errors.Join(malformed, err); err == nil {
+			all = append(all, p)
+		}
 	}
-	return names, err
+	return all, malformed, nil
 }
 
 // createPool succeeds too if another node was first.

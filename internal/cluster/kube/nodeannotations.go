@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/rest"
 )
 
@@ -48,6 +49,18 @@ func (c *Client) NodeAnnotations(ctx context.Context, key string) (map[string]st
 			return values, nil
 		}
 	}
+}
+
+// HasPods reports whether any pod that has not ended is bound to a node, which need not exist.
+func (c *Client) HasPods(ctx context.Context, node string) (bool, error) {
+	var list struct{ Items []struct{} }
+	selector := "spec.nodeName=" + fields.EscapeValue(node) + ",status.phase!=Succeeded,status.phase!=Failed"
+	if err := c.do(ctx, &list, func(client *rest.RESTClient) *rest.Request {
+		return metadataOnly(get(client, "/api/v1/pods", map[string]string{"fieldSelector": selector}), "PartialObjectMetadataList")
+	}); err != nil {
+		return false, fmt.Errorf("list the pods of node %s: %w", node, err)
+	}
+	return len(list.Items) > 0, nil
 }
 
 // AnnotateNode goes by the node's status, which cannot change its taints or subnets.

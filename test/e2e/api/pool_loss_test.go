@@ -34,14 +34,15 @@ func (n *node) gets(last int) *pod {
 
 func (n *node) claim() string {
 	var found struct{ Metadata metadata }
-	must(server.Get("/api/v1/nodes/"+n.name, &found))
+	must(server.Get(n.path(), &found))
 	return found.Metadata.Annotations[claimKey]
 }
 
-// awaitPoolRounds is for an agent that logs its rounds.
+// awaitPoolRounds waits for several more, of an agent that logs its rounds.
 func (n *node) awaitPoolRounds() {
 	n.site.Helper()
-	nettest.Eventually(n.site, "rounds of the job pools", func() bool { return strings.Count(n.agent.Log(), "job=pools") > 3 })
+	before := strings.Count(n.agent.Log(), "job=pools")
+	nettest.Eventually(n.site, "rounds of the job pools", func() bool { return strings.Count(n.agent.Log(), "job=pools") > before+2 })
 }
 
 // awaitHolders waits until the pools list IDs with these beginnings, in order.
@@ -92,13 +93,14 @@ func TestALostPoolGivesNoAddressTwice(t *testing.T) {
 func TestADeadNodeKeepsOnlyItsOwnAddresses(t *testing.T) {
 	s := newPoolSite(t)
 	dead := s.newNode(onePoolNetwork).start()
-	stranded := dead.gets(1)
+	dead.gets(1)
 	dead.agent.Kill()
 	must(server.Delete(pools))
-	n := s.newNode(onePoolNetwork).start()
+	n := s.newNode(onePoolNetwork).start(often)
 	p := n.gets(2)
 	s.awaitHolders("node/"+dead.name+"@", p.ID)
-	must(errors.Join(server.Delete(stranded.path()), server.Delete("/api/v1/nodes/"+dead.name)))
+	must(server.Delete(dead.path()))
+	dead.deletePods()
 	s.awaitAllocated(p.ID)
 	n.gets(1)
 }

@@ -225,7 +225,7 @@ func TestADrawBesideItsReturn(t *testing.T) {
 func TestAddressesReturn(t *testing.T) {
 	s := newPoolSite(t)
 	network := pooled(`"range": "10.5.0.0/24"`)
-	n, doomed := s.newNode(network).start(), s.newNode(network).start()
+	n, doomed := s.newNode(network).start(often), s.newNode(network).start()
 	stays, reaped, late, stranded := n.newPod(nil).must("ADD"), n.newPod(nil).must("ADD"), n.newPod(nil).must("ADD"), doomed.newPod(nil).must("ADD")
 	// The end of a pod's object says nothing of its sandbox.
 	must(server.Delete(stays.path()))
@@ -240,7 +240,8 @@ func TestAddressesReturn(t *testing.T) {
 	s.awaitAllocated(stays.ID, stranded.ID)
 
 	doomed.agent.Kill()
-	must(server.Delete("/api/v1/nodes/" + doomed.name))
+	must(server.Delete(doomed.path()))
+	doomed.deletePods()
 	s.awaitAllocated(stays.ID)
 }
 

@@ -1,0 +1,78 @@
+package whereabouts
+
+import (
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// absences times how long things have been missing from the API. One look proves nothing:
+// a deleted Node can register again, and a restored server lacks what came after its backup.
+type absences struct {
+	// period is how long an absence must last to count.
+	period time.Duration
+	now    func() time.Time
+
+	mu    sync.Mutex
+	byKey map[string]absence
+}
+
+// absence has the first and the last of the looks that found a thing missing.
+type absence struct{ First, Last time.Time }
+
+// longestGap is several of an agent's rounds. After more time with no look, the thing may have been back.
+const longestGap = 2 * time.Minute
+
+func (a absence) lapsed(now time.Time) bool { return now.Sub(a.Last).Abs() > longestGap }
+
+// note is told that a look has found a thing missing, and returns for how long it has been.
+func (a *absences) note(key string) time.Duration {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	now, found := a.now(), a.byKey[key]
+	if found.lapsed(now) {
+		found.First = now
+	}
+	a.byKey[key] = absence{found.First, now}
+	return now.Sub(found.First)
+}
+
+// end is told that things are there.
+func (a *absences) end(keys ...string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, key := range keys {
+		delete(a.byKey, key)
+	}
+}
+
+// absencesMemo carries them from one call to the next where no agent runs.
+const absencesMemo = "pool-absences"
+
+func (a *absences) load(from *ledger.Ledger) {
+	var stored map[string]absence
+	from.Recall(absencesMemo, &stored)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	maps.Copy(a.byKey, stored)
+}
+
+func (a *absences) store(into *ledger.Ledger) {
+	a.prune()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	into.Remember(absencesMemo, a.byKey)
+}
+
+func (a *absences) prune() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	maps.DeleteFunc(a.byKey, func(_ string, found absence) bool { return found.lapsed(a.now()) })
+}
+
+// Every agent times nodeKey by its watch, to know when to forget a claim. Addresses are
+// freed only by vacantKey, for which each look has asked the server about the Node and its pods.
+func nodeKey(node string) string   { return "node " + node }
+func vacantKey(node string) string { return "node and pods " + node }
