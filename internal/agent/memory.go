@@ -13,6 +13,8 @@ const (
 	// heapGrowth is how far the heap may grow past what is live, in percent. Go's 100 suits a
 	// busy server. The agent is on every node and seldom allocates, so memory is dearer than collections.
 	heapGrowth = 50
+	// loadGrowth is the same during a whole load of NetworkPolicy, which doubles what is live.
+	loadGrowth = 20
 	// mostCores is enough for the jobs. Go keeps a cache and a collector's worker for each core in use.
 	mostCores = 4
 )
@@ -39,4 +41,16 @@ func (a *agent) spareMemory(ctx context.Context) {
 			}
 		}
 	}()
+}
+
+// spareMemoryForLoad lowers the peak of a whole load, and returns what gives the memory back afterwards.
+func spareMemoryForLoad() (done func()) {
+	if os.Getenv("GOGC") != "" {
+		return func() { go debug.FreeOSMemory() }
+	}
+	debug.SetGCPercent(loadGrowth)
+	return func() {
+		debug.SetGCPercent(heapGrowth)
+		go debug.FreeOSMemory()
+	}
 }

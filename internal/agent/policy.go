@@ -5,7 +5,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"reflect"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -136,6 +135,7 @@ func (e *enforcer) sync() error {
 	repair := !intact && certain && e.compiler != nil
 	if e.compiler == nil || !intact || !reflect.DeepEqual(settings, e.settings) {
 		e.compiler, e.settings = policy.NewCompiler(settings), settings
+		defer spareMemoryForLoad()()
 	} else if !e.cluster.Changed() {
 		return e.obstacle
 	}
@@ -160,8 +160,6 @@ func (e *enforcer) sync() error {
 	}
 	if change.Replace {
 		e.looked, e.loads = false, e.loads+1
-		// A whole load takes several times the memory that stays in use.
-		go debug.FreeOSMemory()
 	}
 	if change.Narrows || change.Replace {
 		e.narrowed = true

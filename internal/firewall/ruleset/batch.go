@@ -124,8 +124,9 @@ func queueChains(batch *nftables.Conn, chains []Chain) {
 
 // queueElements sends few enough at a time for one message. The library silently drops those that overflow it.
 func queueElements(elements []Element, withVerdicts bool, send func(*nftables.Set, []nftables.SetElement) error) (err error) {
-	bySet := map[Name][]Element{}
-	for _, element := range elements {
+	bySet := map[Name][]*Element{}
+	for i := range elements {
+		element := &elements[i]
 		bySet[element.Set] = append(bySet[element.Set], element)
 	}
 	for name, all := range bySet {
