@@ -343,6 +343,18 @@ func (h *holdings) publish(ctx context.Context) error {
 	return nil
 }
 
+// keepMemo writes the memo again if it has been deleted, unless publish is about to.
+func (h *holdings) keepMemo() {
+	select {
+	case h.turn <- struct{}{}:
+		defer func() { <-h.turn }()
+		if all := h.list(); len(all) > 0 && !h.ledger.HasMemo(holdingsMemo) {
+			h.ledger.Remember(holdingsMemo, all)
+		}
+	default:
+	}
+}
+
 func claimOf(all []holding, at time.Time) claim {
 	c := claim{Time: at}
 	for _, one := range all {

@@ -36,10 +36,11 @@ func (p *Pools) NoteNode(name string, annotations map[string]string, deleted boo
 // NodesListed is told once NoteNode has been given every Node.
 func (p *Pools) NodesListed() { p.listed.Store(true) }
 
-// Save leaves the nodes' claims for the next agent.
+// Save leaves the nodes' claims and this one's holdings for the next agent.
 func (p *Pools) Save() {
 	p.recall()
 	p.claims.store(p.ledger)
+	p.own.keepMemo()
 }
 
 // Keep brings the node's claim up to date, frees what the node no longer has, and puts back what the pools have lost.

@@ -46,6 +46,17 @@ func TestANodeThatRegistersAgainKeepsItsAddresses(t *testing.T) {
 	s.awaitAllocated(first.ID, second.ID)
 }
 
+func TestDeletedMemosOfThePoolsComeBack(t *testing.T) {
+	s := newPoolSite(t)
+	n := s.newNode(onePoolNetwork).start(often)
+	n.gets(1)
+	n.Sh("rm /run/cleat/pool*.memo")
+	nettest.Eventually(t, "both memos", func() bool {
+		_, err := n.Try("cd /run/cleat; grep -q 10.5.0.1 pools.memo && grep -q 10.5.0.1 pool-claims.memo")
+		return err == nil
+	})
+}
+
 // The holder's agent is down, and neither its Node nor the pool has the address.
 func TestAnAgentRemembersTheListsOverARestart(t *testing.T) {
 	s := newPoolSite(t)
