@@ -72,8 +72,9 @@ func (l *Ledger) LockFirewall() (*filelock.Lock, error) { return l.lockByte(0, t
 // LockSubnet guards leasing from the node's subnet, whichever store the lease goes in.
 func (l *Ledger) LockSubnet() (*filelock.Lock, error) { return l.lockByte(1<<62, true) }
 
-// LockForwarding guards turning IP forwarding on. No other lock is taken under it.
-func (l *Ledger) LockForwarding() (*filelock.Lock, error) { return l.lockByte(1<<62+1, true) }
+// LockSettings guards turning IP forwarding on, making a bridge, and changing a link that Cleat did not make.
+// No other lock is taken under it.
+func (l *Ledger) LockSettings() (*filelock.Lock, error) { return l.lockByte(1<<62+1, true) }
 
 func (l *Ledger) lockByte(offset int64, wait bool) (lock *filelock.Lock, err error) {
 	path := l.path("lock")

@@ -61,6 +61,9 @@ func (l *Ledger) AllShared() (all []Shared, err error) {
 	names, err := list(l.path(sharedDir))
 	for _, name := range names {
 		var made Shared
+		if filepath.Ext(name) != ".json" {
+			continue
+		}
 		if data, err := os.ReadFile(l.path(sharedDir, name)); err == nil && json.Unmarshal(data, &made) == nil {
 			all = append(all, made)
 		}

@@ -147,26 +147,6 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger
 	return nil
 }
 
-func enableForwarding(addr netip.Addr, book *ledger.Ledger) error {
-	// Writing it when it is on already would reset it on every link.
-	sysctl := kernel.Forwarding(kernel.FamilyOf(addr))
-	if value, _ := sysctl.Get(); value == "1" {
-		return nil
-	}
-	// While ip_forward's writer waits for the kernel's lock on links, the value flips to and fro. Two
-	// writers can each take the other's 1 for the old value: it then stays 1, and no link forwards.
-	lock, err := book.LockForwarding()
-	if err != nil {
-		return err
-	}
-	defer lock.Release()
-	if err := sysctl.Ensure("1"); err != nil {
-		return err
-	}
-	book.NoteShared(ledger.Shared{Sysctl: sysctl})
-	return nil
-}
-
 // inTheWay returns the addresses that must go for gateway to be added, or the refusal to remove them.
 func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (doomed []netip.Prefix, _ error) {
 	for _, other := range have {

@@ -69,6 +69,7 @@ var allowances = []allowance{
 	allow("ptp-source", "ptp", onPTP, `ADD: container route[46] \w+ \S+ eth0 prefsrc`+lost),
 	allow("default-vlan", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `\w+: host port <(veth|peer of cni0.7)> vlans .*`),
 	allow("gateway-ra", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `ADD: host sysctl ipv6/conf/cni0\.7/accept_ra: 1 => 0`),
+	allow("uplink-ra", "ptp ipMasq", `fd0`, `\w+: host sysctl ipv6/conf/\w+/accept_ra: 1 => 2`),
 	allow("vrf-routes", "vrf", `"type":"vrf"`, `ADD: container route4 1 default eth0`+lacked),
 	allow("device-state", "host-device that was in use", `"type":"host-device"`,
 		`DEL: host link spare (ifalias: spare => (mine|\(none\))|flags: .* => .* UP LOWER_UP\]|operstate: DOWN => UP|qdisc: noop => noqueue)|DEL: host (address spare|route4 main) 10.7.0.*`+lacked),
