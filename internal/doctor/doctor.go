@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -41,17 +42,34 @@ type doctor struct {
 	findings []Finding
 	// overlays has what the agent of each said of itself.
 	overlays [ledger.Slots]answer
+	// living are the attachments that live, and drifted those of them that differ from the ledger.
+	living  []attach.Item
+	drifted map[ledger.Tag]bool
+
+	// survey sets these.
+	host           *router
+	routes         kernel.PerFamily[[]netlink.Route]
+	containerLinks map[int]bool
+	bySandbox      map[kernel.NamespaceID][]*ledger.Record
+	// blamed are the routes that have been named as a problem.
+	blamed []string
 }
 
 // Examine runs every check. One that cannot run is a problem too.
 func Examine(engine *attach.Engine, setup Setup) []Finding {
-	d := &doctor{engine: engine, setup: setup}
+	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}}
 	d.askOverlays()
 	d.firewall()
 	d.kernel()
 	d.configuration()
 	d.ranges()
 	d.holdings()
+	if !d.failed(routingTopic, d.survey()) {
+		defer d.host.close()
+		d.routing()
+	}
+	d.listeners()
+	d.conntrack()
 	d.cluster()
 	if engine.Ledger.ReportOnly() {
 		d.add(Note, "reaper", "run `cleat reaper on` once you trust its reports", "it only reports; `cleat events` shows what it would have removed")
@@ -60,7 +78,7 @@ func Examine(engine *attach.Engine, setup Setup) []Finding {
 }
 
 func (d *doctor) add(level Level, topic, fix, format string, args ...any) {
-	d.findings = append(d.findings, Finding{level, topic, fmt.Sprintf(format, args...), fix})
+	d.findings = append(d.findings, Finding{Level: level, Topic: topic, Message: fmt.Sprintf(format, args...), Fix: fix})
 }
 
 func (d *doctor) failed(topic string, err error) bool {
@@ -169,7 +187,7 @@ func (d *doctor) holdings() {
 			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID, "%s cannot be judged: %s", item, item.Evidence)
 		case attach.Alive:
 			if item.Record != nil {
-				living = append(living, item.Record)
+				living, d.living = append(living, item.Record), append(d.living, item)
 			} else {
 				adopted[item.ID] = true
 			}
@@ -203,6 +221,7 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 	}
 	for _, record := range living {
 		for _, fault := range reports[record.Tag()].Drift {
+			d.drifted[record.Tag()] = true
 			d.add(Problem, "drift", "cleat repair", "%s: %s", record, fault)
 		}
 	}

@@ -168,6 +168,9 @@ func readFile(path string) []byte {
 // nearlyFull is the share of a range, in percent, from which it is reported.
 const nearlyFull = 80
 
+// madeToMeasure is the size up to which a range cannot be nearly full without being full.
+const madeToMeasure = 4
+
 func (d *doctor) ranges() {
 	owners := map[netip.Prefix]string{}
 	for _, network := range d.setup.Networks {
@@ -184,8 +187,13 @@ func (d *doctor) ranges() {
 				if d.failed("addresses", err) {
 					continue
 				}
-				if 100*used >= nearlyFull*size {
-					d.add(Problem, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",
+				// A range of one address is how host-local pins it. One of a few is made to measure too.
+				level := Problem
+				if size <= madeToMeasure {
+					level = Note
+				}
+				if size != 1 && 100*used >= nearlyFull*size {
+					d.add(level, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",
 						"network %s is nearly full: %d of the %d addresses in %s are leased", network.Name, used, size, set)
 				} else {
 					d.add(OK, "addresses", "", "network %s has %s in %s", network.Name, count(used, "lease"), set)

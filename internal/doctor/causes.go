@@ -1,0 +1,48 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+)
+
+// cause is a finding that any number of containers may share.
+type cause struct {
+	Finding
+	victims []string
+}
+
+func because(level Level, topic, fix, format string, args ...any) *cause {
+	return &cause{Finding: Finding{Level: level, Topic: topic, Message: fmt.Sprintf(format, args...), Fix: fix}}
+}
+
+// causes keeps each cause once, at the highest level that it has had.
+type causes []*cause
+
+// add ignores nil, and reports whether it was given a cause.
+func (all *causes) add(found *cause, victim fmt.Stringer) bool {
+	if found == nil {
+		return false
+	}
+	i := slices.IndexFunc(*all, func(known *cause) bool { return known.Message == found.Message })
+	if i < 0 {
+		i, *all = len(*all), append(*all, found)
+	}
+	known := (*all)[i]
+	if found.Level == Problem {
+		known.Level = Problem
+	}
+	if !slices.Contains(known.victims, victim.String()) {
+		known.victims = append(known.victims, victim.String())
+	}
+	return true
+}
+
+func (d *doctor) report(all causes) {
+	for _, found := range all {
+		more := ""
+		if len(found.victims) > 1 {
+			more = fmt.Sprintf(" and %d more", len(found.victims)-1)
+		}
+		d.add(found.Level, found.Topic, found.Fix, "%s; this affects %s%s", found.Message, found.victims[0], more)
+	}
+}

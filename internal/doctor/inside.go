@@ -1,0 +1,88 @@
+package doctor
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/plugin"
+)
+
+// checkInside looks for what a container has lost since ADD. Another way to the same place is as good as the recorded one.
+func (d *doctor) checkInside(c *container, address netip.Prefix) *cause {
+	const fix = "restart the container"
+	addr, level := address.Addr(), Problem
+	if len(c.recorded().Addresses) == 0 {
+		return nil
+	} else if len(c.ports) == 0 && d.mayRearrange(c.Network) {
+		level = Note
+	}
+	if inner := c.inside.links[c.inside.index(c.IfName)]; !c.inside.has(addr) {
+		return because(level, routingTopic, fix, "the container has lost its address %s", addr)
+	} else if inner != nil && inner.Flags&net.FlagUp == 0 {
+		return because(level, routingTopic, fix, "the container's interface is down")
+	}
+	family := kernel.FamilyOf(addr)
+	for _, given := range c.recorded().Routes {
+		if kernel.FamilyOf(given.Dst.Addr()) != family || !(ledger.Route{Route: given}).InMainTable() {
+			continue
+		}
+		to, name := given.Dst.Masked().Addr(), "route to "+given.Dst.String()
+		if given.Dst.Bits() == 0 {
+			to, name = d.host.elsewhere(family), family.String()+" default route"
+		} else if !given.Dst.IsSingleIP() {
+			to = to.Next()
+		}
+		if c.inside.lookUp(packet{from: addr, to: to}).err == nil {
+			continue
+		}
+		via := ""
+		if given.Gateway.IsValid() {
+			via = " via " + given.Gateway.String()
+		}
+		return because(level, routingTopic, fmt.Sprintf("%s, or run in it: %s route add %s%s dev %s", fix, ip(family), given.Dst, via, c.IfName),
+			"the container has lost its %s", name)
+	}
+	if to := address.Masked().Addr().Next(); !address.IsSingleIP() && c.inside.lookUp(packet{from: addr, to: to}).err != nil {
+		return because(level, routingTopic, fix, "the container has lost its route to %s", address.Masked())
+	}
+	return nil
+}
+
+// mayRearrange reports whether a network has another maker's plugin, which may have changed the container on purpose.
+func (d *doctor) mayRearrange(network string) bool {
+	return slices.ContainsFunc(d.setup.Networks, func(one Network) bool {
+		return one.Name == network && slices.ContainsFunc(one.Plugins, func(step chain.Plugin) bool { return !slices.Contains(plugin.Names(), step.Type) })
+	})
+}
+
+// answer follows a client's packet into the container, and returns the link on which the host gets the reply. That is zero if it cannot be told.
+func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink int, _ *cause) {
+	const elsewhere = `publish the ports on the network that has the default route, or set "masqAll": true on portmap`
+	family, inner := kernel.FamilyOf(addr), c.inside.index(c.IfName)
+	out := c.inside.lookUp(packet{from: addr, to: from.addr})
+	if out.err != nil {
+		// With a route to the local network alone, the ports are for that.
+		if !from.neighbour && c.inside.lookUp(packet{from: addr, to: from.asks}).err == nil {
+			return 0, nil
+		}
+		return 0, because(Problem, routingTopic, `give the network a default route, as isDefaultGateway does, or set "masqAll": true on portmap`,
+			"the container has no %s route to the clients of its published ports", family)
+	}
+	name := c.inside.name(out.link)
+	if in := c.inside.lookUp(packet{from: from.addr, to: addr, input: inner}); in.err != nil && inner != 0 && out.link != inner {
+		return 0, because(Problem, routingTopic, elsewhere, "rp_filter in the container drops the clients of its published ports, since they arrive on %s and its route to them is on %s", c.IfName, name)
+	}
+	hostLink, bridged := d.hostLinkOf(c, name)
+	switch {
+	case hostLink != 0 && (!bridged || d.host.has(out.gateway)):
+		return hostLink, nil
+	case hostLink == 0 && out.link != inner:
+		return 0, because(Problem, routingTopic, elsewhere, "the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", name)
+	}
+	return 0, nil // The bridge's own netfilter hooks may translate them.
+}
