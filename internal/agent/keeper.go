@@ -67,6 +67,7 @@ func (k *keeper) keep(ctx context.Context, jobs ...*job) error {
 	groups := []int{
 		unix.RTNLGRP_LINK, unix.RTNLGRP_NSID, unix.RTNLGRP_TC, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
 		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF,
+		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
 	}
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, k.heed); err != nil {
 		return err
@@ -87,7 +88,7 @@ func (k *keeper) heed(notice kernel.Notice) {
 	case unix.RTM_DELLINK, unix.RTM_DELNSID, kernel.Overrun:
 		k.reaper.wake()
 		k.mender.wake()
-	case unix.RTM_NEWLINK, unix.RTM_DELADDR, unix.RTM_DELROUTE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER, unix.RTM_NEWNETCONF:
+	case unix.RTM_NEWLINK, unix.RTM_DELADDR, unix.RTM_DELROUTE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER, unix.RTM_NEWNETCONF, unix.RTM_NEWRULE, unix.RTM_DELRULE:
 		k.mender.wake()
 	}
 }

@@ -130,6 +130,9 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	if len(link.OverlayRules()) > 0 {
 		links = append(links, Action{"delete the routing rules for the pod network", link.RemoveOverlayRules})
 	}
+	if link.Steers() {
+		links = append(links, Action{fmt.Sprintf("delete the routing table %d and its rules", link.SteeringTable), link.RemoveSteering})
+	}
 	shared, err := e.planShared()
 	plan = slices.Concat(plan, rules, links, shared)
 	// Removing anything else takes a lock, and so makes a ledger.

@@ -122,7 +122,10 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		if err := created(); err != nil {
 			return err
 		}
-		return makeLinks(parts, port, a.Bridge, a.Namespace, a.record.IfName)
+		if err := makeLinks(parts, port, a.Bridge, a.Namespace, a.record.IfName); err != nil || parts.Veth == nil {
+			return err
+		}
+		return link.Steer(*parts.Veth, a.Tag())
 	})
 	if parts.Firewall != nil {
 		err = a.ensureFirewall(*parts.Firewall, linked)

@@ -87,7 +87,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 		var err error
 		for _, step := range steps {
 			if step.Veth != nil {
-				err = errors.Join(err, link.DeleteVeth(*step.Veth))
+				err = errors.Join(err, link.Unsteer(*step.Veth, h.record.Tag()), link.DeleteVeth(*step.Veth))
 			}
 		}
 		unlinked <- err
@@ -220,7 +220,7 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 // that bear its tag. Its leases do not, and are found by their owner's name or as orphans.
 func (e *Engine) salvage(tag ledger.Tag) error {
 	purgeErr := e.Firewall.Purge(tag)
-	errs := []error{purgeErr}
+	errs := []error{purgeErr, link.UnsteerTag(tag)}
 	discard := func(host ledger.HostLink, found bool, err error) {
 		if found {
 			err = link.Delete(host)

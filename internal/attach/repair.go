@@ -53,7 +53,7 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
 	before, err := inspect(records)
 	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
-	errs, survey := []error{err}, new(link.Survey)
+	errs, survey := []error{err, link.TidySteering()}, new(link.Survey)
 	for _, record := range records {
 		if err := e.mend(record.Tag(), survey, everything); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))
@@ -122,7 +122,7 @@ func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bo
 
 func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {
 	if parts.Veth != nil {
-		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger))
+		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger), link.Steer(*parts.Veth, record.Tag()))
 	}
 	if parts.Limit != nil && shape.Check(*parts.Limit) != nil {
 		err = errors.Join(err, shape.Remove(*parts.Limit), shape.Make(*parts.Limit))

@@ -40,7 +40,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	if links == nil {
 		return nil, err
 	}
-	routes, err := allRoutes()
+	routes, err := hostRoutes()
 	if err != nil {
 		return nil, err
 	}

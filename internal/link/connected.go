@@ -40,7 +40,7 @@ func CheckHostEnd(ns *kernel.Namespace, ifName string, addresses []netip.Prefix)
 		}
 		return nil
 	}
-	routes, err := allRoutes()
+	routes, err := hostRoutes()
 	for _, address := range addresses {
 		if err == nil && !slices.ContainsFunc(routes, func(route netlink.Route) bool {
 			return route.LinkIndex == port.Attrs().Index && kernel.Prefix(route.Dst).Contains(address.Addr())

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -176,14 +175,4 @@ func mark(added netlink.Link) error {
 		return fmt.Errorf("mark link %s: %w", added.Attrs().Name, err)
 	}
 	return nil
-}
-
-// Toward returns the link on which the host reaches addr with no gateway, or nil.
-func Toward(addr netip.Addr) netlink.Link {
-	routes, err := netlink.RouteGet(addr.AsSlice())
-	if err != nil || len(routes) == 0 || routes[0].Gw != nil || routes[0].Type != unix.RTN_UNICAST {
-		return nil
-	}
-	found, _ := netlink.LinkByIndex(routes[0].LinkIndex)
-	return found
 }

@@ -26,6 +26,9 @@ type Survey struct {
 	addresses map[onLink]bool
 	// routes has those with no gateway.
 	routes map[onLink]bool
+	// steered has those of SteeringTable.
+	steered map[onLink]bool
+	rules   kernel.PerFamily[Rules]
 	// gateways are the bridges' addresses, and proxies what the host answers for.
 	gateways []onBridge
 	proxies  map[onLink]bool
@@ -69,14 +72,21 @@ func (s *Survey) take() {
 	for _, proxy := range proxies {
 		s.proxies[onLink{proxy.LinkIndex, kernel.Alone(kernel.Addr(proxy.IP))}] = true
 	}
+	s.steered = map[onLink]bool{}
 	_, routesErr := kernel.Dump(func() ([]struct{}, error) {
 		return nil, netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
-			if route.Gw == nil {
+			if isSteering(route) {
+				s.steered[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
+			} else if route.Gw == nil {
 				s.routes[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
 			}
 			return true
 		})
 	})
+	for _, family := range kernel.Families {
+		rules, err := GeneralRules(family)
+		*s.rules.Of(family), routesErr = rules, errors.Join(routesErr, err)
+	}
 	if err := errors.Join(linksErr, portsErr, addressesErr, proxiesErr, routesErr); err != nil {
 		s.err = fmt.Errorf("list links, addresses and routes: %w", err)
 	}
@@ -128,6 +138,7 @@ func (s *Survey) Check(veth ledger.Veth) error {
 	} else {
 		s.checkBridged(&f, port, veth)
 	}
+	s.checkSteering(&f, veth)
 	return errors.Join(f...)
 }
 

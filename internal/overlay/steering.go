@@ -1,8 +1,6 @@
 package overlay
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -10,30 +8,24 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // steering is what the host's policy routing does to the overlay. It is zero on most hosts.
 type steering struct {
-	// diverting are the rules that would take pods' packets past the main table, with their priority and source alone.
-	diverting []rule
+	// bypasses come before the rules that would take pods' packets past the main table.
+	bypasses []link.Bypass
 	// table has the routes for packets from the node's address, and priority is that of its rule.
 	table, priority int
 }
 
 func (s *survey) steering(local netip.Addr, peers []netip.Addr, pods []netip.Prefix) (found steering, _ error) {
 	family := kernel.FamilyOf(local)
-	rules, err := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(int(family)) })
-	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
-		return found, nil // The kernel has only one table.
-	} else if err != nil {
-		return found, fmt.Errorf("list routing rules: %w", err)
+	general, err := link.GeneralRules(family)
+	if err != nil {
+		return found, err
 	}
-	// Rules that pick by a mark, a link or a port steer pods' packets on purpose, if they match any.
-	general := slices.DeleteFunc(rules, func(rule netlink.Rule) bool {
-		return rule.Priority <= 0 || rule.Mark != 0 && !rule.Invert || rule.IifName != "" || rule.OifName != "" ||
-			rule.IPProto > 0 || rule.Sport != nil || rule.Dport != nil || rule.UIDRange != nil || rule.Tos != 0
-	})
-	found.diverting = s.diverting(family, general, pods)
+	found.bypasses = general.Bypasses(func(rule netlink.Rule) bool { return s.diverts(family, rule, pods) })
 	for _, to := range append(peers, *elsewhere.Of(family)) {
 		table := s.lookUp(to, local, 0).table
 		if i := slices.IndexFunc(general, func(rule netlink.Rule) bool { return rule.Table == table && rule.Src != nil }); i >= 0 && table != unix.RT_TABLE_MAIN {
@@ -44,24 +36,12 @@ func (s *survey) steering(local netip.Addr, peers []netip.Addr, pods []netip.Pre
 	return found, nil
 }
 
-func (s *survey) diverting(family kernel.Family, rules []netlink.Rule, pods []netip.Prefix) (found []rule) {
-	for _, one := range rules {
-		if one.Table == unix.RT_TABLE_MAIN && one.Src == nil && one.Dst == nil && !one.Invert && one.SuppressPrefixlen <= 0 {
-			break
-		}
-		selects := one.Dst == nil || one.Invert || swallows(kernel.Prefix(one.Dst), pods)
-		switch {
-		case one.Table == unix.RT_TABLE_MAIN || !selects || !slices.ContainsFunc(*s.routes.Of(family), func(route netlink.Route) bool {
-			return route.Table == one.Table && kernel.Prefix(route.Dst).Bits() > one.SuppressPrefixlen && swallows(kernel.Prefix(route.Dst), pods)
-		}):
-		case one.Src != nil && !one.Invert:
-			found = append(found, rule{priority: one.Priority, src: kernel.Prefix(one.Src)})
-		default:
-			// The kernel takes a rule with no source for a copy of one that has any.
-			return append(slices.DeleteFunc(found, func(other rule) bool { return other.priority == one.Priority }), rule{priority: one.Priority})
-		}
-	}
-	return slices.Compact(found)
+// diverts reports whether a rule leads to a route that is wider than the pods' ranges.
+func (s *survey) diverts(family kernel.Family, rule netlink.Rule, pods []netip.Prefix) bool {
+	selects := rule.Dst == nil || rule.Invert || swallows(kernel.Prefix(rule.Dst), pods)
+	return selects && slices.ContainsFunc(*s.routes.Of(family), func(route netlink.Route) bool {
+		return route.Table == rule.Table && kernel.Prefix(route.Dst).Bits() > rule.SuppressPrefixlen && swallows(kernel.Prefix(route.Dst), pods)
+	})
 }
 
 // mostRules bounds the rules for pods' ranges before each of the host's, since the kernel tries each for every packet.
@@ -70,9 +50,9 @@ const mostRules = 32
 // rules returns the routing rules that a family needs. networks is the pod network.
 func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []Entry) {
 	steer := m.host.Underlays.Of(family).steering
-	for _, diverting := range steer.diverting {
+	for _, bypass := range steer.bypasses {
 		for _, dst := range kernel.Coarsen(kernel.OfFamily(networks, family), mostRules) {
-			entries = append(entries, rule{src: diverting.src, dst: dst, priority: diverting.priority - 1, table: unix.RT_TABLE_MAIN})
+			entries = append(entries, rule{src: bypass.Src, dst: dst, priority: bypass.Priority, table: unix.RT_TABLE_MAIN})
 		}
 	}
 	for _, port := range slices.Compact([]uint16{m.tunnel.Lanes.V4.Port, m.tunnel.Lanes.V6.Port}) {

@@ -1,0 +1,246 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A VPN's table that comes before the main one takes the packets for containers too. So Cleat has
+// a table tried just before it, with a route to each container's address. No other packet finds a
+// route there, and one rule serves any number of containers.
+//
+// A host with no such rule gets none of Cleat's. The kernel puts a rule that names no priority
+// before all others, so one of Cleat's would move those that wg-quick adds later ahead of Tailscale's.
+
+// SteeringTable has those routes. It spells "cle", as small numbers are all somebody's.
+const SteeringTable = 0x636c65
+
+// steeringMetric makes a route an attachment's own, so that a late DEL spares that of the address's next holder.
+func steeringMetric(tag ledger.Tag) int {
+	number, _ := strconv.ParseUint(string(tag[:7]), 16, 32) // A tag is hex.
+	return int(number) + 1
+}
+
+func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
+	return &netlink.Route{Table: SteeringTable, Dst: kernel.IPNet(kernel.Alone(addr)), Priority: steeringMetric(tag), Scope: netlink.SCOPE_LINK}
+}
+
+func steeringRule(family kernel.Family, at Bypass) *netlink.Rule {
+	rule := netlink.NewRule()
+	// systemd-networkd deletes every rule that it does not know, unless it has this protocol.
+	rule.Family, rule.Priority, rule.Table, rule.Protocol = int(family), at.Priority, SteeringTable, unix.RTPROT_KERNEL
+	if at.Src.IsValid() {
+		rule.Src = kernel.IPNet(at.Src)
+	}
+	return rule
+}
+
+// toward returns the bypasses that an address needs. What the other tables
+// hold does not count, since a VPN fills its table at any time.
+func (r Rules) toward(addr netip.Addr) []Bypass {
+	return r.Bypasses(func(rule netlink.Rule) bool {
+		return rule.Dst == nil || rule.Invert || kernel.Prefix(rule.Dst).Contains(addr)
+	})
+}
+
+// steering returns the places of Cleat's rules.
+func (r Rules) steering() (own []Bypass) {
+	for _, rule := range r {
+		if rule.Table == SteeringTable {
+			own = append(own, Bypass{rule.Priority, kernel.Prefix(rule.Src)})
+		}
+	}
+	return own
+}
+
+func (b Bypass) serves(other Bypass) bool {
+	return b.Priority == other.Priority && (!b.Src.IsValid() || b.Src == other.Src)
+}
+
+// lacks returns those of the bypasses that have no rule.
+func (r Rules) lacks(wanted []Bypass) []Bypass {
+	own := r.steering()
+	return slices.DeleteFunc(slices.Clone(wanted), func(at Bypass) bool {
+		return slices.ContainsFunc(own, func(have Bypass) bool { return have.serves(at) })
+	})
+}
+
+// wayTo returns the link on which the host has a veth's address, and its own address there.
+// It returns nil if the host does not route to it, or does so in a VRF.
+func wayTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Addr, _ error) {
+	if veth.Routed != nil {
+		port, err := Find(veth.Host)
+		return port, source, err
+	}
+	holder, err := byName(veth.Bridge.GatewayLink())
+	if holder == nil || holder.Attrs().MasterIndex != 0 {
+		return nil, source, err
+	}
+	own := veth.Bridge.Gateways
+	if len(own) == 0 {
+		addresses, err := addressesOf(holder)
+		if own = prefixes(addresses); err != nil {
+			return nil, source, err
+		}
+	}
+	if i := slices.IndexFunc(own, func(subnet netip.Prefix) bool { return subnet.Contains(addr) }); i >= 0 {
+		return holder, own[i].Addr(), nil
+	}
+	return nil, source, nil
+}
+
+// Steer keeps the host's routing rules from leading a veth's packets astray. On most hosts it changes nothing.
+func Steer(veth ledger.Veth, tag ledger.Tag) (err error) {
+	for _, address := range veth.Addresses {
+		err = errors.Join(err, steer(veth, address.Addr(), tag))
+	}
+	return err
+}
+
+func steer(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) error {
+	family := kernel.FamilyOf(addr)
+	rules, err := tidySteering(family)
+	wanted := rules.toward(addr)
+	if err != nil || len(wanted) == 0 {
+		return err
+	}
+	by, source, err := wayTo(veth, addr)
+	if by == nil {
+		return err
+	}
+	route := steeringRoute(addr, tag)
+	// IPv6 picks the link's nearest address by itself, and refuses one that is still being tested.
+	if route.LinkIndex = by.Attrs().Index; source.Is4() {
+		route.Src = source.AsSlice()
+	}
+	if err := netlink.RouteReplace(route); err != nil {
+		return fmt.Errorf("add the route to %s in table %d: %w", addr, SteeringTable, err)
+	}
+	for _, at := range rules.lacks(wanted) {
+		// The kernel would take the new rule for a copy of these.
+		narrower := slices.DeleteFunc(rules.steering(), func(have Bypass) bool { return !at.serves(have) })
+		if err := removeSteeringRules(family, narrower); err != nil {
+			return err
+		}
+		if err := netlink.RuleAdd(steeringRule(family, at)); err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("add the routing rule %d for containers: %w", at.Priority, err)
+		}
+	}
+	return nil
+}
+
+// TidySteering removes Cleat's rules where those that they came before are gone.
+func TidySteering() (err error) {
+	for _, family := range kernel.Families {
+		_, failure := tidySteering(family)
+		err = errors.Join(err, failure)
+	}
+	return err
+}
+
+// tidySteering returns the rules that remain.
+func tidySteering(family kernel.Family) (Rules, error) {
+	rules, err := GeneralRules(family)
+	others := rules.beforeMain()
+	idle := slices.DeleteFunc(rules.steering(), func(own Bypass) bool {
+		return slices.ContainsFunc(others, func(other netlink.Rule) bool { return own.serves(bypassOf(other)) })
+	})
+	if len(idle) == 0 {
+		return rules, err
+	} else if err := removeSteeringRules(family, idle); err != nil {
+		return nil, err
+	}
+	return GeneralRules(family)
+}
+
+func removeSteeringRules(family kernel.Family, places []Bypass) error {
+	for _, at := range places {
+		if err := netlink.RuleDel(steeringRule(family, at)); err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("delete the routing rule %d for containers: %w", at.Priority, err)
+		}
+	}
+	return nil
+}
+
+// Unsteer removes a veth's routes. The rules are shared, and stay.
+func Unsteer(veth ledger.Veth, tag ledger.Tag) (err error) {
+	for _, address := range veth.Addresses {
+		err = errors.Join(err, removeSteeringRoute(steeringRoute(address.Addr(), tag)))
+	}
+	return err
+}
+
+// UnsteerTag is Unsteer for an attachment whose record is lost.
+func UnsteerTag(tag ledger.Tag) error {
+	return removeSteeringRoutes(func(route netlink.Route) bool { return route.Priority == steeringMetric(tag) })
+}
+
+func removeSteeringRoutes(selected func(netlink.Route) bool) error {
+	routes, err := allRoutes()
+	for _, route := range routes {
+		if route.Flags = 0; isSteering(route) && selected(route) {
+			err = errors.Join(err, removeSteeringRoute(&route))
+		}
+	}
+	return err
+}
+
+func removeSteeringRoute(route *netlink.Route) error {
+	if err := netlink.RouteDel(route); err != nil && !errors.Is(err, unix.ESRCH) && !errors.Is(err, unix.ENODEV) {
+		return fmt.Errorf("delete the route to %s in table %d: %w", route.Dst, SteeringTable, err)
+	}
+	return nil
+}
+
+func isSteering(route netlink.Route) bool { return route.Table == SteeringTable }
+
+// hostRoutes lists the routes of all tables but Cleat's own, which only repeats some of them.
+func hostRoutes() ([]netlink.Route, error) {
+	routes, err := allRoutes()
+	return slices.DeleteFunc(routes, isSteering), err
+}
+
+// Steers reports whether the host has any of those rules or routes.
+func Steers() bool {
+	routes, _ := allRoutes()
+	return slices.ContainsFunc(routes, isSteering) || slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
+		rules, _ := GeneralRules(family)
+		return len(rules.steering()) > 0
+	})
+}
+
+// RemoveSteering removes them all.
+func RemoveSteering() error {
+	err := removeSteeringRoutes(func(netlink.Route) bool { return true })
+	for _, family := range kernel.Families {
+		rules, listErr := GeneralRules(family)
+		err = errors.Join(err, listErr, removeSteeringRules(family, rules.steering()))
+	}
+	return err
+}
+
+// checkSteering reports the addresses whose packets a routing rule may lead astray.
+func (s *Survey) checkSteering(f *faults, veth ledger.Veth) {
+	for _, address := range veth.Addresses {
+		addr := address.Addr()
+		rules := *s.rules.Of(kernel.FamilyOf(addr))
+		wanted := rules.toward(addr)
+		if len(wanted) == 0 {
+			continue
+		}
+		if by, _, _ := wayTo(veth, addr); by != nil {
+			lacking := rules.lacks(wanted)
+			f.unless(len(lacking) == 0 && s.steered[onLink{by.Attrs().Index, kernel.Alone(addr)}],
+				"the routing rule %d takes the packets for %s to another table first", append(lacking, wanted...)[0].Priority+1, addr)
+		}
+	}
+}
