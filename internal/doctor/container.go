@@ -1,9 +1,12 @@
 package doctor
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -47,10 +50,13 @@ func (c *container) close() {
 // hostLinkOf returns the link on which the host receives what leaves one of a container's interfaces, or zero.
 func (d *doctor) hostLinkOf(c *container, ifName string) (index int, bridged bool) {
 	for _, record := range append([]*ledger.Record{c.Record}, d.bySandbox[c.Sandbox.ID]...) {
-		if veth := record.Veth(); veth != nil && record.IfName == ifName {
-			if veth.Routed != nil {
-				return d.host.index(veth.Host.Name), false
-			}
+		switch veth := record.Veth(); {
+		case record.IfName != ifName:
+		case record.Sublink() != nil:
+			return 0, false // A borrowed device may be a veth, but the host is not its router.
+		case veth != nil && veth.Routed != nil:
+			return d.host.index(veth.Host.Name), false
+		case veth != nil:
 			return d.host.index(veth.Bridge.GatewayLink()), true
 		}
 	}
@@ -61,10 +67,15 @@ func (d *doctor) hostLinkOf(c *container, ifName string) (index int, bridged boo
 	port, _, _ := link.Peer(c.ns, ifName)
 	if port == nil {
 		return 0, false
-	} else if master := port.Attrs().MasterIndex; master != 0 {
-		return master, true
 	}
-	return port.Attrs().Index, false
+	// With no route on that link, Open vSwitch or eBPF moves its packets, where a look-up cannot follow.
+	index = cmp.Or(port.Attrs().MasterIndex, port.Attrs().Index)
+	if !slices.ContainsFunc(slices.Concat(d.routes.V4, d.routes.V6), func(entry netlink.Route) bool {
+		return entry.LinkIndex == index && kernel.Prefix(entry.Dst).Addr().IsGlobalUnicast()
+	}) {
+		return 0, false
+	}
+	return index, port.Attrs().MasterIndex != 0
 }
 
 // recorded returns the interface as ADD made it, which is empty if another maker's plugin did.
@@ -98,6 +109,11 @@ func (c *container) visible() bool {
 		!slices.ContainsFunc(c.Steps, func(step ledger.Step) bool {
 			return step.VRF != nil || step.Sublink != nil && step.Sublink.Kind == ledger.Tap
 		})
+}
+
+// routed reports whether the host is its router. The host only switches the frames of a bridge on which it has no gateway.
+func (c *container) routed() bool {
+	return c.hostLink != 0 && (!c.bridged || c.Veth() != nil && len(c.Veth().Bridge.Gateways) > 0)
 }
 
 // closed reports whether its network is meant to reach nothing beyond the host.

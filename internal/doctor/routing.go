@@ -70,9 +70,7 @@ func (d *doctor) follow(c *container, address netip.Prefix, clients []client, fo
 		return
 	}
 	ports, far := c.published(addr), d.host.elsewhere(kernel.FamilyOf(addr))
-	// The host only switches the frames of a bridge on which it has no gateway.
-	routed := !c.bridged || c.Veth() != nil && len(c.Veth().Bridge.Gateways) > 0
-	if !routed && len(ports.Mappings) == 0 || found.add(d.deliver(c, address, packet{to: addr}), c) || c.closed() {
+	if !c.routed() && len(ports.Mappings) == 0 || found.add(d.deliver(c, address, packet{to: addr}), c) || c.closed() {
 		return
 	}
 	leaves := c.givenRouteTo(far)
@@ -80,7 +78,7 @@ func (d *doctor) follow(c *container, address netip.Prefix, clients []client, fo
 		out := c.inside.lookUp(packet{from: addr, to: far})
 		leaves = out.uses(c.inside.index(c.IfName)) && (!c.bridged || d.host.has(out.gateway))
 	}
-	if routed && leaves {
+	if c.routed() && leaves {
 		found.add(d.checkOutbound(c, address, far), c)
 	}
 	for _, from := range clients {

@@ -223,5 +223,10 @@ func TestDoctorFindsAFullConntrackTable(t *testing.T) {
 func TestDoctorAcceptsAPinnedAddress(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, strings.Replace(chain, `"10.89.0.0/28"`, `"10.89.0.0/28", "rangeStart": "10.89.0.9", "rangeEnd": "10.89.0.9"`, 1))
+	const wire = `{"cniVersion": "1.0.0", "name": "wire", "plugins": [{"type": "host-device", "device": "eth1",
+		"ipam": {"type": "host-local", "subnet": "203.0.113.0/24", "rangeStart": "203.0.113.9", "rangeEnd": "203.0.113.9"}}]}`
+	n.write("/etc/cni/net.d/20-wire.conflist", wire)
+	n.Sh("ip link add eth1 up type veth peer far; ip link set far up")
+	n.Add(wire, n.NewContainer("b").Call())
 	n.quiet("")
 }
