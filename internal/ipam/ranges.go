@@ -23,16 +23,20 @@ func NewRange(subnet netip.Prefix) (Range, error) {
 	if subnet != subnet.Masked() {
 		return Range{}, fmt.Errorf("%s has host bits set; write %s", subnet, subnet.Masked())
 	}
-	if longest := subnet.Addr().BitLen() - 2; subnet.Bits() > longest {
-		return Range{}, fmt.Errorf("%s is too small to allocate from; use /%d or larger", subnet, longest)
+	if subnet.IsSingleIP() {
+		return Range{}, fmt.Errorf("%s is too small to allocate from; use /%d or larger", subnet, subnet.Bits()-1)
 	}
-	end := kernel.LastOf(subnet)
-	if end.Is4() {
-		end = end.Prev() // the broadcast address
+	first, end := subnet.Addr(), kernel.LastOf(subnet)
+	if !IsPointToPoint(subnet) {
+		if first = first.Next(); end.Is4() {
+			end = end.Prev() // the broadcast address
+		}
 	}
-	first := subnet.Addr().Next()
 	return Range{Subnet: subnet, Start: first, End: end, Gateway: first}, nil
 }
+
+// IsPointToPoint reports whether a subnet is a /31 or a /127, both of whose addresses are usable (RFC 3021 and RFC 6164).
+func IsPointToPoint(subnet netip.Prefix) bool { return subnet.Bits() == subnet.Addr().BitLen()-1 }
 
 // Contains reports whether addr lies between Start and End.
 func (r Range) Contains(addr netip.Addr) bool {

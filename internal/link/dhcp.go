@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -105,15 +104,7 @@ func LeasedRoutes(way ledger.DHCPLink, address netip.Prefix) (routes []ledger.Ro
 		return nil, false, err
 	}
 	addresses, addressErr := addressesOf(found)
-	all, err := allRoutes()
-	tables := map[int]bool{}
-	for _, route := range all {
-		tables[route.Table] = true
-	}
-	for _, table := range slices.Sorted(maps.Keys(tables)) {
-		own, listErr := routesOf(found, table)
-		routes, err = append(routes, own...), cmp.Or(err, listErr)
-	}
+	routes, err = routesInAnyTable(found)
 	routes = slices.DeleteFunc(routes, func(route ledger.Route) bool { return !route.Dst.Addr().Is4() })
 	return routes, slices.Contains(prefixes(addresses), address), cmp.Or(addressErr, err)
 }
@@ -138,7 +129,7 @@ func RestoreLeased(way ledger.DHCPLink, address netip.Prefix, routes []ledger.Ro
 	} else if err := addAddress(found, address, false, false); err != nil {
 		return err
 	}
-	err = addRoutes(found, routes)
+	err = restoreRoutes(found, routes)
 	// The kernel has given the main table a route to the subnet, which sbr may have moved out of there.
 	direct := slices.DeleteFunc(slices.Clone(routes), func(route ledger.Route) bool { return route.Dst != address.Masked() })
 	if len(direct) > 0 && !slices.ContainsFunc(direct, ledger.Route.InMainTable) {

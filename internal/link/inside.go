@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -42,11 +43,31 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 		return fmt.Errorf("raise %s: %w", ifName, err)
 	}
 	for _, route := range inside.Routes {
-		if err := addRoute(link, ledger.Route{Route: route}); err != nil {
+		add := prependRoute
+		if routed && isOffLink(route.Gateway, inside) {
+			add = prependByNeighbour
+		}
+		if err := add(link, ledger.Route{Route: route}); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// isOffLink reports whether a gateway is in a routed interface's subnet, where only the host's end has a direct route.
+func isOffLink(gateway netip.Addr, inside ledger.Inside) bool {
+	return slices.ContainsFunc(inside.Addresses, func(address netip.Prefix) bool { return address.Contains(gateway) }) &&
+		!slices.ContainsFunc(inside.Routes, func(route cni.Route) bool { return route.Dst == kernel.Alone(gateway) && !route.Gateway.IsValid() })
+}
+
+// prependByNeighbour gives such a gateway a direct route for as long as the kernel takes to accept it.
+// The flag onlink would do the same, but IPv6 has it only from Linux 4.16.
+func prependByNeighbour(link netlink.Link, route ledger.Route) error {
+	direct := ledger.Route{Route: cni.Route{Dst: kernel.Alone(route.Gateway), Scope: new(unix.RT_SCOPE_LINK)}}
+	if err := prependRoute(link, direct); err != nil {
+		return err
+	}
+	return errors.Join(prependRoute(link, route), deleteRoutes(link, []ledger.Route{direct}))
 }
 
 // finish waits until the container's interface can be used.

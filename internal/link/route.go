@@ -39,9 +39,19 @@ func routeRequest(link netlink.Link, route ledger.Route) *netlink.Route {
 	return request
 }
 
+// addRoute puts a route behind those with the same destination and metric.
 func addRoute(link netlink.Link, route ledger.Route) error {
-	// Appending lets a second interface have a default route too.
-	if err := netlink.RouteAppend(routeRequest(link, route)); err != nil && !errors.Is(err, unix.EEXIST) {
+	return writeRoute(netlink.RouteAppend, link, route)
+}
+
+// prependRoute puts it ahead of them, so that the newest interface carries the traffic.
+// IPv6 has no such order: it shares the traffic among equal routes that have gateways.
+func prependRoute(link netlink.Link, route ledger.Route) error {
+	return writeRoute(netlink.RouteAddEcmp, link, route)
+}
+
+func writeRoute(write func(*netlink.Route) error, link netlink.Link, route ledger.Route) error {
+	if err := write(routeRequest(link, route)); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("add the route to %s (gateway %s): %w", route.Dst, route.Gateway, err)
 	}
 	return nil
@@ -59,6 +69,29 @@ func addRoutes(link netlink.Link, routes []ledger.Route) (err error) {
 	return err
 }
 
+// restoreRoutes gives a container's interface its routes back, in the place that its ADD gave them:
+// ahead of those of earlier interfaces, and behind those of later ones, which have higher indexes.
+func restoreRoutes(link netlink.Link, routes []ledger.Route) error {
+	others, err := allRoutes()
+	var ahead, behind []ledger.Route
+	for _, route := range routes {
+		yields := slices.ContainsFunc(others, func(other netlink.Route) bool {
+			return other.LinkIndex > link.Attrs().Index && kernel.Prefix(other.Dst) == route.Dst && other.Priority == route.Priority && other.Table == *route.Table
+		})
+		// A direct route goes behind, as the kernel's own does, and must be there before those that need it.
+		if yields || !route.Gateway.IsValid() && route.Dst.Bits() > 0 {
+			behind = append(behind, route)
+		} else {
+			ahead = append(ahead, route)
+		}
+	}
+	err = errors.Join(err, addRoutes(link, behind))
+	for _, route := range slices.Backward(ahead) {
+		err = errors.Join(err, prependRoute(link, route))
+	}
+	return err
+}
+
 func deleteRoutes(link netlink.Link, routes []ledger.Route) error {
 	for _, route := range routes {
 		if err := netlink.RouteDel(routeRequest(link, route)); err != nil && !errors.Is(err, unix.ESRCH) {
@@ -68,8 +101,14 @@ func deleteRoutes(link netlink.Link, routes []ledger.Route) error {
 	return nil
 }
 
-// routesOf lists a link's routes in a table. The kernel joins equal IPv6 routes of several links into one, which is taken apart here.
-func routesOf(link netlink.Link, table int) (routes []ledger.Route, _ error) {
+// routesOf lists a link's routes in a table.
+func routesOf(link netlink.Link, table int) ([]ledger.Route, error) {
+	routes, err := routesInAnyTable(link)
+	return slices.DeleteFunc(routes, func(route ledger.Route) bool { return *route.Table != table }), err
+}
+
+// routesInAnyTable lists a link's routes. The kernel joins equal IPv6 routes of several links into one, which is taken apart here.
+func routesInAnyTable(link netlink.Link) (routes []ledger.Route, _ error) {
 	all, err := allRoutes()
 	for _, found := range all {
 		hops := []*netlink.NexthopInfo{{LinkIndex: found.LinkIndex, Gw: found.Gw, Flags: found.Flags}}
@@ -77,13 +116,13 @@ func routesOf(link netlink.Link, table int) (routes []ledger.Route, _ error) {
 			hops = append(hops, found.MultiPath...)
 		}
 		for _, hop := range hops {
-			if found.Table != table || found.Type != unix.RTN_UNICAST || hop.LinkIndex != link.Attrs().Index {
+			if found.Type != unix.RTN_UNICAST || hop.LinkIndex != link.Attrs().Index {
 				continue
 			}
 			routes = append(routes, ledger.Route{
 				Route: cni.Route{
 					Dst: kernel.Prefix(found.Dst), Gateway: kernel.Addr(hop.Gw), MTU: found.MTU, AdvMSS: found.AdvMSS,
-					Priority: found.Priority, Table: &table, Scope: new(int(found.Scope)),
+					Priority: found.Priority, Table: &found.Table, Scope: new(int(found.Scope)),
 				},
 				Source: kernel.Addr(found.Src), OnLink: hop.Flags&unix.RTNH_F_ONLINK != 0, Protocol: int(found.Protocol),
 			})

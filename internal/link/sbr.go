@@ -14,7 +14,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-const firstSourceTable = 100
+const (
+	firstSourceTable = 100
+	// usualMetricV6 is what the kernel gives an IPv6 route that names no metric.
+	usualMetricV6 = 1024
+)
 
 // SourceRequest asks for routing by source address.
 type SourceRequest struct {
@@ -68,11 +72,13 @@ func (r SourceRequest) routesFor(ip cni.IP, routes []ledger.Route) (own []ledger
 	override, hasDefault := *r.Gateways.Of(family), false
 	for _, route := range routes {
 		isDefault := route.Dst.Bits() == 0
-		// A link-local gateway, as a routed pod has, is in nobody's subnet.
-		fits := ip.Address.Contains(route.Source) || ip.Address.Contains(route.Gateway) || route.Gateway.IsLinkLocalUnicast() ||
+		// A link-local gateway, as a routed pod has, is in nobody's subnet. A router's advertisement yields to IPAM's gateway.
+		linkLocal := route.Gateway.IsLinkLocalUnicast() && (route.Protocol != unix.RTPROT_RA || !ip.Gateway.IsValid())
+		fits := ip.Address.Contains(route.Source) || ip.Address.Contains(route.Gateway) || linkLocal ||
 			!route.Source.IsValid() && !route.Gateway.IsValid()
 		if fits && kernel.FamilyOf(route.Dst.Addr()) == family && (!isDefault || !override.IsValid()) {
-			own, hasDefault = append(own, route), hasDefault || isDefault
+			// A default route with a metric of its own stands beside the one by IPAM's gateway.
+			own, hasDefault = append(own, route), hasDefault || isDefault && route.Priority == kernel.Pick(family, 0, usualMetricV6)
 		}
 	}
 	if !override.IsValid() && !hasDefault {

@@ -68,16 +68,34 @@ func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
 	} else if len(sub.Addresses) == 0 || sub.Kind == ledger.Tap { // A tap has no carrier until somebody opens it.
 		return nil
 	}
-	inner, err := finish(sub.Inside, ifName)
+	// A device needs time to negotiate. Any other link has its master's carrier from birth, and works once that is back.
+	inner, err := need(ifName)
+	if err != nil || sub.Device == nil && !isLive(inner) {
+		return err
+	}
+	inner, err = finish(sub.Inside, ifName)
 	switch late := cni.CodeOf(err) == cni.TryAgainLater; {
-	case late && sub.Device != nil:
-		return nil // The next try would lower the device, and so start its negotiation again.
-	case late:
-		return fmt.Errorf("%w; see that its master, %s, is up and has a carrier", err, sub.Master)
+	case late && (sub.Device != nil || inner != nil && !isLive(inner)):
+		return nil // The next try would lower a device, and so start its negotiation again.
 	case err == nil && sub.Kind == ledger.Macvlan:
 		return announce(inner, sub.Addresses)
 	}
 	return err
+}
+
+// isLive reports whether a link has a carrier and is not dormant, as one is that awaits 802.1X.
+func isLive(link netlink.Link) bool {
+	return link.Attrs().RawFlags&(unix.IFF_LOWER_UP|unix.IFF_DORMANT) == unix.IFF_LOWER_UP
+}
+
+// LacksCarrier reports whether a container's interface passes no packets yet.
+func LacksCarrier(ns *kernel.Namespace, ifName string) (lacks bool) {
+	_ = ns.Do(func() error {
+		inner, err := byName(ifName)
+		lacks = inner != nil && !isLive(inner)
+		return err
+	})
+	return lacks
 }
 
 func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {

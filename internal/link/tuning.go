@@ -95,8 +95,8 @@ func Tune(ns *kernel.Namespace, tuning ledger.Tuning) error {
 				}
 			}()
 		}
-		if tuning.Index == 0 {
-			return nil
+		if err := dropAdvertised(tuning.Sysctls); err != nil || tuning.Index == 0 {
+			return err
 		}
 		link, err := netlink.LinkByIndex(tuning.Index)
 		if err != nil {

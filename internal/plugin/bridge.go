@@ -48,7 +48,7 @@ func (b *bridge) prepare(c *call) (err error) {
 	if b.ForceAddress {
 		b.onConflict = ledger.Replace
 	}
-	if b.preference, err = parseBackend("ipMasqBackend", b.IPMasqBackend); err != nil {
+	if b.preference, err = parseBackend("ipMasqBackend", b.IPMasqBackend); err != nil && b.IPMasq {
 		return err
 	}
 	if b.vlans, err = b.parseVLANs(); err != nil {
@@ -128,7 +128,7 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	for i := range result.IPs {
 		ip := &result.IPs[i]
 		if b.IsGateway || b.IsDefaultGateway {
-			ip.Gateway = cmp.Or(ip.Gateway, ip.Address.Masked().Addr().Next())
+			ip.Gateway = cmp.Or(ip.Gateway, usualGateway(ip.Address))
 			veth.Bridge.Gateways = append(veth.Bridge.Gateways, netip.PrefixFrom(ip.Gateway, ip.Address.Bits()))
 		}
 		everywhere := netip.PrefixFrom(kernel.FamilyOf(ip.Address.Addr()).Any(), 0)

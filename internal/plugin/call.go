@@ -73,7 +73,7 @@ type requested struct {
 	Args struct {
 		CNI struct {
 			IPs []string `json:"ips"`
-			tuningKeys
+			MAC string   `json:"mac"`
 		} `json:"cni"`
 	} `json:"args"`
 	PrevResult json.RawMessage `json:"prevResult"`

@@ -61,8 +61,8 @@ func (d *hostDevice) prepareSelector(c *call) error {
 		return invalid("device", "it is missing; set it, or hwaddr, kernelpath or pciBusID, or have the runtime send deviceID")
 	case value == "":
 	case key == "device":
-		if !cni.ValidLinkName(value) {
-			return invalid(key, "%.80q %s", value, cni.LinkNameRule)
+		if !cni.ValidAltName(value) {
+			return invalid(key, "%.80q %s", value, cni.AltNameRule)
 		}
 	case key == "hwaddr":
 		mac, err := net.ParseMAC(value)

@@ -105,7 +105,7 @@ func (k routeKeys) parse(at string) (cni.Route, error) {
 	}
 	route := cni.Route{Dst: dst, Gateway: gateway, MTU: k.MTU, AdvMSS: k.AdvMSS, Priority: k.Priority, Table: k.Table, Scope: k.Scope}
 	return route, cmp.Or(dstErr, gatewayErr, validateMTU(at+"mtu", k.MTU), validateRange(at+"advmss", k.AdvMSS, 0, math.MaxUint16),
-		validateRange(at+"priority", k.Priority, 0, math.MaxInt32), validateRange(at+"table", *cmp.Or(k.Table, new(0)), 0, math.MaxInt32),
+		validateRange(at+"priority", k.Priority, 0, maxUint32), validateRange(at+"table", *cmp.Or(k.Table, new(0)), 0, maxUint32),
 		validateRange(at+"scope", *cmp.Or(k.Scope, new(0)), 0, math.MaxUint8))
 }
 

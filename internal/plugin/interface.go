@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ipam"
 )
 
 // requestedMAC returns the address that the runtime asks for the container's interface, if any.
@@ -26,12 +27,22 @@ func onInterface(result *cni.Result, index int) (addresses []netip.Prefix) {
 // withGateways returns a result's routes as the container gets them.
 func withGateways(result cni.Result) (routes []cni.Route) {
 	for _, route := range result.Routes {
-		if route.Scope == nil || *route.Scope < unix.RT_SCOPE_LINK {
+		// IPv6 has no scopes.
+		if route.Scope == nil || *route.Scope < unix.RT_SCOPE_LINK || route.Dst.Addr().Is6() {
 			route.Gateway = cmp.Or(route.Gateway, firstGateway(result.IPs, route.Dst))
 		}
 		routes = append(routes, route)
 	}
 	return routes
+}
+
+// usualGateway returns the gateway for an address that IPAM gave none: its subnet's first, or the other half of a /31 or a /127.
+func usualGateway(address netip.Prefix) netip.Addr {
+	first := address.Masked().Addr().Next()
+	if ipam.IsPointToPoint(address) && first == address.Addr() {
+		return first.Prev()
+	}
+	return first
 }
 
 func firstGateway(ips []cni.IP, dst netip.Prefix) netip.Addr {
@@ -43,10 +54,13 @@ func firstGateway(ips []cni.IP, dst netip.Prefix) netip.Addr {
 	return netip.Addr{}
 }
 
-// withDNS lets the plugin's own key replace IPAM's.
+// withDNS lets the plugin's own key replace IPAM's. An empty list does so too.
 func withDNS(result cni.Result, dns spec.DNS) cni.Result {
-	if !dns.IsEmpty() {
+	if dns.Nameservers != nil || dns.Search != nil || dns.Options != nil || dns.Domain != "" {
 		result.DNS = dns
+	}
+	if result.DNS.IsEmpty() {
+		result.DNS = spec.DNS{} // Only this is left out of the result.
 	}
 	return result
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -24,28 +23,22 @@ type addresser struct {
 	// call is the one that own was prepared with.
 	call   *call
 	source attach.Source
+	// untyped says that ipam has keys, and no type to read them.
+	untyped bool
 }
 
 // findIPAM returns the type if it is one of Cleat's, and no source if the configuration names no IPAM.
 func findIPAM(c *call) (*pluginType, attach.Source, error) {
-	var keys struct {
-		IPAM map[string]json.RawMessage `json:"ipam"`
-	}
 	var named struct {
 		IPAM struct {
 			Type string `json:"type"`
 		} `json:"ipam"`
 	}
-	if err := cmp.Or(c.decode(&named), c.decode(&keys)); err != nil {
+	if err := c.decode(&named); err != nil {
 		return nil, attach.Source{}, err
 	}
 	name := named.IPAM.Type
 	if name == "" {
-		for _, key := range slices.Sorted(maps.Keys(keys.IPAM)) {
-			if !strings.EqualFold(key, "type") {
-				return nil, attach.Source{}, invalid("ipam.type", "it is missing, while ipam has %.80q; name a plugin, such as host-local", key)
-			}
-		}
 		return nil, attach.Source{}, nil
 	} else if strings.ContainsAny(name, `/\`) {
 		return nil, attach.Source{}, invalid("ipam.type", "%.80q is a path; name a plugin in CNI_PATH", name)
@@ -63,6 +56,18 @@ func findIPAM(c *call) (*pluginType, attach.Source, error) {
 	return &kind, attach.Source{}, err
 }
 
+const untypedIPAM = "ipam has no type, so its keys are ignored and the interface gets no address; set ipam.type, or remove them"
+
+// hasUntypedIPAM is no error, since the reference plugins take such a file for layer 2.
+func hasUntypedIPAM(c *call) bool {
+	var keys struct{ IPAM cni.Object }
+	var name string
+	_ = c.decode(&keys) // findIPAM reports what is wrong with it.
+	_ = json.Unmarshal(keys.IPAM.Get("type"), &name)
+	keys.IPAM.Delete("type")
+	return name == "" && len(keys.IPAM) > 0
+}
+
 func ipamSource(c *call) attach.Source {
 	kind, source, _ := findIPAM(c)
 	if kind != nil {
@@ -74,6 +79,7 @@ func ipamSource(c *call) attach.Source {
 func (r *addresser) prepare(c *call) error {
 	kind, source, err := findIPAM(c)
 	if r.source = source; err != nil || kind == nil {
+		r.untyped = source.Delegate == nil && hasUntypedIPAM(c)
 		return err
 	}
 	r.own, r.call = kind.new().(plugin), c
@@ -84,6 +90,16 @@ func (r *addresser) prepare(c *call) error {
 }
 
 func (r *addresser) configured() bool { return r.own != nil || r.source.Delegate != nil }
+
+// require is for a plugin that cannot go without addresses.
+func (r *addresser) require(c *call) error {
+	if r.untyped {
+		return invalid("ipam.type", "it is missing, and %s needs addresses; name a plugin, such as host-local", c.plugin)
+	} else if !r.configured() {
+		return invalid("ipam", "it is missing; %s needs addresses", c.plugin)
+	}
+	return nil
+}
 
 // needsLink reports whether the interface must exist before the addresses are asked for, as it must for dhcp and may for a third party.
 func (r *addresser) needsLink() bool {
@@ -127,6 +143,9 @@ func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		}
 		return result, err
 	} else if r.source.Delegate == nil {
+		if r.untyped {
+			a.Warn("%s", untypedIPAM)
+		}
 		return cni.Result{}, nil
 	}
 	out, err := a.Delegate(*r.source.Delegate)

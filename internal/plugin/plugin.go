@@ -100,7 +100,7 @@ func Names() []string { return slices.Sorted(maps.Keys(types())) }
 func Main(name string) int {
 	c := &call{plugin: name, verb: os.Getenv("CNI_COMMAND"), getenv: os.Getenv}
 	if c.verb == "" {
-		fmt.Fprintf(os.Stderr, "CNI %s plugin %s (Cleat)\nCNI protocol versions supported: %s\n", name, release.Name(), versionList())
+		fmt.Fprint(os.Stderr, banner(name))
 		return 0
 	}
 	kernel.UseCouriers = true
@@ -128,6 +128,16 @@ func Main(name string) int {
 		return 1
 	}
 	return 0
+}
+
+// banner is what a plugin prints when it is run by hand. Programs parse the rest of its first line as a semantic
+// version, and compare that with the reference plugins' releases: nerdctl isolates containers only from 1.7.1 on.
+func banner(name string) string {
+	version := release.Reference + "+cleat." + release.Version
+	if slices.Contains([]string{"calico", "calico-ipam", "cleat", "flannel", "multus", "multus-shim", "whereabouts"}, name) {
+		version = release.Version + "+cleat"
+	}
+	return fmt.Sprintf("CNI %s plugin v%s\nCNI protocol versions supported: %s\nCleat %s\n", name, version, versionList(), release.Name())
 }
 
 func versionList() string {

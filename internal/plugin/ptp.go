@@ -24,11 +24,11 @@ type ptp struct {
 
 func (p *ptp) prepare(c *call) (err error) {
 	p.routed = routed{mtu: p.MTU, dns: p.DNS, inSubnet: true}
-	p.preference, err = parseBackend("ipMasqBackend", p.IPMasqBackend)
-	if err := cmp.Or(err, p.prepareExempt(p.IPMasq), p.addresses.prepare(c)); err != nil {
+	if p.IPMasq {
+		p.preference, err = parseBackend("ipMasqBackend", p.IPMasqBackend)
+	}
+	if err := cmp.Or(err, p.prepareExempt(p.IPMasq), p.addresses.prepare(c), p.addresses.require(c)); err != nil {
 		return err
-	} else if !p.addresses.configured() {
-		return invalid("ipam", "it is missing; ptp needs addresses with a gateway")
 	}
 	return validateMTUFor("mtu", p.MTU, p.addresses.gateways())
 }

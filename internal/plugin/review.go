@@ -103,6 +103,8 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 	review.Unknown = append(unknownKeys("", object, fields), review.Unknown...)
 	if with, ok := p.(leaser); ok && with.source().local() != nil {
 		review.Request = with.source().local().request
+	} else if ok && with.source().untyped && review.Err == nil {
+		review.Unknown = append(review.Unknown, UnknownKey{Path: "ipam without ipam.type"})
 	}
 	review.Store = cmp.Or(kind.source(c).Store, review.Store)
 	if m, ok := p.(*multus); ok && review.Err == nil {

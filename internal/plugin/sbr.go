@@ -3,7 +3,6 @@ package plugin
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/attach"
@@ -37,7 +36,7 @@ func (s *sbr) prepare(c *call) error {
 		}
 		*slot = gateway
 	}
-	if err := cmp.Or(validateRange("table", *cmp.Or(s.Table, new(1)), 1, math.MaxInt32), c.needPrev()); err != nil || c.prev == nil {
+	if err := cmp.Or(validateRange("table", *cmp.Or(s.Table, new(1)), 1, maxUint32), c.needPrev()); err != nil || c.prev == nil {
 		return err
 	}
 	own := c.prev.Addresses(c.key.IfName)

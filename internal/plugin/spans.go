@@ -32,6 +32,9 @@ func (k spanKeys) parse(at string) (span agentapi.Span, warnings []string, _ err
 	} else if start, _ := parseAddr("", withoutLeadingZeros(first)); dashed && !subnet.Contains(start) {
 		return span, nil, invalid(at+"range", "its first address, %.80q, is not in %s", first, subnet.Masked())
 	}
+	if longest := subnet.Addr().BitLen() - 2; subnet.Bits() > longest {
+		return span, nil, invalid(at+"range", "%s is too small to allocate from; use /%d or larger", subnet.Masked(), longest)
+	}
 	whole, err := ipam.NewRange(subnet.Masked())
 	if err != nil {
 		return span, nil, invalid(at+"range", "%w", err)

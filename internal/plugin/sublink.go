@@ -33,13 +33,6 @@ func (s *sublink) describe(c *call, part ledger.Sublink, dns spec.DNS) error {
 	return cmp.Or(s.addresses.prepare(c), validateMTUFor("mtu", part.MTU, s.addresses.gateways()))
 }
 
-func (s *sublink) requireIPAM(c *call) error {
-	if !s.addresses.configured() {
-		return invalid("ipam", "it is missing; %s needs addresses", c.plugin)
-	}
-	return nil
-}
-
 func (s *sublink) findMaster(ns *kernel.Namespace) error {
 	if s.settle == nil {
 		return nil
@@ -59,7 +52,7 @@ func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err err
 			return result, err
 		}
 	}
-	if result = s.inherited; s.addresses.configured() {
+	if result = s.inherited; s.addresses.configured() || len(result.IPs) == 0 {
 		if result, err = s.addresses.add(c, a); err != nil {
 			return result, err
 		}
@@ -69,6 +62,9 @@ func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err err
 		return result, err
 	} else if err := a.Make(ledger.Parts{Sublink: &part}); err != nil {
 		return result, err
+	}
+	if part.Kind != ledger.Tap && part.Master != "" && link.LacksCarrier(a.Namespace, c.key.IfName) {
+		a.Warn("the master, %s, has no carrier; %s will pass packets once it has", part.Master, c.key.IfName)
 	}
 	own := cni.Interface{Name: c.key.IfName, Sandbox: c.netns}
 	own.MAC, err = link.MACOf(a.Namespace, own.Name)
@@ -104,8 +100,8 @@ func (s *sublink) restOn(c *call, keys masterKeys, part ledger.Sublink) (err err
 	switch {
 	case keys.Master != "" && keys.MasterSubnet != "":
 		return invalid("masterSubnet", "it cannot go with master; keep one")
-	case keys.Master != "" && !cni.ValidLinkName(keys.Master):
-		return invalid("master", "%.80q %s", keys.Master, cni.LinkNameRule)
+	case keys.Master != "" && !cni.ValidAltName(keys.Master):
+		return invalid("master", "%.80q %s", keys.Master, cni.AltNameRule)
 	case keys.MasterSubnet != "":
 		subnet, err = parsePrefix("masterSubnet", keys.MasterSubnet)
 	}

@@ -69,7 +69,7 @@ func (v *ipvlan) prepare(c *call) error {
 	if c.prev != nil && len(c.prev.IPs) > 0 {
 		v.inherited = *c.prev
 	} else if c.forContainer() {
-		return v.requireIPAM(c)
+		return v.addresses.require(c)
 	}
 	return nil
 }
@@ -94,7 +94,7 @@ func (v *vlan) prepare(c *call) error {
 	if v.Master == "" && v.MasterSubnet == "" {
 		return invalid("master", "it is missing; name the link that carries the VLAN")
 	}
-	return cmp.Or(validateRange("vlanId", v.ID, 0, link.MaxVLAN), v.restOn(c, v.masterKeys, ledger.Sublink{Kind: ledger.VLAN, VLAN: v.ID}), v.requireIPAM(c))
+	return cmp.Or(validateRange("vlanId", v.ID, 0, link.MaxVLAN), v.restOn(c, v.masterKeys, ledger.Sublink{Kind: ledger.VLAN, VLAN: v.ID}), v.addresses.require(c))
 }
 
 type dummy struct {
@@ -103,7 +103,7 @@ type dummy struct {
 }
 
 func (d *dummy) prepare(c *call) error {
-	return cmp.Or(d.describe(c, ledger.Sublink{Kind: ledger.Dummy}, d.DNS), d.requireIPAM(c))
+	return cmp.Or(d.describe(c, ledger.Sublink{Kind: ledger.Dummy}, d.DNS), d.addresses.require(c))
 }
 
 type tap struct {

@@ -27,6 +27,10 @@ type tuning struct {
 	tuningKeys
 	// DataDir is accepted and unused: the earlier values are in the record.
 	DataDir string `json:"dataDir"`
+	// Args is read only here, since another plugin of the chain may mean something else by these keys.
+	Args struct {
+		CNI tuningKeys `json:"cni"`
+	} `json:"args"`
 
 	wanted ledger.Tuning
 }
@@ -42,7 +46,7 @@ type tuningKeys struct {
 }
 
 func (t *tuning) prepare(c *call) (err error) {
-	args, settings := c.Args.CNI.tuningKeys, &t.wanted.Wanted
+	args, settings := t.Args.CNI, &t.wanted.Wanted
 	settings.MAC, err = parseMAC(setting{"mac", t.MAC}, setting{"CNI_ARGS MAC", c.arg("MAC")},
 		setting{"runtimeConfig.mac", c.RuntimeConfig.MAC}, setting{"args.cni.mac", args.MAC})
 	settings.MTU = *cmp.Or(args.MTU, t.MTU, new(0))

@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"reflect"
@@ -77,6 +78,9 @@ func validateChainName(key, name string) error {
 	}
 	return nil
 }
+
+// maxUint32 is the largest metric or table, as far as an int can hold it.
+const maxUint32 = min(math.MaxUint32, math.MaxInt)
 
 func validateRange(key string, value, least, most int) error {
 	if value < least || value > most {

@@ -9,6 +9,9 @@ import (
 // Version is the release's number. The chart, the image and the packages bear the same.
 const Version = "0.1.0"
 
+// Reference is the release of the CNI reference plugins whose keys Cleat has.
+const Reference = "1.9.1"
+
 // commit is set by `make build`, since Go itself records none in a linked worktree.
 var commit string
 

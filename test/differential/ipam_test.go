@@ -26,7 +26,8 @@ var hostLocalCases = []scenario{
 	{name: "host-local asked for the gateway", runtime: `{"ips":["10.1.0.1/24"]}`, plugins: one("bridge", ipv4), refused: true},
 	{name: "host-local asked for a stranger", runtime: `{"ips":["10.6.0.1/24"]}`, plugins: one("bridge", ipv4), refused: true},
 	{name: "host-local with host bits", plugins: hostLocal(`"subnet":"10.1.0.5/24"`), refused: true},
-	{name: "host-local with too small a subnet", plugins: hostLocal(`"subnet":"10.1.0.0/31"`), refused: true},
+	{name: "host-local with a /31", plugins: hostLocal(`"subnet":"10.1.0.0/31"`), refused: true},
+	{name: "host-local with too small a subnet", plugins: hostLocal(`"subnet":"10.1.0.0/32"`), refused: true},
 	{name: "host-local with an overlap", plugins: hostLocal(`"subnet":"10.1.0.0/16",` + twoSets), refused: true},
 	{name: "host-local with two sets at 0.2.0", version: "0.2.0", plugins: hostLocal(twoSets), refused: true},
 }

@@ -19,7 +19,7 @@ func TestMain(m *testing.M) {
 
 // everywhere needs no more than the build machine's kernel has.
 var everywhere = slices.Concat(bridgeCases, ptpCases, macvlanCases, loopbackCases, hostLocalCases, staticCases,
-	portmapCases, bandwidthCases, firewallCases, tuningCases, hostDeviceCases, sbrCases, dhcpCases, lifeCases, mixedCases())
+	portmapCases, bandwidthCases, firewallCases, tuningCases, hostDeviceCases, sbrCases, dhcpCases, lifeCases, routeCases, formCases, mixedCases())
 
 func TestKeys(t *testing.T) { compareAll(t, everywhere) }
 

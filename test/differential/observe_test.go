@@ -88,6 +88,10 @@ func (h *side) readNetwork(seen facts, where string, in *nettest.Namespace) (rol
 	for family, version := range []string{"4", "6"} {
 		for _, route := range routes[family] {
 			route["table"] = cmp.Or(route["table"], "main")
+			// Of the routes to one destination, the kernel lists first the one that it uses.
+			if first := fmt.Sprint(where, " link of the first route", version, " ", route["table"], " ", route["dst"]); route["dst"] == "default" && seen.get(first) == absent {
+				seen[first] = fmt.Sprint(route["dev"])
+			}
 			if where == "host" {
 				delete(route, "flags") // "linkdown" follows a bridge's carrier.
 			}
