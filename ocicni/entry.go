@@ -36,6 +36,8 @@ type origin struct {
 	// ConfDir tells this runtime's entries from those of another with the same cache.
 	ConfDir   string   `json:"confDir"`
 	Namespace identity `json:"namespace"`
+	// Position is the attachment's place among the results of its set-up.
+	Position int `json:"position,omitempty"`
 }
 
 func decodeEntry(file string, data []byte) *entry {

@@ -55,13 +55,13 @@ func (d *driver) toCheck(ctx context.Context, pod PodNetwork) ([]*entry, error) 
 		return match(pod.ID, pod.Networks, cached)
 	}
 	name := d.catalog.defaultName()
-	if cached = withoutLoopback(cached); len(cached) == 0 {
+	if cached = inSetUpOrder(withoutLoopback(cached)); len(cached) == 0 {
 		// With no default network, the name stays empty and the kernel answers.
 		if list, err := d.catalog.needDefault(ctx); err == nil {
 			name = list.Name
 		}
-	} else if !slices.ContainsFunc(cached, func(e *entry) bool { return e.Network == name }) {
-		return cached, nil // The default has changed since set-up.
+	} else if cached[0].Network != name {
+		return cached, nil // The default has changed since set-up, and the first result must still have the pod's address.
 	}
 	return match(pod.ID, []NetAttachment{{Name: name}}, cached)
 }

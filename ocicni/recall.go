@@ -1,8 +1,12 @@
 package ocicni
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/chain"
 )
@@ -36,6 +40,23 @@ func withoutLoopback(entries []*entry) []*entry {
 	return slices.DeleteFunc(slices.Clone(entries), func(e *entry) bool {
 		return e.attachment() == NetAttachment{"cni-loopback", "lo"}
 	})
+}
+
+// inSetUpOrder sorts a pod's entries as set-up returned them. Where the entries do not
+// tell, as libcni's do not, the names do: eth0, eth1 and so on, and then the others.
+func inSetUpOrder(entries []*entry) []*entry {
+	position := func(e *entry) int { return cmp.Or(e.Origin, new(origin)).Position }
+	number := func(e *entry) int {
+		digits, usual := strings.CutPrefix(e.IfName, "eth")
+		if n, err := strconv.Atoi(digits); usual && err == nil {
+			return n
+		}
+		return math.MaxInt
+	}
+	slices.SortStableFunc(entries, func(a, b *entry) int {
+		return cmp.Or(cmp.Compare(position(a), position(b)), cmp.Compare(number(a), number(b)), cmp.Compare(a.IfName, b.IfName))
+	})
+	return entries
 }
 
 // listOf returns the configuration that made an attachment, or else today's.

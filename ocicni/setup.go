@@ -14,7 +14,8 @@ import (
 // addition is one attachment of a set-up, and how far it got.
 type addition struct {
 	NetAttachment
-	list *chain.List
+	list     *chain.List
+	position int
 	// entry is nil until it is in the cache.
 	entry    *entry
 	progress chain.Progress
@@ -65,7 +66,7 @@ func (d *driver) plan(ctx context.Context, pod PodNetwork) (additions []*additio
 	if wanted, err = nameInterfaces(wanted); err != nil {
 		return nil, err
 	}
-	for _, a := range wanted {
+	for i, a := range wanted {
 		list, err := d.catalog.need(ctx, a.Name)
 		if err != nil {
 			return nil, err
@@ -73,7 +74,7 @@ func (d *driver) plan(ctx context.Context, pod PodNetwork) (additions []*additio
 		if err := pod.validate(a); err != nil {
 			return nil, pod.failed("add", a, err)
 		}
-		additions = append(additions, &addition{NetAttachment: a, list: list})
+		additions = append(additions, &addition{NetAttachment: a, list: list, position: i})
 	}
 	return additions, nil
 }
@@ -94,7 +95,7 @@ func (d *driver) add(ctx context.Context, pod PodNetwork, s *sandbox, a *additio
 	e := &entry{
 		Kind: entryKind, ContainerID: pod.ID, Network: a.Name, IfName: a.Ifname, file: fileName(pod.ID, a.NetAttachment),
 		Config: config, Netns: pod.NetNS, Args: call.Args, Capabilities: call.Capabilities,
-		Origin: &origin{d.catalog.dir, s.identity},
+		Origin: &origin{d.catalog.dir, s.identity, a.position},
 	}
 	// Recorded before it is made, so that a killed runtime leaves word of what to remove.
 	if err := d.cache.create(e); err != nil {

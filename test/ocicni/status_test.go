@@ -69,3 +69,46 @@ func TestStatusPassesOnAPluginsCode(t *testing.T) {
 		t.Fatalf("the status is %v; want code 50", n.status())
 	}
 }
+
+// CRI-O takes the first result for the pod's address. The cache lists its files by the networks' names.
+func TestPodStatusBeginsWithTheFirstInterface(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		ifNames [3]string
+		// after is a script that follows set-up, and withoutA makes b the default then.
+		after    string
+		withoutA bool
+	}{
+		"the default is another network":     {},
+		"the default is a further interface": {withoutA: true},
+		"the caller named the interfaces":    {ifNames: [3]string{"wan", "eth0", "data"}},
+		"libcni wrote the entries":           {after: `sed -i 's/"cleat":/"unknown":/' ` + results + "*"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, nettest.Plugins)
+			for i, name := range words("a b c d") {
+				n.write(name+".conflist", network(name, "1.1.0", i+1))
+			}
+			n.start()
+			p := n.newPod("p", "d", "b", "c")
+			for i, ifName := range tc.ifNames {
+				p.Networks[i].Ifname = ifName
+			}
+			address := n.address(n.setUp(p)[0])
+			n.Sh("%s", tc.after)
+			if tc.withoutA {
+				n.remove("a.conflist")
+			}
+			n.start()
+			p.Networks = nil
+			attached, err := n.podStatus(p)
+			n.check(err)
+			var networks []string
+			for _, one := range attached {
+				networks = append(networks, one.Name)
+			}
+			equal(t, "the networks", networks, words("d b c"))
+			equal(t, "the address", n.address(attached[0]), address)
+		})
+	}
+}
