@@ -31,12 +31,22 @@ type Ledger struct {
 	ReadOnly bool
 }
 
-// FromEnvironment returns the host's ledger. It touches no file.
+// FromEnvironment returns the host's ledger. It changes no file.
 func FromEnvironment() *Ledger {
 	return &Ledger{
 		StateDir: cmp.Or(os.Getenv("CLEAT_STATE_DIR"), "/var/lib/cni/cleat"),
-		RunDir:   cmp.Or(os.Getenv("CLEAT_RUN_DIR"), "/run/cleat"),
+		RunDir:   cmp.Or(os.Getenv("CLEAT_RUN_DIR"), usualRunDir()),
 	}
+}
+
+// usualRunDir keeps a rootless runtime apart from root. RootlessKit gives it a /run of its own, but fills
+// that with links into a copy of the machine's, named .ro and a number, where root's directory is closed.
+func usualRunDir() string {
+	const dir = "/run/cleat"
+	if target, _ := os.Readlink(dir); strings.HasPrefix(target, ".ro") {
+		return dir + "-rootless"
+	}
+	return dir
 }
 
 const (

@@ -5,10 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"slices"
-	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -29,13 +26,15 @@ type tableState struct {
 
 // Peek returns the family's tables, by name.
 func (l *Legacy) Peek(family kernel.Family) (map[string]model.Table, error) {
-	names, err := os.ReadFile("/proc/thread-self/net/" + kernel.Pick(family, "ip", "ip6") + "_tables_names")
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("list the tables of iptables-legacy: %w", err)
+	names, hidden, err := legacyNames(family)
+	if err != nil {
+		return nil, err
 	}
 	tables := map[string]model.Table{}
-	for name := range strings.FieldsSeq(string(names)) {
-		if tables[name], err = l.fetch(family, name); err != nil {
+	for _, name := range names {
+		if tables[name], err = l.fetch(family, name); hidden && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EAFNOSUPPORT)) {
+			delete(tables, name) // The kernel lacks its module, or the family.
+		} else if err != nil {
 			return nil, fmt.Errorf("read the %s table %s of iptables-legacy: %w", family, name, err)
 		}
 	}

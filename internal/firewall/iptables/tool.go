@@ -76,7 +76,7 @@ func (t Tool) offers(target, option string) bool {
 func (t Tool) Save() (Saved, error) {
 	out, err := program.Command{Path: t.save, Timeout: toolTimeout}.Run()
 	if err != nil {
-		return nil, err
+		return t.saveByName(err)
 	}
 	return Parse(string(out)), nil
 }
