@@ -114,8 +114,12 @@ func TestExpiryAndReturn(t *testing.T) {
 	}
 	udhcpd, daemon, conflist := serve(), s.daemon("-timeout=1s", "-resendmax=1s"), network(macvlan, "")
 	a := s.NewContainer("a")
+	// Its routes must come back ahead of an earlier interface's, and behind a later one's.
+	const another = "ip link add %[1]s up type veth peer name %[1]s-end; ip link set %[1]s-end up; ip addr add %[2]s.2/24 dev %[1]s; ip route prepend %[3]s via %[2]s.1 %[4]s"
+	a.Sh(another, "earlier", "10.7.0", "default", "")
 	call, addr := s.attach(conflist, a.Call())
 	a.Sh("ip route add 203.0.113.0/24 via 192.0.2.9 metric 7")
+	a.Sh(another, "later", "10.8.0", "203.0.113.0/24", "metric 7")
 	routes := routesOf(a)
 	udhcpd.Kill()
 

@@ -29,7 +29,7 @@ func TestBadInputLeavesNothing(t *testing.T) {
 		{alone("ptp"), 7, []string{"ipam", "missing"}},
 		{alone("ptp", leasing(1), `"mtu":-1`), 7, []string{"mtu"}},
 		{alone("ptp", `"ipam":{"type":"ref-host-local","subnet":"10.1.0.0/24"}`, `"mtu":-1`), 7, []string{"mtu"}},
-		{alone("ptp", leasing(1), `"ipMasqBackend":"pf"`), 7, []string{"ipMasqBackend"}},
+		{alone("ptp", leasing(1), `"ipMasq":true,"ipMasqBackend":"pf"`), 7, []string{"ipMasqBackend"}},
 		{alone("ptp", `"ipam":{"type":"static","addresses":[{"address":"10.1.0.5/24"}]}`), 7, []string{"10.1.0.5/24", "gateway"}},
 		{static(""), 7, []string{"ipam", "no address"}},
 		{static(`,"addresses":[{"address":"10.1.0.5"}]`), 7, []string{"ipam.addresses[0].address"}},
