@@ -2,16 +2,20 @@ package cli
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"net/netip"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/doctor"
@@ -26,21 +30,30 @@ func setupFlags(cmd *cobra.Command) func() doctor.Setup {
 
 func doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "doctor [--bundle [FILE]]",
+		Use:   "doctor [--probe [--outside ADDRESS]] [--bundle [FILE]]",
 		Short: "Find what is wrong with this host's container networking, and say how to fix it",
-		Long: `Check the firewall, the kernel, the configuration, the address ranges, every attachment, and what
-the reference plugins left. In a cluster it also pings the other nodes. It changes nothing, and exits
-with 1 if it finds a problem.
+		Long: `Check the firewall, the kernel, the configuration, the address ranges, every attachment and its routes,
+and what the reference plugins left. In a cluster it also pings the other nodes. It changes nothing, and
+exits with 1 if it finds a problem.
+
+--probe also sends real packets to and from a container on each network, and says where they stop: to its
+gateway, from the host, to a published port, and to each address of --outside. No program in a container
+is told of them, and nothing is left behind.
 
 --bundle also writes an archive for a bug report. It has addresses and pod names. Configuration
 values are withheld unless Cleat's own plugins read them, and so are other plugins' error messages.`,
-		Example: "  cleat doctor\n  cleat doctor --bundle report.tar.gz",
+		Example: "  cleat doctor\n  cleat doctor --probe --outside 192.0.2.80:443\n  cleat doctor --bundle report.tar.gz",
 	}
 	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
 	bundle := cmd.Flags().String("bundle", "", "also write a report to this new `file`, or with - to stdout")
 	cmd.Flag("bundle").NoOptDefVal = "cleat-report-DATE.tar.gz"
+	probe := cmd.Flags().Bool("probe", false, "also send real packets to and from a container on each network")
+	var outside addressList
+	cmd.Flags().Var(&outside, "outside", "with --probe, ping this address from each container, or with :PORT try TCP; repeatable")
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		if *bundle != cmd.Flag("bundle").NoOptDefVal {
+		if len(outside) > 0 && !*probe {
+			return errors.New("--outside needs --probe")
+		} else if *bundle != cmd.Flag("bundle").NoOptDefVal {
 			return cobra.NoArgs(cmd, args)
 		}
 		*bundle = append(args, time.Now().Format("cleat-report-20060102-150405.tar.gz"))[0]
@@ -53,6 +66,15 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 		engine.Ledger.ReadOnly = true
 		loaded := setup()
 		findings := doctor.Examine(engine, loaded)
+		if *probe {
+			// No signal may end the process while it has a container attached.
+			ctx, stop := signal.NotifyContext(context.Background(), unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
+			findings = append(findings, doctor.ProbeNetworks(ctx, engine, loaded, outside)...)
+			if ctx.Err() != nil {
+				findings = append(findings, doctor.Finding{Level: doctor.Problem, Topic: "probe", Message: "it was interrupted before its end", Fix: "run it again"})
+			}
+			stop()
+		}
 		out := cmd.OutOrStdout()
 		if *bundle == "-" {
 			out = cmd.ErrOrStderr()
@@ -76,6 +98,26 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 		return err
 	})
 	return cmd
+}
+
+// addressList is the value of --outside. An address with no port has the port 0.
+type addressList []netip.AddrPort
+
+func (*addressList) Type() string   { return "address" }
+func (*addressList) String() string { return "" }
+
+func (l *addressList) Set(text string) error {
+	target, err := netip.ParseAddrPort(text)
+	if addr, addrErr := netip.ParseAddr(text); addrErr == nil {
+		target = netip.AddrPortFrom(addr, 0)
+	} else if err != nil || target.Port() == 0 {
+		return errors.New("write an address and not a name, like 192.0.2.80, 192.0.2.80:443 or [2001:db8::80]:443")
+	}
+	if !target.Addr().IsGlobalUnicast() || target.Addr().Zone() != "" {
+		return errors.New("name another machine, and not a loopback, link-local or multicast address")
+	}
+	*l = append(*l, netip.AddrPortFrom(target.Addr().Unmap(), target.Port()))
+	return nil
 }
 
 // writeBundle neither overwrites a file nor follows a link, as root often works in /tmp.

@@ -1,4 +1,4 @@
-// Package doctor examines a host, and changes nothing.
+// Package doctor examines a host, and leaves it as it was.
 package doctor
 
 import (
@@ -34,6 +34,8 @@ type Finding struct {
 	Topic   string `json:"topic"`
 	Message string `json:"message"`
 	Fix     string `json:"fix,omitempty"`
+	// Probe is set for a step of ProbeNetworks.
+	Probe *Probe `json:"probe,omitempty"`
 }
 
 type doctor struct {

@@ -15,8 +15,10 @@ import (
 
 // router asks one namespace's kernel how it would route packets. It sends none.
 type router struct {
-	handle    *netlink.Handle
-	links     map[int]*netlink.LinkAttrs
+	handle *netlink.Handle
+	links  map[int]*netlink.LinkAttrs
+	// ifbs only queue the packets of other links.
+	ifbs      map[int]bool
 	addresses []netlink.Addr
 	rules     kernel.PerFamily[[]netlink.Rule]
 }
@@ -27,10 +29,10 @@ func newRouter() (*router, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open a netlink socket: %w", err)
 	}
-	r := &router{handle: handle, links: map[int]*netlink.LinkAttrs{}}
+	r := &router{handle: handle, links: map[int]*netlink.LinkAttrs{}, ifbs: map[int]bool{}}
 	links, linksErr := kernel.Dump(handle.LinkList)
 	for _, found := range links {
-		r.links[found.Attrs().Index] = found.Attrs()
+		r.links[found.Attrs().Index], r.ifbs[found.Attrs().Index] = found.Attrs(), found.Type() == "ifb"
 	}
 	r.addresses, err = kernel.Dump(func() ([]netlink.Addr, error) { return handle.AddrList(nil, netlink.FAMILY_ALL) })
 	if err := errors.Join(linksErr, err); err != nil {

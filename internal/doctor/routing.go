@@ -17,16 +17,21 @@ import (
 const routingTopic = "routing"
 
 // survey reads what the checks of routing share.
-func (d *doctor) survey() (err error) {
-	if d.host, err = newRouter(); err != nil {
+func (d *doctor) survey() error {
+	host, err := newRouter()
+	if err != nil {
 		return err
 	}
 	for _, family := range kernel.Families {
-		if *d.routes.Of(family), err = d.host.listRoutes(family); err != nil {
-			d.host.close()
+		if *d.routes.Of(family), err = host.listRoutes(family); err != nil {
+			host.close()
 			return err
 		}
 	}
+	if d.host != nil {
+		d.host.close()
+	}
+	d.host = host
 	d.containerLinks, d.bySandbox = map[int]bool{}, map[kernel.NamespaceID][]*ledger.Record{}
 	for _, item := range d.living {
 		record := item.Record

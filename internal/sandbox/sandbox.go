@@ -65,17 +65,29 @@ func (j Job) Run(argv []string) (status int, err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), ending...)
 	defer stop()
 
+	var runErr error
+	if err := j.Attach(ctx, "run", func(ns *kernel.Namespace, _ string) error {
+		status, runErr = supervise(cmd, ns, signals)
+		return nil
+	}); err != nil {
+		return Failed, errors.Join(runErr, err)
+	}
+	return status, runErr
+}
+
+// Attach makes a namespace, attaches it under a container ID that starts with prefix, calls use, and detaches it.
+func (j Job) Attach(ctx context.Context, prefix string, use func(ns *kernel.Namespace, containerID string) error) error {
 	var ns *kernel.Namespace
 	if err := kernel.InNewNamespace(func() (err error) { ns, err = kernel.OpenNamespace("/proc/thread-self/ns/net"); return err }); err != nil {
-		return Failed, err
+		return err
 	}
 	defer ns.Close()
 	if err := link.SetLoopback(ns, true); err != nil {
-		return Failed, err
+		return err
 	}
 	// With no mount to pin it, the namespace ends with this process, and is reaped if that is killed.
 	attachment := chain.Attachment{
-		ContainerID: "run-" + strings.ToLower(rand.Text()[:8]), IfName: "eth0", Netns: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.FD()),
+		ContainerID: prefix + "-" + strings.ToLower(rand.Text()[:8]), IfName: "eth0", Netns: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.FD()),
 	}
 	if len(j.Ports) > 0 {
 		attachment.Capabilities = map[string]any{"portMappings": j.Ports}
@@ -83,13 +95,10 @@ func (j Job) Run(argv []string) (status int, err error) {
 	runner := chain.Runner{BinDirs: j.BinDirs}
 	result, err := runner.Add(ctx, j.Network, attachment)
 	if err != nil {
-		return Failed, err
+		return err
 	}
-	status, err = supervise(cmd, ns, signals)
-	if delErr := runner.Del(context.Background(), j.Network, attachment, result); delErr != nil {
-		return Failed, errors.Join(err, delErr)
-	}
-	return status, err
+	err = use(ns, attachment.ContainerID)
+	return errors.Join(err, runner.Del(context.WithoutCancel(ctx), j.Network, attachment, result))
 }
 
 func supervise(cmd *exec.Cmd, ns *kernel.Namespace, signals <-chan os.Signal) (status int, err error) {
