@@ -37,6 +37,13 @@ func (all *causes) add(found *cause, victim fmt.Stringer) bool {
 	return true
 }
 
+// cutOff reports whether some problem affects the victim.
+func (all *causes) cutOff(victim fmt.Stringer) bool {
+	return slices.ContainsFunc(*all, func(known *cause) bool {
+		return known.Level == Problem && slices.Contains(known.victims, victim.String())
+	})
+}
+
 func (d *doctor) report(all causes) {
 	for _, found := range all {
 		more := ""

@@ -44,9 +44,9 @@ type doctor struct {
 	findings []Finding
 	// overlays has what the agent of each said of itself.
 	overlays [ledger.Slots]answer
-	// living are the attachments that live, and drifted those of them that differ from the ledger.
-	living  []attach.Item
-	drifted map[ledger.Tag]bool
+	living   []attach.Item
+	// drifted are the living that differ from the ledger. unsteered only lack Cleat's way round a routing rule that came later.
+	drifted, unsteered map[ledger.Tag]bool
 
 	// survey sets these.
 	host           *router
@@ -59,7 +59,7 @@ type doctor struct {
 
 // Examine runs every check. One that cannot run is a problem too.
 func Examine(engine *attach.Engine, setup Setup) []Finding {
-	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}}
+	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}, unsteered: map[ledger.Tag]bool{}}
 	d.askOverlays()
 	d.firewall()
 	d.kernel()
@@ -223,6 +223,11 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 	}
 	for _, record := range living {
 		for _, fault := range reports[record.Tag()].Drift {
+			// Whether that rule does any harm is for the kernel to say.
+			if strings.HasPrefix(fault, "the routing rule ") {
+				d.unsteered[record.Tag()] = true
+				continue
+			}
 			d.drifted[record.Tag()] = true
 			d.add(Problem, "drift", "cleat repair", "%s: %s", record, fault)
 		}

@@ -59,7 +59,9 @@ func (d *doctor) routing() {
 		for _, address := range c.addresses() {
 			d.follow(c, address, *clients.Of(kernel.FamilyOf(address.Addr())), &found)
 		}
-		c.close()
+		if c.close(); d.unsteered[c.Tag()] && !found.cutOff(c) {
+			found.add(because(Note, routingTopic, "cleat repair", "a routing rule that came later has another table tried before the main one, and a route there would cut containers off"), c)
+		}
 	}
 	d.report(found)
 	d.subnets()

@@ -108,9 +108,27 @@ func TestDoctorFindsARuleThatDivertsContainers(t *testing.T) {
 		lan := map[string]string{"ip -4": "192.0.2.0/24", "ip -6": "2001:db8::/64"}[ip]
 		n.Sh("%[1]s route add default dev vpn0 table 52; %[1]s route add throw %s table 52; %[1]s rule add pref 5270 lookup 52", ip, lan)
 		n.outside.CannotReach(host, 8080)
-		says(t, strings.Join(n.remarks(""), "\n"), "problem", "5270", "table 52", "cleat repair")
-		n.Sh("%s rule del pref 5270", ip)
+		n.remarksOnce("problem routing", "rule 5270", "default dev vpn0 table 52", "cleat repair")
+		n.cleat(0, "repair")
+		n.outside.Reaches("a", host, 8080)
+		n.quiet("--probe")
+
+		// The VPN now keeps the local network from the host too.
+		n.Sh("%s route del throw %s table 52", ip, lan)
+		n.outside.CannotReach(host, 8080)
+		n.remarksOnce("note routing", "do not answer clients in "+lan, "route add throw "+lan+" table 52")
+		n.Sh("%s route add throw %s table 52", ip, lan)
 	}
+
+	// A table that is empty diverts nothing yet. Cleat leaves a rule for one link alone.
+	n.Sh("ip rule add pref 100 lookup 53")
+	n.remarksOnce("note routing", "cleat repair")
+	n.Sh("ip rule del pref 100; ip route add default dev vpn0 table 53; ip rule add pref 100 iif uplink lookup 53")
+	n.outside.CannotReach(nettest.HostV4, 8080)
+	const fix = "ip rule add pref 99 to 10.89.0.0/28 lookup main"
+	n.remarksOnce("problem routing", "rule 100", fix)
+	n.Sh(fix)
+	n.outside.Reaches("a", nettest.HostV4, 8080)
 }
 
 func TestDoctorOnReversePathFilters(t *testing.T) {
@@ -122,6 +140,7 @@ func TestDoctorOnReversePathFilters(t *testing.T) {
 
 	// Now it does, by a rule that containers' replies do not match.
 	n.Sh("ip route add default via 100.64.0.2 table 2; ip route add 100.64.0.0/24 dev second table 2; ip rule add pref 100 from 100.64.0.1 lookup 2")
+	n.cleat(0, "repair")
 	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
 	n.Sh("sysctl -w net/ipv4/conf/second/rp_filter=2")
 	n.remarksOnce("note routing", "on second leave by uplink", "fwmark MARK lookup 2")
@@ -149,7 +168,7 @@ func TestDoctorIsQuietOnHealthyHosts(t *testing.T) {
 			n.Sh("sysctl -w net.ipv4.conf.all.rp_filter=1; %s", shape)
 			n.outside.Reaches("a", nettest.HostV4, 8080)
 			n.outside.Reaches("a", nettest.HostV6, 8080)
-			n.quiet("")
+			n.quiet("--probe")
 		})
 	}
 }
