@@ -72,7 +72,7 @@ func (p part) run(opts options) (string, error) {
 	t := new(nettest.Program)
 	defer t.Close()
 	installed := t.TempDir()
-	if out, err := exec.Command(opts.cleat, "install", "--bin-dir", installed).CombinedOutput(); err != nil {
+	if out, err := exec.Command(opts.cleat, "install", "--agent=false", "--bin-dir", installed).CombinedOutput(); err != nil {
 		return "", fmt.Errorf("install %s: %w: %s", opts.cleat, err, out)
 	}
 	return p.measure(t, opts, installed)

@@ -33,7 +33,7 @@ func main() {
 		return
 	}
 	plugins := filepath.Join(p.TempDir(), "plugins")
-	if out, err := exec.Command(os.Args[1], "install", "--bin-dir", plugins).CombinedOutput(); err != nil {
+	if out, err := exec.Command(os.Args[1], "install", "--agent=false", "--bin-dir", plugins).CombinedOutput(); err != nil {
 		p.Fatalf("install the plugins: %v\n%s", err, out)
 	}
 	(&demo{p, nettest.NewHost(p, plugins)}).run()

@@ -31,7 +31,8 @@ write_tgz() { # FILE
 # Lays out a directory as `cleat install` does.
 plugin_dir() { # DIR
 	local file
-	bin/cleat install --bin-dir "$1" >/dev/null
+	bin/cleat install --agent=false --bin-dir "$1" >/dev/null
+	rm "$1/.cleat-plugins"
 	for file in "$1"/*; do
 		[[ -L $file ]] || install "$programs/cleat" "$file"
 	done

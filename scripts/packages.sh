@@ -11,11 +11,13 @@ packages=(
 	etcd-server etcd-client
 	# A real server for the dhcp plugin.
 	dnsmasq-base
+	# The init system that the units are for.
+	systemd
 	# What firewalld needs to run.
 	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )
 # Installing one of these would start it, and it would take over this machine's firewall.
-unpacked=(firewalld docker.io)
+unpacked=(firewalld docker.io ufw)
 if [[ ${1-} == vm ]]; then
 	packages+=(qemu-system-x86 kmod xz-utils ipvsadm)
 	# Installing a kernel would change what this machine boots.

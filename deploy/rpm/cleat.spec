@@ -17,21 +17,40 @@ AutoReqProv: no
 
 %description
 CNI plugins that take the place of the reference plugins, and a node agent.
-Installing the package starts no service and changes no network. Run
+The package starts the agent, which idles until Cleat is in use. Run
 "cleat install", or give the runtime /usr/libexec/cleat as its plugin directory.
 
 %install
 cp -a %{tree}/. %{buildroot}
 
 %post
-# Nothing is enabled or started. An upgrade restarts what already runs.
+# The agent is enabled once, so a later choice of the operator's stands. An upgrade restarts what already runs.
+# One that is set up for an overlay must not start before its operator says so.
+start=
+if [ "$1" = 1 ] && ! grep -qs '^[[:space:]]*CLEATD_ARGS=' /etc/default/cleatd; then
+	systemctl --quiet enable cleatd.service || :
+	start=yes
+fi
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload || :
 	[ "$1" = 1 ] || systemctl try-restart cleatd.service cleat-dhcp.service || :
+	[ -z "$start" ] || systemctl start cleatd.service || :
+else
+	echo "cleat: systemd is not running, so nothing heals until cleatd --standalone runs."
 fi
 if [ -e /opt/cni/bin/cleat ] && [ "$(cksum </opt/cni/bin/cleat)" != "$(cksum </usr/libexec/cleat/cleat)" ]; then
 	echo "cleat: /opt/cni/bin has another build of Cleat. To update it, run: cleat install"
 fi
+
+# RPM has no diversions. So after an upgrade of one of these, each plugin that Cleat had replaced is replaced again.
+%triggerin -- containernetworking-plugins cni-plugins kubernetes-cni
+for kept in /usr/libexec/cni/.cleat-replaced/* /opt/cni/bin/.cleat-replaced/*; do
+	dir=$(dirname "$(dirname "$kept")")
+	plugin=$dir/$(basename "$kept")
+	if [ -e "$dir/cleat" ] && [ -f "$plugin" ] && [ ! -L "$plugin" ] && [ "$(cksum <"$plugin")" != "$(cksum <"$dir/cleat")" ]; then
+		ln -f "$plugin" "$kept" && ln -sfn cleat "$dir/.cleat-draft" && mv -T "$dir/.cleat-draft" "$plugin" || :
+	fi
+done
 
 %preun
 # Containers keep their network, and the ledger stays: only `cleat uninstall` removes those.
@@ -40,7 +59,7 @@ if [ -d /run/systemd/system ]; then
 	systemctl --quiet disable --now %{units} || :
 fi
 if [ -e /opt/cni/bin/cleat ]; then
-	echo "cleat: the copy in /opt/cni/bin stays in use. To remove it, run: /opt/cni/bin/cleat uninstall"
+	echo "cleat: the copy in /opt/cni/bin stays in use, with no agent. Run /opt/cni/bin/cleat install to heal again, or /opt/cni/bin/cleat uninstall to remove it."
 fi
 
 %postun

@@ -14,6 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/doctor"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/install"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -24,7 +25,7 @@ const program = "cleatd"
 // keeper is the jobs that keep a host true to its ledger, in a cluster or alone.
 type keeper struct {
 	*agent
-	reaper, mender, firewall, lastPolicy, sandboxes, leftovers *job
+	reaper, mender, firewall, lastPolicy, sandboxes, leftovers, diversions *job
 
 	// rulesChanged is set by nftables' notices.
 	rulesChanged atomic.Bool
@@ -44,6 +45,7 @@ func newKeeper(a *agent) *keeper {
 	k.firewall = a.add(&job{name: "firewall", round: k.withEngine("firewall", k.keepRules), every: a.resync / 2, gather: gather, gates: !a.standalone && !a.uninstall})
 	k.lastPolicy = a.add(&job{name: "last-policy", round: k.keepLastPolicy, every: 10 * time.Second, gather: gather})
 	k.leftovers = a.add(&job{name: "leftovers", round: k.withEngine("attachment", k.sweepLeftovers), every: time.Minute})
+	k.diversions = a.add(&job{name: "diversions", round: k.divert, every: time.Hour})
 	census := &cri.Census{Sockets: a.criSockets, Grace: a.criGrace, Ledger: a.ledger}
 	k.sandboxes = a.add(&job{name: "sandboxes", every: min(a.criGrace/2, 10*time.Second), round: func(ctx context.Context) error {
 		return k.withEngine("attachment", func(engine *attach.Engine) error { return census.Take(ctx, engine.Condemn) })(ctx)
@@ -54,7 +56,7 @@ func newKeeper(a *agent) *keeper {
 // run keeps the host until ctx ends.
 func (k *keeper) run(ctx context.Context) error {
 	defer k.journalFile.Close()
-	jobs := []*job{k.reaper, k.mender, k.lastPolicy, k.sandboxes, k.leftovers}
+	jobs := []*job{k.reaper, k.mender, k.lastPolicy, k.sandboxes, k.leftovers, k.diversions}
 	if k.network != nil {
 		k.runAll(ctx, jobs...) // The overlay has the job firewall, and the notices, whether or not the agent keeps the host.
 		return nil
@@ -150,6 +152,22 @@ func (k *keeper) reap(engine *attach.Engine) error {
 	return err
 }
 
+// sweepLeftovers leaves a host alone that has Cleat's package, but still runs other plugins.
 func (k *keeper) sweepLeftovers(engine *attach.Engine) error {
+	if k.standalone && !k.ledger.Exists() && !install.Has(k.binDir) {
+		return nil
+	}
 	return engine.SweepLeftovers(doctor.Load(k.confDir, k.binDir).Stores())
+}
+
+// divert keeps package upgrades off the plugins that the DaemonSet has installed. Its installer cannot reach the host's dpkg.
+func (k *keeper) divert(context.Context) error {
+	if k.hostRoot == "" || k.uninstall {
+		return nil
+	}
+	diverted, err := install.Divert(k.binDir)
+	if diverted {
+		slog.Info("diverted the plugins with dpkg-divert", "directory", k.binDir)
+	}
+	return err
 }

@@ -75,6 +75,9 @@ func Main() int {
 // hostRootVariable names the directory at which a container has the host's root. Cleat's image sets it.
 const hostRootVariable = "CLEAT_HOST_ROOT"
 
+// inImage is read before enterHost removes the variable, which the programs that a command starts must not see.
+var inImage = os.Getenv(hostRootVariable) != ""
+
 // enterHost keeps a command from taking a container's empty directories for the host's.
 func enterHost(cmd *cobra.Command) error {
 	root := os.Getenv(hostRootVariable)

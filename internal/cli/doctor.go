@@ -135,7 +135,7 @@ func writeBundle(cmd *cobra.Command, path string, data []byte) error {
 		_ = os.Remove(path)
 		return err
 	}
-	if os.Getenv(hostRootVariable) != "" {
+	if inImage {
 		path = filepath.Join("/", path) + " on the node. --bundle - prints it instead."
 	}
 	fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", path)

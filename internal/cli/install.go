@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/ocicnitool"
 	"github.com/cleatnet/cleat/internal/plugin"
 )
@@ -43,7 +45,10 @@ func installCommand() *cobra.Command {
 		Short: "Put Cleat and every plugin name into a plugin directory",
 		Long: `Put this program into a plugin directory, which is made if missing, with a link for each plugin name.
 
-Containers may be starting meanwhile. Run it again to upgrade.`,
+Containers may be starting meanwhile. Run it again to upgrade.
+
+Under systemd it also enables and starts the agent, which puts back the rules that a firewall reload
+removes. In a directory that belongs to a Debian package, that package's upgrades leave Cleat in place.`,
 		Example: "  cleat install --bin-dir /opt/cni/bin\n  cleat install --netavark-dir /usr/local/libexec/netavark",
 		Args:    cobra.NoArgs,
 	}
@@ -51,7 +56,8 @@ Containers may be starting meanwhile. Run it again to upgrade.`,
 	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, but for Calico's, and keep them")
 	replaceCalico := cmd.Flags().Bool("replace-calico", false, "take the place of Calico's too; check first with cleatd --preflight")
 	except := cmd.Flags().StringSlice("except", nil, "leave out these `names`")
-	driverDir := cmd.Flags().String("netavark-dir", "", "install only the driver for Podman 5, in this `directory` of netavark's plugins")
+	withAgent := cmd.Flags().Bool("agent", true, "have systemd run cleatd --standalone; with --agent=false, only files are installed")
+	driverDir := cmd.Flags().String("netavark-dir", "", "install the driver for Podman 5, and no plugins, in this `directory` of netavark's plugins")
 	_ = cmd.MarkFlagDirname("netavark-dir")
 	for _, other := range []string{"bin-dir", "replace", "replace-calico", "except"} {
 		cmd.MarkFlagsMutuallyExclusive("netavark-dir", other)
@@ -62,6 +68,9 @@ Containers may be starting meanwhile. Run it again to upgrade.`,
 				return err
 			}
 			fmt.Fprintf(cmd.OutOrStdout(), "Installed in %s: the driver for `podman network create -d cleat`\n", *driverDir)
+			if *withAgent {
+				startHealing(cmd.OutOrStdout(), "")
+			}
 			return nil
 		}
 		for _, name := range *except {
@@ -91,7 +100,31 @@ Containers may be starting meanwhile. Run it again to upgrade.`,
 		if len(outcome.Left) > 0 {
 			fmt.Fprintf(out, "Left to their makers (see --replace and --replace-calico): %s\n", strings.Join(outcome.Left, ", "))
 		}
+		if diverted, err := install.Divert(*dir); err != nil {
+			return err
+		} else if diverted {
+			fmt.Fprintf(out, "Diverted with dpkg-divert: upgrades of the package that has %s go to %s\n", *dir, install.KeptDir)
+		}
+		if *withAgent {
+			startHealing(out, *dir)
+		}
 		return nil
 	}
 	return cmd
+}
+
+// startHealing says what heals this host. The plugins work without an agent, so its absence is no failure.
+func startHealing(out io.Writer, binDir string) {
+	// The image's installer runs before the DaemonSet's agent, and its other commands beside it.
+	if inImage {
+		return
+	}
+	switch err := install.StartAgent(binDir); {
+	case err == nil:
+		fmt.Fprintf(out, "Healing is on: %s is running.\n", install.Unit)
+	case agentAnswers(ledger.FromEnvironment()):
+		fmt.Fprintln(out, "Healing is on: a cleatd is running. Restart it if you have upgraded it.")
+	default:
+		fmt.Fprintf(out, "NOTHING HEALS on this host: %s.\nAfter a firewall reload, ports stay closed until the next ADD or `cleat repair`. To heal at once, keep `cleatd --standalone` running.\n", plain(err.Error()))
+	}
 }

@@ -10,6 +10,8 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/uninstall"
 )
 
@@ -19,6 +21,8 @@ func uninstallCommand() *cobra.Command {
 		Short: "Put the old plugins back, and remove all of Cleat's from this host",
 		Long: `Take Cleat out of the plugin directory, put back the plugins that it replaced, and remove its
 links, routes, rules, leases and ledger. It touches nothing of anybody else's, and says what it keeps.
+
+It stops the standalone agent that systemd runs; any other agent must be stopped first.
 
 It refuses while containers are attached. --force cuts them off. --handover leaves them running for
 the old plugins to take over, and keeps the cleat program: run "cleat gc" as they end, and
@@ -32,7 +36,11 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 	cmd.MarkFlagsMutuallyExclusive("force", "handover")
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
 		engine.Ledger.ReadOnly = true
-		refusal := refuseBesideAgent(engine)
+		service, err := install.FindService()
+		if err != nil && !errors.Is(err, install.ErrNoSystemd) {
+			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: the agent's service is left as it is:", plain(err.Error()))
+		}
+		refusal := refuseBesideAgent(engine.Ledger, service)
 		if refusal == nil && !*force && !*handover {
 			refusal = refuseIfOccupied(engine)
 		}
@@ -45,14 +53,24 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		if err != nil {
 			return err
 		}
+		// After a handover the agent stays, to heal and reap for the containers that Cleat attached.
+		if !*handover {
+			plan = append(uninstall.PlanService(service), plan...)
+		}
 		engine.Ledger.ReadOnly = *dryRun
 		return carryOut(cmd, plan, *dryRun, *asJSON)
 	})
 	return cmd
 }
 
-func refuseBesideAgent(engine *attach.Engine) error {
-	if _, err := agentapi.Ask[agentapi.Status](engine.Ledger.RunDir, agentapi.GetStatus, nil, 5*time.Second); err == nil || engine.Ledger.OverlayRuns() {
+func agentAnswers(book *ledger.Ledger) bool {
+	_, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, 5*time.Second)
+	return err == nil
+}
+
+// refuseBesideAgent accepts only the standalone agent of systemd, which uninstalling can stop.
+func refuseBesideAgent(book *ledger.Ledger, service install.Service) error {
+	if book.OverlayRuns() || book.AgentHolds(ledger.PreferredAgent) || (!service.Active || !service.Standalone) && agentAnswers(book) {
 		return errors.New("cleatd is running, and would put back what is removed; stop it first")
 	}
 	return nil

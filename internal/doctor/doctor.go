@@ -73,6 +73,8 @@ func Examine(engine *attach.Engine, setup Setup) []Finding {
 	d.listeners()
 	d.conntrack()
 	d.cluster()
+	d.installation()
+	d.healing()
 	if engine.Ledger.ReportOnly() {
 		d.add(Note, "reaper", "run `cleat reaper on` once you trust its reports", "it only reports; `cleat events` shows what it would have removed")
 	}

@@ -21,6 +21,9 @@ const (
 	program, agent = "cleat", "cleatd"
 	// KeptDir holds the plugins that Cleat replaced, inside the plugin directory.
 	KeptDir = ".cleat-replaced"
+
+	// namesFile lists the names that Install gave to the program, so that the loss of one can be told from a choice.
+	namesFile = ".cleat-plugins"
 )
 
 // copied are the names that get a copy, and no link. Their makers' installers
@@ -63,23 +66,47 @@ func Install(dir string, names []string, stance func(name string) Stance) (outco
 			return outcome, fmt.Errorf("keep the old %s: %w", name, err)
 		}
 	}
-	self, _ := programs.Self()
-	if beside := filepath.Join(filepath.Dir(self), agent); IsCleat(beside) {
+	if beside, found := agentBeside(); found {
 		err = put(filepath.Join(dir, agent), copyOf(beside))
 	}
 	if err == nil {
 		err = put(filepath.Join(dir, program), copyOf("/proc/self/exe"))
 	}
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == program || slices.Contains(met[Leave], name) })
 	for _, name := range names {
 		switch path := filepath.Join(dir, name); {
-		case err != nil, name == program, slices.Contains(met[Leave], name):
+		case err != nil:
 		case slices.Contains(copied, name):
 			err = put(path, copyOf("/proc/self/exe"))
 		default:
 			err = Symlink(program, path)
 		}
 	}
+	if err == nil {
+		_, err = WriteFile(filepath.Join(dir, namesFile), []byte(strings.Join(names, "\n")+"\n"), 0o644)
+	}
 	return Outcome{met[Replace], met[Leave]}, err
+}
+
+func agentBeside() (path string, found bool) {
+	self, _ := programs.Self()
+	path = filepath.Join(filepath.Dir(self), agent)
+	return path, IsCleat(path)
+}
+
+// Has reports whether Cleat is installed in dir.
+func Has(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, program))
+	return err == nil
+}
+
+// Overwritten lists the plugins in dir that were Cleat's, and are now another maker's.
+func Overwritten(dir string) []string {
+	names, _ := os.ReadFile(filepath.Join(dir, namesFile))
+	return slices.DeleteFunc(strings.Fields(string(names)), func(name string) bool {
+		foreign, _ := isForeign(filepath.Join(dir, name))
+		return !foreign
+	})
 }
 
 // Driver copies the running program into a directory of netavark's plugins, where its name is the driver's.
@@ -123,6 +150,12 @@ func isForeign(path string) (bool, error) {
 		return false, fmt.Errorf("%s is a directory; move it away", path)
 	}
 	return !IsCleat(path), nil
+}
+
+// isOwnPlugin reports whether path is a name that Install has given to the program.
+func isOwnPlugin(path string) bool {
+	target, _ := os.Readlink(path)
+	return target == program || slices.Contains(copied, filepath.Base(path)) && IsCleat(path)
 }
 
 // IsCleat reports whether path is one of Cleat's links, or any release of its programs.

@@ -9,7 +9,7 @@ import (
 	"slices"
 )
 
-// Step is one change to a plugin directory.
+// Step is one change that uninstalling makes.
 type Step struct {
 	Text string
 	// Do is nil for something that stays.
@@ -29,6 +29,9 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 			return nil, fmt.Errorf("list the plugin directory: %w", err)
 		}
 	}
+	if list := filepath.Join(dir, namesFile); slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return entry.Name() == namesFile }) {
+		plan = append(plan, Step{Text: "remove " + list, Do: func() error { return os.Remove(list) }})
+	}
 	stays := false
 	for _, original := range originals {
 		path, from := filepath.Join(dir, original.Name()), filepath.Join(kept, original.Name())
@@ -39,14 +42,17 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 			plan = append(plan, Step{Text: "put back " + path, Do: func() error { return os.Rename(from, path) }})
 		}
 	}
-	if keptErr == nil && !stays {
+	undiverting, err := planUndiverting(dir)
+	if err != nil {
+		return nil, err
+	}
+	if plan = append(plan, undiverting...); keptErr == nil && !stays {
 		plan = append(plan, Step{Text: "remove " + kept, Do: func() error { return os.Remove(kept) }})
 	}
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
 		step := Step{Text: "remove " + path, Do: func() error { return os.Remove(path) }, Program: entry.Name() == program}
-		target, _ := os.Readlink(path)
-		switch own := target == program || (entry.Name() == agent || slices.Contains(copied, entry.Name())) && IsCleat(path); {
+		switch own := isOwnPlugin(path) || entry.Name() == agent && IsCleat(path); {
 		case slices.ContainsFunc(originals, func(original fs.DirEntry) bool { return original.Name() == entry.Name() }):
 		case own && keepProgram:
 			plan = append(plan, Step{Text: fmt.Sprintf("keep %s, as it replaced nothing", path)})

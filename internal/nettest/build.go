@@ -29,7 +29,7 @@ func Main(run func() int) int {
 func MainWithAgent(run func() int) int {
 	return Main(func() int {
 		AgentProgram = filepath.Join(filepath.Dir(Plugins), "cleatd")
-		if err := runAll(build("cleatd", AgentProgram), exec.Command(filepath.Join(filepath.Dir(Plugins), "cleat"), "install", "--bin-dir", Plugins)); err != nil {
+		if err := runAll(build("cleatd", AgentProgram), exec.Command(filepath.Join(filepath.Dir(Plugins), "cleat"), "install", "--agent=false", "--bin-dir", Plugins)); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			return 1
 		}
@@ -51,7 +51,7 @@ func install(dir string) error {
 		return err
 	}
 	program := filepath.Join(dir, "cleat")
-	return runAll(build("cleat", program), exec.Command(program, "install", "--bin-dir", Plugins))
+	return runAll(build("cleat", program), exec.Command(program, "install", "--agent=false", "--bin-dir", Plugins))
 }
 
 func runAll(commands ...*exec.Cmd) error {

@@ -45,6 +45,14 @@ func Plan(engine *attach.Engine, binDir, confDir string, handover bool) (plan []
 	return append(slices.Concat(written, handing, plan, losses), note), err
 }
 
+// PlanService ends the agent's systemd service. It comes before all else, since the agent would put back what is removed.
+func PlanService(service install.Service) (plan []attach.Action) {
+	for _, step := range service.PlanRemoval() {
+		plan = append(plan, attach.Action{Text: step.Text, Do: step.Do})
+	}
+	return plan
+}
+
 func planWritten(confDir string) (plan []attach.Action) {
 	for _, path := range install.AgentFiles(confDir) {
 		plan = append(plan, attach.Action{Text: "remove " + path, Do: func() error { return os.Remove(path) }})

@@ -13,8 +13,8 @@ func TestInstall(t *testing.T) {
 	n := newNode(t, chain, "nft")
 	n.cleat(0, "install --bin-dir /opt/new/bin")
 	says(t, n.Sh("ls -A /opt/new/bin | xargs"),
-		"bandwidth bridge calico calico-ipam cleat dhcp dummy firewall flannel host-device host-local ipvlan loopback macvlan multus multus-shim "+
-			"ocicnitool portmap ptp sbr static tap tuning vlan vrf whereabouts", "!iptables", "!.")
+		".cleat-plugins bandwidth bridge calico calico-ipam cleat dhcp dummy firewall flannel host-device host-local ipvlan loopback macvlan multus multus-shim "+
+			"ocicnitool portmap ptp sbr static tap tuning vlan vrf whereabouts", "!iptables", "!draft")
 	n.exits(0, "/opt/new/bin/cleat install --bin-dir /opt/new/bin")
 
 	n.Sh("cp %[1]s/bridge %[1]s/ptp /opt/cni/bin; ln -s %[1]s/portmap /opt/cni/bin", reference)

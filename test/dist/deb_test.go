@@ -7,16 +7,13 @@ import (
 
 const (
 	root = "/var/lib/root"
-	// The root has no shell, so the package's scripts run outside it, and find stand-ins for systemd's programs.
-	dpkg  = "PATH=/opt/spies:$PATH dpkg --root=" + root + " --log=/dev/null --force-script-chrootless"
-	spies = `mkdir /opt/spies; cd /opt/spies
-		printf '#!/bin/sh\necho "$*" >>/opt/calls\n' | tee systemctl >deb-systemd-invoke; chmod +x *`
-	units = "cleatd.service cleat-dhcp.socket cleat-dhcp.service"
+	// The root has no shell, so the package's scripts run outside it. Nothing runs in it, as when an image is built.
+	dpkg = "dpkg --root=" + root + " --log=/dev/null --force-script-chrootless"
 )
 
 func TestDeb(t *testing.T) {
 	t.Parallel()
-	deb := pack(t, "deb")
+	deb := debPackage(t)
 	ours := sh(t, ".", "dpkg-deb --fsys-tarfile %s | tar -t", deb) + "\n"
 	// /lib and /usr/lib are one directory.
 	for path := range strings.Lines(sh(t, ".", `dpkg -L containernetworking-plugins | xargs -I @ find @ -maxdepth 0 ! -xtype d | sed 's|^/usr||'`)) {
@@ -26,15 +23,10 @@ func TestDeb(t *testing.T) {
 	}
 
 	h := newHost(t, root+"/usr/libexec/cleat")
-	h.Sh("%s", spies)
-	h.Sh("mkdir -p %[1]s/var/lib/dpkg %[1]s/run/systemd/system", root)
-	run := func(args, wantCalls string) {
-		t.Helper()
-		h.Sh(": >/opt/calls; %s %s", dpkg, args)
-		same(t, "what dpkg "+args+" asked of systemd", h.Sh("cat /opt/calls"), wantCalls)
-	}
+	h.Sh("mkdir -p %s/var/lib/dpkg", root)
 	before := h.Snapshot()
-	run("--install "+deb, "daemon-reload")
+	says(t, h.Sh("%s --install %s", dpkg, deb), "nothing heals")
+	same(t, "the agent at the next boot", h.Sh("systemctl --root=%s is-enabled cleatd.service", root), "enabled")
 	h.Unchanged(before)
 	same(t, "what dpkg finds altered", h.Sh("%s --verify cleat", dpkg), "")
 	wantVersions(t, h, root+"/usr/bin")
@@ -51,12 +43,12 @@ func TestDeb(t *testing.T) {
 	}
 
 	check, call := serve(t, h)
-	run("--install "+deb, "daemon-reload\ntry-restart cleatd.service cleat-dhcp.service")
+	h.Sh("%s --install %s", dpkg, deb)
 	check()
 
 	h.Sh("%s/usr/bin/cleat install", root)
-	run("--purge cleat", "stop "+units+"\n--quiet disable "+units+"\ndaemon-reload")
-	same(t, "what the root still has", h.Sh("ls %s", root), "run\nvar")
+	h.Sh("%s --purge cleat", dpkg)
+	same(t, "what the root still has", h.Sh("find %s ! -type d ! -path '*/dpkg/*'", root), "")
 	check()
 
 	h.BinDir = "/opt/cni/bin"

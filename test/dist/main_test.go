@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/nettest"
@@ -57,6 +58,16 @@ func sh(t nettest.TB, dir, format string, args ...any) string {
 func pack(t *testing.T, format string) string {
 	t.Helper()
 	return sh(t, clone, "scripts/pack.sh %s $(go env GOARCH) bin %s; ls %[2]s/*", format, t.TempDir())
+}
+
+var packedDeb sync.Once
+
+// debPackage packs once for all tests, as that takes seconds.
+func debPackage(t *testing.T) string {
+	t.Helper()
+	dir := filepath.Join(filepath.Dir(clone), "deb")
+	packedDeb.Do(func() { sh(t, clone, "mkdir %s; scripts/pack.sh deb $(go env GOARCH) bin %[1]s", dir) })
+	return sh(t, clone, "ls %s/*.deb", dir)
 }
 
 // newHost boots a host with an empty /opt.
@@ -109,5 +120,14 @@ func same(t *testing.T, what, got, want string) {
 	t.Helper()
 	if got != want {
 		t.Errorf("%s: got %q, want %q", what, got, want)
+	}
+}
+
+func says(t *testing.T, text string, words ...string) {
+	t.Helper()
+	for _, word := range words {
+		if !strings.Contains(text, word) {
+			t.Errorf("%q is missing from:\n%s", word, text)
+		}
 	}
 }

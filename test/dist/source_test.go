@@ -15,7 +15,7 @@ func TestTarball(t *testing.T) {
 	h := newHost(t, "/opt/cni/bin")
 	h.Sh("install -d -m 750 /opt/cni/bin; tar -C /opt/cni/bin -xzf %s", pack(t, "tgz"))
 	same(t, "the directory's mode", h.Sh("stat -c %%a /opt/cni/bin"), "750")
-	h.Sh("%s/bin/cleat install --bin-dir /opt/installed; diff -r --no-dereference /opt/installed /opt/cni/bin >&2", clone)
+	h.Sh("%s/bin/cleat install --bin-dir /opt/installed; diff -r --no-dereference --exclude=.cleat-plugins /opt/installed /opt/cni/bin >&2", clone)
 	cycle(t, h)
 	wantVersions(t, h, h.BinDir)
 }
