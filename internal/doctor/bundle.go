@@ -26,6 +26,7 @@ import (
 var listings = map[string][]string{
 	"uname": {"uname", "-srvm"}, "addresses": {"ip", "-details", "addr"}, "qdiscs": {"tc", "qdisc"},
 	"routes4": {"ip", "-4", "route", "show", "table", "all"}, "routes6": {"ip", "-6", "route", "show", "table", "all"},
+	"rules4": {"ip", "-4", "rule"}, "rules6": {"ip", "-6", "rule"}, "netconf": {"ip", "netconf"},
 	"nftables":        {"nft", "list", "ruleset"},
 	"iptables-legacy": {"iptables-legacy-save"}, "ip6tables-legacy": {"ip6tables-legacy-save"},
 	"iptables": {"iptables-save"}, "ip6tables": {"ip6tables-save"},

@@ -44,7 +44,8 @@ type doctor struct {
 	findings []Finding
 	// overlays has what the agent of each said of itself.
 	overlays [ledger.Slots]answer
-	living   []attach.Item
+	// living are Cleat's attachments, and adopted what the reference plugins hold for living containers.
+	living, adopted []attach.Item
 	// drifted are the living that differ from the ledger. unsteered only lack Cleat's way round a routing rule that came later.
 	drifted, unsteered map[ledger.Tag]bool
 
@@ -193,7 +194,7 @@ func (d *doctor) holdings() {
 			if item.Record != nil {
 				living, d.living = append(living, item.Record), append(d.living, item)
 			} else {
-				adopted[item.ID] = true
+				adopted[item.ID], d.adopted = true, append(d.adopted, item)
 			}
 		}
 	}

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -35,7 +36,7 @@ var reservers = []string{"conmon", "conmonrs", "crio", "podman", "kubelet", "roo
 func (d *doctor) listeners() {
 	const topic = "ports"
 	sockets, owners := sync.OnceValues(listListeners), sync.OnceValue(socketOwners)
-	for _, item := range d.living {
+	for _, item := range slices.Concat(d.living, d.adopted) {
 		if len(item.Ports) == 0 {
 			continue
 		}
@@ -43,7 +44,7 @@ func (d *doctor) listeners() {
 		if d.failed(topic, err) {
 			return
 		}
-		c := container{Record: item.Record, ports: item.Ports}
+		c := container{Record: cmp.Or(item.Record, new(ledger.Record)), ports: item.Ports}
 		for _, socket := range all {
 			i := slices.IndexFunc(item.Ports, socket.behind)
 			if i < 0 {
@@ -64,7 +65,7 @@ func (d *doctor) listeners() {
 				level = Note
 			}
 			d.add(level, topic, "publish another port or on another address, or move the host's service",
-				"%s listens on %s/%s, but its clients go to %s, which publishes %s", who, socket.address, socket.protocol, item.Record, mapping)
+				"%s listens on %s/%s, but its clients go to %s, which publishes %s", who, socket.address, socket.protocol, item, mapping)
 		}
 	}
 }

@@ -65,6 +65,7 @@ func (d *doctor) routing() {
 	}
 	d.report(found)
 	d.subnets()
+	d.advertisements()
 	if len(d.findings) == before && len(sound) > 0 {
 		d.add(OK, routingTopic, "", "the kernel routes packets to and from %s", count(len(sound), "living attachment"))
 	}

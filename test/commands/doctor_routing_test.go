@@ -249,3 +249,42 @@ func TestDoctorAcceptsAPinnedAddress(t *testing.T) {
 	n.Add(wire, n.NewContainer("b").Call())
 	n.quiet("")
 }
+
+func TestDoctorFindsAListenerBehindAReferencePluginsPort(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, chain, "nft")
+	n.start("a", 8080)
+	n.Serve("host", 8080)
+	n.diagnoses("ports", "8080/tcp", "container a")
+}
+
+func TestDoctorFindsAnUplinkThatIgnoresAdvertisements(t *testing.T) {
+	t.Parallel()
+	n, _ := connected(t, native)
+	n.Sh("ip -6 route del default; ip addr add 2001:db8:aa::1/64 dev uplink valid_lft 600 preferred_lft 600 nodad")
+	n.quiet("")
+	n.Sh("sysctl -w net.ipv6.conf.uplink.accept_ra=1")
+	n.remarksOnce("problem routing", "uplink ignores router advertisements", "net/ipv6/conf/uplink/accept_ra=2")
+}
+
+// The container's port is on its first network, and its default route moves to the second.
+func TestDoctorFollowsRepliesAcrossNetworks(t *testing.T) {
+	t.Parallel()
+	n, a := connected(t, native)
+	second := a.Call()
+	second.IfName = "net1"
+	n.Add(`{"cniVersion": "1.0.0", "name": "side", "plugins": [{"type": "cleat", "bridge": "br1", "subnets": ["10.90.0.0/24"], "routes": []}]}`, second)
+	n.quiet("--probe")
+	a.Sh("ip route replace default via 10.90.0.1; sysctl -w net.ipv4.conf.all.rp_filter=1 net.ipv4.conf.eth0.rp_filter=1")
+	n.outside.CannotReach(nettest.HostV4, 8080)
+	n.remarksOnce("problem routing", "rp_filter in the container", "arrive on eth0", "net1")
+
+	a.Sh("sysctl -w net.ipv4.conf.all.rp_filter=2")
+	n.Sh("sysctl -w net.ipv4.conf.br1.rp_filter=1")
+	n.outside.CannotReach(nettest.HostV4, 8080)
+	n.remarksOnce("problem routing", "strict rp_filter", "net/ipv4/conf/br1/rp_filter=2")
+
+	n.Sh("sysctl -w net/ipv4/conf/br1/rp_filter=2")
+	n.outside.Reaches("a", nettest.HostV4, 8080)
+	n.quiet("--probe")
+}
