@@ -24,12 +24,11 @@ func connected(t *testing.T, network string) (*node, *pod) {
 }
 
 // secondLink gives the host another link, with the addresses 100.64.0.1 and fd64::1.
-func (n *node) secondLink(name string) *nettest.Container {
+func (n *node) secondLink(name string) {
 	peer := n.NewContainer(name)
 	n.Sh(`ip link add %[1]s up type veth peer eth0 netns %[1]s; ip addr add 100.64.0.1/24 dev %[1]s; ip addr add fd64::1/64 dev %[1]s nodad`, name)
 	peer.Sh("ip link set eth0 up; ip addr add 100.64.0.2/24 dev eth0; ip addr add fd64::2/64 dev eth0 nodad")
 	nettest.Eventually(n.t, "the carrier", func() bool { return strings.Contains(n.Sh("ip link show %s", name), "state UP") })
-	return peer
 }
 
 // remarks returns all that the doctor says other than "ok", a line for each finding.

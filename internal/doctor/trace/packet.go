@@ -126,11 +126,11 @@ func (t token) classify(protocol uint8, payload []byte) kind {
 		return unrelated
 	}
 	for _, family := range kernel.Families {
-		if protocol != icmpProtocol(family) || len(payload) < icmpHeader+4 || binary.BigEndian.Uint32(payload[icmpHeader:]) != uint32(t) {
-			continue
-		} else if payload[0] == echoRequest(family) {
+		switch {
+		case protocol != icmpProtocol(family) || len(payload) < icmpHeader+4 || binary.BigEndian.Uint32(payload[icmpHeader:]) != uint32(t):
+		case payload[0] == echoRequest(family):
 			return request
-		} else if payload[0] == echoReply(family) {
+		case payload[0] == echoReply(family):
 			return reply
 		}
 	}
