@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -70,7 +71,7 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 	}
 	links, linksErr := e.Ledger.Localnets()
 	if len(links) > 0 {
-		plan = append(plan, Action{"leave route_localnet on for the reference portmap plugin", e.Ledger.DisownLocalnets})
+		plan = append(plan, Action{"leave route_localnet on for the reference portmap plugin", e.Firewall.DisownLocalnets})
 	}
 	if notes, _ := e.Ledger.AllShared(); slices.ContainsFunc(notes, func(made ledger.Shared) bool { return made.File != "" }) {
 		plan = append(plan, Action{"leave the overlay's devices, routes and files to flanneld", func() error { return e.disownOverlay(notes) }})
@@ -129,6 +130,14 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	}
 	if len(link.OverlayRules()) > 0 {
 		links = append(links, Action{"delete the routing rules for the pod network", link.RemoveOverlayRules})
+	}
+	filters, err := e.Firewall.StrayLocalnets()
+	if err != nil {
+		return nil, err
+	}
+	for _, filter := range filters {
+		// It comes before the rules, which guard the link too.
+		plan = append(plan, Action{"remove the localnet filter of " + filter.Link, func() error { return firewall.EraseLocalnet(filter) }})
 	}
 	if link.Steers() {
 		links = append(links, Action{fmt.Sprintf("delete the routing table %d and its rules", link.SteeringTable), link.RemoveSteering})

@@ -52,5 +52,5 @@ func (e *Engine) Mend() error {
 	if e.Ledger.UsedFirewall() && slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 }) {
 		err = errors.Join(err, e.Firewall.Restore())
 	}
-	return err
+	return errors.Join(err, e.Firewall.RepairLocalnet())
 }

@@ -40,15 +40,12 @@ func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 	}
 	defer s.end()
 	var all []model.Rules
+	localnets := map[string][]Entry{}
 	for _, record := range records {
 		for _, part := range record.Firewalls() {
 			rules := s.claims.held(record.Tag(), part)
 			all = append(all, rules)
-			if link := rules.Localnet(); link != "" {
-				if value, err := routeLocalnet(link).Get(); err == nil {
-					audit.Needed[rules.Owner] = append(audit.Needed[rules.Owner], Entry{"sysctl", string(routeLocalnet(link)) + " = 1", value != "1", true})
-				}
-			}
+			audit.Needed[rules.Owner] = append(audit.Needed[rules.Owner], s.auditLocalnet(rules, localnets)...)
 		}
 	}
 	for _, p := range s.places {

@@ -112,7 +112,7 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 					"table can overrule it; accept the container's subnet there if it is cut off")
 			}
 		}
-		return raiseLocalnet(rules)
+		return s.raiseLocalnet(rules)
 	})
 	return won, errors.Join(taken, err)
 }
@@ -242,12 +242,7 @@ func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
 		}
 		gaps = append(gaps, err)
 	}
-	if link := rules.Localnet(); link != "" {
-		if value, _ := routeLocalnet(link).Get(); value != "1" {
-			gaps = append(gaps, fmt.Errorf("route_localnet is off on %s", link))
-		}
-	}
-	return errors.Join(append(gaps, s.claims.err)...)
+	return errors.Join(append(gaps, s.checkLocalnet(rules), s.claims.err)...)
 }
 
 // missing returns the items that rules need and the place lacks.

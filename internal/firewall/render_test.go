@@ -12,7 +12,7 @@ import (
 )
 
 // After an upgrade the memo still counts the items that the last release made, and DEL
-// removes what this one renders. Whoever changes these sums must make the memo invalid too.
+// removes what this one renders. Whoever changes these sums must raise the constant rendering too.
 func TestPartsRenderAsInEarlierReleases(t *testing.T) {
 	addresses := []netip.Prefix{netip.MustParsePrefix("10.89.0.2/24"), netip.MustParsePrefix("fd89::2/128")}
 	part := ledger.Firewall{
@@ -32,8 +32,8 @@ func TestPartsRenderAsInEarlierReleases(t *testing.T) {
 		backend model.Backend
 		want    uint64
 	}{
-		{ledger.NFT, new(nft.Table), 0xba16d579cbf610d4},
-		{ledger.IPTablesLegacy, &iptables.Backend{Driver: ledger.IPTablesLegacy, Family: kernel.IPv4}, 0xd3c35c26036c9213},
+		{ledger.NFT, new(nft.Table), 0xc1d2c7f0ff3bef07},
+		{ledger.IPTablesLegacy, &iptables.Backend{Driver: ledger.IPTablesLegacy, Family: kernel.IPv4}, 0x1e079bc76eafa7ab},
 		{ledger.IPTablesNFT, &iptables.Backend{Driver: ledger.IPTablesNFT, Family: kernel.IPv6}, 0xa6e6032f56036cdf},
 	} {
 		part.Driver = row.driver

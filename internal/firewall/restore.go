@@ -103,7 +103,7 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		if count > 0 && rules.Owner != ownTag && rules.Owner != "" {
 			s.Owners.Report(ledger.Restored, records[rules.Owner], fmt.Sprintf("put back %d firewall entries", count))
 		}
-		err = errors.Join(err, raiseLocalnet(rules))
+		err = errors.Join(err, s.raiseLocalnet(rules))
 	}
 	// Where attachments' own entries were missing too, their events have told of it.
 	if ownTag == "" && !s.nodeChanged && !changed.Empty() && restored[""] == len(changed.Add) && len(s.claims.pending) == 0 {

@@ -32,6 +32,8 @@ type session struct {
 	overtaken bool
 	// nodeChanged says that the agent is replacing the cluster's rules.
 	nodeChanged bool
+	// raised has the links whose route_localnet has been seen to.
+	raised map[string]bool
 }
 
 // place is one back end, or one family of it.
@@ -57,6 +59,8 @@ func (p *place) read() (_ []model.Item, err error) {
 // it, a call changes its own rules and reads nobody's record, so its cost is flat.
 type memo struct {
 	Host kernel.Identity `json:"host"`
+	// Rendering is that of the release which wrote it.
+	Rendering int `json:"rendering,omitempty"`
 	// Generation is nftables' after the last write. While it stands, the table needs no reading.
 	Generation uint32 `json:"generation"`
 	// Blocking lists the places that need an accept for every forwarded address.
@@ -68,9 +72,12 @@ type memo struct {
 
 const memoName = "firewall"
 
+// rendering goes up when parts make other rules than before, so that the first call after an upgrade rebuilds them all.
+const rendering = 1
+
 // begin takes the lock, for a call about these parts.
 func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
-	s := &session{Firewall: f, parts: parts, claims: claims{ledger: f.Ledger}}
+	s := &session{Firewall: f, parts: parts, claims: claims{ledger: f.Ledger}, raised: map[string]bool{}}
 	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
 		return nil, err
 	}
@@ -92,7 +99,7 @@ func (s *session) end() {
 
 // look finds the places, and forgets all that was known of them.
 func (s *session) look() (err error) {
-	s.places, s.memo = nil, memo{}
+	s.places, s.memo = nil, memo{Rendering: rendering}
 	var forward ledger.Forward
 	for _, part := range s.parts {
 		forward = *cmp.Or(part.Forward, &forward)
@@ -133,7 +140,7 @@ func (s *session) look() (err error) {
 // intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
 func (s *session) intact() bool {
 	var last memo
-	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || !slices.Equal(last.Blocking, s.memo.Blocking) {
+	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering || !slices.Equal(last.Blocking, s.memo.Blocking) {
 		return false
 	}
 	for _, p := range s.places {

@@ -15,28 +15,34 @@ type Localnet struct {
 	Link   string
 }
 
-const localnetUsersDir, localnetRaisedDir = "localnet/users", "localnet/raised"
+const localnetUsersDir, localnetRaisedDir, localnetFilteredDir = "localnet/users", "localnet/raised", "localnet/filtered"
+
+// LocalnetMarkBit is the bit of the packet mark that lets a packet pass the localnet filter.
+// With br_netfilter, NAT gives replies their loopback address back before a bridge's filters see them.
+const LocalnetMarkBit = 13
 
 // Localnet returns the count for a link.
 func (l *Ledger) Localnet(link string) Localnet { return Localnet{l, link} }
 
-// Localnets returns the count of each link that has users or that Cleat turned
-// the setting on for. A killed call can leave either without the other.
+// Localnets returns the count of each link that has users or that Cleat has
+// changed. A killed call can leave either without the other.
 func (l *Ledger) Localnets() ([]Localnet, error) {
 	used, usedErr := list(l.path(localnetUsersDir))
 	raised, raisedErr := list(l.path(localnetRaisedDir))
-	links := slices.Concat(used, raised)
+	filtered, filteredErr := list(l.path(localnetFilteredDir))
+	links := slices.Concat(used, raised, filtered)
 	slices.Sort(links)
 	var all []Localnet
 	for _, link := range slices.Compact(links) {
 		all = append(all, l.Localnet(link))
 	}
-	return all, errors.Join(usedErr, raisedErr)
+	return all, errors.Join(usedErr, raisedErr, filteredErr)
 }
 
 func (n Localnet) users() string       { return n.ledger.path(localnetUsersDir, n.Link) }
 func (n Localnet) user(tag Tag) string { return n.ledger.path(localnetUsersDir, n.Link, string(tag)) }
 func (n Localnet) raised() string      { return n.ledger.path(localnetRaisedDir, n.Link) }
+func (n Localnet) filtered() string    { return n.ledger.path(localnetFilteredDir, n.Link) }
 
 // Has reports whether the attachment is counted.
 func (n Localnet) Has(tag Tag) bool { return exists(n.user(tag)) }
@@ -47,12 +53,28 @@ func (n Localnet) Join(tag Tag) error { return n.wrap(touch(n.user(tag))) }
 // NoteRaised remembers that Cleat, and nobody else, turned the setting on.
 func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
 
-// DisownLocalnets forgets where Cleat turned the setting on, so that it stays on for others.
-func (l *Ledger) DisownLocalnets() error { return os.RemoveAll(l.path(localnetRaisedDir)) }
+// Raised reports that.
+func (n Localnet) Raised() bool { return exists(n.raised()) }
 
-// Leave stops counting an attachment. If it is the last, and Cleat had turned the
-// setting on, lower is called first: the guard rule stays only while somebody is counted.
-func (n Localnet) Leave(tag Tag, lower func() error) error {
+// NoteFiltered remembers that the link is about to get the localnet filter.
+func (n Localnet) NoteFiltered() error {
+	if n.Filtered() {
+		return nil
+	}
+	return n.wrap(touch(n.filtered()))
+}
+
+// Filtered reports that.
+func (n Localnet) Filtered() bool { return exists(n.filtered()) }
+
+// DisownLocalnets forgets what Cleat has changed on each link, so that the setting stays on for others.
+func (l *Ledger) DisownLocalnets() error {
+	return errors.Join(os.RemoveAll(l.path(localnetRaisedDir)), os.RemoveAll(l.path(localnetFilteredDir)))
+}
+
+// Leave stops counting an attachment. If it is the last, undo is called
+// first: the guard rule stays only while somebody is counted.
+func (n Localnet) Leave(tag Tag, undo func() error) error {
 	users, err := list(n.users())
 	if err != nil {
 		return err
@@ -60,12 +82,10 @@ func (n Localnet) Leave(tag Tag, lower func() error) error {
 	if slices.ContainsFunc(users, func(user string) bool { return user != string(tag) }) {
 		return n.wrap(remove(n.user(tag)))
 	}
-	if exists(n.raised()) {
-		if err := lower(); err != nil {
-			return err
-		}
+	if err := undo(); err != nil {
+		return err
 	}
-	for _, path := range []string{n.user(tag), n.users(), n.raised()} {
+	for _, path := range []string{n.user(tag), n.users(), n.raised(), n.filtered()} {
 		if err := remove(path); err != nil {
 			return n.wrap(err)
 		}

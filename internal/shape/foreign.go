@@ -39,14 +39,12 @@ func IFBs() (ifbs []IFB, err error) {
 		if candidate.Type() != "veth" {
 			continue
 		}
-		filters, err := kernel.Dump(func() ([]netlink.Filter, error) { return netlink.FilterList(candidate, ingressHandle) })
+		filters, err := ingressFilters(candidate)
 		if err != nil {
-			return nil, fmt.Errorf("list the filters of %s: %w", candidate.Attrs().Name, err)
+			return nil, err
 		}
 		for _, filter := range filters {
-			if redirect, ok := filter.(*netlink.U32); ok {
-				feeders[redirect.RedirIndex] = candidate.Attrs().Name
-			}
+			feeders[redirectTarget(filter)] = candidate.Attrs().Name
 		}
 	}
 	for _, candidate := range links {

@@ -1,4 +1,5 @@
-// Package shape limits a container's bandwidth, at the host's end of its veth.
+// Package shape has Cleat's qdiscs and tc filters: the limits on a container's
+// bandwidth, at the host's end of its veth, and the localnet filter.
 package shape
 
 import (
@@ -38,11 +39,16 @@ func occupies(qdisc netlink.Qdisc, limit ledger.Limit) bool {
 func Vacant(veth netlink.Link, limit ledger.Limit) error {
 	qdiscs, err := qdiscsOf(veth)
 	for _, qdisc := range qdiscs {
-		if occupies(qdisc, limit) {
+		if occupies(qdisc, limit) && (qdisc.Type() != "ingress" || !onlyFiltersLocalnet(veth)) {
 			return fmt.Errorf("%s already has a %s qdisc; only one plugin may shape it", limit.Link.Name, qdisc.Type())
 		}
 	}
 	return err
+}
+
+func onlyFiltersLocalnet(veth netlink.Link) bool {
+	filters, _ := ingressFilters(veth)
+	return len(filters) == 1 && isLocalnetFilter(filters[0])
 }
 
 func find(host ledger.HostLink) (netlink.Link, error) {
@@ -75,14 +81,8 @@ func Make(limit ledger.Limit) error {
 	if err := addBucket(ifb, limit.Egress); err != nil {
 		return err
 	}
-	index := veth.Attrs().Index
-	err = netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: ingressHandle, Parent: netlink.HANDLE_INGRESS}})
-	if err == nil {
-		err = netlink.FilterAdd(&netlink.U32{
-			FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: ingressHandle, Priority: 1, Protocol: unix.ETH_P_ALL},
-			ClassId:     netlink.MakeHandle(1, 1),
-			Actions:     []netlink.Action{netlink.NewMirredAction(ifb.Index)},
-		})
+	if err = ensureIngress(veth); err == nil {
+		err = addRedirect(veth, ifb.Index)
 	}
 	if err != nil {
 		return fmt.Errorf("redirect %s (this needs the modules sch_ingress, cls_u32 and act_mirred): %w", limit.Link.Name, err)
@@ -121,10 +121,13 @@ func Remove(limit ledger.Limit) error {
 		qdiscs, err := qdiscsOf(veth)
 		errs = append(errs, err)
 		for _, qdisc := range qdiscs {
-			if !occupies(qdisc, limit) || qdisc.Type() != "tbf" && qdisc.Type() != "ingress" {
-				continue
+			var err error
+			if occupies(qdisc, limit) && qdisc.Type() == "tbf" {
+				err = unlessGone(netlink.QdiscDel(qdisc))
+			} else if occupies(qdisc, limit) && qdisc.Type() == "ingress" {
+				err = removeRedirect(veth, qdisc)
 			}
-			if err := netlink.QdiscDel(qdisc); err != nil && !errors.Is(err, unix.ENODEV) {
+			if err != nil {
 				errs = append(errs, fmt.Errorf("remove the %s qdisc of %s: %w", qdisc.Type(), limit.Link.Name, err))
 			}
 		}
@@ -145,8 +148,8 @@ func Check(limit ledger.Limit) error {
 	if err != nil {
 		return err
 	}
-	filters, err := kernel.Dump(func() ([]netlink.Filter, error) { return netlink.FilterList(veth, ingressHandle) })
-	if err == nil && len(filters) == 0 {
+	filters, err := ingressFilters(veth)
+	if err == nil && !slices.ContainsFunc(filters, isRedirect) {
 		err = fmt.Errorf("%s no longer sends its traffic through %s", limit.Link.Name, limit.IFB.Name)
 	}
 	return err

@@ -110,7 +110,7 @@ func TestAttachmentsHeal(t *testing.T) {
 	}
 	each(t, map[string]row{
 		"port":   {bridged, []string{"ip link set $veth nomaster", "ip link set $veth down", "bridge link set dev $veth hairpin off"}},
-		"bridge": {bridged, []string{"ip -4 addr flush dev cni0", "ip link set cni0 down", "ip link del cni0"}},
+		"bridge": {bridged, []string{"ip -4 addr flush dev cni0", "ip link set cni0 down", "ip link del cni0", "tc qdisc del dev cni0 clsact"}},
 		"routed": {routed, []string{"ip route del $addr", "ip link set $veth down", "echo 0 >/proc/sys/net/ipv4/ip_forward"}},
 		"limits": {routed, []string{"tc qdisc del dev $veth root", "tc qdisc del dev $veth ingress"}},
 	}, func(t *testing.T, r row) {

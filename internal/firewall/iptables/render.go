@@ -16,6 +16,7 @@ var (
 	portsChain      = chain{"nat", model.OwnPrefix + "PORTS"}
 	boundChain      = chain{"nat", model.OwnPrefix + "BOUND-PORTS"}
 	guardChain      = chain{"mangle", model.OwnPrefix + "GUARD"}
+	repliesChain    = chain{"mangle", model.OwnPrefix + "LOCALNET"}
 	denyChain       = chain{"filter", model.DenyChain}
 	isolatedChain   = chain{"filter", model.OwnPrefix + "ISOLATED"}
 	acceptChain     = chain{"filter", model.AcceptChain}
@@ -233,6 +234,10 @@ func guard(link string) []model.Item {
 		chain{"mangle", "PREROUTING"}.rule(first, "", "-d", loopback, "-j", guardChain.name),
 		chain{"mangle", "PREROUTING"}.rule(first, "", "-s", loopback, "-j", guardChain.name),
 		guardChain.rule(last, "", "-i", link, "-j", "DROP"),
+		// Those replies may pass the link's localnet filter.
+		repliesChain,
+		chain{"mangle", "PREROUTING"}.rule(first, "", "-m", "conntrack", "--ctstate", "DNAT", "--ctorigsrc", loopback, "--ctdir", "REPLY", "-j", repliesChain.name),
+		repliesChain.rule(last, "", "-j", "MARK", "--set-xmark", fmt.Sprintf("%#x/%#[1]x", 1<<ledger.LocalnetMarkBit)),
 	}
 }
 

@@ -115,7 +115,12 @@ func (t *Table) guard(link string) []model.Item {
 			guard.rules = append(guard.rules, newRule("loopback stays private", stmt.IsFamily(kernel.IPv4),
 				address.Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink), stmt.Drop))
 		}
-		return []model.Item{localnet, guard}
+		// What NAT has sent to the loopback may pass the link's localnet filter.
+		translated := chain{name: "translated", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityFilter)}
+		translated.rules = append(translated.rules, newRule("for the localnet filter", stmt.IsFamily(kernel.IPv4),
+			stmt.Destination(kernel.IPv4).Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink),
+			stmt.Translated, stmt.SetMark(ledger.LocalnetMarkBit)))
+		return []model.Item{localnet, guard, translated}
 	}), element{set: localnet, key: stmt.LinkName(link)})
 }
 
