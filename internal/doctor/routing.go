@@ -98,7 +98,7 @@ func (d *doctor) follow(c *container, address netip.Prefix, clients []client, fo
 		}
 		from.primary = from.primary || bound
 		fault := d.checkInbound(c, address, ports, from, visible)
-		if fault != nil && !from.uplink && !from.primary {
+		if fault != nil && fault.Level == Problem && !from.uplink && !from.primary {
 			fault.Level = Note // The administrator may not want ports on that link.
 		}
 		found.add(fault, c)
@@ -155,11 +155,14 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 		return fault
 	}
 	// The host's services have a rule for their source address, which a reply from a container gets only after routing.
-	level := Note
-	if rule := d.host.helpedByMark(reply, from.link); rule != nil && rule.Table != unix.RT_TABLE_MAIN {
+	level := Problem
+	switch rule := d.host.helpedByMark(reply, from.link); {
+	case rule != nil && rule.Table != unix.RT_TABLE_MAIN:
 		return nil
-	} else if rule == nil && from.primary {
-		level = Problem
+	case !from.primary:
+		return because(OK, routingTopic, "", "%s is a standby for published ports: until it has the default route, their replies leave by %s", name, d.host.name(back.link))
+	case rule != nil:
+		level = Note // VPNs have such a rule for their own packets.
 	}
 	return because(level, routingTopic, fmt.Sprintf("mark the connections that arrive on %s, restore that mark on their replies, and run: %s rule add fwmark MARK lookup %d", name, ip(family), own.table),
 		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop", name, d.host.name(back.link), from.asks)

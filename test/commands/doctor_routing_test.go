@@ -142,7 +142,14 @@ func TestDoctorOnReversePathFilters(t *testing.T) {
 	n.cleat(0, "repair")
 	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
 	n.Sh("sysctl -w net/ipv4/conf/second/rp_filter=2")
-	n.remarksOnce("note routing", "on second leave by uplink", "fwmark MARK lookup 2")
+	n.quiet("")
+	n.cleat(0, "doctor", "second is a standby for published ports")
+
+	// A port on that uplink's own address is meant to work there.
+	b := n.newPod("b")
+	b.call.Runtime = `{"portMappings": [{"hostIP": "100.64.0.1", "hostPort": 8081, "containerPort": 80, "protocol": "tcp"}]}`
+	n.Add(native, b.call)
+	n.remarksOnce("problem routing", "on second leave by uplink", "container b", "fwmark MARK lookup 2")
 	n.Sh("ip rule add pref 101 fwmark 2 lookup 2")
 	n.quiet("")
 }
