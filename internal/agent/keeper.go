@@ -29,6 +29,8 @@ type keeper struct {
 
 	// rulesChanged is set by nftables' notices.
 	rulesChanged atomic.Bool
+	// elementsRead is cleared by those about the elements of Cleat's sets.
+	elementsRead atomic.Bool
 	// rangesChanged is set by those about the pod network's sets, unless they come from ownPort.
 	rangesChanged atomic.Bool
 	ownPort       atomic.Uint32
@@ -40,9 +42,14 @@ type keeper struct {
 func newKeeper(a *agent) *keeper {
 	const gather = 30 * time.Millisecond
 	k := &keeper{agent: a}
+	// iptables-legacy sends no notices. It can be very large in a cluster, and seldom is on a single host.
+	poll := a.resync / 2
+	if a.standalone {
+		poll = min(poll, 500*time.Millisecond)
+	}
 	k.reaper = a.add(&job{name: "reaper", round: k.withEngine("attachment", k.reap), every: 10 * time.Second, gather: gather})
 	k.mender = a.add(&job{name: "mender", round: k.withEngine("attachment", (*attach.Engine).Mend), every: 10 * time.Second, gather: gather})
-	k.firewall = a.add(&job{name: "firewall", round: k.withEngine("firewall", k.keepRules), every: a.resync / 2, gather: gather, gates: !a.standalone && !a.uninstall})
+	k.firewall = a.add(&job{name: "firewall", round: k.withEngine("firewall", k.keepRules), every: poll, gather: gather, gates: !a.standalone && !a.uninstall})
 	k.lastPolicy = a.add(&job{name: "last-policy", round: k.keepLastPolicy, every: 10 * time.Second, gather: gather})
 	k.leftovers = a.add(&job{name: "leftovers", round: k.withEngine("attachment", k.sweepLeftovers), every: time.Minute})
 	k.diversions = a.add(&job{name: "diversions", round: k.divert, every: time.Hour})
@@ -97,7 +104,10 @@ func (k *keeper) heed(notice kernel.Notice) {
 
 func (k *keeper) heedRules(notice kernel.Notice) {
 	id, found := nft.TableOf(notice)
-	if id == nft.Own && nft.ChangesRanges(notice) && notice.Sender != k.ownPort.Load() || notice.Type == kernel.Overrun {
+	if nft.ChangesElements(notice) || notice.Type == kernel.Overrun {
+		k.elementsRead.Store(false)
+	}
+	if nft.ChangesRanges(notice) && notice.Sender != k.ownPort.Load() || notice.Type == kernel.Overrun {
 		k.rangesChanged.Store(true)
 	}
 	if found && !id.IsPolicy() || notice.Type == kernel.Overrun {

@@ -57,11 +57,23 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 	case lost && k.network.formerNode != nil:
 		err = engine.Firewall.SetNode(k.network.formerNode) // The cluster has yet to answer.
 	default:
-		err = engine.Firewall.Heal()
+		err = k.heal(engine)
 	}
 	// After a repair the next round looks again, or a second flush would pass for no change.
 	if after, _ := engine.Firewall.LegacyStamp(); err == nil && after == before {
 		k.rules.stamp, k.rules.node, k.rules.checkedAt = after, node, time.Now()
+	}
+	return err
+}
+
+// heal reads the elements of Cleat's sets, of which there can be thousands, only if they may have changed.
+func (k *keeper) heal(engine *attach.Engine) error {
+	if k.elementsRead.Swap(true) {
+		return engine.Firewall.HealQuickly()
+	}
+	err := engine.Firewall.Heal()
+	if err != nil {
+		k.elementsRead.Store(false)
 	}
 	return err
 }
@@ -99,7 +111,7 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 	}
 	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
 	for _, chain := range view.Obstacles() {
-		engine.Report(ledger.Warned, nil, chain+" drops forwarded traffic that it does not accept, and no other table can overrule it; accept the pods' network there")
+		engine.Report(ledger.Warned, nil, chain+" drops forwarded traffic that it does not accept, and only its own program may change it; accept the pods' network there")
 	}
 	if !k.rules.tookOver {
 		places, err := adopt.RemoveFlannelRules(view)
@@ -130,7 +142,7 @@ func (k *keeper) setNode(engine *attach.Engine, node *ledger.Node) error {
 		}
 	}
 	if !k.rangesChanged.Swap(false) && time.Since(k.rules.comparedAt) < compareEvery {
-		return engine.Firewall.Heal()
+		return k.heal(engine)
 	}
 	k.rules.comparedAt = time.Time{}
 	err := engine.Firewall.SetNode(node)

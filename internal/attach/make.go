@@ -171,7 +171,7 @@ func makeLinks(parts ledger.Parts, port, bridge netlink.Link, ns *kernel.Namespa
 
 // Heal restores everybody's rules after a flush, as making a firewall part does too.
 func (a *Attachment) Heal() {
-	if err := a.Firewall.Heal(); err != nil {
+	if err := a.Firewall.HealQuickly(); err != nil {
 		a.Warn("could not restore the rules of other attachments: %v", err)
 	}
 }

@@ -101,12 +101,12 @@ func working(items []model.Item) map[model.Label]bool {
 
 // Restore is Heal that takes nothing for granted.
 func (f *Firewall) Restore() error {
-	return f.change(nil, func(s *session, _ bool) error { return s.restore(nil, "") })
+	return f.change(skimming, nil, func(s *session, _ bool) error { return s.restore(nil, "") })
 }
 
 // Erase removes everything of Cleat's from the firewall, whoever owns it.
 func (f *Firewall) Erase() error {
-	return f.change(nil, func(s *session, _ bool) error {
+	return f.change(skimming, nil, func(s *session, _ bool) error {
 		_, err := s.converge(s.places, nil, func(ledger.Tag) bool { return false })
 		s.memo.Tallies = nil
 		return errors.Join(err, removeIdleSets(), s.firewalld.Erase(s.podNetworks()))

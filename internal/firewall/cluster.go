@@ -17,7 +17,7 @@ import (
 // SetNode puts an overlay's rules in force in place of its last ones. It also restores whatever somebody has flushed or deleted.
 // A change of ranges alone writes only those to the sets, and a call that changes nothing compares the sets with the kernel's.
 func (f *Firewall) SetNode(node *ledger.Node) error {
-	return f.change(nil, func(s *session, intact bool) error {
+	return f.change(reading, nil, func(s *session, intact bool) error {
 		others, former, err := s.nodesApartFrom(node.Slot)
 		if err != nil {
 			return err
@@ -38,7 +38,7 @@ func (f *Firewall) SetNode(node *ledger.Node) error {
 
 // RemoveOverlay takes an overlay's rules out, and records that it is gone.
 func (f *Firewall) RemoveOverlay(one ledger.Overlay) error {
-	return f.change(nil, func(s *session, _ bool) error {
+	return f.change(skimming, nil, func(s *session, _ bool) error {
 		others, former, err := s.nodesApartFrom(one.Slot)
 		if err == nil && former != nil {
 			err = s.keepZone(others, former.Networks, true)

@@ -50,12 +50,12 @@ type Firewall struct {
 func (f *Firewall) Close() { f.conn.Close() }
 
 // change runs fn in a session, and is told whether the kernel was intact.
-func (f *Firewall) change(parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
+func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
 	s, err := f.begin(parts...)
 	if err != nil {
 		return err
 	}
-	intact := s.intact()
+	intact := s.intact(how)
 	// A call that is killed from here on makes the next one start afresh.
 	if err = f.Ledger.Forget(memoName); err == nil && !intact {
 		err = f.Ledger.DropClaimDraft()
@@ -85,7 +85,7 @@ func (f *Firewall) flushFlows() {
 func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
 	tag := record.Tag()
 	var taken error
-	err = f.change([]ledger.Firewall{part}, func(s *session, intact bool) error {
+	err = f.change(skimming, []ledger.Firewall{part}, func(s *session, intact bool) error {
 		if err := s.survey.requireMarkChain(part); err != nil {
 			return err
 		}
@@ -108,8 +108,8 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 		f.flows.arriving(rules)
 		if part.Forward != nil {
 			for _, chain := range s.survey.obstacles(s.firewalld.Blocks) {
-				f.Owners.Report(ledger.Warned, record, chain+" drops forwarded traffic that it does not accept, and no other "+
-					"table can overrule it; accept the container's subnet there if it is cut off")
+				f.Owners.Report(ledger.Warned, record, chain+" drops forwarded traffic that it does not accept, and only "+
+					"its own program may change it; accept the container's subnet there if it is cut off")
 			}
 		}
 		return s.raiseLocalnet(rules)
@@ -120,7 +120,7 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 // Remove takes parts out of force. remaining is their record without them.
 func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) error {
 	tag, kept := remaining.Tag(), remaining.Firewalls()
-	return f.change(parts, func(s *session, intact bool) error {
+	return f.change(skimming, parts, func(s *session, intact bool) error {
 		var leaving []model.Rules
 		for _, part := range parts {
 			leaving = append(leaving, s.claims.held(tag, part))
@@ -156,7 +156,7 @@ func (f *Firewall) Purge(tag ledger.Tag) error {
 	if !f.Ledger.UsedFirewall() {
 		return nil
 	}
-	return f.change(nil, func(s *session, _ bool) error {
+	return f.change(skimming, nil, func(s *session, _ bool) error {
 		all, claimsErr := f.Ledger.Claims()
 		links, err := f.Ledger.Localnets()
 		all = slices.DeleteFunc(all, func(claim ledger.Claim) bool { return !slices.Contains(s.claims.holders(claim), tag) })
@@ -178,11 +178,16 @@ func (f *Firewall) Purge(tag ledger.Tag) error {
 }
 
 // Heal restores whatever somebody has flushed or deleted.
-func (f *Firewall) Heal() error {
+func (f *Firewall) Heal() error { return f.heal(reading) }
+
+// HealQuickly is Heal at a flat cost. It can miss a change to single elements of a large table.
+func (f *Firewall) HealQuickly() error { return f.heal(skimming) }
+
+func (f *Firewall) heal(how scrutiny) error {
 	if !f.Ledger.UsedFirewall() {
 		return nil
 	}
-	return f.change(nil, func(s *session, intact bool) error {
+	return f.change(how, nil, func(s *session, intact bool) error {
 		if intact {
 			return nil
 		}

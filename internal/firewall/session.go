@@ -55,26 +55,6 @@ func (p *place) read() (_ []model.Item, err error) {
 	return p.items, err
 }
 
-// memo sums up what the claims have put in the kernel. While the kernel matches
-// it, a call changes its own rules and reads nobody's record, so its cost is flat.
-type memo struct {
-	Host kernel.Identity `json:"host"`
-	// Rendering is that of the release which wrote it.
-	Rendering int `json:"rendering,omitempty"`
-	// Generation is nftables' after the last write. While it stands, the table needs no reading.
-	Generation uint32 `json:"generation"`
-	// Blocking lists the places that need an accept for every forwarded address.
-	Blocking []string                `json:"blocking,omitempty"`
-	Tallies  map[string]*model.Tally `json:"tallies"`
-	// Cluster sums up the cluster's rules, which another release may render otherwise.
-	Cluster uint64 `json:"cluster,omitempty"`
-}
-
-const memoName = "firewall"
-
-// rendering goes up when parts make other rules than before, so that the first call after an upgrade rebuilds them all.
-const rendering = 1
-
 // begin takes the lock, for a call about these parts.
 func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
 	s := &session{Firewall: f, parts: parts, claims: claims{ledger: f.Ledger}, raised: map[string]bool{}}
@@ -122,42 +102,26 @@ func (s *session) look() (err error) {
 		}
 	}
 	s.firewalld.Blocks = (forward.AskBus || s.survey.firewalld()) && s.firewalld.Running()
-	add(string(ledger.NFT), &nft.Table{Conn: &s.conn}, len(s.survey.nft.Tables) > 0, false)
+	add(string(ledger.NFT), nft.NewTable(&s.conn), len(s.survey.nft.Tables) > 0, false)
+	for _, one := range s.survey.openings() {
+		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, one.chains), true, false)
+		s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(one.table, one.chains))
+	}
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
 			backend := &iptables.Backend{
-				Driver: driver, Family: family, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
+				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
 				Zoned:        s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
 				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
+			}
+			if backend.Native = s.survey.native(driver, family); backend.Native {
+				s.memo.Blocking = append(s.memo.Blocking, "native "+family.String())
 			}
 			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
 		}
 	}
 	add("firewalld", s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
 	return s.survey.nft.Err
-}
-
-// intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
-func (s *session) intact() bool {
-	var last memo
-	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering || !slices.Equal(last.Blocking, s.memo.Blocking) {
-		return false
-	}
-	for _, p := range s.places {
-		tally := last.Tallies[p.name]
-		if tally == nil {
-			return false
-		}
-		if p.name == string(ledger.NFT) && last.Generation != 0 && last.Generation == s.memo.Generation {
-			continue
-		}
-		p.occupied = p.occupied || tally.Sum != 0
-		if items, err := p.read(); err != nil || model.Sum(items) != tally.Sum {
-			return false
-		}
-	}
-	s.memo.Tallies, s.memo.Cluster = last.Tallies, last.Cluster
-	return true
 }
 
 func (s *session) write(p *place, change model.Change) error {
@@ -167,18 +131,6 @@ func (s *session) write(p *place, change model.Change) error {
 	p.occupied, p.fresh = true, false
 	defer s.noteWrite(p)
 	return p.Write(change)
-}
-
-func (s *session) noteWrite(p *place) {
-	if p.name != string(ledger.NFT) {
-		return
-	}
-	// Any other number means that somebody else wrote too.
-	if now, _ := s.conn.Generation(); now == s.memo.Generation+1 {
-		s.memo.Generation = now
-	} else {
-		s.memo.Generation = 0
-	}
 }
 
 // step moves an intact kernel by one attachment's parts.
@@ -245,10 +197,4 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 		s.memo.Tallies = tallies
 	}
 	return changed, err
-}
-
-func (s *session) remember() {
-	if s.memo.Tallies != nil {
-		s.Ledger.Remember(memoName, s.memo)
-	}
 }

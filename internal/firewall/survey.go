@@ -3,6 +3,7 @@ package firewall
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/google/nftables"
 
@@ -18,6 +19,8 @@ import (
 type survey struct {
 	legacy map[kernel.Family]map[string]model.Table
 	nft    *nft.Ruleset
+	// closed marks the tables on the forward hook that are their makers' alone to change.
+	closed map[nft.TableID]bool
 }
 
 var iptablesBackends = []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT}
@@ -36,8 +39,18 @@ func (f *Firewall) survey() (s survey, err error) {
 	if err := s.readLegacy(&f.legacy); err != nil {
 		return s, err
 	}
-	s.nft, err = f.conn.Peek()
-	return s, err
+	if s.nft, err = f.conn.Peek(); err != nil {
+		return s, err
+	}
+	s.closed = map[nft.TableID]bool{}
+	for id := range s.nft.Forward {
+		owned, err := f.conn.Owned(id)
+		if err != nil {
+			return s, err
+		}
+		s.closed[id] = owned || id == killSwitchTable
+	}
+	return s, nil
 }
 
 // table returns a table of iptables. It is empty if it does not exist.
@@ -76,8 +89,21 @@ func (s survey) blocks(backend ledger.Driver, family kernel.Family, adminChain s
 	for _, rule := range filter.Rules(model.DenyChain) {
 		adminChains = append(adminChains, rule.Verdict)
 	}
-	return drops || filter[model.GuestChain] != nil ||
-		slices.ContainsFunc(adminChains, func(name string) bool { return !model.Own(name) && len(filter.Rules(name)) > 0 })
+	// A table that is kept with nft gets an opening instead.
+	return (drops || filter[model.GuestChain] != nil) && !filter.Native() ||
+		slices.ContainsFunc(adminChains, func(name string) bool { return !model.Ours(name) && len(filter.Rules(name)) > 0 })
+}
+
+// native reports whether a FORWARD that matters to forwarded traffic, or that iptables cannot write to, is kept with nft.
+func (s survey) native(backend ledger.Driver, family kernel.Family) bool {
+	filter := s.table(backend, family, "filter")
+	return filter["FORWARD"] != nil && (filter["FORWARD"].Priority != 0 || needsOpening(filter, "FORWARD") && filter.Native())
+}
+
+// needsOpening reports whether a chain drops, or has an accept already. It keeps that, since a drop may come back.
+func needsOpening(table model.Table, chain string) bool {
+	_, drops := table.CatchAll(chain)
+	return drops || slices.ContainsFunc(table.Rules(chain), func(rule model.Rule) bool { return model.Opens(rule.Verdict) })
 }
 
 // firewalldChain is in the filter table when firewalld uses iptables.
@@ -97,6 +123,9 @@ func (s survey) requireMarkChain(part ledger.Firewall) error {
 	return nil
 }
 
+// killSwitchTable is Mullvad's. Its drop is all that keeps traffic from going round the VPN.
+var killSwitchTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "mullvad"}
+
 var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld"}
 
 // firewalld reports whether firewalld has rules here. One that is only on the
@@ -106,14 +135,53 @@ func (s survey) firewalld() bool {
 		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, firewalldChain) })
 }
 
+// opening is another program's nftables table that forwarded traffic must be let through, or once was.
+type opening struct {
+	table nft.TableID
+	// chains are those on the forward hook that need an accept.
+	chains []string
+}
+
+// openings returns them in a fixed order.
+func (s survey) openings() (all []opening) {
+	for id, table := range s.nft.Tables {
+		if id == nft.Own || id.IsPolicy() || id == firewalldTable || s.closed[id] {
+			continue
+		}
+		found := opening{table: id}
+		for _, name := range s.nft.Forward[id] {
+			if needsOpening(table, name) && !s.ofIPTables(id, name) {
+				found.chains = append(found.chains, name)
+			}
+		}
+		used := len(found.chains) > 0
+		for name := range table {
+			used = used || model.Opens(name)
+		}
+		if slices.Sort(found.chains); used {
+			all = append(all, found)
+		}
+	}
+	slices.SortFunc(all, func(a, b opening) int { return strings.Compare(a.table.String(), b.table.String()) })
+	return all
+}
+
+// ofIPTables reports whether a chain on the forward hook is kept with iptables, which must be able to list what Cleat adds.
+func (s survey) ofIPTables(id nft.TableID, chain string) bool {
+	return id.Family != nftables.TableFamilyINet && id.Name == "filter" && chain == "FORWARD" && !s.nft.Tables[id].Native()
+}
+
 // obstacles names the chains that end in a drop which Cleat cannot open.
 func (s survey) obstacles(firewalldAnswers bool) (chains []string) {
 	for id, names := range s.nft.Forward {
+		closed := s.closed[id]
+		if id == firewalldTable {
+			closed = !firewalldAnswers
+		}
+		if !closed {
+			continue
+		}
 		for _, name := range names {
-			ofIPTables := id.Family != nftables.TableFamilyINet && id.Name == "filter" && name == "FORWARD"
-			if ofIPTables || id == nft.Own || id.IsPolicy() || id == firewalldTable && firewalldAnswers {
-				continue
-			}
 			if _, drops := s.nft.Tables[id].CatchAll(name); drops {
 				chains = append(chains, fmt.Sprintf("chain %s of nftables table %s", name, id))
 			}

@@ -42,13 +42,32 @@ func TestForwardingThroughADrop(t *testing.T) {
 	})
 }
 
+func TestPodsPassANativeDrop(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, dualStack(vxlan))
+	s.Serve("mail", 25)
+	early, late := s.node(), s.node()
+	const load = "nft 'flush ruleset; table inet filter { chain forward { type filter hook forward priority 0; policy drop; tcp dport 25 reject; }; }'"
+	early.Sh(load)
+	meet(early.start("--ip-masq"), late.start("--ip-masq"))
+	a, b := early.pod("a", bridged, 8080), late.pod("b", routed, 8080)
+	late.Sh(load)
+
+	a.awaitPath(b)
+	b.talksTo(a)
+	for _, p := range []*pod{a, b} {
+		p.leaves()
+		p.isPublished(8080)
+		p.CannotReach(outside[0], 25)
+	}
+}
+
 func TestDropThatCannotBeOpenedIsNamed(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, ipv4(vxlan)).node()
-	const table = "nft 'table inet %s { chain forward { type filter hook forward priority 0; reject; }; }'"
-	n.Sh(table, "early")
+	n.OwnTable("inet early", "forward")
 	n.up("--ip-masq").awaitLog("chain forward of nftables table inet early drops forwarded traffic")
-	n.Sh(table, "late")
+	n.OwnTable("inet late", "forward")
 	n.awaitLog("chain forward of nftables table inet late drops forwarded traffic")
 	wantIn(t, n.findings("firewall"), "inet early", "inet late")
 	wantEqual(t, "the rejects", n.Sh("nft list ruleset | grep -c '^\t*reject'"), "2")

@@ -79,7 +79,7 @@ func TestDoctorOnTheHost(t *testing.T) {
 		pods[1].Sh("ip link del eth0")
 		n.diagnoses("attachments", "container a on network web) is dead", "cleat gc", "container b on network web) is broken", "restart")
 
-		n.Sh("nft add table inet house; nft add chain inet house door '{ type filter hook forward priority 0; policy drop; }'")
+		n.OwnTable("inet house", "door")
 		n.diagnoses("firewall", "chain door of nftables table inet house")
 
 		n.Sh("iptables -P FORWARD DROP")

@@ -155,18 +155,3 @@ func TestAcceptOutlastsAPauseInTheDrop(t *testing.T) {
 	a.works(8080)
 	b.works(8081)
 }
-
-func TestForeignTableIsNamed(t *testing.T) {
-	inEachCase(t, map[string]string{
-		"reject": "policy accept; reject;",
-		"policy": "policy drop; ct state established accept;",
-	}, func(t *testing.T, h *host, rules string) {
-		h.Sh("nft 'table inet fortress { chain gate { type filter hook forward priority 0; %s }; }'", rules)
-		before := h.Sh("nft list table inet fortress")
-		h.start("a", network{})
-		h.wantEvent("chain gate of nftables table inet fortress")
-		if after := h.Sh("nft list table inet fortress"); after != before {
-			t.Errorf("the table changed:\n%s", after)
-		}
-	})
-}

@@ -12,5 +12,5 @@ import (
 func TestMain(m *testing.M) {
 	// The tests mostly wait: for the kernel, or for an answer that must not come.
 	_ = flag.Set("test.parallel", "8")
-	os.Exit(nettest.Main(m.Run))
+	os.Exit(nettest.MainWithAgent(m.Run))
 }

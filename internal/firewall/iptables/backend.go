@@ -1,5 +1,5 @@
 // Package iptables keeps Cleat's own chains in either back end of iptables, with
-// one iptables-restore for each change.
+// one iptables-restore for each change. In iptables-nft it reads and deletes over netlink.
 package iptables
 
 import (
@@ -13,6 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -23,13 +24,23 @@ type Backend struct {
 	Family kernel.Family
 	// Blocks says that forwarded traffic needs an accept here, whichever driver does NAT.
 	Blocks bool
+	// Native says that FORWARD is kept with nft, and so gets its accepts without iptables.
+	Native bool
 	// Zoned says that a running firewalld keeps its zones here.
 	Zoned bool
 	// CanMatchSets is asked only where the pod network has many ranges.
 	CanMatchSets func() bool
 
-	tool  Tool
+	// NFT is the connection to the tables of iptables-nft.
+	NFT *nft.Conn
+
+	tool Tool
+	// outlines are the tables by name, as of the last Read if nothing was written since.
+	outlines map[string]model.Table
+	// saved is the same in full, for iptables-legacy.
 	saved Saved
+	// found are the rules of Cleat's among them, for iptables-nft.
+	found []rule
 }
 
 type chain struct{ table, name string }
@@ -60,6 +71,8 @@ type rule struct {
 	conditional bool
 	// misplaced is the label's value.
 	misplaced string
+	// handle is the kernel's number for a rule that was read from iptables-nft.
+	handle uint64
 }
 
 const commentPrefix = "cleat:"
@@ -75,42 +88,55 @@ func (r rule) Label() model.Label {
 
 func (r rule) String() string { return "-t " + r.chain.table + " -A " + r.chain.name + " " + r.text }
 
-func (b *Backend) load() (err error) {
+func (b *Backend) findTool() (err error) {
 	if b.tool == (Tool{}) {
-		if b.tool, err = FindTool(b.Driver, b.Family); err != nil {
-			return err
-		}
+		b.tool, err = FindTool(b.Driver, b.Family)
 	}
-	b.saved, err = b.tool.Save()
 	return err
 }
 
 // Read implements model.Backend.
 func (b *Backend) Read() (items []model.Item, err error) {
-	if err := b.load(); err != nil {
+	if b.Driver == ledger.IPTablesNFT {
+		return b.readNFT()
+	}
+	if err := b.findTool(); err != nil {
 		return nil, err
 	}
-	catchAll, _ := b.saved.outline(forwardChain.table).CatchAll(forwardChain.name)
+	if b.saved, err = b.tool.Save(); err != nil {
+		return nil, err
+	}
+	b.outlines = map[string]model.Table{}
 	for table, chains := range b.saved {
+		b.outlines[table] = b.saved.outline(table)
 		for name, saved := range chains {
 			if model.Own(name) {
 				items = append(items, chain{table, name})
 			}
 			for i, line := range saved.Rules {
-				if !model.Own(name) && (!strings.Contains(line.Text, model.OwnPrefix) || !model.Own(line.Target())) {
-					continue
+				if model.Own(name) || strings.Contains(line.Text, model.OwnPrefix) && model.Own(line.Target()) {
+					items = append(items, b.placed(ruleOf(chain{table, name}, line), i))
 				}
-				found := ruleOf(chain{table, name}, line)
-				if found.chain == forwardChain && i > catchAll {
-					found.misplaced = "never reached"
-				} else if found.comment == acceptHook.comment && i < catchAll-1 {
-					found.misplaced = model.Untidy // It would override the denials after it.
-				}
-				items = append(items, found)
 			}
 		}
 	}
 	return items, nil
+}
+
+// placed marks a rule that was found at the wrong index of FORWARD.
+func (b *Backend) placed(found rule, index int) rule {
+	if found.chain != forwardChain {
+		return found
+	}
+	filter := b.outlines[forwardChain.table]
+	catchAll, _ := filter.CatchAll(forwardChain.name)
+	foreign := func(r model.Rule) bool { return !model.Opens(r.Verdict) }
+	if index > catchAll {
+		found.misplaced = model.Unreached
+	} else if found.comment == acceptHook.comment && slices.ContainsFunc(filter.Rules(forwardChain.name)[min(index+1, catchAll):catchAll], foreign) {
+		found.misplaced = model.Untidy // It would override the denials after it.
+	}
+	return found
 }
 
 func ruleOf(in chain, line Line) rule {
@@ -131,17 +157,27 @@ func ruleOf(in chain, line Line) rule {
 
 // Write implements model.Backend.
 func (b *Backend) Write(change model.Change) error {
-	if b.saved == nil {
-		if err := b.load(); err != nil {
+	if b.outlines == nil {
+		if _, err := b.Read(); err != nil {
 			return err
 		}
+	}
+	defer func() { b.outlines, b.saved, b.found = nil, nil, nil }()
+	if b.Driver == ledger.IPTablesNFT {
+		return b.writeNFT(change)
+	}
+	return b.restore(change)
+}
+
+// restore makes a change with the host's program.
+func (b *Backend) restore(change model.Change) error {
+	if err := b.findTool(); err != nil {
+		return err
 	}
 	if _, err := b.Fill(change.Add, nil); err != nil {
 		return err
 	}
-	script := b.script(change)
-	b.saved = nil
-	err := b.tool.Restore(script)
+	err := b.tool.Restore(b.script(change))
 	if badWords(err) && slices.ContainsFunc(model.Only[rule](change.Add), func(r rule) bool { return r.conditional }) {
 		return cni.InvalidConfig.Errorf("%s: %w", kernel.Pick(b.Family, "conditionsV4", "conditionsV6"), err)
 	} else if err != nil {
@@ -176,7 +212,7 @@ func (b *Backend) script(change model.Change) Script {
 	slices.SortStableFunc(added, func(a, b rule) int { return cmp.Compare(a.position, b.position) })
 	made := map[chain]bool{}
 	for _, r := range added {
-		if needed := (chain{r.chain.table, r.needs}); r.needs != "" && b.saved[needed.table][needed.name] == nil && !made[needed] {
+		if needed := (chain{r.chain.table, r.needs}); r.needs != "" && b.outlines[needed.table][needed.name] == nil && !made[needed] {
 			script.Add(needed.table, "-N", needed.name)
 			made[needed] = true
 		}
@@ -192,8 +228,7 @@ func (b *Backend) script(change model.Change) Script {
 	return script
 }
 
-// Each deletion searches its chain, which takes iptables-nft most of a minute
-// for thousands. Beyond this many, writing the chain again is quicker.
+// Each deletion searches its chain. Beyond this many, writing the chain again is quicker.
 const mostDeletions = 64
 
 // remove takes rules out of one chain.
@@ -225,9 +260,9 @@ func surviving(c chain, lines []Line, removed []rule) []Line {
 
 // catchAllNumber returns the rule number that FORWARD's catch-all has once removed are gone.
 func (b *Backend) catchAllNumber(removed []rule) int {
-	index, _ := b.saved.outline(forwardChain.table).CatchAll(forwardChain.name)
-	if index == 0 {
-		return 1
+	index, _ := b.outlines[forwardChain.table].CatchAll(forwardChain.name)
+	if index == 0 || len(removed) == 0 {
+		return index + 1
 	}
 	return len(surviving(forwardChain, b.saved[forwardChain.table][forwardChain.name].Rules[:index], removed)) + 1
 }

@@ -31,7 +31,7 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 			}
 		}
 	}
-	if node.Forward && len(networks.ranges) > 0 {
+	if node.Forward && b.accepts(own) && len(networks.ranges) > 0 {
 		// An accept would overrule the zone that the network is put in.
 		if items = append(items, consult(model.AdminChain)...); !b.Zoned {
 			in, hooks := accepting(own)

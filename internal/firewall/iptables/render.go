@@ -36,7 +36,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 		return b.cluster(*rules.Node)
 	}
 	own := rules.Driver == b.Driver
-	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && (own || b.Blocks) {
+	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && b.accepts(own) {
 		for _, address := range kernel.OfFamily(forward.Addresses, b.Family) {
 			items = append(items, consult(forward.AdminChain)...)
 			// An accept would overrule the zone that the address is put in.
@@ -68,6 +68,9 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	}
 	return items
 }
+
+// accepts reports whether forwarded addresses get an accept here. own says that their NAT is here.
+func (b *Backend) accepts(own bool) bool { return b.Blocks || own && !b.Native }
 
 func consult(adminChain string) []model.Item {
 	admin := denyChain.rule(last, "", "-j", adminChain)

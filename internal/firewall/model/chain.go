@@ -19,12 +19,19 @@ const (
 	AdminChain = "CNI-ADMIN"
 )
 
+// OpeningPrefix begins the name of each chain and set of Cleat's in another program's nftables table.
+const OpeningPrefix = "CLEAT_"
+
 // Table is anybody's table, in as much detail as telling where packets stop needs.
 type Table map[string]*Chain
 
 // Chain is a chain of a Table.
 type Chain struct {
 	PolicyDrop bool
+	// Priority is that of a base chain in nftables.
+	Priority int32
+	// Uses counts a chain's rules and the jumps to it. Only nftables tells.
+	Uses int
 	// Rules is a function since a host can have very many, and few matter.
 	Rules func() []Rule
 }
@@ -36,6 +43,14 @@ type Rule struct {
 	Verdict string
 	// Goto says that a packet does not come back here from the Verdict's chain.
 	Goto bool
+
+	// The rest is known only of a rule in nftables.
+	Handle  uint64
+	Comment string
+	// Native says that iptables cannot have written it.
+	Native bool
+	// OnlyLogs says that it logs any packet, perhaps at a limited rate, and does nothing else.
+	OnlyLogs bool
 }
 
 // The verdicts, as iptables spells them. A reject counts as Drop.
@@ -64,13 +79,42 @@ func (t Table) CatchAll(name string) (index int, drops bool) {
 	return index, verdict == Drop || verdict == Return && t[name] != nil && t[name].PolicyDrop
 }
 
+// FinalDrop is CatchAll that follows the packet into the chains which nothing else leads to, so that their denials
+// come first too. It stays out of a shared one, which may be where a denial, or the host's input, sends packets.
+func (t Table) FinalDrop(name string) (chain string, index int) {
+	for {
+		index, _ = t.CatchAll(name)
+		rules := t.Rules(name)
+		if index == len(rules) {
+			return name, index
+		}
+		next := rules[index].Verdict
+		if t[next] == nil || Ours(next) || t[next].Uses != len(t.Rules(next))+1 {
+			return name, index
+		}
+		name = next
+	}
+}
+
+// Native reports whether a filter table is kept with nft, though it has the names that iptables uses.
+func (t Table) Native() bool {
+	// A longer chain, such as a list of banned addresses, would make every call slow.
+	const mostRules = 256
+	return slices.ContainsFunc([]string{"FORWARD", "INPUT", "OUTPUT"}, func(name string) bool {
+		if t[name] == nil || name != "FORWARD" && t[name].Uses > mostRules {
+			return false
+		}
+		return t[name].Priority != 0 || slices.ContainsFunc(t.Rules(name), func(rule Rule) bool { return rule.Native && !Ours(rule.Verdict) })
+	})
+}
+
 func (t Table) fallThrough(stack []string) (index int, verdict string) {
 	rules := t.Rules(stack[len(stack)-1])
 	for i, rule := range rules {
 		switch target := rule.Verdict; {
 		case rule.Conditional:
 			continue
-		case target == AdminChain, target == "DOCKER-USER", Own(target), slices.Contains(stack, target):
+		case target == AdminChain, target == "DOCKER-USER", Ours(target), slices.Contains(stack, target):
 		case target == Drop, target == Accept, target == Return:
 			return i, target
 		default:
@@ -88,14 +132,20 @@ func (t Table) fallThrough(stack []string) (index int, verdict string) {
 // Own reports whether an iptables chain is Cleat's.
 func Own(chain string) bool { return strings.HasPrefix(chain, OwnPrefix) }
 
+// Opens reports whether a chain or set in another program's nftables table is Cleat's.
+func Opens(name string) bool { return strings.HasPrefix(name, OpeningPrefix) }
+
+// Ours reports whether a chain of either kind is Cleat's.
+func Ours(chain string) bool { return Own(chain) || Opens(chain) }
+
 // ForeignRules counts the rules that are not Cleat's.
 func (t Table) ForeignRules() (count int) {
 	for name, chain := range t {
-		if Own(name) {
+		if Ours(name) {
 			continue
 		}
 		for _, rule := range chain.Rules() {
-			if !Own(rule.Verdict) {
+			if !Ours(rule.Verdict) {
 				count++
 			}
 		}

@@ -37,6 +37,20 @@ type SetKeeper interface {
 	Fill(items, known []Item) (changes int, err error)
 }
 
+// Skimmer is a Backend that can tell much of what Read would, at a cost that does not grow with its elements.
+type Skimmer interface {
+	// Skim returns a stamp that changes with anything but the elements, and when all is loaded anew, or else zero.
+	// It also counts the elements, where the kernel does. Otherwise their number is negative.
+	Skim() (stamp uint64, elements int, err error)
+}
+
+// Element is an Item that is a member of a set.
+type Element interface {
+	Item
+	// Set returns the name of that set.
+	Set() string
+}
+
 // Item is a table, chain, rule, set or element of one back end.
 type Item interface{ Label() Label }
 
@@ -52,6 +66,9 @@ type Label struct {
 
 // Untidy is the Value of an item that does its job, but should be written again.
 const Untidy = "untidy"
+
+// Unreached is the Value of a rule that comes after its chain's catch-all.
+const Unreached = "never reached"
 
 // Describe returns an item in its back end's own words.
 func Describe(item Item) string {

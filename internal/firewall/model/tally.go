@@ -6,6 +6,10 @@ type Tally struct {
 	Sum uint64 `json:"sum"`
 	// Users counts the parts that rest on each shared item, by its fingerprint.
 	Users map[uint64]int `json:"users,omitempty"`
+	// Elements counts the items that are an Element.
+	Elements int `json:"elements,omitempty"`
+	// Stamp is what a Skimmer said while it held just these items, or zero.
+	Stamp uint64 `json:"stamp,omitempty"`
 }
 
 // Join counts one part's items, and returns those that are new to the back end.
@@ -30,6 +34,11 @@ func (t *Tally) count(items []Item, step int) (changed []Item) {
 			}
 		}
 		t.Sum += uint64(step) * sum
+		if _, is := item.(Element); is {
+			t.Elements += step
+		} else {
+			t.Stamp = 0
+		}
 		changed = append(changed, item)
 	}
 	return changed

@@ -2,8 +2,10 @@ package nft
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
@@ -96,7 +98,7 @@ func (r *ForeignRule) payloadFact(base, offset uint32) func(kernel.Attributes) {
 // DeleteTable removes another program's table.
 func (c *Conn) DeleteTable(id TableID) error {
 	err := c.Commit(func(batch *nftables.Conn) error {
-		batch.DelTable(&nftables.Table{Family: id.Family, Name: id.Name})
+		batch.DelTable(id.library())
 		return nil
 	})
 	if err != nil {
@@ -105,22 +107,52 @@ func (c *Conn) DeleteTable(id TableID) error {
 	return nil
 }
 
-// Delete removes rules from another program's table, and then chains, all at once.
+// Delete removes rules from another program's table, and then chains with whatever still jumps to them, all at once.
 func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) error {
-	in := &nftables.Table{Family: id.Family, Name: id.Name}
-	err := c.Commit(func(batch *nftables.Conn) error {
-		for _, rule := range rules {
-			if err := batch.DelRule(&nftables.Rule{Table: in, Chain: &nftables.Chain{Name: rule.Chain}, Handle: rule.Handle}); err != nil {
-				return err
-			}
+	rules, err := c.withJumps(id, rules, chains)
+	if err != nil {
+		return err
+	}
+	err = c.Commit(func(batch *nftables.Conn) error {
+		err := queueDeletions(batch, id, rules)
+		for _, name := range chains {
+			batch.FlushChain(&nftables.Chain{Table: id.library(), Name: name})
 		}
 		for _, name := range chains {
-			batch.DelChain(&nftables.Chain{Table: in, Name: name})
+			batch.DelChain(&nftables.Chain{Table: id.library(), Name: name})
 		}
-		return nil
+		return err
 	})
 	if err != nil {
 		return fmt.Errorf("delete from nftables table %s: %w", id, err)
 	}
+	c.deleted = true
 	return nil
+}
+
+// withJumps returns the rules to delete before some chains can be: those given and those that lead there, from any other chain.
+func (c *Conn) withJumps(id TableID, rules []ForeignRule, chains []string) ([]ForeignRule, error) {
+	if len(chains) == 0 {
+		return rules, nil
+	}
+	given := map[uint64]bool{}
+	for _, rule := range rules {
+		given[rule.Handle] = true
+	}
+	objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name))
+	var all []ForeignRule
+	for _, found := range objects {
+		in, rule := found.At(unix.NFTA_RULE_CHAIN).Text(), outline(found)
+		if !slices.Contains(chains, in) && (given[rule.Handle] || slices.Contains(chains, rule.Verdict)) {
+			all = append(all, ForeignRule{Chain: in, Handle: rule.Handle})
+		}
+	}
+	return all, err
+}
+
+func queueDeletions(batch *nftables.Conn, id TableID, rules []ForeignRule) (err error) {
+	for _, rule := range rules {
+		err = errors.Join(err, batch.DelRule(&nftables.Rule{Table: id.library(), Chain: &nftables.Chain{Name: rule.Chain}, Handle: rule.Handle}))
+	}
+	return err
 }

@@ -59,8 +59,8 @@ func (c chain) Label() model.Label {
 	return model.Label{Key: "chain " + c.name, Value: value.String()}
 }
 
-func (c chain) library() *nftables.Chain {
-	out := &nftables.Chain{Table: table, Name: c.name}
+func (c chain) library(in *nftables.Table) *nftables.Chain {
+	out := &nftables.Chain{Table: in, Name: c.name}
 	if h := c.hook; h != nil {
 		out.Type, out.Hooknum, out.Priority, out.Policy = h.kind, &h.number, &h.priority, &h.policy
 	}
@@ -77,8 +77,8 @@ type set struct {
 
 func (s *set) Label() model.Label { return model.Label{Key: "set " + s.name} }
 
-func (s *set) library() *nftables.Set {
-	out := &nftables.Set{Table: table, Name: s.name, IsMap: s.data.Name != "", DataType: s.data, Interval: s.intervals}
+func (s *set) library(in *nftables.Table) *nftables.Set {
+	out := &nftables.Set{Table: in, Name: s.name, IsMap: s.data.Name != "", DataType: s.data, Interval: s.intervals}
 	if len(s.key) > 1 {
 		out.KeyType = nftables.MustConcatSetType(s.key...)
 	} else if len(s.key) == 1 {
@@ -106,6 +106,9 @@ func (e element) Label() model.Label {
 	}
 	return model.Label{Key: "element " + e.set.name + " " + format(e.key, e.set.key...), Value: value, Owner: e.owner}
 }
+
+// Set implements model.Element.
+func (e element) Set() string { return e.set.name }
 
 func (e element) String() string {
 	label := e.Label()

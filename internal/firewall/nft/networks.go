@@ -27,11 +27,24 @@ type networkSet struct {
 
 const networkSetPrefix = "pod_network"
 
-// ChangesRanges reports whether a notice of Cleat's table is about the pod network's sets.
+// ownSetOf returns the name of the set of Cleat's whose elements a notice is about, if any.
+func ownSetOf(notice kernel.Notice) string {
+	id, found := TableOf(notice)
+	if kind := notice.Type & 0xff; !found || kind != unix.NFT_MSG_NEWSETELEM && kind != unix.NFT_MSG_DELSETELEM {
+		return ""
+	}
+	if name := kernel.Attributes(notice.Data[4:]).At(unix.NFTA_SET_ELEM_LIST_SET).Text(); (part{id: id}).has(name) {
+		return name
+	}
+	return ""
+}
+
+// ChangesElements reports whether a notice is about the elements of one of Cleat's sets.
+func ChangesElements(notice kernel.Notice) bool { return ownSetOf(notice) != "" }
+
+// ChangesRanges reports whether it is about those of the pod network's sets.
 func ChangesRanges(notice kernel.Notice) bool {
-	kind := notice.Type & 0xff
-	return (kind == unix.NFT_MSG_NEWSETELEM || kind == unix.NFT_MSG_DELSETELEM) &&
-		strings.HasPrefix(kernel.Attributes(notice.Data[4:]).At(unix.NFTA_SET_ELEM_LIST_SET).Text(), networkSetPrefix)
+	return strings.Contains(strings.ToLower(ownSetOf(notice)), networkSetPrefix)
 }
 
 func networkSetName(slot ledger.Slot, family kernel.Family) string {
@@ -54,7 +67,7 @@ func (n networkSet) intervals() []interval {
 	return all
 }
 
-func (n networkSet) queue(write func(*nftables.Set, []nftables.SetElement) error, intervals []interval) error {
+func (n networkSet) queue(in *nftables.Table, write func(*nftables.Set, []nftables.SetElement) error, intervals []interval) error {
 	for some := range slices.Chunk(intervals, elementsPerMessage/2) {
 		var elements []nftables.SetElement
 		for _, one := range some {
@@ -62,16 +75,16 @@ func (n networkSet) queue(write func(*nftables.Set, []nftables.SetElement) error
 				elements = append(elements, nftables.SetElement{Key: one.end.AsSlice(), IntervalEnd: true})
 			}
 		}
-		if err := write(n.library(), elements); err != nil {
+		if err := write(n.library(in), elements); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (t *Table) readIntervals(name string) (all []interval, err error) {
-	runs, err := t.Conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, table.Family,
-		named(unix.NFTA_SET_ELEM_LIST_TABLE, table.Name), named(unix.NFTA_SET_ELEM_LIST_SET, name))
+func (p part) readIntervals(name string) (all []interval, err error) {
+	runs, err := p.conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, p.id.Family,
+		named(unix.NFTA_SET_ELEM_LIST_TABLE, p.id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, name))
 	type bound struct {
 		key   []byte
 		flags uint32
@@ -96,31 +109,31 @@ func (t *Table) readIntervals(name string) (all []interval, err error) {
 }
 
 // Fill implements model.SetKeeper.
-func (t *Table) Fill(items, known []model.Item) (changes int, err error) {
-	before := model.Only[networkSet](known)
+func (p part) Fill(items, known []model.Item) (changes int, err error) {
+	in, before := p.id.library(), model.Only[networkSet](known)
 	for _, n := range model.Only[networkSet](items) {
 		var have []interval
 		if i := slices.IndexFunc(before, func(other networkSet) bool { return other.name == n.name }); i >= 0 {
 			have = before[i].intervals()
-		} else if have, err = t.readIntervals(n.name); err != nil {
+		} else if have, err = p.readIntervals(n.name); err != nil {
 			return changes, err
 		}
 		add, remove := kernel.Difference(have, n.intervals())
 		if len(add)+len(remove) == 0 {
 			continue
 		}
-		err = t.Conn.Commit(func(batch *nftables.Conn) error {
-			return errors.Join(n.queue(batch.SetDeleteElements, remove), n.queue(batch.SetAddElements, add))
+		err = p.conn.Commit(func(batch *nftables.Conn) error {
+			return errors.Join(n.queue(in, batch.SetDeleteElements, remove), n.queue(in, batch.SetAddElements, add))
 		})
 		if err != nil {
 			// Some kernels refuse an interval that overlaps one which the same transaction deletes.
-			err = t.Conn.Commit(func(batch *nftables.Conn) error {
-				batch.FlushSet(n.library())
-				return n.queue(batch.SetAddElements, n.intervals())
+			err = p.conn.Commit(func(batch *nftables.Conn) error {
+				batch.FlushSet(n.library(in))
+				return n.queue(in, batch.SetAddElements, n.intervals())
 			})
 		}
 		if err != nil {
-			return changes, fmt.Errorf("write the set %s of nftables table %s: %w", n.name, Own, err)
+			return changes, fmt.Errorf("write the set %s of nftables table %s: %w", n.name, p.id, err)
 		}
 		changes += len(add) + len(remove)
 	}

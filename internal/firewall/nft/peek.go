@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"sync"
@@ -32,6 +33,8 @@ var (
 // IsPolicy reports whether it is one of those.
 func (id TableID) IsPolicy() bool { return id == Policy || id == BridgePolicy }
 
+func (id TableID) library() *nftables.Table { return &nftables.Table{Family: id.Family, Name: id.Name} }
+
 func (id TableID) String() string {
 	families := map[nftables.TableFamily]string{
 		nftables.TableFamilyINet: "inet", nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6",
@@ -55,7 +58,7 @@ func (c *Conn) Peek() (*Ruleset, error) {
 	if !kernel.ModuleLoaded("nf_tables") {
 		return ruleset, nil
 	}
-	chains, err := c.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, nftables.TableFamilyUnspecified)
+	chains, err := c.allChains()
 	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPROTONOSUPPORT) {
 		return ruleset, nil // The kernel has no nf_tables.
 	} else if err != nil {
@@ -73,6 +76,8 @@ func (c *Conn) Peek() (*Ruleset, error) {
 		}
 		ruleset.Tables[id][name] = &model.Chain{
 			PolicyDrop: hook != nil && chain.At(unix.NFTA_CHAIN_POLICY).Number() == uint32(nftables.ChainPolicyDrop),
+			Priority:   int32(chain.At(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_PRIORITY).Number()),
+			Uses:       int(chain.At(unix.NFTA_CHAIN_USE).Number()),
 			Rules: sync.OnceValue(func() (rules []model.Rule) {
 				objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family,
 					named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, name))
@@ -87,19 +92,56 @@ func (c *Conn) Peek() (*Ruleset, error) {
 	return ruleset, nil
 }
 
-func outline(rule object) (out model.Rule) {
+// allChains lists everybody's chains, which can be many thousands, once for each generation of the ruleset.
+func (c *Conn) allChains() ([]object, error) {
+	generation, err := c.Generation()
+	if err != nil {
+		return nil, err
+	}
+	if generation != c.listed {
+		chains, err := c.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, nftables.TableFamilyUnspecified)
+		if err != nil {
+			return nil, err
+		}
+		c.chains, c.listed = chains, generation
+	}
+	return c.chains, nil
+}
+
+// Owned reports whether the kernel lets only the program that made a table change it.
+func (c *Conn) Owned(id TableID) (bool, error) {
+	const owner = 2 // NFT_TABLE_F_OWNER, from Linux 5.12.
+	tables, err := c.ask(unix.NFT_MSG_GETTABLE, 0, id.Family, named(unix.NFTA_TABLE_NAME, id.Name))
+	return len(tables) > 0 && tables[0].At(unix.NFTA_TABLE_FLAGS).Number()&owner != 0, err
+}
+
+func outline(rule object) model.Rule {
+	out := model.Rule{Handle: handleIn(rule.At(unix.NFTA_RULE_HANDLE)), Comment: commentIn(rule.At(unix.NFTA_RULE_USERDATA))}
+	var logs, limited bool
 	for _, expression := range rule.At(unix.NFTA_RULE_EXPRESSIONS).All() {
 		data := expression.At(unix.NFTA_EXPR_DATA)
 		switch expression.At(unix.NFTA_EXPR_NAME).Text() {
-		case "counter", "log":
+		case "counter":
+		case "log":
+			logs = true
+		case "limit":
+			limited = true
+		case "objref":
+			out.Conditional = out.Conditional || data.At(unix.NFTA_OBJREF_IMM_TYPE).Number() != unix.NFT_OBJECT_COUNTER
 		case "reject":
-			out.Verdict = model.Drop
+			out.Verdict, out.Native = model.Drop, true
+		case "ct", "lookup":
+			out.Conditional, out.Native = true, true
 		case "target":
 			if data.At(unix.NFTA_TARGET_NAME).Text() == "REJECT" {
 				out.Verdict = model.Drop
 			}
 		case "match":
-			out.Conditional = out.Conditional || data.At(unix.NFTA_MATCH_NAME).Text() != "comment"
+			if data.At(unix.NFTA_MATCH_NAME).Text() == "comment" {
+				out.Comment = data.At(unix.NFTA_MATCH_INFO).Text()
+			} else {
+				out.Conditional = true
+			}
 		case "immediate":
 			verdict := data.At(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
 			out.Verdict, out.Goto = verdictOf(verdict), int32(verdict.At(unix.NFTA_VERDICT_CODE).Number()) == unix.NFT_GOTO
@@ -107,7 +149,17 @@ func outline(rule object) (out model.Rule) {
 			out.Conditional = true
 		}
 	}
+	out.OnlyLogs = logs && !out.Conditional && out.Verdict == ""
+	out.Conditional = out.Conditional || limited
 	return out
+}
+
+// handleIn reads the number that the kernel gave an object. It gives none twice in a table, and none is zero.
+func handleIn(a kernel.Attributes) uint64 {
+	if len(a) != 8 {
+		return 0
+	}
+	return binary.BigEndian.Uint64(a)
 }
 
 func verdictOf(verdict kernel.Attributes) string {

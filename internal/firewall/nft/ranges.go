@@ -117,7 +117,7 @@ func (t *Table) handlesOf(ranges []portRange) (handles []uint64, err error) {
 	if len(ranges) == 0 {
 		return nil, nil
 	}
-	rules, err := t.Conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name), named(unix.NFTA_RULE_CHAIN, rangesChain))
+	rules, err := t.conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name), named(unix.NFTA_RULE_CHAIN, rangesChain))
 	byComment := rangeHandles(rules)
 	for _, r := range ranges {
 		handles = append(handles, byComment[r.comment]...)
@@ -127,7 +127,7 @@ func (t *Table) handlesOf(ranges []portRange) (handles []uint64, err error) {
 
 func queueRangeRemovals(batch *nftables.Conn, handles []uint64) (err error) {
 	for _, handle := range handles {
-		err = errors.Join(err, batch.DelRule(&nftables.Rule{Table: table, Chain: chain{name: rangesChain}.library(), Handle: handle}))
+		err = errors.Join(err, batch.DelRule(&nftables.Rule{Table: table, Chain: chain{name: rangesChain}.library(table), Handle: handle}))
 	}
 	return err
 }

@@ -11,8 +11,6 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
-	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/firewall/model"
@@ -23,93 +21,15 @@ import (
 
 // Table is the model.Backend of the nft driver.
 type Table struct {
-	Conn     *Conn
+	part
 	rendered map[string][]model.Item
 }
 
+// NewTable returns the back end for Cleat's own table.
+func NewTable(conn *Conn) *Table { return &Table{part: part{conn, Own}} }
+
 // Read implements model.Backend.
-func (t *Table) Read() ([]model.Item, error) {
-	tables, err := t.Conn.ask(unix.NFT_MSG_GETTABLE, 0, table.Family, named(unix.NFTA_TABLE_NAME, table.Name))
-	if len(tables) == 0 {
-		return nil, err
-	}
-	chains, chainsErr := t.readChains()
-	sets, setsErr := t.readSets()
-	own := tableItem{tables[0].At(unix.NFTA_TABLE_FLAGS).Number()}
-	return slices.Concat([]model.Item{own}, chains, sets), errors.Join(chainsErr, setsErr)
-}
-
-func (t *Table) readChains() (items []model.Item, err error) {
-	chains, chainsErr := t.Conn.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, table.Family)
-	rules, rulesErr := t.Conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name))
-	rulesOf := map[string][]rule{}
-	for _, found := range rules {
-		if name := found.At(unix.NFTA_RULE_CHAIN).Text(); name != rangesChain {
-			rulesOf[name] = append(rulesOf[name], rule{comment: commentIn(found.At(unix.NFTA_RULE_USERDATA))})
-		}
-	}
-	for comment, handles := range rangeHandles(rules) {
-		items = append(items, portRange{comment: comment, rules: len(handles)})
-	}
-	for _, found := range chains {
-		if found.At(unix.NFTA_CHAIN_TABLE).Text() != table.Name {
-			continue
-		}
-		item := chain{name: found.At(unix.NFTA_CHAIN_NAME).Text()}
-		item.rules = rulesOf[item.name]
-		if at := found.At(unix.NFTA_CHAIN_HOOK); at != nil {
-			item.hook = &hook{
-				kind:     nftables.ChainType(found.At(unix.NFTA_CHAIN_TYPE).Text()),
-				number:   nftables.ChainHook(at.At(unix.NFTA_HOOK_HOOKNUM).Number()),
-				priority: nftables.ChainPriority(at.At(unix.NFTA_HOOK_PRIORITY).Number()),
-				policy:   nftables.ChainPolicy(found.At(unix.NFTA_CHAIN_POLICY).Number()),
-			}
-		}
-		items = append(items, item)
-	}
-	return items, errors.Join(chainsErr, rulesErr)
-}
-
-func (t *Table) readSets() (items []model.Item, err error) {
-	sets, err := t.Conn.ask(unix.NFT_MSG_GETSET, netlink.Dump, table.Family, named(unix.NFTA_SET_TABLE, table.Name))
-	for _, found := range sets {
-		if found.At(unix.NFTA_SET_FLAGS).Number()&unix.NFT_SET_ANONYMOUS != 0 {
-			continue // It is part of a rule.
-		}
-		name := found.At(unix.NFTA_SET_NAME).Text()
-		if known[name] == nil {
-			items = append(items, &set{name: name})
-			continue
-		}
-		elements, err := t.readElements(known[name])
-		if err != nil {
-			return nil, err
-		}
-		items = append(append(items, known[name]), elements...)
-	}
-	return items, err
-}
-
-func (t *Table) readElements(s *set) (items []model.Item, err error) {
-	runs, err := t.Conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, table.Family,
-		named(unix.NFTA_SET_ELEM_LIST_TABLE, table.Name), named(unix.NFTA_SET_ELEM_LIST_SET, s.name))
-	for _, run := range runs {
-		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			item := element{
-				set:   s,
-				key:   found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE),
-				data:  found.At(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE),
-				chain: verdictOf(found.At(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT)),
-			}
-			if tag, ok := ledger.ParseTag(commentIn(found.At(unix.NFTA_SET_ELEM_USERDATA))); ok {
-				item.owner = tag
-			}
-			items = append(items, item)
-		}
-	}
-	// A hash table that grows during the listing can repeat an element.
-	return model.Unique(items), err
-}
+func (t *Table) Read() ([]model.Item, error) { return t.read(t.frame()) }
 
 // Write implements model.Backend. Packets see all of the change or none.
 func (t *Table) Write(change model.Change) error {
@@ -124,28 +44,28 @@ func (t *Table) Write(change model.Change) error {
 	if err != nil {
 		return err
 	}
-	err = t.Conn.Commit(func(batch *nftables.Conn) error {
+	err = t.conn.Commit(func(batch *nftables.Conn) error {
 		if len(model.Only[tableItem](change.Remove)) > len(model.Only[tableItem](change.Add)) {
 			batch.DelTable(table)
 			return nil
 		}
-		return errors.Join(queueRangeRemovals(batch, handles), queueRemovals(batch, change),
+		return errors.Join(queueRangeRemovals(batch, handles), queueRemovals(batch, table, change),
 			queueAdditions(batch, table, change.Add), queueRanges(batch, model.Only[portRange](change.Add)))
 	})
 	if err != nil {
 		return fmt.Errorf("write nftables table %s: %w", Own, err)
 	}
-	t.Conn.deleted = t.Conn.deleted || len(change.Remove) > 0
+	t.conn.deleted = t.conn.deleted || len(change.Remove) > 0
 	return nil
 }
 
-func queueRemovals(batch *nftables.Conn, change model.Change) error {
+func queueRemovals(batch *nftables.Conn, from *nftables.Table, change model.Change) error {
 	err := inMessages(change.Remove, func(s *set, elements []element) error {
 		keys := make([]nftables.SetElement, len(elements))
 		for i, e := range elements {
 			keys[i].Key = e.key
 		}
-		return batch.SetDeleteElements(s.library(), keys)
+		return batch.SetDeleteElements(s.library(from), keys)
 	})
 	successors := map[string]chain{}
 	for _, added := range model.Only[chain](change.Add) {
@@ -153,16 +73,16 @@ func queueRemovals(batch *nftables.Conn, change model.Change) error {
 	}
 	old := slices.DeleteFunc(model.Only[chain](change.Remove), func(c chain) bool { return successors[c.name].script != "" })
 	for _, c := range old {
-		batch.FlushChain(c.library())
+		batch.FlushChain(c.library(from))
 	}
 	for _, c := range old {
 		// A chain that stays may be jumped to, and a hook cannot be changed.
 		if _, stays := successors[c.name]; !stays || c.hook != nil {
-			batch.DelChain(chain{name: c.name}.library())
+			batch.DelChain(chain{name: c.name}.library(from))
 		}
 	}
 	for _, s := range model.Only[*set](change.Remove) {
-		batch.DelSet(s.library())
+		batch.DelSet(s.library(from))
 	}
 	return err
 }
@@ -172,22 +92,18 @@ func queueAdditions(batch *nftables.Conn, into *nftables.Table, items []model.It
 		batch.AddTable(into)
 	}
 	for _, s := range model.Only[*set](items) {
-		added := s.library()
-		added.Table = into
-		if err := batch.AddSet(added, nil); err != nil {
+		if err := batch.AddSet(s.library(into), nil); err != nil {
 			return err
 		}
 	}
 	for _, n := range model.Only[networkSet](items) {
-		if err := errors.Join(batch.AddSet(n.library(), nil), n.queue(batch.SetAddElements, n.intervals())); err != nil {
+		if err := errors.Join(batch.AddSet(n.library(into), nil), n.queue(into, batch.SetAddElements, n.intervals())); err != nil {
 			return err
 		}
 	}
 	chains := slices.DeleteFunc(model.Only[chain](items), func(c chain) bool { return c.script != "" })
 	for _, c := range chains {
-		added := c.library()
-		added.Table = into
-		batch.AddChain(added)
+		batch.AddChain(c.library(into))
 	}
 	for _, c := range chains {
 		for _, r := range c.rules {
@@ -202,13 +118,17 @@ func queueAdditions(batch *nftables.Conn, into *nftables.Table, items []model.It
 				added[i].VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: e.chain}
 			}
 		}
-		return batch.SetAddElements(s.library(), added)
+		return batch.SetAddElements(s.library(into), added)
 	})
 }
 
 func (r rule) queue(batch *nftables.Conn, into *nftables.Table, c chain) {
+	batch.AddRule(r.library(into, c))
+}
+
+func (r rule) library(in *nftables.Table, c chain) *nftables.Rule {
 	comment := userdata.AppendString(nil, userdata.TypeComment, r.comment)
-	batch.AddRule(&nftables.Rule{Table: into, Chain: c.library(), Exprs: r.expressions, UserData: comment})
+	return &nftables.Rule{Table: in, Chain: c.library(in), Exprs: r.expressions, UserData: comment}
 }
 
 // The library silently drops elements that overflow the 64 KB of an attribute.

@@ -22,6 +22,9 @@ type Conn struct {
 	library *nftables.Conn
 	socket  *netlink.Conn
 	deleted bool
+	// chains are everybody's, as of the generation listed.
+	chains []object
+	listed uint32
 }
 
 const (

@@ -1,0 +1,94 @@
+package iptables
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/firewall/nft"
+)
+
+// The tables of iptables-nft may hold rules that nft wrote, Cleat's own among them once a ruleset was saved and loaded with nft.
+// iptables-save then leaves a table out, fails, or lists a rule without the matches that it does not know, and
+// iptables-restore cannot find a rule to delete. So the program only adds, and all else is done over netlink.
+
+func (b *Backend) tableID(name string) nft.TableID {
+	return nft.TableID{Family: nftables.TableFamily(b.Family), Name: name}
+}
+
+// readNFT reads Cleat's chains and the built-in ones, and so none of kube-proxy's many.
+func (b *Backend) readNFT() (items []model.Item, err error) {
+	ruleset, err := b.NFT.Peek()
+	if err != nil {
+		return nil, err
+	}
+	b.outlines, b.found = map[string]model.Table{}, nil
+	for _, table := range usualTables {
+		b.outlines[table] = ruleset.Tables[b.tableID(table)]
+		for name := range b.outlines[table] {
+			if model.Own(name) {
+				items = append(items, chain{table, name})
+			} else if !slices.Contains(hookNames[:], name) {
+				continue
+			}
+			for i, outline := range b.outlines[table].Rules(name) {
+				if model.Own(name) || model.Own(outline.Verdict) {
+					found := b.placed(outlinedRule(chain{table, name}, outline), i)
+					items, b.found = append(items, found), append(b.found, found)
+				}
+			}
+		}
+	}
+	return items, ruleset.Err
+}
+
+func outlinedRule(in chain, outline model.Rule) rule {
+	text := fmt.Sprintf("(handle %d)", outline.Handle)
+	if outline.Verdict != "" {
+		text += " -j " + outline.Verdict
+	}
+	if strings.HasPrefix(outline.Comment, commentPrefix) {
+		text += " -m comment --comment " + outline.Comment
+	}
+	found := ruleOf(in, Line{text})
+	if found.handle = outline.Handle; outline.Native {
+		found.misplaced = "translated by nft" // That loses matches, and keeps iptables from listing the table.
+	}
+	return found
+}
+
+// writeNFT adds before it removes, so that a rule which is replaced is never missing.
+func (b *Backend) writeNFT(change model.Change) (err error) {
+	if len(change.Add) > 0 {
+		if err := b.restore(model.Change{Add: change.Add}); err != nil {
+			return err
+		}
+	}
+	handles := map[string][]uint64{}
+	for _, r := range b.found {
+		handles[r.Label().Key] = append(handles[r.Label().Key], r.handle)
+	}
+	rules, chains := map[string][]nft.ForeignRule{}, map[string][]string{}
+	for _, r := range model.Only[rule](change.Remove) {
+		going := []uint64{r.handle}
+		if r.handle == 0 { // It was rendered, and not read.
+			going = handles[r.Label().Key]
+		}
+		for _, handle := range going {
+			rules[r.chain.table] = append(rules[r.chain.table], nft.ForeignRule{Chain: r.chain.name, Handle: handle})
+		}
+	}
+	for _, c := range model.Only[chain](change.Remove) {
+		chains[c.table] = append(chains[c.table], c.name)
+	}
+	for _, table := range usualTables {
+		if len(rules[table])+len(chains[table]) > 0 {
+			err = errors.Join(err, b.NFT.Delete(b.tableID(table), rules[table], chains[table]))
+		}
+	}
+	return err
+}

@@ -1,0 +1,114 @@
+package firewall
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+// nativeRulesets are nftables.conf files that deny port 25, and end by dropping what is forwarded.
+var nativeRulesets = map[string]string{
+	"policy": `table inet filter { chain forward { type filter hook forward priority 0; policy drop;
+		ct state established,related accept; tcp dport 25 reject; }; }`,
+	"logged": `table inet house { counter lost { }; chain gate { type filter hook forward priority 10;
+		tcp dport { 25, 465 } reject; limit rate 1/hour log prefix "dropped "; counter name lost drop; }; }`,
+	"in a chain of its own": `table inet filter { chain rest { tcp dport 25 reject; drop; }
+		chain forward { type filter hook forward priority 0; jump rest; }; }`,
+	"in a shared chain": `table inet filter { chain deny { reject; }
+		chain forward { type filter hook forward priority 0; tcp dport 25 jump deny; goto deny; }; }`,
+	"twice": `table inet filter { chain early { type filter hook forward priority -5; policy drop; }
+		chain late { type filter hook forward priority 5; policy drop; tcp dport 25 reject; }; }`,
+	"iptables' names": `table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; ct state established accept; tcp dport 25 reject; }; }
+		table ip6 filter { chain FORWARD { type filter hook forward priority 5; policy drop; tcp dport 25 drop; }; }`,
+}
+
+func (h *host) loadNative(ruleset string) {
+	h.t.Helper()
+	h.Sh("nft -f - <<'END'\n%s\nEND", ruleset)
+}
+
+func (h *host) ruleset() string {
+	h.t.Helper()
+	return h.Sh("nft --stateless list ruleset")
+}
+
+func TestForwardingThroughANativeDrop(t *testing.T) {
+	t.Parallel()
+	for name, ruleset := range nativeRulesets {
+		parallel(t, name, func(t *testing.T) {
+			h := newHost(t, nft)
+			h.outside.Serve("mail", 25)
+			early := h.newPod("early", network{}, tcp(8080))
+			native := h.newPod("native", network{native: true, number: 1}, tcp(8081))
+			h.loadNative(ruleset)
+			before := h.ruleset()
+			h.withTools("", func() { early.add(); native.add().must("CHECK") })
+			early.works(8080)
+			native.works(8081)
+			if listing := h.ruleset(); name == "logged" && strings.Index(listing, "log prefix") < strings.Index(listing, "jump CLEAT") {
+				t.Errorf("accepted packets are logged as dropped:\n%s", listing)
+			}
+
+			// The accept is narrow: behind the denials, for those who asked, and not for connections from outside.
+			unasked := h.start("unasked", network{withoutFirewall: true})
+			h.routeFromOutside(network{})
+			early.CannotReach(v4.outside, 25)
+			native.CannotReach(v6.outside, 25)
+			unasked.CannotReach(v6.outside, 80)
+			h.outside.CannotReach(early.addr(v4), 80)
+
+			h.del(early)
+			native.works(8081)
+			h.del(native, unasked)
+			if after := h.ruleset(); after != before {
+				t.Errorf("the ruleset is now:\n%s\nwant:\n%s", after, before)
+			}
+			h.wantNoEvent("warn")
+			h.wantNoEvent("put back")
+		})
+	}
+}
+
+func TestNativeAcceptFollowsTheAdministrator(t *testing.T) {
+	t.Parallel()
+	h, n := newHost(t, legacy), network{native: true}
+	h.outside.Serve("mail", 25)
+	p := h.start("a", n, tcp(8080))
+	pods := []*pod{p}
+	after := func(change string) {
+		t.Helper()
+		h.loadNative(change)
+		pods = append(pods, h.start(fmt.Sprint("pod", len(pods)), n))
+		p.works(8080)
+	}
+	after("table inet filter { chain forward { type filter hook forward priority 0; policy drop; }; }")
+	after("add rule inet filter forward tcp dport 25 reject")
+	p.CannotReach(v4.outside, 25)
+	after("insert rule inet filter forward drop")
+	after("flush table inet filter")
+
+	// A pause in the drop leaves the accept in place.
+	after("add chain inet filter forward { policy accept; }")
+	h.loadNative("add chain inet filter forward { policy drop; }")
+	p.works(8080)
+
+	h.loadNative("delete element inet filter CLEAT_ADDRESSES4 { " + p.addr(v4) + " }")
+	h.Drifted(p.ID, "in nftables table inet filter")
+	h.del(pods...)
+	if listing := h.ruleset(); strings.Contains(listing, "CLEAT") {
+		t.Errorf("left behind:\n%s", listing)
+	}
+}
+
+func TestDropsThatStayClosedAreNamed(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.OwnTable("inet fortress", "gate")
+	h.loadNative("table inet mullvad { chain forward { type filter hook forward priority 0; policy drop; }; }")
+	h.start("a", network{})
+	h.wantEvent("chain gate of nftables table inet fortress")
+	h.wantEvent("chain forward of nftables table inet mullvad")
+	if listing := h.ruleset(); strings.Contains(listing, "CLEAT") {
+		t.Errorf("a table changed:\n%s", listing)
+	}
+}
