@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -112,10 +113,14 @@ func (d *doctor) firewall() {
 		return
 	}
 	for _, chain := range view.Obstacles() {
+		if firewall.IsKillSwitch(chain) {
+			d.add(OK, topic, "", "%s is a VPN's kill switch, which holds for containers too", chain)
+			continue
+		}
 		d.add(Problem, topic, "no other table can overrule it: make sure that it accepts traffic from and to the containers' subnets",
 			"%s ends by dropping forwarded traffic", chain)
 	}
-	var droppers []string
+	droppers := view.NativeDrops()
 	for _, place := range view.IPTables {
 		if _, drops := place.Filter.CatchAll("FORWARD"); drops {
 			droppers = append(droppers, place.String())

@@ -294,3 +294,11 @@ func TestDoctorFollowsRepliesAcrossNetworks(t *testing.T) {
 	n.outside.Reaches("a", nettest.HostV4, 8080)
 	n.quiet("--probe")
 }
+
+func TestDoctorFindsANativeChainThatANetworkDoesNotAskToPass(t *testing.T) {
+	t.Parallel()
+	n, _ := connected(t, strings.Replace(chain, `{"type": "firewall"}, `, "", 1))
+	n.Sh("nft add table inet house; nft add chain inet house door '{ type filter hook forward priority 0; policy drop; }'")
+	n.outside.CannotReach(nettest.HostV4, 8080)
+	n.remarksOnce("problem firewall", "chain door of nftables table inet house has a DROP", `add {"type": "firewall"}`)
+}

@@ -18,6 +18,13 @@ func TestDoctorIsQuietBehindAFirewall(t *testing.T) {
 	t.Parallel()
 	for name, start := range map[string]func(*host){
 		"firewalld": func(h *host) { h.startFirewalld("nftables") },
+		"nftables.conf": func(h *host) {
+			h.Sh(`nft 'add table inet filter; add chain inet filter forward { type filter hook forward priority 0; policy drop; }'`)
+		},
+		"kill switch": func(h *host) {
+			h.Sh(`nft 'add table inet mullvad; add chain inet mullvad forward { type filter hook forward priority 0; policy drop; }
+				add rule inet mullvad forward ct state new,established accept'`)
+		},
 		"ufw": func(h *host) {
 			h.iptables(append([]string{
 				"-P INPUT DROP", "-A INPUT -i lo -j ACCEPT", "-A INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
