@@ -91,6 +91,7 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	}
 	if err == nil {
 		e.Report(ledger.Added, a.record, a.summary(*step))
+		e.placePorts(a.record, false)
 	} else if a.recorded {
 		if undoErr := a.remove(a.isOwn); undoErr != nil {
 			err = fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", err, undoErr)

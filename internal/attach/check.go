@@ -31,6 +31,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	if drift != nil && e.judges(record) && e.dead(record) == "" {
 		drift = e.repairDrift(record, drift)
 	}
+	e.placePorts(record, true)
 	e.warnOfDrift(record, errors.Join(drift, e.repairNode(record)))
 	return true, nil
 }

@@ -15,10 +15,12 @@ type Summary struct {
 	Pod       ledger.Pod     `json:"pod,omitzero"`
 	Addresses []netip.Prefix `json:"addresses"`
 	// Ports are those that it holds now.
-	Ports    []ledger.Mapping `json:"ports"`
-	Created  time.Time        `json:"created,omitzero"`
-	State    State            `json:"state"`
-	Evidence string           `json:"evidence,omitempty"`
+	Ports []ledger.Mapping `json:"ports"`
+	// Unanswered are those of them that are of no use, as the container's routes and rp_filter stand.
+	Unanswered []Unanswered `json:"unanswered,omitempty"`
+	Created    time.Time    `json:"created,omitzero"`
+	State      State        `json:"state"`
+	Evidence   string       `json:"evidence,omitempty"`
 
 	Tag ledger.Tag `json:"-"`
 	// Record is nil if it cannot be read.
@@ -27,6 +29,16 @@ type Summary struct {
 
 // List returns the attachments, oldest first. A bare loopback is not one to an operator, nor is the head of a family.
 func (e *Engine) List() ([]Summary, error) { return e.list(false) }
+
+// ListAnswering is List with Unanswered, for which it enters each container that has ports.
+func (e *Engine) ListAnswering() ([]Summary, error) {
+	list, err := e.List()
+	paths := e.replyPaths()
+	for i, one := range list {
+		list[i].Unanswered = paths.unanswered(one.Record, one.Ports)
+	}
+	return list, err
+}
 
 func (e *Engine) list(withAll bool) ([]Summary, error) {
 	entries, err := e.Ledger.All()

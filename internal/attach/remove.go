@@ -44,6 +44,7 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 	err := errors.Join(h.removeDependents(steps), h.removeFromHost(steps, doomed))
 	// An address is not given out again while a link or a rule may still have it.
 	if err == nil {
+		h.placePorts(&ledger.Record{Key: h.record.Key, Steps: steps}, false)
 		err = h.releaseAddresses(steps)
 	}
 	if err != nil {

@@ -51,6 +51,7 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 		}
 	}
 	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
+	e.repairPorts(records)
 	before, err := inspect(records)
 	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
 	errs, survey := []error{err, link.TidySteering()}, new(link.Survey)

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -17,12 +18,15 @@ func psCommand() *cobra.Command {
 		Long: `List the attachments on this host: one for each container's interface on each network.
 
 An attachment is alive, dead (its namespace has ended, and it will be reaped), broken (its link is
-gone while its namespace lives) or unknown. --json gives the evidence.`,
+gone while its namespace lives) or unknown. --json gives the evidence.
+
+A port is marked (local only) if the container's replies to other machines do not come back
+through the host, and (unreachable) if the host has no route to the container.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
-		list, err := engine.List()
+		list, err := engine.ListAnswering()
 		if err != nil {
 			return err
 		} else if *asJSON {
@@ -35,7 +39,7 @@ gone while its namespace lives) or unknown. --json gives the evidence.`,
 				continue
 			}
 			rows = append(rows, []string{
-				shortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, joinAll(a.Addresses), portsCell(a.Ports), age(a.Created), string(a.State),
+				shortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, joinAll(a.Addresses), portsCell(a), age(a.Created), string(a.State),
 			})
 		}
 		return printTable(cmd.OutOrStdout(), rows)
@@ -44,18 +48,24 @@ gone while its namespace lives) or unknown. --json gives the evidence.`,
 }
 
 // portsCell shows a port once, however many families have it on every address.
-func portsCell(mappings []ledger.Mapping) string {
+func portsCell(a attach.Summary) string {
 	const shown = 8
 	var ports []string
-	for _, m := range mappings {
+	marks := map[ledger.Span]string{}
+	for _, one := range a.Unanswered {
+		if marks[one.Port.Span()] = "(unreachable)"; one.Local {
+			marks[one.Port.Span()] = "(local only)"
+		}
+	}
+	for _, m := range a.Ports {
 		port := fmt.Sprintf("%s/%s->%s", m.Span().Ports(), m.Protocol, m.ContainerPorts())
-		if !m.HostIP.IsUnspecified() {
+		if !m.HostIP.IsUnspecified() || differs(m, a.Ports, marks) {
 			port = fmt.Sprintf("%s->%s", m, m.ContainerPorts())
 		}
 		if len(m.Sources) > 0 {
 			port += "(restricted)"
 		}
-		if slices.Contains(ports, port) {
+		if port += marks[m.Span()]; slices.Contains(ports, port) {
 			continue
 		} else if len(ports) == shown {
 			return joinAll(append(ports, "..."))
@@ -63,4 +73,11 @@ func portsCell(mappings []ledger.Mapping) string {
 		ports = append(ports, port)
 	}
 	return joinAll(ports)
+}
+
+// differs reports whether a port is marked in one family, and held with another mark or none in the other.
+func differs(m ledger.Mapping, held []ledger.Mapping, marks map[ledger.Span]string) bool {
+	twin := m.Span()
+	twin.HostIP = kernel.Pick(kernel.FamilyOf(m.HostIP), kernel.IPv6, kernel.IPv4).Any()
+	return marks[twin] != marks[m.Span()] && slices.ContainsFunc(held, func(other ledger.Mapping) bool { return other.Span() == twin })
 }

@@ -9,9 +9,6 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-// elsewhere has addresses that are nobody's, so only a default route leads to them. Nothing is sent there.
-var elsewhere = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("192.88.99.254"), V6: netip.MustParseAddr("2001:10::1")}
-
 // nextHop is how the kernel would send a packet. With no way, it is zero.
 type nextHop struct {
 	link, table int

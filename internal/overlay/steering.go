@@ -26,7 +26,7 @@ func (s *survey) steering(local netip.Addr, peers []netip.Addr, pods []netip.Pre
 		return found, err
 	}
 	found.bypasses = general.Bypasses(func(rule netlink.Rule) bool { return s.diverts(family, rule, pods) })
-	for _, to := range append(peers, *elsewhere.Of(family)) {
+	for _, to := range append(peers, *link.Elsewhere.Of(family)) {
 		table := s.lookUp(to, local, 0).table
 		if i := slices.IndexFunc(general, func(rule netlink.Rule) bool { return rule.Table == table && rule.Src != nil }); i >= 0 && table != unix.RT_TABLE_MAIN {
 			found.table, found.priority = table, general[i].Priority

@@ -146,9 +146,9 @@ func (s *survey) hasNeighbours(index int) bool {
 
 // wayOut returns how the kernel sends to the world. It passes over a VPN that has taken that from the default route's link.
 func (s *survey) wayOut(family kernel.Family, from netip.Addr) nextHop {
-	hop := s.lookUp(*elsewhere.Of(family), from, 0)
+	hop := s.lookUp(*link.Elsewhere.Of(family), from, 0)
 	if own := s.mainDefaultLink(family); own != 0 && own != hop.link && !s.hasNeighbours(hop.link) {
-		hop = s.lookUp(*elsewhere.Of(family), from, own)
+		hop = s.lookUp(*link.Elsewhere.Of(family), from, own)
 		hop.link = own
 	}
 	return hop

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Selection is what the flags say of the link between the nodes.
@@ -154,7 +155,7 @@ func (s *survey) guess(family kernel.Family, pool candidates, peers []netip.Addr
 	}
 	// The host may have routes only for packets that have their source already.
 	return pool.where(func(one candidate) bool {
-		return !one.detached && s.lookUp(*elsewhere.Of(family), one.addr, 0).link == one.link.Index
+		return !one.detached && s.lookUp(*link.Elsewhere.Of(family), one.addr, 0).link == one.link.Index
 	})
 }
 

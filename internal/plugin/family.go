@@ -173,6 +173,7 @@ func (f *family) route(members []ledger.Member, lost []multinet.Exit) ([]multine
 			return exits, fmt.Errorf("network %s: %w", members[exit.Member].Name, err)
 		}
 	}
+	f.engine.PlacePorts(members)
 	return exits, nil
 }
 

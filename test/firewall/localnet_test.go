@@ -230,3 +230,19 @@ func TestLocalnetFilterOutlastsALostLedger(t *testing.T) {
 		t.Errorf("uninstall has left %s", left)
 	}
 }
+
+// Rootless runtimes call the plugins in a user namespace, which may not load BPF programs.
+func TestLocalnetFilterInAUserNamespace(t *testing.T) {
+	t.Parallel()
+	h := nettest.NewHost(t, nettest.Plugins)
+	shown := h.Sh(`unshare --map-root-user --net --mount sh -e <<-'END'
+		mount -t tmpfs none /run; mount -t tmpfs none /var/lib; ip link set lo up; ip netns add a
+		echo '{"cniVersion":"1.0.0","name":"n","type":"cleat","bridge":"br0","subnets":["10.89.0.0/24"],
+			"runtimeConfig":{"portMappings":[{"hostPort":8080,"containerPort":80}]}}' |
+			CNI_COMMAND=ADD CNI_CONTAINERID=a CNI_NETNS=/run/netns/a CNI_IFNAME=eth0 CNI_PATH=%s %[1]s/cleat >&2
+		cat /proc/sys/net/ipv4/conf/br0/route_localnet; tc filter show dev br0 ingress
+		END`, h.BinDir)
+	if !strings.HasPrefix(shown, "1\n") || !strings.Contains(shown, "direct-action") {
+		t.Errorf("want route_localnet and its filter, got %s", shown)
+	}
+}
