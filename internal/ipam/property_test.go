@@ -75,6 +75,16 @@ func TestNewRangeSpansItsSubnet(t *testing.T) {
 	})
 }
 
+func TestBothHalvesOfTheSmallestSubnetAreUsable(t *testing.T) {
+	for _, text := range []string{"0.0.0.0/31", "255.255.255.254/31", "fd00::/127"} {
+		subnet := netip.MustParsePrefix(text)
+		r, err := NewRange(subnet)
+		if got := slices.Collect(RangeSet{r}.After(netip.Addr{})); err != nil || r.Gateway != subnet.Addr() || !slices.Equal(got, []netip.Addr{subnet.Addr().Next()}) {
+			t.Errorf("%s gives %v, with the gateway %s (%v)", subnet, got, r.Gateway, err)
+		}
+	}
+}
+
 func TestOverlapsMeansASharedAddress(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		ranges := slices.Concat(drawSet(t), drawSet(t))

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -75,11 +76,8 @@ func restoreRoutes(link netlink.Link, routes []ledger.Route) error {
 	others, err := allRoutes()
 	var ahead, behind []ledger.Route
 	for _, route := range routes {
-		yields := slices.ContainsFunc(others, func(other netlink.Route) bool {
-			return other.LinkIndex > link.Attrs().Index && kernel.Prefix(other.Dst) == route.Dst && other.Priority == route.Priority && other.Table == *route.Table
-		})
 		// A direct route goes behind, as the kernel's own does, and must be there before those that need it.
-		if yields || !route.Gateway.IsValid() && route.Dst.Bits() > 0 {
+		if yields(route, link.Attrs().Index, others) || !route.Gateway.IsValid() && route.Dst.Bits() > 0 {
 			behind = append(behind, route)
 		} else {
 			ahead = append(ahead, route)
@@ -90,6 +88,14 @@ func restoreRoutes(link netlink.Link, routes []ledger.Route) error {
 		err = errors.Join(err, prependRoute(link, route))
 	}
 	return err
+}
+
+// yields reports whether a link with a higher index has a route that competes with this one.
+func yields(route ledger.Route, index int, others []netlink.Route) bool {
+	table := *cmp.Or(route.Table, new(unix.RT_TABLE_MAIN))
+	return slices.ContainsFunc(others, func(other netlink.Route) bool {
+		return other.LinkIndex > index && kernel.Prefix(other.Dst) == route.Dst && other.Priority == route.Priority && other.Table == table
+	})
 }
 
 func deleteRoutes(link netlink.Link, routes []ledger.Route) error {

@@ -57,8 +57,13 @@ func (r SourceRequest) plan(routes []ledger.Route, nextTable func() int) (plan l
 		plan.Rules, plan.Removed = append(plan.Rules, rule), routes
 		plan.Added = append(plan.Added, inTable(rule.Table, r.routesFor(ip, routes))...)
 		for _, route := range routes {
-			if r.Hints && route.Dst == ip.Address.Masked() && !slices.ContainsFunc(plan.Added, func(kept ledger.Route) bool { return kept.Dst == route.Dst && *kept.Table == *route.Table }) {
-				route.Source = rule.From
+			// Direct routes stay too: a routed interface reaches its subnet only by the one to its gateway.
+			subnet := route.Dst == ip.Address.Masked()
+			direct := !route.Gateway.IsValid() && (*route.Scope == unix.RT_SCOPE_LINK && !route.Source.IsValid() || route.Dst == kernel.Alone(ip.Gateway))
+			if r.Hints && (subnet || direct) && !slices.ContainsFunc(plan.Added, func(kept ledger.Route) bool { return kept.Dst == route.Dst && *kept.Table == *route.Table }) {
+				if subnet {
+					route.Source = rule.From
+				}
 				plan.Added = append(plan.Added, route)
 			}
 		}

@@ -60,8 +60,9 @@ func errNameTaken(ifName string) error {
 }
 
 func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
-	if sub.Kind != ledger.Dummy {
-		err = announceWhenRaised(ifName, sub.Addresses)
+	if sub.Kind != ledger.Dummy && len(sub.Addresses) > 0 {
+		// On a shared link it may have an IPv6 address that IPAM did not give.
+		err = errors.Join(announceWhenRaised(ifName, sub.Addresses), ensureIPv6(ifName, "ndisc_notify", "1"))
 	}
 	if err = cmp.Or(err, configure(sub.Inside, ifName, false)); err != nil {
 		return fmt.Errorf("in the container: %w", err)

@@ -90,7 +90,7 @@ func changeVRF(inner netlink.Link, master, from, to int) error {
 	if inner.Attrs().RawFlags&unix.IFF_RUNNING != 0 && err == nil {
 		_, err = finish(ledger.Inside{Addresses: prefixes(addresses)}, name)
 	}
-	return cmp.Or(err, addRoutes(inner, inTable(to, routes)))
+	return cmp.Or(err, restoreRoutes(inner, inTable(to, routes)))
 }
 
 // LeaveVRF undoes JoinVRF. A VRF that Cleat made goes with its last interface.

@@ -93,7 +93,9 @@ func (f *forwarding) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		if err != nil {
 			return cni.Result{}, err
 		}
-		parts.IsolatedPort = new(link.Identify(port))
+		if port.Attrs().MasterIndex != 0 { // A routed veth is no port, and all its traffic meets the rules.
+			parts.IsolatedPort = new(link.Identify(port))
+		}
 	}
 	return *c.prev, a.Make(parts)
 }

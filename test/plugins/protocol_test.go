@@ -101,7 +101,7 @@ func TestNoCommand(t *testing.T) {
 		// Under its own name, the program is then the operator's command.
 		if kind != "cleat" {
 			facts{
-				h.BinDir + "/" + kind + " 2>&1 >/dev/null": "^CNI " + kind + " plugin .+\nCNI protocol versions supported: 0.1.0, 0.2.0, .*, 1.1.0$",
+				h.BinDir + "/" + kind + " 2>&1 >/dev/null": "^CNI " + kind + ` plugin v\d+\.\d+\.\d+\+cleat[.\d]*\nCNI protocol versions supported: 0.1.0, 0.2.0, .*, 1.1.0\nCleat \S+ \(commit \S+\)$`,
 				h.BinDir + "/" + kind + " 2>/dev/null":     "^$",
 			}.holdIn(t, h.Namespace)
 		}

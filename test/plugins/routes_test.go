@@ -57,6 +57,17 @@ func TestSourceRoutingKeepsIPAMsGatewayAheadOfAHigherMetric(t *testing.T) {
 	facts{"ip route show default table 100": "^default via 10.1.0.1 .*\ndefault via 10.1.0.9 .*metric 50"}.holdIn(t, c.Namespace)
 }
 
+func TestSourceHintsOnARoutedInterface(t *testing.T) {
+	h, c := newHost(t)
+	h.Add(chain(plugin("ptp", dualStack), plugin("sbr", `"addSourceHints":true`)), c.Call())
+	facts{"ip route get 10.1.0.9": "via 10.1.0.1 .*src 10.1.0.2 ", "ip route get fd01::9": "via fd01::1 .*src fd01::2 "}.holdIn(t, c.Namespace)
+}
+
+func TestIsolationOfARoutedInterfaceShowsNoDrift(t *testing.T) {
+	h, c := newHost(t)
+	addChecked(t, h, chain(plugin("ptp", ipv4), plugin("firewall", `"ingressPolicy":"isolated"`)), c.Call())
+}
+
 func TestHalvesOfASubnet(t *testing.T) {
 	t.Parallel()
 	for _, tc := range []struct{ kind, ipam, address, gateway string }{
