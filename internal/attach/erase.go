@@ -210,15 +210,20 @@ func planLinks(planned map[string]bool) (plan []Action, err error) {
 func (e *Engine) planShared() (plan []Action, err error) {
 	all, err := e.Ledger.AllShared()
 	for _, made := range all {
-		if action, needed := planOne(made); needed {
+		if action, needed := e.planOne(made); needed {
 			plan = append(plan, action)
 		}
 	}
 	slices.SortFunc(plan, func(a, b Action) int { return strings.Compare(b.Text, a.Text) })
-	return plan, err
+	// These follow the gateways, which would take an address of their subnet with them.
+	restorations, restorationErr := link.PlanRestoration(e.Ledger)
+	for _, restoration := range restorations {
+		plan = append(plan, Action(restoration))
+	}
+	return plan, errors.Join(err, restorationErr)
 }
 
-func planOne(made ledger.Shared) (_ Action, needed bool) {
+func (e *Engine) planOne(made ledger.Shared) (_ Action, needed bool) {
 	switch {
 	case made.Sysctl != "":
 		value, _ := made.Sysctl.Get()
@@ -230,7 +235,7 @@ func planOne(made ledger.Shared) (_ Action, needed bool) {
 	case made.Store != "":
 		_, err := os.Stat(made.Store)
 		return Action{"remove " + made.Store + " unless others hold leases there", func() error { return ipam.RemoveEmpty(made.Store) }}, err == nil
-	case link.HasLodgers(made.Bridge):
+	case link.GatewayInUse(made.Bridge, made.Gateway, e.Ledger):
 		return Action{Text: fmt.Sprintf("keep %s on bridge %s, whose other ports may use it", made.Gateway, made.Bridge)}, link.HasAddress(made.Bridge, made.Gateway)
 	}
 	remove := func() error { return link.RemoveAddress(made.Bridge, made.Gateway) }

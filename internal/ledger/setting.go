@@ -5,9 +5,11 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -22,10 +24,24 @@ type Setting struct {
 	// Was is the value before Cleat's first change, and Set the value after its last.
 	Was string `json:"was"`
 	Set string `json:"set"`
-	// Routes are those that the kernel deleted with the change.
-	Routes []Route `json:"routes,omitempty"`
+	// Addresses are those that Cleat deleted, and Routes those that the kernel deleted with them.
+	Addresses []Address `json:"addresses,omitempty"`
+	Routes    []Route   `json:"routes,omitempty"`
+	// Ports are those that a bridge had before Cleat first used it.
+	Ports []string `json:"ports,omitempty"`
 	// Epoch is when it was made. No setting outlasts a reboot.
 	Epoch Epoch `json:"epoch"`
+}
+
+// Address is one of a link's addresses, as the kernel had it.
+type Address struct {
+	Prefix    netip.Prefix `json:"prefix"`
+	Broadcast netip.Addr   `json:"broadcast,omitzero"`
+	Label     string       `json:"label,omitempty"`
+	Flags     int          `json:"flags,omitempty"`
+	Scope     int          `json:"scope,omitempty"`
+	// Expires is set for an address from a DHCP server or a router.
+	Expires time.Time `json:"expires,omitzero"`
 }
 
 const settingSuffix = ".setting"

@@ -25,7 +25,7 @@ type Shared struct {
 	// Sysctl was off.
 	Sysctl kernel.Sysctl `json:"sysctl,omitempty"`
 
-	// NoLinkLocalLearn names a bridge on which that option was off.
+	// NoLinkLocalLearn names a bridge on which that option was off. Only earlier releases write it; it is a Setting now.
 	NoLinkLocalLearn string `json:"noLinkLocalLearn,omitempty"`
 
 	Store string `json:"store,omitempty"`

@@ -17,52 +17,29 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// EnsureBridge makes the bridge and its gateways, or mends them. Concurrent calls agree.
+// EnsureBridge makes the bridge and its gateways, or mends them, for a port with that MTU. Concurrent calls agree.
 // book is told of each change to the host that outlives the attachment and bears no mark.
 func EnsureBridge(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Link, error) {
 	bridge, err := byName(want.Name)
+	if err == nil && (bridge == nil || !IsOwn(bridge)) {
+		bridge, err = createOrShare(want, mtu, book)
+	}
 	if err != nil {
 		return nil, err
 	}
-	if bridge == nil {
-		attrs := netlink.NewLinkAttrs()
-		// An address that is given stays; any other follows the ports.
-		attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
-		if known, err := net.ParseMAC(want.MAC); err == nil && want.GatewayVLAN == 0 {
-			attrs.HardwareAddr = known
-		}
-		added := &netlink.Bridge{LinkAttrs: attrs}
-		if err = netlink.LinkAdd(added); err == nil {
-			err = mark(added)
-		}
-		if err != nil && !errors.Is(err, unix.EEXIST) {
-			return nil, fmt.Errorf("create bridge %s (this needs the kernel module bridge): %w", want.Name, err)
-		}
-		if bridge, err = need(want.Name); err != nil {
+	if IsOwn(bridge) {
+		if err := cmp.Or(requireBridge(bridge), prepareOwn(bridge, want)); err != nil {
 			return nil, err
 		}
-	}
-	if err := requireBridge(bridge); err != nil {
-		return nil, err
-	}
-	if want.Filtering {
-		if err := ensureFiltering(bridge); err != nil {
-			return nil, err
-		}
-	}
-	// Containers must not be able to give the host routes or addresses.
-	if err := ensureIPv6(want.Name, "accept_ra", "0"); err != nil {
-		return nil, err
 	}
 	if want.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0 {
-		if err := netlink.SetPromiscOn(bridge); err != nil {
-			return nil, fmt.Errorf("make bridge %s promiscuous: %w", want.Name, err)
+		if err := promiscuous.ensure(bridge, "1", book); err != nil {
+			return nil, err
 		}
 	}
 	if bridge.Attrs().Flags&net.FlagUp == 0 {
-		// Until its link-local address is tested, the host cannot find its IPv6 neighbours.
-		if err := errors.Join(ensureIPv6(want.Name, "accept_dad", "0"), netlink.LinkSetUp(bridge)); err != nil {
-			return nil, fmt.Errorf("raise bridge %s: %w", want.Name, err)
+		if err := raised.ensure(bridge, "1", book); err != nil {
+			return nil, err
 		}
 	}
 	holder := bridge
@@ -72,6 +49,56 @@ func EnsureBridge(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Lin
 		}
 	}
 	return bridge, ensureGateways(holder, want, book)
+}
+
+// createOrShare creates the bridge, or prepares somebody else's. Under the lock, no bridge of Cleat's lacks its mark.
+func createOrShare(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Link, error) {
+	lock, err := book.LockSettings()
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Release()
+	bridge, err := byName(want.Name)
+	if bridge == nil && err == nil {
+		bridge, err = createBridge(want, mtu)
+	}
+	if err != nil || IsOwn(bridge) {
+		return bridge, err
+	}
+	if err := cmp.Or(requireBridge(bridge), refuseUnfiltered(bridge, want.Filtering)); err != nil {
+		return nil, err
+	}
+	return bridge, prepareForeign(bridge, mtu, book)
+}
+
+func createBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
+	attrs := netlink.NewLinkAttrs()
+	// An address that is given stays; any other follows the ports.
+	attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
+	if known, err := net.ParseMAC(want.MAC); err == nil && want.GatewayVLAN == 0 {
+		attrs.HardwareAddr = known
+	}
+	added := &netlink.Bridge{LinkAttrs: attrs}
+	err := netlink.LinkAdd(added)
+	if err == nil {
+		err = mark(added)
+	}
+	if err != nil && !errors.Is(err, unix.EEXIST) {
+		return nil, fmt.Errorf("create bridge %s (this needs the kernel module bridge): %w", want.Name, err)
+	}
+	return need(want.Name)
+}
+
+func prepareOwn(bridge netlink.Link, want ledger.Bridge) (err error) {
+	if want.Filtering {
+		err = ensureFiltering(bridge)
+	}
+	if bridge.Attrs().Flags&net.FlagUp == 0 {
+		// Until its link-local address is tested, the host cannot find its IPv6 neighbours.
+		err = cmp.Or(err, ensureIPv6(want.Name, "accept_dad", "0"))
+	}
+	// Containers must not be able to give the host routes or addresses.
+	return cmp.Or(err, ensureIPv6(want.Name, "accept_ra", ignoreRA))
 }
 
 func requireBridge(link netlink.Link) error {
@@ -106,7 +133,7 @@ func BridgeAvailable(want ledger.Bridge) error {
 	return err
 }
 
-// ensureIPv6 sets a link's IPv6 setting, unless it has no IPv6.
+// ensureIPv6 sets an IPv6 setting of a link that Cleat made, unless it has no IPv6.
 func ensureIPv6(link, setting, value string) error {
 	if err := kernel.LinkSysctl("ipv6", link, setting).Ensure(value); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -117,9 +144,13 @@ func ensureIPv6(link, setting, value string) error {
 func enableIPv6(link string) error {
 	err := kernel.LinkSysctl("ipv6", link, "disable_ipv6").Ensure("0")
 	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%s cannot have an IPv6 address: the kernel has IPv6 off, or the MTU is under 1280", link)
+		return errNoIPv6(link)
 	}
 	return err
+}
+
+func errNoIPv6(link string) error {
+	return fmt.Errorf("%s cannot have an IPv6 address: the kernel has IPv6 off, or the MTU is under 1280", link)
 }
 
 func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger) error {
@@ -133,11 +164,8 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger
 	}
 	for _, gateway := range want.Gateways {
 		if !slices.Contains(have, gateway) {
-			if err := addGateway(bridge, gateway, want, have); err != nil {
+			if err := addGateway(bridge, gateway, want, have, book); err != nil {
 				return err
-			}
-			if !IsOwn(bridge) {
-				book.NoteShared(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
 			}
 		}
 		if err := enableForwarding(gateway.Addr(), book); err != nil {
@@ -165,26 +193,22 @@ func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (do
 	return doomed, nil
 }
 
-func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) error {
-	doomed, err := inTheWay(gateway, want, have)
+func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix, book *ledger.Ledger) error {
+	others, err := inTheWay(gateway, want, have)
+	if err == nil && len(others) > 0 {
+		err = displace(bridge, others, book)
+	}
+	if err == nil && gateway.Addr().Is6() {
+		if _, err := disableIPv6.get(bridge); errors.Is(err, fs.ErrNotExist) {
+			return errNoIPv6(want.GatewayLink())
+		}
+		err = disableIPv6.ensure(bridge, "0", book)
+	}
 	if err != nil {
 		return err
 	}
-	for _, other := range doomed {
-		if err := RemoveAddress(want.GatewayLink(), other); err != nil {
-			return err
-		}
-	}
-	// Containers cache the gateway's address, so somebody else's bridge must keep its own from now on.
-	if mac := bridge.Attrs().HardwareAddr; slices.Max(mac) != 0 {
-		if err := netlink.LinkSetHardwareAddr(bridge, mac); err != nil {
-			return fmt.Errorf("pin the address of bridge %s: %w", want.Name, err)
-		}
-	}
-	if gateway.Addr().Is6() {
-		if err := enableIPv6(want.GatewayLink()); err != nil {
-			return err
-		}
+	if !IsOwn(bridge) {
+		book.NoteShared(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
 	}
 	return addAddress(bridge, gateway, false, false)
 }

@@ -21,6 +21,16 @@ const (
 	acceptRAAlways           = "2"
 )
 
+// Forward prepares the host to route packets to a container with these addresses.
+func Forward(addresses []netip.Prefix, book *ledger.Ledger) (err error) {
+	for _, address := range addresses {
+		if err = errors.Join(err, enableForwarding(address.Addr(), book)); address.Addr().Is6() {
+			err = errors.Join(err, allowAnswering(address.Addr(), bridgeToward(address.Addr()), book))
+		}
+	}
+	return err
+}
+
 func forwards(family kernel.Family) bool {
 	value, err := kernel.Forwarding(family).Get()
 	return err == nil && value != "0"

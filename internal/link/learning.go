@@ -4,7 +4,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io/fs"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -25,36 +27,58 @@ func bridgeRequest(kind int, bridge string) *nl.NetlinkRequest {
 	return request
 }
 
-// StopLinkLocalLearning turns the option on, and notes that. A bridge that does not exist yet is no error.
-func StopLinkLocalLearning(bridge string, book *ledger.Ledger) error {
-	answers, err := bridgeRequest(unix.RTM_GETLINK, bridge).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
-	if errors.Is(err, unix.ENODEV) {
-		return nil
-	} else if err != nil {
-		return fmt.Errorf("read the options of bridge %s: %w", bridge, err)
+var linkLocalLearning = setting{name: "no_linklocal_learn", get: getNoLinkLocalLearn, set: setNoLinkLocalLearn, temporary: true}
+
+// StopLinkLocalLearning turns the option on, and records that. A bridge that does not exist yet is no error.
+func StopLinkLocalLearning(name string, book *ledger.Ledger) error {
+	bridge, err := byName(name)
+	if bridge == nil {
+		return err
 	}
-	options := kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA, unix.IFLA_BR_MULTI_BOOLOPT)
-	if options == nil || binary.NativeEndian.Uint32(options)&noLinkLocalLearn != 0 {
-		return nil
-	}
-	book.NoteShared(ledger.Shared{NoLinkLocalLearn: bridge})
-	return setNoLinkLocalLearn(bridge, noLinkLocalLearn)
+	return linkLocalLearning.ensure(bridge, "1", book)
 }
 
 // ResumeLinkLocalLearning turns it off again wherever Cleat has turned it on.
 func ResumeLinkLocalLearning(book *ledger.Ledger) error {
-	notes, err := book.AllShared()
-	for _, note := range notes {
-		if note.NoLinkLocalLearn != "" && err == nil {
-			if err = setNoLinkLocalLearn(note.NoLinkLocalLearn, 0); err == nil {
-				err = book.ForgetShared(note)
-			}
+	changes, changesErr := book.Settings()
+	notes, notesErr := book.AllShared()
+	errs := []error{changesErr, notesErr}
+	for _, change := range changes {
+		if change.Name == linkLocalLearning.name {
+			errs = append(errs, linkLocalLearning.putBack(change, book))
 		}
 	}
-	return err
+	for _, note := range notes {
+		if note.NoLinkLocalLearn != "" {
+			err := setNoLinkLocalLearn(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: note.NoLinkLocalLearn}}, "0")
+			if err == nil {
+				err = book.ForgetShared(note)
+			}
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
 }
 
-func setNoLinkLocalLearn(bridge string, value uint32) error {
+func getNoLinkLocalLearn(bridge netlink.Link) (string, error) {
+	answers, err := bridgeRequest(unix.RTM_GETLINK, bridge.Attrs().Name).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if errors.Is(err, unix.ENODEV) {
+		return "", fs.ErrNotExist
+	} else if err != nil {
+		return "", fmt.Errorf("read the options of bridge %s: %w", bridge.Attrs().Name, err)
+	}
+	options := kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA, unix.IFLA_BR_MULTI_BOOLOPT)
+	if options == nil {
+		return "", fs.ErrNotExist
+	}
+	return fmt.Sprint(binary.NativeEndian.Uint32(options) & noLinkLocalLearn), nil
+}
+
+func setNoLinkLocalLearn(link netlink.Link, text string) error {
+	bridge, value := link.Attrs().Name, uint32(noLinkLocalLearn)
+	if text == "0" {
+		value = 0
+	}
 	request, info := bridgeRequest(unix.RTM_NEWLINK, bridge), nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
 	info.AddRtAttr(unix.IFLA_INFO_KIND, nl.NonZeroTerminated("bridge"))
 	info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT,

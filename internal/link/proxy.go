@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // While a node switches plugin types, one subnet has both routed containers and
@@ -28,11 +29,16 @@ func proxyEntry(bridge netlink.Link, addr netip.Addr) *netlink.Neigh {
 	return &netlink.Neigh{LinkIndex: bridge.Attrs().Index, Flags: netlink.NTF_PROXY, IP: addr.AsSlice()}
 }
 
-func answerFor(addr netip.Addr, bridge netlink.Link) (err error) {
-	if addr.Is6() {
-		err = ensureIPv6(bridge.Attrs().Name, "proxy_ndp", "1")
+// allowAnswering comes before answerFor. IPv4 needs no setting.
+func allowAnswering(addr netip.Addr, bridge netlink.Link, book *ledger.Ledger) error {
+	if addr.Is4() || bridge == nil {
+		return nil
 	}
-	if err := errors.Join(err, netlink.NeighSet(proxyEntry(bridge, addr))); err != nil {
+	return proxyNDP.ensure(bridge, "1", book)
+}
+
+func answerFor(addr netip.Addr, bridge netlink.Link) error {
+	if err := netlink.NeighSet(proxyEntry(bridge, addr)); err != nil {
 		return fmt.Errorf("answer for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
 	}
 	// Those who remember the address's last holder would otherwise take some seconds to ask again.

@@ -26,11 +26,10 @@ func Mend(veth ledger.Veth, survey *Survey, book *ledger.Ledger) error {
 	} else if veth.Routed == nil {
 		return mendBridged(port, veth, book)
 	}
-	err = route(port, veth)
+	err = errors.Join(Forward(veth.Addresses, book), route(port, veth))
 	for _, address := range veth.Addresses {
-		err = errors.Join(err, enableForwarding(address.Addr(), book))
 		for _, bridge := range survey.unanswered(address.Addr()) {
-			err = errors.Join(err, answerFor(address.Addr(), bridge))
+			err = errors.Join(err, allowAnswering(address.Addr(), bridge, book), answerFor(address.Addr(), bridge))
 		}
 	}
 	return err

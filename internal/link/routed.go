@@ -32,14 +32,6 @@ func heldGateways(routed ledger.Routed) (held []netip.Prefix) {
 	return held
 }
 
-// Forward has the host forward the families of these addresses.
-func Forward(addresses []netip.Prefix, book *ledger.Ledger) (err error) {
-	for _, address := range addresses {
-		err = errors.Join(err, enableForwarding(address.Addr(), book))
-	}
-	return err
-}
-
 // route raises the host's end of a routed veth, and leads the container's addresses there.
 func route(port netlink.Link, veth ledger.Veth) (err error) {
 	name := veth.Host.Name

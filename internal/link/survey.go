@@ -146,7 +146,8 @@ func (f *faults) checkRaised(found netlink.Link) {
 	name := found.Attrs().Name
 	f.unless(found.Attrs().Flags&net.FlagUp != 0, "link %s is down", name)
 	value, err := kernel.LinkSysctl("ipv6", name, "accept_ra").Get()
-	f.unless(err != nil || value == "0", "%s accepts router advertisements from containers", name)
+	// The host may have its routes from a router on somebody else's bridge.
+	f.unless(err != nil || value == ignoreRA || found.Type() == "bridge" && !IsOwn(found), "%s accepts router advertisements from containers", name)
 }
 
 func (f *faults) checkForwarding(addr netip.Addr) {

@@ -36,18 +36,8 @@ func refuseUnfiltered(bridge netlink.Link, needed bool) error {
 }
 
 func ensureFiltering(bridge netlink.Link) error {
-	// Whoever has just made it is about to mark it.
-	if !filters(bridge) && !IsOwn(bridge) {
-		_ = await("", patience/10, func() (_ bool, err error) {
-			now, err := need(bridge.Attrs().Name)
-			if err == nil {
-				bridge = now
-			}
-			return IsOwn(bridge), err
-		})
-	}
-	if err := refuseUnfiltered(bridge, true); err != nil || filters(bridge) {
-		return err
+	if filters(bridge) {
+		return nil
 	}
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = bridge.Attrs().Name // With the index too, Linux before 6.2 would take this for a renaming.

@@ -164,6 +164,13 @@ func clusterNode() (*ledger.Node, error) {
 }
 
 func (n *native) add(c *call, a *attach.Attachment) (cni.Result, error) {
+	if onBridge, ok := n.link.(*bridge); ok && n.MTU == 0 {
+		mtu, err := link.DefaultMTU(onBridge.Bridge, n.addresses.gateways(), a.Ledger)
+		if err != nil {
+			return cni.Result{}, err
+		}
+		n.MTU, onBridge.MTU = mtu, mtu
+	}
 	result, veth, err := n.link.plan(c, a)
 	if err != nil {
 		return result, err
