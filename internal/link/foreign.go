@@ -147,15 +147,16 @@ func (b foreignBridge) pinMTU(portMTU int) error {
 func (b foreignBridge) wouldLoseMTU(portMTU int) (bool, error) {
 	mtu := b.Attrs().MTU
 	lower := cmp.Or(portMTU, ethernetMTU) < mtu
-	// The pods' bridge has to follow the overlay's MTU.
-	if !lower && (mtu == ethernetMTU || hasLivePort(b)) || portMTU != 0 && b.Attrs().Name == flannelBridge {
+	if !lower && (mtu == ethernetMTU || hasLivePort(b)) {
 		return false, nil
 	}
 	ports, err := b.ports()
 	if len(ports) == 0 {
 		return err == nil && mtu != ethernetMTU, err // It returns to that when its last port leaves.
 	}
-	return lower && slices.ContainsFunc(ports, isForeign), nil
+	// A bridge of Flannel's pods has to follow the overlay's MTU.
+	forPods := portMTU != 0 && b.Attrs().Name == flannelBridge && !slices.ContainsFunc(ports, func(port netlink.Link) bool { return port.Type() != "veth" })
+	return lower && !forPods && slices.ContainsFunc(ports, isForeign), nil
 }
 
 // ignoreContainersRA stops containers from giving the host routes or addresses, if the bridge leads to nobody else.

@@ -1,11 +1,14 @@
 package plugins
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -207,4 +210,19 @@ func TestProxyNDPIsPutBack(t *testing.T) {
 	equal(t, "proxy_ndp", h.Sh(setting), "1")
 	h.Cleat(uninstall)
 	equal(t, "proxy_ndp after uninstall", h.Sh(setting), "0")
+}
+
+func TestLinkLocalLearningIsPutBack(t *testing.T) {
+	h, c := newHost(t)
+	h.Add(bridge(), c.Call())
+	h.Sh("ip link add br0 type bridge; ip link add earlier type bridge no_linklocal_learn 1; ip link add theirs type bridge no_linklocal_learn 1")
+	const options = "for b in cni0 br0 earlier theirs; do ip -d link show $b | sed -n 's/.*no_linklocal_learn \\(.\\).*/\\1/p'; done | xargs"
+	book := ledger.FromEnvironment()
+	h.Must(func() error {
+		book.NoteShared(ledger.Shared{NoLinkLocalLearn: "earlier"}) // As an earlier release recorded it.
+		return errors.Join(link.StopLinkLocalLearning("cni0", book), link.StopLinkLocalLearning("br0", book), link.StopLinkLocalLearning("theirs", book))
+	})
+	equal(t, "the options", h.Sh("%s", options), "1 1 1 1")
+	h.Must(func() error { return link.ResumeLinkLocalLearning(book) })
+	equal(t, "the options afterwards", h.Sh("%s", options), "0 0 0 1")
 }
