@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -62,7 +63,7 @@ func (d *doctor) mayRearrange(network string) bool {
 
 // answer follows a client's packet into the container, and returns the link on which the host gets the reply. That is zero if it cannot be told.
 func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink int, _ *cause) {
-	const elsewhere = `publish the ports on the network that has the default route, or set "masqAll": true on portmap`
+	const elsewhere = "run `cleat repair`, which moves them to a network that can answer; if none can, set \"masqAll\": true on portmap"
 	family, inner := kernel.FamilyOf(addr), c.inside.index(c.IfName)
 	out := c.inside.lookUp(packet{from: addr, to: from.addr})
 	if out.err != nil {
@@ -84,5 +85,25 @@ func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink in
 	case hostLink == 0 && out.link != inner:
 		return 0, because(Problem, routingTopic, elsewhere, "the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", name)
 	}
-	return 0, nil // The bridge's own netfilter hooks may translate them.
+	return 0, nil // That depends on br_netfilter, which unanswered covers.
+}
+
+// unanswered names the ports that `cleat ps` marks as dead, unless their cause has been found.
+func (d *doctor) unanswered(found *causes) {
+	summaries, err := d.engine.ListAnswering()
+	if d.failed(routingTopic, err) {
+		return
+	}
+	for _, one := range summaries {
+		switch {
+		case one.State != attach.Alive || len(one.Unanswered) == 0 || d.drifted[one.Tag] || found.cutOff(one.Record):
+		case (&container{Record: one.Record}).closed():
+		case one.Unanswered[0].Local:
+			found.add(because(Problem, routingTopic, `run "cleat repair"; if that leaves it, make the host the container's gateway, or set "masqAll": true on portmap`,
+				"replies from published ports do not pass the host, which alone can translate them"), one.Record)
+		default:
+			found.add(because(Problem, routingTopic, "publish them on a bridge or ptp network, or have clients use the container's own address",
+				"published ports lead to an address that the host cannot reach, as on a macvlan"), one.Record)
+		}
+	}
 }

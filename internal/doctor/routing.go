@@ -63,6 +63,7 @@ func (d *doctor) routing() {
 			found.add(because(Note, routingTopic, "cleat repair", "a routing rule that came later has another table tried before the main one, and a route there would cut containers off"), c)
 		}
 	}
+	d.unanswered(&found)
 	d.report(found)
 	d.subnets()
 	d.advertisements()

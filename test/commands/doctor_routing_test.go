@@ -302,3 +302,13 @@ func TestDoctorFindsANativeChainThatANetworkDoesNotAskToPass(t *testing.T) {
 	n.outside.CannotReach(nettest.HostV4, 8080)
 	n.remarksOnce("problem firewall", "chain door of nftables table inet house has a DROP", `add {"type": "firewall"}`)
 }
+
+func TestDoctorFindsAPortOnAMacvlan(t *testing.T) {
+	t.Parallel()
+	n, _ := connected(t, `{"cniVersion": "1.0.0", "name": "web", "plugins": [{"type": "macvlan", "master": "uplink",
+		"ipam": {"type": "static", "addresses": [{"address": "192.0.2.9/24", "gateway": "192.0.2.2"}], "routes": [{"dst": "0.0.0.0/0"}]}},
+		{"type": "portmap", "capabilities": {"portMappings": true}}]}`)
+	n.outside.CannotReach(nettest.HostV4, 8080)
+	n.remarksOnce("problem routing", "the host cannot reach", "container a")
+	says(t, n.probe("--probe"), "IPv4 gateway passed", "IPv4 port-from-host stopped host problem")
+}
