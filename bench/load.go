@@ -64,6 +64,7 @@ func (h *host) burst() (time.Duration, error) {
 		group.Wait()
 		return errors.Join(errs...)
 	}
+	h.writeOtherTable()
 	time.Sleep(settlePause)
 	start := time.Now()
 	if err := atOnce(add); err != nil {

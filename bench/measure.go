@@ -108,6 +108,7 @@ func fill(hosts []*host, size int) error {
 func (r *result) time(h *host) error {
 	p := h.newPod()
 	for _, v := range verbs {
+		h.writeOtherTable()
 		time.Sleep(callPause)
 		var took time.Duration
 		if err := h.call(v, p, timed(&took)); err != nil {
@@ -147,6 +148,7 @@ func (r *result) weigh(h *host) error {
 	for range memoryRounds {
 		p := h.newPod()
 		for _, v := range verbs {
+			h.writeOtherTable()
 			if err := h.call(v, p, weighed(&r.peak)); err != nil {
 				return err
 			}

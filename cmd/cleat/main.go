@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/cli"
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/netavark"
 	"github.com/cleatnet/cleat/internal/ocicnitool"
 	"github.com/cleatnet/cleat/internal/plugin"
@@ -26,6 +27,9 @@ func main() {
 	name := filepath.Base(os.Args[0])
 	if name == ocicnitool.Name {
 		os.Exit(ocicnitool.Main(os.Args[1:]))
+	}
+	if name == firewall.CleanerName {
+		os.Exit(firewall.CleanerMain(os.Stdin))
 	}
 	if wrapper.Handles(name) {
 		os.Exit(wrapper.Main(os.Args))

@@ -119,7 +119,7 @@ func Remove(wall *firewall.Firewall, leftover Leftover) error {
 			return err
 		}
 	}
-	// A sender's next datagram then finds the port's next holder. Without it the flow only times out.
-	_ = wall.ForgetFlows(leftover.Ports)
+	// A client's next packet then finds the port's next holder.
+	wall.ForgetFlows(leftover.Ports)
 	return nil
 }

@@ -43,7 +43,7 @@ type Firewall struct {
 
 	conn   nft.Conn
 	legacy iptables.Legacy
-	flows  staleFlows
+	flows  handovers
 }
 
 // Close releases the firewall's socket.
@@ -72,12 +72,6 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 	s.end()
 	f.flushFlows()
 	return err
-}
-
-func (f *Firewall) flushFlows() {
-	if err := f.flows.flush(); err != nil {
-		f.Owners.Report(ledger.Warned, nil, err.Error())
-	}
 }
 
 // Ensure puts in force a part that record has just gained, and returns the
@@ -124,7 +118,7 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 		var leaving []model.Rules
 		for _, part := range parts {
 			leaving = append(leaving, s.claims.held(tag, part))
-			f.flows.note(part, false)
+			f.flows.leaving(part)
 		}
 		// Two plugins of one chain may have asked for the same thing.
 		wanted := map[ledger.Claim]int{}
@@ -171,7 +165,7 @@ func (f *Firewall) Purge(tag ledger.Tag) error {
 		}
 		err = s.restore(nil, tag)
 		// Once the claims are gone, nothing would lead the next try to the flows.
-		f.flows.noteClaims(all)
+		f.flows.leavingClaims(all)
 		f.flushFlows()
 		return err
 	})

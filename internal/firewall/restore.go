@@ -46,6 +46,7 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 			case Elsewhere:
 				continue
 			case Gone:
+				s.flows.leaving(record.Firewalls()...)
 				for _, claim := range claimsOf(tag, record.Firewalls()...) {
 					s.claims.release(tag, claim)
 				}

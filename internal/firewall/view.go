@@ -56,10 +56,10 @@ func (v View) Obstacles() []string {
 	return v.survey.obstacles(v.Firewalld && service.Running())
 }
 
-// ForgetFlows deletes the tracked UDP flows of another program's mappings, which are gone.
-func (f *Firewall) ForgetFlows(ports *ledger.Ports) error {
-	f.flows.note(ledger.Firewall{Ports: ports}, false)
-	return f.flows.flush()
+// ForgetFlows deletes the conntrack entries of another program's mappings, which are gone.
+func (f *Firewall) ForgetFlows(ports *ledger.Ports) {
+	f.flows.leaving(ledger.Firewall{Ports: ports})
+	f.flushFlows()
 }
 
 // idleAdminChain reports whether the chain that Cleat makes for the

@@ -9,11 +9,11 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-// traced returns the system calls of a kind that a native network's ADD makes, with those of its children.
+// traced returns the system calls of a kind that a native network's ADD makes, with those of its children. Each line names its process.
 func (h *host) traced(calls string, p *pod) string {
 	h.t.Helper()
 	h.Sh(`mkdir -p /run/traced; cd /run/traced
-		printf '#!/bin/sh\nCNI_PATH=%[1]s exec strace -f -qq -o /run/trace -e trace=%[2]s -e signal=none %[1]s/cleat\n' >cleat
+		printf '#!/bin/sh\nCNI_PATH=%[1]s exec strace -f -Y -qq -o /run/trace -e trace=%[2]s -e signal=none %[1]s/cleat\n' >cleat
 		chmod +x cleat`, nettest.Plugins, calls)
 	h.BinDir = "/run/traced"
 	p.add()

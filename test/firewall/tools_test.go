@@ -158,7 +158,8 @@ func TestNoOtherProgramIsStarted(t *testing.T) {
 			a.works(8080)
 			h.del(a, b)
 			calls := 4 * map[bool]int{true: 1, false: 3}[n.native]
-			if trace := h.Sh("grep 'execve.*(' /run/trace"); len(strings.Split(trace, "\n")) != calls {
+			// A plugin may start itself again, for conntrack's entries.
+			if trace := h.Sh("grep 'execve.*(' /run/trace | grep -v /proc/self/exe"); len(strings.Split(trace, "\n")) != calls {
 				t.Errorf("want the %d plugin calls and no other program:\n%s", calls, trace)
 			}
 		})

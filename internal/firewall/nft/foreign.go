@@ -126,7 +126,6 @@ func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) error {
 	if err != nil {
 		return fmt.Errorf("delete from nftables table %s: %w", id, err)
 	}
-	c.deleted = true
 	return nil
 }
 

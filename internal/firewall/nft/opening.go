@@ -189,7 +189,6 @@ func (o *Opening) Write(change model.Change) error {
 	if err != nil {
 		return fmt.Errorf("let containers through nftables table %s: %w", o.id, err)
 	}
-	o.conn.deleted = o.conn.deleted || len(change.Remove) > 0
 	return nil
 }
 

@@ -76,7 +76,6 @@ func (c *Conn) Guard(port string, mac net.HardwareAddr) error {
 	}
 	state, err := c.spoofState(port)
 	if err == nil && !state.holds(source) {
-		c.deleted = true
 		err = c.Commit(func(batch *nftables.Conn) error { return state.queue(batch, name, source, mac != nil) })
 	}
 	if err != nil {

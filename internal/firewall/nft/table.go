@@ -55,7 +55,6 @@ func (t *Table) Write(change model.Change) error {
 	if err != nil {
 		return fmt.Errorf("write nftables table %s: %w", Own, err)
 	}
-	t.conn.deleted = t.conn.deleted || len(change.Remove) > 0
 	return nil
 }
 

@@ -21,7 +21,6 @@ import (
 type Conn struct {
 	library *nftables.Conn
 	socket  *netlink.Conn
-	deleted bool
 	// chains are everybody's, as of the generation listed.
 	chains []object
 	listed uint32
@@ -46,14 +45,14 @@ func (c *Conn) open() (err error) {
 	return c.socket.SetDeadline(time.Now().Add(answerTimeout))
 }
 
-// Close ends the connection. After a deletion, the release of any netfilter
+// Close ends the connection. After a deletion, even another program's, the release of any netfilter
 // socket waits some 15 ms while the kernel frees what packets no longer see.
 func (c *Conn) Close() {
 	if c.library == nil {
 		return
 	}
 	fd, closeSocket := -1, func() { _ = c.library.CloseLasting() }
-	if raw, err := c.socket.SyscallConn(); err == nil && c.deleted {
+	if raw, err := c.socket.SyscallConn(); err == nil {
 		_ = raw.Control(func(own uintptr) { fd = int(own) })
 	}
 	if fd >= 0 {
