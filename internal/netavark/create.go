@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/plugin"
@@ -82,7 +83,10 @@ func (n *network) complete(others []network) error {
 	}
 	for i := range n.Subnets {
 		s := &n.Subnets[i]
-		s.Subnet = s.Subnet.Masked()
+		if s.Subnet = s.Subnet.Masked(); ipam.IsPointToPoint(s.Subnet) {
+			// Podman picks the addresses, and not the first of a subnet.
+			return fmt.Errorf("--subnet %s is too small for Podman to allocate from; use /%d or larger", s.Subnet, s.Subnet.Bits()-1)
+		}
 		s.Gateway = cmp.Or(s.Gateway, s.Subnet.Addr().Next())
 		if s.Gateway.IsValid() && !s.Subnet.Contains(s.Gateway) {
 			return fmt.Errorf("--gateway %s is not in the subnet %s", s.Gateway, s.Subnet)
