@@ -54,8 +54,8 @@ func displace(link netlink.Link, addresses []netip.Prefix, book *ledger.Ledger) 
 	for _, address := range have {
 		prefix := kernel.Prefix(address.IPNet)
 		if slices.Contains(addresses, prefix) && !slices.Contains(notes, ledger.Shared{Bridge: name, Gateway: prefix}) {
-			others := slices.DeleteFunc(record.Addresses, func(a ledger.Address) bool { return a.Prefix == prefix })
-			record.Addresses, theirs = append(others, describeAddress(address)), true
+			record.Addresses = slices.DeleteFunc(record.Addresses, func(a ledger.Address) bool { return a.Prefix == prefix })
+			record.Addresses, theirs = append(record.Addresses, describeAddress(address)), true
 		}
 	}
 	if !theirs {
