@@ -46,7 +46,7 @@ func TestLoopbackStaysPrivate(t *testing.T) {
 			}
 			neighbour.CannotReach("127.0.0.1", 9000)
 			// A UDP packet needs no reply to do harm, so count those that came in.
-			if arrived := h.Sh(`awk '$1 == "Udp:" {unbound = $3} END {print unbound}' /proc/net/snmp`); arrived != "0" {
+			if arrived := h.unboundUDP(); arrived != "0" {
 				t.Errorf("%s UDP packets reached the host's loopback", arrived)
 			}
 			if links := h.localnetLinks(); !slices.Equal(links, []string{"br0"}) {

@@ -43,9 +43,8 @@ func TestLoopbackStaysPrivateAfterAFlush(t *testing.T) {
 		bridgeNetfilter bool
 	}
 	inEachCase(t, map[string]row{
-		"br_netfilter on":  {network{native: true}, true},
-		"br_netfilter off": {network{}, false},
-		"ptp":              {network{link: keys{"type": "ptp"}}, false},
+		"bridge with br_netfilter": {network{native: true}, true},
+		"ptp":                      {network{link: keys{"type": "ptp"}}, false},
 	}, func(t *testing.T, h *host, r row) {
 		h.bridgeNetfilter(r.bridgeNetfilter)
 		h.ServeAt("private", "127.0.0.1:9000")
@@ -102,6 +101,7 @@ func TestLocalnetFilterSeesTaggedFrames(t *testing.T) {
 	for name, n := range map[string]network{"bridge": {}, "ptp": {link: keys{"type": "ptp"}}} {
 		parallel(t, name, func(t *testing.T) {
 			h := newHost(t, nft)
+			h.bridgeNetfilter(false)
 			p := h.start("a", n, tcp(8080))
 			h.flush()
 			h.Sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")

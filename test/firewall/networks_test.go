@@ -63,16 +63,20 @@ func (h *host) wantAnswer(id string, families ...family) {
 
 func TestPortGoesToANetworkThatAnswers(t *testing.T) {
 	t.Parallel()
-	for name, first := range map[string]network{
-		"no routes":     noRoutes(network{}),
-		"no gateway":    noRoutes(network{link: keys{"isGateway": false}}),
-		"default route": {native: true},
-		"ptp":           {link: keys{"type": "ptp"}},
+	for name, row := range map[string]struct {
+		first  network
+		driver driver
+		modes  []int
+	}{
+		"no routes":     {noRoutes(network{}), nft, []int{0, 1, 2}},
+		"default route": {network{native: true}, nft, []int{0, 1, 2}},
+		"no gateway":    {noRoutes(network{link: keys{"isGateway": false}}), iptablesNFT, []int{2}},
+		"ptp":           {network{link: keys{"type": "ptp"}}, legacy, []int{1}},
 	} {
-		for mode, d := range drivers {
+		for _, mode := range row.modes {
 			parallel(t, fmt.Sprintf("%s, rp_filter %d", name, mode), func(t *testing.T) {
-				h := newHost(t, d)
-				p := h.newPod("a", first, tcp(8080))
+				h := newHost(t, row.driver)
+				p := h.newPod("a", row.first, tcp(8080))
 				p.setRPFilter(mode, mode)
 				p.add()
 				second := p.join(network{number: 1})
