@@ -24,7 +24,7 @@ func stateOfBr0(h *nettest.Host) []string {
 	return strings.Split(h.Sh(`ip -o link show br0 | sed -E 's/NO-CARRIER,|,LOWER_UP| qdisc .* qlen//g'
 		ip -o addr show br0 scope global | sed -E 's/ tentative//; s/[0-9]+sec/Nsec/g'
 		{ ip route show table all; ip -6 route show table all; } | sed -E '/^(local|broadcast|anycast|multicast|fe80)/d; s/ linkdown//'
-		ip neigh show nud permanent; ip -o link show type vlan
+		ip neigh show nud permanent; tc qdisc show dev br0 | sed /noqueue/d
 		cd /proc/sys/net; grep -s . ipv[46]/conf/br0/* | sed /forwarding/d`), "\n")
 }
 
@@ -225,4 +225,15 @@ func TestLinkLocalLearningIsPutBack(t *testing.T) {
 	equal(t, "the options", h.Sh("%s", options), "1 1 1 1")
 	h.Must(func() error { return link.ResumeLinkLocalLearning(book) })
 	equal(t, "the options afterwards", h.Sh("%s", options), "0 0 0 1")
+}
+
+func TestPublishedPortLeavesAForeignBridgeAsItWas(t *testing.T) {
+	h, c := newHost(t)
+	h.Sh("ip link add br0 up type bridge; mtu=9000; %s", nic)
+	before := stateOfBr0(h)
+	h.Add(chain(plugin("cleat", onBr0, `"subnets":["10.1.0.0/24"]`)), c.Call().Publish(8080))
+	c.Serve("c1", 80)
+	h.Reaches("c1", "127.0.0.1", 8080)
+	h.Cleat(uninstall)
+	equal(t, "changes to the bridge", nettest.Diff(before, stateOfBr0(h)), nil)
 }
