@@ -101,7 +101,7 @@ func (s *session) look() (err error) {
 			s.memo.Blocking = append(s.memo.Blocking, name)
 		}
 	}
-	s.firewalld.Blocks = (forward.AskBus || s.survey.firewalld()) && s.firewalld.Running()
+	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
 	add(string(ledger.NFT), nft.NewTable(&s.conn), len(s.survey.nft.Tables) > 0, false)
 	for _, one := range s.survey.openings() {
 		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, one.chains), true, false)

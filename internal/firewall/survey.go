@@ -129,7 +129,7 @@ var killSwitchTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "mullv
 var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld"}
 
 // firewalld reports whether firewalld has rules here. One that is only on the
-// bus may well serve another namespace.
+// bus blocks nothing: it serves another namespace, or was flushed and fails every change until its reload.
 func (s survey) firewalld() bool {
 	return s.nft.Tables[firewalldTable] != nil ||
 		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, firewalldChain) })

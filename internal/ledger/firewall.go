@@ -128,7 +128,7 @@ type Forward struct {
 	AdminChain string `json:"adminChain,omitempty"`
 	// Zone is the firewalld zone. If empty, firewalld is left alone.
 	Zone string `json:"zone,omitempty"`
-	// AskBus uses a firewalld that is on the system bus, even if it has no rules here.
+	// AskBus has no effect. Records of format 1 have it.
 	AskBus bool `json:"askBus,omitempty"`
 }
 

@@ -75,7 +75,7 @@ func (f *forwarding) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if err := a.Supersede(); err != nil {
 		return cni.Result{}, err
 	}
-	forward := &ledger.Forward{AdminChain: f.AdminChain, Zone: f.Zone, AskBus: f.Zone != ""}
+	forward := &ledger.Forward{AdminChain: f.AdminChain, Zone: f.Zone}
 	var families []kernel.Family
 	for _, ip := range c.prev.IPs {
 		forward.Addresses = append(forward.Addresses, ip.Address)

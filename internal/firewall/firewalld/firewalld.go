@@ -154,10 +154,10 @@ func (b *Backend) Read() (items []model.Item, err error) {
 // Write implements model.Backend.
 func (b *Backend) Write(change model.Change) error {
 	var errs []error
-	apply := func(method string, items []model.Item, harmless string) {
+	apply := func(method string, items []model.Item, harmless ...string) {
 		for _, s := range model.Only[source](items) {
 			switch err := b.ask(object, "zone."+method, nil, s.zone, s.address.String()); {
-			case err == nil, says(err, harmless):
+			case err == nil, says(err, harmless...):
 			case says(err, "INVALID_ZONE"):
 				errs = append(errs, cni.InvalidConfig.Errorf("firewalldZone: firewalld has no zone %.80q; make it, or name another", s.zone))
 			default:
@@ -165,7 +165,8 @@ func (b *Backend) Write(change model.Change) error {
 			}
 		}
 	}
-	apply("removeSource", change.Remove, "UNKNOWN_SOURCE")
+	// firewalld cannot find its own rules once nft has loaded a saved ruleset over them. The reload that it then needs drops the source.
+	apply("removeSource", change.Remove, "UNKNOWN_SOURCE", "COMMAND_FAILED")
 	apply("addSource", change.Add, "ZONE_ALREADY_SET")
 	return errors.Join(errs...)
 }
