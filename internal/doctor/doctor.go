@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -54,6 +55,7 @@ type doctor struct {
 	host           *router
 	routes         kernel.PerFamily[[]netlink.Route]
 	containerLinks map[int]bool
+	containerAddrs map[netip.Addr]bool
 	bySandbox      map[kernel.NamespaceID][]*ledger.Record
 	// blamed are the routes that have been named as a problem.
 	blamed []string

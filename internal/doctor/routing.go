@@ -33,8 +33,12 @@ func (d *doctor) survey() error {
 	}
 	d.host = host
 	d.containerLinks, d.bySandbox = map[int]bool{}, map[kernel.NamespaceID][]*ledger.Record{}
+	d.containerAddrs = map[netip.Addr]bool{}
 	for _, item := range d.living {
 		record := item.Record
+		for _, address := range record.Addresses() {
+			d.containerAddrs[address.Addr()] = true
+		}
 		d.bySandbox[record.Sandbox.ID] = append(d.bySandbox[record.Sandbox.ID], record)
 		if veth := record.Veth(); veth != nil {
 			d.containerLinks[d.host.index(veth.Host.Name)], d.containerLinks[d.host.index(veth.Bridge.GatewayLink())] = true, true

@@ -70,7 +70,7 @@ func (d *doctor) clients(family kernel.Family) (clients []client) {
 	return clients
 }
 
-// neighbour returns an address of a link's subnet that is not the host's: a router's if there is one.
+// neighbour returns an address of a link's subnet that is neither the host's nor a container's: a router's if there is one.
 func (d *doctor) neighbour(own netip.Prefix, link int) netip.Addr {
 	for _, entry := range *d.routes.Of(kernel.FamilyOf(own.Addr())) {
 		if gateway := kernel.Addr(entry.Gw); entry.LinkIndex == link && own.Contains(gateway) && !d.host.has(gateway) {
@@ -78,7 +78,7 @@ func (d *doctor) neighbour(own netip.Prefix, link int) netip.Addr {
 		}
 	}
 	for addr := own.Masked().Addr().Next(); own.Contains(addr.Next()); addr = addr.Next() {
-		if !d.host.has(addr) {
+		if !d.host.has(addr) && !d.containerAddrs[addr] {
 			return addr
 		}
 	}
