@@ -51,6 +51,7 @@ func (n *Namespace) Start(env []string, program string, args ...string) *Daemon 
 		n.t.Fatalf("start %s: %v", program, err)
 	}
 	n.t.Cleanup(d.Kill)
+	n.daemons.Store(d, true)
 	return d
 }
 

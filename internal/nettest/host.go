@@ -36,9 +36,12 @@ func NewHost(t TB, binDir string) *Host {
 	return h
 }
 
-// Reboot ends every container with no DEL and keeps only the disk.
+// Reboot ends the host's daemons, and every container with no DEL. It keeps only the disk.
 func (h *Host) Reboot() {
 	h.t.Helper()
+	for daemon := range h.daemons.Range {
+		daemon.(*Daemon).Kill()
+	}
 	h.halt()
 	h.boot()
 }

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"runtime"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,6 +34,8 @@ type Namespace struct {
 	t        TB
 	net, mnt *os.File
 	sockets  []func() error
+	// daemons holds each *Daemon that was started here. Tests start them from several goroutines.
+	daemons sync.Map
 }
 
 // onScratchThread runs fn on a thread that ends with it.

@@ -10,34 +10,10 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-const (
-	busConfig = `<busconfig><listen>unix:path=/run/dbus/system_bus_socket</listen><auth>EXTERNAL</auth>
-		<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy></busconfig>`
-	askFirewalld = "dbus-send --system --print-reply=literal --reply-timeout=60000 --dest=org.fedoraproject.FirewallD1 /org/fedoraproject/FirewallD1 "
-)
-
-// startFirewalld runs the real one, on a system bus in the host's own /run. It loads little, to start sooner. zones are files of its configuration.
 func (n *node) startFirewalld(backend string, zones map[string]string) *nettest.Daemon {
 	n.t.Helper()
-	root, err := filepath.Abs("../../.cache/firewalld")
-	if err != nil {
-		n.t.Fatal(err)
-	}
 	n.PrivateEtc()
-	n.write("/run/dbus/bus.conf", busConfig)
-	n.Sh(`test -x %[1]s/usr/sbin/firewalld || { echo 'run scripts/packages.sh' >&2; exit 1; }
-		mkdir -p /run/defaults/services; cp -r %[1]s/etc/firewalld /etc
-		sed -i 's/^FirewallBackend=.*/FirewallBackend=%[2]s/' /etc/firewalld/firewalld.conf
-		ln -s %[1]s/usr/bin/firewall-cmd /run/firewall-cmd
-		cd %[1]s/usr/lib/firewalld; cp -r --parents zones/block.xml zones/drop.xml zones/public.xml zones/trusted.xml policies icmptypes services/ssh.xml services/dhcpv6-client.xml /run/defaults`, root, backend)
-	for name, content := range zones {
-		n.write("/etc/firewalld/zones/"+name+".xml", "<zone>"+content+"</zone>")
-	}
-	n.Start(nil, "dbus-daemon", "--nofork", "--config-file=/run/dbus/bus.conf")
-	n.awaitThat("dbus-send --system --print-reply --dest=org.freedesktop.DBus / org.freedesktop.DBus.GetId")
-	daemon := n.Start([]string{"PYTHONDONTWRITEBYTECODE=1"}, root+"/usr/sbin/firewalld", "--nofork", "--nopid", "--default-config=/run/defaults", "--log-target=console")
-	n.awaitThat(askFirewalld + "org.freedesktop.DBus.Properties.Get string:org.fedoraproject.FirewallD1 string:state | grep RUNNING")
-	return daemon
+	return n.StartFirewalld(backend, zones)
 }
 
 func (n *node) firewallCmd(args string) string {
@@ -48,7 +24,7 @@ func (n *node) firewallCmd(args string) string {
 // callFirewalld is much quicker than firewall-cmd.
 func (n *node) callFirewalld(method string) string {
 	n.t.Helper()
-	return n.Sh("%sorg.fedoraproject.FirewallD1.%s", askFirewalld, method)
+	return n.Sh("%sorg.fedoraproject.FirewallD1.%s", nettest.AskFirewalld, method)
 }
 
 // awaitRefusal waits until a port of the pod's node is closed to it.
