@@ -125,7 +125,11 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		if err := makeLinks(parts, port, a.Bridge, a.Namespace, a.record.IfName); err != nil || parts.Veth == nil {
 			return err
 		}
-		return link.Steer(*parts.Veth, a.Tag())
+		first, err := link.Steer(*parts.Veth, a.Tag())
+		if first {
+			a.steerOthers()
+		}
+		return err
 	})
 	if parts.Firewall != nil {
 		err = a.ensureFirewall(*parts.Firewall, linked)

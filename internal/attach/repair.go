@@ -123,7 +123,9 @@ func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bo
 
 func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {
 	if parts.Veth != nil {
-		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger), link.Steer(*parts.Veth, record.Tag()))
+		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger))
+		_, steerErr := link.Steer(*parts.Veth, record.Tag())
+		err = errors.Join(err, steerErr)
 	}
 	if parts.Limit != nil && shape.Check(*parts.Limit) != nil {
 		err = errors.Join(err, shape.Remove(*parts.Limit), shape.Make(*parts.Limit))

@@ -99,23 +99,34 @@ func wayTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Addr
 }
 
 // Steer keeps the host's routing rules from leading a veth's packets astray. On most hosts it changes nothing.
-func Steer(veth ledger.Veth, tag ledger.Tag) (err error) {
+// first says that it had to add a rule, so that other veths may need it too.
+func Steer(veth ledger.Veth, tag ledger.Tag) (first bool, _ error) {
 	for _, address := range veth.Addresses {
-		err = errors.Join(err, steer(veth, address.Addr(), tag))
+		addr, family := address.Addr(), kernel.FamilyOf(address.Addr())
+		rules, err := tidySteering(family)
+		if err != nil {
+			return first, err
+		}
+		wanted := rules.toward(addr)
+		if len(wanted) == 0 {
+			continue
+		}
+		routed, err := addSteeringRoute(veth, addr, tag)
+		if lacking := rules.lacks(wanted); routed && len(lacking) > 0 {
+			first, err = true, addSteeringRules(family, rules, lacking)
+		}
+		if err != nil {
+			return first, err
+		}
 	}
-	return err
+	return first, nil
 }
 
-func steer(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) error {
-	family := kernel.FamilyOf(addr)
-	rules, err := tidySteering(family)
-	wanted := rules.toward(addr)
-	if err != nil || len(wanted) == 0 {
-		return err
-	}
+// addSteeringRoute reports whether the address has one.
+func addSteeringRoute(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) (bool, error) {
 	by, source, err := wayTo(veth, addr)
 	if by == nil {
-		return err
+		return false, err
 	}
 	route := steeringRoute(addr, tag)
 	// IPv6 picks the link's nearest address by itself, and refuses one that is still being tested.
@@ -123,9 +134,13 @@ func steer(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) error {
 		route.Src = source.AsSlice()
 	}
 	if err := netlink.RouteReplace(route); err != nil {
-		return fmt.Errorf("add the route to %s in table %d: %w", addr, SteeringTable, err)
+		return false, fmt.Errorf("add the route to %s in table %d: %w", addr, SteeringTable, err)
 	}
-	for _, at := range rules.lacks(wanted) {
+	return true, nil
+}
+
+func addSteeringRules(family kernel.Family, rules Rules, places []Bypass) error {
+	for _, at := range places {
 		// The kernel would take the new rule for a copy of these.
 		narrower := slices.DeleteFunc(rules.steering(), func(have Bypass) bool { return !at.serves(have) })
 		if err := removeSteeringRules(family, narrower); err != nil {

@@ -87,16 +87,17 @@ func TestContainersWorkBehindAVPN(t *testing.T) {
 			}
 			exit := h.connectVPN(rules)
 			before := h.policyRouting()
-			for i, n := range routedNetworks {
-				pods = append(pods, h.start(fmt.Sprint("late", i), n, tcp(8000+len(pods))))
-			}
 			if err := pods[0].run("CHECK"); strings.Contains(rules, "suppress") && err != nil {
 				t.Errorf("this VPN leaves containers alone, and yet: %v", err)
 			} else if !strings.Contains(rules, "suppress") {
 				nettest.Repaired(t, err, "to another table first")
 			}
 			pods[0].worksThroughVPN(exit, 8000)
-			h.Cleat("repair")
+			// The next ADD is to be the first that meets the VPN.
+			h.Sh("for ip in 'ip -4' 'ip -6'; do $ip rule del lookup %d || true; done", link.SteeringTable)
+			for i, n := range routedNetworks {
+				pods = append(pods, h.start(fmt.Sprint("late", i), n, tcp(8000+len(pods))))
+			}
 			for i, p := range pods {
 				p.worksThroughVPN(exit, 8000+i)
 				p.Reaches(pods[0].ID, pods[0].addr(v6), 80)
