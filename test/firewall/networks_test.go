@@ -53,12 +53,12 @@ func (h *host) wantPortsShown(want string) {
 	}
 }
 
-func (h *host) wantAnswer(id string, families ...family) {
+func (h *host) wantAnswer(families ...family) {
 	h.t.Helper()
 	for _, f := range families {
-		wantSource(h.t, h.outside.Reaches(id, f.host, 8080), f.outside)
+		wantSource(h.t, h.outside.Reaches("a", f.host, 8080), f.outside)
 	}
-	h.Reaches(id, "127.0.0.1", 8080)
+	h.Reaches("a", "127.0.0.1", 8080)
 }
 
 func TestPortGoesToANetworkThatAnswers(t *testing.T) {
@@ -80,14 +80,14 @@ func TestPortGoesToANetworkThatAnswers(t *testing.T) {
 				p.setRPFilter(mode, mode)
 				p.add()
 				second := p.join(network{number: 1})
-				h.wantAnswer("a", dualStack...)
+				h.wantAnswer(dualStack...)
 				third := p.join(noRoutes(network{number: 2}))
 				fourth := p.join(network{number: 3, native: true})
-				h.wantAnswer("a", dualStack...)
+				h.wantAnswer(dualStack...)
 				h.del(fourth)
-				h.wantAnswer("a", dualStack...)
+				h.wantAnswer(dualStack...)
 				h.del(p)
-				h.wantAnswer("a", dualStack...)
+				h.wantAnswer(dualStack...)
 				h.wantPortsShown("net1 8080/tcp->80")
 				h.del(second)
 				h.wantPortsShown("net2 8080/tcp->80(local only)")
@@ -114,7 +114,7 @@ func TestPsAgreesWithPacketsUnderEachRPFilter(t *testing.T) {
 			h.outside.CannotReach(v4.host, 8080)
 		} else {
 			h.wantPortsShown("net0 8080/tcp->80")
-			h.wantAnswer("a", v4)
+			h.wantAnswer(v4)
 		}
 	}
 }
@@ -152,17 +152,17 @@ func TestRepairMovesOnlyAPortThatIsCutOff(t *testing.T) {
 	p.Sh("ip route replace default via %s", second.network.gateway(v4))
 	h.Cleat("repair")
 	h.wantPortsShown("net0 8080/tcp->80,8080/udp->80")
-	h.wantAnswer("a", v4)
+	h.wantAnswer(v4)
 
 	p.setRPFilter(1, 1)
 	h.Cleat("repair")
 	h.wantPortsShown("net1 8080/tcp->80,8080/udp->80")
-	h.wantAnswer("a", v4)
+	h.wantAnswer(v4)
 	h.wantEvent("from another of the container's networks")
 
 	p.Sh("ip link del eth1; ip route add default via %s", p.network.gateway(v4))
 	h.Sh("%s/cleat repair || true", h.BinDir) // It cannot bring the link back.
-	h.wantAnswer("a", v4)
+	h.wantAnswer(v4)
 }
 
 func TestRestrictedPortThatAnswersStays(t *testing.T) {
