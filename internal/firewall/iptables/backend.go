@@ -71,8 +71,8 @@ type rule struct {
 	conditional bool
 	// misplaced is the label's value.
 	misplaced string
-	// handle is the kernel's number for a rule that was read from iptables-nft.
-	handle uint64
+	// at is set for a rule that was read from iptables-nft.
+	at nft.ForeignRule
 }
 
 const commentPrefix = "cleat:"

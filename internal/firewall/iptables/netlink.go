@@ -55,7 +55,7 @@ func outlinedRule(in chain, outline model.Rule) rule {
 		text += " -m comment --comment " + outline.Comment
 	}
 	found := ruleOf(in, Line{text})
-	if found.handle = outline.Handle; outline.Native {
+	if found.at = nft.RuleIn(in.name, outline); outline.Native {
 		found.misplaced = "translated by nft" // That loses matches, and keeps iptables from listing the table.
 	}
 	return found
@@ -68,27 +68,23 @@ func (b *Backend) writeNFT(change model.Change) (err error) {
 			return err
 		}
 	}
-	handles := map[string][]uint64{}
+	byKey := map[string][]nft.ForeignRule{}
 	for _, r := range b.found {
-		handles[r.Label().Key] = append(handles[r.Label().Key], r.handle)
+		byKey[r.Label().Key] = append(byKey[r.Label().Key], r.at)
 	}
 	rules, chains := map[string][]nft.ForeignRule{}, map[string][]string{}
 	for _, r := range model.Only[rule](change.Remove) {
-		going := []uint64{r.handle}
-		if r.handle == 0 { // It was rendered, and not read.
-			going = handles[r.Label().Key]
-		}
-		for _, handle := range going {
-			rules[r.chain.table] = append(rules[r.chain.table], nft.ForeignRule{Chain: r.chain.name, Handle: handle})
+		if r.at.Handle != 0 {
+			rules[r.chain.table] = append(rules[r.chain.table], r.at)
+		} else { // It was rendered, and not read.
+			rules[r.chain.table] = append(rules[r.chain.table], byKey[r.Label().Key]...)
 		}
 	}
 	for _, c := range model.Only[chain](change.Remove) {
 		chains[c.table] = append(chains[c.table], c.name)
 	}
 	for _, table := range usualTables {
-		if len(rules[table])+len(chains[table]) > 0 {
-			err = errors.Join(err, b.NFT.Delete(b.tableID(table), rules[table], chains[table]))
-		}
+		err = errors.Join(err, b.NFT.Delete(b.tableID(table), rules[table], chains[table]))
 	}
 	return err
 }

@@ -99,3 +99,19 @@ func TestIPTablesReadsWordsAsJoinMeansThem(t *testing.T) {
 		}
 	})
 }
+
+func TestSaveListsTheTablesThatItCanParse(t *testing.T) {
+	host := nettest.NewHost(t, "")
+	host.Sh("iptables-nft -t nat -N kept; iptables-nft -P FORWARD DROP; nft add rule ip filter FORWARD meta length 5 accept")
+	var saved Saved
+	host.Must(func() error {
+		tool, err := FindTool(ledger.IPTablesNFT, kernel.IPv4)
+		if err == nil {
+			saved, err = tool.Save()
+		}
+		return err
+	})
+	if saved["nat"]["kept"] == nil {
+		t.Errorf("the nat table is missing from %v", saved)
+	}
+}

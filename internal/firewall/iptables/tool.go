@@ -75,10 +75,31 @@ func (t Tool) offers(target, option string) bool {
 // Save lists every table that exists. Naming one would make it.
 func (t Tool) Save() (Saved, error) {
 	out, err := program.Command{Path: t.save, Timeout: toolTimeout}.Run()
-	if err != nil {
+	if unparsed(err) {
+		return t.saveParsable()
+	} else if err != nil {
 		return t.saveByName(err)
 	}
 	return Parse(string(out)), nil
+}
+
+// unparsed reports whether iptables-nft has given up at a rule that nft wrote.
+func unparsed(err error) bool {
+	return err != nil && strings.Contains(err.Error(), "Parsing nftables rule failed")
+}
+
+// saveParsable leaves out the tables with such a rule, as iptables-save itself does for other kinds of them.
+func (t Tool) saveParsable() (Saved, error) {
+	var all []byte
+	for _, name := range usualTables {
+		out, err := program.Command{Path: t.save, Args: []string{"-t", name}, Timeout: toolTimeout}.Run()
+		if err == nil {
+			all = append(all, out...)
+		} else if !unparsed(err) {
+			return nil, err
+		}
+	}
+	return Parse(string(all)), nil
 }
 
 // Script is commands for iptables-restore, by table.

@@ -2,15 +2,14 @@ package nft
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -20,6 +19,8 @@ import (
 type ForeignRule struct {
 	Chain, Comment string
 	Handle         uint64
+	// Verdict is as in model.Rule.
+	Verdict string
 
 	InputLink           string
 	Source, Destination netip.Addr
@@ -29,16 +30,18 @@ type ForeignRule struct {
 	To netip.AddrPort
 }
 
+// RuleIn returns as much of a rule as Delete needs.
+func RuleIn(chain string, rule model.Rule) ForeignRule {
+	return ForeignRule{Chain: chain, Comment: rule.Comment, Handle: rule.Handle, Verdict: rule.Verdict}
+}
+
 // Rules lists another program's table.
 func (c *Conn) Rules(id TableID) (rules []ForeignRule, err error) {
 	objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name))
 	for _, found := range objects {
-		rule := ForeignRule{Chain: found.At(unix.NFTA_RULE_CHAIN).Text(), Comment: commentIn(found.At(unix.NFTA_RULE_USERDATA))}
-		if handle := found.At(unix.NFTA_RULE_HANDLE); len(handle) == 8 {
-			rule.Handle = binary.BigEndian.Uint64(handle)
-			rule.readFacts(found.At(unix.NFTA_RULE_EXPRESSIONS))
-			rules = append(rules, rule)
-		}
+		rule := RuleIn(found.At(unix.NFTA_RULE_CHAIN).Text(), outline(found))
+		rule.readFacts(found.At(unix.NFTA_RULE_EXPRESSIONS))
+		rules = append(rules, rule)
 	}
 	return rules, err
 }
@@ -105,53 +108,4 @@ func (c *Conn) DeleteTable(id TableID) error {
 		return fmt.Errorf("delete nftables table %s: %w", id, err)
 	}
 	return nil
-}
-
-// Delete removes rules from another program's table, and then chains with whatever still jumps to them, all at once.
-func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) error {
-	rules, err := c.withJumps(id, rules, chains)
-	if err != nil {
-		return err
-	}
-	err = c.Commit(func(batch *nftables.Conn) error {
-		err := queueDeletions(batch, id, rules)
-		for _, name := range chains {
-			batch.FlushChain(&nftables.Chain{Table: id.library(), Name: name})
-		}
-		for _, name := range chains {
-			batch.DelChain(&nftables.Chain{Table: id.library(), Name: name})
-		}
-		return err
-	})
-	if err != nil {
-		return fmt.Errorf("delete from nftables table %s: %w", id, err)
-	}
-	return nil
-}
-
-// withJumps returns the rules to delete before some chains can be: those given and those that lead there, from any other chain.
-func (c *Conn) withJumps(id TableID, rules []ForeignRule, chains []string) ([]ForeignRule, error) {
-	if len(chains) == 0 {
-		return rules, nil
-	}
-	given := map[uint64]bool{}
-	for _, rule := range rules {
-		given[rule.Handle] = true
-	}
-	objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name))
-	var all []ForeignRule
-	for _, found := range objects {
-		in, rule := found.At(unix.NFTA_RULE_CHAIN).Text(), outline(found)
-		if !slices.Contains(chains, in) && (given[rule.Handle] || slices.Contains(chains, rule.Verdict)) {
-			all = append(all, ForeignRule{Chain: in, Handle: rule.Handle})
-		}
-	}
-	return all, err
-}
-
-func queueDeletions(batch *nftables.Conn, id TableID, rules []ForeignRule) (err error) {
-	for _, rule := range rules {
-		err = errors.Join(err, batch.DelRule(&nftables.Rule{Table: id.library(), Chain: &nftables.Chain{Name: rule.Chain}, Handle: rule.Handle}))
-	}
-	return err
 }

@@ -171,7 +171,7 @@ func jumpsFrom(table model.Table, base string) (items []model.Item) {
 				}
 				continue
 			}
-			found := jump{base: base, target: rule.Verdict, at: ForeignRule{Chain: in, Handle: rule.Handle}}
+			found := jump{base: base, target: rule.Verdict, at: RuleIn(in, rule)}
 			if i > catchAll || rule.Conditional {
 				found.misplaced = model.Unreached
 			} else if in != right || i < first || i > drop {
@@ -183,28 +183,59 @@ func jumpsFrom(table model.Table, base string) (items []model.Item) {
 	return items
 }
 
-// Write implements model.Backend. Packets see all of the change or none.
+// Write implements model.Backend. It adds before it removes a jump, so one that moves is never missing.
 func (o *Opening) Write(change model.Change) error {
-	err := o.write(change)
-	if err != nil {
+	if err := o.write(change); err != nil {
 		return fmt.Errorf("let containers through nftables table %s: %w", o.id, err)
 	}
 	return nil
 }
 
 func (o *Opening) write(change model.Change) error {
-	stale, err := o.staleJumps(change)
-	if err != nil {
+	var (
+		stale  []ForeignRule
+		ending []string
+		// A set cannot go before the chain that uses it.
+		early, late model.Change
+	)
+	for _, item := range change.Remove {
+		switch item := item.(type) {
+		case jump:
+			if item.at.Handle != 0 { // One that was rendered, and not read, goes with its chain.
+				stale = append(stale, item.at)
+			}
+		case chain:
+			if slices.ContainsFunc(model.Only[chain](change.Add), func(added chain) bool { return added.name == item.name }) {
+				early.Remove = append(early.Remove, item)
+			} else {
+				ending = append(ending, item.name)
+			}
+		case *set:
+			late.Remove = append(late.Remove, item)
+		default:
+			early.Remove = append(early.Remove, item)
+		}
+	}
+	early.Add = change.Add
+	if err := o.commit(early); err != nil {
 		return err
 	}
-	added, err := o.placeJumps(model.Only[jump](change.Add))
+	if err := o.conn.Delete(o.id, stale, ending); err != nil {
+		return err
+	}
+	return o.commit(late)
+}
+
+// commit makes a change that deletes no rule of the table's own chains.
+func (o *Opening) commit(change model.Change) error {
+	jumps, err := o.placeJumps(model.Only[jump](change.Add))
 	if err != nil {
 		return err
 	}
 	in := o.id.library()
 	return o.conn.Commit(func(batch *nftables.Conn) error {
-		err := errors.Join(queueDeletions(batch, o.id, stale), queueRemovals(batch, in, change), queueAdditions(batch, in, change.Add))
-		for _, rule := range added {
+		err := errors.Join(queueRemovals(batch, in, change), queueAdditions(batch, in, change.Add))
+		for _, rule := range jumps {
 			if rule.Position == 0 {
 				batch.AddRule(rule)
 			} else {
@@ -213,22 +244,6 @@ func (o *Opening) write(change model.Change) error {
 		}
 		return err
 	})
-}
-
-// staleJumps returns the rules that a change deletes. One that was rendered, and not read, goes with its chain.
-func (o *Opening) staleJumps(change model.Change) (rules []ForeignRule, err error) {
-	for _, j := range model.Only[jump](change.Remove) {
-		if j.at.Handle != 0 && !slices.Contains(rules, j.at) {
-			rules = append(rules, j.at)
-		}
-	}
-	var ending []string
-	for _, c := range model.Only[chain](change.Remove) {
-		if !slices.ContainsFunc(model.Only[chain](change.Add), func(added chain) bool { return added.name == c.name }) {
-			ending = append(ending, c.name)
-		}
-	}
-	return o.conn.withJumps(o.id, rules, ending)
 }
 
 // placeJumps gives each the handle of the table's rule that it goes before, or none for the end of its chain.

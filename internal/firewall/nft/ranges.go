@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -104,9 +103,9 @@ func queueShift(batch *nftables.Conn, mapping ledger.Mapping) (lookUp stmt.Claus
 func rangeHandles(rules []object) map[string][]uint64 {
 	handles := map[string][]uint64{}
 	for _, found := range rules {
-		if handle := found.At(unix.NFTA_RULE_HANDLE); len(handle) == 8 && found.At(unix.NFTA_RULE_CHAIN).Text() == rangesChain {
+		if found.At(unix.NFTA_RULE_CHAIN).Text() == rangesChain {
 			comment := commentIn(found.At(unix.NFTA_RULE_USERDATA))
-			handles[comment] = append(handles[comment], binary.BigEndian.Uint64(handle))
+			handles[comment] = append(handles[comment], handleIn(found.At(unix.NFTA_RULE_HANDLE)))
 		}
 	}
 	return handles

@@ -136,20 +136,27 @@ func named(kind uint16, name string) netlink.Attribute {
 	return netlink.Attribute{Type: kind, Data: []byte(name + "\x00")}
 }
 
+// message returns a request to netfilter.
+func message(kind uint16, family nftables.TableFamily, resource byte, attributes ...netlink.Attribute) (netlink.Message, error) {
+	encoded, err := netlink.MarshalAttributes(attributes)
+	return netlink.Message{
+		Header: netlink.Header{Type: netlink.HeaderType(kind), Flags: netlink.Request},
+		Data:   append([]byte{byte(family), unix.NFNETLINK_V0, 0, resource}, encoded...),
+	}, err
+}
+
 // ask sends one request. What does not exist gives an empty answer.
 func (c *Conn) ask(kind uint16, flags netlink.HeaderFlags, family nftables.TableFamily, filter ...netlink.Attribute) ([]object, error) {
-	encoded, err := netlink.MarshalAttributes(filter)
+	request, err := message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, family, 0, filter...)
 	if err != nil {
 		return nil, err
 	}
+	request.Header.Flags |= flags
 	for attempt := 1; ; attempt++ {
 		if err := c.open(); err != nil {
 			return nil, err
 		}
-		answers, err := c.socket.Execute(netlink.Message{
-			Header: netlink.Header{Type: netlink.HeaderType(unix.NFNL_SUBSYS_NFTABLES<<8 | kind), Flags: netlink.Request | flags},
-			Data:   append([]byte{byte(family), unix.NFNETLINK_V0, 0, 0}, encoded...),
-		})
+		answers, err := c.socket.Execute(request)
 		if errors.Is(err, unix.ENOENT) {
 			return nil, nil
 		} else if err != nil {
