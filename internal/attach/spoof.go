@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // guardOf returns the port whose frames are checked, if any, and the address that they must come from, which tuning may have changed.
@@ -50,7 +52,23 @@ func (e *Engine) setGuard(port, text string) error {
 	defer conn.Close()
 	defer lock.Release()
 	mac, _ := net.ParseMAC(text)
-	return conn.Guard(port, mac)
+	return conn.Guard(port, mac, e.portIsGone())
+}
+
+// portIsGone returns a test for a port with no record and no link. It is guarded before it is made, and after it is recorded.
+func (e *Engine) portIsGone() func(port string) bool {
+	recorded := sync.OnceValues(func() (map[string]bool, error) {
+		tags, err := e.Ledger.Tags()
+		ports := map[string]bool{}
+		for _, tag := range tags {
+			ports[link.NewVeth(tag).Name] = true
+		}
+		return ports, err
+	})
+	return func(port string) bool {
+		ports, err := recorded()
+		return err == nil && !ports[port] && !link.Exists(port)
+	}
 }
 
 func checkGuard(record *ledger.Record) error {

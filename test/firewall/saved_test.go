@@ -115,3 +115,20 @@ func TestSavedRulesets(t *testing.T) {
 		})
 	}
 }
+
+func TestSavedSpoofChecksGo(t *testing.T) {
+	t.Parallel()
+	h, n := newHost(t, nft), network{link: keys{"macspoofchk": true}}
+	a, b, gone := h.start("a", n, tcp(8080)), h.start("b", n), h.start("gone", n)
+	h.saveRules()
+	h.del(gone)
+	h.loadRules()
+	h.del(b)
+	if listing := h.ruleset(); strings.Contains(listing, gone.result.Interfaces[1].Name) || !strings.Contains(listing, a.result.Interfaces[1].Name) {
+		t.Errorf("want only the living container's port:\n%s", listing)
+	}
+	a.works(8080)
+	h.loadRules()
+	h.del(a)
+	h.wantNoTraceOf(a, b, gone)
+}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Spoof is the table that holds bridge ports to their containers' MAC addresses. It has
@@ -38,8 +39,10 @@ func (c *Conn) spoofKeys(set string) (keys [][]byte, _ error) {
 
 // spoofState is what the table says of one port.
 type spoofState struct {
-	ruled, guarded, othersGuarded bool
-	sources                       [][]byte
+	ruled, guarded bool
+	sources        [][]byte
+	// ports and pairs are the whole of the two sets.
+	ports, pairs [][]byte
 }
 
 func (c *Conn) spoofState(port string) (state spoofState, _ error) {
@@ -47,9 +50,8 @@ func (c *Conn) spoofState(port string) (state spoofState, _ error) {
 	rules, rulesErr := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, Spoof.Family, named(unix.NFTA_RULE_TABLE, Spoof.Name), named(unix.NFTA_RULE_CHAIN, spoofChain))
 	ports, portsErr := c.spoofKeys(portSet)
 	sources, err := c.spoofKeys(sourceSet)
-	for _, key := range ports {
-		state.guarded, state.othersGuarded = state.guarded || bytes.Equal(key, name), state.othersGuarded || !bytes.Equal(key, name)
-	}
+	state.guarded = slices.ContainsFunc(ports, func(key []byte) bool { return bytes.Equal(key, name) })
+	state.ports, state.pairs = ports, slices.Clone(sources)
 	state.ruled = len(rules) == 1
 	state.sources = slices.CompactFunc(slices.DeleteFunc(sources, func(key []byte) bool { return !bytes.HasPrefix(key, name) }), bytes.Equal)
 	return state, errors.Join(rulesErr, portsErr, err)
@@ -66,7 +68,8 @@ func (c *Conn) Guarded(port string, mac net.HardwareAddr) (bool, error) {
 }
 
 // Guard makes it so, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
-func (c *Conn) Guard(port string, mac net.HardwareAddr) error {
+// Stopping also takes the ports that are gone, which a saved ruleset can bring back.
+func (c *Conn) Guard(port string, mac net.HardwareAddr, gone func(port string) bool) error {
 	name, source := stmt.LinkName(port), stmt.Concat(stmt.LinkName(port), mac)
 	if mac == nil {
 		// Asking by name could load the modules.
@@ -76,7 +79,14 @@ func (c *Conn) Guard(port string, mac net.HardwareAddr) error {
 	}
 	state, err := c.spoofState(port)
 	if err == nil && !state.holds(source) {
-		err = c.Commit(func(batch *nftables.Conn) error { return state.queue(batch, name, source, mac != nil) })
+		err = c.Commit(func(batch *nftables.Conn) error {
+			if mac != nil {
+				return state.queue(batch, name, source)
+			}
+			return state.queueRemoval(batch, func(key []byte) bool {
+				return bytes.HasPrefix(key, name) || gone(kernel.Attributes(key[:min(len(key), len(name))]).Text())
+			})
+		})
 	}
 	if err != nil {
 		return fmt.Errorf("macspoofchk: write nftables table %s (this needs the kernel module nf_tables, with CONFIG_NF_TABLES_BRIDGE): %w", Spoof, err)
@@ -84,25 +94,41 @@ func (c *Conn) Guard(port string, mac net.HardwareAddr) error {
 	return nil
 }
 
-func (s spoofState) queue(batch *nftables.Conn, name, source []byte, guard bool) error {
-	in := batch.AddTable(&nftables.Table{Family: Spoof.Family, Name: Spoof.Name})
-	if !guard && !s.othersGuarded {
-		batch.DelTable(in)
+func spoofSets() (ports, sources *nftables.Set) {
+	in := Spoof.library()
+	return &nftables.Set{Table: in, Name: portSet, KeyType: nftables.TypeIFName, KeyByteOrder: binaryutil.NativeEndian},
+		&nftables.Set{Table: in, Name: sourceSet, KeyType: nftables.MustConcatSetType(nftables.TypeIFName, nftables.TypeEtherAddr)}
+}
+
+// queueRemoval deletes the elements whose keys pass a test.
+func (s spoofState) queueRemoval(batch *nftables.Conn, goes func(key []byte) bool) (err error) {
+	if !slices.ContainsFunc(s.ports, func(key []byte) bool { return !goes(key) }) {
+		batch.DelTable(batch.AddTable(Spoof.library()))
 		return nil
 	}
-	ports := &nftables.Set{Table: in, Name: portSet, KeyType: nftables.TypeIFName, KeyByteOrder: binaryutil.NativeEndian}
-	sources := &nftables.Set{Table: in, Name: sourceSet, KeyType: nftables.MustConcatSetType(nftables.TypeIFName, nftables.TypeEtherAddr)}
-	// Adding first makes a deletion safe, whatever was there.
-	own := []nftables.SetElement{{Key: name}}
-	err := errors.Join(batch.AddSet(ports, own), batch.AddSet(sources, nil))
+	ports, sources := spoofSets()
+	for set, keys := range map[*nftables.Set][][]byte{ports: s.ports, sources: s.pairs} {
+		// A hash table that grows during the listing can repeat an element.
+		for _, key := range slices.CompactFunc(slices.SortedFunc(slices.Values(keys), bytes.Compare), bytes.Equal) {
+			if goes(key) {
+				own := []nftables.SetElement{{Key: key}}
+				// Adding first makes a deletion safe, whatever has happened since.
+				batch.AddTable(set.Table)
+				err = errors.Join(err, batch.AddSet(set, own), batch.SetDeleteElements(set, own))
+			}
+		}
+	}
+	return err
+}
+
+func (s spoofState) queue(batch *nftables.Conn, name, source []byte) error {
+	in := batch.AddTable(Spoof.library())
+	ports, sources := spoofSets()
+	err := errors.Join(batch.AddSet(ports, []nftables.SetElement{{Key: name}}), batch.AddSet(sources, nil))
 	for _, old := range s.sources {
 		err = errors.Join(err, batch.SetDeleteElements(sources, []nftables.SetElement{{Key: old}}))
 	}
-	if guard {
-		err = errors.Join(err, batch.SetAddElements(sources, []nftables.SetElement{{Key: source}}))
-	} else {
-		err = errors.Join(err, batch.SetDeleteElements(ports, own))
-	}
+	err = errors.Join(err, batch.SetAddElements(sources, []nftables.SetElement{{Key: source}}))
 	if !s.ruled {
 		hook := batch.AddChain(&nftables.Chain{
 			Table: in, Name: spoofChain, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRef(spoofPriority),
