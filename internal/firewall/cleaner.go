@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/firewall/conntrack"
 	"github.com/cleatnet/cleat/internal/kernel"
@@ -16,6 +17,12 @@ import (
 
 // CleanerName is the name that the program then has.
 const CleanerName = "cleat-conntrack"
+
+// These bound the wait for a last holder's late replies: in a caller that others wait for, and in the cleaner.
+const (
+	briefWait = 20 * time.Millisecond
+	fullWait  = time.Second
+)
 
 // cleaning is the cleaner's input.
 type cleaning struct {
@@ -32,7 +39,7 @@ func (f *Firewall) flushFlows() {
 	if input, err := json.Marshal(work); err == nil && kernel.Detach(CleanerName, input) {
 		return
 	}
-	if err := work.Handovers.deleteStale(f.Ledger); err != nil {
+	if err := work.Handovers.deleteStale(f.Ledger, briefWait); err != nil {
 		f.Owners.Report(ledger.Warned, nil, err.Error())
 	}
 }
@@ -44,7 +51,7 @@ func CleanerMain(input io.Reader) int {
 		fmt.Fprintf(os.Stderr, "%s is only for Cleat's plugins to start\n", CleanerName)
 		return 2
 	}
-	if err := work.Handovers.deleteStale(work.Ledger); err != nil {
+	if err := work.Handovers.deleteStale(work.Ledger, fullWait); err != nil {
 		work.Ledger.Log(ledger.Event{Kind: ledger.Warned, Plugin: CleanerName, Detail: err.Error()})
 		return 1
 	}

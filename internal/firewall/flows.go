@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -145,17 +146,26 @@ func heldFor(book *ledger.Ledger, target netip.Addr) (held handovers) {
 	return held
 }
 
-// deleteStale deletes the stale entries, and no others.
-func (h handovers) deleteStale(book *ledger.Ledger) error {
+// deleteStale deletes the stale entries, and no others. It then waits for late replies, up to about twice the timeout.
+func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error {
 	var local []netip.Addr
 	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	for _, address := range addresses {
 		local = append(local, kernel.Addr(address.IP))
 	}
 	stale := h.stale(local)
+	var deleted conntrack.Selection
 	for _, filter := range h.filters() {
 		entries, listErr := conntrack.Select(filter, stale)
-		err = errors.Join(err, listErr, entries.Without(inForce(book, local)).Delete())
+		entries = entries.Without(inForce(book, local))
+		deleted, err = append(deleted, entries...), errors.Join(err, listErr, entries.Delete())
+	}
+	// A datagram that the last holder sends now begins an entry the other way round, which would take the client's for replies.
+	deleted = deleted.Without(func(entry conntrack.Entry) bool { return entry.Protocol != ledger.UDP })
+	for pause := 5 * time.Millisecond; len(deleted) > 0 && pause <= timeout && err == nil; pause *= 2 {
+		time.Sleep(pause)
+		reversed, findErr := deleted.Reversed()
+		err = errors.Join(findErr, reversed.Delete())
 	}
 	if err != nil {
 		return fmt.Errorf("delete the conntrack entries of ports that changed hands: %w", err)

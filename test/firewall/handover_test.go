@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/firewall/conntrack"
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -92,6 +95,42 @@ func TestDelTakesThePortsEntries(t *testing.T) {
 		nettest.Eventually(t, "one "+protocol+" entry to be left", func() bool { return len(strings.Fields(h.entriesTo(protocol, p.addr(v4)))) == 1 })
 		h.Sh("conntrack -L -p %s | grep dport=8090", protocol)
 	}
+}
+
+func TestLateReplyDoesNotKeepAFlow(t *testing.T) {
+	t.Parallel()
+	h, n := newHost(t, nft), network{native: true}
+	h.start("first", n, tcp(8080))
+	var listener net.PacketConn
+	h.Must(func() (err error) {
+		listener, err = net.ListenPacket("udp4", ":8125")
+		return err
+	})
+	defer listener.Close()
+	s := newSender(t, h.outside.Namespace, v4.host, 8125)
+	s.askFor(time.Millisecond)
+	_ = listener.SetReadDeadline(time.Now().Add(nettest.Scaled(10 * time.Second)))
+	_, client, err := listener.ReadFrom(nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	// The listener goes on answering until its entry has gone, and one answer has begun another.
+	p := h.newPod("a", n, udp(8125))
+	added, reversed := make(chan error, 1), conntrack.Filter{Family: kernel.IPv4, Protocol: ledger.UDP, Port: uint16(client.(*net.UDPAddr).Port)}
+	go func() { added <- p.run("ADD") }()
+	nettest.Eventually(t, "an entry that the reply has begun", func() bool {
+		var found conntrack.Selection
+		_, _ = listener.WriteTo([]byte("host"), client)
+		h.Must(func() (err error) {
+			found, err = conntrack.Select(reversed, func(e conntrack.Entry) bool { return e.Client.Port() == 8125 })
+			return err
+		})
+		return len(found) > 0
+	})
+	if err := <-added; err != nil {
+		t.Fatal(err)
+	}
+	s.reaches("a")
 }
 
 func TestAddLeavesTheSearchToAChild(t *testing.T) {

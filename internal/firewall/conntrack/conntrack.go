@@ -103,23 +103,27 @@ type Selection []selected
 
 type selected struct {
 	Entry
-	deletion *nl.NetlinkRequest
+	// message is the kernel's description.
+	message []byte
+}
+
+// about returns a request for the entry that has one of this one's tuples, in either direction.
+func (s selected) about(kind int, tuple uint16, also ...uint16) *nl.NetlinkRequest {
+	request, found := newRequest(kind, unix.NLM_F_ACK, s.message[0]), kernel.Attributes(s.message[nl.SizeofNfgenmsg:])
+	request.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, found.At(tuple)))
+	for _, kind := range append(also, nl.CTA_ZONE) {
+		if value := found.At(kind); value != nil {
+			request.AddData(nl.NewRtAttr(int(kind), value))
+		}
+	}
+	return request
 }
 
 // Select returns the entries that pass a test.
 func Select(filter Filter, test func(Entry) bool) (all Selection, _ error) {
 	err := filter.request().ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-		found := kernel.Attributes(message[nl.SizeofNfgenmsg:])
-		if entry := entryOf(found); test(entry) {
-			// The ID spares a new connection with the same ports.
-			deletion := newRequest(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, message[0])
-			deletion.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, slices.Clone(found.At(nl.CTA_TUPLE_ORIG))))
-			for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
-				if value := found.At(kind); value != nil {
-					deletion.AddData(nl.NewRtAttr(int(kind), slices.Clone(value)))
-				}
-			}
-			all = append(all, selected{entry, deletion})
+		if entry := entryOf(message[nl.SizeofNfgenmsg:]); test(entry) {
+			all = append(all, selected{entry, slices.Clone(message)})
 		}
 		return true
 	})
@@ -134,22 +138,51 @@ func (s Selection) Without(spared func(Entry) bool) Selection {
 	return slices.DeleteFunc(s, func(one selected) bool { return spared(one.Entry) })
 }
 
-// Delete deletes those that are still there.
+// Delete deletes those that are still there. The ID spares a new connection with the same ports.
 func (s Selection) Delete() error {
+	_, err := s.ask(func(one selected) *nl.NetlinkRequest {
+		return one.about(nl.IPCTNL_MSG_CT_DELETE, nl.CTA_TUPLE_ORIG, nl.CTA_ID)
+	})
+	if err != nil {
+		return fmt.Errorf("delete a tracked connection: %w", err)
+	}
+	return nil
+}
+
+// Reversed returns the entries that the servers of deleted ones have begun since, with a reply that was on its way.
+func (s Selection) Reversed() (Selection, error) {
+	found, err := s.ask(func(one selected) *nl.NetlinkRequest { return one.about(nl.IPCTNL_MSG_CT_GET, nl.CTA_TUPLE_REPLY) })
+	if err != nil {
+		return nil, fmt.Errorf("look up a tracked connection: %w", err)
+	}
+	servers := map[netip.AddrPort]bool{}
+	for _, one := range s {
+		servers[one.Server] = true
+	}
+	return found.Without(func(entry Entry) bool { return !servers[entry.Client] }), nil
+}
+
+// ask makes a request for each entry, and returns the entries in the answers. One that is not there is no error.
+func (s Selection) ask(about func(selected) *nl.NetlinkRequest) (answers Selection, _ error) {
 	if len(s) == 0 {
-		return nil
+		return nil, nil
 	}
 	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
 	if err != nil {
-		return fmt.Errorf("open a netlink socket: %w", err)
+		return nil, err
 	}
 	defer socket.Close()
 	shared := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
 	for _, one := range s {
-		one.deletion.Sockets = shared
-		if _, err := one.deletion.Execute(unix.NETLINK_NETFILTER, 0); err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("delete a tracked connection: %w", err)
+		request := about(one)
+		request.Sockets = shared
+		messages, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+		if err != nil && !errors.Is(err, unix.ENOENT) {
+			return nil, err
+		}
+		for _, message := range messages {
+			answers = append(answers, selected{entryOf(message[nl.SizeofNfgenmsg:]), slices.Clone(message)})
 		}
 	}
-	return nil
+	return answers, nil
 }
