@@ -32,10 +32,10 @@ func (s *session) joinLocalnet(tag ledger.Tag, link string) error {
 	return users.Join(tag)
 }
 
-// needsFilter is false where somebody else has opened the loopback, and the driver is iptables.
-// They may translate to 127.0.0.1, and iptables has no hook after NAT that could mark such packets for the filter.
+// needsFilter is false after a handover. It also is where somebody else has opened the loopback and the driver is
+// iptables: they may translate to 127.0.0.1, and iptables has no hook after NAT that could mark such packets for the filter.
 func needsFilter(users ledger.Localnet, driver ledger.Driver) bool {
-	return driver == ledger.NFT || users.Raised() && !routesLocalnet("all")
+	return driver == ledger.NFT && !users.Disowned() || users.Raised() && !routesLocalnet("all")
 }
 
 // raiseLocalnet leaves the setting as it is if the link cannot have the filter. The port then works for all but 127.0.0.1.

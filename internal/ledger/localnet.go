@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"errors"
-	"os"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
@@ -15,7 +14,12 @@ type Localnet struct {
 	Link   string
 }
 
-const localnetUsersDir, localnetRaisedDir, localnetFilteredDir = "localnet/users", "localnet/raised", "localnet/filtered"
+const (
+	localnetUsersDir    = "localnet/users"
+	localnetRaisedDir   = "localnet/raised"
+	localnetFilteredDir = "localnet/filtered"
+	localnetDisownedDir = "localnet/disowned"
+)
 
 // LocalnetMarkBit is the bit of the packet mark that lets a packet pass the localnet filter.
 // With br_netfilter, NAT gives replies their loopback address back before a bridge's filters see them.
@@ -30,25 +34,34 @@ func (l *Ledger) Localnets() ([]Localnet, error) {
 	used, usedErr := list(l.path(localnetUsersDir))
 	raised, raisedErr := list(l.path(localnetRaisedDir))
 	filtered, filteredErr := list(l.path(localnetFilteredDir))
-	links := slices.Concat(used, raised, filtered)
+	disowned, disownedErr := list(l.path(localnetDisownedDir))
+	links := slices.Concat(used, raised, filtered, disowned)
 	slices.Sort(links)
 	var all []Localnet
 	for _, link := range slices.Compact(links) {
 		all = append(all, l.Localnet(link))
 	}
-	return all, errors.Join(usedErr, raisedErr, filteredErr)
+	return all, errors.Join(usedErr, raisedErr, filteredErr, disownedErr)
 }
 
 func (n Localnet) users() string       { return n.ledger.path(localnetUsersDir, n.Link) }
 func (n Localnet) user(tag Tag) string { return n.ledger.path(localnetUsersDir, n.Link, string(tag)) }
 func (n Localnet) raised() string      { return n.ledger.path(localnetRaisedDir, n.Link) }
 func (n Localnet) filtered() string    { return n.ledger.path(localnetFilteredDir, n.Link) }
+func (n Localnet) disowned() string    { return n.ledger.path(localnetDisownedDir, n.Link) }
 
 // Has reports whether the attachment is counted.
 func (n Localnet) Has(tag Tag) bool { return exists(n.user(tag)) }
 
 // Join counts an attachment.
-func (n Localnet) Join(tag Tag) error { return n.wrap(touch(n.user(tag))) }
+func (n Localnet) Join(tag Tag) error {
+	if n.Disowned() {
+		if err := remove(n.disowned()); err != nil {
+			return n.wrap(err)
+		}
+	}
+	return n.wrap(touch(n.user(tag)))
+}
 
 // NoteRaised remembers that Cleat, and nobody else, turned the setting on.
 func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
@@ -69,8 +82,15 @@ func (n Localnet) Filtered() bool { return exists(n.filtered()) }
 
 // DisownLocalnets forgets what Cleat has changed on each link, so that the setting stays on for others.
 func (l *Ledger) DisownLocalnets() error {
-	return errors.Join(os.RemoveAll(l.path(localnetRaisedDir)), os.RemoveAll(l.path(localnetFilteredDir)))
+	links, err := l.Localnets()
+	for _, n := range links {
+		err = errors.Join(err, n.wrap(errors.Join(touch(n.disowned()), remove(n.raised()), remove(n.filtered()))))
+	}
+	return err
 }
+
+// Disowned reports whether the link has been left to others, and no attachment has joined since.
+func (n Localnet) Disowned() bool { return exists(n.disowned()) }
 
 // Leave stops counting an attachment. If it is the last, undo is called
 // first: the guard rule stays only while somebody is counted.
@@ -85,7 +105,7 @@ func (n Localnet) Leave(tag Tag, undo func() error) error {
 	if err := undo(); err != nil {
 		return err
 	}
-	for _, path := range []string{n.user(tag), n.users(), n.raised(), n.filtered()} {
+	for _, path := range []string{n.user(tag), n.users(), n.raised(), n.filtered(), n.disowned()} {
 		if err := remove(path); err != nil {
 			return n.wrap(err)
 		}
