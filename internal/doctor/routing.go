@@ -63,6 +63,7 @@ func (d *doctor) routing() {
 		for _, address := range c.addresses() {
 			d.follow(c, address, *clients.Of(kernel.FamilyOf(address.Addr())), &found)
 		}
+		found.add(d.checkPortMTU(c), c)
 		if c.close(); d.unsteered[c.Tag()] && !found.cutOff(c) {
 			found.add(because(Note, routingTopic, "cleat repair", "a routing rule that came later has another table tried before the main one, and a route there would cut containers off"), c)
 		}
@@ -249,6 +250,23 @@ func (d *doctor) checkMTU(c *container, addr, far netip.Addr, out route) *cause 
 	// Path MTU discovery or a rule that clamps the MSS may well make up for it, so this is no proof of a fault.
 	return because(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers, unless the firewall clamps the MSS`, fits),
 		"network %s has the MTU %d, and the way out by %s only %d, so large transfers hang wherever ICMP is filtered", c.Network, size, uplink.Name, fits)
+}
+
+// checkPortMTU compares a container's port with its bridge, whose MTU an administrator may have set.
+func (d *doctor) checkPortMTU(c *container) *cause {
+	if !c.bridged || c.Veth() == nil {
+		return nil
+	}
+	port := d.host.links[d.host.index(c.Veth().Host.Name)]
+	if port == nil {
+		return nil
+	}
+	bridge := d.host.links[port.MasterIndex]
+	if bridge == nil || port.MTU >= bridge.MTU {
+		return nil
+	}
+	return because(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers`, bridge.MTU),
+		"network %s has the MTU %d, and its bridge %s has %d, so larger UDP packets to containers are dropped", c.Network, port.MTU, bridge.Name, bridge.MTU)
 }
 
 func mtuOf(found route, ofLink int) int {

@@ -187,6 +187,7 @@ func TestDoctorOnSubnetsAndMTU(t *testing.T) {
 		{"route add fd00::/16 dev uplink", "route del fd00::/16", "fd00:89::/64 of network web lies inside the route fd00::/16 dev uplink"},
 		{"route add 10.89.0.8/29 via 192.0.2.2", "route del 10.89.0.8/29", "would be cut off"},
 		{"link set uplink mtu 1400", "link set uplink mtu 1500", `the MTU 1500, and the way out by uplink only 1400`},
+		{"link set br0 mtu 9000", "link set br0 mtu 1500", "the MTU 1500, and its bridge br0 has 9000"},
 		{"route change default via 2001:db8::2 mtu 1300", "route change default via 2001:db8::2", `"mtu": 1300`},
 	} {
 		n.Sh("ip %s", test.damage)
