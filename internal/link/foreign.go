@@ -133,9 +133,15 @@ func (b foreignBridge) pinMTU(portMTU int) error {
 	}
 	ipv6MTU := ipv6Setting("mtu") // It can be lower than the link's, and follows every change of that.
 	was, noIPv6 := ipv6MTU.get(b)
-	err := cmp.Or(linkMTU.change(b, strconv.Itoa(other), b.book), netlink.LinkSetMTU(b, mtu))
-	if err == nil && noIPv6 == nil && mtu == b.Attrs().MTU {
-		err = ipv6MTU.set(b, was)
+	keepIPv6MTU := noIPv6 == nil && mtu == b.Attrs().MTU
+	var err error
+	if keepIPv6MTU {
+		// A route whose MTU equals it, as an advertised one's does, would follow too, and no later advertisement would lower it.
+		err = ipv6MTU.set(b, strconv.Itoa(mtu))
+	}
+	err = cmp.Or(err, linkMTU.change(b, strconv.Itoa(other), b.book), netlink.LinkSetMTU(b, mtu))
+	if keepIPv6MTU {
+		err = cmp.Or(err, ipv6MTU.set(b, was))
 	}
 	if err != nil {
 		return fmt.Errorf("pin its MTU: %w", err)

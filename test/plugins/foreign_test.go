@@ -37,8 +37,12 @@ func TestUninstallPutsBackAForeignBridge(t *testing.T) {
 	}{
 		"jumbo frames by its port": {"ip link add br0 up type bridge; mtu=9000; " + nic + "; echo 8000 >/proc/sys/net/ipv6/conf/br0/mtu", ipv4,
 			facts{"ip link show br0": "mtu 9000", "ip netns exec c1 ip link show eth0": "mtu 1500"}},
-		"jumbo frames and no port":   {"ip link add br0 up mtu 9000 type bridge", `"mtu":9000`, facts{"ip link show br0": "mtu 9000"}},
-		"a smaller mtu":              {"ip link add br0 up type bridge; mtu=1500; " + nic, `"mtu":1400`, facts{"ip link show br0": "mtu 1500"}},
+		"jumbo frames and no port": {"ip link add br0 up mtu 9000 type bridge", `"mtu":9000`, facts{"ip link show br0": "mtu 9000"}},
+		"a smaller mtu":            {"ip link add br0 up type bridge; mtu=1500; " + nic, `"mtu":1400`, facts{"ip link show br0": "mtu 1500"}},
+		"an advertised MTU": {"ip link add br0 up type bridge; mtu=1500; " + nic + `
+			for try in $(seq 200); do ip addr show br0 | grep -q fe80 && break; sleep 0.05; done
+			echo 1492 >/proc/sys/net/ipv6/conf/br0/mtu; ip -6 route add default via fe80::1 dev br0 mtu 1492`, `"mtu":1400`,
+			facts{"ip -6 route show default": "mtu 1492"}},
 		"an mtu that nobody chose":   {"ip link add br0 up type bridge", `"mtu":1400`, facts{"ip link show br0": "mtu 1400"}},
 		"a router may be behind it":  {"ip link add br0 up type bridge; mtu=1500; " + nic, "", facts{"cat /proc/sys/net/ipv6/conf/br0/accept_ra": "^1$"}},
 		"a router is expected":       {"ip link add br0 up type bridge; echo 2 >/proc/sys/net/ipv6/conf/br0/accept_ra", "", facts{"cat /proc/sys/net/ipv6/conf/br0/accept_ra": "^2$"}},
