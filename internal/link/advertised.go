@@ -73,9 +73,10 @@ func (a advertised) dropFrom(link netlink.Link) error {
 		if prefix.Addr().Is4() {
 			continue
 		}
-		// Temporary addresses go with the one that they were made from.
+		// Temporary addresses go with the one that they were made from. Older kernels do that only if the request has the flag.
 		if learnt := address.Flags&unix.IFA_F_MANAGETEMPADDR != 0; learnt && a.addresses {
-			if err := netlink.AddrDel(link, &netlink.Addr{IPNet: address.IPNet}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+			request := &netlink.Addr{IPNet: address.IPNet, Flags: unix.IFA_F_MANAGETEMPADDR}
+			if err := netlink.AddrDel(link, request); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 				return fmt.Errorf("take the advertised address %s off %s: %w", prefix, link.Attrs().Name, err)
 			}
 		} else if address.Flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_NOPREFIXROUTE) == 0 {
