@@ -13,6 +13,8 @@ packages=(
 	dnsmasq-base
 	# The init system that the units are for.
 	systemd
+	# What runs the RPM's scripts.
+	rpm
 	# What firewalld needs to run.
 	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )

@@ -46,17 +46,24 @@ fi
 %triggerin -- containernetworking-plugins cni-plugins kubernetes-cni
 for kept in /usr/libexec/cni/.cleat-replaced/* /opt/cni/bin/.cleat-replaced/*; do
 	dir=$(dirname "$(dirname "$kept")")
-	plugin=$dir/$(basename "$kept")
+	name=$(basename "$kept")
+	plugin=$dir/$name
 	if [ -e "$dir/cleat" ] && [ -f "$plugin" ] && [ ! -L "$plugin" ] && [ "$(cksum <"$plugin")" != "$(cksum <"$dir/cleat")" ]; then
-		ln -f "$plugin" "$kept" && ln -sfn cleat "$dir/.cleat-draft" && mv -T "$dir/.cleat-draft" "$plugin" || :
+		rm -f "$dir/.cleat-draft"
+		case $name in
+		# Their makers' installers write through a link, which would put their program in the place of every plugin.
+		flannel | multus-shim | whereabouts) cp -p "$dir/cleat" "$dir/.cleat-draft" ;;
+		*) ln -s cleat "$dir/.cleat-draft" ;;
+		esac && ln -f "$plugin" "$kept" && mv -T "$dir/.cleat-draft" "$plugin" || rm -f "$dir/.cleat-draft"
 	fi
 done
 
 %preun
 # Containers keep their network, and the ledger stays: only `cleat uninstall` removes those.
 [ "$1" = 0 ] || exit 0
+systemctl --quiet disable %{units} || :
 if [ -d /run/systemd/system ]; then
-	systemctl --quiet disable --now %{units} || :
+	systemctl stop %{units} || :
 fi
 if [ -e /opt/cni/bin/cleat ]; then
 	echo "cleat: the copy in /opt/cni/bin stays in use, with no agent. Run /opt/cni/bin/cleat install to heal again, or /opt/cni/bin/cleat uninstall to remove it."
