@@ -100,13 +100,23 @@ func Has(dir string) bool {
 	return err == nil
 }
 
-// Overwritten lists the plugins in dir that were Cleat's, and are now another maker's.
+// Overwritten lists the plugins in dir that were Cleat's, and are now another maker's. It leaves out those
+// of Flannel, Calico, Multus and Whereabouts, whose DaemonSets write their own each time that they start.
 func Overwritten(dir string) []string {
 	names, _ := os.ReadFile(filepath.Join(dir, namesFile))
 	return slices.DeleteFunc(strings.Fields(string(names)), func(name string) bool {
+		if slices.Contains(copied, name) || name == "multus" || strings.HasPrefix(name, "calico") {
+			return true
+		}
 		foreign, _ := isForeign(filepath.Join(dir, name))
 		return !foreign
 	})
+}
+
+// HasReplaced reports whether Cleat stands in for another maker's plugins in dir, as it no longer does after a handover.
+func HasReplaced(dir string) bool {
+	kept, _ := os.ReadDir(filepath.Join(dir, KeptDir))
+	return slices.ContainsFunc(kept, func(entry fs.DirEntry) bool { return isOwnPlugin(filepath.Join(dir, entry.Name())) })
 }
 
 // Driver copies the running program into a directory of netavark's plugins, where its name is the driver's.

@@ -59,6 +59,14 @@ func TestTheDoctorSeesPluginsComeBack(t *testing.T) {
 	m.Cleat("install --replace --bin-dir /usr/lib/cni")
 	m.installPlugins("3", "bridge portmap")
 	m.Cleat("doctor")
+
+	// These projects' own installers write their plugins each time that they start.
+	m.Sh("cd /usr/lib/cni; for name in flannel whereabouts multus-shim multus calico calico-ipam; do rm $name; cp /bin/true $name; done")
+	m.Cleat("doctor")
+	m.Cleat("uninstall --handover --bin-dir /usr/lib/cni")
+	if findings := m.Sh("/usr/lib/cni/cleat doctor || true"); strings.Contains(findings, "install --replace") {
+		t.Errorf("after a handover, the doctor asks to undo it:\n%s", findings)
+	}
 }
 
 // The DaemonSet's installer sees only the plugin directory.
