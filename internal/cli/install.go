@@ -119,10 +119,11 @@ func startHealing(out io.Writer, binDir string) {
 	if inImage {
 		return
 	}
-	switch err := install.StartAgent(binDir); {
+	book := ledger.FromEnvironment()
+	switch err := install.StartAgent(binDir, book.AgentHolds(ledger.StandaloneAgent)); {
 	case err == nil:
 		fmt.Fprintf(out, "Healing is on: %s is running.\n", install.Unit)
-	case agentAnswers(ledger.FromEnvironment()):
+	case agentAnswers(book):
 		fmt.Fprintln(out, "Healing is on: a cleatd is running. Restart it if you have upgraded it.")
 	default:
 		fmt.Fprintf(out, "NOTHING HEALS on this host: %s.\nAfter a firewall reload, ports stay closed until the next ADD or `cleat repair`. To heal at once, keep `cleatd --standalone` running.\n", plain(err.Error()))

@@ -70,7 +70,7 @@ func agentAnswers(book *ledger.Ledger) bool {
 
 // refuseBesideAgent accepts only the standalone agent of systemd, which uninstalling can stop.
 func refuseBesideAgent(book *ledger.Ledger, service install.Service) error {
-	if book.OverlayRuns() || book.AgentHolds(ledger.PreferredAgent) || (!service.Active || !service.Standalone) && agentAnswers(book) {
+	if book.OverlayRuns() || book.AgentHolds(ledger.PreferredAgent) || (!service.Running || !service.Standalone) && agentAnswers(book) {
 		return errors.New("cleatd is running, and would put back what is removed; stop it first")
 	}
 	return nil

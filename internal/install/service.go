@@ -41,8 +41,8 @@ type Service struct {
 	exists, masked, enabled bool
 	// written is set for the unit that `cleat install` wrote, and not for a package's or the operator's.
 	written bool
-	// Active is set while it runs or is starting.
-	Active bool
+	// Active is set while it runs or is starting, and Running only once it has started. A unit that keeps failing is always starting.
+	Active, Running bool
 	// Standalone is set unless the operator has given it another job than healing.
 	Standalone bool
 }
@@ -67,6 +67,7 @@ func FindService() (Service, error) {
 		enabled: property["UnitFileState"] == "enabled",
 		written: unitIsWritten(),
 		Active:  property["ActiveState"] == "active" || property["ActiveState"] == "activating",
+		Running: property["ActiveState"] == "active",
 	}
 	arguments := property["ExecStart"]
 	if !service.exists {
@@ -96,7 +97,8 @@ func unitIsWritten() bool {
 
 // StartAgent has systemd run the standalone agent, now and at every boot. It writes a unit unless a package or the
 // operator has one. binDir is the plugin directory, or "" where only the Podman driver is installed.
-func StartAgent(binDir string) error {
+// healed says that a standalone agent is running already, which may be the unit's.
+func StartAgent(binDir string, healed bool) error {
 	service, err := FindService()
 	switch {
 	case err != nil:
@@ -105,6 +107,9 @@ func StartAgent(binDir string) error {
 		return fmt.Errorf("%s is masked", Unit)
 	case !service.Standalone && !service.Active:
 		return fmt.Errorf("%s is stopped, and is set up to do more than heal, so starting it is left to you", Unit)
+	case healed && !service.Active:
+		// A second one would end at once, and systemd would start it again every second.
+		return fmt.Errorf("a standalone agent runs outside %s", Unit)
 	case os.Geteuid() != 0:
 		return errors.New("only root can set up the agent")
 	}

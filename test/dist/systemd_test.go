@@ -196,6 +196,22 @@ func TestInstallSetsUpHealing(t *testing.T) {
 	m.Sh("test ! -e /run/cleat -a ! -e /var/lib/cni/cleat")
 }
 
+// A second standalone agent ends at once, and systemd would start it again every second.
+func TestInstallLeavesHealingToTheOperatorsAgent(t *testing.T) {
+	t.Parallel()
+	m := bootedMachine(t)
+	cleat := clone + "/bin/cleat"
+	m.run("systemd-run --unit=theirs --service-type=notify %sd --standalone", cleat)
+	says(t, m.run("%s install", cleat), "Healing is on: a cleatd is running")
+	m.wantAgent("inactive")
+
+	// The package starts its unit all the same, and stopping that does not stop the agent.
+	m.run("dpkg --install %s", debPackage(t))
+	if out, err := m.try("cleat uninstall"); err == nil || !strings.Contains(out, "stop it first") {
+		t.Errorf("uninstall beside the operator's agent: %v\n%s", err, out)
+	}
+}
+
 func TestInstallSaysThatNothingHeals(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, "/opt/cni/bin")
