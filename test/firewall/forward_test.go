@@ -8,6 +8,7 @@ import (
 var drops = map[string][]string{
 	"policy": {"-P FORWARD DROP"},
 	"reject": {"-A FORWARD -j REJECT"},
+	"resets": {"-A FORWARD -p udp -j REJECT", "-A FORWARD -p tcp -j REJECT --reject-with tcp-reset", "-A FORWARD -j REJECT"},
 	"goto":   {"-P FORWARD DROP", "-N mine", "-A FORWARD -g mine"},
 	"ufw":    {"-N ufw-reject-forward", "-A ufw-reject-forward -m comment --comment all -j REJECT", "-A FORWARD -j ufw-reject-forward"},
 }
@@ -30,7 +31,7 @@ func (h *host) foreignRules() string {
 func TestForwardingThroughADrop(t *testing.T) {
 	type row struct{ variant, drop string }
 	rows := map[string]row{}
-	for _, r := range []row{{"legacy", "policy"}, {"nft", "policy"}, {"legacy", "reject"}, {"nft", "ufw"}, {"legacy", "goto"}, {"nft", "goto"}} {
+	for _, r := range []row{{"legacy", "policy"}, {"nft", "policy"}, {"legacy", "reject"}, {"nft", "ufw"}, {"legacy", "goto"}, {"nft", "goto"}, {"legacy", "resets"}, {"nft", "resets"}} {
 		rows[r.drop+" in "+r.variant] = r
 	}
 	inEachCase(t, rows, func(t *testing.T, h *host, r row) {

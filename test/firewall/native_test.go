@@ -16,6 +16,10 @@ var nativeRulesets = map[string]string{
 		chain forward { type filter hook forward priority 0; jump rest; }; }`,
 	"in a shared chain": `table inet filter { chain deny { reject; }
 		chain forward { type filter hook forward priority 0; tcp dport 25 jump deny; goto deny; }; }`,
+	"by protocol": `table inet filter { chain forward { type filter hook forward priority 0; tcp dport 25 reject with tcp reset;
+		meta l4proto udp reject; ip protocol tcp counter reject with tcp reset; reject with tcp reset; reject; }; }`,
+	"by family, at a rate": `table inet filter { chain forward { type filter hook forward priority 0; policy drop; tcp dport 25 reject;
+		limit rate 5/second reject with icmp type host-prohibited; reject with icmpv6 type admin-prohibited; counter; }; }`,
 	"twice": `table inet filter { chain early { type filter hook forward priority -5; policy drop; }
 		chain late { type filter hook forward priority 5; policy drop; tcp dport 25 reject; }; }`,
 	"iptables' names": `table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; ct state established accept; tcp dport 25 reject; }; }

@@ -109,9 +109,11 @@ func ask(socket int, family kernel.Family, option uintptr, into unsafe.Pointer, 
 type entry struct {
 	offset      int
 	conditional bool
-	goes        bool
-	target      string
-	data        []byte
+	// protocol is set if that is the only condition.
+	protocol uint8
+	goes     bool
+	target   string
+	data     []byte
 }
 
 func cString(raw []byte) string {
@@ -125,13 +127,15 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 	addresses, header, offsets := kernel.Pick(family, 84, 133), kernel.Pick(family, 112, 168), kernel.Pick(family, 88, 140)
 	// One flag of the address match says -g, which is no condition.
 	flags, flagGoto := kernel.Pick(family, 82, 131), kernel.Pick[byte](family, 0x02, 0x04)
+	// IPv6 has a flag which says that a protocol is set.
+	protocol, flagProtocol := kernel.Pick(family, 80, 128), kernel.Pick[byte](family, 0, 0x01)
 	number := func(raw []byte) int { return int(binary.NativeEndian.Uint16(raw)) }
 	for offset := 0; offset < len(blob); offset += number(blob[offset+offsets+2:]) {
 		raw := blob[offset:]
 		target := number(raw[offsets:])
 		found := entry{
 			offset:      offset,
-			conditional: slices.Max(raw[:flags])|raw[flags]&^flagGoto|slices.Max(raw[flags+1:addresses]) != 0,
+			conditional: slices.Max(raw[:protocol])|raw[flags]&^(flagGoto|flagProtocol)|slices.Max(raw[flags+1:addresses]) != 0,
 			goes:        raw[flags]&flagGoto != 0,
 			target:      cString(raw[target+2 : target+extensionHeader-1]),
 			data:        raw[target+extensionHeader:],
@@ -139,6 +143,10 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 		for match := header; match < target; match += number(raw[match:]) {
 			found.conditional = found.conditional || cString(raw[match+2:match+extensionHeader-1]) != "comment"
 		}
+		if !found.conditional {
+			found.protocol = uint8(number(raw[protocol:]))
+		}
+		found.conditional = found.conditional || slices.Max(raw[protocol:flags])|raw[flags]&flagProtocol != 0
 		entries = append(entries, found)
 	}
 	return entries
@@ -164,7 +172,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 			current = name
 		}
 		if e.target != "ERROR" {
-			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes})
+			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes, Rejects: e.rejects()})
 		}
 	}
 	table := model.Table{}
@@ -173,6 +181,13 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		table[name] = &model.Chain{PolicyDrop: rules[policy].Verdict == model.Drop, Rules: model.Fixed(rules[:policy])}
 	}
 	return table
+}
+
+func (e entry) rejects() model.Protocols {
+	if e.target != "REJECT" {
+		return 0
+	}
+	return model.Rejecting(e.protocol)
 }
 
 func (e entry) verdict(starts map[int]string) string {

@@ -23,7 +23,7 @@ func drawFilter(t *rapid.T, family kernel.Family) []string {
 		commands = append(commands, "-N "+name)
 	}
 	matches := rapid.SampledFrom([]string{
-		"", "", "-i eth0", "! -o br+", "-p udp", "-p tcp --dport 25", "-s " + family.Loopback().String(), "-d " + family.Multicast().String(),
+		"", "", "-i eth0", "! -o br+", "-p udp", "-p tcp", "! -p tcp", "-p tcp -i eth0", "-p tcp --dport 25", "-s " + family.Loopback().String(), "-d " + family.Multicast().String(),
 		"-m conntrack --ctstate DNAT", "-m comment --comment " + join([]string{`a "-j" b`}), "-m comment --comment -j -m comment --comment b",
 		kernel.Pick(family, "-f", "-m hl --hl-eq 1"),
 	})

@@ -86,17 +86,23 @@ func (l Line) Option(name string) string {
 // Target returns the target or chain that the rule jumps or goes to.
 func (l Line) Target() string { return l.rule().Verdict }
 
+var protocolsOf = map[string]model.Protocols{"-p tcp": model.RejectsTCP, "-p udp": model.RejectsUDP}
+
 // rule reads the line up to its target. A comment is no condition, whatever it says.
 func (l Line) rule() (rule model.Rule) {
+	var conditions []string
 	for words := split(l.Text); len(words) > 0; {
 		switch {
 		case len(words) >= 4 && slices.Equal(words[:3], []string{"-m", "comment", "--comment"}):
 			words = words[4:]
 		case len(words) >= 2 && (words[0] == "-j" || words[0] == "-g"):
 			rule.Verdict, rule.Goto = words[1], words[0] == "-g"
+			if rule.Verdict == "REJECT" {
+				rule.Rejects = protocolsOf[strings.Join(conditions, " ")]
+			}
 			return rule
 		default:
-			rule.Conditional, words = true, words[1:]
+			rule.Conditional, conditions, words = true, append(conditions, words[0]), words[1:]
 		}
 	}
 	return rule

@@ -3,6 +3,7 @@ package model
 import (
 	"slices"
 	"strings"
+	"syscall"
 )
 
 // Names that the firewall looks for in iptables, in either back end.
@@ -43,6 +44,8 @@ type Rule struct {
 	Verdict string
 	// Goto says that a packet does not come back here from the Verdict's chain.
 	Goto bool
+	// Rejects is set if it rejects, and asks nothing of a packet but its protocol.
+	Rejects Protocols
 
 	// The rest is known only of a rule in nftables.
 	Handle  uint64
@@ -51,6 +54,27 @@ type Rule struct {
 	Native bool
 	// OnlyLogs says that it logs any packet, perhaps at a limited rate, and does nothing else.
 	OnlyLogs bool
+}
+
+// Protocols is what a rule rejects whatever the addresses, ports and links.
+type Protocols uint8
+
+// A rule that names no protocol, but only IPv4 or a rate, counts for RejectsTCP.
+const (
+	RejectsTCP Protocols = iota + 1
+	RejectsUDP
+	RejectsIPv6
+)
+
+// Rejecting returns the Protocols of a rule that rejects the IP protocol of that number.
+func Rejecting(protocol uint8) Protocols {
+	switch protocol {
+	case syscall.IPPROTO_TCP:
+		return RejectsTCP
+	case syscall.IPPROTO_UDP:
+		return RejectsUDP
+	}
+	return 0
 }
 
 // The verdicts, as iptables spells them. A reject counts as Drop.
@@ -76,7 +100,28 @@ func (t Table) Rules(name string) []Rule {
 // or in a chain kept for the administrator, is meant, and does not count.
 func (t Table) CatchAll(name string) (index int, drops bool) {
 	index, verdict := t.fallThrough([]string{name})
-	return index, verdict == Drop || verdict == Return && t[name] != nil && t[name].PolicyDrop
+	drops = verdict == Drop || verdict == Return && t[name] != nil && t[name].PolicyDrop
+	// A drop in another chain may have denials before it, which an earlier index would skip.
+	if rules := t.Rules(name); drops && (index == len(rules) || t[rules[index].Verdict] == nil) {
+		index = t.firstRejection(rules[:index])
+	}
+	return index, drops
+}
+
+// firstRejection finds the rules at the end that only choose how the rest is refused: TCP with a reset, and UDP with ICMP.
+// A rejection of UDP or IPv6 alone is a denial. It returns the number of rules if there are none.
+func (t Table) firstRejection(rules []Rule) int {
+	first := len(rules)
+	for i, rule := range slices.Backward(rules) {
+		switch target := rule.Verdict; {
+		case rule.Rejects == RejectsTCP, rule.Rejects == RejectsUDP && first < len(rules):
+			first = i
+		case rule.Rejects == RejectsIPv6 && first == len(rules), rule.Rejects == RejectsUDP, Ours(target):
+		case target == Drop, target == Accept, target == Return, t[target] != nil:
+			return first
+		}
+	}
+	return first
 }
 
 // FinalDrop is CatchAll that follows the packet into the chains which nothing else leads to, so that their denials

@@ -9,11 +9,16 @@ import (
 )
 
 // tableOf takes each chain's verdicts. One that ends in "?" has a condition, and ">" makes a goto.
+// "tcp", "udp" and "ipv6" reject all of that.
 func tableOf(policyDrop bool, chains map[string]string) Table {
 	table := Table{}
 	for name, verdicts := range chains {
 		var rules []Rule
 		for word := range strings.FieldsSeq(verdicts) {
+			if rejects := map[string]Protocols{"tcp": RejectsTCP, "udp": RejectsUDP, "ipv6": RejectsIPv6}[word]; rejects != 0 {
+				rules = append(rules, Rule{Conditional: true, Verdict: Drop, Rejects: rejects})
+				continue
+			}
 			verdict, conditional := strings.CutSuffix(word, "?")
 			verdict, goes := strings.CutPrefix(verdict, ">")
 			rules = append(rules, Rule{Conditional: conditional, Verdict: verdict, Goto: goes})
@@ -31,18 +36,25 @@ func TestCatchAll(t *testing.T) {
 		index      int
 		drops      bool
 	}{
-		"no chain":                 {false, nil, 0, false},
-		"open":                     {false, chains{"FORWARD": "DROP? LOG"}, 2, false},
-		"policy":                   {true, chains{"FORWARD": "ACCEPT? DROP?"}, 2, true},
-		"final rule":               {false, chains{"FORWARD": "ACCEPT? DROP ACCEPT"}, 1, true},
-		"accept before the policy": {true, chains{"FORWARD": "DROP? ACCEPT"}, 1, false},
-		"return to the policy":     {true, chains{"FORWARD": "RETURN ACCEPT"}, 0, true},
-		"nested":                   {false, chains{"FORWARD": "a b", "a": "RETURN DROP", "b": "c", "c": "DROP"}, 1, true},
-		"nested on a condition":    {false, chains{"FORWARD": "a?", "a": "DROP"}, 1, false},
-		"the administrator's":      {false, chains{"FORWARD": "DOCKER-USER CNI-ADMIN", "DOCKER-USER": "DROP", "CNI-ADMIN": "DROP"}, 2, false},
-		"Cleat's":                  {true, chains{"FORWARD": AcceptChain, AcceptChain: "ACCEPT"}, 1, true},
-		"goto":                     {true, chains{"FORWARD": ">a? >a ACCEPT", "a": "DROP?"}, 1, true},
-		"a loop":                   {false, chains{"FORWARD": "a DROP", "a": "b", "b": "a"}, 1, true},
+		"no chain":                    {false, nil, 0, false},
+		"open":                        {false, chains{"FORWARD": "DROP? LOG"}, 2, false},
+		"policy":                      {true, chains{"FORWARD": "ACCEPT? DROP?"}, 2, true},
+		"final rule":                  {false, chains{"FORWARD": "ACCEPT? DROP ACCEPT"}, 1, true},
+		"accept before the policy":    {true, chains{"FORWARD": "DROP? ACCEPT"}, 1, false},
+		"return to the policy":        {true, chains{"FORWARD": "RETURN ACCEPT"}, 0, true},
+		"nested":                      {false, chains{"FORWARD": "a b", "a": "RETURN DROP", "b": "c", "c": "DROP"}, 1, true},
+		"nested on a condition":       {false, chains{"FORWARD": "a?", "a": "DROP"}, 1, false},
+		"the administrator's":         {false, chains{"FORWARD": "DOCKER-USER CNI-ADMIN", "DOCKER-USER": "DROP", "CNI-ADMIN": "DROP"}, 2, false},
+		"Cleat's":                     {true, chains{"FORWARD": AcceptChain, AcceptChain: "ACCEPT"}, 1, true},
+		"goto":                        {true, chains{"FORWARD": ">a? >a ACCEPT", "a": "DROP?"}, 1, true},
+		"a reject for each protocol":  {false, chains{"FORWARD": "DROP? udp LOG tcp " + AcceptChain + " DROP", AcceptChain: "ACCEPT?"}, 1, true},
+		"a reject for each family":    {true, chains{"FORWARD": "tcp ipv6"}, 0, true},
+		"UDP is denied":               {true, chains{"FORWARD": "udp"}, 1, true},
+		"IPv6 is denied":              {true, chains{"FORWARD": "ipv6 tcp"}, 1, true},
+		"TCP is denied":               {false, chains{"FORWARD": "tcp"}, 1, false},
+		"a denial after a reject":     {true, chains{"FORWARD": "tcp DROP?"}, 2, true},
+		"a nested one after a reject": {false, chains{"FORWARD": "tcp a", "a": "DROP? DROP"}, 1, true},
+		"a loop":                      {false, chains{"FORWARD": "a DROP", "a": "b", "b": "a"}, 1, true},
 	} {
 		if index, drops := tableOf(row.policyDrop, row.chains).CatchAll("FORWARD"); index != row.index || drops != row.drops {
 			t.Errorf("%s: got %d, %t, want %d, %t", name, index, drops, row.index, row.drops)

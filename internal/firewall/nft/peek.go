@@ -150,7 +150,9 @@ func outline(rule object) model.Rule {
 		}
 	}
 	out.OnlyLogs = logs && !out.Conditional && out.Verdict == ""
-	out.Conditional = out.Conditional || limited
+	if out.Conditional = out.Conditional || limited; out.Conditional && out.Verdict == model.Drop {
+		out.Rejects = rejected(rule.At(unix.NFTA_RULE_EXPRESSIONS))
+	}
 	return out
 }
 
