@@ -85,7 +85,7 @@ func keepAdvertisements(book *ledger.Ledger) error {
 	}
 	links = slices.DeleteFunc(links, func(found netlink.Link) bool {
 		attrs := found.Attrs()
-		return IsOwn(found) || attrs.Flags&net.FlagLoopback != 0 || bridges[attrs.MasterIndex] || !listensAsHost(found)
+		return bearsMark(found) || attrs.Flags&net.FlagLoopback != 0 || bridges[attrs.MasterIndex] || !listensAsHost(found)
 	})
 	// An uplink such as a VLAN, a bond or a modem is made anew each time that it comes up.
 	// A host that does not depend on advertisements is safer if its new links ignore them.

@@ -2,6 +2,7 @@
 package link
 
 import (
+	"bytes"
 	"crypto/rand"
 	"encoding/hex"
 	"errors"
@@ -45,8 +46,8 @@ func NewVeth(tag ledger.Tag) ledger.HostLink { return marked("veth", tag) }
 
 // NamedVeth is NewVeth for a link whose name is not its tag. Its mark is, so that RecoverVeth finds it.
 func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
-	bytes, _ := hex.DecodeString(string(tag[:10])) // A tag is hex.
-	return ledger.HostLink{Name: name, MAC: append(net.HardwareAddr{markByte}, bytes...).String()}
+	mark, _ := hex.DecodeString(string(tag[:10])) // A tag is hex.
+	return ledger.HostLink{Name: name, MAC: append(net.HardwareAddr{markByte}, mark...).String()}
 }
 
 // NewIFB names the device that queues an attachment's egress traffic.
@@ -109,8 +110,12 @@ func Recover(name string) (host ledger.HostLink, ok bool, err error) {
 	if found == nil {
 		return host, false, err
 	}
-	host = Identify(found)
-	return host, strings.HasPrefix(host.MAC, fmt.Sprintf("%x:%x:", markByte, secondMarkByte)) || IsOwn(found), nil
+	return Identify(found), bearsMark(found), nil
+}
+
+// bearsMark is IsOwn for a link that may be too new to have its alias. It has its address from the start.
+func bearsMark(found netlink.Link) bool {
+	return bytes.HasPrefix(found.Attrs().HardwareAddr, []byte{markByte, secondMarkByte}) || IsOwn(found)
 }
 
 // RecoverVeth finds the host's end of an attachment's veth under any name. It may list every link.
