@@ -162,13 +162,13 @@ func writeUnit(binDir string) error {
 // renderUnit returns the packages' unit for a program at another path. Once that is deleted, systemd stops trying.
 func renderUnit(path string, environment []string) string {
 	path = strings.ReplaceAll(path, "%", "%%")
-	settings := ""
+	var settings strings.Builder
 	for _, variable := range environment {
-		settings += "Environment=" + strconv.Quote(strings.ReplaceAll(variable, "%", "%%")) + "\n"
+		fmt.Fprintf(&settings, "Environment=%q\n", strings.ReplaceAll(variable, "%", "%%"))
 	}
 	return unitMark + strings.NewReplacer(
 		"[Unit]\n", "[Unit]\nConditionFileIsExecutable="+path+"\n",
-		"ExecStart=/usr/local/bin/"+agent, settings+"ExecStart="+strconv.Quote(path),
+		"ExecStart=/usr/local/bin/"+agent, settings.String()+"ExecStart="+strconv.Quote(path),
 	).Replace(systemd.AgentUnit)
 }
 
