@@ -86,10 +86,15 @@ func (l *Ledger) readSetting(path string) (setting Setting, current bool) {
 
 // Setting returns this boot's change to a setting of the link with that name and index.
 func (l *Ledger) Setting(link string, index int, name string) (Setting, bool) {
-	if setting, current := l.readSetting(l.settingPath(link, name)); current && setting.Index == index {
+	if setting, current := l.LastSetting(link, name); current && setting.Index == index {
 		return setting, true
 	}
 	return Setting{}, false
+}
+
+// LastSetting is Setting for the last link of that name, which may be gone.
+func (l *Ledger) LastSetting(link, name string) (Setting, bool) {
+	return l.readSetting(l.settingPath(link, name))
 }
 
 // Settings returns this boot's changes, by link and name.

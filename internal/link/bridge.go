@@ -60,7 +60,9 @@ func createOrShare(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Li
 	defer lock.Release()
 	bridge, err := byName(want.Name)
 	if bridge == nil && err == nil {
-		bridge, err = createBridge(want, mtu)
+		if bridge, err = createBridge(want, mtu); err == nil {
+			err = book.ForgetSetting(earlierPorts.record(bridge, "", "")) // It may have been somebody else's before.
+		}
 	}
 	if err != nil || IsOwn(bridge) {
 		return bridge, err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -74,6 +75,28 @@ func (b foreignBridge) recordPorts() error {
 		}
 	}
 	return cmp.Or(b.book.PruneSettings(), b.book.SaveSetting(record))
+}
+
+// awaitOwner refuses a repair while the maker of a foreign bridge has taken it away, as a network manager does to restart it.
+// A bridge of Cleat's would be in the way of theirs, and one that still lacks its NIC would lose that NIC's address and router.
+// A bridge that had only containers, and is their gateway, is taken to be another plugin's, which would not make it again.
+func awaitOwner(want ledger.Bridge, book *ledger.Ledger) error {
+	earlier, shared := book.LastSetting(want.Name, earlierPorts.name)
+	bridge, err := byName(want.Name)
+	if !shared || err != nil || bridge != nil && (IsOwn(bridge) || bridge.Attrs().Index == earlier.Index) {
+		return err
+	}
+	hadUplink := slices.ContainsFunc(earlier.Ports, func(name string) bool { return !strings.HasPrefix(name, "veth") })
+	if bridge == nil && (hadUplink || len(want.Gateways) == 0) {
+		return fmt.Errorf("bridge %s is gone, and Cleat did not make it; bring it back, or restart the container", want.Name)
+	} else if bridge == nil || !hadUplink {
+		return nil
+	}
+	ports, err := portsOf(bridge)
+	if err == nil && !slices.ContainsFunc(ports, isForeign) {
+		err = fmt.Errorf("bridge %s was made anew without its port %s; bring it back, or restart the container", want.Name, earlier.Ports[0])
+	}
+	return err
 }
 
 // pinMAC keeps the address by which containers know their gateway, whoever gave the bridge that.

@@ -37,6 +37,9 @@ func Mend(veth ledger.Veth, survey *Survey, book *ledger.Ledger) error {
 
 func mendBridged(port netlink.Link, veth ledger.Veth, book *ledger.Ledger) error {
 	veth.Bridge.OnConflict = "" // What has come since is not this container's to replace.
+	if err := awaitOwner(veth.Bridge, book); err != nil {
+		return err
+	}
 	bridge, err := EnsureBridge(veth.Bridge, veth.MTU, book)
 	if err != nil {
 		return err

@@ -144,6 +144,42 @@ func TestHostKeepsItsRouterOnAForeignBridge(t *testing.T) {
 	r.heard(t, 3)
 }
 
+// A network manager deletes its bridge and makes it anew, and an agent repairs between any two of its steps.
+func TestRepairWaitsForAnAdministratorsBridge(t *testing.T) {
+	h, c := newHost(t)
+	h.Sh("ip link add br0 up type bridge; mtu=1500; %s", nic)
+	conf := bridge(onBr0, isGateway, ipv4)
+	h.Add(conf, c.Call())
+	for _, step := range []string{"ip link del br0", "ip link add br0 up type bridge"} {
+		h.Sh("%s", step)
+		if out, err := h.Try(h.BinDir + "/cleat repair 2>&1"); err == nil || !strings.Contains(out, "bring it back") {
+			t.Errorf("repair after %q: %v\n%s", step, err, out)
+		}
+	}
+	h.Sh("ip link set nic master br0")
+	h.Cleat("repair")
+	facts{"ip link show br0": "ether 02:00:00:00:00:01", "cat /proc/sys/net/ipv6/conf/br0/accept_ra": "^1$"}.holdIn(t, h.Namespace)
+	h.Serve("host", 80)
+	c.Reaches("host", "10.1.0.1", 80)
+
+	// An ADD makes a missing bridge, which is Cleat's to repair from then on.
+	h.Sh("ip link del br0")
+	h.Add(conf, h.NewContainer("c2").Call())
+	h.Sh("ip link del br0")
+	h.Cleat("repair")
+	c.Reaches("host", "10.1.0.1", 80)
+}
+
+func TestRepairRemakesAnotherPluginsBridge(t *testing.T) {
+	h, c := newHost(t)
+	h.Sh("ip link add cni0 up type bridge; ip link add veth0a1b2c3d master cni0 type veth peer name far")
+	h.Add(bridge(isGateway, ipv4), c.Call())
+	h.Sh("ip link del cni0")
+	h.Cleat("repair")
+	h.Serve("host", 80)
+	c.Reaches("host", "10.1.0.1", 80)
+}
+
 func TestGatewayOutlastsContainers(t *testing.T) {
 	t.Parallel()
 	const (
