@@ -128,6 +128,9 @@ var killSwitchTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "mullv
 
 var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld"}
 
+// firewalldReloadTable drops new connections for as long as firewalld reloads, and is then deleted.
+var firewalldReloadTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld_policy_drop"}
+
 // firewalld reports whether firewalld has rules here. One that is only on the
 // bus blocks nothing: it serves another namespace, or was flushed and fails every change until its reload.
 func (s survey) firewalld() bool {
@@ -145,7 +148,7 @@ type opening struct {
 // openings returns them in a fixed order.
 func (s survey) openings() (all []opening) {
 	for id, table := range s.nft.Tables {
-		if id == nft.Own || id.IsPolicy() || id == firewalldTable || s.closed[id] {
+		if id == nft.Own || id.IsPolicy() || id == firewalldTable || id == firewalldReloadTable || s.closed[id] {
 			continue
 		}
 		found := opening{table: id}

@@ -116,3 +116,18 @@ func TestDropsThatStayClosedAreNamed(t *testing.T) {
 		t.Errorf("a table changed:\n%s", listing)
 	}
 }
+
+// While firewalld reloads, its denials are missing, and this table stands in for them.
+func TestFirewalldsDropDuringAReloadStaysClosed(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.loadNative(`table inet firewalld_policy_drop { chain filter_forward { type filter hook forward priority 9; policy drop;
+		ct state established,related accept; }; }`)
+	p := h.start("a", network{}, tcp(8080))
+	if listing := h.Sh("nft list table inet firewalld_policy_drop"); strings.Contains(listing, "CLEAT") {
+		t.Errorf("the table changed:\n%s", listing)
+	}
+	h.loadNative("delete table inet firewalld_policy_drop")
+	p.works(8080)
+	h.wantNoEvent("warn")
+}
