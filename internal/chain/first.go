@@ -53,9 +53,15 @@ func (r Runtime) FirstBut(ignore func(Network) bool) (*Network, *Problem) {
 	return nil, nil
 }
 
+// Marked reports whether the file starts with a byte-order mark, which Cleat reads past and libcni does not.
+func (n Network) Marked() bool {
+	data, _ := read(n.File)
+	return !bytes.Equal(data, trimMark(data))
+}
+
 // refuse returns why the runtime cannot use a network that Cleat can read.
 func (r Runtime) refuse(network Network) *Problem {
-	if data, _ := read(network.File); !bytes.Equal(data, trimMark(data)) {
+	if network.Marked() {
 		return inFile(network.File, errors.New("it starts with a byte-order mark, which runtimes refuse"))
 	}
 	// containerd keeps to a list while a chained plugin is still being installed.

@@ -93,7 +93,9 @@ func (d *doctor) configuration() {
 		where := network.File + ", network " + network.Name
 		if !network.Behind {
 			where = network.File
-			d.listKeys(network)
+			if d.listKeys(network); network.Marked() {
+				d.add(Problem, topic, "save it as UTF-8 with no BOM", "%s: it starts with a byte-order mark, which runtimes refuse", where)
+			}
 		}
 		for i, review := range network.Reviews {
 			step := network.Plugins[i]

@@ -51,13 +51,14 @@ func TestDoctorOnConfiguration(t *testing.T) {
 		{`"name"`, `"cniVersons": [], "name"`, "cniVersons", `"cniVersions"`},
 		{`"type": "firewall"`, `"type": "firewal"`, "not in /opt/cni/bin", `"firewall"`},
 		{`10.89.0.0/28`, `10.89.0.1/28`, "ipam.ranges[0][0].subnet", "correct that key"},
+		{`{`, "\ufeff{", "byte-order mark", "no BOM"},
 		{`1400`, `"1400"`, "mtu", "correct that key"},
 		{`"ipMasq": true,`, `"ipMasq": true`, "10-web.conflist:2", "correct the file"},
 	} {
 		n.write("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, test.from, test.to, 1))
 		n.diagnoses("configuration", test.message, test.fix)
 	}
-	n.write("/etc/cni/net.d/10-web.conflist", "\ufeff"+strings.NewReplacer("\n", "\r\n", "ipMasq", "IPMASQ").Replace(chain))
+	n.write("/etc/cni/net.d/10-web.conflist", strings.NewReplacer("\n", "\r\n", "ipMasq", "IPMASQ").Replace(chain))
 	n.cleat(0, "doctor", "1 network in /etc/cni/net.d, with no errors")
 }
 
