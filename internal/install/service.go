@@ -23,6 +23,8 @@ const (
 	unitMark     = "# Written by cleat install, which overwrites it. Put your settings in /etc/default/cleatd.\n"
 	unitDefaults = "/etc/default/cleatd"
 
+	binDirVariable = "FLANNELD_CNI_BIN_DIR"
+
 	// driverAgent is the agent's place on a host that has only the Podman driver, since Podman lists every file beside that as a driver.
 	driverAgent = "/usr/local/libexec/cleat/" + agent
 )
@@ -65,7 +67,7 @@ func FindService() (Service, error) {
 		exists:  property["LoadState"] != "not-found",
 		masked:  property["LoadState"] == "masked",
 		enabled: property["UnitFileState"] == "enabled",
-		written: unitIsWritten(),
+		written: writtenUnit() != "",
 		Active:  property["ActiveState"] == "active" || property["ActiveState"] == "activating",
 		Running: property["ActiveState"] == "active",
 	}
@@ -90,9 +92,12 @@ func configuredArguments(environment string) string {
 	return environment
 }
 
-func unitIsWritten() bool {
-	text, _ := os.ReadFile(unitPath)
-	return strings.HasPrefix(string(text), unitMark)
+// writtenUnit returns the unit that `cleat install` wrote, or "" if there is none.
+func writtenUnit() string {
+	if text, _ := os.ReadFile(unitPath); strings.HasPrefix(string(text), unitMark) {
+		return string(text)
+	}
+	return ""
 }
 
 // StartAgent has systemd run the standalone agent, now and at every boot. It writes a unit unless a package or the
@@ -114,7 +119,8 @@ func StartAgent(binDir string, healed bool) error {
 		return errors.New("only root can set up the agent")
 	}
 	start := "start"
-	if service.written || !service.exists {
+	// The agent of a plugin directory heals for the Podman driver too.
+	if !service.exists || service.written && (binDir != "" || !strings.Contains(writtenUnit(), binDirVariable)) {
 		if err := writeUnit(binDir); err != nil {
 			return err
 		}
@@ -147,7 +153,7 @@ func writeUnit(binDir string) error {
 		}
 	} else {
 		binDir, _ = filepath.Abs(binDir)
-		path, environment = filepath.Join(binDir, agent), append(environment, "FLANNELD_CNI_BIN_DIR="+binDir)
+		path, environment = filepath.Join(binDir, agent), append(environment, binDirVariable+"="+binDir)
 	}
 	if strings.ContainsFunc(path, func(r rune) bool { return r < ' ' || strings.ContainsRune(`"'\$`, r) }) {
 		return fmt.Errorf("systemd cannot run %q, whose path has a special character", path)

@@ -73,3 +73,10 @@ func TestUninstallIsNotHeldUpByTheDead(t *testing.T) {
 	n.cleat(0, "uninstall --json", "keep bridge br0, which lodger")
 	says(t, n.Sh("ls /var/lib/cni/cleat; ip link show br0; nft list tables"), "notes.txt", "!attachments", "!cleat\n")
 }
+
+func TestABundleFromTheImageSaysWhereItIs(t *testing.T) {
+	t.Parallel()
+	n := installed(t, native, "nft")
+	n.Sh("mkdir /run/host; mount --rbind / /run/host")
+	says(t, n.exits(0, "CLEAT_HOST_ROOT=/run/host /opt/cni/bin/cleat doctor --bundle /run/report.tar.gz"), "Wrote /run/report.tar.gz on the node")
+}

@@ -180,6 +180,7 @@ func TestInstallSetsUpHealing(t *testing.T) {
 	if m.run("%s install", cleat); m.agentPID() == first {
 		t.Error("an upgrade has left the old agent running")
 	}
+	says(t, m.run("%s install --netavark-dir /run/netavark; systemctl cat cleatd", cleat), `ExecStart="/opt/cni/bin/cleatd"`)
 	check, call := serve(t, m.Host)
 	m.healsAfterReload(check)
 

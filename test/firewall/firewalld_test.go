@@ -2,7 +2,6 @@ package firewall
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -10,48 +9,19 @@ import (
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
-const busConfig = `<busconfig>
-	<listen>unix:path=/run/dbus/system_bus_socket</listen>
-	<auth>EXTERNAL</auth>
-	<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
-</busconfig>`
-
-// startFirewalld runs the real one, on a system bus in the host's own /run.
 func (h *host) startFirewalld(backend string) {
 	h.t.Helper()
-	root, err := filepath.Abs("../../.cache/firewalld")
-	if err != nil {
-		h.t.Fatal(err)
-	}
-	h.Sh(`test -x %[1]s/usr/sbin/firewalld || { echo 'run scripts/packages.sh' >&2; exit 1; }
-		mkdir /run/dbus /run/defaults; echo '%[2]s' >/run/dbus/bus.conf
-		cp -r %[1]s/etc/firewalld /run/settings; sed -i 's/^FirewallBackend=.*/FirewallBackend=%[3]s/' /run/settings/firewalld.conf
-		cd %[1]s/usr/lib/firewalld; cp -r zones policies icmptypes /run/defaults
-		mkdir /run/defaults/services; cd services; cp ssh.xml dhcpv6-client.xml mdns.xml samba-client.xml netbios-ns.xml /run/defaults/services
-		cp -r ../helpers /run/defaults`, root, busConfig, backend)
-	h.daemon("dbus-daemon", "--nofork", "--config-file=/run/dbus/bus.conf")
-	nettest.Eventually(h.t, "the bus", func() bool {
-		_, err := h.Try("dbus-send --system --print-reply --dest=org.freedesktop.DBus / org.freedesktop.DBus.GetId")
-		return err == nil
-	})
-	h.daemon(root+"/usr/sbin/firewalld", "--nofork", "--nopid", "--system-config=/run/settings", "--default-config=/run/defaults", "--log-target=console")
-	nettest.Eventually(h.t, "firewalld", func() bool {
-		state, _ := h.Try(firewalldCall("org.freedesktop.DBus.Properties.Get", "org.fedoraproject.FirewallD1", "state"))
-		return strings.Contains(state, "RUNNING")
-	})
-}
-
-func firewalldCall(method string, args ...string) string {
-	call := "dbus-send --system --print-reply=literal --reply-timeout=60000 --dest=org.fedoraproject.FirewallD1 /org/fedoraproject/FirewallD1 " + method
-	for _, arg := range args {
-		call += " string:" + arg
-	}
-	return call
+	h.PrivateEtc()
+	h.StartFirewalld(backend, nil)
 }
 
 func (h *host) firewalld(method string, args ...string) string {
 	h.t.Helper()
-	return h.Sh("%s", firewalldCall("org.fedoraproject.FirewallD1."+method, args...))
+	call := nettest.AskFirewalld + "org.fedoraproject.FirewallD1." + method
+	for _, arg := range args {
+		call += " string:" + arg
+	}
+	return h.Sh("%s", call)
 }
 
 func (h *host) wantInZone(zone string, pods ...*pod) {
