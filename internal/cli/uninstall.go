@@ -23,6 +23,7 @@ func uninstallCommand() *cobra.Command {
 links, routes, rules, leases and ledger. It touches nothing of anybody else's, and says what it keeps.
 
 It stops the standalone agent that systemd runs; any other agent must be stopped first.
+--handover leaves a standalone agent running, whoever started it.
 
 It refuses while containers are attached. --force cuts them off. --handover leaves them running for
 the old plugins to take over, and keeps the cleat program: run "cleat gc" as they end, and
@@ -40,7 +41,7 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		if err != nil && !errors.Is(err, install.ErrNoSystemd) {
 			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: the agent's service is left as it is:", plain(err.Error()))
 		}
-		refusal := refuseBesideAgent(engine.Ledger, service)
+		refusal := refuseBesideAgent(engine.Ledger, service, *handover)
 		if refusal == nil && !*force && !*handover {
 			refusal = refuseIfOccupied(engine)
 		}
@@ -69,8 +70,10 @@ func agentAnswers(book *ledger.Ledger) bool {
 }
 
 // refuseBesideAgent accepts only the standalone agent of systemd, which uninstalling can stop.
-func refuseBesideAgent(book *ledger.Ledger, service install.Service) error {
-	if book.OverlayRuns() || book.AgentHolds(ledger.PreferredAgent) || (!service.Running || !service.Standalone) && agentAnswers(book) {
+// A handover keeps the standalone agent, whoever runs it.
+func refuseBesideAgent(book *ledger.Ledger, service install.Service, handover bool) error {
+	harmless := service.Running && service.Standalone || handover && book.AgentHolds(ledger.StandaloneAgent)
+	if book.OverlayRuns() || book.AgentHolds(ledger.PreferredAgent) || !harmless && agentAnswers(book) {
 		return errors.New("cleatd is running, and would put back what is removed; stop it first")
 	}
 	return nil

@@ -220,3 +220,16 @@ func TestInstallSaysThatNothingHeals(t *testing.T) {
 	h.Start(nil, "/opt/cni/bin/cleatd", "--standalone")
 	nettest.Eventually(t, "install to see the agent", func() bool { return strings.Contains(h.Cleat("install"), "Healing is on") })
 }
+
+func TestHandoverKeepsTheOperatorsAgent(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, "/opt/cni/bin")
+	h.Sh("%s/bin/cleat install", clone)
+	h.Start(nil, "/opt/cni/bin/cleatd", "--standalone")
+	nettest.Eventually(t, "install to see the agent", func() bool { return strings.Contains(h.Cleat("install"), "Healing is on") })
+	check, _ := serve(t, h)
+	h.Cleat("uninstall --handover")
+	h.Sh("nft flush ruleset")
+	nettest.Eventually(t, "the rules after a flush", func() bool { return strings.Contains(h.Rules(), "8080") })
+	check()
+}
