@@ -16,7 +16,7 @@ packages=(
 	# What runs the RPM's scripts.
 	rpm
 	# What firewalld needs to run.
-	dbus gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
+	dbus ipset gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )
 # Installing one of these would start it, and it would take over this machine's firewall.
 unpacked=(firewalld docker.io ufw)
