@@ -30,14 +30,18 @@ func steeringMetric(tag ledger.Tag) int {
 	return int(number) + 1
 }
 
+// steeringProtocol is the only one whose rules, and whose routes on a bridge that it manages, systemd-networkd does not delete.
+const steeringProtocol = unix.RTPROT_KERNEL
+
 func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
-	return &netlink.Route{Table: SteeringTable, Dst: kernel.IPNet(kernel.Alone(addr)), Priority: steeringMetric(tag), Scope: netlink.SCOPE_LINK}
+	return &netlink.Route{
+		Table: SteeringTable, Dst: kernel.IPNet(kernel.Alone(addr)), Priority: steeringMetric(tag), Scope: netlink.SCOPE_LINK, Protocol: steeringProtocol,
+	}
 }
 
 func steeringRule(family kernel.Family, at Bypass) *netlink.Rule {
 	rule := netlink.NewRule()
-	// systemd-networkd deletes every rule that it does not know, unless it has this protocol.
-	rule.Family, rule.Priority, rule.Table, rule.Protocol = int(family), at.Priority, SteeringTable, unix.RTPROT_KERNEL
+	rule.Family, rule.Priority, rule.Table, rule.Protocol = int(family), at.Priority, SteeringTable, steeringProtocol
 	if at.Src.IsValid() {
 		rule.Src = kernel.IPNet(at.Src)
 	}

@@ -141,6 +141,10 @@ func TestOnlyContainersGoRoundTheVPN(t *testing.T) {
 				wantVPN(n.gateway(f)+"0", f.outside, f.far)
 			}
 			h.Reaches("a", "127.0.0.1", 8080)
+			// systemd-networkd, if it has the bridge, deletes the routes of every other protocol when it restarts.
+			if routes := h.steeringRoutes(); strings.Count(routes, "proto kernel") != len(dualStack) {
+				t.Errorf("Cleat's routes are:\n%s", routes)
+			}
 			// With the bridge down, the main table would send these out of the uplink.
 			h.Sh("ip link set br0 down")
 			wantVPN(p.addr(v4), p.addr(v6))
