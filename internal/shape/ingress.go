@@ -15,18 +15,20 @@ import (
 // redirect. The filter goes first, since a packet that comes back from the ifb skips all filters.
 const localnetPriority, redirectPriority = 1, 2
 
-// ingressQdisc is what a link gets if it has none. A veth's is the one that the reference plugin's
-// redirect has too. Any other link's also has room for other programs' egress filters.
-func ingressQdisc(on netlink.Link) netlink.Qdisc {
+// These are the kinds of qdisc that a link gets if it has none. A redirect's is the reference plugin's. The filter's has room
+// for other programs' egress filters, which the other kind would silently run on what the link receives.
+const localnetQdisc, redirectQdisc = "clsact", "ingress"
+
+func ingressQdisc(on netlink.Link, kind string) netlink.Qdisc {
 	attrs := netlink.QdiscAttrs{LinkIndex: on.Attrs().Index, Handle: ingressHandle, Parent: netlink.HANDLE_INGRESS}
-	if on.Type() == "veth" {
+	if kind == redirectQdisc {
 		return &netlink.Ingress{QdiscAttrs: attrs}
 	}
 	return &netlink.Clsact{QdiscAttrs: attrs}
 }
 
-func ensureIngress(on netlink.Link) error {
-	if err := netlink.QdiscAdd(ingressQdisc(on)); !errors.Is(err, unix.EEXIST) {
+func ensureIngress(on netlink.Link, kind string) error {
+	if err := netlink.QdiscAdd(ingressQdisc(on, kind)); !errors.Is(err, unix.EEXIST) {
 		return err
 	}
 	return nil
@@ -70,15 +72,22 @@ func removeU32(on netlink.Link, priority uint16) error {
 	return unlessGone(netlink.FilterDel(&netlink.U32{FilterAttrs: ingressFilter(on, priority)}))
 }
 
-// removeRedirect takes the qdisc with it, unless the localnet filter needs that.
+// removeRedirect takes the qdisc with it, unless other filters may need that.
 func removeRedirect(veth netlink.Link, qdisc netlink.Qdisc) error {
 	filters, err := ingressFilters(veth)
 	if err != nil {
 		return err
-	} else if !slices.ContainsFunc(filters, isLocalnetFilter) {
+	} else if qdisc.Type() == redirectQdisc && !slices.ContainsFunc(filters, isLocalnetFilter) {
 		return unlessGone(netlink.QdiscDel(qdisc))
+	} else if !slices.ContainsFunc(filters, func(filter netlink.Filter) bool {
+		// It has no target once its ifb is gone.
+		return filter.Type() == "u32" && filter.Attrs().Priority == redirectPriority
+	}) {
+		return nil
+	} else if err := removeU32(veth, redirectPriority); err != nil {
+		return err
 	}
-	return removeU32(veth, redirectPriority)
+	return removeIdleIngress(veth)
 }
 
 // demoteRedirect moves the redirect that an earlier release or the reference plugin has put first. No packet escapes it meanwhile.
@@ -95,7 +104,7 @@ func demoteRedirect(veth netlink.Link, filters []netlink.Filter) error {
 	return removeU32(veth, localnetPriority)
 }
 
-// removeIdleIngress deletes a qdisc of the kind that ensureIngress makes, if it has no filter.
+// removeIdleIngress deletes a qdisc of a kind that Cleat makes on such a link, if it has no filter.
 func removeIdleIngress(on netlink.Link) error {
 	in, inErr := ingressFilters(on)
 	out, outErr := filtersOf(on, netlink.HANDLE_MIN_EGRESS)
@@ -103,10 +112,14 @@ func removeIdleIngress(on netlink.Link) error {
 		return err
 	}
 	// Invalid: there is none, or one of the other kind.
-	if err := netlink.QdiscDel(ingressQdisc(on)); !errors.Is(err, unix.EINVAL) {
-		return unlessGone(err)
+	err := netlink.QdiscDel(ingressQdisc(on, localnetQdisc))
+	if errors.Is(err, unix.EINVAL) && on.Type() == "veth" {
+		err = netlink.QdiscDel(ingressQdisc(on, redirectQdisc))
 	}
-	return nil
+	if errors.Is(err, unix.EINVAL) {
+		return nil
+	}
+	return unlessGone(err)
 }
 
 func unlessGone(err error) error {

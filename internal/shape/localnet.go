@@ -116,7 +116,7 @@ func (f LocalnetFilter) Ensure() error {
 	if err != nil || slices.ContainsFunc(filters, isLocalnetFilter) {
 		return err
 	}
-	if err = errors.Join(ensureIngress(on), demoteRedirect(on, filters)); err == nil {
+	if err = errors.Join(ensureIngress(on, localnetQdisc), demoteRedirect(on, filters)); err == nil {
 		err = f.add(on)
 	}
 	switch {

@@ -39,7 +39,7 @@ func occupies(qdisc netlink.Qdisc, limit ledger.Limit) bool {
 func Vacant(veth netlink.Link, limit ledger.Limit) error {
 	qdiscs, err := qdiscsOf(veth)
 	for _, qdisc := range qdiscs {
-		if occupies(qdisc, limit) && (qdisc.Type() != "ingress" || !onlyFiltersLocalnet(veth)) {
+		if occupies(qdisc, limit) && (qdisc.Attrs().Parent != netlink.HANDLE_INGRESS || !onlyFiltersLocalnet(veth)) {
 			return fmt.Errorf("%s already has a %s qdisc; only one plugin may shape it", limit.Link.Name, qdisc.Type())
 		}
 	}
@@ -81,7 +81,7 @@ func Make(limit ledger.Limit) error {
 	if err := addBucket(ifb, limit.Egress); err != nil {
 		return err
 	}
-	if err = ensureIngress(veth); err == nil {
+	if err = ensureIngress(veth, redirectQdisc); err == nil {
 		err = addRedirect(veth, ifb.Index)
 	}
 	if err != nil {
@@ -124,7 +124,7 @@ func Remove(limit ledger.Limit) error {
 			var err error
 			if occupies(qdisc, limit) && qdisc.Type() == "tbf" {
 				err = unlessGone(netlink.QdiscDel(qdisc))
-			} else if occupies(qdisc, limit) && qdisc.Type() == "ingress" {
+			} else if occupies(qdisc, limit) && qdisc.Attrs().Parent == netlink.HANDLE_INGRESS {
 				err = removeRedirect(veth, qdisc)
 			}
 			if err != nil {

@@ -131,7 +131,7 @@ func TestLocalnetFilterBesideBandwidth(t *testing.T) {
 		portmap   = `{"type":"portmap","capabilities":{"portMappings":true}}`
 		bandwidth = `{"type":"bandwidth","egressRate":8000000,"egressBurst":800000}`
 		// The last release had no filter, and the redirect came first.
-		asReleased = `ifb=$(ip -brief link show type ifb | cut -d' ' -f1); tc filter del dev $veth ingress
+		asReleased = `ifb=$(ip -brief link show type ifb | cut -d' ' -f1); tc qdisc del dev $veth clsact; tc qdisc add dev $veth ingress
 			tc filter add dev $veth parent ffff: prio 1 protocol all u32 match u32 0 0 action mirred egress redirect dev $ifb
 			rm -r /var/lib/cni/cleat/localnet/filtered; sed -i 's/"rendering":[0-9]*,//' /run/cleat/firewall.memo`
 	)
@@ -201,6 +201,20 @@ func TestLocalnetFilterBesideOtherFilters(t *testing.T) {
 			}
 		})
 	}
+}
+
+// AWS's policy agent and Calico attach to a pod's veth after ADD, and take whichever qdisc is there.
+// One of the kind ingress would run their egress programs on the packets of the other direction.
+func TestLocalnetFilterLeavesRoomForEgressFilters(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	p := h.start("a", network{link: keys{"type": "ptp"}}, tcp(8080))
+	veth := p.result.Interfaces[0].Name
+	h.Sh("tc filter add dev %s egress prio 7 protocol ip u32 match ip src 203.0.113.1 classid 1:1", veth)
+	if ingress := h.Sh("tc filter show dev %s ingress", veth); strings.Contains(ingress, "u32") || !strings.Contains(ingress, "direct-action") {
+		t.Errorf("want only the localnet filter, got:\n%s", ingress)
+	}
+	h.Reaches("a", "127.0.0.1", 8080)
 }
 
 func TestAdministratorsNATToLoopbackStillWorks(t *testing.T) {
