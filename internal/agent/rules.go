@@ -111,7 +111,7 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 	}
 	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
 	for _, chain := range view.Obstacles() {
-		engine.Report(ledger.Warned, nil, chain+" drops forwarded traffic that it does not accept, and only its own program may change it; accept the pods' network there")
+		engine.Report(ledger.Warned, nil, chain.Name+" drops forwarded traffic that it does not accept, and Cleat leaves it as it is; accept the pods' network there")
 	}
 	if !k.rules.tookOver {
 		places, err := adopt.RemoveFlannelRules(view)

@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -115,12 +114,15 @@ func (d *doctor) firewall() {
 		return
 	}
 	for _, chain := range view.Obstacles() {
-		if firewall.IsKillSwitch(chain) {
-			d.add(OK, topic, "", "%s is a VPN's kill switch, which holds for containers too", chain)
-			continue
+		const fix = "no other table can overrule it: make sure that it accepts traffic from and to the containers' subnets"
+		switch {
+		case chain.OfVPN:
+			d.add(OK, topic, "", "%s is a VPN's kill switch, which holds for containers too", chain.Name)
+		case chain.LimitsHost:
+			d.add(Note, topic, fix, "%s ends by dropping forwarded traffic, and Cleat leaves it so, since that table limits the host's own too, as a kill switch does", chain.Name)
+		default:
+			d.add(Problem, topic, fix, "%s ends by dropping forwarded traffic", chain.Name)
 		}
-		d.add(Problem, topic, "no other table can overrule it: make sure that it accepts traffic from and to the containers' subnets",
-			"%s ends by dropping forwarded traffic", chain)
 	}
 	droppers := view.NativeDrops()
 	for _, place := range view.IPTables {

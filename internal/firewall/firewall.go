@@ -102,8 +102,8 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 		f.flows.arriving(rules)
 		if part.Forward != nil {
 			for _, chain := range s.survey.obstacles(s.firewalld.Blocks) {
-				f.Owners.Report(ledger.Warned, record, chain+" drops forwarded traffic that it does not accept, and only "+
-					"its own program may change it; accept the container's subnet there if it is cut off")
+				f.Owners.Report(ledger.Warned, record, chain.Name+" drops forwarded traffic that it does not accept, and "+
+					"Cleat leaves it as it is; accept the container's subnet there if it is cut off")
 			}
 		}
 		return s.raiseLocalnet(rules)

@@ -1,7 +1,6 @@
 package firewall
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 
@@ -19,8 +18,10 @@ import (
 type survey struct {
 	legacy map[kernel.Family]map[string]model.Table
 	nft    *nft.Ruleset
-	// closed marks the tables on the forward hook that are their makers' alone to change.
-	closed map[nft.TableID]bool
+	// owned marks the tables on the forward hook that the kernel lets only their makers change.
+	owned map[nft.TableID]bool
+	// withSets marks iptables' filter tables that have a set of Cleat's, which `iptables -X` leaves with no chain.
+	withSets map[nft.TableID]bool
 }
 
 var iptablesBackends = []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT}
@@ -42,13 +43,22 @@ func (f *Firewall) survey() (s survey, err error) {
 	if s.nft, err = f.conn.Peek(); err != nil {
 		return s, err
 	}
-	s.closed = map[nft.TableID]bool{}
+	s.owned, s.withSets = map[nft.TableID]bool{}, map[nft.TableID]bool{}
 	for id := range s.nft.Forward {
-		owned, err := f.conn.Owned(id)
-		if err != nil {
+		if s.owned[id], err = f.conn.Owned(id); err != nil {
 			return s, err
 		}
-		s.closed[id] = owned || id == killSwitchTable
+	}
+	if !s.nft.Available {
+		return s, nil
+	}
+	for _, family := range kernel.Families {
+		id := nft.TableID{Family: nftables.TableFamily(family), Name: "filter"}
+		if s.withSets[id], err = f.conn.HasOpeningSet(id); err != nil {
+			return s, err
+		} else if s.withSets[id] && s.nft.Tables[id] == nil {
+			s.nft.Tables[id] = model.Table{}
+		}
 	}
 	return s, nil
 }
@@ -123,9 +133,6 @@ func (s survey) requireMarkChain(part ledger.Firewall) error {
 	return nil
 }
 
-// killSwitchTable is Mullvad's. Its drop is all that keeps traffic from going round the VPN.
-var killSwitchTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "mullvad"}
-
 var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld"}
 
 // firewalldReloadTable drops new connections for as long as firewalld reloads, and is then deleted.
@@ -148,16 +155,16 @@ type opening struct {
 // openings returns them in a fixed order.
 func (s survey) openings() (all []opening) {
 	for id, table := range s.nft.Tables {
-		if id == nft.Own || id.IsPolicy() || id == firewalldTable || id == firewalldReloadTable || s.closed[id] {
+		if id == nft.Own || id.IsPolicy() || id == firewalldTable || id == firewalldReloadTable || s.owned[id] {
 			continue
 		}
 		found := opening{table: id}
 		for _, name := range s.nft.Forward[id] {
-			if needsOpening(table, name) && !s.ofIPTables(id, name) {
+			if needsOpening(table, name) && !s.ofIPTables(id, name) && !s.keptShut(id, name) {
 				found.chains = append(found.chains, name)
 			}
 		}
-		used := len(found.chains) > 0
+		used := len(found.chains) > 0 || s.withSets[id]
 		for name := range table {
 			used = used || model.Opens(name)
 		}
@@ -171,25 +178,10 @@ func (s survey) openings() (all []opening) {
 
 // ofIPTables reports whether a chain on the forward hook is kept with iptables, which must be able to list what Cleat adds.
 func (s survey) ofIPTables(id nft.TableID, chain string) bool {
-	return id.Family != nftables.TableFamilyINet && id.Name == "filter" && chain == "FORWARD" && !s.nft.Tables[id].Native()
+	return isFilterForward(id, chain) && !s.nft.Tables[id].Native()
 }
 
-// obstacles names the chains that end in a drop which Cleat cannot open.
-func (s survey) obstacles(firewalldAnswers bool) (chains []string) {
-	for id, names := range s.nft.Forward {
-		closed := s.closed[id]
-		if id == firewalldTable {
-			closed = !firewalldAnswers
-		}
-		if !closed {
-			continue
-		}
-		for _, name := range names {
-			if _, drops := s.nft.Tables[id].CatchAll(name); drops {
-				chains = append(chains, fmt.Sprintf("chain %s of nftables table %s", name, id))
-			}
-		}
-	}
-	slices.Sort(chains)
-	return chains
+// isFilterForward reports whether a chain is the one that the reference plugin opens too.
+func isFilterForward(id nft.TableID, chain string) bool {
+	return id.Family != nftables.TableFamilyINet && id.Name == "filter" && chain == "FORWARD"
 }

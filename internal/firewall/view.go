@@ -49,8 +49,8 @@ func (f *Firewall) View() (View, error) {
 	return view, nil
 }
 
-// Obstacles names the chains that end in a drop which Cleat cannot open.
-func (v View) Obstacles() []string {
+// Obstacles returns the chains that end in a drop which Cleat does not open.
+func (v View) Obstacles() []Obstacle {
 	var service firewalld.Backend
 	defer service.Close()
 	return v.survey.obstacles(v.Firewalld && service.Running())

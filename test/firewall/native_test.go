@@ -2,6 +2,7 @@ package firewall
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -130,4 +131,56 @@ func TestFirewalldsDropDuringAReloadStaysClosed(t *testing.T) {
 	h.loadNative("delete table inet firewalld_policy_drop")
 	p.works(8080)
 	h.wantNoEvent("warn")
+}
+
+// A table that limits what the host itself sends is a kill switch, whatever its name, and whenever that begins.
+func TestKillSwitchHoldsForContainers(t *testing.T) {
+	t.Parallel()
+	const (
+		forward = `table inet guard { chain forward { type filter hook forward priority 0; policy drop; oifname "wg0" accept; }; }`
+		output  = `table inet guard { chain output { type filter hook output priority 0; oifname "wg0" accept; meta l4proto ipv6-icmp accept; reject; }; }`
+	)
+	h := newHost(t, nft)
+	h.loadNative(forward)
+	early := h.start("early", network{native: true})
+	early.Reaches("outside", v4.outside, 80)
+	h.loadNative(output)
+	late := h.start("late", network{native: true})
+	early.CannotReach(v4.outside, 80)
+	late.CannotReach(v6.outside, 80)
+	if listing := h.Sh("nft list table inet guard"); strings.Contains(listing, "CLEAT") {
+		t.Errorf("the kill switch has changed:\n%s", listing)
+	}
+	h.wantEvent("chain forward of nftables table inet guard")
+	for _, step := range []struct{ script, level string }{{"true", "note"}, {"nft flush chain inet guard forward", "problem"}} {
+		h.Sh("%s", step.script)
+		said := h.Cleat("doctor --conf-dir /run/none || true")
+		if !regexp.MustCompile(`(?im)^` + step.level + `.*table inet guard`).MatchString(said) {
+			t.Errorf("want a %s, and the doctor says:\n%s", step.level, said)
+		}
+	}
+}
+
+// firewalld sets these drops while it reloads, and for --panic-on. Its iptables cannot list a table that has a set's rule.
+func TestDropsInIPTablesOtherTablesStayClosed(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.Sh("iptables-nft -t mangle -P FORWARD DROP; ip6tables-nft -t security -P FORWARD DROP")
+	h.start("a", network{native: true})
+	if listing := h.ruleset(); strings.Contains(listing, "CLEAT_") {
+		t.Errorf("a table changed:\n%s", listing)
+	}
+	h.Sh("iptables-nft -t mangle -S; ip6tables-nft -t security -S")
+}
+
+func TestSetsGoAfterIPTablesHasDeletedTheirChain(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.loadNative("table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; ct state established accept; }; }")
+	p := h.start("a", network{native: true})
+	h.Sh("nft list set ip filter CLEAT_ADDRESSES4; iptables-nft -P FORWARD ACCEPT; iptables-nft -F; iptables-nft -X")
+	h.del(p)
+	if listing := h.ruleset(); strings.Contains(listing, "CLEAT") {
+		t.Errorf("left behind:\n%s", listing)
+	}
 }

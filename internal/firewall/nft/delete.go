@@ -11,16 +11,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Delete removes rules from another program's table, and then chains with whatever still jumps to them, all at once.
+// Delete removes rules from another program's table, then chains with whatever still jumps to them, and then sets, all at once.
 //
 // The kernel deletes a rule only by its handle, and a reload gives the same handles to other rules. So each is looked
 // at again, and the transaction holds only for the generation that was looked at. The library cannot ask for that.
-func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) (err error) {
-	if len(rules)+len(chains) == 0 {
+func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string, sets ...string) (err error) {
+	if len(rules)+len(chains)+len(sets) == 0 {
 		return nil
 	}
 	for range 100 {
-		if err = c.tryDelete(id, rules, chains); !errors.Is(err, unix.ERESTART) {
+		if err = c.tryDelete(id, rules, chains, sets); !errors.Is(err, unix.ERESTART) {
 			break
 		}
 	}
@@ -30,7 +30,7 @@ func (c *Conn) Delete(id TableID, rules []ForeignRule, chains []string) (err err
 	return nil
 }
 
-func (c *Conn) tryDelete(id TableID, rules []ForeignRule, chains []string) error {
+func (c *Conn) tryDelete(id TableID, rules []ForeignRule, chains, sets []string) error {
 	generation, err := c.Generation()
 	if err != nil {
 		return err
@@ -53,6 +53,9 @@ func (c *Conn) tryDelete(id TableID, rules []ForeignRule, chains []string) error
 	}
 	for _, name := range chains {
 		add(unix.NFT_MSG_DELCHAIN, named(unix.NFTA_CHAIN_TABLE, id.Name), named(unix.NFTA_CHAIN_NAME, name))
+	}
+	for _, name := range sets {
+		add(unix.NFT_MSG_DELSET, named(unix.NFTA_SET_TABLE, id.Name), named(unix.NFTA_SET_NAME, name))
 	}
 	if err != nil || len(requests) == 0 {
 		return err

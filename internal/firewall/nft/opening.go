@@ -193,10 +193,10 @@ func (o *Opening) Write(change model.Change) error {
 
 func (o *Opening) write(change model.Change) error {
 	var (
-		stale  []ForeignRule
-		ending []string
-		// A set cannot go before the chain that uses it.
-		early, late model.Change
+		stale []ForeignRule
+		early model.Change
+		// A set goes together with the chain that uses it, by which the next call would find it.
+		ending, sets []string
 	)
 	for _, item := range change.Remove {
 		switch item := item.(type) {
@@ -211,7 +211,7 @@ func (o *Opening) write(change model.Change) error {
 				ending = append(ending, item.name)
 			}
 		case *set:
-			late.Remove = append(late.Remove, item)
+			sets = append(sets, item.name)
 		default:
 			early.Remove = append(early.Remove, item)
 		}
@@ -220,10 +220,7 @@ func (o *Opening) write(change model.Change) error {
 	if err := o.commit(early); err != nil {
 		return err
 	}
-	if err := o.conn.Delete(o.id, stale, ending); err != nil {
-		return err
-	}
-	return o.commit(late)
+	return o.conn.Delete(o.id, stale, ending, sets...)
 }
 
 // commit makes a change that deletes no rule of the table's own chains.

@@ -46,15 +46,17 @@ func (id TableID) String() string {
 // Ruleset is everybody's tables.
 type Ruleset struct {
 	Tables map[TableID]model.Table
-	// Forward lists each table's chains on the forward hook.
-	Forward map[TableID][]string
+	// Forward and Output list each table's chains on those hooks.
+	Forward, Output map[TableID][]string
+	// Available says that the kernel has nftables loaded.
+	Available bool
 	// Err is set once a chain's rules, which are read on demand, could not be.
 	Err error
 }
 
 // Peek lists the host's chains. It loads no module.
 func (c *Conn) Peek() (*Ruleset, error) {
-	ruleset := &Ruleset{Tables: map[TableID]model.Table{}, Forward: map[TableID][]string{}}
+	ruleset := &Ruleset{Tables: map[TableID]model.Table{}, Forward: map[TableID][]string{}, Output: map[TableID][]string{}}
 	if !kernel.ModuleLoaded("nf_tables") {
 		return ruleset, nil
 	}
@@ -64,6 +66,7 @@ func (c *Conn) Peek() (*Ruleset, error) {
 	} else if err != nil {
 		return nil, err
 	}
+	ruleset.Available = true
 	for _, chain := range chains {
 		id, name := TableID{chain.family, chain.At(unix.NFTA_CHAIN_TABLE).Text()}, chain.At(unix.NFTA_CHAIN_NAME).Text()
 		if ruleset.Tables[id] == nil {
@@ -73,6 +76,8 @@ func (c *Conn) Peek() (*Ruleset, error) {
 		routed := id.Family == nftables.TableFamilyINet || id.Family == nftables.TableFamilyIPv4 || id.Family == nftables.TableFamilyIPv6
 		if routed && hook.Number() == unix.NF_INET_FORWARD {
 			ruleset.Forward[id] = append(ruleset.Forward[id], name)
+		} else if routed && hook.Number() == unix.NF_INET_LOCAL_OUT {
+			ruleset.Output[id] = append(ruleset.Output[id], name)
 		}
 		ruleset.Tables[id][name] = &model.Chain{
 			PolicyDrop: hook != nil && chain.At(unix.NFTA_CHAIN_POLICY).Number() == uint32(nftables.ChainPolicyDrop),
@@ -113,6 +118,13 @@ func (c *Conn) Owned(id TableID) (bool, error) {
 	const owner = 2 // NFT_TABLE_F_OWNER, from Linux 5.12.
 	tables, err := c.ask(unix.NFT_MSG_GETTABLE, 0, id.Family, named(unix.NFTA_TABLE_NAME, id.Name))
 	return len(tables) > 0 && tables[0].At(unix.NFTA_TABLE_FLAGS).Number()&owner != 0, err
+}
+
+// HasOpeningSet reports whether another program's table has a set of Cleat's.
+func (c *Conn) HasOpeningSet(id TableID) (bool, error) {
+	var f frame
+	err := part{c, id}.readSets(&f)
+	return len(f.items) > 0, err
 }
 
 func outline(rule object) model.Rule {
