@@ -66,11 +66,9 @@ func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink in
 	const elsewhere = "run `cleat repair`, which moves them to a network that can answer; if none can, set \"masqAll\": true on portmap"
 	family, inner := kernel.FamilyOf(addr), c.inside.index(c.IfName)
 	out := c.inside.lookUp(packet{from: addr, to: from.addr})
-	if out.err != nil {
-		// With a route to the local network alone, the ports are for that.
-		if !from.neighbour && c.inside.lookUp(packet{from: addr, to: from.asks}).err == nil {
-			return 0, nil
-		}
+	if !from.neighbour && d.servesOnlyLAN(c, addr, from.addr, from.asks) {
+		return 0, nil
+	} else if out.err != nil {
 		return 0, because(Problem, routingTopic, `give the network a default route, as isDefaultGateway does, or set "masqAll": true on portmap`,
 			"the container has no %s route to the clients of its published ports", family)
 	}
@@ -86,6 +84,18 @@ func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink in
 		return 0, because(Problem, routingTopic, elsewhere, "the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", name)
 	}
 	return 0, nil // That depends on br_netfilter, which unanswered covers.
+}
+
+// servesOnlyLAN reports whether a container has a route to the host's local network, and for a far
+// client none, or one past the host, as into a VPN of its own. Its ports are then for that network.
+func (d *doctor) servesOnlyLAN(c *container, addr, far, host netip.Addr) bool {
+	out, near := c.inside.lookUp(packet{from: addr, to: far}), c.inside.lookUp(packet{from: addr, to: host})
+	if out.err != nil {
+		return near.err == nil
+	}
+	inner := c.inside.index(c.IfName)
+	hostLink, _ := d.hostLinkOf(c, c.inside.name(out.link))
+	return hostLink == 0 && !out.uses(inner) && near.uses(inner)
 }
 
 // unanswered names the ports that `cleat ps` marks as dead, unless their cause has been found.

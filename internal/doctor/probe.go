@@ -264,6 +264,8 @@ func (d *doctor) planPorts(c *container, addr netip.Addr) (trips []trip) {
 			one.skip = "the network is internal"
 		case ports.SNAT != ledger.SNATAll && !c.givenRouteTo(from) && c.inside.lookUp(packet{from: addr, to: from}).err != nil:
 			one.skip = "the network has no default route"
+		case ports.SNAT != ledger.SNATAll && d.servesOnlyLAN(c, addr, from, host):
+			one.skip = "the container answers only the local network by this interface"
 		case d.host.has(from) || kernel.Prefix(d.host.lookUp(packet{to: from}).entry.Dst).Bits() > widest:
 			one.skip = fmt.Sprintf("the host has a route to %s, which would be the client's address", from)
 		}

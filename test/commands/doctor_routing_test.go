@@ -296,6 +296,22 @@ func TestDoctorFollowsRepliesAcrossNetworks(t *testing.T) {
 	n.quiet("--probe")
 }
 
+// A container with a VPN of its own has a route to the LAN, for which its ports are.
+func TestDoctorOnAContainersOwnVPN(t *testing.T) {
+	t.Parallel()
+	n, a := connected(t, native)
+	a.Sh("ip link add wg0 up type veth peer far; ip link set far up; ip route add 0.0.0.0/1 dev wg0; ip route add 128.0.0.0/1 dev wg0")
+	n.outside.CannotReach(nettest.HostV4, 8080)
+	n.remarksOnce("problem routing", "by wg0, past the host")
+
+	a.Sh("ip route add 192.0.2.0/24 via 10.89.0.1")
+	n.outside.Reaches("a", nettest.HostV4, 8080)
+	n.quiet("")
+	if lines := n.remarks("--probe"); len(lines) != 1 || !strings.HasPrefix(lines[0], "note probe") {
+		t.Errorf("want only a step that is skipped, got:\n%s", strings.Join(lines, "\n"))
+	}
+}
+
 func TestDoctorFindsANativeChainThatANetworkDoesNotAskToPass(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, strings.Replace(chain, `{"type": "firewall"}, `, "", 1))
