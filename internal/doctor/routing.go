@@ -165,13 +165,19 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	switch rule := d.host.helpedByMark(reply, from.link); {
 	case rule != nil && rule.Table != unix.RT_TABLE_MAIN:
 		return nil
-	case !from.primary:
-		return because(OK, routingTopic, "", "%s is a standby for published ports: until it has the default route, their replies leave by %s", name, d.host.name(back.link))
-	case rule != nil:
-		level = Note // VPNs have such a rule for their own packets.
+	case !from.primary, rule != nil:
+		level = Note // The uplink may be a standby, and VPNs have such a rule for their own packets.
 	}
-	return because(level, routingTopic, fmt.Sprintf("mark the connections that arrive on %s, restore that mark on their replies, and run: %s rule add fwmark MARK lookup %d", name, ip(family), own.table),
+	return because(level, routingTopic, routeRepliesBy(family, name, from.link, own.table),
 		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop", name, d.host.name(back.link), from.asks)
+}
+
+// routeRepliesBy spells the commands that send replies through the table of the link on which their connection arrived.
+func routeRepliesBy(family kernel.Family, name string, index, table int) string {
+	mark := index%255 + 1 // kube-proxy, Calico, Cilium and Tailscale use higher bits.
+	return fmt.Sprintf(`add this to the host's boot, and run it: nft 'table inet replies%[1]d { chain route_by_mark { type filter hook prerouting priority -150; `+
+		`iifname "%[2]s" ct state new ct mark set %[1]d; iifname != "%[2]s" ct direction reply ct mark %[1]d meta mark set %[1]d; }; }' && %[3]s rule add fwmark %[1]d lookup %[4]d`,
+		mark, name, ip(family), table)
 }
 
 // deliver checks that the host takes a packet to the container's link.

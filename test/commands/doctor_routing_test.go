@@ -24,11 +24,12 @@ func connected(t *testing.T, network string) (*node, *pod) {
 }
 
 // secondLink gives the host another link, with the addresses 100.64.0.1 and fd64::1.
-func (n *node) secondLink(name string) {
+func (n *node) secondLink(name string) *nettest.Container {
 	peer := n.NewContainer(name)
 	n.Sh(`ip link add %[1]s up type veth peer eth0 netns %[1]s; ip addr add 100.64.0.1/24 dev %[1]s; ip addr add fd64::1/64 dev %[1]s nodad`, name)
 	peer.Sh("ip link set eth0 up; ip addr add 100.64.0.2/24 dev eth0; ip addr add fd64::2/64 dev eth0 nodad")
 	nettest.Eventually(n.t, "the carrier", func() bool { return strings.Contains(n.Sh("ip link show %s", name), "state UP") })
+	return peer
 }
 
 // remarks returns all that the doctor says other than "ok", a line for each finding.
@@ -133,7 +134,7 @@ func TestDoctorFindsARuleThatDivertsContainers(t *testing.T) {
 func TestDoctorOnReversePathFilters(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, native)
-	n.secondLink("second")
+	client := n.secondLink("second")
 	n.Sh("sysctl -w net.ipv4.conf.all.rp_filter=1; ip route add default via 100.64.0.2 metric 200")
 	n.quiet("") // The host itself takes nothing from afar on the spare uplink.
 
@@ -142,15 +143,21 @@ func TestDoctorOnReversePathFilters(t *testing.T) {
 	n.cleat(0, "repair")
 	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
 	n.Sh("sysctl -w net/ipv4/conf/second/rp_filter=2")
-	n.quiet("")
-	n.cleat(0, "doctor", "second is a standby for published ports")
+	n.remarksOnce("note routing", "on second leave by uplink")
+	client.Sh("ip link set lo up; ip addr add 198.51.100.7 dev lo; ip route add 100.64.0.1 dev eth0 src 198.51.100.7")
+	client.CannotReach("100.64.0.1", 8080)
 
 	// A port on that uplink's own address is meant to work there.
 	b := n.newPod("b")
 	b.call.Runtime = `{"portMappings": [{"hostIP": "100.64.0.1", "hostPort": 8081, "containerPort": 80, "protocol": "tcp"}]}`
 	n.Add(native, b.call)
-	n.remarksOnce("problem routing", "on second leave by uplink", "container b", "fwmark MARK lookup 2")
-	n.Sh("ip rule add pref 101 fwmark 2 lookup 2")
+	n.remarksOnce("problem routing", "on second leave by uplink", "and 1 more")
+	_, fix, _ := strings.Cut(n.remarks("")[0], "run it: ")
+	n.Sh("%s", fix)
+	client.Reaches("a", "100.64.0.1", 8080)
+	client.Reaches("b", "100.64.0.1", 8081)
+	n.outside.Reaches("a", nettest.HostV4, 8080)
+	n.cleat(0, "repair")
 	n.quiet("")
 }
 

@@ -21,6 +21,8 @@ type shape struct {
 	afterNFTLoad func(h *host, err error)
 	// closed says that the firewall keeps the outside from all the host's ports but ssh.
 	closed bool
+	// note is in each note that the doctor rightly has for this host.
+	note string
 	// check fails unless what is particular to the host is as its administrator made it.
 	check func(h *host)
 }
@@ -56,7 +58,7 @@ var shapes = []shape{
 		h.same("the bridge", h.Sh("ip -oneline link show lan | grep -o 'mtu [0-9]*\\|link/ether [^ ]*'; cat /proc/sys/net/ipv6/conf/lan/accept_ra"),
 			"mtu 9000\nlink/ether "+h.Sh("ip -brief link show uplink | awk '{print $3}'")+"\n2")
 	}},
-	{name: "two uplinks", boot: plugSecondUplink},
+	{name: "two uplinks", boot: plugSecondUplink, note: "published ports on standby leave by uplink"},
 }
 
 func reloadFirewalld(h *host) { h.Sh("%s org.fedoraproject.FirewallD1.reload", nettest.AskFirewalld) }
