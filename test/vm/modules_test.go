@@ -142,10 +142,13 @@ func TestMissingModuleIsNamed(t *testing.T) {
 func TestMissingConntrackModuleIsAWarning(t *testing.T) {
 	blacklist(t, "nf_conntrack_netlink")
 	h := nettest.NewHost(t, nettest.Plugins)
-	h.Add(network(onNFT), published(h.NewContainer("c")))
-	if events := h.Cleat("events"); !strings.Contains(events, "module nf_conntrack_netlink") {
-		t.Errorf("no event names the module:\n%s", events)
-	}
+	c := h.NewContainer("c")
+	c.Serve("c", 80)
+	h.Add(network(onNFT), published(c))
+	// The module is needed only once there are entries to look through.
+	h.Reaches("c", "10.1.0.1", 8080)
+	h.Del(network(onNFT), published(c))
+	nettest.Eventually(t, "an event that names the module", func() bool { return strings.Contains(h.Cleat("events"), "module nf_conntrack_netlink") })
 }
 
 func TestKernelWithoutNFTablesGetsLegacyRules(t *testing.T) {
