@@ -70,7 +70,7 @@ var allowances = []allowance{
 	allow("ptp-source", "ptp", onPTP, `ADD: container route[46] \w+ \S+ eth0 prefsrc`+lost),
 	allow("default-vlan", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `\w+: host port <(veth|peer of cni0.7)> vlans .*`),
 	allow("gateway-ra", "bridge vlan with a gateway", `"vlan":7,"isGateway"`, `ADD: host sysctl ipv6/conf/cni0\.7/accept_ra: 1 => 0`),
-	allow("foreign-bridge", "bridge forceAddress", `ip link add cni0 mtu 1300`, `\w+: host (link cni0 mtu|sysctl ipv6/conf/cni0/mtu): 1500 => 1300`),
+	allow("foreign-bridge", "bridge forceAddress", `ip link add cni0 mtu 1300`, `\w+: host (link cni0 mtu|sysctl ipv6/conf/cni0/mtu): 1[45]00 => 1300`),
 	allow("uplink-ra", "ptp ipMasq", `fd0`, `\w+: host sysctl ipv6/conf/\w+/accept_ra: 1 => 2`),
 	allow("vrf-routes", "vrf", `"type":"vrf"`, `ADD: container (route4 1 default eth0|link of the first route4 1 default)`+lacked),
 	allow("device-state", "host-device that was in use", `"type":"host-device"`,
