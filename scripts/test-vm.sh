@@ -91,10 +91,11 @@ build_tests() {
 
 # With fixed addresses (norandmaps), qemu translates a program once instead of at every start.
 # The clock is the HPET: on a busy machine the guest misjudges the TSC's rate, by several times.
+# With a thread for each CPU, qemu can keep a breakpoint that the kernel set while patching its own code, and the guest hangs.
 boot() {
 	timeout --foreground --kill-after 10 "$deadline" qemu-system-x86_64 \
 		-nodefaults -no-user-config -no-reboot -display none -nic none \
-		-accel tcg,tb-size=1024 -smp 2 -m 3G -kernel "$kernel/vmlinux" -initrd "$share/initramfs.cpio" \
+		-accel tcg,thread=single,tb-size=1024 -smp 2 -m 3G -kernel "$kernel/vmlinux" -initrd "$share/initramfs.cpio" \
 		-append 'console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off norandmaps cryptomgr.notests init_on_alloc=0 audit=0 rcupdate.rcu_expedited=1 tsc=unstable clocksource=hpet no_timer_check' \
 		-serial "file:$share/console" -serial stdio \
 		-virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
