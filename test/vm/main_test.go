@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -45,6 +46,8 @@ func loaded() (modules []string) {
 // unload removes modules, with those that need them. It waits for earlier tests' namespaces to let go.
 func unload(t *testing.T, modules ...string) {
 	t.Helper()
+	// One that an earlier DEL has started would load its modules again.
+	nettest.Eventually(t, "the end of "+firewall.CleanerName, func() bool { return exec.Command("pgrep", "-f", "^"+firewall.CleanerName).Run() != nil })
 	var remove func(module string)
 	remove = func(module string) {
 		holders, _ := os.ReadDir("/sys/module/" + module + "/holders")
