@@ -165,7 +165,7 @@ func TestSuccessorOfTheSameName(t *testing.T) {
 				p := n.pod("new", network).named("default", "web").wanting(8080).must("ADD")
 				end(n, old)
 				n.outside.Reaches("new", nettest.HostV4, 8080)
-				says(t, n.Sh("tc qdisc show dev %s", p.must("CHECK").result.Interfaces[0].Name), "rate 80Mbit", "ingress")
+				says(t, n.Sh("tc qdisc show dev %s; tc filter show dev %[1]s ingress", p.must("CHECK").result.Interfaces[0].Name), "rate 80Mbit", "Redirect to device bwp")
 				equal(t, "buckets", strings.Count(n.Sh("tc qdisc"), "tbf"), 2)
 				equal(t, "leases", n.Leases("k8s-pod-network"), []string{p.result.Addr(0)})
 				n.isClean(p.must("DEL"))
