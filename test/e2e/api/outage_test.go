@@ -11,8 +11,10 @@ import (
 var thin = list("multus-cni-network", `"type": "multus", "kubeconfig": "`+kubeconfig+`", "cniConf": "", "delegates": [`+routed("main", 1)+`]`)
 
 // cutOff has the API server's host treat the node's packets so, until the result is called.
+// It sends the node nothing but resets meanwhile, or a watch could still bring an event.
 func (n *node) cutOff(verdict string) (restore func()) {
-	lan.Sh(`nft 'add table ip %[1]s; add chain ip %[1]s in { type filter hook input priority 0; }; add rule ip %[1]s in ip saddr %s tcp dport 6443 %s'`, n.name, n.V4, verdict)
+	lan.Sh(`nft 'add table ip %[1]s; add chain ip %[1]s in { type filter hook input priority 0; }; add rule ip %[1]s in ip saddr %s tcp dport 6443 %s
+		add chain ip %[1]s out { type filter hook output priority 0; }; add rule ip %[1]s out ip daddr %[2]s tcp sport 6443 tcp flags & rst == 0 drop'`, n.name, n.V4, verdict)
 	return func() { lan.Sh("nft delete table ip %s", n.name) }
 }
 

@@ -121,8 +121,16 @@ func TestPolicyHeals(t *testing.T) {
 	n.Sh("{ echo flush ruleset; nft list ruleset; } >/run/older")
 	relabel(demoted.path(), labels{"app": "stranger"})
 	n.awaitVerdict(demoted, db, "80", false)
-	rules := func() string {
+	list := func() string {
 		return n.Sh(`for family in inet bridge; do nft -s list table $family cleat_policy; done | tr , '\n' | sed 's/elements = {//; s/}//' | tr -d ' \t' | sort`)
+	}
+	// nft prints some rules twice if a write interrupts its listing.
+	rules := func() (listed string) {
+		nettest.Eventually(t, "two listings that agree", func() bool {
+			listed = list()
+			return listed == list()
+		})
+		return listed
 	}
 	want := rules()
 	s.equal("the repairs at first", n.agent.Metric(repairs), 0.0)
