@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/firewall/conntrack"
@@ -23,6 +24,9 @@ const (
 	briefWait = 20 * time.Millisecond
 	fullWait  = time.Second
 )
+
+// chainTime is long enough for the rest of a chain's DEL. The kernel deletes no link while it walks the conntrack table.
+const chainTime = 20 * time.Millisecond
 
 // cleaning is the cleaner's input.
 type cleaning struct {
@@ -50,6 +54,9 @@ func CleanerMain(input io.Reader) int {
 	if err := json.NewDecoder(input).Decode(&work); err != nil || work.Ledger == nil {
 		fmt.Fprintf(os.Stderr, "%s is only for Cleat's plugins to start\n", CleanerName)
 		return 2
+	}
+	if !slices.ContainsFunc(work.Handovers, func(h handover) bool { return h.Arrived }) {
+		time.Sleep(chainTime)
 	}
 	if err := work.Handovers.deleteStale(work.Ledger, fullWait); err != nil {
 		work.Ledger.Log(ledger.Event{Kind: ledger.Warned, Plugin: CleanerName, Detail: err.Error()})
