@@ -14,7 +14,7 @@ const (
 	// busy server. The agent is on every node and seldom allocates, so memory is dearer than collections.
 	heapGrowth = 50
 	// loadGrowth is the same during a whole load of NetworkPolicy, which doubles what is live.
-	loadGrowth = 20
+	loadGrowth = 30
 	// mostCores is enough for the jobs. Go keeps a cache and a collector's worker for each core in use.
 	mostCores = 4
 )
