@@ -162,7 +162,7 @@ func (f *Firewall) DisownLocalnets() error {
 	filters, err := shape.LocalnetFilters()
 	err = errors.Join(err, f.Ledger.DisownLocalnets())
 	for _, filter := range filters {
-		err = errors.Join(err, filter.Remove())
+		err = errors.Join(err, filter.RemoveWithoutLoss())
 	}
 	return err
 }

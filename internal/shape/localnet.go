@@ -158,7 +158,14 @@ func (f LocalnetFilter) add(on netlink.Link) error {
 }
 
 // Remove takes the filter off its link, with the qdisc if nothing else needs that.
-func (f LocalnetFilter) Remove() error {
+func (f LocalnetFilter) Remove() error { return f.remove(removeIdleIngress) }
+
+// RemoveWithoutLoss leaves the empty qdisc, since the kernel drops what a link sends while any of its qdiscs is deleted.
+func (f LocalnetFilter) RemoveWithoutLoss() error {
+	return f.remove(func(netlink.Link) error { return nil })
+}
+
+func (f LocalnetFilter) remove(tidy func(netlink.Link) error) error {
 	on, err := link.Named(f.Link)
 	if on == nil {
 		return err
@@ -170,7 +177,7 @@ func (f LocalnetFilter) Remove() error {
 		err = netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: attrs, FilterType: "bpf"})
 	}
 	if err == nil {
-		err = removeIdleIngress(on)
+		err = tidy(on)
 	}
 	// A link that is being deleted loses its qdisc before its name.
 	if err != nil && link.Exists(f.Link) {
