@@ -236,6 +236,8 @@ func TestHandover(t *testing.T) {
 		n.untouched(func() { n.cleat(0, "uninstall --handover --dry-run", "would put back /opt/cni/bin/bridge") })
 		n.cleat(0, "uninstall --handover", "/opt/cni/bin/cleat gc")
 		n.Sh("cmp /opt/cni/bin/bridge %s/bridge", reference)
+		// Deleting the qdisc would pause the bridge under the running containers.
+		says(t, n.Sh("tc qdisc show dev br0; tc filter show dev br0 ingress"), "clsact", "!bpf")
 		c := n.start("c", 8082)
 		if c.result.Addr(0) != "10.89.0.4" {
 			t.Errorf("the reference host-local gave %s, want the next address", c.result.Addr(0))
