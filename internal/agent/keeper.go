@@ -43,8 +43,9 @@ func newKeeper(a *agent) *keeper {
 	const gather = 30 * time.Millisecond
 	k := &keeper{agent: a}
 	// iptables-legacy sends no notices. It can be very large in a cluster, and seldom is on a single host.
+	// The DaemonSet's agent is standalone too in the mode plugins.
 	poll := a.resync / 2
-	if a.standalone {
+	if a.standalone && a.hostRoot == "" {
 		poll = min(poll, 500*time.Millisecond)
 	}
 	k.reaper = a.add(&job{name: "reaper", round: k.withEngine("attachment", k.reap), every: 10 * time.Second, gather: gather})
