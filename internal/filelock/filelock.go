@@ -12,11 +12,15 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Patience is how long a call waits for any one lock.
-const Patience = time.Minute
+// Timeout is the longest wait for a lock.
+const Timeout = time.Minute
 
-// ErrBusy means that a lock which was only tried has another holder.
-var ErrBusy = errors.New("another call holds the lock")
+var (
+	// ErrBusy means that a lock which was only tried has another holder.
+	ErrBusy = errors.New("another call holds the lock")
+	// ErrTimeout means that a wait ran out. The error that wraps it names the holder.
+	ErrTimeout = errors.New("timed out")
+)
 
 // Lock is a held lock.
 type Lock struct{ file *os.File }
@@ -38,13 +42,16 @@ func Held(path string, offset int64) bool {
 		return false
 	}
 	defer file.Close()
-	probe := unix.Flock_t{Type: unix.F_WRLCK, Start: offset, Len: 1}
-	return unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, &probe) == nil && probe.Type != unix.F_UNLCK
+	return errors.Is(probe(file.Fd(), offset), unix.EAGAIN)
 }
 
 // Whole waits for flock on a file, as host-local and iptables take it.
 func Whole(path string, mode os.FileMode) (*Lock, error) {
-	return take(path, os.O_RDONLY, mode, true, func(fd uintptr, block bool) error {
+	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, mode)
+	if err != nil {
+		return nil, cni.IOFailure.Errorf("open a lock: %w", err)
+	}
+	return take(file, target{offset: wholeFile}, Timeout, func(fd uintptr, block bool) error {
 		if block {
 			return unix.Flock(int(fd), unix.LOCK_EX)
 		}
@@ -52,43 +59,64 @@ func Whole(path string, mode os.FileMode) (*Lock, error) {
 	})
 }
 
-// Byte locks one byte of a file, so that one empty file can hold any number of
-// locks and none needs cleaning up. Unless wait is set, it may return ErrBusy.
+// Byte locks one byte of a file, so that one empty file can hold any number of locks and none needs
+// cleaning up. Unless wait is set, it may return ErrBusy. A file that exists may be on a read-only file system.
 func Byte(path string, offset int64, wait bool) (*Lock, error) {
-	return take(path, os.O_RDWR, 0o600, wait, func(fd uintptr, block bool) error {
-		command := unix.F_OFD_SETLK
-		if block {
-			command = unix.F_OFD_SETLKW
-		}
-		return unix.FcntlFlock(fd, command, &unix.Flock_t{Type: unix.F_WRLCK, Start: offset, Len: 1})
-	})
+	return ByteWithin(path, offset, timeoutIf(wait))
 }
 
-func take(path string, access int, mode os.FileMode, wait bool, lock func(fd uintptr, block bool) error) (*Lock, error) {
-	file, err := os.OpenFile(path, access|os.O_CREATE, mode)
+// SharedByte is Byte for any number of holders at once. They keep out Byte, but one that only waits for Byte does not keep them out.
+func SharedByte(path string, offset int64, wait bool) (*Lock, error) {
+	return SharedByteWithin(path, offset, timeoutIf(wait))
+}
+
+// ByteWithin is Byte with a shorter wait, which may end in ErrTimeout. With a timeout of zero it only tries.
+func ByteWithin(path string, offset int64, timeout time.Duration) (*Lock, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	lock := lockExclusive
+	if errors.Is(err, unix.EROFS) {
+		if readable, readErr := os.Open(path); readErr == nil {
+			file, lock, err = readable, lockExclusiveReadOnly, nil
+		}
+	}
 	if err != nil {
 		return nil, cni.IOFailure.Errorf("open a lock: %w", err)
 	}
-	err = lock(file.Fd(), false)
-	if errors.Is(err, unix.EAGAIN) {
+	return take(file, target{offset: offset}, timeout, func(fd uintptr, block bool) error { return lock(fd, offset, block) })
+}
+
+// SharedByteWithin is SharedByte with a timeout, as for ByteWithin.
+func SharedByteWithin(path string, offset int64, timeout time.Duration) (*Lock, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, cni.IOFailure.Errorf("open a lock: %w", err)
+	}
+	return take(file, target{offset: offset, shared: true}, timeout, func(fd uintptr, block bool) error { return lockShared(fd, offset, block) })
+}
+
+func timeoutIf(wait bool) time.Duration {
+	if wait {
+		return Timeout
+	}
+	return 0
+}
+
+// take closes the file unless it returns a lock. lock fails with EAGAIN if it is not to block and there is another holder.
+func take(file *os.File, what target, timeout time.Duration, lock func(fd uintptr, block bool) error) (*Lock, error) {
+	err := lock(file.Fd(), false)
+	switch {
+	case !errors.Is(err, unix.EAGAIN):
+	case timeout <= 0:
 		err = ErrBusy
-		if wait {
-			// The kernel's wait cannot be interrupted from Go, so it is abandoned instead.
-			done := make(chan struct{})
-			var waitErr error
-			go func() { waitErr = lock(file.Fd(), true); close(done) }()
-			select {
-			case <-done:
-				err = waitErr
-			case <-time.After(Patience):
-				go func() { <-done; _ = file.Close() }()
-				return nil, cni.TryAgainLater.Errorf("lock %s: still held after %v; look for a stuck plugin with lslocks", path, Patience)
-			}
+	default:
+		err = await(file, what, timeout, func() error { return lock(file.Fd(), true) })
+		if errors.Is(err, ErrTimeout) {
+			return nil, cni.TryAgainLater.Errorf("lock %s: %w", file.Name(), err)
 		}
 	}
 	if err != nil {
 		_ = file.Close()
-		return nil, fmt.Errorf("lock %s: %w", path, err)
+		return nil, fmt.Errorf("lock %s: %w", file.Name(), err)
 	}
 	return &Lock{file}, nil
 }

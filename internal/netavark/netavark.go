@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/release"
 )
@@ -36,6 +37,7 @@ func Handles(args []string) bool {
 // Main answers such a call, and returns the exit code.
 func Main(args []string) int {
 	kernel.UseCouriers = true
+	filelock.ShareTimeout()
 	answer, err := serve(args[0], args[1:], os.Stdin)
 	if err != nil {
 		fmt.Printf("%s\n", cni.JSON(map[string]string{"error": strings.ReplaceAll(err.Error(), "\n", "; ")}))

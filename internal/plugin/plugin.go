@@ -13,6 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/release"
@@ -104,6 +105,7 @@ func Main(name string) int {
 		return 0
 	}
 	kernel.UseCouriers = true
+	filelock.ShareTimeout()
 	var stdin io.Reader = os.Stdin
 	// A person who asks for the version at a terminal has nothing to type.
 	if info, err := os.Stdin.Stat(); c.verb == "VERSION" && err == nil && info.Mode()&os.ModeCharDevice != 0 {

@@ -14,6 +14,7 @@ import (
 )
 
 const (
+	lockFile    = "/run/xtables.lock"
 	lockWait    = 30 * time.Second
 	toolTimeout = lockWait + 20*time.Second
 )
@@ -120,12 +121,15 @@ func (t Tool) Restore(script Script) error {
 	if t.waits {
 		args = append(args, "--wait", strconv.Itoa(int(lockWait.Seconds())))
 	} else {
-		lock, err := filelock.Whole("/run/xtables.lock", 0o600)
+		lock, err := filelock.Whole(lockFile, 0o600)
 		if err != nil {
 			return err
 		}
 		defer lock.Release()
 	}
 	_, err := program.Command{Path: t.restore, Args: args, Stdin: text.Bytes(), Timeout: toolTimeout}.Run()
+	if err != nil && strings.Contains(err.Error(), "holding the xtables lock") {
+		return fmt.Errorf("%w (%s: %s)", err, lockFile, filelock.Holders(lockFile))
+	}
 	return err
 }
