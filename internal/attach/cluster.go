@@ -29,6 +29,9 @@ func deferred(err error) bool {
 		}
 		return true
 	}
+	if inner := errors.Unwrap(err); inner != nil {
+		return deferred(inner)
+	}
 	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound)
 }
 

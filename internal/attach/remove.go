@@ -71,13 +71,23 @@ func (h *held) removeDependents(steps []ledger.Step) (err error) {
 			err = errors.Join(err, h.removeFamily(*step.Family))
 		}
 		if step.Delegate != nil && step.Delegate.Chained {
-			err = errors.Join(err, h.delDelegate(*step.Delegate))
+			err = errors.Join(err, h.unlessUninstalled(*step.Delegate, h.delDelegate(*step.Delegate)))
 		}
 		if step.DHCP != nil {
 			h.releaseDHCP(*step.DHCP)
 		}
 	}
 	return err
+}
+
+// unlessUninstalled gives up on a chained plugin whose program is gone. Waiting for it would hold the
+// addresses for good, and a DEL after they were freed could remove the rules of their next holder.
+func (h *held) unlessUninstalled(plugin ledger.Delegate, err error) error {
+	if !errors.Is(err, delegate.ErrNotFound) {
+		return err
+	}
+	h.Report(ledger.Warned, h.record, fmt.Sprintf("skipped the DEL of %s, which is not in %s; what it made outside the container may remain", plugin.Type, plugin.Path))
+	return nil
 }
 
 // removeFromHost tries every part, whatever becomes of the others.

@@ -106,12 +106,21 @@ func (r Runner) Rollback(ctx context.Context, list *List, a Attachment, progress
 
 // Del runs DEL from the last plugin to the first, and goes on past errors.
 // added is the result of ADD, or nil.
+//
+// It skips a chained plugin that has been uninstalled, since no retry could do better and an
+// error would keep the pod for ever. The first plugin holds the addresses, so that is an error.
 func (r Runner) Del(ctx context.Context, list *List, a Attachment, added types.Result) error {
 	if !list.Since("0.4.0") {
 		added = nil
 	}
 	var errs []error
-	for _, plugin := range slices.Backward(list.Plugins) {
+	for i, plugin := range slices.Backward(list.Plugins) {
+		if _, err := invoke.FindInPath(plugin.Type, r.BinDirs); err != nil && i > 0 {
+			if r.Stderr != nil {
+				fmt.Fprintf(r.Stderr, "cleat: warning: network %q: skipped a DEL of container %q: %v\n", list.Name, a.ContainerID, err)
+			}
+			continue
+		}
 		errs = append(errs, plugin.failed("delete", r.call(ctx, "DEL", list, plugin, a, a.keys(plugin, added))))
 	}
 	return errors.Join(errs...)

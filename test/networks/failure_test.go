@@ -215,6 +215,23 @@ func TestMissingThirdPartyBlocksNoDel(t *testing.T) {
 	n.isClean(p)
 }
 
+func TestUninstalledChainedPluginIsSkipped(t *testing.T) {
+	n := newMixedNode(t)
+	p := n.pod("p", mixed).wanting(8080).must("ADD")
+	n.Sh("mv %[1]s/later %[1]s/last /run", n.BinDir)
+	n.isClean(p.must("DEL"))
+	says(t, n.Cleat("events"), "skipped the DEL of later", "skipped the DEL of last")
+
+	t.Log("a missing plugin hides no other's failure")
+	n.Sh("mv /run/later /run/last %s", n.BinDir)
+	p.must("ADD")
+	n.Sh("rm %s/later", n.BinDir)
+	n.before("first", "DEL", refuse)
+	refused(t, p.try("DEL"), 11, "not now")
+	n.before("first", "DEL", "")
+	n.isClean(p.must("DEL"))
+}
+
 func TestGCReachesEveryDelegate(t *testing.T) {
 	n := newMixedNode(t)
 	kept := n.pod("kept", mixed).wanting(8080).must("ADD")

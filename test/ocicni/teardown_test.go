@@ -148,6 +148,23 @@ func TestTearDownGoesOnPastAnError(t *testing.T) {
 	})
 }
 
+func TestTearDownSkipsAnUninstalledChainedPlugin(t *testing.T) {
+	withEachMaker(t, func(t *testing.T, n *node) {
+		gone, other := n.newSpy("gone"), n.newSpy("other")
+		n.write("a.conflist", network("a", "1.0.0", 1, gone.plugin, other.plugin))
+		n.start()
+		p := n.newPod("p")
+		n.setUp(p)
+		n.check(os.Remove(gone.path))
+		mend := other.order("fail", "DEL")
+		n.wantError(n.tryTearDown(p), `plugin type="other" failed (delete): the spy refuses`)
+		mend()
+		n.tearDown(p)
+		equal(t, "leases", n.Leases("a"), words(""))
+		equal(t, "the cache", n.cached(), words(""))
+	})
+}
+
 func TestTearDownOfOneNetworkFindsItsInterface(t *testing.T) {
 	withEachMaker(t, func(t *testing.T, n *node) {
 		n.write("a.conflist", network("a", "1.0.0", 1))
