@@ -125,7 +125,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		if err := makeLinks(parts, port, a.Bridge, a.Namespace, a.record.IfName); err != nil || parts.Veth == nil {
 			return err
 		}
-		first, err := link.Steer(*parts.Veth, a.Tag())
+		first, err := link.Steer(*parts.Veth, a.Tag(), a.Ledger)
 		if first {
 			a.steerOthers()
 		}

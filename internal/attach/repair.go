@@ -54,7 +54,7 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 	e.repairPorts(records)
 	before, err := inspect(records)
 	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
-	errs, survey := []error{err, link.TidySteering()}, new(link.Survey)
+	errs, survey := []error{err, link.TidySteering(e.Ledger)}, new(link.Survey)
 	for _, record := range records {
 		if err := e.mend(record.Tag(), survey, everything); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))
@@ -124,7 +124,7 @@ func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bo
 func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {
 	if parts.Veth != nil {
 		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger))
-		_, steerErr := link.Steer(*parts.Veth, record.Tag())
+		_, steerErr := link.Steer(*parts.Veth, record.Tag(), e.Ledger)
 		err = errors.Join(err, steerErr)
 	}
 	if parts.Limit != nil && shape.Check(*parts.Limit) != nil {

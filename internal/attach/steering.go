@@ -18,7 +18,7 @@ func (a *Attachment) steerOthers() {
 			continue
 		}
 		if record, _ := a.Ledger.Load(entry.Tag); record != nil && record.Veth() != nil && hasLink(record) {
-			if _, err := link.Steer(*record.Veth(), entry.Tag); err != nil {
+			if _, err := link.Steer(*record.Veth(), entry.Tag, a.Ledger); err != nil {
 				a.Report(ledger.Warned, record, err.Error())
 			}
 		}

@@ -72,7 +72,7 @@ func (l *Ledger) LockFirewall() (*filelock.Lock, error) { return l.lockByte(0, t
 // LockSubnet guards leasing from the node's subnet, whichever store the lease goes in.
 func (l *Ledger) LockSubnet() (*filelock.Lock, error) { return l.lockByte(1<<62, true) }
 
-// LockSettings guards turning IP forwarding on, making a bridge, and changing a link that Cleat did not make.
+// LockSettings guards turning IP forwarding on, making a bridge, Cleat's routing rules, and changing a link that Cleat did not make.
 // No other lock is taken under it.
 func (l *Ledger) LockSettings() (*filelock.Lock, error) { return l.lockByte(1<<62+1, true) }
 

@@ -39,15 +39,6 @@ func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
 	}
 }
 
-func steeringRule(family kernel.Family, at Bypass) *netlink.Rule {
-	rule := netlink.NewRule()
-	rule.Family, rule.Priority, rule.Table, rule.Protocol = int(family), at.Priority, SteeringTable, steeringProtocol
-	if at.Src.IsValid() {
-		rule.Src = kernel.IPNet(at.Src)
-	}
-	return rule
-}
-
 // toward returns the bypasses that an address needs. What the other tables
 // hold does not count, since a VPN fills its table at any time.
 func (r Rules) toward(addr netip.Addr) []Bypass {
@@ -56,10 +47,10 @@ func (r Rules) toward(addr netip.Addr) []Bypass {
 	})
 }
 
-// steering returns the places of Cleat's rules.
+// steering returns the places of Cleat's rules, without their exemptions.
 func (r Rules) steering() (own []Bypass) {
 	for _, rule := range r {
-		if rule.Table == SteeringTable {
+		if rule.Table == SteeringTable && rule.Goto < 0 && rule.SuppressPrefixlen < 0 {
 			own = append(own, Bypass{rule.Priority, kernel.Prefix(rule.Src)})
 		}
 	}
@@ -104,22 +95,25 @@ func wayTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Addr
 
 // Steer keeps the host's routing rules from leading a veth's packets astray. On most hosts it changes nothing.
 // first says that it had to add a rule, so that other veths may need it too.
-func Steer(veth ledger.Veth, tag ledger.Tag) (first bool, _ error) {
+func Steer(veth ledger.Veth, tag ledger.Tag, book *ledger.Ledger) (first bool, _ error) {
 	for _, address := range veth.Addresses {
 		addr, family := address.Addr(), kernel.FamilyOf(address.Addr())
-		rules, err := tidySteering(family)
+		rules, err := GeneralRules(family)
 		if err != nil {
 			return first, err
 		}
 		wanted := rules.toward(addr)
-		if len(wanted) == 0 {
+		if len(wanted)+len(rules.steering()) == 0 {
 			continue
+		} else if len(wanted) > 0 {
+			if routed, err := addSteeringRoute(veth, addr, tag); err != nil {
+				return first, err
+			} else if !routed {
+				wanted = nil
+			}
 		}
-		routed, err := addSteeringRoute(veth, addr, tag)
-		if lacking := rules.lacks(wanted); routed && len(lacking) > 0 {
-			first, err = true, addSteeringRules(family, rules, lacking)
-		}
-		if err != nil {
+		first = first || len(rules.lacks(wanted)) > 0
+		if err := keepSteeringRules(family, wanted, book); err != nil {
 			return first, err
 		}
 	}
@@ -143,51 +137,47 @@ func addSteeringRoute(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) (bool, 
 	return true, nil
 }
 
-func addSteeringRules(family kernel.Family, rules Rules, places []Bypass) error {
-	for _, at := range places {
-		// The kernel would take the new rule for a copy of these.
-		narrower := slices.DeleteFunc(rules.steering(), func(have Bypass) bool { return !at.serves(have) })
-		if err := removeSteeringRules(family, narrower); err != nil {
-			return err
-		}
-		if err := netlink.RuleAdd(steeringRule(family, at)); err != nil && !errors.Is(err, unix.EEXIST) {
-			return fmt.Errorf("add the routing rule %d for containers: %w", at.Priority, err)
-		}
-	}
-	return nil
-}
-
-// TidySteering removes Cleat's rules where those that they came before are gone.
-func TidySteering() (err error) {
+// TidySteering makes Cleat's rules follow the host's, and removes them where those that they came before are gone.
+func TidySteering(book *ledger.Ledger) (err error) {
 	for _, family := range kernel.Families {
-		_, failure := tidySteering(family)
-		err = errors.Join(err, failure)
+		err = errors.Join(err, keepSteeringRules(family, nil, book))
 	}
 	return err
 }
 
-// tidySteering returns the rules that remain.
-func tidySteering(family kernel.Family) (Rules, error) {
-	rules, err := GeneralRules(family)
-	others := rules.beforeMain()
-	idle := slices.DeleteFunc(rules.steering(), func(own Bypass) bool {
-		return slices.ContainsFunc(others, func(other netlink.Rule) bool { return own.serves(bypassOf(other)) })
-	})
-	if len(idle) == 0 {
-		return rules, err
-	} else if err := removeSteeringRules(family, idle); err != nil {
-		return nil, err
+// keepSteeringRules also adds rules at the wanted places. It takes a lock only if there is something to change.
+func keepSteeringRules(family kernel.Family, wanted []Bypass, book *ledger.Ledger) error {
+	host, own, err := planSteering(family, wanted)
+	if err != nil || arranged(host, own) {
+		return err
 	}
-	return GeneralRules(family)
+	lock, err := book.LockSettings()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	if host, own, err = planSteering(family, wanted); err != nil || arranged(host, own) {
+		return err
+	}
+	return replaceOwnRules(family, host, own)
 }
 
-func removeSteeringRules(family kernel.Family, places []Bypass) error {
-	for _, at := range places {
-		if err := netlink.RuleDel(steeringRule(family, at)); err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("delete the routing rule %d for containers: %w", at.Priority, err)
+// planSteering returns the rules that the host has, and those that Cleat should have.
+func planSteering(family kernel.Family, wanted []Bypass) (host, own []rawRule, _ error) {
+	rules, err := GeneralRules(family)
+	if err != nil {
+		return nil, nil, err
+	}
+	var places []Bypass
+	others := rules.beforeMain()
+	for _, at := range append(rules.steering(), wanted...) {
+		needed := slices.ContainsFunc(others, func(other netlink.Rule) bool { return at.serves(bypassOf(other)) })
+		if needed && !slices.ContainsFunc(places, func(have Bypass) bool { return have.serves(at) }) {
+			places = append(slices.DeleteFunc(places, at.serves), at)
 		}
 	}
-	return nil
+	host, err = listRules(family)
+	return host, ownRules(host, places), err
 }
 
 // Unsteer removes a veth's routes. The rules are shared, and stay.
@@ -232,8 +222,8 @@ func hostRoutes() ([]netlink.Route, error) {
 func Steers() bool {
 	routes, _ := allRoutes()
 	return slices.ContainsFunc(routes, isSteering) || slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
-		rules, _ := GeneralRules(family)
-		return len(rules.steering()) > 0
+		rules, _ := listRules(family)
+		return slices.ContainsFunc(rules, rawRule.isOwn)
 	})
 }
 
@@ -241,8 +231,8 @@ func Steers() bool {
 func RemoveSteering() error {
 	err := removeSteeringRoutes(func(netlink.Route) bool { return true })
 	for _, family := range kernel.Families {
-		rules, listErr := GeneralRules(family)
-		err = errors.Join(err, listErr, removeSteeringRules(family, rules.steering()))
+		rules, listErr := listRules(family)
+		err = errors.Join(err, listErr, replaceOwnRules(family, rules, nil))
 	}
 	return err
 }

@@ -183,3 +183,67 @@ func TestSteeringFollowsTheHostsRules(t *testing.T) {
 		t.Errorf("DEL with a torn record has left %s", h.steeringRoutes())
 	}
 }
+
+// The VPN's table takes all but the LAN, or nothing. Either way the later rule holds.
+func TestRulesAfterTheVPNsStayInForce(t *testing.T) {
+	t.Parallel()
+	for name, routes := range map[string]string{"exit node": "true", "no exit node": "$ip route del default table 52"} {
+		parallel(t, name, func(t *testing.T) {
+			h, n := newHost(t, nft), network{native: true}
+			h.connectVPN(vpns["Tailscale"] + "; $ip route add default dev uplink table 7\n" + routes)
+			each := func(script string) {
+				t.Helper()
+				for _, f := range dualStack {
+					h.Sh("ip='ip -%s' subnet=%s outside=%s\n%s", f.name[3:], n.subnet(f), f.outside, script)
+				}
+			}
+			each("$ip route add throw $outside table 52; $ip rule add pref 6000 to $subnet ipproto tcp dport 81 prohibit")
+			h.routeFromOutside(n)
+			p := h.start("a", n)
+			p.Serve("closed", 81)
+			for _, f := range dualStack {
+				h.Reaches("a", p.addr(f), 80)
+				h.CannotReach(p.addr(f), 81)
+			}
+			for _, step := range []struct {
+				rules                 string
+				fromHost, fromOutside bool
+			}{
+				{"$ip rule add pref 5271 to $subnet iif uplink blackhole", true, false},
+				{"$ip rule add pref 5300 to $subnet iif lo uidrange 0-0 lookup 7", false, true},
+				{"$ip rule add pref 5300 from $outside lookup main; $ip rule add pref 5301 to $subnet prohibit", false, true},
+				// No goto may pass a rule that shares the priority of Cleat's.
+				{"$ip rule add pref 5269 from $outside prohibit; $ip rule add pref 5300 iif uplink prohibit", true, false},
+				{"$ip rule add pref 5300 to $outside lookup main; $ip rule add pref 5301 unreachable", true, true},
+			} {
+				each(step.rules)
+				h.Cleat("repair")
+				rules := h.Sh("ip rule; ip -6 rule")
+				for _, f := range dualStack {
+					for from, reaches := range map[*nettest.Namespace]bool{h.Namespace: step.fromHost, h.outside.Namespace: step.fromOutside} {
+						if reaches {
+							from.Reaches("a", p.addr(f), 80)
+						} else {
+							from.CannotReach(p.addr(f), 80)
+						}
+					}
+				}
+				if h.Cleat("repair"); h.Sh("ip rule; ip -6 rule") != rules {
+					t.Fatalf("a second repair has changed\n%s\nto\n%s", rules, h.Sh("ip rule; ip -6 rule"))
+				}
+				each(strings.ReplaceAll(step.rules, " add ", " del "))
+			}
+			each("$ip rule del pref 5270")
+			if h.Cleat("repair"); strings.Contains(h.policyRouting(), fmt.Sprint(link.SteeringTable)) {
+				t.Errorf("the VPN is gone, and Cleat has left\n%s", h.policyRouting())
+			}
+			each("$ip rule add pref 5270 lookup 52")
+			before := h.policyRouting()
+			h.Cleat("repair")
+			h.del(p)
+			if h.Cleat("uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + t.TempDir()); h.policyRouting() != before {
+				t.Errorf("uninstall has left\n%s", h.policyRouting())
+			}
+		})
+	}
+}
