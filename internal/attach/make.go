@@ -135,7 +135,10 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		err = a.ensureFirewall(*parts.Firewall, linked)
 	}
 	a.chores()
-	return cmp.Or(linked(), err)
+	if err = cmp.Or(linked(), err); err == nil && port != nil {
+		parts.Veth.Host.Index = port.Attrs().Index // It is saved with the finished step.
+	}
+	return err
 }
 
 // start runs job beside the caller.

@@ -74,7 +74,8 @@ type Delegate struct {
 type HostLink struct {
 	Name string `json:"name"`
 	MAC  string `json:"mac"`
-	// Index is set for another maker's link. Calico gives every sandbox of a pod the same name and address.
+	// Index leads to a link of Cleat's that has been renamed. Another maker's must match it, since
+	// Calico gives every sandbox of a pod the same name and address.
 	Index int `json:"index,omitempty"`
 }
 

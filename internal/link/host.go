@@ -3,11 +3,13 @@ package link
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -21,10 +23,13 @@ import (
 const (
 	// A high address never becomes that of a bridge which follows its ports.
 	markByte = 0xfe
+	markText = "fe:"
 	// One in 64 of the kernel's own random addresses starts with that too.
 	secondMarkByte = 0xc1
-	// The alias repeats the mark, in case somebody changes the address.
+	// The alias repeats the mark, and a name that stands for a tag, in case somebody changes either.
 	aliasPrefix = "cleat "
+
+	vethPrefix, ifbPrefix = "veth", "bwp"
 )
 
 // RandomMAC returns a locally administered unicast address.
@@ -42,7 +47,7 @@ func marked(prefix string, tag ledger.Tag) ledger.HostLink {
 }
 
 // NewVeth names the host's end of an attachment's veth.
-func NewVeth(tag ledger.Tag) ledger.HostLink { return marked("veth", tag) }
+func NewVeth(tag ledger.Tag) ledger.HostLink { return marked(vethPrefix, tag) }
 
 // NamedVeth is NewVeth for a link whose name is not its tag. Its mark is, so that RecoverVeth finds it.
 func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
@@ -51,7 +56,7 @@ func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
 }
 
 // NewIFB names the device that queues an attachment's egress traffic.
-func NewIFB(tag ledger.Tag) ledger.HostLink { return marked("bwp", tag) }
+func NewIFB(tag ledger.Tag) ledger.HostLink { return marked(ifbPrefix, tag) }
 
 // byName returns nil if there is no such link.
 func byName(name string) (netlink.Link, error) {
@@ -79,8 +84,26 @@ func Exists(name string) bool {
 	return found != nil
 }
 
-// Find returns the link, or nil if it is gone or another has taken its name.
+// Find returns the link, or nil if it is gone. One of Cleat's is found under any name: by
+// its index, or in a list of all links if the record is too old or unfinished to have that.
 func Find(host ledger.HostLink) (netlink.Link, error) {
+	found, err := findByName(host)
+	if found != nil || err != nil || !strings.HasPrefix(host.MAC, markText) {
+		return found, err
+	} else if host.Index == 0 {
+		return search(func(other netlink.Link) bool { return hasOwnMark(other, host) })
+	}
+	found, err = netlink.LinkByIndex(host.Index)
+	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing || err == nil && !hasOwnMark(found, host) {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("look up link %s: %w", host.Name, err)
+	}
+	return found, nil
+}
+
+// findByName is Find for a link that has not been renamed.
+func findByName(host ledger.HostLink) (netlink.Link, error) {
 	found, err := byName(host.Name)
 	if found == nil || !isMarked(found, host) {
 		return nil, err
@@ -88,18 +111,58 @@ func Find(host ledger.HostLink) (netlink.Link, error) {
 	return found, nil
 }
 
+// search returns the first of all links that passes a test, or nil.
+func search(wanted func(netlink.Link) bool) (netlink.Link, error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list links: %w", err)
+	} else if i := slices.IndexFunc(links, wanted); i >= 0 {
+		return links[i], nil
+	}
+	return nil, nil
+}
+
 func isMarked(found netlink.Link, host ledger.HostLink) bool {
-	attrs := found.Attrs()
-	return (attrs.HardwareAddr.String() == host.MAC || attrs.Alias == aliasPrefix+host.MAC) && (host.Index == 0 || host.Index == attrs.Index)
+	return hasOwnMark(found, host) || macOf(found) == host.MAC && (host.Index == 0 || host.Index == found.Attrs().Index)
+}
+
+// hasOwnMark reports whether Cleat made the link with that mark. It needs no name to agree.
+func hasOwnMark(found netlink.Link, host ledger.HostLink) bool {
+	mark := markOf(found)
+	return mark != "" && mark == host.MAC
+}
+
+// markOf returns the mark of a link of Cleat's. Without the alias, a bridge or a VLAN may only have taken a veth's address.
+func markOf(found netlink.Link) string {
+	if mark, _ := parseAlias(found); mark != "" {
+		return mark
+	} else if bearsMark(found) && (found.Type() == "veth" || found.Type() == "ifb") {
+		return macOf(found)
+	}
+	return ""
+}
+
+// parseAlias returns nothing for another's link, and no name unless that stands for a tag.
+func parseAlias(found netlink.Link) (mark, name string) {
+	text, own := strings.CutPrefix(found.Attrs().Alias, aliasPrefix)
+	if !own {
+		return "", ""
+	} else if mark, name, _ = strings.Cut(text, " "); strings.HasPrefix(mark, markText) {
+		return mark, name
+	}
+	return text, ""
+}
+
+// OriginalName returns the name that NewVeth or NewIFB gave a link, and otherwise the one that it has.
+func OriginalName(found netlink.Link) string {
+	_, name := parseAlias(found)
+	return cmp.Or(name, found.Attrs().Name)
 }
 
 // Identify returns the identity of a link as it is.
 func Identify(found netlink.Link) ledger.HostLink {
-	attrs := found.Attrs()
-	if mark, own := strings.CutPrefix(attrs.Alias, aliasPrefix); own {
-		return ledger.HostLink{Name: attrs.Name, MAC: mark}
-	}
-	return ledger.HostLink{Name: attrs.Name, MAC: macOf(found), Index: attrs.Index}
+	mark, _ := parseAlias(found)
+	return ledger.HostLink{Name: found.Attrs().Name, MAC: cmp.Or(mark, macOf(found)), Index: found.Attrs().Index}
 }
 
 func macOf(found netlink.Link) string { return found.Attrs().HardwareAddr.String() }
@@ -123,17 +186,14 @@ func RecoverVeth(tag ledger.Tag) (host ledger.HostLink, ok bool, err error) {
 	if host, ok, err = Recover(NewVeth(tag).Name); ok || err != nil {
 		return host, ok, err
 	}
-	links, err := kernel.Dump(netlink.LinkList)
-	if err != nil {
-		return host, false, fmt.Errorf("list links: %w", err)
+	name, mark := NewVeth(tag).Name, NamedVeth("", tag)
+	found, err := search(func(other netlink.Link) bool {
+		return IsOwn(other) && OriginalName(other) == name || isMarked(other, mark)
+	})
+	if found == nil {
+		return host, false, err
 	}
-	mark := NamedVeth("", tag)
-	for _, found := range links {
-		if isMarked(found, mark) {
-			return Identify(found), true, nil
-		}
-	}
-	return host, false, nil
+	return Identify(found), true, nil
 }
 
 // Delete removes the link, if it is still there.
@@ -176,8 +236,12 @@ func Create(added netlink.Link) error {
 
 // mark sets the alias, which the kernel does not take at creation.
 func mark(added netlink.Link) error {
-	if err := netlink.LinkSetAlias(added, aliasPrefix+added.Attrs().HardwareAddr.String()); err != nil {
-		return fmt.Errorf("mark link %s: %w", added.Attrs().Name, err)
+	alias, name := aliasPrefix+macOf(added), added.Attrs().Name
+	if bearsMark(added) && (strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)) {
+		alias += " " + name
+	}
+	if err := netlink.LinkSetAlias(added, alias); err != nil {
+		return fmt.Errorf("mark link %s: %w", name, err)
 	}
 	return nil
 }

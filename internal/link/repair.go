@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -16,6 +17,9 @@ import (
 func Mend(veth ledger.Veth, survey *Survey, book *ledger.Ledger) error {
 	port, err := Find(veth.Host)
 	if port == nil {
+		return err
+	}
+	if err := restoreName(port, veth.Host.Name); err != nil {
 		return err
 	}
 	if veth.MTU != 0 {
@@ -33,6 +37,26 @@ func Mend(veth ledger.Veth, survey *Survey, book *ledger.Ledger) error {
 		}
 	}
 	return err
+}
+
+// restoreName undoes a rename, since NetworkPolicy and the MAC spoof check know a port by its name. It may leave the link down.
+func restoreName(port netlink.Link, name string) error {
+	current := port.Attrs().Name
+	if current == name {
+		return nil
+	} else if other, _ := byName(name); other != nil && other.Attrs().Index != port.Attrs().Index {
+		return fmt.Errorf("%s cannot have its name %s back, since another link has that; rename the other", current, name)
+	}
+	err := netlink.LinkSetName(port, name)
+	if errors.Is(err, unix.EBUSY) { // Before Linux 6.2 a link must be down for it.
+		err = cmp.Or(netlink.LinkSetDown(port), netlink.LinkSetName(port, name))
+		port.Attrs().Flags &^= net.FlagUp
+	}
+	if err != nil {
+		return fmt.Errorf("rename %s back to %s: %w", current, name, err)
+	}
+	port.Attrs().Name = name
+	return nil
 }
 
 func mendBridged(port netlink.Link, veth ledger.Veth, book *ledger.Ledger) error {

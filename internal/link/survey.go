@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -22,6 +23,7 @@ type Survey struct {
 	once      sync.Once
 	err       error
 	links     map[string]netlink.Link
+	marked    map[string]netlink.Link
 	ports     map[int]netlink.Protinfo
 	addresses map[onLink]bool
 	// routes has those with no gateway.
@@ -48,12 +50,15 @@ type onLink struct {
 
 func (s *Survey) take() {
 	s.links, s.ports, s.addresses, s.routes = map[string]netlink.Link{}, map[int]netlink.Protinfo{}, map[onLink]bool{}, map[onLink]bool{}
+	s.marked = map[string]netlink.Link{}
 	s.vlans = sync.OnceValues(listVLANs)
 	links, linksErr := kernel.Dump(netlink.LinkList)
 	bridges := map[int]netlink.Link{}
 	for _, found := range links {
 		if s.links[found.Attrs().Name] = found; found.Type() == "bridge" {
 			bridges[found.Attrs().Index] = found
+		} else if mark := markOf(found); strings.HasPrefix(mark, markText) {
+			s.marked[mark] = found
 		}
 	}
 	ports, portsErr := kernel.Dump(bridgePorts)
@@ -110,7 +115,7 @@ func (s *Survey) find(host ledger.HostLink) (netlink.Link, error) {
 	if found := s.links[host.Name]; found != nil && isMarked(found, host) {
 		return found, s.err
 	}
-	return nil, s.err
+	return s.marked[host.MAC], s.err
 }
 
 // faults gathers what is wrong.
@@ -131,6 +136,7 @@ func (s *Survey) Check(veth ledger.Veth) error {
 		return fmt.Errorf("the host's link %s is gone; restart the container", veth.Host.Name)
 	}
 	var f faults
+	f.unless(port.Attrs().Name == veth.Host.Name, "%s has been renamed to %s", veth.Host.Name, port.Attrs().Name)
 	f.unless(veth.MTU == 0 || port.Attrs().MTU == veth.MTU, "%s has the MTU %d, not %d", veth.Host.Name, port.Attrs().MTU, veth.MTU)
 	f.checkRaised(port)
 	if veth.Routed != nil {

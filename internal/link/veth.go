@@ -79,7 +79,7 @@ func awaitBridge(want ledger.Bridge) error {
 
 // EnsureVeth returns the host's end of a veth. A new one is down at both ends.
 func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
-	if port, err := Find(veth.Host); port != nil || err != nil {
+	if port, err := findByName(veth.Host); port != nil || err != nil {
 		return port, err
 	}
 	attrs, hostErr := Attributes(veth.Host, veth.MTU)

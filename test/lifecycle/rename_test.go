@@ -1,0 +1,44 @@
+package lifecycle
+
+import (
+	"strings"
+	"testing"
+)
+
+// renameLink renames the only pod's veth, and returns its name.
+func (n *node) renameLink() string {
+	n.t.Helper()
+	return n.Sh(`v=$(ip -o link show type veth | grep -o 'veth[0-9a-f]\{11\}' | head -n 1)
+		ip link set $v down; ip link set $v name other0 up; echo $v`)
+}
+
+func TestRenamedHostLink(t *testing.T) {
+	t.Parallel()
+	guarded := strings.Replace(chain, `"ipMasq"`, `"macspoofchk": true, "ipMasq"`, 1)
+	routed := list(`{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]}}`, `{"type": "portmap", `+capabilities+`}`)
+	for kind, network := range map[string]string{"bridged": guarded, "routed": routed} {
+		t.Run(kind, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, network, false)
+			p := n.start("a", 8080)
+			for _, repair := range []func(){func() { n.Cleat("repair") }, func() { _, _ = n.Chain("CHECK", network, p.call) }} {
+				name := n.renameLink()
+				n.Cleat("gc")
+				n.hasStates(map[string]string{"a": "alive"})
+				repair()
+				n.Sh("ip link show %s up | grep -q UP", name)
+				n.serves(p)
+			}
+			n.logged("restore", "a", "has been renamed to other0")
+
+			const records = "/var/lib/cni/cleat/attachments/*"
+			for _, damage := range []string{"true", `sed -i -E 's/("mac":"fe:[^"]*"),"index":[0-9]+/\1/g' ` + records, "truncate -s 9 " + records} {
+				t.Log("DEL after:", damage)
+				n.renameLink()
+				n.Sh("%s", damage)
+				n.finish(p)
+				n.Add(network, p.call)
+			}
+		})
+	}
+}
