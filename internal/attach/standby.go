@@ -76,7 +76,7 @@ func (r *replyPaths) ask(question replyQuestion) link.ReplyPath {
 	if lostLink(ledger.Parts{Veth: question.record.Veth()}) {
 		return link.Unreachable
 	}
-	return link.ReplyPathTo(question.client, ns, question.record.IfName, question.addr)
+	return link.ReplyPathTo(question.client, ns, question.record.IfName, question.addr).Path
 }
 
 // Unanswered is a port that an attachment holds, and that clients on other machines get no answer from.

@@ -10,6 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/plugin"
 )
 
@@ -64,38 +65,38 @@ func (d *doctor) mayRearrange(network string) bool {
 // answer follows a client's packet into the container, and returns the link on which the host gets the reply. That is zero if it cannot be told.
 func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink int, _ *cause) {
 	const elsewhere = "run `cleat repair`, which moves them to a network that can answer; if none can, set \"masqAll\": true on portmap"
-	family, inner := kernel.FamilyOf(addr), c.inside.index(c.IfName)
-	out := c.inside.lookUp(packet{from: addr, to: from.addr})
 	if !from.neighbour && d.servesOnlyLAN(c, addr, from.addr, from.asks) {
 		return 0, nil
-	} else if out.err != nil {
+	}
+	switch reply := link.ReplyPathTo(from.addr, c.ns, c.IfName, addr); {
+	case reply.Obstacle == link.NoRoute:
 		return 0, because(Problem, routingTopic, `give the network a default route, as isDefaultGateway does, or set "masqAll": true on portmap`,
-			"the container has no %s route to the clients of its published ports", family)
+			"the container has no %s route to the clients of its published ports", kernel.FamilyOf(addr))
+	case reply.Obstacle == link.FilteredInside:
+		return 0, because(Problem, routingTopic, elsewhere,
+			"rp_filter in the container drops the clients of its published ports, since they arrive on %s and its route to them is on %s", c.IfName, reply.Interface)
+	case reply.Obstacle == link.PastHost:
+		return 0, because(Problem, routingTopic, elsewhere,
+			"the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", reply.Interface)
+	case reply.Routed:
+		hostLink, _ = d.hostLinkOf(c, reply.Interface)
 	}
-	name := c.inside.name(out.link)
-	if in := c.inside.lookUp(packet{from: from.addr, to: addr, input: inner}); in.err != nil && inner != 0 && out.link != inner {
-		return 0, because(Problem, routingTopic, elsewhere, "rp_filter in the container drops the clients of its published ports, since they arrive on %s and its route to them is on %s", c.IfName, name)
-	}
-	hostLink, bridged := d.hostLinkOf(c, name)
-	switch {
-	case hostLink != 0 && (!bridged || d.host.has(out.gateway)):
-		return hostLink, nil
-	case hostLink == 0 && out.link != inner:
-		return 0, because(Problem, routingTopic, elsewhere, "the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", name)
-	}
-	return 0, nil // That depends on br_netfilter, which unanswered covers.
+	return hostLink, nil // A reply that is only bridged depends on br_netfilter, which unanswered covers.
 }
 
 // servesOnlyLAN reports whether a container has a route to the host's local network, and for a far
 // client none, or one past the host, as into a VPN of its own. Its ports are then for that network.
 func (d *doctor) servesOnlyLAN(c *container, addr, far, host netip.Addr) bool {
-	out, near := c.inside.lookUp(packet{from: addr, to: far}), c.inside.lookUp(packet{from: addr, to: host})
-	if out.err != nil {
-		return near.err == nil
+	out := link.ReplyPathTo(far, c.ns, c.IfName, addr)
+	if out.Path != link.NoReply {
+		return false
 	}
-	inner := c.inside.index(c.IfName)
-	hostLink, _ := d.hostLinkOf(c, c.inside.name(out.link))
-	return hostLink == 0 && !out.uses(inner) && near.uses(inner)
+	near := link.ReplyPathTo(host, c.ns, c.IfName, addr)
+	if out.Obstacle == link.NoRoute {
+		return near.Obstacle != link.NoRoute
+	}
+	hostLink, _ := d.hostLinkOf(c, out.Interface)
+	return hostLink == 0 && out.Interface != c.IfName && near.Interface == c.IfName
 }
 
 // unanswered names the ports that `cleat ps` marks as dead, unless their cause has been found.

@@ -28,6 +28,33 @@ const (
 	Symmetric
 )
 
+// Obstacle is the cause of NoReply.
+type Obstacle int
+
+// The obstacles, in the order in which a connection meets them.
+const (
+	// NoRoute says that the container has no route to the client.
+	NoRoute Obstacle = iota + 1
+	// FilteredInside says that the container's rp_filter drops the request.
+	FilteredInside
+	// PastHost says that the reply leaves by another interface, which has no end on the host.
+	PastHost
+	// PastGateway says that it goes to a router that is not the host.
+	PastGateway
+	// FilteredOnHost says that the host's rp_filter drops it.
+	FilteredOnHost
+)
+
+// Reply is the way of a container's reply to one client.
+type Reply struct {
+	Path     ReplyPath
+	Obstacle Obstacle
+	// Interface is the container's that it leaves by, if it has a route.
+	Interface string
+	// Routed says that it comes to the host as to a router, and is not only bridged.
+	Routed bool
+}
+
 // Elsewhere has addresses that are nobody's, so only a default route leads to them. Nothing is sent there.
 var Elsewhere = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("192.88.99.254"), V6: netip.MustParseAddr("2001:10::1")}
 
@@ -41,16 +68,15 @@ func UsualClients(family kernel.Family) []netip.Addr {
 }
 
 // ReplyPathTo asks the container's kernel for its route to a client. The zero client is one that the host masquerades.
-func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr netip.Addr) ReplyPath {
+func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr netip.Addr) Reply {
 	var inner, out netlink.Link
 	var gateway netip.Addr
-	var strict bool
+	var filtered bool
 	_ = ns.Do(func() (err error) {
 		if inner, err = byName(ifName); inner == nil || !holds(inner, addr) {
 			inner = nil
 			return err
 		}
-		strict = filtersStrictly(inner, addr)
 		to := client
 		if !to.IsValid() {
 			to = *Elsewhere.Of(kernel.FamilyOf(addr))
@@ -60,21 +86,27 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 			out, err = netlink.LinkByIndex(routes[0].LinkIndex)
 			gateway = kernel.Addr(routes[0].Gw)
 		}
+		if out != nil && out.Attrs().Index != inner.Attrs().Index {
+			_, refusal := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{SrcAddr: to.AsSlice(), IifIndex: inner.Attrs().Index})
+			filtered = refusal != nil
+		}
 		return err
 	})
 	if inner == nil {
-		return UnknownPath
+		return Reply{Path: UnknownPath}
 	}
 	same := out != nil && out.Attrs().Index == inner.Attrs().Index
 	switch isNeighbour := neighbours(ns, inner, addr); {
 	case !isNeighbour && !client.IsValid() && same && gateway.IsValid():
-		return UnknownPath // A router may carry both directions.
+		return Reply{Path: UnknownPath} // A router may carry both directions.
 	case !isNeighbour:
-		return Unreachable
+		return Reply{Path: Unreachable}
 	case !client.IsValid():
-		return Symmetric
-	case out == nil, !same && strict:
-		return NoReply
+		return Reply{Path: Symmetric}
+	case out == nil:
+		return Reply{Path: NoReply, Obstacle: NoRoute}
+	case filtered:
+		return Reply{Path: NoReply, Obstacle: FilteredInside, Interface: out.Attrs().Name}
 	}
 	return returnPath(ns, out, same, gateway, addr)
 }
@@ -87,10 +119,10 @@ func holds(inner netlink.Link, addr netip.Addr) bool {
 }
 
 // filtersStrictly reports whether a link of the caller's namespace drops packets whose source is routed by another. IPv6 never does.
-func filtersStrictly(on netlink.Link, addr netip.Addr) bool {
+func filtersStrictly(name string, family kernel.Family) bool {
 	all, _ := kernel.LinkSysctl("ipv4", "all", "rp_filter").Get()
-	own, _ := kernel.LinkSysctl("ipv4", on.Attrs().Name, "rp_filter").Get()
-	return addr.Is4() && max(all, own) == "1"
+	own, _ := kernel.LinkSysctl("ipv4", name, "rp_filter").Get()
+	return family == kernel.IPv4 && max(all, own) == "1"
 }
 
 // hostSide returns the link on which the host gets the packets of a container's veth, or nil for any other interface.
@@ -114,18 +146,23 @@ func neighbours(ns *kernel.Namespace, inner netlink.Link, addr netip.Addr) bool 
 }
 
 // returnPath follows a reply from the container's interface out. Only the host can give it the address that the client expects.
-func returnPath(ns *kernel.Namespace, out netlink.Link, same bool, gateway, addr netip.Addr) ReplyPath {
+func returnPath(ns *kernel.Namespace, out netlink.Link, same bool, gateway, addr netip.Addr) Reply {
 	side := hostSide(ns, out)
 	toHost := side != nil && (side.Type() != "bridge" || !gateway.IsValid() && same) || out.Type() == "netkit" || isLocal(gateway)
+	reply := Reply{Path: NoReply, Interface: out.Attrs().Name, Routed: toHost}
 	switch {
 	case toHost && same:
-		return Symmetric
-	case toHost && (side == nil || !filtersStrictly(side, addr)):
-		return Asymmetric
-	case !toHost && side != nil && translatesBridged(addr):
-		return Asymmetric
+		reply.Path = Symmetric
+	case toHost && side != nil && filtersStrictly(side.Attrs().Name, kernel.FamilyOf(addr)):
+		reply.Obstacle = FilteredOnHost
+	case toHost, side != nil && translatesBridged(addr):
+		reply.Path = Asymmetric
+	case side == nil && !same:
+		reply.Obstacle = PastHost
+	default:
+		reply.Obstacle = PastGateway
 	}
-	return NoReply
+	return reply
 }
 
 // isLocal reports whether an address is the host's.
