@@ -94,6 +94,11 @@ func (k *keeper) heed(notice kernel.Notice) {
 	if notice.Type == unix.RTM_NEWADDR && len(notice.Data) >= unix.SizeofIfAddrmsg && notice.Data[3] != unix.RT_SCOPE_LINK {
 		k.rulesChanged.Store(true)
 	}
+	// Published ports follow the host's rules for its own addresses.
+	if notice.Type == unix.RTM_NEWRULE || notice.Type == unix.RTM_DELRULE {
+		k.rulesChanged.Store(true)
+		k.firewall.wake()
+	}
 	switch notice.Type {
 	case unix.RTM_DELLINK, unix.RTM_DELNSID, kernel.Overrun:
 		k.reaper.wake()

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -55,7 +56,9 @@ type doctor struct {
 	routes         kernel.PerFamily[[]netlink.Route]
 	containerLinks map[int]bool
 	containerAddrs map[netip.Addr]bool
-	bySandbox      map[kernel.NamespaceID][]*ledger.Record
+	// bySource has the addresses that the host routes by source.
+	bySource  uplink.Host
+	bySandbox map[kernel.NamespaceID][]*ledger.Record
 	// blamed are the routes that have been named as a problem.
 	blamed []string
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
@@ -146,7 +147,7 @@ func (r *router) elsewhere(family kernel.Family) netip.Addr {
 // Only the firewall knows whether it sets that mark.
 func (r *router) helpedByMark(p packet, link int) *netlink.Rule {
 	for _, rule := range *r.rules.Of(kernel.FamilyOf(p.to)) {
-		if p.mark = rule.Mark; rule.Mark != 0 && !rule.Invert && r.lookUp(p).uses(link) {
+		if p.mark = rule.Mark; rule.Mark != 0 && !rule.Invert && !uplink.Owns(rule) && r.lookUp(p).uses(link) {
 			return &rule
 		}
 	}
@@ -156,7 +157,7 @@ func (r *router) helpedByMark(p packet, link int) *netlink.Rule {
 // ruleFor returns the first rule that leads to a table.
 func (r *router) ruleFor(family kernel.Family, table int) (priority int, found bool) {
 	for _, rule := range *r.rules.Of(family) {
-		if rule.Table == table {
+		if rule.Table == table && !uplink.Owns(rule) {
 			return max(rule.Priority, 0), true
 		}
 	}

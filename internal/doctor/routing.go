@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -18,6 +19,10 @@ const routingTopic = "routing"
 
 // survey reads what the checks of routing share.
 func (d *doctor) survey() error {
+	var err error
+	if d.bySource, err = uplink.Survey(); err != nil {
+		return err
+	}
 	host, err := newRouter()
 	if err != nil {
 		return err
@@ -141,13 +146,16 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 			"published ports do not answer clients in %s, nor do the host's own services: replies follow the route %s", subnet, d.host.spell(own.entry))
 	}
 	request := packet{from: from.addr, to: addr, input: from.link}
+	reply := packet{from: addr, to: from.addr, input: c.hostLink}
+	if marked, ok := d.bySource.At(name, from.asks); ok {
+		request.mark, reply.mark = marked.RequestMark(), marked.Mark
+	}
 	if ports.SNAT == ledger.SNATAll && ports.MarkChain == "" {
-		request.mark = 1 << ports.MarkBit
+		request.mark |= 1 << ports.MarkBit
 	}
 	if fault := d.deliver(c, address, request); fault != nil {
 		return fault
 	}
-	reply := packet{from: addr, to: from.addr, input: c.hostLink}
 	if visible && ports.SNAT != ledger.SNATAll {
 		var fault *cause
 		if reply.input, fault = d.answer(c, addr, from); fault != nil || reply.input == 0 {
@@ -160,7 +168,7 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	} else if fault := d.refusal(reply, back); fault != nil {
 		return fault
 	}
-	// The host's services have a rule for their source address, which a reply from a container gets only after routing.
+	// A rule for the containers comes first, or the host's own replies follow one that Cleat does not repeat.
 	level := Problem
 	switch rule := d.host.helpedByMark(reply, from.link); {
 	case rule != nil && rule.Table != unix.RT_TABLE_MAIN:
@@ -168,16 +176,15 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	case !from.primary, rule != nil:
 		level = Note // The uplink may be a standby, and VPNs have such a rule for their own packets.
 	}
-	return because(level, routingTopic, routeRepliesBy(family, name, from.link, own.table),
+	return because(level, routingTopic, d.routeRepliesBy(from.asks, own.table, back.table),
 		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop", name, d.host.name(back.link), from.asks)
 }
 
-// routeRepliesBy spells the commands that send replies through the table of the link on which their connection arrived.
-func routeRepliesBy(family kernel.Family, name string, index, table int) string {
-	mark := index%255 + 1 // kube-proxy, Calico, Cilium and Tailscale use higher bits.
-	return fmt.Sprintf(`add this to the host's boot, and run it: nft 'table inet replies%[1]d { chain route_by_mark { type filter hook prerouting priority -150; `+
-		`iifname "%[2]s" ct state new ct mark set %[1]d; iifname != "%[2]s" ct direction reply ct mark %[1]d meta mark set %[1]d; }; }' && %[3]s rule add fwmark %[1]d lookup %[4]d`,
-		mark, name, ip(family), table)
+// routeRepliesBy spells the rule that sends replies from an address through a table, ahead of the one that takes them now.
+func (d *doctor) routeRepliesBy(source netip.Addr, table, instead int) string {
+	family := kernel.FamilyOf(source)
+	priority, _ := d.host.ruleFor(family, instead)
+	return fmt.Sprintf("add this to the host's boot, and run it and `cleat repair`: %s rule add pref %d from %s lookup %d", ip(family), max(priority-1, 1), source, table)
 }
 
 // deliver checks that the host takes a packet to the container's link.
@@ -241,21 +248,21 @@ func (d *doctor) subnetOf(addr netip.Addr) netip.Prefix {
 
 // checkMTU compares the packets that a container sends and asks for with the link that they leave the host by.
 func (d *doctor) checkMTU(c *container, addr, far netip.Addr, out route) *cause {
-	uplink := d.host.links[out.link]
-	if c.inside == nil || uplink == nil {
+	way := d.host.links[out.link]
+	if c.inside == nil || way == nil {
 		return nil
 	}
 	inner := c.inside.lookUp(packet{from: addr, to: far})
 	if inner.err != nil || c.inside.links[inner.link] == nil {
 		return nil
 	}
-	size, fits := mtuOf(inner, c.inside.links[inner.link].MTU), mtuOf(out, uplink.MTU)
+	size, fits := mtuOf(inner, c.inside.links[inner.link].MTU), mtuOf(out, way.MTU)
 	if size <= fits {
 		return nil
 	}
 	// Path MTU discovery or a rule that clamps the MSS may well make up for it, so this is no proof of a fault.
 	return because(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers, unless the firewall clamps the MSS`, fits),
-		"network %s has the MTU %d, and the way out by %s only %d, so large transfers hang wherever ICMP is filtered", c.Network, size, uplink.Name, fits)
+		"network %s has the MTU %d, and the way out by %s only %d, so large transfers hang wherever ICMP is filtered", c.Network, size, way.Name, fits)
 }
 
 // checkPortMTU compares a container's port with its bridge, whose MTU an administrator may have set.

@@ -20,6 +20,8 @@ type memo struct {
 	// Blocking lists the places that need an accept for every forwarded address.
 	Blocking []string                `json:"blocking,omitempty"`
 	Tallies  map[string]*model.Tally `json:"tallies"`
+	// Uplinks sums up the addresses that the host routes by source, and how.
+	Uplinks string `json:"uplinks,omitempty"`
 	// Cluster sums up the cluster's rules, which another release may render otherwise.
 	Cluster uint64 `json:"cluster,omitempty"`
 }
@@ -47,7 +49,8 @@ const fewElements = 128
 // intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
 func (s *session) intact(how scrutiny) bool {
 	var last memo
-	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering || !slices.Equal(last.Blocking, s.memo.Blocking) {
+	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering ||
+		!slices.Equal(last.Blocking, s.memo.Blocking) || last.Uplinks != s.memo.Uplinks {
 		return false
 	}
 	unwritten := last.Generation != 0 && last.Generation == s.memo.Generation && (how == skimming || !last.Skimmed)

@@ -13,6 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
+	"github.com/cleatnet/cleat/internal/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -102,7 +103,17 @@ func (s *session) look() (err error) {
 		}
 	}
 	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
-	add(string(ledger.NFT), nft.NewTable(&s.conn), len(s.survey.nft.Tables) > 0, false)
+	routing, err := uplink.Survey()
+	if err != nil {
+		return err
+	} else if routing.Used {
+		backend := uplink.NewBackend(routing, s.Ledger)
+		add("policy routing", backend, true, false)
+		s.memo.Uplinks = backend.Fingerprint()
+	}
+	table := nft.NewTable(&s.conn)
+	table.Uplinks = routing.Marked()
+	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false)
 	for _, one := range s.survey.openings() {
 		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, one.chains), true, false)
 		s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(one.table, one.chains))
@@ -112,6 +123,7 @@ func (s *session) look() (err error) {
 			backend := &iptables.Backend{
 				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
 				Zoned:        s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
+				Uplinks:      model.UplinksOf(table.Uplinks, family),
 				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
 			}
 			if backend.Native = s.survey.native(driver, family); backend.Native {

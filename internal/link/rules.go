@@ -15,19 +15,30 @@ import (
 // Rules are the host's routing rules of one family, in the kernel's order.
 type Rules []netlink.Rule
 
-// GeneralRules lists those that select by address alone. One that picks by a mark,
-// a link or a port steers containers' packets on purpose, if it matches any.
-func GeneralRules(family kernel.Family) (Rules, error) {
+// AllRules lists them.
+func AllRules(family kernel.Family) (Rules, error) {
 	rules, err := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(int(family)) })
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
 		return nil, nil // The kernel has only one table.
 	} else if err != nil {
 		return nil, fmt.Errorf("list routing rules: %w", err)
 	}
-	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool {
+	return rules, nil
+}
+
+// GeneralRules lists only the general ones.
+func GeneralRules(family kernel.Family) (Rules, error) {
+	rules, err := AllRules(family)
+	return rules.General(), err
+}
+
+// General returns those that select by address alone. One that picks by a mark,
+// a link or a port steers containers' packets on purpose, if it matches any.
+func (r Rules) General() Rules {
+	return slices.DeleteFunc(slices.Clone(r), func(rule netlink.Rule) bool {
 		return rule.Priority <= 0 && rule.Table != SteeringTable || rule.Mark != 0 && !rule.Invert || rule.IifName != "" || rule.OifName != "" ||
 			rule.IPProto > 0 || rule.Sport != nil || rule.Dport != nil || rule.UIDRange != nil || rule.Tos != 0
-	}), nil
+	})
 }
 
 // Bypass is the place for a rule that keeps containers' packets from one of the host's:

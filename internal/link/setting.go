@@ -24,8 +24,10 @@ type setting struct {
 	temporary bool
 }
 
-func ipv6Setting(name string) setting {
-	sysctl := func(link netlink.Link) kernel.Sysctl { return kernel.LinkSysctl("ipv6", link.Attrs().Name, name) }
+func ipv6Setting(name string) setting { return sysctlSetting("ipv6", name) }
+
+func sysctlSetting(protocol, name string) setting {
+	sysctl := func(link netlink.Link) kernel.Sysctl { return kernel.LinkSysctl(protocol, link.Attrs().Name, name) }
 	return setting{
 		name: name,
 		get:  func(link netlink.Link) (string, error) { return sysctl(link).Get() },

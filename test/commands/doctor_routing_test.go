@@ -140,24 +140,39 @@ func TestDoctorOnReversePathFilters(t *testing.T) {
 
 	// Now it does, by a rule that containers' replies do not match.
 	n.Sh("ip route add default via 100.64.0.2 table 2; ip route add 100.64.0.0/24 dev second table 2; ip rule add pref 100 from 100.64.0.1 lookup 2")
-	n.cleat(0, "repair")
-	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
-	n.Sh("sysctl -w net/ipv4/conf/second/rp_filter=2")
-	n.remarksOnce("note routing", "on second leave by uplink")
 	client.Sh("ip link set lo up; ip addr add 198.51.100.7 dev lo; ip route add 100.64.0.1 dev eth0 src 198.51.100.7")
 	client.CannotReach("100.64.0.1", 8080)
+	n.remarksOnce("problem", "cleat repair")
+	n.cleat(0, "repair")
+	client.Reaches("a", "100.64.0.1", 8080)
+	n.quiet("")
+
+	// Beside another program's marks, Cleat does not have the filter go by marks.
+	n.Sh("ip rule add pref 50 fwmark 0x80000/0xff0000 lookup main")
+	n.cleat(0, "repair")
+	client.CannotReach("100.64.0.1", 8080)
+	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
+	n.Sh("sysctl -w net/ipv4/conf/second/rp_filter=2")
+	client.Reaches("a", "100.64.0.1", 8080)
+	n.quiet("")
+
+	// A rule for the containers that comes first takes their replies.
+	n.Sh("ip route add default via %s table 3; ip rule add pref 70 from 10.89.0.0/28 lookup 3", nettest.OutsideV4)
+	n.cleat(0, "repair")
+	client.CannotReach("100.64.0.1", 8080)
+	n.remarksOnce("note routing", "on second leave by uplink")
 
 	// A port on that uplink's own address is meant to work there.
 	b := n.newPod("b")
 	b.call.Runtime = `{"portMappings": [{"hostIP": "100.64.0.1", "hostPort": 8081, "containerPort": 80, "protocol": "tcp"}]}`
 	n.Add(native, b.call)
 	n.remarksOnce("problem routing", "on second leave by uplink", "and 1 more")
-	_, fix, _ := strings.Cut(n.remarks("")[0], "run it: ")
+	_, fix, _ := strings.Cut(n.remarks("")[0], "`cleat repair`: ")
 	n.Sh("%s", fix)
+	n.cleat(0, "repair")
 	client.Reaches("a", "100.64.0.1", 8080)
 	client.Reaches("b", "100.64.0.1", 8081)
 	n.outside.Reaches("a", nettest.HostV4, 8080)
-	n.cleat(0, "repair")
 	n.quiet("")
 }
 

@@ -3,7 +3,6 @@ package hosts
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"time"
 
@@ -84,9 +83,7 @@ func (h *host) checkDoctor() {
 	quiet := func() bool {
 		var err error
 		findings, err = h.Try(h.BinDir + "/cleat doctor --bin-dir " + h.BinDir)
-		return err == nil && !slices.ContainsFunc(strings.Split(findings, "\n"), func(line string) bool {
-			return strings.HasPrefix(line, "note ") && (h.shape.note == "" || !strings.Contains(line, h.shape.note))
-		})
+		return err == nil && !strings.Contains("\n"+findings, "\nnote ")
 	}
 	for deadline := time.Now().Add(nettest.Scaled(10 * time.Second)); !quiet(); time.Sleep(100 * time.Millisecond) {
 		if time.Now().After(deadline) {

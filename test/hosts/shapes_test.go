@@ -21,8 +21,6 @@ type shape struct {
 	afterNFTLoad func(h *host, err error)
 	// closed says that the firewall keeps the outside from all the host's ports but ssh.
 	closed bool
-	// note is in each note that the doctor rightly has for this host.
-	note string
 	// check fails unless what is particular to the host is as its administrator made it.
 	check func(h *host)
 }
@@ -58,7 +56,7 @@ var shapes = []shape{
 		h.same("the bridge", h.Sh("ip -oneline link show lan | grep -o 'mtu [0-9]*\\|link/ether [^ ]*'; cat /proc/sys/net/ipv6/conf/lan/accept_ra"),
 			"mtu 9000\nlink/ether "+h.Sh("ip -brief link show uplink | awk '{print $3}'")+"\n2")
 	}},
-	{name: "two uplinks", boot: plugSecondUplink, note: "published ports on standby leave by uplink"},
+	{name: "two uplinks", boot: plugSecondUplink},
 }
 
 func reloadFirewalld(h *host) { h.Sh("%s org.fedoraproject.FirewallD1.reload", nettest.AskFirewalld) }
@@ -177,6 +175,8 @@ func plugSecondUplink(h *host) {
 		ip rule add from 198.51.100.1 lookup 200; ip -6 rule add from 2001:db8:1::1 lookup 200`)
 	other.Sh("echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip addr add 198.51.100.2/24 dev eth0; ip addr add 2001:db8:1::2/64 dev eth0 nodad; ip link set eth0 up")
 	serveTheInternet(other)
+	// Its clients come from the internet, to which the main table leads by the first uplink.
+	other.Sh("ip route add 198.51.100.1 dev eth0 src %s; ip route add 2001:db8:1::1 dev eth0 src %s", internet[0], internet[1])
 	h.standby = other
 	h.entrances = append(h.entrances, entrance{other, []string{"198.51.100.1", "2001:db8:1::1"}})
 }

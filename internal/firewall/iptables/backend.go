@@ -28,6 +28,8 @@ type Backend struct {
 	Native bool
 	// Zoned says that a running firewalld keeps its zones here.
 	Zoned bool
+	// Uplinks are those of the family that the host routes by source.
+	Uplinks []model.Uplink
 	// CanMatchSets is asked only where the pod network has many ranges.
 	CanMatchSets func() bool
 

@@ -149,13 +149,16 @@ func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger
 				if ports.SNAT != "" {
 					add(first, "-j", marks.name)
 				}
+				if len(b.Uplinks) > 0 {
+					add(first, "-j", arrivalsChain.name)
+				}
 			}
 		}
 	}
 	if len(items) == 0 {
 		return nil
 	}
-	return slices.Concat(items, b.portsHooks(), markItems)
+	return slices.Concat(items, b.portsHooks(), markItems, uplinkChains(b.Uplinks))
 }
 
 // destination spells where a mapping leads. Without the base after the slash, the kernel would pick any port of a range.

@@ -21,6 +21,7 @@ func (t *Table) publish(ports ledger.Ports, target ledger.Target, owner ledger.T
 	addr := target.Address.Addr()
 	family := kernel.FamilyOf(addr)
 	policy := policy{family: family, snat: ports.SNAT, markBit: ports.MarkBit, conditions: strings.Join(target.Conditions, " ")}
+	policy.uplinks = len(model.UplinksOf(t.Uplinks, family)) > 0
 	if !target.Address.IsSingleIP() {
 		policy.subnet = target.Address.Masked()
 	}
@@ -53,6 +54,9 @@ func (t *Table) publish(ports ledger.Ports, target ledger.Target, owner ledger.T
 	}
 	if policy.snat == ledger.SNATHairpin && !policy.subnet.IsValid() {
 		items = append(items, element{set: setsOf[family].self, key: stmt.Concat(addr.AsSlice(), addr.AsSlice())})
+	}
+	if policy.uplinks {
+		items = append(items, t.shared(uplinksChain, func() []model.Item { return uplinkChains(t.Uplinks) })...)
 	}
 	return append(items, t.shared("ports", portHooks)...)
 }
@@ -91,6 +95,8 @@ type policy struct {
 	subnet     netip.Prefix
 	conditions string
 	sources    []netip.Prefix
+	// uplinks is the same for all policies of a family, and so no part of the name.
+	uplinks bool
 }
 
 func (p policy) name() string {
@@ -106,6 +112,9 @@ func (p policy) items() (items []model.Item) {
 	if p.conditions != "" {
 		gate := conditionsChain(p.conditions)
 		items, own.rules = append(items, gate), append(own.rules, newRule("conditions", stmt.Jump(gate.name)))
+	}
+	if p.uplinks {
+		own.rules = append(own.rules, newRule("uplinks", stmt.Jump(uplinksChain)))
 	}
 	switch p.snat {
 	case ledger.SNATAll:

@@ -22,6 +22,8 @@ import (
 // Table is the model.Backend of the nft driver.
 type Table struct {
 	part
+	// Uplinks are those that the host routes by source.
+	Uplinks  []model.Uplink
 	rendered map[string][]model.Item
 }
 

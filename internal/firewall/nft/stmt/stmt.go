@@ -28,6 +28,10 @@ func Meta(key expr.MetaKey, size uint32) Field {
 	return Field{size, func(register uint32) expr.Any { return &expr.Meta{Key: key, Register: register} }}
 }
 
+func conntrack(key expr.CtKey, size uint32) Field {
+	return Field{size, func(register uint32) expr.Any { return &expr.Ct{Key: key, Register: register} }}
+}
+
 // Payload is a part of a header.
 func Payload(base expr.PayloadBase, offset, size uint32) Field {
 	return Field{size, func(register uint32) expr.Any {
@@ -41,7 +45,8 @@ var (
 	DestinationPort = Payload(expr.PayloadBaseTransportHeader, 2, 2)
 	InputLink       = Meta(expr.MetaKeyIIFNAME, unix.IFNAMSIZ)
 	OutputLink      = Meta(expr.MetaKeyOIFNAME, unix.IFNAMSIZ)
-	mark            = Meta(expr.MetaKeyMARK, 4)
+	Mark            = Meta(expr.MetaKeyMARK, 4)
+	ConnectionMark  = conntrack(expr.CtKeyMARK, 4)
 )
 
 // Source is the address that a packet comes from.
@@ -58,6 +63,12 @@ func Destination(family kernel.Family) Field {
 func (f Field) Compare(op expr.CmpOp, value []byte) Clause {
 	return Clause{f.load(1), &expr.Cmp{Op: op, Register: 1, Data: value}}
 }
+
+// Equals matches one value.
+func (f Field) Equals(value []byte) Clause { return f.Compare(expr.CmpOpEq, value) }
+
+// Is matches a mark whose bits under the mask are value.
+func (f Field) Is(value, mask uint32) Clause { return f.Masked(Word(mask), expr.CmpOpEq, Word(value)) }
 
 // Masked matches by some of its bits.
 func (f Field) Masked(mask []byte, op expr.CmpOp, value []byte) Clause {
@@ -117,9 +128,10 @@ var (
 	}}.Compare(expr.CmpOpEq, Word(unix.RTN_LOCAL))
 
 	// 0x20 is IPS_DST_NAT.
-	Translated = Field{4, func(register uint32) expr.Any {
-		return &expr.Ct{Register: register, Key: expr.CtKeySTATUS}
-	}}.Masked(Word(0x20), expr.CmpOpNeq, Word(0))
+	Translated = conntrack(expr.CtKeySTATUS, 4).Masked(Word(0x20), expr.CmpOpNeq, Word(0))
+
+	IsRequest = conntrack(expr.CtKeyDIRECTION, 1).Equals([]byte{0})
+	IsReply   = conntrack(expr.CtKeyDIRECTION, 1).Equals([]byte{1})
 
 	Masquerade = Clause{&expr.Masq{}}
 	Drop       = Clause{&expr.Verdict{Kind: expr.VerdictDrop}}
@@ -131,15 +143,23 @@ var (
 func Jump(chain string) Clause { return Clause{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}} }
 
 // HasMark matches a bit of the packet mark.
-func HasMark(bit int) Clause { return mark.Masked(Word(1<<bit), expr.CmpOpNeq, Word(0)) }
+func HasMark(bit int) Clause { return Mark.Masked(Word(1<<bit), expr.CmpOpNeq, Word(0)) }
 
 // SetMark sets one.
-func SetMark(bit int) Clause {
+func SetMark(bit int) Clause { return SetMarkBits(1<<bit, 1<<bit) }
+
+// SetMarkBits gives the bits under a mask a value.
+func SetMarkBits(value, mask uint32) Clause {
 	return Clause{
-		mark.load(1),
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: Word(^uint32(1 << bit)), Xor: Word(1 << bit)},
+		Mark.load(1),
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: Word(^mask), Xor: Word(value)},
 		&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1},
 	}
+}
+
+// MarkConnection sets the whole of the connection's mark.
+func MarkConnection(value uint32) Clause {
+	return Clause{&expr.Immediate{Register: 1, Data: Word(value)}, &expr.Ct{Key: expr.CtKeyMARK, SourceRegister: true, Register: 1}}
 }
 
 // DNAT takes the address from the first register and the port from the second.
@@ -170,9 +190,7 @@ func Goto(chain string) Clause { return Clause{&expr.Verdict{Kind: expr.VerdictG
 
 // InState matches any of the connection's states that are given as bits.
 func InState(states uint32) Clause {
-	return Field{4, func(register uint32) expr.Any {
-		return &expr.Ct{Register: register, Key: expr.CtKeySTATE}
-	}}.Masked(Word(states), expr.CmpOpNeq, Word(0))
+	return conntrack(expr.CtKeySTATE, 4).Masked(Word(states), expr.CmpOpNeq, Word(0))
 }
 
 // IsProtocol matches a transport protocol.
