@@ -25,7 +25,7 @@ const program = "cleatd"
 // keeper is the jobs that keep a host true to its ledger, in a cluster or alone.
 type keeper struct {
 	*agent
-	reaper, mender, firewall, lastPolicy, sandboxes, leftovers, diversions *job
+	reaper, mender, restorer, firewall, lastPolicy, sandboxes, leftovers, diversions *job
 
 	// rulesChanged is set by nftables' notices.
 	rulesChanged atomic.Bool
@@ -35,6 +35,10 @@ type keeper struct {
 	rangesChanged atomic.Bool
 	ownPort       atomic.Uint32
 	rules         ruleState
+	// backlog is the mender's latest for the job restorer. linksMended stays set until that has restored the rules.
+	backlog     atomic.Pointer[attach.Backlog]
+	linksMended atomic.Bool
+	retry       *time.Timer
 	// journalFile belongs to the job last-policy.
 	journalFile ruleset.HeldJournal
 }
@@ -49,7 +53,10 @@ func newKeeper(a *agent) *keeper {
 		poll = min(poll, 500*time.Millisecond)
 	}
 	k.reaper = a.add(&job{name: "reaper", round: k.withEngine("attachment", k.reap), every: 10 * time.Second, gather: gather})
-	k.mender = a.add(&job{name: "mender", round: k.withEngine("attachment", (*attach.Engine).Mend), every: 10 * time.Second, gather: gather})
+	k.mender = a.add(&job{name: "mender", round: k.withEngine("attachment", k.mend), every: 10 * time.Second, gather: gather})
+	k.retry = time.AfterFunc(busyRetry, k.mender.wake)
+	k.retry.Stop()
+	k.restorer = a.add(&job{name: "restorer", round: k.withEngine("attachment", k.restore), every: time.Hour})
 	k.firewall = a.add(&job{name: "firewall", round: k.withEngine("firewall", k.keepRules), every: poll, gather: gather, gates: !a.standalone && !a.uninstall})
 	k.lastPolicy = a.add(&job{name: "last-policy", round: k.keepLastPolicy, every: 10 * time.Second, gather: gather})
 	k.leftovers = a.add(&job{name: "leftovers", round: k.withEngine("attachment", k.sweepLeftovers), every: time.Minute})
@@ -64,7 +71,7 @@ func newKeeper(a *agent) *keeper {
 // run keeps the host until ctx ends.
 func (k *keeper) run(ctx context.Context) error {
 	defer k.journalFile.Close()
-	jobs := []*job{k.reaper, k.mender, k.lastPolicy, k.sandboxes, k.leftovers, k.diversions}
+	jobs := []*job{k.reaper, k.mender, k.restorer, k.lastPolicy, k.sandboxes, k.leftovers, k.diversions}
 	if k.network != nil {
 		k.runAll(ctx, jobs...) // The overlay has the job firewall, and the notices, whether or not the agent keeps the host.
 		return nil
@@ -164,6 +171,39 @@ func (k *keeper) reap(engine *attach.Engine) error {
 		if node, _ := k.ledger.LocalNode(slot); node != nil && len(node.Subnets) > 0 {
 			err = errors.Join(err, engine.RetireGateways(node.Networks, node.Subnets))
 		}
+	}
+	return err
+}
+
+// busyRetry is how soon the mender returns to an attachment that had a call in flight.
+const busyRetry = time.Second
+
+// mend leaves all that can wait for another program to the job restorer, so that a hung one delays no link's repair.
+func (k *keeper) mend(engine *attach.Engine) error {
+	backlog, err := engine.RepairLinks()
+	if backlog.Mended {
+		k.linksMended.Store(true)
+	}
+	if backlog.Busy {
+		k.retry.Reset(busyRetry)
+	}
+	k.backlog.Store(&backlog)
+	k.restorer.wake()
+	return err
+}
+
+func (k *keeper) restore(engine *attach.Engine) error {
+	backlog := k.backlog.Load()
+	if backlog == nil {
+		return nil
+	}
+	mended := k.linksMended.Swap(false)
+	busy, err := engine.RepairRest(*backlog, mended)
+	if err != nil && mended {
+		k.linksMended.Store(true)
+	}
+	if busy {
+		k.retry.Reset(busyRetry)
 	}
 	return err
 }

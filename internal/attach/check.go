@@ -9,8 +9,6 @@ import (
 
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/shape"
 )
 
 // Check repairs what the plugin made on the host, logs what it cannot repair, and
@@ -66,7 +64,7 @@ func (e *Engine) checkAddresses(record *ledger.Record) error {
 
 // drift compares the plugin's steps with the host.
 func (e *Engine) drift(record *ledger.Record) (err error) {
-	survey := new(link.Survey)
+	survey := newDriftSurvey()
 	for _, step := range record.Steps {
 		switch {
 		case !e.madeByPlugin(step):
@@ -83,7 +81,7 @@ func (e *Engine) drift(record *ledger.Record) (err error) {
 
 // repairDrift returns what remains.
 func (e *Engine) repairDrift(record *ledger.Record, before error) error {
-	err := e.mend(record.Tag(), new(link.Survey), e.madeByPlugin)
+	err := e.mendOne(record.Tag(), e.madeByPlugin)
 	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
 		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
 	}) {
@@ -109,7 +107,7 @@ func (e *Engine) repairNode(record *ledger.Record) (err error) {
 }
 
 // checkHost covers all but the firewall, which is cheaper to check for many at once.
-func checkHost(record *ledger.Record, parts ledger.Parts, survey *link.Survey) error {
+func checkHost(record *ledger.Record, parts ledger.Parts, survey *driftSurvey) error {
 	var faults []error
 	if parts.Leases != nil {
 		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
@@ -118,13 +116,13 @@ func checkHost(record *ledger.Record, parts ledger.Parts, survey *link.Survey) e
 		faults = append(faults, parts.DHCP.Check())
 	}
 	if parts.Veth != nil {
-		faults = append(faults, survey.Check(*parts.Veth), checkGuard(record))
+		faults = append(faults, survey.links.Check(*parts.Veth), survey.checkGuard(record))
 	}
 	if parts.Limit != nil {
-		faults = append(faults, shape.Check(*parts.Limit))
+		faults = append(faults, survey.qdiscs.Check(*parts.Limit))
 	}
 	if parts.IsolatedPort != nil {
-		faults = append(faults, survey.CheckIsolated(*parts.IsolatedPort))
+		faults = append(faults, survey.links.CheckIsolated(*parts.IsolatedPort))
 	}
 	return errors.Join(faults...)
 }

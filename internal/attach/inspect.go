@@ -10,7 +10,6 @@ import (
 
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Thing is one link, route, lease, rule or setting.
@@ -56,7 +55,7 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 
 // inspectHost finds the drift in all but the firewall.
 func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
-	reports, survey := map[ledger.Tag]Report{}, new(link.Survey)
+	reports, survey := map[ledger.Tag]Report{}, newDriftSurvey()
 	for _, record := range records {
 		var report Report
 		for _, step := range record.Steps {
@@ -65,7 +64,7 @@ func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
 			}
 		}
 		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !hasLink(record) {
-			report.Drift = flatten(survey.Check(*veth)) // All else follows from that.
+			report.Drift = flatten(survey.links.Check(*veth)) // All else follows from that.
 		}
 		reports[record.Tag()] = report
 	}

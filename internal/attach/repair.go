@@ -3,15 +3,12 @@ package attach
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/shape"
 )
 
 // Repaired is what Repair found wrong with one attachment or, with no Key, with what they share.
@@ -28,42 +25,100 @@ func (e *Engine) Repair() ([]Repaired, error) {
 	if err := e.restorePolicy(); err != nil {
 		shared.Remaining = append(shared.Remaining, err.Error())
 	}
-	results, err := e.repair(func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
-		reports, _, err := e.Inspect(records)
-		return reports, err
-	}, e.Firewall.Restore)
+	records, err := e.repairable()
+	if err != nil {
+		return nil, err
+	}
+	e.repairPorts(records)
+	results, _, err := e.repair(records, repairPass{
+		inspect: func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
+			reports, _, err := e.Inspect(records)
+			return reports, err
+		},
+		parts: allParts, restore: true, wait: true,
+	})
 	if shared.Mended = append([]string{}, e.restored...); len(shared.Mended)+len(shared.Remaining) > 0 {
 		results = append(results, shared)
 	}
 	return results, err
 }
 
-// repair mends what inspect finds. restore, if not nil, follows the links.
-func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, error), restore func() error) ([]Repaired, error) {
-	entries, err := e.Ledger.All()
+// Backlog is what RepairLinks leaves to RepairRest.
+type Backlog struct {
+	records, drifted []*ledger.Record
+	// Mended says that links which rules may rest on were repaired.
+	Mended bool
+	// Busy says that calls in flight kept some attachments from being repaired.
+	Busy bool
+}
+
+// RepairLinks is the part of Repair that waits for no other call, and for no lock that is held while another program runs.
+func (e *Engine) RepairLinks() (Backlog, error) {
+	records, err := e.repairable()
 	if err != nil {
-		return nil, err
+		return Backlog{}, err
 	}
-	var records []*ledger.Record
+	results, busy, err := e.repair(records, repairPass{inspect: inspectHostOnly, parts: linkParts})
+	backlog, remains := Backlog{records: records, Busy: busy}, map[ledger.Key]bool{}
+	for _, result := range results {
+		backlog.Mended, remains[result.Key] = backlog.Mended || len(result.Mended) > 0, len(result.Remaining) > 0
+	}
+	backlog.drifted = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool { return !remains[record.Key] })
+	return backlog, err
+}
+
+// RepairRest repairs the leases, MAC spoof checks and ports, which need the locks of their stores and of the
+// firewall. It looks at the firewall's rules only if restore is set, or if it has had to repair anything.
+func (e *Engine) RepairRest(backlog Backlog, restore bool) (busy bool, err error) {
+	e.repairPorts(backlog.records)
+	results, busy, err := e.repair(backlog.drifted, repairPass{inspect: inspectHostOnly, parts: lockedParts})
+	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 })) {
+		err = errors.Join(err, e.Firewall.Restore())
+	}
+	return busy, errors.Join(err, e.Firewall.RepairLocalnet())
+}
+
+func inspectHostOnly(records []*ledger.Record) (map[ledger.Tag]Report, error) {
+	return inspectHost(records), nil
+}
+
+// repairable returns the records that are this host's, oldest first.
+func (e *Engine) repairable() (records []*ledger.Record, _ error) {
+	entries, err := e.Ledger.All()
 	for _, entry := range entries {
 		if entry.Record != nil && e.judges(entry.Record) {
 			records = append(records, entry.Record)
 		}
 	}
 	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
-	e.repairPorts(records)
-	before, err := inspect(records)
-	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
-	errs, survey := []error{err, link.TidySteering(e.Ledger)}, new(link.Survey)
-	for _, record := range records {
-		if err := e.mend(record.Tag(), survey, everything); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", record, err))
-		}
+	return records, err
+}
+
+// repairPass says how far a repair goes.
+type repairPass struct {
+	inspect func([]*ledger.Record) (map[ledger.Tag]Report, error)
+	parts   partKinds
+	// restore has the firewall's rules follow the links.
+	restore bool
+	// wait is for the attachments that have a call in flight, once all others are repaired.
+	wait bool
+}
+
+// repair mends what the pass finds. busy says that it has left out some attachments, for their calls in flight.
+func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired, busy bool, _ error) {
+	before, err := pass.inspect(records)
+	records = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
+	errs := []error{err}
+	if pass.parts&linkParts != 0 {
+		errs = append(errs, link.TidySteering(e.Ledger))
 	}
-	if restore != nil && e.Ledger.UsedFirewall() {
-		errs = append(errs, restore())
+	skipped, err := e.mendAll(records, pass, ledger.Try)
+	if errs = append(errs, err); pass.wait && len(skipped) > 0 {
+		skipped, err = e.mendAll(skipped, pass, ledger.Wait)
+		errs = append(errs, err)
 	}
-	after, err := inspect(records)
+	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return slices.Contains(skipped, record) })
+	after, err := pass.inspect(records)
 	results := []Repaired{}
 	for _, record := range records {
 		remaining := append([]string{}, after[record.Tag()].Drift...)
@@ -77,72 +132,22 @@ func (e *Engine) repair(inspect func([]*ledger.Record) (map[ledger.Tag]Report, e
 			e.Report(ledger.Restored, record, "mended: "+strings.Join(mended, "; "))
 		}
 	}
-	return results, errors.Join(append(errs, err)...)
+	return results, len(skipped) > 0, errors.Join(append(errs, err)...)
 }
 
-// mend works under the attachment's lock, so that it revives nothing that a DEL has removed.
-func (e *Engine) mend(tag ledger.Tag, survey *link.Survey, selected func(ledger.Step) bool) error {
-	lock, err := e.Ledger.Lock(tag, ledger.Wait)
-	if err != nil {
-		return err
-	}
-	defer lock.Release()
-	record, err := e.Ledger.Load(tag)
-	if isDamaged(err) {
-		return nil // As for one that was torn before the listing: there is nothing to mend from.
-	} else if record == nil {
-		return err
-	}
-	for _, step := range record.Steps {
-		if !step.Done || !selected(step) {
-			continue
-		}
-		// With no sign that the container uses them, another plugin's DEL may have freed them.
-		if step.Leases != nil && (hasLink(record) || e.onInterface(record, step.Leases.Addresses)) {
-			err = errors.Join(err, ipam.Rewrite(*step.Leases, ipam.OwnerOf(record.Key)))
-		} else if step.Leases != nil {
-			err = errors.Join(err, ipam.RewriteTorn(*step.Leases, ipam.OwnerOf(record.Key)))
-		}
-		// A link that is gone, or went meanwhile, is past mending. The inspection tells of it.
-		if linkErr := e.mendLink(record, step.Parts, survey); linkErr != nil && !lostLink(step.Parts) {
-			err = errors.Join(err, linkErr)
+// mendAll returns the records whose lock it has tried in vain.
+func (e *Engine) mendAll(records []*ledger.Record, pass repairPass, access ledger.Access) (skipped []*ledger.Record, _ error) {
+	var errs []error
+	m := e.newMender(pass.parts, everything)
+	for _, record := range records {
+		if err := m.mend(record.Tag(), access); errors.Is(err, filelock.ErrBusy) {
+			skipped = append(skipped, record)
+		} else if err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", record, err))
 		}
 	}
-	return err
-}
-
-// onInterface reports whether the container's interface has all the addresses.
-func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bool {
-	ns, _ := e.enter(record)
-	if ns == nil {
-		return false
+	if errs = append(errs, m.finish()); pass.restore && e.Ledger.UsedFirewall() {
+		errs = append(errs, e.Firewall.Restore())
 	}
-	defer ns.Close()
-	return link.CheckInterface(ns, cni.Interface{Name: record.IfName}, "", false, addresses, nil) == nil
-}
-
-func (e *Engine) mendLink(record *ledger.Record, parts ledger.Parts, survey *link.Survey) (err error) {
-	if parts.Veth != nil {
-		err = errors.Join(e.guard(record), link.Mend(*parts.Veth, survey, e.Ledger))
-		_, steerErr := link.Steer(*parts.Veth, record.Tag(), e.Ledger)
-		err = errors.Join(err, steerErr)
-	}
-	if parts.Limit != nil && shape.Check(*parts.Limit) != nil {
-		err = errors.Join(err, shape.Remove(*parts.Limit), shape.Make(*parts.Limit))
-	}
-	if parts.IsolatedPort != nil {
-		err = errors.Join(err, link.Isolate(*parts.IsolatedPort, true))
-	}
-	return err
-}
-
-// lostLink reports whether the host's link that the parts rest on is gone.
-func lostLink(parts ledger.Parts) bool {
-	gone := func(host ledger.HostLink) bool {
-		found, err := link.Find(host)
-		return found == nil && err == nil
-	}
-	return parts.Veth != nil && gone(parts.Veth.Host) ||
-		parts.Limit != nil && gone(parts.Limit.Link) ||
-		parts.IsolatedPort != nil && gone(*parts.IsolatedPort)
+	return skipped, errors.Join(errs...)
 }

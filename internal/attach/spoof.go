@@ -3,7 +3,6 @@ package attach
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net"
 	"sync"
 
@@ -69,20 +68,6 @@ func (e *Engine) portIsGone() func(port string) bool {
 		ports, err := recorded()
 		return err == nil && !ports[port] && !link.Exists(port)
 	}
-}
-
-func checkGuard(record *ledger.Record) error {
-	port, text := guardOf(record)
-	if port == "" {
-		return nil
-	}
-	var conn nft.Conn
-	defer conn.Close()
-	mac, _ := net.ParseMAC(text)
-	if guarded, err := conn.Guarded(port, mac); guarded || err != nil {
-		return err
-	}
-	return fmt.Errorf("%s passes frames from other addresses than %s", port, mac)
 }
 
 // eraseGuards is for those that have lost their records. The others take the table with them.

@@ -3,7 +3,6 @@ package attach
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -44,13 +43,4 @@ func (e *Engine) Condemn(containerID, evidence string) error {
 		err = errors.Join(err, unlessBusy(reapErr))
 	}
 	return err
-}
-
-// Mend is Repair without a look at the firewall, unless a link that rules rest on had to be mended.
-func (e *Engine) Mend() error {
-	results, err := e.repair(func(records []*ledger.Record) (map[ledger.Tag]Report, error) { return inspectHost(records), nil }, nil)
-	if e.Ledger.UsedFirewall() && slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 }) {
-		err = errors.Join(err, e.Firewall.Restore())
-	}
-	return errors.Join(err, e.Firewall.RepairLocalnet())
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/doctor"
+	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/release"
 )
 
@@ -168,6 +169,7 @@ Run it after a firewall reload. It exits with 1 if something could not be restor
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
+		filelock.ShareTimeout() // Any number of stuck calls hold it up for one minute.
 		results, err := engine.Repair()
 		rows, out := [][]string{{"RESULT", "CONTAINER", "POD", "NETWORK", "FAULT"}}, cmd.OutOrStdout()
 		for _, r := range results {

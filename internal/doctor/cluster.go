@@ -57,7 +57,8 @@ func (d *doctor) cluster() {
 		}
 	}
 	// An agent with no overlay may keep the host.
-	if status, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, statusPatience); !errors.Is(err, agentapi.ErrNoAgent) && (!asked || err == nil && !status.Overlay) {
+	status, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, statusPatience)
+	if d.agentRuns = !errors.Is(err, agentapi.ErrNoAgent); d.agentRuns && (!asked || err == nil && !status.Overlay) {
 		status.Backend = ""
 		d.agent(status, err, 0)
 	}

@@ -46,6 +46,8 @@ type doctor struct {
 	findings []Finding
 	// overlays has what the agent of each said of itself.
 	overlays [ledger.Slots]answer
+	// agentRuns says that one serves the host's socket.
+	agentRuns bool
 	// living are Cleat's attachments, and adopted what the reference plugins hold for living containers.
 	living, adopted []attach.Item
 	// drifted are the living that differ from the ledger. unsteered only lack Cleat's way round a routing rule that came later.

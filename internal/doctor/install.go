@@ -1,12 +1,10 @@
 package doctor
 
 import (
-	"errors"
 	"os"
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/install"
 )
 
@@ -36,11 +34,7 @@ func (d *doctor) installation() {
 
 // healing says when systemd does not run the agent, as it does by default. A node of a cluster has a problem of its own for that.
 func (d *doctor) healing() {
-	book := d.engine.Ledger
-	if !book.UsedFirewall() || slices.ContainsFunc(d.findings, func(f Finding) bool { return f.Topic == "agent" }) {
-		return
-	}
-	if _, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, statusPatience); !errors.Is(err, agentapi.ErrNoAgent) {
+	if d.agentRuns || !d.engine.Ledger.UsedFirewall() || slices.ContainsFunc(d.findings, func(f Finding) bool { return f.Topic == "agent" }) {
 		return
 	}
 	if _, err := install.FindService(); err == nil {

@@ -228,20 +228,19 @@ func Isolate(host ledger.HostLink, isolated bool) error {
 		return nil
 	}
 	// An old kernel ignores the flag.
-	flags, err := portFlags(port)
-	if err == nil && !flags.Isolated {
+	isolated, err = isIsolated(port)
+	if err == nil && !isolated {
 		err = cni.UnsupportedField.Errorf("isolating a bridge port needs Linux 4.18")
 	}
 	return err
 }
 
-func portFlags(port netlink.Link) (netlink.Protinfo, error) {
-	flags, err := kernel.Dump(func() ([]netlink.Protinfo, error) {
-		flags, err := netlink.LinkGetProtinfo(port)
-		return []netlink.Protinfo{flags}, err
-	})
+// isIsolated asks about the one port, where the library would list them all.
+func isIsolated(port netlink.Link) (bool, error) {
+	answers, err := bridgeRequest(unix.RTM_GETLINK, port.Attrs().Name).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
 	if err != nil {
-		return netlink.Protinfo{}, fmt.Errorf("read the flags of port %s: %w", port.Attrs().Name, err)
+		return false, fmt.Errorf("read the flags of port %s: %w", port.Attrs().Name, err)
 	}
-	return flags[0], nil
+	flag := kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_LINKINFO, unix.IFLA_INFO_SLAVE_DATA, unix.IFLA_BRPORT_ISOLATED)
+	return len(flag) > 0 && flag[0] != 0, nil
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -114,7 +113,9 @@ func addBucket(on netlink.Link, bucket ledger.Bucket) error {
 }
 
 // Remove lifts the limit.
-func Remove(limit ledger.Limit) error {
+func Remove(limit ledger.Limit) error { return remove(limit, qdiscsOf) }
+
+func remove(limit ledger.Limit, qdiscsOf func(netlink.Link) ([]netlink.Qdisc, error)) error {
 	veth, err := link.Find(limit.Link)
 	errs := []error{err}
 	if veth != nil {
@@ -136,42 +137,4 @@ func Remove(limit ledger.Limit) error {
 		errs = append(errs, link.Delete(limit.IFB))
 	}
 	return errors.Join(errs...)
-}
-
-// Check reports how the kernel differs from the limit.
-func Check(limit ledger.Limit) error {
-	err := errors.Join(checkBucket(limit.Link, limit.Ingress), checkBucket(limit.IFB, limit.Egress))
-	if err != nil || limit.Egress == (ledger.Bucket{}) {
-		return err
-	}
-	veth, err := find(limit.Link)
-	if err != nil {
-		return err
-	}
-	filters, err := ingressFilters(veth)
-	if err == nil && !slices.ContainsFunc(filters, isRedirect) {
-		err = fmt.Errorf("%s no longer sends its traffic through %s", limit.Link.Name, limit.IFB.Name)
-	}
-	return err
-}
-
-func checkBucket(host ledger.HostLink, bucket ledger.Bucket) error {
-	if bucket == (ledger.Bucket{}) {
-		return nil
-	}
-	on, err := find(host)
-	if err != nil {
-		return err
-	}
-	if on.Attrs().Flags&net.FlagUp == 0 {
-		return fmt.Errorf("link %s is down", host.Name)
-	}
-	qdiscs, err := qdiscsOf(on)
-	if err == nil && !slices.ContainsFunc(qdiscs, func(qdisc netlink.Qdisc) bool {
-		tbf, ok := qdisc.(*netlink.Tbf)
-		return ok && tbf.Rate == bucket.BytesPerSecond && tbf.Limit == queueBytes(bucket)
-	}) {
-		err = fmt.Errorf("%s is not limited to %d bit/s", host.Name, 8*bucket.BytesPerSecond)
-	}
-	return err
 }

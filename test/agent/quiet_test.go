@@ -55,7 +55,7 @@ func TestNothingIsRepairedThatIsWhole(t *testing.T) {
 		// No job wakes itself.
 		quiet := len(n.agent.Log())
 		time.Sleep(time.Second)
-		for _, job := range []string{"routes", "mender", "reaper", "membership", "files"} {
+		for _, job := range []string{"routes", "mender", "restorer", "reaper", "membership", "files"} {
 			if count := strings.Count(n.agent.Log()[quiet:], "job="+job); count > 3 {
 				t.Errorf("the job %s had %d rounds in an idle second", job, count)
 			}

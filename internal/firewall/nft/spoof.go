@@ -47,12 +47,12 @@ type spoofState struct {
 
 func (c *Conn) spoofState(port string) (state spoofState, _ error) {
 	name := stmt.LinkName(port)
-	rules, rulesErr := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, Spoof.Family, named(unix.NFTA_RULE_TABLE, Spoof.Name), named(unix.NFTA_RULE_CHAIN, spoofChain))
+	ruled, rulesErr := c.spoofRuled()
 	ports, portsErr := c.spoofKeys(portSet)
 	sources, err := c.spoofKeys(sourceSet)
 	state.guarded = slices.ContainsFunc(ports, func(key []byte) bool { return bytes.Equal(key, name) })
 	state.ports, state.pairs = ports, slices.Clone(sources)
-	state.ruled = len(rules) == 1
+	state.ruled = ruled
 	state.sources = slices.CompactFunc(slices.DeleteFunc(sources, func(key []byte) bool { return !bytes.HasPrefix(key, name) }), bytes.Equal)
 	return state, errors.Join(rulesErr, portsErr, err)
 }
@@ -61,13 +61,7 @@ func (s spoofState) holds(source []byte) bool {
 	return s.ruled && s.guarded && len(s.sources) == 1 && bytes.Equal(s.sources[0], source)
 }
 
-// Guarded reports whether a port passes only frames from that address.
-func (c *Conn) Guarded(port string, mac net.HardwareAddr) (bool, error) {
-	state, err := c.spoofState(port)
-	return state.holds(stmt.Concat(stmt.LinkName(port), mac)), err
-}
-
-// Guard makes it so, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
+// Guard makes a port pass only frames from that address, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
 // Stopping also takes the ports that are gone, which a saved ruleset can bring back.
 func (c *Conn) Guard(port string, mac net.HardwareAddr, gone func(port string) bool) error {
 	name, source := stmt.LinkName(port), stmt.Concat(stmt.LinkName(port), mac)
