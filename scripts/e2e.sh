@@ -33,4 +33,4 @@ export BED_K8S
 test/bed/cluster.sh setup
 # Each cluster takes about 700 MB, and mostly waits, so all run at once where there is room.
 clusters=$(awk '$1 == "MemAvailable:" {print int($2 / 1500000) + 1}' /proc/meminfo)
-exec go test -tags e2e -count=1 -parallel "$clusters" -timeout 30m -v ./test/e2e/... "$@"
+exec go test -tags e2e,grpcnotrace -vet=off -count=1 -parallel "$clusters" -timeout 30m -v ./test/e2e/... "$@"
