@@ -16,8 +16,9 @@ import (
 
 // router asks one namespace's kernel how it would route packets. It sends none.
 type router struct {
-	handle *netlink.Handle
-	links  map[int]*netlink.LinkAttrs
+	handle  *netlink.Handle
+	links   map[int]*netlink.LinkAttrs
+	indexes map[string]int
 	// ifbs only queue the packets of other links.
 	ifbs      map[int]bool
 	addresses []netlink.Addr
@@ -30,10 +31,11 @@ func newRouter() (*router, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open a netlink socket: %w", err)
 	}
-	r := &router{handle: handle, links: map[int]*netlink.LinkAttrs{}, ifbs: map[int]bool{}}
+	r := &router{handle: handle, links: map[int]*netlink.LinkAttrs{}, indexes: map[string]int{}, ifbs: map[int]bool{}}
 	links, linksErr := kernel.Dump(handle.LinkList)
 	for _, found := range links {
 		r.links[found.Attrs().Index], r.ifbs[found.Attrs().Index] = found.Attrs(), found.Type() == "ifb"
+		r.indexes[found.Attrs().Name] = found.Attrs().Index
 	}
 	r.addresses, err = kernel.Dump(func() ([]netlink.Addr, error) { return handle.AddrList(nil, netlink.FAMILY_ALL) })
 	if err := errors.Join(linksErr, err); err != nil {
@@ -57,14 +59,7 @@ func (r *router) name(index int) string {
 }
 
 // index returns zero if no link has the name.
-func (r *router) index(name string) int {
-	for index, attrs := range r.links {
-		if attrs.Name == name {
-			return index
-		}
-	}
-	return 0
-}
+func (r *router) index(name string) int { return r.indexes[name] }
 
 func (r *router) has(addr netip.Addr) bool {
 	return slices.ContainsFunc(r.addresses, func(own netlink.Addr) bool { return kernel.Addr(own.IP) == addr })
