@@ -71,7 +71,7 @@ func findInFirewalld(view firewall.View, query Query) (found []Leftover, err err
 	}}
 	defer service.Close()
 	service.Blocks = len(query.Addresses) > 0 && service.Running()
-	sources, err := service.Read()
+	sources, err := service.Foreign()
 	for _, source := range sources {
 		found = append(found, Leftover{
 			Kind: Forwarding, Where: "firewalld", Name: model.Describe(source), Things: []string{model.Describe(source)},

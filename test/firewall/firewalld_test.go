@@ -90,3 +90,54 @@ func TestFirewalldIsMissing(t *testing.T) {
 	h.del(p)
 	h.wantNothingLeft()
 }
+
+func TestSavedSourcesGoWithTheirContainers(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.PrivateEtc()
+	// The administrator blocks another machine, and trusts the IPv4 address that the first container gets.
+	h.StartFirewalld("nftables", map[string]string{"block": `<source address="198.51.100.7/32"/>`})
+	n := network{}
+	first := h.start("first", n)
+	theirs := first.addr(v4) + "/32"
+	h.del(first)
+	h.Sh("/run/firewall-cmd --zone=trusted --add-source=%s", theirs)
+	h.firewalld("runtimeToPermanent")
+	state := func() string {
+		return h.Sh("cat /etc/firewalld/zones/trusted.xml /etc/firewalld/zones/block.xml") + h.firewalld("zone.getSources", "trusted") +
+			h.firewalld("zone.getSources", "block") + h.firewalld("zone.getRichRules", "trusted") + h.firewalld("zone.getRichRules", "block")
+	}
+	before := state()
+	wantAsBefore := func() {
+		t.Helper()
+		if now := state(); now != before {
+			t.Fatalf("firewalld has\n%s\nwant\n%s", now, before)
+		}
+	}
+	h.Sh("rm /var/lib/cni/networks/*/last_reserved_ip*")
+	same := h.start("same", n, tcp(8080))
+	if same.addr(v4)+"/32" != theirs {
+		t.Fatalf("the container has %s, want %s", same.addr(v4), theirs)
+	}
+	zoned := h.start("zoned", network{firewall: keys{"firewalldZone": "block"}})
+
+	// The first release made sources alone.
+	h.Sh(`/run/firewall-cmd --zone=trusted --remove-rich-rule="$(/run/firewall-cmd --zone=trusted --list-rich-rules)"`)
+	same.must("CHECK")
+	h.Cleat("repair")
+
+	h.firewalld("runtimeToPermanent")
+	h.Sh("cp -r /etc/firewalld/zones /run/saved; grep %s /run/saved/block.xml", zoned.addr(v6))
+	h.del(zoned)
+	h.Sh("test -z \"$(grep cleat /etc/firewalld/zones/*.xml)\"")
+	same.works(8080)
+	h.del(same)
+	wantAsBefore()
+
+	// They come back at a boot, when nothing of Cleat's names them any more.
+	h.Sh("cp /run/saved/*.xml /etc/firewalld/zones")
+	h.firewalld("reload")
+	h.Cleat("repair")
+	wantAsBefore()
+	h.wantNoEvent("warn")
+}

@@ -13,8 +13,6 @@ import (
 
 	"github.com/godbus/dbus/v5"
 
-	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -25,27 +23,15 @@ const (
 	timeout      = 30 * time.Second
 )
 
-// Backend is the model.Backend for firewalld's runtime configuration.
+// Backend is the model.Backend for containers' sources in firewalld.
 type Backend struct {
 	// Blocks says that firewalld is Running, and filters this host's traffic.
 	Blocks bool
-	// Owner tells whose a source is, if anybody's: firewalld keeps no comments.
+	// Owner tells whose a source is, if anybody's, where no rich rule does.
 	Owner func(netip.Addr) ledger.Tag
 
 	bus *dbus.Conn
 }
-
-type source struct {
-	zone    string
-	address netip.Prefix
-	owner   ledger.Tag
-}
-
-func (s source) Label() model.Label {
-	return model.Label{Key: "source " + s.address.String(), Value: s.zone, Owner: s.owner}
-}
-
-func (s source) String() string { return fmt.Sprintf("source %s in zone %s", s.address, s.zone) }
 
 // Running reports whether firewalld is on the system bus.
 func (b *Backend) Running() (running bool) {
@@ -118,55 +104,4 @@ func unlessAbsent(err error) error {
 		return nil
 	}
 	return err
-}
-
-// Render implements model.Backend.
-func (b *Backend) Render(rules model.Rules) (items []model.Item) {
-	if forward := rules.Forward; forward != nil && forward.Zone != "" && b.Blocks {
-		for _, address := range forward.Addresses {
-			items = append(items, source{forward.Zone, netip.PrefixFrom(address.Addr(), address.Addr().BitLen()), rules.Owner})
-		}
-	}
-	return items
-}
-
-// Read implements model.Backend.
-func (b *Backend) Read() (items []model.Item, err error) {
-	if !b.Blocks {
-		return nil, nil
-	}
-	var zones map[string]map[string][]string
-	if err := b.ask(object, "zone.getActiveZones", &zones); err != nil {
-		return nil, err
-	}
-	for zone, members := range zones {
-		for _, text := range members["sources"] {
-			if address, err := netip.ParsePrefix(text); err == nil && address.IsSingleIP() {
-				if owner := b.Owner(address.Addr()); owner != "" {
-					items = append(items, source{zone, address, owner})
-				}
-			}
-		}
-	}
-	return items, nil
-}
-
-// Write implements model.Backend.
-func (b *Backend) Write(change model.Change) error {
-	var errs []error
-	apply := func(method string, items []model.Item, harmless ...string) {
-		for _, s := range model.Only[source](items) {
-			switch err := b.ask(object, "zone."+method, nil, s.zone, s.address.String()); {
-			case err == nil, says(err, harmless...):
-			case says(err, "INVALID_ZONE"):
-				errs = append(errs, cni.InvalidConfig.Errorf("firewalldZone: firewalld has no zone %.80q; make it, or name another", s.zone))
-			default:
-				errs = append(errs, fmt.Errorf("%s: %w", s, err))
-			}
-		}
-	}
-	// firewalld cannot find its own rules once nft has loaded a saved ruleset over them. The reload that it then needs drops the source.
-	apply("removeSource", change.Remove, "UNKNOWN_SOURCE", "COMMAND_FAILED")
-	apply("addSource", change.Add, "ZONE_ALREADY_SET")
-	return errors.Join(errs...)
 }

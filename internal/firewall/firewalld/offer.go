@@ -61,7 +61,9 @@ func (p Pods) offers(host settings) (rules []string) {
 	for _, name := range host.Services {
 		allow("service name=%q", name)
 	}
-	return append(rules, slices.DeleteFunc(slices.Clone(host.Rules), func(rule string) bool { return notInput.MatchString(rule) || isOwnRule(rule) })...)
+	return append(rules, slices.DeleteFunc(slices.Clone(host.Rules), func(rule string) bool {
+		return notInput.MatchString(rule) || isOwnRule(rule) || ownerRule.MatchString(rule)
+	})...)
 }
 
 // finalRules stand in for the target of the host's zone. With the zero Prefix, they are for every source.

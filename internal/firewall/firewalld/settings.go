@@ -9,7 +9,11 @@ import (
 	"github.com/cleatnet/cleat/internal/kernel"
 )
 
-const accept = "ACCEPT"
+const (
+	accept = "ACCEPT"
+	// noTimeout makes a rich rule last.
+	noTimeout = int32(0)
+)
 
 type port struct{ Number, Protocol string }
 
@@ -53,10 +57,7 @@ func (b *Backend) permanentZone(name string) (z *zone, err error) {
 
 func (z *zone) setSources(want []string) error { return z.set("Source", &z.Sources, want) }
 
-func (z *zone) setRules(want []string) error {
-	const noTimeout = int32(0)
-	return z.set("RichRule", &z.Rules, want, noTimeout)
-}
+func (z *zone) setRules(want []string) error { return z.set("RichRule", &z.Rules, want, noTimeout) }
 
 // set makes a list hold want. It adds before it removes, so nothing is left out for a moment.
 func (z *zone) set(kind string, have *[]string, want []string, more ...any) (err error) {
