@@ -129,6 +129,14 @@ func (d *doctor) firewall() {
 			d.add(Problem, topic, fix, "%s ends by dropping forwarded traffic", chain.Name)
 		}
 	}
+	for _, found := range view.KillSwitches() {
+		if found.Certain {
+			d.add(OK, topic, "", "%s is a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
+		} else {
+			d.add(Note, topic, "if it is none, accept there what comes from the containers' subnets and leaves by the uplink",
+				"%s looks like a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
+		}
+	}
 	droppers := view.NativeDrops()
 	for _, place := range view.IPTables {
 		if _, drops := place.Filter.CatchAll("FORWARD"); drops {

@@ -115,8 +115,9 @@ func (s *session) look() (err error) {
 	table.Uplinks = routing.Marked()
 	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false)
 	for _, one := range s.survey.openings() {
-		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, one.chains), true, false)
-		s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(one.table, one.chains))
+		shape := s.survey.nativeShape(one)
+		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, shape), true, false)
+		s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(one.table, shape))
 	}
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
@@ -126,6 +127,9 @@ func (s *session) look() (err error) {
 				Uplinks:      model.UplinksOf(table.Uplinks, family),
 				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
 			}
+			if backend.Path, backend.Confinement = s.survey.filterShape(driver, family); backend.Path.Nested || backend.Confined {
+				s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(driver, family, backend.Path, backend.Confinement))
+			}
 			if backend.Native = s.survey.native(driver, family); backend.Native {
 				s.memo.Blocking = append(s.memo.Blocking, "native "+family.String())
 			}
@@ -133,6 +137,7 @@ func (s *session) look() (err error) {
 		}
 	}
 	add("firewalld", s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
+	s.survey.tunnels.remember()
 	return s.survey.nft.Err
 }
 

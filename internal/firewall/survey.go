@@ -12,6 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // survey is everybody's rules, as far as the kernel tells without a program.
@@ -22,6 +23,7 @@ type survey struct {
 	owned map[nft.TableID]bool
 	// withSets marks iptables' filter tables that have a set of Cleat's, which `iptables -X` leaves with no chain.
 	withSets map[nft.TableID]bool
+	tunnels  tunnels
 }
 
 var iptablesBackends = []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT}
@@ -43,6 +45,7 @@ func (f *Firewall) survey() (s survey, err error) {
 	if s.nft, err = f.conn.Peek(); err != nil {
 		return s, err
 	}
+	s.tunnels = tunnels{f.Ledger, map[string]link.Egress{}}
 	s.owned, s.withSets = map[nft.TableID]bool{}, map[nft.TableID]bool{}
 	for id := range s.nft.Forward {
 		if s.owned[id], err = f.conn.Owned(id); err != nil {

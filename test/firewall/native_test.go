@@ -17,6 +17,9 @@ var nativeRulesets = map[string]string{
 		chain forward { type filter hook forward priority 0; jump rest; }; }`,
 	"in a shared chain": `table inet filter { chain deny { reject; }
 		chain forward { type filter hook forward priority 0; tcp dport 25 jump deny; goto deny; }; }`,
+	"in a chain that the input shares": `table inet filter { chain rest { tcp dport 25 reject; drop; }
+		chain input { type filter hook input priority 0; tcp dport 7000 jump rest; }
+		chain forward { type filter hook forward priority 0; jump rest; }; }`,
 	"by protocol": `table inet filter { chain forward { type filter hook forward priority 0; tcp dport 25 reject with tcp reset;
 		meta l4proto udp reject; ip protocol tcp counter reject with tcp reset; reject with tcp reset; reject; }; }`,
 	"by family, at a rate": `table inet filter { chain forward { type filter hook forward priority 0; policy drop; tcp dport 25 reject;
@@ -141,10 +144,10 @@ func TestKillSwitchHoldsForContainers(t *testing.T) {
 		output  = `table inet guard { chain output { type filter hook output priority 0; oifname "wg0" accept; meta l4proto ipv6-icmp accept; reject; }; }`
 	)
 	h := newHost(t, nft)
-	h.loadNative(forward)
+	h.loadNative("table inet guard { chain forward { type filter hook forward priority 0; policy drop; }; }")
 	early := h.start("early", network{native: true})
 	early.Reaches("outside", v4.outside, 80)
-	h.loadNative(output)
+	h.loadNative(forward + "\n" + output)
 	late := h.start("late", network{native: true})
 	early.CannotReach(v4.outside, 80)
 	late.CannotReach(v6.outside, 80)

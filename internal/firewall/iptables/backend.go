@@ -26,6 +26,9 @@ type Backend struct {
 	Blocks bool
 	// Native says that FORWARD is kept with nft, and so gets its accepts without iptables.
 	Native bool
+	// Path is zero unless denials come after FORWARD's last rule.
+	Path model.Path
+	model.Confinement
 	// Zoned says that a running firewalld keeps its zones here.
 	Zoned bool
 	// Uplinks are those of the family that the host routes by source.
@@ -125,17 +128,17 @@ func (b *Backend) Read() (items []model.Item, err error) {
 	return items, nil
 }
 
-// placed marks a rule that was found at the wrong index of FORWARD.
+// placed marks a rule that was found at the wrong index of a filter chain that is not Cleat's.
 func (b *Backend) placed(found rule, index int) rule {
-	if found.chain != forwardChain {
+	if found.chain.table != forwardChain.table || model.Own(found.chain.name) {
 		return found
 	}
 	filter := b.outlines[forwardChain.table]
-	catchAll, _ := filter.CatchAll(forwardChain.name)
+	catchAll, _ := filter.CatchAll(found.chain.name)
 	foreign := func(r model.Rule) bool { return !model.Opens(r.Verdict) }
 	if index > catchAll {
 		found.misplaced = model.Unreached
-	} else if found.comment == acceptHook.comment && slices.ContainsFunc(filter.Rules(forwardChain.name)[min(index+1, catchAll):catchAll], foreign) {
+	} else if found.comment != denyHook.comment && slices.ContainsFunc(filter.Rules(found.chain.name)[min(index+1, catchAll):catchAll], foreign) {
 		found.misplaced = model.Untidy // It would override the denials after it.
 	}
 	return found
@@ -224,7 +227,7 @@ func (b *Backend) script(change model.Change) Script {
 		case last:
 			script.Add(r.chain.table, "-A", r.chain.name, r.text)
 		case beforeCatchAll:
-			script.Add(r.chain.table, "-I", r.chain.name, strconv.Itoa(b.catchAllNumber(removed)), r.text)
+			script.Add(r.chain.table, "-I", r.chain.name, strconv.Itoa(b.catchAllNumber(r.chain, removed)), r.text)
 		}
 	}
 	return script
@@ -260,11 +263,11 @@ func surviving(c chain, lines []Line, removed []rule) []Line {
 	})
 }
 
-// catchAllNumber returns the rule number that FORWARD's catch-all has once removed are gone.
-func (b *Backend) catchAllNumber(removed []rule) int {
-	index, _ := b.outlines[forwardChain.table].CatchAll(forwardChain.name)
+// catchAllNumber returns the rule number that a chain's catch-all has once removed are gone.
+func (b *Backend) catchAllNumber(in chain, removed []rule) int {
+	index, _ := b.outlines[in.table].CatchAll(in.name)
 	if index == 0 || len(removed) == 0 {
 		return index + 1
 	}
-	return len(surviving(forwardChain, b.saved[forwardChain.table][forwardChain.name].Rules[:index], removed)) + 1
+	return len(surviving(in, b.saved[in.table][in.name].Rules[:index], removed)) + 1
 }

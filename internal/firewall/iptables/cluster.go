@@ -34,10 +34,15 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	if node.Forward && b.accepts(own) && len(networks.ranges) > 0 {
 		// An accept would overrule the zone that the network is put in.
 		if items = append(items, consult(model.AdminChain)...); !b.Zoned {
-			in, hooks := accepting(own)
-			items = append(items, hooks...)
-			add(in, last, model.Match{PodNetwork: true}, model.Match{}, "-j", "ACCEPT")
+			in, hooks := b.accepting(own)
+			target, confining := b.outbound()
+			items = slices.Concat(items, hooks, confining)
+			add(in, last, model.Match{PodNetwork: true}, model.Match{}, "-j", target)
 			add(in, last, model.Match{}, model.Match{PodNetwork: true}, "-j", "ACCEPT")
+			if b.Path.Gate != "" {
+				add(gateMarkChain, last, model.Match{PodNetwork: true}, model.Match{}, markGate...)
+				add(gateMarkChain, last, model.Match{}, model.Match{PodNetwork: true}, markGate...)
+			}
 		}
 	}
 	if !own {

@@ -20,7 +20,7 @@ func (b *Backend) tableID(name string) nft.TableID {
 	return nft.TableID{Family: nftables.TableFamily(b.Family), Name: name}
 }
 
-// readNFT reads Cleat's chains and the built-in ones, and so none of kube-proxy's many.
+// readNFT reads Cleat's chains and those that lead to them, and so none of kube-proxy's many.
 func (b *Backend) readNFT() (items []model.Item, err error) {
 	ruleset, err := b.NFT.Peek()
 	if err != nil {
@@ -29,10 +29,12 @@ func (b *Backend) readNFT() (items []model.Item, err error) {
 	b.outlines, b.found = map[string]model.Table{}, nil
 	for _, table := range usualTables {
 		b.outlines[table] = ruleset.Tables[b.tableID(table)]
+		known := append(hookNames[:], b.Path.Chain, b.Path.Gate)
+		strays := table == forwardChain.table && b.outlines[table].HasOtherJumps(known, model.Own)
 		for name := range b.outlines[table] {
 			if model.Own(name) {
 				items = append(items, chain{table, name})
-			} else if !slices.Contains(hookNames[:], name) {
+			} else if !strays && !slices.Contains(known, name) {
 				continue
 			}
 			for i, outline := range b.outlines[table].Rules(name) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -109,11 +110,13 @@ func ask(socket int, family kernel.Family, option uintptr, into unsafe.Pointer, 
 type entry struct {
 	offset      int
 	conditional bool
-	// protocol is set if that is the only condition.
+	// protocol and limited are set if the protocol and a rate are the only conditions.
 	protocol uint8
+	limited  bool
 	goes     bool
 	target   string
 	data     []byte
+	passage  model.Passage
 }
 
 func cString(raw []byte) string {
@@ -140,16 +143,46 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 			target:      cString(raw[target+2 : target+extensionHeader-1]),
 			data:        raw[target+extensionHeader:],
 		}
+		found.passage = passageOf(family, raw[:addresses])
 		for match := header; match < target; match += number(raw[match:]) {
-			found.conditional = found.conditional || cString(raw[match+2:match+extensionHeader-1]) != "comment"
+			name := cString(raw[match+2 : match+extensionHeader-1])
+			found.conditional = found.conditional || name != "comment" && name != "limit"
+			found.limited = found.limited || name == "limit"
+			if !model.AdmitsNew(name, raw[match+extensionHeader:match+number(raw[match:])]) {
+				found.passage = model.Passage{}
+			}
 		}
 		if !found.conditional {
 			found.protocol = uint8(number(raw[protocol:]))
 		}
-		found.conditional = found.conditional || slices.Max(raw[protocol:flags])|raw[flags]&flagProtocol != 0
+		found.limited = found.limited && !found.conditional
+		found.conditional = found.conditional || found.limited || slices.Max(raw[protocol:flags])|raw[flags]&flagProtocol != 0
 		entries = append(entries, found)
 	}
 	return entries
+}
+
+// passageOf reads a struct ipt_ip or ip6t_ip6.
+func passageOf(family kernel.Family, raw []byte) model.Passage {
+	// It has the source, the destination, a mask for each, the two links, a mask for each, and the protocol. The last byte inverts.
+	const invertsIn, invertsOut = 0x01, 0x02
+	size := kernel.Pick(family, 4, 16)
+	links, inverts := raw[4*size:], raw[len(raw)-1]
+	if slices.Max(raw[3*size:4*size])|slices.Max(links[4*unix.IFNAMSIZ:][:2]) != 0 {
+		return model.Passage{}
+	}
+	link := func(at int) []string {
+		name := cString(links[at:][:unix.IFNAMSIZ])
+		if start, wild := strings.CutSuffix(name, "+"); wild {
+			name = start + "*"
+		}
+		return strings.Fields(name)
+	}
+	passage := model.Passage{Wide: true, In: link(0), Out: link(unix.IFNAMSIZ), ExceptOut: inverts&invertsOut != 0}
+	if passage.Source = len(passage.In) > 0 || slices.Max(raw[2*size:3*size]) != 0; inverts&invertsIn != 0 {
+		passage.In = nil
+	}
+	return passage
 }
 
 func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
@@ -167,18 +200,24 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		}
 	}
 	rulesOf, current := map[string][]model.Rule{}, ""
+	passagesOf, jumps := map[string][]model.Passage{}, map[string]int{}
 	for _, e := range entries {
 		if name, ok := starts[e.offset]; ok {
 			current = name
 		}
 		if e.target != "ERROR" {
 			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes, Rejects: e.rejects()})
+			passagesOf[current] = append(passagesOf[current], e.passage)
+			jumps[e.verdict(starts)]++
 		}
 	}
 	table := model.Table{}
 	for name, rules := range rulesOf {
 		policy := len(rules) - 1
-		table[name] = &model.Chain{PolicyDrop: rules[policy].Verdict == model.Drop, Rules: model.Fixed(rules[:policy])}
+		table[name] = &model.Chain{
+			PolicyDrop: rules[policy].Verdict == model.Drop, Uses: policy + jumps[name], Rules: model.Fixed(rules[:policy]),
+			Passages: func() []model.Passage { return passagesOf[name][:policy] },
+		}
 	}
 	return table
 }
@@ -186,6 +225,8 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 func (e entry) rejects() model.Protocols {
 	if e.target != "REJECT" {
 		return 0
+	} else if e.limited && e.protocol == 0 {
+		return model.RejectsTCP
 	}
 	return model.Rejecting(e.protocol)
 }

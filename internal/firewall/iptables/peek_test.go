@@ -24,7 +24,8 @@ func drawFilter(t *rapid.T, family kernel.Family) []string {
 	}
 	matches := rapid.SampledFrom([]string{
 		"", "", "-i eth0", "! -o br+", "-p udp", "-p tcp", "! -p tcp", "-p tcp -i eth0", "-p tcp --dport 25", "-s " + family.Loopback().String(), "-d " + family.Multicast().String(),
-		"-m conntrack --ctstate DNAT", "-m comment --comment " + join([]string{`a "-j" b`}), "-m comment --comment -j -m comment --comment b",
+		"-m conntrack --ctstate DNAT", "-p icmp", "-m limit --limit 5/s", "-p udp -m limit --limit 1/s --limit-burst 2",
+		"-m comment --comment " + join([]string{`a "-j" b`}), "-m comment --comment -j -m comment --comment b",
 		kernel.Pick(family, "-f", "-m hl --hl-eq 1"),
 	})
 	for i, name := range chains {

@@ -21,12 +21,14 @@ var (
 	isolatedChain   = chain{"filter", model.OwnPrefix + "ISOLATED"}
 	acceptChain     = chain{"filter", model.AcceptChain}
 	guestChain      = chain{"filter", model.GuestChain}
+	vpnChain        = chain{"filter", model.OwnPrefix + "VPN"}
+	gateMarkChain   = chain{"filter", model.OwnPrefix + "GATE-MARK"}
+	gateChain       = chain{"filter", model.OwnPrefix + "GATE"}
 	forwardChain    = chain{"filter", "FORWARD"}
 
-	denyHook   = forwardChain.rule(first, "", "-j", denyChain.name)
-	boundHook  = portsChain.rule(first, "", "-j", boundChain.name)
-	guestHook  = acceptChain.rule(last, "", "-j", guestChain.name)
-	acceptHook = forwardChain.rule(beforeCatchAll, "", "-j", acceptChain.name)
+	denyHook  = forwardChain.rule(first, "", "-j", denyChain.name)
+	boundHook = portsChain.rule(first, "", "-j", boundChain.name)
+	guestHook = acceptChain.rule(last, "", "-j", guestChain.name)
 )
 
 // Render implements model.Backend. Apart from a rule's position, first or last
@@ -41,7 +43,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 			items = append(items, consult(forward.AdminChain)...)
 			// An accept would overrule the zone that the address is put in.
 			if !b.Zoned || forward.Zone == "" {
-				items = append(items, accept(address.Addr(), own, rules.Owner)...)
+				items = append(items, b.accept(address.Addr(), own, rules.Owner)...)
 			}
 		}
 	}
@@ -76,21 +78,6 @@ func consult(adminChain string) []model.Item {
 	admin := denyChain.rule(last, "", "-j", adminChain)
 	admin.needs = adminChain
 	return []model.Item{denyChain, denyHook, admin}
-}
-
-// accepting returns the chain for accepts, and what that rests on. own says that the NAT is in this back end too.
-func accepting(own bool) (chain, []model.Item) {
-	if own {
-		return acceptChain, []model.Item{acceptChain, acceptHook}
-	}
-	return guestChain, []model.Item{acceptChain, acceptHook, guestChain, guestHook}
-}
-
-func accept(addr netip.Addr, own bool, owner ledger.Tag) []model.Item {
-	in, items := accepting(own)
-	return append(items,
-		in.rule(last, owner, "-s", addr.String(), "-j", "ACCEPT"),
-		in.rule(last, owner, "-d", addr.String(), "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", "ACCEPT"))
 }
 
 func (b *Backend) masqueradeHook() []model.Item {

@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 
@@ -86,7 +87,20 @@ func (l Line) Option(name string) string {
 // Target returns the target or chain that the rule jumps or goes to.
 func (l Line) Target() string { return l.rule().Verdict }
 
-var protocolsOf = map[string]model.Protocols{"-p tcp": model.RejectsTCP, "-p udp": model.RejectsUDP}
+var protocolsOf = map[string]model.Protocols{
+	"-p tcp": model.RejectsTCP, "-p udp": model.RejectsUDP, "-p icmp": model.RejectsUDP, "-p ipv6-icmp": model.RejectsUDP,
+}
+
+var rateLimit = regexp.MustCompile(` ?-m limit --limit \S+( --limit-burst \S+)?`)
+
+// rejected returns what a REJECT with those conditions rejects.
+func rejected(conditions string) model.Protocols {
+	rest := rateLimit.ReplaceAllString(conditions, "")
+	if rest == "" && conditions != "" {
+		return model.RejectsTCP
+	}
+	return protocolsOf[rest]
+}
 
 // rule reads the line up to its target. A comment is no condition, whatever it says.
 func (l Line) rule() (rule model.Rule) {
@@ -98,7 +112,7 @@ func (l Line) rule() (rule model.Rule) {
 		case len(words) >= 2 && (words[0] == "-j" || words[0] == "-g"):
 			rule.Verdict, rule.Goto = words[1], words[0] == "-g"
 			if rule.Verdict == "REJECT" {
-				rule.Rejects = protocolsOf[strings.Join(conditions, " ")]
+				rule.Rejects = rejected(strings.Join(conditions, " "))
 			}
 			return rule
 		default:

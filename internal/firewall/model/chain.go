@@ -31,10 +31,12 @@ type Chain struct {
 	PolicyDrop bool
 	// Priority is that of a base chain in nftables.
 	Priority int32
-	// Uses counts a chain's rules and the jumps to it. Only nftables tells.
+	// Uses counts a chain's rules and the jumps to it. The output of iptables-save does not tell.
 	Uses int
 	// Rules is a function since a host can have very many, and few matter.
 	Rules func() []Rule
+	// Passages has one for each rule. It is nil for the output of iptables-save.
+	Passages func() []Passage
 }
 
 // Rule is a rule of a Chain.
@@ -59,7 +61,7 @@ type Rule struct {
 // Protocols is what a rule rejects whatever the addresses, ports and links.
 type Protocols uint8
 
-// A rule that names no protocol, but only IPv4 or a rate, counts for RejectsTCP.
+// A rule that names no protocol, but only IPv4 or a rate, counts for RejectsTCP. ICMP counts as UDP.
 const (
 	RejectsTCP Protocols = iota + 1
 	RejectsUDP
@@ -71,7 +73,7 @@ func Rejecting(protocol uint8) Protocols {
 	switch protocol {
 	case syscall.IPPROTO_TCP:
 		return RejectsTCP
-	case syscall.IPPROTO_UDP:
+	case syscall.IPPROTO_UDP, syscall.IPPROTO_ICMP, syscall.IPPROTO_ICMPV6:
 		return RejectsUDP
 	}
 	return 0
@@ -124,27 +126,11 @@ func (t Table) firstRejection(rules []Rule) int {
 	return first
 }
 
-// FinalDrop is CatchAll that follows the packet into the chains which nothing else leads to, so that their denials
-// come first too. It stays out of a shared one, which may be where a denial, or the host's input, sends packets.
-func (t Table) FinalDrop(name string) (chain string, index int) {
-	for {
-		index, _ = t.CatchAll(name)
-		rules := t.Rules(name)
-		if index == len(rules) {
-			return name, index
-		}
-		next := rules[index].Verdict
-		if t[next] == nil || Ours(next) || t[next].Uses != len(t.Rules(next))+1 {
-			return name, index
-		}
-		name = next
-	}
-}
+// mostRules bounds the chains that are read in passing. A longer one, such as a list of banned addresses, would make every call slow.
+const mostRules = 256
 
 // Native reports whether a filter table is kept with nft, though it has the names that iptables uses.
 func (t Table) Native() bool {
-	// A longer chain, such as a list of banned addresses, would make every call slow.
-	const mostRules = 256
 	return slices.ContainsFunc([]string{"FORWARD", "INPUT", "OUTPUT"}, func(name string) bool {
 		if t[name] == nil || name != "FORWARD" && t[name].Uses > mostRules {
 			return false

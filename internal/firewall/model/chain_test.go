@@ -118,3 +118,32 @@ func TestForeignRules(t *testing.T) {
 		t.Errorf("got %d, want 3", got)
 	}
 }
+
+func TestPath(t *testing.T) {
+	type chains = map[string]string
+	for name, row := range map[string]struct {
+		chains chains
+		want   Path
+	}{
+		"no other chain":           {chains{"FORWARD": "DROP? DROP"}, Path{Chain: "FORWARD"}},
+		"its own":                  {chains{"FORWARD": "a", "a": "LOG DROP"}, Path{Chain: "a"}},
+		"its own, with a denial":   {chains{"FORWARD": "a", "a": "DROP? DROP"}, Path{Chain: "a", Nested: true}},
+		"shared, and only refuses": {chains{"FORWARD": "a? a", "a": "LOG tcp udp DROP"}, Path{Chain: "FORWARD"}},
+		"shared, with a denial":    {chains{"FORWARD": "a", "INPUT": "a", "a": "DROP? DROP"}, Path{"FORWARD", "a", true}},
+		"shared, further on":       {chains{"FORWARD": "a", "a": "b? >b", "b": "c", "c": "DROP? DROP"}, Path{"a", "c", true}},
+		"a denial by the last":     {chains{"FORWARD": "a", "INPUT": "a", "a": "c? b", "c": "b", "b": "DROP"}, Path{"FORWARD", "a", true}},
+		"no drop":                  {chains{"FORWARD": "a", "INPUT": "a", "a": "DROP? ACCEPT"}, Path{Chain: "FORWARD"}},
+	} {
+		table := tableOf(false, row.chains)
+		for _, chain := range table {
+			for _, rule := range chain.Rules() {
+				if chain.Uses++; table[rule.Verdict] != nil {
+					table[rule.Verdict].Uses++
+				}
+			}
+		}
+		if got := table.Path("FORWARD"); got != row.want {
+			t.Errorf("%s: got %+v, want %+v", name, got, row.want)
+		}
+	}
+}

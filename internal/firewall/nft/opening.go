@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -21,18 +22,19 @@ import (
 // One jump leads to them from just before each final drop, which leaves every denial in force.
 type Opening struct {
 	part
-	// forward names the base chains that need an accept.
-	forward []string
+	shape model.Shape
 }
 
 // NewOpening returns the back end for a table. With no chains to open, it only removes what is there.
-func NewOpening(conn *Conn, id TableID, forward []string) *Opening {
-	return &Opening{part{conn, id}, forward}
+func NewOpening(conn *Conn, id TableID, shape model.Shape) *Opening {
+	return &Opening{part{conn, id}, shape}
 }
 
 const (
 	addressesChain = model.OpeningPrefix + "FORWARD"
 	podsChain      = model.OpeningPrefix + "PODS"
+	// These end the names of the two chains that stand in for one of those where a model.Path has a Gate.
+	markSuffix, gateSuffix = "_MARK", "_GATE"
 )
 
 var forwarded = map[kernel.Family]*set{
@@ -61,18 +63,38 @@ func (o *Opening) families() []kernel.Family {
 	return []kernel.Family{kernel.Family(o.id.Family)}
 }
 
-// accept matches the family only in a table of both, as nft would refuse to load the listing of any other.
-func (o *Opening) accept(purpose string, family kernel.Family, matches ...stmt.Clause) rule {
+// flow is some traffic to accept.
+type flow struct {
+	purpose string
+	matches stmt.Clause
+}
+
+// flow matches the family only in a table of both, as nft would refuse to load the listing of any other.
+func (o *Opening) flow(purpose string, family kernel.Family, matches ...stmt.Clause) flow {
 	if o.id.Family == nftables.TableFamilyINet {
 		matches = slices.Insert(matches, 0, stmt.IsFamily(family))
 	}
-	return newRule(purpose, append(matches, stmt.Accept)...)
+	return flow{purpose, slices.Concat(matches...)}
+}
+
+// outbound returns what the members of a set may send. Behind a kill switch, they open no connection by another link than its tunnels.
+func (o *Opening) outbound(purpose string, family kernel.Family, set string) (flows []flow) {
+	from := stmt.MemberOf(set, stmt.Source(family))
+	if !o.shape.Confined {
+		return []flow{o.flow(purpose, family, from)}
+	}
+	for _, tunnel := range o.shape.Tunnels {
+		flows = append(flows, o.flow(purpose+", by the VPN", family, from, stmt.LeavesBy(tunnel)))
+	}
+	return append(flows,
+		o.flow(purpose+", to each other", family, from, stmt.MemberOf(set, stmt.Destination(family))),
+		o.flow(purpose+", in reply", family, from, stmt.IsReply))
 }
 
 // Render implements model.Backend.
 func (o *Opening) Render(rules model.Rules) (items []model.Item) {
 	switch {
-	case len(o.forward) == 0:
+	case len(o.shape.Paths) == 0:
 		return nil
 	case rules.Node != nil:
 		return o.cluster(*rules.Node)
@@ -87,21 +109,20 @@ func (o *Opening) Render(rules model.Rules) (items []model.Item) {
 	if len(items) == 0 {
 		return nil
 	}
-	own := chain{name: addressesChain}
+	var flows []flow
 	for _, family := range o.families() {
 		addresses := forwarded[family]
 		to := stmt.MemberOf(addresses.name, stmt.Destination(family))
 		items = append(items, addresses)
-		own.rules = append(own.rules,
-			o.accept("from containers", family, stmt.MemberOf(addresses.name, stmt.Source(family))),
-			o.accept("replies", family, to, stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)),
-			o.accept("published ports", family, to, stmt.Translated))
+		flows = append(append(flows, o.outbound("from containers", family, addresses.name)...),
+			o.flow("replies", family, to, stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)),
+			o.flow("published ports", family, to, stmt.Translated))
 	}
-	return append(items, o.reached(own)...)
+	return append(items, o.reached(addressesChain, flows)...)
 }
 
 func (o *Opening) cluster(node ledger.Node) (items []model.Item) {
-	own := chain{name: node.Slot.Mark(podsChain, "_")}
+	var flows []flow
 	for _, family := range o.families() {
 		networks := newNetworkSet(node, family)
 		if !node.Forward || len(networks.ranges) == 0 {
@@ -109,23 +130,34 @@ func (o *Opening) cluster(node ledger.Node) (items []model.Item) {
 		}
 		networks.name = model.OpeningPrefix + strings.ToUpper(networks.name)
 		items = append(items, networks)
-		own.rules = append(own.rules,
-			o.accept("from pods", family, stmt.MemberOf(networks.name, stmt.Source(family))),
-			o.accept("to pods", family, stmt.MemberOf(networks.name, stmt.Destination(family))))
+		flows = append(append(flows, o.outbound("from pods", family, networks.name)...),
+			o.flow("to pods", family, stmt.MemberOf(networks.name, stmt.Destination(family))))
 	}
 	if len(items) == 0 {
 		return nil
 	}
-	return append(items, o.reached(own)...)
+	return append(items, o.reached(node.Slot.Mark(podsChain, "_"), flows)...)
 }
 
-// reached returns a chain with the jumps to it.
-func (o *Opening) reached(own chain) []model.Item {
-	items := []model.Item{own}
-	for _, base := range o.forward {
-		items = append(items, jump{base: base, target: own.name})
+// reached returns the chains that accept some flows, with the jumps to them.
+func (o *Opening) reached(name string, flows []flow) (items []model.Item) {
+	lead := func(base, target string, action ...stmt.Clause) {
+		own := chain{name: target}
+		for _, one := range flows {
+			own.rules = append(own.rules, newRule(one.purpose, slices.Insert(slices.Clone(action), 0, one.matches)...))
+		}
+		items = append(items, own, jump{base: base, target: target})
 	}
-	return items
+	for _, base := range slices.Sorted(maps.Keys(o.shape.Paths)) {
+		if o.shape.Paths[base].Gate == "" {
+			lead(base, name, stmt.Accept)
+			continue
+		}
+		// The gate matches the flows again, so that another program's use of the bit opens nothing else.
+		lead(base, name+markSuffix, stmt.SetMark(model.GateMarkBit))
+		lead(base, name+gateSuffix, stmt.HasMark(model.GateMarkBit), stmt.SetMarkBits(0, 1<<model.GateMarkBit), stmt.Accept)
+	}
+	return model.Unique(items)
 }
 
 // Read implements model.Backend.
@@ -140,16 +172,33 @@ func (o *Opening) frameWithJumps() (frame, error) {
 	if err = errors.Join(err, peekErr); err != nil {
 		return f, err
 	}
+	table := ruleset.Tables[o.id]
+	var searched []string
 	for _, base := range ruleset.Forward[o.id] {
-		f.items = append(f.items, jumpsFrom(ruleset.Tables[o.id], base)...)
+		jumps, chains := jumpsFrom(table, base)
+		f.items, searched = append(f.items, jumps...), append(searched, chains...)
+	}
+	// A chain that has left the way to the final drop may still be where a denial sends packets.
+	if table.HasOtherJumps(searched, model.Opens) {
+		for name := range table {
+			for _, rule := range table.Rules(name) {
+				if model.Opens(rule.Verdict) && !slices.Contains(searched, name) {
+					f.items = append(f.items, jump{base: name, target: rule.Verdict, at: RuleIn(name, rule), misplaced: model.Unreached})
+				}
+			}
+		}
 	}
 	return f, ruleset.Err
 }
 
-// spot returns where a base chain's jumps belong: in a chain, at an index from first up to that of the drop.
+// spot returns where a jump belongs: in a chain, at an index from first up to that of the drop.
 // They go ahead of the rules that log what is about to be dropped.
-func spot(table model.Table, base string) (chain string, first, drop int) {
-	chain, drop = table.FinalDrop(base)
+func spot(table model.Table, j jump) (chain string, first, drop int) {
+	path := table.Path(j.base)
+	if chain = path.Chain; strings.HasSuffix(j.target, gateSuffix) {
+		chain = cmp.Or(path.Gate, chain)
+	}
+	drop, _ = table.CatchAll(chain)
 	rules := table.Rules(chain)
 	for first = drop; first > 0 && (rules[first-1].OnlyLogs || model.Ours(rules[first-1].Verdict)); {
 		first--
@@ -157,10 +206,9 @@ func spot(table model.Table, base string) (chain string, first, drop int) {
 	return chain, first, drop
 }
 
-// jumpsFrom finds the jumps that any packet of a base chain can come to, if nothing drops it first.
-func jumpsFrom(table model.Table, base string) (items []model.Item) {
-	right, first, drop := spot(table, base)
-	chains := []string{base}
+// jumpsFrom finds the jumps that any packet of a base chain can come to, if nothing drops it first, and the chains on its way.
+func jumpsFrom(table model.Table, base string) (items []model.Item, chains []string) {
+	chains = []string{base}
 	for next := 0; next < len(chains); next++ {
 		in := chains[next]
 		catchAll, _ := table.CatchAll(in)
@@ -172,7 +220,7 @@ func jumpsFrom(table model.Table, base string) (items []model.Item) {
 				continue
 			}
 			found := jump{base: base, target: rule.Verdict, at: RuleIn(in, rule)}
-			if i > catchAll || rule.Conditional {
+			if right, first, drop := spot(table, found); i > catchAll || rule.Conditional {
 				found.misplaced = model.Unreached
 			} else if in != right || i < first || i > drop {
 				found.misplaced = model.Untidy // It would override the denials after it.
@@ -180,7 +228,7 @@ func jumpsFrom(table model.Table, base string) (items []model.Item) {
 			items = append(items, found)
 		}
 	}
-	return items
+	return items, chains
 }
 
 // Write implements model.Backend. It adds before it removes a jump, so one that moves is never missing.
@@ -253,8 +301,14 @@ func (o *Opening) placeJumps(jumps []jump) (rules []*nftables.Rule, err error) {
 		return nil, err
 	}
 	table := ruleset.Tables[o.id]
+	placed := map[[2]string]bool{}
 	for _, j := range jumps {
-		in, first, _ := spot(table, j.base)
+		in, first, _ := spot(table, j)
+		// Two base chains can share a gate.
+		if placed[[2]string{in, j.target}] {
+			continue
+		}
+		placed[[2]string{in, j.target}] = true
 		added := newRule("containers, kept by Cleat", stmt.Jump(j.target)).library(o.id.library(), chain{name: in})
 		for _, next := range table.Rules(in)[first:] {
 			if !model.Opens(next.Verdict) {

@@ -79,19 +79,28 @@ func (c *Conn) Peek() (*Ruleset, error) {
 		} else if routed && hook.Number() == unix.NF_INET_LOCAL_OUT {
 			ruleset.Output[id] = append(ruleset.Output[id], name)
 		}
+		objects := sync.OnceValue(func() []object {
+			objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, name))
+			ruleset.Err = errors.Join(ruleset.Err, err)
+			return objects
+		})
 		ruleset.Tables[id][name] = &model.Chain{
 			PolicyDrop: hook != nil && chain.At(unix.NFTA_CHAIN_POLICY).Number() == uint32(nftables.ChainPolicyDrop),
 			Priority:   int32(chain.At(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_PRIORITY).Number()),
 			Uses:       int(chain.At(unix.NFTA_CHAIN_USE).Number()),
 			Rules: sync.OnceValue(func() (rules []model.Rule) {
-				objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family,
-					named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, name))
-				ruleset.Err = errors.Join(ruleset.Err, err)
-				for _, rule := range objects {
+				for _, rule := range objects() {
 					rules = append(rules, outline(rule))
 				}
 				return rules
 			}),
+			Passages: func() (passages []model.Passage) {
+				for _, rule := range objects() {
+					passage, err := c.passageOf(id, rule)
+					passages, ruleset.Err = append(passages, passage), errors.Join(ruleset.Err, err)
+				}
+				return passages
+			},
 		}
 	}
 	return ruleset, nil
@@ -144,6 +153,9 @@ func outline(rule object) model.Rule {
 			out.Verdict, out.Native = model.Drop, true
 		case "ct", "lookup":
 			out.Conditional, out.Native = true, true
+		case "meta":
+			setsMark := data.At(unix.NFTA_META_SREG) != nil && data.At(unix.NFTA_META_KEY).Number() == unix.NFT_META_MARK
+			out.Conditional, out.Native = true, out.Native || setsMark
 		case "target":
 			if data.At(unix.NFTA_TARGET_NAME).Text() == "REJECT" {
 				out.Verdict = model.Drop

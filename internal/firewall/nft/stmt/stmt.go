@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -205,4 +206,12 @@ func Concat(fields ...[]byte) (key []byte) {
 		key = append(append(key, one...), make([]byte, -len(one)&3)...)
 	}
 	return key
+}
+
+// LeavesBy matches the outgoing link by its name, or by the start of it if that ends in *.
+func LeavesBy(name string) Clause {
+	if start, wild := strings.CutSuffix(name, "*"); wild {
+		return OutputLink.Compare(expr.CmpOpEq, []byte(start))
+	}
+	return OutputLink.Compare(expr.CmpOpEq, LinkName(name))
 }

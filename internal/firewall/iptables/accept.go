@@ -1,0 +1,67 @@
+package iptables
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+var (
+	gateBit  = fmt.Sprintf("%#x/%#[1]x", 1<<model.GateMarkBit)
+	markGate = []string{"-j", "MARK", "--set-xmark", gateBit}
+)
+
+// accepting returns the chain for accepts, and what that rests on. own says that the NAT is in this back end too.
+func (b *Backend) accepting(own bool) (chain, []model.Item) {
+	entry := chain{forwardChain.table, cmp.Or(b.Path.Chain, forwardChain.name)}
+	items := []model.Item{acceptChain}
+	if b.Path.Gate == "" {
+		items = append(items, entry.rule(beforeCatchAll, "", "-j", acceptChain.name))
+	} else {
+		items = append(items, gateMarkChain, gateChain,
+			entry.rule(beforeCatchAll, "", "-j", gateMarkChain.name),
+			chain{entry.table, b.Path.Gate}.rule(beforeCatchAll, "", "-m", "mark", "--mark", gateBit, "-j", gateChain.name),
+			gateChain.rule(first, "", "-j", "MARK", "--set-xmark", fmt.Sprintf("0x0/%#x", 1<<model.GateMarkBit)),
+			gateChain.rule(last, "", "-j", acceptChain.name))
+	}
+	if own {
+		return acceptChain, items
+	}
+	return guestChain, append(items, guestChain, guestHook)
+}
+
+// outbound returns the target for what containers send, and what that rests on.
+// Behind a kill switch, they open no connection by another link than its tunnels.
+func (b *Backend) outbound() (target string, items []model.Item) {
+	if !b.Confined {
+		return model.Accept, nil
+	}
+	items = []model.Item{vpnChain, vpnChain.rule(last, "", "-m", "conntrack", "--ctdir", "REPLY", "-j", model.Accept)}
+	for _, tunnel := range b.Tunnels {
+		if start, wild := strings.CutSuffix(tunnel, "*"); wild {
+			tunnel = start + "+"
+		}
+		items = append(items, vpnChain.rule(last, "", "-o", tunnel, "-j", model.Accept))
+	}
+	return vpnChain.name, items
+}
+
+func (b *Backend) accept(addr netip.Addr, own bool, owner ledger.Tag) []model.Item {
+	in, items := b.accepting(own)
+	target, confining := b.outbound()
+	from, to := []string{"-s", addr.String()}, []string{"-d", addr.String()}
+	items = append(append(items, confining...),
+		in.rule(last, owner, append(from, "-j", target)...),
+		in.rule(last, owner, append(to, "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", model.Accept)...))
+	if b.Confined {
+		items = append(items, vpnChain.rule(last, owner, append(to, "-j", model.Accept)...))
+	}
+	if b.Path.Gate != "" {
+		items = append(items, gateMarkChain.rule(last, owner, append(from, markGate...)...), gateMarkChain.rule(last, owner, append(to, markGate...)...))
+	}
+	return items
+}

@@ -1,0 +1,93 @@
+package model
+
+import (
+	"encoding/binary"
+	"slices"
+)
+
+// Passage is what a rule asks of a packet, if it matches new connections whatever their destination and protocol.
+// It is zero for any other rule.
+type Passage struct {
+	Wide bool
+	// In and Out are links, and empty for any. A name that ends in * stands for all that begin so.
+	In, Out []string
+	// ExceptOut turns Out round.
+	ExceptOut bool
+	// Source says that only some sources or incoming links match.
+	Source bool
+	// Mapped says that a verdict map accepts by those links.
+	Mapped bool
+}
+
+// Confinement keeps containers to the links that a VPN's kill switch lets forwarded traffic out by.
+type Confinement struct {
+	Confined bool
+	// Tunnels are named as in a Passage.
+	Tunnels []string
+}
+
+// NewState is the bit of new connections, in nftables and in iptables' matches.
+const NewState = 1 << 3
+
+// AdmitsNew reports whether one of iptables' matches, in the kernel's encoding, lets every new connection by.
+func AdmitsNew(match string, info []byte) bool {
+	// These are of struct xt_conntrack_mtinfo3.
+	const flags, inverted, states, onlyState = 146, 148, 150, 1
+	switch {
+	case match == "state" && len(info) >= 4:
+		return binary.NativeEndian.Uint32(info)&NewState != 0
+	case match == "conntrack" && len(info) >= states+2:
+		const alias = 1 << 13 // XT_CONNTRACK_STATE_ALIAS says that the user wrote -m state.
+		number := func(at int) uint16 { return binary.NativeEndian.Uint16(info[at:]) }
+		return number(flags)&^alias == onlyState && (number(states)&NewState != 0) != (number(inverted)&onlyState != 0)
+	}
+	return match == "comment"
+}
+
+// mostChains bounds the cost beside chains that multiply with Services or pods.
+const mostChains = 64
+
+// tailscaleChain accepts what leaves by Tailscale's link on any host, and is no kill switch.
+const tailscaleChain = "ts-forward"
+
+// Passages returns the ways by which a base chain, and those that it leads to, let new connections pass.
+func (t Table) Passages(base string) (all []Passage) {
+	seen := []string{tailscaleChain}
+	var walk func(name string, outer Passage)
+	walk = func(name string, outer Passage) {
+		chain := t[name]
+		if chain == nil || chain.Passages == nil || Ours(name) || slices.Contains(seen, name) || len(seen) > mostChains || name != base && chain.Uses > mostRules {
+			return
+		}
+		seen = append(seen, name)
+		end, _ := t.CatchAll(name)
+		rules, passages := chain.Rules(), chain.Passages()
+		for i, rule := range rules[:min(end+1, len(rules))] {
+			passage := passages[i]
+			if !passage.Wide || Ours(rule.Verdict) {
+				continue
+			}
+			if passage.Source = passage.Source || outer.Source; len(passage.In) == 0 {
+				passage.In = outer.In
+			}
+			switch target := rule.Verdict; {
+			case target == Accept, passage.Mapped, target == Return && name != base && len(passage.Out) > 0:
+				all = append(all, passage)
+			case t[target] == nil:
+			case len(passage.Out) > 0:
+				if t[target].Uses <= mostRules && t.accepts(target) {
+					all = append(all, passage)
+				}
+			case !rule.Conditional || passage.Source:
+				walk(target, passage)
+			}
+		}
+	}
+	walk(base, Passage{})
+	return all
+}
+
+func (t Table) accepts(name string) bool {
+	_, verdict := t.fallThrough([]string{name})
+	return verdict == Accept
+}

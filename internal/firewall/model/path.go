@@ -1,0 +1,90 @@
+package model
+
+import "slices"
+
+// GateMarkBit is the bit of the packet mark that a container's packet has between a Path's Chain and its Gate.
+const GateMarkBit = 12
+
+// Path says where Cleat's accept belongs on the way from a base chain to its final drop, so that every denial comes first.
+type Path struct {
+	// Chain is the last on the way that nothing else leads to. The accept goes before its CatchAll, unless there is a Gate.
+	Chain string
+	// Gate is a later chain that has denials, and that a denial or the host's input may send packets to as well.
+	// The accept is before its CatchAll, and only for packets that were marked before Chain's.
+	Gate string
+	// Nested says that there are denials beyond the base chain.
+	Nested bool
+}
+
+// Path follows a packet that no rule matches.
+func (t Table) Path(base string) Path {
+	path, way := Path{Chain: base}, []string{base}
+	_, drops := t.CatchAll(base)
+	// marked are the rules that a packet passes between Chain and the last of way.
+	var marked []Rule
+	for {
+		name := way[len(way)-1]
+		index, _ := t.CatchAll(name)
+		rules := t.Rules(name)
+		if drops && name != base && slices.ContainsFunc(rules[:index], t.mayDeny) {
+			if path.Nested = true; name != path.Chain {
+				path.Gate = name
+			}
+		}
+		if name != path.Chain {
+			marked = append(marked, rules[:index]...)
+		}
+		if index == len(rules) {
+			return path
+		}
+		next := rules[index].Verdict
+		// The mark could not tell a denial that leads to the next chain from the way there.
+		if t[next] == nil || Ours(next) || slices.Contains(way, next) || t.leadTo(marked, next, map[string]bool{}) {
+			return path
+		}
+		if way = append(way, next); name == path.Chain && t[next].Uses == len(t.Rules(next))+1 {
+			path.Chain = next
+		}
+	}
+}
+
+func (t Table) mayDeny(rule Rule) bool {
+	return rule.Verdict == Drop || t[rule.Verdict] != nil && !Ours(rule.Verdict)
+}
+
+func (t Table) leadTo(rules []Rule, chain string, seen map[string]bool) bool {
+	return slices.ContainsFunc(rules, func(rule Rule) bool {
+		if rule.Verdict == chain || seen[rule.Verdict] || Ours(rule.Verdict) {
+			return rule.Verdict == chain
+		}
+		seen[rule.Verdict] = true
+		return t.leadTo(t.Rules(rule.Verdict), chain, seen)
+	})
+}
+
+// HasOtherJumps reports whether a chain that is not among known leads to one of Cleat's. It reads no such chain.
+func (t Table) HasOtherJumps(known []string, own func(chain string) bool) bool {
+	jumps := 0
+	for name, chain := range t {
+		if !own(name) && !slices.Contains(known, name) {
+			continue
+		}
+		rules := chain.Rules()
+		if own(name) {
+			jumps += chain.Uses - len(rules)
+		}
+		for _, rule := range rules {
+			if own(rule.Verdict) {
+				jumps--
+			}
+		}
+	}
+	return jumps > 0
+}
+
+// Shape is how containers' traffic is let through a table.
+type Shape struct {
+	// Paths has the base chains that need an accept.
+	Paths map[string]Path
+	Confinement
+}

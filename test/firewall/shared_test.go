@@ -1,0 +1,95 @@
+package firewall
+
+import (
+	"strings"
+	"testing"
+)
+
+// In each of these the chain rest denies port 25 and ends in the final drop. A denial of port 26 and the host's input may lead there too.
+func TestDenialsBesideTheFinalDropStay(t *testing.T) {
+	t.Parallel()
+	own := []string{"-N rest", "-A rest -p tcp --dport 25 -j REJECT", "-A rest -j REJECT", "-A FORWARD -p tcp --dport 26 -j REJECT", "-A FORWARD -j rest"}
+	shared := []string{
+		"-N rest", "-A rest -p tcp --dport 25 -j REJECT", "-A rest -p tcp -j REJECT --reject-with tcp-reset", "-A rest -p icmp -j REJECT", "-A rest -j REJECT",
+		"-N mine", "-A mine -p tcp --dport 26 -j rest", "-A mine -g rest", "-A FORWARD -j mine", "-A INPUT -p tcp --dport 7000 -j rest",
+	}
+	for name, row := range map[string]struct {
+		driver driver
+		load   func(*host)
+	}{
+		"its own, in legacy": {legacy, func(h *host) { h.iptables(own...) }},
+		"its own, in nft":    {nft, func(h *host) { h.iptables(own...) }},
+		"shared, in legacy":  {legacy, func(h *host) { h.iptables(shared...) }},
+		"shared, in nft":     {iptablesNFT, func(h *host) { h.iptables(shared...) }},
+		"shared, native": {nft, func(h *host) {
+			h.loadNative(`table inet filter { chain rest { tcp dport 25 reject; reject; }
+				chain input { type filter hook input priority 0; tcp dport 7000 jump rest; }
+				chain early { type filter hook forward priority -5; goto rest; }
+				chain forward { type filter hook forward priority 0; tcp dport 26 jump rest; jump rest; }; }`)
+		}},
+	} {
+		parallel(t, name, func(t *testing.T) {
+			h := newHost(t, row.driver)
+			h.outside.Serve("mail", 25)
+			h.outside.Serve("other", 26)
+			h.Serve("host", 7000)
+			// No packet may leave with Cleat's bit.
+			h.loadNative("table inet watch { chain out { type filter hook postrouting priority 0; meta mark & 0x1000 != 0 drop; }; }")
+			row.load(h)
+			foreign := h.foreignRules()
+			p := h.start("a", network{native: true}, tcp(8080))
+			check := func() {
+				t.Helper()
+				p.works(8080)
+				p.must("CHECK")
+				for _, f := range dualStack {
+					p.CannotReach(f.outside, 25)
+					p.CannotReach(f.outside, 26)
+					if strings.HasPrefix(name, "shared") {
+						p.CannotReach(f.host, 7000)
+					}
+				}
+			}
+			check()
+			h.Cleat("repair")
+			h.wantNoEvent("put back")
+			if row.driver != legacy {
+				h.Sh("{ echo flush ruleset; nft list ruleset; } >/run/saved; nft -f /run/saved")
+				h.Cleat("repair")
+				check()
+				foreign = h.foreignRules()
+			}
+			h.del(p)
+			if listing := h.Rules(); strings.Contains(listing, "CLEAT") || h.foreignRules() != foreign {
+				t.Errorf("left behind:\n%s", listing)
+			}
+		})
+	}
+}
+
+// An accept that stayed in the chain would overrule the denial that still leads there.
+func TestAcceptLeavesAChainThatBecomesADenial(t *testing.T) {
+	t.Parallel()
+	for name, steps := range map[string][2]string{
+		"iptables": {
+			"iptables-nft -N rest; iptables-nft -A rest -p tcp --dport 26 -j REJECT; iptables-nft -A rest -j REJECT; iptables-nft -A FORWARD -j rest",
+			"iptables-nft -D FORWARD -j rest; iptables-nft -A FORWARD -p tcp --dport 25 -j rest; iptables-nft -P FORWARD DROP",
+		},
+		"native": {
+			"nft 'table inet filter { chain rest { reject; }; chain forward { type filter hook forward priority 0; policy drop; jump rest; }; }'",
+			"nft 'flush chain inet filter forward; add rule inet filter forward tcp dport 25 jump rest'",
+		},
+	} {
+		parallel(t, name, func(t *testing.T) {
+			h := newHost(t, nft)
+			h.outside.Serve("mail", 25)
+			h.Sh("%s", steps[0])
+			p := h.start("a", network{native: true})
+			p.Reaches("mail", v4.outside, 25)
+			h.Sh("%s", steps[1])
+			h.Cleat("repair")
+			p.Reaches("outside", v4.outside, 80)
+			p.CannotReach(v4.outside, 25)
+		})
+	}
+}
