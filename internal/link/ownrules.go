@@ -27,6 +27,8 @@ type rawRule struct {
 	target int
 	// suppress is suppress_prefixlength, or negative.
 	suppress int
+	// protocol is zero before Linux 4.17.
+	protocol uint8
 }
 
 // selector is the packets that a rule applies to.
@@ -49,11 +51,16 @@ func (s selector) general() bool {
 	return s.tos == 0
 }
 
-func (r rawRule) isOwn() bool { return r.table == SteeringTable }
+// isOwn recognises the rules of ownRules.
+func (r rawRule) isOwn() bool {
+	return r.table == SteeringTable && (r.action == unix.FR_ACT_GOTO || r.suppress == 0 || r.general())
+}
 
-// isOverlays recognises the agent's rule for a range of pods, which a goto should pass too.
-func (r rawRule) isOverlays() bool {
-	return r.table == unix.RT_TABLE_MAIN && r.dstBits > 0 && r.suppress == int(r.dstBits)-1
+// isCleatsOther recognises the agent's rule for a range of pods, and the firewall's for the marks of published ports.
+// They need no copy, and a goto may pass them.
+func (r rawRule) isCleatsOther() bool {
+	forPods := r.table == unix.RT_TABLE_MAIN && r.dstBits > 0 && r.suppress == int(r.dstBits)-1
+	return forPods || r.has(unix.FRA_FWMARK) && (r.table == SteeringTable || r.protocol == steeringProtocol)
 }
 
 func listRules(family kernel.Family) ([]rawRule, error) {
@@ -91,7 +98,9 @@ func decodeRule(header unix.RtMsg, attributes kernel.Attributes) rawRule {
 			rule.target = number()
 		case unix.FRA_SUPPRESS_PREFIXLEN:
 			rule.suppress = number()
-		case unix.FRA_SUPPRESS_IFGROUP, unix.FRA_PROTOCOL, unix.FRA_FLOW, unix.FRA_PAD:
+		case unix.FRA_PROTOCOL:
+			rule.protocol = value[0]
+		case unix.FRA_SUPPRESS_IFGROUP, unix.FRA_FLOW, unix.FRA_PAD:
 		default:
 			selecting.Write(nl.NewRtAttr(int(kind), value).Serialize())
 		}
@@ -145,7 +154,7 @@ func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 func exemptions(host []rawRule, priority int) (copies []rawRule) {
 	// A goto must pass none of the administrator's rules.
 	at := priority
-	if at > 1 && !slices.ContainsFunc(host, func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isOverlays() }) {
+	if at > 1 && !slices.ContainsFunc(host, func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isCleatsOther() }) {
 		at--
 	}
 	// A refusal of all packets, or of just those that a VPN's rule selects, is the VPN's stop for when its table is empty.
@@ -154,7 +163,7 @@ func exemptions(host []rawRule, priority int) (copies []rawRule) {
 		looksUp := rule.action == unix.FR_ACT_TO_TBL
 		copied := rawRule{selector: rule.selector, priority: at, table: SteeringTable, suppress: -1}
 		switch {
-		case rule.priority <= priority, rule.isOwn(), rule.isOverlays(), rule.action == unix.FR_ACT_NOP, rule.has(unix.FRA_L3MDEV), rule.table == unix.RT_TABLE_LOCAL:
+		case rule.priority <= priority, rule.isOwn(), rule.isCleatsOther(), rule.action == unix.FR_ACT_NOP, rule.has(unix.FRA_L3MDEV), rule.table == unix.RT_TABLE_LOCAL:
 		case looksUp && rule.table == unix.RT_TABLE_MAIN:
 			if rule.selector == (selector{}) && rule.suppress <= 0 {
 				return copies[:needed]
@@ -178,11 +187,12 @@ func arranged(host, want []rawRule) bool {
 	skipsUntil := 0
 	for _, rule := range host {
 		switch {
-		case rule.isOwn() && (len(want) == 0 || rule != want[0]):
-			return false
 		case rule.isOwn():
+			if rule.protocol = 0; len(want) == 0 || rule != want[0] {
+				return false
+			}
 			want, skipsUntil = want[1:], max(skipsUntil, rule.target)
-		case rule.priority < skipsUntil && !rule.isOverlays():
+		case rule.priority < skipsUntil && !rule.isCleatsOther():
 			return false
 		}
 	}

@@ -1,8 +1,11 @@
 package firewall
 
 import (
+	"net/netip"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 func nativeForward(rules string) func(*host) {
@@ -96,5 +99,36 @@ func TestKillSwitchesAreToldFromOtherFirewalls(t *testing.T) {
 		row.load(h)
 		h.Cleat("repair")
 		p.wantConfined(row.confined, v4)
+	}
+}
+
+// The final drop is in a shared chain here, after a denial of port 25. The link to the far addresses is named like a tunnel.
+func TestPodsStayBehindAKillSwitchAndADenial(t *testing.T) {
+	t.Parallel()
+	for name, load := range map[string]func(*host){
+		"iptables": inIPTables("nft", "-N rest", "-A rest -p tcp --dport 25 -j REJECT", "-A rest -j REJECT", "-A INPUT -p tcp --dport 7000 -j rest",
+			"-A FORWARD -i lan0 -o vpn0 -j ACCEPT", "-A FORWARD -j rest"),
+		"native": func(h *host) {
+			h.loadNative(`table inet guard { chain rest { tcp dport 25 reject; reject; }
+				chain forward { type filter hook forward priority 0; tcp dport 26 jump rest; iifname "lan0" oifname "vpn0" accept; jump rest; }; }`)
+		},
+	} {
+		parallel(t, name, func(t *testing.T) {
+			h := newHost(t, nft)
+			h.connectVPN("$ip rule add pref 5270 lookup 52").Serve("mail", 25)
+			own := []netip.Prefix{netip.MustParsePrefix("172.16.0.0/24")}
+			pod := h.NewContainer("pod")
+			h.Sh(`ip link add pod up type veth peer name eth0 netns pod; ip addr add 172.16.0.1/24 dev pod; echo 1 >/proc/sys/net/ipv4/ip_forward
+				ip route add throw %s table 52; ip route add throw %s table 52`, own[0], v4.outside)
+			pod.Sh("ip addr add 172.16.0.2/24 dev eth0; ip link set eth0 up; ip route add default via 172.16.0.1")
+			pod.Serve("pod", 80)
+			h.outside.Sh("ip route add %s via %s", own[0], v4.host)
+			load(h)
+			h.setNode(&ledger.Node{Networks: own, Subnets: own, Driver: ledger.NFT, Forward: true, Masquerade: true})
+			pod.Reaches("exit", v4.far, 80)
+			h.outside.Reaches("pod", "172.16.0.2", 80)
+			pod.CannotReach(v4.far, 25)
+			pod.CannotReach(v4.outside, 80)
+		})
 	}
 }

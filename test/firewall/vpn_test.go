@@ -3,6 +3,7 @@ package firewall
 import (
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/link"
@@ -246,4 +247,34 @@ func TestRulesAfterTheVPNsStayInForce(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The firewall's rules for a second uplink name Cleat's table too, and calls at once must not undo each other's work.
+func TestSteeringRulesSettle(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	router := h.plugSecondUplink()
+	h.inEachFamily(bySource + "; $ip rule add pref 50 lookup 52; $ip rule add pref 60 iif guest0 prohibit")
+	var pods []*pod
+	for i := range 4 {
+		pods = append(pods, h.newPod(fmt.Sprint("pod", i), network{native: true}, tcp(8080+i), udp(8080+i)))
+	}
+	var calls sync.WaitGroup
+	for _, p := range pods {
+		calls.Go(func() {
+			if err := p.run("ADD"); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	calls.Wait()
+	rules := h.Sh("ip rule; ip -6 rule")
+	if strings.Count(rules, "goto") != len(dualStack) || strings.Count(rules, "49:") != len(dualStack) {
+		t.Errorf("want one exemption and one rule at 49 in each family:\n%s", rules)
+	}
+	if h.Cleat("repair"); h.Sh("ip rule; ip -6 rule") != rules {
+		t.Errorf("a repair has changed\n%s\nto\n%s", rules, h.Sh("ip rule; ip -6 rule"))
+	}
+	h.wantNoEvent("put back")
+	pods[0].answersOnSecond(router, 8080)
 }
