@@ -57,7 +57,7 @@ func (s *session) raiseLocalnet(rules model.Rules) error {
 		if err := users.NoteFiltered(); err != nil {
 			return err
 		}
-		if err := (shape.LocalnetFilter{Link: link, Raised: users.Raised()}).Ensure(); err != nil {
+		if err := (shape.LocalnetFilter{Link: link, Raised: users.Raised()}).Ensure(s.Ledger); err != nil {
 			outcome := "published ports do not answer on 127.0.0.1"
 			if routesLocalnet(link) {
 				outcome = "a flush of the firewall would open the host's 127.0.0.1 to " + link
@@ -154,7 +154,7 @@ func EraseLocalnet(filter shape.LocalnetFilter) error {
 			return err
 		}
 	}
-	return filter.Remove()
+	return filter.Erase()
 }
 
 // DisownLocalnets leaves route_localnet on for the reference plugin. The filters go, since its rules do not mark its replies.

@@ -95,6 +95,9 @@ func prepareOwn(bridge netlink.Link, want ledger.Bridge) (err error) {
 	if want.Filtering {
 		err = ensureFiltering(bridge)
 	}
+	if !hasLivePort(bridge) {
+		prepareQdisc(bridge)
+	}
 	if bridge.Attrs().Flags&net.FlagUp == 0 {
 		// Until its link-local address is tested, the host cannot find its IPv6 neighbours.
 		err = cmp.Or(err, ensureIPv6(want.Name, "accept_dad", "0"))

@@ -20,7 +20,7 @@ type Restoration struct {
 }
 
 // restorable has the settings that can be put back. Lowering a link comes last, as routes need it up.
-var restorable = []setting{displaced, acceptRA, proxyNDP, srcValidMark, linkLocalLearning, promiscuous, linkMTU, disableIPv6, raised}
+var restorable = []setting{displaced, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, raised}
 
 // PlanRestoration lists the steps that undo this boot's changes. A setting that somebody has changed since is theirs, and stays.
 func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {

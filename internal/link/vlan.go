@@ -112,6 +112,7 @@ func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlin
 	if all, err := listVLANs(); err == nil && ready(gateway) && ready(port) && port.Attrs().MasterIndex == bridge.Attrs().Index && inVLANs(all[int32(port.Attrs().Index)], vlans) {
 		return gateway, nil
 	}
+	prepareQdisc(gateway)
 	if err := errors.Join(
 		netlink.LinkSetAlias(gateway, gatewayAlias), netlink.LinkSetAlias(port, gatewayAlias),
 		keepFromIPv6(port.Attrs().Name), ensureIPv6(name, "accept_ra", "0"), ensureIPv6(name, "accept_dad", "0"),

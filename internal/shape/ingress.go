@@ -2,53 +2,28 @@ package shape
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // A link has one qdisc for what it receives, which the localnet filter shares with a limit's
 // redirect. The filter goes first, since a packet that comes back from the ifb skips all filters.
 const localnetPriority, redirectPriority = 1, 2
 
-// These are the kinds of qdisc that a link gets if it has none. A redirect's is the reference plugin's. The filter's has room
-// for other programs' egress filters, which the other kind would silently run on what the link receives.
-const localnetQdisc, redirectQdisc = "clsact", "ingress"
-
-func ingressQdisc(on netlink.Link, kind string) netlink.Qdisc {
-	attrs := netlink.QdiscAttrs{LinkIndex: on.Attrs().Index, Handle: ingressHandle, Parent: netlink.HANDLE_INGRESS}
-	if kind == redirectQdisc {
-		return &netlink.Ingress{QdiscAttrs: attrs}
-	}
-	return &netlink.Clsact{QdiscAttrs: attrs}
-}
-
-func ensureIngress(on netlink.Link, kind string) error {
-	if err := netlink.QdiscAdd(ingressQdisc(on, kind)); !errors.Is(err, unix.EEXIST) {
-		return err
-	}
-	return nil
-}
+// A redirect's qdisc is the reference plugin's, if the link has none yet.
+const redirectQdisc = link.Ingress
 
 // ingressFilter has a parent that both kinds of qdisc take.
 func ingressFilter(on netlink.Link, priority uint16) netlink.FilterAttrs {
 	return netlink.FilterAttrs{LinkIndex: on.Attrs().Index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: priority, Protocol: unix.ETH_P_ALL}
 }
 
-func filtersOf(on netlink.Link, parent uint32) ([]netlink.Filter, error) {
-	filters, err := kernel.Dump(func() ([]netlink.Filter, error) { return netlink.FilterList(on, parent) })
-	if err != nil {
-		return nil, fmt.Errorf("list the filters of %s: %w", on.Attrs().Name, err)
-	}
-	return filters, nil
-}
-
 func ingressFilters(on netlink.Link) ([]netlink.Filter, error) {
-	return filtersOf(on, netlink.HANDLE_MIN_INGRESS)
+	return link.Filters(on, netlink.HANDLE_MIN_INGRESS)
 }
 
 // redirectTarget returns the index of the link that a filter sends packets to, or zero.
@@ -106,20 +81,10 @@ func demoteRedirect(veth netlink.Link, filters []netlink.Filter) error {
 
 // removeIdleIngress deletes a qdisc of a kind that Cleat makes on such a link, if it has no filter.
 func removeIdleIngress(on netlink.Link) error {
-	in, inErr := ingressFilters(on)
-	out, outErr := filtersOf(on, netlink.HANDLE_MIN_EGRESS)
-	if err := errors.Join(inErr, outErr); err != nil || len(in)+len(out) > 0 {
-		return err
+	if on.Type() == "veth" {
+		return link.RemoveIdleQdisc(on, link.Clsact, redirectQdisc)
 	}
-	// Invalid: there is none, or one of the other kind.
-	err := netlink.QdiscDel(ingressQdisc(on, localnetQdisc))
-	if errors.Is(err, unix.EINVAL) && on.Type() == "veth" {
-		err = netlink.QdiscDel(ingressQdisc(on, redirectQdisc))
-	}
-	if errors.Is(err, unix.EINVAL) {
-		return nil
-	}
-	return unlessGone(err)
+	return link.RemoveIdleQdisc(on, link.Clsact)
 }
 
 func unlessGone(err error) error {

@@ -105,7 +105,7 @@ func LocalnetFilters() ([]LocalnetFilter, error) {
 }
 
 // Ensure puts the filter in force, unless its link has one or is gone.
-func (f LocalnetFilter) Ensure() error {
+func (f LocalnetFilter) Ensure(book *ledger.Ledger) error {
 	on, err := link.Named(f.Link)
 	if on == nil {
 		return err
@@ -116,7 +116,7 @@ func (f LocalnetFilter) Ensure() error {
 	if err != nil || slices.ContainsFunc(filters, isLocalnetFilter) {
 		return err
 	}
-	if err = errors.Join(ensureIngress(on, localnetQdisc), demoteRedirect(on, filters)); err == nil {
+	if err = errors.Join(ensureLocalnetQdisc(on, book), demoteRedirect(on, filters)); err == nil {
 		err = f.add(on)
 	}
 	switch {
@@ -125,7 +125,27 @@ func (f LocalnetFilter) Ensure() error {
 	case slices.ContainsFunc(filters, func(other netlink.Filter) bool { return other.Attrs().Priority == localnetPriority }):
 		return fmt.Errorf("add a filter to %s: %w; another has the priority 1 there, so give that a higher number", f.Link, err)
 	}
-	return errors.Join(fmt.Errorf("add a filter to %s (this needs the modules sch_ingress and cls_bpf): %w", f.Link, err), removeIdleIngress(on))
+	return errors.Join(fmt.Errorf("add a filter to %s (this needs the modules sch_ingress and cls_bpf): %w", f.Link, err), removeUnlessShared(on))
+}
+
+// isShared is false for the link to a single container, whose peer is in that container's namespace.
+func isShared(on netlink.Link) bool {
+	return on.Attrs().NetNsID < 0 || on.Type() != "veth" && on.Type() != "netkit"
+}
+
+func ensureLocalnetQdisc(on netlink.Link, book *ledger.Ledger) error {
+	if isShared(on) {
+		return link.EnsureSharedQdisc(on, book)
+	}
+	return link.EnsureQdisc(on, link.Clsact)
+}
+
+// removeUnlessShared spares the qdisc of a link that others use, since deleting it would drop their packets.
+func removeUnlessShared(on netlink.Link) error {
+	if isShared(on) {
+		return nil
+	}
+	return removeIdleIngress(on)
 }
 
 // add is by hand, as the library knows only programs that bpf(2) has loaded.
@@ -157,8 +177,18 @@ func (f LocalnetFilter) add(on netlink.Link) error {
 	return err
 }
 
-// Remove takes the filter off its link, with the qdisc if nothing else needs that.
-func (f LocalnetFilter) Remove() error { return f.remove(removeIdleIngress) }
+// Remove takes the filter off its link. The qdisc goes too if the link is one container's, and nothing else needs it.
+func (f LocalnetFilter) Remove() error { return f.remove(removeUnlessShared) }
+
+// Erase is Remove for when the record of a shared link's qdisc is lost. That of Cleat's own link goes with the link.
+func (f LocalnetFilter) Erase() error {
+	return f.remove(func(on netlink.Link) error {
+		if link.IsOwn(on) {
+			return nil
+		}
+		return removeIdleIngress(on)
+	})
+}
 
 // RemoveWithoutLoss leaves the empty qdisc, since the kernel drops what a link sends while any of its qdiscs is deleted.
 func (f LocalnetFilter) RemoveWithoutLoss() error {

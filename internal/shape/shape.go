@@ -80,7 +80,7 @@ func Make(limit ledger.Limit) error {
 	if err := addBucket(ifb, limit.Egress); err != nil {
 		return err
 	}
-	if err = ensureIngress(veth, redirectQdisc); err == nil {
+	if err = link.EnsureQdisc(veth, redirectQdisc); err == nil {
 		err = addRedirect(veth, ifb.Index)
 	}
 	if err != nil {

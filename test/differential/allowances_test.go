@@ -78,7 +78,7 @@ var allowances = []allowance{
 	allow("device-result", "host-device in user space", `"DPDKMode"|"pciBusID":"0000:3b:00.2"`, `ADD: result interfaces 0 (name|sandbox)`+lacked),
 	allow("sbr-families", "sbr with two families", `"type":"sbr"`, `ADD: container route6 100 fd01::/64 eth0`+lost),
 	allow("pod-name", "dhcp for a pod", `"type":"dhcp".*K8S_POD_NAME=web`, `DEL: the server's lease: 192.0.2.50 \* 00:63:2f:6e:65:74:2f:65:74:68:30 => 192.0.2.50 web 00:63:2f:6e:65:74:2f:65:74:68:30`),
-	allow("localnet-filter", "portmap", `"portMappings":\[`, `ADD: host qdisc \S+ (clsact|ingress)\b.*`),
+	allow("localnet-filter", "portmap", `"portMappings":\[|"type":"(bridge|flannel)"`, `ADD: host qdisc <veth> (clsact|ingress)\b.*|[\w ]+: host qdisc (cni0|br\d)\S* clsact\b.*`),
 	allow("localnet", "portmap hostIP", `"portMappings":\[`, `ADD: host sysctl ipv4/conf/\w+/route_localnet: 1 => 0`),
 	allow("published-ports", "firewall and a published port", `"type":"portmap".*"type":"firewall".*FORWARD DROP`, `ADD: (tcp|udp) outside to the port: no answer => c sees 192.0.2.2`),
 	allow("missing-burst", "bandwidth with no burst", `"ingressRate":\d+\}`, accepted),

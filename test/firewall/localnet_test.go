@@ -41,10 +41,12 @@ func TestLoopbackStaysPrivateAfterAFlush(t *testing.T) {
 	type row struct {
 		network
 		bridgeNetfilter bool
+		// shared is the qdisc that stays with the network.
+		shared string
 	}
 	inEachCase(t, map[string]row{
-		"bridge with br_netfilter": {network{native: true}, true},
-		"ptp":                      {network{link: keys{"type": "ptp"}}, false},
+		"bridge with br_netfilter": {network{native: true}, true, "qdisc clsact ffff: dev br0 parent ffff:fff1"},
+		"ptp":                      {network{link: keys{"type": "ptp"}}, false, ""},
 	}, func(t *testing.T, h *host, r row) {
 		h.bridgeNetfilter(r.bridgeNetfilter)
 		h.ServeAt("private", "127.0.0.1:9000")
@@ -60,8 +62,8 @@ func TestLoopbackStaysPrivateAfterAFlush(t *testing.T) {
 		h.Sh("tc filter del dev %s ingress", link)
 		p.Reaches("private", "127.0.0.1", 9000)
 		h.del(p)
-		if h.wantNothingLeft(); h.qdiscs() != "" {
-			t.Errorf("DEL has left %s", h.qdiscs())
+		if h.wantNothingLeft(); h.qdiscs() != r.shared {
+			t.Errorf("DEL has left the qdiscs %q, want %q", h.qdiscs(), r.shared)
 		}
 	})
 }

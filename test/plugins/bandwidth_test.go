@@ -145,7 +145,7 @@ func TestBandwidthKeys(t *testing.T) {
 
 			// Its own DEL lifts the limit and leaves the link, whatever the keys have become.
 			h.Del(chain(plugin("bandwidth", `"ingressRate":-1`)), c.Call())
-			facts{"tc qdisc show | sed /noqueue/d; ip link show type ifb": "^$"}.holdIn(t, h.Namespace)
+			facts{trafficControl + "; ip link show type ifb": "^$"}.holdIn(t, h.Namespace)
 			h.Reaches("c1", "10.1.0.2", 80)
 		})
 	}

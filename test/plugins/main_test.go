@@ -119,11 +119,17 @@ const (
 	ifb  = `$(ip -brief link show type ifb | sed 's/ .*//')`
 )
 
+// trafficControl lists the qdiscs and filters, but for the empty clsact that a bridge keeps.
+const trafficControl = `tc qdisc show | while read -r qdisc kind handle dev name rest; do
+	if [ $kind = clsact ] && [ -n "$(ip link show $name type bridge)" ]; then tc filter show dev $name ingress
+	elif [ $kind != noqueue ]; then echo $kind $name; fi
+done`
+
 // vacant wants nothing of any attachment on the host.
 func vacant(t *testing.T, h *nettest.Host) {
 	t.Helper()
 	facts{
-		"ip -brief link show type veth; ip -brief link show type ifb; tc qdisc show | sed /noqueue/d": "^$",
-		"find /var/lib -path '*/attachments/*' -o -name '10.*' -o -name 'fd0*:*'":                     "^$",
+		"ip -brief link show type veth; ip -brief link show type ifb; " + trafficControl: "^$",
+		"find /var/lib -path '*/attachments/*' -o -name '10.*' -o -name 'fd0*:*'":        "^$",
 	}.holdIn(t, h.Namespace)
 }
