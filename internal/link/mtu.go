@@ -47,6 +47,20 @@ func DefaultMTU(name string, gateways []netip.Prefix, book *ledger.Ledger) (int,
 	return slices.Min(mtus), nil
 }
 
+// ForeignBridgeMTU returns the MTU that a new port needs to match a bridge that Cleat did not make, or 0 if it needs none.
+// A bridge silently drops the frames that are too large for a port. The result is large enough for IPv6.
+func ForeignBridgeMTU(name string, book *ledger.Ledger) (int, error) {
+	bridge, err := byName(name)
+	if bridge == nil || bridge.Type() != "bridge" || IsOwn(bridge) {
+		return 0, err
+	}
+	mtu, err := foreignMTU(bridge, book)
+	if err != nil || mtu == ethernetMTU {
+		return 0, err
+	}
+	return max(mtu, minIPv6MTU), nil
+}
+
 // foreignMTU does not see the value that pinning passes through.
 func foreignMTU(bridge netlink.Link, book *ledger.Ledger) (int, error) {
 	lock, err := book.LockSettings()

@@ -82,7 +82,12 @@ func (b *bridge) prepareLink(c *call) (err error) {
 	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTUFor("mtu", b.MTU, b.addresses.gateways()), c.refuseUnknownArgs())
 }
 
-func (b *bridge) add(c *call, a *attach.Attachment) (cni.Result, error) {
+func (b *bridge) add(c *call, a *attach.Attachment) (_ cni.Result, err error) {
+	if b.MTU == 0 {
+		if b.MTU, err = link.ForeignBridgeMTU(b.Bridge, a.Ledger); err != nil {
+			return cni.Result{}, err
+		}
+	}
 	var parts ledger.Parts
 	if b.IPMasq && b.addresses.configured() {
 		driver, err := a.Driver(b.preference)

@@ -35,7 +35,7 @@ func TestUninstallPutsBackAForeignBridge(t *testing.T) {
 		before, keys string
 		during       facts
 	}{
-		"jumbo frames by its port": {"ip link add br0 up type bridge; mtu=9000; " + nic + "; echo 8000 >/proc/sys/net/ipv6/conf/br0/mtu", ipv4,
+		"jumbo frames by its port": {"ip link add br0 up type bridge; mtu=9000; " + nic + "; echo 8000 >/proc/sys/net/ipv6/conf/br0/mtu", `"mtu":1500,` + ipv4,
 			facts{"ip link show br0": "mtu 9000", "ip netns exec c1 ip link show eth0": "mtu 1500"}},
 		"jumbo frames and no port": {"ip link add br0 up mtu 9000 type bridge", `"mtu":9000`, facts{"ip link show br0": "mtu 9000"}},
 		"a smaller mtu":            {"ip link add br0 up type bridge; mtu=1500; " + nic, `"mtu":1400`, facts{"ip link show br0": "mtu 1500"}},
@@ -225,7 +225,7 @@ func TestGatewayOutlastsContainers(t *testing.T) {
 func TestForeignBridgeKeepsItsMTUUnderConcurrentAdds(t *testing.T) {
 	h, _ := newHost(t)
 	h.Sh("ip link add br0 up type bridge; mtu=9000; %s", nic)
-	small := bridge(onBr0)
+	small := bridge(onBr0, `"mtu":1500`)
 	following := strings.Replace(chain(plugin("cleat", onBr0, `"subnets":["10.2.0.0/24"]`)), `"net"`, `"other"`, 1)
 	var calls sync.WaitGroup
 	want := facts{"ip link show br0": "mtu 9000"}
