@@ -23,7 +23,7 @@ func (h *Host) Snapshot() []string {
 		{ ip route; ip -6 route; } | sed '/^fe80/d; s/ linkdown//; s/^/route /'
 		ip neigh show nud permanent
 		tc qdisc show | sed '/noqueue/d'
-		for dev in $(tc qdisc show | awk '$2 == "clsact" {print $5}'); do tc filter show dev $dev ingress 2>/dev/null | sed "s/^/$dev /"; done
+		for dev in $(tc qdisc show | awk '$2 == "clsact" {print $5}'); do tc filter show dev $dev ingress 2>/dev/null | sed -n "/ bpf /s/^/$dev /p"; done
 		grep -H 1 /proc/sys/net/ipv4/conf/*/route_localnet || true
 		find /var/lib/cni ! -type d ! -name 'events.log*' ! -path '*/cleat/ready/*' 2>/dev/null || true`), "\n")
 	for i, line := range lines {

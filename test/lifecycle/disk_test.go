@@ -127,7 +127,7 @@ func TestLostLedger(t *testing.T) {
 		n.serves(b)
 		n.Del(n.network, b.call)
 		// That Cleat had raised route_localnet was in the ledger. The filter stays as long as that does.
-		n.Sh("echo 0 >/proc/sys/net/ipv4/conf/br0/route_localnet; tc qdisc del dev br0 clsact")
+		n.Sh("echo 0 >/proc/sys/net/ipv4/conf/br0/route_localnet; tc filter del dev br0 ingress")
 		n.Unchanged(n.clean)
 	})
 }
