@@ -148,7 +148,7 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	request := packet{from: from.addr, to: addr, input: from.link}
 	reply := packet{from: addr, to: from.addr, input: c.hostLink}
 	if marked, ok := d.bySource.At(name, from.asks); ok {
-		request.mark, reply.mark = marked.RequestMark(), marked.Mark
+		request.mark, reply.mark = marked.Mark, marked.Mark
 	}
 	if ports.SNAT == ledger.SNATAll && ports.MarkChain == "" {
 		request.mark |= 1 << ports.MarkBit

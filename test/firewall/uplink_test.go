@@ -145,6 +145,19 @@ func TestRepliesOnASecondUplinkFollowTheHostsOwn(t *testing.T) {
 	}
 }
 
+func TestLaterRulesStillRefuseClientsOfASecondUplink(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	router := h.plugSecondUplink()
+	h.inEachFamily(bySource)
+	p := h.start("a", network{native: true}, tcp(8080), udp(8080))
+	p.answersOnSecond(router, 8080)
+	for _, f := range dualStack {
+		h.Sh("ip -%s rule add pref 1000 from %s prohibit", f.name[3:], f.far)
+		router.CannotReach(onSecond[f], 8080)
+	}
+}
+
 func TestSecondUplinkYieldsToOthersMarks(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, h *host) {
 		router := h.plugSecondUplink()
@@ -172,7 +185,7 @@ func TestAgentFollowsRulesForSourceAddresses(t *testing.T) {
 	router := h.plugSecondUplink()
 	p := h.start("a", network{native: true}, tcp(8080), udp(8080))
 	agent := h.StartAgent("--standalone").Await()
-	const whole = 6 // Three rules in each family.
+	const whole = 4 // Two rules in each family.
 	await := func(want int) {
 		t.Helper()
 		nettest.Eventually(t, fmt.Sprint(want, " routing rules"), func() bool {
@@ -181,7 +194,7 @@ func TestAgentFollowsRulesForSourceAddresses(t *testing.T) {
 	}
 	h.inEachFamily(bySource)
 	await(whole)
-	h.Sh("ip rule del pref 100 iif second")
+	h.Sh("ip rule del pref 100 from 10.89.0.0/24 lookup 200")
 	await(whole)
 	h.inEachFamily("$ip rule del from $own lookup 200")
 	await(0)

@@ -2,7 +2,6 @@ package iptables
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
 )
@@ -29,22 +28,19 @@ func uplinkChains(uplinks []model.Uplink) []model.Item {
 	}
 	for _, u := range uplinks {
 		// Each rule replaces the packet's mark, if the connection is the uplink's and the mark is as given.
-		remark := func(in chain, from string, to uint32, match ...string) rule {
-			return in.rule(last, "", slices.Concat(match, []string{
-				"-m", "connmark", "--mark", bits(u.RequestMark(), model.UplinkMask), "-m", "mark", "--mark", from,
-				"-j", "MARK", "--set-xmark", bits(to, model.UplinkMask),
-			})...)
+		remark := func(in chain, from string, to uint32) rule {
+			return in.rule(last, "", "-m", "connmark", "--mark", bits(u.Mark, model.UplinkMask), "-m", "mark", "--mark", from,
+				"-j", "MARK", "--set-xmark", bits(to, model.UplinkMask))
 		}
 		for _, addr := range u.Addresses {
 			items = append(items, arrivalsChain.rule(first, "", "-i", u.Link, "-d", addr.String(),
-				"-m", "connmark", "--mark", "0", "-j", "CONNMARK", "--set-xmark", bits(u.RequestMark(), model.UplinkMask)))
+				"-m", "connmark", "--mark", "0", "-j", "CONNMARK", "--set-xmark", bits(u.Mark, model.UplinkMask)))
 		}
 		unmarked := bits(0, u.Yields)
 		items = append(items,
-			remark(arrivalsChain, unmarked, u.RequestMark()), // The first packet has passed mangle already.
-			remark(beforeRoutingChain, unmarked, u.RequestMark(), "-m", "conntrack", "--ctdir", "ORIGINAL"),
-			remark(beforeRoutingChain, unmarked, u.Mark, "-m", "conntrack", "--ctdir", "REPLY"),
-			remark(afterRoutingChain, bits(u.Mark, model.EitherMask), 0))
+			remark(arrivalsChain, unmarked, u.Mark), // The first packet has passed mangle already.
+			remark(beforeRoutingChain, unmarked, u.Mark),
+			remark(afterRoutingChain, bits(u.Mark, model.UplinkMask), 0))
 	}
 	return items
 }

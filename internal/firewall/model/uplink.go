@@ -13,23 +13,14 @@ type Uplink struct {
 	Link      string
 	Family    kernel.Family
 	Addresses []netip.Addr
-	// Mark is what replies have in the bits of UplinkMask, from prerouting until they are forwarded.
+	// Mark is the connection's, and its packets' from prerouting until they are forwarded. Requests need it for reverse path filters.
 	Mark uint32
 	// Yields has the bits that others' routing rules read, and UplinkMask. A packet with any of them is not marked.
 	Yields uint32
 }
 
-// The marks lie below the bits of portmap, kube-proxy, Calico and Tailscale, and spare those of Cilium and AWS.
-const (
-	UplinkMask uint32 = 0x1fff
-	// RequestBit tells a request's mark from a reply's.
-	RequestBit uint32 = 0x40
-	// EitherMask matches both.
-	EitherMask = UplinkMask &^ RequestBit
-)
-
-// RequestMark is the mark of the connection, and of its requests. Only a reverse path filter needs the latter.
-func (u Uplink) RequestMark() uint32 { return u.Mark | RequestBit }
+// UplinkMask has the bits of such a mark. They lie below those of portmap, kube-proxy, Calico and Tailscale, and spare AWS's.
+const UplinkMask uint32 = 0x1f7f
 
 // UplinksOf returns those of one family.
 func UplinksOf(all []Uplink, family kernel.Family) []Uplink {

@@ -19,16 +19,13 @@ func uplinkChains(uplinks []model.Uplink) []model.Item {
 	before := chain{name: "uplinks_prerouting", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, lastBeforeRouting)}
 	after := chain{name: "uplinks_forward", hook: base(nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityRaw)}
 	for _, u := range uplinks {
-		family, own := stmt.IsFamily(u.Family), stmt.ConnectionMark.Is(u.RequestMark(), model.UplinkMask)
+		family, own := stmt.IsFamily(u.Family), stmt.ConnectionMark.Is(u.Mark, model.UplinkMask)
 		for _, addr := range u.Addresses {
 			arrivals.rules = append(arrivals.rules, newRule("routed by source", family, stmt.InputLink.Equals(stmt.LinkName(u.Link)),
-				stmt.Destination(u.Family).Equals(addr.AsSlice()), stmt.ConnectionMark.Equals(stmt.Word(0)), stmt.MarkConnection(u.RequestMark())))
+				stmt.Destination(u.Family).Equals(addr.AsSlice()), stmt.ConnectionMark.Equals(stmt.Word(0)), stmt.MarkConnection(u.Mark)))
 		}
-		unmarked := stmt.Mark.Is(0, u.Yields)
-		before.rules = append(before.rules,
-			newRule("request", family, own, stmt.IsRequest, unmarked, stmt.SetMarkBits(u.RequestMark(), model.UplinkMask)),
-			newRule("reply", family, own, stmt.IsReply, unmarked, stmt.SetMarkBits(u.Mark, model.UplinkMask)))
-		after.rules = append(after.rules, newRule("routed", family, own, stmt.Mark.Is(u.Mark, model.EitherMask), stmt.SetMarkBits(0, model.UplinkMask)))
+		before.rules = append(before.rules, newRule("to be routed", family, own, stmt.Mark.Is(0, u.Yields), stmt.SetMarkBits(u.Mark, model.UplinkMask)))
+		after.rules = append(after.rules, newRule("routed", family, own, stmt.Mark.Is(u.Mark, model.UplinkMask), stmt.SetMarkBits(0, model.UplinkMask)))
 	}
 	return []model.Item{arrivals, before, after}
 }

@@ -12,9 +12,10 @@ import (
 
 // Backend is the model.Backend for the routing rules, so that they come, go and are repaired with the ports.
 type Backend struct {
-	host  Host
-	book  *ledger.Ledger
-	items kernel.PerFamily[[]model.Item]
+	host Host
+	book *ledger.Ledger
+	// strict has the uplinks that need srcValidMark.
+	strict []string
 }
 
 // srcValidMark is a link whose strict rp_filter goes by the mark, and so passes requests as it does those for the host.
@@ -28,11 +29,9 @@ func (s srcValidMark) Label() model.Label {
 func NewBackend(host Host, book *ledger.Ledger) *Backend {
 	b := &Backend{host: host, book: book}
 	for _, one := range host.Uplinks {
-		items := b.items.Of(one.Family)
-		*items = append(*items, one.rules())
 		// Where others route by marks, the setting would change what becomes of their packets too.
 		if one.Family == kernel.IPv4 && !one.besideMarks && link.NeedsSrcValidMark(one.Link, book) {
-			*items = append(*items, srcValidMark(one.Link))
+			b.strict = append(b.strict, one.Link)
 		}
 	}
 	return b
@@ -40,14 +39,34 @@ func NewBackend(host Host, book *ledger.Ledger) *Backend {
 
 // Fingerprint changes whenever the same ports need other items, here or in a driver.
 func (b *Backend) Fingerprint() string {
-	return model.Hash(b.host.Marked(), model.Sum(slices.Concat(b.items.V4, b.items.V6)))
+	facts := []any{b.strict}
+	for _, one := range b.host.Uplinks {
+		facts = append(facts, one.Uplink, one.routing())
+	}
+	return model.Hash(facts...)
 }
 
 // Render implements model.Backend.
 func (b *Backend) Render(rules model.Rules) (items []model.Item) {
-	for _, family := range kernel.Families {
-		if slices.ContainsFunc(rules.Mappings(), func(m ledger.Mapping) bool { return kernel.FamilyOf(m.HostIP) == family }) {
-			items = append(items, *b.items.Of(family)...)
+	if rules.Ports == nil {
+		return nil
+	}
+	for _, target := range rules.Ports.Targets {
+		family := kernel.FamilyOf(target.Address.Addr())
+		if !slices.ContainsFunc(rules.Mappings(), func(m ledger.Mapping) bool { return kernel.FamilyOf(m.HostIP) == family }) {
+			continue
+		}
+		containers := target.Address.Masked()
+		if containers.Bits() == 0 {
+			containers = kernel.Alone(target.Address.Addr()) // A rule from anywhere would take requests too.
+		}
+		for _, one := range b.host.Uplinks {
+			if one.Family != family {
+				continue
+			}
+			if items = append(items, one.rules(containers)); family == kernel.IPv4 && slices.Contains(b.strict, one.Link) {
+				items = append(items, srcValidMark(one.Link))
+			}
 		}
 	}
 	return items

@@ -3,6 +3,7 @@ package uplink
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -14,29 +15,28 @@ import (
 	"github.com/cleatnet/cleat/internal/link"
 )
 
-// ruleList is the routing rules for one uplink's marks. Their order matters, so they are replaced together.
+// ruleList is the routing rules for one uplink's mark and one subnet of containers. Their order matters, so they are replaced together.
 type ruleList []netlink.Rule
 
 // Owns knows those rules by their shape, since Linux before 4.17 does not store who made a rule.
 func Owns(rule netlink.Rule) bool {
-	forRequests := maskOf(rule) == model.UplinkMask && rule.IifName != "" && rule.SuppressPrefixlen == 0
-	return rule.Mark&^(model.RequestBit|marks) == markBase && (maskOf(rule) == model.EitherMask || forRequests)
+	steeringsCopy := rule.Table == link.SteeringTable && (rule.Goto >= 0 || rule.SuppressPrefixlen == 0)
+	return rule.Mark&^marks == markBase && maskOf(rule) == model.UplinkMask && rule.Src != nil && !steeringsCopy
 }
 
-// rules repeats each rule for the uplink's addresses, at the same priority. So whatever comes
-// first for the host's own replies, such as a VPN's rule, comes first for the marked ones too.
-func (u Uplink) rules() ruleList {
+// rules repeats each rule for the uplink's addresses, at the same priority. So whatever comes first for the host's own
+// replies, such as a VPN's rule, comes first for the marked ones too. The source keeps the copies from requests,
+// which are routed as if they had no mark, while a reverse path filter finds the way back by them.
+func (u Uplink) rules(containers netip.Prefix) ruleList {
 	at := func(priority, table int) netlink.Rule {
 		rule := netlink.NewRule()
 		// systemd-networkd deletes the rules of every other protocol.
 		rule.Family, rule.Priority, rule.Table, rule.Protocol = int(u.Family), priority, table, unix.RTPROT_KERNEL
-		rule.Mark, rule.Mask = u.Mark, new(model.EitherMask)
+		rule.Src, rule.Mark, rule.Mask = kernel.IPNet(containers), u.Mark, new(model.UplinkMask)
 		return *rule
 	}
-	// Two rules keep what is for a container from the uplink's table. The second serves other makers' links too.
-	steering, requests := at(u.bySource[0].Priority, link.SteeringTable), at(u.bySource[0].Priority, unix.RT_TABLE_MAIN)
-	requests.Mark, requests.Mask, requests.IifName, requests.SuppressPrefixlen = u.RequestMark(), new(model.UplinkMask), u.Link, 0
-	list := ruleList{steering, requests}
+	// The client may be a container too, if the uplink is a bridge.
+	list := ruleList{at(u.bySource[0].Priority, link.SteeringTable)}
 	for _, theirs := range u.bySource {
 		own := at(theirs.Priority, theirs.Table)
 		own.Dst, own.Goto, own.SuppressPrefixlen, own.SuppressIfgroup = theirs.Dst, theirs.Goto, theirs.SuppressPrefixlen, theirs.SuppressIfgroup
@@ -50,16 +50,18 @@ func (u Uplink) rules() ruleList {
 	return list
 }
 
+// routing is the same for two uplinks whose rules differ only in what they are for.
+func (u Uplink) routing() string { return u.rules(kernel.Alone(u.Family.Any())).String() }
+
 // spell writes a rule as `ip rule` takes it.
 func spell(rule netlink.Rule) string {
-	text := fmt.Sprintf("pref %d fwmark %#x/%#x", rule.Priority, rule.Mark, maskOf(rule))
+	text := fmt.Sprintf("pref %d from %s fwmark %#x/%#x", rule.Priority, rule.Src, rule.Mark, maskOf(rule))
 	add := func(present bool, key string, value any) {
 		if present {
 			text += fmt.Sprint(" ", key, " ", value)
 		}
 	}
 	add(rule.Dst != nil, "to", rule.Dst)
-	add(rule.IifName != "", "iif", rule.IifName)
 	add(rule.Table != unix.RT_TABLE_UNSPEC, "lookup", rule.Table)
 	add(rule.Goto >= 0, "goto", rule.Goto)
 	add(rule.Table == unix.RT_TABLE_UNSPEC && rule.Goto < 0, "type", "unreachable")
@@ -73,23 +75,24 @@ func (l ruleList) String() string {
 	for _, rule := range l {
 		lines = append(lines, spell(rule))
 	}
-	return fmt.Sprintf("%s rules %s", kernel.Family(l[0].Family), strings.Join(lines, "; "))
+	return "rules " + strings.Join(lines, "; ")
 }
 
-func (l ruleList) Label() model.Label {
-	return model.Label{Key: fmt.Sprint("rules ", l[0].Family, l[0].Mark&model.EitherMask), Value: l.String()}
+func keyOf(rule netlink.Rule) string {
+	return fmt.Sprintf("rules from %s fwmark %#x", rule.Src, rule.Mark)
 }
 
-// readRules returns a list for each mark.
+func (l ruleList) Label() model.Label { return model.Label{Key: keyOf(l[0]), Value: l.String()} }
+
 func readRules(family kernel.Family) (lists []model.Item, _ error) {
 	rules, err := link.AllRules(family)
-	byMark := map[uint32]ruleList{}
+	byKey := map[string]ruleList{}
 	for _, rule := range rules {
-		if mark := rule.Mark & model.EitherMask; Owns(rule) {
-			byMark[mark] = append(byMark[mark], rule)
+		if Owns(rule) {
+			byKey[keyOf(rule)] = append(byKey[keyOf(rule)], rule)
 		}
 	}
-	for _, list := range byMark {
+	for _, list := range byKey {
 		lists = append(lists, list)
 	}
 	return lists, err
@@ -104,9 +107,9 @@ func (l ruleList) add() error {
 	return nil
 }
 
-// remove goes backwards, so that no request is led to the uplink's table meanwhile.
+// remove goes in order, since the kernel deletes the first rule that has all that is asked for.
 func (l ruleList) remove() error {
-	for _, rule := range slices.Backward(l) {
+	for _, rule := range l {
 		if err := netlink.RuleDel(&rule); err != nil && !errors.Is(err, unix.ENOENT) {
 			return fmt.Errorf("delete the routing rule %q: %w", spell(rule), err)
 		}

@@ -17,8 +17,8 @@ import (
 	"github.com/cleatnet/cleat/internal/link"
 )
 
-// A reply's mark is markBase and a number from 1 to marks.
-const markBase, marks = 0x1000, model.RequestBit - 1
+// A mark is markBase and a number from 1 to marks, which spares Cilium's bits.
+const markBase, marks uint32 = 0x1000, 0x7f
 
 // Uplink is some addresses of a link, to which the same routing rules apply.
 type Uplink struct {
@@ -99,7 +99,7 @@ func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
 			continue
 		}
 		found := Uplink{Uplink: model.Uplink{Link: holder.Attrs().Name, Family: family}, bySource: own}
-		i := slices.IndexFunc(uplinks, func(other Uplink) bool { return other.rules().String() == found.rules().String() })
+		i := slices.IndexFunc(uplinks, func(other Uplink) bool { return other.Link == found.Link && other.routing() == found.routing() })
 		if i < 0 {
 			i, uplinks = len(uplinks), append(uplinks, found)
 		}
@@ -133,7 +133,7 @@ func withMarks(uplinks []Uplink, others link.Rules) (marked []Uplink) {
 // clashes reports whether a rule would tell an uplink's packets from unmarked ones, or is for a mark that looks like theirs.
 func clashes(rule netlink.Rule, u model.Uplink) bool {
 	matches := func(mark uint32) bool { return (mark^rule.Mark)&maskOf(rule) == 0 }
-	return matches(u.Mark) != matches(0) || matches(u.RequestMark()) != matches(0) || rule.Mark&model.EitherMask == u.Mark
+	return matches(u.Mark) != matches(0) || rule.Mark&model.UplinkMask == u.Mark
 }
 
 func maskOf(rule netlink.Rule) uint32 {
