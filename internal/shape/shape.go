@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/link"
 )
 
-var rootHandle, ingressHandle = netlink.MakeHandle(1, 0), netlink.MakeHandle(0xffff, 0)
+var rootHandle = netlink.MakeHandle(1, 0)
 
 func qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
 	qdiscs, err := kernel.Dump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(on) })

@@ -159,7 +159,7 @@ func TestLaterRulesStillRefuseClientsOfASecondUplink(t *testing.T) {
 }
 
 func TestSecondUplinkYieldsToOthersMarks(t *testing.T) {
-	onEachDriver(t, func(t *testing.T, h *host) {
+	onEachDriver(t, func(_ *testing.T, h *host) {
 		router := h.plugSecondUplink()
 		// These take every odd mark, and one with a high bit, for a table that drops all.
 		h.inEachFamily(bySource + `; $ip route add blackhole default table 9
