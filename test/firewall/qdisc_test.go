@@ -1,7 +1,6 @@
 package firewall
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"strings"
@@ -12,36 +11,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// streamDuring has the host send datagrams to a pod while steps run, and returns how many the kernel dropped on the way out.
-func (p *pod) streamDuring(steps func()) (dropped int) {
-	var socket int
-	p.host.Must(func() (err error) {
-		if socket, err = unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0); err != nil {
-			return err
-		}
-		return unix.SetsockoptInt(socket, unix.IPPROTO_IP, unix.IP_RECVERR, 1) // Otherwise UDP hides such a drop.
-	})
-	defer unix.Close(socket)
-	var sink net.PacketConn
-	p.Must(func() (err error) { sink, err = net.ListenPacket("udp4", ":9"); return err })
-	defer sink.Close()
-	to := &unix.SockaddrInet4{Port: 9, Addr: p.result.IPs[0].Address.Addr().As4()}
+// streamDuring has the host send datagrams to a closed port of a pod while steps run, and returns how many were lost.
+func (p *pod) streamDuring(steps func()) (lost int) {
+	var socket net.PacketConn
+	p.host.Must(func() (err error) { socket, err = net.ListenPacket("udp4", ":0"); return err })
+	defer socket.Close()
+	to := &net.UDPAddr{IP: net.ParseIP(p.addr(v4)), Port: 9}
 	var stop atomic.Bool
 	defer stop.Store(true)
-	done := make(chan int, 1)
+	sent := make(chan int, 1)
 	go func() {
 		count := 0
-		for deadline := time.Now().Add(time.Minute); !stop.Load() && time.Now().Before(deadline); {
-			if errors.Is(unix.Sendto(socket, nil, 0, to), unix.ENOBUFS) {
-				count++
-			}
+		for deadline := time.Now().Add(time.Minute); !stop.Load() && time.Now().Before(deadline); count++ {
+			_, _ = socket.WriteTo(nil, to) // One that fails is lost too.
 			_ = unix.Nanosleep(&unix.Timespec{Nsec: 20_000}, nil)
 		}
-		done <- count
+		sent <- count
 	}()
 	steps()
 	stop.Store(true)
-	return <-done
+	lost = <-sent
+	// A full backlog on a busy machine drops packets at the pod's veth, which is past the bridge.
+	counts := p.Sh(`awk '$1 == "Udp:" {unbound = $3} END {print unbound}' /proc/net/snmp`) + " " +
+		p.host.Sh(`awk '$1 == "%s:" {print $13}' /proc/net/dev`, p.result.Interfaces[1].Name)
+	var arrived, overflowed int
+	if _, err := fmt.Sscan(counts, &arrived, &overflowed); err != nil {
+		p.host.t.Fatalf("the counters are %q: %v", counts, err)
+	}
+	return lost - arrived - overflowed
 }
 
 func TestPublishingDoesNotPauseABridge(t *testing.T) {
@@ -75,15 +72,15 @@ func TestPublishingDoesNotPauseABridge(t *testing.T) {
 				}
 			}
 			wantQdisc()
-			dropped := a.streamDuring(func() {
+			lost := a.streamDuring(func() {
 				for range 3 {
 					b.add()
 					h.Reaches("b", "127.0.0.1", 8080)
 					h.del(b)
 				}
 			})
-			if wantQdisc(); dropped > 0 {
-				t.Errorf("another container has lost %d packets", dropped)
+			if wantQdisc(); lost > 0 {
+				t.Errorf("another container has lost %d packets", lost)
 			}
 			if filters := h.Sh("tc filter show dev br0 ingress"); filters != "" {
 				t.Errorf("DEL has left %s", filters)
