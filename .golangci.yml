@@ -19,7 +19,7 @@ linters:
     depguard:
       rules:
         below-ways-in:
-          files: ["**/internal/{cluster,multinet,overlay,policy,whereabouts,adopt,attach,chain,cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
+          files: ["**/internal/{cluster,multinet,overlay,policy,whereabouts,adopt,attach,chain,engine,cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
           deny:
             - pkg: github.com/cleatnet/cleat/internal/agent$
             - pkg: github.com/cleatnet/cleat/internal/cli
@@ -31,7 +31,7 @@ linters:
             - pkg: github.com/cleatnet/cleat/internal/uninstall
             - pkg: github.com/cleatnet/cleat/internal/wrapper
         below-cluster:
-          files: ["**/internal/{adopt,attach,chain,cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
+          files: ["**/internal/{adopt,attach,chain,engine,cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
           deny:
             - pkg: github.com/cleatnet/cleat/internal/cluster
             - pkg: github.com/cleatnet/cleat/internal/multinet
@@ -43,6 +43,7 @@ linters:
           deny:
             - pkg: github.com/cleatnet/cleat/internal/adopt
             - pkg: github.com/cleatnet/cleat/internal/attach
+            - pkg: github.com/cleatnet/cleat/internal/engine
             - pkg: github.com/cleatnet/cleat/internal/chain
         below-parts:
           files: ["**/internal/{agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -42,20 +43,39 @@ type Leftover struct {
 	// Link is the host link that it serves, where it has no address.
 	Link string
 
-	// owns is nil for what is known only by its address.
-	owns   func(ledger.Key) bool
-	remove func() error
+	// Owner is one of the Names of its attachment. It is empty for what is known only by its address.
+	Owner string
+
+	removal removal
 }
 
-// Anonymous reports whether nothing but its address says whose it is.
-func (l Leftover) Anonymous() bool { return l.owns == nil }
+// Names returns the ways in which the reference plugins' things name an attachment.
+func Names(key ledger.Key) []string {
+	return []string{
+		hash(key.Network+key.ContainerID, ownerDigits),
+		hash(key.Network, 16) + "-" + hash(key.IfName+":"+key.ContainerID, 16),
+		interfaceName(key.ContainerID, key.IfName),
+		ContainerName(key.ContainerID),
+	}
+}
+
+// ownerDigits is as much of the hash in a chain's name as an ifb's name has.
+const ownerDigits = 12
+
+// ContainerName is the one of its Names that all a container's attachments share.
+func ContainerName(id string) string { return "container " + id }
+
+// interfaceName is the same wherever the two were cut apart, since either may have the character that joined them.
+func interfaceName(id, ifName string) string {
+	return "interface " + strings.ReplaceAll(id+"-"+ifName, "_", "-")
+}
 
 // BelongsTo reports whether it is that of an attachment, which has these addresses.
 func (l Leftover) BelongsTo(key ledger.Key, addresses []netip.Addr) bool {
-	if l.Anonymous() {
+	if l.Owner == "" {
 		return slices.ContainsFunc(l.Addresses, func(addr netip.Addr) bool { return slices.Contains(addresses, addr) })
 	}
-	return l.owns(key)
+	return slices.Contains(Names(key), l.Owner)
 }
 
 func (l *Leftover) addAddress(addr netip.Addr) {
@@ -108,18 +128,4 @@ func Find(wall *firewall.Firewall, query Query) ([]Leftover, error) {
 	return slices.DeleteFunc(found, func(l Leftover) bool {
 		return !query.wants(l.Kind) || query.Key != nil && !l.BelongsTo(*query.Key, query.Addresses)
 	}), err
-}
-
-// Remove removes a leftover. One that somebody else removed meanwhile is no error.
-func Remove(wall *firewall.Firewall, leftover Leftover) error {
-	err := leftover.remove()
-	if err != nil {
-		now, findErr := Find(wall, Query{Kinds: []Kind{leftover.Kind}})
-		if findErr != nil || slices.ContainsFunc(now, func(l Leftover) bool { return l.Where == leftover.Where && l.Name == leftover.Name }) {
-			return err
-		}
-	}
-	// A client's next packet then finds the port's next holder.
-	wall.ForgetFlows(leftover.Ports)
-	return nil
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/shape"
 )
 
-func ifbName(key ledger.Key) string { return "bwp" + hash(key.Network+key.ContainerID, 12) }
+func ifbName(key ledger.Key) string { return "bwp" + hash(key.Network+key.ContainerID, ownerDigits) }
 
 func findIFBs(query Query) (found []Leftover, err error) {
 	if !query.wants(IFB) || query.Key != nil && !link.Exists(ifbName(*query.Key)) {
@@ -25,11 +25,10 @@ func findIFBs(query Query) (found []Leftover, err error) {
 	}
 	ifbs, err := shape.IFBs()
 	for _, ifb := range ifbs {
-		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && !ifb.Own && len(digits) == 12 && strings.Trim(digits, "0123456789abcdef") == "" {
+		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && !ifb.Own && len(digits) == ownerDigits && strings.Trim(digits, "0123456789abcdef") == "" {
 			found = append(found, Leftover{
 				Kind: IFB, Where: "links", Name: ifb.Name, Things: []string{"link " + ifb.Name}, Link: ifb.FedBy,
-				owns:   func(key ledger.Key) bool { return ifbName(key) == ifb.Name },
-				remove: func() error { return link.Delete(ifb.HostLink) },
+				Owner: digits, removal: removal{alone: func() error { return link.Delete(ifb.HostLink) }},
 			})
 		}
 	}
@@ -43,16 +42,16 @@ func findBackups(query Query) (found []Leftover) {
 	paths, _ := filepath.Glob("/run/cni/tuning/*_*.json")
 	for _, path := range paths {
 		owner := strings.TrimSuffix(filepath.Base(path), ".json")
+		cut := strings.LastIndexByte(owner, '_')
 		found = append(found, Leftover{
 			Kind: Backup, Where: filepath.Dir(path), Name: filepath.Base(path), Things: []string{"file " + path},
-			ContainerID: owner[:strings.LastIndexByte(owner, '_')],
-			owns:        func(key ledger.Key) bool { return owner == key.ContainerID+"_"+key.IfName },
-			remove: func() error {
+			ContainerID: owner[:cut], Owner: interfaceName(owner[:cut], owner[cut+1:]),
+			removal: removal{alone: func() error {
 				if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 					return err
 				}
 				return nil
-			},
+			}},
 		})
 	}
 	return found
@@ -76,14 +75,14 @@ func findInFirewalld(view firewall.View, query Query) (found []Leftover, err err
 		found = append(found, Leftover{
 			Kind: Forwarding, Where: "firewalld", Name: model.Describe(source), Things: []string{model.Describe(source)},
 			Addresses: []netip.Addr{netip.MustParseAddr(string(source.Label().Owner))},
-			remove: func() error {
+			removal: removal{alone: func() error {
 				var service firewalld.Backend
 				defer service.Close()
 				if !service.Running() {
 					return nil
 				}
 				return service.Write(model.Change{Remove: []model.Item{source}})
-			},
+			}},
 		})
 	}
 	return found, err

@@ -25,18 +25,22 @@ const (
 var chainKinds = map[string]Kind{"CNI-": Masquerade, "CNI-DN-": Ports, "CNI-SN-": Ports}
 
 // containerChain recognises a chain of one container's.
-func containerChain(name string) (kind Kind, owns func(ledger.Key) bool) {
+func containerChain(name string) (kind Kind, owner string) {
 	cut := strings.LastIndexByte(name, '-') + 1
 	kind, digits := chainKinds[name[:cut]], name[cut:]
 	if kind == "" || len(name) != chainNameLength || strings.Trim(digits, "0123456789abcdef") != "" {
-		return "", nil
+		return "", ""
 	}
-	return kind, func(key ledger.Key) bool { return hash(key.Network+key.ContainerID, len(digits)) == digits }
+	return kind, digits[:ownerDigits]
 }
 
 func worthListing(place firewall.IPTables, query Query) bool {
+	var names []string
+	if query.Key != nil {
+		names = Names(*query.Key)
+	}
 	for name := range place.NAT {
-		if kind, owns := containerChain(name); kind != "" && query.wants(kind) && (query.Key == nil || owns(*query.Key)) {
+		if kind, owner := containerChain(name); kind != "" && query.wants(kind) && (query.Key == nil || slices.Contains(names, owner)) {
 			return true
 		}
 	}
@@ -76,11 +80,11 @@ func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptable
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(nat)) {
-		kind, owns := containerChain(name)
+		kind, owner := containerChain(name)
 		if kind == "" {
 			continue
 		}
-		leftover, script := Leftover{Kind: kind, Where: place.String(), Name: "chain " + name, owns: owns}, iptables.Script{}
+		leftover, script := Leftover{Kind: kind, Where: place.String(), Name: "chain " + name, Owner: owner}, iptables.Script{}
 		for _, jump := range jumps[name] {
 			script.Add("nat", "-D", jump.from, jump.Text)
 			leftover.Things = append(leftover.Things, "-t nat -A "+jump.from+" "+jump.Text)
@@ -105,7 +109,7 @@ func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptable
 		}
 		script.Add("nat", "-F", name)
 		script.Add("nat", "-X", name)
-		leftover.remove = func() error { return tool.Restore(script) }
+		leftover.removal = removal{tool: tool, script: script}
 		found = append(found, leftover)
 	}
 	return found
@@ -126,7 +130,7 @@ func accepts(place firewall.IPTables, tool iptables.Tool, forward *iptables.Save
 		script := iptables.Script{}
 		leftover := Leftover{
 			Kind: Forwarding, Where: place.String(), Name: "accepts for " + addr.String(), Addresses: []netip.Addr{addr},
-			remove: func() error { return tool.Restore(script) },
+			removal: removal{tool: tool, script: script},
 		}
 		for _, line := range lines[addr] {
 			script.Add("filter", "-D", forwardChain, line.Text)

@@ -17,7 +17,7 @@ import (
 )
 
 // nftForms has the reference plugins' tables. In each, a container's rules share
-// a comment. read fills in what a rule says, and leaves owns nil if it is no container's.
+// a comment. read fills in what a rule says, and leaves Owner empty if it is no container's.
 var nftForms = []struct {
 	kind  Kind
 	table nft.TableID
@@ -33,7 +33,7 @@ func readHostport(l *Leftover, rule nft.ForeignRule) {
 	if !slices.Contains([]string{"hostports", "hostip_hostports", "masquerading"}, rule.Chain) {
 		return
 	}
-	l.ContainerID, l.owns = rule.Comment, func(key ledger.Key) bool { return key.ContainerID == rule.Comment }
+	l.ContainerID, l.Owner = rule.Comment, ContainerName(rule.Comment)
 	if to := rule.To.Addr(); to.IsValid() {
 		l.addMapping(ledger.Mapping{Protocol: rule.Protocol, HostIP: cmp.Or(rule.Destination, kernel.FamilyOf(to).Any()), HostPort: rule.Port}, rule.To)
 	} else {
@@ -48,9 +48,7 @@ func readMasquerade(l *Leftover, rule nft.ForeignRule) {
 	}
 	l.Network, rest, _ = strings.Cut(rest, ", if: ")
 	_, l.ContainerID, _ = strings.Cut(rest, ", id: ")
-	l.owns = func(key ledger.Key) bool {
-		return tag == hash(key.Network, 16)+"-"+hash(key.IfName+":"+key.ContainerID, 16)
-	}
+	l.Owner = tag
 	l.addAddress(rule.Source)
 }
 
@@ -58,8 +56,9 @@ const spoofChainPrefix = "cni-br-iface-"
 
 func readSpoofCheck(l *Leftover, rule nft.ForeignRule) {
 	if owner, ok := strings.CutPrefix(rule.Comment, "macspoofchk-"); ok {
-		l.ContainerID, l.Link = owner[:max(strings.LastIndexByte(owner, '-'), 0)], cmp.Or(l.Link, rule.InputLink)
-		l.owns = func(key ledger.Key) bool { return owner == key.ContainerID+"-"+key.IfName }
+		cut := max(strings.LastIndexByte(owner, '-'), 0)
+		l.ContainerID, l.Link = owner[:cut], cmp.Or(l.Link, rule.InputLink)
+		l.Owner = interfaceName(owner[:cut], strings.TrimPrefix(owner[cut:], "-"))
 	}
 }
 
@@ -85,8 +84,8 @@ func findInNFT(view firewall.View, query Query) (found []Leftover, err error) {
 					chains = append(chains, rule.Chain)
 				}
 			}
-			leftover.remove = func() error { return view.Conn.Delete(form.table, byComment[comment], chains) }
-			if leftover.owns != nil {
+			leftover.removal = removal{table: form.table, rules: byComment[comment], chains: chains}
+			if leftover.Owner != "" {
 				found = append(found, leftover)
 			}
 		}

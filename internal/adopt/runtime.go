@@ -43,29 +43,29 @@ func AnyRunning() bool {
 	return false
 }
 
-// Pod returns what the runtime's own cache says of a container, if anything.
-func Pod(containerID string) (pod ledger.Pod) {
+// Pods returns what the runtime's own cache says of containers, by their IDs.
+func Pods() map[string]ledger.Pod {
+	pods := map[string]ledger.Pod{}
 	files, _ := os.ReadDir(runtimeCache)
 	for _, file := range files {
-		if containerID == "" || !strings.Contains(file.Name(), "-"+containerID+"-") {
-			continue
-		}
 		var entry struct {
 			ContainerID string
 			CNIArgs     [][2]string
 		}
 		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
-		if json.Unmarshal(data, &entry) != nil || entry.ContainerID != containerID {
+		if json.Unmarshal(data, &entry) != nil || entry.ContainerID == "" {
 			continue
 		}
+		pod := pods[entry.ContainerID]
 		fields := map[string]*string{"K8S_POD_NAMESPACE": &pod.Namespace, "K8S_POD_NAME": &pod.Name, "K8S_POD_UID": &pod.UID}
 		for _, arg := range entry.CNIArgs {
 			if field := fields[arg[0]]; field != nil {
 				*field = arg[1]
 			}
 		}
+		pods[entry.ContainerID] = pod
 	}
-	return pod
+	return pods
 }
 
 // Adding lists the containers that some plugin in this network namespace is

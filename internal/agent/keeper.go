@@ -155,6 +155,7 @@ func (a *agent) withEngine(part string, round func(*attach.Engine) error) func(c
 			}
 			return a.journal.record(event)
 		}
+		defer engine.Finish()
 		return round(engine)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/doctor"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
@@ -91,7 +92,7 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 	}
 	err := h.withEngine("", func(engine *attach.Engine) error {
 		summaries, err := engine.List()
-		counts := map[attach.State]int{attach.Alive: 0, attach.Dead: 0, attach.Broken: 0, attach.Unknown: 0}
+		counts := map[reclaim.State]int{reclaim.Alive: 0, reclaim.Dead: 0, reclaim.Broken: 0, reclaim.Unknown: 0}
 		for _, summary := range summaries {
 			counts[summary.State]++
 		}

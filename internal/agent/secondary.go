@@ -65,8 +65,7 @@ func (m *secondary) mayLive(record *ledger.Record) bool {
 		return true
 	}
 	defer engine.Close()
-	state, _ := engine.Judge(record)
-	return state != attach.Dead
+	return engine.Death(record, "") == ""
 }
 
 func (m *secondary) hasPod(pod ledger.Pod) bool {
@@ -78,11 +77,7 @@ func (m *secondary) hasPod(pod ledger.Pod) bool {
 func scanAddresses() (inUse func(netip.Addr) bool) {
 	scan, err := link.TakeCensus(nil)
 	return func(addr netip.Addr) bool {
-		if err != nil {
-			return true
-		}
-		_, held := scan.Holder(addr)
-		return held
+		return err != nil || len(scan.Places(addr)) > 0
 	}
 }
 

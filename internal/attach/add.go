@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -11,7 +12,9 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -30,7 +33,8 @@ type Target struct {
 
 // Attachment is an ADD in progress: one plugin's step.
 type Attachment struct {
-	held
+	*held
+	*retries
 	// Namespace is the container's. It is nil only for IPAM with no namespace.
 	Namespace *kernel.Namespace
 	// Bridge is set once a veth has been made.
@@ -40,8 +44,8 @@ type Attachment struct {
 
 	// recorded says that the record has this call's step.
 	recorded bool
-	// previous are the addresses that this sandbox had from an earlier ADD.
-	previous []netip.Addr
+	// replaced says that a record of this name could not be read, and so may have left leases.
+	replaced bool
 	choice   firewall.Choice
 	// chores is work for others, done once, at a moment when the call would otherwise wait.
 	chores func()
@@ -55,10 +59,9 @@ func Prepare() {
 
 // Add runs build as one step. If that fails, what the step made is removed.
 func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) error {
-	a := &Attachment{held: held{Engine: e}}
-	err := a.open(target, role)
-	if a.Namespace != nil {
-		defer a.Namespace.Close()
+	ns, err := e.open(target, role)
+	if ns != nil {
+		defer ns.Close()
 	}
 	if err != nil {
 		return err
@@ -67,17 +70,32 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	if err != nil {
 		return err
 	}
-	if a.lock, err = e.Ledger.Lock(target.Tag(), role.access(target.Tag())); err != nil {
-		return err
+	defer e.Finish()
+	if stamp := e.Ledger.ClaimsStamp(); !stamp.Exists() {
+		if _, err := e.importHost(importing{done: stamp.Exists}); errors.Is(err, filelock.ErrTimeout) {
+			return err
+		}
 	}
-	defer e.sweepNoticed()
-	defer a.lock.Release()
+	state := &retries{key: target.Key, imported: map[string]map[netip.Addr]ipam.Owner{}}
+	return e.retry(state, func() error {
+		h, err := e.lock(target.Tag(), role.access(target.Tag()))
+		if err != nil {
+			return err
+		}
+		defer h.unlock()
+		return (&Attachment{held: h, retries: state, Namespace: ns}).add(target, role, first && state.count == 0, build)
+	})
+}
+
+// add is one try. first says that it is the epoch's first call, and so judges every record.
+func (a *Attachment) add(target Target, role Role, first bool, build func(*Attachment) error) (err error) {
+	e := a.Engine
 	if err := a.makeWay(target, role); err != nil {
 		return err
 	}
 	if a.chores = func() {}; first {
 		e.sweepAll()
-	} else if len(a.record.Steps) == 0 {
+	} else if len(a.record.Steps) == 0 && a.count == 0 {
 		a.chores = sync.OnceFunc(func() { e.sweepFew(target.Tag()) })
 	}
 	defer a.chores()
@@ -92,8 +110,13 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	if err == nil {
 		e.Report(ledger.Added, a.record, a.summary(*step))
 		e.placePorts(a.record, false)
+		e.Firewall.ClearAddresses((&ledger.Record{Steps: []ledger.Step{*step}}).Addresses())
 	} else if a.recorded {
+		a.preferAddresses()
 		if undoErr := a.remove(a.isOwn); undoErr != nil {
+			if c, found := errors.AsType[*conflict](err); found {
+				err = c.error // Another try would meet what this one has left.
+			}
 			err = fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", err, undoErr)
 		}
 	}
@@ -101,37 +124,43 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 }
 
 // open takes the namespace's identity before anything is made.
-func (a *Attachment) open(target Target, role Role) error {
+func (e *Engine) open(target Target, role Role) (*kernel.Namespace, error) {
+	e.Arriving, e.ArrivingID = nil, target.ContainerID
 	ns, err := kernel.OpenNamespace(target.Netns)
 	if err != nil && role == IPAM {
-		return nil // Some programs lease an address for no container, and name a dummy.
+		return nil, nil // Some programs lease an address for no container, and name a dummy.
 	} else if err != nil {
-		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
+		return nil, cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
 	}
-	a.Namespace = ns
 	sandbox := ledger.Sandbox{Path: target.Netns}
 	if sandbox.Identity, err = ns.Identity(); err != nil && role == IPAM {
-		return nil
+		return ns, nil
 	} else if err != nil {
-		return err
+		return ns, err
 	}
-	if sandbox.Matches(a.host) && !target.AllowHost {
-		return cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant", target.Netns)
+	if sandbox.Matches(e.Host) && !target.AllowHost {
+		return ns, cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant", target.Netns)
 	}
-	sandbox.ID, err = ns.EnsureID(a.Ledger.DrawID)
-	a.arriving = &sandbox
-	return err
+	sandbox.ID, err = ns.EnsureID(e.Ledger.DrawID)
+	e.Arriving = &sandbox
+	return ns, err
+}
+
+func (a *Attachment) preferAddresses() {
+	for _, address := range a.record.Addresses() {
+		a.previous = append(a.previous, address.Addr())
+	}
 }
 
 // makeWay loads the record, and removes from it what this ADD supersedes.
 func (a *Attachment) makeWay(target Target, role Role) (err error) {
 	tag := target.Tag()
-	if a.record, err = a.Ledger.Load(tag); isDamaged(err) {
+	if a.record, err = a.loadLatest(tag); isDamaged(err) {
 		if _, linked, _ := link.RecoverVeth(tag); linked && role != Link {
 			return fmt.Errorf("%w; DEL the attachment and ADD it again", err)
 		}
 		a.Report(ledger.Reaped, &ledger.Record{Key: target.Key}, "added again, and "+err.Error())
-		err = a.salvage(tag)
+		a.replaced, err = true, a.removeByTag(tag)
 	}
 	if err != nil {
 		return err
@@ -144,19 +173,17 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 		a.record = nil
 	}
 	if a.record == nil {
-		epoch := a.epoch
-		if !epoch.Host.Matches(a.host) {
-			epoch.Host, epoch.Initial = a.host, kernel.InInitialNamespace()
+		epoch := a.Epoch
+		if !epoch.Host.Matches(a.Host) {
+			epoch.Host, epoch.Initial = a.Host, kernel.InInitialNamespace()
 		}
-		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Head: target.Head, Created: time.Now().UTC(), Epoch: epoch, Sandbox: a.arriving}
+		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Head: target.Head, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: a.Arriving}
 		return nil
 	}
 
-	for _, address := range a.record.Addresses() {
-		a.previous = append(a.previous, address.Addr())
-	}
-	if a.arriving != nil {
-		a.record.Sandbox = a.arriving
+	a.preferAddresses()
+	if a.Arriving != nil {
+		a.record.Sandbox = a.Arriving
 	}
 	if leases := a.record.Leases(); role == IPAM && leases != nil && a.Namespace != nil && link.InUseInside(a.Namespace, target.IfName, leases.Addresses) {
 		// Its caller would fail on the interface, and then free the addresses that this has.
@@ -181,10 +208,10 @@ func (a *Attachment) Supersede() error {
 }
 
 func (a *Attachment) sameSandbox() bool {
-	if a.record.Sandbox == nil || a.arriving == nil {
-		return a.record.Epoch.ID == a.epoch.ID && a.dead(a.record) == ""
+	if a.record.Sandbox == nil || a.Arriving == nil {
+		return a.record.Epoch.ID == a.Epoch.ID && a.Death(a.record, "") == ""
 	}
-	return a.record.Sandbox.Same(*a.arriving) && !a.epoch.RebootedSince(a.record.Epoch)
+	return a.record.Sandbox.Same(*a.Arriving) && !a.Epoch.RebootedSince(a.record.Epoch)
 }
 
 func (a *Attachment) isOwn(step ledger.Step) bool { return step.Plugin == a.plugin && !step.Done }

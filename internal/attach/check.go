@@ -16,7 +16,12 @@ import (
 // the only error is an address that has passed to another running container.
 // Whether the container's network works is the plugin's to check, afterwards.
 func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
+	defer e.Finish()
 	record, err := e.Ledger.Load(key.Tag())
+	if record == nil && e.Ledger.HasCopy(key.Tag()) {
+		_, _ = e.importHost(importing{onTheSide: true})
+		record, err = e.Ledger.Load(key.Tag())
+	}
 	if err != nil {
 		e.warnOfDrift(&ledger.Record{Key: key}, err)
 	}
@@ -26,7 +31,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 		return true, err
 	}
 	drift := e.drift(record)
-	if drift != nil && e.judges(record) && e.dead(record) == "" {
+	if drift != nil && e.Sees(record) && e.Death(record, "") == "" {
 		drift = e.repairDrift(record, drift)
 	}
 	e.placePorts(record, true)
@@ -55,7 +60,7 @@ func (e *Engine) checkAddresses(record *ledger.Record) error {
 			continue
 		}
 		i := slices.IndexFunc(leases.Addresses, func(address netip.Prefix) bool { return other.Has(address.Addr()) })
-		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil && e.confirmed(other) {
+		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil && e.Confirmed(other) {
 			return fmt.Errorf("its address %s has been leased to %s, which is running; replace this container", leases.Addresses[i].Addr(), other)
 		}
 	}
@@ -85,7 +90,8 @@ func (e *Engine) repairDrift(record *ledger.Record, before error) error {
 	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
 		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
 	}) {
-		err = errors.Join(err, e.Firewall.Restore())
+		_, importErr := e.importHost(importing{onTheSide: true})
+		err = errors.Join(err, importErr, e.Firewall.Restore())
 	}
 	after := e.drift(record)
 	remaining := flatten(after)

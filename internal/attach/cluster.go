@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/delegate"
@@ -32,7 +34,7 @@ func deferred(err error) bool {
 	if inner := errors.Unwrap(err); inner != nil {
 		return deferred(inner)
 	}
-	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound)
+	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound) || errors.Is(err, unix.EROFS)
 }
 
 // Draw takes addresses from the cluster's pools, and reaps the dead if they are in the way.
@@ -41,25 +43,30 @@ func (a *Attachment) Draw(part ledger.Pooled, request agentapi.DrawRequest) ([]n
 		return nil, err
 	}
 	request.Key, request.Pod = a.record.Key, a.record.Pod
-	for roomMade := a.watchForRoom(); ; {
-		drawn, err := agentapi.Query[agentapi.Drawn](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Draw, request, drawPatience)
-		if err == nil {
-			part.Addresses, part.Namespace = drawn.Addresses, drawn.Namespace
-			return part.Addresses, a.note(func(parts *ledger.Parts) { parts.Pooled = &part })
-		} else if agentapi.Unconnected(err) {
-			a.step().Pooled = nil // Nobody was asked.
-		}
-		if cni.CodeOf(err) != cni.NoAddress {
-			return nil, err
-		} else if !roomMade() {
-			return nil, cni.TryAgainLater.Errorf("%w", err)
-		}
+	refused := a.sourceConflict()
+	var drawn agentapi.Drawn
+	var err error
+	a.outside(func() {
+		drawn, err = agentapi.Query[agentapi.Drawn](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Draw, request, drawPatience)
+	})
+	switch {
+	case err == nil:
+		part.Addresses, part.Namespace = drawn.Addresses, drawn.Namespace
+		return part.Addresses, a.note(func(parts *ledger.Parts) { parts.Pooled = &part })
+	case agentapi.Unconnected(err):
+		a.step().Pooled = nil // Nobody was asked.
+	case cni.CodeOf(err) == cni.NoAddress:
+		err = refused(cni.TryAgainLater.Errorf("%w", err))
 	}
+	return nil, err
 }
 
-func (e *Engine) returnPooled(key ledger.Key, part ledger.Pooled, patience time.Duration) error {
+func (e *Engine) returnPooled(key ledger.Key, part ledger.Pooled, patience time.Duration) (err error) {
 	cluster := agentapi.Cluster{RunDir: e.Ledger.RunDir, Access: part.Access}
-	if err := cluster.Tell(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: part}, cmp.Or(patience, returnPatience)); err != nil {
+	e.outside(func() {
+		err = cluster.Tell(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: part}, cmp.Or(patience, returnPatience))
+	})
+	if err != nil {
 		return fmt.Errorf("return its addresses in %v to the cluster: %s; %w", part.Subnets, err.Error(), errOffHost)
 	}
 	return nil
@@ -72,5 +79,7 @@ func (a *Attachment) Retract(part ledger.Retraction) error {
 
 func (h *held) retract(part ledger.Retraction) {
 	cluster := agentapi.Cluster{RunDir: h.Ledger.RunDir, Access: part.Access}
-	_ = cluster.Tell(agentapi.Annotate, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
+	h.outside(func() {
+		_ = cluster.Tell(agentapi.Annotate, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
+	})
 }

@@ -5,7 +5,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -23,18 +22,21 @@ type Source struct {
 // Del removes the plugin's steps, and all others too if it made the link.
 func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	go ledger.Prepare()
-	// The reference plugins may have added this ID too.
-	theirs := role == Link && e.incumbentsKnow(key)
-	record, err := e.del(key, role, nil, sentence{})
-	var notes []string
+	defer e.Finish()
+	record, notes, err := e.del(key, role, hints, nil)
 	if deferred(err) {
-		// All else is gone, and the record stays for when the plugin or the API server is back.
+		// All else is gone, and the record stays for when the plugin, the API server or the disk is back.
 		e.Report(ledger.Warned, record, err.Error())
 	} else if err != nil {
 		return err
 	}
+	if !e.hadStep(record, role) {
+		if err := e.forwardDel(key, hints.Source); err != nil {
+			return err
+		}
+	}
 	if record == nil {
-		record, notes = &ledger.Record{Key: key}, []string{"it had no record"}
+		record, notes = &ledger.Record{Key: key}, append([]string{"it had no record"}, notes...)
 		if role == Link {
 			if err := e.removeStrays(key); err != nil {
 				return err
@@ -42,60 +44,51 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 			e.sweepRenamed(key)
 		}
 	}
-	recorded := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == e.plugin || role == Link && step.Family != nil })
-	// Reading every lease is slow. One of theirs that no rule gives away is left to the reaper, where that can judge it.
-	reaperCan := role == Link && !theirs && record.Leases() != nil && record.Leases().Visible()
-	if !recorded || role != Meta && !reaperCan {
-		if recorded {
-			hints = Hints{Source: Source{Store: hints.Store}}
-		}
-		var removed []adopt.Kind
-		leased, err := unrecordedLeases(record, recorded, hints.Store)
-		if err == nil {
-			removed, err = e.delUnrecorded(key, role, hints, leased)
-		}
-		if err != nil && !recorded {
-			return err
-		} else if err != nil {
-			e.Report(ledger.Warned, record, "could not remove what the reference plugins left under this ID: "+err.Error())
-		}
-		for _, kind := range removed {
-			notes = append(notes, "removed the reference plugins' "+string(kind))
-		}
-	}
 	e.Report(ledger.Deleted, record, strings.Join(notes, "; "))
 	if first, _ := e.beginEpoch(); first {
 		e.sweepAll()
+		e.needImport = e.needImport || e.Ledger.Exists()
 	}
 	return nil
 }
 
 // del returns the record as it was. With a head, it spares one that is not that head's member.
-func (e *Engine) del(key ledger.Key, role Role, head *ledger.Key, verdict sentence) (*ledger.Record, error) {
+func (e *Engine) del(key ledger.Key, role Role, hints Hints, head *held) (before *ledger.Record, notes []string, err error) {
 	tag := key.Tag()
 	linked := sync.OnceValue(func() bool { _, found, _ := link.RecoverVeth(tag); return found })
-	if !e.Ledger.Exists() && !linked() {
-		return nil, nil // Nor could a lock be made, if the disk is full.
+	if !e.Ledger.Exists() && !e.Ledger.HasCopy(tag) && !linked() {
+		notes, err = e.delUnrecorded(key, role, hints, nil) // No lock could be made, if the disk is full.
+		return nil, notes, err
 	}
-	lock, err := e.Ledger.Lock(tag, role.access(tag))
+	h, err := e.lock(tag, role.access(tag))
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	defer lock.Release()
-	record, err := e.Ledger.Load(tag)
-	switch {
-	case isDamaged(err), err == nil && record == nil && role == Link && linked():
-		return nil, e.salvage(tag)
+	defer h.unlock()
+	if head != nil {
+		h.reaper, h.reason = head.reaper, head.reason
+	}
+	switch h.record, err = e.loadLatest(tag); {
+	case isDamaged(err), err == nil && h.record == nil && role == Link:
+		err = e.removeByTag(tag)
 	case err != nil:
-		return nil, err
-	case record == nil:
-		return nil, e.Ledger.Delete(tag) // A killed ADD may have left a draft.
-	case head != nil && (record.Head == nil || *record.Head != *head):
-		return nil, nil
+	case h.record == nil:
+		err = e.Ledger.Delete(tag) // A killed ADD may have left a draft.
+	case head != nil && (h.record.Head == nil || *h.record.Head != head.record.Key):
+		return nil, nil, nil
+	default:
+		before = new(*h.record)
+		before.Steps = slices.Clone(before.Steps)
+		if head != nil && head.reason == "" && before.Leases() != nil {
+			hints.Store = before.Leases().Store
+		}
+		err = h.remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
 	}
-	before := *record
-	before.Steps = slices.Clone(record.Steps)
-	return &before, (&held{Engine: e, lock: lock, record: record, sentence: verdict}).remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
+	if err != nil || head != nil && hints.Store.Dir == "" {
+		return before, nil, err
+	}
+	notes, err = e.delUnrecorded(key, role, hints, before)
+	return before, notes, err
 }
 
 // sweepRenamed looks at the container's attachments under other network names.

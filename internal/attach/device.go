@@ -29,13 +29,13 @@ func (a *Attachment) RecallDevices() {
 			tags = append(tags, record.Tag())
 		}
 	}
-	a.clear(tags)
+	a.reapHolders(tags, endTime)
 }
 
 // returnDevice gives the host its device back. ns is nil if there is no way into the container.
 func (h *held) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	device := *sub.Device
-	if h.epoch.RebootedSince(h.record.Epoch) {
+	if h.Epoch.RebootedSince(h.record.Epoch) {
 		return nil
 	} else if ns != nil {
 		if err := link.Recall(device, ns, sub.Mark.Name); err != nil {
@@ -44,7 +44,7 @@ func (h *held) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	}
 	found, err := link.RestoreDevice(device)
 	if !found && err == nil && ns == nil {
-		if h.dead(h.record) == "" {
+		if h.Death(h.record, "") == "" {
 			return h.unlessForced("the container", fmt.Errorf("%s stays in the container until that ends, since there is no way in; %w", device.Name, errOffHost))
 		} else if !device.Physical {
 			return nil // The kernel has deleted it.
@@ -64,7 +64,7 @@ func (h *held) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 // returnForeignDevice is for a device that the reference plugin lent, or whose record is lost. Only its name is known.
 func (e *Engine) returnForeignDevice(key ledger.Key, ns *kernel.Namespace, configured ledger.Device, mac string, leased []netip.Addr) error {
 	device, err := link.LentDevice(ns, key.IfName, configured, mac, leased)
-	if device == nil || slices.ContainsFunc(e.Borrowers(), func(r *ledger.Record) bool { return r.Device().Name == device.Name && e.dead(r) == "" }) {
+	if device == nil || slices.ContainsFunc(e.Borrowers(), func(r *ledger.Record) bool { return r.Device().Name == device.Name && e.Death(r, "") == "" }) {
 		return err
 	} else if err := link.Recall(*device, ns, link.NewSublink(key.Tag()).Name); err != nil {
 		return err

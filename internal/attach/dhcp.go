@@ -10,6 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/dhcp"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -17,7 +18,7 @@ import (
 // LeaseByDHCP gets an address for the container's interface. The renewer makes each
 // exchange from the record, so an offer is recorded before it is taken up.
 func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledger.Grant, error) {
-	if a.arriving == nil {
+	if a.Arriving == nil {
 		return nil, cni.InvalidNetns.Errorf("CNI_NETNS: dhcp needs the container's network namespace")
 	}
 	renewer, err := agentapi.FindRenewer(daemonSocket, a.Ledger.RunDir)
@@ -42,11 +43,13 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 				a.record.IfName, -progress.Lease.Began.Until().Round(time.Second), progress.Trouble)
 		case progress.Trouble != "":
 			// A server whose range is full of the dead says nothing.
-			if attempt.Failures++; !a.clear(a.neighbours()) {
-				time.Sleep(progress.Pause)
-			}
+			a.outside(func() {
+				if attempt.Failures++; !a.reapHolders(a.neighbours(), endTime) {
+					time.Sleep(progress.Pause)
+				}
+			})
 		}
-		if progress, err = renewer.Advance(attempt); err != nil {
+		if a.outside(func() { progress, err = renewer.Advance(attempt) }); err != nil {
 			return nil, fmt.Errorf("get a DHCP lease through %s: %w", renewer, err)
 		}
 	}
@@ -59,13 +62,13 @@ func (h *held) releaseDHCP(lease ledger.DHCP) {
 	if grant == nil {
 		return
 	}
-	ns, _ := h.enter(h.record)
+	ns, _ := h.Enter(h.record)
 	if ns != nil {
 		defer ns.Close()
 	}
 	var err error
 	// No DEL of a third party's follows a reaper to delete the interface, which would keep the address.
-	if ns != nil && h.sentence.evidence != "" {
+	if ns != nil && h.reason != "" {
 		_ = ns.Do(func() error { return link.WithdrawLeased(lease.Link, grant.Address) })
 	}
 	if grant.Release == nil {
@@ -88,21 +91,21 @@ func (h *held) passedOn(grant ledger.Grant) bool {
 			return false
 		}
 		other := cmp.Or(step.DHCP.Held(), step.DHCP.Offer)
-		return other != nil && other.Address == grant.Address && other.Server == grant.Server && h.dead(entry.Record) == ""
+		return other != nil && other.Address == grant.Address && other.Server == grant.Server && h.Death(entry.Record, "") == ""
 	})
 }
 
 // Adopt records the lease of a living container that the reference daemon served, as due to be
 // rebound and good for length. It does nothing unless orphaned says that the daemon has gone.
 func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func() bool) error {
-	ns, found := look(r.HostPrefix + served.Netns)
+	ns, found := reclaim.Look(r.HostPrefix + served.Netns)
 	if ns == nil {
 		return nil
 	}
 	defer ns.Close()
 	way, err := link.DescribeLeased(ns, served.IfName)
 	inUse := false
-	if err == nil && !found.Matches(r.host) {
+	if err == nil && !found.Matches(r.Host) {
 		_ = ns.Do(func() (err error) { _, inUse, err = link.LeasedRoutes(way, served.Address); return err })
 	}
 	// A cache outlives its containers, and their paths are reused.
@@ -122,9 +125,9 @@ func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func(
 		if found.ID, err = ns.EnsureID(r.Ledger.DrawID); err != nil {
 			return err
 		}
-		epoch := r.epoch
-		found.Path, epoch.Host = served.Netns, r.host
-		record = &ledger.Record{Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Epoch: epoch, Sandbox: &found}
+		epoch := r.Epoch
+		found.Path, epoch.Host = served.Netns, r.Host
+		record = &ledger.Record{Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: &found}
 	case record.Sandbox == nil, !record.Sandbox.Matches(found.Identity):
 		return nil
 	}

@@ -9,14 +9,18 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Engine serves one call. It is not safe for concurrent use.
 type Engine struct {
-	Ledger   *ledger.Ledger
+	*reclaim.Observer
 	Firewall *firewall.Firewall
 	// Observe, if set, is told of each event in place of stderr, and says whether it is news for the log.
 	Observe func(ledger.Event) (news bool)
@@ -25,33 +29,40 @@ type Engine struct {
 
 	// plugin names the caller, in steps and in events.
 	plugin string
-	host   kernel.Identity
-	epoch  ledger.Epoch
-	// otherHosts caches outlives.
-	otherHosts map[kernel.Identity]bool
+	// shared is the host's lock, while the call holds that.
+	shared *filelock.Lock
 	// sideWork is how long sweeps have taken so far.
 	sideWork time.Duration
-	// arriving is the sandbox of the ADD in hand, if any.
-	arriving *ledger.Sandbox
 	// noticed are the dead that the firewall came across, and whose rules it dropped.
 	noticed []ledger.Tag
+	// needImport says that the call has come across files that may not match the kernel.
+	needImport bool
 	// restored has the repairs that were no one attachment's.
 	restored []string
 }
 
 // New returns an engine for the caller's namespace. It changes nothing.
 func New(book *ledger.Ledger, plugin string) (*Engine, error) {
-	host, err := kernel.OwnIdentity()
+	observer, err := reclaim.NewObserver(book)
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{Ledger: book, RetryAfter: 10 * time.Minute, plugin: plugin, host: host, otherHosts: map[kernel.Identity]bool{}}
+	e := &Engine{Observer: observer, RetryAfter: 10 * time.Minute, plugin: plugin}
 	e.Firewall = &firewall.Firewall{Ledger: book, Owners: owners{e}}
-	var begun bool
-	if e.epoch, begun = book.Epoch(); !begun {
-		e.epoch = ledger.NewEpoch(host)
-	}
 	return e, nil
+}
+
+func (e *Engine) stores() ipam.Stores { return ipam.Stores{Ledger: e.Ledger} }
+
+func (e *Engine) freshCensus() (*link.Census, error) {
+	e.Refresh()
+	return e.Census()
+}
+
+// Namespace opens a record's namespace for a caller that changes nothing there. It returns nil if the path leads elsewhere.
+func (e *Engine) Namespace(record *ledger.Record) *kernel.Namespace {
+	ns, _ := e.Enter(record)
+	return ns
 }
 
 // Close releases the engine's sockets.
@@ -81,12 +92,9 @@ func (r Role) ownsAll(tag ledger.Tag) bool { return r == Link && !delegate.Withi
 
 // beginEpoch reports whether this call is the epoch's first, and so must sweep everything.
 func (e *Engine) beginEpoch() (first bool, err error) {
-	epoch, first, err := e.Ledger.BeginEpoch(e.host)
+	epoch, first, err := e.Ledger.BeginEpoch(e.Host)
 	if err == nil {
-		e.epoch = epoch
-	}
-	if first {
-		e.suspectOrphans()
+		e.Epoch = epoch
 	}
 	return first, err
 }
@@ -109,16 +117,13 @@ func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail stri
 type owners struct{ *Engine }
 
 func (o owners) Presence(record *ledger.Record) firewall.Presence {
-	if !o.judges(record) {
+	if !o.Sees(record) {
 		return firewall.Elsewhere
-	} else if o.dead(record) != "" && !o.Ledger.ReportOnly() {
+	} else if o.Death(record, "") != "" && !o.Ledger.ReportOnly() {
 		o.noticed = append(o.noticed, record.Tag())
 		return firewall.Gone
 	}
 	return firewall.Here
 }
 
-func (o owners) MayLive(tag ledger.Tag) bool {
-	_, err := o.Ledger.Load(tag)
-	return isNewer(err) || o.Ledger.ReportOnly() || o.deadWithoutRecord(tag) == ""
-}
+func (o owners) NeedImport() { o.needImport = true }

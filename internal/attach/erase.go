@@ -1,14 +1,16 @@
 package attach
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/ipam"
@@ -28,13 +30,18 @@ func (e *Engine) Occupants() (names []string, err error) {
 	if err != nil {
 		return nil, err
 	}
+	unreadable := sync.OnceValues(func() (*reclaim.Snapshot, error) { return e.Import(e.Firewall, reclaim.Scope{}) })
 	recorded := map[string]bool{}
 	for _, summary := range summaries {
 		recorded[vethName(summary.Tag, summary.Record)] = true
-		if summary.Record != nil && summary.State != Dead {
+		if summary.Record != nil && summary.State != reclaim.Dead {
 			names = append(names, summary.Record.String())
-		} else if summary.Record == nil && e.deadWithoutRecord(summary.Tag) == "" {
-			names = append(names, "the container of "+e.Ledger.RecordPath(summary.Tag))
+		} else if summary.Record == nil {
+			if snapshot, err := unreadable(); err != nil || !slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool {
+				return a.Tag == summary.Tag && a.State == reclaim.Dead
+			}) {
+				names = append(names, "the container of "+e.Ledger.RecordPath(summary.Tag))
+			}
 		}
 	}
 	links, err := link.ListOwned()
@@ -62,7 +69,7 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 	summaries, err := e.List()
 	var masqueraded []*ledger.Record
 	for _, summary := range summaries {
-		if summary.Record != nil && summary.State != Dead && len(adopt.Masqueraded(summary.Record)) > 0 {
+		if summary.Record != nil && summary.State != reclaim.Dead && len(adopt.Masqueraded(summary.Record)) > 0 {
 			masqueraded = append(masqueraded, summary.Record)
 		}
 	}
@@ -99,21 +106,25 @@ func (e *Engine) PlanPolicyRemoval() ([]Action, error) { return e.planPolicy() }
 // PlanErasure lists the steps that remove all of Cleat's from the host. Where
 // the ledger is lost, it finds what bears Cleat's name or mark.
 func (e *Engine) PlanErasure() (plan []Action, err error) {
-	items, err := e.attachmentItems()
-	if err != nil {
+	tags, err := e.Ledger.Tags()
+	copies, copiesErr := e.Ledger.Copies()
+	if err := errors.Join(err, copiesErr); err != nil {
 		return nil, err
 	}
 	if plan, err = e.planPolicy(); err != nil {
 		return nil, err
 	}
 	planned := map[string]bool{}
-	for _, item := range items {
-		name := "the unreadable attachment " + item.ID
-		if item.Record != nil {
-			name = item.Record.String()
-			planned[vethName(item.Record.Tag(), item.Record)], planned[link.NewIFB(item.Record.Tag()).Name] = true, true
+	for _, tag := range slices.Compact(slices.Sorted(slices.Values(append(tags, copies...)))) {
+		record, _, loadErr := e.Ledger.Latest(tag)
+		if record != nil {
+			planned[vethName(tag, record)], planned[link.NewIFB(tag).Name] = true, true
+			plan = append(plan, Action{"remove " + record.String(), func() error { return e.erase(record) }})
+		} else if isDamaged(loadErr) {
+			plan = append(plan, Action{"remove the unreadable attachment " + string(tag), func() error { return e.removeByTag(tag) }})
+		} else if loadErr != nil {
+			plan = append(plan, Action{"remove the unreadable attachment " + string(tag), func() error { return loadErr }})
 		}
-		plan = append(plan, Action{"remove " + name, func() error { return cmp.Or(e.Remove(item, true), e.revokeBequest(item.Record)) }})
 	}
 	rules, err := e.planRules()
 	if err != nil {
@@ -151,22 +162,17 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	return plan, err
 }
 
-// revokeBequest removes the chain that a handover gave an attachment which is now gone.
-func (e *Engine) revokeBequest(record *ledger.Record) error {
-	if record == nil {
-		return nil
+// erase removes an attachment by force, with the chain that a handover gave it.
+func (e *Engine) erase(record *ledger.Record) error {
+	if _, err := e.reap(record, reaper{asked: true, forced: true}); err != nil || len(adopt.Masqueraded(record)) == 0 {
+		return err
 	}
 	chains, err := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Masquerade}, Key: &record.Key})
-	for _, chain := range chains {
-		w, witnessErr := e.witness(nil)
-		if witnessErr != nil {
-			return witnessErr
-		}
-		if state, _ := w.judge(chain); state == Dead {
-			err = errors.Join(err, adopt.Remove(e.Firewall, chain))
-		}
-	}
-	return err
+	// A later container of the same ID has its own address in the chain.
+	chains = slices.DeleteFunc(chains, func(chain adopt.Leftover) bool {
+		return slices.ContainsFunc(chain.Addresses, func(addr netip.Addr) bool { return !record.Has(addr) })
+	})
+	return errors.Join(err, e.removeImported(&reclaim.Attachment{Leftovers: chains}))
 }
 
 func (e *Engine) planRules() ([]Action, error) {

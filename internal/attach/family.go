@@ -9,7 +9,6 @@ import (
 	"os"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -40,7 +39,7 @@ func (e *Engine) Amend(head ledger.Key, change func(*ledger.Family)) error {
 
 // Dismiss removes one member, and then takes it off its head's list.
 func (e *Engine) Dismiss(head ledger.Key, member ledger.Member) error {
-	if err := e.removeMember(head, member, sentence{}); err != nil {
+	if err := e.unrecordedHead(head).removeMember(member); err != nil {
 		return err
 	}
 	return e.Amend(head, func(family *ledger.Family) {
@@ -51,7 +50,7 @@ func (e *Engine) Dismiss(head ledger.Key, member ledger.Member) error {
 // removeFamily goes from the last member to the first, and on past errors.
 func (h *held) removeFamily(family ledger.Family) (err error) {
 	for _, member := range slices.Backward(family.Members) {
-		err = errors.Join(err, h.removeMember(h.record.Key, member, h.sentence))
+		err = errors.Join(err, h.removeMember(member))
 	}
 	return err
 }
@@ -65,27 +64,31 @@ func (e *Engine) removeStrays(head ledger.Key) (err error) {
 			strays = append(strays, record)
 		}
 	}
-	slices.SortFunc(strays, func(a, b *ledger.Record) int { return b.Created.Compare(a.Created) })
+	slices.SortFunc(strays, func(a, b *ledger.Record) int {
+		return cmp.Or(cmp.Compare(b.Began, a.Began), b.Created.Compare(a.Created))
+	})
 	for _, record := range strays {
-		err = errors.Join(err, e.removeMember(head, ledger.Member{Key: record.Key}, sentence{}))
+		err = errors.Join(err, e.unrecordedHead(head).removeMember(ledger.Member{Key: record.Key}))
 	}
 	return err
 }
 
-func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sentence) error {
+// unrecordedHead stands for a head that is not locked.
+func (e *Engine) unrecordedHead(key ledger.Key) *held {
+	return &held{Engine: e, record: &ledger.Record{Key: key}}
+}
+
+func (h *held) removeMember(member ledger.Member) error {
 	// One that has the head's own name shares its record.
-	if member.Key != head {
-		record, err := e.del(member.Key, Link, &head, verdict)
-		if err == nil && record != nil && verdict.evidence == "" {
-			err = releaseEarlier(record)
-		}
+	if e := h.Engine; member.Key != h.record.Key {
+		record, _, err := e.del(member.Key, Link, Hints{}, h)
 		switch {
 		case deferred(err):
 			e.Report(ledger.Warned, record, err.Error())
 		case err != nil:
 			return fmt.Errorf("%s: %w", member.Key, err)
-		case record != nil && verdict.evidence != "":
-			e.Report(ledger.Reaped, record, verdict.evidence)
+		case record != nil && h.reason != "":
+			e.Report(ledger.Reaped, record, h.reason)
 		case record != nil:
 			e.Report(ledger.Deleted, record, "")
 		}
@@ -96,19 +99,9 @@ func (e *Engine) removeMember(head ledger.Key, member ledger.Member, verdict sen
 	return nil
 }
 
-// releaseEarlier frees what a record that was torn had leased under the same name, where no reaper can judge that.
-func releaseEarlier(record *ledger.Record) error {
-	leases := record.Leases()
-	if leases == nil || leases.Visible() {
-		return nil
-	}
-	leased, err := unrecordedLeases(record, true, leases.Store)
-	return cmp.Or(err, release(leases.Store, ipam.OwnerOf(record.Key), leased))
-}
-
 // AtItsPath reports whether the record's path certainly still leads to its container.
 func (e *Engine) AtItsPath(record *ledger.Record) bool {
-	ns, certain := e.enter(record)
+	ns, certain := e.Enter(record)
 	if ns != nil {
 		ns.Close()
 	}

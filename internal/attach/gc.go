@@ -10,6 +10,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -25,6 +26,23 @@ type KeepList struct {
 
 const unlisted = "the runtime's GC list omits it"
 
+// omitsRecord and omitsLease say why the list, which may be nil, condemns something.
+func (k *KeepList) omitsRecord(record *ledger.Record) string {
+	if k == nil || k.lists(ipam.OwnerOf(listedAs(record))) {
+		return ""
+	} else if asOf := ledger.Now().Add(-time.Since(k.AsOf)); record.Created.After(k.AsOf) && record.Began == 0 || record.Began > asOf && record.Began <= ledger.Now() {
+		return ""
+	}
+	return unlisted
+}
+
+func (k *KeepList) omitsLease(lease ipam.Lease) string {
+	if k == nil || lease.Owner().ContainerID == "" || k.spares(lease) || !lease.Written.Before(k.AsOf) {
+		return ""
+	}
+	return unlisted
+}
+
 func (k *KeepList) spares(lease ipam.Lease) bool {
 	return k != nil && lease.Owner().ContainerID != "" && (k.lists(lease.Owner()) || slices.ContainsFunc(k.Owners, lease.TornFrom))
 }
@@ -36,31 +54,39 @@ func (k *KeepList) lists(owner ipam.Owner) bool {
 // GC removes a network's attachments that keep omits. With no list, it removes
 // those that are provably dead. It goes on past errors.
 func (e *Engine) GC(network string, keep *KeepList, source Source) error {
+	defer e.Finish()
 	if first, _ := e.beginEpoch(); first {
 		e.sweepAll()
 	}
-	tags, err := e.Ledger.Tags()
+	entries, err := e.Ledger.All()
 	errs := []error{err}
-	for _, tag := range tags {
-		_, err := e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
-			switch {
-			case record != nil && (listedAs(record).Network != network || e.followsHead(record)):
-				return sentence{}
-			case record == nil || keep == nil:
-				return e.byEvidence(tag, record, loadErr)
-			case keep.lists(ipam.OwnerOf(listedAs(record))), record.Created.After(keep.AsOf), !e.judges(record):
-				return sentence{}
+	if dir := source.Store.Dir; dir != "" || e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) }) {
+		terms := importing{reaps: func(a *reclaim.Attachment) bool {
+			return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == dir && !slices.ContainsFunc(a.Leases, keep.spares)
+		}}
+		if dir != "" {
+			terms.Stores = map[string]ledger.Store{network: source.Store}
+			terms.Omitted = func(lease ipam.Lease) string {
+				if lease.Dir != dir {
+					return ""
+				}
+				return keep.omitsLease(lease)
 			}
-			return sentence{evidence: unlisted, doomed: everything, ordered: true}
-		})
-		errs = append(errs, unlessBusy(err))
+		}
+		_, err = e.importHost(terms)
+		errs = append(errs, err)
 	}
-	if source.Store.Dir != "" {
-		_, err = e.evictOrphans(network, source.Store, keep)
-	} else if source.Delegate != nil {
-		err = e.forwardGC(network, keep, *source.Delegate)
+	e.Refresh()
+	for _, record := range e.Records() {
+		if listedAs(record).Network == network && !e.followsHead(record) && (keep == nil || keep.omitsRecord(record) != "") {
+			_, err := e.reap(record, reaper{omitted: keep.omitsRecord, asked: keep != nil})
+			errs = append(errs, unlessBusy(err))
+		}
 	}
-	return errors.Join(append(errs, err)...)
+	if source.Store.Dir == "" && source.Delegate != nil {
+		errs = append(errs, e.forwardGC(network, keep, *source.Delegate))
+	}
+	return errors.Join(errs...)
 }
 
 // forwardGC adds to the list what still has a record, such as a family's members, of which the runtime knows nothing.

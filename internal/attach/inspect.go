@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -63,7 +64,7 @@ func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
 				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts, survey))...)
 			}
 		}
-		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !hasLink(record) {
+		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !reclaim.HasLink(record) {
 			report.Drift = flatten(survey.links.Check(*veth)) // All else follows from that.
 		}
 		reports[record.Tag()] = report

@@ -11,7 +11,7 @@ func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
 		if record == nil || tag == a.Tag() {
 			continue
 		}
-		if sub := record.Sublink(); sub != nil && sub.Kind == ledger.IPVlan && sub.Master == master && !sub.InContainer && a.judges(record) && a.dead(record) == "" {
+		if sub := record.Sublink(); sub != nil && sub.Kind == ledger.IPVlan && sub.Master == master && !sub.InContainer && a.Sees(record) && a.Death(record, "") == "" {
 			return record, sub.Mode
 		}
 	}

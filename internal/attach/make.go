@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"reflect"
-	"slices"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -22,49 +21,18 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	if err := a.note(func(parts *ledger.Parts) { parts.Delegate = &plugin }); err != nil {
 		return nil, err
 	}
-	for roomMade := a.watchForRoom(); ; {
-		out, err := a.call(plugin, "ADD", delegateAddTimeout)
-		if err == nil || errors.Is(err, context.DeadlineExceeded) {
-			return out, err
-		}
-		// What it refuses to add it may refuse to delete for ever, so it is asked once. That is not
-		// enough for a pod's network that fails in another way, and so may have got further.
-		if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Head != nil && !delegate.SameRefusal(err, delErr) {
-			return nil, err
-		}
-		// Its range may be full of the dead.
-		if !roomMade() {
-			a.step().Delegate = nil
-			return out, err
-		}
+	refused := a.sourceConflict()
+	out, err := a.call(plugin, "ADD", delegateAddTimeout)
+	if err == nil || errors.Is(err, context.DeadlineExceeded) {
+		return out, err
 	}
-}
-
-// watchForRoom comes before asking a source whose holders are not known. After each refusal, its
-// result reaps the dead neighbours and reports whether to ask again.
-func (a *Attachment) watchForRoom() (roomMade func() bool) {
-	before, _ := a.Ledger.Tags()
-	return func() bool {
-		if a.clear(a.neighbours()) {
-			return true
-		}
-		// Another reaper may have been quicker. That counts once, since on a busy node some record is always going.
-		now, _ := a.Ledger.Tags()
-		gone := slices.ContainsFunc(before, func(tag ledger.Tag) bool { return !slices.Contains(now, tag) })
-		before = nil
-		return gone
+	// What it refuses to add it may refuse to delete for ever, so it is asked once. That is not
+	// enough for a pod's network that fails in another way, and so may have got further.
+	if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Head != nil && !delegate.SameRefusal(err, delErr) {
+		return nil, err
 	}
-}
-
-// neighbours lists the network's other attachments.
-func (a *Attachment) neighbours() (tags []ledger.Tag) {
-	entries, _ := a.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record != nil && entry.Record.Network == a.record.Network && entry.Tag != a.Tag() {
-			tags = append(tags, entry.Tag)
-		}
-	}
-	return tags
+	a.step().Delegate = nil
+	return nil, refused(err) // Its range may be full of the dead.
 }
 
 // Vacate reports whether no link has a name, after reaping the holder if that is dead.
@@ -73,7 +41,7 @@ func (a *Attachment) Vacate(name string) bool {
 		entries, _ := a.Ledger.All()
 		for _, entry := range entries {
 			if entry.Record != nil && entry.Record.Veth() != nil && entry.Record.Veth().Host.Name == name {
-				a.clear([]ledger.Tag{entry.Tag})
+				a.reapHolders([]ledger.Tag{entry.Tag}, endTime)
 			}
 		}
 	}

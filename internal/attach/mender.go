@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/firewall/nft"
 	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -113,17 +114,17 @@ func (m *mender) mendLeases(record *ledger.Record, leases *ledger.Leases) error 
 	switch owner := ipam.OwnerOf(record.Key); {
 	case leases == nil || ipam.Check(*leases, owner) == nil:
 		return nil
-	case hasLink(record) || m.onInterface(record, leases.Addresses):
-		return ipam.Rewrite(*leases, owner)
+	case reclaim.HasLink(record) || m.onInterface(record, leases.Addresses):
+		return m.stores().Rewrite(*leases, owner)
 	default:
 		// With no sign that the container uses them, another plugin's DEL may have freed them.
-		return ipam.RewriteTorn(*leases, owner)
+		return m.stores().RewriteTorn(*leases, owner)
 	}
 }
 
 // onInterface reports whether the container's interface has all the addresses.
 func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bool {
-	ns, _ := e.enter(record)
+	ns, _ := e.Enter(record)
 	if ns == nil {
 		return false
 	}

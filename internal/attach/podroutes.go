@@ -17,11 +17,11 @@ func (e *Engine) RoutePods(node ledger.Node) error {
 	entries, err := e.Ledger.All()
 	for _, entry := range entries {
 		record := entry.Record
-		if record == nil || record.Veth() == nil || !e.judges(record) ||
+		if record == nil || record.Veth() == nil || !e.Sees(record) ||
 			!slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == "flannel" && step.Done }) {
 			continue
 		}
-		ns, _ := e.enter(record)
+		ns, _ := e.Enter(record)
 		if ns == nil {
 			continue
 		}

@@ -30,12 +30,16 @@ func (a *Attachment) admit(parts ledger.Parts) (wait func() error) {
 	if !a.polices(veth) {
 		return func() error { return nil }
 	}
-	return start(func() error {
+	admitted := start(func() error {
 		if err := (agentapi.Cluster{RunDir: a.Ledger.RunDir}).Tell(agentapi.Admit, a.Tag(), agentapi.Patience); err != nil {
 			return cni.TryAgainLater.Errorf("the pod cannot start without its NetworkPolicy: %w", err)
 		}
 		return nil
 	})
+	return func() (err error) {
+		a.outside(func() { err = admitted() })
+		return err
+	}
 }
 
 // PolicyAvailable returns the reason why no pod could be admitted now, if there is one.

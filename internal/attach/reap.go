@@ -10,116 +10,104 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// sentence is what a reaper may remove of an attachment, and why.
-type sentence struct {
-	evidence string
-	// doomed is nil for an attachment with no readable record.
-	doomed func(ledger.Step) bool
-	// ordered means that the runtime or the operator asked, whatever the reaper's mode.
-	ordered bool
-	// forced gives up on a third party that fails, and patience, if set, limits the wait for one.
-	forced   bool
-	patience time.Duration
+// reaper is the terms on which a record is reaped. The zero value goes by the host's evidence alone.
+type reaper struct {
+	// omitted, if not nil, says why the runtime's word condemns a record.
+	omitted func(*ledger.Record) string
+	// asked means that the runtime or the operator asked, whatever the reaper's mode.
+	asked bool
+	// forced needs no proof, and gives up on a third party that fails. timeout, if set, limits the wait for one.
+	forced  bool
+	timeout time.Duration
+}
+
+const forced = "the operator forced it"
+
+// decide selects the steps of the dead, and those whose call has ended without finishing them.
+func (e *Engine) decide(record *ledger.Record, terms reaper) (reason string, selected func(ledger.Step) bool) {
+	if terms.forced {
+		return forced, everything
+	} else if terms.omitted != nil {
+		reason = terms.omitted(record)
+	}
+	if reason = e.Death(record, reason); reason != "" {
+		return reason, everything
+	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 && e.Sees(record) {
+		return fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), unfinished
+	}
+	return "", nil
 }
 
 // holdsBack reports whether the reaper may only report, and if so does.
-func (e *Engine) holdsBack(about *ledger.Record, evidence string) bool {
+func (e *Engine) holdsBack(about *ledger.Record, reason string) bool {
 	if !e.Ledger.ReportOnly() {
 		return false
 	}
-	e.Report(ledger.Spared, about, "the reaper only reports, and would have removed this; "+evidence)
+	e.Report(ledger.Spared, about, "the reaper only reports, and would have removed this; "+reason)
 	return true
 }
 
-// judge passes sentence on what Load returned. No evidence means that all stays.
-type judge func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence
-
-// byEvidence condemns the dead, and steps whose call has ended without finishing them.
-func (e *Engine) byEvidence(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
-	switch {
-	case record == nil && (loadErr == nil || isDamaged(loadErr)):
-		return sentence{evidence: e.deadWithoutRecord(tag)}
-	case record == nil || !e.judges(record):
-		return sentence{}
-	}
-	if evidence := e.dead(record); evidence != "" {
-		return sentence{evidence: evidence, doomed: everything}
-	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 {
-		return sentence{evidence: fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), doomed: unfinished}
-	}
-	return sentence{}
-}
-
-// reap carries out a judge's sentence. It fails with filelock.ErrBusy while a
-// call about the attachment is in flight.
-func (e *Engine) reap(tag ledger.Tag, judge judge) (reaped bool, err error) {
+// reap removes what decide selects, and reports whether that is gone. It fails with
+// filelock.ErrBusy while a call about the attachment is in flight.
+func (e *Engine) reap(record *ledger.Record, terms reaper) (gone bool, err error) {
 	// Most are alive, and a lock would only get in the way of their own calls.
-	record, err := e.Ledger.Load(tag)
-	if judge(tag, record, err).evidence == "" {
+	if reason, _ := e.decide(record, terms); reason == "" {
 		return false, nil
 	}
-	lock, err := e.Ledger.Lock(tag, ledger.Try)
+	h, err := e.lock(record.Tag(), ledger.Try)
 	if err != nil {
 		return false, err
 	}
-	defer lock.Release()
-	record, err = e.Ledger.Load(tag)
-	if record == nil && err == nil {
-		if ruled, _ := e.Firewall.Addresses(tag); len(ruled) == 0 {
-			return true, e.Ledger.Delete(tag) // Another was quicker, or there is only a draft.
-		}
+	defer h.unlock()
+	if h.record, err = e.loadLatest(record.Tag()); h.record == nil {
+		return err == nil, err // Another was quicker.
 	}
-	verdict := judge(tag, record, err)
-	switch {
-	case verdict.evidence == "", !verdict.ordered && e.holdsBack(record, verdict.evidence):
+	var selected func(ledger.Step) bool
+	h.reaper = terms
+	if h.reason, selected = e.decide(h.record, terms); h.reason == "" || !terms.asked && e.holdsBack(h.record, h.reason) {
 		return false, nil
-	case record == nil:
-		if err != nil {
-			verdict.evidence = fmt.Sprintf("%v; %s", err, verdict.evidence)
-		}
-		err = e.salvage(tag)
-	default:
-		err = (&held{e, lock, record, verdict}).remove(verdict.doomed)
-	}
-	if err != nil {
-		e.Report(ledger.Failed, record, fmt.Sprintf("could not reap it (%s): %v", verdict.evidence, err))
+	} else if err := h.remove(selected); err != nil {
+		e.Report(ledger.Failed, h.record, fmt.Sprintf("could not reap it (%s): %v", h.reason, err))
 		return false, err
 	}
-	e.Report(ledger.Reaped, record, verdict.evidence)
+	e.Report(ledger.Reaped, h.record, h.reason)
 	return true, nil
-}
-
-func unlessBusy(err error) error {
-	if errors.Is(err, filelock.ErrBusy) {
-		return nil
-	}
-	return err
 }
 
 // sweep reaps on the side of another call, which it must not fail or hold up.
 // What it passes over is reaped later, or when it is in the way, or on GC.
 // more says that some were left only for lack of time.
 func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
-	const budget, patience = time.Second, 5 * time.Second
+	const budget, timeout = time.Second, 5 * time.Second
+	e.Refresh()
 	for _, tag := range tags {
 		started := time.Now()
-		_, _ = e.reap(tag, func(tag ledger.Tag, record *ledger.Record, loadErr error) sentence {
-			if record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-				return waitsForOthers(step) && time.Since(step.Failed).Abs() < e.RetryAfter
-			}) {
-				return sentence{}
-			}
-			verdict := e.byEvidence(tag, record, loadErr)
-			if verdict.doomed != nil && e.sideWork > budget && slices.ContainsFunc(record.Steps, waitsForOthers) {
-				more = true
-				return sentence{}
-			}
-			verdict.patience = patience
-			return verdict
-		})
+		record, _ := e.Ledger.Load(tag)
+		switch {
+		case record == nil:
+			e.dropDraft(tag)
+		case slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
+			return waitsForOthers(step) && time.Since(step.Failed).Abs() < e.RetryAfter
+		}):
+		case e.sideWork > budget && slices.ContainsFunc(record.Steps, waitsForOthers):
+			reason, _ := e.decide(record, reaper{})
+			more = more || reason != ""
+		default:
+			_, _ = e.reap(record, reaper{timeout: timeout})
+		}
 		e.sideWork += time.Since(started)
 	}
 	return more
+}
+
+// dropDraft removes what a call that was killed in its first Save has left.
+func (e *Engine) dropDraft(tag ledger.Tag) {
+	if h, err := e.lock(tag, ledger.Try); err == nil {
+		defer h.unlock()
+		if record, err := e.loadLatest(tag); record == nil && err == nil {
+			_ = e.Ledger.Delete(tag)
+		}
+	}
 }
 
 // waitsForOthers reports whether removing a step can take a third party's or the cluster's time.
@@ -133,64 +121,32 @@ func (e *Engine) sweepFew(own ledger.Tag) {
 	e.sweep(tags)
 }
 
-func (e *Engine) sweepNoticed() {
-	noticed := e.noticed
-	e.noticed = nil
-	e.sweep(noticed)
-}
-
 func (e *Engine) sweepAll() (more bool) {
 	tags, _ := e.Ledger.Tags()
 	return e.sweep(tags)
 }
 
-// outcome is what came of trying to make room. Of several tries, the highest counts.
-type outcome int
+// endTime is how long a namespace may take to end once its runtime has let go of it, or another reaper to finish.
+const endTime = 2 * time.Second
 
-const (
-	stuck outcome = iota
-	// pending means that room may come in a moment.
-	pending
-	freed
-)
-
-func outcomeOf(removed bool, err error) outcome {
-	switch {
-	case removed:
-		return freed
-	case errors.Is(err, filelock.ErrBusy):
-		return pending
-	}
-	return stuck
-}
-
-// makeRoom repeats try while its outcome is pending, and reports whether it freed anything.
-func makeRoom(try func() outcome) bool {
-	deadline := time.Now().Add(2 * time.Second)
+// reapHolders reaps those of the holders that are dead, and reports whether any has gone. Until one has, it waits for those that may be about to.
+func (e *Engine) reapHolders(holders []ledger.Tag, wait time.Duration) (gone bool) {
+	holders, deadline := slices.Clone(holders), time.Now().Add(wait)
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		if result := try(); result != pending || time.Now().After(deadline) {
-			return result == freed
+		e.Refresh()
+		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
+			record, err := e.Ledger.Load(tag)
+			if record == nil {
+				gone = gone || err == nil
+				return true
+			}
+			reaped, err := e.reap(record, reaper{})
+			gone = gone || reaped
+			return !errors.Is(err, filelock.ErrBusy) && (err != nil || record.Sandbox == nil || e.AtPath(record))
+		})
+		if gone || len(holders) == 0 || !time.Now().Before(deadline) {
+			return gone
 		}
 		time.Sleep(pause)
 	}
-}
-
-// clear reaps those of the holders that are dead, and reports whether any was.
-// A namespace ends a moment after its runtime lets go of it, so one whose path
-// is gone gets that moment; so does another reaper that is at work already.
-func (e *Engine) clear(holders []ledger.Tag) (progress bool) {
-	return makeRoom(func() (result outcome) {
-		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
-			reaped, err := e.reap(tag, e.byEvidence)
-			record, loadErr := e.Ledger.Load(tag)
-			// On a full disk a record keeps the steps that were removed, and could be reaped for ever.
-			one := outcomeOf(reaped && (record == nil || !slices.ContainsFunc(record.Steps, unfinished)), err)
-			if err == nil && (isDamaged(loadErr) || record != nil && record.Sandbox != nil && !e.atPath(record)) {
-				one = max(one, pending)
-			}
-			result = max(result, one)
-			return one == stuck
-		})
-		return result
-	})
 }

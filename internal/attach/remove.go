@@ -4,11 +4,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 	"github.com/cleatnet/cleat/internal/shape"
@@ -22,8 +26,11 @@ type held struct {
 	*Engine
 	lock   *ledger.Lock
 	record *ledger.Record
-	// sentence is set for a reaper.
-	sentence sentence
+	// shares says that the host's lock was taken for this attachment.
+	shares bool
+	// reaper and reason are set unless the runtime has asked for the removal.
+	reaper reaper
+	reason string
 }
 
 func everything(ledger.Step) bool      { return true }
@@ -139,10 +146,10 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 }
 
 func (h *held) removeSublink(sub ledger.Sublink) error {
-	if h.record.Sandbox == nil || !h.judges(h.record) && !h.atPath(h.record) {
+	if h.record.Sandbox == nil || !h.Sees(h.record) && !h.AtPath(h.record) {
 		return nil
 	}
-	ns, _ := h.enter(h.record)
+	ns, _ := h.Enter(h.record)
 	if ns != nil {
 		defer ns.Close()
 	}
@@ -153,7 +160,7 @@ func (h *held) removeSublink(sub ledger.Sublink) error {
 }
 
 func (h *held) restoreContainer(parts ledger.Parts) (err error) {
-	ns, certain := h.enter(h.record)
+	ns, certain := h.Enter(h.record)
 	if ns == nil {
 		return nil
 	}
@@ -168,7 +175,7 @@ func (h *held) restoreContainer(parts ledger.Parts) (err error) {
 		err = errors.Join(err, link.LeaveVRF(ns, *parts.VRF))
 	}
 	// Only a DEL lowers it. A container that is uninstalled from may live on, on another maker's network.
-	if parts.Loopback && certain && h.sentence.evidence == "" {
+	if parts.Loopback && certain && h.reason == "" {
 		err = errors.Join(err, link.SetLoopback(ns, false))
 	}
 	return err
@@ -181,7 +188,7 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 			errs = append(errs, h.delDelegate(*step.Delegate))
 		}
 		if step.Pooled != nil {
-			errs = append(errs, h.unlessForced("the cluster's pools", h.returnPooled(h.record.Key, *step.Pooled, h.sentence.patience)))
+			errs = append(errs, h.unlessForced("the cluster's pools", h.returnPooled(h.record.Key, *step.Pooled, h.reaper.timeout)))
 		}
 		if step.Leases != nil {
 			errs = append(errs, h.releaseLeases(step.Parts))
@@ -191,7 +198,7 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 }
 
 func (h *held) delDelegate(plugin ledger.Delegate) error {
-	_, err := h.call(plugin, "DEL", cmp.Or(h.sentence.patience, delegateTimeout))
+	_, err := h.call(plugin, "DEL", cmp.Or(h.reaper.timeout, delegateTimeout))
 	if err = h.unlessForced(plugin.Type, err); err != nil {
 		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, h.record.ContainerID)
 	}
@@ -199,7 +206,7 @@ func (h *held) delDelegate(plugin ledger.Delegate) error {
 }
 
 func (h *held) unlessForced(holder string, err error) error {
-	if err != nil && h.sentence.forced {
+	if err != nil && h.reaper.forced {
 		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", holder, err))
 		return nil
 	}
@@ -212,12 +219,13 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 	if current := os.Getenv("CNI_PATH"); current != "" && current != call.Path {
 		call.Path += string(os.PathListSeparator) + current // The plugins may have moved.
 	}
-	if ns, certain := h.enter(h.record); ns != nil {
+	if ns, certain := h.Enter(h.record); ns != nil {
 		if ns.Close(); certain || verb != "DEL" {
 			call.Netns = h.record.Sandbox.Path
 		}
 	}
-	if lockErr := h.lock.Yield(func() { out, err = call.Run() }); lockErr != nil {
+	var lockErr error
+	if h.outside(func() { lockErr = h.lock.Yield(func() { out, err = call.Run() }) }); lockErr != nil {
 		return nil, lockErr
 	}
 	reloaded, loadErr := h.Ledger.Load(h.record.Tag())
@@ -227,22 +235,47 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 	return out, errors.Join(err, loadErr)
 }
 
-// salvage removes an attachment whose record is torn or lost, by the things
-// that bear its tag. Its leases do not, and are found by their owner's name or as orphans.
-func (e *Engine) salvage(tag ledger.Tag) error {
-	purgeErr := e.Firewall.Purge(tag)
-	errs := []error{purgeErr, link.UnsteerTag(tag)}
-	discard := func(host ledger.HostLink, found bool, err error) {
-		if found {
-			err = link.Delete(host)
+// removeImported is remove for what no record names, in the same order: links and rules, and then addresses.
+func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
+	holdings := map[ledger.Tag]*firewall.Holding{}
+	var leftovers []adopt.Leftover
+	for _, a := range all {
+		leftovers = append(leftovers, a.Leftovers...)
+		for _, tagged := range a.Links {
+			err = errors.Join(err, link.Delete(tagged.HostLink))
 		}
-		errs = append(errs, err)
+		if a.Holding != nil && a.Tag != "" {
+			holdings[a.Tag] = a.Holding
+		}
 	}
-	discard(link.RecoverVeth(tag))
-	discard(link.Recover(link.NewIFB(tag).Name))
-	if err := cmp.Or(errors.Join(errs...), e.setGuard(link.NewVeth(tag).Name, "")); err != nil {
+	if len(holdings) > 0 {
+		err = errors.Join(err, link.UnsteerTags(slices.Collect(maps.Keys(holdings))), e.removeStaleGuards())
+	}
+	if len(holdings) > 0 && e.Ledger.UsedFirewall() || slices.ContainsFunc(all, hasRules) {
+		err = errors.Join(err, e.Firewall.Purge(holdings))
+	}
+	err = errors.Join(err, adopt.Remove(e.Firewall, leftovers))
+	if e.Firewall.FlushFlows(); err != nil {
 		return err
 	}
-	e.suspectOrphans()
-	return e.Ledger.Delete(tag)
+	for _, a := range all {
+		for _, lease := range a.Leases {
+			err = errors.Join(err, e.stores().Evict(lease))
+		}
+		if a.Holding != nil && a.Tag != "" {
+			err = errors.Join(err, e.Ledger.Delete(a.Tag))
+		}
+	}
+	return err
+}
+
+func hasRules(a *reclaim.Attachment) bool { return a.Holding != nil && len(a.Holding.Ruled) > 0 }
+
+// removeByTag removes an attachment whose record is corrupt or lost. Its leases do not bear its tag, and stay.
+func (e *Engine) removeByTag(tag ledger.Tag) error {
+	found, err := e.ImportTag(e.Firewall, tag)
+	if err != nil || !found.Unrecorded() {
+		return cmp.Or(err, e.Ledger.Delete(tag)) // A killed ADD may have left a draft.
+	}
+	return e.removeImported(found)
 }

@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -29,10 +30,10 @@ func (r Renewals) Enter(record *ledger.Record) (*kernel.Namespace, error) {
 	seen, sandbox := *record, *record.Sandbox
 	seen.Sandbox, sandbox.Path = &sandbox, r.HostPrefix+sandbox.Path
 	var ns *kernel.Namespace
-	if record.Epoch.Host.Matches(r.host) {
-		ns, _ = r.enter(&seen)
-	} else if r.atPath(&seen) {
-		ns, _ = look(sandbox.Path)
+	if record.Epoch.Host.Matches(r.Host) {
+		ns, _ = r.Observer.Enter(&seen)
+	} else if r.AtPath(&seen) {
+		ns, _ = reclaim.Look(sandbox.Path)
 	}
 	if ns == nil {
 		return nil, fmt.Errorf("%s does not lead the renewer to the container's namespace; in a container, it needs the host's namespaces mounted there", sandbox.Path)

@@ -22,6 +22,13 @@ type Repaired struct {
 // Repair restores the last NetworkPolicy, and the host's side of every living attachment from its record.
 func (e *Engine) Repair() ([]Repaired, error) {
 	shared := Repaired{Remaining: []string{}}
+	if e.Ledger.Exists() || e.lacksRecords() {
+		if _, err := e.importHost(importing{}); err != nil {
+			shared.Remaining = append(shared.Remaining, err.Error())
+		} else if err := e.removeStaleGuards(); err != nil {
+			shared.Remaining = append(shared.Remaining, err.Error())
+		}
+	}
 	if err := e.restorePolicy(); err != nil {
 		shared.Remaining = append(shared.Remaining, err.Error())
 	}
@@ -75,7 +82,7 @@ func (e *Engine) RepairRest(backlog Backlog, restore bool) (busy bool, err error
 	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 })) {
 		err = errors.Join(err, e.Firewall.Restore())
 	}
-	return busy, errors.Join(err, e.Firewall.RepairLocalnet())
+	return busy, errors.Join(err, e.Firewall.RepairLocalnet(), e.removeStaleGuards())
 }
 
 func inspectHostOnly(records []*ledger.Record) (map[ledger.Tag]Report, error) {
@@ -86,7 +93,7 @@ func inspectHostOnly(records []*ledger.Record) (map[ledger.Tag]Report, error) {
 func (e *Engine) repairable() (records []*ledger.Record, _ error) {
 	entries, err := e.Ledger.All()
 	for _, entry := range entries {
-		if entry.Record != nil && e.judges(entry.Record) {
+		if entry.Record != nil && e.Sees(entry.Record) {
 			records = append(records, entry.Record)
 		}
 	}
@@ -107,7 +114,9 @@ type repairPass struct {
 // repair mends what the pass finds. busy says that it has left out some attachments, for their calls in flight.
 func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired, busy bool, _ error) {
 	before, err := pass.inspect(records)
-	records = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool { return len(before[record.Tag()].Drift) == 0 || e.dead(record) != "" })
+	records = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool {
+		return len(before[record.Tag()].Drift) == 0 || e.Death(record, "") != ""
+	})
 	errs := []error{err}
 	if pass.parts&linkParts != 0 {
 		errs = append(errs, link.TidySteering(e.Ledger))

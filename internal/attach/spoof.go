@@ -54,19 +54,30 @@ func (e *Engine) setGuard(port, text string) error {
 	return conn.Guard(port, mac, e.portIsGone())
 }
 
-// portIsGone returns a test for a port with no record and no link. It is guarded before it is made, and after it is recorded.
+// removeStaleGuards removes those of ports that are gone, as a lost record or a saved ruleset leaves them.
+func (e *Engine) removeStaleGuards() error {
+	if view, err := e.Firewall.View(); err != nil || view.NFT.Tables[nft.Spoof] == nil {
+		return err
+	}
+	return e.setGuard("", "")
+}
+
+// portIsGone returns a test for a port with no readable record and no link. It is guarded before it is made, and after it is recorded.
 func (e *Engine) portIsGone() func(port string) bool {
 	recorded := sync.OnceValues(func() (map[string]bool, error) {
-		tags, err := e.Ledger.Tags()
+		entries, err := e.Ledger.All()
 		ports := map[string]bool{}
-		for _, tag := range tags {
-			ports[link.NewVeth(tag).Name] = true
+		for _, entry := range entries {
+			ports[link.NewVeth(entry.Tag).Name] = !isDamaged(entry.Err)
 		}
 		return ports, err
 	})
 	return func(port string) bool {
+		if link.Exists(port) {
+			return false
+		}
 		ports, err := recorded()
-		return err == nil && !ports[port] && !link.Exists(port)
+		return err == nil && !ports[port]
 	}
 }
 

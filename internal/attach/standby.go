@@ -68,7 +68,7 @@ func (r *replyPaths) of(record *ledger.Record, ports *ledger.Ports, mapping ledg
 }
 
 func (r *replyPaths) ask(question replyQuestion) link.ReplyPath {
-	ns, _ := r.enter(question.record)
+	ns, _ := r.Enter(question.record)
 	if ns == nil {
 		return link.UnknownPath
 	}
@@ -88,7 +88,7 @@ type Unanswered struct {
 
 // unanswered returns those of the held ports that none of their clients can use.
 func (r *replyPaths) unanswered(record *ledger.Record, held []ledger.Mapping) (found []Unanswered) {
-	if len(held) == 0 || !r.judges(record) {
+	if len(held) == 0 || !r.Sees(record) {
 		return nil
 	}
 	offers := offersOf(record)
@@ -148,7 +148,7 @@ func (e *Engine) placePorts(record *ledger.Record, settled bool) {
 		for _, tag := range holders {
 			if _, known := loaded[tag]; !known {
 				loaded[tag] = nil
-				if holder, _ := e.Ledger.Load(tag); holder != nil && e.judges(holder) {
+				if holder, _ := e.Ledger.Load(tag); holder != nil && e.Sees(holder) {
 					loaded[tag] = offersOf(holder)
 				}
 			}

@@ -16,8 +16,8 @@ import (
 //
 // validate examines the configuration. probe follows it, and says why the node cannot start pods yet.
 func (e *Engine) Status(network string, config []byte, validate, probe func() error) error {
-	own := ledger.Ready{Epoch: e.epoch, Network: network, Plugin: e.plugin, Config: fmt.Sprintf("%x", sha256.Sum256(config))}
-	notes := e.Ledger.ReadySinceBoot(e.epoch)
+	own := ledger.Ready{Epoch: e.Epoch, Network: network, Plugin: e.plugin, Config: fmt.Sprintf("%x", sha256.Sum256(config))}
+	notes := e.Ledger.ReadySinceBoot(e.Epoch)
 	// If this configuration were refused now, it would be for a change in a file or a program that it names.
 	if slices.ContainsFunc(notes, func(note ledger.Ready) bool { return note.Plugin == own.Plugin && note.Config == own.Config }) {
 		return nil

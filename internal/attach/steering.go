@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -9,7 +10,7 @@ import (
 func (a *Attachment) steerOthers() {
 	entries, _ := a.Ledger.All()
 	for _, entry := range entries {
-		if entry.Tag == a.Tag() || entry.Record == nil || entry.Record.Veth() == nil || !a.judges(entry.Record) {
+		if entry.Tag == a.Tag() || entry.Record == nil || entry.Record.Veth() == nil || !a.Sees(entry.Record) {
 			continue
 		}
 		// The lock keeps a route from following its DEL. A call that is in flight sees to its own.
@@ -17,7 +18,7 @@ func (a *Attachment) steerOthers() {
 		if err != nil {
 			continue
 		}
-		if record, _ := a.Ledger.Load(entry.Tag); record != nil && record.Veth() != nil && hasLink(record) {
+		if record, _ := a.Ledger.Load(entry.Tag); record != nil && record.Veth() != nil && reclaim.HasLink(record) {
 			if _, err := link.Steer(*record.Veth(), entry.Tag, a.Ledger); err != nil {
 				a.Report(ledger.Warned, record, err.Error())
 			}

@@ -57,7 +57,7 @@ func (e *Engine) RetireGateways(networks, subnets []netip.Prefix) error {
 	if len(former) == 0 {
 		return err
 	}
-	census, err := e.census()
+	census, err := e.freshCensus()
 	if err != nil {
 		return err
 	}

@@ -1,46 +1,49 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
+	"slices"
+	"time"
 
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// These are the agent's rounds. None begins an epoch: that is left to the first
-// call of a plugin, which then knows to look for unrecorded leases.
+// These are the agent's rounds. None begins an epoch: that is left to the first call of a plugin.
 
 // Sweep reaps the attachments that are provably dead. more says that it had no time for some.
-func (e *Engine) Sweep() (more bool) { return e.sweepAll() }
-
-// SweepLeftovers removes the unrecorded leases and the reference plugins' rules
-// that are provably dead. configured is as for Inventory.
-func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
-	items, err := e.Inventory(configured)
-	for _, item := range items {
-		if item.State != Dead || item.Record != nil || item.Kind == AttachmentItem || e.holdsBack(nil, fmt.Sprintf("%s: %s", item, item.Evidence)) {
-			continue
-		}
-		_, removeErr := item.remove(false)
-		err = errors.Join(err, removeErr)
+func (e *Engine) Sweep() (more bool) {
+	entries, _ := e.Ledger.All()
+	if e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) }) {
+		e.needImport = true
+		e.Finish()
 	}
+	// Those whose third party has failed most lately come last, so that hung ones cannot take all the time.
+	failed := map[ledger.Tag]time.Time{}
+	for _, entry := range entries {
+		for _, step := range cmp.Or(entry.Record, new(ledger.Record)).Steps {
+			failed[entry.Tag] = cmp.Or(step.Failed, failed[entry.Tag])
+		}
+	}
+	tags, _ := e.Ledger.Tags()
+	slices.SortStableFunc(tags, func(a, b ledger.Tag) int { return failed[a].Compare(failed[b]) })
+	return e.sweep(tags)
+}
+
+// SweepLeftovers removes all that has no record and is provably dead. configured is as for Inventory.
+func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
+	_, err := e.importHost(importing{Scope: reclaim.Scope{Stores: configured}, onTheSide: true, reaps: func(*reclaim.Attachment) bool { return true }})
 	return err
 }
 
-// Condemn reaps a container's attachments on evidence that the caller has.
-func (e *Engine) Condemn(containerID, evidence string) error {
-	entries, err := e.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record == nil || entry.Record.ContainerID != containerID || !e.judges(entry.Record) {
-			continue
+// Condemn reaps a container's attachments on its runtime's word.
+func (e *Engine) Condemn(containerID, reason string) (err error) {
+	for _, record := range e.Records() {
+		if record.ContainerID == containerID {
+			_, reapErr := e.reap(record, reaper{omitted: func(*ledger.Record) string { return reason }})
+			err = errors.Join(err, unlessBusy(reapErr))
 		}
-		_, reapErr := e.reap(entry.Tag, func(_ ledger.Tag, record *ledger.Record, _ error) sentence {
-			if record == nil {
-				return sentence{}
-			}
-			return sentence{evidence: evidence, doomed: everything}
-		})
-		err = errors.Join(err, unlessBusy(reapErr))
 	}
 	return err
 }

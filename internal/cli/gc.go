@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 )
 
 // disposal is what gc did with an item.
@@ -39,33 +40,38 @@ What cannot be proved is listed as kept. If you know that its container is gone,
 	_ = cmd.RegisterFlagCompletionFunc("force", completeItems)
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
 		engine.Ledger.ReadOnly = *dryRun
-		items, err := engine.Inventory(setup().Stores())
-		if err != nil && len(items) == 0 {
-			return err
-		}
 		forcing := cmd.Flags().Changed("force")
-		if forcing {
-			var chooseErr error
-			if items, chooseErr = itemsOf(*force, items); chooseErr != nil {
-				return errors.Join(err, chooseErr)
-			}
-		}
-		disposals := []disposal{}
-		for _, item := range items {
-			d := disposal{Item: item, Action: removed}
-			switch {
-			case item.State == attach.Alive && !forcing:
-				continue
-			case item.State != attach.Dead && !forcing:
-				d.Action = kept
-			case *dryRun:
-				d.Action = wouldRemove
-			default:
-				if removeErr := engine.Remove(item, forcing); removeErr != nil {
-					d.Action, d.Error, err = failed, removeErr.Error(), errors.Join(err, fmt.Errorf("%s: %w", item, removeErr))
+		var disposals []disposal
+		choose := func(items []attach.Item) (chosen []attach.Item, err error) {
+			if forcing {
+				if items, err = itemsOf(*force, items); err != nil {
+					return nil, err
 				}
 			}
-			disposals = append(disposals, d)
+			disposals = []disposal{}
+			for _, item := range items {
+				if item.State == reclaim.Dead || forcing {
+					chosen, disposals = append(chosen, item), append(disposals, disposal{Item: item, Action: wouldRemove})
+				} else if item.State != reclaim.Alive {
+					disposals = append(disposals, disposal{Item: item, Action: kept})
+				}
+			}
+			return chosen, nil
+		}
+		var err error
+		if *dryRun {
+			items, lookErr := engine.Inventory(setup().Stores())
+			if err = lookErr; err == nil || len(items) > 0 {
+				_, err = choose(items)
+				err = errors.Join(lookErr, err)
+			}
+		} else {
+			var failure func(attach.Item) error
+			failure, err = engine.Collect(setup().Stores(), forcing, choose)
+			err = errors.Join(err, noteOutcomes(disposals, failure))
+		}
+		if disposals == nil {
+			return err
 		}
 		if *asJSON {
 			return errors.Join(err, printJSON(cmd.OutOrStdout(), disposals))
@@ -73,6 +79,20 @@ What cannot be proved is listed as kept. If you know that its container is gone,
 		return errors.Join(err, printDisposals(cmd.OutOrStdout(), disposals))
 	})
 	return cmd
+}
+
+// noteOutcomes says what became of the items that were to be removed.
+func noteOutcomes(disposals []disposal, failure func(attach.Item) error) (err error) {
+	for i, d := range disposals {
+		if d.Action != wouldRemove {
+			continue
+		} else if removeErr := failure(d.Item); removeErr != nil {
+			disposals[i].Action, disposals[i].Error, err = failed, removeErr.Error(), errors.Join(err, fmt.Errorf("%s: %w", d.Item, removeErr))
+		} else {
+			disposals[i].Action = removed
+		}
+	}
+	return err
 }
 
 // itemsOf returns the items of the one ID that starts with prefix.
@@ -92,7 +112,7 @@ func itemsOf(prefix string, items []attach.Item) ([]attach.Item, error) {
 		return nil, fmt.Errorf("%q is the start of several IDs (%s); give more of it", prefix, strings.Join(ids[:2], ", "))
 	}
 	items = slices.DeleteFunc(items, func(item attach.Item) bool { return item.ID != ids[0] })
-	if len(prefix) < len(shortID(ids[0])) && slices.ContainsFunc(items, func(item attach.Item) bool { return item.State == attach.Alive }) {
+	if len(prefix) < len(shortID(ids[0])) && slices.ContainsFunc(items, func(item attach.Item) bool { return item.State == reclaim.Alive }) {
 		return nil, fmt.Errorf("container %s is alive; to cut it off all the same, give that whole ID", shortID(ids[0]))
 	}
 	return items, nil

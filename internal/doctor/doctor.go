@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -198,21 +199,21 @@ func (d *doctor) holdings() {
 			records = append(records, item.Record)
 		}
 		switch item.State {
-		case attach.Dead:
+		case reclaim.Dead:
 			if topic == "leftovers" {
 				gone[item.ID] = append(gone[item.ID], item)
 			} else {
 				d.add(Problem, topic, "cleat gc", "%s is dead: %s", item, item.Evidence)
 			}
-		case attach.Broken:
+		case reclaim.Broken:
 			d.add(Problem, topic, "restart the container", "%s is broken: %s", item, item.Evidence)
-		case attach.Unknown:
+		case reclaim.Unknown:
 			level := Note
 			if item.Kind == attach.AttachmentItem && item.Record == nil {
 				level = Problem
 			}
 			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID, "%s cannot be judged: %s", item, item.Evidence)
-		case attach.Alive:
+		case reclaim.Alive:
 			if item.Record != nil {
 				living, d.living = append(living, item.Record), append(d.living, item)
 			} else {

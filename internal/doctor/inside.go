@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
@@ -107,7 +107,7 @@ func (d *doctor) unanswered(found *causes) {
 	}
 	for _, one := range summaries {
 		switch {
-		case one.State != attach.Alive || len(one.Unanswered) == 0 || d.drifted[one.Tag] || found.cutOff(one.Record):
+		case one.State != reclaim.Alive || len(one.Unanswered) == 0 || d.drifted[one.Tag] || found.cutOff(one.Record):
 		case (&container{Record: one.Record}).closed():
 		case one.Unanswered[0].Local:
 			found.add(because(Problem, routingTopic, `run "cleat repair"; if that leaves it, make the host the container's gateway, or set "masqAll": true on portmap`,

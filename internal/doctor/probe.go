@@ -12,6 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/doctor/trace"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/multinet"
@@ -96,7 +97,7 @@ func (d *doctor) listLiving() ([]attach.Item, error) {
 	}
 	d.living = nil
 	for _, summary := range summaries {
-		if summary.State == attach.Alive {
+		if summary.State == reclaim.Alive {
 			d.living = append(d.living, attach.Item{Record: summary.Record, Network: summary.Network, Ports: summary.Ports})
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -34,18 +35,50 @@ type cleaning struct {
 	Handovers handovers
 }
 
-// flushFlows sees to the conntrack entries of the ports that have changed hands.
-func (f *Firewall) flushFlows() {
+// FlushFlows sees to the conntrack entries of the ports that have changed hands.
+func (f *Firewall) FlushFlows() {
 	work := cleaning{f.Ledger, f.flows}
 	if f.flows = nil; len(work.Handovers) == 0 || conntrack.Empty() {
 		return
 	}
-	if input, err := json.Marshal(work); err == nil && kernel.Detach(CleanerName, input) {
-		return
+	for target, left := range work.Handovers.leftByTarget() {
+		f.Ledger.Remember(pendingMemo(target), left)
 	}
-	if err := work.Handovers.deleteStale(f.Ledger, briefWait); err != nil {
+	if input, err := json.Marshal(work); err != nil || !kernel.Detach(CleanerName, input) {
+		f.deleteFlows(work.Handovers)
+	}
+}
+
+func (f *Firewall) deleteFlows(h handovers) {
+	if len(h) == 0 || conntrack.Empty() {
+		return
+	} else if err := h.deleteStale(f.Ledger, briefWait); err != nil {
 		f.Owners.Report(ledger.Warned, nil, err.Error())
 	}
+}
+
+// pendingMemo holds the ports that led to an address, until their conntrack entries are gone.
+func pendingMemo(target netip.Addr) string { return "flows-" + target.String() }
+
+func (h handovers) leftByTarget() map[netip.Addr]handovers {
+	left := map[netip.Addr]handovers{}
+	for _, one := range h {
+		if !one.Arrived {
+			left[one.Target] = append(left[one.Target], one)
+		}
+	}
+	return left
+}
+
+// ClearAddresses does what a cleaner has yet to do for some addresses, so that no flow to their last holder reaches the next.
+func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
+	var all handovers
+	for _, address := range addresses {
+		var left handovers
+		f.Ledger.Recall(pendingMemo(address.Addr()), &left)
+		all = append(all, left...)
+	}
+	f.deleteFlows(all)
 }
 
 // CleanerMain is the cleaner, and returns its exit status.

@@ -8,7 +8,6 @@ package firewall
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/firewall/iptables"
@@ -20,8 +19,8 @@ import (
 // Owners is what the firewall needs to know of attachments.
 type Owners interface {
 	Presence(*ledger.Record) Presence
-	// MayLive is asked of the owner of rules that has no readable record.
-	MayLive(ledger.Tag) bool
+	// NeedImport says that the claims are not verified.
+	NeedImport()
 	// Report logs an event. The record may be nil.
 	Report(kind ledger.EventKind, about *ledger.Record, detail string)
 }
@@ -40,6 +39,8 @@ const (
 type Firewall struct {
 	Ledger *ledger.Ledger
 	Owners Owners
+	// Imported says that this call has itself just verified the claims, or has done what it can to.
+	Imported bool
 
 	conn   nft.Conn
 	legacy iptables.Legacy
@@ -55,27 +56,37 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 	if err != nil {
 		return err
 	}
+	verified, _, renew := f.Ledger.ClaimsStamp().Verify()
+	if s.verified = verified; !verified {
+		f.Owners.NeedImport()
+	}
 	intact := s.intact(how)
-	// A call that is killed from here on makes the next one start afresh.
-	if err = f.Ledger.Forget(memoName); err == nil && !intact {
-		err = f.Ledger.DropClaimDraft()
+	// A call that is killed from here on makes the next one start afresh. On a read-only disk the kernel then differs from the memo.
+	if err = ledger.UnlessReadOnly(f.Ledger.Forget(memoName)); err == nil && !intact {
+		err = ledger.UnlessReadOnly(f.Ledger.DropClaimDraft())
 	}
 	if err == nil {
 		err = fn(s, intact)
 	}
 	if err == nil {
-		err = s.claims.commit()
+		// What is left to commit is released, and is released again once the disk can be written.
+		err = ledger.UnlessReadOnly(s.claims.commit())
 	}
-	if err == nil {
+	if err == nil && len(s.claims.pending) == 0 {
 		s.remember()
 	}
+	renew()
 	s.end()
-	f.flushFlows()
+	if s.tookOver { // The port's last holder may still be running, and answer.
+		f.deleteFlows(f.flows)
+	}
+	f.FlushFlows()
 	return err
 }
 
 // Ensure puts in force a part that record has just gained, and returns the
 // ports that it took over. If others keep theirs, the error is a *TakenError.
+// It is ledger.ErrUnverified if the claims need an import.
 func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
 	tag := record.Tag()
 	var taken error
@@ -83,10 +94,15 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 		if err := s.survey.requireMarkChain(part); err != nil {
 			return err
 		}
+		if !s.verified && !f.Imported {
+			taken = ledger.ErrUnverified
+			return nil
+		}
 		if won, taken = s.claims.take(tag, part, standing); taken != nil {
 			s.claims = claims{ledger: f.Ledger}
 			return nil
 		}
+		s.tookOver = len(won) > 0
 		if err := s.claims.commit(); err != nil {
 			return err
 		}
@@ -137,37 +153,11 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 			if link == "" || slices.ContainsFunc(kept, func(other ledger.Firewall) bool { return other.Localnet() == link }) {
 				continue
 			}
-			if err := leaveLocalnet(tag, f.Ledger.Localnet(link)); err != nil {
+			if err := ledger.UnlessReadOnly(leaveLocalnet(tag, f.Ledger.Localnet(link))); err != nil {
 				return err
 			}
 		}
-		return s.settle(intact, tag, remaining, leaving, nil)
-	})
-}
-
-// Purge removes all that is left of an attachment with no readable record.
-func (f *Firewall) Purge(tag ledger.Tag) error {
-	if !f.Ledger.UsedFirewall() {
-		return nil
-	}
-	return f.change(skimming, nil, func(s *session, _ bool) error {
-		all, claimsErr := f.Ledger.Claims()
-		links, err := f.Ledger.Localnets()
-		all = slices.DeleteFunc(all, func(claim ledger.Claim) bool { return !slices.Contains(s.claims.holders(claim), tag) })
-		for _, claim := range all {
-			s.claims.release(tag, claim)
-		}
-		for _, users := range links {
-			err = errors.Join(err, leaveLocalnet(tag, users))
-		}
-		if err = errors.Join(err, claimsErr); err != nil {
-			return err
-		}
-		err = s.restore(nil, tag)
-		// Once the claims are gone, nothing would lead the next try to the flows.
-		f.flows.leavingClaims(all)
-		f.flushFlows()
-		return err
+		return s.settle(intact && s.verified, tag, remaining, leaving, nil)
 	})
 }
 
@@ -196,28 +186,6 @@ func (f *Firewall) Held(record *ledger.Record) (mappings []ledger.Mapping, err e
 		mappings = append(mappings, c.held(record.Tag(), part).Mappings()...)
 	}
 	return mappings, c.err
-}
-
-// Addresses returns those that an attachment has rules for, without its record.
-func (f *Firewall) Addresses(tag ledger.Tag) (addresses []netip.Addr, err error) {
-	all, err := f.Ledger.Claims()
-	c := claims{ledger: f.Ledger, err: err}
-	for _, claim := range all {
-		if addr, ok := claim.Address(); ok && c.holds(tag, claim) && !slices.Contains(addresses, addr) {
-			addresses = append(addresses, addr)
-		}
-	}
-	return addresses, c.err
-}
-
-// Users returns the attachments that have claimed rules for an address.
-func (f *Firewall) Users(addr netip.Addr) (tags []ledger.Tag) {
-	c := claims{ledger: f.Ledger}
-	for _, use := range []ledger.Use{ledger.Masqueraded, ledger.Published, ledger.Forwarded} {
-		tags = append(tags, c.holders(use.Claim(addr))...)
-	}
-	slices.Sort(tags)
-	return slices.Compact(tags)
 }
 
 // Check reports whatever is missing of a part.

@@ -26,7 +26,11 @@ type handover struct {
 	Arrived bool
 	// AnyPort says that the container's port is not known.
 	AnyPort bool
+	// Left is when the target left.
+	Left ledger.Uptime
 }
+
+func (h handover) same(other handover) bool { return h.Target == other.Target && h.Left == other.Left }
 
 // arriving concerns UDP alone. A connection that something else has accepted stays with that.
 func (h *handovers) arriving(rules model.Rules) {
@@ -40,7 +44,7 @@ func (h *handovers) arriving(rules model.Rules) {
 func (h *handovers) leaving(parts ...ledger.Firewall) {
 	for _, part := range parts {
 		for _, mapping := range part.Mappings() {
-			*h = append(*h, handover{Mapping: mapping, Target: part.Ports.TargetOf(mapping)})
+			*h = append(*h, handover{Mapping: mapping, Target: part.Ports.TargetOf(mapping), Left: ledger.Now()})
 		}
 	}
 }
@@ -55,7 +59,7 @@ func (h *handovers) leavingClaims(claims []ledger.Claim) {
 		for _, claim := range claims {
 			if span, ok := claim.Span(); ok {
 				mapping := ledger.Mapping{Protocol: span.Protocol, HostIP: span.HostIP}.Over(span.First, span.Last)
-				*h = append(*h, handover{Mapping: mapping, Target: target, AnyPort: true})
+				*h = append(*h, handover{Mapping: mapping, Target: target, AnyPort: true, Left: ledger.Now()})
 			}
 		}
 	}
@@ -159,6 +163,13 @@ func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error
 		entries, listErr := conntrack.Select(filter, stale)
 		entries = entries.Without(inForce(book, local))
 		deleted, err = append(deleted, entries...), errors.Join(err, listErr, entries.Delete())
+	}
+	for target := range h.leftByTarget() {
+		var pending handovers
+		// The address may have come and gone again since.
+		if book.Recall(pendingMemo(target), &pending) && len(pending) > 0 && slices.ContainsFunc(h, pending[0].same) {
+			_ = book.Forget(pendingMemo(target)) // If it stays, an ADD repeats the work.
+		}
 	}
 	// A datagram that the last holder sends now begins an entry the other way round, which would take the client's for replies.
 	deleted = deleted.Without(func(entry conntrack.Entry) bool { return entry.Protocol != ledger.UDP })

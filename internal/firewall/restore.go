@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -37,6 +38,7 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		records[ownTag] = own
 	}
 	var parts []model.Rules
+	gone := map[ledger.Tag]bool{}
 	for tag, record := range records {
 		if record == nil || len(record.Firewalls()) == 0 {
 			continue
@@ -46,11 +48,16 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 			case Elsewhere:
 				continue
 			case Gone:
+				gone[tag] = true
 				s.flows.leaving(record.Firewalls()...)
 				for _, claim := range claimsOf(tag, record.Firewalls()...) {
 					s.claims.release(tag, claim)
 				}
 			case Here:
+				// A claim from a backup could take a port from its present holder. The import that follows restores these rules.
+				if !s.verified && !s.Imported {
+					continue
+				}
 			}
 		}
 		for _, part := range record.Firewalls() {
@@ -73,15 +80,7 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		parts = append(parts, model.Rules{Node: node})
 	}
 
-	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
-	spared := map[ledger.Tag]bool{"": s.Ledger.LacksNode()}
-	changed, err := s.converge(s.places, parts, func(owner ledger.Tag) bool {
-		if _, known := spared[owner]; !known {
-			_, recorded := records[owner]
-			spared[owner] = !recorded && s.Owners.MayLive(owner)
-		}
-		return spared[owner]
-	})
+	changed, err := s.converge(s.places, parts, s.sparing(records, gone, ownTag))
 	if err != nil {
 		return err
 	}
@@ -111,6 +110,28 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		s.Owners.Report(ledger.Restored, nil, fmt.Sprintf("put back %d shared firewall entries, and removed %d that were changed or stale", len(changed.Add), len(changed.Remove)))
 	}
 	return err
+}
+
+// sparing returns a test for the owners whose rules stay although no record asks for them. Without a record that
+// is one that has a claim: any other's rules come from a saved ruleset. Claims that are not verified prove nothing.
+func (s *session) sparing(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
+	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
+	lacksNode, reportOnly := s.Ledger.LacksNode(), s.Ledger.ReportOnly()
+	claimed := sync.OnceValues(func() (map[ledger.Tag]*Holding, error) { return claimedBy(s.Ledger) })
+	return func(owner ledger.Tag) bool {
+		switch _, recorded := records[owner]; {
+		case owner == "":
+			return lacksNode
+		case owner == own, gone[owner], s.purged[owner]:
+			return false
+		case !s.verified:
+			return true
+		case recorded:
+			return false
+		}
+		holdings, err := claimed()
+		return reportOnly || err != nil || holdings[owner] != nil
+	}
 }
 
 // settle brings the kernel in line after a change to one attachment's claims.

@@ -29,6 +29,12 @@ type session struct {
 	firewalld *firewalld.Backend
 	claims    claims
 	memo      memo
+	// verified says that only Cleat has changed the claims since the last import.
+	verified bool
+	// tookOver says that the call has taken a port from another attachment.
+	tookOver bool
+	// purged are the attachments with no record whose rules are to go.
+	purged map[ledger.Tag]bool
 	// overtaken says that a write failed in a place that was no longer as it had been read.
 	overtaken bool
 	// nodeChanged says that the agent is replacing the cluster's rules.

@@ -56,11 +56,13 @@ func (v View) Obstacles() []Obstacle {
 	return v.survey.obstacles(v.Firewalld && service.Running())
 }
 
-// ForgetFlows deletes the conntrack entries of another program's mappings, which are gone.
-func (f *Firewall) ForgetFlows(ports *ledger.Ports) {
-	f.flows.leaving(ledger.Firewall{Ports: ports})
-	f.flushFlows()
+// DeleteForeign removes rules and chains from another program's nftables table.
+func (f *Firewall) DeleteForeign(table nft.TableID, rules []nft.ForeignRule, chains []string) error {
+	return f.conn.Delete(table, rules, chains)
 }
+
+// ForgetFlows notes another program's mappings, which are gone. FlushFlows then deletes their conntrack entries.
+func (f *Firewall) ForgetFlows(ports *ledger.Ports) { f.flows.leaving(ledger.Firewall{Ports: ports}) }
 
 // idleAdminChain reports whether the chain that Cleat makes for the
 // administrator is empty, and nobody else jumps to it.

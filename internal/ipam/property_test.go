@@ -116,6 +116,10 @@ func TestStoreFollowsAModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		dir := tempDir()
 		request := Request{Store: ledger.Store{Dir: dir}, Sets: []RangeSet{drawSet(t)}}
+		stores := Stores{&ledger.Ledger{RunDir: tempDir()}}
+		if err := stores.Verify(dir, nil); err != nil {
+			t.Fatal(err)
+		}
 		// Some names begin with others, as a torn file's would.
 		owners := rapid.Custom(func(t *rapid.T) Owner {
 			return Owner{rapid.SampledFrom([]string{"c1", "c10", "c2"}).Draw(t, "ID"), rapid.SampledFrom([]string{"eth0", "net1"}).Draw(t, "name")}
@@ -125,7 +129,7 @@ func TestStoreFollowsAModel(t *testing.T) {
 			"reserve": func(t *rapid.T) {
 				owner := owners.Draw(t, "owner")
 				free := slices.DeleteFunc(inTurn(request.Sets[0], cursor), func(addr netip.Addr) bool { return held[addr] != Owner{} })
-				ips, err := Reserve(request, owner, func([]cni.IP) error { return nil })
+				ips, err := stores.Reserve(request, owner, func([]cni.IP) error { return nil })
 				if _, full := errors.AsType[*UnavailableError](err); full != (len(free) == 0) {
 					t.Fatalf("with %v free: Reserve gave %v", free, err)
 				} else if full {
@@ -136,14 +140,14 @@ func TestStoreFollowsAModel(t *testing.T) {
 				cursor, held[free[0]] = free[0], owner
 			},
 			"fail to record": func(t *rapid.T) {
-				if _, err := Reserve(request, owners.Draw(t, "owner"), func([]cni.IP) error { return os.ErrPermission }); err == nil {
+				if _, err := stores.Reserve(request, owners.Draw(t, "owner"), func([]cni.IP) error { return os.ErrPermission }); err == nil {
 					t.Fatal("leased without a record")
 				}
 			},
 			"release, perhaps late": func(t *rapid.T) {
 				owner, r := owners.Draw(t, "owner"), rapid.SampledFrom(request.Sets[0]).Draw(t, "range")
 				addr := rapid.SampledFrom(between(r.Start, r.End)).Draw(t, "address")
-				if err := Release(ledger.Leases{Store: request.Store, Addresses: []netip.Prefix{netip.PrefixFrom(addr, r.Subnet.Bits())}}, owner, nil); err != nil {
+				if err := stores.Release(ledger.Leases{Store: request.Store, Addresses: []netip.Prefix{netip.PrefixFrom(addr, r.Subnet.Bits())}}, owner, nil); err != nil {
 					t.Fatal(err)
 				}
 				if held[addr] == owner {

@@ -21,11 +21,11 @@ func Lost(part ledger.Leases, owner Owner) bool {
 }
 
 // Rewrite puts back the leases that are missing or torn.
-func Rewrite(part ledger.Leases, owner Owner) error {
+func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 	if err := os.MkdirAll(part.Dir, 0o755); err != nil {
 		return cni.IOFailure.Errorf("make the lease directory: %w", err)
 	}
-	return locked(part.Dir, func(s store) (err error) {
+	return st.change(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
 			switch lease, held, readErr := s.read(address.Addr()); {
 			case readErr != nil:
@@ -43,8 +43,8 @@ func Rewrite(part ledger.Leases, owner Owner) error {
 }
 
 // RewriteTorn is Rewrite for only the leases whose file is still there.
-func RewriteTorn(part ledger.Leases, owner Owner) error {
-	return locked(part.Dir, func(s store) (err error) {
+func (st Stores) RewriteTorn(part ledger.Leases, owner Owner) error {
+	return st.change(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
 			lease, held, readErr := s.read(address.Addr())
 			if err = errors.Join(err, readErr); held && lease.cutShortOf(owner) {
@@ -52,6 +52,25 @@ func RewriteTorn(part ledger.Leases, owner Owner) error {
 			}
 		}
 		return err
+	})
+}
+
+// Verify ends an import. inUse has the addresses that containers have, each with its owner if that is
+// known. One whose lease is missing gets it back, and Reserve passes over any that then has none in its owner's name.
+func (st Stores) Verify(dir string, inUse map[netip.Addr]Owner) error {
+	return locked(dir, func(s store) error {
+		var unleased []netip.Addr
+		for addr, owner := range inUse {
+			lease, held, err := s.read(addr)
+			if err != nil {
+				return err
+			} else if held && lease.TornFrom(owner) || !held && owner != (Owner{}) && s.create(addr, owner) == nil {
+				continue
+			}
+			unleased = append(unleased, addr)
+		}
+		st.Ledger.LeasesStamp(dir).Set(unleased)
+		return nil
 	})
 }
 

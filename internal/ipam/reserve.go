@@ -3,6 +3,7 @@ package ipam
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -24,6 +25,16 @@ type Request struct {
 	// NodeWide says that the sets are in the node's subnet. Siblings are then the other stores that may draw on it.
 	NodeWide bool
 	Siblings []string
+	// Imported, if not nil, has the addresses that this call has itself just found in use. The store's stamp is then not needed.
+	Imported map[netip.Addr]Owner
+
+	// unleased are in use, whatever the files say.
+	unleased []netip.Addr
+}
+
+// Contains reports whether the address is in one of the sets.
+func (r Request) Contains(addr netip.Addr) bool {
+	return slices.ContainsFunc(r.Sets, func(set RangeSet) bool { return set.Contains(addr) })
 }
 
 // UnavailableError means that other leases are in the way.
@@ -54,12 +65,19 @@ func (e *UnavailableError) Blocks(addr netip.Addr) bool {
 }
 
 // Reserve leases addresses to owner. It tells record of them before it writes
-// any, so that no lease of Cleat's exists without a record.
-func Reserve(request Request, owner Owner, record func([]cni.IP) error) (ips []cni.IP, err error) {
+// any, so that no lease of Cleat's exists without a record. It fails with ledger.ErrUnverified if the store needs an import.
+func (st Stores) Reserve(request Request, owner Owner, record func([]cni.IP) error) (ips []cni.IP, err error) {
 	if err := os.MkdirAll(request.Store.Dir, 0o755); err != nil {
 		return nil, cni.IOFailure.Errorf("make the lease directory: %w", err)
 	}
 	err = locked(request.Store.Dir, func(s store) error {
+		verified, unleased, renew := st.Ledger.LeasesStamp(request.Store.Dir).Verify()
+		defer renew()
+		if request.unleased = unleased; !verified && request.Imported == nil {
+			return ledger.ErrUnverified
+		} else if !verified {
+			request.unleased = slices.Collect(maps.Keys(request.Imported))
+		}
 		if ips, err = s.choose(request, owner); err != nil {
 			return err
 		}
@@ -95,14 +113,14 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	if i := slices.IndexFunc(request.Required, set.Contains); i >= 0 {
 		unavailable.required = request.Required[i]
 		lease, held, err := s.read(unavailable.required)
-		if unclaimed, _ := vacant(unavailable.required, request.Siblings); err == nil && (held && lease.Owner() != owner || !unclaimed) {
+		if unclaimed, _ := vacant(unavailable.required, request.Siblings); err == nil && (held && lease.Owner() != owner || !unclaimed || slices.Contains(request.unleased, unavailable.required)) {
 			err = unavailable
 		}
 		return unavailable.required, err
 	}
 	stores := append([]string{string(s)}, request.Siblings...)
 	for _, addr := range request.Preferred {
-		if free, err := vacant(addr, stores); err != nil || free && set.Leasable(addr) {
+		if free, err := vacant(addr, stores); err != nil || free && set.Leasable(addr) && !slices.Contains(request.unleased, addr) {
 			return addr, err
 		}
 	}
@@ -110,7 +128,7 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	cursor, _ := os.ReadFile(s.cursorPath(index))
 	last, _ := netip.ParseAddr(string(cursor))
 	for addr := range set.After(last) {
-		if free, err := vacant(addr, stores); err != nil || free {
+		if free, err := vacant(addr, stores); err != nil || free && !slices.Contains(request.unleased, addr) {
 			return addr, err
 		}
 	}

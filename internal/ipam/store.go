@@ -28,6 +28,7 @@ func (o Owner) content() string { return o.ContainerID + "\r\n" + o.IfName }
 
 // Lease is one lease file.
 type Lease struct {
+	Dir     string
 	Addr    netip.Addr
 	Written time.Time
 	content string
@@ -71,6 +72,17 @@ func locked(dir string, fn func(store) error) error {
 	return fn(store(dir))
 }
 
+// Stores changes leases, and keeps the stamps that tell its changes from anybody else's.
+type Stores struct{ Ledger *ledger.Ledger }
+
+func (st Stores) change(dir string, fn func(store) error) error {
+	return locked(dir, func(s store) error {
+		_, _, renew := st.Ledger.LeasesStamp(dir).Verify()
+		defer renew()
+		return fn(s)
+	})
+}
+
 func (s store) draftPath() string { return filepath.Join(string(s), ".draft") }
 
 func (s store) path(addr netip.Addr) string { return filepath.Join(string(s), addr.String()) }
@@ -86,7 +98,7 @@ func (s store) read(addr netip.Addr) (lease Lease, held bool, err error) {
 	} else if err != nil {
 		return Lease{}, false, cni.IOFailure.Errorf("read a lease: %w", err)
 	}
-	return Lease{addr, info.ModTime(), strings.Trim(string(data), "\x00 \t\r\n")}, true, nil
+	return Lease{string(s), addr, info.ModTime(), strings.Trim(string(data), "\x00 \t\r\n")}, true, nil
 }
 
 func (s store) list() ([]Lease, error) {
@@ -112,15 +124,15 @@ func (s store) list() ([]Lease, error) {
 }
 
 // unlinkIf frees an address if its file, as it is now, passes the test.
-func (s store) unlinkIf(addr netip.Addr, test func(Lease) bool) (freed bool, err error) {
+func (s store) unlinkIf(addr netip.Addr, test func(Lease) bool) error {
 	lease, held, err := s.read(addr)
 	if err != nil || !held || !test(lease) {
-		return false, err
+		return err
 	}
 	if err := os.Remove(s.path(addr)); err != nil {
-		return false, cni.IOFailure.Errorf("free %s: %w", addr, err)
+		return cni.IOFailure.Errorf("free %s: %w", addr, err)
 	}
-	return true, nil
+	return nil
 }
 
 // List returns a store's leases.
@@ -159,17 +171,17 @@ func StoresIn(dataDir string) (dirs []string) {
 	return dirs
 }
 
-// Find returns the addresses whose files name owner. Like the reference plugin,
+// Find returns the leases that name owner. Like the reference plugin,
 // it settles for files with the bare container ID only if there is no better.
-func Find(dir string, owner Owner) ([]netip.Addr, error) {
+func Find(dir string, owner Owner) ([]Lease, error) {
 	leases, err := List(dir)
-	var exact, bare []netip.Addr
+	var exact, bare []Lease
 	for _, lease := range leases {
 		switch lease.Owner() {
 		case owner:
-			exact = append(exact, lease.Addr)
+			exact = append(exact, lease)
 		case Owner{ContainerID: owner.ContainerID}:
-			bare = append(bare, lease.Addr)
+			bare = append(bare, lease)
 		}
 	}
 	if len(exact) == 0 {
@@ -180,11 +192,11 @@ func Find(dir string, owner Owner) ([]netip.Addr, error) {
 
 // Release frees each of the addresses that has not passed to another owner. A torn
 // file may be a successor's, so it stays if inUse is given and says so of its address.
-func Release(part ledger.Leases, owner Owner, inUse func(netip.Addr) bool) error {
-	return locked(part.Dir, func(s store) error {
+func (st Stores) Release(part ledger.Leases, owner Owner, inUse func(netip.Addr) bool) error {
+	return st.change(part.Dir, func(s store) error {
 		var errs []error
 		for _, address := range part.Addresses {
-			_, err := s.unlinkIf(address.Addr(), func(lease Lease) bool {
+			err := s.unlinkIf(address.Addr(), func(lease Lease) bool {
 				if inUse != nil && lease.cutShortOf(owner) {
 					return !inUse(lease.Addr)
 				}
@@ -197,12 +209,10 @@ func Release(part ledger.Leases, owner Owner, inUse func(netip.Addr) bool) error
 }
 
 // Evict frees a lease that List returned, unless it has been written since.
-func Evict(dir string, lease Lease) (evicted bool, err error) {
-	err = locked(dir, func(s store) error {
-		evicted, err = s.unlinkIf(lease.Addr, func(now Lease) bool { return now.content == lease.content && now.Written.Equal(lease.Written) })
-		return err
+func (st Stores) Evict(lease Lease) error {
+	return st.change(lease.Dir, func(s store) error {
+		return s.unlinkIf(lease.Addr, func(now Lease) bool { return now.content == lease.content && now.Written.Equal(lease.Written) })
 	})
-	return evicted, err
 }
 
 // Check reports a lease that no longer names its owner.

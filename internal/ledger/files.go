@@ -36,14 +36,22 @@ func touch(path string) error {
 	return inDirectory(path, func() error { return os.WriteFile(path, nil, 0o600) })
 }
 
+// UnlessReadOnly drops the error of a write to a read-only file system, as one becomes after a disk error.
+func UnlessReadOnly(err error) error {
+	if errors.Is(err, unix.EROFS) {
+		return nil
+	}
+	return err
+}
+
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
 }
 
-// remove deletes a file. Already gone is success.
+// remove deletes a file. Already gone is success, which a read-only file system does not say.
 func remove(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) && (!errors.Is(err, unix.EROFS) || exists(path)) {
 		return err
 	}
 	return nil

@@ -69,8 +69,9 @@ func (l *Ledger) RecordPath(tag Tag) string { return l.path(recordsDir, string(t
 func (l *Ledger) draftPath(tag Tag) string { return l.path(recordsDir, string(tag)+draftSuffix) }
 
 // Load returns an attachment's record, or nil if it has none. It needs no lock.
-func (l *Ledger) Load(tag Tag) (*Record, error) {
-	path := l.RecordPath(tag)
+func (l *Ledger) Load(tag Tag) (*Record, error) { return load(l.RecordPath(tag), tag) }
+
+func load(path string, tag Tag) (*Record, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -102,7 +103,9 @@ func Prepare() { _, _ = json.Marshal(Record{}) }
 // A power cut ends every container, so a record need not reach the disk, unless
 // it is the only trace of what may be held off the host.
 func (l *Ledger) Save(record *Record) error {
-	record.Format = record.format()
+	if record.Format = record.format(); l.RunDir != "" {
+		record.Saved = Now()
+	}
 	data, err := json.Marshal(record)
 	if err != nil {
 		return fmt.Errorf("encode the record: %w", err)
@@ -124,11 +127,13 @@ func (l *Ledger) Save(record *Record) error {
 		_ = os.Remove(draft)
 		return cni.IOFailure.Errorf("write the record (%s must be writable and have room): %w", l.StateDir, err)
 	}
+	l.writeCopy(tag, data)
 	return nil
 }
 
 // Delete forgets an attachment. The caller holds its lock.
 func (l *Ledger) Delete(tag Tag) error {
+	_ = remove(l.copyPath(tag)) // One that stays is of a dead attachment, and is reaped if it is restored.
 	if err := errors.Join(remove(l.draftPath(tag)), remove(l.RecordPath(tag))); err != nil {
 		return cni.IOFailure.Errorf("delete the record: %w", err)
 	}
@@ -136,8 +141,10 @@ func (l *Ledger) Delete(tag Tag) error {
 }
 
 // Tags lists, in order, the attachments with a record or a killed call's draft of one.
-func (l *Ledger) Tags() ([]Tag, error) {
-	names, err := list(l.path(recordsDir))
+func (l *Ledger) Tags() ([]Tag, error) { return tagsIn(l.path(recordsDir)) }
+
+func tagsIn(dir string) ([]Tag, error) {
+	names, err := list(dir)
 	if err != nil {
 		return nil, err
 	}

@@ -53,6 +53,12 @@ func (n Localnet) disowned() string    { return n.ledger.path(localnetDisownedDi
 // Has reports whether the attachment is counted.
 func (n Localnet) Has(tag Tag) bool { return exists(n.user(tag)) }
 
+// Users lists the attachments that are counted.
+func (n Localnet) Users() (tags []Tag) {
+	tags, _ = tagsIn(n.users()) // Leave reports a directory that cannot be read.
+	return tags
+}
+
 // Join counts an attachment.
 func (n Localnet) Join(tag Tag) error {
 	if n.Disowned() {

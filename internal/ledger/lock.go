@@ -6,7 +6,7 @@ import (
 	"github.com/cleatnet/cleat/internal/filelock"
 )
 
-// Locks are taken in one order: attachment, then the node's subnet, then host-local's,
+// Locks are taken in one order: attachment, then the host's, then the node's subnet, then host-local's,
 // then the firewall's. A call only ever tries the lock of another attachment.
 
 // Access is a way to lock an attachment.
@@ -29,13 +29,20 @@ type Lock struct {
 	call, record *filelock.Lock
 }
 
+// callByte returns where the first half of an attachment's lock is.
+func callByte(tag Tag) int64 {
+	number, _ := strconv.ParseInt(string(tag[:15]), 16, 64) // A tag is hex.
+	return 1 + 2*number
+}
+
+// InFlight reports whether a call about the attachment is running.
+func (l *Ledger) InFlight(tag Tag) bool {
+	return filelock.Held(l.path("lock"), callByte(tag)) || filelock.Held(l.path("lock"), callByte(tag)+1)
+}
+
 // Lock locks an attachment.
-func (l *Ledger) Lock(tag Tag, access Access) (*Lock, error) {
-	number, err := strconv.ParseInt(string(tag[:15]), 16, 64)
-	if err != nil {
-		return nil, err
-	}
-	lock := &Lock{ledger: l, offset: 1 + 2*number}
+func (l *Ledger) Lock(tag Tag, access Access) (_ *Lock, err error) {
+	lock := &Lock{ledger: l, offset: callByte(tag)}
 	if access != Nested {
 		if lock.call, err = l.lockByte(lock.offset, access == Wait); err != nil {
 			return nil, err
@@ -76,13 +83,17 @@ func (l *Ledger) LockSubnet() (*filelock.Lock, error) { return l.lockByte(1<<62,
 // No other lock is taken under it.
 func (l *Ledger) LockSettings() (*filelock.Lock, error) { return l.lockByte(1<<62+1, true) }
 
-func (l *Ledger) lockByte(offset int64, wait bool) (lock *filelock.Lock, err error) {
+func (l *Ledger) lockByte(offset int64, wait bool) (*filelock.Lock, error) {
+	return l.lockWith(func(path string) (*filelock.Lock, error) { return filelock.Byte(path, offset, wait) })
+}
+
+func (l *Ledger) lockWith(take func(path string) (*filelock.Lock, error)) (lock *filelock.Lock, err error) {
 	path := l.path("lock")
 	if l.ReadOnly && !exists(path) {
 		return new(filelock.Lock), nil // No call has been here.
 	}
 	err = inDirectory(path, func() error {
-		lock, err = filelock.Byte(path, offset, wait)
+		lock, err = take(path)
 		return err
 	})
 	return lock, err

@@ -102,6 +102,9 @@ type Record struct {
 	// Head is set for a member of a Family.
 	Head    *Key      `json:"head,omitempty"`
 	Created time.Time `json:"created"`
+	// Began and Saved order records within a boot, whatever becomes of the date. Older releases wrote neither.
+	Began Uptime `json:"began,omitempty"`
+	Saved Uptime `json:"saved,omitempty"`
 	// Epoch is when, and from which namespace, the record was made. Sandbox.ID
 	// means something only to that namespace.
 	Epoch Epoch `json:"epoch"`
@@ -125,6 +128,14 @@ func (r *Record) String() string {
 		return r.Key.String()
 	}
 	return fmt.Sprintf("pod %q (%s)", r.Pod, r.Key)
+}
+
+// Follows reports whether the record was begun after another.
+func (r *Record) Follows(other *Record) bool {
+	if r.Epoch.Boot == other.Epoch.Boot && r.Began != other.Began {
+		return r.Began > other.Began
+	}
+	return r.Created.After(other.Created)
 }
 
 // Veth returns the attachment's link, if Cleat made it.

@@ -51,5 +51,5 @@ func (c *Census) Serves(gateway Gateway) bool {
 			return true
 		}
 	}
-	return c.strangers[gateway.Bridge] != ""
+	return len(c.unknown[gateway.Bridge]) > 0
 }

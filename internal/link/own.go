@@ -87,7 +87,7 @@ func ClaimSubnets(want ledger.Bridge) error {
 		}
 		links, err := kernel.Dump(netlink.LinkList)
 		if err != nil || !IsOwn(rival) || rival.Type() != "bridge" || slices.ContainsFunc(links, func(port netlink.Link) bool {
-			return port.Attrs().MasterIndex == address.LinkIndex && !ending(port, links)
+			return port.Attrs().MasterIndex == address.LinkIndex && !ending(port)
 		}) {
 			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, rival.Attrs().Name, want.Name)
 		}
@@ -156,6 +156,15 @@ func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []net
 		}
 		return Delete(Identify(inner))
 	})
+}
+
+// DeleteReferenceVeth deletes a veth to which the reference plugins gave this random name and address.
+func DeleteReferenceVeth(name, mac string) error {
+	found, err := byName(name)
+	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) || bearsMark(found) || !strings.EqualFold(mac, macOf(found)) {
+		return err
+	}
+	return Delete(Identify(found))
 }
 
 func hasAny(found netlink.Link, mac string, addresses []netip.Addr) (bool, error) {

@@ -188,9 +188,13 @@ func Unsteer(veth ledger.Veth, tag ledger.Tag) (err error) {
 	return err
 }
 
-// UnsteerTag is Unsteer for an attachment whose record is lost.
-func UnsteerTag(tag ledger.Tag) error {
-	return removeSteeringRoutes(func(route netlink.Route) bool { return route.Priority == steeringMetric(tag) })
+// UnsteerTags is Unsteer for an attachment whose record is lost.
+func UnsteerTags(tags []ledger.Tag) error {
+	metrics := map[int]bool{}
+	for _, tag := range tags {
+		metrics[steeringMetric(tag)] = true
+	}
+	return removeSteeringRoutes(func(route netlink.Route) bool { return metrics[route.Priority] })
 }
 
 func removeSteeringRoutes(selected func(netlink.Route) bool) error {

@@ -17,6 +17,18 @@ type visit struct {
 	id   kernel.NamespaceID
 	// addresses has the index of each one's link.
 	addresses map[netip.Addr]int
+	// aliases are those of its links that Cleat made.
+	aliases []string
+}
+
+func byAddress(visits []visit) map[netip.Addr][]visit {
+	index := map[netip.Addr][]visit{}
+	for _, seen := range visits {
+		for addr := range seen.addresses {
+			index[addr] = append(index[addr], seen)
+		}
+	}
+	return index
 }
 
 // visitNamespaces finds containers that the host's links do not show, such as
@@ -41,8 +53,9 @@ func visitNamespaces() (visits []visit) {
 				seen[identity] = true
 				id, _ := ns.ID()
 				_ = ns.Do(func() error {
-					if !strings.HasPrefix(path, "/proc/") || linkedTo(host) {
-						visits = append(visits, visit{path, id, ownAddresses()})
+					links, _ := kernel.Dump(netlink.LinkList) // This gives the host an ID here, if a link leads to it.
+					if !strings.HasPrefix(path, "/proc/") || linkedTo(host, links) {
+						visits = append(visits, visit{path, id, ownAddresses(), ownAliases(links)})
 					}
 					return nil
 				})
@@ -54,10 +67,18 @@ func visitNamespaces() (visits []visit) {
 }
 
 // linkedTo reports whether the calling thread's namespace has a link whose parent or peer is in host.
-func linkedTo(host *kernel.Namespace) bool {
-	links, _ := kernel.Dump(netlink.LinkList) // This gives the host an ID here, if a link leads to it.
+func linkedTo(host *kernel.Namespace, links []netlink.Link) bool {
 	id, _ := host.ID()
 	return id != kernel.NoID && slices.ContainsFunc(links, func(l netlink.Link) bool { return l.Attrs().NetNsID == int(id) })
+}
+
+func ownAliases(links []netlink.Link) (aliases []string) {
+	for _, found := range links {
+		if IsOwn(found) {
+			aliases = append(aliases, found.Attrs().Alias)
+		}
+	}
+	return aliases
 }
 
 func ownAddresses() map[netip.Addr]int {

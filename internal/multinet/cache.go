@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -87,19 +88,23 @@ func (c Cache) Has(containerID string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-// Abandoned lists the containers whose namespace is no longer where libcni noted it.
-func (c Cache) Abandoned() (containerIDs []string) {
+// Unpinned returns the addresses of each container whose namespace is no longer where libcni noted it. That alone does not prove it dead.
+func (c Cache) Unpinned() map[string][]netip.Addr {
+	addresses := map[string][]netip.Addr{}
 	entries, _ := os.ReadDir(filepath.Join(string(c), "results"))
 	for _, entry := range entries {
 		var cached struct{ ContainerID, Netns string }
-		text, _ := os.ReadFile(filepath.Join(string(c), "results", entry.Name()))
+		path := filepath.Join(string(c), "results", entry.Name())
+		text, _ := os.ReadFile(path)
 		if json.Unmarshal(text, &cached) != nil || cached.Netns == "" || cached.ContainerID == "" || !strings.Contains(entry.Name(), "-"+cached.ContainerID+"-") {
 			continue
-		} else if _, err := os.Stat(cached.Netns); errors.Is(err, fs.ErrNotExist) && !slices.Contains(containerIDs, cached.ContainerID) {
-			containerIDs = append(containerIDs, cached.ContainerID)
+		} else if _, err := os.Stat(cached.Netns); errors.Is(err, fs.ErrNotExist) {
+			for _, ip := range cmp.Or(withResult(ledger.Member{}, path).Result, new(cni.Result)).IPs {
+				addresses[cached.ContainerID] = append(addresses[cached.ContainerID], ip.Address.Addr())
+			}
 		}
 	}
-	return containerIDs
+	return addresses
 }
 
 // withResult completes a member from libcni's file, which has what Multus's own lacks, such as an annotation's host ports.

@@ -67,10 +67,12 @@ func isAnothers(netns string, members []ledger.Member) (differs bool) {
 	return differs
 }
 
-// gcCached needs a pod's namespace to be gone too: the files do not say which of the runtime's networks it is on.
+// gcCached needs proof of a pod's death too: the files do not say which of the runtime's networks it is on.
 func (m *multus) gcCached(f *family, keep *attach.KeepList) (err error) {
-	for _, id := range m.cache().Abandoned() {
-		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) {
+	f.engine.Refresh()
+	for id, addresses := range m.cache().Unpinned() {
+		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) &&
+			f.engine.Gone(addresses) {
 			err = errors.Join(err, m.delCached(f, id, multinet.PodInterface, ""))
 		}
 	}

@@ -2,7 +2,6 @@ package shape
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 
@@ -17,15 +16,6 @@ type IFB struct {
 	// FedBy is a link that redirects its traffic here, if any does.
 	FedBy string
 	Own   bool
-}
-
-// InUse reports whether an ifb of this name is, or may be, fed by some link.
-func InUse(name string) bool {
-	if !link.Exists(name) {
-		return false
-	}
-	ifbs, err := IFBs()
-	return err != nil || slices.ContainsFunc(ifbs, func(ifb IFB) bool { return ifb.Name == name && ifb.FedBy != "" })
 }
 
 // IFBs lists the host's ifb devices.

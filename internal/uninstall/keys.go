@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/chain"
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -68,7 +69,7 @@ func planLosses(engine *attach.Engine, binDir, confDir string, handover bool) (n
 		if i < 0 {
 			i, loss = slices.IndexFunc(summary.Ports, ledger.Mapping.IsRange), "cannot publish a range"
 		}
-		if i >= 0 && summary.State != attach.Dead && slices.ContainsFunc(summary.Record.Steps, func(step ledger.Step) bool { return step.Plugin == "portmap" }) {
+		if i >= 0 && summary.State != reclaim.Dead && slices.ContainsFunc(summary.Record.Steps, func(step ledger.Step) bool { return step.Plugin == "portmap" }) {
 			notes = append(notes, attach.Action{Text: fmt.Sprintf("warn that %s keeps %s as it is only while it runs: the old portmap %s", summary.Record, summary.Ports[i], loss)})
 		}
 	}

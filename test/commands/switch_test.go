@@ -150,7 +150,8 @@ func TestStaleRuleWhoseAddressWasGivenAgain(t *testing.T) {
 	n.Sh("iptables -P FORWARD DROP")
 	n.cleat(0, "install --replace")
 	n.serves(n.start("ingress", 80))
-	n.cleat(0, "gc", "has passed to container heir")
+	n.cleat(0, "events", "has passed to container heir")
+	n.cleat(0, "gc", "Nothing to remove")
 
 	// Nor does the late DEL take the rules that name only the address.
 	stale.call.Prev = stale.result.Raw

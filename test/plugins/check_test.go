@@ -17,7 +17,8 @@ var native = chain(plugin("cleat", `"subnets":["10.1.0.0/24"]`))
 
 const (
 	records    = "/var/lib/cni/cleat/attachments"
-	lostRecord = "rm " + records + "/*; "
+	copies     = "/run/cleat/attachments"
+	lostRecord = "rm " + records + "/* " + copies + "/*; "
 )
 
 // damage is scripts for the host and the container, and what CHECK says of them.
@@ -103,7 +104,7 @@ func TestCheckRepairsTheHost(t *testing.T) {
 func TestCheckLogsWhatLeavesTheNetworkWorking(t *testing.T) {
 	eachDamage(t, map[string]damage{
 		"record gone":     {host: lostRecord, want: "no record"},
-		"record torn":     {host: "truncate -s 9 " + records + "/*", want: "damaged"},
+		"record torn":     {host: "truncate -s 9 " + records + "/* " + copies + "/*", want: "damaged"},
 		"record newer":    {host: `sed -i 's/"format":[0-9]*/"format":99/' ` + records + "/*", want: "newer release"},
 		"all files gone":  {host: "rm -r /var/lib/cni /run/cleat", want: "no lease"},
 		"native's record": {conf: native, host: lostRecord, want: "no record"},
@@ -116,6 +117,17 @@ func TestCheckLogsWhatLeavesTheNetworkWorking(t *testing.T) {
 		"txQLen":          {container: "ip link set eth0 txqueuelen 8", want: `"txQLen":8`},
 	}, func(t *testing.T, h *nettest.Host, _ *nettest.Container, want string, check func() error) {
 		nettest.Logged(t, check(), want)
+		h.Reaches("c1", "10.1.0.2", 80)
+	})
+}
+
+func TestCheckPutsBackALostRecord(t *testing.T) {
+	eachDamage(t, map[string]damage{
+		"deleted": {host: "rm " + records + "/*; ip link set " + port + " down", want: "is down"},
+		"corrupt": {host: "truncate -s 9 " + records + "/*; nft flush ruleset", want: "lacks"},
+	}, func(t *testing.T, h *nettest.Host, _ *nettest.Container, want string, check func() error) {
+		nettest.Repaired(t, check(), want)
+		equal(t, "the next CHECK", check(), nil)
 		h.Reaches("c1", "10.1.0.2", 80)
 	})
 }
@@ -137,10 +149,13 @@ func TestCheckFailsForAnAddressThatAnotherContainerHas(t *testing.T) {
 	h, first := newHost(t)
 	conf, second := bridge(isGateway, ipv4), h.NewContainer("c2")
 	addedFirst := h.Add(conf, first.Call())
-	h.Sh("mv %s/* /run; rm %s/10.1.0.2; cp /dev/null %[2]s/last_reserved_ip.0", records, store)
+	// Nothing on the host shows that the address is taken.
+	h.Sh("mv %s/* /run; mv %s /run/copies; rm %s/10.1.0.2; cp /dev/null %[3]s/last_reserved_ip.0", records, copies, store)
+	first.Sh("ip addr flush dev eth0")
 	addedSecond := h.Add(conf, second.Call())
+	first.Sh("ip addr add 10.1.0.2/24 dev eth0")
 	equal(t, "the second's address", addedSecond.Addr(0), addedFirst.Addr(0))
-	h.Sh("mv /run/*.json %s", records)
+	h.Sh("mv /run/*.json %s; mv /run/copies/* %s", records, copies)
 	wantFailure(t, check(h, conf, first.Call(), addedFirst), "leased to eth0 of container c2")
 	equal(t, "the second's CHECK", check(h, conf, second.Call(), addedSecond), nil)
 }

@@ -51,6 +51,12 @@ type Element interface {
 	Set() string
 }
 
+// Claimer is an Item that has been read back, and can tell which claims it was made under.
+type Claimer interface {
+	Item
+	Claims() []ledger.Claim
+}
+
 // Item is a table, chain, rule, set or element of one back end.
 type Item interface{ Label() Label }
 

@@ -1,0 +1,153 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// importing is the terms of one import.
+type importing struct {
+	reclaim.Scope
+	// reaps selects, among the dead, those of the reference plugins. What bears Cleat's tag is always reaped.
+	reaps func(*reclaim.Attachment) bool
+	// done, if not nil, says that another call has done this import while this one waited.
+	done func() bool
+	// onTheSide keeps other calls waiting only if there is work, and then briefly.
+	onTheSide bool
+	// then, if not nil, takes the place of reaping. It runs with the host still locked.
+	then func(*reclaim.Snapshot) error
+}
+
+func (t importing) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
+	return slices.DeleteFunc(slices.Clone(snapshot.Attachments), func(a *reclaim.Attachment) bool {
+		return a.State != reclaim.Dead || !a.Unrecorded() || a.Holding == nil && (t.reaps == nil || !t.reaps(a))
+	})
+}
+
+// importHost brings the files in line with the kernel, and removes what the dead have left with no record. The caller holds no lock.
+// It reports whether it has changed anything.
+func (e *Engine) importHost(terms importing) (changed bool, err error) {
+	timeout := filelock.Timeout
+	if terms.onTheSide {
+		if timeout = time.Second; !e.hasWork(terms) {
+			return false, nil
+		}
+	}
+	lock, err := e.Ledger.LockHost(timeout)
+	if terms.onTheSide && errors.Is(err, filelock.ErrTimeout) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer lock.Release()
+	if terms.done != nil && terms.done() {
+		return true, nil
+	}
+	copies, err := e.Ledger.Copies()
+	for _, tag := range copies {
+		if !e.Ledger.MatchesCopy(tag) && e.isOutdated(tag) {
+			_, _ = e.loadLatest(tag)
+			changed = true
+		}
+	}
+	snapshot, importErr := e.Import(e.Firewall, terms.Scope)
+	if importErr != nil {
+		return changed, importErr
+	}
+	for _, a := range snapshot.Attachments {
+		if a.Record != nil && a.State == reclaim.Alive {
+			e.Ledger.EnsureCopy(a.Tag)
+		}
+	}
+	if snapshot.Verifiable && (!snapshot.Verified || changed) {
+		err = errors.Join(err, ledger.UnlessReadOnly(e.Firewall.VerifyClaims(snapshot.Survivors(e.Ledger))))
+	}
+	e.Firewall.Imported = true
+	if terms.then != nil {
+		return changed, errors.Join(err, snapshot.Partial, terms.then(snapshot))
+	}
+	dead := slices.DeleteFunc(terms.dead(snapshot), func(a *reclaim.Attachment) bool {
+		return a.Reason != unlisted && e.holdsBack(&ledger.Record{Key: a.Key}, a.Reason)
+	})
+	failures := e.reapImported(dead)
+	for _, failure := range failures {
+		err = errors.Join(err, failure)
+	}
+	if request := terms.Request; request != nil {
+		request.Imported = snapshot.InUse(request.Store)
+		err = errors.Join(err, e.stores().Verify(request.Store.Dir, request.Imported))
+	}
+	return changed || len(dead) > len(failures), errors.Join(err, snapshot.Partial)
+}
+
+// hasWork looks without the lock, and so may take a call in flight for work.
+func (e *Engine) hasWork(terms importing) bool {
+	if e.lacksRecords() {
+		return true
+	}
+	snapshot, err := e.Import(e.Firewall, terms.Scope)
+	return err != nil || !snapshot.Verified || len(terms.dead(snapshot)) > 0
+}
+
+// lacksRecords reports whether some record is to be put back from its copy.
+func (e *Engine) lacksRecords() bool {
+	copies, _ := e.Ledger.Copies()
+	return slices.ContainsFunc(copies, func(tag ledger.Tag) bool { return !e.Ledger.MatchesCopy(tag) && e.isOutdated(tag) })
+}
+
+func (e *Engine) isOutdated(tag ledger.Tag) bool {
+	_, copied, _ := e.Ledger.Latest(tag)
+	return copied
+}
+
+// reapImported removes what no record names, all in one go unless that fails.
+func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim.Attachment]error) {
+	failures = map[*reclaim.Attachment]error{}
+	together := len(dead) == 0 || e.removeImported(dead...) == nil
+	for _, a := range dead {
+		about := &ledger.Record{Key: a.Key}
+		if !together {
+			if err := e.removeImported(a); err != nil {
+				failures[a] = err
+				e.Report(ledger.Failed, about, fmt.Sprintf("could not reap it (%s): %v", a.Reason, err))
+				continue
+			}
+		}
+		if a.Holding != nil {
+			e.Report(ledger.Reaped, about, fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason))
+		}
+		for _, leftover := range a.Leftovers {
+			e.Report(ledger.Reaped, about, fmt.Sprintf("removed the reference plugins' %s (%s in %s): %s", leftover.Kind, leftover.Name, leftover.Where, a.Reason))
+		}
+		for _, lease := range a.Leases {
+			adopt.ForgetFlannelPod(a.Key)
+			e.Report(ledger.Reaped, about, fmt.Sprintf("freed the unrecorded lease on %s: %s", lease.Addr, a.Reason))
+		}
+	}
+	return failures
+}
+
+// Finish ends a call, once it holds no lock, with the work that it has come across for others.
+func (e *Engine) Finish() {
+	if e.needImport && !e.Ledger.ReadOnly {
+		_, err := e.importHost(importing{onTheSide: true})
+		if err == nil {
+			err = e.Firewall.HealQuickly()
+		}
+		if err != nil {
+			e.Report(ledger.Warned, nil, "could not compare the ledger with the host: "+err.Error())
+		}
+	}
+	noticed := e.noticed
+	e.noticed = nil
+	e.sweep(noticed)
+	e.needImport, e.Firewall.Imported = false, false
+}

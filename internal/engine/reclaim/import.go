@@ -1,0 +1,318 @@
+package reclaim
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"net/netip"
+	"path/filepath"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// Attachment is one container's things on one network, as the import finds them.
+type Attachment struct {
+	// Key and Tag are filled in as far as its things tell.
+	ledger.Key
+	Tag ledger.Tag
+	// Record is nil if it has none, and Err is then why one that is there cannot be read.
+	Record *ledger.Record
+	Err    error
+
+	// These are what no record names. Holding is set if any of it bears Cleat's tag.
+	Holding   *firewall.Holding
+	Links     []link.Tagged
+	Leases    []ipam.Lease
+	Leftovers []adopt.Leftover
+
+	State  State
+	Reason string
+}
+
+// Unrecorded reports whether it has anything that no record names.
+func (a *Attachment) Unrecorded() bool { return a.Holding != nil || len(a.Leases)+len(a.Leftovers) > 0 }
+
+// Addresses returns all that its things name, in order.
+func (a *Attachment) Addresses() (all []netip.Addr) {
+	if a.Record != nil {
+		for _, address := range a.Record.Addresses() {
+			all = append(all, address.Addr())
+		}
+	}
+	if a.Holding != nil {
+		all = append(all, a.Holding.Addresses()...)
+	}
+	for _, tagged := range a.Links {
+		all = append(all, tagged.Addresses...)
+	}
+	for _, lease := range a.Leases {
+		all = append(all, lease.Addr)
+	}
+	for _, leftover := range a.Leftovers {
+		all = append(all, leftover.Addresses...)
+	}
+	slices.SortFunc(all, netip.Addr.Compare)
+	return slices.Compact(all)
+}
+
+// Scope is what the caller knows beyond the host.
+type Scope struct {
+	// Stores has lease directories by their network's name.
+	Stores map[string]ledger.Store
+	// Request, if not nil, is an ADD's. The host sees every holder of an address in its ranges.
+	Request *ipam.Request
+	// Omitted, if not nil, says why a runtime's list condemns a lease.
+	Omitted func(ipam.Lease) string
+}
+
+// Snapshot is one look at the whole host.
+type Snapshot struct {
+	Attachments []*Attachment
+	// Verified says that only Cleat has changed the claims since the last import, and Verifiable that all its rules could be read.
+	Verified, Verifiable bool
+	// Partial is why some rules or leases could not be read.
+	Partial error
+
+	census   *link.Census
+	holdings map[ledger.Tag]*firewall.Holding
+}
+
+// importer groups what is on the host by attachment.
+type importer struct {
+	*Observer
+	Scope
+	Snapshot
+	byTag map[string]*Attachment
+	// byName has the attachments that each of adopt.Names may stand for.
+	byName map[string][]*Attachment
+	others
+}
+
+// Import looks at the host once, and judges all that it finds. For the verdicts to hold, the caller has locked the host.
+func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, error) {
+	o.Refresh()
+	entries, err := o.Entries()
+	if err != nil {
+		return nil, err
+	}
+	m := &importer{Observer: o, Scope: scope, byTag: map[string]*Attachment{}, byName: map[string][]*Attachment{}}
+	m.findStores()
+	// Another program's ADD that has made one of these, and ends before it is looked for, has left its link for the census.
+	leftovers, findErr := adopt.Find(wall, adopt.Query{Kinds: adopt.Kinds})
+	leases, listErr := m.listLeases()
+	holdings, verified, holdingsErr := wall.Holdings()
+	m.Verified, m.Verifiable, m.Partial = verified, holdingsErr == nil, errors.Join(findErr, listErr, holdingsErr)
+
+	for _, entry := range entries {
+		m.addEntry(entry)
+	}
+	for _, lease := range leases {
+		m.addLease(lease)
+	}
+	if len(leftovers) > 0 || slices.ContainsFunc(m.Attachments, (*Attachment).Unrecorded) || len(holdings) > len(entries) {
+		m.adding, m.seesAll = adopt.Adding()
+	}
+	if m.census, err = o.Census(); err != nil {
+		return nil, err
+	}
+	m.addTagged(holdings)
+	m.onHost = o.isHost()
+	m.index()
+	for _, leftover := range leftovers {
+		m.addLeftover(leftover)
+	}
+	m.judgeAll()
+	return &m.Snapshot, nil
+}
+
+// findStores adds those that the records name. Of any other in the usual place, it is not known how the host sees its containers.
+func (m *importer) findStores() {
+	stores := map[string]ledger.Store{}
+	for _, record := range m.Records() {
+		if leases := record.Leases(); leases != nil {
+			stores[record.Network] = leases.Store
+		}
+	}
+	maps.Copy(stores, m.Stores)
+	m.Stores = stores
+}
+
+func (m *importer) listLeases() (all []ipam.Lease, err error) {
+	dirs := ipam.StoresIn(ipam.DefaultDataDir)
+	for _, store := range m.Stores {
+		dirs = append(dirs, store.Dir)
+	}
+	if m.Request != nil {
+		dirs = append(dirs, m.Request.Siblings...)
+	}
+	slices.Sort(dirs)
+	for _, dir := range slices.Compact(dirs) {
+		leases, listErr := ipam.List(dir)
+		all, err = append(all, leases...), errors.Join(err, listErr)
+	}
+	return all, err
+}
+
+func (m *importer) add(a *Attachment) *Attachment {
+	m.Attachments = append(m.Attachments, a)
+	if a.Tag != "" {
+		m.byTag[link.TagPrefix(a.Tag)] = a
+	}
+	if a.ContainerID != "" {
+		m.name(a, a.Key)
+	}
+	return a
+}
+
+func (m *importer) name(a *Attachment, key ledger.Key) {
+	a.Key = key
+	for _, name := range adopt.Names(key) {
+		m.byName[name] = append(m.byName[name], a)
+	}
+}
+
+func (m *importer) addEntry(entry ledger.Entry) {
+	a := &Attachment{Tag: entry.Tag, Record: entry.Record, Err: entry.Err}
+	if entry.Record != nil {
+		a.Key = entry.Record.Key
+		a.State, a.Reason = m.Verdict(entry.Record, "")
+		m.noteLeases(a)
+	} else if errors.Is(entry.Err, ledger.ErrDamaged) {
+		a.Holding = new(firewall.Holding)
+	} else {
+		a.State, a.Reason = Unknown, entry.Err.Error()
+	}
+	m.add(a)
+}
+
+func (m *importer) addLease(lease ipam.Lease) {
+	key := lease.Key(filepath.Base(lease.Dir))
+	if slices.ContainsFunc(m.leased[leaseFile{lease.Dir, lease.Addr}], lease.TornFrom) {
+		return // Its record names it.
+	}
+	a := m.byTag[link.TagPrefix(key.Tag())]
+	switch {
+	case key.ContainerID == "":
+		a = m.add(&Attachment{Key: key})
+	case a == nil:
+		a = m.add(&Attachment{Key: key, Tag: key.Tag()})
+	case a.Record != nil && slices.ContainsFunc(a.Record.Steps, func(step ledger.Step) bool { return step.Delegate != nil && !step.Delegate.Chained }):
+		return // A third party's lease goes by that plugin's DEL.
+	case a.ContainerID == "":
+		m.name(a, key)
+	}
+	a.Leases = append(a.Leases, lease)
+}
+
+// addTagged adds the claims, rules and links that bear the tag of no record.
+func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Holding) {
+	m.holdings = holdings
+	for _, tag := range slices.Sorted(maps.Keys(holdings)) {
+		a := m.byTag[link.TagPrefix(tag)]
+		if a == nil {
+			a = m.add(&Attachment{Tag: tag})
+		}
+		if a.State == "" {
+			a.Holding = holdings[tag]
+		}
+	}
+	for _, tagged := range m.census.Tagged {
+		a := m.byTag[tagged.Prefix]
+		if a == nil {
+			a = m.add(new(Attachment))
+			m.byTag[tagged.Prefix] = a
+		}
+		if a.State == "" {
+			a.Holding, a.Links = cmp.Or(a.Holding, new(firewall.Holding)), append(a.Links, tagged)
+		}
+	}
+}
+
+func (m *importer) addLeftover(leftover adopt.Leftover) {
+	var a *Attachment
+	owners := m.byName[leftover.Owner]
+	if len(owners) == 0 && leftover.Network == "" && leftover.ContainerID != "" {
+		owners = m.byName[adopt.ContainerName(leftover.ContainerID)]
+	}
+	switch {
+	case leftover.Kind == adopt.IFB && m.byTag[leftover.Owner[:10]] != nil:
+		return // It is Cleat's, and has yet to get its alias.
+	case len(owners) == 1:
+		a = owners[0]
+	case len(owners) > 1: // It serves them all, and so stays while any may live.
+		a = slices.MinFunc(owners, func(a, b *Attachment) int { return cmp.Compare(m.rank(a), m.rank(b)) })
+	default:
+		a = m.add(&Attachment{Key: ledger.Key{Network: leftover.Network, ContainerID: leftover.ContainerID}})
+		if leftover.Owner != "" && len(m.byName[leftover.Owner]) == 0 {
+			m.byName[leftover.Owner] = []*Attachment{a}
+		}
+	}
+	a.Leftovers = append(a.Leftovers, leftover)
+}
+
+// Survivors returns the attachments that bear Cleat's tag and are not dead, with what the firewall has of each.
+func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor) {
+	for _, a := range s.Attachments {
+		if a.Tag != "" && a.State != Dead {
+			running := a.Record != nil && a.State == Alive && !book.InFlight(a.Tag)
+			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Holding: *cmp.Or(s.holdings[a.Tag], new(firewall.Holding)), Record: a.Record, Running: running})
+		}
+	}
+	return survivors
+}
+
+// InUse returns the addresses that may need a lease in a store, each with its owner if a record names that.
+func (s *Snapshot) InUse(store ledger.Store) map[netip.Addr]ipam.Owner {
+	inUse, leased := map[netip.Addr]ipam.Owner{}, map[netip.Addr]bool{}
+	seen := s.census.InUse(store)
+	for _, a := range s.Attachments {
+		if a.State == Dead {
+			continue
+		} else if a.Record == nil {
+			seen = append(seen, a.Addresses()...)
+		} else if leases := a.Record.Leases(); leases != nil {
+			for _, address := range leases.Addresses {
+				if leased[address.Addr()] = true; leases.Dir == store.Dir {
+					inUse[address.Addr()] = ipam.OwnerOf(a.Key)
+				}
+			}
+		}
+		for _, lease := range a.Leases {
+			leased[lease.Addr] = leased[lease.Addr] || a.State == Alive || len(s.census.Places(lease.Addr)) == 0
+		}
+	}
+	for _, addr := range seen {
+		if !leased[addr] && addr.IsGlobalUnicast() {
+			inUse[addr] = ipam.Owner{}
+		}
+	}
+	return inUse
+}
+
+// ImportTag finds all that bears one tag, for a caller that has been told to remove it and so needs no verdict.
+func (o *Observer) ImportTag(wall *firewall.Firewall, tag ledger.Tag) (*Attachment, error) {
+	a := &Attachment{Tag: tag}
+	veth, found, err := link.RecoverVeth(tag)
+	if found {
+		a.Links = append(a.Links, link.Tagged{HostLink: veth})
+	}
+	ifb, found, ifbErr := link.Recover(link.NewIFB(tag).Name)
+	if found {
+		a.Links = append(a.Links, link.Tagged{HostLink: ifb, IFB: true})
+	}
+	var holdingsErr error
+	if len(a.Links) > 0 || o.Ledger.UsedFirewall() {
+		var holdings map[ledger.Tag]*firewall.Holding
+		holdings, _, holdingsErr = wall.Holdings()
+		a.Holding = holdings[tag]
+	}
+	if len(a.Links) > 0 {
+		a.Holding = cmp.Or(a.Holding, new(firewall.Holding))
+	}
+	return a, errors.Join(err, ifbErr, holdingsErr)
+}

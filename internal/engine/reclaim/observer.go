@@ -1,0 +1,149 @@
+package reclaim
+
+import (
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// Observer looks at the host from the caller's namespace. What takes long to find, it keeps until Refresh.
+type Observer struct {
+	Ledger *ledger.Ledger
+	Host   kernel.Identity
+	Epoch  ledger.Epoch
+	// Arriving and ArrivingID are the sandbox and the container of the ADD in hand, if any.
+	Arriving   *ledger.Sandbox
+	ArrivingID string
+
+	// Entries reads the ledger, and Census looks behind the host's links.
+	Entries func() ([]ledger.Entry, error)
+	Census  func() (*link.Census, error)
+
+	otherHosts map[kernel.Identity]bool
+	pinned     map[string][]ledger.Sandbox
+}
+
+// NewObserver returns one that has looked at nothing yet.
+func NewObserver(book *ledger.Ledger) (*Observer, error) {
+	host, err := kernel.OwnIdentity()
+	if err != nil {
+		return nil, err
+	}
+	epoch, begun := book.Epoch()
+	if !begun {
+		epoch = ledger.NewEpoch(host)
+	}
+	o := &Observer{Ledger: book, Host: host, Epoch: epoch, otherHosts: map[kernel.Identity]bool{}}
+	o.Refresh()
+	return o, nil
+}
+
+// Refresh begins a new look.
+func (o *Observer) Refresh() {
+	o.Entries, o.pinned = sync.OnceValues(o.Ledger.All), map[string][]ledger.Sandbox{}
+	o.Census = sync.OnceValues(func() (*link.Census, error) {
+		var veths []ledger.Veth
+		for _, record := range o.Records() {
+			if veth := record.Veth(); veth != nil {
+				veths = append(veths, *veth)
+			}
+		}
+		return link.TakeCensus(veths)
+	})
+}
+
+// Records returns those of the Entries that can be read.
+func (o *Observer) Records() (records []*ledger.Record) {
+	entries, _ := o.Entries()
+	for _, entry := range entries {
+		if entry.Record != nil {
+			records = append(records, entry.Record)
+		}
+	}
+	return records
+}
+
+// Sees reports whether the record's namespace ID can be looked up from here.
+// What an earlier epoch left is also the business of the current epoch's host.
+func (o *Observer) Sees(record *ledger.Record) bool {
+	if record.Epoch.Host.Matches(o.Host) {
+		return true
+	}
+	return record.Epoch.ID != o.Epoch.ID && o.Epoch.Host.Matches(o.Host) && !o.outlives(record.Epoch) && !o.AtPath(record)
+}
+
+// outlives reports whether the namespace that was host in another epoch lives on
+// beside the caller's, which then shares its disk but not its RunDir.
+func (o *Observer) outlives(other ledger.Epoch) bool {
+	if _, known := o.otherHosts[other.Host]; !known {
+		o.otherHosts[other.Host] = other.Initial && !o.Epoch.Initial || other.Host.Inhabited()
+	}
+	return o.otherHosts[other.Host]
+}
+
+// isHost reports whether what no record speaks for can be judged from here.
+func (o *Observer) isHost() bool {
+	return o.Epoch.Host.Matches(o.Host) && !slices.ContainsFunc(o.Records(), func(record *ledger.Record) bool {
+		return record.Epoch.ID != o.Epoch.ID && !o.Sees(record)
+	})
+}
+
+// Look opens whatever namespace is at path now, and returns nil if there is none.
+func Look(path string) (*kernel.Namespace, ledger.Sandbox) {
+	ns, err := kernel.OpenNamespace(path)
+	if err != nil {
+		return nil, ledger.Sandbox{}
+	}
+	id, idErr := ns.ID()
+	identity, err := ns.Identity()
+	if errors.Join(idErr, err) != nil {
+		ns.Close()
+		return nil, ledger.Sandbox{}
+	}
+	return ns, ledger.Sandbox{Path: path, ID: id, Identity: identity}
+}
+
+// AtPath reports whether the record's path may still lead to its namespace.
+func (o *Observer) AtPath(record *ledger.Record) bool {
+	if record.Sandbox == nil {
+		return false
+	}
+	ns, found := Look(record.Sandbox.Path)
+	if ns == nil {
+		return false
+	}
+	ns.Close()
+	// Another namespace knows it by another ID.
+	return found.Matches(record.Sandbox.Identity) && (found.ID == record.Sandbox.ID || !record.Epoch.Host.Matches(o.Host))
+}
+
+// Enter opens a record's namespace, or returns nil if its path leads elsewhere.
+// certain is false where nothing but reusable numbers confirm it.
+func (o *Observer) Enter(record *ledger.Record) (ns *kernel.Namespace, certain bool) {
+	if record.Sandbox == nil || o.Epoch.RebootedSince(record.Epoch) {
+		return nil, false
+	}
+	ns, found := Look(record.Sandbox.Path)
+	if ns != nil && !found.Same(*record.Sandbox) {
+		ns.Close()
+		return nil, false
+	}
+	return ns, found.ID.Random() || found.Cookie != 0 && record.Sandbox.Cookie != 0
+}
+
+// HasLink reports whether the record's veth is, or may be, on the host.
+func HasLink(record *ledger.Record) bool {
+	veth := record.Veth()
+	if veth == nil {
+		return false
+	}
+	found, err := link.Find(veth.Host)
+	return found != nil || err != nil
+}
+
+// Confirmed reports whether the record's link or path leads to its container.
+func (o *Observer) Confirmed(record *ledger.Record) bool { return HasLink(record) || o.AtPath(record) }

@@ -1,0 +1,163 @@
+package reclaim
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/link"
+)
+
+// Verdict judges a record. omitted, if not empty, says that its runtime no longer lists it.
+func (o *Observer) Verdict(record *ledger.Record, omitted string) (State, string) {
+	state, reason := Judge(o.evidenceOf(record, omitted, true))
+	if state == Alive {
+		reason = ""
+	}
+	return state, reason
+}
+
+// Death returns the proof that a record's container is dead, or "" if there is none. It is quicker than Verdict for the living.
+func (o *Observer) Death(record *ledger.Record, omitted string) string {
+	if state, reason := Judge(o.evidenceOf(record, omitted, false)); state == Dead {
+		return reason
+	}
+	return ""
+}
+
+// evidenceOf stops as soon as the verdict is settled. Unless whole is set, it does not tell the broken from the living.
+func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool) Evidence {
+	e, sandbox := Evidence{Recorded: true, Omitted: omitted}, record.Sandbox
+	if !o.Sees(record) {
+		e.Elsewhere = "it was attached from another network namespace"
+		return e
+	} else if sandbox == nil {
+		e.Doubt = "its address was leased with no namespace"
+		return e
+	}
+	known, err := sandbox.ID.Known()
+	if err != nil {
+		e.Doubt = err.Error()
+	}
+	ns := &Namespace{ID: sandbox.ID, Path: sandbox.Path, Known: known, Rebooted: o.Epoch.RebootedSince(record.Epoch)}
+	if e.Namespace, e.Deleted = ns, o.deleted(record); omitted != "" || !whole && known && sandbox.ID.Random() && e.Deleted == "" {
+		return e
+	}
+	if veth := record.Veth(); veth != nil {
+		o.lookForVeth(&e, record.Tag(), veth.Host)
+	} else if !known && !ns.Rebooted {
+		o.lookInOtherNamespaces(&e, record)
+	}
+	if e.Link == "" && known && !sandbox.ID.Random() && !ns.Rebooted {
+		if ns.AtPath = o.AtPath(record); !ns.AtPath {
+			ns.Successor = o.successor(record)
+		}
+	}
+	return e
+}
+
+func (o *Observer) deleted(record *ledger.Record) string {
+	switch leases := record.Leases(); {
+	case record.Veth() == nil, slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Done }):
+	case leases != nil && ipam.Lost(*leases, ipam.OwnerOf(record.Key)):
+		return "its lease was freed, as by another plugin's DEL"
+	case record.Saved != 0 && record.Epoch.ID == o.Epoch.ID && !o.Ledger.HasCopy(record.Tag()):
+		return "its record has outlived its DEL, as in a backup or on a read-only disk"
+	}
+	return ""
+}
+
+func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink) {
+	lives, err := link.Lives(host)
+	// A record from a backup may be that of an earlier container with the same ID.
+	if later, found, _ := link.Recover(link.NewVeth(tag).Name); !lives && err == nil && found {
+		lives, err = link.Lives(later)
+	}
+	switch {
+	case err != nil:
+		e.Doubt = err.Error()
+	case lives:
+		e.Link = "its link " + host.Name + " lives"
+	default:
+		e.LostLink = fmt.Sprintf("its link %s is gone", host.Name)
+	}
+}
+
+// lookInOtherNamespaces is for an interface that is not a veth of Cleat's, and may have been moved before its first namespace ended.
+func (o *Observer) lookInOtherNamespaces(e *Evidence, record *ledger.Record) {
+	sub, addresses := record.Sublink(), record.Addresses()
+	leases := ledger.Leases{Store: ledger.Store{Dir: filepath.Join(ipam.DefaultDataDir, record.Network)}, Addresses: addresses}
+	if own := record.Leases(); own != nil {
+		leases = *own
+	}
+	// Without its lease, an address that is in use may be anybody's.
+	if sub == nil && ipam.Lost(leases, ipam.OwnerOf(record.Key)) {
+		return
+	}
+	census, err := o.Census()
+	if err != nil {
+		e.Doubt = err.Error()
+		return
+	} else if sub != nil {
+		if path := census.SublinkAt(sub.Mark); path != "" {
+			e.Link = "its interface is in " + path
+		}
+		return
+	}
+	for _, address := range addresses {
+		one := Address{Addr: address.Addr(), Places: census.Places(address.Addr())}
+		if len(one.Places) == 0 {
+			continue
+		}
+		for _, other := range o.Records() {
+			if other.Key != record.Key && other.Has(one.Addr) && o.Confirmed(other) {
+				one.Others = append(one.Others, other.String())
+			}
+		}
+		e.Addresses = append(e.Addresses, one)
+	}
+}
+
+// successor names another namespace that has the record's ID now, if one can be found.
+func (o *Observer) successor(record *ledger.Record) string {
+	old := *record.Sandbox
+	succeeds := func(other *ledger.Sandbox) bool {
+		return other != nil && other.ID == old.ID && !other.Matches(old.Identity)
+	}
+	if succeeds(o.Arriving) {
+		return o.Arriving.Path
+	}
+	for _, other := range o.Records() {
+		if other.Epoch.ID == o.Epoch.ID && other.Epoch.Host.Matches(o.Host) && succeeds(other.Sandbox) && (other.Follows(record) || o.Confirmed(other)) {
+			return other.String()
+		}
+	}
+	// Runtimes pin their namespaces side by side.
+	pattern := filepath.Join(filepath.Dir(old.Path), "*")
+	if strings.HasPrefix(old.Path, "/proc/") {
+		pattern = old.Path
+	}
+	for _, found := range o.namespacesAt(pattern) {
+		if succeeds(&found) {
+			return found.Path
+		}
+	}
+	return ""
+}
+
+func (o *Observer) namespacesAt(pattern string) []ledger.Sandbox {
+	if _, known := o.pinned[pattern]; !known {
+		paths, _ := filepath.Glob(pattern)
+		o.pinned[pattern] = nil
+		for _, path := range paths {
+			if ns, found := Look(path); ns != nil {
+				ns.Close()
+				o.pinned[pattern] = append(o.pinned[pattern], found)
+			}
+		}
+	}
+	return o.pinned[pattern]
+}

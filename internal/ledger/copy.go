@@ -1,0 +1,64 @@
+package ledger
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+)
+
+// StateDir gets deleted, damaged and restored from backups while containers run, and the kernel holds
+// only hashes of most that a record says. So each record has a copy in RunDir, which lasts as long as its container can.
+
+func (l *Ledger) copyPath(tag Tag) string {
+	return filepath.Join(l.RunDir, recordsDir, string(tag)+recordSuffix)
+}
+
+// writeCopy fails no call. A corrupt copy is passed over.
+func (l *Ledger) writeCopy(tag Tag, data []byte) {
+	if path := l.copyPath(tag); l.RunDir != "" {
+		_ = inDirectory(path, func() error { return os.WriteFile(path, append(data, '\n'), 0o600) })
+	}
+}
+
+// HasCopy reports whether a record has a copy, even a corrupt one.
+func (l *Ledger) HasCopy(tag Tag) bool { return exists(l.copyPath(tag)) }
+
+// Copies lists, in order, the attachments whose record has a copy.
+func (l *Ledger) Copies() ([]Tag, error) { return tagsIn(filepath.Join(l.RunDir, recordsDir)) }
+
+// EnsureCopy copies a record that has no readable copy. The caller keeps its calls out.
+func (l *Ledger) EnsureCopy(tag Tag) {
+	if copied, _ := load(l.copyPath(tag), tag); copied != nil {
+		return
+	}
+	if data, err := os.ReadFile(l.RecordPath(tag)); err == nil {
+		l.writeCopy(tag, bytes.TrimSpace(data))
+	}
+}
+
+// Latest is Load, unless the record is missing, corrupt or older than its copy. It then returns the copy, for the caller to Save.
+func (l *Ledger) Latest(tag Tag) (_ *Record, copied bool, _ error) {
+	stored, err := l.Load(tag)
+	if err != nil && !errors.Is(err, ErrDamaged) || stored != nil && l.MatchesCopy(tag) {
+		return stored, false, err
+	}
+	if other, _ := load(l.copyPath(tag), tag); other != nil && (stored == nil || other.supersedes(stored)) {
+		return other, true, nil
+	}
+	return stored, false, err
+}
+
+// MatchesCopy reports whether a record and its copy are the same, without decoding either.
+func (l *Ledger) MatchesCopy(tag Tag) bool {
+	stored, _ := os.ReadFile(l.RecordPath(tag))
+	copied, _ := os.ReadFile(l.copyPath(tag))
+	return bytes.Equal(stored, copied)
+}
+
+func (r *Record) supersedes(stored *Record) bool {
+	if r.Epoch.Boot == stored.Epoch.Boot && stored.Saved != 0 {
+		return r.Saved > stored.Saved
+	}
+	return r.Created.After(stored.Created)
+}
