@@ -50,6 +50,7 @@ test-vm:
 # Not through scripts/test.sh, which has a time limit and holds back all output until the end.
 soak: packages
 	$(ROOT) $(GO) test ./test/hosts -count=1 -timeout 0 -all
+	$(ROOT) $(GO) test ./test/recovery -count=1 -timeout 0 -all
 	$(ROOT) $(GO) test ./test/torture -count=1 -timeout 0 -v -run RandomHistories -operations 100000 -length 250 -hosts 6 -failures 20 -flat $(ARGS)
 
 fuzz:

@@ -15,15 +15,18 @@ func (p *player) primedSnapshot() []string {
 }
 
 func (p *player) prime() {
-	for _, name := range []string{"chain", "native", "ptp", "lan"} {
-		p.run(step{{Do: add, Name: "first", Network: name}}, nil)
-		p.run(step{{Do: del, Name: "first", Network: name}}, nil)
+	for _, v := range []verb{add, del} {
+		var s step
+		for _, name := range []string{"chain", "native", "ptp", "lan"} {
+			s = append(s, op{Do: v, Name: "first-" + name, Network: name})
+		}
+		p.run(s, nil)
 	}
 }
 
 // finish deletes the living, leaves the dead to Cleat, and expects the host of the first snapshot.
 func (p *player) finish() {
-	p.run(step{{Do: disk, How: freed}}, nil)
+	p.run(step{{Do: disk, How: freed}, {Do: thirdParty, How: back}}, nil)
 	for _, name := range slices.Sorted(maps.Keys(p.containers)) {
 		if c := p.containers[name]; c != nil && c.space != nil {
 			p.run(step{{Do: del, Name: name, Network: c.network.name}}, nil)
@@ -34,23 +37,48 @@ func (p *player) finish() {
 	}
 	p.run(step{{Do: cleatGC}}, nil)
 	for addr, lease := range p.leases() {
-		if p.strays[addr] {
+		switch foreign := poolOf(addr).foreign; {
+		case foreign && !p.strays[addr]:
+			fail("a lease is left", "the third party was never told to free %s", addr)
+		case foreign:
+			p.Sh("rm %s/%s", thirdPool.dir(), addr)
+		case p.strays[addr]:
 			_ = p.cleat("gc --force", cmp.Or(lease.Owner().ContainerID, addr.String())) // The snapshot is the judge.
 		}
 	}
 	p.switchTo(nft, false)
+	if p.ranReference {
+		p.removeReferenceChains()
+	}
+	if p.ranReference || p.lostLedger {
+		p.lowerLocalnet()
+	}
 	// This chain is the administrator's, so it stays. Only one that is empty and unused can be deleted.
 	p.Sh(`for tool in iptables-legacy ip6tables-legacy iptables-nft ip6tables-nft; do $tool -w -X CNI-ADMIN 2>/dev/null || true; done`)
 	// Before any ADD can tidy up. What is missing may be a bridge that went with a reboot.
 	p.expectNoChange("+")
 	p.prime()
 	p.expectNoChange("")
+	p.ranReference = false
+}
+
+// lowerLocalnet clears route_localnet on the bridges, with the filter that stays as long. The reference
+// portmap leaves it raised, and only the ledger knows when Cleat has raised it.
+func (p *player) lowerLocalnet() {
+	for _, bridge := range []string{"br0", "br1"} {
+		remove := "qdisc del dev " + bridge + " clsact"
+		if slices.ContainsFunc(p.first, func(fact string) bool { return strings.HasPrefix(fact, "qdisc clsact ffff: dev "+bridge) }) {
+			remove = "filter del dev " + bridge + " ingress"
+		}
+		// The bridge may have gone with a reboot.
+		p.Sh("{ echo 0 >/proc/sys/net/ipv4/conf/%s/route_localnet && tc %s; } 2>/dev/null || true", bridge, remove)
+	}
 }
 
 // awaitReaper waits until the agent has freed the leases of the dead.
 func (p *player) awaitReaper() {
 	for _, c := range p.containers {
-		if !c.tornRecord {
+		if !c.imported && !c.deferred {
 			c.reap()
 		}
 	}
@@ -65,7 +93,7 @@ func (p *player) expectNoChange(sign string) {
 	for deadline := time.Now().Add(patience / 4); ; time.Sleep(50 * glance) {
 		changes := slices.DeleteFunc(p.Changes(p.first), func(change string) bool {
 			// These are notes of what a network shares, such as its gateway's address.
-			return !strings.HasPrefix(change, sign) || strings.HasPrefix(change, "+ "+stateDir+"/cleat/shared/")
+			return !strings.HasPrefix(change, sign) || strings.Contains(change, stateDir+"/cleat/shared/") && (change[0] == '+' || p.lostLedger)
 		})
 		if len(changes) == 0 {
 			return

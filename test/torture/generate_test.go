@@ -20,7 +20,10 @@ type generator struct {
 	made int
 	// These hold the ADD of containers that run, that DEL has left their namespace, and that have none.
 	running, emptied, ended []op
-	diskFull                bool
+	// diskFull says that the disk is full or read-only, and copied that the files have been saved.
+	diskFull, copied, thirdPartyMissing bool
+	// silent is the container to wake next, if any.
+	silent string
 	// step is the one being made.
 	step step
 }
@@ -36,9 +39,12 @@ func generate(seed uint64, operations int, lasting bool) history {
 	}
 	for h.operations() < operations {
 		g.step = nil
-		if !lasting && g.IntN(60) == 0 {
+		switch {
+		case !lasting && g.IntN(60) == 0:
 			g.reboot()
-		} else {
+		case g.chance(18):
+			g.alone()
+		default:
 			for width := pick(g, 1, 1, 1, 2, 2, 3, 4, 6, 8); len(g.step) < width; {
 				g.draw()
 			}
@@ -85,6 +91,9 @@ func (g *generator) draw() {
 		{1, func() { g.once(op{Do: switchTo, How: pick(g, nft, nft, legacy), Drops: g.chance(30)}, flush) }},
 		{10, g.disk},
 		{2, g.agent},
+		{min(2*len(g.running), 8), g.reshape},
+		{2, g.hang},
+		{2, func() { g.emitAdd(g.newContainer(thirdPool.name)) }},
 	}
 	total := 0
 	for _, choice := range choices {
@@ -121,7 +130,8 @@ func (g *generator) take(list *[]op) (added op, found bool) {
 
 // perhapsKill picks a moment that the call is likely to reach.
 func (g *generator) perhapsKill(network string) *nettest.Kill {
-	if !g.chance(12) {
+	// A third party that is killed leaves what it likes.
+	if !g.chance(12) || network == thirdPool.name {
 		return nil
 	}
 	kill := &nettest.Kill{Plugin: pick(g, networks[network].types...), Syscall: pick(g, nettest.Writes...)}
@@ -133,8 +143,13 @@ func (g *generator) perhapsKill(network string) *nettest.Kill {
 }
 
 func (g *generator) addNew() {
+	g.emitAdd(g.newContainer(pick(g, pick(g, networkNames...), pick(g, networkNames...), g.favourite)))
+}
+
+// newContainer returns the ADD of one.
+func (g *generator) newContainer(network string) op {
 	g.made++
-	o := op{Do: add, Name: fmt.Sprint("c", g.made), Network: pick(g, pick(g, networkNames...), pick(g, networkNames...), g.favourite), Limit: g.chance(25)}
+	o := op{Do: add, Name: fmt.Sprint("c", g.made), Network: network, Limit: g.chance(25)}
 	for _, i := range g.Perm(len(allPorts))[:pick(g, 0, 0, 1, 1, 1, 2)] {
 		o.Ports = append(o.Ports, allPorts[i])
 	}
@@ -149,7 +164,7 @@ func (g *generator) addNew() {
 	if !networks[o.Network].routed() {
 		o.Ports, o.Limit = nil, false
 	}
-	g.emitAdd(o)
+	return o
 }
 
 // add repeats an ADD: in the same namespace, or in a new one if that has ended.
@@ -204,46 +219,12 @@ func (g *generator) check() {
 func (g *generator) gc() {
 	o := op{Do: gc, Network: pick(g, networkNames...), How: pick(g, "", listed)}
 	if g.chance(20) {
-		if added, found := g.take(&g.running); found {
+		if added, found := g.take(&g.running); found && added.Network == thirdPool.name {
+			g.running = append(g.running, added) // Its version of CNI has no GC.
+		} else if found {
 			o.Name, o.Network, o.How, g.emptied = added.Name, added.Network, listed, append(g.emptied, added)
 		}
 	}
 	o.Kill = g.perhapsKill(o.Network)
 	g.step = append(g.step, o)
-}
-
-func (g *generator) tear() {
-	o := op{Do: tear, How: pick(g, record, record, leases, records, everything, hints), Tear: pick(g, nettest.Tears...)}
-	if o.How == hints {
-		g.once(o)
-		return
-	}
-	list := pick(g, &g.running, &g.running, &g.running, &g.ended)
-	if added, found := g.take(list); found {
-		o.Name = added.Name
-		g.step, *list = append(g.step, o), append(*list, added)
-	}
-}
-
-// disk fills it seldom, and frees it soon.
-func (g *generator) disk() {
-	switch {
-	case g.step.count(disk) > 0:
-	case g.diskFull:
-		g.step, g.diskFull = append(g.step, op{Do: disk, How: freed}), false
-	case g.chance(10):
-		g.step, g.diskFull = append(g.step, op{Do: disk, How: pick(g, blocks, inodes), Room: g.Uint64N(6)}), true
-	}
-}
-
-func (g *generator) agent() {
-	if !g.lasting {
-		g.once(op{Do: agent, How: pick(g, stop, stop, restart, crash)})
-	}
-}
-
-// reboot is a step by itself. With a tear, it is a power cut.
-func (g *generator) reboot() {
-	g.step = step{{Do: reboot, Tear: pick(g, "", pick(g, nettest.Tears...))}}
-	g.running, g.emptied, g.ended, g.diskFull = nil, nil, slices.Concat(g.ended, g.emptied, g.running), false
 }

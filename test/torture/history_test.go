@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -28,6 +29,8 @@ type op struct {
 	Ports   []port        `json:"ports,omitempty"`
 	Limit   bool          `json:"limit,omitempty"`
 	Kill    *nettest.Kill `json:"kill,omitempty"`
+	// Shape is what a container becomes. The plain one wakes a container that is silent.
+	Shape nettest.Shape `json:"shape,omitempty"`
 	// Stays keeps the namespace after DEL.
 	Stays bool         `json:"stays,omitempty"`
 	Tear  nettest.Tear `json:"tear,omitempty"`
@@ -40,19 +43,22 @@ type op struct {
 type verb string
 
 const (
-	add      verb = "ADD"
-	del      verb = "DEL"
-	check    verb = "CHECK"
-	gc       verb = "GC"
-	cleatGC  verb = "cleat gc"
-	repair   verb = "cleat repair"
-	die      verb = "death"
-	reboot   verb = "reboot"
-	tear     verb = "tear"
-	disk     verb = "disk"
-	flush    verb = "flush"
-	switchTo verb = "switch"
-	agent    verb = "agent"
+	add        verb = "ADD"
+	del        verb = "DEL"
+	check      verb = "CHECK"
+	gc         verb = "GC"
+	cleatGC    verb = "cleat gc"
+	repair     verb = "cleat repair"
+	die        verb = "death"
+	reboot     verb = "reboot"
+	tear       verb = "tear"
+	disk       verb = "disk"
+	flush      verb = "flush"
+	switchTo   verb = "switch"
+	agent      verb = "agent"
+	reshape    verb = "reshape"
+	files      verb = "files"
+	thirdParty verb = "third party"
 )
 
 // mode tells a verb's forms apart.
@@ -61,10 +67,16 @@ type mode string
 const (
 	// DEL with only the three names, and GC with a list.
 	bare, listed mode = "bare", "listed"
+	// An ADD by the reference plugins.
+	byReference mode = "reference"
 	// What is torn: a container's record, its leases, all its records, those and its leases, or the files that are nobody's.
 	record, leases, records, everything, hints mode = "record", "leases", "records", "everything", "hints"
-	// What the disk runs out of, if anything.
-	blocks, inodes, freed mode = "blocks", "inodes", "freed"
+	// What the disk runs out of, or that it takes no writes, or that all is well with it again.
+	blocks, inodes, readOnly, freed mode = "blocks", "inodes", "read-only", "freed"
+	// What people do to the files: they delete some or all, take a copy, and put the latest copy back.
+	noLeases, noLedger, noFiles, saved, restored mode = "no leases", "no ledger", "none", "saved", "restored"
+	// The third party hangs for one step, or is missing until it is back.
+	hung, missing, back mode = "hung", "missing", "back"
 	// What a flush removes: every table, or only the rules in their chains.
 	tables, chains mode = "tables", "chains"
 	// Where the host keeps its own rules.
@@ -116,6 +128,10 @@ func (h history) operations() (count int) {
 		count += len(s)
 	}
 	return count
+}
+
+func (s step) hasMode(how mode) bool {
+	return slices.ContainsFunc(s, func(o op) bool { return o.How == how })
 }
 
 func (s step) count(verbs ...verb) (count int) {

@@ -8,11 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/nettest"
 )
 
@@ -25,10 +21,16 @@ type machine struct {
 	// backend has the host's own rules, and drops says that they drop forwarded traffic.
 	backend mode
 	drops   bool
-	// ending has the ID of each namespace between letGo and end.
+	// covered says that the disk is read-only.
+	covered bool
+	// These say that the host has ever lost its ledger, and that this history has run the reference plugins.
+	lostLedger, ranReference bool
+	// ending has the function that waits for each namespace between letGo and end.
 	ending sync.Map
-	// probes counts those over TCP.
+	// probes counts those that were sent.
 	probes int
+	// flows counts the times that the standing UDP flows were begun anew.
+	flows int
 }
 
 func newMachine(t nettest.TB) *machine {
@@ -40,6 +42,7 @@ func newMachine(t nettest.TB) *machine {
 		}
 		return err
 	})
+	m.installThirdParty()
 	m.boot()
 	return m
 }
@@ -59,6 +62,7 @@ func (m *machine) boot() {
 }
 
 func (m *machine) reboot(how nettest.Tear) {
+	m.setReadOnly(false)
 	hadAgent := m.agent != nil
 	if hadAgent {
 		m.agent.Kill()
@@ -73,36 +77,6 @@ func (m *machine) reboot(how nettest.Tear) {
 	if m.boot(); hadAgent {
 		m.setAgent(start)
 	}
-}
-
-// ageLeases skips the minute for which a new lease with no record is spared, where Cleat cannot see every process.
-func (m *machine) ageLeases() {
-	m.Must(func() error {
-		paths, err := filepath.Glob(ptpPool.dir() + "/*")
-		for _, path := range paths {
-			_ = os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour)) // It may have been freed meanwhile.
-		}
-		return err
-	})
-}
-
-// fillDisk shrinks the disk to what is in use, and some room.
-func (m *machine) fillDisk(how mode, room uint64) {
-	m.Must(func() (err error) {
-		// EINVAL: a call has used more since the look.
-		for err = unix.EINVAL; errors.Is(err, unix.EINVAL); {
-			var usage unix.Statfs_t
-			if err := unix.Statfs(stateDir, &usage); err != nil {
-				return err
-			}
-			err = unix.Mount("", stateDir, "", unix.MS_REMOUNT, map[mode]string{
-				blocks: fmt.Sprint("nr_blocks=", max(1, usage.Blocks-usage.Bfree+room)),
-				inodes: fmt.Sprint("nr_inodes=", usage.Files-usage.Ffree+room),
-				freed:  roomyDisk,
-			}[how])
-		}
-		return err
-	})
 }
 
 // flush removes everybody's rules. A reload of every table brings back the host's own.
@@ -162,34 +136,20 @@ func (m *machine) cleat(args ...string) error {
 	return nil
 }
 
-// letGo drops every hold on a namespace, as a runtime that crashes does, whatever calls are in flight.
-func (m *machine) letGo(c *nettest.Container) {
-	m.Must(func() error {
-		space, err := kernel.OpenNamespace(c.Path)
-		if err != nil {
-			return err
+// letGo drops every hold on namespaces, as a runtime that crashes does, whatever calls are in flight.
+func (m *machine) letGo(spaces []*nettest.Container) {
+	for _, space := range spaces {
+		if _, begun := m.ending.Load(space); !begun {
+			m.ending.Store(space, m.LetGo(space))
 		}
-		defer space.Close()
-		// An ADD that has not got so far would give it one too late to ask.
-		id, err := space.EnsureID(func() kernel.NamespaceID { return kernel.NoID.Next() })
-		m.ending.Store(c, id)
-		return err
-	})
-	c.Destroy()
+	}
 }
 
-// end lets go of a namespace, if that has not been done, and waits until the kernel has ended it.
-func (m *machine) end(c *nettest.Container) {
-	if _, begun := m.ending.Load(c); !begun {
-		m.letGo(c)
+// end lets go of namespaces, if that has not been done, and waits until the kernel has ended them.
+func (m *machine) end(spaces []*nettest.Container) {
+	m.letGo(spaces)
+	for _, space := range spaces {
+		await, _ := m.ending.LoadAndDelete(space)
+		await.(func())()
 	}
-	id, _ := m.ending.LoadAndDelete(c)
-	m.Must(func() error {
-		for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-			if known, err := id.(kernel.NamespaceID).Known(); !known {
-				return err
-			}
-		}
-		return fmt.Errorf("something holds on to the namespace of %s", c.ID)
-	})
 }

@@ -6,7 +6,10 @@ package torture
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -26,7 +29,17 @@ var (
 	replay     = flag.String("replay", "", "a file with a history, to run in place of the known ones")
 )
 
+// omitted has the names that the flag -without was given.
+var omitted []string
+
 func TestMain(m *testing.M) {
+	flag.Func("without", "kinds of operation to leave out, with commas: "+strings.Join(slices.Sorted(maps.Keys(kinds)), ", "), func(names string) error {
+		omitted = strings.Split(names, ",")
+		if i := slices.IndexFunc(omitted, func(name string) bool { return kinds[name] == nil }); i >= 0 {
+			return fmt.Errorf("%q is no kind of operation", omitted[i])
+		}
+		return nil
+	})
 	os.Exit(nettest.MainWithAgent(func() int {
 		networks = makeNetworks(nettest.Plugins)
 		return m.Run()
@@ -69,7 +82,7 @@ func (c *campaign) work(host int) {
 	for seed := *firstSeed + uint64(host); c.failed.Load() < *failures && c.dealt.Load() < *operations; seed += uint64(*hosts) {
 		before := counts.total.Load()
 		c.dealt.Add(int64(*length))
-		h := generate(seed, *length, lasting)
+		h := generate(seed, *length, lasting).withoutKinds(omitted)
 		f := p.play(h)
 		c.dealt.Add(counts.total.Load() - before - int64(*length))
 		if f != nil {

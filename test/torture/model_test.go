@@ -1,10 +1,9 @@
 package torture
 
 import (
-	"errors"
+	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/nettest"
@@ -15,93 +14,39 @@ import (
 // A step changes it twice. widen allows all that the step's operations could do
 // in any order, each outcome is judged against that, and narrow then takes in what they did.
 type model struct {
-	containers map[string]*container
-	diskFull   bool
-	agentRuns  bool
+	containers             map[string]*container
+	diskFull, diskReadOnly bool
+	agentRuns              bool
+	thirdPartyMissing      bool
 	// flushed says that rules may be missing, and that nothing has had its turn to restore them.
 	flushed bool
-	// strays are leases on a hidden network whose record was torn. Nothing can prove them dead.
+	// strays are leases, on a hidden network or of the third party, that have lost their record. Nothing can prove them dead.
 	strays map[netip.Addr]bool
+	// copied has the containers that may have had files when the last copy was taken. It is nil if none was.
+	copied map[string]container
 }
 
-// container is one container ID, with its latest namespace.
-type container struct {
-	// added is its latest ADD.
-	added   op
-	network *network
-	// space is nil once the namespace has ended.
-	space *nettest.Container
-	// attached says that ADD succeeded, and that nothing has been allowed to undo it since.
-	attached bool
-	// cleared says that nothing of it may be left.
-	cleared bool
-	// reaped says that it was cleared by no DEL, and so with nothing to go by but its record.
-	reaped bool
-	// again says that the namespace has had more than one ADD.
-	again bool
-	// ports are those that it may hold, and true for those that it must.
-	ports  map[port]bool
-	result nettest.Result
-	// addresses are those that it had after ADD.
-	addresses []netip.Addr
-
-	tornRecord, tornLease bool
-	// ruleless says that its rules went while its record was torn, so nothing can restore them.
-	ruleless bool
-}
-
-// outcome is how an operation ended.
-type outcome struct {
-	result nettest.Result
-	err    error
-}
-
-func (o outcome) refused(code cni.Code) bool {
-	refusal, ok := errors.AsType[*nettest.Error](o.err)
-	return ok && refusal.Code == int(code)
-}
-
-func (o outcome) rangeFull() bool {
-	return o.refused(cni.TryAgainLater) && o.says("no IP addresses available")
-}
-
-// drifted reports a CHECK that has succeeded, and has repaired or logged something.
-func (o outcome) drifted() bool { return errors.As(o.err, new(*nettest.Drift)) }
-
-func (o outcome) says(words string) bool {
-	return o.err != nil && strings.Contains(o.err.Error(), words)
-}
-
-func (c *container) unsettle() {
-	c.attached = false
-	for p := range c.ports {
-		c.ports[p] = false
+func (m *model) any(test func(*container) bool) bool {
+	for _, c := range m.containers {
+		if test(c) {
+			return true
+		}
 	}
+	return false
 }
 
-func (c *container) clear() {
-	c.cleared, c.reaped, c.ports = true, false, nil
-	c.tornRecord, c.tornLease, c.ruleless = false, false, false
+func (m *model) writable() bool { return !m.diskFull && !m.diskReadOnly }
+
+// inDoubt reports whether a port of the pool's bridge may hide which addresses are behind it.
+func (m *model) inDoubt(p *pool) bool {
+	return p.bridged && m.any(func(c *container) bool {
+		return c.space != nil && !c.cleared && c.network.uses(p) && (c.shaped != nil || c.imported && !c.attached)
+	})
 }
 
-func (c *container) reap() {
-	if !c.cleared {
-		c.clear()
-		c.reaped = true
-	}
-}
-
-func (c *container) samePod(other *container) bool {
-	return c != other && c.added.Pod != "" && c.added.Pod == other.added.Pod
-}
-
-func (c *container) mayHold(p port) bool { _, may := c.ports[p]; return may && c.space != nil }
-
-// adding reports whether the step has an ADD of the container.
-func (s step) adding(c *container) bool { return s.has(add, c) }
-
-func (s step) has(v verb, c *container) bool {
-	return slices.ContainsFunc(s, func(o op) bool { return o.Do == v && o.Name == c.added.Name })
+// lingers reports whether a dead container may be past proving dead for now.
+func (m *model) lingers(c *container) bool {
+	return c.space == nil && !c.cleared && c.imported && slices.ContainsFunc(c.network.pools, m.inDoubt)
 }
 
 func (m *model) widen(s step) {
@@ -109,14 +54,25 @@ func (m *model) widen(s step) {
 		switch c := m.containers[o.Name]; {
 		case o.Do == add:
 			c.unsettle()
-			c.added, c.cleared, c.addresses, c.ports = o, false, nil, map[port]bool{}
+			c.reborn = c.reborn || c.imported && !c.again && (c.byReference() || c.lostRecord || m.inDoubt(c.network.pools[0]))
+			c.added, c.cleared, c.detached, c.addresses, c.ports = o, false, false, nil, map[port]bool{}
 			for _, p := range o.Ports {
 				c.ports[p] = false
 			}
 		case o.Do == flush, o.Do == switchTo && o.Drops:
 			m.flushed = true
+			for _, c := range m.containers {
+				// Nothing restores the reference plugins' rules. And import finds no sign of a way through FORWARD that was never needed.
+				c.ruleless = c.ruleless || o.Do == flush && c.byReference() || o.Do == switchTo && c.imported && !c.byReference()
+			}
+		case o.Do == disk && o.How == readOnly:
+			m.diskReadOnly = true
 		case o.Do == disk && o.How != freed:
 			m.diskFull = true
+		case o.Do == files:
+			m.widenFiles(o.How)
+		case o.Do == thirdParty && o.How != hung:
+			m.thirdPartyMissing = o.How == missing
 		case o.Do == reboot:
 			for _, c := range m.containers {
 				c.unsettle()
@@ -131,91 +87,57 @@ func (m *model) widen(s step) {
 		}
 	}
 	for _, c := range m.containers {
-		c.ruleless = c.ruleless || c.tornRecord && m.flushed
+		c.imported = c.imported || c.recordless()
+		c.ruleless = c.ruleless || c.recordless() && m.flushed
+		c.deferred = c.deferred || c.network.foreign() && m.thirdPartyMissing
 	}
 }
 
-// allows reports whether an operation may end so. These are all the failures that anything may cause.
-func (m *model) allows(s step, o op, out outcome) bool {
-	c := m.containers[o.Name]
-	switch {
-	case o.Do == check && c.cleared:
-		return out.err != nil && !out.drifted()
-	case out.err == nil:
-		return true
-	case o.Kill != nil && (nettest.Killed(out.err) || out.says("signal: killed")):
-		return true // The second is a plugin that tells of its child.
+func (m *model) widenFiles(how mode) {
+	if how == saved {
+		m.copied = map[string]container{}
+		for name, c := range m.containers {
+			if then := *c; !c.cleared {
+				then.ports = maps.Clone(c.ports)
+				m.copied[name] = then
+			}
+		}
+		return
 	}
-	switch o.Do {
-	case add:
-		return s.has(die, c) ||
-			out.refused(cni.TryAgainLater) && out.says("cleatd did not answer") && o.Network == "multi" && s.count(agent) > 0 ||
-			out.refused(cni.PortTaken) && m.portInTheWay(s, c) ||
-			out.rangeFull() && slices.ContainsFunc(c.network.pools, func(p *pool) bool { return m.mayBeFull(p, c) }) ||
-			out.refused(cni.IOFailure) && out.says("no space left on device") && m.diskFull
-	case check:
-		return !c.attached || out.drifted() && (c.tornRecord || c.tornLease || c.network.routed() && m.flushed || m.mayHaveLostPort(s, c))
-	case gc:
-		return o.Network == "multi" && out.says("while a record cannot be read") && m.any(func(c *container) bool { return c.tornRecord })
-	case cleatGC:
-		// It tells of what another remover got to first.
-		return out.says("look again") && (len(s) > 1 || m.agentRuns)
-	case repair:
-		return out.says("remains") && !slices.ContainsFunc(strings.Split(out.err.Error(), "\n"), func(line string) bool {
-			return strings.HasPrefix(line, "remains") && !m.mayRemainFaulty(s, line)
-		})
-	default:
-		return false
-	}
-}
-
-// mayRemainFaulty takes a row of `cleat repair`, which may tell of an unfinished call, or of a fault that came as it ran.
-func (m *model) mayRemainFaulty(s step, row string) bool {
-	return m.any(func(c *container) bool {
-		return strings.Contains(row, containerID(c.added.Name)) &&
-			(!c.attached || s.count(flush, switchTo) > 0 || c.tornLease && (m.diskFull || s.has(tear, c)))
-	})
-}
-
-func (m *model) any(test func(*container) bool) bool {
-	for _, c := range m.containers {
-		if test(c) {
-			return true
+	if how == restored {
+		for name, then := range m.copied {
+			m.bringBack(name, then)
 		}
 	}
-	return false
-}
-
-// portInTheWay looks for a living holder, other than one that is known to be an earlier sandbox of the same pod.
-func (m *model) portInTheWay(s step, c *container) bool {
-	return m.any(func(other *container) bool {
-		yields := c.samePod(other) && !c.again && !s.adding(other) && !other.tornRecord
-		return other != c && !yields && slices.ContainsFunc(c.added.Ports, other.mayHold)
-	})
-}
-
-// mayBeFull counts only the living and the strays: the dead must make room.
-func (m *model) mayBeFull(p *pool, arriving *container) bool {
-	holders := 0
-	if p.hidden {
-		holders = len(m.strays)
-	}
 	for _, c := range m.containers {
-		if c != arriving && c.space != nil && !c.cleared && c.network.uses(p) {
-			holders++
+		if !c.cleared {
+			c.lostRecord, c.lostLease = c.lostRecord || how != noLeases, c.lostLease || how != noLedger
 		}
 	}
-	return holders >= p.size
 }
 
-func (m *model) mayHaveLostPort(s step, c *container) bool {
-	return slices.ContainsFunc(c.added.Ports, func(p port) bool {
-		return !c.ports[p] || m.any(func(other *container) bool { return c.samePod(other) && s.adding(other) && other.mayHold(p) })
-	})
+// bringBack allows for the files that a container had when the copy was taken.
+func (m *model) bringBack(name string, then container) {
+	c := m.containers[name]
+	if c == nil {
+		c = &container{added: then.added, network: then.network, result: then.result, cleared: true}
+		m.containers[name] = c
+	}
+	same := then.attached && slices.Equal(then.addresses, c.addresses)
+	c.rolledBack = c.rolledBack || then.rolledBack || then.reborn || !c.cleared && !same
+	c.cleared, c.tornRecord, c.tornLease = false, c.tornRecord || then.tornRecord, c.tornLease || then.tornLease
+	if c.ports == nil {
+		c.ports = map[port]bool{}
+	}
+	for p := range then.ports {
+		if !c.claims(p) {
+			c.ports[p] = false
+		}
+	}
 }
 
 func (m *model) narrow(s step, outcomes []outcome) {
-	disturbed := s.count(flush, switchTo) > 0
+	disturbed, writable, keepsFiles := s.count(flush, switchTo) > 0, m.writable(), m.diskReadOnly
 	for i, o := range s {
 		if o.Do == add {
 			m.narrowAdd(m.containers[o.Name], outcomes[i])
@@ -223,40 +145,70 @@ func (m *model) narrow(s step, outcomes []outcome) {
 	}
 	for i, o := range s {
 		c, out := m.containers[o.Name], outcomes[i]
+		if writable && out.err == nil {
+			m.narrowImport(s, o)
+		}
 		switch {
+		case o.Do == add && o.How == byReference:
 		case o.Do == add && (!out.rangeFull() || len(c.network.pools) > 1):
 			m.takeOver(s, c, out)
 			m.flushed = m.flushed && (disturbed || out.err != nil || !c.network.routed())
+		case o.Do == del && c != nil && out.err == nil && !c.cleared && (keepsFiles || c.network.foreign() && m.thirdPartyMissing):
+			c.detached = true
+		case o.Do == del && c != nil && out.err == nil && (c.reborn || c.rolledBack):
+			c.detached, c.imported = true, true // DEL goes by the record, and leaves the earlier life to the reaper.
 		case o.Do == del && c != nil && out.err == nil:
 			c.clear()
-		case o.Do == repair && out.err == nil:
+		case o.Do == repair && (out.err == nil || keepsFiles):
 			m.flushed = m.flushed && disturbed
-		case (o.Do == gc || o.Do == cleatGC) && out.err == nil && len(s) == 1 && !m.agentRuns:
+		case (o.Do == gc || o.Do == cleatGC) && out.err == nil && len(s) == 1 && !m.agentRuns && !keepsFiles:
 			// A reaper passes over what another call has locked, so only one that is alone must finish.
-			for name, c := range m.containers {
-				if (c.space == nil || name == o.Name) && (o.Do == cleatGC || c.network.name == o.Network) && !c.tornRecord {
-					c.reap()
-				}
-			}
+			m.narrowGC(o)
 		case o.Do == disk && o.How == freed:
-			m.diskFull = false
+			m.diskFull, m.diskReadOnly = false, false
 		case o.Do == reboot:
-			m.diskFull, m.flushed = false, false
+			m.diskFull, m.diskReadOnly, m.flushed = false, false, false
 		case o.Do == agent:
 			m.agentRuns = o.How != stop
 		}
 	}
 }
 
+// narrowImport gives their records back to the living, after an operation that has succeeded and must have noticed.
+func (m *model) narrowImport(s step, o op) {
+	looksAtAll := (o.Do == cleatGC || o.Do == repair) && len(s) == 1
+	for _, c := range m.containers {
+		if c.attached && !c.byReference() {
+			c.tornRecord = c.tornRecord && !looksAtAll
+			c.lostRecord = c.lostRecord && !looksAtAll && (o.Do != add || o.How == byReference)
+			c.lostLease = c.lostLease && (!looksAtAll || o.Do != repair)
+		}
+	}
+}
+
+func (m *model) narrowGC(o op) {
+	var gone []*container
+	for name, c := range m.containers {
+		switch {
+		case c.network.foreign() && m.thirdPartyMissing:
+		case o.Do == gc && c.network.name == o.Network && !c.imported && (c.space == nil || name == o.Name),
+			o.Do == cleatGC && c.space == nil && !m.lingers(c) && (!c.imported || m.writable()):
+			gone = append(gone, c)
+		}
+	}
+	for _, c := range gone {
+		c.reap()
+	}
+}
+
 func (m *model) narrowAdd(c *container, out outcome) {
 	switch {
 	case out.err == nil:
-		c.attached, c.result = true, out.result
-		c.tornRecord, c.tornLease, c.ruleless = false, false, false
+		c.attached, c.result, c.damage = true, out.result, damage{imported: c.byReference()}
 		for p := range c.ports {
 			c.ports[p] = true
 		}
-	case nettest.Killed(out.err), c.again, c.tornRecord:
+	case nettest.Killed(out.err), c.again, c.imported:
 	case len(c.network.types) == 1 && (out.refused(cni.PortTaken) || out.rangeFull()):
 		c.clear() // A plugin that fails undoes itself. Those before it in a chain wait for DEL.
 	case out.refused(cni.PortTaken), out.rangeFull():

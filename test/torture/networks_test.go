@@ -26,9 +26,18 @@ type pool struct {
 	size int
 	// hidden says that the host cannot see who has an address.
 	hidden bool
+	// bridged says that the addresses have no routes of their own, so any port of the bridge may have them.
+	bridged bool
+	// foreign says that the third party keeps it, away from Cleat's disk.
+	foreign bool
 }
 
-func (p *pool) dir() string { return stateDir + "/networks/" + p.name }
+func (p *pool) dir() string {
+	if p.foreign {
+		return thirdPartyDir + "/leases/" + p.name
+	}
+	return stateDir + "/networks/" + p.name
+}
 
 func prefixes(texts ...string) (all []netip.Prefix) {
 	for _, text := range texts {
@@ -38,11 +47,12 @@ func prefixes(texts ...string) (all []netip.Prefix) {
 }
 
 var (
-	chainPool  = &pool{name: "chain", subnets: prefixes("10.89.0.0/29", "fd00:89::/64"), size: 3}
-	nativePool = &pool{name: "native", subnets: prefixes("10.90.0.0/29", "fd00:90::/125"), size: 5}
+	chainPool  = &pool{name: "chain", subnets: prefixes("10.89.0.0/29", "fd00:89::/64"), size: 3, bridged: true}
+	nativePool = &pool{name: "native", subnets: prefixes("10.90.0.0/29", "fd00:90::/125"), size: 5, bridged: true}
 	ptpPool    = &pool{name: "ptp", subnets: prefixes("10.91.0.0/29", "fd00:91::/64"), size: 2}
 	lanPool    = &pool{name: "lan", subnets: prefixes("198.51.100.0/24"), size: 3, hidden: true}
-	pools      = []*pool{chainPool, nativePool, ptpPool, lanPool}
+	thirdPool  = &pool{name: "third", subnets: prefixes("10.92.0.0/24", "fd00:92::/64"), size: 253, foreign: true}
+	pools      = []*pool{chainPool, nativePool, ptpPool, lanPool, thirdPool}
 )
 
 // network is a configuration list.
@@ -71,7 +81,12 @@ func makeNetworks(binDir string) map[string]*network {
 		[2]string{"portmap"}, [2]string{"bandwidth"}, [2]string{"firewall"})
 	lan := newNetwork("lan", []*pool{lanPool}, [2]string{"macvlan", `, "master": "uplink",
 		"ipam": {"type": "host-local", "subnet": "198.51.100.0/24", "rangeEnd": "198.51.100.4"}`})
+	third := newNetwork("third", []*pool{thirdPool}, [2]string{"ptp", `, "ipMasq": true, "ipam": {"type": "third", "dataDir": "` + thirdPartyDir + `/leases",
+		"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}], "ranges": [[{"subnet": "10.92.0.0/24"}], [{"subnet": "fd00:92::/64"}]]}`},
+		[2]string{"portmap"}, [2]string{"firewall"})
+	third.config = third.referenceConfig()
 	return map[string]*network{
+		"third":  third,
 		"chain":  chain,
 		"lan":    lan,
 		"native": newNetwork("native", []*pool{nativePool}, [2]string{"cleat", `, "bridge": "br1", "subnets": ["10.90.0.0/29", "fd00:90::/125"]`}),
@@ -84,6 +99,11 @@ func makeNetworks(binDir string) map[string]*network {
 }
 
 var networks map[string]*network
+
+// referenceConfig has the last version that Debian's reference plugins know.
+func (n *network) referenceConfig() string { return strings.Replace(n.config, `"1.1.0"`, `"1.0.0"`, 1) }
+
+func (n *network) foreign() bool { return n.pools[0].foreign }
 
 // routed reports whether the network's traffic passes through the host, which gives it ports and masquerade.
 func (n *network) routed() bool { return !n.pools[0].hidden }
@@ -123,7 +143,7 @@ func (o op) call() nettest.Call {
 	}
 	limit := ""
 	if o.Limit {
-		limit = `, "bandwidth": {"ingressRate": 100000000, "egressRate": 100000000}`
+		limit = `, "bandwidth": {"ingressRate": 100000000, "ingressBurst": 1000000, "egressRate": 100000000, "egressBurst": 1000000}`
 	}
 	call.Runtime = fmt.Sprintf(`{"portMappings": [%s]%s}`, strings.Join(mappings, ","), limit)
 	return call

@@ -49,7 +49,7 @@ func (t *tally) String() string {
 				endings = append(endings, fmt.Sprint(t.kinds[kind][ending], " ", ending))
 			}
 		}
-		lines = append(lines, strings.TrimRight(fmt.Sprintf("%7d  %-16s %s", sum, kind, strings.Join(endings, ", ")), " "))
+		lines = append(lines, strings.TrimRight(fmt.Sprintf("%7d  %-20s %s", sum, kind, strings.Join(endings, ", ")), " "))
 	}
 	return strings.Join(lines, "\n")
 }
