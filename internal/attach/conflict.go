@@ -30,6 +30,15 @@ type conflict struct {
 
 func (c *conflict) Unwrap() error { return c.error }
 
+// repeats reports whether it has no other cause than an earlier conflict, which may be nil.
+func (c *conflict) repeats(earlier *conflict) bool {
+	if earlier == nil || c.over != earlier.over {
+		return false
+	}
+	known := slices.Sorted(slices.Values(earlier.holders))
+	return !slices.ContainsFunc(c.holders, func(tag ledger.Tag) bool { _, found := slices.BinarySearch(known, tag); return !found })
+}
+
 // subject is what a conflict is about.
 type subject int
 
@@ -47,11 +56,11 @@ const tries = 10
 
 // retry is the one loop that repeats an ADD. attempt has undone its work and dropped its locks when it returns.
 func (e *Engine) retry(a *retries, attempt func() error) error {
-	var fruitless subject
+	var fruitless *conflict
 	for try := 1; ; try++ {
 		err := attempt()
 		c, found := errors.AsType[*conflict](err)
-		if !found || c.over == fruitless || try == tries {
+		if !found || c.repeats(fruitless) || try == tries {
 			return err
 		}
 		a.count++
@@ -60,12 +69,12 @@ func (e *Engine) retry(a *retries, attempt func() error) error {
 		case lockErr != nil:
 			return fmt.Errorf("%w; %w", lockErr, err)
 		case changed:
-			fruitless = 0
+			fruitless = nil
 			time.Sleep(time.Millisecond<<try - 2*time.Millisecond)
 		case c.over == overSource:
 			return err
 		default:
-			fruitless = c.over // One more try is due, since another reaper may have been quicker.
+			fruitless = c // One more try is due, since another reaper may have been quicker.
 		}
 	}
 }

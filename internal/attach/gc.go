@@ -77,8 +77,12 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 		errs = append(errs, err)
 	}
 	e.Refresh()
-	for _, record := range e.Records() {
-		if listedAs(record).Network == network && !e.followsHead(record) && (keep == nil || keep.omitsRecord(record) != "") {
+	tags, err := e.Ledger.Tags()
+	errs = append(errs, err)
+	for _, tag := range tags {
+		if record, _ := e.Ledger.Load(tag); record == nil {
+			e.dropDraft(tag)
+		} else if listedAs(record).Network == network && !e.followsHead(record) && (keep == nil || keep.omitsRecord(record) != "") {
 			_, err := e.reap(record, reaper{omitted: keep.omitsRecord, asked: keep != nil})
 			errs = append(errs, unlessBusy(err))
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -93,8 +94,15 @@ func (e *Engine) hasWork(terms importing) bool {
 	if e.lacksRecords() {
 		return true
 	}
-	snapshot, err := e.Import(e.Firewall, terms.Scope)
-	return err != nil || !snapshot.Verified || len(terms.dead(snapshot)) > 0
+	book := *e.Ledger
+	book.ReadOnly = true // The host may not use Cleat yet.
+	wall := &firewall.Firewall{Ledger: &book, Owners: owners{e}}
+	defer wall.Close()
+	snapshot, err := e.Import(wall, terms.Scope)
+	if err != nil || len(terms.dead(snapshot)) > 0 {
+		return true
+	}
+	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Holding != nil }))
 }
 
 // lacksRecords reports whether some record is to be put back from its copy.

@@ -138,12 +138,15 @@ func (f *Firewall) RepairLocalnet() error {
 	return err
 }
 
-// StrayLocalnets returns the filters that no attachment is counted for, as a lost ledger leaves them.
+// StrayLocalnets returns the filters that no record accounts for, as a lost ledger leaves them.
 func (f *Firewall) StrayLocalnets() ([]shape.LocalnetFilter, error) {
 	filters, err := shape.LocalnetFilters()
 	return slices.DeleteFunc(filters, func(filter shape.LocalnetFilter) bool {
 		users := f.Ledger.Localnet(filter.Link)
-		return users.Filtered() && (users.Raised() || !filter.Raised)
+		return users.Filtered() && (users.Raised() || !filter.Raised) && !slices.ContainsFunc(users.Users(), func(tag ledger.Tag) bool {
+			record, _ := f.Ledger.Load(tag)
+			return record == nil
+		})
 	}), err
 }
 

@@ -50,7 +50,9 @@ func (s Stamp) state() (text string) {
 func (s Stamp) Exists() bool { return s.ledger.HasMemo(s.name()) }
 
 // Set ends an import.
-func (s Stamp) Set(unleased []netip.Addr) { s.ledger.Remember(s.name(), stampMemo{s.state(), unleased}) }
+func (s Stamp) Set(unleased []netip.Addr) {
+	s.ledger.Remember(s.name(), stampMemo{s.state(), unleased})
+}
 
 // Verify reports whether the directories are as Cleat left them. The caller calls renew after its own changes.
 func (s Stamp) Verify() (verified bool, unleased []netip.Addr, renew func()) {

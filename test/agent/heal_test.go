@@ -112,7 +112,7 @@ func TestAttachmentsHeal(t *testing.T) {
 		"port":   {bridged, []string{"ip link set $veth nomaster", "ip link set $veth down", "bridge link set dev $veth hairpin off"}},
 		"bridge": {bridged, []string{"ip -4 addr flush dev cni0", "ip link set cni0 down", "ip link del cni0", "tc qdisc del dev cni0 clsact"}},
 		"routed": {routed, []string{"ip route del $addr", "ip link set $veth down", "echo 0 >/proc/sys/net/ipv4/ip_forward"}},
-		"limits": {routed, []string{"tc qdisc del dev $veth root", "tc qdisc del dev $veth ingress"}},
+		"limits": {routed, []string{"tc qdisc del dev $veth root", "tc qdisc del dev $veth parent ffff:fff1"}},
 	}, func(t *testing.T, r row) {
 		n := newSite(t, dualStack(hostGW)).node().up("--ip-masq")
 		p := n.limited("p", r.network, 8080)

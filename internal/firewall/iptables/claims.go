@@ -5,9 +5,9 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/firewall/model"
 	"github.com/cleatnet/cleat/internal/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/firewall/model"
 )
 
 // Spell returns Cleat's rules with their matches, which Read leaves out for iptables-nft.
