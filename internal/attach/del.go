@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/link"
 )
@@ -23,6 +24,11 @@ type Source struct {
 func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	go ledger.Prepare()
 	defer e.Finish()
+	// This comes first, while the other core prepares.
+	if role == Link {
+		found, err := adopt.Find(e.Firewall, adopt.Query{Kinds: adopt.Kinds, Key: &key})
+		hints.noLeftovers = len(found) == 0 && err == nil
+	}
 	record, notes, err := e.del(key, role, hints, nil)
 	if deferred(err) {
 		// All else is gone, and the record stays for when the plugin, the API server or the disk is back.
@@ -80,7 +86,7 @@ func (e *Engine) del(key ledger.Key, role Role, hints Hints, head *held) (before
 		before = new(*h.record)
 		before.Steps = slices.Clone(before.Steps)
 		if head != nil && head.reason == "" && before.Leases() != nil {
-			hints.Store = before.Leases().Store
+			hints = Hints{Source: Source{Store: before.Leases().Store}, noLeftovers: true}
 		}
 		err = h.remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
 	}

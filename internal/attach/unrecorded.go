@@ -23,6 +23,9 @@ type Hints struct {
 	Netns string
 	// Prev is the result of its ADD, if the runtime sent that.
 	Prev cni.Result
+
+	// noLeftovers says that the reference plugins are known to have left no more than a lease under the call's names.
+	noLeftovers bool
 }
 
 func (h Hints) addresses(ifName string) (all []netip.Addr) {
@@ -62,7 +65,7 @@ func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, record *l
 			return nil, nil
 		}
 		// Reading every lease is slow. One that no rule gives away is left to the reaper, where that can judge it.
-		if theirs, err := adopt.Find(e.Firewall, query); role == Link && len(theirs) == 0 && err == nil && record.Leases() != nil && record.Leases().Visible() {
+		if hints.noLeftovers && record.Leases() != nil && record.Leases().Visible() {
 			return nil, nil
 		}
 		hints = Hints{Source: Source{Store: hints.Store}}

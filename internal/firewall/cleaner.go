@@ -41,10 +41,11 @@ func (f *Firewall) FlushFlows() {
 	if f.flows = nil; len(work.Handovers) == 0 || conntrack.Empty() {
 		return
 	}
-	for target, left := range work.Handovers.leftByTarget() {
-		f.Ledger.Remember(pendingMemo(target), left)
+	input, err := json.Marshal(work)
+	for target := range work.Handovers.leftByTarget() {
+		f.Ledger.RememberText(pendingMemo(target), input)
 	}
-	if input, err := json.Marshal(work); err != nil || !kernel.Detach(CleanerName, input) {
+	if err != nil || !kernel.Detach(CleanerName, input) {
 		f.deleteFlows(work.Handovers)
 	}
 }
@@ -57,7 +58,7 @@ func (f *Firewall) deleteFlows(h handovers) {
 	}
 }
 
-// pendingMemo holds the ports that led to an address, until their conntrack entries are gone.
+// pendingMemo holds the input of the cleaner that has yet to delete the conntrack entries which lead to an address.
 func pendingMemo(target netip.Addr) string { return "flows-" + target.String() }
 
 func (h handovers) leftByTarget() map[netip.Addr]handovers {
@@ -74,9 +75,9 @@ func (h handovers) leftByTarget() map[netip.Addr]handovers {
 func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
 	var all handovers
 	for _, address := range addresses {
-		var left handovers
-		f.Ledger.Recall(pendingMemo(address.Addr()), &left)
-		all = append(all, left...)
+		var pending cleaning
+		f.Ledger.Recall(pendingMemo(address.Addr()), &pending)
+		all = append(all, pending.Handovers.leftByTarget()[address.Addr()]...)
 	}
 	f.deleteFlows(all)
 }

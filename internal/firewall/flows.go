@@ -164,10 +164,10 @@ func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error
 		entries = entries.Without(inForce(book, local))
 		deleted, err = append(deleted, entries...), errors.Join(err, listErr, entries.Delete())
 	}
-	for target := range h.leftByTarget() {
-		var pending handovers
+	for target, left := range h.leftByTarget() {
+		var pending cleaning
 		// The address may have come and gone again since.
-		if book.Recall(pendingMemo(target), &pending) && len(pending) > 0 && slices.ContainsFunc(h, pending[0].same) {
+		if book.Recall(pendingMemo(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
 			_ = book.Forget(pendingMemo(target)) // If it stays, an ADD repeats the work.
 		}
 	}

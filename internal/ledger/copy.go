@@ -39,11 +39,16 @@ func (l *Ledger) EnsureCopy(tag Tag) {
 
 // Latest is Load, unless the record is missing, corrupt or older than its copy. It then returns the copy, for the caller to Save.
 func (l *Ledger) Latest(tag Tag) (_ *Record, copied bool, _ error) {
-	stored, err := l.Load(tag)
-	if err != nil && !errors.Is(err, ErrDamaged) || stored != nil && l.MatchesCopy(tag) {
+	data, err := os.ReadFile(l.RecordPath(tag))
+	stored, err := decode(l.RecordPath(tag), tag, data, err)
+	if err != nil && !errors.Is(err, ErrDamaged) {
+		return nil, false, err
+	}
+	copyData, copyErr := os.ReadFile(l.copyPath(tag))
+	if bytes.Equal(data, copyData) {
 		return stored, false, err
 	}
-	if other, _ := load(l.copyPath(tag), tag); other != nil && (stored == nil || other.supersedes(stored)) {
+	if other, _ := decode(l.copyPath(tag), tag, copyData, copyErr); other != nil && (stored == nil || other.supersedes(stored)) {
 		return other, true, nil
 	}
 	return stored, false, err

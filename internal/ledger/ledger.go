@@ -73,6 +73,11 @@ func (l *Ledger) Load(tag Tag) (*Record, error) { return load(l.RecordPath(tag),
 
 func load(path string, tag Tag) (*Record, error) {
 	data, err := os.ReadFile(path)
+	return decode(path, tag, data, err)
+}
+
+// decode takes the outcome of reading a record's file.
+func decode(path string, tag Tag, data []byte, err error) (*Record, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
@@ -127,7 +132,10 @@ func (l *Ledger) Save(record *Record) error {
 		_ = os.Remove(draft)
 		return cni.IOFailure.Errorf("write the record (%s must be writable and have room): %w", l.StateDir, err)
 	}
-	l.writeCopy(tag, data)
+	// A step that is being made is saved again in a moment.
+	if durable || !slices.ContainsFunc(record.Steps, func(step Step) bool { return !step.Done && step.Failed.IsZero() }) {
+		l.writeCopy(tag, data)
+	}
 	return nil
 }
 

@@ -28,8 +28,14 @@ func (l *Ledger) HasMemo(name string) bool {
 
 // Remember writes a memo, if it can. A torn one is not JSON, and so is lost.
 func (l *Ledger) Remember(name string, value any) {
-	if data, err := json.Marshal(value); err == nil && !l.ReadOnly {
-		path := l.memoPath(name)
+	if data, err := json.Marshal(value); err == nil {
+		l.RememberText(name, data)
+	}
+}
+
+// RememberText is Remember for what is encoded already.
+func (l *Ledger) RememberText(name string, data []byte) {
+	if path := l.memoPath(name); !l.ReadOnly {
 		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -17,13 +19,6 @@ var ErrUnverified = errors.New("the files have yet to be compared with the runni
 type Stamp struct {
 	ledger *Ledger
 	dirs   []string
-}
-
-// stampMemo is the directories as Cleat last left them.
-type stampMemo struct {
-	State string `json:"state"`
-	// Unleased are the addresses that a container had at the import, with no lease in its name.
-	Unleased []netip.Addr `json:"unleased,omitempty"`
 }
 
 // ClaimsStamp returns the stamp of the claims.
@@ -49,18 +44,32 @@ func (s Stamp) state() (text string) {
 // Exists reports whether an import has set the stamp in this epoch. It needs no lock.
 func (s Stamp) Exists() bool { return s.ledger.HasMemo(s.name()) }
 
-// Set ends an import.
-func (s Stamp) Set(unleased []netip.Addr) {
-	s.ledger.Remember(s.name(), stampMemo{s.state(), unleased})
+// Set ends an import. unleased are the addresses that a container has, with no lease in its name.
+func (s Stamp) Set(unleased []netip.Addr) { s.write(s.state(), unleased) }
+
+// write uses plain words, since JSON's study of one more type would show in a call's time.
+func (s Stamp) write(state string, unleased []netip.Addr) {
+	text := []byte(state)
+	for _, addr := range unleased {
+		text = addr.AppendTo(append(text, ' '))
+	}
+	s.ledger.RememberText(s.name(), append(text, '\n'))
 }
 
 // Verify reports whether the directories are as Cleat left them. The caller calls renew after its own changes.
 func (s Stamp) Verify() (verified bool, unleased []netip.Addr, renew func()) {
-	var memo stampMemo
-	verified = s.ledger.Recall(s.name(), &memo) && memo.State == s.state()
-	return verified, memo.Unleased, func() {
-		if now := s.state(); verified && now != memo.State {
-			s.ledger.Remember(s.name(), stampMemo{now, memo.Unleased})
+	text, _ := os.ReadFile(s.ledger.memoPath(s.name()))
+	state := s.state()
+	rest, same := strings.CutPrefix(string(text), state)
+	verified = same && strings.HasSuffix(rest, "\n")
+	for word := range strings.FieldsSeq(rest) {
+		if addr, err := netip.ParseAddr(word); err == nil {
+			unleased = append(unleased, addr)
+		}
+	}
+	return verified, unleased, func() {
+		if now := s.state(); verified && now != state {
+			s.write(now, unleased)
 		}
 	}
 }

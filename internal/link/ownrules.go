@@ -84,6 +84,16 @@ func listRules(family kernel.Family) ([]rawRule, error) {
 	return rules, nil
 }
 
+// SelectsBySourceOrMark reports whether any rule may, with one request for all families.
+func SelectsBySourceOrMark() bool {
+	request := nl.NewNetlinkRequest(unix.RTM_GETRULE, unix.NLM_F_DUMP)
+	request.AddData(&nl.RtMsg{})
+	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWRULE)
+	return err != nil || slices.ContainsFunc(messages, func(message []byte) bool {
+		return nl.DeserializeRtMsg(message).Src_len != 0 || kernel.Attributes(message[unix.SizeofRtMsg:]).At(unix.FRA_FWMARK) != nil
+	})
+}
+
 func decodeRule(header unix.RtMsg, attributes kernel.Attributes) rawRule {
 	rule := rawRule{action: header.Type, suppress: -1}
 	var selecting bytes.Buffer

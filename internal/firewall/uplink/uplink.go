@@ -38,6 +38,9 @@ type Host struct {
 
 // Survey costs a host with no rule for a source address only a listing of its rules.
 func Survey() (host Host, _ error) {
+	if !link.SelectsBySourceOrMark() {
+		return host, nil // Every call of a plugin comes here.
+	}
 	for _, family := range kernel.Families {
 		rules, err := link.AllRules(family)
 		if err != nil {
