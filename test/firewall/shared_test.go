@@ -93,3 +93,31 @@ func TestAcceptLeavesAChainThatBecomesADenial(t *testing.T) {
 		})
 	}
 }
+
+// Another program's mark must not pass for Cleat's, which would open the denial of port 26, and must come through whole.
+func TestOthersMarksOpenNoDenialInASharedChain(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, h *host) {
+		h.outside.Serve("other", 26)
+		if h.driver == nft {
+			h.loadNative(`table inet filter { chain rest { tcp dport 25 reject; reject; }
+				chain forward { type filter hook forward priority 0; tcp dport 26 jump rest; jump rest; }; }`)
+		} else {
+			h.iptables("-N rest", "-A rest -p tcp --dport 25 -j REJECT", "-A rest -j REJECT", "-A FORWARD -p tcp --dport 26 -j rest", "-A FORWARD -j rest")
+		}
+		p := h.start("a", network{}, tcp(8080))
+		for name, mark := range map[string]uint32{
+			"mwan3": 0x3f00, "NetBird": 0x1bd21, "Mullvad": 0x6d6f6c65, "wg-quick": 51820, "AWS": 0x80, "Calico with IPVS": 0x92010000,
+			"a second uplink's, restored from the connection": 0x1005,
+		} {
+			t.Log(name)
+			h.Sh(`nft 'table inet house; delete table inet house; table inet house {
+				chain before { type filter hook forward priority -150; meta mark set %#x; }
+				chain after { type filter hook forward priority 100; tcp dport 80 meta mark != %#[1]x drop; }
+			}'`, mark)
+			p.CannotReach(v4.outside, 26)
+			for _, f := range dualStack {
+				p.Reaches("outside", f.outside, 80)
+			}
+		}
+	})
+}

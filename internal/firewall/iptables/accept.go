@@ -10,10 +10,31 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-var (
-	gateBit  = fmt.Sprintf("%#x/%#[1]x", 1<<model.GateMarkBit)
-	markGate = []string{"-j", "MARK", "--set-xmark", gateBit}
-)
+var markGate = []string{"-j", gateSetChain.name}
+
+// gateChains set one of model.GateMarks, and lead the packets that have one to the accepts, without it.
+func gateChains() []model.Item {
+	items := []model.Item{gateMarkChain, gateSetChain, gateChain}
+	for i, mark := range model.GateMarks {
+		marked := chain{gateChain.table, fmt.Sprintf("%s-%d", gateChain.name, i)}
+		items = append(items, marked,
+			gateSetChain.rule(last, "", append(matchMarks(mark.Free), "-j", "MARK", "--set-xmark", bits(mark.Value, mark.Mask))...),
+			gateChain.rule(last, "", append(matchMarks(mark.Set), "-j", marked.name)...),
+			marked.rule(first, "", "-j", "MARK", "--set-xmark", bits(0, mark.Mask)),
+			marked.rule(last, "", "-j", acceptChain.name))
+	}
+	return items
+}
+
+func matchMarks(matches []model.MarkMatch) (words []string) {
+	for _, match := range matches {
+		if words = append(words, "-m", "mark"); match.Negated {
+			words = append(words, "!")
+		}
+		words = append(words, "--mark", bits(match.Value, match.Mask))
+	}
+	return words
+}
 
 // accepting returns the chain for accepts, and what that rests on. own says that the NAT is in this back end too.
 func (b *Backend) accepting(own bool) (chain, []model.Item) {
@@ -22,11 +43,9 @@ func (b *Backend) accepting(own bool) (chain, []model.Item) {
 	if b.Path.Gate == "" {
 		items = append(items, entry.rule(beforeCatchAll, "", "-j", acceptChain.name))
 	} else {
-		items = append(items, gateMarkChain, gateChain,
+		items = append(append(items, gateChains()...),
 			entry.rule(beforeCatchAll, "", "-j", gateMarkChain.name),
-			chain{entry.table, b.Path.Gate}.rule(beforeCatchAll, "", "-m", "mark", "--mark", gateBit, "-j", gateChain.name),
-			gateChain.rule(first, "", "-j", "MARK", "--set-xmark", fmt.Sprintf("0x0/%#x", 1<<model.GateMarkBit)),
-			gateChain.rule(last, "", "-j", acceptChain.name))
+			chain{entry.table, b.Path.Gate}.rule(beforeCatchAll, "", "-j", gateChain.name))
 	}
 	if own {
 		return acceptChain, items

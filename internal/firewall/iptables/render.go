@@ -23,6 +23,7 @@ var (
 	guestChain      = chain{"filter", model.GuestChain}
 	vpnChain        = chain{"filter", model.OwnPrefix + "VPN"}
 	gateMarkChain   = chain{"filter", model.OwnPrefix + "GATE-MARK"}
+	gateSetChain    = chain{"filter", model.OwnPrefix + "GATE-SET"}
 	gateChain       = chain{"filter", model.OwnPrefix + "GATE"}
 	forwardChain    = chain{"filter", "FORWARD"}
 

@@ -2,9 +2,6 @@ package model
 
 import "slices"
 
-// GateMarkBit is the bit of the packet mark that a container's packet has between a Path's Chain and its Gate.
-const GateMarkBit = 12
-
 // Path says where Cleat's accept belongs on the way from a base chain to its final drop, so that every denial comes first.
 type Path struct {
 	// Chain is the last on the way that nothing else leads to. The accept goes before its CatchAll, unless there is a Gate.

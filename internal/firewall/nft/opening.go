@@ -141,10 +141,12 @@ func (o *Opening) cluster(node ledger.Node) (items []model.Item) {
 
 // reached returns the chains that accept some flows, with the jumps to them.
 func (o *Opening) reached(name string, flows []flow) (items []model.Item) {
-	lead := func(base, target string, action ...stmt.Clause) {
+	lead := func(base, target string, actions ...stmt.Clause) {
 		own := chain{name: target}
-		for _, one := range flows {
-			own.rules = append(own.rules, newRule(one.purpose, slices.Insert(slices.Clone(action), 0, one.matches)...))
+		for _, action := range actions {
+			for _, one := range flows {
+				own.rules = append(own.rules, newRule(one.purpose, one.matches, action))
+			}
 		}
 		items = append(items, own, jump{base: base, target: target})
 	}
@@ -153,11 +155,27 @@ func (o *Opening) reached(name string, flows []flow) (items []model.Item) {
 			lead(base, name, stmt.Accept)
 			continue
 		}
-		// The gate matches the flows again, so that another program's use of the bit opens nothing else.
-		lead(base, name+markSuffix, stmt.SetMark(model.GateMarkBit))
-		lead(base, name+gateSuffix, stmt.HasMark(model.GateMarkBit), stmt.SetMarkBits(0, 1<<model.GateMarkBit), stmt.Accept)
+		var marking, accepting []stmt.Clause
+		for _, mark := range model.GateMarks {
+			marking = append(marking, slices.Concat(matchMarks(mark.Free), stmt.SetMarkBits(mark.Value, mark.Mask)))
+			accepting = append(accepting, slices.Concat(matchMarks(mark.Set), stmt.SetMarkBits(0, mark.Mask), stmt.Accept))
+		}
+		// The gate matches the flows again, so that another program's use of the mark opens nothing else.
+		lead(base, name+markSuffix, marking...)
+		lead(base, name+gateSuffix, accepting...)
 	}
 	return model.Unique(items)
+}
+
+func matchMarks(matches []model.MarkMatch) (all stmt.Clause) {
+	for _, match := range matches {
+		op := expr.CmpOpEq
+		if match.Negated {
+			op = expr.CmpOpNeq
+		}
+		all = append(all, stmt.Mark.Masked(stmt.Word(match.Mask), op, stmt.Word(match.Value))...)
+	}
+	return all
 }
 
 // Read implements model.Backend.
