@@ -119,6 +119,10 @@ func (s *session) look() (err error) {
 	}
 	table := nft.NewTable(&s.conn)
 	table.Uplinks = routing.Marked()
+	if skipping := s.survey.skippingMarks(table.Uplinks); len(skipping) > 0 && s.probeNFT() == nil {
+		table.MarksFor = skipping
+		s.memo.Uplinks += fmt.Sprint(skipping)
+	}
 	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false)
 	for _, one := range s.survey.openings() {
 		shape := s.survey.nativeShape(one)

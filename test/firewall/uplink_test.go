@@ -209,3 +209,22 @@ func TestAgentFollowsRulesForSourceAddresses(t *testing.T) {
 	h.Cleat(fmt.Sprintf("uninstall --force --bin-dir %s --conf-dir %[1]s", t.TempDir()))
 	await(0)
 }
+
+// Calico accepts all established traffic at the top of that chain, and moves its rule back there if another comes first.
+func TestPortsAnswerOnASecondUplinkDespiteAnAcceptInMangle(t *testing.T) {
+	onEachDriver(t, func(_ *testing.T, h *host) {
+		router := h.plugSecondUplink()
+		h.inEachFamily(bySource)
+		p := h.start("a", network{}, tcp(8080), udp(8080))
+		h.iptables("-t mangle -N cali", "-t mangle -A cali -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT", "-t mangle -I PREROUTING -j cali")
+		h.Cleat("repair")
+		other := h.start("b", network{portmap: keys{"backend": "nftables"}}, tcp(8081), udp(8081))
+		other.answersOnSecond(router, 8081)
+		h.del(other)
+		h.Sh("nft 'table inet house { chain after { type filter hook forward priority 0; meta mark & 0x1fff != 0 drop; }; }'")
+		p.answersOnSecond(router, 8080)
+		p.must("CHECK")
+		h.del(p)
+		h.wantNothingLeft()
+	})
+}

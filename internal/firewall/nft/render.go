@@ -33,7 +33,7 @@ func (t *Table) Render(rules model.Rules) []model.Item {
 	if rules.Node != nil && rules.Node.Driver == ledger.NFT {
 		items = cluster(*rules.Node)
 	} else if rules.Driver != ledger.NFT {
-		return nil
+		return t.markFor(rules)
 	}
 	for _, address := range rules.Masquerade {
 		items = append(items, t.masquerade(address, rules.Exempt, rules.Owner)...)

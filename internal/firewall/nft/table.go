@@ -23,7 +23,9 @@ import (
 type Table struct {
 	part
 	// Uplinks are those that the host routes by source.
-	Uplinks  []model.Uplink
+	Uplinks []model.Uplink
+	// MarksFor are the iptables drivers whose packets get their uplink's mark here too.
+	MarksFor []ledger.Driver
 	rendered map[string][]model.Item
 }
 
