@@ -103,11 +103,15 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
 }
 
-// releaseLeases frees the leases of a step whose link is gone. A killed DEL may have done
-// so already, and a torn file may then be a successor's. In doubt it is left to the reaper.
+// releaseLeases frees the leases of a step whose link is gone. Another DEL may have done so already. A torn file may then be
+// a successor's, and one that is newer than the record that of a later container with this ID. In doubt it is left to the reaper.
 func (h *held) releaseLeases(parts ledger.Parts) error {
-	return h.stores().Release(*parts.Leases, ipam.OwnerOf(h.record.Key), func(addr netip.Addr) bool {
-		if h.reason == "" {
+	owner := ipam.OwnerOf(h.record.Key)
+	return h.stores().Release(*parts.Leases, owner, func(lease ipam.Lease) bool {
+		addr := lease.Addr
+		if lease.Owner() == owner && (h.reason == "" || !h.isNewerThanRecord(lease)) {
+			return false
+		} else if h.reason == "" {
 			h.Refresh() // A reaper's look serves all that it reaps.
 		}
 		if _, err := h.Entries(); err != nil || slices.ContainsFunc(h.Records(), func(other *ledger.Record) bool {
@@ -120,4 +124,9 @@ func (h *held) releaseLeases(parts ledger.Parts) error {
 		census, err := h.Census()
 		return err != nil || len(census.Places(addr)) > 0
 	})
+}
+
+func (h *held) isNewerThanRecord(lease ipam.Lease) bool {
+	record, err := os.Stat(h.Ledger.RecordPath(h.record.Tag()))
+	return err == nil && lease.Written.After(record.ModTime())
 }

@@ -190,17 +190,14 @@ func Find(dir string, owner Owner) ([]Lease, error) {
 	return exact, err
 }
 
-// Release frees each of the addresses that has not passed to another owner. A torn
-// file may be a successor's, so it stays if inUse is given and says so of its address.
-func (st Stores) Release(part ledger.Leases, owner Owner, inUse func(netip.Addr) bool) error {
+// Release frees each of the addresses that has not passed to another owner. A file
+// that may be owner's stays if successors is given and says that it is a later container's.
+func (st Stores) Release(part ledger.Leases, owner Owner, successors func(Lease) bool) error {
 	return st.change(part.Dir, func(s store) error {
 		var errs []error
 		for _, address := range part.Addresses {
 			err := s.unlinkIf(address.Addr(), func(lease Lease) bool {
-				if inUse != nil && lease.cutShortOf(owner) {
-					return !inUse(lease.Addr)
-				}
-				return lease.TornFrom(owner)
+				return lease.TornFrom(owner) && (successors == nil || !successors(lease))
 			})
 			errs = append(errs, err)
 		}

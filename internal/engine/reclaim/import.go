@@ -90,6 +90,8 @@ type importer struct {
 	byTag map[string]*Attachment
 	// byName has the attachments that each of adopt.Names may stand for.
 	byName map[string][]*Attachment
+	// later has, for a dead record, the attachment with the other leases in its name.
+	later map[*Attachment]*Attachment
 	others
 }
 
@@ -100,25 +102,24 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	if err != nil {
 		return nil, err
 	}
-	m := &importer{Observer: o, Scope: scope, byTag: map[string]*Attachment{}, byName: map[string][]*Attachment{}}
+	m := &importer{Observer: o, Scope: scope, byTag: map[string]*Attachment{}, byName: map[string][]*Attachment{}, later: map[*Attachment]*Attachment{}}
 	m.findStores()
 	// Another program's ADD that has made one of these, and ends before it is looked for, has left its link for the census.
 	leftovers, findErr := adopt.Find(wall, adopt.Query{Kinds: adopt.Kinds})
 	leases, listErr := m.listLeases()
 	holdings, verified, holdingsErr := wall.Holdings()
 	m.Verified, m.Verifiable, m.Partial = verified, holdingsErr == nil, errors.Join(findErr, listErr, holdingsErr)
-
+	if leases = unrecordedLeases(leases, o.Records()); len(leftovers)+len(leases) > 0 {
+		m.adding, m.seesAll = adopt.Adding()
+	}
+	if m.census, err = o.Census(); err != nil {
+		return nil, err
+	}
 	for _, entry := range entries {
 		m.addEntry(entry)
 	}
 	for _, lease := range leases {
 		m.addLease(lease)
-	}
-	if len(leftovers) > 0 || slices.ContainsFunc(m.Attachments, (*Attachment).Unrecorded) || len(holdings) > len(entries) {
-		m.adding, m.seesAll = adopt.Adding()
-	}
-	if m.census, err = o.Census(); err != nil {
-		return nil, err
 	}
 	m.addTagged(holdings)
 	m.onHost = o.isHost()
@@ -158,12 +159,32 @@ func (m *importer) listLeases() (all []ipam.Lease, err error) {
 	return all, err
 }
 
+// unrecordedLeases drops those that a record names.
+func unrecordedLeases(all []ipam.Lease, records []*ledger.Record) []ipam.Lease {
+	type file struct {
+		dir  string
+		addr netip.Addr
+	}
+	owners := map[file][]ipam.Owner{}
+	for _, record := range records {
+		leases := cmp.Or(record.Leases(), new(ledger.Leases))
+		for _, address := range leases.Addresses {
+			named := file{leases.Dir, address.Addr()}
+			owners[named] = append(owners[named], ipam.OwnerOf(record.Key))
+		}
+	}
+	return slices.DeleteFunc(all, func(lease ipam.Lease) bool {
+		return slices.ContainsFunc(owners[file{lease.Dir, lease.Addr}], lease.TornFrom)
+	})
+}
+
 func (m *importer) add(a *Attachment) *Attachment {
 	m.Attachments = append(m.Attachments, a)
 	if a.Tag != "" {
 		m.byTag[link.TagPrefix(a.Tag)] = a
 	}
-	if a.ContainerID != "" {
+	// What a dead record does not name may be that of a later container with its ID, so it is judged apart.
+	if a.ContainerID != "" && a.State != Dead {
 		m.name(a, a.Key)
 	}
 	return a
@@ -181,7 +202,6 @@ func (m *importer) addEntry(entry ledger.Entry) {
 	if entry.Record != nil {
 		a.Key = entry.Record.Key
 		a.State, a.Reason = m.Verdict(entry.Record, "")
-		m.noteLeases(a)
 	} else if errors.Is(entry.Err, ledger.ErrDamaged) {
 		a.Holding = new(firewall.Holding)
 	} else {
@@ -192,9 +212,6 @@ func (m *importer) addEntry(entry ledger.Entry) {
 
 func (m *importer) addLease(lease ipam.Lease) {
 	key := lease.Key(filepath.Base(lease.Dir))
-	if slices.ContainsFunc(m.leased[leaseFile{lease.Dir, lease.Addr}], lease.TornFrom) {
-		return // Its record names it.
-	}
 	a := m.byTag[link.TagPrefix(key.Tag())]
 	switch {
 	case key.ContainerID == "":
@@ -203,6 +220,11 @@ func (m *importer) addLease(lease ipam.Lease) {
 		a = m.add(&Attachment{Key: key, Tag: key.Tag()})
 	case a.Record != nil && slices.ContainsFunc(a.Record.Steps, func(step ledger.Step) bool { return step.Delegate != nil && !step.Delegate.Chained }):
 		return // A third party's lease goes by that plugin's DEL.
+	case a.State == Dead:
+		if m.later[a] == nil {
+			m.later[a] = m.add(&Attachment{Key: key})
+		}
+		a = m.later[a]
 	case a.ContainerID == "":
 		m.name(a, key)
 	}

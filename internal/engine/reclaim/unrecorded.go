@@ -18,33 +18,14 @@ import (
 // none of Cleat's locks, so this is all there is to go by where its process cannot be looked for.
 const foreignAddTime = time.Minute
 
-type leaseFile struct {
-	dir  string
-	addr netip.Addr
-}
-
 // others is what the evidence about one attachment needs to know of the rest.
 type others struct {
-	// leased has the owners that the records name for each lease.
-	leased map[leaseFile][]ipam.Owner
 	// holders has the attachments that have each address by a record, a link or a lease.
 	holders map[netip.Addr][]*Attachment
 	// adding are the containers that some plugin is running ADD for, and seesAll says that there are no more.
 	adding          []string
 	seesAll, onHost bool
 	feeders         map[string]string
-}
-
-func (m *importer) noteLeases(a *Attachment) {
-	if m.leased == nil {
-		m.leased = map[leaseFile][]ipam.Owner{}
-	}
-	if leases := a.Record.Leases(); leases != nil {
-		for _, address := range leases.Addresses {
-			file := leaseFile{leases.Dir, address.Addr()}
-			m.leased[file] = append(m.leased[file], ipam.OwnerOf(a.Key))
-		}
-	}
 }
 
 func (m *importer) index() {
