@@ -96,11 +96,11 @@ func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
 	}
 	if c.unrecorded {
 		terms, unverified := importing{reaps: c.concerns(a.key.Network)}, errors.Is(c, ledger.ErrUnverified)
-		stamp := e.Ledger.ClaimsStamp()
+		terms.done = func() bool { verified, _, _ := e.Ledger.ClaimsStamp().Verify(); return unverified && verified }
 		if terms.Request = c.request; c.request != nil {
-			terms.Stores, stamp = map[string]ledger.Store{a.key.Network: c.request.Store}, e.Ledger.LeasesStamp(c.request.Store.Dir)
+			terms.Stores = map[string]ledger.Store{a.key.Network: c.request.Store}
+			terms.done = func() bool { return unverified && e.stores().Verified(*c.request) }
 		}
-		terms.done = func() bool { verified, _, _ := stamp.Verify(); return unverified && verified }
 		changed, err := e.importHost(terms)
 		if errors.Is(err, filelock.ErrTimeout) {
 			return false, err

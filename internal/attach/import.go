@@ -83,8 +83,8 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 		err = errors.Join(err, failure)
 	}
 	if request := terms.Request; request != nil {
-		request.Imported = snapshot.InUse(request.Store)
-		err = errors.Join(err, e.stores().Verify(request.Store.Dir, request.Imported))
+		request.Imported = snapshot.InUse(*request)
+		err = errors.Join(err, e.stores().Verify(request.Store.Dir, request.Imported, request.Siblings...))
 	}
 	return changed || len(dead) > len(failures), errors.Join(err, snapshot.Partial)
 }

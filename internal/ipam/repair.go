@@ -57,7 +57,13 @@ func (st Stores) RewriteTorn(part ledger.Leases, owner Owner) error {
 
 // Verify ends an import. inUse has the addresses that containers have, each with its owner if that is
 // known. One whose lease is missing gets it back, and Reserve passes over any that then has none in its owner's name.
-func (st Stores) Verify(dir string, inUse map[netip.Addr]Owner) error {
+// A sibling that somebody else has changed loses its stamp, and so has an import of its own before its next lease.
+func (st Stores) Verify(dir string, inUse map[netip.Addr]Owner, siblings ...string) error {
+	for _, sibling := range siblings {
+		if st.changedByOthers(sibling) {
+			st.Ledger.LeasesStamp(sibling).Drop()
+		}
+	}
 	return locked(dir, func(s store) error {
 		var unleased []netip.Addr
 		for addr, owner := range inUse {

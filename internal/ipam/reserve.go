@@ -73,6 +73,7 @@ func (st Stores) Reserve(request Request, owner Owner, record func([]cni.IP) err
 	err = locked(request.Store.Dir, func(s store) error {
 		verified, unleased, renew := st.Ledger.LeasesStamp(request.Store.Dir).Verify()
 		defer renew()
+		verified = verified && !slices.ContainsFunc(request.Siblings, st.changedByOthers)
 		if request.unleased = unleased; !verified && request.Imported == nil {
 			return ledger.ErrUnverified
 		} else if !verified {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -81,6 +82,19 @@ func (st Stores) change(dir string, fn func(store) error) error {
 		defer renew()
 		return fn(s)
 	})
+}
+
+// changedByOthers goes by a store's stamp, if it has one. Without the store's lock, it may take a change of Cleat's in progress for another's.
+func (st Stores) changedByOthers(dir string) bool {
+	stamp := st.Ledger.LeasesStamp(dir)
+	verified, _, _ := stamp.Verify()
+	return !verified && stamp.Exists()
+}
+
+// Verified reports whether a request can be served with no import.
+func (st Stores) Verified(request Request) bool {
+	verified, _, _ := st.Ledger.LeasesStamp(request.Store.Dir).Verify()
+	return verified && !slices.ContainsFunc(request.Siblings, st.changedByOthers)
 }
 
 func (s store) draftPath() string { return filepath.Join(string(s), ".draft") }

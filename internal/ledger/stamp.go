@@ -47,6 +47,9 @@ func (s Stamp) Exists() bool { return s.ledger.HasMemo(s.name()) }
 // Set ends an import. unleased are the addresses that a container has, with no lease in its name.
 func (s Stamp) Set(unleased []netip.Addr) { s.write(s.state(), unleased) }
 
+// Drop leaves the directories as if no import had seen them.
+func (s Stamp) Drop() { _ = s.ledger.Forget(s.name()) }
+
 // write uses plain words, since JSON's study of one more type would show in a call's time.
 func (s Stamp) write(state string, unleased []netip.Addr) {
 	text := []byte(state)

@@ -288,18 +288,20 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor
 	return survivors
 }
 
-// InUse returns the addresses that may need a lease in a store, each with its owner if a record names that.
-func (s *Snapshot) InUse(store ledger.Store) map[netip.Addr]ipam.Owner {
+// InUse returns the addresses that may need a lease in a request's store, each with its owner if a record of that store names it.
+// On the node's subnet that includes the other networks' addresses, whose leases may be deleted at any time.
+func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 	inUse, leased := map[netip.Addr]ipam.Owner{}, map[netip.Addr]bool{}
-	seen := s.census.InUse(store)
+	seen := s.census.InUse(request.Store)
+	var anywhere []netip.Addr
 	for _, a := range s.Attachments {
 		if a.State == Dead {
 			continue
-		} else if a.Record == nil {
+		} else if anywhere = append(anywhere, a.Addresses()...); a.Record == nil {
 			seen = append(seen, a.Addresses()...)
 		} else if leases := a.Record.Leases(); leases != nil {
 			for _, address := range leases.Addresses {
-				if leased[address.Addr()] = true; leases.Dir == store.Dir {
+				if leased[address.Addr()] = true; leases.Dir == request.Store.Dir {
 					inUse[address.Addr()] = ipam.OwnerOf(a.Key)
 				}
 			}
@@ -308,8 +310,13 @@ func (s *Snapshot) InUse(store ledger.Store) map[netip.Addr]ipam.Owner {
 			leased[lease.Addr] = leased[lease.Addr] || a.State == Alive || len(s.census.Places(lease.Addr)) == 0
 		}
 	}
+	seen = slices.DeleteFunc(seen, func(addr netip.Addr) bool { return leased[addr] || !addr.IsGlobalUnicast() })
+	if request.NodeWide {
+		anywhere = append(anywhere, s.census.InUse(ledger.Store{})...)
+		seen = append(seen, slices.DeleteFunc(anywhere, func(addr netip.Addr) bool { return !request.Contains(addr) })...)
+	}
 	for _, addr := range seen {
-		if !leased[addr] && addr.IsGlobalUnicast() {
+		if _, owned := inUse[addr]; !owned {
 			inUse[addr] = ipam.Owner{}
 		}
 	}
