@@ -78,8 +78,12 @@ func (a *Attachment) Retract(part ledger.Retraction) error {
 }
 
 func (h *held) retract(part ledger.Retraction) {
-	cluster := agentapi.Cluster{RunDir: h.Ledger.RunDir, Access: part.Access}
-	h.outside(func() {
-		_ = cluster.Tell(agentapi.Annotate, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
-	})
+	_ = h.Annotate(part.Access, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
+}
+
+// Annotate changes a pod's annotations, and keeps no import waiting for the API server.
+func (e *Engine) Annotate(access ledger.APIAccess, change agentapi.Annotation, timeout time.Duration) (err error) {
+	cluster := agentapi.Cluster{RunDir: e.Ledger.RunDir, Access: access}
+	e.outside(func() { err = cluster.Tell(agentapi.Annotate, change, timeout) })
+	return err
 }

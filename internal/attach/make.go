@@ -41,7 +41,7 @@ func (a *Attachment) Vacate(name string) bool {
 		entries, _ := a.Ledger.All()
 		for _, entry := range entries {
 			if entry.Record != nil && entry.Record.Veth() != nil && entry.Record.Veth().Host.Name == name {
-				a.reapHolders([]ledger.Tag{entry.Tag}, endTime)
+				a.outside(func() { a.reapHolders([]ledger.Tag{entry.Tag}, endTime) })
 			}
 		}
 	}

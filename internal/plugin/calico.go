@@ -185,7 +185,7 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 	}
 	addresses := texts(veth.Addresses)
 	values := map[string]string{calicoPrefix + "podIP": addresses[0], calicoPrefix + "podIPs": strings.Join(addresses, ","), calicoPrefix + "containerID": c.key.ContainerID}
-	if err := k.cluster(c).Tell(agentapi.Annotate, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Patience); err != nil {
+	if err := a.Annotate(k.cluster(c).Access, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Patience); err != nil {
 		return result, err
 	}
 	return result, a.Retract(ledger.Retraction{

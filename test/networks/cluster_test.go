@@ -17,6 +17,8 @@ type cluster struct {
 	mutex       sync.Mutex
 	annotations map[string]string
 	definitions map[string]string
+	// asked, if not nil, is called before each answer.
+	asked func(agentapi.Op)
 }
 
 // cluster starts one with these definitions.
@@ -49,6 +51,9 @@ func (n *node) cluster(definitions map[string]string) *cluster {
 func (c *cluster) answer(request agentapi.Request) agentapi.Answer {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
+	if c.asked != nil {
+		c.asked(request.Op)
+	}
 	switch request.Op {
 	case agentapi.GetPod:
 		var pod ledger.Pod
