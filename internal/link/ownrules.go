@@ -147,15 +147,21 @@ func (r rawRule) send(family kernel.Family, kind, flags int) error {
 // ownRules returns, in order, the rules that Cleat needs beside the host's to have its table tried at some places.
 func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 	places = slices.SortedFunc(slices.Values(places), func(a, b Bypass) int { return cmp.Or(a.Priority-b.Priority, a.Src.Compare(b.Src)) })
+	var copies []rawRule
 	for i, at := range places {
 		if i == 0 || places[i-1].Priority != at.Priority {
-			own = append(own, exemptions(host, at.Priority)...)
+			copies = exemptions(host, at.Priority)
+			own = append(own, copies...)
 		}
 		lookup := rawRule{priority: at.Priority, table: SteeringTable, action: unix.FR_ACT_TO_TBL, suppress: -1}
 		if at.Src.IsValid() {
 			lookup.selector = selector{srcBits: uint8(at.Src.Bits()), attributes: string(nl.NewRtAttr(unix.FRA_SRC, at.Src.Addr().AsSlice()).Serialize())}
 		}
 		own = append(own, lookup)
+		// The kernel ignores a goto whose target is gone, so one that does nothing stands in when the VPN deletes its rule.
+		if len(copies) > 0 && (i == len(places)-1 || places[i+1].Priority != at.Priority) {
+			own = append(own, rawRule{priority: at.Priority + 1, table: SteeringTable, action: unix.FR_ACT_NOP, suppress: 0})
+		}
 	}
 	return own
 }

@@ -278,3 +278,22 @@ func TestSteeringRulesSettle(t *testing.T) {
 	h.wantNoEvent("put back")
 	pods[0].answersOnSecond(router, 8080)
 }
+
+// The kernel ignores a goto whose target is gone. No agent runs here, so Cleat's rules outlast the VPN's.
+func TestRulesAfterTheVPNsStayInForceWhenItStops(t *testing.T) {
+	t.Parallel()
+	h, n := newHost(t, nft), network{native: true}
+	h.inEachFamily("$ip rule add pref 5270 lookup 52; $ip rule add pref 6000 ipproto tcp dport 81 prohibit")
+	p := h.start("a", n)
+	p.Serve("closed", 81)
+	for _, step := range []string{"del", "add", "del"} {
+		h.inEachFamily("$ip rule " + step + " pref 5270 lookup 52")
+		for _, f := range dualStack {
+			h.Reaches("a", p.addr(f), 80)
+			h.CannotReach(p.addr(f), 81)
+		}
+	}
+	if h.Cleat("repair"); strings.Contains(h.Sh("ip rule; ip -6 rule"), fmt.Sprint(link.SteeringTable)) {
+		t.Errorf("the VPN is gone, and Cleat has left\n%s", h.Sh("ip rule; ip -6 rule"))
+	}
+}
