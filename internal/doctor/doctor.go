@@ -138,6 +138,10 @@ func (d *doctor) firewall() {
 				"%s looks like a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
 		}
 	}
+	for _, place := range d.engine.Firewall.SkippedMarks(view) {
+		d.add(Note, topic, "load the modules nf_tables and nft_ct, or have that rule return, as Calico's does with iptablesMangleAllowAction: Return",
+			"if a rule in mangle PREROUTING of %s accepts replies, published ports do not answer on a second uplink", place)
+	}
 	droppers := view.NativeDrops()
 	for _, place := range view.IPTables {
 		if _, drops := place.Filter.CatchAll("FORWARD"); drops {

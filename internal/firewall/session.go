@@ -119,9 +119,8 @@ func (s *session) look() (err error) {
 	}
 	table := nft.NewTable(&s.conn)
 	table.Uplinks = routing.Marked()
-	if skipping := s.survey.skippingMarks(table.Uplinks); len(skipping) > 0 && s.probeNFT() == nil {
-		table.MarksFor = skipping
-		s.memo.Uplinks += fmt.Sprint(skipping)
+	if table.MarksFor = s.markedInNFT(table.Uplinks); len(table.MarksFor) > 0 {
+		s.memo.Uplinks += fmt.Sprint(table.MarksFor)
 	}
 	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false)
 	for _, one := range s.survey.openings() {

@@ -119,22 +119,6 @@ func needsOpening(table model.Table, chain string) bool {
 	return drops || slices.ContainsFunc(table.Rules(chain), func(rule model.Rule) bool { return model.Opens(rule.Verdict) })
 }
 
-// skippingMarks returns the back ends in which a packet may leave mangle PREROUTING before it gets its uplink's mark.
-// No place in that chain is safe, since Calico accepts all replies there and keeps its rule first.
-func (s survey) skippingMarks(uplinks []model.Uplink) (backends []ledger.Driver) {
-	for _, backend := range iptablesBackends {
-		if slices.ContainsFunc(uplinks, func(u model.Uplink) bool {
-			mangle := s.table(backend, u.Family, "mangle")
-			return slices.ContainsFunc(mangle.Rules("PREROUTING"), func(rule model.Rule) bool {
-				return rule.Verdict == model.Accept || rule.Verdict == model.Return || mangle[rule.Verdict] != nil && !model.Ours(rule.Verdict)
-			})
-		}) {
-			backends = append(backends, backend)
-		}
-	}
-	return backends
-}
-
 // firewalldChain is in the filter table when firewalld uses iptables.
 const firewalldChain = "FORWARD_direct"
 

@@ -228,3 +228,19 @@ func TestPortsAnswerOnASecondUplinkDespiteAnAcceptInMangle(t *testing.T) {
 		h.wantNothingLeft()
 	})
 }
+
+func TestAnAcceptInMangleOnAnOldKernel(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, legacy)
+	h.Env = []string{"CLEAT_WITHOUT=inet-nat"}
+	router := h.plugSecondUplink()
+	h.inEachFamily(bySource)
+	h.iptables("-t mangle -A PREROUTING -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")
+	h.start("a", network{}, tcp(8080), udp(8080)).answersOnSecond(router, 8080)
+	for without, warns := range map[string]bool{"inet-nat": false, "nftables": true} {
+		h.Env = []string{"CLEAT_WITHOUT=" + without}
+		if said := h.Cleat("doctor --conf-dir /run/none || true"); strings.Contains(said, "mangle PREROUTING of") != warns {
+			t.Errorf("without %s, the doctor says:\n%s", without, said)
+		}
+	}
+}

@@ -8,9 +8,9 @@ import (
 
 var (
 	// arrivalsChain marks a new connection to a published port by its uplink, unless somebody else has marked it.
-	arrivalsChain = chain{"nat", model.OwnPrefix + "UPLINKS"}
+	arrivalsChain = chain{"nat", model.UplinksChain}
 	// These give the packets of such a connection its mark for the routing decision alone.
-	beforeRoutingChain = chain{"mangle", model.OwnPrefix + "UPLINKS"}
+	beforeRoutingChain = chain{"mangle", model.UplinksChain}
 	afterRoutingChain  = chain{"mangle", model.OwnPrefix + "ROUTED"}
 )
 

@@ -16,6 +16,8 @@ const (
 	GuestChain = OwnPrefix + "GUESTS"
 	// DenyChain comes first in FORWARD, and leads to the administrator's chains.
 	DenyChain = OwnPrefix + "DENY"
+	// UplinksChain marks connections by their uplink in nat, and their packets in mangle.
+	UplinksChain = OwnPrefix + "UPLINKS"
 	// AdminChain is where administrators put their own rules for containers.
 	AdminChain = "CNI-ADMIN"
 )

@@ -176,14 +176,17 @@ func (c *Conn) Probe() error {
 	} else if c.Absent() {
 		return errors.New(needs + ", and the kernel has no nf_tables")
 	}
-	scratch := &nftables.Table{Family: table.Family, Name: "cleat_probe"}
 	sample := policy{family: kernel.IPv4, snat: ledger.SNATAll}
-	err := c.Commit(func(batch *nftables.Conn) error {
-		defer batch.DelTable(scratch)
-		return queueAdditions(batch, scratch, slices.Concat([]model.Item{tableItem{}}, portHooks(), sample.items()))
-	})
-	if err != nil {
+	if err := c.try(slices.Concat(portHooks(), sample.items())); err != nil {
 		return fmt.Errorf("%s: %w", needs, err)
 	}
 	return nil
+}
+
+func (c *Conn) try(items []model.Item) error {
+	scratch := &nftables.Table{Family: table.Family, Name: "cleat_probe"}
+	return c.Commit(func(batch *nftables.Conn) error {
+		defer batch.DelTable(scratch)
+		return queueAdditions(batch, scratch, append([]model.Item{tableItem{}}, items...))
+	})
 }

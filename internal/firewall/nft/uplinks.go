@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/google/nftables"
@@ -47,4 +48,12 @@ func (t *Table) markFor(rules model.Rules) []model.Item {
 		return nil
 	}
 	return t.shared("packet marks", func() []model.Item { return append(packetMarkChains(t.Uplinks), tableItem{}) })
+}
+
+// ProbeMarks is Probe for what markFor makes, which needs no NAT.
+func (c *Conn) ProbeMarks() error {
+	if kernel.NFTables.Withheld() || c.Absent() {
+		return errors.New("the kernel has no nf_tables")
+	}
+	return c.try(packetMarkChains([]model.Uplink{{Family: kernel.IPv4, Mark: 1, Yields: model.UplinkMask}}))
 }
