@@ -53,10 +53,9 @@ func (e *Engine) checkAddresses(record *ledger.Record) error {
 	if leases == nil || ipam.Check(*leases, ipam.OwnerOf(record.Key)) == nil {
 		return nil
 	}
-	entries, _ := e.Ledger.All()
-	for _, entry := range entries {
-		other := entry.Record
-		if other == nil || other.Leases() == nil || other.Leases().Dir != leases.Dir {
+	records, _ := e.Ledger.Records()
+	for _, other := range records {
+		if other.Leases() == nil || other.Leases().Dir != leases.Dir {
 			continue
 		}
 		i := slices.IndexFunc(leases.Addresses, func(address netip.Prefix) bool { return other.Has(address.Addr()) })

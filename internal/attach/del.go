@@ -100,10 +100,10 @@ func (e *Engine) del(key ledger.Key, role Role, hints Hints, head *held) (before
 // sweepRenamed looks at the container's attachments under other network names.
 // They must be dead to go: this DEL may follow an ADD that failed on their interface.
 func (e *Engine) sweepRenamed(key ledger.Key) {
-	entries, _ := e.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record != nil && entry.Record.ContainerID == key.ContainerID {
-			e.sweep([]ledger.Tag{entry.Tag})
+	records, _ := e.Ledger.Records()
+	for _, record := range records {
+		if record.ContainerID == key.ContainerID {
+			e.sweep([]ledger.Tag{record.Tag()})
 		}
 	}
 }

@@ -11,14 +11,9 @@ import (
 )
 
 // Borrowers lists the attachments that have one of the host's devices.
-func (e *Engine) Borrowers() (records []*ledger.Record) {
-	entries, _ := e.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record != nil && entry.Record.Device() != nil {
-			records = append(records, entry.Record)
-		}
-	}
-	return records
+func (e *Engine) Borrowers() []*ledger.Record {
+	records, _ := e.Ledger.Records()
+	return slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Device() == nil })
 }
 
 // RecallDevices reaps the dead borrowers, whose devices the kernel has brought back under other names.

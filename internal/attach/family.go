@@ -57,13 +57,8 @@ func (h *held) removeFamily(family ledger.Family) (err error) {
 
 // removeStrays removes the members of a head whose record is lost, or was deleted while they were being added.
 func (e *Engine) removeStrays(head ledger.Key) (err error) {
-	entries, _ := e.Ledger.All()
-	var strays []*ledger.Record
-	for _, entry := range entries {
-		if record := entry.Record; record != nil && record.Head != nil && *record.Head == head {
-			strays = append(strays, record)
-		}
-	}
+	records, _ := e.Ledger.Records()
+	strays := slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Head == nil || *record.Head != head })
 	slices.SortFunc(strays, func(a, b *ledger.Record) int {
 		return cmp.Or(cmp.Compare(b.Began, a.Began), b.Created.Compare(a.Created))
 	})

@@ -58,9 +58,8 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 	if first, _ := e.beginEpoch(); first {
 		e.sweepAll()
 	}
-	entries, err := e.Ledger.All()
-	errs := []error{err}
-	if dir := source.Store.Dir; dir != "" || e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) }) {
+	var errs []error
+	if dir := source.Store.Dir; dir != "" || e.hasBadRecords() {
 		terms := importing{reaps: func(a *reclaim.Attachment) bool {
 			return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == dir && !slices.ContainsFunc(a.Leases, keep.spares)
 		}}
@@ -73,7 +72,7 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 				return keep.omitsLease(lease)
 			}
 		}
-		_, err = e.importHost(terms)
+		_, err := e.importHost(terms)
 		errs = append(errs, err)
 	}
 	e.Refresh()
@@ -96,7 +95,7 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 // forwardGC adds to the list what still has a record, such as a family's members, of which the runtime knows nothing.
 func (e *Engine) forwardGC(network string, keep *KeepList, plugin ledger.Delegate) error {
 	if config := cni.Object(nil); keep != nil && json.Unmarshal(plugin.Config, &config) == nil {
-		entries, err := e.Ledger.All()
+		records, err := e.Ledger.Records()
 		if err != nil {
 			return err
 		}
@@ -104,8 +103,8 @@ func (e *Engine) forwardGC(network string, keep *KeepList, plugin ledger.Delegat
 		for _, owner := range keep.Owners {
 			valid = append(valid, spec.GCAttachment(owner))
 		}
-		for _, entry := range entries {
-			if record := entry.Record; record != nil && record.Network == network && !slices.Contains(keep.Owners, ipam.OwnerOf(record.Key)) {
+		for _, record := range records {
+			if record.Network == network && !slices.Contains(keep.Owners, ipam.OwnerOf(record.Key)) {
 				valid = append(valid, spec.GCAttachment(ipam.OwnerOf(record.Key)))
 			}
 		}

@@ -54,7 +54,7 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 	}
 	copies, err := e.Ledger.Copies()
 	for _, tag := range copies {
-		if !e.Ledger.MatchesCopy(tag) && e.isOutdated(tag) {
+		if e.Ledger.Outdated(tag) {
 			_, _ = e.loadLatest(tag)
 			changed = true
 		}
@@ -108,12 +108,14 @@ func (e *Engine) hasWork(terms importing) bool {
 // lacksRecords reports whether some record is to be put back from its copy.
 func (e *Engine) lacksRecords() bool {
 	copies, _ := e.Ledger.Copies()
-	return slices.ContainsFunc(copies, func(tag ledger.Tag) bool { return !e.Ledger.MatchesCopy(tag) && e.isOutdated(tag) })
+	return slices.ContainsFunc(copies, e.Ledger.Outdated)
 }
 
-func (e *Engine) isOutdated(tag ledger.Tag) bool {
-	_, copied, _ := e.Ledger.Latest(tag)
-	return copied
+// hasBadRecords begins a new look, and reports whether some record is lost, out of date or corrupt.
+func (e *Engine) hasBadRecords() bool {
+	e.Refresh()
+	entries, _ := e.Entries()
+	return e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) })
 }
 
 // reapImported removes what no record names, all in one go unless that fails.

@@ -165,7 +165,7 @@ func (e *Engine) unrecordedItems(a *reclaim.Attachment, pod ledger.Pod) (items [
 		if item.ID = name; a.State != reclaim.Dead {
 			item.State, item.Evidence = reclaim.Unknown, cmp.Or(a.Err, errors.New("its record is missing")).Error()
 		}
-		if a.State != reclaim.Dead && a.Tag != "" && e.isOutdated(a.Tag) {
+		if a.State != reclaim.Dead && a.Tag != "" && e.Ledger.Outdated(a.Tag) {
 			item.Evidence += "; `cleat repair` puts it back"
 		}
 	}

@@ -49,38 +49,27 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 var errReplaced = errors.New("an earlier container of this ID may have left leases")
 
 func (a *Attachment) leaseConflict(request ipam.Request, unavailable *ipam.UnavailableError) error {
-	recorded, err := a.leaseHolders(append(request.Siblings, request.Store.Dir)...)
+	records, err := a.Ledger.Records()
 	if err != nil {
 		return err
+	}
+	c := &conflict{over: overLeases, unrecorded: true, request: &request}
+	recorded := map[netip.Addr]*ledger.Record{}
+	for _, record := range records {
+		if leases := record.Leases(); leases != nil && (leases.Dir == request.Store.Dir || slices.Contains(request.Siblings, leases.Dir)) {
+			for _, address := range leases.Addresses {
+				if unavailable.Blocks(address.Addr()) {
+					recorded[address.Addr()], c.holders = record, append(c.holders, record.Tag())
+				}
+			}
+		}
 	}
 	code := cni.NoAddress
 	if unavailable.Full() {
 		code = cni.TryAgainLater
 	}
-	c := &conflict{error: code.Errorf("%w; %s", unavailable, describeHolders(request, unavailable, recorded)), over: overLeases, unrecorded: true, request: &request}
-	for addr, record := range recorded {
-		if unavailable.Blocks(addr) {
-			c.holders = append(c.holders, record.Tag())
-		}
-	}
+	c.error = code.Errorf("%w; %s", unavailable, describeHolders(request, unavailable, recorded))
 	return c
-}
-
-// leaseHolders returns the record that speaks for each address of some stores.
-func (e *Engine) leaseHolders(dirs ...string) (map[netip.Addr]*ledger.Record, error) {
-	entries, err := e.Ledger.All()
-	holders := map[netip.Addr]*ledger.Record{}
-	for _, entry := range entries {
-		if entry.Record == nil {
-			continue
-		}
-		if leases := entry.Record.Leases(); leases != nil && slices.Contains(dirs, leases.Dir) {
-			for _, address := range leases.Addresses {
-				holders[address.Addr()] = entry.Record
-			}
-		}
-	}
-	return holders, err
 }
 
 func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, recorded map[netip.Addr]*ledger.Record) string {

@@ -38,10 +38,10 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 // Vacate reports whether no link has a name, after reaping the holder if that is dead.
 func (a *Attachment) Vacate(name string) bool {
 	if link.Exists(name) {
-		entries, _ := a.Ledger.All()
-		for _, entry := range entries {
-			if entry.Record != nil && entry.Record.Veth() != nil && entry.Record.Veth().Host.Name == name {
-				a.outside(func() { a.reapHolders([]ledger.Tag{entry.Tag}, endTime) })
+		records, _ := a.Ledger.Records()
+		for _, record := range records {
+			if record.Veth() != nil && record.Veth().Host.Name == name {
+				a.outside(func() { a.reapHolders([]ledger.Tag{record.Tag()}, endTime) })
 			}
 		}
 	}

@@ -14,10 +14,9 @@ import (
 
 // RoutePods keeps the flannel plugin's pods routed to a pod network that has changed since their ADD.
 func (e *Engine) RoutePods(node ledger.Node) error {
-	entries, err := e.Ledger.All()
-	for _, entry := range entries {
-		record := entry.Record
-		if record == nil || record.Veth() == nil || !e.Sees(record) ||
+	records, err := e.Ledger.Records()
+	for _, record := range records {
+		if record.Veth() == nil || !e.Sees(record) ||
 			!slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Plugin == "flannel" && step.Done }) {
 			continue
 		}

@@ -250,9 +250,9 @@ func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
 	}
 	if len(holdings) > 0 {
 		err = errors.Join(err, link.UnsteerTags(slices.Collect(maps.Keys(holdings))), e.removeStaleGuards())
-	}
-	if len(holdings) > 0 && e.Ledger.UsedFirewall() || slices.ContainsFunc(all, hasRules) {
-		err = errors.Join(err, e.Firewall.Purge(holdings))
+		if e.Ledger.UsedFirewall() || slices.ContainsFunc(all, hasRules) {
+			err = errors.Join(err, e.Firewall.Purge(holdings))
+		}
 	}
 	err = errors.Join(err, adopt.Remove(e.Firewall, leftovers))
 	if e.Firewall.FlushFlows(); err != nil {

@@ -90,13 +90,9 @@ func inspectHostOnly(records []*ledger.Record) (map[ledger.Tag]Report, error) {
 }
 
 // repairable returns the records that are this host's, oldest first.
-func (e *Engine) repairable() (records []*ledger.Record, _ error) {
-	entries, err := e.Ledger.All()
-	for _, entry := range entries {
-		if entry.Record != nil && e.Sees(entry.Record) {
-			records = append(records, entry.Record)
-		}
-	}
+func (e *Engine) repairable() ([]*ledger.Record, error) {
+	records, err := e.Ledger.Records()
+	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return !e.Sees(record) })
 	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
 	return records, err
 }

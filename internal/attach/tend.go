@@ -14,16 +14,15 @@ import (
 
 // Sweep reaps the attachments that are provably dead. more says that it had no time for some.
 func (e *Engine) Sweep() (more bool) {
-	entries, _ := e.Ledger.All()
-	if e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) }) {
+	if e.hasBadRecords() {
 		e.needImport = true
 		e.Finish()
 	}
 	// Those whose third party has failed most lately come last, so that hung ones cannot take all the time.
 	failed := map[ledger.Tag]time.Time{}
-	for _, entry := range entries {
-		for _, step := range cmp.Or(entry.Record, new(ledger.Record)).Steps {
-			failed[entry.Tag] = cmp.Or(step.Failed, failed[entry.Tag])
+	for _, record := range e.Records() {
+		for _, step := range record.Steps {
+			failed[record.Tag()] = cmp.Or(step.Failed, failed[record.Tag()])
 		}
 	}
 	tags, _ := e.Ledger.Tags()

@@ -40,7 +40,7 @@ const memo = "sandboxes"
 
 // Take asks each runtime once, and passes the forgotten to condemn.
 func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence string) error) error {
-	entries, err := c.Ledger.All()
+	records, err := c.Ledger.Records()
 	if err != nil {
 		return err
 	}
@@ -50,10 +50,8 @@ func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence st
 		before = saved
 	}
 	listedBy := map[string]string{}
-	for _, entry := range entries {
-		if entry.Record != nil {
-			listedBy[entry.Record.ContainerID] = before[entry.Record.ContainerID]
-		}
+	for _, record := range records {
+		listedBy[record.ContainerID] = before[record.ContainerID]
 	}
 	missed, sockets := map[string]time.Time{}, c.Sockets
 	if len(sockets) == 0 {

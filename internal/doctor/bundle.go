@@ -44,16 +44,13 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []F
 		}
 		b.addJSON("configuration/"+name, b.redact(list), err)
 	}
-	entries, err := engine.Ledger.All()
+	records, err := engine.Ledger.Records()
 	b.err = errors.Join(b.err, err)
-	for _, entry := range entries {
-		if entry.Record == nil {
-			continue
-		}
-		for _, step := range entry.Record.Steps {
+	for _, record := range records {
+		for _, step := range record.Steps {
 			b.redactParts(step.Parts)
 		}
-		b.addJSON("records/"+string(entry.Tag)+".json", entry.Record, nil)
+		b.addJSON("records/"+string(record.Tag())+".json", record, nil)
 	}
 	list, err := engine.List()
 	b.addJSON("ps.json", list, err)

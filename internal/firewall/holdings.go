@@ -201,9 +201,6 @@ func (f *Firewall) noteLocalnetFilters(lost bool) error {
 
 // Purge removes all that bears the tags of attachments with no readable record.
 func (f *Firewall) Purge(holdings map[ledger.Tag]*Holding) error {
-	if len(holdings) == 0 {
-		return nil
-	}
 	return f.change(skimming, nil, func(s *session, _ bool) error {
 		links, err := f.Ledger.Localnets()
 		s.purged = map[ledger.Tag]bool{}

@@ -24,15 +24,13 @@ func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
 }
 
 func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
-	entries, err := s.Ledger.All()
+	all, err := s.Ledger.Records()
 	if err != nil {
 		return err
 	}
 	records := map[ledger.Tag]*ledger.Record{}
-	for _, entry := range entries {
-		if entry.Record != nil {
-			records[entry.Tag] = entry.Record
-		}
+	for _, record := range all {
+		records[record.Tag()] = record
 	}
 	if ownTag != "" {
 		records[ownTag] = own

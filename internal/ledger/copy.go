@@ -54,11 +54,13 @@ func (l *Ledger) Latest(tag Tag) (_ *Record, copied bool, _ error) {
 	return stored, false, err
 }
 
-// MatchesCopy reports whether a record and its copy are the same, without decoding either.
-func (l *Ledger) MatchesCopy(tag Tag) bool {
+// Outdated reports whether Latest would return the copy. It decodes nothing where the two are the same.
+func (l *Ledger) Outdated(tag Tag) (copied bool) {
 	stored, _ := os.ReadFile(l.RecordPath(tag))
-	copied, _ := os.ReadFile(l.copyPath(tag))
-	return bytes.Equal(stored, copied)
+	if other, _ := os.ReadFile(l.copyPath(tag)); !bytes.Equal(stored, other) {
+		_, copied, _ = l.Latest(tag)
+	}
+	return copied
 }
 
 func (r *Record) supersedes(stored *Record) bool {

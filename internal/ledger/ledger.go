@@ -188,3 +188,19 @@ func (l *Ledger) All() ([]Entry, error) {
 	}
 	return entries, nil
 }
+
+// Records returns all that can be read.
+func (l *Ledger) Records() ([]*Record, error) {
+	entries, err := l.All()
+	return Readable(entries), err
+}
+
+// Readable returns the entries' records, without those that cannot be read.
+func Readable(entries []Entry) (records []*Record) {
+	for _, entry := range entries {
+		if entry.Record != nil {
+			records = append(records, entry.Record)
+		}
+	}
+	return records
+}

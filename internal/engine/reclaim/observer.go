@@ -57,14 +57,9 @@ func (o *Observer) Refresh() {
 }
 
 // Records returns those of the Entries that can be read.
-func (o *Observer) Records() (records []*ledger.Record) {
+func (o *Observer) Records() []*ledger.Record {
 	entries, _ := o.Entries()
-	for _, entry := range entries {
-		if entry.Record != nil {
-			records = append(records, entry.Record)
-		}
-	}
-	return records
+	return ledger.Readable(entries)
 }
 
 // Sees reports whether the record's namespace ID can be looked up from here.
