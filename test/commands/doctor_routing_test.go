@@ -148,7 +148,7 @@ func TestDoctorOnReversePathFilters(t *testing.T) {
 	n.quiet("")
 
 	// Beside another program's marks, Cleat does not have the filter go by marks.
-	n.Sh("ip rule add pref 50 fwmark 0x80000/0xff0000 lookup main")
+	n.Sh("ip rule add pref 50 fwmark 0x20000/0x20000 lookup main")
 	n.cleat(0, "repair")
 	client.CannotReach("100.64.0.1", 8080)
 	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")

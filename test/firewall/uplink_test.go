@@ -244,3 +244,18 @@ func TestAnAcceptInMangleOnAnOldKernel(t *testing.T) {
 		}
 	}
 }
+
+func TestSecondUplinkWithStrictFilterBesideTailscale(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	router := h.plugSecondUplink()
+	h.Sh("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter")
+	h.inEachFamily(bySource + "\n" + vpns["Tailscale"])
+	p := h.start("a", network{native: true}, tcp(8080), udp(8080))
+	p.answersOnSecond(router, 8080)
+	// With a transparent proxy's rule, the setting would make its packets' sources look local.
+	h.Sh("ip rule add pref 9 fwmark 0x200/0xf00 lookup 2004")
+	if h.Cleat("repair"); strings.Contains(h.markRules(), "src_valid_mark") {
+		t.Errorf("another program routes by marks, and yet:\n%s", h.markRules())
+	}
+}

@@ -25,7 +25,7 @@ type Uplink struct {
 	model.Uplink
 	// bySource are those rules.
 	bySource link.Rules
-	// besideMarks says that others have routing rules for marks.
+	// besideMarks says that others have routing rules for marks, which src_valid_mark might upset.
 	besideMarks bool
 }
 
@@ -115,11 +115,13 @@ func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
 // The mark follows from the link's name, so that open connections keep theirs as other uplinks come and go.
 func withMarks(uplinks []Uplink, others link.Rules) (marked []Uplink) {
 	var read uint32
+	var besideMarks bool
 	for _, rule := range others {
 		read |= maskOf(rule)
+		besideMarks = besideMarks || maskOf(rule) != 0 && !isTailscales(rule)
 	}
 	for _, one := range uplinks {
-		one.Yields, one.besideMarks = read|model.UplinkMask, read != 0
+		one.Yields, one.besideMarks = read|model.UplinkMask, besideMarks
 		first := crc32.ChecksumIEEE([]byte(one.Link)) % marks
 		for try := range marks {
 			one.Mark = markBase + 1 + (first+try)%marks
@@ -138,6 +140,9 @@ func clashes(rule netlink.Rule, u model.Uplink) bool {
 	matches := func(mark uint32) bool { return (mark^rule.Mark)&maskOf(rule) == 0 }
 	return matches(u.Mark) != matches(0) || rule.Mark&model.UplinkMask == u.Mark
 }
+
+// isTailscales recognises the rules for tailscaled's own packets. Releases that restore that mark on arriving ones set src_valid_mark themselves.
+func isTailscales(rule netlink.Rule) bool { return rule.Mark == 0x80000 && maskOf(rule) == 0xff0000 }
 
 func maskOf(rule netlink.Rule) uint32 {
 	if rule.Mask == nil {
