@@ -88,6 +88,10 @@ func (l *Ledger) DrawID() kernel.NamespaceID {
 	l.Recall(memo, &last)
 	next := last.Next()
 	l.Remember(memo, next)
+	// A count that cannot be stored, as on a read-only disk, would give the same ID for ever.
+	if l.Recall(memo, &last); last != next {
+		return kernel.NoID.Next()
+	}
 	return next
 }
 

@@ -56,3 +56,14 @@ func TestReadOnlyDirectory(t *testing.T) {
 		}
 	}
 }
+
+// Namespace IDs are counted there, and each ADD needs another.
+func TestAddsWithAReadOnlyRunDirectory(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "nft", bridge, 2)
+	n.prime(cleat)
+	n.Sh("mount --bind -o ro /run/cleat /run/cleat")
+	for i, id := range []string{"one", "two"} {
+		n.serves("with /run/cleat read-only", n.start(cleat, n.newPod(id, i)))
+	}
+}
