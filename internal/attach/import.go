@@ -59,6 +59,14 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 			changed = true
 		}
 	}
+	// The firewall follows the records, and would lead the later container's ports to the earlier one's address.
+	e.Refresh()
+	for _, record := range e.Records() {
+		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
+			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
+			changed = true
+		}
+	}
 	snapshot, importErr := e.Import(e.Firewall, terms.Scope)
 	if importErr != nil {
 		return changed, importErr

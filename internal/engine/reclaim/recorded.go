@@ -72,9 +72,8 @@ func (o *Observer) deleted(record *ledger.Record) string {
 
 func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink) {
 	lives, err := link.Lives(host)
-	// A record from a backup may be that of an earlier container with the same ID.
-	if later, found, _ := link.Recover(link.NewVeth(tag).Name); !lives && err == nil && found {
-		lives, err = link.Lives(later)
+	if !lives && err == nil {
+		lives, err = namesakeLives(tag)
 	}
 	switch {
 	case err != nil:
@@ -84,6 +83,25 @@ func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink
 	default:
 		e.LostLink = fmt.Sprintf("its link %s is gone", host.Name)
 	}
+}
+
+// namesakeLives looks for a link with the tag, whatever its mark. A record from a backup may be that of an earlier container with the same ID.
+func namesakeLives(tag ledger.Tag) (bool, error) {
+	later, found, _ := link.Recover(link.NewVeth(tag).Name)
+	if !found {
+		return false, nil
+	}
+	return link.Lives(later)
+}
+
+// Superseded reports whether the record's link has made way for that of a later container with the same ID.
+func (o *Observer) Superseded(record *ledger.Record) bool {
+	finished := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Veth != nil && step.Done })
+	if !finished || !o.Sees(record) || HasLink(record) {
+		return false
+	}
+	lives, _ := namesakeLives(record.Tag())
+	return lives
 }
 
 // lookInOtherNamespaces is for an interface that is not a veth of Cleat's, and may have been moved before its first namespace ended.
