@@ -162,8 +162,8 @@ func (e *Engine) unrecordedItems(a *reclaim.Attachment, pod ledger.Pod) (items [
 			name = a.Links[0].Name
 		}
 		item := add(AttachmentItem, name, a.Addresses())
-		if item.ID = name; a.State != reclaim.Dead {
-			item.State, item.Evidence = reclaim.Unknown, cmp.Or(a.Err, errors.New("its record is missing")).Error()
+		if item.ID = name; a.Holding != nil && a.State != reclaim.Dead {
+			item.Evidence = fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason)
 		}
 		if a.State != reclaim.Dead && a.Tag != "" && e.Ledger.Outdated(a.Tag) {
 			item.Evidence += "; `cleat repair` puts it back"

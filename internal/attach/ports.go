@@ -44,7 +44,7 @@ type rival struct {
 
 func (a *Attachment) describe(tag ledger.Tag, holder rival) string {
 	if holder.record == nil {
-		return "the attachment whose record " + a.Ledger.RecordPath(tag) + " cannot be read"
+		return fmt.Sprintf("an attachment whose record is lost or corrupt (see `cleat inspect %s`)", tag)
 	}
 	if a.Ledger.ReportOnly() && a.Death(holder.record, "") != "" {
 		return holder.record.String() + ", which is dead and waits for `cleat gc`"

@@ -220,6 +220,9 @@ func (d *doctor) holdings() {
 		case reclaim.Alive:
 			if item.Record != nil {
 				living, d.living = append(living, item.Record), append(d.living, item)
+			} else if item.Kind == attach.AttachmentItem {
+				d.add(Problem, topic, "cleat repair; if the record stays lost, restart the container when it suits you",
+					"%s is running, but its rules would not come back after a flush: %s", item, item.Evidence)
 			} else {
 				adopted[item.ID], d.adopted = true, append(d.adopted, item)
 			}

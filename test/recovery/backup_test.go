@@ -1,6 +1,9 @@
 package recovery
 
-import "testing"
+import (
+	"strings"
+	"testing"
+)
 
 // Podman restarts a container under its ID, so a backup's record has the tag of the running one and another address.
 func TestBackupOfAnEarlierContainerWithTheSameID(t *testing.T) {
@@ -24,4 +27,18 @@ func TestBackupOfAnEarlierContainerWithTheSameID(t *testing.T) {
 	n.Del(n.network, later.call)
 	n.Del(n.network, other.call)
 	n.none("in the end, the host has gained", n.gained())
+}
+
+// An operator who is told that it may be dead would cut it off.
+func TestCommandsSayThatAContainerWithNoRecordLives(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "nft", bridge, 2)
+	living := n.start(cleat, n.newPod("living", 0))
+	n.Sh("rm -r /run/cleat %s", stateDir)
+	for args, want := range map[string]string{"inspect 10.89.0.2": ": alive", "doctor": "is running", "gc": "Nothing to remove"} {
+		if out, err := n.command(args + " --conf-dir " + confDir + " 2>&1 | cat"); !strings.Contains(out, want) || strings.Contains(out, "--force") {
+			t.Errorf("cleat %s says (%v):\n%s\nwant %q, and no advice to use force", args, err, out, want)
+		}
+	}
+	n.serves("after the commands", living)
 }
