@@ -218,12 +218,13 @@ func (d *doctor) holdings() {
 			}
 			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID, "%s cannot be judged: %s", item, item.Evidence)
 		case reclaim.Alive:
-			if item.Record != nil {
+			switch {
+			case item.Record != nil:
 				living, d.living = append(living, item.Record), append(d.living, item)
-			} else if item.Kind == attach.AttachmentItem {
+			case item.Kind == attach.AttachmentItem:
 				d.add(Problem, topic, "cleat repair; if the record stays lost, restart the container when it suits you",
 					"%s is running, but its rules would not come back after a flush: %s", item, item.Evidence)
-			} else {
+			default:
 				adopted[item.ID], d.adopted = true, append(d.adopted, item)
 			}
 		}
