@@ -116,13 +116,13 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	}
 	planned := map[string]bool{}
 	for _, tag := range slices.Compact(slices.Sorted(slices.Values(append(tags, copies...)))) {
-		record, _, loadErr := e.Ledger.Latest(tag)
-		if record != nil {
+		switch record, _, loadErr := e.Ledger.Latest(tag); {
+		case record != nil:
 			planned[vethName(tag, record)], planned[link.NewIFB(tag).Name] = true, true
 			plan = append(plan, Action{"remove " + record.String(), func() error { return e.erase(record) }})
-		} else if isDamaged(loadErr) {
+		case isDamaged(loadErr):
 			plan = append(plan, Action{"remove the unreadable attachment " + string(tag), func() error { return e.removeByTag(tag) }})
-		} else if loadErr != nil {
+		case loadErr != nil:
 			plan = append(plan, Action{"remove the unreadable attachment " + string(tag), func() error { return loadErr }})
 		}
 	}

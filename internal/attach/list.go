@@ -43,7 +43,8 @@ func (e *Engine) List() ([]Summary, error) {
 		summary, err := e.summarize(entry.Tag, entry.Record)
 		if err != nil {
 			return nil, err
-		} else if entry.Record != nil {
+		}
+		if entry.Record != nil {
 			summary.State, summary.Evidence = e.Verdict(entry.Record, "")
 		} else {
 			summary.State, summary.Evidence = reclaim.Unknown, entry.Err.Error()

@@ -121,9 +121,9 @@ func (e *Engine) sweepFew(own ledger.Tag) {
 	e.sweep(tags)
 }
 
-func (e *Engine) sweepAll() (more bool) {
+func (e *Engine) sweepAll() {
 	tags, _ := e.Ledger.Tags()
-	return e.sweep(tags)
+	e.sweep(tags)
 }
 
 // endTime is how long a namespace may take to end once its runtime has let go of it, or another reaper to finish.

@@ -199,12 +199,13 @@ func (m *importer) name(a *Attachment, key ledger.Key) {
 
 func (m *importer) addEntry(entry ledger.Entry) {
 	a := &Attachment{Tag: entry.Tag, Record: entry.Record, Err: entry.Err}
-	if entry.Record != nil {
+	switch {
+	case entry.Record != nil:
 		a.Key = entry.Record.Key
 		a.State, a.Reason = m.Verdict(entry.Record, "")
-	} else if errors.Is(entry.Err, ledger.ErrDamaged) {
+	case errors.Is(entry.Err, ledger.ErrDamaged):
 		a.Holding = new(firewall.Holding)
-	} else {
+	default:
 		a.State, a.Reason = Unknown, entry.Err.Error()
 	}
 	m.add(a)
