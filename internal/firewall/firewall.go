@@ -19,7 +19,7 @@ import (
 // Owners is what the firewall needs to know of attachments.
 type Owners interface {
 	Presence(*ledger.Record) Presence
-	// NeedImport says that the claims are not verified.
+	// NeedImport says that the claims are not verified, or that a record needs putting back.
 	NeedImport()
 	// Report logs an event. The record may be nil.
 	Report(kind ledger.EventKind, about *ledger.Record, detail string)

@@ -24,13 +24,17 @@ func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
 }
 
 func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
-	all, err := s.Ledger.Records()
+	entries, err := s.Ledger.All()
 	if err != nil {
 		return err
 	}
 	records := map[ledger.Tag]*ledger.Record{}
-	for _, record := range all {
-		records[record.Tag()] = record
+	for _, entry := range entries {
+		if entry.Record != nil {
+			records[entry.Tag] = entry.Record
+		} else if s.Ledger.HasCopy(entry.Tag) {
+			s.Owners.NeedImport()
+		}
 	}
 	if ownTag != "" {
 		records[ownTag] = own

@@ -42,7 +42,9 @@ type damage struct {
 	// A file is torn by itself, and lost with all others, which any ADD must notice. Import ends these two.
 	tornRecord, lostRecord bool
 	tornLease, lostLease   bool
-	// imported says that its record, if it has one, may hold no more than the kernel could tell.
+	// copied says that the run directory has a copy of its record, from which an import can put that back.
+	copied bool
+	// imported says that it may have no record that can be put back, and so is known only by what the kernel and the leases tell.
 	imported bool
 	// ruleless says that its rules went while it had no record, so nothing can restore them.
 	ruleless bool
@@ -111,4 +113,13 @@ func (s step) adding(c *container) bool { return s.has(add, c) }
 
 func (s step) has(v verb, c *container) bool {
 	return slices.ContainsFunc(s, func(o op) bool { return o.Do == v && o.Name == c.added.Name })
+}
+
+func (s step) tearsHints() bool {
+	return slices.ContainsFunc(s, func(o op) bool { return o.Do == tear && o.How == hints })
+}
+
+// endsCopy reports whether the step may delete or damage the copy of a container's record.
+func (s step) endsCopy(c *container) bool {
+	return s.tearsHints() || s.count(reboot) > 0 || s.has(add, c) || s.has(del, c) || s.has(gc, c) || c.space == nil || s.has(die, c)
 }

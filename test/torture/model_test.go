@@ -87,8 +87,9 @@ func (m *model) widen(s step) {
 		}
 	}
 	for _, c := range m.containers {
-		c.imported = c.imported || c.recordless()
-		c.ruleless = c.ruleless || c.recordless() && m.flushed
+		c.copied = c.copied && !s.endsCopy(c) && (m.writable() || !c.recordless())
+		c.imported = c.imported || c.recordless() && !c.copied
+		c.ruleless = c.ruleless || c.recordless() && !c.copied && m.flushed
 		c.deferred = c.deferred || c.network.foreign() && m.thirdPartyMissing
 	}
 }
@@ -140,7 +141,7 @@ func (m *model) narrow(s step, outcomes []outcome) {
 	disturbed, writable, keepsFiles := s.count(flush, switchTo) > 0, m.writable(), m.diskReadOnly
 	for i, o := range s {
 		if o.Do == add {
-			m.narrowAdd(m.containers[o.Name], outcomes[i])
+			m.narrowAdd(s, m.containers[o.Name], outcomes[i])
 		}
 	}
 	for i, o := range s {
@@ -201,10 +202,10 @@ func (m *model) narrowGC(o op) {
 	}
 }
 
-func (m *model) narrowAdd(c *container, out outcome) {
+func (m *model) narrowAdd(s step, c *container, out outcome) {
 	switch {
 	case out.err == nil:
-		c.attached, c.result, c.damage = true, out.result, damage{imported: c.byReference()}
+		c.attached, c.result, c.damage = true, out.result, damage{imported: c.byReference(), copied: !c.byReference() && !s.tearsHints()}
 		for p := range c.ports {
 			c.ports[p] = true
 		}
