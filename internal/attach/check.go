@@ -18,7 +18,7 @@ import (
 func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	defer e.Finish()
 	record, err := e.Ledger.Load(key.Tag())
-	if record == nil && e.Ledger.HasCopy(key.Tag()) {
+	if record == nil && e.Ledger.HasCopy(key.Tag()) || record != nil && e.checkAddresses(record) != nil {
 		_, _ = e.importHost(importing{onTheSide: true})
 		record, err = e.Ledger.Load(key.Tag())
 	}

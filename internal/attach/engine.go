@@ -6,8 +6,10 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/adopt"
 	"github.com/cleatnet/cleat/internal/delegate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/filelock"
@@ -127,3 +129,16 @@ func (o owners) Presence(record *ledger.Record) firewall.Presence {
 }
 
 func (o owners) NeedImport() { o.needImport = true }
+
+func (o owners) ReferencePublishesOn(name string) bool {
+	wall := &firewall.Firewall{Ledger: o.Ledger} // The engine's own is in the middle of a change.
+	defer wall.Close()
+	leftovers, _ := adopt.Find(wall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
+	return slices.ContainsFunc(leftovers, func(leftover adopt.Leftover) bool {
+		if leftover.Ports == nil || !leftover.Addresses[0].Is4() {
+			return false
+		}
+		toward := link.Toward(leftover.Addresses[0])
+		return toward != nil && toward.Attrs().Name == name
+	})
+}

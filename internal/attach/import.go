@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -65,6 +66,9 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
 			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
 			changed = true
+		} else if wrong := e.Misleased(record); len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
+			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them", wrong.Addresses))
+			changed = true
 		}
 	}
 	snapshot, importErr := e.Import(e.Firewall, terms.Scope)
@@ -107,7 +111,7 @@ func (e *Engine) hasWork(terms importing) bool {
 	wall := &firewall.Firewall{Ledger: &book, Owners: owners{e}}
 	defer wall.Close()
 	snapshot, err := e.Import(wall, terms.Scope)
-	if err != nil || len(terms.dead(snapshot)) > 0 {
+	if err != nil || len(terms.dead(snapshot)) > 0 || slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.Misleased(record).Addresses) > 0 }) {
 		return true
 	}
 	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Holding != nil }))

@@ -21,6 +21,8 @@ type Owners interface {
 	Presence(*ledger.Record) Presence
 	// NeedImport says that the claims are not verified, or that a record needs putting back.
 	NeedImport()
+	// ReferencePublishesOn reports whether the reference portmap plugin has IPv4 ports that lead to a link.
+	ReferencePublishesOn(link string) bool
 	// Report logs an event. The record may be nil.
 	Report(kind ledger.EventKind, about *ledger.Record, detail string)
 }
@@ -153,7 +155,7 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 			if link == "" || slices.ContainsFunc(kept, func(other ledger.Firewall) bool { return other.Localnet() == link }) {
 				continue
 			}
-			if err := ledger.UnlessReadOnly(leaveLocalnet(tag, f.Ledger.Localnet(link))); err != nil {
+			if err := ledger.UnlessReadOnly(f.leaveLocalnet(tag, f.Ledger.Localnet(link))); err != nil {
 				return err
 			}
 		}

@@ -211,7 +211,7 @@ func (f *Firewall) Purge(holdings map[ledger.Tag]*Holding) error {
 			}
 			for _, users := range links {
 				if users.Has(tag) {
-					err = errors.Join(err, ledger.UnlessReadOnly(leaveLocalnet(tag, users)))
+					err = errors.Join(err, ledger.UnlessReadOnly(f.leaveLocalnet(tag, users)))
 				}
 			}
 			f.flows.leavingClaims(slices.Concat(holding.Claims, holding.Ruled))

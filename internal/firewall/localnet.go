@@ -69,8 +69,12 @@ func (s *session) raiseLocalnet(rules model.Rules) error {
 	return unlessGone(routeLocalnet(link).Ensure("1"))
 }
 
-func leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
+func (f *Firewall) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
 	return users.Leave(tag, func() error {
+		// The reference portmap would have turned it on itself, and its rules do not mark replies for the filter.
+		if users.Raised() && f.Owners.ReferencePublishesOn(users.Link) {
+			return shape.LocalnetFilter{Link: users.Link}.Remove()
+		}
 		if users.Raised() {
 			if err := lowerLocalnet(users.Link); err != nil {
 				return err

@@ -20,6 +20,24 @@ func Lost(part ledger.Leases, owner Owner) bool {
 	})
 }
 
+// NamesAnother reports whether one of the leases is another's.
+func NamesAnother(part ledger.Leases, owner Owner) bool {
+	return slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
+		lease, held, _ := store(part.Dir).read(address.Addr())
+		return held && !lease.TornFrom(owner)
+	})
+}
+
+// Reassign puts leases in an owner's name, whoever has them.
+func (st Stores) Reassign(part ledger.Leases, owner Owner) error {
+	return st.change(part.Dir, func(s store) (err error) {
+		for _, address := range part.Addresses {
+			err = errors.Join(err, s.create(address.Addr(), owner))
+		}
+		return err
+	})
+}
+
 // Rewrite puts back the leases that are missing or torn.
 func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 	if err := os.MkdirAll(part.Dir, 0o755); err != nil {

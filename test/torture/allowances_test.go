@@ -27,6 +27,7 @@ func (m *model) allows(s step, o op, out outcome) bool {
 		return s.has(die, c) || c.network.foreign() && lacksThirdParty ||
 			out.refused(cni.TryAgainLater) && out.says("cleatd did not answer") && o.Network == "multi" && s.count(agent) > 0 ||
 			out.refused(cni.PortTaken) && m.portInTheWay(s, c) ||
+			out.rangeFull() && m.diskReadOnly || // No dead container's lease can be freed.
 			out.rangeFull() && slices.ContainsFunc(c.network.pools, func(p *pool) bool { return m.mayBeFull(s, p, c) }) ||
 			out.refused(cni.IOFailure) && out.says("no space left on device") && m.diskFull
 	case check:

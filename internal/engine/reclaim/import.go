@@ -280,8 +280,9 @@ func (m *importer) addLeftover(leftover adopt.Leftover) {
 
 // Survivors returns the attachments that bear Cleat's tag and are not dead, with what the firewall has of each.
 func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor) {
+	reportOnly := book.ReportOnly() // The dead then keep their ports too.
 	for _, a := range s.Attachments {
-		if a.Tag != "" && a.State != Dead {
+		if a.Tag != "" && (a.State != Dead || a.Record == nil && reportOnly) {
 			running := a.Record != nil && a.State == Alive && !book.InFlight(a.Tag)
 			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Holding: *cmp.Or(s.holdings[a.Tag], new(firewall.Holding)), Record: a.Record, Running: running})
 		}

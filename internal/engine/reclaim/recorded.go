@@ -1,7 +1,9 @@
 package reclaim
 
 import (
+	"cmp"
 	"fmt"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -50,6 +52,12 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 		o.lookForVeth(&e, record.Tag(), veth.Host)
 	} else if !known && !ns.Rebooted {
 		o.lookInOtherNamespaces(&e, record)
+	}
+	// Reaping a pod's record takes all its networks along.
+	for _, member := range cmp.Or(record.Family(), new(ledger.Family)).Members {
+		if other, _ := o.Ledger.Load(member.Tag()); !known && other != nil && other.Family() == nil && other.Sandbox != nil && other.Sandbox.Same(*sandbox) {
+			e.Link = cmp.Or(e.Link, o.evidenceOf(other, "", true).Link)
+		}
 	}
 	if e.Link == "" && known && !sandbox.ID.Random() && !ns.Rebooted {
 		if ns.AtPath = o.AtPath(record); !ns.AtPath {
@@ -102,6 +110,26 @@ func (o *Observer) Superseded(record *ledger.Record) bool {
 	}
 	lives, _ := namesakeLives(record.Tag())
 	return lives
+}
+
+// Misleased returns those of a record's leases that name another container, while its own interface alone has their address.
+func (o *Observer) Misleased(record *ledger.Record) (wrong ledger.Leases) {
+	leases := record.Leases()
+	if leases == nil || !o.Sees(record) || !ipam.NamesAnother(*leases, ipam.OwnerOf(record.Key)) || o.Ledger.InFlight(record.Tag()) {
+		return wrong
+	}
+	census, err := o.Census()
+	if sub := record.Sublink(); err != nil || !HasLink(record) && (sub == nil || census.SublinkAt(sub.Mark) == "") {
+		return wrong
+	}
+	wrong.Store = leases.Store
+	for _, address := range leases.Addresses {
+		one := ledger.Leases{Store: leases.Store, Addresses: []netip.Prefix{address}}
+		if len(census.Places(address.Addr())) <= 1 && ipam.NamesAnother(one, ipam.OwnerOf(record.Key)) {
+			wrong.Addresses = append(wrong.Addresses, address)
+		}
+	}
+	return wrong
 }
 
 // lookInOtherNamespaces is for an interface that is not a veth of Cleat's, and may have been moved before its first namespace ended.
