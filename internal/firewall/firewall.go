@@ -74,7 +74,8 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 		// What is left to commit is released, and is released again once the disk can be written.
 		err = ledger.UnlessReadOnly(s.claims.commit())
 	}
-	if err == nil && len(s.claims.pending) == 0 {
+	// Until the claims are verified, other attachments may lack rules.
+	if err == nil && len(s.claims.pending) == 0 && (verified || f.Imported) {
 		s.remember()
 	}
 	renew()
