@@ -161,8 +161,9 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 func (e *Engine) Finish() {
 	if e.needImport && !e.Ledger.ReadOnly {
 		_, err := e.importHost(importing{onTheSide: true})
-		if err == nil {
-			err = e.Firewall.HealQuickly()
+		// The firewall's memo knows nothing of a record that has come back.
+		if err == nil && e.Ledger.UsedFirewall() {
+			err = e.Firewall.Restore()
 		}
 		if err != nil {
 			e.Report(ledger.Warned, nil, "could not compare the ledger with the host: "+err.Error())
