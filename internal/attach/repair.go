@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/filelock"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -117,10 +118,14 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	if pass.parts&linkParts != 0 {
 		errs = append(errs, link.TidySteering(e.Ledger))
 	}
-	skipped, err := e.mendAll(records, pass, ledger.Try)
-	if errs = append(errs, err); pass.wait && len(skipped) > 0 {
-		skipped, err = e.mendAll(skipped, pass, ledger.Wait)
-		errs = append(errs, err)
+	skipped, err := e.mendAll(records, pass)
+	errs = append(errs, err)
+	// A call that takes longer is waiting for a third party, which may hang.
+	for deadline := time.Now().Add(5 * time.Second); pass.wait && len(skipped) > 0 && time.Now().Before(deadline); {
+		if time.Sleep(20 * time.Millisecond); slices.ContainsFunc(skipped, func(record *ledger.Record) bool { return !e.Ledger.InFlight(record.Tag()) }) {
+			skipped, err = e.mendAll(skipped, pass)
+			errs = append(errs, err)
+		}
 	}
 	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return slices.Contains(skipped, record) })
 	after, err := pass.inspect(records)
@@ -141,11 +146,11 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 }
 
 // mendAll returns the records whose lock it has tried in vain.
-func (e *Engine) mendAll(records []*ledger.Record, pass repairPass, access ledger.Access) (skipped []*ledger.Record, _ error) {
+func (e *Engine) mendAll(records []*ledger.Record, pass repairPass) (skipped []*ledger.Record, _ error) {
 	var errs []error
 	m := e.newMender(pass.parts, everything)
 	for _, record := range records {
-		if err := m.mend(record.Tag(), access); errors.Is(err, filelock.ErrBusy) {
+		if err := m.mend(record.Tag(), ledger.Try); errors.Is(err, filelock.ErrBusy) {
 			skipped = append(skipped, record)
 		} else if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))

@@ -7,9 +7,12 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 const systemPath = "PATH=/usr/sbin:/usr/bin:/sbin:/bin"
@@ -41,6 +44,12 @@ func (h *Host) Reboot() {
 	h.t.Helper()
 	for daemon := range h.daemons.Range {
 		daemon.(*Daemon).Kill()
+	}
+	// A plugin's child that is still at work would make the old host look alive beside the new one.
+	var old kernel.Identity
+	h.Must(func() (err error) { old, err = kernel.OwnIdentity(); return err })
+	for deadline := time.Now().Add(Scaled(5 * time.Second)); old.Inhabited() && time.Now().Before(deadline); {
+		time.Sleep(20 * time.Millisecond)
 	}
 	h.halt()
 	h.boot()
