@@ -151,7 +151,13 @@ func (d *duty) hold(ctx context.Context, work func(context.Context) error) error
 			standBy()
 			return nil
 		}
-		return d.keepFiles(ctx)
+		// Another agent may be the first to find that the locks' file was deleted.
+		err := d.keepFiles(ctx)
+		if errors.Is(err, errAnotherAgent) {
+			standBy()
+			return nil
+		}
+		return err
 	}
 	d.running.Go(func() {
 		d.run(ctx, d.job)
