@@ -107,8 +107,10 @@ func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 		return nil
 	}
 	return slices.DeleteFunc(addresses, func(addr netip.Addr) bool {
-		places := census.Places(addr)
-		return len(places) > 0 && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == places[0] })
+		// What no link leads to, such as a guest of the deleted container, has no traffic for the host to forward.
+		return slices.ContainsFunc(census.Places(addr), func(place string) bool {
+			return link.Exists(place) && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == place })
+		})
 	})
 }
 

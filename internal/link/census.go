@@ -81,7 +81,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 		holders: map[netip.Addr][]string{}, unknown: map[string]map[string]netlink.Link{}, links: map[string]netlink.Link{},
 		bridgeOf: map[string]string{}, visited: sync.OnceValue(visitNamespaces),
 	}
-	census.inside = sync.OnceValue(func() map[netip.Addr][]visit { return byAddress(census.visited()) })
+	census.inside = sync.OnceValue(func() map[netip.Addr][]visit { return byAddress(append(census.unpinned(), census.visited()...)) })
 	names, veths := map[int]string{}, map[string]ledger.Veth{}
 	for _, link := range links {
 		names[link.Attrs().Index], census.links[link.Attrs().Name] = link.Attrs().Name, link
@@ -138,6 +138,21 @@ func (c *Census) identify(link netlink.Link, recorded map[string]ledger.Veth) bo
 func leadsToContainer(link netlink.Link) bool {
 	name := OriginalName(link)
 	return link.Type() == "veth" && (strings.HasPrefix(name, vethPrefix) && len(name) >= 12 || strings.HasPrefix(name, "cali"))
+}
+
+// unpinned looks, by the ID that Cleat gave it, into each namespace that has no path to enter it by.
+func (c *Census) unpinned() (found []visit) {
+	entered := map[kernel.NamespaceID]bool{}
+	for _, seen := range c.visited() {
+		entered[seen.id] = true
+	}
+	ids, _ := kernel.NamespaceIDs()
+	for _, id := range ids {
+		if id.Random() && !entered[id] {
+			found = append(found, visit{path: fmt.Sprintf("the namespace with ID %d", id), id: id, addresses: c.addressesIn(int(id))})
+		}
+	}
+	return found
 }
 
 // Attribute says which addresses a container behind a link was given, whether or not it shows them.
