@@ -21,7 +21,7 @@ ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" 
 
 # gRPC's tracing would bring text/template, and with it every unused method: 5 MB of the agent's memory.
 build:
-	$(GO) build -trimpath -tags grpcnotrace -ldflags='-s -w -X github.com/cleatnet/cleat/internal/release.commit=$(COMMIT)' -o $(BIN)/ ./cmd/cleat ./cmd/cleatd
+	$(GO) build -trimpath -tags grpcnotrace -ldflags='-s -w -X github.com/cleatnet/cleat/internal/base/release.commit=$(COMMIT)' -o $(BIN)/ ./cmd/cleat ./cmd/cleatd
 
 # GOARCH is for the programs, not for the tool that packs them.
 image: build

@@ -6,7 +6,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // object is a JSON object on its way to a plugin.

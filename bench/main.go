@@ -9,7 +9,7 @@ import (
 	"os"
 	"os/exec"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // part is a section of the report. installed is the directory of Cleat's plugins,

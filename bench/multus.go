@@ -7,7 +7,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // calicoChain is the default network of a cluster that has Multus and Calico.

@@ -8,7 +8,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // The agent's own list, as far as it matters here.

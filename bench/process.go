@@ -6,7 +6,7 @@ import (
 	"os/exec"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // driver plays the runtime: it hands run each process of a verb in turn. The

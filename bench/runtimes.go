@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // A round here takes seconds, and a kubelet takes only 110 pods.

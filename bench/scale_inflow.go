@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // inflow follows the bytes that a link receives. It shows when the list of nodes arrived, without the agent's word for it.

@@ -5,7 +5,7 @@ import (
 
 	"github.com/google/nftables"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 // addressesInRules asks the kernel which IPv4 addresses are masqueraded or

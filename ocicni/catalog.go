@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni/chain"
 )
 
 // catalog holds the usable networks of a configuration directory.

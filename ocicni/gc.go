@@ -13,8 +13,8 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/cleatnet/cleat/internal/chain"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni/chain"
 )
 
 func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni/chain"
 )
 
 // failed names the pod and the attachment in an error.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
-	"github.com/cleatnet/cleat/internal/chain"
+	"github.com/cleatnet/cleat/internal/cni/chain"
 )
 
 // catalogOf returns a catalog with one network, whose plugin is a shell script.

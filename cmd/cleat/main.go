@@ -13,12 +13,12 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 
-	"github.com/cleatnet/cleat/internal/cli"
-	"github.com/cleatnet/cleat/internal/firewall"
-	"github.com/cleatnet/cleat/internal/netavark"
-	"github.com/cleatnet/cleat/internal/ocicnitool"
-	"github.com/cleatnet/cleat/internal/plugin"
-	"github.com/cleatnet/cleat/internal/wrapper"
+	"github.com/cleatnet/cleat/internal/frontend/cli"
+	"github.com/cleatnet/cleat/internal/frontend/netavark"
+	"github.com/cleatnet/cleat/internal/frontend/ocicnitool"
+	"github.com/cleatnet/cleat/internal/frontend/plugin"
+	"github.com/cleatnet/cleat/internal/frontend/wrapper"
+	"github.com/cleatnet/cleat/internal/host/firewall"
 )
 
 func main() {

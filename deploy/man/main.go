@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/cobra/doc"
 
-	"github.com/cleatnet/cleat/internal/cli"
-	"github.com/cleatnet/cleat/internal/release"
+	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/frontend/cli"
 )
 
 func main() {

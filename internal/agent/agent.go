@@ -18,8 +18,8 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/cleatnet/cleat/internal/base/release"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/release"
 )
 
 type agent struct {

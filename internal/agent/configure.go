@@ -13,19 +13,19 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/hostgw"
+	"github.com/cleatnet/cleat/internal/agent/overlay/udp"
+	"github.com/cleatnet/cleat/internal/agent/overlay/vxlan"
+	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/etcd"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/multinet"
-	"github.com/cleatnet/cleat/internal/overlay"
-	"github.com/cleatnet/cleat/internal/overlay/hostgw"
-	"github.com/cleatnet/cleat/internal/overlay/udp"
-	"github.com/cleatnet/cleat/internal/overlay/vxlan"
-	"github.com/cleatnet/cleat/internal/overlay/wireguard"
-	"github.com/cleatnet/cleat/internal/subnetenv"
 )
 
 var backends = map[string]func(cluster.Config) (overlay.Backend, error){

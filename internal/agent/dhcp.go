@@ -9,11 +9,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/dhcp/client"
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/delegate"
-	"github.com/cleatnet/cleat/internal/dhcp"
-	"github.com/cleatnet/cleat/internal/dhcp/client"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/host/dhcp"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

@@ -20,9 +20,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/dhcp"
+	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/host/dhcp"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/release"
 )
 
 // DHCPMain is `dhcp daemon`: the renewer alone, with the reference daemon's flags. It returns the exit code.

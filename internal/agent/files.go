@@ -9,12 +9,12 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/cleatnet/cleat/internal/chain"
-	"github.com/cleatnet/cleat/internal/doctor"
-	"github.com/cleatnet/cleat/internal/install"
+	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/multinet"
-	"github.com/cleatnet/cleat/internal/overlay/wireguard"
 )
 
 // Runtimes that know cniVersions take the newest that they can, and the oldest in use knows 0.4.0.

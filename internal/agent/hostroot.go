@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	programs "github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
-	programs "github.com/cleatnet/cleat/internal/program"
 )
 
 // enterHost makes the host's root the agent's, and keeps the way to the pod's service account.

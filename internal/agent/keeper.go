@@ -9,13 +9,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/cri"
-	"github.com/cleatnet/cleat/internal/doctor"
-	"github.com/cleatnet/cleat/internal/firewall/nft"
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/install"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/agent/cri"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

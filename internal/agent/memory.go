@@ -6,7 +6,7 @@ import (
 	"runtime"
 	"runtime/debug"
 
-	"github.com/cleatnet/cleat/internal/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay"
 )
 
 const (

@@ -14,12 +14,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/etcd"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
-	"github.com/cleatnet/cleat/internal/kernel"
-	"github.com/cleatnet/cleat/internal/overlay"
-	"github.com/cleatnet/cleat/internal/subnetenv"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
 )
 
 // Each is a rule that every new connection passes.

@@ -9,10 +9,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/agent/overlay/probe"
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
-	"github.com/cleatnet/cleat/internal/kernel"
-	"github.com/cleatnet/cleat/internal/overlay/probe"
 )
 
 func backendOf(node cluster.Node) string { return cmp.Or(node.Backend, "udp") }

@@ -11,12 +11,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/devices"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/cluster/whereabouts"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/devices"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/whereabouts"
 )
 
 // questions answers what plugins ask of Kubernetes.

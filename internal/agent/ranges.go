@@ -5,10 +5,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/subnetenv"
 )
 
 // mostListed is how many ranges subnet.env lists, since each is a route in every pod.

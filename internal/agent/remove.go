@@ -8,11 +8,11 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/adopt"
-	"github.com/cleatnet/cleat/internal/attach"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/uninstall"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/uninstall"
 )
 
 // takeForRemoval fails if the agent of the overlay that the flags name is running.

@@ -7,9 +7,9 @@ import (
 	"reflect"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/dhcp/client"
-	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/agent/dhcp/client"
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

@@ -14,14 +14,14 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/attach"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
-	"github.com/cleatnet/cleat/internal/delegate"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cluster/whereabouts"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/frontend/plugin"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/multinet"
-	"github.com/cleatnet/cleat/internal/plugin"
-	"github.com/cleatnet/cleat/internal/whereabouts"
 )
 
 // secondary is the jobs for pods with several networks.

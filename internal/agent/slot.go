@@ -11,10 +11,10 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/filelock"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/subnetenv"
 )
 
 // slot makes the agent the only one of its overlay. A host can have several, each with an agent of its own.

@@ -7,11 +7,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/adopt"
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/overlay"
 )
 
 // clusterMemo is the cluster as an agent last routed it. It lets the next one carry

@@ -8,9 +8,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/program"
 )
 
 // The requests that `dhcp daemon` answers too.

@@ -9,7 +9,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/cleatnet/cleat/internal/proptest"
+	"github.com/cleatnet/cleat/internal/testkit/proptest"
 )
 
 func TestMain(m *testing.M) { proptest.Main(m, 500) }

@@ -6,7 +6,7 @@ import (
 	"math/big"
 	"net/netip"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 type poolKeys struct {

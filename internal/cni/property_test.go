@@ -14,7 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
-	"github.com/cleatnet/cleat/internal/proptest"
+	"github.com/cleatnet/cleat/internal/testkit/proptest"
 )
 
 // The seed is fixed, and -rapid.seed chooses another.

@@ -9,8 +9,8 @@ import (
 	"path"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Claim says who holds something that the firewall keys its rules by: a host

@@ -7,9 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/filelock"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Epoch is one life of RunDir, which is usually one boot. The kernel's boot ID

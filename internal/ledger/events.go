@@ -9,7 +9,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // EventKind says what happened.

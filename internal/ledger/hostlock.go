@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // A call holds the host's lock shared while it changes an attachment, and an import holds it exclusive.

@@ -3,7 +3,7 @@ package ledger
 import (
 	"strconv"
 
-	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // Locks are taken in one order: attachment, then the host's, then the node's subnet, then host-local's,

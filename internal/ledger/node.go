@@ -11,8 +11,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Node is the host's place in a cluster, as the agent last found it. It is kept

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Slot is the number of one of a host's overlays. It marks the overlay's files, rules, routes and devices.

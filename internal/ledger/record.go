@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 // Format is the newest version of the records that this release reads. A change

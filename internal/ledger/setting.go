@@ -11,8 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // Setting is a change to a link that Cleat did not make. It is recorded before it is made, and uninstalling puts it back.

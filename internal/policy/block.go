@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 // parseCIDR also takes what old API servers let through: leading zeros, which they read as decimal, and IPv4 in IPv6's mapped form.

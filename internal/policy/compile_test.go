@@ -12,11 +12,11 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/nftables/expr"
 
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/policytest"
+	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
 const here = "here"

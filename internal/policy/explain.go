@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 // Explainer says what becomes of connections, with the fixed rules and the translations on their way.

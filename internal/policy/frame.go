@@ -8,9 +8,9 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 )
 
 // The frame is the rules that no pod and no policy changes.

@@ -8,9 +8,9 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 )
 
 // Policies know a pod by its address, so each pod's link may use only the pod's own.

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 type selection struct {

@@ -6,9 +6,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 )
 
 // linkLocalOf returns the address that the kernel makes from a MAC address.

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

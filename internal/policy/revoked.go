@@ -8,9 +8,9 @@ import (
 	"github.com/google/nftables"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

@@ -8,9 +8,9 @@ import (
 
 	"github.com/google/nftables"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/firewall/nft/stmt"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 )
 
 // Settings is what the fixed rules depend on.

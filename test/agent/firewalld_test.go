@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func (n *node) startFirewalld(backend string, zones map[string]string) *nettest.Daemon {

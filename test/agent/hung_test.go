@@ -3,7 +3,7 @@ package agent
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // The holders never let go, and a lock's timeout is longer than heals waits.

@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestMain(m *testing.M) {

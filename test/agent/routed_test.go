@@ -3,7 +3,7 @@ package agent
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestRoutedPod(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/doctor"
-	"github.com/cleatnet/cleat/internal/nettest"
-	"github.com/cleatnet/cleat/internal/subnetenv"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
+	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

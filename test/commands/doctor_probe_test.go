@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const toOutside = "--probe --outside " + farV4 + " --outside [" + farV6 + "]:80"

@@ -3,7 +3,7 @@ package commands
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // wrapped is a host with no rules, whose iptables is the wrapper, on a read-only file system.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestMain(m *testing.M) {

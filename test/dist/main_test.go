@@ -11,8 +11,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
-	"github.com/cleatnet/cleat/internal/release"
+	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 var (

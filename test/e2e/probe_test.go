@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

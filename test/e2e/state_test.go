@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // state is all that a node holds for its pods.

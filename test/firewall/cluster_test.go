@@ -9,10 +9,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/attach"
-	"github.com/cleatnet/cleat/internal/firewall"
-	"github.com/cleatnet/cleat/internal/firewall/ipset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/host/firewall/ipset"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

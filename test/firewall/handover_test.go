@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/firewall/conntrack"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/conntrack"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // entriesTo lists the host's conntrack entries of a protocol that lead to an address.

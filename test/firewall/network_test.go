@@ -7,7 +7,7 @@ import (
 	"maps"
 	"net/netip"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // family has what differs between IPv4 and IPv6.

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // vpns are the routing rules that each program adds. $ip is the program for a family. All use table 52 here.

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/firewall"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func (h *host) check(when string) {

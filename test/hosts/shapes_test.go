@@ -5,7 +5,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // shape is a kind of host. Its functions do what its administrator's programs would.

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestTornFileBlocksNothing(t *testing.T) {

@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/filelock"
+	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // together runs fn for every pod at once.

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // onEachKernel runs a test as this kernel is, and with the fallbacks of an old one.

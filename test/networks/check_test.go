@@ -3,7 +3,7 @@ package networks
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestCheckLetsTheInterfaceDecideOnAThirdPartysFailure(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/multinet"
 )
 
 // cluster stands in for the agent's socket. It has every pod, and all have the same annotations.

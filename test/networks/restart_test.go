@@ -6,9 +6,9 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // The two files of a node with Multus's thick plugin in front of Calico.

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func (p *pod) routing() string {

@@ -6,7 +6,7 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestTearDownWithAnyNetns(t *testing.T) {

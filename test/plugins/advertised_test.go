@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // router is the far end of a link of the host's, and has an address beyond that link.

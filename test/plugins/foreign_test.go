@@ -7,9 +7,9 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

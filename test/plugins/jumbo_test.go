@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // wantDatagram sends one that is larger than Ethernet's frames. TCP would hide a mismatch, since it agrees on a segment size.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // second returns a second network with one plugin, and the call that makes it the container's net1.

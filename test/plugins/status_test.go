@@ -3,7 +3,7 @@ package plugins
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func status(h *nettest.Host, objects ...string) error {

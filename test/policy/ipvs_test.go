@@ -11,10 +11,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/enforce"
-	"github.com/cleatnet/cleat/internal/policy/policytest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
 // serviceOf is the address of the Service that leads to one of the lab's ends.

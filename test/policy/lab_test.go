@@ -11,13 +11,13 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/enforce"
-	"github.com/cleatnet/cleat/internal/policy/policytest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
 var seeds = flag.Uint64("seeds", 50, "how many random clusters to try, and how many loads under traffic")

@@ -10,7 +10,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/policytest"
+	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
 // Each cluster is loaded as a change to the last, and every tenth by a new compiler.

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // serves fails the test, and goes on, unless each pod has its addresses, its host port and its masquerade.

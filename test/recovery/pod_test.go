@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // pod is a container that answers on port 80.

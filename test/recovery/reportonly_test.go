@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // In report-only mode nothing makes room, so an ADD that tries again until something has would never end.

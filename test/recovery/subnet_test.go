@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // Two networks lease from the node's subnet while a cluster changes its configuration.

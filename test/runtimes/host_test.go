@@ -4,7 +4,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // Neither Debian nor conda-forge has nerdctl, so these tests make its calls themselves.

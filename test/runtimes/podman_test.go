@@ -4,7 +4,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestPodmanRun(t *testing.T) {

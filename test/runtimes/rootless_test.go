@@ -3,7 +3,7 @@ package runtimes
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestRootlessPodman(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // containerd2 returns the directory of the first release that calls STATUS, where scripts/packages.sh has unpacked it.

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/ipam"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // action reads from the model all that an operation needs, and returns what runs beside the others.

@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // allows reports whether an operation may end so. These are all the failures that anything may cause.

@@ -3,7 +3,7 @@ package torture
 import (
 	"fmt"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // failure is a broken promise. Shrinking keeps to failures of one kind.

@@ -3,7 +3,7 @@ package torture
 import (
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func (g *generator) tear() {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // machine is a host, with the faults that can befall it.

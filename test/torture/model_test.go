@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // model is what the promises say of a host. It knows how each call ended, and never reads a record.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // player runs histories on a host, and holds it to the model.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // probe is a question to a server, and who may answer it.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // gauges are what must stay flat in an agent, each with how far it wanders in one that leaks nothing.

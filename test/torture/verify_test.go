@@ -9,9 +9,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/cleatnet/cleat/internal/ipam"
-	"github.com/cleatnet/cleat/internal/kernel"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 var (

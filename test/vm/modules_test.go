@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/firewall"
+	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 // value is what Flannel keeps under a subnet's key, in its order.

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
-	"github.com/cleatnet/cleat/internal/kernel"
 )
 
 const nodesPath = "/api/v1/nodes"

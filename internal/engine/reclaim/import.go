@@ -8,11 +8,11 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/adopt"
-	"github.com/cleatnet/cleat/internal/firewall"
-	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Attachment is one container's things on one network, as the import finds them.

@@ -7,7 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 var (

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/kernel"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Observer looks at the host from the caller's namespace. What takes long to find, it keeps until Refresh.

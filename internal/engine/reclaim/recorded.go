@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
 )
 
 // Verdict judges a record. omitted, if not empty, says that its runtime no longer lists it.

@@ -7,11 +7,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/adopt"
-	"github.com/cleatnet/cleat/internal/ipam"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/host/shape"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/link"
-	"github.com/cleatnet/cleat/internal/shape"
 )
 
 // foreignAddTime is how long another program's ADD may take from its lease to its route. It takes

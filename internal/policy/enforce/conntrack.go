@@ -4,7 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/firewall/conntrack"
+	"github.com/cleatnet/cleat/internal/host/conntrack"
 )
 
 // Connection is a conntrack entry. Its Flow has the client as it set out, and the server as it answers, which is after translation.

@@ -4,7 +4,7 @@ package enforce
 import (
 	"errors"
 
-	"github.com/cleatnet/cleat/internal/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 

@@ -5,7 +5,7 @@ package api
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func (n *node) awaitPublished(address string) {

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/doctor"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // requireSoleProblem requires that the doctor finds one problem, with these words in it or its fix.

@@ -5,7 +5,7 @@ package api
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 var thin = list("multus-cni-network", `"type": "multus", "kubeconfig": "`+kubeconfig+`", "cniConf": "", "delegates": [`+routed("main", 1)+`]`)

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

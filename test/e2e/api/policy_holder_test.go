@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
-	"github.com/cleatnet/cleat/internal/policy/policytest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
 func TestPolicyOnOtherNodesGoesByTheRealHolder(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
-	"github.com/cleatnet/cleat/internal/policy/policytest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
 func TestPolicyComesBackWithNoAgent(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/nettest"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func (n *policedNode) awaitDrop(text string) {

@@ -20,7 +20,7 @@ import (
 	"sync/atomic"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // intercept shows each answer of the API server to see before the node's agent gets it, and returns the agent's flag for that.

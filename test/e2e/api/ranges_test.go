@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // register makes the node's object anew, since its subnet cannot be changed.

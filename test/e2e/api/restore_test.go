@@ -5,7 +5,7 @@ package api
 import (
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // restoreCluster goes back to the snapshot, as Kubernetes documents: with the API server stopped.

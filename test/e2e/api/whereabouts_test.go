@@ -18,7 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/nettest"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const (

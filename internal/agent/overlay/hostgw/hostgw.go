@@ -1,0 +1,40 @@
+// Package hostgw routes pods' packets as they are, between nodes on one segment.
+package hostgw
+
+import (
+	"fmt"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+)
+
+type backend struct{ host overlay.Host }
+
+// New returns the back end, which has no keys.
+func New(cluster.Config) (overlay.Backend, error) { return new(backend), nil }
+
+func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
+	tunnel := overlay.Tunnel{Type: "host-gw", Direct: true}
+	for _, family := range host.Families {
+		underlay := host.Underlays.Of(family)
+		if underlay.Public != underlay.Local {
+			return tunnel, cluster.Errorf(kernel.Pick(family, "--public-ip", "--public-ipv6"),
+				"%s is not the address of %s, and host-gw cannot cross NAT; use vxlan", underlay.Public, underlay.Name)
+		}
+		tunnel.Lanes.Of(family).MTU = underlay.MTU
+	}
+	b.host = host
+	return tunnel, nil
+}
+
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+	end, underlay := peer.Ends.Of(family), b.host.Underlays.Of(family)
+	route, adjacent := underlay.DirectRoute(*end)
+	if !adjacent {
+		return nil, fmt.Errorf("its address %s is not on the segment of %s, as host-gw needs; use vxlan with DirectRouting", end.Address, underlay.Name)
+	}
+	return []overlay.Entry{route}, nil
+}
+
+func (*backend) Close() {}

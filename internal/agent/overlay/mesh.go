@@ -1,0 +1,283 @@
+package overlay
+
+import (
+	"cmp"
+	"net/netip"
+	"reflect"
+	"slices"
+	"sync/atomic"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/host/link"
+)
+
+// Mesh keeps the kernel's entries for all peers. Only Disturbs may be called concurrently.
+type Mesh struct {
+	Backend Backend
+	// Blackhole drops packets for those of the node's addresses that no pod has.
+	Blackhole bool
+
+	host   Host
+	tunnel Tunnel
+	// configured says that the pod network is, so that a Carrier needs no route for each peer.
+	configured bool
+	// paths caches the back end's answers.
+	paths map[cluster.Node]*path
+	basis basis
+	// installed is what the kernel had after the last Sync. Unless stale, it still has.
+	installed table
+	stale     bool
+	concern   atomic.Pointer[concern]
+}
+
+type table map[place]Entry
+
+type path struct {
+	entries []Entry
+	refusal error
+	// serial is that of the last basis that had it.
+	serial int
+}
+
+// basis is what the wanted entries were made from.
+type basis struct {
+	serial int
+	own    []Entry
+	// paths counts those that have this serial.
+	paths int
+	// ends says where each identity leads.
+	ends map[identity]netip.AddrPort
+	// partial says that some entries were left out, or refused by the kernel.
+	partial bool
+}
+
+// Outcome is what a Sync did.
+type Outcome struct {
+	Networks []netip.Prefix
+	// Refusals has the reason for each peer that has no way to it, or only a part of one, by its index in the roster.
+	Refusals map[int]error
+	// Changes counts the entries written and removed. Mended are those that somebody had deleted or changed.
+	Changes int
+	Mended  []Entry
+}
+
+// Use closes the back end, if there is one, and takes another.
+func (m *Mesh) Use(backend Backend) {
+	if m.Backend != nil {
+		m.Backend.Close()
+	}
+	m.Backend, m.paths, m.installed = backend, nil, nil
+}
+
+// Raise makes or mends the devices, and has the next Sync take nothing for granted.
+func (m *Mesh) Raise(host Host) (Tunnel, error) {
+	m.stale = true
+	tunnel, err := m.Backend.Raise(host)
+	if err != nil {
+		return tunnel, err
+	}
+	if tunnel.Lanes != m.tunnel.Lanes || !reflect.DeepEqual(host.Underlays, m.host.Underlays) {
+		m.paths = nil
+	}
+	m.host, m.tunnel = host, tunnel
+	return tunnel, nil
+}
+
+// Underlays returns those of the last Raise.
+func (m *Mesh) Underlays() kernel.PerFamily[Underlay] { return m.host.Underlays }
+
+// Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
+// What is wrong with one peer is a refusal, and no error.
+func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
+	conn, err := dialRouting(m.host.Slot)
+	if err != nil {
+		return outcome, err
+	}
+	defer conn.Close()
+	outcome.Networks, outcome.Refusals = roster.admit(m.host)
+	if configured := len(roster.Networks) > 0; configured != m.configured {
+		m.configured, m.paths = configured, nil
+	}
+	own, paths := m.ownEntries(roster.Self, roster.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
+	for _, family := range m.host.Families {
+		own = append(own, m.rules(family, outcome.Networks)...)
+	}
+	add, enough := m.extend(own, paths)
+	var remove, lost []Entry
+	if !enough {
+		want, contested := m.plan(own, paths)
+		c := &concern{host: m.host, tunnel: m.tunnel, want: want}
+		m.concern.Store(c)
+		known, surplus := m.installed, []Entry(nil)
+		if m.stale {
+			if m.installed, surplus, err = m.read(conn, want); err != nil {
+				m.installed = known
+				return outcome, err
+			}
+		}
+		m.settle(c, paths, contested, outcome.Refusals)
+		add, remove = m.installed.changeTo(want)
+		remove = append(remove, surplus...)
+		for _, entry := range add {
+			if at := entry.place(); known[at] != nil && known[at] != m.installed[at] {
+				lost = append(lost, entry)
+			}
+		}
+	}
+	var refused map[Entry]error
+	if outcome.Changes, refused, err = m.apply(conn, add, remove); err == nil {
+		err = m.blame(refused, paths, outcome.Refusals)
+	}
+	outcome.Mended = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
+	if err == nil && m.stale {
+		// These are the devices of an earlier configuration.
+		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Lanes.V4.Name, m.tunnel.Lanes.V6.Name)
+	}
+	m.stale = err != nil
+	return outcome, err
+}
+
+// pathsTo returns each peer's path, or nil if it is refused, and adds the back end's refusals.
+func (m *Mesh) pathsTo(peers []cluster.Node, refusals map[int]error) []*path {
+	if len(m.paths) > 2*len(peers) || m.paths == nil {
+		m.paths = make(map[cluster.Node]*path, len(peers))
+	}
+	paths := make([]*path, len(peers))
+	for i := range peers {
+		if refusals[i] != nil {
+			continue
+		} else if way := m.pathTo(&peers[i]); way.refusal != nil {
+			refusals[i] = way.refusal
+		} else {
+			paths[i] = way
+		}
+	}
+	return paths
+}
+
+func (m *Mesh) pathTo(peer *cluster.Node) *path {
+	way := m.paths[*peer]
+	if way != nil {
+		return way
+	}
+	way = new(path)
+	for _, family := range m.host.Families {
+		if peer.Ends.Of(family).Subnet.IsValid() {
+			entries, err := m.Backend.Entries(*peer, family)
+			if !m.configured {
+				entries = append(entries, m.carried(peer.Ends.Of(family).Subnet)...)
+			}
+			if way.entries = append(way.entries, entries...); err != nil {
+				*way = path{refusal: err}
+				break
+			}
+		}
+	}
+	m.paths[*peer] = way
+	return way
+}
+
+// extend adds new peers to what is wanted, and returns their entries, so that a join costs no
+// comparison of all the others'. It is not enough if anything else has changed, or a place is taken.
+func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
+	c := m.concern.Load()
+	if c == nil || m.stale || m.basis.partial || !slices.Equal(own, m.basis.own) {
+		return nil, false
+	}
+	var kept int
+	var fresh []*path
+	for _, way := range paths {
+		if way != nil && way.serial == m.basis.serial {
+			kept++
+		} else if way != nil {
+			fresh = append(fresh, way)
+		}
+	}
+	if kept != m.basis.paths {
+		return nil, false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, way := range fresh {
+		for _, entry := range way.entries {
+			if c.want[entry.place()] != nil || !m.basis.claim(entry) {
+				return nil, false
+			}
+			c.want[entry.place()], add = entry, append(add, entry)
+		}
+		way.serial = m.basis.serial
+	}
+	m.basis.paths += len(fresh)
+	slices.SortFunc(add, orderOfMaking)
+	return add, true
+}
+
+// plan returns all that is wanted, and the identities that more than one node lays claim to.
+func (m *Mesh) plan(own []Entry, paths []*path) (want table, contested map[identity]bool) {
+	m.basis = basis{serial: m.basis.serial + 1, own: own, ends: make(map[identity]netip.AddrPort, len(m.basis.ends))}
+	want, contested = make(table, len(m.installed)), map[identity]bool{}
+	for _, entry := range own {
+		want[entry.place()] = entry
+	}
+	for _, way := range paths {
+		if way == nil {
+			continue
+		}
+		way.serial = m.basis.serial
+		m.basis.paths++
+		for _, entry := range way.entries {
+			if want[entry.place()] = entry; !m.basis.claim(entry) {
+				id, _ := identify(entry)
+				contested[id], m.basis.partial = true, true
+			}
+		}
+	}
+	return want, contested
+}
+
+func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
+	for _, family := range m.host.Families {
+		subnet, device := self.Ends.Of(family).Subnet, m.tunnel.Lanes.Of(family).Index
+		if m.Blackhole {
+			entries = append(entries, Route{Dst: subnet})
+		}
+		if device != 0 {
+			entries = append(entries, address{device, kernel.Alone(subnet.Addr())})
+		}
+		for _, network := range kernel.OfFamily(networks, family) {
+			if network != subnet {
+				entries = append(entries, m.carried(network)...)
+			}
+		}
+	}
+	return entries
+}
+
+// carried returns the routes that hand a range to a Carrier. Other back ends have none.
+func (m *Mesh) carried(dst netip.Prefix) []Entry {
+	if _, carries := m.Backend.(Carrier); !carries {
+		return nil
+	}
+	// While the device is gone, as at a restart, packets must not leave bare by the default route.
+	return []Entry{Route{Dst: dst, Link: m.tunnel.Lanes.Of(kernel.FamilyOf(dst.Addr())).Index}, Route{Dst: dst}}
+}
+
+// changeTo returns what to add and what to remove, each in the order of doing.
+func (t table) changeTo(want table) (add, remove []Entry) {
+	for at, entry := range want {
+		if t[at] != entry {
+			add = append(add, entry)
+		}
+	}
+	for at, entry := range t {
+		if want[at] == nil {
+			remove = append(remove, entry)
+		}
+	}
+	slices.SortFunc(add, orderOfMaking)
+	slices.SortFunc(remove, func(a, b Entry) int { return orderOfMaking(b, a) })
+	return add, remove
+}
+
+func orderOfMaking(a, b Entry) int { return cmp.Compare(a.place().kind, b.place().kind) }

@@ -1,0 +1,135 @@
+// Package overlay carries pods' packets between nodes. A back end makes its
+// devices and says what leads to a peer; a Mesh keeps the kernel in line with that.
+package overlay
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Backend is one way to cross between nodes. Making one changes nothing. Its methods are called one at a time.
+type Backend interface {
+	// Raise makes the devices, or adopts or mends them. It changes nothing that is right already.
+	Raise(Host) (Tunnel, error)
+	// Entries returns what leads to a peer's subnet of one family, given the last Raise.
+	// An error is the reason for refusing the peer.
+	Entries(peer cluster.Node, family kernel.Family) ([]Entry, error)
+	// Close ends what runs in this process. What is in the kernel stays.
+	Close()
+}
+
+// Carrier is a Backend whose devices take the whole network's traffic, and find the peer themselves.
+type Carrier interface {
+	Backend
+	// Remotes returns what the devices have now. One that has drifted differs from what Entries gave.
+	Remotes() ([]Remote, error)
+	// Change adds remotes, each in place of any with its subnet, and removes others.
+	Change(add, remove []Remote) error
+}
+
+// Host is the local node, as a back end needs to know it.
+type Host struct {
+	// Slot is this overlay's, and Others are those of the host's other overlays.
+	Slot   ledger.Slot
+	Others []ledger.Slot
+	// Families are those of the pods. Each has an Underlay.
+	Families  []kernel.Family
+	Underlays kernel.PerFamily[Underlay]
+	// Published is what the node published last, perhaps before a reboot.
+	Published cluster.Node
+}
+
+// sendsBy reports whether a link is an underlay.
+func (h Host) sendsBy(index int) bool {
+	return index != 0 && (index == h.Underlays.V4.Index || index == h.Underlays.V6.Index)
+}
+
+// borders reports whether a link is an underlay, or has a segment that may hold peers.
+func (h Host) borders(index int) bool {
+	on := func(segment Segment) bool { return segment.Link == index }
+	return h.sendsBy(index) || slices.ContainsFunc(h.Underlays.V4.Segments, on) || slices.ContainsFunc(h.Underlays.V6.Segments, on)
+}
+
+// Underlay is the link by which the other nodes are reached.
+type Underlay struct {
+	Device
+	MTU int
+	// Local is the node's address, on the link or on a loopback or dummy one. Public is the one that peers send to, which differs behind NAT.
+	Local, Public netip.Addr
+	// Segments are what the host reaches with no gateway, the best first.
+	Segments []Segment
+
+	steering steering
+}
+
+// Segment is a range of neighbours on a link.
+type Segment struct {
+	netip.Prefix
+	Link int
+	// Unrouted says that its route is not in the main table.
+	Unrouted bool
+}
+
+// DirectRoute returns the route that hands a peer's packets to it as they are, if it is a neighbour.
+func (u Underlay) DirectRoute(peer cluster.End) (_ Route, adjacent bool) {
+	i := slices.IndexFunc(u.Segments, func(segment Segment) bool { return segment.Contains(peer.Address) })
+	if i < 0 {
+		return Route{}, false
+	}
+	return Route{Dst: peer.Subnet, Via: peer.Address, Link: u.Segments[i].Link, OnLink: u.Segments[i].Unrouted}, true
+}
+
+// NodeSegments returns the segments of the node's own link, and those of others that hold one of the nodes.
+func (u Underlay) NodeSegments(nodes []cluster.Node) (all []netip.Prefix) {
+	for _, segment := range u.Segments {
+		if segment.Link == u.Index || slices.ContainsFunc(nodes, func(node cluster.Node) bool { return segment.Contains(node.Ends.Of(kernel.FamilyOf(u.Local)).Address) }) {
+			all = append(all, segment.Prefix)
+		}
+	}
+	return kernel.Aggregate(all)
+}
+
+// Device is a link.
+type Device struct {
+	Name  string
+	Index int
+}
+
+// Tunnel is what a back end has raised.
+type Tunnel struct {
+	// Type is the back end's name as nodes publish it.
+	Type  string
+	Lanes kernel.PerFamily[Lane]
+	// KeepsMarks says that outer packets inherit the inner ones' marks, and so must be kept from NAT.
+	KeepsMarks bool
+	// Direct says that the peers on the underlay's segments are reached with no tunnel.
+	Direct bool
+	// Unbound says that outer packets are routed before they have a source address.
+	Unbound bool
+	// Mended has a sentence for each thing that an earlier Raise had made, and this one had to make again.
+	Mended []string
+}
+
+// Lane is a tunnel's part for the pods of one family.
+type Lane struct {
+	// Device is zero where packets are routed as they are. Two lanes may share one.
+	Device
+	// MTU is the largest inner packet, and Overhead what the tunnel adds to it.
+	MTU, Overhead int
+	// Port is the tunnel's UDP port, if it has one.
+	Port uint16
+	// Data is the JSON to publish, if any.
+	Data string
+}
+
+// MTU returns the largest packet that every lane takes.
+func (t Tunnel) MTU() int {
+	if v4, v6 := t.Lanes.V4.MTU, t.Lanes.V6.MTU; v4 > 0 && v6 > 0 {
+		return min(v4, v6)
+	}
+	return max(t.Lanes.V4.MTU, t.Lanes.V6.MTU)
+}

@@ -1,0 +1,94 @@
+package probe
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/net/icmp"
+	"golang.org/x/net/ipv4"
+	"golang.org/x/net/ipv6"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+// echo is a ping whose whole packet has a size, and is not to be fragmented.
+type echo struct {
+	// from is set where the ping must be routed as the tunnel's own packets are.
+	from, to netip.Addr
+	size     int
+	answered atomic.Bool
+}
+
+const (
+	// small passes any link.
+	small = 68
+	tries = 3
+	// wait is for the answers to one try.
+	wait = 400 * time.Millisecond
+)
+
+// ping sends echoes of one family until each is answered or has had its tries.
+func ping(ctx context.Context, family kernel.Family, echoes []*echo) error {
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		// This sets the don't-fragment bit, and ignores what the kernel has learnt of the path.
+		level, option := kernel.Pick(family, unix.SOL_IP, unix.SOL_IPV6), kernel.Pick(family, unix.IP_MTU_DISCOVER, unix.IPV6_MTU_DISCOVER)
+		_ = raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, unix.IP_PMTUDISC_PROBE) })
+		return err
+	}}
+	socket, err := config.ListenPacket(ctx, kernel.Pick(family, "ip4:1", "ip6:58"), family.Any().String())
+	if err != nil {
+		return fmt.Errorf("open a socket for pings: %w", err)
+	}
+	// Each echo carries the token and its own index.
+	token := []byte(rand.Text()[:8])
+	request, reply := kernel.Pick[icmp.Type](family, ipv4.ICMPTypeEcho, ipv6.ICMPTypeEchoRequest), kernel.Pick[icmp.Type](family, ipv4.ICMPTypeEchoReply, ipv6.ICMPTypeEchoReply)
+	var listener sync.WaitGroup
+	defer listener.Wait()
+	defer socket.Close()
+	listener.Go(func() {
+		for buffer := make([]byte, 64<<10); ; {
+			size, _, err := socket.ReadFrom(buffer)
+			if err != nil {
+				return
+			}
+			if message, err := icmp.ParseMessage(reply.Protocol(), buffer[:size]); err == nil && message.Type == reply {
+				data := message.Body.(*icmp.Echo).Data
+				if len(data) >= 12 && slices.Equal(data[:8], token) && int(binary.BigEndian.Uint32(data[8:])) < len(echoes) {
+					echoes[binary.BigEndian.Uint32(data[8:])].answered.Store(true)
+				}
+			}
+		}
+	})
+	pending := func() bool { return slices.ContainsFunc(echoes, func(e *echo) bool { return !e.answered.Load() }) }
+	for try := 0; try < tries && pending(); try++ {
+		for i, e := range echoes {
+			if e.answered.Load() || ctx.Err() != nil {
+				continue
+			}
+			data := make([]byte, e.size-kernel.Pick(family, 20, 40)-8)
+			binary.BigEndian.PutUint32(data[copy(data, token):], uint32(i))
+			packet, _ := (&icmp.Message{Type: request, Body: &icmp.Echo{ID: int(binary.BigEndian.Uint16(token)), Seq: i, Data: data}}).Marshal(nil)
+			// One that cannot be sent goes unanswered, which is the finding.
+			_ = socket.SetWriteDeadline(time.Now().Add(10 * time.Millisecond))
+			source := kernel.Pick(family, (&ipv4.ControlMessage{Src: e.from.AsSlice()}).Marshal(), (&ipv6.ControlMessage{Src: e.from.AsSlice()}).Marshal())
+			_, _, _ = socket.(*net.IPConn).WriteMsgIP(packet, source, &net.IPAddr{IP: e.to.AsSlice()})
+			if i%16 == 15 {
+				time.Sleep(time.Millisecond) // A burst would overflow the socket with answers.
+			}
+		}
+		for deadline := time.Now().Add(wait); pending() && ctx.Err() == nil && time.Now().Before(deadline); {
+			time.Sleep(5 * time.Millisecond)
+		}
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,102 @@
+// Package probe finds out why packets do not reach a peer. It needs nothing of
+// the peer but answers to pings, so it works on Flannel's nodes too.
+package probe
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+)
+
+// trial is the pings for one peer: to its own address, and to the one that it has in the tunnel.
+type trial struct {
+	outerSmall, outerFull, innerSmall, innerFull *echo
+	// The path's MTU is at least passes, and less than fails.
+	passes, fails int
+}
+
+// Run probes the ends of one family, all at once, and returns a result for each. local is the node's address in it.
+func Run(ctx context.Context, local netip.Addr, lane overlay.Lane, ends []cluster.End) ([]agentapi.Probe, error) {
+	trials, needed := make([]trial, len(ends)), lane.MTU+lane.Overhead
+	family := kernel.FamilyOf(local)
+	var echoes []*echo
+	send := func(from, to netip.Addr, size int) *echo {
+		echoes = append(echoes, &echo{from: from, to: to, size: max(size, small)})
+		return echoes[len(echoes)-1]
+	}
+	for i, end := range ends {
+		t := &trials[i]
+		t.outerSmall, t.outerFull = send(local, end.Address, small), send(local, end.Address, needed)
+		if t.innerSmall, t.innerFull = t.outerSmall, t.outerFull; lane.Index != 0 {
+			t.innerSmall, t.innerFull = send(netip.Addr{}, end.Subnet.Addr(), small), send(netip.Addr{}, end.Subnet.Addr(), lane.MTU)
+		}
+	}
+	if err := ping(ctx, family, echoes); err != nil {
+		return nil, err
+	}
+	results := make([]agentapi.Probe, len(ends))
+	for i, end := range ends {
+		results[i] = agentapi.Probe{Address: end.Address, Verdict: trials[i].verdict(), Port: lane.Port, NeededMTU: needed}
+		if results[i].Verdict == agentapi.SmallMTU {
+			trials[i].passes, trials[i].fails = small+lane.Overhead, needed
+		}
+	}
+	err := measure(ctx, family, lane.Overhead, trials)
+	for i, t := range trials {
+		results[i].PathMTU = t.passes
+	}
+	return results, err
+}
+
+func (t trial) verdict() agentapi.Verdict {
+	switch outer, inner := t.outerSmall.answered.Load(), t.innerSmall.answered.Load(); {
+	case !outer && !inner:
+		return agentapi.Silent
+	case !inner:
+		return agentapi.Blocked
+	// The tunnel's full packets may arrive all the same, in fragments, which is slow and fragile.
+	case !t.innerFull.answered.Load(), outer && !t.outerFull.answered.Load():
+		return agentapi.SmallMTU
+	}
+	return agentapi.Reachable
+}
+
+// measure narrows each trial down to its path's MTU. A lost ping costs a wait, so each round tries many sizes.
+func measure(ctx context.Context, family kernel.Family, overhead int, trials []trial) error {
+	const sizesPerRound = 12
+	for {
+		var echoes []*echo
+		var settle []func()
+		for i := range trials {
+			t := &trials[i]
+			// Go by the tunnel where the peer's own address tells nothing.
+			like, less := t.outerSmall, 0
+			if t.outerSmall.answered.Load() == t.outerFull.answered.Load() {
+				like, less = t.innerSmall, overhead
+			}
+			step := max(1, (t.fails-t.passes+sizesPerRound-1)/sizesPerRound)
+			for size := t.passes + step; size < t.fails; size += step {
+				e := &echo{from: like.from, to: like.to, size: size - less}
+				echoes, settle = append(echoes, e), append(settle, func() {
+					if size < t.fails && e.answered.Load() {
+						t.passes = size
+					} else {
+						t.fails = min(t.fails, size)
+					}
+				})
+			}
+		}
+		if len(echoes) == 0 {
+			return nil
+		} else if err := ping(ctx, family, echoes); err != nil {
+			return err
+		}
+		for _, note := range settle {
+			note()
+		}
+	}
+}

@@ -1,0 +1,179 @@
+package overlay
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/link"
+)
+
+// survey is the host's own network, without the links that Cleat has made.
+type survey struct {
+	routing
+	links     map[int]netlink.Link
+	addresses candidates
+	// routes are those of every table that are direct, or wider than the pods' ranges.
+	routes kernel.PerFamily[[]netlink.Route]
+}
+
+// candidate is an address that could be the node's.
+type candidate struct {
+	link *netlink.LinkAttrs
+	addr netip.Addr
+	// detached says that the link only holds addresses, and leads nowhere.
+	detached bool
+	// single is one with no subnet that somebody has set. fleeting is one that IPv6 will replace.
+	single, fleeting bool
+	// floating is a single one on a link that has a subnet too, as keepalived and kube-vip move them between hosts.
+	floating bool
+}
+
+type candidates []candidate
+
+func (c candidates) where(test func(candidate) bool) candidates {
+	return slices.DeleteFunc(slices.Clone(c), func(one candidate) bool { return !test(one) })
+}
+
+func (c candidates) at(addr netip.Addr) candidates {
+	return c.where(func(one candidate) bool { return one.addr == addr })
+}
+
+func (c candidates) on(index int) candidates {
+	return c.where(func(one candidate) bool { return one.link.Index == index })
+}
+
+func takeSurvey(conn routing, families []kernel.Family, pods []netip.Prefix) (*survey, error) {
+	links, linksErr := kernel.Dump(netlink.LinkList)
+	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	if err := errors.Join(linksErr, err); err != nil {
+		return nil, fmt.Errorf("list links and addresses: %w", err)
+	}
+	s := &survey{routing: conn, links: map[int]netlink.Link{}}
+	for _, found := range links {
+		if !link.IsOwn(found) {
+			s.links[found.Attrs().Index] = found
+		}
+	}
+	for _, family := range families {
+		if *s.routes.Of(family), err = kernel.Dump(func() ([]netlink.Route, error) { return underlayRoutes(family, pods) }); err != nil {
+			return nil, fmt.Errorf("list routes: %w", err)
+		}
+	}
+	s.addresses = s.candidates(addresses)
+	return s, nil
+}
+
+// candidates puts the lasting addresses first.
+func (s *survey) candidates(addresses []netlink.Addr) (all candidates) {
+	type linkFamily struct {
+		index  int
+		family kernel.Family
+	}
+	hasSubnet := map[linkFamily]bool{}
+	// The flag for a secondary address also marks a temporary one.
+	lesser := func(a netlink.Addr) int { return a.Flags & (unix.IFA_F_SECONDARY | unix.IFA_F_DEPRECATED) }
+	slices.SortStableFunc(addresses, func(a, b netlink.Addr) int { return cmp.Compare(lesser(a), lesser(b)) })
+	for _, address := range addresses {
+		holder, prefix := s.links[address.LinkIndex], kernel.Prefix(address.IPNet)
+		if holder == nil || !prefix.Addr().IsGlobalUnicast() || address.Flags&unix.IFA_F_DADFAILED != 0 {
+			continue
+		} else if !prefix.IsSingleIP() && !s.bypasses(prefix, address.LinkIndex) {
+			hasSubnet[linkFamily{address.LinkIndex, kernel.FamilyOf(prefix.Addr())}] = true
+		}
+		all = append(all, candidate{
+			link: holder.Attrs(), addr: prefix.Addr(), detached: holder.Attrs().Flags&net.FlagLoopback != 0 || holder.Type() == "dummy",
+			single: prefix.IsSingleIP() && address.Flags&unix.IFA_F_PERMANENT != 0, fleeting: prefix.Addr().Is6() && lesser(address) != 0,
+		})
+	}
+	for i, one := range all {
+		all[i].floating = one.single && !one.detached && hasSubnet[linkFamily{one.link.Index, kernel.FamilyOf(one.addr)}]
+	}
+	return all
+}
+
+// bypasses reports whether a link's IPv4 default route has its gateway outside a subnet, as where a hoster gives the host a single address.
+func (s *survey) bypasses(subnet netip.Prefix, index int) bool {
+	return subnet.Addr().Is4() && slices.ContainsFunc(s.routes.V4, func(route netlink.Route) bool {
+		return route.LinkIndex == index && route.Gw != nil && route.Table == unix.RT_TABLE_MAIN && !subnet.Contains(kernel.Addr(route.Gw))
+	})
+}
+
+// underlayRoutes leaves out the thousands that lead to peers.
+func underlayRoutes(family kernel.Family, pods []netip.Prefix) (routes []netlink.Route, err error) {
+	err = netlink.RouteListFilteredIter(int(family), &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
+		if route.Type == unix.RTN_UNICAST && (isDirect(route) || kernel.Prefix(route.Dst).Bits() <= 0 || swallows(kernel.Prefix(route.Dst), pods)) {
+			routes = append(routes, route)
+		}
+		return true
+	})
+	return routes, err
+}
+
+func isDirect(route netlink.Route) bool {
+	return route.Gw == nil && route.Via == nil && len(route.MultiPath) == 0
+}
+
+// swallows reports whether dst holds one of the pods' ranges, and more.
+func swallows(dst netip.Prefix, pods []netip.Prefix) bool {
+	return slices.ContainsFunc(pods, func(pod netip.Prefix) bool { return dst.Bits() < pod.Bits() && dst.Contains(pod.Addr()) })
+}
+
+// mainDefaultLink returns the link of the main table's best default route. The kernel lists routes by metric.
+func (s *survey) mainDefaultLink(family kernel.Family) int {
+	for _, route := range *s.routes.Of(family) {
+		if route.Table != unix.RT_TABLE_MAIN || kernel.Prefix(route.Dst).Bits() > 0 {
+			continue
+		} else if len(route.MultiPath) > 0 {
+			return route.MultiPath[0].LinkIndex
+		}
+		return route.LinkIndex
+	}
+	return 0
+}
+
+// hasNeighbours is false for a VPN's link, and others that have no segment.
+func (s *survey) hasNeighbours(index int) bool {
+	return s.links[index] != nil && s.links[index].Attrs().RawFlags&(unix.IFF_NOARP|unix.IFF_POINTOPOINT|unix.IFF_LOOPBACK) == 0
+}
+
+// wayOut returns how the kernel sends to the world. It passes over a VPN that has taken that from the default route's link.
+func (s *survey) wayOut(family kernel.Family, from netip.Addr) nextHop {
+	hop := s.lookUp(*link.Elsewhere.Of(family), from, 0)
+	if own := s.mainDefaultLink(family); own != 0 && own != hop.link && !s.hasNeighbours(hop.link) {
+		hop = s.lookUp(*link.Elsewhere.Of(family), from, own)
+		hop.link = own
+	}
+	return hop
+}
+
+// segments returns what is reached with no gateway: on the uplink in any table, and on other links where the kernel agrees.
+func (s *survey) segments(local netip.Addr, uplink int) (all []Segment) {
+	for _, route := range *s.routes.Of(kernel.FamilyOf(local)) {
+		segment := Segment{Prefix: kernel.Prefix(route.Dst), Link: route.LinkIndex, Unrouted: route.Table != unix.RT_TABLE_MAIN}
+		if !isDirect(route) || segment.Addr().IsLinkLocalUnicast() {
+			continue
+		}
+		reached := func(addr netip.Addr) bool {
+			hop := s.lookUp(addr, local, 0)
+			return hop.direct && hop.link == segment.Link
+		}
+		if segment.Link == uplink || s.hasNeighbours(segment.Link) && segment.Bits() > 0 && !segment.IsSingleIP() &&
+			(reached(segment.Addr().Next()) || reached(kernel.LastOf(segment.Prefix).Prev())) {
+			all = append(all, segment)
+		}
+	}
+	// The narrowest comes first, and of equal ones that of the uplink, and then that of the main table.
+	last := func(is bool) int { return map[bool]int{true: 1}[is] }
+	slices.SortStableFunc(all, func(a, b Segment) int {
+		return cmp.Or(b.Bits()-a.Bits(), last(a.Link != uplink)-last(b.Link != uplink), last(a.Unrouted)-last(b.Unrouted))
+	})
+	return all
+}

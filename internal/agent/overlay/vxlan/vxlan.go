@@ -1,0 +1,171 @@
+// Package vxlan carries pods' packets in the kernel's VXLAN devices, as Flannel's peers expect them.
+package vxlan
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// defaultPort is the kernel's, which is older than the standard's.
+const defaultPort = 8472
+
+type backend struct {
+	VNI                          uint32
+	Port, MTU                    uint16
+	GBP, Learning, DirectRouting bool
+
+	host   overlay.Host
+	tunnel overlay.Tunnel
+	// macs are the devices' addresses, which never change once peers may know them.
+	macs kernel.PerFamily[overlay.MAC]
+}
+
+// New returns the back end that config describes.
+func New(config cluster.Config) (overlay.Backend, error) {
+	b := &backend{VNI: 1}
+	if err := cluster.Decode("Backend.", config.Backend, b); err != nil {
+		return nil, err
+	} else if b.VNI >= 1<<24 {
+		return nil, cluster.Errorf("Backend.VNI", "%d is more than the %d that VXLAN has room for", b.VNI, 1<<24-1)
+	}
+	return b, nil
+}
+
+func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
+	tunnel := overlay.Tunnel{Type: "vxlan", KeepsMarks: true, Direct: b.DirectRouting}
+	for _, family := range host.Families {
+		lane := tunnel.Lanes.Of(family)
+		// Outer IP, UDP (8), VXLAN (8) and inner Ethernet (14).
+		lane.Name, lane.Overhead = fmt.Sprintf("flannel%s.%d", kernel.Pick(family, "", "-v6"), b.VNI), kernel.Pick(family, 20, 40)+30
+		if len(lane.Name) >= unix.IFNAMSIZ {
+			return tunnel, cluster.Errorf("Backend.VNI", "the device's name, %s, would be longer than the 15 bytes that Linux allows; use a smaller number", lane.Name)
+		}
+		if lane.MTU, err = overlay.InnerMTU(b.MTU, *host.Underlays.Of(family), lane.Overhead, family); err != nil {
+			return tunnel, err
+		}
+	}
+	for _, family := range host.Families {
+		raisedBefore := *b.macs.Of(family) != overlay.MAC{}
+		wrong, err := b.raise(family, host, tunnel.Lanes.Of(family))
+		if err != nil {
+			return tunnel, err
+		} else if raisedBefore {
+			tunnel.Mended = append(tunnel.Mended, wrong...)
+		}
+	}
+	b.host, b.tunnel = host, tunnel
+	return tunnel, nil
+}
+
+// raise completes a lane, and returns what was wrong with its device.
+func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.Lane) (wrong []string, _ error) {
+	found, err := link.Named(lane.Name)
+	device, isVXLAN := found.(*netlink.Vxlan)
+	switch {
+	case err != nil:
+		return nil, err
+	case found != nil && !isVXLAN:
+		return nil, fmt.Errorf("the link %s is a %s, not a VXLAN device; delete it, or set another VNI", lane.Name, found.Type())
+	case found != nil && slices.ContainsFunc(host.Others, func(other ledger.Slot) bool { return link.IsTunnelOf(other, found) }):
+		return nil, cluster.Errorf("Backend.VNI", "%s belongs to another overlay of this host; give each a VNI of its own", lane.Name)
+	}
+	mac, underlay := b.macs.Of(family), host.Underlays.Of(family)
+	if isVXLAN {
+		*mac = cmp.Or(*mac, overlay.MAC(device.HardwareAddr))
+	}
+	published, _ := parseData(host.Published.Ends.Of(family).Data)
+	*mac = cmp.Or(*mac, published, overlay.MAC(link.RandomMAC()))
+
+	want := &netlink.Vxlan{
+		LinkAttrs: netlink.NewLinkAttrs(), VxlanId: int(b.VNI), VtepDevIndex: underlay.Index, SrcAddr: underlay.Local.AsSlice(),
+		Port: int(b.Port), GBP: b.GBP, Learning: b.Learning, UDPCSum: true,
+	}
+	// An address that is given at creation is one that udev leaves alone.
+	want.Name, want.MTU, want.HardwareAddr = lane.Name, lane.MTU, mac[:]
+	if !isVXLAN || !serves(device, want) {
+		if wrong = []string{lane.Name + " was gone"}; isVXLAN {
+			wrong = []string{lane.Name + " no longer fitted the link " + underlay.Name}
+			if err := link.Delete(link.Identify(device)); err != nil {
+				return nil, err
+			}
+		}
+		if device, err = create(want); err != nil {
+			return nil, err
+		}
+	}
+	if !slices.Equal(device.HardwareAddr, mac[:]) {
+		wrong = append(wrong, fmt.Sprintf("%s had the MAC address %s", lane.Name, device.HardwareAddr))
+		if err := netlink.LinkSetHardwareAddr(device, mac[:]); err != nil {
+			return nil, fmt.Errorf("give %s its MAC address back: %w", lane.Name, err)
+		}
+	}
+	more, err := link.RaiseTunnel(host.Slot, device, lane.MTU)
+	if len(wrong) == 0 {
+		wrong = more
+	}
+	// Flannel finds its own address by cutting up this text, so the shape must be exact.
+	lane.Index, lane.Port, lane.Data = device.Index, uint16(device.Port), fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, b.VNI, *mac)
+	return wrong, err
+}
+
+// serves lets a device keep its link. That bounds its MTU, and has no say in how packets to peers are routed.
+func serves(have, want *netlink.Vxlan) bool {
+	return have.VxlanId == want.VxlanId && (have.VtepDevIndex == want.VtepDevIndex || have.MTU == want.MTU) && have.SrcAddr.Equal(want.SrcAddr) &&
+		have.Port == cmp.Or(want.Port, defaultPort) && have.GBP == want.GBP && have.Learning == want.Learning
+}
+
+func create(want *netlink.Vxlan) (*netlink.Vxlan, error) {
+	want.Port = cmp.Or(want.Port, defaultPort)
+	switch err := netlink.LinkAdd(want); {
+	case errors.Is(err, unix.EOPNOTSUPP):
+		return nil, fmt.Errorf("create %s: %w; load the kernel module vxlan", want.Name, err)
+	case errors.Is(err, unix.EEXIST):
+		return nil, fmt.Errorf("create %s: another device has VNI %d on port %d; delete it, or set another VNI", want.Name, want.VxlanId, want.Port)
+	case err != nil:
+		return nil, fmt.Errorf("create %s: %w", want.Name, err)
+	}
+	return want, nil
+}
+
+func parseData(text string) (overlay.MAC, error) {
+	var data struct{ VtepMAC string }
+	_ = json.Unmarshal([]byte(text), &data) // Whatever is wrong leaves no address.
+	mac, err := net.ParseMAC(data.VtepMAC)
+	if err != nil || len(mac) != len(overlay.MAC{}) || mac[0]&1 != 0 || slices.Max(mac) == 0 {
+		return overlay.MAC{}, fmt.Errorf("its back-end data %.80q has no unicast VtepMAC", text)
+	}
+	return overlay.MAC(mac), nil
+}
+
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+	end, underlay, device := peer.Ends.Of(family), b.host.Underlays.Of(family), b.tunnel.Lanes.Of(family).Index
+	if route, adjacent := underlay.DirectRoute(*end); adjacent && b.DirectRouting {
+		return []overlay.Entry{route}, nil
+	}
+	mac, err := parseData(end.Data)
+	if err != nil {
+		return nil, err
+	} else if mac == *b.macs.Of(family) {
+		return nil, fmt.Errorf("it publishes this node's VtepMAC, %s; if one is a clone of the other, delete its tunnel device and what it publishes", mac)
+	}
+	return []overlay.Entry{
+		overlay.Neighbour{Link: device, Addr: end.Subnet.Addr(), MAC: mac},
+		overlay.Forwarding{Link: device, MAC: mac, To: end.Address},
+		overlay.Route{Dst: end.Subnet, Via: end.Subnet.Addr(), Link: device, OnLink: true},
+	}, nil
+}
+
+func (*backend) Close() {}

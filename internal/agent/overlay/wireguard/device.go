@@ -1,0 +1,168 @@
+package wireguard
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// engine is an implementation of WireGuard, for one device.
+type engine interface {
+	read() (*wgtypes.Device, error)
+	configure(wgtypes.Config) error
+	// follow tells it the link's MTU, and whether the node's addresses have changed.
+	follow(mtu int, moved bool) error
+	// stopped reports whether it has ended of itself.
+	stopped() bool
+	close()
+}
+
+// device is one WireGuard link, whichever engine runs it.
+type device struct {
+	overlay.Device
+	slot  ledger.Slot
+	port  uint16
+	terms terms
+
+	engine engine
+	peers  *peers
+	// last is what the last good raise had.
+	last struct {
+		index, mtu int
+		private    wgtypes.Key
+		locals     kernel.PerFamily[netip.Addr]
+	}
+}
+
+// raise makes or adopts the device, changes only what is wrong with it, and returns what it had to mend.
+func (d *device) raise(private wgtypes.Key, mtu int, locals kernel.PerFamily[netip.Addr]) (mended []string, err error) {
+	found, err := link.Named(d.Name)
+	if err != nil {
+		return nil, err
+	}
+	if d.engine == nil || found == nil || found.Attrs().Index != d.Index || d.engine.stopped() {
+		if found, err = d.open(); err != nil {
+			return nil, err
+		}
+	}
+	state, err := d.survey()
+	if err != nil {
+		return nil, err
+	}
+	var config wgtypes.Config
+	// WireGuard clamps a private key, so only the public ones can be compared.
+	if state.PublicKey != private.PublicKey() {
+		if config.PrivateKey = &private; private == d.last.private {
+			mended = append(mended, d.Name+" had another private key")
+		}
+	}
+	if state.ListenPort != int(d.port) {
+		config.ListenPort, mended = new(int(d.port)), append(mended, fmt.Sprintf("%s listened on port %d", d.Name, state.ListenPort))
+	}
+	if config.PrivateKey != nil || config.ListenPort != nil {
+		if err := d.configure(config); err != nil {
+			return nil, err
+		}
+	}
+	wrong, err := link.RaiseTunnel(d.slot, found, mtu)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.engine.follow(mtu, d.last.index == d.Index && d.last.locals != locals); err != nil {
+		return nil, fmt.Errorf("move %s to the node's new address: %w", d.Name, err)
+	}
+	switch {
+	case d.last.index == 0:
+		mended = nil
+	case d.last.index != d.Index:
+		mended = []string{d.Name + " was gone"}
+	case d.last.mtu == mtu:
+		mended = append(mended, wrong...)
+	}
+	d.last.index, d.last.mtu, d.last.private, d.last.locals = d.Index, mtu, private, locals
+	return mended, nil
+}
+
+// open starts an engine: the kernel's if it can, else the embedded one.
+func (d *device) open() (netlink.Link, error) {
+	d.close()
+	opened, err := openKernel(d.Name)
+	if errors.Is(err, errNotInKernel) {
+		if opened, err = openEmbedded(d.Name); err == nil && d.Index == 0 {
+			slog.Info("running WireGuard in the agent, which is slower than the kernel's module and stops with the agent", "device", d.Name)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	found, err := link.Named(d.Name)
+	if found == nil {
+		opened.close()
+		return nil, cmp.Or(err, errors.New(d.Name+" was deleted as soon as it was made"))
+	}
+	d.engine, d.Index = opened, found.Attrs().Index
+	// The old table tells the next survey whose sessions went with the old device. The embedded engine greets all by itself.
+	if _, greets := opened.(*embedded); greets || d.peers == nil {
+		d.peers = newPeers(d.Index, d.terms)
+	}
+	d.peers.link = d.Index
+	return found, nil
+}
+
+// survey reads the device, brings the table of peers in line with it, and removes peers that lead nowhere.
+func (d *device) survey() (*wgtypes.Device, error) {
+	if d.engine == nil {
+		return nil, fmt.Errorf("read %s: the device has not been made", d.Name)
+	}
+	state, err := d.engine.read()
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", d.Name, err)
+	}
+	if idle := d.peers.observe(state.Peers, time.Now()); len(idle) > 0 {
+		err = d.configure(wgtypes.Config{Peers: idle})
+	}
+	return state, err
+}
+
+func (d *device) change(add, remove []overlay.Remote) error {
+	if len(add)+len(remove) == 0 {
+		return nil
+	}
+	if d.engine == nil {
+		return fmt.Errorf("change the peers of %s: the device has not been made", d.Name)
+	}
+	changes := d.peers.change(add, remove, time.Now())
+	err := d.configure(wgtypes.Config{Peers: changes})
+	if err != nil {
+		d.peers.doubt(changes)
+	}
+	return err
+}
+
+func (d *device) configure(config wgtypes.Config) error {
+	if err := d.engine.configure(config); errors.Is(err, unix.EADDRINUSE) {
+		return fmt.Errorf("configure %s: %w; stop the program or device that has UDP port %d, or set another Backend.ListenPort or ListenPortV6", d.Name, err, d.port)
+	} else if err != nil {
+		return fmt.Errorf("configure %s: %w", d.Name, err)
+	}
+	return nil
+}
+
+func (d *device) close() {
+	if d.engine != nil {
+		d.engine.close()
+		d.engine = nil
+	}
+}

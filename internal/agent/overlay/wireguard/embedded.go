@@ -1,0 +1,160 @@
+package wireguard
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/conn"
+	wg "golang.zx2c4.com/wireguard/device"
+	"golang.zx2c4.com/wireguard/tun"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay/tundev"
+)
+
+const (
+	greetings     = 4
+	greetingPause = 150 * time.Millisecond
+)
+
+// embedded is wireguard-go on a TUN device, which goes with the agent.
+type embedded struct {
+	*wg.Device
+	link *toldTUN
+	// control is the socket for the wg program, if it could be made.
+	control  net.Listener
+	greeting sync.Once
+}
+
+// toldTUN is a TUN device that is told its MTU, by which WireGuard limits its padding.
+type toldTUN struct {
+	tun.Device
+	mtu    atomic.Int32
+	events chan tun.Event
+}
+
+func (t *toldTUN) MTU() (int, error)        { return int(t.mtu.Load()), nil }
+func (t *toldTUN) Events() <-chan tun.Event { return t.events }
+
+// fragmenting is a socket that gets through a path narrower than the link. The library
+// sends bursts as one, which the kernel refuses there. It fragments only single datagrams.
+type fragmenting struct{ conn.Bind }
+
+func (f fragmenting) Send(packets [][]byte, to conn.Endpoint) error {
+	err := f.Bind.Send(packets, to)
+	if len(packets) == 1 || !errors.Is(err, unix.EMSGSIZE) && !errors.Is(err, unix.EINVAL) {
+		return err
+	}
+	// The peer drops as replays any that did go out.
+	for i := range packets {
+		if err := f.Bind.Send(packets[i:i+1], to); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func openEmbedded(name string) (engine, error) {
+	device, err := tundev.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	e := &embedded{link: &toldTUN{Device: device, events: make(chan tun.Event)}}
+	e.Device = wg.NewDevice(e.link, fragmenting{conn.NewDefaultBind()}, &wg.Logger{Verbosef: wg.DiscardLogf, Errorf: warner(name)})
+	e.control = serveControl(name, e.Device)
+	return e, nil
+}
+
+// warner logs one error a minute at most, since the library reports every packet that it fails to send.
+func warner(name string) func(string, ...any) {
+	var last atomic.Pointer[time.Time]
+	return func(format string, args ...any) {
+		if before := last.Load(); (before == nil || time.Since(*before) > time.Minute) && last.CompareAndSwap(before, new(time.Now())) {
+			slog.Warn("WireGuard reports an error", "device", name, "error", fmt.Sprintf(format, args...))
+		}
+	}
+}
+
+func (e *embedded) read() (*wgtypes.Device, error) {
+	text, err := e.IpcGet()
+	if err != nil {
+		return nil, err
+	}
+	return decodeDevice(text)
+}
+
+func (e *embedded) configure(config wgtypes.Config) error {
+	if err := e.IpcSet(encodeConfig(config)); err != nil {
+		return err
+	}
+	if err := e.Up(); err != nil {
+		return err
+	}
+	if len(config.Peers) > 0 {
+		e.greeting.Do(func() { go e.greet() })
+	}
+	return nil
+}
+
+// greet shakes hands with the first peers. They may hold sessions that ended with
+// the last agent, and would send into those for 15 s before they asked for new ones.
+//
+// Handshakes that cross undo each other, and WireGuard retries only after 5 s.
+// So greet tries again sooner, at times that two nodes will not share.
+func (e *embedded) greet() {
+	for round := range greetings {
+		state, err := e.read()
+		if err != nil {
+			return
+		}
+		for _, known := range state.Peers {
+			if peer := e.LookupPeer(wg.NoisePublicKey(known.PublicKey)); peer != nil && known.LastHandshakeTime.IsZero() {
+				if round > 0 {
+					peer.ExpireCurrentKeypairs() // It has none, but this lifts the wait.
+				}
+				_ = peer.SendHandshakeInitiation(false) // The library logs a failure.
+			}
+		}
+		pause := greetingPause << round
+		select {
+		case <-e.Wait():
+			return
+		case <-time.After(pause + rand.N(pause)):
+		}
+	}
+}
+
+func (e *embedded) follow(mtu int, moved bool) error {
+	if e.link.mtu.Swap(int32(mtu)) != int32(mtu) {
+		e.link.events <- tun.EventMTUUpdate
+	}
+	if moved {
+		// This forgets the source address that each peer was last answered from.
+		return e.BindUpdate()
+	}
+	return nil
+}
+
+func (e *embedded) stopped() bool {
+	select {
+	case <-e.Wait():
+		return true
+	default:
+		return false
+	}
+}
+
+func (e *embedded) close() {
+	if e.control != nil {
+		_ = e.control.Close()
+	}
+	e.Close()
+	close(e.link.events)
+}

@@ -1,0 +1,199 @@
+package wireguard
+
+import (
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	wg "golang.zx2c4.com/wireguard/device"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+// peers translates between remotes, which go by subnet, and a device's peers, which go by key.
+// It decides, and touches no device.
+type peers struct {
+	link     int
+	terms    terms
+	byKey    map[wgtypes.Key]*peer
+	bySubnet map[netip.Prefix]*peer
+	// lost says when the device lost a key's session, which the other end may still hold.
+	lost map[wgtypes.Key]time.Time
+}
+
+type peer struct {
+	key wgtypes.Key
+	// claims are the remotes with this key, oldest first. A key has one endpoint, so
+	// those that name another than the first are held back until the first has gone.
+	claims []overlay.Remote
+	// endpoint and allowed are what the device was given. Its endpoint may have roamed since.
+	endpoint netip.AddrPort
+	allowed  []netip.Prefix
+	// inherited is the last handshake of a peer that was found on the device.
+	inherited time.Time
+}
+
+func newPeers(link int, terms terms) *peers {
+	return &peers{link: link, terms: terms, byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}, lost: map[wgtypes.Key]time.Time{}}
+}
+
+// alive reports whether the session that a handshake began can still be in use.
+func alive(handshake, now time.Time) bool { return now.Sub(handshake) < wg.RejectAfterTime }
+
+func (t *peers) list() (remotes []overlay.Remote) {
+	for _, p := range t.byKey {
+		remotes = append(remotes, p.claims...)
+	}
+	return remotes
+}
+
+// observe replaces what the table believes with what the device has, where they differ.
+// It returns the removal of peers with no subnet, as Flannel leaves when a key is replaced.
+func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.PeerConfig) {
+	believed := t.byKey
+	t.byKey, t.bySubnet = make(map[wgtypes.Key]*peer, len(found)), make(map[netip.Prefix]*peer, len(found))
+	for _, live := range found {
+		if len(live.AllowedIPs) == 0 {
+			idle = append(idle, wgtypes.PeerConfig{PublicKey: live.PublicKey, Remove: true})
+			continue
+		}
+		p := t.reconcile(believed[live.PublicKey], live, now)
+		t.byKey[p.key] = p
+		for _, subnet := range p.allowed {
+			t.bySubnet[subnet] = p
+		}
+	}
+	maps.DeleteFunc(t.lost, func(_ wgtypes.Key, when time.Time) bool { return !alive(when, now) })
+	for key := range believed {
+		if t.byKey[key] == nil {
+			t.lost[key] = now
+		}
+	}
+	// A claim that is held back lapses if the device gives its subnet to another key.
+	for _, p := range t.byKey {
+		p.claims = slices.DeleteFunc(p.claims, func(claim overlay.Remote) bool {
+			if t.bySubnet[claim.Subnet] == nil {
+				t.bySubnet[claim.Subnet] = p
+			}
+			return t.bySubnet[claim.Subnet] != p
+		})
+	}
+	return idle
+}
+
+// reconcile returns believed, which may be nil, if the device agrees with it. Otherwise it describes live.
+func (t *peers) reconcile(believed *peer, live wgtypes.Peer, now time.Time) *peer {
+	p := &peer{key: live.PublicKey}
+	for _, allowed := range live.AllowedIPs {
+		p.allowed = append(p.allowed, kernel.Prefix(&allowed))
+	}
+	if live.Endpoint != nil {
+		p.endpoint = netip.AddrPortFrom(kernel.Addr(live.Endpoint.IP), uint16(live.Endpoint.Port))
+	}
+	agreed := t.terms == terms{live.PresharedKey, live.PersistentKeepaliveInterval}
+	switch {
+	case agreed && believed == nil:
+		p.inherited = live.LastHandshakeTime
+	case agreed && len(p.allowed) == len(believed.allowed) && within(p.allowed, believed.allowed) &&
+		believed.endpoint.IsValid() && (p.endpoint == believed.endpoint || alive(live.LastHandshakeTime, now)):
+		// While a session lives, WireGuard knows better than the cluster where the peer is.
+		return believed
+	default:
+		// With no endpoint its remotes equal none that is wanted, and so are all given again.
+		p.endpoint = netip.AddrPort{}
+	}
+	for _, subnet := range p.allowed {
+		p.claims = append(p.claims, overlay.Remote{Link: t.link, Subnet: subnet, Endpoint: p.endpoint, Key: p.key})
+	}
+	return p
+}
+
+func within(some, all []netip.Prefix) bool {
+	return !slices.ContainsFunc(some, func(prefix netip.Prefix) bool { return !slices.Contains(all, prefix) })
+}
+
+// change records the remotes, and returns what to tell the device. It visits only the keys concerned.
+func (t *peers) change(add, remove []overlay.Remote, now time.Time) (changes []wgtypes.PeerConfig) {
+	touched := map[*peer]bool{}
+	release := func(p *peer, subnet netip.Prefix) {
+		p.claims = slices.DeleteFunc(p.claims, func(claim overlay.Remote) bool { return claim.Subnet == subnet })
+		delete(t.bySubnet, subnet)
+		touched[p] = true
+	}
+	for _, remote := range add {
+		p := t.byKey[remote.Key]
+		if p == nil {
+			p = &peer{key: remote.Key}
+			t.byKey[p.key] = p
+		}
+		if old := t.bySubnet[remote.Subnet]; old != nil && old != p {
+			release(old, remote.Subnet)
+		}
+		if i := slices.IndexFunc(p.claims, func(claim overlay.Remote) bool { return claim.Subnet == remote.Subnet }); i >= 0 {
+			p.claims[i] = remote
+		} else {
+			p.claims = append(p.claims, remote)
+		}
+		t.bySubnet[remote.Subnet], touched[p] = p, true
+	}
+	for _, remote := range remove {
+		if p := t.bySubnet[remote.Subnet]; p != nil && slices.Contains(p.claims, remote) {
+			release(p, remote.Subnet)
+		}
+	}
+	for p := range touched {
+		config := t.settle(p, now)
+		if !config.Remove && alive(t.lost[p.key], now) {
+			// The peer would send into the lost session for 15 s. Turning keepalives on is the way to ask for a handshake.
+			greeting := config
+			greeting.PersistentKeepaliveInterval = new(time.Minute)
+			changes = append(changes, greeting)
+			delete(t.lost, p.key)
+		}
+		changes = append(changes, config)
+	}
+	return changes
+}
+
+// settle returns what makes the device follow a peer's claims. It keeps the peer's session.
+func (t *peers) settle(p *peer, now time.Time) wgtypes.PeerConfig {
+	if len(p.claims) == 0 {
+		delete(t.byKey, p.key)
+		t.lost[p.key] = now
+		return wgtypes.PeerConfig{PublicKey: p.key, Remove: true}
+	}
+	config := wgtypes.PeerConfig{PublicKey: p.key, PresharedKey: &t.terms.psk, PersistentKeepaliveInterval: &t.terms.keepalive}
+	first := p.claims[0]
+	var allowed []netip.Prefix
+	for _, claim := range p.claims {
+		if claim.Endpoint != first.Endpoint {
+			slog.Error("two nodes publish one WireGuard key, so the second is cut off and may disturb the first; delete the key file on one and restart its agent, or remove the one that is gone",
+				"key", p.key.String(), "first", first.String(), "second", claim.String(), "file", KeyFile())
+			continue
+		}
+		allowed = append(allowed, claim.Subnet)
+		config.AllowedIPs = append(config.AllowedIPs, *kernel.IPNet(claim.Subnet))
+	}
+	// Replacing drops packets for a moment, so it is done only to take a subnet away.
+	config.ReplaceAllowedIPs = !within(p.allowed, allowed)
+	// A working peer that was adopted has roamed to where it is.
+	if first.Endpoint != p.endpoint && first.Endpoint.IsValid() && !alive(p.inherited, now) {
+		config.Endpoint = net.UDPAddrFromAddrPort(first.Endpoint)
+	}
+	p.endpoint, p.allowed, p.inherited = first.Endpoint, allowed, time.Time{}
+	return config
+}
+
+// doubt notes that the device may have missed these changes, so that the next observe trusts none of them.
+func (t *peers) doubt(changes []wgtypes.PeerConfig) {
+	for _, change := range changes {
+		if p := t.byKey[change.PublicKey]; p != nil {
+			p.endpoint = netip.AddrPort{}
+		}
+	}
+}

@@ -1,0 +1,151 @@
+package wireguard
+
+import (
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.zx2c4.com/wireguard/conn"
+	wg "golang.zx2c4.com/wireguard/device"
+	"golang.zx2c4.com/wireguard/tun/tuntest"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+	"pgregory.net/rapid"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+func remote(subnet, address, key byte) overlay.Remote {
+	return overlay.Remote{
+		Subnet:   netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, subnet, 0}), 24),
+		Endpoint: netip.AddrPortFrom(netip.AddrFrom4([4]byte{192, 0, 2, address}), 51820),
+		Key:      [32]byte{key},
+	}
+}
+
+func bySubnet(remotes []overlay.Remote) map[netip.Prefix]overlay.Remote {
+	indexed := map[netip.Prefix]overlay.Remote{}
+	for _, r := range remotes {
+		indexed[r.Subnet] = r
+	}
+	return indexed
+}
+
+// offline is wireguard-go with no link and no socket.
+type offline struct{ *embedded }
+
+func (o offline) configure(config wgtypes.Config) error { return o.IpcSet(encodeConfig(config)) }
+
+// TestDeviceConverges changes what is wanted, tampers and restarts at random, against the real wireguard-go.
+func TestDeviceConverges(t *testing.T) {
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	link := &toldTUN{Device: tuntest.NewChannelTUN().TUN()}
+	engine := offline{&embedded{Device: wg.NewDevice(link, conn.NewDefaultBind(), wg.NewLogger(wg.LogLevelSilent, ""))}}
+	defer engine.Close()
+	agreed := terms{wgtypes.Key{9}, 25 * time.Second}
+	small := rapid.ByteRange(1, 4)
+	rapid.Check(t, func(t *rapid.T) {
+		must := func(err error) {
+			if err != nil {
+				t.Fatal(err)
+			}
+		}
+		engine.RemoveAllPeers()
+		d, want := device{engine: engine, peers: newPeers(0, agreed)}, map[netip.Prefix]overlay.Remote{}
+		for range 12 {
+			r := remote(small.Draw(t, "subnet"), small.Draw(t, "address"), small.Draw(t, "key"))
+			switch rapid.SampledFrom([]string{"add", "add", "remove", "tamper", "restart"}).Draw(t, "step") {
+			case "add":
+				want[r.Subnet] = r
+			case "remove":
+				delete(want, r.Subnet)
+			case "tamper":
+				must(engine.configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{rapid.SampledFrom([]wgtypes.PeerConfig{
+					{PublicKey: r.Key, Remove: true},
+					{PublicKey: r.Key, PresharedKey: new(wgtypes.Key)},
+					{PublicKey: r.Key, Endpoint: net.UDPAddrFromAddrPort(r.Endpoint)},
+					{PublicKey: r.Key, AllowedIPs: []net.IPNet{*kernel.IPNet(r.Subnet)}},
+				}).Draw(t, "how")}}))
+			case "restart":
+				d.peers = newPeers(0, agreed)
+			}
+			_, err := d.survey()
+			must(err)
+			have := bySubnet(d.peers.list())
+			add := slices.DeleteFunc(slices.Collect(maps.Values(want)), func(r overlay.Remote) bool { return have[r.Subnet] == r })
+			remove := slices.DeleteFunc(d.peers.list(), func(r overlay.Remote) bool { return want[r.Subnet].Subnet.IsValid() })
+			slices.SortFunc(add, func(a, b overlay.Remote) int { return a.Subnet.Compare(b.Subnet) })
+			must(d.change(add, remove))
+
+			state, err := d.survey()
+			must(err)
+			if got := bySubnet(d.peers.list()); !maps.Equal(got, want) {
+				t.Fatalf("remotes are %v, want %v", got, want)
+			}
+			// Each key has one endpoint, and exactly the subnets that are wanted there.
+			keys := map[wgtypes.Key]bool{}
+			for _, r := range want {
+				keys[r.Key] = true
+			}
+			for _, live := range state.Peers {
+				var got, wanted []netip.Prefix
+				for _, allowed := range live.AllowedIPs {
+					got = append(got, kernel.Prefix(&allowed))
+				}
+				for _, r := range want {
+					if r.Key == live.PublicKey && r.Endpoint.String() == live.Endpoint.String() {
+						wanted = append(wanted, r.Subnet)
+					}
+				}
+				if len(got) == 0 || len(got) != len(wanted) || !within(got, wanted) || live.PresharedKey != agreed.psk || len(state.Peers) != len(keys) {
+					t.Fatalf("the device has %v, want %v", state.Peers, want)
+				}
+			}
+		}
+	})
+}
+
+func TestSharedKeyStaysWithTheFirst(t *testing.T) {
+	table, first, clone := newPeers(0, terms{}), remote(1, 1, 1), remote(2, 2, 1)
+	table.change([]overlay.Remote{first}, nil, time.Now())
+	if got := table.change([]overlay.Remote{clone}, nil, time.Now())[0]; got.Endpoint != nil || got.ReplaceAllowedIPs || len(got.AllowedIPs) != 1 {
+		t.Errorf("the clone changed the first's peer: %+v", got)
+	}
+	if got := table.change(nil, []overlay.Remote{first}, time.Now())[0]; got.Remove || got.Endpoint.String() != clone.Endpoint.String() {
+		t.Errorf("the clone did not take over: %+v", got)
+	}
+}
+
+func TestRoamingIsLeftAloneWhileTheSessionLives(t *testing.T) {
+	table, published, now := newPeers(0, terms{}), remote(1, 1, 1), time.Now()
+	roamed := []wgtypes.Peer{{
+		PublicKey: published.Key, Endpoint: net.UDPAddrFromAddrPort(remote(1, 2, 1).Endpoint),
+		AllowedIPs: []net.IPNet{*kernel.IPNet(published.Subnet)}, LastHandshakeTime: now,
+	}}
+	table.observe(roamed, now)
+	if got := table.change([]overlay.Remote{published}, nil, now)[0]; got.Endpoint != nil || got.ReplaceAllowedIPs {
+		t.Errorf("adopting disturbed the peer: %+v", got)
+	}
+	if table.observe(roamed, now.Add(time.Minute)); table.list()[0] != published {
+		t.Error("roaming counts as drift")
+	}
+	if table.observe(roamed, now.Add(time.Hour)); table.list()[0] == published {
+		t.Error("a dead session keeps its endpoint")
+	}
+}
+
+func TestOnlyAReturningPeerIsGreeted(t *testing.T) {
+	table, one, now := newPeers(0, terms{}), []overlay.Remote{remote(1, 1, 1)}, time.Now()
+	if got := table.change(one, nil, now); len(got) != 1 {
+		t.Errorf("a new peer got %+v", got)
+	}
+	table.change(nil, one, now)
+	if got := table.change(one, nil, now); len(got) != 2 || *got[0].PersistentKeepaliveInterval == 0 || *got[1].PersistentKeepaliveInterval != 0 {
+		t.Errorf("a returning peer got %+v", got)
+	}
+}

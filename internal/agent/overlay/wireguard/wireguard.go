@@ -1,0 +1,173 @@
+// Package wireguard is Flannel's wireguard back end. It uses the kernel's
+// WireGuard where there is one, and else runs wireguard-go in this process.
+package wireguard
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+)
+
+// Outer IPv6 (40), UDP (8) and WireGuard (32). Flannel takes as much over IPv4, and the nodes' MTUs must agree.
+const overhead = 80
+
+type backend struct {
+	settings
+	private, public wgtypes.Key
+	// own are the node's public addresses.
+	own kernel.PerFamily[netip.Addr]
+	// lanes has each family's device, and devices each of those once.
+	lanes   kernel.PerFamily[*device]
+	devices []*device
+}
+
+// New reads the back end's keys, and changes nothing. The result is an overlay.Carrier.
+func New(config cluster.Config) (overlay.Backend, error) {
+	parsed, err := parseSettings(config.Backend)
+	if err != nil {
+		return nil, err
+	}
+	var families []kernel.Family
+	for _, network := range config.Networks {
+		families = append(families, kernel.FamilyOf(network.Addr()))
+	}
+	if len(families) > 0 {
+		if err := parsed.check(families); err != nil {
+			return nil, err
+		}
+	}
+	return &backend{settings: parsed}, nil
+}
+
+func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
+	tunnel := overlay.Tunnel{Type: "wireguard", Unbound: true}
+	if err := b.check(host.Families); err != nil {
+		return overlay.Tunnel{}, err
+	}
+	for _, family := range host.Families {
+		mtu, err := b.innerMTU(host, family)
+		if err != nil {
+			return overlay.Tunnel{}, err
+		}
+		tunnel.Lanes.Of(family).MTU = mtu
+	}
+	b.assign(host)
+	if lost, err := b.loadKey(); err != nil {
+		return overlay.Tunnel{}, err
+	} else if lost {
+		tunnel.Mended = append(tunnel.Mended, KeyFile()+" was gone")
+	}
+	var raised *device
+	for _, family := range host.Families {
+		d, lane := *b.lanes.Of(family), tunnel.Lanes.Of(family)
+		if d != raised {
+			mended, err := d.raise(b.private, lane.MTU, kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local})
+			if err != nil {
+				return overlay.Tunnel{}, err
+			}
+			raised, tunnel.Mended = d, append(tunnel.Mended, mended...)
+		}
+		lane.Device, lane.Overhead, lane.Port, lane.Data = d.Device, overhead, d.port, advert{b.public, d.port}.String()
+	}
+	return tunnel, nil
+}
+
+// innerMTU returns what fits every underlay that a family's packets may take.
+func (b *backend) innerMTU(host overlay.Host, family kernel.Family) (int, error) {
+	least := math.MaxInt
+	for _, over := range b.underlaysFor(family, host.Families) {
+		mtu, err := overlay.InnerMTU(b.mtu, *host.Underlays.Of(over), overhead, family)
+		if err != nil {
+			return 0, err
+		}
+		least = min(least, mtu)
+	}
+	return least, nil
+}
+
+// assign gives each of the host's families its device, and closes any that serves none.
+func (b *backend) assign(host overlay.Host) {
+	b.own, b.lanes = kernel.PerFamily[netip.Addr]{}, kernel.PerFamily[*device]{}
+	for _, family := range host.Families {
+		name, port := b.deviceFor(family)
+		name = host.Slot.Mark(name, ".")
+		i := slices.IndexFunc(b.devices, func(d *device) bool { return d.Name == name })
+		if i < 0 {
+			i, b.devices = len(b.devices), append(b.devices, &device{Device: overlay.Device{Name: name}, slot: host.Slot, port: port, terms: b.terms})
+		}
+		*b.own.Of(family), *b.lanes.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
+	}
+	b.devices = slices.DeleteFunc(b.devices, func(d *device) bool {
+		idle := d != b.lanes.V4 && d != b.lanes.V6
+		if idle {
+			d.close()
+		}
+		return idle
+	})
+}
+
+// loadKey follows the key file. If that is missing, the key in use is saved, so that peers' sessions go on.
+func (b *backend) loadKey() (lost bool, err error) {
+	first, spare := b.private == wgtypes.Key{}, b.private
+	for _, d := range b.devices {
+		if spare == (wgtypes.Key{}) {
+			spare = kernelKey(d.Name)
+		}
+	}
+	key, saved, err := ensureKey(KeyFile(), spare)
+	if err != nil {
+		return false, err
+	}
+	if key != b.private {
+		protectKey(KeyFile())
+		b.private, b.public = key, key.PublicKey()
+	}
+	return saved && !first, nil
+}
+
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+	d := *b.lanes.Of(family)
+	if d == nil {
+		return nil, fmt.Errorf("this node has no WireGuard device for %s", family)
+	}
+	key, endpoint, err := b.locate(peer, family, b.own)
+	if err != nil {
+		return nil, err
+	}
+	if key == b.public {
+		return nil, fmt.Errorf("it publishes this node's own WireGuard key; if it is another machine, delete %s there and restart its agent", KeyFile())
+	}
+	return []overlay.Entry{overlay.Remote{Link: d.Index, Subnet: peer.Ends.Of(family).Subnet, Endpoint: endpoint, Key: key}}, nil
+}
+
+func (b *backend) Remotes() (remotes []overlay.Remote, err error) {
+	for _, d := range b.devices {
+		if _, err := d.survey(); err != nil {
+			return nil, err
+		}
+		remotes = append(remotes, d.peers.list()...)
+	}
+	return remotes, nil
+}
+
+func (b *backend) Change(add, remove []overlay.Remote) (err error) {
+	for _, d := range b.devices {
+		elsewhere := func(remote overlay.Remote) bool { return remote.Link != d.Index }
+		err = errors.Join(err, d.change(slices.DeleteFunc(slices.Clone(add), elsewhere), slices.DeleteFunc(slices.Clone(remove), elsewhere)))
+	}
+	return err
+}
+
+func (b *backend) Close() {
+	for _, d := range b.devices {
+		d.close()
+	}
+}

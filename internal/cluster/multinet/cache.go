@@ -1,0 +1,145 @@
+package multinet
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Cache is the directory in which Multus notes the networks of the pods that it has attached.
+type Cache string
+
+const (
+	// DefaultCache is where it is, unless cniDir names another.
+	DefaultCache Cache = "/var/lib/cni/multus"
+	// PodInterface is what every runtime of pods calls the default one.
+	PodInterface = "eth0"
+)
+
+func (c Cache) resultPath(key ledger.Key) string {
+	return filepath.Join(string(c), "results", key.Network+"-"+key.ContainerID+"-"+key.IfName)
+}
+
+// Members returns a container's networks. ifName is the default one's. A file
+// that a crash has torn is passed over for the results, which name them too.
+func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
+	var entries []struct {
+		Bytes         []byte
+		Name          string
+		IfnameRequest string
+	}
+	if text, _ := os.ReadFile(filepath.Join(string(c), containerID)); json.Unmarshal(text, &entries) != nil {
+		entries = nil
+	}
+	known := map[string]bool{}
+	for i, entry := range entries {
+		list, err := chain.ParseNamed(entry.Bytes, filepath.Base(entry.Name))
+		if err != nil {
+			continue
+		}
+		member := ledger.Member{Key: ledger.Key{Network: list.Name, ContainerID: containerID, IfName: cmp.Or(entry.IfnameRequest, fmt.Sprint("net", i))}, List: cni.JSON(list)}
+		if i == 0 {
+			member.IfName = cmp.Or(entry.IfnameRequest, ifName)
+		}
+		if cni.ValidLinkName(member.IfName) {
+			member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(entry.Name+"-"+containerID+"_"+member.IfName))
+			known[c.resultPath(member.Key)] = true
+			members = append(members, withResult(member, c.resultPath(member.Key)))
+		}
+	}
+	paths, _ := filepath.Glob(filepath.Join(string(c), "results", "*-"+containerID+"-*"))
+	for _, path := range paths {
+		if member := withResult(ledger.Member{}, path); !known[path] && member.List != nil && member.ContainerID == containerID && c.resultPath(member.Key) == path {
+			at := len(members)
+			if member.IfName == ifName {
+				at = 0
+			}
+			members = slices.Insert(members, at, member)
+		}
+	}
+	return members
+}
+
+// Attachments returns those of every container that has a file.
+func (c Cache) Attachments() (keys []ledger.Key) {
+	entries, _ := os.ReadDir(string(c))
+	for _, entry := range entries {
+		for _, member := range c.Members(entry.Name(), PodInterface) {
+			keys = append(keys, member.Key)
+		}
+	}
+	return keys
+}
+
+// Has reports whether Multus has a file for a container, even a torn one.
+func (c Cache) Has(containerID string) bool {
+	info, err := os.Stat(filepath.Join(string(c), containerID))
+	return err == nil && info.Mode().IsRegular()
+}
+
+// Unpinned returns the addresses of each container whose namespace is no longer where libcni noted it. That alone does not prove it dead.
+func (c Cache) Unpinned() map[string][]netip.Addr {
+	addresses := map[string][]netip.Addr{}
+	entries, _ := os.ReadDir(filepath.Join(string(c), "results"))
+	for _, entry := range entries {
+		var cached struct{ ContainerID, Netns string }
+		path := filepath.Join(string(c), "results", entry.Name())
+		text, _ := os.ReadFile(path)
+		if json.Unmarshal(text, &cached) != nil || cached.Netns == "" || cached.ContainerID == "" || !strings.Contains(entry.Name(), "-"+cached.ContainerID+"-") {
+			continue
+		} else if _, err := os.Stat(cached.Netns); errors.Is(err, fs.ErrNotExist) {
+			for _, ip := range cmp.Or(withResult(ledger.Member{}, path).Result, new(cni.Result)).IPs {
+				addresses[cached.ContainerID] = append(addresses[cached.ContainerID], ip.Address.Addr())
+			}
+		}
+	}
+	return addresses
+}
+
+// withResult completes a member from libcni's file, which has what Multus's own lacks, such as an annotation's host ports.
+func withResult(member ledger.Member, path string) ledger.Member {
+	var cached struct {
+		ContainerID, IfName, NetworkName string
+		Config                           []byte
+		CNIArgs                          [][2]string
+		CapabilityArgs                   map[string]json.RawMessage
+		Result                           json.RawMessage
+	}
+	if text, _ := os.ReadFile(path); json.Unmarshal(text, &cached) != nil {
+		return member
+	}
+	if member.Args, member.Capabilities = cached.CNIArgs, cached.CapabilityArgs; member.List == nil {
+		member.Key, member.List = ledger.Key{Network: cached.NetworkName, ContainerID: cached.ContainerID, IfName: cached.IfName}, cached.Config
+	}
+	if result, err := cni.DecodeResult(cached.Result, cni.Newest); err == nil {
+		member.Result = &result
+	}
+	return member
+}
+
+// Forget removes a container's files.
+func (c Cache) Forget(containerID string, members []ledger.Member) (err error) {
+	paths := []string{filepath.Join(string(c), containerID)}
+	for _, member := range members {
+		paths = append(paths, c.resultPath(member.Key), member.DeviceInfo)
+	}
+	for _, path := range paths {
+		if info, _ := os.Lstat(path); info == nil || info.IsDir() {
+			continue
+		} else if removeErr := os.Remove(path); !errors.Is(removeErr, fs.ErrNotExist) {
+			err = errors.Join(err, removeErr)
+		}
+	}
+	return err
+}

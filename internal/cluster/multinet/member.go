@@ -1,0 +1,156 @@
+package multinet
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const deviceInfoDir = "/var/run/k8s.cni.cncf.io/devinfo"
+
+// Sandbox is what the runtime's call says, and what the members so far have taken.
+type Sandbox struct {
+	ContainerID, IfName string
+	Args                [][2]string
+	RuntimeConfig       cni.Object
+	// Devices returns the IDs of the pod's devices, by resource.
+	Devices func() (map[string][]string, error)
+	Members []ledger.Member
+	// Reserved are interface names that later wishes ask for.
+	Reserved []string
+}
+
+// Add makes a network the next member.
+func (s *Sandbox) Add(network Network) error {
+	if IsMultus(network.List) {
+		return cni.InvalidConfig.Errorf("network %s: type: it leads back to multus; name a network that makes an interface", network.Name)
+	}
+	wish := *cmp.Or(network.Wish, new(Wish))
+	ifName, err := s.nameFor(wish)
+	if err != nil {
+		return err
+	}
+	member := ledger.Member{Key: ledger.Key{Network: network.List.Name, ContainerID: s.ContainerID, IfName: ifName}, Name: network.Name, Resource: network.Resource, Device: wish.DeviceID}
+	if network.Wish != nil {
+		member.Wish = cni.JSON(wish)
+	}
+	if network.Resource != "" {
+		if member.Device, err = s.takeDevice(network); err != nil {
+			return err
+		}
+	}
+	if member.Device != "" || slices.ContainsFunc(network.List.Plugins, func(p chain.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
+		member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(network.Name+"-"+s.ContainerID+"_"+ifName))
+	}
+	member.Args, member.Capabilities, member.List = s.argsFor(wish), s.capabilitiesFor(wish, member), cni.JSON(amended(network.List, wish, member.Device))
+	s.Members = append(s.Members, member)
+	return nil
+}
+
+func flat(name string) string { return strings.ReplaceAll(name, "/", "-") }
+
+// DeviceInfoOf returns the file in which a device plugin may describe a device.
+func DeviceInfoOf(resource, id string) string {
+	return filepath.Join(deviceInfoDir, "dp", flat(resource+"-"+id+"-device.json"))
+}
+
+// nameFor gives an interface the number of its place, or the next that is free.
+func (s *Sandbox) nameFor(wish Wish) (string, error) {
+	taken := func(name string) bool {
+		return slices.ContainsFunc(s.Members, func(m ledger.Member) bool { return m.IfName == name })
+	}
+	switch {
+	case len(s.Members) == 0:
+		return s.IfName, nil
+	case wish.Interface != "" && taken(wish.Interface):
+		return "", cni.InvalidConfig.Errorf("annotation %s: interface: the pod has a %s already; give %s another name", NetworksAnnotation, wish.Interface, wish.Name)
+	case wish.Interface != "":
+		return wish.Interface, nil
+	}
+	for place := len(slices.DeleteFunc(slices.Clone(s.Members), func(m ledger.Member) bool { return m.Name == "" })); ; place++ {
+		if name := fmt.Sprint("net", place); !taken(name) && !slices.Contains(s.Reserved, name) {
+			return name, nil
+		}
+	}
+}
+
+func (s *Sandbox) takeDevice(network Network) (string, error) {
+	devices, err := s.Devices()
+	if err != nil {
+		return "", err
+	}
+	for _, id := range devices[network.Resource] {
+		if !slices.ContainsFunc(s.Members, func(m ledger.Member) bool { return m.Device == id && m.Resource == network.Resource }) {
+			return id, nil
+		}
+	}
+	return "", cni.InvalidConfig.Errorf("network %s needs a device of %s, and the pod's %d are taken; raise that in its resources.limits",
+		network.Name, network.Resource, len(devices[network.Resource]))
+}
+
+func (s *Sandbox) argsFor(wish Wish) [][2]string {
+	args := slices.DeleteFunc(slices.Clone(s.Args), func(arg [2]string) bool {
+		// What the runtime asks of the default interface is not for the others.
+		return arg[0] == "IgnoreUnknown" || arg[0] == "IP" && (len(s.Members) > 0 || wish.IPs != nil) || arg[0] == "MAC" && (len(s.Members) > 0 || wish.MAC != "")
+	})
+	args = append([][2]string{{"IgnoreUnknown", "true"}}, args...)
+	if len(wish.IPs) > 0 {
+		args = append(args, [2]string{"IP", strings.Join(wish.IPs, ",")})
+	}
+	if wish.MAC != "" {
+		args = append(args, [2]string{"MAC", wish.MAC})
+	}
+	return args
+}
+
+func (s *Sandbox) capabilitiesFor(wish Wish, member ledger.Member) map[string]json.RawMessage {
+	values := s.RuntimeConfig.Clone()
+	if len(s.Members) > 0 {
+		values.Delete("portMappings", "ips", "mac", "ipRanges", "deviceID", "infinibandGUID")
+	}
+	for name, value := range map[string]json.RawMessage{
+		"ips": cni.JSON(wish.IPs), "mac": cni.JSON(wish.MAC), "infinibandGUID": cni.JSON(wish.InfinibandGUID), "portMappings": cni.JSON(wish.PortMappings),
+		"bandwidth": cni.JSON(wish.Bandwidth), "deviceID": cni.JSON(member.Device), "CNIDeviceInfoFile": cni.JSON(member.DeviceInfo),
+	} {
+		if !slices.Contains([]string{"null", `""`, "[]"}, string(value)) {
+			values.Set(name, value)
+		}
+	}
+	return values
+}
+
+// amended returns the list with what goes into each plugin's own object.
+func amended(list *chain.List, wish Wish, device string) *chain.List {
+	if len(wish.CNIArgs) == 0 && device == "" {
+		return list
+	}
+	result := *list
+	result.Plugins = slices.Clone(list.Plugins)
+	for i, plugin := range result.Plugins {
+		var keys cni.Object
+		_ = json.Unmarshal(plugin.Raw, &keys) // It has been parsed before.
+		if len(wish.CNIArgs) > 0 {
+			args := keys.Child("args")
+			own := args.Child("cni")
+			for _, name := range slices.Sorted(maps.Keys(wish.CNIArgs)) {
+				own.Set(name, wish.CNIArgs[name])
+			}
+			args.Set("cni", own)
+			keys.Set("args", args)
+		}
+		if device != "" {
+			keys.Set("deviceID", device)
+			keys.Set("pciBusID", device)
+		}
+		result.Plugins[i].Raw = cni.JSON(keys)
+	}
+	return &result
+}

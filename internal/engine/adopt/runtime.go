@@ -1,0 +1,104 @@
+package adopt
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// runtimeCache is where libcni keeps each ADD for a runtime.
+const runtimeCache = "/var/lib/cni/results"
+
+// AnyRunning reports whether the runtime's cache has a container whose namespace still exists, whichever plugins attached it.
+func AnyRunning() bool {
+	files, _ := os.ReadDir(runtimeCache)
+	for _, file := range files {
+		var entry struct {
+			Netns string
+			// Older releases of libcni have the namespace only here.
+			Result struct{ Interfaces []struct{ Sandbox string } }
+		}
+		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
+		_ = json.Unmarshal(data, &entry) // A torn one names no namespace.
+		for _, in := range entry.Result.Interfaces {
+			entry.Netns = cmp.Or(entry.Netns, in.Sandbox)
+		}
+		// After a reboot, a path in /proc leads to some other process.
+		if strings.HasPrefix(entry.Netns, "/proc/") {
+			continue
+		} else if ns, err := kernel.OpenNamespace(entry.Netns); err == nil {
+			ns.Close()
+			return true
+		}
+	}
+	return false
+}
+
+// Pods returns what the runtime's own cache says of containers, by their IDs.
+func Pods() map[string]ledger.Pod {
+	pods := map[string]ledger.Pod{}
+	files, _ := os.ReadDir(runtimeCache)
+	for _, file := range files {
+		var entry struct {
+			ContainerID string
+			CNIArgs     [][2]string
+		}
+		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
+		if json.Unmarshal(data, &entry) != nil || entry.ContainerID == "" {
+			continue
+		}
+		pod := pods[entry.ContainerID]
+		fields := map[string]*string{"K8S_POD_NAMESPACE": &pod.Namespace, "K8S_POD_NAME": &pod.Name, "K8S_POD_UID": &pod.UID}
+		for _, arg := range entry.CNIArgs {
+			if field := fields[arg[0]]; field != nil {
+				*field = arg[1]
+			}
+		}
+		pods[entry.ContainerID] = pod
+	}
+	return pods
+}
+
+// Adding lists the containers that some plugin in this network namespace is
+// running ADD for. complete is false where this process cannot see every plugin.
+func Adding() (containerIDs []string, complete bool) {
+	own, _ := os.Stat("/proc/thread-self/ns/net")
+	isHere := func(path string) bool { other, _ := os.Stat(path); return os.SameFile(own, other) }
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, process := range processes {
+		data, _ := os.ReadFile(process + "/environ")
+		if !bytes.Contains(data, []byte("CNI_COMMAND=ADD\x00")) {
+			continue
+		}
+		// Some of its threads may be visiting the container.
+		threads, _ := filepath.Glob(process + "/task/*/ns/net")
+		for variable := range strings.SplitSeq(string(data), "\x00") {
+			if id, ok := strings.CutPrefix(variable, "CNI_CONTAINERID="); ok && slices.ContainsFunc(threads, isHere) {
+				containerIDs = append(containerIDs, id)
+			}
+		}
+	}
+	return containerIDs, seesAll()
+}
+
+// seesAll reports whether this process is among the host's, and may look into any of them.
+func seesAll() bool {
+	// The first PID namespace has a fixed inode, and so has the first user namespace.
+	for path, first := range map[string]uint64{"/proc/self/ns/pid": 0xeffffffc, "/proc/self/ns/user": 0xeffffffd} {
+		if stat := new(unix.Stat_t); unix.Stat(path, stat) != nil || stat.Ino != first {
+			return false
+		}
+	}
+	var capabilities [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
+	return err == nil && capabilities[0].Effective&(1<<unix.CAP_SYS_PTRACE) != 0
+}

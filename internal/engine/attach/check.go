@@ -1,0 +1,133 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Check repairs what the plugin made on the host, logs what it cannot repair, and
+// reports whether the plugin has a record. CRI-O has a pod recreated if its CHECK fails, so
+// the only error is an address that has passed to another running container.
+// Whether the container's network works is the plugin's to check, afterwards.
+func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
+	defer e.Finish()
+	record, err := e.Ledger.Load(key.Tag())
+	if record == nil && e.Ledger.HasCopy(key.Tag()) || record != nil && e.checkAddresses(record) != nil {
+		_, _ = e.importHost(importing{onTheSide: true})
+		record, err = e.Ledger.Load(key.Tag())
+	}
+	if err != nil {
+		e.warnOfDrift(&ledger.Record{Key: key}, err)
+	}
+	if record == nil || !slices.ContainsFunc(record.Steps, e.madeByPlugin) {
+		return false, nil
+	} else if err := e.checkAddresses(record); err != nil {
+		return true, err
+	}
+	drift := e.drift(record)
+	if drift != nil && e.Sees(record) && e.Death(record, "") == "" {
+		drift = e.repairDrift(record, drift)
+	}
+	e.placePorts(record, true)
+	e.warnOfDrift(record, errors.Join(drift, e.repairNode(record)))
+	return true, nil
+}
+
+func (e *Engine) madeByPlugin(step ledger.Step) bool { return step.Plugin == e.plugin }
+
+func (e *Engine) warnOfDrift(record *ledger.Record, drift error) {
+	if drift != nil {
+		e.Report(ledger.Warned, record, "CHECK: "+strings.Join(flatten(drift), "; "))
+	}
+}
+
+// checkAddresses fails if a lease has passed to a container that still runs, so that the two have one address.
+func (e *Engine) checkAddresses(record *ledger.Record) error {
+	leases := record.Leases()
+	if leases == nil || ipam.Check(*leases, ipam.OwnerOf(record.Key)) == nil {
+		return nil
+	}
+	records, _ := e.Ledger.Records()
+	for _, other := range records {
+		if other.Leases() == nil || other.Leases().Dir != leases.Dir {
+			continue
+		}
+		i := slices.IndexFunc(leases.Addresses, func(address netip.Prefix) bool { return other.Has(address.Addr()) })
+		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil && e.Confirmed(other) {
+			return fmt.Errorf("its address %s has been leased to %s, which is running; replace this container", leases.Addresses[i].Addr(), other)
+		}
+	}
+	return nil
+}
+
+// drift compares the plugin's steps with the host.
+func (e *Engine) drift(record *ledger.Record) (err error) {
+	survey := newDriftSurvey()
+	for _, step := range record.Steps {
+		switch {
+		case !e.madeByPlugin(step):
+		case !step.Done:
+			err = errors.Join(err, fmt.Errorf("a call of %s has not finished", step.Plugin))
+		case step.Firewall != nil:
+			err = errors.Join(err, checkHost(record, step.Parts, survey), e.Firewall.Check(record.Tag(), *step.Firewall))
+		default:
+			err = errors.Join(err, checkHost(record, step.Parts, survey))
+		}
+	}
+	return err
+}
+
+// repairDrift returns what remains.
+func (e *Engine) repairDrift(record *ledger.Record, before error) error {
+	err := e.mendOne(record.Tag(), e.madeByPlugin)
+	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
+		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
+	}) {
+		_, importErr := e.importHost(importing{onTheSide: true})
+		err = errors.Join(err, importErr, e.Firewall.Restore())
+	}
+	after := e.drift(record)
+	remaining := flatten(after)
+	if repaired := slices.DeleteFunc(flatten(before), func(fault string) bool { return slices.Contains(remaining, fault) }); len(repaired) > 0 {
+		e.Report(ledger.Restored, record, "CHECK repaired: "+strings.Join(repaired, "; "))
+	}
+	return errors.Join(after, err)
+}
+
+// repairNode covers the rules that a cluster's pods share, which no record lists.
+func (e *Engine) repairNode(record *ledger.Record) (err error) {
+	if !slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return e.madeByPlugin(step) && step.Veth != nil }) {
+		return nil
+	}
+	if node, _ := e.Ledger.Node(); node != nil {
+		err = e.Firewall.Heal()
+	}
+	return errors.Join(err, e.CheckPolicy(record.Veth()))
+}
+
+// checkHost covers all but the firewall, which is cheaper to check for many at once.
+func checkHost(record *ledger.Record, parts ledger.Parts, survey *driftSurvey) error {
+	var faults []error
+	if parts.Leases != nil {
+		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
+	}
+	if parts.DHCP != nil {
+		faults = append(faults, parts.DHCP.Check())
+	}
+	if parts.Veth != nil {
+		faults = append(faults, survey.links.Check(*parts.Veth), survey.checkGuard(record))
+	}
+	if parts.Limit != nil {
+		faults = append(faults, survey.qdiscs.Check(*parts.Limit))
+	}
+	if parts.IsolatedPort != nil {
+		faults = append(faults, survey.links.CheckIsolated(*parts.IsolatedPort))
+	}
+	return errors.Join(faults...)
+}

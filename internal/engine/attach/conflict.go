@@ -1,0 +1,153 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// conflict is the failure of an ADD that may succeed once the dead are out of its way.
+type conflict struct {
+	error
+	over subject
+	// holders are the attachments in the way that have a record, and unrecorded says that there may be others.
+	holders    []ledger.Tag
+	unrecorded bool
+	// request and ports are what was asked for, if it was addresses of host-local or host ports.
+	request *ipam.Request
+	ports   *ledger.Ports
+	// freed says that some attachment has gone since the source was asked.
+	freed bool
+}
+
+func (c *conflict) Unwrap() error { return c.error }
+
+// repeats reports whether it has no other cause than an earlier conflict, which may be nil.
+func (c *conflict) repeats(earlier *conflict) bool {
+	if earlier == nil || c.over != earlier.over {
+		return false
+	}
+	known := slices.Sorted(slices.Values(earlier.holders))
+	return !slices.ContainsFunc(c.holders, func(tag ledger.Tag) bool { _, found := slices.BinarySearch(known, tag); return !found })
+}
+
+// subject is what a conflict is about.
+type subject int
+
+const (
+	// overFiles is claims or leases that need an import.
+	overFiles subject = iota + 1
+	overLeases
+	overPorts
+	// overSource is a third party or the cluster's pools, which do not name their holders and are slow to ask.
+	overSource
+)
+
+// tries bounds an ADD. Its pauses add up to about a second.
+const tries = 10
+
+// retry is the one loop that repeats an ADD. attempt has undone its work and dropped its locks when it returns.
+func (e *Engine) retry(a *retries, attempt func() error) error {
+	var fruitless *conflict
+	for try := 1; ; try++ {
+		err := attempt()
+		c, found := errors.AsType[*conflict](err)
+		if !found || c.repeats(fruitless) || try == tries {
+			return err
+		}
+		a.count++
+		changed, lockErr := e.resolve(a, c)
+		switch {
+		case lockErr != nil:
+			return fmt.Errorf("%w; %w", lockErr, err)
+		case changed:
+			fruitless = nil
+			time.Sleep(time.Millisecond<<try - 2*time.Millisecond)
+		case c.over == overSource:
+			return err
+		default:
+			fruitless = c // One more try is due, since another reaper may have been quicker.
+		}
+	}
+}
+
+// retries is what one try of an ADD leaves to the next.
+type retries struct {
+	key   ledger.Key
+	count int
+	// previous are the addresses that the sandbox had from an earlier ADD or try.
+	previous []netip.Addr
+	// imported has the addresses that an import has found in use, by their store.
+	imported map[string]map[netip.Addr]ipam.Owner
+}
+
+// resolve reports whether it has changed anything. It fails only if it cannot have the host's lock.
+func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
+	if e.reapHolders(c.holders, 0) || c.freed {
+		return true, nil
+	}
+	if c.unrecorded {
+		terms, unverified := importing{reaps: c.concerns(a.key.Network)}, errors.Is(c, ledger.ErrUnverified)
+		terms.done = func() bool { verified, _, _ := e.Ledger.ClaimsStamp().Verify(); return unverified && verified }
+		if terms.Request = c.request; c.request != nil {
+			terms.Stores = map[string]ledger.Store{a.key.Network: c.request.Store}
+			terms.done = func() bool { return unverified && e.stores().Verified(*c.request) }
+		}
+		changed, err := e.importHost(terms)
+		if errors.Is(err, filelock.ErrTimeout) {
+			return false, err
+		} else if err != nil {
+			e.Report(ledger.Warned, &ledger.Record{Key: a.key}, "could not look for all that the dead have left: "+err.Error())
+		}
+		if c.request != nil {
+			a.imported[c.request.Store.Dir] = c.request.Imported
+		}
+		if changed || unverified && (err == nil || e.Firewall.Imported) {
+			return true, nil
+		}
+	}
+	return e.reapHolders(c.holders, endTime), nil
+}
+
+// concerns returns a test for the reference plugins' containers that may be in the way.
+func (c *conflict) concerns(network string) func(*reclaim.Attachment) bool {
+	return func(a *reclaim.Attachment) bool {
+		if c.request != nil {
+			return a.Network == network || slices.ContainsFunc(a.Addresses(), c.request.Contains)
+		}
+		return c.ports != nil && slices.ContainsFunc(a.Leftovers, func(leftover adopt.Leftover) bool {
+			_, clashes := c.ports.Clash(leftover.Ports)
+			return clashes
+		})
+	}
+}
+
+// sourceConflict comes before asking a source whose holders are not known. Its result turns a refusal into a conflict with all the network's attachments.
+func (a *Attachment) sourceConflict() func(refusal error) error {
+	before, _ := a.Ledger.Tags()
+	return func(refusal error) error {
+		now, _ := a.Ledger.Tags()
+		// That counts once, since on a busy node some record is always going.
+		freed := a.count == 0 && slices.ContainsFunc(before, func(tag ledger.Tag) bool { _, found := slices.BinarySearch(now, tag); return !found })
+		return &conflict{error: refusal, over: overSource, holders: a.neighbours(), freed: freed}
+	}
+}
+
+// neighbours lists the network's other attachments.
+func (a *Attachment) neighbours() (tags []ledger.Tag) {
+	a.Refresh()
+	for _, record := range a.Records() {
+		if record.Network == a.record.Network && record.Tag() != a.Tag() {
+			tags = append(tags, record.Tag())
+		}
+	}
+	return tags
+}

@@ -1,0 +1,142 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/dhcp"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// LeaseByDHCP gets an address for the container's interface. The renewer makes each
+// exchange from the record, so an offer is recorded before it is taken up.
+func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledger.Grant, error) {
+	if a.Arriving == nil {
+		return nil, cni.InvalidNetns.Errorf("CNI_NETNS: dhcp needs the container's network namespace")
+	}
+	renewer, err := agentapi.FindRenewer(daemonSocket, a.Ledger.RunDir)
+	if err != nil {
+		return nil, err
+	} else if lease.Link, err = link.DescribeLeased(a.Namespace, a.record.IfName); err != nil {
+		return nil, err
+	} else if err := a.Namespace.Do(func() error { return link.RaiseLeased(lease.Link) }); err != nil {
+		return nil, err
+	}
+	progress := agentapi.Progress{Lease: lease}
+	progress.Lease.Began = ledger.Now()
+	for attempt := (agentapi.Attempt{Key: a.record.Key}); ; {
+		if err := a.note(func(parts *ledger.Parts) { parts.DHCP = new(progress.Lease) }); err != nil {
+			return nil, err
+		}
+		switch {
+		case progress.Lease.Grant != nil:
+			return progress.Lease.Grant, nil
+		case progress.GiveUp:
+			return nil, cni.TryAgainLater.Errorf("%s got no address in %v: %s; see that a DHCP server on that network runs and has addresses left",
+				a.record.IfName, -progress.Lease.Began.Until().Round(time.Second), progress.Trouble)
+		case progress.Trouble != "":
+			// A server whose range is full of the dead says nothing.
+			a.outside(func() {
+				if attempt.Failures++; !a.reapHolders(a.neighbours(), endTime) {
+					time.Sleep(progress.Pause)
+				}
+			})
+		}
+		if a.outside(func() { progress, err = renewer.Advance(attempt) }); err != nil {
+			return nil, fmt.Errorf("get a DHCP lease through %s: %w", renewer, err)
+		}
+	}
+}
+
+// releaseDHCP needs the interface, so it comes before that is deleted. It cannot
+// fail a removal, since a lease that nobody renews ends by itself.
+func (h *held) releaseDHCP(lease ledger.DHCP) {
+	grant := cmp.Or(lease.Held(), lease.Offer)
+	if grant == nil {
+		return
+	}
+	ns, _ := h.Enter(h.record)
+	if ns != nil {
+		defer ns.Close()
+	}
+	var err error
+	// No DEL of a third party's follows a reaper to delete the interface, which would keep the address.
+	if ns != nil && h.reason != "" {
+		_ = ns.Do(func() error { return link.WithdrawLeased(lease.Link, grant.Address) })
+	}
+	if grant.Release == nil {
+		err = errors.New("its server is not known")
+	} else if !h.passedOn(*grant) {
+		err = dhcp.Release(ns, lease.Link, *grant)
+	}
+	if err != nil {
+		h.Report(ledger.Warned, h.record, fmt.Sprintf("could not release %s, which its DHCP server keeps until the lease expires: %v", grant.Address, err))
+	}
+}
+
+// passedOn reports whether the server has since given the address to another attachment. If
+// the two share a client identifier or a MAC address, a release would end that one's lease.
+func (h *held) passedOn(grant ledger.Grant) bool {
+	entries, _ := h.Ledger.All()
+	return slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
+		step := entry.Record.DHCP()
+		if step == nil || entry.Tag == h.record.Tag() {
+			return false
+		}
+		other := cmp.Or(step.DHCP.Held(), step.DHCP.Offer)
+		return other != nil && other.Address == grant.Address && other.Server == grant.Server && h.Death(entry.Record, "") == ""
+	})
+}
+
+// Adopt records the lease of a living container that the reference daemon served, as due to be
+// rebound and good for length. It does nothing unless orphaned says that the daemon has gone.
+func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func() bool) error {
+	ns, found := reclaim.Look(r.HostPrefix + served.Netns)
+	if ns == nil {
+		return nil
+	}
+	defer ns.Close()
+	way, err := link.DescribeLeased(ns, served.IfName)
+	inUse := false
+	if err == nil && !found.Matches(r.Host) {
+		_ = ns.Do(func() (err error) { _, inUse, err = link.LeasedRoutes(way, served.Address); return err })
+	}
+	// A cache outlives its containers, and their paths are reused.
+	if !inUse || !orphaned() {
+		return nil
+	}
+	lock, err := r.Ledger.Lock(served.Tag(), ledger.Try)
+	if err != nil {
+		return unlessBusy(err)
+	}
+	defer lock.Release()
+	record, err := r.Ledger.Load(served.Tag())
+	switch {
+	case err != nil, record.DHCP() != nil:
+		return err
+	case record == nil:
+		if found.ID, err = ns.EnsureID(r.Ledger.DrawID); err != nil {
+			return err
+		}
+		epoch := r.Epoch
+		found.Path, epoch.Host = served.Netns, r.Host
+		record = &ledger.Record{Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: &found}
+	case record.Sandbox == nil, !record.Sandbox.Matches(found.Identity):
+		return nil
+	}
+	lease, now := served.Lease, ledger.Now()
+	lease.Began, lease.Link, lease.Grant = now, way, &ledger.Grant{Address: served.Address, Renew: now, Rebind: now, Expire: now.Add(length)}
+	record.Steps = append(record.Steps, ledger.Step{Plugin: "dhcp", Done: true, Parts: ledger.Parts{DHCP: &lease}})
+	if err := r.Ledger.Save(record); err != nil {
+		return err
+	}
+	r.Report(ledger.TookOver, record, fmt.Sprintf("took the lease of %s over from the reference DHCP daemon, which has ended", served.Address))
+	return nil
+}

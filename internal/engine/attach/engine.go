@@ -1,0 +1,144 @@
+// Package attach adds, deletes, checks and reaps attachments. It is the only
+// writer of records, and has the one path by which anything is removed.
+package attach
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Engine serves one call. It is not safe for concurrent use.
+type Engine struct {
+	*reclaim.Observer
+	Firewall *firewall.Firewall
+	// Observe, if set, is told of each event in place of stderr, and says whether it is news for the log.
+	Observe func(ledger.Event) (news bool)
+	// RetryAfter is how long a sweep leaves a removal alone that has failed off the host.
+	RetryAfter time.Duration
+
+	// plugin names the caller, in steps and in events.
+	plugin string
+	// shared is the host's lock, while the call holds that.
+	shared *filelock.Lock
+	// sideWork is how long sweeps have taken so far.
+	sideWork time.Duration
+	// noticed are the dead that the firewall came across, and whose rules it dropped.
+	noticed []ledger.Tag
+	// needImport says that the call has come across files that may not match the kernel.
+	needImport bool
+	// restored has the repairs that were no one attachment's.
+	restored []string
+}
+
+// New returns an engine for the caller's namespace. It changes nothing.
+func New(book *ledger.Ledger, plugin string) (*Engine, error) {
+	observer, err := reclaim.NewObserver(book)
+	if err != nil {
+		return nil, err
+	}
+	e := &Engine{Observer: observer, RetryAfter: 10 * time.Minute, plugin: plugin}
+	e.Firewall = &firewall.Firewall{Ledger: book, Owners: owners{e}}
+	return e, nil
+}
+
+func (e *Engine) stores() ipam.Stores { return ipam.Stores{Ledger: e.Ledger} }
+
+func (e *Engine) freshCensus() (*link.Census, error) {
+	e.Refresh()
+	return e.Census()
+}
+
+// Namespace opens a record's namespace for a caller that changes nothing there. It returns nil if the path leads elsewhere.
+func (e *Engine) Namespace(record *ledger.Record) *kernel.Namespace {
+	ns, _ := e.Enter(record)
+	return ns
+}
+
+// Close releases the engine's sockets.
+func (e *Engine) Close() { e.Firewall.Close() }
+
+// Role is a plugin's place in a chain.
+type Role int
+
+const (
+	// Link makes the interface, and its DEL removes the whole attachment.
+	Link Role = iota
+	// IPAM may be running below a third-party plugin, or below a Link's call to one.
+	IPAM
+	// Meta adds to an interface.
+	Meta
+)
+
+func (r Role) access(tag ledger.Tag) ledger.Access {
+	if r == IPAM || delegate.Within(tag) {
+		return ledger.Nested
+	}
+	return ledger.Wait
+}
+
+// ownsAll reports whether all of an attachment rests on the plugin. It does not if another has called that.
+func (r Role) ownsAll(tag ledger.Tag) bool { return r == Link && !delegate.Within(tag) }
+
+// beginEpoch reports whether this call is the epoch's first, and so must sweep everything.
+func (e *Engine) beginEpoch() (first bool, err error) {
+	epoch, first, err := e.Ledger.BeginEpoch(e.Host)
+	if err == nil {
+		e.Epoch = epoch
+	}
+	return first, err
+}
+
+// Report logs an event about a record, which may be nil. Warnings go to stderr too.
+func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail string) {
+	if about == nil && kind == ledger.Restored {
+		e.restored = append(e.restored, detail)
+	}
+	about = cmp.Or(about, new(ledger.Record))
+	if event := (ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail}); e.Observe == nil || e.Observe(event) {
+		e.Ledger.Log(event)
+	}
+	if kind == ledger.Warned && e.Observe == nil {
+		fmt.Fprintf(os.Stderr, "cleat: warning: %q\n", detail)
+	}
+}
+
+// owners answers the firewall's questions.
+type owners struct{ *Engine }
+
+func (o owners) Presence(record *ledger.Record) firewall.Presence {
+	if !o.Sees(record) {
+		return firewall.Elsewhere
+	} else if o.Death(record, "") != "" && !o.Ledger.ReportOnly() {
+		o.noticed = append(o.noticed, record.Tag())
+		return firewall.Gone
+	}
+	return firewall.Here
+}
+
+func (o owners) NeedImport() { o.needImport = true }
+
+func (o owners) ReferencePublishesOn(name string) bool {
+	wall := &firewall.Firewall{Ledger: o.Ledger} // The engine's own is in the middle of a change.
+	defer wall.Close()
+	leftovers, _ := adopt.Find(wall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
+	return slices.ContainsFunc(leftovers, func(leftover adopt.Leftover) bool {
+		if leftover.Ports == nil || !leftover.Addresses[0].Is4() {
+			return false
+		}
+		toward := link.Toward(leftover.Addresses[0])
+		return toward != nil && toward.Attrs().Name == name
+	})
+}

@@ -1,0 +1,125 @@
+package attach
+
+import (
+	"encoding/json"
+	"errors"
+	"slices"
+	"time"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// KeepList is the runtime's list of a network's valid attachments.
+type KeepList struct {
+	Owners []ipam.Owner
+	// Containers keep all their attachments.
+	Containers []string
+	// AsOf is when the list arrived. It says nothing of what was added later.
+	AsOf time.Time
+}
+
+const unlisted = "the runtime's GC list omits it"
+
+// omitsRecord and omitsLease say why the list, which may be nil, condemns something.
+func (k *KeepList) omitsRecord(record *ledger.Record) string {
+	if k == nil || k.lists(ipam.OwnerOf(listedAs(record))) {
+		return ""
+	} else if asOf := ledger.Now().Add(-time.Since(k.AsOf)); record.Created.After(k.AsOf) && record.Began == 0 || record.Began > asOf && record.Began <= ledger.Now() {
+		return ""
+	}
+	return unlisted
+}
+
+func (k *KeepList) omitsLease(lease ipam.Lease) string {
+	if k == nil || lease.Owner().ContainerID == "" || k.spares(lease) || !lease.Written.Before(k.AsOf) {
+		return ""
+	}
+	return unlisted
+}
+
+func (k *KeepList) spares(lease ipam.Lease) bool {
+	return k != nil && lease.Owner().ContainerID != "" && (k.lists(lease.Owner()) || slices.ContainsFunc(k.Owners, lease.TornFrom))
+}
+
+func (k *KeepList) lists(owner ipam.Owner) bool {
+	return slices.Contains(k.Owners, owner) || slices.Contains(k.Containers, owner.ContainerID)
+}
+
+// GC removes a network's attachments that keep omits. With no list, it removes
+// those that are provably dead. It goes on past errors.
+func (e *Engine) GC(network string, keep *KeepList, source Source) error {
+	defer e.Finish()
+	if first, _ := e.beginEpoch(); first {
+		e.sweepAll()
+	}
+	var errs []error
+	if dir := source.Store.Dir; dir != "" || e.hasBadRecords() {
+		terms := importing{reaps: func(a *reclaim.Attachment) bool {
+			return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == dir && !slices.ContainsFunc(a.Leases, keep.spares)
+		}}
+		if dir != "" {
+			terms.Stores = map[string]ledger.Store{network: source.Store}
+			terms.Omitted = func(lease ipam.Lease) string {
+				if lease.Dir != dir {
+					return ""
+				}
+				return keep.omitsLease(lease)
+			}
+		}
+		_, err := e.importHost(terms)
+		errs = append(errs, err)
+	}
+	e.Refresh()
+	tags, err := e.Ledger.Tags()
+	errs = append(errs, err)
+	for _, tag := range tags {
+		if record, _ := e.Ledger.Load(tag); record == nil {
+			e.dropDraft(tag)
+		} else if listedAs(record).Network == network && !e.followsHead(record) && (keep == nil || keep.omitsRecord(record) != "") {
+			_, err := e.reap(record, reaper{omitted: keep.omitsRecord, asked: keep != nil})
+			errs = append(errs, unlessBusy(err))
+		}
+	}
+	if source.Store.Dir == "" && source.Delegate != nil {
+		errs = append(errs, e.forwardGC(network, keep, *source.Delegate))
+	}
+	return errors.Join(errs...)
+}
+
+// forwardGC adds to the list what still has a record, such as a family's members, of which the runtime knows nothing.
+func (e *Engine) forwardGC(network string, keep *KeepList, plugin ledger.Delegate) error {
+	if config := cni.Object(nil); keep != nil && json.Unmarshal(plugin.Config, &config) == nil {
+		records, err := e.Ledger.Records()
+		if err != nil {
+			return err
+		}
+		valid := []spec.GCAttachment{}
+		for _, owner := range keep.Owners {
+			valid = append(valid, spec.GCAttachment(owner))
+		}
+		for _, record := range records {
+			if record.Network == network && !slices.Contains(keep.Owners, ipam.OwnerOf(record.Key)) {
+				valid = append(valid, spec.GCAttachment(ipam.OwnerOf(record.Key)))
+			}
+		}
+		config.Set("cni.dev/valid-attachments", valid)
+		config.Set("cni.dev/attachments", valid)
+		plugin.Config = cni.JSON(config)
+	}
+	return Source{Delegate: &plugin}.Forward("GC", ledger.Key{}, "")
+}
+
+// Forward passes a verb on to the third-party IPAM, if there is one.
+func (s Source) Forward(verb string, key ledger.Key, netns string) error {
+	if s.Delegate == nil {
+		return nil
+	}
+	_, err := delegate.Call{Delegate: *s.Delegate, Verb: verb, Key: key, Netns: netns, Timeout: delegateTimeout, Unlocked: true}.Run()
+	return err
+}

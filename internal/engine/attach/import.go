@@ -1,0 +1,176 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// importing is the terms of one import.
+type importing struct {
+	reclaim.Scope
+	// reaps selects, among the dead, those of the reference plugins. What bears Cleat's tag is always reaped.
+	reaps func(*reclaim.Attachment) bool
+	// done, if not nil, says that another call has done this import while this one waited.
+	done func() bool
+	// onTheSide keeps other calls waiting only if there is work, and then briefly.
+	onTheSide bool
+	// then, if not nil, takes the place of reaping. It runs with the host still locked.
+	then func(*reclaim.Snapshot) error
+}
+
+func (t importing) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
+	return slices.DeleteFunc(slices.Clone(snapshot.Attachments), func(a *reclaim.Attachment) bool {
+		return a.State != reclaim.Dead || !a.Unrecorded() || a.Holding == nil && (t.reaps == nil || !t.reaps(a))
+	})
+}
+
+// importHost brings the files in line with the kernel, and removes what the dead have left with no record. The caller holds no lock.
+// It reports whether it has changed anything.
+func (e *Engine) importHost(terms importing) (changed bool, err error) {
+	timeout := filelock.Timeout
+	if terms.onTheSide {
+		if timeout = time.Second; !e.hasWork(terms) {
+			return false, nil
+		}
+	}
+	lock, err := e.Ledger.LockHost(timeout)
+	if terms.onTheSide && errors.Is(err, filelock.ErrTimeout) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer lock.Release()
+	if terms.done != nil && terms.done() {
+		return true, nil
+	}
+	copies, err := e.Ledger.Copies()
+	for _, tag := range copies {
+		if e.Ledger.Outdated(tag) {
+			_, _ = e.loadLatest(tag)
+			changed = true
+		}
+	}
+	// The firewall follows the records, and would lead the later container's ports to the earlier one's address.
+	e.Refresh()
+	for _, record := range e.Records() {
+		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
+			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
+			changed = true
+		} else if wrong := e.Misleased(record); len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
+			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them", wrong.Addresses))
+			changed = true
+		}
+	}
+	snapshot, importErr := e.Import(e.Firewall, terms.Scope)
+	if importErr != nil {
+		return changed, importErr
+	}
+	for _, a := range snapshot.Attachments {
+		if a.Record != nil && a.State == reclaim.Alive {
+			e.Ledger.EnsureCopy(a.Tag)
+		}
+	}
+	if snapshot.Verifiable && (!snapshot.Verified || changed) {
+		err = errors.Join(err, ledger.UnlessReadOnly(e.Firewall.VerifyClaims(snapshot.Survivors(e.Ledger))))
+	}
+	e.Firewall.Imported = true
+	if terms.then != nil {
+		return changed, errors.Join(err, snapshot.Partial, terms.then(snapshot))
+	}
+	dead := slices.DeleteFunc(terms.dead(snapshot), func(a *reclaim.Attachment) bool {
+		return a.Reason != unlisted && e.holdsBack(&ledger.Record{Key: a.Key}, a.Reason)
+	})
+	failures := e.reapImported(dead)
+	for _, failure := range failures {
+		err = errors.Join(err, failure)
+	}
+	if request := terms.Request; request != nil {
+		request.Imported = snapshot.InUse(*request)
+		err = errors.Join(err, e.stores().Verify(request.Store.Dir, request.Imported, request.Siblings...))
+	}
+	return changed || len(dead) > len(failures), errors.Join(err, snapshot.Partial)
+}
+
+// hasWork looks without the lock, and so may take a call in flight for work.
+func (e *Engine) hasWork(terms importing) bool {
+	if e.lacksRecords() {
+		return true
+	}
+	book := *e.Ledger
+	book.ReadOnly = true // The host may not use Cleat yet.
+	wall := &firewall.Firewall{Ledger: &book, Owners: owners{e}}
+	defer wall.Close()
+	snapshot, err := e.Import(wall, terms.Scope)
+	if err != nil || len(terms.dead(snapshot)) > 0 || slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.Misleased(record).Addresses) > 0 }) {
+		return true
+	}
+	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Holding != nil }))
+}
+
+// lacksRecords reports whether some record is to be put back from its copy.
+func (e *Engine) lacksRecords() bool {
+	copies, _ := e.Ledger.Copies()
+	return slices.ContainsFunc(copies, e.Ledger.Outdated)
+}
+
+// hasBadRecords begins a new look, and reports whether some record is lost, out of date or corrupt.
+func (e *Engine) hasBadRecords() bool {
+	e.Refresh()
+	entries, _ := e.Entries()
+	return e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) })
+}
+
+// reapImported removes what no record names, all in one go unless that fails.
+func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim.Attachment]error) {
+	failures = map[*reclaim.Attachment]error{}
+	together := len(dead) == 0 || e.removeImported(dead...) == nil
+	for _, a := range dead {
+		about := &ledger.Record{Key: a.Key}
+		if !together {
+			if err := e.removeImported(a); err != nil {
+				failures[a] = err
+				e.Report(ledger.Failed, about, fmt.Sprintf("could not reap it (%s): %v", a.Reason, err))
+				continue
+			}
+		}
+		if a.Holding != nil {
+			e.Report(ledger.Reaped, about, fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason))
+		}
+		for _, leftover := range a.Leftovers {
+			e.Report(ledger.Reaped, about, fmt.Sprintf("removed the reference plugins' %s (%s in %s): %s", leftover.Kind, leftover.Name, leftover.Where, a.Reason))
+		}
+		for _, lease := range a.Leases {
+			adopt.ForgetFlannelPod(a.Key)
+			e.Report(ledger.Reaped, about, fmt.Sprintf("freed the unrecorded lease on %s: %s", lease.Addr, a.Reason))
+		}
+	}
+	return failures
+}
+
+// Finish ends a call, once it holds no lock, with the work that it has come across for others.
+func (e *Engine) Finish() {
+	if e.needImport && !e.Ledger.ReadOnly {
+		_, err := e.importHost(importing{onTheSide: true})
+		// The firewall's memo knows nothing of a record that has come back.
+		if err == nil && e.Ledger.UsedFirewall() {
+			err = e.Firewall.Restore()
+		}
+		if err != nil {
+			e.Report(ledger.Warned, nil, "could not compare the ledger with the host: "+err.Error())
+		}
+	}
+	noticed := e.noticed
+	e.noticed = nil
+	e.sweep(noticed)
+	e.needImport, e.Firewall.Imported = false, false
+}

@@ -1,0 +1,121 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Lease reserves addresses. If others are in the way, the ADD is tried again once the dead among them are reaped.
+func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
+	request = a.withSiblings(request)
+	request.Preferred, request.Imported = a.previous, a.imported[request.Store.Dir]
+	if _, err := os.Stat(request.Store.Dir); errors.Is(err, fs.ErrNotExist) {
+		a.Ledger.NoteShared(ledger.Shared{Store: request.Store.Dir})
+	}
+	if request.NodeWide {
+		lock, err := a.Ledger.LockSubnet()
+		if err != nil {
+			return nil, err
+		}
+		defer lock.Release()
+		request = a.withSiblings(request) // Another network's first lease may have come since.
+	}
+	if err = errReplaced; !a.replaced {
+		ips, err = a.stores().Reserve(request, ipam.OwnerOf(a.record.Key), func(ips []cni.IP) error {
+			leases := &ledger.Leases{Store: request.Store}
+			for _, ip := range ips {
+				leases.Addresses = append(leases.Addresses, ip.Address)
+			}
+			return a.note(func(parts *ledger.Parts) { parts.Leases = leases })
+		})
+	}
+	if errors.Is(err, ledger.ErrUnverified) || errors.Is(err, errReplaced) {
+		return nil, &conflict{error: cni.TryAgainLater.Errorf("%s: %w", request.Store.Dir, err), over: overFiles, unrecorded: true, request: &request}
+	} else if unavailable, blocked := errors.AsType[*ipam.UnavailableError](err); blocked {
+		return nil, a.leaseConflict(request, unavailable)
+	}
+	return ips, err
+}
+
+var errReplaced = errors.New("an earlier container of this ID may have left leases")
+
+func (a *Attachment) leaseConflict(request ipam.Request, unavailable *ipam.UnavailableError) error {
+	records, err := a.Ledger.Records()
+	if err != nil {
+		return err
+	}
+	c := &conflict{over: overLeases, unrecorded: true, request: &request}
+	recorded := map[netip.Addr]*ledger.Record{}
+	for _, record := range records {
+		if leases := record.Leases(); leases != nil && (leases.Dir == request.Store.Dir || slices.Contains(request.Siblings, leases.Dir)) {
+			for _, address := range leases.Addresses {
+				if unavailable.Blocks(address.Addr()) {
+					recorded[address.Addr()], c.holders = record, append(c.holders, record.Tag())
+				}
+			}
+		}
+	}
+	code := cni.NoAddress
+	if unavailable.Full() {
+		code = cni.TryAgainLater
+	}
+	c.error = code.Errorf("%w; %s", unavailable, describeHolders(request, unavailable, recorded))
+	return c
+}
+
+func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, recorded map[netip.Addr]*ledger.Record) string {
+	const shown = 8
+	leases, _ := ipam.ListAll(request)
+	leases = slices.DeleteFunc(leases, func(lease ipam.Lease) bool { return !unavailable.Blocks(lease.Addr) })
+	var holders []string
+	for _, lease := range leases[:min(shown, len(leases))] {
+		holder := fmt.Sprintf("container %q, which has no record", lease.Owner().ContainerID)
+		if record := recorded[lease.Addr]; record != nil {
+			holder = record.String()
+		}
+		holders = append(holders, fmt.Sprintf("%s is held by %s", lease.Addr, holder))
+	}
+	if len(leases) == 0 {
+		holders = append(holders, "a container that has no lease is using it")
+	} else if more := len(leases) - shown; more > 0 {
+		holders = append(holders, fmt.Sprintf("and %d more in %s", more, request.Store.Dir))
+	}
+	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
+}
+
+// releaseLeases frees the leases of a step whose link is gone. Another DEL may have done so already. A torn file may then be
+// a successor's, and one that is newer than the record that of a later container with this ID. In doubt it is left to the reaper.
+func (h *held) releaseLeases(parts ledger.Parts) error {
+	owner := ipam.OwnerOf(h.record.Key)
+	return h.stores().Release(*parts.Leases, owner, func(lease ipam.Lease) bool {
+		addr := lease.Addr
+		if lease.Owner() == owner && (h.reason == "" || !h.isNewerThanRecord(lease)) {
+			return false
+		} else if h.reason == "" {
+			h.Refresh() // A reaper's look serves all that it reaps.
+		}
+		if _, err := h.Entries(); err != nil || slices.ContainsFunc(h.Records(), func(other *ledger.Record) bool {
+			return other.Follows(h.record) && other.Has(addr) && other.Leases() != nil && other.Leases().Dir == parts.Leases.Dir
+		}) {
+			return true
+		} else if parts.Veth == nil && parts.Sublink == nil {
+			return false // Another plugin's link may have the address for a moment yet.
+		}
+		census, err := h.Census()
+		return err != nil || len(census.Places(addr)) > 0
+	})
+}
+
+func (h *held) isNewerThanRecord(lease ipam.Lease) bool {
+	record, err := os.Stat(h.Ledger.RecordPath(h.record.Tag()))
+	return err == nil && lease.Written.After(record.ModTime())
+}

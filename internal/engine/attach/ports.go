@@ -1,0 +1,136 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Driver picks the firewall driver for this step's rules.
+func (a *Attachment) Driver(preference firewall.Preference) (_ ledger.Driver, err error) {
+	a.choice, err = a.Firewall.Choose(preference)
+	return a.choice.Driver, err
+}
+
+// standing says how the holder of a port stands to this ADD, and why it yields.
+func (a *Attachment) standing(holder *ledger.Record) (firewall.Standing, string) {
+	if holder == nil {
+		return firewall.Keeps, ""
+	}
+	switch death := a.Death(holder, ""); {
+	case death == "" && holder.Sandbox != nil && holder.Sandbox.Same(*a.Arriving) && holder.ContainerID == a.record.ContainerID:
+		return firewall.Shares, ""
+	case death != "" && !a.Ledger.ReportOnly():
+		return firewall.Yields, "it is dead: " + death
+	case holder.Pod.Same(a.record.Pod) && !holder.Follows(a.record):
+		return firewall.Yields, "it is an earlier sandbox of the same pod"
+	}
+	return firewall.Keeps, ""
+}
+
+// rival is the holder of a port that the ADD wants.
+type rival struct {
+	// record is nil if it cannot be read.
+	record   *ledger.Record
+	standing firewall.Standing
+	reason   string
+}
+
+func (a *Attachment) describe(tag ledger.Tag, holder rival) string {
+	if holder.record == nil {
+		return fmt.Sprintf("an attachment whose record is lost or corrupt (see `cleat inspect %s`)", tag)
+	}
+	if a.Ledger.ReportOnly() && a.Death(holder.record, "") != "" {
+		return holder.record.String() + ", which is dead and waits for `cleat gc`"
+	}
+	return holder.record.String()
+}
+
+// ensureFirewall takes a port from nobody until linked says that the container can use it.
+func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) error {
+	if part.Ports != nil {
+		if err := a.takeReferencePorts(part.Ports, linked); err != nil {
+			return err
+		}
+	}
+	a.Refresh()
+	rivals := map[ledger.Tag]rival{}
+	won, err := a.Firewall.Ensure(a.record, part, func(tag ledger.Tag) firewall.Standing {
+		if _, known := rivals[tag]; !known && linked() == nil {
+			holder, _ := a.Ledger.Load(tag)
+			standing, reason := a.standing(holder)
+			rivals[tag] = rival{holder, standing, reason}
+		}
+		return rivals[tag].standing
+	})
+	for tag, ports := range byHolder(won) {
+		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %v from %s, since %s", ports, a.describe(tag, rivals[tag]), rivals[tag].reason))
+		a.noticed = append(a.noticed, tag)
+	}
+	if errors.Is(err, ledger.ErrUnverified) {
+		return &conflict{error: cni.TryAgainLater.Errorf("the claims: %w", err), over: overFiles, unrecorded: true}
+	}
+	taken, contested := errors.AsType[*firewall.TakenError](err)
+	if !contested {
+		return err
+	}
+	first := taken.Contests[0]
+	c := &conflict{over: overPorts, error: cni.PortTaken.Errorf("host port %s is held by %s; stop that container, or publish another port",
+		first.Mapping, a.describe(first.Holder, rivals[first.Holder]))}
+	for tag := range byHolder(taken.Contests) {
+		if rivals[tag].record != nil {
+			c.holders = append(c.holders, tag)
+		} else {
+			c.unrecorded = true
+		}
+	}
+	return c
+}
+
+// takeReferencePorts deals with the reference portmap's rules for the wanted ports,
+// which would take the traffic. They are settled as a recorded holder's would be.
+func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error) error {
+	leftovers, err := adopt.Find(a.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
+	if err != nil {
+		a.Warn("could not look for the reference plugins' host ports: %v", err)
+	}
+	pods := sync.OnceValue(adopt.Pods)
+	for _, leftover := range leftovers {
+		contested, found := ports.Clash(leftover.Ports)
+		var reason string
+		switch {
+		case !found:
+			continue
+		case linked() != nil:
+			return linked()
+		case leftover.BelongsTo(a.record.Key, nil):
+			reason = "it is this container"
+		case leftover.ContainerID == a.record.ContainerID:
+			continue // It is this container on another network, and was first.
+		case pods()[leftover.ContainerID].Same(a.record.Pod):
+			reason = "it is an earlier sandbox of the same pod"
+		default:
+			return &conflict{over: overPorts, unrecorded: true, ports: ports, error: cni.PortTaken.Errorf(
+				"host port %s is held by container %s of the reference portmap plugin; stop it, or if it is gone run: cleat gc --force %[2]s", contested, leftover.ContainerID)}
+		}
+		if err := a.removeImported(&reclaim.Attachment{Leftovers: []adopt.Leftover{leftover}}); err != nil {
+			return fmt.Errorf("take host port %s from the reference portmap plugin: %w", contested, err)
+		}
+		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %s from container %s of the reference portmap plugin, since %s", contested, leftover.ContainerID, reason))
+	}
+	return nil
+}
+
+func byHolder(contests []firewall.Contest) map[ledger.Tag][]ledger.Mapping {
+	ports := map[ledger.Tag][]ledger.Mapping{}
+	for _, contest := range contests {
+		ports[contest.Holder] = append(ports[contest.Holder], contest.Mapping)
+	}
+	return ports
+}

@@ -1,0 +1,152 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// reaper is the terms on which a record is reaped. The zero value goes by the host's evidence alone.
+type reaper struct {
+	// omitted, if not nil, says why the runtime's word condemns a record.
+	omitted func(*ledger.Record) string
+	// asked means that the runtime or the operator asked, whatever the reaper's mode.
+	asked bool
+	// forced needs no proof, and gives up on a third party that fails. timeout, if set, limits the wait for one.
+	forced  bool
+	timeout time.Duration
+}
+
+const forced = "the operator forced it"
+
+// decide selects the steps of the dead, and those whose call has ended without finishing them.
+func (e *Engine) decide(record *ledger.Record, terms reaper) (reason string, selected func(ledger.Step) bool) {
+	if terms.forced {
+		return forced, everything
+	} else if terms.omitted != nil {
+		reason = terms.omitted(record)
+	}
+	if reason = e.Death(record, reason); reason != "" {
+		return reason, everything
+	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 && e.Sees(record) {
+		return fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), unfinished
+	}
+	return "", nil
+}
+
+// holdsBack reports whether the reaper may only report, and if so does.
+func (e *Engine) holdsBack(about *ledger.Record, reason string) bool {
+	if !e.Ledger.ReportOnly() {
+		return false
+	}
+	e.Report(ledger.Spared, about, "the reaper only reports, and would have removed this; "+reason)
+	return true
+}
+
+// reap removes what decide selects, and reports whether that is gone. It fails with
+// filelock.ErrBusy while a call about the attachment is in flight.
+func (e *Engine) reap(record *ledger.Record, terms reaper) (gone bool, err error) {
+	// Most are alive, and a lock would only get in the way of their own calls.
+	if reason, _ := e.decide(record, terms); reason == "" {
+		return false, nil
+	}
+	h, err := e.lock(record.Tag(), ledger.Try)
+	if err != nil {
+		return false, err
+	}
+	defer h.unlock()
+	if h.record, err = e.loadLatest(record.Tag()); h.record == nil {
+		return err == nil, err // Another was quicker.
+	}
+	var selected func(ledger.Step) bool
+	h.reaper = terms
+	if h.reason, selected = e.decide(h.record, terms); h.reason == "" || !terms.asked && e.holdsBack(h.record, h.reason) {
+		return false, nil
+	} else if err := h.remove(selected); err != nil {
+		e.Report(ledger.Failed, h.record, fmt.Sprintf("could not reap it (%s): %v", h.reason, err))
+		return false, err
+	}
+	e.Report(ledger.Reaped, h.record, h.reason)
+	return true, nil
+}
+
+// sweep reaps on the side of another call, which it must not fail or hold up.
+// What it passes over is reaped later, or when it is in the way, or on GC.
+// more says that some were left only for lack of time.
+func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
+	const budget, timeout = time.Second, 5 * time.Second
+	e.Refresh()
+	for _, tag := range tags {
+		started := time.Now()
+		record, _ := e.Ledger.Load(tag)
+		switch {
+		case record == nil:
+			e.dropDraft(tag)
+		case slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
+			return waitsForOthers(step) && time.Since(step.Failed).Abs() < e.RetryAfter
+		}):
+		case e.sideWork > budget && slices.ContainsFunc(record.Steps, waitsForOthers):
+			reason, _ := e.decide(record, reaper{})
+			more = more || reason != ""
+		default:
+			_, _ = e.reap(record, reaper{timeout: timeout})
+		}
+		e.sideWork += time.Since(started)
+	}
+	return more
+}
+
+// dropDraft removes what a call that was killed in its first Save has left.
+func (e *Engine) dropDraft(tag ledger.Tag) {
+	if h, err := e.lock(tag, ledger.Try); err == nil {
+		defer h.unlock()
+		if record, err := e.loadLatest(tag); record == nil && err == nil {
+			_ = e.Ledger.Delete(tag)
+		}
+	}
+}
+
+// waitsForOthers reports whether removing a step can take a third party's or the cluster's time.
+func waitsForOthers(step ledger.Step) bool {
+	return step.Delegate != nil || step.Pooled != nil || step.Family != nil
+}
+
+// sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.
+func (e *Engine) sweepFew(own ledger.Tag) {
+	tags, _ := e.Ledger.NextFew(4, own)
+	e.sweep(tags)
+}
+
+func (e *Engine) sweepAll() {
+	tags, _ := e.Ledger.Tags()
+	e.sweep(tags)
+}
+
+// endTime is how long a namespace may take to end once its runtime has let go of it, or another reaper to finish.
+const endTime = 2 * time.Second
+
+// reapHolders reaps those of the holders that are dead, and reports whether any has gone. Until one has, it waits for those that may be about to.
+func (e *Engine) reapHolders(holders []ledger.Tag, wait time.Duration) (gone bool) {
+	holders, deadline := slices.Clone(holders), time.Now().Add(wait)
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		e.Refresh()
+		holders = slices.DeleteFunc(holders, func(tag ledger.Tag) bool {
+			record, err := e.Ledger.Load(tag)
+			if record == nil {
+				gone = gone || err == nil
+				return true
+			}
+			reaped, err := e.reap(record, reaper{})
+			gone = gone || reaped
+			return !errors.Is(err, filelock.ErrBusy) && (err != nil || record.Sandbox == nil || e.AtPath(record))
+		})
+		if gone || len(holders) == 0 || !time.Now().Before(deadline) {
+			return gone
+		}
+		time.Sleep(pause)
+	}
+}

@@ -1,0 +1,163 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Repaired is what Repair found wrong with one attachment or, with no Key, with what they share.
+type Repaired struct {
+	ledger.Key
+	Pod       ledger.Pod `json:"pod,omitzero"`
+	Mended    []string   `json:"mended"`
+	Remaining []string   `json:"remaining"`
+}
+
+// Repair restores the last NetworkPolicy, and the host's side of every living attachment from its record.
+func (e *Engine) Repair() ([]Repaired, error) {
+	shared := Repaired{Remaining: []string{}}
+	if e.Ledger.Exists() || e.lacksRecords() {
+		if _, err := e.importHost(importing{}); err != nil {
+			shared.Remaining = append(shared.Remaining, err.Error())
+		} else if err := e.removeStaleGuards(); err != nil {
+			shared.Remaining = append(shared.Remaining, err.Error())
+		}
+	}
+	if err := e.restorePolicy(); err != nil {
+		shared.Remaining = append(shared.Remaining, err.Error())
+	}
+	records, err := e.repairable()
+	if err != nil {
+		return nil, err
+	}
+	e.repairPorts(records)
+	results, _, err := e.repair(records, repairPass{
+		inspect: func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
+			reports, _, err := e.Inspect(records)
+			return reports, err
+		},
+		parts: allParts, restore: true, wait: true,
+	})
+	if shared.Mended = append([]string{}, e.restored...); len(shared.Mended)+len(shared.Remaining) > 0 {
+		results = append(results, shared)
+	}
+	return results, err
+}
+
+// Backlog is what RepairLinks leaves to RepairRest.
+type Backlog struct {
+	records, drifted []*ledger.Record
+	// Mended says that links which rules may rest on were repaired.
+	Mended bool
+	// Busy says that calls in flight kept some attachments from being repaired.
+	Busy bool
+}
+
+// RepairLinks is the part of Repair that waits for no other call, and for no lock that is held while another program runs.
+func (e *Engine) RepairLinks() (Backlog, error) {
+	records, err := e.repairable()
+	if err != nil {
+		return Backlog{}, err
+	}
+	results, busy, err := e.repair(records, repairPass{inspect: inspectHostOnly, parts: linkParts})
+	backlog, remains := Backlog{records: records, Busy: busy}, map[ledger.Key]bool{}
+	for _, result := range results {
+		backlog.Mended, remains[result.Key] = backlog.Mended || len(result.Mended) > 0, len(result.Remaining) > 0
+	}
+	backlog.drifted = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool { return !remains[record.Key] })
+	return backlog, err
+}
+
+// RepairRest repairs the leases, MAC spoof checks and ports, which need the locks of their stores and of the
+// firewall. It looks at the firewall's rules only if restore is set, or if it has had to repair anything.
+func (e *Engine) RepairRest(backlog Backlog, restore bool) (busy bool, err error) {
+	e.repairPorts(backlog.records)
+	results, busy, err := e.repair(backlog.drifted, repairPass{inspect: inspectHostOnly, parts: lockedParts})
+	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 })) {
+		err = errors.Join(err, e.Firewall.Restore())
+	}
+	return busy, errors.Join(err, e.Firewall.RepairLocalnet(), e.removeStaleGuards())
+}
+
+func inspectHostOnly(records []*ledger.Record) (map[ledger.Tag]Report, error) {
+	return inspectHost(records), nil
+}
+
+// repairable returns the records that are this host's, oldest first.
+func (e *Engine) repairable() ([]*ledger.Record, error) {
+	records, err := e.Ledger.Records()
+	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return !e.Sees(record) })
+	slices.SortFunc(records, func(a, b *ledger.Record) int { return a.Created.Compare(b.Created) })
+	return records, err
+}
+
+// repairPass says how far a repair goes.
+type repairPass struct {
+	inspect func([]*ledger.Record) (map[ledger.Tag]Report, error)
+	parts   partKinds
+	// restore has the firewall's rules follow the links.
+	restore bool
+	// wait is for the attachments that have a call in flight, once all others are repaired.
+	wait bool
+}
+
+// repair mends what the pass finds. busy says that it has left out some attachments, for their calls in flight.
+func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired, busy bool, _ error) {
+	before, err := pass.inspect(records)
+	records = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool {
+		return len(before[record.Tag()].Drift) == 0 || e.Death(record, "") != ""
+	})
+	errs := []error{err}
+	if pass.parts&linkParts != 0 {
+		errs = append(errs, link.TidySteering(e.Ledger))
+	}
+	skipped, err := e.mendAll(records, pass)
+	errs = append(errs, err)
+	// A call that takes longer is waiting for a third party, which may hang.
+	for deadline := time.Now().Add(5 * time.Second); pass.wait && len(skipped) > 0 && time.Now().Before(deadline); {
+		if time.Sleep(20 * time.Millisecond); slices.ContainsFunc(skipped, func(record *ledger.Record) bool { return !e.Ledger.InFlight(record.Tag()) }) {
+			skipped, err = e.mendAll(skipped, pass)
+			errs = append(errs, err)
+		}
+	}
+	records = slices.DeleteFunc(records, func(record *ledger.Record) bool { return slices.Contains(skipped, record) })
+	after, err := pass.inspect(records)
+	results := []Repaired{}
+	for _, record := range records {
+		remaining := append([]string{}, after[record.Tag()].Drift...)
+		mended := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
+		// What a DEL was taking apart is no fault, also if an ADD has followed.
+		if current, _ := e.Ledger.Load(record.Tag()); current == nil || !current.Created.Equal(record.Created) || len(mended)+len(remaining) == 0 {
+			continue
+		}
+		results = append(results, Repaired{record.Key, record.Pod, mended, remaining})
+		if len(mended) > 0 {
+			e.Report(ledger.Restored, record, "mended: "+strings.Join(mended, "; "))
+		}
+	}
+	return results, len(skipped) > 0, errors.Join(append(errs, err)...)
+}
+
+// mendAll returns the records whose lock it has tried in vain.
+func (e *Engine) mendAll(records []*ledger.Record, pass repairPass) (skipped []*ledger.Record, _ error) {
+	var errs []error
+	m := e.newMender(pass.parts, everything)
+	for _, record := range records {
+		if err := m.mend(record.Tag(), ledger.Try); errors.Is(err, filelock.ErrBusy) {
+			skipped = append(skipped, record)
+		} else if err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", record, err))
+		}
+	}
+	if errs = append(errs, m.finish()); pass.restore && e.Ledger.UsedFirewall() {
+		errs = append(errs, e.Firewall.Restore())
+	}
+	return skipped, errors.Join(errs...)
+}

@@ -1,0 +1,92 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"net"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// guardOf returns the port whose frames are checked, if any, and the address that they must come from, which tuning may have changed.
+func guardOf(record *ledger.Record) (port, mac string) {
+	for _, step := range record.Steps {
+		if step.Veth != nil && step.Veth.SpoofCheck {
+			port, mac = step.Veth.Host.Name, step.Veth.MAC
+		} else if step.Tuning != nil && port != "" {
+			mac = cmp.Or(step.Tuning.Wanted.MAC, mac)
+		}
+	}
+	return port, mac
+}
+
+func (e *Engine) guard(record *ledger.Record) error {
+	if port, mac := guardOf(record); port != "" {
+		return e.setGuard(port, mac)
+	}
+	return nil
+}
+
+// reguard follows a removal that leaves these steps.
+func (h *held) reguard(remaining *ledger.Record) error {
+	port, before := guardOf(h.record)
+	if _, after := guardOf(remaining); after != before {
+		return h.setGuard(port, after)
+	}
+	return nil
+}
+
+// setGuard stops guarding the port if it is given no address.
+func (e *Engine) setGuard(port, text string) error {
+	lock, err := e.Ledger.LockFirewall()
+	if err != nil {
+		return err
+	}
+	var conn nft.Conn
+	defer conn.Close()
+	defer lock.Release()
+	mac, _ := net.ParseMAC(text)
+	return conn.Guard(port, mac, e.portIsGone())
+}
+
+// removeStaleGuards removes those of ports that are gone, as a lost record or a saved ruleset leaves them.
+func (e *Engine) removeStaleGuards() error {
+	if view, err := e.Firewall.View(); err != nil || view.NFT.Tables[nft.Spoof] == nil {
+		return err
+	}
+	return e.setGuard("", "")
+}
+
+// portIsGone returns a test for a port with no readable record and no link. It is guarded before it is made, and after it is recorded.
+func (e *Engine) portIsGone() func(port string) bool {
+	recorded := sync.OnceValues(func() (map[string]bool, error) {
+		entries, err := e.Ledger.All()
+		ports := map[string]bool{}
+		for _, entry := range entries {
+			ports[link.NewVeth(entry.Tag).Name] = !isDamaged(entry.Err)
+		}
+		return ports, err
+	})
+	return func(port string) bool {
+		if link.Exists(port) {
+			return false
+		}
+		ports, err := recorded()
+		return err == nil && !ports[port]
+	}
+}
+
+// eraseGuards is for those that have lost their records. The others take the table with them.
+func eraseGuards() error {
+	var conn nft.Conn
+	defer conn.Close()
+	if err := conn.DeleteTable(nft.Spoof); !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,122 @@
+// Package cli is the operator's commands.
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/base/program"
+	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// The exit codes.
+const (
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+// Command returns the tree of commands, which the manual pages are made from too.
+func Command() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "cleat",
+		Short: "Container networking for Linux that leaves nothing behind",
+		Long: `Cleat is container networking for Linux that leaves nothing behind.
+
+Container runtimes run it as CNI plugins. These commands show what it has done, find and mend what
+is wrong, and install it. They exit with 0, with 1 on a failure or a problem found, or with 2 on a
+mistake in their arguments.`,
+		Version:       release.Name(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetFlagErrorFunc(explainSwitch)
+	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(),
+		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand())
+
+	// Left alone, cobra answers an unknown shell with its help and success.
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		completion.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+	}
+	return root
+}
+
+// Main runs the command in os.Args and returns the exit code.
+func Main() int {
+	root := Command()
+	// Whatever fails before a command starts is a mistake in its arguments.
+	started := false
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		if started = err == nil; !started {
+			return err
+		}
+		return enterHost(cmd)
+	}
+	cmd, err := root.ExecuteC()
+	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
+		return int(status)
+	}
+	if report(os.Stderr, err); !started {
+		fmt.Fprintf(os.Stderr, "See '%s --help'.\n", cmd.CommandPath())
+		return exitUsage
+	}
+	return exitFailure
+}
+
+// hostRootVariable names the directory at which a container has the host's root. Cleat's image sets it.
+const hostRootVariable = "CLEAT_HOST_ROOT"
+
+// inImage is read before enterHost removes the variable, which the programs that a command starts must not see.
+var inImage = os.Getenv(hostRootVariable) != ""
+
+// enterHost keeps a command from taking a container's empty directories for the host's.
+func enterHost(cmd *cobra.Command) error {
+	root := os.Getenv(hostRootVariable)
+	if root == "" || cmd.Name() == "help" || strings.HasPrefix(cmd.CommandPath(), "cleat completion") {
+		return nil
+	}
+	err := program.EnterHost(root)
+	if errors.Is(err, program.ErrNoHostRoot) && cmd.Name() == "install" {
+		return nil // An installer mounts only the plugin directory.
+	} else if err != nil {
+		return fmt.Errorf("%s: %w", hostRootVariable, err)
+	}
+	return os.Unsetenv(hostRootVariable)
+}
+
+// exitStatus ends a command that has said all there is to say.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+func report(out io.Writer, err error) {
+	if errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0 {
+		err = fmt.Errorf("%w; run this as root", err)
+	}
+	for line := range strings.SplitSeq(strings.TrimSpace(err.Error()), "\n") {
+		if line = strings.TrimSpace(line); line != "" {
+			fmt.Fprintln(out, "cleat:", plain(line))
+		}
+	}
+}
+
+// withEngine gives a command the engine of the caller's namespace.
+func withEngine(run func(cmd *cobra.Command, args []string, engine *attach.Engine) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		engine, err := attach.New(ledger.FromEnvironment(), cmd.CommandPath())
+		if err != nil {
+			return err
+		}
+		defer engine.Close()
+		return run(cmd, args, engine)
+	}
+}

@@ -1,0 +1,198 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/netip"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/frontend/doctor"
+)
+
+// setupFlags returns a function that loads the host's configuration.
+func setupFlags(cmd *cobra.Command) func() doctor.Setup {
+	confDir, binDir := confDirFlag(cmd), binDirFlag(cmd)
+	return func() doctor.Setup { return doctor.Load(*confDir, *binDir) }
+}
+
+func doctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor [--probe [--outside ADDRESS]] [--bundle [FILE]]",
+		Short: "Find what is wrong with this host's container networking, and say how to fix it",
+		Long: `Check the firewall, the kernel, the configuration, the address ranges, every attachment and its routes,
+and what the reference plugins left. In a cluster it also pings the other nodes. It changes nothing, and
+exits with 1 if it finds a problem.
+
+--probe also sends real packets to and from a container on each network, and says where they stop: to its
+gateway, from the host, to a published port, and to each address of --outside. No program in a container
+is told of them, and nothing is left behind.
+
+--bundle also writes an archive for a bug report. It has addresses and pod names. Configuration
+values are withheld unless Cleat's own plugins read them, and so are other plugins' error messages.`,
+		Example: "  cleat doctor\n  cleat doctor --probe --outside 192.0.2.80:443\n  cleat doctor --bundle report.tar.gz",
+	}
+	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
+	bundle := cmd.Flags().String("bundle", "", "also write a report to this new `file`, or with - to stdout")
+	cmd.Flag("bundle").NoOptDefVal = "cleat-report-DATE.tar.gz"
+	probe := cmd.Flags().Bool("probe", false, "also send real packets to and from a container on each network")
+	var outside addressList
+	cmd.Flags().Var(&outside, "outside", "with --probe, ping this address from each container, or with :PORT try TCP; repeatable")
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if len(outside) > 0 && !*probe {
+			return errors.New("--outside needs --probe")
+		} else if *bundle != cmd.Flag("bundle").NoOptDefVal {
+			return cobra.NoArgs(cmd, args)
+		}
+		*bundle = append(args, time.Now().Format("cleat-report-20060102-150405.tar.gz"))[0]
+		return cobra.MaximumNArgs(1)(cmd, args)
+	}
+	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) (err error) {
+		if os.Geteuid() != 0 {
+			return fmt.Errorf("examine the host: %w", fs.ErrPermission)
+		}
+		engine.Ledger.ReadOnly = true
+		loaded := setup()
+		findings := doctor.Examine(engine, loaded)
+		if *probe {
+			// No signal may end the process while it has a container attached.
+			ctx, stop := signal.NotifyContext(context.Background(), unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
+			findings = append(findings, doctor.ProbeNetworks(ctx, engine, loaded, outside)...)
+			if ctx.Err() != nil {
+				findings = append(findings, doctor.Finding{Level: doctor.Problem, Topic: "probe", Message: "it was interrupted before its end", Fix: "run it again"})
+			}
+			stop()
+		}
+		out := cmd.OutOrStdout()
+		if *bundle == "-" {
+			out = cmd.ErrOrStderr()
+		}
+		if *asJSON {
+			err = printJSON(out, findings)
+		} else {
+			printFindings(out, findings)
+		}
+		if *bundle != "" {
+			var archive bytes.Buffer
+			if err := doctor.WriteBundle(&archive, engine, loaded, findings, release.Name()); err != nil {
+				return fmt.Errorf("make the report: %w", err)
+			} else if err := writeBundle(cmd, *bundle, archive.Bytes()); err != nil {
+				return fmt.Errorf("write the report: %w", err)
+			}
+		}
+		if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Problem }) {
+			return exitStatus(exitFailure)
+		}
+		return err
+	})
+	return cmd
+}
+
+// addressList is the value of --outside. An address with no port has the port 0.
+type addressList []netip.AddrPort
+
+func (*addressList) Type() string   { return "address" }
+func (*addressList) String() string { return "" }
+
+func (l *addressList) Set(text string) error {
+	target, err := netip.ParseAddrPort(text)
+	if addr, addrErr := netip.ParseAddr(text); addrErr == nil {
+		target = netip.AddrPortFrom(addr, 0)
+	} else if err != nil || target.Port() == 0 {
+		return errors.New("write an address and not a name, like 192.0.2.80, 192.0.2.80:443 or [2001:db8::80]:443")
+	}
+	if !target.Addr().IsGlobalUnicast() || target.Addr().Zone() != "" {
+		return errors.New("name another machine, and not a loopback, link-local or multicast address")
+	}
+	*l = append(*l, netip.AddrPortFrom(target.Addr().Unmap(), target.Port()))
+	return nil
+}
+
+// writeBundle neither overwrites a file nor follows a link, as root often works in /tmp.
+func writeBundle(cmd *cobra.Command, path string, data []byte) error {
+	if path == "-" {
+		_, err := cmd.OutOrStdout().Write(data)
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(data)
+	if err = errors.Join(err, file.Close()); err != nil {
+		_ = os.Remove(path)
+		return err
+	}
+	if inImage {
+		path = filepath.Join("/", path) + " on the node. --bundle - prints it instead."
+	}
+	fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", path)
+	return nil
+}
+
+func printFindings(out io.Writer, findings []doctor.Finding) {
+	problems := 0
+	for _, f := range findings {
+		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", paint(out, string(f.Level)), len(doctor.Problem)-len(f.Level), "", f.Topic, plain(f.Message))
+		if f.Fix != "" {
+			fmt.Fprintf(out, "%24sfix: %s\n", "", plain(f.Fix))
+		}
+		if f.Level == doctor.Problem {
+			problems++
+		}
+	}
+	fmt.Fprintf(out, "\nProblems found: %d\n", problems)
+}
+
+func repairCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "repair",
+		Short: "Restore rules, routes and sysctls from the ledger",
+		Long: `Restore the host's side of every living attachment from the ledger: firewall rules, bridges and their
+addresses, routes, sysctls, leases and rate limits, and the last NetworkPolicy. It never enters a container.
+
+Run it after a firewall reload. It exits with 1 if something could not be restored.`,
+		Args: cobra.NoArgs,
+	}
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
+		filelock.ShareTimeout() // Any number of stuck calls hold it up for one minute.
+		results, err := engine.Repair()
+		rows, out := [][]string{{"RESULT", "CONTAINER", "POD", "NETWORK", "FAULT"}}, cmd.OutOrStdout()
+		for _, r := range results {
+			for i, fault := range slices.Concat(r.Mended, r.Remaining) {
+				result := "mended"
+				if i >= len(r.Mended) {
+					result = "remains"
+				}
+				rows = append(rows, []string{result, shortID(r.ContainerID), r.Pod.String(), r.Network, fault})
+			}
+		}
+		switch {
+		case *asJSON:
+			err = errors.Join(err, printJSON(out, results))
+		case len(results) > 0:
+			err = errors.Join(err, printTable(out, rows))
+		case err == nil:
+			fmt.Fprintln(out, "Nothing was missing.")
+		}
+		if err == nil && slices.ContainsFunc(results, func(r attach.Repaired) bool { return len(r.Remaining) > 0 }) {
+			return exitStatus(exitFailure)
+		}
+		return err
+	})
+	return cmd
+}

@@ -1,0 +1,143 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+type inspected struct {
+	attach.Item
+	attach.Report
+}
+
+func inspectCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "inspect WHAT",
+		Short: "Show every link, route, lease and rule that belongs to a container",
+		Long: `Show every link, route, lease and rule that belongs to a container, and how the host differs from that.
+
+WHAT is the start of a container ID, a pod's NAME or NAMESPACE/NAME, an address, or a host port.
+Containers that the reference plugins attached are found too.`,
+		Example:           "  cleat inspect default/web-0\n  cleat inspect 10.89.0.2\n  cleat inspect 8080/tcp",
+		Args:              cobra.ExactArgs(1),
+		ValidArgsFunction: completeItems,
+	}
+	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
+	cmd.RunE = withEngine(func(cmd *cobra.Command, args []string, engine *attach.Engine) error {
+		engine.Ledger.ReadOnly = true
+		items, err := engine.Inventory(setup().Stores())
+		if items = choose(args[0], items); len(items) == 0 {
+			return cmp.Or(err, fmt.Errorf("no container here has the ID, pod name, address or host port %q", args[0]))
+		}
+		var records []*ledger.Record
+		for _, item := range items {
+			if item.Record != nil {
+				records = append(records, item.Record)
+			}
+		}
+		reports, _, inspectErr := engine.Inspect(records)
+		policyDrift := engine.PolicyDrift()
+		var all []inspected
+		for _, item := range items {
+			report := attach.Report{Things: item.Things}
+			if item.Record != nil {
+				report = reports[item.Record.Tag()]
+				if policyDrift != "" && engine.Polices(item.Record) {
+					report.Drift = append(report.Drift, policyDrift)
+				}
+			}
+			all = append(all, inspected{item, report})
+		}
+		if *asJSON {
+			return errors.Join(err, inspectErr, printJSON(cmd.OutOrStdout(), all))
+		}
+		return errors.Join(err, inspectErr, printInspected(cmd.OutOrStdout(), all))
+	})
+	return cmd
+}
+
+// choose returns all the items of each container that what names. The start of
+// an ID counts only if nothing else matches, since a port's number can be one.
+func choose(what string, items []attach.Item) []attach.Item {
+	addr, _ := netip.ParseAddr(strings.Split(what, "/")[0])
+	exactly := func(item attach.Item) bool {
+		return slices.Contains([]string{item.ID, item.Pod.Name, item.Pod.String()}, what) || slices.Contains(item.Addresses, addr) ||
+			slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool { return namesPortOf(what, m) })
+	}
+	ids := map[string]bool{}
+	for _, matches := range []func(attach.Item) bool{exactly, func(item attach.Item) bool {
+		return strings.HasPrefix(item.ID, what)
+	}} {
+		for _, item := range items {
+			if what != "" && matches(item) {
+				ids[item.ID] = true
+			}
+		}
+		if len(ids) > 0 {
+			break
+		}
+	}
+	return slices.DeleteFunc(items, func(item attach.Item) bool { return !ids[item.ID] })
+}
+
+// namesPortOf reports whether what is [HOST-IP:]PORT[/PROTOCOL] for one of a mapping's ports, or for a range of them.
+func namesPortOf(what string, m ledger.Mapping) bool {
+	host := strings.TrimSuffix(netip.AddrPortFrom(m.HostIP, 0).String(), "0")
+	first, last, ok := ledger.ParsePorts(strings.TrimPrefix(strings.TrimSuffix(strings.ToLower(what), "/"+string(m.Protocol)), host))
+	return ok && m.HostPort <= first && last <= m.Span().Last
+}
+
+func printInspected(out io.Writer, all []inspected) error {
+	for i, one := range all {
+		if i > 0 {
+			fmt.Fprintln(out)
+		}
+		fmt.Fprintf(out, "%s: %s\n", plain(one.String()), paint(out, string(one.State)))
+		if one.Evidence != "" {
+			fmt.Fprintf(out, "  %s\n", plain(one.Evidence))
+		}
+		var rows [][]string
+		for _, mapping := range one.Ports {
+			text := fmt.Sprintf("%s -> %s", mapping, mapping.ContainerPorts())
+			if len(mapping.Sources) > 0 {
+				text += ", only from " + joinAll(mapping.Sources)
+			}
+			rows = append(rows, []string{"  port", "host", text})
+		}
+		for _, thing := range one.Report.Things {
+			rows = append(rows, []string{"  " + thing.Kind, thing.Where, thing.Text})
+		}
+		for _, fault := range one.Drift {
+			rows = append(rows, []string{"  DRIFT", "host", fault})
+		}
+		if err := printTable(out, rows); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// completeItems offers the attached containers' IDs.
+func completeItems(cmd *cobra.Command, args []string, _ string) (ids []string, _ cobra.ShellCompDirective) {
+	entries, _ := ledger.FromEnvironment().All()
+	for _, entry := range entries {
+		if record := entry.Record; record != nil && len(args) == 0 {
+			ids = append(ids, shortID(record.ContainerID))
+			if record.Pod.Name != "" && cmd.Name() == "inspect" {
+				ids = append(ids, plain(record.Pod.String()))
+			}
+		}
+	}
+	slices.Sort(ids)
+	return slices.Compact(ids), cobra.ShellCompDirectiveNoFileComp
+}

@@ -1,0 +1,28 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+// advertisements finds a host that has lost its IPv6 default route to forwarding. The address that the router gave it lingers.
+func (d *doctor) advertisements() {
+	if slices.ContainsFunc(d.routes.V6, func(entry netlink.Route) bool { return kernel.Prefix(entry.Dst).Bits() <= widest }) {
+		return
+	}
+	named := map[string]bool{}
+	for _, address := range d.host.addresses {
+		addr, name := kernel.Addr(address.IP), d.host.name(address.LinkIndex)
+		if addr.Is6() && addr.IsGlobalUnicast() && address.Flags&unix.IFA_F_PERMANENT == 0 && !named[name] &&
+			linkSetting(kernel.IPv6, name, "accept_ra") == 1 && linkSetting(kernel.IPv6, name, "forwarding") != 0 {
+			named[name] = true
+			d.add(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=2`, and keep that in /etc/sysctl.d", kernel.LinkSysctl("ipv6", name, "accept_ra")),
+				"the host has no IPv6 default route, and %s ignores router advertisements since forwarding is on", name)
+		}
+	}
+}

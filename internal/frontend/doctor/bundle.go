@@ -1,0 +1,157 @@
+package doctor
+
+import (
+	"archive/tar"
+	"bytes"
+	"compress/gzip"
+	"encoding/json"
+	"errors"
+	"io"
+	"maps"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/program"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/frontend/plugin"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// listings are the host's own views of its network, where it has the programs.
+var listings = map[string][]string{
+	"uname": {"uname", "-srvm"}, "addresses": {"ip", "-details", "addr"}, "qdiscs": {"tc", "qdisc"},
+	"routes4": {"ip", "-4", "route", "show", "table", "all"}, "routes6": {"ip", "-6", "route", "show", "table", "all"},
+	"rules4": {"ip", "-4", "rule"}, "rules6": {"ip", "-6", "rule"}, "netconf": {"ip", "netconf"},
+	"nftables":        {"nft", "list", "ruleset"},
+	"iptables-legacy": {"iptables-legacy-save"}, "ip6tables-legacy": {"ip6tables-legacy-save"},
+	"iptables": {"iptables-save"}, "ip6tables": {"ip6tables-save"},
+}
+
+// WriteBundle writes a tar.gz archive for a bug report.
+func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []Finding, release string) error {
+	b := bundle{files: map[string][]byte{"version.txt": []byte(release + "\n")}, harmless: plugin.KnownKeys()}
+	b.harmless["plugins"] = true
+	for _, network := range setup.Networks {
+		list, err := json.Marshal(network.List)
+		name := filepath.Base(network.File)
+		if network.Behind {
+			name += "-" + network.Name
+		}
+		b.addJSON("configuration/"+name, b.redact(list), err)
+	}
+	records, err := engine.Ledger.Records()
+	b.err = errors.Join(b.err, err)
+	for _, record := range records {
+		for _, step := range record.Steps {
+			b.redactParts(step.Parts)
+		}
+		b.addJSON("records/"+string(record.Tag())+".json", record, nil)
+	}
+	list, err := engine.List()
+	b.addJSON("ps.json", list, err)
+	events, err := engine.Ledger.Events()
+	for i, event := range events {
+		if at := quote().FindStringIndex(event.Detail); at != nil {
+			events[i].Detail = event.Detail[:at[1]] + withheld
+		}
+	}
+	b.addJSON("events.json", events, err)
+	b.addJSON("doctor.json", findings, nil)
+	for name, argv := range listings {
+		if path, found := program.Find(argv[0], program.SystemDirs()...); found {
+			b.files["host/"+name+".txt"], _ = program.Command{Path: path, Args: argv[1:], Timeout: time.Minute, WithStderr: true}.Run()
+		}
+	}
+	// A report of a broken host is worth having in part.
+	if b.err != nil {
+		b.files["errors.txt"] = []byte(b.err.Error() + "\n")
+	}
+	return b.write(out)
+}
+
+const withheld = "(withheld)"
+
+// quote comes before the words of what may be another maker's plugin, which may quote its credentials.
+// It is compiled when needed, since every plugin's start would pay for it.
+var quote = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(regexp.QuoteMeta(delegate.Quote) + `|" failed \((check|delete|gc)\): `)
+})
+
+type bundle struct {
+	files map[string][]byte
+	// harmless has the keys whose values are kept. Any other may hold a credential.
+	harmless map[string]bool
+	err      error
+}
+
+func (b *bundle) addJSON(name string, value any, err error) {
+	data, encodeErr := json.MarshalIndent(value, "", "  ")
+	b.files[name], b.err = append(data, '\n'), errors.Join(b.err, err, encodeErr)
+}
+
+// redactParts covers each part that holds a configuration, or a caller's arguments.
+func (b *bundle) redactParts(parts ledger.Parts) {
+	if call := parts.Delegate; call != nil {
+		call.Args, call.Config = withheld, b.redact(call.Config)
+	}
+	if parts.File != nil {
+		parts.File.Content = b.redact(parts.File.Content)
+	}
+	if family := parts.Family; family != nil {
+		b.redactParts(ledger.Parts{Delegate: &family.Call})
+		family.Annotation = withheld
+		for i := range family.Members {
+			member := &family.Members[i]
+			member.List, member.Wish, member.Args, member.Capabilities = b.redact(member.List), nil, nil, nil
+		}
+	}
+}
+
+// redact withholds every string and number that is not under harmless keys all the way.
+func (b *bundle) redact(configuration json.RawMessage) json.RawMessage {
+	var walk func(value any, keep bool) any
+	walk = func(value any, keep bool) any {
+		switch typed := value.(type) {
+		case map[string]any:
+			for key, inner := range typed {
+				typed[key] = walk(inner, keep && (b.harmless[strings.ToLower(key)] || strings.HasPrefix(key, "net.")))
+			}
+		case []any:
+			for i, inner := range typed {
+				typed[i] = walk(inner, keep)
+			}
+		case string, json.Number:
+			if !keep {
+				return withheld
+			}
+		}
+		return value
+	}
+	var value any
+	decoder := json.NewDecoder(bytes.NewReader(configuration))
+	decoder.UseNumber()
+	b.err = errors.Join(b.err, decoder.Decode(&value))
+	redacted, err := json.Marshal(walk(value, true))
+	b.err = errors.Join(b.err, err)
+	return redacted
+}
+
+func (b *bundle) write(out io.Writer) error {
+	compressed := gzip.NewWriter(out)
+	archive := tar.NewWriter(compressed)
+	for _, name := range slices.Sorted(maps.Keys(b.files)) {
+		text := b.files[name]
+		if err := archive.WriteHeader(&tar.Header{Name: "cleat-report/" + name, Mode: 0o644, Size: int64(len(text)), ModTime: time.Now()}); err != nil {
+			return err
+		}
+		if _, err := archive.Write(text); err != nil {
+			return err
+		}
+	}
+	return errors.Join(archive.Close(), compressed.Close())
+}

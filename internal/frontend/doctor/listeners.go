@@ -1,0 +1,144 @@
+package doctor
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// listener is a socket of the host's that waits for clients.
+type listener struct {
+	protocol ledger.Protocol
+	address  netip.AddrPort
+	// dualStack says that an IPv6 wildcard takes IPv4 too.
+	dualStack bool
+	inode     uint32
+}
+
+// reservers are the programs that bind a published port only so that nobody else does. nerdctl leaves that to sleep.
+var reservers = []string{"conmon", "conmonrs", "crio", "podman", "kubelet", "rootlessport", "sleep"}
+
+// listeners names the host's services whose clients a published port takes.
+func (d *doctor) listeners() {
+	const topic = "ports"
+	sockets, owners := sync.OnceValues(listListeners), sync.OnceValue(socketOwners)
+	for _, item := range slices.Concat(d.living, d.adopted) {
+		if len(item.Ports) == 0 {
+			continue
+		}
+		all, err := sockets()
+		if d.failed(topic, err) {
+			return
+		}
+		c := container{Record: cmp.Or(item.Record, new(ledger.Record)), ports: item.Ports}
+		for _, socket := range all {
+			i := slices.IndexFunc(item.Ports, socket.behind)
+			if i < 0 {
+				continue
+			}
+			owner, known := owners()[socket.inode]
+			if slices.Contains(reservers, owner.name) {
+				continue
+			}
+			level, who := Problem, fmt.Sprintf("%s (PID %s)", owner.name, owner.pid)
+			if !known {
+				level, who = Note, "a program that cannot be seen from here"
+			}
+			// A port that is only for some clients may be meant to share its number, and a client's UDP socket may fall in a range.
+			mapping := item.Ports[i]
+			if len(mapping.Sources) > 0 || mapping.IsRange() && socket.protocol == ledger.UDP ||
+				slices.ContainsFunc(c.Addresses(), func(p netip.Prefix) bool { return conditional(c.published(p.Addr())) }) {
+				level = Note
+			}
+			d.add(level, topic, "publish another port or on another address, or move the host's service",
+				"%s listens on %s/%s, but its clients go to %s, which publishes %s", who, socket.address, socket.protocol, item, mapping)
+		}
+	}
+}
+
+// behind reports whether a mapping takes packets that the socket would get.
+func (l listener) behind(mapping ledger.Mapping) bool {
+	addr := l.address.Addr().Unmap()
+	if l.dualStack && mapping.HostIP.Is4() {
+		addr = netip.IPv4Unspecified()
+	}
+	// Nothing that is sent to ::1 is translated.
+	return addr != netip.IPv6Loopback() && mapping.Span().Overlaps(ledger.Span{Protocol: l.protocol, HostIP: addr, First: l.address.Port(), Last: l.address.Port()})
+}
+
+// The layout of struct inet_diag_req_v2 and struct inet_diag_msg, and the states of a socket that waits for anybody.
+const (
+	diagRequestSize, diagAnswerSize  = 56, 72
+	diagPort, diagAddress, diagInode = 4, 8, 68
+	diagV6Only                       = 11
+	tcpListen, udpUnconnected        = 10, 7
+)
+
+// listListeners has the kernel pick them. The netlink library would list every connection of a busy host.
+func listListeners() (listeners []listener, _ error) {
+	for _, protocol := range []ledger.Protocol{ledger.TCP, ledger.UDP} {
+		for _, family := range kernel.Families {
+			query, state := make([]byte, diagRequestSize), udpUnconnected
+			if protocol == ledger.TCP {
+				state = tcpListen
+			}
+			query[0], query[1] = byte(family), protocol.Number()
+			binary.NativeEndian.PutUint32(query[4:], 1<<state)
+			request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
+			request.AddRawData(query)
+			answers, err := kernel.Dump(func() ([][]byte, error) { return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY) })
+			if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EPROTONOSUPPORT) {
+				continue // The kernel was built without that listing.
+			} else if err != nil {
+				return nil, fmt.Errorf("list the host's %s sockets: %w", protocol, err)
+			}
+			for _, answer := range answers {
+				if len(answer) < diagAnswerSize {
+					continue
+				}
+				addr, _ := netip.AddrFromSlice(answer[diagAddress:][:kernel.Pick(family, 4, 16)])
+				v6Only := kernel.Attributes(answer[diagAnswerSize:]).At(diagV6Only)
+				listeners = append(listeners, listener{
+					protocol: protocol, address: netip.AddrPortFrom(addr, binary.BigEndian.Uint16(answer[diagPort:])),
+					dualStack: addr == netip.IPv6Unspecified() && len(v6Only) > 0 && v6Only[0] == 0,
+					inode:     binary.NativeEndian.Uint32(answer[diagInode:]),
+				})
+			}
+		}
+	}
+	return listeners, nil
+}
+
+type process struct{ pid, name string }
+
+// socketOwners returns a process for each socket's inode. Processes come and go meanwhile, so errors say nothing.
+func socketOwners() map[uint32]process {
+	owners := map[uint32]process{}
+	dirs, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range dirs {
+		name, _ := os.ReadFile(dir + "/comm")
+		files, _ := os.ReadDir(dir + "/fd")
+		for _, file := range files {
+			target, _ := os.Readlink(dir + "/fd/" + file.Name())
+			number, isSocket := strings.CutPrefix(target, "socket:[")
+			if inode, err := strconv.ParseUint(strings.TrimSuffix(number, "]"), 10, 32); isSocket && err == nil {
+				owners[uint32(inode)] = process{filepath.Base(dir), strings.TrimSpace(string(name))}
+			}
+		}
+	}
+	return owners
+}

@@ -1,0 +1,206 @@
+package doctor
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/base/program"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/frontend/plugin"
+	"github.com/cleatnet/cleat/internal/host/install"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Setup is the host's CNI configuration.
+type Setup struct {
+	ConfDir, BinDir string
+	Networks        []Network
+	Problems        []*chain.Problem
+}
+
+// Network is a configured network, with a review of each of its plugins.
+type Network struct {
+	chain.Network
+	Reviews []plugin.Review
+	// Behind is set for one that the multus plugin in File runs.
+	Behind  bool
+	BinDirs []string
+}
+
+func reviewed(loaded chain.Network, binDirs []string) Network {
+	network := Network{Network: loaded, BinDirs: binDirs}
+	for _, step := range loaded.Plugins {
+		network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, loaded.Name, loaded.Version, strings.Join(binDirs, ":")))
+	}
+	return network
+}
+
+// Load reads and reviews the configuration.
+func Load(confDir, binDir string) Setup {
+	setup := Setup{ConfDir: confDir, BinDir: binDir}
+	var networks []chain.Network
+	networks, setup.Problems = chain.LoadDir(confDir)
+	for _, loaded := range networks {
+		network := reviewed(loaded, []string{binDir})
+		setup.Networks = append(setup.Networks, network)
+		for _, review := range network.Reviews {
+			for _, list := range review.Behind {
+				// One of the directory's own gets its review anyway.
+				if !slices.ContainsFunc(networks, func(other chain.Network) bool { return reflect.DeepEqual(other.List, list) }) {
+					behind := reviewed(chain.Network{List: list, File: loaded.File}, review.BinDirs)
+					behind.Behind = true
+					setup.Networks = append(setup.Networks, behind)
+				}
+			}
+		}
+	}
+	return setup
+}
+
+// Stores returns the lease store of each network that has one.
+func (s Setup) Stores() map[string]ledger.Store {
+	stores := map[string]ledger.Store{}
+	for _, network := range s.Networks {
+		for _, review := range network.Reviews {
+			if review.Store.Dir != "" {
+				stores[network.Name] = review.Store
+			}
+		}
+	}
+	return stores
+}
+
+func (d *doctor) configuration() {
+	const topic = "configuration"
+	before := len(d.findings)
+	blamed := d.primary()
+	for _, problem := range d.setup.Problems {
+		if blamed == "" || problem.File != blamed {
+			d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
+		}
+	}
+	for _, network := range d.setup.Networks {
+		if network.File == blamed {
+			continue
+		}
+		where := network.File + ", network " + network.Name
+		if !network.Behind {
+			where = network.File
+			if d.listKeys(network); network.Marked() {
+				d.add(Problem, topic, "save it as UTF-8 with no BOM", "%s: it starts with a byte-order mark, which runtimes refuse", where)
+			}
+		}
+		for i, review := range network.Reviews {
+			step := network.Plugins[i]
+			at := fmt.Sprintf("%s, plugin %s", where, step.Type)
+			path, found := program.Find(step.Type, network.BinDirs...)
+			if !found {
+				d.add(Problem, topic, installAdvice(step.Type, d.setup.BinDir), "%s: it is not in %s", at, d.setup.BinDir)
+			}
+			switch {
+			case review.Err == nil:
+			case found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type):
+				d.add(Note, topic, "correct that key before you replace the plugin", "%s: Cleat's plugin would refuse this: %v", at, review.Err)
+			case cni.CodeOf(review.Err) == cni.TryAgainLater:
+				d.awaitingAgent(network.Name, fmt.Sprintf("%s: %v", at, review.Err))
+			default:
+				d.add(Problem, topic, "correct that key; until then every ADD on "+network.Name+" fails", "%s: %v", at, review.Err)
+			}
+			for _, key := range review.Unknown {
+				d.unknownKey(at, key)
+			}
+			if step.Type == "portmap" && !step.Capabilities["portMappings"] && !strings.Contains(string(step.Raw), "runtimeConfig") {
+				d.add(Problem, topic, `add "capabilities": {"portMappings": true}`, "%s: the runtime will send it no ports", at)
+			}
+		}
+	}
+	if len(d.findings) > before {
+		return
+	}
+	if len(d.setup.Networks) == 0 {
+		d.add(Note, topic, "if the runtime's networks are elsewhere, name the directory with --conf-dir", "%s has no networks", d.setup.ConfDir)
+	} else {
+		d.add(OK, topic, "", "%s in %s, with no errors", count(len(d.setup.Networks), "network"), d.setup.ConfDir)
+	}
+}
+
+func installAdvice(name, binDir string) string {
+	if slices.Contains(plugin.Names(), name) {
+		return "cleat install --bin-dir " + binDir
+	} else if meant := plugin.Nearest(name, plugin.Names()); meant != "" {
+		return fmt.Sprintf("write %q, or install that plugin", meant)
+	}
+	return "install that plugin, or name the runtime's directory with --bin-dir"
+}
+
+func (d *doctor) unknownKey(at string, key plugin.UnknownKey) {
+	if key.Meant != "" {
+		d.add(Problem, "configuration", fmt.Sprintf("write %q", key.Meant), "%s: %s looks misspelt, and is ignored", at, key.Path)
+	} else {
+		d.add(Note, "configuration", "remove it, or move it to where it belongs", "%s: %s has no effect", at, key.Path)
+	}
+}
+
+// listKeys looks for misspellings around the plugins. Runtimes have keys of their own there.
+func (d *doctor) listKeys(network Network) {
+	known := []string{"name", "cniVersion", "cniVersions", "disableCheck", "disableGC", "loadOnlyInlinedPlugins", "plugins"}
+	var keys map[string]json.RawMessage
+	if json.Unmarshal(readFile(network.File), &keys) != nil || !strings.HasSuffix(network.File, ".conflist") {
+		return
+	}
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		if meant := plugin.Nearest(key, known); meant != "" && !strings.EqualFold(meant, key) {
+			d.unknownKey(network.File, plugin.UnknownKey{Path: key, Meant: meant})
+		}
+	}
+}
+
+func readFile(path string) []byte {
+	data, _ := os.ReadFile(path)
+	return []byte(strings.TrimPrefix(string(data), "\ufeff"))
+}
+
+// nearlyFull is the share of a range, in percent, from which it is reported.
+const nearlyFull = 80
+
+// madeToMeasure is the size up to which a range cannot be nearly full without being full.
+const madeToMeasure = 4
+
+func (d *doctor) ranges() {
+	owners := map[netip.Prefix]string{}
+	for _, network := range d.setup.Networks {
+		for _, review := range network.Reviews {
+			if review.Err != nil || len(review.Sets) == 0 {
+				continue
+			}
+			for _, set := range review.Sets {
+				if other := owners[set[0].Subnet]; other != "" && other != network.Name && review.Routes {
+					d.add(Note, "addresses", "if both are in use, give one another subnet", "networks %s and %s both have %s", other, network.Name, set[0].Subnet)
+				}
+				owners[set[0].Subnet] = network.Name
+				used, size, err := d.engine.Usage(review.Request, set)
+				if d.failed("addresses", err) {
+					continue
+				}
+				// A range of one address is how host-local pins it. One of a few is made to measure too.
+				level := Problem
+				if size <= madeToMeasure {
+					level = Note
+				}
+				if size != 1 && 100*used >= nearlyFull*size {
+					d.add(level, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",
+						"network %s is nearly full: %d of the %d addresses in %s are leased", network.Name, used, size, set)
+				} else {
+					d.add(OK, "addresses", "", "network %s has %s in %s", network.Name, count(used, "lease"), set)
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,302 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/frontend/doctor/trace"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const probeTopic = "probe"
+
+// Probe is the part of a finding that says what became of real packets.
+type Probe struct {
+	Network     string `json:"network"`
+	ContainerID string `json:"containerID,omitempty"`
+	Step        Step   `json:"step"`
+	From        string `json:"from,omitempty"`
+	To          string `json:"to,omitempty"`
+	// Result is "passed", "stopped" or "skipped".
+	Result    string `json:"result"`
+	StoppedAt Place  `json:"stoppedAt,omitempty"`
+}
+
+const passed, stopped, skipped = "passed", "stopped", "skipped"
+
+// Step names one exchange of packets.
+type Step string
+
+// The steps, in their order.
+const (
+	StepAttach         Step = "attach"
+	StepGateway        Step = "gateway"
+	StepFromHost       Step = "from-host"
+	StepPortFromHost   Step = "port-from-host"
+	StepPortOnLoopback Step = "port-on-loopback"
+	StepPortForwarded  Step = "port-forwarded"
+	StepOutside        Step = "outside"
+	StepFullSize       Step = "outside-full-size"
+)
+
+// trip is a step with its request, or with the reason why it has none.
+type trip struct {
+	step Step
+	trace.Request
+	what, skip string
+}
+
+// ProbeNetworks sends real packets to and from one container on each network. An outside address with no port is
+// pinged. If ctx ends, it returns what it has found until then.
+func ProbeNetworks(ctx context.Context, engine *attach.Engine, setup Setup, outside []netip.AddrPort) []Finding {
+	d := &doctor{engine: engine, setup: setup}
+	living, err := d.listLiving()
+	if d.failed(probeTopic, err) {
+		return d.findings
+	}
+	defer func() { d.host.close() }()
+	byNetwork := map[string][]attach.Item{}
+	for _, network := range setup.Networks {
+		if network.Plugins[0].Type != "loopback" && !multinet.IsMultus(network.List) {
+			byNetwork[network.Name] = nil
+		}
+	}
+	for _, item := range living {
+		byNetwork[item.Network] = append(byNetwork[item.Network], item)
+	}
+	for _, network := range slices.Sorted(maps.Keys(byNetwork)) {
+		if ctx.Err() != nil {
+			break
+		} else if items := byNetwork[network]; len(items) == 0 {
+			d.probeIdle(ctx, network, outside)
+		} else {
+			d.probeOneOf(ctx, items, outside)
+		}
+	}
+	if len(byNetwork) == 0 {
+		d.add(Note, probeTopic, "start a container, or name the runtime's networks with --conf-dir", "there is no network to probe")
+	}
+	return d.findings
+}
+
+// listLiving looks at the attachments and the host afresh.
+func (d *doctor) listLiving() ([]attach.Item, error) {
+	summaries, err := d.engine.List()
+	if err != nil {
+		return nil, err
+	}
+	d.living = nil
+	for _, summary := range summaries {
+		if summary.State == reclaim.Alive {
+			d.living = append(d.living, attach.Item{Record: summary.Record, Network: summary.Network, Ports: summary.Ports})
+		}
+	}
+	return slices.Clone(d.living), d.survey()
+}
+
+// probeOneOf prefers a container that publishes a TCP port.
+func (d *doctor) probeOneOf(ctx context.Context, items []attach.Item, outside []netip.AddrPort) {
+	rank := func(item attach.Item) int {
+		if slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool { return m.Protocol == ledger.TCP }) {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(items, func(a, b attach.Item) int { return cmp.Compare(rank(a), rank(b)) })
+	for _, item := range items {
+		c, err := d.open(item)
+		if d.failed(probeTopic, err) {
+			return
+		}
+		usable := c.visible() && len(c.addresses()) > 0
+		if usable {
+			d.probe(ctx, c, outside)
+		}
+		if c.close(); usable {
+			return
+		}
+	}
+	d.skipNetwork(items[0].Network, "test it from inside one of them", "none of its containers has an address in a namespace that the doctor can send from")
+}
+
+func (d *doctor) skipNetwork(network, fix, why string) {
+	d.findings = append(d.findings, Finding{
+		Level: Note, Topic: probeTopic, Message: fmt.Sprintf("network %s was not probed: %s", network, why), Fix: fix,
+		Probe: &Probe{Network: network, Step: StepAttach, Result: skipped},
+	})
+}
+
+// probe makes a container's trips side by side, since each that fails has to be waited for.
+func (d *doctor) probe(ctx context.Context, c *container, outside []netip.AddrPort) {
+	var trips []trip
+	for _, address := range c.addresses() {
+		trips = append(trips, d.plan(c, address.Addr(), outside)...)
+	}
+	results, errs := make([]trace.Result, len(trips)), make([]error, len(trips))
+	var running sync.WaitGroup
+	for i, one := range trips {
+		if one.skip == "" {
+			running.Go(func() { results[i], errs[i] = trace.Run(ctx, c.ns, one.Request) })
+		}
+	}
+	running.Wait()
+	for i, one := range trips {
+		if errors.Is(errs[i], trace.ErrNoClient) {
+			one.skip = errs[i].Error()
+		} else if errs[i] != nil && ctx.Err() != nil {
+			continue
+		}
+		// Large packets tell nothing where small ones stop too.
+		if one.step != StepFullSize || results[i-1].Answered {
+			d.findings = append(d.findings, d.judge(c, one, results[i], errs[i]))
+		}
+	}
+}
+
+// plan returns the trips of one of a container's addresses.
+func (d *doctor) plan(c *container, addr netip.Addr, outside []netip.AddrPort) (trips []trip) {
+	ping := func(origin trace.Origin, from, to netip.Addr) trace.Request {
+		return trace.Request{Origin: origin, From: from, To: netip.AddrPortFrom(to, 0)}
+	}
+	if gateway := d.gatewayOf(c, addr); gateway.IsValid() {
+		trips = append(trips, trip{step: StepGateway, Request: ping(trace.Container, addr, gateway), what: "a ping to its gateway " + gateway.WithZone("").String()})
+	}
+	if source := d.hostAddress(c, addr); c.routed() && source.IsValid() {
+		trips = append(trips, trip{step: StepFromHost, Request: ping(trace.Host, source, addr), what: "a ping from the host to " + addr.String()})
+	}
+	trips = append(trips, d.planPorts(c, addr)...)
+	inner := c.inside.index(c.IfName)
+	for _, to := range outside {
+		if to.Addr().Is4() != addr.Is4() {
+			continue
+		}
+		one := trip{step: StepOutside, Request: trace.Request{Origin: trace.Container, From: addr, To: to}, what: "a connection to " + to.String()}
+		if to.Port() == 0 {
+			one.what = "a ping to " + to.Addr().String()
+		}
+		switch out := c.inside.lookUp(packet{from: addr, to: to.Addr()}); {
+		case c.closed():
+			one.skip = "the network is internal"
+		case out.err == nil && !out.uses(inner), out.err != nil && c.inside.has(addr) && !c.givenRouteTo(to.Addr()):
+			one.skip = "the network has no route there"
+		}
+		if trips = append(trips, one); to.Port() == 0 && one.skip == "" && c.inside.links[inner] != nil {
+			one.step, one.Size = StepFullSize, min(c.inside.links[inner].MTU, 65535)
+			one.what = fmt.Sprintf("a ping of %d bytes to %s", one.Size, to.Addr())
+			trips = append(trips, one)
+		}
+	}
+	return trips
+}
+
+// gatewayOf returns a router of the container's interface that has an address of its own, if there is one.
+func (d *doctor) gatewayOf(c *container, addr netip.Addr) netip.Addr {
+	var candidates []netip.Addr
+	inner := c.inside.index(c.IfName)
+	if out := c.inside.lookUp(packet{from: addr, to: d.host.elsewhere(kernel.FamilyOf(addr))}); out.uses(inner) {
+		candidates = append(candidates, out.gateway)
+	}
+	for _, given := range c.recorded().Routes {
+		candidates = append(candidates, given.Gateway)
+	}
+	for _, gateway := range cmp.Or(c.Veth(), new(ledger.Veth)).Bridge.Gateways {
+		candidates = append(candidates, gateway.Addr())
+	}
+	for _, gateway := range candidates {
+		switch {
+		case !gateway.IsValid() || gateway.IsUnspecified() || gateway.Is4() != addr.Is4():
+		case !gateway.IsLinkLocalUnicast():
+			return gateway
+		// The host only answers ARP for a link-local IPv4 gateway, and would forward a ping to it.
+		case gateway.Is6():
+			return gateway.WithZone(fmt.Sprint(inner))
+		}
+	}
+	return netip.Addr{}
+}
+
+// hostAddress returns the source of what the host sends to a container.
+func (d *doctor) hostAddress(c *container, addr netip.Addr) netip.Addr {
+	for _, address := range d.host.addresses {
+		if own := kernel.Prefix(address.IPNet); address.LinkIndex == c.hostLink && own.Contains(addr) {
+			return own.Addr()
+		}
+	}
+	if source := d.host.lookUp(packet{to: addr}).source; source.IsGlobalUnicast() {
+		return source
+	}
+	return netip.Addr{}
+}
+
+// standIns are the addresses of a client that a TUN device stands in for. RFC 5737 and RFC 3849 keep them from real ones.
+var standIns = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("203.0.113.199"), V6: netip.MustParseAddr("2001:db8:c1ea::199")}
+
+// planPorts returns the trips to the first TCP port that leads to an address.
+func (d *doctor) planPorts(c *container, addr netip.Addr) (trips []trip) {
+	ports, family := c.published(addr), kernel.FamilyOf(addr)
+	i := slices.IndexFunc(ports.Mappings, func(m ledger.Mapping) bool { return m.Protocol == ledger.TCP })
+	switch {
+	case len(ports.Mappings) == 0:
+		return nil
+	case i < 0:
+		return []trip{{step: StepPortFromHost, what: "the published port " + ports.Mappings[0].String(), skip: "only TCP can be tried without sending the container's program anything"}}
+	case conditional(ports):
+		return []trip{{step: StepPortFromHost, what: "the published port " + ports.Mappings[i].String(), skip: "it has conditions, which a probe may not meet"}}
+	}
+	mapping := ports.Mappings[i]
+	add := func(step Step, origin trace.Origin, from, host netip.Addr, whence string) {
+		to := netip.AddrPortFrom(host, mapping.HostPort)
+		one := trip{step: step, Request: trace.Request{Origin: origin, From: from, To: to}, what: fmt.Sprintf("a connection from %s to the published port %s", whence, to)}
+		switch {
+		case !mapping.Admits(from):
+			one.skip = "allowedSources does not admit " + from.String()
+		case origin != trace.Client:
+		case c.closed():
+			one.skip = "the network is internal"
+		case ports.SNAT != ledger.SNATAll && !c.givenRouteTo(from) && c.inside.lookUp(packet{from: addr, to: from}).err != nil:
+			one.skip = "the network has no default route"
+		case ports.SNAT != ledger.SNATAll && d.servesOnlyLAN(c, addr, from, host):
+			one.skip = "the container answers only the local network by this interface"
+		case d.host.has(from) || kernel.Prefix(d.host.lookUp(packet{to: from}).entry.Dst).Bits() > widest:
+			one.skip = fmt.Sprintf("the host has a route to %s, which would be the client's address", from)
+		}
+		trips = append(trips, one)
+	}
+	host := mapping.HostIP
+	if host.IsUnspecified() {
+		host = d.hostAddress(c, addr)
+		clients := d.clients(family)
+		if j := slices.IndexFunc(clients, func(one client) bool { return one.primary }); j >= 0 {
+			host = clients[j].asks
+		}
+	}
+	// A floating address may be on another host just now, and must not be probed there.
+	here := host.IsValid() && !host.IsLoopback() && d.host.lookUp(packet{to: host}).local
+	if here {
+		add(StepPortFromHost, trace.Host, host, host, "the host")
+	}
+	if loopback := netip.MustParseAddr("127.0.0.1"); family == kernel.IPv4 && ports.Localnet != "" && (mapping.HostIP.IsUnspecified() || mapping.HostIP.IsLoopback()) {
+		to := loopback
+		if mapping.HostIP.IsLoopback() {
+			to = mapping.HostIP
+		}
+		add(StepPortOnLoopback, trace.Host, loopback, to, "the host")
+	}
+	if here {
+		add(StepPortForwarded, trace.Client, *standIns.Of(family), host, "another link")
+	}
+	if len(trips) == 0 {
+		return []trip{{step: StepPortFromHost, what: "the published port " + mapping.String(), skip: "the host has no address at which to try it"}}
+	}
+	return trips
+}

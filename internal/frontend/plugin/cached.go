@@ -1,0 +1,80 @@
+package plugin
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A pod that Multus attached has no record, only the files in Multus's cache.
+
+// delCached deletes such a pod. Its files go only once all else has.
+func (m *multus) delCached(f *family, containerID, ifName, netns string) (err error) {
+	members := m.cache().Members(containerID, ifName)
+	if len(members) == 0 && m.cache().Has(containerID) {
+		// All is torn, and the configuration still names the default network.
+		if networks, _ := f.resolver().Standard("kube-system"); len(networks) > 0 {
+			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: containerID, IfName: ifName}, List: cni.JSON(networks[0].List)})
+		}
+	}
+	if isAnothers(netns, members) {
+		netns = ""
+	}
+	for _, member := range slices.Backward(members) {
+		if member.Args == nil {
+			member.Args = append([][2]string{{"IgnoreUnknown", "true"}}, f.argList()...)
+		}
+		if member.Capabilities == nil && member.IfName == ifName {
+			member.Capabilities = f.runtimeConfig()
+		}
+		err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
+	}
+	if err != nil {
+		return err
+	}
+	return m.cache().Forget(containerID, members)
+}
+
+// isAnothers reports whether a namespace has interfaces of the members' names, and none that their results describe.
+func isAnothers(netns string, members []ledger.Member) (differs bool) {
+	ns, err := kernel.OpenNamespace(netns)
+	if err != nil {
+		return false
+	}
+	defer ns.Close()
+	for _, member := range members {
+		mac, err := link.MACOf(ns, member.IfName)
+		if err != nil || member.Result == nil {
+			continue
+		}
+		for _, in := range member.Result.Interfaces {
+			if in.Name != member.IfName || in.Sandbox == "" || in.MAC == "" {
+				continue
+			} else if strings.EqualFold(in.MAC, mac) {
+				return false
+			}
+			differs = true
+		}
+	}
+	return differs
+}
+
+// gcCached needs proof of a pod's death too: the files do not say which of the runtime's networks it is on.
+func (m *multus) gcCached(f *family, keep *attach.KeepList) (err error) {
+	f.engine.Refresh()
+	for id, addresses := range m.cache().Unpinned() {
+		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) &&
+			f.engine.Gone(addresses) {
+			err = errors.Join(err, m.delCached(f, id, multinet.PodInterface, ""))
+		}
+	}
+	return err
+}

@@ -1,0 +1,106 @@
+package plugin
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/invoke"
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// recordedMembers returns the pod's networks, each with its result as it is now. It has none if the attachment heads no family.
+func (f *family) recordedMembers() (members []ledger.Member, _ error) {
+	record, _ := f.engine.Ledger.Load(f.key.Tag())
+	if record == nil || record.Family() == nil || record.Family().Call.Type != f.plugin {
+		return nil, nil
+	}
+	recorded := record.Family()
+	exits, err := multinet.Exits(recorded.Members)
+	for i, result := range multinet.Results(recorded.Members, exits) {
+		member := recorded.Members[i]
+		if recorded.Unsettled && i > 0 {
+			// Networks are coming or going, and the default route may be on its way between them.
+			members[0].Result.Routes = nil
+			break
+		} else if member.Result == nil {
+			return nil, fmt.Errorf("the ADD of %s has not finished", member.Key)
+		}
+		member.Result = &result
+		members = append(members, member)
+	}
+	return members, err
+}
+
+// checkNative is the CHECK of the native type in a cluster.
+func (f *family) checkNative() error {
+	members, err := f.recordedMembers()
+	if err != nil {
+		return err
+	} else if len(members) == 0 {
+		_, err := f.serveAlone(f.engine)
+		return err
+	}
+	// Its own member shares the record. Run as any other, it would check them all again.
+	if own := members[0]; own.Key == f.key {
+		// The runtime has the result of ADD, and a network that came later may have taken the default route.
+		prev := f.hints(attach.Source{}).Prev
+		prev.Routes = slices.DeleteFunc(prev.Routes, func(route cni.Route) bool {
+			return !slices.ContainsFunc(own.Result.Routes, func(kept cni.Route) bool { return kept.Dst == route.Dst && kept.Gateway == route.Gateway })
+		})
+		text, err := prev.Encode(f.version)
+		if err != nil {
+			return err
+		}
+		var keys cni.Object
+		_ = f.decode(&keys) // It has been decoded before.
+		keys.Set("prevResult", json.RawMessage(text))
+		if _, err := f.with(cni.JSON(keys)).serveAlone(f.engine); err != nil {
+			return err
+		}
+		members = members[1:]
+	}
+	return f.checkMembers(members)
+}
+
+func (f *family) checkMembers(members []ledger.Member) error {
+	ns, err := kernel.OpenNamespace(f.netns)
+	if err != nil {
+		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
+	}
+	defer ns.Close()
+	for _, member := range members {
+		if member.Result == nil {
+			lost := fmt.Errorf("the result of network %s is lost", cmp.Or(member.Name, member.Network))
+			err = errors.Join(err, f.unlessIntact(ns, member.IfName, nil, lost))
+			continue
+		}
+		err = errors.Join(err, f.replay(member, member.Result, f.netns, func(ctx context.Context, list *chain.List, a chain.Attachment, prev spec.Result) error {
+			// Each plugin runs alone, so that a third party's drift keeps none of Cleat's from its repairs.
+			for i, plugin := range list.Plugins {
+				one := *list
+				one.Plugins = list.Plugins[i : i+1]
+				err := f.runner().Check(ctx, &one, a, prev)
+				if path, _ := invoke.FindInPath(plugin.Type, f.binDirs); err != nil && !delegate.IsCleat(path) {
+					err = f.unlessIntact(ns, member.IfName, member.Result, err)
+				}
+				if err != nil {
+					return err
+				}
+			}
+			return nil
+		}))
+	}
+	return err
+}

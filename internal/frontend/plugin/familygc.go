@@ -1,0 +1,99 @@
+package plugin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// gc removes the pods that the runtime's list omits, and tells each network which of its attachments remain.
+func (m *multus) gc(f *family) error {
+	keep, err := f.keepList()
+	if err != nil {
+		return err
+	}
+	lists := f.listsInUse()
+	networks, _ := f.resolver().Standard("")
+	for _, network := range networks {
+		lists[string(cni.JSON(network.List))] = network.List
+	}
+	if err = f.engine.GC(f.key.Network, keep, attach.Source{}); keep == nil {
+		return err
+	}
+	err = errors.Join(err, m.gcCached(f, keep))
+	// Whatever gcCached has spared, no delegate may take.
+	remaining := m.cache().Attachments()
+	for _, owner := range keep.Owners {
+		for _, member := range m.cache().Members(owner.ContainerID, owner.IfName) {
+			remaining = append(remaining, member.Key)
+		}
+		// Of a pod that nothing here knows, the default network's attachment is all that can be named.
+		if len(networks) > 0 {
+			remaining = append(remaining, ledger.Key{Network: networks[0].List.Name, ContainerID: owner.ContainerID, IfName: owner.IfName})
+		}
+	}
+	return errors.Join(err, f.forwardGC(lists, remaining, keep))
+}
+
+// listsInUse returns the networks that this one's pods have, by their text: two definitions may have one name.
+func (f *family) listsInUse() map[string]*chain.List {
+	lists := map[string]*chain.List{}
+	entries, _ := f.engine.Ledger.All()
+	for _, entry := range entries {
+		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Family() == nil {
+			continue
+		}
+		for _, member := range entry.Record.Family().Members {
+			if list, err := chain.Parse(member.List); err == nil && member.Network != f.key.Network {
+				lists[string(cni.JSON(list))] = list
+			}
+		}
+	}
+	return lists
+}
+
+// forwardGC adds to remaining every attachment that still has a record, since a network may serve others than these pods.
+func (f *family) forwardGC(lists map[string]*chain.List, remaining []ledger.Key, keep *attach.KeepList) error {
+	entries, err := f.engine.Ledger.All()
+	if err != nil || len(lists) == 0 {
+		return err
+	}
+	containers := keep.Containers
+	for _, owner := range keep.Owners {
+		containers = append(containers, owner.ContainerID)
+	}
+	for _, entry := range entries {
+		if entry.Record == nil {
+			return fmt.Errorf("no delegate gets GC while a record cannot be read: %w", entry.Err)
+		}
+		remaining = append(remaining, entry.Record.Key)
+		for _, member := range cmp.Or(entry.Record.Family(), new(ledger.Family)).Members {
+			remaining = append(remaining, member.Key)
+		}
+	}
+	valid := map[string][]spec.GCAttachment{}
+	for _, key := range remaining {
+		if attachment := spec.GCAttachment(ipam.OwnerOf(key)); !slices.Contains(valid[key.Network], attachment) {
+			valid[key.Network] = append(valid[key.Network], attachment)
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
+	defer cancel()
+	for _, list := range lists {
+		if !multinet.IsMultus(list) {
+			err = errors.Join(err, f.runner().GC(ctx, list, valid[list.Name], containers...))
+		}
+	}
+	return err
+}

@@ -1,0 +1,100 @@
+package plugin
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Replug is a verb of Cleat's own. The agent repeats a recorded ADD with it when the pod's annotation has changed.
+const Replug = "CLEAT_REPLUG"
+
+// replug brings a running pod's networks in line with its annotation. The networks that stay are not touched.
+func (f *family) replug() (err error) {
+	defer func() { f.complain(err) }()
+	record, err := f.engine.Ledger.Load(f.key.Tag())
+	if record == nil || record.Family() == nil {
+		return err
+	} else if err := f.findPod(); err != nil || !f.connected {
+		return err
+	}
+	wishes, err := f.resolver().Wished(f.found)
+	if err != nil {
+		return err
+	}
+	exits, _ := multinet.Exits(record.Family().Members)
+	kept, leaving, missing := compare(record.Family().Members, wishes)
+	sandbox := f.sandbox(slices.Clone(kept), wishes)
+	if err := f.enlistWishes(sandbox, missing); err != nil {
+		return err
+	}
+	if err := f.engine.Amend(f.key, func(family *ledger.Family) { family.Unsettled = true }); err != nil {
+		return err
+	}
+	// The default route moves before its link goes, so that no failure below leaves the pod without one.
+	_, routeErr := f.route(kept, exits)
+	for _, member := range leaving {
+		if err := f.engine.Dismiss(f.key, member); err != nil {
+			return err
+		}
+		f.post(agentapi.Event{Reason: "RemovedInterface", Message: "Remove " + member.IfName + " of " + member.Name})
+	}
+	members, err := f.extend(kept, sandbox.Members[len(kept):])
+	_, concludeErr := f.conclude(members)
+	if err := errors.Join(err, cmp.Or(routeErr, concludeErr)); err != nil {
+		return err
+	}
+	return f.engine.Amend(f.key, func(family *ledger.Family) {
+		family.Annotation, family.Unsettled = f.found.Annotations[multinet.NetworksAnnotation], false
+	})
+}
+
+// compare matches members with wishes by what they ask, since places change. The first member never leaves.
+func compare(members []ledger.Member, wishes []multinet.Wish) (kept, leaving []ledger.Member, missing []multinet.Wish) {
+	missing = slices.Clone(wishes)
+	for i, member := range members {
+		at := slices.IndexFunc(missing, func(wish multinet.Wish) bool { return bytes.Equal(cni.JSON(wish), member.Wish) })
+		switch {
+		case i == 0 || member.Wish == nil:
+			kept = append(kept, member)
+		case at < 0 || member.Result == nil:
+			leaving = append(leaving, member)
+		default:
+			kept, missing = append(kept, member), slices.Delete(missing, at, at+1)
+		}
+	}
+	return kept, leaving, missing
+}
+
+// extend attaches more members, up to the first that fails, which it removes again.
+func (f *family) extend(members, more []ledger.Member) ([]ledger.Member, error) {
+	for _, member := range more {
+		grown := append(slices.Clip(members), member)
+		if err := f.engine.Amend(f.key, func(family *ledger.Family) { family.Members = grown }); err != nil {
+			return members, err
+		}
+		var exits []multinet.Exit
+		err := f.attach(grown, len(members))
+		if err == nil {
+			exits, err = f.route(grown, nil)
+		}
+		if err != nil {
+			// It may have taken one family's default route before it failed at the other's.
+			_, routeErr := f.route(members, exits)
+			err = errors.Join(err, routeErr)
+			if undoErr := f.engine.Dismiss(f.key, member); undoErr != nil {
+				return grown, errors.Join(err, undoErr)
+			}
+			return members, err
+		}
+		f.announce(grown[len(members):])
+		members = grown
+	}
+	return members, nil
+}

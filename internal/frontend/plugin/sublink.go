@@ -1,0 +1,124 @@
+package plugin
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+
+	spec "github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// sublink is all that the plugins share whose interface has no end on the host. Each only fills it in.
+type sublink struct {
+	part      ledger.Sublink
+	addresses addresser
+	dns       spec.DNS
+	// inherited has the addresses of an interface that has no IPAM, if any.
+	inherited cni.Result
+	// settle, if set, completes the part from what is in the namespace of its master.
+	settle func() error
+}
+
+// describe begins every such plugin's prepare.
+func (s *sublink) describe(c *call, part ledger.Sublink, dns spec.DNS) error {
+	// Other machines share the link, so a duplicate address is looked for.
+	s.part, s.dns = part, dns
+	s.part.DAD = true
+	return cmp.Or(s.addresses.prepare(c), validateMTUFor("mtu", part.MTU, s.addresses.gateways()))
+}
+
+func (s *sublink) findMaster(ns *kernel.Namespace) error {
+	if s.settle == nil {
+		return nil
+	}
+	return link.WhereMaster(s.part.InContainer, ns, s.settle)
+}
+
+func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err error) {
+	if err := s.findMaster(a.Namespace); err != nil {
+		return result, err
+	}
+	part := s.part
+	part.Mark = link.NewSublink(a.Tag())
+	if bare := part; s.addresses.needsLink() {
+		bare.Down = true
+		if err := a.Make(ledger.Parts{Sublink: &bare}); err != nil {
+			return result, err
+		}
+	}
+	if result = s.inherited; s.addresses.configured() || len(result.IPs) == 0 {
+		if result, err = s.addresses.add(c, a); err != nil {
+			return result, err
+		}
+	}
+	part.Addresses, part.Routes = onInterface(&result, 0), withGateways(result)
+	if err := validateMTUFor("mtu", part.MTU, part.Addresses); err != nil {
+		return result, err
+	} else if err := a.Make(ledger.Parts{Sublink: &part}); err != nil {
+		return result, err
+	}
+	if part.Kind != ledger.Tap && part.Master != "" && link.LacksCarrier(a.Namespace, c.key.IfName) {
+		a.Warn("the master, %s, has no carrier; %s will pass packets once it has", part.Master, c.key.IfName)
+	}
+	own := cni.Interface{Name: c.key.IfName, Sandbox: c.netns}
+	own.MAC, err = link.MACOf(a.Namespace, own.Name)
+	result.Interfaces = []cni.Interface{own}
+	return withDNS(result, s.dns), err
+}
+
+func (s *sublink) check(c *call, ns *kernel.Namespace, recorded bool) error {
+	return errors.Join(c.checkInterface(ns, link.TypeOf(s.part.Kind), true), link.CheckSublink(s.part, ns, c.key.IfName), s.addresses.check(c, ns, recorded))
+}
+
+func (s *sublink) status(c *call, engine *attach.Engine) (err error) {
+	if !s.part.InContainer {
+		err = s.findMaster(nil)
+	}
+	return cmp.Or(err, s.addresses.status(c, engine))
+}
+
+func (s *sublink) source() *addresser { return &s.addresses }
+
+// masterKeys are those of an interface that rests on another link.
+type masterKeys struct {
+	Master          string   `json:"master"`
+	MasterSubnet    string   `json:"masterSubnet"`
+	LinkInContainer bool     `json:"linkInContainer"`
+	MTU             int      `json:"mtu"`
+	DNS             spec.DNS `json:"dns"`
+}
+
+// restOn is describe for such an interface.
+func (s *sublink) restOn(c *call, keys masterKeys, part ledger.Sublink) (err error) {
+	var subnet netip.Prefix
+	switch {
+	case keys.Master != "" && keys.MasterSubnet != "":
+		return invalid("masterSubnet", "it cannot go with master; keep one")
+	case keys.Master != "" && !cni.ValidAltName(keys.Master):
+		return invalid("master", "%.80q %s", keys.Master, cni.AltNameRule)
+	case keys.MasterSubnet != "":
+		subnet, err = parsePrefix("masterSubnet", keys.MasterSubnet)
+	}
+	s.settle = func() (err error) {
+		if subnet.IsValid() {
+			if keys.Master, err = link.MasterIn(subnet); err != nil {
+				return err
+			}
+		}
+		master, err := link.Master(keys.Master)
+		if err != nil {
+			return err
+		} else if s.part.Master = master.Name; keys.MTU > master.MTU {
+			return invalid("mtu", "%d is more than the %d of the master, %s", keys.MTU, master.MTU, master.Name)
+		}
+		return nil
+	}
+	part.InContainer, part.MTU = keys.LinkInContainer, keys.MTU
+	return cmp.Or(err, s.describe(c, part, keys.DNS))
+}

@@ -1,0 +1,166 @@
+// Package sandbox runs one command in a network namespace of its own.
+package sandbox
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"os/exec"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Exit statuses, as shells and container runtimes have them.
+const (
+	Failed      = 125
+	cannotStart = 126
+	notFound    = 127
+	signalled   = 128
+)
+
+// Port is an entry of the portMappings capability.
+type Port struct {
+	Protocol      ledger.Protocol `json:"protocol"`
+	HostIP        netip.Addr      `json:"hostIP,omitzero"`
+	HostPort      uint16          `json:"hostPort"`
+	ContainerPort uint16          `json:"containerPort"`
+	// Only Cleat's plugins know these two.
+	HostPortEnd    uint16   `json:"hostPortEnd,omitempty"`
+	AllowedSources []string `json:"allowedSources,omitempty"`
+}
+
+// Job is the network that a command gets.
+type Job struct {
+	Network *chain.List
+	BinDirs []string
+	Ports   []Port
+}
+
+// Run attaches a namespace, runs the command in it, detaches it, and returns the exit status.
+func (j Job) Run(argv []string) (status int, err error) {
+	cmd := exec.Command(argv[0], argv[1:]...)
+	if cmd.Err != nil {
+		return startStatus(cmd.Err), cmd.Err
+	}
+	// From here on no signal may end this process before it has detached.
+	signals := make(chan os.Signal, 16)
+	// One that nohup has set aside stays so, for the command too.
+	ending := slices.DeleteFunc([]os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT}, func(s os.Signal) bool {
+		return s == unix.SIGHUP && signal.Ignored(s)
+	})
+	signal.Notify(signals, append(ending, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)...)
+	ctx, stop := signal.NotifyContext(context.Background(), ending...)
+	defer stop()
+
+	var runErr error
+	if err := j.Attach(ctx, "run", func(ns *kernel.Namespace, _ string) error {
+		status, runErr = supervise(cmd, ns, signals)
+		return nil
+	}); err != nil {
+		return Failed, errors.Join(runErr, err)
+	}
+	return status, runErr
+}
+
+// Attach makes a namespace, attaches it under a container ID that starts with prefix, calls use, and detaches it.
+func (j Job) Attach(ctx context.Context, prefix string, use func(ns *kernel.Namespace, containerID string) error) error {
+	var ns *kernel.Namespace
+	if err := kernel.InNewNamespace(func() (err error) { ns, err = kernel.OpenNamespace("/proc/thread-self/ns/net"); return err }); err != nil {
+		return err
+	}
+	defer ns.Close()
+	if err := link.SetLoopback(ns, true); err != nil {
+		return err
+	}
+	// With no mount to pin it, the namespace ends with this process, and is reaped if that is killed.
+	attachment := chain.Attachment{
+		ContainerID: prefix + "-" + strings.ToLower(rand.Text()[:8]), IfName: "eth0", Netns: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.FD()),
+	}
+	if len(j.Ports) > 0 {
+		attachment.Capabilities = map[string]any{"portMappings": j.Ports}
+	}
+	runner := chain.Runner{BinDirs: j.BinDirs}
+	result, err := runner.Add(ctx, j.Network, attachment)
+	if err != nil {
+		return err
+	}
+	err = use(ns, attachment.ContainerID)
+	return errors.Join(err, runner.Del(context.WithoutCancel(ctx), j.Network, attachment, result))
+}
+
+func supervise(cmd *exec.Cmd, ns *kernel.Namespace, signals <-chan os.Signal) (status int, err error) {
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	// The death signal is tied to the starting thread, which therefore stays until the end.
+	err = kernel.InNewNamespace(func() error {
+		return ns.Do(func() error {
+			if err := useUpstreamResolvers(); err != nil {
+				return err
+			}
+			if err := cmd.Start(); err != nil {
+				return err
+			}
+			go forward(signals, cmd.Process)
+			_ = cmd.Wait() // Its status is all that matters.
+			return nil
+		})
+	})
+	if err != nil {
+		return startStatus(err), err
+	}
+	if wait := cmd.ProcessState.Sys().(syscall.WaitStatus); wait.Signaled() {
+		return signalled + int(wait.Signal()), nil
+	}
+	return cmd.ProcessState.ExitCode(), nil
+}
+
+func startStatus(err error) int {
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		return notFound
+	}
+	return cannotStart
+}
+
+func forward(signals <-chan os.Signal, to *os.Process) {
+	for received := range signals {
+		// A terminal has sent these to its whole foreground group already.
+		foreground, err := unix.IoctlGetUint32(int(os.Stdin.Fd()), unix.TIOCGPGRP)
+		if fromTerminal := received == unix.SIGINT || received == unix.SIGQUIT; !fromTerminal || err != nil || int(foreground) != unix.Getpgrp() {
+			_ = to.Signal(received)
+		}
+	}
+}
+
+// useUpstreamResolvers is for hosts with systemd-resolved, whose stub on the
+// host's loopback the command cannot reach. The change is the calling thread's alone.
+func useUpstreamResolvers() error {
+	const own, upstream = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
+	text, _ := os.ReadFile(own)
+	if _, err := os.Stat(upstream); err != nil || !strings.Contains(string(text), "nameserver 127.0.0.53") {
+		return nil
+	}
+	err := unix.Unshare(unix.CLONE_NEWNS)
+	if err == nil {
+		err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
+	}
+	if err == nil {
+		err = unix.Mount(upstream, own, "", unix.MS_BIND, "")
+	}
+	if err != nil {
+		return fmt.Errorf("give the command %s: %w", upstream, err)
+	}
+	return nil
+}

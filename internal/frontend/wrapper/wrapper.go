@@ -1,0 +1,94 @@
+// Package wrapper stands in for iptables where both back ends are installed, as
+// in a container image, and runs the one that the host uses.
+package wrapper
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/cleatnet/cleat/internal/base/program"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/host/install"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const ownName = "iptables-wrapper"
+
+var standIns = []string{"iptables", "iptables-save", "iptables-restore", "ip6tables", "ip6tables-save", "ip6tables-restore"}
+
+// Handles reports whether the wrapper answers to a name.
+func Handles(name string) bool { return name == ownName || slices.Contains(standIns, name) }
+
+// Main returns only if it installs, or fails.
+func Main(argv []string) int {
+	name := filepath.Base(argv[0])
+	// The directory that it was started from, which a link does not change.
+	started, _ := exec.LookPath(argv[0])
+	dirs := program.SystemDirs()
+	if started != "" {
+		dirs = append([]string{filepath.Dir(started)}, dirs...)
+	}
+	var err error
+	if name == ownName && slices.Equal(argv[1:], []string{"install"}) {
+		err = link(started, dirs)
+	} else {
+		err = handOver(strings.TrimSuffix(name, "-wrapper"), argv[1:], dirs)
+	}
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", ownName, err)
+		return 1
+	}
+	return 0
+}
+
+// handOver chooses afresh on each call, and changes no link. So the choice follows
+// the host, calls cannot race, and a read-only root makes no difference.
+func handOver(name string, args, dirs []string) error {
+	var wall firewall.Firewall
+	choice, err := wall.Detect()
+	if wall.Close(); errors.Is(err, fs.ErrPermission) {
+		choice.Driver = ledger.IPTablesNFT // Either can print its version, and neither can do more.
+	} else if err != nil {
+		return fmt.Errorf("find out which back end the host uses: %w", err)
+	}
+	path, err := find(choice.Driver, dirs)
+	if err != nil {
+		return fmt.Errorf("the host uses %s: %w", choice, err)
+	}
+	return fmt.Errorf("run %s: %w", path, syscall.Exec(path, append([]string{name}, args...), os.Environ()))
+}
+
+// find returns the program of a back end, which takes its job from argv[0].
+func find(backend ledger.Driver, dirs []string) (string, error) {
+	name := "x" + strings.TrimPrefix(string(backend), "ip") + "-multi"
+	path, found := program.Find(name, dirs...)
+	if !found || delegate.IsSelf(path) {
+		return "", fmt.Errorf("%s is not installed; the wrapper needs both back ends of iptables 1.8.4 or later", name)
+	}
+	return path, nil
+}
+
+func link(started string, dirs []string) error {
+	if started == "" {
+		return errors.New("cannot tell which directory it is in; start it by its path")
+	}
+	for _, backend := range []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT} {
+		if _, err := find(backend, dirs); err != nil {
+			return err
+		}
+	}
+	for _, name := range standIns {
+		if err := install.Symlink(ownName, filepath.Join(filepath.Dir(started), name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

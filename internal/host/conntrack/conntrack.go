@@ -1,0 +1,188 @@
+// Package conntrack finds and deletes the kernel's entries for connections. It holds only the
+// selected ones in memory: the library would list all, and a node can have a million.
+package conntrack
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Entry is one connection.
+type Entry struct {
+	Protocol ledger.Protocol
+	// Client and Dialled are the ends of its first packet, before translation.
+	Client, Dialled netip.AddrPort
+	// Server is the end that answers, which is after translation.
+	Server netip.AddrPort
+}
+
+func entryOf(found kernel.Attributes) (e Entry) {
+	end := func(tuple, v4, v6, port uint16) netip.AddrPort {
+		addresses, number := found.At(tuple, nl.CTA_TUPLE_IP), uint16(0)
+		if raw := found.At(tuple, nl.CTA_TUPLE_PROTO, port); len(raw) == 2 {
+			number = binary.BigEndian.Uint16(raw)
+		}
+		if raw := addresses.At(v4); raw != nil {
+			return netip.AddrPortFrom(kernel.Addr([]byte(raw)), number)
+		}
+		return netip.AddrPortFrom(kernel.Addr([]byte(addresses.At(v6))), number)
+	}
+	e.Client = end(nl.CTA_TUPLE_ORIG, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	e.Dialled = end(nl.CTA_TUPLE_ORIG, nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+	e.Server = end(nl.CTA_TUPLE_REPLY, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	if number := found.At(nl.CTA_TUPLE_REPLY, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) == 1 {
+		e.Protocol = ledger.ProtocolOf(number[0])
+	}
+	return e
+}
+
+// Empty reports whether the caller's namespace is known to have no entry.
+func Empty() bool {
+	count, _ := kernel.Sysctl("net/netfilter/nf_conntrack_count").Get()
+	return count == "0"
+}
+
+// Filter names the entries that are of interest, so that the kernel need not send the others.
+// It only saves work: Linux before 5.8 knows no more of it than the family. The zero value passes all.
+type Filter struct {
+	Family kernel.Family
+	// Protocol needs a Family, and Port, which is the dialled one, a Protocol.
+	Protocol ledger.Protocol
+	Port     uint16
+	// Translated passes only those whose destination is.
+	Translated bool
+}
+
+// These are from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h, and the bits from the kernel's ctnetlink.
+const (
+	ctaFilter, ctaStatusMask = 25, 26
+	ctaFilterOrigFlags       = 1
+	byProtocol, byPort       = 1 << 3, 1 << 5
+	statusDNAT               = 1 << 5
+)
+
+func (f Filter) request() *nl.NetlinkRequest {
+	request := newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, byte(f.Family))
+	if f.Protocol != "" {
+		tuple, flags := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil), uint32(byProtocol)
+		transport := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
+		transport.AddRtAttr(nl.CTA_PROTO_NUM, []byte{f.Protocol.Number()})
+		if f.Port != 0 {
+			transport.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(f.Port))
+			flags |= byPort
+		}
+		filter := nl.NewRtAttr(unix.NLA_F_NESTED|ctaFilter, nil)
+		filter.AddRtAttr(ctaFilterOrigFlags, nl.Uint32Attr(flags))
+		request.AddData(tuple)
+		request.AddData(filter)
+	}
+	if f.Translated {
+		request.AddData(nl.NewRtAttr(nl.CTA_STATUS, nl.BEUint32Attr(statusDNAT)))
+		request.AddData(nl.NewRtAttr(ctaStatusMask, nl.BEUint32Attr(statusDNAT)))
+	}
+	return request
+}
+
+func newRequest(kind, flags int, family byte) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|kind, flags)
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
+	return request
+}
+
+// Selection is entries that are to be deleted.
+type Selection []selected
+
+type selected struct {
+	Entry
+	// message is the kernel's description.
+	message []byte
+}
+
+// about returns a request for the entry that has one of this one's tuples, in either direction.
+func (s selected) about(kind int, tuple uint16, also ...uint16) *nl.NetlinkRequest {
+	request, found := newRequest(kind, unix.NLM_F_ACK, s.message[0]), kernel.Attributes(s.message[nl.SizeofNfgenmsg:])
+	request.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, found.At(tuple)))
+	for _, kind := range append(also, nl.CTA_ZONE) {
+		if value := found.At(kind); value != nil {
+			request.AddData(nl.NewRtAttr(int(kind), value))
+		}
+	}
+	return request
+}
+
+// Select returns the entries that pass a test.
+func Select(filter Filter, test func(Entry) bool) (all Selection, _ error) {
+	err := filter.request().ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
+		if entry := entryOf(message[nl.SizeofNfgenmsg:]); test(entry) {
+			all = append(all, selected{entry, slices.Clone(message)})
+		}
+		return true
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list the tracked connections (this needs the module nf_conntrack_netlink): %w", err)
+	}
+	return all, nil
+}
+
+// Without returns the selection less the entries that are spared.
+func (s Selection) Without(spared func(Entry) bool) Selection {
+	return slices.DeleteFunc(s, func(one selected) bool { return spared(one.Entry) })
+}
+
+// Delete deletes those that are still there. The ID spares a new connection with the same ports.
+func (s Selection) Delete() error {
+	_, err := s.ask(func(one selected) *nl.NetlinkRequest {
+		return one.about(nl.IPCTNL_MSG_CT_DELETE, nl.CTA_TUPLE_ORIG, nl.CTA_ID)
+	})
+	if err != nil {
+		return fmt.Errorf("delete a tracked connection: %w", err)
+	}
+	return nil
+}
+
+// Reversed returns the entries that the servers of deleted ones have begun since, with a reply that was on its way.
+func (s Selection) Reversed() (Selection, error) {
+	found, err := s.ask(func(one selected) *nl.NetlinkRequest { return one.about(nl.IPCTNL_MSG_CT_GET, nl.CTA_TUPLE_REPLY) })
+	if err != nil {
+		return nil, fmt.Errorf("look up a tracked connection: %w", err)
+	}
+	servers := map[netip.AddrPort]bool{}
+	for _, one := range s {
+		servers[one.Server] = true
+	}
+	return found.Without(func(entry Entry) bool { return !servers[entry.Client] }), nil
+}
+
+// ask makes a request for each entry, and returns the entries in the answers. One that is not there is no error.
+func (s Selection) ask(about func(selected) *nl.NetlinkRequest) (answers Selection, _ error) {
+	if len(s) == 0 {
+		return nil, nil
+	}
+	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	shared := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
+	for _, one := range s {
+		request := about(one)
+		request.Sockets = shared
+		messages, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+		if err != nil && !errors.Is(err, unix.ENOENT) {
+			return nil, err
+		}
+		for _, message := range messages {
+			answers = append(answers, selected{entryOf(message[nl.SizeofNfgenmsg:]), slices.Clone(message)})
+		}
+	}
+	return answers, nil
+}

@@ -1,0 +1,239 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// claims is the ledger's claims, with changes that are not written yet. Its
+// methods keep their errors in err, since nothing is written before commit.
+type claims struct {
+	ledger  *ledger.Ledger
+	pending map[ledger.Claim][]ledger.Tag
+	// shifted says that a change concerns the rules of more than one part.
+	shifted bool
+	err     error
+}
+
+func (c *claims) holders(claim ledger.Claim) []ledger.Tag {
+	if holders, changed := c.pending[claim]; changed {
+		return holders
+	}
+	holders, err := c.ledger.Holders(claim)
+	c.err = errors.Join(c.err, err)
+	return holders
+}
+
+func (c *claims) holds(tag ledger.Tag, claim ledger.Claim) bool {
+	holders := c.holders(claim)
+	return len(holders) > 0 && holders[0] == tag
+}
+
+func (c *claims) set(claim ledger.Claim, holders []ledger.Tag) {
+	if c.pending == nil {
+		c.pending = map[ledger.Claim][]ledger.Tag{}
+	}
+	c.pending[claim] = holders
+}
+
+func (c *claims) release(tag ledger.Tag, claim ledger.Claim) {
+	if holders := c.holders(claim); slices.Contains(holders, tag) {
+		rest := without(holders, tag)
+		c.shifted = c.shifted || holders[0] == tag && len(rest) > 0
+		c.set(claim, rest)
+	}
+}
+
+func (c *claims) commit() error {
+	if c.err != nil {
+		return c.err
+	}
+	for claim, holders := range c.pending {
+		if err := c.ledger.SetHolders(claim, holders); err != nil {
+			return err
+		}
+	}
+	c.pending = nil
+	return nil
+}
+
+func without(tags []ledger.Tag, tag ledger.Tag) []ledger.Tag {
+	return slices.DeleteFunc(slices.Clone(tags), func(other ledger.Tag) bool { return other == tag })
+}
+
+// addressClaims returns a part's claims on anything but ports.
+func addressClaims(tag ledger.Tag, part ledger.Firewall) (all []ledger.Claim) {
+	for _, address := range part.Masquerade {
+		all = append(all, ledger.Masqueraded.Claim(address.Addr()))
+	}
+	if part.Ports != nil {
+		for _, target := range part.Ports.Targets {
+			all = append(all, ledger.Published.Claim(target.Address.Addr()))
+		}
+	}
+	if part.Forward != nil {
+		for _, address := range part.Forward.Addresses {
+			all = append(all, ledger.Forwarded.Claim(address.Addr()))
+		}
+	}
+	if part.Isolation != nil {
+		all = append(all, tag.IsolationClaim())
+	}
+	return all
+}
+
+func claimsOf(tag ledger.Tag, parts ...ledger.Firewall) (all []ledger.Claim) {
+	for _, part := range parts {
+		all = append(all, addressClaims(tag, part)...)
+		for _, mapping := range part.Mappings() {
+			all = append(all, mapping.Claim())
+		}
+	}
+	return all
+}
+
+// held cuts a part down to what its owner's claims cover.
+func (c *claims) held(tag ledger.Tag, part ledger.Firewall) model.Rules {
+	addresses := func(use ledger.Use, all []netip.Prefix) []netip.Prefix {
+		return slices.DeleteFunc(slices.Clone(all), func(p netip.Prefix) bool { return !c.holds(tag, use.Claim(p.Addr())) })
+	}
+	part.Masquerade = addresses(ledger.Masqueraded, part.Masquerade)
+	if part.Ports != nil {
+		part.Ports = new(*part.Ports)
+		part.Ports.Mappings = slices.DeleteFunc(slices.Clone(part.Ports.Mappings), func(m ledger.Mapping) bool { return !c.holds(tag, m.Claim()) })
+		if link := part.Ports.Localnet; link != "" && !c.ledger.Localnet(link).Has(tag) {
+			part.Ports.Localnet = ""
+		}
+	}
+	if part.Forward != nil {
+		part.Forward = new(*part.Forward)
+		part.Forward.Addresses = addresses(ledger.Forwarded, part.Forward.Addresses)
+	}
+	if part.Isolation != nil && !c.holds(tag, tag.IsolationClaim()) {
+		part.Isolation = nil
+	}
+	return model.Rules{Owner: tag, Firewall: part}
+}
+
+// Standing is how the holder of a port stands to a newcomer that wants it.
+type Standing int
+
+const (
+	// Keeps fails the newcomer's ADD.
+	Keeps Standing = iota
+	// Yields loses the port for good, with the rest of its range.
+	Yields
+	// Shares keeps the port while the newcomer stands by: the two are one container.
+	Shares
+)
+
+// Contest is a port that somebody else held.
+type Contest struct {
+	Mapping ledger.Mapping
+	Holder  ledger.Tag
+}
+
+// TakenError lists the wanted ports whose holders keep them.
+type TakenError struct{ Contests []Contest }
+
+func (e *TakenError) Error() string {
+	return fmt.Sprintf("host port %s is taken", e.Contests[0].Mapping)
+}
+
+// take claims all that a part needs, and returns the ports that changed hands.
+func (c *claims) take(tag ledger.Tag, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
+	// An address is only given out again once its last holder has lost it.
+	for _, claim := range addressClaims(tag, part) {
+		holders := c.holders(claim)
+		c.shifted = c.shifted || len(holders) > 0
+		c.set(claim, append([]ledger.Tag{tag}, without(holders, tag)...))
+	}
+	if part.Ports == nil {
+		return nil, c.err
+	}
+	rivals, err := c.rivals(part.Ports.Mappings)
+	if err != nil {
+		return nil, err
+	}
+	var lost []Contest
+	for _, mapping := range part.Ports.Mappings {
+		own := mapping.Claim()
+		for _, claim := range rivals.of(mapping.Span()) {
+			for _, holder := range without(c.holders(claim), tag) {
+				stands := standing(holder)
+				// Standing by takes the very same claim, and two ranges in force have no order between them.
+				if span, _ := claim.Span(); stands == Shares && claim != own && (mapping.IsRange() || span.First != span.Last) {
+					stands = Keeps
+				}
+				switch stands {
+				case Keeps:
+					lost = append(lost, Contest{mapping, holder})
+				case Yields:
+					won, c.shifted = append(won, Contest{mapping, holder}), true
+					c.release(holder, claim)
+				case Shares:
+				}
+			}
+		}
+		if holders := c.holders(own); slices.Contains(holders, tag) {
+			c.shifted = true
+		} else {
+			c.set(own, append(holders, tag))
+		}
+	}
+	if len(lost) > 0 {
+		return nil, &TakenError{lost}
+	}
+	return won, c.err
+}
+
+// rivals finds the claims that may be in the way of some mappings.
+type rivals struct {
+	// singles are claims on one port, by that port's wildcard.
+	singles map[ledger.Span][]ledger.Span
+	ranges  []ledger.Span
+}
+
+// rivals lists every claim only for a range. A single port knows the names of most of its own.
+func (c *claims) rivals(mappings []ledger.Mapping) (rivals, error) {
+	list := c.ledger.BoundClaims
+	if slices.ContainsFunc(mappings, ledger.Mapping.IsRange) {
+		list = c.ledger.Claims
+	}
+	all, err := list()
+	found := rivals{singles: map[ledger.Span][]ledger.Span{}}
+	for _, claim := range all {
+		if span, ok := claim.Span(); ok && span.First == span.Last {
+			found.singles[span.Wildcard()] = append(found.singles[span.Wildcard()], span)
+		} else if ok {
+			found.ranges = append(found.ranges, span)
+		}
+	}
+	return found, err
+}
+
+func (r rivals) of(wanted ledger.Span) (claims []ledger.Claim) {
+	consider := func(spans ...ledger.Span) {
+		for _, span := range spans {
+			if span.Overlaps(wanted) {
+				claims = append(claims, span.Claim())
+			}
+		}
+	}
+	consider(wanted.Wildcard())
+	consider(r.ranges...)
+	if wanted.First == wanted.Last {
+		consider(r.singles[wanted.Wildcard()]...)
+	} else {
+		for _, spans := range r.singles {
+			consider(spans...)
+		}
+	}
+	slices.Sort(claims)
+	return slices.Compact(claims)
+}

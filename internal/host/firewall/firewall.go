@@ -1,0 +1,231 @@
+// Package firewall puts firewall parts in force: masquerade, published ports,
+// forwarding and isolation, in whichever back ends the host needs them.
+//
+// The kernel always follows the claims. They are written before a rule is made
+// and after it is removed, so a killed call leaves no rule that nothing leads to.
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/host/firewall/iptables"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Owners is what the firewall needs to know of attachments.
+type Owners interface {
+	Presence(*ledger.Record) Presence
+	// NeedImport says that the claims are not verified, or that a record needs putting back.
+	NeedImport()
+	// ReferencePublishesOn reports whether the reference portmap plugin has IPv4 ports that lead to a link.
+	ReferencePublishesOn(link string) bool
+	// Report logs an event. The record may be nil.
+	Report(kind ledger.EventKind, about *ledger.Record, detail string)
+}
+
+// Presence says whether an attachment's rules belong in this namespace.
+type Presence int
+
+// The answers.
+const (
+	Here Presence = iota
+	Gone
+	Elsewhere
+)
+
+// Firewall is the firewall of the caller's namespace.
+type Firewall struct {
+	Ledger *ledger.Ledger
+	Owners Owners
+	// Imported says that this call has itself just verified the claims, or has done what it can to.
+	Imported bool
+
+	conn   nft.Conn
+	legacy iptables.Legacy
+	flows  handovers
+}
+
+// Close releases the firewall's socket.
+func (f *Firewall) Close() { f.conn.Close() }
+
+// change runs fn in a session, and is told whether the kernel was intact.
+func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
+	s, err := f.begin(parts...)
+	if err != nil {
+		return err
+	}
+	verified, _, renew := f.Ledger.ClaimsStamp().Verify()
+	if s.verified = verified; !verified {
+		f.Owners.NeedImport()
+	}
+	intact := s.intact(how)
+	// A call that is killed from here on makes the next one start afresh. On a read-only disk the kernel then differs from the memo.
+	if err = ledger.UnlessReadOnly(f.Ledger.Forget(memoName)); err == nil && !intact {
+		err = ledger.UnlessReadOnly(f.Ledger.DropClaimDraft())
+	}
+	if err == nil {
+		err = fn(s, intact)
+	}
+	if err == nil {
+		// What is left to commit is released, and is released again once the disk can be written.
+		err = ledger.UnlessReadOnly(s.claims.commit())
+	}
+	// Until the claims are verified, other attachments may lack rules.
+	if err == nil && len(s.claims.pending) == 0 && (verified || f.Imported) {
+		s.remember()
+	}
+	renew()
+	s.end()
+	if s.tookOver { // The port's last holder may still be running, and answer.
+		f.deleteFlows(f.flows)
+	}
+	f.FlushFlows()
+	return err
+}
+
+// Ensure puts in force a part that record has just gained, and returns the
+// ports that it took over. If others keep theirs, the error is a *TakenError.
+// It is ledger.ErrUnverified if the claims need an import.
+func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
+	tag := record.Tag()
+	var taken error
+	err = f.change(skimming, []ledger.Firewall{part}, func(s *session, intact bool) error {
+		if err := s.survey.requireMarkChain(part); err != nil {
+			return err
+		}
+		if !s.verified && !f.Imported {
+			taken = ledger.ErrUnverified
+			return nil
+		}
+		if won, taken = s.claims.take(tag, part, standing); taken != nil {
+			s.claims = claims{ledger: f.Ledger}
+			return nil
+		}
+		s.tookOver = len(won) > 0
+		if err := s.claims.commit(); err != nil {
+			return err
+		}
+		if link := part.Localnet(); link != "" {
+			if err := s.joinLocalnet(tag, link); err != nil {
+				return err
+			}
+		}
+		rules := s.claims.held(tag, part)
+		if err := s.settle(intact, tag, record, nil, []model.Rules{rules}); err != nil {
+			return err
+		}
+		f.flows.arriving(rules)
+		if part.Forward != nil {
+			for _, chain := range s.survey.obstacles(s.firewalld.Blocks) {
+				f.Owners.Report(ledger.Warned, record, chain.Name+" drops forwarded traffic that it does not accept, and "+
+					"Cleat leaves it as it is; accept the container's subnet there if it is cut off")
+			}
+		}
+		return s.raiseLocalnet(rules)
+	})
+	return won, errors.Join(taken, err)
+}
+
+// Remove takes parts out of force. remaining is their record without them.
+func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) error {
+	tag, kept := remaining.Tag(), remaining.Firewalls()
+	return f.change(skimming, parts, func(s *session, intact bool) error {
+		var leaving []model.Rules
+		for _, part := range parts {
+			leaving = append(leaving, s.claims.held(tag, part))
+			f.flows.leaving(part)
+		}
+		// Two plugins of one chain may have asked for the same thing.
+		wanted := map[ledger.Claim]int{}
+		for _, claim := range claimsOf(tag, kept...) {
+			wanted[claim]++
+		}
+		for _, claim := range claimsOf(tag, parts...) {
+			if wanted[claim]++; wanted[claim] > 1 {
+				s.claims.shifted = true
+			} else {
+				s.claims.release(tag, claim)
+			}
+		}
+		for _, part := range parts {
+			link := part.Localnet()
+			if link == "" || slices.ContainsFunc(kept, func(other ledger.Firewall) bool { return other.Localnet() == link }) {
+				continue
+			}
+			if err := ledger.UnlessReadOnly(f.leaveLocalnet(tag, f.Ledger.Localnet(link))); err != nil {
+				return err
+			}
+		}
+		return s.settle(intact && s.verified, tag, remaining, leaving, nil)
+	})
+}
+
+// Heal restores whatever somebody has flushed or deleted.
+func (f *Firewall) Heal() error { return f.heal(reading) }
+
+// HealQuickly is Heal at a flat cost. It can miss a change to single elements of a large table.
+func (f *Firewall) HealQuickly() error { return f.heal(skimming) }
+
+func (f *Firewall) heal(how scrutiny) error {
+	if !f.Ledger.UsedFirewall() {
+		return nil
+	}
+	return f.change(how, nil, func(s *session, intact bool) error {
+		if intact {
+			return nil
+		}
+		return s.restore(nil, "")
+	})
+}
+
+// Held returns the mappings that an attachment has in force.
+func (f *Firewall) Held(record *ledger.Record) (mappings []ledger.Mapping, err error) {
+	c := claims{ledger: f.Ledger}
+	for _, part := range record.Firewalls() {
+		mappings = append(mappings, c.held(record.Tag(), part).Mappings()...)
+	}
+	return mappings, c.err
+}
+
+// Check reports whatever is missing of a part.
+func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
+	s, err := f.begin(part)
+	if err != nil {
+		return err
+	}
+	defer s.end()
+	var gaps []error
+	for _, mapping := range part.Mappings() {
+		if !slices.Contains(s.claims.holders(mapping.Claim()), tag) {
+			gaps = append(gaps, fmt.Errorf("host port %s has passed to another container", mapping))
+		}
+	}
+	rules := s.claims.held(tag, part)
+	for _, p := range s.places {
+		missing, err := p.missing(rules)
+		if len(missing) > 0 {
+			err = fmt.Errorf("%s lacks %d entries, such as %q", p.name, len(missing), model.Describe(missing[0]))
+		}
+		gaps = append(gaps, err)
+	}
+	return errors.Join(append(gaps, s.checkLocalnet(rules), s.claims.err)...)
+}
+
+// missing returns the items that rules need and the place lacks.
+func (p *place) missing(rules model.Rules) ([]model.Item, error) {
+	want := model.Unique(p.Render(rules))
+	if len(want) == 0 {
+		return nil, nil
+	}
+	p.occupied = true
+	have, err := p.read()
+	if err != nil {
+		return nil, err
+	}
+	present := working(have)
+	return slices.DeleteFunc(want, func(item model.Item) bool { return present[item.Label()] }), nil
+}

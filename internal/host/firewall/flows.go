@@ -1,0 +1,185 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/conntrack"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// handovers are the ports that changed hands. A conntrack entry keeps the translation that it
+// first got, and a client that keeps sending, or comes again from the same port, keeps the entry.
+type handovers []handover
+
+// handover is a mapping whose target has just arrived, or just left.
+type handover struct {
+	ledger.Mapping
+	Target  netip.Addr
+	Arrived bool
+	// AnyPort says that the container's port is not known.
+	AnyPort bool
+	// Left is when the target left.
+	Left ledger.Uptime
+}
+
+func (h handover) same(other handover) bool { return h.Target == other.Target && h.Left == other.Left }
+
+// arriving concerns UDP alone. A connection that something else has accepted stays with that.
+func (h *handovers) arriving(rules model.Rules) {
+	for _, mapping := range rules.Mappings() {
+		if mapping.Protocol == ledger.UDP {
+			*h = append(*h, handover{Mapping: mapping, Target: rules.Ports.TargetOf(mapping), Arrived: true})
+		}
+	}
+}
+
+func (h *handovers) leaving(parts ...ledger.Firewall) {
+	for _, part := range parts {
+		for _, mapping := range part.Mappings() {
+			*h = append(*h, handover{Mapping: mapping, Target: part.Ports.TargetOf(mapping), Left: ledger.Now()})
+		}
+	}
+}
+
+// leavingClaims stands in for the parts of an attachment that has no record.
+func (h *handovers) leavingClaims(claims []ledger.Claim) {
+	for _, published := range claims {
+		target, ok := published.Address()
+		if !ok || published != ledger.Published.Claim(target) {
+			continue
+		}
+		for _, claim := range claims {
+			if span, ok := claim.Span(); ok {
+				mapping := ledger.Mapping{Protocol: span.Protocol, HostIP: span.HostIP}.Over(span.First, span.Last)
+				*h = append(*h, handover{Mapping: mapping, Target: target, AnyPort: true, Left: ledger.Now()})
+			}
+		}
+	}
+}
+
+// covers reports whether a connection was made to the mapping. local are the host's addresses.
+func (h handover) covers(entry conntrack.Entry, local []netip.Addr) bool {
+	asked, port := entry.Dialled.Addr(), entry.Dialled.Port()
+	return entry.Protocol == h.Protocol && h.HostPort <= port && port <= h.Span().Last && (asked == h.HostIP ||
+		h.HostIP == kernel.FamilyOf(asked).Any() && (asked.IsLoopback() || slices.Contains(local, asked)))
+}
+
+// reaches reports whether it leads where the mapping does.
+func (h handover) reaches(entry conntrack.Entry) bool {
+	return entry.Server.Addr() == h.Target && (h.AnyPort || entry.Server.Port() == h.PortFor(entry.Dialled.Port()))
+}
+
+// stale returns a test for the entries that lead to a target which has left, or past one which has arrived.
+func (h handovers) stale(local []netip.Addr) func(conntrack.Entry) bool {
+	byPort, ranges := map[uint16]handovers{}, handovers{}
+	for _, one := range h {
+		if one.IsRange() {
+			ranges = append(ranges, one)
+		} else {
+			byPort[one.HostPort] = append(byPort[one.HostPort], one)
+		}
+	}
+	return func(entry conntrack.Entry) bool {
+		stale := func(one handover) bool {
+			return one.covers(entry, local) && one.reaches(entry) != (one.Arrived && one.Admits(entry.Client.Addr()))
+		}
+		return slices.ContainsFunc(byPort[entry.Dialled.Port()], stale) || slices.ContainsFunc(ranges, stale)
+	}
+}
+
+// filters returns, for each family that has handovers, the narrowest filter that passes all their entries.
+func (h handovers) filters() map[kernel.Family]conntrack.Filter {
+	filters := map[kernel.Family]conntrack.Filter{}
+	for _, one := range h {
+		family := kernel.FamilyOf(one.HostIP)
+		filter, found := filters[family]
+		if !found {
+			filter = conntrack.Filter{Family: family, Protocol: one.Protocol, Port: one.HostPort, Translated: true}
+		}
+		if filter.Protocol != one.Protocol {
+			filter.Protocol = ""
+		}
+		if filter.Port != one.HostPort || one.IsRange() {
+			filter.Port = 0
+		}
+		filter.Translated = filter.Translated && !one.Arrived
+		filters[family] = filter
+	}
+	return filters
+}
+
+// inForce returns a test for the entries that lead where a mapping does now. By the time that
+// the table has been searched, a new container may have both the port and the address of one that left.
+func inForce(book *ledger.Ledger, local []netip.Addr) func(conntrack.Entry) bool {
+	byTarget := map[netip.Addr]handovers{}
+	return func(entry conntrack.Entry) bool {
+		target := entry.Server.Addr()
+		if _, known := byTarget[target]; !known {
+			byTarget[target] = heldFor(book, target)
+		}
+		return slices.ContainsFunc(byTarget[target], func(h handover) bool {
+			return h.covers(entry, local) && h.reaches(entry) && h.Admits(entry.Client.Addr())
+		})
+	}
+}
+
+// heldFor returns the mappings of the attachment that has ports published on an address.
+func heldFor(book *ledger.Ledger, target netip.Addr) (held handovers) {
+	c := claims{ledger: book}
+	holders := c.holders(ledger.Published.Claim(target))
+	if len(holders) == 0 {
+		return nil
+	}
+	record, _ := book.Load(holders[0])
+	if record == nil {
+		return nil
+	}
+	for _, part := range record.Firewalls() {
+		for _, mapping := range c.held(holders[0], part).Mappings() {
+			held = append(held, handover{Mapping: mapping, Target: part.Ports.TargetOf(mapping)})
+		}
+	}
+	return held
+}
+
+// deleteStale deletes the stale entries, and no others. It then waits for late replies, up to about twice the timeout.
+func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error {
+	var local []netip.Addr
+	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	for _, address := range addresses {
+		local = append(local, kernel.Addr(address.IP))
+	}
+	stale := h.stale(local)
+	var deleted conntrack.Selection
+	for _, filter := range h.filters() {
+		entries, listErr := conntrack.Select(filter, stale)
+		entries = entries.Without(inForce(book, local))
+		deleted, err = append(deleted, entries...), errors.Join(err, listErr, entries.Delete())
+	}
+	for target, left := range h.leftByTarget() {
+		var pending cleaning
+		// The address may have come and gone again since.
+		if book.Recall(pendingMemo(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
+			_ = book.Forget(pendingMemo(target)) // If it stays, an ADD repeats the work.
+		}
+	}
+	// A datagram that the last holder sends now begins an entry the other way round, which would take the client's for replies.
+	deleted = deleted.Without(func(entry conntrack.Entry) bool { return entry.Protocol != ledger.UDP })
+	for pause := 5 * time.Millisecond; len(deleted) > 0 && pause <= timeout && err == nil; pause *= 2 {
+		time.Sleep(pause)
+		reversed, findErr := deleted.Reversed()
+		err = errors.Join(findErr, reversed.Delete())
+	}
+	if err != nil {
+		return fmt.Errorf("delete the conntrack entries of ports that changed hands: %w", err)
+	}
+	return nil
+}

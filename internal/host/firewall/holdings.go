@@ -1,0 +1,230 @@
+package firewall
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/host/firewall/iptables"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/host/shape"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Holding is what bears one tag, whatever the records say.
+type Holding struct {
+	// Claims are in the ledger.
+	Claims []ledger.Claim
+	// Ruled are the claims that its rules in the kernel were made under. They are read only if the ledger's are not verified.
+	Ruled []ledger.Claim
+}
+
+// Addresses returns those of the container that the holding names.
+func (h *Holding) Addresses() (addresses []netip.Addr) {
+	for _, claim := range slices.Concat(h.Claims, h.Ruled) {
+		if addr, ok := claim.Address(); ok && !slices.Contains(addresses, addr) {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses
+}
+
+func holdingOf(all map[ledger.Tag]*Holding, tag ledger.Tag) *Holding {
+	if all[tag] == nil {
+		all[tag] = new(Holding)
+	}
+	return all[tag]
+}
+
+// claimedBy reads the ledger's claims, and its counts of those who need route_localnet.
+func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Holding, error) {
+	all, err := book.Claims()
+	c, holdings := claims{ledger: book, err: err}, map[ledger.Tag]*Holding{}
+	for _, claim := range all {
+		for _, tag := range c.holders(claim) {
+			holding := holdingOf(holdings, tag)
+			holding.Claims = append(holding.Claims, claim)
+		}
+	}
+	links, err := book.Localnets()
+	for _, users := range links {
+		for _, tag := range users.Users() {
+			holdingOf(holdings, tag)
+		}
+	}
+	return holdings, errors.Join(c.err, err)
+}
+
+// Holdings returns what bears each tag, and whether the claims are verified.
+func (f *Firewall) Holdings() (holdings map[ledger.Tag]*Holding, verified bool, err error) {
+	s, err := f.begin()
+	if err != nil {
+		return nil, false, err
+	}
+	defer s.end()
+	verified, _, _ = f.Ledger.ClaimsStamp().Verify()
+	if holdings, err = claimedBy(f.Ledger); verified || err != nil {
+		return holdings, verified, err
+	}
+	for _, p := range s.places {
+		items, readErr := p.read()
+		if tables, ok := p.Backend.(*iptables.Backend); ok && tables.Driver == ledger.IPTablesNFT && len(items) > 0 {
+			spelt, _ := tables.Spell() // It fails on rules that nft has translated, whose owners are then known by their tags alone.
+			items = append(items, spelt...)
+		}
+		err = errors.Join(err, readErr)
+		for _, item := range model.Only[model.Claimer](items) {
+			if owner := item.Label().Owner; owner != "" {
+				holding := holdingOf(holdings, owner)
+				holding.Ruled = append(holding.Ruled, item.Claims()...)
+			}
+		}
+	}
+	return holdings, false, err
+}
+
+// Survivor is an attachment that is not known to be dead.
+type Survivor struct {
+	Tag ledger.Tag
+	Holding
+	// Record is nil if there is none. Running says that it has its link, and that no call about it is in flight.
+	Record  *ledger.Record
+	Running bool
+}
+
+// VerifyClaims gives survivors the claims that they have lost, and stamps the claims. No call may be changing an attachment.
+func (f *Firewall) VerifyClaims(survivors []Survivor) error {
+	lock, err := f.Ledger.LockFirewall()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	c, containers := claims{ledger: f.Ledger}, map[ledger.Tag]string{}
+	for _, one := range survivors {
+		if containers[one.Tag] = string(one.Tag); one.Record != nil {
+			containers[one.Tag] = one.Record.ContainerID
+		}
+	}
+	survivors = slices.DeleteFunc(slices.Clone(survivors), Survivor.hasItsClaims)
+	// The kernel outranks the files, so a rule's owner comes first. Only its container's other attachments stand by.
+	for _, one := range survivors {
+		for _, claim := range one.Ruled {
+			c.set(claim, append([]ledger.Tag{one.Tag}, slices.DeleteFunc(without(c.holders(claim), one.Tag), func(other ledger.Tag) bool {
+				_, isPort := claim.Span()
+				return isPort && containers[other] != containers[one.Tag]
+			})...))
+		}
+	}
+	for _, one := range survivors {
+		if one.Running {
+			err = errors.Join(err, c.regain(one, containers))
+		} else if one.Record == nil {
+			err = errors.Join(err, f.rejoinLocalnet(one))
+		}
+	}
+	if len(c.pending) > 0 {
+		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.Forget(memoName))) // The kernel may lack rules for them.
+	}
+	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(survivors) > 0)); err != nil {
+		return err
+	}
+	f.Ledger.ClaimsStamp().Set(nil)
+	return nil
+}
+
+func (s Survivor) finishedParts() (parts []ledger.Firewall) {
+	for _, step := range s.Record.Steps {
+		if step.Done && step.Firewall != nil {
+			parts = append(parts, *step.Firewall)
+		}
+	}
+	return parts
+}
+
+// hasItsClaims goes by the claims on addresses, since a port may have passed to another for good.
+func (s Survivor) hasItsClaims() bool {
+	if s.Record == nil {
+		return len(s.Ruled) == 0
+	}
+	return !slices.ContainsFunc(s.finishedParts(), func(part ledger.Firewall) bool {
+		return slices.ContainsFunc(addressClaims(s.Tag, part), func(claim ledger.Claim) bool { return !slices.Contains(s.Claims, claim) })
+	})
+}
+
+// regain claims what a record asks for and no rule shows: after a flush that is everything.
+func (c *claims) regain(one Survivor, containers map[ledger.Tag]string) (err error) {
+	for _, part := range one.finishedParts() {
+		for _, claim := range claimsOf(one.Tag, part) {
+			holders := c.holders(claim)
+			_, isPort := claim.Span()
+			vacant := len(holders) == 0 || containers[holders[0]] == ""
+			switch {
+			case slices.Contains(holders, one.Tag):
+			case vacant && (!isPort || len(one.Ruled) == 0):
+				c.set(claim, append([]ledger.Tag{one.Tag}, holders...))
+			case !vacant && (!isPort || containers[holders[0]] == containers[one.Tag]):
+				c.set(claim, append(holders, one.Tag))
+			}
+		}
+		if users := c.ledger.Localnet(part.Localnet()); users.Link != "" && !users.Has(one.Tag) {
+			err = errors.Join(err, users.Join(one.Tag))
+		}
+	}
+	return err
+}
+
+// rejoinLocalnet counts an attachment with no record on the link that leads to its published ports, if that has the filter.
+func (f *Firewall) rejoinLocalnet(one Survivor) error {
+	for _, addr := range one.Addresses() {
+		if toward := link.Toward(addr); addr.Is4() && toward != nil && slices.Contains(one.Ruled, ledger.Published.Claim(addr)) {
+			if filter, _ := shape.FindLocalnetFilter(toward.Attrs().Name); filter != nil {
+				return f.Ledger.Localnet(filter.Link).Join(one.Tag)
+			}
+		}
+	}
+	return nil
+}
+
+// noteLocalnetFilters takes from each filter what the ledger has lost: that it is there, and whether Cleat set route_localnet.
+func (f *Firewall) noteLocalnetFilters(lost bool) error {
+	if !lost {
+		return nil
+	}
+	links, err := f.Ledger.Localnets()
+	for _, users := range links {
+		if filter, _ := shape.FindLocalnetFilter(users.Link); filter != nil && !users.Filtered() && len(users.Users()) > 0 {
+			if err = errors.Join(err, users.NoteFiltered()); filter.Raised {
+				err = errors.Join(err, users.NoteRaised())
+			}
+		}
+	}
+	return err
+}
+
+// Purge removes all that bears the tags of attachments with no readable record.
+func (f *Firewall) Purge(holdings map[ledger.Tag]*Holding) error {
+	return f.change(skimming, nil, func(s *session, _ bool) error {
+		links, err := f.Ledger.Localnets()
+		s.purged = map[ledger.Tag]bool{}
+		for tag, holding := range holdings {
+			s.purged[tag] = true
+			for _, claim := range holding.Claims {
+				s.claims.release(tag, claim)
+			}
+			for _, users := range links {
+				if users.Has(tag) {
+					err = errors.Join(err, ledger.UnlessReadOnly(f.leaveLocalnet(tag, users)))
+				}
+			}
+			f.flows.leavingClaims(slices.Concat(holding.Claims, holding.Ruled))
+		}
+		if err != nil {
+			return err
+		}
+		err = s.restore(nil, "")
+		// Once the claims are gone, nothing would lead the next try to the flows.
+		f.FlushFlows()
+		return err
+	})
+}

@@ -1,0 +1,83 @@
+package iptables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+var (
+	tunnelChain = chain{"nat", model.OwnPrefix + "TUNNEL"}
+	unmarkChain = chain{"raw", model.OwnPrefix + "TUNNEL"}
+)
+
+func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
+	own := node.Driver == b.Driver
+	if !own && !b.Blocks {
+		return nil
+	}
+	networks := b.networkSet(node)
+	add := func(in chain, at position, from, to model.Match, action ...string) {
+		for _, source := range networks.matches(fromSide, from) {
+			for _, destination := range networks.matches(toSide, to) {
+				r := in.rule(at, "", slices.Concat(source, destination, action)...)
+				r.set = networks
+				items = append(items, r)
+			}
+		}
+	}
+	if node.Forward && b.accepts(own) && len(networks.ranges) > 0 {
+		// An accept would overrule the zone that the network is put in.
+		if items = append(items, consult(model.AdminChain)...); !b.Zoned {
+			in, hooks := b.accepting(own)
+			target, confining := b.outbound()
+			items = slices.Concat(items, hooks, confining)
+			add(in, last, model.Match{PodNetwork: true}, model.Match{}, "-j", target)
+			add(in, last, model.Match{}, model.Match{PodNetwork: true}, "-j", "ACCEPT")
+			if b.Path.Gate != "" {
+				add(gateMarkChain, last, model.Match{PodNetwork: true}, model.Match{}, markGate...)
+				add(gateMarkChain, last, model.Match{}, model.Match{PodNetwork: true}, markGate...)
+			}
+		}
+	}
+	if !own {
+		return items
+	}
+	if steps := model.ClusterNAT(node, b.Family); node.Masquerade && len(steps) > 0 {
+		clusterChain := chain{"nat", node.Slot.Mark(model.OwnPrefix+"CLUSTER", "-")}
+		items = append(items, clusterChain, chain{"nat", "POSTROUTING"}.rule(last, "", "-j", clusterChain.name),
+			clusterChain.rule(first, "", "-m", "mark", "--mark", fmt.Sprintf("%#[1]x/%#[1]x", 1<<model.KubeProxyMarkBit), "-j", "RETURN"))
+		for _, step := range steps {
+			at, action := first, []string{"-j", "RETURN"}
+			if step.Masquerade {
+				if at, action = last, []string{"-j", "MASQUERADE"}; node.RandomPorts {
+					action = append(action, "--random-fully")
+				}
+			}
+			add(clusterChain, at, step.From, step.To, action...)
+		}
+	}
+	for _, end := range node.Untranslated {
+		if kernel.FamilyOf(end.Addr()) == b.Family {
+			items = append(items, untranslated(end)...)
+		}
+	}
+	return items
+}
+
+// untranslated keeps masquerade off a tunnel's outer packets, by translating their source to itself
+// first. kube-proxy puts its own rule ahead of that when it starts, so they also lose its mark.
+func untranslated(end netip.AddrPort) []model.Item {
+	outer := []string{"-s", end.Addr().String(), "-p", "udp", "--dport", strconv.Itoa(int(end.Port()))}
+	return []model.Item{
+		tunnelChain, chain{"nat", "POSTROUTING"}.rule(first, "", "-p", "udp", "-j", tunnelChain.name),
+		tunnelChain.rule(last, "", slices.Concat(outer, []string{"-j", "SNAT", "--to-source", end.Addr().String()})...),
+		unmarkChain, chain{"raw", "OUTPUT"}.rule(last, "", "-p", "udp", "-j", unmarkChain.name),
+		unmarkChain.rule(last, "", slices.Concat(outer, []string{"-j", "MARK", "--set-xmark", fmt.Sprintf("0x0/%#x", 1<<model.KubeProxyMarkBit)})...),
+	}
+}

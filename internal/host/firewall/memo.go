@@ -1,0 +1,120 @@
+package firewall
+
+import (
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+)
+
+// memo sums up what the claims have put in the kernel. While the kernel matches
+// it, a call changes its own rules and reads nobody's record, so its cost is flat.
+type memo struct {
+	Host kernel.Identity `json:"host"`
+	// Rendering is that of the release which wrote it.
+	Rendering int `json:"rendering,omitempty"`
+	// Generation is nftables' after the last write. While it stands, the tables need no reading.
+	Generation uint32 `json:"generation"`
+	// Skimmed says that nobody has read all elements since another program last wrote.
+	Skimmed bool `json:"skimmed,omitempty"`
+	// Blocking lists the places that need an accept for every forwarded address.
+	Blocking []string                `json:"blocking,omitempty"`
+	Tallies  map[string]*model.Tally `json:"tallies"`
+	// Uplinks sums up the addresses that the host routes by source, and how.
+	Uplinks string `json:"uplinks,omitempty"`
+	// Cluster sums up the cluster's rules, which another release may render otherwise.
+	Cluster uint64 `json:"cluster,omitempty"`
+}
+
+const memoName = "firewall"
+
+// rendering goes up when parts make other rules than before, so that the first call after an upgrade rebuilds them all.
+const rendering = 1
+
+// scrutiny is how a large table is compared with the memo. The generation is the whole
+// ruleset's, and kube-proxy raises it all the time, so that alone cannot keep a call's cost flat.
+type scrutiny int
+
+const (
+	// skimming notices a flush, a reload and any change to a chain, rule or set. Where
+	// the kernel counts elements, it also notices one that was added or deleted.
+	skimming scrutiny = iota
+	// reading notices everything.
+	reading
+)
+
+// fewElements is how many are read in about the time that a skim takes.
+const fewElements = 128
+
+// intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
+func (s *session) intact(how scrutiny) bool {
+	var last memo
+	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering ||
+		!slices.Equal(last.Blocking, s.memo.Blocking) || last.Uplinks != s.memo.Uplinks {
+		return false
+	}
+	unwritten := last.Generation != 0 && last.Generation == s.memo.Generation && (how == skimming || !last.Skimmed)
+	skimmed := unwritten && last.Skimmed
+	for _, p := range s.places {
+		tally := last.Tallies[p.name]
+		if tally == nil {
+			return false
+		}
+		skimmer, skims := p.Backend.(model.Skimmer)
+		if skims && unwritten {
+			continue
+		}
+		// The stamp is taken before the items are read, so that a change in between shows next time.
+		var stamp uint64
+		if skims && tally.Elements > fewElements {
+			now, elements, err := skimmer.Skim()
+			if err != nil {
+				return false
+			}
+			if stamp = now; how == skimming && stamp != 0 && stamp == tally.Stamp && (elements < 0 || elements == tally.Elements) {
+				skimmed = true
+				continue
+			}
+		}
+		p.occupied = p.occupied || tally.Sum != 0
+		items, err := p.read()
+		if err != nil || model.Sum(items) != tally.Sum {
+			return false
+		}
+		tally.Stamp, tally.Elements = stamp, len(model.Only[model.Element](items))
+	}
+	s.memo.Tallies, s.memo.Cluster, s.memo.Skimmed = last.Tallies, last.Cluster, skimmed
+	return true
+}
+
+// noteWrite follows the generation through a write that was one transaction.
+func (s *session) noteWrite(p *place) {
+	if _, skims := p.Backend.(model.Skimmer); !skims {
+		return
+	}
+	// Any other number means that somebody else wrote too.
+	if now, _ := s.conn.Generation(); now == s.memo.Generation+1 {
+		s.memo.Generation = now
+	} else {
+		s.memo.Generation = 0
+	}
+}
+
+func (s *session) remember() {
+	if s.memo.Tallies == nil {
+		return
+	}
+	for _, p := range s.places {
+		tally := s.memo.Tallies[p.name]
+		skimmer, skims := p.Backend.(model.Skimmer)
+		if !skims || tally == nil || tally.Elements <= fewElements || tally.Stamp != 0 || s.memo.Generation == 0 {
+			continue
+		}
+		// The stamp stands for the tally only if nobody else has written.
+		stamp, _, err := skimmer.Skim()
+		if now, _ := s.conn.Generation(); err == nil && now == s.memo.Generation {
+			tally.Stamp = stamp
+		}
+	}
+	s.Ledger.Remember(memoName, s.memo)
+}

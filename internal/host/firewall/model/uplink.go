@@ -1,0 +1,28 @@
+package model
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+// Uplink is a link with addresses that the host routes by source. A published port's reply gets such an address only
+// after routing. So a connection that arrives there is marked, and routing rules for the mark repeat those for the address.
+type Uplink struct {
+	Link      string
+	Family    kernel.Family
+	Addresses []netip.Addr
+	// Mark is the connection's, and its packets' from prerouting until they are forwarded. Requests need it for reverse path filters.
+	Mark uint32
+	// Yields has the bits that others' routing rules read, and UplinkMask. A packet with any of them is not marked.
+	Yields uint32
+}
+
+// UplinkMask has the bits of such a mark. They lie below those of portmap, kube-proxy, Calico and Tailscale, and spare AWS's.
+const UplinkMask uint32 = 0x1f7f
+
+// UplinksOf returns those of one family.
+func UplinksOf(all []Uplink, family kernel.Family) []Uplink {
+	return slices.DeleteFunc(slices.Clone(all), func(u Uplink) bool { return u.Family != family })
+}

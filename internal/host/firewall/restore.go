@@ -1,0 +1,169 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// restore puts the rules of every living attachment in force, and removes all
+// others. own, if not nil, stands in for its record on the disk.
+func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
+	// A reload is several writes, and each can come between a read and the write that rests on it.
+	const tries = 5
+	for try := 1; ; try++ {
+		s.overtaken = false
+		if err := s.tryRestore(own, ownTag); err == nil || !s.overtaken || try == tries || s.look() != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
+	entries, err := s.Ledger.All()
+	if err != nil {
+		return err
+	}
+	records := map[ledger.Tag]*ledger.Record{}
+	for _, entry := range entries {
+		if entry.Record != nil {
+			records[entry.Tag] = entry.Record
+		} else if s.Ledger.HasCopy(entry.Tag) {
+			s.Owners.NeedImport()
+		}
+	}
+	if ownTag != "" {
+		records[ownTag] = own
+	}
+	var parts []model.Rules
+	gone := map[ledger.Tag]bool{}
+	for tag, record := range records {
+		if record == nil || len(record.Firewalls()) == 0 {
+			continue
+		}
+		if tag != ownTag {
+			switch s.Owners.Presence(record) {
+			case Elsewhere:
+				continue
+			case Gone:
+				gone[tag] = true
+				s.flows.leaving(record.Firewalls()...)
+				for _, claim := range claimsOf(tag, record.Firewalls()...) {
+					s.claims.release(tag, claim)
+				}
+			case Here:
+				// A claim from a backup could take a port from its present holder. The import that follows restores these rules.
+				if !s.verified && !s.Imported {
+					continue
+				}
+			}
+		}
+		for _, part := range record.Firewalls() {
+			parts = append(parts, model.Rules{Owner: tag, Firewall: part})
+		}
+	}
+	// Only now is it settled who holds what.
+	for i, part := range parts {
+		parts[i] = s.claims.held(part.Owner, part.Firewall)
+	}
+	if s.claims.err != nil {
+		return s.claims.err
+	}
+
+	nodes, err := s.Ledger.WholeNodes()
+	if err != nil {
+		return err
+	}
+	for _, node := range nodes {
+		parts = append(parts, model.Rules{Node: node})
+	}
+
+	changed, err := s.converge(s.places, parts, s.sparing(records, gone, ownTag))
+	if err != nil {
+		return err
+	}
+	for _, node := range nodes {
+		err = errors.Join(err, s.fillSets(node, nil))
+	}
+	if s.memo.Cluster = s.clusterSum(nodes); len(nodes) > 0 || s.nodeChanged {
+		err = errors.Join(err, removeIdleSets())
+	}
+	restored := map[ledger.Tag]int{}
+	for _, item := range changed.Add {
+		restored[item.Label().Owner]++
+	}
+	for _, rules := range parts {
+		count := restored[rules.Owner]
+		// A shared entry, such as the jump from a hook, is on the way to everybody's ports.
+		if count > 0 || restored[""] > 0 {
+			s.flows.arriving(rules)
+		}
+		if count > 0 && rules.Owner != ownTag && rules.Owner != "" {
+			s.Owners.Report(ledger.Restored, records[rules.Owner], fmt.Sprintf("put back %d firewall entries", count))
+		}
+		err = errors.Join(err, s.raiseLocalnet(rules))
+	}
+	// Where attachments' own entries were missing too, their events have told of it.
+	if ownTag == "" && !s.nodeChanged && !changed.Empty() && restored[""] == len(changed.Add) && len(s.claims.pending) == 0 {
+		s.Owners.Report(ledger.Restored, nil, fmt.Sprintf("put back %d shared firewall entries, and removed %d that were changed or stale", len(changed.Add), len(changed.Remove)))
+	}
+	return err
+}
+
+// sparing returns a test for the owners whose rules stay although no record asks for them. Without a record that
+// is one that has a claim: any other's rules come from a saved ruleset. Claims that are not verified prove nothing.
+func (s *session) sparing(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
+	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
+	lacksNode, reportOnly := s.Ledger.LacksNode(), s.Ledger.ReportOnly()
+	claimed := sync.OnceValues(func() (map[ledger.Tag]*Holding, error) { return claimedBy(s.Ledger) })
+	return func(owner ledger.Tag) bool {
+		switch _, recorded := records[owner]; {
+		case owner == "":
+			return lacksNode
+		case owner == own, gone[owner], s.purged[owner]:
+			return false
+		case !s.verified:
+			return true
+		case recorded:
+			return false
+		}
+		holdings, err := claimed()
+		return reportOnly || err != nil || holdings[owner] != nil
+	}
+}
+
+// settle brings the kernel in line after a change to one attachment's claims.
+// record is what remains of it, if anything. Trouble with anybody else's rules
+// does not fail the call.
+func (s *session) settle(intact bool, tag ledger.Tag, record *ledger.Record, leaving, joining []model.Rules) error {
+	if intact && !s.claims.shifted && s.step(leaving, joining) == nil {
+		return nil
+	}
+	restoreErr := s.restore(record, tag)
+	if restoreErr == nil {
+		return nil
+	}
+	// A place that only the others wanted may hold nothing, and have no program to read it with.
+	if err := s.look(); err != nil {
+		return errors.Join(restoreErr, err)
+	}
+	concerned := slices.DeleteFunc(slices.Clone(s.places), func(p *place) bool {
+		return !slices.ContainsFunc(slices.Concat(leaving, joining), func(rules model.Rules) bool { return len(p.Render(rules)) > 0 })
+	})
+	var own []model.Rules
+	if record != nil {
+		for _, part := range record.Firewalls() {
+			own = append(own, s.claims.held(tag, part))
+		}
+	}
+	_, err := s.converge(concerned, own, func(owner ledger.Tag) bool { return owner != tag })
+	s.memo.Tallies = nil
+	if err == nil {
+		s.Owners.Report(ledger.Warned, record, "could not restore the rules of other attachments: "+restoreErr.Error())
+	}
+	return err
+}

@@ -1,0 +1,93 @@
+// Package ruleset writes NetworkPolicy's nftables tables, and keeps a journal from which they
+// can be put back with no agent. It knows nothing of what the rules mean.
+package ruleset
+
+import (
+	"slices"
+	"time"
+
+	"github.com/google/nftables"
+
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
+)
+
+// Name is that of a chain or a set.
+type Name struct {
+	// Bridge says which of the two tables has it.
+	Bridge bool   `json:"bridge,omitempty"`
+	Text   string `json:"name"`
+}
+
+// Chain is a chain and its rules.
+type Chain struct {
+	Name
+	// Hook is nil for a chain that is only jumped to.
+	Hook     *nftables.ChainHook    `json:"hook,omitempty"`
+	Priority nftables.ChainPriority `json:"priority,omitempty"`
+	Comment  string                 `json:"comment,omitempty"`
+	Rules    Rules                  `json:"rules,omitempty"`
+}
+
+// Rules are a chain's, in order.
+type Rules []stmt.Clause
+
+// Set is a set, or a map to verdicts.
+type Set struct {
+	Name
+	// Key has the types of the key's fields, as nft names them.
+	Key       []string `json:"key"`
+	Verdicts  bool     `json:"verdicts,omitempty"`
+	Intervals bool     `json:"intervals,omitempty"`
+	// Timeout, if set, is how long an element lasts. Such elements outlast a whole load.
+	Timeout time.Duration `json:"timeout,omitempty"`
+}
+
+// Key is an element's, as the kernel holds it.
+type Key string
+
+// Element is a set's.
+type Element struct {
+	Set Name `json:"set"`
+	Key Key  `json:"key"`
+	// End is the key that follows an interval, unless that reaches the last key.
+	End Key `json:"end,omitempty"`
+	// Chain is where a map sends the packet.
+	Chain string `json:"chain,omitempty"`
+}
+
+// Change is one transaction, in the order of its making.
+type Change struct {
+	// Replace says that it is the whole, and takes the place of whatever the tables have.
+	Replace        bool      `json:"-"`
+	AddSets        []Set     `json:"addSets,omitempty"`
+	AddChains      []Chain   `json:"addChains,omitempty"`
+	EmptySets      []Name    `json:"emptySets,omitempty"`
+	RemoveElements []Element `json:"removeElements,omitempty"`
+	AddElements    []Element `json:"addElements,omitempty"`
+	RemoveChains   []Name    `json:"removeChains,omitempty"`
+	RemoveSets     []Name    `json:"removeSets,omitempty"`
+	// Narrows says that something may be denied now that was allowed.
+	Narrows bool `json:"-"`
+}
+
+// Swap adds what turns some elements into others.
+func (c *Change) Swap(old, now []Element) {
+	if slices.Equal(old, now) {
+		return
+	}
+	for _, element := range old {
+		if !slices.Contains(now, element) {
+			c.RemoveElements = append(c.RemoveElements, element)
+		}
+	}
+	for _, element := range now {
+		if !slices.Contains(old, element) {
+			c.AddElements = append(c.AddElements, element)
+		}
+	}
+}
+
+// Empty reports whether there is nothing to write.
+func (c Change) Empty() bool {
+	return len(c.AddSets)+len(c.AddChains)+len(c.EmptySets)+len(c.RemoveElements)+len(c.AddElements)+len(c.RemoveChains)+len(c.RemoveSets) == 0
+}

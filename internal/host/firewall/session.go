@@ -1,0 +1,226 @@
+package firewall
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/firewalld"
+	"github.com/cleatnet/cleat/internal/host/firewall/iptables"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
+	"github.com/cleatnet/cleat/internal/host/firewall/uplink"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// session is one look at the host's firewall, under its lock.
+type session struct {
+	*Firewall
+	lock *filelock.Lock
+	// parts are what the call is about.
+	parts     []ledger.Firewall
+	survey    survey
+	places    []*place
+	firewalld *firewalld.Backend
+	claims    claims
+	memo      memo
+	// verified says that only Cleat has changed the claims since the last import.
+	verified bool
+	// tookOver says that the call has taken a port from another attachment.
+	tookOver bool
+	// purged are the attachments with no record whose rules are to go.
+	purged map[ledger.Tag]bool
+	// overtaken says that a write failed in a place that was no longer as it had been read.
+	overtaken bool
+	// nodeChanged says that the agent is replacing the cluster's rules.
+	nodeChanged bool
+	// raised has the links whose route_localnet has been seen to.
+	raised map[string]bool
+}
+
+// place is one back end, or one family of it.
+type place struct {
+	model.Backend
+	name string
+	// occupied says that something of Cleat's may be there.
+	occupied bool
+	// items caches Read until the next write.
+	items []model.Item
+	fresh bool
+}
+
+func (p *place) read() (_ []model.Item, err error) {
+	if p.occupied && !p.fresh {
+		p.items, err = p.Read()
+		p.fresh = err == nil
+	}
+	return p.items, err
+}
+
+// begin takes the lock, for a call about these parts.
+func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
+	s := &session{Firewall: f, parts: parts, claims: claims{ledger: f.Ledger}, raised: map[string]bool{}}
+	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
+		return nil, err
+	}
+	s.firewalld = &firewalld.Backend{Owner: func(addr netip.Addr) ledger.Tag {
+		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))
+		return append(holders, "")[0]
+	}}
+	if err := s.look(); err != nil {
+		s.end()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *session) end() {
+	s.lock.Release()
+	s.firewalld.Close()
+}
+
+// look finds the places, and forgets all that was known of them.
+func (s *session) look() (err error) {
+	s.places, s.memo = nil, memo{Rendering: rendering}
+	var forward ledger.Forward
+	for _, part := range s.parts {
+		forward = *cmp.Or(part.Forward, &forward)
+	}
+	if s.memo.Host, err = kernel.OwnIdentity(); err != nil {
+		return err
+	}
+	if s.survey, err = s.Firewall.survey(); err != nil {
+		return err
+	}
+	if len(s.survey.nft.Tables) > 0 {
+		if s.memo.Generation, err = s.conn.Generation(); err != nil {
+			return err
+		}
+	}
+	add := func(name string, backend model.Backend, occupied, blocks bool) {
+		s.places = append(s.places, &place{Backend: backend, name: name, occupied: occupied})
+		if blocks {
+			s.memo.Blocking = append(s.memo.Blocking, name)
+		}
+	}
+	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
+	routing, err := uplink.Survey()
+	if err != nil {
+		return err
+	} else if routing.Used {
+		backend := uplink.NewBackend(routing, s.Ledger)
+		add("policy routing", backend, true, false)
+		s.memo.Uplinks = backend.Fingerprint()
+	}
+	table := nft.NewTable(&s.conn)
+	table.Uplinks = routing.Marked()
+	if table.MarksFor = s.markedInNFT(table.Uplinks); len(table.MarksFor) > 0 {
+		s.memo.Uplinks += fmt.Sprint(table.MarksFor)
+	}
+	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false)
+	for _, one := range s.survey.openings() {
+		shape := s.survey.nativeShape(one)
+		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, shape), true, false)
+		s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(one.table, shape))
+	}
+	for _, driver := range iptablesBackends {
+		for _, family := range kernel.Families {
+			backend := &iptables.Backend{
+				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
+				Zoned:        s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
+				Uplinks:      model.UplinksOf(table.Uplinks, family),
+				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
+			}
+			if backend.Path, backend.Confinement = s.survey.filterShape(driver, family); backend.Path.Nested || backend.Confined {
+				s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(driver, family, backend.Path, backend.Confinement))
+			}
+			if backend.Native = s.survey.native(driver, family); backend.Native {
+				s.memo.Blocking = append(s.memo.Blocking, "native "+family.String())
+			}
+			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
+		}
+	}
+	add("firewalld", s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
+	s.survey.tunnels.remember()
+	return s.survey.nft.Err
+}
+
+func (s *session) write(p *place, change model.Change) error {
+	if change.Empty() {
+		return nil
+	}
+	p.occupied, p.fresh = true, false
+	defer s.noteWrite(p)
+	return p.Write(change)
+}
+
+// step moves an intact kernel by one attachment's parts.
+func (s *session) step(leaving, joining []model.Rules) error {
+	for _, p := range s.places {
+		var change model.Change
+		for _, rules := range leaving {
+			change.Remove = append(change.Remove, s.memo.Tallies[p.name].Leave(p.Render(rules))...)
+		}
+		for _, rules := range joining {
+			change.Add = append(change.Add, s.memo.Tallies[p.name].Join(p.Render(rules))...)
+		}
+		if err := s.write(p, change); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// converge makes places hold all, and nothing else but what spare keeps. It
+// returns what it had to change. The tallies stay unset unless they are the whole truth.
+func (s *session) converge(places []*place, all []model.Rules, spare func(owner ledger.Tag) bool) (changed model.Change, err error) {
+	tallies, exact := map[string]*model.Tally{}, true
+	// Rules that move to another place are made there first, or a connection that opens between would miss them for good.
+	var gains, losses []func() error
+	for _, p := range places {
+		tally := new(model.Tally)
+		var want []model.Item
+		for _, rules := range all {
+			want = append(want, tally.Join(p.Render(rules))...)
+		}
+		tally.Sum, tallies[p.name] = model.Sum(model.Unique(want)), tally
+		p.occupied = p.occupied || len(want) > 0
+		have, readErr := p.read()
+		if readErr != nil {
+			err = errors.Join(err, readErr)
+			continue
+		}
+		// What is spared may rest on any shared item.
+		sparing := spare("") || slices.ContainsFunc(have, func(item model.Item) bool {
+			return item.Label().Owner != "" && spare(item.Label().Owner)
+		})
+		exact = exact && !sparing
+		change := model.Diff(have, want, func(label model.Label) bool { return sparing && (label.Owner == "" || spare(label.Owner)) })
+		changed.Add, changed.Remove = append(changed.Add, change.Add...), append(changed.Remove, change.Remove...)
+		write := func() error {
+			err := s.write(p, change)
+			if err != nil {
+				now, readErr := p.read()
+				s.overtaken = s.overtaken || readErr == nil && model.Sum(now) != model.Sum(have)
+			}
+			return err
+		}
+		if len(change.Add) > 0 {
+			gains = append(gains, write)
+		} else {
+			losses = append(losses, write)
+		}
+	}
+	for _, write := range append(gains, losses...) {
+		err = errors.Join(err, write())
+	}
+	if s.memo.Tallies = nil; exact && err == nil {
+		s.memo.Tallies = tallies
+	}
+	return changed, err
+}

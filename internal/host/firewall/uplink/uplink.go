@@ -1,0 +1,152 @@
+// Package uplink routes the replies of published ports as the host routes its own, where it does that by source address.
+// It finds the links concerned, and keeps the routing rules for the marks that the firewall's drivers set.
+package uplink
+
+import (
+	"cmp"
+	"fmt"
+	"hash/crc32"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/host/link"
+)
+
+// A mark is markBase and a number from 1 to marks, which spares Cilium's bits.
+const markBase, marks uint32 = 0x1000, 0x7f
+
+// Uplink is some addresses of a link, to which the same routing rules apply.
+type Uplink struct {
+	model.Uplink
+	// bySource are those rules.
+	bySource link.Rules
+	// besideMarks says that others have routing rules for marks, which src_valid_mark might upset.
+	besideMarks bool
+}
+
+// Host is what the host's routing rules ask for.
+type Host struct {
+	Uplinks []Uplink
+	// Used says that it has uplinks, or routing rules for former ones.
+	Used bool
+}
+
+// Survey costs a host with no rule for a source address only a listing of its rules.
+func Survey() (host Host, _ error) {
+	if !link.SelectsBySourceOrMark() {
+		return host, nil // Every call of a plugin comes here.
+	}
+	for _, family := range kernel.Families {
+		rules, err := link.AllRules(family)
+		if err != nil {
+			return host, err
+		}
+		others := slices.DeleteFunc(slices.Clone(rules), Owns)
+		uplinks, err := find(family, others)
+		if err != nil {
+			return host, err
+		}
+		host.Uplinks = append(host.Uplinks, withMarks(uplinks, others)...)
+		host.Used = host.Used || len(host.Uplinks) > 0 || len(others) < len(rules)
+	}
+	return host, nil
+}
+
+// Marked returns the uplinks as the firewall's drivers need them.
+func (h Host) Marked() (all []model.Uplink) {
+	for _, one := range h.Uplinks {
+		all = append(all, one.Uplink)
+	}
+	return all
+}
+
+// At returns the uplink that has an address, if any.
+func (h Host) At(name string, addr netip.Addr) (model.Uplink, bool) {
+	for _, one := range h.Uplinks {
+		if one.Link == name && slices.Contains(one.Addresses, addr) {
+			return one.Uplink, true
+		}
+	}
+	return model.Uplink{}, false
+}
+
+// find returns the uplinks in a fixed order, with no marks yet.
+func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
+	bySource := slices.DeleteFunc(rules.General(), func(rule netlink.Rule) bool {
+		return rule.Src == nil || rule.Invert || rule.Table == link.SteeringTable
+	})
+	if len(bySource) == 0 {
+		return nil, nil
+	}
+	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, int(family)) })
+	if err != nil {
+		return nil, fmt.Errorf("list %s addresses: %w", family, err)
+	}
+	slices.SortFunc(addresses, func(a, b netlink.Addr) int {
+		return cmp.Or(cmp.Compare(a.LinkIndex, b.LinkIndex), kernel.Addr(a.IP).Compare(kernel.Addr(b.IP)))
+	})
+	for _, address := range addresses {
+		addr := kernel.Addr(address.IP)
+		own := slices.DeleteFunc(slices.Clone(bySource), func(rule netlink.Rule) bool { return !kernel.Prefix(rule.Src).Contains(addr) })
+		if !addr.IsGlobalUnicast() || !slices.ContainsFunc(own, func(rule netlink.Rule) bool { return rule.Table != unix.RT_TABLE_UNSPEC }) {
+			continue
+		}
+		// A rule for the gateway on a link of Cleat's is meant for the containers' subnet.
+		holder, _ := netlink.LinkByIndex(address.LinkIndex)
+		if holder == nil || link.IsOwn(holder) || holder.Attrs().RawFlags&unix.IFF_LOOPBACK != 0 {
+			continue
+		}
+		found := Uplink{Uplink: model.Uplink{Link: holder.Attrs().Name, Family: family}, bySource: own}
+		i := slices.IndexFunc(uplinks, func(other Uplink) bool { return other.Link == found.Link && other.routing() == found.routing() })
+		if i < 0 {
+			i, uplinks = len(uplinks), append(uplinks, found)
+		}
+		uplinks[i].Addresses = slices.Compact(append(uplinks[i].Addresses, addr))
+	}
+	return uplinks, nil
+}
+
+// withMarks gives each uplink a mark to which the others' rules are blind, and leaves out those for which there is none.
+// The mark follows from the link's name, so that open connections keep theirs as other uplinks come and go.
+func withMarks(uplinks []Uplink, others link.Rules) (marked []Uplink) {
+	var read uint32
+	var besideMarks bool
+	for _, rule := range others {
+		read |= maskOf(rule)
+		besideMarks = besideMarks || maskOf(rule) != 0 && !isTailscales(rule)
+	}
+	for _, one := range uplinks {
+		one.Yields, one.besideMarks = read|model.UplinkMask, besideMarks
+		first := crc32.ChecksumIEEE([]byte(one.Link)) % marks
+		for try := range marks {
+			one.Mark = markBase + 1 + (first+try)%marks
+			if !slices.ContainsFunc(marked, func(other Uplink) bool { return other.Mark == one.Mark }) &&
+				!slices.ContainsFunc(others, func(rule netlink.Rule) bool { return clashes(rule, one.Uplink) }) {
+				marked = append(marked, one)
+				break
+			}
+		}
+	}
+	return marked
+}
+
+// clashes reports whether a rule would tell an uplink's packets from unmarked ones, or is for a mark that looks like theirs.
+func clashes(rule netlink.Rule, u model.Uplink) bool {
+	matches := func(mark uint32) bool { return (mark^rule.Mark)&maskOf(rule) == 0 }
+	return matches(u.Mark) != matches(0) || rule.Mark&model.UplinkMask == u.Mark
+}
+
+// isTailscales recognises the rules for tailscaled's own packets. Releases that restore that mark on arriving ones set src_valid_mark themselves.
+func isTailscales(rule netlink.Rule) bool { return rule.Mark == 0x80000 && maskOf(rule) == 0xff0000 }
+
+func maskOf(rule netlink.Rule) uint32 {
+	if rule.Mask == nil {
+		return 0
+	}
+	return *rule.Mask
+}

@@ -1,0 +1,219 @@
+// Package install puts Cleat into a directory of CNI plugins. A call that runs
+// meanwhile gets the old program or the new one, never part of one or none.
+package install
+
+import (
+	"bytes"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	programs "github.com/cleatnet/cleat/internal/base/program"
+)
+
+const (
+	program, agent = "cleat", "cleatd"
+	// KeptDir holds the plugins that Cleat replaced, inside the plugin directory.
+	KeptDir = ".cleat-replaced"
+
+	// namesFile lists the names that Install gave to the program, so that the loss of one can be told from a choice.
+	namesFile = ".cleat-plugins"
+)
+
+// copied are the names that get a copy, and no link. Their makers' installers
+// write through a link, which would put their program in the place of every plugin.
+var copied = []string{"flannel", "multus-shim", "whereabouts"}
+
+// Stance is what Install does about another maker's plugin of the same name.
+type Stance int
+
+// The stances.
+const (
+	Refuse Stance = iota
+	Leave
+	Replace
+)
+
+// Outcome lists the other makers' plugins that Install met.
+type Outcome struct{ Replaced, Left []string }
+
+// Install copies the running program into dir and links each name to it. The
+// agent goes too if it lies beside the program, for plugins that must run it.
+func Install(dir string, names []string, stance func(name string) Stance) (outcome Outcome, err error) {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return outcome, fmt.Errorf("make the plugin directory: %w", err)
+	}
+	met := map[Stance][]string{}
+	for _, name := range names {
+		if foreign, err := isForeign(filepath.Join(dir, name)); err != nil {
+			return outcome, err
+		} else if foreign {
+			met[stance(name)] = append(met[stance(name)], name)
+		}
+	}
+	if len(met[Refuse]) > 0 {
+		return outcome, fmt.Errorf("%s already has another maker's %s; add --replace to take their place and keep them in %s",
+			dir, strings.Join(met[Refuse], ", "), KeptDir)
+	}
+	for _, name := range met[Replace] {
+		if err := keep(dir, name); err != nil {
+			return outcome, fmt.Errorf("keep the old %s: %w", name, err)
+		}
+	}
+	if beside, found := agentBeside(); found {
+		err = put(filepath.Join(dir, agent), copyOf(beside))
+	}
+	if err == nil {
+		err = put(filepath.Join(dir, program), copyOf("/proc/self/exe"))
+	}
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == program || slices.Contains(met[Leave], name) })
+	for _, name := range names {
+		switch path := filepath.Join(dir, name); {
+		case err != nil:
+		case slices.Contains(copied, name):
+			err = put(path, copyOf("/proc/self/exe"))
+		default:
+			err = Symlink(program, path)
+		}
+	}
+	if err == nil {
+		_, err = WriteFile(filepath.Join(dir, namesFile), []byte(strings.Join(names, "\n")+"\n"), 0o644)
+	}
+	return Outcome{met[Replace], met[Leave]}, err
+}
+
+func agentBeside() (path string, found bool) {
+	self, _ := programs.Self()
+	path = filepath.Join(filepath.Dir(self), agent)
+	return path, IsCleat(path)
+}
+
+// Has reports whether Cleat is installed in dir.
+func Has(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, program))
+	return err == nil
+}
+
+// Overwritten lists the plugins in dir that were Cleat's, and are now another maker's. It leaves out those
+// of Flannel, Calico, Multus and Whereabouts, whose DaemonSets write their own each time that they start.
+func Overwritten(dir string) []string {
+	names, _ := os.ReadFile(filepath.Join(dir, namesFile))
+	return slices.DeleteFunc(strings.Fields(string(names)), func(name string) bool {
+		if slices.Contains(copied, name) || name == "multus" || strings.HasPrefix(name, "calico") {
+			return true
+		}
+		foreign, _ := isForeign(filepath.Join(dir, name))
+		return !foreign
+	})
+}
+
+// HasReplaced reports whether Cleat stands in for another maker's plugins in dir, as it no longer does after a handover.
+func HasReplaced(dir string) bool {
+	kept, _ := os.ReadDir(filepath.Join(dir, KeptDir))
+	return slices.ContainsFunc(kept, func(entry fs.DirEntry) bool { return isOwnPlugin(filepath.Join(dir, entry.Name())) })
+}
+
+// Driver copies the running program into a directory of netavark's plugins, where its name is the driver's.
+func Driver(dir string) error {
+	path := filepath.Join(dir, program)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return fmt.Errorf("make netavark's plugin directory: %w", err)
+	} else if foreign, err := isForeign(path); err != nil {
+		return err
+	} else if foreign {
+		return fmt.Errorf("%s is another maker's program; move it away", path)
+	}
+	return put(path, copyOf("/proc/self/exe"))
+}
+
+// Symlink makes path a link to its sibling, in one step. A relative link still
+// works where the directory is mounted elsewhere.
+func Symlink(sibling, path string) error {
+	return put(path, func(draft string) error { return os.Symlink(sibling, draft) })
+}
+
+// WriteFile gives path its content in one step, and makes its directory. It leaves a file that is right alone.
+func WriteFile(path string, data []byte, mode fs.FileMode) (changed bool, err error) {
+	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
+		return false, nil
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return false, fmt.Errorf("install %s: %w", path, err)
+	}
+	return true, put(path, func(draft string) error { return errors.Join(os.WriteFile(draft, data, mode), os.Chmod(draft, mode)) })
+}
+
+func isForeign(path string) (bool, error) {
+	info, err := os.Lstat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return false, nil
+	case err != nil:
+		return false, err
+	case info.IsDir():
+		return false, fmt.Errorf("%s is a directory; move it away", path)
+	}
+	return !IsCleat(path), nil
+}
+
+// isOwnPlugin reports whether path is a name that Install has given to the program.
+func isOwnPlugin(path string) bool {
+	target, _ := os.Readlink(path)
+	return target == program || slices.Contains(copied, filepath.Base(path)) && IsCleat(path)
+}
+
+// IsCleat reports whether path is one of Cleat's links, or any release of its programs.
+func IsCleat(path string) bool {
+	if target, _ := os.Readlink(path); target == program {
+		return true
+	}
+	// Go records the main package in every program that it builds.
+	data, err := os.ReadFile(path)
+	return err == nil && bytes.Contains(data, []byte("path\tgithub.com/cleatnet/cleat/cmd/cleat"))
+}
+
+// keep links a plugin into KeptDir, so that its own name never goes missing.
+func keep(dir, name string) error {
+	if err := os.MkdirAll(filepath.Join(dir, KeptDir), 0o755); err != nil {
+		return err
+	}
+	return put(filepath.Join(dir, KeptDir, name), func(draft string) error { return os.Link(filepath.Join(dir, name), draft) })
+}
+
+// put has create make a file under another name, and then moves it to path.
+func put(path string, create func(draft string) error) error {
+	draft := filepath.Join(filepath.Dir(path), ".cleat-draft-"+rand.Text())
+	defer os.Remove(draft)
+	err := create(draft)
+	if err == nil {
+		err = os.Rename(draft, path)
+	}
+	if err != nil {
+		return fmt.Errorf("install %s: %w", path, err)
+	}
+	return nil
+}
+
+func copyOf(original string) func(path string) error {
+	return func(path string) error { return copyFile(original, path) }
+}
+
+func copyFile(original, path string) error {
+	source, err := os.Open(original)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	target, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o700)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(target, source)
+	return errors.Join(err, target.Chmod(0o755), target.Sync(), target.Close())
+}

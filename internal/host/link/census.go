@@ -1,0 +1,285 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	rawlink "github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Census is who is behind each of the host's links. It is the evidence about addresses that no record speaks for.
+type Census struct {
+	// Tagged are the links of Cleat's that no record was given for.
+	Tagged []Tagged
+
+	// holders has the links behind which each address was seen.
+	holders map[netip.Addr][]string
+	// unknown has the ports whose address is unknown, by their bridge. Those with none are routed.
+	unknown map[string]map[string]netlink.Link
+	links   map[string]netlink.Link
+	// bridgeOf has each port's bridge.
+	bridgeOf map[string]string
+	visited  func() []visit
+	inside   func() map[netip.Addr][]visit
+}
+
+// Tagged is a veth or an ifb whose name or mark has the start of its attachment's tag.
+type Tagged struct {
+	ledger.HostLink
+	// Prefix is as much of the tag as every such link has.
+	Prefix string
+	IFB    bool
+	// Addresses are those of a veth's other end.
+	Addresses []netip.Addr
+}
+
+// TagPrefix returns the Prefix of an attachment's links.
+func TagPrefix(tag ledger.Tag) string { return string(tag[:10]) }
+
+func taggedAs(found netlink.Link) (Tagged, bool) {
+	tagged := Tagged{HostLink: Identify(found), IFB: found.Type() == "ifb"}
+	if !bearsMark(found) || !tagged.IFB && found.Type() != "veth" || isVLANGateway(found) {
+		return tagged, false
+	}
+	digits := strings.TrimPrefix(strings.TrimPrefix(OriginalName(found), vethPrefix), ifbPrefix)
+	if len(digits) < 10 || strings.Trim(digits, "0123456789abcdef") != "" {
+		digits = strings.ReplaceAll(strings.TrimPrefix(tagged.MAC, markText), ":", "") // It is a NamedVeth.
+	}
+	tagged.Prefix = fmt.Sprintf("%.10s", digits)
+	return tagged, true
+}
+
+// TakeCensus looks at the host's links and routes, and behind every veth that has no record.
+func TakeCensus(recorded []ledger.Veth) (*Census, error) {
+	var links []netlink.Link
+	// The veth of a namespace that has ended stays listed for a moment, and nothing can be seen behind it.
+	err := await("the links of ended containers did not go", patience, func() (settled bool, err error) {
+		if links, err = kernel.Dump(netlink.LinkList); err != nil {
+			return false, fmt.Errorf("list links: %w", err)
+		}
+		return !slices.ContainsFunc(links, ending), nil
+	})
+	if links == nil {
+		return nil, err
+	}
+	routes, err := hostRoutes()
+	if err != nil {
+		return nil, err
+	}
+	census := &Census{
+		holders: map[netip.Addr][]string{}, unknown: map[string]map[string]netlink.Link{}, links: map[string]netlink.Link{},
+		bridgeOf: map[string]string{}, visited: sync.OnceValue(visitNamespaces),
+	}
+	census.inside = sync.OnceValue(func() map[netip.Addr][]visit { return byAddress(append(census.unpinned(), census.visited()...)) })
+	names, veths := map[int]string{}, map[string]ledger.Veth{}
+	for _, link := range links {
+		names[link.Attrs().Index], census.links[link.Attrs().Name] = link.Attrs().Name, link
+	}
+	for _, veth := range recorded {
+		veths[veth.Host.MAC] = veth
+	}
+	routed := map[int]bool{}
+	for _, route := range routes {
+		if dst := kernel.Prefix(route.Dst); dst.IsSingleIP() {
+			census.note(dst.Addr(), names[route.LinkIndex])
+			routed[route.LinkIndex] = routed[route.LinkIndex] || route.Type == unix.RTN_UNICAST && dst.Addr().IsGlobalUnicast()
+		}
+	}
+	for _, link := range links {
+		attrs := link.Attrs()
+		bridge := names[attrs.MasterIndex]
+		census.bridgeOf[attrs.Name] = bridge
+		if !census.identify(link, veths) && !isVLANGateway(link) && (bridge != "" || leadsToContainer(link) && !routed[attrs.Index]) {
+			if census.unknown[bridge] == nil {
+				census.unknown[bridge] = map[string]netlink.Link{}
+			}
+			census.unknown[bridge][attrs.Name] = link
+		}
+	}
+	return census, nil
+}
+
+// identify notes the addresses behind a link, and reports whether that of its other end is among them.
+func (c *Census) identify(link netlink.Link, recorded map[string]ledger.Veth) bool {
+	attrs := link.Attrs()
+	if veth, found := recorded[markOf(link)]; found {
+		for _, address := range veth.Addresses {
+			c.note(address.Addr(), attrs.Name)
+		}
+		return true
+	}
+	var own []netip.Addr
+	if link.Type() == "veth" && attrs.NetNsID >= 0 {
+		for addr, index := range c.addressesIn(attrs.NetNsID) {
+			if c.note(addr, attrs.Name); index == attrs.ParentIndex && addr.IsGlobalUnicast() {
+				own = append(own, addr)
+			}
+		}
+	}
+	if tagged, ok := taggedAs(link); ok {
+		tagged.Addresses = own
+		c.Tagged = append(c.Tagged, tagged)
+	}
+	return len(own) > 0
+}
+
+// leadsToContainer goes by the names that plugins give a veth, since a host may have others for its own use.
+func leadsToContainer(link netlink.Link) bool {
+	name := OriginalName(link)
+	return link.Type() == "veth" && (strings.HasPrefix(name, vethPrefix) && len(name) >= 12 || strings.HasPrefix(name, "cali"))
+}
+
+// unpinned looks, by the ID that Cleat gave it, into each namespace that has no path to enter it by.
+func (c *Census) unpinned() (found []visit) {
+	entered := map[kernel.NamespaceID]bool{}
+	for _, seen := range c.visited() {
+		entered[seen.id] = true
+	}
+	ids, _ := kernel.NamespaceIDs()
+	for _, id := range ids {
+		if id.Random() && !entered[id] {
+			found = append(found, visit{path: fmt.Sprintf("the namespace with ID %d", id), id: id, addresses: c.addressesIn(int(id))})
+		}
+	}
+	return found
+}
+
+// Attribute says which addresses a container behind a link was given, whether or not it shows them.
+func (c *Census) Attribute(link string, addresses []netip.Addr) {
+	for _, addr := range addresses {
+		c.note(addr, link)
+		delete(c.unknown[c.bridgeOf[link]], link)
+	}
+}
+
+func (c *Census) note(addr netip.Addr, link string) {
+	if !slices.Contains(c.holders[addr], link) {
+		c.holders[addr] = append(c.holders[addr], link)
+	}
+}
+
+// ending reports whether a link is a veth whose other end is neither here nor in a living namespace.
+func ending(link netlink.Link) bool {
+	attrs := link.Attrs()
+	if link.Type() != "veth" {
+		return false
+	} else if attrs.NetNsID >= 0 {
+		known, err := kernel.NamespaceID(attrs.NetNsID).Known()
+		return err == nil && !known
+	}
+	peer, _ := netlink.LinkByIndex(attrs.ParentIndex)
+	return peer == nil || peer.Attrs().Index == attrs.Index || peer.Attrs().ParentIndex != attrs.Index
+}
+
+// Lives reports whether a veth is there, with its other end in a namespace that lives.
+func Lives(host ledger.HostLink) (bool, error) {
+	found, err := Find(host)
+	return found != nil && !ending(found), err
+}
+
+// addressesIn returns the link index of each address in another namespace, or
+// nothing if it cannot be seen.
+func (c *Census) addressesIn(namespaceID int) map[netip.Addr]int {
+	// A kernel without strict checks refuses them here. It would ignore the ID, and list the host's.
+	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
+	if err == nil {
+		defer conn.Close()
+	}
+	if err != nil || kernel.PeerAddresses.Withheld() {
+		for _, seen := range c.visited() {
+			if int(seen.id) == namespaceID {
+				return seen.addresses
+			}
+		}
+		return nil
+	}
+	target, _ := rawlink.MarshalAttributes([]rawlink.Attribute{
+		{Type: unix.IFA_TARGET_NETNSID, Data: binary.NativeEndian.AppendUint32(nil, uint32(namespaceID))},
+	})
+	answers, err := conn.Execute(rawlink.Message{
+		Header: rawlink.Header{Type: unix.RTM_GETADDR, Flags: rawlink.Request | rawlink.Dump},
+		Data:   append(make([]byte, unix.SizeofIfAddrmsg), target...),
+	})
+	found := map[netip.Addr]int{}
+	for _, answer := range answers {
+		attributes, decodeErr := rawlink.UnmarshalAttributes(answer.Data[unix.SizeofIfAddrmsg:])
+		if err = errors.Join(err, decodeErr); err != nil || answer.Header.Flags&rawlink.DumpInterrupted != 0 {
+			return nil
+		}
+		for _, attribute := range attributes {
+			if slices.Contains([]uint16{unix.IFA_ADDRESS, unix.IFA_LOCAL}, attribute.Type) {
+				found[kernel.Addr(attribute.Data)] = int(binary.NativeEndian.Uint32(answer.Data[4:]))
+			}
+		}
+	}
+	return found
+}
+
+// Places returns where the address is in use: the link that leads to each container which has it, or else that one's namespace.
+func (c *Census) Places(addr netip.Addr) []string {
+	places := slices.Clone(c.holders[addr])
+	for _, seen := range c.inside()[addr] {
+		if !slices.ContainsFunc(c.holders[addr], func(name string) bool { return c.links[name] != nil && c.links[name].Attrs().NetNsID == int(seen.id) }) {
+			places = append(places, seen.path)
+		}
+	}
+	return places
+}
+
+// InUse lists the addresses that containers on a network have.
+func (c *Census) InUse(network ledger.Store) (addresses []netip.Addr) {
+	if !network.Visible() {
+		return slices.Collect(maps.Keys(c.inside()))
+	}
+	for addr, links := range c.holders {
+		if slices.ContainsFunc(links, func(name string) bool {
+			return c.bridgeOf[name] == network.Bridge && c.links[name] != nil && c.links[name].Attrs().NetNsID >= 0
+		}) {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses
+}
+
+// Hiding returns a port of the network whose address is unknown, if it has one. vethsOnly passes over any that is not a container's.
+func (c *Census) Hiding(network ledger.Store, vethsOnly bool) (port string) {
+	for name, link := range c.unknown[network.Bridge] {
+		if network.Visible() && (!vethsOnly || leadsToContainer(link)) {
+			return name
+		}
+	}
+	return ""
+}
+
+// SublinkAt returns the path of a namespace that has the sublink, if one can be found.
+func (c *Census) SublinkAt(mark ledger.HostLink) string {
+	for _, seen := range c.visited() {
+		if slices.Contains(seen.aliases, sublinkAlias(mark)) {
+			return seen.path
+		}
+	}
+	return ""
+}
+
+// NetworkOf tells from the host's routes how it would see the holder of an address.
+func NetworkOf(addr netip.Addr) ledger.Store {
+	switch link := Toward(addr); {
+	case link == nil:
+		return ledger.Store{Routed: true}
+	case link.Type() == "bridge":
+		return ledger.Store{Bridge: link.Attrs().Name}
+	default:
+		return ledger.Store{}
+	}
+}

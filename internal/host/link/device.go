@@ -1,0 +1,189 @@
+package link
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A device that is lent to a container has its name on the host as its alias. The
+// reference plugin does the same, so each can give back what the other has lent.
+
+// DeviceWithMAC names the host's link that has an address, if any. Links that rest on another share its address, and come second.
+func DeviceWithMAC(mac string) (name string, _ error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	for _, found := range links {
+		if macOf(found) == mac && (name == "" || found.Type() == "device") {
+			name = found.Attrs().Name
+		}
+	}
+	return name, err
+}
+
+// DescribeDevice notes all that a link loses when it leaves the host. It returns nil if there is none of that name.
+func DescribeDevice(name string) (*ledger.Device, error) {
+	found, err := byName(name)
+	if found == nil {
+		return nil, err
+	} else if IsOwn(found) {
+		return nil, cni.InvalidConfig.Errorf("%s belongs to one of Cleat's networks; choose another device", name)
+	}
+	attrs := found.Attrs()
+	device := &ledger.Device{
+		Name: attrs.Name, Index: attrs.Index, Alias: attrs.Alias, Bus: attrs.ParentDev, Physical: found.Type() == "device", Up: attrs.Flags&net.FlagUp != 0,
+		Settings: current(found, everySetting),
+	}
+	if master, _ := netlink.LinkByIndex(attrs.MasterIndex); master != nil {
+		device.Master = master.Attrs().Name
+	}
+	addresses, err := givenAddressesOf(found)
+	device.Addresses = prefixes(addresses)
+	routes, routesErr := givenRoutesOf(found, unix.RT_TABLE_MAIN)
+	device.Routes = routes
+	return device, errors.Join(err, routesErr)
+}
+
+var everySetting = ledger.LinkSettings{MAC: "any", MTU: 1, Promisc: new(bool), Allmulti: new(bool), TxQLen: new(int)}
+
+// givenAddressesOf leaves out those that the kernel makes, or that a router or a server has only lent.
+func givenAddressesOf(link netlink.Link) ([]netlink.Addr, error) {
+	addresses, err := addressesOf(link)
+	return slices.DeleteFunc(addresses, func(a netlink.Addr) bool {
+		return a.Flags&unix.IFA_F_PERMANENT == 0 || a.IP.To4() == nil && a.IP.IsLinkLocalUnicast()
+	}), err
+}
+
+// isDevice asks for more than the alias. The container may have changed the address, and the kernel the index.
+func isDevice(found netlink.Link, device ledger.Device) bool {
+	attrs := found.Attrs()
+	return attrs.Alias == device.Name && (attrs.Index == device.Index || macOf(found) == device.Settings.MAC || device.Bus != "" && attrs.ParentDev == device.Bus)
+}
+
+func findDevice(device ledger.Device) (netlink.Link, error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if i := slices.IndexFunc(links, func(found netlink.Link) bool { return isDevice(found, device) }); i >= 0 {
+		return links[i], nil
+	}
+	return nil, err
+}
+
+// move renames a link as it goes, so that no name of either side is in its way.
+func move(found netlink.Link, to *kernel.Namespace, name string) error {
+	request, header := nl.NewNetlinkRequest(unix.RTM_SETLINK, unix.NLM_F_ACK), nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(found.Attrs().Index)
+	request.AddData(header)
+	request.AddData(nl.NewRtAttr(unix.IFLA_NET_NS_FD, nl.Uint32Attr(uint32(to.FD()))))
+	request.AddData(nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(name)))
+	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
+	return err
+}
+
+func lend(device ledger.Device, ns *kernel.Namespace, ifName string) error {
+	found, err := netlink.LinkByIndex(device.Index)
+	if err == nil {
+		err = netlink.LinkSetAlias(found, device.Name)
+	}
+	if err == nil {
+		err = move(found, ns, ifName)
+	}
+	if errors.Is(err, unix.EINVAL) {
+		return cni.InvalidConfig.Errorf("move %s into the container: %w; Linux keeps lo, bridges, bonds and wireless links where they are", device.Name, err)
+	} else if err != nil {
+		return fmt.Errorf("move %s into the container: %w", device.Name, err)
+	}
+	return nil
+}
+
+// Recall brings a device back to the host, if it is in that namespace, under a name that is sure to be free.
+func Recall(device ledger.Device, ns *kernel.Namespace, interimName string) error {
+	host, err := kernel.OpenNamespace("/proc/thread-self/ns/net")
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	return ns.Do(func() error {
+		found, err := findDevice(device)
+		if found != nil {
+			err = move(found, host, interimName)
+		}
+		if err != nil {
+			return fmt.Errorf("take %s back from the container: %w", device.Name, err)
+		}
+		return nil
+	})
+}
+
+// AwaitDevice waits for the kernel to bring a device back, which it does a moment after a namespace has ended.
+func AwaitDevice(device ledger.Device) error {
+	return await(device.Name+" did not come back to the host", patience, func() (bool, error) {
+		found, err := findDevice(device)
+		return found != nil, err
+	})
+}
+
+// RestoreDevice gives a device that is back on the host its name and state. Whatever it
+// reports, a device that was found is no longer lent, and a second try could do no better.
+func RestoreDevice(device ledger.Device) (found bool, err error) {
+	back, err := findDevice(device)
+	if back == nil {
+		return false, err
+	}
+	if back.Attrs().Name != device.Name {
+		if err = cmp.Or(netlink.LinkSetDown(back), netlink.LinkSetName(back, device.Name)); err != nil {
+			err = fmt.Errorf("it is called %s, since it cannot have its name: %w", back.Attrs().Name, err)
+		}
+	}
+	errs := []error{err, apply(back, differing(device.Settings, current(back, device.Settings)))}
+	if master, _ := byName(device.Master); device.Master != "" && master != nil {
+		errs = append(errs, netlink.LinkSetMaster(back, master))
+	}
+	for _, address := range device.Addresses {
+		errs = append(errs, addAddress(back, address, false, false))
+	}
+	if device.Up {
+		errs = append(errs, netlink.LinkSetUp(back), addRoutes(back, device.Routes))
+	}
+	// The alias goes last, so that a call which is killed here is finished by the next.
+	return true, errors.Join(append(errs, netlink.LinkSetAlias(back, device.Alias))...)
+}
+
+// differing drops what is right already, which some drivers would refuse to set.
+func differing(want, have ledger.LinkSettings) ledger.LinkSettings {
+	if want.MAC == have.MAC {
+		want.MAC = ""
+	}
+	if want.MTU == have.MTU {
+		want.MTU = 0
+	}
+	return want
+}
+
+// LentDevice describes a container's interface that a host lent with no record. It returns nil unless that is the
+// configured device, or has this MAC address or one of these IP addresses: a path alone may lead to anybody.
+func LentDevice(ns *kernel.Namespace, ifName string, configured ledger.Device, mac string, addresses []netip.Addr) (device *ledger.Device, _ error) {
+	err := ns.Do(func() error {
+		inner, err := byName(ifName)
+		if inner == nil || !cni.ValidLinkName(inner.Attrs().Alias) {
+			return err
+		}
+		attrs := inner.Attrs()
+		identified, err := hasAny(inner, cmp.Or(mac, configured.Settings.MAC), addresses)
+		if identified || attrs.Alias == configured.Name || configured.Bus != "" && strings.EqualFold(attrs.ParentDev, configured.Bus) {
+			device = &ledger.Device{Name: attrs.Alias, Index: attrs.Index, Settings: ledger.LinkSettings{MAC: macOf(inner)}}
+		}
+		return err
+	})
+	return device, err
+}

@@ -1,0 +1,117 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// The values of accept_ra.
+const (
+	ignoreRA                 = "0"
+	acceptRAUnlessForwarding = "1"
+	acceptRAAlways           = "2"
+)
+
+// Forward prepares the host to route packets to a container with these addresses.
+func Forward(addresses []netip.Prefix, book *ledger.Ledger) (err error) {
+	for _, address := range addresses {
+		if err = errors.Join(err, enableForwarding(address.Addr(), book)); address.Addr().Is6() {
+			err = errors.Join(err, allowAnswering(address.Addr(), bridgeToward(address.Addr()), book))
+		}
+	}
+	return err
+}
+
+func forwards(family kernel.Family) bool {
+	value, err := kernel.Forwarding(family).Get()
+	return err == nil && value != "0"
+}
+
+// enableForwarding has the host forward an address's family.
+func enableForwarding(addr netip.Addr, book *ledger.Ledger) error {
+	// Writing it when it is on already would reset it on every link.
+	family := kernel.FamilyOf(addr)
+	if forwards(family) {
+		return nil
+	}
+	// While ip_forward's writer waits for the kernel's lock on links, the value flips to and fro. Two
+	// writers can each take the other's 1 for the old value: it then stays 1, and no link forwards.
+	lock, err := book.LockSettings()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	if forwards(family) {
+		return nil
+	}
+	if family == kernel.IPv6 {
+		if err := keepAdvertisements(book); err != nil {
+			return fmt.Errorf("keep the host's advertised routes before turning on IPv6 forwarding: %w", err)
+		}
+	}
+	book.NoteShared(ledger.Shared{Sysctl: kernel.Forwarding(family)})
+	return kernel.Forwarding(family).Set("1")
+}
+
+// keepAdvertisements has each link that accepts router advertisements go on doing so. Turning forwarding on deletes
+// the advertised routes of all other links at once. A link with no such route counts too, as its router may be away.
+func keepAdvertisements(book *ledger.Ledger) error {
+	if err := book.PruneSettings(); err != nil {
+		return err
+	}
+	advertised, err := kernel.Dump(func() ([]netlink.Route, error) {
+		filter := &netlink.Route{Table: unix.RT_TABLE_UNSPEC, Protocol: unix.RTPROT_RA}
+		return netlink.RouteListFiltered(netlink.FAMILY_V6, filter, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_PROTOCOL)
+	})
+	if err != nil {
+		return fmt.Errorf("list routes: %w", err)
+	}
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return fmt.Errorf("list links: %w", err)
+	}
+	bridges := map[int]bool{}
+	for _, found := range links {
+		bridges[found.Attrs().Index] = found.Type() == "bridge"
+	}
+	links = slices.DeleteFunc(links, func(found netlink.Link) bool {
+		attrs := found.Attrs()
+		return bearsMark(found) || attrs.Flags&net.FlagLoopback != 0 || bridges[attrs.MasterIndex] || !listensAsHost(found)
+	})
+	// An uplink such as a VLAN, a bond or a modem is made anew each time that it comes up.
+	// A host that does not depend on advertisements is safer if its new links ignore them.
+	if listensAsHost(newLinks) && slices.ContainsFunc(advertised, func(route netlink.Route) bool {
+		return slices.ContainsFunc(links, func(found netlink.Link) bool { return found.Attrs().Index == route.LinkIndex })
+	}) {
+		links = append(links, newLinks)
+	}
+	for _, found := range links {
+		err = errors.Join(err, acceptRA.change(found, acceptRAAlways, book), spareOwn(found, book))
+	}
+	return err
+}
+
+// listensAsHost reports whether a link accepts router advertisements, and would not with forwarding on.
+func listensAsHost(link netlink.Link) bool {
+	accept, _ := acceptRA.get(link)
+	forwarding, _ := ipv6Setting("forwarding").get(link)
+	return accept == acceptRAUnlessForwarding && forwarding == "0"
+}
+
+// spareOwn takes the change back if another call had just made the link, and has marked it since.
+// That call turns accept_ra off after marking, so one of the two writes that last.
+func spareOwn(link netlink.Link, book *ledger.Ledger) error {
+	if now, _ := byName(link.Attrs().Name); now != nil && IsOwn(now) {
+		return errors.Join(acceptRA.change(now, ignoreRA, book), book.ForgetSetting(acceptRA.record(link, "", "")))
+	}
+	return nil
+}

@@ -1,0 +1,91 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A bridge learns the source of a link-local frame, such as LLDP's, before any filter sees it.
+// So a port could take another's MAC address with one, unless no_linklocal_learn is on. Linux 5.0 has that.
+
+// noLinkLocalLearn is that option's bit in IFLA_BR_MULTI_BOOLOPT.
+const noLinkLocalLearn = 1 << 0
+
+func bridgeRequest(kind int, bridge string) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(kind, unix.NLM_F_ACK)
+	request.AddData(nl.NewIfInfomsg(unix.AF_UNSPEC))
+	request.AddData(nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(bridge)))
+	return request
+}
+
+var linkLocalLearning = setting{name: "no_linklocal_learn", get: getNoLinkLocalLearn, set: setNoLinkLocalLearn, temporary: true}
+
+// StopLinkLocalLearning turns the option on, and records that. A bridge that does not exist yet is no error.
+func StopLinkLocalLearning(name string, book *ledger.Ledger) error {
+	bridge, err := byName(name)
+	if bridge == nil {
+		return err
+	}
+	return linkLocalLearning.ensure(bridge, "1", book)
+}
+
+// ResumeLinkLocalLearning turns it off again wherever Cleat has turned it on.
+func ResumeLinkLocalLearning(book *ledger.Ledger) error {
+	changes, changesErr := book.Settings()
+	notes, notesErr := book.AllShared()
+	errs := []error{changesErr, notesErr}
+	for _, change := range changes {
+		if change.Name == linkLocalLearning.name {
+			errs = append(errs, linkLocalLearning.putBack(change, book))
+		}
+	}
+	for _, note := range notes {
+		if note.NoLinkLocalLearn != "" {
+			err := setNoLinkLocalLearn(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: note.NoLinkLocalLearn}}, "0")
+			if err == nil {
+				err = book.ForgetShared(note)
+			}
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func getNoLinkLocalLearn(bridge netlink.Link) (string, error) {
+	answers, err := bridgeRequest(unix.RTM_GETLINK, bridge.Attrs().Name).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if errors.Is(err, unix.ENODEV) {
+		return "", fs.ErrNotExist
+	} else if err != nil {
+		return "", fmt.Errorf("read the options of bridge %s: %w", bridge.Attrs().Name, err)
+	}
+	options := kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA, unix.IFLA_BR_MULTI_BOOLOPT)
+	if options == nil {
+		return "", fs.ErrNotExist
+	}
+	return fmt.Sprint(binary.NativeEndian.Uint32(options) & noLinkLocalLearn), nil
+}
+
+func setNoLinkLocalLearn(link netlink.Link, text string) error {
+	bridge, value := link.Attrs().Name, uint32(noLinkLocalLearn)
+	if text == "0" {
+		value = 0
+	}
+	request, info := bridgeRequest(unix.RTM_NEWLINK, bridge), nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
+	info.AddRtAttr(unix.IFLA_INFO_KIND, nl.NonZeroTerminated("bridge"))
+	info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT,
+		binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(nil, value), noLinkLocalLearn))
+	request.AddData(info)
+	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); err != nil && !errors.Is(err, unix.ENODEV) {
+		return fmt.Errorf("set no_linklocal_learn on bridge %s: %w", bridge, err)
+	}
+	return nil
+}

@@ -1,0 +1,94 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// While a node switches plugin types, one subnet has both routed containers and
+// a bridge's. Those look for the routed ones on their own link, so the host answers for them there.
+
+// bridgeToward returns the bridge that the host would look for an address on, or nil.
+func bridgeToward(addr netip.Addr) netlink.Link {
+	if found := Toward(addr); found != nil && found.Type() == "bridge" {
+		return found
+	}
+	return nil
+}
+
+func proxyEntry(bridge netlink.Link, addr netip.Addr) *netlink.Neigh {
+	return &netlink.Neigh{LinkIndex: bridge.Attrs().Index, Flags: netlink.NTF_PROXY, IP: addr.AsSlice()}
+}
+
+// allowAnswering comes before answerFor. IPv4 needs no setting.
+func allowAnswering(addr netip.Addr, bridge netlink.Link, book *ledger.Ledger) error {
+	if addr.Is4() || bridge == nil {
+		return nil
+	}
+	return proxyNDP.ensure(bridge, "1", book)
+}
+
+func answerFor(addr netip.Addr, bridge netlink.Link) error {
+	if err := netlink.NeighSet(proxyEntry(bridge, addr)); err != nil {
+		return fmt.Errorf("answer for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
+	}
+	// Those who remember the address's last holder would otherwise take some seconds to ask again.
+	_ = kernel.Pick(kernel.FamilyOf(addr), announceByARP, announceByND)(addr, bridge.Attrs())
+	return nil
+}
+
+// stopAnswering follows the removal of the address's own route.
+func stopAnswering(addr netip.Addr) error {
+	if bridge := bridgeToward(addr); bridge != nil {
+		if err := netlink.NeighDel(proxyEntry(bridge, addr)); err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("stop answering for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
+		}
+	}
+	return nil
+}
+
+// unanswered returns the bridges that have an address's subnet, and on which the host does not answer for it.
+func (s *Survey) unanswered(addr netip.Addr) (bridges []netlink.Link) {
+	s.once.Do(s.take)
+	for _, gateway := range s.gateways {
+		if gateway.prefix.Contains(addr) && !s.proxies[onLink{gateway.bridge.Attrs().Index, kernel.Alone(addr)}] {
+			bridges = append(bridges, gateway.bridge)
+		}
+	}
+	return bridges
+}
+
+func announceByARP(addr netip.Addr, link *netlink.LinkAttrs) error {
+	socket, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	// Closing such a socket waits for the kernel.
+	defer kernel.HandOver(socket, func() { _ = unix.Close(socket) })
+	// Ethernet, IPv4, their lengths, and a request in which the sender asks for itself.
+	request := slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, 1}, link.HardwareAddr, addr.AsSlice(), make([]byte, 6), addr.AsSlice())
+	everybody := &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{8, 6}), Ifindex: link.Index, Halen: 6, Addr: [8]byte{255, 255, 255, 255, 255, 255}}
+	return unix.Sendto(socket, request, 0, everybody)
+}
+
+func announceByND(addr netip.Addr, link *netlink.LinkAttrs) error {
+	socket, err := unix.Socket(unix.AF_INET6, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_ICMPV6)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	// A neighbour advertisement with the override flag, and the option that has the MAC address.
+	advertisement := slices.Concat([]byte{136, 0, 0, 0, 0x20, 0, 0, 0}, addr.AsSlice(), []byte{2, 1}, link.HardwareAddr)
+	everybody := &unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(link.Index)}
+	return errors.Join(unix.SetsockoptInt(socket, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 255),
+		unix.SetsockoptInt(socket, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_LOOP, 0), unix.Sendto(socket, advertisement, 0, everybody))
+}

@@ -1,0 +1,96 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Linux drops what a link sends while a qdisc is added to it or deleted. Filters come and go without loss. So a link
+// that containers share gets the localnet filter's qdisc before it has traffic if it is Cleat's, and keeps it in any case.
+
+// The kinds of qdisc for what a link receives. Clsact has room for egress filters, which the other would silently run on ingress.
+const (
+	Clsact  = "clsact"
+	Ingress = "ingress"
+	noQdisc = "none"
+)
+
+var ingressQdisc = setting{name: "qdisc", get: ingressKind, set: func(on netlink.Link, kind string) error {
+	if kind == noQdisc {
+		return RemoveIdleQdisc(on, Clsact)
+	}
+	return EnsureQdisc(on, kind)
+}}
+
+func ingressKind(on netlink.Link) (string, error) {
+	qdiscs, err := kernel.Dump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(on) })
+	for _, qdisc := range qdiscs {
+		if qdisc.Attrs().Parent == netlink.HANDLE_INGRESS {
+			return qdisc.Type(), nil
+		}
+	}
+	return noQdisc, err
+}
+
+func qdiscOf(on netlink.Link, kind string) netlink.Qdisc {
+	attrs := netlink.QdiscAttrs{LinkIndex: on.Attrs().Index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_INGRESS}
+	if kind == Ingress {
+		return &netlink.Ingress{QdiscAttrs: attrs}
+	}
+	return &netlink.Clsact{QdiscAttrs: attrs}
+}
+
+// EnsureQdisc gives a link a qdisc of that kind, unless it has one of either.
+func EnsureQdisc(on netlink.Link, kind string) error {
+	if err := netlink.QdiscAdd(qdiscOf(on, kind)); !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	return nil
+}
+
+// prepareQdisc is for a link of Cleat's that has no traffic yet. If the kernel lacks the qdisc, the first published port says so.
+func prepareQdisc(on netlink.Link) { _ = EnsureQdisc(on, Clsact) }
+
+// EnsureSharedQdisc is EnsureQdisc for a link that outlives its containers. On another's, uninstalling removes the qdisc.
+func EnsureSharedQdisc(on netlink.Link, book *ledger.Ledger) error {
+	if IsOwn(on) {
+		return EnsureQdisc(on, Clsact)
+	} else if kind, err := ingressKind(on); err != nil || kind != noQdisc {
+		return err
+	}
+	return ingressQdisc.ensure(on, Clsact, book)
+}
+
+// Filters lists a link's filters of one direction.
+func Filters(on netlink.Link, parent uint32) ([]netlink.Filter, error) {
+	filters, err := kernel.Dump(func() ([]netlink.Filter, error) { return netlink.FilterList(on, parent) })
+	if err != nil {
+		return nil, fmt.Errorf("list the filters of %s: %w", on.Attrs().Name, err)
+	}
+	return filters, nil
+}
+
+// RemoveIdleQdisc deletes a qdisc of one of those kinds, if it has no filter.
+func RemoveIdleQdisc(on netlink.Link, kinds ...string) error {
+	in, inErr := Filters(on, netlink.HANDLE_MIN_INGRESS)
+	out, outErr := Filters(on, netlink.HANDLE_MIN_EGRESS)
+	if err := errors.Join(inErr, outErr); err != nil || len(in)+len(out) > 0 {
+		return err
+	}
+	for _, kind := range kinds {
+		switch err := netlink.QdiscDel(qdiscOf(on, kind)); {
+		case errors.Is(err, unix.EINVAL): // There is none, or one of the other kind.
+		case errors.Is(err, unix.ENODEV), errors.Is(err, unix.ENOENT):
+			return nil
+		default:
+			return err
+		}
+	}
+	return nil
+}

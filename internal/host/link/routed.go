@@ -1,0 +1,98 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A routed veth has no bridge: the host has a route to each of the container's
+// addresses, and the container sends everything to the host's end.
+
+// answered reports whether the host's end only answers for a gateway. If it held
+// a link-local IPv4 address, that would be the source of all that the host sends there.
+func answered(gateway netip.Addr) bool { return gateway.Is4() && gateway.IsLinkLocalUnicast() }
+
+func heldGateways(routed ledger.Routed) (held []netip.Prefix) {
+	for _, gateway := range routed.Gateways {
+		if gateway.Is6() && gateway.IsLinkLocalUnicast() {
+			held = append(held, netip.PrefixFrom(gateway, 64))
+		} else if !answered(gateway) {
+			held = append(held, kernel.Alone(gateway))
+		}
+	}
+	return held
+}
+
+// route raises the host's end of a routed veth, and leads the container's addresses there.
+func route(port netlink.Link, veth ledger.Veth) (err error) {
+	name := veth.Host.Name
+	if mac, _ := net.ParseMAC(veth.HostMAC()); macOf(port) != veth.HostMAC() {
+		err = netlink.LinkSetHardwareAddr(port, mac)
+	}
+	if anyIPv6(veth.Addresses) {
+		err = errors.Join(err, ensureIPv6(name, "accept_dad", "0"), enableIPv6(name))
+	}
+	if slices.ContainsFunc(veth.Routed.Gateways, answered) {
+		err = errors.Join(err, kernel.LinkSysctl("ipv4", name, "proxy_arp").Set("1"), kernel.Sysctl("net/ipv4/neigh/"+name+"/proxy_delay").Set("0"))
+	}
+	if err := errors.Join(err, netlink.LinkSetUp(port)); err != nil {
+		return fmt.Errorf("raise %s: %w", name, err)
+	}
+	for _, gateway := range heldGateways(*veth.Routed) {
+		if err := addAddress(port, gateway, false, gateway.IsSingleIP()); err != nil {
+			return err
+		}
+	}
+	for _, address := range veth.Addresses {
+		bridge := bridgeToward(address.Addr())
+		err := netlink.RouteAdd(&netlink.Route{LinkIndex: port.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(address.Addr())), Scope: netlink.SCOPE_LINK})
+		if errors.Is(err, unix.EEXIST) {
+			if holder := Toward(address.Addr()); holder == nil || holder.Attrs().Index != port.Attrs().Index {
+				return fmt.Errorf("the host has another route to %s already, so another container may have that address; see `ip route get %[1]s`", address.Addr())
+			}
+		} else if err != nil {
+			return fmt.Errorf("add the route to %s: %w", address.Addr(), err)
+		}
+		if bridge != nil {
+			if err := answerFor(address.Addr(), bridge); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// pinGateway spares the container from asking for a gateway that the host
+// answers for only while it has a default route.
+func pinGateway(inner netlink.Link, veth ledger.Veth) error {
+	mac, err := net.ParseMAC(veth.HostMAC())
+	for _, gateway := range veth.Routed.Gateways {
+		if err == nil && answered(gateway) {
+			err = netlink.NeighSet(&netlink.Neigh{LinkIndex: inner.Attrs().Index, State: netlink.NUD_PERMANENT, IP: gateway.AsSlice(), HardwareAddr: mac})
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("add the gateway's neighbour entry: %w", err)
+	}
+	return nil
+}
+
+// DeleteVeth removes all that EnsureVeth and ConnectVeth made for one container.
+func DeleteVeth(veth ledger.Veth) error {
+	err := Delete(veth.Host)
+	for _, address := range veth.Addresses {
+		if veth.Routed != nil && err == nil {
+			err = stopAnswering(address.Addr())
+		}
+	}
+	return err
+}

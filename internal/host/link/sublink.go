@@ -1,0 +1,222 @@
+package link
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+
+	rawlink "github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// A sublink is a container's interface that has no end on the host.
+
+// NewSublink returns the name that an attachment's sublink is born with, and its mark.
+func NewSublink(tag ledger.Tag) ledger.HostLink { return marked("sub", tag) }
+
+// sublinkAlias has the name too, which finds the link when its record is lost.
+func sublinkAlias(mark ledger.HostLink) string { return aliasPrefix + mark.Name + " " + mark.MAC }
+
+// isSublinkOf reports whether any ADD of the mark's attachment made the link.
+func isSublinkOf(found netlink.Link, mark ledger.HostLink) bool {
+	return found.Attrs().Name == mark.Name || strings.HasPrefix(found.Attrs().Alias, sublinkAlias(ledger.HostLink{Name: mark.Name}))
+}
+
+// MakeSublink gives a container its interface. It also completes one that was made with Down set.
+func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
+	var inner netlink.Link
+	err := ns.Do(func() (err error) { inner, err = byName(ifName); return err })
+	switch {
+	case err != nil:
+	case inner == nil && sub.Device != nil:
+		err = lend(*sub.Device, ns, ifName)
+	case inner == nil:
+		err = createSublink(sub, ns, ifName)
+	case sub.Device != nil && isDevice(inner, *sub.Device):
+	case sub.Device != nil || !isSublinkOf(inner, sub.Mark):
+		return errNameTaken(ifName)
+	case inner.Attrs().Alias != sublinkAlias(sub.Mark): // It has lost its record.
+		if err = DeleteSublink(sub, ns, 0); err == nil {
+			err = createSublink(sub, ns, ifName)
+		}
+	}
+	if err != nil || sub.Down {
+		return err
+	}
+	return ns.Do(func() error { return raiseSublink(sub, ifName) })
+}
+
+func errNameTaken(ifName string) error {
+	return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
+}
+
+func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
+	if sub.Kind != ledger.Dummy && len(sub.Addresses) > 0 {
+		// On a shared link it may have an IPv6 address that IPAM did not give.
+		err = errors.Join(announceWhenRaised(ifName, sub.Addresses), ensureIPv6(ifName, "ndisc_notify", "1"))
+	}
+	if err = cmp.Or(err, configure(sub.Inside, ifName, false)); err != nil {
+		return fmt.Errorf("in the container: %w", err)
+	} else if len(sub.Addresses) == 0 || sub.Kind == ledger.Tap { // A tap has no carrier until somebody opens it.
+		return nil
+	}
+	// A device needs time to negotiate. Any other link has its master's carrier from birth, and works once that is back.
+	inner, err := need(ifName)
+	if err != nil || sub.Device == nil && !isLive(inner) {
+		return err
+	}
+	inner, err = finish(sub.Inside, ifName)
+	switch late := cni.CodeOf(err) == cni.TryAgainLater; {
+	case late && (sub.Device != nil || inner != nil && !isLive(inner)):
+		return nil // The next try would lower a device, and so start its negotiation again.
+	case err == nil && sub.Kind == ledger.Macvlan:
+		return announce(inner, sub.Addresses)
+	}
+	return err
+}
+
+// isLive reports whether a link has a carrier and is not dormant, as one is that awaits 802.1X.
+func isLive(link netlink.Link) bool {
+	return link.Attrs().RawFlags&(unix.IFF_LOWER_UP|unix.IFF_DORMANT) == unix.IFF_LOWER_UP
+}
+
+// LacksCarrier reports whether a container's interface passes no packets yet.
+func LacksCarrier(ns *kernel.Namespace, ifName string) (lacks bool) {
+	_ = ns.Do(func() error {
+		inner, err := byName(ifName)
+		lacks = inner != nil && !isLive(inner)
+		return err
+	})
+	return lacks
+}
+
+func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
+	// It is born in the container, under a name that neither side can have, since old kernels look for that on both.
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU, attrs.Namespace = sub.Mark.Name, sub.MTU, netlink.NsFd(ns.FD())
+	attrs.HardwareAddr, _ = net.ParseMAC(sub.MAC)
+	err := WhereMaster(sub.InContainer, ns, func() error {
+		if sub.Master != "" {
+			master, err := Master(sub.Master)
+			if err != nil {
+				return err
+			}
+			attrs.ParentIndex = master.Index
+		}
+		return sublinkKinds[sub.Kind].create(sub, attrs)
+	})
+	switch what := "create a link of type " + string(sub.Kind); {
+	case errors.Is(err, unix.EOPNOTSUPP), sub.Kind == ledger.Tap && (errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT)):
+		return cni.UnsupportedField.Errorf("%s: %w; load the kernel module %s", what, err, sublinkKinds[sub.Kind].module)
+	case sublinkKinds[sub.Kind].needs != "" && slices.ContainsFunc([]error{unix.EBUSY, unix.EINVAL, unix.EEXIST}, func(e error) bool { return errors.Is(err, e) }):
+		return fmt.Errorf("%s on %s: %w; the master must be %s", what, sub.Master, err, sublinkKinds[sub.Kind].needs)
+	case err != nil:
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	return ns.Do(func() error {
+		born, err := need(sub.Mark.Name)
+		if err == nil {
+			err = cmp.Or(netlink.LinkSetAlias(born, sublinkAlias(sub.Mark)), netlink.LinkSetName(born, ifName))
+		}
+		if err != nil {
+			return fmt.Errorf("name the container's %s: %w", ifName, err)
+		}
+		return nil
+	})
+}
+
+// DeleteSublink removes one by its mark, whatever it is called by now. With no
+// way into the namespace it goes by the ID, since the link would keep its address.
+func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.NamespaceID) error {
+	if ns != nil {
+		return ns.Do(func() error { return deleteSublinkIn(kernel.NoID, sub) })
+	}
+	// Linux 4.15 lists by ID, and would then delete the host's link of that index. It lacks the look-up by ID too.
+	if !id.CanLookUp() {
+		return nil
+	}
+	return deleteSublinkIn(id, sub)
+}
+
+// deleteSublinkIn takes NoID for the caller's own namespace.
+func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
+	// The other library panics on a list that ends in an error with a text, as this one does if the namespace ends.
+	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, nil)
+	if err != nil {
+		return fmt.Errorf("open a netlink socket: %w", err)
+	}
+	defer conn.Close()
+	request := func(kind rawlink.HeaderType, flags rawlink.HeaderFlags, index int) ([]rawlink.Message, error) {
+		header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+		header.Index = int32(index)
+		data := slices.Clone(header.Serialize())
+		if id != kernel.NoID {
+			data = append(data, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(id))).Serialize()...)
+		}
+		answers, err := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: kind, Flags: rawlink.Request | flags}, Data: data})
+		if slices.ContainsFunc(answers, func(m rawlink.Message) bool { return m.Header.Flags&rawlink.DumpInterrupted != 0 }) {
+			err = netlink.ErrDumpInterrupted
+		}
+		return answers, err
+	}
+	messages, err := kernel.Dump(func() ([]rawlink.Message, error) { return request(unix.RTM_GETLINK, rawlink.Dump, 0) })
+	for _, message := range messages {
+		if message.Header.Type != unix.RTM_NEWLINK {
+			continue
+		}
+		found, _ := netlink.LinkDeserialize(nil, message.Data)
+		if found != nil && isSublinkOf(found, sub.Mark) {
+			_, err = request(unix.RTM_DELLINK, rawlink.Acknowledge, found.Attrs().Index)
+		}
+	}
+	// EINVAL: the namespace has ended.
+	if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EINVAL) {
+		return fmt.Errorf("delete the container's %s: %w", cmp.Or(sub.Kind, "interface"), err)
+	}
+	return nil
+}
+
+// CheckSublink reports an interface that was not made as sub says.
+func CheckSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
+	return ns.Do(func() error {
+		inner, err := byName(ifName)
+		var f faults
+		switch inner := inner.(type) {
+		case *netlink.Macvlan:
+			f.unless(sub.Kind != ledger.Macvlan || inner.Mode == macvlanModes[sub.Mode], "%s is not in %s mode", ifName, sub.Mode)
+		case *netlink.IPVlan:
+			f.unless(sub.Kind != ledger.IPVlan || inner.Mode == ipvlanModes[sub.Mode], "%s is not in %s mode", ifName, sub.Mode)
+		case *netlink.Vlan:
+			f.unless(sub.Kind != ledger.VLAN || inner.VlanId == sub.VLAN, "%s is in VLAN %d, not %d", ifName, inner.VlanId, sub.VLAN)
+		}
+		if inner != nil && sub.Kind == ledger.Tap && sub.Master != "" {
+			bridge, _ := byName(sub.Master)
+			f.unless(bridge != nil && inner.Attrs().MasterIndex == bridge.Attrs().Index, "%s is not a port of bridge %s", ifName, sub.Master)
+		}
+		return errors.Join(append(f, err)...)
+	})
+}
+
+// MACOf returns the address that a container's interface has.
+func MACOf(ns *kernel.Namespace, ifName string) (mac string, _ error) {
+	err := ns.Do(func() (err error) { mac, err = HostMAC(ifName); return err })
+	return mac, err
+}
+
+// HostMAC returns the address of a link in the caller's namespace.
+func HostMAC(name string) (string, error) {
+	found, err := need(name)
+	if err != nil {
+		return "", err
+	}
+	return macOf(found), nil
+}

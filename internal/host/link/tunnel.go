@@ -1,0 +1,164 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const (
+	tunnelAlias = aliasPrefix + "overlay"
+	// RouteProtocol marks the routes between nodes as Cleat's. A further overlay adds its slot to it.
+	RouteProtocol = 204
+)
+
+// Named returns the link of that name, or nil.
+func Named(name string) (netlink.Link, error) { return byName(name) }
+
+// IsTunnel reports whether a link is one of an overlay's.
+func IsTunnel(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, tunnelAlias) }
+
+// IsTunnelOf reports whether it is one of a certain overlay's.
+func IsTunnelOf(slot ledger.Slot, found netlink.Link) bool {
+	return found.Attrs().Alias == slot.Mark(tunnelAlias, "-")
+}
+
+// ProtocolOf returns the mark of an overlay's routes and routing rules.
+func ProtocolOf(slot ledger.Slot) uint8 { return RouteProtocol + uint8(slot) }
+
+func isOverlays(protocol uint8) bool {
+	return protocol >= RouteProtocol && protocol < ProtocolOf(ledger.Slots)
+}
+
+// RemoveTunnels deletes an overlay's devices, but for those that are named.
+func RemoveTunnels(slot ledger.Slot, keep ...string) error {
+	links, err := kernel.Dump(netlink.LinkList)
+	for _, found := range links {
+		if IsTunnelOf(slot, found) && !slices.Contains(keep, found.Attrs().Name) {
+			err = errors.Join(err, Delete(Identify(found)))
+		}
+	}
+	return err
+}
+
+// RemoveOverlay deletes an overlay's devices, routes and routing rules.
+func RemoveOverlay(slot ledger.Slot) error {
+	routes, err := OverlayRoutes()
+	for _, route := range routes {
+		if uint8(route.Protocol) == ProtocolOf(slot) {
+			err = errors.Join(err, removeOverlayRoute(route))
+		}
+	}
+	rules := slices.DeleteFunc(OverlayRules(), func(rule netlink.Rule) bool { return rule.Protocol != ProtocolOf(slot) })
+	return errors.Join(err, removeRules(rules), RemoveTunnels(slot))
+}
+
+// RaiseTunnel marks a device as an overlay's and puts it to work. It returns what was wrong with it.
+func RaiseTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []string, err error) {
+	attrs := device.Attrs()
+	if !IsTunnelOf(slot, device) {
+		err = netlink.LinkSetAlias(device, slot.Mark(tunnelAlias, "-"))
+	}
+	if attrs.MTU != mtu {
+		wrong, err = append(wrong, fmt.Sprintf("%s had the MTU %d", attrs.Name, attrs.MTU)), errors.Join(err, netlink.LinkSetMTU(device, mtu))
+	}
+	err = errors.Join(err, ensureIPv6(attrs.Name, "accept_ra", "0"), ensureIPv6(attrs.Name, "accept_dad", "0"))
+	if attrs.Flags&net.FlagUp == 0 {
+		wrong, err = append(wrong, attrs.Name+" was down"), errors.Join(err, netlink.LinkSetUp(device))
+	}
+	if errors.Is(err, unix.EADDRINUSE) {
+		return nil, fmt.Errorf("raise %s: %w; another program or device has its UDP port, so stop that or set another port", attrs.Name, err)
+	} else if err != nil {
+		return nil, fmt.Errorf("raise %s: %w", attrs.Name, err)
+	}
+	return wrong, nil
+}
+
+// OverlayRoutes lists the routes of all overlays.
+func OverlayRoutes() ([]netlink.Route, error) {
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list the overlay's routes: %w", err)
+	}
+	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlays(uint8(route.Protocol)) }), nil
+}
+
+// RemoveOverlayRoutes deletes them.
+func RemoveOverlayRoutes() error {
+	routes, err := OverlayRoutes()
+	for _, route := range routes {
+		err = errors.Join(err, removeOverlayRoute(route))
+	}
+	return err
+}
+
+// OverlayRules lists the routing rules of all overlays. A kernel with one table has none.
+func OverlayRules() []netlink.Rule {
+	rules, _ := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
+	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return !isOverlays(rule.Protocol) })
+}
+
+// RemoveOverlayRules deletes them.
+func RemoveOverlayRules() error { return removeRules(OverlayRules()) }
+
+func removeRules(rules []netlink.Rule) (err error) {
+	for _, found := range rules {
+		rule := netlink.NewRule()
+		rule.Family, rule.Priority, rule.Protocol = found.Family, found.Priority, found.Protocol
+		if failure := netlink.RuleDel(rule); failure != nil && !errors.Is(failure, unix.ENOENT) {
+			err = errors.Join(err, fmt.Errorf("delete the routing rule %d: %w", rule.Priority, failure))
+		}
+	}
+	return err
+}
+
+// removeOverlayRoute names the protocol, so it spares the next hops that others have added to a route.
+func removeOverlayRoute(route netlink.Route) error {
+	route.Flags = 0 // Those that the kernel reports, it refuses in a request.
+	if err := netlink.RouteDel(&route); err != nil && !errors.Is(err, unix.ESRCH) {
+		return fmt.Errorf("delete the route to %s: %w", route.Dst, err)
+	}
+	return nil
+}
+
+// DisownOverlay takes Cleat's marks off the tunnel devices and routes, which go on working.
+func DisownOverlay() error {
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	type rank struct {
+		dst         netip.Prefix
+		tos, metric int
+	}
+	taken := map[rank]bool{}
+	for _, route := range routes {
+		at := rank{kernel.Prefix(route.Dst), route.Tos, route.Priority}
+		switch {
+		case !isOverlays(uint8(route.Protocol)):
+		case taken[at] || len(route.MultiPath) > 0:
+			// A replacement would hit the other's route, which carries the traffic anyway.
+			err = errors.Join(err, removeOverlayRoute(route))
+		default:
+			route.Protocol, route.Flags = unix.RTPROT_BOOT, route.Flags&unix.RTNH_F_ONLINK
+			err = errors.Join(err, netlink.RouteReplace(&route))
+		}
+		taken[at] = true
+	}
+	links, listErr := kernel.Dump(netlink.LinkList)
+	for _, found := range links {
+		if IsTunnel(found) {
+			err = errors.Join(err, netlink.LinkSetAlias(found, ""))
+		}
+	}
+	if err := errors.Join(err, listErr); err != nil {
+		return fmt.Errorf("leave the overlay to its next owner: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,93 @@
+package shape
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Survey is one look at the host's qdiscs, against which any number of limits can be checked.
+// The kernel lists those of all links, whichever is asked for. It is taken at the first check.
+type Survey struct {
+	byLink map[int][]netlink.Qdisc
+}
+
+func (s *Survey) qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
+	if s.byLink == nil {
+		qdiscs, err := kernel.Dump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
+		if err != nil {
+			return nil, fmt.Errorf("list qdiscs: %w", err)
+		}
+		s.byLink = map[int][]netlink.Qdisc{}
+		for _, qdisc := range qdiscs {
+			s.byLink[qdisc.Attrs().LinkIndex] = append(s.byLink[qdisc.Attrs().LinkIndex], qdisc)
+		}
+	}
+	return s.byLink[on.Attrs().Index], nil
+}
+
+// Repair makes a limit again unless it is in force.
+func (s *Survey) Repair(limit ledger.Limit) error {
+	if s.missesIngress(limit) {
+		s.byLink = nil
+	}
+	if s.Check(limit) == nil || errors.Join(remove(limit, s.qdiscsOf), Make(limit)) == nil {
+		return nil
+	}
+	// Another call may have changed its qdiscs since the survey.
+	return errors.Join(Remove(limit), Make(limit))
+}
+
+// missesIngress reports whether the link has gained its redirect since the survey. Left in place, that would lead to a deleted ifb.
+func (s *Survey) missesIngress(limit ledger.Limit) bool {
+	veth, err := find(limit.Link)
+	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }) {
+		return false
+	}
+	filters, err := ingressFilters(veth)
+	return err != nil || len(filters) > 0
+}
+
+// Check reports how the kernel differs from the limit.
+func (s *Survey) Check(limit ledger.Limit) error {
+	err := errors.Join(s.checkBucket(limit.Link, limit.Ingress), s.checkBucket(limit.IFB, limit.Egress))
+	if err != nil || limit.Egress == (ledger.Bucket{}) {
+		return err
+	}
+	veth, err := find(limit.Link)
+	if err != nil {
+		return err
+	}
+	filters, err := ingressFilters(veth)
+	if err == nil && !slices.ContainsFunc(filters, isRedirect) {
+		err = fmt.Errorf("%s no longer sends its traffic through %s", limit.Link.Name, limit.IFB.Name)
+	}
+	return err
+}
+
+func (s *Survey) checkBucket(host ledger.HostLink, bucket ledger.Bucket) error {
+	if bucket == (ledger.Bucket{}) {
+		return nil
+	}
+	on, err := find(host)
+	if err != nil {
+		return err
+	}
+	if on.Attrs().Flags&net.FlagUp == 0 {
+		return fmt.Errorf("link %s is down", host.Name)
+	}
+	qdiscs, err := s.qdiscsOf(on)
+	if err == nil && !slices.ContainsFunc(qdiscs, func(qdisc netlink.Qdisc) bool {
+		tbf, ok := qdisc.(*netlink.Tbf)
+		return ok && tbf.Rate == bucket.BytesPerSecond && tbf.Limit == queueBytes(bucket)
+	}) {
+		err = fmt.Errorf("%s is not limited to %d bit/s", host.Name, 8*bucket.BytesPerSecond)
+	}
+	return err
+}

@@ -1,0 +1,45 @@
+package nettest
+
+import (
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+// LetGo drops every hold on a container's namespace, as a runtime that crashes does, whatever calls
+// are in flight and whether or not its path is left. await waits until the kernel has ended it.
+func (h *Host) LetGo(c *Container) (await func()) {
+	h.t.Helper()
+	var id kernel.NamespaceID
+	h.Must(func() error {
+		space, err := kernel.OpenNamespace(c.Namespace.Path())
+		if err != nil {
+			return err
+		}
+		defer space.Close()
+		// An ADD that has not got so far would give it one too late to ask.
+		id, err = space.EnsureID(func() kernel.NamespaceID { return kernel.NoID.Next() })
+		return err
+	})
+	if c.pinned() {
+		c.Unpin()
+	}
+	c.Release()
+	return func() {
+		h.t.Helper()
+		h.Must(func() error {
+			for deadline := time.Now().Add(Scaled(20 * time.Second)); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+				if known, err := id.Known(); !known {
+					return err
+				}
+			}
+			return fmt.Errorf("something holds on to the namespace of %s", c.ID)
+		})
+	}
+}
+
+func (c *Container) pinned() bool {
+	return c.Do(func() error { _, err := os.Stat(c.Path); return err }) == nil
+}
