@@ -15,7 +15,7 @@ linters:
     - unparam
     - usetesting
   settings:
-    # Imports point down the layers of docs/architecture.md.
+    # Imports point down the layers of docs/design/architecture.md.
     depguard:
       rules:
         below-ways-in:

@@ -63,7 +63,8 @@ package_tree() { # ZSH-DIR
 	bin/cleat completion zsh >"$share/zsh/$1/_cleat"
 	CGO_ENABLED=0 TZ=UTC "${GO:-go}" run -trimpath ./deploy/man bin/cleatd "$share/man/man8"
 	gzip -9n "$share"/man/man8/*
-	install -m 644 docs/*.* CHANGELOG.md deploy/systemd/before-runtimes.conf "$share/doc/cleat"
+	# The pages keep their places, so that their links hold.
+	cp -r --no-preserve=mode docs README.md CHANGELOG.md deploy/systemd/before-runtimes.conf "$share/doc/cleat"
 }
 
 pack_tgz() {

@@ -28,7 +28,7 @@ masquerade:
   # Destinations that see the pods' own addresses.
   exempt: []
 
-# See docs/policy.md.
+# See docs/reference/policy.md.
 networkPolicy:
   # auto is true in mode overlay alone. Flannel ignores policies, so in its place true brings any that exist to life.
   # Only false takes the rules off a node that has them.
@@ -43,7 +43,7 @@ admissionPolicy:
   # auto is true from Kubernetes 1.30.
   enabled: auto
 
-# Several networks for a pod, in the place of Multus and Whereabouts. See docs/networks.md.
+# Several networks for a pod, in the place of Multus and Whereabouts. See docs/how-to/networks.md.
 multiNetwork:
   # auto is true, except in mode flannel. With false, their plugins stay, and mode plugins needs no access to the API.
   enabled: auto
@@ -92,5 +92,5 @@ maxUnavailable: 1
 resources:
   requests:
     cpu: 50m
-    # The agent takes about 32 MB in a small cluster, and 66 MB with 10,000 pods under NetworkPolicy. See docs/performance.md.
+    # The agent takes about 32 MB in a small cluster, and 66 MB with 10,000 pods under NetworkPolicy. See docs/reference/performance.md.
     memory: 80Mi

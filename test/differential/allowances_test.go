@@ -4,7 +4,7 @@ import "regexp"
 
 // allowance is an intended difference.
 type allowance struct {
-	// name is its row in docs/compatibility.md.
+	// name is its row in docs/reference/compatibility.md.
 	name string
 	// witness is a scenario that must show it.
 	witness string

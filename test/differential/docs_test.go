@@ -13,10 +13,10 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// table returns the cells of the table under a heading of docs/compatibility.md.
+// table returns the cells of the table under a heading of docs/reference/compatibility.md.
 func table(t *testing.T, heading string) (rows [][]string) {
 	t.Helper()
-	page, err := os.ReadFile("../../docs/compatibility.md")
+	page, err := os.ReadFile("../../docs/reference/compatibility.md")
 	if err != nil {
 		t.Fatal(err)
 	}

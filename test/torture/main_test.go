@@ -1,6 +1,6 @@
 // Package torture drives random histories of calls and faults through the built
 // programs, on the real kernel, and holds the host to a model of Cleat's promises.
-// docs/torture.md says what each fault may cost.
+// docs/design/torture.md says what each fault may cost.
 package torture
 
 import (
