@@ -58,7 +58,7 @@ func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
 	if sandbox.Namespace == "" {
 		return nil
 	} else if regardless := known() || staticUID.MatchString(sandbox.UID); regardless {
-		ctx, cancel := context.WithTimeout(ctx, agentapi.Patience/2)
+		ctx, cancel := context.WithTimeout(ctx, agentapi.Timeout/2)
 		defer cancel()
 		if err := e.feed.CatchUp(ctx, sandbox, regardless); err != nil {
 			slog.Info("a pod starts by what is known so far", "pod", sandbox.String(), "error", err)

@@ -151,7 +151,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 
 // resolve asks the API server about Services, unless the question is about a pod.
 func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to destination, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, agentapi.Patience/2)
+	ctx, cancel := context.WithTimeout(ctx, agentapi.Timeout/2)
 	defer cancel()
 	s, isPod := parseSubject(question.To), false
 	var podErr error

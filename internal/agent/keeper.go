@@ -61,9 +61,9 @@ func newKeeper(a *agent) *keeper {
 	k.lastPolicy = a.add(&job{name: "last-policy", round: k.keepLastPolicy, every: 10 * time.Second, gather: gather})
 	k.leftovers = a.add(&job{name: "leftovers", round: k.withEngine("attachment", k.sweepLeftovers), every: time.Minute})
 	k.diversions = a.add(&job{name: "diversions", round: k.divert, every: time.Hour})
-	census := &cri.Census{Sockets: a.criSockets, Grace: a.criGrace, Ledger: a.ledger}
+	census := &cri.SandboxList{Sockets: a.criSockets, Grace: a.criGrace, Ledger: a.ledger}
 	k.sandboxes = a.add(&job{name: "sandboxes", every: min(a.criGrace/2, 10*time.Second), round: func(ctx context.Context) error {
-		return k.withEngine("attachment", func(engine *attach.Engine) error { return census.Take(ctx, engine.Condemn) })(ctx)
+		return k.withEngine("attachment", func(engine *attach.Engine) error { return census.Take(ctx, engine.ReapContainer) })(ctx)
 	}})
 	return k
 }
@@ -96,7 +96,7 @@ func (k *keeper) keep(ctx context.Context, jobs ...*job) error {
 	return nil
 }
 
-func (k *keeper) heed(notice kernel.Notice) {
+func (k *keeper) heed(notice kernel.Event) {
 	// The rules of firewalld's zone name some of the host's addresses. The timer's next round is soon enough.
 	if notice.Type == unix.RTM_NEWADDR && len(notice.Data) >= unix.SizeofIfAddrmsg && notice.Data[3] != unix.RT_SCOPE_LINK {
 		k.rulesChanged.Store(true)
@@ -115,7 +115,7 @@ func (k *keeper) heed(notice kernel.Notice) {
 	}
 }
 
-func (k *keeper) heedRules(notice kernel.Notice) {
+func (k *keeper) heedRules(notice kernel.Event) {
 	id, found := nft.TableOf(notice)
 	if nft.ChangesElements(notice) || notice.Type == kernel.Overrun {
 		k.elementsRead.Store(false)
@@ -182,7 +182,7 @@ const busyRetry = time.Second
 // mend leaves all that can wait for another program to the job restorer, so that a hung one delays no link's repair.
 func (k *keeper) mend(engine *attach.Engine) error {
 	backlog, err := engine.RepairLinks()
-	if backlog.Mended {
+	if backlog.Repaired {
 		k.linksMended.Store(true)
 	}
 	if backlog.Busy {

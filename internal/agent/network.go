@@ -136,7 +136,7 @@ func (n *network) run(ctx context.Context) error {
 	return nil
 }
 
-func (n *network) heed(notice kernel.Notice) {
+func (n *network) heed(notice kernel.Event) {
 	if notice.Type == unix.RTM_NEWLINK {
 		n.podRoutes.wake()
 	}
@@ -233,7 +233,7 @@ func (n *network) raise(profile cluster.Profile) error {
 	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
 	for _, family := range families {
 		address := cmp.Or(*profile.Overwrite.Of(family), host.Underlays.Of(family).Public)
-		*advert.Ends.Of(family) = cluster.End{Address: address, Data: tunnel.Lanes.Of(family).Data}
+		*advert.Ends.Of(family) = cluster.End{Address: address, Data: tunnel.Families.Of(family).Data}
 	}
 	if before := n.advert.Swap(&advert); before == nil || before.Node != advert.Node {
 		for _, family := range families {
@@ -286,14 +286,14 @@ func (n *network) sync(self cluster.Node) error {
 		node.Networks = kernel.Aggregate(slices.Concat(node.Networks, node.Former))
 	}
 	for _, family := range n.host.Families {
-		if port := n.tunnel.Lanes.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
+		if port := n.tunnel.Families.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
 			node.OpenPorts = append(node.OpenPorts, port)
 		}
 		if n.tunnel.Direct {
 			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(roster.Peers)...)
 		}
 		if n.tunnel.KeepsMarks {
-			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Lanes.Of(family).Port))
+			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Families.Of(family).Port))
 		}
 	}
 	n.wantNode(node)
@@ -302,7 +302,7 @@ func (n *network) sync(self cluster.Node) error {
 
 func (n *network) raiseDevices(host overlay.Host) (overlay.Tunnel, error) {
 	tunnel, err := n.mesh.Raise(host)
-	for _, fault := range tunnel.Mended {
+	for _, fault := range tunnel.Repaired {
 		n.repaired("overlay", 1, "mended: "+fault)
 	}
 	return tunnel, err
@@ -313,15 +313,15 @@ func (n *network) lead(roster overlay.Roster, tunnel overlay.Tunnel) (overlay.Ou
 	outcome, err := n.mesh.Sync(roster)
 	n.metrics.overlayChanges.Add(float64(outcome.Changes))
 	n.show(&view{roster, tunnel, n.mesh.Underlays(), outcome.Refusals})
-	if count := len(outcome.Mended); count > 0 && err == nil {
-		n.repaired("overlay", count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Mended[0]))
+	if count := len(outcome.Repaired); count > 0 && err == nil {
+		n.repaired("overlay", count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Repaired[0]))
 	}
 	return outcome, err
 }
 
 // podMTU keeps what flanneld gave the running pods, although over IPv6 that is 20 too much: a bridge's ports must agree.
 func (n *network) podMTU(subnets []netip.Prefix) int {
-	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Lanes.V6.MTU == 0 || n.former.MTU != mtu+20 || !slices.Equal(n.former.Subnets, subnets) {
+	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Families.V6.MTU == 0 || n.former.MTU != mtu+20 || !slices.Equal(n.former.Subnets, subnets) {
 		return mtu
 	}
 	return n.former.MTU

@@ -43,7 +43,7 @@ func (a *agent) peers(ctx context.Context, probing bool) ([]agentapi.Peer, error
 		}
 	}
 	for _, family := range kernel.Families {
-		lane := *view.tunnel.Lanes.Of(family)
+		lane := *view.tunnel.Families.Of(family)
 		if !probing || lane.MTU == 0 {
 			continue
 		}

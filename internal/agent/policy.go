@@ -81,14 +81,14 @@ func (e *enforcer) run(ctx context.Context) {
 		defer e.mu.Unlock()
 		e.tables.Close()
 	}()
-	err := kernel.Watch(ctx, unix.NETLINK_ROUTE, []int{unix.RTNLGRP_LINK}, func(notice kernel.Notice) {
+	err := kernel.Watch(ctx, unix.NETLINK_ROUTE, []int{unix.RTNLGRP_LINK}, func(notice kernel.Event) {
 		if e.unrecorded.changed.Store(true); notice.Type != unix.RTM_NEWLINK {
 			e.census.wake()
 		}
 	})
 	// On a kernel with no nftables, the first write says so.
-	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Notice) {
-		if e.tables.Heed(notice) {
+	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Event) {
+		if e.tables.Handle(notice) {
 			e.rules.wake()
 		}
 	})

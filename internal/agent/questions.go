@@ -76,8 +76,10 @@ func (q *questions) answer(ctx context.Context, request agentapi.Request) (resul
 		result, err = with(request, func(event agentapi.Event) (nothing, error) {
 			return nothing{}, q.postpone(ctx, func(ctx context.Context) error { return q.pods.Post(ctx, event, q.node) })
 		})
-	case agentapi.Draw:
-		result, err = with(request, func(draw agentapi.DrawRequest) (agentapi.Drawn, error) { return q.pools.Draw(ctx, draw, q.node) })
+	case agentapi.Allocate:
+		result, err = with(request, func(draw agentapi.AllocateRequest) (agentapi.Allocation, error) {
+			return q.pools.Allocate(ctx, draw, q.node)
+		})
 	case agentapi.Return:
 		result, err = with(request, func(given agentapi.ReturnRequest) (nothing, error) { return nothing{}, q.pools.Return(ctx, given) })
 	default:
@@ -127,7 +129,7 @@ func (q *questions) catchUp(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case work := <-q.later:
-			brief, cancel := context.WithTimeout(ctx, agentapi.Patience)
+			brief, cancel := context.WithTimeout(ctx, agentapi.Timeout)
 			if err := work(brief); err != nil {
 				slog.Debug("could not tell the API server", "error", err)
 			}
@@ -142,7 +144,7 @@ func (o *options) answerOnce(ctx context.Context) error {
 	if err := json.NewDecoder(io.LimitReader(os.Stdin, maxRequestBytes)).Decode(&request); err != nil {
 		return fmt.Errorf("--once is for Cleat's plugins, which send a request on stdin: %w", err)
 	}
-	ctx, cancel := context.WithTimeout(ctx, min(request.Patience, callTimeout))
+	ctx, cancel := context.WithTimeout(ctx, min(request.Timeout, callTimeout))
 	defer cancel()
 	var result any
 	client, err := kube.Connect(o.access)

@@ -144,7 +144,7 @@ func stillNeeded(engine *attach.Engine) error {
 	}
 	gateways, err := link.FormerGateways(node.Networks, nil)
 	if !slices.ContainsFunc(gateways, func(gateway link.Gateway) bool {
-		return (engine.IsPods(gateway) || slices.Contains(node.Subnets, gateway.Address.Masked())) && link.HasLodgers(gateway.Bridge)
+		return (engine.IsPods(gateway) || slices.Contains(node.Subnets, gateway.Address.Masked())) && link.HasForeignPorts(gateway.Bridge)
 	}) {
 		return err
 	}

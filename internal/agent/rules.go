@@ -69,9 +69,9 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 // heal reads the elements of Cleat's sets, of which there can be thousands, only if they may have changed.
 func (k *keeper) heal(engine *attach.Engine) error {
 	if k.elementsRead.Swap(true) {
-		return engine.Firewall.HealQuickly()
+		return engine.Firewall.RepairQuickly()
 	}
-	err := engine.Firewall.Heal()
+	err := engine.Firewall.Repair()
 	if err != nil {
 		k.elementsRead.Store(false)
 	}

@@ -75,7 +75,7 @@ func (m *secondary) hasPod(pod ledger.Pod) bool {
 
 // scanAddresses takes every address to be in use if it cannot look.
 func scanAddresses() (inUse func(netip.Addr) bool) {
-	scan, err := link.TakeCensus(nil)
+	scan, err := link.ScanAddresses(nil)
 	return func(addr netip.Addr) bool {
 		return err != nil || len(scan.Places(addr)) > 0
 	}
@@ -176,12 +176,12 @@ func (m *secondary) replug(engine *attach.Engine) error {
 	refused := map[string]time.Time{}
 	for _, entry := range entries {
 		record := entry.Record
-		if record == nil || record.Family() == nil || len(record.Family().Members) == 0 || record.Family().Members[0].Result == nil {
+		if record == nil || record.Group() == nil || len(record.Group().Members) == 0 || record.Group().Members[0].Result == nil {
 			continue
 		}
 		pod, known := m.questions.pods.Known(record.Pod)
 		wanted := pod.Metadata.Annotations[multinet.NetworksAnnotation]
-		if !known || pod.Metadata.DeletionTimestamp != "" || wanted == record.Family().Annotation && !record.Family().Unsettled || !engine.AtItsPath(record) {
+		if !known || pod.Metadata.DeletionTimestamp != "" || wanted == record.Group().Annotation && !record.Group().Unsettled || !engine.AtItsPath(record) {
 			continue
 		}
 		// Each failure is an event of the pod's, and a missing definition may take a while to come.
@@ -190,7 +190,7 @@ func (m *secondary) replug(engine *attach.Engine) error {
 			refused[change] = since
 			continue
 		}
-		call := delegate.Call{Delegate: record.Family().Call, Verb: plugin.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
+		call := delegate.Call{Delegate: record.Group().Call, Verb: plugin.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
 		if _, err := call.Run(); err != nil {
 			refused[change] = time.Now()
 			engine.Report(ledger.Warned, record, fmt.Sprintf("could not change its networks: %v", err))

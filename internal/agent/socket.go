@@ -88,7 +88,7 @@ func serveCall(ctx context.Context, conn *net.UnixConn, answer answerer) {
 	var result any
 	err := errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&request), requireRoot(conn))
 	if err == nil {
-		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Patience, callTimeout), callTimeout))
+		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Timeout, callTimeout), callTimeout))
 		defer cancel()
 		result, err = answer(ctx, request)
 	}

@@ -39,7 +39,7 @@ func clusterMemoName(slot ledger.Slot) string { return slot.Mark("cluster", "-")
 func (n *network) recall() {
 	node, _ := n.ledger.WholeNode(n.slot.own.Slot) // Plugins cannot read a damaged one either.
 	n.formerNode = node
-	if memo := new(clusterMemo); node != nil && n.ledger.Recall(n.memoName(), memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
+	if memo := new(clusterMemo); node != nil && n.ledger.LoadCache(n.memoName(), memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
 		n.recalled = memo
 	}
 }
@@ -76,7 +76,7 @@ func (n *network) keepMemo(ctx context.Context, current *clusterMemo) {
 			_ = n.ledger.Forget(n.memoName()) // If that fails, so does all else in its directory.
 		case <-time.After(dutyEvery):
 		}
-		if current == nil || n.ledger.HasMemo(n.memoName()) {
+		if current == nil || n.ledger.HasCache(n.memoName()) {
 			continue
 		}
 		select {
@@ -84,7 +84,7 @@ func (n *network) keepMemo(ctx context.Context, current *clusterMemo) {
 		case <-time.After(time.Until(next)):
 		}
 		if len(n.memos) == 0 {
-			n.ledger.Remember(n.memoName(), current)
+			n.ledger.StoreCache(n.memoName(), current)
 			next = time.Now().Add(memoPause)
 		}
 	}

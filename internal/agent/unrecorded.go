@@ -47,12 +47,12 @@ func (u *unrecorded) due() bool {
 	return due
 }
 
-func (u *unrecorded) memoLost() bool { return len(u.seen) > 0 && !u.ledger.HasMemo(sightingsMemo) }
+func (u *unrecorded) memoLost() bool { return len(u.seen) > 0 && !u.ledger.HasCache(sightingsMemo) }
 
 // update takes in the links that no record names, and returns those with an address in the node's subnets.
 func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) []policy.Local {
 	if u.seen == nil {
-		u.ledger.Recall(sightingsMemo, &u.seen)
+		u.ledger.LoadCache(sightingsMemo, &u.seen)
 	}
 	cache, before := sync.OnceValue(adopt.GivenByLink), u.seen
 	u.seen = make(map[int]*sighting, len(links))
@@ -73,7 +73,7 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 		}
 	}
 	if looked || len(before) != len(u.seen) || u.memoLost() {
-		u.ledger.Remember(sightingsMemo, u.seen)
+		u.ledger.StoreCache(sightingsMemo, u.seen)
 	}
 	locals := make([]policy.Local, len(pods))
 	for i, s := range pods {

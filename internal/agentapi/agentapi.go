@@ -35,8 +35,8 @@ const (
 type Request struct {
 	Op   Op              `json:"op"`
 	Body json.RawMessage `json:"body,omitempty"`
-	// Patience is how long the agent may work on it. The caller waits a little longer, to hear why it failed.
-	Patience time.Duration `json:"patience"`
+	// Timeout is how long the agent may work on it. The caller waits a little longer, to hear why it failed.
+	Timeout time.Duration `json:"patience"`
 }
 
 // Answer has a body, or an error with its CNI code.
@@ -144,7 +144,7 @@ var ErrForeign = errors.New("another program listens there")
 // a runtime's crash all pods start at once, and a kubelet tries a failed one again much later.
 func AwaitRestart(runDir string) {
 	killed := false
-	for deadline := time.Now().Add(Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(Timeout); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
 		conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: SocketPath(runDir)})
 		if err == nil {
 			_ = conn.Close()

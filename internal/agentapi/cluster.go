@@ -31,9 +31,9 @@ const (
 	// Annotate takes an Annotation, and PostEvent an Event.
 	Annotate  Op = "annotate"
 	PostEvent Op = "event"
-	// Draw takes a DrawRequest, and is answered with a Drawn. Return takes a ReturnRequest.
-	Draw   Op = "draw"
-	Return Op = "return"
+	// Allocate takes a DrawRequest, and is answered with a Drawn. Return takes a ReturnRequest.
+	Allocate Op = "draw"
+	Return   Op = "return"
 )
 
 // GetMultiNetwork is answered with a MultiNetwork.
@@ -94,8 +94,8 @@ type Span struct {
 	Exclude []netip.Prefix `json:"exclude,omitempty"`
 }
 
-// DrawRequest asks for one address of each span.
-type DrawRequest struct {
+// AllocateRequest asks for one address of each span.
+type AllocateRequest struct {
 	Key   ledger.Key `json:"key"`
 	Pod   ledger.Pod `json:"pod"`
 	Spans []Span     `json:"spans"`
@@ -107,8 +107,8 @@ type DrawRequest struct {
 	Sticky bool `json:"sticky,omitempty"`
 }
 
-// Drawn is the addresses, and the namespace of the pools that have them.
-type Drawn struct {
+// Allocation is the addresses, and the namespace of the pools that have them.
+type Allocation struct {
 	Addresses []netip.Prefix `json:"addresses"`
 	Namespace string         `json:"namespace"`
 }
@@ -119,8 +119,8 @@ type ReturnRequest struct {
 	ledger.Pooled
 }
 
-// Patience is how long a plugin waits for an answer that needs the API server.
-const Patience = 10 * time.Second
+// Timeout is how long a plugin waits for an answer that needs the API server.
+const Timeout = 10 * time.Second
 
 // Cluster is a plugin's way to the API server: through the agent, or else through one run of it.
 type Cluster struct {

@@ -76,8 +76,8 @@ func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err 
 	return epoch, true, os.WriteFile(path, data, 0o600)
 }
 
-// DrawID returns a namespace ID that no call of this epoch has drawn.
-func (l *Ledger) DrawID() kernel.NamespaceID {
+// AllocateNamespaceID returns a namespace ID that no call of this epoch has drawn.
+func (l *Ledger) AllocateNamespaceID() kernel.NamespaceID {
 	const memo = "last-namespace-id"
 	last := kernel.NoID
 	lock, err := filelock.Whole(l.memoPath(memo), 0o600)
@@ -85,11 +85,11 @@ func (l *Ledger) DrawID() kernel.NamespaceID {
 		return last.Next()
 	}
 	defer lock.Release()
-	l.Recall(memo, &last)
+	l.LoadCache(memo, &last)
 	next := last.Next()
-	l.Remember(memo, next)
+	l.StoreCache(memo, next)
 	// A count that cannot be stored, as on a read-only disk, would give the same ID for ever.
-	if l.Recall(memo, &last); last != next {
+	if l.LoadCache(memo, &last); last != next {
 		return kernel.NoID.Next()
 	}
 	return next
@@ -104,9 +104,9 @@ func (l *Ledger) NextFew(count int, except Tag) ([]Tag, error) {
 	}
 	// The cursor is only a hint: losing it, or racing for it, repeats some work.
 	var next Tag
-	l.Recall("cursor", &next)
+	l.LoadCache("cursor", &next)
 	start, _ := slices.BinarySearch(tags, next)
 	tags = append(tags, tags[:count+1]...)[start:]
-	l.Remember("cursor", tags[count])
+	l.StoreCache("cursor", tags[count])
 	return tags[:count], nil
 }

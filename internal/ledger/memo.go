@@ -14,27 +14,27 @@ const memoSuffix = ".memo"
 
 func (l *Ledger) memoPath(name string) string { return filepath.Join(l.RunDir, name+memoSuffix) }
 
-// Recall decodes a memo into value, and reports whether there was one.
-func (l *Ledger) Recall(name string, value any) bool {
+// LoadCache decodes a memo into value, and reports whether there was one.
+func (l *Ledger) LoadCache(name string, value any) bool {
 	data, err := os.ReadFile(l.memoPath(name))
 	return err == nil && json.Unmarshal(data, value) == nil
 }
 
-// HasMemo reports whether a memo is there, without reading it.
-func (l *Ledger) HasMemo(name string) bool {
+// HasCache reports whether a memo is there, without reading it.
+func (l *Ledger) HasCache(name string) bool {
 	_, err := os.Stat(l.memoPath(name))
 	return err == nil
 }
 
-// Remember writes a memo, if it can. A torn one is not JSON, and so is lost.
-func (l *Ledger) Remember(name string, value any) {
+// StoreCache writes a memo, if it can. A torn one is not JSON, and so is lost.
+func (l *Ledger) StoreCache(name string, value any) {
 	if data, err := json.Marshal(value); err == nil {
-		l.RememberText(name, data)
+		l.StoreCacheBytes(name, data)
 	}
 }
 
-// RememberText is Remember for what is encoded already.
-func (l *Ledger) RememberText(name string, data []byte) {
+// StoreCacheBytes is Remember for what is encoded already.
+func (l *Ledger) StoreCacheBytes(name string, data []byte) {
 	if path := l.memoPath(name); !l.ReadOnly {
 		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
 	}

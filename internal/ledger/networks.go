@@ -7,8 +7,8 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Family is the networks that one call of the runtime's gave a pod. Each member has a record of its own.
-type Family struct {
+// Group is the networks that one call of the runtime's gave a pod. Each member has a record of its own.
+type Group struct {
 	// Call is the runtime's, so that it can be made again when the pod's annotation changes.
 	Call Delegate `json:"call"`
 	// Annotation is the text that the members follow from.
@@ -18,13 +18,13 @@ type Family struct {
 	Members   []Member `json:"members"`
 }
 
-// Member is one network of a Family.
+// Member is one network of a Group.
 type Member struct {
 	Key
 	// Name is the one in the pod's status. A member with none is left out of that.
 	Name string `json:"name,omitempty"`
-	// Wish is the annotation's entry that asked for it, if any.
-	Wish json.RawMessage `json:"wish,omitempty"`
+	// Selection is the annotation's entry that asked for it, if any.
+	Selection json.RawMessage `json:"wish,omitempty"`
 	// List, Args and Capabilities are how it is run.
 	List         json.RawMessage            `json:"list"`
 	Args         [][2]string                `json:"args,omitempty"`
@@ -37,11 +37,11 @@ type Member struct {
 	Result *cni.Result `json:"result,omitempty"`
 }
 
-// Family returns the record's, if it has one.
-func (r *Record) Family() *Family {
+// Group returns the record's, if it has one.
+func (r *Record) Group() *Group {
 	for _, step := range r.Steps {
-		if step.Family != nil {
-			return step.Family
+		if step.Group != nil {
+			return step.Group
 		}
 	}
 	return nil

@@ -18,7 +18,7 @@ type Parts struct {
 	Delegate *Delegate `json:"delegate,omitempty"`
 	Pooled   *Pooled   `json:"pooled,omitempty"`
 	DHCP     *DHCP     `json:"dhcp,omitempty"`
-	Family   *Family   `json:"family,omitempty"`
+	Group    *Group    `json:"family,omitempty"`
 	// Loopback means that the container's lo was raised.
 	Loopback bool     `json:"loopback,omitempty"`
 	Veth     *Veth    `json:"veth,omitempty"`

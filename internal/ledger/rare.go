@@ -13,8 +13,8 @@ func (p *DHCP) MarshalJSON() ([]byte, error) {
 }
 
 // MarshalJSON is the default encoding.
-func (p *Family) MarshalJSON() ([]byte, error) {
-	type plain Family
+func (p *Group) MarshalJSON() ([]byte, error) {
+	type plain Group
 	return json.Marshal((*plain)(p))
 }
 

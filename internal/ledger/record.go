@@ -21,14 +21,14 @@ func (r *Record) format() int {
 	switch {
 	case slices.ContainsFunc(r.Steps, Step.needsFormat3):
 		return 3
-	case r.Head != nil || slices.ContainsFunc(r.Steps, Step.needsFormat2):
+	case r.Parent != nil || slices.ContainsFunc(r.Steps, Step.needsFormat2):
 		return 2
 	}
 	return 1
 }
 
 func (s Step) needsFormat2() bool {
-	return s.File != nil || s.Pooled != nil || s.Family != nil || s.Sublink != nil || s.Veth != nil && s.Veth.Routed != nil
+	return s.File != nil || s.Pooled != nil || s.Group != nil || s.Sublink != nil || s.Veth != nil && s.Veth.Routed != nil
 }
 
 func (s Step) needsFormat3() bool {
@@ -99,8 +99,8 @@ type Record struct {
 	Format int `json:"format"`
 	Key
 	Pod Pod `json:"pod,omitzero"`
-	// Head is set for a member of a Family.
-	Head    *Key      `json:"head,omitempty"`
+	// Parent is set for a member of a Group.
+	Parent  *Key      `json:"head,omitempty"`
 	Created time.Time `json:"created"`
 	// Began and Saved order records within a boot, whatever becomes of the date. Older releases wrote neither.
 	Began Uptime `json:"began,omitempty"`

@@ -42,7 +42,7 @@ func (s Stamp) state() (text string) {
 }
 
 // Exists reports whether an import has set the stamp in this epoch. It needs no lock.
-func (s Stamp) Exists() bool { return s.ledger.HasMemo(s.name()) }
+func (s Stamp) Exists() bool { return s.ledger.HasCache(s.name()) }
 
 // Set ends an import. unleased are the addresses that a container has, with no lease in its name.
 func (s Stamp) Set(unleased []netip.Addr) { s.write(s.state(), unleased) }
@@ -56,7 +56,7 @@ func (s Stamp) write(state string, unleased []netip.Addr) {
 	for _, addr := range unleased {
 		text = addr.AppendTo(append(text, ' '))
 	}
-	s.ledger.RememberText(s.name(), append(text, '\n'))
+	s.ledger.StoreCacheBytes(s.name(), append(text, '\n'))
 }
 
 // Verify reports whether the directories are as Cleat left them. The caller calls renew after its own changes.

@@ -20,9 +20,9 @@ import (
 
 var usualSockets = []string{"/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"}
 
-// Census compares the ledger with the runtimes' lists. Only the socket that once
+// SandboxList compares the ledger with the runtimes' lists. Only the socket that once
 // listed a sandbox can speak of it, so Podman's and ctr's containers are never concerned.
-type Census struct {
+type SandboxList struct {
 	// Sockets defaults to the usual ones.
 	Sockets []string
 	// Grace is the least time between the two omissions that condemn a sandbox.
@@ -39,14 +39,14 @@ type Census struct {
 const memo = "sandboxes"
 
 // Take asks each runtime once, and passes the forgotten to condemn.
-func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence string) error) error {
+func (c *SandboxList) Take(ctx context.Context, condemn func(containerID, evidence string) error) error {
 	records, err := c.Ledger.Records()
 	if err != nil {
 		return err
 	}
 	var saved map[string]string
 	before := c.listedBy
-	if c.Ledger.Recall(memo, &saved) {
+	if c.Ledger.LoadCache(memo, &saved) {
 		before = saved
 	}
 	listedBy := map[string]string{}
@@ -82,7 +82,7 @@ func (c *Census) Take(ctx context.Context, condemn func(containerID, evidence st
 	}
 	maps.DeleteFunc(listedBy, func(_, socket string) bool { return socket == "" })
 	if c.missed, c.listedBy = missed, listedBy; !maps.Equal(listedBy, saved) {
-		c.Ledger.Remember(memo, listedBy)
+		c.Ledger.StoreCache(memo, listedBy)
 	}
 	return err
 }

@@ -58,8 +58,8 @@ type Outcome struct {
 	// Refusals has the reason for each peer that has no way to it, or only a part of one, by its index in the roster.
 	Refusals map[int]error
 	// Changes counts the entries written and removed. Mended are those that somebody had deleted or changed.
-	Changes int
-	Mended  []Entry
+	Changes  int
+	Repaired []Entry
 }
 
 // Use closes the back end, if there is one, and takes another.
@@ -77,7 +77,7 @@ func (m *Mesh) Raise(host Host) (Tunnel, error) {
 	if err != nil {
 		return tunnel, err
 	}
-	if tunnel.Lanes != m.tunnel.Lanes || !reflect.DeepEqual(host.Underlays, m.host.Underlays) {
+	if tunnel.Families != m.tunnel.Families || !reflect.DeepEqual(host.Underlays, m.host.Underlays) {
 		m.paths = nil
 	}
 	m.host, m.tunnel = host, tunnel
@@ -129,10 +129,10 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 	if outcome.Changes, refused, err = m.apply(conn, add, remove); err == nil {
 		err = m.blame(refused, paths, outcome.Refusals)
 	}
-	outcome.Mended = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
+	outcome.Repaired = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
 	if err == nil && m.stale {
 		// These are the devices of an earlier configuration.
-		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Lanes.V4.Name, m.tunnel.Lanes.V6.Name)
+		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Families.V4.Name, m.tunnel.Families.V6.Name)
 	}
 	m.stale = err != nil
 	return outcome, err
@@ -238,7 +238,7 @@ func (m *Mesh) plan(own []Entry, paths []*path) (want table, contested map[ident
 
 func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
 	for _, family := range m.host.Families {
-		subnet, device := self.Ends.Of(family).Subnet, m.tunnel.Lanes.Of(family).Index
+		subnet, device := self.Ends.Of(family).Subnet, m.tunnel.Families.Of(family).Index
 		if m.Blackhole {
 			entries = append(entries, Route{Dst: subnet})
 		}
@@ -260,7 +260,7 @@ func (m *Mesh) carried(dst netip.Prefix) []Entry {
 		return nil
 	}
 	// While the device is gone, as at a restart, packets must not leave bare by the default route.
-	return []Entry{Route{Dst: dst, Link: m.tunnel.Lanes.Of(kernel.FamilyOf(dst.Addr())).Index}, Route{Dst: dst}}
+	return []Entry{Route{Dst: dst, Link: m.tunnel.Families.Of(kernel.FamilyOf(dst.Addr())).Index}, Route{Dst: dst}}
 }
 
 // changeTo returns what to add and what to remove, each in the order of doing.

@@ -22,7 +22,7 @@ type concern struct {
 
 // Disturbs reports whether a notice calls for Raise and Sync. Those that pods'
 // links and the mesh's own writes cause do not, since listing a large cluster's entries is slow.
-func (m *Mesh) Disturbs(notice kernel.Notice) bool {
+func (m *Mesh) Disturbs(notice kernel.Event) bool {
 	c := m.concern.Load()
 	if c == nil || notice.Type == kernel.Overrun {
 		return c != nil
@@ -49,7 +49,7 @@ func (m *Mesh) Disturbs(notice kernel.Notice) bool {
 }
 
 // shapesUnderlay reports whether a notice is of a default route, or of one that says what a link reaches with no gateway.
-func (c *concern) shapesUnderlay(notice kernel.Notice) bool {
+func (c *concern) shapesUnderlay(notice kernel.Event) bool {
 	data := notice.Data
 	if notice.Type != unix.RTM_NEWROUTE && notice.Type != unix.RTM_DELROUTE || len(data) < unix.SizeofRtMsg {
 		return false

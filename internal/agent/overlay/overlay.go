@@ -102,20 +102,20 @@ type Device struct {
 // Tunnel is what a back end has raised.
 type Tunnel struct {
 	// Type is the back end's name as nodes publish it.
-	Type  string
-	Lanes kernel.PerFamily[Lane]
+	Type     string
+	Families kernel.PerFamily[FamilyTunnel]
 	// KeepsMarks says that outer packets inherit the inner ones' marks, and so must be kept from NAT.
 	KeepsMarks bool
 	// Direct says that the peers on the underlay's segments are reached with no tunnel.
 	Direct bool
 	// Unbound says that outer packets are routed before they have a source address.
 	Unbound bool
-	// Mended has a sentence for each thing that an earlier Raise had made, and this one had to make again.
-	Mended []string
+	// Repaired has a sentence for each thing that an earlier Raise had made, and this one had to make again.
+	Repaired []string
 }
 
-// Lane is a tunnel's part for the pods of one family.
-type Lane struct {
+// FamilyTunnel is a tunnel's part for the pods of one family.
+type FamilyTunnel struct {
 	// Device is zero where packets are routed as they are. Two lanes may share one.
 	Device
 	// MTU is the largest inner packet, and Overhead what the tunnel adds to it.
@@ -128,8 +128,8 @@ type Lane struct {
 
 // MTU returns the largest packet that every lane takes.
 func (t Tunnel) MTU() int {
-	if v4, v6 := t.Lanes.V4.MTU, t.Lanes.V6.MTU; v4 > 0 && v6 > 0 {
+	if v4, v6 := t.Families.V4.MTU, t.Families.V6.MTU; v4 > 0 && v6 > 0 {
 		return min(v4, v6)
 	}
-	return max(t.Lanes.V4.MTU, t.Lanes.V6.MTU)
+	return max(t.Families.V4.MTU, t.Families.V6.MTU)
 }

@@ -1,7 +1,7 @@
 package overlay
 
 func (t Tunnel) has(device int) bool {
-	return device != 0 && (t.Lanes.V4.Index == device || t.Lanes.V6.Index == device)
+	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device)
 }
 
 // owns reports whether an entry in the kernel is the overlay's to remove. On its own devices, that covers Flannel's.

@@ -55,7 +55,7 @@ func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []E
 			entries = append(entries, rule{src: bypass.Src, dst: dst, priority: bypass.Priority, table: unix.RT_TABLE_MAIN})
 		}
 	}
-	for _, port := range slices.Compact([]uint16{m.tunnel.Lanes.V4.Port, m.tunnel.Lanes.V6.Port}) {
+	for _, port := range slices.Compact([]uint16{m.tunnel.Families.V4.Port, m.tunnel.Families.V6.Port}) {
 		if steer.table != 0 && m.tunnel.Unbound && port != 0 {
 			entries = append(entries, rule{dst: netip.PrefixFrom(family.Any(), 0), port: port, priority: steer.priority, table: steer.table})
 		}

@@ -19,9 +19,9 @@ import (
 // asked for some twenty more, until no packet can be using the memory. A courier is a
 // child that asks in this process's place, on a socket that they share, and sits that out.
 
-// UseCouriers is set by a program that exits in a moment, and so leaves its children to init.
+// AsyncLinkDeletion is set by a program that exits in a moment, and so leaves its children to init.
 // One that lives on would gather them as zombies.
-var UseCouriers bool
+var AsyncLinkDeletion bool
 
 var couriersAreSafe = sync.OnceValue(func() bool {
 	// The child needs close_range, which is older than the echo that makes it worth having.
@@ -44,10 +44,10 @@ func orphansAreReaped() bool {
 	return slices.Contains([]string{"systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"}, strings.TrimSpace(string(first)))
 }
 
-// DeleteByCourier reports whether the link is gone from the caller's namespace, with its
+// DeleteLinkAsync reports whether the link is gone from the caller's namespace, with its
 // peer, its name and its routes. If not, the caller must delete it, and learns the reason then.
-func DeleteByCourier(index int) (gone bool) {
-	if !UseCouriers || !couriersAreSafe() {
+func DeleteLinkAsync(index int) (gone bool) {
+	if !AsyncLinkDeletion || !couriersAreSafe() {
 		return false
 	}
 	socket, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Notice is a message that the kernel sends when something changes.
-type Notice struct {
+// Event is a message that the kernel sends when something changes.
+type Event struct {
 	// Type is an RTM_ or NFT_MSG_ number, or Overrun.
 	Type uint16
 	// Sender is the netlink port whose request caused it, where the kernel tells.
@@ -25,7 +25,7 @@ const Overrun = unix.NLMSG_OVERRUN
 
 // Watch passes the notices of some netlink groups to heed, on another goroutine,
 // until ctx ends. It misses no change that is made after it returns.
-func Watch(ctx context.Context, protocol int, groups []int, heed func(Notice)) error {
+func Watch(ctx context.Context, protocol int, groups []int, heed func(Event)) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return fmt.Errorf("open a netlink socket: %w", err)
@@ -45,10 +45,10 @@ func Watch(ctx context.Context, protocol int, groups []int, heed func(Notice)) e
 			size, readErr := socket.Read(buffer)
 			messages, err := syscall.ParseNetlinkMessage(buffer[:size])
 			if readErr != nil || err != nil {
-				heed(Notice{Type: Overrun})
+				heed(Event{Type: Overrun})
 			}
 			for _, message := range messages {
-				heed(Notice{Type: message.Header.Type, Sender: message.Header.Pid, Data: message.Data})
+				heed(Event{Type: message.Header.Type, Sender: message.Header.Pid, Data: message.Data})
 			}
 		}
 	}()

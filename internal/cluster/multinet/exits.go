@@ -54,8 +54,8 @@ func Attached(member ledger.Member) bool {
 
 // defaultRoute returns the gateways that a member's default-route names, and whether it has that field.
 func defaultRoute(member ledger.Member) (gateways []netip.Addr, asked bool) {
-	var wish Wish
-	if json.Unmarshal(member.Wish, &wish) != nil {
+	var wish Selection
+	if json.Unmarshal(member.Selection, &wish) != nil {
 		return nil, false
 	}
 	gateways, _ = wish.gateways() // It has been validated.

@@ -33,14 +33,14 @@ func (s *Sandbox) Add(network Network) error {
 	if IsMultus(network.List) {
 		return cni.InvalidConfig.Errorf("network %s: type: it leads back to multus; name a network that makes an interface", network.Name)
 	}
-	wish := *cmp.Or(network.Wish, new(Wish))
+	wish := *cmp.Or(network.Selection, new(Selection))
 	ifName, err := s.nameFor(wish)
 	if err != nil {
 		return err
 	}
 	member := ledger.Member{Key: ledger.Key{Network: network.List.Name, ContainerID: s.ContainerID, IfName: ifName}, Name: network.Name, Resource: network.Resource, Device: wish.DeviceID}
-	if network.Wish != nil {
-		member.Wish = cni.JSON(wish)
+	if network.Selection != nil {
+		member.Selection = cni.JSON(wish)
 	}
 	if network.Resource != "" {
 		if member.Device, err = s.takeDevice(network); err != nil {
@@ -63,7 +63,7 @@ func DeviceInfoOf(resource, id string) string {
 }
 
 // nameFor gives an interface the number of its place, or the next that is free.
-func (s *Sandbox) nameFor(wish Wish) (string, error) {
+func (s *Sandbox) nameFor(wish Selection) (string, error) {
 	taken := func(name string) bool {
 		return slices.ContainsFunc(s.Members, func(m ledger.Member) bool { return m.IfName == name })
 	}
@@ -96,7 +96,7 @@ func (s *Sandbox) takeDevice(network Network) (string, error) {
 		network.Name, network.Resource, len(devices[network.Resource]))
 }
 
-func (s *Sandbox) argsFor(wish Wish) [][2]string {
+func (s *Sandbox) argsFor(wish Selection) [][2]string {
 	args := slices.DeleteFunc(slices.Clone(s.Args), func(arg [2]string) bool {
 		// What the runtime asks of the default interface is not for the others.
 		return arg[0] == "IgnoreUnknown" || arg[0] == "IP" && (len(s.Members) > 0 || wish.IPs != nil) || arg[0] == "MAC" && (len(s.Members) > 0 || wish.MAC != "")
@@ -111,7 +111,7 @@ func (s *Sandbox) argsFor(wish Wish) [][2]string {
 	return args
 }
 
-func (s *Sandbox) capabilitiesFor(wish Wish, member ledger.Member) map[string]json.RawMessage {
+func (s *Sandbox) capabilitiesFor(wish Selection, member ledger.Member) map[string]json.RawMessage {
 	values := s.RuntimeConfig.Clone()
 	if len(s.Members) > 0 {
 		values.Delete("portMappings", "ips", "mac", "ipRanges", "deviceID", "infinibandGUID")
@@ -128,7 +128,7 @@ func (s *Sandbox) capabilitiesFor(wish Wish, member ledger.Member) map[string]js
 }
 
 // amended returns the list with what goes into each plugin's own object.
-func amended(list *chain.List, wish Wish, device string) *chain.List {
+func amended(list *chain.List, wish Selection, device string) *chain.List {
 	if len(wish.CNIArgs) == 0 && device == "" {
 		return list
 	}

@@ -28,10 +28,10 @@ var (
 
 func TestBothFormsOfAnAnnotationAgree(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		var want []Wish
+		var want []Selection
 		var short, long []string
 		for range rapid.IntRange(1, 5).Draw(t, "count") {
-			wish, pad := Wish{Name: label.Draw(t, "name"), Namespace: "own", Interface: ifName.Draw(t, "interface")}, space.Draw(t, "space")
+			wish, pad := Selection{Name: label.Draw(t, "name"), Namespace: "own", Interface: ifName.Draw(t, "interface")}, space.Draw(t, "space")
 			text, namespace := wish.Name, ""
 			if rapid.Bool().Draw(t, "qualified") {
 				namespace = label.Draw(t, "namespace")
@@ -84,7 +84,7 @@ func TestInterfaceNames(t *testing.T) {
 		sandbox := Sandbox{IfName: "eth0", Reserved: named}
 		var got []string
 		for i, name := range asked {
-			if err := sandbox.Add(Network{Name: "net", List: list, Wish: &Wish{Name: "net", Interface: name}}); err != nil && clash {
+			if err := sandbox.Add(Network{Name: "net", List: list, Selection: &Selection{Name: "net", Interface: name}}); err != nil && clash {
 				return
 			} else if err != nil {
 				t.Fatal(err)
@@ -123,7 +123,7 @@ func drawMembers(t *rapid.T) (members []ledger.Member, asked map[kernel.Family][
 		}
 		member := ledger.Member{Key: ledger.Key{IfName: name}, Name: "ns/" + name, Result: result}
 		if way != "" {
-			member.Wish = cni.JSON(Wish{Name: name, DefaultRoute: &named})
+			member.Selection = cni.JSON(Selection{Name: name, DefaultRoute: &named})
 		}
 		members = append(members, member)
 	}

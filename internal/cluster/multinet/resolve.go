@@ -25,8 +25,8 @@ type Network struct {
 	List *chain.List
 	// Resource is the kind of device that it takes one of, if any.
 	Resource string
-	// Wish is nil for one that the configuration gives.
-	Wish *Wish
+	// Selection is nil for one that the configuration gives.
+	Selection *Selection
 }
 
 // Resolver finds networks by their names.
@@ -135,8 +135,8 @@ func (r Resolver) defined(name agentapi.Name) (network Network, _ error) {
 	return network, nil
 }
 
-// Wished returns the networks that a pod's annotation asks for.
-func (r Resolver) Wished(pod agentapi.Pod) ([]Wish, error) {
+// Selections returns the networks that a pod's annotation asks for.
+func (r Resolver) Selections(pod agentapi.Pod) ([]Selection, error) {
 	wishes, err := ParseWishes(NetworksAnnotation, pod.Annotations[NetworksAnnotation], pod.Namespace)
 	for _, wish := range wishes {
 		err = cmp.Or(err, r.permit(NetworksAnnotation, wish, pod.Namespace))
@@ -144,8 +144,8 @@ func (r Resolver) Wished(pod agentapi.Pod) ([]Wish, error) {
 	return wishes, err
 }
 
-// WishedDefault returns the network that a pod wants in place of the default one, if any.
-func (r Resolver) WishedDefault(pod agentapi.Pod) (*Wish, error) {
+// DefaultSelection returns the network that a pod wants in place of the default one, if any.
+func (r Resolver) DefaultSelection(pod agentapi.Pod) (*Selection, error) {
 	wishes, err := ParseWishes(DefaultAnnotation, pod.Annotations[DefaultAnnotation], r.namespace())
 	if len(wishes) > 1 {
 		return nil, cni.InvalidConfig.Errorf("annotation %s: it names %d networks; keep one", DefaultAnnotation, len(wishes))
@@ -155,7 +155,7 @@ func (r Resolver) WishedDefault(pod agentapi.Pod) (*Wish, error) {
 	return &wishes[0], r.permit(DefaultAnnotation, wishes[0], pod.Namespace, r.namespace())
 }
 
-func (r Resolver) permit(annotation string, wish Wish, own ...string) error {
+func (r Resolver) permit(annotation string, wish Selection, own ...string) error {
 	global := strings.FieldsFunc(cmp.Or(r.GlobalNamespaces, "default"), func(r rune) bool { return r == ',' || r == ' ' })
 	if allowed := slices.Concat(own, global); r.NamespaceIsolation && !slices.Contains(allowed, wish.Namespace) {
 		return cni.InvalidConfig.Errorf("annotation %s: namespace: namespaceIsolation keeps this pod from %s/%s; it may use the networks of %s",
@@ -165,9 +165,9 @@ func (r Resolver) permit(annotation string, wish Wish, own ...string) error {
 }
 
 // Grant finds the network of a wish.
-func (r Resolver) Grant(wish Wish) (Network, error) {
+func (r Resolver) Grant(wish Selection) (Network, error) {
 	network, err := r.defined(agentapi.Name{Namespace: wish.Namespace, Name: wish.Name})
-	network.Wish = &wish
+	network.Selection = &wish
 	return network, err
 }
 

@@ -24,8 +24,8 @@ const (
 // maxWishes is far above real use.
 const maxWishes = 256
 
-// Wish is one entry of an annotation.
-type Wish struct {
+// Selection is one entry of an annotation.
+type Selection struct {
 	Name           string          `json:"name"`
 	Namespace      string          `json:"namespace,omitempty"`
 	Interface      string          `json:"interface,omitempty"`
@@ -56,7 +56,7 @@ type bandwidth struct {
 }
 
 // ParseWishes reads an annotation in either form. An entry with no namespace gets the one given.
-func ParseWishes(annotation, text, namespace string) (wishes []Wish, err error) {
+func ParseWishes(annotation, text, namespace string) (wishes []Selection, err error) {
 	if text = strings.TrimSpace(strings.TrimPrefix(text, "\ufeff")); strings.ContainsAny(text, `[{"`) {
 		wishes, err = decodeWishes(text)
 	} else if text != "" {
@@ -78,12 +78,12 @@ func ParseWishes(annotation, text, namespace string) (wishes []Wish, err error) 
 	return wishes, nil
 }
 
-func decodeWishes(text string) (wishes []Wish, _ error) {
+func decodeWishes(text string) (wishes []Selection, _ error) {
 	var entries []json.RawMessage
 	if err := json.Unmarshal([]byte(text), &entries); err != nil {
 		return nil, fmt.Errorf(`it is neither names with commas nor a JSON list such as [{"name": "NAME"}]: %w`, err)
 	}
-	wishes = make([]Wish, len(entries))
+	wishes = make([]Selection, len(entries))
 	for i, entry := range entries[:min(len(entries), maxWishes)] {
 		err := json.Unmarshal(entry, &wishes[i])
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
@@ -95,14 +95,14 @@ func decodeWishes(text string) (wishes []Wish, _ error) {
 	return wishes, nil
 }
 
-func splitWishes(text string) (wishes []Wish) {
+func splitWishes(text string) (wishes []Selection) {
 	for entry := range strings.SplitSeq(text, ",") {
 		name, ifName, _ := strings.Cut(entry, "@")
 		namespace, rest, qualified := strings.Cut(name, "/")
 		if !qualified {
 			namespace, rest = "", name
 		}
-		wishes = append(wishes, Wish{Name: strings.TrimSpace(rest), Namespace: strings.TrimSpace(namespace), Interface: strings.TrimSpace(ifName)})
+		wishes = append(wishes, Selection{Name: strings.TrimSpace(rest), Namespace: strings.TrimSpace(namespace), Interface: strings.TrimSpace(ifName)})
 	}
 	return wishes
 }
@@ -112,7 +112,7 @@ func objectName(text string) bool {
 	return text != "" && len(text) <= 253 && strings.Trim(text, "abcdefghijklmnopqrstuvwxyz0123456789-.") == "" && strings.Trim(text, "-.") == text
 }
 
-func (w Wish) validate() error {
+func (w Selection) validate() error {
 	const nameRule = "is not the name of an object; use lower-case letters, digits, '-' and '.'"
 	mac, _ := net.ParseMAC(w.MAC)
 	guid, _ := net.ParseMAC(w.InfinibandGUID)
@@ -145,7 +145,7 @@ func (w Wish) validate() error {
 }
 
 // gateways returns those that default-route names. An empty string names none, and 0.0.0.0 or :: stands for the link itself.
-func (w Wish) gateways() (all []netip.Addr, _ error) {
+func (w Selection) gateways() (all []netip.Addr, _ error) {
 	for _, text := range *cmp.Or(w.DefaultRoute, new([]string)) {
 		gateway, err := netip.ParseAddr(text)
 		if text == "" {

@@ -53,7 +53,7 @@ const absencesMemo = "pool-absences"
 
 func (a *absences) load(from *ledger.Ledger) {
 	var stored map[string]absence
-	from.Recall(absencesMemo, &stored)
+	from.LoadCache(absencesMemo, &stored)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	maps.Copy(a.byKey, stored)
@@ -63,7 +63,7 @@ func (a *absences) store(into *ledger.Ledger) {
 	a.prune()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	into.Remember(absencesMemo, a.byKey)
+	into.StoreCache(absencesMemo, a.byKey)
 }
 
 func (a *absences) prune() {

@@ -60,7 +60,7 @@ const claimsMemo = "pool-claims"
 
 func (c *claims) load(from *ledger.Ledger) {
 	var stored map[string]claim
-	from.Recall(claimsMemo, &stored)
+	from.LoadCache(claimsMemo, &stored)
 	for node, seen := range stored {
 		c.note(node, seen)
 	}
@@ -71,8 +71,8 @@ func (c *claims) store(into *ledger.Ledger) {
 	all, unsaved := maps.Clone(c.byNode), c.unsaved
 	c.unsaved = false
 	c.mu.Unlock()
-	if unsaved || len(all) > 0 && !into.HasMemo(claimsMemo) {
-		into.Remember(claimsMemo, all)
+	if unsaved || len(all) > 0 && !into.HasCache(claimsMemo) {
+		into.StoreCache(claimsMemo, all)
 	}
 }
 

@@ -54,7 +54,7 @@ func New(pods *kube.Pods, namespace string, host *ledger.Ledger, period time.Dur
 // drawing is one request in hand.
 type drawing struct {
 	*Pools
-	agentapi.DrawRequest
+	agentapi.AllocateRequest
 	holder
 	allocation allocation
 	// reserved is read once an overlapping pool has been in the way.
@@ -63,15 +63,15 @@ type drawing struct {
 	listedFor string
 }
 
-// Draw returns an address from each span. Asking again gives the same.
-func (p *Pools) Draw(ctx context.Context, request agentapi.DrawRequest, node string) (drawn agentapi.Drawn, _ error) {
+// Allocate returns an address from each span. Asking again gives the same.
+func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, node string) (drawn agentapi.Allocation, _ error) {
 	leave, err := p.enter(ctx, request.Key.ContainerID)
 	if err != nil {
 		return drawn, err
 	}
 	defer leave()
 	p.recall()
-	d := &drawing{Pools: p, DrawRequest: request, holder: holder{node: node}, allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
+	d := &drawing{Pools: p, AllocateRequest: request, holder: holder{node: node}, allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
 	if request.Pod.Namespace != "" {
 		pod, err := p.pods.Get(ctx, request.Pod)
 		if err != nil {

@@ -164,7 +164,7 @@ func (h *holdings) load(ctx context.Context) error {
 		return nil
 	}
 	var remembered []holding
-	h.ledger.Recall(holdingsMemo, &remembered)
+	h.ledger.LoadCache(holdingsMemo, &remembered)
 	for _, one := range remembered {
 		h.adopt(one)
 	}
@@ -332,7 +332,7 @@ func (h *holdings) publish(ctx context.Context) error {
 	h.written = slices.MaxFunc([]time.Time{time.Now().UTC(), h.written.Add(1), h.outdated.Add(1), h.claims.of(h.Name).Time.Add(1)}, time.Time.Compare)
 	own := claimOf(all, h.written)
 	h.mu.Unlock()
-	h.ledger.Remember(holdingsMemo, all)
+	h.ledger.StoreCache(holdingsMemo, all)
 	h.claims.note(h.Name, own)
 	if err := h.claims.client.AnnotateNode(ctx, h.Name, claimAnnotation, string(cni.JSON(own))); err != nil {
 		return fmt.Errorf("list the pods' addresses in the annotation %s of node %s: %w", claimAnnotation, h.Name, err)
@@ -348,8 +348,8 @@ func (h *holdings) keepMemo() {
 	select {
 	case h.turn <- struct{}{}:
 		defer func() { <-h.turn }()
-		if all := h.list(); len(all) > 0 && !h.ledger.HasMemo(holdingsMemo) {
-			h.ledger.Remember(holdingsMemo, all)
+		if all := h.list(); len(all) > 0 && !h.ledger.HasCache(holdingsMemo) {
+			h.ledger.StoreCache(holdingsMemo, all)
 		}
 	default:
 	}

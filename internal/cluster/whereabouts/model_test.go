@@ -234,7 +234,7 @@ func (w *world) newSandbox(h *host) *sandbox {
 
 // add holds the third rule: no living sandbox's address is given again by an agent that has ever been shown it.
 func (w *world) add(s *sandbox) {
-	drawn, err := s.host.pools.Draw(w.Context(), agentapi.DrawRequest{Key: s.Key, Pod: s.Pod, Spans: []agentapi.Span{modelSpan}, Exclusive: true}, s.host.name)
+	drawn, err := s.host.pools.Allocate(w.Context(), agentapi.AllocateRequest{Key: s.Key, Pod: s.Pod, Spans: []agentapi.Span{modelSpan}, Exclusive: true}, s.host.name)
 	if w.note("  %s gets %v, %v", s.ContainerID, drawn.Addresses, err); err != nil {
 		w.del(s)
 		return

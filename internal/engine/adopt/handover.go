@@ -54,9 +54,9 @@ func GiveWay(view firewall.View) (err error) {
 	return err
 }
 
-// Bequeath gives the bridge plugin's attachments the reference plugin's own
+// HandOver gives the bridge plugin's attachments the reference plugin's own
 // masquerade rules. Its DEL fails where it does not find their chain.
-func Bequeath(records []*ledger.Record) (err error) {
+func HandOver(records []*ledger.Record) (err error) {
 	for _, family := range kernel.Families {
 		// With no iptables, the reference plugin looks for no chain.
 		if tool, toolErr := iptables.PlainTool(family); toolErr == nil {

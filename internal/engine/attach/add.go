@@ -25,8 +25,8 @@ type Target struct {
 	ledger.Key
 	Pod   ledger.Pod
 	Netns string
-	// Head is set for a member of a family.
-	Head *ledger.Key
+	// Parent is set for a member of a family.
+	Parent *ledger.Key
 	// AllowHost lets Netns be the caller's own namespace.
 	AllowHost bool
 }
@@ -141,7 +141,7 @@ func (e *Engine) open(target Target, role Role) (*kernel.Namespace, error) {
 	if sandbox.Matches(e.Host) && !target.AllowHost {
 		return ns, cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant", target.Netns)
 	}
-	sandbox.ID, err = ns.EnsureID(e.Ledger.DrawID)
+	sandbox.ID, err = ns.EnsureID(e.Ledger.AllocateNamespaceID)
 	e.Arriving = &sandbox
 	return ns, err
 }
@@ -177,7 +177,7 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 		if !epoch.Host.Matches(a.Host) {
 			epoch.Host, epoch.Initial = a.Host, kernel.InInitialNamespace()
 		}
-		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Head: target.Head, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: a.Arriving}
+		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Parent: target.Parent, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: a.Arriving}
 		return nil
 	}
 
@@ -189,8 +189,8 @@ func (a *Attachment) makeWay(target Target, role Role) (err error) {
 		// Its caller would fail on the interface, and then free the addresses that this has.
 		return fmt.Errorf("%s has %v already, and duplicate allocation is not allowed; DEL it first", target.Key, leases.Addresses)
 	}
-	if target.Head != nil && *target.Head != target.Key {
-		a.record.Head = target.Head
+	if target.Parent != nil && *target.Parent != target.Key {
+		a.record.Parent = target.Parent
 	}
 	again := a.record.Veth() != nil || slices.ContainsFunc(a.record.Steps, func(step ledger.Step) bool { return step.Plugin == a.plugin })
 	return a.remove(func(step ledger.Step) bool {

@@ -106,7 +106,7 @@ func (e *Engine) repairNode(record *ledger.Record) (err error) {
 		return nil
 	}
 	if node, _ := e.Ledger.Node(); node != nil {
-		err = e.Firewall.Heal()
+		err = e.Firewall.Repair()
 	}
 	return errors.Join(err, e.CheckPolicy(record.Veth()))
 }

@@ -37,17 +37,17 @@ func deferred(err error) bool {
 	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound) || errors.Is(err, unix.EROFS)
 }
 
-// Draw takes addresses from the cluster's pools, and reaps the dead if they are in the way.
-func (a *Attachment) Draw(part ledger.Pooled, request agentapi.DrawRequest) ([]netip.Prefix, error) {
+// AllocateFromPools takes addresses from the cluster's pools, and reaps the dead if they are in the way.
+func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.AllocateRequest) ([]netip.Prefix, error) {
 	if err := a.note(func(parts *ledger.Parts) { parts.Pooled = &part }); err != nil {
 		return nil, err
 	}
 	request.Key, request.Pod = a.record.Key, a.record.Pod
 	refused := a.sourceConflict()
-	var drawn agentapi.Drawn
+	var drawn agentapi.Allocation
 	var err error
 	a.outside(func() {
-		drawn, err = agentapi.Query[agentapi.Drawn](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Draw, request, drawPatience)
+		drawn, err = agentapi.Query[agentapi.Allocation](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Allocate, request, drawPatience)
 	})
 	switch {
 	case err == nil:

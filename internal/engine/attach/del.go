@@ -80,7 +80,7 @@ func (e *Engine) del(key ledger.Key, role Role, hints Hints, head *held) (before
 	case err != nil:
 	case h.record == nil:
 		err = e.Ledger.Delete(tag) // A killed ADD may have left a draft.
-	case head != nil && (h.record.Head == nil || *h.record.Head != head.record.Key):
+	case head != nil && (h.record.Parent == nil || *h.record.Parent != head.record.Key):
 		return nil, nil, nil
 	default:
 		before = new(*h.record)

@@ -10,16 +10,16 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Borrowers lists the attachments that have one of the host's devices.
-func (e *Engine) Borrowers() []*ledger.Record {
+// DeviceOwners lists the attachments that have one of the host's devices.
+func (e *Engine) DeviceOwners() []*ledger.Record {
 	records, _ := e.Ledger.Records()
 	return slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Device() == nil })
 }
 
-// RecallDevices reaps the dead borrowers, whose devices the kernel has brought back under other names.
-func (a *Attachment) RecallDevices() {
+// ReapDeviceOwners reaps the dead borrowers, whose devices the kernel has brought back under other names.
+func (a *Attachment) ReapDeviceOwners() {
 	var tags []ledger.Tag
-	for _, record := range a.Borrowers() {
+	for _, record := range a.DeviceOwners() {
 		if record.Tag() != a.Tag() {
 			tags = append(tags, record.Tag())
 		}
@@ -33,7 +33,7 @@ func (h *held) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	if h.Epoch.RebootedSince(h.record.Epoch) {
 		return nil
 	} else if ns != nil {
-		if err := link.Recall(device, ns, sub.Mark.Name); err != nil {
+		if err := link.MoveToHost(device, ns, sub.Mark.Name); err != nil {
 			return err
 		}
 	}
@@ -58,10 +58,10 @@ func (h *held) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 
 // returnForeignDevice is for a device that the reference plugin lent, or whose record is lost. Only its name is known.
 func (e *Engine) returnForeignDevice(key ledger.Key, ns *kernel.Namespace, configured ledger.Device, mac string, leased []netip.Addr) error {
-	device, err := link.LentDevice(ns, key.IfName, configured, mac, leased)
-	if device == nil || slices.ContainsFunc(e.Borrowers(), func(r *ledger.Record) bool { return r.Device().Name == device.Name && e.Death(r, "") == "" }) {
+	device, err := link.MovedDevice(ns, key.IfName, configured, mac, leased)
+	if device == nil || slices.ContainsFunc(e.DeviceOwners(), func(r *ledger.Record) bool { return r.Device().Name == device.Name && e.Death(r, "") == "" }) {
 		return err
-	} else if err := link.Recall(*device, ns, link.NewSublink(key.Tag()).Name); err != nil {
+	} else if err := link.MoveToHost(*device, ns, link.NewSublink(key.Tag()).Name); err != nil {
 		return err
 	}
 	if _, err := link.RestoreDevice(*device); err != nil {

@@ -122,7 +122,7 @@ func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func(
 	case err != nil, record.DHCP() != nil:
 		return err
 	case record == nil:
-		if found.ID, err = ns.EnsureID(r.Ledger.DrawID); err != nil {
+		if found.ID, err = ns.EnsureID(r.Ledger.AllocateNamespaceID); err != nil {
 			return err
 		}
 		epoch := r.Epoch

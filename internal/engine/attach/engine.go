@@ -56,9 +56,9 @@ func New(book *ledger.Ledger, plugin string) (*Engine, error) {
 
 func (e *Engine) stores() ipam.Stores { return ipam.Stores{Ledger: e.Ledger} }
 
-func (e *Engine) freshCensus() (*link.Census, error) {
+func (e *Engine) freshCensus() (*link.AddressScan, error) {
 	e.Refresh()
-	return e.Census()
+	return e.Addresses()
 }
 
 // Namespace opens a record's namespace for a caller that changes nothing there. It returns nil if the path leads elsewhere.

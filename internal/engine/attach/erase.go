@@ -74,7 +74,7 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 		}
 	}
 	if len(masqueraded) > 0 {
-		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error { return adopt.Bequeath(masqueraded) }})
+		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error { return adopt.HandOver(masqueraded) }})
 	}
 	links, linksErr := e.Ledger.Localnets()
 	if len(links) > 0 {
@@ -204,8 +204,8 @@ func (e *Engine) planRules() ([]Action, error) {
 func planLinks(planned map[string]bool) (plan []Action, err error) {
 	links, err := link.ListOwned()
 	for _, owned := range links {
-		if len(owned.Lodgers) > 0 {
-			plan = append(plan, Action{Text: fmt.Sprintf("keep %s %s, which %s still use", owned.Kind, owned.Name, strings.Join(owned.Lodgers, ", "))})
+		if len(owned.ForeignPorts) > 0 {
+			plan = append(plan, Action{Text: fmt.Sprintf("keep %s %s, which %s still use", owned.Kind, owned.Name, strings.Join(owned.ForeignPorts, ", "))})
 		} else if !planned[owned.Name] {
 			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error { return link.Delete(owned.HostLink) }})
 		}

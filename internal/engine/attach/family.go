@@ -15,13 +15,13 @@ import (
 // A family's members are attachments like any other, and each is added by calls
 // of its own. The head's record lists them first, so that its removal reaches them all.
 
-// Head records the members, and makes nothing.
-func (a *Attachment) Head(family ledger.Family) error {
-	return a.note(func(parts *ledger.Parts) { parts.Family = &family })
+// RecordGroup records the members, and makes nothing.
+func (a *Attachment) RecordGroup(family ledger.Group) error {
+	return a.note(func(parts *ledger.Parts) { parts.Group = &family })
 }
 
 // Amend changes a family's record. It fails if that has gone meanwhile.
-func (e *Engine) Amend(head ledger.Key, change func(*ledger.Family)) error {
+func (e *Engine) Amend(head ledger.Key, change func(*ledger.Group)) error {
 	lock, err := e.Ledger.Lock(head.Tag(), ledger.Wait)
 	if err != nil {
 		return err
@@ -30,10 +30,10 @@ func (e *Engine) Amend(head ledger.Key, change func(*ledger.Family)) error {
 	record, err := e.Ledger.Load(head.Tag())
 	if err != nil {
 		return err
-	} else if record == nil || record.Family() == nil {
+	} else if record == nil || record.Group() == nil {
 		return fmt.Errorf("%s has been deleted meanwhile", head)
 	}
-	change(record.Family())
+	change(record.Group())
 	return e.Ledger.Save(record)
 }
 
@@ -42,13 +42,13 @@ func (e *Engine) Dismiss(head ledger.Key, member ledger.Member) error {
 	if err := e.unrecordedHead(head).removeMember(member); err != nil {
 		return err
 	}
-	return e.Amend(head, func(family *ledger.Family) {
+	return e.Amend(head, func(family *ledger.Group) {
 		family.Members = slices.DeleteFunc(family.Members, func(other ledger.Member) bool { return other.Key == member.Key })
 	})
 }
 
 // removeFamily goes from the last member to the first, and on past errors.
-func (h *held) removeFamily(family ledger.Family) (err error) {
+func (h *held) removeFamily(family ledger.Group) (err error) {
 	for _, member := range slices.Backward(family.Members) {
 		err = errors.Join(err, h.removeMember(member))
 	}
@@ -58,7 +58,7 @@ func (h *held) removeFamily(family ledger.Family) (err error) {
 // removeStrays removes the members of a head whose record is lost, or was deleted while they were being added.
 func (e *Engine) removeStrays(head ledger.Key) (err error) {
 	records, _ := e.Ledger.Records()
-	strays := slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Head == nil || *record.Head != head })
+	strays := slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Parent == nil || *record.Parent != head })
 	slices.SortFunc(strays, func(a, b *ledger.Record) int {
 		return cmp.Or(cmp.Compare(b.Began, a.Began), b.Created.Compare(a.Created))
 	})
@@ -104,24 +104,24 @@ func (e *Engine) AtItsPath(record *ledger.Record) bool {
 }
 
 // listedAs returns the name under which a runtime knows an attachment.
-func listedAs(record *ledger.Record) ledger.Key { return *cmp.Or(record.Head, &record.Key) }
+func listedAs(record *ledger.Record) ledger.Key { return *cmp.Or(record.Parent, &record.Key) }
 
 // followsHead reports whether a record is that of a member whose head still answers for it.
 func (e *Engine) followsHead(record *ledger.Record) bool {
-	if record.Head == nil || *record.Head == record.Key {
+	if record.Parent == nil || *record.Parent == record.Key {
 		return false
 	}
-	head, err := e.Ledger.Load(record.Head.Tag())
+	head, err := e.Ledger.Load(record.Parent.Tag())
 	return head != nil || err != nil && !isDamaged(err)
 }
 
 // answered returns the addresses in a member's result, which is all that is known of a third party's.
 func (e *Engine) answered(record *ledger.Record) []netip.Prefix {
-	if record.Head == nil {
+	if record.Parent == nil {
 		return nil
 	}
-	if head, _ := e.Ledger.Load(record.Head.Tag()); head != nil && head.Family() != nil {
-		for _, member := range head.Family().Members {
+	if head, _ := e.Ledger.Load(record.Parent.Tag()); head != nil && head.Group() != nil {
+		for _, member := range head.Group().Members {
 			if member.Key == record.Key && member.Result != nil {
 				return member.Result.Addresses(member.IfName)
 			}

@@ -44,7 +44,7 @@ func (k *KeepList) omitsLease(lease ipam.Lease) string {
 }
 
 func (k *KeepList) spares(lease ipam.Lease) bool {
-	return k != nil && lease.Owner().ContainerID != "" && (k.lists(lease.Owner()) || slices.ContainsFunc(k.Owners, lease.TornFrom))
+	return k != nil && lease.Owner().ContainerID != "" && (k.lists(lease.Owner()) || slices.ContainsFunc(k.Owners, lease.TruncatedFrom))
 }
 
 func (k *KeepList) lists(owner ipam.Owner) bool {

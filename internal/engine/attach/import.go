@@ -30,7 +30,7 @@ type importing struct {
 
 func (t importing) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
 	return slices.DeleteFunc(slices.Clone(snapshot.Attachments), func(a *reclaim.Attachment) bool {
-		return a.State != reclaim.Dead || !a.Unrecorded() || a.Holding == nil && (t.reaps == nil || !t.reaps(a))
+		return a.State != reclaim.Dead || !a.Unrecorded() || a.Tagged == nil && (t.reaps == nil || !t.reaps(a))
 	})
 }
 
@@ -114,7 +114,7 @@ func (e *Engine) hasWork(terms importing) bool {
 	if err != nil || len(terms.dead(snapshot)) > 0 || slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.Misleased(record).Addresses) > 0 }) {
 		return true
 	}
-	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Holding != nil }))
+	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Tagged != nil }))
 }
 
 // lacksRecords reports whether some record is to be put back from its copy.
@@ -143,7 +143,7 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 				continue
 			}
 		}
-		if a.Holding != nil {
+		if a.Tagged != nil {
 			e.Report(ledger.Reaped, about, fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason))
 		}
 		for _, leftover := range a.Leftovers {

@@ -108,7 +108,7 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 	if parts.Pooled != nil {
 		add("lease", "cluster", "%v in the pools of %v", parts.Pooled.Addresses, parts.Pooled.Subnets)
 	}
-	for _, member := range cmp.Or(parts.Family, new(ledger.Family)).Members {
+	for _, member := range cmp.Or(parts.Group, new(ledger.Group)).Members {
 		add("network", "", "%s on %s", cmp.Or(member.Name, member.Network), member.IfName)
 	}
 	if sub := parts.Sublink; sub != nil {

@@ -156,13 +156,13 @@ func (e *Engine) unrecordedItems(a *reclaim.Attachment, pod ledger.Pod) (items [
 		})
 		return &items[len(items)-1]
 	}
-	if a.Holding != nil || a.Err != nil {
+	if a.Tagged != nil || a.Err != nil {
 		name := string(a.Tag)
 		if name == "" {
 			name = a.Links[0].Name
 		}
 		item := add(AttachmentItem, name, a.Addresses())
-		if item.ID = name; a.Holding != nil && a.State != reclaim.Dead {
+		if item.ID = name; a.Tagged != nil && a.State != reclaim.Dead {
 			item.Evidence = fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason)
 		}
 		if a.State != reclaim.Dead && a.Tag != "" && e.Ledger.Outdated(a.Tag) {

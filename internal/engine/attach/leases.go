@@ -110,7 +110,7 @@ func (h *held) releaseLeases(parts ledger.Parts) error {
 		} else if parts.Veth == nil && parts.Sublink == nil {
 			return false // Another plugin's link may have the address for a moment yet.
 		}
-		census, err := h.Census()
+		census, err := h.Addresses()
 		return err != nil || len(census.Places(addr)) > 0
 	})
 }

@@ -37,7 +37,7 @@ func (e *Engine) List() ([]Summary, error) {
 	}
 	list := []Summary{}
 	for _, entry := range entries {
-		if entry.Record != nil && !slices.ContainsFunc(entry.Record.Steps, func(step ledger.Step) bool { return !step.Loopback && (step.Family == nil || !step.Done) }) {
+		if entry.Record != nil && !slices.ContainsFunc(entry.Record.Steps, func(step ledger.Step) bool { return !step.Loopback && (step.Group == nil || !step.Done) }) {
 			continue
 		}
 		summary, err := e.summarize(entry.Tag, entry.Record)

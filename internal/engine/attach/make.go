@@ -28,7 +28,7 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	}
 	// What it refuses to add it may refuse to delete for ever, so it is asked once. That is not
 	// enough for a pod's network that fails in another way, and so may have got further.
-	if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Head != nil && !delegate.SameRefusal(err, delErr) {
+	if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Parent != nil && !delegate.SameRefusal(err, delErr) {
 		return nil, err
 	}
 	a.step().Delegate = nil
@@ -144,9 +144,9 @@ func makeLinks(parts ledger.Parts, port, bridge netlink.Link, ns *kernel.Namespa
 	return err
 }
 
-// Heal restores everybody's rules after a flush, as making a firewall part does too.
-func (a *Attachment) Heal() {
-	if err := a.Firewall.HealQuickly(); err != nil {
+// RepairFirewall restores everybody's rules after a flush, as making a firewall part does too.
+func (a *Attachment) RepairFirewall() {
+	if err := a.Firewall.RepairQuickly(); err != nil {
 		a.Warn("could not restore the rules of other attachments: %v", err)
 	}
 }

@@ -18,16 +18,16 @@ import (
 
 // driftSurvey is one look at the host, against which any number of records can be checked. Each part is taken at its first use.
 type driftSurvey struct {
-	links  link.Survey
-	qdiscs shape.Survey
-	guards func() (nft.Guards, error)
+	links  link.Snapshot
+	qdiscs shape.Snapshot
+	guards func() (nft.SpoofChecks, error)
 }
 
 func newDriftSurvey() *driftSurvey {
-	return &driftSurvey{guards: sync.OnceValues(func() (nft.Guards, error) {
+	return &driftSurvey{guards: sync.OnceValues(func() (nft.SpoofChecks, error) {
 		var conn nft.Conn
 		defer conn.Close()
-		return conn.Guards()
+		return conn.SpoofChecks()
 	})}
 }
 
@@ -118,7 +118,7 @@ func (m *mender) mendLeases(record *ledger.Record, leases *ledger.Leases) error 
 		return m.stores().Rewrite(*leases, owner)
 	default:
 		// With no sign that the container uses them, another plugin's DEL may have freed them.
-		return m.stores().RewriteTorn(*leases, owner)
+		return m.stores().RewriteCorrupt(*leases, owner)
 	}
 }
 
@@ -147,7 +147,7 @@ func (m *mender) mendGuard(record *ledger.Record, parts ledger.Parts) error {
 	defer lock.Release()
 	port, text := guardOf(record)
 	mac, _ := net.ParseMAC(text)
-	return m.rules.RestoreGuard(seen, port, mac)
+	return m.rules.RestoreSpoofCheck(seen, port, mac)
 }
 
 func (m *mender) mendLink(record *ledger.Record, parts ledger.Parts) (err error) {

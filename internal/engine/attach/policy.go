@@ -31,7 +31,7 @@ func (a *Attachment) admit(parts ledger.Parts) (wait func() error) {
 		return func() error { return nil }
 	}
 	admitted := start(func() error {
-		if err := (agentapi.Cluster{RunDir: a.Ledger.RunDir}).Tell(agentapi.Admit, a.Tag(), agentapi.Patience); err != nil {
+		if err := (agentapi.Cluster{RunDir: a.Ledger.RunDir}).Tell(agentapi.Admit, a.Tag(), agentapi.Timeout); err != nil {
 			return cni.TryAgainLater.Errorf("the pod cannot start without its NetworkPolicy: %w", err)
 		}
 		return nil
@@ -46,7 +46,7 @@ func (a *Attachment) admit(parts ledger.Parts) (wait func() error) {
 func (e *Engine) PolicyAvailable() error {
 	if !e.Ledger.Policed() {
 		return nil
-	} else if err := (agentapi.Cluster{RunDir: e.Ledger.RunDir}).Tell(agentapi.Admit, "", agentapi.Patience); err != nil {
+	} else if err := (agentapi.Cluster{RunDir: e.Ledger.RunDir}).Tell(agentapi.Admit, "", agentapi.Timeout); err != nil {
 		return fmt.Errorf("NetworkPolicy cannot be put in force: %w", err)
 	}
 	return nil
@@ -70,11 +70,11 @@ func (e *Engine) CheckPolicy(veth *ledger.Veth) error {
 	if !e.polices(veth) {
 		return nil
 	}
-	return e.HealPolicy()
+	return e.RepairPolicy()
 }
 
-// HealPolicy puts back the last NetworkPolicy after a flush, unless an agent is there to do that.
-func (e *Engine) HealPolicy() error {
+// RepairPolicy puts back the last NetworkPolicy after a flush, unless an agent is there to do that.
+func (e *Engine) RepairPolicy() error {
 	if !e.Ledger.Policed() || e.Ledger.AgentHolds(ledger.ActiveAgent) {
 		return nil
 	}

@@ -112,7 +112,7 @@ func (e *Engine) dropDraft(tag ledger.Tag) {
 
 // waitsForOthers reports whether removing a step can take a third party's or the cluster's time.
 func waitsForOthers(step ledger.Step) bool {
-	return step.Delegate != nil || step.Pooled != nil || step.Family != nil
+	return step.Delegate != nil || step.Pooled != nil || step.Group != nil
 }
 
 // sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.

@@ -74,8 +74,8 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 // removeDependents comes first: other networks, and third parties and DHCP, which need the interface.
 func (h *held) removeDependents(steps []ledger.Step) (err error) {
 	for _, step := range steps {
-		if step.Family != nil {
-			err = errors.Join(err, h.removeFamily(*step.Family))
+		if step.Group != nil {
+			err = errors.Join(err, h.removeFamily(*step.Group))
 		}
 		if step.Delegate != nil && step.Delegate.Chained {
 			err = errors.Join(err, h.unlessUninstalled(*step.Delegate, h.delDelegate(*step.Delegate)))
@@ -237,15 +237,15 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 
 // removeImported is remove for what no record names, in the same order: links and rules, and then addresses.
 func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
-	holdings := map[ledger.Tag]*firewall.Holding{}
+	holdings := map[ledger.Tag]*firewall.Tagged{}
 	var leftovers []adopt.Leftover
 	for _, a := range all {
 		leftovers = append(leftovers, a.Leftovers...)
 		for _, tagged := range a.Links {
 			err = errors.Join(err, link.Delete(tagged.HostLink))
 		}
-		if a.Holding != nil && a.Tag != "" {
-			holdings[a.Tag] = a.Holding
+		if a.Tagged != nil && a.Tag != "" {
+			holdings[a.Tag] = a.Tagged
 		}
 	}
 	if len(holdings) > 0 {
@@ -262,14 +262,14 @@ func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
 		for _, lease := range a.Leases {
 			err = errors.Join(err, e.stores().Evict(lease))
 		}
-		if a.Holding != nil && a.Tag != "" {
+		if a.Tagged != nil && a.Tag != "" {
 			err = errors.Join(err, e.Ledger.Delete(a.Tag))
 		}
 	}
 	return err
 }
 
-func hasRules(a *reclaim.Attachment) bool { return a.Holding != nil && len(a.Holding.Ruled) > 0 }
+func hasRules(a *reclaim.Attachment) bool { return a.Tagged != nil && len(a.Tagged.Ruled) > 0 }
 
 // removeByTag removes an attachment whose record is corrupt or lost. Its leases do not bear its tag, and stay.
 func (e *Engine) removeByTag(tag ledger.Tag) error {

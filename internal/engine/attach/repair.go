@@ -16,7 +16,7 @@ import (
 type Repaired struct {
 	ledger.Key
 	Pod       ledger.Pod `json:"pod,omitzero"`
-	Mended    []string   `json:"mended"`
+	Repaired  []string   `json:"mended"`
 	Remaining []string   `json:"remaining"`
 }
 
@@ -45,7 +45,7 @@ func (e *Engine) Repair() ([]Repaired, error) {
 		},
 		parts: allParts, restore: true, wait: true,
 	})
-	if shared.Mended = append([]string{}, e.restored...); len(shared.Mended)+len(shared.Remaining) > 0 {
+	if shared.Repaired = append([]string{}, e.restored...); len(shared.Repaired)+len(shared.Remaining) > 0 {
 		results = append(results, shared)
 	}
 	return results, err
@@ -54,8 +54,8 @@ func (e *Engine) Repair() ([]Repaired, error) {
 // Backlog is what RepairLinks leaves to RepairRest.
 type Backlog struct {
 	records, drifted []*ledger.Record
-	// Mended says that links which rules may rest on were repaired.
-	Mended bool
+	// Repaired says that links which rules may rest on were repaired.
+	Repaired bool
 	// Busy says that calls in flight kept some attachments from being repaired.
 	Busy bool
 }
@@ -69,7 +69,7 @@ func (e *Engine) RepairLinks() (Backlog, error) {
 	results, busy, err := e.repair(records, repairPass{inspect: inspectHostOnly, parts: linkParts})
 	backlog, remains := Backlog{records: records, Busy: busy}, map[ledger.Key]bool{}
 	for _, result := range results {
-		backlog.Mended, remains[result.Key] = backlog.Mended || len(result.Mended) > 0, len(result.Remaining) > 0
+		backlog.Repaired, remains[result.Key] = backlog.Repaired || len(result.Repaired) > 0, len(result.Remaining) > 0
 	}
 	backlog.drifted = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool { return !remains[record.Key] })
 	return backlog, err
@@ -80,7 +80,7 @@ func (e *Engine) RepairLinks() (Backlog, error) {
 func (e *Engine) RepairRest(backlog Backlog, restore bool) (busy bool, err error) {
 	e.repairPorts(backlog.records)
 	results, busy, err := e.repair(backlog.drifted, repairPass{inspect: inspectHostOnly, parts: lockedParts})
-	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Mended) > 0 })) {
+	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Repaired) > 0 })) {
 		err = errors.Join(err, e.Firewall.Restore())
 	}
 	return busy, errors.Join(err, e.Firewall.RepairLocalnet(), e.removeStaleGuards())

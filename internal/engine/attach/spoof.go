@@ -51,7 +51,7 @@ func (e *Engine) setGuard(port, text string) error {
 	defer conn.Close()
 	defer lock.Release()
 	mac, _ := net.ParseMAC(text)
-	return conn.Guard(port, mac, e.portIsGone())
+	return conn.AddSpoofCheck(port, mac, e.portIsGone())
 }
 
 // removeStaleGuards removes those of ports that are gone, as a lost record or a saved ruleset leaves them.

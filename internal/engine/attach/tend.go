@@ -36,8 +36,8 @@ func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
 	return err
 }
 
-// Condemn reaps a container's attachments on its runtime's word.
-func (e *Engine) Condemn(containerID, reason string) (err error) {
+// ReapContainer reaps a container's attachments on its runtime's word.
+func (e *Engine) ReapContainer(containerID, reason string) (err error) {
 	for _, record := range e.Records() {
 		if record.ContainerID == containerID {
 			_, reapErr := e.reap(record, reaper{omitted: func(*ledger.Record) string { return reason }})

@@ -49,7 +49,7 @@ func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
 // hadStep reports whether a record, which may be nil, spoke for the caller.
 func (e *Engine) hadStep(record *ledger.Record, role Role) bool {
 	return record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-		return step.Plugin == e.plugin || role == Link && (step.Family != nil || record.Head != nil)
+		return step.Plugin == e.plugin || role == Link && (step.Group != nil || record.Parent != nil)
 	})
 }
 
@@ -150,7 +150,7 @@ func deleteLostSublink(key ledger.Key, store ledger.Store) error {
 		return nil
 	}
 	leases, err := ipam.List(store.Dir)
-	if !slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TornFrom(ipam.OwnerOf(key)) }) {
+	if !slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TruncatedFrom(ipam.OwnerOf(key)) }) {
 		return err
 	}
 	ids, err := kernel.NamespaceIDs()

@@ -25,7 +25,7 @@ type Attachment struct {
 	Err    error
 
 	// These are what no record names. Holding is set if any of it bears Cleat's tag.
-	Holding   *firewall.Holding
+	Tagged    *firewall.Tagged
 	Links     []link.Tagged
 	Leases    []ipam.Lease
 	Leftovers []adopt.Leftover
@@ -35,7 +35,7 @@ type Attachment struct {
 }
 
 // Unrecorded reports whether it has anything that no record names.
-func (a *Attachment) Unrecorded() bool { return a.Holding != nil || len(a.Leases)+len(a.Leftovers) > 0 }
+func (a *Attachment) Unrecorded() bool { return a.Tagged != nil || len(a.Leases)+len(a.Leftovers) > 0 }
 
 // Addresses returns all that its things name, in order.
 func (a *Attachment) Addresses() (all []netip.Addr) {
@@ -44,8 +44,8 @@ func (a *Attachment) Addresses() (all []netip.Addr) {
 			all = append(all, address.Addr())
 		}
 	}
-	if a.Holding != nil {
-		all = append(all, a.Holding.Addresses()...)
+	if a.Tagged != nil {
+		all = append(all, a.Tagged.Addresses()...)
 	}
 	for _, tagged := range a.Links {
 		all = append(all, tagged.Addresses...)
@@ -78,8 +78,8 @@ type Snapshot struct {
 	// Partial is why some rules or leases could not be read.
 	Partial error
 
-	census   *link.Census
-	holdings map[ledger.Tag]*firewall.Holding
+	census   *link.AddressScan
+	holdings map[ledger.Tag]*firewall.Tagged
 }
 
 // importer groups what is on the host by attachment.
@@ -107,12 +107,12 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	// Another program's ADD that has made one of these, and ends before it is looked for, has left its link for the census.
 	leftovers, findErr := adopt.Find(wall, adopt.Query{Kinds: adopt.Kinds})
 	leases, listErr := m.listLeases()
-	holdings, verified, holdingsErr := wall.Holdings()
+	holdings, verified, holdingsErr := wall.ByTag()
 	m.Verified, m.Verifiable, m.Partial = verified, holdingsErr == nil, errors.Join(findErr, listErr, holdingsErr)
 	if leases = unrecordedLeases(leases, o.Records()); len(leftovers)+len(leases) > 0 {
 		m.adding, m.seesAll = adopt.Adding()
 	}
-	if m.census, err = o.Census(); err != nil {
+	if m.census, err = o.Addresses(); err != nil {
 		return nil, err
 	}
 	for _, entry := range entries {
@@ -174,7 +174,7 @@ func unrecordedLeases(all []ipam.Lease, records []*ledger.Record) []ipam.Lease {
 		}
 	}
 	return slices.DeleteFunc(all, func(lease ipam.Lease) bool {
-		return slices.ContainsFunc(owners[file{lease.Dir, lease.Addr}], lease.TornFrom)
+		return slices.ContainsFunc(owners[file{lease.Dir, lease.Addr}], lease.TruncatedFrom)
 	})
 }
 
@@ -204,7 +204,7 @@ func (m *importer) addEntry(entry ledger.Entry) {
 		a.Key = entry.Record.Key
 		a.State, a.Reason = m.Verdict(entry.Record, "")
 	case errors.Is(entry.Err, ledger.ErrDamaged):
-		a.Holding = new(firewall.Holding)
+		a.Tagged = new(firewall.Tagged)
 	default:
 		a.State, a.Reason = Unknown, entry.Err.Error()
 	}
@@ -233,7 +233,7 @@ func (m *importer) addLease(lease ipam.Lease) {
 }
 
 // addTagged adds the claims, rules and links that bear the tag of no record.
-func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Holding) {
+func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Tagged) {
 	m.holdings = holdings
 	for _, tag := range slices.Sorted(maps.Keys(holdings)) {
 		a := m.byTag[link.TagPrefix(tag)]
@@ -241,7 +241,7 @@ func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Holding) {
 			a = m.add(&Attachment{Tag: tag})
 		}
 		if a.State == "" {
-			a.Holding = holdings[tag]
+			a.Tagged = holdings[tag]
 		}
 	}
 	for _, tagged := range m.census.Tagged {
@@ -251,7 +251,7 @@ func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Holding) {
 			m.byTag[tagged.Prefix] = a
 		}
 		if a.State == "" {
-			a.Holding, a.Links = cmp.Or(a.Holding, new(firewall.Holding)), append(a.Links, tagged)
+			a.Tagged, a.Links = cmp.Or(a.Tagged, new(firewall.Tagged)), append(a.Links, tagged)
 		}
 	}
 }
@@ -284,7 +284,7 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor
 	for _, a := range s.Attachments {
 		if a.Tag != "" && (a.State != Dead || a.Record == nil && reportOnly) {
 			running := a.Record != nil && a.State == Alive && !book.InFlight(a.Tag)
-			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Holding: *cmp.Or(s.holdings[a.Tag], new(firewall.Holding)), Record: a.Record, Running: running})
+			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Tagged: *cmp.Or(s.holdings[a.Tag], new(firewall.Tagged)), Record: a.Record, Running: running})
 		}
 	}
 	return survivors
@@ -338,12 +338,12 @@ func (o *Observer) ImportTag(wall *firewall.Firewall, tag ledger.Tag) (*Attachme
 	}
 	var holdingsErr error
 	if len(a.Links) > 0 || o.Ledger.UsedFirewall() {
-		var holdings map[ledger.Tag]*firewall.Holding
-		holdings, _, holdingsErr = wall.Holdings()
-		a.Holding = holdings[tag]
+		var holdings map[ledger.Tag]*firewall.Tagged
+		holdings, _, holdingsErr = wall.ByTag()
+		a.Tagged = holdings[tag]
 	}
 	if len(a.Links) > 0 {
-		a.Holding = cmp.Or(a.Holding, new(firewall.Holding))
+		a.Tagged = cmp.Or(a.Tagged, new(firewall.Tagged))
 	}
 	return a, errors.Join(err, ifbErr, holdingsErr)
 }

@@ -20,8 +20,8 @@ type Observer struct {
 	ArrivingID string
 
 	// Entries reads the ledger, and Census looks behind the host's links.
-	Entries func() ([]ledger.Entry, error)
-	Census  func() (*link.Census, error)
+	Entries   func() ([]ledger.Entry, error)
+	Addresses func() (*link.AddressScan, error)
 
 	otherHosts map[kernel.Identity]bool
 	pinned     map[string][]ledger.Sandbox
@@ -45,14 +45,14 @@ func NewObserver(book *ledger.Ledger) (*Observer, error) {
 // Refresh begins a new look.
 func (o *Observer) Refresh() {
 	o.Entries, o.pinned = sync.OnceValues(o.Ledger.All), map[string][]ledger.Sandbox{}
-	o.Census = sync.OnceValues(func() (*link.Census, error) {
+	o.Addresses = sync.OnceValues(func() (*link.AddressScan, error) {
 		var veths []ledger.Veth
 		for _, record := range o.Records() {
 			if veth := record.Veth(); veth != nil {
 				veths = append(veths, *veth)
 			}
 		}
-		return link.TakeCensus(veths)
+		return link.ScanAddresses(veths)
 	})
 }
 

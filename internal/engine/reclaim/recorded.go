@@ -54,8 +54,8 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 		o.lookInOtherNamespaces(&e, record)
 	}
 	// Reaping a pod's record takes all its networks along.
-	for _, member := range cmp.Or(record.Family(), new(ledger.Family)).Members {
-		if other, _ := o.Ledger.Load(member.Tag()); !known && other != nil && other.Family() == nil && other.Sandbox != nil && other.Sandbox.Same(*sandbox) {
+	for _, member := range cmp.Or(record.Group(), new(ledger.Group)).Members {
+		if other, _ := o.Ledger.Load(member.Tag()); !known && other != nil && other.Group() == nil && other.Sandbox != nil && other.Sandbox.Same(*sandbox) {
 			e.Link = cmp.Or(e.Link, o.evidenceOf(other, "", true).Link)
 		}
 	}
@@ -118,7 +118,7 @@ func (o *Observer) Misleased(record *ledger.Record) (wrong ledger.Leases) {
 	if leases == nil || !o.Sees(record) || !ipam.NamesAnother(*leases, ipam.OwnerOf(record.Key)) || o.Ledger.InFlight(record.Tag()) {
 		return wrong
 	}
-	census, err := o.Census()
+	census, err := o.Addresses()
 	if sub := record.Sublink(); err != nil || !HasLink(record) && (sub == nil || census.SublinkAt(sub.Mark) == "") {
 		return wrong
 	}
@@ -143,7 +143,7 @@ func (o *Observer) lookInOtherNamespaces(e *Evidence, record *ledger.Record) {
 	if sub == nil && ipam.Lost(leases, ipam.OwnerOf(record.Key)) {
 		return
 	}
-	census, err := o.Census()
+	census, err := o.Addresses()
 	if err != nil {
 		e.Doubt = err.Error()
 		return

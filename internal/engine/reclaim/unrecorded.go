@@ -60,7 +60,7 @@ func (a *Attachment) leases(addr netip.Addr) bool {
 
 // anonymous reports whether nothing but an address says whose it is.
 func (a *Attachment) anonymous() bool {
-	return a.Record == nil && a.Holding == nil && a.IfName == "" &&
+	return a.Record == nil && a.Tagged == nil && a.IfName == "" &&
 		(len(a.Leases) > 0 || len(a.Leftovers) > 0 && a.Leftovers[0].Owner == "")
 }
 
@@ -118,7 +118,7 @@ func (m *importer) judgeAll() {
 
 // setInvisibleLeasesApart lets the rest go where nothing can prove that a lease's holder is dead.
 func (m *importer) setInvisibleLeasesApart(a *Attachment) {
-	if len(a.Leases) > 0 && (a.Holding != nil || len(a.Leftovers) > 0) && !m.networkOf(a, a.Leases[0].Addr).Visible() {
+	if len(a.Leases) > 0 && (a.Tagged != nil || len(a.Leftovers) > 0) && !m.networkOf(a, a.Leases[0].Addr).Visible() {
 		m.Attachments, a.Leases = append(m.Attachments, &Attachment{Key: a.Key, Leases: a.Leases}), nil
 	}
 }
@@ -132,7 +132,7 @@ func (m *importer) networkOf(a *Attachment, addr netip.Addr) ledger.Store {
 	// With no route to it, only masquerade tells a routed network from one that the host cannot see.
 	if a.leases(addr) && (m.Request == nil || !m.Request.Contains(addr)) {
 		seen.Routed = seen.Routed && (slices.ContainsFunc(a.Leftovers, func(l adopt.Leftover) bool { return l.Kind == adopt.Masquerade }) ||
-			a.Holding != nil && slices.Contains(a.Holding.Claims, ledger.Masqueraded.Claim(addr)))
+			a.Tagged != nil && slices.Contains(a.Tagged.Claims, ledger.Masqueraded.Claim(addr)))
 	}
 	return seen
 }
@@ -141,7 +141,7 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 	if !m.onHost {
 		return Evidence{Elsewhere: "this is not the host's network namespace"}
 	}
-	if a.Holding != nil {
+	if a.Tagged != nil {
 		e.LostLink = "it has no readable record and no link"
 	}
 	for _, tagged := range a.Links {
@@ -164,14 +164,14 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 	if a.ContainerID != "" && a.ContainerID != m.ArrivingID && slices.Contains(m.adding, a.ContainerID) {
 		e.Adding = "its ADD is running"
 	}
-	if a.ContainerID == "" && a.Holding == nil && len(a.Addresses()) == 0 && slices.ContainsFunc(m.adding, func(id string) bool { return id != m.ArrivingID }) {
+	if a.ContainerID == "" && a.Tagged == nil && len(a.Addresses()) == 0 && slices.ContainsFunc(m.adding, func(id string) bool { return id != m.ArrivingID }) {
 		e.Adding = "an ADD that may be about to use it is running"
 	}
 	for _, lease := range a.Leases {
 		if m.Omitted != nil {
 			e.Omitted = m.Omitted(lease)
 		}
-		if !m.seesAll && a.Holding == nil && a.IfName != "" && e.Omitted == "" && m.networkOf(a, lease.Addr).Routed && time.Since(lease.Written).Abs() < foreignAddTime {
+		if !m.seesAll && a.Tagged == nil && a.IfName != "" && e.Omitted == "" && m.networkOf(a, lease.Addr).Routed && time.Since(lease.Written).Abs() < foreignAddTime {
 			e.Doubt = "its ADD may still be running"
 		}
 	}
@@ -204,7 +204,7 @@ func (m *importer) lookAtIFB(e *Evidence, name string) {
 func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 	network := m.networkOf(a, addr)
 	// Rules of Cleat's that have no claim and no lease come from a saved ruleset, unless a container is there to show otherwise.
-	stale := a.Holding != nil && a.Err == nil && len(a.Holding.Claims)+len(a.Leases) == 0
+	stale := a.Tagged != nil && a.Err == nil && len(a.Tagged.Claims)+len(a.Leases) == 0
 	found := Address{
 		Addr: addr, Places: m.census.Places(addr), Leased: a.leases(addr),
 		Bridge: network.Bridge, Routed: network.Routed || stale, Hiding: m.census.Hiding(network, stale),
@@ -225,7 +225,7 @@ func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 
 // Gone reports whether a container that is known only by its addresses is provably dead.
 func (o *Observer) Gone(addresses []netip.Addr) bool {
-	census, err := o.Census()
+	census, err := o.Addresses()
 	if err != nil || !o.isHost() {
 		return false
 	}

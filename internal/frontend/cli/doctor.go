@@ -173,9 +173,9 @@ Run it after a firewall reload. It exits with 1 if something could not be restor
 		results, err := engine.Repair()
 		rows, out := [][]string{{"RESULT", "CONTAINER", "POD", "NETWORK", "FAULT"}}, cmd.OutOrStdout()
 		for _, r := range results {
-			for i, fault := range slices.Concat(r.Mended, r.Remaining) {
+			for i, fault := range slices.Concat(r.Repaired, r.Remaining) {
 				result := "mended"
-				if i >= len(r.Mended) {
+				if i >= len(r.Repaired) {
 					result = "remains"
 				}
 				rows = append(rows, []string{result, shortID(r.ContainerID), r.Pod.String(), r.Network, fault})

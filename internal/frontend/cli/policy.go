@@ -58,7 +58,7 @@ it is for a node port or a host port. It exits with 1 if any connection is denie
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		all, err := agentapi.Ask[[]agentapi.Explanation](ledger.FromEnvironment().RunDir, agentapi.Explain, question, agentapi.Patience)
+		all, err := agentapi.Ask[[]agentapi.Explanation](ledger.FromEnvironment().RunDir, agentapi.Explain, question, agentapi.Timeout)
 		if err == nil && *asJSON {
 			err = printJSON(cmd.OutOrStdout(), all)
 		} else {

@@ -102,12 +102,12 @@ func (b *bundle) redactParts(parts ledger.Parts) {
 	if parts.File != nil {
 		parts.File.Content = b.redact(parts.File.Content)
 	}
-	if family := parts.Family; family != nil {
+	if family := parts.Group; family != nil {
 		b.redactParts(ledger.Parts{Delegate: &family.Call})
 		family.Annotation = withheld
 		for i := range family.Members {
 			member := &family.Members[i]
-			member.List, member.Wish, member.Args, member.Capabilities = b.redact(member.List), nil, nil, nil
+			member.List, member.Selection, member.Args, member.Capabilities = b.redact(member.List), nil, nil, nil
 		}
 	}
 }

@@ -20,7 +20,7 @@ const routingTopic = "routing"
 // survey reads what the checks of routing share.
 func (d *doctor) survey() error {
 	var err error
-	if d.bySource, err = uplink.Survey(); err != nil {
+	if d.bySource, err = uplink.Read(); err != nil {
 		return err
 	}
 	host, err := newRouter()

@@ -36,7 +36,7 @@ func Handles(args []string) bool {
 
 // Main answers such a call, and returns the exit code.
 func Main(args []string) int {
-	kernel.UseCouriers = true
+	kernel.AsyncLinkDeletion = true
 	filelock.ShareTimeout()
 	answer, err := serve(args[0], args[1:], os.Stdin)
 	if err != nil {

@@ -107,7 +107,7 @@ func (b *bridge) add(c *call, a *attach.Attachment) (_ cni.Result, err error) {
 	if parts.Veth = veth; parts.Firewall != nil {
 		parts.Firewall.Masquerade = veth.Addresses
 	} else {
-		a.Heal()
+		a.RepairFirewall()
 	}
 	return b.make(c, a, parts, result)
 }

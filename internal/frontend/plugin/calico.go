@@ -138,7 +138,7 @@ func (k *calico) findPod(c *call) (err error) {
 	cluster := k.cluster(c)
 	k.found, k.connected, err = c.lookUpPod(cluster)
 	if k.connected {
-		err = cluster.Tell(agentapi.RuleOutCalico, nil, agentapi.Patience)
+		err = cluster.Tell(agentapi.RuleOutCalico, nil, agentapi.Timeout)
 	}
 	if !strings.EqualFold(k.Policy.Type, "k8s") {
 		k.found.Annotations = nil
@@ -185,7 +185,7 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 	}
 	addresses := texts(veth.Addresses)
 	values := map[string]string{calicoPrefix + "podIP": addresses[0], calicoPrefix + "podIPs": strings.Join(addresses, ","), calicoPrefix + "containerID": c.key.ContainerID}
-	if err := a.Annotate(k.cluster(c).Access, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Patience); err != nil {
+	if err := a.Annotate(k.cluster(c).Access, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Timeout); err != nil {
 		return result, err
 	}
 	return result, a.Retract(ledger.Retraction{

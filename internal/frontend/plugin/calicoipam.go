@@ -205,5 +205,5 @@ func (k *calico) podCIDRs(c *call) ([]netip.Prefix, error) {
 		return node.Subnets, nil
 	}
 	host, _ := os.Hostname()
-	return agentapi.Query[[]netip.Prefix](k.cluster(c), agentapi.GetPodCIDRs, cmp.Or(k.Kubernetes.NodeName, k.Nodename, strings.ToLower(host)), agentapi.Patience)
+	return agentapi.Query[[]netip.Prefix](k.cluster(c), agentapi.GetPodCIDRs, cmp.Or(k.Kubernetes.NodeName, k.Nodename, strings.ToLower(host)), agentapi.Timeout)
 }

@@ -57,7 +57,7 @@ func (c *call) with(config []byte) *call {
 
 func (c *call) target() attach.Target {
 	override := c.getenv("CNI_NETNS_OVERRIDE")
-	return attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, Head: c.head, AllowHost: override == "1" || strings.EqualFold(override, "true")}
+	return attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, Parent: c.head, AllowHost: override == "1" || strings.EqualFold(override, "true")}
 }
 
 // requested is what the runtime asks for one container.

@@ -29,7 +29,7 @@ func (c *call) lookUpPod(cluster agentapi.Cluster) (pod agentapi.Pod, found bool
 	if c.pod().Namespace == "" || c.pod().Name == "" {
 		return pod, false, nil
 	}
-	if pod, err = agentapi.Query[agentapi.Pod](cluster, agentapi.GetPod, c.pod(), agentapi.Patience); err != nil {
+	if pod, err = agentapi.Query[agentapi.Pod](cluster, agentapi.GetPod, c.pod(), agentapi.Timeout); err != nil {
 		return pod, false, fmt.Errorf("look up pod %s: %w", c.pod(), err)
 	}
 	return pod, true, nil
@@ -78,7 +78,7 @@ func askSettings(runDir string, needed bool) (agentapi.MultiNetwork, error) {
 	patience := time.Second
 	if needed {
 		agentapi.AwaitRestart(runDir)
-		patience = agentapi.Patience
+		patience = agentapi.Timeout
 	}
 	return agentapi.Ask[agentapi.MultiNetwork](runDir, agentapi.GetMultiNetwork, nil, patience)
 }

@@ -47,16 +47,16 @@ func (f *family) resolver() multinet.Resolver {
 	resolver := multinet.Resolver{Config: f.config}
 	if f.connected {
 		resolver.Definition = func(name agentapi.Name) (agentapi.Definition, error) {
-			return agentapi.Query[agentapi.Definition](f.cluster, agentapi.GetDefinition, name, agentapi.Patience)
+			return agentapi.Query[agentapi.Definition](f.cluster, agentapi.GetDefinition, name, agentapi.Timeout)
 		}
 	}
 	return resolver
 }
 
-func (f *family) sandbox(members []ledger.Member, wishes []multinet.Wish) *multinet.Sandbox {
+func (f *family) sandbox(members []ledger.Member, wishes []multinet.Selection) *multinet.Sandbox {
 	sandbox := &multinet.Sandbox{ContainerID: f.key.ContainerID, IfName: f.key.IfName, Args: f.argList(), RuntimeConfig: f.runtimeConfig(), Members: members}
 	sandbox.Devices = sync.OnceValues(func() (map[string][]string, error) {
-		return agentapi.Query[map[string][]string](f.cluster, agentapi.GetDevices, f.pod(), agentapi.Patience)
+		return agentapi.Query[map[string][]string](f.cluster, agentapi.GetDevices, f.pod(), agentapi.Timeout)
 	})
 	for _, wish := range wishes {
 		sandbox.Reserved = append(sandbox.Reserved, wish.Interface)
@@ -73,8 +73,8 @@ func (f *family) plan(own *chain.List) (_ []ledger.Member, err error) {
 	} else if networks, err = resolver.Standard(f.pod().Namespace); err != nil {
 		return nil, err
 	}
-	wishes, err := resolver.Wished(f.found)
-	instead, insteadErr := resolver.WishedDefault(f.found)
+	wishes, err := resolver.Selections(f.found)
+	instead, insteadErr := resolver.DefaultSelection(f.found)
 	if err = cmp.Or(err, insteadErr); err == nil && instead != nil {
 		networks[0], err = resolver.Grant(*instead)
 	}
@@ -99,7 +99,7 @@ func (f *family) plan(own *chain.List) (_ []ledger.Member, err error) {
 	return sandbox.Members, err
 }
 
-func (f *family) enlistWishes(sandbox *multinet.Sandbox, wishes []multinet.Wish) error {
+func (f *family) enlistWishes(sandbox *multinet.Sandbox, wishes []multinet.Selection) error {
 	for _, wish := range wishes {
 		network, err := f.resolver().Grant(wish)
 		if err == nil {
@@ -133,8 +133,8 @@ func (f *family) add(own *chain.List) (out []byte, err error) {
 		return nil, err
 	}
 	defer head.Close()
-	recorded := ledger.Family{Call: *f.asThirdParty().Delegate, Annotation: f.found.Annotations[multinet.NetworksAnnotation], Members: members}
-	if err := head.Add(f.target(), attach.Link, func(a *attach.Attachment) error { return a.Head(recorded) }); err != nil {
+	recorded := ledger.Group{Call: *f.asThirdParty().Delegate, Annotation: f.found.Annotations[multinet.NetworksAnnotation], Members: members}
+	if err := head.Add(f.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
 		return nil, err
 	}
 	for i := 0; i < len(members) && err == nil; i++ {
@@ -193,11 +193,11 @@ func (f *family) conclude(members []ledger.Member) ([]cni.Result, error) {
 		var err error
 		if f.connected {
 			status := agentapi.Annotation{Pod: f.found.Pod, Values: map[string]string{multinet.StatusAnnotation: multinet.Status(members, results)}}
-			err = f.cluster.Tell(agentapi.Annotate, status, agentapi.Patience)
+			err = f.cluster.Tell(agentapi.Annotate, status, agentapi.Timeout)
 		}
 		published <- err
 	}()
-	err = f.engine.Amend(f.key, func(family *ledger.Family) { family.Members = members })
+	err = f.engine.Amend(f.key, func(family *ledger.Group) { family.Members = members })
 	return results, cmp.Or(<-published, err)
 }
 

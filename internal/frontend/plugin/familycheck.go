@@ -23,10 +23,10 @@ import (
 // recordedMembers returns the pod's networks, each with its result as it is now. It has none if the attachment heads no family.
 func (f *family) recordedMembers() (members []ledger.Member, _ error) {
 	record, _ := f.engine.Ledger.Load(f.key.Tag())
-	if record == nil || record.Family() == nil || record.Family().Call.Type != f.plugin {
+	if record == nil || record.Group() == nil || record.Group().Call.Type != f.plugin {
 		return nil, nil
 	}
-	recorded := record.Family()
+	recorded := record.Group()
 	exits, err := multinet.Exits(recorded.Members)
 	for i, result := range multinet.Results(recorded.Members, exits) {
 		member := recorded.Members[i]

@@ -51,10 +51,10 @@ func (f *family) listsInUse() map[string]*chain.List {
 	lists := map[string]*chain.List{}
 	entries, _ := f.engine.Ledger.All()
 	for _, entry := range entries {
-		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Family() == nil {
+		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Group() == nil {
 			continue
 		}
-		for _, member := range entry.Record.Family().Members {
+		for _, member := range entry.Record.Group().Members {
 			if list, err := chain.Parse(member.List); err == nil && member.Network != f.key.Network {
 				lists[string(cni.JSON(list))] = list
 			}
@@ -78,7 +78,7 @@ func (f *family) forwardGC(lists map[string]*chain.List, remaining []ledger.Key,
 			return fmt.Errorf("no delegate gets GC while a record cannot be read: %w", entry.Err)
 		}
 		remaining = append(remaining, entry.Record.Key)
-		for _, member := range cmp.Or(entry.Record.Family(), new(ledger.Family)).Members {
+		for _, member := range cmp.Or(entry.Record.Group(), new(ledger.Group)).Members {
 			remaining = append(remaining, member.Key)
 		}
 	}

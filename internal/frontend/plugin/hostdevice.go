@@ -115,7 +115,7 @@ func (d *hostDevice) find(engine *attach.Engine) (device *ledger.Device, _ error
 	if device != nil || err != nil {
 		return device, err
 	}
-	for _, record := range engine.Borrowers() {
+	for _, record := range engine.DeviceOwners() {
 		if lent := record.Device(); lent.Name == name || lent.Settings.MAC == d.HWAddr && d.HWAddr != "" || lent.Bus == filepath.Base(d.dir) {
 			return nil, invalid(d.selector.key, "%s is lent to %s, and can be in one container at a time", lent.Name, record)
 		}
@@ -130,7 +130,7 @@ func (d *hostDevice) add(c *call, a *attach.Attachment) (result cni.Result, err 
 		result.Interfaces = []cni.Interface{{Name: c.key.IfName, Sandbox: c.netns}}
 		return withDNS(result, d.DNS), err
 	}
-	a.RecallDevices()
+	a.ReapDeviceOwners()
 	if d.part.Device, err = d.find(a.Engine); err != nil {
 		return result, err
 	}

@@ -74,7 +74,7 @@ func (f *family) delTorn(head *ledger.Record) error {
 	if f.engine.AtItsPath(head) {
 		netns = head.Sandbox.Path
 	}
-	return f.delUnrecorded(head.Family().Members, netns)
+	return f.delUnrecorded(head.Group().Members, netns)
 }
 
 // delConfigured is delTorn with no head to list the members. It asks no cluster, so it finds only those that the configuration names.

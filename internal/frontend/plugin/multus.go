@@ -111,7 +111,7 @@ func (m *multus) cache() multinet.Cache {
 
 func (m *multus) del(f *family) error {
 	record, _ := f.engine.Ledger.Load(f.key.Tag())
-	if record != nil && record.Family() != nil {
+	if record != nil && record.Group() != nil {
 		f.log.print(logVerbose, "DEL %s", f.subject())
 		return errors.Join(f.delTorn(record), f.engine.Del(f.key, attach.Link, attach.Hints{}))
 	}

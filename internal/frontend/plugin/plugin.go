@@ -104,7 +104,7 @@ func Main(name string) int {
 		fmt.Fprint(os.Stderr, banner(name))
 		return 0
 	}
-	kernel.UseCouriers = true
+	kernel.AsyncLinkDeletion = true
 	filelock.ShareTimeout()
 	var stdin io.Reader = os.Stdin
 	// A person who asks for the version at a terminal has nothing to type.
@@ -166,7 +166,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 	defer engine.Close()
 	// This comes first, since with no agent a pod's ADD may get no further.
 	if c.verb == "ADD" {
-		if err := engine.HealPolicy(); err != nil {
+		if err := engine.RepairPolicy(); err != nil {
 			engine.Report(ledger.Warned, nil, err.Error())
 		}
 	}

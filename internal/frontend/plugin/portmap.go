@@ -139,7 +139,7 @@ func (p *portmap) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	ports := p.plan(c.prev.Addresses(c.key.IfName))
 	p.warnOfUnserved(a, ports)
 	if ports == nil {
-		a.Heal()
+		a.RepairFirewall()
 		return *c.prev, nil
 	}
 	driver, err := p.driver(a, ports)

@@ -19,22 +19,22 @@ const Replug = "CLEAT_REPLUG"
 func (f *family) replug() (err error) {
 	defer func() { f.complain(err) }()
 	record, err := f.engine.Ledger.Load(f.key.Tag())
-	if record == nil || record.Family() == nil {
+	if record == nil || record.Group() == nil {
 		return err
 	} else if err := f.findPod(); err != nil || !f.connected {
 		return err
 	}
-	wishes, err := f.resolver().Wished(f.found)
+	wishes, err := f.resolver().Selections(f.found)
 	if err != nil {
 		return err
 	}
-	exits, _ := multinet.Exits(record.Family().Members)
-	kept, leaving, missing := compare(record.Family().Members, wishes)
+	exits, _ := multinet.Exits(record.Group().Members)
+	kept, leaving, missing := compare(record.Group().Members, wishes)
 	sandbox := f.sandbox(slices.Clone(kept), wishes)
 	if err := f.enlistWishes(sandbox, missing); err != nil {
 		return err
 	}
-	if err := f.engine.Amend(f.key, func(family *ledger.Family) { family.Unsettled = true }); err != nil {
+	if err := f.engine.Amend(f.key, func(family *ledger.Group) { family.Unsettled = true }); err != nil {
 		return err
 	}
 	// The default route moves before its link goes, so that no failure below leaves the pod without one.
@@ -50,18 +50,18 @@ func (f *family) replug() (err error) {
 	if err := errors.Join(err, cmp.Or(routeErr, concludeErr)); err != nil {
 		return err
 	}
-	return f.engine.Amend(f.key, func(family *ledger.Family) {
+	return f.engine.Amend(f.key, func(family *ledger.Group) {
 		family.Annotation, family.Unsettled = f.found.Annotations[multinet.NetworksAnnotation], false
 	})
 }
 
 // compare matches members with wishes by what they ask, since places change. The first member never leaves.
-func compare(members []ledger.Member, wishes []multinet.Wish) (kept, leaving []ledger.Member, missing []multinet.Wish) {
+func compare(members []ledger.Member, wishes []multinet.Selection) (kept, leaving []ledger.Member, missing []multinet.Selection) {
 	missing = slices.Clone(wishes)
 	for i, member := range members {
-		at := slices.IndexFunc(missing, func(wish multinet.Wish) bool { return bytes.Equal(cni.JSON(wish), member.Wish) })
+		at := slices.IndexFunc(missing, func(wish multinet.Selection) bool { return bytes.Equal(cni.JSON(wish), member.Selection) })
 		switch {
-		case i == 0 || member.Wish == nil:
+		case i == 0 || member.Selection == nil:
 			kept = append(kept, member)
 		case at < 0 || member.Result == nil:
 			leaving = append(leaving, member)
@@ -76,7 +76,7 @@ func compare(members []ledger.Member, wishes []multinet.Wish) (kept, leaving []l
 func (f *family) extend(members, more []ledger.Member) ([]ledger.Member, error) {
 	for _, member := range more {
 		grown := append(slices.Clip(members), member)
-		if err := f.engine.Amend(f.key, func(family *ledger.Family) { family.Members = grown }); err != nil {
+		if err := f.engine.Amend(f.key, func(family *ledger.Group) { family.Members = grown }); err != nil {
 			return members, err
 		}
 		var exits []multinet.Exit

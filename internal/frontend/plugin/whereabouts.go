@@ -46,7 +46,7 @@ type whereabouts struct {
 		Reconciler    string `json:"reconciler_cron_expression"`
 	} `json:"ipam"`
 
-	request agentapi.DrawRequest
+	request agentapi.AllocateRequest
 	gateway netip.Addr
 	// result lacks only the addresses that are drawn.
 	result cni.Result
@@ -106,7 +106,7 @@ func (w *whereabouts) prepare(c *call) (err error) {
 	case len(keys.IPRanges) > maxRanges:
 		return invalid("ipam.ipRanges", "a network has at most %d ranges", maxRanges)
 	}
-	w.request = agentapi.DrawRequest{Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: *cmp.Or(keys.Sticky, new(false))}
+	w.request = agentapi.AllocateRequest{Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: *cmp.Or(keys.Sticky, new(false))}
 	if w.gateway, err = parseAddr("ipam.gateway", withoutLeadingZeros(keys.Gateway)); err != nil {
 		return err
 	}
@@ -185,7 +185,7 @@ func (w *whereabouts) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if len(w.request.Spans) == 0 {
 		return result, nil
 	}
-	addresses, err := a.Draw(w.part(c), w.request)
+	addresses, err := a.AllocateFromPools(w.part(c), w.request)
 	if err != nil {
 		log.print(logErrors, "ADD %s: %v", c.key, err)
 		return result, err

@@ -55,7 +55,7 @@ func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 	for _, name := range sets {
 		audit.Others[""] = append(audit.Others[""], Entry{Backend: "ipset", Text: "set " + name, Shared: true})
 	}
-	holdings, zoneErr := s.firewalld.Holdings(s.podNetworks())
+	holdings, zoneErr := s.firewalld.Objects(s.podNetworks())
 	for _, text := range holdings {
 		audit.Others[""] = append(audit.Others[""], Entry{Backend: "firewalld", Text: text, Shared: true})
 	}

@@ -147,12 +147,12 @@ func (f *Firewall) withTool(choice Choice) (Choice, error) {
 func (f *Firewall) probeNFT() error {
 	const memo = "nft-works"
 	var works bool
-	if f.Ledger.Recall(memo, &works) && !kernel.InetNAT.Withheld() {
+	if f.Ledger.LoadCache(memo, &works) && !kernel.InetNAT.Withheld() {
 		return nil
 	}
 	err := f.conn.Probe()
 	if err == nil {
-		f.Ledger.Remember(memo, true)
+		f.Ledger.StoreCache(memo, true)
 	}
 	return err
 }

@@ -43,7 +43,7 @@ func (f *Firewall) FlushFlows() {
 	}
 	input, err := json.Marshal(work)
 	for target := range work.Handovers.leftByTarget() {
-		f.Ledger.RememberText(pendingMemo(target), input)
+		f.Ledger.StoreCacheBytes(pendingMemo(target), input)
 	}
 	if err != nil || !kernel.Detach(CleanerName, input) {
 		f.deleteFlows(work.Handovers)
@@ -76,7 +76,7 @@ func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
 	var all handovers
 	for _, address := range addresses {
 		var pending cleaning
-		f.Ledger.Recall(pendingMemo(address.Addr()), &pending)
+		f.Ledger.LoadCache(pendingMemo(address.Addr()), &pending)
 		all = append(all, pending.Handovers.leftByTarget()[address.Addr()]...)
 	}
 	f.deleteFlows(all)

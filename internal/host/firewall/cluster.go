@@ -85,7 +85,7 @@ func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
 // fillSets gives the sets that the cluster's rules match their ranges. They have those of known, unless that is nil.
 func (s *session) fillSets(node, known *ledger.Node) error {
 	for _, p := range s.places {
-		keeper, keeps := p.Backend.(model.SetKeeper)
+		keeper, keeps := p.Backend.(model.SetBackend)
 		if !keeps {
 			continue
 		}
@@ -113,13 +113,13 @@ func removeIdleSets() error {
 
 // canMatchSets asks the kernel once in an epoch.
 func (s *session) canMatchSets(driver ledger.Driver, family kernel.Family) (can bool) {
-	if memo := fmt.Sprintf("ipset-%s-%s", driver, family); !s.Ledger.Recall(memo, &can) {
+	if memo := fmt.Sprintf("ipset-%s-%s", driver, family); !s.Ledger.LoadCache(memo, &can) {
 		err := iptables.ProbeSets(driver, family)
 		if can = err == nil; !can {
 			s.Owners.Report(ledger.Warned, nil, "each of the pod network's many ranges gets rules of its own, which is slow; "+
 				"install the kernel modules ip_set_hash_net and xt_set: "+err.Error())
 		}
-		s.Ledger.Remember(memo, can)
+		s.Ledger.StoreCache(memo, can)
 	}
 	return can
 }

@@ -164,11 +164,11 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 	})
 }
 
-// Heal restores whatever somebody has flushed or deleted.
-func (f *Firewall) Heal() error { return f.heal(reading) }
+// Repair restores whatever somebody has flushed or deleted.
+func (f *Firewall) Repair() error { return f.heal(reading) }
 
-// HealQuickly is Heal at a flat cost. It can miss a change to single elements of a large table.
-func (f *Firewall) HealQuickly() error { return f.heal(skimming) }
+// RepairQuickly is Heal at a flat cost. It can miss a change to single elements of a large table.
+func (f *Firewall) RepairQuickly() error { return f.heal(skimming) }
 
 func (f *Firewall) heal(how scrutiny) error {
 	if !f.Ledger.UsedFirewall() {

@@ -167,7 +167,7 @@ func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error
 	for target, left := range h.leftByTarget() {
 		var pending cleaning
 		// The address may have come and gone again since.
-		if book.Recall(pendingMemo(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
+		if book.LoadCache(pendingMemo(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
 			_ = book.Forget(pendingMemo(target)) // If it stays, an ADD repeats the work.
 		}
 	}

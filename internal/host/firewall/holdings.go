@@ -12,8 +12,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Holding is what bears one tag, whatever the records say.
-type Holding struct {
+// Tagged is what bears one tag, whatever the records say.
+type Tagged struct {
 	// Claims are in the ledger.
 	Claims []ledger.Claim
 	// Ruled are the claims that its rules in the kernel were made under. They are read only if the ledger's are not verified.
@@ -21,7 +21,7 @@ type Holding struct {
 }
 
 // Addresses returns those of the container that the holding names.
-func (h *Holding) Addresses() (addresses []netip.Addr) {
+func (h *Tagged) Addresses() (addresses []netip.Addr) {
 	for _, claim := range slices.Concat(h.Claims, h.Ruled) {
 		if addr, ok := claim.Address(); ok && !slices.Contains(addresses, addr) {
 			addresses = append(addresses, addr)
@@ -30,17 +30,17 @@ func (h *Holding) Addresses() (addresses []netip.Addr) {
 	return addresses
 }
 
-func holdingOf(all map[ledger.Tag]*Holding, tag ledger.Tag) *Holding {
+func holdingOf(all map[ledger.Tag]*Tagged, tag ledger.Tag) *Tagged {
 	if all[tag] == nil {
-		all[tag] = new(Holding)
+		all[tag] = new(Tagged)
 	}
 	return all[tag]
 }
 
 // claimedBy reads the ledger's claims, and its counts of those who need route_localnet.
-func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Holding, error) {
+func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Tagged, error) {
 	all, err := book.Claims()
-	c, holdings := claims{ledger: book, err: err}, map[ledger.Tag]*Holding{}
+	c, holdings := claims{ledger: book, err: err}, map[ledger.Tag]*Tagged{}
 	for _, claim := range all {
 		for _, tag := range c.holders(claim) {
 			holding := holdingOf(holdings, tag)
@@ -56,8 +56,8 @@ func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Holding, error) {
 	return holdings, errors.Join(c.err, err)
 }
 
-// Holdings returns what bears each tag, and whether the claims are verified.
-func (f *Firewall) Holdings() (holdings map[ledger.Tag]*Holding, verified bool, err error) {
+// ByTag returns what bears each tag, and whether the claims are verified.
+func (f *Firewall) ByTag() (holdings map[ledger.Tag]*Tagged, verified bool, err error) {
 	s, err := f.begin()
 	if err != nil {
 		return nil, false, err
@@ -87,7 +87,7 @@ func (f *Firewall) Holdings() (holdings map[ledger.Tag]*Holding, verified bool, 
 // Survivor is an attachment that is not known to be dead.
 type Survivor struct {
 	Tag ledger.Tag
-	Holding
+	Tagged
 	// Record is nil if there is none. Running says that it has its link, and that no call about it is in flight.
 	Record  *ledger.Record
 	Running bool
@@ -203,7 +203,7 @@ func (f *Firewall) noteLocalnetFilters(lost bool) error {
 }
 
 // Purge removes all that bears the tags of attachments with no readable record.
-func (f *Firewall) Purge(holdings map[ledger.Tag]*Holding) error {
+func (f *Firewall) Purge(holdings map[ledger.Tag]*Tagged) error {
 	return f.change(skimming, nil, func(s *session, _ bool) error {
 		links, err := f.Ledger.Localnets()
 		s.purged = map[ledger.Tag]bool{}

@@ -38,7 +38,7 @@ func (t tunnels) egress(name string) link.Egress {
 }
 
 func (t tunnels) recall() (names []string) {
-	t.ledger.Recall(vpnMemo, &names)
+	t.ledger.LoadCache(vpnMemo, &names)
 	return names
 }
 
@@ -46,7 +46,7 @@ func (t tunnels) recall() (names []string) {
 func (t tunnels) remember() {
 	for name, kind := range t.kinds {
 		if kind == link.DefaultTunnel && !slices.Contains(t.recall(), name) {
-			t.ledger.Remember(vpnMemo, append(t.recall(), name))
+			t.ledger.StoreCache(vpnMemo, append(t.recall(), name))
 		}
 	}
 }

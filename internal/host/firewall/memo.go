@@ -49,7 +49,7 @@ const fewElements = 128
 // intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
 func (s *session) intact(how scrutiny) bool {
 	var last memo
-	if !s.Ledger.Recall(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering ||
+	if !s.Ledger.LoadCache(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering ||
 		!slices.Equal(last.Blocking, s.memo.Blocking) || last.Uplinks != s.memo.Uplinks {
 		return false
 	}
@@ -116,5 +116,5 @@ func (s *session) remember() {
 			tally.Stamp = stamp
 		}
 	}
-	s.Ledger.Remember(memoName, s.memo)
+	s.Ledger.StoreCache(memoName, s.memo)
 }

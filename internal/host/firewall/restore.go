@@ -119,7 +119,7 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 func (s *session) sparing(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
 	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
 	lacksNode, reportOnly := s.Ledger.LacksNode(), s.Ledger.ReportOnly()
-	claimed := sync.OnceValues(func() (map[ledger.Tag]*Holding, error) { return claimedBy(s.Ledger) })
+	claimed := sync.OnceValues(func() (map[ledger.Tag]*Tagged, error) { return claimedBy(s.Ledger) })
 	return func(owner ledger.Tag) bool {
 		switch _, recorded := records[owner]; {
 		case owner == "":

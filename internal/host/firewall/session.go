@@ -109,7 +109,7 @@ func (s *session) look() (err error) {
 		}
 	}
 	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
-	routing, err := uplink.Survey()
+	routing, err := uplink.Read()
 	if err != nil {
 		return err
 	} else if routing.Used {

@@ -103,7 +103,7 @@ func (s survey) blocks(backend ledger.Driver, family kernel.Family, adminChain s
 		adminChains = append(adminChains, rule.Verdict)
 	}
 	// A table that is kept with nft gets an opening instead.
-	return (drops || filter[model.GuestChain] != nil) && !filter.Native() ||
+	return (drops || filter[model.OtherBackendChain] != nil) && !filter.Native() ||
 		slices.ContainsFunc(adminChains, func(name string) bool { return !model.Ours(name) && len(filter.Rules(name)) > 0 })
 }
 

@@ -30,11 +30,11 @@ func (s *session) markedInNFT(uplinks []model.Uplink) (drivers []ledger.Driver) 
 // canMarkInNFT is like probeNFT.
 func (f *Firewall) canMarkInNFT() (works bool) {
 	const memo = "nft-marks"
-	if f.Ledger.Recall(memo, &works) && !kernel.NFTables.Withheld() {
+	if f.Ledger.LoadCache(memo, &works) && !kernel.NFTables.Withheld() {
 		return true
 	}
 	if works = f.conn.ProbeMarks() == nil; works {
-		f.Ledger.Remember(memo, true)
+		f.Ledger.StoreCache(memo, true)
 	}
 	return works
 }

@@ -16,7 +16,7 @@ import (
 func Lost(part ledger.Leases, owner Owner) bool {
 	return !slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
 		lease, held, err := store(part.Dir).read(address.Addr())
-		return err != nil || held && lease.TornFrom(owner)
+		return err != nil || held && lease.TruncatedFrom(owner)
 	})
 }
 
@@ -24,7 +24,7 @@ func Lost(part ledger.Leases, owner Owner) bool {
 func NamesAnother(part ledger.Leases, owner Owner) bool {
 	return slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
 		lease, held, _ := store(part.Dir).read(address.Addr())
-		return held && !lease.TornFrom(owner)
+		return held && !lease.TruncatedFrom(owner)
 	})
 }
 
@@ -50,7 +50,7 @@ func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 				err = errors.Join(err, readErr)
 			case !held:
 				err = errors.Join(err, s.create(address.Addr(), owner))
-			case !lease.TornFrom(owner):
+			case !lease.TruncatedFrom(owner):
 				err = errors.Join(err, fmt.Errorf("%s has been leased to container %q as well; restart one of the two", lease.Addr, lease.Owner().ContainerID))
 			default:
 				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))
@@ -60,8 +60,8 @@ func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 	})
 }
 
-// RewriteTorn is Rewrite for only the leases whose file is still there.
-func (st Stores) RewriteTorn(part ledger.Leases, owner Owner) error {
+// RewriteCorrupt is Rewrite for only the leases whose file is still there.
+func (st Stores) RewriteCorrupt(part ledger.Leases, owner Owner) error {
 	return st.change(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
 			lease, held, readErr := s.read(address.Addr())
@@ -88,7 +88,7 @@ func (st Stores) Verify(dir string, inUse map[netip.Addr]Owner, siblings ...stri
 			lease, held, err := s.read(addr)
 			if err != nil {
 				return err
-			} else if held && lease.TornFrom(owner) || !held && owner != (Owner{}) && s.create(addr, owner) == nil {
+			} else if held && lease.TruncatedFrom(owner) || !held && owner != (Owner{}) && s.create(addr, owner) == nil {
 				continue
 			}
 			unleased = append(unleased, addr)

@@ -46,11 +46,11 @@ func (l Lease) Owner() Owner {
 	return Owner{strings.TrimSpace(id), ifName}
 }
 
-// TornFrom reports whether the file is owner's, or what a crash could leave of that.
-func (l Lease) TornFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
+// TruncatedFrom reports whether the file is owner's, or what a crash could leave of that.
+func (l Lease) TruncatedFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
 
 // cutShortOf reports whether the file holds only a beginning of owner's name.
-func (l Lease) cutShortOf(owner Owner) bool { return l.TornFrom(owner) && l.Owner() != owner }
+func (l Lease) cutShortOf(owner Owner) bool { return l.TruncatedFrom(owner) && l.Owner() != owner }
 
 // store is a locked directory of leases.
 type store string
@@ -211,7 +211,7 @@ func (st Stores) Release(part ledger.Leases, owner Owner, successors func(Lease)
 		var errs []error
 		for _, address := range part.Addresses {
 			err := s.unlinkIf(address.Addr(), func(lease Lease) bool {
-				return lease.TornFrom(owner) && (successors == nil || !successors(lease))
+				return lease.TruncatedFrom(owner) && (successors == nil || !successors(lease))
 			})
 			errs = append(errs, err)
 		}

@@ -18,8 +18,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Census is who is behind each of the host's links. It is the evidence about addresses that no record speaks for.
-type Census struct {
+// AddressScan is who is behind each of the host's links. It is the evidence about addresses that no record speaks for.
+type AddressScan struct {
 	// Tagged are the links of Cleat's that no record was given for.
 	Tagged []Tagged
 
@@ -60,8 +60,8 @@ func taggedAs(found netlink.Link) (Tagged, bool) {
 	return tagged, true
 }
 
-// TakeCensus looks at the host's links and routes, and behind every veth that has no record.
-func TakeCensus(recorded []ledger.Veth) (*Census, error) {
+// ScanAddresses looks at the host's links and routes, and behind every veth that has no record.
+func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	var links []netlink.Link
 	// The veth of a namespace that has ended stays listed for a moment, and nothing can be seen behind it.
 	err := await("the links of ended containers did not go", patience, func() (settled bool, err error) {
@@ -77,7 +77,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 	if err != nil {
 		return nil, err
 	}
-	census := &Census{
+	census := &AddressScan{
 		holders: map[netip.Addr][]string{}, unknown: map[string]map[string]netlink.Link{}, links: map[string]netlink.Link{},
 		bridgeOf: map[string]string{}, visited: sync.OnceValue(visitNamespaces),
 	}
@@ -111,7 +111,7 @@ func TakeCensus(recorded []ledger.Veth) (*Census, error) {
 }
 
 // identify notes the addresses behind a link, and reports whether that of its other end is among them.
-func (c *Census) identify(link netlink.Link, recorded map[string]ledger.Veth) bool {
+func (c *AddressScan) identify(link netlink.Link, recorded map[string]ledger.Veth) bool {
 	attrs := link.Attrs()
 	if veth, found := recorded[markOf(link)]; found {
 		for _, address := range veth.Addresses {
@@ -141,7 +141,7 @@ func leadsToContainer(link netlink.Link) bool {
 }
 
 // unpinned looks, by the ID that Cleat gave it, into each namespace that has no path to enter it by.
-func (c *Census) unpinned() (found []visit) {
+func (c *AddressScan) unpinned() (found []visit) {
 	entered := map[kernel.NamespaceID]bool{}
 	for _, seen := range c.visited() {
 		entered[seen.id] = true
@@ -156,14 +156,14 @@ func (c *Census) unpinned() (found []visit) {
 }
 
 // Attribute says which addresses a container behind a link was given, whether or not it shows them.
-func (c *Census) Attribute(link string, addresses []netip.Addr) {
+func (c *AddressScan) Attribute(link string, addresses []netip.Addr) {
 	for _, addr := range addresses {
 		c.note(addr, link)
 		delete(c.unknown[c.bridgeOf[link]], link)
 	}
 }
 
-func (c *Census) note(addr netip.Addr, link string) {
+func (c *AddressScan) note(addr netip.Addr, link string) {
 	if !slices.Contains(c.holders[addr], link) {
 		c.holders[addr] = append(c.holders[addr], link)
 	}
@@ -190,7 +190,7 @@ func Lives(host ledger.HostLink) (bool, error) {
 
 // addressesIn returns the link index of each address in another namespace, or
 // nothing if it cannot be seen.
-func (c *Census) addressesIn(namespaceID int) map[netip.Addr]int {
+func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
 	// A kernel without strict checks refuses them here. It would ignore the ID, and list the host's.
 	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
 	if err == nil {
@@ -227,7 +227,7 @@ func (c *Census) addressesIn(namespaceID int) map[netip.Addr]int {
 }
 
 // Places returns where the address is in use: the link that leads to each container which has it, or else that one's namespace.
-func (c *Census) Places(addr netip.Addr) []string {
+func (c *AddressScan) Places(addr netip.Addr) []string {
 	places := slices.Clone(c.holders[addr])
 	for _, seen := range c.inside()[addr] {
 		if !slices.ContainsFunc(c.holders[addr], func(name string) bool { return c.links[name] != nil && c.links[name].Attrs().NetNsID == int(seen.id) }) {
@@ -238,7 +238,7 @@ func (c *Census) Places(addr netip.Addr) []string {
 }
 
 // InUse lists the addresses that containers on a network have.
-func (c *Census) InUse(network ledger.Store) (addresses []netip.Addr) {
+func (c *AddressScan) InUse(network ledger.Store) (addresses []netip.Addr) {
 	if !network.Visible() {
 		return slices.Collect(maps.Keys(c.inside()))
 	}
@@ -253,7 +253,7 @@ func (c *Census) InUse(network ledger.Store) (addresses []netip.Addr) {
 }
 
 // Hiding returns a port of the network whose address is unknown, if it has one. vethsOnly passes over any that is not a container's.
-func (c *Census) Hiding(network ledger.Store, vethsOnly bool) (port string) {
+func (c *AddressScan) Hiding(network ledger.Store, vethsOnly bool) (port string) {
 	for name, link := range c.unknown[network.Bridge] {
 		if network.Visible() && (!vethsOnly || leadsToContainer(link)) {
 			return name
@@ -263,7 +263,7 @@ func (c *Census) Hiding(network ledger.Store, vethsOnly bool) (port string) {
 }
 
 // SublinkAt returns the path of a namespace that has the sublink, if one can be found.
-func (c *Census) SublinkAt(mark ledger.HostLink) string {
+func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
 	for _, seen := range c.visited() {
 		if slices.Contains(seen.aliases, sublinkAlias(mark)) {
 			return seen.path

@@ -106,8 +106,8 @@ func lend(device ledger.Device, ns *kernel.Namespace, ifName string) error {
 	return nil
 }
 
-// Recall brings a device back to the host, if it is in that namespace, under a name that is sure to be free.
-func Recall(device ledger.Device, ns *kernel.Namespace, interimName string) error {
+// MoveToHost brings a device back to the host, if it is in that namespace, under a name that is sure to be free.
+func MoveToHost(device ledger.Device, ns *kernel.Namespace, interimName string) error {
 	host, err := kernel.OpenNamespace("/proc/thread-self/ns/net")
 	if err != nil {
 		return err
@@ -170,9 +170,9 @@ func differing(want, have ledger.LinkSettings) ledger.LinkSettings {
 	return want
 }
 
-// LentDevice describes a container's interface that a host lent with no record. It returns nil unless that is the
+// MovedDevice describes a container's interface that a host lent with no record. It returns nil unless that is the
 // configured device, or has this MAC address or one of these IP addresses: a path alone may lead to anybody.
-func LentDevice(ns *kernel.Namespace, ifName string, configured ledger.Device, mac string, addresses []netip.Addr) (device *ledger.Device, _ error) {
+func MovedDevice(ns *kernel.Namespace, ifName string, configured ledger.Device, mac string, addresses []netip.Addr) (device *ledger.Device, _ error) {
 	err := ns.Do(func() error {
 		inner, err := byName(ifName)
 		if inner == nil || !cni.ValidLinkName(inner.Attrs().Alias) {

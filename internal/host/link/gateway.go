@@ -45,7 +45,7 @@ func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error
 }
 
 // Serves reports whether a container on the bridge may be using the gateway.
-func (c *Census) Serves(gateway Gateway) bool {
+func (c *AddressScan) Serves(gateway Gateway) bool {
 	for addr, links := range c.holders {
 		if gateway.Address.Contains(addr) && slices.ContainsFunc(links, func(name string) bool { return c.bridgeOf[name] == gateway.Bridge }) {
 			return true

@@ -199,7 +199,7 @@ func RecoverVeth(tag ledger.Tag) (host ledger.HostLink, ok bool, err error) {
 // Delete removes the link, if it is still there.
 func Delete(host ledger.HostLink) error {
 	found, err := Find(host)
-	if found == nil || kernel.DeleteByCourier(found.Attrs().Index) {
+	if found == nil || kernel.DeleteLinkAsync(found.Attrs().Index) {
 		return err
 	}
 	if err := netlink.LinkDel(found); err != nil && !errors.Is(err, unix.ENODEV) {

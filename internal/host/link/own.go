@@ -23,8 +23,8 @@ type Owned struct {
 	Kind string
 	// Gateway is set for either end of a VLAN's gateway.
 	Gateway bool
-	// Lodgers are the ports of a bridge, or of a gateway's bridge, that are not Cleat's.
-	Lodgers []string
+	// ForeignPorts are the ports of a bridge, or of a gateway's bridge, that are not Cleat's.
+	ForeignPorts []string
 }
 
 // ListOwned finds Cleat's links by their alias alone, bridges last.
@@ -36,11 +36,11 @@ func ListOwned() (owned []Owned, err error) {
 	var bridges []Owned
 	for _, found := range links {
 		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
-			one.Lodgers = lodgers(links, one.Name)
+			one.ForeignPorts = lodgers(links, one.Name)
 			bridges = append(bridges, one)
 		} else if IsOwn(found) {
 			if one.Gateway {
-				one.Lodgers = lodgers(links, bridgeOfGateway(found, links))
+				one.ForeignPorts = lodgers(links, bridgeOfGateway(found, links))
 			}
 			owned = append(owned, one)
 		}
@@ -58,8 +58,8 @@ func lodgers(links []netlink.Link, bridge string) (names []string) {
 	return names
 }
 
-// HasLodgers reports whether a bridge has, or may have, ports that are not Cleat's.
-func HasLodgers(bridge string) bool {
+// HasForeignPorts reports whether a bridge has, or may have, ports that are not Cleat's.
+func HasForeignPorts(bridge string) bool {
 	links, err := kernel.Dump(netlink.LinkList)
 	return err != nil || len(lodgers(links, bridge)) > 0
 }

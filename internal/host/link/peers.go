@@ -22,7 +22,7 @@ type ContainerLink struct {
 	Bridged bool
 
 	namespaceID, peerIndex int
-	census                 *Census
+	census                 *AddressScan
 }
 
 // ContainerLinks lists them all.
@@ -31,7 +31,7 @@ func ContainerLinks() (found []ContainerLink, _ error) {
 	if err != nil {
 		return nil, fmt.Errorf("list links: %w", err)
 	}
-	census := &Census{visited: sync.OnceValue(visitNamespaces)}
+	census := &AddressScan{visited: sync.OnceValue(visitNamespaces)}
 	for _, link := range links {
 		if attrs := link.Attrs(); link.Type() == "veth" && attrs.NetNsID >= 0 {
 			bridged := attrs.MasterIndex != 0 && slices.ContainsFunc(links, func(master netlink.Link) bool {

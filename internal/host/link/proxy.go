@@ -57,7 +57,7 @@ func stopAnswering(addr netip.Addr) error {
 }
 
 // unanswered returns the bridges that have an address's subnet, and on which the host does not answer for it.
-func (s *Survey) unanswered(addr netip.Addr) (bridges []netlink.Link) {
+func (s *Snapshot) unanswered(addr netip.Addr) (bridges []netlink.Link) {
 	s.once.Do(s.take)
 	for _, gateway := range s.gateways {
 		if gateway.prefix.Contains(addr) && !s.proxies[onLink{gateway.bridge.Attrs().Index, kernel.Alone(addr)}] {

@@ -18,7 +18,7 @@ import (
 // Repair undoes what a Survey finds, for any number of veths. What they share is done once for each
 // bridge, so that its cost is linear. It never enters a container, which may have been rearranged.
 type Repair struct {
-	survey  *Survey
+	survey  *Snapshot
 	book    *ledger.Ledger
 	bridges map[string]*repairedBridge
 }
@@ -33,7 +33,7 @@ type repairedBridge struct {
 }
 
 // NewRepair begins one, which Finish must end.
-func NewRepair(survey *Survey, book *ledger.Ledger) *Repair {
+func NewRepair(survey *Snapshot, book *ledger.Ledger) *Repair {
 	return &Repair{survey: survey, book: book, bridges: map[string]*repairedBridge{}}
 }
 
@@ -107,7 +107,7 @@ func (r *Repair) bridged(port netlink.Link, veth ledger.Veth) error {
 // Finish repairs what needs a bridge's ports to be in place.
 func (r *Repair) Finish() (err error) {
 	// One wait serves all ports, however many have a container that keeps its end down.
-	after, deadline := new(Survey), time.Now().Add(carrierTimeout)
+	after, deadline := new(Snapshot), time.Now().Add(carrierTimeout)
 	for _, bridge := range r.bridges {
 		holder, lookErr := byName(bridge.want.GatewayLink())
 		if err = errors.Join(err, lookErr); holder != nil && bridge.err == nil {

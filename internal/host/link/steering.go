@@ -242,7 +242,7 @@ func RemoveSteering() error {
 }
 
 // checkSteering reports the addresses whose packets a routing rule may lead astray.
-func (s *Survey) checkSteering(f *faults, veth ledger.Veth) {
+func (s *Snapshot) checkSteering(f *faults, veth ledger.Veth) {
 	for _, address := range veth.Addresses {
 		addr := address.Addr()
 		rules := *s.rules.Of(kernel.FamilyOf(addr))

@@ -17,9 +17,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Survey is one look at the host's links, against which any number of records
+// Snapshot is one look at the host's links, against which any number of records
 // can be checked. It is taken at the first check.
-type Survey struct {
+type Snapshot struct {
 	once      sync.Once
 	err       error
 	links     map[string]netlink.Link
@@ -48,7 +48,7 @@ type onLink struct {
 	prefix netip.Prefix
 }
 
-func (s *Survey) take() {
+func (s *Snapshot) take() {
 	s.links, s.ports, s.addresses, s.routes = map[string]netlink.Link{}, map[int]netlink.Protinfo{}, map[onLink]bool{}, map[onLink]bool{}
 	s.marked = map[string]netlink.Link{}
 	s.vlans = sync.OnceValues(listVLANs)
@@ -110,7 +110,7 @@ func bridgePorts() (ports []netlink.Link, _ error) {
 	return ports, err
 }
 
-func (s *Survey) find(host ledger.HostLink) (netlink.Link, error) {
+func (s *Snapshot) find(host ledger.HostLink) (netlink.Link, error) {
 	s.once.Do(s.take)
 	if found := s.links[host.Name]; found != nil && isMarked(found, host) {
 		return found, s.err
@@ -128,7 +128,7 @@ func (f *faults) unless(right bool, format string, args ...any) {
 }
 
 // Check reports how the host's side of a veth differs from its record.
-func (s *Survey) Check(veth ledger.Veth) error {
+func (s *Snapshot) Check(veth ledger.Veth) error {
 	port, err := s.find(veth.Host)
 	if err != nil {
 		return err
@@ -162,7 +162,7 @@ func (f *faults) checkForwarding(addr netip.Addr) {
 	f.unless(value != "0", "%s is off", sysctl)
 }
 
-func (s *Survey) checkBridged(f *faults, port netlink.Link, veth ledger.Veth) {
+func (s *Snapshot) checkBridged(f *faults, port netlink.Link, veth ledger.Veth) {
 	name, bridge := veth.Bridge.Name, s.links[veth.Bridge.Name]
 	if f.unless(bridge != nil, "link %s does not exist", name); bridge == nil {
 		return
@@ -190,14 +190,14 @@ func (s *Survey) checkBridged(f *faults, port netlink.Link, veth ledger.Veth) {
 }
 
 // unrouted returns the gateways whose subnet has lost its route to the bridge.
-func (s *Survey) unrouted(bridge netlink.Link, gateways []netip.Prefix) []netip.Prefix {
+func (s *Snapshot) unrouted(bridge netlink.Link, gateways []netip.Prefix) []netip.Prefix {
 	s.once.Do(s.take)
 	return slices.DeleteFunc(slices.Clone(gateways), func(gateway netip.Prefix) bool {
 		return s.err != nil || gateway.IsSingleIP() || s.routes[onLink{bridge.Attrs().Index, gateway.Masked()}]
 	})
 }
 
-func (s *Survey) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
+func (s *Snapshot) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
 	f.unless(macOf(port) == veth.HostMAC(), "%s has the MAC address %s, not %s", veth.Host.Name, macOf(port), veth.HostMAC())
 	for _, gateway := range heldGateways(*veth.Routed) {
 		f.unless(s.addresses[onLink{port.Attrs().Index, gateway}], "%s lacks the gateway %s", veth.Host.Name, gateway)
@@ -212,7 +212,7 @@ func (s *Survey) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
 }
 
 // CheckIsolated reports a port that has lost its isolation.
-func (s *Survey) CheckIsolated(host ledger.HostLink) error {
+func (s *Snapshot) CheckIsolated(host ledger.HostLink) error {
 	port, err := s.find(host)
 	if port != nil && err == nil && !s.ports[port.Attrs().Index].Isolated {
 		err = fmt.Errorf("%s is not isolated", host.Name)

@@ -158,7 +158,7 @@ func inVLANs(have []*nl.BridgeVlanInfo, want ledger.VLANs) bool {
 	return native == want.Native
 }
 
-func (s *Survey) checkVLANs(f *faults, port, bridge netlink.Link, veth ledger.Veth) {
+func (s *Snapshot) checkVLANs(f *faults, port, bridge netlink.Link, veth ledger.Veth) {
 	all, err := s.vlans()
 	f.unless(err == nil, "list VLANs: %w", err)
 	f.unless(filters(bridge), "bridge %s does not keep VLANs apart", veth.Bridge.Name)

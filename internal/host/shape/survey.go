@@ -12,13 +12,13 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Survey is one look at the host's qdiscs, against which any number of limits can be checked.
+// Snapshot is one look at the host's qdiscs, against which any number of limits can be checked.
 // The kernel lists those of all links, whichever is asked for. It is taken at the first check.
-type Survey struct {
+type Snapshot struct {
 	byLink map[int][]netlink.Qdisc
 }
 
-func (s *Survey) qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
+func (s *Snapshot) qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
 	if s.byLink == nil {
 		qdiscs, err := kernel.Dump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
 		if err != nil {
@@ -33,7 +33,7 @@ func (s *Survey) qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
 }
 
 // Repair makes a limit again unless it is in force.
-func (s *Survey) Repair(limit ledger.Limit) error {
+func (s *Snapshot) Repair(limit ledger.Limit) error {
 	if s.missesIngress(limit) {
 		s.byLink = nil
 	}
@@ -45,7 +45,7 @@ func (s *Survey) Repair(limit ledger.Limit) error {
 }
 
 // missesIngress reports whether the link has gained its redirect since the survey. Left in place, that would lead to a deleted ifb.
-func (s *Survey) missesIngress(limit ledger.Limit) bool {
+func (s *Snapshot) missesIngress(limit ledger.Limit) bool {
 	veth, err := find(limit.Link)
 	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }) {
 		return false
@@ -55,7 +55,7 @@ func (s *Survey) missesIngress(limit ledger.Limit) bool {
 }
 
 // Check reports how the kernel differs from the limit.
-func (s *Survey) Check(limit ledger.Limit) error {
+func (s *Snapshot) Check(limit ledger.Limit) error {
 	err := errors.Join(s.checkBucket(limit.Link, limit.Ingress), s.checkBucket(limit.IFB, limit.Egress))
 	if err != nil || limit.Egress == (ledger.Bucket{}) {
 		return err
@@ -71,7 +71,7 @@ func (s *Survey) Check(limit ledger.Limit) error {
 	return err
 }
 
-func (s *Survey) checkBucket(host ledger.HostLink, bucket ledger.Bucket) error {
+func (s *Snapshot) checkBucket(host ledger.HostLink, bucket ledger.Bucket) error {
 	if bucket == (ledger.Bucket{}) {
 		return nil
 	}

@@ -207,7 +207,7 @@ func TestADrawBesideItsReturn(t *testing.T) {
 	for i := 0; i < len(failures); i += 2 {
 		key := ledger.Key{Network: "pooled", ContainerID: fmt.Sprint("sandbox-", i), IfName: "eth0"}
 		calls.Go(func() {
-			failures[i] = ask(agentapi.Draw, agentapi.DrawRequest{Key: key, Spans: spans, Exclusive: true})
+			failures[i] = ask(agentapi.Allocate, agentapi.AllocateRequest{Key: key, Spans: spans, Exclusive: true})
 		})
 		calls.Go(func() {
 			failures[i+1] = ask(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: ledger.Pooled{Subnets: []netip.Prefix{subnet}}})

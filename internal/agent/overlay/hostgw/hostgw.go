@@ -22,7 +22,7 @@ func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
 			return tunnel, cluster.Errorf(kernel.Pick(family, "--public-ip", "--public-ipv6"),
 				"%s is not the address of %s, and host-gw cannot cross NAT; use vxlan", underlay.Public, underlay.Name)
 		}
-		tunnel.Lanes.Of(family).MTU = underlay.MTU
+		tunnel.Families.Of(family).MTU = underlay.MTU
 	}
 	b.host = host
 	return tunnel, nil

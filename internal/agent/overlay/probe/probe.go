@@ -20,7 +20,7 @@ type trial struct {
 }
 
 // Run probes the ends of one family, all at once, and returns a result for each. local is the node's address in it.
-func Run(ctx context.Context, local netip.Addr, lane overlay.Lane, ends []cluster.End) ([]agentapi.Probe, error) {
+func Run(ctx context.Context, local netip.Addr, lane overlay.FamilyTunnel, ends []cluster.End) ([]agentapi.Probe, error) {
 	trials, needed := make([]trial, len(ends)), lane.MTU+lane.Overhead
 	family := kernel.FamilyOf(local)
 	var echoes []*echo

@@ -27,7 +27,7 @@ type backend struct {
 	socket *socket
 	relay  *relay
 	// lane is what the last good Raise returned.
-	lane overlay.Lane
+	lane overlay.FamilyTunnel
 }
 
 // New reads the back end's keys, and changes nothing. The result is an overlay.Carrier.
@@ -73,12 +73,12 @@ func (b *backend) Raise(host overlay.Host) (tunnel overlay.Tunnel, err error) {
 	switch {
 	case b.lane.Index == 0:
 	case b.lane.Index != b.relay.index:
-		tunnel.Mended = []string{deviceName + " was gone"}
+		tunnel.Repaired = []string{deviceName + " was gone"}
 	case b.lane.MTU == mtu:
-		tunnel.Mended = wrong
+		tunnel.Repaired = wrong
 	}
-	b.lane = overlay.Lane{Device: overlay.Device{Name: deviceName, Index: b.relay.index}, MTU: mtu, Overhead: overhead, Port: b.port}
-	tunnel.Lanes.V4 = b.lane
+	b.lane = overlay.FamilyTunnel{Device: overlay.Device{Name: deviceName, Index: b.relay.index}, MTU: mtu, Overhead: overhead, Port: b.port}
+	tunnel.Families.V4 = b.lane
 	return tunnel, nil
 }
 

@@ -47,7 +47,7 @@ func New(config cluster.Config) (overlay.Backend, error) {
 func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
 	tunnel := overlay.Tunnel{Type: "vxlan", KeepsMarks: true, Direct: b.DirectRouting}
 	for _, family := range host.Families {
-		lane := tunnel.Lanes.Of(family)
+		lane := tunnel.Families.Of(family)
 		// Outer IP, UDP (8), VXLAN (8) and inner Ethernet (14).
 		lane.Name, lane.Overhead = fmt.Sprintf("flannel%s.%d", kernel.Pick(family, "", "-v6"), b.VNI), kernel.Pick(family, 20, 40)+30
 		if len(lane.Name) >= unix.IFNAMSIZ {
@@ -59,11 +59,11 @@ func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
 	}
 	for _, family := range host.Families {
 		raisedBefore := *b.macs.Of(family) != overlay.MAC{}
-		wrong, err := b.raise(family, host, tunnel.Lanes.Of(family))
+		wrong, err := b.raise(family, host, tunnel.Families.Of(family))
 		if err != nil {
 			return tunnel, err
 		} else if raisedBefore {
-			tunnel.Mended = append(tunnel.Mended, wrong...)
+			tunnel.Repaired = append(tunnel.Repaired, wrong...)
 		}
 	}
 	b.host, b.tunnel = host, tunnel
@@ -71,7 +71,7 @@ func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
 }
 
 // raise completes a lane, and returns what was wrong with its device.
-func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.Lane) (wrong []string, _ error) {
+func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.FamilyTunnel) (wrong []string, _ error) {
 	found, err := link.Named(lane.Name)
 	device, isVXLAN := found.(*netlink.Vxlan)
 	switch {
@@ -151,7 +151,7 @@ func parseData(text string) (overlay.MAC, error) {
 }
 
 func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
-	end, underlay, device := peer.Ends.Of(family), b.host.Underlays.Of(family), b.tunnel.Lanes.Of(family).Index
+	end, underlay, device := peer.Ends.Of(family), b.host.Underlays.Of(family), b.tunnel.Families.Of(family).Index
 	if route, adjacent := underlay.DirectRoute(*end); adjacent && b.DirectRouting {
 		return []overlay.Entry{route}, nil
 	}

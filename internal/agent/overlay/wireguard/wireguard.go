@@ -57,23 +57,23 @@ func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
 		if err != nil {
 			return overlay.Tunnel{}, err
 		}
-		tunnel.Lanes.Of(family).MTU = mtu
+		tunnel.Families.Of(family).MTU = mtu
 	}
 	b.assign(host)
 	if lost, err := b.loadKey(); err != nil {
 		return overlay.Tunnel{}, err
 	} else if lost {
-		tunnel.Mended = append(tunnel.Mended, KeyFile()+" was gone")
+		tunnel.Repaired = append(tunnel.Repaired, KeyFile()+" was gone")
 	}
 	var raised *device
 	for _, family := range host.Families {
-		d, lane := *b.lanes.Of(family), tunnel.Lanes.Of(family)
+		d, lane := *b.lanes.Of(family), tunnel.Families.Of(family)
 		if d != raised {
 			mended, err := d.raise(b.private, lane.MTU, kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local})
 			if err != nil {
 				return overlay.Tunnel{}, err
 			}
-			raised, tunnel.Mended = d, append(tunnel.Mended, mended...)
+			raised, tunnel.Repaired = d, append(tunnel.Repaired, mended...)
 		}
 		lane.Device, lane.Overhead, lane.Port, lane.Data = d.Device, overhead, d.port, advert{b.public, d.port}.String()
 	}

@@ -306,8 +306,8 @@ func (b *Backend) keepSources(own *zone, want sources, thorough bool) (err error
 	return errors.Join(err, own.setSources(want.texts()))
 }
 
-// Holdings names what firewalld has for the pod network. If it is not running, that is the files in DefaultDir.
-func (b *Backend) Holdings(networks []netip.Prefix) (names []string, _ error) {
+// Objects names what firewalld has for the pod network. If it is not running, that is the files in DefaultDir.
+func (b *Backend) Objects(networks []netip.Prefix) (names []string, _ error) {
 	if !b.Blocks {
 		return ownFiles(DefaultDir), nil
 	}

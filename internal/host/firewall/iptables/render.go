@@ -20,7 +20,7 @@ var (
 	denyChain       = chain{"filter", model.DenyChain}
 	isolatedChain   = chain{"filter", model.OwnPrefix + "ISOLATED"}
 	acceptChain     = chain{"filter", model.AcceptChain}
-	guestChain      = chain{"filter", model.GuestChain}
+	guestChain      = chain{"filter", model.OtherBackendChain}
 	vpnChain        = chain{"filter", model.OwnPrefix + "VPN"}
 	gateMarkChain   = chain{"filter", model.OwnPrefix + "GATE-MARK"}
 	gateSetChain    = chain{"filter", model.OwnPrefix + "GATE-SET"}

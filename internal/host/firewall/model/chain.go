@@ -12,8 +12,8 @@ const (
 	OwnPrefix = "CLEAT-"
 	// AcceptChain lets containers' traffic through FORWARD.
 	AcceptChain = OwnPrefix + "FORWARD"
-	// GuestChain is the part of AcceptChain for containers whose NAT is in another back end.
-	GuestChain = OwnPrefix + "GUESTS"
+	// OtherBackendChain is the part of AcceptChain for containers whose NAT is in another back end.
+	OtherBackendChain = OwnPrefix + "GUESTS"
 	// DenyChain comes first in FORWARD, and leads to the administrator's chains.
 	DenyChain = OwnPrefix + "DENY"
 	// UplinksChain marks connections by their uplink in nat, and their packets in mangle.

@@ -30,8 +30,8 @@ type Backend interface {
 	Write(Change) error
 }
 
-// SetKeeper is a Backend whose rules match sets of the pod network's ranges. Read leaves their elements out.
-type SetKeeper interface {
+// SetBackend is a Backend whose rules match sets of the pod network's ranges. Read leaves their elements out.
+type SetBackend interface {
 	// Fill brings the sets of some items in line, and counts the ranges that it has added and removed.
 	// It takes a set that is among known to hold what that says, and reads any other.
 	Fill(items, known []Item) (changes int, err error)

@@ -12,8 +12,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 )
 
-// Guards is one look at the table Spoof, against which any number of ports can be checked.
-type Guards struct {
+// SpoofChecks is one look at the table Spoof, against which any number of ports can be checked.
+type SpoofChecks struct {
 	ruled bool
 	ports map[string]bool
 	// sources has the keys of each port's pairs.
@@ -25,10 +25,10 @@ func (c *Conn) spoofRuled() (bool, error) {
 	return len(rules) == 1, err
 }
 
-// Guards reads the table.
-func (c *Conn) Guards() (Guards, error) {
+// SpoofChecks reads the table.
+func (c *Conn) SpoofChecks() (SpoofChecks, error) {
 	state, err := c.spoofState("")
-	guards := Guards{ruled: state.ruled, ports: map[string]bool{}, sources: map[string]map[string]bool{}}
+	guards := SpoofChecks{ruled: state.ruled, ports: map[string]bool{}, sources: map[string]map[string]bool{}}
 	for _, key := range state.ports {
 		guards.ports[string(key)] = true
 	}
@@ -43,17 +43,17 @@ func (c *Conn) Guards() (Guards, error) {
 }
 
 // Has reports whether a port passes only frames from that address.
-func (g Guards) Has(port string, mac net.HardwareAddr) bool {
+func (g SpoofChecks) Has(port string, mac net.HardwareAddr) bool {
 	name := stmt.LinkName(port)
 	sources := g.sources[string(name)]
 	return g.ruled && g.ports[string(name)] && len(sources) == 1 && sources[string(stmt.Concat(name, mac))]
 }
 
-// RestoreGuard is Guard for one of many ports. It reads no set again, unless the port had an address in them.
-func (c *Conn) RestoreGuard(seen Guards, port string, mac net.HardwareAddr) error {
+// RestoreSpoofCheck is Guard for one of many ports. It reads no set again, unless the port had an address in them.
+func (c *Conn) RestoreSpoofCheck(seen SpoofChecks, port string, mac net.HardwareAddr) error {
 	name := stmt.LinkName(port)
 	if len(seen.sources[string(name)]) > 0 {
-		return c.Guard(port, mac, nil)
+		return c.AddSpoofCheck(port, mac, nil)
 	}
 	ruled, err := c.spoofRuled()
 	if err := errors.Join(err, c.Commit(func(batch *nftables.Conn) error {

@@ -28,7 +28,7 @@ type networkSet struct {
 const networkSetPrefix = "pod_network"
 
 // ownSetOf returns the name of the set of Cleat's whose elements a notice is about, if any.
-func ownSetOf(notice kernel.Notice) string {
+func ownSetOf(notice kernel.Event) string {
 	id, found := TableOf(notice)
 	if kind := notice.Type & 0xff; !found || kind != unix.NFT_MSG_NEWSETELEM && kind != unix.NFT_MSG_DELSETELEM {
 		return ""
@@ -40,10 +40,10 @@ func ownSetOf(notice kernel.Notice) string {
 }
 
 // ChangesElements reports whether a notice is about the elements of one of Cleat's sets.
-func ChangesElements(notice kernel.Notice) bool { return ownSetOf(notice) != "" }
+func ChangesElements(notice kernel.Event) bool { return ownSetOf(notice) != "" }
 
 // ChangesRanges reports whether it is about those of the pod network's sets.
-func ChangesRanges(notice kernel.Notice) bool {
+func ChangesRanges(notice kernel.Event) bool {
 	return strings.Contains(strings.ToLower(ownSetOf(notice)), networkSetPrefix)
 }
 

@@ -61,9 +61,9 @@ func (s spoofState) holds(source []byte) bool {
 	return s.ruled && s.guarded && len(s.sources) == 1 && bytes.Equal(s.sources[0], source)
 }
 
-// Guard makes a port pass only frames from that address, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
+// AddSpoofCheck makes a port pass only frames from that address, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
 // Stopping also takes the ports that are gone, which a saved ruleset can bring back.
-func (c *Conn) Guard(port string, mac net.HardwareAddr, gone func(port string) bool) error {
+func (c *Conn) AddSpoofCheck(port string, mac net.HardwareAddr, gone func(port string) bool) error {
 	name, source := stmt.LinkName(port), stmt.Concat(stmt.LinkName(port), mac)
 	if mac == nil {
 		// Asking by name could load the modules.

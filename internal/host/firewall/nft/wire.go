@@ -94,7 +94,7 @@ func (c *Conn) Port() (uint32, error) {
 }
 
 // TableOf returns the table that a notice is about. One that ends a transaction has none.
-func TableOf(notice kernel.Notice) (id TableID, found bool) {
+func TableOf(notice kernel.Event) (id TableID, found bool) {
 	if len(notice.Data) < 4 || notice.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || notice.Type&0xff == unix.NFT_MSG_NEWGEN {
 		return id, false
 	}

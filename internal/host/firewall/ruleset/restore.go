@@ -38,7 +38,7 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 	var t Tables
 	defer t.Close()
 	generation, err := t.conn.Generation()
-	if verified := uint32(0); err != nil || book.Recall(verifiedMemo, &verified) && verified == generation {
+	if verified := uint32(0); err != nil || book.LoadCache(verifiedMemo, &verified) && verified == generation {
 		return "", err
 	}
 	last, err := readJournal(book.PolicyJournal())
@@ -51,7 +51,7 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 	case err != nil:
 		return "", fmt.Errorf("read the tables of NetworkPolicy: %w", err)
 	case drift == "":
-		book.Remember(verifiedMemo, generation)
+		book.StoreCache(verifiedMemo, generation)
 	case last.superseded(&t.conn):
 		if repair {
 			return "", os.Remove(book.PolicyJournal())

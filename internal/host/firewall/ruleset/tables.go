@@ -56,8 +56,8 @@ func (t *Tables) CanFilterBridges() bool {
 	}) == nil
 }
 
-// Heed takes one of nftables' notices, and reports whether Intact should be asked.
-func (t *Tables) Heed(notice kernel.Notice) bool {
+// Handle takes one of nftables' notices, and reports whether Intact should be asked.
+func (t *Tables) Handle(notice kernel.Event) bool {
 	if id, _ := nft.TableOf(notice); id.IsPolicy() && notice.Sender != t.port.Load() {
 		t.tampered.Store(true)
 		return true

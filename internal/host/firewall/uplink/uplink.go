@@ -36,8 +36,8 @@ type Host struct {
 	Used bool
 }
 
-// Survey costs a host with no rule for a source address only a listing of its rules.
-func Survey() (host Host, _ error) {
+// Read costs a host with no rule for a source address only a listing of its rules.
+func Read() (host Host, _ error) {
 	if !link.SelectsBySourceOrMark() {
 		return host, nil // Every call of a plugin comes here.
 	}
