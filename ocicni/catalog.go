@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 // catalog holds the usable networks of a configuration directory.
@@ -15,7 +15,7 @@ type catalog struct {
 	dir string
 	// fixedDefault is empty if the first network is the default.
 	fixedDefault string
-	networks     atomic.Pointer[[]chain.Network]
+	networks     atomic.Pointer[[]conflist.Network]
 
 	// reloading is a lock that can be given up on. It guards the fields below.
 	reloading chan struct{}
@@ -24,16 +24,16 @@ type catalog struct {
 	reported map[string]bool
 }
 
-func newCatalog(dir, fixedDefault string, runner chain.Runner) *catalog {
+func newCatalog(dir, fixedDefault string, runner conflist.Runner) *catalog {
 	c := &catalog{dir: dir, fixedDefault: fixedDefault, reloading: make(chan struct{}, 1), versions: newVersions(runner)}
-	c.networks.Store(new([]chain.Network))
+	c.networks.Store(new([]conflist.Network))
 	return c
 }
 
-func (c *catalog) all() []chain.Network { return *c.networks.Load() }
+func (c *catalog) all() []conflist.Network { return *c.networks.Load() }
 
 // find returns nil for an unknown network.
-func (c *catalog) find(name string) *chain.List {
+func (c *catalog) find(name string) *conflist.List {
 	for _, network := range c.all() {
 		if network.Name == name {
 			return network.List
@@ -42,7 +42,7 @@ func (c *catalog) find(name string) *chain.List {
 	return nil
 }
 
-func (c *catalog) findDefault() *chain.List {
+func (c *catalog) findDefault() *conflist.List {
 	if networks := c.all(); c.fixedDefault == "" && len(networks) > 0 {
 		return networks[0].List
 	}
@@ -61,18 +61,18 @@ type missingError string
 
 func (e missingError) Error() string { return string(e) }
 
-func (c *catalog) need(ctx context.Context, name string) (*chain.List, error) {
-	return c.lookTwice(ctx, func() *chain.List { return c.find(name) },
+func (c *catalog) need(ctx context.Context, name string) (*conflist.List, error) {
+	return c.lookTwice(ctx, func() *conflist.List { return c.find(name) },
 		missingError("failed to find requested network name "+name))
 }
 
-func (c *catalog) needDefault(ctx context.Context) (*chain.List, error) {
+func (c *catalog) needDefault(ctx context.Context) (*conflist.List, error) {
 	return c.lookTwice(ctx, c.findDefault,
 		missingError("no CNI configuration file in "+c.dir+". Has your network provider started?"))
 }
 
 // lookTwice reloads before it gives up, since the file may be newer than the last reload.
-func (c *catalog) lookTwice(ctx context.Context, find func() *chain.List, missing missingError) (*chain.List, error) {
+func (c *catalog) lookTwice(ctx context.Context, find func() *conflist.List, missing missingError) (*conflist.List, error) {
 	if list := find(); list != nil {
 		return list, nil
 	}
@@ -106,24 +106,24 @@ func (c *catalog) reload(ctx context.Context) error {
 	return nil
 }
 
-func (c *catalog) load(ctx context.Context) (networks []chain.Network, problems []*chain.Problem) {
+func (c *catalog) load(ctx context.Context) (networks []conflist.Network, problems []*conflist.Problem) {
 	previous := c.all()
-	files, problems := chain.Files(c.dir)
+	files, problems := conflist.Files(c.dir)
 	if len(problems) > 0 && problems[0].File == c.dir {
 		return previous, problems
 	}
 	for _, file := range files {
-		network, problem := chain.LoadFile(file)
+		network, problem := conflist.LoadFile(file)
 		if problem == nil {
 			if err := c.versions.check(ctx, network.List); err != nil {
-				problem = &chain.Problem{File: file, Err: err}
+				problem = &conflist.Problem{File: file, Err: err}
 			}
 		}
 		if problem != nil {
 			problems = append(problems, problem)
 			// The file or its plugin may be half-way through an upgrade. Without
 			// it, new pods would land on whichever network sorts next.
-			last := slices.IndexFunc(previous, func(n chain.Network) bool { return n.File == file })
+			last := slices.IndexFunc(previous, func(n conflist.Network) bool { return n.File == file })
 			if last < 0 {
 				continue
 			}
@@ -139,7 +139,7 @@ func (c *catalog) load(ctx context.Context) (networks []chain.Network, problems 
 	return networks, problems
 }
 
-func (c *catalog) report(problems []*chain.Problem) {
+func (c *catalog) report(problems []*conflist.Problem) {
 	reported := map[string]bool{}
 	for _, problem := range problems {
 		text := problem.Error()

@@ -8,14 +8,14 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 const defaultCacheDir = "/var/lib/cni"
 
 // driver is the one CNIPlugin.
 type driver struct {
-	runner  chain.Runner
+	runner  conflist.Runner
 	catalog *catalog
 	cache   cache
 	turns   turns
@@ -72,7 +72,7 @@ func newDriver(defaultName, confDir, cacheDir string, binDirs []string) (*driver
 		}
 		dirs[i] = absolute
 	}
-	runner := chain.Runner{BinDirs: dirs[2:], Stderr: os.Stderr}
+	runner := conflist.Runner{BinDirs: dirs[2:], Stderr: os.Stderr}
 	return &driver{
 		runner:       runner,
 		catalog:      newCatalog(dirs[0], defaultName, runner),

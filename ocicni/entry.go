@@ -8,7 +8,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/types/create"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 const entryKind = "cniCacheV1"
@@ -61,7 +61,7 @@ func (e *entry) intact() bool { return e.Kind == entryKind }
 func (e *entry) unfinished() bool { return e.Origin != nil && e.Result == nil }
 
 // call returns the arguments that ADD had. Where those are lost, pod's stand in.
-func (e *entry) call(pod PodNetwork) chain.Attachment {
+func (e *entry) call(pod PodNetwork) conflist.Attachment {
 	call := pod.call(e.attachment())
 	if e.intact() {
 		call.Capabilities = e.Capabilities

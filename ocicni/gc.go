@@ -14,7 +14,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
@@ -100,7 +100,7 @@ func interfacesOf(pod *PodNetwork, entries []*entry) (names []string) {
 
 // sortOut returns each network's valid attachments, and the entries of no pod.
 // Every attachment of a pod is valid, whichever networks the caller names for it.
-func sortOut(pods []*PodNetwork, entries []*entry, networks []chain.Network) (valid map[string][]types.GCAttachment, stale []*entry, err error) {
+func sortOut(pods []*PodNetwork, entries []*entry, networks []conflist.Network) (valid map[string][]types.GCAttachment, stale []*entry, err error) {
 	valid = map[string][]types.GCAttachment{}
 	kept := map[*entry]bool{}
 	for _, pod := range pods {
@@ -130,7 +130,7 @@ func sortOut(pods []*PodNetwork, entries []*entry, networks []chain.Network) (va
 }
 
 // guessNames completes a damaged entry of an unknown sandbox from its file's name.
-func (e *entry) guessNames(networks []chain.Network) bool {
+func (e *entry) guessNames(networks []conflist.Network) bool {
 	for _, network := range networks {
 		rest, ok := strings.CutPrefix(e.file, network.Name+"-")
 		if at := strings.LastIndex(rest, "-"); ok && at > 0 && len(network.Name) > len(e.Network) {
@@ -149,7 +149,7 @@ func (d *driver) mayCollect(e *entry) bool {
 	if list := d.catalog.find(e.Network); list != nil {
 		return !list.DisableGC
 	}
-	list, err := chain.ParseCached(e.Config, d.catalog.dir, e.Network)
+	list, err := conflist.ParseCached(e.Config, d.catalog.dir, e.Network)
 	if err != nil || list.DisableGC {
 		return false
 	}

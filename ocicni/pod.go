@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 // failed names the pod and the attachment in an error.
@@ -57,9 +57,9 @@ func (p PodNetwork) validate(a NetAttachment) error {
 }
 
 // call returns what the plugins are told of one attachment.
-func (p PodNetwork) call(a NetAttachment) chain.Attachment {
+func (p PodNetwork) call(a NetAttachment) conflist.Attachment {
 	config := p.RuntimeConfig[a.Name]
-	return chain.Attachment{
+	return conflist.Attachment{
 		ContainerID: p.ID, Netns: p.NetNS, IfName: a.Ifname,
 		Args: p.args(config), Capabilities: p.capabilities(config),
 	}

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 // match returns an entry for each attachment wanted: the cache's, or else one
@@ -60,8 +60,8 @@ func inSetUpOrder(entries []*entry) []*entry {
 }
 
 // listOf returns the configuration that made an attachment, or else today's.
-func (d *driver) listOf(ctx context.Context, e *entry) (*chain.List, error) {
-	if list, err := chain.ParseCached(e.Config, d.catalog.dir, e.Network); err == nil {
+func (d *driver) listOf(ctx context.Context, e *entry) (*conflist.List, error) {
+	if list, err := conflist.ParseCached(e.Config, d.catalog.dir, e.Network); err == nil {
 		return list, nil
 	}
 	return d.catalog.need(ctx, e.Network)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 // catalogOf returns a catalog with one network, whose plugin is a shell script.
@@ -24,7 +24,7 @@ func catalogOf(t *testing.T, script string) (c *catalog, plugin string) {
 			t.Fatal(err)
 		}
 	}
-	return newCatalog(dir, "", chain.Runner{BinDirs: []string{dir}}), filepath.Join(dir, "plugin")
+	return newCatalog(dir, "", conflist.Runner{BinDirs: []string{dir}}), filepath.Join(dir, "plugin")
 }
 
 func TestVersionIsAskedOnceForEachBuild(t *testing.T) {

@@ -8,17 +8,17 @@ import (
 	"log/slog"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 // addition is one attachment of a set-up, and how far it got.
 type addition struct {
 	NetAttachment
-	list     *chain.List
+	list     *conflist.List
 	position int
 	// entry is nil until it is in the cache.
 	entry    *entry
-	progress chain.Progress
+	progress conflist.Progress
 }
 
 func (d *driver) SetUpPod(pod PodNetwork) ([]NetResult, error) {

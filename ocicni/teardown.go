@@ -7,7 +7,7 @@ import (
 	"log/slog"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 func (d *driver) TearDownPod(pod PodNetwork) error {
@@ -76,7 +76,7 @@ func (d *driver) detach(ctx context.Context, pod PodNetwork, e *entry) error {
 	return pod.failed("remove", e.attachment(), err)
 }
 
-func (d *driver) del(ctx context.Context, pod PodNetwork, e *entry, list *chain.List) error {
+func (d *driver) del(ctx context.Context, pod PodNetwork, e *entry, list *conflist.List) error {
 	call := e.call(pod)
 	if err := call.Validate(); err != nil {
 		return err
@@ -85,7 +85,7 @@ func (d *driver) del(ctx context.Context, pod PodNetwork, e *entry, list *chain.
 	return d.runner.Del(ctx, list, call, e.resultAs(versionOf(list)))
 }
 
-func (d *driver) isCurrent(list *chain.List) bool {
+func (d *driver) isCurrent(list *conflist.List) bool {
 	// Both came from JSON.
 	then, _ := json.Marshal(list)
 	now, _ := json.Marshal(d.catalog.find(list.Name))

@@ -12,7 +12,7 @@ import (
 	"github.com/containernetworking/cni/pkg/invoke"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 const (
@@ -23,7 +23,7 @@ const (
 
 // versions asks plugins what they speak, once for each build of each.
 type versions struct {
-	runner  chain.Runner
+	runner  conflist.Runner
 	timeout time.Duration
 	answers map[string]answer
 }
@@ -41,12 +41,12 @@ type build struct {
 	changed unix.Timespec
 }
 
-func newVersions(runner chain.Runner) *versions {
+func newVersions(runner conflist.Runner) *versions {
 	return &versions{runner, versionTimeout, map[string]answer{}}
 }
 
 // check says why a list's plugins cannot run it.
-func (v *versions) check(ctx context.Context, list *chain.List) error {
+func (v *versions) check(ctx context.Context, list *conflist.List) error {
 	if err := v.runner.Find(list); err != nil {
 		return err
 	}
@@ -64,7 +64,7 @@ func (v *versions) check(ctx context.Context, list *chain.List) error {
 	return nil
 }
 
-func versionOf(list *chain.List) string { return cmp.Or(list.Version, "0.1.0") }
+func versionOf(list *conflist.List) string { return cmp.Or(list.Version, "0.1.0") }
 
 func (v *versions) of(ctx context.Context, plugin string) ([]string, error) {
 	path, err := invoke.FindInPath(plugin, v.runner.BinDirs)

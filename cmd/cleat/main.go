@@ -14,10 +14,10 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/frontend/cli"
+	"github.com/cleatnet/cleat/internal/frontend/iptableswrapper"
 	"github.com/cleatnet/cleat/internal/frontend/netavark"
 	"github.com/cleatnet/cleat/internal/frontend/ocicnitool"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
-	"github.com/cleatnet/cleat/internal/frontend/wrapper"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 )
 
@@ -31,8 +31,8 @@ func main() {
 	if name == firewall.CleanerName {
 		os.Exit(firewall.CleanerMain(os.Stdin))
 	}
-	if wrapper.Handles(name) {
-		os.Exit(wrapper.Main(os.Args))
+	if iptableswrapper.Handles(name) {
+		os.Exit(iptableswrapper.Main(os.Args))
 	}
 	if name == "dhcp" && len(os.Args) > 1 && os.Args[1] == "daemon" {
 		os.Exit(plugin.DHCPDaemon(os.Args[2:]))

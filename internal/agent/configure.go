@@ -24,7 +24,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -143,7 +143,7 @@ func (n *network) configure(ctx context.Context) (backend overlay.Backend, err e
 		if n.config, err = n.registry.Config(ctx); err == nil {
 			backend, err = newBackend(n.config)
 		}
-		if err == nil && adopt.FlanneldRuns() {
+		if err == nil && migrate.FlanneldRuns() {
 			err = errors.New("flanneld is running on this host; stop it, and the agent takes over")
 		}
 		// A bad configuration in etcd may be damage. While the last one is known, the running pods are better served by waiting.

@@ -11,14 +11,14 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/frontend/doctor"
 	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // Runtimes that know cniVersions take the newest that they can, and the oldest in use knows 0.4.0.
-const conflist = `{
+const primaryConflist = `{
   "cniVersion": "0.4.0",
   "cniVersions": ["0.4.0", "1.0.0", "1.1.0"],
   "name": "cleat",
@@ -53,15 +53,15 @@ func (n *network) writeFiles(context.Context) error {
 	return nil
 }
 
-func (o *options) runtime() chain.Runtime {
-	return chain.FindRuntime(o.confDir, o.binDir, o.criSockets)
+func (o *options) runtime() conflist.Runtime {
+	return conflist.FindRuntime(o.confDir, o.binDir, o.criSockets)
 }
 
 // writeNetwork leaves a node alone whose runtime has a network for pods already. Multus only stands in front of one.
 func (n *network) writeNetwork() error {
 	path := filepath.Join(n.confDir, install.Conflist)
 	if !install.WrittenByAgent(path) {
-		other, _ := n.runtime().FirstBut(func(network chain.Network) bool { return multinet.IsMultus(network.List) })
+		other, _ := n.runtime().FirstBut(func(network conflist.Network) bool { return multinet.IsMultus(network.List) })
 		if other != nil && other.ForPods() {
 			// That is no fault in itself. writeFiles fails if the network is not Cleat's.
 			if other.File != n.otherPrimary {
@@ -73,7 +73,7 @@ func (n *network) writeNetwork() error {
 			return nil // It is the operator's own, whatever state it is in. A power cut can leave an empty one.
 		}
 	}
-	return writeFile(path, []byte(conflist), 0o644)
+	return writeFile(path, []byte(primaryConflist), 0o644)
 }
 
 func writeFile(path string, content []byte, mode fs.FileMode) error {

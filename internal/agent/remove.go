@@ -8,8 +8,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/uninstall"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -149,7 +149,7 @@ func stillNeeded(engine *attach.Engine) error {
 		return err
 	}
 	view, err := engine.Firewall.View()
-	if err == nil && !adopt.HasFlannelRules(view) {
+	if err == nil && !migrate.HasFlannelRules(view) {
 		err = waiting("flanneld, which must masquerade for the running pods in Cleat's place")
 	}
 	return err

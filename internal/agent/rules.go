@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -114,7 +114,7 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 		engine.Report(ledger.Warned, nil, chain.Name+" drops forwarded traffic that it does not accept, and Cleat leaves it as it is; accept the pods' network there")
 	}
 	if !k.rules.tookOver {
-		places, err := adopt.RemoveFlannelRules(view)
+		places, err := migrate.RemoveFlannelRules(view)
 		if k.rules.tookOver = err == nil; err != nil {
 			engine.Report(ledger.Warned, nil, "could not remove flanneld's rules: "+err.Error())
 			return nil

@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/overlay"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -116,7 +116,7 @@ func (n *network) standIn(ctx context.Context) (relieve func()) {
 		n.mesh.Use(backend)
 		slog.Info("the cluster has not answered; going by what it said last", "peers", len(memo.Peers))
 		j := &job{name: "stand-in", every: compareEvery, wakeup: n.routes.wakeup, round: func(context.Context) error {
-			if adopt.FlanneldRuns() {
+			if migrate.FlanneldRuns() {
 				end() // The overlay is flanneld's now, and the memo goes stale.
 				n.replaceMemo(nil)
 				return nil

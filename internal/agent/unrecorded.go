@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
@@ -54,7 +54,7 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 	if u.seen == nil {
 		u.ledger.LoadCache(sightingsMemo, &u.seen)
 	}
-	cache, before := sync.OnceValue(adopt.GivenByLink), u.seen
+	cache, before := sync.OnceValue(migrate.GivenByLink), u.seen
 	u.seen = make(map[int]*sighting, len(links))
 	var pods []*sighting
 	looked := false
@@ -82,12 +82,12 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 	return locals
 }
 
-func (s *sighting) look(l link.ContainerLink, given adopt.Given, subnets []netip.Prefix) {
+func (s *sighting) look(l link.ContainerLink, given migrate.Given, subnets []netip.Prefix) {
 	s.Cached = given.Addresses != nil
 	s.Final = s.Cached || time.Since(s.First) > settling
 	if !s.Cached {
 		// Another node's address, or an outside one, is not one that it was given.
-		given = adopt.Given{MAC: l.PeerMAC(), Time: s.First, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {
+		given = migrate.Given{MAC: l.PeerMAC(), Time: s.First, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {
 			own := kernel.OfFamily(subnets, kernel.FamilyOf(addr))
 			return len(own) > 0 && !kernel.Covers(own, kernel.Alone(addr))
 		})}

@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -44,7 +44,7 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 	}
 	known := map[string]bool{}
 	for i, entry := range entries {
-		list, err := chain.ParseNamed(entry.Bytes, filepath.Base(entry.Name))
+		list, err := conflist.ParseNamed(entry.Bytes, filepath.Base(entry.Name))
 		if err != nil {
 			continue
 		}

@@ -11,7 +11,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/host/install"
 )
 
@@ -43,7 +43,7 @@ func ParseDaemon(data []byte) (d Daemon, _ error) {
 }
 
 // Fronts reports whether the network that a runtime takes is one of Multus's.
-func Fronts(runtime chain.Runtime) bool {
+func Fronts(runtime conflist.Runtime) bool {
 	first, _ := runtime.First()
 	return first != nil && IsMultus(first.List)
 }
@@ -61,12 +61,12 @@ type Generated struct {
 var ErrDefaultLost = errors.New("no pod can start, since Multus's default network is lost")
 
 // Generate works out that file. It goes in the runtime's directory, unless a key names another.
-func (d Daemon) Generate(runtime chain.Runtime) (g Generated, err error) {
+func (d Daemon) Generate(runtime conflist.Runtime) (g Generated, err error) {
 	confDir := HostPath(cmp.Or(d.CNIConfigDir, runtime.ConfDir))
 	g.Path = filepath.Join(confDir, "00-multus.conf")
 	var keys cni.Object
 	if d.ConfigFile == "" || d.ConfigFile == "auto" {
-		var primary chain.Network
+		var primary conflist.Network
 		if primary, err = d.primary(HostPath(cmp.Or(d.AutoconfigDir, confDir)), runtime.BinDir, &g); err == nil {
 			keys = d.inFrontOf(primary)
 		}
@@ -86,7 +86,7 @@ func (d Daemon) Generate(runtime chain.Runtime) (g Generated, err error) {
 }
 
 func copyOf(path string) (keys cni.Object, _ error) {
-	if _, problem := chain.LoadFile(path); problem != nil {
+	if _, problem := conflist.LoadFile(path); problem != nil {
 		return nil, fmt.Errorf("multusConfigFile: %w", problem)
 	}
 	text, err := os.ReadFile(path)
@@ -96,25 +96,25 @@ func copyOf(path string) (keys cni.Object, _ error) {
 
 // primary returns the default network: the one that multusMasterCNI names, or else the one that the
 // generated file has already, or else the directory's first. That file is the record of the choice, so it outlasts the agent.
-func (d Daemon) primary(dir, binDir string, g *Generated) (chain.Network, error) {
-	var networks []chain.Network
-	files, _ := chain.Files(dir)
+func (d Daemon) primary(dir, binDir string, g *Generated) (conflist.Network, error) {
+	var networks []conflist.Network
+	files, _ := conflist.Files(dir)
 	for _, file := range files {
-		if network, problem := chain.LoadFile(file); problem == nil && !IsMultus(network.List) {
+		if network, problem := conflist.LoadFile(file); problem == nil && !IsMultus(network.List) {
 			networks = append(networks, network)
 		}
 	}
 	own := filepath.Join(dir, install.Conflist)
 	if d.MasterCNI == "" && install.WrittenByAgent(own) {
 		// A leftover whose plugin is gone was the directory's first until the agent had a subnet.
-		networks = slices.DeleteFunc(networks, func(n chain.Network) bool {
+		networks = slices.DeleteFunc(networks, func(n conflist.Network) bool {
 			return n.Plugins[0].MissingFrom(binDir, HostPath(cmp.Or(d.BinDir, DefaultBinDir)))
 		})
 	}
 	named := func(file string) int {
-		return slices.IndexFunc(networks, func(n chain.Network) bool { return n.File == file })
+		return slices.IndexFunc(networks, func(n conflist.Network) bool { return n.File == file })
 	}
-	at := slices.IndexFunc(networks, chain.Network.ForPods)
+	at := slices.IndexFunc(networks, conflist.Network.ForPods)
 	advice := fmt.Sprintf("name the right file in multusMasterCNI, or delete %s to take the first", g.Path)
 	switch chosen := chosenIn(g.Path); {
 	case d.MasterCNI != "":
@@ -129,11 +129,11 @@ func (d Daemon) primary(dir, binDir string, g *Generated) (chain.Network, error)
 		// The agent writes its own network once the node's earlier one is gone.
 		at = named(own)
 	default:
-		_, problem := chain.LoadFile(chosen)
-		return chain.Network{}, fmt.Errorf("%w: %w; put it back, %s", ErrDefaultLost, cmp.Or(problem, &chain.Problem{File: chosen, Err: errors.New("it leads back to Multus")}), advice)
+		_, problem := conflist.LoadFile(chosen)
+		return conflist.Network{}, fmt.Errorf("%w: %w; put it back, %s", ErrDefaultLost, cmp.Or(problem, &conflist.Problem{File: chosen, Err: errors.New("it leads back to Multus")}), advice)
 	}
 	if at < 0 {
-		return chain.Network{}, fmt.Errorf("%w in %s", ErrNoNetwork, filepath.Join(dir, d.MasterCNI))
+		return conflist.Network{}, fmt.Errorf("%w in %s", ErrNoNetwork, filepath.Join(dir, d.MasterCNI))
 	}
 	return networks[at], nil
 }
@@ -148,7 +148,7 @@ func chosenIn(path string) string {
 	return config.ClusterNetwork
 }
 
-func (d Daemon) inFrontOf(primary chain.Network) cni.Object {
+func (d Daemon) inFrontOf(primary conflist.Network) cni.Object {
 	capabilities := map[string]bool{}
 	for _, plugin := range primary.Plugins {
 		for name, wanted := range plugin.Capabilities {

@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -47,7 +47,7 @@ func (s *Sandbox) Add(network Network) error {
 			return err
 		}
 	}
-	if member.Device != "" || slices.ContainsFunc(network.List.Plugins, func(p chain.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
+	if member.Device != "" || slices.ContainsFunc(network.List.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
 		member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(network.Name+"-"+s.ContainerID+"_"+ifName))
 	}
 	member.Args, member.Capabilities, member.List = s.argsFor(wish), s.capabilitiesFor(wish, member), cni.JSON(amended(network.List, wish, member.Device))
@@ -128,7 +128,7 @@ func (s *Sandbox) capabilitiesFor(wish Selection, member ledger.Member) map[stri
 }
 
 // amended returns the list with what goes into each plugin's own object.
-func amended(list *chain.List, wish Selection, device string) *chain.List {
+func amended(list *conflist.List, wish Selection, device string) *conflist.List {
 	if len(wish.CNIArgs) == 0 && device == "" {
 		return list
 	}

@@ -13,7 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/testkit/proptest"
 )
@@ -76,7 +76,7 @@ func TestAnyAnnotationIsSafeOrRefused(t *testing.T) {
 }
 
 func TestInterfaceNames(t *testing.T) {
-	list := &chain.List{Name: "net", Plugins: []chain.Plugin{{Type: "ptp", Raw: json.RawMessage(`{"type":"ptp"}`)}}}
+	list := &conflist.List{Name: "net", Plugins: []conflist.Plugin{{Type: "ptp", Raw: json.RawMessage(`{"type":"ptp"}`)}}}
 	rapid.Check(t, func(t *rapid.T) {
 		asked := append([]string{"eth0"}, rapid.SliceOfN(ifName, 0, 6).Draw(t, "asked")...)
 		named := slices.DeleteFunc(slices.Clone(asked), func(name string) bool { return name == "" })

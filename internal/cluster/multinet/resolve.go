@@ -12,7 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
 // ErrNoNetwork marks a name that leads to no network.
@@ -22,7 +22,7 @@ var ErrNoNetwork = errors.New("no such network")
 type Network struct {
 	// Name is the one for the pod's status.
 	Name string
-	List *chain.List
+	List *conflist.List
 	// Resource is the kind of device that it takes one of, if any.
 	Resource string
 	// Selection is nil for one that the configuration gives.
@@ -42,7 +42,7 @@ func (r Resolver) Standard(namespace string) (networks []Network, _ error) {
 		return nil, cni.InvalidConfig.Errorf("clusterNetwork: it is missing, and so is delegates; set one to the pods' default network")
 	} else if r.ClusterNetwork == "" {
 		for i, text := range r.Delegates {
-			list, err := chain.Parse(text)
+			list, err := conflist.Parse(text)
 			if err != nil {
 				return nil, cni.InvalidConfig.Errorf("delegates[%d]: %w", i, err)
 			}
@@ -88,13 +88,13 @@ func fromPath(path string) (Network, error) {
 		return Network{}, cni.TryAgainLater.Errorf("%w: %w", ErrNoNetwork, err)
 	} else if info.IsDir() {
 		// The runtime's own directory has the file that led here.
-		networks, _ := chain.LoadDir(path)
-		if networks = slices.DeleteFunc(networks, func(n chain.Network) bool { return IsMultus(n.List) }); len(networks) == 0 {
+		networks, _ := conflist.LoadDir(path)
+		if networks = slices.DeleteFunc(networks, func(n conflist.Network) bool { return IsMultus(n.List) }); len(networks) == 0 {
 			return Network{}, cni.TryAgainLater.Errorf("%w: %s has none that can be read", ErrNoNetwork, path)
 		}
 		return Network{Name: networks[0].Name, List: networks[0].List}, nil
 	}
-	loaded, problem := chain.LoadFile(path)
+	loaded, problem := conflist.LoadFile(path)
 	if problem != nil {
 		return Network{}, cni.InvalidConfig.Errorf("%w", problem)
 	}
@@ -102,13 +102,13 @@ func fromPath(path string) (Network, error) {
 }
 
 // IsMultus reports whether a list has one of Multus's types.
-func IsMultus(list *chain.List) bool {
-	return slices.ContainsFunc(list.Plugins, func(p chain.Plugin) bool { return p.Type == "multus" || p.Type == "multus-shim" })
+func IsMultus(list *conflist.List) bool {
+	return slices.ContainsFunc(list.Plugins, func(p conflist.Plugin) bool { return p.Type == "multus" || p.Type == "multus-shim" })
 }
 
 func (r Resolver) fromConfDir(name string) (Network, error) {
-	networks, problems := chain.LoadDir(r.confDir())
-	if i := slices.IndexFunc(networks, func(n chain.Network) bool { return n.Name == name }); i >= 0 {
+	networks, problems := conflist.LoadDir(r.confDir())
+	if i := slices.IndexFunc(networks, func(n conflist.Network) bool { return n.Name == name }); i >= 0 {
 		return Network{Name: name, List: networks[i].List}, nil
 	} else if len(problems) > 0 {
 		return Network{}, cni.InvalidConfig.Errorf("%w: no readable file in %s has the name %q, and %w", ErrNoNetwork, r.confDir(), name, problems[0])
@@ -125,7 +125,7 @@ func (r Resolver) defined(name agentapi.Name) (network Network, _ error) {
 	}
 	if text := strings.TrimSpace(strings.TrimPrefix(definition.Config, "\ufeff")); text == "" {
 		network, err = r.fromConfDir(name.Name)
-	} else if network.List, err = chain.ParseNamed([]byte(text), name.Name); err != nil {
+	} else if network.List, err = conflist.ParseNamed([]byte(text), name.Name); err != nil {
 		err = cni.InvalidConfig.Errorf("spec.config: %w", err)
 	}
 	if err != nil {
@@ -172,13 +172,13 @@ func (r Resolver) Grant(wish Selection) (Network, error) {
 }
 
 // Auxiliary returns the plugins that follow all networks, or nil if there are none.
-func (r Resolver) Auxiliary(version string) (*chain.List, error) {
+func (r Resolver) Auxiliary(version string) (*conflist.List, error) {
 	if r.AuxiliaryCNIChainName == "" || !strings.Contains(r.ClusterNetwork, "/") {
 		return nil, nil
 	}
 	// The list needs a first plugin to be one, and that has nothing to do.
 	text := cni.Object{"name": cni.JSON(r.AuxiliaryCNIChainName), "cniVersion": cni.JSON(version), "plugins": json.RawMessage(`[{"type":"passthru"}]`)}
-	list, err := chain.ParseCached(cni.JSON(text), filepath.Dir(HostPath(r.ClusterNetwork)), "")
+	list, err := conflist.ParseCached(cni.JSON(text), filepath.Dir(HostPath(r.ClusterNetwork)), "")
 	if err != nil {
 		return nil, cni.InvalidConfig.Errorf("auxiliaryCNIChainName: %w", err)
 	} else if list.Plugins = list.Plugins[1:]; len(list.Plugins) == 0 {

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -123,7 +123,7 @@ func (c *conflict) concerns(network string) func(*reclaim.Attachment) bool {
 		if c.request != nil {
 			return a.Network == network || slices.ContainsFunc(a.Addresses(), c.request.Contains)
 		}
-		return c.ports != nil && slices.ContainsFunc(a.Leftovers, func(leftover adopt.Leftover) bool {
+		return c.ports != nil && slices.ContainsFunc(a.Leftovers, func(leftover migrate.Leftover) bool {
 			_, clashes := c.ports.Clash(leftover.Ports)
 			return clashes
 		})

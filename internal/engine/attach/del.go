@@ -5,7 +5,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -26,7 +26,7 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	defer e.Finish()
 	// This comes first, while the other core prepares.
 	if role == Link {
-		found, err := adopt.Find(e.Firewall, adopt.Query{Kinds: adopt.Kinds, Key: &key})
+		found, err := migrate.Find(e.Firewall, migrate.Query{Kinds: migrate.Kinds, Key: &key})
 		hints.noLeftovers = len(found) == 0 && err == nil
 	}
 	record, notes, err := e.del(key, role, hints, nil)

@@ -11,8 +11,8 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/ipam"
@@ -133,8 +133,8 @@ func (o owners) NeedImport() { o.needImport = true }
 func (o owners) ReferencePublishesOn(name string) bool {
 	wall := &firewall.Firewall{Ledger: o.Ledger} // The engine's own is in the middle of a change.
 	defer wall.Close()
-	leftovers, _ := adopt.Find(wall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
-	return slices.ContainsFunc(leftovers, func(leftover adopt.Leftover) bool {
+	leftovers, _ := migrate.Find(wall, migrate.Query{Kinds: []migrate.Kind{migrate.Ports}})
+	return slices.ContainsFunc(leftovers, func(leftover migrate.Leftover) bool {
 		if leftover.Ports == nil || !leftover.Addresses[0].Is4() {
 			return false
 		}

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
@@ -69,12 +69,12 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 	summaries, err := e.List()
 	var masqueraded []*ledger.Record
 	for _, summary := range summaries {
-		if summary.Record != nil && summary.State != reclaim.Dead && len(adopt.Masqueraded(summary.Record)) > 0 {
+		if summary.Record != nil && summary.State != reclaim.Dead && len(migrate.Masqueraded(summary.Record)) > 0 {
 			masqueraded = append(masqueraded, summary.Record)
 		}
 	}
 	if len(masqueraded) > 0 {
-		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error { return adopt.HandOver(masqueraded) }})
+		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error { return migrate.HandOver(masqueraded) }})
 	}
 	links, linksErr := e.Ledger.Localnets()
 	if len(links) > 0 {
@@ -84,8 +84,8 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 		plan = append(plan, Action{"leave the overlay's devices, routes and files to flanneld", func() error { return e.disownOverlay(notes) }})
 	}
 	view, viewErr := e.Firewall.View()
-	if adopt.Shadowed(view) {
-		plan = append(plan, Action{"put the reference portmap plugin's chain ahead of Cleat's", func() error { return adopt.GiveWay(view) }})
+	if migrate.Shadowed(view) {
+		plan = append(plan, Action{"put the reference portmap plugin's chain ahead of Cleat's", func() error { return migrate.GiveWay(view) }})
 	}
 	return plan, errors.Join(err, linksErr, viewErr)
 }
@@ -164,12 +164,12 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 
 // erase removes an attachment by force, with the chain that a handover gave it.
 func (e *Engine) erase(record *ledger.Record) error {
-	if _, err := e.reap(record, reaper{asked: true, forced: true}); err != nil || len(adopt.Masqueraded(record)) == 0 {
+	if _, err := e.reap(record, reaper{asked: true, forced: true}); err != nil || len(migrate.Masqueraded(record)) == 0 {
 		return err
 	}
-	chains, err := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Masquerade}, Key: &record.Key})
+	chains, err := migrate.Find(e.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Masquerade}, Key: &record.Key})
 	// A later container of the same ID has its own address in the chain.
-	chains = slices.DeleteFunc(chains, func(chain adopt.Leftover) bool {
+	chains = slices.DeleteFunc(chains, func(chain migrate.Leftover) bool {
 		return slices.ContainsFunc(chain.Addresses, func(addr netip.Addr) bool { return !record.Has(addr) })
 	})
 	return errors.Join(err, e.removeImported(&reclaim.Attachment{Leftovers: chains}))

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/ipam"
@@ -150,7 +150,7 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 			e.Report(ledger.Reaped, about, fmt.Sprintf("removed the reference plugins' %s (%s in %s): %s", leftover.Kind, leftover.Name, leftover.Where, a.Reason))
 		}
 		for _, lease := range a.Leases {
-			adopt.ForgetFlannelPod(a.Key)
+			migrate.ForgetFlannelPod(a.Key)
 			e.Report(ledger.Reaped, about, fmt.Sprintf("freed the unrecorded lease on %s: %s", lease.Addr, a.Reason))
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -117,7 +117,7 @@ func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose 
 // itemsIn lists records first, oldest first, and keeps together what one attachment has apart from its record.
 func (e *Engine) itemsIn(snapshot *reclaim.Snapshot) (items []Item, err error) {
 	var others []Item
-	pods := sync.OnceValue(adopt.Pods)
+	pods := sync.OnceValue(migrate.Pods)
 	for _, a := range snapshot.Attachments {
 		if a.Record != nil {
 			item, itemErr := e.recordItem(a)

@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -96,11 +96,11 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 // takeReferencePorts deals with the reference portmap's rules for the wanted ports,
 // which would take the traffic. They are settled as a recorded holder's would be.
 func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error) error {
-	leftovers, err := adopt.Find(a.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Ports}})
+	leftovers, err := migrate.Find(a.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Ports}})
 	if err != nil {
 		a.Warn("could not look for the reference plugins' host ports: %v", err)
 	}
-	pods := sync.OnceValue(adopt.Pods)
+	pods := sync.OnceValue(migrate.Pods)
 	for _, leftover := range leftovers {
 		contested, found := ports.Clash(leftover.Ports)
 		var reason string
@@ -119,7 +119,7 @@ func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error
 			return &conflict{over: overPorts, unrecorded: true, ports: ports, error: cni.PortTaken.Errorf(
 				"host port %s is held by container %s of the reference portmap plugin; stop it, or if it is gone run: cleat gc --force %[2]s", contested, leftover.ContainerID)}
 		}
-		if err := a.removeImported(&reclaim.Attachment{Leftovers: []adopt.Leftover{leftover}}); err != nil {
+		if err := a.removeImported(&reclaim.Attachment{Leftovers: []migrate.Leftover{leftover}}); err != nil {
 			return fmt.Errorf("take host port %s from the reference portmap plugin: %w", contested, err)
 		}
 		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %s from container %s of the reference portmap plugin, since %s", contested, leftover.ContainerID, reason))

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -238,7 +238,7 @@ func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) 
 // removeImported is remove for what no record names, in the same order: links and rules, and then addresses.
 func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
 	holdings := map[ledger.Tag]*firewall.Tagged{}
-	var leftovers []adopt.Leftover
+	var leftovers []migrate.Leftover
 	for _, a := range all {
 		leftovers = append(leftovers, a.Leftovers...)
 		for _, tagged := range a.Links {
@@ -254,7 +254,7 @@ func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
 			err = errors.Join(err, e.Firewall.Purge(holdings))
 		}
 	}
-	err = errors.Join(err, adopt.Remove(e.Firewall, leftovers))
+	err = errors.Join(err, migrate.Remove(e.Firewall, leftovers))
 	if e.Firewall.FlushFlows(); err != nil {
 		return err
 	}

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -52,5 +52,5 @@ func (e *Engine) wasReady(own ledger.Ready, notes []ledger.Ready) bool {
 		return true
 	}
 	running, _ := e.Occupants()
-	return len(running) > 0 || adopt.AnyRunning()
+	return len(running) > 0 || migrate.AnyRunning()
 }

@@ -8,8 +8,8 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -36,13 +36,13 @@ func (h Hints) addresses(ifName string) (all []netip.Addr) {
 }
 
 // leftBy has what each reference plugin leaves, apart from the one that made the link.
-var leftBy = map[string][]adopt.Kind{
-	"portmap": {adopt.Ports}, "bandwidth": {adopt.IFB}, "firewall": {adopt.Forwarding}, "tuning": {adopt.Backup},
+var leftBy = map[string][]migrate.Kind{
+	"portmap": {migrate.Ports}, "bandwidth": {migrate.IFB}, "firewall": {migrate.Forwarding}, "tuning": {migrate.Backup},
 }
 
 // Adopted reports whether the reference plugin of the caller's name serves the attachment.
 func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
-	found, _ := adopt.Find(e.Firewall, adopt.Query{Kinds: leftBy[e.plugin], Key: &key, Addresses: hints.addresses(key.IfName)})
+	found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: leftBy[e.plugin], Key: &key, Addresses: hints.addresses(key.IfName)})
 	return len(found) > 0
 }
 
@@ -55,9 +55,9 @@ func (e *Engine) hadStep(record *ledger.Record, role Role) bool {
 
 // delUnrecorded imports and removes what bears a DEL's names. record, if not nil, is what that DEL has just dealt with.
 func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, record *ledger.Record) (notes []string, err error) {
-	query := adopt.Query{Kinds: leftBy[e.plugin], Key: &key}
+	query := migrate.Query{Kinds: leftBy[e.plugin], Key: &key}
 	if role == Link {
-		query.Kinds = adopt.Kinds
+		query.Kinds = migrate.Kinds
 	}
 	recorded := e.hadStep(record, role)
 	if recorded {
@@ -79,11 +79,11 @@ func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, record *l
 	if role == Link && err == nil {
 		err = e.deleteForeignLink(key, hints, query.Addresses)
 	}
-	if len(query.Addresses) == 0 && slices.Contains(query.Kinds, adopt.Forwarding) {
+	if len(query.Addresses) == 0 && slices.Contains(query.Kinds, migrate.Forwarding) {
 		query.Addresses = e.notPassedOn(key, hints)
 	}
 	var findErr error
-	if found.Leftovers, findErr = adopt.Find(e.Firewall, query); err != nil || findErr != nil {
+	if found.Leftovers, findErr = migrate.Find(e.Firewall, query); err != nil || findErr != nil {
 		found.Leases = nil
 	}
 	if err = errors.Join(err, findErr, e.removeImported(found)); err != nil && recorded {
@@ -99,7 +99,7 @@ func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, record *l
 // notPassedOn returns those addresses of prevResult that no other container has now.
 func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 	addresses := hints.addresses(key.IfName)
-	if found, _ := adopt.Find(e.Firewall, adopt.Query{Kinds: []adopt.Kind{adopt.Forwarding}, Key: &key, Addresses: addresses}); len(found) == 0 {
+	if found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Forwarding}, Key: &key, Addresses: addresses}); len(found) == 0 {
 		return nil
 	}
 	census, err := e.freshCensus()

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -28,7 +28,7 @@ type Attachment struct {
 	Tagged    *firewall.Tagged
 	Links     []link.Tagged
 	Leases    []ipam.Lease
-	Leftovers []adopt.Leftover
+	Leftovers []migrate.Leftover
 
 	State  State
 	Reason string
@@ -88,7 +88,7 @@ type importer struct {
 	Scope
 	Snapshot
 	byTag map[string]*Attachment
-	// byName has the attachments that each of adopt.Names may stand for.
+	// byName has the attachments that each of migrate.Names may stand for.
 	byName map[string][]*Attachment
 	// later has, for a dead record, the attachment with the other leases in its name.
 	later map[*Attachment]*Attachment
@@ -105,12 +105,12 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	m := &importer{Observer: o, Scope: scope, byTag: map[string]*Attachment{}, byName: map[string][]*Attachment{}, later: map[*Attachment]*Attachment{}}
 	m.findStores()
 	// Another program's ADD that has made one of these, and ends before it is looked for, has left its link for the census.
-	leftovers, findErr := adopt.Find(wall, adopt.Query{Kinds: adopt.Kinds})
+	leftovers, findErr := migrate.Find(wall, migrate.Query{Kinds: migrate.Kinds})
 	leases, listErr := m.listLeases()
 	holdings, verified, holdingsErr := wall.ByTag()
 	m.Verified, m.Verifiable, m.Partial = verified, holdingsErr == nil, errors.Join(findErr, listErr, holdingsErr)
 	if leases = unrecordedLeases(leases, o.Records()); len(leftovers)+len(leases) > 0 {
-		m.adding, m.seesAll = adopt.Adding()
+		m.adding, m.seesAll = migrate.Adding()
 	}
 	if m.census, err = o.Addresses(); err != nil {
 		return nil, err
@@ -192,7 +192,7 @@ func (m *importer) add(a *Attachment) *Attachment {
 
 func (m *importer) name(a *Attachment, key ledger.Key) {
 	a.Key = key
-	for _, name := range adopt.Names(key) {
+	for _, name := range migrate.Names(key) {
 		m.byName[name] = append(m.byName[name], a)
 	}
 }
@@ -256,14 +256,14 @@ func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Tagged) {
 	}
 }
 
-func (m *importer) addLeftover(leftover adopt.Leftover) {
+func (m *importer) addLeftover(leftover migrate.Leftover) {
 	var a *Attachment
 	owners := m.byName[leftover.Owner]
 	if len(owners) == 0 && leftover.Network == "" && leftover.ContainerID != "" {
-		owners = m.byName[adopt.ContainerName(leftover.ContainerID)]
+		owners = m.byName[migrate.ContainerName(leftover.ContainerID)]
 	}
 	switch {
-	case leftover.Kind == adopt.IFB && m.byTag[leftover.Owner[:10]] != nil:
+	case leftover.Kind == migrate.IFB && m.byTag[leftover.Owner[:10]] != nil:
 		return // It is Cleat's, and has yet to get its alias.
 	case len(owners) == 1:
 		a = owners[0]

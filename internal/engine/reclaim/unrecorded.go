@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/engine/adopt"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/host/shape"
@@ -131,7 +131,7 @@ func (m *importer) networkOf(a *Attachment, addr netip.Addr) ledger.Store {
 	seen := link.NetworkOf(addr)
 	// With no route to it, only masquerade tells a routed network from one that the host cannot see.
 	if a.leases(addr) && (m.Request == nil || !m.Request.Contains(addr)) {
-		seen.Routed = seen.Routed && (slices.ContainsFunc(a.Leftovers, func(l adopt.Leftover) bool { return l.Kind == adopt.Masquerade }) ||
+		seen.Routed = seen.Routed && (slices.ContainsFunc(a.Leftovers, func(l migrate.Leftover) bool { return l.Kind == migrate.Masquerade }) ||
 			a.Tagged != nil && slices.Contains(a.Tagged.Claims, ledger.Masqueraded.Claim(addr)))
 	}
 	return seen
@@ -155,7 +155,7 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 		switch {
 		case leftover.Link != "" && link.Exists(leftover.Link):
 			e.Link = "it serves the link " + leftover.Link
-		case leftover.Kind == adopt.IFB:
+		case leftover.Kind == migrate.IFB:
 			m.lookAtIFB(&e, leftover.Name)
 		case leftover.Link != "":
 			e.LostLink = cmp.Or(e.LostLink, servedLinkIsGone)

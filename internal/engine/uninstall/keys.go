@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/install"
@@ -41,7 +41,7 @@ func planLosses(engine *attach.Engine, binDir, confDir string, handover bool) (n
 		_, err := os.Lstat(filepath.Join(binDir, install.KeptDir, plugin))
 		return err == nil
 	}
-	networks, _ := chain.LoadDir(confDir) // No runtime runs what cannot be read.
+	networks, _ := conflist.LoadDir(confDir) // No runtime runs what cannot be read.
 	for _, network := range networks {
 		for _, object := range objectsIn(cni.JSON(network.Plugins)) {
 			plugin := "bridge" // That is what flannel's delegate is by default.

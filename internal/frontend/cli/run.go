@@ -13,7 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/frontend/sandbox"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -45,7 +45,7 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 	network := cmd.Flags().String("network", "", "the `name` of a network in --conf-dir (default: the built-in one)")
 	cmd.MarkFlagsMutuallyExclusive("network", "masquerade-exempt")
 	_ = cmd.RegisterFlagCompletionFunc("network", func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
-		networks, _ := chain.LoadDir(*confDir)
+		networks, _ := conflist.LoadDir(*confDir)
 		return networkNames(networks), cobra.ShellCompDirectiveNoFileComp
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -89,11 +89,11 @@ func newJob(name, confDir string, binDirs []string, ports portList, exempt []str
 	job = sandbox.Job{Ports: ports, BinDirs: binDirs}
 	if name == "" {
 		slices.Reverse(job.BinDirs)
-		job.Network, err = chain.Parse(fmt.Appendf(nil, builtInNetwork, cni.JSON(exempt)))
+		job.Network, err = conflist.Parse(fmt.Appendf(nil, builtInNetwork, cni.JSON(exempt)))
 		return job, err
 	}
-	networks, problems := chain.LoadDir(confDir)
-	i := slices.IndexFunc(networks, func(network chain.Network) bool { return network.Name == name })
+	networks, problems := conflist.LoadDir(confDir)
+	i := slices.IndexFunc(networks, func(network conflist.Network) bool { return network.Name == name })
 	if i < 0 {
 		err = fmt.Errorf("%s has no network %q; it has %q", confDir, name, networkNames(networks))
 		for _, problem := range problems {
@@ -102,7 +102,7 @@ func newJob(name, confDir string, binDirs []string, ports portList, exempt []str
 		return job, err
 	}
 	job.Network = networks[i].List
-	if len(ports) > 0 && !slices.ContainsFunc(job.Network.Plugins, func(p chain.Plugin) bool { return p.Capabilities["portMappings"] }) {
+	if len(ports) > 0 && !slices.ContainsFunc(job.Network.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["portMappings"] }) {
 		return job, fmt.Errorf(`network %s cannot publish ports; give it a portmap plugin with "capabilities": {"portMappings": true}`, name)
 	}
 	return job, nil
@@ -121,7 +121,7 @@ func requireOwnPlugins(job sandbox.Job) error {
 	return nil
 }
 
-func networkNames(networks []chain.Network) (names []string) {
+func networkNames(networks []conflist.Network) (names []string) {
 	for _, network := range networks {
 		names = append(names, network.Name)
 	}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -22,19 +22,19 @@ import (
 type Setup struct {
 	ConfDir, BinDir string
 	Networks        []Network
-	Problems        []*chain.Problem
+	Problems        []*conflist.Problem
 }
 
 // Network is a configured network, with a review of each of its plugins.
 type Network struct {
-	chain.Network
+	conflist.Network
 	Reviews []plugin.Review
 	// Behind is set for one that the multus plugin in File runs.
 	Behind  bool
 	BinDirs []string
 }
 
-func reviewed(loaded chain.Network, binDirs []string) Network {
+func reviewed(loaded conflist.Network, binDirs []string) Network {
 	network := Network{Network: loaded, BinDirs: binDirs}
 	for _, step := range loaded.Plugins {
 		network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, loaded.Name, loaded.Version, strings.Join(binDirs, ":")))
@@ -45,16 +45,16 @@ func reviewed(loaded chain.Network, binDirs []string) Network {
 // Load reads and reviews the configuration.
 func Load(confDir, binDir string) Setup {
 	setup := Setup{ConfDir: confDir, BinDir: binDir}
-	var networks []chain.Network
-	networks, setup.Problems = chain.LoadDir(confDir)
+	var networks []conflist.Network
+	networks, setup.Problems = conflist.LoadDir(confDir)
 	for _, loaded := range networks {
 		network := reviewed(loaded, []string{binDir})
 		setup.Networks = append(setup.Networks, network)
 		for _, review := range network.Reviews {
 			for _, list := range review.Behind {
 				// One of the directory's own gets its review anyway.
-				if !slices.ContainsFunc(networks, func(other chain.Network) bool { return reflect.DeepEqual(other.List, list) }) {
-					behind := reviewed(chain.Network{List: list, File: loaded.File}, review.BinDirs)
+				if !slices.ContainsFunc(networks, func(other conflist.Network) bool { return reflect.DeepEqual(other.List, list) }) {
+					behind := reviewed(conflist.Network{List: list, File: loaded.File}, review.BinDirs)
 					behind.Behind = true
 					setup.Networks = append(setup.Networks, behind)
 				}

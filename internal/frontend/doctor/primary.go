@@ -9,13 +9,13 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/host/install"
 )
 
 // CheckPrimary fails if the file that the runtime loads first does not put pods on the agent's network. subnets are the node's.
-func CheckPrimary(runtime chain.Runtime, subnets []netip.Prefix) error {
+func CheckPrimary(runtime conflist.Runtime, subnets []netip.Prefix) error {
 	first, problem := runtime.First()
 	if problem != nil {
 		return fmt.Errorf("no pod can start, since the runtime stops at its first file: %w", problem)
@@ -28,7 +28,7 @@ func CheckPrimary(runtime chain.Runtime, subnets []netip.Prefix) error {
 		if len(review.Behind) == 0 {
 			return nil
 		}
-		network = reviewed(chain.Network{List: review.Behind[0], File: first.File}, append(review.BinDirs, runtime.BinDir))
+		network = reviewed(conflist.Network{List: review.Behind[0], File: first.File}, append(review.BinDirs, runtime.BinDir))
 	}
 	if why := network.foreign(subnets); why != "" {
 		return fmt.Errorf("the runtime loads %s first, and its network %s is not Cleat's: %s", first.File, network.Name, why)
@@ -67,7 +67,7 @@ func (d *doctor) primary() (file string) {
 	if node == nil || !install.WrittenByAgent(filepath.Join(d.setup.ConfDir, install.Conflist)) {
 		return ""
 	}
-	runtime := chain.FindRuntime(d.setup.ConfDir, d.setup.BinDir, nil)
+	runtime := conflist.FindRuntime(d.setup.ConfDir, d.setup.BinDir, nil)
 	err := CheckPrimary(runtime, node.Subnets)
 	if err == nil {
 		return ""

@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -120,7 +120,7 @@ func (f *family) addNative() ([]byte, error) {
 	}
 	keys.Set("capabilities", capabilities)
 	keys.Delete("runtimeConfig")
-	own, err := chain.Parse(cni.JSON(keys))
+	own, err := conflist.Parse(cni.JSON(keys))
 	if err != nil {
 		return nil, cni.InvalidConfig.Errorf("%w", err)
 	}

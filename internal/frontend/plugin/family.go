@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -65,7 +65,7 @@ func (f *family) sandbox(members []ledger.Member, wishes []multinet.Selection) *
 }
 
 // plan finds every network before any is made. own, if not nil, is the default one.
-func (f *family) plan(own *chain.List) (_ []ledger.Member, err error) {
+func (f *family) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	resolver := f.resolver()
 	var networks []multinet.Network
 	if own != nil {
@@ -121,7 +121,7 @@ func (f *family) enlist(sandbox *multinet.Sandbox, network multinet.Network) err
 }
 
 // add attaches them all, or none.
-func (f *family) add(own *chain.List) (out []byte, err error) {
+func (f *family) add(own *conflist.List) (out []byte, err error) {
 	defer func() { f.complain(err) }()
 	members, err := f.plan(own)
 	if err != nil {

@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -86,7 +86,7 @@ func (f *family) checkMembers(members []ledger.Member) error {
 			err = errors.Join(err, f.unlessIntact(ns, member.IfName, nil, lost))
 			continue
 		}
-		err = errors.Join(err, f.replay(member, member.Result, f.netns, func(ctx context.Context, list *chain.List, a chain.Attachment, prev spec.Result) error {
+		err = errors.Join(err, f.replay(member, member.Result, f.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
 			// Each plugin runs alone, so that a third party's drift keeps none of Cleat's from its repairs.
 			for i, plugin := range list.Plugins {
 				one := *list

@@ -11,7 +11,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -47,15 +47,15 @@ func (m *multus) gc(f *family) error {
 }
 
 // listsInUse returns the networks that this one's pods have, by their text: two definitions may have one name.
-func (f *family) listsInUse() map[string]*chain.List {
-	lists := map[string]*chain.List{}
+func (f *family) listsInUse() map[string]*conflist.List {
+	lists := map[string]*conflist.List{}
 	entries, _ := f.engine.Ledger.All()
 	for _, entry := range entries {
 		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Group() == nil {
 			continue
 		}
 		for _, member := range entry.Record.Group().Members {
-			if list, err := chain.Parse(member.List); err == nil && member.Network != f.key.Network {
+			if list, err := conflist.Parse(member.List); err == nil && member.Network != f.key.Network {
 				lists[string(cni.JSON(list))] = list
 			}
 		}
@@ -64,7 +64,7 @@ func (f *family) listsInUse() map[string]*chain.List {
 }
 
 // forwardGC adds to remaining every attachment that still has a record, since a network may serve others than these pods.
-func (f *family) forwardGC(lists map[string]*chain.List, remaining []ledger.Key, keep *attach.KeepList) error {
+func (f *family) forwardGC(lists map[string]*conflist.List, remaining []ledger.Key, keep *attach.KeepList) error {
 	entries, err := f.engine.Ledger.All()
 	if err != nil || len(lists) == 0 {
 		return err

@@ -9,8 +9,8 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
-	"github.com/cleatnet/cleat/internal/engine/adopt"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -30,7 +30,7 @@ func (f *flannel) subnetFile() string { return cmp.Or(f.SubnetFile, subnetenv.De
 
 // savedPath is where Flannel's own plugin keeps the delegate's configuration for its DEL.
 func (f *flannel) savedPath(c *call) string {
-	path, _ := filepath.Abs(filepath.Join(cmp.Or(f.DataDir, adopt.FlannelDataDir), c.key.ContainerID))
+	path, _ := filepath.Abs(filepath.Join(cmp.Or(f.DataDir, migrate.FlannelDataDir), c.key.ContainerID))
 	return path
 }
 

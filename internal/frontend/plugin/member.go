@@ -19,7 +19,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/host/install"
@@ -29,14 +29,16 @@ import (
 // memberTimeout ends a network's plugins that hang. It leaves room for the longest wait of an ADD.
 const memberTimeout = 5 * time.Minute
 
-func (f *family) runner() chain.Runner { return chain.Runner{BinDirs: f.binDirs, Stderr: os.Stderr} }
+func (f *family) runner() conflist.Runner {
+	return conflist.Runner{BinDirs: f.binDirs, Stderr: os.Stderr}
+}
 
-// prepareMember returns what a chain.Runner needs. prev may be nil.
-func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *chain.List, a chain.Attachment, converted spec.Result, err error) {
-	if list, err = chain.Parse(member.List); err != nil {
+// prepareMember returns what a conflist.Runner needs. prev may be nil.
+func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *conflist.List, a conflist.Attachment, converted spec.Result, err error) {
+	if list, err = conflist.Parse(member.List); err != nil {
 		return nil, a, nil, err
 	}
-	a = chain.Attachment{ContainerID: member.ContainerID, Netns: netns, IfName: member.IfName, Args: member.Args, Capabilities: map[string]any{}}
+	a = conflist.Attachment{ContainerID: member.ContainerID, Netns: netns, IfName: member.IfName, Args: member.Args, Capabilities: map[string]any{}}
 	for name, value := range member.Capabilities {
 		a.Capabilities[name] = value
 	}
@@ -52,7 +54,7 @@ func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *
 }
 
 // replay runs a verb that takes the result of ADD.
-func (f *family) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *chain.List, chain.Attachment, spec.Result) error) error {
+func (f *family) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *conflist.List, conflist.Attachment, spec.Result) error) error {
 	list, a, prev, err := prepareMember(member, added, netns)
 	if err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
@@ -109,8 +111,8 @@ func (f *family) isBuiltIn(member ledger.Member) bool {
 		path, err := invoke.FindInPath(name, f.binDirs)
 		return err != nil || !delegate.IsCleat(path)
 	}
-	list, err := chain.Parse(member.List)
-	return err == nil && !slices.ContainsFunc(list.Plugins, func(plugin chain.Plugin) bool {
+	list, err := conflist.Parse(member.List)
+	return err == nil && !slices.ContainsFunc(list.Plugins, func(plugin conflist.Plugin) bool {
 		var conf struct{ IPAM struct{ Type string } }
 		return foreign(plugin.Type) || json.Unmarshal(plugin.Raw, &conf) != nil || conf.IPAM.Type != "" && foreign(conf.IPAM.Type)
 	})
@@ -129,7 +131,7 @@ func (f *family) attach(members []ledger.Member, i int) error {
 	if member.Name == "" {
 		prev = members[0].Result
 	}
-	return f.replay(*member, prev, f.netns, func(ctx context.Context, list *chain.List, a chain.Attachment, prev spec.Result) error {
+	return f.replay(*member, prev, f.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
 		runner, first := f.runner(), prev == nil
 		a.Previous, runner.Intercept = prev, func(path string, stdin []byte) ([]byte, error) {
 			defer func() { first = false }()

@@ -13,7 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -28,7 +28,7 @@ type Review struct {
 	// Routes says that the host forwards the container's traffic, and Opens that the firewall is opened for it.
 	Routes, Opens bool
 	// Behind are the networks that it runs, as far as the host's files tell, and BinDirs has their plugins.
-	Behind  []*chain.List
+	Behind  []*conflist.List
 	BinDirs []string
 }
 
@@ -115,7 +115,7 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 }
 
 // behind passes over a name that is not in confDir, which the cluster may define.
-func (m *multus) behind() (lists []*chain.List, _ error) {
+func (m *multus) behind() (lists []*conflist.List, _ error) {
 	config := m.Config
 	config.DefaultNetworks = slices.DeleteFunc(slices.Clone(m.DefaultNetworks), func(name string) bool { return !strings.Contains(name, "/") })
 	networks, err := multinet.Resolver{Config: config}.Standard("")

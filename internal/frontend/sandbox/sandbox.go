@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/cni/chain"
+	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -44,7 +44,7 @@ type Port struct {
 
 // Job is the network that a command gets.
 type Job struct {
-	Network *chain.List
+	Network *conflist.List
 	BinDirs []string
 	Ports   []Port
 }
@@ -86,13 +86,13 @@ func (j Job) Attach(ctx context.Context, prefix string, use func(ns *kernel.Name
 		return err
 	}
 	// With no mount to pin it, the namespace ends with this process, and is reaped if that is killed.
-	attachment := chain.Attachment{
+	attachment := conflist.Attachment{
 		ContainerID: prefix + "-" + strings.ToLower(rand.Text()[:8]), IfName: "eth0", Netns: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.FD()),
 	}
 	if len(j.Ports) > 0 {
 		attachment.Capabilities = map[string]any{"portMappings": j.Ports}
 	}
-	runner := chain.Runner{BinDirs: j.BinDirs}
+	runner := conflist.Runner{BinDirs: j.BinDirs}
 	result, err := runner.Add(ctx, j.Network, attachment)
 	if err != nil {
 		return err

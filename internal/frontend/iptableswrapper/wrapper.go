@@ -1,6 +1,6 @@
-// Package wrapper stands in for iptables where both back ends are installed, as
+// Package iptableswrapper stands in for iptables where both back ends are installed, as
 // in a container image, and runs the one that the host uses.
-package wrapper
+package iptableswrapper
 
 import (
 	"errors"

@@ -1,6 +1,6 @@
-// Package adopt recognises what the CNI reference plugins made for a container,
+// Package migrate recognises what the CNI reference plugins made for a container,
 // and removes it. It judges nobody.
-package adopt
+package migrate
 
 import (
 	"crypto/sha512"

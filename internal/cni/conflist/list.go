@@ -1,9 +1,9 @@
-// Package chain loads CNI configuration lists and runs them as a runtime does.
+// Package conflist loads CNI configuration lists and runs them as a runtime does.
 //
 // Results, errors and the plugin protocol are the CNI library's. The loops are
 // not libcni's, which stop at the first failed DEL, never roll back, and round
 // large numbers in a configuration.
-package chain
+package conflist
 
 import (
 	"bytes"
