@@ -15,50 +15,108 @@ linters:
     - unparam
     - usetesting
   settings:
-    # Imports point down the layers of docs/design/architecture.md.
+    # Imports point down the layers of docs/design/architecture.md. Each rule names what one layer must not import.
     depguard:
       rules:
-        below-ways-in:
-          files: ["**/internal/{cluster,multinet,overlay,policy,whereabouts,adopt,attach,chain,engine,cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
+        frontend:
+          files: ["**/internal/frontend/**", "!$test"]
           deny:
             - pkg: github.com/cleatnet/cleat/internal/agent$
-            - pkg: github.com/cleatnet/cleat/internal/cli
-            - pkg: github.com/cleatnet/cleat/internal/doctor
-            - pkg: github.com/cleatnet/cleat/internal/netavark
-            - pkg: github.com/cleatnet/cleat/internal/ocicnitool
-            - pkg: github.com/cleatnet/cleat/internal/plugin
-            - pkg: github.com/cleatnet/cleat/internal/sandbox
-            - pkg: github.com/cleatnet/cleat/internal/uninstall
-            - pkg: github.com/cleatnet/cleat/internal/wrapper
-        below-cluster:
-          files: ["**/internal/{adopt,attach,chain,engine,cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        agent:
+          files: ["**/internal/agent/**", "!$test"]
           deny:
-            - pkg: github.com/cleatnet/cleat/internal/cluster
-            - pkg: github.com/cleatnet/cleat/internal/multinet
-            - pkg: github.com/cleatnet/cleat/internal/overlay
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        cluster:
+          files: ["**/internal/cluster/**", "!$test"]
+          deny:
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
             - pkg: github.com/cleatnet/cleat/internal/policy
-            - pkg: github.com/cleatnet/cleat/internal/whereabouts
-        below-engine:
-          files: ["**/internal/{cri,delegate,devices,dhcp,firewall,ipam,link,shape,agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        policy:
+          files: ["**/internal/policy/**", "!$test"]
           deny:
-            - pkg: github.com/cleatnet/cleat/internal/adopt
-            - pkg: github.com/cleatnet/cleat/internal/attach
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        engine:
+          files: ["**/internal/engine/**", "!$test"]
+          deny:
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/policy
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        host:
+          files: ["**/internal/host/**", "!$test"]
+          deny:
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/policy
             - pkg: github.com/cleatnet/cleat/internal/engine
-            - pkg: github.com/cleatnet/cleat/internal/chain
-        below-parts:
-          files: ["**/internal/{agentapi,cni,filelock,install,kernel,ledger,logfile,program,release,subnetenv}/**", "!$test"]
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        agentapi:
+          files: ["**/internal/agentapi/**", "!$test"]
           deny:
-            - pkg: github.com/cleatnet/cleat/internal/cri
-            - pkg: github.com/cleatnet/cleat/internal/delegate
-            - pkg: github.com/cleatnet/cleat/internal/devices
-            - pkg: github.com/cleatnet/cleat/internal/dhcp
-            - pkg: github.com/cleatnet/cleat/internal/firewall
-            - pkg: github.com/cleatnet/cleat/internal/ipam
-            - pkg: github.com/cleatnet/cleat/internal/link
-            - pkg: github.com/cleatnet/cleat/internal/shape
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/policy
+            - pkg: github.com/cleatnet/cleat/internal/engine
+            - pkg: github.com/cleatnet/cleat/internal/host
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        ledger:
+          files: ["**/internal/ledger/**", "!$test"]
+          deny:
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/policy
+            - pkg: github.com/cleatnet/cleat/internal/engine
+            - pkg: github.com/cleatnet/cleat/internal/host
+            - pkg: github.com/cleatnet/cleat/internal/agentapi
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        cni:
+          files: ["**/internal/cni/**", "!$test"]
+          deny:
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/policy
+            - pkg: github.com/cleatnet/cleat/internal/engine
+            - pkg: github.com/cleatnet/cleat/internal/host
+            - pkg: github.com/cleatnet/cleat/internal/agentapi
+            - pkg: github.com/cleatnet/cleat/internal/ledger
+            - pkg: github.com/cleatnet/cleat/internal/testkit
+        base:
+          files: ["**/internal/base/**", "!$test"]
+          deny:
+            - pkg: github.com/cleatnet/cleat/internal/frontend
+            - pkg: github.com/cleatnet/cleat/internal/agent$
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster
+            - pkg: github.com/cleatnet/cleat/internal/policy
+            - pkg: github.com/cleatnet/cleat/internal/engine
+            - pkg: github.com/cleatnet/cleat/internal/host
+            - pkg: github.com/cleatnet/cleat/internal/agentapi
+            - pkg: github.com/cleatnet/cleat/internal/ledger
+            - pkg: github.com/cleatnet/cleat/internal/cni
+            - pkg: github.com/cleatnet/cleat/internal/testkit
         # cleat starts several times for each container, and must stay small.
         agent-only:
-          files: ["**/internal/**", "**/ocicni/**", "**/cmd/cleat/**", "!$test", "!**/internal/{agent,cluster,cri,devices,nettest,overlay,policy,whereabouts}/**", "!**/internal/dhcp/*/**"]
+          files: ["**/internal/**", "**/ocicni/**", "**/cmd/cleat/**", "!$test", "!**/internal/{agent,policy,testkit}/**", "!**/internal/cluster/*.go", "!**/internal/cluster/{etcd,kube,whereabouts}/**"]
           deny:
             - pkg: net/http
             - pkg: k8s.io
@@ -66,12 +124,12 @@ linters:
             - pkg: google.golang.org/grpc
             - pkg: github.com/prometheus
             - pkg: github.com/cleatnet/cleat/internal/agent$
-            - pkg: github.com/cleatnet/cleat/internal/cluster
-            - pkg: github.com/cleatnet/cleat/internal/cri
-            - pkg: github.com/cleatnet/cleat/internal/devices
-            - pkg: github.com/cleatnet/cleat/internal/overlay
+            - pkg: github.com/cleatnet/cleat/internal/agent/
+            - pkg: github.com/cleatnet/cleat/internal/cluster$
+            - pkg: github.com/cleatnet/cleat/internal/cluster/etcd
+            - pkg: github.com/cleatnet/cleat/internal/cluster/kube
+            - pkg: github.com/cleatnet/cleat/internal/cluster/whereabouts
             - pkg: github.com/cleatnet/cleat/internal/policy
-            - pkg: github.com/cleatnet/cleat/internal/whereabouts
     exhaustive:
       default-signifies-exhaustive: true
     errcheck:
