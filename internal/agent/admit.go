@@ -10,10 +10,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
 // admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.

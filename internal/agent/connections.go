@@ -11,10 +11,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
 // connections is what the enforcer knows of those that the kernel tracks, which no rule looks at again.

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/enforce"
 )
 
 // dropLog is the latest denied packets.

@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/enforce"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
