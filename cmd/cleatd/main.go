@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/frontend/plugin"
 )
 
 func main() {
@@ -16,5 +17,5 @@ func main() {
 	if len(os.Args) > 1 && os.Args[1] == agentapi.DHCPCommand {
 		os.Exit(agent.DHCPMain(os.Args[2:]))
 	}
-	os.Exit(agent.Main(os.Args[1:]))
+	os.Exit(agent.Main(os.Args[1:], plugin.Examine))
 }

@@ -19,10 +19,12 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 type agent struct {
+	examine cniconf.Examiner
 	*options
 	ledger  *ledger.Ledger
 	metrics *metrics
@@ -49,7 +51,7 @@ type agent struct {
 }
 
 // Main runs the agent until it is told to end, and returns the exit code.
-func Main(args []string) int {
+func Main(args []string, examine cniconf.Examiner) int {
 	o, err := parseOptions(args, os.Stdout)
 	switch {
 	case errors.Is(err, flag.ErrHelp):
@@ -71,7 +73,7 @@ func Main(args []string) int {
 	signalled, ignore := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
 	defer ignore()
 	context.AfterFunc(signalled, ignore) // A second signal ends it at once.
-	serve := (&agent{options: o, ledger: ledger.FromEnvironment()}).serve
+	serve := (&agent{options: o, ledger: ledger.FromEnvironment(), examine: examine}).serve
 	if o.once {
 		serve = o.answerOnce
 	} else if o.preflight {

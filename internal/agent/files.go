@@ -10,9 +10,8 @@ import (
 	"path/filepath"
 
 	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
-	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
-	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -47,7 +46,7 @@ func (n *network) writeFiles(context.Context) error {
 	}
 	if err := n.writeNetwork(); err != nil {
 		return err
-	} else if err := doctor.CheckPrimary(n.runtime(), node.Subnets); err != nil {
+	} else if err := cniconf.CheckPrimary(n.runtime(), node.Subnets, n.examine); err != nil {
 		return fmt.Errorf("%w; correct that file, or move it out of %s", err, n.confDir)
 	}
 	return nil
@@ -61,7 +60,7 @@ func (o *options) runtime() conflist.Runtime {
 func (n *network) writeNetwork() error {
 	path := filepath.Join(n.confDir, install.Conflist)
 	if !install.WrittenByAgent(path) {
-		other, _ := n.runtime().FirstBut(func(network conflist.Network) bool { return multinet.IsMultus(network.List) })
+		other, _ := n.runtime().FirstBut(func(network conflist.Network) bool { return network.IsMultus() })
 		if other != nil && other.ForPods() {
 			// That is no fault in itself. writeFiles fails if the network is not Cleat's.
 			if other.File != n.otherPrimary {

@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/cri"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/attach"
-	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/host/install"
@@ -214,7 +214,7 @@ func (k *keeper) sweepLeftovers(engine *attach.Engine) error {
 	if k.standalone && !k.ledger.Exists() && !install.Has(k.binDir) {
 		return nil
 	}
-	return engine.SweepLeftovers(doctor.Load(k.confDir, k.binDir).Stores())
+	return engine.SweepLeftovers(cniconf.Load(k.confDir, k.binDir, k.examine).Stores())
 }
 
 // divert keeps package upgrades off the plugins that the DaemonSet has installed. Its installer cannot reach the host's dpkg.

@@ -11,8 +11,8 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
-	"github.com/cleatnet/cleat/internal/frontend/doctor"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
@@ -99,7 +99,7 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 		for state, count := range counts {
 			gauge(attachmentsGauge, count, string(state))
 		}
-		for _, network := range doctor.Load(h.confDir, h.binDir).Networks {
+		for _, network := range cniconf.Load(h.confDir, h.binDir, h.examine).Networks {
 			for _, review := range network.Reviews {
 				for _, set := range review.Sets {
 					if used, size, err := engine.Usage(review.Request, set); err == nil && review.Err == nil {

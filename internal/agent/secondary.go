@@ -19,7 +19,6 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/whereabouts"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
-	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -164,7 +163,7 @@ func (m *secondary) checkLoaded(context.Context) error {
 	switch first, problem := runtime.First(); {
 	case problem != nil:
 		return fmt.Errorf("no pod can start, since the runtime stops at its first file: %w; correct that file, or move it away", problem)
-	case first != nil && !multinet.IsMultus(first.List):
+	case first != nil && !first.IsMultus():
 		return fmt.Errorf("the runtime loads %s and not %s, so pods get no other network; move that file away", first.File, file.Path)
 	}
 	return nil
@@ -190,7 +189,7 @@ func (m *secondary) replug(engine *attach.Engine) error {
 			refused[change] = since
 			continue
 		}
-		call := delegate.Call{Delegate: record.Group().Call, Verb: plugin.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
+		call := delegate.Call{Delegate: record.Group().Call, Verb: delegate.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
 		if _, err := call.Run(); err != nil {
 			refused[change] = time.Now()
 			engine.Report(ledger.Warned, record, fmt.Sprintf("could not change its networks: %v", err))

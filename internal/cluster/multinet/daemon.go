@@ -45,7 +45,7 @@ func ParseDaemon(data []byte) (d Daemon, _ error) {
 // Fronts reports whether the network that a runtime takes is one of Multus's.
 func Fronts(runtime conflist.Runtime) bool {
 	first, _ := runtime.First()
-	return first != nil && IsMultus(first.List)
+	return first != nil && first.IsMultus()
 }
 
 // Generated is the file that has the runtime call multus-shim.
@@ -100,7 +100,7 @@ func (d Daemon) primary(dir, binDir string, g *Generated) (conflist.Network, err
 	var networks []conflist.Network
 	files, _ := conflist.Files(dir)
 	for _, file := range files {
-		if network, problem := conflist.LoadFile(file); problem == nil && !IsMultus(network.List) {
+		if network, problem := conflist.LoadFile(file); problem == nil && !network.IsMultus() {
 			networks = append(networks, network)
 		}
 	}

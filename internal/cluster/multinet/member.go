@@ -30,7 +30,7 @@ type Sandbox struct {
 
 // Add makes a network the next member.
 func (s *Sandbox) Add(network Network) error {
-	if IsMultus(network.List) {
+	if network.List.IsMultus() {
 		return cni.InvalidConfig.Errorf("network %s: type: it leads back to multus; name a network that makes an interface", network.Name)
 	}
 	wish := *cmp.Or(network.Selection, new(Selection))

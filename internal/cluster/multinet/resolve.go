@@ -89,7 +89,7 @@ func fromPath(path string) (Network, error) {
 	} else if info.IsDir() {
 		// The runtime's own directory has the file that led here.
 		networks, _ := conflist.LoadDir(path)
-		if networks = slices.DeleteFunc(networks, func(n conflist.Network) bool { return IsMultus(n.List) }); len(networks) == 0 {
+		if networks = slices.DeleteFunc(networks, func(n conflist.Network) bool { return n.IsMultus() }); len(networks) == 0 {
 			return Network{}, cni.TryAgainLater.Errorf("%w: %s has none that can be read", ErrNoNetwork, path)
 		}
 		return Network{Name: networks[0].Name, List: networks[0].List}, nil
@@ -99,11 +99,6 @@ func fromPath(path string) (Network, error) {
 		return Network{}, cni.InvalidConfig.Errorf("%w", problem)
 	}
 	return Network{Name: loaded.Name, List: loaded.List}, nil
-}
-
-// IsMultus reports whether a list has one of Multus's types.
-func IsMultus(list *conflist.List) bool {
-	return slices.ContainsFunc(list.Plugins, func(p conflist.Plugin) bool { return p.Type == "multus" || p.Type == "multus-shim" })
 }
 
 func (r Resolver) fromConfDir(name string) (Network, error) {

@@ -11,6 +11,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/version"
@@ -92,6 +93,11 @@ func parserFor(data []byte) (parser, error) {
 		return parseSingle, nil
 	}
 	return parseList, nil
+}
+
+// IsMultus reports whether the list has one of Multus's types.
+func (l *List) IsMultus() bool {
+	return slices.ContainsFunc(l.Plugins, func(p Plugin) bool { return p.Type == "multus" || p.Type == "multus-shim" })
 }
 
 func (l *List) validate() error {

@@ -58,6 +58,9 @@ func firstPage(path string) (page []byte, size int64, err error) {
 	return page, size, err
 }
 
+// Replug is a verb of Cleat's own. The agent repeats a recorded ADD with it when the pod's annotation has changed.
+const Replug = "CLEAT_REPLUG"
+
 // Call is one verb for a third-party plugin.
 type Call struct {
 	ledger.Delegate

@@ -20,13 +20,15 @@ import (
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/base/release"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/frontend/plugin"
 )
 
 // setupFlags returns a function that loads the host's configuration.
-func setupFlags(cmd *cobra.Command) func() doctor.Setup {
+func setupFlags(cmd *cobra.Command) func() cniconf.Setup {
 	confDir, binDir := confDirFlag(cmd), binDirFlag(cmd)
-	return func() doctor.Setup { return doctor.Load(*confDir, *binDir) }
+	return func() cniconf.Setup { return cniconf.Load(*confDir, *binDir, plugin.Examine) }
 }
 
 func doctorCommand() *cobra.Command {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -33,7 +34,7 @@ var listings = map[string][]string{
 }
 
 // WriteBundle writes a tar.gz archive for a bug report.
-func WriteBundle(out io.Writer, engine *attach.Engine, setup Setup, findings []Finding, release string) error {
+func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, findings []Finding, release string) error {
 	b := bundle{files: map[string][]byte{"version.txt": []byte(release + "\n")}, harmless: plugin.KnownKeys()}
 	b.harmless["plugins"] = true
 	for _, network := range setup.Networks {

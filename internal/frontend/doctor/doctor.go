@@ -14,8 +14,8 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
-	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -43,7 +43,7 @@ type Finding struct {
 
 type doctor struct {
 	engine   *attach.Engine
-	setup    Setup
+	setup    cniconf.Setup
 	findings []Finding
 	// overlays has what the agent of each said of itself.
 	overlays [ledger.Slots]answer
@@ -67,7 +67,7 @@ type doctor struct {
 }
 
 // Examine runs every check. One that cannot run is a problem too.
-func Examine(engine *attach.Engine, setup Setup) []Finding {
+func Examine(engine *attach.Engine, setup cniconf.Setup) []Finding {
 	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}, unsteered: map[ledger.Tag]bool{}}
 	d.askOverlays()
 	d.firewall()
@@ -154,8 +154,8 @@ func (d *doctor) firewall() {
 	for _, dropper := range droppers {
 		shut := 0
 		for _, network := range d.setup.Networks {
-			if slices.ContainsFunc(network.Reviews, func(r plugin.Review) bool { return r.Routes }) &&
-				!slices.ContainsFunc(network.Reviews, func(r plugin.Review) bool { return r.Opens }) {
+			if slices.ContainsFunc(network.Reviews, func(r cniconf.Review) bool { return r.Routes }) &&
+				!slices.ContainsFunc(network.Reviews, func(r cniconf.Review) bool { return r.Opens }) {
 				shut++
 				d.add(Problem, topic, `add {"type": "firewall"} to the plugins of `+network.File+", and restart its containers",
 					"%s has a DROP for forwarded traffic, and network %s does not ask to be let through", dropper, network.Name)

@@ -16,7 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/engine/attach"
-	"github.com/cleatnet/cleat/internal/frontend/plugin"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/frontend/sandbox"
 	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -30,7 +30,7 @@ var harmless = []string{"cleat", "bridge", "ptp", "portmap", "firewall", "bandwi
 const probePort = 80
 
 func (d *doctor) probeIdle(ctx context.Context, name string, outside []netip.AddrPort) {
-	network := d.setup.Networks[slices.IndexFunc(d.setup.Networks, func(one Network) bool { return one.Name == name })]
+	network := d.setup.Networks[slices.IndexFunc(d.setup.Networks, func(one cniconf.Network) bool { return one.Name == name })]
 	if why := d.unfitForProbe(network); why != "" {
 		d.skipNetwork(name, "start a container on it, and probe again", "it has no container, and "+why)
 		return
@@ -69,7 +69,7 @@ func (d *doctor) probeIdle(ctx context.Context, name string, outside []netip.Add
 }
 
 // unfitForProbe returns why the doctor must not attach a container to a network, or "".
-func (d *doctor) unfitForProbe(network Network) string {
+func (d *doctor) unfitForProbe(network cniconf.Network) string {
 	for i, step := range network.Plugins {
 		var keys struct {
 			MAC          string
@@ -101,7 +101,7 @@ func (d *doctor) unfitForProbe(network Network) string {
 }
 
 // prepared reports whether the host has all that a network's containers share.
-func (d *doctor) prepared(review plugin.Review) bool {
+func (d *doctor) prepared(review cniconf.Review) bool {
 	if _, err := os.Stat(review.Store.Dir); err != nil {
 		return false
 	}

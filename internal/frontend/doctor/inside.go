@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -57,7 +58,7 @@ func (d *doctor) checkInside(c *container, address netip.Prefix) *cause {
 
 // mayRearrange reports whether a network has another maker's plugin, which may have changed the container on purpose.
 func (d *doctor) mayRearrange(network string) bool {
-	return slices.ContainsFunc(d.setup.Networks, func(one Network) bool {
+	return slices.ContainsFunc(d.setup.Networks, func(one cniconf.Network) bool {
 		return one.Name == network && slices.ContainsFunc(one.Plugins, func(step conflist.Plugin) bool { return !slices.Contains(plugin.Names(), step.Type) })
 	})
 }

@@ -6,76 +6,15 @@ import (
 	"maps"
 	"net/netip"
 	"os"
-	"reflect"
 	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cni"
-	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/install"
-	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-// Setup is the host's CNI configuration.
-type Setup struct {
-	ConfDir, BinDir string
-	Networks        []Network
-	Problems        []*conflist.Problem
-}
-
-// Network is a configured network, with a review of each of its plugins.
-type Network struct {
-	conflist.Network
-	Reviews []plugin.Review
-	// Behind is set for one that the multus plugin in File runs.
-	Behind  bool
-	BinDirs []string
-}
-
-func reviewed(loaded conflist.Network, binDirs []string) Network {
-	network := Network{Network: loaded, BinDirs: binDirs}
-	for _, step := range loaded.Plugins {
-		network.Reviews = append(network.Reviews, plugin.Examine(step.Raw, loaded.Name, loaded.Version, strings.Join(binDirs, ":")))
-	}
-	return network
-}
-
-// Load reads and reviews the configuration.
-func Load(confDir, binDir string) Setup {
-	setup := Setup{ConfDir: confDir, BinDir: binDir}
-	var networks []conflist.Network
-	networks, setup.Problems = conflist.LoadDir(confDir)
-	for _, loaded := range networks {
-		network := reviewed(loaded, []string{binDir})
-		setup.Networks = append(setup.Networks, network)
-		for _, review := range network.Reviews {
-			for _, list := range review.Behind {
-				// One of the directory's own gets its review anyway.
-				if !slices.ContainsFunc(networks, func(other conflist.Network) bool { return reflect.DeepEqual(other.List, list) }) {
-					behind := reviewed(conflist.Network{List: list, File: loaded.File}, review.BinDirs)
-					behind.Behind = true
-					setup.Networks = append(setup.Networks, behind)
-				}
-			}
-		}
-	}
-	return setup
-}
-
-// Stores returns the lease store of each network that has one.
-func (s Setup) Stores() map[string]ledger.Store {
-	stores := map[string]ledger.Store{}
-	for _, network := range s.Networks {
-		for _, review := range network.Reviews {
-			if review.Store.Dir != "" {
-				stores[network.Name] = review.Store
-			}
-		}
-	}
-	return stores
-}
 
 func (d *doctor) configuration() {
 	const topic = "configuration"
@@ -140,7 +79,7 @@ func installAdvice(name, binDir string) string {
 	return "install that plugin, or name the runtime's directory with --bin-dir"
 }
 
-func (d *doctor) unknownKey(at string, key plugin.UnknownKey) {
+func (d *doctor) unknownKey(at string, key cniconf.UnknownKey) {
 	if key.Meant != "" {
 		d.add(Problem, "configuration", fmt.Sprintf("write %q", key.Meant), "%s: %s looks misspelt, and is ignored", at, key.Path)
 	} else {
@@ -149,7 +88,7 @@ func (d *doctor) unknownKey(at string, key plugin.UnknownKey) {
 }
 
 // listKeys looks for misspellings around the plugins. Runtimes have keys of their own there.
-func (d *doctor) listKeys(network Network) {
+func (d *doctor) listKeys(network cniconf.Network) {
 	known := []string{"name", "cniVersion", "cniVersions", "disableCheck", "disableGC", "loadOnlyInlinedPlugins", "plugins"}
 	var keys map[string]json.RawMessage
 	if json.Unmarshal(readFile(network.File), &keys) != nil || !strings.HasSuffix(network.File, ".conflist") {
@@ -157,7 +96,7 @@ func (d *doctor) listKeys(network Network) {
 	}
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		if meant := plugin.Nearest(key, known); meant != "" && !strings.EqualFold(meant, key) {
-			d.unknownKey(network.File, plugin.UnknownKey{Path: key, Meant: meant})
+			d.unknownKey(network.File, cniconf.UnknownKey{Path: key, Meant: meant})
 		}
 	}
 }

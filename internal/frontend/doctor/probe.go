@@ -11,8 +11,8 @@ import (
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/frontend/doctor/trace"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -58,7 +58,7 @@ type trip struct {
 
 // ProbeNetworks sends real packets to and from one container on each network. An outside address with no port is
 // pinged. If ctx ends, it returns what it has found until then.
-func ProbeNetworks(ctx context.Context, engine *attach.Engine, setup Setup, outside []netip.AddrPort) []Finding {
+func ProbeNetworks(ctx context.Context, engine *attach.Engine, setup cniconf.Setup, outside []netip.AddrPort) []Finding {
 	d := &doctor{engine: engine, setup: setup}
 	living, err := d.listLiving()
 	if d.failed(probeTopic, err) {
@@ -67,7 +67,7 @@ func ProbeNetworks(ctx context.Context, engine *attach.Engine, setup Setup, outs
 	defer func() { d.host.close() }()
 	byNetwork := map[string][]attach.Item{}
 	for _, network := range setup.Networks {
-		if network.Plugins[0].Type != "loopback" && !multinet.IsMultus(network.List) {
+		if network.Plugins[0].Type != "loopback" && !network.IsMultus() {
 			byNetwork[network.Name] = nil
 		}
 	}

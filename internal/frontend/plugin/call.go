@@ -13,6 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -84,12 +85,12 @@ var verbs = map[string]struct {
 	since cni.Version
 	needs []string
 }{
-	"ADD":    {"0.1.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
-	"DEL":    {"0.1.0", []string{"CNI_CONTAINERID", "CNI_IFNAME"}},
-	"CHECK":  {"0.4.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
-	Replug:   {"0.1.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
-	"GC":     {"1.1.0", nil},
-	"STATUS": {"1.1.0", nil},
+	"ADD":           {"0.1.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
+	"DEL":           {"0.1.0", []string{"CNI_CONTAINERID", "CNI_IFNAME"}},
+	"CHECK":         {"0.4.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
+	delegate.Replug: {"0.1.0", []string{"CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"}},
+	"GC":            {"1.1.0", nil},
+	"STATUS":        {"1.1.0", nil},
 }
 
 // read takes in what every verb needs.

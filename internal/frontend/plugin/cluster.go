@@ -12,6 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -57,7 +58,7 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 		return c.serveAlone(engine)
 	}
 	switch c.verb {
-	case "ADD", Replug:
+	case "ADD", delegate.Replug:
 		return f.addNative()
 	case "CHECK":
 		return nil, f.checkNative()
@@ -102,7 +103,7 @@ func (f *family) addNative() ([]byte, error) {
 		return nil, fmt.Errorf("ask which networks pod %s wants: %w", f.pod(), err)
 	} else if err := f.with(cni.JSON(settings.Overrides)).decode(&f.config); err != nil {
 		return nil, err
-	} else if f.verb == Replug {
+	} else if f.verb == delegate.Replug {
 		return nil, f.replug()
 	} else if settings.Fronted {
 		return f.serveAlone(f.engine)

@@ -9,7 +9,6 @@ import (
 
 	spec "github.com/containernetworking/cni/pkg/types"
 
-	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/attach"
@@ -91,7 +90,7 @@ func (f *family) forwardGC(lists map[string]*conflist.List, remaining []ledger.K
 	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
 	defer cancel()
 	for _, list := range lists {
-		if !multinet.IsMultus(list) {
+		if !list.IsMultus() {
 			err = errors.Join(err, f.runner().GC(ctx, list, valid[list.Name], containers...))
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
 )
 
 // multus is the types multus and multus-shim. It makes nothing, and runs other networks.
@@ -75,7 +76,7 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 		return nil, m.check(f)
 	case err != nil:
 		return nil, err
-	case c.verb == Replug:
+	case c.verb == delegate.Replug:
 		return nil, f.replug()
 	}
 	if err := m.awaitReadiness(readinessPatience); err != nil {

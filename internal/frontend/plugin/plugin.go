@@ -16,6 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/release"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -180,7 +181,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 func (c *call) serveAlone(engine *attach.Engine) ([]byte, error) {
 	kind, _ := typeNamed(c.plugin)
 	switch c.verb {
-	case Replug:
+	case delegate.Replug:
 		return nil, cni.InvalidEnvironment.Errorf("CNI_COMMAND %s is not for %s", c.verb, c.plugin)
 	case "DEL":
 		err := engine.Del(c.key, kind.role, c.hints(kind.source(c)))

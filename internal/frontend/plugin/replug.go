@@ -12,9 +12,6 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Replug is a verb of Cleat's own. The agent repeats a recorded ADD with it when the pod's annotation has changed.
-const Replug = "CLEAT_REPLUG"
-
 // replug brings a running pod's networks in line with its annotation. The networks that stay are not touched.
 func (f *family) replug() (err error) {
 	defer func() { f.complain(err) }()

@@ -14,30 +14,9 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
-	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-// Review is what can be said of one plugin's configuration without running it.
-type Review struct {
-	// Err is why ADD would refuse it.
-	Err     error
-	Unknown []UnknownKey
-	// Request has a store and sets if host-local gives the addresses.
-	ipam.Request
-	// Routes says that the host forwards the container's traffic, and Opens that the firewall is opened for it.
-	Routes, Opens bool
-	// Behind are the networks that it runs, as far as the host's files tell, and BinDirs has their plugins.
-	Behind  []*conflist.List
-	BinDirs []string
-}
-
-// UnknownKey is a key that has no effect.
-type UnknownKey struct {
-	Path string
-	// Meant is the known key that it is close to, if any.
-	Meant string
-}
 
 // commonKeys may be in any plugin's configuration.
 type commonKeys struct {
@@ -65,7 +44,7 @@ type commonKeys struct {
 
 // Examine reviews a plugin's object of a list. Of a type that Cleat lacks, it
 // reviews only a host-local ipam.
-func Examine(object json.RawMessage, network, version, cniPath string) (review Review) {
+func Examine(object json.RawMessage, network, version, cniPath string) (review cniconf.Review) {
 	c := &call{stdin: object, key: ledger.Key{Network: network}, version: cni.Version(cmp.Or(version, "0.1.0")), cniPath: cniPath, getenv: os.Getenv}
 	var header struct {
 		Type                        string
@@ -82,11 +61,11 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 		local := new(hostLocal)
 		review.Err = cmp.Or(c.decode(local), local.prepare(c))
 		review.Store, review.Sets = storeSource(c).Store, local.request.Sets
-		review.Unknown = slices.DeleteFunc(unknownKeys("", object, fieldsOf(reflect.TypeFor[hostLocal]())), func(key UnknownKey) bool {
+		review.Unknown = slices.DeleteFunc(unknownKeys("", object, fieldsOf(reflect.TypeFor[hostLocal]())), func(key cniconf.UnknownKey) bool {
 			return !strings.HasPrefix(strings.ToLower(key.Path), "ipam.")
 		})
 		if review.Err == nil && local.hasStrayKeys() {
-			review.Unknown = append(review.Unknown, UnknownKey{Path: "ipam.gateway, rangeStart or rangeEnd without ipam.subnet"})
+			review.Unknown = append(review.Unknown, cniconf.UnknownKey{Path: "ipam.gateway, rangeStart or rangeEnd without ipam.subnet"})
 		}
 	}
 	kind, known := typeNamed(c.plugin)
@@ -104,7 +83,7 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review R
 	if with, ok := p.(leaser); ok && with.source().local() != nil {
 		review.Request = with.source().local().request
 	} else if ok && with.source().untyped && review.Err == nil {
-		review.Unknown = append(review.Unknown, UnknownKey{Path: "ipam without ipam.type"})
+		review.Unknown = append(review.Unknown, cniconf.UnknownKey{Path: "ipam without ipam.type"})
 	}
 	review.Store = cmp.Or(kind.source(c).Store, review.Store)
 	if m, ok := p.(*multus); ok && review.Err == nil {
@@ -141,7 +120,7 @@ func fieldsOf(t reflect.Type) map[string]reflect.Type {
 	return fields
 }
 
-func unknownKeys(at string, object json.RawMessage, fields map[string]reflect.Type) (unknown []UnknownKey) {
+func unknownKeys(at string, object json.RawMessage, fields map[string]reflect.Type) (unknown []cniconf.UnknownKey) {
 	var values map[string]json.RawMessage
 	_ = json.Unmarshal(object, &values)
 	names := slices.Sorted(maps.Keys(fields))
@@ -149,13 +128,13 @@ func unknownKeys(at string, object json.RawMessage, fields map[string]reflect.Ty
 		if i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, key) }); i >= 0 {
 			unknown = append(unknown, unknownWithin(at+key, values[key], fields[names[i]])...)
 		} else {
-			unknown = append(unknown, UnknownKey{at + key, Nearest(key, names)})
+			unknown = append(unknown, cniconf.UnknownKey{Path: at + key, Meant: Nearest(key, names)})
 		}
 	}
 	return unknown
 }
 
-func unknownWithin(at string, value json.RawMessage, t reflect.Type) (unknown []UnknownKey) {
+func unknownWithin(at string, value json.RawMessage, t reflect.Type) (unknown []cniconf.UnknownKey) {
 	var list []json.RawMessage
 	if t.Kind() == reflect.Struct {
 		return unknownKeys(at+".", value, fieldsOf(t))
