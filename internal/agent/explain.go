@@ -163,7 +163,7 @@ func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to 
 	}); err != nil || isPod {
 		return to, cmp.Or(err, podErr)
 	}
-	services, err := e.feed.Client.Services(ctx, s.namespace)
+	services, err := e.feed.Services(ctx, s.namespace)
 	if s.address.IsValid() {
 		if err != nil {
 			to.doubt = err.Error()
@@ -176,7 +176,7 @@ func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to 
 			return err
 		})
 		if err == nil && to.fronts != nil && to.fronts[0].Service != nil {
-			to.fronts[0].Endpoints, err = e.feed.Client.Endpoints(ctx, to.fronts[0].Service)
+			to.fronts[0].Endpoints, err = e.feed.Endpoints(ctx, to.fronts[0].Service)
 		}
 		return to, err
 	} else if err != nil {
@@ -193,7 +193,7 @@ func (e *enforcer) resolveService(ctx context.Context, service *policy.Service, 
 	if service.ExternalName != "" {
 		return to, fmt.Errorf("the Service %s is another name for %s; give that one's address", service, service.ExternalName)
 	}
-	endpoints, err := e.feed.Client.Endpoints(ctx, service)
+	endpoints, err := e.feed.Endpoints(ctx, service)
 	if err != nil {
 		return to, err
 	}

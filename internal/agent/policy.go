@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
+	"github.com/cleatnet/cleat/internal/agent/netpol/feed"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
@@ -24,7 +25,7 @@ import (
 type enforcer struct {
 	*agent
 	rules, census, cutter *job
-	feed                  kube.PolicyFeed
+	feed                  feed.Feed
 	drops                 dropLog
 	mode                  ledger.PolicyMode
 	nodes                 *kube.Registry
@@ -61,7 +62,7 @@ func newEnforcer(a *agent, client *kube.Client, nodes *kube.Registry, name strin
 	e.rules = a.add(&job{name: "policy", round: e.keepRules, every: compareEvery, gates: true})
 	e.census = a.add(&job{name: "policy-pods", round: e.takeCensus, every: 2 * time.Second, gather: 50 * time.Millisecond})
 	e.cutter = a.add(&job{name: "connections", round: e.cut, every: 10 * time.Second, gather: 20 * time.Millisecond})
-	e.feed = kube.PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
+	e.feed = feed.Feed{Client: client, Update: func(change func(*policy.Cluster)) {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		if change(e.cluster); e.cluster.Changed() || e.compiler == nil {

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -100,4 +101,21 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 func (e *events[T]) Close() {
 	_ = e.body.Close()
 	e.state.interrupt(nil, false)
+}
+
+// List reads a collection once. The label selector may be empty.
+func List[T Object](ctx context.Context, c *Client, path, labelSelector string) (all []T, _ error) {
+	body, err := c.stream(ctx, path, metav1.ListOptions{LabelSelector: labelSelector}, requestTimeout)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	list, err := decodeList[T](body)
+	if err != nil {
+		return nil, err
+	}
+	for _, one := range list.Items {
+		all = append(all, one.(*item[T]).object)
+	}
+	return all, nil
 }

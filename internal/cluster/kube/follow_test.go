@@ -4,82 +4,39 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
-	"net/url"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/testkit/kubetest"
 )
 
-// request is a list or a watch that waits for the test to answer it.
-type request struct {
-	url.Values
-	answer chan<- http.HandlerFunc
-}
-
-func (r request) send(body string) {
-	r.answer <- func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, body) }
-}
-
-func (r request) refuse(code int, retryAfter string) {
-	r.answer <- func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Retry-After", retryAfter)
-		w.WriteHeader(code)
-	}
-}
-
-// hold leaves a watch open after its events.
-func (r request) hold(events string) {
-	r.answer <- func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprint(w, events)
-		w.(http.Flusher).Flush()
-		<-r.Context().Done()
-	}
-}
-
-// scripted returns a client whose requests for a collection go to the test. Without streaming, the server is one
-// that cannot send a list as a watch. other answers all else.
-func scripted(t *testing.T, collection string, streaming bool, other http.HandlerFunc) (*Client, <-chan request) {
-	asked := make(chan request)
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		switch answer := make(chan http.HandlerFunc, 1); {
-		case r.URL.Path != collection:
-			other(w, r)
-		case r.URL.Query().Has("sendInitialEvents") && !streaming:
-			w.WriteHeader(http.StatusUnprocessableEntity)
-		default:
-			select {
-			case asked <- request{r.URL.Query(), answer}:
-			case <-r.Context().Done():
-			}
-			select {
-			case handle := <-answer:
-				handle(w, r)
-			case <-r.Context().Done():
-			}
-		}
-	}))
-	t.Cleanup(server.Close)
-	client, err := Connect(Access{Server: server.URL})
+func scripted(t *testing.T, collection string, streaming bool, other http.HandlerFunc) (*Client, <-chan kubetest.Request) {
+	address, asked := kubetest.Scripted(t, collection, streaming, other)
+	client, err := Connect(Access{Server: address})
 	if err != nil {
 		t.Fatal(err)
 	}
 	return client, asked
 }
 
+type thing struct{ Metadata Meta }
+
+func (t thing) Identity() Meta { return t.Metadata }
+
 // followNames sends each list and each change as a line.
 func followNames(ctx context.Context, client *Client) <-chan string {
 	news := make(chan string, 10)
-	go Feed[namespaceObject]{
+	go Feed[thing]{
 		Path: "/things",
-		Replace: func(all []namespaceObject, version string) {
+		Replace: func(all []thing, version string) {
 			text := "list " + version
 			for _, one := range all {
 				text += " " + one.Metadata.Name
 			}
 			news <- text
 		},
-		Change: func(one namespaceObject, deleted bool) { news <- fmt.Sprint(one.Metadata.Name, " ", deleted) },
+		Change: func(one thing, deleted bool) { news <- fmt.Sprint(one.Metadata.Name, " ", deleted) },
 	}.Follow(ctx, client)
 	return news
 }
@@ -106,14 +63,14 @@ func TestAListComesFromTheCacheAndWaitsAsItIsTold(t *testing.T) {
 	first := <-asked
 	want(t, "the version of the first list", first.Get("resourceVersion"), "0")
 	refused := time.Now()
-	first.refuse(http.StatusTooManyRequests, "2")
+	first.Refuse(http.StatusTooManyRequests, "2")
 	second := <-asked
 	want(t, "the wait lasted as long as Retry-After", time.Since(refused) >= 2*time.Second, true)
-	second.send(listOf("a", 5))
+	second.Send(listOf("a", 5))
 	want(t, "the news", <-news, "list 5 a")
 	watch := <-asked
 	want(t, "the version of the watch", watch.Get("resourceVersion"), "5")
-	watch.send(event("DELETED", "a", 6))
+	watch.Send(event("DELETED", "a", 6))
 	want(t, "the news", <-news, "a true")
 	want(t, "the version of the next watch", (<-asked).Get("resourceVersion"), "6")
 }
@@ -123,7 +80,7 @@ func TestAListComesAsAWatchWhereTheServerCanSendOne(t *testing.T) {
 	client, asked := scripted(t, "/things", true, nil)
 	news := followNames(t.Context(), client)
 	const end = `{"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "7", "annotations": {"k8s.io/initial-events-end": "true"}}}}`
-	(<-asked).hold(event("ADDED", "a", 3) + end + event("ADDED", "b", 8))
+	(<-asked).Hold(event("ADDED", "a", 3) + end + event("ADDED", "b", 8))
 	want(t, "the news", <-news, "list 7 a")
 	want(t, "the news", <-news, "b false")
 	last, err := client.LastContact()
@@ -134,16 +91,16 @@ func TestAServerThatWasAwayIsListedAfresh(t *testing.T) {
 	t.Parallel()
 	client, asked := scripted(t, "/things", false, nil)
 	news := followNames(t.Context(), client)
-	(<-asked).send(listOf("a", 500))
-	(<-asked).send(event("MODIFIED", "a", 501))
+	(<-asked).Send(listOf("a", 500))
+	(<-asked).Send(event("MODIFIED", "a", 501))
 	watch := <-asked
 	before := time.Now()
-	watch.refuse(http.StatusBadGateway, "")
+	watch.Refuse(http.StatusBadGateway, "")
 	list := <-asked
 	last, err := client.LastContact()
 	want(t, "the contact is lost, as of the last event", err != nil && !last.IsZero() && last.Before(before), true)
 	want(t, "the request", list.Encode(), "limit=500")
-	list.send(listOf("restored", 20))
+	list.Send(listOf("restored", 20))
 	want(t, "the news", strings.Join([]string{<-news, <-news, <-news}, "; "), "list 500 a; a false; list 20 restored")
 	want(t, "the version of the watch", (<-asked).Get("resourceVersion"), "20")
 	last, err = client.LastContact()
@@ -159,10 +116,10 @@ func TestAProbeFindsAWatchThatHasDiedInSilence(t *testing.T) {
 		}
 	})
 	news := followNames(t.Context(), client)
-	(<-asked).send(listOf("a", 5))
+	(<-asked).Send(listOf("a", 5))
 	watch := <-asked
 	end := make(chan struct{})
-	watch.answer <- func(w http.ResponseWriter, _ *http.Request) {
+	watch.Answer <- func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprint(w, event("MODIFIED", "a", 6))
 		w.(http.Flusher).Flush()
 		<-end

@@ -1,4 +1,4 @@
-package kube
+package feed
 
 import (
 	"context"
@@ -7,15 +7,14 @@ import (
 	"slices"
 	"strings"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
+	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // Services are read only when somebody asks about one, so they cost the server no watch.
 
 type serviceObject struct {
-	Metadata Meta
+	Metadata kube.Meta
 	Spec     struct {
 		ClusterIPs, ExternalIPs                      []string
 		LoadBalancerSourceRanges                     []string
@@ -31,7 +30,7 @@ type serviceObject struct {
 	}
 }
 
-func (s serviceObject) Identity() Meta { return s.Metadata }
+func (s serviceObject) Identity() kube.Meta { return s.Metadata }
 
 // parseAll leaves out repeats, and what is no address, such as a headless Service's "None".
 func parseAll(texts ...string) (parsed []netip.Addr) {
@@ -69,7 +68,7 @@ func (s serviceObject) model() *policy.Service {
 }
 
 type sliceObject struct {
-	Metadata Meta
+	Metadata kube.Meta
 	Ports    []struct {
 		Name string
 		Port uint16
@@ -81,27 +80,11 @@ type sliceObject struct {
 	}
 }
 
-func (s sliceObject) Identity() Meta { return s.Metadata }
-
-func listAll[T Object](ctx context.Context, c *Client, path string, options metav1.ListOptions) (all []T, _ error) {
-	body, err := c.stream(ctx, path, options, requestTimeout)
-	if err != nil {
-		return nil, err
-	}
-	defer body.Close()
-	list, err := decodeList[T](body)
-	if err != nil {
-		return nil, err
-	}
-	for _, one := range list.Items {
-		all = append(all, one.(*item[T]).object)
-	}
-	return all, nil
-}
+func (s sliceObject) Identity() kube.Meta { return s.Metadata }
 
 // Services reads those of a namespace, or with none of all.
-func (c *Client) Services(ctx context.Context, namespace string) ([]*policy.Service, error) {
-	objects, err := listAll[serviceObject](ctx, c, Path("api/v1", namespace, "services", ""), metav1.ListOptions{})
+func (f *Feed) Services(ctx context.Context, namespace string) ([]*policy.Service, error) {
+	objects, err := kube.List[serviceObject](ctx, f.Client, kube.Path("api/v1", namespace, "services", ""), "")
 	if err != nil {
 		return nil, fmt.Errorf("list the Services: %w", err)
 	}
@@ -109,9 +92,9 @@ func (c *Client) Services(ctx context.Context, namespace string) ([]*policy.Serv
 }
 
 // Endpoints reads a Service's.
-func (c *Client) Endpoints(ctx context.Context, service *policy.Service) (all []policy.Endpoint, _ error) {
-	found, err := listAll[sliceObject](ctx, c, Path("apis/discovery.k8s.io/v1", service.Namespace, "endpointslices", ""),
-		metav1.ListOptions{LabelSelector: "kubernetes.io/service-name=" + service.Name})
+func (f *Feed) Endpoints(ctx context.Context, service *policy.Service) (all []policy.Endpoint, _ error) {
+	found, err := kube.List[sliceObject](ctx, f.Client, kube.Path("apis/discovery.k8s.io/v1", service.Namespace, "endpointslices", ""),
+		"kubernetes.io/service-name="+service.Name)
 	if err != nil {
 		return nil, fmt.Errorf("list the endpoints of Service %s: %w", service, err)
 	}

@@ -1,4 +1,4 @@
-package kube
+package feed
 
 import (
 	"fmt"
@@ -8,8 +8,10 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/testkit/kubetest"
 )
 
 // Two keys change in turn. A slow watch and direct reads, which may be stale by the time that they count, bring the news.
@@ -79,16 +81,20 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			client, asked := scripted(t, Path(networking, "", "networkpolicies", ""), false, func(w http.ResponseWriter, r *http.Request) {
-				if r.URL.Path == Path(networking, "shop", "networkpolicies", "") {
+			address, asked := kubetest.Scripted(t, kube.Path(networking, "", "networkpolicies", ""), false, func(w http.ResponseWriter, r *http.Request) {
+				if r.URL.Path == kube.Path(networking, "shop", "networkpolicies", "") {
 					fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}, "items": [{"metadata": {"namespace": "shop", "name": "deny"}}]}`)
 				} else {
 					fmt.Fprint(w, `{}`)
 				}
 			})
+			client, err := kube.Connect(kube.Access{Server: address})
+			if err != nil {
+				t.Fatal(err)
+			}
 			var mu sync.Mutex
 			cluster := policy.NewCluster("node")
-			feed := PolicyFeed{Client: client, Update: func(change func(*policy.Cluster)) {
+			feed := Feed{Client: client, Update: func(change func(*policy.Cluster)) {
 				mu.Lock()
 				defer mu.Unlock()
 				change(cluster)
@@ -96,7 +102,7 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 			ctx := t.Context()
 			go feed.policyFeed().Follow(ctx, client)
 
-			(<-asked).send(fmt.Sprintf(noPolicies, 5))
+			(<-asked).Send(fmt.Sprintf(noPolicies, 5))
 			for _, step := range test.script {
 				request := <-asked
 				if step.read {
@@ -104,7 +110,7 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 						t.Error(err)
 					}
 				}
-				request.send(step.answer)
+				request.Send(step.answer)
 			}
 			// The feed asks again once it has dealt with that.
 			<-asked

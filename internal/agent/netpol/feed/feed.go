@@ -1,17 +1,19 @@
-package kube
+// Package feed reads from the Kubernetes API what NetworkPolicy depends on, and turns it into the policy model.
+package feed
 
 import (
 	"cmp"
 	"context"
 	"sync"
 
+	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// PolicyFeed keeps a policy.Cluster in line with the API.
-type PolicyFeed struct {
-	Client *Client
+// Feed keeps a policy.Cluster in line with the API.
+type Feed struct {
+	Client *kube.Client
 	// Update must run a change to the cluster under the lock that guards that. It guards the fields below too.
 	Update func(change func(*policy.Cluster))
 
@@ -19,15 +21,15 @@ type PolicyFeed struct {
 }
 
 // Listed reports, under that lock, whether the cluster has all three kinds.
-func (f *PolicyFeed) Listed() bool { return f.pods.listed && f.namespaces.listed && f.policies.listed }
+func (f *Feed) Listed() bool { return f.pods.listed && f.namespaces.listed && f.policies.listed }
 
-func podKey(meta Meta) string       { return meta.Namespace + "/" + meta.Name }
-func namespaceKey(meta Meta) string { return meta.Name }
-func policyKey(meta Meta) string    { return meta.Namespace }
+func podKey(meta kube.Meta) string       { return meta.Namespace + "/" + meta.Name }
+func namespaceKey(meta kube.Meta) string { return meta.Name }
+func policyKey(meta kube.Meta) string    { return meta.Namespace }
 
 // tracked makes a kind's feed, whose functions run under the lock.
-func tracked[T Object](f *PolicyFeed, path string, p *progress, key func(Meta) string, replace func(*policy.Cluster, []T), change func(c *policy.Cluster, object T, deleted bool)) Feed[T] {
-	return Feed[T]{
+func tracked[T kube.Object](f *Feed, path string, p *progress, key func(kube.Meta) string, replace func(*policy.Cluster, []T), change func(c *policy.Cluster, object T, deleted bool)) kube.Feed[T] {
+	return kube.Feed[T]{
 		Path:    path,
 		Listing: func() { f.Update(func(*policy.Cluster) { p.beginList() }) },
 		Reached: func(version string) { f.Update(func(*policy.Cluster) { p.reach(versionOf(version)) }) },
@@ -56,7 +58,7 @@ func models[T interface{ model() M }, M any](objects []T) []M {
 }
 
 // Follow feeds until ctx ends.
-func (f *PolicyFeed) Follow(ctx context.Context) {
+func (f *Feed) Follow(ctx context.Context) {
 	var feeds sync.WaitGroup
 	defer feeds.Wait()
 	feeds.Go(func() { f.podFeed().Follow(ctx, f.Client) })
@@ -64,7 +66,7 @@ func (f *PolicyFeed) Follow(ctx context.Context) {
 	feeds.Go(func() { f.policyFeed().Follow(ctx, f.Client) })
 }
 
-func (f *PolicyFeed) podFeed() Feed[policyPod] {
+func (f *Feed) podFeed() kube.Feed[policyPod] {
 	return tracked(f, "/api/v1/pods", &f.pods, podKey,
 		func(c *policy.Cluster, objects []policyPod) { c.SetPods(models(objects)) },
 		func(c *policy.Cluster, object policyPod, deleted bool) {
@@ -76,7 +78,7 @@ func (f *PolicyFeed) podFeed() Feed[policyPod] {
 		})
 }
 
-func (f *PolicyFeed) namespaceFeed() Feed[namespaceObject] {
+func (f *Feed) namespaceFeed() kube.Feed[namespaceObject] {
 	return tracked(f, "/api/v1/namespaces", &f.namespaces, namespaceKey,
 		func(c *policy.Cluster, objects []namespaceObject) {
 			all := map[string]policy.Labels{}
@@ -94,8 +96,8 @@ func (f *PolicyFeed) namespaceFeed() Feed[namespaceObject] {
 		})
 }
 
-func (f *PolicyFeed) policyFeed() Feed[policyObject] {
-	return tracked(f, Path(networking, "", "networkpolicies", ""), &f.policies, policyKey,
+func (f *Feed) policyFeed() kube.Feed[policyObject] {
+	return tracked(f, kube.Path(networking, "", "networkpolicies", ""), &f.policies, policyKey,
 		func(c *policy.Cluster, objects []policyObject) { c.SetPolicies(models(objects)) },
 		func(c *policy.Cluster, object policyObject, deleted bool) {
 			if deleted {
@@ -109,13 +111,13 @@ func (f *PolicyFeed) policyFeed() Feed[policyObject] {
 // CatchUp reads what a sandbox's rules depend on, since each of the watches may be behind. The cluster must be Listed.
 // For a sandbox that starts regardless, each read that succeeds counts. For another, none counts after one that
 // failed, so that a refused pod does not become a known one, whose next try would start regardless.
-func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
+func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
 	for _, take := range []func() error{
-		fetch(ctx, f, Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
+		fetch(ctx, f, kube.Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
 			func(c *policy.Cluster, list policyList) { c.SetPoliciesOf(sandbox.Namespace, models(list.Items)) }),
-		fetch(ctx, f, Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
+		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
 			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
-		fetch(ctx, f, Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}),
+		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}),
 			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
 	} {
 		if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {
@@ -126,14 +128,14 @@ func (f *PolicyFeed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRega
 }
 
 type policyList struct {
-	Metadata Meta
+	Metadata kube.Meta
 	Items    []policyObject
 }
 
-func (l policyList) Identity() Meta { return l.Metadata }
+func (l policyList) Identity() kube.Meta { return l.Metadata }
 
 // fetch starts to read a path. take waits for that, and sets what it found unless the cluster has something newer under that key.
-func fetch[T Object](ctx context.Context, f *PolicyFeed, path string, p *progress, key string, set func(*policy.Cluster, T)) (take func() error) {
+func fetch[T kube.Object](ctx context.Context, f *Feed, path string, p *progress, key string, set func(*policy.Cluster, T)) (take func() error) {
 	var before heard
 	f.Update(func(*policy.Cluster) { before = p.heard(key) })
 	var object T

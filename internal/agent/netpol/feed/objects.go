@@ -1,10 +1,11 @@
-package kube
+package feed
 
 import (
 	"net/netip"
 	"slices"
 	"unique"
 
+	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
 )
@@ -21,7 +22,7 @@ type containerObject struct {
 
 type policyPod struct {
 	Metadata struct {
-		Meta
+		kube.Meta
 		Labels      policy.Labels
 		Annotations struct {
 			Mirror string `json:"kubernetes.io/config.mirror"`
@@ -38,7 +39,7 @@ type policyPod struct {
 	}
 }
 
-func (p policyPod) Identity() Meta { return p.Metadata.Meta }
+func (p policyPod) Identity() kube.Meta { return p.Metadata.Meta }
 
 func addresses(first string, all []struct{ IP string }) []netip.Addr {
 	texts := []string{first}
@@ -79,12 +80,12 @@ func (p policyPod) model() *policy.Pod {
 
 type namespaceObject struct {
 	Metadata struct {
-		Meta
+		kube.Meta
 		Labels policy.Labels
 	}
 }
 
-func (n namespaceObject) Identity() Meta { return n.Metadata.Meta }
+func (n namespaceObject) Identity() kube.Meta { return n.Metadata.Meta }
 
 func (n namespaceObject) model() policy.Labels {
 	if n.Metadata.Labels == nil {
@@ -94,11 +95,11 @@ func (n namespaceObject) model() policy.Labels {
 }
 
 type policyObject struct {
-	Metadata Meta
+	Metadata kube.Meta
 	Spec     policy.Spec
 }
 
-func (p policyObject) Identity() Meta { return p.Metadata }
+func (p policyObject) Identity() kube.Meta { return p.Metadata }
 
 func (p policyObject) model() *policy.Policy {
 	return &policy.Policy{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, Spec: p.Spec}
