@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/overlay/udp"
 	"github.com/cleatnet/cleat/internal/agent/overlay/vxlan"
 	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/etcd"
@@ -72,7 +72,7 @@ func (a *agent) prepare() (err error) {
 	if a.secondary != nil && a.multusConfig != "" && err == nil {
 		err = readFile("--multus-config", a.multusConfig, func(data []byte) (err error) {
 			// Decode gives the line of a syntax error.
-			if err = cluster.Decode("", bytes.TrimPrefix(data, []byte("\ufeff")), new(struct{})); err == nil {
+			if err = cluster.Decode("", bom.Trim(data), new(struct{})); err == nil {
 				a.secondary.daemon, err = multinet.ParseDaemon(data)
 			}
 			return err

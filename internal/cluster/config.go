@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -83,7 +84,7 @@ func ParseConfig(data []byte) (Config, error) {
 		SubnetMin, SubnetMax, IPv6SubnetMin, IPv6SubnetMax string
 		Backend                                            json.RawMessage
 	}
-	if err := Decode("", bytes.TrimPrefix(data, []byte("\ufeff")), &keys); err != nil {
+	if err := Decode("", bom.Trim(data), &keys); err != nil {
 		return Config{}, err
 	}
 	config := Config{NFTables: keys.EnableNFTables, BackendType: "udp", Backend: json.RawMessage("{}")}

@@ -1,7 +1,6 @@
 package multinet
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -10,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/host/install"
@@ -35,7 +35,7 @@ type Daemon struct {
 
 // ParseDaemon reads it as a user may have saved it.
 func ParseDaemon(data []byte) (d Daemon, _ error) {
-	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	data = bom.Trim(data)
 	if err := cmp.Or(json.Unmarshal(data, &d), json.Unmarshal(data, &d.Keys)); err != nil {
 		return d, err
 	}
@@ -90,7 +90,7 @@ func copyOf(path string) (keys cni.Object, _ error) {
 		return nil, fmt.Errorf("multusConfigFile: %w", problem)
 	}
 	text, err := os.ReadFile(path)
-	err = cmp.Or(err, json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &keys))
+	err = cmp.Or(err, json.Unmarshal(bom.Trim(text), &keys))
 	return keys, err
 }
 

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
@@ -118,7 +119,7 @@ func (r Resolver) defined(name agentapi.Name) (network Network, _ error) {
 	} else if err != nil {
 		return network, err
 	}
-	if text := strings.TrimSpace(strings.TrimPrefix(definition.Config, "\ufeff")); text == "" {
+	if text := strings.TrimSpace(bom.Trim(definition.Config)); text == "" {
 		network, err = r.fromConfDir(name.Name)
 	} else if network.List, err = conflist.ParseNamed([]byte(text), name.Name); err != nil {
 		err = cni.InvalidConfig.Errorf("spec.config: %w", err)

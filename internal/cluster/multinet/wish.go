@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -57,7 +58,7 @@ type bandwidth struct {
 
 // ParseWishes reads an annotation in either form. An entry with no namespace gets the one given.
 func ParseWishes(annotation, text, namespace string) (wishes []Selection, err error) {
-	if text = strings.TrimSpace(strings.TrimPrefix(text, "\ufeff")); strings.ContainsAny(text, `[{"`) {
+	if text = strings.TrimSpace(bom.Trim(text)); strings.ContainsAny(text, `[{"`) {
 		wishes, err = decodeWishes(text)
 	} else if text != "" {
 		wishes = splitWishes(text)

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/base/program"
 )
 
@@ -56,7 +57,7 @@ func (r Runtime) FirstBut(ignore func(Network) bool) (*Network, *Problem) {
 // Marked reports whether the file starts with a byte-order mark, which Cleat reads past and libcni does not.
 func (n Network) Marked() bool {
 	data, _ := read(n.File)
-	return !bytes.Equal(data, trimMark(data))
+	return !bytes.Equal(data, bom.Trim(data))
 }
 
 // refuse returns why the runtime cannot use a network that Cleat can read.

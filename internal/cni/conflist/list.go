@@ -16,6 +16,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -154,7 +155,7 @@ func parseSingle(data []byte) (list *List, dropIns bool, err error) {
 	} else if keys.Type == "" && keys.Plugins != nil {
 		return nil, false, errors.New(`it is a list of plugins; give it the extension .conflist`)
 	}
-	plugin, err := keys.plugin(bytes.TrimSpace(trimMark(data)))
+	plugin, err := keys.plugin(bytes.TrimSpace(bom.Trim(data)))
 	if err != nil {
 		return nil, false, err
 	}

@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"reflect"
 	"strings"
+
+	"github.com/cleatnet/cleat/internal/base/bom"
 )
 
 // Problem says why a file was skipped.
@@ -39,13 +41,9 @@ func inFile(file string, err error) *Problem {
 	return &Problem{File: file, Err: err}
 }
 
-// trimMark drops the byte-order mark that some editors write. A carriage
-// return needs nothing: JSON counts it as white space.
-func trimMark(data []byte) []byte { return bytes.TrimPrefix(data, []byte("\uFEFF")) }
-
 // decode is json.Unmarshal with errors for the person who wrote the file.
 func decode(data []byte, into any) error {
-	data = trimMark(data)
+	data = bom.Trim(data)
 	if len(bytes.TrimSpace(data)) == 0 {
 		return errors.New("it is empty")
 	} else if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {

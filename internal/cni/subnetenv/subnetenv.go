@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -69,7 +70,7 @@ func Parse(text string) (f File, err error) {
 		return File{}, fmt.Errorf("it is larger than the limit of %d KiB", maxBytes>>10)
 	}
 	values := map[string]string{}
-	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
+	for line := range strings.Lines(bom.Trim(text)) {
 		name, value, _ := strings.Cut(line, "=")
 		values[strings.ToUpper(strings.TrimSpace(name))] = strings.Trim(strings.TrimSpace(value), `"'`)
 	}

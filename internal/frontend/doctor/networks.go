@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
@@ -103,7 +104,7 @@ func (d *doctor) listKeys(network cniconf.Network) {
 
 func readFile(path string) []byte {
 	data, _ := os.ReadFile(path)
-	return []byte(strings.TrimPrefix(string(data), "\ufeff"))
+	return bom.Trim(data)
 }
 
 // nearlyFull is the share of a range, in percent, from which it is reported.

@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -11,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/base/bom"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
@@ -149,7 +149,7 @@ func readText(file io.Reader, what string) ([]byte, error) {
 	} else if len(data) > maxConfigBytes {
 		return nil, cni.InvalidConfig.Errorf("%s is larger than the limit of %d MiB", what, maxConfigBytes>>20)
 	}
-	return bytes.TrimPrefix(data, []byte("\ufeff")), nil
+	return bom.Trim(data), nil
 }
 
 func readTextFile(path string) (string, error) {
