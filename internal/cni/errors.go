@@ -2,11 +2,12 @@
 package cni
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // Code is a CNI error code.
@@ -49,10 +50,36 @@ func (c Code) Errorf(format string, args ...any) error {
 	return codedError{c, fmt.Errorf(format, args...)}
 }
 
-// CodeOf returns the outermost code in err's chain, or Internal.
+// CodeOf returns the outermost code in err's chain, or Internal if it has none.
+// The errors of file locks, which know nothing of CNI, get their codes here.
 func CodeOf(err error) Code {
-	if coded, ok := errors.AsType[codedError](err); ok {
-		return coded.code
+	if code, ok := firstCode(err); ok {
+		return code
 	}
 	return Internal
+}
+
+// firstCode searches in the order of errors.As, which can look for only one type.
+//
+//nolint:errorlint // This is the walk itself, so each level is compared directly.
+func firstCode(err error) (Code, bool) {
+	switch err {
+	case filelock.ErrTimeout:
+		return TryAgainLater, true
+	case filelock.ErrOpen:
+		return IOFailure, true
+	}
+	switch err := err.(type) {
+	case codedError:
+		return err.code, true
+	case interface{ Unwrap() error }:
+		return firstCode(err.Unwrap())
+	case interface{ Unwrap() []error }:
+		for _, wrapped := range err.Unwrap() {
+			if code, ok := firstCode(wrapped); ok {
+				return code, true
+			}
+		}
+	}
+	return 0, false
 }

@@ -8,8 +8,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/cleatnet/cleat/internal/cni"
 )
 
 // Timeout is the longest wait for a lock.
@@ -20,6 +18,8 @@ var (
 	ErrBusy = errors.New("another call holds the lock")
 	// ErrTimeout means that a wait ran out. The error that wraps it names the holder.
 	ErrTimeout = errors.New("timed out")
+	// ErrOpen means that the lock's file could not be opened or created.
+	ErrOpen = errors.New("open a lock")
 )
 
 // Lock is a held lock.
@@ -49,7 +49,7 @@ func Held(path string, offset int64) bool {
 func Whole(path string, mode os.FileMode) (*Lock, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, mode)
 	if err != nil {
-		return nil, cni.IOFailure.Errorf("open a lock: %w", err)
+		return nil, fmt.Errorf("%w: %w", ErrOpen, err)
 	}
 	return take(file, target{offset: wholeFile}, Timeout, func(fd uintptr, block bool) error {
 		if block {
@@ -80,7 +80,7 @@ func ByteWithin(path string, offset int64, timeout time.Duration) (*Lock, error)
 		}
 	}
 	if err != nil {
-		return nil, cni.IOFailure.Errorf("open a lock: %w", err)
+		return nil, fmt.Errorf("%w: %w", ErrOpen, err)
 	}
 	return take(file, target{offset: offset}, timeout, func(fd uintptr, block bool) error { return lock(fd, offset, block) })
 }
@@ -89,7 +89,7 @@ func ByteWithin(path string, offset int64, timeout time.Duration) (*Lock, error)
 func SharedByteWithin(path string, offset int64, timeout time.Duration) (*Lock, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
-		return nil, cni.IOFailure.Errorf("open a lock: %w", err)
+		return nil, fmt.Errorf("%w: %w", ErrOpen, err)
 	}
 	return take(file, target{offset: offset, shared: true}, timeout, func(fd uintptr, block bool) error { return lockShared(fd, offset, block) })
 }
@@ -111,7 +111,7 @@ func take(file *os.File, what target, timeout time.Duration, lock func(fd uintpt
 	default:
 		err = await(file, what, timeout, func() error { return lock(file.Fd(), true) })
 		if errors.Is(err, ErrTimeout) {
-			return nil, cni.TryAgainLater.Errorf("lock %s: %w", file.Name(), err)
+			return nil, fmt.Errorf("lock %s: %w", file.Name(), err) // await closes the file.
 		}
 	}
 	if err != nil {

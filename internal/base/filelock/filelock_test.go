@@ -15,8 +15,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/cleatnet/cleat/internal/cni"
 )
 
 func must[T any](value T, err error) T {
@@ -161,7 +159,7 @@ func TestATimeoutNamesTheHolder(t *testing.T) {
 		holder := handToStopped(t, must(pair[0].take(int64(i), false)))
 		_, err := pair[1].take(int64(i), true)
 		want := fmt.Sprintf(`held by PID %d ("sleep", stopped, ADD of "eth0" in container "c1" of pod "shop/web");`, holder.Pid)
-		if !errors.Is(err, ErrTimeout) || cni.CodeOf(err) != cni.TryAgainLater || !strings.Contains(err.Error(), want) {
+		if !errors.Is(err, ErrTimeout) || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s beside %s (PID %d has another byte): %v, want %s", pair[1].name, pair[0].name, bystander.Pid, err, want)
 		}
 	}
