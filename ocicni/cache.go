@@ -1,6 +1,7 @@
 package ocicni
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 )
 
 // cache is libcni's directory of results.
@@ -70,43 +73,18 @@ func (c cache) create(e *entry) error {
 
 // write replaces an entry whole, and durably: leases outlive a power cut, so their record must.
 func (c cache) write(e *entry) error {
-	draft := filepath.Join(c.dir, draftOf(e.file))
-	data, err := json.Marshal(e)
-	if err == nil {
-		err = os.MkdirAll(c.dir, 0o700)
-	}
-	if err == nil {
-		err = writeSynced(draft, data)
-	}
-	if err == nil {
-		err = os.Rename(draft, filepath.Join(c.dir, e.file))
-	}
-	if err == nil {
-		err = c.sync()
-	}
+	options := atomicfile.Options{Temp: filepath.Join(c.dir, draftOf(e.file)), Durable: true}
+	err := atomicfile.Replace(filepath.Join(c.dir, e.file), options, func(temp string) error {
+		data, err := json.Marshal(e)
+		if err := cmp.Or(err, os.MkdirAll(c.dir, 0o700)); err != nil {
+			return err
+		}
+		return os.WriteFile(temp, data, 0o600)
+	})
 	if err != nil {
-		_ = os.Remove(draft)
 		return fmt.Errorf("write the CNI cache: %w", err)
 	}
 	return nil
-}
-
-func writeSynced(path string, data []byte) error {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(data)
-	return errors.Join(err, file.Sync(), file.Close())
-}
-
-func (c cache) sync() error {
-	dir, err := os.Open(c.dir)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return dir.Sync()
 }
 
 // remove does nothing for an entry that has no file.

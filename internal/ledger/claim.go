@@ -9,6 +9,7 @@ import (
 	"path"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
 )
@@ -120,11 +121,9 @@ func (l *Ledger) replaceLink(link, target string) error {
 	if !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	draft := l.path(claimDraft)
-	if err := errors.Join(remove(draft), os.Symlink(target, draft)); err != nil {
-		return err
-	}
-	return os.Rename(draft, link)
+	return atomicfile.Replace(link, atomicfile.Options{Temp: l.path(claimDraft)}, func(temp string) error {
+		return errors.Join(remove(temp), os.Symlink(target, temp))
+	})
 }
 
 // BoundClaims lists the claims on ports of one host address, and on ranges.

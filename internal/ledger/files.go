@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -22,13 +23,11 @@ func inDirectory(path string, create func() error) error {
 	return create()
 }
 
-// replace moves draft to path. It swaps them where it can: a rename over a file
-// makes ext4 start a disk write, which takes ten times as long as all the rest.
-func replace(draft, path string) error {
-	if unix.Renameat2(unix.AT_FDCWD, draft, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
-		return remove(draft)
-	}
-	return os.Rename(draft, path)
+// replaceFile gives path its content atomically, and makes its directory if it is missing.
+func replaceFile(path string, data []byte, options atomicfile.Options) error {
+	return atomicfile.Replace(path, options, func(temp string) error {
+		return inDirectory(temp, func() error { return os.WriteFile(temp, data, 0o600) })
+	})
 }
 
 // touch makes an empty file, which needs no room on a disk.
@@ -71,13 +70,4 @@ func list(dir string) ([]string, error) {
 		return nil, cni.IOFailure.Errorf("list the ledger: %w", err)
 	}
 	return names, nil
-}
-
-func syncPath(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return file.Sync()
 }

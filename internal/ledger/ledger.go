@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -117,19 +118,8 @@ func (l *Ledger) Save(record *Record) error {
 	}
 	durable := slices.ContainsFunc(record.Steps, func(step Step) bool { return step.Delegate != nil || step.Pooled != nil })
 	tag := record.Tag()
-	draft := l.draftPath(tag)
-	err = inDirectory(draft, func() error { return os.WriteFile(draft, append(data, '\n'), 0o600) })
-	if err == nil && durable {
-		err = syncPath(draft)
-	}
-	if err == nil {
-		err = replace(draft, l.RecordPath(tag))
-	}
-	if err == nil && durable {
-		err = syncPath(filepath.Dir(draft))
-	}
-	if err != nil {
-		_ = os.Remove(draft)
+	options := atomicfile.Options{Temp: l.draftPath(tag), Durable: durable, Exchange: true}
+	if err := replaceFile(l.RecordPath(tag), append(data, '\n'), options); err != nil {
 		return cni.IOFailure.Errorf("write the record (%s must be writable and have room): %w", l.StateDir, err)
 	}
 	// A step that is being made is saved again in a moment.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
 )
@@ -72,13 +73,7 @@ func (l *Ledger) SetOverlay(one Overlay) error {
 
 // writeWhole replaces a file atomically.
 func writeWhole(path string, data []byte) error {
-	draft := path + draftSuffix
-	err := inDirectory(draft, func() error { return os.WriteFile(draft, data, 0o600) })
-	if err == nil {
-		err = os.Rename(draft, path)
-	}
-	if err != nil {
-		_ = remove(draft) // A full disk leaves an empty one.
+	if err := replaceFile(path, data, atomicfile.Options{Temp: path + draftSuffix}); err != nil {
 		return cni.IOFailure.Errorf("write %s: %w", path, err)
 	}
 	return nil

@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 )
 
 // Ready notes that a plugin's STATUS has succeeded. It is kept in StateDir, so
@@ -24,10 +26,7 @@ func (l *Ledger) NoteReady(note Ready) {
 	sum := sha256.Sum256([]byte(note.Network + "\x00" + note.Plugin))
 	path := l.path(readyDir, fmt.Sprintf("%x.json", sum[:tagBytes]))
 	data, _ := json.Marshal(note) // Nothing in it can fail to encode.
-	draft := path + draftSuffix
-	if inDirectory(draft, func() error { return os.WriteFile(draft, data, 0o600) }) != nil || replace(draft, path) != nil {
-		_ = os.Remove(draft)
-	}
+	_ = replaceFile(path, data, atomicfile.Options{Temp: path + draftSuffix, Exchange: true})
 }
 
 // ReadySinceBoot returns the notes that were written in the boot of an epoch.

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
 )
@@ -64,13 +65,8 @@ func (l *Ledger) now() Epoch {
 func (l *Ledger) SaveSetting(setting Setting) error {
 	setting.Epoch = l.now()
 	data, _ := json.Marshal(setting) // Nothing in it can fail to encode.
-	path, draft := l.settingPath(setting.Link, setting.Name), l.path(sharedDir, "draft")
-	err := inDirectory(draft, func() error { return os.WriteFile(draft, data, 0o600) })
-	if err == nil {
-		err = replace(draft, path)
-	}
-	if err != nil {
-		_ = remove(draft) // The first error says more.
+	options := atomicfile.Options{Temp: l.path(sharedDir, "draft"), Exchange: true}
+	if err := replaceFile(l.settingPath(setting.Link, setting.Name), data, options); err != nil {
 		return cni.IOFailure.Errorf("record %s of %s before changing it: %w", setting.Name, setting.Link, err)
 	}
 	return nil

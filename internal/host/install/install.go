@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	programs "github.com/cleatnet/cleat/internal/base/program"
 )
 
@@ -189,12 +190,8 @@ func keep(dir, name string) error {
 // put has create make a file under another name, and then moves it to path.
 func put(path string, create func(draft string) error) error {
 	draft := filepath.Join(filepath.Dir(path), ".cleat-draft-"+rand.Text())
-	defer os.Remove(draft)
-	err := create(draft)
-	if err == nil {
-		err = os.Rename(draft, path)
-	}
-	if err != nil {
+	defer os.Remove(draft) // A rename does nothing if both names are hard links to one file.
+	if err := atomicfile.Replace(path, atomicfile.Options{Temp: draft}, create); err != nil {
 		return fmt.Errorf("install %s: %w", path, err)
 	}
 	return nil

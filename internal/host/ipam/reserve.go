@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -160,14 +161,9 @@ func (s store) write(index int, addr netip.Addr, owner Owner) error {
 
 // create makes a lease appear whole. An empty one, left by a kill, would name nobody whose DEL could free it.
 func (s store) create(addr netip.Addr, owner Owner) error {
-	err := overwrite(s.draftPath(), owner.content())
-	if err == nil {
-		err = os.Rename(s.draftPath(), s.path(addr))
-	}
-	if err != nil {
-		_ = os.Remove(s.draftPath())
-	}
-	return err
+	return atomicfile.Replace(s.path(addr), atomicfile.Options{Temp: s.draftPath()}, func(temp string) error {
+		return overwrite(temp, owner.content())
+	})
 }
 
 // overwrite avoids O_TRUNC, which makes ext4 and XFS start a disk write at close.

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/base/atomicfile"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -66,17 +67,23 @@ func (j *journal) compact() error {
 	return j.rewrite(s.whole())
 }
 
-// rewrite writes a whole load in short lines, so that its text is never all in memory.
+// rewrite replaces the journal with a whole load.
 func (j *journal) rewrite(whole Change) error {
+	return atomicfile.Replace(j.path, atomicfile.Options{Temp: j.path + ".draft"}, func(temp string) error {
+		return j.writeLoad(temp, whole)
+	})
+}
+
+// writeLoad writes a whole load in short lines, so that its text is never all in memory.
+func (j *journal) writeLoad(path string, whole Change) error {
 	host, err := kernel.OwnIdentity()
 	if err != nil {
 		return err
 	}
-	draft, err := os.OpenFile(j.path+".draft", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	draft, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft.Name())
 	buffer := bufio.NewWriter(draft)
 	encoder := json.NewEncoder(buffer)
 	err = errors.Join(encoder.Encode(host), encoder.Encode(Change{AddSets: whole.AddSets}))
@@ -92,7 +99,7 @@ func (j *journal) rewrite(whole Change) error {
 		return err
 	}
 	j.size, j.wholeSize = size, size
-	return os.Rename(draft.Name(), j.path)
+	return nil
 }
 
 // complete reports whether the file is still as it was written.
