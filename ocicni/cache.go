@@ -12,13 +12,14 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/atomicfile"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 )
 
 // cache is libcni's directory of results.
 type cache struct{ dir string }
 
 // fileName is ambiguous, since each part may hold "-". Only the contents say whose a file is.
-func fileName(id string, a NetAttachment) string { return a.Name + "-" + id + "-" + a.Ifname }
+func fileName(id string, a NetAttachment) string { return resultcache.FileName(a.Name, id, a.Ifname) }
 
 // draftOf cannot name an entry, since no network's name starts with a dot.
 func draftOf(file string) string { return "." + file }

@@ -1,30 +1,18 @@
 package ocicni
 
 import (
-	"bytes"
-	"encoding/json"
-
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/types/create"
 
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 )
-
-const entryKind = "cniCacheV1"
 
 // entry is one attachment in libcni's cache.
 type entry struct {
-	// Kind is empty where the file gave no more than its name and perhaps a result.
-	Kind         string          `json:"kind"`
-	ContainerID  string          `json:"containerId"`
-	Config       []byte          `json:"config"`
-	IfName       string          `json:"ifName"`
-	Network      string          `json:"networkName"`
-	Netns        string          `json:"netns,omitempty"`
-	Args         [][2]string     `json:"cniArgs,omitempty"`
-	Capabilities map[string]any  `json:"capabilityArgs,omitempty"`
-	Result       json.RawMessage `json:"result,omitempty"`
+	// Its Kind is empty where the file gave no more than its name and perhaps a result.
+	resultcache.Entry
 	// Origin is this library's addition, which libcni ignores.
 	Origin *origin `json:"cleat,omitempty"`
 
@@ -42,12 +30,10 @@ type origin struct {
 
 func decodeEntry(file string, data []byte) *entry {
 	e := &entry{file: file}
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	decoder.UseNumber() // A float would round a large rate.
-	if decoder.Decode(e) != nil {
+	if resultcache.Decode(data, e) != nil {
 		return &entry{file: file}
-	} else if e.Kind != entryKind || e.ContainerID == "" || e.Network == "" || e.IfName == "" {
-		return &entry{file: file, Result: data} // Before libcni 0.8, the file was the result.
+	} else if e.Kind != resultcache.Kind || e.ContainerID == "" || e.Network == "" || e.IfName == "" {
+		return &entry{file: file, Entry: resultcache.Entry{Result: data}} // Before libcni 0.8, the file was the result.
 	}
 	return e
 }
@@ -55,7 +41,7 @@ func decodeEntry(file string, data []byte) *entry {
 func (e *entry) attachment() NetAttachment { return NetAttachment{e.Network, e.IfName} }
 
 // intact reports whether the entry says whose it is and how it was made.
-func (e *entry) intact() bool { return e.Kind == entryKind }
+func (e *entry) intact() bool { return e.Kind == resultcache.Kind }
 
 // unfinished reports that ADD began and never succeeded.
 func (e *entry) unfinished() bool { return e.Origin != nil && e.Result == nil }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 )
 
 func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
@@ -117,7 +118,7 @@ func sortOut(pods []*PodNetwork, entries []*entry, networks []conflist.Network) 
 		if own = append(own, named...); len(withoutLoopback(own)) == 0 {
 			// It is on the network that was the default then, which could be any.
 			for _, network := range networks {
-				own = append(own, &entry{Network: network.Name, IfName: DefaultInterfaceName})
+				own = append(own, &entry{Entry: resultcache.Entry{Network: network.Name, IfName: DefaultInterfaceName}})
 			}
 		}
 		for _, e := range own {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 )
 
 // match returns an entry for each attachment wanted: the cache's, or else one
@@ -26,7 +27,7 @@ func match(id string, wanted []NetAttachment, cached []*entry) ([]*entry, error)
 	wanted, err := nameInterfaces(wanted)
 	var entries []*entry
 	for _, a := range wanted {
-		e := &entry{ContainerID: id, Network: a.Name, IfName: a.Ifname}
+		e := &entry{Entry: resultcache.Entry{ContainerID: id, Network: a.Name, IfName: a.Ifname}}
 		if at := slices.IndexFunc(cached, func(e *entry) bool { return e.attachment() == a }); at >= 0 {
 			e = cached[at]
 		}

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 )
 
 // addition is one attachment of a set-up, and how far it got.
@@ -93,8 +94,11 @@ func (d *driver) add(ctx context.Context, pod PodNetwork, s *sandbox, a *additio
 	}
 	call := pod.call(a.NetAttachment)
 	e := &entry{
-		Kind: entryKind, ContainerID: pod.ID, Network: a.Name, IfName: a.Ifname, file: fileName(pod.ID, a.NetAttachment),
-		Config: config, Netns: pod.NetNS, Args: call.Args, Capabilities: call.Capabilities,
+		Entry: resultcache.Entry{
+			Kind: resultcache.Kind, ContainerID: pod.ID, Network: a.Name, IfName: a.Ifname,
+			Config: config, Netns: pod.NetNS, Args: call.Args, Capabilities: call.Capabilities,
+		},
+		file:   fileName(pod.ID, a.NetAttachment),
 		Origin: &origin{d.catalog.dir, s.identity, a.position},
 	}
 	// Recorded before it is made, so that a killed runtime leaves word of what to remove.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -28,7 +29,7 @@ const (
 )
 
 func (c Cache) resultPath(key ledger.Key) string {
-	return filepath.Join(string(c), "results", key.Network+"-"+key.ContainerID+"-"+key.IfName)
+	return filepath.Join(string(c), "results", resultcache.FileName(key.Network, key.ContainerID, key.IfName))
 }
 
 // Members returns a container's networks. ifName is the default one's. A file
@@ -91,16 +92,13 @@ func (c Cache) Has(containerID string) bool {
 // Unpinned returns the addresses of each container whose namespace is no longer where libcni noted it. That alone does not prove it dead.
 func (c Cache) Unpinned() map[string][]netip.Addr {
 	addresses := map[string][]netip.Addr{}
-	entries, _ := os.ReadDir(filepath.Join(string(c), "results"))
-	for _, entry := range entries {
-		var cached struct{ ContainerID, Netns string }
-		path := filepath.Join(string(c), "results", entry.Name())
-		text, _ := os.ReadFile(path)
-		if json.Unmarshal(text, &cached) != nil || cached.Netns == "" || cached.ContainerID == "" || !strings.Contains(entry.Name(), "-"+cached.ContainerID+"-") {
+	for path, entry := range resultcache.All(filepath.Join(string(c), "results")) {
+		if entry.Netns == "" || entry.ContainerID == "" || !strings.Contains(filepath.Base(path), "-"+entry.ContainerID+"-") {
 			continue
-		} else if _, err := os.Stat(cached.Netns); errors.Is(err, fs.ErrNotExist) {
-			for _, ip := range cmp.Or(withResult(ledger.Member{}, path).Result, new(cni.Result)).IPs {
-				addresses[cached.ContainerID] = append(addresses[cached.ContainerID], ip.Address.Addr())
+		} else if _, err := os.Stat(entry.Netns); errors.Is(err, fs.ErrNotExist) {
+			result, _ := entry.DecodeResult() // An invalid one has no addresses.
+			for _, ip := range result.IPs {
+				addresses[entry.ContainerID] = append(addresses[entry.ContainerID], ip.Address.Addr())
 			}
 		}
 	}
@@ -109,20 +107,16 @@ func (c Cache) Unpinned() map[string][]netip.Addr {
 
 // withResult completes a member from libcni's file, which has what Multus's own lacks, such as an annotation's host ports.
 func withResult(member ledger.Member, path string) ledger.Member {
-	var cached struct {
-		ContainerID, IfName, NetworkName string
-		Config                           []byte
-		CNIArgs                          [][2]string
-		CapabilityArgs                   map[string]json.RawMessage
-		Result                           json.RawMessage
-	}
-	if text, _ := os.ReadFile(path); json.Unmarshal(text, &cached) != nil {
+	entry, ok := resultcache.Read(path)
+	if !ok {
 		return member
 	}
-	if member.Args, member.Capabilities = cached.CNIArgs, cached.CapabilityArgs; member.List == nil {
-		member.Key, member.List = ledger.Key{Network: cached.NetworkName, ContainerID: cached.ContainerID, IfName: cached.IfName}, cached.Config
+	member.Args = entry.Args
+	_ = json.Unmarshal(cni.JSON(entry.Capabilities), &member.Capabilities) // It has just been decoded from JSON.
+	if member.List == nil {
+		member.Key, member.List = ledger.Key{Network: entry.Network, ContainerID: entry.ContainerID, IfName: entry.IfName}, entry.Config
 	}
-	if result, err := cni.DecodeResult(cached.Result, cni.Newest); err == nil {
+	if result, err := entry.DecodeResult(); err == nil {
 		member.Result = &result
 	}
 	return member

@@ -1,14 +1,12 @@
 package migrate
 
 import (
-	"encoding/json"
 	"net"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 )
 
 // Given is what a plugin's ADD gave a container.
@@ -23,21 +21,19 @@ type Given struct {
 func GivenByLink() map[string]Given {
 	all := map[string]Given{}
 	// The second is cri-dockerd's.
-	for _, dir := range []string{"/var/lib/cni/results", "/var/lib/cni/cache/results"} {
-		files, _ := os.ReadDir(dir)
-		for _, file := range files {
-			var entry struct{ Result cni.Result }
-			data, _ := os.ReadFile(filepath.Join(dir, file.Name()))
-			info, err := file.Info()
-			if err != nil || json.Unmarshal(data, &entry) != nil || len(entry.Result.IPs) == 0 {
+	for _, dir := range []string{resultcache.RuntimeDir, "/var/lib/cni/cache/results"} {
+		for path, entry := range resultcache.All(dir) {
+			result, resultErr := entry.DecodeResult()
+			info, err := os.Lstat(path)
+			if err != nil || resultErr != nil || len(result.IPs) == 0 {
 				continue
 			}
 			given := Given{Time: info.ModTime()}
-			for _, ip := range entry.Result.IPs {
+			for _, ip := range result.IPs {
 				given.Addresses = append(given.Addresses, ip.Address.Addr())
 			}
 			var links []string
-			for _, in := range entry.Result.Interfaces {
+			for _, in := range result.Interfaces {
 				if in.Sandbox == "" {
 					links = append(links, in.Name)
 				} else if given.MAC == nil {

@@ -3,7 +3,6 @@ package migrate
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,30 +11,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// runtimeCache is where libcni keeps each ADD for a runtime.
-const runtimeCache = "/var/lib/cni/results"
-
 // AnyRunning reports whether the runtime's cache has a container whose namespace still exists, whichever plugins attached it.
 func AnyRunning() bool {
-	files, _ := os.ReadDir(runtimeCache)
-	for _, file := range files {
-		var entry struct {
-			Netns string
-			// Older releases of libcni have the namespace only here.
-			Result struct{ Interfaces []struct{ Sandbox string } }
-		}
-		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
-		_ = json.Unmarshal(data, &entry) // A torn one names no namespace.
-		for _, in := range entry.Result.Interfaces {
-			entry.Netns = cmp.Or(entry.Netns, in.Sandbox)
-		}
+	for _, entry := range resultcache.All(resultcache.RuntimeDir) {
 		// After a reboot, a path in /proc leads to some other process.
-		if strings.HasPrefix(entry.Netns, "/proc/") {
+		if path := entry.Namespace(); strings.HasPrefix(path, "/proc/") {
 			continue
-		} else if ns, err := kernel.OpenNamespace(entry.Netns); err == nil {
+		} else if ns, err := kernel.OpenNamespace(path); err == nil {
 			ns.Close()
 			return true
 		}
@@ -46,24 +32,16 @@ func AnyRunning() bool {
 // Pods returns what the runtime's own cache says of containers, by their IDs.
 func Pods() map[string]ledger.Pod {
 	pods := map[string]ledger.Pod{}
-	files, _ := os.ReadDir(runtimeCache)
-	for _, file := range files {
-		var entry struct {
-			ContainerID string
-			CNIArgs     [][2]string
-		}
-		data, _ := os.ReadFile(filepath.Join(runtimeCache, file.Name()))
-		if json.Unmarshal(data, &entry) != nil || entry.ContainerID == "" {
+	for _, entry := range resultcache.All(resultcache.RuntimeDir) {
+		if entry.ContainerID == "" {
 			continue
 		}
-		pod := pods[entry.ContainerID]
-		fields := map[string]*string{"K8S_POD_NAMESPACE": &pod.Namespace, "K8S_POD_NAME": &pod.Name, "K8S_POD_UID": &pod.UID}
-		for _, arg := range entry.CNIArgs {
-			if field := fields[arg[0]]; field != nil {
-				*field = arg[1]
-			}
+		known := pods[entry.ContainerID]
+		pods[entry.ContainerID] = ledger.Pod{
+			Namespace: cmp.Or(entry.Arg("K8S_POD_NAMESPACE"), known.Namespace),
+			Name:      cmp.Or(entry.Arg("K8S_POD_NAME"), known.Name),
+			UID:       cmp.Or(entry.Arg("K8S_POD_UID"), known.UID),
 		}
-		pods[entry.ContainerID] = pod
 	}
 	return pods
 }

@@ -2,14 +2,11 @@ package dhcp
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -26,15 +23,13 @@ type Served struct {
 }
 
 // caches are where libcni keeps each ADD, for runtimes and for Multus.
-var caches = []string{"/var/lib/cni/results", "/var/lib/cni/multus/results"}
+var caches = []string{resultcache.RuntimeDir, "/var/lib/cni/multus/results"}
 
 // Cached lists those in the caches below hostPrefix.
 func Cached(hostPrefix string) (all []Served) {
 	for _, cache := range caches {
-		files, _ := os.ReadDir(hostPrefix + cache)
-		for _, file := range files {
-			data, _ := os.ReadFile(filepath.Join(hostPrefix+cache, file.Name()))
-			if served, ok := fromCache(data); ok {
+		for _, entry := range resultcache.All(hostPrefix + cache) {
+			if served, ok := fromCache(entry); ok {
 				all = append(all, served)
 			}
 		}
@@ -42,32 +37,16 @@ func Cached(hostPrefix string) (all []Served) {
 	return all
 }
 
-func fromCache(data []byte) (Served, bool) {
-	var entry struct {
-		ContainerID, IfName, NetworkName, Netns string
-		Config                                  []byte
-		CNIArgs                                 [][2]string
-		Result                                  json.RawMessage
-	}
-	if json.Unmarshal(data, &entry) != nil || !bytes.Contains(entry.Config, []byte(`"dhcp"`)) {
+func fromCache(entry resultcache.Entry) (Served, bool) {
+	if !bytes.Contains(entry.Config, []byte(`"dhcp"`)) {
 		return Served{}, false
 	}
-	result, err := cni.DecodeResult(entry.Result, cni.Newest)
+	result, err := entry.DecodeResult()
 	if err != nil {
 		return Served{}, false
 	}
-	// Older releases of libcni leave the namespace out.
-	for _, in := range result.Interfaces {
-		if in.Name == entry.IfName {
-			entry.Netns = cmp.Or(entry.Netns, in.Sandbox)
-		}
-	}
-	args := map[string]string{}
-	for _, pair := range entry.CNIArgs {
-		args[pair[0]] = pair[1]
-	}
-	key := ledger.Key{Network: entry.NetworkName, ContainerID: entry.ContainerID, IfName: entry.IfName}
-	return newServed(key, entry.Netns, entry.Config, args, result.Addresses(entry.IfName))
+	key := ledger.Key{Network: entry.Network, ContainerID: entry.ContainerID, IfName: entry.IfName}
+	return newServed(key, entry.Namespace(), entry.Config, entry.Arg, result.Addresses(entry.IfName))
 }
 
 // Delegated returns the attachment if one of Cleat's link plugins had another maker's dhcp serve it.
@@ -81,7 +60,8 @@ func Delegated(record *ledger.Record) (Served, bool) {
 			name, value, _ := strings.Cut(pair, "=")
 			args[name] = value
 		}
-		if served, ok := newServed(record.Key, record.Sandbox.Path, step.Delegate.Config, args, record.Addresses()); ok {
+		arg := func(name string) string { return args[name] }
+		if served, ok := newServed(record.Key, record.Sandbox.Path, step.Delegate.Config, arg, record.Addresses()); ok {
 			return served, true
 		}
 	}
@@ -89,7 +69,7 @@ func Delegated(record *ledger.Record) (Served, bool) {
 }
 
 // newServed takes the configuration of one plugin, or a list.
-func newServed(key ledger.Key, netns string, config []byte, args map[string]string, addresses []netip.Prefix) (Served, bool) {
+func newServed(key ledger.Key, netns string, config []byte, arg func(string) string, addresses []netip.Prefix) (Served, bool) {
 	type plugin struct{ IPAM Keys }
 	var list struct {
 		plugin
@@ -100,9 +80,9 @@ func newServed(key ledger.Key, netns string, config []byte, args map[string]stri
 		if one.IPAM.Type != "dhcp" || len(addresses) == 0 || !addresses[0].Addr().Is4() {
 			continue
 		}
-		options, err := one.IPAM.Options(key, func(name string) string { return args[name] })
+		options, err := one.IPAM.Options(key, arg)
 		return Served{
-			Key: key, Pod: ledger.Pod{Namespace: args["K8S_POD_NAMESPACE"], Name: args["K8S_POD_NAME"], UID: args["K8S_POD_UID"]},
+			Key: key, Pod: ledger.Pod{Namespace: arg("K8S_POD_NAMESPACE"), Name: arg("K8S_POD_NAME"), UID: arg("K8S_POD_UID")},
 			Netns: netns, Address: addresses[0], Socket: one.IPAM.Socket(), Lease: ledger.DHCP{Options: options, Priority: one.IPAM.Priority},
 		}, err == nil
 	}
