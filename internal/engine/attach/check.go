@@ -6,8 +6,12 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/host/shape"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -130,4 +134,19 @@ func checkHost(record *ledger.Record, parts ledger.Parts, survey *driftSurvey) e
 		faults = append(faults, survey.links.CheckIsolated(*parts.IsolatedPort))
 	}
 	return errors.Join(faults...)
+}
+
+// driftSurvey is one look at the host, against which any number of records can be checked. Each part is taken at its first use.
+type driftSurvey struct {
+	links  link.Snapshot
+	qdiscs shape.Snapshot
+	guards func() (nft.SpoofChecks, error)
+}
+
+func newDriftSurvey() *driftSurvey {
+	return &driftSurvey{guards: sync.OnceValues(func() (nft.SpoofChecks, error) {
+		var conn nft.Conn
+		defer conn.Close()
+		return conn.SpoofChecks()
+	})}
 }

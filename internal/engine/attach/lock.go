@@ -68,3 +68,15 @@ func unlessBusy(err error) error {
 }
 
 func isDamaged(err error) bool { return errors.Is(err, ledger.ErrDamaged) }
+
+// held is a locked attachment.
+type held struct {
+	*Engine
+	lock   *ledger.Lock
+	record *ledger.Record
+	// shares says that the host's lock was taken for this attachment.
+	shares bool
+	// reaper and reason are set unless the runtime has asked for the removal.
+	reaper reaper
+	reason string
+}

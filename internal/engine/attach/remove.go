@@ -5,9 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/engine/migrate"
@@ -18,22 +19,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A third-party IPAM may wait for a DHCP server or an API server.
-const delegateAddTimeout, delegateTimeout = 4 * time.Minute, 45 * time.Second
+func everything(ledger.Step) bool { return true }
 
-// held is a locked attachment.
-type held struct {
-	*Engine
-	lock   *ledger.Lock
-	record *ledger.Record
-	// shares says that the host's lock was taken for this attachment.
-	shares bool
-	// reaper and reason are set unless the runtime has asked for the removal.
-	reaper reaper
-	reason string
-}
-
-func everything(ledger.Step) bool      { return true }
 func unfinished(step ledger.Step) bool { return !step.Done }
 
 // remove is the one teardown path. It takes the doomed steps out of the kernel,
@@ -87,16 +74,6 @@ func (h *held) removeDependents(steps []ledger.Step) (err error) {
 	return err
 }
 
-// unlessUninstalled gives up on a chained plugin whose program is gone. Waiting for it would hold the
-// addresses for good, and a DEL after they were freed could remove the rules of their next holder.
-func (h *held) unlessUninstalled(plugin ledger.Delegate, err error) error {
-	if !errors.Is(err, delegate.ErrNotFound) {
-		return err
-	}
-	h.Report(ledger.Warned, h.record, fmt.Sprintf("skipped the DEL of %s, which is not in %s; what it made outside the container may remain", plugin.Type, plugin.Path))
-	return nil
-}
-
 // removeFromHost tries every part, whatever becomes of the others.
 func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool) error {
 	// Deleting a link and deleting rules each wait for the kernel, and can do so together.
@@ -145,20 +122,6 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 	return errors.Join(errs...)
 }
 
-func (h *held) removeSublink(sub ledger.Sublink) error {
-	if h.record.Sandbox == nil || !h.Sees(h.record) && !h.AtPath(h.record) {
-		return nil
-	}
-	ns, _ := h.Enter(h.record)
-	if ns != nil {
-		defer ns.Close()
-	}
-	if sub.Device != nil {
-		return h.returnDevice(sub, ns)
-	}
-	return link.DeleteSublink(sub, ns, h.record.Sandbox.ID)
-}
-
 func (h *held) restoreContainer(parts ledger.Parts) (err error) {
 	ns, certain := h.Enter(h.record)
 	if ns == nil {
@@ -195,44 +158,6 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 		}
 	}
 	return errors.Join(errs...)
-}
-
-func (h *held) delDelegate(plugin ledger.Delegate) error {
-	_, err := h.call(plugin, "DEL", cmp.Or(h.reaper.timeout, delegateTimeout))
-	if err = h.unlessForced(plugin.Type, err); err != nil {
-		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, h.record.ContainerID)
-	}
-	return nil
-}
-
-func (h *held) unlessForced(holder string, err error) error {
-	if err != nil && h.reaper.forced {
-		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", holder, err))
-		return nil
-	}
-	return err
-}
-
-// call runs a third-party plugin, which may change the record through Cleat's host-local.
-func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
-	call := delegate.Call{Delegate: plugin, Verb: verb, Key: h.record.Key, Timeout: timeout}
-	if current := os.Getenv("CNI_PATH"); current != "" && current != call.Path {
-		call.Path += string(os.PathListSeparator) + current // The plugins may have moved.
-	}
-	if ns, certain := h.Enter(h.record); ns != nil {
-		if ns.Close(); certain || verb != "DEL" {
-			call.Netns = h.record.Sandbox.Path
-		}
-	}
-	var lockErr error
-	if h.outside(func() { lockErr = h.lock.Yield(func() { out, err = call.Run() }) }); lockErr != nil {
-		return nil, lockErr
-	}
-	reloaded, loadErr := h.Ledger.Load(h.record.Tag())
-	if reloaded != nil {
-		*h.record = *reloaded
-	}
-	return out, errors.Join(err, loadErr)
 }
 
 // removeImported is remove for what no record names, in the same order: links and rules, and then addresses.
@@ -278,4 +203,31 @@ func (e *Engine) removeByTag(tag ledger.Tag) error {
 		return cmp.Or(err, e.Ledger.Delete(tag)) // A killed ADD may have left a draft.
 	}
 	return e.removeImported(found)
+}
+
+func (h *held) unlessForced(holder string, err error) error {
+	if err != nil && h.reaper.forced {
+		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", holder, err))
+		return nil
+	}
+	return err
+}
+
+// errOffHost marks a removal that failed only for something off the host.
+var errOffHost = errors.New("the record is kept, and the reaper will try again")
+
+// deferred reports whether nothing failed but what a later try can do just as well. DEL then succeeds.
+func deferred(err error) bool {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { // Each branch counts.
+		for _, one := range joined.Unwrap() {
+			if !deferred(one) {
+				return false
+			}
+		}
+		return true
+	}
+	if inner := errors.Unwrap(err); inner != nil {
+		return deferred(inner)
+	}
+	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound) || errors.Is(err, unix.EROFS)
 }

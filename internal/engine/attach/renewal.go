@@ -7,9 +7,11 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/dhcp"
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -220,4 +222,50 @@ func (r Renewals) readdress(record *ledger.Record, from, to netip.Prefix) error 
 		err = errors.Join(err, ensureErr)
 	}
 	return err
+}
+
+// Adopt records the lease of a living container that the reference daemon served, as due to be
+// rebound and good for length. It does nothing unless orphaned says that the daemon has gone.
+func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func() bool) error {
+	ns, found := reclaim.Look(r.HostPrefix + served.Netns)
+	if ns == nil {
+		return nil
+	}
+	defer ns.Close()
+	way, err := link.DescribeLeased(ns, served.IfName)
+	inUse := false
+	if err == nil && !found.Matches(r.Host) {
+		_ = ns.Do(func() (err error) { _, inUse, err = link.LeasedRoutes(way, served.Address); return err })
+	}
+	// A cache outlives its containers, and their paths are reused.
+	if !inUse || !orphaned() {
+		return nil
+	}
+	lock, err := r.Ledger.Lock(served.Tag(), ledger.Try)
+	if err != nil {
+		return unlessBusy(err)
+	}
+	defer lock.Release()
+	record, err := r.Ledger.Load(served.Tag())
+	switch {
+	case err != nil, record.DHCP() != nil:
+		return err
+	case record == nil:
+		if found.ID, err = ns.EnsureID(r.Ledger.AllocateNamespaceID); err != nil {
+			return err
+		}
+		epoch := r.Epoch
+		found.Path, epoch.Host = served.Netns, r.Host
+		record = &ledger.Record{Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: &found}
+	case record.Sandbox == nil, !record.Sandbox.Matches(found.Identity):
+		return nil
+	}
+	lease, now := served.Lease, ledger.Now()
+	lease.Began, lease.Link, lease.Grant = now, way, &ledger.Grant{Address: served.Address, Renew: now, Rebind: now, Expire: now.Add(length)}
+	record.Steps = append(record.Steps, ledger.Step{Plugin: "dhcp", Done: true, Parts: ledger.Parts{DHCP: &lease}})
+	if err := r.Ledger.Save(record); err != nil {
+		return err
+	}
+	r.Report(ledger.TookOver, record, fmt.Sprintf("took the lease of %s over from the reference DHCP daemon, which has ended", served.Address))
+	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -160,4 +161,97 @@ func (e *Engine) mendAll(records []*ledger.Record, pass repairPass) (skipped []*
 		errs = append(errs, e.Firewall.Restore())
 	}
 	return skipped, errors.Join(errs...)
+}
+
+// partKinds sorts parts by what their repair may wait for.
+type partKinds int
+
+const (
+	linkParts partKinds = 1 << iota
+	// lockedParts need a lock that a hung program may hold: a lease store's, or the firewall's.
+	lockedParts
+	allParts = linkParts | lockedParts
+)
+
+// mender repairs the host's side of any number of attachments, from one survey.
+type mender struct {
+	*Engine
+	parts    partKinds
+	selected func(ledger.Step) bool
+	survey   *driftSurvey
+	links    *link.Repair
+	rules    nft.Conn
+}
+
+func (e *Engine) newMender(parts partKinds, selected func(ledger.Step) bool) *mender {
+	survey := newDriftSurvey()
+	return &mender{Engine: e, parts: parts, selected: selected, survey: survey, links: link.NewRepair(&survey.links, e.Ledger)}
+}
+
+func (m *mender) finish() error {
+	m.rules.Close()
+	return m.links.Finish()
+}
+
+func (e *Engine) mendOne(tag ledger.Tag, selected func(ledger.Step) bool) error {
+	m := e.newMender(allParts, selected)
+	return errors.Join(m.mend(tag, ledger.Wait), m.finish())
+}
+
+// mend works under the attachment's lock, so that it revives nothing that a DEL has removed.
+func (m *mender) mend(tag ledger.Tag, access ledger.Access) error {
+	lock, err := m.Ledger.Lock(tag, access)
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	record, err := m.Ledger.Load(tag)
+	if isDamaged(err) {
+		return nil // As for one that was torn before the listing: there is nothing to mend from.
+	} else if record == nil {
+		return err
+	}
+	for _, step := range record.Steps {
+		if !step.Done || !m.selected(step) {
+			continue
+		}
+		var linkErr error
+		if m.parts&lockedParts != 0 {
+			err, linkErr = errors.Join(err, m.mendLeases(record, step.Leases)), m.mendGuard(record, step.Parts)
+		}
+		if m.parts&linkParts != 0 {
+			linkErr = errors.Join(linkErr, m.mendLink(record, step.Parts))
+		}
+		// A link that is gone, or went meanwhile, is past mending. The inspection tells of it.
+		if linkErr != nil && !lostLink(step.Parts) {
+			err = errors.Join(err, linkErr)
+		}
+	}
+	return err
+}
+
+func (m *mender) mendLink(record *ledger.Record, parts ledger.Parts) (err error) {
+	if parts.Veth != nil {
+		err = m.links.Veth(*parts.Veth)
+		_, steerErr := link.Steer(*parts.Veth, record.Tag(), m.Ledger)
+		err = errors.Join(err, steerErr)
+	}
+	if parts.Limit != nil {
+		err = errors.Join(err, m.survey.qdiscs.Repair(*parts.Limit))
+	}
+	if parts.IsolatedPort != nil {
+		err = errors.Join(err, link.Isolate(*parts.IsolatedPort, true))
+	}
+	return err
+}
+
+// lostLink reports whether the host's link that the parts rest on is gone.
+func lostLink(parts ledger.Parts) bool {
+	gone := func(host ledger.HostLink) bool {
+		found, err := link.Find(host)
+		return found == nil && err == nil
+	}
+	return parts.Veth != nil && gone(parts.Veth.Host) ||
+		parts.Limit != nil && gone(parts.Limit.Link) ||
+		parts.IsolatedPort != nil && gone(*parts.IsolatedPort)
 }

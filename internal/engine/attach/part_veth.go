@@ -6,6 +6,19 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// Vacate reports whether no link has a name, after reaping the holder if that is dead.
+func (a *Attachment) Vacate(name string) bool {
+	if link.Exists(name) {
+		records, _ := a.Ledger.Records()
+		for _, record := range records {
+			if record.Veth() != nil && record.Veth().Host.Name == name {
+				a.outside(func() { a.reapHolders([]ledger.Tag{record.Tag()}, endTime) })
+			}
+		}
+	}
+	return !link.Exists(name)
+}
+
 // steerOthers follows the ADD that is the first to meet a VPN's rule. With no agent, older attachments have no routes yet.
 func (a *Attachment) steerOthers() {
 	entries, _ := a.Ledger.All()

@@ -134,3 +134,10 @@ func byHolder(contests []firewall.Contest) map[ledger.Tag][]ledger.Mapping {
 	}
 	return ports
 }
+
+// RepairFirewall restores everybody's rules after a flush, as making a firewall part does too.
+func (a *Attachment) RepairFirewall() {
+	if err := a.Firewall.RepairQuickly(); err != nil {
+		a.Warn("could not restore the rules of other attachments: %v", err)
+	}
+}

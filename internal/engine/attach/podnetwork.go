@@ -40,3 +40,33 @@ func (e *Engine) RoutePods(node ledger.Node) error {
 	}
 	return err
 }
+
+// IsPods reports whether a gateway is Cleat's or Flannel's, and not that of another program's bridge.
+func (e *Engine) IsPods(gateway link.Gateway) bool {
+	if gateway.ForPods {
+		return true
+	}
+	notes, _ := e.Ledger.AllShared()
+	return slices.Contains(notes, ledger.Shared{Bridge: gateway.Bridge, Gateway: gateway.Address})
+}
+
+// RetireGateways takes the gateway of a subnet that the node has lost off its bridge, once no container uses it.
+func (e *Engine) RetireGateways(networks, subnets []netip.Prefix) error {
+	former, err := link.FormerGateways(networks, subnets)
+	former = slices.DeleteFunc(former, func(gateway link.Gateway) bool { return !e.IsPods(gateway) })
+	if len(former) == 0 {
+		return err
+	}
+	census, err := e.freshCensus()
+	if err != nil {
+		return err
+	}
+	for _, gateway := range slices.DeleteFunc(former, census.Serves) {
+		if removeErr := link.RemoveAddress(gateway.Bridge, gateway.Address); removeErr != nil {
+			err = errors.Join(err, removeErr)
+		} else {
+			e.Report(ledger.Reaped, nil, fmt.Sprintf("removed %s from bridge %s: the node has another subnet now, and no container is left in that one", gateway.Address, gateway.Bridge))
+		}
+	}
+	return err
+}

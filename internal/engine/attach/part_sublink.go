@@ -10,6 +10,20 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+func (h *held) removeSublink(sub ledger.Sublink) error {
+	if h.record.Sandbox == nil || !h.Sees(h.record) && !h.AtPath(h.record) {
+		return nil
+	}
+	ns, _ := h.Enter(h.record)
+	if ns != nil {
+		defer ns.Close()
+	}
+	if sub.Device != nil {
+		return h.returnDevice(sub, ns)
+	}
+	return link.DeleteSublink(sub, ns, h.record.Sandbox.ID)
+}
+
 // DeviceOwners lists the attachments that have one of the host's devices.
 func (e *Engine) DeviceOwners() []*ledger.Record {
 	records, _ := e.Ledger.Records()
@@ -68,4 +82,20 @@ func (e *Engine) returnForeignDevice(key ledger.Key, ns *kernel.Namespace, confi
 		e.Report(ledger.Warned, &ledger.Record{Key: key}, fmt.Sprintf("%s is back on the host, but not as it was: %v", device.Name, err))
 	}
 	return nil
+}
+
+// IPVlanOn returns another living attachment that has an ipvlan on one of the host's links, and its mode.
+// The first will do, since Linux keeps one mode for all of them.
+func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
+	tags, _ := a.Ledger.Tags()
+	for _, tag := range tags {
+		record, _ := a.Ledger.Load(tag)
+		if record == nil || tag == a.Tag() {
+			continue
+		}
+		if sub := record.Sublink(); sub != nil && sub.Kind == ledger.IPVlan && sub.Master == master && !sub.InContainer && a.Sees(record) && a.Death(record, "") == "" {
+			return record, sub.Mode
+		}
+	}
+	return nil, ""
 }

@@ -3,6 +3,7 @@ package attach
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net"
 	"sync"
 
@@ -89,4 +90,34 @@ func eraseGuards() error {
 		return err
 	}
 	return nil
+}
+
+func (s *driftSurvey) checkGuard(record *ledger.Record) error {
+	port, text := guardOf(record)
+	if port == "" {
+		return nil
+	}
+	mac, _ := net.ParseMAC(text)
+	if guards, err := s.guards(); err != nil || guards.Has(port, mac) {
+		return err
+	}
+	return fmt.Errorf("%s passes frames from other addresses than %s", port, mac)
+}
+
+func (m *mender) mendGuard(record *ledger.Record, parts ledger.Parts) error {
+	if parts.Veth == nil || m.survey.checkGuard(record) == nil {
+		return nil
+	}
+	seen, err := m.survey.guards()
+	if err != nil {
+		return err
+	}
+	lock, err := m.Ledger.LockFirewall()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	port, text := guardOf(record)
+	mac, _ := net.ParseMAC(text)
+	return m.rules.RestoreSpoofCheck(seen, port, mac)
 }

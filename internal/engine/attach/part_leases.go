@@ -6,11 +6,14 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/ipam"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -118,4 +121,55 @@ func (h *held) releaseLeases(parts ledger.Parts) error {
 func (h *held) isNewerThanRecord(lease ipam.Lease) bool {
 	record, err := os.Stat(h.Ledger.RecordPath(h.record.Tag()))
 	return err == nil && lease.Written.After(record.ModTime())
+}
+
+// A node's subnet can be drawn on by several networks at once, as during a
+// switch from one plugin type to another. Each keeps its own store, which its
+// GC and the reference plugins expect. They lease under one lock, and each passes over what the others hold.
+
+// withSiblings completes a request that draws on the node's subnet.
+func (e *Engine) withSiblings(request ipam.Request) ipam.Request {
+	if node, _ := e.Ledger.Node(); node != nil && !request.NodeWide {
+		request.NodeWide = slices.ContainsFunc(slices.Concat(request.Sets...), func(r ipam.Range) bool { return slices.ContainsFunc(node.Subnets, r.Subnet.Overlaps) })
+	}
+	if !request.NodeWide {
+		return request
+	}
+	dirs := slices.Concat(ipam.StoresIn(ipam.DefaultDataDir), ipam.StoresIn(filepath.Dir(request.Store.Dir)))
+	notes, _ := e.Ledger.AllShared()
+	for _, made := range notes {
+		dirs = append(dirs, made.Store)
+	}
+	slices.Sort(dirs)
+	request.Siblings = slices.DeleteFunc(slices.Compact(dirs), func(dir string) bool { return dir == "" || dir == request.Store.Dir })
+	return request
+}
+
+// Usage counts the leases in one of a request's sets, and its addresses.
+func (e *Engine) Usage(request ipam.Request, set ipam.RangeSet) (used, size int, err error) {
+	leases, err := ipam.ListAll(e.withSiblings(request))
+	used, size = set.Usage(leases)
+	return used, size, err
+}
+
+func (m *mender) mendLeases(record *ledger.Record, leases *ledger.Leases) error {
+	switch owner := ipam.OwnerOf(record.Key); {
+	case leases == nil || ipam.Check(*leases, owner) == nil:
+		return nil
+	case reclaim.HasLink(record) || m.onInterface(record, leases.Addresses):
+		return m.stores().Rewrite(*leases, owner)
+	default:
+		// With no sign that the container uses them, another plugin's DEL may have freed them.
+		return m.stores().RewriteCorrupt(*leases, owner)
+	}
+}
+
+// onInterface reports whether the container's interface has all the addresses.
+func (e *Engine) onInterface(record *ledger.Record, addresses []netip.Prefix) bool {
+	ns, _ := e.Enter(record)
+	if ns == nil {
+		return false
+	}
+	defer ns.Close()
+	return link.CheckInterface(ns, cni.Interface{Name: record.IfName}, "", false, addresses, nil) == nil
 }
