@@ -41,7 +41,7 @@ func (l *Ledger) EnsureCopy(tag Tag) {
 func (l *Ledger) Latest(tag Tag) (_ *Record, copied bool, _ error) {
 	data, err := os.ReadFile(l.RecordPath(tag))
 	stored, err := decode(l.RecordPath(tag), tag, data, err)
-	if err != nil && !errors.Is(err, ErrDamaged) {
+	if err != nil && !errors.Is(err, ErrCorrupt) {
 		return nil, false, err
 	}
 	copyData, copyErr := os.ReadFile(l.copyPath(tag))

@@ -118,7 +118,7 @@ func TestNewerFormatIsNotDamage(t *testing.T) {
 	book := &Ledger{StateDir: t.TempDir()}
 	// Whatever else has changed, a later release keeps the key format at the top.
 	newer := fmt.Sprintf(`{"network":"web","steps":{"shape":"another"},"created":7,"format":%d}`, Format+1)
-	if _, err := open(t, book, []byte(newer)); !errors.Is(err, ErrNewerFormat) || errors.Is(err, ErrDamaged) {
+	if _, err := open(t, book, []byte(newer)); !errors.Is(err, ErrNewerFormat) || errors.Is(err, ErrCorrupt) {
 		t.Errorf("got %v, want ErrNewerFormat", err)
 	}
 }
@@ -133,7 +133,7 @@ func FuzzRecord(f *testing.F) {
 		record, err := open(t, book, data)
 		defer os.RemoveAll(book.path(recordsDir))
 		if err != nil {
-			if !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrNewerFormat) {
+			if !errors.Is(err, ErrCorrupt) && !errors.Is(err, ErrNewerFormat) {
 				t.Errorf("neither damaged nor newer: %v", err)
 			}
 			return

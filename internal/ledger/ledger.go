@@ -18,8 +18,8 @@ import (
 )
 
 var (
-	// ErrDamaged marks a record that a power cut or a faulty disk has torn.
-	ErrDamaged = errors.New("the record is damaged")
+	// ErrCorrupt marks a record that a power cut or a faulty disk has torn.
+	ErrCorrupt = errors.New("the record is damaged")
 	// ErrNewerFormat marks a record that only a later release may touch.
 	ErrNewerFormat = errors.New("the record is from a newer release of Cleat")
 )
@@ -93,9 +93,9 @@ func decode(path string, tag Tag, data []byte, err error) (*Record, error) {
 	case record.Format > Format:
 		return nil, fmt.Errorf("%s has format %d: %w; upgrade Cleat", path, record.Format, ErrNewerFormat)
 	case err != nil:
-		return nil, fmt.Errorf("%s: %w: %w", path, ErrDamaged, err)
+		return nil, fmt.Errorf("%s: %w: %w", path, ErrCorrupt, err)
 	case record.Format < 1 || record.Tag() != tag:
-		return nil, fmt.Errorf("%s: %w: it does not describe this attachment", path, ErrDamaged)
+		return nil, fmt.Errorf("%s: %w: it does not describe this attachment", path, ErrCorrupt)
 	}
 	return record, nil
 }

@@ -36,7 +36,7 @@ type Target struct {
 
 // Attachment is an ADD in progress: one plugin's step.
 type Attachment struct {
-	*held
+	*locked
 	*retries
 	// Namespace is the container's. It is nil only for IPAM with no namespace.
 	Namespace *kernel.Namespace
@@ -50,8 +50,8 @@ type Attachment struct {
 	// replaced says that a record of this name could not be read, and so may have left leases.
 	replaced bool
 	choice   firewall.Choice
-	// chores is work for others, done once, at a moment when the call would otherwise wait.
-	chores func()
+	// sweep is work for others, done once, at a moment when the call would otherwise wait.
+	sweep func()
 }
 
 // Prepare does the set-up that an ADD would otherwise stop for. A new process can run it beside reading its configuration.
@@ -75,7 +75,7 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	}
 	defer e.Finish()
 	if stamp := e.Ledger.ClaimsStamp(); !stamp.Exists() {
-		if _, err := e.importHost(importing{done: stamp.Exists}); errors.Is(err, filelock.ErrTimeout) {
+		if _, err := e.importHost(importOptions{done: stamp.Exists}); errors.Is(err, filelock.ErrTimeout) {
 			return err
 		}
 	}
@@ -86,22 +86,22 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 			return err
 		}
 		defer h.unlock()
-		return (&Attachment{held: h, retries: state, Namespace: ns}).add(target, role, first && state.count == 0, build)
+		return (&Attachment{locked: h, retries: state, Namespace: ns}).add(target, role, first && state.count == 0, build)
 	})
 }
 
 // add is one try. first says that it is the epoch's first call, and so judges every record.
 func (a *Attachment) add(target Target, role Role, first bool, build func(*Attachment) error) (err error) {
 	e := a.Engine
-	if err := a.makeWay(target, role); err != nil {
+	if err := a.loadRecord(target, role); err != nil {
 		return err
 	}
-	if a.chores = func() {}; first {
+	if a.sweep = func() {}; first {
 		e.sweepAll()
 	} else if len(a.record.Steps) == 0 && a.count == 0 {
-		a.chores = sync.OnceFunc(func() { e.sweepFew(target.Tag()) })
+		a.sweep = sync.OnceFunc(func() { e.sweepFew(target.Tag()) })
 	}
-	defer a.chores()
+	defer a.sweep()
 
 	step := new(ledger.Step)
 	if err = build(a); err == nil && a.recorded {
@@ -155,10 +155,10 @@ func (a *Attachment) preferAddresses() {
 	}
 }
 
-// makeWay loads the record, and removes from it what this ADD supersedes.
-func (a *Attachment) makeWay(target Target, role Role) (err error) {
+// loadRecord loads the record, and removes from it what this ADD supersedes.
+func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	tag := target.Tag()
-	if a.record, err = a.loadLatest(tag); isDamaged(err) {
+	if a.record, err = a.loadLatest(tag); isCorrupt(err) {
 		if _, linked, _ := link.RecoverVeth(tag); linked && role != Link {
 			return fmt.Errorf("%w; DEL the attachment and ADD it again", err)
 		}
@@ -292,7 +292,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger)
 	}
 	if err == nil && (parts.Veth != nil || parts.Tuning != nil) {
-		err = a.guard(a.record)
+		err = a.addSpoofCheck(a.record)
 	}
 	if err := cmp.Or(admitted(), err); err != nil {
 		_ = created() // What follows must find it, to remove it.
@@ -315,7 +315,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	if parts.Firewall != nil {
 		err = a.ensureFirewall(*parts.Firewall, linked)
 	}
-	a.chores()
+	a.sweep()
 	if err = cmp.Or(linked(), err); err == nil && port != nil {
 		parts.Veth.Host.Index = port.Attrs().Index // It is saved with the finished step.
 	}

@@ -23,7 +23,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	defer e.Finish()
 	record, err := e.Ledger.Load(key.Tag())
 	if record == nil && e.Ledger.HasCopy(key.Tag()) || record != nil && e.checkAddresses(record) != nil {
-		_, _ = e.importHost(importing{onTheSide: true})
+		_, _ = e.importHost(importOptions{onTheSide: true})
 		record, err = e.Ledger.Load(key.Tag())
 	}
 	if err != nil {
@@ -72,16 +72,16 @@ func (e *Engine) checkAddresses(record *ledger.Record) error {
 
 // drift compares the plugin's steps with the host.
 func (e *Engine) drift(record *ledger.Record) (err error) {
-	survey := newDriftSurvey()
+	host := newHostSnapshot()
 	for _, step := range record.Steps {
 		switch {
 		case !e.madeByPlugin(step):
 		case !step.Done:
 			err = errors.Join(err, fmt.Errorf("a call of %s has not finished", step.Plugin))
 		case step.Firewall != nil:
-			err = errors.Join(err, checkHost(record, step.Parts, survey), e.Firewall.Check(record.Tag(), *step.Firewall))
+			err = errors.Join(err, checkHost(record, step.Parts, host), e.Firewall.Check(record.Tag(), *step.Firewall))
 		default:
-			err = errors.Join(err, checkHost(record, step.Parts, survey))
+			err = errors.Join(err, checkHost(record, step.Parts, host))
 		}
 	}
 	return err
@@ -89,11 +89,11 @@ func (e *Engine) drift(record *ledger.Record) (err error) {
 
 // repairDrift returns what remains.
 func (e *Engine) repairDrift(record *ledger.Record, before error) error {
-	err := e.mendOne(record.Tag(), e.madeByPlugin)
+	err := e.repairOne(record.Tag(), e.madeByPlugin)
 	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
 		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
 	}) {
-		_, importErr := e.importHost(importing{onTheSide: true})
+		_, importErr := e.importHost(importOptions{onTheSide: true})
 		err = errors.Join(err, importErr, e.Firewall.Restore())
 	}
 	after := e.drift(record)
@@ -116,7 +116,7 @@ func (e *Engine) repairNode(record *ledger.Record) (err error) {
 }
 
 // checkHost covers all but the firewall, which is cheaper to check for many at once.
-func checkHost(record *ledger.Record, parts ledger.Parts, survey *driftSurvey) error {
+func checkHost(record *ledger.Record, parts ledger.Parts, host *hostSnapshot) error {
 	var faults []error
 	if parts.Leases != nil {
 		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
@@ -125,26 +125,26 @@ func checkHost(record *ledger.Record, parts ledger.Parts, survey *driftSurvey) e
 		faults = append(faults, parts.DHCP.Check())
 	}
 	if parts.Veth != nil {
-		faults = append(faults, survey.links.Check(*parts.Veth), survey.checkGuard(record))
+		faults = append(faults, host.links.Check(*parts.Veth), host.checkSpoofCheck(record))
 	}
 	if parts.Limit != nil {
-		faults = append(faults, survey.qdiscs.Check(*parts.Limit))
+		faults = append(faults, host.qdiscs.Check(*parts.Limit))
 	}
 	if parts.IsolatedPort != nil {
-		faults = append(faults, survey.links.CheckIsolated(*parts.IsolatedPort))
+		faults = append(faults, host.links.CheckIsolated(*parts.IsolatedPort))
 	}
 	return errors.Join(faults...)
 }
 
-// driftSurvey is one look at the host, against which any number of records can be checked. Each part is taken at its first use.
-type driftSurvey struct {
-	links  link.Snapshot
-	qdiscs shape.Snapshot
-	guards func() (nft.SpoofChecks, error)
+// hostSnapshot is one look at the host, against which any number of records can be checked. Each part is taken at its first use.
+type hostSnapshot struct {
+	links       link.Snapshot
+	qdiscs      shape.Snapshot
+	spoofChecks func() (nft.SpoofChecks, error)
 }
 
-func newDriftSurvey() *driftSurvey {
-	return &driftSurvey{guards: sync.OnceValues(func() (nft.SpoofChecks, error) {
+func newHostSnapshot() *hostSnapshot {
+	return &hostSnapshot{spoofChecks: sync.OnceValues(func() (nft.SpoofChecks, error) {
 		var conn nft.Conn
 		defer conn.Close()
 		return conn.SpoofChecks()

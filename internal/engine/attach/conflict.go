@@ -56,11 +56,11 @@ const tries = 10
 
 // retry is the one loop that repeats an ADD. attempt has undone its work and dropped its locks when it returns.
 func (e *Engine) retry(a *retries, attempt func() error) error {
-	var fruitless *conflict
+	var unresolved *conflict
 	for try := 1; ; try++ {
 		err := attempt()
 		c, found := errors.AsType[*conflict](err)
-		if !found || c.repeats(fruitless) || try == tries {
+		if !found || c.repeats(unresolved) || try == tries {
 			return err
 		}
 		a.count++
@@ -69,12 +69,12 @@ func (e *Engine) retry(a *retries, attempt func() error) error {
 		case lockErr != nil:
 			return fmt.Errorf("%w; %w", lockErr, err)
 		case changed:
-			fruitless = nil
+			unresolved = nil
 			time.Sleep(time.Millisecond<<try - 2*time.Millisecond)
 		case c.over == overSource:
 			return err
 		default:
-			fruitless = c // One more try is due, since another reaper may have been quicker.
+			unresolved = c // One more try is due, since another reaper may have been quicker.
 		}
 	}
 }
@@ -95,13 +95,13 @@ func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
 		return true, nil
 	}
 	if c.unrecorded {
-		terms, unverified := importing{reaps: c.concerns(a.key.Network)}, errors.Is(c, ledger.ErrUnverified)
-		terms.done = func() bool { verified, _, _ := e.Ledger.ClaimsStamp().Verify(); return unverified && verified }
-		if terms.Request = c.request; c.request != nil {
-			terms.Stores = map[string]ledger.Store{a.key.Network: c.request.Store}
-			terms.done = func() bool { return unverified && e.stores().Verified(*c.request) }
+		options, unverified := importOptions{reaps: c.concerns(a.key.Network)}, errors.Is(c, ledger.ErrUnverified)
+		options.done = func() bool { verified, _, _ := e.Ledger.ClaimsStamp().Verify(); return unverified && verified }
+		if options.Request = c.request; c.request != nil {
+			options.Stores = map[string]ledger.Store{a.key.Network: c.request.Store}
+			options.done = func() bool { return unverified && e.stores().Verified(*c.request) }
 		}
-		changed, err := e.importHost(terms)
+		changed, err := e.importHost(options)
 		if errors.Is(err, filelock.ErrTimeout) {
 			return false, err
 		} else if err != nil {
@@ -137,12 +137,12 @@ func (a *Attachment) sourceConflict() func(refusal error) error {
 		now, _ := a.Ledger.Tags()
 		// That counts once, since on a busy node some record is always going.
 		freed := a.count == 0 && slices.ContainsFunc(before, func(tag ledger.Tag) bool { _, found := slices.BinarySearch(now, tag); return !found })
-		return &conflict{error: refusal, over: overSource, holders: a.neighbours(), freed: freed}
+		return &conflict{error: refusal, over: overSource, holders: a.sameNetwork(), freed: freed}
 	}
 }
 
-// neighbours lists the network's other attachments.
-func (a *Attachment) neighbours() (tags []ledger.Tag) {
+// sameNetwork lists the network's other attachments.
+func (a *Attachment) sameNetwork() (tags []ledger.Tag) {
 	a.Refresh()
 	for _, record := range a.Records() {
 		if record.Network == a.record.Network && record.Tag() != a.Tag() {

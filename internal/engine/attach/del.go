@@ -52,7 +52,7 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 	if record == nil {
 		record, notes = &ledger.Record{Key: key}, append([]string{"it had no record"}, notes...)
 		if role == Link {
-			if err := e.removeStrays(key); err != nil {
+			if err := e.removeOrphanedMembers(key); err != nil {
 				return err
 			}
 			e.sweepRenamed(key)
@@ -67,7 +67,7 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 }
 
 // del returns the record as it was. With a head, it spares one that is not that head's member.
-func (e *Engine) del(key ledger.Key, role Role, hints Hints, head *held) (before *ledger.Record, notes []string, err error) {
+func (e *Engine) del(key ledger.Key, role Role, hints Hints, parent *locked) (before *ledger.Record, notes []string, err error) {
 	tag := key.Tag()
 	linked := sync.OnceValue(func() bool { _, found, _ := link.RecoverVeth(tag); return found })
 	if !e.Ledger.Exists() && !e.Ledger.HasCopy(tag) && !linked() {
@@ -79,26 +79,26 @@ func (e *Engine) del(key ledger.Key, role Role, hints Hints, head *held) (before
 		return nil, nil, err
 	}
 	defer h.unlock()
-	if head != nil {
-		h.reaper, h.reason = head.reaper, head.reason
+	if parent != nil {
+		h.reapOptions, h.reason = parent.reapOptions, parent.reason
 	}
 	switch h.record, err = e.loadLatest(tag); {
-	case isDamaged(err), err == nil && h.record == nil && role == Link:
+	case isCorrupt(err), err == nil && h.record == nil && role == Link:
 		err = e.removeByTag(tag)
 	case err != nil:
 	case h.record == nil:
 		err = e.Ledger.Delete(tag) // A killed ADD may have left a draft.
-	case head != nil && (h.record.Parent == nil || *h.record.Parent != head.record.Key):
+	case parent != nil && (h.record.Parent == nil || *h.record.Parent != parent.record.Key):
 		return nil, nil, nil
 	default:
 		before = new(*h.record)
 		before.Steps = slices.Clone(before.Steps)
-		if head != nil && head.reason == "" && before.Leases() != nil {
+		if parent != nil && parent.reason == "" && before.Leases() != nil {
 			hints = Hints{Source: Source{Store: before.Leases().Store}, noLeftovers: true}
 		}
 		err = h.remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
 	}
-	if err != nil || head != nil && hints.Store.Dir == "" {
+	if err != nil || parent != nil && hints.Store.Dir == "" {
 		return before, nil, err
 	}
 	notes, err = e.delUnrecorded(key, role, hints, before)
@@ -202,13 +202,13 @@ func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
 	if found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Forwarding}, Key: &key, Addresses: addresses}); len(found) == 0 {
 		return nil
 	}
-	census, err := e.freshCensus()
+	scan, err := e.scanAddresses()
 	if err != nil {
 		return nil
 	}
 	return slices.DeleteFunc(addresses, func(addr netip.Addr) bool {
 		// What no link leads to, such as a guest of the deleted container, has no traffic for the host to forward.
-		return slices.ContainsFunc(census.Places(addr), func(place string) bool {
+		return slices.ContainsFunc(scan.Places(addr), func(place string) bool {
 			return link.Exists(place) && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == place })
 		})
 	})

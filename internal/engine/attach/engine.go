@@ -33,10 +33,10 @@ type Engine struct {
 	plugin string
 	// shared is the host's lock, while the call holds that.
 	shared *filelock.Lock
-	// sideWork is how long sweeps have taken so far.
-	sideWork time.Duration
-	// noticed are the dead that the firewall came across, and whose rules it dropped.
-	noticed []ledger.Tag
+	// sweepTime is how long sweeps have taken so far.
+	sweepTime time.Duration
+	// foundDead are the dead that the firewall came across, and whose rules it dropped.
+	foundDead []ledger.Tag
 	// needImport says that the call has come across files that may not match the kernel.
 	needImport bool
 	// restored has the repairs that were no one attachment's.
@@ -56,7 +56,7 @@ func New(book *ledger.Ledger, plugin string) (*Engine, error) {
 
 func (e *Engine) stores() ipam.Stores { return ipam.Stores{Ledger: e.Ledger} }
 
-func (e *Engine) freshCensus() (*link.AddressScan, error) {
+func (e *Engine) scanAddresses() (*link.AddressScan, error) {
 	e.Refresh()
 	return e.Addresses()
 }
@@ -122,7 +122,7 @@ func (o owners) Presence(record *ledger.Record) firewall.Presence {
 	if !o.Sees(record) {
 		return firewall.Elsewhere
 	} else if o.Death(record, "") != "" && !o.Ledger.ReportOnly() {
-		o.noticed = append(o.noticed, record.Tag())
+		o.foundDead = append(o.foundDead, record.Tag())
 		return firewall.Gone
 	}
 	return firewall.Here

@@ -37,13 +37,13 @@ func (k *KeepList) omitsRecord(record *ledger.Record) string {
 }
 
 func (k *KeepList) omitsLease(lease ipam.Lease) string {
-	if k == nil || lease.Owner().ContainerID == "" || k.spares(lease) || !lease.Written.Before(k.AsOf) {
+	if k == nil || lease.Owner().ContainerID == "" || k.keeps(lease) || !lease.Written.Before(k.AsOf) {
 		return ""
 	}
 	return unlisted
 }
 
-func (k *KeepList) spares(lease ipam.Lease) bool {
+func (k *KeepList) keeps(lease ipam.Lease) bool {
 	return k != nil && lease.Owner().ContainerID != "" && (k.lists(lease.Owner()) || slices.ContainsFunc(k.Owners, lease.TruncatedFrom))
 }
 
@@ -60,19 +60,19 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 	}
 	var errs []error
 	if dir := source.Store.Dir; dir != "" || e.hasBadRecords() {
-		terms := importing{reaps: func(a *reclaim.Attachment) bool {
-			return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == dir && !slices.ContainsFunc(a.Leases, keep.spares)
+		options := importOptions{reaps: func(a *reclaim.Attachment) bool {
+			return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == dir && !slices.ContainsFunc(a.Leases, keep.keeps)
 		}}
 		if dir != "" {
-			terms.Stores = map[string]ledger.Store{network: source.Store}
-			terms.Omitted = func(lease ipam.Lease) string {
+			options.Stores = map[string]ledger.Store{network: source.Store}
+			options.Omitted = func(lease ipam.Lease) string {
 				if lease.Dir != dir {
 					return ""
 				}
 				return keep.omitsLease(lease)
 			}
 		}
-		_, err := e.importHost(terms)
+		_, err := e.importHost(options)
 		errs = append(errs, err)
 	}
 	e.Refresh()
@@ -81,8 +81,8 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) error {
 	for _, tag := range tags {
 		if record, _ := e.Ledger.Load(tag); record == nil {
 			e.dropDraft(tag)
-		} else if listedAs(record).Network == network && !e.followsHead(record) && (keep == nil || keep.omitsRecord(record) != "") {
-			_, err := e.reap(record, reaper{omitted: keep.omitsRecord, asked: keep != nil})
+		} else if listedAs(record).Network == network && !e.hasParent(record) && (keep == nil || keep.omitsRecord(record) != "") {
+			_, err := e.reap(record, reapOptions{omitted: keep.omitsRecord, asked: keep != nil})
 			errs = append(errs, unlessBusy(err))
 		}
 	}

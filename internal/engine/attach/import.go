@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// importing is the terms of one import.
-type importing struct {
+// importOptions is the terms of one import.
+type importOptions struct {
 	reclaim.Scope
 	// reaps selects, among the dead, those of the reference plugins. What bears Cleat's tag is always reaped.
 	reaps func(*reclaim.Attachment) bool
@@ -28,7 +28,7 @@ type importing struct {
 	then func(*reclaim.Snapshot) error
 }
 
-func (t importing) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
+func (t importOptions) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
 	return slices.DeleteFunc(slices.Clone(snapshot.Attachments), func(a *reclaim.Attachment) bool {
 		return a.State != reclaim.Dead || !a.Unrecorded() || a.Tagged == nil && (t.reaps == nil || !t.reaps(a))
 	})
@@ -36,21 +36,21 @@ func (t importing) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
 
 // importHost brings the files in line with the kernel, and removes what the dead have left with no record. The caller holds no lock.
 // It reports whether it has changed anything.
-func (e *Engine) importHost(terms importing) (changed bool, err error) {
+func (e *Engine) importHost(options importOptions) (changed bool, err error) {
 	timeout := filelock.Timeout
-	if terms.onTheSide {
-		if timeout = time.Second; !e.hasWork(terms) {
+	if options.onTheSide {
+		if timeout = time.Second; !e.hasWork(options) {
 			return false, nil
 		}
 	}
 	lock, err := e.Ledger.LockHost(timeout)
-	if terms.onTheSide && errors.Is(err, filelock.ErrTimeout) {
+	if options.onTheSide && errors.Is(err, filelock.ErrTimeout) {
 		return false, nil
 	} else if err != nil {
 		return false, err
 	}
 	defer lock.Release()
-	if terms.done != nil && terms.done() {
+	if options.done != nil && options.done() {
 		return true, nil
 	}
 	copies, err := e.Ledger.Copies()
@@ -66,12 +66,12 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
 			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
 			changed = true
-		} else if wrong := e.Misleased(record); len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
+		} else if wrong := e.LeasesOfOthers(record); len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
 			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them", wrong.Addresses))
 			changed = true
 		}
 	}
-	snapshot, importErr := e.Import(e.Firewall, terms.Scope)
+	snapshot, importErr := e.Import(e.Firewall, options.Scope)
 	if importErr != nil {
 		return changed, importErr
 	}
@@ -84,17 +84,17 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 		err = errors.Join(err, ledger.UnlessReadOnly(e.Firewall.VerifyClaims(snapshot.Survivors(e.Ledger))))
 	}
 	e.Firewall.Imported = true
-	if terms.then != nil {
-		return changed, errors.Join(err, snapshot.Partial, terms.then(snapshot))
+	if options.then != nil {
+		return changed, errors.Join(err, snapshot.Partial, options.then(snapshot))
 	}
-	dead := slices.DeleteFunc(terms.dead(snapshot), func(a *reclaim.Attachment) bool {
-		return a.Reason != unlisted && e.holdsBack(&ledger.Record{Key: a.Key}, a.Reason)
+	dead := slices.DeleteFunc(options.dead(snapshot), func(a *reclaim.Attachment) bool {
+		return a.Reason != unlisted && e.reportsOnly(&ledger.Record{Key: a.Key}, a.Reason)
 	})
 	failures := e.reapImported(dead)
 	for _, failure := range failures {
 		err = errors.Join(err, failure)
 	}
-	if request := terms.Request; request != nil {
+	if request := options.Request; request != nil {
 		request.Imported = snapshot.InUse(*request)
 		err = errors.Join(err, e.stores().Verify(request.Store.Dir, request.Imported, request.Siblings...))
 	}
@@ -102,7 +102,7 @@ func (e *Engine) importHost(terms importing) (changed bool, err error) {
 }
 
 // hasWork looks without the lock, and so may take a call in flight for work.
-func (e *Engine) hasWork(terms importing) bool {
+func (e *Engine) hasWork(options importOptions) bool {
 	if e.lacksRecords() {
 		return true
 	}
@@ -110,8 +110,8 @@ func (e *Engine) hasWork(terms importing) bool {
 	book.ReadOnly = true // The host may not use Cleat yet.
 	wall := &firewall.Firewall{Ledger: &book, Owners: owners{e}}
 	defer wall.Close()
-	snapshot, err := e.Import(wall, terms.Scope)
-	if err != nil || len(terms.dead(snapshot)) > 0 || slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.Misleased(record).Addresses) > 0 }) {
+	snapshot, err := e.Import(wall, options.Scope)
+	if err != nil || len(options.dead(snapshot)) > 0 || slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.LeasesOfOthers(record).Addresses) > 0 }) {
 		return true
 	}
 	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Tagged != nil }))
@@ -127,7 +127,7 @@ func (e *Engine) lacksRecords() bool {
 func (e *Engine) hasBadRecords() bool {
 	e.Refresh()
 	entries, _ := e.Entries()
-	return e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isDamaged(entry.Err) })
+	return e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isCorrupt(entry.Err) })
 }
 
 // reapImported removes what no record names, all in one go unless that fails.
@@ -160,7 +160,7 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 // Finish ends a call, once it holds no lock, with the work that it has come across for others.
 func (e *Engine) Finish() {
 	if e.needImport && !e.Ledger.ReadOnly {
-		_, err := e.importHost(importing{onTheSide: true})
+		_, err := e.importHost(importOptions{onTheSide: true})
 		// The firewall's memo knows nothing of a record that has come back.
 		if err == nil && e.Ledger.UsedFirewall() {
 			err = e.Firewall.Restore()
@@ -169,8 +169,8 @@ func (e *Engine) Finish() {
 			e.Report(ledger.Warned, nil, "could not compare the ledger with the host: "+err.Error())
 		}
 	}
-	noticed := e.noticed
-	e.noticed = nil
-	e.sweep(noticed)
+	foundDead := e.foundDead
+	e.foundDead = nil
+	e.sweep(foundDead)
 	e.needImport, e.Firewall.Imported = false, false
 }

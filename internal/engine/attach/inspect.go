@@ -30,7 +30,7 @@ type Report struct {
 
 // Inspect reports on each of the records. With them all, strays has the rules
 // of Cleat's that none of them needs.
-func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Report, strays map[ledger.Tag][]firewall.Entry, err error) {
+func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Report, orphans map[ledger.Tag][]firewall.Entry, err error) {
 	audit, err := e.Firewall.Audit(records)
 	reports = inspectHost(records)
 	for _, record := range records {
@@ -58,16 +58,16 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 
 // inspectHost finds the drift in all but the firewall.
 func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
-	reports, survey := map[ledger.Tag]Report{}, newDriftSurvey()
+	reports, host := map[ledger.Tag]Report{}, newHostSnapshot()
 	for _, record := range records {
 		var report Report
 		for _, step := range record.Steps {
 			if step.Done {
-				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts, survey))...)
+				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts, host))...)
 			}
 		}
 		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !reclaim.HasLink(record) {
-			report.Drift = flatten(survey.links.Check(*veth)) // All else follows from that.
+			report.Drift = flatten(host.links.Check(*veth)) // All else follows from that.
 		}
 		reports[record.Tag()] = report
 	}
@@ -144,7 +144,7 @@ func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
 				add("setting", "host", "%s carries VLANs %d to %d", veth.Host.Name, tagged.First, tagged.Last)
 			}
 		}
-		if port, mac := guardOf(record); port != "" {
+		if port, mac := spoofCheckOf(record); port != "" {
 			add("rule", "nftables", "%s passes only frames from %s", port, mac)
 		}
 		for _, gateway := range veth.Bridge.Gateways {
@@ -253,7 +253,7 @@ func (e *Engine) summarize(tag ledger.Tag, record *ledger.Record) (Summary, erro
 	summary.Key, summary.Pod, summary.Created = record.Key, record.Pod, record.Created
 	summary.Addresses, summary.Ports = append(summary.Addresses, record.Addresses()...), append(summary.Ports, ports...)
 	if len(summary.Addresses) == 0 {
-		summary.Addresses = append(summary.Addresses, e.answered(record)...)
+		summary.Addresses = append(summary.Addresses, e.resultAddresses(record)...)
 	}
 	return summary, err
 }

@@ -76,7 +76,7 @@ func (e *Engine) Inventory(configured map[string]ledger.Store) ([]Item, error) {
 func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose func([]Item) ([]Item, error)) (failure func(Item) error, err error) {
 	var chosen []Item
 	var unrecorded, recorded map[*reclaim.Attachment]error
-	_, err = e.importHost(importing{Scope: reclaim.Scope{Stores: configured}, then: func(snapshot *reclaim.Snapshot) error {
+	_, err = e.importHost(importOptions{Scope: reclaim.Scope{Stores: configured}, then: func(snapshot *reclaim.Snapshot) error {
 		items, err := e.itemsIn(snapshot)
 		if err == nil {
 			chosen, err = choose(items)
@@ -90,7 +90,7 @@ func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose 
 			}
 		}
 		unrecorded = e.reapImported(dead)
-		return errors.Join(err, e.removeStaleGuards())
+		return errors.Join(err, e.removeStaleSpoofChecks())
 	}})
 	// A record's removal may wait for a third party, and so follows the import.
 	recorded = map[*reclaim.Attachment]error{}
@@ -98,7 +98,7 @@ func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose 
 		if item.Record == nil {
 			continue
 		}
-		gone, err := e.reap(item.Record, reaper{asked: true, forced: force})
+		gone, err := e.reap(item.Record, reapOptions{asked: true, forced: force})
 		if recorded[item.of] = err; !gone && unlessBusy(err) == nil {
 			recorded[item.of] = errors.New("it is in use by a running call, or has just changed; look again")
 		}
@@ -141,7 +141,7 @@ func (e *Engine) recordItem(a *reclaim.Attachment) (Item, error) {
 		item.Addresses = append(item.Addresses, address.Addr())
 	}
 	if a.State != reclaim.Dead && slices.ContainsFunc(a.Record.Steps, unfinished) && !e.Ledger.InFlight(a.Tag) {
-		if reason, _ := e.decide(a.Record, reaper{}); reason != "" {
+		if reason, _ := e.decide(a.Record, reapOptions{}); reason != "" {
 			item.Kind, item.State, item.Evidence = "unfinished step", reclaim.Dead, reason
 		}
 	}

@@ -8,8 +8,8 @@ import (
 )
 
 // lock locks an attachment for a change, and shares the host's lock until unlock.
-func (e *Engine) lock(tag ledger.Tag, access ledger.Access) (h *held, err error) {
-	h = &held{Engine: e}
+func (e *Engine) lock(tag ledger.Tag, access ledger.Access) (h *locked, err error) {
+	h = &locked{Engine: e}
 	take := func() { h.lock, err = e.Ledger.Lock(tag, access) }
 	if access == ledger.Try {
 		take()
@@ -27,7 +27,7 @@ func (e *Engine) lock(tag ledger.Tag, access ledger.Access) (h *held, err error)
 	return h, nil
 }
 
-func (h *held) unlock() {
+func (h *locked) unlock() {
 	if h.shares && h.shared != nil {
 		h.shared.Release()
 		h.shared = nil
@@ -67,16 +67,16 @@ func unlessBusy(err error) error {
 	return err
 }
 
-func isDamaged(err error) bool { return errors.Is(err, ledger.ErrDamaged) }
+func isCorrupt(err error) bool { return errors.Is(err, ledger.ErrCorrupt) }
 
-// held is a locked attachment.
-type held struct {
+// locked is a locked attachment.
+type locked struct {
 	*Engine
 	lock   *ledger.Lock
 	record *ledger.Record
 	// shares says that the host's lock was taken for this attachment.
 	shares bool
-	// reaper and reason are set unless the runtime has asked for the removal.
-	reaper reaper
-	reason string
+	// reapOptions and reason are set unless the runtime has asked for the removal.
+	reapOptions reapOptions
+	reason      string
 }

@@ -36,7 +36,7 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 
 // unlessUninstalled gives up on a chained plugin whose program is gone. Waiting for it would hold the
 // addresses for good, and a DEL after they were freed could remove the rules of their next holder.
-func (h *held) unlessUninstalled(plugin ledger.Delegate, err error) error {
+func (h *locked) unlessUninstalled(plugin ledger.Delegate, err error) error {
 	if !errors.Is(err, delegate.ErrNotFound) {
 		return err
 	}
@@ -44,8 +44,8 @@ func (h *held) unlessUninstalled(plugin ledger.Delegate, err error) error {
 	return nil
 }
 
-func (h *held) delDelegate(plugin ledger.Delegate) error {
-	_, err := h.call(plugin, "DEL", cmp.Or(h.reaper.timeout, delegateTimeout))
+func (h *locked) delDelegate(plugin ledger.Delegate) error {
+	_, err := h.call(plugin, "DEL", cmp.Or(h.reapOptions.timeout, delegateTimeout))
 	if err = h.unlessForced(plugin.Type, err); err != nil {
 		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, h.record.ContainerID)
 	}
@@ -53,7 +53,7 @@ func (h *held) delDelegate(plugin ledger.Delegate) error {
 }
 
 // call runs a third-party plugin, which may change the record through Cleat's host-local.
-func (h *held) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
+func (h *locked) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
 	call := delegate.Call{Delegate: plugin, Verb: verb, Key: h.record.Key, Timeout: timeout}
 	if current := os.Getenv("CNI_PATH"); current != "" && current != call.Path {
 		call.Path += string(os.PathListSeparator) + current // The plugins may have moved.

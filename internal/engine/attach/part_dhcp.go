@@ -43,7 +43,7 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 		case progress.Trouble != "":
 			// A server whose range is full of the dead says nothing.
 			a.outside(func() {
-				if attempt.Failures++; !a.reapHolders(a.neighbours(), endTime) {
+				if attempt.Failures++; !a.reapHolders(a.sameNetwork(), endTime) {
 					time.Sleep(progress.Pause)
 				}
 			})
@@ -56,7 +56,7 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 
 // releaseDHCP needs the interface, so it comes before that is deleted. It cannot
 // fail a removal, since a lease that nobody renews ends by itself.
-func (h *held) releaseDHCP(lease ledger.DHCP) {
+func (h *locked) releaseDHCP(lease ledger.DHCP) {
 	grant := cmp.Or(lease.Held(), lease.Offer)
 	if grant == nil {
 		return
@@ -82,7 +82,7 @@ func (h *held) releaseDHCP(lease ledger.DHCP) {
 
 // passedOn reports whether the server has since given the address to another attachment. If
 // the two share a client identifier or a MAC address, a release would end that one's lease.
-func (h *held) passedOn(grant ledger.Grant) bool {
+func (h *locked) passedOn(grant ledger.Grant) bool {
 	entries, _ := h.Ledger.All()
 	return slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
 		step := entry.Record.DHCP()

@@ -11,8 +11,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Save records a file and writes it. One that is there already is another attachment's, and stays.
-func (a *Attachment) Save(file ledger.File) error {
+// SaveFile records a file and writes it. One that is there already is another attachment's, and stays.
+func (a *Attachment) SaveFile(file ledger.File) error {
 	if _, err := os.Lstat(file.Path); err == nil {
 		return nil
 	} else if err := a.note(func(parts *ledger.Parts) { parts.File = &file }); err != nil {

@@ -34,15 +34,15 @@ func (a *Attachment) standing(holder *ledger.Record) (firewall.Standing, string)
 	return firewall.Keeps, ""
 }
 
-// rival is the holder of a port that the ADD wants.
-type rival struct {
+// portHolder is the holder of a port that the ADD wants.
+type portHolder struct {
 	// record is nil if it cannot be read.
 	record   *ledger.Record
 	standing firewall.Standing
 	reason   string
 }
 
-func (a *Attachment) describe(tag ledger.Tag, holder rival) string {
+func (a *Attachment) describe(tag ledger.Tag, holder portHolder) string {
 	if holder.record == nil {
 		return fmt.Sprintf("an attachment whose record is lost or corrupt (see `cleat inspect %s`)", tag)
 	}
@@ -60,18 +60,18 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 		}
 	}
 	a.Refresh()
-	rivals := map[ledger.Tag]rival{}
+	holders := map[ledger.Tag]portHolder{}
 	won, err := a.Firewall.Ensure(a.record, part, func(tag ledger.Tag) firewall.Standing {
-		if _, known := rivals[tag]; !known && linked() == nil {
+		if _, known := holders[tag]; !known && linked() == nil {
 			holder, _ := a.Ledger.Load(tag)
 			standing, reason := a.standing(holder)
-			rivals[tag] = rival{holder, standing, reason}
+			holders[tag] = portHolder{holder, standing, reason}
 		}
-		return rivals[tag].standing
+		return holders[tag].standing
 	})
 	for tag, ports := range byHolder(won) {
-		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %v from %s, since %s", ports, a.describe(tag, rivals[tag]), rivals[tag].reason))
-		a.noticed = append(a.noticed, tag)
+		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %v from %s, since %s", ports, a.describe(tag, holders[tag]), holders[tag].reason))
+		a.foundDead = append(a.foundDead, tag)
 	}
 	if errors.Is(err, ledger.ErrUnverified) {
 		return &conflict{error: cni.TryAgainLater.Errorf("the claims: %w", err), over: overFiles, unrecorded: true}
@@ -82,9 +82,9 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 	}
 	first := taken.Contests[0]
 	c := &conflict{over: overPorts, error: cni.PortTaken.Errorf("host port %s is held by %s; stop that container, or publish another port",
-		first.Mapping, a.describe(first.Holder, rivals[first.Holder]))}
+		first.Mapping, a.describe(first.Holder, holders[first.Holder]))}
 	for tag := range byHolder(taken.Contests) {
-		if rivals[tag].record != nil {
+		if holders[tag].record != nil {
 			c.holders = append(c.holders, tag)
 		} else {
 			c.unrecorded = true

@@ -97,7 +97,7 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 
 // releaseLeases frees the leases of a step whose link is gone. Another DEL may have done so already. A torn file may then be
 // a successor's, and one that is newer than the record that of a later container with this ID. In doubt it is left to the reaper.
-func (h *held) releaseLeases(parts ledger.Parts) error {
+func (h *locked) releaseLeases(parts ledger.Parts) error {
 	owner := ipam.OwnerOf(h.record.Key)
 	return h.stores().Release(*parts.Leases, owner, func(lease ipam.Lease) bool {
 		addr := lease.Addr
@@ -113,12 +113,12 @@ func (h *held) releaseLeases(parts ledger.Parts) error {
 		} else if parts.Veth == nil && parts.Sublink == nil {
 			return false // Another plugin's link may have the address for a moment yet.
 		}
-		census, err := h.Addresses()
-		return err != nil || len(census.Places(addr)) > 0
+		scan, err := h.Addresses()
+		return err != nil || len(scan.Places(addr)) > 0
 	})
 }
 
-func (h *held) isNewerThanRecord(lease ipam.Lease) bool {
+func (h *locked) isNewerThanRecord(lease ipam.Lease) bool {
 	record, err := os.Stat(h.Ledger.RecordPath(h.record.Tag()))
 	return err == nil && lease.Written.After(record.ModTime())
 }
@@ -152,7 +152,7 @@ func (e *Engine) Usage(request ipam.Request, set ipam.RangeSet) (used, size int,
 	return used, size, err
 }
 
-func (m *mender) mendLeases(record *ledger.Record, leases *ledger.Leases) error {
+func (m *repairer) repairLeases(record *ledger.Record, leases *ledger.Leases) error {
 	switch owner := ipam.OwnerOf(record.Key); {
 	case leases == nil || ipam.Check(*leases, owner) == nil:
 		return nil

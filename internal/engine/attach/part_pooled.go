@@ -12,7 +12,7 @@ import (
 )
 
 // A burst of pods queues for one pool, while a DEL must not wait for an API server that is away.
-const drawPatience, returnPatience = 50 * time.Second, 3 * time.Second
+const allocateTimeout, returnTimeout = 50 * time.Second, 3 * time.Second
 
 // AllocateFromPools takes addresses from the cluster's pools, and reaps the dead if they are in the way.
 func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.AllocateRequest) ([]netip.Prefix, error) {
@@ -21,14 +21,14 @@ func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.Allo
 	}
 	request.Key, request.Pod = a.record.Key, a.record.Pod
 	refused := a.sourceConflict()
-	var drawn agentapi.Allocation
+	var allocation agentapi.Allocation
 	var err error
 	a.outside(func() {
-		drawn, err = agentapi.Query[agentapi.Allocation](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Allocate, request, drawPatience)
+		allocation, err = agentapi.Query[agentapi.Allocation](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Allocate, request, allocateTimeout)
 	})
 	switch {
 	case err == nil:
-		part.Addresses, part.Namespace = drawn.Addresses, drawn.Namespace
+		part.Addresses, part.Namespace = allocation.Addresses, allocation.Namespace
 		return part.Addresses, a.note(func(parts *ledger.Parts) { parts.Pooled = &part })
 	case agentapi.Unconnected(err):
 		a.step().Pooled = nil // Nobody was asked.
@@ -38,10 +38,10 @@ func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.Allo
 	return nil, err
 }
 
-func (e *Engine) returnPooled(key ledger.Key, part ledger.Pooled, patience time.Duration) (err error) {
+func (e *Engine) returnPooled(key ledger.Key, part ledger.Pooled, timeout time.Duration) (err error) {
 	cluster := agentapi.Cluster{RunDir: e.Ledger.RunDir, Access: part.Access}
 	e.outside(func() {
-		err = cluster.Tell(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: part}, cmp.Or(patience, returnPatience))
+		err = cluster.Tell(agentapi.Return, agentapi.ReturnRequest{Key: key, Pooled: part}, cmp.Or(timeout, returnTimeout))
 	})
 	if err != nil {
 		return fmt.Errorf("return its addresses in %v to the cluster: %s; %w", part.Subnets, err.Error(), errOffHost)

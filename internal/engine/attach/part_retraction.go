@@ -7,12 +7,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Retract records annotations to give the pod when the attachment ends.
-func (a *Attachment) Retract(part ledger.Retraction) error {
+// RecordRetraction records annotations to give the pod when the attachment ends.
+func (a *Attachment) RecordRetraction(part ledger.Retraction) error {
 	return a.note(func(parts *ledger.Parts) { parts.Retraction = &part })
 }
 
-func (h *held) retract(part ledger.Retraction) {
+func (h *locked) retract(part ledger.Retraction) {
 	_ = h.Annotate(part.Access, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
 }
 

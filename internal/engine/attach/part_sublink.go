@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-func (h *held) removeSublink(sub ledger.Sublink) error {
+func (h *locked) removeSublink(sub ledger.Sublink) error {
 	if h.record.Sandbox == nil || !h.Sees(h.record) && !h.AtPath(h.record) {
 		return nil
 	}
@@ -42,7 +42,7 @@ func (a *Attachment) ReapDeviceOwners() {
 }
 
 // returnDevice gives the host its device back. ns is nil if there is no way into the container.
-func (h *held) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
+func (h *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	device := *sub.Device
 	if h.Epoch.RebootedSince(h.record.Epoch) {
 		return nil

@@ -6,8 +6,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Vacate reports whether no link has a name, after reaping the holder if that is dead.
-func (a *Attachment) Vacate(name string) bool {
+// FreeLinkName reports whether no link has a name, after reaping the holder if that is dead.
+func (a *Attachment) FreeLinkName(name string) bool {
 	if link.Exists(name) {
 		records, _ := a.Ledger.Records()
 		for _, record := range records {

@@ -57,11 +57,11 @@ func (e *Engine) RetireGateways(networks, subnets []netip.Prefix) error {
 	if len(former) == 0 {
 		return err
 	}
-	census, err := e.freshCensus()
+	scan, err := e.scanAddresses()
 	if err != nil {
 		return err
 	}
-	for _, gateway := range slices.DeleteFunc(former, census.Serves) {
+	for _, gateway := range slices.DeleteFunc(former, scan.Serves) {
 		if removeErr := link.RemoveAddress(gateway.Bridge, gateway.Address); removeErr != nil {
 			err = errors.Join(err, removeErr)
 		} else {

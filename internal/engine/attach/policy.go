@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-func (e *Engine) polices(veth *ledger.Veth) bool {
+func (e *Engine) enforcesPolicy(veth *ledger.Veth) bool {
 	if veth == nil || !e.Ledger.Policed() {
 		return false
 	}
@@ -27,7 +27,7 @@ func (a *Attachment) admit(parts ledger.Parts) (wait func() error) {
 	if parts.Tuning != nil && parts.Tuning.Wanted.MAC != "" {
 		veth = a.record.Veth()
 	}
-	if !a.polices(veth) {
+	if !a.enforcesPolicy(veth) {
 		return func() error { return nil }
 	}
 	admitted := start(func() error {
@@ -67,7 +67,7 @@ func (e *Engine) EndPolicy() error {
 
 // CheckPolicy reports a veth whose NetworkPolicy is not in force and cannot be put back.
 func (e *Engine) CheckPolicy(veth *ledger.Veth) error {
-	if !e.polices(veth) {
+	if !e.enforcesPolicy(veth) {
 		return nil
 	}
 	return e.RepairPolicy()
@@ -104,4 +104,4 @@ func (e *Engine) PolicyDrift() string {
 }
 
 // Polices reports whether NetworkPolicy covers an attachment.
-func (e *Engine) Polices(record *ledger.Record) bool { return e.polices(record.Veth()) }
+func (e *Engine) Polices(record *ledger.Record) bool { return e.enforcesPolicy(record.Veth()) }

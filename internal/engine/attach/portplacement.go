@@ -32,7 +32,7 @@ func (e *Engine) replyPaths() *replyPaths {
 
 // clients returns some that stand for all of a mapping's. The zero Addr is one that is masqueraded.
 func (r *replyPaths) clients(ports *ledger.Ports, mapping ledger.Mapping) (clients []netip.Addr) {
-	family := kernel.FamilyOf(mapping.HostIP)
+	group := kernel.FamilyOf(mapping.HostIP)
 	if ports.SNAT == ledger.SNATAll || mapping.HostIP.IsLoopback() {
 		return []netip.Addr{{}}
 	}
@@ -48,10 +48,10 @@ func (r *replyPaths) clients(ports *ledger.Ports, mapping ledger.Mapping) (clien
 	}
 	if len(clients) > 0 {
 		return clients
-	} else if *r.usual.Of(family) == nil {
-		*r.usual.Of(family) = link.UsualClients(family)
+	} else if *r.usual.Of(group) == nil {
+		*r.usual.Of(group) = link.UsualClients(group)
 	}
-	return *r.usual.Of(family)
+	return *r.usual.Of(group)
 }
 
 // of returns the worst and the best path to a mapping's clients.
@@ -87,12 +87,12 @@ type Unanswered struct {
 }
 
 // unanswered returns those of the held ports that none of their clients can use.
-func (r *replyPaths) unanswered(record *ledger.Record, held []ledger.Mapping) (found []Unanswered) {
-	if len(held) == 0 || !r.Sees(record) {
+func (r *replyPaths) unanswered(record *ledger.Record, locked []ledger.Mapping) (found []Unanswered) {
+	if len(locked) == 0 || !r.Sees(record) {
 		return nil
 	}
 	offers := offersOf(record)
-	for _, mapping := range held {
+	for _, mapping := range locked {
 		if _, best := r.of(record, offers[mapping.Claim()].ports, mapping); best < link.UnknownPath {
 			found = append(found, Unanswered{mapping, best == link.NoReply})
 		}

@@ -12,8 +12,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// reaper is the terms on which a record is reaped. The zero value goes by the host's evidence alone.
-type reaper struct {
+// reapOptions is the terms on which a record is reaped. The zero value goes by the host's evidence alone.
+type reapOptions struct {
 	// omitted, if not nil, says why the runtime's word condemns a record.
 	omitted func(*ledger.Record) string
 	// asked means that the runtime or the operator asked, whatever the reaper's mode.
@@ -26,11 +26,11 @@ type reaper struct {
 const forced = "the operator forced it"
 
 // decide selects the steps of the dead, and those whose call has ended without finishing them.
-func (e *Engine) decide(record *ledger.Record, terms reaper) (reason string, selected func(ledger.Step) bool) {
-	if terms.forced {
+func (e *Engine) decide(record *ledger.Record, options reapOptions) (reason string, selected func(ledger.Step) bool) {
+	if options.forced {
 		return forced, everything
-	} else if terms.omitted != nil {
-		reason = terms.omitted(record)
+	} else if options.omitted != nil {
+		reason = options.omitted(record)
 	}
 	if reason = e.Death(record, reason); reason != "" {
 		return reason, everything
@@ -40,8 +40,8 @@ func (e *Engine) decide(record *ledger.Record, terms reaper) (reason string, sel
 	return "", nil
 }
 
-// holdsBack reports whether the reaper may only report, and if so does.
-func (e *Engine) holdsBack(about *ledger.Record, reason string) bool {
+// reportsOnly reports whether the reaper may only report, and if so does.
+func (e *Engine) reportsOnly(about *ledger.Record, reason string) bool {
 	if !e.Ledger.ReportOnly() {
 		return false
 	}
@@ -51,9 +51,9 @@ func (e *Engine) holdsBack(about *ledger.Record, reason string) bool {
 
 // reap removes what decide selects, and reports whether that is gone. It fails with
 // filelock.ErrBusy while a call about the attachment is in flight.
-func (e *Engine) reap(record *ledger.Record, terms reaper) (gone bool, err error) {
+func (e *Engine) reap(record *ledger.Record, options reapOptions) (gone bool, err error) {
 	// Most are alive, and a lock would only get in the way of their own calls.
-	if reason, _ := e.decide(record, terms); reason == "" {
+	if reason, _ := e.decide(record, options); reason == "" {
 		return false, nil
 	}
 	h, err := e.lock(record.Tag(), ledger.Try)
@@ -65,8 +65,8 @@ func (e *Engine) reap(record *ledger.Record, terms reaper) (gone bool, err error
 		return err == nil, err // Another was quicker.
 	}
 	var selected func(ledger.Step) bool
-	h.reaper = terms
-	if h.reason, selected = e.decide(h.record, terms); h.reason == "" || !terms.asked && e.holdsBack(h.record, h.reason) {
+	h.reapOptions = options
+	if h.reason, selected = e.decide(h.record, options); h.reason == "" || !options.asked && e.reportsOnly(h.record, h.reason) {
 		return false, nil
 	} else if err := h.remove(selected); err != nil {
 		e.Report(ledger.Failed, h.record, fmt.Sprintf("could not reap it (%s): %v", h.reason, err))
@@ -91,13 +91,13 @@ func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
 		case slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
 			return waitsForOthers(step) && time.Since(step.Failed).Abs() < e.RetryAfter
 		}):
-		case e.sideWork > budget && slices.ContainsFunc(record.Steps, waitsForOthers):
-			reason, _ := e.decide(record, reaper{})
+		case e.sweepTime > budget && slices.ContainsFunc(record.Steps, waitsForOthers):
+			reason, _ := e.decide(record, reapOptions{})
 			more = more || reason != ""
 		default:
-			_, _ = e.reap(record, reaper{timeout: timeout})
+			_, _ = e.reap(record, reapOptions{timeout: timeout})
 		}
-		e.sideWork += time.Since(started)
+		e.sweepTime += time.Since(started)
 	}
 	return more
 }
@@ -142,7 +142,7 @@ func (e *Engine) reapHolders(holders []ledger.Tag, wait time.Duration) (gone boo
 				gone = gone || err == nil
 				return true
 			}
-			reaped, err := e.reap(record, reaper{})
+			reaped, err := e.reap(record, reapOptions{})
 			gone = gone || reaped
 			return !errors.Is(err, filelock.ErrBusy) && (err != nil || record.Sandbox == nil || e.AtPath(record))
 		})
@@ -175,7 +175,7 @@ func (e *Engine) Sweep() (more bool) {
 
 // SweepLeftovers removes all that has no record and is provably dead. configured is as for Inventory.
 func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
-	_, err := e.importHost(importing{Scope: reclaim.Scope{Stores: configured}, onTheSide: true, reaps: func(*reclaim.Attachment) bool { return true }})
+	_, err := e.importHost(importOptions{Scope: reclaim.Scope{Stores: configured}, onTheSide: true, reaps: func(*reclaim.Attachment) bool { return true }})
 	return err
 }
 
@@ -183,7 +183,7 @@ func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
 func (e *Engine) ReapContainer(containerID, reason string) (err error) {
 	for _, record := range e.Records() {
 		if record.ContainerID == containerID {
-			_, reapErr := e.reap(record, reaper{omitted: func(*ledger.Record) string { return reason }})
+			_, reapErr := e.reap(record, reapOptions{omitted: func(*ledger.Record) string { return reason }})
 			err = errors.Join(err, unlessBusy(reapErr))
 		}
 	}

@@ -25,17 +25,17 @@ func unfinished(step ledger.Step) bool { return !step.Done }
 
 // remove is the one teardown path. It takes the doomed steps out of the kernel,
 // and then out of the record. What it cannot remove stays, unfinished, for the next try.
-func (h *held) remove(doomed func(ledger.Step) bool) error {
+func (h *locked) remove(selected func(ledger.Step) bool) error {
 	var steps []ledger.Step
 	for _, step := range slices.Backward(h.record.Steps) {
-		if doomed(step) {
+		if selected(step) {
 			steps = append(steps, step)
 		}
 	}
 	if len(steps) == 0 && len(h.record.Steps) > 0 {
 		return nil
 	}
-	err := errors.Join(h.removeDependents(steps), h.removeFromHost(steps, doomed))
+	err := errors.Join(h.removeDependents(steps), h.removeFromHost(steps, selected))
 	// An address is not given out again while a link or a rule may still have it.
 	if err == nil {
 		h.placePorts(&ledger.Record{Key: h.record.Key, Steps: steps}, false)
@@ -43,14 +43,14 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 	}
 	if err != nil {
 		for i, step := range h.record.Steps {
-			if doomed(step) {
+			if selected(step) {
 				h.record.Steps[i].Done, h.record.Steps[i].Failed = false, time.Now().UTC()
 			}
 		}
 		_ = h.Ledger.Save(h.record)
 		return err
 	}
-	if h.record.Steps = slices.DeleteFunc(h.record.Steps, doomed); len(h.record.Steps) == 0 {
+	if h.record.Steps = slices.DeleteFunc(h.record.Steps, selected); len(h.record.Steps) == 0 {
 		return h.Ledger.Delete(h.record.Tag())
 	}
 	// On a full disk the record keeps steps that are gone, and removing them again is harmless.
@@ -59,10 +59,10 @@ func (h *held) remove(doomed func(ledger.Step) bool) error {
 }
 
 // removeDependents comes first: other networks, and third parties and DHCP, which need the interface.
-func (h *held) removeDependents(steps []ledger.Step) (err error) {
+func (h *locked) removeDependents(steps []ledger.Step) (err error) {
 	for _, step := range steps {
 		if step.Group != nil {
-			err = errors.Join(err, h.removeFamily(*step.Group))
+			err = errors.Join(err, h.removeGroup(*step.Group))
 		}
 		if step.Delegate != nil && step.Delegate.Chained {
 			err = errors.Join(err, h.unlessUninstalled(*step.Delegate, h.delDelegate(*step.Delegate)))
@@ -75,7 +75,7 @@ func (h *held) removeDependents(steps []ledger.Step) (err error) {
 }
 
 // removeFromHost tries every part, whatever becomes of the others.
-func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool) error {
+func (h *locked) removeFromHost(steps []ledger.Step, selected func(ledger.Step) bool) error {
 	// Deleting a link and deleting rules each wait for the kernel, and can do so together.
 	unlinked := make(chan error)
 	go func() {
@@ -89,7 +89,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 	}()
 	var errs []error
 	remaining := *h.record
-	remaining.Steps = slices.DeleteFunc(slices.Clone(remaining.Steps), doomed)
+	remaining.Steps = slices.DeleteFunc(slices.Clone(remaining.Steps), selected)
 	if parts := (&ledger.Record{Steps: steps}).Firewalls(); len(parts) > 0 {
 		errs = append(errs, h.Firewall.Remove(&remaining, parts))
 	}
@@ -97,7 +97,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 	if err := <-unlinked; err != nil {
 		errs = append(errs, err)
 	} else {
-		errs = append(errs, h.reguard(&remaining))
+		errs = append(errs, h.updateSpoofCheck(&remaining))
 	}
 	for _, step := range steps {
 		if step.Sublink != nil {
@@ -122,7 +122,7 @@ func (h *held) removeFromHost(steps []ledger.Step, doomed func(ledger.Step) bool
 	return errors.Join(errs...)
 }
 
-func (h *held) restoreContainer(parts ledger.Parts) (err error) {
+func (h *locked) restoreContainer(parts ledger.Parts) (err error) {
 	ns, certain := h.Enter(h.record)
 	if ns == nil {
 		return nil
@@ -144,14 +144,14 @@ func (h *held) restoreContainer(parts ledger.Parts) (err error) {
 	return err
 }
 
-func (h *held) releaseAddresses(steps []ledger.Step) error {
+func (h *locked) releaseAddresses(steps []ledger.Step) error {
 	var errs []error
 	for _, step := range steps {
 		if step.Delegate != nil && !step.Delegate.Chained {
 			errs = append(errs, h.delDelegate(*step.Delegate))
 		}
 		if step.Pooled != nil {
-			errs = append(errs, h.unlessForced("the cluster's pools", h.returnPooled(h.record.Key, *step.Pooled, h.reaper.timeout)))
+			errs = append(errs, h.unlessForced("the cluster's pools", h.returnPooled(h.record.Key, *step.Pooled, h.reapOptions.timeout)))
 		}
 		if step.Leases != nil {
 			errs = append(errs, h.releaseLeases(step.Parts))
@@ -162,7 +162,7 @@ func (h *held) releaseAddresses(steps []ledger.Step) error {
 
 // removeImported is remove for what no record names, in the same order: links and rules, and then addresses.
 func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
-	holdings := map[ledger.Tag]*firewall.Tagged{}
+	tagged := map[ledger.Tag]*firewall.Tagged{}
 	var leftovers []migrate.Leftover
 	for _, a := range all {
 		leftovers = append(leftovers, a.Leftovers...)
@@ -170,13 +170,13 @@ func (e *Engine) removeImported(all ...*reclaim.Attachment) (err error) {
 			err = errors.Join(err, link.Delete(tagged.HostLink))
 		}
 		if a.Tagged != nil && a.Tag != "" {
-			holdings[a.Tag] = a.Tagged
+			tagged[a.Tag] = a.Tagged
 		}
 	}
-	if len(holdings) > 0 {
-		err = errors.Join(err, link.UnsteerTags(slices.Collect(maps.Keys(holdings))), e.removeStaleGuards())
+	if len(tagged) > 0 {
+		err = errors.Join(err, link.UnsteerTags(slices.Collect(maps.Keys(tagged))), e.removeStaleSpoofChecks())
 		if e.Ledger.UsedFirewall() || slices.ContainsFunc(all, hasRules) {
-			err = errors.Join(err, e.Firewall.Purge(holdings))
+			err = errors.Join(err, e.Firewall.Purge(tagged))
 		}
 	}
 	err = errors.Join(err, migrate.Remove(e.Firewall, leftovers))
@@ -205,8 +205,8 @@ func (e *Engine) removeByTag(tag ledger.Tag) error {
 	return e.removeImported(found)
 }
 
-func (h *held) unlessForced(holder string, err error) error {
-	if err != nil && h.reaper.forced {
+func (h *locked) unlessForced(holder string, err error) error {
+	if err != nil && h.reapOptions.forced {
 		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s may still hold its addresses: %v", holder, err))
 		return nil
 	}

@@ -205,7 +205,7 @@ func (r Renewals) readdress(record *ledger.Record, from, to netip.Prefix) error 
 		if published := step.Firewall.Ports; published != nil {
 			// A port that has passed to another stays there.
 			published.Mappings = slices.DeleteFunc(published.Mappings, func(m ledger.Mapping) bool {
-				return !slices.ContainsFunc(ports, func(held ledger.Mapping) bool { return held.Claim() == m.Claim() })
+				return !slices.ContainsFunc(ports, func(locked ledger.Mapping) bool { return locked.Claim() == m.Claim() })
 			})
 			for i, target := range published.Targets {
 				if target.Address.Addr() == from.Addr() {

@@ -25,9 +25,9 @@ type Repaired struct {
 func (e *Engine) Repair() ([]Repaired, error) {
 	shared := Repaired{Remaining: []string{}}
 	if e.Ledger.Exists() || e.lacksRecords() {
-		if _, err := e.importHost(importing{}); err != nil {
+		if _, err := e.importHost(importOptions{}); err != nil {
 			shared.Remaining = append(shared.Remaining, err.Error())
-		} else if err := e.removeStaleGuards(); err != nil {
+		} else if err := e.removeStaleSpoofChecks(); err != nil {
 			shared.Remaining = append(shared.Remaining, err.Error())
 		}
 	}
@@ -84,7 +84,7 @@ func (e *Engine) RepairRest(backlog Backlog, restore bool) (busy bool, err error
 	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Repaired) > 0 })) {
 		err = errors.Join(err, e.Firewall.Restore())
 	}
-	return busy, errors.Join(err, e.Firewall.RepairLocalnet(), e.removeStaleGuards())
+	return busy, errors.Join(err, e.Firewall.RepairLocalnet(), e.removeStaleSpoofChecks())
 }
 
 func inspectHostOnly(records []*ledger.Record) (map[ledger.Tag]Report, error) {
@@ -119,12 +119,12 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	if pass.parts&linkParts != 0 {
 		errs = append(errs, link.TidySteering(e.Ledger))
 	}
-	skipped, err := e.mendAll(records, pass)
+	skipped, err := e.repairAll(records, pass)
 	errs = append(errs, err)
 	// A call that takes longer is waiting for a third party, which may hang.
 	for deadline := time.Now().Add(5 * time.Second); pass.wait && len(skipped) > 0 && time.Now().Before(deadline); {
 		if time.Sleep(20 * time.Millisecond); slices.ContainsFunc(skipped, func(record *ledger.Record) bool { return !e.Ledger.InFlight(record.Tag()) }) {
-			skipped, err = e.mendAll(skipped, pass)
+			skipped, err = e.repairAll(skipped, pass)
 			errs = append(errs, err)
 		}
 	}
@@ -133,25 +133,25 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	results := []Repaired{}
 	for _, record := range records {
 		remaining := append([]string{}, after[record.Tag()].Drift...)
-		mended := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
+		repaired := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
 		// What a DEL was taking apart is no fault, also if an ADD has followed.
-		if current, _ := e.Ledger.Load(record.Tag()); current == nil || !current.Created.Equal(record.Created) || len(mended)+len(remaining) == 0 {
+		if current, _ := e.Ledger.Load(record.Tag()); current == nil || !current.Created.Equal(record.Created) || len(repaired)+len(remaining) == 0 {
 			continue
 		}
-		results = append(results, Repaired{record.Key, record.Pod, mended, remaining})
-		if len(mended) > 0 {
-			e.Report(ledger.Restored, record, "mended: "+strings.Join(mended, "; "))
+		results = append(results, Repaired{record.Key, record.Pod, repaired, remaining})
+		if len(repaired) > 0 {
+			e.Report(ledger.Restored, record, "mended: "+strings.Join(repaired, "; "))
 		}
 	}
 	return results, len(skipped) > 0, errors.Join(append(errs, err)...)
 }
 
-// mendAll returns the records whose lock it has tried in vain.
-func (e *Engine) mendAll(records []*ledger.Record, pass repairPass) (skipped []*ledger.Record, _ error) {
+// repairAll returns the records whose lock it has tried in vain.
+func (e *Engine) repairAll(records []*ledger.Record, pass repairPass) (skipped []*ledger.Record, _ error) {
 	var errs []error
-	m := e.newMender(pass.parts, everything)
+	m := e.newRepairer(pass.parts, everything)
 	for _, record := range records {
-		if err := m.mend(record.Tag(), ledger.Try); errors.Is(err, filelock.ErrBusy) {
+		if err := m.repairRecord(record.Tag(), ledger.Try); errors.Is(err, filelock.ErrBusy) {
 			skipped = append(skipped, record)
 		} else if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))
@@ -173,40 +173,40 @@ const (
 	allParts = linkParts | lockedParts
 )
 
-// mender repairs the host's side of any number of attachments, from one survey.
-type mender struct {
+// repairer repairs the host's side of any number of attachments, from one survey.
+type repairer struct {
 	*Engine
 	parts    partKinds
 	selected func(ledger.Step) bool
-	survey   *driftSurvey
+	host     *hostSnapshot
 	links    *link.Repair
 	rules    nft.Conn
 }
 
-func (e *Engine) newMender(parts partKinds, selected func(ledger.Step) bool) *mender {
-	survey := newDriftSurvey()
-	return &mender{Engine: e, parts: parts, selected: selected, survey: survey, links: link.NewRepair(&survey.links, e.Ledger)}
+func (e *Engine) newRepairer(parts partKinds, selected func(ledger.Step) bool) *repairer {
+	host := newHostSnapshot()
+	return &repairer{Engine: e, parts: parts, selected: selected, host: host, links: link.NewRepair(&host.links, e.Ledger)}
 }
 
-func (m *mender) finish() error {
+func (m *repairer) finish() error {
 	m.rules.Close()
 	return m.links.Finish()
 }
 
-func (e *Engine) mendOne(tag ledger.Tag, selected func(ledger.Step) bool) error {
-	m := e.newMender(allParts, selected)
-	return errors.Join(m.mend(tag, ledger.Wait), m.finish())
+func (e *Engine) repairOne(tag ledger.Tag, selected func(ledger.Step) bool) error {
+	m := e.newRepairer(allParts, selected)
+	return errors.Join(m.repairRecord(tag, ledger.Wait), m.finish())
 }
 
-// mend works under the attachment's lock, so that it revives nothing that a DEL has removed.
-func (m *mender) mend(tag ledger.Tag, access ledger.Access) error {
+// repairRecord works under the attachment's lock, so that it revives nothing that a DEL has removed.
+func (m *repairer) repairRecord(tag ledger.Tag, access ledger.Access) error {
 	lock, err := m.Ledger.Lock(tag, access)
 	if err != nil {
 		return err
 	}
 	defer lock.Release()
 	record, err := m.Ledger.Load(tag)
-	if isDamaged(err) {
+	if isCorrupt(err) {
 		return nil // As for one that was torn before the listing: there is nothing to mend from.
 	} else if record == nil {
 		return err
@@ -217,7 +217,7 @@ func (m *mender) mend(tag ledger.Tag, access ledger.Access) error {
 		}
 		var linkErr error
 		if m.parts&lockedParts != 0 {
-			err, linkErr = errors.Join(err, m.mendLeases(record, step.Leases)), m.mendGuard(record, step.Parts)
+			err, linkErr = errors.Join(err, m.repairLeases(record, step.Leases)), m.repairSpoofCheck(record, step.Parts)
 		}
 		if m.parts&linkParts != 0 {
 			linkErr = errors.Join(linkErr, m.mendLink(record, step.Parts))
@@ -230,14 +230,14 @@ func (m *mender) mend(tag ledger.Tag, access ledger.Access) error {
 	return err
 }
 
-func (m *mender) mendLink(record *ledger.Record, parts ledger.Parts) (err error) {
+func (m *repairer) mendLink(record *ledger.Record, parts ledger.Parts) (err error) {
 	if parts.Veth != nil {
 		err = m.links.Veth(*parts.Veth)
 		_, steerErr := link.Steer(*parts.Veth, record.Tag(), m.Ledger)
 		err = errors.Join(err, steerErr)
 	}
 	if parts.Limit != nil {
-		err = errors.Join(err, m.survey.qdiscs.Repair(*parts.Limit))
+		err = errors.Join(err, m.host.qdiscs.Repair(*parts.Limit))
 	}
 	if parts.IsolatedPort != nil {
 		err = errors.Join(err, link.Isolate(*parts.IsolatedPort, true))

@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// guardOf returns the port whose frames are checked, if any, and the address that they must come from, which tuning may have changed.
-func guardOf(record *ledger.Record) (port, mac string) {
+// spoofCheckOf returns the port whose frames are checked, if any, and the address that they must come from, which tuning may have changed.
+func spoofCheckOf(record *ledger.Record) (port, mac string) {
 	for _, step := range record.Steps {
 		if step.Veth != nil && step.Veth.SpoofCheck {
 			port, mac = step.Veth.Host.Name, step.Veth.MAC
@@ -26,24 +26,24 @@ func guardOf(record *ledger.Record) (port, mac string) {
 	return port, mac
 }
 
-func (e *Engine) guard(record *ledger.Record) error {
-	if port, mac := guardOf(record); port != "" {
-		return e.setGuard(port, mac)
+func (e *Engine) addSpoofCheck(record *ledger.Record) error {
+	if port, mac := spoofCheckOf(record); port != "" {
+		return e.setSpoofCheck(port, mac)
 	}
 	return nil
 }
 
-// reguard follows a removal that leaves these steps.
-func (h *held) reguard(remaining *ledger.Record) error {
-	port, before := guardOf(h.record)
-	if _, after := guardOf(remaining); after != before {
-		return h.setGuard(port, after)
+// updateSpoofCheck follows a removal that leaves these steps.
+func (h *locked) updateSpoofCheck(remaining *ledger.Record) error {
+	port, before := spoofCheckOf(h.record)
+	if _, after := spoofCheckOf(remaining); after != before {
+		return h.setSpoofCheck(port, after)
 	}
 	return nil
 }
 
-// setGuard stops guarding the port if it is given no address.
-func (e *Engine) setGuard(port, text string) error {
+// setSpoofCheck stops guarding the port if it is given no address.
+func (e *Engine) setSpoofCheck(port, text string) error {
 	lock, err := e.Ledger.LockFirewall()
 	if err != nil {
 		return err
@@ -55,12 +55,12 @@ func (e *Engine) setGuard(port, text string) error {
 	return conn.AddSpoofCheck(port, mac, e.portIsGone())
 }
 
-// removeStaleGuards removes those of ports that are gone, as a lost record or a saved ruleset leaves them.
-func (e *Engine) removeStaleGuards() error {
+// removeStaleSpoofChecks removes those of ports that are gone, as a lost record or a saved ruleset leaves them.
+func (e *Engine) removeStaleSpoofChecks() error {
 	if view, err := e.Firewall.View(); err != nil || view.NFT.Tables[nft.Spoof] == nil {
 		return err
 	}
-	return e.setGuard("", "")
+	return e.setSpoofCheck("", "")
 }
 
 // portIsGone returns a test for a port with no readable record and no link. It is guarded before it is made, and after it is recorded.
@@ -69,7 +69,7 @@ func (e *Engine) portIsGone() func(port string) bool {
 		entries, err := e.Ledger.All()
 		ports := map[string]bool{}
 		for _, entry := range entries {
-			ports[link.NewVeth(entry.Tag).Name] = !isDamaged(entry.Err)
+			ports[link.NewVeth(entry.Tag).Name] = !isCorrupt(entry.Err)
 		}
 		return ports, err
 	})
@@ -82,8 +82,8 @@ func (e *Engine) portIsGone() func(port string) bool {
 	}
 }
 
-// eraseGuards is for those that have lost their records. The others take the table with them.
-func eraseGuards() error {
+// removeSpoofChecks is for those that have lost their records. The others take the table with them.
+func removeSpoofChecks() error {
 	var conn nft.Conn
 	defer conn.Close()
 	if err := conn.DeleteTable(nft.Spoof); !errors.Is(err, unix.ENOENT) {
@@ -92,23 +92,23 @@ func eraseGuards() error {
 	return nil
 }
 
-func (s *driftSurvey) checkGuard(record *ledger.Record) error {
-	port, text := guardOf(record)
+func (s *hostSnapshot) checkSpoofCheck(record *ledger.Record) error {
+	port, text := spoofCheckOf(record)
 	if port == "" {
 		return nil
 	}
 	mac, _ := net.ParseMAC(text)
-	if guards, err := s.guards(); err != nil || guards.Has(port, mac) {
+	if spoofChecks, err := s.spoofChecks(); err != nil || spoofChecks.Has(port, mac) {
 		return err
 	}
 	return fmt.Errorf("%s passes frames from other addresses than %s", port, mac)
 }
 
-func (m *mender) mendGuard(record *ledger.Record, parts ledger.Parts) error {
-	if parts.Veth == nil || m.survey.checkGuard(record) == nil {
+func (m *repairer) repairSpoofCheck(record *ledger.Record, parts ledger.Parts) error {
+	if parts.Veth == nil || m.host.checkSpoofCheck(record) == nil {
 		return nil
 	}
-	seen, err := m.survey.guards()
+	seen, err := m.host.spoofChecks()
 	if err != nil {
 		return err
 	}
@@ -117,7 +117,7 @@ func (m *mender) mendGuard(record *ledger.Record, parts ledger.Parts) error {
 		return err
 	}
 	defer lock.Release()
-	port, text := guardOf(record)
+	port, text := spoofCheckOf(record)
 	mac, _ := net.ParseMAC(text)
 	return m.rules.RestoreSpoofCheck(seen, port, mac)
 }

@@ -120,7 +120,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 		case record != nil:
 			planned[vethName(tag, record)], planned[link.NewIFB(tag).Name] = true, true
 			plan = append(plan, Action{"remove " + record.String(), func() error { return e.erase(record) }})
-		case isDamaged(loadErr):
+		case isCorrupt(loadErr):
 			plan = append(plan, Action{"remove the unreadable attachment " + string(tag), func() error { return e.removeByTag(tag) }})
 		case loadErr != nil:
 			plan = append(plan, Action{"remove the unreadable attachment " + string(tag), func() error { return loadErr }})
@@ -164,7 +164,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 
 // erase removes an attachment by force, with the chain that a handover gave it.
 func (e *Engine) erase(record *ledger.Record) error {
-	if _, err := e.reap(record, reaper{asked: true, forced: true}); err != nil || len(migrate.Masqueraded(record)) == 0 {
+	if _, err := e.reap(record, reapOptions{asked: true, forced: true}); err != nil || len(migrate.Masqueraded(record)) == 0 {
 		return err
 	}
 	chains, err := migrate.Find(e.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Masquerade}, Key: &record.Key})
@@ -195,7 +195,7 @@ func (e *Engine) planRules() ([]Action, error) {
 		plan = append(plan, Action{"remove the empty chain CNI-ADMIN", e.Firewall.RemoveIdleAdminChains})
 	}
 	if err == nil && view.NFT.Tables[nft.Spoof] != nil {
-		plan = append(plan, Action{"remove the checks of containers' MAC addresses", eraseGuards})
+		plan = append(plan, Action{"remove the checks of containers' MAC addresses", removeSpoofChecks})
 	}
 	return plan, err
 }

@@ -78,8 +78,8 @@ type Snapshot struct {
 	// Partial is why some rules or leases could not be read.
 	Partial error
 
-	census   *link.AddressScan
-	holdings map[ledger.Tag]*firewall.Tagged
+	scan   *link.AddressScan
+	tagged map[ledger.Tag]*firewall.Tagged
 }
 
 // importer groups what is on the host by attachment.
@@ -107,12 +107,12 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	// Another program's ADD that has made one of these, and ends before it is looked for, has left its link for the census.
 	leftovers, findErr := migrate.Find(wall, migrate.Query{Kinds: migrate.Kinds})
 	leases, listErr := m.listLeases()
-	holdings, verified, holdingsErr := wall.ByTag()
+	tagged, verified, holdingsErr := wall.ByTag()
 	m.Verified, m.Verifiable, m.Partial = verified, holdingsErr == nil, errors.Join(findErr, listErr, holdingsErr)
 	if leases = unrecordedLeases(leases, o.Records()); len(leftovers)+len(leases) > 0 {
 		m.adding, m.seesAll = migrate.Adding()
 	}
-	if m.census, err = o.Addresses(); err != nil {
+	if m.scan, err = o.Addresses(); err != nil {
 		return nil, err
 	}
 	for _, entry := range entries {
@@ -121,7 +121,7 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	for _, lease := range leases {
 		m.addLease(lease)
 	}
-	m.addTagged(holdings)
+	m.addTagged(tagged)
 	m.onHost = o.isHost()
 	m.index()
 	for _, leftover := range leftovers {
@@ -203,7 +203,7 @@ func (m *importer) addEntry(entry ledger.Entry) {
 	case entry.Record != nil:
 		a.Key = entry.Record.Key
 		a.State, a.Reason = m.Verdict(entry.Record, "")
-	case errors.Is(entry.Err, ledger.ErrDamaged):
+	case errors.Is(entry.Err, ledger.ErrCorrupt):
 		a.Tagged = new(firewall.Tagged)
 	default:
 		a.State, a.Reason = Unknown, entry.Err.Error()
@@ -233,18 +233,18 @@ func (m *importer) addLease(lease ipam.Lease) {
 }
 
 // addTagged adds the claims, rules and links that bear the tag of no record.
-func (m *importer) addTagged(holdings map[ledger.Tag]*firewall.Tagged) {
-	m.holdings = holdings
-	for _, tag := range slices.Sorted(maps.Keys(holdings)) {
+func (m *importer) addTagged(tagged map[ledger.Tag]*firewall.Tagged) {
+	m.tagged = tagged
+	for _, tag := range slices.Sorted(maps.Keys(tagged)) {
 		a := m.byTag[link.TagPrefix(tag)]
 		if a == nil {
 			a = m.add(&Attachment{Tag: tag})
 		}
 		if a.State == "" {
-			a.Tagged = holdings[tag]
+			a.Tagged = tagged[tag]
 		}
 	}
-	for _, tagged := range m.census.Tagged {
+	for _, tagged := range m.scan.Tagged {
 		a := m.byTag[tagged.Prefix]
 		if a == nil {
 			a = m.add(new(Attachment))
@@ -284,7 +284,7 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor
 	for _, a := range s.Attachments {
 		if a.Tag != "" && (a.State != Dead || a.Record == nil && reportOnly) {
 			running := a.Record != nil && a.State == Alive && !book.InFlight(a.Tag)
-			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Tagged: *cmp.Or(s.holdings[a.Tag], new(firewall.Tagged)), Record: a.Record, Running: running})
+			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record, Running: running})
 		}
 	}
 	return survivors
@@ -294,7 +294,7 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor
 // On the node's subnet that includes the other networks' addresses, whose leases may be deleted at any time.
 func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 	inUse, leased := map[netip.Addr]ipam.Owner{}, map[netip.Addr]bool{}
-	seen := s.census.InUse(request.Store)
+	seen := s.scan.InUse(request.Store)
 	var anywhere []netip.Addr
 	for _, a := range s.Attachments {
 		if a.State == Dead {
@@ -309,12 +309,12 @@ func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 			}
 		}
 		for _, lease := range a.Leases {
-			leased[lease.Addr] = leased[lease.Addr] || a.State == Alive || len(s.census.Places(lease.Addr)) == 0
+			leased[lease.Addr] = leased[lease.Addr] || a.State == Alive || len(s.scan.Places(lease.Addr)) == 0
 		}
 	}
 	seen = slices.DeleteFunc(seen, func(addr netip.Addr) bool { return leased[addr] || !addr.IsGlobalUnicast() })
 	if request.NodeWide {
-		anywhere = append(anywhere, s.census.InUse(ledger.Store{})...)
+		anywhere = append(anywhere, s.scan.InUse(ledger.Store{})...)
 		seen = append(seen, slices.DeleteFunc(anywhere, func(addr netip.Addr) bool { return !request.Contains(addr) })...)
 	}
 	for _, addr := range seen {
@@ -338,9 +338,9 @@ func (o *Observer) ImportTag(wall *firewall.Firewall, tag ledger.Tag) (*Attachme
 	}
 	var holdingsErr error
 	if len(a.Links) > 0 || o.Ledger.UsedFirewall() {
-		var holdings map[ledger.Tag]*firewall.Tagged
-		holdings, _, holdingsErr = wall.ByTag()
-		a.Tagged = holdings[tag]
+		var tagged map[ledger.Tag]*firewall.Tagged
+		tagged, _, holdingsErr = wall.ByTag()
+		a.Tagged = tagged[tag]
 	}
 	if len(a.Links) > 0 {
 		a.Tagged = cmp.Or(a.Tagged, new(firewall.Tagged))

@@ -81,7 +81,7 @@ func (o *Observer) deleted(record *ledger.Record) string {
 func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink) {
 	lives, err := link.Lives(host)
 	if !lives && err == nil {
-		lives, err = namesakeLives(tag)
+		lives, err = linkWithTagLives(tag)
 	}
 	switch {
 	case err != nil:
@@ -93,8 +93,8 @@ func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink
 	}
 }
 
-// namesakeLives looks for a link with the tag, whatever its mark. A record from a backup may be that of an earlier container with the same ID.
-func namesakeLives(tag ledger.Tag) (bool, error) {
+// linkWithTagLives looks for a link with the tag, whatever its mark. A record from a backup may be that of an earlier container with the same ID.
+func linkWithTagLives(tag ledger.Tag) (bool, error) {
 	later, found, _ := link.Recover(link.NewVeth(tag).Name)
 	if !found {
 		return false, nil
@@ -108,24 +108,24 @@ func (o *Observer) Superseded(record *ledger.Record) bool {
 	if !finished || !o.Sees(record) || HasLink(record) {
 		return false
 	}
-	lives, _ := namesakeLives(record.Tag())
+	lives, _ := linkWithTagLives(record.Tag())
 	return lives
 }
 
-// Misleased returns those of a record's leases that name another container, while its own interface alone has their address.
-func (o *Observer) Misleased(record *ledger.Record) (wrong ledger.Leases) {
+// LeasesOfOthers returns those of a record's leases that name another container, while its own interface alone has their address.
+func (o *Observer) LeasesOfOthers(record *ledger.Record) (wrong ledger.Leases) {
 	leases := record.Leases()
 	if leases == nil || !o.Sees(record) || !ipam.NamesAnother(*leases, ipam.OwnerOf(record.Key)) || o.Ledger.InFlight(record.Tag()) {
 		return wrong
 	}
-	census, err := o.Addresses()
-	if sub := record.Sublink(); err != nil || !HasLink(record) && (sub == nil || census.SublinkAt(sub.Mark) == "") {
+	scan, err := o.Addresses()
+	if sub := record.Sublink(); err != nil || !HasLink(record) && (sub == nil || scan.SublinkAt(sub.Mark) == "") {
 		return wrong
 	}
 	wrong.Store = leases.Store
 	for _, address := range leases.Addresses {
 		one := ledger.Leases{Store: leases.Store, Addresses: []netip.Prefix{address}}
-		if len(census.Places(address.Addr())) <= 1 && ipam.NamesAnother(one, ipam.OwnerOf(record.Key)) {
+		if len(scan.Places(address.Addr())) <= 1 && ipam.NamesAnother(one, ipam.OwnerOf(record.Key)) {
 			wrong.Addresses = append(wrong.Addresses, address)
 		}
 	}
@@ -143,18 +143,18 @@ func (o *Observer) lookInOtherNamespaces(e *Evidence, record *ledger.Record) {
 	if sub == nil && ipam.Lost(leases, ipam.OwnerOf(record.Key)) {
 		return
 	}
-	census, err := o.Addresses()
+	scan, err := o.Addresses()
 	if err != nil {
 		e.Doubt = err.Error()
 		return
 	} else if sub != nil {
-		if path := census.SublinkAt(sub.Mark); path != "" {
+		if path := scan.SublinkAt(sub.Mark); path != "" {
 			e.Link = "its interface is in " + path
 		}
 		return
 	}
 	for _, address := range addresses {
-		one := Address{Addr: address.Addr(), Places: census.Places(address.Addr())}
+		one := Address{Addr: address.Addr(), Places: scan.Places(address.Addr())}
 		if len(one.Places) == 0 {
 			continue
 		}

@@ -33,7 +33,7 @@ func (m *importer) index() {
 	for _, a := range m.Attachments {
 		veth := a.veth()
 		if veth != "" {
-			m.census.Attribute(veth, a.Addresses())
+			m.scan.Attribute(veth, a.Addresses())
 		}
 		for _, addr := range a.Addresses() {
 			// A file with no interface may be torn, and name half of anybody.
@@ -206,8 +206,8 @@ func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 	// Rules of Cleat's that have no claim and no lease come from a saved ruleset, unless a container is there to show otherwise.
 	stale := a.Tagged != nil && a.Err == nil && len(a.Tagged.Claims)+len(a.Leases) == 0
 	found := Address{
-		Addr: addr, Places: m.census.Places(addr), Leased: a.leases(addr),
-		Bridge: network.Bridge, Routed: network.Routed || stale, Hiding: m.census.Hiding(network, stale),
+		Addr: addr, Places: m.scan.Places(addr), Leased: a.leases(addr),
+		Bridge: network.Bridge, Routed: network.Routed || stale, Hiding: m.scan.Hiding(network, stale),
 	}
 	for _, other := range m.holders[addr] {
 		ownLink := other.veth() != "" || other.Record != nil && other.Record.Veth() != nil
@@ -225,13 +225,13 @@ func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 
 // Gone reports whether a container that is known only by its addresses is provably dead.
 func (o *Observer) Gone(addresses []netip.Addr) bool {
-	census, err := o.Addresses()
+	scan, err := o.Addresses()
 	if err != nil || !o.isHost() {
 		return false
 	}
 	var e Evidence
 	for _, addr := range addresses {
-		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: census.Places(addr), Routed: true, Hiding: census.Hiding(link.NetworkOf(addr), true)})
+		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.Hiding(link.NetworkOf(addr), true)})
 	}
 	state, _ := Judge(e)
 	return state == Dead

@@ -168,7 +168,7 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 		return result, err
 	}
 	// A living sandbox of the same pod keeps its link, and so the name.
-	if veth.Host = link.NamedVeth(nameFor(c), a.Tag()); !a.Vacate(veth.Host.Name) {
+	if veth.Host = link.NamedVeth(nameFor(c), a.Tag()); !a.FreeLinkName(veth.Host.Name) {
 		veth.Host.Name = "cali" + string(a.Tag())[:11]
 	}
 	veth.Routed.MAC, veth.Queues = calicoHostMAC, k.NumQueues
@@ -188,7 +188,7 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 	if err := a.Annotate(k.cluster(c).Access, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Timeout); err != nil {
 		return result, err
 	}
-	return result, a.Retract(ledger.Retraction{
+	return result, a.RecordRetraction(ledger.Retraction{
 		Access: k.cluster(c).Access, Values: map[string]string{calicoPrefix + "podIP": "", calicoPrefix + "podIPs": ""},
 		Provided: map[string]string{calicoPrefix + "containerID": c.key.ContainerID},
 	})

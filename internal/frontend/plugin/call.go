@@ -31,8 +31,8 @@ const (
 type call struct {
 	plugin, verb string
 	getenv       func(name string) string
-	// head is set where the plugin runs for a member of a family.
-	head    *ledger.Key
+	// parent is set where the plugin runs for a member of a family.
+	parent  *ledger.Key
 	key     ledger.Key
 	netns   string
 	cniPath string
@@ -58,7 +58,7 @@ func (c *call) with(config []byte) *call {
 
 func (c *call) target() attach.Target {
 	override := c.getenv("CNI_NETNS_OVERRIDE")
-	return attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, Parent: c.head, AllowHost: override == "1" || strings.EqualFold(override, "true")}
+	return attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, Parent: c.parent, AllowHost: override == "1" || strings.EqualFold(override, "true")}
 }
 
 // requested is what the runtime asks for one container.

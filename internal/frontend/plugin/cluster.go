@@ -53,8 +53,8 @@ func (c *call) runtimeConfig() cni.Object {
 
 // serveNative lets the native type of a cluster honour a pod's annotations as multus does.
 func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
-	f := &family{call: c, engine: engine, cluster: c.cluster("", ""), binDirs: filepath.SplitList(c.cniPath)}
-	if c.head != nil || !nativeSource(c).Store.Routed {
+	f := &group{call: c, engine: engine, cluster: c.cluster("", ""), binDirs: filepath.SplitList(c.cniPath)}
+	if c.parent != nil || !nativeSource(c).Store.Routed {
 		return c.serveAlone(engine)
 	}
 	switch c.verb {
@@ -76,12 +76,12 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 
 // askSettings asks for the agent's settings. A call that needs them waits for an agent that is starting again.
 func askSettings(runDir string, needed bool) (agentapi.MultiNetwork, error) {
-	patience := time.Second
+	timeout := time.Second
 	if needed {
 		agentapi.AwaitRestart(runDir)
-		patience = agentapi.Timeout
+		timeout = agentapi.Timeout
 	}
-	return agentapi.Ask[agentapi.MultiNetwork](runDir, agentapi.GetMultiNetwork, nil, patience)
+	return agentapi.Ask[agentapi.MultiNetwork](runDir, agentapi.GetMultiNetwork, nil, timeout)
 }
 
 // asksNothing reports whether the runtime itself says that the pod wants no other network.
@@ -92,7 +92,7 @@ func (c *call) asksNothing() bool {
 	return err == nil && annotations != nil && annotations[multinet.NetworksAnnotation]+annotations[multinet.DefaultAnnotation] == ""
 }
 
-func (f *family) addNative() ([]byte, error) {
+func (f *group) addNative() ([]byte, error) {
 	if node, _ := f.engine.Ledger.Node(); f.verb == "ADD" && (node == nil || !node.MultiNetwork || f.pod().Namespace == "") {
 		return f.serveAlone(f.engine)
 	}

@@ -115,7 +115,7 @@ func (f *flannel) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		a.Warn("%v", err)
 	}
 	// With this, Flannel's own plugin can delete the pod after a switch back.
-	if err := a.Save(ledger.File{Path: f.savedPath(c), Content: f.inner.call.stdin}); err != nil {
+	if err := a.SaveFile(ledger.File{Path: f.savedPath(c), Content: f.inner.call.stdin}); err != nil {
 		return cni.Result{}, err
 	}
 	return f.inner.add(a)

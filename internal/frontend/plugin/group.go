@@ -19,8 +19,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// family gives a pod all its networks, for multus and for the native type.
-type family struct {
+// group gives a pod all its networks, for multus and for the native type.
+type group struct {
 	*call
 	engine  *attach.Engine
 	config  multinet.Config
@@ -33,17 +33,17 @@ type family struct {
 	connected bool
 }
 
-func (f *family) subject() string {
+func (f *group) subject() string {
 	return (&ledger.Record{Key: f.key, Pod: f.pod()}).String()
 }
 
 // findPod does nothing for a container that is no pod.
-func (f *family) findPod() (err error) {
+func (f *group) findPod() (err error) {
 	f.found, f.connected, err = f.lookUpPod(f.cluster)
 	return err
 }
 
-func (f *family) resolver() multinet.Resolver {
+func (f *group) resolver() multinet.Resolver {
 	resolver := multinet.Resolver{Config: f.config}
 	if f.connected {
 		resolver.Definition = func(name agentapi.Name) (agentapi.Definition, error) {
@@ -53,19 +53,19 @@ func (f *family) resolver() multinet.Resolver {
 	return resolver
 }
 
-func (f *family) sandbox(members []ledger.Member, wishes []multinet.Selection) *multinet.Sandbox {
+func (f *group) sandbox(members []ledger.Member, selections []multinet.Selection) *multinet.Sandbox {
 	sandbox := &multinet.Sandbox{ContainerID: f.key.ContainerID, IfName: f.key.IfName, Args: f.argList(), RuntimeConfig: f.runtimeConfig(), Members: members}
 	sandbox.Devices = sync.OnceValues(func() (map[string][]string, error) {
 		return agentapi.Query[map[string][]string](f.cluster, agentapi.GetDevices, f.pod(), agentapi.Timeout)
 	})
-	for _, wish := range wishes {
-		sandbox.Reserved = append(sandbox.Reserved, wish.Interface)
+	for _, selection := range selections {
+		sandbox.Reserved = append(sandbox.Reserved, selection.Interface)
 	}
 	return sandbox
 }
 
 // plan finds every network before any is made. own, if not nil, is the default one.
-func (f *family) plan(own *conflist.List) (_ []ledger.Member, err error) {
+func (f *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	resolver := f.resolver()
 	var networks []multinet.Network
 	if own != nil {
@@ -73,19 +73,19 @@ func (f *family) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	} else if networks, err = resolver.Standard(f.pod().Namespace); err != nil {
 		return nil, err
 	}
-	wishes, err := resolver.Selections(f.found)
+	selections, err := resolver.Selections(f.found)
 	instead, insteadErr := resolver.DefaultSelection(f.found)
 	if err = cmp.Or(err, insteadErr); err == nil && instead != nil {
 		networks[0], err = resolver.Grant(*instead)
 	}
-	sandbox := f.sandbox(nil, wishes)
+	sandbox := f.sandbox(nil, selections)
 	for _, network := range networks {
 		if err == nil {
-			err = f.enlist(sandbox, network)
+			err = f.addMember(sandbox, network)
 		}
 	}
 	if err == nil {
-		err = f.enlistWishes(sandbox, wishes)
+		err = f.addSelections(sandbox, selections)
 	}
 	if err != nil {
 		return nil, err
@@ -99,11 +99,11 @@ func (f *family) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	return sandbox.Members, err
 }
 
-func (f *family) enlistWishes(sandbox *multinet.Sandbox, wishes []multinet.Selection) error {
-	for _, wish := range wishes {
-		network, err := f.resolver().Grant(wish)
+func (f *group) addSelections(sandbox *multinet.Sandbox, selections []multinet.Selection) error {
+	for _, selection := range selections {
+		network, err := f.resolver().Grant(selection)
 		if err == nil {
-			err = f.enlist(sandbox, network)
+			err = f.addMember(sandbox, network)
 		}
 		if err != nil {
 			return err
@@ -113,7 +113,7 @@ func (f *family) enlistWishes(sandbox *multinet.Sandbox, wishes []multinet.Selec
 	return err
 }
 
-func (f *family) enlist(sandbox *multinet.Sandbox, network multinet.Network) error {
+func (f *group) addMember(sandbox *multinet.Sandbox, network multinet.Network) error {
 	if err := f.runner().Find(network.List); err != nil {
 		return cni.TryAgainLater.Errorf("network %s: %w", network.Name, err)
 	}
@@ -121,20 +121,20 @@ func (f *family) enlist(sandbox *multinet.Sandbox, network multinet.Network) err
 }
 
 // add attaches them all, or none.
-func (f *family) add(own *conflist.List) (out []byte, err error) {
-	defer func() { f.complain(err) }()
+func (f *group) add(own *conflist.List) (out []byte, err error) {
+	defer func() { f.postFailure(err) }()
 	members, err := f.plan(own)
 	if err != nil {
 		return nil, err
 	}
 	// The native type shares its record with its own member, whose step has the type's name.
-	head, err := attach.New(f.engine.Ledger, "networks")
+	parent, err := attach.New(f.engine.Ledger, "networks")
 	if err != nil {
 		return nil, err
 	}
-	defer head.Close()
+	defer parent.Close()
 	recorded := ledger.Group{Call: *f.asThirdParty().Delegate, Annotation: f.found.Annotations[multinet.NetworksAnnotation], Members: members}
-	if err := head.Add(f.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
+	if err := parent.Add(f.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
 		return nil, err
 	}
 	for i := 0; i < len(members) && err == nil; i++ {
@@ -142,7 +142,7 @@ func (f *family) add(own *conflist.List) (out []byte, err error) {
 	}
 	var results []cni.Result
 	if err == nil {
-		results, err = f.conclude(members)
+		results, err = f.finish(members)
 	}
 	if err == nil {
 		out, err = results[0].Encode(f.version)
@@ -153,12 +153,12 @@ func (f *family) add(own *conflist.List) (out []byte, err error) {
 		}
 		return nil, err
 	}
-	f.announce(members)
+	f.postAdded(members)
 	return out, nil
 }
 
 // route sets the default routes that the members ask for. Where an exit is lost and none takes its place, the pod's first comes back.
-func (f *family) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
+func (f *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
 	exits, err := multinet.Exits(members)
 	if err != nil {
 		return nil, err
@@ -177,8 +177,8 @@ func (f *family) route(members []ledger.Member, lost []multinet.Exit) ([]multine
 	return exits, nil
 }
 
-// conclude sets the default routes, records the results and publishes them.
-func (f *family) conclude(members []ledger.Member) ([]cni.Result, error) {
+// finish sets the default routes, records the results and publishes them.
+func (f *group) finish(members []ledger.Member) ([]cni.Result, error) {
 	exits, err := f.route(members, nil)
 	if err != nil {
 		return nil, err
@@ -197,11 +197,11 @@ func (f *family) conclude(members []ledger.Member) ([]cni.Result, error) {
 		}
 		published <- err
 	}()
-	err = f.engine.Amend(f.key, func(family *ledger.Group) { family.Members = members })
+	err = f.engine.UpdateGroup(f.key, func(group *ledger.Group) { group.Members = members })
 	return results, cmp.Or(<-published, err)
 }
 
-func (f *family) announce(members []ledger.Member) {
+func (f *group) postAdded(members []ledger.Member) {
 	for _, member := range members {
 		if member.Name != "" && multinet.Attached(member) {
 			var addresses []netip.Prefix
@@ -216,8 +216,8 @@ func (f *family) announce(members []ledger.Member) {
 	}
 }
 
-// complain shows a failure among the pod's events.
-func (f *family) complain(err error) {
+// postFailure shows a failure among the pod's events.
+func (f *group) postFailure(err error) {
 	if errors.Is(err, multinet.ErrNoNetwork) {
 		f.post(agentapi.Event{Warning: true, Reason: "NoNetworkFound", Message: err.Error()})
 	} else if err != nil {
@@ -225,7 +225,7 @@ func (f *family) complain(err error) {
 	}
 }
 
-func (f *family) post(event agentapi.Event) {
+func (f *group) post(event agentapi.Event) {
 	if event.Pod = f.found.Pod; f.connected {
 		_ = f.cluster.Tell(agentapi.PostEvent, event, 2*time.Second) // Events are a courtesy.
 	}

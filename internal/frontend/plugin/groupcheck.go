@@ -21,7 +21,7 @@ import (
 )
 
 // recordedMembers returns the pod's networks, each with its result as it is now. It has none if the attachment heads no family.
-func (f *family) recordedMembers() (members []ledger.Member, _ error) {
+func (f *group) recordedMembers() (members []ledger.Member, _ error) {
 	record, _ := f.engine.Ledger.Load(f.key.Tag())
 	if record == nil || record.Group() == nil || record.Group().Call.Type != f.plugin {
 		return nil, nil
@@ -44,7 +44,7 @@ func (f *family) recordedMembers() (members []ledger.Member, _ error) {
 }
 
 // checkNative is the CHECK of the native type in a cluster.
-func (f *family) checkNative() error {
+func (f *group) checkNative() error {
 	members, err := f.recordedMembers()
 	if err != nil {
 		return err
@@ -74,7 +74,7 @@ func (f *family) checkNative() error {
 	return f.checkMembers(members)
 }
 
-func (f *family) checkMembers(members []ledger.Member) error {
+func (f *group) checkMembers(members []ledger.Member) error {
 	ns, err := kernel.OpenNamespace(f.netns)
 	if err != nil {
 		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)

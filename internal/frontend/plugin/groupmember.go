@@ -29,7 +29,7 @@ import (
 // memberTimeout ends a network's plugins that hang. It leaves room for the longest wait of an ADD.
 const memberTimeout = 5 * time.Minute
 
-func (f *family) runner() conflist.Runner {
+func (f *group) runner() conflist.Runner {
 	return conflist.Runner{BinDirs: f.binDirs, Stderr: os.Stderr}
 }
 
@@ -54,7 +54,7 @@ func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *
 }
 
 // replay runs a verb that takes the result of ADD.
-func (f *family) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *conflist.List, conflist.Attachment, spec.Result) error) error {
+func (f *group) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *conflist.List, conflist.Attachment, spec.Result) error) error {
 	list, a, prev, err := prepareMember(member, added, netns)
 	if err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
@@ -70,17 +70,17 @@ func (f *family) replay(member ledger.Member, added *cni.Result, netns string, v
 	return nil
 }
 
-// delTorn runs DEL for the members whose own record is torn. Only their configuration still leads to their addresses.
-func (f *family) delTorn(head *ledger.Record) error {
+// delCorrupt runs DEL for the members whose own record is torn. Only their configuration still leads to their addresses.
+func (f *group) delCorrupt(parent *ledger.Record) error {
 	netns := ""
-	if f.engine.AtItsPath(head) {
-		netns = head.Sandbox.Path
+	if f.engine.AtItsPath(parent) {
+		netns = parent.Sandbox.Path
 	}
-	return f.delUnrecorded(head.Group().Members, netns)
+	return f.delUnrecorded(parent.Group().Members, netns)
 }
 
 // delConfigured is delTorn with no head to list the members. It asks no cluster, so it finds only those that the configuration names.
-func (f *family) delConfigured() error {
+func (f *group) delConfigured() error {
 	networks, _ := f.resolver().Standard(f.pod().Namespace)
 	sandbox := f.sandbox(nil, nil)
 	for _, network := range networks {
@@ -91,14 +91,14 @@ func (f *family) delConfigured() error {
 	return f.delUnrecorded(sandbox.Members, f.netns)
 }
 
-func (f *family) delUnrecorded(members []ledger.Member, netns string) (err error) {
+func (f *group) delUnrecorded(members []ledger.Member, netns string) (err error) {
 	for _, member := range slices.Backward(members) {
 		// A reaper may have taken the torn record. Most that are missing were deleted, though, and only Cleat's plugins are sure to take a repeat well.
 		record, loadErr := f.engine.Ledger.Load(member.Tag())
-		torn := errors.Is(loadErr, ledger.ErrDamaged)
-		if torn || record == nil && loadErr == nil && f.isBuiltIn(member) {
+		corrupt := errors.Is(loadErr, ledger.ErrCorrupt)
+		if corrupt || record == nil && loadErr == nil && f.isBuiltIn(member) {
 			// ADD met a refusal of its input too, before it made anything.
-			if delErr := f.replay(member, member.Result, netns, f.runner().Del); torn || !cni.CodeOf(delErr).BlamesInput() {
+			if delErr := f.replay(member, member.Result, netns, f.runner().Del); corrupt || !cni.CodeOf(delErr).BlamesInput() {
 				err = errors.Join(err, delErr)
 			}
 		}
@@ -106,7 +106,7 @@ func (f *family) delUnrecorded(members []ledger.Member, netns string) (err error
 	return err
 }
 
-func (f *family) isBuiltIn(member ledger.Member) bool {
+func (f *group) isBuiltIn(member ledger.Member) bool {
 	foreign := func(name string) bool {
 		path, err := invoke.FindInPath(name, f.binDirs)
 		return err != nil || !delegate.IsCleat(path)
@@ -119,7 +119,7 @@ func (f *family) isBuiltIn(member ledger.Member) bool {
 }
 
 // attach runs the ADD of one member, and fills in its result.
-func (f *family) attach(members []ledger.Member, i int) error {
+func (f *group) attach(members []ledger.Member, i int) error {
 	member := &members[i]
 	if info, err := os.ReadFile(multinet.DeviceInfoOf(member.Resource, member.Device)); err == nil {
 		if _, err := install.WriteFile(member.DeviceInfo, info, 0o644); err != nil {
@@ -148,7 +148,7 @@ func (f *family) attach(members []ledger.Member, i int) error {
 }
 
 // runPlugin runs one ADD as a step of the member's record: Cleat's own in this process, and a third party's once it is recorded.
-func (f *family) runPlugin(member ledger.Member, path string, stdin []byte, first bool) (out []byte, err error) {
+func (f *group) runPlugin(member ledger.Member, path string, stdin []byte, first bool) (out []byte, err error) {
 	pairs := make([]string, len(member.Args))
 	for i, arg := range member.Args {
 		pairs[i] = arg[0] + "=" + arg[1]
@@ -157,7 +157,7 @@ func (f *family) runPlugin(member ledger.Member, path string, stdin []byte, firs
 		"CNI_COMMAND": "ADD", "CNI_CONTAINERID": member.ContainerID, "CNI_IFNAME": member.IfName, "CNI_NETNS": f.netns,
 		"CNI_ARGS": strings.Join(pairs, ";"), "CNI_PATH": strings.Join(f.binDirs, ":"),
 	}
-	inner := &call{plugin: filepath.Base(path), verb: "ADD", head: &f.key, getenv: func(name string) string { return env[name] }}
+	inner := &call{plugin: filepath.Base(path), verb: "ADD", parent: &f.key, getenv: func(name string) string { return env[name] }}
 	if _, known := typeNamed(inner.plugin); known && delegate.IsCleat(path) {
 		return inner.run(bytes.NewReader(stdin))
 	}

@@ -34,12 +34,12 @@ type multus struct {
 	CNIConf            json.RawMessage `json:"cniConf"`
 }
 
-const readinessPatience = 45 * time.Second
+const readinessTimeout = 45 * time.Second
 
 func (m *multus) prepare(*call) error { return m.validate() }
 
 // configure decodes the keys, and lays the agent's over them. It fills in f as far as it can, whatever fails.
-func (m *multus) configure(f *family) error {
+func (m *multus) configure(f *group) error {
 	c := f.call
 	err := c.decode(m)
 	// DEL is the same without the agent's keys, but for where it looks for Multus's own files.
@@ -58,7 +58,7 @@ func (m *multus) configure(f *family) error {
 
 // serveMultus answers every verb.
 func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
-	m, f := new(multus), &family{call: c, engine: engine}
+	m, f := new(multus), &group{call: c, engine: engine}
 	defer func() {
 		if err != nil {
 			f.log.print(logErrors, "%s %s: %v", c.verb, f.subject(), err)
@@ -79,7 +79,7 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 	case c.verb == delegate.Replug:
 		return nil, f.replug()
 	}
-	if err := m.awaitReadiness(readinessPatience); err != nil {
+	if err := m.awaitReadiness(readinessTimeout); err != nil {
 		return nil, err
 	}
 	// Multus's thin plugin runs its delegates alone where it was given no way to the API.
@@ -95,8 +95,8 @@ func (m *multus) binDirs(cniPath string) []string {
 
 func (m *multus) mayGoAlone(c *call) bool { return c.plugin == "multus" && m.Kubeconfig == "" }
 
-func (m *multus) awaitReadiness(patience time.Duration) error {
-	for deadline := time.Now().Add(patience); m.ReadinessFile != ""; time.Sleep(100 * time.Millisecond) {
+func (m *multus) awaitReadiness(timeout time.Duration) error {
+	for deadline := time.Now().Add(timeout); m.ReadinessFile != ""; time.Sleep(100 * time.Millisecond) {
 		if _, err := os.Stat(multinet.HostPath(m.ReadinessFile)); err == nil {
 			break
 		} else if time.Now().After(deadline) {
@@ -110,11 +110,11 @@ func (m *multus) cache() multinet.Cache {
 	return multinet.Cache(multinet.HostPath(cmp.Or(m.CNIDir, string(multinet.DefaultCache))))
 }
 
-func (m *multus) del(f *family) error {
+func (m *multus) del(f *group) error {
 	record, _ := f.engine.Ledger.Load(f.key.Tag())
 	if record != nil && record.Group() != nil {
 		f.log.print(logVerbose, "DEL %s", f.subject())
-		return errors.Join(f.delTorn(record), f.engine.Del(f.key, attach.Link, attach.Hints{}))
+		return errors.Join(f.delCorrupt(record), f.engine.Del(f.key, attach.Link, attach.Hints{}))
 	}
 	var err error
 	if record == nil && !m.cache().Has(f.key.ContainerID) {
@@ -123,7 +123,7 @@ func (m *multus) del(f *family) error {
 	return errors.Join(err, f.engine.Del(f.key, attach.Link, attach.Hints{}), m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
 }
 
-func (m *multus) check(f *family) error {
+func (m *multus) check(f *group) error {
 	members, err := f.recordedMembers()
 	if err != nil {
 		return err
@@ -142,7 +142,7 @@ func (m *multus) check(f *family) error {
 	return f.unlessIntact(ns, f.key.IfName, &prev, f.unrecorded())
 }
 
-func (m *multus) status(f *family) error {
+func (m *multus) status(f *group) error {
 	err := f.cluster.Tell(agentapi.Ping, nil, 3*time.Second)
 	if f.connected = err == nil; err != nil && (!agentapi.Unconnected(err) || !m.mayGoAlone(f.call)) {
 		return err

@@ -17,7 +17,7 @@ import (
 // A pod that Multus attached has no record, only the files in Multus's cache.
 
 // delCached deletes such a pod. Its files go only once all else has.
-func (m *multus) delCached(f *family, containerID, ifName, netns string) (err error) {
+func (m *multus) delCached(f *group, containerID, ifName, netns string) (err error) {
 	members := m.cache().Members(containerID, ifName)
 	if len(members) == 0 && m.cache().Has(containerID) {
 		// All is torn, and the configuration still names the default network.
@@ -25,7 +25,7 @@ func (m *multus) delCached(f *family, containerID, ifName, netns string) (err er
 			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: containerID, IfName: ifName}, List: cni.JSON(networks[0].List)})
 		}
 	}
-	if isAnothers(netns, members) {
+	if isOtherContainer(netns, members) {
 		netns = ""
 	}
 	for _, member := range slices.Backward(members) {
@@ -43,8 +43,8 @@ func (m *multus) delCached(f *family, containerID, ifName, netns string) (err er
 	return m.cache().Forget(containerID, members)
 }
 
-// isAnothers reports whether a namespace has interfaces of the members' names, and none that their results describe.
-func isAnothers(netns string, members []ledger.Member) (differs bool) {
+// isOtherContainer reports whether a namespace has interfaces of the members' names, and none that their results describe.
+func isOtherContainer(netns string, members []ledger.Member) (differs bool) {
 	ns, err := kernel.OpenNamespace(netns)
 	if err != nil {
 		return false
@@ -68,7 +68,7 @@ func isAnothers(netns string, members []ledger.Member) (differs bool) {
 }
 
 // gcCached needs proof of a pod's death too: the files do not say which of the runtime's networks it is on.
-func (m *multus) gcCached(f *family, keep *attach.KeepList) (err error) {
+func (m *multus) gcCached(f *group, keep *attach.KeepList) (err error) {
 	f.engine.Refresh()
 	for id, addresses := range m.cache().Unpinned() {
 		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) &&

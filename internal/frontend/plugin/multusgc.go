@@ -17,7 +17,7 @@ import (
 )
 
 // gc removes the pods that the runtime's list omits, and tells each network which of its attachments remain.
-func (m *multus) gc(f *family) error {
+func (m *multus) gc(f *group) error {
 	keep, err := f.keepList()
 	if err != nil {
 		return err
@@ -46,7 +46,7 @@ func (m *multus) gc(f *family) error {
 }
 
 // listsInUse returns the networks that this one's pods have, by their text: two definitions may have one name.
-func (f *family) listsInUse() map[string]*conflist.List {
+func (f *group) listsInUse() map[string]*conflist.List {
 	lists := map[string]*conflist.List{}
 	entries, _ := f.engine.Ledger.All()
 	for _, entry := range entries {
@@ -63,7 +63,7 @@ func (f *family) listsInUse() map[string]*conflist.List {
 }
 
 // forwardGC adds to remaining every attachment that still has a record, since a network may serve others than these pods.
-func (f *family) forwardGC(lists map[string]*conflist.List, remaining []ledger.Key, keep *attach.KeepList) error {
+func (f *group) forwardGC(lists map[string]*conflist.List, remaining []ledger.Key, keep *attach.KeepList) error {
 	entries, err := f.engine.Ledger.All()
 	if err != nil || len(lists) == 0 {
 		return err
