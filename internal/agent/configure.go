@@ -12,8 +12,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
 	"github.com/cleatnet/cleat/internal/agent/overlay/hostgw"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/agent/overlay/udp"
 	"github.com/cleatnet/cleat/internal/agent/overlay/vxlan"
 	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
@@ -28,11 +28,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-var backends = map[string]func(cluster.Config) (overlay.Backend, error){
+var backends = map[string]func(cluster.Config) (mesh.Backend, error){
 	"host-gw": hostgw.New, "udp": udp.New, "vxlan": vxlan.New, "wireguard": wireguard.New,
 }
 
-func newBackend(config cluster.Config) (overlay.Backend, error) {
+func newBackend(config cluster.Config) (mesh.Backend, error) {
 	if build := backends[config.BackendType]; build != nil {
 		return build(config)
 	}
@@ -138,7 +138,7 @@ func (a *agent) connect(config cluster.Config) error {
 }
 
 // configure waits for the network's configuration, and for the host to be free of flanneld.
-func (n *network) configure(ctx context.Context) (backend overlay.Backend, err error) {
+func (n *network) configure(ctx context.Context) (backend mesh.Backend, err error) {
 	for {
 		if n.config, err = n.registry.Config(ctx); err == nil {
 			backend, err = newBackend(n.config)

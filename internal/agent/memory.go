@@ -6,7 +6,7 @@ import (
 	"runtime"
 	"runtime/debug"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 )
 
 const (
@@ -36,7 +36,7 @@ func (a *agent) spareMemory(ctx context.Context) {
 		case <-ctx.Done():
 		case <-a.network.vetted:
 			// Pods' packets may pass through this process, and they need every core.
-			if _, carries := a.network.mesh.Backend.(overlay.Carrier); carries {
+			if _, carries := a.network.mesh.Backend.(mesh.Carrier); carries {
 				runtime.SetDefaultGOMAXPROCS()
 			}
 		}

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
@@ -59,11 +59,11 @@ type network struct {
 	otherPrimary string
 
 	// The rest belongs to the job routes.
-	mesh     overlay.Mesh
-	locator  overlay.Locator
+	mesh     mesh.Mesh
+	locator  mesh.Locator
 	profile  cluster.Profile
-	host     overlay.Host
-	tunnel   overlay.Tunnel
+	host     mesh.Host
+	tunnel   mesh.Tunnel
 	raisedAt time.Time
 	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
 	routed   cluster.Node
@@ -77,9 +77,9 @@ type network struct {
 
 // view is the cluster as the last round saw it.
 type view struct {
-	overlay.Roster
-	tunnel    overlay.Tunnel
-	underlays kernel.PerFamily[overlay.Underlay]
+	mesh.Roster
+	tunnel    mesh.Tunnel
+	underlays kernel.PerFamily[mesh.Underlay]
 	refusals  map[int]error
 }
 
@@ -87,7 +87,7 @@ type view struct {
 const compareEvery = 30 * time.Second
 
 func newNetwork(a *agent) *network {
-	n := &network{agent: a, vetted: make(chan struct{}), memos: make(chan *clusterMemo, 1), mesh: overlay.Mesh{Blackhole: a.blackhole}}
+	n := &network{agent: a, vetted: make(chan struct{}), memos: make(chan *clusterMemo, 1), mesh: mesh.Mesh{Blackhole: a.blackhole}}
 	n.locator.Selection = a.selection
 	n.routes = a.add(&job{name: "routes", round: n.route, every: compareEvery, gates: true})
 	n.membership = a.add(&job{name: "membership", round: n.join, every: 10 * time.Second})
@@ -247,8 +247,8 @@ func (n *network) raise(profile cluster.Profile) error {
 	return nil
 }
 
-func (n *network) locate(families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config) (overlay.Host, bool, error) {
-	at := overlay.Situation{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
+func (n *network) locate(families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config) (mesh.Host, bool, error) {
+	at := mesh.Situation{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
 	if len(at.Pods) == 0 {
 		at.Pods = []netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}
 	}
@@ -260,7 +260,7 @@ func (n *network) locate(families []kernel.Family, profile cluster.Profile, node
 
 // sync puts the peers' entries in place, and then asks for the cluster's rules.
 func (n *network) sync(self cluster.Node) error {
-	roster := overlay.Roster{Self: self, Networks: n.config.Networks}
+	roster := mesh.Roster{Self: self, Networks: n.config.Networks}
 	// Damage is read last, so that it accounts for whatever the list lacks.
 	nodes := n.registry.Nodes()
 	if damage := n.registry.Damage(); damage.Last.After(n.damage.Last) {
@@ -300,7 +300,7 @@ func (n *network) sync(self cluster.Node) error {
 	return nil
 }
 
-func (n *network) raiseDevices(host overlay.Host) (overlay.Tunnel, error) {
+func (n *network) raiseDevices(host mesh.Host) (mesh.Tunnel, error) {
 	tunnel, err := n.mesh.Raise(host)
 	for _, fault := range tunnel.Repaired {
 		n.repaired("overlay", 1, "mended: "+fault)
@@ -309,7 +309,7 @@ func (n *network) raiseDevices(host overlay.Host) (overlay.Tunnel, error) {
 }
 
 // lead makes the kernel lead to a roster's peers, and reports what that took.
-func (n *network) lead(roster overlay.Roster, tunnel overlay.Tunnel) (overlay.Outcome, error) {
+func (n *network) lead(roster mesh.Roster, tunnel mesh.Tunnel) (mesh.Outcome, error) {
 	outcome, err := n.mesh.Sync(roster)
 	n.metrics.overlayChanges.Add(float64(outcome.Changes))
 	n.show(&view{roster, tunnel, n.mesh.Underlays(), outcome.Refusals})

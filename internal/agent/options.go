@@ -14,7 +14,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/etcd"
@@ -40,7 +40,7 @@ type options struct {
 	markReady        bool
 	etcd             etcd.Options
 
-	selection     overlay.Selection
+	selection     mesh.Selection
 	subnetFile    string
 	writeConflist bool
 	blackhole     bool

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/agent/devices"
+	"github.com/cleatnet/cleat/internal/agent/multinetwork/devices"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/cluster/whereabouts"

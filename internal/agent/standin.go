@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/engine/migrate"
@@ -21,7 +21,7 @@ type clusterMemo struct {
 	Profile cluster.Profile
 	// Damage lets the next agent keep the peers that the store has lost.
 	Damage cluster.Damage `json:",omitzero"`
-	overlay.Roster
+	mesh.Roster
 }
 
 const (
@@ -45,7 +45,7 @@ func (n *network) recall() {
 }
 
 // remember never waits, so that a node's joining does not pay for the memo.
-func (n *network) remember(roster overlay.Roster, changed bool) {
+func (n *network) remember(roster mesh.Roster, changed bool) {
 	if !changed && n.noted.Self == roster.Self && n.noted.Profile == n.profile && n.noted.Damage == n.damage {
 		return
 	}

@@ -4,18 +4,18 @@ package hostgw
 import (
 	"fmt"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-type backend struct{ host overlay.Host }
+type backend struct{ host mesh.Host }
 
 // New returns the back end, which has no keys.
-func New(cluster.Config) (overlay.Backend, error) { return new(backend), nil }
+func New(cluster.Config) (mesh.Backend, error) { return new(backend), nil }
 
-func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
-	tunnel := overlay.Tunnel{Type: "host-gw", Direct: true}
+func (b *backend) Raise(host mesh.Host) (mesh.Tunnel, error) {
+	tunnel := mesh.Tunnel{Type: "host-gw", Direct: true}
 	for _, family := range host.Families {
 		underlay := host.Underlays.Of(family)
 		if underlay.Public != underlay.Local {
@@ -28,13 +28,13 @@ func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
 	return tunnel, nil
 }
 
-func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry, error) {
 	end, underlay := peer.Ends.Of(family), b.host.Underlays.Of(family)
 	route, adjacent := underlay.DirectRoute(*end)
 	if !adjacent {
 		return nil, fmt.Errorf("its address %s is not on the segment of %s, as host-gw needs; use vxlan with DirectRouting", end.Address, underlay.Name)
 	}
-	return []overlay.Entry{route}, nil
+	return []mesh.Entry{route}, nil
 }
 
 func (*backend) Close() {}

@@ -6,7 +6,7 @@ import (
 	"context"
 	"net/netip"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
@@ -20,7 +20,7 @@ type trial struct {
 }
 
 // Run probes the ends of one family, all at once, and returns a result for each. local is the node's address in it.
-func Run(ctx context.Context, local netip.Addr, lane overlay.FamilyTunnel, ends []cluster.End) ([]agentapi.Probe, error) {
+func Run(ctx context.Context, local netip.Addr, lane mesh.FamilyTunnel, ends []cluster.End) ([]agentapi.Probe, error) {
 	trials, needed := make([]trial, len(ends)), lane.MTU+lane.Overhead
 	family := kernel.FamilyOf(local)
 	var echoes []*echo

@@ -9,7 +9,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -27,11 +27,11 @@ type backend struct {
 	socket *socket
 	relay  *relay
 	// lane is what the last good Raise returned.
-	lane overlay.FamilyTunnel
+	lane mesh.FamilyTunnel
 }
 
-// New reads the back end's keys, and changes nothing. The result is an overlay.Carrier.
-func New(config cluster.Config) (overlay.Backend, error) {
+// New reads the back end's keys, and changes nothing. The result is an mesh.Carrier.
+func New(config cluster.Config) (mesh.Backend, error) {
 	var keys struct{ Port, MTU uint16 }
 	if err := cluster.Decode("Backend.", config.Backend, &keys); err != nil {
 		return nil, err
@@ -42,11 +42,11 @@ func New(config cluster.Config) (overlay.Backend, error) {
 	return &backend{port: cmp.Or(keys.Port, defaultPort), configuredMTU: keys.MTU}, nil
 }
 
-func (b *backend) Raise(host overlay.Host) (tunnel overlay.Tunnel, err error) {
+func (b *backend) Raise(host mesh.Host) (tunnel mesh.Tunnel, err error) {
 	if slices.Contains(host.Families, kernel.IPv6) {
 		return tunnel, cluster.Errorf("Backend.Type", "udp carries only IPv4, and this node has an IPv6 subnet; choose vxlan, host-gw or wireguard, or set Network and leave EnableIPv6 false")
 	}
-	mtu, err := overlay.InnerMTU(b.configuredMTU, host.Underlays.V4, overhead, kernel.IPv4)
+	mtu, err := mesh.InnerMTU(b.configuredMTU, host.Underlays.V4, overhead, kernel.IPv4)
 	if err != nil {
 		return tunnel, err
 	}
@@ -77,7 +77,7 @@ func (b *backend) Raise(host overlay.Host) (tunnel overlay.Tunnel, err error) {
 	case b.lane.MTU == mtu:
 		tunnel.Repaired = wrong
 	}
-	b.lane = overlay.FamilyTunnel{Device: overlay.Device{Name: deviceName, Index: b.relay.index}, MTU: mtu, Overhead: overhead, Port: b.port}
+	b.lane = mesh.FamilyTunnel{Device: mesh.Device{Name: deviceName, Index: b.relay.index}, MTU: mtu, Overhead: overhead, Port: b.port}
 	tunnel.Families.V4 = b.lane
 	return tunnel, nil
 }
@@ -113,23 +113,23 @@ func (b *backend) stopRelay() {
 	}
 }
 
-func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry, error) {
 	end := peer.Ends.Of(family)
 	if !end.Subnet.Addr().Is4() || !end.Address.Is4() {
 		return nil, fmt.Errorf("the udp back end needs an IPv4 subnet and public address, and it has %s and %s", end.Subnet, end.Address)
 	}
 	// The port is not published, so it is the same on every node.
-	return []overlay.Entry{overlay.Remote{Link: b.lane.Index, Subnet: end.Subnet, Endpoint: netip.AddrPortFrom(end.Address, b.port)}}, nil
+	return []mesh.Entry{mesh.Remote{Link: b.lane.Index, Subnet: end.Subnet, Endpoint: netip.AddrPortFrom(end.Address, b.port)}}, nil
 }
 
-func (b *backend) Remotes() ([]overlay.Remote, error) {
+func (b *backend) Remotes() ([]mesh.Remote, error) {
 	if b.relay == nil {
 		return nil, nil
 	}
 	return b.relay.peers.list(), nil
 }
 
-func (b *backend) Change(add, remove []overlay.Remote) error {
+func (b *backend) Change(add, remove []mesh.Remote) error {
 	if b.relay == nil {
 		return errors.New("change the tunnel's peers: its device has not been made")
 	}

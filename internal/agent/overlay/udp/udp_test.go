@@ -6,12 +6,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-var _ overlay.Carrier = (*backend)(nil)
+var _ mesh.Carrier = (*backend)(nil)
 
 func wantInvalid(t *testing.T, err error, key string) {
 	t.Helper()
@@ -30,6 +30,6 @@ func TestBadKeysAreNamed(t *testing.T) {
 func TestIPv6IsRefused(t *testing.T) {
 	_, err := New(cluster.Config{Backend: []byte("{}"), Networks: []netip.Prefix{netip.MustParsePrefix("fd00::/48")}})
 	wantInvalid(t, err, "EnableIPv6")
-	_, err = new(backend).Raise(overlay.Host{Families: kernel.Families})
+	_, err = new(backend).Raise(mesh.Host{Families: kernel.Families})
 	wantInvalid(t, err, "Backend.Type")
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -27,14 +27,14 @@ type backend struct {
 	Port, MTU                    uint16
 	GBP, Learning, DirectRouting bool
 
-	host   overlay.Host
-	tunnel overlay.Tunnel
+	host   mesh.Host
+	tunnel mesh.Tunnel
 	// macs are the devices' addresses, which never change once peers may know them.
-	macs kernel.PerFamily[overlay.MAC]
+	macs kernel.PerFamily[mesh.MAC]
 }
 
 // New returns the back end that config describes.
-func New(config cluster.Config) (overlay.Backend, error) {
+func New(config cluster.Config) (mesh.Backend, error) {
 	b := &backend{VNI: 1}
 	if err := cluster.Decode("Backend.", config.Backend, b); err != nil {
 		return nil, err
@@ -44,8 +44,8 @@ func New(config cluster.Config) (overlay.Backend, error) {
 	return b, nil
 }
 
-func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
-	tunnel := overlay.Tunnel{Type: "vxlan", KeepsMarks: true, Direct: b.DirectRouting}
+func (b *backend) Raise(host mesh.Host) (_ mesh.Tunnel, err error) {
+	tunnel := mesh.Tunnel{Type: "vxlan", KeepsMarks: true, Direct: b.DirectRouting}
 	for _, family := range host.Families {
 		lane := tunnel.Families.Of(family)
 		// Outer IP, UDP (8), VXLAN (8) and inner Ethernet (14).
@@ -53,12 +53,12 @@ func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
 		if len(lane.Name) >= unix.IFNAMSIZ {
 			return tunnel, cluster.Errorf("Backend.VNI", "the device's name, %s, would be longer than the 15 bytes that Linux allows; use a smaller number", lane.Name)
 		}
-		if lane.MTU, err = overlay.InnerMTU(b.MTU, *host.Underlays.Of(family), lane.Overhead, family); err != nil {
+		if lane.MTU, err = mesh.InnerMTU(b.MTU, *host.Underlays.Of(family), lane.Overhead, family); err != nil {
 			return tunnel, err
 		}
 	}
 	for _, family := range host.Families {
-		raisedBefore := *b.macs.Of(family) != overlay.MAC{}
+		raisedBefore := *b.macs.Of(family) != mesh.MAC{}
 		wrong, err := b.raise(family, host, tunnel.Families.Of(family))
 		if err != nil {
 			return tunnel, err
@@ -71,7 +71,7 @@ func (b *backend) Raise(host overlay.Host) (_ overlay.Tunnel, err error) {
 }
 
 // raise completes a lane, and returns what was wrong with its device.
-func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.FamilyTunnel) (wrong []string, _ error) {
+func (b *backend) raise(family kernel.Family, host mesh.Host, lane *mesh.FamilyTunnel) (wrong []string, _ error) {
 	found, err := link.Named(lane.Name)
 	device, isVXLAN := found.(*netlink.Vxlan)
 	switch {
@@ -84,10 +84,10 @@ func (b *backend) raise(family kernel.Family, host overlay.Host, lane *overlay.F
 	}
 	mac, underlay := b.macs.Of(family), host.Underlays.Of(family)
 	if isVXLAN {
-		*mac = cmp.Or(*mac, overlay.MAC(device.HardwareAddr))
+		*mac = cmp.Or(*mac, mesh.MAC(device.HardwareAddr))
 	}
 	published, _ := parseData(host.Published.Ends.Of(family).Data)
-	*mac = cmp.Or(*mac, published, overlay.MAC(link.RandomMAC()))
+	*mac = cmp.Or(*mac, published, mesh.MAC(link.RandomMAC()))
 
 	want := &netlink.Vxlan{
 		LinkAttrs: netlink.NewLinkAttrs(), VxlanId: int(b.VNI), VtepDevIndex: underlay.Index, SrcAddr: underlay.Local.AsSlice(),
@@ -140,20 +140,20 @@ func create(want *netlink.Vxlan) (*netlink.Vxlan, error) {
 	return want, nil
 }
 
-func parseData(text string) (overlay.MAC, error) {
+func parseData(text string) (mesh.MAC, error) {
 	var data struct{ VtepMAC string }
 	_ = json.Unmarshal([]byte(text), &data) // Whatever is wrong leaves no address.
 	mac, err := net.ParseMAC(data.VtepMAC)
-	if err != nil || len(mac) != len(overlay.MAC{}) || mac[0]&1 != 0 || slices.Max(mac) == 0 {
-		return overlay.MAC{}, fmt.Errorf("its back-end data %.80q has no unicast VtepMAC", text)
+	if err != nil || len(mac) != len(mesh.MAC{}) || mac[0]&1 != 0 || slices.Max(mac) == 0 {
+		return mesh.MAC{}, fmt.Errorf("its back-end data %.80q has no unicast VtepMAC", text)
 	}
-	return overlay.MAC(mac), nil
+	return mesh.MAC(mac), nil
 }
 
-func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry, error) {
 	end, underlay, device := peer.Ends.Of(family), b.host.Underlays.Of(family), b.tunnel.Families.Of(family).Index
 	if route, adjacent := underlay.DirectRoute(*end); adjacent && b.DirectRouting {
-		return []overlay.Entry{route}, nil
+		return []mesh.Entry{route}, nil
 	}
 	mac, err := parseData(end.Data)
 	if err != nil {
@@ -161,10 +161,10 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.En
 	} else if mac == *b.macs.Of(family) {
 		return nil, fmt.Errorf("it publishes this node's VtepMAC, %s; if one is a clone of the other, delete its tunnel device and what it publishes", mac)
 	}
-	return []overlay.Entry{
-		overlay.Neighbour{Link: device, Addr: end.Subnet.Addr(), MAC: mac},
-		overlay.Forwarding{Link: device, MAC: mac, To: end.Address},
-		overlay.Route{Dst: end.Subnet, Via: end.Subnet.Addr(), Link: device, OnLink: true},
+	return []mesh.Entry{
+		mesh.Neighbour{Link: device, Addr: end.Subnet.Addr(), MAC: mac},
+		mesh.Forwarding{Link: device, MAC: mac, To: end.Address},
+		mesh.Route{Dst: end.Subnet, Via: end.Subnet.Addr(), Link: device, OnLink: true},
 	}, nil
 }
 

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -31,7 +31,7 @@ type engine interface {
 
 // device is one WireGuard link, whichever engine runs it.
 type device struct {
-	overlay.Device
+	mesh.Device
 	slot  ledger.Slot
 	port  uint16
 	terms terms
@@ -136,7 +136,7 @@ func (d *device) survey() (*wgtypes.Device, error) {
 	return state, err
 }
 
-func (d *device) change(add, remove []overlay.Remote) error {
+func (d *device) change(add, remove []mesh.Remote) error {
 	if len(add)+len(remove) == 0 {
 		return nil
 	}

@@ -11,7 +11,7 @@ import (
 	wg "golang.zx2c4.com/wireguard/device"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -30,7 +30,7 @@ type peer struct {
 	key wgtypes.Key
 	// claims are the remotes with this key, oldest first. A key has one endpoint, so
 	// those that name another than the first are held back until the first has gone.
-	claims []overlay.Remote
+	claims []mesh.Remote
 	// endpoint and allowed are what the device was given. Its endpoint may have roamed since.
 	endpoint netip.AddrPort
 	allowed  []netip.Prefix
@@ -45,7 +45,7 @@ func newPeers(link int, terms terms) *peers {
 // alive reports whether the session that a handshake began can still be in use.
 func alive(handshake, now time.Time) bool { return now.Sub(handshake) < wg.RejectAfterTime }
 
-func (t *peers) list() (remotes []overlay.Remote) {
+func (t *peers) list() (remotes []mesh.Remote) {
 	for _, p := range t.byKey {
 		remotes = append(remotes, p.claims...)
 	}
@@ -76,7 +76,7 @@ func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.Pee
 	}
 	// A claim that is held back lapses if the device gives its subnet to another key.
 	for _, p := range t.byKey {
-		p.claims = slices.DeleteFunc(p.claims, func(claim overlay.Remote) bool {
+		p.claims = slices.DeleteFunc(p.claims, func(claim mesh.Remote) bool {
 			if t.bySubnet[claim.Subnet] == nil {
 				t.bySubnet[claim.Subnet] = p
 			}
@@ -108,7 +108,7 @@ func (t *peers) reconcile(believed *peer, live wgtypes.Peer, now time.Time) *pee
 		p.endpoint = netip.AddrPort{}
 	}
 	for _, subnet := range p.allowed {
-		p.claims = append(p.claims, overlay.Remote{Link: t.link, Subnet: subnet, Endpoint: p.endpoint, Key: p.key})
+		p.claims = append(p.claims, mesh.Remote{Link: t.link, Subnet: subnet, Endpoint: p.endpoint, Key: p.key})
 	}
 	return p
 }
@@ -118,10 +118,10 @@ func within(some, all []netip.Prefix) bool {
 }
 
 // change records the remotes, and returns what to tell the device. It visits only the keys concerned.
-func (t *peers) change(add, remove []overlay.Remote, now time.Time) (changes []wgtypes.PeerConfig) {
+func (t *peers) change(add, remove []mesh.Remote, now time.Time) (changes []wgtypes.PeerConfig) {
 	touched := map[*peer]bool{}
 	release := func(p *peer, subnet netip.Prefix) {
-		p.claims = slices.DeleteFunc(p.claims, func(claim overlay.Remote) bool { return claim.Subnet == subnet })
+		p.claims = slices.DeleteFunc(p.claims, func(claim mesh.Remote) bool { return claim.Subnet == subnet })
 		delete(t.bySubnet, subnet)
 		touched[p] = true
 	}
@@ -134,7 +134,7 @@ func (t *peers) change(add, remove []overlay.Remote, now time.Time) (changes []w
 		if old := t.bySubnet[remote.Subnet]; old != nil && old != p {
 			release(old, remote.Subnet)
 		}
-		if i := slices.IndexFunc(p.claims, func(claim overlay.Remote) bool { return claim.Subnet == remote.Subnet }); i >= 0 {
+		if i := slices.IndexFunc(p.claims, func(claim mesh.Remote) bool { return claim.Subnet == remote.Subnet }); i >= 0 {
 			p.claims[i] = remote
 		} else {
 			p.claims = append(p.claims, remote)

@@ -15,20 +15,20 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 	"pgregory.net/rapid"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-func remote(subnet, address, key byte) overlay.Remote {
-	return overlay.Remote{
+func remote(subnet, address, key byte) mesh.Remote {
+	return mesh.Remote{
 		Subnet:   netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, subnet, 0}), 24),
 		Endpoint: netip.AddrPortFrom(netip.AddrFrom4([4]byte{192, 0, 2, address}), 51820),
 		Key:      [32]byte{key},
 	}
 }
 
-func bySubnet(remotes []overlay.Remote) map[netip.Prefix]overlay.Remote {
-	indexed := map[netip.Prefix]overlay.Remote{}
+func bySubnet(remotes []mesh.Remote) map[netip.Prefix]mesh.Remote {
+	indexed := map[netip.Prefix]mesh.Remote{}
 	for _, r := range remotes {
 		indexed[r.Subnet] = r
 	}
@@ -56,7 +56,7 @@ func TestDeviceConverges(t *testing.T) {
 			}
 		}
 		engine.RemoveAllPeers()
-		d, want := device{engine: engine, peers: newPeers(0, agreed)}, map[netip.Prefix]overlay.Remote{}
+		d, want := device{engine: engine, peers: newPeers(0, agreed)}, map[netip.Prefix]mesh.Remote{}
 		for range 12 {
 			r := remote(small.Draw(t, "subnet"), small.Draw(t, "address"), small.Draw(t, "key"))
 			switch rapid.SampledFrom([]string{"add", "add", "remove", "tamper", "restart"}).Draw(t, "step") {
@@ -77,9 +77,9 @@ func TestDeviceConverges(t *testing.T) {
 			_, err := d.survey()
 			must(err)
 			have := bySubnet(d.peers.list())
-			add := slices.DeleteFunc(slices.Collect(maps.Values(want)), func(r overlay.Remote) bool { return have[r.Subnet] == r })
-			remove := slices.DeleteFunc(d.peers.list(), func(r overlay.Remote) bool { return want[r.Subnet].Subnet.IsValid() })
-			slices.SortFunc(add, func(a, b overlay.Remote) int { return a.Subnet.Compare(b.Subnet) })
+			add := slices.DeleteFunc(slices.Collect(maps.Values(want)), func(r mesh.Remote) bool { return have[r.Subnet] == r })
+			remove := slices.DeleteFunc(d.peers.list(), func(r mesh.Remote) bool { return want[r.Subnet].Subnet.IsValid() })
+			slices.SortFunc(add, func(a, b mesh.Remote) int { return a.Subnet.Compare(b.Subnet) })
 			must(d.change(add, remove))
 
 			state, err := d.survey()
@@ -112,11 +112,11 @@ func TestDeviceConverges(t *testing.T) {
 
 func TestSharedKeyStaysWithTheFirst(t *testing.T) {
 	table, first, clone := newPeers(0, terms{}), remote(1, 1, 1), remote(2, 2, 1)
-	table.change([]overlay.Remote{first}, nil, time.Now())
-	if got := table.change([]overlay.Remote{clone}, nil, time.Now())[0]; got.Endpoint != nil || got.ReplaceAllowedIPs || len(got.AllowedIPs) != 1 {
+	table.change([]mesh.Remote{first}, nil, time.Now())
+	if got := table.change([]mesh.Remote{clone}, nil, time.Now())[0]; got.Endpoint != nil || got.ReplaceAllowedIPs || len(got.AllowedIPs) != 1 {
 		t.Errorf("the clone changed the first's peer: %+v", got)
 	}
-	if got := table.change(nil, []overlay.Remote{first}, time.Now())[0]; got.Remove || got.Endpoint.String() != clone.Endpoint.String() {
+	if got := table.change(nil, []mesh.Remote{first}, time.Now())[0]; got.Remove || got.Endpoint.String() != clone.Endpoint.String() {
 		t.Errorf("the clone did not take over: %+v", got)
 	}
 }
@@ -128,7 +128,7 @@ func TestRoamingIsLeftAloneWhileTheSessionLives(t *testing.T) {
 		AllowedIPs: []net.IPNet{*kernel.IPNet(published.Subnet)}, LastHandshakeTime: now,
 	}}
 	table.observe(roamed, now)
-	if got := table.change([]overlay.Remote{published}, nil, now)[0]; got.Endpoint != nil || got.ReplaceAllowedIPs {
+	if got := table.change([]mesh.Remote{published}, nil, now)[0]; got.Endpoint != nil || got.ReplaceAllowedIPs {
 		t.Errorf("adopting disturbed the peer: %+v", got)
 	}
 	if table.observe(roamed, now.Add(time.Minute)); table.list()[0] != published {
@@ -140,7 +140,7 @@ func TestRoamingIsLeftAloneWhileTheSessionLives(t *testing.T) {
 }
 
 func TestOnlyAReturningPeerIsGreeted(t *testing.T) {
-	table, one, now := newPeers(0, terms{}), []overlay.Remote{remote(1, 1, 1)}, time.Now()
+	table, one, now := newPeers(0, terms{}), []mesh.Remote{remote(1, 1, 1)}, time.Now()
 	if got := table.change(one, nil, now); len(got) != 1 {
 		t.Errorf("a new peer got %+v", got)
 	}

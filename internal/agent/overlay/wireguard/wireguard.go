@@ -11,7 +11,7 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 )
@@ -29,8 +29,8 @@ type backend struct {
 	devices []*device
 }
 
-// New reads the back end's keys, and changes nothing. The result is an overlay.Carrier.
-func New(config cluster.Config) (overlay.Backend, error) {
+// New reads the back end's keys, and changes nothing. The result is an mesh.Carrier.
+func New(config cluster.Config) (mesh.Backend, error) {
 	parsed, err := parseSettings(config.Backend)
 	if err != nil {
 		return nil, err
@@ -47,21 +47,21 @@ func New(config cluster.Config) (overlay.Backend, error) {
 	return &backend{settings: parsed}, nil
 }
 
-func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
-	tunnel := overlay.Tunnel{Type: "wireguard", Unbound: true}
+func (b *backend) Raise(host mesh.Host) (mesh.Tunnel, error) {
+	tunnel := mesh.Tunnel{Type: "wireguard", Unbound: true}
 	if err := b.check(host.Families); err != nil {
-		return overlay.Tunnel{}, err
+		return mesh.Tunnel{}, err
 	}
 	for _, family := range host.Families {
 		mtu, err := b.innerMTU(host, family)
 		if err != nil {
-			return overlay.Tunnel{}, err
+			return mesh.Tunnel{}, err
 		}
 		tunnel.Families.Of(family).MTU = mtu
 	}
 	b.assign(host)
 	if lost, err := b.loadKey(); err != nil {
-		return overlay.Tunnel{}, err
+		return mesh.Tunnel{}, err
 	} else if lost {
 		tunnel.Repaired = append(tunnel.Repaired, KeyFile()+" was gone")
 	}
@@ -71,7 +71,7 @@ func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
 		if d != raised {
 			mended, err := d.raise(b.private, lane.MTU, kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local})
 			if err != nil {
-				return overlay.Tunnel{}, err
+				return mesh.Tunnel{}, err
 			}
 			raised, tunnel.Repaired = d, append(tunnel.Repaired, mended...)
 		}
@@ -81,10 +81,10 @@ func (b *backend) Raise(host overlay.Host) (overlay.Tunnel, error) {
 }
 
 // innerMTU returns what fits every underlay that a family's packets may take.
-func (b *backend) innerMTU(host overlay.Host, family kernel.Family) (int, error) {
+func (b *backend) innerMTU(host mesh.Host, family kernel.Family) (int, error) {
 	least := math.MaxInt
 	for _, over := range b.underlaysFor(family, host.Families) {
-		mtu, err := overlay.InnerMTU(b.mtu, *host.Underlays.Of(over), overhead, family)
+		mtu, err := mesh.InnerMTU(b.mtu, *host.Underlays.Of(over), overhead, family)
 		if err != nil {
 			return 0, err
 		}
@@ -94,14 +94,14 @@ func (b *backend) innerMTU(host overlay.Host, family kernel.Family) (int, error)
 }
 
 // assign gives each of the host's families its device, and closes any that serves none.
-func (b *backend) assign(host overlay.Host) {
+func (b *backend) assign(host mesh.Host) {
 	b.own, b.lanes = kernel.PerFamily[netip.Addr]{}, kernel.PerFamily[*device]{}
 	for _, family := range host.Families {
 		name, port := b.deviceFor(family)
 		name = host.Slot.Mark(name, ".")
 		i := slices.IndexFunc(b.devices, func(d *device) bool { return d.Name == name })
 		if i < 0 {
-			i, b.devices = len(b.devices), append(b.devices, &device{Device: overlay.Device{Name: name}, slot: host.Slot, port: port, terms: b.terms})
+			i, b.devices = len(b.devices), append(b.devices, &device{Device: mesh.Device{Name: name}, slot: host.Slot, port: port, terms: b.terms})
 		}
 		*b.own.Of(family), *b.lanes.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
 	}
@@ -133,7 +133,7 @@ func (b *backend) loadKey() (lost bool, err error) {
 	return saved && !first, nil
 }
 
-func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.Entry, error) {
+func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry, error) {
 	d := *b.lanes.Of(family)
 	if d == nil {
 		return nil, fmt.Errorf("this node has no WireGuard device for %s", family)
@@ -145,10 +145,10 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]overlay.En
 	if key == b.public {
 		return nil, fmt.Errorf("it publishes this node's own WireGuard key; if it is another machine, delete %s there and restart its agent", KeyFile())
 	}
-	return []overlay.Entry{overlay.Remote{Link: d.Index, Subnet: peer.Ends.Of(family).Subnet, Endpoint: endpoint, Key: key}}, nil
+	return []mesh.Entry{mesh.Remote{Link: d.Index, Subnet: peer.Ends.Of(family).Subnet, Endpoint: endpoint, Key: key}}, nil
 }
 
-func (b *backend) Remotes() (remotes []overlay.Remote, err error) {
+func (b *backend) Remotes() (remotes []mesh.Remote, err error) {
 	for _, d := range b.devices {
 		if _, err := d.survey(); err != nil {
 			return nil, err
@@ -158,9 +158,9 @@ func (b *backend) Remotes() (remotes []overlay.Remote, err error) {
 	return remotes, nil
 }
 
-func (b *backend) Change(add, remove []overlay.Remote) (err error) {
+func (b *backend) Change(add, remove []mesh.Remote) (err error) {
 	for _, d := range b.devices {
-		elsewhere := func(remote overlay.Remote) bool { return remote.Link != d.Index }
+		elsewhere := func(remote mesh.Remote) bool { return remote.Link != d.Index }
 		err = errors.Join(err, d.change(slices.DeleteFunc(slices.Clone(add), elsewhere), slices.DeleteFunc(slices.Clone(remove), elsewhere)))
 	}
 	return err

@@ -10,13 +10,13 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/testkit/proptest"
 )
 
-var _ overlay.Carrier = (*backend)(nil)
+var _ mesh.Carrier = (*backend)(nil)
 
 func TestMain(m *testing.M) { proptest.Main(m, 500) }
 

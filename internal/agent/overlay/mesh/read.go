@@ -1,4 +1,4 @@
-package overlay
+package mesh
 
 func (t Tunnel) has(device int) bool {
 	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device)

@@ -1,6 +1,6 @@
-// Package overlay carries pods' packets between nodes. A back end makes its
+// Package mesh carries pods' packets between nodes. A back end makes its
 // devices and says what leads to a peer; a Mesh keeps the kernel in line with that.
-package overlay
+package mesh
 
 import (
 	"net/netip"

@@ -1,4 +1,4 @@
-package overlay
+package mesh
 
 import (
 	"fmt"
