@@ -262,3 +262,30 @@ func TestLocalnetFilterInAUserNamespace(t *testing.T) {
 		t.Errorf("want route_localnet and its filter, got %s", shown)
 	}
 }
+
+// Shared entries stay while an attachment without a record may need them. One for a deleted link or address is of no use to any.
+func TestDELLeavesNoSharedEntryForItsLinkBesideUnrecordedContainers(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, h *host) {
+		router := h.plugSecondUplink()
+		h.inEachFamily(bySource)
+		alone := func(number int) network {
+			address := keys{"address": fmt.Sprintf("10.89.%d.2/32", number), "gateway": "169.254.1.1"}
+			ipam := keys{"type": "static", "addresses": []keys{address}, "routes": []keys{{"dst": v4.whole}}}
+			return network{number: number, families: []family{v4}, link: keys{"type": "ptp", "ipam": ipam}}
+		}
+		leaving, staying := h.start("a", alone(1), tcp(8080)), h.start("b", alone(2), tcp(8081))
+		h.Sh("rm -r /var/lib/cni/cleat /run/cleat")
+		h.del(leaving)
+		left := h.Rules() + h.markRules()
+		for p, want := range map[*pod]bool{leaving: false, staying: true} {
+			for _, word := range []string{p.result.Interfaces[0].Name, p.addr(v4)} {
+				if strings.Contains(left, word) != want {
+					t.Errorf("%s is named: %t, want %t\n%s", word, !want, want, left)
+				}
+			}
+		}
+		staying.works(8081)
+		router.Reaches("b", onSecond[v4], 8081)
+		h.Reaches("b", "127.0.0.1", 8081)
+	})
+}

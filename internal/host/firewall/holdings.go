@@ -206,9 +206,8 @@ func (f *Firewall) noteLocalnetFilters(lost bool) error {
 func (f *Firewall) Purge(holdings map[ledger.Tag]*Tagged) error {
 	return f.change(skimming, nil, func(s *session, _ bool) error {
 		links, err := f.Ledger.Localnets()
-		s.purged = map[ledger.Tag]bool{}
+		s.purged = holdings
 		for tag, holding := range holdings {
-			s.purged[tag] = true
 			for _, claim := range holding.Claims {
 				s.claims.release(tag, claim)
 			}

@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"slices"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 	"github.com/cleatnet/cleat/internal/host/shape"
@@ -89,6 +91,17 @@ func (f *Firewall) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
 		}
 		return shape.LocalnetFilter{Link: users.Link}.Remove()
 	})
+}
+
+// localnetLinks lists the links that have route_localnet on, or an attachment that needs it.
+func (f *Firewall) localnetLinks() (names []string, _ error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	for _, one := range links {
+		if name := one.Attrs().Name; routesLocalnet(name) || len(f.Ledger.Localnet(name).Users()) > 0 {
+			names = append(names, name)
+		}
+	}
+	return names, err
 }
 
 func lowerLocalnet(link string) error { return unlessGone(routeLocalnet(link).Set("0")) }

@@ -124,7 +124,7 @@ func (s *session) sparing(records map[ledger.Tag]*ledger.Record, gone map[ledger
 		switch _, recorded := records[owner]; {
 		case owner == "":
 			return lacksNode
-		case owner == own, gone[owner], s.purged[owner]:
+		case owner == own, gone[owner], s.purged[owner] != nil:
 			return false
 		case !s.verified:
 			return true

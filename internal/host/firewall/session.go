@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -34,7 +35,7 @@ type session struct {
 	// tookOver says that the call has taken a port from another attachment.
 	tookOver bool
 	// purged are the attachments with no record whose rules are to go.
-	purged map[ledger.Tag]bool
+	purged map[ledger.Tag]*Tagged
 	// overtaken says that a write failed in a place that was no longer as it had been read.
 	overtaken bool
 	// nodeChanged says that the agent is replacing the cluster's rules.
@@ -49,6 +50,8 @@ type place struct {
 	name string
 	// occupied says that something of Cleat's may be there.
 	occupied bool
+	// supportsOthers says that rules in other places depend on its shared items.
+	supportsOthers bool
 	// items caches Read until the next write.
 	items []model.Item
 	fresh bool
@@ -102,11 +105,13 @@ func (s *session) look() (err error) {
 			return err
 		}
 	}
-	add := func(name string, backend model.Backend, occupied, blocks bool) {
-		s.places = append(s.places, &place{Backend: backend, name: name, occupied: occupied})
+	add := func(name string, backend model.Backend, occupied, blocks bool) *place {
+		added := &place{Backend: backend, name: name, occupied: occupied}
+		s.places = append(s.places, added)
 		if blocks {
 			s.memo.Blocking = append(s.memo.Blocking, name)
 		}
+		return added
 	}
 	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
 	routing, err := uplink.Read()
@@ -114,7 +119,7 @@ func (s *session) look() (err error) {
 		return err
 	} else if routing.Used {
 		backend := uplink.NewBackend(routing, s.Ledger)
-		add("policy routing", backend, true, false)
+		add("policy routing", backend, true, false).supportsOthers = true
 		s.memo.Uplinks = backend.Fingerprint()
 	}
 	table := nft.NewTable(&s.conn)
@@ -122,7 +127,7 @@ func (s *session) look() (err error) {
 	if table.MarksFor = s.markedInNFT(table.Uplinks); len(table.MarksFor) > 0 {
 		s.memo.Uplinks += fmt.Sprint(table.MarksFor)
 	}
-	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false)
+	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false).supportsOthers = len(table.MarksFor) > 0
 	for _, one := range s.survey.openings() {
 		shape := s.survey.nativeShape(one)
 		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, shape), true, false)
@@ -182,6 +187,11 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 	tallies, exact := map[string]*model.Tally{}, true
 	// Rules that move to another place are made there first, or a connection that opens between would miss them for good.
 	var gains, losses []func() error
+	usage := sync.OnceValue(s.usage)
+	hasSpared := func(p *place) bool {
+		items, _ := p.read() // The loop below reports the error.
+		return slices.ContainsFunc(items, func(item model.Item) bool { return item.Label().Owner != "" && spare(item.Label().Owner) })
+	}
 	for _, p := range places {
 		tally := new(model.Tally)
 		var want []model.Item
@@ -196,11 +206,15 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 			continue
 		}
 		// What is spared may rest on any shared item.
-		sparing := spare("") || slices.ContainsFunc(have, func(item model.Item) bool {
-			return item.Label().Owner != "" && spare(item.Label().Owner)
-		})
+		sparing := spare("") || hasSpared(p) || p.supportsOthers && slices.ContainsFunc(places, hasSpared)
 		exact = exact && !sparing
-		change := model.Diff(have, want, func(label model.Label) bool { return sparing && (label.Owner == "" || spare(label.Owner)) })
+		kept := map[string]bool{}
+		if sparing {
+			kept = keptKeys(p.Backend, have, spare, usage)
+		}
+		change := model.Diff(have, want, func(label model.Label) bool {
+			return kept[label.Key] && (label.Owner == "" || spare(label.Owner))
+		})
 		changed.Add, changed.Remove = append(changed.Add, change.Add...), append(changed.Remove, change.Remove...)
 		write := func() error {
 			err := s.write(p, change)
@@ -223,4 +237,43 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 		s.memo.Tallies = tallies
 	}
 	return changed, err
+}
+
+// usage returns nil if the call removes no attachment, or if the links cannot be listed. No shared item is pruned then.
+func (s *session) usage() *model.Usage {
+	if len(s.claims.pending) == 0 && len(s.purged) == 0 {
+		return nil
+	}
+	links, err := s.localnetLinks()
+	if err != nil {
+		return nil
+	}
+	usage := &model.Usage{LocalnetLinks: links, Released: map[netip.Addr]bool{}}
+	changed := slices.Collect(maps.Keys(s.claims.pending))
+	for _, tagged := range s.purged {
+		changed = append(changed, tagged.Ruled...) // The ledger may have lost these claims.
+	}
+	for _, claim := range changed {
+		if addr, ok := claim.Address(); ok && len(s.claims.holders(ledger.Published.Claim(addr))) == 0 {
+			usage.Released[addr] = true
+		}
+	}
+	return usage
+}
+
+// keptKeys returns the keys of the items that stay for the owners that spare accepts: their own, and the shared ones they may need.
+func keptKeys(backend model.Backend, have []model.Item, spare func(ledger.Tag) bool, usage func() *model.Usage) map[string]bool {
+	var kept []model.Item
+	keys := map[string]bool{}
+	for _, item := range have {
+		if label := item.Label(); label.Owner == "" || spare(label.Owner) {
+			kept, keys[label.Key] = append(kept, item), true
+		}
+	}
+	if pruner, prunes := backend.(model.Pruner); prunes && usage() != nil {
+		for _, item := range pruner.Unused(kept, *usage()) {
+			delete(keys, item.Label().Key)
+		}
+	}
+	return keys
 }

@@ -192,6 +192,8 @@ func expand(words []string) [][]string {
 	return [][]string{words}
 }
 
+const marksPrefix = model.OwnPrefix + "MARK-"
+
 // marks returns the chain that marks clients whose replies would bypass the host.
 func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, items []model.Item) {
 	if ports.SNAT == "" {
@@ -209,7 +211,7 @@ func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, i
 	if ports.SNAT == ledger.SNATAll {
 		sources = []netip.Prefix{netip.PrefixFrom(b.Family.Any(), 0)}
 	}
-	marks = chain{"nat", model.OwnPrefix + "MARK-" + model.Hash(sources, action)}
+	marks = chain{"nat", marksPrefix + model.Hash(sources, action)}
 	items = append(items, marks)
 	for _, source := range sources {
 		mark := marks.rule(last, "", append([]string{"-s", source.String()}, action...)...)
@@ -227,12 +229,39 @@ func guard(link string) []model.Item {
 		guardChain,
 		chain{"mangle", "PREROUTING"}.rule(first, "", "-d", loopback, "-j", guardChain.name),
 		chain{"mangle", "PREROUTING"}.rule(first, "", "-s", loopback, "-j", guardChain.name),
-		guardChain.rule(last, "", "-i", link, "-j", "DROP"),
+		guardRule(link),
 		// Those replies may pass the link's localnet filter.
 		repliesChain,
 		chain{"mangle", "PREROUTING"}.rule(first, "", "-m", "conntrack", "--ctstate", "DNAT", "--ctorigsrc", loopback, "--ctdir", "REPLY", "-j", repliesChain.name),
 		repliesChain.rule(last, "", "-j", "MARK", "--set-xmark", fmt.Sprintf("%#x/%#[1]x", 1<<ledger.LocalnetMarkBit)),
 	}
+}
+
+func guardRule(link string) rule { return guardChain.rule(last, "", "-i", link, "-j", "DROP") }
+
+// Unused implements model.Pruner. It compares comments, because a rule that was read over netlink does not name its link.
+func (b *Backend) Unused(kept []model.Item, usage model.Usage) (unused []model.Item) {
+	needed, targets := map[string]bool{}, map[string]bool{}
+	for _, link := range usage.LocalnetLinks {
+		needed[guardRule(link).comment] = true
+	}
+	rules := model.Only[rule](kept)
+	for _, r := range rules {
+		targets[Line{r.text}.Target()] = true
+	}
+	// A container whose address has no subnet has a marking chain of its own.
+	idle := func(c chain) bool { return strings.HasPrefix(c.name, marksPrefix) && !targets[c.name] }
+	for _, r := range rules {
+		if r.chain == guardChain && !needed[r.comment] || idle(r.chain) {
+			unused = append(unused, r)
+		}
+	}
+	for _, c := range model.Only[chain](kept) {
+		if idle(c) {
+			unused = append(unused, c)
+		}
+	}
+	return unused
 }
 
 func isolate(isolation ledger.Isolation) []model.Item {

@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -42,6 +43,21 @@ type Skimmer interface {
 	// Skim returns a stamp that changes with anything but the elements, and when all is loaded anew, or else zero.
 	// It also counts the elements, where the kernel does. Otherwise their number is negative.
 	Skim() (stamp uint64, elements int, err error)
+}
+
+// Pruner is a Backend with shared items that each serve only one link or one address.
+// While some attachments have no record, all shared items stay for their sake, except those that Unused returns.
+type Pruner interface {
+	// Unused returns those of the kept items that their link or address no longer needs.
+	Unused(kept []Item, usage Usage) []Item
+}
+
+// Usage tells a Pruner what is still in use.
+type Usage struct {
+	// LocalnetLinks are the links that still need the localnet filter.
+	LocalnetLinks []string
+	// Released are the container addresses whose last holder this call removes.
+	Released map[netip.Addr]bool
 }
 
 // Element is an Item that is a member of a set.

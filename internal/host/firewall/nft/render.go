@@ -143,3 +143,24 @@ func isolate(isolation ledger.Isolation) []model.Item {
 		rules: []rule{newRule("ingress policy", append(clauses, stmt.MemberOf(isolated.name, stmt.OutputLink), stmt.Drop)...)},
 	}}
 }
+
+// Unused implements model.Pruner.
+func (t *Table) Unused(kept []model.Item, usage model.Usage) (unused []model.Item) {
+	links := map[string]bool{}
+	for _, name := range usage.LocalnetLinks {
+		links[string(stmt.LinkName(name))] = true
+	}
+	for _, e := range model.Only[element](kept) {
+		switch e.set {
+		case localnet:
+			if !links[string(e.key)] {
+				unused = append(unused, e)
+			}
+		case setsOf[kernel.IPv4].self, setsOf[kernel.IPv6].self:
+			if usage.Released[kernel.Addr(e.key[:len(e.key)/2])] {
+				unused = append(unused, e)
+			}
+		}
+	}
+	return unused
+}

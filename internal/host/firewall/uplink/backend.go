@@ -72,6 +72,16 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	return items
 }
 
+// Unused implements model.Pruner. A container whose address has no subnet has routing rules of its own.
+func (b *Backend) Unused(kept []model.Item, usage model.Usage) (unused []model.Item) {
+	for _, list := range model.Only[ruleList](kept) {
+		if from := kernel.Prefix(list[0].Src); from.IsSingleIP() && usage.Released[from.Addr()] {
+			unused = append(unused, list)
+		}
+	}
+	return unused
+}
+
 // Read implements model.Backend.
 func (b *Backend) Read() (items []model.Item, _ error) {
 	names, err := link.WithSrcValidMark(b.book)
