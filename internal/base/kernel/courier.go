@@ -23,9 +23,9 @@ import (
 // One that lives on would gather them as zombies.
 var AsyncLinkDeletion bool
 
-var couriersAreSafe = sync.OnceValue(func() bool {
+var canLeaveChildren = sync.OnceValue(func() bool {
 	// The child needs close_range, which is older than the echo that makes it worth having.
-	return !DeleteEcho.Withheld() && unix.CloseRange(math.MaxUint32, math.MaxUint32, 0) == nil && orphansAreReaped()
+	return !DeleteEcho.Disabled() && unix.CloseRange(math.MaxUint32, math.MaxUint32, 0) == nil && orphansAreReaped()
 })
 
 // orphansAreReaped is true of a machine's own init. A container's first process may be anything.
@@ -47,7 +47,7 @@ func orphansAreReaped() bool {
 // DeleteLinkAsync reports whether the link is gone from the caller's namespace, with its
 // peer, its name and its routes. If not, the caller must delete it, and learns the reason then.
 func DeleteLinkAsync(index int) (gone bool) {
-	if !AsyncLinkDeletion || !couriersAreSafe() {
+	if !AsyncLinkDeletion || !canLeaveChildren() {
 		return false
 	}
 	socket, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
@@ -58,18 +58,18 @@ func DeleteLinkAsync(index int) (gone bool) {
 	request, header := nl.NewNetlinkRequest(unix.RTM_DELLINK, unix.NLM_F_ACK|unix.NLM_F_ECHO), nl.NewIfInfomsg(unix.AF_UNSPEC)
 	header.Index = int32(index)
 	request.AddData(header)
-	pid := dispatch(socket, request.Serialize())
+	pid := startDeleter(socket, request.Serialize())
 	if pid == 0 {
 		return false
 	}
 	// This says when the courier has ended, which it may do with no answer if it is killed.
-	courier, err := unix.PidfdOpen(pid, 0)
+	child, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
 		return false
 	}
-	defer unix.Close(courier)
+	defer unix.Close(child)
 	for buffer := make([]byte, 8192); ; {
-		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(socket), Events: unix.POLLIN}, {Fd: int32(courier), Events: unix.POLLIN}}, -1); err == unix.EINTR {
+		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(socket), Events: unix.POLLIN}, {Fd: int32(child), Events: unix.POLLIN}}, -1); err == unix.EINTR {
 			continue
 		}
 		size, _, err := unix.Recvfrom(socket, buffer, unix.MSG_DONTWAIT)
@@ -87,8 +87,8 @@ func DeleteLinkAsync(index int) (gone bool) {
 	}
 }
 
-// dispatch starts a courier and returns its PID, or 0. It has every signal blocked, since no handler of Go's could run in it.
-func dispatch(socket int, request []byte) int {
+// startDeleter starts a courier and returns its PID, or 0. It has every signal blocked, since no handler of Go's could run in it.
+func startDeleter(socket int, request []byte) int {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, before unix.Sigset_t

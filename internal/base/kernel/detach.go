@@ -12,7 +12,7 @@ import (
 // Like a courier, the child holds no lock or pipe, and is only started where init will reap it.
 func Detach(name string, input []byte) (started bool) {
 	// A runtime may have left a file open that it waits to see closed.
-	if !AsyncLinkDeletion || !couriersAreSafe() || unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) != nil {
+	if !AsyncLinkDeletion || !canLeaveChildren() || unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) != nil {
 		return false
 	}
 	// A pipe would hold up the caller if the input were large.

@@ -33,7 +33,7 @@ const (
 	WireGuard Feature = "wireguard"
 )
 
-// Withheld reports whether CLEAT_WITHOUT names the feature, which forces its fallback.
-func (f Feature) Withheld() bool {
+// Disabled reports whether CLEAT_WITHOUT names the feature, which forces its fallback.
+func (f Feature) Disabled() bool {
 	return slices.Contains(strings.Split(os.Getenv("CLEAT_WITHOUT"), ","), string(f))
 }

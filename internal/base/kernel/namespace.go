@@ -91,7 +91,7 @@ func OwnIdentity() (Identity, error) {
 		return Identity{}, fmt.Errorf("stat %s: %w", ownNamespace, err)
 	}
 	identity := Identity{Inode: stat.Ino}
-	if NamespaceCookie.Withheld() {
+	if NamespaceCookie.Disabled() {
 		return identity, nil
 	}
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
@@ -113,8 +113,8 @@ func InInitialNamespace() bool {
 	return err == nil
 }
 
-// Inhabited reports whether some process that the caller can see is provably in the namespace.
-func (i Identity) Inhabited() bool {
+// HasProcess reports whether some process that the caller can see is provably in the namespace.
+func (i Identity) HasProcess() bool {
 	paths, _ := filepath.Glob("/proc/[0-9]*/ns/net")
 	return i.Cookie != 0 && slices.ContainsFunc(paths, func(path string) bool {
 		if stat := new(unix.Stat_t); unix.Stat(path, stat) != nil || stat.Ino != i.Inode {

@@ -46,12 +46,12 @@ func (n *Namespace) ID() (NamespaceID, error) {
 }
 
 // EnsureID returns the namespace's ID, and gives it one from draw if it has none.
-func (n *Namespace) EnsureID(draw func() NamespaceID) (NamespaceID, error) {
+func (n *Namespace) EnsureID(next func() NamespaceID) (NamespaceID, error) {
 	for {
 		if id, err := n.ID(); err != nil || id != NoID {
 			return id, err
 		}
-		id := draw()
+		id := next()
 		// EEXIST: the number is taken, or a concurrent plugin was quicker.
 		switch err := netlink.SetNetNsIdByFd(n.fd, int(id)); {
 		case err == nil:
@@ -64,7 +64,7 @@ func (n *Namespace) EnsureID(draw func() NamespaceID) (NamespaceID, error) {
 
 // lookUp fails with EINVAL on a kernel that cannot.
 func (id NamespaceID) lookUp() error {
-	if NamespaceLookup.Withheld() {
+	if NamespaceLookup.Disabled() {
 		return unix.EINVAL
 	}
 	request := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)

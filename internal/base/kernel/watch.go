@@ -25,7 +25,7 @@ const Overrun = unix.NLMSG_OVERRUN
 
 // Watch passes the notices of some netlink groups to heed, on another goroutine,
 // until ctx ends. It misses no change that is made after it returns.
-func Watch(ctx context.Context, protocol int, groups []int, heed func(Event)) error {
+func Watch(ctx context.Context, protocol int, groups []int, handle func(Event)) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return fmt.Errorf("open a netlink socket: %w", err)
@@ -45,10 +45,10 @@ func Watch(ctx context.Context, protocol int, groups []int, heed func(Event)) er
 			size, readErr := socket.Read(buffer)
 			messages, err := syscall.ParseNetlinkMessage(buffer[:size])
 			if readErr != nil || err != nil {
-				heed(Event{Type: Overrun})
+				handle(Event{Type: Overrun})
 			}
 			for _, message := range messages {
-				heed(Event{Type: message.Header.Type, Sender: message.Header.Pid, Data: message.Data})
+				handle(Event{Type: message.Header.Type, Sender: message.Header.Pid, Data: message.Data})
 			}
 		}
 	}()

@@ -25,7 +25,7 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 		return nil, err
 	} else if lease.Link, err = link.DescribeLeased(a.Namespace, a.record.IfName); err != nil {
 		return nil, err
-	} else if err := a.Namespace.Do(func() error { return link.RaiseLeased(lease.Link) }); err != nil {
+	} else if err := a.Namespace.Do(func() error { return link.BringUpLeased(lease.Link) }); err != nil {
 		return nil, err
 	}
 	progress := agentapi.Progress{Lease: lease}

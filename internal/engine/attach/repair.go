@@ -117,7 +117,7 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	})
 	errs := []error{err}
 	if pass.parts&linkParts != 0 {
-		errs = append(errs, link.TidySteering(e.Ledger))
+		errs = append(errs, link.SyncSteering(e.Ledger))
 	}
 	skipped, err := e.repairAll(records, pass)
 	errs = append(errs, err)

@@ -75,7 +75,7 @@ func (o *Observer) Sees(record *ledger.Record) bool {
 // beside the caller's, which then shares its disk but not its RunDir.
 func (o *Observer) outlives(other ledger.Epoch) bool {
 	if _, known := o.otherHosts[other.Host]; !known {
-		o.otherHosts[other.Host] = other.Initial && !o.Epoch.Initial || other.Host.Inhabited()
+		o.otherHosts[other.Host] = other.Initial && !o.Epoch.Initial || other.Host.HasProcess()
 	}
 	return o.otherHosts[other.Host]
 }

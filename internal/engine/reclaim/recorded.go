@@ -79,7 +79,7 @@ func (o *Observer) deleted(record *ledger.Record) string {
 }
 
 func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink) {
-	lives, err := link.Lives(host)
+	lives, err := link.VethAlive(host)
 	if !lives && err == nil {
 		lives, err = linkWithTagLives(tag)
 	}
@@ -99,7 +99,7 @@ func linkWithTagLives(tag ledger.Tag) (bool, error) {
 	if !found {
 		return false, nil
 	}
-	return link.Lives(later)
+	return link.VethAlive(later)
 }
 
 // Superseded reports whether the record's link has made way for that of a later container with the same ID.

@@ -33,7 +33,7 @@ func (m *importer) index() {
 	for _, a := range m.Attachments {
 		veth := a.veth()
 		if veth != "" {
-			m.scan.Attribute(veth, a.Addresses())
+			m.scan.Assign(veth, a.Addresses())
 		}
 		for _, addr := range a.Addresses() {
 			// A file with no interface may be torn, and name half of anybody.
@@ -207,7 +207,7 @@ func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 	stale := a.Tagged != nil && a.Err == nil && len(a.Tagged.Claims)+len(a.Leases) == 0
 	found := Address{
 		Addr: addr, Places: m.scan.Places(addr), Leased: a.leases(addr),
-		Bridge: network.Bridge, Routed: network.Routed || stale, Hiding: m.scan.Hiding(network, stale),
+		Bridge: network.Bridge, Routed: network.Routed || stale, Hiding: m.scan.UnknownPort(network, stale),
 	}
 	for _, other := range m.holders[addr] {
 		ownLink := other.veth() != "" || other.Record != nil && other.Record.Veth() != nil
@@ -231,7 +231,7 @@ func (o *Observer) Gone(addresses []netip.Addr) bool {
 	}
 	var e Evidence
 	for _, addr := range addresses {
-		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.Hiding(link.NetworkOf(addr), true)})
+		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.UnknownPort(link.NetworkOf(addr), true)})
 	}
 	state, _ := Judge(e)
 	return state == Dead

@@ -79,7 +79,7 @@ removes. In a directory that belongs to a Debian package, that package's upgrade
 			}
 		}
 		names := slices.DeleteFunc(installedNames(), func(name string) bool { return slices.Contains(*except, name) })
-		outcome, err := install.Install(*dir, names, func(name string) install.Stance {
+		outcome, err := install.Install(*dir, names, func(name string) install.ConflictPolicy {
 			switch calico := strings.HasPrefix(name, "calico"); {
 			case calico && *replaceCalico, !calico && *replace:
 				return install.Replace

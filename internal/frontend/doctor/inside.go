@@ -76,7 +76,7 @@ func (d *doctor) answer(c *container, addr netip.Addr, from client) (hostLink in
 	case reply.Obstacle == link.FilteredInside:
 		return 0, because(Problem, routingTopic, elsewhere,
 			"rp_filter in the container drops the clients of its published ports, since they arrive on %s and its route to them is on %s", c.IfName, reply.Interface)
-	case reply.Obstacle == link.PastHost:
+	case reply.Obstacle == link.BypassesHost:
 		return 0, because(Problem, routingTopic, elsewhere,
 			"the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", reply.Interface)
 	case reply.Routed:

@@ -26,7 +26,7 @@ func (d *doctor) installation() {
 			d.add(Problem, topic, fix, "another maker's %s has taken the place of Cleat's in %s, as after an upgrade of its package", strings.Join(names, ", "), dir)
 		} else if !install.HasReplaced(dir) {
 			continue
-		} else if exposed, err := install.Exposed(dir); !d.failed(topic, err) && len(exposed) > 0 {
+		} else if exposed, err := install.Undiverted(dir); !d.failed(topic, err) && len(exposed) > 0 {
 			d.add(Note, topic, fix, "%s belongs to a package, whose next upgrade will overwrite Cleat's plugins", dir)
 		}
 	}

@@ -84,7 +84,7 @@ func (b *bandwidth) add(c *call, a *attach.Attachment) (cni.Result, error) {
 		return cni.Result{}, err
 	}
 	limit := b.plan(a, link.Identify(veth), mtu)
-	if err := cmp.Or(a.Supersede(), shape.Vacant(veth, *limit)); err != nil {
+	if err := cmp.Or(a.Supersede(), shape.CheckUnshaped(veth, *limit)); err != nil {
 		return cni.Result{}, err
 	}
 	return withIFB(*c.prev, limit), a.Make(ledger.Parts{Limit: limit})
@@ -94,7 +94,7 @@ func (b *bandwidth) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	// The reference plugin's limit on ingress leaves nothing but its qdisc.
 	if !recorded && b.egress.rate == 0 {
 		veth, mtu, err := link.Peer(ns, c.key.IfName)
-		recorded = err == nil && shape.Vacant(veth, ledger.Limit{Ingress: shape.NewBucket(b.ingress.rate, 0, mtu)}) != nil
+		recorded = err == nil && shape.CheckUnshaped(veth, ledger.Limit{Ingress: shape.NewBucket(b.ingress.rate, 0, mtu)}) != nil
 	}
 	return c.checkRecorded(ns, recorded || b.unlimited())
 }

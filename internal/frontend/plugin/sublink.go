@@ -37,7 +37,7 @@ func (s *sublink) findMaster(ns *kernel.Namespace) error {
 	if s.settle == nil {
 		return nil
 	}
-	return link.WhereMaster(s.part.InContainer, ns, s.settle)
+	return link.InMasterNamespace(s.part.InContainer, ns, s.settle)
 }
 
 func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err error) {

@@ -147,7 +147,7 @@ func (f *Firewall) withTool(choice Choice) (Choice, error) {
 func (f *Firewall) probeNFT() error {
 	const memo = "nft-works"
 	var works bool
-	if f.Ledger.LoadCache(memo, &works) && !kernel.InetNAT.Withheld() {
+	if f.Ledger.LoadCache(memo, &works) && !kernel.InetNAT.Disabled() {
 		return nil
 	}
 	err := f.conn.Probe()

@@ -30,7 +30,7 @@ func (s *session) markedInNFT(uplinks []model.Uplink) (drivers []ledger.Driver) 
 // canMarkInNFT is like probeNFT.
 func (f *Firewall) canMarkInNFT() (works bool) {
 	const memo = "nft-marks"
-	if f.Ledger.LoadCache(memo, &works) && !kernel.NFTables.Withheld() {
+	if f.Ledger.LoadCache(memo, &works) && !kernel.NFTables.Disabled() {
 		return true
 	}
 	if works = f.conn.ProbeMarks() == nil; works {

@@ -72,9 +72,9 @@ func keptPath(path string) string {
 	return filepath.Join(filepath.Dir(path), KeptDir, filepath.Base(path))
 }
 
-// Exposed lists those of Cleat's plugins in dir that an upgrade of a Debian package could overwrite.
+// Undiverted lists those of Cleat's plugins in dir that an upgrade of a Debian package could overwrite.
 // It has every name, since a later version of the package may ship more plugins.
-func Exposed(dir string) (paths []string, err error) {
+func Undiverted(dir string) (paths []string, err error) {
 	if dir, err = packagedPath(dir); dir == "" {
 		return nil, err
 	}
@@ -93,7 +93,7 @@ func Exposed(dir string) (paths []string, err error) {
 
 // Divert protects the plugins that Exposed lists, and reports whether there were any.
 func Divert(dir string) (bool, error) {
-	paths, err := Exposed(dir)
+	paths, err := Undiverted(dir)
 	if err != nil || len(paths) == 0 {
 		return false, err
 	}

@@ -31,12 +31,12 @@ const (
 // write through a link, which would put their program in the place of every plugin.
 var copied = []string{"flannel", "multus-shim", "whereabouts"}
 
-// Stance is what Install does about another maker's plugin of the same name.
-type Stance int
+// ConflictPolicy is what Install does about another maker's plugin of the same name.
+type ConflictPolicy int
 
 // The stances.
 const (
-	Refuse Stance = iota
+	Refuse ConflictPolicy = iota
 	Leave
 	Replace
 )
@@ -46,16 +46,16 @@ type Outcome struct{ Replaced, Left []string }
 
 // Install copies the running program into dir and links each name to it. The
 // agent goes too if it lies beside the program, for plugins that must run it.
-func Install(dir string, names []string, stance func(name string) Stance) (outcome Outcome, err error) {
+func Install(dir string, names []string, policy func(name string) ConflictPolicy) (outcome Outcome, err error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return outcome, fmt.Errorf("make the plugin directory: %w", err)
 	}
-	met := map[Stance][]string{}
+	met := map[ConflictPolicy][]string{}
 	for _, name := range names {
 		if foreign, err := isForeign(filepath.Join(dir, name)); err != nil {
 			return outcome, err
 		} else if foreign {
-			met[stance(name)] = append(met[stance(name)], name)
+			met[policy(name)] = append(met[policy(name)], name)
 		}
 	}
 	if len(met[Refuse]) > 0 {

@@ -155,8 +155,8 @@ func (c *AddressScan) unpinned() (found []visit) {
 	return found
 }
 
-// Attribute says which addresses a container behind a link was given, whether or not it shows them.
-func (c *AddressScan) Attribute(link string, addresses []netip.Addr) {
+// Assign says which addresses a container behind a link was given, whether or not it shows them.
+func (c *AddressScan) Assign(link string, addresses []netip.Addr) {
 	for _, addr := range addresses {
 		c.note(addr, link)
 		delete(c.unknown[c.bridgeOf[link]], link)
@@ -182,8 +182,8 @@ func ending(link netlink.Link) bool {
 	return peer == nil || peer.Attrs().Index == attrs.Index || peer.Attrs().ParentIndex != attrs.Index
 }
 
-// Lives reports whether a veth is there, with its other end in a namespace that lives.
-func Lives(host ledger.HostLink) (bool, error) {
+// VethAlive reports whether a veth is there, with its other end in a namespace that lives.
+func VethAlive(host ledger.HostLink) (bool, error) {
 	found, err := Find(host)
 	return found != nil && !ending(found), err
 }
@@ -196,7 +196,7 @@ func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
 	if err == nil {
 		defer conn.Close()
 	}
-	if err != nil || kernel.PeerAddresses.Withheld() {
+	if err != nil || kernel.PeerAddresses.Disabled() {
 		for _, seen := range c.visited() {
 			if int(seen.id) == namespaceID {
 				return seen.addresses
@@ -252,8 +252,8 @@ func (c *AddressScan) InUse(network ledger.Store) (addresses []netip.Addr) {
 	return addresses
 }
 
-// Hiding returns a port of the network whose address is unknown, if it has one. vethsOnly passes over any that is not a container's.
-func (c *AddressScan) Hiding(network ledger.Store, vethsOnly bool) (port string) {
+// UnknownPort returns a port of the network whose address is unknown, if it has one. vethsOnly passes over any that is not a container's.
+func (c *AddressScan) UnknownPort(network ledger.Store, vethsOnly bool) (port string) {
 	for name, link := range c.unknown[network.Bridge] {
 		if network.Visible() && (!vethsOnly || leadsToContainer(link)) {
 			return name

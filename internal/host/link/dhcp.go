@@ -72,8 +72,8 @@ func leased(way ledger.DHCPLink) (netlink.Link, error) {
 	return found, nil
 }
 
-// RaiseLeased returns once the interface passes packets.
-func RaiseLeased(way ledger.DHCPLink) error {
+// BringUpLeased returns once the interface passes packets.
+func BringUpLeased(way ledger.DHCPLink) error {
 	found, err := leased(way)
 	if err != nil {
 		return err

@@ -65,8 +65,8 @@ func MasterIn(subnet netip.Prefix) (string, error) {
 	return "", cni.InvalidConfig.Errorf("masterSubnet: %s each have an address in %s; narrow it, or set master", strings.Join(names, " and "), subnet)
 }
 
-// WhereMaster runs fn in the namespace that has a sublink's master.
-func WhereMaster(inContainer bool, ns *kernel.Namespace, fn func() error) error {
+// InMasterNamespace runs fn in the namespace that has a sublink's master.
+func InMasterNamespace(inContainer bool, ns *kernel.Namespace, fn func() error) error {
 	if inContainer {
 		return ns.Do(fn)
 	}

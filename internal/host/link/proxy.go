@@ -73,7 +73,7 @@ func announceByARP(addr netip.Addr, link *netlink.LinkAttrs) error {
 		return err
 	}
 	// Closing such a socket waits for the kernel.
-	defer kernel.HandOver(socket, func() { _ = unix.Close(socket) })
+	defer kernel.CloseInBackground(socket, func() { _ = unix.Close(socket) })
 	// Ethernet, IPv4, their lengths, and a request in which the sender asks for itself.
 	request := slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, 1}, link.HardwareAddr, addr.AsSlice(), make([]byte, 6), addr.AsSlice())
 	everybody := &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{8, 6}), Ifindex: link.Index, Halen: 6, Addr: [8]byte{255, 255, 255, 255, 255, 255}}

@@ -37,10 +37,10 @@ const (
 	NoRoute Obstacle = iota + 1
 	// FilteredInside says that the container's rp_filter drops the request.
 	FilteredInside
-	// PastHost says that the reply leaves by another interface, which has no end on the host.
-	PastHost
-	// PastGateway says that it goes to a router that is not the host.
-	PastGateway
+	// BypassesHost says that the reply leaves by another interface, which has no end on the host.
+	BypassesHost
+	// OtherGateway says that it goes to a router that is not the host.
+	OtherGateway
 	// FilteredOnHost says that the host's rp_filter drops it.
 	FilteredOnHost
 )
@@ -158,9 +158,9 @@ func returnPath(ns *kernel.Namespace, out netlink.Link, same bool, gateway, addr
 	case toHost, side != nil && translatesBridged(addr):
 		reply.Path = Asymmetric
 	case side == nil && !same:
-		reply.Obstacle = PastHost
+		reply.Obstacle = BypassesHost
 	default:
-		reply.Obstacle = PastGateway
+		reply.Obstacle = OtherGateway
 	}
 	return reply
 }

@@ -137,8 +137,8 @@ func addSteeringRoute(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) (bool, 
 	return true, nil
 }
 
-// TidySteering makes Cleat's rules follow the host's, and removes them where those that they came before are gone.
-func TidySteering(book *ledger.Ledger) (err error) {
+// SyncSteering makes Cleat's rules follow the host's, and removes them where those that they came before are gone.
+func SyncSteering(book *ledger.Ledger) (err error) {
 	for _, family := range kernel.Families {
 		err = errors.Join(err, keepSteeringRules(family, nil, book))
 	}

@@ -104,7 +104,7 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.MTU, attrs.Namespace = sub.Mark.Name, sub.MTU, netlink.NsFd(ns.FD())
 	attrs.HardwareAddr, _ = net.ParseMAC(sub.MAC)
-	err := WhereMaster(sub.InContainer, ns, func() error {
+	err := InMasterNamespace(sub.InContainer, ns, func() error {
 		if sub.Master != "" {
 			master, err := Master(sub.Master)
 			if err != nil {

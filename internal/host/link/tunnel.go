@@ -62,8 +62,8 @@ func RemoveOverlay(slot ledger.Slot) error {
 	return errors.Join(err, removeRules(rules), RemoveTunnels(slot))
 }
 
-// RaiseTunnel marks a device as an overlay's and puts it to work. It returns what was wrong with it.
-func RaiseTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []string, err error) {
+// BringUpTunnel marks a device as an overlay's and puts it to work. It returns what was wrong with it.
+func BringUpTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []string, err error) {
 	attrs := device.Attrs()
 	if !IsTunnelOf(slot, device) {
 		err = netlink.LinkSetAlias(device, slot.Mark(tunnelAlias, "-"))

@@ -34,8 +34,8 @@ func occupies(qdisc netlink.Qdisc, limit ledger.Limit) bool {
 		attrs.Parent == netlink.HANDLE_INGRESS && limit.Egress != (ledger.Bucket{})
 }
 
-// Vacant reports a qdisc of somebody else's that is in the limit's way.
-func Vacant(veth netlink.Link, limit ledger.Limit) error {
+// CheckUnshaped reports a qdisc of somebody else's that is in the limit's way.
+func CheckUnshaped(veth netlink.Link, limit ledger.Limit) error {
 	qdiscs, err := qdiscsOf(veth)
 	for _, qdisc := range qdiscs {
 		if occupies(qdisc, limit) && (qdisc.Attrs().Parent != netlink.HANDLE_INGRESS || !onlyFiltersLocalnet(veth)) {

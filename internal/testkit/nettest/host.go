@@ -48,7 +48,7 @@ func (h *Host) Reboot() {
 	// A plugin's child that is still at work would make the old host look alive beside the new one.
 	var old kernel.Identity
 	h.Must(func() (err error) { old, err = kernel.OwnIdentity(); return err })
-	for deadline := time.Now().Add(Scaled(5 * time.Second)); old.Inhabited() && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(Scaled(5 * time.Second)); old.HasProcess() && time.Now().Before(deadline); {
 		time.Sleep(20 * time.Millisecond)
 	}
 	h.halt()

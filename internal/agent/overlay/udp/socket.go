@@ -65,7 +65,7 @@ func (s *socket) tune(fd int) {
 			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, capped, socketBuffer)
 		}
 	}
-	if offload.Withheld() {
+	if offload.Disabled() {
 		return
 	}
 	_ = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_GRO, 1)

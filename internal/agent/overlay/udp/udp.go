@@ -66,7 +66,7 @@ func (b *backend) Raise(host mesh.Host) (tunnel mesh.Tunnel, err error) {
 		}
 	}
 	b.relay.start(b.socket)
-	wrong, err := link.RaiseTunnel(host.Slot, device, mtu)
+	wrong, err := link.BringUpTunnel(host.Slot, device, mtu)
 	if err != nil {
 		return tunnel, err
 	}

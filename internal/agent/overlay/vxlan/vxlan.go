@@ -112,7 +112,7 @@ func (b *backend) raise(family kernel.Family, host mesh.Host, lane *mesh.FamilyT
 			return nil, fmt.Errorf("give %s its MAC address back: %w", lane.Name, err)
 		}
 	}
-	more, err := link.RaiseTunnel(host.Slot, device, lane.MTU)
+	more, err := link.BringUpTunnel(host.Slot, device, lane.MTU)
 	if len(wrong) == 0 {
 		wrong = more
 	}

@@ -76,7 +76,7 @@ func (d *device) raise(private wgtypes.Key, mtu int, locals kernel.PerFamily[net
 			return nil, err
 		}
 	}
-	wrong, err := link.RaiseTunnel(d.slot, found, mtu)
+	wrong, err := link.BringUpTunnel(d.slot, found, mtu)
 	if err != nil {
 		return nil, err
 	}

@@ -28,12 +28,12 @@ func openKernel(name string) (engine, error) {
 		return nil, err
 	}
 	switch _, adoptable := found.(*netlink.Wireguard); {
-	case adoptable && kernel.WireGuard.Withheld():
+	case adoptable && kernel.WireGuard.Disabled():
 		if err := netlink.LinkDel(found); err != nil {
 			return nil, fmt.Errorf("delete the kernel's %s, as CLEAT_WITHOUT asks: %w", name, err)
 		}
 		return nil, errNotInKernel
-	case kernel.WireGuard.Withheld():
+	case kernel.WireGuard.Disabled():
 		return nil, errNotInKernel
 	case found == nil:
 		attrs := netlink.NewLinkAttrs()

@@ -84,7 +84,7 @@ func setsOf(items []model.Item) map[string][]netip.Prefix {
 
 // ProbeSets reports what keeps a back end from matching IP sets, if anything. It tries one in a scratch namespace.
 func ProbeSets(driver ledger.Driver, family kernel.Family) error {
-	if kernel.IPSet.Withheld() {
+	if kernel.IPSet.Disabled() {
 		return fmt.Errorf("CLEAT_WITHOUT withholds %s", kernel.IPSet)
 	}
 	tool, err := FindTool(driver, family)

@@ -148,7 +148,7 @@ func (p part) readSets(f *frame) error {
 			counted = counted || found.At(setCount) != nil
 		}
 	}
-	if !counted || kernel.SetCount.Withheld() {
+	if !counted || kernel.SetCount.Disabled() {
 		f.elements = -1
 	}
 	return err

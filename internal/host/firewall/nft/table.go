@@ -171,7 +171,7 @@ func load(c chain) error {
 // makes the driver's chains in a scratch table that the same transaction deletes.
 func (c *Conn) Probe() error {
 	const needs = "the nft driver needs NAT in the inet family (Linux 5.2; modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct, nft_fib_inet)"
-	if kernel.InetNAT.Withheld() {
+	if kernel.InetNAT.Disabled() {
 		return errors.New(needs + ", which CLEAT_WITHOUT withholds")
 	} else if c.Absent() {
 		return errors.New(needs + ", and the kernel has no nf_tables")

@@ -52,7 +52,7 @@ func (t *Table) markFor(rules model.Rules) []model.Item {
 
 // ProbeMarks is Probe for what markFor makes, which needs no NAT.
 func (c *Conn) ProbeMarks() error {
-	if kernel.NFTables.Withheld() || c.Absent() {
+	if kernel.NFTables.Disabled() || c.Absent() {
 		return errors.New("the kernel has no nf_tables")
 	}
 	return c.try(packetMarkChains([]model.Uplink{{Family: kernel.IPv4, Mark: 1, Yields: model.UplinkMask}}))

@@ -56,7 +56,7 @@ func (c *Conn) Close() {
 		_ = raw.Control(func(own uintptr) { fd = int(own) })
 	}
 	if fd >= 0 {
-		kernel.HandOver(fd, closeSocket)
+		kernel.CloseInBackground(fd, closeSocket)
 	} else {
 		closeSocket()
 	}

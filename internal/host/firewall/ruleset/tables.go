@@ -113,7 +113,7 @@ func (t *Tables) Keys(set Name) (keys []Key, _ error) {
 // Write makes a change. Packets see all of it or none.
 func (t *Tables) Write(change Change) error {
 	const needs = "NetworkPolicy needs nftables (modules nf_tables, nft_ct, nft_fib_inet, nft_log, nfnetlink_log and nft_limit)"
-	if kernel.NFTables.Withheld() {
+	if kernel.NFTables.Disabled() {
 		return errors.New(needs + ", which CLEAT_WITHOUT withholds")
 	}
 	if !change.Replace {
