@@ -1,4 +1,4 @@
-# Rendered from deploy/chart by `make manifests`. See docs/getting-started/kubernetes.md.
+# Rendered from deploy/chart by `make manifests`. See docs/reference/chart.md.
 # Several networks for a pod also need crds.yaml. To remove Cleat from the nodes, use uninstall.yaml.
 ---
 # Source: cleat/templates/rbac.yaml

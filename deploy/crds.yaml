@@ -1,4 +1,4 @@
-# Rendered from deploy/chart by `make manifests`. See docs/getting-started/kubernetes.md.
+# Rendered from deploy/chart by `make manifests`. See docs/reference/chart.md.
 # `kubectl delete` of this file takes all network definitions and IP pools with it.
 ---
 # Source: cleat/templates/crds.yaml

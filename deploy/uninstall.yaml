@@ -1,4 +1,4 @@
-# Rendered from deploy/chart by `make manifests`. See docs/getting-started/kubernetes.md.
+# Rendered from deploy/chart by `make manifests`. See docs/reference/chart.md.
 ---
 # Source: cleat/templates/rbac.yaml
 apiVersion: v1

@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 check=${1-}
 render() { # FILE HELM-ARGS...
 	local text
-	text="# Rendered from deploy/chart by \`make manifests\`. See docs/getting-started/kubernetes.md."$'\n'
+	text="# Rendered from deploy/chart by \`make manifests\`. See docs/reference/chart.md."$'\n'
 	case $1 in
 	deploy/cleat.yaml) text+="# Several networks for a pod also need crds.yaml. To remove Cleat from the nodes, use uninstall.yaml."$'\n' ;;
 	deploy/crds.yaml) text+="# \`kubectl delete\` of this file takes all network definitions and IP pools with it."$'\n' ;;

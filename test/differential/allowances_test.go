@@ -4,7 +4,7 @@ import "regexp"
 
 // allowance is an intended difference.
 type allowance struct {
-	// name is its row in docs/reference/compatibility.md.
+	// name is that of its row in docs/reference/compatibility.md, or on the plugin's own page.
 	name string
 	// witness is a scenario that must show it.
 	witness string

@@ -13,10 +13,12 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// table returns the cells of the table under a heading of docs/reference/compatibility.md.
-func table(t *testing.T, heading string) (rows [][]string) {
+const compatibilityPage = "../../docs/reference/compatibility.md"
+
+// table returns the cells of the table under a heading of a page, without its header. It returns none if there is no table.
+func table(t *testing.T, path, heading string) (rows [][]string) {
 	t.Helper()
-	page, err := os.ReadFile("../../docs/reference/compatibility.md")
+	page, err := os.ReadFile(path)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -31,10 +33,21 @@ func table(t *testing.T, heading string) (rows [][]string) {
 			rows = append(rows, cells)
 		}
 	}
-	if len(rows) < 3 {
-		t.Fatalf("no table is under %q", heading)
+	return rows[min(2, len(rows)):]
+}
+
+// listedDifferences returns the rows of the compatibility page's table of differences, and of that on each plugin's page.
+func listedDifferences(t *testing.T) [][]string {
+	t.Helper()
+	rows := table(t, compatibilityPage, "Differences")
+	pages, err := filepath.Glob("../../docs/reference/plugins/*.md")
+	if err != nil {
+		t.Fatal(err)
 	}
-	return rows[2:]
+	for _, page := range pages {
+		rows = append(rows, table(t, page, "Differences from the reference plugin")...)
+	}
+	return rows
 }
 
 // captures returns what the pattern's group matches, each once.
@@ -48,11 +61,11 @@ func captures(pattern, text string) (found []string) {
 func TestTheTableHasExactlyTheAllowances(t *testing.T) {
 	t.Parallel()
 	var listed, names []string
-	for _, row := range table(t, "Differences") {
-		if len(row) != 5 || row[4] == "" {
+	for _, row := range listedDifferences(t) {
+		if len(row) != 5 || row[3] == "" {
 			t.Errorf("this row gives no reason: %q", row)
-		} else if row[0] != "" {
-			listed = append(listed, strings.Trim(row[0], "`"))
+		} else if row[4] != "" {
+			listed = append(listed, strings.Trim(row[4], "`"))
 		}
 	}
 	for _, a := range allowances {
@@ -96,7 +109,7 @@ func TestEveryKeyOfTheReferenceIsCompared(t *testing.T) {
 			}
 		}
 		var listed []string
-		for _, row := range table(t, "Keys") {
+		for _, row := range table(t, compatibilityPage, "Keys") {
 			if row[0] != "`"+kind+"`" || row[2] == "newer" {
 				continue
 			}

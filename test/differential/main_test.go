@@ -1,5 +1,5 @@
 // Package differential sends the same calls through Debian's reference plugins and through
-// Cleat, on twin hosts, and allows only the differences that docs/reference/compatibility.md lists.
+// Cleat, on twin hosts, and allows only the differences that the manual lists (see docs/reference/compatibility.md).
 package differential
 
 import (
