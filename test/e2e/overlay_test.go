@@ -42,6 +42,7 @@ func TestOverlay(t *testing.T) {
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.checkCommands() })
 	c.step("commands in the agent's pod", (*cluster).checkCommandsInTheAgentsPod)
+	c.step("getting started", (*cluster).checkGettingStarted)
 	c.step("token", (*cluster).checkTokenIsConfined)
 	c.step("distant subnet", o.testDistantSubnet)
 	c.step("policy routing", o.testPolicyRouting)

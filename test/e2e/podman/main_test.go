@@ -26,7 +26,7 @@ var prefix = os.Getenv(prefixVariable)
 func TestMain(m *testing.M) {
 	flag.Duration("patience", 0, "accepted and unused, since make e2e gives all its packages the same arguments")
 	if prefix != "" {
-		os.Exit(nettest.Main(m.Run))
+		os.Exit(nettest.MainWithAgent(m.Run))
 	}
 	dir, err := install()
 	if err == nil {
