@@ -31,18 +31,13 @@ func allAddresses() ([]netlink.Addr, error) {
 
 // surelyHas asks about one link, where addressesOf has the kernel walk them all. Linux before 4.20 cannot say.
 func surelyHas(link netlink.Link, address netip.Prefix) bool {
-	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
-	if err != nil {
-		return false
-	}
-	defer conn.Close()
-	question := nl.NewIfAddrmsg(int(kernel.FamilyOf(address.Addr())))
-	question.Index = uint32(link.Attrs().Index)
-	answers, _ := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: unix.RTM_GETADDR, Flags: rawlink.Request | rawlink.Dump}, Data: question.Serialize()})
+	request := nl.NewIfAddrmsg(int(kernel.FamilyOf(address.Addr())))
+	request.Index = uint32(link.Attrs().Index)
+	answers, _ := filteredDump(unix.RTM_GETADDR, request.Serialize())
 	return slices.ContainsFunc(answers, func(answer rawlink.Message) bool {
 		header := nl.DeserializeIfAddrmsg(answer.Data)
-		return header.Index == question.Index &&
-			netip.PrefixFrom(kernel.Addr(net.IP(kernel.Attributes(answer.Data[header.Len():]).At(unix.IFA_ADDRESS))), int(header.Prefixlen)) == address
+		addr := kernel.Attributes(answer.Data[header.Len():]).At(unix.IFA_ADDRESS)
+		return header.Index == request.Index && netip.PrefixFrom(kernel.Addr(net.IP(addr)), int(header.Prefixlen)) == address
 	})
 }
 

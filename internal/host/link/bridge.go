@@ -240,10 +240,10 @@ func Isolate(host ledger.HostLink, isolated bool) error {
 
 // isIsolated asks about the one port, where the library would list them all.
 func isIsolated(port netlink.Link) (bool, error) {
-	answers, err := bridgeRequest(unix.RTM_GETLINK, port.Attrs().Name).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	attributes, err := linkAttributes(0, nameAttribute(port.Attrs().Name))
 	if err != nil {
 		return false, fmt.Errorf("read the flags of port %s: %w", port.Attrs().Name, err)
 	}
-	flag := kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_LINKINFO, unix.IFLA_INFO_SLAVE_DATA, unix.IFLA_BRPORT_ISOLATED)
+	flag := attributes.At(unix.IFLA_LINKINFO, unix.IFLA_INFO_SLAVE_DATA, unix.IFLA_BRPORT_ISOLATED)
 	return len(flag) > 0 && flag[0] != 0, nil
 }

@@ -1,7 +1,6 @@
 package link
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,9 +9,12 @@ import (
 	"strings"
 	"sync"
 
-	rawlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"net"
+
+	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -191,35 +193,24 @@ func VethAlive(host ledger.HostLink) (bool, error) {
 // addressesIn returns the link index of each address in another namespace, or
 // nothing if it cannot be seen.
 func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
-	// A kernel without strict checks refuses them here. It would ignore the ID, and list the host's.
-	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, &rawlink.Config{Strict: true})
-	if err == nil {
-		defer conn.Close()
-	}
-	if err != nil || kernel.PeerAddresses.Disabled() {
+	target := nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(namespaceID)))
+	answers, err := filteredDump(unix.RTM_GETADDR, slices.Concat(nl.NewIfAddrmsg(unix.AF_UNSPEC).Serialize(), target.Serialize()))
+	if errors.Is(err, errNoFilteredDump) || kernel.PeerAddresses.Disabled() {
 		for _, seen := range c.visited() {
 			if int(seen.id) == namespaceID {
 				return seen.addresses
 			}
 		}
 		return nil
+	} else if err != nil {
+		return nil
 	}
-	target, _ := rawlink.MarshalAttributes([]rawlink.Attribute{
-		{Type: unix.IFA_TARGET_NETNSID, Data: binary.NativeEndian.AppendUint32(nil, uint32(namespaceID))},
-	})
-	answers, err := conn.Execute(rawlink.Message{
-		Header: rawlink.Header{Type: unix.RTM_GETADDR, Flags: rawlink.Request | rawlink.Dump},
-		Data:   append(make([]byte, unix.SizeofIfAddrmsg), target...),
-	})
 	found := map[netip.Addr]int{}
 	for _, answer := range answers {
-		attributes, decodeErr := rawlink.UnmarshalAttributes(answer.Data[unix.SizeofIfAddrmsg:])
-		if err = errors.Join(err, decodeErr); err != nil || answer.Header.Flags&rawlink.DumpInterrupted != 0 {
-			return nil
-		}
-		for _, attribute := range attributes {
-			if slices.Contains([]uint16{unix.IFA_ADDRESS, unix.IFA_LOCAL}, attribute.Type) {
-				found[kernel.Addr(attribute.Data)] = int(binary.NativeEndian.Uint32(answer.Data[4:]))
+		header := nl.DeserializeIfAddrmsg(answer.Data)
+		for kind, value := range kernel.Attributes(answer.Data[header.Len():]).All() {
+			if kind == unix.IFA_ADDRESS || kind == unix.IFA_LOCAL {
+				found[kernel.Addr(net.IP(value))] = int(header.Index)
 			}
 		}
 	}

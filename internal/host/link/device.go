@@ -81,12 +81,8 @@ func findDevice(device ledger.Device) (netlink.Link, error) {
 
 // move renames a link as it goes, so that no name of either side is in its way.
 func move(found netlink.Link, to *kernel.Namespace, name string) error {
-	request, header := nl.NewNetlinkRequest(unix.RTM_SETLINK, unix.NLM_F_ACK), nl.NewIfInfomsg(unix.AF_UNSPEC)
-	header.Index = int32(found.Attrs().Index)
-	request.AddData(header)
-	request.AddData(nl.NewRtAttr(unix.IFLA_NET_NS_FD, nl.Uint32Attr(uint32(to.FD()))))
-	request.AddData(nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(name)))
-	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
+	target := nl.NewRtAttr(unix.IFLA_NET_NS_FD, nl.Uint32Attr(uint32(to.FD())))
+	_, err := linkRequest(unix.RTM_SETLINK, found.Attrs().Index, target, nameAttribute(name)).Execute(unix.NETLINK_ROUTE, 0)
 	return err
 }
 

@@ -75,9 +75,9 @@ func keepAdvertisements(book *ledger.Ledger) error {
 	if err != nil {
 		return fmt.Errorf("list routes: %w", err)
 	}
-	links, err := kernel.Dump(netlink.LinkList)
+	links, err := All()
 	if err != nil {
-		return fmt.Errorf("list links: %w", err)
+		return err
 	}
 	bridges := map[int]bool{}
 	for _, found := range links {

@@ -113,9 +113,9 @@ func findByName(host ledger.HostLink) (netlink.Link, error) {
 
 // search returns the first of all links that passes a test, or nil.
 func search(wanted func(netlink.Link) bool) (netlink.Link, error) {
-	links, err := kernel.Dump(netlink.LinkList)
+	links, err := All()
 	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
+		return nil, err
 	} else if i := slices.IndexFunc(links, wanted); i >= 0 {
 		return links[i], nil
 	}

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -19,13 +19,6 @@ import (
 
 // noLinkLocalLearn is that option's bit in IFLA_BR_MULTI_BOOLOPT.
 const noLinkLocalLearn = 1 << 0
-
-func bridgeRequest(kind int, bridge string) *nl.NetlinkRequest {
-	request := nl.NewNetlinkRequest(kind, unix.NLM_F_ACK)
-	request.AddData(nl.NewIfInfomsg(unix.AF_UNSPEC))
-	request.AddData(nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(bridge)))
-	return request
-}
 
 var linkLocalLearning = setting{name: "no_linklocal_learn", get: getNoLinkLocalLearn, set: setNoLinkLocalLearn, temporary: true}
 
@@ -61,13 +54,13 @@ func ResumeLinkLocalLearning(book *ledger.Ledger) error {
 }
 
 func getNoLinkLocalLearn(bridge netlink.Link) (string, error) {
-	answers, err := bridgeRequest(unix.RTM_GETLINK, bridge.Attrs().Name).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	attributes, err := linkAttributes(0, nameAttribute(bridge.Attrs().Name))
 	if errors.Is(err, unix.ENODEV) {
 		return "", fs.ErrNotExist
 	} else if err != nil {
 		return "", fmt.Errorf("read the options of bridge %s: %w", bridge.Attrs().Name, err)
 	}
-	options := kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA, unix.IFLA_BR_MULTI_BOOLOPT)
+	options := attributes.At(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA, unix.IFLA_BR_MULTI_BOOLOPT)
 	if options == nil {
 		return "", fs.ErrNotExist
 	}
@@ -79,11 +72,11 @@ func setNoLinkLocalLearn(link netlink.Link, text string) error {
 	if text == "0" {
 		value = 0
 	}
-	request, info := bridgeRequest(unix.RTM_NEWLINK, bridge), nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
+	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
 	info.AddRtAttr(unix.IFLA_INFO_KIND, nl.NonZeroTerminated("bridge"))
-	info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT,
-		binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(nil, value), noLinkLocalLearn))
-	request.AddData(info)
+	valueAndMask := slices.Concat(nl.Uint32Attr(value), nl.Uint32Attr(noLinkLocalLearn))
+	info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT, valueAndMask)
+	request := linkRequest(unix.RTM_NEWLINK, 0, nameAttribute(bridge), info)
 	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); err != nil && !errors.Is(err, unix.ENODEV) {
 		return fmt.Errorf("set no_linklocal_learn on bridge %s: %w", bridge, err)
 	}

@@ -29,9 +29,9 @@ type Owned struct {
 
 // ListOwned finds Cleat's links by their alias alone, bridges last.
 func ListOwned() (owned []Owned, err error) {
-	links, err := kernel.Dump(netlink.LinkList)
+	links, err := All()
 	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
+		return nil, err
 	}
 	var bridges []Owned
 	for _, found := range links {

@@ -1,8 +1,6 @@
 package link
 
 import (
-	"encoding/binary"
-	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -11,8 +9,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
-
-	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 // ContainerLink is the host's end of a veth whose other end is in another namespace.
@@ -27,9 +23,9 @@ type ContainerLink struct {
 
 // ContainerLinks lists them all.
 func ContainerLinks() (found []ContainerLink, _ error) {
-	links, err := kernel.Dump(netlink.LinkList)
+	links, err := All()
 	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
+		return nil, err
 	}
 	census := &AddressScan{visited: sync.OnceValue(visitNamespaces)}
 	for _, link := range links {
@@ -56,13 +52,6 @@ func (l ContainerLink) PeerAddresses() (addresses []netip.Addr) {
 
 // PeerMAC returns the address that its other end has now, or nil if that cannot be seen.
 func (l ContainerLink) PeerMAC() net.HardwareAddr {
-	request, header := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK), nl.NewIfInfomsg(unix.AF_UNSPEC)
-	header.Index = int32(l.peerIndex)
-	request.AddData(header)
-	request.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, binary.NativeEndian.AppendUint32(nil, uint32(l.namespaceID))))
-	answers, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
-	if err != nil || len(answers) == 0 {
-		return nil
-	}
-	return net.HardwareAddr(kernel.Attributes(answers[0][unix.SizeofIfInfomsg:]).At(unix.IFLA_ADDRESS))
+	attributes, _ := linkAttributes(l.peerIndex, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(l.namespaceID))))
+	return net.HardwareAddr(attributes.At(unix.IFLA_ADDRESS))
 }

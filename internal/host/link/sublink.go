@@ -162,11 +162,7 @@ func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
 		if id != kernel.NoID {
 			data = append(data, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(id))).Serialize()...)
 		}
-		answers, err := conn.Execute(rawlink.Message{Header: rawlink.Header{Type: kind, Flags: rawlink.Request | flags}, Data: data})
-		if slices.ContainsFunc(answers, func(m rawlink.Message) bool { return m.Header.Flags&rawlink.DumpInterrupted != 0 }) {
-			err = netlink.ErrDumpInterrupted
-		}
-		return answers, err
+		return execute(conn, kind, flags, data)
 	}
 	messages, err := kernel.Dump(func() ([]rawlink.Message, error) { return request(unix.RTM_GETLINK, rawlink.Dump, 0) })
 	for _, message := range messages {

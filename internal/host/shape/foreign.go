@@ -1,11 +1,6 @@
 package shape
 
 import (
-	"fmt"
-
-	"github.com/vishvananda/netlink"
-
-	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -20,9 +15,9 @@ type IFB struct {
 
 // IFBs lists the host's ifb devices.
 func IFBs() (ifbs []IFB, err error) {
-	links, err := kernel.Dump(netlink.LinkList)
+	links, err := link.All()
 	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
+		return nil, err
 	}
 	feeders := map[int]string{}
 	for _, candidate := range links {

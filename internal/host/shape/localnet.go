@@ -11,7 +11,6 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -97,9 +96,9 @@ func FindLocalnetFilter(name string) (*LocalnetFilter, error) {
 
 // LocalnetFilters lists those of all links.
 func LocalnetFilters() ([]LocalnetFilter, error) {
-	links, err := kernel.Dump(netlink.LinkList)
+	links, err := link.All()
 	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
+		return nil, err
 	}
 	return localnetFilters(links...)
 }
