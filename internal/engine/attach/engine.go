@@ -134,11 +134,12 @@ func (o owners) ReferencePublishesOn(name string) bool {
 	wall := &firewall.Firewall{Ledger: o.Ledger} // The engine's own is in the middle of a change.
 	defer wall.Close()
 	leftovers, _ := migrate.Find(wall, migrate.Query{Kinds: []migrate.Kind{migrate.Ports}})
+	var routes link.RouteCache
 	return slices.ContainsFunc(leftovers, func(leftover migrate.Leftover) bool {
 		if leftover.Ports == nil || !leftover.Addresses[0].Is4() {
 			return false
 		}
-		toward := link.Toward(leftover.Addresses[0])
+		toward := routes.Toward(leftover.Addresses[0])
 		return toward != nil && toward.Attrs().Name == name
 	})
 }

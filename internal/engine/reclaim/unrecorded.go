@@ -128,7 +128,7 @@ func (m *importer) networkOf(a *Attachment, addr netip.Addr) ledger.Store {
 	if store, known := m.Stores[a.Network]; known {
 		return store
 	}
-	seen := link.NetworkOf(addr)
+	seen := m.scan.NetworkOf(addr)
 	// With no route to it, only masquerade tells a routed network from one that the host cannot see.
 	if a.leases(addr) && (m.Request == nil || !m.Request.Contains(addr)) {
 		seen.Routed = seen.Routed && (slices.ContainsFunc(a.Leftovers, func(l migrate.Leftover) bool { return l.Kind == migrate.Masquerade }) ||
@@ -231,7 +231,7 @@ func (o *Observer) Gone(addresses []netip.Addr) bool {
 	}
 	var e Evidence
 	for _, addr := range addresses {
-		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.UnknownPort(link.NetworkOf(addr), true)})
+		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.UnknownPort(scan.NetworkOf(addr), true)})
 	}
 	state, _ := Judge(e)
 	return state == Dead

@@ -116,11 +116,12 @@ func (f *Firewall) VerifyClaims(survivors []Survivor) error {
 			})...))
 		}
 	}
+	var routes link.RouteCache
 	for _, one := range survivors {
 		if one.Running {
 			err = errors.Join(err, c.regain(one, containers))
 		} else if one.Record == nil {
-			err = errors.Join(err, f.rejoinLocalnet(one))
+			err = errors.Join(err, f.rejoinLocalnet(one, &routes))
 		}
 	}
 	if len(c.pending) > 0 {
@@ -175,9 +176,9 @@ func (c *claims) regain(one Survivor, containers map[ledger.Tag]string) (err err
 }
 
 // rejoinLocalnet counts an attachment with no record on the link that leads to its published ports, if that has the filter.
-func (f *Firewall) rejoinLocalnet(one Survivor) error {
+func (f *Firewall) rejoinLocalnet(one Survivor, routes *link.RouteCache) error {
 	for _, addr := range one.Addresses() {
-		if toward := link.Toward(addr); addr.Is4() && toward != nil && slices.Contains(one.Ruled, ledger.Published.Claim(addr)) {
+		if toward := routes.Toward(addr); addr.Is4() && toward != nil && slices.Contains(one.Ruled, ledger.Published.Claim(addr)) {
 			if filter, _ := shape.FindLocalnetFilter(toward.Attrs().Name); filter != nil {
 				return f.Ledger.Localnet(filter.Link).Join(one.Tag)
 			}

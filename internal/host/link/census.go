@@ -32,6 +32,7 @@ type AddressScan struct {
 	links   map[string]netlink.Link
 	// bridgeOf has each port's bridge.
 	bridgeOf map[string]string
+	routes   RouteCache
 	visited  func() []visit
 	inside   func() map[netip.Addr][]visit
 }
@@ -264,8 +265,8 @@ func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
 }
 
 // NetworkOf tells from the host's routes how it would see the holder of an address.
-func NetworkOf(addr netip.Addr) ledger.Store {
-	switch link := Toward(addr); {
+func (c *AddressScan) NetworkOf(addr netip.Addr) ledger.Store {
+	switch link := c.routes.Toward(addr); {
 	case link == nil:
 		return ledger.Store{Routed: true}
 	case link.Type() == "bridge":

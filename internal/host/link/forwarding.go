@@ -22,10 +22,14 @@ const (
 )
 
 // Forward prepares the host to route packets to a container with these addresses.
-func Forward(addresses []netip.Prefix, book *ledger.Ledger) (err error) {
+func Forward(addresses []netip.Prefix, book *ledger.Ledger) error {
+	return forward(addresses, new(RouteCache), book)
+}
+
+func forward(addresses []netip.Prefix, routes *RouteCache, book *ledger.Ledger) (err error) {
 	for _, address := range addresses {
 		if err = errors.Join(err, enableForwarding(address.Addr(), book)); address.Addr().Is6() {
-			err = errors.Join(err, allowAnswering(address.Addr(), bridgeToward(address.Addr()), book))
+			err = errors.Join(err, allowAnswering(address.Addr(), routes.bridgeToward(address.Addr()), book))
 		}
 	}
 	return err

@@ -17,14 +17,6 @@ import (
 // While a node switches plugin types, one subnet has both routed containers and
 // a bridge's. Those look for the routed ones on their own link, so the host answers for them there.
 
-// bridgeToward returns the bridge that the host would look for an address on, or nil.
-func bridgeToward(addr netip.Addr) netlink.Link {
-	if found := Toward(addr); found != nil && found.Type() == "bridge" {
-		return found
-	}
-	return nil
-}
-
 func proxyEntry(bridge netlink.Link, addr netip.Addr) *netlink.Neigh {
 	return &netlink.Neigh{LinkIndex: bridge.Attrs().Index, Flags: netlink.NTF_PROXY, IP: addr.AsSlice()}
 }
@@ -48,7 +40,7 @@ func answerFor(addr netip.Addr, bridge netlink.Link) error {
 
 // stopAnswering follows the removal of the address's own route.
 func stopAnswering(addr netip.Addr) error {
-	if bridge := bridgeToward(addr); bridge != nil {
+	if bridge := new(RouteCache).bridgeToward(addr); bridge != nil {
 		if err := netlink.NeighDel(proxyEntry(bridge, addr)); err != nil && !errors.Is(err, unix.ENOENT) {
 			return fmt.Errorf("stop answering for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
 		}

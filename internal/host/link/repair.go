@@ -21,6 +21,7 @@ type Repair struct {
 	survey  *Snapshot
 	book    *ledger.Ledger
 	bridges map[string]*repairedBridge
+	routes  RouteCache
 }
 
 // repairedBridge is a bridge as some records describe it. Those that differ in any way have another.
@@ -54,7 +55,7 @@ func (r *Repair) Veth(veth ledger.Veth) error {
 	} else if veth.Routed == nil {
 		return r.bridged(port, veth)
 	}
-	err = errors.Join(Forward(veth.Addresses, r.book), route(port, veth))
+	err = errors.Join(forward(veth.Addresses, &r.routes, r.book), route(port, veth, &r.routes))
 	for _, address := range veth.Addresses {
 		for _, bridge := range r.survey.unanswered(address.Addr()) {
 			err = errors.Join(err, allowAnswering(address.Addr(), bridge, r.book), answerFor(address.Addr(), bridge))
@@ -91,6 +92,7 @@ func (r *Repair) bridged(port netlink.Link, veth ledger.Veth) error {
 		bridge = &repairedBridge{want: veth.Bridge, err: awaitOwner(veth.Bridge, r.book)}
 		if r.bridges[key] = bridge; bridge.err == nil {
 			bridge.link, bridge.err = EnsureBridge(veth.Bridge, veth.MTU, r.book)
+			r.routes = RouteCache{} // The bridge may have a new route.
 		}
 	}
 	if bridge.err != nil {

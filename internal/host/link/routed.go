@@ -33,7 +33,7 @@ func heldGateways(routed ledger.Routed) (held []netip.Prefix) {
 }
 
 // route raises the host's end of a routed veth, and leads the container's addresses there.
-func route(port netlink.Link, veth ledger.Veth) (err error) {
+func route(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) {
 	name := veth.Host.Name
 	if mac, _ := net.ParseMAC(veth.HostMAC()); macOf(port) != veth.HostMAC() {
 		err = netlink.LinkSetHardwareAddr(port, mac)
@@ -53,10 +53,12 @@ func route(port netlink.Link, veth ledger.Veth) (err error) {
 		}
 	}
 	for _, address := range veth.Addresses {
-		bridge := bridgeToward(address.Addr())
+		bridge := routes.bridgeToward(address.Addr())
 		err := netlink.RouteAdd(&netlink.Route{LinkIndex: port.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(address.Addr())), Scope: netlink.SCOPE_LINK})
 		if errors.Is(err, unix.EEXIST) {
-			if holder := Toward(address.Addr()); holder == nil || holder.Attrs().Index != port.Attrs().Index {
+			// The route may be newer than the cache, so only a fresh look-up can show that it is another link's.
+			isPort := func(holder netlink.Link) bool { return holder != nil && holder.Attrs().Index == port.Attrs().Index }
+			if !isPort(routes.Toward(address.Addr())) && !isPort(Toward(address.Addr())) {
 				return fmt.Errorf("the host has another route to %s already, so another container may have that address; see `ip route get %[1]s`", address.Addr())
 			}
 		} else if err != nil {

@@ -2,46 +2,114 @@ package link
 
 import (
 	"errors"
+	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// Toward returns the link on which the host has addr as a neighbour, or nil. That is never a
-// VPN's link, although a route to it has no gateway and may come before the main table's.
-func Toward(addr netip.Addr) netlink.Link {
+// Toward returns the link on which addr is a direct neighbour of the host, or nil. It never returns
+// a VPN's link, although the route to one has no gateway and may come before the main table's.
+// To look up many addresses, use a RouteCache.
+func Toward(addr netip.Addr) netlink.Link { return new(RouteCache).Toward(addr) }
+
+// RouteCache answers Toward for many addresses at a linear cost. When a VPN's routing rule catches an address,
+// the only way to learn what the main table says is to list it, since the kernel cannot be asked to skip its rules.
+// That table has a route for each routed container, so a RouteCache lists it only once. The zero value is ready to use.
+type RouteCache struct {
+	// main has the link index of each prefix in the main table, or 0 if its route does not lead to neighbours.
+	main kernel.PerFamily[map[netip.Prefix]int]
+}
+
+// Toward is like the function of that name, but may miss changes to the main table since its first call.
+func (c *RouteCache) Toward(addr netip.Addr) netlink.Link {
 	routes, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
 	if errors.Is(err, unix.ENETUNREACH) {
 		return nil
-	} else if len(routes) == 0 {
-		return linkOf(mainRouteTo(addr))
+	} else if len(routes) > 0 {
+		found := linkAt(neighbourLink(routes[0]))
+		if routes[0].Table == unix.RT_TABLE_MAIN || routes[0].Type == unix.RTN_LOCAL || found != nil && found.Type() == "bridge" {
+			return found
+		}
 	}
-	found := linkOf(routes[0])
-	if routes[0].Table == unix.RT_TABLE_MAIN || routes[0].Type == unix.RTN_LOCAL || found != nil && found.Type() == "bridge" {
-		return found
+	table := c.main.Of(kernel.FamilyOf(addr))
+	if *table == nil {
+		*table = mainTable(kernel.FamilyOf(addr))
 	}
-	return linkOf(mainRouteTo(addr))
+	for bits := addr.BitLen(); bits >= 0; bits-- {
+		if index, found := (*table)[netip.PrefixFrom(addr, bits).Masked()]; found {
+			return linkAt(index)
+		}
+	}
+	return nil
 }
 
-// linkOf passes over a default route, and the halves into which VPNs cut one.
-func linkOf(route netlink.Route) netlink.Link {
+// bridgeToward returns the bridge on which the host would look for an address, or nil.
+func (c *RouteCache) bridgeToward(addr netip.Addr) netlink.Link {
+	if found := c.Toward(addr); found != nil && found.Type() == "bridge" {
+		return found
+	}
+	return nil
+}
+
+// neighbourLink returns the index of the link on which a route's destinations are neighbours, or 0.
+// A default route does not count, nor do the two halves into which VPNs split one.
+func neighbourLink(route netlink.Route) int {
 	if route.Gw != nil || route.Via != nil || route.Type != unix.RTN_UNICAST || kernel.Prefix(route.Dst).Bits() <= 1 {
+		return 0
+	}
+	return route.LinkIndex
+}
+
+func linkAt(index int) netlink.Link {
+	if index == 0 {
 		return nil
 	}
-	found, _ := netlink.LinkByIndex(route.LinkIndex)
+	found, _ := netlink.LinkByIndex(index)
 	return found
 }
 
-// mainRouteTo reads the main table, since the kernel cannot be asked to skip its rules. It lists equal routes by metric.
-func mainRouteTo(addr netip.Addr) (best netlink.Route) {
-	routes, _ := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, int(kernel.FamilyOf(addr))) })
-	for _, route := range routes {
-		if dst := kernel.Prefix(route.Dst); dst.Contains(addr) && dst.Bits() > kernel.Prefix(best.Dst).Bits() {
-			best = route
+// mainTable returns the value of neighbourLink for the best route to each prefix of the main table.
+func mainTable(family kernel.Family) map[netip.Prefix]int {
+	table := map[netip.Prefix]int{}
+	for _, route := range mainRoutes(family) {
+		// The kernel lists the routes to one prefix in the order of their metrics.
+		dst := kernel.Prefix(route.Dst)
+		if _, known := table[dst]; !known {
+			table[dst] = neighbourLink(route)
 		}
 	}
-	return best
+	return table
+}
+
+// mainRoutes lists the main table, with only the fields that neighbourLink reads. Where it can, it has the kernel
+// leave out the other tables. Under a VPN, SteeringTable has a route for every container, and an ADD must not list those.
+func mainRoutes(family kernel.Family) (routes []netlink.Route) {
+	request := nl.RtMsg{RtMsg: unix.RtMsg{Family: uint8(family), Table: unix.RT_TABLE_MAIN}}
+	answers, err := filteredDump(unix.RTM_GETROUTE, request.Serialize())
+	if err != nil {
+		routes, _ = kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, int(family)) })
+		return routes
+	}
+	routes = make([]netlink.Route, 0, len(answers))
+	for _, answer := range answers {
+		header := nl.DeserializeRtMsg(answer.Data)
+		route := netlink.Route{Type: int(header.Type)}
+		for kind, value := range kernel.Attributes(answer.Data[header.Len():]).All() {
+			switch kind {
+			case unix.RTA_DST:
+				route.Dst = &net.IPNet{IP: net.IP(value), Mask: net.CIDRMask(int(header.Dst_len), 8*len(value))}
+			case unix.RTA_OIF:
+				route.LinkIndex = int(nl.NativeEndian().Uint32(value))
+			case unix.RTA_GATEWAY, unix.RTA_VIA:
+				route.Gw = net.IP(value)
+			}
+		}
+		routes = append(routes, route)
+	}
+	return routes
 }

@@ -23,7 +23,7 @@ func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespa
 		}
 	}
 	if veth.Routed != nil {
-		err = route(port, veth)
+		err = route(port, veth, new(RouteCache))
 	} else {
 		err = enslave(port, bridge, veth)
 	}
