@@ -84,14 +84,22 @@ func Exists(name string) bool {
 	return found != nil
 }
 
-// Find returns the link, or nil if it is gone. One of Cleat's is found under any name: by
-// its index, or in a list of all links if the record is too old or unfinished to have that.
-func Find(host ledger.HostLink) (netlink.Link, error) {
+// Find returns the link, or nil if it is gone. A link of Cleat's is found even if it has been renamed: by its
+// index, or in a list of all links if the record has no index. To find many links, use a Finder.
+func Find(host ledger.HostLink) (netlink.Link, error) { return new(Finder).Find(host) }
+
+// Finder finds many links, and lists the host's links at most once. The zero value is ready to use.
+type Finder struct{ indexByMark map[string]int }
+
+// Find is like the function of that name, but may miss a link that was both made and renamed since an earlier call.
+func (f *Finder) Find(host ledger.HostLink) (netlink.Link, error) {
 	found, err := findByName(host)
 	if found != nil || err != nil || !strings.HasPrefix(host.MAC, markText) {
 		return found, err
 	} else if host.Index == 0 {
-		return search(func(other netlink.Link) bool { return hasOwnMark(other, host) })
+		if host.Index, err = f.indexOf(host.MAC); host.Index == 0 {
+			return nil, err
+		}
 	}
 	found, err = netlink.LinkByIndex(host.Index)
 	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing || err == nil && !hasOwnMark(found, host) {
@@ -102,6 +110,21 @@ func Find(host ledger.HostLink) (netlink.Link, error) {
 	return found, nil
 }
 
+// indexOf returns the index of the link that has a mark, or 0.
+func (f *Finder) indexOf(mark string) (int, error) {
+	if f.indexByMark == nil {
+		links, err := All()
+		if err != nil {
+			return 0, err
+		}
+		f.indexByMark = map[string]int{}
+		for _, found := range slices.Backward(links) {
+			f.indexByMark[markOf(found)] = found.Attrs().Index
+		}
+	}
+	return f.indexByMark[mark], nil
+}
+
 // findByName is Find for a link that has not been renamed.
 func findByName(host ledger.HostLink) (netlink.Link, error) {
 	found, err := byName(host.Name)
@@ -109,17 +132,6 @@ func findByName(host ledger.HostLink) (netlink.Link, error) {
 		return nil, err
 	}
 	return found, nil
-}
-
-// search returns the first of all links that passes a test, or nil.
-func search(wanted func(netlink.Link) bool) (netlink.Link, error) {
-	links, err := All()
-	if err != nil {
-		return nil, err
-	} else if i := slices.IndexFunc(links, wanted); i >= 0 {
-		return links[i], nil
-	}
-	return nil, nil
 }
 
 func isMarked(found netlink.Link, host ledger.HostLink) bool {
@@ -187,13 +199,13 @@ func RecoverVeth(tag ledger.Tag) (host ledger.HostLink, ok bool, err error) {
 		return host, ok, err
 	}
 	name, mark := NewVeth(tag).Name, NamedVeth("", tag)
-	found, err := search(func(other netlink.Link) bool {
-		return IsOwn(other) && OriginalName(other) == name || isMarked(other, mark)
-	})
-	if found == nil {
-		return host, false, err
+	links, err := All()
+	for _, other := range links {
+		if IsOwn(other) && OriginalName(other) == name || isMarked(other, mark) {
+			return Identify(other), true, nil
+		}
 	}
-	return Identify(found), true, nil
+	return host, false, err
 }
 
 // Delete removes the link, if it is still there.

@@ -50,8 +50,9 @@ func onlyFiltersLocalnet(veth netlink.Link) bool {
 	return len(filters) == 1 && isLocalnetFilter(filters[0])
 }
 
-func find(host ledger.HostLink) (netlink.Link, error) {
-	found, err := link.Find(host)
+// need finds a link that must exist.
+func need(links *link.Finder, host ledger.HostLink) (netlink.Link, error) {
+	found, err := links.Find(host)
 	if found == nil && err == nil {
 		err = fmt.Errorf("the host's link %s is gone", host.Name)
 	}
@@ -60,7 +61,7 @@ func find(host ledger.HostLink) (netlink.Link, error) {
 
 // Make puts the limit in force.
 func Make(limit ledger.Limit) error {
-	veth, err := find(limit.Link)
+	veth, err := need(new(link.Finder), limit.Link)
 	if err != nil {
 		return err
 	}
@@ -113,10 +114,10 @@ func addBucket(on netlink.Link, bucket ledger.Bucket) error {
 }
 
 // Remove lifts the limit.
-func Remove(limit ledger.Limit) error { return remove(limit, qdiscsOf) }
+func Remove(limit ledger.Limit) error { return remove(limit, qdiscsOf, new(link.Finder)) }
 
-func remove(limit ledger.Limit, qdiscsOf func(netlink.Link) ([]netlink.Qdisc, error)) error {
-	veth, err := link.Find(limit.Link)
+func remove(limit ledger.Limit, qdiscsOf func(netlink.Link) ([]netlink.Qdisc, error), links *link.Finder) error {
+	veth, err := links.Find(limit.Link)
 	errs := []error{err}
 	if veth != nil {
 		qdiscs, err := qdiscsOf(veth)
@@ -134,7 +135,11 @@ func remove(limit ledger.Limit, qdiscsOf func(netlink.Link) ([]netlink.Qdisc, er
 		}
 	}
 	if limit.IFB.Name != "" {
-		errs = append(errs, link.Delete(limit.IFB))
+		ifb, err := links.Find(limit.IFB)
+		if ifb != nil {
+			err = link.Delete(link.Identify(ifb))
+		}
+		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
 }

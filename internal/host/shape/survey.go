@@ -8,7 +8,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"cmp"
+
 	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -16,6 +19,7 @@ import (
 // The kernel lists those of all links, whichever is asked for. It is taken at the first check.
 type Snapshot struct {
 	byLink map[int][]netlink.Qdisc
+	links  link.Finder
 }
 
 func (s *Snapshot) qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
@@ -32,21 +36,28 @@ func (s *Snapshot) qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
 	return s.byLink[on.Attrs().Index], nil
 }
 
-// Repair makes a limit again unless it is in force.
+// Repair makes each direction of a limit again, unless it is in force. Leaving the other direction alone
+// keeps its packets limited, and saves deleting and making an ifb, which costs more with each link on the host.
 func (s *Snapshot) Repair(limit ledger.Limit) error {
 	if s.missesIngress(limit) {
 		s.byLink = nil
 	}
-	if s.Check(limit) == nil || errors.Join(remove(limit, s.qdiscsOf), Make(limit)) == nil {
+	return cmp.Or(
+		s.repairDirection(ledger.Limit{Link: limit.Link, Ingress: limit.Ingress}),
+		s.repairDirection(ledger.Limit{Link: limit.Link, IFB: limit.IFB, Egress: limit.Egress}))
+}
+
+func (s *Snapshot) repairDirection(limit ledger.Limit) error {
+	if s.Check(limit) == nil || errors.Join(remove(limit, s.qdiscsOf, &s.links), Make(limit)) == nil {
 		return nil
 	}
-	// Another call may have changed its qdiscs since the survey.
+	// Another call may have changed its qdiscs since the snapshot.
 	return errors.Join(Remove(limit), Make(limit))
 }
 
 // missesIngress reports whether the link has gained its redirect since the survey. Left in place, that would lead to a deleted ifb.
 func (s *Snapshot) missesIngress(limit ledger.Limit) bool {
-	veth, err := find(limit.Link)
+	veth, err := need(&s.links, limit.Link)
 	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }) {
 		return false
 	}
@@ -60,7 +71,7 @@ func (s *Snapshot) Check(limit ledger.Limit) error {
 	if err != nil || limit.Egress == (ledger.Bucket{}) {
 		return err
 	}
-	veth, err := find(limit.Link)
+	veth, err := need(&s.links, limit.Link)
 	if err != nil {
 		return err
 	}
@@ -75,7 +86,7 @@ func (s *Snapshot) checkBucket(host ledger.HostLink, bucket ledger.Bucket) error
 	if bucket == (ledger.Bucket{}) {
 		return nil
 	}
-	on, err := find(host)
+	on, err := need(&s.links, host)
 	if err != nil {
 		return err
 	}
