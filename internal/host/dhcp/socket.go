@@ -3,59 +3,58 @@ package dhcp
 import (
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net"
-	"os"
-	"syscall"
 	"time"
 
+	"context"
+
+	"github.com/mdlayher/socket"
+	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
 
 // Socket passes datagrams below IP, so it needs no address, route or free port,
 // and no firewall is in its way. It keeps its namespace alive until Close.
 type Socket struct {
-	file  *os.File
-	raw   syscall.RawConn
+	conn  *socket.Conn
 	index int
 }
 
-// forClients lets only UDP to the client's port through, so that a busy container costs nothing.
-var forClients = []unix.SockFilter{
-	{Code: unix.BPF_LD | unix.BPF_H | unix.BPF_ABS, K: 0xfffff000}, // The frame's protocol.
-	{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.ETH_P_IP, Jf: 6},
-	{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: 9},
-	{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.IPPROTO_UDP, Jf: 4},
-	{Code: unix.BPF_LDX | unix.BPF_B | unix.BPF_MSH},
-	{Code: unix.BPF_LD | unix.BPF_H | unix.BPF_IND, K: 2},
-	{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: clientPort, Jf: 1},
-	{Code: unix.BPF_RET | unix.BPF_K, K: maxPacketBytes},
-	{Code: unix.BPF_RET | unix.BPF_K},
+// clientFilter passes only UDP to the DHCP client's port, so that a busy container's traffic costs nothing.
+var clientFilter = []bpf.Instruction{
+	bpf.LoadExtension{Num: bpf.ExtProto},
+	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_IP, SkipFalse: 6},
+	bpf.LoadAbsolute{Off: 9, Size: 1}, // The IP protocol.
+	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.IPPROTO_UDP, SkipFalse: 4},
+	bpf.LoadMemShift{Off: 0},          // The IP header's length.
+	bpf.LoadIndirect{Off: 2, Size: 2}, // The destination port.
+	bpf.JumpIf{Cond: bpf.JumpEqual, Val: clientPort, SkipFalse: 1},
+	bpf.RetConstant{Val: maxPacketBytes},
+	bpf.RetConstant{Val: 0},
 }
 
 const maxPacketBytes = 4096
 
 // Open returns a socket that only sends, on a link of the calling thread's namespace.
 func Open(index int) (*Socket, error) {
-	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	conn, err := socket.Socket(unix.AF_PACKET, unix.SOCK_DGRAM, 0, "packet socket", nil)
 	if err != nil {
 		return nil, fmt.Errorf("open a packet socket (this needs CAP_NET_RAW and the kernel module af_packet): %w", err)
 	}
-	s := &Socket{file: os.NewFile(uintptr(fd), "packet socket"), index: index}
-	s.raw, _ = s.file.SyscallConn() // It fails only for a nil file.
-	return s, nil
+	return &Socket{conn, index}, nil
 }
 
 // Listen has the socket receive too. It sees replies that a bridge or a redirect in the container takes for a virtual machine.
-func (s *Socket) Listen() (err error) {
-	controlErr := s.raw.Control(func(fd uintptr) {
+func (s *Socket) Listen() error {
+	filter, err := bpf.Assemble(clientFilter)
+	if err == nil {
 		err = cmp.Or(
-			unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(forClients)), Filter: &forClients[0]}),
-			unix.SetsockoptInt(int(fd), unix.SOL_PACKET, unix.PACKET_AUXDATA, 1),
-			unix.Bind(int(fd), &unix.SockaddrLinklayer{Protocol: bigEndian(unix.ETH_P_ALL), Ifindex: s.index}))
-	})
-	if err = cmp.Or(controlErr, err); err != nil {
+			s.conn.SetBPF(filter),
+			s.conn.SetsockoptInt(unix.SOL_PACKET, unix.PACKET_AUXDATA, 1),
+			s.conn.Bind(&unix.SockaddrLinklayer{Protocol: bigEndian(unix.ETH_P_ALL), Ifindex: s.index}))
+	}
+	if err != nil {
 		return fmt.Errorf("listen for DHCP: %w", err)
 	}
 	return nil
@@ -66,17 +65,18 @@ func bigEndian(n uint16) uint16 {
 }
 
 // Close also ends a Receive. It may be called again.
-func (s *Socket) Close() { _ = s.file.Close() }
+func (s *Socket) Close() { _ = s.conn.Close() }
 
 // Send sends a datagram, with a VLAN's tag unless that is zero.
-func (s *Socket) Send(d Datagram, vlan uint16) (err error) {
+func (s *Socket) Send(d Datagram, vlan uint16) error {
 	to, packet := &unix.SockaddrLinklayer{Protocol: bigEndian(unix.ETH_P_IP), Ifindex: s.index, Halen: uint8(len(d.NextHop))}, d.packet()
 	if copy(to.Addr[:], d.NextHop); vlan != 0 {
 		to.Protocol = bigEndian(unix.ETH_P_8021Q)
 		packet = append(binary.BigEndian.AppendUint32(nil, uint32(vlan)<<16|unix.ETH_P_IP), packet...)
 	}
-	controlErr := s.raw.Control(func(fd uintptr) { err = unix.Sendto(int(fd), packet, 0, to) })
-	if err = cmp.Or(controlErr, err); err != nil {
+	// A link that cannot take the packet must not hold up the caller, who may be a DEL.
+	_ = s.conn.SetWriteDeadline(time.Now().Add(time.Second))
+	if err := s.conn.Sendto(context.Background(), packet, 0, to); err != nil {
 		return fmt.Errorf("send to %s: %w", d.To, err)
 	}
 	return nil
@@ -84,18 +84,13 @@ func (s *Socket) Send(d Datagram, vlan uint16) (err error) {
 
 // Receive returns the next message for a client and the neighbour that passed it on, or os.ErrDeadlineExceeded.
 func (s *Socket) Receive(deadline time.Time) (message []byte, neighbour net.HardwareAddr, err error) {
-	if err := s.file.SetReadDeadline(deadline); err != nil {
+	if err := s.conn.SetReadDeadline(deadline); err != nil {
 		return nil, nil, err
 	}
 	packet, control := make([]byte, maxPacketBytes), make([]byte, 64)
 	for {
-		var length, controlLength int
-		var sender unix.Sockaddr
-		readErr := s.raw.Read(func(fd uintptr) bool {
-			length, controlLength, _, sender, err = unix.Recvmsg(int(fd), packet, control, 0)
-			return !errors.Is(err, unix.EAGAIN)
-		})
-		if err = cmp.Or(readErr, err); err != nil {
+		length, controlLength, _, sender, err := s.conn.Recvmsg(context.Background(), packet, control, 0)
+		if err != nil {
 			return nil, nil, fmt.Errorf("receive: %w", err)
 		}
 		from, ok := sender.(*unix.SockaddrLinklayer)
