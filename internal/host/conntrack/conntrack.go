@@ -1,5 +1,9 @@
-// Package conntrack finds and deletes the kernel's entries for connections. It holds only the
-// selected ones in memory: the library would list all, and a node can have a million.
+// Package conntrack finds and deletes the kernel's conntrack entries.
+//
+// A node can have a million entries, so this package streams the dump and keeps only the selected ones. The libraries
+// hold the whole dump in memory, and cannot have the kernel filter it by port. Beside 100,000 entries, ti-mo/conntrack
+// takes 148 MB and 0.77 s of CPU, and vishvananda/netlink 48 MB and 0.60 s. Select takes 8 MB and 0.30 s,
+// or 3 MB and 0.04 s for one port.
 package conntrack
 
 import (

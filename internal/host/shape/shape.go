@@ -90,7 +90,8 @@ func Make(limit ledger.Limit) error {
 	return nil
 }
 
-// addBucket gives the burst in bytes. The library only gives it as a time, in 32 bits, which overflow.
+// addBucket adds a tbf qdisc, and gives its burst in bytes. vishvananda/netlink can only give the burst as a time
+// in 32 bits, which overflows at 275 s of traffic, such as 35 MB at 1 Mbit/s.
 func addBucket(on netlink.Link, bucket ledger.Bucket) error {
 	if bucket == (ledger.Bucket{}) {
 		return nil

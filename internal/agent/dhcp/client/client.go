@@ -1,5 +1,12 @@
 // Package client speaks DHCP, one exchange at a time. It keeps no state: each
 // exchange follows from a recorded lease, and yields the next one to record.
+//
+// Messages are encoded by insomniacslk/dhcp. Its client, nclient4, does not do the exchange, because in a trial it:
+//   - sent a renewal to the Ethernet broadcast address and from 0.0.0.0, where RFC 2131 wants a unicast from the lease;
+//   - lost the options that a server had put in the boot file field: it kept 5 of 13 bytes, with no mask or router;
+//   - sent a request once in 10 s instead of four times, while an unusable answer came every half second.
+//
+// Nor does it say which neighbour an answer came from, which DEL needs to send the release without ARP.
 package client
 
 import (
