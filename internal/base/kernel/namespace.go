@@ -36,6 +36,9 @@ func OpenNamespace(path string) (*Namespace, error) {
 	return &Namespace{fd}, nil
 }
 
+// OpenOwnNamespace opens the network namespace of the calling thread.
+func OpenOwnNamespace() (*Namespace, error) { return OpenNamespace(ownNamespace) }
+
 // FD returns the descriptor, for netlink requests that name the namespace.
 func (n *Namespace) FD() int { return n.fd }
 

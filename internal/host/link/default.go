@@ -24,7 +24,7 @@ func SetDefaultRoute(ns *kernel.Namespace, ifName string, gateway netip.Addr) er
 		if err != nil {
 			return err
 		}
-		routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, int(family)) })
+		routes, err := listMainRoutes(int(family))
 		if err != nil {
 			return fmt.Errorf("list the container's routes: %w", err)
 		}

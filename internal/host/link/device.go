@@ -104,7 +104,7 @@ func lend(device ledger.Device, ns *kernel.Namespace, ifName string) error {
 
 // MoveToHost brings a device back to the host, if it is in that namespace, under a name that is sure to be free.
 func MoveToHost(device ledger.Device, ns *kernel.Namespace, interimName string) error {
-	host, err := kernel.OpenNamespace("/proc/thread-self/ns/net")
+	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
 		return err
 	}

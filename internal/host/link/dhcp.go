@@ -20,7 +20,7 @@ import (
 
 // DescribeLeased describes a container's interface, whoever made it, and the host's way onto its network.
 func DescribeLeased(ns *kernel.Namespace, ifName string) (way ledger.DHCPLink, _ error) {
-	host, err := kernel.OpenNamespace("/proc/thread-self/ns/net")
+	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
 		return way, err
 	}

@@ -23,7 +23,7 @@ func Master(name string) (*netlink.LinkAttrs, error) {
 		}
 		return found.Attrs(), nil
 	}
-	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := listMainRoutes(netlink.FAMILY_ALL)
 	if i := slices.IndexFunc(routes, func(r netlink.Route) bool { return kernel.Prefix(r.Dst).Bits() <= 0 && r.LinkIndex != 0 }); i >= 0 {
 		if found, err := netlink.LinkByIndex(routes[i].LinkIndex); err == nil {
 			return found.Attrs(), nil

@@ -85,10 +85,9 @@ func ClaimSubnets(want ledger.Bridge) error {
 		if rival == nil || rival.Attrs().Name == want.GatewayLink() {
 			continue
 		}
-		links, err := kernel.Dump(netlink.LinkList)
-		if err != nil || !IsOwn(rival) || rival.Type() != "bridge" || slices.ContainsFunc(links, func(port netlink.Link) bool {
-			return port.Attrs().MasterIndex == address.LinkIndex && !ending(port)
-		}) {
+		ports, err := portsOf(rival)
+		inUse := slices.ContainsFunc(ports, func(port netlink.Link) bool { return !ending(port) })
+		if err != nil || !IsOwn(rival) || rival.Type() != "bridge" || inUse {
 			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, rival.Attrs().Name, want.Name)
 		}
 		if err := Delete(Identify(rival)); err != nil {

@@ -160,6 +160,11 @@ func serves(have netlink.Route, want cni.Route) bool {
 		(!gateway.IsValid() || kernel.Addr(have.Gw) == gateway || slices.ContainsFunc(have.MultiPath, via))
 }
 
+// listMainRoutes lists the main table's routes of one family, or of netlink.FAMILY_ALL.
+func listMainRoutes(family int) ([]netlink.Route, error) {
+	return kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, family) })
+}
+
 func allRoutes() ([]netlink.Route, error) {
 	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)

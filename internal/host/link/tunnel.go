@@ -85,7 +85,7 @@ func BringUpTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []stri
 
 // OverlayRoutes lists the routes of all overlays.
 func OverlayRoutes() ([]netlink.Route, error) {
-	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := listMainRoutes(netlink.FAMILY_ALL)
 	if err != nil {
 		return nil, fmt.Errorf("list the overlay's routes: %w", err)
 	}
@@ -103,7 +103,7 @@ func RemoveOverlayRoutes() error {
 
 // OverlayRules lists the routing rules of all overlays. A kernel with one table has none.
 func OverlayRules() []netlink.Rule {
-	rules, _ := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
+	rules, _ := allRules()
 	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return !isOverlays(rule.Protocol) })
 }
 
@@ -132,7 +132,7 @@ func removeOverlayRoute(route netlink.Route) error {
 
 // DisownOverlay takes Cleat's marks off the tunnel devices and routes, which go on working.
 func DisownOverlay() error {
-	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := listMainRoutes(netlink.FAMILY_ALL)
 	type rank struct {
 		dst         netip.Prefix
 		tos, metric int

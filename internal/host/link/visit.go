@@ -35,7 +35,7 @@ func byAddress(visits []visit) map[netip.Addr][]visit {
 // those on macvlan, and those behind a veth where the kernel will not tell. It
 // enters each namespace that a runtime has pinned, or that holds a process and a link to the host.
 func visitNamespaces() (visits []visit) {
-	host, err := kernel.OpenNamespace("/proc/thread-self/ns/net")
+	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
 		return nil
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -104,8 +103,7 @@ func LeaveVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 			// An interface that has left is about to be deleted, or is the container's own affair.
 			_ = changeVRF(inner, 0, plan.Table, unix.RT_TABLE_MAIN)
 		}
-		links, err := kernel.Dump(netlink.LinkList)
-		if err != nil || !IsOwn(vrf) || slices.ContainsFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex == vrf.Index }) {
+		if ports, err := portsOf(vrf); err != nil || !IsOwn(vrf) || len(ports) > 0 {
 			return err
 		}
 		return Delete(Identify(vrf))
