@@ -6,7 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"time"
+	"strings"
 
 	rawlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/cni"
 )
 
 func addressesOf(link netlink.Link) ([]netlink.Addr, error) {
@@ -66,78 +65,47 @@ func addAddress(link netlink.Link, address netip.Prefix, dad, noSubnetRoute bool
 	return nil
 }
 
-const patience = 10 * time.Second
-
-// await polls for what the kernel finishes in the background, mostly at once.
-func await(what string, patience time.Duration, done func() (bool, error)) error {
-	deadline := time.Now().Add(patience)
-	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
-		if ok, err := done(); ok || err != nil {
-			return err
-		} else if time.Now().After(deadline) {
-			return cni.TryAgainLater.Errorf("%s within %v", what, patience)
-		}
-		time.Sleep(pause)
+// AddressesByLink returns the host's addresses by the names of their links.
+func AddressesByLink() (map[string][]netip.Prefix, error) {
+	links, linksErr := kernel.Dump(netlink.LinkList)
+	addresses, err := allAddresses()
+	if err := errors.Join(linksErr, err); err != nil {
+		return nil, fmt.Errorf("list links and addresses: %w", err)
 	}
+	names, byLink := map[int]string{}, map[string][]netip.Prefix{}
+	for _, found := range links {
+		names[found.Attrs().Index] = found.Attrs().Name
+	}
+	for _, address := range addresses {
+		byLink[names[address.LinkIndex]] = append(byLink[names[address.LinkIndex]], kernel.Prefix(address.IPNet))
+	}
+	return byLink, nil
 }
 
-// awaitCarrier returns the link once it passes packets.
-func awaitCarrier(name string, patience time.Duration) (link netlink.Link, err error) {
-	err = await(name+" did not come up", patience, func() (bool, error) {
-		if link, err = need(name); err != nil {
-			return false, err
-		}
-		return link.Attrs().RawFlags&unix.IFF_RUNNING != 0, nil
-	})
-	return link, err
+// HasAddress reports whether a link that is not Cleat's has the address.
+func HasAddress(name string, address netip.Prefix) bool {
+	found, _ := byName(name)
+	if found == nil || IsOwn(found) {
+		return false
+	}
+	have, _ := addressesOf(found)
+	return slices.Contains(prefixes(have), address)
 }
 
-// awaitIPv6 returns once the link's IPv6 addresses can be used.
-func awaitIPv6(link netlink.Link) error {
-	return await("the IPv6 addresses of "+link.Attrs().Name+" did not become usable", patience, func() (bool, error) {
-		addresses, err := addressesOf(link)
-		usable := true
-		for _, address := range addresses {
-			if address.Flags&unix.IFA_F_DADFAILED != 0 && address.IP.IsGlobalUnicast() {
-				return false, fmt.Errorf("another machine on the link of %s already has the address %s", link.Attrs().Name, address.IP)
-			}
-			usable = usable && address.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != unix.IFA_F_TENTATIVE
-		}
-		return usable, err
-	})
+// RemoveAddress takes an address off a link.
+func RemoveAddress(name string, address netip.Prefix) error {
+	found, err := byName(name)
+	if found == nil {
+		return err
+	}
+	if err := netlink.AddrDel(found, &netlink.Addr{IPNet: kernel.IPNet(address)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+		return fmt.Errorf("remove %s from %s: %w", address, name, err)
+	}
+	return nil
 }
 
-// CheckInterface reports how a container's interface differs from the result of
-// its ADD. A route counts in any table, where a later plugin may have moved it. No kind means any.
-func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bool, addresses []netip.Prefix, routes []cni.Route) error {
-	return ns.Do(func() error {
-		link, err := need(want.Name)
-		if err != nil {
-			return fmt.Errorf("in the container: %w", err)
-		}
-		var faults []error
-		if kind != "" && link.Type() != kind {
-			faults = append(faults, fmt.Errorf("%s is a %s, not a %s", want.Name, link.Type(), kind))
-		} else if up && link.Attrs().Flags&net.FlagUp == 0 {
-			faults = append(faults, fmt.Errorf("%s is down", want.Name))
-		}
-		if mac, _ := net.ParseMAC(want.MAC); mac != nil && !slices.Equal(mac, link.Attrs().HardwareAddr) {
-			faults = append(faults, fmt.Errorf("%s has the MAC address %s, not %s", want.Name, link.Attrs().HardwareAddr, mac))
-		}
-		have, err := addressesOf(link)
-		faults = append(faults, err)
-		for _, address := range addresses {
-			if !slices.Contains(prefixes(have), address) {
-				faults = append(faults, fmt.Errorf("%s lacks the address %s", want.Name, address))
-			}
-		}
-		installed, err := allRoutes()
-		faults = append(faults, err)
-		for _, route := range routes {
-			if !slices.ContainsFunc(installed, func(r netlink.Route) bool { return serves(r, route) }) {
-				faults = append(faults, fmt.Errorf("the container lacks its route to %s", route.Dst))
-			}
-		}
-		return errors.Join(faults...)
-	})
+func hasAny(found netlink.Link, mac string, addresses []netip.Addr) (bool, error) {
+	have, err := addressesOf(found)
+	return mac != "" && strings.EqualFold(mac, macOf(found)) ||
+		slices.ContainsFunc(prefixes(have), func(p netip.Prefix) bool { return slices.Contains(addresses, p.Addr()) }), err
 }

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
-	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -138,86 +136,6 @@ func BridgeAvailable(want ledger.Bridge) error {
 	return err
 }
 
-// ensureIPv6 sets an IPv6 setting of a link that Cleat made, unless it has no IPv6.
-func ensureIPv6(link, setting, value string) error {
-	if err := kernel.LinkSysctl("ipv6", link, setting).Ensure(value); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
-}
-
-func enableIPv6(link string) error {
-	err := kernel.LinkSysctl("ipv6", link, "disable_ipv6").Ensure("0")
-	if errors.Is(err, fs.ErrNotExist) {
-		return errNoIPv6(link)
-	}
-	return err
-}
-
-func errNoIPv6(link string) error {
-	return fmt.Errorf("%s cannot have an IPv6 address: the kernel has IPv6 off, or the MTU is under 1280", link)
-}
-
-func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger) error {
-	have := want.Gateways
-	if slices.ContainsFunc(have, func(gateway netip.Prefix) bool { return !surelyHas(bridge, gateway) }) {
-		addresses, err := addressesOf(bridge)
-		if err != nil {
-			return err
-		}
-		have = prefixes(addresses)
-	}
-	for _, gateway := range want.Gateways {
-		if !slices.Contains(have, gateway) {
-			if err := addGateway(bridge, gateway, want, have, book); err != nil {
-				return err
-			}
-		}
-		if err := enableForwarding(gateway.Addr(), book); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// inTheWay returns the addresses that must go for gateway to be added, or the refusal to remove them.
-func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (doomed []netip.Prefix, _ error) {
-	for _, other := range have {
-		conflicts := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
-		if !conflicts || slices.Contains(want.Gateways, other) || slices.Contains(want.Siblings, other) {
-			continue
-		}
-		switch want.OnConflict {
-		case ledger.Refuse:
-			return nil, cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
-				"use another bridge, or set forceAddress to replace it", want.GatewayLink(), gateway, other)
-		case ledger.Replace:
-			doomed = append(doomed, other)
-		}
-	}
-	return doomed, nil
-}
-
-func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix, book *ledger.Ledger) error {
-	others, err := inTheWay(gateway, want, have)
-	if err == nil && len(others) > 0 {
-		err = displace(bridge, others, book)
-	}
-	if err == nil && gateway.Addr().Is6() {
-		if _, err := disableIPv6.get(bridge); errors.Is(err, fs.ErrNotExist) {
-			return errNoIPv6(want.GatewayLink())
-		}
-		err = disableIPv6.ensure(bridge, "0", book)
-	}
-	if err != nil {
-		return err
-	}
-	if !IsOwn(bridge) {
-		book.NoteShared(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
-	}
-	return addAddress(bridge, gateway, false, false)
-}
-
 // Isolate cuts a bridge port off from the other isolated ports, or joins it again.
 func Isolate(host ledger.HostLink, isolated bool) error {
 	port, err := Find(host)
@@ -246,4 +164,64 @@ func isIsolated(port netlink.Link) (bool, error) {
 	}
 	flag := attributes.At(unix.IFLA_LINKINFO, unix.IFLA_INFO_SLAVE_DATA, unix.IFLA_BRPORT_ISOLATED)
 	return len(flag) > 0 && flag[0] != 0, nil
+}
+
+// DeleteIdleBridge deletes a bridge of Cleat's that has no port. The caller must keep ADDs away from it meanwhile.
+func DeleteIdleBridge(name string) error {
+	bridge, err := byName(name)
+	if bridge == nil || bridge.Type() != "bridge" || !IsOwn(bridge) {
+		return err
+	}
+	if ports, err := portsOf(bridge); err != nil || len(ports) > 0 {
+		return err
+	}
+	return Delete(Identify(bridge))
+}
+
+func portsOf(bridge netlink.Link) ([]netlink.Link, error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list the ports of %s: %w", bridge.Attrs().Name, err)
+	}
+	return slices.DeleteFunc(links, func(port netlink.Link) bool { return port.Attrs().MasterIndex != bridge.Attrs().Index }), nil
+}
+
+// hasLivePort goes by the carrier. A new bridge has that too, but in an unknown state.
+func hasLivePort(bridge netlink.Link) bool {
+	return bridge.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 && bridge.Attrs().OperState != netlink.OperUnknown
+}
+
+func lodgers(links []netlink.Link, bridge string) (names []string) {
+	i := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Name == bridge })
+	for _, port := range links {
+		if i >= 0 && port.Attrs().MasterIndex == links[i].Attrs().Index && !IsOwn(port) {
+			names = append(names, port.Attrs().Name)
+		}
+	}
+	return names
+}
+
+// HasForeignPorts reports whether a bridge has, or may have, ports that are not Cleat's.
+func HasForeignPorts(bridge string) bool {
+	links, err := kernel.Dump(netlink.LinkList)
+	return err != nil || len(lodgers(links, bridge)) > 0
+}
+
+// BridgeMAC returns the address that a bridge has now. One that is not Cleat's may follow its ports.
+func BridgeMAC(bridge netlink.Link) (_ string, err error) {
+	if !IsOwn(bridge) {
+		if bridge, err = need(bridge.Attrs().Name); err != nil {
+			return "", err
+		}
+	}
+	return macOf(bridge), nil
+}
+
+// RequireBridge refuses a name that is not that of a bridge in the container, where it runs.
+func RequireBridge(name string) error {
+	bridge, err := byName(name)
+	if bridge == nil {
+		return cmp.Or(err, cni.InvalidConfig.Errorf("bridge: the container has no link %s; have an earlier plugin make it", name))
+	}
+	return requireBridge(bridge)
 }

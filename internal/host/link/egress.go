@@ -82,11 +82,3 @@ func hasDefaultRoute(by netlink.Link) bool {
 		return len(routes) > 0 && (routes[0].LinkIndex == by.Attrs().Index || len(routes[0].MultiPath) > 0)
 	})
 }
-
-// NameOf returns the name of the link with that index, or "" if there is none.
-func NameOf(index int) string {
-	if found, err := netlink.LinkByIndex(index); err == nil {
-		return found.Attrs().Name
-	}
-	return ""
-}

@@ -1,14 +1,153 @@
 package link
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"io/fs"
+	"net"
 	"net/netip"
+	"reflect"
 	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
+
+func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger) error {
+	have := want.Gateways
+	if slices.ContainsFunc(have, func(gateway netip.Prefix) bool { return !surelyHas(bridge, gateway) }) {
+		addresses, err := addressesOf(bridge)
+		if err != nil {
+			return err
+		}
+		have = prefixes(addresses)
+	}
+	for _, gateway := range want.Gateways {
+		if !slices.Contains(have, gateway) {
+			if err := addGateway(bridge, gateway, want, have, book); err != nil {
+				return err
+			}
+		}
+		if err := enableForwarding(gateway.Addr(), book); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// inTheWay returns the addresses that must go for gateway to be added, or the refusal to remove them.
+func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (doomed []netip.Prefix, _ error) {
+	for _, other := range have {
+		conflicts := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
+		if !conflicts || slices.Contains(want.Gateways, other) || slices.Contains(want.Siblings, other) {
+			continue
+		}
+		switch want.OnConflict {
+		case ledger.Refuse:
+			return nil, cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
+				"use another bridge, or set forceAddress to replace it", want.GatewayLink(), gateway, other)
+		case ledger.Replace:
+			doomed = append(doomed, other)
+		}
+	}
+	return doomed, nil
+}
+
+func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix, book *ledger.Ledger) error {
+	others, err := inTheWay(gateway, want, have)
+	if err == nil && len(others) > 0 {
+		err = displace(bridge, others, book)
+	}
+	if err == nil && gateway.Addr().Is6() {
+		if _, err := disableIPv6.get(bridge); errors.Is(err, fs.ErrNotExist) {
+			return errNoIPv6(want.GatewayLink())
+		}
+		err = disableIPv6.ensure(bridge, "0", book)
+	}
+	if err != nil {
+		return err
+	}
+	if !IsOwn(bridge) {
+		book.NoteShared(ledger.Shared{Bridge: want.GatewayLink(), Gateway: gateway})
+	}
+	return addAddress(bridge, gateway, false, false)
+}
+
+// ClaimSubnets is for a bridge that is about to get its gateways. Another link
+// with one of their subnets would take the replies, so it is deleted if it is an
+// empty bridge of Cleat's, as a renamed network leaves, and else is the error.
+func ClaimSubnets(want ledger.Bridge) error {
+	// Listing addresses walks every link, and is needless while the host's routes lead here.
+	if !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool {
+		route := Toward(gateway.Addr().Next())
+		return route == nil || route.Attrs().Name != want.GatewayLink()
+	}) {
+		return nil
+	}
+	all, err := allAddresses()
+	for _, address := range all {
+		subnet := kernel.Prefix(address.IPNet).Masked()
+		if address.Label == want.GatewayLink() || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
+			continue
+		}
+		rival, _ := netlink.LinkByIndex(address.LinkIndex)
+		if rival == nil || rival.Attrs().Name == want.GatewayLink() {
+			continue
+		}
+		ports, err := portsOf(rival)
+		inUse := slices.ContainsFunc(ports, func(port netlink.Link) bool { return !ending(port) })
+		if err != nil || !IsOwn(rival) || rival.Type() != "bridge" || inUse {
+			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, rival.Attrs().Name, want.Name)
+		}
+		if err := Delete(Identify(rival)); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+// RefuseForeignOverlap fails if a link that is neither Cleat's nor the one named has an address whose subnet overlaps this one.
+func RefuseForeignOverlap(subnet netip.Prefix, except string) error {
+	all, err := allAddresses()
+	for _, address := range all {
+		if theirs := kernel.Prefix(address.IPNet); theirs.Overlaps(subnet) {
+			if holder, _ := netlink.LinkByIndex(address.LinkIndex); holder != nil && !IsOwn(holder) && holder.Attrs().Name != except {
+				return fmt.Errorf("%s overlaps %s on the link %s; choose another", subnet, theirs, holder.Attrs().Name)
+			}
+		}
+	}
+	return err
+}
+
+// GatewayInUse reports whether others may need a gateway that Cleat put on a foreign bridge:
+// a port has come since, or the host has a neighbour in that subnet behind an earlier one.
+func GatewayInUse(name string, gateway netip.Prefix, book *ledger.Ledger) bool {
+	bridge, err := byName(name)
+	if bridge == nil {
+		return err != nil
+	}
+	if later, err := laterPorts(bridge, book); err != nil || len(later) > 0 {
+		return true
+	}
+	list := func(index, family int) ([]netlink.Neigh, error) {
+		return kernel.Dump(func() ([]netlink.Neigh, error) { return netlink.NeighList(index, family) })
+	}
+	ports, portsErr := portsOf(bridge)
+	neighbours, neighboursErr := list(bridge.Attrs().Index, int(kernel.FamilyOf(gateway.Addr())))
+	learned, err := list(0, unix.AF_BRIDGE)
+	return portsErr != nil || neighboursErr != nil || err != nil || slices.ContainsFunc(learned, func(entry netlink.Neigh) bool {
+		return slices.ContainsFunc(ports, func(port netlink.Link) bool { return port.Attrs().Index == entry.LinkIndex && isForeign(port) }) &&
+			slices.ContainsFunc(neighbours, func(neighbour netlink.Neigh) bool {
+				return gateway.Contains(kernel.Addr(neighbour.IP)) && slices.Equal(neighbour.HardwareAddr, entry.HardwareAddr)
+			})
+	})
+}
 
 // Gateway is an address of a bridge.
 type Gateway struct {
@@ -52,4 +191,111 @@ func (c *AddressScan) Serves(gateway Gateway) bool {
 		}
 	}
 	return len(c.unknown[gateway.Bridge]) > 0
+}
+
+// displaced is the record of the addresses that forceAddress has deleted from a link, and of their routes.
+var displaced = setting{name: "addresses"}
+
+// displace deletes addresses that are in a gateway's way. Those that are not Cleat's are recorded first.
+func displace(link netlink.Link, addresses []netip.Prefix, book *ledger.Ledger) error {
+	name := link.Attrs().Name
+	remove := func() (err error) {
+		for _, address := range addresses {
+			if err = RemoveAddress(name, address); err != nil {
+				return err
+			}
+			err = book.ForgetShared(ledger.Shared{Bridge: name, Gateway: address})
+		}
+		return err
+	}
+	if IsOwn(link) {
+		return remove()
+	}
+	lock, err := book.LockSettings()
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	have, addressesErr := addressesOf(link)
+	before, routesErr := staticRoutesOf(link)
+	notes, err := book.AllShared()
+	if err := cmp.Or(addressesErr, routesErr, err); err != nil {
+		return err
+	}
+	record, found := displaced.recorded(link, book)
+	if !found {
+		record = displaced.record(link, "", "")
+	}
+	theirs := false
+	for _, address := range have {
+		prefix := kernel.Prefix(address.IPNet)
+		if slices.Contains(addresses, prefix) && !slices.Contains(notes, ledger.Shared{Bridge: name, Gateway: prefix}) {
+			record.Addresses = slices.DeleteFunc(record.Addresses, func(a ledger.Address) bool { return a.Prefix == prefix })
+			record.Addresses, theirs = append(record.Addresses, describeAddress(address)), true
+		}
+	}
+	if !theirs {
+		return remove()
+	}
+	// Which routes the kernel deletes is known only afterwards.
+	earlier := record.Routes
+	record.Routes = slices.Concat(earlier, before)
+	if err := book.SaveSetting(record); err != nil {
+		return err
+	}
+	removeErr := remove()
+	after, err := staticRoutesOf(link)
+	record.Routes = slices.Concat(earlier, slices.DeleteFunc(before, func(route ledger.Route) bool {
+		return slices.ContainsFunc(slices.Concat(earlier, after), func(other ledger.Route) bool { return reflect.DeepEqual(route, other) })
+	}))
+	return cmp.Or(removeErr, err, book.SaveSetting(record))
+}
+
+// staticRoutesOf lists a link's routes in every table, but not those that come with an address or an advertisement.
+func staticRoutesOf(link netlink.Link) (routes []ledger.Route, _ error) {
+	all, err := allRoutes()
+	tables := map[int]bool{}
+	for _, route := range all {
+		if route.LinkIndex == link.Attrs().Index && !tables[route.Table] {
+			tables[route.Table] = true
+			found, tableErr := routesOf(link, route.Table)
+			routes, err = append(routes, found...), errors.Join(err, tableErr)
+		}
+	}
+	return slices.DeleteFunc(routes, func(route ledger.Route) bool {
+		return route.Protocol == unix.RTPROT_KERNEL || route.Protocol == unix.RTPROT_RA
+	}), err
+}
+
+func describeAddress(address netlink.Addr) ledger.Address {
+	described := ledger.Address{
+		Prefix: kernel.Prefix(address.IPNet), Broadcast: kernel.Addr(address.Broadcast), Label: address.Label, Scope: address.Scope,
+		Flags: address.Flags & (unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_MANAGETEMPADDR),
+	}
+	if address.Flags&unix.IFA_F_PERMANENT == 0 {
+		described.Expires = time.Now().Add(time.Duration(address.ValidLft) * time.Second).UTC()
+	}
+	return described
+}
+
+// restoreAddresses puts back the addresses that have not expired, and then the routes whose gateways can be reached.
+func restoreAddresses(link netlink.Link, record ledger.Setting) (err error) {
+	for _, address := range record.Addresses {
+		request := &netlink.Addr{IPNet: kernel.IPNet(address.Prefix), Label: address.Label, Flags: address.Flags, Scope: address.Scope}
+		if request.Broadcast = address.Broadcast.AsSlice(); request.Broadcast == nil && address.Prefix.Addr().Is4() {
+			request.Broadcast = net.IPv4zero // The library would make one up.
+		}
+		if !address.Expires.IsZero() {
+			left := int(time.Until(address.Expires).Seconds())
+			if request.ValidLft, request.PreferedLft = left, left; left <= 0 {
+				continue
+			}
+		}
+		if addErr := netlink.AddrAdd(link, request); addErr != nil && !errors.Is(addErr, unix.EEXIST) {
+			err = errors.Join(err, fmt.Errorf("put %s back on %s: %w", address.Prefix, link.Attrs().Name, addErr))
+		}
+	}
+	// The kernel refuses a route whose address has expired or whose link is down, and would on every later try.
+	_ = addRoutes(link, record.Routes)
+	return err
 }

@@ -1,7 +1,6 @@
 package link
 
 import (
-	"fmt"
 	"slices"
 
 	"errors"
@@ -13,15 +12,6 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
-
-// All lists the links of the caller's namespace.
-func All() ([]netlink.Link, error) {
-	links, err := kernel.Dump(netlink.LinkList)
-	if err != nil {
-		return nil, fmt.Errorf("list links: %w", err)
-	}
-	return links, nil
-}
 
 // filteredDump has the kernel list only the objects that match the request, which vishvananda/netlink cannot ask for.
 // Linux before 4.20 lacks the strict checking that this needs, and gives an error.

@@ -147,12 +147,3 @@ func restoreSubnetRoutes(holder netlink.Link, gateways []netip.Prefix) (err erro
 	}
 	return err
 }
-
-// Probe reports whether the kernel can make a link of this type, by trying in a namespace of its own.
-func Probe(kind string) error {
-	return kernel.InNewNamespace(func() error {
-		attrs := netlink.NewLinkAttrs()
-		attrs.Name = "probe"
-		return netlink.LinkAdd(&netlink.GenericLink{LinkAttrs: attrs, LinkType: kind})
-	})
-}

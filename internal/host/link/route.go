@@ -201,10 +201,17 @@ func freeTables(first int) (next func() int, _ error) {
 	}, errors.Join(routesErr, rulesErr, err)
 }
 
-func allRules() ([]netlink.Rule, error) {
-	rules, err := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, fmt.Errorf("list routing rules: %w", err)
-	}
-	return rules, nil
+// LeadsToContainers reports whether the host has a route into a subnet by a bridge or a veth, with no gateway.
+func LeadsToContainers(subnet netip.Prefix) bool {
+	var links []int
+	err := netlink.RouteListFilteredIter(int(kernel.FamilyOf(subnet.Addr())), new(netlink.Route), 0, func(route netlink.Route) bool {
+		if route.Gw == nil && kernel.Covers([]netip.Prefix{subnet}, kernel.Prefix(route.Dst)) {
+			links = append(links, route.LinkIndex)
+		}
+		return true
+	})
+	return err != nil || slices.ContainsFunc(links, func(index int) bool {
+		found, _ := netlink.LinkByIndex(index)
+		return found != nil && (found.Type() == "bridge" || found.Type() == "veth")
+	})
 }

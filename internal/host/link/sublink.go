@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -202,17 +203,102 @@ func CheckSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error
 	})
 }
 
-// MACOf returns the address that a container's interface has.
-func MACOf(ns *kernel.Namespace, ifName string) (mac string, _ error) {
-	err := ns.Do(func() (err error) { mac, err = HostMAC(ifName); return err })
-	return mac, err
+var (
+	macvlanModes = map[string]netlink.MacvlanMode{
+		"bridge": netlink.MACVLAN_MODE_BRIDGE, "private": netlink.MACVLAN_MODE_PRIVATE, "vepa": netlink.MACVLAN_MODE_VEPA, "passthru": netlink.MACVLAN_MODE_PASSTHRU,
+	}
+	ipvlanModes = map[string]netlink.IPVlanMode{"l2": netlink.IPVLAN_MODE_L2, "l3": netlink.IPVLAN_MODE_L3, "l3s": netlink.IPVLAN_MODE_L3S}
+)
+
+// sublinkKinds has all that differs between the sublinks that are created.
+var sublinkKinds = map[ledger.SublinkKind]struct {
+	create func(ledger.Sublink, netlink.LinkAttrs) error
+	module string
+	// needs says what the kernel asks of the master.
+	needs string
+}{
+	ledger.Macvlan: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
+		return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: macvlanModes[sub.Mode], BCQueueLen: sub.BroadcastQueue})
+	}, "macvlan", "an Ethernet link that is in no bridge or bond and has no ipvlan, and in passthru mode no other macvlan"},
+	ledger.IPVlan: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
+		return netlink.LinkAdd(&netlink.IPVlan{LinkAttrs: attrs, Mode: ipvlanModes[sub.Mode]})
+	}, "ipvlan", "an Ethernet link that is in no bridge or bond and has no macvlan"},
+	ledger.VLAN: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
+		return netlink.LinkAdd(&netlink.Vlan{LinkAttrs: attrs, VlanId: sub.VLAN})
+	}, "8021q", "an Ethernet link that has no other interface in that VLAN"},
+	ledger.Dummy: {func(_ ledger.Sublink, attrs netlink.LinkAttrs) error {
+		return netlink.LinkAdd(&netlink.Dummy{LinkAttrs: attrs})
+	}, "dummy", ""},
+	ledger.Tap: {createTap, "tun", ""},
 }
 
-// HostMAC returns the address of a link in the caller's namespace.
-func HostMAC(name string) (string, error) {
-	found, err := need(name)
-	if err != nil {
-		return "", err
+// TypeOf returns the type that the kernel reports for a kind, or "" if that may be any.
+func TypeOf(kind ledger.SublinkKind) string {
+	switch kind {
+	case ledger.Tap:
+		return "tuntap"
+	case ledger.HostDevice:
+		return ""
+	default:
+		return string(kind)
 	}
-	return macOf(found), nil
+}
+
+// Master returns the link of that name, or with none that of the first default route. It looks in the caller's namespace.
+func Master(name string) (*netlink.LinkAttrs, error) {
+	if name != "" {
+		found, err := byName(name)
+		if found == nil {
+			return nil, cmp.Or(err, cni.InvalidConfig.Errorf("master: there is no link %s; create it, or name another", name))
+		}
+		return found.Attrs(), nil
+	}
+	routes, err := listMainRoutes(netlink.FAMILY_ALL)
+	if i := slices.IndexFunc(routes, func(r netlink.Route) bool { return kernel.Prefix(r.Dst).Bits() <= 0 && r.LinkIndex != 0 }); i >= 0 {
+		if found, err := netlink.LinkByIndex(routes[i].LinkIndex); err == nil {
+			return found.Attrs(), nil
+		}
+	}
+	return nil, cmp.Or(err, cni.InvalidConfig.Errorf("master: it is not set, and there is no default route to take the link of; name one"))
+}
+
+// MasterIn names the one link that has an address in a subnet. A macvlan or an
+// ipvlan, by which hosts often reach their own containers, stands for its master.
+func MasterIn(subnet netip.Prefix) (string, error) {
+	addresses, addressesErr := allAddresses()
+	links, err := kernel.Dump(netlink.LinkList)
+	if err := errors.Join(addressesErr, err); err != nil {
+		return "", fmt.Errorf("list links and addresses: %w", err)
+	}
+	byIndex := map[int]netlink.Link{}
+	for _, found := range links {
+		byIndex[found.Attrs().Index] = found
+	}
+	var names []string
+	for _, address := range addresses {
+		holder := byIndex[address.LinkIndex]
+		if holder == nil || !subnet.Contains(kernel.Addr(address.IP)) || holder.Attrs().EncapType != "ether" || holder.Type() == "dummy" {
+			continue
+		}
+		if parent := byIndex[holder.Attrs().ParentIndex]; (holder.Type() == "macvlan" || holder.Type() == "ipvlan") && holder.Attrs().NetNsID < 0 && parent != nil {
+			holder = parent
+		}
+		names = append(names, holder.Attrs().Name)
+	}
+	slices.Sort(names)
+	switch names = slices.Compact(names); len(names) {
+	case 0:
+		return "", cni.InvalidConfig.Errorf("masterSubnet: no Ethernet link has an address in %s; give one an address there, or set master", subnet)
+	case 1:
+		return names[0], nil
+	}
+	return "", cni.InvalidConfig.Errorf("masterSubnet: %s each have an address in %s; narrow it, or set master", strings.Join(names, " and "), subnet)
+}
+
+// InMasterNamespace runs fn in the namespace that has a sublink's master.
+func InMasterNamespace(inContainer bool, ns *kernel.Namespace, fn func() error) error {
+	if inContainer {
+		return ns.Do(fn)
+	}
+	return fn()
 }

@@ -88,12 +88,3 @@ func runLabelled(name string, options ledger.TapOptions) error {
 	}
 	return cmp.Or(err, os.WriteFile(nextLabel, []byte("\n"), 0))
 }
-
-// RequireBridge refuses a name that is not that of a bridge in the container, where it runs.
-func RequireBridge(name string) error {
-	bridge, err := byName(name)
-	if bridge == nil {
-		return cmp.Or(err, cni.InvalidConfig.Errorf("bridge: the container has no link %s; have an earlier plugin make it", name))
-	}
-	return requireBridge(bridge)
-}

@@ -156,12 +156,13 @@ func Peer(ns *kernel.Namespace, ifName string) (_ netlink.Link, mtu int, _ error
 	return outer, max(outer.Attrs().MTU, inner.Attrs().MTU), nil
 }
 
-// BridgeMAC returns the address that a bridge has now. One that is not Cleat's may follow its ports.
-func BridgeMAC(bridge netlink.Link) (_ string, err error) {
-	if !IsOwn(bridge) {
-		if bridge, err = need(bridge.Attrs().Name); err != nil {
-			return "", err
+// DeleteVeth removes all that EnsureVeth and ConnectVeth made for one container.
+func DeleteVeth(veth ledger.Veth) error {
+	err := Delete(veth.Host)
+	for _, address := range veth.Addresses {
+		if veth.Routed != nil && err == nil {
+			err = stopAnswering(address.Addr())
 		}
 	}
-	return macOf(bridge), nil
+	return err
 }

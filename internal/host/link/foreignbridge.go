@@ -41,21 +41,6 @@ func prepareForeign(bridge netlink.Link, mtu int, book *ledger.Ledger) error {
 	return nil
 }
 
-func portsOf(bridge netlink.Link) ([]netlink.Link, error) {
-	links, err := kernel.Dump(netlink.LinkList)
-	if err != nil {
-		return nil, fmt.Errorf("list the ports of %s: %w", bridge.Attrs().Name, err)
-	}
-	return slices.DeleteFunc(links, func(port netlink.Link) bool { return port.Attrs().MasterIndex != bridge.Attrs().Index }), nil
-}
-
-func isForeign(found netlink.Link) bool { return !IsOwn(found) }
-
-// hasLivePort goes by the carrier. A new bridge has that too, but in an unknown state.
-func hasLivePort(bridge netlink.Link) bool {
-	return bridge.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 && bridge.Attrs().OperState != netlink.OperUnknown
-}
-
 // recordPorts tells uninstalling which ports were there without what Cleat adds.
 func (b foreignBridge) recordPorts() error {
 	if _, found := earlierPorts.recorded(b, b.book); found {

@@ -87,14 +87,3 @@ func pinGateway(inner netlink.Link, veth ledger.Veth) error {
 	}
 	return nil
 }
-
-// DeleteVeth removes all that EnsureVeth and ConnectVeth made for one container.
-func DeleteVeth(veth ledger.Veth) error {
-	err := Delete(veth.Host)
-	for _, address := range veth.Addresses {
-		if veth.Routed != nil && err == nil {
-			err = stopAnswering(address.Addr())
-		}
-	}
-	return err
-}

@@ -87,3 +87,11 @@ func (r Rules) beforeMain() (found Rules) {
 	}
 	return found
 }
+
+func allRules() ([]netlink.Rule, error) {
+	rules, err := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list routing rules: %w", err)
+	}
+	return rules, nil
+}

@@ -21,9 +21,6 @@ const (
 	RouteProtocol = 204
 )
 
-// Named returns the link of that name, or nil.
-func Named(name string) (netlink.Link, error) { return byName(name) }
-
 // IsTunnel reports whether a link is one of an overlay's.
 func IsTunnel(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, tunnelAlias) }
 

@@ -55,3 +55,26 @@ func Difference[T comparable](have, want []T) (add, remove []T) {
 	}
 	return add, remove
 }
+
+// Alone returns the prefix that holds nothing but addr.
+func Alone(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+// LastOf returns the highest address in a prefix.
+func LastOf(prefix netip.Prefix) netip.Addr {
+	raw := prefix.Addr().AsSlice()
+	for bit := prefix.Bits(); bit < 8*len(raw); bit++ {
+		raw[bit/8] |= 0x80 >> (bit % 8)
+	}
+	last, _ := netip.AddrFromSlice(raw)
+	return last
+}
+
+// Covers reports whether one of the networks holds all of prefix.
+func Covers(networks []netip.Prefix, prefix netip.Prefix) bool {
+	return slices.ContainsFunc(networks, func(n netip.Prefix) bool { return n.Bits() <= prefix.Bits() && n.Contains(prefix.Addr()) })
+}
+
+// OfFamily returns those of the prefixes that belong to a family.
+func OfFamily(prefixes []netip.Prefix, family Family) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return FamilyOf(p.Addr()) != family })
+}

@@ -1,0 +1,42 @@
+package link
+
+import (
+	"net/netip"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+)
+
+// DeleteForeignLink deletes the interface that another plugin made for a container, if
+// it has this MAC address or one of these IP addresses: a path alone may lead to anybody.
+func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []netip.Addr) error {
+	outer, _, _ := Peer(ns, ifName)
+	return ns.Do(func() error {
+		inner, err := byName(ifName)
+		if inner == nil || IsOwn(inner) || outer != nil && IsOwn(outer) {
+			return err
+		}
+		switch inner.Type() {
+		case "macvlan", "dummy", "tuntap":
+		case "ipvlan", "vlan":
+			mac = "" // It has its master's.
+		default:
+			if outer == nil {
+				return nil
+			}
+		}
+		if identified, err := hasAny(inner, mac, addresses); !identified {
+			return err
+		}
+		return Delete(Identify(inner))
+	})
+}
+
+// DeleteReferenceVeth deletes a veth to which the reference plugins gave this random name and address.
+func DeleteReferenceVeth(name, mac string) error {
+	found, err := byName(name)
+	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) || bearsMark(found) || !strings.EqualFold(mac, macOf(found)) {
+		return err
+	}
+	return Delete(Identify(found))
+}

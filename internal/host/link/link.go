@@ -1,0 +1,177 @@
+// Package link makes, checks and removes links, and what is set on them.
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// byName returns nil if there is no such link.
+func byName(name string) (netlink.Link, error) {
+	found, err := netlink.LinkByName(name)
+	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("look up link %s: %w", name, err)
+	}
+	return found, nil
+}
+
+// need is byName for a link that must exist.
+func need(name string) (netlink.Link, error) {
+	found, err := byName(name)
+	if found == nil && err == nil {
+		err = fmt.Errorf("link %s does not exist", name)
+	}
+	return found, err
+}
+
+// Exists reports whether some link has this name.
+func Exists(name string) bool {
+	found, _ := byName(name)
+	return found != nil
+}
+
+// Find returns the link, or nil if it is gone. A link of Cleat's is found even if it has been renamed: by its
+// index, or in a list of all links if the record has no index. To find many links, use a Finder.
+func Find(host ledger.HostLink) (netlink.Link, error) { return new(Finder).Find(host) }
+
+// Finder finds many links, and lists the host's links at most once. The zero value is ready to use.
+type Finder struct{ indexByMark map[string]int }
+
+// Find is like the function of that name, but may miss a link that was both made and renamed since an earlier call.
+func (f *Finder) Find(host ledger.HostLink) (netlink.Link, error) {
+	found, err := findByName(host)
+	if found != nil || err != nil || !strings.HasPrefix(host.MAC, markText) {
+		return found, err
+	} else if host.Index == 0 {
+		if host.Index, err = f.indexOf(host.MAC); host.Index == 0 {
+			return nil, err
+		}
+	}
+	found, err = netlink.LinkByIndex(host.Index)
+	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing || err == nil && !hasOwnMark(found, host) {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("look up link %s: %w", host.Name, err)
+	}
+	return found, nil
+}
+
+// indexOf returns the index of the link that has a mark, or 0.
+func (f *Finder) indexOf(mark string) (int, error) {
+	if f.indexByMark == nil {
+		links, err := All()
+		if err != nil {
+			return 0, err
+		}
+		f.indexByMark = map[string]int{}
+		for _, found := range slices.Backward(links) {
+			f.indexByMark[markOf(found)] = found.Attrs().Index
+		}
+	}
+	return f.indexByMark[mark], nil
+}
+
+// findByName is Find for a link that has not been renamed.
+func findByName(host ledger.HostLink) (netlink.Link, error) {
+	found, err := byName(host.Name)
+	if found == nil || !isMarked(found, host) {
+		return nil, err
+	}
+	return found, nil
+}
+
+func macOf(found netlink.Link) string { return found.Attrs().HardwareAddr.String() }
+
+// Delete removes the link, if it is still there.
+func Delete(host ledger.HostLink) error {
+	found, err := Find(host)
+	if found == nil || kernel.DeleteLinkAsync(found.Attrs().Index) {
+		return err
+	}
+	if err := netlink.LinkDel(found); err != nil && !errors.Is(err, unix.ENODEV) {
+		return fmt.Errorf("delete link %s: %w", host.Name, err)
+	}
+	return nil
+}
+
+// Attributes returns what a new link needs to bear its mark.
+func Attributes(host ledger.HostLink, mtu int) (attrs netlink.LinkAttrs, err error) {
+	attrs = netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU = host.Name, mtu
+	attrs.HardwareAddr, err = net.ParseMAC(host.MAC)
+	return attrs, err
+}
+
+// Create adds a link. One of Cleat's that has its name, and so its attachment,
+// has lost its record and makes way. Calico's names are a pod's, and say no such thing.
+func Create(added netlink.Link) error {
+	name := added.Attrs().Name
+	err := netlink.LinkAdd(added)
+	if errors.Is(err, unix.EEXIST) && !strings.HasPrefix(name, "cali") {
+		if leftover, ok, _ := Recover(name); ok && Delete(leftover) == nil {
+			err = netlink.LinkAdd(added)
+		}
+	}
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		return cni.UnsupportedField.Errorf("create link %s: %w; load the kernel module %s", name, err, added.Type())
+	} else if err != nil {
+		return fmt.Errorf("create link %s: %w", name, err)
+	}
+	return mark(added)
+}
+
+// Named returns the link of that name, or nil.
+func Named(name string) (netlink.Link, error) { return byName(name) }
+
+// All lists the links of the caller's namespace.
+func All() ([]netlink.Link, error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list links: %w", err)
+	}
+	return links, nil
+}
+
+// NameOf returns the name of the link with that index, or "" if there is none.
+func NameOf(index int) string {
+	if found, err := netlink.LinkByIndex(index); err == nil {
+		return found.Attrs().Name
+	}
+	return ""
+}
+
+// MACOf returns the address that a container's interface has.
+func MACOf(ns *kernel.Namespace, ifName string) (mac string, _ error) {
+	err := ns.Do(func() (err error) { mac, err = HostMAC(ifName); return err })
+	return mac, err
+}
+
+// HostMAC returns the address of a link in the caller's namespace.
+func HostMAC(name string) (string, error) {
+	found, err := need(name)
+	if err != nil {
+		return "", err
+	}
+	return macOf(found), nil
+}
+
+// Probe reports whether the kernel can make a link of this type, by trying in a namespace of its own.
+func Probe(kind string) error {
+	return kernel.InNewNamespace(func() error {
+		attrs := netlink.NewLinkAttrs()
+		attrs.Name = "probe"
+		return netlink.LinkAdd(&netlink.GenericLink{LinkAttrs: attrs, LinkType: kind})
+	})
+}

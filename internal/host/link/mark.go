@@ -1,0 +1,174 @@
+package link
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"encoding/hex"
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+const (
+	// A high address never becomes that of a bridge which follows its ports.
+	markByte = 0xfe
+	markText = "fe:"
+	// One in 64 of the kernel's own random addresses starts with that too.
+	secondMarkByte = 0xc1
+	// The alias repeats the mark, and a name that stands for a tag, in case somebody changes either.
+	aliasPrefix = "cleat "
+
+	vethPrefix, ifbPrefix = "veth", "bwp"
+)
+
+// RandomMAC returns a locally administered unicast address.
+func RandomMAC() net.HardwareAddr {
+	mac := make(net.HardwareAddr, 6)
+	_, _ = rand.Read(mac) // It never fails.
+	mac[0] = mac[0]&0x7c | 0x02
+	return mac
+}
+
+func marked(prefix string, tag ledger.Tag) ledger.HostLink {
+	mac := RandomMAC()
+	mac[0], mac[1] = markByte, secondMarkByte
+	return ledger.HostLink{Name: (prefix + string(tag))[:unix.IFNAMSIZ-1], MAC: mac.String()}
+}
+
+// NewVeth names the host's end of an attachment's veth.
+func NewVeth(tag ledger.Tag) ledger.HostLink { return marked(vethPrefix, tag) }
+
+// NamedVeth is NewVeth for a link whose name is not its tag. Its mark is, so that RecoverVeth finds it.
+func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
+	mark, _ := hex.DecodeString(string(tag[:10])) // A tag is hex.
+	return ledger.HostLink{Name: name, MAC: append(net.HardwareAddr{markByte}, mark...).String()}
+}
+
+// NewIFB names the device that queues an attachment's egress traffic.
+func NewIFB(tag ledger.Tag) ledger.HostLink { return marked(ifbPrefix, tag) }
+
+// IsOwn reports whether a link bears Cleat's alias.
+func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, aliasPrefix) }
+
+func isForeign(found netlink.Link) bool { return !IsOwn(found) }
+
+// bearsMark is IsOwn for a link that may be too new to have its alias. It has its address from the start.
+func bearsMark(found netlink.Link) bool {
+	return bytes.HasPrefix(found.Attrs().HardwareAddr, []byte{markByte, secondMarkByte}) || IsOwn(found)
+}
+
+func isMarked(found netlink.Link, host ledger.HostLink) bool {
+	return hasOwnMark(found, host) || macOf(found) == host.MAC && (host.Index == 0 || host.Index == found.Attrs().Index)
+}
+
+// hasOwnMark reports whether Cleat made the link with that mark. It needs no name to agree.
+func hasOwnMark(found netlink.Link, host ledger.HostLink) bool {
+	mark := markOf(found)
+	return mark != "" && mark == host.MAC
+}
+
+// markOf returns the mark of a link of Cleat's. Without the alias, a bridge or a VLAN may only have taken a veth's address.
+func markOf(found netlink.Link) string {
+	if mark, _ := parseAlias(found); mark != "" {
+		return mark
+	} else if bearsMark(found) && (found.Type() == "veth" || found.Type() == "ifb") {
+		return macOf(found)
+	}
+	return ""
+}
+
+// parseAlias returns nothing for another's link, and no name unless that stands for a tag.
+func parseAlias(found netlink.Link) (mark, name string) {
+	text, own := strings.CutPrefix(found.Attrs().Alias, aliasPrefix)
+	if !own {
+		return "", ""
+	} else if mark, name, _ = strings.Cut(text, " "); strings.HasPrefix(mark, markText) {
+		return mark, name
+	}
+	return text, ""
+}
+
+// OriginalName returns the name that NewVeth or NewIFB gave a link, and otherwise the one that it has.
+func OriginalName(found netlink.Link) string {
+	_, name := parseAlias(found)
+	return cmp.Or(name, found.Attrs().Name)
+}
+
+// Identify returns the identity of a link as it is.
+func Identify(found netlink.Link) ledger.HostLink {
+	mark, _ := parseAlias(found)
+	return ledger.HostLink{Name: found.Attrs().Name, MAC: cmp.Or(mark, macOf(found)), Index: found.Attrs().Index}
+}
+
+// mark sets the alias, which the kernel does not take at creation.
+func mark(added netlink.Link) error {
+	alias, name := aliasPrefix+macOf(added), added.Attrs().Name
+	if bearsMark(added) && (strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)) {
+		alias += " " + name
+	}
+	if err := netlink.LinkSetAlias(added, alias); err != nil {
+		return fmt.Errorf("mark link %s: %w", name, err)
+	}
+	return nil
+}
+
+// Recover finds a link of Cleat's by name alone, for when its record is lost.
+func Recover(name string) (host ledger.HostLink, ok bool, err error) {
+	found, err := byName(name)
+	if found == nil {
+		return host, false, err
+	}
+	return Identify(found), bearsMark(found), nil
+}
+
+// RecoverVeth finds the host's end of an attachment's veth under any name. It may list every link.
+func RecoverVeth(tag ledger.Tag) (host ledger.HostLink, ok bool, err error) {
+	if host, ok, err = Recover(NewVeth(tag).Name); ok || err != nil {
+		return host, ok, err
+	}
+	name, mark := NewVeth(tag).Name, NamedVeth("", tag)
+	links, err := All()
+	for _, other := range links {
+		if IsOwn(other) && OriginalName(other) == name || isMarked(other, mark) {
+			return Identify(other), true, nil
+		}
+	}
+	return host, false, err
+}
+
+// Owned is a link that Cleat made.
+type Owned struct {
+	ledger.HostLink
+	Kind string
+	// Gateway is set for either end of a VLAN's gateway.
+	Gateway bool
+	// ForeignPorts are the ports of a bridge, or of a gateway's bridge, that are not Cleat's.
+	ForeignPorts []string
+}
+
+// ListOwned finds Cleat's links by their alias alone, bridges last.
+func ListOwned() (owned []Owned, err error) {
+	links, err := All()
+	if err != nil {
+		return nil, err
+	}
+	var bridges []Owned
+	for _, found := range links {
+		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
+			one.ForeignPorts = lodgers(links, one.Name)
+			bridges = append(bridges, one)
+		} else if IsOwn(found) {
+			if one.Gateway {
+				one.ForeignPorts = lodgers(links, bridgeOfGateway(found, links))
+			}
+			owned = append(owned, one)
+		}
+	}
+	return append(owned, bridges...), nil
+}
