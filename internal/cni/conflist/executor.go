@@ -18,10 +18,10 @@ import (
 
 const (
 	// How long and how often to try a plugin that an installer has open for writing.
-	busyPatience = 5 * time.Second
-	busyPause    = 50 * time.Millisecond
-	// pipePatience is how long a plugin's child may hold its output open after it ends.
-	pipePatience = 5 * time.Second
+	busyTimeout = 5 * time.Second
+	busyPause   = 50 * time.Millisecond
+	// pipeTimeout is how long a plugin's child may hold its output open after it ends.
+	pipeTimeout = 5 * time.Second
 )
 
 // executor starts plugins. The CNI library's own cannot retry a busy file, and
@@ -42,7 +42,7 @@ func (e *executor) ExecPlugin(ctx context.Context, path string, stdin []byte, en
 	if e.intercept != nil {
 		return e.intercept(path, stdin)
 	}
-	for deadline := time.Now().Add(busyPatience); ; time.Sleep(busyPause) {
+	for deadline := time.Now().Add(busyTimeout); ; time.Sleep(busyPause) {
 		out, err := e.run(ctx, path, stdin, env)
 		if !errors.Is(err, syscall.ETXTBSY) || time.Now().After(deadline) {
 			return out, err
@@ -57,10 +57,10 @@ func (e *executor) run(ctx context.Context, path string, stdin []byte, env []str
 	// An IPAM that outlived its caller could lease an address after the rollback.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
-	cmd.WaitDelay = pipePatience
+	cmd.WaitDelay = pipeTimeout
 
 	err := cmd.Run()
-	refusal := new(types.Error)
+	pluginErr := new(types.Error)
 	switch {
 	case cmd.ProcessState != nil && cmd.ProcessState.Success():
 		if e.stderr != nil {
@@ -69,8 +69,8 @@ func (e *executor) run(ctx context.Context, path string, stdin []byte, env []str
 		return stdout.Bytes(), nil
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
-	case json.Unmarshal(stdout.Bytes(), refusal) == nil && refusal.Msg != "":
-		return nil, refusal
+	case json.Unmarshal(stdout.Bytes(), pluginErr) == nil && pluginErr.Msg != "":
+		return nil, pluginErr
 	case stdout.Len()+stderr.Len() == 0:
 		return nil, err
 	}

@@ -111,8 +111,8 @@ type selected struct {
 	message []byte
 }
 
-// about returns a request for the entry that has one of this one's tuples, in either direction.
-func (s selected) about(kind int, tuple uint16, also ...uint16) *nl.NetlinkRequest {
+// request returns a request for the entry that has one of this one's tuples, in either direction.
+func (s selected) request(kind int, tuple uint16, also ...uint16) *nl.NetlinkRequest {
 	request, found := newRequest(kind, unix.NLM_F_ACK, s.message[0]), kernel.Attributes(s.message[nl.SizeofNfgenmsg:])
 	request.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, found.At(tuple)))
 	for _, kind := range append(also, nl.CTA_ZONE) {
@@ -138,14 +138,14 @@ func Select(filter Filter, test func(Entry) bool) (all Selection, _ error) {
 }
 
 // Without returns the selection less the entries that are spared.
-func (s Selection) Without(spared func(Entry) bool) Selection {
-	return slices.DeleteFunc(s, func(one selected) bool { return spared(one.Entry) })
+func (s Selection) Without(excluded func(Entry) bool) Selection {
+	return slices.DeleteFunc(s, func(one selected) bool { return excluded(one.Entry) })
 }
 
 // Delete deletes those that are still there. The ID spares a new connection with the same ports.
 func (s Selection) Delete() error {
-	_, err := s.ask(func(one selected) *nl.NetlinkRequest {
-		return one.about(nl.IPCTNL_MSG_CT_DELETE, nl.CTA_TUPLE_ORIG, nl.CTA_ID)
+	_, err := s.each(func(one selected) *nl.NetlinkRequest {
+		return one.request(nl.IPCTNL_MSG_CT_DELETE, nl.CTA_TUPLE_ORIG, nl.CTA_ID)
 	})
 	if err != nil {
 		return fmt.Errorf("delete a tracked connection: %w", err)
@@ -155,7 +155,7 @@ func (s Selection) Delete() error {
 
 // Reversed returns the entries that the servers of deleted ones have begun since, with a reply that was on its way.
 func (s Selection) Reversed() (Selection, error) {
-	found, err := s.ask(func(one selected) *nl.NetlinkRequest { return one.about(nl.IPCTNL_MSG_CT_GET, nl.CTA_TUPLE_REPLY) })
+	found, err := s.each(func(one selected) *nl.NetlinkRequest { return one.request(nl.IPCTNL_MSG_CT_GET, nl.CTA_TUPLE_REPLY) })
 	if err != nil {
 		return nil, fmt.Errorf("look up a tracked connection: %w", err)
 	}
@@ -166,8 +166,8 @@ func (s Selection) Reversed() (Selection, error) {
 	return found.Without(func(entry Entry) bool { return !servers[entry.Client] }), nil
 }
 
-// ask makes a request for each entry, and returns the entries in the answers. One that is not there is no error.
-func (s Selection) ask(about func(selected) *nl.NetlinkRequest) (answers Selection, _ error) {
+// each makes a request for each entry, and returns the entries in the answers. One that is not there is no error.
+func (s Selection) each(build func(selected) *nl.NetlinkRequest) (answers Selection, _ error) {
 	if len(s) == 0 {
 		return nil, nil
 	}
@@ -178,7 +178,7 @@ func (s Selection) ask(about func(selected) *nl.NetlinkRequest) (answers Selecti
 	defer socket.Close()
 	shared := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
 	for _, one := range s {
-		request := about(one)
+		request := build(one)
 		request.Sockets = shared
 		messages, err := request.Execute(unix.NETLINK_NETFILTER, 0)
 		if err != nil && !errors.Is(err, unix.ENOENT) {

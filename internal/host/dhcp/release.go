@@ -21,7 +21,7 @@ func Unicast(grant ledger.Grant, message []byte) Datagram {
 
 // Release tells the server that a grant has ended: by the container's interface, or
 // if that is gone or down or ns is nil, from the host. The protocol has no answer to it.
-func Release(ns *kernel.Namespace, way ledger.DHCPLink, grant ledger.Grant) error {
+func Release(ns *kernel.Namespace, iface ledger.DHCPLink, grant ledger.Grant) error {
 	send := func(index int, vlan uint16) error {
 		socket, err := Open(index)
 		if err != nil {
@@ -30,14 +30,14 @@ func Release(ns *kernel.Namespace, way ledger.DHCPLink, grant ledger.Grant) erro
 		defer socket.Close()
 		return socket.Send(Unicast(grant, grant.Release), vlan)
 	}
-	if ns != nil && ns.Do(func() error { return send(way.Index, 0) }) == nil {
+	if ns != nil && ns.Do(func() error { return send(iface.Index, 0) }) == nil {
 		return nil
-	} else if way.Via == "" {
+	} else if iface.Via == "" {
 		return errors.New("its interface is gone, and the host has no link on that network")
 	}
-	via, err := netlink.LinkByName(way.Via)
+	via, err := netlink.LinkByName(iface.Via)
 	if err != nil {
-		return fmt.Errorf("its interface is gone, and so is %s: %w", way.Via, err)
+		return fmt.Errorf("its interface is gone, and so is %s: %w", iface.Via, err)
 	}
 	// A frame that leaves the host's link never reaches a server on the host.
 	if routes, _ := netlink.RouteGet(grant.Server.AsSlice()); len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL {
@@ -49,5 +49,5 @@ func Release(ns *kernel.Namespace, way ledger.DHCPLink, grant ledger.Grant) erro
 		_, err = conn.Write(grant.Release)
 		return err
 	}
-	return send(via.Attrs().Index, way.VLAN)
+	return send(via.Attrs().Index, iface.VLAN)
 }

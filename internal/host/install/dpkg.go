@@ -26,8 +26,8 @@ func dpkg(name string, args ...string) (string, error) {
 	return string(out), err
 }
 
-// spellings returns the paths by which a package may know a directory. /opt/cni/bin is often a link to /usr/lib/cni.
-func spellings(dir string) []string {
+// pathsTo returns the paths by which a package may know a directory. /opt/cni/bin is often a link to /usr/lib/cni.
+func pathsTo(dir string) []string {
 	absolute, _ := filepath.Abs(dir)
 	if resolved, err := filepath.EvalSymlinks(absolute); err == nil && resolved != absolute {
 		return []string{absolute, resolved}
@@ -39,7 +39,7 @@ var quoteGlob = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).
 
 // packagedPath returns the path by which another package than Cleat's knows dir, or "" if none has it.
 func packagedPath(dir string) (string, error) {
-	for _, path := range spellings(dir) {
+	for _, path := range pathsTo(dir) {
 		out, err := dpkg("dpkg-query", "--search", quoteGlob(path))
 		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == 1 {
 			continue
@@ -112,7 +112,7 @@ func Divert(dir string) (bool, error) {
 func planUndiverting(dir string) ([]Step, error) {
 	diverted, err := diversions()
 	var paths []string
-	dirs := spellings(dir)
+	dirs := pathsTo(dir)
 	for from, to := range diverted {
 		if to == keptPath(from) && slices.Contains(dirs, filepath.Dir(from)) {
 			paths = append(paths, from)

@@ -136,7 +136,7 @@ func Driver(dir string) error {
 // Symlink makes path a link to its sibling, in one step. A relative link still
 // works where the directory is mounted elsewhere.
 func Symlink(sibling, path string) error {
-	return put(path, func(draft string) error { return os.Symlink(sibling, draft) })
+	return put(path, func(temp string) error { return os.Symlink(sibling, temp) })
 }
 
 // WriteFile gives path its content in one step, and makes its directory. It leaves a file that is right alone.
@@ -147,7 +147,7 @@ func WriteFile(path string, data []byte, mode fs.FileMode) (changed bool, err er
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return false, fmt.Errorf("install %s: %w", path, err)
 	}
-	return true, put(path, func(draft string) error { return errors.Join(os.WriteFile(draft, data, mode), os.Chmod(draft, mode)) })
+	return true, put(path, func(temp string) error { return errors.Join(os.WriteFile(temp, data, mode), os.Chmod(temp, mode)) })
 }
 
 func isForeign(path string) (bool, error) {
@@ -184,14 +184,14 @@ func keep(dir, name string) error {
 	if err := os.MkdirAll(filepath.Join(dir, KeptDir), 0o755); err != nil {
 		return err
 	}
-	return put(filepath.Join(dir, KeptDir, name), func(draft string) error { return os.Link(filepath.Join(dir, name), draft) })
+	return put(filepath.Join(dir, KeptDir, name), func(temp string) error { return os.Link(filepath.Join(dir, name), temp) })
 }
 
 // put has create make a file under another name, and then moves it to path.
-func put(path string, create func(draft string) error) error {
-	draft := filepath.Join(filepath.Dir(path), ".cleat-draft-"+rand.Text())
-	defer os.Remove(draft) // A rename does nothing if both names are hard links to one file.
-	if err := atomicfile.Replace(path, atomicfile.Options{Temp: draft}, create); err != nil {
+func put(path string, create func(temp string) error) error {
+	temp := filepath.Join(filepath.Dir(path), ".cleat-draft-"+rand.Text())
+	defer os.Remove(temp) // A rename does nothing if both names are hard links to one file.
+	if err := atomicfile.Replace(path, atomicfile.Options{Temp: temp}, create); err != nil {
 		return fmt.Errorf("install %s: %w", path, err)
 	}
 	return nil

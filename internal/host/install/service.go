@@ -102,8 +102,8 @@ func writtenUnit() string {
 
 // StartAgent has systemd run the standalone agent, now and at every boot. It writes a unit unless a package or the
 // operator has one. binDir is the plugin directory, or "" where only the Podman driver is installed.
-// healed says that a standalone agent is running already, which may be the unit's.
-func StartAgent(binDir string, healed bool) error {
+// agentRuns says that a standalone agent is running already, which may be the unit's.
+func StartAgent(binDir string, agentRuns bool) error {
 	service, err := FindService()
 	switch {
 	case err != nil:
@@ -112,7 +112,7 @@ func StartAgent(binDir string, healed bool) error {
 		return fmt.Errorf("%s is masked", Unit)
 	case !service.Standalone && !service.Active:
 		return fmt.Errorf("%s is stopped, and is set up to do more than heal, so starting it is left to you", Unit)
-	case healed && !service.Active:
+	case agentRuns && !service.Active:
 		// A second one would end at once, and systemd would start it again every second.
 		return fmt.Errorf("a standalone agent runs outside %s", Unit)
 	case os.Geteuid() != 0:

@@ -65,7 +65,7 @@ func (st Stores) RewriteCorrupt(part ledger.Leases, owner Owner) error {
 	return st.change(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
 			lease, held, readErr := s.read(address.Addr())
-			if err = errors.Join(err, readErr); held && lease.cutShortOf(owner) {
+			if err = errors.Join(err, readErr); held && lease.isPartialCopyOf(owner) {
 				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))
 			}
 		}

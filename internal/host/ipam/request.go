@@ -115,14 +115,14 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	if i := slices.IndexFunc(request.Required, set.Contains); i >= 0 {
 		unavailable.required = request.Required[i]
 		lease, held, err := s.read(unavailable.required)
-		if unclaimed, _ := vacant(unavailable.required, request.Siblings); err == nil && (held && lease.Owner() != owner || !unclaimed || slices.Contains(request.unleased, unavailable.required)) {
+		if unclaimed, _ := isFree(unavailable.required, request.Siblings); err == nil && (held && lease.Owner() != owner || !unclaimed || slices.Contains(request.unleased, unavailable.required)) {
 			err = unavailable
 		}
 		return unavailable.required, err
 	}
 	stores := append([]string{string(s)}, request.Siblings...)
 	for _, addr := range request.Preferred {
-		if free, err := vacant(addr, stores); err != nil || free && set.Leasable(addr) && !slices.Contains(request.unleased, addr) {
+		if free, err := isFree(addr, stores); err != nil || free && set.Leasable(addr) && !slices.Contains(request.unleased, addr) {
 			return addr, err
 		}
 	}
@@ -130,14 +130,14 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	cursor, _ := os.ReadFile(s.cursorPath(index))
 	last, _ := netip.ParseAddr(string(cursor))
 	for addr := range set.After(last) {
-		if free, err := vacant(addr, stores); err != nil || free && !slices.Contains(request.unleased, addr) {
+		if free, err := isFree(addr, stores); err != nil || free && !slices.Contains(request.unleased, addr) {
 			return addr, err
 		}
 	}
 	return netip.Addr{}, unavailable
 }
 
-func vacant(addr netip.Addr, stores []string) (bool, error) {
+func isFree(addr netip.Addr, stores []string) (bool, error) {
 	for _, dir := range stores {
 		if _, err := os.Lstat(store(dir).path(addr)); err == nil {
 			return false, nil
@@ -161,7 +161,7 @@ func (s store) write(index int, addr netip.Addr, owner Owner) error {
 
 // create makes a lease appear whole. An empty one, left by a kill, would name nobody whose DEL could free it.
 func (s store) create(addr netip.Addr, owner Owner) error {
-	return atomicfile.Replace(s.path(addr), atomicfile.Options{Temp: s.draftPath()}, func(temp string) error {
+	return atomicfile.Replace(s.path(addr), atomicfile.Options{Temp: s.tempPath()}, func(temp string) error {
 		return overwrite(temp, owner.content())
 	})
 }

@@ -49,8 +49,8 @@ func (l Lease) Owner() Owner {
 // TruncatedFrom reports whether the file is owner's, or what a crash could leave of that.
 func (l Lease) TruncatedFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
 
-// cutShortOf reports whether the file holds only a beginning of owner's name.
-func (l Lease) cutShortOf(owner Owner) bool { return l.TruncatedFrom(owner) && l.Owner() != owner }
+// isPartialCopyOf reports whether the file holds only a beginning of owner's name.
+func (l Lease) isPartialCopyOf(owner Owner) bool { return l.TruncatedFrom(owner) && l.Owner() != owner }
 
 // store is a locked directory of leases.
 type store string
@@ -69,7 +69,7 @@ func locked(dir string, fn func(store) error) error {
 		return err
 	}
 	defer lock.Release()
-	_ = syscall.Unlink(store(dir).draftPath()) // Only a killed call leaves one.
+	_ = syscall.Unlink(store(dir).tempPath()) // Only a killed call leaves one.
 	return fn(store(dir))
 }
 
@@ -97,7 +97,7 @@ func (st Stores) Verified(request Request) bool {
 	return verified && !slices.ContainsFunc(request.Siblings, st.changedByOthers)
 }
 
-func (s store) draftPath() string { return filepath.Join(string(s), ".draft") }
+func (s store) tempPath() string { return filepath.Join(string(s), ".draft") }
 
 func (s store) path(addr netip.Addr) string { return filepath.Join(string(s), addr.String()) }
 

@@ -28,8 +28,8 @@ func allAddresses() ([]netlink.Addr, error) {
 	return kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 }
 
-// surelyHas asks about one link, where addressesOf has the kernel walk them all. Linux before 4.20 cannot say.
-func surelyHas(link netlink.Link, address netip.Prefix) bool {
+// isKnownToHave asks about one link, where addressesOf has the kernel walk them all. Linux before 4.20 cannot say.
+func isKnownToHave(link netlink.Link, address netip.Prefix) bool {
 	request := nl.NewIfAddrmsg(int(kernel.FamilyOf(address.Addr())))
 	request.Index = uint32(link.Attrs().Index)
 	answers, _ := filteredDump(unix.RTM_GETADDR, request.Serialize())

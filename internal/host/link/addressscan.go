@@ -30,10 +30,10 @@ type AddressScan struct {
 	unknown map[string]map[string]netlink.Link
 	links   map[string]netlink.Link
 	// bridgeOf has each port's bridge.
-	bridgeOf map[string]string
-	routes   RouteCache
-	visited  func() []visit
-	inside   func() map[netip.Addr][]visit
+	bridgeOf   map[string]string
+	routes     RouteCache
+	namespaces func() []namespaceContents
+	inside     func() map[netip.Addr][]namespaceContents
 }
 
 // Tagged is a veth or an ifb whose name or mark has the start of its attachment's tag.
@@ -51,7 +51,7 @@ func TagPrefix(tag ledger.Tag) string { return string(tag[:10]) }
 
 func taggedAs(found netlink.Link) (Tagged, bool) {
 	tagged := Tagged{HostLink: Identify(found), IFB: found.Type() == "ifb"}
-	if !bearsMark(found) || !tagged.IFB && found.Type() != "veth" || isVLANGateway(found) {
+	if !hasMark(found) || !tagged.IFB && found.Type() != "veth" || isVLANGateway(found) {
 		return tagged, false
 	}
 	digits := strings.TrimPrefix(strings.TrimPrefix(OriginalName(found), vethPrefix), ifbPrefix)
@@ -66,11 +66,11 @@ func taggedAs(found netlink.Link) (Tagged, bool) {
 func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	var links []netlink.Link
 	// The veth of a namespace that has ended stays listed for a moment, and nothing can be seen behind it.
-	err := await("the links of ended containers did not go", patience, func() (settled bool, err error) {
+	err := await("the links of ended containers did not go", settleTimeout, func() (settled bool, err error) {
 		if links, err = kernel.Dump(netlink.LinkList); err != nil {
 			return false, fmt.Errorf("list links: %w", err)
 		}
-		return !slices.ContainsFunc(links, ending), nil
+		return !slices.ContainsFunc(links, peerIsGone), nil
 	})
 	if links == nil {
 		return nil, err
@@ -79,14 +79,16 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	if err != nil {
 		return nil, err
 	}
-	census := &AddressScan{
+	scan := &AddressScan{
 		holders: map[netip.Addr][]string{}, unknown: map[string]map[string]netlink.Link{}, links: map[string]netlink.Link{},
-		bridgeOf: map[string]string{}, visited: sync.OnceValue(visitNamespaces),
+		bridgeOf: map[string]string{}, namespaces: sync.OnceValue(scanNamespaces),
 	}
-	census.inside = sync.OnceValue(func() map[netip.Addr][]visit { return byAddress(append(census.unpinned(), census.visited()...)) })
+	scan.inside = sync.OnceValue(func() map[netip.Addr][]namespaceContents {
+		return byAddress(append(scan.unpinned(), scan.namespaces()...))
+	})
 	names, veths := map[int]string{}, map[string]ledger.Veth{}
 	for _, link := range links {
-		names[link.Attrs().Index], census.links[link.Attrs().Name] = link.Attrs().Name, link
+		names[link.Attrs().Index], scan.links[link.Attrs().Name] = link.Attrs().Name, link
 	}
 	for _, veth := range recorded {
 		veths[veth.Host.MAC] = veth
@@ -94,22 +96,22 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	routed := map[int]bool{}
 	for _, route := range routes {
 		if dst := kernel.Prefix(route.Dst); dst.IsSingleIP() {
-			census.note(dst.Addr(), names[route.LinkIndex])
+			scan.note(dst.Addr(), names[route.LinkIndex])
 			routed[route.LinkIndex] = routed[route.LinkIndex] || route.Type == unix.RTN_UNICAST && dst.Addr().IsGlobalUnicast()
 		}
 	}
 	for _, link := range links {
 		attrs := link.Attrs()
 		bridge := names[attrs.MasterIndex]
-		census.bridgeOf[attrs.Name] = bridge
-		if !census.identify(link, veths) && !isVLANGateway(link) && (bridge != "" || leadsToContainer(link) && !routed[attrs.Index]) {
-			if census.unknown[bridge] == nil {
-				census.unknown[bridge] = map[string]netlink.Link{}
+		scan.bridgeOf[attrs.Name] = bridge
+		if !scan.identify(link, veths) && !isVLANGateway(link) && (bridge != "" || leadsToContainer(link) && !routed[attrs.Index]) {
+			if scan.unknown[bridge] == nil {
+				scan.unknown[bridge] = map[string]netlink.Link{}
 			}
-			census.unknown[bridge][attrs.Name] = link
+			scan.unknown[bridge][attrs.Name] = link
 		}
 	}
-	return census, nil
+	return scan, nil
 }
 
 // identify notes the addresses behind a link, and reports whether that of its other end is among them.
@@ -143,15 +145,15 @@ func leadsToContainer(link netlink.Link) bool {
 }
 
 // unpinned looks, by the ID that Cleat gave it, into each namespace that has no path to enter it by.
-func (c *AddressScan) unpinned() (found []visit) {
+func (c *AddressScan) unpinned() (found []namespaceContents) {
 	entered := map[kernel.NamespaceID]bool{}
-	for _, seen := range c.visited() {
+	for _, seen := range c.namespaces() {
 		entered[seen.id] = true
 	}
 	ids, _ := kernel.NamespaceIDs()
 	for _, id := range ids {
 		if id.Random() && !entered[id] {
-			found = append(found, visit{path: fmt.Sprintf("the namespace with ID %d", id), id: id, addresses: c.addressesIn(int(id))})
+			found = append(found, namespaceContents{path: fmt.Sprintf("the namespace with ID %d", id), id: id, addresses: c.addressesIn(int(id))})
 		}
 	}
 	return found
@@ -171,8 +173,8 @@ func (c *AddressScan) note(addr netip.Addr, link string) {
 	}
 }
 
-// ending reports whether a link is a veth whose other end is neither here nor in a living namespace.
-func ending(link netlink.Link) bool {
+// peerIsGone reports whether a link is a veth whose other end is neither here nor in a living namespace.
+func peerIsGone(link netlink.Link) bool {
 	attrs := link.Attrs()
 	if link.Type() != "veth" {
 		return false
@@ -187,7 +189,7 @@ func ending(link netlink.Link) bool {
 // VethAlive reports whether a veth is there, with its other end in a namespace that lives.
 func VethAlive(host ledger.HostLink) (bool, error) {
 	found, err := Find(host)
-	return found != nil && !ending(found), err
+	return found != nil && !peerIsGone(found), err
 }
 
 // addressesIn returns the link index of each address in another namespace, or
@@ -196,7 +198,7 @@ func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
 	target := nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(namespaceID)))
 	answers, err := filteredDump(unix.RTM_GETADDR, slices.Concat(nl.NewIfAddrmsg(unix.AF_UNSPEC).Serialize(), target.Serialize()))
 	if errors.Is(err, errNoFilteredDump) || kernel.PeerAddresses.Disabled() {
-		for _, seen := range c.visited() {
+		for _, seen := range c.namespaces() {
 			if int(seen.id) == namespaceID {
 				return seen.addresses
 			}
@@ -255,7 +257,7 @@ func (c *AddressScan) UnknownPort(network ledger.Store, vethsOnly bool) (port st
 
 // SublinkAt returns the path of a namespace that has the sublink, if one can be found.
 func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
-	for _, seen := range c.visited() {
+	for _, seen := range c.namespaces() {
 		if slices.Contains(seen.aliases, sublinkAlias(mark)) {
 			return seen.path
 		}
@@ -275,8 +277,8 @@ func (c *AddressScan) NetworkOf(addr netip.Addr) ledger.Store {
 	}
 }
 
-// visit is what one container's namespace holds.
-type visit struct {
+// namespaceContents is what one container's namespace holds.
+type namespaceContents struct {
 	path string
 	id   kernel.NamespaceID
 	// addresses has the index of each one's link.
@@ -285,9 +287,9 @@ type visit struct {
 	aliases []string
 }
 
-func byAddress(visits []visit) map[netip.Addr][]visit {
-	index := map[netip.Addr][]visit{}
-	for _, seen := range visits {
+func byAddress(all []namespaceContents) map[netip.Addr][]namespaceContents {
+	index := map[netip.Addr][]namespaceContents{}
+	for _, seen := range all {
 		for addr := range seen.addresses {
 			index[addr] = append(index[addr], seen)
 		}
@@ -295,10 +297,10 @@ func byAddress(visits []visit) map[netip.Addr][]visit {
 	return index
 }
 
-// visitNamespaces finds containers that the host's links do not show, such as
+// scanNamespaces finds containers that the host's links do not show, such as
 // those on macvlan, and those behind a veth where the kernel will not tell. It
 // enters each namespace that a runtime has pinned, or that holds a process and a link to the host.
-func visitNamespaces() (visits []visit) {
+func scanNamespaces() (all []namespaceContents) {
 	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
 		return nil
@@ -319,7 +321,7 @@ func visitNamespaces() (visits []visit) {
 				_ = ns.Do(func() error {
 					links, _ := kernel.Dump(netlink.LinkList) // This gives the host an ID here, if a link leads to it.
 					if !strings.HasPrefix(path, "/proc/") || linkedTo(host, links) {
-						visits = append(visits, visit{path, id, ownAddresses(), ownAliases(links)})
+						all = append(all, namespaceContents{path, id, ownAddresses(), ownAliases(links)})
 					}
 					return nil
 				})
@@ -327,7 +329,7 @@ func visitNamespaces() (visits []visit) {
 			ns.Close()
 		}
 	}
-	return visits
+	return all
 }
 
 // linkedTo reports whether the calling thread's namespace has a link whose parent or peer is in host.

@@ -36,7 +36,7 @@ func EnsureBridge(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Lin
 		}
 	}
 	if bridge.Attrs().Flags&net.FlagUp == 0 {
-		if err := raised.ensure(bridge, "1", book); err != nil {
+		if err := adminUp.ensure(bridge, "1", book); err != nil {
 			return nil, err
 		}
 	}
@@ -86,14 +86,14 @@ func createBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return nil, fmt.Errorf("create bridge %s (this needs the kernel module bridge): %w", want.Name, err)
 	}
-	return need(want.Name)
+	return requireLink(want.Name)
 }
 
 func prepareOwn(bridge netlink.Link, want ledger.Bridge) (err error) {
 	if want.Filtering {
 		err = ensureFiltering(bridge)
 	}
-	if !hasLivePort(bridge) {
+	if !hasActivePort(bridge) {
 		prepareQdisc(bridge)
 	}
 	if bridge.Attrs().Flags&net.FlagUp == 0 {
@@ -130,7 +130,7 @@ func BridgeAvailable(want ledger.Bridge) error {
 		if slices.Contains(prefixes(have), gateway) {
 			return nil
 		}
-		_, refusal := inTheWay(gateway, want, prefixes(have))
+		_, refusal := conflictingAddresses(gateway, want, prefixes(have))
 		err = cmp.Or(err, refusal)
 	}
 	return err
@@ -186,12 +186,12 @@ func portsOf(bridge netlink.Link) ([]netlink.Link, error) {
 	return slices.DeleteFunc(links, func(port netlink.Link) bool { return port.Attrs().MasterIndex != bridge.Attrs().Index }), nil
 }
 
-// hasLivePort goes by the carrier. A new bridge has that too, but in an unknown state.
-func hasLivePort(bridge netlink.Link) bool {
+// hasActivePort goes by the carrier. A new bridge has that too, but in an unknown state.
+func hasActivePort(bridge netlink.Link) bool {
 	return bridge.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 && bridge.Attrs().OperState != netlink.OperUnknown
 }
 
-func lodgers(links []netlink.Link, bridge string) (names []string) {
+func foreignPortsOf(links []netlink.Link, bridge string) (names []string) {
 	i := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Name == bridge })
 	for _, port := range links {
 		if i >= 0 && port.Attrs().MasterIndex == links[i].Attrs().Index && !IsOwn(port) {
@@ -204,13 +204,13 @@ func lodgers(links []netlink.Link, bridge string) (names []string) {
 // HasForeignPorts reports whether a bridge has, or may have, ports that are not Cleat's.
 func HasForeignPorts(bridge string) bool {
 	links, err := kernel.Dump(netlink.LinkList)
-	return err != nil || len(lodgers(links, bridge)) > 0
+	return err != nil || len(foreignPortsOf(links, bridge)) > 0
 }
 
 // BridgeMAC returns the address that a bridge has now. One that is not Cleat's may follow its ports.
 func BridgeMAC(bridge netlink.Link) (_ string, err error) {
 	if !IsOwn(bridge) {
-		if bridge, err = need(bridge.Attrs().Name); err != nil {
+		if bridge, err = requireLink(bridge.Attrs().Name); err != nil {
 			return "", err
 		}
 	}

@@ -18,7 +18,7 @@ type ContainerLink struct {
 	Bridged bool
 
 	namespaceID, peerIndex int
-	census                 *AddressScan
+	scan                   *AddressScan
 }
 
 // ContainerLinks lists them all.
@@ -27,13 +27,13 @@ func ContainerLinks() (found []ContainerLink, _ error) {
 	if err != nil {
 		return nil, err
 	}
-	census := &AddressScan{visited: sync.OnceValue(visitNamespaces)}
+	scan := &AddressScan{namespaces: sync.OnceValue(scanNamespaces)}
 	for _, link := range links {
 		if attrs := link.Attrs(); link.Type() == "veth" && attrs.NetNsID >= 0 {
 			bridged := attrs.MasterIndex != 0 && slices.ContainsFunc(links, func(master netlink.Link) bool {
 				return master.Attrs().Index == attrs.MasterIndex && master.Type() == "bridge"
 			})
-			found = append(found, ContainerLink{attrs.Name, attrs.Index, bridged, attrs.NetNsID, attrs.ParentIndex, census})
+			found = append(found, ContainerLink{attrs.Name, attrs.Index, bridged, attrs.NetNsID, attrs.ParentIndex, scan})
 		}
 	}
 	return found, nil
@@ -41,7 +41,7 @@ func ContainerLinks() (found []ContainerLink, _ error) {
 
 // PeerAddresses returns the global addresses that its other end has now, in order.
 func (l ContainerLink) PeerAddresses() (addresses []netip.Addr) {
-	for addr, index := range l.census.addressesIn(l.namespaceID) {
+	for addr, index := range l.scan.addressesIn(l.namespaceID) {
 		if index == l.peerIndex && addr.IsGlobalUnicast() {
 			addresses = append(addresses, addr)
 		}

@@ -20,7 +20,7 @@ func SetDefaultRoute(ns *kernel.Namespace, ifName string, gateway netip.Addr) er
 	family := kernel.FamilyOf(gateway)
 	want := ledger.Route{Route: cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: gateway}}
 	return ns.Do(func() error {
-		inner, err := need(ifName)
+		inner, err := requireLink(ifName)
 		if err != nil {
 			return err
 		}

@@ -48,17 +48,17 @@ func DescribeDevice(name string) (*ledger.Device, error) {
 	if master, _ := netlink.LinkByIndex(attrs.MasterIndex); master != nil {
 		device.Master = master.Attrs().Name
 	}
-	addresses, err := givenAddressesOf(found)
+	addresses, err := permanentAddressesOf(found)
 	device.Addresses = prefixes(addresses)
-	routes, routesErr := givenRoutesOf(found, unix.RT_TABLE_MAIN)
+	routes, routesErr := manualRoutesOf(found, unix.RT_TABLE_MAIN)
 	device.Routes = routes
 	return device, errors.Join(err, routesErr)
 }
 
 var everySetting = ledger.LinkSettings{MAC: "any", MTU: 1, Promisc: new(bool), Allmulti: new(bool), TxQLen: new(int)}
 
-// givenAddressesOf leaves out those that the kernel makes, or that a router or a server has only lent.
-func givenAddressesOf(link netlink.Link) ([]netlink.Addr, error) {
+// permanentAddressesOf leaves out those that the kernel makes, or that a router or a server has only lent.
+func permanentAddressesOf(link netlink.Link) ([]netlink.Addr, error) {
 	addresses, err := addressesOf(link)
 	return slices.DeleteFunc(addresses, func(a netlink.Addr) bool {
 		return a.Flags&unix.IFA_F_PERMANENT == 0 || a.IP.To4() == nil && a.IP.IsLinkLocalUnicast()
@@ -86,7 +86,7 @@ func move(found netlink.Link, to *kernel.Namespace, name string) error {
 	return err
 }
 
-func lend(device ledger.Device, ns *kernel.Namespace, ifName string) error {
+func moveToContainer(device ledger.Device, ns *kernel.Namespace, ifName string) error {
 	found, err := netlink.LinkByIndex(device.Index)
 	if err == nil {
 		err = netlink.LinkSetAlias(found, device.Name)
@@ -123,7 +123,7 @@ func MoveToHost(device ledger.Device, ns *kernel.Namespace, interimName string) 
 
 // AwaitDevice waits for the kernel to bring a device back, which it does a moment after a namespace has ended.
 func AwaitDevice(device ledger.Device) error {
-	return await(device.Name+" did not come back to the host", patience, func() (bool, error) {
+	return await(device.Name+" did not come back to the host", settleTimeout, func() (bool, error) {
 		found, err := findDevice(device)
 		return found != nil, err
 	})

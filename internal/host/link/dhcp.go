@@ -19,10 +19,10 @@ import (
 // An interface whose address is a DHCP server's is the one thing in a container that changes after ADD.
 
 // DescribeLeased describes a container's interface, whoever made it, and the host's way onto its network.
-func DescribeLeased(ns *kernel.Namespace, ifName string) (way ledger.DHCPLink, _ error) {
+func DescribeLeased(ns *kernel.Namespace, ifName string) (iface ledger.DHCPLink, _ error) {
 	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
-		return way, err
+		return iface, err
 	}
 	defer host.Close()
 	var inner netlink.Link
@@ -35,16 +35,16 @@ func DescribeLeased(ns *kernel.Namespace, ifName string) (way ledger.DHCPLink, _
 	})
 	switch {
 	case err != nil:
-		return way, err
+		return iface, err
 	case inner == nil:
-		return way, cni.InvalidConfig.Errorf("dhcp needs the container's interface %s, which does not exist yet; use it under a plugin such as bridge or macvlan", ifName)
+		return iface, cni.InvalidConfig.Errorf("dhcp needs the container's interface %s, which does not exist yet; use it under a plugin such as bridge or macvlan", ifName)
 	case len(inner.Attrs().HardwareAddr) != 6:
-		return way, cni.InvalidConfig.Errorf("dhcp needs an Ethernet interface, and %s is a %s; use another IPAM", ifName, inner.Attrs().EncapType)
+		return iface, cni.InvalidConfig.Errorf("dhcp needs an Ethernet interface, and %s is a %s; use another IPAM", ifName, inner.Attrs().EncapType)
 	}
 	attrs := inner.Attrs()
-	way = ledger.DHCPLink{Index: attrs.Index, MAC: attrs.HardwareAddr.String(), Shared: inner.Type() == "ipvlan"}
+	iface = ledger.DHCPLink{Index: attrs.Index, MAC: attrs.HardwareAddr.String(), Shared: inner.Type() == "ipvlan"}
 	if hostID == kernel.NoID || attrs.NetNsID != int(hostID) {
-		return way, nil
+		return iface, nil
 	}
 	outer, err := netlink.LinkByIndex(attrs.ParentIndex)
 	if err == nil && inner.Type() == "veth" {
@@ -52,20 +52,20 @@ func DescribeLeased(ns *kernel.Namespace, ifName string) (way ledger.DHCPLink, _
 	}
 	// A bridge that keeps VLANs apart would put the host's frame on another network.
 	if bridge, ok := outer.(*netlink.Bridge); ok && inner.Type() == "veth" && *cmp.Or(bridge.VlanFiltering, new(false)) {
-		return way, nil
+		return iface, nil
 	} else if err == nil {
-		way.Via = outer.Attrs().Name
+		iface.Via = outer.Attrs().Name
 	}
 	if vlan, ok := inner.(*netlink.Vlan); ok {
-		way.VLAN = uint16(vlan.VlanId)
+		iface.VLAN = uint16(vlan.VlanId)
 	}
-	return way, nil
+	return iface, nil
 }
 
 // The rest work in the calling thread's namespace.
 
-func leased(way ledger.DHCPLink) (netlink.Link, error) {
-	found, err := netlink.LinkByIndex(way.Index)
+func leased(iface ledger.DHCPLink) (netlink.Link, error) {
+	found, err := netlink.LinkByIndex(iface.Index)
 	if err != nil {
 		return nil, fmt.Errorf("find the container's interface: %w", err)
 	}
@@ -73,21 +73,21 @@ func leased(way ledger.DHCPLink) (netlink.Link, error) {
 }
 
 // BringUpLeased returns once the interface passes packets.
-func BringUpLeased(way ledger.DHCPLink) error {
-	found, err := leased(way)
+func BringUpLeased(iface ledger.DHCPLink) error {
+	found, err := leased(iface)
 	if err != nil {
 		return err
 	} else if err := netlink.LinkSetUp(found); err != nil {
 		return fmt.Errorf("raise %s: %w", found.Attrs().Name, err)
-	} else if _, err := awaitCarrier(found.Attrs().Name, patience); err != nil {
+	} else if _, err := awaitCarrier(found.Attrs().Name, settleTimeout); err != nil {
 		return fmt.Errorf("%w; see that the link below it is up and has a carrier", err)
 	}
 	return nil
 }
 
 // LeasedMAC returns the address that the interface has now, and fails if it is down.
-func LeasedMAC(way ledger.DHCPLink) (string, error) {
-	found, err := leased(way)
+func LeasedMAC(iface ledger.DHCPLink) (string, error) {
+	found, err := leased(iface)
 	if err != nil {
 		return "", err
 	} else if found.Attrs().Flags&net.FlagUp == 0 {
@@ -98,8 +98,8 @@ func LeasedMAC(way ledger.DHCPLink) (string, error) {
 
 // LeasedRoutes reports whether the interface has an address, and returns the routes that
 // would go with that, in whichever tables later plugins have left them.
-func LeasedRoutes(way ledger.DHCPLink, address netip.Prefix) (routes []ledger.Route, has bool, _ error) {
-	found, err := leased(way)
+func LeasedRoutes(iface ledger.DHCPLink, address netip.Prefix) (routes []ledger.Route, has bool, _ error) {
+	found, err := leased(iface)
 	if err != nil {
 		return nil, false, err
 	}
@@ -110,8 +110,8 @@ func LeasedRoutes(way ledger.DHCPLink, address netip.Prefix) (routes []ledger.Ro
 }
 
 // WithdrawLeased takes an address off the interface, which stays up for IPv6 and for the next lease.
-func WithdrawLeased(way ledger.DHCPLink, address netip.Prefix) error {
-	found, err := leased(way)
+func WithdrawLeased(iface ledger.DHCPLink, address netip.Prefix) error {
+	found, err := leased(iface)
 	if err != nil {
 		return err
 	}
@@ -122,8 +122,8 @@ func WithdrawLeased(way ledger.DHCPLink, address netip.Prefix) error {
 }
 
 // RestoreLeased gives the interface an address and as many of the routes as it can.
-func RestoreLeased(way ledger.DHCPLink, address netip.Prefix, routes []ledger.Route) error {
-	found, err := leased(way)
+func RestoreLeased(iface ledger.DHCPLink, address netip.Prefix, routes []ledger.Route) error {
+	found, err := leased(iface)
 	if err != nil {
 		return err
 	} else if err := addAddress(found, address, false, false); err != nil {

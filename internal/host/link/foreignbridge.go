@@ -161,7 +161,7 @@ func (b foreignBridge) pinMTU(portMTU int) error {
 func (b foreignBridge) wouldLoseMTU(portMTU int) (bool, error) {
 	mtu := b.Attrs().MTU
 	lower := cmp.Or(portMTU, ethernetMTU) < mtu
-	if !lower && (mtu == ethernetMTU || hasLivePort(b)) {
+	if !lower && (mtu == ethernetMTU || hasActivePort(b)) {
 		return false, nil
 	}
 	ports, err := b.ports()
@@ -177,7 +177,7 @@ func (b foreignBridge) wouldLoseMTU(portMTU int) (bool, error) {
 // Where the host may have a router on the bridge, containers are like any other machine on that link.
 func (b foreignBridge) ignoreContainersRA() error {
 	now, _ := acceptRA.get(b) // A link with no IPv6 has none.
-	if now == "" || now == ignoreRA || hasLivePort(b) {
+	if now == "" || now == ignoreRA || hasActivePort(b) {
 		return nil
 	}
 	// An administrator who writes 2 expects a router. A new link also gets that value from Cleat's default.

@@ -35,7 +35,7 @@ func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []net
 // DeleteReferenceVeth deletes a veth to which the reference plugins gave this random name and address.
 func DeleteReferenceVeth(name, mac string) error {
 	found, err := byName(name)
-	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) || bearsMark(found) || !strings.EqualFold(mac, macOf(found)) {
+	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) || hasMark(found) || !strings.EqualFold(mac, macOf(found)) {
 		return err
 	}
 	return Delete(Identify(found))

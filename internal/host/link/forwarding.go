@@ -29,7 +29,7 @@ func Forward(addresses []netip.Prefix, book *ledger.Ledger) error {
 func forward(addresses []netip.Prefix, routes *RouteCache, book *ledger.Ledger) (err error) {
 	for _, address := range addresses {
 		if err = errors.Join(err, enableForwarding(address.Addr(), book)); address.Addr().Is6() {
-			err = errors.Join(err, allowAnswering(address.Addr(), routes.bridgeToward(address.Addr()), book))
+			err = errors.Join(err, enableProxyNDP(address.Addr(), routes.bridgeToward(address.Addr()), book))
 		}
 	}
 	return err
@@ -89,7 +89,7 @@ func keepAdvertisements(book *ledger.Ledger) error {
 	}
 	links = slices.DeleteFunc(links, func(found netlink.Link) bool {
 		attrs := found.Attrs()
-		return bearsMark(found) || attrs.Flags&net.FlagLoopback != 0 || bridges[attrs.MasterIndex] || !listensAsHost(found)
+		return hasMark(found) || attrs.Flags&net.FlagLoopback != 0 || bridges[attrs.MasterIndex] || !listensAsHost(found)
 	})
 	// An uplink such as a VLAN, a bond or a modem is made anew each time that it comes up.
 	// A host that does not depend on advertisements is safer if its new links ignore them.
@@ -99,7 +99,7 @@ func keepAdvertisements(book *ledger.Ledger) error {
 		links = append(links, newLinks)
 	}
 	for _, found := range links {
-		err = errors.Join(err, acceptRA.change(found, acceptRAAlways, book), spareOwn(found, book))
+		err = errors.Join(err, acceptRA.change(found, acceptRAAlways, book), revertIfOwn(found, book))
 	}
 	return err
 }
@@ -111,9 +111,9 @@ func listensAsHost(link netlink.Link) bool {
 	return accept == acceptRAUnlessForwarding && forwarding == "0"
 }
 
-// spareOwn takes the change back if another call had just made the link, and has marked it since.
+// revertIfOwn takes the change back if another call had just made the link, and has marked it since.
 // That call turns accept_ra off after marking, so one of the two writes that last.
-func spareOwn(link netlink.Link, book *ledger.Ledger) error {
+func revertIfOwn(link netlink.Link, book *ledger.Ledger) error {
 	if now, _ := byName(link.Attrs().Name); now != nil && IsOwn(now) {
 		return errors.Join(acceptRA.change(now, ignoreRA, book), book.ForgetSetting(acceptRA.record(link, "", "")))
 	}

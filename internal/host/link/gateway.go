@@ -21,7 +21,7 @@ import (
 
 func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger) error {
 	have := want.Gateways
-	if slices.ContainsFunc(have, func(gateway netip.Prefix) bool { return !surelyHas(bridge, gateway) }) {
+	if slices.ContainsFunc(have, func(gateway netip.Prefix) bool { return !isKnownToHave(bridge, gateway) }) {
 		addresses, err := addressesOf(bridge)
 		if err != nil {
 			return err
@@ -41,8 +41,8 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger
 	return nil
 }
 
-// inTheWay returns the addresses that must go for gateway to be added, or the refusal to remove them.
-func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (doomed []netip.Prefix, _ error) {
+// conflictingAddresses returns the addresses that must go for gateway to be added, or the refusal to remove them.
+func conflictingAddresses(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (conflicting []netip.Prefix, _ error) {
 	for _, other := range have {
 		conflicts := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
 		if !conflicts || slices.Contains(want.Gateways, other) || slices.Contains(want.Siblings, other) {
@@ -53,16 +53,16 @@ func inTheWay(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (do
 			return nil, cni.InvalidConfig.Errorf("bridge %s already has an IP address different from %s (%s); "+
 				"use another bridge, or set forceAddress to replace it", want.GatewayLink(), gateway, other)
 		case ledger.Replace:
-			doomed = append(doomed, other)
+			conflicting = append(conflicting, other)
 		}
 	}
-	return doomed, nil
+	return conflicting, nil
 }
 
 func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix, book *ledger.Ledger) error {
-	others, err := inTheWay(gateway, want, have)
+	others, err := conflictingAddresses(gateway, want, have)
 	if err == nil && len(others) > 0 {
-		err = displace(bridge, others, book)
+		err = replaceAddresses(bridge, others, book)
 	}
 	if err == nil && gateway.Addr().Is6() {
 		if _, err := disableIPv6.get(bridge); errors.Is(err, fs.ErrNotExist) {
@@ -96,16 +96,16 @@ func ClaimSubnets(want ledger.Bridge) error {
 		if address.Label == want.GatewayLink() || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
 			continue
 		}
-		rival, _ := netlink.LinkByIndex(address.LinkIndex)
-		if rival == nil || rival.Attrs().Name == want.GatewayLink() {
+		other, _ := netlink.LinkByIndex(address.LinkIndex)
+		if other == nil || other.Attrs().Name == want.GatewayLink() {
 			continue
 		}
-		ports, err := portsOf(rival)
-		inUse := slices.ContainsFunc(ports, func(port netlink.Link) bool { return !ending(port) })
-		if err != nil || !IsOwn(rival) || rival.Type() != "bridge" || inUse {
-			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, rival.Attrs().Name, want.Name)
+		ports, err := portsOf(other)
+		inUse := slices.ContainsFunc(ports, func(port netlink.Link) bool { return !peerIsGone(port) })
+		if err != nil || !IsOwn(other) || other.Type() != "bridge" || inUse {
+			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, other.Attrs().Name, want.Name)
 		}
-		if err := Delete(Identify(rival)); err != nil {
+		if err := Delete(Identify(other)); err != nil {
 			return err
 		}
 	}
@@ -193,11 +193,11 @@ func (c *AddressScan) Serves(gateway Gateway) bool {
 	return len(c.unknown[gateway.Bridge]) > 0
 }
 
-// displaced is the record of the addresses that forceAddress has deleted from a link, and of their routes.
-var displaced = setting{name: "addresses"}
+// replacedAddresses is the record of the addresses that forceAddress has deleted from a link, and of their routes.
+var replacedAddresses = setting{name: "addresses"}
 
-// displace deletes addresses that are in a gateway's way. Those that are not Cleat's are recorded first.
-func displace(link netlink.Link, addresses []netip.Prefix, book *ledger.Ledger) error {
+// replaceAddresses deletes addresses that are in a gateway's way. Those that are not Cleat's are recorded first.
+func replaceAddresses(link netlink.Link, addresses []netip.Prefix, book *ledger.Ledger) error {
 	name := link.Attrs().Name
 	remove := func() (err error) {
 		for _, address := range addresses {
@@ -222,9 +222,9 @@ func displace(link netlink.Link, addresses []netip.Prefix, book *ledger.Ledger) 
 	if err := cmp.Or(addressesErr, routesErr, err); err != nil {
 		return err
 	}
-	record, found := displaced.recorded(link, book)
+	record, found := replacedAddresses.recorded(link, book)
 	if !found {
-		record = displaced.record(link, "", "")
+		record = replacedAddresses.record(link, "", "")
 	}
 	theirs := false
 	for _, address := range have {

@@ -17,7 +17,7 @@ import (
 
 // configure gives the container's interface its addresses and routes. On a routed link it has no neighbours in their subnets.
 func configure(inside ledger.Inside, ifName string, routed bool) error {
-	link, err := need(ifName)
+	link, err := requireLink(ifName)
 	if err != nil {
 		return err
 	}
@@ -46,7 +46,7 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 	for _, route := range inside.Routes {
 		add := prependRoute
 		if routed && isOffLink(route.Gateway, inside) {
-			add = prependByNeighbour
+			add = prependViaTemporaryRoute
 		}
 		if err := add(link, ledger.Route{Route: route}); err != nil {
 			return err
@@ -61,9 +61,9 @@ func isOffLink(gateway netip.Addr, inside ledger.Inside) bool {
 		!slices.ContainsFunc(inside.Routes, func(route cni.Route) bool { return route.Dst == kernel.Alone(gateway) && !route.Gateway.IsValid() })
 }
 
-// prependByNeighbour gives such a gateway a direct route for as long as the kernel takes to accept it.
+// prependViaTemporaryRoute gives such a gateway a direct route for as long as the kernel takes to accept it.
 // The flag onlink would do the same, but IPv6 has it only from Linux 4.16.
-func prependByNeighbour(link netlink.Link, route ledger.Route) error {
+func prependViaTemporaryRoute(link netlink.Link, route ledger.Route) error {
 	direct := ledger.Route{Route: cni.Route{Dst: kernel.Alone(route.Gateway), Scope: new(unix.RT_SCOPE_LINK)}}
 	if err := prependRoute(link, direct); err != nil {
 		return err
@@ -71,18 +71,18 @@ func prependByNeighbour(link netlink.Link, route ledger.Route) error {
 	return errors.Join(prependRoute(link, route), deleteRoutes(link, []ledger.Route{direct}))
 }
 
-// finish waits until the container's interface can be used.
-func finish(inside ledger.Inside, ifName string) (netlink.Link, error) {
-	link, err := awaitCarrier(ifName, patience)
+// awaitUsable waits until the container's interface can be used.
+func awaitUsable(inside ledger.Inside, ifName string) (netlink.Link, error) {
+	link, err := awaitCarrier(ifName, settleTimeout)
 	if err == nil && anyIPv6(inside.Addresses) {
 		err = awaitIPv6(link)
 	}
 	return link, err
 }
 
-// announceWhenRaised has the kernel tell the neighbours a link's MAC address whenever it
+// announceOnLinkUp has the kernel tell the neighbours a link's MAC address whenever it
 // comes up or gets another. They may remember the last holder of its addresses.
-func announceWhenRaised(name string, addresses []netip.Prefix) (err error) {
+func announceOnLinkUp(name string, addresses []netip.Prefix) (err error) {
 	if len(addresses) == 0 {
 		return nil
 	} else if anyIPv6(addresses) {
@@ -97,7 +97,7 @@ func announce(link netlink.Link, addresses []netip.Prefix) error {
 		return nil
 	}
 	name := link.Attrs().Name
-	if err := errors.Join(announceWhenRaised(name, addresses), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
+	if err := errors.Join(announceOnLinkUp(name, addresses), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
 		return fmt.Errorf("announce %s: %w", name, err)
 	}
 	return nil
@@ -116,7 +116,7 @@ func InUseInside(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) 
 // its ADD. A route counts in any table, where a later plugin may have moved it. No kind means any.
 func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bool, addresses []netip.Prefix, routes []cni.Route) error {
 	return ns.Do(func() error {
-		link, err := need(want.Name)
+		link, err := requireLink(want.Name)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
@@ -197,7 +197,7 @@ func BridgedInside(ns *kernel.Namespace, ifName string) (bridged bool) {
 		return master != nil && master.Type() == "bridge"
 	}
 	_ = ns.Do(func() error {
-		named, err := need(ifName)
+		named, err := requireLink(ifName)
 		if err != nil {
 			return err
 		}

@@ -27,8 +27,8 @@ func byName(name string) (netlink.Link, error) {
 	return found, nil
 }
 
-// need is byName for a link that must exist.
-func need(name string) (netlink.Link, error) {
+// requireLink is byName for a link that must exist.
+func requireLink(name string) (netlink.Link, error) {
 	found, err := byName(name)
 	if found == nil && err == nil {
 		err = fmt.Errorf("link %s does not exist", name)
@@ -160,7 +160,7 @@ func MACOf(ns *kernel.Namespace, ifName string) (mac string, _ error) {
 
 // HostMAC returns the address of a link in the caller's namespace.
 func HostMAC(name string) (string, error) {
-	found, err := need(name)
+	found, err := requireLink(name)
 	if err != nil {
 		return "", err
 	}

@@ -28,7 +28,7 @@ func SetLoopback(ns *kernel.Namespace, up bool) error {
 // LoopbackAddresses returns the first address of each family on a container's lo, which must be up.
 func LoopbackAddresses(ns *kernel.Namespace) (first []netip.Prefix, err error) {
 	err = ns.Do(func() error {
-		link, err := need(loopback.Name)
+		link, err := requireLink(loopback.Name)
 		if err != nil {
 			return err
 		} else if link.Attrs().Flags&net.FlagUp == 0 {

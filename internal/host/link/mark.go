@@ -58,8 +58,8 @@ func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Ali
 
 func isForeign(found netlink.Link) bool { return !IsOwn(found) }
 
-// bearsMark is IsOwn for a link that may be too new to have its alias. It has its address from the start.
-func bearsMark(found netlink.Link) bool {
+// hasMark is IsOwn for a link that may be too new to have its alias. It has its address from the start.
+func hasMark(found netlink.Link) bool {
 	return bytes.HasPrefix(found.Attrs().HardwareAddr, []byte{markByte, secondMarkByte}) || IsOwn(found)
 }
 
@@ -77,7 +77,7 @@ func hasOwnMark(found netlink.Link, host ledger.HostLink) bool {
 func markOf(found netlink.Link) string {
 	if mark, _ := parseAlias(found); mark != "" {
 		return mark
-	} else if bearsMark(found) && (found.Type() == "veth" || found.Type() == "ifb") {
+	} else if hasMark(found) && (found.Type() == "veth" || found.Type() == "ifb") {
 		return macOf(found)
 	}
 	return ""
@@ -109,7 +109,7 @@ func Identify(found netlink.Link) ledger.HostLink {
 // mark sets the alias, which the kernel does not take at creation.
 func mark(added netlink.Link) error {
 	alias, name := aliasPrefix+macOf(added), added.Attrs().Name
-	if bearsMark(added) && (strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)) {
+	if hasMark(added) && (strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)) {
 		alias += " " + name
 	}
 	if err := netlink.LinkSetAlias(added, alias); err != nil {
@@ -124,7 +124,7 @@ func Recover(name string) (host ledger.HostLink, ok bool, err error) {
 	if found == nil {
 		return host, false, err
 	}
-	return Identify(found), bearsMark(found), nil
+	return Identify(found), hasMark(found), nil
 }
 
 // RecoverVeth finds the host's end of an attachment's veth under any name. It may list every link.
@@ -161,11 +161,11 @@ func ListOwned() (owned []Owned, err error) {
 	var bridges []Owned
 	for _, found := range links {
 		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
-			one.ForeignPorts = lodgers(links, one.Name)
+			one.ForeignPorts = foreignPortsOf(links, one.Name)
 			bridges = append(bridges, one)
 		} else if IsOwn(found) {
 			if one.Gateway {
-				one.ForeignPorts = lodgers(links, bridgeOfGateway(found, links))
+				one.ForeignPorts = foreignPortsOf(links, bridgeOfGateway(found, links))
 			}
 			owned = append(owned, one)
 		}

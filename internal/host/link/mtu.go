@@ -29,7 +29,7 @@ func DefaultMTU(name string, gateways []netip.Prefix, book *ledger.Ledger) (int,
 	case bridge != nil && !IsOwn(bridge):
 		return foreignMTU(bridge, book)
 	// A bridge returns to Ethernet's MTU when its last port leaves, so that value is nobody's choice.
-	case bridge != nil && (bridge.Attrs().MTU != ethernetMTU || hasLivePort(bridge)):
+	case bridge != nil && (bridge.Attrs().MTU != ethernetMTU || hasActivePort(bridge)):
 		return bridge.Attrs().MTU, nil
 	}
 	var mtus []int

@@ -32,7 +32,7 @@ func IsTunnelOf(slot ledger.Slot, found netlink.Link) bool {
 // ProtocolOf returns the mark of an overlay's routes and routing rules.
 func ProtocolOf(slot ledger.Slot) uint8 { return RouteProtocol + uint8(slot) }
 
-func isOverlays(protocol uint8) bool {
+func isOverlayProtocol(protocol uint8) bool {
 	return protocol >= RouteProtocol && protocol < ProtocolOf(ledger.Slots)
 }
 
@@ -86,7 +86,7 @@ func OverlayRoutes() ([]netlink.Route, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list the overlay's routes: %w", err)
 	}
-	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlays(uint8(route.Protocol)) }), nil
+	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlayProtocol(uint8(route.Protocol)) }), nil
 }
 
 // RemoveOverlayRoutes deletes them.
@@ -101,7 +101,7 @@ func RemoveOverlayRoutes() error {
 // OverlayRules lists the routing rules of all overlays. A kernel with one table has none.
 func OverlayRules() []netlink.Rule {
 	rules, _ := allRules()
-	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return !isOverlays(rule.Protocol) })
+	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return !isOverlayProtocol(rule.Protocol) })
 }
 
 // RemoveOverlayRules deletes them.
@@ -138,7 +138,7 @@ func DisownOverlay() error {
 	for _, route := range routes {
 		at := rank{kernel.Prefix(route.Dst), route.Tos, route.Priority}
 		switch {
-		case !isOverlays(uint8(route.Protocol)):
+		case !isOverlayProtocol(uint8(route.Protocol)):
 		case taken[at] || len(route.MultiPath) > 0:
 			// A replacement would hit the other's route, which carries the traffic anyway.
 			err = errors.Join(err, removeOverlayRoute(route))

@@ -21,15 +21,15 @@ func proxyEntry(bridge netlink.Link, addr netip.Addr) *netlink.Neigh {
 	return &netlink.Neigh{LinkIndex: bridge.Attrs().Index, Flags: netlink.NTF_PROXY, IP: addr.AsSlice()}
 }
 
-// allowAnswering comes before answerFor. IPv4 needs no setting.
-func allowAnswering(addr netip.Addr, bridge netlink.Link, book *ledger.Ledger) error {
+// enableProxyNDP comes before answerFor. IPv4 needs no setting.
+func enableProxyNDP(addr netip.Addr, bridge netlink.Link, book *ledger.Ledger) error {
 	if addr.Is4() || bridge == nil {
 		return nil
 	}
 	return proxyNDP.ensure(bridge, "1", book)
 }
 
-func answerFor(addr netip.Addr, bridge netlink.Link) error {
+func addProxyEntry(addr netip.Addr, bridge netlink.Link) error {
 	if err := netlink.NeighSet(proxyEntry(bridge, addr)); err != nil {
 		return fmt.Errorf("answer for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
 	}
@@ -38,8 +38,8 @@ func answerFor(addr netip.Addr, bridge netlink.Link) error {
 	return nil
 }
 
-// stopAnswering follows the removal of the address's own route.
-func stopAnswering(addr netip.Addr) error {
+// removeProxyEntry follows the removal of the address's own route.
+func removeProxyEntry(addr netip.Addr) error {
 	if bridge := new(RouteCache).bridgeToward(addr); bridge != nil {
 		if err := netlink.NeighDel(proxyEntry(bridge, addr)); err != nil && !errors.Is(err, unix.ENOENT) {
 			return fmt.Errorf("stop answering for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
@@ -48,8 +48,8 @@ func stopAnswering(addr netip.Addr) error {
 	return nil
 }
 
-// unanswered returns the bridges that have an address's subnet, and on which the host does not answer for it.
-func (s *Snapshot) unanswered(addr netip.Addr) (bridges []netlink.Link) {
+// missingProxyEntries returns the bridges that have an address's subnet, and on which the host does not answer for it.
+func (s *Snapshot) missingProxyEntries(addr netip.Addr) (bridges []netlink.Link) {
 	s.once.Do(s.take)
 	for _, gateway := range s.gateways {
 		if gateway.prefix.Contains(addr) && !s.proxies[onLink{gateway.bridge.Attrs().Index, kernel.Alone(addr)}] {

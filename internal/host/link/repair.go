@@ -18,10 +18,10 @@ import (
 // Repair undoes what a Survey finds, for any number of veths. What they share is done once for each
 // bridge, so that its cost is linear. It never enters a container, which may have been rearranged.
 type Repair struct {
-	survey  *Snapshot
-	book    *ledger.Ledger
-	bridges map[string]*repairedBridge
-	routes  RouteCache
+	snapshot *Snapshot
+	book     *ledger.Ledger
+	bridges  map[string]*repairedBridge
+	routes   RouteCache
 }
 
 // repairedBridge is a bridge as some records describe it. Those that differ in any way have another.
@@ -34,8 +34,8 @@ type repairedBridge struct {
 }
 
 // NewRepair begins one, which Finish must end.
-func NewRepair(survey *Snapshot, book *ledger.Ledger) *Repair {
-	return &Repair{survey: survey, book: book, bridges: map[string]*repairedBridge{}}
+func NewRepair(snapshot *Snapshot, book *ledger.Ledger) *Repair {
+	return &Repair{snapshot: snapshot, book: book, bridges: map[string]*repairedBridge{}}
 }
 
 // Veth repairs the host's side of one.
@@ -55,10 +55,10 @@ func (r *Repair) Veth(veth ledger.Veth) error {
 	} else if veth.Routed == nil {
 		return r.bridged(port, veth)
 	}
-	err = errors.Join(forward(veth.Addresses, &r.routes, r.book), route(port, veth, &r.routes))
+	err = errors.Join(forward(veth.Addresses, &r.routes, r.book), connectRouted(port, veth, &r.routes))
 	for _, address := range veth.Addresses {
-		for _, bridge := range r.survey.unanswered(address.Addr()) {
-			err = errors.Join(err, allowAnswering(address.Addr(), bridge, r.book), answerFor(address.Addr(), bridge))
+		for _, bridge := range r.snapshot.missingProxyEntries(address.Addr()) {
+			err = errors.Join(err, enableProxyNDP(address.Addr(), bridge, r.book), addProxyEntry(address.Addr(), bridge))
 		}
 	}
 	return err

@@ -73,7 +73,7 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 	var gateway netip.Addr
 	var filtered bool
 	_ = ns.Do(func() (err error) {
-		if inner, err = byName(ifName); inner == nil || !holds(inner, addr) {
+		if inner, err = byName(ifName); inner == nil || !usesAddress(inner, addr) {
 			inner = nil
 			return err
 		}
@@ -96,7 +96,7 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 		return Reply{Path: UnknownPath}
 	}
 	same := out != nil && out.Attrs().Index == inner.Attrs().Index
-	switch isNeighbour := neighbours(ns, inner, addr); {
+	switch isNeighbour := hostReaches(ns, inner, addr); {
 	case !isNeighbour && !client.IsValid() && same && gateway.IsValid():
 		return Reply{Path: UnknownPath} // A router may carry both directions.
 	case !isNeighbour:
@@ -111,8 +111,8 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 	return returnPath(ns, out, same, gateway, addr)
 }
 
-// holds is false where the container has handed the interface or its address on.
-func holds(inner netlink.Link, addr netip.Addr) bool {
+// usesAddress is false where the container has handed the interface or its address on.
+func usesAddress(inner netlink.Link, addr netip.Addr) bool {
 	addresses, _ := addressesOf(inner)
 	return inner.Type() != "dummy" && inner.Attrs().MasterIndex == 0 &&
 		slices.ContainsFunc(prefixes(addresses), func(have netip.Prefix) bool { return have.Addr() == addr })
@@ -135,8 +135,8 @@ func hostSide(ns *kernel.Namespace, inner netlink.Link) netlink.Link {
 	return master
 }
 
-// neighbours reports whether the host gets packets to an address of a container's.
-func neighbours(ns *kernel.Namespace, inner netlink.Link, addr netip.Addr) bool {
+// hostReaches reports whether the host gets packets to an address of a container's.
+func hostReaches(ns *kernel.Namespace, inner netlink.Link, addr netip.Addr) bool {
 	if side := hostSide(ns, inner); side != nil && side.Type() != "bridge" || inner.Type() == "netkit" {
 		return true // Other makers' routes can have a gateway.
 	}
@@ -155,7 +155,7 @@ func returnPath(ns *kernel.Namespace, out netlink.Link, same bool, gateway, addr
 		reply.Path = Symmetric
 	case toHost && side != nil && filtersStrictly(side.Attrs().Name, kernel.FamilyOf(addr)):
 		reply.Obstacle = FilteredOnHost
-	case toHost, side != nil && translatesBridged(addr):
+	case toHost, side != nil && natSeesBridged(addr):
 		reply.Path = Asymmetric
 	case side == nil && !same:
 		reply.Obstacle = BypassesHost
@@ -178,8 +178,8 @@ func isLocal(addr netip.Addr) bool {
 	return len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
 }
 
-// translatesBridged reports whether br_netfilter has NAT see the frames that only pass through a bridge.
-func translatesBridged(addr netip.Addr) bool {
+// natSeesBridged reports whether br_netfilter has NAT see the frames that only pass through a bridge.
+func natSeesBridged(addr netip.Addr) bool {
 	value, _ := kernel.Pick[kernel.Sysctl](kernel.FamilyOf(addr), "net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables").Get()
 	return value == "1"
 }

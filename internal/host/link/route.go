@@ -137,8 +137,8 @@ func routesInAnyTable(link netlink.Link) (routes []ledger.Route, _ error) {
 	return routes, err
 }
 
-// givenRoutesOf leaves out those that come back by themselves: with an address, or from a router or a server.
-func givenRoutesOf(link netlink.Link, table int) ([]ledger.Route, error) {
+// manualRoutesOf leaves out those that come back by themselves: with an address, or from a router or a server.
+func manualRoutesOf(link netlink.Link, table int) ([]ledger.Route, error) {
 	routes, err := routesOf(link, table)
 	return slices.DeleteFunc(routes, func(route ledger.Route) bool {
 		return slices.Contains([]int{unix.RTPROT_KERNEL, unix.RTPROT_RA, unix.RTPROT_DHCP}, route.Protocol)

@@ -76,7 +76,7 @@ func linkAt(index int) netlink.Link {
 // mainTable returns the value of neighbourLink for the best route to each prefix of the main table.
 func mainTable(family kernel.Family) map[netip.Prefix]int {
 	table := map[netip.Prefix]int{}
-	for _, route := range mainRouteHeads(family) {
+	for _, route := range briefMainRoutes(family) {
 		// The kernel lists the routes to one prefix in the order of their metrics.
 		dst := kernel.Prefix(route.Dst)
 		if _, known := table[dst]; !known {
@@ -86,9 +86,9 @@ func mainTable(family kernel.Family) map[netip.Prefix]int {
 	return table
 }
 
-// mainRouteHeads lists the main table, with only the fields that neighbourLink reads. Where it can, it has the kernel
+// briefMainRoutes lists the main table, with only the fields that neighbourLink reads. Where it can, it has the kernel
 // leave out the other tables. Under a VPN, SteeringTable has a route for every container, and an ADD must not list those.
-func mainRouteHeads(family kernel.Family) (routes []netlink.Route) {
+func briefMainRoutes(family kernel.Family) (routes []netlink.Route) {
 	request := nl.RtMsg{RtMsg: unix.RtMsg{Family: uint8(family), Table: unix.RT_TABLE_MAIN}}
 	answers, err := filteredDump(unix.RTM_GETROUTE, request.Serialize())
 	if err != nil {

@@ -17,23 +17,23 @@ import (
 // A routed veth has no bridge: the host has a route to each of the container's
 // addresses, and the container sends everything to the host's end.
 
-// answered reports whether the host's end only answers for a gateway. If it held
+// usesProxyARP reports whether the host's end only answers for a gateway. If it held
 // a link-local IPv4 address, that would be the source of all that the host sends there.
-func answered(gateway netip.Addr) bool { return gateway.Is4() && gateway.IsLinkLocalUnicast() }
+func usesProxyARP(gateway netip.Addr) bool { return gateway.Is4() && gateway.IsLinkLocalUnicast() }
 
-func heldGateways(routed ledger.Routed) (held []netip.Prefix) {
+func assignedGateways(routed ledger.Routed) (held []netip.Prefix) {
 	for _, gateway := range routed.Gateways {
 		if gateway.Is6() && gateway.IsLinkLocalUnicast() {
 			held = append(held, netip.PrefixFrom(gateway, 64))
-		} else if !answered(gateway) {
+		} else if !usesProxyARP(gateway) {
 			held = append(held, kernel.Alone(gateway))
 		}
 	}
 	return held
 }
 
-// route raises the host's end of a routed veth, and leads the container's addresses there.
-func route(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) {
+// connectRouted raises the host's end of a routed veth, and leads the container's addresses there.
+func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) {
 	name := veth.Host.Name
 	if mac, _ := net.ParseMAC(veth.HostMAC()); macOf(port) != veth.HostMAC() {
 		err = netlink.LinkSetHardwareAddr(port, mac)
@@ -41,13 +41,13 @@ func route(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) 
 	if anyIPv6(veth.Addresses) {
 		err = errors.Join(err, ensureIPv6(name, "accept_dad", "0"), enableIPv6(name))
 	}
-	if slices.ContainsFunc(veth.Routed.Gateways, answered) {
+	if slices.ContainsFunc(veth.Routed.Gateways, usesProxyARP) {
 		err = errors.Join(err, kernel.LinkSysctl("ipv4", name, "proxy_arp").Set("1"), kernel.Sysctl("net/ipv4/neigh/"+name+"/proxy_delay").Set("0"))
 	}
 	if err := errors.Join(err, netlink.LinkSetUp(port)); err != nil {
 		return fmt.Errorf("raise %s: %w", name, err)
 	}
-	for _, gateway := range heldGateways(*veth.Routed) {
+	for _, gateway := range assignedGateways(*veth.Routed) {
 		if err := addAddress(port, gateway, false, gateway.IsSingleIP()); err != nil {
 			return err
 		}
@@ -65,7 +65,7 @@ func route(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) 
 			return fmt.Errorf("add the route to %s: %w", address.Addr(), err)
 		}
 		if bridge != nil {
-			if err := answerFor(address.Addr(), bridge); err != nil {
+			if err := addProxyEntry(address.Addr(), bridge); err != nil {
 				return err
 			}
 		}
@@ -78,7 +78,7 @@ func route(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) 
 func pinGateway(inner netlink.Link, veth ledger.Veth) error {
 	mac, err := net.ParseMAC(veth.HostMAC())
 	for _, gateway := range veth.Routed.Gateways {
-		if err == nil && answered(gateway) {
+		if err == nil && usesProxyARP(gateway) {
 			err = netlink.NeighSet(&netlink.Neigh{LinkIndex: inner.Attrs().Index, State: netlink.NUD_PERMANENT, IP: gateway.AsSlice(), HardwareAddr: mac})
 		}
 	}

@@ -73,12 +73,12 @@ var (
 	disableIPv6 = ipv6Setting("disable_ipv6")
 	proxyNDP    = ipv6Setting("proxy_ndp")
 	promiscuous = flagSetting("promisc", unix.IFF_PROMISC, netlink.SetPromiscOn, netlink.SetPromiscOff)
-	raised      = flagSetting("up", unix.IFF_UP, netlink.LinkSetUp, lowerWithAddresses)
+	adminUp     = flagSetting("up", unix.IFF_UP, netlink.LinkSetUp, setDownKeepingAddresses)
 	linkMTU     = attribute("mtu", func(attrs *netlink.LinkAttrs) int { return attrs.MTU }, netlink.LinkSetMTU)
 )
 
-// lowerWithAddresses keeps the IPv6 addresses that the link had before it was raised.
-func lowerWithAddresses(link netlink.Link) error {
+// setDownKeepingAddresses keeps the IPv6 addresses that the link had before it was raised.
+func setDownKeepingAddresses(link netlink.Link) error {
 	keep := ipv6Setting("keep_addr_on_down")
 	was, err := keep.get(link)
 	if err != nil {
@@ -163,7 +163,7 @@ type Restoration struct {
 }
 
 // restorable has the settings that can be put back. Lowering a link comes last, as routes need it up.
-var restorable = []setting{displaced, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, raised}
+var restorable = []setting{replacedAddresses, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, adminUp}
 
 // PlanRestoration lists the steps that undo this boot's changes. A setting that somebody has changed since is theirs, and stays.
 func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {
@@ -182,9 +182,9 @@ func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {
 			if s.name == acceptRA.name && record.Set == acceptRAAlways && forwards(kernel.IPv6) {
 				listening = append(listening, name)
 			} else if users := s.users(link, book); len(users) > 0 {
-				plan = append(plan, Restoration{Text: fmt.Sprintf("do not put back %s on %s, since %s may need it as it is", before(record), name, strings.Join(users, ", "))})
+				plan = append(plan, Restoration{Text: fmt.Sprintf("do not put back %s on %s, since %s may need it as it is", describeOriginal(record), name, strings.Join(users, ", "))})
 			} else {
-				plan = append(plan, Restoration{fmt.Sprintf("put back %s on %s", before(record), name), func() error { return s.putBack(record, book) }})
+				plan = append(plan, Restoration{fmt.Sprintf("put back %s on %s", describeOriginal(record), name), func() error { return s.putBack(record, book) }})
 			}
 		}
 	}
@@ -195,9 +195,9 @@ func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {
 	return plan, err
 }
 
-// before says what putting back would give the link.
-func before(record ledger.Setting) string {
-	if record.Name != displaced.name {
+// describeOriginal says what putting back would give the link.
+func describeOriginal(record ledger.Setting) string {
+	if record.Name != replacedAddresses.name {
 		return record.Name + "=" + record.Was
 	}
 	var addresses []string
@@ -215,7 +215,7 @@ func (s setting) stillChanged(record ledger.Setting) netlink.Link {
 			return nil
 		}
 	}
-	if s.name == displaced.name {
+	if s.name == replacedAddresses.name {
 		return link
 	}
 	if now, _ := s.get(link); now != record.Set || now == record.Was {
@@ -226,13 +226,13 @@ func (s setting) stillChanged(record ledger.Setting) netlink.Link {
 
 // putBack undoes a change, and forgets it.
 func (s setting) putBack(record ledger.Setting, book *ledger.Ledger) (err error) {
-	if link := s.stillChanged(record); link != nil && s.name == displaced.name {
+	if link := s.stillChanged(record); link != nil && s.name == replacedAddresses.name {
 		err = restoreAddresses(link, record)
 	} else if link != nil {
 		err = s.set(link, record.Was)
 	}
 	if err != nil {
-		return fmt.Errorf("put back %s on %s: %w", before(record), record.Link, err)
+		return fmt.Errorf("put back %s on %s: %w", describeOriginal(record), record.Link, err)
 	}
 	return book.ForgetSetting(record)
 }
@@ -245,7 +245,7 @@ func (s setting) users(link netlink.Link, book *ledger.Ledger) (names []string) 
 	}
 	ports, _ := laterPorts(link, book)
 	for _, port := range ports {
-		if s.name == raised.name || s.name == disableIPv6.name || port.Type() == "veth" && port.Attrs().NetNsID >= 0 {
+		if s.name == adminUp.name || s.name == disableIPv6.name || port.Type() == "veth" && port.Attrs().NetNsID >= 0 {
 			names = append(names, port.Attrs().Name)
 		}
 	}

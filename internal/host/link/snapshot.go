@@ -138,7 +138,7 @@ func (s *Snapshot) Check(veth ledger.Veth) error {
 	var f faults
 	f.unless(port.Attrs().Name == veth.Host.Name, "%s has been renamed to %s", veth.Host.Name, port.Attrs().Name)
 	f.unless(veth.MTU == 0 || port.Attrs().MTU == veth.MTU, "%s has the MTU %d, not %d", veth.Host.Name, port.Attrs().MTU, veth.MTU)
-	f.checkRaised(port)
+	f.checkUp(port)
 	if veth.Routed != nil {
 		s.checkRouted(&f, port, veth)
 	} else {
@@ -148,7 +148,7 @@ func (s *Snapshot) Check(veth ledger.Veth) error {
 	return errors.Join(f...)
 }
 
-func (f *faults) checkRaised(found netlink.Link) {
+func (f *faults) checkUp(found netlink.Link) {
 	name := found.Attrs().Name
 	f.unless(found.Attrs().Flags&net.FlagUp != 0, "link %s is down", name)
 	value, err := kernel.LinkSysctl("ipv6", name, "accept_ra").Get()
@@ -167,7 +167,7 @@ func (s *Snapshot) checkBridged(f *faults, port netlink.Link, veth ledger.Veth) 
 	if f.unless(bridge != nil, "link %s does not exist", name); bridge == nil {
 		return
 	}
-	f.checkRaised(bridge)
+	f.checkUp(bridge)
 	f.unless(port.Attrs().MasterIndex == bridge.Attrs().Index, "%s is not a port of bridge %s", veth.Host.Name, name)
 	if flags, isPort := s.ports[port.Attrs().Index]; isPort {
 		f.unless(!veth.Hairpin || flags.Hairpin, "%s is not in hairpin mode", veth.Host.Name)
@@ -199,13 +199,13 @@ func (s *Snapshot) unrouted(bridge netlink.Link, gateways []netip.Prefix) []neti
 
 func (s *Snapshot) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
 	f.unless(macOf(port) == veth.HostMAC(), "%s has the MAC address %s, not %s", veth.Host.Name, macOf(port), veth.HostMAC())
-	for _, gateway := range heldGateways(*veth.Routed) {
+	for _, gateway := range assignedGateways(*veth.Routed) {
 		f.unless(s.addresses[onLink{port.Attrs().Index, gateway}], "%s lacks the gateway %s", veth.Host.Name, gateway)
 	}
 	for _, address := range veth.Addresses {
 		f.unless(s.routes[onLink{port.Attrs().Index, kernel.Alone(address.Addr())}], "the host has no route to %s on %s", address.Addr(), veth.Host.Name)
 		f.checkForwarding(address.Addr())
-		for _, bridge := range s.unanswered(address.Addr()) {
+		for _, bridge := range s.missingProxyEntries(address.Addr()) {
 			f.unless(false, "the host does not answer for %s on bridge %s", address.Addr(), bridge.Attrs().Name)
 		}
 	}

@@ -34,7 +34,7 @@ type SourceRequest struct {
 // PlanSourceRouting changes nothing.
 func PlanSourceRouting(ns *kernel.Namespace, ifName string, request SourceRequest) (plan ledger.SourceRouting, _ error) {
 	err := ns.Do(func() error {
-		inner, err := need(ifName)
+		inner, err := requireLink(ifName)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}

@@ -49,14 +49,14 @@ func WithSrcValidMark(book *ledger.Ledger) (names []string, _ error) {
 	return names, err
 }
 
-func eachSrcValidMark(book *ledger.Ledger, visit func(netlink.Link, ledger.Setting) error) error {
+func eachSrcValidMark(book *ledger.Ledger, do func(netlink.Link, ledger.Setting) error) error {
 	records, err := book.Settings()
 	for _, record := range records {
 		if record.Name != srcValidMark.name || err != nil {
 			continue
 		}
 		if on := srcValidMark.stillChanged(record); on != nil {
-			err = visit(on, record)
+			err = do(on, record)
 		}
 	}
 	return err

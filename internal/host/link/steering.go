@@ -69,9 +69,9 @@ func (r Rules) lacks(wanted []Bypass) []Bypass {
 	})
 }
 
-// wayTo returns the link on which the host has a veth's address, and its own address there.
+// linkTo returns the link on which the host has a veth's address, and its own address there.
 // It returns nil if the host does not route to it, or does so in a VRF.
-func wayTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Addr, _ error) {
+func linkTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Addr, _ error) {
 	if veth.Routed != nil {
 		port, err := Find(veth.Host)
 		return port, source, err
@@ -122,7 +122,7 @@ func Steer(veth ledger.Veth, tag ledger.Tag, book *ledger.Ledger) (first bool, _
 
 // addSteeringRoute reports whether the address has one.
 func addSteeringRoute(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) (bool, error) {
-	by, source, err := wayTo(veth, addr)
+	by, source, err := linkTo(veth, addr)
 	if by == nil {
 		return false, err
 	}
@@ -148,7 +148,7 @@ func SyncSteering(book *ledger.Ledger) (err error) {
 // keepSteeringRules also adds rules at the wanted places. It takes a lock only if there is something to change.
 func keepSteeringRules(family kernel.Family, wanted []Bypass, book *ledger.Ledger) error {
 	host, own, err := planSteering(family, wanted)
-	if err != nil || arranged(host, own) {
+	if err != nil || rulesMatch(host, own) {
 		return err
 	}
 	lock, err := book.LockSettings()
@@ -156,7 +156,7 @@ func keepSteeringRules(family kernel.Family, wanted []Bypass, book *ledger.Ledge
 		return err
 	}
 	defer lock.Release()
-	if host, own, err = planSteering(family, wanted); err != nil || arranged(host, own) {
+	if host, own, err = planSteering(family, wanted); err != nil || rulesMatch(host, own) {
 		return err
 	}
 	return replaceOwnRules(family, host, own)
@@ -250,7 +250,7 @@ func (s *Snapshot) checkSteering(f *faults, veth ledger.Veth) {
 		if len(wanted) == 0 {
 			continue
 		}
-		if by, _, _ := wayTo(veth, addr); by != nil {
+		if by, _, _ := linkTo(veth, addr); by != nil {
 			lacking := rules.lacks(wanted)
 			f.unless(len(lacking) == 0 && s.steered[onLink{by.Attrs().Index, kernel.Alone(addr)}],
 				"the routing rule %d takes the packets for %s to another table first", append(lacking, wanted...)[0].Priority+1, addr)

@@ -56,9 +56,9 @@ func (r rawRule) isOwn() bool {
 	return r.table == SteeringTable && (r.action == unix.FR_ACT_GOTO || r.suppress == 0 || r.general())
 }
 
-// isCleatsOther recognises the agent's rule for a range of pods, and the firewall's for the marks of published ports.
+// isOtherCleatRule recognises the agent's rule for a range of pods, and the firewall's for the marks of published ports.
 // They need no copy, and a goto may pass them.
-func (r rawRule) isCleatsOther() bool {
+func (r rawRule) isOtherCleatRule() bool {
 	forPods := r.table == unix.RT_TABLE_MAIN && r.dstBits > 0 && r.suppress == int(r.dstBits)-1
 	return forPods || r.has(unix.FRA_FWMARK) && (r.table == SteeringTable || r.protocol == steeringProtocol)
 }
@@ -170,7 +170,7 @@ func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 func exemptions(host []rawRule, priority int) (copies []rawRule) {
 	// A goto must pass none of the administrator's rules.
 	at := priority
-	if at > 1 && !slices.ContainsFunc(host, func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isCleatsOther() }) {
+	if at > 1 && !slices.ContainsFunc(host, func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isOtherCleatRule() }) {
 		at--
 	}
 	// A refusal of all packets, or of just those that a VPN's rule selects, is the VPN's stop for when its table is empty.
@@ -179,7 +179,7 @@ func exemptions(host []rawRule, priority int) (copies []rawRule) {
 		looksUp := rule.action == unix.FR_ACT_TO_TBL
 		copied := rawRule{selector: rule.selector, priority: at, table: SteeringTable, suppress: -1}
 		switch {
-		case rule.priority <= priority, rule.isOwn(), rule.isCleatsOther(), rule.action == unix.FR_ACT_NOP, rule.has(unix.FRA_L3MDEV), rule.table == unix.RT_TABLE_LOCAL:
+		case rule.priority <= priority, rule.isOwn(), rule.isOtherCleatRule(), rule.action == unix.FR_ACT_NOP, rule.has(unix.FRA_L3MDEV), rule.table == unix.RT_TABLE_LOCAL:
 		case looksUp && rule.table == unix.RT_TABLE_MAIN:
 			if rule.selector == (selector{}) && rule.suppress <= 0 {
 				return copies[:needed]
@@ -198,8 +198,8 @@ func exemptions(host []rawRule, priority int) (copies []rawRule) {
 	return copies[:needed]
 }
 
-// arranged reports whether Cleat's rules are the wanted ones, with none of the administrator's between a goto and its target.
-func arranged(host, want []rawRule) bool {
+// rulesMatch reports whether Cleat's rules are the wanted ones, with none of the administrator's between a goto and its target.
+func rulesMatch(host, want []rawRule) bool {
 	skipsUntil := 0
 	for _, rule := range host {
 		switch {
@@ -208,7 +208,7 @@ func arranged(host, want []rawRule) bool {
 				return false
 			}
 			want, skipsUntil = want[1:], max(skipsUntil, rule.target)
-		case rule.priority < skipsUntil && !rule.isCleatsOther():
+		case rule.priority < skipsUntil && !rule.isOtherCleatRule():
 			return false
 		}
 	}

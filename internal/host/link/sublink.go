@@ -39,7 +39,7 @@ func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error 
 	switch {
 	case err != nil:
 	case inner == nil && sub.Device != nil:
-		err = lend(*sub.Device, ns, ifName)
+		err = moveToContainer(*sub.Device, ns, ifName)
 	case inner == nil:
 		err = createSublink(sub, ns, ifName)
 	case sub.Device != nil && isDevice(inner, *sub.Device):
@@ -53,17 +53,17 @@ func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error 
 	if err != nil || sub.Down {
 		return err
 	}
-	return ns.Do(func() error { return raiseSublink(sub, ifName) })
+	return ns.Do(func() error { return bringUpSublink(sub, ifName) })
 }
 
 func errNameTaken(ifName string) error {
 	return fmt.Errorf("the container already has an interface %s, which is not this attachment's; use another CNI_IFNAME", ifName)
 }
 
-func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
+func bringUpSublink(sub ledger.Sublink, ifName string) (err error) {
 	if sub.Kind != ledger.Dummy && len(sub.Addresses) > 0 {
 		// On a shared link it may have an IPv6 address that IPAM did not give.
-		err = errors.Join(announceWhenRaised(ifName, sub.Addresses), ensureIPv6(ifName, "ndisc_notify", "1"))
+		err = errors.Join(announceOnLinkUp(ifName, sub.Addresses), ensureIPv6(ifName, "ndisc_notify", "1"))
 	}
 	if err = cmp.Or(err, configure(sub.Inside, ifName, false)); err != nil {
 		return fmt.Errorf("in the container: %w", err)
@@ -71,13 +71,13 @@ func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
 		return nil
 	}
 	// A device needs time to negotiate. Any other link has its master's carrier from birth, and works once that is back.
-	inner, err := need(ifName)
-	if err != nil || sub.Device == nil && !isLive(inner) {
+	inner, err := requireLink(ifName)
+	if err != nil || sub.Device == nil && !isOperational(inner) {
 		return err
 	}
-	inner, err = finish(sub.Inside, ifName)
+	inner, err = awaitUsable(sub.Inside, ifName)
 	switch late := cni.CodeOf(err) == cni.TryAgainLater; {
-	case late && (sub.Device != nil || inner != nil && !isLive(inner)):
+	case late && (sub.Device != nil || inner != nil && !isOperational(inner)):
 		return nil // The next try would lower a device, and so start its negotiation again.
 	case err == nil && sub.Kind == ledger.Macvlan:
 		return announce(inner, sub.Addresses)
@@ -85,8 +85,8 @@ func raiseSublink(sub ledger.Sublink, ifName string) (err error) {
 	return err
 }
 
-// isLive reports whether a link has a carrier and is not dormant, as one is that awaits 802.1X.
-func isLive(link netlink.Link) bool {
+// isOperational reports whether a link has a carrier and is not dormant, as one is that awaits 802.1X.
+func isOperational(link netlink.Link) bool {
 	return link.Attrs().RawFlags&(unix.IFF_LOWER_UP|unix.IFF_DORMANT) == unix.IFF_LOWER_UP
 }
 
@@ -94,7 +94,7 @@ func isLive(link netlink.Link) bool {
 func LacksCarrier(ns *kernel.Namespace, ifName string) (lacks bool) {
 	_ = ns.Do(func() error {
 		inner, err := byName(ifName)
-		lacks = inner != nil && !isLive(inner)
+		lacks = inner != nil && !isOperational(inner)
 		return err
 	})
 	return lacks
@@ -124,9 +124,9 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 		return fmt.Errorf("%s: %w", what, err)
 	}
 	return ns.Do(func() error {
-		born, err := need(sub.Mark.Name)
+		created, err := requireLink(sub.Mark.Name)
 		if err == nil {
-			err = cmp.Or(netlink.LinkSetAlias(born, sublinkAlias(sub.Mark)), netlink.LinkSetName(born, ifName))
+			err = cmp.Or(netlink.LinkSetAlias(created, sublinkAlias(sub.Mark)), netlink.LinkSetName(created, ifName))
 		}
 		if err != nil {
 			return fmt.Errorf("name the container's %s: %w", ifName, err)

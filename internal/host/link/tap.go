@@ -23,7 +23,7 @@ func createTap(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
 	if err := create(attrs.Name, sub.Tap); err != nil {
 		return err
 	}
-	tap, err := need(attrs.Name)
+	tap, err := requireLink(attrs.Name)
 	if err == nil {
 		err = apply(tap, ledger.LinkSettings{MAC: sub.MAC, MTU: sub.MTU})
 	}
@@ -82,7 +82,7 @@ func runLabelled(name string, options ledger.TapOptions) error {
 	if err := os.WriteFile(nextLabel, []byte(options.Label), 0); err != nil {
 		return cni.InvalidConfig.Errorf("selinuxContext: the host's policy refuses %q: %w", options.Label, err)
 	}
-	_, err := program.Command{Path: ip, Args: args, Timeout: patience}.Run()
+	_, err := program.Command{Path: ip, Args: args, Timeout: settleTimeout}.Run()
 	if err != nil {
 		err = fmt.Errorf("run ip tuntap as %q: %w", options.Label, err)
 	}

@@ -23,7 +23,7 @@ func PlanTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) (ledg
 		if tuning.Wanted == (ledger.LinkSettings{}) {
 			return nil
 		}
-		link, err := need(ifName)
+		link, err := requireLink(ifName)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		}
@@ -134,7 +134,7 @@ func CheckTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) erro
 			}
 		}
 		if tuning.Wanted != (ledger.LinkSettings{}) {
-			link, err := need(ifName)
+			link, err := requireLink(ifName)
 			if err == nil && current(link, tuning.Wanted).String() != tuning.Wanted.String() {
 				err = fmt.Errorf("%s has %s, not %s", ifName, current(link, tuning.Wanted), tuning.Wanted)
 			}
@@ -204,7 +204,7 @@ func (a advertised) dropFrom(link netlink.Link) error {
 			continue
 		}
 		// Temporary addresses go with the one that they were made from. Older kernels do that only if the request has the flag.
-		if learnt := address.Flags&unix.IFA_F_MANAGETEMPADDR != 0; learnt && a.addresses {
+		if advertisedAddress := address.Flags&unix.IFA_F_MANAGETEMPADDR != 0; advertisedAddress && a.addresses {
 			request := &netlink.Addr{IPNet: address.IPNet, Flags: unix.IFA_F_MANAGETEMPADDR}
 			if err := netlink.AddrDel(link, request); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 				return fmt.Errorf("take the advertised address %s off %s: %w", prefix, link.Attrs().Name, err)

@@ -23,7 +23,7 @@ func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespa
 		}
 	}
 	if veth.Routed != nil {
-		err = route(port, veth, new(RouteCache))
+		err = connectRouted(port, veth, new(RouteCache))
 	} else {
 		err = enslave(port, bridge, veth)
 	}
@@ -39,7 +39,7 @@ func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespa
 
 // finishVeth waits until both ends can be used, and has the container's neighbours know it.
 func finishVeth(veth ledger.Veth, port netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
-	if _, err := awaitCarrier(veth.Host.Name, patience); err != nil {
+	if _, err := awaitCarrier(veth.Host.Name, settleTimeout); err != nil {
 		return err
 	}
 	if veth.Routed == nil {
@@ -51,7 +51,7 @@ func finishVeth(veth ledger.Veth, port netlink.Link, ns *kernel.Namespace, ifNam
 		return err
 	}
 	if err := ns.Do(func() error {
-		inner, err := finish(veth.Inside, ifName)
+		inner, err := awaitUsable(veth.Inside, ifName)
 		if err != nil {
 			return err
 		} else if veth.Routed != nil {
@@ -97,11 +97,11 @@ func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	} else if err != nil {
 		return nil, err
 	}
-	return port, keepFromIPv6(veth.Host.Name)
+	return port, disablePortIPv6(veth.Host.Name)
 }
 
-// keepFromIPv6 is for a port, which needs no IPv6 of its own. Each one that has it slows the next ADD.
-func keepFromIPv6(port string) error {
+// disablePortIPv6 is for a port, which needs no IPv6 of its own. Each one that has it slows the next ADD.
+func disablePortIPv6(port string) error {
 	return errors.Join(ensureIPv6(port, "accept_ra", "0"), ensureIPv6(port, "disable_ipv6", "1"))
 }
 
@@ -141,7 +141,7 @@ func ensureHairpin(port netlink.Link, veth ledger.Veth) error {
 // Peer returns the host's end of a container's veth, and the larger MTU of the two ends.
 func Peer(ns *kernel.Namespace, ifName string) (_ netlink.Link, mtu int, _ error) {
 	var inner netlink.Link
-	if err := ns.Do(func() (err error) { inner, err = need(ifName); return err }); err != nil {
+	if err := ns.Do(func() (err error) { inner, err = requireLink(ifName); return err }); err != nil {
 		return nil, 0, fmt.Errorf("in the container: %w", err)
 	}
 	// Indexes mean nothing across namespaces, so the host's link must point back.
@@ -161,7 +161,7 @@ func DeleteVeth(veth ledger.Veth) error {
 	err := Delete(veth.Host)
 	for _, address := range veth.Addresses {
 		if veth.Routed != nil && err == nil {
-			err = stopAnswering(address.Addr())
+			err = removeProxyEntry(address.Addr())
 		}
 	}
 	return err

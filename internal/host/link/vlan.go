@@ -22,21 +22,21 @@ const (
 	gatewayAlias = aliasPrefix + "gateway"
 )
 
-func filters(bridge netlink.Link) bool {
+func filtersVLANs(bridge netlink.Link) bool {
 	found, ok := bridge.(*netlink.Bridge)
 	return ok && found.VlanFiltering != nil && *found.VlanFiltering
 }
 
 // refuseUnfiltered spares somebody else's bridge, whose other ports would lose their tagged frames.
 func refuseUnfiltered(bridge netlink.Link, needed bool) error {
-	if !needed || filters(bridge) || IsOwn(bridge) {
+	if !needed || filtersVLANs(bridge) || IsOwn(bridge) {
 		return nil
 	}
 	return cni.InvalidConfig.Errorf("vlan: bridge %s does not keep VLANs apart, and is not Cleat's to change; run: ip link set %[1]s type bridge vlan_filtering 1", bridge.Attrs().Name)
 }
 
 func ensureFiltering(bridge netlink.Link) error {
-	if filters(bridge) {
+	if filtersVLANs(bridge) {
 		return nil
 	}
 	attrs := netlink.NewLinkAttrs()
@@ -98,7 +98,7 @@ func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlin
 		if err := netlink.LinkAdd(pair); err != nil && !errors.Is(err, unix.EEXIST) {
 			return nil, fmt.Errorf("create %s: %w", name, err)
 		}
-		gateway, err = need(name)
+		gateway, err = requireLink(name)
 	}
 	if err != nil {
 		return nil, err
@@ -115,12 +115,12 @@ func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlin
 	prepareQdisc(gateway)
 	if err := errors.Join(
 		netlink.LinkSetAlias(gateway, gatewayAlias), netlink.LinkSetAlias(port, gatewayAlias),
-		keepFromIPv6(port.Attrs().Name), ensureIPv6(name, "accept_ra", "0"), ensureIPv6(name, "accept_dad", "0"),
+		disablePortIPv6(port.Attrs().Name), ensureIPv6(name, "accept_ra", "0"), ensureIPv6(name, "accept_dad", "0"),
 		enslave(port, bridge, ledger.Veth{Host: Identify(port), Bridge: want, VLANs: &vlans}), netlink.LinkSetUp(gateway),
 	); err != nil {
 		return nil, fmt.Errorf("put %s in VLAN %d: %w", name, want.GatewayVLAN, err)
 	}
-	return need(name)
+	return requireLink(name)
 }
 
 // gatewayPort names the bridge's end of a VLAN's gateway.
@@ -161,12 +161,12 @@ func inVLANs(have []*nl.BridgeVlanInfo, want ledger.VLANs) bool {
 func (s *Snapshot) checkVLANs(f *faults, port, bridge netlink.Link, veth ledger.Veth) {
 	all, err := s.vlans()
 	f.unless(err == nil, "list VLANs: %w", err)
-	f.unless(filters(bridge), "bridge %s does not keep VLANs apart", veth.Bridge.Name)
+	f.unless(filtersVLANs(bridge), "bridge %s does not keep VLANs apart", veth.Bridge.Name)
 	f.unless(err != nil || inVLANs(all[int32(port.Attrs().Index)], *veth.VLANs), "%s is not in the VLANs that it was given", veth.Host.Name)
 	if name := veth.Bridge.GatewayLink(); name != veth.Bridge.Name {
 		gateway, own := s.links[name], s.links[gatewayPort(name).Name]
 		if f.unless(gateway != nil, "link %s does not exist", name); gateway != nil && own != nil {
-			f.checkRaised(gateway)
+			f.checkUp(gateway)
 			f.unless(own.Attrs().Flags&net.FlagUp != 0 && own.Attrs().MasterIndex == bridge.Attrs().Index &&
 				(err != nil || inVLANs(all[int32(own.Attrs().Index)], ledger.VLANs{Native: veth.Bridge.GatewayVLAN})), "%s does not lead into its VLAN", name)
 		}

@@ -32,7 +32,7 @@ func findVRF(want ledger.VRF) (*netlink.Vrf, error) {
 // PlanVRF settles the table, and changes nothing.
 func PlanVRF(ns *kernel.Namespace, ifName string, plan ledger.VRF) (ledger.VRF, error) {
 	err := ns.Do(func() error {
-		inner, err := need(ifName)
+		inner, err := requireLink(ifName)
 		if err != nil {
 			return fmt.Errorf("in the container: %w", err)
 		} else if plan.Index = inner.Attrs().Index; inner.Attrs().MasterIndex != 0 {
@@ -75,8 +75,8 @@ func JoinVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 // changeVRF takes along the routes and the IPv6 addresses, which the kernel drops on the way.
 func changeVRF(inner netlink.Link, master, from, to int) error {
 	name := inner.Attrs().Name
-	addresses, addressesErr := givenAddressesOf(inner)
-	routes, err := givenRoutesOf(inner, from)
+	addresses, addressesErr := permanentAddressesOf(inner)
+	routes, err := manualRoutesOf(inner, from)
 	if err := errors.Join(addressesErr, err); err != nil {
 		return err
 	} else if err := netlink.LinkSetMasterByIndex(inner, master); err != nil {
@@ -87,7 +87,7 @@ func changeVRF(inner netlink.Link, master, from, to int) error {
 	}
 	// The link was lowered and raised, and has its IPv6 routes only once it is ready again.
 	if inner.Attrs().RawFlags&unix.IFF_RUNNING != 0 && err == nil {
-		_, err = finish(ledger.Inside{Addresses: prefixes(addresses)}, name)
+		_, err = awaitUsable(ledger.Inside{Addresses: prefixes(addresses)}, name)
 	}
 	return cmp.Or(err, restoreRoutes(inner, inTable(to, routes)))
 }
@@ -114,7 +114,7 @@ func LeaveVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 func CheckVRF(ns *kernel.Namespace, ifName string, want ledger.VRF) error {
 	return ns.Do(func() error {
 		vrf, vrfErr := findVRF(want)
-		inner, err := need(ifName)
+		inner, err := requireLink(ifName)
 		if err = errors.Join(vrfErr, err); err == nil && (vrf == nil || inner.Attrs().MasterIndex != vrf.Index) {
 			return fmt.Errorf("%s is not in the VRF %s", ifName, want.Name)
 		}

@@ -10,25 +10,25 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-const patience = 10 * time.Second
+const settleTimeout = 10 * time.Second
 
 // await polls for what the kernel finishes in the background, mostly at once.
-func await(what string, patience time.Duration, done func() (bool, error)) error {
-	deadline := time.Now().Add(patience)
+func await(what string, timeout time.Duration, done func() (bool, error)) error {
+	deadline := time.Now().Add(timeout)
 	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
 		if ok, err := done(); ok || err != nil {
 			return err
 		} else if time.Now().After(deadline) {
-			return cni.TryAgainLater.Errorf("%s within %v", what, patience)
+			return cni.TryAgainLater.Errorf("%s within %v", what, timeout)
 		}
 		time.Sleep(pause)
 	}
 }
 
 // awaitCarrier returns the link once it passes packets.
-func awaitCarrier(name string, patience time.Duration) (link netlink.Link, err error) {
-	err = await(name+" did not come up", patience, func() (bool, error) {
-		if link, err = need(name); err != nil {
+func awaitCarrier(name string, timeout time.Duration) (link netlink.Link, err error) {
+	err = await(name+" did not come up", timeout, func() (bool, error) {
+		if link, err = requireLink(name); err != nil {
 			return false, err
 		}
 		return link.Attrs().RawFlags&unix.IFF_RUNNING != 0, nil
@@ -38,7 +38,7 @@ func awaitCarrier(name string, patience time.Duration) (link netlink.Link, err e
 
 // awaitIPv6 returns once the link's IPv6 addresses can be used.
 func awaitIPv6(link netlink.Link) error {
-	return await("the IPv6 addresses of "+link.Attrs().Name+" did not become usable", patience, func() (bool, error) {
+	return await("the IPv6 addresses of "+link.Attrs().Name+" did not become usable", settleTimeout, func() (bool, error) {
 		addresses, err := addressesOf(link)
 		usable := true
 		for _, address := range addresses {

@@ -50,8 +50,8 @@ func onlyFiltersLocalnet(veth netlink.Link) bool {
 	return len(filters) == 1 && isLocalnetFilter(filters[0])
 }
 
-// need finds a link that must exist.
-func need(links *link.Finder, host ledger.HostLink) (netlink.Link, error) {
+// requireLink finds a link that must exist.
+func requireLink(links *link.Finder, host ledger.HostLink) (netlink.Link, error) {
 	found, err := links.Find(host)
 	if found == nil && err == nil {
 		err = fmt.Errorf("the host's link %s is gone", host.Name)
@@ -61,7 +61,7 @@ func need(links *link.Finder, host ledger.HostLink) (netlink.Link, error) {
 
 // Make puts the limit in force.
 func Make(limit ledger.Limit) error {
-	veth, err := need(new(link.Finder), limit.Link)
+	veth, err := requireLink(new(link.Finder), limit.Link)
 	if err != nil {
 		return err
 	}

@@ -57,7 +57,7 @@ func (s *Snapshot) repairDirection(limit ledger.Limit) error {
 
 // missesIngress reports whether the link has gained its redirect since the survey. Left in place, that would lead to a deleted ifb.
 func (s *Snapshot) missesIngress(limit ledger.Limit) bool {
-	veth, err := need(&s.links, limit.Link)
+	veth, err := requireLink(&s.links, limit.Link)
 	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }) {
 		return false
 	}
@@ -71,7 +71,7 @@ func (s *Snapshot) Check(limit ledger.Limit) error {
 	if err != nil || limit.Egress == (ledger.Bucket{}) {
 		return err
 	}
-	veth, err := need(&s.links, limit.Link)
+	veth, err := requireLink(&s.links, limit.Link)
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func (s *Snapshot) checkBucket(host ledger.HostLink, bucket ledger.Bucket) error
 	if bucket == (ledger.Bucket{}) {
 		return nil
 	}
-	on, err := need(&s.links, host)
+	on, err := requireLink(&s.links, host)
 	if err != nil {
 		return err
 	}

@@ -59,11 +59,11 @@ type Wire struct {
 }
 
 // Connect opens the interface of a lease. ADD has raised it.
-func Connect(ns *kernel.Namespace, way ledger.DHCPLink, guard func(send func() error) error) (*Wire, error) {
+func Connect(ns *kernel.Namespace, iface ledger.DHCPLink, guard func(send func() error) error) (*Wire, error) {
 	w := &Wire{guard: guard}
 	err := ns.Do(func() (err error) {
-		if w.mac, err = link.LeasedMAC(way); err == nil {
-			w.socket, err = dhcp.Open(way.Index)
+		if w.mac, err = link.LeasedMAC(iface); err == nil {
+			w.socket, err = dhcp.Open(iface.Index)
 		}
 		return err
 	})
@@ -91,20 +91,20 @@ func (c Client) Advance(ctx context.Context, wire *Wire, lease ledger.DHCP) (_ l
 		}
 		lease.Lost = errors.Is(err, errRefused)
 	case offer != nil:
-		q := c.question(lease, dhcpv4.MessageTypeRequest, offer.Transaction)
+		q := c.request(lease, dhcpv4.MessageTypeRequest, offer.Transaction)
 		q.UpdateOption(dhcpv4.OptRequestedIPAddress(offer.Address.Addr().AsSlice()))
 		q.UpdateOption(dhcpv4.OptServerIdentifier(offer.Server.AsSlice()))
 		q.server, lease.Offer = offer.Server, nil
-		if grant, err = wire.ask(ctx, q, dhcp.Broadcast(netip.IPv4Unspecified(), q.ToBytes()), c.Timeout); err != nil {
+		if grant, err = wire.exchange(ctx, q, dhcp.Broadcast(netip.IPv4Unspecified(), q.ToBytes()), c.Timeout); err != nil {
 			return lease, fmt.Errorf("request %s: %w", offer.Address, err)
 		}
 		lease.Grant, lease.Lost = grant, false
 	default:
-		q := c.question(lease, dhcpv4.MessageTypeDiscover, rand.Uint32())
+		q := c.request(lease, dhcpv4.MessageTypeDiscover, rand.Uint32())
 		if lease.Grant != nil {
 			q.UpdateOption(dhcpv4.OptRequestedIPAddress(lease.Grant.Address.Addr().AsSlice()))
 		}
-		if lease.Offer, err = wire.ask(ctx, q, dhcp.Broadcast(netip.IPv4Unspecified(), q.ToBytes()), c.Timeout); err != nil {
+		if lease.Offer, err = wire.exchange(ctx, q, dhcp.Broadcast(netip.IPv4Unspecified(), q.ToBytes()), c.Timeout); err != nil {
 			err = fmt.Errorf("look for a DHCP server: %w", err)
 		}
 	}
@@ -115,7 +115,7 @@ func (c Client) Advance(ctx context.Context, wire *Wire, lease ledger.DHCP) (_ l
 func (c Client) extend(ctx context.Context, wire *Wire, lease ledger.DHCP) (*ledger.Grant, error) {
 	held := lease.Grant
 	c.Broadcast = false // The container has an address to answer to.
-	q := c.question(lease, dhcpv4.MessageTypeRequest, rand.Uint32())
+	q := c.request(lease, dhcpv4.MessageTypeRequest, rand.Uint32())
 	q.ClientIPAddr, q.held = held.Address.Addr().AsSlice(), held
 	verb, datagram, left := "rebind", dhcp.Broadcast(held.Address.Addr(), q.ToBytes()), held.Expire.Until()
 	if held.Rebind.Until() > 0 {
@@ -125,14 +125,14 @@ func (c Client) extend(ctx context.Context, wire *Wire, lease ledger.DHCP) (*led
 	if left > 0 {
 		c.Timeout = min(c.Timeout, max(left, time.Second))
 	}
-	grant, err := wire.ask(ctx, q, datagram, c.Timeout)
+	grant, err := wire.exchange(ctx, q, datagram, c.Timeout)
 	if err != nil {
 		return nil, fmt.Errorf("%s %s: %w", verb, held.Address, err)
 	}
 	return grant, nil
 }
 
-func (c Client) question(lease ledger.DHCP, kind dhcpv4.MessageType, transaction uint32) question {
+func (c Client) request(lease ledger.DHCP, kind dhcpv4.MessageType, transaction uint32) request {
 	mac, _ := net.ParseMAC(lease.Link.MAC)
 	message := &dhcpv4.DHCPv4{OpCode: dhcpv4.OpcodeBootRequest, HWType: iana.HWTypeEthernet, ClientHWAddr: mac, Options: dhcpv4.Options{}}
 	binary.BigEndian.PutUint32(message.TransactionID[:], transaction)
@@ -140,11 +140,11 @@ func (c Client) question(lease ledger.DHCP, kind dhcpv4.MessageType, transaction
 	if message.UpdateOption(dhcpv4.OptMessageType(kind)); c.Broadcast {
 		message.SetBroadcast()
 	}
-	return question{DHCPv4: message, priority: lease.Priority, asked: ledger.Now()}
+	return request{DHCPv4: message, priority: lease.Priority, asked: ledger.Now()}
 }
 
 // release returns the message that ends a grant.
-func (q question) release(grant *ledger.Grant) []byte {
+func (q request) release(grant *ledger.Grant) []byte {
 	message := *q.DHCPv4
 	message.Flags, message.ClientIPAddr = 0, grant.Address.Addr().AsSlice()
 	binary.BigEndian.PutUint32(message.TransactionID[:], rand.Uint32())
@@ -153,10 +153,10 @@ func (q question) release(grant *ledger.Grant) []byte {
 	return message.ToBytes()
 }
 
-// ask repeats a datagram until it has a sound answer. It is quick at first, since a new link may lose one.
-func (w *Wire) ask(ctx context.Context, q question, datagram dhcp.Datagram, timeout time.Duration) (*ledger.Grant, error) {
+// exchange repeats a datagram until it has a sound answer. It is quick at first, since a new link may lose one.
+func (w *Wire) exchange(ctx context.Context, q request, datagram dhcp.Datagram, timeout time.Duration) (*ledger.Grant, error) {
 	defer context.AfterFunc(ctx, w.Close)()
-	var unsound error
+	var unusable error
 	for end, wait := time.Now().Add(timeout), time.Second; time.Now().Before(end); wait *= 2 {
 		if err := w.guard(func() error { return w.socket.Send(datagram, 0) }); err != nil {
 			return nil, cmp.Or(ctx.Err(), err)
@@ -175,12 +175,12 @@ func (w *Wire) ask(ctx context.Context, q question, datagram dhcp.Datagram, time
 			case errors.Is(err, errRefused):
 				return nil, err
 			case !errors.Is(err, errUnrelated):
-				unsound = err // A sound one may follow.
+				unusable = err // A sound one may follow.
 			}
 		}
 	}
-	if unsound != nil {
-		return nil, fmt.Errorf("the only answer was unusable: %w", unsound)
+	if unusable != nil {
+		return nil, fmt.Errorf("the only answer was unusable: %w", unusable)
 	}
 	return nil, errors.New("no answer")
 }

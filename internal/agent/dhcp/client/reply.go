@@ -22,13 +22,13 @@ import (
 const DefaultLease = time.Hour
 
 var (
-	// errUnrelated marks a message that is no answer to the question.
+	// errUnrelated marks a message that is no answer to the request.
 	errUnrelated = errors.New("it is for another exchange")
 	errRefused   = errors.New("refused")
 )
 
-// question is a message to servers, with what is needed to judge their answers.
-type question struct {
+// request is a message to servers, with what is needed to judge their answers.
+type request struct {
 	*dhcpv4.DHCPv4
 	// server, if set, is the only one that may answer.
 	server netip.Addr
@@ -40,7 +40,7 @@ type question struct {
 }
 
 // read judges a message, which anybody on the network may have sent.
-func (q question) read(message []byte) (*ledger.Grant, error) {
+func (q request) read(message []byte) (*ledger.Grant, error) {
 	reply, err := decode(message)
 	if err != nil || reply.OpCode != dhcpv4.OpcodeBootReply || reply.TransactionID != q.TransactionID || !bytes.Equal(reply.ClientHWAddr, q.ClientHWAddr) {
 		return nil, errUnrelated
@@ -89,7 +89,7 @@ func isHost(addr netip.Addr) bool {
 	return addr.Is4() && (addr.IsGlobalUnicast() || addr.IsLinkLocalUnicast()) && addr.As4()[0] != 0
 }
 
-func (q question) readAddress(reply *dhcpv4.DHCPv4, grant *ledger.Grant) error {
+func (q request) readAddress(reply *dhcpv4.DHCPv4, grant *ledger.Grant) error {
 	addr := kernel.Addr(reply.YourIPAddr)
 	bits, size := reply.SubnetMask().Size()
 	if !reply.Options.Has(dhcpv4.OptionSubnetMask) && q.extends(addr) {
@@ -105,11 +105,11 @@ func (q question) readAddress(reply *dhcpv4.DHCPv4, grant *ledger.Grant) error {
 	return nil
 }
 
-func (q question) extends(addr netip.Addr) bool {
+func (q request) extends(addr netip.Addr) bool {
 	return q.held != nil && q.held.Address.Addr() == addr
 }
 
-func (q question) readTimes(reply *dhcpv4.DHCPv4, grant *ledger.Grant) error {
+func (q request) readTimes(reply *dhcpv4.DHCPv4, grant *ledger.Grant) error {
 	length := reply.IPAddressLeaseTime(DefaultLease)
 	if length <= 0 {
 		return errors.New("its lease has no length")
@@ -125,7 +125,7 @@ func (q question) readTimes(reply *dhcpv4.DHCPv4, grant *ledger.Grant) error {
 	return nil
 }
 
-func (q question) readRoutes(reply *dhcpv4.DHCPv4, grant *ledger.Grant) (err error) {
+func (q request) readRoutes(reply *dhcpv4.DHCPv4, grant *ledger.Grant) (err error) {
 	// Some servers write 0.0.0.0 for no router.
 	if routers := reply.Router(); len(routers) > 0 && isHost(kernel.Addr(routers[0])) {
 		grant.Gateway = kernel.Addr(routers[0])

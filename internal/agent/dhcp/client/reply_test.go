@@ -15,9 +15,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-func request() question {
+func newRequest() request {
 	lease := ledger.DHCP{Link: ledger.DHCPLink{MAC: "02:00:00:00:00:01"}, Options: map[uint8][]byte{61: []byte("\x00id")}}
-	q := Default.question(lease, dhcpv4.MessageTypeRequest, 7)
+	q := Default.request(lease, dhcpv4.MessageTypeRequest, 7)
 	q.asked = 0
 	return q
 }
@@ -26,7 +26,7 @@ type options = dhcpv4.Options
 
 // ack is a sound answer to request, but for the changes. A nil option is left out.
 func ack(addr string, changes options) []byte {
-	reply := *request().DHCPv4
+	reply := *newRequest().DHCPv4
 	reply.OpCode, reply.YourIPAddr = dhcpv4.OpcodeBootReply, net.ParseIP(addr)
 	reply.Options = options{53: {5}, 54: {10, 0, 0, 1}, 1: {255, 255, 255, 0}, 51: {0, 0, 0, 100}}
 	maps.Copy(reply.Options, changes)
@@ -79,7 +79,7 @@ var replies = map[string]struct {
 
 func TestRead(t *testing.T) {
 	for name, c := range replies {
-		grant, err := request().read(c.message)
+		grant, err := newRequest().read(c.message)
 		got := fmt.Sprint(err)
 		if err == nil {
 			var routes []string
@@ -95,7 +95,7 @@ func TestRead(t *testing.T) {
 }
 
 func TestRenewalHeedsOnlyItsServer(t *testing.T) {
-	q := request()
+	q := newRequest()
 	held, err := q.read(ack(addr, options{3: {10, 0, 0, 1}}))
 	if err != nil {
 		t.Fatal(err)
@@ -122,16 +122,16 @@ func FuzzRead(f *testing.F) {
 		f.Add(c.message)
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
-		grant, err := request().read(bytes.Clone(message))
+		grant, err := newRequest().read(bytes.Clone(message))
 		if err != nil {
 			return
 		}
 		if !grant.Address.IsValid() || !isHost(grant.Address.Addr()) || !isHost(grant.Server) || grant.Renew <= 0 || grant.Rebind < grant.Renew || grant.Expire <= grant.Rebind {
-			t.Errorf("unsound: %+v", grant)
+			t.Errorf("unusable: %+v", grant)
 		}
 		for _, route := range grant.Routes {
 			if !route.Dst.Addr().Is4() || route.Dst != route.Dst.Masked() || isHost(route.Gateway) == (route.Scope != nil) {
-				t.Errorf("unsound: %+v", route)
+				t.Errorf("unusable: %+v", route)
 			}
 		}
 	})
