@@ -1,10 +1,8 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -16,22 +14,6 @@ import (
 	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-func binDirFlag(cmd *cobra.Command) *string {
-	dir := cmd.Flags().String("bin-dir", cmp.Or(os.Getenv("CLEAT_BIN_DIR"), "/opt/cni/bin"), "the runtime's plugin `directory`")
-	_ = cmd.MarkFlagDirname("bin-dir")
-	return dir
-}
-
-func confDirFlag(cmd *cobra.Command) *string {
-	dir := cmd.Flags().String("conf-dir", cmp.Or(os.Getenv("CLEAT_CONF_DIR"), "/etc/cni/net.d"), "the runtime's `directory` of networks")
-	_ = cmd.MarkFlagDirname("conf-dir")
-	return dir
-}
-
-func dryRunFlag(cmd *cobra.Command) *bool {
-	return cmd.Flags().Bool("dry-run", false, "say what would be done, and change nothing")
-}
 
 // installedNames lists the names that the program is linked under.
 func installedNames() []string { return append(plugin.Names(), ocicnitool.Name) }

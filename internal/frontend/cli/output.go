@@ -11,11 +11,8 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 )
-
-func jsonFlag(cmd *cobra.Command) *bool { return cmd.Flags().Bool("json", false, "print JSON") }
 
 func printJSON(out io.Writer, value any) error {
 	encoder := json.NewEncoder(out)

@@ -4,10 +4,7 @@ package doctor
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
-	"slices"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -15,7 +12,6 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
-	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -108,65 +104,6 @@ func count(n int, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
-func (d *doctor) firewall() {
-	const topic = "firewall"
-	if choice, err := d.engine.Firewall.Choose(""); err != nil {
-		d.add(Problem, topic, "install iptables, or load the modules named", "%v", err)
-	} else {
-		d.add(OK, topic, "", "new rules go to %s", choice)
-	}
-	view, err := d.engine.Firewall.View()
-	if d.failed(topic, err) {
-		return
-	}
-	for _, chain := range view.Obstacles() {
-		const fix = "no other table can overrule it: make sure that it accepts traffic from and to the containers' subnets"
-		switch {
-		case chain.OfVPN:
-			d.add(OK, topic, "", "%s is a VPN's kill switch, which holds for containers too", chain.Name)
-		case chain.LimitsHost:
-			d.add(Note, topic, fix, "%s ends by dropping forwarded traffic, and Cleat leaves it so, since that table limits the host's own too, as a kill switch does", chain.Name)
-		default:
-			d.add(Problem, topic, fix, "%s ends by dropping forwarded traffic", chain.Name)
-		}
-	}
-	for _, found := range view.KillSwitches() {
-		if found.Certain {
-			d.add(OK, topic, "", "%s is a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
-		} else {
-			d.add(Note, topic, "if it is none, accept there what comes from the containers' subnets and leaves by the uplink",
-				"%s looks like a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
-		}
-	}
-	for _, place := range d.engine.Firewall.SkippedMarks(view) {
-		d.add(Note, topic, "load the modules nf_tables and nft_ct, or have that rule return, as Calico's does with iptablesMangleAllowAction: Return",
-			"if a rule in mangle PREROUTING of %s accepts replies, published ports do not answer on a second uplink", place)
-	}
-	droppers := view.NativeDrops()
-	for _, place := range view.IPTables {
-		if _, drops := place.Filter.CatchAll("FORWARD"); drops {
-			droppers = append(droppers, place.String())
-		}
-	}
-	if view.Firewalld {
-		droppers = append(droppers, "firewalld")
-	}
-	for _, dropper := range droppers {
-		shut := 0
-		for _, network := range d.setup.Networks {
-			if slices.ContainsFunc(network.Reviews, func(r cniconf.Review) bool { return r.Routes }) &&
-				!slices.ContainsFunc(network.Reviews, func(r cniconf.Review) bool { return r.Opens }) {
-				shut++
-				d.add(Problem, topic, `add {"type": "firewall"} to the plugins of `+network.File+", and restart its containers",
-					"%s has a DROP for forwarded traffic, and network %s does not ask to be let through", dropper, network.Name)
-			}
-		}
-		if shut == 0 {
-			d.add(OK, topic, "", "%s has a DROP for forwarded traffic; Cleat lets its containers through it", dropper)
-		}
-	}
-}
-
 func (d *doctor) kernel() {
 	const topic = "kernel"
 	before := len(d.findings)
@@ -186,94 +123,5 @@ func (d *doctor) kernel() {
 	}
 	if len(d.findings) == before {
 		d.add(OK, topic, "", "it has veth, bridge, ifb and namespace cookies")
-	}
-}
-
-func (d *doctor) holdings() {
-	items, err := d.engine.Inventory(d.setup.Stores())
-	d.failed("attachments", err)
-	var records, living []*ledger.Record
-	adopted, gone := map[string]bool{}, map[string][]attach.Item{}
-	for _, item := range items {
-		topic := "leftovers"
-		if item.Record != nil || item.Kind == attach.AttachmentItem {
-			topic = "attachments"
-		}
-		if item.Record != nil {
-			records = append(records, item.Record)
-		}
-		switch item.State {
-		case reclaim.Dead:
-			if topic == "leftovers" {
-				gone[item.ID] = append(gone[item.ID], item)
-			} else {
-				d.add(Problem, topic, "cleat gc", "%s is dead: %s", item, item.Evidence)
-			}
-		case reclaim.Broken:
-			d.add(Problem, topic, "restart the container", "%s is broken: %s", item, item.Evidence)
-		case reclaim.Unknown:
-			level := Note
-			if item.Kind == attach.AttachmentItem && item.Record == nil {
-				level = Problem
-			}
-			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID, "%s cannot be judged: %s", item, item.Evidence)
-		case reclaim.Alive:
-			switch {
-			case item.Record != nil:
-				living, d.living = append(living, item.Record), append(d.living, item)
-			case item.Kind == attach.AttachmentItem:
-				d.add(Problem, topic, "cleat repair; if the record stays lost, restart the container when it suits you",
-					"%s is running, but its rules would not come back after a flush: %s", item, item.Evidence)
-			default:
-				adopted[item.ID], d.adopted = true, append(d.adopted, item)
-			}
-		}
-	}
-	for _, id := range slices.Sorted(maps.Keys(gone)) {
-		var kinds []string
-		for _, item := range gone[id] {
-			kinds = append(kinds, item.Kind)
-		}
-		slices.Sort(kinds)
-		d.add(Problem, "leftovers", "cleat gc", "container %s is gone, but the reference plugins' entries for it are not (%s): %s",
-			id, strings.Join(slices.Compact(kinds), ", "), gone[id][0].Evidence)
-	}
-	if len(adopted) > 0 {
-		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, until DEL", count(len(adopted), "living container"))
-	}
-	d.drift(items, records, living)
-}
-
-func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
-	reports, strays, err := d.engine.Inspect(records)
-	if d.failed("drift", err) {
-		return
-	}
-	before := len(d.findings)
-	if fault := d.engine.PolicyDrift(); fault != "" && !d.engine.Ledger.Policed() {
-		d.add(Problem, "drift", "", "%s", fault) // It names its own fix.
-	} else if fault != "" {
-		d.add(Problem, "drift", "start cleatd, or run `cleat repair`", "%s", fault)
-	}
-	for _, record := range living {
-		for _, fault := range reports[record.Tag()].Drift {
-			// Whether that rule does any harm is for the kernel to say.
-			if strings.HasPrefix(fault, "the routing rule ") {
-				d.unsteered[record.Tag()] = true
-				continue
-			}
-			d.drifted[record.Tag()] = true
-			d.add(Problem, "drift", "cleat repair", "%s: %s", record, fault)
-		}
-	}
-	for owner, entries := range strays {
-		// An attachment with no readable record has its tag for an ID, and has been reported.
-		if owner != "" && !slices.ContainsFunc(items, func(item attach.Item) bool { return item.ID == string(owner) }) {
-			d.add(Problem, "drift", "run `cleat repair`, which keeps them only while their container's link exists",
-				"the firewall has %s that no record accounts for, such as %s", count(len(entries), "rule"), entries[0].Text)
-		}
-	}
-	if len(d.findings) == before {
-		d.add(OK, "drift", "", "the host matches the ledger for %s", count(len(living), "living attachment"))
 	}
 }
