@@ -21,8 +21,8 @@ type cache struct{ dir string }
 // fileName is ambiguous, since each part may hold "-". Only the contents say whose a file is.
 func fileName(id string, a NetAttachment) string { return resultcache.FileName(a.Name, id, a.Ifname) }
 
-// draftOf cannot name an entry, since no network's name starts with a dot.
-func draftOf(file string) string { return "." + file }
+// tempName cannot name an entry, since no network's name starts with a dot.
+func tempName(file string) string { return "." + file }
 
 // read returns the entries whose file names hold part, in order.
 func (c cache) read(part string) (entries []*entry, err error) {
@@ -46,11 +46,11 @@ func (c cache) read(part string) (entries []*entry, err error) {
 // of returns a sandbox's entries, the damaged ones too.
 func (c cache) of(id string) ([]*entry, error) {
 	entries, err := c.read("-" + id + "-")
-	return slices.DeleteFunc(entries, func(e *entry) bool { return !e.claimFor(id) }), err
+	return slices.DeleteFunc(entries, func(e *entry) bool { return !e.belongsTo(id) }), err
 }
 
-// claimFor reports whether the entry is the sandbox's. It completes a damaged one from its file's name.
-func (e *entry) claimFor(id string) bool {
+// belongsTo reports whether the entry is the sandbox's. It completes a damaged one from its file's name.
+func (e *entry) belongsTo(id string) bool {
 	if e.intact() {
 		return e.ContainerID == id
 	}
@@ -74,7 +74,7 @@ func (c cache) create(e *entry) error {
 
 // write replaces an entry whole, and durably: leases outlive a power cut, so their record must.
 func (c cache) write(e *entry) error {
-	options := atomicfile.Options{Temp: filepath.Join(c.dir, draftOf(e.file)), Durable: true}
+	options := atomicfile.Options{Temp: filepath.Join(c.dir, tempName(e.file)), Durable: true}
 	err := atomicfile.Replace(filepath.Join(c.dir, e.file), options, func(temp string) error {
 		data, err := json.Marshal(e)
 		if err := cmp.Or(err, os.MkdirAll(c.dir, 0o700)); err != nil {
@@ -93,7 +93,7 @@ func (c cache) remove(e *entry) error {
 	if e.file == "" {
 		return nil
 	}
-	for _, name := range []string{draftOf(e.file), e.file} {
+	for _, name := range []string{tempName(e.file), e.file} {
 		if err := os.Remove(filepath.Join(c.dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("remove from the CNI cache: %w", err)
 		}
@@ -101,8 +101,8 @@ func (c cache) remove(e *entry) error {
 	return nil
 }
 
-// removeDrafts clears up after killed writers. No write may be running.
-func (c cache) removeDrafts() {
+// removeTempFiles clears up after killed writers. No write may be running.
+func (c cache) removeTempFiles() {
 	files, _ := os.ReadDir(c.dir)
 	for _, file := range files {
 		if name := file.Name(); strings.HasPrefix(name, ".") && strings.Count(name, "-") >= 2 {

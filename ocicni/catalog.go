@@ -61,18 +61,18 @@ type missingError string
 
 func (e missingError) Error() string { return string(e) }
 
-func (c *catalog) need(ctx context.Context, name string) (*conflist.List, error) {
-	return c.lookTwice(ctx, func() *conflist.List { return c.find(name) },
+func (c *catalog) require(ctx context.Context, name string) (*conflist.List, error) {
+	return c.findOrReload(ctx, func() *conflist.List { return c.find(name) },
 		missingError("failed to find requested network name "+name))
 }
 
-func (c *catalog) needDefault(ctx context.Context) (*conflist.List, error) {
-	return c.lookTwice(ctx, c.findDefault,
+func (c *catalog) requireDefault(ctx context.Context) (*conflist.List, error) {
+	return c.findOrReload(ctx, c.findDefault,
 		missingError("no CNI configuration file in "+c.dir+". Has your network provider started?"))
 }
 
-// lookTwice reloads before it gives up, since the file may be newer than the last reload.
-func (c *catalog) lookTwice(ctx context.Context, find func() *conflist.List, missing missingError) (*conflist.List, error) {
+// findOrReload reloads before it gives up, since the file may be newer than the last reload.
+func (c *catalog) findOrReload(ctx context.Context, find func() *conflist.List, missing missingError) (*conflist.List, error) {
 	if list := find(); list != nil {
 		return list, nil
 	}

@@ -15,10 +15,10 @@ const defaultCacheDir = "/var/lib/cni"
 
 // driver is the one CNIPlugin.
 type driver struct {
-	runner  conflist.Runner
-	catalog *catalog
-	cache   cache
-	turns   turns
+	runner   conflist.Runner
+	catalog  *catalog
+	cache    cache
+	podLocks podLocks
 	// stopWatching waits for the watcher to end.
 	stopWatching func()
 }
@@ -93,7 +93,7 @@ func (d *driver) Shutdown() error {
 func (d *driver) Status() error { return d.StatusWithContext(context.Background()) }
 
 func (d *driver) StatusWithContext(ctx context.Context) error {
-	list, err := d.catalog.needDefault(ctx)
+	list, err := d.catalog.requireDefault(ctx)
 	if err != nil {
 		return err
 	}

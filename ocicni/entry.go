@@ -89,9 +89,9 @@ func (e *entry) mac() string {
 	return ""
 }
 
-// match returns an entry for each attachment wanted: the cache's, or else one
+// entriesFor returns an entry for each attachment wanted: the cache's, or else one
 // with only the names. An interface that the caller left unnamed is the one on record.
-func match(id string, wanted []NetAttachment, cached []*entry) ([]*entry, error) {
+func entriesFor(id string, wanted []NetAttachment, cached []*entry) ([]*entry, error) {
 	wanted = slices.Clone(wanted)
 	for i, a := range wanted {
 		for _, e := range cached {
@@ -142,5 +142,5 @@ func (d *driver) listOf(ctx context.Context, e *entry) (*conflist.List, error) {
 	if list, err := conflist.ParseCached(e.Config, d.catalog.dir, e.Network); err == nil {
 		return list, nil
 	}
-	return d.catalog.need(ctx, e.Network)
+	return d.catalog.require(ctx, e.Network)
 }

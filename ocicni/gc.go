@@ -19,7 +19,7 @@ import (
 )
 
 func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
-	overlapped, release, err := d.turns.forGC(ctx)
+	overlapped, release, err := d.podLocks.forGC(ctx)
 	if err != nil {
 		return err
 	}
@@ -38,7 +38,7 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 		return err
 	}
 	networks := d.catalog.all()
-	valid, stale, err := sortOut(pods, entries, networks)
+	valid, stale, err := classifyEntries(pods, entries, networks)
 	if err != nil {
 		return err
 	}
@@ -53,7 +53,7 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 			valid[e.Network] = append(valid[e.Network], types.GCAttachment{ContainerID: e.ContainerID, IfName: e.IfName})
 		}
 	}
-	d.cache.removeDrafts()
+	d.cache.removeTempFiles()
 	// A pod may have interfaces that are in no cache, from a plugin that runs others.
 	var ids []string
 	for _, pod := range pods {
@@ -99,19 +99,19 @@ func interfacesOf(pod *PodNetwork, entries []*entry) (names []string) {
 	return names
 }
 
-// sortOut returns each network's valid attachments, and the entries of no pod.
+// classifyEntries returns each network's valid attachments, and the entries of no pod.
 // Every attachment of a pod is valid, whichever networks the caller names for it.
-func sortOut(pods []*PodNetwork, entries []*entry, networks []conflist.Network) (valid map[string][]types.GCAttachment, stale []*entry, err error) {
+func classifyEntries(pods []*PodNetwork, entries []*entry, networks []conflist.Network) (valid map[string][]types.GCAttachment, stale []*entry, err error) {
 	valid = map[string][]types.GCAttachment{}
 	kept := map[*entry]bool{}
 	for _, pod := range pods {
 		var own []*entry
 		for _, e := range entries {
-			if e.claimFor(pod.ID) {
+			if e.belongsTo(pod.ID) {
 				own, kept[e] = append(own, e), true
 			}
 		}
-		named, err := match(pod.ID, pod.Networks, own)
+		named, err := entriesFor(pod.ID, pod.Networks, own)
 		if err != nil {
 			return nil, nil, fmt.Errorf("pod %s/%s: %w", pod.Namespace, pod.Name, err)
 		}

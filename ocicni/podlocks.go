@@ -8,9 +8,9 @@ import (
 	"sync"
 )
 
-// turns lets one call at a time work on a pod, and GC work alone. Unlike a
+// podLocks lets one call at a time work on a pod, and GC work alone. Unlike a
 // mutex, it lets a caller give up behind a plugin that hangs.
-type turns struct {
+type podLocks struct {
 	mu sync.Mutex
 	// busy holds the sandbox ID of each pod that has a call running.
 	busy map[podName]string
@@ -23,7 +23,7 @@ type turns struct {
 
 type podName struct{ namespace, name string }
 
-func (t *turns) forPod(ctx context.Context, pod PodNetwork) (release func(), err error) {
+func (t *podLocks) forPod(ctx context.Context, pod PodNetwork) (release func(), err error) {
 	name := podName{pod.Namespace, pod.Name}
 	err = t.await(ctx, func() bool {
 		if _, busy := t.busy[name]; busy || t.collectors > 0 {
@@ -42,7 +42,7 @@ func (t *turns) forPod(ctx context.Context, pod PodNetwork) (release func(), err
 }
 
 // forGC also returns the sandboxes whose calls it had to wait for.
-func (t *turns) forGC(ctx context.Context) (overlapped []string, release func(), err error) {
+func (t *podLocks) forGC(ctx context.Context) (overlapped []string, release func(), err error) {
 	t.change(func() {
 		t.collectors++
 		overlapped = slices.Collect(maps.Values(t.busy))
@@ -62,7 +62,7 @@ func (t *turns) forGC(ctx context.Context) (overlapped []string, release func(),
 }
 
 // await calls take, under the lock, after each change until it succeeds.
-func (t *turns) await(ctx context.Context, take func() bool) error {
+func (t *podLocks) await(ctx context.Context, take func() bool) error {
 	for {
 		t.mu.Lock()
 		if take() {
@@ -82,7 +82,7 @@ func (t *turns) await(ctx context.Context, take func() bool) error {
 	}
 }
 
-func (t *turns) change(fn func()) {
+func (t *podLocks) change(fn func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	fn()

@@ -18,7 +18,7 @@ func (d *driver) GetPodNetworkStatus(pod PodNetwork) ([]NetResult, error) {
 }
 
 func (d *driver) GetPodNetworkStatusWithContext(ctx context.Context, pod PodNetwork) ([]NetResult, error) {
-	release, err := d.turns.forPod(ctx, pod)
+	release, err := d.podLocks.forPod(ctx, pod)
 	if err != nil {
 		return nil, err
 	}
@@ -52,18 +52,18 @@ func (d *driver) toCheck(ctx context.Context, pod PodNetwork) ([]*entry, error) 
 		slog.Warn("checking a pod without its CNI results", "sandbox", pod.ID, "error", err)
 	}
 	if len(pod.Networks) > 0 {
-		return match(pod.ID, pod.Networks, cached)
+		return entriesFor(pod.ID, pod.Networks, cached)
 	}
 	name := d.catalog.defaultName()
 	if cached = inSetUpOrder(withoutLoopback(cached)); len(cached) == 0 {
 		// With no default network, the name stays empty and the kernel answers.
-		if list, err := d.catalog.needDefault(ctx); err == nil {
+		if list, err := d.catalog.requireDefault(ctx); err == nil {
 			name = list.Name
 		}
 	} else if cached[0].Network != name {
 		return cached, nil // The default has changed since set-up, and the first result must still have the pod's address.
 	}
-	return match(pod.ID, []NetAttachment{{Name: name}}, cached)
+	return entriesFor(pod.ID, []NetAttachment{{Name: name}}, cached)
 }
 
 // check passes on a plugin's verdict. CRI-O has a pod recreated for any error,
@@ -73,32 +73,32 @@ func (d *driver) check(ctx context.Context, pod PodNetwork, s *sandbox, e *entry
 		return nil, pod.failed("check", e.attachment(), errors.New("its set-up never finished; tear the pod down"))
 	}
 	version := types100.ImplementedSpecVersion
-	list, trouble := d.listOf(ctx, e)
-	if trouble == nil {
+	list, pluginErr := d.listOf(ctx, e)
+	if pluginErr == nil {
 		version = versionOf(list)
 	} else if e.file == "" && len(pod.Networks) > 0 {
-		return nil, trouble // Nothing says that the pod was ever on that network.
+		return nil, pluginErr // Nothing says that the pod was ever on that network.
 	}
 	// CHECK compares with ADD's result, so without one only the kernel can answer.
 	result := e.resultAs(version)
-	if result != nil && trouble == nil {
-		if trouble = d.runner.Check(ctx, list, e.call(pod), result); trouble == nil {
+	if result != nil && pluginErr == nil {
+		if pluginErr = d.runner.Check(ctx, list, e.call(pod), result); pluginErr == nil {
 			return result, nil
-		} else if isVerdict(trouble) {
-			return nil, pod.failed("check", e.attachment(), trouble)
+		} else if isCheckFailure(pluginErr) {
+			return nil, pod.failed("check", e.attachment(), pluginErr)
 		}
 	}
 	result, err := s.confirm(e.IfName, result)
 	if err = cmp.Or(ctx.Err(), err); err != nil {
-		return nil, pod.failed("check", e.attachment(), errors.Join(trouble, err))
-	} else if trouble != nil {
-		slog.Warn("cannot run CHECK; the pod's interface is intact", "network", e.Network, "sandbox", pod.ID, "error", trouble)
+		return nil, pod.failed("check", e.attachment(), errors.Join(pluginErr, err))
+	} else if pluginErr != nil {
+		slog.Warn("cannot run CHECK; the pod's interface is intact", "network", e.Network, "sandbox", pod.ID, "error", pluginErr)
 	}
 	return result.GetAsVersion(version)
 }
 
-// isVerdict is false for a plugin that is missing, has crashed, or says that it or its daemon is busy or away.
-func isVerdict(err error) bool {
+// isCheckFailure is false for a plugin that is missing, has crashed, or says that it or its daemon is busy or away.
+func isCheckFailure(err error) bool {
 	refusal, answered := errors.AsType[*types.Error](err)
 	return answered && !slices.Contains([]cni.Code{cni.TryAgainLater, cni.NotAvailable}, cni.Code(refusal.Code))
 }

@@ -31,7 +31,7 @@ func (d *driver) SetUpPodWithContext(ctx context.Context, pod PodNetwork) ([]Net
 	if err != nil {
 		return nil, err
 	}
-	release, err := d.turns.forPod(ctx, pod)
+	release, err := d.podLocks.forPod(ctx, pod)
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +58,7 @@ func (d *driver) SetUpPodWithContext(ctx context.Context, pod PodNetwork) ([]Net
 func (d *driver) plan(ctx context.Context, pod PodNetwork) (additions []*addition, err error) {
 	wanted := pod.Networks
 	if len(wanted) == 0 {
-		list, err := d.catalog.needDefault(ctx)
+		list, err := d.catalog.requireDefault(ctx)
 		if err != nil {
 			return nil, err
 		}
@@ -68,7 +68,7 @@ func (d *driver) plan(ctx context.Context, pod PodNetwork) (additions []*additio
 		return nil, err
 	}
 	for i, a := range wanted {
-		list, err := d.catalog.need(ctx, a.Name)
+		list, err := d.catalog.require(ctx, a.Name)
 		if err != nil {
 			return nil, err
 		}

@@ -16,7 +16,7 @@ func (d *driver) TearDownPod(pod PodNetwork) error {
 }
 
 func (d *driver) TearDownPodWithContext(ctx context.Context, pod PodNetwork) error {
-	release, err := d.turns.forPod(ctx, pod)
+	release, err := d.podLocks.forPod(ctx, pod)
 	if err != nil {
 		return err
 	}
@@ -33,18 +33,18 @@ func (d *driver) TearDownPodWithContext(ctx context.Context, pod PodNetwork) err
 
 func (d *driver) toDetach(ctx context.Context, pod PodNetwork, cached []*entry) ([]*entry, error) {
 	if len(pod.Networks) > 0 {
-		return match(pod.ID, pod.Networks, cached)
+		return entriesFor(pod.ID, pod.Networks, cached)
 	}
 	if entries := withoutLoopback(cached); len(entries) > 0 {
 		return entries, nil
 	}
-	list, err := d.catalog.needDefault(ctx)
+	list, err := d.catalog.requireDefault(ctx)
 	if isMissing(err) {
 		return nil, nil
 	} else if err != nil {
 		return nil, err
 	}
-	return match(pod.ID, []NetAttachment{{Name: list.Name}}, nil)
+	return entriesFor(pod.ID, []NetAttachment{{Name: list.Name}}, nil)
 }
 
 func isMissing(err error) bool {
@@ -61,7 +61,7 @@ func (d *driver) detach(ctx context.Context, pod PodNetwork, e *entry) error {
 			// A configuration that broke ADD tends to break DEL too. Mending or
 			// deleting the file must end that, though the cache has the old one.
 			slog.Warn("DEL fails with the configuration that ADD failed with; trying today's", "network", e.Network, "sandbox", pod.ID, "error", err)
-			if list, err = d.catalog.need(ctx, e.Network); err == nil {
+			if list, err = d.catalog.require(ctx, e.Network); err == nil {
 				err = d.del(ctx, pod, e, list)
 			}
 		}
@@ -93,11 +93,11 @@ func (d *driver) isCurrent(list *conflist.List) bool {
 	return slices.Equal(then, now)
 }
 
-// evidence says whether a namespace is the one that an entry was made in.
-type evidence int
+// namespaceMatch says whether a namespace is the one that an entry was made in.
+type namespaceMatch int
 
 const (
-	unknown evidence = iota
+	unknown namespaceMatch = iota
 	same
 	different
 )
@@ -138,7 +138,7 @@ func (d *driver) mayBelong(e *entry, path string) bool {
 	})
 }
 
-func (e *entry) madeIn(s *sandbox) evidence {
+func (e *entry) madeIn(s *sandbox) namespaceMatch {
 	if e.Origin != nil {
 		if !e.Origin.Namespace.matches(s.identity) {
 			return different

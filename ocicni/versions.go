@@ -18,7 +18,7 @@ import (
 const (
 	versionTimeout = 10 * time.Second
 	// A plugin that hung is left alone this long, or it would hold up every reload.
-	hangMemory = 30 * time.Second
+	hungRetryDelay = 30 * time.Second
 )
 
 // versions asks plugins what they speak, once for each build of each.
@@ -29,13 +29,13 @@ type versions struct {
 }
 
 type answer struct {
-	build     build
-	supported []string
-	hung      time.Time
+	fileVersion fileVersion
+	supported   []string
+	hung        time.Time
 }
 
-// build changes whenever a file is replaced, written to or given another mode.
-type build struct {
+// fileVersion changes whenever a file is replaced, written to or given another mode.
+type fileVersion struct {
 	inode   uint64
 	size    int64
 	changed unix.Timespec
@@ -76,10 +76,10 @@ func (v *versions) of(ctx context.Context, plugin string) ([]string, error) {
 		return nil, fmt.Errorf("stat %s: %w", path, err)
 	}
 	known := v.answers[path]
-	if now := (build{stat.Ino, stat.Size, stat.Ctim}); known.build != now || known.supported == nil && time.Since(known.hung) > hangMemory {
+	if now := (fileVersion{stat.Ino, stat.Size, stat.Ctim}); known.fileVersion != now || known.supported == nil && time.Since(known.hung) > hungRetryDelay {
 		bounded, cancel := context.WithTimeout(ctx, v.timeout)
 		defer cancel()
-		known = answer{build: now}
+		known = answer{fileVersion: now}
 		known.supported, err = v.runner.Versions(bounded, plugin)
 		if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 			known.hung = time.Now()

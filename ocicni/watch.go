@@ -16,12 +16,12 @@ import (
 )
 
 const (
-	// settle lets a burst of changes cause one reload.
-	settle = 100 * time.Millisecond
-	// rescan catches what inotify cannot see: a mount, or a change behind a symbolic link.
-	rescan = time.Minute
-	// rearm is the pause after a failure to watch.
-	rearm = time.Second
+	// reloadDelay lets a burst of changes cause one reload.
+	reloadDelay = 100 * time.Millisecond
+	// rescanInterval catches what inotify cannot see: a mount, or a change behind a symbolic link.
+	rescanInterval = time.Minute
+	// watchRetryDelay is the pause after a failure to watch.
+	watchRetryDelay = time.Second
 )
 
 // watch loads the catalog, and reloads it on every change until stop is called.
@@ -33,7 +33,7 @@ func watch(c *catalog) (stop func(), err error) {
 			slog.Warn("cannot make a CNI directory", "error", err)
 		}
 	}
-	watcher, err := dirs.arm()
+	watcher, err := dirs.newWatcher()
 	if err != nil {
 		return nil, err
 	}
@@ -45,18 +45,18 @@ func watch(c *catalog) (stop func(), err error) {
 		// Each round has a new watcher, armed before the reload. So no error,
 		// overflow or replaced directory outlasts the round that it happened in.
 		for {
-			pause := rearm
+			pause := watchRetryDelay
 			if watcher != nil {
 				dirs.await(ctx, watcher)
 				_ = watcher.Close()
-				pause = settle
+				pause = reloadDelay
 			}
 			select {
 			case <-ctx.Done():
 				return
 			case <-time.After(pause):
 			}
-			next, err := dirs.arm()
+			next, err := dirs.newWatcher()
 			if err != nil && watcher != nil {
 				slog.Warn("polling for CNI configuration until it can be watched again", "error", err)
 			}
@@ -70,7 +70,7 @@ func watch(c *catalog) (stop func(), err error) {
 // watched is the configuration directory, and then the plugin directories.
 type watched []string
 
-func (w watched) arm() (*fsnotify.Watcher, error) {
+func (w watched) newWatcher() (*fsnotify.Watcher, error) {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
 		return nil, fmt.Errorf("watch %s (see fs.inotify.max_user_instances): %w", w[0], err)
@@ -106,7 +106,7 @@ func (w watched) arm() (*fsnotify.Watcher, error) {
 
 // await returns when something may have changed.
 func (w watched) await(ctx context.Context, watcher *fsnotify.Watcher) {
-	timeout := time.After(rescan)
+	timeout := time.After(rescanInterval)
 	for {
 		select {
 		case event, open := <-watcher.Events:

@@ -37,7 +37,7 @@ mistake in their arguments.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.SetFlagErrorFunc(explainSwitch)
+	root.SetFlagErrorFunc(explainBoolFlag)
 	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(),
 		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand())
 
@@ -104,7 +104,7 @@ func report(out io.Writer, err error) {
 	}
 	for line := range strings.SplitSeq(strings.TrimSpace(err.Error()), "\n") {
 		if line = strings.TrimSpace(line); line != "" {
-			fmt.Fprintln(out, "cleat:", plain(line))
+			fmt.Fprintln(out, "cleat:", escapeControls(line))
 		}
 	}
 }

@@ -139,9 +139,9 @@ func writeBundle(cmd *cobra.Command, path string, data []byte) error {
 func printFindings(out io.Writer, findings []doctor.Finding) {
 	problems := 0
 	for _, f := range findings {
-		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", paint(out, string(f.Level)), len(doctor.Problem)-len(f.Level), "", f.Topic, plain(f.Message))
+		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", colourize(out, string(f.Level)), len(doctor.Problem)-len(f.Level), "", f.Topic, escapeControls(f.Message))
 		if f.Fix != "" {
-			fmt.Fprintf(out, "%24sfix: %s\n", "", plain(f.Fix))
+			fmt.Fprintf(out, "%24sfix: %s\n", "", escapeControls(f.Fix))
 		}
 		if f.Level == doctor.Problem {
 			problems++

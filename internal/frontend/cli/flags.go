@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 )
 
-// explainSwitch says what a switch takes, in place of the text of Go's parser.
-func explainSwitch(_ *cobra.Command, err error) error {
+// explainBoolFlag says what a switch takes, in place of the text of Go's parser.
+func explainBoolFlag(_ *cobra.Command, err error) error {
 	if cause, ok := errors.AsType[*strconv.NumError](err); ok && cause.Func == "ParseBool" {
 		return fmt.Errorf("%swrite true or false", strings.TrimSuffix(err.Error(), cause.Error()))
 	}

@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 )
 
-// disposal is what gc did with an item.
-type disposal struct {
+// gcResult is what gc did with an item.
+type gcResult struct {
 	attach.Item
 	// Action is one of the four below.
 	Action string `json:"action"`
@@ -41,19 +41,19 @@ What cannot be proved is listed as kept. If you know that its container is gone,
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
 		engine.Ledger.ReadOnly = *dryRun
 		forcing := cmd.Flags().Changed("force")
-		var disposals []disposal
+		var results []gcResult
 		choose := func(items []attach.Item) (chosen []attach.Item, err error) {
 			if forcing {
 				if items, err = itemsOf(*force, items); err != nil {
 					return nil, err
 				}
 			}
-			disposals = []disposal{}
+			results = []gcResult{}
 			for _, item := range items {
 				if item.State == reclaim.Dead || forcing {
-					chosen, disposals = append(chosen, item), append(disposals, disposal{Item: item, Action: wouldRemove})
+					chosen, results = append(chosen, item), append(results, gcResult{Item: item, Action: wouldRemove})
 				} else if item.State != reclaim.Alive {
-					disposals = append(disposals, disposal{Item: item, Action: kept})
+					results = append(results, gcResult{Item: item, Action: kept})
 				}
 			}
 			return chosen, nil
@@ -68,28 +68,28 @@ What cannot be proved is listed as kept. If you know that its container is gone,
 		} else {
 			var failure func(attach.Item) error
 			failure, err = engine.Collect(setup().Stores(), forcing, choose)
-			err = errors.Join(err, noteOutcomes(disposals, failure))
+			err = errors.Join(err, noteOutcomes(results, failure))
 		}
-		if disposals == nil {
+		if results == nil {
 			return err
 		}
 		if *asJSON {
-			return errors.Join(err, printJSON(cmd.OutOrStdout(), disposals))
+			return errors.Join(err, printJSON(cmd.OutOrStdout(), results))
 		}
-		return errors.Join(err, printDisposals(cmd.OutOrStdout(), disposals))
+		return errors.Join(err, printGCResults(cmd.OutOrStdout(), results))
 	})
 	return cmd
 }
 
 // noteOutcomes says what became of the items that were to be removed.
-func noteOutcomes(disposals []disposal, failure func(attach.Item) error) (err error) {
-	for i, d := range disposals {
+func noteOutcomes(results []gcResult, failure func(attach.Item) error) (err error) {
+	for i, d := range results {
 		if d.Action != wouldRemove {
 			continue
 		} else if removeErr := failure(d.Item); removeErr != nil {
-			disposals[i].Action, disposals[i].Error, err = failed, removeErr.Error(), errors.Join(err, fmt.Errorf("%s: %w", d.Item, removeErr))
+			results[i].Action, results[i].Error, err = failed, removeErr.Error(), errors.Join(err, fmt.Errorf("%s: %w", d.Item, removeErr))
 		} else {
-			disposals[i].Action = removed
+			results[i].Action = removed
 		}
 	}
 	return err
@@ -118,16 +118,16 @@ func itemsOf(prefix string, items []attach.Item) ([]attach.Item, error) {
 	return items, nil
 }
 
-func printDisposals(out io.Writer, disposals []disposal) error {
-	if len(disposals) == 0 {
+func printGCResults(out io.Writer, results []gcResult) error {
+	if len(results) == 0 {
 		fmt.Fprintln(out, "Nothing to remove.")
 		return nil
 	}
 	// One container's things share a row, under the evidence for the first.
 	type row struct{ action, id, network string }
-	groups := map[row][]disposal{}
+	groups := map[row][]gcResult{}
 	var order []row
-	for _, d := range disposals {
+	for _, d := range results {
 		key := row{d.Action, d.ID, d.Network}
 		if groups[key] == nil {
 			order = append(order, key)
@@ -149,7 +149,7 @@ func printDisposals(out io.Writer, disposals []disposal) error {
 		})
 	}
 	err := printTable(out, rows)
-	if slices.ContainsFunc(disposals, func(d disposal) bool { return d.Action == kept }) {
+	if slices.ContainsFunc(results, func(d gcResult) bool { return d.Action == kept }) {
 		fmt.Fprintln(out, "\nWhat is kept could not be proved dead. If you know that it is: cleat gc --force ID")
 	}
 	return err

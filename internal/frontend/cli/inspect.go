@@ -102,9 +102,9 @@ func printInspected(out io.Writer, all []inspected) error {
 		if i > 0 {
 			fmt.Fprintln(out)
 		}
-		fmt.Fprintf(out, "%s: %s\n", plain(one.String()), paint(out, string(one.State)))
+		fmt.Fprintf(out, "%s: %s\n", escapeControls(one.String()), colourize(out, string(one.State)))
 		if one.Evidence != "" {
-			fmt.Fprintf(out, "  %s\n", plain(one.Evidence))
+			fmt.Fprintf(out, "  %s\n", escapeControls(one.Evidence))
 		}
 		var rows [][]string
 		for _, mapping := range one.Ports {
@@ -134,7 +134,7 @@ func completeItems(cmd *cobra.Command, args []string, _ string) (ids []string, _
 		if record := entry.Record; record != nil && len(args) == 0 {
 			ids = append(ids, shortID(record.ContainerID))
 			if record.Pod.Name != "" && cmd.Name() == "inspect" {
-				ids = append(ids, plain(record.Pod.String()))
+				ids = append(ids, escapeControls(record.Pod.String()))
 			}
 		}
 	}

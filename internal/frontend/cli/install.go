@@ -101,13 +101,13 @@ func startHealing(out io.Writer, binDir string) {
 	if inImage {
 		return
 	}
-	book := ledger.FromEnvironment()
-	switch err := install.StartAgent(binDir, book.AgentHolds(ledger.StandaloneAgent)); {
+	hostLedger := ledger.FromEnvironment()
+	switch err := install.StartAgent(binDir, hostLedger.AgentHolds(ledger.StandaloneAgent)); {
 	case err == nil:
 		fmt.Fprintf(out, "Healing is on: %s is running.\n", install.Unit)
-	case agentAnswers(book):
+	case agentAnswers(hostLedger):
 		fmt.Fprintln(out, "Healing is on: a cleatd is running. Restart it if you have upgraded it.")
 	default:
-		fmt.Fprintf(out, "NOTHING HEALS on this host: %s.\nAfter a firewall reload, ports stay closed until the next ADD or `cleat repair`. To heal at once, keep `cleatd --standalone` running.\n", plain(err.Error()))
+		fmt.Fprintf(out, "NOTHING HEALS on this host: %s.\nAfter a firewall reload, ports stay closed until the next ADD or `cleat repair`. To heal at once, keep `cleatd --standalone` running.\n", escapeControls(err.Error()))
 	}
 }

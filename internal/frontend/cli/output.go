@@ -21,8 +21,8 @@ func printJSON(out io.Writer, value any) error {
 	return encoder.Encode(value)
 }
 
-// plain keeps a user's text from steering the terminal or breaking a line.
-func plain(text string) string {
+// escapeControls keeps a user's text from steering the terminal or breaking a line.
+func escapeControls(text string) string {
 	var out strings.Builder
 	for _, r := range text {
 		if unicode.IsPrint(r) {
@@ -40,12 +40,12 @@ func printTable(out io.Writer, rows [][]string) error {
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for i, cell := range row {
-			if cells[i] = plain(cell); cell == "" {
+			if cells[i] = escapeControls(cell); cell == "" {
 				cells[i] = "-"
 			}
 		}
 		// Colour would upset the width of any other column.
-		cells[len(cells)-1] = paint(out, cells[len(cells)-1])
+		cells[len(cells)-1] = colourize(out, cells[len(cells)-1])
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
 	return table.Flush()
@@ -54,8 +54,8 @@ func printTable(out io.Writer, rows [][]string) error {
 // Red, yellow and green.
 var colours = map[string]int{"problem": 31, "dead": 31, "broken": 31, "denied": 31, "note": 33, "unknown": 33, "ok": 32, "alive": 32, "allowed": 32}
 
-// paint colours a state or a level, but only for a terminal.
-func paint(out io.Writer, word string) string {
+// colourize colours a state or a level, but only for a terminal.
+func colourize(out io.Writer, word string) string {
 	file, isFile := out.(*os.File)
 	if !isFile || colours[word] == 0 || os.Getenv("NO_COLOR") != "" || os.Getenv("TERM") == "dumb" {
 		return word

@@ -78,24 +78,24 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 		if e.Doubt != "" {
 			verdict = "unknown"
 		}
-		fmt.Fprintf(out, "%s: %s\n", paint(out, verdict), plain(describeFlow(e.Flow)))
+		fmt.Fprintf(out, "%s: %s\n", colourize(out, verdict), escapeControls(describeFlow(e.Flow)))
 		if e.Masqueraded.IsValid() {
 			e.Via += ", with the source " + e.Masqueraded.String()
 		}
 		if e.Via != "" {
-			fmt.Fprintf(out, "  via      %s\n", plain(e.Via))
+			fmt.Fprintf(out, "  via      %s\n", escapeControls(e.Via))
 		}
-		fmt.Fprintf(out, "  egress   %-7s  %s\n", verdictWord(e.Egress.Allowed), plain(e.Egress.Reason))
-		fmt.Fprintf(out, "  ingress  %-7s  %s\n", verdictWord(e.Ingress.Allowed), plain(e.Ingress.Reason))
+		fmt.Fprintf(out, "  egress   %-7s  %s\n", verdictWord(e.Egress.Allowed), escapeControls(e.Egress.Reason))
+		fmt.Fprintf(out, "  ingress  %-7s  %s\n", verdictWord(e.Ingress.Allowed), escapeControls(e.Ingress.Reason))
 		if e.Doubt != "" {
-			fmt.Fprintf(out, "  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n", plain(e.Doubt))
+			fmt.Fprintf(out, "  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n", escapeControls(e.Doubt))
 		}
 		if e.Audit && verdict == "denied" {
 			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
 		}
 	}
 	if len(all) > 0 && all[0].Contact != nil && all[0].Contact.Lost != "" {
-		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n", plain(all[0].Contact.String()))
+		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n", escapeControls(all[0].Contact.String()))
 	}
 }
 
@@ -126,7 +126,7 @@ Some twenty a second are kept for each reason, and the agent's metrics count the
 				if request.After = drop.Serial; *asJSON {
 					err = json.NewEncoder(out).Encode(drop)
 				} else {
-					_, err = fmt.Fprintln(out, plain(describeDrop(drop)))
+					_, err = fmt.Fprintln(out, escapeControls(describeDrop(drop)))
 				}
 			}
 			if err != nil || !*follow {

@@ -35,7 +35,7 @@ through the host, and (unreachable) if the host has no route to the container.`,
 		rows := [][]string{{"CONTAINER", "POD", "NETWORK", "INTERFACE", "ADDRESSES", "PORTS", "AGE", "STATE"}}
 		for _, a := range list {
 			if a.Record == nil {
-				fmt.Fprintln(cmd.ErrOrStderr(), "cleat:", plain(a.Evidence))
+				fmt.Fprintln(cmd.ErrOrStderr(), "cleat:", escapeControls(a.Evidence))
 				continue
 			}
 			rows = append(rows, []string{
@@ -59,7 +59,7 @@ func portsCell(a attach.Summary) string {
 	}
 	for _, m := range a.Ports {
 		port := fmt.Sprintf("%s/%s->%s", m.Span().Ports(), m.Protocol, m.ContainerPorts())
-		if !m.HostIP.IsUnspecified() || differs(m, a.Ports, marks) {
+		if !m.HostIP.IsUnspecified() || marksDiffer(m, a.Ports, marks) {
 			port = fmt.Sprintf("%s->%s", m, m.ContainerPorts())
 		}
 		if len(m.Sources) > 0 {
@@ -75,9 +75,9 @@ func portsCell(a attach.Summary) string {
 	return joinAll(ports)
 }
 
-// differs reports whether a port is marked in one family, and held with another mark or none in the other.
-func differs(m ledger.Mapping, held []ledger.Mapping, marks map[ledger.Span]string) bool {
-	twin := m.Span()
-	twin.HostIP = kernel.Pick(kernel.FamilyOf(m.HostIP), kernel.IPv6, kernel.IPv4).Any()
-	return marks[twin] != marks[m.Span()] && slices.ContainsFunc(held, func(other ledger.Mapping) bool { return other.Span() == twin })
+// marksDiffer reports whether a port is marked in one family, and held with another mark or none in the other.
+func marksDiffer(m ledger.Mapping, held []ledger.Mapping, marks map[ledger.Span]string) bool {
+	otherFamily := m.Span()
+	otherFamily.HostIP = kernel.Pick(kernel.FamilyOf(m.HostIP), kernel.IPv6, kernel.IPv4).Any()
+	return marks[otherFamily] != marks[m.Span()] && slices.ContainsFunc(held, func(other ledger.Mapping) bool { return other.Span() == otherFamily })
 }

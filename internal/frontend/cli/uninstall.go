@@ -39,14 +39,14 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		engine.Ledger.ReadOnly = true
 		service, err := install.FindService()
 		if err != nil && !errors.Is(err, install.ErrNoSystemd) {
-			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: the agent's service is left as it is:", plain(err.Error()))
+			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: the agent's service is left as it is:", escapeControls(err.Error()))
 		}
-		refusal := refuseBesideAgent(engine.Ledger, service, *handover)
+		refusal := refuseIfAgentRuns(engine.Ledger, service, *handover)
 		if refusal == nil && !*force && !*handover {
-			refusal = refuseIfOccupied(engine)
+			refusal = refuseIfAttached(engine)
 		}
 		if refusal != nil && *dryRun {
-			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: a real run would refuse:", plain(refusal.Error()))
+			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: a real run would refuse:", escapeControls(refusal.Error()))
 		} else if refusal != nil {
 			return refusal
 		}
@@ -59,40 +59,40 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 			plan = append(uninstall.PlanService(service), plan...)
 		}
 		engine.Ledger.ReadOnly = *dryRun
-		return carryOut(cmd, plan, *dryRun, *asJSON)
+		return runPlan(cmd, plan, *dryRun, *asJSON)
 	})
 	return cmd
 }
 
-func agentAnswers(book *ledger.Ledger) bool {
-	_, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, 5*time.Second)
+func agentAnswers(hostLedger *ledger.Ledger) bool {
+	_, err := agentapi.Ask[agentapi.Status](hostLedger.RunDir, agentapi.GetStatus, nil, 5*time.Second)
 	return err == nil
 }
 
-// refuseBesideAgent accepts only the standalone agent of systemd, which uninstalling can stop.
+// refuseIfAgentRuns accepts only the standalone agent of systemd, which uninstalling can stop.
 // A handover keeps the standalone agent, whoever runs it.
-func refuseBesideAgent(book *ledger.Ledger, service install.Service, handover bool) error {
-	harmless := service.Running && service.Standalone || handover && book.AgentHolds(ledger.StandaloneAgent)
-	if book.OverlayRuns() || book.AgentHolds(ledger.PreferredAgent) || !harmless && agentAnswers(book) {
+func refuseIfAgentRuns(hostLedger *ledger.Ledger, service install.Service, handover bool) error {
+	harmless := service.Running && service.Standalone || handover && hostLedger.AgentHolds(ledger.StandaloneAgent)
+	if hostLedger.OverlayRuns() || hostLedger.AgentHolds(ledger.PreferredAgent) || !harmless && agentAnswers(hostLedger) {
 		return errors.New("cleatd is running, and would put back what is removed; stop it first")
 	}
 	return nil
 }
 
-func refuseIfOccupied(engine *attach.Engine) error {
-	occupants, err := engine.Occupants()
-	if err != nil || len(occupants) == 0 {
+func refuseIfAttached(engine *attach.Engine) error {
+	attached, err := engine.Occupants()
+	if err != nil || len(attached) == 0 {
 		return err
 	}
-	if more := len(occupants) - 3; more > 0 {
-		occupants = append(occupants[:3], fmt.Sprintf("and %d more", more))
+	if more := len(attached) - 3; more > 0 {
+		attached = append(attached[:3], fmt.Sprintf("and %d more", more))
 	}
 	return fmt.Errorf("containers are still attached (%s); stop them, or add --handover to leave them to the old plugins, or --force to cut them off",
-		strings.Join(occupants, "; "))
+		strings.Join(attached, "; "))
 }
 
-// carryOut stops at the first failure, which leaves the ledger for another try.
-func carryOut(cmd *cobra.Command, plan []attach.Action, dryRun, asJSON bool) (err error) {
+// runPlan stops at the first failure, which leaves the ledger for another try.
+func runPlan(cmd *cobra.Command, plan []attach.Action, dryRun, asJSON bool) (err error) {
 	type step struct {
 		Action string `json:"action"`
 		Done   bool   `json:"done"`
@@ -111,7 +111,7 @@ func carryOut(cmd *cobra.Command, plan []attach.Action, dryRun, asJSON bool) (er
 		} else if dryRun {
 			fmt.Fprint(out, "would ")
 		}
-		fmt.Fprintln(out, plain(action.Text))
+		fmt.Fprintln(out, escapeControls(action.Text))
 	}
 	if asJSON {
 		return errors.Join(err, printJSON(out, steps))

@@ -12,7 +12,7 @@ import (
 
 // advertisements finds a host that has lost its IPv6 default route to forwarding. The address that the router gave it lingers.
 func (d *doctor) advertisements() {
-	if slices.ContainsFunc(d.routes.V6, func(entry netlink.Route) bool { return kernel.Prefix(entry.Dst).Bits() <= widest }) {
+	if slices.ContainsFunc(d.routes.V6, func(entry netlink.Route) bool { return kernel.Prefix(entry.Dst).Bits() <= maxDefaultRouteBits }) {
 		return
 	}
 	named := map[string]bool{}

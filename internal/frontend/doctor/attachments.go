@@ -10,11 +10,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-func (d *doctor) holdings() {
+func (d *doctor) attachments() {
 	items, err := d.engine.Inventory(d.setup.Stores())
 	d.failed("attachments", err)
 	var records, living []*ledger.Record
-	adopted, gone := map[string]bool{}, map[string][]attach.Item{}
+	referenceIDs, gone := map[string]bool{}, map[string][]attach.Item{}
 	for _, item := range items {
 		topic := "leftovers"
 		if item.Record != nil || item.Kind == attach.AttachmentItem {
@@ -46,7 +46,7 @@ func (d *doctor) holdings() {
 				d.add(Problem, topic, "cleat repair; if the record stays lost, restart the container when it suits you",
 					"%s is running, but its rules would not come back after a flush: %s", item, item.Evidence)
 			default:
-				adopted[item.ID], d.adopted = true, append(d.adopted, item)
+				referenceIDs[item.ID], d.referenceItems = true, append(d.referenceItems, item)
 			}
 		}
 	}
@@ -59,8 +59,8 @@ func (d *doctor) holdings() {
 		d.add(Problem, "leftovers", "cleat gc", "container %s is gone, but the reference plugins' entries for it are not (%s): %s",
 			id, strings.Join(slices.Compact(kinds), ", "), gone[id][0].Evidence)
 	}
-	if len(adopted) > 0 {
-		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, until DEL", count(len(adopted), "living container"))
+	if len(referenceIDs) > 0 {
+		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, until DEL", count(len(referenceIDs), "living container"))
 	}
 	d.drift(items, records, living)
 }
@@ -80,7 +80,7 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 		for _, fault := range reports[record.Tag()].Drift {
 			// Whether that rule does any harm is for the kernel to say.
 			if strings.HasPrefix(fault, "the routing rule ") {
-				d.unsteered[record.Tag()] = true
+				d.lacksRoutingRule[record.Tag()] = true
 				continue
 			}
 			d.drifted[record.Tag()] = true

@@ -23,8 +23,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// listings are the host's own views of its network, where it has the programs.
-var listings = map[string][]string{
+// hostCommands are the host's own views of its network, where it has the programs.
+var hostCommands = map[string][]string{
 	"uname": {"uname", "-srvm"}, "addresses": {"ip", "-details", "addr"}, "qdiscs": {"tc", "qdisc"},
 	"routes4": {"ip", "-4", "route", "show", "table", "all"}, "routes6": {"ip", "-6", "route", "show", "table", "all"},
 	"rules4": {"ip", "-4", "rule"}, "rules6": {"ip", "-6", "rule"}, "netconf": {"ip", "netconf"},
@@ -35,8 +35,8 @@ var listings = map[string][]string{
 
 // WriteBundle writes a tar.gz archive for a bug report.
 func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, findings []Finding, release string) error {
-	b := bundle{files: map[string][]byte{"version.txt": []byte(release + "\n")}, harmless: plugin.KnownKeys()}
-	b.harmless["plugins"] = true
+	b := bundle{files: map[string][]byte{"version.txt": []byte(release + "\n")}, safeKeys: plugin.KnownKeys()}
+	b.safeKeys["plugins"] = true
 	for _, network := range setup.Networks {
 		list, err := json.Marshal(network.List)
 		name := filepath.Base(network.File)
@@ -57,13 +57,13 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, find
 	b.addJSON("ps.json", list, err)
 	events, err := engine.Ledger.Events()
 	for i, event := range events {
-		if at := quote().FindStringIndex(event.Detail); at != nil {
+		if at := thirdPartyErrorPrefix().FindStringIndex(event.Detail); at != nil {
 			events[i].Detail = event.Detail[:at[1]] + withheld
 		}
 	}
 	b.addJSON("events.json", events, err)
 	b.addJSON("doctor.json", findings, nil)
-	for name, argv := range listings {
+	for name, argv := range hostCommands {
 		if path, found := program.Find(argv[0], program.SystemDirs()...); found {
 			b.files["host/"+name+".txt"], _ = program.Command{Path: path, Args: argv[1:], Timeout: time.Minute, WithStderr: true}.Run()
 		}
@@ -77,16 +77,16 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, find
 
 const withheld = "(withheld)"
 
-// quote comes before the words of what may be another maker's plugin, which may quote its credentials.
+// thirdPartyErrorPrefix comes before the words of what may be another maker's plugin, which may quote its credentials.
 // It is compiled when needed, since every plugin's start would pay for it.
-var quote = sync.OnceValue(func() *regexp.Regexp {
+var thirdPartyErrorPrefix = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(regexp.QuoteMeta(delegate.Quote) + `|" failed \((check|delete|gc)\): `)
 })
 
 type bundle struct {
 	files map[string][]byte
-	// harmless has the keys whose values are kept. Any other may hold a credential.
-	harmless map[string]bool
+	// safeKeys has the keys whose values are kept. Any other may hold a credential.
+	safeKeys map[string]bool
 	err      error
 }
 
@@ -103,11 +103,11 @@ func (b *bundle) redactParts(parts ledger.Parts) {
 	if parts.File != nil {
 		parts.File.Content = b.redact(parts.File.Content)
 	}
-	if family := parts.Group; family != nil {
-		b.redactParts(ledger.Parts{Delegate: &family.Call})
-		family.Annotation = withheld
-		for i := range family.Members {
-			member := &family.Members[i]
+	if group := parts.Group; group != nil {
+		b.redactParts(ledger.Parts{Delegate: &group.Call})
+		group.Annotation = withheld
+		for i := range group.Members {
+			member := &group.Members[i]
 			member.List, member.Selection, member.Args, member.Capabilities = b.redact(member.List), nil, nil, nil
 		}
 	}
@@ -120,7 +120,7 @@ func (b *bundle) redact(configuration json.RawMessage) json.RawMessage {
 		switch typed := value.(type) {
 		case map[string]any:
 			for key, inner := range typed {
-				typed[key] = walk(inner, keep && (b.harmless[strings.ToLower(key)] || strings.HasPrefix(key, "net.")))
+				typed[key] = walk(inner, keep && (b.safeKeys[strings.ToLower(key)] || strings.HasPrefix(key, "net.")))
 			}
 		case []any:
 			for i, inner := range typed {

@@ -8,10 +8,10 @@ import (
 // cause is a finding that any number of containers may share.
 type cause struct {
 	Finding
-	victims []string
+	affected []string
 }
 
-func because(level Level, topic, fix, format string, args ...any) *cause {
+func newCause(level Level, topic, fix, format string, args ...any) *cause {
 	return &cause{Finding: Finding{Level: level, Topic: topic, Message: fmt.Sprintf(format, args...), Fix: fix}}
 }
 
@@ -19,7 +19,7 @@ func because(level Level, topic, fix, format string, args ...any) *cause {
 type causes []*cause
 
 // add ignores nil, and reports whether it was given a cause.
-func (all *causes) add(found *cause, victim fmt.Stringer) bool {
+func (all *causes) add(found *cause, subject fmt.Stringer) bool {
 	if found == nil {
 		return false
 	}
@@ -31,25 +31,25 @@ func (all *causes) add(found *cause, victim fmt.Stringer) bool {
 	if found.Level == Problem {
 		known.Level = Problem
 	}
-	if !slices.Contains(known.victims, victim.String()) {
-		known.victims = append(known.victims, victim.String())
+	if !slices.Contains(known.affected, subject.String()) {
+		known.affected = append(known.affected, subject.String())
 	}
 	return true
 }
 
-// cutOff reports whether some problem affects the victim.
-func (all *causes) cutOff(victim fmt.Stringer) bool {
+// hasProblemFor reports whether some problem affects the victim.
+func (all *causes) hasProblemFor(subject fmt.Stringer) bool {
 	return slices.ContainsFunc(*all, func(known *cause) bool {
-		return known.Level == Problem && slices.Contains(known.victims, victim.String())
+		return known.Level == Problem && slices.Contains(known.affected, subject.String())
 	})
 }
 
 func (d *doctor) report(all causes) {
 	for _, found := range all {
 		more := ""
-		if len(found.victims) > 1 {
-			more = fmt.Sprintf(" and %d more", len(found.victims)-1)
+		if len(found.affected) > 1 {
+			more = fmt.Sprintf(" and %d more", len(found.affected)-1)
 		}
-		d.add(found.Level, found.Topic, found.Fix, "%s; this affects %s%s", found.Message, found.victims[0], more)
+		d.add(found.Level, found.Topic, found.Fix, "%s; this affects %s%s", found.Message, found.affected[0], more)
 	}
 }

@@ -14,8 +14,8 @@ import (
 
 // client is somebody who may connect to one of the host's addresses.
 type client struct {
-	addr, asks netip.Addr
-	link       int
+	addr, hostAddr netip.Addr
+	link           int
 	// neighbour is set for one on the link's own subnet, and unset for one behind its router.
 	neighbour bool
 	// uplink says that the link has a default route, and primary that it has the main table's best.
@@ -38,7 +38,7 @@ func (d *doctor) clients(family kernel.Family) (clients []client) {
 	var uplinks []int
 	var best *netlink.Route
 	for _, entry := range *d.routes.Of(family) {
-		if kernel.Prefix(entry.Dst).Bits() > widest {
+		if kernel.Prefix(entry.Dst).Bits() > maxDefaultRouteBits {
 			continue
 		}
 		uplinks = append(uplinks, linksOf(entry)...)
@@ -46,14 +46,14 @@ func (d *doctor) clients(family kernel.Family) (clients []client) {
 			best = &entry
 		}
 	}
-	far := d.host.elsewhere(family)
+	far := d.host.remoteAddress(family)
 	for _, address := range d.host.addresses {
 		own, attrs := kernel.Prefix(address.IPNet), d.host.links[address.LinkIndex]
 		if kernel.FamilyOf(own.Addr()) != family || !own.Addr().IsGlobalUnicast() || attrs == nil ||
 			attrs.Flags&net.FlagRunning == 0 || attrs.Flags&net.FlagLoopback != 0 {
 			continue
 		}
-		one := client{asks: own.Addr(), link: attrs.Index, uplink: slices.Contains(uplinks, attrs.Index)}
+		one := client{hostAddr: own.Addr(), link: attrs.Index, uplink: slices.Contains(uplinks, attrs.Index)}
 		if !one.uplink && d.containerLinks[attrs.Index] {
 			continue
 		}

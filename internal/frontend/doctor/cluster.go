@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-type answer struct {
+type agentStatus struct {
 	status agentapi.Status
 	err    error
 }
@@ -20,16 +20,16 @@ type answer struct {
 func (d *doctor) askOverlays() {
 	for slot := range ledger.Slots {
 		one := &d.overlays[slot]
-		one.status, one.err = agentapi.AskOverlay[agentapi.Status](d.engine.Ledger.RunDir, slot, agentapi.GetStatus, statusPatience)
+		one.status, one.err = agentapi.AskOverlay[agentapi.Status](d.engine.Ledger.RunDir, slot, agentapi.GetStatus, statusTimeout)
 	}
 }
 
 // awaitingAgent reports a network whose plugin lacks what the agent provides.
 func (d *doctor) awaitingAgent(network, message string) {
 	level, fix := Problem, "start the agent"
-	if slices.ContainsFunc(d.overlays[:], func(one answer) bool { return len(one.status.Unready) > 0 }) {
+	if slices.ContainsFunc(d.overlays[:], func(one agentStatus) bool { return len(one.status.Unready) > 0 }) {
 		level, fix = Note, "mend what keeps cleatd from being ready"
-	} else if slices.ContainsFunc(d.overlays[:], func(one answer) bool { return one.err == nil }) {
+	} else if slices.ContainsFunc(d.overlays[:], func(one agentStatus) bool { return one.err == nil }) {
 		fix = "make the network and cleatd agree on the file, or start the agent of that network"
 	}
 	d.add(level, "configuration", fix+"; until then every ADD on "+network+" fails", "%s", message)
@@ -37,14 +37,14 @@ func (d *doctor) awaitingAgent(network, message string) {
 
 // cluster says how each agent is doing, and has it probe its peers.
 func (d *doctor) cluster() {
-	book, asked := d.engine.Ledger, false
-	installed := book.InstalledOverlays()
+	hostLedger, asked := d.engine.Ledger, false
+	installed := hostLedger.InstalledOverlays()
 	for slot := range ledger.Slots {
 		first := len(d.findings)
 		status, err := d.overlays[slot].status, d.overlays[slot].err
 		i := slices.IndexFunc(installed, func(one ledger.Overlay) bool { return one.Slot == slot })
 		several := i >= 0 && len(installed) > 1
-		node, _ := book.LocalNode(slot)
+		node, _ := hostLedger.LocalNode(slot)
 		if !errors.Is(err, agentapi.ErrNoAgent) {
 			asked = true
 			d.agent(status, err, slot)
@@ -57,7 +57,7 @@ func (d *doctor) cluster() {
 		}
 	}
 	// An agent with no overlay may keep the host.
-	status, err := agentapi.Ask[agentapi.Status](book.RunDir, agentapi.GetStatus, nil, statusPatience)
+	status, err := agentapi.Ask[agentapi.Status](hostLedger.RunDir, agentapi.GetStatus, nil, statusTimeout)
 	if d.agentRuns = !errors.Is(err, agentapi.ErrNoAgent); d.agentRuns && (!asked || err == nil && !status.Overlay) {
 		status.Backend = ""
 		d.agent(status, err, 0)
@@ -79,26 +79,26 @@ func (d *doctor) zone(node *ledger.Node) {
 	}
 }
 
-const statusPatience = 10 * time.Second
+const statusTimeout = 10 * time.Second
 
 // readiness reports each cause once, however many of the agent's jobs it holds up.
 func (d *doctor) readiness(status agentapi.Status) {
 	const topic = "agent"
 	lost := status.Contact != nil && status.Contact.Lost != ""
 	// explained says that some problem has been reported, and told that one of the reasons for not being ready is among them.
-	explained, told := lost, false
-	for i, trouble := range slices.Concat(status.Unready, status.Troubles) {
+	explained, unreadyReported := lost, false
+	for i, reason := range slices.Concat(status.Unready, status.Troubles) {
 		switch {
-		case slices.Contains(status.Consequences, trouble):
-		case d.merge(trouble):
+		case slices.Contains(status.Consequences, reason):
+		case d.mergeWithConfigProblem(reason):
 			explained = true
 		default:
-			d.add(Problem, topic, "see cleatd's log", "%s", trouble)
-			explained, told = true, told || i < len(status.Unready)
+			d.add(Problem, topic, "see cleatd's log", "%s", reason)
+			explained, unreadyReported = true, unreadyReported || i < len(status.Unready)
 		}
 	}
 	switch {
-	case told:
+	case unreadyReported:
 	case len(status.Unready) > 0 && explained:
 		d.add(Note, topic, "mend the problems that are listed", "cleatd runs, but is not ready")
 	case len(status.Unready) > 0:
@@ -113,9 +113,9 @@ func (d *doctor) readiness(status agentapi.Status) {
 	}
 }
 
-// merge reports whether a job's trouble is a problem that the doctor has found in the configuration too. The job may know what follows from it.
-func (d *doctor) merge(trouble string) bool {
-	_, text, _ := strings.Cut(trouble, ": ")
+// mergeWithConfigProblem reports whether a job's trouble is a problem that the doctor has found in the configuration too. The job may know what follows from it.
+func (d *doctor) mergeWithConfigProblem(reason string) bool {
+	_, text, _ := strings.Cut(reason, ": ")
 	for i, found := range d.findings {
 		if effect, _, same := strings.Cut(text, found.Message); same && found.Level == Problem && found.Topic == "configuration" {
 			d.findings[i].Message = effect + found.Message
@@ -145,7 +145,7 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 			d.add(Problem, "peers", "correct that on the node, or remove the node from the cluster", "nothing is sent to node %s: %s", peer.Name, peer.Reason)
 		}
 		for _, probe := range peer.Probes {
-			d.explain(peer.Name, probe)
+			d.reportPeerProbe(peer.Name, probe)
 		}
 	}
 	if len(d.findings) == before {
@@ -153,7 +153,7 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 	}
 }
 
-func (d *doctor) explain(node string, probe agentapi.Probe) {
+func (d *doctor) reportPeerProbe(node string, probe agentapi.Probe) {
 	const topic = "peers"
 	switch probe.Verdict {
 	case agentapi.Reachable:

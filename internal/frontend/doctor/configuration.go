@@ -22,14 +22,14 @@ import (
 func (d *doctor) configuration() {
 	const topic = "configuration"
 	before := len(d.findings)
-	blamed := d.primary()
+	blockingFile := d.primary()
 	for _, problem := range d.setup.Problems {
-		if blamed == "" || problem.File != blamed {
+		if blockingFile == "" || problem.File != blockingFile {
 			d.add(Problem, topic, "correct the file, or move it out of "+d.setup.ConfDir, "%v", problem)
 		}
 	}
 	for _, network := range d.setup.Networks {
-		if network.File == blamed {
+		if network.File == blockingFile {
 			continue
 		}
 		where := network.File + ", network " + network.Name
@@ -112,8 +112,8 @@ func readFile(path string) []byte {
 // nearlyFull is the share of a range, in percent, from which it is reported.
 const nearlyFull = 80
 
-// madeToMeasure is the size up to which a range cannot be nearly full without being full.
-const madeToMeasure = 4
+// tinyRangeSize is the size up to which a range cannot be nearly full without being full.
+const tinyRangeSize = 4
 
 func (d *doctor) ranges() {
 	owners := map[netip.Prefix]string{}
@@ -133,7 +133,7 @@ func (d *doctor) ranges() {
 				}
 				// A range of one address is how host-local pins it. One of a few is made to measure too.
 				level := Problem
-				if size <= madeToMeasure {
+				if size <= tinyRangeSize {
 					level = Note
 				}
 				if size != 1 && 100*used >= nearlyFull*size {

@@ -116,8 +116,8 @@ func (c *container) routed() bool {
 	return c.hostLink != 0 && (!c.bridged || c.Veth() != nil && len(c.Veth().Bridge.Gateways) > 0)
 }
 
-// closed reports whether its network is meant to reach nothing beyond the host.
-func (c *container) closed() bool {
+// internal reports whether its network is meant to reach nothing beyond the host.
+func (c *container) internal() bool {
 	return slices.ContainsFunc(c.Firewalls(), func(part ledger.Firewall) bool { return part.Isolation != nil && part.Isolation.Closed })
 }
 

@@ -42,13 +42,13 @@ type doctor struct {
 	setup    cniconf.Setup
 	findings []Finding
 	// overlays has what the agent of each said of itself.
-	overlays [ledger.Slots]answer
+	overlays [ledger.Slots]agentStatus
 	// agentRuns says that one serves the host's socket.
 	agentRuns bool
 	// living are Cleat's attachments, and adopted what the reference plugins hold for living containers.
-	living, adopted []attach.Item
+	living, referenceItems []attach.Item
 	// drifted are the living that differ from the ledger. unsteered only lack Cleat's way round a routing rule that came later.
-	drifted, unsteered map[ledger.Tag]bool
+	drifted, lacksRoutingRule map[ledger.Tag]bool
 
 	// survey sets these.
 	host           *router
@@ -58,20 +58,20 @@ type doctor struct {
 	// bySource has the addresses that the host routes by source.
 	bySource  uplink.Host
 	bySandbox map[kernel.NamespaceID][]*ledger.Record
-	// blamed are the routes that have been named as a problem.
-	blamed []string
+	// reportedRoutes are the routes that have been named as a problem.
+	reportedRoutes []string
 }
 
 // Examine runs every check. One that cannot run is a problem too.
 func Examine(engine *attach.Engine, setup cniconf.Setup) []Finding {
-	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}, unsteered: map[ledger.Tag]bool{}}
+	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}, lacksRoutingRule: map[ledger.Tag]bool{}}
 	d.askOverlays()
 	d.firewall()
 	d.kernel()
 	d.configuration()
 	d.ranges()
-	d.holdings()
-	if !d.failed(routingTopic, d.survey()) {
+	d.attachments()
+	if !d.failed(routingTopic, d.readRouting()) {
 		defer d.host.close()
 		d.routing()
 	}

@@ -50,16 +50,16 @@ func (d *doctor) firewall() {
 		droppers = append(droppers, "firewalld")
 	}
 	for _, dropper := range droppers {
-		shut := 0
+		blocked := 0
 		for _, network := range d.setup.Networks {
 			if slices.ContainsFunc(network.Reviews, func(r cniconf.Review) bool { return r.Routes }) &&
 				!slices.ContainsFunc(network.Reviews, func(r cniconf.Review) bool { return r.Opens }) {
-				shut++
+				blocked++
 				d.add(Problem, topic, `add {"type": "firewall"} to the plugins of `+network.File+", and restart its containers",
 					"%s has a DROP for forwarded traffic, and network %s does not ask to be let through", dropper, network.Name)
 			}
 		}
-		if shut == 0 {
+		if blocked == 0 {
 			d.add(OK, topic, "", "%s has a DROP for forwarded traffic; Cleat lets its containers through it", dropper)
 		}
 	}

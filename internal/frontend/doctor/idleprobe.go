@@ -24,14 +24,14 @@ import (
 
 // A network with no container gets one of the doctor's own, if that can take nothing from anybody and DEL removes all of it.
 
-// harmless are the plugins that borrow no device, and ask nobody off the host for anything.
-var harmless = []string{"cleat", "bridge", "ptp", "portmap", "firewall", "bandwidth", "tuning", "loopback"}
+// probeSafePlugins are the plugins that borrow no device, and ask nobody off the host for anything.
+var probeSafePlugins = []string{"cleat", "bridge", "ptp", "portmap", "firewall", "bandwidth", "tuning", "loopback"}
 
 const probePort = 80
 
 func (d *doctor) probeIdle(ctx context.Context, name string, outside []netip.AddrPort) {
 	network := d.setup.Networks[slices.IndexFunc(d.setup.Networks, func(one cniconf.Network) bool { return one.Name == name })]
-	if why := d.unfitForProbe(network); why != "" {
+	if why := d.whyNotProbe(network); why != "" {
 		d.skipNetwork(name, "start a container on it, and probe again", "it has no container, and "+why)
 		return
 	}
@@ -68,8 +68,8 @@ func (d *doctor) probeIdle(ctx context.Context, name string, outside []netip.Add
 	}
 }
 
-// unfitForProbe returns why the doctor must not attach a container to a network, or "".
-func (d *doctor) unfitForProbe(network cniconf.Network) string {
+// whyNotProbe returns why the doctor must not attach a container to a network, or "".
+func (d *doctor) whyNotProbe(network cniconf.Network) string {
 	for i, step := range network.Plugins {
 		var keys struct {
 			MAC          string
@@ -81,7 +81,7 @@ func (d *doctor) unfitForProbe(network cniconf.Network) string {
 			return "its ADD would fail"
 		case !install.IsCleat(path):
 			return "its plugin " + step.Type + " is another maker's"
-		case !slices.Contains(harmless, step.Type) || keys.MAC != "" || keys.ForceAddress:
+		case !slices.Contains(probeSafePlugins, step.Type) || keys.MAC != "" || keys.ForceAddress:
 			return "its plugin " + step.Type + " may take what something else uses"
 		}
 	}
@@ -90,18 +90,18 @@ func (d *doctor) unfitForProbe(network cniconf.Network) string {
 		return "its addresses or its gateway are not this host's alone"
 	}
 	for _, set := range review.Sets {
-		if used, size, err := d.engine.Usage(review.Request, set); err != nil || size-used <= madeToMeasure {
+		if used, size, err := d.engine.Usage(review.Request, set); err != nil || size-used <= tinyRangeSize {
 			return "it has no address to spare"
 		}
 	}
-	if !d.prepared(review) {
+	if !d.alreadySetUp(review) {
 		return "a first ADD would leave its bridge and settings on the host"
 	}
 	return ""
 }
 
-// prepared reports whether the host has all that a network's containers share.
-func (d *doctor) prepared(review cniconf.Review) bool {
+// alreadySetUp reports whether the host has all that a network's containers share.
+func (d *doctor) alreadySetUp(review cniconf.Review) bool {
 	if _, err := os.Stat(review.Store.Dir); err != nil {
 		return false
 	}

@@ -29,14 +29,14 @@ type listener struct {
 	inode     uint32
 }
 
-// reservers are the programs that bind a published port only so that nobody else does. nerdctl leaves that to sleep.
-var reservers = []string{"conmon", "conmonrs", "crio", "podman", "kubelet", "rootlessport", "sleep"}
+// portReservers are the programs that bind a published port only so that nobody else does. nerdctl leaves that to sleep.
+var portReservers = []string{"conmon", "conmonrs", "crio", "podman", "kubelet", "rootlessport", "sleep"}
 
 // listeners names the host's services whose clients a published port takes.
 func (d *doctor) listeners() {
 	const topic = "ports"
 	sockets, owners := sync.OnceValues(listListeners), sync.OnceValue(socketOwners)
-	for _, item := range slices.Concat(d.living, d.adopted) {
+	for _, item := range slices.Concat(d.living, d.referenceItems) {
 		if len(item.Ports) == 0 {
 			continue
 		}
@@ -46,12 +46,12 @@ func (d *doctor) listeners() {
 		}
 		c := container{Record: cmp.Or(item.Record, new(ledger.Record)), ports: item.Ports}
 		for _, socket := range all {
-			i := slices.IndexFunc(item.Ports, socket.behind)
+			i := slices.IndexFunc(item.Ports, socket.shadowedBy)
 			if i < 0 {
 				continue
 			}
 			owner, known := owners()[socket.inode]
-			if slices.Contains(reservers, owner.name) {
+			if slices.Contains(portReservers, owner.name) {
 				continue
 			}
 			level, who := Problem, fmt.Sprintf("%s (PID %s)", owner.name, owner.pid)
@@ -70,8 +70,8 @@ func (d *doctor) listeners() {
 	}
 }
 
-// behind reports whether a mapping takes packets that the socket would get.
-func (l listener) behind(mapping ledger.Mapping) bool {
+// shadowedBy reports whether a mapping takes packets that the socket would get.
+func (l listener) shadowedBy(mapping ledger.Mapping) bool {
 	addr := l.address.Addr().Unmap()
 	if l.dualStack && mapping.HostIP.Is4() {
 		addr = netip.IPv4Unspecified()

@@ -49,8 +49,8 @@ const (
 	StepFullSize       Step = "outside-full-size"
 )
 
-// trip is a step with its request, or with the reason why it has none.
-type trip struct {
+// exchange is a step with its request, or with the reason why it has none.
+type exchange struct {
 	step Step
 	trace.Request
 	what, skip string
@@ -101,7 +101,7 @@ func (d *doctor) listLiving() ([]attach.Item, error) {
 			d.living = append(d.living, attach.Item{Record: summary.Record, Network: summary.Network, Ports: summary.Ports})
 		}
 	}
-	return slices.Clone(d.living), d.survey()
+	return slices.Clone(d.living), d.readRouting()
 }
 
 // probeOneOf prefers a container that publishes a TCP port.
@@ -138,19 +138,19 @@ func (d *doctor) skipNetwork(network, fix, why string) {
 
 // probe makes a container's trips side by side, since each that fails has to be waited for.
 func (d *doctor) probe(ctx context.Context, c *container, outside []netip.AddrPort) {
-	var trips []trip
+	var exchanges []exchange
 	for _, address := range c.addresses() {
-		trips = append(trips, d.plan(c, address.Addr(), outside)...)
+		exchanges = append(exchanges, d.plan(c, address.Addr(), outside)...)
 	}
-	results, errs := make([]trace.Result, len(trips)), make([]error, len(trips))
+	results, errs := make([]trace.Result, len(exchanges)), make([]error, len(exchanges))
 	var running sync.WaitGroup
-	for i, one := range trips {
+	for i, one := range exchanges {
 		if one.skip == "" {
 			running.Go(func() { results[i], errs[i] = trace.Run(ctx, c.ns, one.Request) })
 		}
 	}
 	running.Wait()
-	for i, one := range trips {
+	for i, one := range exchanges {
 		if errors.Is(errs[i], trace.ErrNoClient) {
 			one.skip = errs[i].Error()
 		} else if errs[i] != nil && ctx.Err() != nil {
@@ -158,52 +158,52 @@ func (d *doctor) probe(ctx context.Context, c *container, outside []netip.AddrPo
 		}
 		// Large packets tell nothing where small ones stop too.
 		if one.step != StepFullSize || results[i-1].Answered {
-			d.findings = append(d.findings, d.judge(c, one, results[i], errs[i]))
+			d.findings = append(d.findings, d.probeFinding(c, one, results[i], errs[i]))
 		}
 	}
 }
 
 // plan returns the trips of one of a container's addresses.
-func (d *doctor) plan(c *container, addr netip.Addr, outside []netip.AddrPort) (trips []trip) {
+func (d *doctor) plan(c *container, addr netip.Addr, outside []netip.AddrPort) (exchanges []exchange) {
 	ping := func(origin trace.Origin, from, to netip.Addr) trace.Request {
 		return trace.Request{Origin: origin, From: from, To: netip.AddrPortFrom(to, 0)}
 	}
 	if gateway := d.gatewayOf(c, addr); gateway.IsValid() {
-		trips = append(trips, trip{step: StepGateway, Request: ping(trace.Container, addr, gateway), what: "a ping to its gateway " + gateway.WithZone("").String()})
+		exchanges = append(exchanges, exchange{step: StepGateway, Request: ping(trace.Container, addr, gateway), what: "a ping to its gateway " + gateway.WithZone("").String()})
 	}
 	if source := d.hostAddress(c, addr); c.routed() && source.IsValid() {
-		trips = append(trips, trip{step: StepFromHost, Request: ping(trace.Host, source, addr), what: "a ping from the host to " + addr.String()})
+		exchanges = append(exchanges, exchange{step: StepFromHost, Request: ping(trace.Host, source, addr), what: "a ping from the host to " + addr.String()})
 	}
-	trips = append(trips, d.planPorts(c, addr)...)
+	exchanges = append(exchanges, d.planPorts(c, addr)...)
 	inner := c.inside.index(c.IfName)
 	for _, to := range outside {
 		if to.Addr().Is4() != addr.Is4() {
 			continue
 		}
-		one := trip{step: StepOutside, Request: trace.Request{Origin: trace.Container, From: addr, To: to}, what: "a connection to " + to.String()}
+		one := exchange{step: StepOutside, Request: trace.Request{Origin: trace.Container, From: addr, To: to}, what: "a connection to " + to.String()}
 		if to.Port() == 0 {
 			one.what = "a ping to " + to.Addr().String()
 		}
 		switch out := c.inside.lookUp(packet{from: addr, to: to.Addr()}); {
-		case c.closed():
+		case c.internal():
 			one.skip = "the network is internal"
 		case out.err == nil && !out.uses(inner), out.err != nil && c.inside.has(addr) && !c.givenRouteTo(to.Addr()):
 			one.skip = "the network has no route there"
 		}
-		if trips = append(trips, one); to.Port() == 0 && one.skip == "" && c.inside.links[inner] != nil {
+		if exchanges = append(exchanges, one); to.Port() == 0 && one.skip == "" && c.inside.links[inner] != nil {
 			one.step, one.Size = StepFullSize, min(c.inside.links[inner].MTU, 65535)
 			one.what = fmt.Sprintf("a ping of %d bytes to %s", one.Size, to.Addr())
-			trips = append(trips, one)
+			exchanges = append(exchanges, one)
 		}
 	}
-	return trips
+	return exchanges
 }
 
 // gatewayOf returns a router of the container's interface that has an address of its own, if there is one.
 func (d *doctor) gatewayOf(c *container, addr netip.Addr) netip.Addr {
 	var candidates []netip.Addr
 	inner := c.inside.index(c.IfName)
-	if out := c.inside.lookUp(packet{from: addr, to: d.host.elsewhere(kernel.FamilyOf(addr))}); out.uses(inner) {
+	if out := c.inside.lookUp(packet{from: addr, to: d.host.remoteAddress(kernel.FamilyOf(addr))}); out.uses(inner) {
 		candidates = append(candidates, out.gateway)
 	}
 	for _, given := range c.recorded().Routes {
@@ -238,46 +238,46 @@ func (d *doctor) hostAddress(c *container, addr netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-// standIns are the addresses of a client that a TUN device stands in for. RFC 5737 and RFC 3849 keep them from real ones.
-var standIns = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("203.0.113.199"), V6: netip.MustParseAddr("2001:db8:c1ea::199")}
+// simulatedClients are the addresses of a client that a TUN device stands in for. RFC 5737 and RFC 3849 keep them from real ones.
+var simulatedClients = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("203.0.113.199"), V6: netip.MustParseAddr("2001:db8:c1ea::199")}
 
 // planPorts returns the trips to the first TCP port that leads to an address.
-func (d *doctor) planPorts(c *container, addr netip.Addr) (trips []trip) {
+func (d *doctor) planPorts(c *container, addr netip.Addr) (exchanges []exchange) {
 	ports, family := c.published(addr), kernel.FamilyOf(addr)
 	i := slices.IndexFunc(ports.Mappings, func(m ledger.Mapping) bool { return m.Protocol == ledger.TCP })
 	switch {
 	case len(ports.Mappings) == 0:
 		return nil
 	case i < 0:
-		return []trip{{step: StepPortFromHost, what: "the published port " + ports.Mappings[0].String(), skip: "only TCP can be tried without sending the container's program anything"}}
+		return []exchange{{step: StepPortFromHost, what: "the published port " + ports.Mappings[0].String(), skip: "only TCP can be tried without sending the container's program anything"}}
 	case conditional(ports):
-		return []trip{{step: StepPortFromHost, what: "the published port " + ports.Mappings[i].String(), skip: "it has conditions, which a probe may not meet"}}
+		return []exchange{{step: StepPortFromHost, what: "the published port " + ports.Mappings[i].String(), skip: "it has conditions, which a probe may not meet"}}
 	}
 	mapping := ports.Mappings[i]
 	add := func(step Step, origin trace.Origin, from, host netip.Addr, whence string) {
 		to := netip.AddrPortFrom(host, mapping.HostPort)
-		one := trip{step: step, Request: trace.Request{Origin: origin, From: from, To: to}, what: fmt.Sprintf("a connection from %s to the published port %s", whence, to)}
+		one := exchange{step: step, Request: trace.Request{Origin: origin, From: from, To: to}, what: fmt.Sprintf("a connection from %s to the published port %s", whence, to)}
 		switch {
 		case !mapping.Admits(from):
 			one.skip = "allowedSources does not admit " + from.String()
 		case origin != trace.Client:
-		case c.closed():
+		case c.internal():
 			one.skip = "the network is internal"
 		case ports.SNAT != ledger.SNATAll && !c.givenRouteTo(from) && c.inside.lookUp(packet{from: addr, to: from}).err != nil:
 			one.skip = "the network has no default route"
 		case ports.SNAT != ledger.SNATAll && d.servesOnlyLAN(c, addr, from, host):
 			one.skip = "the container answers only the local network by this interface"
-		case d.host.has(from) || kernel.Prefix(d.host.lookUp(packet{to: from}).entry.Dst).Bits() > widest:
+		case d.host.has(from) || kernel.Prefix(d.host.lookUp(packet{to: from}).entry.Dst).Bits() > maxDefaultRouteBits:
 			one.skip = fmt.Sprintf("the host has a route to %s, which would be the client's address", from)
 		}
-		trips = append(trips, one)
+		exchanges = append(exchanges, one)
 	}
 	host := mapping.HostIP
 	if host.IsUnspecified() {
 		host = d.hostAddress(c, addr)
 		clients := d.clients(family)
 		if j := slices.IndexFunc(clients, func(one client) bool { return one.primary }); j >= 0 {
-			host = clients[j].asks
+			host = clients[j].hostAddr
 		}
 	}
 	// A floating address may be on another host just now, and must not be probed there.
@@ -293,10 +293,10 @@ func (d *doctor) planPorts(c *container, addr netip.Addr) (trips []trip) {
 		add(StepPortOnLoopback, trace.Host, loopback, to, "the host")
 	}
 	if here {
-		add(StepPortForwarded, trace.Client, *standIns.Of(family), host, "another link")
+		add(StepPortForwarded, trace.Client, *simulatedClients.Of(family), host, "another link")
 	}
-	if len(trips) == 0 {
-		return []trip{{step: StepPortFromHost, what: "the published port " + mapping.String(), skip: "the host has no address at which to try it"}}
+	if len(exchanges) == 0 {
+		return []exchange{{step: StepPortFromHost, what: "the published port " + mapping.String(), skip: "the host has no address at which to try it"}}
 	}
-	return trips
+	return exchanges
 }

@@ -18,8 +18,8 @@ const (
 	BeyondHost  Place = "beyond"
 )
 
-// stop says where and how a trip has ended.
-type stop struct {
+// stopPoint says where and how a trip has ended.
+type stopPoint struct {
 	level    Level
 	place    Place
 	how, fix string
@@ -31,8 +31,8 @@ const (
 	linkFix      = "run `cleat repair`; otherwise look for a rule that drops ARP, neighbour discovery or bridged frames"
 )
 
-// judge turns a trip's result into a finding.
-func (d *doctor) judge(c *container, one trip, result trace.Result, err error) Finding {
+// probeFinding turns a trip's result into a finding.
+func (d *doctor) probeFinding(c *container, one exchange, result trace.Result, err error) Finding {
 	probe := &Probe{Network: c.Network, ContainerID: c.ContainerID, Step: one.step, Result: passed}
 	if one.To.IsValid() {
 		if probe.From, probe.To = one.From.String(), one.To.String(); one.To.Port() == 0 {
@@ -58,11 +58,11 @@ func (d *doctor) judge(c *container, one trip, result trace.Result, err error) F
 	return finding
 }
 
-// sightings answers questions about where a trip's packets were seen.
-type sightings []trace.Sighting
+// captures answers questions about where a trip's packets were seen.
+type captures []trace.Capture
 
 // last returns the last link at which a packet was seen like this, or zero.
-func (s sightings) last(like trace.Sighting) int {
+func (s captures) last(like trace.Capture) int {
 	for _, seen := range slices.Backward(s) {
 		if like.Link, like.Source = seen.Link, seen.Source; like == seen {
 			return seen.Link
@@ -71,81 +71,81 @@ func (s sightings) last(like trace.Sighting) int {
 	return 0
 }
 
-func (s sightings) has(like trace.Sighting) bool { return s.last(like) != 0 }
+func (s captures) has(like trace.Capture) bool { return s.last(like) != 0 }
 
 // locate returns the zero stop if the trip has succeeded.
-func (d *doctor) locate(c *container, one trip, result trace.Result) stop {
-	result.Seen = slices.DeleteFunc(result.Seen, func(s trace.Sighting) bool { return !s.InContainer && d.host.ifbs[s.Link] })
+func (d *doctor) locate(c *container, one exchange, result trace.Result) stopPoint {
+	result.Seen = slices.DeleteFunc(result.Seen, func(s trace.Capture) bool { return !s.InContainer && d.host.ifbs[s.Link] })
 	if one.Origin == trace.Container {
 		return d.locateOutbound(c, one, result)
 	}
-	seen := sightings(result.Seen)
-	arrived, left := seen.has(trace.Sighting{InContainer: true}), seen.last(trace.Sighting{Leaving: true})
+	seen := captures(result.Seen)
+	arrived, left := seen.has(trace.Capture{InContainer: true}), seen.last(trace.Capture{Leaving: true})
 	switch {
 	case arrived && result.Reset:
-		return stop{Note, InContainer, "reaches the container, where nothing listens on that port", "have its program listen there, and not only on 127.0.0.1"}
+		return stopPoint{Note, InContainer, "reaches the container, where nothing listens on that port", "have its program listen there, and not only on 127.0.0.1"}
 	case arrived && result.Answered:
-		return stop{}
+		return stopPoint{}
 	case result.Reset:
-		return stop{Problem, InHost, "is refused by the host, and never reaches the container", hostFix}
+		return stopPoint{Problem, InHost, "is refused by the host, and never reaches the container", hostFix}
 	case result.Answered:
-		return stop{Problem, InHost, "is answered by something else, and never reaches the container", "look for another program's NAT rule or route that takes it, and run `cleat repair`"}
+		return stopPoint{Problem, InHost, "is answered by something else, and never reaches the container", "look for another program's NAT rule or route that takes it, and run `cleat repair`"}
 	case !arrived && result.Unsent != nil:
-		return stop{Problem, InHost, fmt.Sprint("stops in the host, which refuses to send it: ", result.Unsent), hostFix}
+		return stopPoint{Problem, InHost, fmt.Sprint("stops in the host, which refuses to send it: ", result.Unsent), hostFix}
 	case !arrived && (left == 0 || left == d.host.index("lo")):
-		return stop{Problem, InHost, "stops in the host, which does not send it on to the container", hostFix}
-	case !arrived && !slices.ContainsFunc(seen, func(s trace.Sighting) bool { return s.Leaving && s.Link == c.hostLink }):
-		return stop{Problem, InHost, "leaves the host by " + d.host.name(left) + ", and never reaches the container", "look for the route or routing rule that takes it there"}
+		return stopPoint{Problem, InHost, "stops in the host, which does not send it on to the container", hostFix}
+	case !arrived && !slices.ContainsFunc(seen, func(s trace.Capture) bool { return s.Leaving && s.Link == c.hostLink }):
+		return stopPoint{Problem, InHost, "leaves the host by " + d.host.name(left) + ", and never reaches the container", "look for the route or routing rule that takes it there"}
 	case !arrived:
-		return stop{Problem, OnLink, "leaves by " + d.host.name(c.hostLink) + ", but never reaches the container", linkFix}
-	case !seen.has(trace.Sighting{InContainer: true, Reply: true, Leaving: true}):
+		return stopPoint{Problem, OnLink, "leaves by " + d.host.name(c.hostLink) + ", but never reaches the container", linkFix}
+	case !seen.has(trace.Capture{InContainer: true, Reply: true, Leaving: true}):
 		level := Problem
 		if one.To.Port() == 0 {
 			level = Note // It need not answer pings.
 		}
-		return stop{level, InContainer, "reaches the container, which does not answer", containerFix}
-	case !seen.has(trace.Sighting{Reply: true}):
-		by := c.inside.name(seen.last(trace.Sighting{InContainer: true, Reply: true, Leaving: true}))
-		return stop{Problem, InContainer, "reaches the container, whose reply leaves by " + by + " and never reaches the host", containerFix}
+		return stopPoint{level, InContainer, "reaches the container, which does not answer", containerFix}
+	case !seen.has(trace.Capture{Reply: true}):
+		by := c.inside.name(seen.last(trace.Capture{InContainer: true, Reply: true, Leaving: true}))
+		return stopPoint{Problem, InContainer, "reaches the container, whose reply leaves by " + by + " and never reaches the host", containerFix}
 	}
-	return stop{Problem, InHost, "reaches the container, but its reply stops in the host", hostFix}
+	return stopPoint{Problem, InHost, "reaches the container, but its reply stops in the host", hostFix}
 }
 
-func (d *doctor) locateOutbound(c *container, one trip, result trace.Result) stop {
-	seen := sightings(result.Seen)
-	toHost, left := d.host.has(one.To.Addr().WithZone("")), seen.last(trace.Sighting{Leaving: true})
-	replied := seen.has(trace.Sighting{Reply: true})
+func (d *doctor) locateOutbound(c *container, one exchange, result trace.Result) stopPoint {
+	seen := captures(result.Seen)
+	toHost, left := d.host.has(one.To.Addr().WithZone("")), seen.last(trace.Capture{Leaving: true})
+	replied := seen.has(trace.Capture{Reply: true})
 	switch {
 	// The host's firewall may be what has refused the connection.
 	case result.Reset && c.routed() && !toHost && left == 0:
-		return stop{Problem, InHost, "is refused by the host", hostFix}
+		return stopPoint{Problem, InHost, "is refused by the host", hostFix}
 	case result.Answered:
-		return stop{}
+		return stopPoint{}
 	case one.step == StepFullSize:
-		return stop{Problem, BeyondHost, "is lost, while small ones are answered", `lower "mtu" on the network to what the path carries, or let ICMP's "too big" through`}
+		return stopPoint{Problem, BeyondHost, "is lost, while small ones are answered", `lower "mtu" on the network to what the path carries, or let ICMP's "too big" through`}
 	case result.Unsent != nil:
-		return stop{Problem, InContainer, fmt.Sprint("stops in the container, which refuses to send it: ", result.Unsent), containerFix}
-	case !seen.has(trace.Sighting{InContainer: true, Leaving: true}):
-		return stop{Problem, OnLink, "never leaves the container, since its next hop does not answer ARP or neighbour discovery", linkFix}
-	case seen.has(trace.Sighting{InContainer: true, Reply: true}):
-		return stop{Problem, InContainer, "is answered, but the container drops the reply", containerFix}
-	case c.routed() && !seen.has(trace.Sighting{}):
-		return stop{Problem, OnLink, "leaves the container, but never reaches the host", linkFix}
+		return stopPoint{Problem, InContainer, fmt.Sprint("stops in the container, which refuses to send it: ", result.Unsent), containerFix}
+	case !seen.has(trace.Capture{InContainer: true, Leaving: true}):
+		return stopPoint{Problem, OnLink, "never leaves the container, since its next hop does not answer ARP or neighbour discovery", linkFix}
+	case seen.has(trace.Capture{InContainer: true, Reply: true}):
+		return stopPoint{Problem, InContainer, "is answered, but the container drops the reply", containerFix}
+	case c.routed() && !seen.has(trace.Capture{}):
+		return stopPoint{Problem, OnLink, "leaves the container, but never reaches the host", linkFix}
 	case one.step == StepGateway && toHost:
-		return stop{Note, InHost, "reaches the host, which does not answer", "nothing, if the host's firewall is meant to ignore containers"}
+		return stopPoint{Note, InHost, "reaches the host, which does not answer", "nothing, if the host's firewall is meant to ignore containers"}
 	case one.step == StepGateway:
-		return stop{Note, BeyondHost, "is not answered, though the gateway answers ARP or neighbour discovery", "nothing, if it is meant to ignore pings"}
+		return stopPoint{Note, BeyondHost, "is not answered, though the gateway answers ARP or neighbour discovery", "nothing, if it is meant to ignore pings"}
 	case toHost:
-		return stop{Problem, InHost, "reaches the host, which does not answer", hostFix}
+		return stopPoint{Problem, InHost, "reaches the host, which does not answer", hostFix}
 	case c.routed() && left == 0:
-		return stop{Problem, InHost, "stops in the host, which does not forward it", hostFix}
+		return stopPoint{Problem, InHost, "stops in the host, which does not forward it", hostFix}
 	case c.routed() && replied:
-		return stop{Problem, InHost, "is answered, but the reply stops in the host", hostFix}
-	case c.routed() && slices.Contains(seen, trace.Sighting{Leaving: true, Link: left, Source: one.From}):
-		return stop{Problem, BeyondHost, "leaves the host by " + d.host.name(left) + " with the container's own address, and nothing comes back",
+		return stopPoint{Problem, InHost, "is answered, but the reply stops in the host", hostFix}
+	case c.routed() && slices.Contains(seen, trace.Capture{Leaving: true, Link: left, Source: one.From}):
+		return stopPoint{Problem, BeyondHost, "leaves the host by " + d.host.name(left) + " with the container's own address, and nothing comes back",
 			`set "ipMasq": true, or run "cleat repair" if it is set; or give the routers beyond a route to the container's subnet`}
 	case c.routed():
-		return stop{Problem, BeyondHost, "leaves the host by " + d.host.name(left) + ", and nothing comes back", "see whether the host itself gets an answer from there"}
+		return stopPoint{Problem, BeyondHost, "leaves the host by " + d.host.name(left) + ", and nothing comes back", "see whether the host itself gets an answer from there"}
 	}
-	return stop{Problem, BeyondHost, "leaves the container, and nothing comes back", "look at the switch and the router of that network"}
+	return stopPoint{Problem, BeyondHost, "leaves the container, and nothing comes back", "look at the switch and the router of that network"}
 }

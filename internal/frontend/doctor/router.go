@@ -118,24 +118,24 @@ func linksOf(entry netlink.Route) []int {
 	return links
 }
 
-// remote are addresses that stand for the internet in look-ups. Nothing is ever sent to them.
-var remote = kernel.PerFamily[[]string]{
+// remoteAddresses are addresses that stand for the internet in look-ups. Nothing is ever sent to them.
+var remoteAddresses = kernel.PerFamily[[]string]{
 	V4: []string{"192.88.99.254", "44.255.255.254", "150.0.0.254"},
 	V6: []string{"2001:10::1", "2a0f:ffff::1", "2c0f:ffff::1"},
 }
 
-// widest is the length of the longest prefix that stands for a default route, which VPNs write as two halves or more.
-const widest = 6
+// maxDefaultRouteBits is the length of the longest prefix that stands for a default route, which VPNs write as two halves or more.
+const maxDefaultRouteBits = 6
 
-// elsewhere returns an address that only a default route would match.
-func (r *router) elsewhere(family kernel.Family) netip.Addr {
-	for _, text := range *remote.Of(family) {
+// remoteAddress returns an address that only a default route would match.
+func (r *router) remoteAddress(family kernel.Family) netip.Addr {
+	for _, text := range *remoteAddresses.Of(family) {
 		addr := netip.MustParseAddr(text)
-		if found := r.lookUp(packet{to: addr}); found.err == nil && kernel.Prefix(found.entry.Dst).Bits() <= widest {
+		if found := r.lookUp(packet{to: addr}); found.err == nil && kernel.Prefix(found.entry.Dst).Bits() <= maxDefaultRouteBits {
 			return addr
 		}
 	}
-	return netip.MustParseAddr((*remote.Of(family))[0])
+	return netip.MustParseAddr((*remoteAddresses.Of(family))[0])
 }
 
 // helpedByMark returns the rule whose mark would route a packet out of a link, if any.
@@ -174,8 +174,8 @@ func (r *router) command(p packet) string {
 	return text
 }
 
-// spell writes a route as `ip route` takes it.
-func (r *router) spell(entry netlink.Route) string {
+// describeRoute writes a route as `ip route` takes it.
+func (r *router) describeRoute(entry netlink.Route) string {
 	text := "default"
 	if dst := kernel.Prefix(entry.Dst); dst.Bits() > 0 {
 		text = dst.String()

@@ -17,8 +17,8 @@ import (
 
 const routingTopic = "routing"
 
-// survey reads what the checks of routing share.
-func (d *doctor) survey() error {
+// readRouting reads what the checks of routing share.
+func (d *doctor) readRouting() error {
 	var err error
 	if d.bySource, err = uplink.Read(); err != nil {
 		return err
@@ -57,39 +57,39 @@ func (d *doctor) routing() {
 	clients := kernel.PerFamily[[]client]{V4: d.clients(kernel.IPv4), V6: d.clients(kernel.IPv6)}
 	var found causes
 	// What differs from the ledger has been reported, and would come up here again as its consequences.
-	sound := slices.DeleteFunc(slices.Clone(d.living), func(item attach.Item) bool {
+	unchanged := slices.DeleteFunc(slices.Clone(d.living), func(item attach.Item) bool {
 		return d.drifted[item.Record.Tag()] || len(item.Record.Addresses()) == 0
 	})
-	for _, item := range sound {
+	for _, item := range unchanged {
 		c, err := d.open(item)
 		if d.failed(routingTopic, err) {
 			continue
 		}
 		for _, address := range c.addresses() {
-			d.follow(c, address, *clients.Of(kernel.FamilyOf(address.Addr())), &found)
+			d.checkAddress(c, address, *clients.Of(kernel.FamilyOf(address.Addr())), &found)
 		}
 		found.add(d.checkPortMTU(c), c)
-		if c.close(); d.unsteered[c.Tag()] && !found.cutOff(c) {
-			found.add(because(Note, routingTopic, "cleat repair", "a routing rule that came later has another table tried before the main one, and a route there would cut containers off"), c)
+		if c.close(); d.lacksRoutingRule[c.Tag()] && !found.hasProblemFor(c) {
+			found.add(newCause(Note, routingTopic, "cleat repair", "a routing rule that came later has another table tried before the main one, and a route there would cut containers off"), c)
 		}
 	}
-	d.unanswered(&found)
+	d.unansweredPorts(&found)
 	d.report(found)
 	d.subnets()
 	d.advertisements()
-	if len(d.findings) == before && len(sound) > 0 {
-		d.add(OK, routingTopic, "", "the kernel routes packets to and from %s", count(len(sound), "living attachment"))
+	if len(d.findings) == before && len(unchanged) > 0 {
+		d.add(OK, routingTopic, "", "the kernel routes packets to and from %s", count(len(unchanged), "living attachment"))
 	}
 }
 
-// follow checks the paths of one address.
-func (d *doctor) follow(c *container, address netip.Prefix, clients []client, found *causes) {
+// checkAddress checks the paths of one address.
+func (d *doctor) checkAddress(c *container, address netip.Prefix, clients []client, found *causes) {
 	addr, visible := address.Addr(), c.visible()
 	if visible && found.add(d.checkInside(c, address), c) || c.hostLink == 0 {
 		return
 	}
-	ports, far := c.published(addr), d.host.elsewhere(kernel.FamilyOf(addr))
-	if !c.routed() && len(ports.Mappings) == 0 || found.add(d.deliver(c, address, packet{to: addr}), c) || c.closed() {
+	ports, far := c.published(addr), d.host.remoteAddress(kernel.FamilyOf(addr))
+	if !c.routed() && len(ports.Mappings) == 0 || found.add(d.checkDelivery(c, address, packet{to: addr}), c) || c.internal() {
 		return
 	}
 	leaves := c.givenRouteTo(far)
@@ -101,9 +101,9 @@ func (d *doctor) follow(c *container, address netip.Prefix, clients []client, fo
 		found.add(d.checkOutbound(c, address, far), c)
 	}
 	for _, from := range clients {
-		bound := slices.ContainsFunc(ports.Mappings, func(m ledger.Mapping) bool { return m.HostIP == from.asks })
+		bound := slices.ContainsFunc(ports.Mappings, func(m ledger.Mapping) bool { return m.HostIP == from.hostAddr })
 		if !slices.ContainsFunc(ports.Mappings, func(m ledger.Mapping) bool {
-			return (m.HostIP == from.asks || m.HostIP.IsUnspecified()) && m.Admits(from.addr)
+			return (m.HostIP == from.hostAddr || m.HostIP.IsUnspecified()) && m.Admits(from.addr)
 		}) {
 			continue
 		}
@@ -122,9 +122,9 @@ func (d *doctor) checkOutbound(c *container, address netip.Prefix, far netip.Add
 	out := d.host.lookUp(request)
 	if out.err != nil && d.host.lookUp(packet{to: far}).err != nil {
 		return nil
-	} else if fault := d.refusal(request, out); fault != nil {
+	} else if fault := d.checkForwarding(request, out); fault != nil {
 		return fault
-	} else if fault := d.deliver(c, address, packet{from: far, to: address.Addr(), input: out.link}); fault != nil {
+	} else if fault := d.checkDelivery(c, address, packet{from: far, to: address.Addr(), input: out.link}); fault != nil {
 		return fault
 	}
 	return d.checkMTU(c, address.Addr(), far, out)
@@ -134,38 +134,38 @@ func (d *doctor) checkOutbound(c *container, address netip.Prefix, far netip.Add
 func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.Ports, from client, visible bool) *cause {
 	addr, name, family := address.Addr(), d.host.name(from.link), kernel.FamilyOf(from.addr)
 	// Where the host's own services do not answer a client either, that is how the host is meant to be.
-	own := d.host.lookUp(packet{from: from.asks, to: from.addr})
-	if !from.neighbour && d.host.lookUp(packet{from: from.addr, to: from.asks, input: from.link}).err != nil {
+	own := d.host.lookUp(packet{from: from.hostAddr, to: from.addr})
+	if !from.neighbour && d.host.lookUp(packet{from: from.addr, to: from.hostAddr, input: from.link}).err != nil {
 		return nil
 	} else if from.neighbour && !own.uses(from.link) {
 		if !from.primary || own.err != nil || own.table == unix.RT_TABLE_MAIN {
 			return nil
 		}
-		subnet := d.subnetOf(from.asks)
-		return because(Note, routingTopic, fmt.Sprintf("to serve them, allow the local network in the VPN's settings, or run: %s route add throw %s table %d", ip(family), subnet, own.table),
-			"published ports do not answer clients in %s, nor do the host's own services: replies follow the route %s", subnet, d.host.spell(own.entry))
+		subnet := d.subnetOf(from.hostAddr)
+		return newCause(Note, routingTopic, fmt.Sprintf("to serve them, allow the local network in the VPN's settings, or run: %s route add throw %s table %d", ip(family), subnet, own.table),
+			"published ports do not answer clients in %s, nor do the host's own services: replies follow the route %s", subnet, d.host.describeRoute(own.entry))
 	}
 	request := packet{from: from.addr, to: addr, input: from.link}
 	reply := packet{from: addr, to: from.addr, input: c.hostLink}
-	if marked, ok := d.bySource.At(name, from.asks); ok {
+	if marked, ok := d.bySource.At(name, from.hostAddr); ok {
 		request.mark, reply.mark = marked.Mark, marked.Mark
 	}
 	if ports.SNAT == ledger.SNATAll && ports.MarkChain == "" {
 		request.mark |= 1 << ports.MarkBit
 	}
-	if fault := d.deliver(c, address, request); fault != nil {
+	if fault := d.checkDelivery(c, address, request); fault != nil {
 		return fault
 	}
 	if visible && ports.SNAT != ledger.SNATAll {
 		var fault *cause
-		if reply.input, fault = d.answer(c, addr, from); fault != nil || reply.input == 0 {
+		if reply.input, fault = d.followReply(c, addr, from); fault != nil || reply.input == 0 {
 			return fault
 		}
 	}
 	back := d.host.lookUp(reply)
 	if !own.uses(from.link) || back.uses(from.link) {
 		return nil
-	} else if fault := d.refusal(reply, back); fault != nil {
+	} else if fault := d.checkForwarding(reply, back); fault != nil {
 		return fault
 	}
 	// A rule for the containers comes first, or the host's own replies follow one that Cleat does not repeat.
@@ -176,8 +176,8 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	case !from.primary, rule != nil:
 		level = Note // The uplink may be a standby, and VPNs have such a rule for their own packets.
 	}
-	return because(level, routingTopic, d.routeRepliesBy(from.asks, own.table, back.table),
-		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop", name, d.host.name(back.link), from.asks)
+	return newCause(level, routingTopic, d.routeRepliesBy(from.hostAddr, own.table, back.table),
+		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop", name, d.host.name(back.link), from.hostAddr)
 }
 
 // routeRepliesBy spells the rule that sends replies from an address through a table, ahead of the one that takes them now.
@@ -187,41 +187,41 @@ func (d *doctor) routeRepliesBy(source netip.Addr, table, instead int) string {
 	return fmt.Sprintf("add this to the host's boot, and run it and `cleat repair`: %s rule add pref %d from %s lookup %d", ip(family), max(priority-1, 1), source, table)
 }
 
-// deliver checks that the host takes a packet to the container's link.
-func (d *doctor) deliver(c *container, address netip.Prefix, p packet) *cause {
+// checkDelivery checks that the host takes a packet to the container's link.
+func (d *doctor) checkDelivery(c *container, address netip.Prefix, p packet) *cause {
 	found, family, name := d.host.lookUp(p), kernel.FamilyOf(p.to), d.host.name(c.hostLink)
 	subnet := address.Masked()
 	switch {
 	case found.err != nil && p.input == 0:
-		return because(Problem, routingTopic, fmt.Sprintf("remove the route or rule that refuses them; see `%[1]s route show table all` and `%[1]s rule`", ip(family)),
+		return newCause(Problem, routingTopic, fmt.Sprintf("remove the route or rule that refuses them; see `%[1]s route show table all` and `%[1]s rule`", ip(family)),
 			"the host cannot send to containers in %s: %v", subnet, found.err)
 	case found.local:
-		return because(Problem, routingTopic, "take that address off the host, or out of the network's range", "%s is an address of the host too", p.to)
+		return newCause(Problem, routingTopic, "take that address off the host, or out of the network's range", "%s is an address of the host too", p.to)
 	case found.err != nil && d.host.helpedByMark(p, c.hostLink) != nil:
 		return nil // With src_valid_mark, as wg-quick sets it, rp_filter goes by a mark that the firewall restores.
 	case found.err != nil, found.link == c.hostLink && !found.gateway.IsValid():
-		return d.refusal(p, found)
+		return d.checkForwarding(p, found)
 	}
 	if priority, ok := d.host.ruleFor(family, found.table); ok && found.table != unix.RT_TABLE_MAIN {
-		return because(Problem, routingTopic, fmt.Sprintf("run `cleat repair`; if that leaves it: %s rule add pref %d to %s lookup main", ip(family), max(priority-1, 0), subnet),
-			"the routing rule %d sends packets for %s to the route %s, and not to the containers", priority, subnet, d.host.spell(found.entry))
+		return newCause(Problem, routingTopic, fmt.Sprintf("run `cleat repair`; if that leaves it: %s rule add pref %d to %s lookup main", ip(family), max(priority-1, 0), subnet),
+			"the routing rule %d sends packets for %s to the route %s, and not to the containers", priority, subnet, d.host.describeRoute(found.entry))
 	}
 	if c.bridged && kernel.Prefix(found.entry.Dst).Bits() < subnet.Bits() {
-		return because(Problem, routingTopic, "give the bridge an address in that subnet, as isGateway does", "the host has no route to %s on %s, so published ports lead nowhere", subnet, name)
+		return newCause(Problem, routingTopic, "give the bridge an address in that subnet, as isGateway does", "the host has no route to %s on %s, so published ports lead nowhere", subnet, name)
 	}
-	d.blamed = append(d.blamed, d.host.spell(found.entry))
-	return because(Problem, routingTopic, fmt.Sprintf("give the network another subnet, or run: %s route del %s", ip(family), d.host.spell(found.entry)),
-		"the route %s takes packets that are meant for containers in %s", d.host.spell(found.entry), subnet)
+	d.reportedRoutes = append(d.reportedRoutes, d.host.describeRoute(found.entry))
+	return newCause(Problem, routingTopic, fmt.Sprintf("give the network another subnet, or run: %s route del %s", ip(family), d.host.describeRoute(found.entry)),
+		"the route %s takes packets that are meant for containers in %s", d.host.describeRoute(found.entry), subnet)
 }
 
-// refusal says why the host would not forward a packet, or returns nil if it would.
-func (d *doctor) refusal(p packet, found route) *cause {
+// checkForwarding says why the host would not forward a packet, or returns nil if it would.
+func (d *doctor) checkForwarding(p packet, found route) *cause {
 	if p.input == 0 {
 		return nil
 	}
 	family, name := kernel.FamilyOf(p.to), d.host.name(p.input)
 	if sysctl := forwardingOff(family, name); sysctl != "" {
-		return because(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=1`, and correct what turned it off, such as a file in /etc/sysctl.d or /etc/systemd/network", sysctl),
+		return newCause(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=1`, and correct what turned it off, such as a file in /etc/sysctl.d or /etc/systemd/network", sysctl),
 			"%s forwarding is off for what arrives on %s", family, name)
 	} else if found.err == nil {
 		return nil
@@ -229,10 +229,10 @@ func (d *doctor) refusal(p packet, found route) *cause {
 	// The kernel's error is the same for a failed reverse path check and for a blackhole route.
 	reverse := packet{from: p.to, to: p.from, input: d.host.lookUp(packet{to: p.to}).link}
 	if reversePathFilter(family, name) == 1 && (!d.host.lookUp(packet{to: p.from}).uses(p.input) || !d.host.lookUp(reverse).uses(p.input)) {
-		return because(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=2`, and keep that in /etc/sysctl.d", kernel.LinkSysctl("ipv4", name, "rp_filter")),
+		return newCause(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=2`, and keep that in /etc/sysctl.d", kernel.LinkSysctl("ipv4", name, "rp_filter")),
 			"strict rp_filter drops containers' traffic that arrives on %s, since the route back to its source is on another link", name)
 	}
-	return because(Problem, routingTopic, fmt.Sprintf("remove the route or rule that refuses it; see `%s rule` and `%s`", ip(family), d.host.command(p)),
+	return newCause(Problem, routingTopic, fmt.Sprintf("remove the route or rule that refuses it; see `%s rule` and `%s`", ip(family), d.host.command(p)),
 		"the host refuses to forward containers' %s traffic that arrives on %s: %v", family, name, found.err)
 }
 
@@ -261,7 +261,7 @@ func (d *doctor) checkMTU(c *container, addr, far netip.Addr, out route) *cause 
 		return nil
 	}
 	// Path MTU discovery or a rule that clamps the MSS may well make up for it, so this is no proof of a fault.
-	return because(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers, unless the firewall clamps the MSS`, fits),
+	return newCause(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers, unless the firewall clamps the MSS`, fits),
 		"network %s has the MTU %d, and the way out by %s only %d, so large transfers hang wherever ICMP is filtered", c.Network, size, way.Name, fits)
 }
 
@@ -278,7 +278,7 @@ func (d *doctor) checkPortMTU(c *container) *cause {
 	if bridge == nil || port.MTU >= bridge.MTU {
 		return nil
 	}
-	return because(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers`, bridge.MTU),
+	return newCause(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers`, bridge.MTU),
 		"network %s has the MTU %d, and its bridge %s has %d, so larger UDP packets to containers are dropped", c.Network, port.MTU, bridge.Name, bridge.MTU)
 }
 

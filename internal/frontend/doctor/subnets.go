@@ -56,16 +56,16 @@ func (d *doctor) subnets() {
 		one := subnets[prefix]
 		i := slices.IndexFunc(*d.routes.Of(kernel.FamilyOf(prefix.Addr())), func(entry netlink.Route) bool {
 			dst := kernel.Prefix(entry.Dst)
-			return dst.Bits() > widest && dst.Overlaps(prefix) && !kernel.Covers(pods, dst) && d.foreign(entry, prefix, one)
+			return dst.Bits() > maxDefaultRouteBits && dst.Overlaps(prefix) && !kernel.Covers(pods, dst) && d.foreign(entry, prefix, one)
 		})
 		if i < 0 {
 			continue
 		}
 		entry := (*d.routes.Of(kernel.FamilyOf(prefix.Addr())))[i]
 		if kernel.Prefix(entry.Dst).Bits() < prefix.Bits() {
-			d.add(Note, routingTopic, fix, "the subnet %s of network %s lies inside the route %s, so the host and its containers cannot reach those addresses there", prefix, one.network, d.host.spell(entry))
+			d.add(Note, routingTopic, fix, "the subnet %s of network %s lies inside the route %s, so the host and its containers cannot reach those addresses there", prefix, one.network, d.host.describeRoute(entry))
 		} else {
-			d.add(Note, routingTopic, fix, "the route %s lies inside the subnet %s of network %s, and a container with one of its addresses would be cut off", d.host.spell(entry), prefix, one.network)
+			d.add(Note, routingTopic, fix, "the route %s lies inside the subnet %s of network %s, and a container with one of its addresses would be cut off", d.host.describeRoute(entry), prefix, one.network)
 		}
 	}
 }
@@ -74,7 +74,7 @@ func (d *doctor) subnets() {
 func (d *doctor) foreign(entry netlink.Route, prefix netip.Prefix, one subnet) bool {
 	name, dst := d.host.name(entry.LinkIndex), kernel.Prefix(entry.Dst)
 	switch {
-	case entry.Protocol == link.RouteProtocol, d.containerLinks[entry.LinkIndex], slices.Contains(d.blamed, d.host.spell(entry)):
+	case entry.Protocol == link.RouteProtocol, d.containerLinks[entry.LinkIndex], slices.Contains(d.reportedRoutes, d.host.describeRoute(entry)):
 		return false
 	case one.bridge == "":
 		// Other nodes may have parts of a routed subnet, and a bridge the whole of it.

@@ -22,10 +22,10 @@ import (
 
 const ownName = "iptables-wrapper"
 
-var standIns = []string{"iptables", "iptables-save", "iptables-restore", "ip6tables", "ip6tables-save", "ip6tables-restore"}
+var iptablesNames = []string{"iptables", "iptables-save", "iptables-restore", "ip6tables", "ip6tables-save", "ip6tables-restore"}
 
 // Handles reports whether the wrapper answers to a name.
-func Handles(name string) bool { return name == ownName || slices.Contains(standIns, name) }
+func Handles(name string) bool { return name == ownName || slices.Contains(iptablesNames, name) }
 
 // Main returns only if it installs, or fails.
 func Main(argv []string) int {
@@ -40,7 +40,7 @@ func Main(argv []string) int {
 	if name == ownName && slices.Equal(argv[1:], []string{"install"}) {
 		err = link(started, dirs)
 	} else {
-		err = handOver(strings.TrimSuffix(name, "-wrapper"), argv[1:], dirs)
+		err = execBackend(strings.TrimSuffix(name, "-wrapper"), argv[1:], dirs)
 	}
 	if err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %v\n", ownName, err)
@@ -49,12 +49,12 @@ func Main(argv []string) int {
 	return 0
 }
 
-// handOver chooses afresh on each call, and changes no link. So the choice follows
+// execBackend chooses afresh on each call, and changes no link. So the choice follows
 // the host, calls cannot race, and a read-only root makes no difference.
-func handOver(name string, args, dirs []string) error {
-	var wall firewall.Firewall
-	choice, err := wall.Detect()
-	if wall.Close(); errors.Is(err, fs.ErrPermission) {
+func execBackend(name string, args, dirs []string) error {
+	var hostFirewall firewall.Firewall
+	choice, err := hostFirewall.Detect()
+	if hostFirewall.Close(); errors.Is(err, fs.ErrPermission) {
 		choice.Driver = ledger.IPTablesNFT // Either can print its version, and neither can do more.
 	} else if err != nil {
 		return fmt.Errorf("find out which back end the host uses: %w", err)
@@ -85,7 +85,7 @@ func link(started string, dirs []string) error {
 			return err
 		}
 	}
-	for _, name := range standIns {
+	for _, name := range iptablesNames {
 		if err := install.Symlink(ownName, filepath.Join(filepath.Dir(started), name)); err != nil {
 			return err
 		}

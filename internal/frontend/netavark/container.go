@@ -125,7 +125,7 @@ func tearDown(netns string, input []byte) error {
 	}
 	r := request{ContainerID: names.ContainerID, Network: network{Name: names.Network.Name, ID: names.Network.ID, Interface: names.Network.Interface}}
 	r.Attachment.IfName = names.Attachment.IfName
-	if _, err := r.run("DEL", netns, r.Network.bare()); err != nil {
+	if _, err := r.run("DEL", netns, r.Network.minimalConfig()); err != nil {
 		return err
 	}
 	return r.Network.dropIdleBridge()

@@ -72,14 +72,14 @@ func (n network) ownBridge() string {
 	return fmt.Sprintf("cleat%x", seed[:4])
 }
 
-// bare is the least configuration, and all that DEL needs.
-func (n network) bare() config {
+// minimalConfig is the least configuration, and all that DEL needs.
+func (n network) minimalConfig() config {
 	return config{Version: cni.Newest, Name: n.Name, Type: "cleat", Bridge: cmp.Or(n.Interface, n.ownBridge()), Subnets: []netip.Prefix{}}
 }
 
 // translate refuses what the type "cleat" cannot express. That type judges the values.
 func (n network) translate() (config, error) {
-	c := n.bare()
+	c := n.minimalConfig()
 	c.Internal, c.Routes = n.Internal, []cni.Route{}
 	if driver := cmp.Or(n.IPAMOptions["driver"], "host-local"); driver != "host-local" {
 		return c, fmt.Errorf("--ipam-driver %.40q is not supported; leave it out", driver)

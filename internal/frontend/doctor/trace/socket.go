@@ -16,8 +16,8 @@ type socket struct {
 	protocol uint8
 	to       netip.Addr
 	message  []byte
-	// holder keeps the source port from real connections, or is -1.
-	holder int
+	// portHolder keeps the source port from real connections, or is -1.
+	portHolder int
 }
 
 func sockaddr(addr netip.Addr) unix.Sockaddr {
@@ -42,7 +42,7 @@ func addrPortOf(address unix.Sockaddr) netip.AddrPort {
 
 func openSocket(t token, r Request) (_ sender, err error) {
 	family := kernel.FamilyOf(r.To.Addr())
-	s := &socket{token: t, raw: -1, holder: -1, to: r.To.Addr(), protocol: icmpProtocol(family), message: t.echo(family, r.Size)}
+	s := &socket{token: t, raw: -1, portHolder: -1, to: r.To.Addr(), protocol: icmpProtocol(family), message: t.echo(family, r.Size)}
 	defer func() {
 		if err != nil {
 			s.close()
@@ -50,12 +50,12 @@ func openSocket(t token, r Request) (_ sender, err error) {
 		}
 	}()
 	if r.To.Port() != 0 {
-		if s.holder, err = unix.Socket(int(family), unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
+		if s.portHolder, err = unix.Socket(int(family), unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
 			return nil, err
-		} else if err := unix.Bind(s.holder, sockaddr(r.From)); err != nil {
+		} else if err := unix.Bind(s.portHolder, sockaddr(r.From)); err != nil {
 			return nil, err
 		}
-		held, err := unix.Getsockname(s.holder)
+		held, err := unix.Getsockname(s.portHolder)
 		if err != nil {
 			return nil, err
 		}
@@ -89,7 +89,7 @@ func (s *socket) receive() kind {
 }
 
 func (s *socket) close() {
-	for _, fd := range []int{s.raw, s.holder} {
+	for _, fd := range []int{s.raw, s.portHolder} {
 		if fd >= 0 {
 			_ = unix.Close(fd)
 		}

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Sighting is a request or a reply that has crossed a link: before the firewall if it arrives, and after if it leaves.
-type Sighting struct {
+// Capture is a request or a reply that has crossed a link: before the firewall if it arrives, and after if it leaves.
+type Capture struct {
 	InContainer, Reply, Leaving bool
 	Link                        int
 	Source                      netip.Addr
@@ -50,7 +50,7 @@ func filteredSocket(t token, domain, kind, protocol int) (int, error) {
 
 func (t tap) close() { _ = unix.Close(t.socket) }
 
-func (t tap) drain(inContainer bool) (seen []Sighting) {
+func (t tap) drain(inContainer bool) (seen []Capture) {
 	for buffer := make([]byte, 128); ; {
 		size, from, err := unix.Recvfrom(t.socket, buffer, 0)
 		if err != nil {
@@ -59,7 +59,7 @@ func (t tap) drain(inContainer bool) (seen []Sighting) {
 		source, protocol, payload := unwrap(buffer[:size])
 		if at, ok := from.(*unix.SockaddrLinklayer); ok {
 			if found := t.token.classify(protocol, payload); found != unrelated {
-				seen = append(seen, Sighting{InContainer: inContainer, Reply: found != request, Leaving: at.Pkttype == unix.PACKET_OUTGOING, Link: at.Ifindex, Source: source})
+				seen = append(seen, Capture{InContainer: inContainer, Reply: found != request, Leaving: at.Pkttype == unix.PACKET_OUTGOING, Link: at.Ifindex, Source: source})
 			}
 		}
 	}

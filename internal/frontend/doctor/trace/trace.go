@@ -44,7 +44,7 @@ type Result struct {
 	// Unsent is why the sender's own kernel refused the request.
 	Unsent error
 	// Seen has each crossing of a link, in order within the host and within the container.
-	Seen []Sighting
+	Seen []Capture
 }
 
 const (

@@ -28,15 +28,15 @@ func openTUN(t token, r Request) (sender, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: open /dev/net/tun: %w", ErrNoClient, err)
 	}
-	if err := plug(device, r.From); err != nil {
+	if err := setUpTUN(device, r.From); err != nil {
 		_ = unix.Close(device)
 		return nil, fmt.Errorf("%w: %w", ErrNoClient, err)
 	}
 	return &tun{token: t, device: device, from: netip.AddrPortFrom(r.From, uint16(32768+rand.IntN(28000))), to: r.To}, nil
 }
 
-// plug makes the device, and routes the client's address to it.
-func plug(device int, client netip.Addr) error {
+// setUpTUN makes the device, and routes the client's address to it.
+func setUpTUN(device int, client netip.Addr) error {
 	request, err := unix.NewIfreq("cleat-probe%d")
 	if err == nil {
 		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
