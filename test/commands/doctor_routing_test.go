@@ -147,8 +147,8 @@ func TestDoctorOnReversePathFilters(t *testing.T) {
 	client.Reaches("a", "100.64.0.1", 8080)
 	n.quiet("")
 
-	// Beside another program's marks, Cleat does not have the filter go by marks.
-	n.Sh("ip rule add pref 50 fwmark 0x20000/0x20000 lookup main")
+	// Another program marks packets that arrive there, and would lose them if the filter went by marks.
+	n.Sh("ip rule add pref 50 fwmark 0x20000/0x20000 lookup main; iptables -t mangle -A PREROUTING -p udp -j MARK --set-mark 0x20000")
 	n.cleat(0, "repair")
 	client.CannotReach("100.64.0.1", 8080)
 	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")

@@ -259,3 +259,108 @@ func TestSecondUplinkWithStrictFilterBesideTailscale(t *testing.T) {
 		t.Errorf("another program routes by marks, and yet:\n%s", h.markRules())
 	}
 }
+
+func TestPortsAnswerOnASecondUplinkDespiteOthersConnectionMarks(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, h *host) {
+		router := h.plugSecondUplink()
+		h.inEachFamily(bySource)
+		p := h.start("a", network{native: true}, tcp(8080), udp(8080))
+		const native = "nft 'table inet house { chain marks { type filter hook %s; }; }'"
+		for name, load := range map[string]func(){
+			"saved after routing": func() {
+				h.iptables("-t mangle -A PREROUTING -j CONNMARK --restore-mark", "-t mangle -A POSTROUTING -j CONNMARK --save-mark")
+			},
+			"saved by nft": func() { h.Sh(native, "forward priority 0; ct mark set meta mark") },
+			"set first":    func() { h.Sh(native, "prerouting priority -150; ct mark set 7") },
+		} {
+			t.Log(name)
+			h.flush()
+			load()
+			h.Sh("nft 'table inet watch { chain after { type filter hook forward priority 0; meta mark & 0x1fff != 0 drop; }; }'")
+			h.Cleat("repair")
+			p.answersOnSecond(router, 8080)
+		}
+		// A client on the other uplink is still answered there.
+		h.outside.Sh("ip route replace %s via %s", onSecond[v4], v4.host)
+		h.outside.Reaches("a", onSecond[v4], 8080)
+		h.del(p)
+		h.wantNothingLeft()
+	})
+}
+
+func TestDoctorNamesOverwrittenMarksWithoutNftables(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, legacy)
+	h.plugSecondUplink()
+	h.inEachFamily(bySource)
+	h.iptables("-t mangle -A POSTROUTING -j CONNMARK --save-mark")
+	h.start("a", network{native: true}, tcp(8080))
+	for without, warns := range map[string]bool{"": false, "nftables": true} {
+		h.Env = []string{"CLEAT_WITHOUT=" + without}
+		if said := h.Cleat("doctor --conf-dir /run/none || true"); strings.Contains(said, "overwrites connection marks") != warns {
+			t.Errorf("without %q, the doctor says:\n%s", without, said)
+		}
+	}
+}
+
+// The filter may go by marks unless a packet can arrive on the uplink with a mark that is routed elsewhere.
+func TestSecondUplinkWithStrictFilterBesideOthersMarks(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	router := h.plugSecondUplink()
+	h.inEachFamily(bySource)
+	h.Sh(`echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter
+		ip rule add pref 50 fwmark 0x10000 lookup 9; ip route add local default dev lo table 9
+		ip rule add pref 51 fwmark 0x20000 lookup 200`)
+	h.start("a", network{native: true}, tcp(8080))
+	const native = "nft 'table ip house { chain marks { type filter hook prerouting priority -150; %s; }; }'"
+	const proxy = "-p tcp --dport 80 -j TPROXY --on-port 3129 --tproxy-mark 0x10000"
+	for _, row := range []struct {
+		rules string
+		safe  bool
+	}{
+		{"iptables-nft -t mangle -A OUTPUT -p udp -j MARK --set-mark 0x10000; iptables-nft -t mangle -A PREROUTING -j CONNMARK --restore-mark", true},
+		{"iptables-legacy -t mangle -N proxy; iptables-legacy -t mangle -A PREROUTING -i lan+ -j proxy; iptables-legacy -t mangle -A proxy " + proxy, true},
+		{fmt.Sprintf(native, `iifname { "lan0", "lan1" } meta mark set 0x10000; meta mark set ct mark`), true},
+		{fmt.Sprintf(native, `tcp dport 22 meta mark set 0x20000`), true},
+		{fmt.Sprintf(native, `tcp dport 22 meta mark set meta mark | 0x10000`), false},
+		{"iptables-legacy -t mangle -A PREROUTING " + proxy, false},
+		{"iptables-nft -t mangle -A PREROUTING -i second " + proxy, false},
+	} {
+		t.Log(row.rules)
+		h.flush()
+		h.Sh("%s", row.rules)
+		h.Cleat("repair")
+		if set := strings.Contains(h.markRules(), "src_valid_mark"); set != row.safe {
+			t.Errorf("src_valid_mark is set: %t", set)
+		} else if row.safe {
+			router.Reaches("a", onSecond[v4], 8080)
+		}
+		router.Reaches("host", onSecond[v4], 22)
+	}
+}
+
+func TestPortsAnswerOnAnAddressThatIsNotOnItsUplink(t *testing.T) {
+	inEachCase(t, map[string]string{"the loopback": "lo", "another link": "other"}, func(t *testing.T, h *host, holder string) {
+		router := h.plugSecondUplink()
+		h.Sh("ip link add other up type bridge; echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter")
+		router.Sh("echo 2 >/proc/sys/net/ipv4/conf/eth0/arp_announce") // The strict filter would drop ARP from a far address.
+		service := map[family]string{v4: "198.18.0.1", v6: "2001:db8:18::1"}
+		for f, addr := range service {
+			addAddress(h.Namespace, holder, addr)
+			h.Sh("ip -%s rule add pref 100 from %s lookup 200", f.name[3:], addr)
+			router.Sh("ip route add %s via %s src %s", addr, onSecond[f], f.far)
+		}
+		p := h.start("a", network{native: true}, tcp(8080))
+		for f, addr := range service {
+			router.Reaches("host", addr, 22)
+			wantSource(t, router.Reaches("a", addr, 8080), f.far)
+			h.Reaches("a", addr, 8080)
+			p.Reaches("a", addr, 8080)
+		}
+		h.del(p)
+		if h.wantNothingLeft(); h.markRules() != "" {
+			t.Errorf("DEL has left %s", h.markRules())
+		}
+	})
+}

@@ -40,6 +40,10 @@ func (d *doctor) firewall() {
 		d.add(Note, topic, "load the modules nf_tables and nft_ct, or have that rule return, as Calico's does with iptablesMangleAllowAction: Return",
 			"if a rule in mangle PREROUTING of %s accepts replies, published ports do not answer on a second uplink", place)
 	}
+	if d.engine.Firewall.OverwrittenMarks(view) {
+		d.add(Note, topic, "use a kernel with nftables and conntrack labels, or keep that rule off the bits 0x1f7f with --mask",
+			"if another program's rule overwrites connection marks, published ports do not answer on a second uplink")
+	}
 	droppers := view.NativeDrops()
 	for _, place := range view.IPTables {
 		if _, drops := place.Filter.CatchAll("FORWARD"); drops {

@@ -118,12 +118,12 @@ func (s *session) look() (err error) {
 	if err != nil {
 		return err
 	} else if routing.Used {
-		backend := uplink.NewBackend(routing, s.Ledger)
+		backend := uplink.NewBackend(routing, s.Ledger, s.survey.arrivalMarks)
 		add("policy routing", backend, true, false).supportsOthers = true
 		s.memo.Uplinks = backend.Fingerprint()
 	}
 	table := nft.NewTable(&s.conn)
-	table.Uplinks = routing.Marked()
+	table.Uplinks, table.CanLabel = routing.Marked(), sync.OnceValue(s.canLabel)
 	if table.MarksFor = s.markedInNFT(table.Uplinks); len(table.MarksFor) > 0 {
 		s.memo.Uplinks += fmt.Sprint(table.MarksFor)
 	}

@@ -1,10 +1,15 @@
 package firewall
 
 import (
+	"maps"
 	"slices"
+
+	"github.com/google/nftables"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
+	"github.com/cleatnet/cleat/internal/host/firewall/uplink"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -17,24 +22,58 @@ func (s survey) skipsMarks(backend ledger.Driver, family kernel.Family) bool {
 	})
 }
 
+// foreignTables returns the tables of both firewalls, except Cleat's own.
+func (s survey) foreignTables(family kernel.Family) []model.Table {
+	tables := slices.Collect(maps.Values(s.legacy[family]))
+	for id, table := range s.nft.Tables {
+		otherFamily := nftables.TableFamily(kernel.Pick(family, kernel.IPv6, kernel.IPv4))
+		if id != nft.Own && !id.IsPolicy() && id.Family != otherFamily {
+			tables = append(tables, table)
+		}
+	}
+	return tables
+}
+
+// overwritesMarks reports whether another program may replace the mark that Cleat gives a connection, or set its own first.
+func (s survey) overwritesMarks(family kernel.Family) bool {
+	return slices.ContainsFunc(s.foreignTables(family), model.Table.WritesConnectionMarks)
+}
+
+// arrivalMarks returns the bits that other programs' rules may give an IPv4 packet from a link before it is routed.
+func (s survey) arrivalMarks(link string) (bits uint32) {
+	for _, table := range s.foreignTables(kernel.IPv4) {
+		bits |= table.ArrivalMarks(link)
+	}
+	return bits
+}
+
 // markedInNFT returns the iptables drivers whose packets nftables must mark, if it can.
 func (s *session) markedInNFT(uplinks []model.Uplink) (drivers []ledger.Driver) {
-	for _, backend := range iptablesBackends {
-		if slices.ContainsFunc(uplinks, func(u model.Uplink) bool { return s.survey.skipsMarks(backend, u.Family) }) && s.canMarkInNFT() {
-			drivers = append(drivers, backend)
+	for _, driver := range iptablesBackends {
+		for _, family := range kernel.Families {
+			if len(model.UplinksOf(uplinks, family)) == 0 {
+				continue
+			}
+			if s.survey.skipsMarks(driver, family) && s.canMarkInNFT() || s.survey.overwritesMarks(family) && s.canLabel() {
+				drivers = append(drivers, driver)
+				break
+			}
 		}
 	}
 	return drivers
 }
 
-// canMarkInNFT is like probeNFT.
-func (f *Firewall) canMarkInNFT() (works bool) {
-	const memo = "nft-marks"
-	if f.Ledger.LoadCache(memo, &works) && !kernel.NFTables.Disabled() {
+func (f *Firewall) canMarkInNFT() bool { return f.passes("nft-marks", f.conn.ProbeMarks) }
+
+func (f *Firewall) canLabel() bool { return f.passes("nft-labels", f.conn.ProbeLabels) }
+
+// passes runs a probe of nftables, unless the cache of that name says that it has passed before.
+func (f *Firewall) passes(cache string, probe func() error) (works bool) {
+	if f.Ledger.LoadCache(cache, &works) && !kernel.NFTables.Disabled() {
 		return true
 	}
-	if works = f.conn.ProbeMarks() == nil; works {
-		f.Ledger.StoreCache(memo, true)
+	if works = probe() == nil; works {
+		f.Ledger.StoreCache(cache, true)
 	}
 	return works
 }
@@ -45,4 +84,10 @@ func (f *Firewall) SkippedMarks(v View) []IPTables {
 		marks := v.survey.table(place.Driver, place.Family, "mangle")[model.UplinksChain] != nil
 		return !marks || !v.survey.skipsMarks(place.Driver, place.Family) || f.canMarkInNFT()
 	})
+}
+
+// OverwrittenMarks reports whether another program may overwrite an uplink's connection mark, on a kernel with no labels to make up for it.
+func (f *Firewall) OverwrittenMarks(v View) bool {
+	routing, _ := uplink.Read() // The doctor's check of routing reports the error.
+	return slices.ContainsFunc(routing.Marked(), func(u model.Uplink) bool { return v.survey.overwritesMarks(u.Family) }) && !f.canLabel()
 }

@@ -2,6 +2,7 @@ package link
 
 import (
 	"net"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -81,4 +82,22 @@ func hasDefaultRoute(by netlink.Link) bool {
 		routes, _ := netlink.RouteGetWithOptions(Elsewhere.Of(family).AsSlice(), &netlink.RouteGetOptions{OifIndex: by.Attrs().Index, FIBMatch: true})
 		return len(routes) > 0 && (routes[0].LinkIndex == by.Attrs().Index || len(routes[0].MultiPath) > 0)
 	})
+}
+
+// DefaultRoute returns the links and the table by which the host sends a packet to the internet.
+// The packet has a mark, and the source address if that is valid. There are no links if the host has no such route.
+func DefaultRoute(family kernel.Family, source netip.Addr, mark uint32) (links []string, table int) {
+	options := &netlink.RouteGetOptions{SrcAddr: source.AsSlice(), Mark: mark, FIBMatch: true}
+	routes, _ := netlink.RouteGetWithOptions(Elsewhere.Of(family).AsSlice(), options)
+	if len(routes) == 0 {
+		return nil, 0
+	}
+	if routes[0].LinkIndex != 0 {
+		links = append(links, NameOf(routes[0].LinkIndex))
+	}
+	for _, hop := range routes[0].MultiPath {
+		links = append(links, NameOf(hop.LinkIndex))
+	}
+	slices.Sort(links)
+	return slices.Compact(links), routes[0].Table
 }

@@ -93,3 +93,13 @@ func unlessGone(err error) error {
 	}
 	return err
 }
+
+// HasForeignIngress reports whether another program has a tc filter on a link's ingress, where it could mark packets.
+func HasForeignIngress(name string) bool {
+	on, _ := link.Named(name)
+	if on == nil {
+		return false
+	}
+	filters, err := ingressFilters(on)
+	return err != nil || slices.ContainsFunc(filters, func(filter netlink.Filter) bool { return !isLocalnetFilter(filter) })
+}

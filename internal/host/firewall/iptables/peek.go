@@ -117,6 +117,7 @@ type entry struct {
 	target   string
 	data     []byte
 	passage  model.Passage
+	marking  model.Marking
 }
 
 func cString(raw []byte) string {
@@ -144,6 +145,11 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 			data:        raw[target+extensionHeader:],
 		}
 		found.passage = passageOf(family, raw[:addresses])
+		found.marking = model.TargetMarking(found.target, uint32(raw[target+extensionHeader-1]), found.data)
+		found.marking.In = found.passage.In
+		if !matchesAnyDestination(family, raw[:addresses]) {
+			found.passage = model.Passage{}
+		}
 		for match := header; match < target; match += number(raw[match:]) {
 			name := cString(raw[match+2 : match+extensionHeader-1])
 			found.conditional = found.conditional || name != "comment" && name != "limit"
@@ -162,15 +168,18 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 	return entries
 }
 
-// passageOf reads a struct ipt_ip or ip6t_ip6.
+// matchesAnyDestination reports whether a struct ipt_ip or ip6t_ip6 names neither a destination nor a protocol.
+// The struct has the source, the destination, a mask for each, the two links, a mask for each, and the protocol.
+func matchesAnyDestination(family kernel.Family, raw []byte) bool {
+	size := kernel.Pick(family, 4, 16)
+	return slices.Max(raw[3*size:4*size])|slices.Max(raw[4*size+4*unix.IFNAMSIZ:][:2]) == 0
+}
+
+// passageOf reads the source and the links of that struct. Its last byte says which matches are inverted.
 func passageOf(family kernel.Family, raw []byte) model.Passage {
-	// It has the source, the destination, a mask for each, the two links, a mask for each, and the protocol. The last byte inverts.
 	const invertsIn, invertsOut = 0x01, 0x02
 	size := kernel.Pick(family, 4, 16)
 	links, inverts := raw[4*size:], raw[len(raw)-1]
-	if slices.Max(raw[3*size:4*size])|slices.Max(links[4*unix.IFNAMSIZ:][:2]) != 0 {
-		return model.Passage{}
-	}
 	link := func(at int) []string {
 		name := cString(links[at:][:unix.IFNAMSIZ])
 		if start, wild := strings.CutSuffix(name, "+"); wild {
@@ -201,6 +210,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 	}
 	rulesOf, current := map[string][]model.Rule{}, ""
 	passagesOf, jumps := map[string][]model.Passage{}, map[string]int{}
+	markingsOf := map[string][]model.Marking{}
 	for _, e := range entries {
 		if name, ok := starts[e.offset]; ok {
 			current = name
@@ -208,6 +218,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		if e.target != "ERROR" {
 			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes, Rejects: e.rejects()})
 			passagesOf[current] = append(passagesOf[current], e.passage)
+			markingsOf[current] = append(markingsOf[current], e.marking)
 			jumps[e.verdict(starts)]++
 		}
 	}
@@ -217,6 +228,8 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		table[name] = &model.Chain{
 			PolicyDrop: rules[policy].Verdict == model.Drop, Uses: policy + jumps[name], Rules: model.Fixed(rules[:policy]),
 			Passages: func() []model.Passage { return passagesOf[name][:policy] },
+			Markings: func() []model.Marking { return markingsOf[name][:policy] },
+			MayMark:  slices.Contains(hookNames[:], name) && cString(info.name[:]) != "nat", BeforeRouting: name == "PREROUTING",
 		}
 	}
 	return table

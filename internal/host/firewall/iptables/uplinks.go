@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 )
@@ -32,9 +33,11 @@ func uplinkChains(uplinks []model.Uplink) []model.Item {
 			return in.rule(last, "", "-m", "connmark", "--mark", bits(u.Mark, model.UplinkMask), "-m", "mark", "--mark", from,
 				"-j", "MARK", "--set-xmark", bits(to, model.UplinkMask))
 		}
-		for _, addr := range u.Addresses {
-			items = append(items, arrivalsChain.rule(first, "", "-i", u.Link, "-d", addr.String(),
-				"-m", "connmark", "--mark", "0", "-j", "CONNMARK", "--set-xmark", bits(u.Mark, model.UplinkMask)))
+		for _, from := range arrivals(u) {
+			for _, addr := range u.Addresses {
+				items = append(items, arrivalsChain.rule(first, "", slices.Concat(from, []string{"-d", addr.String(),
+					"-m", "connmark", "--mark", "0", "-j", "CONNMARK", "--set-xmark", bits(u.Mark, model.UplinkMask)})...))
+			}
 		}
 		unmarked := bits(0, u.Yields)
 		items = append(items,
@@ -43,4 +46,15 @@ func uplinkChains(uplinks []model.Uplink) []model.Item {
 			remark(afterRoutingChain, bits(u.Mark, model.UplinkMask), 0))
 	}
 	return items
+}
+
+// arrivals returns a match for each way by which a request can be the uplink's.
+func arrivals(u model.Uplink) (matches [][]string) {
+	if len(u.Links) == 0 {
+		return [][]string{{"-m", "addrtype", "!", "--src-type", "LOCAL"}} // The host's own connections pass the chain too.
+	}
+	for _, name := range u.Links {
+		matches = append(matches, []string{"-i", name})
+	}
+	return matches
 }

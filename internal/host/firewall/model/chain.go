@@ -39,6 +39,10 @@ type Chain struct {
 	Rules func() []Rule
 	// Passages has one for each rule. It is nil for the output of iptables-save.
 	Passages func() []Passage
+	// Markings has one for each rule. It is nil for the output of iptables-save.
+	Markings func() []Marking
+	// MayMark is set for a base chain that is not for NAT, and BeforeRouting if its hook comes before the routing decision.
+	MayMark, BeforeRouting bool
 }
 
 // Rule is a rule of a Chain.

@@ -25,10 +25,24 @@ const (
 	sourceAddress
 	connectionState
 	packetFamily
+	packetMark
+	connectionMark
 )
 
-var metaFields = map[uint32]field{
-	unix.NFT_META_IIFNAME: inName, unix.NFT_META_IIF: inIndex, unix.NFT_META_OIFNAME: outName, unix.NFT_META_OIF: outIndex, unix.NFT_META_NFPROTO: packetFamily,
+var (
+	metaFields = map[uint32]field{
+		unix.NFT_META_IIFNAME: inName, unix.NFT_META_IIF: inIndex, unix.NFT_META_OIFNAME: outName, unix.NFT_META_OIF: outIndex,
+		unix.NFT_META_NFPROTO: packetFamily, unix.NFT_META_MARK: packetMark,
+	}
+	conntrackFields = map[uint32]field{unix.NFT_CT_STATE: connectionState, unix.NFT_CT_MARK: connectionMark}
+)
+
+// fieldOf decodes a "meta" or a "ct" expression. stores says that it sets the field, and does not load it.
+func fieldOf(name string, data kernel.Attributes) (_ field, stores bool) {
+	if name == "ct" {
+		return conntrackFields[data.At(unix.NFTA_CT_KEY).Number()], data.At(unix.NFTA_CT_SREG) != nil
+	}
+	return metaFields[data.At(unix.NFTA_META_KEY).Number()], data.At(unix.NFTA_META_SREG) != nil
 }
 
 // passageOf reads a rule's matches. It asks for a set's elements only if they are links or states.
@@ -98,7 +112,7 @@ func match(passage *model.Passage, loaded field, values []kernel.Attributes, neg
 			return len(states) == 4 && binary.NativeEndian.Uint32(states)&model.NewState != 0
 		})
 	case packetFamily:
-	case otherField:
+	case otherField, packetMark, connectionMark:
 		passage.Wide = false
 	}
 }

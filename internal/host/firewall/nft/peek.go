@@ -84,7 +84,9 @@ func (c *Conn) Peek() (*Ruleset, error) {
 			ruleset.Err = errors.Join(ruleset.Err, err)
 			return objects
 		})
+		mayMark, beforeRouting := hookRole(chain)
 		ruleset.Tables[id][name] = &model.Chain{
+			MayMark: mayMark, BeforeRouting: beforeRouting,
 			PolicyDrop: hook != nil && chain.At(unix.NFTA_CHAIN_POLICY).Number() == uint32(nftables.ChainPolicyDrop),
 			Priority:   int32(chain.At(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_PRIORITY).Number()),
 			Uses:       int(chain.At(unix.NFTA_CHAIN_USE).Number()),
@@ -101,6 +103,13 @@ func (c *Conn) Peek() (*Ruleset, error) {
 				}
 				return passages
 			},
+			Markings: sync.OnceValue(func() (markings []model.Marking) {
+				for _, rule := range objects() {
+					marking, err := c.markingOf(id, rule)
+					markings, ruleset.Err = append(markings, marking), errors.Join(ruleset.Err, err)
+				}
+				return markings
+			}),
 		}
 	}
 	return ruleset, nil

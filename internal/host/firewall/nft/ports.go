@@ -56,7 +56,7 @@ func (t *Table) publish(ports ledger.Ports, target ledger.Target, owner ledger.T
 		items = append(items, element{set: setsOf[family].self, key: stmt.Concat(addr.AsSlice(), addr.AsSlice())})
 	}
 	if policy.uplinks {
-		items = append(items, t.shared(uplinksChain, func() []model.Item { return uplinkChains(t.Uplinks) })...)
+		items = append(items, t.shared(uplinksChain, func() []model.Item { return uplinkChains(t.Uplinks, t.CanLabel()) })...)
 	}
 	return append(items, t.shared("ports", portHooks)...)
 }

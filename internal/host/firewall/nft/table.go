@@ -26,6 +26,8 @@ type Table struct {
 	Uplinks []model.Uplink
 	// MarksFor are the iptables drivers whose packets get their uplink's mark here too.
 	MarksFor []ledger.Driver
+	// CanLabel reports whether the kernel has conntrack labels. It is asked only if there are Uplinks.
+	CanLabel func() bool
 	rendered map[string][]model.Item
 }
 

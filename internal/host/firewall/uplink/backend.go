@@ -2,11 +2,17 @@ package uplink
 
 import (
 	"errors"
+	"math"
+	"net/netip"
 	"slices"
+	"sync"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 	"github.com/cleatnet/cleat/internal/host/link"
+	"github.com/cleatnet/cleat/internal/host/shape"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -26,16 +32,45 @@ func (s srcValidMark) Label() model.Label {
 }
 
 // NewBackend returns the back end for a host as it is now.
-func NewBackend(host Host, book *ledger.Ledger) *Backend {
+// arrivalMarks returns the bits that other programs' firewall rules may set in the mark of a packet that arrives on a link.
+func NewBackend(host Host, book *ledger.Ledger, arrivalMarks func(link string) uint32) *Backend {
 	b := &Backend{host: host, book: book}
 	for _, one := range host.Uplinks {
-		// Where others route by marks, the setting would change what becomes of their packets too.
-		if one.Family == kernel.IPv4 && !one.besideMarks && link.NeedsSrcValidMark(one.Link, book) {
-			b.strict = append(b.strict, one.Link)
+		for _, name := range one.routedLinks {
+			if one.Family == kernel.IPv4 && !slices.Contains(b.strict, name) && link.NeedsSrcValidMark(name, book) &&
+				!one.losesMarkedPackets(name, arrivalMarks) {
+				b.strict = append(b.strict, name)
+			}
 		}
 	}
 	return b
 }
+
+// losesMarkedPackets reports whether src_valid_mark on a link could make its strict rp_filter drop other programs' packets.
+// The setting has the filter look for the way back with each packet's mark. That fails for a packet which arrives
+// with a mark that a routing rule leads elsewhere, such as a transparent proxy's. A mark for the host's own packets does no harm.
+func (u Uplink) losesMarkedPackets(name string, arrivalMarks func(link string) uint32) bool {
+	possible := sync.OnceValue(func() uint32 {
+		if shape.HasForeignIngress(name) {
+			return math.MaxUint32
+		}
+		return arrivalMarks(name)
+	})
+	return slices.ContainsFunc(u.markRules, func(rule netlink.Rule) bool {
+		mark := rule.Mark & maskOf(rule)
+		if mark == 0 { // The rule selects unmarked packets, and so treats any with a bit of its mask otherwise.
+			return possible()&maskOf(rule) != 0
+		}
+		if possible()&mark != mark && !isCiliums(rule) {
+			return false
+		}
+		links, _ := link.DefaultRoute(u.Family, netip.Addr{}, mark)
+		return !slices.Contains(links, name)
+	})
+}
+
+// isCiliums recognises the rules for the marks that Cilium sets in eBPF, where no listing shows them.
+func isCiliums(rule netlink.Rule) bool { return maskOf(rule) == 0xf00 }
 
 // Fingerprint changes whenever the same ports need other items, here or in a driver.
 func (b *Backend) Fingerprint() string {
@@ -64,8 +99,11 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 			if one.Family != family {
 				continue
 			}
-			if items = append(items, one.rules(containers)); family == kernel.IPv4 && slices.Contains(b.strict, one.Link) {
-				items = append(items, srcValidMark(one.Link))
+			items = append(items, one.rules(containers))
+			for _, name := range one.routedLinks {
+				if family == kernel.IPv4 && slices.Contains(b.strict, name) {
+					items = append(items, srcValidMark(name))
+				}
 			}
 		}
 	}

@@ -25,8 +25,10 @@ type Uplink struct {
 	model.Uplink
 	// bySource are those rules.
 	bySource link.Rules
-	// besideMarks says that others have routing rules for marks, which src_valid_mark might upset.
-	besideMarks bool
+	// routedLinks are the links that requests are expected on, which are known even where model.Uplink takes them from any.
+	routedLinks []string
+	// markRules are other programs' routing rules that select by a mark.
+	markRules link.Rules
 }
 
 // Host is what the host's routing rules ask for.
@@ -65,10 +67,10 @@ func (h Host) Marked() (all []model.Uplink) {
 	return all
 }
 
-// At returns the uplink that has an address, if any.
+// At returns the uplink that takes requests for an address from a link, if any.
 func (h Host) At(name string, addr netip.Addr) (model.Uplink, bool) {
 	for _, one := range h.Uplinks {
-		if one.Link == name && slices.Contains(one.Addresses, addr) {
+		if (len(one.Links) == 0 || slices.Contains(one.Links, name)) && slices.Contains(one.Addresses, addr) {
 			return one.Uplink, true
 		}
 	}
@@ -98,12 +100,13 @@ func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
 		}
 		// A rule for the gateway on a link of Cleat's is meant for the containers' subnet.
 		holder, _ := netlink.LinkByIndex(address.LinkIndex)
-		if holder == nil || link.IsOwn(holder) || holder.Attrs().RawFlags&unix.IFF_LOOPBACK != 0 {
+		if holder == nil || link.IsOwn(holder) {
 			continue
 		}
 		found := Uplink{Uplink: model.Uplink{Link: holder.Attrs().Name, Family: family}, bySource: own}
 		i := slices.IndexFunc(uplinks, func(other Uplink) bool { return other.Link == found.Link && other.routing() == found.routing() })
 		if i < 0 {
+			found.findLinks(holder, addr)
 			i, uplinks = len(uplinks), append(uplinks, found)
 		}
 		uplinks[i].Addresses = slices.Compact(append(uplinks[i].Addresses, addr))
@@ -111,17 +114,35 @@ func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
 	return uplinks, nil
 }
 
+// findLinks sets the links on which requests for an address arrive: the link that has the address,
+// and those by which the address's own table leaves, such as a tunnel that a provider routes the address through.
+func (u *Uplink) findLinks(holder netlink.Link, addr netip.Addr) {
+	links, table := link.DefaultRoute(u.Family, addr, 0)
+	if slices.ContainsFunc(u.bySource, func(rule netlink.Rule) bool { return rule.Table == table }) {
+		u.routedLinks = links
+	}
+	// Nothing arrives on these, and a routing daemon may announce their addresses on any link.
+	if holder.Attrs().RawFlags&unix.IFF_LOOPBACK != 0 || holder.Type() == "dummy" {
+		return
+	}
+	if !slices.Contains(u.routedLinks, u.Link) {
+		u.routedLinks = append(u.routedLinks, u.Link)
+	}
+	u.Links = u.routedLinks
+}
+
 // withMarks gives each uplink a mark to which the others' rules are blind, and leaves out those for which there is none.
 // The mark follows from the link's name, so that open connections keep theirs as other uplinks come and go.
 func withMarks(uplinks []Uplink, others link.Rules) (marked []Uplink) {
 	var read uint32
-	var besideMarks bool
+	var markRules link.Rules
 	for _, rule := range others {
-		read |= maskOf(rule)
-		besideMarks = besideMarks || maskOf(rule) != 0 && !isTailscales(rule)
+		if read |= maskOf(rule); maskOf(rule) != 0 && rule.Table != link.SteeringTable {
+			markRules = append(markRules, rule)
+		}
 	}
 	for _, one := range uplinks {
-		one.Yields, one.besideMarks = read|model.UplinkMask, besideMarks
+		one.Yields, one.markRules = read|model.UplinkMask, markRules
 		first := crc32.ChecksumIEEE([]byte(one.Link)) % marks
 		for try := range marks {
 			one.Mark = markBase + 1 + (first+try)%marks
@@ -140,9 +161,6 @@ func clashes(rule netlink.Rule, u model.Uplink) bool {
 	matches := func(mark uint32) bool { return (mark^rule.Mark)&maskOf(rule) == 0 }
 	return matches(u.Mark) != matches(0) || rule.Mark&model.UplinkMask == u.Mark
 }
-
-// isTailscales recognises the rules for tailscaled's own packets. Releases that restore that mark on arriving ones set src_valid_mark themselves.
-func isTailscales(rule netlink.Rule) bool { return rule.Mark == 0x80000 && maskOf(rule) == 0xff0000 }
 
 func maskOf(rule netlink.Rule) uint32 {
 	if rule.Mask == nil {

@@ -9,9 +9,13 @@ var (
 	// SourcePort is the same in TCP, UDP and SCTP.
 	SourcePort = Payload(expr.PayloadBaseTransportHeader, 0, 2)
 	// FromHost matches a packet whose source is an address of the host's.
-	FromHost = Field{4, func(register uint32) expr.Any {
+	FromHost = sourceType.Compare(expr.CmpOpEq, Word(unix.RTN_LOCAL))
+	// NotFromHost matches any other packet.
+	NotFromHost = sourceType.Compare(expr.CmpOpNeq, Word(unix.RTN_LOCAL))
+
+	sourceType = Field{4, func(register uint32) expr.Any {
 		return &expr.Fib{Register: register, FlagSADDR: true, ResultADDRTYPE: true}
-	}}.Compare(expr.CmpOpEq, Word(unix.RTN_LOCAL))
+	}}
 )
 
 // Refresh starts the timeout of a set's element again.

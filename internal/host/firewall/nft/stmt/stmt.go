@@ -214,3 +214,20 @@ func LeavesBy(name string) Clause {
 	}
 	return OutputLink.Compare(expr.CmpOpEq, LinkName(name))
 }
+
+// labelBits encodes one of the 128 conntrack labels.
+func labelBits(label int) []byte {
+	bits := make([]byte, 16)
+	binary.NativeEndian.PutUint64(bits[label/64*8:], 1<<(label%64))
+	return bits
+}
+
+// HasLabel matches the connections that have a conntrack label.
+func HasLabel(label int) Clause {
+	return conntrack(expr.CtKeyLABELS, 16).Masked(labelBits(label), expr.CmpOpNeq, make([]byte, 16))
+}
+
+// SetLabel adds one to the connection's labels.
+func SetLabel(label int) Clause {
+	return Clause{&expr.Immediate{Register: 1, Data: labelBits(label)}, &expr.Ct{Key: expr.CtKeyLABELS, SourceRegister: true, Register: 1}}
+}
