@@ -33,7 +33,7 @@ const (
 	NoAddress Code = 101
 )
 
-// BlamesInput reports whether the code refuses a call's own input, which no retry would get past.
+// BlamesInput reports whether the code means that the call's own input is invalid, so that a retry cannot succeed.
 func (c Code) BlamesInput() bool {
 	return slices.Contains([]Code{IncompatibleVersion, UnsupportedField, InvalidEnvironment, DecodingFailure, InvalidConfig}, c)
 }

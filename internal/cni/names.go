@@ -8,18 +8,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// LinkNameRule is for errors. The kernel takes '%' for a pattern, and keeps "all" and "default" for its sysctls.
+// LinkNameRule describes a valid link name, for error messages. The kernel treats '%' as a pattern, and reserves "all"
+// and "default" for its sysctls.
 const LinkNameRule = "must be 1 to 15 bytes, with no '/', ':', '%' or white space"
 
-// ValidLinkName reports whether a name follows it.
+// ValidLinkName reports whether a name follows LinkNameRule.
 func ValidLinkName(name string) bool {
 	return len(name) < unix.IFNAMSIZ && ValidAltName(name)
 }
 
-// AltNameRule is for a link that exists, which may be known by one of its alternative names.
+// AltNameRule describes a valid name of an existing link, which may be one of the link's longer alternative names.
 const AltNameRule = "must be 1 to 127 bytes, with no '/', ':', '%' or white space"
 
-// ValidAltName reports whether a name follows it.
+// ValidAltName reports whether a name follows AltNameRule.
 func ValidAltName(name string) bool {
 	const size = 128 // ALTIFNAMSIZ
 	return len(name) < size && !slices.Contains([]string{"", ".", "..", "all", "default"}, name) &&

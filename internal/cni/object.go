@@ -32,7 +32,7 @@ func (o Object) Get(key string) json.RawMessage {
 	return nil
 }
 
-// Child returns a copy of the object under a key. Anything else there gives an empty one.
+// Child returns a copy of the object under a key. If the value is not an object, it returns an empty one.
 func (o Object) Child(key string) Object {
 	var child Object
 	_ = json.Unmarshal(o.Get(key), &child)
@@ -52,7 +52,7 @@ func (o Object) Set(key string, value any) {
 	o[key] = JSON(value)
 }
 
-// SetDefault does so unless it has one.
+// SetDefault gives a key a value, unless it already has one.
 func (o Object) SetDefault(key string, value any) {
 	if o.Get(key) == nil {
 		o.Set(key, value)

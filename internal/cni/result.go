@@ -63,7 +63,7 @@ func (r Result) Addresses(ifName string) []netip.Prefix {
 	return addresses
 }
 
-// DecodeResult reads a result of any version. One that names none has version assumed.
+// DecodeResult reads a result of any version. If the result names no version, it is read as version assumed.
 func DecodeResult(data []byte, assumed Version) (Result, error) {
 	var result Result
 	if err := json.Unmarshal(data, &result); err != nil {
@@ -99,7 +99,7 @@ func DecodeResult(data []byte, assumed Version) (Result, error) {
 	return result, nil
 }
 
-// plain refuses the spellings that netip reads, and that no rule or runtime could use.
+// plain refuses IPv4-mapped and zoned addresses, which netip accepts but no rule or runtime could use.
 func plain(addrs ...netip.Addr) error {
 	for _, addr := range addrs {
 		if addr.Is4In6() || addr.Zone() != "" {

@@ -5,7 +5,7 @@ import "slices"
 // Version is a version of the specification.
 type Version string
 
-// Versions lists those that Cleat speaks, oldest first.
+// Versions lists the versions that Cleat supports, oldest first.
 var Versions = []Version{"0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", Newest}
 
 // Newest is the version whose shape Result has.

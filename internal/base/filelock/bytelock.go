@@ -9,12 +9,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A write lock needs a file that is open for writing, which a read-only file system refuses. It does allow
-// read locks, and asking who else has one. So there a lock is exclusive if it is the byte's only read lock,
-// and a second read lock, on the byte's flag, turns later sharers away. Each side locks before it asks, so of
-// two that race at least one sees the other. The kernel itself keeps out those who see the file as writable.
+// A write lock needs a file that is open for writing, which a read-only file system refuses. It does allow read locks,
+// and asking who else has one. So on such a file system, a lock is exclusive if it is the byte's only read lock, and its
+// holder takes a second read lock on a flag byte, which tells later shared lockers to back off. Each side locks before it
+// checks, so in a race at least one sees the other. The kernel itself excludes processes that see the file as writable.
 
-// flagOf mirrors an offset. No two locks of a file may be each other's mirror.
+// flagOf returns the offset of a byte's flag, counted from the far end of the file. No lock may use another
+// lock's flag as its offset.
 func flagOf(offset int64) int64 { return math.MaxInt64 - 1 - offset }
 
 func lockExclusive(fd uintptr, offset int64, block bool) error {
@@ -50,7 +51,7 @@ func lockForReading(fd uintptr, offset int64, block bool, confirm func() error) 
 		} else if !block {
 			return err
 		}
-		// The pause is random, so that two who have turned each other away do not meet again.
+		// The pause is random, so that two lockers that have both backed off do not collide again.
 		time.Sleep(time.Millisecond + rand.N(10*time.Millisecond))
 	}
 }

@@ -1,4 +1,4 @@
-// Package filelock takes locks that die with the process and never waits for ever.
+// Package filelock takes file locks, which the kernel releases when the process dies. Every wait has a timeout.
 package filelock
 
 import (
@@ -14,7 +14,7 @@ import (
 const Timeout = time.Minute
 
 var (
-	// ErrBusy means that a lock which was only tried has another holder.
+	// ErrBusy means that somebody else holds a lock, and the caller chose not to wait.
 	ErrBusy = errors.New("another call holds the lock")
 	// ErrTimeout means that a wait ran out. The error that wraps it names the holder.
 	ErrTimeout = errors.New("timed out")
@@ -28,7 +28,7 @@ type Lock struct{ file *os.File }
 // Release frees the lock. It may be called again.
 func (l *Lock) Release() { _ = l.file.Close() }
 
-// Deleted reports whether the lock's file has gone from its path, so that the lock keeps nobody out.
+// Deleted reports whether the lock's file has been deleted or replaced, so that the lock no longer excludes anybody.
 func (l *Lock) Deleted() bool {
 	own, _ := l.file.Stat()
 	current, _ := os.Stat(l.file.Name())
@@ -45,7 +45,7 @@ func Held(path string, offset int64) bool {
 	return errors.Is(probe(file.Fd(), offset), unix.EAGAIN)
 }
 
-// Whole waits for flock on a file, as host-local and iptables take it.
+// Whole waits for an flock on a whole file, which is the kind of lock that host-local and iptables take.
 func Whole(path string, mode os.FileMode) (*Lock, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, mode)
 	if err != nil {
@@ -65,7 +65,8 @@ func Byte(path string, offset int64, wait bool) (*Lock, error) {
 	return ByteWithin(path, offset, timeoutIf(wait))
 }
 
-// SharedByte is Byte for any number of holders at once. They keep out Byte, but one that only waits for Byte does not keep them out.
+// SharedByte is like Byte, but allows many holders at once. They exclude a holder of Byte, but a caller that is merely
+// waiting in Byte does not exclude them.
 func SharedByte(path string, offset int64, wait bool) (*Lock, error) {
 	return SharedByteWithin(path, offset, timeoutIf(wait))
 }
@@ -101,7 +102,7 @@ func timeoutIf(wait bool) time.Duration {
 	return 0
 }
 
-// take closes the file unless it returns a lock. lock fails with EAGAIN if it is not to block and there is another holder.
+// take locks a file, and closes it on failure. lock must fail with EAGAIN if block is false and there is another holder.
 func take(file *os.File, what target, timeout time.Duration, lock func(fd uintptr, block bool) error) (*Lock, error) {
 	err := lock(file.Fd(), false)
 	switch {

@@ -17,7 +17,7 @@ const (
 	searchTimeout = 5 * time.Second
 )
 
-// Holders says in a clause who has flock on a file, for a program that has given up waiting for it.
+// Holders describes who has an flock on a file, as a clause for the error of a program that has given up waiting.
 func Holders(path string) string { return describeHolders(path, wholeFile) }
 
 func describeHolders(path string, offset int64) string {
@@ -52,8 +52,9 @@ func describeHolders(path string, offset int64) string {
 	}
 }
 
-// findHolders reads every open file's locks, since /proc/locks gives no PID for a lock that belongs to an open file.
-// Those who do not merely sleep come first, being the likelier cause.
+// findHolders returns the PIDs that hold a lock. It reads the locks of every open file, since /proc/locks
+// gives no PID for an open file description lock. Processes that are not merely sleeping come first, since
+// they are more likely to be stuck.
 func findHolders(path string, offset int64) []int {
 	locked, err := os.Stat(path)
 	if err != nil {
@@ -102,7 +103,7 @@ func listsLock(fdinfo, inode string, offset int64) bool {
 	return false
 }
 
-// describe gives no arguments of a process, which may hold a password.
+// describe describes a process. It leaves out the arguments, which may contain a password.
 func describe(pid int) string {
 	facts := []string{commandOf(pid), stateOf(pid)}
 	if work := workOf(pid); work != "" {
@@ -131,7 +132,7 @@ func stateOf(pid int) string {
 	return "ended"
 }
 
-// workOf returns the call that a plugin was started for.
+// workOf describes the CNI call that a plugin process was started for, or returns "".
 func workOf(pid int) string {
 	environment := strings.Split(readProc(pid, "environ"), "\x00")
 	work := valueOf(environment, "CNI_COMMAND")

@@ -9,45 +9,48 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// wholeFile is the offset that stands for flock.
+// wholeFile is the pseudo-offset of an flock on the whole file.
 const wholeFile = -1
 
-// target is what a wait is for.
+// target identifies the lock that a wait is for.
 type target struct {
 	device, inode uint64
 	offset        int64
 	shared        bool
 }
 
-// waiter is a thread that waits in the kernel. Go cannot interrupt that, so it is
-// abandoned at its timeout, and lets go of the lock as soon as it gets it.
+// waiter is a thread that is blocked in the kernel, waiting for a lock. Go cannot interrupt it, so on a timeout it is
+// abandoned, and it releases the lock as soon as it gets it.
 type waiter struct {
 	since time.Time
 	done  chan struct{}
-	// holders was found at searched. The search reads all of /proc, so its answer is used for a while.
+	// holders describes the lock's holders as of the time searched. The search reads all of /proc, so its
+	// answer is cached for a while.
 	holders  string
 	searched time.Time
 }
 
-// waits is this process's.
+// waits is the state of all waits in this process.
 var waits = struct {
 	sync.Mutex
 	abandoned map[target]*waiter
-	// longest is Timeout, and least is what a wait gets however much has been spent. Tests shorten them.
+	// longest is the value of Timeout. least is the time that a wait gets even when the shared timeout has been
+	// spent. Tests shorten both.
 	longest, least time.Duration
 	shareTimeout   bool
 	spent          time.Duration
 }{abandoned: map[target]*waiter{}, longest: Timeout, least: 2 * time.Second}
 
-// ShareTimeout makes one Timeout cover all the waits of this process, for one that serves a single call.
-// After that a wait is brief, but long enough to undo the call where the locks are only busy.
+// ShareTimeout makes all the waits of this process share one Timeout. It is for a process that serves a single
+// call. Once the time is spent, each further wait is brief, but long enough to roll the call back if the locks
+// are only busy and not stuck.
 func ShareTimeout() {
 	waits.Lock()
 	defer waits.Unlock()
 	waits.shareTimeout = true
 }
 
-// await runs block, which waits for the lock. If it returns ErrTimeout, it sees to closing the file.
+// await runs block, which waits for the lock. If await returns ErrTimeout, it takes care of closing the file.
 func await(file *os.File, what target, timeout time.Duration, block func() error) error {
 	var info unix.Stat_t
 	if err := unix.Fstat(int(file.Fd()), &info); err != nil {
@@ -59,7 +62,8 @@ func await(file *os.File, what target, timeout time.Duration, block func() error
 	waits.Lock()
 	earlier, longest := waits.abandoned[what], waits.longest
 	if earlier != nil && timeout >= longest {
-		// A lock that is known to be stuck costs no second Timeout. A shorter wait gets all its time.
+		// If the lock is already known to be stuck, the earlier wait counts towards Timeout. A caller with a shorter
+		// timeout still gets all of its time.
 		longest -= time.Since(earlier.since)
 	}
 	if timeout = min(timeout, longest); waits.shareTimeout {
@@ -72,7 +76,7 @@ func await(file *os.File, what target, timeout time.Duration, block func() error
 		waits.spent += time.Since(own.since)
 	}()
 
-	// One thread is enough to wait for it.
+	// An abandoned thread is already blocked on this lock, so wait for that thread instead of blocking another.
 	if earlier != nil && !earlier.endsWithin(timeout) {
 		defer file.Close()
 		return earlier.timedOut(file.Name(), what)

@@ -15,27 +15,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The kernel removes a link in a millisecond or two, and then holds the process that
-// asked for some twenty more, until no packet can be using the memory. A courier is a
-// child that asks in this process's place, on a socket that they share, and sits that out.
+// The kernel removes a link in a millisecond or two, but then blocks the calling process for about twenty more, until no
+// packet can be using the link's memory. Asynchronous link deletion avoids that wait: a child process sends the request
+// on a shared socket and is blocked instead, while this process reads the kernel's early answer.
 
-// AsyncLinkDeletion is set by a program that exits in a moment, and so leaves its children to init.
-// One that lives on would gather them as zombies.
+// AsyncLinkDeletion allows DeleteLinkAsync and Detach to start children. Only a program that exits in a moment may set
+// it, since init then reaps them. A long-running program would collect zombies.
 var AsyncLinkDeletion bool
 
 var canLeaveChildren = sync.OnceValue(func() bool {
-	// The child needs close_range, which is older than the echo that makes it worth having.
+	// The child needs close_range. Every kernel that sends the early answer has that, so nothing is lost without it.
 	return !DeleteEcho.Disabled() && unix.CloseRange(math.MaxUint32, math.MaxUint32, 0) == nil && orphansAreReaped()
 })
 
-// orphansAreReaped is true of a machine's own init. A container's first process may be anything.
+// orphansAreReaped reports whether PID 1 is known to reap orphans. A machine's own init does, but a container's first
+// process may be any program.
 func orphansAreReaped() bool {
 	const initialPIDNamespace = 0xeffffffc
 	var own unix.Stat_t
 	if unix.Stat("/proc/self/ns/pid", &own) == nil && own.Ino == initialPIDNamespace {
 		return true
 	}
-	// A /proc that was mounted in an outer namespace lists several PIDs here, and shows another first process.
+	// If /proc was mounted in an outer PID namespace, it lists several PIDs here, and its PID 1 is not ours.
 	status, _ := os.ReadFile("/proc/self/status")
 	if !strings.Contains(string(status), "\nNSpid:\t"+strconv.Itoa(os.Getpid())+"\n") {
 		return false
@@ -44,8 +45,9 @@ func orphansAreReaped() bool {
 	return slices.Contains([]string{"systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"}, strings.TrimSpace(string(first)))
 }
 
-// DeleteLinkAsync reports whether the link is gone from the caller's namespace, with its
-// peer, its name and its routes. If not, the caller must delete it, and learns the reason then.
+// DeleteLinkAsync deletes a link without waiting for the kernel's clean-up. If it returns true, the link is gone, along
+// with its peer, its name and its routes. Otherwise the caller must delete the link in the usual way, which also gives
+// the reason for a failure.
 func DeleteLinkAsync(index int) (gone bool) {
 	if !AsyncLinkDeletion || !canLeaveChildren() {
 		return false
@@ -62,7 +64,7 @@ func DeleteLinkAsync(index int) (gone bool) {
 	if pid == 0 {
 		return false
 	}
-	// This says when the courier has ended, which it may do with no answer if it is killed.
+	// The pidfd reports the end of the child, which leaves no answer if it is killed.
 	child, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
 		return false
@@ -78,7 +80,8 @@ func DeleteLinkAsync(index int) (gone bool) {
 			return false
 		}
 		for _, message := range messages {
-			if message.Header.Type == unix.NLMSG_ERROR { // Linux before 6.2 has no echo, and this comes after the wait.
+			if message.Header.Type == unix.NLMSG_ERROR {
+				// Linux before 6.2 sends no early answer, only this acknowledgement after the wait.
 				return nl.NativeEndian().Uint32(message.Data) == 0
 			} else if message.Header.Type == unix.RTM_DELLINK && nl.DeserializeIfInfomsg(message.Data).Index == header.Index {
 				return true
@@ -87,7 +90,8 @@ func DeleteLinkAsync(index int) (gone bool) {
 	}
 }
 
-// startDeleter starts a courier and returns its PID, or 0. It has every signal blocked, since no handler of Go's could run in it.
+// startDeleter starts the child that sends the request, and returns its PID, or 0 on failure. All signals are blocked in
+// the child, since Go's handlers could not run there.
 func startDeleter(socket int, request []byte) int {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -103,8 +107,9 @@ func startDeleter(socket int, request []byte) int {
 	return int(pid)
 }
 
-// forkAndWrite has a child close all else, write, and exit. Nobody then waits for its output or its
-// locks. The child has no Go runtime: like that of syscall.ForkExec, it may only make raw system calls.
+// forkAndWrite forks a child that closes all other files, writes data to fd and exits. Closing them means that nobody
+// waits for the child's output or its locks. The child has no Go runtime, so like that of syscall.ForkExec it may
+// only make raw system calls.
 //
 //go:nosplit
 //go:norace
@@ -127,8 +132,8 @@ func forkAndWrite(fd uintptr, data *byte, size uintptr) uintptr {
 	}
 }
 
-// Detach starts this program again under another name, to outlive the caller, and reports whether it has.
-// Like a courier, the child holds no lock or pipe, and is only started where init will reap it.
+// Detach starts this program again under another name, as a child that outlives the caller, and reports whether it did.
+// The child holds no lock or pipe, and is started only where init will reap it.
 func Detach(name string, input []byte) (started bool) {
 	// A runtime may have left a file open that it waits to see closed.
 	if !AsyncLinkDeletion || !canLeaveChildren() || unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) != nil {

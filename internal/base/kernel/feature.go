@@ -1,5 +1,5 @@
-// Package kernel has what every part needs from Linux: namespaces and their
-// identity, sysctls, and the features that old kernels lack.
+// Package kernel has the Linux facilities that many packages need: network namespaces and their identity, sysctls,
+// netlink helpers, address arithmetic, and the features that old kernels lack.
 package kernel
 
 import (
@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// Feature is something that Linux 4.15 lacks. Code finds out by trying it.
+// Feature is a kernel feature that Linux 4.15 or a small kernel lacks. Code detects one by trying it, never by version.
 type Feature string
 
 // The features that have a fallback.
@@ -41,7 +41,8 @@ func (f Feature) Disabled() bool {
 	return slices.Contains(strings.Split(os.Getenv("CLEAT_WITHOUT"), ","), string(f))
 }
 
-// ModuleLoaded is false only where a question about a module's objects would make the kernel load it.
+// ModuleLoaded reports whether a kernel module may be loaded or built in. It is false only if asking about the module's
+// objects is sure to make the kernel load it.
 func ModuleLoaded(name string) bool {
 	if _, err := os.Stat("/sys/module/" + name); !errors.Is(err, fs.ErrNotExist) {
 		return true

@@ -12,7 +12,7 @@ import (
 
 const ownNamespace = "/proc/thread-self/ns/net"
 
-// Namespace is an open network namespace. It lives at least until Close.
+// Namespace is an open network namespace. The namespace exists at least until Close.
 type Namespace struct{ fd int }
 
 // OpenNamespace opens the network namespace at path.
@@ -42,7 +42,7 @@ func OpenOwnNamespace() (*Namespace, error) { return OpenNamespace(ownNamespace)
 // FD returns the descriptor, for netlink requests that name the namespace.
 func (n *Namespace) FD() int { return n.fd }
 
-// Close lets go of the namespace.
+// Close releases the namespace.
 func (n *Namespace) Close() { _ = unix.Close(n.fd) }
 
 // Do runs fn with the calling thread inside the namespace.
@@ -58,7 +58,7 @@ func (n *Namespace) Do(fn func() error) error {
 		return fmt.Errorf("enter the container's namespace: %w", err)
 	}
 	defer func() {
-		// Going on would make the host's changes inside the container.
+		// Continuing would make changes that are meant for the host inside the container.
 		if err := unix.Setns(home, unix.CLONE_NEWNET); err != nil {
 			panic(fmt.Errorf("return to the host's namespace: %w", err))
 		}
@@ -73,7 +73,8 @@ type Identity struct {
 	Inode  uint64 `json:"inode"`
 }
 
-// Matches reports whether the two may be the same namespace. A no is certain.
+// Matches reports whether the two may be the same namespace. False is certain, but true is certain
+// only if both have a cookie.
 func (i Identity) Matches(other Identity) bool {
 	return i.Inode == other.Inode && (i.Cookie == 0 || other.Cookie == 0 || i.Cookie == other.Cookie)
 }
@@ -141,7 +142,8 @@ func InNewNamespace(fn func() error) error {
 	run = func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
-			// The main thread cannot end, and stands for the process. While it is held, run gets another.
+			// The main thread cannot exit, and /proc/self shows its namespace. While this goroutine keeps it locked, the
+			// new goroutine gets another thread.
 			defer runtime.UnlockOSThread()
 			relay := make(chan struct{})
 			go func() { run(); close(relay) }()

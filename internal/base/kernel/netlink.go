@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dump repeats a netlink listing until no concurrent change disturbs it.
+// Dump repeats a netlink dump until no concurrent change interrupts it.
 func Dump[T any](list func() ([]T, error)) (items []T, err error) {
 	for range 100 {
 		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
@@ -49,7 +49,7 @@ func IPNet(prefix netip.Prefix) *net.IPNet {
 // 1.2 µs in a single pass, or 3.5 µs by path as At does, and that of vishvananda/netlink takes 4.3 µs.
 type Attributes []byte
 
-// All yields each one with its type.
+// All yields each attribute's type and value.
 func (a Attributes) All() iter.Seq2[uint16, Attributes] {
 	return func(yield func(uint16, Attributes) bool) {
 		for len(a) >= unix.SizeofNlAttr {
@@ -63,7 +63,7 @@ func (a Attributes) All() iter.Seq2[uint16, Attributes] {
 	}
 }
 
-// At follows a path of nested attributes, and returns nil where there is none.
+// At returns the value at a path of nested attribute types, or nil if there is none.
 func (a Attributes) At(path ...uint16) Attributes {
 	if len(path) == 0 {
 		return a
@@ -79,7 +79,7 @@ func (a Attributes) At(path ...uint16) Attributes {
 // Text reads a value as a string.
 func (a Attributes) Text() string { return strings.TrimRight(string(a), "\x00") }
 
-// Number reads a value as netfilter encodes it.
+// Number reads a value as a 32-bit big-endian number, as netfilter encodes them.
 func (a Attributes) Number() uint32 {
 	if len(a) < 4 {
 		return 0

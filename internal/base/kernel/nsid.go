@@ -23,7 +23,7 @@ const (
 	firstRandomID NamespaceID = 1 << 24
 )
 
-// Random reports whether the ID is one of Cleat's, which are not reused.
+// Random reports whether Cleat assigned the ID. Such IDs start at a random number, and are not reused.
 func (id NamespaceID) Random() bool { return id >= firstRandomID }
 
 // Next returns the ID to give after this one, or a random one to start from.
@@ -45,7 +45,7 @@ func (n *Namespace) ID() (NamespaceID, error) {
 	return NamespaceID(id), nil
 }
 
-// EnsureID returns the namespace's ID, and gives it one from draw if it has none.
+// EnsureID returns the namespace's ID. If it has none, it assigns one from next.
 func (n *Namespace) EnsureID(next func() NamespaceID) (NamespaceID, error) {
 	for {
 		if id, err := n.ID(); err != nil || id != NoID {
@@ -62,7 +62,7 @@ func (n *Namespace) EnsureID(next func() NamespaceID) (NamespaceID, error) {
 	}
 }
 
-// lookUp fails with EINVAL on a kernel that cannot.
+// lookUp fails with ENOENT if no namespace has the ID, and with EINVAL if the kernel cannot look up IDs.
 func (id NamespaceID) lookUp() error {
 	if NamespaceLookup.Disabled() {
 		return unix.EINVAL
@@ -74,7 +74,7 @@ func (id NamespaceID) lookUp() error {
 	return err
 }
 
-// CanLookUp reports whether the namespace lives, and the kernel takes its ID in requests.
+// CanLookUp reports whether the namespace is alive and the kernel accepts its ID in requests.
 func (id NamespaceID) CanLookUp() bool { return id.lookUp() == nil }
 
 // Known reports whether a living namespace has this ID.
@@ -98,7 +98,7 @@ func (id NamespaceID) Known() (bool, error) {
 	}
 }
 
-// NamespaceIDs lists those that the caller's namespace knows.
+// NamespaceIDs lists the IDs of all namespaces that the caller's namespace knows.
 func NamespaceIDs() (ids []NamespaceID, err error) {
 	request := nl.NewNetlinkRequest(unix.RTM_GETNSID, unix.NLM_F_DUMP)
 	header := nl.NewRtGenMsg()

@@ -56,7 +56,7 @@ func Difference[T comparable](have, want []T) (add, remove []T) {
 	return add, remove
 }
 
-// Alone returns the prefix that holds nothing but addr.
+// Alone returns the /32 or /128 prefix of addr.
 func Alone(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
 
 // LastOf returns the highest address in a prefix.

@@ -19,7 +19,7 @@ func LinkSysctl(family, link, setting string) Sysctl {
 	return Sysctl("net/" + family + "/conf/" + link + "/" + setting)
 }
 
-// Forwarding names the setting that has a namespace forward a family's packets.
+// Forwarding returns the sysctl that turns on forwarding for a family.
 func Forwarding(family Family) Sysctl {
 	return Pick[Sysctl](family, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
 }
@@ -51,10 +51,10 @@ func (s Sysctl) Set(value string) error {
 	return nil
 }
 
-// ownProc is a /proc of this process's own, attached nowhere, or -1.
+// ownProc is the descriptor of a private /proc mount that is attached nowhere, or -1 if none can be made.
 //
-// In the shared one, the net/ipv4 and net/ipv6 of all namespaces are cached
-// under one hash, so each look-up costs more with every container on the host.
+// In the shared /proc, the net/ipv4 and net/ipv6 directories of all namespaces are cached under one hash value, so each
+// look-up costs more with every container on the host.
 var ownProc = sync.OnceValue(func() int {
 	var shared unix.Statfs_t
 	if unix.Statfs("/proc/sys/net", &shared) != nil || shared.Flags&unix.ST_RDONLY != 0 {
@@ -75,7 +75,7 @@ var ownProc = sync.OnceValue(func() int {
 	return mount
 })
 
-// PrepareSysctls makes that /proc ahead of its first use.
+// PrepareSysctls mounts the private /proc now, so that the first use of a Sysctl does not wait for it.
 func PrepareSysctls() { ownProc() }
 
 func (s Sysctl) open(mode int) (*os.File, error) {

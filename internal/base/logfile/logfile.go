@@ -14,14 +14,14 @@ import (
 	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
-// Log is a file and its limits. A zero MaxDays or MaxBackups is none.
+// Log is a log file and its limits. A zero MaxDays or MaxBackups means no limit.
 type Log struct {
 	Path                              string
 	MaxMegabytes, MaxDays, MaxBackups int
 	Compress                          bool
 }
 
-// stamp is in each backup's name, and sorts by age.
+// stamp is the time format in each backup's name. It sorts by age.
 const stamp = "2006-01-02T15-04-05.000"
 
 // Append adds a line.
@@ -43,7 +43,7 @@ func (l Log) Append(line string) error {
 	}
 	lock, err := filelock.Byte(l.Path, 0, false)
 	if err != nil {
-		return nil // Another is at it.
+		return nil // Another process is rotating the file.
 	}
 	defer lock.Release()
 	if current, err := os.Stat(l.Path); err != nil || !os.SameFile(written, current) {
@@ -85,7 +85,7 @@ func compress(path string) error {
 	if err != nil {
 		return err
 	}
-	// A pod is waiting.
+	// Speed matters more than size, since a pod is waiting for this call.
 	writer, _ := gzip.NewWriterLevel(packed, gzip.BestSpeed)
 	_, err = io.Copy(writer, plain)
 	if err := errors.Join(err, writer.Close(), packed.Close()); err != nil {

@@ -30,7 +30,7 @@ type Command struct {
 func (c Command) Run() ([]byte, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
 	defer cancel()
-	// Room that is never written costs no memory, while each doubling would.
+	// A large buffer costs no memory until it is written, whereas growing a small one would leave copies behind.
 	stdout, stderr := bytes.NewBuffer(make([]byte, 0, 512<<10)), new(bytes.Buffer)
 	cmd := exec.CommandContext(ctx, c.Path, c.Args...)
 	cmd.Env = append(os.Environ(), c.Env...)

@@ -12,10 +12,10 @@ import (
 // ErrNoHostRoot means that a directory is not the host's root, with its mounts.
 var ErrNoHostRoot = errors.New("mount the host's / there, with all that is mounted below it")
 
-// self is set once the program's own path no longer leads to it.
+// self is set by EnterHost, after which the program's original path no longer leads to it.
 var self string
 
-// Self returns a path of the running program, beside the files that it came with.
+// Self returns a path of the running program, in the directory that has the files that it was shipped with.
 func Self() (string, error) {
 	if self != "" {
 		return self, nil
@@ -23,8 +23,8 @@ func Self() (string, error) {
 	return os.Executable()
 }
 
-// EnterHost makes the host's root, which a container has at a directory, that of this process.
-// It then sees the paths that the plugins recorded, and runs the programs that they ran.
+// EnterHost changes this process's root to the host's root, which a container has mounted at root. The process then sees
+// the paths that the plugins recorded, and runs the programs that they ran.
 func EnterHost(root string) error {
 	if _, err := os.Stat(root + "/proc/self/ns/net"); err != nil {
 		return fmt.Errorf("%w; %w", err, ErrNoHostRoot)
@@ -33,12 +33,12 @@ func EnterHost(root string) error {
 	if err != nil {
 		return err
 	}
-	// The descriptor stays open for good.
+	// The descriptor stays open until the process exits.
 	dir, err := unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err = errors.Join(err, unix.Chroot(root), unix.Chdir("/")); err != nil {
 		return fmt.Errorf("enter %s (the container must be privileged): %w", root, err)
 	}
-	// The host's /proc may number this process otherwise than its own does.
+	// This process may have another PID in the host's /proc than in its own.
 	pid, err := os.Readlink("/proc/self")
 	self = fmt.Sprintf("/proc/%s/fd/%d/%s", pid, dir, filepath.Base(path))
 	return err

@@ -6,10 +6,10 @@ import (
 	"runtime/debug"
 )
 
-// Version is the release's number. The chart, the image and the packages bear the same.
+// Version is the release's number. The chart, the image and the packages have the same number.
 const Version = "0.1.0"
 
-// Reference is the release of the CNI reference plugins whose keys Cleat has.
+// Reference is the release of the CNI reference plugins whose configuration keys Cleat supports.
 const Reference = "1.9.1"
 
 // commit is set by `make build`, since Go itself records none in a linked worktree.

@@ -22,7 +22,8 @@ type Network struct {
 	File string
 }
 
-// ForPods reports whether it could be a cluster's network. The packages of Podman and CRI-O ship one for a single host.
+// ForPods reports whether the network could be a cluster's. The packages of Podman and CRI-O each ship a network for a
+// single host, which cannot.
 func (n Network) ForPods() bool {
 	return n.Plugins[0].Type != "loopback" && n.Name != "podman" && n.Name != "crio"
 }
@@ -46,7 +47,7 @@ func LoadDir(dir string) ([]Network, []*Problem) {
 	return networks, problems
 }
 
-// ShadowedBy reports that one of the earlier networks has taken n's name.
+// ShadowedBy returns a problem if one of the earlier networks already has n's name.
 func (n Network) ShadowedBy(earlier []Network) *Problem {
 	for _, other := range earlier {
 		if other.Name == n.Name {
@@ -56,7 +57,8 @@ func (n Network) ShadowedBy(earlier []Network) *Problem {
 	return nil
 }
 
-// Files lists a directory's configuration files in order, and those that only look like one.
+// Files lists a directory's configuration files in order. It returns a problem for each file that looks like one
+// but that runtimes ignore.
 func Files(dir string) ([]string, []*Problem) { return filesIn(dir, ".conf", ".conflist", ".json") }
 
 func filesIn(dir string, extensions ...string) (files []string, problems []*Problem) {
@@ -100,8 +102,8 @@ func loadList(file string) (*List, error) {
 	return complete(parse, data, filepath.Dir(file), filepath.Base(file))
 }
 
-// ParseCached reads a list from libcni's cache. That holds the file as it was
-// written, so the drop-ins come from dir, and name stands in for an empty one.
+// ParseCached reads a list from libcni's cache. The cache holds the file as it was written, so the drop-ins are read from
+// dir, and name is used if the list's name is empty.
 func ParseCached(data []byte, dir, name string) (*List, error) {
 	parse, err := parserFor(data)
 	if err != nil {
@@ -128,7 +130,8 @@ func complete(parse parser, data []byte, dir, name string) (*List, error) {
 	return list, nil
 }
 
-// appendDropIns fails on a broken one, since the list without it might lack its firewall.
+// appendDropIns appends the plugins in dir to the list. A broken drop-in is an error, since the list might otherwise
+// run without its firewall.
 func (l *List) appendDropIns(dir string) error {
 	files, problems := filesIn(dir, ".conf")
 	for _, problem := range problems {
@@ -169,7 +172,7 @@ func read(path string) ([]byte, error) {
 	return data, withoutPath(err)
 }
 
-// withoutPath is for a Problem, which names the file itself.
+// withoutPath strips the path from an error, since a Problem names the file itself.
 func withoutPath(err error) error {
 	if failed, ok := errors.AsType[*fs.PathError](err); ok {
 		return failed.Err

@@ -64,7 +64,7 @@ func (e *executor) run(ctx context.Context, path string, stdin []byte, env []str
 	switch {
 	case cmd.ProcessState != nil && cmd.ProcessState.Success():
 		if e.stderr != nil {
-			_, _ = stderr.WriteTo(e.stderr) // Only a log.
+			_, _ = stderr.WriteTo(e.stderr) // It is only a log, so a failed write does not matter.
 		}
 		return stdout.Bytes(), nil
 	case ctx.Err() != nil:

@@ -52,12 +52,11 @@ func (l *List) MarshalJSON() ([]byte, error) {
 
 // Since reports whether the list's version is at least v.
 func (l *List) Since(v string) bool {
-	since, _ := version.GreaterThanOrEqualTo(l.Version, v) // Parsing checked it.
+	since, _ := version.GreaterThanOrEqualTo(l.Version, v) // The version was validated when the list was parsed.
 	return since
 }
 
-// Parse reads a configuration list, or one plugin's configuration as a list of
-// one. It knows no drop-ins.
+// Parse reads a configuration list, or a single plugin's configuration as a list of one. It does not load drop-ins.
 func Parse(data []byte) (*List, error) {
 	parse, err := parserFor(data)
 	if err != nil {
@@ -83,7 +82,7 @@ func ParseNamed(data []byte, name string) (*List, error) {
 	return Parse(cni.JSON(keys))
 }
 
-// parser also reports whether the list takes drop-ins.
+// parser parses one form of configuration, and reports whether the list accepts drop-ins.
 type parser func(data []byte) (list *List, dropIns bool, err error)
 
 func parserFor(data []byte) (parser, error) {

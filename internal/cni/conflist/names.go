@@ -5,11 +5,12 @@ import (
 	"unicode"
 )
 
-// The CNI library's checks would compile a regular expression at every start of every plugin.
+// Names are checked here, since importing the CNI library's checks would compile a regular expression at
+// every start of every plugin.
 
 const nameRule = `use letters, digits, "_", "." and "-"`
 
-// validName covers network names and container IDs.
+// validName reports whether a network name or a container ID is valid.
 func validName(name string) bool {
 	for i, c := range name {
 		alphanumeric := 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9'

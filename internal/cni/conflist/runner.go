@@ -139,9 +139,8 @@ func (r Runner) Check(ctx context.Context, list *List, a Attachment, added types
 	return nil
 }
 
-// GC has the plugins free all but the valid attachments, if the list has GC.
-// Cleat's also spare every attachment of the containers.
-// It goes on past errors.
+// GC has the plugins free everything except the valid attachments, if the list supports GC. Cleat's plugins also keep
+// every attachment of the listed containers. It continues after errors.
 func (r Runner) GC(ctx context.Context, list *List, valid []types.GCAttachment, containers ...string) error {
 	if list.DisableGC || !list.Since("1.1.0") {
 		return nil
@@ -186,7 +185,7 @@ func (r Runner) Versions(ctx context.Context, pluginType string) ([]string, erro
 	return info.SupportedVersions(), nil
 }
 
-// failed words an error as libcni does, since people search logs for that.
+// failed wraps an error in the same words as libcni, since people search their logs for them.
 func (p Plugin) failed(verb string, err error) error {
 	if err == nil {
 		return nil

@@ -15,12 +15,13 @@ import (
 // Runtime is how a Kubernetes runtime picks the pods' network: it takes a directory's first file by name.
 type Runtime struct {
 	ConfDir, BinDir string
-	// Skips is true of CRI-O and cri-dockerd, which pass over a file that is broken or lacks
-	// a plugin. containerd looks no further than the first file, and then starts no pod.
+	// Skips is true for CRI-O and cri-dockerd, which skip a file that is broken or whose plugin is missing. containerd
+	// looks no further than the first file, and starts no pod if that is unusable.
 	Skips bool
 }
 
-// FindRuntime tells the host's runtime by its socket. With none given it looks for the usual ones, and assumes containerd.
+// FindRuntime identifies the host's runtime by the name of its socket. If no socket is given, it looks for the usual
+// ones, and otherwise assumes containerd.
 func FindRuntime(confDir, binDir string, sockets []string) Runtime {
 	skipping := []string{"/run/crio/crio.sock", "/run/cri-dockerd.sock"}
 	return Runtime{ConfDir: confDir, BinDir: binDir, Skips: slices.ContainsFunc(skipping, func(usual string) bool {
@@ -32,10 +33,11 @@ func FindRuntime(confDir, binDir string, sockets []string) Runtime {
 	})}
 }
 
-// First returns the network that the runtime takes, or the problem of the file that it stops at. With neither, there is no file for it.
+// First returns the network that the runtime uses, or the problem of the file that it stops at. If both are nil, the
+// directory has no file that the runtime can use.
 func (r Runtime) First() (*Network, *Problem) { return r.FirstBut(func(Network) bool { return false }) }
 
-// FirstBut is First for a directory without the networks that ignore is true of.
+// FirstBut is like First, but leaves out the networks for which ignore is true.
 func (r Runtime) FirstBut(ignore func(Network) bool) (*Network, *Problem) {
 	files, _ := Files(r.ConfDir)
 	for _, file := range files {
@@ -54,7 +56,7 @@ func (r Runtime) FirstBut(ignore func(Network) bool) (*Network, *Problem) {
 	return nil, nil
 }
 
-// Marked reports whether the file starts with a byte-order mark, which Cleat reads past and libcni does not.
+// Marked reports whether the file starts with a byte-order mark, which Cleat accepts and libcni does not.
 func (n Network) Marked() bool {
 	data, _ := read(n.File)
 	return !bytes.Equal(data, bom.Trim(data))
@@ -65,7 +67,7 @@ func (r Runtime) refuse(network Network) *Problem {
 	if network.Marked() {
 		return inFile(network.File, errors.New("it starts with a byte-order mark, which runtimes refuse"))
 	}
-	// containerd keeps to a list while a chained plugin is still being installed.
+	// containerd stays with a list even while one of its chained plugins is not installed yet.
 	plugins := network.Plugins[:1]
 	if r.Skips {
 		plugins = network.Plugins
@@ -78,8 +80,8 @@ func (r Runtime) refuse(network Network) *Problem {
 	return nil
 }
 
-// MissingFrom reports whether none of the directories has the plugin's program.
-// Directories that lack Cleat itself may not be the runtime's, and prove nothing.
+// MissingFrom reports whether the plugin's program is in none of the directories. If they lack Cleat too, they may not be
+// the runtime's directories, so it returns false.
 func (p Plugin) MissingFrom(binDirs ...string) bool {
 	_, hasCleat := program.Find("cleat", binDirs...)
 	_, found := program.Find(p.Type, binDirs...)

@@ -14,17 +14,17 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// DefaultPath is where flanneld writes it.
+// DefaultPath is where flanneld writes the file.
 const DefaultPath = "/run/flannel/subnet.env"
 
 const maxBytes = 64 << 10
 
-// File is the content.
+// File is the content of subnet.env.
 type File struct {
-	// Networks are the cluster's, and Subnets the node's, one for each family at most.
+	// Networks are the cluster's pod networks. Subnets are the node's, and there is at most one for each family.
 	Networks, Subnets []netip.Prefix
 	MTU               int
-	// Masquerade says that the agent does it, and the plugin need not.
+	// Masquerade is true if the agent masquerades pods' traffic, so that the plugin need not.
 	Masquerade bool
 }
 
@@ -32,7 +32,7 @@ func key(family kernel.Family, name string) string {
 	return "FLANNEL_" + kernel.Pick(family, "", "IPV6_") + name
 }
 
-// Bytes returns the text.
+// Bytes returns the file's text.
 func (f File) Bytes() (text []byte) {
 	for _, subnet := range f.Subnets {
 		family := kernel.FamilyOf(subnet.Addr())
@@ -64,7 +64,7 @@ func Read(path string) (File, error) {
 	return parsed, nil
 }
 
-// Parse reads the text as a user may have saved it.
+// Parse reads the file's text. It accepts what editors add, such as a byte-order mark, CRLF line ends and quotes.
 func Parse(text string) (f File, err error) {
 	if len(text) > maxBytes {
 		return File{}, fmt.Errorf("it is larger than the limit of %d KiB", maxBytes>>10)

@@ -20,12 +20,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Entry is one connection.
+// Entry is one conntrack entry.
 type Entry struct {
 	Protocol ledger.Protocol
-	// Client and Dialled are the ends of its first packet, before translation.
+	// Client and Dialled are the source and the destination of the first packet, before translation.
 	Client, Dialled netip.AddrPort
-	// Server is the end that answers, which is after translation.
+	// Server is the destination after translation, which is where replies come from.
 	Server netip.AddrPort
 }
 
@@ -55,18 +55,19 @@ func Empty() bool {
 	return count == "0"
 }
 
-// Filter names the entries that are of interest, so that the kernel need not send the others.
-// It only saves work: Linux before 5.8 knows no more of it than the family. The zero value passes all.
+// Filter selects the entries of interest, so that the kernel need not send the others. It only saves work, and callers
+// must still test each entry: Linux before 5.8 applies only the family. The zero value passes all entries.
 type Filter struct {
 	Family kernel.Family
-	// Protocol needs a Family, and Port, which is the dialled one, a Protocol.
+	// Protocol requires Family to be set. Port is the original destination port, and requires Protocol.
 	Protocol ledger.Protocol
 	Port     uint16
-	// Translated passes only those whose destination is.
+	// Translated passes only the entries whose destination has been translated.
 	Translated bool
 }
 
-// These are from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h, and the bits from the kernel's ctnetlink.
+// These are from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h, and the filter's bits are from the
+// kernel's nf_conntrack_netlink.c.
 const (
 	ctaFilter, ctaStatusMask = 25, 26
 	ctaFilterOrigFlags       = 1
@@ -102,16 +103,17 @@ func newRequest(kind, flags int, family byte) *nl.NetlinkRequest {
 	return request
 }
 
-// Selection is entries that are to be deleted.
+// Selection is a list of entries that are to be deleted.
 type Selection []selected
 
 type selected struct {
 	Entry
-	// message is the kernel's description.
+	// message is the entry as the kernel sent it.
 	message []byte
 }
 
-// request returns a request for the entry that has one of this one's tuples, in either direction.
+// request returns a request about the entry that has the given tuple of this one, in either direction. It also copies the
+// zone, and the attributes listed in also.
 func (s selected) request(kind int, tuple uint16, also ...uint16) *nl.NetlinkRequest {
 	request, found := newRequest(kind, unix.NLM_F_ACK, s.message[0]), kernel.Attributes(s.message[nl.SizeofNfgenmsg:])
 	request.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, found.At(tuple)))
@@ -137,12 +139,13 @@ func Select(filter Filter, test func(Entry) bool) (all Selection, _ error) {
 	return all, nil
 }
 
-// Without returns the selection less the entries that are spared.
+// Without returns the selection without the entries for which excluded is true.
 func (s Selection) Without(excluded func(Entry) bool) Selection {
 	return slices.DeleteFunc(s, func(one selected) bool { return excluded(one.Entry) })
 }
 
-// Delete deletes those that are still there. The ID spares a new connection with the same ports.
+// Delete deletes the entries that still exist. Each request has the entry's ID, so a new connection with the
+// same ports is left alone.
 func (s Selection) Delete() error {
 	_, err := s.each(func(one selected) *nl.NetlinkRequest {
 		return one.request(nl.IPCTNL_MSG_CT_DELETE, nl.CTA_TUPLE_ORIG, nl.CTA_ID)
@@ -153,7 +156,8 @@ func (s Selection) Delete() error {
 	return nil
 }
 
-// Reversed returns the entries that the servers of deleted ones have begun since, with a reply that was on its way.
+// Reversed is for a selection that has been deleted. A reply that was still in flight makes a new entry, with the server
+// as its client. Reversed returns those entries.
 func (s Selection) Reversed() (Selection, error) {
 	found, err := s.each(func(one selected) *nl.NetlinkRequest { return one.request(nl.IPCTNL_MSG_CT_GET, nl.CTA_TUPLE_REPLY) })
 	if err != nil {
@@ -166,7 +170,8 @@ func (s Selection) Reversed() (Selection, error) {
 	return found.Without(func(entry Entry) bool { return !servers[entry.Client] }), nil
 }
 
-// each makes a request for each entry, and returns the entries in the answers. One that is not there is no error.
+// each sends a request for each entry, and returns the entries in the answers. An entry that no
+// longer exists is not an error.
 func (s Selection) each(build func(selected) *nl.NetlinkRequest) (answers Selection, _ error) {
 	if len(s) == 0 {
 		return nil, nil

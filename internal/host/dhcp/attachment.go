@@ -10,22 +10,22 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Served is an attachment that got its address from some dhcp plugin. The reference
-// daemon writes nothing down, so its containers are known only from their callers' files.
+// Served is an attachment that got its address from any dhcp plugin. The reference daemon stores nothing, so its
+// containers are known only from the files of the programs that called it.
 type Served struct {
 	ledger.Key
 	Pod     ledger.Pod
 	Netns   string
 	Address netip.Prefix
 	Socket  string
-	// Lease has what follows from the configuration.
+	// Lease has the parts of the lease that follow from the configuration.
 	Lease ledger.DHCP
 }
 
 // caches are where libcni keeps each ADD, for runtimes and for Multus.
 var caches = []string{resultcache.RuntimeDir, "/var/lib/cni/multus/results"}
 
-// Cached lists those in the caches below hostPrefix.
+// Cached lists the attachments that use DHCP in libcni's caches below hostPrefix.
 func Cached(hostPrefix string) (all []Served) {
 	for _, cache := range caches {
 		for _, entry := range resultcache.All(hostPrefix + cache) {
@@ -49,7 +49,7 @@ func fromCache(entry resultcache.Entry) (Served, bool) {
 	return newServed(key, entry.Namespace(), entry.Config, entry.Arg, result.Addresses(entry.IfName))
 }
 
-// Delegated returns the attachment if one of Cleat's link plugins had another maker's dhcp serve it.
+// Delegated returns a record's attachment if one of Cleat's link plugins got its address from a third-party dhcp plugin.
 func Delegated(record *ledger.Record) (Served, bool) {
 	for _, step := range record.Steps {
 		if step.Delegate == nil || !step.Done || record.Sandbox == nil {
@@ -68,7 +68,7 @@ func Delegated(record *ledger.Record) (Served, bool) {
 	return Served{}, false
 }
 
-// newServed takes the configuration of one plugin, or a list.
+// newServed accepts the configuration of one plugin or of a list. It returns false unless that uses DHCP.
 func newServed(key ledger.Key, netns string, config []byte, arg func(string) string, addresses []netip.Prefix) (Served, bool) {
 	type plugin struct{ IPAM Keys }
 	var list struct {

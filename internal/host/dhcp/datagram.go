@@ -11,11 +11,11 @@ import (
 const (
 	serverPort, clientPort = 67, 68
 	ipHeader, udpHeader    = 20, 8
-	// fragmented covers the flag that more follows, and the offset.
+	// fragmented masks the More Fragments flag and the fragment offset.
 	fragmented = 0x3fff
 )
 
-// Datagram is a message to a server, with its way there.
+// Datagram is a message to a server, with the addresses to send it by.
 type Datagram struct {
 	From, To netip.Addr
 	NextHop  net.HardwareAddr
@@ -44,8 +44,8 @@ func (d Datagram) packet() []byte {
 	return packet
 }
 
-// messageIn returns what an IP packet carries to a DHCP client, or nil. summed is
-// false for one that never crossed a wire, and so has its UDP checksum unfinished.
+// messageIn returns the payload of an IP packet for a DHCP client, or nil for any other or a damaged packet. summed is
+// false for a packet that never left this machine, whose UDP checksum is therefore unfinished.
 func messageIn(packet []byte, summed bool) []byte {
 	if len(packet) < ipHeader || packet[0]>>4 != 4 || packet[9] != unix.IPPROTO_UDP || binary.BigEndian.Uint16(packet[6:])&fragmented != 0 {
 		return nil
@@ -69,7 +69,7 @@ func udpChecksum(ip, udp []byte) uint16 {
 	return checksum(uint32(^checksum(unix.IPPROTO_UDP+uint32(len(udp)), ip[12:20])), udp)
 }
 
-// checksum is the Internet's, continued from sum.
+// checksum returns the Internet checksum of data, starting from a partial sum.
 func checksum(sum uint32, data []byte) uint16 {
 	for i, b := range data {
 		sum += uint32(b) << (8 * (1 - i%2))

@@ -1,6 +1,5 @@
-// Package dhcp is what both programs need of DHCP: the configuration's keys, and
-// datagrams on an interface that has no address. The protocol is in package
-// client, which only cleatd links.
+// Package dhcp has the parts of DHCP that both programs need: the configuration's keys, and sending datagrams on an
+// interface that has no address. The protocol itself is in agent/dhcp/client, which only cleatd links.
 package dhcp
 
 import (
@@ -32,10 +31,10 @@ var optionNames = map[string]uint8{
 	"vendor-class-identifier": 60, "dhcp-client-identifier": clientID, "user-class": 77, "classless-static-routes": 121,
 }
 
-// reserved are the options that steer the exchange.
+// reserved lists the options that control the exchange, which a configuration may not set.
 var reserved = []uint8{50, 52, 53, 54, requestList}
 
-// Keys are those of a configuration's ipam object.
+// Keys are the keys of a configuration's ipam object.
 type Keys struct {
 	Type             string `json:"type"`
 	DaemonSocketPath string `json:"daemonSocketPath"`
@@ -54,13 +53,13 @@ type Keys struct {
 // Socket returns the path of the daemon's socket.
 func (k Keys) Socket() string { return filepath.Clean(cmp.Or(k.DaemonSocketPath, DefaultSocket)) }
 
-// Options returns those that go to the server for an attachment. arg looks up a key of CNI_ARGS.
+// Options returns the DHCP options to send to the server for an attachment. arg looks up a key of CNI_ARGS.
 func (k Keys) Options(key ledger.Key, arg func(string) string) (map[uint8][]byte, error) {
 	requested, err := k.requested()
 	if err != nil {
 		return nil, err
 	}
-	// A server knows a client by this, so it is the reference plugin's to the byte.
+	// A server identifies a client by this ID, so it must be exactly the same as the reference plugin's.
 	id, name := "\x00"+key.ContainerID+"/"+key.Network+"/"+key.IfName, arg("K8S_POD_NAME")
 	values := map[uint8]string{requestList: string(requested), clientID: id[:min(len(id), maxOptionBytes)], hostName: name[:min(len(name), maxOptionBytes)]}
 	for i, provided := range k.Provide {

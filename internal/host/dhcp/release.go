@@ -19,8 +19,8 @@ func Unicast(grant ledger.Grant, message []byte) Datagram {
 	return Datagram{grant.Address.Addr(), grant.Server, nextHop, message}
 }
 
-// Release tells the server that a grant has ended: by the container's interface, or
-// if that is gone or down or ns is nil, from the host. The protocol has no answer to it.
+// Release tells the server that a lease has ended. It sends through the container's interface, or from the host if that
+// is gone or down, or if ns is nil. DHCP has no answer to a release.
 func Release(ns *kernel.Namespace, iface ledger.DHCPLink, grant ledger.Grant) error {
 	send := func(index int, vlan uint16) error {
 		socket, err := Open(index)

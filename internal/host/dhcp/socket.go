@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Socket passes datagrams below IP, so it needs no address, route or free port,
-// and no firewall is in its way. It keeps its namespace alive until Close.
+// Socket sends and receives datagrams below the IP layer, so it needs no address, route or free port, and no firewall can
+// block it. It keeps its namespace alive until Close.
 type Socket struct {
 	conn  *socket.Conn
 	index int
@@ -45,7 +45,8 @@ func Open(index int) (*Socket, error) {
 	return &Socket{conn, index}, nil
 }
 
-// Listen has the socket receive too. It sees replies that a bridge or a redirect in the container takes for a virtual machine.
+// Listen makes the socket receive too. It sees replies even if a bridge or a redirect in the container passes
+// them to a virtual machine.
 func (s *Socket) Listen() error {
 	filter, err := bpf.Assemble(clientFilter)
 	if err == nil {
@@ -64,7 +65,7 @@ func bigEndian(n uint16) uint16 {
 	return binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, n))
 }
 
-// Close also ends a Receive. It may be called again.
+// Close closes the socket, which also ends a Receive. It may be called again.
 func (s *Socket) Close() { _ = s.conn.Close() }
 
 // Send sends a datagram, with a VLAN's tag unless that is zero.
@@ -102,7 +103,7 @@ func (s *Socket) Receive(deadline time.Time) (message []byte, neighbour net.Hard
 	}
 }
 
-// isSummed reads a packet's status, which leads its auxiliary data.
+// isSummed reports whether a packet's checksum is complete, going by the status at the start of its auxiliary data.
 func isSummed(control []byte) bool {
 	messages, _ := unix.ParseSocketControlMessage(control)
 	return len(messages) == 0 || len(messages[0].Data) < 4 || binary.NativeEndian.Uint32(messages[0].Data)&unix.TP_STATUS_CSUMNOTREADY == 0

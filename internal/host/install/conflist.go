@@ -14,13 +14,13 @@ const (
 	AgentMark = `"` + AgentMarkKey + `": "` + AgentMarkValue + `"`
 )
 
-// The halves of AgentMark.
+// The key and the value of AgentMark.
 const (
 	AgentMarkKey   = "writtenBy"
 	AgentMarkValue = "cleatd"
 )
 
-// WrittenByAgent reports whether the file at path bears the mark.
+// WrittenByAgent reports whether the file at path contains AgentMark.
 func WrittenByAgent(path string) bool {
 	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
 		return false
@@ -29,7 +29,7 @@ func WrittenByAgent(path string) bool {
 	return bytes.Contains(data, []byte(AgentMark))
 }
 
-// AgentFiles lists those in a directory of networks that do.
+// AgentFiles lists the files in a directory of networks that the agent wrote.
 func AgentFiles(confDir string) (paths []string) {
 	entries, _ := os.ReadDir(confDir)
 	for _, entry := range entries {

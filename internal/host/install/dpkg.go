@@ -26,7 +26,7 @@ func dpkg(name string, args ...string) (string, error) {
 	return string(out), err
 }
 
-// pathsTo returns the paths by which a package may know a directory. /opt/cni/bin is often a link to /usr/lib/cni.
+// pathsTo returns the paths by which a package may know a directory, since /opt/cni/bin is often a link to /usr/lib/cni.
 func pathsTo(dir string) []string {
 	absolute, _ := filepath.Abs(dir)
 	if resolved, err := filepath.EvalSymlinks(absolute); err == nil && resolved != absolute {
@@ -37,7 +37,7 @@ func pathsTo(dir string) []string {
 
 var quoteGlob = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace
 
-// packagedPath returns the path by which another package than Cleat's knows dir, or "" if none has it.
+// packagedPath returns the path under which a package other than Cleat's owns dir, or "" if none does.
 func packagedPath(dir string) (string, error) {
 	for _, path := range pathsTo(dir) {
 		out, err := dpkg("dpkg-query", "--search", quoteGlob(path))
@@ -72,8 +72,8 @@ func keptPath(path string) string {
 	return filepath.Join(filepath.Dir(path), KeptDir, filepath.Base(path))
 }
 
-// Undiverted lists those of Cleat's plugins in dir that an upgrade of a Debian package could overwrite.
-// It has every name, since a later version of the package may ship more plugins.
+// Undiverted lists Cleat's plugins in dir that an upgrade of a Debian package could overwrite. It includes names that the
+// package does not ship, since a later version may ship more plugins.
 func Undiverted(dir string) (paths []string, err error) {
 	if dir, err = packagedPath(dir); dir == "" {
 		return nil, err
@@ -108,7 +108,7 @@ func Divert(dir string) (bool, error) {
 	return true, nil
 }
 
-// planUndiverting has a step if any plugin in dir is diverted to KeptDir.
+// planUndiverting returns the step that removes the diversions of the plugins in dir, or nothing if there are none.
 func planUndiverting(dir string) ([]Step, error) {
 	diverted, err := diversions()
 	var paths []string

@@ -1,5 +1,5 @@
-// Package install puts Cleat into a directory of CNI plugins. A call that runs
-// meanwhile gets the old program or the new one, never part of one or none.
+// Package install puts Cleat into a directory of CNI plugins. A runtime that runs a plugin meanwhile gets the old program
+// or the new one, and never a partial or missing file.
 package install
 
 import (
@@ -23,29 +23,30 @@ const (
 	// KeptDir holds the plugins that Cleat replaced, inside the plugin directory.
 	KeptDir = ".cleat-replaced"
 
-	// namesFile lists the names that Install gave to the program, so that the loss of one can be told from a choice.
+	// namesFile lists the plugin names that Install gave to the program, so that a name that has been overwritten can be
+	// told from one that was left out on purpose.
 	namesFile = ".cleat-plugins"
 )
 
-// copied are the names that get a copy, and no link. Their makers' installers
-// write through a link, which would put their program in the place of every plugin.
+// copied lists the names that get a copy of the program instead of a link. Those projects' installers write through a
+// link, which would replace every plugin with their program.
 var copied = []string{"flannel", "multus-shim", "whereabouts"}
 
-// ConflictPolicy is what Install does about another maker's plugin of the same name.
+// ConflictPolicy is what Install does about a third-party plugin that has the same name as one of Cleat's.
 type ConflictPolicy int
 
-// The stances.
+// The policies: fail, leave the other plugin in place, or replace it and keep it in KeptDir.
 const (
 	Refuse ConflictPolicy = iota
 	Leave
 	Replace
 )
 
-// Outcome lists the other makers' plugins that Install met.
+// Outcome lists the third-party plugins that Install replaced or left in place.
 type Outcome struct{ Replaced, Left []string }
 
-// Install copies the running program into dir and links each name to it. The
-// agent goes too if it lies beside the program, for plugins that must run it.
+// Install copies the running program into dir and links each name to it. If the agent is beside the program, it is copied
+// too, for the plugins that have to run it.
 func Install(dir string, names []string, policy func(name string) ConflictPolicy) (outcome Outcome, err error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return outcome, fmt.Errorf("make the plugin directory: %w", err)
@@ -101,8 +102,8 @@ func Has(dir string) bool {
 	return err == nil
 }
 
-// Overwritten lists the plugins in dir that were Cleat's, and are now another maker's. It leaves out those
-// of Flannel, Calico, Multus and Whereabouts, whose DaemonSets write their own each time that they start.
+// Overwritten lists the plugins in dir that were Cleat's, and that third-party programs have replaced. It leaves out
+// those of Flannel, Calico, Multus and Whereabouts, whose DaemonSets install their own each time that they start.
 func Overwritten(dir string) []string {
 	names, _ := os.ReadFile(filepath.Join(dir, namesFile))
 	return slices.DeleteFunc(strings.Fields(string(names)), func(name string) bool {
@@ -114,7 +115,7 @@ func Overwritten(dir string) []string {
 	})
 }
 
-// HasReplaced reports whether Cleat stands in for another maker's plugins in dir, as it no longer does after a handover.
+// HasReplaced reports whether Cleat currently replaces any third-party plugin in dir. After a handover it does not.
 func HasReplaced(dir string) bool {
 	kept, _ := os.ReadDir(filepath.Join(dir, KeptDir))
 	return slices.ContainsFunc(kept, func(entry fs.DirEntry) bool { return isOwnPlugin(filepath.Join(dir, entry.Name())) })
@@ -133,13 +134,14 @@ func Driver(dir string) error {
 	return put(path, copyOf("/proc/self/exe"))
 }
 
-// Symlink makes path a link to its sibling, in one step. A relative link still
-// works where the directory is mounted elsewhere.
+// Symlink atomically makes path a link to a file in the same directory. The link is relative, so it still works where the
+// directory is mounted elsewhere.
 func Symlink(sibling, path string) error {
 	return put(path, func(temp string) error { return os.Symlink(sibling, temp) })
 }
 
-// WriteFile gives path its content in one step, and makes its directory. It leaves a file that is right alone.
+// WriteFile atomically gives path its content, and makes its directory. It does not touch a file that
+// already has that content.
 func WriteFile(path string, data []byte, mode fs.FileMode) (changed bool, err error) {
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
 		return false, nil
@@ -179,7 +181,8 @@ func IsCleat(path string) bool {
 	return err == nil && bytes.Contains(data, []byte("path\tgithub.com/cleatnet/cleat/cmd/cleat"))
 }
 
-// keep links a plugin into KeptDir, so that its own name never goes missing.
+// keep saves a plugin in KeptDir. It makes a hard link instead of moving the file, so that the
+// plugin's name is never missing.
 func keep(dir, name string) error {
 	if err := os.MkdirAll(filepath.Join(dir, KeptDir), 0o755); err != nil {
 		return err
@@ -187,7 +190,8 @@ func keep(dir, name string) error {
 	return put(filepath.Join(dir, KeptDir, name), func(temp string) error { return os.Link(filepath.Join(dir, name), temp) })
 }
 
-// put has create make a file under another name, and then moves it to path.
+// put has create make a file under a temporary name, and then moves it to path. The name is random, since
+// installers may run concurrently.
 func put(path string, create func(temp string) error) error {
 	temp := filepath.Join(filepath.Dir(path), ".cleat-draft-"+rand.Text())
 	defer os.Remove(temp) // A rename does nothing if both names are hard links to one file.

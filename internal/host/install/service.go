@@ -25,7 +25,8 @@ const (
 
 	binDirVariable = "FLANNELD_CNI_BIN_DIR"
 
-	// driverAgent is the agent's place on a host that has only the Podman driver, since Podman lists every file beside that as a driver.
+	// driverAgent is the agent's path on a host that has only the Podman driver. It cannot be beside the driver, since
+	// Podman lists every file there as a driver.
 	driverAgent = "/usr/local/libexec/cleat/" + agent
 )
 
@@ -43,9 +44,10 @@ type Service struct {
 	exists, masked, enabled bool
 	// written is set for the unit that `cleat install` wrote, and not for a package's or the operator's.
 	written bool
-	// Active is set while it runs or is starting, and Running only once it has started. A unit that keeps failing is always starting.
+	// Active is set while the unit is running or starting, and Running only once it has started. A unit that keeps
+	// failing is always starting.
 	Active, Running bool
-	// Standalone is set unless the operator has given it another job than healing.
+	// Standalone is set unless the operator has configured the agent to do more than healing.
 	Standalone bool
 }
 
@@ -81,7 +83,8 @@ func FindService() (Service, error) {
 	return service, nil
 }
 
-// configuredArguments returns text that holds the value of CLEATD_ARGS. The file outranks the unit.
+// configuredArguments returns text that contains the value of CLEATD_ARGS. A value in /etc/default/cleatd
+// overrides the unit's environment.
 func configuredArguments(environment string) string {
 	defaults, _ := os.ReadFile(unitDefaults)
 	for line := range strings.Lines(string(defaults)) {
@@ -101,8 +104,8 @@ func writtenUnit() string {
 }
 
 // StartAgent has systemd run the standalone agent, now and at every boot. It writes a unit unless a package or the
-// operator has one. binDir is the plugin directory, or "" where only the Podman driver is installed.
-// agentRuns says that a standalone agent is running already, which may be the unit's.
+// operator has provided one. binDir is the plugin directory, or "" if only the Podman driver is installed. agentRuns says
+// that a standalone agent is already running, which may be the unit's.
 func StartAgent(binDir string, agentRuns bool) error {
 	service, err := FindService()
 	switch {
@@ -113,18 +116,19 @@ func StartAgent(binDir string, agentRuns bool) error {
 	case !service.Standalone && !service.Active:
 		return fmt.Errorf("%s is stopped, and is set up to do more than heal, so starting it is left to you", Unit)
 	case agentRuns && !service.Active:
-		// A second one would end at once, and systemd would start it again every second.
+		// A second agent would exit at once, and systemd would restart it every second.
 		return fmt.Errorf("a standalone agent runs outside %s", Unit)
 	case os.Geteuid() != 0:
 		return errors.New("only root can set up the agent")
 	}
 	start := "start"
-	// The agent of a plugin directory heals for the Podman driver too.
+	// An agent that is set up for a plugin directory serves the Podman driver too, so installing the
+	// driver leaves its unit alone.
 	if !service.exists || service.written && (binDir != "" || !strings.Contains(writtenUnit(), binDirVariable)) {
 		if err := writeUnit(binDir); err != nil {
 			return err
 		}
-		start = "restart" // Its program may be a new one.
+		start = "restart" // The agent's program may have been replaced.
 	}
 	if service.Standalone && !service.enabled {
 		if _, err := systemctl("enable", Unit); err != nil {
@@ -140,7 +144,7 @@ func writeUnit(binDir string) error {
 	if !found {
 		return fmt.Errorf("%s, which is built with this program, is not beside it", agent)
 	}
-	// The agent must keep the ledger that the plugins write.
+	// The agent must use the same ledger as the plugins.
 	environment := slices.DeleteFunc(os.Environ(), func(variable string) bool {
 		return !strings.HasPrefix(variable, "CLEAT_STATE_DIR=") && !strings.HasPrefix(variable, "CLEAT_RUN_DIR=")
 	})
@@ -165,7 +169,8 @@ func writeUnit(binDir string) error {
 	return err
 }
 
-// renderUnit returns the packages' unit for a program at another path. Once that is deleted, systemd stops trying.
+// renderUnit returns the packages' unit, changed to run the program at path. If that program is deleted, systemd
+// stops trying to start it.
 func renderUnit(path string, environment []string) string {
 	path = strings.ReplaceAll(path, "%", "%%")
 	var settings strings.Builder
@@ -178,7 +183,8 @@ func renderUnit(path string, environment []string) string {
 	).Replace(systemd.AgentUnit)
 }
 
-// PlanRemoval lists the steps that end the service for good, unless it is the operator's to stop.
+// PlanRemoval lists the steps that stop and remove the service. It leaves alone an agent that the operator
+// runs for more than healing.
 func (s Service) PlanRemoval() (plan []Step) {
 	if !s.exists || s.masked || s.Active && !s.Standalone {
 		return nil

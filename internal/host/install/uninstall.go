@@ -12,14 +12,14 @@ import (
 // Step is one change that uninstalling makes.
 type Step struct {
 	Text string
-	// Do is nil for something that stays.
+	// Do is nil if Text describes something that stays.
 	Do func() error
 	// Program marks the removal of the program itself.
 	Program bool
 }
 
-// PlanRemoval lists the steps that take Cleat out of a directory and put back
-// what it replaced. With keepProgram, that is all it does.
+// PlanRemoval lists the steps that take Cleat out of a directory and put back the plugins that it replaced. With
+// keepProgram, it only puts those plugins back.
 func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 	kept := filepath.Join(dir, KeptDir)
 	entries, err := os.ReadDir(dir)

@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Lost reports whether every one of the leases has been freed, or given to another.
+// Lost reports whether every one of the leases has been freed, or given to another owner.
 func Lost(part ledger.Leases, owner Owner) bool {
 	return !slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
 		lease, held, err := store(part.Dir).read(address.Addr())
@@ -20,7 +20,7 @@ func Lost(part ledger.Leases, owner Owner) bool {
 	})
 }
 
-// NamesAnother reports whether one of the leases is another's.
+// NamesAnother reports whether any of the leases belongs to another owner.
 func NamesAnother(part ledger.Leases, owner Owner) bool {
 	return slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
 		lease, held, _ := store(part.Dir).read(address.Addr())
@@ -28,7 +28,7 @@ func NamesAnother(part ledger.Leases, owner Owner) bool {
 	})
 }
 
-// Reassign puts leases in an owner's name, whoever has them.
+// Reassign gives the leases to owner, whoever holds them now.
 func (st Stores) Reassign(part ledger.Leases, owner Owner) error {
 	return st.change(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
@@ -38,7 +38,7 @@ func (st Stores) Reassign(part ledger.Leases, owner Owner) error {
 	})
 }
 
-// Rewrite puts back the leases that are missing or torn.
+// Rewrite puts back the leases whose files are missing or corrupt.
 func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 	if err := os.MkdirAll(part.Dir, 0o755); err != nil {
 		return cni.IOFailure.Errorf("make the lease directory: %w", err)
@@ -60,7 +60,7 @@ func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 	})
 }
 
-// RewriteCorrupt is Rewrite for only the leases whose file is still there.
+// RewriteCorrupt is like Rewrite, but leaves out the leases whose files are missing.
 func (st Stores) RewriteCorrupt(part ledger.Leases, owner Owner) error {
 	return st.change(part.Dir, func(s store) (err error) {
 		for _, address := range part.Addresses {
@@ -73,9 +73,10 @@ func (st Stores) RewriteCorrupt(part ledger.Leases, owner Owner) error {
 	})
 }
 
-// Verify ends an import. inUse has the addresses that containers have, each with its owner if that is
-// known. One whose lease is missing gets it back, and Reserve passes over any that then has none in its owner's name.
-// A sibling that somebody else has changed loses its stamp, and so has an import of its own before its next lease.
+// Verify completes an import of a store. inUse has the addresses that containers have, each with its owner if that
+// is known. An address whose lease is missing gets it back. Reserve then skips any address in use that still has no
+// lease in its owner's name. A sibling store that another program has changed loses its stamp, so that it is
+// imported before its next lease.
 func (st Stores) Verify(dir string, inUse map[netip.Addr]Owner, siblings ...string) error {
 	for _, sibling := range siblings {
 		if st.changedByOthers(sibling) {
@@ -98,7 +99,7 @@ func (st Stores) Verify(dir string, inUse map[netip.Addr]Owner, siblings ...stri
 	})
 }
 
-// Usage counts the leases in a set, and its addresses up to a million.
+// Usage counts the leases in a set, and the set's addresses. It stops counting addresses at about a million.
 func (s RangeSet) Usage(leases []Lease) (used, size int) {
 	for _, lease := range leases {
 		if s.Leasable(lease.Addr) {

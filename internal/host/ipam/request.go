@@ -23,13 +23,15 @@ type Request struct {
 	Required []netip.Addr
 	// Preferred addresses are given if they are free.
 	Preferred []netip.Addr
-	// NodeWide says that the sets are in the node's subnet. Siblings are then the other stores that may draw on it.
+	// NodeWide is true if the sets are in the node's subnet. Siblings then lists the other stores that may
+	// allocate from that subnet.
 	NodeWide bool
 	Siblings []string
-	// Imported, if not nil, has the addresses that this call has itself just found in use. The store's stamp is then not needed.
+	// Imported, if not nil, has the addresses that this call's own import has just found in use. The store's
+	// stamp need not be valid then.
 	Imported map[netip.Addr]Owner
 
-	// unleased are in use, whatever the files say.
+	// unleased lists addresses that are in use although they have no lease.
 	unleased []netip.Addr
 }
 
@@ -38,7 +40,7 @@ func (r Request) Contains(addr netip.Addr) bool {
 	return slices.ContainsFunc(r.Sets, func(set RangeSet) bool { return set.Contains(addr) })
 }
 
-// UnavailableError means that other leases are in the way.
+// UnavailableError means that the wanted address is leased to somebody else, or that the set is full.
 type UnavailableError struct {
 	index int
 	set   RangeSet
@@ -57,7 +59,7 @@ func (e *UnavailableError) Error() string {
 // Full reports that any address of the set would have done, and none is free.
 func (e *UnavailableError) Full() bool { return !e.required.IsValid() }
 
-// Blocks reports whether a lease on addr is among those in the way.
+// Blocks reports whether freeing a lease on addr could resolve the error.
 func (e *UnavailableError) Blocks(addr netip.Addr) bool {
 	if e.required.IsValid() {
 		return addr == e.required
@@ -65,8 +67,8 @@ func (e *UnavailableError) Blocks(addr netip.Addr) bool {
 	return e.set.Contains(addr)
 }
 
-// Reserve leases addresses to owner. It tells record of them before it writes
-// any, so that no lease of Cleat's exists without a record. It fails with ledger.ErrUnverified if the store needs an import.
+// Reserve leases addresses to owner. It calls record with the addresses before it writes any lease, so that no lease of
+// Cleat's exists without a record. It fails with ledger.ErrUnverified if the store needs an import first.
 func (st Stores) Reserve(request Request, owner Owner, record func([]cni.IP) error) (ips []cni.IP, err error) {
 	if err := os.MkdirAll(request.Store.Dir, 0o755); err != nil {
 		return nil, cni.IOFailure.Errorf("make the lease directory: %w", err)
@@ -126,7 +128,7 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 			return addr, err
 		}
 	}
-	// A missing or torn cursor starts the set over.
+	// If the cursor is missing or corrupt, allocation starts at the beginning of the set.
 	cursor, _ := os.ReadFile(s.cursorPath(index))
 	last, _ := netip.ParseAddr(string(cursor))
 	for addr := range set.After(last) {
@@ -159,14 +161,14 @@ func (s store) write(index int, addr netip.Addr, owner Owner) error {
 	return overwrite(s.cursorPath(index), addr.String())
 }
 
-// create makes a lease appear whole. An empty one, left by a kill, would name nobody whose DEL could free it.
+// create writes a lease atomically. An empty file left by a killed call would name no owner, so no DEL could free it.
 func (s store) create(addr netip.Addr, owner Owner) error {
 	return atomicfile.Replace(s.path(addr), atomicfile.Options{Temp: s.tempPath()}, func(temp string) error {
 		return overwrite(temp, owner.content())
 	})
 }
 
-// overwrite avoids O_TRUNC, which makes ext4 and XFS start a disk write at close.
+// overwrite writes a file in place. It avoids O_TRUNC, which makes ext4 and XFS start a disk write at close.
 func overwrite(path, content string) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {

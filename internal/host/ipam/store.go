@@ -19,7 +19,7 @@ import (
 // DefaultDataDir holds a store for each network.
 const DefaultDataDir = "/var/lib/cni/networks"
 
-// Owner is who a lease file names. Very old files have no IfName.
+// Owner is the attachment that a lease file names. Very old files have no IfName.
 type Owner struct{ ContainerID, IfName string }
 
 // OwnerOf returns the name under which an attachment holds leases.
@@ -40,16 +40,16 @@ func (l Lease) Key(network string) ledger.Key {
 	return ledger.Key{Network: network, ContainerID: l.Owner().ContainerID, IfName: l.Owner().IfName}
 }
 
-// Owner returns who the file names. A torn file names nobody, or half of somebody.
+// Owner returns the owner that the file names. For a truncated file, that is empty or incomplete.
 func (l Lease) Owner() Owner {
 	id, ifName, _ := strings.Cut(l.content, "\n")
 	return Owner{strings.TrimSpace(id), ifName}
 }
 
-// TruncatedFrom reports whether the file is owner's, or what a crash could leave of that.
+// TruncatedFrom reports whether the file names owner, or holds the start of owner's name, as a crash can leave it.
 func (l Lease) TruncatedFrom(owner Owner) bool { return strings.HasPrefix(owner.content(), l.content) }
 
-// isPartialCopyOf reports whether the file holds only a beginning of owner's name.
+// isPartialCopyOf reports whether the file holds only the start of owner's name.
 func (l Lease) isPartialCopyOf(owner Owner) bool { return l.TruncatedFrom(owner) && l.Owner() != owner }
 
 // store is a locked directory of leases.
@@ -73,7 +73,7 @@ func locked(dir string, fn func(store) error) error {
 	return fn(store(dir))
 }
 
-// Stores changes leases, and keeps the stamps that tell its changes from anybody else's.
+// Stores changes leases, and updates the stamps by which Cleat tells its own changes from other programs'.
 type Stores struct{ Ledger *ledger.Ledger }
 
 func (st Stores) change(dir string, fn func(store) error) error {
@@ -84,7 +84,8 @@ func (st Stores) change(dir string, fn func(store) error) error {
 	})
 }
 
-// changedByOthers goes by a store's stamp, if it has one. Without the store's lock, it may take a change of Cleat's in progress for another's.
+// changedByOthers reports whether a store's stamp shows a change by another program. It is false if the store has no
+// stamp. Unless the caller holds the store's lock, it may mistake a change that Cleat is still making for one.
 func (st Stores) changedByOthers(dir string) bool {
 	stamp := st.Ledger.LeasesStamp(dir)
 	verified, _, _ := stamp.Verify()
@@ -137,7 +138,7 @@ func (s store) list() ([]Lease, error) {
 	return leases, nil
 }
 
-// unlinkIf frees an address if its file, as it is now, passes the test.
+// unlinkIf frees an address if its lease, read afresh, passes the test.
 func (s store) unlinkIf(addr netip.Addr, test func(Lease) bool) error {
 	lease, held, err := s.read(addr)
 	if err != nil || !held || !test(lease) {
@@ -151,7 +152,7 @@ func (s store) unlinkIf(addr netip.Addr, test func(Lease) bool) error {
 
 // List returns a store's leases.
 func List(dir string) (leases []Lease, err error) {
-	// Looking makes no lock file. Where there is none, nobody is writing.
+	// Listing must not create the lock file. If there is none, nobody can be writing.
 	if _, err := os.Lstat(filepath.Join(dir, "lock")); absent(err) {
 		if leases, err = store(dir).list(); absent(err) {
 			return nil, nil
@@ -185,8 +186,8 @@ func StoresIn(dataDir string) (dirs []string) {
 	return dirs
 }
 
-// Find returns the leases that name owner. Like the reference plugin,
-// it settles for files with the bare container ID only if there is no better.
+// Find returns the leases that name owner. Like the reference plugin, it falls back to files that have only the container
+// ID if no file matches exactly.
 func Find(dir string, owner Owner) ([]Lease, error) {
 	leases, err := List(dir)
 	var exact, bare []Lease
@@ -204,8 +205,8 @@ func Find(dir string, owner Owner) ([]Lease, error) {
 	return exact, err
 }
 
-// Release frees each of the addresses that has not passed to another owner. A file
-// that may be owner's stays if successors is given and says that it is a later container's.
+// Release frees each of the addresses that has not passed to another owner. If successors is not nil, it also keeps each
+// lease that seems to be owner's but that successors attributes to a later container.
 func (st Stores) Release(part ledger.Leases, owner Owner, successors func(Lease) bool) error {
 	return st.change(part.Dir, func(s store) error {
 		var errs []error

@@ -28,7 +28,8 @@ func allAddresses() ([]netlink.Addr, error) {
 	return kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 }
 
-// isKnownToHave asks about one link, where addressesOf has the kernel walk them all. Linux before 4.20 cannot say.
+// isKnownToHave reports whether a link has an address. It asks about that one link, whereas addressesOf makes the kernel
+// walk all links. It is always false before Linux 4.20, which cannot filter the dump.
 func isKnownToHave(link netlink.Link, address netip.Prefix) bool {
 	request := nl.NewIfAddrmsg(int(kernel.FamilyOf(address.Addr())))
 	request.Index = uint32(link.Attrs().Index)
@@ -82,7 +83,7 @@ func AddressesByLink() (map[string][]netip.Prefix, error) {
 	return byLink, nil
 }
 
-// HasAddress reports whether a link that is not Cleat's has the address.
+// HasAddress reports whether the named link has the address. It is false for a link of Cleat's.
 func HasAddress(name string, address netip.Prefix) bool {
 	found, _ := byName(name)
 	if found == nil || IsOwn(found) {

@@ -19,14 +19,15 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// AddressScan is who is behind each of the host's links. It is the evidence about addresses that no record speaks for.
+// AddressScan says which addresses are in use behind each of the host's links. It is the evidence for
+// addresses that are in no record.
 type AddressScan struct {
-	// Tagged are the links of Cleat's that no record was given for.
+	// Tagged lists Cleat's links that are in none of the records given to ScanAddresses.
 	Tagged []Tagged
 
-	// holders has the links behind which each address was seen.
+	// holders has, for each address, the names of the links behind which it was seen.
 	holders map[netip.Addr][]string
-	// unknown has the ports whose address is unknown, by their bridge. Those with none are routed.
+	// unknown has the ports whose container's address is unknown, by bridge. Routed veths are under the empty name.
 	unknown map[string]map[string]netlink.Link
 	links   map[string]netlink.Link
 	// bridgeOf has each port's bridge.
@@ -36,13 +37,13 @@ type AddressScan struct {
 	inside     func() map[netip.Addr][]namespaceContents
 }
 
-// Tagged is a veth or an ifb whose name or mark has the start of its attachment's tag.
+// Tagged is a veth or an ifb whose name or mark contains the start of its attachment's tag.
 type Tagged struct {
 	ledger.HostLink
-	// Prefix is as much of the tag as every such link has.
+	// Prefix is the start of the tag. It has the same length for every such link.
 	Prefix string
 	IFB    bool
-	// Addresses are those of a veth's other end.
+	// Addresses are those on the container's end of a veth.
 	Addresses []netip.Addr
 }
 
@@ -62,10 +63,10 @@ func taggedAs(found netlink.Link) (Tagged, bool) {
 	return tagged, true
 }
 
-// ScanAddresses looks at the host's links and routes, and behind every veth that has no record.
+// ScanAddresses reads the host's links and routes, and the addresses at the far end of every veth that is not recorded.
 func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	var links []netlink.Link
-	// The veth of a namespace that has ended stays listed for a moment, and nothing can be seen behind it.
+	// A veth stays listed for a moment after its namespace has ended, and would count as a port with an unknown address.
 	err := await("the links of ended containers did not go", settleTimeout, func() (settled bool, err error) {
 		if links, err = kernel.Dump(netlink.LinkList); err != nil {
 			return false, fmt.Errorf("list links: %w", err)
@@ -114,7 +115,7 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	return scan, nil
 }
 
-// identify notes the addresses behind a link, and reports whether that of its other end is among them.
+// identify notes the addresses behind a link, and reports whether they include an address of the link's own peer.
 func (c *AddressScan) identify(link netlink.Link, recorded map[string]ledger.Veth) bool {
 	attrs := link.Attrs()
 	if veth, found := recorded[markOf(link)]; found {
@@ -138,13 +139,14 @@ func (c *AddressScan) identify(link netlink.Link, recorded map[string]ledger.Vet
 	return len(own) > 0
 }
 
-// leadsToContainer goes by the names that plugins give a veth, since a host may have others for its own use.
+// leadsToContainer reports whether a link is a container's veth. It goes by the names that plugins give, since the host
+// may have other veths for its own use.
 func leadsToContainer(link netlink.Link) bool {
 	name := OriginalName(link)
 	return link.Type() == "veth" && (strings.HasPrefix(name, vethPrefix) && len(name) >= 12 || strings.HasPrefix(name, "cali"))
 }
 
-// unpinned looks, by the ID that Cleat gave it, into each namespace that has no path to enter it by.
+// unpinned reads the addresses of each namespace that has no path to enter it by, using the ID that Cleat gave it.
 func (c *AddressScan) unpinned() (found []namespaceContents) {
 	entered := map[kernel.NamespaceID]bool{}
 	for _, seen := range c.namespaces() {
@@ -159,7 +161,7 @@ func (c *AddressScan) unpinned() (found []namespaceContents) {
 	return found
 }
 
-// Assign says which addresses a container behind a link was given, whether or not it shows them.
+// Assign tells the scan which addresses the container behind a link was given, even if they cannot be seen there.
 func (c *AddressScan) Assign(link string, addresses []netip.Addr) {
 	for _, addr := range addresses {
 		c.note(addr, link)
@@ -173,7 +175,8 @@ func (c *AddressScan) note(addr netip.Addr, link string) {
 	}
 }
 
-// peerIsGone reports whether a link is a veth whose other end is neither here nor in a living namespace.
+// peerIsGone reports whether a link is a veth whose other end is neither in this namespace nor in another that is alive.
+// The kernel is about to delete such a link.
 func peerIsGone(link netlink.Link) bool {
 	attrs := link.Attrs()
 	if link.Type() != "veth" {
@@ -186,14 +189,14 @@ func peerIsGone(link netlink.Link) bool {
 	return peer == nil || peer.Attrs().Index == attrs.Index || peer.Attrs().ParentIndex != attrs.Index
 }
 
-// VethAlive reports whether a veth is there, with its other end in a namespace that lives.
+// VethAlive reports whether a veth exists and its other end is in a namespace that is alive.
 func VethAlive(host ledger.HostLink) (bool, error) {
 	found, err := Find(host)
 	return found != nil && !peerIsGone(found), err
 }
 
-// addressesIn returns the link index of each address in another namespace, or
-// nothing if it cannot be seen.
+// addressesIn returns the addresses in another namespace, each with the index of its link. It returns nil if the
+// namespace cannot be inspected.
 func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
 	target := nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(namespaceID)))
 	answers, err := filteredDump(unix.RTM_GETADDR, slices.Concat(nl.NewIfAddrmsg(unix.AF_UNSPEC).Serialize(), target.Serialize()))
@@ -219,7 +222,8 @@ func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
 	return found
 }
 
-// Places returns where the address is in use: the link that leads to each container which has it, or else that one's namespace.
+// Places returns where an address is in use. For each container that has it, that is the name of the host's link that
+// leads there, or the container's namespace if no link does.
 func (c *AddressScan) Places(addr netip.Addr) []string {
 	places := slices.Clone(c.holders[addr])
 	for _, seen := range c.inside()[addr] {
@@ -245,7 +249,8 @@ func (c *AddressScan) InUse(network ledger.Store) (addresses []netip.Addr) {
 	return addresses
 }
 
-// UnknownPort returns a port of the network whose address is unknown, if it has one. vethsOnly passes over any that is not a container's.
+// UnknownPort returns a port of the network whose container's address is unknown, or "" if there is none. With vethsOnly
+// it ignores ports that are not containers' veths.
 func (c *AddressScan) UnknownPort(network ledger.Store, vethsOnly bool) (port string) {
 	for name, link := range c.unknown[network.Bridge] {
 		if network.Visible() && (!vethsOnly || leadsToContainer(link)) {
@@ -255,7 +260,7 @@ func (c *AddressScan) UnknownPort(network ledger.Store, vethsOnly bool) (port st
 	return ""
 }
 
-// SublinkAt returns the path of a namespace that has the sublink, if one can be found.
+// SublinkAt returns the path of the namespace that has the sublink with this mark, or "" if none is found.
 func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
 	for _, seen := range c.namespaces() {
 		if slices.Contains(seen.aliases, sublinkAlias(mark)) {
@@ -265,7 +270,8 @@ func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
 	return ""
 }
 
-// NetworkOf tells from the host's routes how it would see the holder of an address.
+// NetworkOf uses the host's routes to tell what kind of network an address is on: routed, bridged, or one whose
+// containers the host cannot see.
 func (c *AddressScan) NetworkOf(addr netip.Addr) ledger.Store {
 	switch link := c.routes.Toward(addr); {
 	case link == nil:
@@ -277,13 +283,13 @@ func (c *AddressScan) NetworkOf(addr netip.Addr) ledger.Store {
 	}
 }
 
-// namespaceContents is what one container's namespace holds.
+// namespaceContents is what was found in one container's namespace.
 type namespaceContents struct {
 	path string
 	id   kernel.NamespaceID
-	// addresses has the index of each one's link.
+	// addresses maps each address to the index of its link.
 	addresses map[netip.Addr]int
-	// aliases are those of its links that Cleat made.
+	// aliases has the aliases of the links that Cleat made there.
 	aliases []string
 }
 
@@ -297,9 +303,9 @@ func byAddress(all []namespaceContents) map[netip.Addr][]namespaceContents {
 	return index
 }
 
-// scanNamespaces finds containers that the host's links do not show, such as
-// those on macvlan, and those behind a veth where the kernel will not tell. It
-// enters each namespace that a runtime has pinned, or that holds a process and a link to the host.
+// scanNamespaces finds the containers that the host's links do not reveal, such as those on macvlan, and those
+// behind a veth on an old kernel. It enters each namespace that a runtime has bind-mounted, or that has both a
+// process and a link to the host.
 func scanNamespaces() (all []namespaceContents) {
 	host, err := kernel.OpenOwnNamespace()
 	if err != nil {

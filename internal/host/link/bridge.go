@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// EnsureBridge makes the bridge and its gateways, or mends them, for a port with that MTU. Concurrent calls agree.
-// book is told of each change to the host that outlives the attachment and bears no mark.
+// EnsureBridge makes or repairs a bridge and its gateway addresses, for a new port with the given MTU. Concurrent calls
+// are safe. Each change to the host that outlives the attachment and has no mark is recorded in book.
 func EnsureBridge(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Link, error) {
 	bridge, err := byName(want.Name)
 	if err == nil && (bridge == nil || !IsOwn(bridge)) {
@@ -49,7 +49,8 @@ func EnsureBridge(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Lin
 	return bridge, ensureGateways(holder, want, book)
 }
 
-// createOrShare creates the bridge, or prepares somebody else's. Under the lock, no bridge of Cleat's lacks its mark.
+// createOrShare creates the bridge, or prepares a foreign bridge of that name for Cleat's ports. It holds the lock, so it
+// never sees a bridge of Cleat's that has yet to be marked.
 func createOrShare(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Link, error) {
 	lock, err := book.LockSettings()
 	if err != nil {
@@ -59,7 +60,7 @@ func createOrShare(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Li
 	bridge, err := byName(want.Name)
 	if bridge == nil && err == nil {
 		if bridge, err = createBridge(want, mtu); err == nil {
-			err = book.ForgetSetting(earlierPorts.record(bridge, "", "")) // It may have been somebody else's before.
+			err = book.ForgetSetting(earlierPorts.record(bridge, "", "")) // A foreign bridge may have had this name before.
 		}
 	}
 	if err != nil || IsOwn(bridge) {
@@ -73,7 +74,7 @@ func createOrShare(want ledger.Bridge, mtu int, book *ledger.Ledger) (netlink.Li
 
 func createBridge(want ledger.Bridge, mtu int) (netlink.Link, error) {
 	attrs := netlink.NewLinkAttrs()
-	// An address that is given stays; any other follows the ports.
+	// A bridge keeps a MAC address that was set explicitly. Otherwise its address changes as ports come and go.
 	attrs.Name, attrs.MTU, attrs.HardwareAddr = want.Name, mtu, RandomMAC()
 	if known, err := net.ParseMAC(want.MAC); err == nil && want.GatewayVLAN == 0 {
 		attrs.HardwareAddr = known
@@ -97,7 +98,7 @@ func prepareOwn(bridge netlink.Link, want ledger.Bridge) (err error) {
 		prepareQdisc(bridge)
 	}
 	if bridge.Attrs().Flags&net.FlagUp == 0 {
-		// Until its link-local address is tested, the host cannot find its IPv6 neighbours.
+		// The host cannot find its IPv6 neighbours until duplicate address detection has passed the link-local address.
 		err = cmp.Or(err, ensureIPv6(want.Name, "accept_dad", "0"))
 	}
 	// Containers must not be able to give the host routes or addresses.
@@ -111,8 +112,8 @@ func requireBridge(link netlink.Link) error {
 	return nil
 }
 
-// BridgeAvailable returns the refusal that EnsureBridge would, and changes nothing.
-// A bridge that has one of the gateways is taken to be the network's.
+// BridgeAvailable returns the error with which EnsureBridge would refuse the bridge, and changes nothing. A bridge that
+// already has one of the gateway addresses is assumed to belong to the network.
 func BridgeAvailable(want ledger.Bridge) error {
 	bridge, err := byName(want.Name)
 	if bridge == nil {
@@ -136,7 +137,7 @@ func BridgeAvailable(want ledger.Bridge) error {
 	return err
 }
 
-// Isolate cuts a bridge port off from the other isolated ports, or joins it again.
+// Isolate sets or clears a bridge port's isolation, which blocks traffic to and from other isolated ports.
 func Isolate(host ledger.HostLink, isolated bool) error {
 	port, err := Find(host)
 	if port == nil || port.Attrs().MasterIndex == 0 {
@@ -156,7 +157,7 @@ func Isolate(host ledger.HostLink, isolated bool) error {
 	return err
 }
 
-// isIsolated asks about the one port, where the library would list them all.
+// isIsolated asks the kernel about this one port, whereas vishvananda/netlink would list all ports.
 func isIsolated(port netlink.Link) (bool, error) {
 	attributes, err := linkAttributes(0, nameAttribute(port.Attrs().Name))
 	if err != nil {
@@ -166,7 +167,8 @@ func isIsolated(port netlink.Link) (bool, error) {
 	return len(flag) > 0 && flag[0] != 0, nil
 }
 
-// DeleteIdleBridge deletes a bridge of Cleat's that has no port. The caller must keep ADDs away from it meanwhile.
+// DeleteIdleBridge deletes a bridge of Cleat's if it has no port. The caller must make sure that no ADD
+// uses the bridge meanwhile.
 func DeleteIdleBridge(name string) error {
 	bridge, err := byName(name)
 	if bridge == nil || bridge.Type() != "bridge" || !IsOwn(bridge) {
@@ -186,7 +188,8 @@ func portsOf(bridge netlink.Link) ([]netlink.Link, error) {
 	return slices.DeleteFunc(links, func(port netlink.Link) bool { return port.Attrs().MasterIndex != bridge.Attrs().Index }), nil
 }
 
-// hasActivePort goes by the carrier. A new bridge has that too, but in an unknown state.
+// hasActivePort reports whether a bridge has a port that is up, going by its carrier. A new bridge has a carrier too, but
+// its operational state is unknown.
 func hasActivePort(bridge netlink.Link) bool {
 	return bridge.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 && bridge.Attrs().OperState != netlink.OperUnknown
 }
@@ -207,7 +210,8 @@ func HasForeignPorts(bridge string) bool {
 	return err != nil || len(foreignPortsOf(links, bridge)) > 0
 }
 
-// BridgeMAC returns the address that a bridge has now. One that is not Cleat's may follow its ports.
+// BridgeMAC returns a bridge's current MAC address. A foreign bridge's may have changed with its
+// ports, so it is read again.
 func BridgeMAC(bridge netlink.Link) (_ string, err error) {
 	if !IsOwn(bridge) {
 		if bridge, err = requireLink(bridge.Attrs().Name); err != nil {
@@ -217,7 +221,7 @@ func BridgeMAC(bridge netlink.Link) (_ string, err error) {
 	return macOf(bridge), nil
 }
 
-// RequireBridge refuses a name that is not that of a bridge in the container, where it runs.
+// RequireBridge returns an error unless the named link is a bridge. It must run in the container's namespace.
 func RequireBridge(name string) error {
 	bridge, err := byName(name)
 	if bridge == nil {

@@ -21,7 +21,7 @@ type ContainerLink struct {
 	scan                   *AddressScan
 }
 
-// ContainerLinks lists them all.
+// ContainerLinks lists the host's ends of all veths that lead into other namespaces.
 func ContainerLinks() (found []ContainerLink, _ error) {
 	links, err := All()
 	if err != nil {
@@ -39,7 +39,7 @@ func ContainerLinks() (found []ContainerLink, _ error) {
 	return found, nil
 }
 
-// PeerAddresses returns the global addresses that its other end has now, in order.
+// PeerAddresses returns the current global addresses of the container's end, sorted.
 func (l ContainerLink) PeerAddresses() (addresses []netip.Addr) {
 	for addr, index := range l.scan.addressesIn(l.namespaceID) {
 		if index == l.peerIndex && addr.IsGlobalUnicast() {
@@ -50,7 +50,7 @@ func (l ContainerLink) PeerAddresses() (addresses []netip.Addr) {
 	return addresses
 }
 
-// PeerMAC returns the address that its other end has now, or nil if that cannot be seen.
+// PeerMAC returns the current MAC address of the container's end, or nil if it cannot be read.
 func (l ContainerLink) PeerMAC() net.HardwareAddr {
 	attributes, _ := linkAttributes(l.peerIndex, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(l.namespaceID))))
 	return net.HardwareAddr(attributes.At(unix.IFLA_ADDRESS))

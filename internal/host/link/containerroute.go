@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// SetDefaultRoute makes a gateway on one of a container's interfaces its only way out for that family.
-// The unspecified address makes that the link itself.
+// SetDefaultRoute replaces a container's default routes of the gateway's family with a single route through that gateway
+// on ifName. If the gateway is the unspecified address, the route goes directly to the link.
 func SetDefaultRoute(ns *kernel.Namespace, ifName string, gateway netip.Addr) error {
 	family := kernel.FamilyOf(gateway)
 	want := ledger.Route{Route: cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: gateway}}
@@ -32,14 +32,14 @@ func SetDefaultRoute(ns *kernel.Namespace, ifName string, gateway netip.Addr) er
 		if len(routes) == 1 && routes[0].LinkIndex == inner.Attrs().Index && kernel.Addr(routes[0].Gw) == gatewayOf(want.Route) {
 			return nil
 		}
-		// A gateway that the kernel refuses must not cost the container the route that it has.
+		// The gateway is tried first with a high metric, so that the container keeps its route if the kernel refuses it.
 		trial := routeRequest(inner, want)
 		trial.Priority = 1 << 30
 		if err := netlink.RouteReplace(trial); err != nil {
 			return cni.InvalidConfig.Errorf("default-route: %s cannot be reached on %s: %w", gateway, ifName, err)
 		}
 		for _, route := range routes {
-			route.Flags = 0 // Those that the kernel reports, it refuses in a request.
+			route.Flags = 0 // The kernel refuses a request with the flags that it reports.
 			if err := netlink.RouteDel(&route); err != nil && !errors.Is(err, unix.ESRCH) {
 				return fmt.Errorf("delete the container's default route: %w", err)
 			}
@@ -48,8 +48,9 @@ func SetDefaultRoute(ns *kernel.Namespace, ifName string, gateway netip.Addr) er
 	})
 }
 
-// RouteNetworks gives a container a route by gateway to each of the networks, unless its default route or
-// another leads there already. It removes those of its own routes that are no longer needed, and no others.
+// RouteNetworks gives a container a route through gateway to each of the networks, unless its default route or
+// another route already covers that network. It removes the routes that it added earlier and that are no
+// longer needed, and no others.
 func RouteNetworks(ns *kernel.Namespace, ifName string, gateway netip.Addr, networks []netip.Prefix) error {
 	return ns.Do(func() error {
 		inner, err := byName(ifName)
@@ -74,7 +75,7 @@ func RouteNetworks(ns *kernel.Namespace, ifName string, gateway netip.Addr, netw
 				given = append(given, kernel.Prefix(route.Dst))
 			}
 		}
-		// With no way to the gateway, the link is down or its routes are in another table.
+		// If no route leads to the gateway, the link is down or its routes are in another table.
 		if !kernel.Covers(given, kernel.Alone(gateway)) {
 			return nil
 		}

@@ -18,10 +18,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A device that is lent to a container has its name on the host as its alias. The
-// reference plugin does the same, so each can give back what the other has lent.
+// While a host device is in a container, its alias holds its name on the host. The reference plugin does the same, so
+// either program can return a device that the other has moved.
 
-// DeviceWithMAC names the host's link that has an address, if any. Links that rest on another share its address, and come second.
+// DeviceWithMAC returns the name of the host's link that has a MAC address, or "". A physical device wins over links that
+// are stacked on it and share its address.
 func DeviceWithMAC(mac string) (name string, _ error) {
 	links, err := kernel.Dump(netlink.LinkList)
 	for _, found := range links {
@@ -32,7 +33,8 @@ func DeviceWithMAC(mac string) (name string, _ error) {
 	return name, err
 }
 
-// DescribeDevice notes all that a link loses when it leaves the host. It returns nil if there is none of that name.
+// DescribeDevice returns all the state that a link loses when it leaves the host, or nil if
+// there is no link of that name.
 func DescribeDevice(name string) (*ledger.Device, error) {
 	found, err := byName(name)
 	if found == nil {
@@ -57,7 +59,8 @@ func DescribeDevice(name string) (*ledger.Device, error) {
 
 var everySetting = ledger.LinkSettings{MAC: "any", MTU: 1, Promisc: new(bool), Allmulti: new(bool), TxQLen: new(int)}
 
-// permanentAddressesOf leaves out those that the kernel makes, or that a router or a server has only lent.
+// permanentAddressesOf lists a link's addresses, except those that the kernel makes and those that expire, as from a
+// router advertisement or DHCP.
 func permanentAddressesOf(link netlink.Link) ([]netlink.Addr, error) {
 	addresses, err := addressesOf(link)
 	return slices.DeleteFunc(addresses, func(a netlink.Addr) bool {
@@ -65,7 +68,8 @@ func permanentAddressesOf(link netlink.Link) ([]netlink.Addr, error) {
 	}), err
 }
 
-// isDevice asks for more than the alias. The container may have changed the address, and the kernel the index.
+// isDevice reports whether a link is the device. The alias must match, and so must one of the index, the MAC address and
+// the bus address: the container may have changed the MAC address, and the kernel the index.
 func isDevice(found netlink.Link, device ledger.Device) bool {
 	attrs := found.Attrs()
 	return attrs.Alias == device.Name && (attrs.Index == device.Index || macOf(found) == device.Settings.MAC || device.Bus != "" && attrs.ParentDev == device.Bus)
@@ -79,7 +83,8 @@ func findDevice(device ledger.Device) (netlink.Link, error) {
 	return nil, err
 }
 
-// move renames a link as it goes, so that no name of either side is in its way.
+// move moves a link to another namespace and renames it in the same request, so that it cannot clash
+// with a name on either side.
 func move(found netlink.Link, to *kernel.Namespace, name string) error {
 	target := nl.NewRtAttr(unix.IFLA_NET_NS_FD, nl.Uint32Attr(uint32(to.FD())))
 	_, err := linkRequest(unix.RTM_SETLINK, found.Attrs().Index, target, nameAttribute(name)).Execute(unix.NETLINK_ROUTE, 0)
@@ -102,7 +107,7 @@ func moveToContainer(device ledger.Device, ns *kernel.Namespace, ifName string) 
 	return nil
 }
 
-// MoveToHost brings a device back to the host, if it is in that namespace, under a name that is sure to be free.
+// MoveToHost moves a device from ns back to the host, if it is in ns. interimName must be a name that is sure to be free.
 func MoveToHost(device ledger.Device, ns *kernel.Namespace, interimName string) error {
 	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
@@ -121,7 +126,8 @@ func MoveToHost(device ledger.Device, ns *kernel.Namespace, interimName string) 
 	})
 }
 
-// AwaitDevice waits for the kernel to bring a device back, which it does a moment after a namespace has ended.
+// AwaitDevice waits for the kernel to return a device to the host, which it does a moment after the
+// device's namespace has ended.
 func AwaitDevice(device ledger.Device) error {
 	return await(device.Name+" did not come back to the host", settleTimeout, func() (bool, error) {
 		found, err := findDevice(device)
@@ -129,8 +135,8 @@ func AwaitDevice(device ledger.Device) error {
 	})
 }
 
-// RestoreDevice gives a device that is back on the host its name and state. Whatever it
-// reports, a device that was found is no longer lent, and a second try could do no better.
+// RestoreDevice gives a device that is back on the host its name and state again. If found is true, the device is the
+// host's again even if there is an error, and a second try could do no better.
 func RestoreDevice(device ledger.Device) (found bool, err error) {
 	back, err := findDevice(device)
 	if back == nil {
@@ -151,11 +157,11 @@ func RestoreDevice(device ledger.Device) (found bool, err error) {
 	if device.Up {
 		errs = append(errs, netlink.LinkSetUp(back), addRoutes(back, device.Routes))
 	}
-	// The alias goes last, so that a call which is killed here is finished by the next.
+	// The alias is restored last, so that if this call is killed, the next one still finds the device and finishes.
 	return true, errors.Join(append(errs, netlink.LinkSetAlias(back, device.Alias))...)
 }
 
-// differing drops what is right already, which some drivers would refuse to set.
+// differing clears the settings that already have the wanted value, since some drivers refuse to set them at all.
 func differing(want, have ledger.LinkSettings) ledger.LinkSettings {
 	if want.MAC == have.MAC {
 		want.MAC = ""
@@ -166,8 +172,9 @@ func differing(want, have ledger.LinkSettings) ledger.LinkSettings {
 	return want
 }
 
-// MovedDevice describes a container's interface that a host lent with no record. It returns nil unless that is the
-// configured device, or has this MAC address or one of these IP addresses: a path alone may lead to anybody.
+// MovedDevice describes a host device that was moved into a container without a record. It returns nil unless the
+// interface is the configured device, or has this MAC address or one of these IP addresses, because a stale namespace
+// path can lead to any container.
 func MovedDevice(ns *kernel.Namespace, ifName string, configured ledger.Device, mac string, addresses []netip.Addr) (device *ledger.Device, _ error) {
 	err := ns.Do(func() error {
 		inner, err := byName(ifName)

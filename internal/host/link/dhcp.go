@@ -16,9 +16,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// An interface whose address is a DHCP server's is the one thing in a container that changes after ADD.
+// An interface with a DHCP lease is the only thing in a container that Cleat changes after ADD.
 
-// DescribeLeased describes a container's interface, whoever made it, and the host's way onto its network.
+// DescribeLeased describes a container's interface, whichever plugin made it, and the host's link to the same network.
 func DescribeLeased(ns *kernel.Namespace, ifName string) (iface ledger.DHCPLink, _ error) {
 	host, err := kernel.OpenOwnNamespace()
 	if err != nil {
@@ -50,7 +50,7 @@ func DescribeLeased(ns *kernel.Namespace, ifName string) (iface ledger.DHCPLink,
 	if err == nil && inner.Type() == "veth" {
 		outer, err = netlink.LinkByIndex(outer.Attrs().MasterIndex)
 	}
-	// A bridge that keeps VLANs apart would put the host's frame on another network.
+	// A bridge with VLAN filtering would put the host's frame on another network than the container's.
 	if bridge, ok := outer.(*netlink.Bridge); ok && inner.Type() == "veth" && *cmp.Or(bridge.VlanFiltering, new(false)) {
 		return iface, nil
 	} else if err == nil {
@@ -62,7 +62,7 @@ func DescribeLeased(ns *kernel.Namespace, ifName string) (iface ledger.DHCPLink,
 	return iface, nil
 }
 
-// The rest work in the calling thread's namespace.
+// The functions below work in the calling thread's namespace.
 
 func leased(iface ledger.DHCPLink) (netlink.Link, error) {
 	found, err := netlink.LinkByIndex(iface.Index)
@@ -72,7 +72,7 @@ func leased(iface ledger.DHCPLink) (netlink.Link, error) {
 	return found, nil
 }
 
-// BringUpLeased returns once the interface passes packets.
+// BringUpLeased sets the interface up, and waits until it passes packets.
 func BringUpLeased(iface ledger.DHCPLink) error {
 	found, err := leased(iface)
 	if err != nil {
@@ -85,7 +85,7 @@ func BringUpLeased(iface ledger.DHCPLink) error {
 	return nil
 }
 
-// LeasedMAC returns the address that the interface has now, and fails if it is down.
+// LeasedMAC returns the interface's current MAC address. It fails if the interface is down.
 func LeasedMAC(iface ledger.DHCPLink) (string, error) {
 	found, err := leased(iface)
 	if err != nil {
@@ -96,8 +96,8 @@ func LeasedMAC(iface ledger.DHCPLink) (string, error) {
 	return found.Attrs().HardwareAddr.String(), nil
 }
 
-// LeasedRoutes reports whether the interface has an address, and returns the routes that
-// would go with that, in whichever tables later plugins have left them.
+// LeasedRoutes reports whether the interface has an address, and returns the routes that removing the address would
+// delete, in whichever tables later plugins have put them.
 func LeasedRoutes(iface ledger.DHCPLink, address netip.Prefix) (routes []ledger.Route, has bool, _ error) {
 	found, err := leased(iface)
 	if err != nil {
@@ -109,7 +109,7 @@ func LeasedRoutes(iface ledger.DHCPLink, address netip.Prefix) (routes []ledger.
 	return routes, slices.Contains(prefixes(addresses), address), cmp.Or(addressErr, err)
 }
 
-// WithdrawLeased takes an address off the interface, which stays up for IPv6 and for the next lease.
+// WithdrawLeased removes an address from the interface. The interface stays up, for IPv6 and for the next lease.
 func WithdrawLeased(iface ledger.DHCPLink, address netip.Prefix) error {
 	found, err := leased(iface)
 	if err != nil {
@@ -138,7 +138,7 @@ func RestoreLeased(iface ledger.DHCPLink, address netip.Prefix, routes []ledger.
 	return errors.Join(err, announceByARP(address.Addr(), found.Attrs()))
 }
 
-// MoveSourceRule has a rule of sbr's match another address.
+// MoveSourceRule changes the source address that a rule of the sbr plugin matches.
 func MoveSourceRule(rule ledger.SourceRule, to netip.Addr) error {
 	_ = netlink.RuleDel(ruleRequest(rule)) // The container may have deleted it.
 	rule.From = to

@@ -12,20 +12,21 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// Egress is what a link that a firewall's rule names is to the host.
+// Egress classifies an outgoing link that a firewall rule names.
 type Egress int
 
-// The kinds.
+// The classes of link.
 const (
-	// Inner is a link to containers, guests or a LAN.
+	// Inner is a link to containers, virtual machines or a LAN.
 	Inner Egress = iota
-	// Uplink has a default route, and is no tunnel.
+	// Uplink has a default route, and is not a tunnel.
 	Uplink
-	// AbsentTunnel is a name that no link has now, and that no other kind of link usually has.
+	// AbsentTunnel is a name that no link has now, and that other kinds of link do not usually have. It is assumed to be
+	// that of a VPN which is down.
 	AbsentTunnel
-	// Tunnel has no default route.
+	// Tunnel is a tunnel with no default route.
 	Tunnel
-	// DefaultTunnel has one, in whichever table.
+	// DefaultTunnel is a tunnel with a default route in any table.
 	DefaultTunnel
 )
 
@@ -36,7 +37,8 @@ var (
 	innerName   = regexp.MustCompile(`^((br|lan|vlan|vnet|tap)([\d*-]|$)|virbr|vmbr|lx[cd]|incus|docker|podman|nerdctl|cni|cleat|veth|cali|cilium|flannel|kube|vxlan|lo$)`)
 )
 
-// EgressOf goes by the name alone for a link that does not exist. A pattern that ends in * stands for the link of a default route, if that fits.
+// EgressOf classifies a link, by its name alone if it does not exist. A name that ends in * is a pattern, and means the
+// link of a default route if that matches.
 func EgressOf(name string) Egress {
 	found, _ := byName(name)
 	if start, wild := strings.CutSuffix(name, "*"); wild {
@@ -51,7 +53,7 @@ func EgressOf(name string) Egress {
 		return AbsentTunnel
 	}
 	isDefault, isTuntap := hasDefaultRoute(found), found.Type() == "tuntap"
-	// A tap is a virtual machine's, unless the host itself leaves by it.
+	// A tap is assumed to be a virtual machine's, unless the host has a default route through it.
 	isTunnel := slices.Contains(tunnelTypes, found.Type()) || tunnelName.MatchString(found.Attrs().Name) || isTuntap && (isDefault || found.Attrs().Flags&net.FlagPointToPoint != 0)
 	switch {
 	case isTunnel && isDefault:
@@ -64,7 +66,7 @@ func EgressOf(name string) Egress {
 	return Inner
 }
 
-// defaultLink returns the link by which the host leaves in either family, if its name starts so.
+// defaultLink returns the link of the host's default route in either family, if its name begins with start.
 func defaultLink(start string) netlink.Link {
 	for _, family := range kernel.Families {
 		if routes, _ := netlink.RouteGet(Elsewhere.Of(family).AsSlice()); len(routes) > 0 {
@@ -78,7 +80,7 @@ func defaultLink(start string) netlink.Link {
 
 func hasDefaultRoute(by netlink.Link) bool {
 	return slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
-		// Without FIBMatch, the kernel takes an address that has no route for a neighbour.
+		// Without FIBMatch, the kernel would report an address that has no route as a neighbour on the link.
 		routes, _ := netlink.RouteGetWithOptions(Elsewhere.Of(family).AsSlice(), &netlink.RouteGetOptions{OifIndex: by.Attrs().Index, FIBMatch: true})
 		return len(routes) > 0 && (routes[0].LinkIndex == by.Attrs().Index || len(routes[0].MultiPath) > 0)
 	})

@@ -16,10 +16,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A foreign bridge is one that Cleat did not make. Until its MAC address and its MTU have been set, a bridge
-// takes the lowest of its ports'. Setting them to what they are pins them, and Linux has no way to unpin them.
+// A foreign bridge is one that Cleat did not make. A bridge takes the lowest MAC address and the lowest MTU of
+// its ports, until they have been set explicitly. Setting them to their current values pins them, and Linux
+// has no way to unpin them.
 
-// The records that have nothing to put back.
+// These settings are only notes in the ledger, with nothing to put back.
 var (
 	pinnedMAC    = setting{name: "address"}
 	earlierPorts = setting{name: "ports"}
@@ -28,11 +29,13 @@ var (
 type foreignBridge struct {
 	netlink.Link
 	book *ledger.Ledger
-	// ports lists every link, which an ADD to a bridge that is in use must not need.
+	// ports has to list every link on the host. To keep its cost flat, an ADD to a bridge that
+	// is in use must not call it.
 	ports func() ([]netlink.Link, error)
 }
 
-// prepareForeign keeps a foreign bridge as it is when a port with that MTU comes and goes. The caller holds LockSettings.
+// prepareForeign makes sure that a foreign bridge stays as it is when a port with the given MTU is added and removed. The
+// caller holds LockSettings.
 func prepareForeign(bridge netlink.Link, mtu int, book *ledger.Ledger) error {
 	b := foreignBridge{bridge, book, sync.OnceValues(func() ([]netlink.Link, error) { return portsOf(bridge) })}
 	if err := cmp.Or(b.recordPorts(), b.pinMAC(), b.pinMTU(mtu), b.ignoreContainersRA()); err != nil {
@@ -41,7 +44,8 @@ func prepareForeign(bridge netlink.Link, mtu int, book *ledger.Ledger) error {
 	return nil
 }
 
-// recordPorts tells uninstalling which ports were there without what Cleat adds.
+// recordPorts records the ports that the bridge had before Cleat used it. Uninstalling then knows that they do
+// not need Cleat's changes.
 func (b foreignBridge) recordPorts() error {
 	if _, found := earlierPorts.recorded(b, b.book); found {
 		return nil
@@ -51,7 +55,7 @@ func (b foreignBridge) recordPorts() error {
 		return err
 	}
 	record := earlierPorts.record(b, "", "")
-	// If an earlier release has used the bridge, any port may have come since.
+	// If an earlier release of Cleat has used the bridge, any of its ports may have been added since.
 	notes, _ := b.book.AllShared()
 	usedBefore := slices.ContainsFunc(notes, func(note ledger.Shared) bool { return note.Bridge != "" && HasAddress(record.Link, note.Gateway) })
 	for _, port := range ports {
@@ -62,9 +66,10 @@ func (b foreignBridge) recordPorts() error {
 	return cmp.Or(b.book.PruneSettings(), b.book.SaveSetting(record))
 }
 
-// awaitOwner refuses a repair while the maker of a foreign bridge has taken it away, as a network manager does to restart it.
-// A bridge of Cleat's would be in the way of theirs, and one that still lacks its NIC would lose that NIC's address and router.
-// A bridge that had only containers, and is their gateway, is taken to be another plugin's, which would not make it again.
+// awaitOwner refuses a repair while the owner of a foreign bridge has removed it, as a network manager does during a
+// restart. If Cleat made the bridge, the owner could not. If Cleat joined one that still lacks its NIC, the bridge would
+// lose that NIC's MAC address and router. The exception is a bridge that had only containers and is their gateway: that
+// is assumed to be another plugin's, which would never make it again.
 func awaitOwner(want ledger.Bridge, book *ledger.Ledger) error {
 	earlier, shared := book.LastSetting(want.Name, earlierPorts.name)
 	bridge, err := byName(want.Name)
@@ -84,7 +89,8 @@ func awaitOwner(want ledger.Bridge, book *ledger.Ledger) error {
 	return err
 }
 
-// pinMAC keeps the address by which containers know their gateway, whoever gave the bridge that.
+// pinMAC pins the bridge's MAC address, since containers know their gateway by it, whoever gave the
+// bridge the gateway address.
 func (b foreignBridge) pinMAC() error {
 	if record, _ := pinnedMAC.recorded(b, b.book); record.Set == macOf(b) {
 		return nil
@@ -97,7 +103,8 @@ func (b foreignBridge) pinMAC() error {
 	if slices.Max(mac) == 0 {
 		mac = RandomMAC() // A bridge has no address once its last port has left.
 	}
-	// An address that is no port's is pinned already. That of a NIC stays, since Cleat's ports have higher ones.
+	// An address that belongs to no port is already pinned. A NIC's address needs no pinning, since Cleat's
+	// ports have higher addresses.
 	if len(ports) == 0 || slices.ContainsFunc(ports, func(port netlink.Link) bool {
 		return macOf(port) == mac.String() && (port.Type() == "veth" || port.Type() == "tuntap" || mac[0] == markByte)
 	}) {
@@ -108,7 +115,8 @@ func (b foreignBridge) pinMAC() error {
 	return b.book.SaveSetting(pinnedMAC.record(b, macOf(b), mac.String()))
 }
 
-// keepingNeighbours puts back the static neighbour entries, which setting a MAC address deletes.
+// keepingNeighbours runs change, and then puts back the link's static neighbour entries, which the kernel deletes
+// when a MAC address is set.
 func keepingNeighbours(link netlink.Link, change func() error) error {
 	entries, err := kernel.Dump(func() ([]netlink.Neigh, error) { return netlink.NeighList(link.Attrs().Index, netlink.FAMILY_ALL) })
 	if err != nil {
@@ -123,28 +131,32 @@ func keepingNeighbours(link netlink.Link, change func() error) error {
 	return err
 }
 
-// pinMTU sets the MTU to another value and back, since the kernel ignores a request for the same.
+// pinMTU pins the bridge's MTU. It sets another value and then the old one, since the kernel ignores a
+// request for the current value.
 func (b foreignBridge) pinMTU(portMTU int) error {
 	mtu := b.Attrs().MTU
 	if record, _ := linkMTU.recorded(b, b.book); record.Set == strconv.Itoa(mtu) {
 		if record.Was == record.Set {
 			return nil
 		}
-		mtu, _ = strconv.Atoi(record.Was) // A call was killed half way.
+		mtu, _ = strconv.Atoi(record.Was) // An earlier call was killed between the two writes.
 	} else if would, err := b.wouldLoseMTU(portMTU); !would {
 		return err
 	}
-	// A lower value would lower the VLANs on the bridge for good.
+	// The temporary value is higher if possible, since a lower one would permanently lower the MTU of the
+	// VLAN links on the bridge.
 	other := mtu + 1
 	if mtu == maxMTU {
 		other = mtu - 1
 	}
-	ipv6MTU := ipv6Setting("mtu") // It can be lower than the link's, and follows every change of that.
+	// The IPv6 MTU can be lower than the link's, and the kernel resets it whenever the link's changes.
+	ipv6MTU := ipv6Setting("mtu")
 	was, noIPv6 := ipv6MTU.get(b)
 	keepIPv6MTU := noIPv6 == nil && mtu == b.Attrs().MTU
 	var err error
 	if keepIPv6MTU {
-		// A route whose MTU equals it, as an advertised one's does, would follow too, and no later advertisement would lower it.
+		// A route whose MTU equals the IPv6 MTU, as an advertised route's does, would rise with it, and no later
+		// advertisement would lower it again.
 		err = ipv6MTU.set(b, strconv.Itoa(mtu))
 	}
 	err = cmp.Or(err, linkMTU.change(b, strconv.Itoa(other), b.book), netlink.LinkSetMTU(b, mtu))
@@ -157,7 +169,7 @@ func (b foreignBridge) pinMTU(portMTU int) error {
 	return b.book.SaveSetting(linkMTU.record(b, strconv.Itoa(mtu), strconv.Itoa(mtu)))
 }
 
-// wouldLoseMTU reports whether a port with that MTU would take an MTU from the bridge that somebody has chosen.
+// wouldLoseMTU reports whether adding a port with portMTU would change an MTU that somebody has chosen for the bridge.
 func (b foreignBridge) wouldLoseMTU(portMTU int) (bool, error) {
 	mtu := b.Attrs().MTU
 	lower := cmp.Or(portMTU, ethernetMTU) < mtu
@@ -166,21 +178,23 @@ func (b foreignBridge) wouldLoseMTU(portMTU int) (bool, error) {
 	}
 	ports, err := b.ports()
 	if len(ports) == 0 {
-		return err == nil && mtu != ethernetMTU, err // It returns to that when its last port leaves.
+		return err == nil && mtu != ethernetMTU, err // A bridge returns to 1500 when its last port leaves.
 	}
 	// A bridge of Flannel's pods has to follow the overlay's MTU.
 	forPods := portMTU != 0 && b.Attrs().Name == flannelBridge && !slices.ContainsFunc(ports, func(port netlink.Link) bool { return port.Type() != "veth" })
 	return lower && !forPods && slices.ContainsFunc(ports, isForeign), nil
 }
 
-// ignoreContainersRA stops containers from giving the host routes or addresses, if the bridge leads to nobody else.
-// Where the host may have a router on the bridge, containers are like any other machine on that link.
+// ignoreContainersRA turns accept_ra off, so that containers cannot give the host routes or addresses. It does so
+// only if the bridge leads to nothing else. If the host may have a router there, containers are trusted like any
+// other machine on that link.
 func (b foreignBridge) ignoreContainersRA() error {
-	now, _ := acceptRA.get(b) // A link with no IPv6 has none.
+	now, _ := acceptRA.get(b) // A link without IPv6 has no such setting.
 	if now == "" || now == ignoreRA || hasActivePort(b) {
 		return nil
 	}
-	// An administrator who writes 2 expects a router. A new link also gets that value from Cleat's default.
+	// An administrator who sets accept_ra=2 expects a router, unless the link only inherited that value from
+	// a default that Cleat set.
 	if _, inherited := acceptRA.recorded(newLinks, b.book); acceptRA.original(b, now, b.book) == acceptRAAlways && !inherited {
 		return nil
 	}

@@ -7,8 +7,8 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// DeleteForeignLink deletes the interface that another plugin made for a container, if
-// it has this MAC address or one of these IP addresses: a path alone may lead to anybody.
+// DeleteForeignLink deletes the interface that another plugin made for a container. The interface must have this MAC
+// address or one of these IP addresses, because a stale namespace path can lead to any container.
 func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []netip.Addr) error {
 	outer, _, _ := Peer(ns, ifName)
 	return ns.Do(func() error {
@@ -19,7 +19,7 @@ func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []net
 		switch inner.Type() {
 		case "macvlan", "dummy", "tuntap":
 		case "ipvlan", "vlan":
-			mac = "" // It has its master's.
+			mac = "" // It shares its master's MAC address, which therefore proves nothing.
 		default:
 			if outer == nil {
 				return nil
@@ -32,7 +32,8 @@ func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []net
 	})
 }
 
-// DeleteReferenceVeth deletes a veth to which the reference plugins gave this random name and address.
+// DeleteReferenceVeth deletes a veth of the reference plugins, if it still has the random name and MAC
+// address that they gave it.
 func DeleteReferenceVeth(name, mac string) error {
 	found, err := byName(name)
 	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) || hasMark(found) || !strings.EqualFold(mac, macOf(found)) {

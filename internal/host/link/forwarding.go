@@ -40,15 +40,15 @@ func forwards(family kernel.Family) bool {
 	return err == nil && value != "0"
 }
 
-// enableForwarding has the host forward an address's family.
+// enableForwarding turns on forwarding for the family of addr.
 func enableForwarding(addr netip.Addr, book *ledger.Ledger) error {
 	// Writing it when it is on already would reset it on every link.
 	family := kernel.FamilyOf(addr)
 	if forwards(family) {
 		return nil
 	}
-	// While ip_forward's writer waits for the kernel's lock on links, the value flips to and fro. Two
-	// writers can each take the other's 1 for the old value: it then stays 1, and no link forwards.
+	// While a writer of ip_forward waits for the kernel's RTNL lock, the value flips between 0 and 1. Two concurrent
+	// writers can each mistake the other's 1 for the old value. The sysctl then reads 1, but no link forwards.
 	lock, err := book.LockSettings()
 	if err != nil {
 		return err
@@ -66,8 +66,9 @@ func enableForwarding(addr netip.Addr, book *ledger.Ledger) error {
 	return kernel.Forwarding(family).Set("1")
 }
 
-// keepAdvertisements has each link that accepts router advertisements go on doing so. Turning forwarding on deletes
-// the advertised routes of all other links at once. A link with no such route counts too, as its router may be away.
+// keepAdvertisements sets accept_ra=2 on each link that accepts router advertisements, so that it still does once
+// forwarding is on. Turning forwarding on immediately deletes the advertised routes of all other links. A link with no
+// such route is changed too, as its router may be down for the moment.
 func keepAdvertisements(book *ledger.Ledger) error {
 	if err := book.PruneSettings(); err != nil {
 		return err
@@ -91,8 +92,8 @@ func keepAdvertisements(book *ledger.Ledger) error {
 		attrs := found.Attrs()
 		return hasMark(found) || attrs.Flags&net.FlagLoopback != 0 || bridges[attrs.MasterIndex] || !listensAsHost(found)
 	})
-	// An uplink such as a VLAN, a bond or a modem is made anew each time that it comes up.
-	// A host that does not depend on advertisements is safer if its new links ignore them.
+	// An uplink such as a VLAN, a bond or a modem is created again each time that it comes up, so the default for new
+	// links must change too. But a host that does not depend on advertisements is safer if its new links ignore them.
 	if listensAsHost(newLinks) && slices.ContainsFunc(advertised, func(route netlink.Route) bool {
 		return slices.ContainsFunc(links, func(found netlink.Link) bool { return found.Attrs().Index == route.LinkIndex })
 	}) {
@@ -111,8 +112,9 @@ func listensAsHost(link netlink.Link) bool {
 	return accept == acceptRAUnlessForwarding && forwarding == "0"
 }
 
-// revertIfOwn takes the change back if another call had just made the link, and has marked it since.
-// That call turns accept_ra off after marking, so one of the two writes that last.
+// revertIfOwn undoes the change to accept_ra if the link turns out to be Cleat's, because a concurrent call had
+// just made it and has marked it since. That call turns accept_ra off after marking, so whichever of the two
+// writes last turns it off.
 func revertIfOwn(link netlink.Link, book *ledger.Ledger) error {
 	if now, _ := byName(link.Attrs().Name); now != nil && IsOwn(now) {
 		return errors.Join(acceptRA.change(now, ignoreRA, book), book.ForgetSetting(acceptRA.record(link, "", "")))

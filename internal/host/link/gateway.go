@@ -41,7 +41,8 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger
 	return nil
 }
 
-// conflictingAddresses returns the addresses that must go for gateway to be added, or the refusal to remove them.
+// conflictingAddresses returns the addresses that must be removed before gateway is added, or an error if the
+// configuration forbids removing them.
 func conflictingAddresses(gateway netip.Prefix, want ledger.Bridge, have []netip.Prefix) (conflicting []netip.Prefix, _ error) {
 	for _, other := range have {
 		conflicts := other.Addr().Is4() && gateway.Addr().Is4() || other.Overlaps(gateway)
@@ -79,11 +80,12 @@ func addGateway(bridge netlink.Link, gateway netip.Prefix, want ledger.Bridge, h
 	return addAddress(bridge, gateway, false, false)
 }
 
-// ClaimSubnets is for a bridge that is about to get its gateways. Another link
-// with one of their subnets would take the replies, so it is deleted if it is an
-// empty bridge of Cleat's, as a renamed network leaves, and else is the error.
+// ClaimSubnets makes sure that no other link has the subnets of a bridge that is about to get its gateways, since
+// that link would get the replies. An empty bridge of Cleat's, which a renamed network leaves behind, is deleted. Any
+// other such link is an error.
 func ClaimSubnets(want ledger.Bridge) error {
-	// Listing addresses walks every link, and is needless while the host's routes lead here.
+	// Listing addresses makes the kernel walk every link, so it is skipped if the subnets are
+	// already routed to this bridge.
 	if !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool {
 		route := Toward(gateway.Addr().Next())
 		return route == nil || route.Attrs().Name != want.GatewayLink()
@@ -112,7 +114,8 @@ func ClaimSubnets(want ledger.Bridge) error {
 	return err
 }
 
-// RefuseForeignOverlap fails if a link that is neither Cleat's nor the one named has an address whose subnet overlaps this one.
+// RefuseForeignOverlap fails if a foreign link, other than the one named by except, has an address
+// whose subnet overlaps subnet.
 func RefuseForeignOverlap(subnet netip.Prefix, except string) error {
 	all, err := allAddresses()
 	for _, address := range all {
@@ -125,8 +128,8 @@ func RefuseForeignOverlap(subnet netip.Prefix, except string) error {
 	return err
 }
 
-// GatewayInUse reports whether others may need a gateway that Cleat put on a foreign bridge:
-// a port has come since, or the host has a neighbour in that subnet behind an earlier one.
+// GatewayInUse reports whether others may depend on a gateway address that Cleat put on a foreign bridge. They may if a
+// foreign port has been added since, or if the host has a neighbour in that subnet behind an older port.
 func GatewayInUse(name string, gateway netip.Prefix, book *ledger.Ledger) bool {
 	bridge, err := byName(name)
 	if bridge == nil {
@@ -153,16 +156,16 @@ func GatewayInUse(name string, gateway netip.Prefix, book *ledger.Ledger) bool {
 type Gateway struct {
 	Bridge  string
 	Address netip.Prefix
-	// ForPods says that the bridge is known to be the pods': it is Cleat's own, has
-	// Flannel's name, or has the gateway of one of the node's subnets too.
+	// ForPods is true if the bridge is known to be the pods' bridge: it is Cleat's own, has Flannel's name, or also has
+	// the gateway of one of the node's current subnets.
 	ForPods bool
 }
 
-// flannelBridge is that of the flannel plugin's delegate, unless it names another.
+// flannelBridge is the default name of the bridge that the flannel plugin uses.
 const flannelBridge = "cni0"
 
-// FormerGateways finds those of subnets that are in a cluster's networks, and are no longer this node's.
-// Other programs' bridges, such as virbr0, can lie in those networks too.
+// FormerGateways finds bridges' gateway addresses in subnets that are within a cluster's networks but no longer belong to
+// this node. Other programs' bridges, such as virbr0, can be in those networks too, so callers must check ForPods.
 func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error) {
 	addresses, err := allAddresses()
 	if err != nil {
@@ -193,10 +196,12 @@ func (c *AddressScan) Serves(gateway Gateway) bool {
 	return len(c.unknown[gateway.Bridge]) > 0
 }
 
-// replacedAddresses is the record of the addresses that forceAddress has deleted from a link, and of their routes.
+// replacedAddresses is the setting that records the addresses which forceAddress has deleted from
+// a link, with their routes.
 var replacedAddresses = setting{name: "addresses"}
 
-// replaceAddresses deletes addresses that are in a gateway's way. Those that are not Cleat's are recorded first.
+// replaceAddresses deletes addresses that conflict with a gateway. Those that Cleat did not add are recorded first, so
+// that uninstalling can put them back.
 func replaceAddresses(link netlink.Link, addresses []netip.Prefix, book *ledger.Ledger) error {
 	name := link.Attrs().Name
 	remove := func() (err error) {
@@ -237,7 +242,7 @@ func replaceAddresses(link netlink.Link, addresses []netip.Prefix, book *ledger.
 	if !theirs {
 		return remove()
 	}
-	// Which routes the kernel deletes is known only afterwards.
+	// Which routes the kernel deletes with the addresses is known only afterwards, so all are recorded first.
 	earlier := record.Routes
 	record.Routes = slices.Concat(earlier, before)
 	if err := book.SaveSetting(record); err != nil {
@@ -283,7 +288,7 @@ func restoreAddresses(link netlink.Link, record ledger.Setting) (err error) {
 	for _, address := range record.Addresses {
 		request := &netlink.Addr{IPNet: kernel.IPNet(address.Prefix), Label: address.Label, Flags: address.Flags, Scope: address.Scope}
 		if request.Broadcast = address.Broadcast.AsSlice(); request.Broadcast == nil && address.Prefix.Addr().Is4() {
-			request.Broadcast = net.IPv4zero // The library would make one up.
+			request.Broadcast = net.IPv4zero // Otherwise vishvananda/netlink would compute one.
 		}
 		if !address.Expires.IsZero() {
 			left := int(time.Until(address.Expires).Seconds())
@@ -295,7 +300,8 @@ func restoreAddresses(link netlink.Link, record ledger.Setting) (err error) {
 			err = errors.Join(err, fmt.Errorf("put %s back on %s: %w", address.Prefix, link.Attrs().Name, addErr))
 		}
 	}
-	// The kernel refuses a route whose address has expired or whose link is down, and would on every later try.
+	// The error is dropped: the kernel refuses a route whose address has expired or whose link is down, and would
+	// do so on every later try.
 	_ = addRoutes(link, record.Routes)
 	return err
 }

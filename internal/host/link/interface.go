@@ -15,16 +15,17 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// configure gives the container's interface its addresses and routes. On a routed link it has no neighbours in their subnets.
+// configure gives the container's interface its addresses and routes, and sets it up. If routed is true, the addresses
+// get no route to their subnets, since the interface has no neighbours there.
 func configure(inside ledger.Inside, ifName string, routed bool) error {
 	link, err := requireLink(ifName)
 	if err != nil {
 		return err
 	}
 	switch {
-	case link.Attrs().RawFlags&unix.IFF_NOARP != 0: // It has no neighbours to ask.
+	case link.Attrs().RawFlags&unix.IFF_NOARP != 0: // Such a link does no duplicate address detection.
 	case inside.DAD:
-		// The enhanced form knows its own probe when hairpin mode reflects it.
+		// Enhanced DAD recognises its own probe when hairpin mode reflects it.
 		err = errors.Join(ensureIPv6(ifName, "enhanced_dad", "1"), ensureIPv6(ifName, "accept_dad", "1"))
 	case len(inside.Addresses) > 0:
 		err = ensureIPv6(ifName, "accept_dad", "0")
@@ -55,14 +56,15 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 	return nil
 }
 
-// isOffLink reports whether a gateway is in a routed interface's subnet, where only the host's end has a direct route.
+// isOffLink reports whether a gateway is in the subnet of a routed interface but has no direct route. On such an
+// interface, only the host's end has one.
 func isOffLink(gateway netip.Addr, inside ledger.Inside) bool {
 	return slices.ContainsFunc(inside.Addresses, func(address netip.Prefix) bool { return address.Contains(gateway) }) &&
 		!slices.ContainsFunc(inside.Routes, func(route cni.Route) bool { return route.Dst == kernel.Alone(gateway) && !route.Gateway.IsValid() })
 }
 
-// prependViaTemporaryRoute gives such a gateway a direct route for as long as the kernel takes to accept it.
-// The flag onlink would do the same, but IPv6 has it only from Linux 4.16.
+// prependViaTemporaryRoute adds a route through an off-link gateway. It gives the gateway a direct route just long enough
+// for the kernel to accept the new one. The onlink flag would do the same, but IPv6 has it only from Linux 4.16.
 func prependViaTemporaryRoute(link netlink.Link, route ledger.Route) error {
 	direct := ledger.Route{Route: cni.Route{Dst: kernel.Alone(route.Gateway), Scope: new(unix.RT_SCOPE_LINK)}}
 	if err := prependRoute(link, direct); err != nil {
@@ -80,8 +82,8 @@ func awaitUsable(inside ledger.Inside, ifName string) (netlink.Link, error) {
 	return link, err
 }
 
-// announceOnLinkUp has the kernel tell the neighbours a link's MAC address whenever it
-// comes up or gets another. They may remember the last holder of its addresses.
+// announceOnLinkUp has the kernel announce a link's MAC address whenever the link comes up or the address changes.
+// Neighbours may still have cached the MAC address of the previous holder of its IP addresses.
 func announceOnLinkUp(name string, addresses []netip.Prefix) (err error) {
 	if len(addresses) == 0 {
 		return nil
@@ -91,7 +93,7 @@ func announceOnLinkUp(name string, addresses []netip.Prefix) (err error) {
 	return errors.Join(err, kernel.LinkSysctl("ipv4", name, "arp_notify").Set("1"))
 }
 
-// announce has it tell them now, by setting that address again.
+// announce has the kernel announce a link's MAC address now, by setting the same address again.
 func announce(link netlink.Link, addresses []netip.Prefix) error {
 	if len(addresses) == 0 {
 		return nil
@@ -112,8 +114,8 @@ func InUseInside(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) 
 	return inUse
 }
 
-// CheckInterface reports how a container's interface differs from the result of
-// its ADD. A route counts in any table, where a later plugin may have moved it. No kind means any.
+// CheckInterface reports how a container's interface differs from the result of its ADD. A route counts in any table,
+// since a later plugin may have moved it. An empty kind matches any type of link.
 func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bool, addresses []netip.Prefix, routes []cni.Route) error {
 	return ns.Do(func() error {
 		link, err := requireLink(want.Name)
@@ -147,12 +149,12 @@ func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bo
 	})
 }
 
-// These start from the container's interface, and so need no record.
+// The functions below start from the container's interface, so they need no record.
 
 func hasCarrier(found netlink.Link) bool { return found.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 }
 
-// CheckCarrier reports a container's veth whose other end is down. Any other
-// kind of link follows the host's uplink, which a new container would need too.
+// CheckCarrier returns an error if a container's interface is a veth whose other end is down. Other kinds of link are not
+// checked: their carrier is that of the host's uplink, so a new container would do no better.
 func CheckCarrier(ns *kernel.Namespace, ifName string) error {
 	return ns.Do(func() error {
 		inner, _ := byName(ifName)
@@ -163,8 +165,8 @@ func CheckCarrier(ns *kernel.Namespace, ifName string) error {
 	})
 }
 
-// CheckHostEnd reports a container's veth that leads nowhere: its end on the host is
-// on a bridge that is down, or is on none and has no routes to the addresses. What it cannot see is no fault.
+// CheckHostEnd returns an error if a container's veth leads nowhere: its host end is on a bridge that is down, or is on
+// no bridge and has no routes to the addresses. Anything that cannot be inspected passes.
 func CheckHostEnd(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) error {
 	port, _, _ := Peer(ns, ifName)
 	if port == nil {
@@ -186,8 +188,9 @@ func CheckHostEnd(ns *kernel.Namespace, ifName string, addresses []netip.Prefix)
 	return nil
 }
 
-// BridgedInside reports whether a container has put its interface on a bridge of its own, as for a virtual
-// machine, which then has the addresses and routes. KubeVirt also renames it, and gives its name to a dummy.
+// BridgedInside reports whether a container has put its interface on a bridge of its own, as it does for a
+// virtual machine. The machine then has the addresses and routes. KubeVirt also renames the interface, and gives
+// its name to a dummy link.
 func BridgedInside(ns *kernel.Namespace, ifName string) (bridged bool) {
 	isPort := func(found netlink.Link) bool {
 		if found.Attrs().MasterIndex == 0 || found.Attrs().NetNsID < 0 || !hasCarrier(found) {

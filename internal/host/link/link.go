@@ -1,4 +1,5 @@
-// Package link makes, checks and removes links, and what is set on them.
+// Package link makes, checks and removes network links, with their addresses, routes and settings. Unless a function is
+// given a namespace, it works in that of the calling thread.
 package link
 
 import (
@@ -16,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// byName returns nil if there is no such link.
+// byName returns the link of that name, or nil if there is none.
 func byName(name string) (netlink.Link, error) {
 	found, err := netlink.LinkByName(name)
 	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
@@ -106,7 +107,7 @@ func Delete(host ledger.HostLink) error {
 	return nil
 }
 
-// Attributes returns what a new link needs to bear its mark.
+// Attributes returns the attributes with which to create a link that has the name and the mark of host.
 func Attributes(host ledger.HostLink, mtu int) (attrs netlink.LinkAttrs, err error) {
 	attrs = netlink.NewLinkAttrs()
 	attrs.Name, attrs.MTU = host.Name, mtu
@@ -114,8 +115,8 @@ func Attributes(host ledger.HostLink, mtu int) (attrs netlink.LinkAttrs, err err
 	return attrs, err
 }
 
-// Create adds a link. One of Cleat's that has its name, and so its attachment,
-// has lost its record and makes way. Calico's names are a pod's, and say no such thing.
+// Create adds a link and marks it. If a link of Cleat's already has the name, it belongs to the same attachment and has
+// lost its record, so it is replaced. That does not hold for Calico's names, which identify a pod and not an attachment.
 func Create(added netlink.Link) error {
 	name := added.Attrs().Name
 	err := netlink.LinkAdd(added)
@@ -152,13 +153,13 @@ func NameOf(index int) string {
 	return ""
 }
 
-// MACOf returns the address that a container's interface has.
+// MACOf returns the MAC address of a container's interface.
 func MACOf(ns *kernel.Namespace, ifName string) (mac string, _ error) {
 	err := ns.Do(func() (err error) { mac, err = HostMAC(ifName); return err })
 	return mac, err
 }
 
-// HostMAC returns the address of a link in the caller's namespace.
+// HostMAC returns the MAC address of a link in the caller's namespace.
 func HostMAC(name string) (string, error) {
 	found, err := requireLink(name)
 	if err != nil {
@@ -167,7 +168,7 @@ func HostMAC(name string) (string, error) {
 	return macOf(found), nil
 }
 
-// Probe reports whether the kernel can make a link of this type, by trying in a namespace of its own.
+// Probe returns an error if the kernel cannot make a link of this type. It tries in a new namespace.
 func Probe(kind string) error {
 	return kernel.InNewNamespace(func() error {
 		attrs := netlink.NewLinkAttrs()

@@ -14,15 +14,16 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A bridge learns the source of a link-local frame, such as LLDP's, before any filter sees it.
-// So a port could take another's MAC address with one, unless no_linklocal_learn is on. Linux 5.0 has that.
+// A bridge learns the source address of a link-local frame, such as an LLDP frame, before any filter sees it. A container
+// could use one to steal another's MAC address, unless no_linklocal_learn is on. That option exists from Linux 5.0.
 
 // noLinkLocalLearn is that option's bit in IFLA_BR_MULTI_BOOLOPT.
 const noLinkLocalLearn = 1 << 0
 
 var linkLocalLearning = setting{name: "no_linklocal_learn", get: getNoLinkLocalLearn, set: setNoLinkLocalLearn, temporary: true}
 
-// StopLinkLocalLearning turns the option on, and records that. A bridge that does not exist yet is no error.
+// StopLinkLocalLearning turns no_linklocal_learn on, and records the change. It does nothing if the
+// bridge does not exist yet.
 func StopLinkLocalLearning(name string, book *ledger.Ledger) error {
 	bridge, err := byName(name)
 	if bridge == nil {
@@ -31,7 +32,7 @@ func StopLinkLocalLearning(name string, book *ledger.Ledger) error {
 	return linkLocalLearning.ensure(bridge, "1", book)
 }
 
-// ResumeLinkLocalLearning turns it off again wherever Cleat has turned it on.
+// ResumeLinkLocalLearning turns no_linklocal_learn off again on each bridge where Cleat turned it on.
 func ResumeLinkLocalLearning(book *ledger.Ledger) error {
 	changes, changesErr := book.Settings()
 	notes, notesErr := book.AllShared()

@@ -13,7 +13,7 @@ import (
 
 var loopback = &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo", Index: 1}}
 
-// SetLoopback raises or lowers a container's lo.
+// SetLoopback sets a container's lo up or down.
 func SetLoopback(ns *kernel.Namespace, up bool) error {
 	set := netlink.LinkSetDown
 	if up {

@@ -16,12 +16,13 @@ import (
 )
 
 const (
-	// A high address never becomes that of a bridge which follows its ports.
+	// A mark is a MAC address by which Cleat recognises a link as its own. The first byte is high because a bridge takes
+	// the lowest address of its ports, and must not take this one.
 	markByte = 0xfe
 	markText = "fe:"
-	// One in 64 of the kernel's own random addresses starts with that too.
+	// A second fixed byte is needed, since one in 64 of the kernel's random addresses also starts with markByte.
 	secondMarkByte = 0xc1
-	// The alias repeats the mark, and a name that stands for a tag, in case somebody changes either.
+	// The link's alias repeats its mark, and its name if that is derived from a tag, in case somebody changes either.
 	aliasPrefix = "cleat "
 
 	vethPrefix, ifbPrefix = "veth", "bwp"
@@ -41,24 +42,26 @@ func marked(prefix string, tag ledger.Tag) ledger.HostLink {
 	return ledger.HostLink{Name: (prefix + string(tag))[:unix.IFNAMSIZ-1], MAC: mac.String()}
 }
 
-// NewVeth names the host's end of an attachment's veth.
+// NewVeth returns the name and a new mark for the host's end of an attachment's veth.
 func NewVeth(tag ledger.Tag) ledger.HostLink { return marked(vethPrefix, tag) }
 
-// NamedVeth is NewVeth for a link whose name is not its tag. Its mark is, so that RecoverVeth finds it.
+// NamedVeth is NewVeth for a link whose name does not contain its tag. The mark contains the tag instead, so that
+// RecoverVeth can find the link.
 func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
 	mark, _ := hex.DecodeString(string(tag[:10])) // A tag is hex.
 	return ledger.HostLink{Name: name, MAC: append(net.HardwareAddr{markByte}, mark...).String()}
 }
 
-// NewIFB names the device that queues an attachment's egress traffic.
+// NewIFB returns the name and a new mark for the ifb that queues an attachment's egress traffic.
 func NewIFB(tag ledger.Tag) ledger.HostLink { return marked(ifbPrefix, tag) }
 
-// IsOwn reports whether a link bears Cleat's alias.
+// IsOwn reports whether Cleat made a link, going by its alias.
 func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, aliasPrefix) }
 
 func isForeign(found netlink.Link) bool { return !IsOwn(found) }
 
-// hasMark is IsOwn for a link that may be too new to have its alias. It has its address from the start.
+// hasMark is like IsOwn, but also true for a link that is too new to have its alias. Such a link has its marked
+// MAC address from the start.
 func hasMark(found netlink.Link) bool {
 	return bytes.HasPrefix(found.Attrs().HardwareAddr, []byte{markByte, secondMarkByte}) || IsOwn(found)
 }
@@ -67,13 +70,14 @@ func isMarked(found netlink.Link, host ledger.HostLink) bool {
 	return hasOwnMark(found, host) || macOf(found) == host.MAC && (host.Index == 0 || host.Index == found.Attrs().Index)
 }
 
-// hasOwnMark reports whether Cleat made the link with that mark. It needs no name to agree.
+// hasOwnMark reports whether Cleat made the link with the mark of host, whatever its name is now.
 func hasOwnMark(found netlink.Link, host ledger.HostLink) bool {
 	mark := markOf(found)
 	return mark != "" && mark == host.MAC
 }
 
-// markOf returns the mark of a link of Cleat's. Without the alias, a bridge or a VLAN may only have taken a veth's address.
+// markOf returns the mark of a link that Cleat made, or "". Without the alias, only a veth's or an ifb's address counts,
+// since a bridge or a VLAN link may merely have inherited a veth's address.
 func markOf(found netlink.Link) string {
 	if mark, _ := parseAlias(found); mark != "" {
 		return mark
@@ -83,7 +87,8 @@ func markOf(found netlink.Link) string {
 	return ""
 }
 
-// parseAlias returns nothing for another's link, and no name unless that stands for a tag.
+// parseAlias returns the mark and the original name in a link's alias. Both are empty for a foreign link, and the name is
+// empty unless it was derived from a tag.
 func parseAlias(found netlink.Link) (mark, name string) {
 	text, own := strings.CutPrefix(found.Attrs().Alias, aliasPrefix)
 	if !own {
@@ -94,19 +99,19 @@ func parseAlias(found netlink.Link) (mark, name string) {
 	return text, ""
 }
 
-// OriginalName returns the name that NewVeth or NewIFB gave a link, and otherwise the one that it has.
+// OriginalName returns the name that NewVeth or NewIFB gave a link. For any other link it returns the current name.
 func OriginalName(found netlink.Link) string {
 	_, name := parseAlias(found)
 	return cmp.Or(name, found.Attrs().Name)
 }
 
-// Identify returns the identity of a link as it is.
+// Identify returns a link's current name and index, with its mark, or with its MAC address if it has no mark.
 func Identify(found netlink.Link) ledger.HostLink {
 	mark, _ := parseAlias(found)
 	return ledger.HostLink{Name: found.Attrs().Name, MAC: cmp.Or(mark, macOf(found)), Index: found.Attrs().Index}
 }
 
-// mark sets the alias, which the kernel does not take at creation.
+// mark sets a new link's alias, which the kernel does not accept at creation.
 func mark(added netlink.Link) error {
 	alias, name := aliasPrefix+macOf(added), added.Attrs().Name
 	if hasMark(added) && (strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)) {
@@ -118,7 +123,7 @@ func mark(added netlink.Link) error {
 	return nil
 }
 
-// Recover finds a link of Cleat's by name alone, for when its record is lost.
+// Recover finds a link by name alone, for when its record is lost. ok is false unless the link is Cleat's.
 func Recover(name string) (host ledger.HostLink, ok bool, err error) {
 	found, err := byName(name)
 	if found == nil {
@@ -152,7 +157,7 @@ type Owned struct {
 	ForeignPorts []string
 }
 
-// ListOwned finds Cleat's links by their alias alone, bridges last.
+// ListOwned lists Cleat's links, going by their aliases alone. Bridges come last.
 func ListOwned() (owned []Owned, err error) {
 	links, err := All()
 	if err != nil {

@@ -20,7 +20,8 @@ const (
 	maxMTU      = 65535
 )
 
-// DefaultMTU returns the MTU for a new port of a bridge with these gateways: the bridge's, or else the uplink's.
+// DefaultMTU returns the MTU for a new port of a bridge with these gateways. That is the bridge's MTU if somebody has
+// chosen one, and otherwise the uplink's.
 func DefaultMTU(name string, gateways []netip.Prefix, book *ledger.Ledger) (int, error) {
 	bridge, err := byName(name)
 	switch {
@@ -28,7 +29,7 @@ func DefaultMTU(name string, gateways []netip.Prefix, book *ledger.Ledger) (int,
 		return 0, err
 	case bridge != nil && !IsOwn(bridge):
 		return foreignMTU(bridge, book)
-	// A bridge returns to Ethernet's MTU when its last port leaves, so that value is nobody's choice.
+	// A bridge returns to 1500 when its last port leaves, so on an empty bridge that value is not a choice.
 	case bridge != nil && (bridge.Attrs().MTU != ethernetMTU || hasActivePort(bridge)):
 		return bridge.Attrs().MTU, nil
 	}
@@ -61,7 +62,8 @@ func ForeignBridgeMTU(name string, book *ledger.Ledger) (int, error) {
 	return max(mtu, minIPv6MTU), nil
 }
 
-// foreignMTU does not see the value that pinning passes through.
+// foreignMTU returns a foreign bridge's MTU. It takes the lock and reads the ledger, so that it never returns the
+// temporary value that pinMTU sets.
 func foreignMTU(bridge netlink.Link, book *ledger.Ledger) (int, error) {
 	lock, err := book.LockSettings()
 	if err != nil {
@@ -75,10 +77,10 @@ func foreignMTU(bridge netlink.Link, book *ledger.Ledger) (int, error) {
 	return strconv.Atoi(linkMTU.original(bridge, now, book))
 }
 
-// uplinkMTU returns the MTU of the host's way out in a family, or 0 if it has none.
-// It asks the kernel for a route, since a VPN's default route may be in a table ahead of main.
+// uplinkMTU returns the MTU of the host's default route in a family, or 0 if there is none. It asks the kernel to look up
+// a route, since a VPN's default route may be in a table that comes before main.
 func uplinkMTU(family kernel.Family) int {
-	// These are global addresses that nobody has a reason to route apart. Nothing is sent to them.
+	// Nobody has a reason to give these global addresses a route of their own. Nothing is sent to them.
 	routes, _ := netlink.RouteGet(net.ParseIP(kernel.Pick(family, "192.88.99.1", "2000::1")))
 	if len(routes) == 0 {
 		return 0

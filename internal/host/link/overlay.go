@@ -17,26 +17,26 @@ import (
 
 const (
 	tunnelAlias = aliasPrefix + "overlay"
-	// RouteProtocol marks the routes between nodes as Cleat's. A further overlay adds its slot to it.
+	// RouteProtocol marks the routes between nodes as Cleat's. Each further overlay adds its own number to it.
 	RouteProtocol = 204
 )
 
-// IsTunnel reports whether a link is one of an overlay's.
+// IsTunnel reports whether a link is a device of any overlay.
 func IsTunnel(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, tunnelAlias) }
 
-// IsTunnelOf reports whether it is one of a certain overlay's.
+// IsTunnelOf reports whether a link is a device of the given overlay.
 func IsTunnelOf(slot ledger.Slot, found netlink.Link) bool {
 	return found.Attrs().Alias == slot.Mark(tunnelAlias, "-")
 }
 
-// ProtocolOf returns the mark of an overlay's routes and routing rules.
+// ProtocolOf returns the protocol number that marks an overlay's routes and routing rules.
 func ProtocolOf(slot ledger.Slot) uint8 { return RouteProtocol + uint8(slot) }
 
 func isOverlayProtocol(protocol uint8) bool {
 	return protocol >= RouteProtocol && protocol < ProtocolOf(ledger.Slots)
 }
 
-// RemoveTunnels deletes an overlay's devices, but for those that are named.
+// RemoveTunnels deletes an overlay's devices, except those named in keep.
 func RemoveTunnels(slot ledger.Slot, keep ...string) error {
 	links, err := kernel.Dump(netlink.LinkList)
 	for _, found := range links {
@@ -59,7 +59,8 @@ func RemoveOverlay(slot ledger.Slot) error {
 	return errors.Join(err, removeRules(rules), RemoveTunnels(slot))
 }
 
-// BringUpTunnel marks a device as an overlay's and puts it to work. It returns what was wrong with it.
+// BringUpTunnel marks a device as an overlay's, configures it and sets it up. wrong describes each
+// thing that it had to correct.
 func BringUpTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []string, err error) {
 	attrs := device.Attrs()
 	if !IsTunnelOf(slot, device) {
@@ -89,7 +90,7 @@ func OverlayRoutes() ([]netlink.Route, error) {
 	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlayProtocol(uint8(route.Protocol)) }), nil
 }
 
-// RemoveOverlayRoutes deletes them.
+// RemoveOverlayRoutes deletes the routes of all overlays.
 func RemoveOverlayRoutes() error {
 	routes, err := OverlayRoutes()
 	for _, route := range routes {
@@ -104,7 +105,7 @@ func OverlayRules() []netlink.Rule {
 	return slices.DeleteFunc(rules, func(rule netlink.Rule) bool { return !isOverlayProtocol(rule.Protocol) })
 }
 
-// RemoveOverlayRules deletes them.
+// RemoveOverlayRules deletes the routing rules of all overlays.
 func RemoveOverlayRules() error { return removeRules(OverlayRules()) }
 
 func removeRules(rules []netlink.Rule) (err error) {
@@ -118,9 +119,10 @@ func removeRules(rules []netlink.Rule) (err error) {
 	return err
 }
 
-// removeOverlayRoute names the protocol, so it spares the next hops that others have added to a route.
+// removeOverlayRoute deletes a route. The request names the protocol, so next hops that others
+// have added to the route stay.
 func removeOverlayRoute(route netlink.Route) error {
-	route.Flags = 0 // Those that the kernel reports, it refuses in a request.
+	route.Flags = 0 // The kernel refuses a request with the flags that it reports.
 	if err := netlink.RouteDel(&route); err != nil && !errors.Is(err, unix.ESRCH) {
 		return fmt.Errorf("delete the route to %s: %w", route.Dst, err)
 	}
@@ -140,7 +142,7 @@ func DisownOverlay() error {
 		switch {
 		case !isOverlayProtocol(uint8(route.Protocol)):
 		case taken[at] || len(route.MultiPath) > 0:
-			// A replacement would hit the other's route, which carries the traffic anyway.
+			// A replace request would change the other program's route, which carries the traffic anyway.
 			err = errors.Join(err, removeOverlayRoute(route))
 		default:
 			route.Protocol, route.Flags = unix.RTPROT_BOOT, route.Flags&unix.RTNH_F_ONLINK

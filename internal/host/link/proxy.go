@@ -14,14 +14,14 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// While a node switches plugin types, one subnet has both routed containers and
-// a bridge's. Those look for the routed ones on their own link, so the host answers for them there.
+// While a node switches between plugin types, one subnet has both routed and bridged containers. The bridged ones look
+// for the routed ones on their own link, so the host answers ARP and neighbour solicitations for them on the bridge.
 
 func proxyEntry(bridge netlink.Link, addr netip.Addr) *netlink.Neigh {
 	return &netlink.Neigh{LinkIndex: bridge.Attrs().Index, Flags: netlink.NTF_PROXY, IP: addr.AsSlice()}
 }
 
-// enableProxyNDP comes before answerFor. IPv4 needs no setting.
+// enableProxyNDP must come before addProxyEntry. It does nothing for IPv4, which needs no such setting.
 func enableProxyNDP(addr netip.Addr, bridge netlink.Link, book *ledger.Ledger) error {
 	if addr.Is4() || bridge == nil {
 		return nil
@@ -33,12 +33,13 @@ func addProxyEntry(addr netip.Addr, bridge netlink.Link) error {
 	if err := netlink.NeighSet(proxyEntry(bridge, addr)); err != nil {
 		return fmt.Errorf("answer for %s on bridge %s: %w", addr, bridge.Attrs().Name, err)
 	}
-	// Those who remember the address's last holder would otherwise take some seconds to ask again.
+	// Neighbours that have cached the address's previous holder would otherwise take some seconds to ask again.
 	_ = kernel.Pick(kernel.FamilyOf(addr), announceByARP, announceByND)(addr, bridge.Attrs())
 	return nil
 }
 
-// removeProxyEntry follows the removal of the address's own route.
+// removeProxyEntry stops the host from answering for an address. The address's own route must be gone already,
+// since that hides the bridge.
 func removeProxyEntry(addr netip.Addr) error {
 	if bridge := new(RouteCache).bridgeToward(addr); bridge != nil {
 		if err := netlink.NeighDel(proxyEntry(bridge, addr)); err != nil && !errors.Is(err, unix.ENOENT) {
@@ -48,7 +49,7 @@ func removeProxyEntry(addr netip.Addr) error {
 	return nil
 }
 
-// missingProxyEntries returns the bridges that have an address's subnet, and on which the host does not answer for it.
+// missingProxyEntries returns the bridges that have the subnet of addr, but no proxy entry for it.
 func (s *Snapshot) missingProxyEntries(addr netip.Addr) (bridges []netlink.Link) {
 	s.once.Do(s.take)
 	for _, gateway := range s.gateways {
@@ -64,9 +65,9 @@ func announceByARP(addr netip.Addr, link *netlink.LinkAttrs) error {
 	if err != nil {
 		return err
 	}
-	// Closing such a socket waits for the kernel.
+	// Closing a packet socket blocks until an RCU grace period has passed.
 	defer kernel.CloseInBackground(socket, func() { _ = unix.Close(socket) })
-	// Ethernet, IPv4, their lengths, and a request in which the sender asks for itself.
+	// A gratuitous ARP request: Ethernet, IPv4, their address lengths, and a sender that asks for its own address.
 	request := slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, 1}, link.HardwareAddr, addr.AsSlice(), make([]byte, 6), addr.AsSlice())
 	everybody := &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{8, 6}), Ifindex: link.Index, Halen: 6, Addr: [8]byte{255, 255, 255, 255, 255, 255}}
 	return unix.Sendto(socket, request, 0, everybody)

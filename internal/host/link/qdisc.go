@@ -11,10 +11,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Linux drops what a link sends while a qdisc is added to it or deleted. Filters come and go without loss. So a link
-// that containers share gets the localnet filter's qdisc before it has traffic if it is Cleat's, and keeps it in any case.
+// Linux drops the packets that a link sends while a qdisc is being added to it or deleted. Adding and deleting filters
+// loses nothing. So a link that containers share never loses the localnet filter's qdisc while in use, and a link of
+// Cleat's gets that qdisc before it has any traffic.
 
-// The kinds of qdisc for what a link receives. Clsact has room for egress filters, which the other would silently run on ingress.
+// The kinds of qdisc for a link's incoming packets. Clsact also supports egress filters, which Ingress would
+// silently run on incoming packets.
 const (
 	Clsact  = "clsact"
 	Ingress = "ingress"
@@ -46,7 +48,7 @@ func qdiscOf(on netlink.Link, kind string) netlink.Qdisc {
 	return &netlink.Clsact{QdiscAttrs: attrs}
 }
 
-// EnsureQdisc gives a link a qdisc of that kind, unless it has one of either.
+// EnsureQdisc gives a link a qdisc of the given kind, unless it already has a clsact or an ingress qdisc.
 func EnsureQdisc(on netlink.Link, kind string) error {
 	if err := netlink.QdiscAdd(qdiscOf(on, kind)); !errors.Is(err, unix.EEXIST) {
 		return err
@@ -54,10 +56,12 @@ func EnsureQdisc(on netlink.Link, kind string) error {
 	return nil
 }
 
-// prepareQdisc is for a link of Cleat's that has no traffic yet. If the kernel lacks the qdisc, the first published port says so.
+// prepareQdisc adds the qdisc to a link of Cleat's that has no traffic yet. It ignores errors: if the kernel lacks the
+// qdisc, publishing the first port reports that.
 func prepareQdisc(on netlink.Link) { _ = EnsureQdisc(on, Clsact) }
 
-// EnsureSharedQdisc is EnsureQdisc for a link that outlives its containers. On another's, uninstalling removes the qdisc.
+// EnsureSharedQdisc is EnsureQdisc for a link that outlives its containers. On a foreign link it records the qdisc, so
+// that uninstalling removes it.
 func EnsureSharedQdisc(on netlink.Link, book *ledger.Ledger) error {
 	if IsOwn(on) {
 		return EnsureQdisc(on, Clsact)

@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Repair undoes what a Survey finds, for any number of veths. What they share is done once for each
-// bridge, so that its cost is linear. It never enters a container, which may have been rearranged.
+// Repair fixes what a Snapshot finds wrong, for any number of veths. Work that they share is done once for each bridge,
+// so that the cost is linear. It never enters a container, since a container may have changed its own network on purpose.
 type Repair struct {
 	snapshot *Snapshot
 	book     *ledger.Ledger
@@ -24,21 +24,22 @@ type Repair struct {
 	routes   RouteCache
 }
 
-// repairedBridge is a bridge as some records describe it. Those that differ in any way have another.
+// repairedBridge is the state of one bridge's repair. Records that describe the same bridge
+// differently each get their own.
 type repairedBridge struct {
 	want ledger.Bridge
 	link netlink.Link
 	err  error
-	// joined are the ports that it had lost.
+	// joined lists the ports that had been detached from the bridge, and that the repair attached again.
 	joined []ledger.HostLink
 }
 
-// NewRepair begins one, which Finish must end.
+// NewRepair starts a repair. The caller must end it with Finish.
 func NewRepair(snapshot *Snapshot, book *ledger.Ledger) *Repair {
 	return &Repair{snapshot: snapshot, book: book, bridges: map[string]*repairedBridge{}}
 }
 
-// Veth repairs the host's side of one.
+// Veth repairs the host's side of one veth.
 func (r *Repair) Veth(veth ledger.Veth) error {
 	port, err := Find(veth.Host)
 	if port == nil {
@@ -64,7 +65,8 @@ func (r *Repair) Veth(veth ledger.Veth) error {
 	return err
 }
 
-// restoreName undoes a rename, since NetworkPolicy and the MAC spoof check know a port by its name. It may leave the link down.
+// restoreName gives a renamed port its name back, since NetworkPolicy and the MAC spoof check know a port by name.
+// It may leave the link down.
 func restoreName(port netlink.Link, name string) error {
 	current := port.Attrs().Name
 	if current == name {
@@ -73,7 +75,7 @@ func restoreName(port netlink.Link, name string) error {
 		return fmt.Errorf("%s cannot have its name %s back, since another link has that; rename the other", current, name)
 	}
 	err := netlink.LinkSetName(port, name)
-	if errors.Is(err, unix.EBUSY) { // Before Linux 6.2 a link must be down for it.
+	if errors.Is(err, unix.EBUSY) { // Before Linux 6.2, only a link that is down can be renamed.
 		err = cmp.Or(netlink.LinkSetDown(port), netlink.LinkSetName(port, name))
 		port.Attrs().Flags &^= net.FlagUp
 	}
@@ -85,7 +87,7 @@ func restoreName(port netlink.Link, name string) error {
 }
 
 func (r *Repair) bridged(port netlink.Link, veth ledger.Veth) error {
-	veth.Bridge.OnConflict = "" // What has come since is not this container's to replace.
+	veth.Bridge.OnConflict = "" // A repair must not replace addresses that were added after this container's ADD.
 	key := fmt.Sprint(veth.Bridge, veth.MTU)
 	bridge := r.bridges[key]
 	if bridge == nil {
@@ -106,9 +108,9 @@ func (r *Repair) bridged(port netlink.Link, veth ledger.Veth) error {
 	return nil
 }
 
-// Finish repairs what needs a bridge's ports to be in place.
+// Finish does the repairs that need all of a bridge's ports to be attached.
 func (r *Repair) Finish() (err error) {
-	// One wait serves all ports, however many have a container that keeps its end down.
+	// All ports share one deadline, so containers that keep their end down do not each add a wait.
 	after, deadline := new(Snapshot), time.Now().Add(carrierTimeout)
 	for _, bridge := range r.bridges {
 		holder, lookErr := byName(bridge.want.GatewayLink())
@@ -123,20 +125,20 @@ func (r *Repair) Finish() (err error) {
 // carrierTimeout covers the second that the kernel may take to notice a carrier.
 const carrierTimeout = 2 * time.Second
 
-// announce is for a bridge that was made again, which may have another MAC address than its containers remember.
+// announce tells containers the MAC address of a bridge that was made again, since they may have cached its old one.
 func (b *repairedBridge) announce(holder netlink.Link, deadline time.Time) error {
 	if len(b.joined) == 0 {
 		return nil
 	}
 	for _, port := range b.joined {
-		_, _ = awaitCarrier(port.Name, time.Until(deadline)) // One that is down or deleted has nobody to tell.
+		_, _ = awaitCarrier(port.Name, time.Until(deadline)) // A port that is down or deleted needs no announcement.
 	}
 	return cmp.Or(awaitBridge(b.want), announce(holder, b.want.Gateways))
 }
 
 func restoreSubnetRoutes(holder netlink.Link, gateways []netip.Prefix) (err error) {
 	for _, gateway := range gateways {
-		// As the kernel itself makes it.
+		// This is the route that the kernel itself makes for an address.
 		route := &netlink.Route{LinkIndex: holder.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL, Priority: 256}
 		if gateway.Addr().Is4() {
 			route.Scope, route.Src, route.Priority = netlink.SCOPE_LINK, gateway.Addr().AsSlice(), 0

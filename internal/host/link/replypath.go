@@ -10,21 +10,22 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// ReplyPath says how a container answers a client whose packets the host translates to one of its addresses.
-// A greater one is better.
+// ReplyPath says how a container's replies get back to a client whose packets the host has translated to one of the
+// container's addresses. A greater value is a better path.
 type ReplyPath int
 
 // The paths.
 const (
-	// Unreachable is for an address that the host does not get packets to.
+	// Unreachable means that the host cannot deliver packets to the address.
 	Unreachable ReplyPath = iota
-	// NoReply is for replies that have no route, pass by the host, or fail a strict rp_filter.
+	// NoReply means that replies have no route, bypass the host, or are dropped by a strict rp_filter.
 	NoReply
-	// UnknownPath is for an address that is not on the interface, as when a virtual machine has it.
+	// UnknownPath means that the path cannot be determined, as when a virtual machine has the address
+	// instead of the interface.
 	UnknownPath
-	// Asymmetric replies reach the host by another way than the request took.
+	// Asymmetric means that replies reach the host by another path than the request took.
 	Asymmetric
-	// Symmetric ones take the same way.
+	// Symmetric means that replies take the same path as the request.
 	Symmetric
 )
 
@@ -39,26 +40,27 @@ const (
 	FilteredInside
 	// BypassesHost says that the reply leaves by another interface, which has no end on the host.
 	BypassesHost
-	// OtherGateway says that it goes to a router that is not the host.
+	// OtherGateway says that the reply goes to a router that is not the host.
 	OtherGateway
-	// FilteredOnHost says that the host's rp_filter drops it.
+	// FilteredOnHost says that the host's rp_filter drops the reply.
 	FilteredOnHost
 )
 
-// Reply is the way of a container's reply to one client.
+// Reply describes the path of a container's reply to one client.
 type Reply struct {
 	Path     ReplyPath
 	Obstacle Obstacle
-	// Interface is the container's that it leaves by, if it has a route.
+	// Interface is the container's interface that the reply leaves by, if it has a route.
 	Interface string
-	// Routed says that it comes to the host as to a router, and is not only bridged.
+	// Routed is true if the host routes the reply, and false if it only bridges it or never sees it.
 	Routed bool
 }
 
-// Elsewhere has addresses that are nobody's, so only a default route leads to them. Nothing is sent there.
+// Elsewhere has an unassigned address of each family, to which only a default route leads. It is used for route look-ups,
+// and nothing is sent there.
 var Elsewhere = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("192.88.99.254"), V6: netip.MustParseAddr("2001:10::1")}
 
-// UsualClients returns one address from afar and, as the host's own stands for those, one from its LAN.
+// UsualClients returns typical client addresses: a remote one, and the host's own address, which represents its LAN.
 func UsualClients(family kernel.Family) []netip.Addr {
 	far := *Elsewhere.Of(family)
 	if routes, _ := netlink.RouteGet(far.AsSlice()); len(routes) > 0 && routes[0].Src != nil {
@@ -67,7 +69,8 @@ func UsualClients(family kernel.Family) []netip.Addr {
 	return []netip.Addr{far}
 }
 
-// ReplyPathTo asks the container's kernel for its route to a client. The zero client is one that the host masquerades.
+// ReplyPathTo finds how a container answers a client from addr, by asking the container's kernel for the route. A zero
+// client means one that the host masquerades.
 func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr netip.Addr) Reply {
 	var inner, out netlink.Link
 	var gateway netip.Addr
@@ -111,21 +114,24 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 	return returnPath(ns, out, same, gateway, addr)
 }
 
-// usesAddress is false where the container has handed the interface or its address on.
+// usesAddress reports whether the container itself uses addr on the interface. It is false if the container has passed
+// the interface or the address to a virtual machine.
 func usesAddress(inner netlink.Link, addr netip.Addr) bool {
 	addresses, _ := addressesOf(inner)
 	return inner.Type() != "dummy" && inner.Attrs().MasterIndex == 0 &&
 		slices.ContainsFunc(prefixes(addresses), func(have netip.Prefix) bool { return have.Addr() == addr })
 }
 
-// filtersStrictly reports whether a link of the caller's namespace drops packets whose source is routed by another. IPv6 never does.
+// filtersStrictly reports whether a link has a strict rp_filter, which drops packets whose source is routed through
+// another link. IPv6 has no such filter.
 func filtersStrictly(name string, family kernel.Family) bool {
 	all, _ := kernel.LinkSysctl("ipv4", "all", "rp_filter").Get()
 	own, _ := kernel.LinkSysctl("ipv4", name, "rp_filter").Get()
 	return family == kernel.IPv4 && max(all, own) == "1"
 }
 
-// hostSide returns the link on which the host gets the packets of a container's veth, or nil for any other interface.
+// hostSide returns the link on which the host receives the packets of a container's veth: the bridge, or else the veth's
+// host end. It returns nil for any other kind of interface.
 func hostSide(ns *kernel.Namespace, inner netlink.Link) netlink.Link {
 	port, _, _ := Peer(ns, inner.Attrs().Name)
 	if port == nil || port.Attrs().MasterIndex == 0 {
@@ -135,17 +141,18 @@ func hostSide(ns *kernel.Namespace, inner netlink.Link) netlink.Link {
 	return master
 }
 
-// hostReaches reports whether the host gets packets to an address of a container's.
+// hostReaches reports whether the host can deliver packets to one of a container's addresses.
 func hostReaches(ns *kernel.Namespace, inner netlink.Link, addr netip.Addr) bool {
 	if side := hostSide(ns, inner); side != nil && side.Type() != "bridge" || inner.Type() == "netkit" {
-		return true // Other makers' routes can have a gateway.
+		return true // Other plugins' routes to a container can have a gateway, which Toward would reject.
 	}
 	toward := Toward(addr)
-	// A master does not hear its own macvlans and ipvlans.
+	// A master cannot exchange packets with its own macvlans and ipvlans.
 	return toward != nil && (inner.Type() == "veth" || toward.Attrs().Index != inner.Attrs().ParentIndex)
 }
 
-// returnPath follows a reply from the container's interface out. Only the host can give it the address that the client expects.
+// returnPath follows a reply that leaves the container by out. The reply must pass through the host, since only the host
+// can translate its source back to the address that the client expects.
 func returnPath(ns *kernel.Namespace, out netlink.Link, same bool, gateway, addr netip.Addr) Reply {
 	side := hostSide(ns, out)
 	toHost := side != nil && (side.Type() != "bridge" || !gateway.IsValid() && same) || out.Type() == "netkit" || isLocal(gateway)
@@ -168,7 +175,7 @@ func returnPath(ns *kernel.Namespace, out netlink.Link, same bool, gateway, addr
 // isLocal reports whether an address is the host's.
 func isLocal(addr netip.Addr) bool {
 	if addr.Is6() && addr.IsLinkLocalUnicast() {
-		// The kernel has no route to one without its link.
+		// The kernel cannot look up a route to a link-local address without its link.
 		all, _ := allAddresses()
 		return slices.ContainsFunc(prefixes(all), func(have netip.Prefix) bool { return have.Addr() == addr })
 	} else if !addr.IsValid() {
@@ -178,7 +185,7 @@ func isLocal(addr netip.Addr) bool {
 	return len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
 }
 
-// natSeesBridged reports whether br_netfilter has NAT see the frames that only pass through a bridge.
+// natSeesBridged reports whether br_netfilter passes bridged frames through NAT.
 func natSeesBridged(addr netip.Addr) bool {
 	value, _ := kernel.Pick[kernel.Sysctl](kernel.FamilyOf(addr), "net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables").Get()
 	return value == "1"

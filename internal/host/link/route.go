@@ -45,8 +45,8 @@ func addRoute(link netlink.Link, route ledger.Route) error {
 	return writeRoute(netlink.RouteAppend, link, route)
 }
 
-// prependRoute puts it ahead of them, so that the newest interface carries the traffic.
-// IPv6 has no such order: it shares the traffic among equal routes that have gateways.
+// prependRoute puts a route ahead of those with the same destination and metric, so that the newest interface carries the
+// traffic. IPv6 has no such order: it shares the traffic among equal routes that have gateways.
 func prependRoute(link netlink.Link, route ledger.Route) error {
 	return writeRoute(netlink.RouteAddEcmp, link, route)
 }
@@ -58,7 +58,7 @@ func writeRoute(write func(*netlink.Route) error, link netlink.Link, route ledge
 	return nil
 }
 
-// addRoutes begins with those by which the others' gateways are reached.
+// addRoutes adds the direct routes first, since the others may need them to reach their gateways.
 func addRoutes(link netlink.Link, routes []ledger.Route) (err error) {
 	for _, direct := range []bool{true, false} {
 		for _, route := range routes {
@@ -113,7 +113,8 @@ func routesOf(link netlink.Link, table int) ([]ledger.Route, error) {
 	return slices.DeleteFunc(routes, func(route ledger.Route) bool { return *route.Table != table }), err
 }
 
-// routesInAnyTable lists a link's routes. The kernel joins equal IPv6 routes of several links into one, which is taken apart here.
+// routesInAnyTable lists a link's routes in all tables. The kernel merges equal IPv6 routes of several links into one
+// multipath route, which this splits up again.
 func routesInAnyTable(link netlink.Link) (routes []ledger.Route, _ error) {
 	all, err := allRoutes()
 	for _, found := range all {
@@ -137,7 +138,8 @@ func routesInAnyTable(link netlink.Link) (routes []ledger.Route, _ error) {
 	return routes, err
 }
 
-// manualRoutesOf leaves out those that come back by themselves: with an address, or from a router or a server.
+// manualRoutesOf lists a link's routes in a table, except those that come back by themselves: with an address, a router
+// advertisement or a DHCP lease.
 func manualRoutesOf(link netlink.Link, table int) ([]ledger.Route, error) {
 	routes, err := routesOf(link, table)
 	return slices.DeleteFunc(routes, func(route ledger.Route) bool {
@@ -175,7 +177,7 @@ func allRoutes() ([]netlink.Route, error) {
 	return routes, nil
 }
 
-// freeTables returns a source of table numbers, from first on, that no rule, route or VRF uses.
+// freeTables returns a function that yields the table numbers, from first on, that no rule, route or VRF uses.
 func freeTables(first int) (next func() int, _ error) {
 	used := map[int]bool{unix.RT_TABLE_COMPAT: true, unix.RT_TABLE_DEFAULT: true, unix.RT_TABLE_MAIN: true, unix.RT_TABLE_LOCAL: true}
 	routes, routesErr := allRoutes()

@@ -17,8 +17,8 @@ import (
 // A routed veth has no bridge: the host has a route to each of the container's
 // addresses, and the container sends everything to the host's end.
 
-// usesProxyARP reports whether the host's end only answers for a gateway. If it held
-// a link-local IPv4 address, that would be the source of all that the host sends there.
+// usesProxyARP reports whether the host's end answers ARP for a gateway instead of having the address. If it had a
+// link-local IPv4 address, the host would use that as the source of everything that it sends to the container.
 func usesProxyARP(gateway netip.Addr) bool { return gateway.Is4() && gateway.IsLinkLocalUnicast() }
 
 func assignedGateways(routed ledger.Routed) (held []netip.Prefix) {
@@ -32,7 +32,7 @@ func assignedGateways(routed ledger.Routed) (held []netip.Prefix) {
 	return held
 }
 
-// connectRouted raises the host's end of a routed veth, and leads the container's addresses there.
+// connectRouted sets the host's end of a routed veth up, and routes the container's addresses to it.
 func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err error) {
 	name := veth.Host.Name
 	if mac, _ := net.ParseMAC(veth.HostMAC()); macOf(port) != veth.HostMAC() {
@@ -73,8 +73,8 @@ func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err
 	return nil
 }
 
-// pinGateway spares the container from asking for a gateway that the host
-// answers for only while it has a default route.
+// pinGateway gives the container a static neighbour entry for a gateway that uses proxy ARP, since the host answers for
+// such a gateway only while it has a default route.
 func pinGateway(inner netlink.Link, veth ledger.Veth) error {
 	mac, err := net.ParseMAC(veth.HostMAC())
 	for _, gateway := range veth.Routed.Gateways {

@@ -15,7 +15,7 @@ import (
 // Rules are the host's routing rules of one family, in the kernel's order.
 type Rules []netlink.Rule
 
-// AllRules lists them.
+// AllRules lists the host's routing rules of one family.
 func AllRules(family kernel.Family) (Rules, error) {
 	rules, err := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(int(family)) })
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
@@ -26,14 +26,14 @@ func AllRules(family kernel.Family) (Rules, error) {
 	return rules, nil
 }
 
-// GeneralRules lists only the general ones.
+// GeneralRules lists the host's routing rules of one family that select by address alone.
 func GeneralRules(family kernel.Family) (Rules, error) {
 	rules, err := AllRules(family)
 	return rules.General(), err
 }
 
-// General returns those that select by address alone. One that picks by a mark,
-// a link or a port steers containers' packets on purpose, if it matches any.
+// General returns the rules that select by address alone. If a rule that selects by mark, link or port matches
+// containers' packets, the administrator is assumed to have meant that.
 func (r Rules) General() Rules {
 	return slices.DeleteFunc(slices.Clone(r), func(rule netlink.Rule) bool {
 		return rule.Priority <= 0 && rule.Table != SteeringTable || rule.Mark != 0 && !rule.Invert || rule.IifName != "" || rule.OifName != "" ||
@@ -41,16 +41,16 @@ func (r Rules) General() Rules {
 	})
 }
 
-// Bypass is the place for a rule that keeps containers' packets from one of the host's:
-// just before it, and with its source, so that no other packet changes its way.
+// Bypass is the position for a rule that keeps containers' packets away from one of the host's rules. It comes just
+// before that rule and has the same source, so that no other packet's route changes.
 type Bypass struct {
 	Priority int
-	// Src is the zero Prefix for any.
+	// Src is the zero Prefix if the rule matches any source.
 	Src netip.Prefix
 }
 
-// Bypasses returns one for each rule that leads to another table before the main one, and that diverts.
-// wg-quick and Mullvad need none, since they have the main table tried first for all but its default route.
+// Bypasses returns a Bypass for each rule that looks up another table before the main one, and for which diverts is true.
+// wg-quick and Mullvad need none, since they have the main table looked up first for everything but its default route.
 func (r Rules) Bypasses(diverts func(netlink.Rule) bool) (found []Bypass) {
 	for _, one := range r.beforeMain() {
 		switch at := bypassOf(one); {
@@ -58,7 +58,7 @@ func (r Rules) Bypasses(diverts func(netlink.Rule) bool) (found []Bypass) {
 		case at.Src.IsValid():
 			found = append(found, at)
 		default:
-			// The kernel takes a rule with no source for a copy of one that has any.
+			// The kernel rejects a rule with no source as a duplicate of one that has a source and the same priority.
 			return append(slices.DeleteFunc(found, func(other Bypass) bool { return other.Priority == at.Priority }), at)
 		}
 	}
@@ -72,7 +72,8 @@ func bypassOf(rule netlink.Rule) Bypass {
 	return Bypass{rule.Priority - 1, kernel.Prefix(rule.Src)}
 }
 
-// beforeMain returns the rules that send packets to other programs' tables before the main one is tried for them all.
+// beforeMain returns the rules that look up other programs' tables ahead of the first rule that looks up the
+// main table for all packets.
 func (r Rules) beforeMain() (found Rules) {
 	for _, one := range r {
 		switch one.Table {

@@ -15,14 +15,15 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A setting is something about a link that Cleat may have to change. On a link that
-// Cleat did not make, every change goes through change, and is undone by PlanRestoration.
+// A setting is a property of a link that Cleat may have to change. On a foreign link, every change goes through the
+// method change, which records it so that PlanRestoration can undo it.
 type setting struct {
 	name string
 	// get fails with fs.ErrNotExist if the link has no such setting.
 	get func(netlink.Link) (string, error)
 	set func(link netlink.Link, value string) error
-	// temporary says that it is put back while the link lives, and so is recorded on Cleat's own links too.
+	// temporary means that the setting is put back while the link still exists, so it is recorded
+	// on Cleat's own links too.
 	temporary bool
 }
 
@@ -37,7 +38,7 @@ func sysctlSetting(protocol, name string) setting {
 	}
 }
 
-// attribute makes a setting of a number that netlink reports.
+// attribute returns a setting for a numeric netlink attribute of a link.
 func attribute(name string, read func(*netlink.LinkAttrs) int, write func(netlink.Link, int) error) setting {
 	return setting{
 		name: name,
@@ -77,7 +78,7 @@ var (
 	linkMTU     = attribute("mtu", func(attrs *netlink.LinkAttrs) int { return attrs.MTU }, netlink.LinkSetMTU)
 )
 
-// setDownKeepingAddresses keeps the IPv6 addresses that the link had before it was raised.
+// setDownKeepingAddresses sets a link down without losing its IPv6 addresses, which it had before Cleat set it up.
 func setDownKeepingAddresses(link netlink.Link) error {
 	keep := ipv6Setting("keep_addr_on_down")
 	was, err := keep.get(link)
@@ -87,10 +88,10 @@ func setDownKeepingAddresses(link netlink.Link) error {
 	return errors.Join(keep.set(link, "1"), netlink.LinkSetDown(link), keep.set(link, was))
 }
 
-// newLinks stands for the settings that a new link starts with.
+// newLinks is a pseudo-link whose sysctls are the defaults for new links.
 var newLinks = &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "default"}}
 
-// ensure is change for a caller that does not hold LockSettings.
+// ensure is like change, for a caller that does not hold LockSettings.
 func (s setting) ensure(link netlink.Link, value string, book *ledger.Ledger) error {
 	if now, _ := s.get(link); now == value {
 		return nil
@@ -103,7 +104,8 @@ func (s setting) ensure(link netlink.Link, value string, book *ledger.Ledger) er
 	return s.change(link, value, book)
 }
 
-// change gives a setting the value, unless the link has no such setting. The caller holds LockSettings.
+// change records a setting's old value and sets the new one. It does nothing if the link has no such setting. The
+// caller holds LockSettings.
 func (s setting) change(link netlink.Link, value string, book *ledger.Ledger) error {
 	was, err := s.get(link)
 	if err == nil && was != value {
@@ -128,7 +130,7 @@ func (s setting) recorded(link netlink.Link, book *ledger.Ledger) (ledger.Settin
 	return book.Setting(link.Attrs().Name, link.Attrs().Index, s.name)
 }
 
-// original returns the last value that somebody else gave the setting, which has the value now.
+// original returns the last value that somebody other than Cleat gave the setting. now is its current value.
 func (s setting) original(link netlink.Link, now string, book *ledger.Ledger) string {
 	if earlier, found := s.recorded(link, book); found && earlier.Set == now {
 		return earlier.Was
@@ -136,7 +138,7 @@ func (s setting) original(link netlink.Link, now string, book *ledger.Ledger) st
 	return now
 }
 
-// ensureIPv6 sets an IPv6 setting of a link that Cleat made, unless it has no IPv6.
+// ensureIPv6 sets an IPv6 sysctl of a link that Cleat made. It does nothing if the link has no IPv6.
 func ensureIPv6(link, setting, value string) error {
 	if err := kernel.LinkSysctl("ipv6", link, setting).Ensure(value); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -156,16 +158,17 @@ func errNoIPv6(link string) error {
 	return fmt.Errorf("%s cannot have an IPv6 address: the kernel has IPv6 off, or the MTU is under 1280", link)
 }
 
-// Restoration is one step in putting back what Cleat has changed on others' links. With no Do, it tells of something that stays.
+// Restoration is one step in undoing Cleat's changes to foreign links. If Do is nil, Text describes a change that stays.
 type Restoration struct {
 	Text string
 	Do   func() error
 }
 
-// restorable has the settings that can be put back. Lowering a link comes last, as routes need it up.
+// restorable lists the settings that can be put back, in order. Setting a link down comes last, since routes need it up.
 var restorable = []setting{replacedAddresses, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, adminUp}
 
-// PlanRestoration lists the steps that undo this boot's changes. A setting that somebody has changed since is theirs, and stays.
+// PlanRestoration lists the steps that undo the changes made since boot. A setting that somebody else has changed
+// since then is left alone.
 func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {
 	records, err := book.Settings()
 	var listening []string
@@ -195,7 +198,7 @@ func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {
 	return plan, err
 }
 
-// describeOriginal says what putting back would give the link.
+// describeOriginal describes, for the operator, what undoing a change would put back on the link.
 func describeOriginal(record ledger.Setting) string {
 	if record.Name != replacedAddresses.name {
 		return record.Name + "=" + record.Was
@@ -207,7 +210,8 @@ func describeOriginal(record ledger.Setting) string {
 	return strings.Join(addresses, ", ")
 }
 
-// stillChanged returns the link, under whatever name, if there is anything to put back on it.
+// stillChanged returns the record's link, even if it was renamed, if it still has Cleat's change.
+// Otherwise it returns nil.
 func (s setting) stillChanged(record ledger.Setting) netlink.Link {
 	var link netlink.Link = newLinks
 	if record.Index != 0 {
@@ -224,7 +228,7 @@ func (s setting) stillChanged(record ledger.Setting) netlink.Link {
 	return link
 }
 
-// putBack undoes a change, and forgets it.
+// putBack undoes a change, and deletes its record.
 func (s setting) putBack(record ledger.Setting, book *ledger.Ledger) (err error) {
 	if link := s.stillChanged(record); link != nil && s.name == replacedAddresses.name {
 		err = restoreAddresses(link, record)
@@ -237,8 +241,9 @@ func (s setting) putBack(record ledger.Setting, book *ledger.Ledger) (err error)
 	return book.ForgetSetting(record)
 }
 
-// users names the ports that have come since Cleat first used a bridge, and may need a setting as it is.
-// Any of them needs the bridge up. The containers of another plugin, as after a handover, need all that Cleat's did.
+// users lists the foreign ports that were added after Cleat first used a bridge, and that may depend on Cleat's value of
+// the setting. Every port needs the bridge to be up. Another plugin's containers, as after a handover, need every
+// setting that Cleat's did.
 func (s setting) users(link netlink.Link, book *ledger.Ledger) (names []string) {
 	if link.Type() != "bridge" {
 		return nil

@@ -17,8 +17,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Snapshot is one look at the host's links, against which any number of records
-// can be checked. It is taken at the first check.
+// Snapshot is the state of the host's links, addresses and routes, against which any number of records can be checked. It
+// is read from the kernel at the first check.
 type Snapshot struct {
 	once      sync.Once
 	err       error
@@ -26,15 +26,15 @@ type Snapshot struct {
 	marked    map[string]netlink.Link
 	ports     map[int]netlink.Protinfo
 	addresses map[onLink]bool
-	// routes has those with no gateway.
+	// routes has the routes with no gateway.
 	routes map[onLink]bool
-	// steered has those of SteeringTable.
+	// steered has the routes in SteeringTable.
 	steered map[onLink]bool
 	rules   kernel.PerFamily[Rules]
-	// gateways are the bridges' addresses, and proxies what the host answers for.
+	// gateways has the bridges' addresses, and proxies has the proxy neighbour entries.
 	gateways []onBridge
 	proxies  map[onLink]bool
-	// vlans is asked for only by those who have some.
+	// vlans lists the ports' VLANs on first use, since few networks have any.
 	vlans func() (map[int32][]*nl.BridgeVlanInfo, error)
 }
 
@@ -97,7 +97,7 @@ func (s *Snapshot) take() {
 	}
 }
 
-// bridgePorts lists them with their flags. The library would list them all again for each.
+// bridgePorts lists all bridge ports with their flags. vishvananda/netlink would list all ports again for each one.
 func bridgePorts() (ports []netlink.Link, _ error) {
 	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP)
 	request.AddData(nl.NewIfInfomsg(unix.AF_BRIDGE))
@@ -118,7 +118,7 @@ func (s *Snapshot) find(host ledger.HostLink) (netlink.Link, error) {
 	return s.marked[host.MAC], s.err
 }
 
-// faults gathers what is wrong.
+// faults collects the errors of a check.
 type faults []error
 
 func (f *faults) unless(right bool, format string, args ...any) {

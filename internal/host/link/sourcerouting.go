@@ -20,18 +20,18 @@ const (
 	usualMetricV6 = 1024
 )
 
-// SourceRequest asks for routing by source address.
+// SourceRequest describes the source-based routing that the sbr plugin is asked for.
 type SourceRequest struct {
 	IPs []cni.IP
-	// Table, if set, is the administrator's, and then no route is touched.
+	// Table, if set, is a table that the administrator manages. Only rules are added then, and no route is changed.
 	Table *int
-	// Gateways replace those of IPs, and the interface's default routes.
+	// Gateways override the gateways in IPs, and the interface's default routes.
 	Gateways kernel.PerFamily[netip.Addr]
 	// Hints keeps the routes to the addresses' own subnets in the main table.
 	Hints bool
 }
 
-// PlanSourceRouting changes nothing.
+// PlanSourceRouting works out the rules and routes for a request, and changes nothing.
 func PlanSourceRouting(ns *kernel.Namespace, ifName string, request SourceRequest) (plan ledger.SourceRouting, _ error) {
 	err := ns.Do(func() error {
 		inner, err := requireLink(ifName)
@@ -71,18 +71,19 @@ func (r SourceRequest) plan(routes []ledger.Route, nextTable func() int) (plan l
 	return plan
 }
 
-// routesFor picks those that can carry an address's packets.
+// routesFor returns the routes for the table of one address: those that can carry its packets.
 func (r SourceRequest) routesFor(ip cni.IP, routes []ledger.Route) (own []ledger.Route) {
 	family := kernel.FamilyOf(ip.Address.Addr())
 	override, hasDefault := *r.Gateways.Of(family), false
 	for _, route := range routes {
 		isDefault := route.Dst.Bits() == 0
-		// A link-local gateway, as a routed pod has, is in nobody's subnet. A router's advertisement yields to IPAM's gateway.
+		// A link-local gateway, such as a routed pod's, is in no address's subnet but can still be used. If it was
+		// advertised by a router, IPAM's gateway takes precedence.
 		linkLocal := route.Gateway.IsLinkLocalUnicast() && (route.Protocol != unix.RTPROT_RA || !ip.Gateway.IsValid())
 		fits := ip.Address.Contains(route.Source) || ip.Address.Contains(route.Gateway) || linkLocal ||
 			!route.Source.IsValid() && !route.Gateway.IsValid()
 		if fits && kernel.FamilyOf(route.Dst.Addr()) == family && (!isDefault || !override.IsValid()) {
-			// A default route with a metric of its own stands beside the one by IPAM's gateway.
+			// A default route with a metric of its own does not replace the route through IPAM's gateway.
 			own, hasDefault = append(own, route), hasDefault || isDefault && route.Priority == kernel.Pick(family, 0, usualMetricV6)
 		}
 	}
@@ -101,7 +102,7 @@ func ruleRequest(rule ledger.SourceRule) *netlink.Rule {
 	return request
 }
 
-// RouteBySource carries out a plan.
+// RouteBySource carries out a plan from PlanSourceRouting.
 func RouteBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error {
 	return ns.Do(func() error {
 		inner, err := netlink.LinkByIndex(plan.Index)
@@ -115,7 +116,8 @@ func RouteBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error {
 				return fmt.Errorf("add the rule for %s: %w", rule.From, err)
 			}
 		}
-		// The kernel looks for a new route's gateway in the main table, which must have its routes until then.
+		// The kernel looks up a new route's gateway in the main table, so the old routes must stay there
+		// until the new ones are added.
 		own := slices.DeleteFunc(slices.Clone(plan.Added), ledger.Route.InMainTable)
 		if err := addRoutes(inner, own); err != nil {
 			return err
@@ -131,7 +133,7 @@ func StopRoutingBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error 
 	return ns.Do(func() (err error) {
 		if inner, _ := netlink.LinkByIndex(plan.Index); inner != nil {
 			err = deleteRoutes(inner, plan.Added)
-			// The container may have lowered the interface, or changed its addresses.
+			// The error is dropped, since the container may have set the interface down or changed its addresses.
 			_ = addRoutes(inner, plan.Removed)
 		}
 		for _, rule := range plan.Rules {
@@ -143,7 +145,8 @@ func StopRoutingBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error 
 	})
 }
 
-// CheckSourceRouting reports each address that has no rule, or one that leads to an empty table of Cleat's choosing.
+// CheckSourceRouting reports each address that has no rule, or whose rule leads to a table that
+// Cleat chose and that is empty.
 func CheckSourceRouting(ns *kernel.Namespace, request SourceRequest) error {
 	return ns.Do(func() error {
 		rules, rulesErr := allRules()

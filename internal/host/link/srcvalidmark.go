@@ -7,10 +7,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// srcValidMark has a link's rp_filter look for the way back with the packet's mark.
+// srcValidMark makes a link's rp_filter use the packet's mark when it looks up the reverse path.
 var srcValidMark = sysctlSetting("ipv4", "src_valid_mark")
 
-// NeedsSrcValidMark reports whether a link has a strict rp_filter that would ignore marks, but for Cleat.
+// NeedsSrcValidMark reports whether a link has a strict rp_filter that ignores marks, or would if Cleat
+// had not set src_valid_mark.
 func NeedsSrcValidMark(name string, book *ledger.Ledger) bool {
 	on, _ := byName(name)
 	if on == nil || !filtersStrictly(name, kernel.IPv4) {
@@ -21,7 +22,7 @@ func NeedsSrcValidMark(name string, book *ledger.Ledger) bool {
 	return all == "0" && srcValidMark.original(on, own, book) == "0"
 }
 
-// SetSrcValidMark turns that on, unless the link is gone.
+// SetSrcValidMark turns src_valid_mark on for a link, and records the change. It does nothing if the link is gone.
 func SetSrcValidMark(name string, book *ledger.Ledger) error {
 	on, err := byName(name)
 	if on == nil {
@@ -40,7 +41,7 @@ func PutBackSrcValidMark(name string, book *ledger.Ledger) error {
 	})
 }
 
-// WithSrcValidMark names the links on which Cleat has turned it on.
+// WithSrcValidMark lists the links on which Cleat has turned src_valid_mark on.
 func WithSrcValidMark(book *ledger.Ledger) (names []string, _ error) {
 	err := eachSrcValidMark(book, func(on netlink.Link, _ ledger.Setting) error {
 		names = append(names, on.Attrs().Name)

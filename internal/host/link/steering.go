@@ -14,23 +14,26 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A VPN's table that comes before the main one takes the packets for containers too. So Cleat has
-// a table tried just before it, with a route to each container's address. No other packet finds a
-// route there, and one rule serves any number of containers.
+// A VPN's routing table that is looked up before the main one also captures the packets for containers. So Cleat steers
+// them: it adds a rule just before the VPN's, for a table with a route to each container's address. No other packet finds
+// a route there, and one rule serves any number of containers.
 //
-// A host with no such rule gets none of Cleat's. The kernel puts a rule that names no priority
-// before all others, so one of Cleat's would move those that wg-quick adds later ahead of Tailscale's.
+// A host with no VPN rule gets no rule of Cleat's. The kernel puts a rule that names no priority before all others, so a
+// rule of Cleat's would move the rules that wg-quick adds later ahead of Tailscale's.
 
-// SteeringTable has those routes. It spells "cle", as small numbers are all somebody's.
+// SteeringTable is the routing table with the routes to containers. Its number spells "cle" in ASCII, since other
+// programs use all the small numbers.
 const SteeringTable = 0x636c65
 
-// steeringMetric makes a route an attachment's own, so that a late DEL spares that of the address's next holder.
+// steeringMetric returns a metric that is specific to the attachment, so that a late DEL does not delete the route of
+// the address's next holder.
 func steeringMetric(tag ledger.Tag) int {
 	number, _ := strconv.ParseUint(string(tag[:7]), 16, 32) // A tag is hex.
 	return int(number) + 1
 }
 
-// steeringProtocol is the only one whose rules, and whose routes on a bridge that it manages, systemd-networkd does not delete.
+// steeringProtocol is the only protocol whose rules systemd-networkd does not delete. The same goes for routes on
+// a bridge that it manages.
 const steeringProtocol = unix.RTPROT_KERNEL
 
 func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
@@ -39,15 +42,15 @@ func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
 	}
 }
 
-// toward returns the bypasses that an address needs. What the other tables
-// hold does not count, since a VPN fills its table at any time.
+// toward returns the bypasses that packets to an address need. It ignores what the other tables hold now, since a VPN can
+// fill its table at any time.
 func (r Rules) toward(addr netip.Addr) []Bypass {
 	return r.Bypasses(func(rule netlink.Rule) bool {
 		return rule.Dst == nil || rule.Invert || kernel.Prefix(rule.Dst).Contains(addr)
 	})
 }
 
-// steering returns the places of Cleat's rules, without their exemptions.
+// steering returns the positions of Cleat's look-up rules. It leaves out the copies that exemptions makes.
 func (r Rules) steering() (own []Bypass) {
 	for _, rule := range r {
 		if rule.Table == SteeringTable && rule.Goto < 0 && rule.SuppressPrefixlen < 0 {
@@ -61,7 +64,7 @@ func (b Bypass) serves(other Bypass) bool {
 	return b.Priority == other.Priority && (!b.Src.IsValid() || b.Src == other.Src)
 }
 
-// lacks returns those of the bypasses that have no rule.
+// lacks returns the wanted bypasses that have no rule yet.
 func (r Rules) lacks(wanted []Bypass) []Bypass {
 	own := r.steering()
 	return slices.DeleteFunc(slices.Clone(wanted), func(at Bypass) bool {
@@ -69,8 +72,8 @@ func (r Rules) lacks(wanted []Bypass) []Bypass {
 	})
 }
 
-// linkTo returns the link on which the host has a veth's address, and its own address there.
-// It returns nil if the host does not route to it, or does so in a VRF.
+// linkTo returns the link through which the host reaches a veth's address, and the host's own address there. It returns
+// nil if the host does not route to the address, or does so in a VRF.
 func linkTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Addr, _ error) {
 	if veth.Routed != nil {
 		port, err := Find(veth.Host)
@@ -93,8 +96,8 @@ func linkTo(veth ledger.Veth, addr netip.Addr) (_ netlink.Link, source netip.Add
 	return nil, source, nil
 }
 
-// Steer keeps the host's routing rules from leading a veth's packets astray. On most hosts it changes nothing.
-// first says that it had to add a rule, so that other veths may need it too.
+// Steer keeps the host's routing rules from diverting the packets for a veth's addresses. On most hosts it changes
+// nothing. first is true if it had to add a rule, which means that other veths may need steering too.
 func Steer(veth ledger.Veth, tag ledger.Tag, book *ledger.Ledger) (first bool, _ error) {
 	for _, address := range veth.Addresses {
 		addr, family := address.Addr(), kernel.FamilyOf(address.Addr())
@@ -120,14 +123,14 @@ func Steer(veth ledger.Veth, tag ledger.Tag, book *ledger.Ledger) (first bool, _
 	return first, nil
 }
 
-// addSteeringRoute reports whether the address has one.
+// addSteeringRoute adds the route to addr in SteeringTable. It returns false if the host does not route to addr.
 func addSteeringRoute(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) (bool, error) {
 	by, source, err := linkTo(veth, addr)
 	if by == nil {
 		return false, err
 	}
 	route := steeringRoute(addr, tag)
-	// IPv6 picks the link's nearest address by itself, and refuses one that is still being tested.
+	// IPv6 picks the link's best source address by itself, and refuses one that is still tentative.
 	if route.LinkIndex = by.Attrs().Index; source.Is4() {
 		route.Src = source.AsSlice()
 	}
@@ -137,7 +140,7 @@ func addSteeringRoute(veth ledger.Veth, addr netip.Addr, tag ledger.Tag) (bool, 
 	return true, nil
 }
 
-// SyncSteering makes Cleat's rules follow the host's, and removes them where those that they came before are gone.
+// SyncSteering updates Cleat's routing rules to follow the host's, and removes each whose VPN rule is gone.
 func SyncSteering(book *ledger.Ledger) (err error) {
 	for _, family := range kernel.Families {
 		err = errors.Join(err, keepSteeringRules(family, nil, book))
@@ -145,7 +148,8 @@ func SyncSteering(book *ledger.Ledger) (err error) {
 	return err
 }
 
-// keepSteeringRules also adds rules at the wanted places. It takes a lock only if there is something to change.
+// keepSteeringRules is SyncSteering for one family, and also adds rules at the wanted positions. It takes the lock only
+// if there is something to change.
 func keepSteeringRules(family kernel.Family, wanted []Bypass, book *ledger.Ledger) error {
 	host, own, err := planSteering(family, wanted)
 	if err != nil || rulesMatch(host, own) {
@@ -180,7 +184,7 @@ func planSteering(family kernel.Family, wanted []Bypass) (host, own []rawRule, _
 	return host, ownRules(host, places), err
 }
 
-// Unsteer removes a veth's routes. The rules are shared, and stay.
+// Unsteer removes a veth's routes from SteeringTable. The rules are shared, so they stay.
 func Unsteer(veth ledger.Veth, tag ledger.Tag) (err error) {
 	for _, address := range veth.Addresses {
 		err = errors.Join(err, removeSteeringRoute(steeringRoute(address.Addr(), tag)))
@@ -188,7 +192,7 @@ func Unsteer(veth ledger.Veth, tag ledger.Tag) (err error) {
 	return err
 }
 
-// UnsteerTags is Unsteer for an attachment whose record is lost.
+// UnsteerTags is Unsteer for attachments whose records are lost.
 func UnsteerTags(tags []ledger.Tag) error {
 	metrics := map[int]bool{}
 	for _, tag := range tags {
@@ -216,13 +220,13 @@ func removeSteeringRoute(route *netlink.Route) error {
 
 func isSteering(route netlink.Route) bool { return route.Table == SteeringTable }
 
-// hostRoutes lists the routes of all tables but Cleat's own, which only repeats some of them.
+// hostRoutes lists the routes of all tables except SteeringTable, which only repeats some of them.
 func hostRoutes() ([]netlink.Route, error) {
 	routes, err := allRoutes()
 	return slices.DeleteFunc(routes, isSteering), err
 }
 
-// Steers reports whether the host has any of those rules or routes.
+// Steers reports whether the host has any steering rule or route.
 func Steers() bool {
 	routes, _ := allRoutes()
 	return slices.ContainsFunc(routes, isSteering) || slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
@@ -231,7 +235,7 @@ func Steers() bool {
 	})
 }
 
-// RemoveSteering removes them all.
+// RemoveSteering removes all steering rules and routes.
 func RemoveSteering() error {
 	err := removeSteeringRoutes(func(netlink.Route) bool { return true })
 	for _, family := range kernel.Families {
@@ -241,7 +245,7 @@ func RemoveSteering() error {
 	return err
 }
 
-// checkSteering reports the addresses whose packets a routing rule may lead astray.
+// checkSteering reports each address whose packets a routing rule may divert.
 func (s *Snapshot) checkSteering(f *faults, veth ledger.Veth) {
 	for _, address := range veth.Addresses {
 		addr := address.Addr()

@@ -14,11 +14,13 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// Cleat's table must take containers' packets from a VPN's rule only, and not from the rules after it. The kernel cannot
-// skip a rule for the addresses of a table, and a rule for each address would slow every packet. So each later rule that
-// selects some packets gets a copy ahead of Cleat's table, with a goto past it. Those packets go as if Cleat had no table.
+// SteeringTable must take containers' packets away from a VPN's rule only, and not from the rules after it. The kernel
+// cannot skip one rule for the addresses in a table, and a rule for each address would slow every packet. So each later
+// rule that selects particular packets gets a copy ahead of Cleat's rule, with a goto that jumps past it. Those packets
+// are then routed as if Cleat had no table.
 
-// rawRule is a routing rule as the kernel lists it. The library drops a rule's action, and the selectors that it does not know.
+// rawRule is a routing rule as the kernel lists it. netlink.Rule will not do, since the library drops a rule's action,
+// and the selectors that it does not know.
 type rawRule struct {
 	selector
 	priority, table int
@@ -31,17 +33,17 @@ type rawRule struct {
 	protocol uint8
 }
 
-// selector is the packets that a rule applies to.
+// selector describes the packets that a rule applies to.
 type selector struct {
 	dstBits, srcBits, tos uint8
 	invert                bool
-	// attributes are encoded.
+	// attributes holds the other selectors as encoded netlink attributes. A string keeps the struct comparable.
 	attributes string
 }
 
 func (s selector) has(kind uint16) bool { return kernel.Attributes(s.attributes).At(kind) != nil }
 
-// general says what GeneralRules does.
+// general reports whether the rule selects by address alone, in the sense of Rules.General.
 func (s selector) general() bool {
 	for kind, value := range kernel.Attributes(s.attributes).All() {
 		if kind != unix.FRA_SRC && kind != unix.FRA_DST && kind != unix.FRA_FWMASK && (kind != unix.FRA_FWMARK || !s.invert && slices.Max(value) != 0) {
@@ -51,13 +53,13 @@ func (s selector) general() bool {
 	return s.tos == 0
 }
 
-// isOwn recognises the rules of ownRules.
+// isOwn reports whether the rule is one of those that ownRules makes.
 func (r rawRule) isOwn() bool {
 	return r.table == SteeringTable && (r.action == unix.FR_ACT_GOTO || r.suppress == 0 || r.general())
 }
 
-// isOtherCleatRule recognises the agent's rule for a range of pods, and the firewall's for the marks of published ports.
-// They need no copy, and a goto may pass them.
+// isOtherCleatRule reports whether the rule is the agent's for a range of pods, or the firewall's for the marks of
+// published ports. Those need no copy, and a goto may jump past them.
 func (r rawRule) isOtherCleatRule() bool {
 	forPods := r.table == unix.RT_TABLE_MAIN && r.dstBits > 0 && r.suppress == int(r.dstBits)-1
 	return forPods || r.has(unix.FRA_FWMARK) && (r.table == SteeringTable || r.protocol == steeringProtocol)
@@ -84,7 +86,8 @@ func listRules(family kernel.Family) ([]rawRule, error) {
 	return rules, nil
 }
 
-// SelectsBySourceOrMark reports whether any rule may, with one request for all families.
+// SelectsBySourceOrMark reports whether any routing rule may select by source address or by mark. It makes one request
+// for all families, and is true if that fails.
 func SelectsBySourceOrMark() bool {
 	request := nl.NewNetlinkRequest(unix.RTM_GETRULE, unix.NLM_F_DUMP)
 	request.AddData(&nl.RtMsg{})
@@ -119,7 +122,8 @@ func decodeRule(header unix.RtMsg, attributes kernel.Attributes) rawRule {
 	return rule
 }
 
-// send adds or deletes one of Cleat's. The kernel adds it after all of its priority, and deletes the first that matches.
+// send adds or deletes one of Cleat's rules. The kernel adds a rule after all others of the same priority, and
+// deletes the first that matches.
 func (r rawRule) send(family kernel.Family, kind, flags int) error {
 	header := unix.RtMsg{Family: uint8(family), Dst_len: r.dstBits, Src_len: r.srcBits, Tos: r.tos, Type: r.action}
 	if r.invert {
@@ -144,7 +148,8 @@ func (r rawRule) send(family kernel.Family, kind, flags int) error {
 	return err
 }
 
-// ownRules returns, in order, the rules that Cleat needs beside the host's to have its table tried at some places.
+// ownRules returns, in order, the rules that Cleat must add to the host's so that SteeringTable is
+// looked up at the given places.
 func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 	places = slices.SortedFunc(slices.Values(places), func(a, b Bypass) int { return cmp.Or(a.Priority-b.Priority, a.Src.Compare(b.Src)) })
 	var copies []rawRule
@@ -158,7 +163,8 @@ func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 			lookup.selector = selector{srcBits: uint8(at.Src.Bits()), attributes: string(nl.NewRtAttr(unix.FRA_SRC, at.Src.Addr().AsSlice()).Serialize())}
 		}
 		own = append(own, lookup)
-		// The kernel ignores a goto whose target is gone, so one that does nothing stands in when the VPN deletes its rule.
+		// The kernel ignores a goto whose target is gone, so a no-op rule serves as the target
+		// when the VPN deletes its own.
 		if len(copies) > 0 && (i == len(places)-1 || places[i+1].Priority != at.Priority) {
 			own = append(own, rawRule{priority: at.Priority + 1, table: SteeringTable, action: unix.FR_ACT_NOP, suppress: 0})
 		}
@@ -166,14 +172,16 @@ func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 	return own
 }
 
-// exemptions returns the copies that go ahead of Cleat's rule of a priority. Each names Cleat's table, which marks it as Cleat's.
+// exemptions returns the copies of the host's rules that must come before Cleat's rule at a priority. Each copy names
+// SteeringTable, which marks it as Cleat's.
 func exemptions(host []rawRule, priority int) (copies []rawRule) {
-	// A goto must pass none of the administrator's rules.
+	// A goto must not jump past any of the administrator's rules.
 	at := priority
 	if at > 1 && !slices.ContainsFunc(host, func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isOtherCleatRule() }) {
 		at--
 	}
-	// A refusal of all packets, or of just those that a VPN's rule selects, is the VPN's stop for when its table is empty.
+	// A rule that rejects all packets, or exactly those that a VPN's rule selects, is the VPN's kill switch for when its
+	// table is empty. It gets no copy.
 	ofVPN, needed := []selector{{}}, 0
 	for _, rule := range host {
 		looksUp := rule.action == unix.FR_ACT_TO_TBL
@@ -184,7 +192,8 @@ func exemptions(host []rawRule, priority int) (copies []rawRule) {
 			if rule.selector == (selector{}) && rule.suppress <= 0 {
 				return copies[:needed]
 			}
-			// It lets its packets reach containers despite the rules after it. The suppression only tells the copy from a Bypass.
+			// This rule lets its packets reach containers despite the rules after it. The suppress value serves only to
+			// tell the copy from the rule of a Bypass.
 			copied.action, copied.suppress = unix.FR_ACT_TO_TBL, 0
 			copies = append(copies, copied)
 		case looksUp && rule.general():
@@ -198,7 +207,8 @@ func exemptions(host []rawRule, priority int) (copies []rawRule) {
 	return copies[:needed]
 }
 
-// rulesMatch reports whether Cleat's rules are the wanted ones, with none of the administrator's between a goto and its target.
+// rulesMatch reports whether the host has exactly the wanted rules of Cleat's, and no rule of the administrator's lies
+// between a goto and its target.
 func rulesMatch(host, want []rawRule) bool {
 	skipsUntil := 0
 	for _, rule := range host {
@@ -215,7 +225,8 @@ func rulesMatch(host, want []rawRule) bool {
 	return len(want) == 0
 }
 
-// replaceOwnRules adds before it deletes, so containers are never without. Two at once would delete each other's rules.
+// replaceOwnRules adds the new rules before it deletes the old ones, so that containers are never without them. It must
+// not run concurrently, since two calls would delete each other's rules.
 func replaceOwnRules(family kernel.Family, host, want []rawRule) error {
 	for _, rule := range want {
 		if err := rule.send(family, unix.RTM_NEWRULE, unix.NLM_F_CREATE); err != nil {

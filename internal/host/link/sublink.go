@@ -19,12 +19,13 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A sublink is a container's interface that has no end on the host.
+// A sublink is a container's interface that has no end on the host, such as a macvlan, a VLAN link or a moved device.
 
-// NewSublink returns the name that an attachment's sublink is born with, and its mark.
+// NewSublink returns the name under which an attachment's sublink is created, and a new mark for it.
 func NewSublink(tag ledger.Tag) ledger.HostLink { return marked("sub", tag) }
 
-// sublinkAlias has the name too, which finds the link when its record is lost.
+// sublinkAlias returns a sublink's alias. It includes the original name, by which the link is
+// found if its record is lost.
 func sublinkAlias(mark ledger.HostLink) string { return aliasPrefix + mark.Name + " " + mark.MAC }
 
 // isSublinkOf reports whether any ADD of the mark's attachment made the link.
@@ -32,7 +33,7 @@ func isSublinkOf(found netlink.Link, mark ledger.HostLink) bool {
 	return found.Attrs().Name == mark.Name || strings.HasPrefix(found.Attrs().Alias, sublinkAlias(ledger.HostLink{Name: mark.Name}))
 }
 
-// MakeSublink gives a container its interface. It also completes one that was made with Down set.
+// MakeSublink gives a container its interface. It also finishes setting up a sublink that was made with Down set.
 func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
 	var inner netlink.Link
 	err := ns.Do(func() (err error) { inner, err = byName(ifName); return err })
@@ -45,7 +46,7 @@ func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error 
 	case sub.Device != nil && isDevice(inner, *sub.Device):
 	case sub.Device != nil || !isSublinkOf(inner, sub.Mark):
 		return errNameTaken(ifName)
-	case inner.Attrs().Alias != sublinkAlias(sub.Mark): // It has lost its record.
+	case inner.Attrs().Alias != sublinkAlias(sub.Mark): // An earlier ADD made it, and its record is lost.
 		if err = DeleteSublink(sub, ns, 0); err == nil {
 			err = createSublink(sub, ns, ifName)
 		}
@@ -70,7 +71,8 @@ func bringUpSublink(sub ledger.Sublink, ifName string) (err error) {
 	} else if len(sub.Addresses) == 0 || sub.Kind == ledger.Tap { // A tap has no carrier until somebody opens it.
 		return nil
 	}
-	// A device needs time to negotiate. Any other link has its master's carrier from birth, and works once that is back.
+	// A physical device needs time to negotiate. Any other link has its master's carrier from the start, so if it has
+	// none there is nothing to wait for. It will work once the master is back.
 	inner, err := requireLink(ifName)
 	if err != nil || sub.Device == nil && !isOperational(inner) {
 		return err
@@ -78,14 +80,14 @@ func bringUpSublink(sub ledger.Sublink, ifName string) (err error) {
 	inner, err = awaitUsable(sub.Inside, ifName)
 	switch late := cni.CodeOf(err) == cni.TryAgainLater; {
 	case late && (sub.Device != nil || inner != nil && !isOperational(inner)):
-		return nil // The next try would lower a device, and so start its negotiation again.
+		return nil // A retry would set the device down, and so restart its negotiation.
 	case err == nil && sub.Kind == ledger.Macvlan:
 		return announce(inner, sub.Addresses)
 	}
 	return err
 }
 
-// isOperational reports whether a link has a carrier and is not dormant, as one is that awaits 802.1X.
+// isOperational reports whether a link has a carrier and is not dormant, as it is while it waits for 802.1X.
 func isOperational(link netlink.Link) bool {
 	return link.Attrs().RawFlags&(unix.IFF_LOWER_UP|unix.IFF_DORMANT) == unix.IFF_LOWER_UP
 }
@@ -101,7 +103,8 @@ func LacksCarrier(ns *kernel.Namespace, ifName string) (lacks bool) {
 }
 
 func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
-	// It is born in the container, under a name that neither side can have, since old kernels look for that on both.
+	// The link is created in the container under a temporary name that neither namespace can have, since old
+	// kernels check the name in both.
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.MTU, attrs.Namespace = sub.Mark.Name, sub.MTU, netlink.NsFd(ns.FD())
 	attrs.HardwareAddr, _ = net.ParseMAC(sub.MAC)
@@ -135,22 +138,23 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 	})
 }
 
-// DeleteSublink removes one by its mark, whatever it is called by now. With no
-// way into the namespace it goes by the ID, since the link would keep its address.
+// DeleteSublink deletes a sublink by its mark, even if it was renamed. If ns is nil it reaches the namespace by its ID,
+// since the link would otherwise go on using its address.
 func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.NamespaceID) error {
 	if ns != nil {
 		return ns.Do(func() error { return deleteSublinkIn(kernel.NoID, sub) })
 	}
-	// Linux 4.15 lists by ID, and would then delete the host's link of that index. It lacks the look-up by ID too.
+	// Linux 4.15 can list links by namespace ID, but would then delete the host's link with that index. It cannot look up
+	// an ID either, which is how it is detected.
 	if !id.CanLookUp() {
 		return nil
 	}
 	return deleteSublinkIn(id, sub)
 }
 
-// deleteSublinkIn takes NoID for the caller's own namespace.
+// deleteSublinkIn deletes a sublink in the namespace with that ID, or in the caller's if it is NoID.
 func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
-	// The other library panics on a list that ends in an error with a text, as this one does if the namespace ends.
+	// vishvananda/netlink panics on a dump that ends in an error with a message, as this one does if the namespace ends.
 	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, nil)
 	if err != nil {
 		return fmt.Errorf("open a netlink socket: %w", err)
@@ -182,7 +186,7 @@ func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
 	return nil
 }
 
-// CheckSublink reports an interface that was not made as sub says.
+// CheckSublink returns an error if the interface's mode, VLAN or bridge is not what sub describes.
 func CheckSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
 	return ns.Do(func() error {
 		inner, err := byName(ifName)
@@ -210,11 +214,11 @@ var (
 	ipvlanModes = map[string]netlink.IPVlanMode{"l2": netlink.IPVLAN_MODE_L2, "l3": netlink.IPVLAN_MODE_L3, "l3s": netlink.IPVLAN_MODE_L3S}
 )
 
-// sublinkKinds has all that differs between the sublinks that are created.
+// sublinkKinds has everything that differs between the kinds of sublink that Cleat creates.
 var sublinkKinds = map[ledger.SublinkKind]struct {
 	create func(ledger.Sublink, netlink.LinkAttrs) error
 	module string
-	// needs says what the kernel asks of the master.
+	// needs says what the kernel requires of the master, for error messages.
 	needs string
 }{
 	ledger.Macvlan: {func(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
@@ -232,7 +236,7 @@ var sublinkKinds = map[ledger.SublinkKind]struct {
 	ledger.Tap: {createTap, "tun", ""},
 }
 
-// TypeOf returns the type that the kernel reports for a kind, or "" if that may be any.
+// TypeOf returns the link type that the kernel reports for a kind of sublink, or "" if it can be any type.
 func TypeOf(kind ledger.SublinkKind) string {
 	switch kind {
 	case ledger.Tap:
@@ -244,7 +248,8 @@ func TypeOf(kind ledger.SublinkKind) string {
 	}
 }
 
-// Master returns the link of that name, or with none that of the first default route. It looks in the caller's namespace.
+// Master returns the named link in the caller's namespace. If name is empty, it returns the link
+// of the first default route.
 func Master(name string) (*netlink.LinkAttrs, error) {
 	if name != "" {
 		found, err := byName(name)
@@ -262,8 +267,8 @@ func Master(name string) (*netlink.LinkAttrs, error) {
 	return nil, cmp.Or(err, cni.InvalidConfig.Errorf("master: it is not set, and there is no default route to take the link of; name one"))
 }
 
-// MasterIn names the one link that has an address in a subnet. A macvlan or an
-// ipvlan, by which hosts often reach their own containers, stands for its master.
+// MasterIn returns the name of the only link that has an address in a subnet. If that is a macvlan or an ipvlan, which
+// hosts often use to reach their own containers, it returns that link's master instead.
 func MasterIn(subnet netip.Prefix) (string, error) {
 	addresses, addressesErr := allAddresses()
 	links, err := kernel.Dump(netlink.LinkList)

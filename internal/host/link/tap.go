@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// createTap runs on a thread that is in the container. Netlink cannot make a tap, only change one.
+// createTap must run on a thread in the container's namespace, since netlink can change a tap but not create one.
 func createTap(sub ledger.Sublink, attrs netlink.LinkAttrs) error {
 	create := openTap
 	if _, err := os.Stat("/sys/fs/selinux/enforce"); sub.Tap.Label != "" && err == nil {
@@ -63,7 +63,8 @@ func openTap(name string, options ledger.TapOptions) error {
 	return unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)
 }
 
-// runLabelled has another process make it, since a tap takes its maker's label. Hosts' policies expect that to be ip.
+// runLabelled has `ip tuntap` create the tap, since a tap inherits the SELinux label of the process that creates it.
+// Hosts' policies expect that process to be ip.
 func runLabelled(name string, options ledger.TapOptions) error {
 	ip, found := program.Find("ip", program.SystemDirs()...)
 	if !found {

@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// PlanTuning notes what the settings will replace, and changes nothing.
+// PlanTuning adds the interface's current values of the wanted settings to tuning, and changes nothing.
 func PlanTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) (ledger.Tuning, error) {
 	err := ns.Do(func() error {
 		if tuning.Wanted == (ledger.LinkSettings{}) {
@@ -33,7 +33,7 @@ func PlanTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) (ledg
 	return tuning, err
 }
 
-// current returns the link's values of those settings that are set in which.
+// current returns the link's current values of the settings that are set in which.
 func current(link netlink.Link, which ledger.LinkSettings) (now ledger.LinkSettings) {
 	attrs := link.Attrs()
 	if which.MAC != "" {
@@ -82,7 +82,7 @@ func apply(link netlink.Link, settings ledger.LinkSettings) error {
 	return errors.Join(errs...)
 }
 
-// Tune applies a plan. If that fails, the sysctls are as they were.
+// Tune applies a plan from PlanTuning. If it fails, it puts the sysctls back.
 func Tune(ns *kernel.Namespace, tuning ledger.Tuning) error {
 	return ns.Do(func() (err error) {
 		for _, sysctl := range slices.Sorted(maps.Keys(tuning.Sysctls)) {
@@ -107,8 +107,8 @@ func Tune(ns *kernel.Namespace, tuning ledger.Tuning) error {
 	})
 }
 
-// Untune gives the interface its settings back, if it is still the same one.
-// The sysctls end with the namespace.
+// Untune gives the interface its old settings back, if it is still the same link. It leaves the sysctls,
+// which end with the namespace.
 func Untune(ns *kernel.Namespace, tuning ledger.Tuning) error {
 	if tuning.Index == 0 {
 		return nil
@@ -144,13 +144,13 @@ func CheckTuning(ns *kernel.Namespace, ifName string, tuning ledger.Tuning) erro
 	})
 }
 
-// An interface is up before tuning runs, and so may have heard a router already. Turning
-// accept_ra off only stops the kernel from listening: what it has learnt stays for hours.
+// An interface is up before the tuning plugin runs, so it may already have received a router advertisement. Turning
+// accept_ra off only stops the kernel from listening: the addresses and routes that it has learnt stay for hours.
 
-// advertised names the kinds of thing that an interface learns from a router.
+// advertised selects among the things that an interface learns from router advertisements.
 type advertised struct{ addresses, prefixes, defaultRoutes, otherRoutes bool }
 
-// refusedBy returns, for each link, what these settings turn off.
+// refusedBy returns, for each link, the things that these sysctls stop it from learning.
 func refusedBy(sysctls map[kernel.Sysctl]string) map[string]advertised {
 	refused := map[string]advertised{}
 	for sysctl, value := range sysctls {
@@ -179,8 +179,8 @@ func refusedBy(sysctls map[kernel.Sysctl]string) map[string]advertised {
 	return refused
 }
 
-// dropAdvertised removes what the links would not have learnt, had these settings come first.
-// Those of "all" and "default" do not reach a link that exists.
+// dropAdvertised removes the addresses and routes that the links would not have learnt if these sysctls had been set
+// first. It ignores the sysctls of "all" and "default", which do not affect a link that already exists.
 func dropAdvertised(sysctls map[kernel.Sysctl]string) (err error) {
 	for name, kinds := range refusedBy(sysctls) {
 		found, findErr := byName(name)
@@ -196,14 +196,16 @@ func (a advertised) dropFrom(link netlink.Link) error {
 	if err != nil {
 		return err
 	}
-	// The kernel marks the route to an advertised prefix as it does that to an address's own subnet.
+	// The route to an advertised prefix looks the same as the route to an address's own subnet, so the subnets of the
+	// addresses that stay are listed to tell the two apart.
 	var subnets []netip.Prefix
 	for _, address := range addresses {
 		prefix := kernel.Prefix(address.IPNet)
 		if prefix.Addr().Is4() {
 			continue
 		}
-		// Temporary addresses go with the one that they were made from. Older kernels do that only if the request has the flag.
+		// The kernel deletes temporary addresses along with the address that they were made from. Older kernels do so
+		// only if the request has the flag.
 		if advertisedAddress := address.Flags&unix.IFA_F_MANAGETEMPADDR != 0; advertisedAddress && a.addresses {
 			request := &netlink.Addr{IPNet: address.IPNet, Flags: unix.IFA_F_MANAGETEMPADDR}
 			if err := netlink.AddrDel(link, request); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {

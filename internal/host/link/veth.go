@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// ConnectVeth joins what EnsureVeth returned to what EnsureBridge did, or to no bridge.
-// When it returns, packets pass. It also completes a veth that was connected with Down set.
+// ConnectVeth attaches a port from EnsureVeth to a bridge from EnsureBridge, or routes to it if the veth is routed. When
+// it returns, packets pass. It also finishes setting up a veth that was connected with Down set.
 func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
 	if !veth.Down {
 		if err := ns.Do(func() error { return configure(veth.Inside, ifName, veth.Routed != nil) }); err != nil {
@@ -33,11 +33,12 @@ func ConnectVeth(veth ledger.Veth, port, bridge netlink.Link, ns *kernel.Namespa
 	if err != nil {
 		return err
 	}
-	// Last, or the container hears its own announcement, which the kernel logs as an address conflict.
+	// Hairpin mode comes last. Otherwise the container would hear its own announcement, which the kernel
+	// logs as an address conflict.
 	return ensureHairpin(port, veth)
 }
 
-// finishVeth waits until both ends can be used, and has the container's neighbours know it.
+// finishVeth waits until both ends can be used, and announces the container to its neighbours.
 func finishVeth(veth ledger.Veth, port netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
 	if _, err := awaitCarrier(veth.Host.Name, settleTimeout); err != nil {
 		return err
@@ -64,8 +65,8 @@ func finishVeth(veth ledger.Veth, port netlink.Link, ns *kernel.Namespace, ifNam
 	return nil
 }
 
-// awaitBridge gives a bridge the second that the kernel may take to see its first
-// port. One that takes longer runs STP, whose half minute is the administrator's choice.
+// awaitBridge waits for the second that the kernel may take to notice a bridge's first port. A bridge that takes longer
+// is running STP. That delay of half a minute is the administrator's choice, so it is not an error.
 func awaitBridge(want ledger.Bridge) error {
 	bridge, err := awaitCarrier(want.GatewayLink(), 1500*time.Millisecond)
 	switch {
@@ -77,7 +78,7 @@ func awaitBridge(want ledger.Bridge) error {
 	return nil
 }
 
-// EnsureVeth returns the host's end of a veth. A new one is down at both ends.
+// EnsureVeth creates the veth unless it exists, and returns its host end. A new veth is down at both ends.
 func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.Link, error) {
 	if port, err := findByName(veth.Host); port != nil || err != nil {
 		return port, err
@@ -87,8 +88,8 @@ func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	if err := errors.Join(hostErr, peerErr); err != nil {
 		return nil, err
 	}
-	// Two things that each save a wait for the kernel: the peer is born in the
-	// container, and the pair with the one queue that it ends up with anyway.
+	// Two things each save a wait for the kernel: the peer is created directly in the container, and the pair is created
+	// with its final number of queues.
 	attrs.NumTxQueues, attrs.NumRxQueues = max(1, veth.Queues), max(1, veth.Queues)
 	port := netlink.NewVeth(attrs)
 	port.PeerName, port.PeerHardwareAddr, port.PeerNamespace = ifName, peerMAC, netlink.NsFd(ns.FD())
@@ -100,12 +101,13 @@ func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	return port, disablePortIPv6(veth.Host.Name)
 }
 
-// disablePortIPv6 is for a port, which needs no IPv6 of its own. Each one that has it slows the next ADD.
+// disablePortIPv6 turns IPv6 off on a port, which needs none of its own. Each link that has IPv6
+// makes the next ADD slower.
 func disablePortIPv6(port string) error {
 	return errors.Join(ensureIPv6(port, "accept_ra", "0"), ensureIPv6(port, "disable_ipv6", "1"))
 }
 
-// enslave makes port a port of the bridge, with the VLANs and isolation of veth, and raises it.
+// enslave attaches port to the bridge with the VLANs and the isolation of veth, and sets it up.
 func enslave(port, bridge netlink.Link, veth ledger.Veth) error {
 	if err := netlink.LinkSetMaster(port, bridge); errors.Is(err, unix.EXFULL) {
 		return fmt.Errorf("bridge %s has the 1,023 ports that Linux allows; use a second network", veth.Bridge.Name)

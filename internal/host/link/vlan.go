@@ -27,7 +27,8 @@ func filtersVLANs(bridge netlink.Link) bool {
 	return ok && found.VlanFiltering != nil && *found.VlanFiltering
 }
 
-// refuseUnfiltered spares somebody else's bridge, whose other ports would lose their tagged frames.
+// refuseUnfiltered refuses to turn on VLAN filtering on a foreign bridge, whose other ports would
+// lose their tagged frames.
 func refuseUnfiltered(bridge netlink.Link, needed bool) error {
 	if !needed || filtersVLANs(bridge) || IsOwn(bridge) {
 		return nil
@@ -82,7 +83,8 @@ func listVLANs() (map[int32][]*nl.BridgeVlanInfo, error) {
 	return lists[0], err
 }
 
-// ensureVLANGateway returns the host's end of a veth whose other end is a port in the gateways' VLAN. Concurrent calls agree.
+// ensureVLANGateway makes a veth whose other end is a port in the gateways' VLAN, and returns the end that is to have the
+// gateway addresses. Concurrent calls are safe.
 func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlink.Link, error) {
 	name := want.GatewayLink()
 	gateway, err := byName(name)
@@ -123,14 +125,14 @@ func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlin
 	return requireLink(name)
 }
 
-// gatewayPort names the bridge's end of a VLAN's gateway.
+// gatewayPort returns the name and a new mark for the bridge's end of a VLAN's gateway.
 func gatewayPort(gateway string) ledger.HostLink {
 	return marked("vgw", ledger.Key{IfName: gateway}.Tag())
 }
 
 func isVLANGateway(found netlink.Link) bool { return found.Attrs().Alias == gatewayAlias }
 
-// bridgeOfGateway takes either end.
+// bridgeOfGateway returns the name of the bridge of a VLAN's gateway, given either end of its veth.
 func bridgeOfGateway(end netlink.Link, links []netlink.Link) string {
 	for _, port := range links {
 		if index := port.Attrs().Index; index == end.Attrs().Index || index == end.Attrs().ParentIndex {

@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// findVRF returns nil if there is no link of that name, and refuses one that is not what is wanted.
+// findVRF returns nil if there is no link of the wanted name, and an error if that link is not the wanted VRF.
 func findVRF(want ledger.VRF) (*netlink.Vrf, error) {
 	found, err := byName(want.Name)
 	vrf, isVRF := found.(*netlink.Vrf)
@@ -29,7 +29,7 @@ func findVRF(want ledger.VRF) (*netlink.Vrf, error) {
 	return vrf, nil
 }
 
-// PlanVRF settles the table, and changes nothing.
+// PlanVRF chooses the VRF's routing table, and changes nothing.
 func PlanVRF(ns *kernel.Namespace, ifName string, plan ledger.VRF) (ledger.VRF, error) {
 	err := ns.Do(func() error {
 		inner, err := requireLink(ifName)
@@ -51,7 +51,7 @@ func PlanVRF(ns *kernel.Namespace, ifName string, plan ledger.VRF) (ledger.VRF, 
 	return plan, err
 }
 
-// JoinVRF carries out a plan.
+// JoinVRF carries out a plan from PlanVRF.
 func JoinVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 	return ns.Do(func() error {
 		vrf, err := findVRF(plan)
@@ -72,7 +72,8 @@ func JoinVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 	})
 }
 
-// changeVRF takes along the routes and the IPv6 addresses, which the kernel drops on the way.
+// changeVRF moves an interface to another VRF, or out of one if master is 0. It puts back the routes and the IPv6
+// addresses, which the kernel drops in the move.
 func changeVRF(inner netlink.Link, master, from, to int) error {
 	name := inner.Attrs().Name
 	addresses, addressesErr := permanentAddressesOf(inner)
@@ -85,14 +86,14 @@ func changeVRF(inner netlink.Link, master, from, to int) error {
 	for _, address := range addresses {
 		err = errors.Join(err, addAddress(inner, kernel.Prefix(address.IPNet), false, address.Flags&unix.IFA_F_NOPREFIXROUTE != 0))
 	}
-	// The link was lowered and raised, and has its IPv6 routes only once it is ready again.
+	// The kernel has set the link down and up, and accepts its IPv6 routes only once it is ready again.
 	if inner.Attrs().RawFlags&unix.IFF_RUNNING != 0 && err == nil {
 		_, err = awaitUsable(ledger.Inside{Addresses: prefixes(addresses)}, name)
 	}
 	return cmp.Or(err, restoreRoutes(inner, inTable(to, routes)))
 }
 
-// LeaveVRF undoes JoinVRF. A VRF that Cleat made goes with its last interface.
+// LeaveVRF undoes JoinVRF. A VRF that Cleat made is deleted when its last interface leaves.
 func LeaveVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 	return ns.Do(func() error {
 		vrf, _ := findVRF(plan)
@@ -100,7 +101,7 @@ func LeaveVRF(ns *kernel.Namespace, plan ledger.VRF) error {
 			return nil
 		}
 		if inner, _ := netlink.LinkByIndex(plan.Index); inner != nil && inner.Attrs().MasterIndex == vrf.Index {
-			// An interface that has left is about to be deleted, or is the container's own affair.
+			// The error is dropped: the interface is about to be deleted, or is now the container's to manage.
 			_ = changeVRF(inner, 0, plan.Table, unix.RT_TABLE_MAIN)
 		}
 		if ports, err := portsOf(vrf); err != nil || !IsOwn(vrf) || len(ports) > 0 {

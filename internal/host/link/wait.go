@@ -12,7 +12,8 @@ import (
 
 const settleTimeout = 10 * time.Second
 
-// await polls for what the kernel finishes in the background, mostly at once.
+// await polls until done returns true. It is for work that the kernel finishes in the background, usually at once. what
+// describes the failure, for the error.
 func await(what string, timeout time.Duration, done func() (bool, error)) error {
 	deadline := time.Now().Add(timeout)
 	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
@@ -25,7 +26,7 @@ func await(what string, timeout time.Duration, done func() (bool, error)) error 
 	}
 }
 
-// awaitCarrier returns the link once it passes packets.
+// awaitCarrier waits until the link passes packets, and returns it.
 func awaitCarrier(name string, timeout time.Duration) (link netlink.Link, err error) {
 	err = await(name+" did not come up", timeout, func() (bool, error) {
 		if link, err = requireLink(name); err != nil {

@@ -7,10 +7,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Runtimes have no way to leave a burst out, and send the largest number that they dare.
+// Runtimes have no way to leave the burst out, so they send one of these values to mean "no limit".
 var placeholderBursts = []uint64{0, math.MaxInt32, math.MaxInt32 + 1, math.MaxUint32, math.MaxUint32 + 1}
 
-// From here up a burst is a placeholder too: those near 4 GiB.
+// Any burst of at least this many bits, which is close to 4 GiB, is a placeholder too.
 const largestBurstBits = 32e9
 
 // NewBucket returns the bucket for a rate in bit/s and a burst in bits, on a link with this MTU.
@@ -32,7 +32,7 @@ func Placeholder(burst uint64) bool {
 	return burst >= largestBurstBits || slices.Contains(placeholderBursts, burst)
 }
 
-// queueBytes is how much may wait: the burst, and 25 ms of traffic.
+// queueBytes returns the size of the queue: the burst, plus 25 ms of traffic.
 func queueBytes(bucket ledger.Bucket) uint32 {
 	return uint32(min(uint64(bucket.BurstBytes)+bucket.BytesPerSecond/40, math.MaxUint32))
 }

@@ -10,14 +10,16 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// A link has one qdisc for what it receives, which the localnet filter shares with a limit's
-// redirect. The filter goes first, since a packet that comes back from the ifb skips all filters.
+// A link has one qdisc for incoming packets, which the localnet filter shares with a rate limit's redirect. The localnet
+// filter must come first, since a packet that returns from the ifb skips all filters.
 const localnetPriority, redirectPriority = 1, 2
 
-// A redirect's qdisc is the reference plugin's, if the link has none yet.
+// redirectQdisc is the kind of qdisc that a redirect gets if the link has none yet. It is the kind that
+// the reference plugin uses.
 const redirectQdisc = link.Ingress
 
-// ingressFilter has a parent that both kinds of qdisc take.
+// ingressFilter returns the attributes of a filter for incoming packets. Its parent works with both
+// clsact and ingress qdiscs.
 func ingressFilter(on netlink.Link, priority uint16) netlink.FilterAttrs {
 	return netlink.FilterAttrs{LinkIndex: on.Attrs().Index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: priority, Protocol: unix.ETH_P_ALL}
 }
@@ -42,12 +44,12 @@ func addRedirect(veth netlink.Link, ifb int) error {
 	})
 }
 
-// removeU32 deletes all of one priority.
+// removeU32 deletes all u32 filters of one priority.
 func removeU32(on netlink.Link, priority uint16) error {
 	return unlessGone(netlink.FilterDel(&netlink.U32{FilterAttrs: ingressFilter(on, priority)}))
 }
 
-// removeRedirect takes the qdisc with it, unless other filters may need that.
+// removeRedirect removes the redirect to the ifb, and also the qdisc unless other filters may need it.
 func removeRedirect(veth netlink.Link, qdisc netlink.Qdisc) error {
 	filters, err := ingressFilters(veth)
 	if err != nil {
@@ -55,7 +57,7 @@ func removeRedirect(veth netlink.Link, qdisc netlink.Qdisc) error {
 	} else if qdisc.Type() == redirectQdisc && !slices.ContainsFunc(filters, isLocalnetFilter) {
 		return unlessGone(netlink.QdiscDel(qdisc))
 	} else if !slices.ContainsFunc(filters, func(filter netlink.Filter) bool {
-		// It has no target once its ifb is gone.
+		// isRedirect will not do here, since a redirect has no target once its ifb is gone.
 		return filter.Type() == "u32" && filter.Attrs().Priority == redirectPriority
 	}) {
 		return nil
@@ -65,7 +67,8 @@ func removeRedirect(veth netlink.Link, qdisc netlink.Qdisc) error {
 	return removeIdleIngress(veth)
 }
 
-// demoteRedirect moves the redirect that an earlier release or the reference plugin has put first. No packet escapes it meanwhile.
+// demoteRedirect moves a redirect from the first priority, where an earlier release or the reference plugin put it, to
+// its own. It adds before it deletes, so that no packet escapes the limit.
 func demoteRedirect(veth netlink.Link, filters []netlink.Filter) error {
 	first := slices.DeleteFunc(slices.Clone(filters), func(filter netlink.Filter) bool { return filter.Attrs().Priority != localnetPriority })
 	if len(first) != 1 || !isRedirect(first[0]) || veth.Type() != "veth" {

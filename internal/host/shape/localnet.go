@@ -15,14 +15,15 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// The localnet filter drops what route_localnet would let in from a link. It is in tc, so it outlasts
-// a flush of the firewall and ends with the link. It is classic BPF, which needs no more
+// The localnet filter drops the packets to or from 127.0.0.0/8 that route_localnet would let in from a link. It is a tc
+// filter, so it survives a flush of the firewall and is deleted with the link. It is classic BPF, which needs no more
 // privilege than the rest of tc, and so works in a user namespace.
 
-// The filter's handle says who turned route_localnet on, for when the ledger is lost.
+// The filter's handle records whether route_localnet was already on or Cleat turned it on, in case the ledger is lost.
 const foundOnHandle, raisedHandle = 0xc1ea70, 0xc1ea71
 
-// localnetProgram loads by offsets from the Ethernet header. Only those reach a header that lies in a packet's fragments.
+// localnetProgram returns the filter's program. It loads by offsets from the Ethernet header, since only such loads can
+// reach a header that is in the paged part of a packet.
 func localnetProgram() []bpf.Instruction {
 	const (
 		source, destination = 14 + 12, 14 + 16
@@ -34,7 +35,8 @@ func localnetProgram() []bpf.Instruction {
 		bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_IP, SkipTrue: 4},
 		bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_8021Q, SkipTrue: 1},
 		bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_8021AD, SkipFalse: 9},
-		// One tag is off already. If that is of VLAN 0, the kernel takes off more of them after this filter.
+		// The kernel has already removed one VLAN tag. If that was for VLAN 0, it removes further tags after this filter,
+		// so the packet is dropped.
 		bpf.LoadExtension{Num: bpf.ExtVLANTag},
 		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: vlanID, SkipTrue: 7, SkipFalse: 6},
 
@@ -55,7 +57,7 @@ func isLocalnetFilter(filter netlink.Filter) bool {
 	return filter.Type() == "bpf" && (handle == foundOnHandle || handle == raisedHandle)
 }
 
-// LocalnetFilter is a filter that is in force.
+// LocalnetFilter is the localnet filter of one link.
 type LocalnetFilter struct {
 	Link string
 	// Raised says that Cleat turned route_localnet on.
@@ -81,7 +83,7 @@ func localnetFilters(links ...netlink.Link) (found []LocalnetFilter, _ error) {
 	return found, nil
 }
 
-// FindLocalnetFilter returns nil if the link has none, or is gone.
+// FindLocalnetFilter returns the named link's filter, or nil if the link has none or is gone.
 func FindLocalnetFilter(name string) (*LocalnetFilter, error) {
 	on, err := link.Named(name)
 	if on == nil {
@@ -94,7 +96,7 @@ func FindLocalnetFilter(name string) (*LocalnetFilter, error) {
 	return &found[0], nil
 }
 
-// LocalnetFilters lists those of all links.
+// LocalnetFilters lists the localnet filters of all links.
 func LocalnetFilters() ([]LocalnetFilter, error) {
 	links, err := link.All()
 	if err != nil {
@@ -103,7 +105,7 @@ func LocalnetFilters() ([]LocalnetFilter, error) {
 	return localnetFilters(links...)
 }
 
-// Ensure puts the filter in force, unless its link has one or is gone.
+// Ensure adds the filter, unless its link already has one or is gone.
 func (f LocalnetFilter) Ensure(book *ledger.Ledger) error {
 	on, err := link.Named(f.Link)
 	if on == nil {
@@ -127,7 +129,8 @@ func (f LocalnetFilter) Ensure(book *ledger.Ledger) error {
 	return errors.Join(fmt.Errorf("add a filter to %s (this needs the modules sch_ingress and cls_bpf): %w", f.Link, err), removeUnlessShared(on))
 }
 
-// isShared is false for the link to a single container, whose peer is in that container's namespace.
+// isShared reports whether several containers may use a link. It is false for a veth or netkit
+// whose peer is in a container.
 func isShared(on netlink.Link) bool {
 	return on.Attrs().NetNsID < 0 || on.Type() != "veth" && on.Type() != "netkit"
 }
@@ -139,7 +142,8 @@ func ensureLocalnetQdisc(on netlink.Link, book *ledger.Ledger) error {
 	return link.EnsureQdisc(on, link.Clsact)
 }
 
-// removeUnlessShared spares the qdisc of a link that others use, since deleting it would drop their packets.
+// removeUnlessShared removes a link's unused qdisc, unless others use the link, since deleting a qdisc
+// would drop their packets.
 func removeUnlessShared(on netlink.Link) error {
 	if isShared(on) {
 		return nil
@@ -147,7 +151,7 @@ func removeUnlessShared(on netlink.Link) error {
 	return removeIdleIngress(on)
 }
 
-// add is by hand, as the library knows only programs that bpf(2) has loaded.
+// add builds the request itself, since vishvananda/netlink supports only programs that bpf(2) has loaded.
 func (f LocalnetFilter) add(on netlink.Link) error {
 	program, err := bpf.Assemble(localnetProgram())
 	if err != nil {
@@ -176,10 +180,12 @@ func (f LocalnetFilter) add(on netlink.Link) error {
 	return err
 }
 
-// Remove takes the filter off its link. The qdisc goes too if the link is one container's, and nothing else needs it.
+// Remove takes the filter off its link. If the link belongs to one container and nothing else needs the
+// qdisc, that is removed too.
 func (f LocalnetFilter) Remove() error { return f.remove(removeUnlessShared) }
 
-// Erase is Remove for when the record of a shared link's qdisc is lost. That of Cleat's own link goes with the link.
+// Erase is like Remove, for when the record of a shared link's qdisc is lost, so it removes that qdisc too. On a link of
+// Cleat's it leaves the qdisc, which is deleted with the link.
 func (f LocalnetFilter) Erase() error {
 	return f.remove(func(on netlink.Link) error {
 		if link.IsOwn(on) {
@@ -189,7 +195,8 @@ func (f LocalnetFilter) Erase() error {
 	})
 }
 
-// RemoveWithoutLoss leaves the empty qdisc, since the kernel drops what a link sends while any of its qdiscs is deleted.
+// RemoveWithoutLoss removes the filter but leaves the empty qdisc, since the kernel drops a link's outgoing packets while
+// any of its qdiscs is being deleted.
 func (f LocalnetFilter) RemoveWithoutLoss() error {
 	return f.remove(func(netlink.Link) error { return nil })
 }

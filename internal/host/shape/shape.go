@@ -27,14 +27,14 @@ func qdiscsOf(on netlink.Link) ([]netlink.Qdisc, error) {
 	return qdiscs, nil
 }
 
-// occupies reports whether a qdisc sits where the limit needs one.
+// occupies reports whether a qdisc is in a position that the limit needs.
 func occupies(qdisc netlink.Qdisc, limit ledger.Limit) bool {
 	attrs := qdisc.Attrs()
 	return attrs.Parent == netlink.HANDLE_ROOT && attrs.Handle != 0 && limit.Ingress != (ledger.Bucket{}) ||
 		attrs.Parent == netlink.HANDLE_INGRESS && limit.Egress != (ledger.Bucket{})
 }
 
-// CheckUnshaped reports a qdisc of somebody else's that is in the limit's way.
+// CheckUnshaped returns an error if another program's qdisc is in a position that the limit needs.
 func CheckUnshaped(veth netlink.Link, limit ledger.Limit) error {
 	qdiscs, err := qdiscsOf(veth)
 	for _, qdisc := range qdiscs {
@@ -68,7 +68,7 @@ func Make(limit ledger.Limit) error {
 	if err := addBucket(veth, limit.Ingress); err != nil || limit.Egress == (ledger.Bucket{}) {
 		return err
 	}
-	// What a link receives can only be queued by sending it through another.
+	// Incoming packets can be queued only by redirecting them through another link.
 	attrs, err := link.Attributes(limit.IFB, veth.Attrs().MTU)
 	if err != nil {
 		return err
@@ -114,7 +114,7 @@ func addBucket(on netlink.Link, bucket ledger.Bucket) error {
 	return nil
 }
 
-// Remove lifts the limit.
+// Remove removes the limit's qdiscs, its redirect and its ifb.
 func Remove(limit ledger.Limit) error { return remove(limit, qdiscsOf, new(link.Finder)) }
 
 func remove(limit ledger.Limit, qdiscsOf func(netlink.Link) ([]netlink.Qdisc, error), links *link.Finder) error {

@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Snapshot is one look at the host's qdiscs, against which any number of limits can be checked.
-// The kernel lists those of all links, whichever is asked for. It is taken at the first check.
+// Snapshot is the state of the host's qdiscs, against which any number of limits can be checked. It is read once, at the
+// first check, since the kernel lists the qdiscs of all links even when asked about one.
 type Snapshot struct {
 	byLink map[int][]netlink.Qdisc
 	links  link.Finder
@@ -55,7 +55,8 @@ func (s *Snapshot) repairDirection(limit ledger.Limit) error {
 	return errors.Join(Remove(limit), Make(limit))
 }
 
-// missesIngress reports whether the link has gained its redirect since the survey. Left in place, that would lead to a deleted ifb.
+// missesIngress reports whether the link has gained ingress filters since the snapshot. Repair must know of such a
+// redirect, or it would leave one that leads to a deleted ifb.
 func (s *Snapshot) missesIngress(limit ledger.Limit) bool {
 	veth, err := requireLink(&s.links, limit.Link)
 	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }) {

@@ -31,11 +31,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Client has the flags of `dhcp daemon` that bear on the protocol.
+// Client has the flags of `dhcp daemon` that affect the protocol.
 type Client struct {
 	// Broadcast asks servers to broadcast their answers.
 	Broadcast bool
-	// Timeout limits one exchange, ResendMax the pause between two, and ResendTimeout an ADD.
+	// Timeout limits one exchange, ResendMax limits the pause between two exchanges, and
+	// ResendTimeout limits a whole ADD.
 	Timeout, ResendMax, ResendTimeout time.Duration
 }
 
@@ -54,11 +55,11 @@ func (c Client) Pause(failures int) time.Duration {
 type Wire struct {
 	socket *dhcp.Socket
 	mac    string
-	// guard runs each sending, unless the lease has been removed.
+	// guard wraps each send, and skips it if the lease has been removed.
 	guard func(send func() error) error
 }
 
-// Connect opens the interface of a lease. ADD has raised it.
+// Connect opens the interface of a lease, which ADD has already set up.
 func Connect(ns *kernel.Namespace, iface ledger.DHCPLink, guard func(send func() error) error) (*Wire, error) {
 	w := &Wire{guard: guard}
 	err := ns.Do(func() (err error) {
@@ -76,12 +77,13 @@ func Connect(ns *kernel.Namespace, iface ledger.DHCPLink, guard func(send func()
 	return w, nil
 }
 
-// Close lets go of the container.
+// Close closes the socket, which releases the container's namespace.
 func (w *Wire) Close() { w.socket.Close() }
 
-// Advance makes the exchange that the lease calls for, and returns the lease as it then is, also with an error.
+// Advance makes the next exchange that the lease needs. It returns the updated lease, even with an error.
 func (c Client) Advance(ctx context.Context, wire *Wire, lease ledger.DHCP) (_ ledger.DHCP, err error) {
-	// A server sends to the recorded MAC address, and ipvlan picks an interface by an IP address that it does not have yet.
+	// A unicast answer might not arrive: the server sends it to the recorded MAC address, which may have changed, and
+	// ipvlan delivers by an IP address that the interface does not have yet.
 	c.Broadcast = c.Broadcast || lease.Link.Shared || wire.mac != lease.Link.MAC
 	var grant *ledger.Grant
 	switch held, offer := lease.Held(), lease.Offer; {
@@ -111,7 +113,7 @@ func (c Client) Advance(ctx context.Context, wire *Wire, lease ledger.DHCP) (_ l
 	return lease, err
 }
 
-// extend asks the lease's own server until the time to rebind, and from then on any.
+// extend renews the lease with its own server until it is time to rebind, and after that asks any server.
 func (c Client) extend(ctx context.Context, wire *Wire, lease ledger.DHCP) (*ledger.Grant, error) {
 	held := lease.Grant
 	c.Broadcast = false // The container has an address to answer to.
@@ -121,7 +123,7 @@ func (c Client) extend(ctx context.Context, wire *Wire, lease ledger.DHCP) (*led
 	if held.Rebind.Until() > 0 {
 		verb, datagram, left, q.server = "renew", dhcp.Unicast(*held, q.ToBytes()), held.Rebind.Until(), held.Server
 	}
-	// One that expired while nobody renewed it gets a full try: the server most often still has it.
+	// A lease that expired while nobody was renewing it gets the full timeout, since the server usually still has it.
 	if left > 0 {
 		c.Timeout = min(c.Timeout, max(left, time.Second))
 	}
@@ -153,7 +155,8 @@ func (q request) release(grant *ledger.Grant) []byte {
 	return message.ToBytes()
 }
 
-// exchange repeats a datagram until it has a sound answer. It is quick at first, since a new link may lose one.
+// exchange sends a datagram repeatedly until it gets a valid answer. The first retry comes soon, since a
+// new link may lose a packet.
 func (w *Wire) exchange(ctx context.Context, q request, datagram dhcp.Datagram, timeout time.Duration) (*ledger.Grant, error) {
 	defer context.AfterFunc(ctx, w.Close)()
 	var unusable error
@@ -175,7 +178,7 @@ func (w *Wire) exchange(ctx context.Context, q request, datagram dhcp.Datagram, 
 			case errors.Is(err, errRefused):
 				return nil, err
 			case !errors.Is(err, errUnrelated):
-				unusable = err // A sound one may follow.
+				unusable = err // A valid answer may still follow.
 			}
 		}
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// DefaultLease is how long one lasts whose length is not known.
+// DefaultLease is the assumed duration of a lease whose duration is not known.
 const DefaultLease = time.Hour
 
 var (
@@ -32,14 +32,15 @@ type request struct {
 	*dhcpv4.DHCPv4
 	// server, if set, is the only one that may answer.
 	server netip.Addr
-	// held is the grant that is to be extended, if any.
+	// held is the lease that is to be extended, if any.
 	held     *ledger.Grant
 	priority int
-	// asked is when the lease begins, since the server's clock starts no sooner.
+	// asked is when the request was made. The lease counts from then, since the server's clock
+	// cannot have started sooner.
 	asked ledger.Uptime
 }
 
-// read judges a message, which anybody on the network may have sent.
+// read validates a message, which anybody on the network may have sent, and returns the lease that it grants.
 func (q request) read(message []byte) (*ledger.Grant, error) {
 	reply, err := decode(message)
 	if err != nil || reply.OpCode != dhcpv4.OpcodeBootReply || reply.TransactionID != q.TransactionID || !bytes.Equal(reply.ClientHWAddr, q.ClientHWAddr) {
@@ -145,7 +146,7 @@ func (q request) readRoutes(reply *dhcpv4.DHCPv4, grant *ledger.Grant) (err erro
 	}
 	// Routes are added in order, and a gateway may be reached by one that has none.
 	slices.SortStableFunc(grant.Routes, func(a, b cni.Route) int { return *cmp.Or(b.Scope, new(0)) - *cmp.Or(a.Scope, new(0)) })
-	// Some leave out of a renewal what has not changed.
+	// Some servers leave unchanged options out of a renewal.
 	if len(grant.Routes) == 0 && q.extends(grant.Address.Addr()) {
 		grant.Gateway, grant.Routes = q.held.Gateway, q.held.Routes
 	}
