@@ -134,7 +134,7 @@ func Select(filter Filter, test func(Entry) bool) (all Selection, _ error) {
 		return true
 	})
 	if err != nil {
-		return nil, fmt.Errorf("list the tracked connections (this needs the module nf_conntrack_netlink): %w", err)
+		return nil, fmt.Errorf("list conntrack entries (this needs the module nf_conntrack_netlink): %w", err)
 	}
 	return all, nil
 }
@@ -151,7 +151,7 @@ func (s Selection) Delete() error {
 		return one.request(nl.IPCTNL_MSG_CT_DELETE, nl.CTA_TUPLE_ORIG, nl.CTA_ID)
 	})
 	if err != nil {
-		return fmt.Errorf("delete a tracked connection: %w", err)
+		return fmt.Errorf("delete a conntrack entry: %w", err)
 	}
 	return nil
 }
@@ -161,7 +161,7 @@ func (s Selection) Delete() error {
 func (s Selection) Reversed() (Selection, error) {
 	found, err := s.each(func(one selected) *nl.NetlinkRequest { return one.request(nl.IPCTNL_MSG_CT_GET, nl.CTA_TUPLE_REPLY) })
 	if err != nil {
-		return nil, fmt.Errorf("look up a tracked connection: %w", err)
+		return nil, fmt.Errorf("look up a conntrack entry: %w", err)
 	}
 	servers := map[netip.AddrPort]bool{}
 	for _, one := range s {

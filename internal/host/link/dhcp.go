@@ -78,7 +78,7 @@ func BringUpLeased(iface ledger.DHCPLink) error {
 	if err != nil {
 		return err
 	} else if err := netlink.LinkSetUp(found); err != nil {
-		return fmt.Errorf("raise %s: %w", found.Attrs().Name, err)
+		return fmt.Errorf("set %s up: %w", found.Attrs().Name, err)
 	} else if _, err := awaitCarrier(found.Attrs().Name, settleTimeout); err != nil {
 		return fmt.Errorf("%w; see that the link below it is up and has a carrier", err)
 	}

@@ -42,7 +42,7 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 		}
 	}
 	if err := netlink.LinkSetUp(link); err != nil {
-		return fmt.Errorf("raise %s: %w", ifName, err)
+		return fmt.Errorf("set %s up: %w", ifName, err)
 	}
 	for _, route := range inside.Routes {
 		add := prependRoute

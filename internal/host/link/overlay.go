@@ -74,9 +74,9 @@ func BringUpTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []stri
 		wrong, err = append(wrong, attrs.Name+" was down"), errors.Join(err, netlink.LinkSetUp(device))
 	}
 	if errors.Is(err, unix.EADDRINUSE) {
-		return nil, fmt.Errorf("raise %s: %w; another program or device has its UDP port, so stop that or set another port", attrs.Name, err)
+		return nil, fmt.Errorf("set %s up: %w; another program or device has its UDP port, so stop that or set another port", attrs.Name, err)
 	} else if err != nil {
-		return nil, fmt.Errorf("raise %s: %w", attrs.Name, err)
+		return nil, fmt.Errorf("set %s up: %w", attrs.Name, err)
 	}
 	return wrong, nil
 }

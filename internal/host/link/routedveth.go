@@ -45,7 +45,7 @@ func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err
 		err = errors.Join(err, kernel.LinkSysctl("ipv4", name, "proxy_arp").Set("1"), kernel.Sysctl("net/ipv4/neigh/"+name+"/proxy_delay").Set("0"))
 	}
 	if err := errors.Join(err, netlink.LinkSetUp(port)); err != nil {
-		return fmt.Errorf("raise %s: %w", name, err)
+		return fmt.Errorf("set %s up: %w", name, err)
 	}
 	for _, gateway := range assignedGateways(*veth.Routed) {
 		if err := addAddress(port, gateway, false, gateway.IsSingleIP()); err != nil {

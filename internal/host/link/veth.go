@@ -125,7 +125,7 @@ func enslave(port, bridge netlink.Link, veth ledger.Veth) error {
 		}
 	}
 	if err := netlink.LinkSetUp(port); err != nil {
-		return fmt.Errorf("raise %s: %w", veth.Host.Name, err)
+		return fmt.Errorf("set %s up: %w", veth.Host.Name, err)
 	}
 	return nil
 }
