@@ -92,7 +92,9 @@ func SharedByteWithin(path string, offset int64, timeout time.Duration) (*Lock, 
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrOpen, err)
 	}
-	return take(file, target{offset: offset, shared: true}, timeout, func(fd uintptr, block bool) error { return lockShared(fd, offset, block) })
+	return take(file, target{offset: offset, shared: true}, timeout, func(fd uintptr, block bool) error {
+		return lockShared(fd, offset, block)
+	})
 }
 
 func timeoutIf(wait bool) time.Duration {

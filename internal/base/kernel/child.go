@@ -42,7 +42,8 @@ func orphansAreReaped() bool {
 		return false
 	}
 	first, _ := os.ReadFile("/proc/1/comm")
-	return slices.Contains([]string{"systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"}, strings.TrimSpace(string(first)))
+	reapers := []string{"systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"}
+	return slices.Contains(reapers, strings.TrimSpace(string(first)))
 }
 
 // DeleteLinkAsync deletes a link without waiting for the kernel's clean-up. If it returns true, the link is gone, along
@@ -71,7 +72,8 @@ func DeleteLinkAsync(index int) (gone bool) {
 	}
 	defer unix.Close(child)
 	for buffer := make([]byte, 8192); ; {
-		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(socket), Events: unix.POLLIN}, {Fd: int32(child), Events: unix.POLLIN}}, -1); err == unix.EINTR {
+		events := []unix.PollFd{{Fd: int32(socket), Events: unix.POLLIN}, {Fd: int32(child), Events: unix.POLLIN}}
+		if _, err := unix.Poll(events, -1); err == unix.EINTR {
 			continue
 		}
 		size, _, err := unix.Recvfrom(socket, buffer, unix.MSG_DONTWAIT)

@@ -72,7 +72,8 @@ func filesIn(dir string, extensions ...string) (files []string, problems []*Prob
 		case entry.IsDir(), !slices.Contains(extensions, lower):
 		case lower != extension:
 			// Loading it could give Cleat another default network than the runtime has.
-			problems = append(problems, inFile(file, fmt.Errorf("runtimes ignore the extension %s; rename it to %s", extension, lower)))
+			problems = append(problems, inFile(file, fmt.Errorf("runtimes ignore the extension %s; rename it to %s",
+				extension, lower)))
 		default:
 			files = append(files, file)
 		}

@@ -117,7 +117,8 @@ func (r Runner) Del(ctx context.Context, list *List, a Attachment, added types.R
 	for i, plugin := range slices.Backward(list.Plugins) {
 		if _, err := invoke.FindInPath(plugin.Type, r.BinDirs); err != nil && i > 0 {
 			if r.Stderr != nil {
-				fmt.Fprintf(r.Stderr, "cleat: warning: network %q: skipped a DEL of container %q: %v\n", list.Name, a.ContainerID, err)
+				fmt.Fprintf(r.Stderr,
+					"cleat: warning: network %q: skipped a DEL of container %q: %v\n", list.Name, a.ContainerID, err)
 			}
 			continue
 		}

@@ -83,7 +83,8 @@ func Parse(text string) (f File, err error) {
 		case len(subnets) > 1:
 			return File{}, fmt.Errorf("%s lists several subnets; keep one", key(family, "SUBNET"))
 		case len(subnets) == 1 && subnets[0].IsSingleIP():
-			return File{}, fmt.Errorf("%s is one address, with no room for a pod; give the node a larger subnet", key(family, "SUBNET"))
+			return File{}, fmt.Errorf("%s is one address, with no room for a pod; give the node a larger subnet",
+				key(family, "SUBNET"))
 		case len(subnets) == 1 && len(networks) == 0:
 			return File{}, fmt.Errorf("%s is missing", key(family, "NETWORK"))
 		case len(subnets) == 1:

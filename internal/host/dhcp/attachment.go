@@ -83,7 +83,8 @@ func newServed(key ledger.Key, netns string, config []byte, arg func(string) str
 		options, err := one.IPAM.Options(key, arg)
 		return Served{
 			Key: key, Pod: ledger.Pod{Namespace: arg("K8S_POD_NAMESPACE"), Name: arg("K8S_POD_NAME"), UID: arg("K8S_POD_UID")},
-			Netns: netns, Address: addresses[0], Socket: one.IPAM.Socket(), Lease: ledger.DHCP{Options: options, Priority: one.IPAM.Priority},
+			Netns: netns, Address: addresses[0], Socket: one.IPAM.Socket(),
+			Lease: ledger.DHCP{Options: options, Priority: one.IPAM.Priority},
 		}, err == nil
 	}
 	return Served{}, false

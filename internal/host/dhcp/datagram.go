@@ -47,7 +47,8 @@ func (d Datagram) packet() []byte {
 // messageIn returns the payload of an IP packet for a DHCP client, or nil for any other or a damaged packet. summed is
 // false for a packet that never left this machine, whose UDP checksum is therefore unfinished.
 func messageIn(packet []byte, summed bool) []byte {
-	if len(packet) < ipHeader || packet[0]>>4 != 4 || packet[9] != unix.IPPROTO_UDP || binary.BigEndian.Uint16(packet[6:])&fragmented != 0 {
+	if len(packet) < ipHeader || packet[0]>>4 != 4 || packet[9] != unix.IPPROTO_UDP ||
+		binary.BigEndian.Uint16(packet[6:])&fragmented != 0 {
 		return nil
 	}
 	header, total := 4*int(packet[0]&0xf), int(binary.BigEndian.Uint16(packet[2:]))

@@ -61,7 +61,9 @@ func (k Keys) Options(key ledger.Key, arg func(string) string) (map[uint8][]byte
 	}
 	// A server identifies a client by this ID, so it must be exactly the same as the reference plugin's.
 	id, name := "\x00"+key.ContainerID+"/"+key.Network+"/"+key.IfName, arg("K8S_POD_NAME")
-	values := map[uint8]string{requestList: string(requested), clientID: id[:min(len(id), maxOptionBytes)], hostName: name[:min(len(name), maxOptionBytes)]}
+	values := map[uint8]string{
+		requestList: string(requested), clientID: id[:min(len(id), maxOptionBytes)], hostName: name[:min(len(name), maxOptionBytes)],
+	}
 	for i, provided := range k.Provide {
 		at, value := fmt.Sprintf("ipam.provide[%d]", i), provided.Value
 		if provided.FromArg != "" {
@@ -73,7 +75,8 @@ func (k Keys) Options(key ledger.Key, arg func(string) string) (map[uint8][]byte
 		case slices.Contains(reserved, code):
 			return nil, cni.InvalidConfig.Errorf("%s.option: %d is the protocol's own; remove it", at, code)
 		case len(value) > maxOptionBytes:
-			return nil, cni.InvalidConfig.Errorf("%s: its value has %d bytes, and an option holds %d; shorten it", at, len(value), maxOptionBytes)
+			return nil, cni.InvalidConfig.Errorf("%s: its value has %d bytes, and an option holds %d; shorten it",
+				at, len(value), maxOptionBytes)
 		case value != "" || code != clientID:
 			values[code] = value
 		}
@@ -85,7 +88,8 @@ func (k Keys) Options(key ledger.Key, arg func(string) string) (map[uint8][]byte
 		}
 	}
 	if size > maxOptionsBytes {
-		return nil, cni.InvalidConfig.Errorf("ipam.provide: the options take %d bytes, and a message has room for %d; send fewer", size, maxOptionsBytes)
+		return nil, cni.InvalidConfig.Errorf("ipam.provide: the options take %d bytes, and a message has room for %d; send fewer",
+			size, maxOptionsBytes)
 	}
 	return options, nil
 }

@@ -70,7 +70,8 @@ func (s *Socket) Close() { _ = s.conn.Close() }
 
 // Send sends a datagram, with a VLAN's tag unless that is zero.
 func (s *Socket) Send(d Datagram, vlan uint16) error {
-	to, packet := &unix.SockaddrLinklayer{Protocol: bigEndian(unix.ETH_P_IP), Ifindex: s.index, Halen: uint8(len(d.NextHop))}, d.packet()
+	to := &unix.SockaddrLinklayer{Protocol: bigEndian(unix.ETH_P_IP), Ifindex: s.index, Halen: uint8(len(d.NextHop))}
+	packet := d.packet()
 	if copy(to.Addr[:], d.NextHop); vlan != 0 {
 		to.Protocol = bigEndian(unix.ETH_P_8021Q)
 		packet = append(binary.BigEndian.AppendUint32(nil, uint32(vlan)<<16|unix.ETH_P_IP), packet...)
@@ -106,5 +107,6 @@ func (s *Socket) Receive(deadline time.Time) (message []byte, neighbour net.Hard
 // isSummed reports whether a packet's checksum is complete, going by the status at the start of its auxiliary data.
 func isSummed(control []byte) bool {
 	messages, _ := unix.ParseSocketControlMessage(control)
-	return len(messages) == 0 || len(messages[0].Data) < 4 || binary.NativeEndian.Uint32(messages[0].Data)&unix.TP_STATUS_CSUMNOTREADY == 0
+	return len(messages) == 0 || len(messages[0].Data) < 4 ||
+		binary.NativeEndian.Uint32(messages[0].Data)&unix.TP_STATUS_CSUMNOTREADY == 0
 }

@@ -74,7 +74,9 @@ func Install(dir string, names []string, policy func(name string) ConflictPolicy
 	if err == nil {
 		err = put(filepath.Join(dir, program), copyOf("/proc/self/exe"))
 	}
-	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == program || slices.Contains(met[Leave], name) })
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool {
+		return name == program || slices.Contains(met[Leave], name)
+	})
 	for _, name := range names {
 		switch path := filepath.Join(dir, name); {
 		case err != nil:

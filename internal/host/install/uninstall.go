@@ -29,7 +29,8 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 			return nil, fmt.Errorf("list the plugin directory: %w", err)
 		}
 	}
-	if list := filepath.Join(dir, namesFile); slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return entry.Name() == namesFile }) {
+	if slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return entry.Name() == namesFile }) {
+		list := filepath.Join(dir, namesFile)
 		plan = append(plan, Step{Text: "remove " + list, Do: func() error { return os.Remove(list) }})
 	}
 	stays := false
@@ -37,7 +38,8 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 		path, from := filepath.Join(dir, original.Name()), filepath.Join(kept, original.Name())
 		if foreign, _ := isForeign(path); foreign {
 			stays = true
-			plan = append(plan, Step{Text: fmt.Sprintf("keep %s, as another %s has taken the place of Cleat's", from, original.Name())})
+			plan = append(plan, Step{Text: fmt.Sprintf("keep %s, as another %s has taken the place of Cleat's",
+				from, original.Name())})
 		} else {
 			plan = append(plan, Step{Text: "put back " + path, Do: func() error { return os.Rename(from, path) }})
 		}

@@ -51,7 +51,8 @@ func (st Stores) Rewrite(part ledger.Leases, owner Owner) error {
 			case !held:
 				err = errors.Join(err, s.create(address.Addr(), owner))
 			case !lease.TruncatedFrom(owner):
-				err = errors.Join(err, fmt.Errorf("%s has been leased to container %q as well; restart one of the two", lease.Addr, lease.Owner().ContainerID))
+				err = errors.Join(err, fmt.Errorf("%s has been leased to container %q as well; restart one of the two",
+					lease.Addr, lease.Owner().ContainerID))
 			default:
 				err = errors.Join(err, overwrite(s.path(address.Addr()), owner.content()))
 			}

@@ -117,7 +117,9 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	if i := slices.IndexFunc(request.Required, set.Contains); i >= 0 {
 		unavailable.required = request.Required[i]
 		lease, held, err := s.read(unavailable.required)
-		if unclaimed, _ := isFree(unavailable.required, request.Siblings); err == nil && (held && lease.Owner() != owner || !unclaimed || slices.Contains(request.unleased, unavailable.required)) {
+		freeInSiblings, _ := isFree(unavailable.required, request.Siblings)
+		taken := held && lease.Owner() != owner || !freeInSiblings || slices.Contains(request.unleased, unavailable.required)
+		if err == nil && taken {
 			err = unavailable
 		}
 		return unavailable.required, err

@@ -223,7 +223,9 @@ func (st Stores) Release(part ledger.Leases, owner Owner, successors func(Lease)
 // Evict frees a lease that List returned, unless it has been written since.
 func (st Stores) Evict(lease Lease) error {
 	return st.change(lease.Dir, func(s store) error {
-		return s.unlinkIf(lease.Addr, func(now Lease) bool { return now.content == lease.content && now.Written.Equal(lease.Written) })
+		return s.unlinkIf(lease.Addr, func(now Lease) bool {
+			return now.content == lease.content && now.Written.Equal(lease.Written)
+		})
 	})
 }
 

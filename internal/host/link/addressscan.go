@@ -155,7 +155,9 @@ func (c *AddressScan) unpinned() (found []namespaceContents) {
 	ids, _ := kernel.NamespaceIDs()
 	for _, id := range ids {
 		if id.Random() && !entered[id] {
-			found = append(found, namespaceContents{path: fmt.Sprintf("the namespace with ID %d", id), id: id, addresses: c.addressesIn(int(id))})
+			found = append(found, namespaceContents{
+				path: fmt.Sprintf("the namespace with ID %d", id), id: id, addresses: c.addressesIn(int(id)),
+			})
 		}
 	}
 	return found
@@ -227,7 +229,8 @@ func (c *AddressScan) addressesIn(namespaceID int) map[netip.Addr]int {
 func (c *AddressScan) Places(addr netip.Addr) []string {
 	places := slices.Clone(c.holders[addr])
 	for _, seen := range c.inside()[addr] {
-		if !slices.ContainsFunc(c.holders[addr], func(name string) bool { return c.links[name] != nil && c.links[name].Attrs().NetNsID == int(seen.id) }) {
+		leadsThere := func(name string) bool { return c.links[name] != nil && c.links[name].Attrs().NetNsID == int(seen.id) }
+		if !slices.ContainsFunc(c.holders[addr], leadsThere) {
 			places = append(places, seen.path)
 		}
 	}

@@ -79,9 +79,14 @@ func RouteNetworks(ns *kernel.Namespace, ifName string, gateway netip.Addr, netw
 		if !kernel.Covers(given, kernel.Alone(gateway)) {
 			return nil
 		}
-		add, remove := kernel.Difference(own, slices.DeleteFunc(kernel.OfFamily(networks, family), func(network netip.Prefix) bool { return kernel.Covers(given, network) }))
+		wanted := slices.DeleteFunc(kernel.OfFamily(networks, family), func(network netip.Prefix) bool {
+			return kernel.Covers(given, network)
+		})
+		add, remove := kernel.Difference(own, wanted)
 		routeTo := func(dst netip.Prefix) *netlink.Route {
-			return &netlink.Route{LinkIndex: inner.Attrs().Index, Dst: kernel.IPNet(dst), Gw: gateway.AsSlice(), Protocol: RouteProtocol}
+			return &netlink.Route{
+				LinkIndex: inner.Attrs().Index, Dst: kernel.IPNet(dst), Gw: gateway.AsSlice(), Protocol: RouteProtocol,
+			}
 		}
 		for _, dst := range add {
 			if err := handle.RouteAdd(routeTo(dst)); err != nil && !errors.Is(err, unix.EEXIST) {

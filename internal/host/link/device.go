@@ -44,7 +44,8 @@ func DescribeDevice(name string) (*ledger.Device, error) {
 	}
 	attrs := found.Attrs()
 	device := &ledger.Device{
-		Name: attrs.Name, Index: attrs.Index, Alias: attrs.Alias, Bus: attrs.ParentDev, Physical: found.Type() == "device", Up: attrs.Flags&net.FlagUp != 0,
+		Name: attrs.Name, Index: attrs.Index, Alias: attrs.Alias, Bus: attrs.ParentDev,
+		Physical: found.Type() == "device", Up: attrs.Flags&net.FlagUp != 0,
 		Settings: current(found, everySetting),
 	}
 	if master, _ := netlink.LinkByIndex(attrs.MasterIndex); master != nil {
@@ -72,7 +73,8 @@ func permanentAddressesOf(link netlink.Link) ([]netlink.Addr, error) {
 // the bus address: the container may have changed the MAC address, and the kernel the index.
 func isDevice(found netlink.Link, device ledger.Device) bool {
 	attrs := found.Attrs()
-	return attrs.Alias == device.Name && (attrs.Index == device.Index || macOf(found) == device.Settings.MAC || device.Bus != "" && attrs.ParentDev == device.Bus)
+	sameBus := device.Bus != "" && attrs.ParentDev == device.Bus
+	return attrs.Alias == device.Name && (attrs.Index == device.Index || macOf(found) == device.Settings.MAC || sameBus)
 }
 
 func findDevice(device ledger.Device) (netlink.Link, error) {
@@ -100,7 +102,8 @@ func moveToContainer(device ledger.Device, ns *kernel.Namespace, ifName string) 
 		err = move(found, ns, ifName)
 	}
 	if errors.Is(err, unix.EINVAL) {
-		return cni.InvalidConfig.Errorf("move %s into the container: %w; Linux keeps lo, bridges, bonds and wireless links where they are", device.Name, err)
+		return cni.InvalidConfig.Errorf("move %s into the container: %w; Linux keeps lo, bridges, bonds and wireless links where they are",
+			device.Name, err)
 	} else if err != nil {
 		return fmt.Errorf("move %s into the container: %w", device.Name, err)
 	}
@@ -183,7 +186,8 @@ func MovedDevice(ns *kernel.Namespace, ifName string, configured ledger.Device, 
 		}
 		attrs := inner.Attrs()
 		identified, err := hasAny(inner, cmp.Or(mac, configured.Settings.MAC), addresses)
-		if identified || attrs.Alias == configured.Name || configured.Bus != "" && strings.EqualFold(attrs.ParentDev, configured.Bus) {
+		sameBus := configured.Bus != "" && strings.EqualFold(attrs.ParentDev, configured.Bus)
+		if identified || attrs.Alias == configured.Name || sameBus {
 			device = &ledger.Device{Name: attrs.Alias, Index: attrs.Index, Settings: ledger.LinkSettings{MAC: macOf(inner)}}
 		}
 		return err

@@ -39,7 +39,8 @@ func DescribeLeased(ns *kernel.Namespace, ifName string) (iface ledger.DHCPLink,
 	case inner == nil:
 		return iface, cni.InvalidConfig.Errorf("dhcp needs the container's interface %s, which does not exist yet; use it under a plugin such as bridge or macvlan", ifName)
 	case len(inner.Attrs().HardwareAddr) != 6:
-		return iface, cni.InvalidConfig.Errorf("dhcp needs an Ethernet interface, and %s is a %s; use another IPAM", ifName, inner.Attrs().EncapType)
+		return iface, cni.InvalidConfig.Errorf("dhcp needs an Ethernet interface, and %s is a %s; use another IPAM",
+			ifName, inner.Attrs().EncapType)
 	}
 	attrs := inner.Attrs()
 	iface = ledger.DHCPLink{Index: attrs.Index, MAC: attrs.HardwareAddr.String(), Shared: inner.Type() == "ipvlan"}

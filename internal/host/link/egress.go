@@ -54,7 +54,8 @@ func EgressOf(name string) Egress {
 	}
 	isDefault, isTuntap := hasDefaultRoute(found), found.Type() == "tuntap"
 	// A tap is assumed to be a virtual machine's, unless the host has a default route through it.
-	isTunnel := slices.Contains(tunnelTypes, found.Type()) || tunnelName.MatchString(found.Attrs().Name) || isTuntap && (isDefault || found.Attrs().Flags&net.FlagPointToPoint != 0)
+	isTunnel := slices.Contains(tunnelTypes, found.Type()) || tunnelName.MatchString(found.Attrs().Name) ||
+		isTuntap && (isDefault || found.Attrs().Flags&net.FlagPointToPoint != 0)
 	switch {
 	case isTunnel && isDefault:
 		return DefaultTunnel
@@ -81,7 +82,8 @@ func defaultLink(start string) netlink.Link {
 func hasDefaultRoute(by netlink.Link) bool {
 	return slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
 		// Without FIBMatch, the kernel would report an address that has no route as a neighbour on the link.
-		routes, _ := netlink.RouteGetWithOptions(Elsewhere.Of(family).AsSlice(), &netlink.RouteGetOptions{OifIndex: by.Attrs().Index, FIBMatch: true})
+		options := &netlink.RouteGetOptions{OifIndex: by.Attrs().Index, FIBMatch: true}
+		routes, _ := netlink.RouteGetWithOptions(Elsewhere.Of(family).AsSlice(), options)
 		return len(routes) > 0 && (routes[0].LinkIndex == by.Attrs().Index || len(routes[0].MultiPath) > 0)
 	})
 }

@@ -57,7 +57,9 @@ func (b foreignBridge) recordPorts() error {
 	record := earlierPorts.record(b, "", "")
 	// If an earlier release of Cleat has used the bridge, any of its ports may have been added since.
 	notes, _ := b.book.AllShared()
-	usedBefore := slices.ContainsFunc(notes, func(note ledger.Shared) bool { return note.Bridge != "" && HasAddress(record.Link, note.Gateway) })
+	usedBefore := slices.ContainsFunc(notes, func(note ledger.Shared) bool {
+		return note.Bridge != "" && HasAddress(record.Link, note.Gateway)
+	})
 	for _, port := range ports {
 		if isForeign(port) && !usedBefore {
 			record.Ports = append(record.Ports, port.Attrs().Name)
@@ -84,7 +86,8 @@ func awaitOwner(want ledger.Bridge, book *ledger.Ledger) error {
 	}
 	ports, err := portsOf(bridge)
 	if err == nil && !slices.ContainsFunc(ports, isForeign) {
-		err = fmt.Errorf("bridge %s was made anew without its port %s; bring it back, or restart the container", want.Name, earlier.Ports[0])
+		err = fmt.Errorf("bridge %s was made anew without its port %s; bring it back, or restart the container",
+			want.Name, earlier.Ports[0])
 	}
 	return err
 }
@@ -181,7 +184,9 @@ func (b foreignBridge) wouldLoseMTU(portMTU int) (bool, error) {
 		return err == nil && mtu != ethernetMTU, err // A bridge returns to 1500 when its last port leaves.
 	}
 	// A bridge of Flannel's pods has to follow the overlay's MTU.
-	forPods := portMTU != 0 && b.Attrs().Name == flannelBridge && !slices.ContainsFunc(ports, func(port netlink.Link) bool { return port.Type() != "veth" })
+	forPods := portMTU != 0 && b.Attrs().Name == flannelBridge && !slices.ContainsFunc(ports, func(port netlink.Link) bool {
+		return port.Type() != "veth"
+	})
 	return lower && !forPods && slices.ContainsFunc(ports, isForeign), nil
 }
 
@@ -200,7 +205,9 @@ func (b foreignBridge) ignoreContainersRA() error {
 	}
 	ports, portsErr := b.ports()
 	addresses, err := addressesOf(b)
-	advertised := slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.To4() == nil && a.Flags&unix.IFA_F_PERMANENT == 0 })
+	advertised := slices.ContainsFunc(addresses, func(a netlink.Addr) bool {
+		return a.IP.To4() == nil && a.Flags&unix.IFA_F_PERMANENT == 0
+	})
 	if err := cmp.Or(portsErr, err); err != nil || len(ports) > 0 || advertised {
 		return err
 	}

@@ -36,7 +36,8 @@ func DeleteForeignLink(ns *kernel.Namespace, ifName, mac string, addresses []net
 // address that they gave it.
 func DeleteReferenceVeth(name, mac string) error {
 	found, err := byName(name)
-	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) || hasMark(found) || !strings.EqualFold(mac, macOf(found)) {
+	if found == nil || found.Type() != "veth" || !strings.HasPrefix(name, vethPrefix) ||
+		hasMark(found) || !strings.EqualFold(mac, macOf(found)) {
 		return err
 	}
 	return Delete(Identify(found))

@@ -95,7 +95,8 @@ func ClaimSubnets(want ledger.Bridge) error {
 	all, err := allAddresses()
 	for _, address := range all {
 		subnet := kernel.Prefix(address.IPNet).Masked()
-		if address.Label == want.GatewayLink() || !slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet }) {
+		wanted := slices.ContainsFunc(want.Gateways, func(gateway netip.Prefix) bool { return gateway.Masked() == subnet })
+		if address.Label == want.GatewayLink() || !wanted {
 			continue
 		}
 		other, _ := netlink.LinkByIndex(address.LinkIndex)
@@ -105,7 +106,8 @@ func ClaimSubnets(want ledger.Bridge) error {
 		ports, err := portsOf(other)
 		inUse := slices.ContainsFunc(ports, func(port netlink.Link) bool { return !peerIsGone(port) })
 		if err != nil || !IsOwn(other) || other.Type() != "bridge" || inUse {
-			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet", subnet, other.Attrs().Name, want.Name)
+			return fmt.Errorf("%s is in use on the link %s, so replies may not reach %s; use another subnet",
+				subnet, other.Attrs().Name, want.Name)
 		}
 		if err := Delete(Identify(other)); err != nil {
 			return err
@@ -144,11 +146,16 @@ func GatewayInUse(name string, gateway netip.Prefix, book *ledger.Ledger) bool {
 	ports, portsErr := portsOf(bridge)
 	neighbours, neighboursErr := list(bridge.Attrs().Index, int(kernel.FamilyOf(gateway.Addr())))
 	learned, err := list(0, unix.AF_BRIDGE)
-	return portsErr != nil || neighboursErr != nil || err != nil || slices.ContainsFunc(learned, func(entry netlink.Neigh) bool {
-		return slices.ContainsFunc(ports, func(port netlink.Link) bool { return port.Attrs().Index == entry.LinkIndex && isForeign(port) }) &&
-			slices.ContainsFunc(neighbours, func(neighbour netlink.Neigh) bool {
-				return gateway.Contains(kernel.Addr(neighbour.IP)) && slices.Equal(neighbour.HardwareAddr, entry.HardwareAddr)
-			})
+	if portsErr != nil || neighboursErr != nil || err != nil {
+		return true
+	}
+	return slices.ContainsFunc(learned, func(entry netlink.Neigh) bool {
+		behindForeignPort := slices.ContainsFunc(ports, func(port netlink.Link) bool {
+			return port.Attrs().Index == entry.LinkIndex && isForeign(port)
+		})
+		return behindForeignPort && slices.ContainsFunc(neighbours, func(neighbour netlink.Neigh) bool {
+			return gateway.Contains(kernel.Addr(neighbour.IP)) && slices.Equal(neighbour.HardwareAddr, entry.HardwareAddr)
+		})
 	})
 }
 
@@ -173,14 +180,16 @@ func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error
 	}
 	for _, found := range addresses {
 		address := kernel.Prefix(found.IPNet)
-		if address.Addr() != address.Masked().Addr().Next() || !kernel.Covers(networks, address) || slices.ContainsFunc(subnets, address.Overlaps) {
+		if address.Addr() != address.Masked().Addr().Next() || !kernel.Covers(networks, address) ||
+			slices.ContainsFunc(subnets, address.Overlaps) {
 			continue
 		}
 		if holder, _ := netlink.LinkByIndex(found.LinkIndex); holder != nil && holder.Type() == "bridge" {
 			current := slices.ContainsFunc(addresses, func(other netlink.Addr) bool {
 				return other.LinkIndex == found.LinkIndex && slices.Contains(subnets, kernel.Prefix(other.IPNet).Masked())
 			})
-			former = append(former, Gateway{holder.Attrs().Name, address, current || IsOwn(holder) || holder.Attrs().Name == flannelBridge})
+			forPods := current || IsOwn(holder) || holder.Attrs().Name == flannelBridge
+			former = append(former, Gateway{holder.Attrs().Name, address, forPods})
 		}
 	}
 	return former, nil
@@ -188,8 +197,9 @@ func FormerGateways(networks, subnets []netip.Prefix) (former []Gateway, _ error
 
 // Serves reports whether a container on the bridge may be using the gateway.
 func (c *AddressScan) Serves(gateway Gateway) bool {
+	onBridge := func(name string) bool { return c.bridgeOf[name] == gateway.Bridge }
 	for addr, links := range c.holders {
-		if gateway.Address.Contains(addr) && slices.ContainsFunc(links, func(name string) bool { return c.bridgeOf[name] == gateway.Bridge }) {
+		if gateway.Address.Contains(addr) && slices.ContainsFunc(links, onBridge) {
 			return true
 		}
 	}
@@ -251,7 +261,9 @@ func replaceAddresses(link netlink.Link, addresses []netip.Prefix, book *ledger.
 	removeErr := remove()
 	after, err := staticRoutesOf(link)
 	record.Routes = slices.Concat(earlier, slices.DeleteFunc(before, func(route ledger.Route) bool {
-		return slices.ContainsFunc(slices.Concat(earlier, after), func(other ledger.Route) bool { return reflect.DeepEqual(route, other) })
+		return slices.ContainsFunc(slices.Concat(earlier, after), func(other ledger.Route) bool {
+			return reflect.DeepEqual(route, other)
+		})
 	}))
 	return cmp.Or(removeErr, err, book.SaveSetting(record))
 }
@@ -286,7 +298,9 @@ func describeAddress(address netlink.Addr) ledger.Address {
 // restoreAddresses puts back the addresses that have not expired, and then the routes whose gateways can be reached.
 func restoreAddresses(link netlink.Link, record ledger.Setting) (err error) {
 	for _, address := range record.Addresses {
-		request := &netlink.Addr{IPNet: kernel.IPNet(address.Prefix), Label: address.Label, Flags: address.Flags, Scope: address.Scope}
+		request := &netlink.Addr{
+			IPNet: kernel.IPNet(address.Prefix), Label: address.Label, Flags: address.Flags, Scope: address.Scope,
+		}
 		if request.Broadcast = address.Broadcast.AsSlice(); request.Broadcast == nil && address.Prefix.Addr().Is4() {
 			request.Broadcast = net.IPv4zero // Otherwise vishvananda/netlink would compute one.
 		}

@@ -31,7 +31,8 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 		err = ensureIPv6(ifName, "accept_dad", "0")
 	}
 	if anyIPv6(inside.Addresses) {
-		err = errors.Join(err, enableIPv6(ifName), ensureIPv6("lo", "disable_ipv6", "0"), ensureIPv6(ifName, "keep_addr_on_down", "1"))
+		err = errors.Join(err, enableIPv6(ifName), ensureIPv6("lo", "disable_ipv6", "0"),
+			ensureIPv6(ifName, "keep_addr_on_down", "1"))
 	}
 	if err != nil {
 		return err
@@ -60,7 +61,9 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 // interface, only the host's end has one.
 func isOffLink(gateway netip.Addr, inside ledger.Inside) bool {
 	return slices.ContainsFunc(inside.Addresses, func(address netip.Prefix) bool { return address.Contains(gateway) }) &&
-		!slices.ContainsFunc(inside.Routes, func(route cni.Route) bool { return route.Dst == kernel.Alone(gateway) && !route.Gateway.IsValid() })
+		!slices.ContainsFunc(inside.Routes, func(route cni.Route) bool {
+			return route.Dst == kernel.Alone(gateway) && !route.Gateway.IsValid()
+		})
 }
 
 // prependViaTemporaryRoute adds a route through an off-link gateway. It gives the gateway a direct route just long enough
@@ -99,7 +102,8 @@ func announce(link netlink.Link, addresses []netip.Prefix) error {
 		return nil
 	}
 	name := link.Attrs().Name
-	if err := errors.Join(announceOnLinkUp(name, addresses), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr)); err != nil {
+	err := errors.Join(announceOnLinkUp(name, addresses), netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr))
+	if err != nil {
 		return fmt.Errorf("announce %s: %w", name, err)
 	}
 	return nil
@@ -172,7 +176,8 @@ func CheckHostEnd(ns *kernel.Namespace, ifName string, addresses []netip.Prefix)
 	if port == nil {
 		return nil
 	} else if index := port.Attrs().MasterIndex; index != 0 {
-		if master, _ := netlink.LinkByIndex(index); master != nil && master.Type() == "bridge" && master.Attrs().Flags&net.FlagUp == 0 {
+		master := linkAt(index)
+		if master != nil && master.Type() == "bridge" && master.Attrs().Flags&net.FlagUp == 0 {
 			return fmt.Errorf("%s is cut off, as bridge %s is down", ifName, master.Attrs().Name)
 		}
 		return nil
@@ -182,7 +187,8 @@ func CheckHostEnd(ns *kernel.Namespace, ifName string, addresses []netip.Prefix)
 		if err == nil && !slices.ContainsFunc(routes, func(route netlink.Route) bool {
 			return route.LinkIndex == port.Attrs().Index && kernel.Prefix(route.Dst).Contains(address.Addr())
 		}) {
-			return fmt.Errorf("%s is cut off, as its other end %s is on no bridge and has no route to %s", ifName, port.Attrs().Name, address.Addr())
+			return fmt.Errorf("%s is cut off, as its other end %s is on no bridge and has no route to %s",
+				ifName, port.Attrs().Name, address.Addr())
 		}
 	}
 	return nil

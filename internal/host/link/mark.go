@@ -165,7 +165,8 @@ func ListOwned() (owned []Owned, err error) {
 	}
 	var bridges []Owned
 	for _, found := range links {
-		if one := (Owned{HostLink: Identify(found), Kind: found.Type(), Gateway: isVLANGateway(found)}); IsOwn(found) && one.Kind == "bridge" {
+		one := Owned{HostLink: Identify(found), Kind: found.Type(), Gateway: isVLANGateway(found)}
+		if IsOwn(found) && one.Kind == "bridge" {
 			one.ForeignPorts = foreignPortsOf(links, one.Name)
 			bridges = append(bridges, one)
 		} else if IsOwn(found) {

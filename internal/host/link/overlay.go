@@ -67,7 +67,8 @@ func BringUpTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []stri
 		err = netlink.LinkSetAlias(device, slot.Mark(tunnelAlias, "-"))
 	}
 	if attrs.MTU != mtu {
-		wrong, err = append(wrong, fmt.Sprintf("%s had the MTU %d", attrs.Name, attrs.MTU)), errors.Join(err, netlink.LinkSetMTU(device, mtu))
+		wrong = append(wrong, fmt.Sprintf("%s had the MTU %d", attrs.Name, attrs.MTU))
+		err = errors.Join(err, netlink.LinkSetMTU(device, mtu))
 	}
 	err = errors.Join(err, ensureIPv6(attrs.Name, "accept_ra", "0"), ensureIPv6(attrs.Name, "accept_dad", "0"))
 	if attrs.Flags&net.FlagUp == 0 {

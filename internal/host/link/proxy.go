@@ -69,7 +69,10 @@ func announceByARP(addr netip.Addr, link *netlink.LinkAttrs) error {
 	defer kernel.CloseInBackground(socket, func() { _ = unix.Close(socket) })
 	// A gratuitous ARP request: Ethernet, IPv4, their address lengths, and a sender that asks for its own address.
 	request := slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, 1}, link.HardwareAddr, addr.AsSlice(), make([]byte, 6), addr.AsSlice())
-	everybody := &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{8, 6}), Ifindex: link.Index, Halen: 6, Addr: [8]byte{255, 255, 255, 255, 255, 255}}
+	everybody := &unix.SockaddrLinklayer{
+		Protocol: binary.NativeEndian.Uint16([]byte{8, 6}), Ifindex: link.Index,
+		Halen: 6, Addr: [8]byte{255, 255, 255, 255, 255, 255},
+	}
 	return unix.Sendto(socket, request, 0, everybody)
 }
 

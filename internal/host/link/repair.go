@@ -115,7 +115,8 @@ func (r *Repair) Finish() (err error) {
 	for _, bridge := range r.bridges {
 		holder, lookErr := byName(bridge.want.GatewayLink())
 		if err = errors.Join(err, lookErr); holder != nil && bridge.err == nil {
-			err = errors.Join(err, bridge.announce(holder, deadline), restoreSubnetRoutes(holder, after.unrouted(holder, bridge.want.Gateways)))
+			err = errors.Join(err, bridge.announce(holder, deadline))
+			err = errors.Join(err, restoreSubnetRoutes(holder, after.unrouted(holder, bridge.want.Gateways)))
 		}
 	}
 	clear(r.bridges)
@@ -139,7 +140,9 @@ func (b *repairedBridge) announce(holder netlink.Link, deadline time.Time) error
 func restoreSubnetRoutes(holder netlink.Link, gateways []netip.Prefix) (err error) {
 	for _, gateway := range gateways {
 		// This is the route that the kernel itself makes for an address.
-		route := &netlink.Route{LinkIndex: holder.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL, Priority: 256}
+		route := &netlink.Route{
+			LinkIndex: holder.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL, Priority: 256,
+		}
 		if gateway.Addr().Is4() {
 			route.Scope, route.Src, route.Priority = netlink.SCOPE_LINK, gateway.Addr().AsSlice(), 0
 		}

@@ -90,7 +90,8 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 			gateway = kernel.Addr(routes[0].Gw)
 		}
 		if out != nil && out.Attrs().Index != inner.Attrs().Index {
-			_, refusal := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{SrcAddr: to.AsSlice(), IifIndex: inner.Attrs().Index})
+			incoming := &netlink.RouteGetOptions{SrcAddr: to.AsSlice(), IifIndex: inner.Attrs().Index}
+			_, refusal := netlink.RouteGetWithOptions(addr.AsSlice(), incoming)
 			filtered = refusal != nil
 		}
 		return err
@@ -187,6 +188,7 @@ func isLocal(addr netip.Addr) bool {
 
 // natSeesBridged reports whether br_netfilter passes bridged frames through NAT.
 func natSeesBridged(addr netip.Addr) bool {
-	value, _ := kernel.Pick[kernel.Sysctl](kernel.FamilyOf(addr), "net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables").Get()
+	name := kernel.Pick(kernel.FamilyOf(addr), "bridge-nf-call-iptables", "bridge-nf-call-ip6tables")
+	value, _ := kernel.Sysctl("net/bridge/" + name).Get()
 	return value == "1"
 }

@@ -25,7 +25,8 @@ func gatewayOf(route cni.Route) netip.Addr {
 
 func routeRequest(link netlink.Link, route ledger.Route) *netlink.Route {
 	request := &netlink.Route{
-		LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(route.Dst.Masked()), Gw: gatewayOf(route.Route).AsSlice(), Src: route.Source.AsSlice(),
+		LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(route.Dst.Masked()),
+		Gw: gatewayOf(route.Route).AsSlice(), Src: route.Source.AsSlice(),
 		Priority: route.Priority, MTU: route.MTU, AdvMSS: route.AdvMSS, Protocol: netlink.RouteProtocol(route.Protocol),
 	}
 	if route.Table != nil {
@@ -94,7 +95,8 @@ func restoreRoutes(link netlink.Link, routes []ledger.Route) error {
 func yields(route ledger.Route, index int, others []netlink.Route) bool {
 	table := *cmp.Or(route.Table, new(unix.RT_TABLE_MAIN))
 	return slices.ContainsFunc(others, func(other netlink.Route) bool {
-		return other.LinkIndex > index && kernel.Prefix(other.Dst) == route.Dst && other.Priority == route.Priority && other.Table == table
+		return other.LinkIndex > index && kernel.Prefix(other.Dst) == route.Dst && other.Priority == route.Priority &&
+			other.Table == table
 	})
 }
 

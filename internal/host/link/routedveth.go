@@ -42,7 +42,8 @@ func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err
 		err = errors.Join(err, ensureIPv6(name, "accept_dad", "0"), enableIPv6(name))
 	}
 	if slices.ContainsFunc(veth.Routed.Gateways, usesProxyARP) {
-		err = errors.Join(err, kernel.LinkSysctl("ipv4", name, "proxy_arp").Set("1"), kernel.Sysctl("net/ipv4/neigh/"+name+"/proxy_delay").Set("0"))
+		err = errors.Join(err, kernel.LinkSysctl("ipv4", name, "proxy_arp").Set("1"),
+			kernel.Sysctl("net/ipv4/neigh/"+name+"/proxy_delay").Set("0"))
 	}
 	if err := errors.Join(err, netlink.LinkSetUp(port)); err != nil {
 		return fmt.Errorf("set %s up: %w", name, err)
@@ -54,7 +55,8 @@ func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err
 	}
 	for _, address := range veth.Addresses {
 		bridge := routes.bridgeToward(address.Addr())
-		err := netlink.RouteAdd(&netlink.Route{LinkIndex: port.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(address.Addr())), Scope: netlink.SCOPE_LINK})
+		dst := kernel.IPNet(kernel.Alone(address.Addr()))
+		err := netlink.RouteAdd(&netlink.Route{LinkIndex: port.Attrs().Index, Dst: dst, Scope: netlink.SCOPE_LINK})
 		if errors.Is(err, unix.EEXIST) {
 			// The route may be newer than the cache, so only a fresh look-up can show that it is another link's.
 			isPort := func(holder netlink.Link) bool { return holder != nil && holder.Attrs().Index == port.Attrs().Index }
@@ -79,7 +81,9 @@ func pinGateway(inner netlink.Link, veth ledger.Veth) error {
 	mac, err := net.ParseMAC(veth.HostMAC())
 	for _, gateway := range veth.Routed.Gateways {
 		if err == nil && usesProxyARP(gateway) {
-			err = netlink.NeighSet(&netlink.Neigh{LinkIndex: inner.Attrs().Index, State: netlink.NUD_PERMANENT, IP: gateway.AsSlice(), HardwareAddr: mac})
+			err = netlink.NeighSet(&netlink.Neigh{
+				LinkIndex: inner.Attrs().Index, State: netlink.NUD_PERMANENT, IP: gateway.AsSlice(), HardwareAddr: mac,
+			})
 		}
 	}
 	if err != nil {

@@ -36,8 +36,9 @@ func GeneralRules(family kernel.Family) (Rules, error) {
 // containers' packets, the administrator is assumed to have meant that.
 func (r Rules) General() Rules {
 	return slices.DeleteFunc(slices.Clone(r), func(rule netlink.Rule) bool {
-		return rule.Priority <= 0 && rule.Table != SteeringTable || rule.Mark != 0 && !rule.Invert || rule.IifName != "" || rule.OifName != "" ||
-			rule.IPProto > 0 || rule.Sport != nil || rule.Dport != nil || rule.UIDRange != nil || rule.Tos != 0
+		return rule.Priority <= 0 && rule.Table != SteeringTable || rule.Mark != 0 && !rule.Invert ||
+			rule.IifName != "" || rule.OifName != "" || rule.IPProto > 0 ||
+			rule.Sport != nil || rule.Dport != nil || rule.UIDRange != nil || rule.Tos != 0
 	})
 }
 

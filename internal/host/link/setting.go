@@ -165,7 +165,9 @@ type Restoration struct {
 }
 
 // restorable lists the settings that can be put back, in order. Setting a link down comes last, since routes need it up.
-var restorable = []setting{replacedAddresses, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, adminUp}
+var restorable = []setting{
+	replacedAddresses, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, adminUp,
+}
 
 // PlanRestoration lists the steps that undo the changes made since boot. A setting that somebody else has changed
 // since then is left alone.
@@ -185,15 +187,19 @@ func PlanRestoration(book *ledger.Ledger) (plan []Restoration, _ error) {
 			if s.name == acceptRA.name && record.Set == acceptRAAlways && forwards(kernel.IPv6) {
 				listening = append(listening, name)
 			} else if users := s.users(link, book); len(users) > 0 {
-				plan = append(plan, Restoration{Text: fmt.Sprintf("do not put back %s on %s, since %s may need it as it is", describeOriginal(record), name, strings.Join(users, ", "))})
+				text := fmt.Sprintf("do not put back %s on %s, since %s may need it as it is",
+					describeOriginal(record), name, strings.Join(users, ", "))
+				plan = append(plan, Restoration{Text: text})
 			} else {
-				plan = append(plan, Restoration{fmt.Sprintf("put back %s on %s", describeOriginal(record), name), func() error { return s.putBack(record, book) }})
+				text := fmt.Sprintf("put back %s on %s", describeOriginal(record), name)
+				plan = append(plan, Restoration{text, func() error { return s.putBack(record, book) }})
 			}
 		}
 	}
 	if len(listening) > 0 {
 		plan = append(plan, Restoration{Text: fmt.Sprintf(
-			"keep accept_ra=2 on %s, which hears no router without it while IPv6 forwarding is on; it was 1", strings.Join(listening, ", "))})
+			"keep accept_ra=2 on %s, which hears no router without it while IPv6 forwarding is on; it was 1",
+			strings.Join(listening, ", "))})
 	}
 	return plan, err
 }
@@ -261,5 +267,7 @@ func (s setting) users(link netlink.Link, book *ledger.Ledger) (names []string) 
 func laterPorts(bridge netlink.Link, book *ledger.Ledger) ([]netlink.Link, error) {
 	earlier, _ := earlierPorts.recorded(bridge, book)
 	ports, err := portsOf(bridge)
-	return slices.DeleteFunc(ports, func(port netlink.Link) bool { return IsOwn(port) || slices.Contains(earlier.Ports, port.Attrs().Name) }), err
+	return slices.DeleteFunc(ports, func(port netlink.Link) bool {
+		return IsOwn(port) || slices.Contains(earlier.Ports, port.Attrs().Name)
+	}), err
 }

@@ -49,7 +49,8 @@ type onLink struct {
 }
 
 func (s *Snapshot) take() {
-	s.links, s.ports, s.addresses, s.routes = map[string]netlink.Link{}, map[int]netlink.Protinfo{}, map[onLink]bool{}, map[onLink]bool{}
+	s.links, s.ports = map[string]netlink.Link{}, map[int]netlink.Protinfo{}
+	s.addresses, s.routes = map[onLink]bool{}, map[onLink]bool{}
 	s.marked = map[string]netlink.Link{}
 	s.vlans = sync.OnceValues(listVLANs)
 	links, linksErr := kernel.Dump(netlink.LinkList)
@@ -78,15 +79,17 @@ func (s *Snapshot) take() {
 		s.proxies[onLink{proxy.LinkIndex, kernel.Alone(kernel.Addr(proxy.IP))}] = true
 	}
 	s.steered = map[onLink]bool{}
+	noteRoute := func(route netlink.Route) bool {
+		if isSteering(route) {
+			s.steered[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
+		} else if route.Gw == nil {
+			s.routes[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
+		}
+		return true
+	}
 	_, routesErr := kernel.Dump(func() ([]struct{}, error) {
-		return nil, netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
-			if isSteering(route) {
-				s.steered[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
-			} else if route.Gw == nil {
-				s.routes[onLink{route.LinkIndex, kernel.Prefix(route.Dst)}] = true
-			}
-			return true
-		})
+		anyTable := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
+		return nil, netlink.RouteListFilteredIter(netlink.FAMILY_ALL, anyTable, netlink.RT_FILTER_TABLE, noteRoute)
 	})
 	for _, family := range kernel.Families {
 		rules, err := GeneralRules(family)
@@ -103,7 +106,8 @@ func bridgePorts() (ports []netlink.Link, _ error) {
 	request.AddData(nl.NewIfInfomsg(unix.AF_BRIDGE))
 	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
 	for _, message := range messages {
-		if port, err := netlink.LinkDeserialize(&unix.NlMsghdr{Type: unix.RTM_NEWLINK}, message); err == nil && port.Attrs().Protinfo != nil {
+		port, err := netlink.LinkDeserialize(&unix.NlMsghdr{Type: unix.RTM_NEWLINK}, message)
+		if err == nil && port.Attrs().Protinfo != nil {
 			ports = append(ports, port)
 		}
 	}
@@ -153,7 +157,8 @@ func (f *faults) checkUp(found netlink.Link) {
 	f.unless(found.Attrs().Flags&net.FlagUp != 0, "link %s is down", name)
 	value, err := kernel.LinkSysctl("ipv6", name, "accept_ra").Get()
 	// The host may have its routes from a router on somebody else's bridge.
-	f.unless(err != nil || value == ignoreRA || found.Type() == "bridge" && !IsOwn(found), "%s accepts router advertisements from containers", name)
+	f.unless(err != nil || value == ignoreRA || found.Type() == "bridge" && !IsOwn(found),
+		"%s accepts router advertisements from containers", name)
 }
 
 func (f *faults) checkForwarding(addr netip.Addr) {
@@ -203,7 +208,8 @@ func (s *Snapshot) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
 		f.unless(s.addresses[onLink{port.Attrs().Index, gateway}], "%s lacks the gateway %s", veth.Host.Name, gateway)
 	}
 	for _, address := range veth.Addresses {
-		f.unless(s.routes[onLink{port.Attrs().Index, kernel.Alone(address.Addr())}], "the host has no route to %s on %s", address.Addr(), veth.Host.Name)
+		f.unless(s.routes[onLink{port.Attrs().Index, kernel.Alone(address.Addr())}],
+			"the host has no route to %s on %s", address.Addr(), veth.Host.Name)
 		f.checkForwarding(address.Addr())
 		for _, bridge := range s.missingProxyEntries(address.Addr()) {
 			f.unless(false, "the host does not answer for %s on bridge %s", address.Addr(), bridge.Attrs().Name)

@@ -59,8 +59,12 @@ func (r SourceRequest) plan(routes []ledger.Route, nextTable func() int) (plan l
 		for _, route := range routes {
 			// Direct routes stay too: a routed interface reaches its subnet only by the one to its gateway.
 			subnet := route.Dst == ip.Address.Masked()
-			direct := !route.Gateway.IsValid() && (*route.Scope == unix.RT_SCOPE_LINK && !route.Source.IsValid() || route.Dst == kernel.Alone(ip.Gateway))
-			if r.Hints && (subnet || direct) && !slices.ContainsFunc(plan.Added, func(kept ledger.Route) bool { return kept.Dst == route.Dst && *kept.Table == *route.Table }) {
+			direct := !route.Gateway.IsValid() &&
+				(*route.Scope == unix.RT_SCOPE_LINK && !route.Source.IsValid() || route.Dst == kernel.Alone(ip.Gateway))
+			added := slices.ContainsFunc(plan.Added, func(kept ledger.Route) bool {
+				return kept.Dst == route.Dst && *kept.Table == *route.Table
+			})
+			if r.Hints && (subnet || direct) && !added {
 				if subnet {
 					route.Source = rule.From
 				}
@@ -124,7 +128,9 @@ func RouteBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error {
 		} else if err := deleteRoutes(inner, plan.Removed); err != nil {
 			return err
 		}
-		return addRoutes(inner, slices.DeleteFunc(slices.Clone(plan.Added), func(route ledger.Route) bool { return !route.InMainTable() }))
+		return addRoutes(inner, slices.DeleteFunc(slices.Clone(plan.Added), func(route ledger.Route) bool {
+			return !route.InMainTable()
+		}))
 	})
 }
 
@@ -137,7 +143,9 @@ func StopRoutingBySource(ns *kernel.Namespace, plan ledger.SourceRouting) error 
 			_ = addRoutes(inner, plan.Removed)
 		}
 		for _, rule := range plan.Rules {
-			if delErr := netlink.RuleDel(ruleRequest(rule)); delErr != nil && !errors.Is(delErr, unix.ENOENT) && !errors.Is(delErr, unix.EOPNOTSUPP) && !errors.Is(delErr, unix.EAFNOSUPPORT) {
+			delErr := netlink.RuleDel(ruleRequest(rule))
+			unsupported := errors.Is(delErr, unix.EOPNOTSUPP) || errors.Is(delErr, unix.EAFNOSUPPORT)
+			if delErr != nil && !errors.Is(delErr, unix.ENOENT) && !unsupported {
 				err = errors.Join(err, fmt.Errorf("delete the rule for %s: %w", rule.From, delErr))
 			}
 		}

@@ -38,7 +38,8 @@ const steeringProtocol = unix.RTPROT_KERNEL
 
 func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
 	return &netlink.Route{
-		Table: SteeringTable, Dst: kernel.IPNet(kernel.Alone(addr)), Priority: steeringMetric(tag), Scope: netlink.SCOPE_LINK, Protocol: steeringProtocol,
+		Table: SteeringTable, Dst: kernel.IPNet(kernel.Alone(addr)), Priority: steeringMetric(tag),
+		Scope: netlink.SCOPE_LINK, Protocol: steeringProtocol,
 	}
 }
 

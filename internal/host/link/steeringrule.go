@@ -46,7 +46,8 @@ func (s selector) has(kind uint16) bool { return kernel.Attributes(s.attributes)
 // general reports whether the rule selects by address alone, in the sense of Rules.General.
 func (s selector) general() bool {
 	for kind, value := range kernel.Attributes(s.attributes).All() {
-		if kind != unix.FRA_SRC && kind != unix.FRA_DST && kind != unix.FRA_FWMASK && (kind != unix.FRA_FWMARK || !s.invert && slices.Max(value) != 0) {
+		if kind != unix.FRA_SRC && kind != unix.FRA_DST && kind != unix.FRA_FWMASK &&
+			(kind != unix.FRA_FWMARK || !s.invert && slices.Max(value) != 0) {
 			return false
 		}
 	}
@@ -151,7 +152,9 @@ func (r rawRule) send(family kernel.Family, kind, flags int) error {
 // ownRules returns, in order, the rules that Cleat must add to the host's so that SteeringTable is
 // looked up at the given places.
 func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
-	places = slices.SortedFunc(slices.Values(places), func(a, b Bypass) int { return cmp.Or(a.Priority-b.Priority, a.Src.Compare(b.Src)) })
+	places = slices.SortedFunc(slices.Values(places), func(a, b Bypass) int {
+		return cmp.Or(a.Priority-b.Priority, a.Src.Compare(b.Src))
+	})
 	var copies []rawRule
 	for i, at := range places {
 		if i == 0 || places[i-1].Priority != at.Priority {
@@ -160,7 +163,8 @@ func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 		}
 		lookup := rawRule{priority: at.Priority, table: SteeringTable, action: unix.FR_ACT_TO_TBL, suppress: -1}
 		if at.Src.IsValid() {
-			lookup.selector = selector{srcBits: uint8(at.Src.Bits()), attributes: string(nl.NewRtAttr(unix.FRA_SRC, at.Src.Addr().AsSlice()).Serialize())}
+			source := nl.NewRtAttr(unix.FRA_SRC, at.Src.Addr().AsSlice())
+			lookup.selector = selector{srcBits: uint8(at.Src.Bits()), attributes: string(source.Serialize())}
 		}
 		own = append(own, lookup)
 		// The kernel ignores a goto whose target is gone, so a no-op rule serves as the target
@@ -177,7 +181,8 @@ func ownRules(host []rawRule, places []Bypass) (own []rawRule) {
 func exemptions(host []rawRule, priority int) (copies []rawRule) {
 	// A goto must not jump past any of the administrator's rules.
 	at := priority
-	if at > 1 && !slices.ContainsFunc(host, func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isOtherCleatRule() }) {
+	administrators := func(r rawRule) bool { return r.priority == priority && !r.isOwn() && !r.isOtherCleatRule() }
+	if at > 1 && !slices.ContainsFunc(host, administrators) {
 		at--
 	}
 	// A rule that rejects all packets, or exactly those that a VPN's rule selects, is the VPN's kill switch for when its
@@ -187,7 +192,8 @@ func exemptions(host []rawRule, priority int) (copies []rawRule) {
 		looksUp := rule.action == unix.FR_ACT_TO_TBL
 		copied := rawRule{selector: rule.selector, priority: at, table: SteeringTable, suppress: -1}
 		switch {
-		case rule.priority <= priority, rule.isOwn(), rule.isOtherCleatRule(), rule.action == unix.FR_ACT_NOP, rule.has(unix.FRA_L3MDEV), rule.table == unix.RT_TABLE_LOCAL:
+		case rule.priority <= priority, rule.isOwn(), rule.isOtherCleatRule():
+		case rule.action == unix.FR_ACT_NOP, rule.has(unix.FRA_L3MDEV), rule.table == unix.RT_TABLE_LOCAL:
 		case looksUp && rule.table == unix.RT_TABLE_MAIN:
 			if rule.selector == (selector{}) && rule.suppress <= 0 {
 				return copies[:needed]

@@ -118,10 +118,11 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 		}
 		return sublinkKinds[sub.Kind].create(sub, attrs)
 	})
+	unfitMaster := errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EEXIST)
 	switch what := "create a link of type " + string(sub.Kind); {
 	case errors.Is(err, unix.EOPNOTSUPP), sub.Kind == ledger.Tap && (errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT)):
 		return cni.UnsupportedField.Errorf("%s: %w; load the kernel module %s", what, err, sublinkKinds[sub.Kind].module)
-	case sublinkKinds[sub.Kind].needs != "" && slices.ContainsFunc([]error{unix.EBUSY, unix.EINVAL, unix.EEXIST}, func(e error) bool { return errors.Is(err, e) }):
+	case sublinkKinds[sub.Kind].needs != "" && unfitMaster:
 		return fmt.Errorf("%s on %s: %w; the master must be %s", what, sub.Master, err, sublinkKinds[sub.Kind].needs)
 	case err != nil:
 		return fmt.Errorf("%s: %w", what, err)
@@ -201,7 +202,8 @@ func CheckSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error
 		}
 		if inner != nil && sub.Kind == ledger.Tap && sub.Master != "" {
 			bridge, _ := byName(sub.Master)
-			f.unless(bridge != nil && inner.Attrs().MasterIndex == bridge.Attrs().Index, "%s is not a port of bridge %s", ifName, sub.Master)
+			f.unless(bridge != nil && inner.Attrs().MasterIndex == bridge.Attrs().Index,
+				"%s is not a port of bridge %s", ifName, sub.Master)
 		}
 		return errors.Join(append(f, err)...)
 	})
@@ -209,9 +211,12 @@ func CheckSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error
 
 var (
 	macvlanModes = map[string]netlink.MacvlanMode{
-		"bridge": netlink.MACVLAN_MODE_BRIDGE, "private": netlink.MACVLAN_MODE_PRIVATE, "vepa": netlink.MACVLAN_MODE_VEPA, "passthru": netlink.MACVLAN_MODE_PASSTHRU,
+		"bridge": netlink.MACVLAN_MODE_BRIDGE, "private": netlink.MACVLAN_MODE_PRIVATE,
+		"vepa": netlink.MACVLAN_MODE_VEPA, "passthru": netlink.MACVLAN_MODE_PASSTHRU,
 	}
-	ipvlanModes = map[string]netlink.IPVlanMode{"l2": netlink.IPVLAN_MODE_L2, "l3": netlink.IPVLAN_MODE_L3, "l3s": netlink.IPVLAN_MODE_L3S}
+	ipvlanModes = map[string]netlink.IPVlanMode{
+		"l2": netlink.IPVLAN_MODE_L2, "l3": netlink.IPVLAN_MODE_L3, "l3s": netlink.IPVLAN_MODE_L3S,
+	}
 )
 
 // sublinkKinds has everything that differs between the kinds of sublink that Cleat creates.
@@ -259,7 +264,8 @@ func Master(name string) (*netlink.LinkAttrs, error) {
 		return found.Attrs(), nil
 	}
 	routes, err := listMainRoutes(netlink.FAMILY_ALL)
-	if i := slices.IndexFunc(routes, func(r netlink.Route) bool { return kernel.Prefix(r.Dst).Bits() <= 0 && r.LinkIndex != 0 }); i >= 0 {
+	isDefault := func(r netlink.Route) bool { return kernel.Prefix(r.Dst).Bits() <= 0 && r.LinkIndex != 0 }
+	if i := slices.IndexFunc(routes, isDefault); i >= 0 {
 		if found, err := netlink.LinkByIndex(routes[i].LinkIndex); err == nil {
 			return found.Attrs(), nil
 		}
@@ -282,10 +288,12 @@ func MasterIn(subnet netip.Prefix) (string, error) {
 	var names []string
 	for _, address := range addresses {
 		holder := byIndex[address.LinkIndex]
-		if holder == nil || !subnet.Contains(kernel.Addr(address.IP)) || holder.Attrs().EncapType != "ether" || holder.Type() == "dummy" {
+		if holder == nil || !subnet.Contains(kernel.Addr(address.IP)) ||
+			holder.Attrs().EncapType != "ether" || holder.Type() == "dummy" {
 			continue
 		}
-		if parent := byIndex[holder.Attrs().ParentIndex]; (holder.Type() == "macvlan" || holder.Type() == "ipvlan") && holder.Attrs().NetNsID < 0 && parent != nil {
+		stacked := (holder.Type() == "macvlan" || holder.Type() == "ipvlan") && holder.Attrs().NetNsID < 0
+		if parent := byIndex[holder.Attrs().ParentIndex]; stacked && parent != nil {
 			holder = parent
 		}
 		names = append(names, holder.Attrs().Name)
@@ -297,7 +305,8 @@ func MasterIn(subnet netip.Prefix) (string, error) {
 	case 1:
 		return names[0], nil
 	}
-	return "", cni.InvalidConfig.Errorf("masterSubnet: %s each have an address in %s; narrow it, or set master", strings.Join(names, " and "), subnet)
+	return "", cni.InvalidConfig.Errorf("masterSubnet: %s each have an address in %s; narrow it, or set master",
+		strings.Join(names, " and "), subnet)
 }
 
 // InMasterNamespace runs fn in the namespace that has a sublink's master.

@@ -216,7 +216,8 @@ func (a advertised) dropFrom(link netlink.Link) error {
 		}
 	}
 	routes, err := routesInAnyTable(link)
-	return errors.Join(err, deleteRoutes(link, slices.DeleteFunc(routes, func(route ledger.Route) bool { return !a.has(route, subnets) })))
+	routes = slices.DeleteFunc(routes, func(route ledger.Route) bool { return !a.has(route, subnets) })
+	return errors.Join(err, deleteRoutes(link, routes))
 }
 
 func (a advertised) has(route ledger.Route, subnets []netip.Prefix) bool {

@@ -152,7 +152,8 @@ func Peer(ns *kernel.Namespace, ifName string) (_ netlink.Link, mtu int, _ error
 	if err != nil {
 		return nil, 0, err
 	}
-	if inner.Type() != "veth" || outer == nil || outer.Attrs().ParentIndex != inner.Attrs().Index || outer.Attrs().NetNsID != int(id) {
+	if inner.Type() != "veth" || outer == nil || outer.Attrs().ParentIndex != inner.Attrs().Index ||
+		outer.Attrs().NetNsID != int(id) {
 		return nil, 0, cni.InvalidConfig.Errorf("%s is not a veth with its other end on the host; put this plugin after bridge or ptp", ifName)
 	}
 	return outer, max(outer.Attrs().MTU, inner.Attrs().MTU), nil

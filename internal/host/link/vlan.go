@@ -33,7 +33,8 @@ func refuseUnfiltered(bridge netlink.Link, needed bool) error {
 	if !needed || filtersVLANs(bridge) || IsOwn(bridge) {
 		return nil
 	}
-	return cni.InvalidConfig.Errorf("vlan: bridge %s does not keep VLANs apart, and is not Cleat's to change; run: ip link set %[1]s type bridge vlan_filtering 1", bridge.Attrs().Name)
+	return cni.InvalidConfig.Errorf("vlan: bridge %s does not keep VLANs apart, and is not Cleat's to change; run: ip link set %[1]s type bridge vlan_filtering 1",
+		bridge.Attrs().Name)
 }
 
 func ensureFiltering(bridge netlink.Link) error {
@@ -59,10 +60,10 @@ func joinVLANs(port netlink.Link, want ledger.VLANs) (err error) {
 		}
 	}
 	for _, tagged := range want.Tagged {
-		if tagged.First == tagged.Last {
-			err = errors.Join(err, netlink.BridgeVlanAdd(port, uint16(tagged.First), false, false, false, true))
+		if first, last := uint16(tagged.First), uint16(tagged.Last); first == last {
+			err = errors.Join(err, netlink.BridgeVlanAdd(port, first, false, false, false, true))
 		} else {
-			err = errors.Join(err, netlink.BridgeVlanAddRange(port, uint16(tagged.First), uint16(tagged.Last), false, false, false, true))
+			err = errors.Join(err, netlink.BridgeVlanAddRange(port, first, last, false, false, false, true))
 		}
 	}
 	if err := errors.Join(err, netlink.BridgeVlanAdd(port, uint16(want.Native), true, true, false, true)); err != nil {
@@ -72,7 +73,9 @@ func joinVLANs(port netlink.Link, want ledger.VLANs) (err error) {
 }
 
 func carries(vlans ledger.VLANs, id int) bool {
-	return id == vlans.Native || slices.ContainsFunc(vlans.Tagged, func(r ledger.VLANRange) bool { return r.First <= id && id <= r.Last })
+	return id == vlans.Native || slices.ContainsFunc(vlans.Tagged, func(r ledger.VLANRange) bool {
+		return r.First <= id && id <= r.Last
+	})
 }
 
 func listVLANs() (map[int32][]*nl.BridgeVlanInfo, error) {
@@ -111,7 +114,9 @@ func ensureVLANGateway(bridge netlink.Link, want ledger.Bridge, mtu int) (netlin
 	}
 	ready := func(end netlink.Link) bool { return isVLANGateway(end) && end.Attrs().Flags&net.FlagUp != 0 }
 	vlans := ledger.VLANs{Native: want.GatewayVLAN}
-	if all, err := listVLANs(); err == nil && ready(gateway) && ready(port) && port.Attrs().MasterIndex == bridge.Attrs().Index && inVLANs(all[int32(port.Attrs().Index)], vlans) {
+	all, err := listVLANs()
+	attached := port.Attrs().MasterIndex == bridge.Attrs().Index && inVLANs(all[int32(port.Attrs().Index)], vlans)
+	if err == nil && ready(gateway) && ready(port) && attached {
 		return gateway, nil
 	}
 	prepareQdisc(gateway)
@@ -136,7 +141,8 @@ func isVLANGateway(found netlink.Link) bool { return found.Attrs().Alias == gate
 func bridgeOfGateway(end netlink.Link, links []netlink.Link) string {
 	for _, port := range links {
 		if index := port.Attrs().Index; index == end.Attrs().Index || index == end.Attrs().ParentIndex {
-			if i := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Index == port.Attrs().MasterIndex }); i >= 0 {
+			isMaster := func(l netlink.Link) bool { return l.Attrs().Index == port.Attrs().MasterIndex }
+			if i := slices.IndexFunc(links, isMaster); i >= 0 {
 				return links[i].Attrs().Name
 			}
 		}
@@ -164,13 +170,15 @@ func (s *Snapshot) checkVLANs(f *faults, port, bridge netlink.Link, veth ledger.
 	all, err := s.vlans()
 	f.unless(err == nil, "list VLANs: %w", err)
 	f.unless(filtersVLANs(bridge), "bridge %s does not keep VLANs apart", veth.Bridge.Name)
-	f.unless(err != nil || inVLANs(all[int32(port.Attrs().Index)], *veth.VLANs), "%s is not in the VLANs that it was given", veth.Host.Name)
+	f.unless(err != nil || inVLANs(all[int32(port.Attrs().Index)], *veth.VLANs),
+		"%s is not in the VLANs that it was given", veth.Host.Name)
 	if name := veth.Bridge.GatewayLink(); name != veth.Bridge.Name {
 		gateway, own := s.links[name], s.links[gatewayPort(name).Name]
 		if f.unless(gateway != nil, "link %s does not exist", name); gateway != nil && own != nil {
 			f.checkUp(gateway)
-			f.unless(own.Attrs().Flags&net.FlagUp != 0 && own.Attrs().MasterIndex == bridge.Attrs().Index &&
-				(err != nil || inVLANs(all[int32(own.Attrs().Index)], ledger.VLANs{Native: veth.Bridge.GatewayVLAN})), "%s does not lead into its VLAN", name)
+			attached := own.Attrs().Flags&net.FlagUp != 0 && own.Attrs().MasterIndex == bridge.Attrs().Index
+			inVLAN := err != nil || inVLANs(all[int32(own.Attrs().Index)], ledger.VLANs{Native: veth.Bridge.GatewayVLAN})
+			f.unless(attached && inVLAN, "%s does not lead into its VLAN", name)
 		}
 	}
 }

@@ -22,9 +22,11 @@ func findVRF(want ledger.VRF) (*netlink.Vrf, error) {
 	case found == nil:
 		return nil, err
 	case !isVRF:
-		return nil, cni.InvalidConfig.Errorf("vrfname: the container's %s is a %s, not a VRF; choose another name", want.Name, found.Type())
+		return nil, cni.InvalidConfig.Errorf("vrfname: the container's %s is a %s, not a VRF; choose another name",
+			want.Name, found.Type())
 	case want.Table != 0 && int(vrf.Table) != want.Table:
-		return nil, cni.InvalidConfig.Errorf("table: the VRF %s has table %d already, not %d; leave the key out, or choose another name", want.Name, vrf.Table, want.Table)
+		return nil, cni.InvalidConfig.Errorf("table: the VRF %s has table %d already, not %d; leave the key out, or choose another name",
+			want.Name, vrf.Table, want.Table)
 	}
 	return vrf, nil
 }

@@ -44,7 +44,8 @@ func awaitIPv6(link netlink.Link) error {
 		usable := true
 		for _, address := range addresses {
 			if address.Flags&unix.IFA_F_DADFAILED != 0 && address.IP.IsGlobalUnicast() {
-				return false, fmt.Errorf("another machine on the link of %s already has the address %s", link.Attrs().Name, address.IP)
+				return false, fmt.Errorf("another machine on the link of %s already has the address %s",
+					link.Attrs().Name, address.IP)
 			}
 			usable = usable && address.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != unix.IFA_F_TENTATIVE
 		}

@@ -21,7 +21,9 @@ const redirectQdisc = link.Ingress
 // ingressFilter returns the attributes of a filter for incoming packets. Its parent works with both
 // clsact and ingress qdiscs.
 func ingressFilter(on netlink.Link, priority uint16) netlink.FilterAttrs {
-	return netlink.FilterAttrs{LinkIndex: on.Attrs().Index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: priority, Protocol: unix.ETH_P_ALL}
+	return netlink.FilterAttrs{
+		LinkIndex: on.Attrs().Index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: priority, Protocol: unix.ETH_P_ALL,
+	}
 }
 
 func ingressFilters(on netlink.Link) ([]netlink.Filter, error) {
@@ -40,7 +42,8 @@ func isRedirect(filter netlink.Filter) bool { return redirectTarget(filter) != 0
 
 func addRedirect(veth netlink.Link, ifb int) error {
 	return netlink.FilterAdd(&netlink.U32{
-		FilterAttrs: ingressFilter(veth, redirectPriority), ClassId: netlink.MakeHandle(1, 1), Actions: []netlink.Action{netlink.NewMirredAction(ifb)},
+		FilterAttrs: ingressFilter(veth, redirectPriority), ClassId: netlink.MakeHandle(1, 1),
+		Actions: []netlink.Action{netlink.NewMirredAction(ifb)},
 	})
 }
 
@@ -70,7 +73,9 @@ func removeRedirect(veth netlink.Link, qdisc netlink.Qdisc) error {
 // demoteRedirect moves a redirect from the first priority, where an earlier release or the reference plugin put it, to
 // its own. It adds before it deletes, so that no packet escapes the limit.
 func demoteRedirect(veth netlink.Link, filters []netlink.Filter) error {
-	first := slices.DeleteFunc(slices.Clone(filters), func(filter netlink.Filter) bool { return filter.Attrs().Priority != localnetPriority })
+	first := slices.DeleteFunc(slices.Clone(filters), func(filter netlink.Filter) bool {
+		return filter.Attrs().Priority != localnetPriority
+	})
 	if len(first) != 1 || !isRedirect(first[0]) || veth.Type() != "veth" {
 		return nil
 	}

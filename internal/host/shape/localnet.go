@@ -126,7 +126,8 @@ func (f LocalnetFilter) Ensure(book *ledger.Ledger) error {
 	case slices.ContainsFunc(filters, func(other netlink.Filter) bool { return other.Attrs().Priority == localnetPriority }):
 		return fmt.Errorf("add a filter to %s: %w; another has the priority 1 there, so give that a higher number", f.Link, err)
 	}
-	return errors.Join(fmt.Errorf("add a filter to %s (this needs the modules sch_ingress and cls_bpf): %w", f.Link, err), removeUnlessShared(on))
+	err = fmt.Errorf("add a filter to %s (this needs the modules sch_ingress and cls_bpf): %w", f.Link, err)
+	return errors.Join(err, removeUnlessShared(on))
 }
 
 // isShared reports whether several containers may use a link. It is false for a veth or netkit

@@ -59,7 +59,8 @@ func (s *Snapshot) repairDirection(limit ledger.Limit) error {
 // redirect, or it would leave one that leads to a deleted ifb.
 func (s *Snapshot) missesIngress(limit ledger.Limit) bool {
 	veth, err := requireLink(&s.links, limit.Link)
-	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }) {
+	isIngress := func(qdisc netlink.Qdisc) bool { return qdisc.Attrs().Parent == netlink.HANDLE_INGRESS }
+	if err != nil || slices.ContainsFunc(s.byLink[veth.Attrs().Index], isIngress) {
 		return false
 	}
 	filters, err := ingressFilters(veth)

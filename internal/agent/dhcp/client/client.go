@@ -136,7 +136,9 @@ func (c Client) extend(ctx context.Context, wire *Wire, lease ledger.DHCP) (*led
 
 func (c Client) request(lease ledger.DHCP, kind dhcpv4.MessageType, transaction uint32) request {
 	mac, _ := net.ParseMAC(lease.Link.MAC)
-	message := &dhcpv4.DHCPv4{OpCode: dhcpv4.OpcodeBootRequest, HWType: iana.HWTypeEthernet, ClientHWAddr: mac, Options: dhcpv4.Options{}}
+	message := &dhcpv4.DHCPv4{
+		OpCode: dhcpv4.OpcodeBootRequest, HWType: iana.HWTypeEthernet, ClientHWAddr: mac, Options: dhcpv4.Options{},
+	}
 	binary.BigEndian.PutUint32(message.TransactionID[:], transaction)
 	maps.Copy(message.Options, lease.Options)
 	if message.UpdateOption(dhcpv4.OptMessageType(kind)); c.Broadcast {

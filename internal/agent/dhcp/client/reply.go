@@ -43,9 +43,12 @@ type request struct {
 // read validates a message, which anybody on the network may have sent, and returns the lease that it grants.
 func (q request) read(message []byte) (*ledger.Grant, error) {
 	reply, err := decode(message)
-	if err != nil || reply.OpCode != dhcpv4.OpcodeBootReply || reply.TransactionID != q.TransactionID || !bytes.Equal(reply.ClientHWAddr, q.ClientHWAddr) {
+	if err != nil || reply.OpCode != dhcpv4.OpcodeBootReply || reply.TransactionID != q.TransactionID ||
+		!bytes.Equal(reply.ClientHWAddr, q.ClientHWAddr) {
 		return nil, errUnrelated
-	} else if id := reply.Options.Get(dhcpv4.OptionClientIdentifier); id != nil && !bytes.Equal(id, q.Options.Get(dhcpv4.OptionClientIdentifier)) {
+	}
+	id := reply.Options.Get(dhcpv4.OptionClientIdentifier)
+	if id != nil && !bytes.Equal(id, q.Options.Get(dhcpv4.OptionClientIdentifier)) {
 		return nil, errUnrelated
 	}
 	server, wanted := kernel.Addr(reply.ServerIdentifier()), dhcpv4.MessageTypeAck
