@@ -7,6 +7,12 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/dhcplease"
+	"github.com/cleatnet/cleat/internal/agent/heal"
+	"github.com/cleatnet/cleat/internal/agent/multinetwork"
+	"github.com/cleatnet/cleat/internal/agent/netpol"
+	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/removal"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 )
@@ -15,7 +21,19 @@ func main() {
 	// Have the kernel say in words why it refuses a request.
 	nl.EnableErrorMessageReporting = true
 	if len(os.Args) > 1 && os.Args[1] == agentapi.DHCPCommand {
-		os.Exit(agent.DHCPMain(os.Args[2:]))
+		os.Exit(dhcplease.DaemonMain(os.Args[2:]))
 	}
-	os.Exit(agent.Main(os.Args[1:], plugin.Examine))
+	os.Exit(agent.Main(os.Args[1:], features()...))
+}
+
+// features lists all that the agent does. The status names their failing jobs in this order.
+func features() []agent.Feature {
+	return []agent.Feature{
+		heal.New(plugin.Examine),
+		overlay.New(plugin.Examine),
+		multinetwork.New(),
+		netpol.New(),
+		dhcplease.New(),
+		removal.New(),
+	}
 }

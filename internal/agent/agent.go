@@ -1,197 +1,181 @@
-// Package agent is cleatd. It is a few jobs, each a loop that notices wake and a
-// timer backs up. It needs no state that the cluster, the ledger and the kernel
-// lack, so it can stop and start under traffic.
+// Package agent runs cleatd's features, and knows none of them by name. It parses the flags, elects the host's active
+// agent, runs the jobs, and serves the socket and the health endpoints.
+//
+// The agent keeps no state that the cluster, the ledger and the kernel lack, so it can stop and start under traffic.
 package agent
 
 import (
 	"context"
-	"errors"
-	"flag"
-	"fmt"
 	"log/slog"
-	"os"
-	"os/signal"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-	"k8s.io/klog/v2"
-
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/release"
-	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-type agent struct {
-	examine cniconf.Examiner
-	*options
-	ledger  *ledger.Ledger
-	metrics *metrics
-	journal journal
-	// jobs is complete before any runs.
-	jobs    []*job
-	running sync.WaitGroup
-	// stop ends the agent, with an error that it exits with.
-	stop  context.CancelCauseFunc
-	ready atomic.Bool
-
-	duty *duty
-	// slot is nil unless the agent runs or removes an overlay.
-	slot    *slot
-	keeper  *keeper
-	renewer *renewer
-	// network is nil unless the agent runs the overlay.
-	network *network
-	// questions is nil unless it has access to Kubernetes, and secondary unless it serves pods with several networks.
-	questions *questions
-	secondary *secondary
-	// enforcer is nil unless it enforces NetworkPolicy.
-	enforcer *enforcer
+// Feature is one thing that the agent does. Features never import each other: they share only the Snapshot.
+type Feature interface {
+	// Flags declares the feature's flags, and the checks of their values.
+	Flags(*Flags)
+	// Setup registers the feature's jobs, tasks, socket calls and metrics. It is called even if the flags leave the
+	// feature off. It must not change the host, since another feature may still refuse its configuration.
+	Setup(*Agent) error
 }
 
-// Main runs the agent until it is told to end, and returns the exit code.
-func Main(args []string, examine cniconf.Examiner) int {
-	o, err := parseOptions(args, os.Stdout)
-	switch {
-	case errors.Is(err, flag.ErrHelp):
-		return 0
-	case err != nil:
-		fmt.Fprintf(os.Stderr, "cleatd: %v\nSee 'cleatd --help'.\n", err)
-		return 2
-	case o.version:
-		fmt.Println("cleatd version", release.Name())
-		return 0
-	}
-	level := slog.LevelInfo
-	if o.verbosity > 0 {
-		level = slog.LevelDebug
-	}
-	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
-	klog.SetSlogLogger(slog.New(slog.NewTextHandler(os.Stderr, nil)))
+// Agent is what a feature registers with. The methods that register something may be called only during Setup.
+type Agent struct {
+	Options *Options
+	Ledger  *ledger.Ledger
+	// Events copies the ledger's events to the agent's log.
+	Events EventLog
 
-	signalled, ignore := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
-	defer ignore()
-	context.AfterFunc(signalled, ignore) // A second signal ends it at once.
-	serve := (&agent{options: o, ledger: ledger.FromEnvironment(), examine: examine}).serve
-	if o.once {
-		serve = o.answerOnce
-	} else if o.preflight {
-		serve = o.checkCluster
-	}
-	if err := serve(signalled); err != nil && (signalled.Err() == nil || o.preflight) {
-		fmt.Fprintf(os.Stderr, "cleatd: %v\n", err)
-		return 1
-	}
-	return 0
+	features []Feature
+	flags    *Flags
+	stop     context.CancelCauseFunc
+
+	// These are complete before anything runs, so they need no lock.
+	jobs       []*Job
+	tasks      []Task
+	handlers   map[agentapi.Op]Handler
+	onStart    []func() error
+	onStop     []func()
+	onStatus   []func(*agentapi.Status)
+	onChange   []func(before, now *Snapshot)
+	mainLoop   func(context.Context) error
+	kubernetes *Kubernetes
+	metrics    *metrics
+	election   *election
+
+	publishing sync.Mutex
+	snapshot   atomic.Pointer[Snapshot]
+	// validated is closed once Snapshot.Validating is false.
+	validated chan struct{}
+	nftables  sharedWatch
 }
 
-func (a *agent) serve(ctx context.Context) error {
+// Task is a goroutine of a feature. By default it runs only while this agent is the host's active one,
+// and only after the configuration has been validated.
+type Task struct {
+	// Run works until its context ends. It is called again if the agent becomes active again. An error stops the agent.
+	Run func(context.Context) error
+	// OnStandby has it run for the agent's whole life, even while another agent is the active one.
+	OnStandby bool
+	// BeforeValidation has it start without waiting for Snapshot.Validating to become false.
+	BeforeValidation bool
+}
+
+// AddTask registers a task.
+func (a *Agent) AddTask(task Task) { a.tasks = append(a.tasks, task) }
+
+// OnStart registers a step that runs after every feature's Setup and before any task. It is the place to take locks.
+func (a *Agent) OnStart(step func() error) { a.onStart = append(a.onStart, step) }
+
+// OnStop registers a step that runs after every task has returned, or after a failed start.
+func (a *Agent) OnStop(step func()) { a.onStop = append(a.onStop, step) }
+
+// ReplaceMainLoop has the agent call loop in place of serving the host. The loop can use AwaitActive and RunActiveTasks.
+func (a *Agent) ReplaceMainLoop(loop func(context.Context) error) { a.mainLoop = loop }
+
+// Stop ends the agent, and makes Serve return err.
+func (a *Agent) Stop(err error) { a.stop(err) }
+
+// Serve runs the features until ctx ends or one of them stops the agent, and returns the cause.
+func (a *Agent) Serve(ctx context.Context) error {
 	ctx, a.stop = context.WithCancelCause(ctx)
 	defer a.stop(nil)
-	if os.Geteuid() != 0 {
-		return errors.New("it changes the host's network, so it must run as root")
-	}
-	a.metrics = newMetrics(a)
-	a.duty = newDuty(a)
-	a.keeper, a.renewer = newKeeper(a), newRenewer(a.ledger, &a.journal, a.hasOwnDHCP)
-	if !a.standalone && !a.uninstall {
-		a.network = newNetwork(a)
-	}
-	a.spareMemory(ctx)
-	if a.multiNetwork && !a.uninstall {
-		a.secondary = newSecondary(a)
-	}
-	var removal *job
-	if a.uninstall {
-		removal = a.add(&job{name: "uninstall", every: time.Second, gates: true})
-	}
-	if err := a.prepare(); err != nil {
+	if err := a.setup(); err != nil {
 		return err
 	}
-	if a.network != nil || a.uninstall {
-		a.slot = newSlot(a)
-		defer a.slot.close()
+	for _, step := range a.onStop {
+		defer step()
 	}
-	defer a.duty.close()
-	if err := a.duty.enlist(); err != nil {
-		return err
-	} else if err := a.network.prepare(); err != nil {
-		return err
-	}
-	// These run whichever agent keeps the host.
-	var always sync.WaitGroup
-	defer always.Wait()
-	defer a.running.Wait()
-	defer a.stop(nil)
-	if err := a.serveHealth(ctx); err != nil {
-		return err
-	}
-	slog.Info("started", "version", release.Name())
-	if a.questions != nil {
-		always.Go(func() { a.questions.client.Probe(ctx) })
-		always.Go(func() { a.logContact(ctx) })
-	}
-	if a.network != nil {
-		a.startOverlay(ctx, &always)
-	} else if a.uninstall && !a.removeOverlay(ctx, removal) {
-		return context.Cause(ctx)
-	}
-	for a.duty.await(ctx) {
-		if a.uninstall {
-			a.remove(ctx, removal)
-		} else if err := a.duty.hold(ctx, a.work); err != nil {
+	for _, step := range a.onStart {
+		if err := step(); err != nil {
 			return err
 		}
 	}
+	defer a.election.close()
+	if err := a.election.enter(); err != nil {
+		return err
+	} else if err := a.serveHealth(ctx); err != nil {
+		return err
+	}
+	slog.Info("started", "version", release.Name())
+
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(func() { a.runTasks(ctx, true) })
+	a.stop(a.mainLoop(ctx))
 	return context.Cause(ctx)
 }
 
-// startOverlay runs the jobs of the agent's overlay, whichever agent keeps the host.
-func (a *agent) startOverlay(ctx context.Context, running *sync.WaitGroup) {
-	running.Go(func() { a.run(ctx, a.network.socket) })
-	running.Go(func() { a.stop(a.network.run(ctx)) })
-	running.Go(func() {
-		a.awaitVetting(ctx)
-		a.stop(a.keeper.keep(ctx, a.keeper.firewall))
-	})
-}
-
-// awaitVetting lets nothing change before the configuration has passed, unless the cluster is too slow to tell.
-func (a *agent) awaitVetting(ctx context.Context) {
-	if a.network == nil {
-		return
+// setup reads the configuration and lets each feature register. It changes nothing on the host.
+func (a *Agent) setup() error {
+	a.snapshot.Store(new(Snapshot))
+	a.metrics, a.election = newMetrics(a), newElection(a)
+	a.mainLoop = a.election.run
+	a.handlers = map[agentapi.Op]Handler{
+		agentapi.GetStatus: func(context.Context, agentapi.Request) (any, error) { return a.Status(), nil },
 	}
-	select {
-	case <-a.network.vetted:
-	case <-time.After(3 * time.Second):
-	case <-ctx.Done():
-	}
-}
-
-// work runs the jobs that only one of a host's agents needs to, until ctx ends.
-func (a *agent) work(ctx context.Context) error {
-	a.running.Go(func() { a.renewer.run(ctx) })
-	a.awaitVetting(ctx)
-	if a.questions != nil {
-		a.running.Go(func() { a.questions.catchUp(ctx) })
-	}
-	if a.enforcer != nil {
-		a.running.Go(func() { a.enforcer.run(ctx) })
-	}
-	if a.secondary != nil {
-		a.running.Go(func() { a.secondary.run(ctx) })
-	}
-	return a.keeper.run(ctx)
-}
-
-// runAll runs jobs until ctx ends.
-func (a *agent) runAll(ctx context.Context, jobs ...*job) {
-	var running sync.WaitGroup
-	for _, j := range jobs {
-		if j != nil {
-			running.Go(func() { a.run(ctx, j) })
+	for _, load := range a.flags.loads {
+		if err := load(a); err != nil {
+			return err
 		}
 	}
-	running.Wait()
+	if err := a.Options.EnterHost(); err != nil {
+		return err
+	}
+	for _, feature := range a.features {
+		if err := feature.Setup(a); err != nil {
+			return err
+		}
+	}
+	a.validated = make(chan struct{})
+	markValidated := sync.OnceFunc(func() { close(a.validated) })
+	a.OnChange(func(_, now *Snapshot) {
+		if !now.Validating {
+			markValidated()
+		}
+	})
+	if !a.Snapshot().Validating {
+		markValidated()
+	}
+	return nil
+}
+
+// RunActiveTasks runs the tasks of the host's active agent until ctx ends and all have returned.
+func (a *Agent) RunActiveTasks(ctx context.Context) { a.runTasks(ctx, false) }
+
+func (a *Agent) runTasks(ctx context.Context, onStandby bool) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	for _, task := range a.tasks {
+		if task.OnStandby != onStandby {
+			continue
+		}
+		running.Go(func() {
+			if !task.BeforeValidation && !a.awaitValidation(ctx) {
+				return
+			} else if err := task.Run(ctx); err != nil {
+				a.Stop(err)
+			}
+		})
+	}
+	<-ctx.Done()
+}
+
+// validationTimeout keeps a cluster that is slow to answer from delaying the repair of the host for long.
+const validationTimeout = 3 * time.Second
+
+// awaitValidation keeps an agent with a bad configuration from changing the host. It returns false if ctx has ended.
+func (a *Agent) awaitValidation(ctx context.Context) bool {
+	select {
+	case <-a.validated:
+	case <-time.After(validationTimeout):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
 }

@@ -20,79 +20,89 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-func (a *agent) status() (status agentapi.Status) {
-	status.Contact = a.contact()
-	said := map[string]bool{}
+// OnStatus registers a function that fills in a feature's fields of the status. It is called often, and must not block.
+func (a *Agent) OnStatus(fill func(*agentapi.Status)) { a.onStatus = append(a.onStatus, fill) }
+
+// Status lists the jobs that fail, and says which of those failures only follow from another.
+func (a *Agent) Status() (status agentapi.Status) {
+	status.Contact = a.Contact()
+	listed := map[string]bool{}
 	for _, j := range a.jobs {
-		err := j.failure()
-		if err == nil || errors.Is(err, errNotRun) && !j.gates {
+		err := j.Err()
+		if err == nil || errors.Is(err, errNotRun) && !j.Required {
 			continue
 		}
-		trouble := j.name + ": " + err.Error()
-		if j.gates {
-			status.Unready = append(status.Unready, trouble)
+		line := j.Name + ": " + err.Error()
+		if j.Required {
+			status.Unready = append(status.Unready, line)
 		} else {
-			status.Troubles = append(status.Troubles, trouble)
+			status.Troubles = append(status.Troubles, line)
 		}
-		if said[err.Error()] || isConsequence(err, status.Contact) {
-			status.Consequences = append(status.Consequences, trouble)
+		if listed[err.Error()] || isConsequence(err, status.Contact) {
+			status.Consequences = append(status.Consequences, line)
 		}
-		said[err.Error()] = true
+		listed[err.Error()] = true
 	}
-	if status.Overlay = a.network != nil; status.Overlay {
-		status.NoSubnet = a.network.bereft.Load()
-		if view := a.network.view.Load(); view != nil {
-			status.Backend = backendOf(view.Self)
-		}
+	for _, fill := range a.onStatus {
+		fill(&status)
 	}
 	return status
 }
 
 // isConsequence reports whether a job's error has its cause in another job, or in the loss of the API server.
 func isConsequence(err error, contact *agentapi.Contact) bool {
-	_, isBlocked := errors.AsType[blocked](err)
+	_, isBlocked := errors.AsType[Blocked](err)
 	_, unanswered := errors.AsType[*url.Error](err)
 	return isBlocked || errors.Is(err, errNotRun) || unanswered && contact != nil && contact.Lost != ""
 }
 
-// noteReadiness tells systemd and the cluster when the node has become ready.
-func (a *agent) noteReadiness() {
-	ready := len(a.status().Unready) == 0
-	if a.ready.Swap(ready) == ready || !ready {
+// updateReadiness publishes a change of readiness, and tells systemd when the node has become ready.
+func (a *Agent) updateReadiness() {
+	ready, wasReady := len(a.Status().Unready) == 0, a.Snapshot().Ready
+	if ready == wasReady {
 		return
 	}
-	slog.Info("ready")
-	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
-		slog.Warn("could not tell systemd", "error", err)
-	}
-	if a.network != nil {
-		a.network.membership.wake()
+	// Two jobs can get here at once, and only the first is to log it.
+	a.Publish(func(s *Snapshot) { wasReady, s.Ready = s.Ready, ready })
+	if ready && !wasReady {
+		slog.Info("ready")
+		NotifySystemd()
 	}
 }
 
-func (a *agent) serveHealth(ctx context.Context) error {
-	if a.healthPort == 0 {
+// NotifySystemd tells systemd, if that has started the process, that it is ready.
+func NotifySystemd() {
+	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
+		slog.Warn("could not tell systemd", "error", err)
+	}
+}
+
+// serveHealth starts to serve /healthz, /readyz and /metrics, unless no port is given.
+func (a *Agent) serveHealth(ctx context.Context) error {
+	if a.Options.healthPort == 0 {
 		return nil
 	}
-	listener, err := net.Listen("tcp", net.JoinHostPort(a.healthIP, strconv.Itoa(int(a.healthPort))))
+	listener, err := net.Listen("tcp", net.JoinHostPort(a.Options.healthIP, strconv.Itoa(int(a.Options.healthPort))))
 	if err != nil {
 		return cluster.Errorf("--healthz-port", "%w", err)
 	}
 	paths := http.NewServeMux()
 	paths.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "cleatd is running") })
 	paths.HandleFunc("/readyz", func(w http.ResponseWriter, _ *http.Request) {
-		status, lines := a.status(), []string{"cleatd is ready"}
+		status, lines := a.Status(), []string{"cleatd is ready"}
 		if len(status.Unready) > 0 {
 			w.WriteHeader(http.StatusServiceUnavailable)
 			lines = slices.Concat(status.Unready, status.Troubles)
 		}
-		// The node still serves its pods, so this alone does not make it unready.
+		// The node still serves its pods, so a lost API server alone does not make it unready.
 		if status.Contact != nil && status.Contact.Lost != "" {
 			lines = append(lines, status.Contact.String())
 		}
 		fmt.Fprintln(w, strings.Join(lines, "\n"))
 	})
-	paths.Handle("/metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 2, ErrorHandling: promhttp.ContinueOnError, DisableCompression: true}))
+	paths.Handle("/metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{
+		MaxRequestsInFlight: 2, ErrorHandling: promhttp.ContinueOnError, DisableCompression: true,
+	}))
 	server := &http.Server{Handler: paths, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
 	context.AfterFunc(ctx, func() { _ = server.Close() })
 	go func() { a.stop(fmt.Errorf("serve the health endpoints: %w", server.Serve(listener))) }()

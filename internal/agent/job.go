@@ -5,63 +5,75 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/cluster"
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// job is one of the agent's loops. Each round reads what is wanted, compares it with the host, and changes the difference.
-type job struct {
-	name  string
-	round func(context.Context) error
-	// every is the longest time between rounds.
-	every time.Duration
-	// gather, if set, lets a burst of notices pass before a round, and limits the job's share of a core.
-	gather time.Duration
-	// gates says that the node is not ready while the job fails.
-	gates bool
+// Job is one of a feature's loops. Each round reads what is wanted, compares it with the host, and changes the difference.
+// Events wake it, and a timer backs them up.
+type Job struct {
+	// Name appears in logs, in /readyz and in the metrics' label "job".
+	Name  string
+	Round func(context.Context) error
+	// Every is the longest time between rounds.
+	Every time.Duration
+	// Debounce, if set, is the least time from a wake-up to the round, so that one round covers a burst of events.
+	// After a slow round the job waits longer, which limits its share of a core.
+	Debounce time.Duration
+	// Required says that the node is ready only while the job's last round has succeeded.
+	Required bool
 
+	agent   *Agent
 	wakeup  chan struct{}
-	trouble atomic.Pointer[error]
+	lastErr atomic.Pointer[error]
 }
+
+// CompareEvery is how often a job reads the kernel's state in full, although no event has said that it changed.
+const CompareEvery = 30 * time.Second
 
 var errNotRun = errors.New("it has not run yet")
 
-// waiting is the error of a round that lacks something which is on its way.
-type waiting string
+// Waiting is the error of a round that lacks something which is expected soon. It names that thing, and is not counted as a failure.
+type Waiting string
 
-func (w waiting) Error() string { return "waiting for " + string(w) }
+func (w Waiting) Error() string { return "waiting for " + string(w) }
 
-// blocked is a wait for another job or for the API server. If it lasts, the cause is reported there.
-type blocked string
-
-func (b blocked) Error() string { return waiting(b).Error() }
-func (b blocked) Unwrap() error { return waiting(b) }
-
-// failure returns the error of the job's last round.
-func (j *job) failure() error {
-	if last := j.trouble.Load(); last != nil {
-		return *last
-	}
-	return errNotRun
+// IsWaiting reports whether an error is a Waiting or a Blocked.
+func IsWaiting(err error) bool {
+	_, waiting := errors.AsType[Waiting](err)
+	return waiting
 }
 
-// setFailure reports whether the error, which may be nil, differs from the last.
-func (j *job) setFailure(err error) (changed bool) {
-	before := j.trouble.Swap(&err)
-	return before == nil || fmt.Sprint(*before) != fmt.Sprint(err)
-}
+// Blocked is a Waiting for another job or for the API server. If it lasts, that job or the lost contact gives the cause.
+type Blocked string
 
-// add makes a job known, so that it can be woken and counts for readiness before it runs.
-func (a *agent) add(j *job) *job {
-	j.wakeup = make(chan struct{}, 1)
+func (b Blocked) Error() string { return Waiting(b).Error() }
+func (b Blocked) Unwrap() error { return Waiting(b) }
+
+// AddJob registers a job, so that it can be woken and counts for readiness before it runs. A task then runs it with RunJobs.
+func (a *Agent) AddJob(j *Job) *Job {
+	j.agent, j.wakeup = a, make(chan struct{}, 1)
 	a.jobs = append(a.jobs, j)
 	return j
 }
 
-// wake asks for a round. A nil job is one that this agent does not run.
-func (j *job) wake() {
+// RunJobs runs jobs side by side until ctx ends. It skips those that are nil.
+func RunJobs(ctx context.Context, jobs ...*Job) {
+	var running sync.WaitGroup
+	for _, j := range jobs {
+		if j != nil {
+			running.Go(func() { _ = j.Run(ctx) })
+		}
+	}
+	running.Wait()
+}
+
+// Wake asks for a round, and never blocks. It does nothing for a nil job, which is one that the flags have left off.
+func (j *Job) Wake() {
 	if j == nil {
 		return
 	}
@@ -71,49 +83,77 @@ func (j *job) wake() {
 	}
 }
 
-// run loops until ctx ends.
-func (a *agent) run(ctx context.Context, j *job) {
-	backoff := cluster.Backoff{Longest: min(j.every, 5*time.Second)}
+// Err returns the error of the job's last round. Before the first round, it is not nil.
+func (j *Job) Err() error {
+	if last := j.lastErr.Load(); last != nil {
+		return *last
+	}
+	return errNotRun
+}
+
+// SetErr replaces the result of the last round, and reports whether the new one differs.
+// A feature can use it to say why a job has not started.
+func (j *Job) SetErr(err error) (changed bool) {
+	before := j.lastErr.Swap(&err)
+	return before == nil || fmt.Sprint(*before) != fmt.Sprint(err)
+}
+
+// Substitute returns a job to run while j does not. It takes j's wake-ups, and does not count for readiness.
+func (j *Job) Substitute(name string, round func(context.Context) error) *Job {
+	return &Job{Name: name, Round: round, Every: j.Every, Debounce: j.Debounce, agent: j.agent, wakeup: j.wakeup}
+}
+
+// Run makes rounds until ctx ends. A failed round is tried again, so the result is always nil; it lets Run be a Task's.
+func (j *Job) Run(ctx context.Context) error {
+	backoff := j.backoff()
 	for ctx.Err() == nil {
 		started := time.Now()
-		err := j.round(ctx)
-		took, pause := time.Since(started), j.every
+		err := j.Round(ctx)
+		took, pause := time.Since(started), j.Every
 		if ctx.Err() != nil {
-			return
+			break
 		}
-		if a.conclude(j, took, err); err != nil {
-			pause = backoff.Next()
+		if j.finishRound(took, err); err != nil {
+			pause = backoff.Step()
 		} else {
-			backoff.Reset()
+			backoff = j.backoff()
 		}
 		select {
 		case <-ctx.Done():
 		case <-time.After(pause):
 		case <-j.wakeup:
-			if j.gather > 0 {
-				time.Sleep(max(j.gather, min(4*took, 400*time.Millisecond)))
+			if j.Debounce > 0 {
+				time.Sleep(max(j.Debounce, min(4*took, 400*time.Millisecond)))
 			}
 			select {
-			case <-j.wakeup: // The next round covers it.
+			case <-j.wakeup: // The next round covers this wake-up too.
 			default:
 			}
 		}
 	}
+	return nil
 }
 
-// conclude logs a round's failure once, however often it repeats.
-func (a *agent) conclude(j *job, took time.Duration, err error) {
-	slog.Debug("round", "job", j.name, "took", took, "error", err)
-	_, waits := errors.AsType[waiting](err)
-	if !waits {
-		a.metrics.observe(j.name, took, err)
+// backoff returns the pauses after failed rounds. They double from at most 100 ms to at most 5 s or Every.
+// The jitter adds up to as much again to each step, so that the nodes of a cluster do not all come back at once.
+func (j *Job) backoff() wait.Backoff {
+	longest := min(j.Every, 5*time.Second)
+	return wait.Backoff{Duration: min(100*time.Millisecond, longest) / 2, Factor: 2, Jitter: 1, Steps: math.MaxInt, Cap: longest / 2}
+}
+
+// finishRound updates the metrics and the readiness. It logs a failure once, however often that repeats.
+func (j *Job) finishRound(took time.Duration, err error) {
+	slog.Debug("round", "job", j.Name, "took", took, "error", err)
+	waiting := IsWaiting(err)
+	if !waiting {
+		j.agent.metrics.observeRound(j.Name, took, err)
 	}
-	switch changed := j.setFailure(err); {
+	switch changed := j.SetErr(err); {
 	case !changed, err == nil:
-	case waits:
-		slog.Debug(err.Error(), "job", j.name)
+	case waiting:
+		slog.Debug(err.Error(), "job", j.Name)
 	default:
-		slog.Error(err.Error(), "job", j.name)
+		slog.Error(err.Error(), "job", j.Name)
 	}
-	a.noteReadiness()
+	j.agent.updateReadiness()
 }

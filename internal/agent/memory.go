@@ -1,54 +1,44 @@
 package agent
 
 import (
-	"context"
 	"os"
 	"runtime"
 	"runtime/debug"
-
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 )
 
 const (
-	// heapGrowth is how far the heap may grow past what is live, in percent. Go's 100 suits a
-	// busy server. The agent is on every node and seldom allocates, so memory is dearer than collections.
+	// heapGrowth is how far the heap may grow past what is live, in percent. Go's 100 suits a busy server.
+	// The agent runs on every node and seldom allocates, so memory costs more than collections do.
 	heapGrowth = 50
-	// loadGrowth is the same during a whole load of NetworkPolicy, which doubles what is live.
-	loadGrowth = 30
-	// mostCores is enough for the jobs. Go keeps a cache and a collector's worker for each core in use.
-	mostCores = 4
+	// peakGrowth replaces it during work that doubles what is live.
+	peakGrowth = 30
+	// maxCores is enough for the jobs. Go keeps a cache and a collector's worker for each core in use.
+	maxCores = 4
 )
 
-// spareMemory sets the runtime for a small daemon, except where GOGC or GOMAXPROCS says otherwise.
-func (a *agent) spareMemory(ctx context.Context) {
+// LimitMemory tunes Go's runtime for a small daemon, except where GOGC or GOMAXPROCS is set.
+func LimitMemory() {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(heapGrowth)
 	}
-	if os.Getenv("GOMAXPROCS") != "" || runtime.GOMAXPROCS(0) <= mostCores {
-		return
+	if os.Getenv("GOMAXPROCS") == "" && runtime.GOMAXPROCS(0) > maxCores {
+		runtime.GOMAXPROCS(maxCores)
 	}
-	runtime.GOMAXPROCS(mostCores)
-	if a.network == nil {
-		return
-	}
-	go func() {
-		select {
-		case <-ctx.Done():
-		case <-a.network.vetted:
-			// Pods' packets may pass through this process, and they need every core.
-			if _, carries := a.network.mesh.Backend.(mesh.Carrier); carries {
-				runtime.SetDefaultGOMAXPROCS()
-			}
-		}
-	}()
 }
 
-// spareMemoryForLoad lowers the peak of a whole load, and returns what gives the memory back afterwards.
-func spareMemoryForLoad() (done func()) {
+// UseAllCores lifts LimitMemory's limit on cores, for a feature that forwards pods' packets in this process.
+func UseAllCores() {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.SetDefaultGOMAXPROCS()
+	}
+}
+
+// LimitPeak collects garbage sooner during work that allocates much. Calling done returns the memory to the kernel.
+func LimitPeak() (done func()) {
 	if os.Getenv("GOGC") != "" {
 		return func() { go debug.FreeOSMemory() }
 	}
-	debug.SetGCPercent(loadGrowth)
+	debug.SetGCPercent(peakGrowth)
 	return func() {
 		debug.SetGCPercent(heapGrowth)
 		go debug.FreeOSMemory()

@@ -10,66 +10,127 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cni"
 )
 
 const (
-	maxRequestBytes = 8 << 20
-	// maxCalls bounds the memory that a burst of pods can take. The rest wait in the socket's queue.
-	maxCalls    = 512
-	callTimeout = time.Minute
+	// MaxRequestBytes and CallTimeout bound one call.
+	MaxRequestBytes = 8 << 20
+	CallTimeout     = time.Minute
+	// MaxCalls bounds the memory that a burst of pods can take. The rest wait in the socket's queue.
+	MaxCalls = 512
 )
 
-// socket is where the plugins and the commands reach the agent.
-type socket struct {
+// Handler answers one kind of request. Its result is sent as JSON.
+type Handler func(context.Context, agentapi.Request) (any, error)
+
+// Handle registers the handler of a socket call.
+func (a *Agent) Handle(op agentapi.Op, handler Handler) {
+	if a.handlers[op] != nil {
+		panic("two features handle the request " + op)
+	}
+	a.handlers[op] = handler
+}
+
+// WithBody returns a Handler that decodes the request's body for handle.
+func WithBody[T, R any](handle func(context.Context, T) (R, error)) Handler {
+	return func(ctx context.Context, request agentapi.Request) (any, error) {
+		var body T
+		if err := json.Unmarshal(request.Body, &body); err != nil {
+			return nil, cni.DecodingFailure.Errorf("the request %s: %w", request.Op, err)
+		}
+		return handle(ctx, body)
+	}
+}
+
+func (a *Agent) answer(ctx context.Context, request agentapi.Request) (any, error) {
+	if handle := a.handlers[request.Op]; handle != nil {
+		return handle(ctx, request)
+	} else if a.kubernetes == nil {
+		// Calls that need the API server have no handler then. On this error, a plugin uses a kubeconfig of its own.
+		return nil, cni.TryAgainLater.Errorf("%w", agentapi.ErrNoCluster)
+	}
+	return nil, UnknownRequest(request.Op)
+}
+
+// UnknownRequest is the answer to a request that a newer release has added.
+func UnknownRequest(op agentapi.Op) error {
+	return fmt.Errorf("cleatd does not know the request %.40q; upgrade it", op)
+}
+
+// Socket is a path at which plugins and commands reach the agent. Every socket answers every registered call.
+type Socket struct {
+	agent *Agent
+	path  string
+	// listener is nil while the socket is closed. file identifies its inode.
 	listener *net.UnixListener
-	path     string
 	file     fs.FileInfo
 }
 
-// openSocket answers calls until the socket is closed. The caller holds the lock that makes a file at the path a dead agent's.
-func openSocket(ctx context.Context, path string, answer answerer) (*socket, error) {
-	_ = os.Remove(path)
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+// NewSocket returns a socket that is not open yet.
+func (a *Agent) NewSocket(path string) *Socket { return &Socket{agent: a, path: path} }
+
+// Keep opens the socket, or opens it again if its file was deleted, and then reports restored.
+// The caller must hold a lock that proves any other file at the path to be a dead agent's.
+func (s *Socket) Keep(ctx context.Context) (restored bool, _ error) {
+	former := s.listener
+	if former != nil && !s.deleted() {
+		return false, nil
+	} else if err := s.listen(); err != nil {
+		return false, fmt.Errorf("open the agent's socket: %w", err)
+	}
+	go ServeCalls(ctx, s.listener, s.agent.answer)
+	if former != nil {
+		_ = former.Close()
+		s.agent.Publish(func(now *Snapshot) { now.SocketsRestored++ })
+	}
+	return former != nil, nil
+}
+
+func (s *Socket) listen() error {
+	_ = os.Remove(s.path)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: s.path})
 	if err != nil {
-		return nil, fmt.Errorf("open the agent's socket: %w", err)
+		return err
+	}
+	file, err := os.Stat(s.path)
+	if err == nil {
+		err = os.Chmod(s.path, 0o600)
+	}
+	if err != nil {
+		_ = listener.Close()
+		return err
 	}
 	listener.SetUnlinkOnClose(false)
-	s := &socket{listener: listener, path: path}
-	if s.file, err = os.Stat(path); err == nil {
-		err = os.Chmod(path, 0o600)
-	}
-	if err != nil {
-		s.close()
-		return nil, fmt.Errorf("open the agent's socket: %w", err)
-	}
-	go serveCalls(ctx, listener, answer)
-	return s, nil
+	s.listener, s.file = listener, file
+	return nil
 }
 
 // deleted reports whether the path no longer leads to this socket.
-func (s *socket) deleted() bool {
+func (s *Socket) deleted() bool {
 	current, _ := os.Stat(s.path)
 	return !os.SameFile(s.file, current)
 }
 
-// close leaves a successor's socket alone.
-func (s *socket) close() {
-	if !s.deleted() {
+// Close removes the socket's file, unless the next agent has put its own at the path.
+func (s *Socket) Close() {
+	if s.listener == nil {
+		return
+	} else if !s.deleted() {
 		_ = os.Remove(s.path)
 	}
 	_ = s.listener.Close()
+	s.listener = nil
 }
 
-type answerer func(context.Context, agentapi.Request) (any, error)
-
-func serveCalls(ctx context.Context, listener *net.UnixListener, answer answerer) {
-	for slots := make(chan struct{}, maxCalls); ctx.Err() == nil; {
+// ServeCalls answers a listener's connections until it is closed.
+func ServeCalls(ctx context.Context, listener *net.UnixListener, answer Handler) {
+	for inFlight := make(chan struct{}, MaxCalls); ctx.Err() == nil; {
 		conn, err := listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
@@ -77,58 +138,33 @@ func serveCalls(ctx context.Context, listener *net.UnixListener, answer answerer
 			time.Sleep(10 * time.Millisecond) // Descriptors may have run out.
 			continue
 		}
-		slots <- struct{}{}
-		go func() { serveCall(ctx, conn, answer); <-slots }()
+		inFlight <- struct{}{}
+		go func() { serveCall(ctx, conn, answer); <-inFlight }()
 	}
 }
 
-func serveCall(ctx context.Context, conn *net.UnixConn, answer answerer) {
+func serveCall(ctx context.Context, conn *net.UnixConn, answer Handler) {
 	defer conn.Close()
 	var request agentapi.Request
 	var result any
-	err := errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&request), requireRoot(conn))
+	err := errors.Join(conn.SetDeadline(time.Now().Add(CallTimeout)), json.NewDecoder(io.LimitReader(conn, MaxRequestBytes)).Decode(&request), requireOwner(conn))
 	if err == nil {
-		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Timeout, callTimeout), callTimeout))
+		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Timeout, CallTimeout), CallTimeout))
 		defer cancel()
 		result, err = answer(ctx, request)
 	}
 	_ = json.NewEncoder(conn).Encode(agentapi.Reply(result, err)) // The caller may have given up.
 }
 
-func requireRoot(conn *net.UnixConn) error {
+// requireOwner admits only the agent's own user. That is root, except in unit tests.
+func requireOwner(conn *net.UnixConn) error {
 	var caller *unix.Ucred
 	raw, err := conn.SyscallConn()
 	if err == nil {
 		err = raw.Control(func(fd uintptr) { caller, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
 	}
-	if err == nil && (caller == nil || caller.Uid != 0) {
+	if err == nil && (caller == nil || int(caller.Uid) != os.Geteuid()) {
 		err = errors.New("cleatd answers only root")
 	}
 	return err
-}
-
-func (a *agent) answer(ctx context.Context, request agentapi.Request) (any, error) {
-	if a.enforcer == nil && slices.Contains([]agentapi.Op{agentapi.Admit, agentapi.Explain, agentapi.ListDrops}, request.Op) {
-		return nil, a.notEnforcing()
-	}
-	switch request.Op {
-	case agentapi.GetStatus:
-		return a.status(), nil
-	case agentapi.ListPeers, agentapi.ProbePeers:
-		return a.peers(ctx, request.Op == agentapi.ProbePeers)
-	case agentapi.Admit:
-		return with(request, func(tag string) (nothing, error) { return nothing{}, a.enforcer.admit(ctx, tag) })
-	case agentapi.Explain:
-		return with(request, func(question agentapi.Question) ([]agentapi.Explanation, error) {
-			return a.enforcer.explain(ctx, question)
-		})
-	case agentapi.ListDrops:
-		return with(request, func(asked agentapi.DropsRequest) ([]agentapi.Drop, error) { return a.enforcer.listDrops(ctx, asked) })
-	case agentapi.PingDHCP, agentapi.AdvanceDHCP:
-		return a.renewer.answer(ctx, request)
-	case agentapi.GetMultiNetwork:
-		return a.secondary.settings(), nil
-	default:
-		return a.questions.answer(ctx, request)
-	}
 }

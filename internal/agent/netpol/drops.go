@@ -1,0 +1,63 @@
+package netpol
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// dropLog is the latest denied packets.
+type dropLog struct {
+	mu    sync.Mutex
+	drops []agentapi.Drop
+}
+
+const keptDrops = 1000
+
+// noteDrop names the pods at once, since their addresses may soon be others'.
+func (e *enforcer) noteDrop(packet enforce.DeniedPacket) {
+	flow, reason := packet.Flow, packet.Reason
+	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.mode.Audit}
+	var sender string
+	if reason == policy.Forged {
+		sender = packet.Link()
+	}
+	e.mu.Lock()
+	drop.To = e.cluster.End(flow.To.Address)
+	if reason == policy.Forged {
+		// The holder of a forged source has had no part in it.
+		drop.From.Pod = e.cluster.Sender(sender)
+	} else {
+		drop.From, drop.Isolating = e.cluster.End(flow.From.Address), e.cluster.Isolating(flow, policy.Direction(reason))
+	}
+	e.mu.Unlock()
+
+	log := &e.drops
+	log.mu.Lock()
+	defer log.mu.Unlock()
+	// Going by the clock, they also rise from one agent to the next.
+	if drop.Serial = drop.Time.UnixMicro(); len(log.drops) > 0 {
+		drop.Serial = max(drop.Serial, log.drops[len(log.drops)-1].Serial+1)
+	}
+	log.drops = append(log.drops[max(0, len(log.drops)+1-keptDrops):], drop)
+}
+
+func (l *dropLog) after(serial int64) []agentapi.Drop {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.DeleteFunc(append([]agentapi.Drop{}, l.drops...), func(drop agentapi.Drop) bool { return drop.Serial <= serial })
+}
+
+func (e *enforcer) listDrops(ctx context.Context, request agentapi.DropsRequest) ([]agentapi.Drop, error) {
+	for {
+		if drops := e.drops.after(request.After); len(drops) > 0 || !request.Wait || ctx.Err() != nil {
+			return drops, nil
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
+}

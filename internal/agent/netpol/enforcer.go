@@ -1,0 +1,203 @@
+package netpol
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
+	"github.com/cleatnet/cleat/internal/agent/netpol/feed"
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// enforcer is the jobs that enforce NetworkPolicy. Until it has all that the rules follow from, it leaves the last agent's in force.
+type enforcer struct {
+	*feature
+	rules, census, cutter *agent.Job
+	feed                  feed.Feed
+	drops                 dropLog
+	mode                  ledger.PolicyMode
+	nodes                 *kube.Registry
+	// reassigned says that the nodes' podCIDRs have changed.
+	reassigned atomic.Bool
+	unrecorded unrecorded
+	revoked    revocations
+
+	// mu guards the rest.
+	mu       sync.Mutex
+	cluster  *policy.Cluster
+	settings policy.Settings
+	// compiler is nil while the tables are not known to be what it has compiled.
+	compiler *policy.Compiler
+	tables   ruleset.Tables
+	// assigned says that the nodes have been listed.
+	assigned bool
+	// counted says that the ledger has been read, and obstacle what keeps this host from enforcing, as of then.
+	counted  bool
+	obstacle error
+	bridges  func() bool
+	connections
+}
+
+// newEnforcer registers all that only an enforcing agent has.
+func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMode) *enforcer {
+	a := f.agent
+	e := &enforcer{feature: f, mode: mode, nodes: kubernetes.Nodes, cluster: policy.NewCluster(kubernetes.NodeName)}
+	e.used = map[netip.Addr]use{}
+	e.revoked.flows, e.unrecorded.ledger = map[policy.Revoked]bool{}, a.Ledger
+	e.bridges = sync.OnceValue(e.tables.CanFilterBridges)
+	e.rules = a.AddJob(&agent.Job{Name: "policy", Round: e.keepRules, Every: agent.CompareEvery, Required: true})
+	e.census = a.AddJob(&agent.Job{Name: "policy-pods", Round: e.takeCensus, Every: 2 * time.Second, Debounce: 50 * time.Millisecond})
+	e.cutter = a.AddJob(&agent.Job{Name: "connections", Round: e.cut, Every: 10 * time.Second, Debounce: 20 * time.Millisecond})
+	e.feed = feed.Feed{Client: kubernetes.Client, Update: func(change func(*policy.Cluster)) {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		if change(e.cluster); e.cluster.Changed() || e.compiler == nil {
+			e.rules.Wake()
+		}
+	}}
+	e.nodes.Reassigned = func() {
+		e.reassigned.Store(true)
+		e.rules.Wake()
+	}
+	a.Publish(func(s *agent.Snapshot) { s.AnswersPlugins = true })
+	a.OnChange(func(before, now *agent.Snapshot) {
+		if now.Wanted != before.Wanted {
+			e.census.Wake()
+			e.rules.Wake()
+		}
+	})
+	a.Handle(agentapi.Admit, agent.WithBody(func(ctx context.Context, tag string) (struct{}, error) { return struct{}{}, e.admit(ctx, tag) }))
+	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
+	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
+	a.OnScrape(collectDenied, deniedCounter)
+	a.AddTask(agent.Task{Run: e.run})
+	return e
+}
+
+var deniedCounter = prometheus.NewDesc("cleat_policy_denied_packets_total",
+	"Packets that NetworkPolicy has dropped, or in audit mode would have.", []string{"reason"}, nil)
+
+// collectDenied reads the tables' counters. It sends nothing while there are no tables.
+func collectDenied(out chan<- prometheus.Metric) {
+	for _, reason := range []string{string(policy.Ingress), string(policy.Egress), policy.Forged} {
+		if packets, err := enforce.Denied(reason); err == nil {
+			out <- prometheus.MustNewConstMetric(deniedCounter, prometheus.CounterValue, float64(packets), reason)
+		}
+	}
+}
+
+// node returns the node that the overlay wants, or nil before it has a subnet.
+func (e *enforcer) node() *ledger.Node { return e.agent.Snapshot().Wanted }
+
+func (e *enforcer) run(ctx context.Context) error {
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer func() {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.tables.Close()
+	}()
+	err := kernel.Watch(ctx, unix.NETLINK_ROUTE, []int{unix.RTNLGRP_LINK}, func(notice kernel.Event) {
+		if e.unrecorded.changed.Store(true); notice.Type != unix.RTM_NEWLINK {
+			e.census.Wake()
+		}
+	})
+	// On a kernel with no nftables, the first write says so.
+	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Event) {
+		if e.tables.Handle(notice) {
+			e.rules.Wake()
+		}
+	})
+	if err != nil {
+		return err
+	}
+	running.Go(func() { e.feed.Follow(ctx) })
+	running.Go(func() {
+		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.noteDrop) })
+	})
+	// A whole load keeps the revoked flows that it finds, and after a flush only the journal has those.
+	_ = e.restoreLastPolicy()
+	agent.RunJobs(ctx, e.rules, e.census, e.cutter)
+	return nil
+}
+
+// keepRules is a round of the job policy.
+func (e *enforcer) keepRules(context.Context) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.sync()
+}
+
+// sync brings the tables in line. The caller holds the lock.
+func (e *enforcer) sync() error {
+	node := e.node()
+	if node == nil || !e.counted {
+		return agent.Blocked("the node's subnet")
+	} else if e.reassigned.Swap(false) {
+		e.cluster.SetPodCIDRs(e.nodes.PodCIDRs())
+		e.assigned = true
+	}
+	if !e.feed.Listed() || !e.assigned {
+		if !e.on {
+			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. To turn it off, " + turnOff)
+		}
+		return agent.Blocked("the cluster's nodes, pods, namespaces and policies")
+	}
+	e.cluster.SetNetworks(node.Networks)
+	settings := policy.Settings{
+		Subnets: node.Subnets, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
+		Bridges: e.bridges(), Audit: e.mode.Audit, KeepConnections: e.mode.KeepConnections,
+	}
+	intact, certain := e.tables.Intact()
+	repair := !intact && certain && e.compiler != nil
+	if e.compiler == nil || !intact || !reflect.DeepEqual(settings, e.settings) {
+		e.compiler, e.settings = policy.NewCompiler(settings), settings
+		defer agent.LimitPeak()()
+	} else if !e.cluster.Changed() {
+		return e.obstacle
+	}
+	started := time.Now()
+	change := e.compiler.Compile(e.cluster)
+	if change.Empty() {
+		return e.obstacle
+	} else if err := e.tables.Save(e.ledger, change); err != nil {
+		if e.compiler = nil; !change.Replace {
+			slog.Warn("making the policy's tables anew", "error", err)
+			return e.sync()
+		}
+		return err
+	}
+	kind := "change"
+	if change.Replace {
+		kind = "whole"
+	}
+	e.writes.WithLabelValues(kind).Observe(time.Since(started).Seconds())
+	if repair {
+		e.repairs.Report(1, "put back the tables of NetworkPolicy")
+	}
+	if change.Replace {
+		e.looked, e.loads = false, e.loads+1
+	}
+	if change.Narrows || change.Replace {
+		e.narrowed = true
+	}
+	if e.narrowed || e.revoked.any.Load() {
+		e.cutter.Wake()
+	}
+	return e.obstacle
+}

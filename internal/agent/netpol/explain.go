@@ -1,0 +1,225 @@
+package netpol
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// subject is a user's word for one end of a connection.
+type subject struct {
+	address netip.Addr
+	// pod is the word as a pod's name. If there is none such, it is the Service of this namespace and name.
+	pod ledger.Pod
+	// kindPod is the pod that the word names as kubectl would, after "pod/".
+	kindPod         ledger.Pod
+	namespace, name string
+}
+
+// parseSubject takes an address, [pod/][NAMESPACE/]NAME, svc/[NAMESPACE/]NAME, or NAME.NAMESPACE[.svc...].
+func parseSubject(word string) subject {
+	if addr, err := netip.ParseAddr(word); err == nil {
+		return subject{address: addr.Unmap().WithZone("")}
+	}
+	parts := strings.Split(strings.ToLower(word), "/")
+	s := subject{namespace: "default", name: parts[len(parts)-1], pod: podNamed(parts)}
+	if len(parts) > 1 && slices.Contains([]string{"po", "pod", "pods"}, parts[0]) {
+		s.kindPod = podNamed(parts[1:])
+	}
+	if len(parts) > 1 && slices.Contains([]string{"svc", "service", "services"}, parts[0]) {
+		parts = parts[1:]
+	}
+	if labels := strings.Split(s.name, "."); len(parts) > 1 {
+		s.namespace = parts[0]
+	} else if len(labels) == 2 || len(labels) > 2 && labels[2] == "svc" {
+		s.name, s.namespace = labels[0], labels[1]
+	}
+	return s
+}
+
+func podNamed(parts []string) ledger.Pod {
+	if len(parts) == 1 {
+		return ledger.Pod{Namespace: "default", Name: parts[0]}
+	}
+	return ledger.Pod{Namespace: parts[0], Name: strings.Join(parts[1:], "/")}
+}
+
+// ends returns an end for each address of a subject that is a pod or an address. The caller holds the lock.
+func (e *enforcer) ends(s subject) (ends []agentapi.End, pod *policy.Pod, _ error) {
+	if s.address.IsValid() {
+		return []agentapi.End{e.cluster.End(s.address)}, nil, nil
+	} else if s.kindPod.Name != "" && e.cluster.Pod(s.pod.Namespace, s.pod.Name) == nil {
+		s.pod = s.kindPod
+	}
+	if pod = e.cluster.Pod(s.pod.Namespace, s.pod.Name); pod == nil {
+		return nil, nil, fmt.Errorf("the cluster has no pod %.80q in namespace %.80q", s.pod.Name, s.pod.Namespace)
+	}
+	for _, addr := range e.cluster.AddressesOf(pod) {
+		ends = append(ends, agentapi.End{Address: addr, Pod: pod.String()})
+	}
+	if len(ends) == 0 {
+		return nil, pod, fmt.Errorf("pod %s has no address, as it has not started or has finished", pod)
+	}
+	return ends, pod, nil
+}
+
+// explaining runs a step of an answer under the lock, so that none waits for the API server there.
+func (e *enforcer) explaining(step func(policy.Explainer) error) error {
+	own, ownErr := ownAddresses()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	// The answer must be the kernel's too.
+	err := errors.Join(ownErr, e.sync())
+	if agent.IsWaiting(err) && e.compiler == nil && e.ledger.Policed() {
+		if drift, driftErr := ruleset.Drift(e.ledger); drift == "" && driftErr == nil {
+			return fmt.Errorf("the last agent's rules are in force, and this one cannot explain them, as it is %w; %s", err, e.agent.Contact())
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("NetworkPolicy is not in force: %w", err)
+	}
+	node := e.node()
+	return step(policy.Explainer{
+		Cluster: e.cluster, Settings: e.settings, Own: own,
+		Masquerades: func(addr netip.Addr) bool {
+			return node.Masquerade && !kernel.Covers(slices.Concat(node.Networks, node.Exempt), kernel.Alone(addr))
+		},
+		Tunnelled: func(addr netip.Addr) bool {
+			routes, _ := netlink.RouteGet(addr.AsSlice())
+			return len(routes) > 0 && kernel.Covers(node.Subnets, kernel.Alone(kernel.Addr(routes[0].Src)))
+		},
+	})
+}
+
+// destination is what the far end of a question stands for.
+type destination struct {
+	ends   []agentapi.End
+	fronts []policy.Front
+	// doubt says why it is not known whether ends are fronts.
+	doubt string
+}
+
+func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all []agentapi.Explanation, _ error) {
+	to, err := e.resolve(ctx, question)
+	if err != nil {
+		return nil, err
+	}
+	err = e.explaining(func(x policy.Explainer) error {
+		clients, pod, err := e.ends(parseSubject(question.From))
+		if err != nil {
+			return fmt.Errorf("%w; give NAMESPACE/POD or an address", err)
+		}
+		for _, from := range clients {
+			for _, end := range to.ends {
+				switch flow := (agentapi.Flow{From: from, To: end, Protocol: question.Protocol, Port: question.Port}); {
+				case from.Address.Is4() != end.Address.Is4():
+				case pod != nil && pod.HostNetwork:
+					all = append(all, x.ExplainFromNode(flow, pod.Node))
+				default:
+					all = append(all, x.ExplainFromAddress(flow))
+				}
+			}
+			for _, front := range to.fronts {
+				if from.Address.Is4() == front.Addr().Is4() {
+					some, frontErr := x.ExplainFront(from, front)
+					all, err = append(all, some...), cmp.Or(err, frontErr)
+				}
+			}
+		}
+		if len(all) == 0 && err == nil {
+			return fmt.Errorf("%s and %.80s have no address family in common", clients[0], question.To)
+		}
+		return err
+	})
+	for i := range all {
+		all[i].Allowed, all[i].Doubt, all[i].Contact = all[i].Allowed && to.doubt == "", to.doubt, e.agent.Contact()
+	}
+	return all, err
+}
+
+// resolve asks the API server about Services, unless the question is about a pod.
+func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to destination, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, agentapi.Timeout/2)
+	defer cancel()
+	s, isPod := parseSubject(question.To), false
+	var podErr error
+	if err := e.explaining(func(policy.Explainer) error {
+		var pod *policy.Pod
+		to.ends, pod, podErr = e.ends(s)
+		isPod = pod != nil || s.address.IsValid() && to.ends[0].Pod != ""
+		return nil
+	}); err != nil || isPod {
+		return to, cmp.Or(err, podErr)
+	}
+	services, err := e.feed.Services(ctx, s.namespace)
+	if s.address.IsValid() {
+		if err != nil {
+			to.doubt = err.Error()
+		}
+		err = e.explaining(func(x policy.Explainer) error {
+			front, found, err := x.FindFront(services, netip.AddrPortFrom(s.address, question.Port), question.Protocol, x.NodeAt(s.address))
+			if found {
+				to = destination{fronts: []policy.Front{front}}
+			}
+			return err
+		})
+		if err == nil && to.fronts != nil && to.fronts[0].Service != nil {
+			to.fronts[0].Endpoints, err = e.feed.Endpoints(ctx, to.fronts[0].Service)
+		}
+		return to, err
+	} else if err != nil {
+		return to, fmt.Errorf("%w, and this node could not %w", podErr, err)
+	}
+	i := slices.IndexFunc(services, func(service *policy.Service) bool { return service.Name == s.name })
+	if i < 0 {
+		return to, fmt.Errorf("%w, and no Service %.80q in namespace %.80q", podErr, s.name, s.namespace)
+	}
+	return e.resolveService(ctx, services[i], question)
+}
+
+func (e *enforcer) resolveService(ctx context.Context, service *policy.Service, question agentapi.Question) (to destination, _ error) {
+	if service.ExternalName != "" {
+		return to, fmt.Errorf("the Service %s is another name for %s; give that one's address", service, service.ExternalName)
+	}
+	endpoints, err := e.feed.Endpoints(ctx, service)
+	if err != nil {
+		return to, err
+	}
+	for _, addr := range service.ClusterIPs {
+		front, err := service.FrontAt(netip.AddrPortFrom(addr, question.Port), question.Protocol)
+		if err != nil {
+			return to, err
+		}
+		front.Endpoints = endpoints
+		to.fronts = append(to.fronts, front)
+	}
+	if len(to.fronts) > 0 {
+		return to, nil
+	}
+	// The name of a headless one stands for its endpoints' own addresses.
+	err = e.explaining(func(x policy.Explainer) error {
+		for _, endpoint := range endpoints {
+			if endpoint.Ready {
+				to.ends = append(to.ends, x.End(endpoint.Address))
+			}
+		}
+		if len(to.ends) == 0 {
+			return fmt.Errorf("the Service %s has no ready endpoint, so no connection to it can succeed", service)
+		}
+		return nil
+	})
+	return to, err
+}

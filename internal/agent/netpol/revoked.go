@@ -1,0 +1,87 @@
+package netpol
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// revocations is the UDP and SCTP flows that the tables keep cut. Only the job connections uses it, but for any.
+// There can be as many as conntrack has entries, so the enforcer's lock is never held for all of them.
+type revocations struct {
+	flows map[policy.Revoked]bool
+	// loads is the enforcer's count of whole loads when the tables and their journal last had them all.
+	loads int
+	any   atomic.Bool
+}
+
+// revoke keeps more flows cut. If that fails, the next review tries again.
+func (e *enforcer) revoke(flows []policy.Revoked) error {
+	for _, flow := range flows {
+		e.revoked.flows[flow] = true
+	}
+	e.revoked.any.Store(len(e.revoked.flows) > 0)
+	return e.writeRevoked(flows, false)
+}
+
+func (e *enforcer) writeRevoked(flows []policy.Revoked, release bool) (err error) {
+	for some := range slices.Chunk(flows, 2000) {
+		// One that has timed out could not be removed, so it is added first too.
+		change := enforce.Revoking(some)
+		e.mu.Lock()
+		if err = e.tables.Save(e.ledger, change); err == nil && release {
+			err = e.tables.Save(e.ledger, ruleset.Change{RemoveElements: change.AddElements})
+		}
+		if e.mu.Unlock(); err != nil {
+			e.revoked.loads = -1
+			return err
+		}
+	}
+	return nil
+}
+
+// reviewRevoked releases the flows that have timed out or are allowed again. After a whole load it writes the others again.
+func (e *enforcer) reviewRevoked(own func(netip.Addr) bool) error {
+	e.mu.Lock()
+	loads, settings := e.loads, e.settings
+	e.mu.Unlock()
+	r, reloaded := &e.revoked, e.revoked.loads != loads
+	if !settings.Cuts() || len(r.flows) == 0 && !reloaded {
+		return nil
+	}
+	current, err := enforce.ListRevoked()
+	if err != nil {
+		return err
+	}
+	maps.Copy(r.flows, current)
+	var kept, released []policy.Revoked
+	for flow := range r.flows {
+		e.mu.Lock()
+		forbidden, flushed := e.cluster.Forbids(flow.Flow(), own), e.loads != loads
+		e.mu.Unlock()
+		switch {
+		case flushed:
+			return nil // That load has asked for another round.
+		case !slices.Contains(settings.Families, kernel.FamilyOf(flow.Client.Addr())):
+			delete(r.flows, flow)
+		case !forbidden || !current[flow] && !reloaded:
+			released = append(released, flow)
+		case reloaded:
+			kept = append(kept, flow)
+		}
+	}
+	r.loads = loads
+	if err := e.writeRevoked(released, true); err != nil {
+		return err
+	}
+	for _, flow := range released {
+		delete(r.flows, flow)
+	}
+	return e.revoke(kept)
+}

@@ -1,0 +1,354 @@
+package overlay
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/instance"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// network is the overlay's jobs. What one finds it leaves for the next, and wakes that:
+//
+//	routes ─advert─▶ membership ─self─▶ routes ─node─▶ the keeper's firewall ─inForce─▶ files
+//
+// Only membership talks to the cluster, so an outage holds up nothing else.
+type network struct {
+	options
+	examine cniconf.Examiner
+	agent   *agent.Agent
+	ledger  *ledger.Ledger
+	repairs agent.Repairs
+	changes prometheus.Counter
+
+	// own is the overlay's record, with its slot. The job overlay-socket keeps locks and socket.
+	own    ledger.Overlay
+	locks  *instance.Locks
+	socket *agent.Socket
+
+	routes, membership, files, socketJob *agent.Job
+	// podRoutes has work only where the pod network follows the nodes.
+	podRoutes *agent.Job
+	registry  cluster.Registry
+	config    cluster.Config
+	// former is subnet.env as the last agent left it.
+	former subnetenv.File
+	// recalled is the last agent's memo, if there is one, until the cluster has answered.
+	recalled *clusterMemo
+	// memos holds the next one to write.
+	memos chan *clusterMemo
+
+	advert    atomic.Pointer[cluster.Advert]
+	self      atomic.Pointer[cluster.Node]
+	view      atomic.Pointer[view]
+	disturbed atomic.Bool
+	// bereft says that the cluster has no subnet for the node.
+	bereft atomic.Bool
+	// unjoined says that the last try to publish the node has failed.
+	unjoined atomic.Bool
+
+	// otherPrimary is the file that the job files last found in place of the agent's conflist.
+	otherPrimary string
+
+	// The rest belongs to the job routes.
+	mesh     mesh.Mesh
+	locator  mesh.Locator
+	profile  cluster.Profile
+	host     mesh.Host
+	tunnel   mesh.Tunnel
+	raisedAt time.Time
+	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
+	routed   cluster.Node
+	retainer cluster.Retainer
+	damage   cluster.Damage
+	// alone says that the underlay was found with no peer to go by.
+	alone bool
+	// noted is the last memo, without its peers.
+	noted clusterMemo
+}
+
+// view is the cluster as the last round saw it.
+type view struct {
+	mesh.Roster
+	tunnel    mesh.Tunnel
+	underlays kernel.PerFamily[mesh.Underlay]
+	refusals  map[int]error
+}
+
+func (n *network) run(ctx context.Context) error {
+	defer n.registry.Close()
+	defer n.mesh.Use(nil)
+	groups := []int{
+		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
+		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
+	}
+	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
+		return err
+	}
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	recalled := n.recalled
+	helpers.Go(func() { n.keepMemo(ctx, recalled) })
+	defer close(n.memos)
+	relieve := n.standIn(ctx)
+	backend, err := n.configure(ctx)
+	if err != nil {
+		relieve()
+		return err
+	}
+	config := n.config
+	n.agent.Publish(func(s *agent.Snapshot) { s.Config = &config })
+	n.routes.SetErr(agent.Blocked("the list of the cluster's nodes"))
+	unlisted, listed := context.WithCancel(ctx)
+	defer listed()
+	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.Wake(); n.membership.Wake() }) })
+	<-unlisted.Done()
+	if relieve(); n.mesh.Backend == nil || !n.recalled.Config.Equal(n.config) {
+		n.mesh.Use(backend)
+	}
+	if memo := n.recalled; memo != nil && memo.Config.Equal(n.config) {
+		n.routed, n.profile, n.damage = memo.Self, memo.Profile, memo.Damage
+		n.profile.Published = memo.Self
+		n.retainer.Complete(memo.Peers, cluster.Damage{}, time.Now())
+	}
+	n.recalled = nil
+	agent.RunJobs(ctx, n.routes, n.membership, n.files, n.podRoutes)
+	return nil
+}
+
+func (n *network) heed(notice kernel.Event) {
+	if notice.Type == unix.RTM_NEWLINK {
+		n.podRoutes.Wake()
+	}
+	// While the job fails, any link or address may be the one that it lacks.
+	hopeful := n.routes.Err() != nil && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, notice.Type)
+	if (hopeful || n.mesh.Disturbs(notice)) && !n.disturbed.Swap(true) {
+		time.AfterFunc(50*time.Millisecond, n.routes.Wake) // Notices come in bursts.
+	}
+}
+
+// route is a round of the job routes.
+func (n *network) route(context.Context) error {
+	profile, profileErr := n.registry.Profile(n.host.Underlays.V4.Public)
+	first := n.advert.Load() == nil
+	ignorant := first && n.routed.Name == ""
+	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
+		n.agent.Stop(profileErr)
+	} else if errors.Is(profileErr, cluster.ErrNoSubnet) && first {
+		n.bereft.Store(true) // With no advert, the job membership cannot find out.
+		n.files.Wake()
+	}
+	self := n.self.Load()
+	if self != nil {
+		n.renounce(self.Subnets())
+	} else if n.bereft.Load() {
+		n.renounce(nil)
+	}
+	switch {
+	case profileErr != nil && ignorant:
+		return profileErr
+	case profileErr != nil:
+		profile = n.profile // The pods that run still need their routes.
+	}
+	// What the node has published follows from the rest, and is no reason to look again.
+	n.profile.Published = profile.Published
+	if n.disturbed.Swap(false) || profile != n.profile || time.Since(n.raisedAt) >= agent.CompareEvery || n.alone && len(n.registry.Nodes()) > 1 {
+		if err := n.raise(profile); err != nil {
+			n.raisedAt = time.Time{}
+			return err
+		}
+	}
+	if self != nil && n.hasSubnets(*self) {
+		n.routed = *self
+		return cmp.Or(n.sync(*self), profileErr)
+	} else if n.hasSubnets(n.routed) && (profileErr != nil || n.unjoined.Load()) {
+		return cmp.Or[error](n.sync(n.routed), profileErr, agent.Blocked("a subnet"))
+	}
+	return cmp.Or[error](profileErr, agent.Blocked("a subnet"))
+}
+
+func (n *network) hasSubnets(node cluster.Node) bool {
+	return !slices.ContainsFunc(n.host.Families, func(family kernel.Family) bool { return !node.Ends.Of(family).Subnet.IsValid() })
+}
+
+// renounce keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
+func (n *network) renounce(own []netip.Prefix) {
+	if node := n.agent.Snapshot().LatestNode(); node != nil && slices.ContainsFunc(node.Subnets, func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }) {
+		bereft := *node
+		bereft.Subnets, bereft.Former = nil, n.formerSubnets(nil)
+		n.wantNode(bereft)
+	}
+}
+
+// raise finds the underlay, and makes or mends the devices.
+func (n *network) raise(profile cluster.Profile) error {
+	first := n.advert.Load() == nil
+	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
+		return len(kernel.OfFamily(n.config.Networks, family)) == 0 && (len(n.config.Networks) > 0 || !profile.Subnets.Of(family).IsValid())
+	})
+	if n.routed.Name == "" {
+		if err := instance.RefuseOverlap(n.ledger, n.own.Slot, append([]netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}, n.config.Networks...)); err != nil {
+			return err
+		}
+	}
+	host, guessed, err := n.locate(families, profile, n.registry.Nodes(), n.config)
+	if err != nil {
+		if first {
+			n.agent.Stop(err)
+		}
+		return err
+	}
+	if known, err := n.registry.Profile(host.Underlays.V4.Public); err == nil {
+		host.Published = known.Published
+	}
+	tunnel, err := n.raiseDevices(host)
+	if _, invalid := errors.AsType[cluster.Invalid](err); invalid && first {
+		n.agent.Stop(err)
+	}
+	if err != nil {
+		return err
+	}
+	n.profile, n.host, n.tunnel, n.raisedAt = profile, host, tunnel, time.Now()
+
+	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
+	for _, family := range families {
+		address := cmp.Or(*profile.Overwrite.Of(family), host.Underlays.Of(family).Public)
+		*advert.Ends.Of(family) = cluster.End{Address: address, Data: tunnel.Families.Of(family).Data}
+	}
+	if before := n.advert.Swap(&advert); before == nil || before.Node != advert.Node {
+		for _, family := range families {
+			slog.Info("using", "backend", n.config.BackendType, "link", host.Underlays.Of(family).Name, "address", advert.Ends.Of(family).Address, "mtu", tunnel.MTU())
+		}
+		n.membership.Wake()
+	}
+	if first {
+		// Pods' packets may pass through this process, and they need every core.
+		if _, carries := n.mesh.Backend.(mesh.Carrier); carries {
+			agent.UseAllCores()
+		}
+		n.agent.Publish(func(s *agent.Snapshot) { s.Validating = false })
+	}
+	return nil
+}
+
+func (n *network) locate(families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config) (mesh.Host, bool, error) {
+	at := mesh.Situation{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
+	if len(at.Pods) == 0 {
+		at.Pods = []netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}
+	}
+	n.alone = len(nodes) <= 1
+	host, guessed, err := n.locator.Locate(at)
+	host.Slot, host.Others = n.own.Slot, instance.OtherSlots(n.ledger, n.own.Slot)
+	return host, guessed, err
+}
+
+// sync puts the peers' entries in place, and then asks for the cluster's rules.
+func (n *network) sync(self cluster.Node) error {
+	roster := mesh.Roster{Self: self, Networks: n.config.Networks}
+	// Damage is read last, so that it accounts for whatever the list lacks.
+	nodes := n.registry.Nodes()
+	if damage := n.registry.Damage(); damage.Last.After(n.damage.Last) {
+		n.damage = damage
+	}
+	nodes = n.retainer.Complete(nodes, n.damage, time.Now())
+	roster.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
+	outcome, err := n.lead(roster, n.tunnel)
+	if err != nil {
+		n.raisedAt = time.Time{}
+		return err
+	}
+	n.remember(roster, outcome.Changes > 0)
+	node := ledger.Node{
+		Slot: n.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.agent.Snapshot().MultiNetwork,
+		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
+		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
+	}
+	if n.bereft.Load() {
+		node.Subnets = nil
+	}
+	if node.Former = n.formerSubnets(node.Subnets); len(n.config.Networks) == 0 && len(node.Former) > 0 {
+		node.Networks = kernel.Aggregate(slices.Concat(node.Networks, node.Former))
+	}
+	for _, family := range n.host.Families {
+		if port := n.tunnel.Families.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
+			node.OpenPorts = append(node.OpenPorts, port)
+		}
+		if n.tunnel.Direct {
+			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(roster.Peers)...)
+		}
+		if n.tunnel.KeepsMarks {
+			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Families.Of(family).Port))
+		}
+	}
+	n.wantNode(node)
+	return nil
+}
+
+func (n *network) raiseDevices(host mesh.Host) (mesh.Tunnel, error) {
+	tunnel, err := n.mesh.Raise(host)
+	for _, fault := range tunnel.Repaired {
+		n.repairs.Report(1, "mended: "+fault)
+	}
+	return tunnel, err
+}
+
+// lead makes the kernel lead to a roster's peers, and reports what that took.
+func (n *network) lead(roster mesh.Roster, tunnel mesh.Tunnel) (mesh.Outcome, error) {
+	outcome, err := n.mesh.Sync(roster)
+	n.changes.Add(float64(outcome.Changes))
+	n.show(&view{roster, tunnel, n.mesh.Underlays(), outcome.Refusals})
+	if count := len(outcome.Repaired); count > 0 && err == nil {
+		n.repairs.Report(count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Repaired[0]))
+	}
+	return outcome, err
+}
+
+// podMTU keeps what flanneld gave the running pods, although over IPv6 that is 20 too much: a bridge's ports must agree.
+func (n *network) podMTU(subnets []netip.Prefix) int {
+	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Families.V6.MTU == 0 || n.former.MTU != mtu+20 || !slices.Equal(n.former.Subnets, subnets) {
+		return mtu
+	}
+	return n.former.MTU
+}
+
+func (n *network) wantNode(node ledger.Node) {
+	snapshot := n.agent.Snapshot()
+	if node.Equal(snapshot.Wanted) {
+		return
+	} else if snapshot.InForce == nil {
+		instance.Record(n.ledger, n.own) // The record must be there before the node's file is.
+	}
+	n.agent.Publish(func(s *agent.Snapshot) { s.Wanted = &node })
+}
+
+// show makes a view the current one, and logs the refusals that are new.
+func (n *network) show(now *view) {
+	known := map[string]string{}
+	if before := n.view.Swap(now); before != nil {
+		for i, refusal := range before.refusals {
+			known[before.Peers[i].Name] = refusal.Error()
+		}
+	}
+	for i, refusal := range now.refusals {
+		if name := now.Peers[i].Name; known[name] != refusal.Error() {
+			slog.Warn("sending nothing to a node", "node", name, "reason", refusal)
+		}
+	}
+}

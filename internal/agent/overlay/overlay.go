@@ -1,0 +1,122 @@
+// Package overlay makes the host a node of a pod network, in flanneld's place. It joins the cluster, keeps the routes
+// to the other nodes, and writes the files that let the runtime start pods.
+package overlay
+
+import (
+	"context"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/instance"
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
+)
+
+// New returns the feature. It needs examine to tell whether the runtime's first network is the pod network.
+func New(examine cniconf.Examiner) agent.Feature {
+	return &network{examine: examine, memos: make(chan *clusterMemo, 1)}
+}
+
+func (n *network) Flags(flags *agent.Flags) {
+	n.declare(flags)
+	flags.Check(func() error { return n.check(flags.Options) })
+	flags.OnLoad(n.loadNetConf)
+}
+
+// loadNetConf reads the network's configuration, which with Kubernetes is a file of the agent's container.
+func (n *network) loadNetConf(a *agent.Agent) error {
+	if !a.Options.JoinsKubernetes() {
+		return nil
+	}
+	return agent.ReadFile("--net-config-path", n.netConf, func(data []byte) error {
+		config, err := cluster.ParseConfig(data)
+		if err != nil {
+			return err
+		}
+		a.Publish(func(s *agent.Snapshot) { s.Config = &config })
+		_, err = newBackend(config)
+		return err
+	})
+}
+
+func (n *network) Setup(a *agent.Agent) error {
+	n.agent, n.ledger, n.repairs = a, a.Ledger, a.Repairs("overlay")
+	n.changes = a.Metrics().NewCounter(prometheus.CounterOpts{
+		Name: "cleat_overlay_changes_total", Help: "Routes and other entries for peers that were written or removed.",
+	})
+	for _, op := range []agentapi.Op{agentapi.ListPeers, agentapi.ProbePeers} {
+		a.Handle(op, func(ctx context.Context, _ agentapi.Request) (any, error) {
+			return n.peers(ctx, op == agentapi.ProbePeers)
+		})
+	}
+	if a.Options.JoinsCluster() || a.Options.Uninstall {
+		identity := n.identity(a.Options)
+		a.Publish(func(s *agent.Snapshot) { s.Overlay = &identity })
+	}
+	if !a.Options.JoinsCluster() {
+		return nil
+	}
+	if a.Options.Kubernetes {
+		kubernetes, err := a.Kubernetes()
+		if err != nil {
+			return err
+		}
+		n.registry = kubernetes.Nodes
+	}
+	n.mesh.Blackhole, n.locator.Selection = n.blackhole, n.selection
+	n.locks = instance.NewLocks(a.Ledger)
+	n.addJobs()
+	a.Publish(func(s *agent.Snapshot) { s.Validating = true })
+	a.OnChange(n.handleSnapshot)
+	a.OnStatus(n.fillStatus)
+	a.OnScrape(n.collect, peersGauge)
+	a.OnStart(n.takeSlot)
+	a.OnStart(n.prepare)
+	a.OnStop(n.releaseSlot)
+	// Each overlay has an agent of its own, so these run whichever agent is the host's active one.
+	a.AddTask(agent.Task{Run: n.socketJob.Run, OnStandby: true, BeforeValidation: true})
+	a.AddTask(agent.Task{Run: n.run, OnStandby: true, BeforeValidation: true})
+	return nil
+}
+
+func (n *network) addJobs() {
+	a := n.agent
+	n.routes = a.AddJob(&agent.Job{Name: "routes", Round: n.route, Every: agent.CompareEvery, Required: true})
+	n.membership = a.AddJob(&agent.Job{Name: "membership", Round: n.join, Every: 10 * time.Second})
+	n.files = a.AddJob(&agent.Job{Name: "files", Round: n.writeFiles, Every: 5 * time.Second, Required: true})
+	n.socketJob = a.AddJob(&agent.Job{Name: "overlay-socket", Round: n.keepSlot, Every: agent.PollEvery, Required: true})
+	n.podRoutes = a.AddJob(&agent.Job{
+		Name: "pod-routes", Round: a.Repairs("attachment").WithEngine(n.routePods), Every: 10 * time.Second, Debounce: 50 * time.Millisecond,
+	})
+}
+
+func (n *network) handleSnapshot(before, now *agent.Snapshot) {
+	if now.Wanted != before.Wanted {
+		n.podRoutes.Wake()
+	}
+	if now.InForce != before.InForce {
+		n.files.Wake()
+	}
+	if now.Ready && !before.Ready {
+		n.membership.Wake() // It tells the cluster that the node can run pods.
+	}
+}
+
+func (n *network) fillStatus(status *agentapi.Status) {
+	status.Overlay, status.NoSubnet = true, n.bereft.Load()
+	if view := n.view.Load(); view != nil {
+		status.Backend = backendOf(view.Self)
+	}
+}
+
+var peersGauge = prometheus.NewDesc("cleat_peers", "Other nodes of the cluster.", []string{"state"}, nil)
+
+func (n *network) collect(out chan<- prometheus.Metric) {
+	if view := n.view.Load(); view != nil {
+		out <- agent.Gauge(peersGauge, len(view.Peers)-len(view.refusals), string(agentapi.Routed))
+		out <- agent.Gauge(peersGauge, len(view.refusals), string(agentapi.Refused))
+	}
+}

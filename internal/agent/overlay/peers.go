@@ -1,0 +1,67 @@
+package overlay
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/cleatnet/cleat/internal/agent/overlay/probe"
+	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
+)
+
+func backendOf(node cluster.Node) string { return cmp.Or(node.Backend, "udp") }
+
+func describe(node cluster.Node, state agentapi.PeerState) agentapi.Peer {
+	peer := agentapi.Peer{Name: node.Name, Subnets: append([]netip.Prefix{}, node.Subnets()...), Addresses: []netip.Addr{}, Backend: backendOf(node), State: state}
+	for _, family := range kernel.Families {
+		if addr := node.Ends.Of(family).Address; addr.IsValid() {
+			peer.Addresses = append(peer.Addresses, addr)
+		}
+	}
+	return peer
+}
+
+func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, error) {
+	if !n.agent.Options.JoinsCluster() {
+		return nil, errors.New("cleatd runs with --standalone, so this host has no peers")
+	}
+	view := n.view.Load()
+	if view == nil {
+		status := n.agent.Status()
+		return nil, fmt.Errorf("this node has not joined the cluster yet: %s", strings.Join(append(status.Unready, status.Troubles...), "; "))
+	}
+	peers := make([]agentapi.Peer, len(view.Peers))
+	for i, node := range view.Peers {
+		if peers[i] = describe(node, agentapi.Routed); view.refusals[i] != nil {
+			peers[i].State, peers[i].Reason = agentapi.Refused, view.refusals[i].Error()
+		}
+	}
+	for _, family := range kernel.Families {
+		lane := *view.tunnel.Families.Of(family)
+		if !probing || lane.MTU == 0 {
+			continue
+		}
+		var ends []cluster.End
+		var whose []int
+		for i, node := range view.Peers {
+			if end := *node.Ends.Of(family); view.refusals[i] == nil && end.Subnet.IsValid() {
+				ends, whose = append(ends, end), append(whose, i)
+			}
+		}
+		results, err := probe.Run(ctx, view.underlays.Of(family).Local, lane, ends)
+		if err != nil {
+			return nil, err
+		}
+		for at, i := range whose {
+			peers[i].Probes = append(peers[i].Probes, results[at])
+		}
+	}
+	slices.SortFunc(peers, func(a, b agentapi.Peer) int { return strings.Compare(a.Name, b.Name) })
+	return slices.Insert(peers, 0, describe(view.Self, agentapi.Self)), nil
+}

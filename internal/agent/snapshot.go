@@ -1,0 +1,62 @@
+package agent
+
+import (
+	"cmp"
+
+	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// Snapshot is all that features know of each other. A published one never changes, nor does anything that it points to.
+type Snapshot struct {
+	// Ready says that every required job's last round has succeeded. The runner publishes it.
+	Ready bool
+	// SocketsRestored counts how often the runner has found a socket deleted, and probably the other files of the run directory.
+	SocketsRestored int
+	// Validating says that a feature has yet to check its configuration against the host. Most tasks wait until it is false.
+	Validating bool
+
+	// AnswersPlugins says that plugins need this very agent on the host's socket, so that it outranks any other agent.
+	// It must be published by the end of Setup.
+	AnswersPlugins bool
+	// MultiNetwork says that the agent serves pods with several networks.
+	MultiNetwork bool
+
+	// Overlay identifies the overlay that the agent runs or removes, and is nil if there is none. Its Slot is valid once tasks run.
+	Overlay *ledger.Overlay
+	// Config is the pod network's configuration, and nil until that is known.
+	Config *cluster.Config
+	// Previous is the node as the last agent saved it, or nil.
+	Previous *ledger.Node
+	// Wanted is the node's subnets, MTU and firewall settings. It is nil until the routes to the peers are in place.
+	Wanted *ledger.Node
+	// InForce is the last Wanted whose firewall rules are in the kernel and which plugins can read, or nil.
+	InForce *ledger.Node
+
+	// BeforeRules, if set, must succeed before each write of the firewall rules, and so before plugins can read a new node.
+	BeforeRules func(engine *attach.Engine, wanted *ledger.Node) error
+}
+
+// LatestNode returns the node that this agent wants, or else the one that the last agent saved, or nil.
+func (s *Snapshot) LatestNode() *ledger.Node { return cmp.Or(s.Wanted, s.Previous) }
+
+// Snapshot returns the current one, and never blocks.
+func (a *Agent) Snapshot() *Snapshot { return a.snapshot.Load() }
+
+// Publish replaces the snapshot with a copy that change has edited.
+func (a *Agent) Publish(change func(*Snapshot)) {
+	a.publishing.Lock()
+	defer a.publishing.Unlock()
+	before := a.Snapshot()
+	now := *before
+	change(&now)
+	a.snapshot.Store(&now)
+	for _, notify := range a.onChange {
+		notify(before, &now)
+	}
+}
+
+// OnChange registers a function that sees each new snapshot. It should only wake jobs, and must neither block nor publish.
+// A node is published only if it differs from the last, so comparing the pointers is enough.
+func (a *Agent) OnChange(notify func(before, now *Snapshot)) { a.onChange = append(a.onChange, notify) }
