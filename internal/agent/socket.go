@@ -81,7 +81,10 @@ func (s *Socket) Keep(ctx context.Context) (restored bool, _ error) {
 	former := s.listener
 	if former != nil && !s.deleted() {
 		return false, nil
-	} else if err := s.listen(); err != nil {
+	} else if err := s.listen(); former != nil && errors.Is(err, fs.ErrNotExist) {
+		// The directory was deleted just after the caller checked its lock. Taking the lock again brings it back.
+		return false, Waiting("the run directory")
+	} else if err != nil {
 		return false, fmt.Errorf("open the agent's socket: %w", err)
 	}
 	go ServeCalls(ctx, s.listener, s.agent.answer)
