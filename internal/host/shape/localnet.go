@@ -20,7 +20,7 @@ import (
 // privilege than the rest of tc, and so works in a user namespace.
 
 // The filter's handle records whether route_localnet was already on or Cleat turned it on, in case the ledger is lost.
-const foundOnHandle, raisedHandle = 0xc1ea70, 0xc1ea71
+const alreadyOnHandle, turnedOnHandle = 0xc1ea70, 0xc1ea71
 
 // localnetProgram returns the filter's program. It loads by offsets from the Ethernet header, since only such loads can
 // reach a header that is in the paged part of a packet.
@@ -54,7 +54,7 @@ func localnetProgram() []bpf.Instruction {
 
 func isLocalnetFilter(filter netlink.Filter) bool {
 	handle := filter.Attrs().Handle
-	return filter.Type() == "bpf" && (handle == foundOnHandle || handle == raisedHandle)
+	return filter.Type() == "bpf" && (handle == alreadyOnHandle || handle == turnedOnHandle)
 }
 
 // LocalnetFilter is the localnet filter of one link.
@@ -77,7 +77,7 @@ func localnetFilters(links ...netlink.Link) (found []LocalnetFilter, _ error) {
 		if filter, err := localnetFilterOf(on); err != nil {
 			return nil, err
 		} else if filter != nil {
-			found = append(found, LocalnetFilter{on.Attrs().Name, filter.Attrs().Handle == raisedHandle})
+			found = append(found, LocalnetFilter{on.Attrs().Name, filter.Attrs().Handle == turnedOnHandle})
 		}
 	}
 	return found, nil
@@ -167,11 +167,11 @@ func (f LocalnetFilter) add(on netlink.Link) error {
 	options.AddRtAttr(nl.TCA_BPF_OPS, code)
 	options.AddRtAttr(nl.TCA_BPF_FLAGS, nl.Uint32Attr(nl.TCA_BPF_FLAG_ACT_DIRECT))
 	message := &nl.TcMsg{
-		Ifindex: int32(on.Attrs().Index), Handle: foundOnHandle, Parent: netlink.HANDLE_MIN_INGRESS,
+		Ifindex: int32(on.Attrs().Index), Handle: alreadyOnHandle, Parent: netlink.HANDLE_MIN_INGRESS,
 		Info: netlink.MakeHandle(localnetPriority, nl.Swap16(unix.ETH_P_ALL)),
 	}
 	if f.Raised {
-		message.Handle = raisedHandle
+		message.Handle = turnedOnHandle
 	}
 	request := nl.NewNetlinkRequest(unix.RTM_NEWTFILTER, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK)
 	request.AddData(message)

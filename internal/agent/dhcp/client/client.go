@@ -55,13 +55,13 @@ func (c Client) Pause(failures int) time.Duration {
 type Wire struct {
 	socket *dhcp.Socket
 	mac    string
-	// guard wraps each send, and skips it if the lease has been removed.
-	guard func(send func() error) error
+	// ifLeased wraps each send, and skips it if the lease has been removed.
+	ifLeased func(send func() error) error
 }
 
 // Connect opens the interface of a lease, which ADD has already set up.
-func Connect(ns *kernel.Namespace, iface ledger.DHCPLink, guard func(send func() error) error) (*Wire, error) {
-	w := &Wire{guard: guard}
+func Connect(ns *kernel.Namespace, iface ledger.DHCPLink, ifLeased func(send func() error) error) (*Wire, error) {
+	w := &Wire{ifLeased: ifLeased}
 	err := ns.Do(func() (err error) {
 		if w.mac, err = link.LeasedMAC(iface); err == nil {
 			w.socket, err = dhcp.Open(iface.Index)
@@ -163,7 +163,7 @@ func (w *Wire) exchange(ctx context.Context, q request, datagram dhcp.Datagram, 
 	defer context.AfterFunc(ctx, w.Close)()
 	var unusable error
 	for end, wait := time.Now().Add(timeout), time.Second; time.Now().Before(end); wait *= 2 {
-		if err := w.guard(func() error { return w.socket.Send(datagram, 0) }); err != nil {
+		if err := w.ifLeased(func() error { return w.socket.Send(datagram, 0) }); err != nil {
 			return nil, cmp.Or(ctx.Err(), err)
 		}
 		for deadline := time.Now().Add(min(wait, time.Until(end))); ; {
