@@ -17,9 +17,8 @@ const (
 	DefaultBinDir = "/opt/cni/bin"
 )
 
-// CNIPlugin drives the networks of one configuration directory. It is safe for
-// concurrent use: calls for one pod name take turns, and GC runs alone. No
-// method changes its arguments.
+// CNIPlugin manages the networks of one configuration directory. It is safe for concurrent use: calls for the same pod
+// name run one at a time, and GC runs alone. No method changes its arguments.
 type CNIPlugin interface {
 	// Name returns [CNIPluginName].
 	Name() string
@@ -27,32 +26,29 @@ type CNIPlugin interface {
 	// the first usable file, or else "".
 	GetDefaultNetworkName() string
 
-	// SetUpPod raises the pod's lo and attaches all its networks, or none. It
-	// returns a result for each, in order.
+	// SetUpPod brings the pod's lo up, and attaches all of its networks or none. It returns one result for each
+	// network, in order.
 	SetUpPod(network PodNetwork) ([]NetResult, error)
 	// SetUpPodWithContext is SetUpPod. When ctx ends it kills the running
 	// plugin, and still rolls back before it returns.
 	SetUpPodWithContext(ctx context.Context, network PodNetwork) ([]NetResult, error)
 
-	// TearDownPod detaches the networks named, or all the pod's if none is,
-	// with the configuration and arguments that attached them. It goes on past
-	// errors, returns them all, and may be repeated.
+	// TearDownPod detaches the named networks, or all of the pod's networks if none is named. It uses the configuration
+	// and arguments that attached them. It continues after errors, returns them all, and may be repeated.
 	TearDownPod(network PodNetwork) error
 	// TearDownPodWithContext is TearDownPod, ended early by ctx.
 	TearDownPodWithContext(ctx context.Context, network PodNetwork) error
 
-	// GetPodNetworkStatus has the plugins check the pod's attachments, and
-	// returns their results. Where the plugins cannot answer, an interface that
-	// is up and has its addresses passes.
+	// GetPodNetworkStatus asks the plugins to check the pod's attachments, and returns their results. If the plugins
+	// cannot answer, an interface passes if it is up and has its addresses.
 	GetPodNetworkStatus(network PodNetwork) ([]NetResult, error)
 	// GetPodNetworkStatusWithContext is GetPodNetworkStatus, ended early by ctx.
 	GetPodNetworkStatusWithContext(ctx context.Context, network PodNetwork) ([]NetResult, error)
 
-	// GC frees what belongs to none of validPods. It goes on past errors.
+	// GC removes every attachment that belongs to none of validPods. It continues after errors.
 	GC(ctx context.Context, validPods []*PodNetwork) error
 
-	// Status says why the default network cannot take a pod. A plugin's
-	// refusal is a [*types.Error].
+	// Status returns an error if the default network cannot attach a pod. A plugin's own error is a [*types.Error].
 	Status() error
 	// StatusWithContext is Status, ended early by ctx.
 	StatusWithContext(ctx context.Context) error
@@ -63,12 +59,12 @@ type CNIPlugin interface {
 
 // PodNetwork describes a pod's sandbox and the networks that it wants.
 type PodNetwork struct {
-	// Name and Namespace are the pod's, in Kubernetes.
+	// Name and Namespace identify the pod in Kubernetes.
 	Name      string
 	Namespace string
-	// ID is the sandbox's. Plugins get it as the container ID.
+	// ID is the sandbox's ID. Plugins get it as the container ID.
 	ID string
-	// UID is the pod's, which its successive sandboxes share.
+	// UID is the pod's UID, which its successive sandboxes share.
 	UID string
 	// NetNS is the path of the sandbox's network namespace.
 	NetNS string
@@ -82,7 +78,7 @@ type PodNetwork struct {
 
 // NetAttachment is one interface of a pod.
 type NetAttachment struct {
-	// Name is the network's.
+	// Name is the network's name.
 	Name string
 	// Ifname is the interface's name. Empty means the lowest free ethN.
 	Ifname string

@@ -18,13 +18,15 @@ import (
 // cache is libcni's directory of results.
 type cache struct{ dir string }
 
-// fileName is ambiguous, since each part may hold "-". Only the contents say whose a file is.
+// fileName returns the name of an attachment's cache file. The name is ambiguous, because each of its parts may contain
+// "-". Only the file's contents say which attachment it belongs to.
 func fileName(id string, a NetAttachment) string { return resultcache.FileName(a.Name, id, a.Ifname) }
 
-// tempName cannot name an entry, since no network's name starts with a dot.
+// tempName returns the name under which a cache file is written before it is renamed. No entry can have that name,
+// because no network's name starts with a dot.
 func tempName(file string) string { return "." + file }
 
-// read returns the entries whose file names hold part, in order.
+// read returns the entries whose file names contain part, in the order of their names.
 func (c cache) read(part string) (entries []*entry, err error) {
 	files, err := os.ReadDir(c.dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -35,7 +37,7 @@ func (c cache) read(part string) (entries []*entry, err error) {
 		if !file.Type().IsRegular() || strings.HasPrefix(name, ".") || !strings.Contains(name, part) {
 			continue
 		}
-		// An unreadable file is as good as a damaged one.
+		// An unreadable file is treated as a damaged one.
 		if data, err := os.ReadFile(filepath.Join(c.dir, name)); !errors.Is(err, fs.ErrNotExist) {
 			entries = append(entries, decodeEntry(name, data))
 		}
@@ -43,18 +45,20 @@ func (c cache) read(part string) (entries []*entry, err error) {
 	return entries, nil
 }
 
-// of returns a sandbox's entries, the damaged ones too.
+// of returns a sandbox's entries, including the damaged ones.
 func (c cache) of(id string) ([]*entry, error) {
 	entries, err := c.read("-" + id + "-")
 	return slices.DeleteFunc(entries, func(e *entry) bool { return !e.belongsTo(id) }), err
 }
 
-// belongsTo reports whether the entry is the sandbox's. It completes a damaged one from its file's name.
+// belongsTo reports whether the entry belongs to the sandbox with that ID. If the entry is damaged, it fills in the
+// entry's names from its file name.
 func (e *entry) belongsTo(id string) bool {
 	if e.intact() {
 		return e.ContainerID == id
 	}
-	// A network's name is far likelier to hold the ID than an interface's is.
+	// The last match is used, because a network's name is far more likely to contain the ID than an interface's name
+	// is.
 	at := strings.LastIndex(e.file, "-"+id+"-")
 	if at <= 0 || at+len(id)+2 == len(e.file) {
 		return false
@@ -63,16 +67,18 @@ func (e *entry) belongsTo(id string) bool {
 	return true
 }
 
-// create writes a new entry, unless another attachment's has its file name.
+// create writes a new entry. It fails if another attachment's entry has the same file name.
 func (c cache) create(e *entry) error {
 	data, _ := os.ReadFile(filepath.Join(c.dir, e.file))
 	if other := decodeEntry(e.file, data); other.intact() && (other.ContainerID != e.ContainerID || other.Network != e.Network) {
-		return fmt.Errorf("the cache file %s belongs to sandbox %s on network %q; use another ID", e.file, other.ContainerID, other.Network)
+		return fmt.Errorf("the cache file %s belongs to sandbox %s on network %q; use another ID",
+			e.file, other.ContainerID, other.Network)
 	}
 	return c.write(e)
 }
 
-// write replaces an entry whole, and durably: leases outlive a power cut, so their record must.
+// write replaces an entry atomically, and syncs it to disk. Leases survive a power cut, so the entry that frees them
+// must survive too.
 func (c cache) write(e *entry) error {
 	options := atomicfile.Options{Temp: filepath.Join(c.dir, tempName(e.file)), Durable: true}
 	err := atomicfile.Replace(filepath.Join(c.dir, e.file), options, func(temp string) error {
@@ -88,7 +94,7 @@ func (c cache) write(e *entry) error {
 	return nil
 }
 
-// remove does nothing for an entry that has no file.
+// remove deletes an entry's file. It does nothing for an entry that has no file.
 func (c cache) remove(e *entry) error {
 	if e.file == "" {
 		return nil
@@ -101,12 +107,12 @@ func (c cache) remove(e *entry) error {
 	return nil
 }
 
-// removeTempFiles clears up after killed writers. No write may be running.
+// removeTempFiles deletes the temporary files of writers that were killed. No write may be running.
 func (c cache) removeTempFiles() {
 	files, _ := os.ReadDir(c.dir)
 	for _, file := range files {
 		if name := file.Name(); strings.HasPrefix(name, ".") && strings.Count(name, "-") >= 2 {
-			_ = os.Remove(filepath.Join(c.dir, name)) // A draft does no harm.
+			_ = os.Remove(filepath.Join(c.dir, name)) // A temporary file that stays does no harm.
 		}
 	}
 }

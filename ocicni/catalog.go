@@ -17,7 +17,7 @@ type catalog struct {
 	fixedDefault string
 	networks     atomic.Pointer[[]conflist.Network]
 
-	// reloading is a lock that can be given up on. It guards the fields below.
+	// reloading is a lock that a caller can stop waiting for. It guards the fields below.
 	reloading chan struct{}
 	versions  *versions
 	// reported holds the last reload's problems, so that each is logged once.
@@ -56,7 +56,8 @@ func (c *catalog) defaultName() string {
 	return c.fixedDefault
 }
 
-// missingError has the wording that runtimes, and searches of their logs, know.
+// missingError reports a missing network. Its texts are those of cri-o/ocicni, which runtimes and searches of their
+// logs rely on.
 type missingError string
 
 func (e missingError) Error() string { return string(e) }
@@ -71,7 +72,8 @@ func (c *catalog) requireDefault(ctx context.Context) (*conflist.List, error) {
 		missingError("no CNI configuration file in "+c.dir+". Has your network provider started?"))
 }
 
-// findOrReload reloads before it gives up, since the file may be newer than the last reload.
+// findOrReload calls find, and calls it again after a reload if it finds nothing, because the file may be newer than
+// the last reload.
 func (c *catalog) findOrReload(ctx context.Context, find func() *conflist.List, missing missingError) (*conflist.List, error) {
 	if list := find(); list != nil {
 		return list, nil
@@ -121,7 +123,7 @@ func (c *catalog) load(ctx context.Context) (networks []conflist.Network, proble
 		}
 		if problem != nil {
 			problems = append(problems, problem)
-			// The file or its plugin may be half-way through an upgrade. Without
+			// The last good version is kept, because the file or its plugin may be half-way through an upgrade. Without
 			// it, new pods would land on whichever network sorts next.
 			last := slices.IndexFunc(previous, func(n conflist.Network) bool { return n.File == file })
 			if last < 0 {

@@ -13,7 +13,7 @@ import (
 
 const defaultCacheDir = "/var/lib/cni"
 
-// driver is the one CNIPlugin.
+// driver is the only implementation of CNIPlugin.
 type driver struct {
 	runner   conflist.Runner
 	catalog  *catalog

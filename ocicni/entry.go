@@ -18,7 +18,7 @@ import (
 
 // entry is one attachment in libcni's cache.
 type entry struct {
-	// Its Kind is empty where the file gave no more than its name and perhaps a result.
+	// Kind is empty if the file gave only its name, and perhaps a result.
 	resultcache.Entry
 	// Origin is this library's addition, which libcni ignores.
 	Origin *origin `json:"cleat,omitempty"`
@@ -28,7 +28,7 @@ type entry struct {
 }
 
 type origin struct {
-	// ConfDir tells this runtime's entries from those of another with the same cache.
+	// ConfDir distinguishes this runtime's entries from those of another runtime that shares the cache.
 	ConfDir   string   `json:"confDir"`
 	Namespace identity `json:"namespace"`
 	// Position is the attachment's place among the results of its set-up.
@@ -47,13 +47,13 @@ func decodeEntry(file string, data []byte) *entry {
 
 func (e *entry) attachment() NetAttachment { return NetAttachment{e.Network, e.IfName} }
 
-// intact reports whether the entry says whose it is and how it was made.
+// intact reports whether the entry says which attachment it is for, and how that was made.
 func (e *entry) intact() bool { return e.Kind == resultcache.Kind }
 
 // unfinished reports that ADD began and never succeeded.
 func (e *entry) unfinished() bool { return e.Origin != nil && e.Result == nil }
 
-// call returns the arguments that ADD had. Where those are lost, pod's stand in.
+// call returns the arguments that ADD was called with. If those are lost, it derives them from pod.
 func (e *entry) call(pod PodNetwork) conflist.Attachment {
 	call := pod.call(e.attachment())
 	if e.intact() {
@@ -65,7 +65,7 @@ func (e *entry) call(pod PodNetwork) conflist.Attachment {
 	return call
 }
 
-// resultAs returns ADD's result, or nil if there is none to be had in that version.
+// resultAs returns ADD's result in the given CNI version, or nil if there is no result or it cannot be converted.
 func (e *entry) resultAs(version string) types.Result {
 	result, err := create.CreateFromBytes(e.Result)
 	if err != nil {
@@ -89,8 +89,8 @@ func (e *entry) mac() string {
 	return ""
 }
 
-// entriesFor returns an entry for each attachment wanted: the cache's, or else one
-// with only the names. An interface that the caller left unnamed is the one on record.
+// entriesFor returns an entry for each wanted attachment. That is the cached entry if there is one, and otherwise an
+// entry with only the names. If the caller left an interface unnamed, it gets the name from the cache.
 func entriesFor(id string, wanted []NetAttachment, cached []*entry) ([]*entry, error) {
 	wanted = slices.Clone(wanted)
 	for i, a := range wanted {
@@ -113,15 +113,15 @@ func entriesFor(id string, wanted []NetAttachment, cached []*entry) ([]*entry, e
 	return entries, err
 }
 
-// withoutLoopback drops the entry that runtimes make when they raise lo with a plugin.
+// withoutLoopback drops the entry that a runtime makes when it brings lo up with the loopback plugin.
 func withoutLoopback(entries []*entry) []*entry {
 	return slices.DeleteFunc(slices.Clone(entries), func(e *entry) bool {
 		return e.attachment() == NetAttachment{"cni-loopback", "lo"}
 	})
 }
 
-// inSetUpOrder sorts a pod's entries as set-up returned them. Where the entries do not
-// tell, as libcni's do not, the names do: eth0, eth1 and so on, and then the others.
+// inSetUpOrder sorts a pod's entries in the order in which set-up returned them. libcni's entries do not record that
+// order, so they are sorted by interface name: eth0, eth1 and so on, and then the others.
 func inSetUpOrder(entries []*entry) []*entry {
 	position := func(e *entry) int { return cmp.Or(e.Origin, new(origin)).Position }
 	number := func(e *entry) int {
@@ -137,7 +137,7 @@ func inSetUpOrder(entries []*entry) []*entry {
 	return entries
 }
 
-// listOf returns the configuration that made an attachment, or else today's.
+// listOf returns the configuration that made an attachment. If the cache lacks it, it returns the current one.
 func (d *driver) listOf(ctx context.Context, e *entry) (*conflist.List, error) {
 	if list, err := conflist.ParseCached(e.Config, d.catalog.dir, e.Network); err == nil {
 		return list, nil

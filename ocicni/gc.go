@@ -26,7 +26,7 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 	defer release()
 	pods := slices.DeleteFunc(slices.Clone(validPods), func(pod *PodNetwork) bool { return pod == nil })
 	for _, id := range overlapped {
-		// The caller's list is older than these set-ups.
+		// These set-ups were running when GC was called, so the caller's list may not have them yet.
 		if !slices.ContainsFunc(pods, func(pod *PodNetwork) bool { return pod.ID == id }) {
 			pods = append(pods, &PodNetwork{ID: id})
 		}
@@ -49,7 +49,7 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 		case !e.intact() && !e.guessNames(networks):
 		case d.mayCollect(e):
 			errs = append(errs, d.detach(ctx, e.pod(), e))
-		default: // The plugins must spare it too.
+		default: // The plugins' own GC must keep it too.
 			valid[e.Network] = append(valid[e.Network], types.GCAttachment{ContainerID: e.ContainerID, IfName: e.IfName})
 		}
 	}
@@ -74,7 +74,7 @@ func (d *driver) GC(ctx context.Context, validPods []*PodNetwork) error {
 	return errors.Join(errs...)
 }
 
-// interfacesOf names the links in a pod's namespace that no entry accounts for.
+// interfacesOf returns the names of the links in a pod's namespace that have no cache entry.
 func interfacesOf(pod *PodNetwork, entries []*entry) (names []string) {
 	path, cached := pod.NetNS, []string{"lo"}
 	for _, e := range entries {
@@ -99,8 +99,8 @@ func interfacesOf(pod *PodNetwork, entries []*entry) (names []string) {
 	return names
 }
 
-// classifyEntries returns each network's valid attachments, and the entries of no pod.
-// Every attachment of a pod is valid, whichever networks the caller names for it.
+// classifyEntries returns each network's valid attachments, and the stale entries that belong to none of the pods.
+// Every attachment of a listed pod is valid, whichever networks the caller names for that pod.
 func classifyEntries(pods []*PodNetwork, entries []*entry, networks []conflist.Network) (valid map[string][]types.GCAttachment, stale []*entry, err error) {
 	valid = map[string][]types.GCAttachment{}
 	kept := map[*entry]bool{}
@@ -116,7 +116,7 @@ func classifyEntries(pods []*PodNetwork, entries []*entry, networks []conflist.N
 			return nil, nil, fmt.Errorf("pod %s/%s: %w", pod.Namespace, pod.Name, err)
 		}
 		if own = append(own, named...); len(withoutLoopback(own)) == 0 {
-			// It is on the network that was the default then, which could be any.
+			// The pod is on the network that was the default at its set-up, which could be any of them.
 			for _, network := range networks {
 				own = append(own, &entry{Entry: resultcache.Entry{Network: network.Name, IfName: DefaultInterfaceName}})
 			}
@@ -130,7 +130,8 @@ func classifyEntries(pods []*PodNetwork, entries []*entry, networks []conflist.N
 	return valid, slices.DeleteFunc(slices.Clone(entries), func(e *entry) bool { return kept[e] }), nil
 }
 
-// guessNames completes a damaged entry of an unknown sandbox from its file's name.
+// guessNames fills in the names of a damaged entry from its file name, for a sandbox that the caller did not list. It
+// reports whether the file name starts with the name of a known network.
 func (e *entry) guessNames(networks []conflist.Network) bool {
 	for _, network := range networks {
 		rest, ok := strings.CutPrefix(e.file, network.Name+"-")
@@ -141,8 +142,8 @@ func (e *entry) guessNames(networks []conflist.Network) bool {
 	return e.Network != ""
 }
 
-// mayCollect reports whether the caller's list speaks for an entry. Runtimes
-// with other configuration directories share the cache.
+// mayCollect reports whether GC may remove a stale entry. Runtimes with other configuration directories share the
+// cache, and the caller's list says nothing about their pods.
 func (d *driver) mayCollect(e *entry) bool {
 	if e.Origin != nil && e.Origin.ConfDir != d.catalog.dir {
 		return false

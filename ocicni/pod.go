@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni/conflist"
 )
 
-// failed names the pod and the attachment in an error.
+// failed wraps err with the names of the pod and the attachment. It returns nil if err is nil.
 func (p PodNetwork) failed(action string, a NetAttachment, err error) error {
 	if err == nil {
 		return nil
@@ -39,7 +39,7 @@ func nameInterfaces(attachments []NetAttachment) ([]NetAttachment, error) {
 	return named, nil
 }
 
-// validate refuses what would reach the plugins as something else.
+// validate refuses values that the plugins would misread.
 func (p PodNetwork) validate(a NetAttachment) error {
 	config := p.RuntimeConfig[a.Name]
 	if config.IP != "" && net.ParseIP(config.IP) == nil {
@@ -99,7 +99,8 @@ func (p PodNetwork) capabilities(config RuntimeConfig) map[string]any {
 		values["ipRanges"] = config.IpRanges
 	}
 	if len(p.Aliases) > 0 {
-		// The whole map, not the list of CNI's conventions: dnsname expects it so.
+		// This passes the whole map, and not the list that CNI's conventions describe, because the dnsname plugin
+		// expects the map.
 		values["aliases"] = p.Aliases
 	}
 	if config.CgroupPath != "" {

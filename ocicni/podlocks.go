@@ -8,8 +8,8 @@ import (
 	"sync"
 )
 
-// podLocks lets one call at a time work on a pod, and GC work alone. Unlike a
-// mutex, it lets a caller give up behind a plugin that hangs.
+// podLocks lets only one call at a time work on a pod, and lets GC run alone. Unlike with a mutex, a caller can stop
+// waiting for a plugin that hangs.
 type podLocks struct {
 	mu sync.Mutex
 	// busy holds the sandbox ID of each pod that has a call running.
@@ -17,7 +17,7 @@ type podLocks struct {
 	// collectors counts the GCs that wait or run. They hold back new calls.
 	collectors int
 	collecting bool
-	// changed is closed to wake those who wait.
+	// changed is closed to wake the waiting callers.
 	changed chan struct{}
 }
 
@@ -41,7 +41,7 @@ func (t *podLocks) forPod(ctx context.Context, pod PodNetwork) (release func(), 
 	return func() { t.change(func() { delete(t.busy, name) }) }, nil
 }
 
-// forGC also returns the sandboxes whose calls it had to wait for.
+// forGC waits until no other call is running. It also returns the IDs of the sandboxes whose calls it had to wait for.
 func (t *podLocks) forGC(ctx context.Context) (overlapped []string, release func(), err error) {
 	t.change(func() {
 		t.collectors++

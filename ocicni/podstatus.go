@@ -56,7 +56,7 @@ func (d *driver) toCheck(ctx context.Context, pod PodNetwork) ([]*entry, error) 
 	}
 	name := d.catalog.defaultName()
 	if cached = inSetUpOrder(withoutLoopback(cached)); len(cached) == 0 {
-		// With no default network, the name stays empty and the kernel answers.
+		// With no default network, the name stays empty, and check looks only at the interface.
 		if list, err := d.catalog.requireDefault(ctx); err == nil {
 			name = list.Name
 		}
@@ -66,8 +66,8 @@ func (d *driver) toCheck(ctx context.Context, pod PodNetwork) ([]*entry, error) 
 	return entriesFor(pod.ID, []NetAttachment{{Name: name}}, cached)
 }
 
-// check passes on a plugin's verdict. CRI-O has a pod recreated for any error,
-// so where the plugins cannot give one, the pod's interface decides.
+// check runs CHECK for one attachment, and returns its result. CRI-O has a pod recreated for any error. So if the
+// plugins cannot answer, check looks at the pod's interface instead.
 func (d *driver) check(ctx context.Context, pod PodNetwork, s *sandbox, e *entry) (types.Result, error) {
 	if e.unfinished() {
 		return nil, pod.failed("check", e.attachment(), errors.New("its set-up never finished; tear the pod down"))
@@ -79,7 +79,7 @@ func (d *driver) check(ctx context.Context, pod PodNetwork, s *sandbox, e *entry
 	} else if e.file == "" && len(pod.Networks) > 0 {
 		return nil, pluginErr // Nothing says that the pod was ever on that network.
 	}
-	// CHECK compares with ADD's result, so without one only the kernel can answer.
+	// CHECK compares with ADD's result, so without that result only the interface can be examined.
 	result := e.resultAs(version)
 	if result != nil && pluginErr == nil {
 		if pluginErr = d.runner.Check(ctx, list, e.call(pod), result); pluginErr == nil {
@@ -97,7 +97,8 @@ func (d *driver) check(ctx context.Context, pod PodNetwork, s *sandbox, e *entry
 	return result.GetAsVersion(version)
 }
 
-// isCheckFailure is false for a plugin that is missing, has crashed, or says that it or its daemon is busy or away.
+// isCheckFailure reports whether err means that a plugin has found the attachment broken. It is false if the plugin is
+// missing, has crashed, or says that it or its daemon is busy or unavailable.
 func isCheckFailure(err error) bool {
 	refusal, answered := errors.AsType[*types.Error](err)
 	return answered && !slices.Contains([]cni.Code{cni.TryAgainLater, cni.NotAvailable}, cni.Code(refusal.Code))

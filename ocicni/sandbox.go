@@ -23,7 +23,8 @@ type sandbox struct {
 	identity identity
 }
 
-// identity outlasts a reboot, after which the kernel counts namespaces from the start.
+// identity identifies a network namespace. It includes the boot ID, because the kernel reuses namespace numbers after a
+// reboot.
 type identity struct {
 	kernel.Identity
 	Boot string `json:"boot"`
@@ -107,7 +108,8 @@ func (s *sandbox) checkLoopback() error {
 	return err
 }
 
-// confirm returns ADD's result if the interface is up and has its addresses. With no result, it makes one.
+// confirm returns ADD's result if the interface is up and has the addresses in that result. If there is no result, it
+// builds one from the interface.
 func (s *sandbox) confirm(name string, added types.Result) (types.Result, error) {
 	if added == nil {
 		return s.observe(name)

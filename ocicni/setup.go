@@ -54,7 +54,7 @@ func (d *driver) SetUpPodWithContext(ctx context.Context, pod PodNetwork) ([]Net
 	return results, nil
 }
 
-// plan finds every network before any is attached.
+// plan looks up and validates every network before any of them is attached.
 func (d *driver) plan(ctx context.Context, pod PodNetwork) (additions []*addition, err error) {
 	wanted := pod.Networks
 	if len(wanted) == 0 {
@@ -101,14 +101,15 @@ func (d *driver) add(ctx context.Context, pod PodNetwork, s *sandbox, a *additio
 		file:   fileName(pod.ID, a.NetAttachment),
 		Origin: &origin{d.catalog.dir, s.identity, a.position},
 	}
-	// Recorded before it is made, so that a killed runtime leaves word of what to remove.
+	// The entry is written before ADD runs, so that the cache says what to remove if the runtime is killed.
 	if err := d.cache.create(e); err != nil {
 		return err
 	}
 	a.entry = e
 	if a.progress, err = d.runner.Apply(ctx, a.list, call); err != nil {
 		if existing != nil && a.progress.Result == nil {
-			// The first plugin refused an interface that is not ours. Its DEL would delete it.
+			// The first plugin refused because the interface already existed. The rollback must not run DEL, which
+			// would delete that interface.
 			a.progress.Started = 0
 		}
 		return err
@@ -144,7 +145,7 @@ func (d *driver) isAttached(e *entry, netns string) bool {
 	for _, path := range []string{netns, e.Netns} {
 		if s, err := openSandbox(path); err == nil {
 			link, err := s.link(e.IfName)
-			// In doubt, the attachment lives.
+			// In doubt, the attachment counts as present.
 			attached := (link != nil || err != nil) && e.madeIn(s) != different
 			s.Close()
 			if attached {
@@ -155,7 +156,8 @@ func (d *driver) isAttached(e *entry, netns string) bool {
 	return false
 }
 
-// rollBack leaves in the cache what it could not undo, for teardown or GC to try again.
+// rollBack undoes the additions in reverse order. An entry that cannot be undone stays in the cache, for teardown or GC
+// to try again.
 func (d *driver) rollBack(ctx context.Context, pod PodNetwork, additions []*addition) error {
 	var errs []error
 	for _, a := range slices.Backward(additions) {

@@ -21,7 +21,7 @@ func (d *driver) TearDownPodWithContext(ctx context.Context, pod PodNetwork) err
 		return err
 	}
 	defer release()
-	// With no cache to be read, today's configuration may still free something.
+	// Even if the cache cannot be read, a DEL with the current configuration may free something.
 	cached, cacheErr := d.cache.of(pod.ID)
 	entries, err := d.toDetach(ctx, pod, cached)
 	errs := []error{cacheErr, err}
@@ -58,9 +58,10 @@ func (d *driver) detach(ctx context.Context, pod PodNetwork, e *entry) error {
 	if err == nil {
 		err = d.del(ctx, pod, e, list)
 		if err != nil && e.unfinished() && ctx.Err() == nil && !d.isCurrent(list) {
-			// A configuration that broke ADD tends to break DEL too. Mending or
-			// deleting the file must end that, though the cache has the old one.
-			slog.Warn("DEL fails with the configuration that ADD failed with; trying today's", "network", e.Network, "sandbox", pod.ID, "error", err)
+			// A configuration that broke ADD tends to break DEL too. Correcting or deleting the file must end that,
+			// even though the cache still has the old configuration.
+			slog.Warn("DEL fails with the configuration that ADD failed with; trying the current one", "network", e.Network,
+				"sandbox", pod.ID, "error", err)
 			if list, err = d.catalog.require(ctx, e.Network); err == nil {
 				err = d.del(ctx, pod, e, list)
 			}
@@ -87,7 +88,7 @@ func (d *driver) del(ctx context.Context, pod PodNetwork, e *entry, list *confli
 }
 
 func (d *driver) isCurrent(list *conflist.List) bool {
-	// Both came from JSON.
+	// Both lists were decoded from JSON, so they can be encoded again.
 	then, _ := json.Marshal(list)
 	now, _ := json.Marshal(d.catalog.find(list.Name))
 	return slices.Equal(then, now)
@@ -102,9 +103,9 @@ const (
 	different
 )
 
-// netnsFor returns the CNI_NETNS for a DEL: the path given if it may be the
-// attachment's namespace, else the path recorded if it surely is, else none.
-// Plugins trust the path, and delete whatever interface of that name it leads to.
+// netnsFor returns the CNI_NETNS for a DEL. That is the given path if it may be the attachment's namespace, or else the
+// recorded path if it certainly is, or else "". The care is needed because plugins trust the path, and delete whichever
+// interface of that name they find there.
 func (d *driver) netnsFor(e *entry, given string) string {
 	if d.mayBelong(e, given) {
 		return given
@@ -128,7 +129,7 @@ func (d *driver) mayBelong(e *entry, path string) bool {
 	if verdict := e.madeIn(s); verdict != unknown {
 		return verdict == same
 	}
-	// Process IDs come round again, at once after a reboot.
+	// A path in /proc proves nothing, because process IDs are reused, and at once after a reboot.
 	if s.isHost() || strings.HasPrefix(path, "/proc/") {
 		return false
 	}

@@ -17,11 +17,11 @@ import (
 
 const (
 	versionTimeout = 10 * time.Second
-	// A plugin that hung is left alone this long, or it would hold up every reload.
+	// hungRetryDelay is how long a plugin that hung is not asked again. Otherwise it would delay every reload.
 	hungRetryDelay = 30 * time.Second
 )
 
-// versions asks plugins what they speak, once for each build of each.
+// versions asks plugins which CNI versions they support, and caches each answer until the plugin's file changes.
 type versions struct {
 	runner  conflist.Runner
 	timeout time.Duration
@@ -45,7 +45,7 @@ func newVersions(runner conflist.Runner) *versions {
 	return &versions{runner, versionTimeout, map[string]answer{}}
 }
 
-// check says why a list's plugins cannot run it.
+// check returns an error if one of a list's plugins is missing, or does not support the list's CNI version.
 func (v *versions) check(ctx context.Context, list *conflist.List) error {
 	if err := v.runner.Find(list); err != nil {
 		return err
@@ -76,7 +76,8 @@ func (v *versions) of(ctx context.Context, plugin string) ([]string, error) {
 		return nil, fmt.Errorf("stat %s: %w", path, err)
 	}
 	known := v.answers[path]
-	if now := (fileVersion{stat.Ino, stat.Size, stat.Ctim}); known.fileVersion != now || known.supported == nil && time.Since(known.hung) > hungRetryDelay {
+	if now := (fileVersion{stat.Ino, stat.Size, stat.Ctim}); known.fileVersion != now ||
+		known.supported == nil && time.Since(known.hung) > hungRetryDelay {
 		bounded, cancel := context.WithTimeout(ctx, v.timeout)
 		defer cancel()
 		known = answer{fileVersion: now}

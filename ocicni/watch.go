@@ -28,7 +28,7 @@ const (
 func watch(c *catalog) (stop func(), err error) {
 	dirs := watched(append([]string{c.dir}, c.versions.runner.BinDirs...))
 	for _, dir := range dirs {
-		// Installers expect them. Watching does not need them.
+		// The directories are created because installers expect them. Watching works without them.
 		if err := os.MkdirAll(dir, 0o755); err != nil {
 			slog.Warn("cannot make a CNI directory", "error", err)
 		}
@@ -42,8 +42,8 @@ func watch(c *catalog) (stop func(), err error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		// Each round has a new watcher, armed before the reload. So no error,
-		// overflow or replaced directory outlasts the round that it happened in.
+		// Each round starts a new watcher before it reloads. So an error, an overflow or a replaced directory affects
+		// only the round in which it happened.
 		for {
 			pause := watchRetryDelay
 			if watcher != nil {
@@ -77,13 +77,13 @@ func (w watched) newWatcher() (*fsnotify.Watcher, error) {
 	}
 	var errs []error
 	add := func(dir string) {
-		// A parent's watch tells when a missing or closed directory changes.
+		// A directory that is missing or unreadable is covered by the watch on its parent.
 		if err := watcher.Add(dir); err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) {
 			errs = append(errs, fmt.Errorf("watch %s: %w", dir, err))
 		}
 	}
 	for _, dir := range w {
-		// From the root down, so that no directory can appear unseen meanwhile.
+		// The watches are added from the root down, so that no directory can appear unseen meanwhile.
 		path := "/"
 		for part := range strings.SplitSeq(dir, "/") {
 			path = filepath.Join(path, part)

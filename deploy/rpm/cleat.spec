@@ -36,7 +36,7 @@ if [ -d /run/systemd/system ]; then
 	[ "$1" = 1 ] || systemctl try-restart cleatd.service cleat-dhcp.service || :
 	[ -z "$start" ] || systemctl start cleatd.service || :
 else
-	echo "cleat: systemd is not running, so nothing heals until cleatd --standalone runs."
+	echo "cleat: systemd is not running, so healing is off until cleatd --standalone runs."
 fi
 if [ -e /opt/cni/bin/cleat ] && [ "$(cksum </opt/cni/bin/cleat)" != "$(cksum </usr/libexec/cleat/cleat)" ]; then
 	echo "cleat: /opt/cni/bin has another build of Cleat. To update it, run: cleat install"

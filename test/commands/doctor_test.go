@@ -115,7 +115,7 @@ func TestRepair(t *testing.T) {
 			a.Reaches("outside", nettest.OutsideV4, 80) // It now remembers the gateway's MAC address.
 			n.Sh("%s", damage)
 			n.diagnoses("drift", "container a", "cleat repair")
-			n.cleat(0, "repair", "mended", "!remains")
+			n.cleat(0, "repair", "repaired", "!remains")
 			n.cleat(0, "doctor")
 			if _, err := a.Fetch("udp", nettest.OutsideV4, 80, 10*time.Second); err != nil {
 				t.Fatalf("after %s: %v", damage, err)

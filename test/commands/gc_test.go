@@ -61,7 +61,7 @@ func TestReaperThatOnlyReports(t *testing.T) {
 	if events := n.Events("would-reap"); len(events) == 0 || events[0].ContainerID != "dead" || len(n.Events("reap")) > 0 {
 		t.Fatalf("the log has:\n%s", n.Cleat("events"))
 	}
-	n.cleat(1, "doctor", "it only reports")
+	n.cleat(1, "doctor", "the reaper only reports")
 	n.cleat(0, "ps", "10.89.0.2/28", "8080/tcp")
 
 	n.cleat(0, "gc", "removed")

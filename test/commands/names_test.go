@@ -16,7 +16,7 @@ func TestInstallLeavesNamesToTheirMakers(t *testing.T) {
 		n.cleat(1, "install --except cleat", "--except")
 		n.cleat(1, "install --except calicoo", "calicoo", "calico-ipam")
 	})
-	n.cleat(0, "install --except flannel,static", "Left to their makers", "calico, calico-ipam, macvlan, multus-shim")
+	n.cleat(0, "install --except flannel,static", "Left as they were", "calico, calico-ipam, macvlan, multus-shim")
 	n.exits(1, "test -e /opt/cni/bin/flannel -o -e /opt/cni/bin/static")
 	n.cleat(0, "install --replace", ".cleat-replaced: macvlan, multus-shim", "): calico, calico-ipam")
 	n.Sh("cmp /opt/cni/bin/calico %s/ptp", reference)

@@ -25,7 +25,7 @@ func TestDeb(t *testing.T) {
 	h := newHost(t, root+"/usr/libexec/cleat")
 	h.Sh("mkdir -p %s/var/lib/dpkg", root)
 	before := h.Snapshot()
-	says(t, h.Sh("%s --install %s", dpkg, deb), "nothing heals")
+	says(t, h.Sh("%s --install %s", dpkg, deb), "healing is off")
 	same(t, "the agent at the next boot", h.Sh("systemctl --root=%s is-enabled cleatd.service", root), "enabled")
 	h.Unchanged(before)
 	same(t, "what dpkg finds altered", h.Sh("%s --verify cleat", dpkg), "")

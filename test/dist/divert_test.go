@@ -53,7 +53,7 @@ func TestTheDoctorSeesPluginsComeBack(t *testing.T) {
 	says(t, m.Cleat("doctor"), "next upgrade will overwrite")
 	m.installPlugins("2", "bridge portmap")
 	findings, err := m.Try("/usr/lib/cni/cleat doctor")
-	if says(t, findings, "another maker's bridge, portmap", "cleat install --replace --bin-dir /usr/lib/cni"); err == nil {
+	if says(t, findings, "another package's bridge, portmap", "cleat install --replace --bin-dir /usr/lib/cni"); err == nil {
 		t.Error("the doctor exits with 0")
 	}
 	m.Cleat("install --replace --bin-dir /usr/lib/cni")

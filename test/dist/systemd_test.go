@@ -133,7 +133,7 @@ func TestThePackageHealsByDefault(t *testing.T) {
 
 	m.run("systemctl disable --now cleatd; dpkg --install %s", deb)
 	m.wantAgent("disabled inactive")
-	says(t, m.run("cleat doctor"), "nothing heals", "cleat install")
+	says(t, m.run("cleat doctor"), "healing is off", "cleat install")
 	m.run("cleat install")
 	m.wantAgent("enabled active")
 
@@ -147,7 +147,7 @@ func TestThePackageHealsByDefault(t *testing.T) {
 	same(t, "what is left of the units", m.Sh("find /etc/systemd/system /var/lib/systemd -name 'cleat*'"), "")
 
 	m.run("echo 'CLEATD_ARGS=--etcd-endpoints=http://127.0.0.1:1' >/etc/default/cleatd; dpkg --install %s", deb)
-	says(t, m.run("cleat install"), "NOTHING HEALS", "left to you")
+	says(t, m.run("cleat install"), "HEALING IS OFF", "left to you")
 	m.wantAgent("disabled inactive")
 }
 
@@ -162,9 +162,9 @@ func TestInstallSetsUpHealing(t *testing.T) {
 	m.run("%s install --agent=false", cleat)
 	m.wantAgent("inactive")
 	m.run("mkdir /opt/alone; cp %s /opt/alone", cleat)
-	says(t, m.run("/opt/alone/cleat install; rm -r /opt/alone"), "NOTHING HEALS", "not beside it")
+	says(t, m.run("/opt/alone/cleat install; rm -r /opt/alone"), "HEALING IS OFF", "not beside it")
 	m.run("systemctl mask cleatd")
-	says(t, m.run("%s install", cleat), "NOTHING HEALS", "masked")
+	says(t, m.run("%s install", cleat), "HEALING IS OFF", "masked")
 	m.run("systemctl unmask cleatd; %s uninstall", cleat)
 
 	for _, place := range [][2]string{{"--netavark-dir", "/opt/netavark"}, {"--bin-dir", "'/opt/100% cni'"}} {
@@ -216,7 +216,7 @@ func TestInstallLeavesHealingToTheOperatorsAgent(t *testing.T) {
 func TestInstallSaysThatNothingHeals(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, "/opt/cni/bin")
-	says(t, h.Sh("%s/bin/cleat install", clone), "NOTHING HEALS", "systemd is not running", "cleatd --standalone")
+	says(t, h.Sh("%s/bin/cleat install", clone), "HEALING IS OFF", "systemd is not running", "cleatd --standalone")
 	h.Start(nil, "/opt/cni/bin/cleatd", "--standalone")
 	nettest.Eventually(t, "install to see the agent", func() bool { return strings.Contains(h.Cleat("install"), "Healing is on") })
 }

@@ -23,16 +23,16 @@ const (
 	exitUsage   = 2
 )
 
-// Command returns the tree of commands, which the manual pages are made from too.
+// Command returns the tree of commands. The manual pages are generated from it too.
 func Command() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "cleat",
 		Short: "Container networking for Linux that leaves nothing behind",
 		Long: `Cleat is container networking for Linux that leaves nothing behind.
 
-Container runtimes run it as CNI plugins. These commands show what it has done, find and mend what
-is wrong, and install it. They exit with 0, with 1 on a failure or a problem found, or with 2 on a
-mistake in their arguments.`,
+Container runtimes run it as CNI plugins. These commands show what it has done, find and repair
+problems, and install it. The exit status is 0 on success, 1 if a command fails or finds a problem,
+and 2 for a mistake in the arguments.`,
 		Version:       release.Name(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -41,7 +41,7 @@ mistake in their arguments.`,
 	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(),
 		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand())
 
-	// Left alone, cobra answers an unknown shell with its help and success.
+	// By default, cobra answers an unknown shell name with its help and a successful exit.
 	root.InitDefaultCompletionCmd()
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {
 		completion.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
@@ -52,7 +52,7 @@ mistake in their arguments.`,
 // Main runs the command in os.Args and returns the exit code.
 func Main() int {
 	root := Command()
-	// Whatever fails before a command starts is a mistake in its arguments.
+	// Any error that comes before a command has started is a mistake in its arguments.
 	started := false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
@@ -72,13 +72,16 @@ func Main() int {
 	return exitFailure
 }
 
-// hostRootVariable names the directory at which a container has the host's root. Cleat's image sets it.
+// hostRootVariable names the environment variable that says where a container has mounted the host's root directory.
+// Cleat's image sets it.
 const hostRootVariable = "CLEAT_HOST_ROOT"
 
-// inImage is read before enterHost removes the variable, which the programs that a command starts must not see.
+// inImage reports that this program runs in Cleat's image. It is set at start, because enterHost removes the variable
+// so that child processes do not see it.
 var inImage = os.Getenv(hostRootVariable) != ""
 
-// enterHost keeps a command from taking a container's empty directories for the host's.
+// enterHost switches to the host's root directory if the command runs in a container. Otherwise the command would
+// mistake the container's empty directories for the host's.
 func enterHost(cmd *cobra.Command) error {
 	root := os.Getenv(hostRootVariable)
 	if root == "" || cmd.Name() == "help" || strings.HasPrefix(cmd.CommandPath(), "cleat completion") {
@@ -93,7 +96,7 @@ func enterHost(cmd *cobra.Command) error {
 	return os.Unsetenv(hostRootVariable)
 }
 
-// exitStatus ends a command that has said all there is to say.
+// exitStatus is an error that only sets the exit code. A command returns it when it has already printed everything.
 type exitStatus int
 
 func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
@@ -109,7 +112,7 @@ func report(out io.Writer, err error) {
 	}
 }
 
-// withEngine gives a command the engine of the caller's namespace.
+// withEngine opens an engine for the caller's network namespace, passes it to run, and closes it afterwards.
 func withEngine(run func(cmd *cobra.Command, args []string, engine *attach.Engine) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		engine, err := attach.New(ledger.FromEnvironment(), cmd.CommandPath())

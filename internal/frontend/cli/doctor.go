@@ -27,15 +27,15 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor [--probe [--outside ADDRESS]] [--bundle [FILE]]",
 		Short: "Find what is wrong with this host's container networking, and say how to fix it",
 		Long: `Check the firewall, the kernel, the configuration, the address ranges, every attachment and its routes,
-and what the reference plugins left. In a cluster it also pings the other nodes. It changes nothing, and
-exits with 1 if it finds a problem.
+and anything that the reference plugins left behind. In a cluster, also ping the other nodes.
+The doctor changes nothing, and exits with 1 if it finds a problem.
 
---probe also sends real packets to and from a container on each network, and says where they stop: to its
-gateway, from the host, to a published port, and to each address of --outside. No program in a container
-is told of them, and nothing is left behind.
+--probe also sends real packets to and from a container on each network, and says where they stop.
+They go to its gateway, from the host to the container, to a published port, and to each --outside address.
+No program in a container sees them, and nothing is left behind.
 
---bundle also writes an archive for a bug report. It has addresses and pod names. Configuration
-values are withheld unless Cleat's own plugins read them, and so are other plugins' error messages.`,
+--bundle also writes an archive for a bug report. It contains addresses and pod names. It withholds
+configuration values that Cleat's own plugins do not read, and third-party plugins' error messages.`,
 		Example: "  cleat doctor\n  cleat doctor --probe --outside 192.0.2.80:443\n  cleat doctor --bundle report.tar.gz",
 	}
 	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
@@ -43,7 +43,8 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 	cmd.Flag("bundle").NoOptDefVal = "cleat-report-DATE.tar.gz"
 	probe := cmd.Flags().Bool("probe", false, "also send real packets to and from a container on each network")
 	var outside addressList
-	cmd.Flags().Var(&outside, "outside", "with --probe, ping this address from each container, or with :PORT try TCP; repeatable")
+	cmd.Flags().Var(&outside, "outside",
+		"with --probe, ping this address from each container, or try TCP if it has a :PORT; repeatable")
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if len(outside) > 0 && !*probe {
 			return errors.New("--outside needs --probe")
@@ -61,11 +62,13 @@ values are withheld unless Cleat's own plugins read them, and so are other plugi
 		loaded := setup()
 		findings := doctor.Examine(engine, loaded)
 		if *probe {
-			// No signal may end the process while it has a container attached.
+			// Signals are caught, so that none ends the process while the probe's container is attached.
 			ctx, stop := signal.NotifyContext(context.Background(), unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
 			findings = append(findings, doctor.ProbeNetworks(ctx, engine, loaded, outside)...)
 			if ctx.Err() != nil {
-				findings = append(findings, doctor.Finding{Level: doctor.Problem, Topic: "probe", Message: "it was interrupted before its end", Fix: "run it again"})
+				findings = append(findings, doctor.Finding{
+					Level: doctor.Problem, Topic: "probe", Message: "the probe was interrupted before it finished", Fix: "run it again",
+				})
 			}
 			stop()
 		}
@@ -114,7 +117,8 @@ func (l *addressList) Set(text string) error {
 	return nil
 }
 
-// writeBundle neither overwrites a file nor follows a link, as root often works in /tmp.
+// writeBundle writes the archive to a new file, or to stdout if path is "-". It never overwrites a file or follows a
+// symbolic link, because root often works in /tmp.
 func writeBundle(cmd *cobra.Command, path string, data []byte) error {
 	if path == "-" {
 		_, err := cmd.OutOrStdout().Write(data)
@@ -139,7 +143,8 @@ func writeBundle(cmd *cobra.Command, path string, data []byte) error {
 func printFindings(out io.Writer, findings []doctor.Finding) {
 	problems := 0
 	for _, f := range findings {
-		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", colourize(out, string(f.Level)), len(doctor.Problem)-len(f.Level), "", f.Topic, escapeControls(f.Message))
+		padding := len(doctor.Problem) - len(f.Level)
+		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", colourize(out, string(f.Level)), padding, "", f.Topic, escapeControls(f.Message))
 		if f.Fix != "" {
 			fmt.Fprintf(out, "%24sfix: %s\n", "", escapeControls(f.Fix))
 		}

@@ -12,9 +12,8 @@ func eventsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "events",
 		Short: "Print what Cleat has done on this host, and why",
-		Long: `Print every ADD, DEL, failure, takeover, reap, restoration and warning, oldest first.
-
-Runtimes discard what a plugin prints, so this is the place to look. The log keeps the last 1 to 2 MiB.`,
+		Long: `Print every ADD, DEL, failure, takeover, reap, repair and warning, oldest first.
+Runtimes discard what a plugin prints, so look here for errors. The log keeps the last 1 to 2 MiB.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := jsonFlag(cmd)
@@ -28,7 +27,8 @@ Runtimes discard what a plugin prints, so this is the place to look. The log kee
 		rows := [][]string{{"TIME", "EVENT", "BY", "CONTAINER", "POD", "NETWORK", "DETAIL"}}
 		for _, e := range events {
 			rows = append(rows, []string{
-				e.Time.Local().Format(time.DateTime), string(e.Kind), e.Plugin, shortID(e.ContainerID), e.Pod.String(), e.Network, e.Detail,
+				e.Time.Local().Format(time.DateTime), string(e.Kind), e.Plugin, shortID(e.ContainerID), e.Pod.String(),
+				e.Network, e.Detail,
 			})
 		}
 		return printTable(cmd.OutOrStdout(), rows)

@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 )
 
-// explainBoolFlag says what a switch takes, in place of the text of Go's parser.
+// explainBoolFlag replaces Go's parse error for a boolean flag with the values that the flag accepts.
 func explainBoolFlag(_ *cobra.Command, err error) error {
 	if cause, ok := errors.AsType[*strconv.NumError](err); ok && cause.Func == "ParseBool" {
 		return fmt.Errorf("%swrite true or false", strings.TrimSuffix(err.Error(), cause.Error()))
@@ -29,7 +29,8 @@ func binDirFlag(cmd *cobra.Command) *string {
 }
 
 func confDirFlag(cmd *cobra.Command) *string {
-	dir := cmd.Flags().String("conf-dir", cmp.Or(os.Getenv("CLEAT_CONF_DIR"), "/etc/cni/net.d"), "the runtime's `directory` of networks")
+	dir := cmd.Flags().String("conf-dir", cmp.Or(os.Getenv("CLEAT_CONF_DIR"), "/etc/cni/net.d"),
+		"the runtime's `directory` of networks")
 	_ = cmd.MarkFlagDirname("conf-dir")
 	return dir
 }

@@ -17,7 +17,7 @@ import (
 // gcResult is what gc did with an item.
 type gcResult struct {
 	attach.Item
-	// Action is one of the four below.
+	// Action is removed, wouldRemove, kept or failed.
 	Action string `json:"action"`
 	Error  string `json:"error,omitempty"`
 }
@@ -27,16 +27,18 @@ const removed, wouldRemove, kept, failed = "removed", "would remove", "kept", "f
 func gcCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "gc",
-		Short: "Remove what dead containers left, Cleat's and the reference plugins' alike",
+		Short: "Remove what dead containers have left behind",
 		Long: `Remove the attachments of containers that are provably dead, and the rules, leases and devices
 that the reference plugins left for containers that are gone.
 
-What cannot be proved is listed as kept. If you know that its container is gone, --force removes it.`,
+Anything that cannot be proved dead is listed as kept. If you know that its container is gone,
+remove it with --force.`,
 		Example: "  cleat gc --dry-run\n  cleat gc --force 3f2a9c1b7d04",
 		Args:    cobra.NoArgs,
 	}
 	setup, dryRun, asJSON := setupFlags(cmd), dryRunFlag(cmd), jsonFlag(cmd)
-	force := cmd.Flags().String("force", "", "remove only what belongs to this `ID`, or its unique start, with no proof")
+	force := cmd.Flags().String("force", "",
+		"remove only what belongs to this `ID` or unique ID prefix, without proof that it is dead")
 	_ = cmd.RegisterFlagCompletionFunc("force", completeItems)
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
 		engine.Ledger.ReadOnly = *dryRun
@@ -81,13 +83,14 @@ What cannot be proved is listed as kept. If you know that its container is gone,
 	return cmd
 }
 
-// noteOutcomes says what became of the items that were to be removed.
+// noteOutcomes sets the action of each item that was to be removed to removed or failed. It returns the failures.
 func noteOutcomes(results []gcResult, failure func(attach.Item) error) (err error) {
 	for i, d := range results {
 		if d.Action != wouldRemove {
 			continue
 		} else if removeErr := failure(d.Item); removeErr != nil {
-			results[i].Action, results[i].Error, err = failed, removeErr.Error(), errors.Join(err, fmt.Errorf("%s: %w", d.Item, removeErr))
+			results[i].Action, results[i].Error = failed, removeErr.Error()
+			err = errors.Join(err, fmt.Errorf("%s: %w", d.Item, removeErr))
 		} else {
 			results[i].Action = removed
 		}
@@ -112,7 +115,8 @@ func itemsOf(prefix string, items []attach.Item) ([]attach.Item, error) {
 		return nil, fmt.Errorf("%q is the start of several IDs (%s); give more of it", prefix, strings.Join(ids[:2], ", "))
 	}
 	items = slices.DeleteFunc(items, func(item attach.Item) bool { return item.ID != ids[0] })
-	if len(prefix) < len(shortID(ids[0])) && slices.ContainsFunc(items, func(item attach.Item) bool { return item.State == reclaim.Alive }) {
+	if len(prefix) < len(shortID(ids[0])) &&
+		slices.ContainsFunc(items, func(item attach.Item) bool { return item.State == reclaim.Alive }) {
 		return nil, fmt.Errorf("container %s is alive; to cut it off all the same, give that whole ID", shortID(ids[0]))
 	}
 	return items, nil
@@ -123,7 +127,7 @@ func printGCResults(out io.Writer, results []gcResult) error {
 		fmt.Fprintln(out, "Nothing to remove.")
 		return nil
 	}
-	// One container's things share a row, under the evidence for the first.
+	// All items of one container share a row, which shows the evidence for the first of them.
 	type row struct{ action, id, network string }
 	groups := map[row][]gcResult{}
 	var order []row
@@ -145,12 +149,13 @@ func printGCResults(out io.Writer, results []gcResult) error {
 		slices.Sort(kinds)
 		slices.SortFunc(addresses, netip.Addr.Compare)
 		rows = append(rows, []string{
-			key.action, shortID(key.id), key.network, joinAll(slices.Compact(addresses)), strings.Join(slices.Compact(kinds), ", "), groups[key][0].Evidence,
+			key.action, shortID(key.id), key.network, joinAll(slices.Compact(addresses)),
+			strings.Join(slices.Compact(kinds), ", "), groups[key][0].Evidence,
 		})
 	}
 	err := printTable(out, rows)
 	if slices.ContainsFunc(results, func(d gcResult) bool { return d.Action == kept }) {
-		fmt.Fprintln(out, "\nWhat is kept could not be proved dead. If you know that it is: cleat gc --force ID")
+		fmt.Fprintln(out, "\nWhat is kept could not be proved dead. If you know that a container is gone, run: cleat gc --force ID")
 	}
 	return err
 }
@@ -159,8 +164,8 @@ func reaperCommand() *cobra.Command {
 	const on, reportOnly = "on", "report-only"
 	cmd := &cobra.Command{
 		Use:   "reaper [on|report-only]",
-		Short: "Show or set whether Cleat removes dead containers' things by itself",
-		Long: `Show or set the reaper's mode, for the whole host and across reboots.
+		Short: "Show or set whether Cleat cleans up after dead containers by itself",
+		Long: `Show or set the reaper's mode. The mode applies to the whole host, and survives a reboot.
 
 With report-only, Cleat removes nothing on its own evidence, and logs what it would have removed as
 would-reap in "cleat events". A dead container then keeps its address and ports until a DEL, a

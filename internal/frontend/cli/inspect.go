@@ -24,7 +24,7 @@ func inspectCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "inspect WHAT",
 		Short: "Show every link, route, lease and rule that belongs to a container",
-		Long: `Show every link, route, lease and rule that belongs to a container, and how the host differs from that.
+		Long: `Show every link, route, lease and rule that belongs to a container, and where the host now differs.
 
 WHAT is the start of a container ID, a pod's NAME or NAMESPACE/NAME, an address, or a host port.
 Containers that the reference plugins attached are found too.`,
@@ -66,12 +66,13 @@ Containers that the reference plugins attached are found too.`,
 	return cmd
 }
 
-// choose returns all the items of each container that what names. The start of
-// an ID counts only if nothing else matches, since a port's number can be one.
+// choose returns all the items of each container that matches what. An ID prefix counts only if nothing else matches,
+// because a port number can also be the start of an ID.
 func choose(what string, items []attach.Item) []attach.Item {
 	addr, _ := netip.ParseAddr(strings.Split(what, "/")[0])
 	exactly := func(item attach.Item) bool {
-		return slices.Contains([]string{item.ID, item.Pod.Name, item.Pod.String()}, what) || slices.Contains(item.Addresses, addr) ||
+		return slices.Contains([]string{item.ID, item.Pod.Name, item.Pod.String()}, what) ||
+			slices.Contains(item.Addresses, addr) ||
 			slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool { return namesPortOf(what, m) })
 	}
 	ids := map[string]bool{}
@@ -93,7 +94,8 @@ func choose(what string, items []attach.Item) []attach.Item {
 // namesPortOf reports whether what is [HOST-IP:]PORT[/PROTOCOL] for one of a mapping's ports, or for a range of them.
 func namesPortOf(what string, m ledger.Mapping) bool {
 	host := strings.TrimSuffix(netip.AddrPortFrom(m.HostIP, 0).String(), "0")
-	first, last, ok := ledger.ParsePorts(strings.TrimPrefix(strings.TrimSuffix(strings.ToLower(what), "/"+string(m.Protocol)), host))
+	withoutProtocol := strings.TrimSuffix(strings.ToLower(what), "/"+string(m.Protocol))
+	first, last, ok := ledger.ParsePorts(strings.TrimPrefix(withoutProtocol, host))
 	return ok && m.HostPort <= first && last <= m.Span().Last
 }
 
@@ -127,7 +129,7 @@ func printInspected(out io.Writer, all []inspected) error {
 	return nil
 }
 
-// completeItems offers the attached containers' IDs.
+// completeItems offers the IDs of attached containers for shell completion, and for inspect also their pods' names.
 func completeItems(cmd *cobra.Command, args []string, _ string) (ids []string, _ cobra.ShellCompDirective) {
 	entries, _ := ledger.FromEnvironment().All()
 	for _, entry := range entries {

@@ -18,28 +18,30 @@ import (
 // installedNames lists the names that the program is linked under.
 func installedNames() []string { return append(plugin.Names(), ocicnitool.Name) }
 
-// essential are the names without which an installation would only seem to be one.
+// essential lists the plugins that an installation must include. If another program has one of these names, install
+// fails unless --replace is given, because Cleat would only seem to be installed.
 var essential = []string{"bandwidth", "bridge", "cleat", "firewall", "host-local", "loopback", ocicnitool.Name, "portmap", "tuning"}
 
 func installCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "install",
-		Short: "Put Cleat and every plugin name into a plugin directory",
-		Long: `Put this program into a plugin directory, which is made if missing, with a link for each plugin name.
-
-Containers may be starting meanwhile. Run it again to upgrade.
+		Short: "Install Cleat's plugins in a plugin directory, and start the agent",
+		Long: `Copy this program into a plugin directory, and make a link to it for each plugin name. The directory is
+created if it is missing. It is safe to install while containers are starting. Run it again to upgrade.
 
 Under systemd it also enables and starts the agent, which puts back the rules that a firewall reload
-removes. In a directory that belongs to a Debian package, that package's upgrades leave Cleat in place.`,
+removes. If the directory belongs to a Debian package, upgrades of that package leave Cleat in place.`,
 		Example: "  cleat install --bin-dir /opt/cni/bin\n  cleat install --netavark-dir /usr/local/libexec/netavark",
 		Args:    cobra.NoArgs,
 	}
 	dir := binDirFlag(cmd)
-	replace := cmd.Flags().Bool("replace", false, "take the place of another maker's plugins, but for Calico's, and keep them")
-	replaceCalico := cmd.Flags().Bool("replace-calico", false, "take the place of Calico's too; check first with cleatd --preflight")
-	except := cmd.Flags().StringSlice("except", nil, "leave out these `names`")
-	withAgent := cmd.Flags().Bool("agent", true, "have systemd run cleatd --standalone; with --agent=false, only files are installed")
-	driverDir := cmd.Flags().String("netavark-dir", "", "install the driver for Podman 5, and no plugins, in this `directory` of netavark's plugins")
+	replace := cmd.Flags().Bool("replace", false, "replace existing plugins, except Calico's, and keep them in .cleat-replaced")
+	replaceCalico := cmd.Flags().Bool("replace-calico", false,
+		"replace Calico's plugins; check the cluster first with cleatd --preflight")
+	except := cmd.Flags().StringSlice("except", nil, "do not install the plugins with these `names`")
+	withAgent := cmd.Flags().Bool("agent", true,
+		"have systemd run cleatd --standalone; with --agent=false, only files are installed")
+	driverDir := cmd.Flags().String("netavark-dir", "", "install only the driver for Podman 5, in this netavark plugin `directory`")
 	_ = cmd.MarkFlagDirname("netavark-dir")
 	for _, other := range []string{"bin-dir", "replace", "replace-calico", "except"} {
 		cmd.MarkFlagsMutuallyExclusive("netavark-dir", other)
@@ -57,7 +59,8 @@ removes. In a directory that belongs to a Debian package, that package's upgrade
 		}
 		for _, name := range *except {
 			if name == "cleat" || !slices.Contains(installedNames(), name) {
-				return fmt.Errorf("--except: %.40q is not one that can be left out; the names are %s", name, strings.Join(installedNames(), ", "))
+				return fmt.Errorf("--except: %.40q is not one that can be left out; the names are %s", name,
+					strings.Join(installedNames(), ", "))
 			}
 		}
 		names := slices.DeleteFunc(installedNames(), func(name string) bool { return slices.Contains(*except, name) })
@@ -77,10 +80,11 @@ removes. In a directory that belongs to a Debian package, that package's upgrade
 		names = slices.DeleteFunc(names, func(name string) bool { return slices.Contains(outcome.Left, name) })
 		fmt.Fprintf(out, "Installed in %s: %s\n", *dir, strings.Join(names, ", "))
 		if len(outcome.Replaced) > 0 {
-			fmt.Fprintf(out, "Replaced, and kept in %s: %s\n", filepath.Join(*dir, install.KeptDir), strings.Join(outcome.Replaced, ", "))
+			keptDir := filepath.Join(*dir, install.KeptDir)
+			fmt.Fprintf(out, "Replaced, and kept in %s: %s\n", keptDir, strings.Join(outcome.Replaced, ", "))
 		}
 		if len(outcome.Left) > 0 {
-			fmt.Fprintf(out, "Left to their makers (see --replace and --replace-calico): %s\n", strings.Join(outcome.Left, ", "))
+			fmt.Fprintf(out, "Left as they were (see --replace and --replace-calico): %s\n", strings.Join(outcome.Left, ", "))
 		}
 		if diverted, err := install.Divert(*dir); err != nil {
 			return err
@@ -95,9 +99,10 @@ removes. In a directory that belongs to a Debian package, that package's upgrade
 	return cmd
 }
 
-// startHealing says what heals this host. The plugins work without an agent, so its absence is no failure.
+// startHealing starts the agent, and prints whether one is running. The plugins work without an agent, so failing to
+// start it is not an error.
 func startHealing(out io.Writer, binDir string) {
-	// The image's installer runs before the DaemonSet's agent, and its other commands beside it.
+	// In Cleat's image, the DaemonSet runs the agent, so there is nothing to start.
 	if inImage {
 		return
 	}
@@ -108,6 +113,8 @@ func startHealing(out io.Writer, binDir string) {
 	case agentAnswers(hostLedger):
 		fmt.Fprintln(out, "Healing is on: a cleatd is running. Restart it if you have upgraded it.")
 	default:
-		fmt.Fprintf(out, "NOTHING HEALS on this host: %s.\nAfter a firewall reload, ports stay closed until the next ADD or `cleat repair`. To heal at once, keep `cleatd --standalone` running.\n", escapeControls(err.Error()))
+		fmt.Fprintf(out, "HEALING IS OFF on this host: %s.\n", escapeControls(err.Error()))
+		fmt.Fprintln(out, "After a firewall reload, ports stay closed until the next ADD or `cleat repair`.",
+			"To have them restored at once, keep `cleatd --standalone` running.")
 	}
 }

@@ -21,7 +21,7 @@ func printJSON(out io.Writer, value any) error {
 	return encoder.Encode(value)
 }
 
-// escapeControls keeps a user's text from steering the terminal or breaking a line.
+// escapeControls escapes unprintable characters, so that a user's text cannot control the terminal or break a line.
 func escapeControls(text string) string {
 	var out strings.Builder
 	for _, r := range text {
@@ -34,7 +34,7 @@ func escapeControls(text string) string {
 	return out.String()
 }
 
-// printTable aligns rows under the first. An empty cell gets a dash.
+// printTable prints rows in aligned columns. An empty cell is shown as a dash.
 func printTable(out io.Writer, rows [][]string) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
@@ -44,15 +44,19 @@ func printTable(out io.Writer, rows [][]string) error {
 				cells[i] = "-"
 			}
 		}
-		// Colour would upset the width of any other column.
+		// Only the last column is coloured, because colour codes would upset the alignment of any column after it.
 		cells[len(cells)-1] = colourize(out, cells[len(cells)-1])
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
 	return table.Flush()
 }
 
-// Red, yellow and green.
-var colours = map[string]int{"problem": 31, "dead": 31, "broken": 31, "denied": 31, "note": 33, "unknown": 33, "ok": 32, "alive": 32, "allowed": 32}
+// colours maps words to the ANSI codes for red, yellow and green.
+var colours = map[string]int{
+	"problem": 31, "dead": 31, "broken": 31, "denied": 31,
+	"note": 33, "unknown": 33,
+	"ok": 32, "alive": 32, "allowed": 32,
+}
 
 // colourize colours a state or a level, but only for a terminal.
 func colourize(out io.Writer, word string) string {

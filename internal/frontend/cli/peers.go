@@ -16,9 +16,8 @@ func peersCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "peers",
 		Short: "List the nodes of this host's cluster",
-		Long: `List the nodes that the agent knows, this one first, and why it sends nothing to those that it refuses.
-
-"cleat doctor" probes them.`,
+		Long: `List the nodes that the agent knows, with this node first. The agent sends no traffic to a refused
+node, and the list gives the reason. "cleat doctor" pings the other nodes.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := jsonFlag(cmd)
@@ -34,7 +33,8 @@ func peersCommand() *cobra.Command {
 			rows[0] = slices.Insert(rows[0], 0, "OVERLAY")
 		}
 		for _, peer := range peers {
-			row := []string{peer.Overlay, peer.Name, joinAll(peer.Subnets), joinAll(peer.Addresses), peer.Backend, strings.TrimSuffix(string(peer.State)+": "+peer.Reason, ": ")}
+			row := []string{peer.Overlay, peer.Name, joinAll(peer.Subnets), joinAll(peer.Addresses), peer.Backend,
+				strings.TrimSuffix(string(peer.State)+": "+peer.Reason, ": ")}
 			rows = append(rows, row[len(row)-len(rows[0]):])
 		}
 		return errors.Join(err, printTable(cmd.OutOrStdout(), rows))

@@ -44,8 +44,8 @@ func explainCommand() *cobra.Command {
 		Long: `Say whether NetworkPolicy allows a connection, with the policy and the rule that decide it on each side.
 
 FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. TO can
-also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint is then judged, as
-it is for a node port or a host port. It exits with 1 if any connection is denied, or may be.`,
+also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint then gets its own
+answer, as it does for a node port or a host port. It exits with 1 if any answer is denied or unknown.`,
 		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp",
 	}
 	var question agentapi.Question
@@ -58,7 +58,8 @@ it is for a node port or a host port. It exits with 1 if any connection is denie
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		all, err := agentapi.Ask[[]agentapi.Explanation](ledger.FromEnvironment().RunDir, agentapi.Explain, question, agentapi.Timeout)
+		all, err := agentapi.Ask[[]agentapi.Explanation](ledger.FromEnvironment().RunDir, agentapi.Explain, question,
+			agentapi.Timeout)
 		if err == nil && *asJSON {
 			err = printJSON(cmd.OutOrStdout(), all)
 		} else {
@@ -88,14 +89,17 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 		fmt.Fprintf(out, "  egress   %-7s  %s\n", verdictWord(e.Egress.Allowed), escapeControls(e.Egress.Reason))
 		fmt.Fprintf(out, "  ingress  %-7s  %s\n", verdictWord(e.Ingress.Allowed), escapeControls(e.Ingress.Reason))
 		if e.Doubt != "" {
-			fmt.Fprintf(out, "  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n", escapeControls(e.Doubt))
+			fmt.Fprintf(out,
+				"  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n",
+				escapeControls(e.Doubt))
 		}
 		if e.Audit && verdict == "denied" {
 			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
 		}
 	}
 	if len(all) > 0 && all[0].Contact != nil && all[0].Contact.Lost != "" {
-		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n", escapeControls(all[0].Contact.String()))
+		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n",
+			escapeControls(all[0].Contact.String()))
 	}
 }
 
@@ -105,15 +109,16 @@ func dropsCommand() *cobra.Command {
 		Short: "Show the packets that NetworkPolicy has denied on this node",
 		Long: `Show the latest thousand packets that NetworkPolicy has denied on this node, oldest first.
 
-Some twenty a second are kept for each reason, and the agent's metrics count them all. With
---follow, --json prints one object a line.`,
+About twenty packets a second are kept for each reason, and the agent's metrics count them all.
+With --follow, --json prints one object on each line.`,
 		Args: cobra.NoArgs,
 	}
-	asJSON, follow := jsonFlag(cmd), cmd.Flags().BoolP("follow", "f", false, "go on to show new ones")
+	asJSON, follow := jsonFlag(cmd), cmd.Flags().BoolP("follow", "f", false, "keep showing packets as they are denied")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		out := cmd.OutOrStdout()
 		for request := (agentapi.DropsRequest{}); ; request.Wait = true {
-			drops, err := agentapi.Ask[[]agentapi.Drop](ledger.FromEnvironment().RunDir, agentapi.ListDrops, request, 30*time.Second)
+			drops, err := agentapi.Ask[[]agentapi.Drop](ledger.FromEnvironment().RunDir, agentapi.ListDrops, request,
+				30*time.Second)
 			switch {
 			case err != nil:
 				return err

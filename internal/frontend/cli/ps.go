@@ -39,7 +39,8 @@ through the host, and (unreachable) if the host has no route to the container.`,
 				continue
 			}
 			rows = append(rows, []string{
-				shortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, joinAll(a.Addresses), portsCell(a), age(a.Created), string(a.State),
+				shortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, joinAll(a.Addresses), portsCell(a), age(a.Created),
+				string(a.State),
 			})
 		}
 		return printTable(cmd.OutOrStdout(), rows)
@@ -47,7 +48,8 @@ through the host, and (unreachable) if the host has no route to the container.`,
 	return cmd
 }
 
-// portsCell shows a port once, however many families have it on every address.
+// portsCell formats an attachment's ports for the table. A port that is published on all addresses of both IPv4 and
+// IPv6 is shown once.
 func portsCell(a attach.Summary) string {
 	const shown = 8
 	var ports []string
@@ -75,9 +77,10 @@ func portsCell(a attach.Summary) string {
 	return joinAll(ports)
 }
 
-// marksDiffer reports whether a port is marked in one family, and held with another mark or none in the other.
+// marksDiffer reports whether the attachment also holds this port in the other address family, with a different mark.
 func marksDiffer(m ledger.Mapping, held []ledger.Mapping, marks map[ledger.Span]string) bool {
 	otherFamily := m.Span()
 	otherFamily.HostIP = kernel.Pick(kernel.FamilyOf(m.HostIP), kernel.IPv6, kernel.IPv4).Any()
-	return marks[otherFamily] != marks[m.Span()] && slices.ContainsFunc(held, func(other ledger.Mapping) bool { return other.Span() == otherFamily })
+	return marks[otherFamily] != marks[m.Span()] &&
+		slices.ContainsFunc(held, func(other ledger.Mapping) bool { return other.Span() == otherFamily })
 }

@@ -23,12 +23,12 @@ Run it after a firewall reload. It exits with 1 if something could not be restor
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = withEngine(func(cmd *cobra.Command, _ []string, engine *attach.Engine) error {
-		filelock.ShareTimeout() // Any number of stuck calls hold it up for one minute.
+		filelock.ShareTimeout() // All stuck calls together delay the repair by at most one minute.
 		results, err := engine.Repair()
 		rows, out := [][]string{{"RESULT", "CONTAINER", "POD", "NETWORK", "FAULT"}}, cmd.OutOrStdout()
 		for _, r := range results {
 			for i, fault := range slices.Concat(r.Repaired, r.Remaining) {
-				result := "mended"
+				result := "repaired"
 				if i >= len(r.Repaired) {
 					result = "remains"
 				}

@@ -27,8 +27,8 @@ func runCommand() *cobra.Command {
 		Use:   "run [flags] -- COMMAND [ARG...]",
 		Short: "Run a command in a fresh network namespace, attached to a network",
 		Long: `Run a command in a fresh network namespace, attached to a configured network or to a built-in one
-(10.213.0.0/22, with masquerade). Signals go on to the command, and the attachment ends with it.
-Only the network is its own: files, users and processes are the host's.
+(10.213.0.0/22, with masquerade). Signals are passed on to the command, and the attachment ends with it.
+The command still sees the host's files, users and processes.
 
 It exits with the command's status, or 128 plus the signal that ended it. 125 means that attaching
 or detaching failed, 126 that the command could not be started, and 127 that it was not found.`,
@@ -39,9 +39,11 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 	cmd.Flags().SetInterspersed(false)
 	confDir, binDir := confDirFlag(cmd), binDirFlag(cmd)
 	var ports portList
-	cmd.Flags().VarP(&ports, "publish", "p", "publish a port or a range, as [HOST-IP:]HOST-PORT[-LAST]:PORT[-LAST][/tcp|udp|sctp]; repeatable")
+	cmd.Flags().VarP(&ports, "publish", "p",
+		"publish a port or a range, as [HOST-IP:]HOST-PORT[-LAST]:PORT[-LAST][/tcp|udp|sctp]; repeatable")
 	sources := cmd.Flags().StringSlice("allow-from", nil, "let only these `networks` use the published ports")
-	exempt := cmd.Flags().StringSlice("masquerade-exempt", nil, "let these `networks` see the command's own address, on the built-in network")
+	exempt := cmd.Flags().StringSlice("masquerade-exempt", nil,
+		"let these `networks` see the command's own address, on the built-in network")
 	network := cmd.Flags().String("network", "", "the `name` of a network in --conf-dir (default: the built-in one)")
 	cmd.MarkFlagsMutuallyExclusive("network", "masquerade-exempt")
 	_ = cmd.RegisterFlagCompletionFunc("network", func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
@@ -73,7 +75,8 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 	return cmd
 }
 
-// ownPluginDir returns a directory in which this program is called cleat, so that that type works with nothing installed.
+// ownPluginDir returns a directory in which this program has the name "cleat", so that the plugin of that name works
+// even if nothing is installed.
 func ownPluginDir() (dir string, cleanUp func(), err error) {
 	self, err := program.Self()
 	if err != nil || filepath.Base(self) == "cleat" {
@@ -102,20 +105,25 @@ func newJob(name, confDir string, binDirs []string, ports portList, exempt []str
 		return job, err
 	}
 	job.Network = networks[i].List
-	if len(ports) > 0 && !slices.ContainsFunc(job.Network.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["portMappings"] }) {
-		return job, fmt.Errorf(`network %s cannot publish ports; give it a portmap plugin with "capabilities": {"portMappings": true}`, name)
+	publishes := func(p conflist.Plugin) bool { return p.Capabilities["portMappings"] }
+	if len(ports) > 0 && !slices.ContainsFunc(job.Network.Plugins, publishes) {
+		return job, fmt.Errorf(`network %s cannot publish ports; give it a portmap plugin with "capabilities": {"portMappings": true}`,
+			name)
 	}
 	return job, nil
 }
 
-// requireOwnPlugins refuses what another maker's plugin would ignore, and so publish one port, or to everybody.
+// requireOwnPlugins refuses port ranges and allowed sources unless one of Cleat's plugins publishes the ports. Any
+// other plugin would ignore them, and publish only the first port, or publish it to everybody.
 func requireOwnPlugins(job sandbox.Job) error {
 	if !slices.ContainsFunc(job.Ports, func(p sandbox.Port) bool { return p.HostPortEnd != 0 || p.AllowedSources != nil }) {
 		return nil
 	}
 	for _, p := range job.Network.Plugins {
-		if path, found := program.Find(p.Type, job.BinDirs...); found && p.Capabilities["portMappings"] && (!delegate.IsCleat(path) || p.Type != "portmap" && p.Type != "cleat") {
-			return fmt.Errorf("network %s publishes ports with %s; ranges and --allow-from need this release's portmap or cleat there", job.Network.Name, path)
+		if path, found := program.Find(p.Type, job.BinDirs...); found && p.Capabilities["portMappings"] &&
+			(!delegate.IsCleat(path) || p.Type != "portmap" && p.Type != "cleat") {
+			return fmt.Errorf("network %s publishes ports with %s; ranges and --allow-from need this release's portmap or cleat there",
+				job.Network.Name, path)
 		}
 	}
 	return nil
@@ -162,7 +170,7 @@ func (l *portList) Set(text string) error {
 	return nil
 }
 
-// restrict leaves the spelling of the sources for the plugin to judge.
+// restrict sets the allowed sources of every port. It does not validate them, because the plugin does.
 func (l *portList) restrict(sources []string) error {
 	if len(*l) == 0 || len(sources) == 0 {
 		return errors.New("--allow-from needs at least one network, and a port from --publish")

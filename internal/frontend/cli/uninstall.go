@@ -18,9 +18,9 @@ import (
 func uninstallCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "uninstall",
-		Short: "Put the old plugins back, and remove all of Cleat's from this host",
+		Short: "Put the old plugins back, and remove Cleat from this host",
 		Long: `Take Cleat out of the plugin directory, put back the plugins that it replaced, and remove its
-links, routes, rules, leases and ledger. It touches nothing of anybody else's, and says what it keeps.
+links, routes, rules, leases and ledger. It leaves other programs' state alone, and prints what it keeps.
 
 It stops the standalone agent that systemd runs; any other agent must be stopped first.
 --handover leaves a standalone agent running, whoever started it.
@@ -54,7 +54,7 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		if err != nil {
 			return err
 		}
-		// After a handover the agent stays, to heal and reap for the containers that Cleat attached.
+		// After a handover the agent keeps running, to repair and reap the containers that Cleat attached.
 		if !*handover {
 			plan = append(uninstall.PlanService(service), plan...)
 		}
@@ -69,8 +69,9 @@ func agentAnswers(hostLedger *ledger.Ledger) bool {
 	return err == nil
 }
 
-// refuseIfAgentRuns accepts only the standalone agent of systemd, which uninstalling can stop.
-// A handover keeps the standalone agent, whoever runs it.
+// refuseIfAgentRuns fails if a running agent would put back what uninstall removes. It allows the standalone agent that
+// systemd runs, because uninstall stops that one. With handover it allows any standalone agent, because the agent is
+// meant to keep running.
 func refuseIfAgentRuns(hostLedger *ledger.Ledger, service install.Service, handover bool) error {
 	harmless := service.Running && service.Standalone || handover && hostLedger.AgentHolds(ledger.StandaloneAgent)
 	if hostLedger.OverlayRuns() || hostLedger.AgentHolds(ledger.PreferredAgent) || !harmless && agentAnswers(hostLedger) {
@@ -91,7 +92,8 @@ func refuseIfAttached(engine *attach.Engine) error {
 		strings.Join(attached, "; "))
 }
 
-// runPlan stops at the first failure, which leaves the ledger for another try.
+// runPlan performs and prints the actions in order. It stops at the first failure, so that the ledger is still there
+// for another try.
 func runPlan(cmd *cobra.Command, plan []attach.Action, dryRun, asJSON bool) (err error) {
 	type step struct {
 		Action string `json:"action"`

@@ -37,7 +37,8 @@ func (d *doctor) attachments() {
 			if item.Kind == attach.AttachmentItem && item.Record == nil {
 				level = Problem
 			}
-			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID, "%s cannot be judged: %s", item, item.Evidence)
+			d.add(level, topic, "if its container is gone, run: cleat gc --force "+item.ID,
+				"%s cannot be proved alive or dead: %s", item, item.Evidence)
 		case reclaim.Alive:
 			switch {
 			case item.Record != nil:
@@ -60,7 +61,8 @@ func (d *doctor) attachments() {
 			id, strings.Join(slices.Compact(kinds), ", "), gone[id][0].Evidence)
 	}
 	if len(referenceIDs) > 0 {
-		d.add(OK, "leftovers", "", "the reference plugins' rules or leases serve %s, until DEL", count(len(referenceIDs), "living container"))
+		d.add(OK, "leftovers", "",
+			"the reference plugins' rules or leases serve %s, until DEL", count(len(referenceIDs), "living container"))
 	}
 	d.drift(items, records, living)
 }
@@ -72,13 +74,13 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 	}
 	before := len(d.findings)
 	if fault := d.engine.PolicyDrift(); fault != "" && !d.engine.Ledger.Policed() {
-		d.add(Problem, "drift", "", "%s", fault) // It names its own fix.
+		d.add(Problem, "drift", "", "%s", fault) // That message includes its own fix.
 	} else if fault != "" {
 		d.add(Problem, "drift", "start cleatd, or run `cleat repair`", "%s", fault)
 	}
 	for _, record := range living {
 		for _, fault := range reports[record.Tag()].Drift {
-			// Whether that rule does any harm is for the kernel to say.
+			// The routing checks ask the kernel whether that rule does any harm.
 			if strings.HasPrefix(fault, "the routing rule ") {
 				d.lacksRoutingRule[record.Tag()] = true
 				continue

@@ -23,7 +23,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// hostCommands are the host's own views of its network, where it has the programs.
+// hostCommands list the host's network state for the bundle. A command whose program is missing is skipped.
 var hostCommands = map[string][]string{
 	"uname": {"uname", "-srvm"}, "addresses": {"ip", "-details", "addr"}, "qdiscs": {"tc", "qdisc"},
 	"routes4": {"ip", "-4", "route", "show", "table", "all"}, "routes6": {"ip", "-6", "route", "show", "table", "all"},
@@ -65,10 +65,11 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, find
 	b.addJSON("doctor.json", findings, nil)
 	for name, argv := range hostCommands {
 		if path, found := program.Find(argv[0], program.SystemDirs()...); found {
-			b.files["host/"+name+".txt"], _ = program.Command{Path: path, Args: argv[1:], Timeout: time.Minute, WithStderr: true}.Run()
+			command := program.Command{Path: path, Args: argv[1:], Timeout: time.Minute, WithStderr: true}
+			b.files["host/"+name+".txt"], _ = command.Run()
 		}
 	}
-	// A report of a broken host is worth having in part.
+	// Errors do not stop the bundle, because a partial report of a broken host is still useful.
 	if b.err != nil {
 		b.files["errors.txt"] = []byte(b.err.Error() + "\n")
 	}
@@ -77,8 +78,8 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, find
 
 const withheld = "(withheld)"
 
-// thirdPartyErrorPrefix comes before the words of what may be another maker's plugin, which may quote its credentials.
-// It is compiled when needed, since every plugin's start would pay for it.
+// thirdPartyErrorPrefix matches the text that precedes a third-party plugin's error message, which may quote its
+// credentials. It is compiled on first use, because otherwise every plugin's start would pay for it.
 var thirdPartyErrorPrefix = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(regexp.QuoteMeta(delegate.Quote) + `|" failed \((check|delete|gc)\): `)
 })
@@ -113,7 +114,7 @@ func (b *bundle) redactParts(parts ledger.Parts) {
 	}
 }
 
-// redact withholds every string and number that is not under harmless keys all the way.
+// redact withholds every string and number, unless all the keys that lead to it are safe.
 func (b *bundle) redact(configuration json.RawMessage) json.RawMessage {
 	var walk func(value any, keep bool) any
 	walk = func(value any, keep bool) any {
@@ -147,7 +148,8 @@ func (b *bundle) write(out io.Writer) error {
 	archive := tar.NewWriter(compressed)
 	for _, name := range slices.Sorted(maps.Keys(b.files)) {
 		text := b.files[name]
-		if err := archive.WriteHeader(&tar.Header{Name: "cleat-report/" + name, Mode: 0o644, Size: int64(len(text)), ModTime: time.Now()}); err != nil {
+		header := tar.Header{Name: "cleat-report/" + name, Mode: 0o644, Size: int64(len(text)), ModTime: time.Now()}
+		if err := archive.WriteHeader(&header); err != nil {
 			return err
 		}
 		if _, err := archive.Write(text); err != nil {

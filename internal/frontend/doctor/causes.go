@@ -15,10 +15,10 @@ func newCause(level Level, topic, fix, format string, args ...any) *cause {
 	return &cause{Finding: Finding{Level: level, Topic: topic, Message: fmt.Sprintf(format, args...), Fix: fix}}
 }
 
-// causes keeps each cause once, at the highest level that it has had.
+// causes holds each cause once, with the most severe level at which it was added.
 type causes []*cause
 
-// add ignores nil, and reports whether it was given a cause.
+// add records that found affects subject. It does nothing if found is nil, and reports whether found was a cause.
 func (all *causes) add(found *cause, subject fmt.Stringer) bool {
 	if found == nil {
 		return false
@@ -37,7 +37,7 @@ func (all *causes) add(found *cause, subject fmt.Stringer) bool {
 	return true
 }
 
-// hasProblemFor reports whether some problem affects the victim.
+// hasProblemFor reports whether any cause of the level Problem affects subject.
 func (all *causes) hasProblemFor(subject fmt.Stringer) bool {
 	return slices.ContainsFunc(*all, func(known *cause) bool {
 		return known.Level == Problem && slices.Contains(known.affected, subject.String())

@@ -12,20 +12,22 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// client is somebody who may connect to one of the host's addresses.
+// client is a sample machine that may connect to one of the host's addresses.
 type client struct {
 	addr, hostAddr netip.Addr
 	link           int
-	// neighbour is set for one on the link's own subnet, and unset for one behind its router.
+	// neighbour is set for a client on the link's own subnet, and unset for one behind the link's router.
 	neighbour bool
-	// uplink says that the link has a default route, and primary that it has the main table's best.
+	// uplink is set if the link has a default route. primary is set if that is the preferred default route of the main
+	// table.
 	uplink, primary bool
 }
 
 // listRoutes returns the unicast routes of every table.
 func (r *router) listRoutes(family kernel.Family) ([]netlink.Route, error) {
 	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
-		return r.handle.RouteListFiltered(int(family), &netlink.Route{Type: unix.RTN_UNICAST}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE)
+		return r.handle.RouteListFiltered(int(family), &netlink.Route{Type: unix.RTN_UNICAST},
+			netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("list %s routes: %w", family, err)
@@ -33,7 +35,7 @@ func (r *router) listRoutes(family kernel.Family) ([]netlink.Route, error) {
 	return routes, nil
 }
 
-// clients returns a sample for each address of each link that is up and leads to no containers.
+// clients returns sample clients for each address of each link that is up and does not lead to containers.
 func (d *doctor) clients(family kernel.Family) (clients []client) {
 	var uplinks []int
 	var best *netlink.Route
@@ -42,7 +44,8 @@ func (d *doctor) clients(family kernel.Family) (clients []client) {
 			continue
 		}
 		uplinks = append(uplinks, linksOf(entry)...)
-		if entry.Table == unix.RT_TABLE_MAIN && kernel.Prefix(entry.Dst).Bits() <= 0 && (best == nil || entry.Priority < best.Priority) {
+		if entry.Table == unix.RT_TABLE_MAIN && kernel.Prefix(entry.Dst).Bits() <= 0 &&
+			(best == nil || entry.Priority < best.Priority) {
 			best = &entry
 		}
 	}
@@ -70,7 +73,8 @@ func (d *doctor) clients(family kernel.Family) (clients []client) {
 	return clients
 }
 
-// neighbour returns an address of a link's subnet that is neither the host's nor a container's: a router's if there is one.
+// neighbour returns an address in a link's subnet that belongs to neither the host nor a container. It prefers a
+// router's address.
 func (d *doctor) neighbour(own netip.Prefix, link int) netip.Addr {
 	for _, entry := range *d.routes.Of(kernel.FamilyOf(own.Addr())) {
 		if gateway := kernel.Addr(entry.Gw); entry.LinkIndex == link && own.Contains(gateway) && !d.host.has(gateway) {

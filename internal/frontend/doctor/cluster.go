@@ -16,7 +16,8 @@ type agentStatus struct {
 	err    error
 }
 
-// askOverlays comes first, since other findings depend on whether an agent runs.
+// askOverlays asks the agent of each overlay for its status. It runs first, because other findings depend on whether an
+// agent is running.
 func (d *doctor) askOverlays() {
 	for slot := range ledger.Slots {
 		one := &d.overlays[slot]
@@ -28,14 +29,14 @@ func (d *doctor) askOverlays() {
 func (d *doctor) awaitingAgent(network, message string) {
 	level, fix := Problem, "start the agent"
 	if slices.ContainsFunc(d.overlays[:], func(one agentStatus) bool { return len(one.status.Unready) > 0 }) {
-		level, fix = Note, "mend what keeps cleatd from being ready"
+		level, fix = Note, "fix what keeps cleatd from being ready"
 	} else if slices.ContainsFunc(d.overlays[:], func(one agentStatus) bool { return one.err == nil }) {
 		fix = "make the network and cleatd agree on the file, or start the agent of that network"
 	}
 	d.add(level, "configuration", fix+"; until then every ADD on "+network+" fails", "%s", message)
 }
 
-// cluster says how each agent is doing, and has it probe its peers.
+// cluster reports the status of each agent, and has each one probe its peers.
 func (d *doctor) cluster() {
 	hostLedger, asked := d.engine.Ledger, false
 	installed := hostLedger.InstalledOverlays()
@@ -49,14 +50,15 @@ func (d *doctor) cluster() {
 			asked = true
 			d.agent(status, err, slot)
 		} else if node != nil || several {
-			d.add(Problem, "agent", "start cleatd", "this host has joined a cluster, but its agent is not running, so nothing follows the other nodes or heals")
+			d.add(Problem, "agent", "start cleatd",
+				"this host has joined a cluster, but its agent is not running, so routes to other nodes are not updated and healing is off")
 		}
 		d.zone(node)
 		for j := first; several && j < len(d.findings); j++ {
 			d.findings[j].Message = "the overlay of " + installed[i].SubnetFile + ": " + d.findings[j].Message
 		}
 	}
-	// An agent with no overlay may keep the host.
+	// An agent with no overlay may be the one that repairs the host.
 	status, err := agentapi.Ask[agentapi.Status](hostLedger.RunDir, agentapi.GetStatus, nil, statusTimeout)
 	if d.agentRuns = !errors.Is(err, agentapi.ErrNoAgent); d.agentRuns && (!asked || err == nil && !status.Overlay) {
 		status.Backend = ""
@@ -64,7 +66,8 @@ func (d *doctor) cluster() {
 	}
 }
 
-// zone says when firewalld has yet to load the pod network's zone. The agent never reloads it.
+// zone reports that firewalld has not loaded the pod network's zone yet. That takes a reload, which the agent never
+// does.
 func (d *doctor) zone(node *ledger.Node) {
 	if node == nil || !node.Forward {
 		return
@@ -73,19 +76,23 @@ func (d *doctor) zone(node *ledger.Node) {
 	}
 	const fix = "run `firewall-cmd --reload`, once the runtime settings that should stay are saved"
 	if len(node.Segments) > 0 {
-		d.add(Problem, "firewall", fix, "firewalld has yet to load the zone cleat; from release 1.0, it keeps the other nodes themselves from this node's pods until then")
+		d.add(Problem, "firewall", fix,
+			"firewalld has yet to load the zone cleat; until then, firewalld 1.0 and later keeps other nodes from reaching this node's pods")
 	} else {
-		d.add(Note, "firewall", fix, "firewalld has yet to load the zone cleat; until then, pods are in the zone trusted, under rich rules that guard this host")
+		d.add(Note, "firewall", fix,
+			"firewalld has yet to load the zone cleat; until then, pods are in the zone trusted, with rich rules that protect this host")
 	}
 }
 
 const statusTimeout = 10 * time.Second
 
-// readiness reports each cause once, however many of the agent's jobs it holds up.
+// readiness reports why the agent is not ready. Each cause is reported once, however many of the agent's jobs it
+// blocks.
 func (d *doctor) readiness(status agentapi.Status) {
 	const topic = "agent"
 	lost := status.Contact != nil && status.Contact.Lost != ""
-	// explained says that some problem has been reported, and told that one of the reasons for not being ready is among them.
+	// explained is set once any problem has been reported. unreadyReported is set once one of the reasons for not being
+	// ready has been.
 	explained, unreadyReported := lost, false
 	for i, reason := range slices.Concat(status.Unready, status.Troubles) {
 		switch {
@@ -100,20 +107,23 @@ func (d *doctor) readiness(status agentapi.Status) {
 	switch {
 	case unreadyReported:
 	case len(status.Unready) > 0 && explained:
-		d.add(Note, topic, "mend the problems that are listed", "cleatd runs, but is not ready")
+		d.add(Note, topic, "fix the problems that are listed", "cleatd runs, but is not ready")
 	case len(status.Unready) > 0:
-		d.add(Problem, topic, "if it has just started, run the doctor again; otherwise see cleatd's log", "cleatd is not ready: %s", strings.Join(status.Unready, "; "))
+		d.add(Problem, topic, "if it has just started, run the doctor again; otherwise see cleatd's log",
+			"cleatd is not ready: %s", strings.Join(status.Unready, "; "))
 	case len(status.Troubles) == 0:
 		d.add(OK, topic, "", "cleatd is ready")
 	}
 	if lost {
-		d.add(Problem, topic, "restore the node's way to the API server, and the agent's rights there", "the agent's nodes and policies are going stale: %s", status.Contact)
+		d.add(Problem, topic, "restore the node's connection to the API server, and the agent's permissions there",
+			"the agent's nodes and policies are going stale: %s", status.Contact)
 	} else if status.Contact != nil {
 		d.add(OK, topic, "", "%s", status.Contact)
 	}
 }
 
-// mergeWithConfigProblem reports whether a job's trouble is a problem that the doctor has found in the configuration too. The job may know what follows from it.
+// mergeWithConfigProblem reports whether the agent's reason repeats a configuration problem that the doctor has already
+// found. If so, it adds to that finding what the agent says about the effect.
 func (d *doctor) mergeWithConfigProblem(reason string) bool {
 	_, text, _ := strings.Cut(reason, ": ")
 	for i, found := range d.findings {
@@ -132,7 +142,8 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 	if d.readiness(status); status.Backend == "" {
 		return
 	} else if status.NoSubnet {
-		d.add(Note, "peers", "run the doctor again once it has one", "they were not probed, since they have no route to a node with no subnet")
+		d.add(Note, "peers", "run the doctor again once this node has a subnet",
+			"the peers were not probed, since this node has no subnet and they have no route to it")
 		return
 	}
 	peers, err := agentapi.AskOverlay[[]agentapi.Peer](d.engine.Ledger.RunDir, slot, agentapi.ProbePeers, time.Minute)
@@ -142,7 +153,8 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 	before := len(d.findings)
 	for _, peer := range peers {
 		if peer.State == agentapi.Refused {
-			d.add(Problem, "peers", "correct that on the node, or remove the node from the cluster", "nothing is sent to node %s: %s", peer.Name, peer.Reason)
+			d.add(Problem, "peers", "correct that on the node, or remove the node from the cluster",
+				"nothing is sent to node %s: %s", peer.Name, peer.Reason)
 		}
 		for _, probe := range peer.Probes {
 			d.reportPeerProbe(peer.Name, probe)
@@ -158,13 +170,17 @@ func (d *doctor) reportPeerProbe(node string, probe agentapi.Probe) {
 	switch probe.Verdict {
 	case agentapi.Reachable:
 	case agentapi.Silent:
-		d.add(Problem, topic, "start that node or mend the network to it; remove it from the cluster if it is gone for good",
+		d.add(Problem, topic, "start that node or repair the network to it; remove it from the cluster if it is gone for good",
 			"node %s is dead or cut off: it answers no ping, neither at %s nor in the pods' network", node, probe.Address)
 	case agentapi.Blocked:
-		d.add(Problem, topic, fmt.Sprintf("open UDP port %d both ways between the nodes, and see that the agent there is running", probe.Port),
-			"the tunnel to node %s is blocked: it answers at %s, but nothing comes back through UDP port %d", node, probe.Address, probe.Port)
+		d.add(Problem, topic,
+			fmt.Sprintf("open UDP port %d both ways between the nodes, and see that the agent there is running", probe.Port),
+			"the tunnel to node %s is blocked: it answers at %s, but nothing comes back through UDP port %d",
+			node, probe.Address, probe.Port)
 	case agentapi.SmallMTU:
-		fix := fmt.Sprintf("set Backend.MTU to %d, or with host-gw or udp the MTU of the nodes' links, and restart the pods", probe.PathMTU)
-		d.add(Problem, topic, fix, "the path MTU to node %s at %s is too small: %d bytes pass, and pods' packets need %d", node, probe.Address, probe.PathMTU, probe.NeededMTU)
+		fix := fmt.Sprintf("set Backend.MTU to %d, or with host-gw or udp the MTU of the nodes' links, and restart the pods",
+			probe.PathMTU)
+		d.add(Problem, topic, fix, "the path MTU to node %s at %s is too small: %d bytes pass, and pods' packets need %d",
+			node, probe.Address, probe.PathMTU, probe.NeededMTU)
 	}
 }

@@ -36,7 +36,8 @@ func (d *doctor) configuration() {
 		if !network.Behind {
 			where = network.File
 			if d.listKeys(network); network.Marked() {
-				d.add(Problem, topic, "save it as UTF-8 with no BOM", "%s: it starts with a byte-order mark, which runtimes refuse", where)
+				d.add(Problem, topic, "save it as UTF-8 with no BOM",
+					"%s: it starts with a byte-order mark, which runtimes refuse", where)
 			}
 		}
 		for i, review := range network.Reviews {
@@ -49,7 +50,8 @@ func (d *doctor) configuration() {
 			switch {
 			case review.Err == nil:
 			case found && !install.IsCleat(path) && slices.Contains(plugin.Names(), step.Type):
-				d.add(Note, topic, "correct that key before you replace the plugin", "%s: Cleat's plugin would refuse this: %v", at, review.Err)
+				d.add(Note, topic, "correct that key before you replace the plugin",
+					"%s: Cleat's plugin would refuse this: %v", at, review.Err)
 			case cni.CodeOf(review.Err) == cni.TryAgainLater:
 				d.awaitingAgent(network.Name, fmt.Sprintf("%s: %v", at, review.Err))
 			default:
@@ -58,7 +60,8 @@ func (d *doctor) configuration() {
 			for _, key := range review.Unknown {
 				d.unknownKey(at, key)
 			}
-			if step.Type == "portmap" && !step.Capabilities["portMappings"] && !strings.Contains(string(step.Raw), "runtimeConfig") {
+			if step.Type == "portmap" && !step.Capabilities["portMappings"] &&
+				!strings.Contains(string(step.Raw), "runtimeConfig") {
 				d.add(Problem, topic, `add "capabilities": {"portMappings": true}`, "%s: the runtime will send it no ports", at)
 			}
 		}
@@ -90,7 +93,8 @@ func (d *doctor) unknownKey(at string, key cniconf.UnknownKey) {
 	}
 }
 
-// listKeys looks for misspellings around the plugins. Runtimes have keys of their own there.
+// listKeys looks for misspelt top-level keys in a configuration list. It does not report other unknown keys, because
+// runtimes keep keys of their own there.
 func (d *doctor) listKeys(network cniconf.Network) {
 	known := []string{"name", "cniVersion", "cniVersions", "disableCheck", "disableGC", "loadOnlyInlinedPlugins", "plugins"}
 	var keys map[string]json.RawMessage
@@ -109,10 +113,10 @@ func readFile(path string) []byte {
 	return bom.Trim(data)
 }
 
-// nearlyFull is the share of a range, in percent, from which it is reported.
+// nearlyFull is the percentage of use from which an address range or the conntrack table is reported.
 const nearlyFull = 80
 
-// tinyRangeSize is the size up to which a range cannot be nearly full without being full.
+// tinyRangeSize is the largest size at which a range cannot be nearly full without being completely full.
 const tinyRangeSize = 4
 
 func (d *doctor) ranges() {
@@ -131,7 +135,8 @@ func (d *doctor) ranges() {
 				if d.failed("addresses", err) {
 					continue
 				}
-				// A range of one address is how host-local pins it. One of a few is made to measure too.
+				// A range of one address is the usual way to give a container a fixed address. A range of a few
+				// addresses is probably sized on purpose too.
 				level := Problem
 				if size <= tinyRangeSize {
 					level = Note
@@ -147,7 +152,8 @@ func (d *doctor) ranges() {
 	}
 }
 
-// primary speaks only where an agent has written a network for the runtime. It returns the file that it has found in the way, if any.
+// primary checks that the runtime loads the cluster's network first. It does so only if an agent has written a network
+// file for the runtime. It returns the file that is in the way, if any.
 func (d *doctor) primary() (file string) {
 	node, _ := d.engine.Ledger.Node()
 	if node == nil || !install.WrittenByAgent(filepath.Join(d.setup.ConfDir, install.Conflist)) {

@@ -18,12 +18,13 @@ import (
 // container is a living attachment, with the means to look inside it.
 type container struct {
 	*ledger.Record
-	// ports are those that it holds now.
+	// ports are the host ports that the attachment holds now.
 	ports []ledger.Mapping
-	// ns and inside are nil if its path no longer leads to it.
+	// ns and inside are nil if the recorded path no longer leads to the container's namespace.
 	ns     *kernel.Namespace
 	inside *router
-	// hostLink is the link by which the host routes to it, or zero if the host has no end of its interface.
+	// hostLink is the index of the link by which the host routes to the container. It is zero if the container's
+	// interface has no end on the host.
 	hostLink int
 	bridged  bool
 }
@@ -53,7 +54,7 @@ func (d *doctor) hostLinkOf(c *container, ifName string) (index int, bridged boo
 		switch veth := record.Veth(); {
 		case record.IfName != ifName:
 		case record.Sublink() != nil:
-			return 0, false // A borrowed device may be a veth, but the host is not its router.
+			return 0, false // A device that was moved into the container may be a veth, but the host is not its router.
 		case veth != nil && veth.Routed != nil:
 			return d.host.index(veth.Host.Name), false
 		case veth != nil:
@@ -63,12 +64,13 @@ func (d *doctor) hostLinkOf(c *container, ifName string) (index int, bridged boo
 	if c.ns == nil {
 		return 0, false
 	}
-	// Another maker's plugin made it.
+	// No record describes the interface, so a third-party plugin made it.
 	port, _, _ := link.Peer(c.ns, ifName)
 	if port == nil {
 		return 0, false
 	}
-	// With no route on that link, Open vSwitch or eBPF moves its packets, where a look-up cannot follow.
+	// If the host has no route on that link, Open vSwitch or eBPF moves the packets, and a route look-up cannot follow
+	// them.
 	index = cmp.Or(port.Attrs().MasterIndex, port.Attrs().Index)
 	if !slices.ContainsFunc(slices.Concat(d.routes.V4, d.routes.V6), func(entry netlink.Route) bool {
 		return entry.LinkIndex == index && kernel.Prefix(entry.Dst).Addr().IsGlobalUnicast()
@@ -78,7 +80,7 @@ func (d *doctor) hostLinkOf(c *container, ifName string) (index int, bridged boo
 	return index, port.Attrs().MasterIndex != 0
 }
 
-// recorded returns the interface as ADD made it, which is empty if another maker's plugin did.
+// recorded returns the interface as ADD made it. The result is empty if a third-party plugin made the interface.
 func (c *container) recorded() ledger.Inside {
 	if veth := c.Veth(); veth != nil {
 		return veth.Inside
@@ -88,7 +90,8 @@ func (c *container) recorded() ledger.Inside {
 	return ledger.Inside{}
 }
 
-// addresses leaves out those that the chain itself has turned off.
+// addresses returns the container's addresses. It leaves out the IPv6 ones if the network's own tuning plugin has
+// disabled IPv6.
 func (c *container) addresses() []netip.Prefix {
 	for _, step := range c.Steps {
 		if step.Tuning == nil {
@@ -103,7 +106,8 @@ func (c *container) addresses() []netip.Prefix {
 	return c.Addresses()
 }
 
-// visible reports whether look-ups inside say what becomes of its packets. They do not for a virtual machine's or a VRF's.
+// visible reports whether route look-ups inside the container show where its packets go. They do not for a virtual
+// machine or a VRF.
 func (c *container) visible() bool {
 	return c.ns != nil && !c.recorded().Down && !link.BridgedInside(c.ns, c.IfName) &&
 		!slices.ContainsFunc(c.Steps, func(step ledger.Step) bool {
@@ -111,39 +115,44 @@ func (c *container) visible() bool {
 		})
 }
 
-// routed reports whether the host is its router. The host only switches the frames of a bridge on which it has no gateway.
+// routed reports whether the host is the container's router. On a bridge where the host has no gateway address, it only
+// switches frames.
 func (c *container) routed() bool {
 	return c.hostLink != 0 && (!c.bridged || c.Veth() != nil && len(c.Veth().Bridge.Gateways) > 0)
 }
 
-// internal reports whether its network is meant to reach nothing beyond the host.
+// internal reports whether the container's network is meant to reach nothing beyond the host.
 func (c *container) internal() bool {
-	return slices.ContainsFunc(c.Firewalls(), func(part ledger.Firewall) bool { return part.Isolation != nil && part.Isolation.Closed })
+	return slices.ContainsFunc(c.Firewalls(),
+		func(part ledger.Firewall) bool { return part.Isolation != nil && part.Isolation.Closed })
 }
 
-// givenRouteTo reports whether ADD gave it a route to an address.
+// givenRouteTo reports whether ADD gave the container a route to addr.
 func (c *container) givenRouteTo(addr netip.Addr) bool {
 	return slices.ContainsFunc(c.recorded().Routes, func(given cni.Route) bool {
 		return given.Dst.Contains(addr) && ledger.Route{Route: given}.InMainTable()
 	})
 }
 
-// published returns the ports that lead to one of its addresses, with only the mappings that it holds.
+// published returns the ports that lead to one of the container's addresses, with only the mappings that the container
+// holds now.
 func (c *container) published(addr netip.Addr) (ports ledger.Ports) {
 	for _, part := range c.Firewalls() {
 		if part.Ports == nil {
 			continue
 		}
-		if i := slices.IndexFunc(part.Ports.Targets, func(target ledger.Target) bool { return target.Address.Addr() == addr }); i >= 0 {
+		i := slices.IndexFunc(part.Ports.Targets, func(target ledger.Target) bool { return target.Address.Addr() == addr })
+		if i >= 0 {
 			ports = *part.Ports
 			ports.Targets = part.Ports.Targets[i : i+1]
-			ports.Mappings = slices.DeleteFunc(slices.Clone(c.ports), func(m ledger.Mapping) bool { return m.HostIP.Is4() != addr.Is4() })
+			ports.Mappings = slices.DeleteFunc(slices.Clone(c.ports),
+				func(m ledger.Mapping) bool { return m.HostIP.Is4() != addr.Is4() })
 		}
 	}
 	return ports
 }
 
-// conditional reports whether the ports are only for packets that meet conditions which the doctor cannot judge.
+// conditional reports whether the ports have match conditions, which the doctor cannot evaluate.
 func conditional(ports ledger.Ports) bool {
 	return slices.ContainsFunc(ports.Targets, func(target ledger.Target) bool { return len(target.Conditions) > 0 })
 }

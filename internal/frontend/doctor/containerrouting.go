@@ -15,7 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// checkInside looks for what a container has lost since ADD. Another way to the same place is as good as the recorded one.
+// checkInside looks for an address or a route that the container has lost since ADD. A different route to the same
+// destination is as good as the recorded one.
 func (d *doctor) checkInside(c *container, address netip.Prefix) *cause {
 	const fix = "restart the container"
 	addr, level := address.Addr(), Problem
@@ -47,7 +48,8 @@ func (d *doctor) checkInside(c *container, address netip.Prefix) *cause {
 		if given.Gateway.IsValid() {
 			via = " via " + given.Gateway.String()
 		}
-		return newCause(level, routingTopic, fmt.Sprintf("%s, or run in it: %s route add %s%s dev %s", fix, ip(family), given.Dst, via, c.IfName),
+		return newCause(level, routingTopic,
+			fmt.Sprintf("%s, or run in it: %s route add %s%s dev %s", fix, ip(family), given.Dst, via, c.IfName),
 			"the container has lost its %s", name)
 	}
 	if to := address.Masked().Addr().Next(); !address.IsSingleIP() && c.inside.lookUp(packet{from: addr, to: to}).err != nil {
@@ -56,14 +58,17 @@ func (d *doctor) checkInside(c *container, address netip.Prefix) *cause {
 	return nil
 }
 
-// hasThirdPartyPlugin reports whether a network has another maker's plugin, which may have changed the container on purpose.
+// hasThirdPartyPlugin reports whether a network has a third-party plugin, which may have changed the container on
+// purpose.
 func (d *doctor) hasThirdPartyPlugin(network string) bool {
 	return slices.ContainsFunc(d.setup.Networks, func(one cniconf.Network) bool {
-		return one.Name == network && slices.ContainsFunc(one.Plugins, func(step conflist.Plugin) bool { return !slices.Contains(plugin.Names(), step.Type) })
+		return one.Name == network &&
+			slices.ContainsFunc(one.Plugins, func(step conflist.Plugin) bool { return !slices.Contains(plugin.Names(), step.Type) })
 	})
 }
 
-// followReply follows a client's packet into the container, and returns the link on which the host gets the reply. That is zero if it cannot be told.
+// followReply follows a client's packet into the container, and returns the link on which the host receives the reply.
+// The link is zero if it cannot be determined.
 func (d *doctor) followReply(c *container, addr netip.Addr, from client) (hostLink int, _ *cause) {
 	const moveFix = "run `cleat repair`, which moves them to a network that can answer; if none can, set \"masqAll\": true on portmap"
 	if !from.neighbour && d.servesOnlyLAN(c, addr, from.addr, from.hostAddr) {
@@ -71,22 +76,26 @@ func (d *doctor) followReply(c *container, addr netip.Addr, from client) (hostLi
 	}
 	switch reply := link.ReplyPathTo(from.addr, c.ns, c.IfName, addr); {
 	case reply.Obstacle == link.NoRoute:
-		return 0, newCause(Problem, routingTopic, `give the network a default route, as isDefaultGateway does, or set "masqAll": true on portmap`,
+		return 0, newCause(Problem, routingTopic,
+			`give the network a default route, as isDefaultGateway does, or set "masqAll": true on portmap`,
 			"the container has no %s route to the clients of its published ports", kernel.FamilyOf(addr))
 	case reply.Obstacle == link.FilteredInside:
 		return 0, newCause(Problem, routingTopic, moveFix,
-			"rp_filter in the container drops the clients of its published ports, since they arrive on %s and its route to them is on %s", c.IfName, reply.Interface)
+			"rp_filter in the container drops the clients of its published ports, since they arrive on %s and its route to them is on %s",
+			c.IfName, reply.Interface)
 	case reply.Obstacle == link.BypassesHost:
 		return 0, newCause(Problem, routingTopic, moveFix,
-			"the container answers the clients of its published ports by %s, past the host, which alone can translate the replies", reply.Interface)
+			"the container answers the clients of its published ports by %s, past the host, which alone can translate the replies",
+			reply.Interface)
 	case reply.Routed:
 		hostLink, _ = d.hostLinkOf(c, reply.Interface)
 	}
-	return hostLink, nil // A reply that is only bridged depends on br_netfilter, which unanswered covers.
+	return hostLink, nil // A reply that is only bridged depends on br_netfilter, and unansweredPorts covers that case.
 }
 
-// servesOnlyLAN reports whether a container has a route to the host's local network, and for a far
-// client none, or one past the host, as into a VPN of its own. Its ports are then for that network.
+// servesOnlyLAN reports whether a container's ports are meant only for the host's local network. That is so if the
+// container has a route to that network, while its route to a remote client is missing or bypasses the host, as with a
+// VPN inside the container.
 func (d *doctor) servesOnlyLAN(c *container, addr, far, host netip.Addr) bool {
 	out := link.ReplyPathTo(far, c.ns, c.IfName, addr)
 	if out.Path != link.NoReply {
@@ -100,7 +109,8 @@ func (d *doctor) servesOnlyLAN(c *container, addr, far, host netip.Addr) bool {
 	return hostLink == 0 && out.Interface != c.IfName && near.Interface == c.IfName
 }
 
-// unansweredPorts names the ports that `cleat ps` marks as dead, unless their cause has been found.
+// unansweredPorts reports the ports that `cleat ps` marks as local only or unreachable, unless their cause has already
+// been found.
 func (d *doctor) unansweredPorts(found *causes) {
 	summaries, err := d.engine.ListAnswering()
 	if d.failed(routingTopic, err) {
@@ -111,10 +121,12 @@ func (d *doctor) unansweredPorts(found *causes) {
 		case one.State != reclaim.Alive || len(one.Unanswered) == 0 || d.drifted[one.Tag] || found.hasProblemFor(one.Record):
 		case (&container{Record: one.Record}).internal():
 		case one.Unanswered[0].Local:
-			found.add(newCause(Problem, routingTopic, `run "cleat repair"; if that leaves it, make the host the container's gateway, or set "masqAll": true on portmap`,
+			found.add(newCause(Problem, routingTopic,
+				`run "cleat repair"; if the problem stays, make the host the container's gateway, or set "masqAll": true on portmap`,
 				"replies from published ports do not pass the host, which alone can translate them"), one.Record)
 		default:
-			found.add(newCause(Problem, routingTopic, "publish them on a bridge or ptp network, or have clients use the container's own address",
+			found.add(newCause(Problem, routingTopic,
+				"publish them on a bridge or ptp network, or have clients use the container's own address",
 				"published ports lead to an address that the host cannot reach, as on a macvlan"), one.Record)
 		}
 	}

@@ -1,4 +1,4 @@
-// Package doctor examines a host, and leaves it as it was.
+// Package doctor checks a host's container networking, and leaves the host as it was.
 package doctor
 
 import (
@@ -41,16 +41,18 @@ type doctor struct {
 	engine   *attach.Engine
 	setup    cniconf.Setup
 	findings []Finding
-	// overlays has what the agent of each said of itself.
+	// overlays holds the status that each overlay's agent reported.
 	overlays [ledger.Slots]agentStatus
-	// agentRuns says that one serves the host's socket.
+	// agentRuns is set if an agent serves the host's socket.
 	agentRuns bool
-	// living are Cleat's attachments, and adopted what the reference plugins hold for living containers.
+	// living holds Cleat's living attachments. referenceItems holds the rules and leases that the reference plugins
+	// made for living containers.
 	living, referenceItems []attach.Item
-	// drifted are the living that differ from the ledger. unsteered only lack Cleat's way round a routing rule that came later.
+	// drifted marks the living attachments that differ from their records. lacksRoutingRule marks those that only lack
+	// Cleat's rule to bypass a routing rule that was added after their ADD.
 	drifted, lacksRoutingRule map[ledger.Tag]bool
 
-	// survey sets these.
+	// readRouting sets the fields below.
 	host           *router
 	routes         kernel.PerFamily[[]netlink.Route]
 	containerLinks map[int]bool
@@ -58,11 +60,11 @@ type doctor struct {
 	// bySource has the addresses that the host routes by source.
 	bySource  uplink.Host
 	bySandbox map[kernel.NamespaceID][]*ledger.Record
-	// reportedRoutes are the routes that have been named as a problem.
+	// reportedRoutes lists the routes that have already been reported as a problem.
 	reportedRoutes []string
 }
 
-// Examine runs every check. One that cannot run is a problem too.
+// Examine runs every check and returns the findings. A check that cannot run is reported as a problem.
 func Examine(engine *attach.Engine, setup cniconf.Setup) []Finding {
 	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}, lacksRoutingRule: map[ledger.Tag]bool{}}
 	d.askOverlays()
@@ -81,7 +83,8 @@ func Examine(engine *attach.Engine, setup cniconf.Setup) []Finding {
 	d.installation()
 	d.healing()
 	if engine.Ledger.ReportOnly() {
-		d.add(Note, "reaper", "run `cleat reaper on` once you trust its reports", "it only reports; `cleat events` shows what it would have removed")
+		d.add(Note, "reaper", "run `cleat reaper on` once you trust its reports",
+			"the reaper only reports; `cleat events` shows what it would have removed")
 	}
 	return d.findings
 }
@@ -92,7 +95,8 @@ func (d *doctor) add(level Level, topic, fix, format string, args ...any) {
 
 func (d *doctor) failed(topic string, err error) bool {
 	if err != nil {
-		d.add(Problem, topic, "run the doctor as root, in the host's namespaces, with iptables installed if the host uses it", "could not check: %v", err)
+		d.add(Problem, topic, "run the doctor as root, in the host's namespaces, with iptables installed if the host uses it",
+			"could not check: %v", err)
 	}
 	return err != nil
 }
@@ -118,10 +122,10 @@ func (d *doctor) kernel() {
 		}
 	}
 	if identity, err := kernel.OwnIdentity(); !d.failed(topic, err) && identity.Cookie == 0 {
-		d.add(Note, topic, "nothing needs doing; Linux 5.14 has them",
-			"it has no namespace cookies, so a container that another plugin attached may be reaped later than it could be")
+		d.add(Note, topic, "nothing needs doing; Linux 5.14 and later have them",
+			"the kernel has no namespace cookies, so a container that another plugin attached may be reaped later than it could be")
 	}
 	if len(d.findings) == before {
-		d.add(OK, topic, "", "it has veth, bridge, ifb and namespace cookies")
+		d.add(OK, topic, "", "the kernel has veth, bridge, ifb and namespace cookies")
 	}
 }

@@ -23,7 +23,9 @@ func (d *doctor) firewall() {
 		case chain.OfVPN:
 			d.add(OK, topic, "", "%s is a VPN's kill switch, which holds for containers too", chain.Name)
 		case chain.LimitsHost:
-			d.add(Note, topic, fix, "%s ends by dropping forwarded traffic, and Cleat leaves it so, since that table limits the host's own too, as a kill switch does", chain.Name)
+			d.add(Note, topic, fix,
+				"%s ends by dropping forwarded traffic, and Cleat leaves it so, since that table also limits the host's own traffic, as a kill switch does",
+				chain.Name)
 		default:
 			d.add(Problem, topic, fix, "%s ends by dropping forwarded traffic", chain.Name)
 		}
@@ -32,12 +34,13 @@ func (d *doctor) firewall() {
 		if found.Certain {
 			d.add(OK, topic, "", "%s is a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
 		} else {
-			d.add(Note, topic, "if it is none, accept there what comes from the containers' subnets and leaves by the uplink",
+			d.add(Note, topic, "if it is not one, add a rule there that accepts traffic from the containers' subnets to the uplink",
 				"%s looks like a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
 		}
 	}
 	for _, place := range d.engine.Firewall.SkippedMarks(view) {
-		d.add(Note, topic, "load the modules nf_tables and nft_ct, or have that rule return, as Calico's does with iptablesMangleAllowAction: Return",
+		d.add(Note, topic,
+			"load the modules nf_tables and nft_ct, or have that rule return, as Calico's does with iptablesMangleAllowAction: Return",
 			"if a rule in mangle PREROUTING of %s accepts replies, published ports do not answer on a second uplink", place)
 	}
 	if d.engine.Firewall.OverwrittenMarks(view) {

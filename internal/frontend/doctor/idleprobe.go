@@ -22,9 +22,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A network with no container gets one of the doctor's own, if that can take nothing from anybody and DEL removes all of it.
+// To probe a network that has no container, the doctor attaches a temporary one. It does so only if that takes nothing
+// from anybody else, and if DEL removes everything that ADD makes.
 
-// probeSafePlugins are the plugins that borrow no device, and ask nobody off the host for anything.
+// probeSafePlugins are the plugins that move no device into the container, and contact nothing outside the host.
 var probeSafePlugins = []string{"cleat", "bridge", "ptp", "portmap", "firewall", "bandwidth", "tuning", "loopback"}
 
 const probePort = 80
@@ -40,13 +41,17 @@ func (d *doctor) probeIdle(ctx context.Context, name string, outside []netip.Add
 		return
 	}
 	defer release()
-	job := sandbox.Job{Network: network.List, BinDirs: network.BinDirs, Ports: []sandbox.Port{{Protocol: ledger.TCP, HostPort: port, ContainerPort: probePort}}}
-	// An ADD that may finish leaves less to undo than one that is killed.
+	job := sandbox.Job{Network: network.List, BinDirs: network.BinDirs,
+		Ports: []sandbox.Port{{Protocol: ledger.TCP, HostPort: port, ContainerPort: probePort}}}
+	// ADD is not cancelled with ctx, because an ADD that finishes leaves less to undo than one that is killed.
 	adding, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Minute)
 	defer cancel()
 	err = job.Attach(adding, "probe", func(ns *kernel.Namespace, id string) error {
 		var listener net.Listener
-		if err := ns.Do(func() (err error) { listener, err = net.Listen("tcp", fmt.Sprint(":", probePort)); return err }); err != nil {
+		if err := ns.Do(func() (err error) {
+			listener, err = net.Listen("tcp", fmt.Sprint(":", probePort))
+			return err
+		}); err != nil {
 			return err
 		}
 		defer listener.Close()
@@ -62,8 +67,10 @@ func (d *doctor) probeIdle(ctx context.Context, name string, outside []netip.Add
 	})
 	if err != nil {
 		d.findings = append(d.findings, Finding{
-			Level: Problem, Topic: probeTopic, Message: fmt.Sprintf("network %s fails for a container of the doctor's own: %v", name, err),
-			Fix: "correct what the error names; `cleat events` has more", Probe: &Probe{Network: name, Step: StepAttach, Result: stopped, StoppedAt: InHost},
+			Level: Problem, Topic: probeTopic,
+			Message: fmt.Sprintf("network %s fails for the doctor's temporary container: %v", name, err),
+			Fix:     "correct what the error names; `cleat events` has more",
+			Probe:   &Probe{Network: name, Step: StepAttach, Result: stopped, StoppedAt: InHost},
 		})
 	}
 }
@@ -75,23 +82,23 @@ func (d *doctor) whyNotProbe(network cniconf.Network) string {
 			MAC          string
 			ForceAddress bool
 		}
-		_ = json.Unmarshal(step.Raw, &keys) // The review has what is wrong with them.
+		_ = json.Unmarshal(step.Raw, &keys) // The review has already found any invalid key.
 		switch path, found := program.Find(step.Type, network.BinDirs...); {
 		case !found || network.Reviews[i].Err != nil:
 			return "its ADD would fail"
 		case !install.IsCleat(path):
-			return "its plugin " + step.Type + " is another maker's"
+			return "its plugin " + step.Type + " is not Cleat's"
 		case !slices.Contains(probeSafePlugins, step.Type) || keys.MAC != "" || keys.ForceAddress:
 			return "its plugin " + step.Type + " may take what something else uses"
 		}
 	}
 	review := network.Reviews[0]
 	if len(review.Sets) == 0 || review.NodeWide || len(review.Required) > 0 || !review.Routes {
-		return "its addresses or its gateway are not this host's alone"
+		return "its addresses or its gateway are not managed by this host alone"
 	}
 	for _, set := range review.Sets {
 		if used, size, err := d.engine.Usage(review.Request, set); err != nil || size-used <= tinyRangeSize {
-			return "it has no address to spare"
+			return "it has too few free addresses"
 		}
 	}
 	if !d.alreadySetUp(review) {
@@ -100,7 +107,8 @@ func (d *doctor) whyNotProbe(network cniconf.Network) string {
 	return ""
 }
 
-// alreadySetUp reports whether the host has all that a network's containers share.
+// alreadySetUp reports whether the host already has everything that the network's containers share: the lease
+// directory, forwarding and the bridge's gateways.
 func (d *doctor) alreadySetUp(review cniconf.Review) bool {
 	if _, err := os.Stat(review.Store.Dir); err != nil {
 		return false
@@ -110,7 +118,8 @@ func (d *doctor) alreadySetUp(review cniconf.Review) bool {
 			if on, _ := kernel.Forwarding(kernel.FamilyOf(one.Start)).Get(); on != "1" {
 				return false
 			} else if review.Store.Bridge != "" && !slices.ContainsFunc(d.host.addresses, func(own netlink.Addr) bool {
-				return kernel.Addr(own.IP) == one.Gateway && strings.HasPrefix(d.host.name(own.LinkIndex)+".", review.Store.Bridge+".")
+				return kernel.Addr(own.IP) == one.Gateway &&
+					strings.HasPrefix(d.host.name(own.LinkIndex)+".", review.Store.Bridge+".")
 			}) {
 				return false
 			}
@@ -119,7 +128,8 @@ func (d *doctor) alreadySetUp(review cniconf.Review) bool {
 	return true
 }
 
-// freePort returns a host port that no program or container has, and keeps programs from it until release.
+// freePort returns a host port that no program or container uses. It keeps the port bound until release is called, so
+// that no program takes it.
 func (d *doctor) freePort() (port uint16, release func(), _ error) {
 	for range 100 {
 		holder, err := net.ListenTCP("tcp", nil)
@@ -128,7 +138,8 @@ func (d *doctor) freePort() (port uint16, release func(), _ error) {
 		}
 		port = netip.MustParseAddrPort(holder.Addr().String()).Port()
 		if !slices.ContainsFunc(d.living, func(item attach.Item) bool {
-			return slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool { return m.HostPort <= port && port <= m.Span().Last })
+			return slices.ContainsFunc(item.Ports,
+				func(m ledger.Mapping) bool { return m.HostPort <= port && port <= m.Span().Last })
 		}) {
 			return port, func() { _ = holder.Close() }, nil
 		}

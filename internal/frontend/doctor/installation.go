@@ -11,7 +11,8 @@ import (
 // packagedDirs are where distributions put the reference plugins.
 var packagedDirs = []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"}
 
-// installation finds plugins that an upgrade of their package has taken back from Cleat, or will.
+// installation reports Cleat's plugins that an upgrade of the reference plugins' package has overwritten, or will
+// overwrite.
 func (d *doctor) installation() {
 	const topic = "installation"
 	var seen []os.FileInfo
@@ -23,7 +24,8 @@ func (d *doctor) installation() {
 		seen = append(seen, info)
 		fix := "cleat install --replace --bin-dir " + dir
 		if names := install.Overwritten(dir); len(names) > 0 {
-			d.add(Problem, topic, fix, "another maker's %s has taken the place of Cleat's in %s, as after an upgrade of its package", strings.Join(names, ", "), dir)
+			d.add(Problem, topic, fix,
+				"another package's %s has overwritten Cleat's in %s, probably in an upgrade", strings.Join(names, ", "), dir)
 		} else if !install.HasReplaced(dir) {
 			continue
 		} else if exposed, err := install.Undiverted(dir); !d.failed(topic, err) && len(exposed) > 0 {
@@ -32,13 +34,15 @@ func (d *doctor) installation() {
 	}
 }
 
-// healing says when systemd does not run the agent, as it does by default. A node of a cluster has a problem of its own for that.
+// healing notes that no agent is running on a host with systemd, where one runs by default. On a cluster's node, that
+// has already been reported as a problem.
 func (d *doctor) healing() {
-	if d.agentRuns || !d.engine.Ledger.UsedFirewall() || slices.ContainsFunc(d.findings, func(f Finding) bool { return f.Topic == "agent" }) {
+	if d.agentRuns || !d.engine.Ledger.UsedFirewall() ||
+		slices.ContainsFunc(d.findings, func(f Finding) bool { return f.Topic == "agent" }) {
 		return
 	}
 	if _, err := install.FindService(); err == nil {
 		d.add(Note, "agent", "run `cleat install` again, which starts "+install.Unit,
-			"no agent runs, so nothing heals: after a firewall reload, ports stay closed until the next ADD or `cleat repair`")
+			"no agent runs, so healing is off: after a firewall reload, ports stay closed until the next ADD or `cleat repair`")
 	}
 }

@@ -20,19 +20,20 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// listener is a socket of the host's that waits for clients.
+// listener is a listening socket on the host.
 type listener struct {
 	protocol ledger.Protocol
 	address  netip.AddrPort
-	// dualStack says that an IPv6 wildcard takes IPv4 too.
+	// dualStack is set for a socket on the IPv6 wildcard address that also accepts IPv4.
 	dualStack bool
 	inode     uint32
 }
 
-// portReservers are the programs that bind a published port only so that nobody else does. nerdctl leaves that to sleep.
+// portReservers are the programs that bind a published port only to keep others from using it. nerdctl runs sleep for
+// that.
 var portReservers = []string{"conmon", "conmonrs", "crio", "podman", "kubelet", "rootlessport", "sleep"}
 
-// listeners names the host's services whose clients a published port takes.
+// listeners reports the host's services that lose their clients to a published port.
 func (d *doctor) listeners() {
 	const topic = "ports"
 	sockets, owners := sync.OnceValues(listListeners), sync.OnceValue(socketOwners)
@@ -58,14 +59,16 @@ func (d *doctor) listeners() {
 			if !known {
 				level, who = Note, "a program that cannot be seen from here"
 			}
-			// A port that is only for some clients may be meant to share its number, and a client's UDP socket may fall in a range.
+			// These cases are only notes. A port that is restricted to some clients may share its number with a service
+			// on purpose, and a UDP client's socket may happen to fall in a range.
 			mapping := item.Ports[i]
 			if len(mapping.Sources) > 0 || mapping.IsRange() && socket.protocol == ledger.UDP ||
 				slices.ContainsFunc(c.Addresses(), func(p netip.Prefix) bool { return conditional(c.published(p.Addr())) }) {
 				level = Note
 			}
 			d.add(level, topic, "publish another port or on another address, or move the host's service",
-				"%s listens on %s/%s, but its clients go to %s, which publishes %s", who, socket.address, socket.protocol, item, mapping)
+				"%s listens on %s/%s, but its clients go to %s, which publishes %s",
+				who, socket.address, socket.protocol, item, mapping)
 		}
 	}
 }
@@ -77,7 +80,8 @@ func (l listener) shadowedBy(mapping ledger.Mapping) bool {
 		addr = netip.IPv4Unspecified()
 	}
 	// Nothing that is sent to ::1 is translated.
-	return addr != netip.IPv6Loopback() && mapping.Span().Overlaps(ledger.Span{Protocol: l.protocol, HostIP: addr, First: l.address.Port(), Last: l.address.Port()})
+	return addr != netip.IPv6Loopback() &&
+		mapping.Span().Overlaps(ledger.Span{Protocol: l.protocol, HostIP: addr, First: l.address.Port(), Last: l.address.Port()})
 }
 
 // The layout of struct inet_diag_req_v2 and struct inet_diag_msg, and the states of a socket that waits for anybody.
@@ -88,7 +92,8 @@ const (
 	tcpListen, udpUnconnected        = 10, 7
 )
 
-// listListeners has the kernel pick them. The netlink library would list every connection of a busy host.
+// listListeners returns the host's listening TCP sockets and unconnected UDP sockets. It has the kernel filter them,
+// because the netlink library would list every connection of a busy host.
 func listListeners() (listeners []listener, _ error) {
 	for _, protocol := range []ledger.Protocol{ledger.TCP, ledger.UDP} {
 		for _, family := range kernel.Families {
@@ -100,7 +105,9 @@ func listListeners() (listeners []listener, _ error) {
 			binary.NativeEndian.PutUint32(query[4:], 1<<state)
 			request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
 			request.AddRawData(query)
-			answers, err := kernel.Dump(func() ([][]byte, error) { return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY) })
+			answers, err := kernel.Dump(func() ([][]byte, error) {
+				return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+			})
 			if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EPROTONOSUPPORT) {
 				continue // The kernel was built without that listing.
 			} else if err != nil {
@@ -125,7 +132,8 @@ func listListeners() (listeners []listener, _ error) {
 
 type process struct{ pid, name string }
 
-// socketOwners returns a process for each socket's inode. Processes come and go meanwhile, so errors say nothing.
+// socketOwners maps each socket's inode to a process that has it open. It ignores errors, because processes come and go
+// during the scan.
 func socketOwners() map[uint32]process {
 	owners := map[uint32]process{}
 	dirs, _ := filepath.Glob("/proc/[0-9]*")

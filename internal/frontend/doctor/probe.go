@@ -49,7 +49,7 @@ const (
 	StepFullSize       Step = "outside-full-size"
 )
 
-// exchange is a step with its request, or with the reason why it has none.
+// exchange is one step of a probe. It has either the request to send, or the reason why the step is skipped.
 type exchange struct {
 	step Step
 	trace.Request
@@ -89,7 +89,7 @@ func ProbeNetworks(ctx context.Context, engine *attach.Engine, setup cniconf.Set
 	return d.findings
 }
 
-// listLiving looks at the attachments and the host afresh.
+// listLiving reads the living attachments and the host's routing state again.
 func (d *doctor) listLiving() ([]attach.Item, error) {
 	summaries, err := d.engine.List()
 	if err != nil {
@@ -104,7 +104,7 @@ func (d *doctor) listLiving() ([]attach.Item, error) {
 	return slices.Clone(d.living), d.readRouting()
 }
 
-// probeOneOf prefers a container that publishes a TCP port.
+// probeOneOf probes one of a network's containers. It prefers one that publishes a TCP port.
 func (d *doctor) probeOneOf(ctx context.Context, items []attach.Item, outside []netip.AddrPort) {
 	rank := func(item attach.Item) int {
 		if slices.ContainsFunc(item.Ports, func(m ledger.Mapping) bool { return m.Protocol == ledger.TCP }) {
@@ -126,7 +126,8 @@ func (d *doctor) probeOneOf(ctx context.Context, items []attach.Item, outside []
 			return
 		}
 	}
-	d.skipNetwork(items[0].Network, "test it from inside one of them", "none of its containers has an address in a namespace that the doctor can send from")
+	d.skipNetwork(items[0].Network, "test it from inside one of them",
+		"none of its containers has an address in a namespace that the doctor can send from")
 }
 
 func (d *doctor) skipNetwork(network, fix, why string) {
@@ -136,7 +137,7 @@ func (d *doctor) skipNetwork(network, fix, why string) {
 	})
 }
 
-// probe makes a container's trips side by side, since each that fails has to be waited for.
+// probe runs all of a container's exchanges in parallel, because each one that fails has to time out.
 func (d *doctor) probe(ctx context.Context, c *container, outside []netip.AddrPort) {
 	var exchanges []exchange
 	for _, address := range c.addresses() {
@@ -156,23 +157,26 @@ func (d *doctor) probe(ctx context.Context, c *container, outside []netip.AddrPo
 		} else if errs[i] != nil && ctx.Err() != nil {
 			continue
 		}
-		// Large packets tell nothing where small ones stop too.
+		// The result for large packets is left out if small packets were not answered either.
 		if one.step != StepFullSize || results[i-1].Answered {
 			d.findings = append(d.findings, d.probeFinding(c, one, results[i], errs[i]))
 		}
 	}
 }
 
-// plan returns the trips of one of a container's addresses.
+// plan returns the exchanges for one of a container's addresses.
 func (d *doctor) plan(c *container, addr netip.Addr, outside []netip.AddrPort) (exchanges []exchange) {
 	ping := func(origin trace.Origin, from, to netip.Addr) trace.Request {
 		return trace.Request{Origin: origin, From: from, To: netip.AddrPortFrom(to, 0)}
 	}
 	if gateway := d.gatewayOf(c, addr); gateway.IsValid() {
-		exchanges = append(exchanges, exchange{step: StepGateway, Request: ping(trace.Container, addr, gateway), what: "a ping to its gateway " + gateway.WithZone("").String()})
+		exchanges = append(exchanges,
+			exchange{step: StepGateway, Request: ping(trace.Container, addr, gateway),
+				what: "a ping to its gateway " + gateway.WithZone("").String()})
 	}
 	if source := d.hostAddress(c, addr); c.routed() && source.IsValid() {
-		exchanges = append(exchanges, exchange{step: StepFromHost, Request: ping(trace.Host, source, addr), what: "a ping from the host to " + addr.String()})
+		exchanges = append(exchanges,
+			exchange{step: StepFromHost, Request: ping(trace.Host, source, addr), what: "a ping from the host to " + addr.String()})
 	}
 	exchanges = append(exchanges, d.planPorts(c, addr)...)
 	inner := c.inside.index(c.IfName)
@@ -180,7 +184,8 @@ func (d *doctor) plan(c *container, addr netip.Addr, outside []netip.AddrPort) (
 		if to.Addr().Is4() != addr.Is4() {
 			continue
 		}
-		one := exchange{step: StepOutside, Request: trace.Request{Origin: trace.Container, From: addr, To: to}, what: "a connection to " + to.String()}
+		one := exchange{step: StepOutside, Request: trace.Request{Origin: trace.Container, From: addr, To: to},
+			what: "a connection to " + to.String()}
 		if to.Port() == 0 {
 			one.what = "a ping to " + to.Addr().String()
 		}
@@ -199,7 +204,7 @@ func (d *doctor) plan(c *container, addr netip.Addr, outside []netip.AddrPort) (
 	return exchanges
 }
 
-// gatewayOf returns a router of the container's interface that has an address of its own, if there is one.
+// gatewayOf returns a gateway of the container's interface that can be pinged, or the zero Addr if there is none.
 func (d *doctor) gatewayOf(c *container, addr netip.Addr) netip.Addr {
 	var candidates []netip.Addr
 	inner := c.inside.index(c.IfName)
@@ -225,7 +230,7 @@ func (d *doctor) gatewayOf(c *container, addr netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-// hostAddress returns the source of what the host sends to a container.
+// hostAddress returns the source address that the host uses for packets to the container.
 func (d *doctor) hostAddress(c *container, addr netip.Addr) netip.Addr {
 	for _, address := range d.host.addresses {
 		if own := kernel.Prefix(address.IPNet); address.LinkIndex == c.hostLink && own.Contains(addr) {
@@ -238,10 +243,14 @@ func (d *doctor) hostAddress(c *container, addr netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-// simulatedClients are the addresses of a client that a TUN device stands in for. RFC 5737 and RFC 3849 keep them from real ones.
-var simulatedClients = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("203.0.113.199"), V6: netip.MustParseAddr("2001:db8:c1ea::199")}
+// simulatedClients are the source addresses of the client that a TUN device simulates. RFC 5737 and RFC 3849 reserve
+// them, so no real client has them.
+var simulatedClients = kernel.PerFamily[netip.Addr]{
+	V4: netip.MustParseAddr("203.0.113.199"),
+	V6: netip.MustParseAddr("2001:db8:c1ea::199"),
+}
 
-// planPorts returns the trips to the first TCP port that leads to an address.
+// planPorts returns the exchanges for the first published TCP port that leads to addr.
 func (d *doctor) planPorts(c *container, addr netip.Addr) (exchanges []exchange) {
 	ports, family := c.published(addr), kernel.FamilyOf(addr)
 	i := slices.IndexFunc(ports.Mappings, func(m ledger.Mapping) bool { return m.Protocol == ledger.TCP })
@@ -249,14 +258,17 @@ func (d *doctor) planPorts(c *container, addr netip.Addr) (exchanges []exchange)
 	case len(ports.Mappings) == 0:
 		return nil
 	case i < 0:
-		return []exchange{{step: StepPortFromHost, what: "the published port " + ports.Mappings[0].String(), skip: "only TCP can be tried without sending the container's program anything"}}
+		return []exchange{{step: StepPortFromHost, what: "the published port " + ports.Mappings[0].String(),
+			skip: "only TCP can be tried without sending the container's program anything"}}
 	case conditional(ports):
-		return []exchange{{step: StepPortFromHost, what: "the published port " + ports.Mappings[i].String(), skip: "it has conditions, which a probe may not meet"}}
+		return []exchange{{step: StepPortFromHost, what: "the published port " + ports.Mappings[i].String(),
+			skip: "it has conditions, which a probe may not meet"}}
 	}
 	mapping := ports.Mappings[i]
 	add := func(step Step, origin trace.Origin, from, host netip.Addr, whence string) {
 		to := netip.AddrPortFrom(host, mapping.HostPort)
-		one := exchange{step: step, Request: trace.Request{Origin: origin, From: from, To: to}, what: fmt.Sprintf("a connection from %s to the published port %s", whence, to)}
+		one := exchange{step: step, Request: trace.Request{Origin: origin, From: from, To: to},
+			what: fmt.Sprintf("a connection from %s to the published port %s", whence, to)}
 		switch {
 		case !mapping.Admits(from):
 			one.skip = "allowedSources does not admit " + from.String()
@@ -285,7 +297,8 @@ func (d *doctor) planPorts(c *container, addr netip.Addr) (exchanges []exchange)
 	if here {
 		add(StepPortFromHost, trace.Host, host, host, "the host")
 	}
-	if loopback := netip.MustParseAddr("127.0.0.1"); family == kernel.IPv4 && ports.Localnet != "" && (mapping.HostIP.IsUnspecified() || mapping.HostIP.IsLoopback()) {
+	if family == kernel.IPv4 && ports.Localnet != "" && (mapping.HostIP.IsUnspecified() || mapping.HostIP.IsLoopback()) {
+		loopback := netip.MustParseAddr("127.0.0.1")
 		to := loopback
 		if mapping.HostIP.IsLoopback() {
 			to = mapping.HostIP
@@ -296,7 +309,8 @@ func (d *doctor) planPorts(c *container, addr netip.Addr) (exchanges []exchange)
 		add(StepPortForwarded, trace.Client, *simulatedClients.Of(family), host, "another link")
 	}
 	if len(exchanges) == 0 {
-		return []exchange{{step: StepPortFromHost, what: "the published port " + mapping.String(), skip: "the host has no address at which to try it"}}
+		return []exchange{{step: StepPortFromHost, what: "the published port " + mapping.String(),
+			skip: "the host has no address at which to try it"}}
 	}
 	return exchanges
 }

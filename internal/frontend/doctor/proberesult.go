@@ -10,7 +10,7 @@ import (
 // Place is where packets stop.
 type Place string
 
-// The places. The link is the container's own, with its bridge.
+// The places. OnLink covers the container's own link and its bridge.
 const (
 	InContainer Place = "container"
 	OnLink      Place = "link"
@@ -18,7 +18,7 @@ const (
 	BeyondHost  Place = "beyond"
 )
 
-// stopPoint says where and how a trip has ended.
+// stopPoint says where and how an exchange's packets stopped.
 type stopPoint struct {
 	level    Level
 	place    Place
@@ -26,12 +26,12 @@ type stopPoint struct {
 }
 
 const (
-	hostFix      = "mend the problems that are listed; otherwise find the rule that drops it in `nft list ruleset` or `iptables-save`"
+	hostFix      = "fix the problems that are listed; otherwise find the rule that drops it in `nft list ruleset` or `iptables-save`"
 	containerFix = "look at the container's own routes and firewall, or restart it"
 	linkFix      = "run `cleat repair`; otherwise look for a rule that drops ARP, neighbour discovery or bridged frames"
 )
 
-// probeFinding turns a trip's result into a finding.
+// probeFinding turns the result of an exchange into a finding.
 func (d *doctor) probeFinding(c *container, one exchange, result trace.Result, err error) Finding {
 	probe := &Probe{Network: c.Network, ContainerID: c.ContainerID, Step: one.step, Result: passed}
 	if one.To.IsValid() {
@@ -46,7 +46,8 @@ func (d *doctor) probeFinding(c *container, one exchange, result trace.Result, e
 		finding.Level, finding.Fix = Note, "try it by hand, if it should work"
 	} else if err != nil {
 		probe.Result, outcome = skipped, fmt.Sprint("could not be tried: ", err)
-		finding.Level, finding.Fix = Problem, "mend the problems that are listed, and run the doctor as root, in the host's namespaces"
+		finding.Level = Problem
+		finding.Fix = "fix the problems that are listed, and run the doctor as root, in the host's namespaces"
 	} else if end := d.locate(c, one, result); end.place != "" {
 		if end.place == InHost && end.level == Problem && d.engine.Ledger.Policed() {
 			end.level, end.fix = Note, "ask `cleat explain` whether NetworkPolicy denies it; if not, "+end.fix
@@ -58,10 +59,11 @@ func (d *doctor) probeFinding(c *container, one exchange, result trace.Result, e
 	return finding
 }
 
-// captures answers questions about where a trip's packets were seen.
+// captures lists where an exchange's packets were seen.
 type captures []trace.Capture
 
-// last returns the last link at which a packet was seen like this, or zero.
+// last returns the link of the last capture that has the same InContainer, Reply and Leaving as like, or zero if there
+// is none.
 func (s captures) last(like trace.Capture) int {
 	for _, seen := range slices.Backward(s) {
 		if like.Link, like.Source = seen.Link, seen.Source; like == seen {
@@ -73,7 +75,7 @@ func (s captures) last(like trace.Capture) int {
 
 func (s captures) has(like trace.Capture) bool { return s.last(like) != 0 }
 
-// locate returns the zero stop if the trip has succeeded.
+// locate returns where an exchange's packets stopped, or the zero stopPoint if it succeeded.
 func (d *doctor) locate(c *container, one exchange, result trace.Result) stopPoint {
 	result.Seen = slices.DeleteFunc(result.Seen, func(s trace.Capture) bool { return !s.InContainer && d.host.ifbs[s.Link] })
 	if one.Origin == trace.Container {
@@ -83,30 +85,34 @@ func (d *doctor) locate(c *container, one exchange, result trace.Result) stopPoi
 	arrived, left := seen.has(trace.Capture{InContainer: true}), seen.last(trace.Capture{Leaving: true})
 	switch {
 	case arrived && result.Reset:
-		return stopPoint{Note, InContainer, "reaches the container, where nothing listens on that port", "have its program listen there, and not only on 127.0.0.1"}
+		return stopPoint{Note, InContainer, "reaches the container, where nothing listens on that port",
+			"have its program listen there, and not only on 127.0.0.1"}
 	case arrived && result.Answered:
 		return stopPoint{}
 	case result.Reset:
 		return stopPoint{Problem, InHost, "is refused by the host, and never reaches the container", hostFix}
 	case result.Answered:
-		return stopPoint{Problem, InHost, "is answered by something else, and never reaches the container", "look for another program's NAT rule or route that takes it, and run `cleat repair`"}
+		return stopPoint{Problem, InHost, "is answered by something else, and never reaches the container",
+			"look for another program's NAT rule or route that takes it, and run `cleat repair`"}
 	case !arrived && result.Unsent != nil:
 		return stopPoint{Problem, InHost, fmt.Sprint("stops in the host, which refuses to send it: ", result.Unsent), hostFix}
 	case !arrived && (left == 0 || left == d.host.index("lo")):
 		return stopPoint{Problem, InHost, "stops in the host, which does not send it on to the container", hostFix}
 	case !arrived && !slices.ContainsFunc(seen, func(s trace.Capture) bool { return s.Leaving && s.Link == c.hostLink }):
-		return stopPoint{Problem, InHost, "leaves the host by " + d.host.name(left) + ", and never reaches the container", "look for the route or routing rule that takes it there"}
+		return stopPoint{Problem, InHost, "leaves the host by " + d.host.name(left) + ", and never reaches the container",
+			"look for the route or routing rule that takes it there"}
 	case !arrived:
 		return stopPoint{Problem, OnLink, "leaves by " + d.host.name(c.hostLink) + ", but never reaches the container", linkFix}
 	case !seen.has(trace.Capture{InContainer: true, Reply: true, Leaving: true}):
 		level := Problem
 		if one.To.Port() == 0 {
-			level = Note // It need not answer pings.
+			level = Note // A container need not answer pings.
 		}
 		return stopPoint{level, InContainer, "reaches the container, which does not answer", containerFix}
 	case !seen.has(trace.Capture{Reply: true}):
 		by := c.inside.name(seen.last(trace.Capture{InContainer: true, Reply: true, Leaving: true}))
-		return stopPoint{Problem, InContainer, "reaches the container, whose reply leaves by " + by + " and never reaches the host", containerFix}
+		return stopPoint{Problem, InContainer,
+			"reaches the container, whose reply leaves by " + by + " and never reaches the host", containerFix}
 	}
 	return stopPoint{Problem, InHost, "reaches the container, but its reply stops in the host", hostFix}
 }
@@ -122,7 +128,8 @@ func (d *doctor) locateOutbound(c *container, one exchange, result trace.Result)
 	case result.Answered:
 		return stopPoint{}
 	case one.step == StepFullSize:
-		return stopPoint{Problem, BeyondHost, "is lost, while small ones are answered", `lower "mtu" on the network to what the path carries, or let ICMP's "too big" through`}
+		return stopPoint{Problem, BeyondHost, "is lost, while small ones are answered",
+			`lower "mtu" on the network to what the path carries, or let ICMP's "too big" through`}
 	case result.Unsent != nil:
 		return stopPoint{Problem, InContainer, fmt.Sprint("stops in the container, which refuses to send it: ", result.Unsent), containerFix}
 	case !seen.has(trace.Capture{InContainer: true, Leaving: true}):

@@ -19,13 +19,13 @@ type router struct {
 	handle  *netlink.Handle
 	links   map[int]*netlink.LinkAttrs
 	indexes map[string]int
-	// ifbs only queue the packets of other links.
+	// ifbs marks the ifb devices, which only queue the packets of other links.
 	ifbs      map[int]bool
 	addresses []netlink.Addr
 	rules     kernel.PerFamily[[]netlink.Rule]
 }
 
-// newRouter is for the calling thread's namespace.
+// newRouter returns a router for the calling thread's network namespace.
 func newRouter() (*router, error) {
 	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
@@ -65,14 +65,15 @@ func (r *router) has(addr netip.Addr) bool {
 	return slices.ContainsFunc(r.addresses, func(own netlink.Addr) bool { return kernel.Addr(own.IP) == addr })
 }
 
-// packet is what routing looks at. One with no input link is the namespace's own.
+// packet holds the fields that a routing decision depends on. A packet with no input link is one that the namespace
+// itself sends.
 type packet struct {
 	from, to netip.Addr
 	input    int
 	mark     uint32
 }
 
-// route is the kernel's answer for a packet. Its error says why that would be dropped.
+// route is the kernel's routing decision for a packet. If err is set, it says why the packet would be dropped.
 type route struct {
 	err             error
 	local           bool
@@ -91,7 +92,8 @@ func (r *router) lookUp(p packet) route {
 		return route{err: unix.ENETUNREACH}
 	}
 	hop := found[0]
-	answer := route{local: hop.Type == unix.RTN_LOCAL, link: hop.LinkIndex, table: hop.Table, gateway: kernel.Addr(hop.Gw), source: kernel.Addr(hop.Src)}
+	answer := route{local: hop.Type == unix.RTN_LOCAL, link: hop.LinkIndex, table: hop.Table, gateway: kernel.Addr(hop.Gw),
+		source: kernel.Addr(hop.Src)}
 	if via, ok := hop.Via.(*netlink.Via); ok {
 		answer.gateway = kernel.Addr(via.Addr)
 	}
@@ -118,13 +120,14 @@ func linksOf(entry netlink.Route) []int {
 	return links
 }
 
-// remoteAddresses are addresses that stand for the internet in look-ups. Nothing is ever sent to them.
+// remoteAddresses represent the internet in route look-ups. No packet is ever sent to them.
 var remoteAddresses = kernel.PerFamily[[]string]{
 	V4: []string{"192.88.99.254", "44.255.255.254", "150.0.0.254"},
 	V6: []string{"2001:10::1", "2a0f:ffff::1", "2c0f:ffff::1"},
 }
 
-// maxDefaultRouteBits is the length of the longest prefix that stands for a default route, which VPNs write as two halves or more.
+// maxDefaultRouteBits is the longest prefix that still counts as a default route. VPNs often split the default route
+// into two or more wide routes.
 const maxDefaultRouteBits = 6
 
 // remoteAddress returns an address that only a default route would match.
@@ -159,10 +162,10 @@ func (r *router) ruleFor(family kernel.Family, table int) (priority int, found b
 	return 0, false
 }
 
-// ip returns the command for a family.
+// ip returns the ip command for an address family.
 func ip(family kernel.Family) string { return kernel.Pick(family, "ip", "ip -6") }
 
-// command spells a look-up for the operator to repeat.
+// command returns the ip command with which the operator can repeat a look-up.
 func (r *router) command(p packet) string {
 	text := "ip route get " + p.to.String()
 	if p.from.IsValid() {
@@ -192,7 +195,8 @@ func (r *router) describeRoute(entry netlink.Route) string {
 	return text
 }
 
-// linkSetting reads a number that belongs to a link of the calling thread's namespace. One that the kernel lacks is zero.
+// linkSetting reads a numeric sysctl of a link in the calling thread's namespace. It returns zero if the kernel lacks
+// the sysctl.
 func linkSetting(family kernel.Family, link, setting string) int {
 	text, _ := kernel.LinkSysctl(kernel.Pick(family, "ipv4", "ipv6"), link, setting).Get()
 	value, _ := strconv.Atoi(text)
@@ -206,7 +210,8 @@ func reversePathFilter(family kernel.Family, link string) int {
 
 // forwardingOff returns the setting that keeps the host from forwarding what arrives on a link, if any.
 func forwardingOff(family kernel.Family, link string) kernel.Sysctl {
-	// IPv4 goes by the input link alone. In IPv6, a link's own "forwarding" only picks its part in neighbour discovery.
+	// In IPv4, only the input link's setting matters. In IPv6, a link's own "forwarding" only decides whether it acts
+	// as a router in neighbour discovery.
 	if linkSetting(family, link, kernel.Pick(family, "forwarding", "force_forwarding")) != 0 {
 		return ""
 	} else if linkSetting(family, "all", "forwarding") == 0 {

@@ -17,7 +17,7 @@ import (
 
 const routingTopic = "routing"
 
-// readRouting reads what the checks of routing share.
+// readRouting reads the host's links, routes and rules, which all the routing checks share.
 func (d *doctor) readRouting() error {
 	var err error
 	if d.bySource, err = uplink.Read(); err != nil {
@@ -56,7 +56,8 @@ func (d *doctor) routing() {
 	before := len(d.findings)
 	clients := kernel.PerFamily[[]client]{V4: d.clients(kernel.IPv4), V6: d.clients(kernel.IPv6)}
 	var found causes
-	// What differs from the ledger has been reported, and would come up here again as its consequences.
+	// Attachments that differ from their records have already been reported. They are skipped here, where only the
+	// consequences would show.
 	unchanged := slices.DeleteFunc(slices.Clone(d.living), func(item attach.Item) bool {
 		return d.drifted[item.Record.Tag()] || len(item.Record.Addresses()) == 0
 	})
@@ -70,7 +71,9 @@ func (d *doctor) routing() {
 		}
 		found.add(d.checkPortMTU(c), c)
 		if c.close(); d.lacksRoutingRule[c.Tag()] && !found.hasProblemFor(c) {
-			found.add(newCause(Note, routingTopic, "cleat repair", "a routing rule that came later has another table tried before the main one, and a route there would cut containers off"), c)
+			found.add(newCause(Note, routingTopic, "cleat repair",
+				"a routing rule that was added after ADD looks in another table before the main one, "+
+					"and a route there would cut containers off"), c)
 		}
 	}
 	d.unansweredPorts(&found)
@@ -82,7 +85,7 @@ func (d *doctor) routing() {
 	}
 }
 
-// checkAddress checks the paths of one address.
+// checkAddress checks the routing to and from one of a container's addresses.
 func (d *doctor) checkAddress(c *container, address netip.Prefix, clients []client, found *causes) {
 	addr, visible := address.Addr(), c.visible()
 	if visible && found.add(d.checkInside(c, address), c) || c.hostLink == 0 {
@@ -116,7 +119,7 @@ func (d *doctor) checkAddress(c *container, address netip.Prefix, clients []clie
 	}
 }
 
-// checkOutbound follows a connection that the container makes. A host that has no way out itself is no fault of containers.
+// checkOutbound follows a connection that the container opens. It reports nothing if the host itself has no route out.
 func (d *doctor) checkOutbound(c *container, address netip.Prefix, far netip.Addr) *cause {
 	request := packet{from: address.Addr(), to: far, input: c.hostLink}
 	out := d.host.lookUp(request)
@@ -133,7 +136,7 @@ func (d *doctor) checkOutbound(c *container, address netip.Prefix, far netip.Add
 // checkInbound follows a connection to a published port.
 func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.Ports, from client, visible bool) *cause {
 	addr, name, family := address.Addr(), d.host.name(from.link), kernel.FamilyOf(from.addr)
-	// Where the host's own services do not answer a client either, that is how the host is meant to be.
+	// If the host's own services cannot answer this client either, the host is probably meant to be that way.
 	own := d.host.lookUp(packet{from: from.hostAddr, to: from.addr})
 	if !from.neighbour && d.host.lookUp(packet{from: from.addr, to: from.hostAddr, input: from.link}).err != nil {
 		return nil
@@ -142,8 +145,11 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 			return nil
 		}
 		subnet := d.subnetOf(from.hostAddr)
-		return newCause(Note, routingTopic, fmt.Sprintf("to serve them, allow the local network in the VPN's settings, or run: %s route add throw %s table %d", ip(family), subnet, own.table),
-			"published ports do not answer clients in %s, nor do the host's own services: replies follow the route %s", subnet, d.host.describeRoute(own.entry))
+		return newCause(Note, routingTopic,
+			fmt.Sprintf("to serve them, allow the local network in the VPN's settings, or run: %s route add throw %s table %d",
+				ip(family), subnet, own.table),
+			"published ports do not answer clients in %s, nor do the host's own services: replies follow the route %s",
+			subnet, d.host.describeRoute(own.entry))
 	}
 	request := packet{from: from.addr, to: addr, input: from.link}
 	reply := packet{from: addr, to: from.addr, input: c.hostLink}
@@ -168,7 +174,8 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	} else if fault := d.checkForwarding(reply, back); fault != nil {
 		return fault
 	}
-	// A rule for the containers comes first, or the host's own replies follow one that Cleat does not repeat.
+	// The reply leaves by the wrong link. Either a routing rule for the containers comes first, or the host's own
+	// replies follow a rule that Cleat does not copy.
 	level := Problem
 	switch rule := d.host.helpedByMark(reply, from.link); {
 	case rule != nil && rule.Table != unix.RT_TABLE_MAIN:
@@ -177,40 +184,51 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 		level = Note // The uplink may be a standby, and VPNs have such a rule for their own packets.
 	}
 	return newCause(level, routingTopic, d.routeRepliesBy(from.hostAddr, own.table, back.table),
-		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop", name, d.host.name(back.link), from.hostAddr)
+		"replies to clients of published ports on %s leave by %s, with the address %s, which that network may drop",
+		name, d.host.name(back.link), from.hostAddr)
 }
 
-// routeRepliesBy spells the rule that sends replies from an address through a table, ahead of the one that takes them now.
+// routeRepliesBy returns the advice to add a routing rule that sends replies from source through table, ahead of the
+// rule that takes them now.
 func (d *doctor) routeRepliesBy(source netip.Addr, table, instead int) string {
 	family := kernel.FamilyOf(source)
 	priority, _ := d.host.ruleFor(family, instead)
-	return fmt.Sprintf("add this to the host's boot, and run it and `cleat repair`: %s rule add pref %d from %s lookup %d", ip(family), max(priority-1, 1), source, table)
+	return fmt.Sprintf("run this at each boot, and run it now followed by `cleat repair`: %s rule add pref %d from %s lookup %d",
+		ip(family), max(priority-1, 1), source, table)
 }
 
-// checkDelivery checks that the host takes a packet to the container's link.
+// checkDelivery checks that the host routes a packet to the container's link.
 func (d *doctor) checkDelivery(c *container, address netip.Prefix, p packet) *cause {
 	found, family, name := d.host.lookUp(p), kernel.FamilyOf(p.to), d.host.name(c.hostLink)
 	subnet := address.Masked()
 	switch {
 	case found.err != nil && p.input == 0:
-		return newCause(Problem, routingTopic, fmt.Sprintf("remove the route or rule that refuses them; see `%[1]s route show table all` and `%[1]s rule`", ip(family)),
+		return newCause(Problem, routingTopic,
+			fmt.Sprintf("remove the route or rule that refuses them; see `%[1]s route show table all` and `%[1]s rule`",
+				ip(family)),
 			"the host cannot send to containers in %s: %v", subnet, found.err)
 	case found.local:
-		return newCause(Problem, routingTopic, "take that address off the host, or out of the network's range", "%s is an address of the host too", p.to)
+		return newCause(Problem, routingTopic, "take that address off the host, or out of the network's range",
+			"%s is an address of the host too", p.to)
 	case found.err != nil && d.host.helpedByMark(p, c.hostLink) != nil:
 		return nil // With src_valid_mark, as wg-quick sets it, rp_filter goes by a mark that the firewall restores.
 	case found.err != nil, found.link == c.hostLink && !found.gateway.IsValid():
 		return d.checkForwarding(p, found)
 	}
 	if priority, ok := d.host.ruleFor(family, found.table); ok && found.table != unix.RT_TABLE_MAIN {
-		return newCause(Problem, routingTopic, fmt.Sprintf("run `cleat repair`; if that leaves it: %s rule add pref %d to %s lookup main", ip(family), max(priority-1, 0), subnet),
-			"the routing rule %d sends packets for %s to the route %s, and not to the containers", priority, subnet, d.host.describeRoute(found.entry))
+		return newCause(Problem, routingTopic,
+			fmt.Sprintf("run `cleat repair`; if the problem stays, run: %s rule add pref %d to %s lookup main", ip(family),
+				max(priority-1, 0), subnet),
+			"the routing rule %d sends packets for %s to the route %s, and not to the containers",
+			priority, subnet, d.host.describeRoute(found.entry))
 	}
 	if c.bridged && kernel.Prefix(found.entry.Dst).Bits() < subnet.Bits() {
-		return newCause(Problem, routingTopic, "give the bridge an address in that subnet, as isGateway does", "the host has no route to %s on %s, so published ports lead nowhere", subnet, name)
+		return newCause(Problem, routingTopic, "give the bridge an address in that subnet, as isGateway does",
+			"the host has no route to %s on %s, so published ports lead nowhere", subnet, name)
 	}
 	d.reportedRoutes = append(d.reportedRoutes, d.host.describeRoute(found.entry))
-	return newCause(Problem, routingTopic, fmt.Sprintf("give the network another subnet, or run: %s route del %s", ip(family), d.host.describeRoute(found.entry)),
+	return newCause(Problem, routingTopic,
+		fmt.Sprintf("give the network another subnet, or run: %s route del %s", ip(family), d.host.describeRoute(found.entry)),
 		"the route %s takes packets that are meant for containers in %s", d.host.describeRoute(found.entry), subnet)
 }
 
@@ -221,18 +239,24 @@ func (d *doctor) checkForwarding(p packet, found route) *cause {
 	}
 	family, name := kernel.FamilyOf(p.to), d.host.name(p.input)
 	if sysctl := forwardingOff(family, name); sysctl != "" {
-		return newCause(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=1`, and correct what turned it off, such as a file in /etc/sysctl.d or /etc/systemd/network", sysctl),
+		return newCause(Problem, routingTopic,
+			fmt.Sprintf("run `sysctl -w %s=1`, and correct what turned it off, such as a file in /etc/sysctl.d or /etc/systemd/network",
+				sysctl),
 			"%s forwarding is off for what arrives on %s", family, name)
 	} else if found.err == nil {
 		return nil
 	}
 	// The kernel's error is the same for a failed reverse path check and for a blackhole route.
 	reverse := packet{from: p.to, to: p.from, input: d.host.lookUp(packet{to: p.to}).link}
-	if reversePathFilter(family, name) == 1 && (!d.host.lookUp(packet{to: p.from}).uses(p.input) || !d.host.lookUp(reverse).uses(p.input)) {
-		return newCause(Problem, routingTopic, fmt.Sprintf("run `sysctl -w %s=2`, and keep that in /etc/sysctl.d", kernel.LinkSysctl("ipv4", name, "rp_filter")),
-			"strict rp_filter drops containers' traffic that arrives on %s, since the route back to its source is on another link", name)
+	if reversePathFilter(family, name) == 1 &&
+		(!d.host.lookUp(packet{to: p.from}).uses(p.input) || !d.host.lookUp(reverse).uses(p.input)) {
+		return newCause(Problem, routingTopic,
+			fmt.Sprintf("run `sysctl -w %s=2`, and keep that in /etc/sysctl.d", kernel.LinkSysctl("ipv4", name, "rp_filter")),
+			"strict rp_filter drops containers' traffic that arrives on %s, since the route back to its source is on another link",
+			name)
 	}
-	return newCause(Problem, routingTopic, fmt.Sprintf("remove the route or rule that refuses it; see `%s rule` and `%s`", ip(family), d.host.command(p)),
+	return newCause(Problem, routingTopic,
+		fmt.Sprintf("remove the route or rule that refuses it; see `%s rule` and `%s`", ip(family), d.host.command(p)),
 		"the host refuses to forward containers' %s traffic that arrives on %s: %v", family, name, found.err)
 }
 
@@ -246,7 +270,8 @@ func (d *doctor) subnetOf(addr netip.Addr) netip.Prefix {
 	return kernel.Alone(addr)
 }
 
-// checkMTU compares the packets that a container sends and asks for with the link that they leave the host by.
+// checkMTU compares a container's MTU, which limits the packets that it sends and that its TCP peers send, with the MTU
+// of the link by which they leave the host.
 func (d *doctor) checkMTU(c *container, addr, far netip.Addr, out route) *cause {
 	way := d.host.links[out.link]
 	if c.inside == nil || way == nil {
@@ -260,8 +285,9 @@ func (d *doctor) checkMTU(c *container, addr, far netip.Addr, out route) *cause 
 	if size <= fits {
 		return nil
 	}
-	// Path MTU discovery or a rule that clamps the MSS may well make up for it, so this is no proof of a fault.
-	return newCause(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers, unless the firewall clamps the MSS`, fits),
+	// This is only a note, because path MTU discovery or a rule that clamps the MSS may make up for it.
+	return newCause(Note, "mtu",
+		fmt.Sprintf(`set "mtu": %d on the network and restart its containers, unless the firewall clamps the MSS`, fits),
 		"network %s has the MTU %d, and the way out by %s only %d, so large transfers hang wherever ICMP is filtered", c.Network, size, way.Name, fits)
 }
 
@@ -279,7 +305,8 @@ func (d *doctor) checkPortMTU(c *container) *cause {
 		return nil
 	}
 	return newCause(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers`, bridge.MTU),
-		"network %s has the MTU %d, and its bridge %s has %d, so larger UDP packets to containers are dropped", c.Network, port.MTU, bridge.Name, bridge.MTU)
+		"network %s has the MTU %d, and its bridge %s has %d, so larger UDP packets to containers are dropped",
+		c.Network, port.MTU, bridge.Name, bridge.MTU)
 }
 
 func mtuOf(found route, ofLink int) int {

@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// subnet is one that the host routes to containers, or will at the first ADD.
+// subnet describes a subnet that the host routes to containers, or will route after the first ADD.
 type subnet struct {
 	network string
 	// bridge is empty where each container has a route of its own.
@@ -44,7 +44,8 @@ func (d *doctor) containerSubnets() map[netip.Prefix]subnet {
 	return subnets
 }
 
-// subnets names the host's routes that overlap a network's subnet. A look-up cannot show a route that the subnet hides.
+// subnets reports the host's routes that overlap a network's subnet. It compares the routes directly, because a look-up
+// cannot show a route that the subnet hides.
 func (d *doctor) subnets() {
 	const fix = "if those addresses are in use there, give the network a subnet that the host has no route to"
 	var pods []netip.Prefix
@@ -56,25 +57,31 @@ func (d *doctor) subnets() {
 		one := subnets[prefix]
 		i := slices.IndexFunc(*d.routes.Of(kernel.FamilyOf(prefix.Addr())), func(entry netlink.Route) bool {
 			dst := kernel.Prefix(entry.Dst)
-			return dst.Bits() > maxDefaultRouteBits && dst.Overlaps(prefix) && !kernel.Covers(pods, dst) && d.foreign(entry, prefix, one)
+			return dst.Bits() > maxDefaultRouteBits && dst.Overlaps(prefix) && !kernel.Covers(pods, dst) &&
+				d.foreign(entry, prefix, one)
 		})
 		if i < 0 {
 			continue
 		}
 		entry := (*d.routes.Of(kernel.FamilyOf(prefix.Addr())))[i]
 		if kernel.Prefix(entry.Dst).Bits() < prefix.Bits() {
-			d.add(Note, routingTopic, fix, "the subnet %s of network %s lies inside the route %s, so the host and its containers cannot reach those addresses there", prefix, one.network, d.host.describeRoute(entry))
+			d.add(Note, routingTopic, fix,
+				"the subnet %s of network %s lies inside the route %s, so the host and its containers cannot reach those addresses there",
+				prefix, one.network, d.host.describeRoute(entry))
 		} else {
-			d.add(Note, routingTopic, fix, "the route %s lies inside the subnet %s of network %s, and a container with one of its addresses would be cut off", d.host.describeRoute(entry), prefix, one.network)
+			d.add(Note, routingTopic, fix,
+				"the route %s lies inside the subnet %s of network %s, and a container with one of its addresses would be cut off",
+				d.host.describeRoute(entry), prefix, one.network)
 		}
 	}
 }
 
-// foreign reports whether a route leads to something else than containers, and has not been reported.
+// foreign reports whether a route leads to something other than containers, and has not been reported yet.
 func (d *doctor) foreign(entry netlink.Route, prefix netip.Prefix, one subnet) bool {
 	name, dst := d.host.name(entry.LinkIndex), kernel.Prefix(entry.Dst)
 	switch {
-	case entry.Protocol == link.RouteProtocol, d.containerLinks[entry.LinkIndex], slices.Contains(d.reportedRoutes, d.host.describeRoute(entry)):
+	case entry.Protocol == link.RouteProtocol, d.containerLinks[entry.LinkIndex],
+		slices.Contains(d.reportedRoutes, d.host.describeRoute(entry)):
 		return false
 	case one.bridge == "":
 		// Other nodes may have parts of a routed subnet, and a bridge the whole of it.

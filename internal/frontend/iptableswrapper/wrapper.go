@@ -1,5 +1,5 @@
-// Package iptableswrapper stands in for iptables where both back ends are installed, as
-// in a container image, and runs the one that the host uses.
+// Package iptableswrapper replaces the iptables programs where both back ends are installed, as in a container image.
+// It runs the back end that the host uses.
 package iptableswrapper
 
 import (
@@ -24,13 +24,15 @@ const ownName = "iptables-wrapper"
 
 var iptablesNames = []string{"iptables", "iptables-save", "iptables-restore", "ip6tables", "ip6tables-save", "ip6tables-restore"}
 
-// Handles reports whether the wrapper answers to a name.
+// Handles reports whether name is one of the program names that the wrapper provides.
 func Handles(name string) bool { return name == ownName || slices.Contains(iptablesNames, name) }
 
-// Main returns only if it installs, or fails.
+// Main replaces this process with the real iptables program. It returns an exit code only after installing the links,
+// or on a failure.
 func Main(argv []string) int {
 	name := filepath.Base(argv[0])
-	// The directory that it was started from, which a link does not change.
+	// The real programs are looked for first in the directory that the wrapper was started from, without following
+	// links.
 	started, _ := exec.LookPath(argv[0])
 	dirs := program.SystemDirs()
 	if started != "" {
@@ -49,13 +51,13 @@ func Main(argv []string) int {
 	return 0
 }
 
-// execBackend chooses afresh on each call, and changes no link. So the choice follows
-// the host, calls cannot race, and a read-only root makes no difference.
+// execBackend detects the host's back end and executes its program. It detects again on each call, and rewrites no
+// link. So the choice follows the host, calls cannot race, and a read-only root file system works.
 func execBackend(name string, args, dirs []string) error {
 	var hostFirewall firewall.Firewall
 	choice, err := hostFirewall.Detect()
 	if hostFirewall.Close(); errors.Is(err, fs.ErrPermission) {
-		choice.Driver = ledger.IPTablesNFT // Either can print its version, and neither can do more.
+		choice.Driver = ledger.IPTablesNFT // Without privileges, both back ends can only print their version.
 	} else if err != nil {
 		return fmt.Errorf("find out which back end the host uses: %w", err)
 	}
@@ -66,7 +68,7 @@ func execBackend(name string, args, dirs []string) error {
 	return fmt.Errorf("run %s: %w", path, syscall.Exec(path, append([]string{name}, args...), os.Environ()))
 }
 
-// find returns the program of a back end, which takes its job from argv[0].
+// find returns the path of a back end's multi-call program, which decides what to do from argv[0].
 func find(backend ledger.Driver, dirs []string) (string, error) {
 	name := "x" + strings.TrimPrefix(string(backend), "ip") + "-multi"
 	path, found := program.Find(name, dirs...)

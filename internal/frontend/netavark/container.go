@@ -20,7 +20,7 @@ type request struct {
 		HostIP        string `json:"host_ip"`
 		HostPort      int    `json:"host_port"`
 		ContainerPort int    `json:"container_port"`
-		// Protocol may be several, with commas between.
+		// Protocol may list several protocols, separated by commas.
 		Protocol string `json:"protocol"`
 		Range    uint16 `json:"range"`
 	} `json:"port_mappings"`
@@ -63,10 +63,12 @@ type statusAddress struct {
 }
 
 func (r request) run(verb, netns string, c config) ([]byte, error) {
-	// The name is passed as Podman 4 passes it, so that a container takes its ports from an earlier one of that name.
+	// The container's name is passed as the pod's name, as Podman 4 does. A container can then take its ports from an
+	// earlier container of the same name.
 	name, _, _ := strings.Cut(r.ContainerName, ";")
 	return plugin.Native(verb, map[string]string{
-		"CNI_CONTAINERID": r.ContainerID, "CNI_NETNS": netns, "CNI_IFNAME": r.Attachment.IfName, "CNI_ARGS": "IgnoreUnknown=1;K8S_POD_NAME=" + name,
+		"CNI_CONTAINERID": r.ContainerID, "CNI_NETNS": netns, "CNI_IFNAME": r.Attachment.IfName,
+		"CNI_ARGS": "IgnoreUnknown=1;K8S_POD_NAME=" + name,
 	}, cni.JSON(c))
 }
 
@@ -77,19 +79,21 @@ func setUp(netns string, input []byte) (*status, error) {
 	}
 	c, err := r.Network.translate()
 	var sources []string
-	if err := cmp.Or(err, setOptions("--network option", r.Attachment.Options, map[string]func(string) error{"allowed_sources": list(&sources)})); err != nil {
+	setters := map[string]func(string) error{"allowed_sources": list(&sources)}
+	if err := cmp.Or(err, setOptions("--network option", r.Attachment.Options, setters)); err != nil {
 		return nil, err
 	}
 	c.RuntimeConfig = runtimeConfig{IPs: r.Attachment.IPs, MAC: r.Attachment.MAC}
 	for _, port := range r.Ports {
 		for protocol := range strings.SplitSeq(port.Protocol, ",") {
 			c.RuntimeConfig.PortMappings = append(c.RuntimeConfig.PortMappings,
-				portMapping{port.HostIP, port.HostPort, port.HostPort + max(int(port.Range), 1) - 1, port.ContainerPort, protocol, sources})
+				portMapping{port.HostIP, port.HostPort, port.HostPort + max(int(port.Range), 1) - 1, port.ContainerPort,
+					protocol, sources})
 		}
 	}
 	out, err := r.run("ADD", netns, c)
 	if err != nil {
-		_ = r.Network.dropIdleBridge() // The first error says more.
+		_ = r.Network.dropIdleBridge() // ADD's error is the more useful one.
 		return nil, err
 	}
 	result, err := cni.DecodeResult(out, c.Version)
@@ -108,7 +112,8 @@ func setUp(netns string, input []byte) (*status, error) {
 	return &status{map[string]statusInterface{r.Attachment.IfName: inside}}, nil
 }
 
-// tearDown reads only the attachment's name, since it must work whatever else is wrong.
+// tearDown detaches a container. It decodes only the fields that identify the attachment, because it must work even if
+// the rest of the input is invalid.
 func tearDown(netns string, input []byte) error {
 	var names struct {
 		ContainerID string `json:"container_id"`
@@ -123,7 +128,8 @@ func tearDown(netns string, input []byte) error {
 	if err := decode(input, &names); err != nil {
 		return err
 	}
-	r := request{ContainerID: names.ContainerID, Network: network{Name: names.Network.Name, ID: names.Network.ID, Interface: names.Network.Interface}}
+	r := request{ContainerID: names.ContainerID,
+		Network: network{Name: names.Network.Name, ID: names.Network.ID, Interface: names.Network.Interface}}
 	r.Attachment.IfName = names.Attachment.IfName
 	if _, err := r.run("DEL", netns, r.Network.minimalConfig()); err != nil {
 		return err
@@ -131,6 +137,7 @@ func tearDown(netns string, input []byte) error {
 	return r.Network.dropIdleBridge()
 }
 
-// dropIdleBridge deletes the network's own bridge with its last port, since no call comes when the network is removed.
-// Podman makes one call at a time. A bridge that the user named may serve others, and stays.
+// dropIdleBridge deletes the bridge that Cleat named for the network, if it has no ports left. That must happen here,
+// because Podman does not call the driver when it removes a network. Podman makes one call at a time, so no container
+// can be joining meanwhile. A bridge that the user named may serve other purposes, and stays.
 func (n network) dropIdleBridge() error { return link.DeleteIdleBridge(n.ownBridge()) }

@@ -19,10 +19,12 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// podmanNetworks is where Podman keeps root's networks. It does not tell a driver of the others.
+// podmanNetworks is where Podman keeps root's networks. The driver reads them there, because Podman does not tell a
+// driver about other networks.
 const podmanNetworks = "/etc/containers/networks"
 
-// create completes a network and changes nothing, as no call comes when one is removed.
+// create validates a new network and fills in its defaults. It changes nothing on the host, because Podman does not
+// call the driver when it removes a network.
 func create(input []byte) (cni.Object, error) {
 	var n network
 	var all cni.Object // It keeps the fields that this release does not know.
@@ -45,7 +47,7 @@ func create(input []byte) (cni.Object, error) {
 	return all, nil
 }
 
-// complete gives the network its subnets and gateways, as Podman would a bridge.
+// complete gives the network its subnets and gateways, as Podman does for its own bridge networks.
 func (n *network) complete(others []network) error {
 	used, err := hostSubnets()
 	if err != nil {
@@ -57,12 +59,13 @@ func (n *network) complete(others []network) error {
 		}
 		for _, theirs := range other.Subnets {
 			if i := slices.IndexFunc(n.Subnets, func(own subnet) bool { return own.Subnet.Overlaps(theirs.Subnet) }); i >= 0 {
-				return fmt.Errorf("--subnet %s overlaps %s of network %s; choose another", n.Subnets[i].Subnet, theirs.Subnet, other.Name)
+				return fmt.Errorf("--subnet %s overlaps %s of network %s; choose another",
+					n.Subnets[i].Subnet, theirs.Subnet, other.Name)
 			}
 			used = append(used, theirs.Subnet)
 		}
 	}
-	// Its route would take the host's neighbours away.
+	// A subnet that overlaps one of the host's links would cut the host off from its neighbours on that link.
 	for _, own := range n.Subnets {
 		if err := link.RefuseForeignOverlap(own.Subnet, n.Interface); err != nil {
 			return fmt.Errorf("--subnet: %w", err)
@@ -84,8 +87,9 @@ func (n *network) complete(others []network) error {
 	for i := range n.Subnets {
 		s := &n.Subnets[i]
 		if s.Subnet = s.Subnet.Masked(); ipam.IsPointToPoint(s.Subnet) {
-			// Podman picks the addresses, and not the first of a subnet.
-			return fmt.Errorf("--subnet %s is too small for Podman to allocate from; use /%d or larger", s.Subnet, s.Subnet.Bits()-1)
+			// Podman allocates the addresses itself, and never uses the first address of a subnet.
+			return fmt.Errorf("--subnet %s is too small for Podman to allocate from; use /%d or larger",
+				s.Subnet, s.Subnet.Bits()-1)
 		}
 		s.Gateway = cmp.Or(s.Gateway, s.Subnet.Addr().Next())
 		if s.Gateway.IsValid() && !s.Subnet.Contains(s.Gateway) {
@@ -96,16 +100,17 @@ func (n *network) complete(others []network) error {
 	return nil
 }
 
-// freeSubnet starts at a place that follows from the network's ID. So two networks
-// seldom meet even where Podman keeps them in a directory that is unknown here.
+// freeSubnet returns a subnet that overlaps none of used. The search starts at a position that is derived from the
+// network's ID. So two networks seldom collide, even if Podman keeps them in a directory that the driver does not read.
 func (n network) freeSubnet(family kernel.Family, used []netip.Prefix) (netip.Prefix, error) {
-	const blocks = 3 << 8 // The /24s of 10.89 to 10.91, with which Podman's own pools begin.
+	const blocks = 3 << 8 // This counts the /24s from 10.89 to 10.91, where Podman's own pools begin.
 	seed := n.seed()
 	for i := range blocks {
 		block := (int(binary.BigEndian.Uint16(seed[:])) + i) % blocks
 		candidate := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(89 + block>>8), byte(block)}), 24)
 		if family == kernel.IPv6 {
-			candidate = netip.PrefixFrom(netip.AddrFrom16([16]byte{0xfd, seed[2], seed[3], seed[4], seed[5], seed[6], byte(block >> 8), byte(block)}), 64)
+			bytes := [16]byte{0xfd, seed[2], seed[3], seed[4], seed[5], seed[6], byte(block >> 8), byte(block)}
+			candidate = netip.PrefixFrom(netip.AddrFrom16(bytes), 64)
 		}
 		if !slices.ContainsFunc(used, candidate.Overlaps) {
 			return candidate, nil
@@ -115,7 +120,8 @@ func (n network) freeSubnet(family kernel.Family, used []netip.Prefix) (netip.Pr
 		family, kernel.Pick(family, "10.89.0.0 to 10.91.255.255", "fd00::/8"))
 }
 
-// hostSubnets returns those that the host has a route to. The halves into which VPNs cut the default route do not count.
+// hostSubnets returns the subnets that the host has a route to. It leaves out very wide routes, such as the two halves
+// into which VPNs split the default route.
 func hostSubnets() (subnets []netip.Prefix, _ error) {
 	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
@@ -129,7 +135,8 @@ func hostSubnets() (subnets []netip.Prefix, _ error) {
 	return subnets, nil
 }
 
-// otherNetworks passes over what it cannot read, as Podman does.
+// otherNetworks returns Podman's networks, except the one named own. It skips files that it cannot read, as Podman
+// does.
 func otherNetworks(own string) []network {
 	// The default network has no file.
 	others := []network{{Name: "podman", Interface: "podman0", Subnets: []subnet{{Subnet: netip.MustParsePrefix("10.88.0.0/16")}}}}

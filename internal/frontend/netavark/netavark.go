@@ -24,8 +24,8 @@ const (
 	maxInputBytes = 4 << 20
 )
 
-// Handles reports whether the arguments are a call of Podman's or netavark's.
-// Those that read their input never come from a terminal.
+// Handles reports whether the arguments are a call from Podman or netavark. The calls that read standard input never
+// come from a terminal.
 func Handles(args []string) bool {
 	if len(args) == 0 {
 		return false
@@ -34,7 +34,7 @@ func Handles(args []string) bool {
 	return args[0] == "info" || notTerminal != nil && slices.Contains([]string{"create", "setup", "teardown"}, args[0])
 }
 
-// Main answers such a call, and returns the exit code.
+// Main answers a call from Podman or netavark, and returns the exit code.
 func Main(args []string) int {
 	kernel.AsyncLinkDeletion = true
 	filelock.ShareTimeout()

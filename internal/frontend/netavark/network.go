@@ -15,7 +15,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// network is Podman's description of one.
+// network is Podman's description of a network.
 type network struct {
 	Name        string            `json:"name"`
 	ID          string            `json:"id"`
@@ -32,7 +32,7 @@ type network struct {
 type subnet struct {
 	Subnet  netip.Prefix `json:"subnet"`
 	Gateway netip.Addr   `json:"gateway,omitzero"`
-	// LeaseRange is for Podman, which picks the addresses.
+	// LeaseRange is only passed back to Podman, which allocates the addresses.
 	LeaseRange cni.Object `json:"lease_range,omitempty"`
 }
 
@@ -61,23 +61,26 @@ type config struct {
 	RuntimeConfig  runtimeConfig  `json:"runtimeConfig,omitzero"`
 }
 
-// defaultMetric is that of netavark's own drivers, so that a container on networks of both kinds has routes of one rank.
+// defaultMetric is the route metric that netavark's own drivers use. A container on networks of both kinds then has
+// routes of equal priority.
 const defaultMetric = 100
 
 func (n network) seed() [sha256.Size]byte { return sha256.Sum256([]byte(cmp.Or(n.ID, n.Name))) }
 
-// ownBridge is a name that no other network has, not even a later one of the same name.
+// ownBridge returns a bridge name that no other network has, not even a later network with the same name.
 func (n network) ownBridge() string {
 	seed := n.seed()
 	return fmt.Sprintf("cleat%x", seed[:4])
 }
 
-// minimalConfig is the least configuration, and all that DEL needs.
+// minimalConfig returns the smallest configuration for the network, which is all that DEL needs.
 func (n network) minimalConfig() config {
-	return config{Version: cni.Newest, Name: n.Name, Type: "cleat", Bridge: cmp.Or(n.Interface, n.ownBridge()), Subnets: []netip.Prefix{}}
+	return config{Version: cni.Newest, Name: n.Name, Type: "cleat", Bridge: cmp.Or(n.Interface, n.ownBridge()),
+		Subnets: []netip.Prefix{}}
 }
 
-// translate refuses what the type "cleat" cannot express. That type judges the values.
+// translate converts the network to a configuration of the type "cleat", and refuses options which that type cannot
+// express. The plugin validates the values.
 func (n network) translate() (config, error) {
 	c := n.minimalConfig()
 	c.Internal, c.Routes = n.Internal, []cni.Route{}
@@ -112,7 +115,8 @@ func (n network) translate() (config, error) {
 		} else if !slices.ContainsFunc(c.Subnets, func(p netip.Prefix) bool { return p.Contains(r.Gateway) }) {
 			return c, fmt.Errorf("--route %s: its gateway %s is in none of the subnets %v", r.Destination, r.Gateway, c.Subnets)
 		}
-		c.Routes = append(c.Routes, cni.Route{Dst: r.Destination, Gateway: r.Gateway, Priority: *cmp.Or(r.Metric, new(defaultMetric))})
+		c.Routes = append(c.Routes,
+			cni.Route{Dst: r.Destination, Gateway: r.Gateway, Priority: *cmp.Or(r.Metric, new(defaultMetric))})
 	}
 	return c, err
 }
@@ -120,7 +124,8 @@ func (n network) translate() (config, error) {
 func setOptions(flagName string, given map[string]string, setters map[string]func(string) error) error {
 	for _, name := range slices.Sorted(maps.Keys(given)) {
 		if set, known := setters[name]; !known {
-			return fmt.Errorf("%s %.40q is not supported; the options are %s", flagName, name, strings.Join(slices.Sorted(maps.Keys(setters)), ", "))
+			return fmt.Errorf("%s %.40q is not supported; the options are %s", flagName, name,
+				strings.Join(slices.Sorted(maps.Keys(setters)), ", "))
 		} else if err := set(given[name]); err != nil {
 			return fmt.Errorf("%s %s: %.40q is not %w", flagName, name, given[name], err)
 		}
@@ -146,7 +151,8 @@ func flag(into *bool) func(string) error {
 	}
 }
 
-// list takes spaces too, as commas part the options of podman run --network.
+// list parses addresses and subnets. It accepts spaces as well as commas between them, because commas already separate
+// the options of podman run --network.
 func list(into *[]string) func(string) error {
 	return func(text string) error {
 		if *into = strings.Fields(strings.ReplaceAll(text, ",", " ")); len(*into) == 0 {

@@ -19,7 +19,7 @@ import (
 	"github.com/cleatnet/cleat/ocicni"
 )
 
-// Name is the name that the program is started under for this job.
+// Name is the program name under which cleat acts as this tool.
 const Name = "ocicnitool"
 
 const usage = `Attach a network namespace to CNI networks as a pod, check it, or detach it.
@@ -30,7 +30,7 @@ Usage:
   ocicnitool [-networks a,b] del    POD_NAMESPACE POD_NAME POD_ID NETNS
 
 NETNS is a path such as /var/run/netns/test0. For del it may be "".
-Without -networks, add takes the first network in CONF_PATH, and del all the pod's.
+Without -networks, add takes the first network in CONF_PATH, and del takes all of the pod's networks.
 
 Environment:
   CONF_PATH  the configuration directory (default ` + ocicni.DefaultConfDir + `)

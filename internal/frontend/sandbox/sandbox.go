@@ -23,7 +23,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Exit statuses, as shells and container runtimes have them.
+// These exit statuses follow the convention of shells and container runtimes.
 const (
 	Failed      = 125
 	cannotStart = 126
@@ -37,12 +37,12 @@ type Port struct {
 	HostIP        netip.Addr      `json:"hostIP,omitzero"`
 	HostPort      uint16          `json:"hostPort"`
 	ContainerPort uint16          `json:"containerPort"`
-	// Only Cleat's plugins know these two.
+	// Only Cleat's plugins support the next two fields.
 	HostPortEnd    uint16   `json:"hostPortEnd,omitempty"`
 	AllowedSources []string `json:"allowedSources,omitempty"`
 }
 
-// Job is the network that a command gets.
+// Job describes the network to attach a command to, and the ports to publish.
 type Job struct {
 	Network *conflist.List
 	BinDirs []string
@@ -55,9 +55,9 @@ func (j Job) Run(argv []string) (status int, err error) {
 	if cmd.Err != nil {
 		return startStatus(cmd.Err), cmd.Err
 	}
-	// From here on no signal may end this process before it has detached.
+	// Signals are caught from here on, so that none ends this process before it has detached the namespace.
 	signals := make(chan os.Signal, 16)
-	// One that nohup has set aside stays so, for the command too.
+	// If nohup has made this process ignore SIGHUP, the signal stays ignored, and the command inherits that.
 	ending := slices.DeleteFunc([]os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT}, func(s os.Signal) bool {
 		return s == unix.SIGHUP && signal.Ignored(s)
 	})
@@ -78,16 +78,21 @@ func (j Job) Run(argv []string) (status int, err error) {
 // Attach makes a namespace, attaches it under a container ID that starts with prefix, calls use, and detaches it.
 func (j Job) Attach(ctx context.Context, prefix string, use func(ns *kernel.Namespace, containerID string) error) error {
 	var ns *kernel.Namespace
-	if err := kernel.InNewNamespace(func() (err error) { ns, err = kernel.OpenNamespace("/proc/thread-self/ns/net"); return err }); err != nil {
+	if err := kernel.InNewNamespace(func() (err error) {
+		ns, err = kernel.OpenNamespace("/proc/thread-self/ns/net")
+		return err
+	}); err != nil {
 		return err
 	}
 	defer ns.Close()
 	if err := link.SetLoopback(ns, true); err != nil {
 		return err
 	}
-	// With no mount to pin it, the namespace ends with this process, and is reaped if that is killed.
+	// No mount keeps the namespace alive, so it ends with this process. If the process is killed, the attachment is
+	// reaped.
 	attachment := conflist.Attachment{
-		ContainerID: prefix + "-" + strings.ToLower(rand.Text()[:8]), IfName: "eth0", Netns: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.FD()),
+		ContainerID: prefix + "-" + strings.ToLower(rand.Text()[:8]), IfName: "eth0",
+		Netns: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.FD()),
 	}
 	if len(j.Ports) > 0 {
 		attachment.Capabilities = map[string]any{"portMappings": j.Ports}
@@ -104,7 +109,8 @@ func (j Job) Attach(ctx context.Context, prefix string, use func(ns *kernel.Name
 func supervise(cmd *exec.Cmd, ns *kernel.Namespace, signals <-chan os.Signal) (status int, err error) {
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	// The death signal is tied to the starting thread, which therefore stays until the end.
+	// The kernel sends the parent-death signal when the starting thread ends, so that thread must stay until the
+	// command has exited.
 	err = kernel.InNewNamespace(func() error {
 		return ns.Do(func() error {
 			if err := useUpstreamResolvers(); err != nil {
@@ -136,16 +142,18 @@ func startStatus(err error) int {
 
 func forward(signals <-chan os.Signal, to *os.Process) {
 	for received := range signals {
-		// A terminal has sent these to its whole foreground group already.
+		// A terminal sends SIGINT and SIGQUIT to its whole foreground process group, so the command may have received
+		// them already.
 		foreground, err := unix.IoctlGetUint32(int(os.Stdin.Fd()), unix.TIOCGPGRP)
-		if fromTerminal := received == unix.SIGINT || received == unix.SIGQUIT; !fromTerminal || err != nil || int(foreground) != unix.Getpgrp() {
+		fromTerminal := received == unix.SIGINT || received == unix.SIGQUIT
+		if !fromTerminal || err != nil || int(foreground) != unix.Getpgrp() {
 			_ = to.Signal(received)
 		}
 	}
 }
 
-// useUpstreamResolvers is for hosts with systemd-resolved, whose stub on the
-// host's loopback the command cannot reach. The change is the calling thread's alone.
+// useUpstreamResolvers gives the command the upstream DNS servers on a host with systemd-resolved, because the command
+// cannot reach the stub on the host's loopback. Only the calling thread sees the change.
 func useUpstreamResolvers() error {
 	const own, upstream = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 	text, _ := os.ReadFile(own)

@@ -51,7 +51,7 @@ func TestDoctorNamesEachCauseOnce(t *testing.T) {
 	start()
 	n.awaitUnready("connection refused")
 	n.awaitUnready("policy-pods: waiting")
-	n.requireSoleProblem("restore the node's way to the API server")
+	n.requireSoleProblem("restore the node's connection to the API server")
 	restore()
 	nettest.Eventually(t, "all watches", func() bool { ready, why := n.agent.Ready(); return ready && !strings.Contains(why, "contact") })
 

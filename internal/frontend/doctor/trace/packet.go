@@ -45,7 +45,8 @@ func checksum(parts ...[]byte) uint16 {
 	return ^uint16(sum)
 }
 
-// echo returns a request whose IP packet has the size, or the least size that it can. The kernel sums ICMPv6 itself.
+// echo returns an ICMP echo request whose IP packet has the given size, or the smallest possible size. The kernel
+// computes the checksum of ICMPv6 itself.
 func (t token) echo(family kernel.Family, size int) []byte {
 	message := make([]byte, max(size-ipHeader(family), icmpHeader+4))
 	message[0] = echoRequest(family)
@@ -70,7 +71,8 @@ func (t token) segment(from, to netip.AddrPort, flags uint8) []byte {
 	segment[12], segment[13] = tcpHeader/4<<4, flags
 	binary.BigEndian.PutUint16(segment[14:], 0xffff)
 	// The two families' pseudo-headers have the same sum in this order.
-	binary.BigEndian.PutUint16(segment[16:], checksum(from.Addr().AsSlice(), to.Addr().AsSlice(), []byte{0, unix.IPPROTO_TCP, 0, tcpHeader}, segment))
+	binary.BigEndian.PutUint16(segment[16:],
+		checksum(from.Addr().AsSlice(), to.Addr().AsSlice(), []byte{0, unix.IPPROTO_TCP, 0, tcpHeader}, segment))
 	return segment
 }
 
@@ -101,7 +103,7 @@ func unwrap(packet []byte) (source netip.Addr, protocol uint8, payload []byte) {
 	return netip.Addr{}, 0, nil
 }
 
-// kind is a packet's part in a trace.
+// kind is the role of a packet in a trace.
 type kind int
 
 const (
@@ -127,7 +129,8 @@ func (t token) classify(protocol uint8, payload []byte) kind {
 	}
 	for _, family := range kernel.Families {
 		switch {
-		case protocol != icmpProtocol(family) || len(payload) < icmpHeader+4 || binary.BigEndian.Uint32(payload[icmpHeader:]) != uint32(t):
+		case protocol != icmpProtocol(family) || len(payload) < icmpHeader+4 ||
+			binary.BigEndian.Uint32(payload[icmpHeader:]) != uint32(t):
 		case payload[0] == echoRequest(family):
 			return request
 		case payload[0] == echoReply(family):
@@ -137,7 +140,8 @@ func (t token) classify(protocol uint8, payload []byte) kind {
 	return unrelated
 }
 
-// filter has the kernel copy to a socket only the start of packets that may bear the token, and so nobody else's traffic.
+// filter returns a socket filter that accepts only packets that may carry the token, and only their first bytes. So the
+// trace never reads anybody else's traffic.
 func (t token) filter() []unix.SockFilter {
 	const snapshot = 128
 	var program []unix.SockFilter

@@ -9,14 +9,15 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// socket sends from one of a namespace's own addresses. The kernel there knows of no connection, and resets a SYN-ACK.
+// socket sends raw packets from one of a namespace's own addresses. That namespace's kernel knows of no connection, so
+// it answers a SYN-ACK with a reset.
 type socket struct {
 	token    token
 	raw      int
 	protocol uint8
 	to       netip.Addr
 	message  []byte
-	// portHolder keeps the source port from real connections, or is -1.
+	// portHolder is a bound socket that keeps real connections from using the source port, or -1.
 	portHolder int
 }
 
@@ -42,7 +43,8 @@ func addrPortOf(address unix.Sockaddr) netip.AddrPort {
 
 func openSocket(t token, r Request) (_ sender, err error) {
 	family := kernel.FamilyOf(r.To.Addr())
-	s := &socket{token: t, raw: -1, portHolder: -1, to: r.To.Addr(), protocol: icmpProtocol(family), message: t.echo(family, r.Size)}
+	s := &socket{token: t, raw: -1, portHolder: -1, to: r.To.Addr(), protocol: icmpProtocol(family),
+		message: t.echo(family, r.Size)}
 	defer func() {
 		if err != nil {
 			s.close()

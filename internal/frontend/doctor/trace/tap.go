@@ -8,7 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Capture is a request or a reply that has crossed a link: before the firewall if it arrives, and after if it leaves.
+// Capture is a request or a reply that was seen on a link. An arriving packet is seen before the firewall, and a
+// leaving packet after it.
 type Capture struct {
 	InContainer, Reply, Leaving bool
 	Link                        int
@@ -22,7 +23,7 @@ type tap struct {
 }
 
 func openTap(t token) (tap, error) {
-	// With no protocol it gets nothing, until it has its filter and is bound.
+	// The socket has no protocol, so it receives nothing until it has its filter and is bound.
 	socket, err := filteredSocket(t, unix.AF_PACKET, unix.SOCK_DGRAM, 0)
 	if err != nil {
 		return tap{}, fmt.Errorf("open a packet socket: %w", err)
@@ -41,7 +42,8 @@ func filteredSocket(t token, domain, kind, protocol int) (int, error) {
 		return -1, err
 	}
 	program := t.filter()
-	if err := unix.SetsockoptSockFprog(socket, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(program)), Filter: &program[0]}); err != nil {
+	filter := unix.SockFprog{Len: uint16(len(program)), Filter: &program[0]}
+	if err := unix.SetsockoptSockFprog(socket, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &filter); err != nil {
 		_ = unix.Close(socket)
 		return -1, err
 	}
@@ -59,7 +61,10 @@ func (t tap) drain(inContainer bool) (seen []Capture) {
 		source, protocol, payload := unwrap(buffer[:size])
 		if at, ok := from.(*unix.SockaddrLinklayer); ok {
 			if found := t.token.classify(protocol, payload); found != unrelated {
-				seen = append(seen, Capture{InContainer: inContainer, Reply: found != request, Leaving: at.Pkttype == unix.PACKET_OUTGOING, Link: at.Ifindex, Source: source})
+				seen = append(seen, Capture{
+					InContainer: inContainer, Reply: found != request, Leaving: at.Pkttype == unix.PACKET_OUTGOING,
+					Link: at.Ifindex, Source: source,
+				})
 			}
 		}
 	}

@@ -1,7 +1,8 @@
-// Package trace sends a request between the host, a container and the outside, and sees how far it and its reply get.
+// Package trace sends a request between the host, a container and the outside, and reports how far the request and its
+// reply get.
 //
-// A request is a ping, or a SYN whose handshake is never completed, so no program is told of it. All that the
-// package makes belongs to a file descriptor, and so ends with the process however that ends.
+// A request is a ping, or a SYN whose handshake is never completed, so no program sees it. Everything that the package
+// creates belongs to a file descriptor, so it disappears with the process, however the process ends.
 package trace
 
 import (
@@ -24,7 +25,7 @@ type Origin int
 const (
 	Host Origin = iota
 	Container
-	// Client is a machine on another link of the host's, for which a temporary TUN device stands in.
+	// Client is a machine on another of the host's links, which a temporary TUN device simulates.
 	Client
 )
 
@@ -33,13 +34,13 @@ type Request struct {
 	Origin Origin
 	From   netip.Addr
 	To     netip.AddrPort
-	// Size is that of a ping's IP packet.
+	// Size is the size of a ping's IP packet.
 	Size int
 }
 
 // Result is what became of a request.
 type Result struct {
-	// Answered says that the sender got a reply, and Reset that it was a closed port's.
+	// Answered is set if the sender got a reply. Reset is set if that reply was the reset from a closed port.
 	Answered, Reset bool
 	// Unsent is why the sender's own kernel refused the request.
 	Unsent error
@@ -48,7 +49,7 @@ type Result struct {
 }
 
 const (
-	// tries are enough for a neighbour that answers only its second solicitation.
+	// tries is large enough for a neighbour that answers only the second solicitation.
 	tries = 4
 	wait  = 500 * time.Millisecond
 )
@@ -111,7 +112,8 @@ func await(s sender) (kind, error) {
 		if left <= 0 {
 			return unrelated, nil
 		}
-		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(s.fd()), Events: unix.POLLIN}}, int(left.Milliseconds())+1); err != nil && !errors.Is(err, unix.EINTR) {
+		_, err := unix.Poll([]unix.PollFd{{Fd: int32(s.fd()), Events: unix.POLLIN}}, int(left.Milliseconds())+1)
+		if err != nil && !errors.Is(err, unix.EINTR) {
 			return unrelated, fmt.Errorf("wait for a reply: %w", err)
 		}
 	}

@@ -12,8 +12,8 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// ErrNoClient means that this host cannot have a stand-in for a client.
-var ErrNoClient = errors.New("no stand-in for a client")
+// ErrNoClient means that this host cannot create the TUN device that simulates a client.
+var ErrNoClient = errors.New("cannot simulate a client")
 
 // tun hands the host a packet as if from another machine, so that it takes the path of forwarded traffic. The kernel
 // deletes the device and its routes when the descriptor is closed.
@@ -53,7 +53,7 @@ func setUpTUN(device int, client netip.Addr) error {
 		err = kernel.LinkSysctl("ipv4", request.Name(), "forwarding").Ensure("1")
 	}
 	if err != nil {
-		return fmt.Errorf("raise %s: %w", request.Name(), err)
+		return fmt.Errorf("set up %s: %w", request.Name(), err)
 	}
 	// Replies must come back here, whichever table a rule picks for them, and never leave the host.
 	tables := map[int]bool{unix.RT_TABLE_MAIN: true}
@@ -64,7 +64,8 @@ func setUpTUN(device int, client netip.Addr) error {
 		}
 	}
 	for table := range tables {
-		if err := netlink.RouteAdd(&netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(client)), Table: table}); err != nil {
+		route := netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(client)), Table: table}
+		if err := netlink.RouteAdd(&route); err != nil {
 			return fmt.Errorf("route %s to %s: %w", client, request.Name(), err)
 		}
 	}
