@@ -4,16 +4,79 @@ package overlay
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/instance"
+	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/cni/subnetenv"
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
+
+// network is the overlay's jobs. What one finds it leaves for the next, and wakes that:
+//
+//	routes ─advert─▶ membership ─self─▶ routes ─node─▶ the keeper's firewall ─inForce─▶ files
+//
+// Only membership talks to the cluster, so an outage holds up nothing else.
+type network struct {
+	options
+	examine cniconf.Examiner
+	agent   *agent.Agent
+	ledger  *ledger.Ledger
+	repairs agent.Repairs
+	changes prometheus.Counter
+
+	// own is the overlay's record, with its slot. The job overlay-socket keeps locks and socket.
+	own    ledger.Overlay
+	locks  *instance.Locks
+	socket *agent.Socket
+
+	routes, membership, files, socketJob *agent.Job
+	// podRoutes has work only where the pod network follows the nodes.
+	podRoutes *agent.Job
+	registry  cluster.Registry
+	config    cluster.Config
+	// former is subnet.env as the last agent left it.
+	former subnetenv.File
+	// recalled is the last agent's memo, if there is one, until the cluster has answered.
+	recalled *clusterMemo
+	// memos holds the next one to write.
+	memos chan *clusterMemo
+
+	advert    atomic.Pointer[cluster.Advert]
+	self      atomic.Pointer[cluster.Node]
+	view      atomic.Pointer[view]
+	disturbed atomic.Bool
+	// bereft says that the cluster has no subnet for the node.
+	bereft atomic.Bool
+	// unjoined says that the last try to publish the node has failed.
+	unjoined atomic.Bool
+
+	// otherPrimary is the file that the job files last found in place of the agent's conflist.
+	otherPrimary string
+
+	// The rest belongs to the job routes.
+	mesh     mesh.Mesh
+	locator  mesh.Locator
+	profile  cluster.Profile
+	host     mesh.Host
+	tunnel   mesh.Tunnel
+	raisedAt time.Time
+	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
+	routed   cluster.Node
+	retainer cluster.Retainer
+	damage   cluster.Damage
+	// alone says that the underlay was found with no peer to go by.
+	alone bool
+	// noted is the last memo, without its peers.
+	noted clusterMemo
+}
 
 // New returns the feature. It needs examine to tell whether the runtime's first network is the pod network.
 func New(examine cniconf.Examiner) agent.Feature {

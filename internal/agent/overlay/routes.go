@@ -8,11 +8,8 @@ import (
 	"log/slog"
 	"net/netip"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agent"
@@ -20,69 +17,8 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
-	"github.com/cleatnet/cleat/internal/cni/subnetenv"
-	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-// network is the overlay's jobs. What one finds it leaves for the next, and wakes that:
-//
-//	routes ─advert─▶ membership ─self─▶ routes ─node─▶ the keeper's firewall ─inForce─▶ files
-//
-// Only membership talks to the cluster, so an outage holds up nothing else.
-type network struct {
-	options
-	examine cniconf.Examiner
-	agent   *agent.Agent
-	ledger  *ledger.Ledger
-	repairs agent.Repairs
-	changes prometheus.Counter
-
-	// own is the overlay's record, with its slot. The job overlay-socket keeps locks and socket.
-	own    ledger.Overlay
-	locks  *instance.Locks
-	socket *agent.Socket
-
-	routes, membership, files, socketJob *agent.Job
-	// podRoutes has work only where the pod network follows the nodes.
-	podRoutes *agent.Job
-	registry  cluster.Registry
-	config    cluster.Config
-	// former is subnet.env as the last agent left it.
-	former subnetenv.File
-	// recalled is the last agent's memo, if there is one, until the cluster has answered.
-	recalled *clusterMemo
-	// memos holds the next one to write.
-	memos chan *clusterMemo
-
-	advert    atomic.Pointer[cluster.Advert]
-	self      atomic.Pointer[cluster.Node]
-	view      atomic.Pointer[view]
-	disturbed atomic.Bool
-	// bereft says that the cluster has no subnet for the node.
-	bereft atomic.Bool
-	// unjoined says that the last try to publish the node has failed.
-	unjoined atomic.Bool
-
-	// otherPrimary is the file that the job files last found in place of the agent's conflist.
-	otherPrimary string
-
-	// The rest belongs to the job routes.
-	mesh     mesh.Mesh
-	locator  mesh.Locator
-	profile  cluster.Profile
-	host     mesh.Host
-	tunnel   mesh.Tunnel
-	raisedAt time.Time
-	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
-	routed   cluster.Node
-	retainer cluster.Retainer
-	damage   cluster.Damage
-	// alone says that the underlay was found with no peer to go by.
-	alone bool
-	// noted is the last memo, without its peers.
-	noted clusterMemo
-}
 
 // view is the cluster as the last round saw it.
 type view struct {
@@ -90,47 +26,6 @@ type view struct {
 	tunnel    mesh.Tunnel
 	underlays kernel.PerFamily[mesh.Underlay]
 	refusals  map[int]error
-}
-
-func (n *network) run(ctx context.Context) error {
-	defer n.registry.Close()
-	defer n.mesh.Use(nil)
-	groups := []int{
-		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
-		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
-	}
-	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
-		return err
-	}
-	var helpers sync.WaitGroup
-	defer helpers.Wait()
-	recalled := n.recalled
-	helpers.Go(func() { n.keepMemo(ctx, recalled) })
-	defer close(n.memos)
-	relieve := n.standIn(ctx)
-	backend, err := n.configure(ctx)
-	if err != nil {
-		relieve()
-		return err
-	}
-	config := n.config
-	n.agent.Publish(func(s *agent.Snapshot) { s.Config = &config })
-	n.routes.SetErr(agent.Blocked("the list of the cluster's nodes"))
-	unlisted, listed := context.WithCancel(ctx)
-	defer listed()
-	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.Wake(); n.membership.Wake() }) })
-	<-unlisted.Done()
-	if relieve(); n.mesh.Backend == nil || !n.recalled.Config.Equal(n.config) {
-		n.mesh.Use(backend)
-	}
-	if memo := n.recalled; memo != nil && memo.Config.Equal(n.config) {
-		n.routed, n.profile, n.damage = memo.Self, memo.Profile, memo.Damage
-		n.profile.Published = memo.Self
-		n.retainer.Complete(memo.Peers, cluster.Damage{}, time.Now())
-	}
-	n.recalled = nil
-	agent.RunJobs(ctx, n.routes, n.membership, n.files, n.podRoutes)
-	return nil
 }
 
 func (n *network) heed(notice kernel.Event) {

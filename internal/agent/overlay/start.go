@@ -9,8 +9,12 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/overlay/hostgw"
 	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/agent/overlay/udp"
@@ -53,6 +57,47 @@ func (n *network) prepare() error {
 	}
 	n.registry, err = etcd.NewRegistry(options)
 	return err
+}
+
+func (n *network) run(ctx context.Context) error {
+	defer n.registry.Close()
+	defer n.mesh.Use(nil)
+	groups := []int{
+		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
+		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
+	}
+	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
+		return err
+	}
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	recalled := n.recalled
+	helpers.Go(func() { n.keepMemo(ctx, recalled) })
+	defer close(n.memos)
+	relieve := n.standIn(ctx)
+	backend, err := n.configure(ctx)
+	if err != nil {
+		relieve()
+		return err
+	}
+	config := n.config
+	n.agent.Publish(func(s *agent.Snapshot) { s.Config = &config })
+	n.routes.SetErr(agent.Blocked("the list of the cluster's nodes"))
+	unlisted, listed := context.WithCancel(ctx)
+	defer listed()
+	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.Wake(); n.membership.Wake() }) })
+	<-unlisted.Done()
+	if relieve(); n.mesh.Backend == nil || !n.recalled.Config.Equal(n.config) {
+		n.mesh.Use(backend)
+	}
+	if memo := n.recalled; memo != nil && memo.Config.Equal(n.config) {
+		n.routed, n.profile, n.damage = memo.Self, memo.Profile, memo.Damage
+		n.profile.Published = memo.Self
+		n.retainer.Complete(memo.Peers, cluster.Damage{}, time.Now())
+	}
+	n.recalled = nil
+	agent.RunJobs(ctx, n.routes, n.membership, n.files, n.podRoutes)
+	return nil
 }
 
 // configure waits for the network's configuration, and for the host to be free of flanneld.
