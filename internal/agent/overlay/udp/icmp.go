@@ -3,9 +3,9 @@ package udp
 import (
 	"encoding/binary"
 	"log/slog"
-	"time"
 
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 )
 
 // failure is the type of an ICMP error. Both have the code 0.
@@ -59,7 +59,7 @@ func errorAbout(p packet, kind failure) []byte {
 type reporter struct {
 	// fd is negative where the agent may not open a raw socket.
 	fd    int
-	limit limiter
+	limit *rate.Limiter
 }
 
 func openReporter() *reporter {
@@ -68,11 +68,11 @@ func openReporter() *reporter {
 		slog.Warn("the udp back end will drop undeliverable packets with no ICMP error; give the agent CAP_NET_RAW", "error", err)
 	}
 	// The kernel's own defaults: icmp_msgs_per_sec and icmp_msgs_burst.
-	return &reporter{fd: fd, limit: limiter{every: time.Millisecond, burst: 50}}
+	return &reporter{fd: fd, limit: rate.NewLimiter(1000, 50)}
 }
 
 func (r *reporter) report(p packet, kind failure) {
-	if r.fd >= 0 && p.deservesError() && r.limit.allow(time.Now()) {
+	if r.fd >= 0 && p.deservesError() && r.limit.Allow() {
 		// An error that cannot be sent is lost, as on any router.
 		_ = unix.Sendto(r.fd, errorAbout(p, kind), 0, &unix.SockaddrInet4{Addr: p.source().As4()})
 	}

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
@@ -135,16 +134,4 @@ func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
 			t.Fatalf("a train of %d packets and %d bytes", len(train), len(joined))
 		}
 	})
-}
-
-func TestLimiterAllowsItsBurstAndThenItsRate(t *testing.T) {
-	limit, start, allowed := limiter{every: time.Millisecond, burst: 50}, time.Now(), 0
-	for elapsed := time.Duration(0); elapsed <= time.Second; elapsed += 10 * time.Microsecond {
-		if limit.allow(start.Add(elapsed)) {
-			allowed++
-		}
-	}
-	if allowed != 1050 {
-		t.Errorf("allowed %d in a second, want 1050", allowed)
-	}
 }

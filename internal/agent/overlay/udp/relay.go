@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/net/ipv4"
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 	"golang.zx2c4.com/wireguard/tun"
 
 	"github.com/cleatnet/cleat/internal/agent/overlay/tundev"
@@ -43,7 +44,7 @@ type relay struct {
 	// failed says that the device can no longer be read.
 	failed atomic.Bool
 	// Strangers have their own limit, so that they cannot crowd out other warnings.
-	warnings, strangers limiter
+	warnings, strangers *rate.Limiter
 }
 
 func openRelay(deviceName string) (*relay, netlink.Link, error) {
@@ -63,7 +64,7 @@ func openRelay(deviceName string) (*relay, netlink.Link, error) {
 	}
 	return &relay{
 		device: device, name: deviceName, index: found.Attrs().Index, icmp: openReporter(), memory: memory,
-		warnings: limiter{every: time.Minute, burst: 3}, strangers: limiter{every: time.Minute, burst: 1},
+		warnings: rate.NewLimiter(rate.Every(time.Minute), 3), strangers: rate.NewLimiter(rate.Every(time.Minute), 1),
 	}, found, nil
 }
 
@@ -103,7 +104,7 @@ func (r *relay) close() {
 
 // warn is silent about a relay that is stopping, and about a deleted device, which Raise reports.
 func (r *relay) warn(message string, err error) {
-	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, os.ErrClosed) && r.warnings.allow(time.Now()) {
+	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, os.ErrClosed) && r.warnings.Allow() {
 		slog.Warn(message, "device", r.name, "error", err)
 	}
 }
@@ -197,7 +198,7 @@ func (r *relay) fromPeer(message *ipv4.Message) bool {
 	if r.peers.knows(sender.AddrPort().Addr().Unmap()) {
 		return true
 	}
-	if r.strangers.allow(time.Now()) {
+	if r.strangers.Allow() {
 		slog.Warn("dropped a datagram from an address that no peer has published; if it is a node's, set that node's --public-ip to it", "sender", sender)
 	}
 	return false

@@ -4,17 +4,18 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 	"golang.zx2c4.com/wireguard/conn"
 	wg "golang.zx2c4.com/wireguard/device"
 	"golang.zx2c4.com/wireguard/tun"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/cleatnet/cleat/internal/agent/overlay/tundev"
 )
@@ -74,9 +75,9 @@ func openEmbedded(name string) (engine, error) {
 
 // warner logs one error a minute at most, since the library reports every packet that it fails to send.
 func warner(name string) func(string, ...any) {
-	var last atomic.Pointer[time.Time]
+	limit := rate.NewLimiter(rate.Every(time.Minute), 1)
 	return func(format string, args ...any) {
-		if before := last.Load(); (before == nil || time.Since(*before) > time.Minute) && last.CompareAndSwap(before, new(time.Now())) {
+		if limit.Allow() {
 			slog.Warn("WireGuard reports an error", "device", name, "error", fmt.Sprintf(format, args...))
 		}
 	}
@@ -122,11 +123,10 @@ func (e *embedded) greet() {
 				_ = peer.SendHandshakeInitiation(false) // The library logs a failure.
 			}
 		}
-		pause := greetingPause << round
 		select {
 		case <-e.Wait():
 			return
-		case <-time.After(pause + rand.N(pause)):
+		case <-time.After(wait.Jitter(greetingPause<<round, 1)):
 		}
 	}
 }
