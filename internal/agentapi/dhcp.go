@@ -72,8 +72,6 @@ func FindRenewer(daemonSocket, runDir string) (Renewer, error) {
 		return "", cni.TryAgainLater.Errorf(nobody+"%s is still the reference plugin's daemon's; restart that, so that it runs Cleat's: systemctl restart cni-dhcp", daemon)
 	case !errors.Is(daemonErr, ErrNoAgent):
 		return "", cni.TryAgainLater.Errorf(nobody+"on %s: %w; restart `dhcp daemon`", daemon, daemonErr)
-	case errors.Is(agentErr, ErrNoCluster):
-		return "", cni.TryAgainLater.Errorf(nobody + "the running cleatd is of an older release; upgrade it")
 	case !errors.Is(agentErr, ErrNoAgent):
 		return "", cni.TryAgainLater.Errorf(nobody+"%w; restart it", agentErr)
 	}
