@@ -156,11 +156,11 @@ func AwaitRestart(runDir string) {
 }
 
 // Ask sends a request with a body, which may be nil, and waits at most patience for the answer.
-func Ask[T any](runDir string, op Op, body any, patience time.Duration) (T, error) {
-	return askAt[T](SocketPath(runDir), op, body, patience)
+func Ask[T any](runDir string, op Op, body any, timeout time.Duration) (T, error) {
+	return askAt[T](SocketPath(runDir), op, body, timeout)
 }
 
-func askAt[T any](socket string, op Op, body any, patience time.Duration) (result T, err error) {
+func askAt[T any](socket string, op Op, body any, timeout time.Duration) (result T, err error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: socket})
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
 		return result, cni.TryAgainLater.Errorf("%w", ErrNoAgent)
@@ -169,9 +169,9 @@ func askAt[T any](socket string, op Op, body any, patience time.Duration) (resul
 	}
 	defer conn.Close()
 	var answer Answer
-	request, err := encode(op, body, patience)
+	request, err := encode(op, body, timeout)
 	if err == nil {
-		err = conn.SetDeadline(time.Now().Add(patience + time.Second))
+		err = conn.SetDeadline(time.Now().Add(timeout + time.Second))
 	}
 	if err == nil {
 		// The line break has a server of HTTP, as the reference DHCP daemon is, refuse it at once.
@@ -188,6 +188,6 @@ func askAt[T any](socket string, op Op, body any, patience time.Duration) (resul
 	return open[T](answer)
 }
 
-func encode(op Op, body any, patience time.Duration) ([]byte, error) {
-	return json.Marshal(Request{op, cni.JSON(body), patience})
+func encode(op Op, body any, timeout time.Duration) ([]byte, error) {
+	return json.Marshal(Request{op, cni.JSON(body), timeout})
 }

@@ -129,8 +129,8 @@ type Cluster struct {
 }
 
 // Query is Ask for a request that needs the API server.
-func Query[T any](c Cluster, op Op, body any, patience time.Duration) (result T, err error) {
-	result, err = Ask[T](c.RunDir, op, body, patience)
+func Query[T any](c Cluster, op Op, body any, timeout time.Duration) (result T, err error) {
+	result, err = Ask[T](c.RunDir, op, body, timeout)
 	if c.Access.Kubeconfig == "" || !Unconnected(err) {
 		return result, err
 	}
@@ -138,11 +138,11 @@ func Query[T any](c Cluster, op Op, body any, patience time.Duration) (result T,
 	if !found {
 		return result, cni.TryAgainLater.Errorf("no agent with access to Kubernetes is running, and cleatd is not in CNI_PATH %q to be run with the kubeconfig; install it there", c.Access.Path)
 	}
-	request, err := encode(op, body, patience)
+	request, err := encode(op, body, timeout)
 	if err != nil {
 		return result, err
 	}
-	out, err := program.Command{Path: agent, Args: []string{"--once", "--kubeconfig-file=" + c.Access.Kubeconfig, "--kube-api-url=" + c.Access.Server}, Stdin: request, Timeout: patience + time.Second}.Run()
+	out, err := program.Command{Path: agent, Args: []string{"--once", "--kubeconfig-file=" + c.Access.Kubeconfig, "--kube-api-url=" + c.Access.Server}, Stdin: request, Timeout: timeout + time.Second}.Run()
 	var answer Answer
 	if err := cmp.Or(err, json.Unmarshal(out, &answer)); err != nil {
 		return result, cni.TryAgainLater.Errorf("ask the API server: %w", err)
@@ -151,8 +151,8 @@ func Query[T any](c Cluster, op Op, body any, patience time.Duration) (result T,
 }
 
 // Tell is Query for a request with no answer.
-func (c Cluster) Tell(op Op, body any, patience time.Duration) error {
-	_, err := Query[struct{}](c, op, body, patience)
+func (c Cluster) Tell(op Op, body any, timeout time.Duration) error {
+	_, err := Query[struct{}](c, op, body, timeout)
 	return err
 }
 

@@ -41,14 +41,14 @@ type Progress struct {
 const MaxExchange = 50 * time.Second
 
 // A daemon that systemd starts on demand needs a moment.
-const pingPatience = 5 * time.Second
+const pingTimeout = 5 * time.Second
 
 // Renewer is the socket of a process that gets and renews DHCP leases.
 type Renewer string
 
 // Ping fails with ErrForeign if the reference daemon has the socket.
 func (r Renewer) Ping() error {
-	_, err := askAt[struct{}](string(r), PingDHCP, nil, pingPatience)
+	_, err := askAt[struct{}](string(r), PingDHCP, nil, pingTimeout)
 	return err
 }
 

@@ -15,12 +15,12 @@ func OverlaySocket(runDir string, slot ledger.Slot) string {
 }
 
 // AskOverlay is Ask for the agent of one overlay.
-func AskOverlay[T any](runDir string, slot ledger.Slot, op Op, patience time.Duration) (T, error) {
-	return askAt[T](OverlaySocket(runDir, slot), op, nil, patience)
+func AskOverlay[T any](runDir string, slot ledger.Slot, op Op, timeout time.Duration) (T, error) {
+	return askAt[T](OverlaySocket(runDir, slot), op, nil, timeout)
 }
 
 // AllPeers lists the nodes of each overlay whose agent answers, also if it returns the errors of others.
-func AllPeers(book *ledger.Ledger, patience time.Duration) (all []Peer, err error) {
+func AllPeers(book *ledger.Ledger, timeout time.Duration) (all []Peer, err error) {
 	installed, asked := book.InstalledOverlays(), false
 	for slot := range ledger.Slots {
 		name := ""
@@ -29,7 +29,7 @@ func AllPeers(book *ledger.Ledger, patience time.Duration) (all []Peer, err erro
 				name = one.SubnetFile
 			}
 		}
-		peers, askErr := AskOverlay[[]Peer](book.RunDir, slot, ListPeers, patience)
+		peers, askErr := AskOverlay[[]Peer](book.RunDir, slot, ListPeers, timeout)
 		if name == "" && errors.Is(askErr, ErrNoAgent) {
 			continue
 		} else if name != "" && askErr != nil {
@@ -42,7 +42,7 @@ func AllPeers(book *ledger.Ledger, patience time.Duration) (all []Peer, err erro
 		asked, err = true, errors.Join(err, askErr)
 	}
 	if !asked {
-		return Ask[[]Peer](book.RunDir, ListPeers, nil, patience)
+		return Ask[[]Peer](book.RunDir, ListPeers, nil, timeout)
 	}
 	return all, err
 }

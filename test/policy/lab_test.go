@@ -109,7 +109,7 @@ func (l *lab) load(world policytest.World) {
 		n.load()
 		// As the agent does. A probe's ports come round again, and must not pass for a connection that was allowed.
 		n.Must(func() error {
-			return enforce.Forget(func(flow agentapi.Flow) bool { return n.cluster.Forbids(flow, n.owns) })
+			return enforce.DeleteFlows(func(flow agentapi.Flow) bool { return n.cluster.Forbids(flow, n.owns) })
 		})
 	}
 }

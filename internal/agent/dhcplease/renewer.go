@@ -24,17 +24,17 @@ const rescan = 30 * time.Second
 type renewer struct {
 	client.Client
 	ledger     *ledger.Ledger
-	journal    *agent.EventLog
+	events     *agent.EventLog
 	hostPrefix string
 	// adopts reports whether the node's dhcp plugin is Cleat's, so that the reference daemon's containers are too.
 	adopts func() bool
 
-	// arrivals has the leases that an ADD has just got.
-	arrivals chan ledger.Tag
+	// newLeases has the leases that an ADD has just got.
+	newLeases chan ledger.Tag
 }
 
 func newRenewer(book *ledger.Ledger, log *agent.EventLog, adopts func() bool) *renewer {
-	return &renewer{Client: client.Default, ledger: book, journal: log, adopts: adopts, arrivals: make(chan ledger.Tag, agent.MaxCalls)}
+	return &renewer{Client: client.Default, ledger: book, events: log, adopts: adopts, newLeases: make(chan ledger.Tag, agent.MaxCalls)}
 }
 
 func (r *renewer) withEngine(work func(attach.Renewals) error) error {
@@ -43,7 +43,7 @@ func (r *renewer) withEngine(work func(attach.Renewals) error) error {
 		return err
 	}
 	defer engine.Close()
-	engine.Observe = r.journal.Record
+	engine.Observe = r.events.Record
 	return work(attach.Renewals{Engine: engine, HostPrefix: r.hostPrefix})
 }
 
@@ -90,15 +90,15 @@ func (r *renewer) acquire(ctx context.Context, engine attach.Renewals, attempt a
 	}
 	// Closing a packet socket waits for the kernel, and the pod need not.
 	defer func() { go wire.Close() }()
-	hurried, end := r.Client, lease.Began.Add(r.ResendTimeout)
-	hurried.Timeout = min(r.Timeout, max(end.Until(), time.Second))
-	if progress.Lease, err = hurried.Advance(ctx, wire, lease); err != nil {
+	bounded, end := r.Client, lease.Began.Add(r.ResendTimeout)
+	bounded.Timeout = min(r.Timeout, max(end.Until(), time.Second))
+	if progress.Lease, err = bounded.Advance(ctx, wire, lease); err != nil {
 		progress.Trouble, progress.Pause = err.Error(), r.Pause(attempt.Failures+1)
 		progress.GiveUp = end.Until() < progress.Pause
 	} else if progress.Lease.Grant != nil {
 		logLease("leased", record, progress.Lease)
 		select {
-		case r.arrivals <- tag:
+		case r.newLeases <- tag:
 		default: // The next scan finds it.
 		}
 	}
@@ -111,15 +111,15 @@ func logLease(what string, record *ledger.Record, lease ledger.DHCP) {
 
 // run keeps every lease until ctx ends. It releases none: the containers live on.
 func (r *renewer) run(ctx context.Context) {
-	var keepers sync.WaitGroup
-	defer keepers.Wait()
+	var running sync.WaitGroup
+	defer running.Wait()
 	// wakeups has a channel for each goroutine. It is told of a new lease under its attachment's name.
 	wakeups, ended := map[ledger.Tag]chan struct{}{}, make(chan ledger.Tag)
 	keep := func(tag ledger.Tag) {
 		if wakeups[tag] == nil {
 			wakeup := make(chan struct{}, 1)
 			wakeups[tag] = wakeup
-			keepers.Go(func() {
+			running.Go(func() {
 				r.keep(ctx, tag, wakeup)
 				select {
 				case ended <- tag:
@@ -137,7 +137,7 @@ func (r *renewer) run(ctx context.Context) {
 				keep(tag)
 			}
 			scan = time.After(rescan)
-		case tag := <-r.arrivals:
+		case tag := <-r.newLeases:
 			keep(tag)
 			select {
 			case wakeups[tag] <- struct{}{}:
@@ -181,7 +181,7 @@ func (r *renewer) scan() (tags []ledger.Tag) {
 		return err
 	})
 	if err != nil {
-		r.journal.Record(ledger.Event{Kind: ledger.Warned, Detail: "look for DHCP leases: " + err.Error()})
+		r.events.Record(ledger.Event{Kind: ledger.Warned, Detail: "look for DHCP leases: " + err.Error()})
 	}
 	return tags
 }

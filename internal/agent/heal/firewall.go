@@ -21,9 +21,9 @@ type ruleState struct {
 	checkedAt time.Time
 	// comparedAt is when the pod network's ranges were last compared with the sets.
 	comparedAt time.Time
-	// zoned is the node that firewalld's zone was last compared with in full, at zonedAt.
-	zoned   *ledger.Node
-	zonedAt time.Time
+	// zoneNode is the node that firewalld's zone was last compared with in full, at zonedAt.
+	zoneNode       *ledger.Node
+	zoneComparedAt time.Time
 	// inherited are the ranges that the first release has put in firewalld's zone trusted.
 	inherited []netip.Prefix
 
@@ -32,10 +32,10 @@ type ruleState struct {
 	tookOver    bool
 }
 
-// keepRules is a round of the job firewall. A look through iptables' programs
+// syncRules is a round of the job firewall. A look through iptables' programs
 // is slow beside kube-proxy's many rules, so it is skipped while nothing has changed.
-func (k *keeper) keepRules(engine *attach.Engine) error {
-	snapshot := k.agent.Snapshot()
+func (h *healer) syncRules(engine *attach.Engine) error {
+	snapshot := h.agent.Snapshot()
 	node := snapshot.Wanted
 	if snapshot.BeforeRules != nil {
 		if err := snapshot.BeforeRules(engine, node); err != nil {
@@ -46,84 +46,84 @@ func (k *keeper) keepRules(engine *attach.Engine) error {
 	if err != nil {
 		return err
 	}
-	lost := k.nodeFileLost(snapshot)
-	if !k.rulesChanged.Swap(false) && !lost && before == k.rules.stamp && node.Equal(k.rules.node) && time.Since(k.rules.checkedAt) < agent.CompareEvery {
+	lost := h.nodeFileLost(snapshot)
+	if !h.rulesChanged.Swap(false) && !lost && before == h.rules.stamp && node.Equal(h.rules.node) && time.Since(h.rules.checkedAt) < agent.CompareEvery {
 		return nil
 	}
-	k.rules.stamp = ""
+	h.rules.stamp = ""
 	switch {
 	case node != nil:
-		err = k.enforce(engine, *node)
+		err = h.applyNode(engine, *node)
 	case lost && snapshot.Previous != nil:
 		err = engine.Firewall.SetNode(snapshot.Previous) // The cluster has yet to answer.
 	default:
-		err = k.heal(engine)
+		err = h.repairRules(engine)
 	}
 	// After a repair the next round looks again, or a second flush would pass for no change.
 	if after, _ := engine.Firewall.LegacyStamp(); err == nil && after == before {
-		k.rules.stamp, k.rules.node, k.rules.checkedAt = after, node, time.Now()
+		h.rules.stamp, h.rules.node, h.rules.checkedAt = after, node, time.Now()
 	}
 	return err
 }
 
 // nodeFileLost reports whether the agent knows of a node whose file plugins cannot read.
-func (k *keeper) nodeFileLost(snapshot *agent.Snapshot) bool {
+func (h *healer) nodeFileLost(snapshot *agent.Snapshot) bool {
 	if snapshot.LatestNode() == nil {
 		return false
 	}
-	saved, _ := k.ledger.LocalNode(snapshot.Overlay.Slot)
+	saved, _ := h.ledger.LocalNode(snapshot.Overlay.Slot)
 	return saved == nil
 }
 
-// heal reads the elements of Cleat's sets, of which there can be thousands, only if they may have changed.
-func (k *keeper) heal(engine *attach.Engine) error {
-	if k.elementsRead.Swap(true) {
+// repairRules reads the elements of Cleat's sets, of which there can be thousands, only if they may have changed.
+func (h *healer) repairRules(engine *attach.Engine) error {
+	if h.elementsRead.Swap(true) {
 		return engine.Firewall.RepairQuickly()
 	}
 	err := engine.Firewall.Repair()
 	if err != nil {
-		k.elementsRead.Store(false)
+		h.elementsRead.Store(false)
 	}
 	return err
 }
 
-// enforce puts the cluster's rules where the host keeps its own now.
-func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
+// applyNode puts the cluster's rules where the host keeps its own now.
+func (h *healer) applyNode(engine *attach.Engine, node ledger.Node) error {
 	var preference firewall.Preference
-	if config := k.agent.Snapshot().Config; config != nil && config.NFTables {
+	if config := h.agent.Snapshot().Config; config != nil && config.NFTables {
 		preference = firewall.UseNFTables
 	}
 	choice, err := engine.Firewall.Choose(preference)
 	if err != nil {
 		return err
 	}
-	if choice.Driver != k.rules.driver {
+	if choice.Driver != h.rules.driver {
 		slog.Info("the cluster's rules go to " + choice.String())
-		k.rules.driver, k.rules.randomPorts = choice.Driver, firewall.RandomPorts(choice.Driver)
+		h.rules.driver, h.rules.randomPorts = choice.Driver, firewall.RandomPorts(choice.Driver)
 	}
-	node.Driver, node.RandomPorts = choice.Driver, node.RandomPorts && k.rules.randomPorts
+	node.Driver, node.RandomPorts = choice.Driver, node.RandomPorts && h.rules.randomPorts
 	if node.Host, err = kernel.OwnIdentity(); err != nil {
 		return err
-	} else if err := k.setNode(engine, &node); err != nil {
+	} else if err := h.setNode(engine, &node); err != nil {
 		return err
 	}
 	view, err := engine.Firewall.View()
 	if err == nil && view.Firewalld {
-		err = k.keepZone(engine, &node)
+		err = h.keepZone(engine, &node)
 	}
 	if err != nil {
 		return err
 	}
-	if !node.Equal(k.agent.Snapshot().InForce) {
-		k.agent.Publish(func(s *agent.Snapshot) { s.InForce = &node })
+	if !node.Equal(h.agent.Snapshot().InForce) {
+		h.agent.Publish(func(s *agent.Snapshot) { s.InForce = &node })
 	}
 	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
 	for _, chain := range view.Obstacles() {
 		engine.Report(ledger.Warned, nil, chain.Name+" drops forwarded traffic that it does not accept, and Cleat leaves it as it is; accept the pods' network there")
 	}
-	if !k.rules.tookOver {
+	if !h.rules.tookOver {
 		places, err := migrate.RemoveFlannelRules(view)
-		if k.rules.tookOver = err == nil; err != nil {
+		if h.rules.tookOver = err == nil; err != nil {
 			engine.Report(ledger.Warned, nil, "could not remove flanneld's rules: "+err.Error())
 			return nil
 		}
@@ -135,39 +135,39 @@ func (k *keeper) enforce(engine *attach.Engine, node ledger.Node) error {
 }
 
 // setNode reads the ranges, of which there can be thousands, only if they may have changed. kube-proxy's every write causes a round.
-func (k *keeper) setNode(engine *attach.Engine, node *ledger.Node) error {
-	k.ownPort.Store(engine.Firewall.Port())
-	saved, _ := k.ledger.LocalNode(node.Slot)
+func (h *healer) setNode(engine *attach.Engine, node *ledger.Node) error {
+	h.ownPort.Store(engine.Firewall.Port())
+	saved, _ := h.ledger.LocalNode(node.Slot)
 	if saved != nil && saved.Forward && saved.Uplink == "" {
-		k.rules.inherited = saved.Networks // Only the first release names no uplink.
+		h.rules.inherited = saved.Networks // Only the first release names no uplink.
 	}
-	if saved == nil || !node.Equal(k.agent.Snapshot().InForce) {
+	if saved == nil || !node.Equal(h.agent.Snapshot().InForce) {
 		if err := engine.Firewall.SetNode(node); err != nil {
 			return err
 		}
 	}
-	if !k.rangesChanged.Swap(false) && time.Since(k.rules.comparedAt) < agent.CompareEvery {
-		return k.heal(engine)
+	if !h.rangesChanged.Swap(false) && time.Since(h.rules.comparedAt) < agent.CompareEvery {
+		return h.repairRules(engine)
 	}
-	k.rules.comparedAt = time.Time{}
+	h.rules.comparedAt = time.Time{}
 	err := engine.Firewall.SetNode(node)
 	if err == nil {
-		k.rules.comparedAt = time.Now()
+		h.rules.comparedAt = time.Now()
 	}
 	return err
 }
 
-func (k *keeper) keepZone(engine *attach.Engine, node *ledger.Node) error {
-	thorough := !node.Equal(k.rules.zoned) || time.Since(k.rules.zonedAt) >= agent.CompareEvery
-	former := k.rules.inherited
-	if k.rules.zoned != nil {
-		former = k.rules.zoned.Networks
+func (h *healer) keepZone(engine *attach.Engine, node *ledger.Node) error {
+	full := !node.Equal(h.rules.zoneNode) || time.Since(h.rules.zoneComparedAt) >= agent.CompareEvery
+	former := h.rules.inherited
+	if h.rules.zoneNode != nil {
+		former = h.rules.zoneNode.Networks
 	}
-	if err := engine.Firewall.KeepZone(*node, former, thorough); err != nil {
-		k.rules.zonedAt = time.Time{}
+	if err := engine.Firewall.KeepZone(*node, former, full); err != nil {
+		h.rules.zoneComparedAt = time.Time{}
 		return err
-	} else if thorough {
-		k.rules.zoned, k.rules.zonedAt = node, time.Now()
+	} else if full {
+		h.rules.zoneNode, h.rules.zoneComparedAt = node, time.Now()
 	}
 	return nil
 }

@@ -18,8 +18,8 @@ var (
 )
 
 // collect reads the gauges from the host at each scrape, since plugins change them without the agent.
-func (k *keeper) collect(out chan<- prometheus.Metric) {
-	err := k.attachments.WithEngine(func(engine *attach.Engine) error {
+func (h *healer) collect(out chan<- prometheus.Metric) {
+	err := h.attachments.WithEngine(func(engine *attach.Engine) error {
 		summaries, err := engine.List()
 		counts := map[reclaim.State]int{reclaim.Alive: 0, reclaim.Dead: 0, reclaim.Broken: 0, reclaim.Unknown: 0}
 		for _, summary := range summaries {
@@ -28,7 +28,7 @@ func (k *keeper) collect(out chan<- prometheus.Metric) {
 		for state, count := range counts {
 			out <- agent.Gauge(attachmentsGauge, count, string(state))
 		}
-		for _, network := range cniconf.Load(k.options.ConfDir, k.options.BinDir, k.examine).Networks {
+		for _, network := range cniconf.Load(h.options.ConfDir, h.options.BinDir, h.examine).Networks {
 			for _, review := range network.Reviews {
 				for _, set := range review.Sets {
 					if used, size, err := engine.Usage(review.Request, set); err == nil && review.Err == nil {

@@ -29,20 +29,20 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// secondary is the jobs for pods with several networks.
-type secondary struct {
+// feature is the jobs for pods with several networks.
+type feature struct {
 	options
 	agent  *agent.Agent
 	ledger *ledger.Ledger
-	// questions is nil unless the agent has access to Kubernetes.
-	questions *questions
-	daemon    multinet.Daemon
-	nodes     *kube.Registry
+	// requests is nil unless the agent has access to Kubernetes.
+	requests *requests
+	daemon   multinet.Daemon
+	nodes    *kube.Registry
 	// All but reclaimer are nil unless they were asked for.
-	reclaimer, replugger, generator, loaded *agent.Job
+	poolsJob, hotPlugJob, multusJob, runtimeJob *agent.Job
 
-	// refused has when each change of an annotation last failed.
-	refused map[string]time.Time
+	// failedAt has when each change of an annotation last failed.
+	failedAt map[string]time.Time
 	// nodeDeleted and reclaimedAt say when the pools need a look.
 	nodeDeleted atomic.Bool
 	reclaimedAt time.Time
@@ -57,17 +57,17 @@ type options struct {
 }
 
 // New returns the feature.
-func New() agent.Feature { return new(secondary) }
+func New() agent.Feature { return new(feature) }
 
-func (m *secondary) Flags(flags *agent.Flags) {
-	flags.BoolVar(&m.enabled, "multi-network", false, "answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")
-	flags.BoolVar(&m.hotPlug, "hot-plug", false, "add and remove a running pod's interfaces as its annotation changes")
-	flags.StringVar(&m.multusConfig, "multus-config", "", "Multus's daemon-config.json: write 00-multus.conf as that `file` says, and lay its keys over the plugin's")
-	flags.StringVar(&m.poolNamespace, "whereabouts-namespace", "", "the `namespace` of the IPPools (default: the kubeconfig's, or kube-system)")
-	flags.DurationVar(&m.reclaimEvery, "whereabouts-reclaim", 5*time.Minute, "how often to look for addresses in the IPPools that nobody has use for")
-	flags.StringVar(&m.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's `directory`, for pods' devices")
+func (f *feature) Flags(flags *agent.Flags) {
+	flags.BoolVar(&f.enabled, "multi-network", false, "answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")
+	flags.BoolVar(&f.hotPlug, "hot-plug", false, "add and remove a running pod's interfaces as its annotation changes")
+	flags.StringVar(&f.multusConfig, "multus-config", "", "Multus's daemon-config.json: write 00-multus.conf as that `file` says, and lay its keys over the plugin's")
+	flags.StringVar(&f.poolNamespace, "whereabouts-namespace", "", "the `namespace` of the IPPools (default: the kubeconfig's, or kube-system)")
+	flags.DurationVar(&f.reclaimEvery, "whereabouts-reclaim", 5*time.Minute, "how often to look for addresses in the IPPools that nobody has use for")
+	flags.StringVar(&f.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's `directory`, for pods' devices")
 	flags.Command("once", "answer one question of a plugin's, on stdin", func(ctx context.Context) error {
-		if err := m.answerOnce(ctx, flags.Options.Access); ctx.Err() == nil {
+		if err := f.answerOnce(ctx, flags.Options.Access); ctx.Err() == nil {
 			return err
 		}
 		return nil // The plugin has ended it, and needs no answer.
@@ -76,80 +76,80 @@ func (m *secondary) Flags(flags *agent.Flags) {
 		return checkCluster(ctx, flags.Options)
 	})
 	flags.Check(func() error {
-		if !m.enabled && (m.hotPlug || m.multusConfig != "") {
+		if !f.enabled && (f.hotPlug || f.multusConfig != "") {
 			return cluster.Errorf("--hot-plug or --multus-config", "it needs --multi-network")
 		}
-		return agent.Within("--whereabouts-reclaim", m.reclaimEvery, time.Second, 24*time.Hour)
+		return agent.Within("--whereabouts-reclaim", f.reclaimEvery, time.Second, 24*time.Hour)
 	})
-	flags.OnLoad(m.load)
+	flags.OnLoad(f.load)
 }
 
 // load tells the other features that this one is on, and reads Multus's configuration from the agent's container.
-func (m *secondary) load(a *agent.Agent) error {
-	if m.enabled = m.enabled && !a.Options.Uninstall; !m.enabled {
+func (f *feature) load(a *agent.Agent) error {
+	if f.enabled = f.enabled && !a.Options.Uninstall; !f.enabled {
 		return nil
 	}
 	a.Publish(func(s *agent.Snapshot) { s.MultiNetwork, s.AnswersPlugins = true, true })
-	if m.multusConfig == "" {
+	if f.multusConfig == "" {
 		return nil
 	}
-	return agent.ReadFile("--multus-config", m.multusConfig, func(data []byte) (err error) {
+	return agent.ReadFile("--multus-config", f.multusConfig, func(data []byte) (err error) {
 		// Decode gives the line of a syntax error.
 		if err = cluster.Decode("", bom.Trim(data), new(struct{})); err == nil {
-			m.daemon, err = multinet.ParseDaemon(data)
+			f.daemon, err = multinet.ParseDaemon(data)
 		}
 		return err
 	})
 }
 
-func (m *secondary) Setup(a *agent.Agent) error {
-	m.agent, m.ledger = a, a.Ledger
-	a.Handle(agentapi.GetMultiNetwork, func(context.Context, agentapi.Request) (any, error) { return m.settings(), nil })
-	if !m.enabled && !a.Options.JoinsKubernetes() {
+func (f *feature) Setup(a *agent.Agent) error {
+	f.agent, f.ledger = a, a.Ledger
+	a.Handle(agentapi.GetMultiNetwork, func(context.Context, agentapi.Request) (any, error) { return f.settings(), nil })
+	if !f.enabled && !a.Options.JoinsKubernetes() {
 		return nil
 	}
 	kubernetes, err := a.Kubernetes()
 	if err != nil {
 		return err
 	}
-	m.questions = m.newQuestions(kubernetes.Client, a.Options.Access, kubernetes.NodeName)
-	m.questions.later = make(chan func(context.Context) error, 1024)
-	for op, handler := range m.questions.handlers() {
+	f.requests = f.newRequests(kubernetes.Client, a.Options.Access, kubernetes.NodeName)
+	f.requests.postponed = make(chan func(context.Context) error, 1024)
+	for op, handler := range f.requests.handlers() {
 		a.Handle(op, handler)
 	}
-	a.AddTask(agent.Task{Run: m.questions.catchUp})
-	if m.enabled {
-		m.addJobs()
-		m.join(kubernetes.Nodes)
-		a.AddTask(agent.Task{Run: m.run})
+	a.AddTask(agent.Task{Run: f.requests.runPostponed})
+	if f.enabled {
+		f.addJobs()
+		f.connectPools(kubernetes.Nodes)
+		a.AddTask(agent.Task{Run: f.run})
 	}
 	return nil
 }
 
-func (m *secondary) addJobs() {
-	a := m.agent
-	m.reclaimer = a.AddJob(&agent.Job{
-		Name: "pools", Round: m.keepPools, Every: min(m.reclaimEvery, 30*time.Second), Debounce: 10 * time.Millisecond,
+func (f *feature) addJobs() {
+	a := f.agent
+	f.poolsJob = a.AddJob(&agent.Job{
+		Name: "pools", Round: f.keepPools, Every: min(f.reclaimEvery, 30*time.Second), Debounce: 10 * time.Millisecond,
 	})
-	if m.hotPlug {
-		m.replugger = a.AddJob(&agent.Job{
-			Name: "hot-plug", Round: a.Repairs("attachment").WithEngine(m.replug), Every: 5 * time.Second, Debounce: 30 * time.Millisecond,
+	if f.hotPlug {
+		f.hotPlugJob = a.AddJob(&agent.Job{
+			Name: "hot-plug", Round: a.Repairs("attachment").WithEngine(f.replug), Every: 5 * time.Second, Debounce: 30 * time.Millisecond,
 		})
 	}
-	if m.multusConfig != "" {
-		m.generator = a.AddJob(&agent.Job{Name: "multus", Round: m.generate, Every: time.Second})
-		m.loaded = a.AddJob(&agent.Job{Name: "runtime", Round: m.checkLoaded, Every: 5 * time.Second, Required: true})
+	if f.multusConfig != "" {
+		f.multusJob = a.AddJob(&agent.Job{Name: "multus", Round: f.generate, Every: time.Second})
+		f.runtimeJob = a.AddJob(&agent.Job{Name: "runtime", Round: f.checkLoaded, Every: 5 * time.Second, Required: true})
 	}
 }
 
-// join connects the pools to the node's ledger, and to the watch of all nodes.
-func (m *secondary) join(nodes *kube.Registry) {
-	m.questions.pools.Join(whereabouts.Node{Name: m.questions.node, MayLive: m.mayLive, HasPod: m.hasPod, Scan: scanAddresses, Wake: m.reclaimer.Wake})
-	m.nodes, nodes.Deleted, nodes.Noted = nodes, m.noteDeletion, m.questions.pools.NoteNode
+// connectPools connects the pools to the node's ledger, and to the watch of all nodes.
+func (f *feature) connectPools(nodes *kube.Registry) {
+	f.requests.pools.Join(whereabouts.Node{Name: f.requests.node, MayLive: f.mayLive, HasPod: f.hasPod, Scan: scanAddresses, Wake: f.poolsJob.Wake})
+	f.nodes, nodes.Deleted, nodes.Noted = nodes, f.nodeDeletedOrListed, f.requests.pools.NoteNode
 }
 
-func (m *secondary) mayLive(record *ledger.Record) bool {
-	engine, err := attach.New(m.ledger, agent.Program)
+func (f *feature) mayLive(record *ledger.Record) bool {
+	engine, err := attach.New(f.ledger, agent.Program)
 	if err != nil {
 		return true
 	}
@@ -157,8 +157,8 @@ func (m *secondary) mayLive(record *ledger.Record) bool {
 	return engine.Death(record, "") == ""
 }
 
-func (m *secondary) hasPod(pod ledger.Pod) bool {
-	_, known := m.questions.pods.Known(pod)
+func (f *feature) hasPod(pod ledger.Pod) bool {
+	_, known := f.requests.pods.Known(pod)
 	return known
 }
 
@@ -170,72 +170,72 @@ func scanAddresses() (inUse func(netip.Addr) bool) {
 	}
 }
 
-func (m *secondary) notePods() {
-	if m.replugger.Wake(); !m.podsListed.Swap(true) {
-		m.reclaimer.Wake()
+func (f *feature) podsChanged() {
+	if f.hotPlugJob.Wake(); !f.podsListed.Swap(true) {
+		f.poolsJob.Wake()
 	}
 }
 
-func (m *secondary) run(ctx context.Context) error {
+func (f *feature) run(ctx context.Context) error {
 	var running sync.WaitGroup
 	defer running.Wait()
-	running.Go(func() { m.questions.pods.Follow(ctx, m.questions.node, m.notePods) })
-	if !m.agent.Options.JoinsKubernetes() {
-		running.Go(func() { m.nodes.Follow(ctx, func() {}) })
+	running.Go(func() { f.requests.pods.Follow(ctx, f.requests.node, f.podsChanged) })
+	if !f.agent.Options.JoinsKubernetes() {
+		running.Go(func() { f.nodes.Follow(ctx, func() {}) })
 	}
-	agent.RunJobs(ctx, m.reclaimer, m.replugger, m.generator, m.loaded)
-	m.questions.pools.Save()
+	agent.RunJobs(ctx, f.poolsJob, f.hotPlugJob, f.multusJob, f.runtimeJob)
+	f.requests.pools.Save()
 	return nil
 }
 
-// noteDeletion also follows each listing of the nodes, and never comes before the first.
-func (m *secondary) noteDeletion() {
-	m.questions.pools.NodesListed()
-	m.nodeDeleted.Store(true)
-	m.reclaimer.Wake()
+// nodeDeletedOrListed also follows each listing of the nodes, and never comes before the first.
+func (f *feature) nodeDeletedOrListed() {
+	f.requests.pools.NodesListed()
+	f.nodeDeleted.Store(true)
+	f.poolsJob.Wake()
 }
 
-func (m *secondary) settings() (settings agentapi.MultiNetwork) {
-	if !m.enabled {
+func (f *feature) settings() (settings agentapi.MultiNetwork) {
+	if !f.enabled {
 		return settings
 	}
-	return agentapi.MultiNetwork{Overrides: m.daemon.Keys, HotPlug: m.hotPlug, Fronted: multinet.Fronts(m.agent.Options.Runtime())}
+	return agentapi.MultiNetwork{Overrides: f.daemon.Keys, HotPlug: f.hotPlug, Fronted: multinet.Fronts(f.agent.Options.Runtime())}
 }
 
 // keepPools is a round of the job pools.
-func (m *secondary) keepPools(ctx context.Context) error {
-	return errors.Join(m.audit(ctx), m.reclaim(ctx))
+func (f *feature) keepPools(ctx context.Context) error {
+	return errors.Join(f.keepOwnAddresses(ctx), f.reclaim(ctx))
 }
 
-// audit keeps the node's own addresses in the pools.
-func (m *secondary) audit(ctx context.Context) error {
-	if !m.podsListed.Load() {
+// keepOwnAddresses keeps the node's own addresses in the pools.
+func (f *feature) keepOwnAddresses(ctx context.Context) error {
+	if !f.podsListed.Load() {
 		return nil // The addresses that Whereabouts gave out are found by their pods.
 	}
-	return m.questions.pools.Keep(ctx, maps.Keys(m.nodes.PodCIDRs()))
+	return f.requests.pools.Keep(ctx, maps.Keys(f.nodes.PodCIDRs()))
 }
 
 // reclaim is the whole cluster's work, so only a few nodes do it.
-func (m *secondary) reclaim(ctx context.Context) error {
-	if !m.nodes.AmongFirst(3) || !m.nodeDeleted.Swap(false) && time.Since(m.reclaimedAt) < m.reclaimEvery {
+func (f *feature) reclaim(ctx context.Context) error {
+	if !f.nodes.AmongFirst(3) || !f.nodeDeleted.Swap(false) && time.Since(f.reclaimedAt) < f.reclaimEvery {
 		return nil
 	}
-	again, err := m.questions.pools.Reclaim(ctx)
-	err = errors.Join(err, m.questions.pools.Cover(ctx))
-	if m.reclaimedAt = time.Now(); again || err != nil {
-		m.reclaimedAt = time.Time{}
+	again, err := f.requests.pools.Reclaim(ctx)
+	err = errors.Join(err, f.requests.pools.Cover(ctx))
+	if f.reclaimedAt = time.Now(); again || err != nil {
+		f.reclaimedAt = time.Time{}
 	}
 	return err
 }
 
 // generate is a round of the job multus.
-func (m *secondary) generate(context.Context) error {
-	file, err := m.daemon.Generate(m.agent.Options.Runtime())
+func (f *feature) generate(context.Context) error {
+	file, err := f.daemon.Generate(f.agent.Options.Runtime())
 	switch {
 	case errors.Is(err, multinet.ErrNoNetwork):
 		return agent.Waiting("the pods' default network: " + err.Error())
 	case errors.Is(err, multinet.ErrDefaultLost):
-		m.loaded.Wake() // That job reports it.
+		f.runtimeJob.Wake() // That job reports it.
 		return nil
 	case err != nil || file.Content == nil:
 		return err
@@ -244,14 +244,14 @@ func (m *secondary) generate(context.Context) error {
 }
 
 // checkLoaded is a round of the job runtime. It fails while the runtime would not give pods their networks through Multus's file.
-func (m *secondary) checkLoaded(context.Context) error {
-	file, err := m.daemon.Generate(m.agent.Options.Runtime())
+func (f *feature) checkLoaded(context.Context) error {
+	file, err := f.daemon.Generate(f.agent.Options.Runtime())
 	if errors.Is(err, multinet.ErrDefaultLost) {
 		return err
 	} else if _, err := os.Lstat(file.Path); err != nil {
 		return nil
 	}
-	runtime := m.agent.Options.Runtime()
+	runtime := f.agent.Options.Runtime()
 	runtime.ConfDir = filepath.Dir(file.Path)
 	switch first, problem := runtime.First(); {
 	case problem != nil:
@@ -263,33 +263,33 @@ func (m *secondary) checkLoaded(context.Context) error {
 }
 
 // replug is a round of the job hot-plug. A plugin does the work, as it would for the runtime.
-func (m *secondary) replug(engine *attach.Engine) error {
+func (f *feature) replug(engine *attach.Engine) error {
 	entries, err := engine.Ledger.All()
-	refused := map[string]time.Time{}
+	failedAt := map[string]time.Time{}
 	for _, entry := range entries {
 		record := entry.Record
 		if record == nil || record.Group() == nil || len(record.Group().Members) == 0 || record.Group().Members[0].Result == nil {
 			continue
 		}
-		pod, known := m.questions.pods.Known(record.Pod)
+		pod, known := f.requests.pods.Known(record.Pod)
 		wanted := pod.Metadata.Annotations[multinet.NetworksAnnotation]
 		if !known || pod.Metadata.DeletionTimestamp != "" || wanted == record.Group().Annotation && !record.Group().Unsettled || !engine.AtItsPath(record) {
 			continue
 		}
 		// Each failure is an event of the pod's, and a missing definition may take a while to come.
 		change := string(entry.Tag) + wanted
-		if since := m.refused[change]; time.Since(since) < 30*time.Second {
-			refused[change] = since
+		if since := f.failedAt[change]; time.Since(since) < 30*time.Second {
+			failedAt[change] = since
 			continue
 		}
 		call := delegate.Call{Delegate: record.Group().Call, Verb: delegate.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
 		if _, err := call.Run(); err != nil {
-			refused[change] = time.Now()
+			failedAt[change] = time.Now()
 			engine.Report(ledger.Warned, record, fmt.Sprintf("could not change its networks: %v", err))
 		} else {
 			slog.Info("changed a pod's networks", "pod", record.Pod.String())
 		}
 	}
-	m.refused = refused
+	f.failedAt = failedAt
 	return err
 }

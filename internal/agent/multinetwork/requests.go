@@ -21,39 +21,39 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// questions answers what plugins ask of Kubernetes.
-type questions struct {
+// requests answers what plugins ask of Kubernetes.
+type requests struct {
 	client           *kube.Client
 	pods             *kube.Pods
 	pools            *whereabouts.Pools
 	node, kubeletDir string
-	// later takes work that no pod should wait for. If nil, that is done at once.
-	later chan func(context.Context) error
+	// postponed takes work that no pod should wait for. If nil, that is done at once.
+	postponed chan func(context.Context) error
 
 	mu sync.Mutex
 	// calicoRuledOut is when the cluster was last found to have none of Calico's own objects.
 	calicoRuledOut time.Time
 }
 
-func (o *options) newQuestions(client *kube.Client, access kube.Access, node string) *questions {
+func (o *options) newRequests(client *kube.Client, access kube.Access, node string) *requests {
 	pods := &kube.Pods{Client: client}
 	pools := whereabouts.New(pods, cmp.Or(o.poolNamespace, access.Namespace(), "kube-system"), ledger.FromEnvironment(), o.reclaimEvery)
-	return &questions{client: client, pods: pods, pools: pools, node: node, kubeletDir: o.kubeletDir}
+	return &requests{client: client, pods: pods, pools: pools, node: node, kubeletDir: o.kubeletDir}
 }
 
 // handlers returns the socket's calls that need the API server. Their errors are worded for a plugin.
-func (q *questions) handlers() map[agentapi.Op]agent.Handler {
+func (r *requests) handlers() map[agentapi.Op]agent.Handler {
 	handlers := map[agentapi.Op]agent.Handler{
-		agentapi.Ping:          func(ctx context.Context, _ agentapi.Request) (any, error) { return nil, q.client.Get(ctx, "/api", nil) },
-		agentapi.RuleOutCalico: func(ctx context.Context, _ agentapi.Request) (any, error) { return nil, q.ruleOutCalico(ctx) },
-		agentapi.GetPod:        agent.WithBody(q.pod),
-		agentapi.GetDefinition: agent.WithBody(q.client.Definition),
-		agentapi.GetDevices:    agent.WithBody(q.devices),
-		agentapi.GetPodCIDRs:   agent.WithBody(q.podCIDRs),
-		agentapi.Allocate:      agent.WithBody(q.allocate),
-		agentapi.Annotate:      withoutResult(q.annotate),
-		agentapi.PostEvent:     withoutResult(q.postEvent),
-		agentapi.Return:        withoutResult(q.pools.Return),
+		agentapi.Ping:          func(ctx context.Context, _ agentapi.Request) (any, error) { return nil, r.client.Get(ctx, "/api", nil) },
+		agentapi.RuleOutCalico: func(ctx context.Context, _ agentapi.Request) (any, error) { return nil, r.ruleOutCalico(ctx) },
+		agentapi.GetPod:        agent.WithBody(r.pod),
+		agentapi.GetDefinition: agent.WithBody(r.client.Definition),
+		agentapi.GetDevices:    agent.WithBody(r.devices),
+		agentapi.GetPodCIDRs:   agent.WithBody(r.podCIDRs),
+		agentapi.Allocate:      agent.WithBody(r.allocate),
+		agentapi.Annotate:      withoutResult(r.annotate),
+		agentapi.PostEvent:     withoutResult(r.postEvent),
+		agentapi.Return:        withoutResult(r.pools.Return),
 	}
 	for op, handle := range handlers {
 		handlers[op] = func(ctx context.Context, request agentapi.Request) (any, error) {
@@ -68,69 +68,69 @@ func withoutResult[T any](handle func(context.Context, T) error) agent.Handler {
 	return agent.WithBody(func(ctx context.Context, body T) (struct{}, error) { return struct{}{}, handle(ctx, body) })
 }
 
-func (q *questions) pod(ctx context.Context, pod ledger.Pod) (agentapi.Pod, error) {
-	found, err := q.pods.Get(ctx, pod)
+func (r *requests) pod(ctx context.Context, pod ledger.Pod) (agentapi.Pod, error) {
+	found, err := r.pods.Get(ctx, pod)
 	return found.Answer(), err
 }
 
-func (q *questions) devices(ctx context.Context, pod ledger.Pod) (map[string][]string, error) {
-	return devices.Of(ctx, q.kubeletDir, pod)
+func (r *requests) devices(ctx context.Context, pod ledger.Pod) (map[string][]string, error) {
+	return devices.Of(ctx, r.kubeletDir, pod)
 }
 
 // podCIDRs goes by the plugin's name for the node only if the agent has none, as with --once.
-func (q *questions) podCIDRs(ctx context.Context, node string) ([]netip.Prefix, error) {
-	return q.client.PodCIDRs(ctx, cmp.Or(q.node, node))
+func (r *requests) podCIDRs(ctx context.Context, node string) ([]netip.Prefix, error) {
+	return r.client.PodCIDRs(ctx, cmp.Or(r.node, node))
 }
 
-func (q *questions) allocate(ctx context.Context, request agentapi.AllocateRequest) (agentapi.Allocation, error) {
-	return q.pools.Allocate(ctx, request, q.node)
+func (r *requests) allocate(ctx context.Context, request agentapi.AllocateRequest) (agentapi.Allocation, error) {
+	return r.pools.Allocate(ctx, request, r.node)
 }
 
-func (q *questions) postEvent(ctx context.Context, event agentapi.Event) error {
-	return q.postpone(ctx, func(ctx context.Context) error { return q.pods.Post(ctx, event, q.node) })
+func (r *requests) postEvent(ctx context.Context, event agentapi.Event) error {
+	return r.postpone(ctx, func(ctx context.Context) error { return r.pods.Post(ctx, event, r.node) })
 }
 
-func (q *questions) annotate(ctx context.Context, change agentapi.Annotation) error {
+func (r *requests) annotate(ctx context.Context, change agentapi.Annotation) error {
 	if change.Provided != nil {
-		return q.postpone(ctx, func(ctx context.Context) error { return q.pods.Annotate(ctx, change) })
-	} else if err := q.pods.Annotate(ctx, change); err != nil {
+		return r.postpone(ctx, func(ctx context.Context) error { return r.pods.Annotate(ctx, change) })
+	} else if err := r.pods.Annotate(ctx, change); err != nil {
 		return fmt.Errorf("annotate pod %s: %w", change.Pod, err)
 	}
 	return nil
 }
 
-func (q *questions) ruleOutCalico(ctx context.Context) error {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if time.Since(q.calicoRuledOut) < 5*time.Minute {
+func (r *requests) ruleOutCalico(ctx context.Context) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if time.Since(r.calicoRuledOut) < 5*time.Minute {
 		return nil
 	}
-	err := q.client.RuleOutCalico(ctx)
+	err := r.client.RuleOutCalico(ctx)
 	if err == nil {
-		q.calicoRuledOut = time.Now()
+		r.calicoRuledOut = time.Now()
 	}
 	return err
 }
 
 // postpone drops the work if too much is waiting.
-func (q *questions) postpone(ctx context.Context, work func(context.Context) error) error {
-	if q.later == nil {
+func (r *requests) postpone(ctx context.Context, work func(context.Context) error) error {
+	if r.postponed == nil {
 		return work(ctx)
 	}
 	select {
-	case q.later <- work:
+	case r.postponed <- work:
 	default:
 	}
 	return nil
 }
 
-// catchUp does the postponed work until ctx ends.
-func (q *questions) catchUp(ctx context.Context) error {
+// runPostponed does the postponed work until ctx ends.
+func (r *requests) runPostponed(ctx context.Context) error {
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
-		case work := <-q.later:
+		case work := <-r.postponed:
 			brief, cancel := context.WithTimeout(ctx, agentapi.Timeout)
 			if err := work(brief); err != nil {
 				slog.Debug("could not tell the API server", "error", err)
@@ -151,7 +151,7 @@ func (o *options) answerOnce(ctx context.Context, access kube.Access) error {
 	var result any
 	client, err := kube.Connect(access)
 	if err == nil {
-		if handle := o.newQuestions(client, access, "").handlers()[request.Op]; handle != nil {
+		if handle := o.newRequests(client, access, "").handlers()[request.Op]; handle != nil {
 			result, err = handle(ctx, request)
 		} else {
 			err = agent.UnknownRequest(request.Op)

@@ -35,10 +35,10 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 	}
 	stale, err := e.attach(tag, l, record.Veth().Bridge.Name)
 	if err == nil && l.Bridged {
-		err = enforce.DropWaiting(record.Veth().Bridge.Name, l.Addresses)
+		err = enforce.DropQueued(record.Veth().Bridge.Name, l.Addresses)
 	}
 	if err == nil && stale {
-		err = forgetAddresses(l.Addresses)
+		err = deleteConntrack(l.Addresses)
 	}
 	return err
 }
@@ -76,7 +76,7 @@ func (e *enforcer) await(ctx context.Context) error {
 	for deadline := time.Now().Add(2 * time.Second); ; time.Sleep(20 * time.Millisecond) {
 		e.mu.Lock()
 		var err error
-		if e.compiler == nil || e.obstacle != nil {
+		if e.compiler == nil || e.hostErr != nil {
 			err = e.sync()
 		}
 		e.mu.Unlock()
@@ -99,7 +99,7 @@ func (e *enforcer) attach(tag ledger.Tag, l policy.Local, bridge string) (stale 
 		if otherTag == tag || slices.ContainsFunc(other.Addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
 			// The census may not have seen its end yet, and the clock may have stepped back since its start.
 			e.cluster.Detach(otherTag)
-			e.vacated(other.Addresses)
+			e.markReleased(other.Addresses)
 		}
 	}
 	if holder, mac := e.cluster.MACTaken(l); l.Bridged && holder != "" && !e.mode.Audit {
@@ -114,5 +114,5 @@ func (e *enforcer) attach(tag ledger.Tag, l policy.Local, bridge string) (stale 
 		return false, err
 	}
 	e.narrowed = narrowed || loads != e.loads
-	return e.occupy(l.Addresses), nil
+	return e.takeAddresses(l.Addresses), nil
 }

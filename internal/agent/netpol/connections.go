@@ -25,32 +25,32 @@ import (
 type connections struct {
 	// narrowed says that some may have been forbidden since the last look.
 	narrowed bool
-	// looked says that there has been one since the last of the whole loads. Then used has
+	// scanned says that there has been one since the last of the whole loads. Then used has
 	// every vacant address that may have connections, for as long as the tables count as many strays.
-	looked bool
-	loads  int
-	strays uint64
-	used   map[netip.Addr]use
+	scanned    bool
+	loads      int
+	unassigned uint64
+	used       map[netip.Addr]addressUse
 }
 
-type use struct {
+type addressUse struct {
 	// ended is when the address's pod was seen to end. It is zero for an address that may be a stranger's.
 	ended time.Time
 }
 
-// vacated notes addresses whose pod has ended. The caller holds the lock.
-func (e *enforcer) vacated(addresses []netip.Addr) {
+// markReleased notes addresses whose pod has ended. The caller holds the lock.
+func (e *enforcer) markReleased(addresses []netip.Addr) {
 	for _, addr := range addresses {
-		e.used[addr] = use{ended: time.Now()}
+		e.used[addr] = addressUse{ended: time.Now()}
 	}
-	e.cutter.Wake()
+	e.conntrack.Wake()
 }
 
-// occupy reports whether the addresses may have connections. The caller holds the lock, and forgets them if so.
-func (e *enforcer) occupy(addresses []netip.Addr) (stale bool) {
+// takeAddresses reports whether the addresses may have connections. The caller holds the lock, and forgets them if so.
+func (e *enforcer) takeAddresses(addresses []netip.Addr) (stale bool) {
 	node := e.node()
-	strays, err := enforce.Strays(&e.tables)
-	stale = err != nil || !e.looked || strays != e.strays
+	unassigned, err := enforce.CountUnassigned(&e.tables)
+	stale = err != nil || !e.scanned || unassigned != e.unassigned
 	for _, addr := range addresses {
 		_, used := e.used[addr]
 		// A pod that another plugin attached has no record whose end could be seen.
@@ -60,8 +60,8 @@ func (e *enforcer) occupy(addresses []netip.Addr) (stale bool) {
 	return stale
 }
 
-func forgetAddresses(addresses []netip.Addr) error {
-	return enforce.Forget(func(flow agentapi.Flow) bool {
+func deleteConntrack(addresses []netip.Addr) error {
+	return enforce.DeleteFlows(func(flow agentapi.Flow) bool {
 		return slices.Contains(addresses, flow.From.Address) || slices.Contains(addresses, flow.To.Address)
 	})
 }
@@ -102,25 +102,25 @@ func (e *enforcer) cut(context.Context) error {
 func (e *enforcer) cutForbidden(own func(netip.Addr) bool) error {
 	e.mu.Lock()
 	ended := maps.Clone(e.used)
-	maps.DeleteFunc(ended, func(_ netip.Addr, u use) bool { return u.ended.IsZero() })
-	judging := e.narrowed && e.settings.Cuts() && e.cluster.Policies() > 0
-	if e.narrowed = false; e.looked && !judging && len(ended) == 0 {
+	maps.DeleteFunc(ended, func(_ netip.Addr, u addressUse) bool { return u.ended.IsZero() })
+	checkPolicy := e.narrowed && e.settings.Cuts() && e.cluster.Policies() > 0
+	if e.narrowed = false; e.scanned && !checkPolicy && len(ended) == 0 {
 		e.mu.Unlock()
 		return nil
 	}
 	loads := e.loads
-	strays, straysErr := enforce.Strays(&e.tables)
+	unassigned, countErr := enforce.CountUnassigned(&e.tables)
 	e.mu.Unlock()
 
-	forbidden, err := e.deleteEntries(judging, own)
+	forbidden, err := e.deleteEntries(checkPolicy, own)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err = errors.Join(straysErr, err); err != nil {
+	if err = errors.Join(countErr, err); err != nil {
 		e.narrowed = true
 		return err
 	}
-	e.looked, e.strays = loads == e.loads, strays
-	maps.DeleteFunc(e.used, func(addr netip.Addr, u use) bool { return !u.ended.IsZero() && ended[addr] == u })
+	e.scanned, e.unassigned = loads == e.loads, unassigned
+	maps.DeleteFunc(e.used, func(addr netip.Addr, u addressUse) bool { return !u.ended.IsZero() && ended[addr] == u })
 	if forbidden > 0 {
 		e.cuts.Add(float64(forbidden))
 		slog.Info("cut connections that NetworkPolicy forbids", "count", forbidden)
@@ -129,7 +129,7 @@ func (e *enforcer) cutForbidden(own func(netip.Addr) bool) error {
 }
 
 // deleteEntries goes through conntrack's once. It takes the lock for each.
-func (e *enforcer) deleteEntries(judging bool, own func(netip.Addr) bool) (forbidden int, _ error) {
+func (e *enforcer) deleteEntries(checkPolicy bool, own func(netip.Addr) bool) (forbidden int, _ error) {
 	var revoked []policy.Revoked
 	subnets := e.node().Subnets
 	entries, err := enforce.Select(func(c enforce.Connection) bool {
@@ -137,7 +137,7 @@ func (e *enforcer) deleteEntries(judging bool, own func(netip.Addr) bool) (forbi
 		defer e.mu.Unlock()
 		if e.ofEndedPod(c.From.Address, subnets, own) || e.ofEndedPod(c.To.Address, subnets, own) || e.revoked.flows[c.Reopens()] {
 			return true
-		} else if judging && e.cluster.Forbids(c.Flow, own) {
+		} else if checkPolicy && e.cluster.Forbids(c.Flow, own) {
 			forbidden, revoked = forbidden+1, append(revoked, c.Revoked(own)...)
 			return true
 		}
@@ -157,7 +157,7 @@ func (e *enforcer) ofEndedPod(addr netip.Addr, subnets []netip.Prefix, own func(
 	if e.cluster.Holds(addr) {
 		return false
 	} else if !known && kernel.Covers(subnets, kernel.Alone(addr)) && !own(addr) {
-		e.used[addr] = use{}
+		e.used[addr] = addressUse{}
 	}
 	return !u.ended.IsZero()
 }

@@ -17,10 +17,10 @@ type dropLog struct {
 	drops []agentapi.Drop
 }
 
-const keptDrops = 1000
+const maxDrops = 1000
 
-// noteDrop names the pods at once, since their addresses may soon be others'.
-func (e *enforcer) noteDrop(packet enforce.DeniedPacket) {
+// recordDrop names the pods at once, since their addresses may soon be others'.
+func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 	flow, reason := packet.Flow, packet.Reason
 	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.mode.Audit}
 	var sender string
@@ -44,7 +44,7 @@ func (e *enforcer) noteDrop(packet enforce.DeniedPacket) {
 	if drop.Serial = drop.Time.UnixMicro(); len(log.drops) > 0 {
 		drop.Serial = max(drop.Serial, log.drops[len(log.drops)-1].Serial+1)
 	}
-	log.drops = append(log.drops[max(0, len(log.drops)+1-keptDrops):], drop)
+	log.drops = append(log.drops[max(0, len(log.drops)+1-maxDrops):], drop)
 }
 
 func (l *dropLog) after(serial int64) []agentapi.Drop {

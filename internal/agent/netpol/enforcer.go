@@ -27,15 +27,15 @@ import (
 // enforcer is the jobs that enforce NetworkPolicy. Until it has all that the rules follow from, it leaves the last agent's in force.
 type enforcer struct {
 	*feature
-	rules, census, cutter *agent.Job
-	feed                  feed.Feed
-	drops                 dropLog
-	mode                  ledger.PolicyMode
-	nodes                 *kube.Registry
-	// reassigned says that the nodes' podCIDRs have changed.
-	reassigned atomic.Bool
-	unrecorded unrecorded
-	revoked    revocations
+	rules, pods, conntrack *agent.Job
+	feed                   feed.Feed
+	drops                  dropLog
+	mode                   ledger.PolicyMode
+	nodes                  *kube.Registry
+	// podCIDRsChanged says that the nodes' podCIDRs have changed.
+	podCIDRsChanged atomic.Bool
+	unrecorded      unrecorded
+	revoked         revocations
 
 	// mu guards the rest.
 	mu       sync.Mutex
@@ -44,11 +44,11 @@ type enforcer struct {
 	// compiler is nil while the tables are not known to be what it has compiled.
 	compiler *policy.Compiler
 	tables   ruleset.Tables
-	// assigned says that the nodes have been listed.
-	assigned bool
-	// counted says that the ledger has been read, and obstacle what keeps this host from enforcing, as of then.
-	counted  bool
-	obstacle error
+	// nodesListed says that the nodes have been listed.
+	nodesListed bool
+	// podsRead says that the ledger has been read, and obstacle what keeps this host from enforcing, as of then.
+	podsRead bool
+	hostErr  error
 	bridges  func() bool
 	connections
 }
@@ -57,12 +57,12 @@ type enforcer struct {
 func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMode) *enforcer {
 	a := f.agent
 	e := &enforcer{feature: f, mode: mode, nodes: kubernetes.Nodes, cluster: policy.NewCluster(kubernetes.NodeName)}
-	e.used = map[netip.Addr]use{}
+	e.used = map[netip.Addr]addressUse{}
 	e.revoked.flows, e.unrecorded.ledger = map[policy.Revoked]bool{}, a.Ledger
 	e.bridges = sync.OnceValue(e.tables.CanFilterBridges)
-	e.rules = a.AddJob(&agent.Job{Name: "policy", Round: e.keepRules, Every: agent.CompareEvery, Required: true})
-	e.census = a.AddJob(&agent.Job{Name: "policy-pods", Round: e.takeCensus, Every: 2 * time.Second, Debounce: 50 * time.Millisecond})
-	e.cutter = a.AddJob(&agent.Job{Name: "connections", Round: e.cut, Every: 10 * time.Second, Debounce: 20 * time.Millisecond})
+	e.rules = a.AddJob(&agent.Job{Name: "policy", Round: e.syncRules, Every: agent.CompareEvery, Required: true})
+	e.pods = a.AddJob(&agent.Job{Name: "policy-pods", Round: e.syncPods, Every: 2 * time.Second, Debounce: 50 * time.Millisecond})
+	e.conntrack = a.AddJob(&agent.Job{Name: "connections", Round: e.cut, Every: 10 * time.Second, Debounce: 20 * time.Millisecond})
 	e.feed = feed.Feed{Client: kubernetes.Client, Update: func(change func(*policy.Cluster)) {
 		e.mu.Lock()
 		defer e.mu.Unlock()
@@ -71,13 +71,13 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 		}
 	}}
 	e.nodes.Reassigned = func() {
-		e.reassigned.Store(true)
+		e.podCIDRsChanged.Store(true)
 		e.rules.Wake()
 	}
 	a.Publish(func(s *agent.Snapshot) { s.AnswersPlugins = true })
 	a.OnChange(func(before, now *agent.Snapshot) {
 		if now.Wanted != before.Wanted {
-			e.census.Wake()
+			e.pods.Wake()
 			e.rules.Wake()
 		}
 	})
@@ -112,14 +112,14 @@ func (e *enforcer) run(ctx context.Context) error {
 		defer e.mu.Unlock()
 		e.tables.Close()
 	}()
-	err := kernel.Watch(ctx, unix.NETLINK_ROUTE, []int{unix.RTNLGRP_LINK}, func(notice kernel.Event) {
-		if e.unrecorded.changed.Store(true); notice.Type != unix.RTM_NEWLINK {
-			e.census.Wake()
+	err := kernel.Watch(ctx, unix.NETLINK_ROUTE, []int{unix.RTNLGRP_LINK}, func(event kernel.Event) {
+		if e.unrecorded.changed.Store(true); event.Type != unix.RTM_NEWLINK {
+			e.pods.Wake()
 		}
 	})
 	// On a kernel with no nftables, the first write says so.
-	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(notice kernel.Event) {
-		if e.tables.Handle(notice) {
+	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(event kernel.Event) {
+		if e.tables.Handle(event) {
 			e.rules.Wake()
 		}
 	})
@@ -128,16 +128,16 @@ func (e *enforcer) run(ctx context.Context) error {
 	}
 	running.Go(func() { e.feed.Follow(ctx) })
 	running.Go(func() {
-		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.noteDrop) })
+		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.recordDrop) })
 	})
 	// A whole load keeps the revoked flows that it finds, and after a flush only the journal has those.
 	_ = e.restoreLastPolicy()
-	agent.RunJobs(ctx, e.rules, e.census, e.cutter)
+	agent.RunJobs(ctx, e.rules, e.pods, e.conntrack)
 	return nil
 }
 
-// keepRules is a round of the job policy.
-func (e *enforcer) keepRules(context.Context) error {
+// syncRules is a round of the job policy.
+func (e *enforcer) syncRules(context.Context) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.sync()
@@ -146,13 +146,13 @@ func (e *enforcer) keepRules(context.Context) error {
 // sync brings the tables in line. The caller holds the lock.
 func (e *enforcer) sync() error {
 	node := e.node()
-	if node == nil || !e.counted {
+	if node == nil || !e.podsRead {
 		return agent.Blocked("the node's subnet")
-	} else if e.reassigned.Swap(false) {
+	} else if e.podCIDRsChanged.Swap(false) {
 		e.cluster.SetPodCIDRs(e.nodes.PodCIDRs())
-		e.assigned = true
+		e.nodesListed = true
 	}
-	if !e.feed.Listed() || !e.assigned {
+	if !e.feed.Listed() || !e.nodesListed {
 		if !e.on {
 			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. To turn it off, " + turnOff)
 		}
@@ -169,12 +169,12 @@ func (e *enforcer) sync() error {
 		e.compiler, e.settings = policy.NewCompiler(settings), settings
 		defer agent.LimitPeak()()
 	} else if !e.cluster.Changed() {
-		return e.obstacle
+		return e.hostErr
 	}
 	started := time.Now()
 	change := e.compiler.Compile(e.cluster)
 	if change.Empty() {
-		return e.obstacle
+		return e.hostErr
 	} else if err := e.tables.Save(e.ledger, change); err != nil {
 		if e.compiler = nil; !change.Replace {
 			slog.Warn("making the policy's tables anew", "error", err)
@@ -191,13 +191,13 @@ func (e *enforcer) sync() error {
 		e.repairs.Report(1, "put back the tables of NetworkPolicy")
 	}
 	if change.Replace {
-		e.looked, e.loads = false, e.loads+1
+		e.scanned, e.loads = false, e.loads+1
 	}
 	if change.Narrows || change.Replace {
 		e.narrowed = true
 	}
 	if e.narrowed || e.revoked.any.Load() {
-		e.cutter.Wake()
+		e.conntrack.Wake()
 	}
-	return e.obstacle
+	return e.hostErr
 }

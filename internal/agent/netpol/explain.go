@@ -76,8 +76,8 @@ func (e *enforcer) ends(s subject) (ends []agentapi.End, pod *policy.Pod, _ erro
 	return ends, pod, nil
 }
 
-// explaining runs a step of an answer under the lock, so that none waits for the API server there.
-func (e *enforcer) explaining(step func(policy.Explainer) error) error {
+// withExplainer runs a step of an answer under the lock, so that none waits for the API server there.
+func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	own, ownErr := ownAddresses()
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -117,7 +117,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 	if err != nil {
 		return nil, err
 	}
-	err = e.explaining(func(x policy.Explainer) error {
+	err = e.withExplainer(func(x policy.Explainer) error {
 		clients, pod, err := e.ends(parseSubject(question.From))
 		if err != nil {
 			return fmt.Errorf("%w; give NAMESPACE/POD or an address", err)
@@ -156,7 +156,7 @@ func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to 
 	defer cancel()
 	s, isPod := parseSubject(question.To), false
 	var podErr error
-	if err := e.explaining(func(policy.Explainer) error {
+	if err := e.withExplainer(func(policy.Explainer) error {
 		var pod *policy.Pod
 		to.ends, pod, podErr = e.ends(s)
 		isPod = pod != nil || s.address.IsValid() && to.ends[0].Pod != ""
@@ -169,7 +169,7 @@ func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to 
 		if err != nil {
 			to.doubt = err.Error()
 		}
-		err = e.explaining(func(x policy.Explainer) error {
+		err = e.withExplainer(func(x policy.Explainer) error {
 			front, found, err := x.FindFront(services, netip.AddrPortFrom(s.address, question.Port), question.Protocol, x.NodeAt(s.address))
 			if found {
 				to = destination{fronts: []policy.Front{front}}
@@ -210,7 +210,7 @@ func (e *enforcer) resolveService(ctx context.Context, service *policy.Service, 
 		return to, nil
 	}
 	// The name of a headless one stands for its endpoints' own addresses.
-	err = e.explaining(func(x policy.Explainer) error {
+	err = e.withExplainer(func(x policy.Explainer) error {
 		for _, endpoint := range endpoints {
 			if endpoint.Ready {
 				to.ends = append(to.ends, x.End(endpoint.Address))

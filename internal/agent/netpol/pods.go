@@ -45,8 +45,8 @@ func appendMAC(macs []net.HardwareAddr, text string) []net.HardwareAddr {
 	return macs
 }
 
-// takeCensus is a round of the job policy-pods. It follows the attachments that end, and finds those from before the agent's start.
-func (e *enforcer) takeCensus(context.Context) error {
+// syncPods is a round of the job policy-pods. It follows the attachments that end, and finds those from before the agent's start.
+func (e *enforcer) syncPods(context.Context) error {
 	node := e.node()
 	if node == nil {
 		return agent.Blocked("the node's subnet")
@@ -83,9 +83,9 @@ func (e *enforcer) takeCensus(context.Context) error {
 	if due {
 		e.cluster.SetUnrecorded(others)
 	}
-	before := e.obstacle
-	e.counted, e.obstacle = true, e.prepareBridges(bridges)
-	if e.cluster.Changed() || e.compiler == nil || fmt.Sprint(before) != fmt.Sprint(e.obstacle) {
+	before := e.hostErr
+	e.podsRead, e.hostErr = true, e.prepareBridges(bridges)
+	if e.cluster.Changed() || e.compiler == nil || fmt.Sprint(before) != fmt.Sprint(e.hostErr) {
 		e.rules.Wake()
 	}
 	return nil
@@ -117,7 +117,7 @@ func (e *enforcer) followRecords(node *ledger.Node, host kernel.Identity) (links
 		// A pod whose record was lost keeps its rules for as long as it has its link.
 		if links[l.Link] || !link.Exists(l.Link) {
 			e.cluster.Detach(tag)
-			e.vacated(l.Addresses)
+			e.markReleased(l.Addresses)
 			delete(gone, tag)
 		}
 	}

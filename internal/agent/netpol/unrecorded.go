@@ -23,68 +23,68 @@ type unrecorded struct {
 	// changed says that a link has come or gone.
 	changed atomic.Bool
 	// seen has each link by its index. The next agent gets it too, so that a restart gives no pod a second first sight.
-	seen map[int]*sighting
+	seen map[int]*unrecordedLink
 }
 
-const sightingsMemo = "unrecorded-links"
+const unrecordedCache = "unrecorded-links"
 
-type sighting struct {
+type unrecordedLink struct {
 	policy.Local
 	First time.Time
 	// Cached says that it is from the runtime's cache, and Final that it is not looked at again.
 	Cached, Final bool
 }
 
-// settling is time enough for another plugin's ADD, which may be under way, to give the pod all its addresses.
-const settling = 5 * time.Second
+// settleTime is time enough for another plugin's ADD, which may be under way, to give the pod all its addresses.
+const settleTime = 5 * time.Second
 
 // due reports whether a look at the links could find anything new.
 func (u *unrecorded) due() bool {
-	due := u.changed.Swap(false) || u.seen == nil || u.memoLost()
+	due := u.changed.Swap(false) || u.seen == nil || u.cacheLost()
 	for _, s := range u.seen {
 		due = due || !s.Final
 	}
 	return due
 }
 
-func (u *unrecorded) memoLost() bool { return len(u.seen) > 0 && !u.ledger.HasCache(sightingsMemo) }
+func (u *unrecorded) cacheLost() bool { return len(u.seen) > 0 && !u.ledger.HasCache(unrecordedCache) }
 
 // update takes in the links that no record names, and returns those with an address in the node's subnets.
 func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) []policy.Local {
 	if u.seen == nil {
-		u.ledger.LoadCache(sightingsMemo, &u.seen)
+		u.ledger.LoadCache(unrecordedCache, &u.seen)
 	}
 	cache, before := sync.OnceValue(migrate.GivenByLink), u.seen
-	u.seen = make(map[int]*sighting, len(links))
-	var pods []*sighting
-	looked := false
+	u.seen = make(map[int]*unrecordedLink, len(links))
+	var pods []*unrecordedLink
+	read := false
 	for _, l := range links {
 		s := before[l.Index]
 		if s == nil || s.Link != l.Name {
-			s = &sighting{First: time.Now()}
+			s = &unrecordedLink{First: time.Now()}
 		}
 		if u.seen[l.Index] = s; !s.Final {
-			s.look(l, cache()[l.Name], subnets)
-			looked = true
+			s.readAddresses(l, cache()[l.Name], subnets)
+			read = true
 		}
 		s.Link, s.Bridged = l.Name, l.Bridged
 		if slices.ContainsFunc(s.Addresses, func(addr netip.Addr) bool { return kernel.Covers(subnets, kernel.Alone(addr)) }) {
 			pods = append(pods, s)
 		}
 	}
-	if looked || len(before) != len(u.seen) || u.memoLost() {
-		u.ledger.StoreCache(sightingsMemo, u.seen)
+	if read || len(before) != len(u.seen) || u.cacheLost() {
+		u.ledger.StoreCache(unrecordedCache, u.seen)
 	}
 	locals := make([]policy.Local, len(pods))
 	for i, s := range pods {
-		locals[i] = s.undisputed(pods)
+		locals[i] = s.withoutConflicts(pods)
 	}
 	return locals
 }
 
-func (s *sighting) look(l link.ContainerLink, given migrate.Given, subnets []netip.Prefix) {
+func (s *unrecordedLink) readAddresses(l link.ContainerLink, given migrate.Given, subnets []netip.Prefix) {
 	s.Cached = given.Addresses != nil
-	s.Final = s.Cached || time.Since(s.First) > settling
+	s.Final = s.Cached || time.Since(s.First) > settleTime
 	if !s.Cached {
 		// Another node's address, or an outside one, is not one that it was given.
 		given = migrate.Given{MAC: l.PeerMAC(), Time: s.First, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {
@@ -101,15 +101,15 @@ func (s *sighting) look(l link.ContainerLink, given migrate.Given, subnets []net
 
 const macBytes = 6
 
-// undisputed leaves out what a pod has only by its own word, and may have taken from a neighbour. Records outrank these links anyway.
-func (s *sighting) undisputed(all []*sighting) policy.Local {
+// withoutConflicts leaves out what a pod has only by its own word, and may have taken from a neighbour. Records outrank these links anyway.
+func (s *unrecordedLink) withoutConflicts(all []*unrecordedLink) policy.Local {
 	l := s.Local
 	for _, other := range all {
 		if other == s || s.Cached {
 			continue
 		}
 		// Of two that were seen together, the one with more addresses has added the other's.
-		if later := other.First.Sub(s.First); other.Cached || later < -settling || later <= settling && len(other.Addresses) <= len(s.Addresses) {
+		if later := other.First.Sub(s.First); other.Cached || later < -settleTime || later <= settleTime && len(other.Addresses) <= len(s.Addresses) {
 			l.Addresses = slices.DeleteFunc(slices.Clone(l.Addresses), func(addr netip.Addr) bool { return slices.Contains(other.Addresses, addr) })
 		}
 		if slices.EqualFunc(l.MACs, other.MACs, func(a, b net.HardwareAddr) bool { return bytes.Equal(a, b) }) {

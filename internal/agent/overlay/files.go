@@ -30,7 +30,7 @@ const primaryConflist = `{
 // writeFiles is a round of the job files. Runtimes start pods once these exist, so they come after the routes and the rules.
 func (n *network) writeFiles(context.Context) error {
 	node := n.agent.Snapshot().InForce
-	if n.bereft.Load() || node != nil && len(node.Subnets) == 0 {
+	if n.noSubnet.Load() || node != nil && len(node.Subnets) == 0 {
 		if err := os.Remove(n.subnetFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -39,9 +39,9 @@ func (n *network) writeFiles(context.Context) error {
 		return agent.Blocked("the routes and the firewall's rules")
 	}
 	if n.config.BackendType == "wireguard" {
-		n.noteFile(wireguard.KeyFile())
+		n.recordFile(wireguard.KeyFile())
 	}
-	n.noteFile(n.subnetFile)
+	n.recordFile(n.subnetFile)
 	if err := agent.WriteFile(n.subnetFile, subnetEnv(node).Bytes(), 0o644); err != nil || !n.writeConflist {
 		return err
 	}
@@ -72,8 +72,8 @@ func (n *network) writeNetwork() error {
 	return agent.WriteFile(path, []byte(primaryConflist), 0o644)
 }
 
-// noteFile is for those that have no room for a mark, so that uninstalling finds them.
-func (n *network) noteFile(path string) {
+// recordFile is for those that have no room for a mark, so that uninstalling finds them.
+func (n *network) recordFile(path string) {
 	if path, err := filepath.Abs(path); err == nil {
 		n.ledger.NoteShared(ledger.Shared{File: path})
 	}

@@ -17,19 +17,19 @@ func (n *network) join(ctx context.Context) error {
 		return agent.Blocked("the tunnel's devices")
 	}
 	self, again, err := n.registry.Join(ctx, *advert)
-	if !n.unjoined.Swap(err != nil) && err != nil {
+	if !n.joinFailed.Swap(err != nil) && err != nil {
 		n.routes.Wake()
 	}
 	if errors.Is(err, cluster.ErrNoSubnet) {
 		n.self.Store(nil)
-		n.bereft.Store(true)
+		n.noSubnet.Store(true)
 		n.routes.Wake()
 		n.files.Wake()
 	}
 	if err != nil {
 		return err
 	}
-	n.bereft.Store(false)
+	n.noSubnet.Store(false)
 	if before := n.self.Swap(&self); before == nil || *before != self {
 		slog.Info("joined", "node", self.Name, "subnets", self.Subnets())
 		n.routes.Wake()

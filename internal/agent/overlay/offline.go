@@ -15,88 +15,88 @@ import (
 	"github.com/cleatnet/cleat/internal/engine/migrate"
 )
 
-// clusterMemo is the cluster as an agent last routed it. It lets the next one carry
+// clusterCache is the cluster as an agent last routed it. It lets the next one carry
 // packets and heal while the cluster is away. It is either current or absent.
-type clusterMemo struct {
+type clusterCache struct {
 	Config  cluster.Config
 	Profile cluster.Profile
 	// Damage lets the next agent keep the peers that the store has lost.
 	Damage cluster.Damage `json:",omitzero"`
-	mesh.Roster
+	mesh.Topology
 }
 
 const (
-	// memoPause spaces out the writes, since a large cluster's memo has a megabyte.
-	memoPause = 2 * time.Second
-	// standInAfter is time enough for a cluster that is there to answer.
-	standInAfter = time.Second
+	// cacheWriteInterval spaces out the writes, since a large cluster's memo has a megabyte.
+	cacheWriteInterval = 2 * time.Second
+	// replayAfter is time enough for a cluster that is there to answer.
+	replayAfter = time.Second
 )
 
-func (n *network) memoName() string { return instance.ClusterCache(n.own.Slot) }
+func (n *network) cacheName() string { return instance.ClusterCache(n.own.Slot) }
 
-// recall reads the last agent's node, and its memo unless the node has got other subnets since.
-func (n *network) recall() {
+// loadCache reads the last agent's node, and its memo unless the node has got other subnets since.
+func (n *network) loadCache() {
 	node, _ := n.ledger.WholeNode(n.own.Slot) // Plugins cannot read a damaged one either.
 	n.agent.Publish(func(s *agent.Snapshot) { s.Previous = node })
-	if memo := new(clusterMemo); node != nil && n.ledger.LoadCache(n.memoName(), memo) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, memo.Self.Subnets())) {
-		n.recalled = memo
+	if cache := new(clusterCache); node != nil && n.ledger.LoadCache(n.cacheName(), cache) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, cache.Self.Subnets())) {
+		n.cached = cache
 	}
 }
 
-// remember never waits, so that a node's joining does not pay for the memo.
-func (n *network) remember(roster mesh.Roster, changed bool) {
-	if !changed && n.noted.Self == roster.Self && n.noted.Profile == n.profile && n.noted.Damage == n.damage {
+// updateCache never waits, so that a node's joining does not pay for the memo.
+func (n *network) updateCache(topology mesh.Topology, changed bool) {
+	if !changed && n.lastCached.Self == topology.Self && n.lastCached.Profile == n.profile && n.lastCached.Damage == n.damage {
 		return
 	}
-	n.noted.Self, n.noted.Profile, n.noted.Damage = roster.Self, n.profile, n.damage
-	n.replaceMemo(&clusterMemo{n.config, n.profile, n.damage, roster})
+	n.lastCached.Self, n.lastCached.Profile, n.lastCached.Damage = topology.Self, n.profile, n.damage
+	n.replaceCache(&clusterCache{n.config, n.profile, n.damage, topology})
 }
 
-// replaceMemo takes nil for no memo.
-func (n *network) replaceMemo(memo *clusterMemo) {
+// replaceCache takes nil for no memo.
+func (n *network) replaceCache(cache *clusterCache) {
 	select {
-	case <-n.memos:
+	case <-n.cacheUpdates:
 	default:
 	}
-	n.memos <- memo
+	n.cacheUpdates <- cache
 }
 
-// keepMemo writes each new memo, and puts the current one back if it is deleted. It runs
+// writeCache writes each new memo, and puts the current one back if it is deleted. It runs
 // until the memos' channel is closed, and makes no pause after the end of ctx.
-func (n *network) keepMemo(ctx context.Context, current *clusterMemo) {
+func (n *network) writeCache(ctx context.Context, current *clusterCache) {
 	var next time.Time
 	for {
 		select {
-		case memo, open := <-n.memos:
+		case cache, open := <-n.cacheUpdates:
 			if !open {
 				return
 			}
-			current = memo
-			_ = n.ledger.Forget(n.memoName()) // If that fails, so does all else in its directory.
+			current = cache
+			_ = n.ledger.Forget(n.cacheName()) // If that fails, so does all else in its directory.
 		case <-time.After(agent.PollEvery):
 		}
-		if current == nil || n.ledger.HasCache(n.memoName()) {
+		if current == nil || n.ledger.HasCache(n.cacheName()) {
 			continue
 		}
 		select {
 		case <-ctx.Done():
 		case <-time.After(time.Until(next)):
 		}
-		if len(n.memos) == 0 {
-			n.ledger.StoreCache(n.memoName(), current)
-			next = time.Now().Add(memoPause)
+		if len(n.cacheUpdates) == 0 {
+			n.ledger.StoreCache(n.cacheName(), current)
+			next = time.Now().Add(cacheWriteInterval)
 		}
 	}
 }
 
-// standIn keeps the overlay as the memo has it, in place of the job routes, until relieve has returned.
+// startOfflineReplay keeps the overlay as the memo has it, in place of the job routes, until relieve has returned.
 // It publishes nothing and changes no file, and the node is not ready meanwhile.
-func (n *network) standIn(ctx context.Context) (relieve func()) {
-	memo := n.recalled
-	if memo == nil {
+func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
+	cache := n.cached
+	if cache == nil {
 		return func() {}
 	} else if n.agent.Options.Kubernetes {
-		if config, _ := n.registry.Config(ctx); !config.Equal(memo.Config) {
+		if config, _ := n.registry.Config(ctx); !config.Equal(cache.Config) {
 			return func() {}
 		}
 	}
@@ -106,21 +106,21 @@ func (n *network) standIn(ctx context.Context) (relieve func()) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(standInAfter):
+		case <-time.After(replayAfter):
 		}
-		backend, err := newBackend(memo.Config)
+		backend, err := newBackend(cache.Config)
 		if err != nil {
 			return
 		}
 		n.mesh.Use(backend)
-		slog.Info("the cluster has not answered; going by what it said last", "peers", len(memo.Peers))
+		slog.Info("the cluster has not answered; going by what it said last", "peers", len(cache.Peers))
 		agent.RunJobs(ctx, n.routes.Substitute("stand-in", func(context.Context) error {
 			if migrate.FlanneldRuns() {
 				end() // The overlay is flanneld's now, and the memo goes stale.
-				n.replaceMemo(nil)
+				n.replaceCache(nil)
 				return nil
 			}
-			return n.replay(memo)
+			return n.replay(cache)
 		}))
 	})
 	return func() {
@@ -130,18 +130,18 @@ func (n *network) standIn(ctx context.Context) (relieve func()) {
 }
 
 // replay is a round of the stand-in.
-func (n *network) replay(memo *clusterMemo) error {
-	n.disturbed.Store(false)
-	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool { return !memo.Self.Ends.Of(family).Subnet.IsValid() })
-	profile := memo.Profile
-	profile.Published = memo.Self
-	host, _, err := n.locate(families, profile, memo.Peers, memo.Config)
+func (n *network) replay(cache *clusterCache) error {
+	n.kernelChanged.Store(false)
+	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool { return !cache.Self.Ends.Of(family).Subnet.IsValid() })
+	profile := cache.Profile
+	profile.Published = cache.Self
+	host, _, err := n.locate(families, profile, cache.Peers, cache.Config)
 	if err != nil {
 		return err
 	}
-	tunnel, err := n.raiseDevices(host)
+	tunnel, err := n.ensureDevices(host)
 	if err == nil {
-		_, err = n.lead(memo.Roster, tunnel)
+		_, err = n.syncPeers(cache.Topology, tunnel)
 	}
 	return err
 }

@@ -47,7 +47,7 @@ func (o *options) declare(flags *agent.Flags) {
 	flags.BoolVar(&o.forward, "iptables-forward-rules", true, "let the network through a firewall that drops forwarded traffic")
 	flags.BoolVar(&o.writeConflist, "write-conflist", false, "once ready, write 10-cleat.conflist unless the node has another primary network")
 	flags.Func("masquerade-exempt", "`networks` that see pods' own addresses; may repeat", func(text string) error {
-		for _, word := range list(text) {
+		for _, word := range splitList(text) {
 			network, err := netip.ParsePrefix(word)
 			if err != nil || network.Addr().Is4In6() || network.Bits() == 0 {
 				return fmt.Errorf("%.80q is not a network such as 192.168.0.0/16; to exempt everything, leave --ip-masq out", word)
@@ -92,13 +92,13 @@ func (o *options) declareUnderlay(flags *agent.Flags) {
 	flags.TextVar(&o.selection.Public.V6, "public-ipv6", netip.Addr{}, "the IPv6 `address` that other nodes send to")
 }
 
-func list(text string) []string {
+func splitList(text string) []string {
 	return strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == ' ' })
 }
 
 // check refuses bad values, and completes the options for etcd.
 func (o *options) check(shared *agent.Options) error {
-	o.etcd.Endpoints, o.etcd.Margin = list(o.endpoints), time.Duration(o.marginMinutes)*time.Minute
+	o.etcd.Endpoints, o.etcd.Margin = splitList(o.endpoints), time.Duration(o.marginMinutes)*time.Minute
 	if err := cmp.Or(
 		agent.Within("--subnet-lease-renew-margin", o.marginMinutes, 1, 1439),
 		agent.Within("--subnet-lease-duration", o.etcd.Duration, 2*time.Second, 365*24*time.Hour),

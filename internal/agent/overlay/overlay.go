@@ -42,45 +42,45 @@ type network struct {
 	podRoutes *agent.Job
 	registry  cluster.Registry
 	config    cluster.Config
-	// former is subnet.env as the last agent left it.
-	former subnetenv.File
-	// recalled is the last agent's memo, if there is one, until the cluster has answered.
-	recalled *clusterMemo
-	// memos holds the next one to write.
-	memos chan *clusterMemo
+	// formerEnv is subnet.env as the last agent left it.
+	formerEnv subnetenv.File
+	// cached is the last agent's memo, if there is one, until the cluster has answered.
+	cached *clusterCache
+	// cacheUpdates holds the next one to write.
+	cacheUpdates chan *clusterCache
 
-	advert    atomic.Pointer[cluster.Advert]
-	self      atomic.Pointer[cluster.Node]
-	view      atomic.Pointer[view]
-	disturbed atomic.Bool
-	// bereft says that the cluster has no subnet for the node.
-	bereft atomic.Bool
-	// unjoined says that the last try to publish the node has failed.
-	unjoined atomic.Bool
+	advert        atomic.Pointer[cluster.Advert]
+	self          atomic.Pointer[cluster.Node]
+	view          atomic.Pointer[view]
+	kernelChanged atomic.Bool
+	// noSubnet says that the cluster has no subnet for the node.
+	noSubnet atomic.Bool
+	// joinFailed says that the last try to publish the node has failed.
+	joinFailed atomic.Bool
 
 	// otherPrimary is the file that the job files last found in place of the agent's conflist.
 	otherPrimary string
 
 	// The rest belongs to the job routes.
-	mesh     mesh.Mesh
-	locator  mesh.Locator
-	profile  cluster.Profile
-	host     mesh.Host
-	tunnel   mesh.Tunnel
-	raisedAt time.Time
+	mesh        mesh.Mesh
+	locator     mesh.Locator
+	profile     cluster.Profile
+	host        mesh.Host
+	tunnel      mesh.Tunnel
+	refreshedAt time.Time
 	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
 	routed   cluster.Node
 	retainer cluster.Retainer
 	damage   cluster.Damage
-	// alone says that the underlay was found with no peer to go by.
-	alone bool
-	// noted is the last memo, without its peers.
-	noted clusterMemo
+	// noPeers says that the underlay was found with no peer to go by.
+	noPeers bool
+	// lastCached is the last memo, without its peers.
+	lastCached clusterCache
 }
 
 // New returns the feature. It needs examine to tell whether the runtime's first network is the pod network.
 func New(examine cniconf.Examiner) agent.Feature {
-	return &network{examine: examine, memos: make(chan *clusterMemo, 1)}
+	return &network{examine: examine, cacheUpdates: make(chan *clusterCache, 1)}
 }
 
 func (n *network) Flags(flags *agent.Flags) {
@@ -137,7 +137,7 @@ func (n *network) Setup(a *agent.Agent) error {
 	a.OnStatus(n.fillStatus)
 	a.OnScrape(n.collect, peersGauge)
 	a.OnStart(n.takeSlot)
-	a.OnStart(n.prepare)
+	a.OnStart(n.loadLastState)
 	a.OnStop(n.releaseSlot)
 	// Each overlay has an agent of its own, so these run whichever agent is the host's active one.
 	a.AddTask(agent.Task{Run: n.socketJob.Run, OnStandby: true, BeforeValidation: true})
@@ -169,7 +169,7 @@ func (n *network) handleSnapshot(before, now *agent.Snapshot) {
 }
 
 func (n *network) fillStatus(status *agentapi.Status) {
-	status.Overlay, status.NoSubnet = true, n.bereft.Load()
+	status.Overlay, status.NoSubnet = true, n.noSubnet.Load()
 	if view := n.view.Load(); view != nil {
 		status.Backend = backendOf(view.Self)
 	}

@@ -43,22 +43,22 @@ func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, err
 		}
 	}
 	for _, family := range kernel.Families {
-		lane := *view.tunnel.Families.Of(family)
-		if !probing || lane.MTU == 0 {
+		tunnel := *view.tunnel.Families.Of(family)
+		if !probing || tunnel.MTU == 0 {
 			continue
 		}
 		var ends []cluster.End
-		var whose []int
+		var peerIndexes []int
 		for i, node := range view.Peers {
 			if end := *node.Ends.Of(family); view.refusals[i] == nil && end.Subnet.IsValid() {
-				ends, whose = append(ends, end), append(whose, i)
+				ends, peerIndexes = append(ends, end), append(peerIndexes, i)
 			}
 		}
-		results, err := probe.Run(ctx, view.underlays.Of(family).Local, lane, ends)
+		results, err := probe.Run(ctx, view.underlays.Of(family).Local, tunnel, ends)
 		if err != nil {
 			return nil, err
 		}
-		for at, i := range whose {
+		for at, i := range peerIndexes {
 			peers[i].Probes = append(peers[i].Probes, results[at])
 		}
 	}

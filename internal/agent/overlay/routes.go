@@ -22,19 +22,19 @@ import (
 
 // view is the cluster as the last round saw it.
 type view struct {
-	mesh.Roster
+	mesh.Topology
 	tunnel    mesh.Tunnel
 	underlays kernel.PerFamily[mesh.Underlay]
 	refusals  map[int]error
 }
 
-func (n *network) heed(notice kernel.Event) {
-	if notice.Type == unix.RTM_NEWLINK {
+func (n *network) handleEvent(event kernel.Event) {
+	if event.Type == unix.RTM_NEWLINK {
 		n.podRoutes.Wake()
 	}
 	// While the job fails, any link or address may be the one that it lacks.
-	hopeful := n.routes.Err() != nil && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, notice.Type)
-	if (hopeful || n.mesh.Disturbs(notice)) && !n.disturbed.Swap(true) {
+	mayHelp := n.routes.Err() != nil && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, event.Type)
+	if (mayHelp || n.mesh.NeedsSync(event)) && !n.kernelChanged.Swap(true) {
 		time.AfterFunc(50*time.Millisecond, n.routes.Wake) // Notices come in bursts.
 	}
 }
@@ -43,37 +43,37 @@ func (n *network) heed(notice kernel.Event) {
 func (n *network) route(context.Context) error {
 	profile, profileErr := n.registry.Profile(n.host.Underlays.V4.Public)
 	first := n.advert.Load() == nil
-	ignorant := first && n.routed.Name == ""
+	neverRouted := first && n.routed.Name == ""
 	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
 		n.agent.Stop(profileErr)
 	} else if errors.Is(profileErr, cluster.ErrNoSubnet) && first {
-		n.bereft.Store(true) // With no advert, the job membership cannot find out.
+		n.noSubnet.Store(true) // With no advert, the job membership cannot find out.
 		n.files.Wake()
 	}
 	self := n.self.Load()
 	if self != nil {
-		n.renounce(self.Subnets())
-	} else if n.bereft.Load() {
-		n.renounce(nil)
+		n.dropLostSubnets(self.Subnets())
+	} else if n.noSubnet.Load() {
+		n.dropLostSubnets(nil)
 	}
 	switch {
-	case profileErr != nil && ignorant:
+	case profileErr != nil && neverRouted:
 		return profileErr
 	case profileErr != nil:
 		profile = n.profile // The pods that run still need their routes.
 	}
 	// What the node has published follows from the rest, and is no reason to look again.
 	n.profile.Published = profile.Published
-	if n.disturbed.Swap(false) || profile != n.profile || time.Since(n.raisedAt) >= agent.CompareEvery || n.alone && len(n.registry.Nodes()) > 1 {
-		if err := n.raise(profile); err != nil {
-			n.raisedAt = time.Time{}
+	if n.kernelChanged.Swap(false) || profile != n.profile || time.Since(n.refreshedAt) >= agent.CompareEvery || n.noPeers && len(n.registry.Nodes()) > 1 {
+		if err := n.refreshUnderlay(profile); err != nil {
+			n.refreshedAt = time.Time{}
 			return err
 		}
 	}
 	if self != nil && n.hasSubnets(*self) {
 		n.routed = *self
 		return cmp.Or(n.sync(*self), profileErr)
-	} else if n.hasSubnets(n.routed) && (profileErr != nil || n.unjoined.Load()) {
+	} else if n.hasSubnets(n.routed) && (profileErr != nil || n.joinFailed.Load()) {
 		return cmp.Or[error](n.sync(n.routed), profileErr, agent.Blocked("a subnet"))
 	}
 	return cmp.Or[error](profileErr, agent.Blocked("a subnet"))
@@ -83,17 +83,17 @@ func (n *network) hasSubnets(node cluster.Node) bool {
 	return !slices.ContainsFunc(n.host.Families, func(family kernel.Family) bool { return !node.Ends.Of(family).Subnet.IsValid() })
 }
 
-// renounce keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
-func (n *network) renounce(own []netip.Prefix) {
+// dropLostSubnets keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
+func (n *network) dropLostSubnets(own []netip.Prefix) {
 	if node := n.agent.Snapshot().LatestNode(); node != nil && slices.ContainsFunc(node.Subnets, func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }) {
-		bereft := *node
-		bereft.Subnets, bereft.Former = nil, n.formerSubnets(nil)
-		n.wantNode(bereft)
+		reduced := *node
+		reduced.Subnets, reduced.Former = nil, n.formerSubnets(nil)
+		n.publishNode(reduced)
 	}
 }
 
-// raise finds the underlay, and makes or mends the devices.
-func (n *network) raise(profile cluster.Profile) error {
+// refreshUnderlay finds the underlay, and makes or mends the devices.
+func (n *network) refreshUnderlay(profile cluster.Profile) error {
 	first := n.advert.Load() == nil
 	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
 		return len(kernel.OfFamily(n.config.Networks, family)) == 0 && (len(n.config.Networks) > 0 || !profile.Subnets.Of(family).IsValid())
@@ -113,14 +113,14 @@ func (n *network) raise(profile cluster.Profile) error {
 	if known, err := n.registry.Profile(host.Underlays.V4.Public); err == nil {
 		host.Published = known.Published
 	}
-	tunnel, err := n.raiseDevices(host)
+	tunnel, err := n.ensureDevices(host)
 	if _, invalid := errors.AsType[cluster.Invalid](err); invalid && first {
 		n.agent.Stop(err)
 	}
 	if err != nil {
 		return err
 	}
-	n.profile, n.host, n.tunnel, n.raisedAt = profile, host, tunnel, time.Now()
+	n.profile, n.host, n.tunnel, n.refreshedAt = profile, host, tunnel, time.Now()
 
 	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
 	for _, family := range families {
@@ -135,7 +135,7 @@ func (n *network) raise(profile cluster.Profile) error {
 	}
 	if first {
 		// Pods' packets may pass through this process, and they need every core.
-		if _, carries := n.mesh.Backend.(mesh.Carrier); carries {
+		if _, routesPeers := n.mesh.Backend.(mesh.PeerRouter); routesPeers {
 			agent.UseAllCores()
 		}
 		n.agent.Publish(func(s *agent.Snapshot) { s.Validating = false })
@@ -144,11 +144,11 @@ func (n *network) raise(profile cluster.Profile) error {
 }
 
 func (n *network) locate(families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config) (mesh.Host, bool, error) {
-	at := mesh.Situation{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
+	at := mesh.ClusterInfo{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
 	if len(at.Pods) == 0 {
 		at.Pods = []netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}
 	}
-	n.alone = len(nodes) <= 1
+	n.noPeers = len(nodes) <= 1
 	host, guessed, err := n.locator.Locate(at)
 	host.Slot, host.Others = n.own.Slot, instance.OtherSlots(n.ledger, n.own.Slot)
 	return host, guessed, err
@@ -156,26 +156,26 @@ func (n *network) locate(families []kernel.Family, profile cluster.Profile, node
 
 // sync puts the peers' entries in place, and then asks for the cluster's rules.
 func (n *network) sync(self cluster.Node) error {
-	roster := mesh.Roster{Self: self, Networks: n.config.Networks}
+	topology := mesh.Topology{Self: self, Networks: n.config.Networks}
 	// Damage is read last, so that it accounts for whatever the list lacks.
 	nodes := n.registry.Nodes()
 	if damage := n.registry.Damage(); damage.Last.After(n.damage.Last) {
 		n.damage = damage
 	}
 	nodes = n.retainer.Complete(nodes, n.damage, time.Now())
-	roster.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
-	outcome, err := n.lead(roster, n.tunnel)
+	topology.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
+	outcome, err := n.syncPeers(topology, n.tunnel)
 	if err != nil {
-		n.raisedAt = time.Time{}
+		n.refreshedAt = time.Time{}
 		return err
 	}
-	n.remember(roster, outcome.Changes > 0)
+	n.updateCache(topology, outcome.Changes > 0)
 	node := ledger.Node{
 		Slot: n.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.agent.Snapshot().MultiNetwork,
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
 	}
-	if n.bereft.Load() {
+	if n.noSubnet.Load() {
 		node.Subnets = nil
 	}
 	if node.Former = n.formerSubnets(node.Subnets); len(n.config.Networks) == 0 && len(node.Former) > 0 {
@@ -186,29 +186,29 @@ func (n *network) sync(self cluster.Node) error {
 			node.OpenPorts = append(node.OpenPorts, port)
 		}
 		if n.tunnel.Direct {
-			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(roster.Peers)...)
+			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(topology.Peers)...)
 		}
 		if n.tunnel.KeepsMarks {
 			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Families.Of(family).Port))
 		}
 	}
-	n.wantNode(node)
+	n.publishNode(node)
 	return nil
 }
 
-func (n *network) raiseDevices(host mesh.Host) (mesh.Tunnel, error) {
-	tunnel, err := n.mesh.Raise(host)
+func (n *network) ensureDevices(host mesh.Host) (mesh.Tunnel, error) {
+	tunnel, err := n.mesh.EnsureDevices(host)
 	for _, fault := range tunnel.Repaired {
 		n.repairs.Report(1, "mended: "+fault)
 	}
 	return tunnel, err
 }
 
-// lead makes the kernel lead to a roster's peers, and reports what that took.
-func (n *network) lead(roster mesh.Roster, tunnel mesh.Tunnel) (mesh.Outcome, error) {
-	outcome, err := n.mesh.Sync(roster)
+// syncPeers makes the kernel lead to a roster's peers, and reports what that took.
+func (n *network) syncPeers(topology mesh.Topology, tunnel mesh.Tunnel) (mesh.Outcome, error) {
+	outcome, err := n.mesh.Sync(topology)
 	n.changes.Add(float64(outcome.Changes))
-	n.show(&view{roster, tunnel, n.mesh.Underlays(), outcome.Refusals})
+	n.setView(&view{topology, tunnel, n.mesh.Underlays(), outcome.Refusals})
 	if count := len(outcome.Repaired); count > 0 && err == nil {
 		n.repairs.Report(count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Repaired[0]))
 	}
@@ -217,13 +217,13 @@ func (n *network) lead(roster mesh.Roster, tunnel mesh.Tunnel) (mesh.Outcome, er
 
 // podMTU keeps what flanneld gave the running pods, although over IPv6 that is 20 too much: a bridge's ports must agree.
 func (n *network) podMTU(subnets []netip.Prefix) int {
-	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Families.V6.MTU == 0 || n.former.MTU != mtu+20 || !slices.Equal(n.former.Subnets, subnets) {
+	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Families.V6.MTU == 0 || n.formerEnv.MTU != mtu+20 || !slices.Equal(n.formerEnv.Subnets, subnets) {
 		return mtu
 	}
-	return n.former.MTU
+	return n.formerEnv.MTU
 }
 
-func (n *network) wantNode(node ledger.Node) {
+func (n *network) publishNode(node ledger.Node) {
 	snapshot := n.agent.Snapshot()
 	if node.Equal(snapshot.Wanted) {
 		return
@@ -233,8 +233,8 @@ func (n *network) wantNode(node ledger.Node) {
 	n.agent.Publish(func(s *agent.Snapshot) { s.Wanted = &node })
 }
 
-// show makes a view the current one, and logs the refusals that are new.
-func (n *network) show(now *view) {
+// setView makes a view the current one, and logs the refusals that are new.
+func (n *network) setView(now *view) {
 	known := map[string]string{}
 	if before := n.view.Swap(now); before != nil {
 		for i, refusal := range before.refusals {

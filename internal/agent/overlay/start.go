@@ -39,10 +39,10 @@ func newBackend(config cluster.Config) (mesh.Backend, error) {
 	return nil, cluster.Errorf("Backend.Type", "%.40q is not supported; use one of %s", config.BackendType, strings.Join(slices.Sorted(maps.Keys(backends)), ", "))
 }
 
-// prepare reads what the overlay's last agent has left.
-func (n *network) prepare() error {
-	n.recall()
-	if n.former, _ = subnetenv.Read(n.subnetFile); n.agent.Options.Kubernetes {
+// loadLastState reads what the overlay's last agent has left.
+func (n *network) loadLastState() error {
+	n.loadCache()
+	if n.formerEnv, _ = subnetenv.Read(n.subnetFile); n.agent.Options.Kubernetes {
 		return nil
 	}
 	host, err := kernel.OwnIdentity()
@@ -50,9 +50,9 @@ func (n *network) prepare() error {
 		return err
 	}
 	options := n.etcd
-	options.Former, options.Identity = n.former.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
+	options.Former, options.Identity = n.formerEnv.Subnets, fmt.Sprintf("%s/%d/%d", ledger.NewEpoch(host).Boot, host.Cookie, host.Inode)
 	options.Hostname, _ = os.Hostname()
-	if last := n.recalled; last != nil {
+	if last := n.cached; last != nil {
 		options.FormerAddress = last.Self.Ends.V4.Address
 	}
 	n.registry, err = etcd.NewRegistry(options)
@@ -66,42 +66,42 @@ func (n *network) run(ctx context.Context) error {
 		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
 		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
 	}
-	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.heed); err != nil {
+	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.handleEvent); err != nil {
 		return err
 	}
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
-	recalled := n.recalled
-	helpers.Go(func() { n.keepMemo(ctx, recalled) })
-	defer close(n.memos)
-	relieve := n.standIn(ctx)
-	backend, err := n.configure(ctx)
+	cached := n.cached
+	helpers.Go(func() { n.writeCache(ctx, cached) })
+	defer close(n.cacheUpdates)
+	stopReplay := n.startOfflineReplay(ctx)
+	backend, err := n.awaitConfig(ctx)
 	if err != nil {
-		relieve()
+		stopReplay()
 		return err
 	}
 	config := n.config
 	n.agent.Publish(func(s *agent.Snapshot) { s.Config = &config })
 	n.routes.SetErr(agent.Blocked("the list of the cluster's nodes"))
-	unlisted, listed := context.WithCancel(ctx)
+	listing, listed := context.WithCancel(ctx)
 	defer listed()
 	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.Wake(); n.membership.Wake() }) })
-	<-unlisted.Done()
-	if relieve(); n.mesh.Backend == nil || !n.recalled.Config.Equal(n.config) {
+	<-listing.Done()
+	if stopReplay(); n.mesh.Backend == nil || !n.cached.Config.Equal(n.config) {
 		n.mesh.Use(backend)
 	}
-	if memo := n.recalled; memo != nil && memo.Config.Equal(n.config) {
-		n.routed, n.profile, n.damage = memo.Self, memo.Profile, memo.Damage
-		n.profile.Published = memo.Self
-		n.retainer.Complete(memo.Peers, cluster.Damage{}, time.Now())
+	if cache := n.cached; cache != nil && cache.Config.Equal(n.config) {
+		n.routed, n.profile, n.damage = cache.Self, cache.Profile, cache.Damage
+		n.profile.Published = cache.Self
+		n.retainer.Complete(cache.Peers, cluster.Damage{}, time.Now())
 	}
-	n.recalled = nil
+	n.cached = nil
 	agent.RunJobs(ctx, n.routes, n.membership, n.files, n.podRoutes)
 	return nil
 }
 
-// configure waits for the network's configuration, and for the host to be free of flanneld.
-func (n *network) configure(ctx context.Context) (backend mesh.Backend, err error) {
+// awaitConfig waits for the network's configuration, and for the host to be free of flanneld.
+func (n *network) awaitConfig(ctx context.Context) (backend mesh.Backend, err error) {
 	for {
 		if n.config, err = n.registry.Config(ctx); err == nil {
 			backend, err = newBackend(n.config)
@@ -110,7 +110,7 @@ func (n *network) configure(ctx context.Context) (backend mesh.Backend, err erro
 			err = errors.New("flanneld is running on this host; stop it, and the agent takes over")
 		}
 		// A bad configuration in etcd may be damage. While the last one is known, the running pods are better served by waiting.
-		if _, invalid := errors.AsType[cluster.Invalid](err); invalid && n.recalled == nil || err == nil || ctx.Err() != nil {
+		if _, invalid := errors.AsType[cluster.Invalid](err); invalid && n.cached == nil || err == nil || ctx.Err() != nil {
 			return backend, err
 		} else if n.routes.SetErr(err) {
 			slog.Warn("waiting", "reason", err)

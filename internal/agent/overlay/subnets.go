@@ -10,12 +10,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// mostListed is how many ranges subnet.env lists, since each is a route in every pod.
-const mostListed = 32
+// maxListed is how many ranges subnet.env lists, since each is a route in every pod.
+const maxListed = 32
 
 // formerSubnets returns those that the node has lost, and still has pods in. These pods keep their masquerade.
 func (n *network) formerSubnets(current []netip.Prefix) []netip.Prefix {
-	known := n.former.Subnets
+	known := n.formerEnv.Subnets
 	if last := n.agent.Snapshot().LatestNode(); last != nil {
 		known = slices.Concat(last.Subnets, last.Former)
 	}
@@ -27,7 +27,7 @@ func (n *network) formerSubnets(current []netip.Prefix) []netip.Prefix {
 // subnetEnv returns the file for the flannel plugin. routePods adds the ranges that it has no room for.
 func subnetEnv(node *ledger.Node) subnetenv.File {
 	env := subnetenv.File{Networks: node.Networks, Subnets: node.Subnets, MTU: node.MTU, Masquerade: node.Masquerade}
-	if len(env.Networks) > mostListed {
+	if len(env.Networks) > maxListed {
 		env.Networks = node.LocalNetworks()
 	}
 	return env

@@ -18,7 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-var usualSockets = []string{"/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"}
+var defaultSockets = []string{"/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"}
 
 // SandboxList compares the ledger with the runtimes' lists. Only the socket that once
 // listed a sandbox can speak of it, so Podman's and ctr's containers are never concerned.
@@ -29,60 +29,60 @@ type SandboxList struct {
 	Grace  time.Duration
 	Ledger *ledger.Ledger
 
-	// missed has when each sandbox was first omitted.
-	missed map[string]time.Time
+	// omittedSince has when each sandbox was first omitted.
+	omittedSince map[string]time.Time
 	// listedBy is the memo's last content, in case the file is deleted.
 	listedBy map[string]string
 }
 
-// memo has the socket that listed each sandbox. It outlasts the agent, which a crash of the runtime ends too.
-const memo = "sandboxes"
+// cacheName has the socket that listed each sandbox. It outlasts the agent, which a crash of the runtime ends too.
+const cacheName = "sandboxes"
 
-// Take asks each runtime once, and passes the forgotten to condemn.
-func (c *SandboxList) Take(ctx context.Context, condemn func(containerID, evidence string) error) error {
-	records, err := c.Ledger.Records()
+// Compare asks each runtime once, and passes the forgotten to condemn.
+func (l *SandboxList) Compare(ctx context.Context, markDead func(containerID, evidence string) error) error {
+	records, err := l.Ledger.Records()
 	if err != nil {
 		return err
 	}
 	var saved map[string]string
-	before := c.listedBy
-	if c.Ledger.LoadCache(memo, &saved) {
+	before := l.listedBy
+	if l.Ledger.LoadCache(cacheName, &saved) {
 		before = saved
 	}
 	listedBy := map[string]string{}
 	for _, record := range records {
 		listedBy[record.ContainerID] = before[record.ContainerID]
 	}
-	missed, sockets := map[string]time.Time{}, c.Sockets
+	omittedSince, sockets := map[string]time.Time{}, l.Sockets
 	if len(sockets) == 0 {
-		sockets = usualSockets
+		sockets = defaultSockets
 	}
 	for _, socket := range sockets {
-		if _, statErr := os.Stat(socket); len(listedBy) == 0 || statErr != nil && len(c.Sockets) == 0 {
+		if _, statErr := os.Stat(socket); len(listedBy) == 0 || statErr != nil && len(l.Sockets) == 0 {
 			continue
 		}
 		listed, listErr := list(ctx, socket)
 		// Docker's containerd has no CRI, and a runtime that is down proves nothing.
-		if listErr != nil && len(c.Sockets) > 0 {
+		if listErr != nil && len(l.Sockets) > 0 {
 			err = errors.Join(err, fmt.Errorf("list the sandboxes at %s: %w", socket, listErr))
 		}
 		for id, lister := range listedBy {
-			switch since, again := c.missed[id]; {
+			switch since, again := l.omittedSince[id]; {
 			case listed[id]:
 				listedBy[id] = socket
 			case lister != socket || listErr != nil:
 			case !again:
-				missed[id] = time.Now()
+				omittedSince[id] = time.Now()
 			default:
-				if missed[id] = since; time.Since(since) >= c.Grace {
-					err = errors.Join(err, condemn(id, fmt.Sprintf("the runtime at %s once listed its sandbox, and has omitted it for %v", socket, time.Since(since).Round(time.Second))))
+				if omittedSince[id] = since; time.Since(since) >= l.Grace {
+					err = errors.Join(err, markDead(id, fmt.Sprintf("the runtime at %s once listed its sandbox, and has omitted it for %v", socket, time.Since(since).Round(time.Second))))
 				}
 			}
 		}
 	}
 	maps.DeleteFunc(listedBy, func(_, socket string) bool { return socket == "" })
-	if c.missed, c.listedBy = missed, listedBy; !maps.Equal(listedBy, saved) {
-		c.Ledger.StoreCache(memo, listedBy)
+	if l.omittedSince, l.listedBy = omittedSince, listedBy; !maps.Equal(listedBy, saved) {
+		l.Ledger.StoreCache(cacheName, listedBy)
 	}
 	return err
 }

@@ -17,8 +17,8 @@ type Connection struct {
 // Server is the end that answers.
 func (c Connection) Server() netip.AddrPort { return netip.AddrPortFrom(c.To.Address, c.Port) }
 
-// Forget deletes the entries whose flows are selected.
-func Forget(selected func(agentapi.Flow) bool) error {
+// DeleteFlows deletes the entries whose flows are selected.
+func DeleteFlows(selected func(agentapi.Flow) bool) error {
 	entries, err := Select(func(c Connection) bool { return selected(c.Flow) })
 	if err != nil {
 		return err

@@ -8,8 +8,8 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// Strays counts the connections with addresses of the node's that no attachment had, since the last whole load.
-func Strays(tables *ruleset.Tables) (uint64, error) {
+// CountUnassigned counts the connections with addresses of the node's that no attachment had, since the last whole load.
+func CountUnassigned(tables *ruleset.Tables) (uint64, error) {
 	return tables.Counted(ruleset.Name{Text: policy.VacantChain})
 }
 

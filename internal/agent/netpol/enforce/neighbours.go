@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// DropWaiting discards the packets that wait for addresses to answer on a bridge. They
+// DropQueued discards the packets that wait for addresses to answer on a bridge. They
 // passed the rules while nobody had the address, and would be its next holder's first.
-func DropWaiting(bridge string, addresses []netip.Addr) error {
+func DropQueued(bridge string, addresses []netip.Addr) error {
 	found, err := netlink.LinkByName(bridge)
 	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
 		return nil

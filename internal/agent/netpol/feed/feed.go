@@ -32,7 +32,7 @@ func tracked[T kube.Object](f *Feed, path string, p *progress, key func(kube.Met
 	return kube.Feed[T]{
 		Path:    path,
 		Listing: func() { f.Update(func(*policy.Cluster) { p.beginList() }) },
-		Reached: func(version string) { f.Update(func(*policy.Cluster) { p.reach(versionOf(version)) }) },
+		Reached: func(version string) { f.Update(func(*policy.Cluster) { p.advance(versionOf(version)) }) },
 		Replace: func(objects []T, version string) {
 			f.Update(func(c *policy.Cluster) {
 				replace(c, objects)
@@ -41,7 +41,7 @@ func tracked[T kube.Object](f *Feed, path string, p *progress, key func(kube.Met
 		},
 		Change: func(object T, deleted bool) {
 			f.Update(func(c *policy.Cluster) {
-				if meta := object.Identity(); p.heeds(key(meta), versionOf(meta.ResourceVersion)) {
+				if meta := object.Identity(); p.acceptsEvent(key(meta), versionOf(meta.ResourceVersion)) {
 					change(c, object, deleted)
 				}
 			})
@@ -136,8 +136,8 @@ func (l policyList) Identity() kube.Meta { return l.Metadata }
 
 // fetch starts to read a path. take waits for that, and sets what it found unless the cluster has something newer under that key.
 func fetch[T kube.Object](ctx context.Context, f *Feed, path string, p *progress, key string, set func(*policy.Cluster, T)) (take func() error) {
-	var before heard
-	f.Update(func(*policy.Cluster) { before = p.heard(key) })
+	var before versions
+	f.Update(func(*policy.Cluster) { before = p.versions(key) })
 	var object T
 	done := make(chan error, 1)
 	go func() { done <- f.Client.Get(ctx, path, &object) }()
@@ -145,9 +145,9 @@ func fetch[T kube.Object](ctx context.Context, f *Feed, path string, p *progress
 		if err := <-done; err != nil {
 			return err
 		}
-		r := read{version: versionOf(object.Identity().ResourceVersion), apply: func(c *policy.Cluster) { set(c, object) }}
+		r := directRead{version: versionOf(object.Identity().ResourceVersion), apply: func(c *policy.Cluster) { set(c, object) }}
 		f.Update(func(c *policy.Cluster) {
-			if p.overtakes(key, r, before) {
+			if p.acceptsRead(key, r, before) {
 				r.apply(c)
 			}
 		})

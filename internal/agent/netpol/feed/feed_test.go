@@ -19,10 +19,10 @@ func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 	keys := []string{"even", "odd"}
 	type answer struct {
 		version int
-		before  heard
+		before  versions
 	}
 	for seed := range uint64(200) {
-		dice, p := rand.New(rand.NewPCG(seed, 0)), progress{ahead: map[string]read{}}
+		dice, p := rand.New(rand.NewPCG(seed, 0)), progress{ahead: map[string]directRead{}}
 		known := map[string]int{}
 		offer := func(version int, take func(string, uint64) bool) {
 			key := keys[version%2]
@@ -39,16 +39,16 @@ func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 				server++
 			case step == 1:
 				version := server - dice.IntN(2)
-				onTheirWay = append(onTheirWay, answer{version, p.heard(keys[version%2])})
+				onTheirWay = append(onTheirWay, answer{version, p.versions(keys[version%2])})
 			case step == 2 && len(onTheirWay) > 0:
 				at := dice.IntN(len(onTheirWay))
 				offer(onTheirWay[at].version, func(key string, version uint64) bool {
-					return p.overtakes(key, read{version: version}, onTheirWay[at].before)
+					return p.acceptsRead(key, directRead{version: version}, onTheirWay[at].before)
 				})
 				onTheirWay = slices.Delete(onTheirWay, at, at+1)
 			case step == 3 && watched < server:
 				watched++
-				offer(watched, p.heeds)
+				offer(watched, p.acceptsEvent)
 			}
 		}
 		if len(p.ahead) > 0 {

@@ -49,13 +49,13 @@ func addresses(first string, all []struct{ IP string }) []netip.Addr {
 	return parseAll(texts...)
 }
 
-// shared returns one copy of a text that thousands of pods have.
-func shared(text string) string { return unique.Make(text).Value() }
+// intern returns one copy of a text that thousands of pods have.
+func intern(text string) string { return unique.Make(text).Value() }
 
 func (p policyPod) model() *policy.Pod {
 	meta := p.Metadata
 	pod := &policy.Pod{
-		Pod: ledger.Pod{Namespace: shared(meta.Namespace), Name: meta.Name, UID: meta.UID}, Labels: meta.Labels, Node: shared(p.Spec.NodeName),
+		Pod: ledger.Pod{Namespace: intern(meta.Namespace), Name: meta.Name, UID: meta.UID}, Labels: meta.Labels, Node: intern(p.Spec.NodeName),
 		NodeAddresses: addresses(p.Status.HostIP, p.Status.HostIPs), HostNetwork: p.Spec.HostNetwork,
 		Static: meta.Annotations.Mirror != "",
 	}

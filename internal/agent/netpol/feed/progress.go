@@ -12,10 +12,10 @@ type progress struct {
 	listed bool
 	seen   uint64
 	// ahead has what was read directly: a pod, a namespace, or all a namespace's policies.
-	ahead map[string]read
+	ahead map[string]directRead
 }
 
-type read struct {
+type directRead struct {
 	version uint64
 	// apply puts it into a cluster.
 	apply func(*policy.Cluster)
@@ -29,28 +29,28 @@ func versionOf(text string) uint64 {
 	return version
 }
 
-// reach forgets the reads that the watch has caught up with.
-func (p *progress) reach(version uint64) {
+// advance forgets the reads that the watch has caught up with.
+func (p *progress) advance(version uint64) {
 	p.seen = version
-	maps.DeleteFunc(p.ahead, func(_ string, r read) bool { return r.version <= version })
+	maps.DeleteFunc(p.ahead, func(_ string, r directRead) bool { return r.version <= version })
 }
 
-// heeds reports whether an event is newer than what was read.
-func (p *progress) heeds(key string, version uint64) bool {
+// acceptsEvent reports whether an event is newer than what was read.
+func (p *progress) acceptsEvent(key string, version uint64) bool {
 	r, overtaken := p.ahead[key]
-	p.reach(version)
+	p.advance(version)
 	return !overtaken || version > r.version
 }
 
-// heard is the latest that the events and the reads have brought for one key.
-type heard struct{ seen, read uint64 }
+// versions is the latest that the events and the reads have brought for one key.
+type versions struct{ seen, read uint64 }
 
-func (p *progress) heard(key string) heard { return heard{p.seen, p.ahead[key].version} }
+func (p *progress) versions(key string) versions { return versions{p.seen, p.ahead[key].version} }
 
-// overtakes reports whether what was read is newer than the events and the other reads.
+// acceptsRead reports whether what was read is newer than the events and the other reads.
 // What was heard before the read began is no newer, whatever its version: a restored server's go back.
-func (p *progress) overtakes(key string, r read, before heard) bool {
-	now := p.heard(key)
+func (p *progress) acceptsRead(key string, r directRead, before versions) bool {
+	now := p.versions(key)
 	newer := r.version > 0 && (now.seen == before.seen || r.version > now.seen) && (now.read == before.read || r.version > now.read)
 	if newer {
 		p.ahead[key] = r
@@ -68,7 +68,7 @@ func (p *progress) beginList() {
 // endList puts back the reads that are newer than the list, which may come from a cache that lags.
 // A list that is older than the events so far is a restored server's, and outranks all that was read before it began.
 func (p *progress) endList(c *policy.Cluster, version uint64) {
-	newer, restored := map[string]read{}, version < p.seen
+	newer, restored := map[string]directRead{}, version < p.seen
 	for key, r := range p.ahead {
 		if r.version > version && (!restored || !r.beforeList) {
 			newer[key] = r

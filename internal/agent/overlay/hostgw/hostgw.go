@@ -14,7 +14,7 @@ type backend struct{ host mesh.Host }
 // New returns the back end, which has no keys.
 func New(cluster.Config) (mesh.Backend, error) { return new(backend), nil }
 
-func (b *backend) Raise(host mesh.Host) (mesh.Tunnel, error) {
+func (b *backend) EnsureDevices(host mesh.Host) (mesh.Tunnel, error) {
 	tunnel := mesh.Tunnel{Type: "host-gw", Direct: true}
 	for _, family := range host.Families {
 		underlay := host.Underlays.Of(family)

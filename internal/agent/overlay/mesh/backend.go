@@ -14,8 +14,8 @@ import (
 
 // Backend is one way to cross between nodes. Making one changes nothing. Its methods are called one at a time.
 type Backend interface {
-	// Raise makes the devices, or adopts or mends them. It changes nothing that is right already.
-	Raise(Host) (Tunnel, error)
+	// EnsureDevices makes the devices, or adopts or mends them. It changes nothing that is right already.
+	EnsureDevices(Host) (Tunnel, error)
 	// Entries returns what leads to a peer's subnet of one family, given the last Raise.
 	// An error is the reason for refusing the peer.
 	Entries(peer cluster.Node, family kernel.Family) ([]Entry, error)
@@ -23,13 +23,13 @@ type Backend interface {
 	Close()
 }
 
-// Carrier is a Backend whose devices take the whole network's traffic, and find the peer themselves.
-type Carrier interface {
+// PeerRouter is a Backend whose devices take the whole network's traffic, and find the peer themselves.
+type PeerRouter interface {
 	Backend
-	// Remotes returns what the devices have now. One that has drifted differs from what Entries gave.
-	Remotes() ([]Remote, error)
+	// TunnelPeers returns what the devices have now. One that has drifted differs from what Entries gave.
+	TunnelPeers() ([]TunnelPeer, error)
 	// Change adds remotes, each in place of any with its subnet, and removes others.
-	Change(add, remove []Remote) error
+	Change(add, remove []TunnelPeer) error
 }
 
 // Host is the local node, as a back end needs to know it.
@@ -44,15 +44,15 @@ type Host struct {
 	Published cluster.Node
 }
 
-// sendsBy reports whether a link is an underlay.
-func (h Host) sendsBy(index int) bool {
+// isUnderlay reports whether a link is an underlay.
+func (h Host) isUnderlay(index int) bool {
 	return index != 0 && (index == h.Underlays.V4.Index || index == h.Underlays.V6.Index)
 }
 
-// borders reports whether a link is an underlay, or has a segment that may hold peers.
-func (h Host) borders(index int) bool {
+// mayHavePeers reports whether a link is an underlay, or has a segment that may hold peers.
+func (h Host) mayHavePeers(index int) bool {
 	on := func(segment Segment) bool { return segment.Link == index }
-	return h.sendsBy(index) || slices.ContainsFunc(h.Underlays.V4.Segments, on) || slices.ContainsFunc(h.Underlays.V6.Segments, on)
+	return h.isUnderlay(index) || slices.ContainsFunc(h.Underlays.V4.Segments, on) || slices.ContainsFunc(h.Underlays.V6.Segments, on)
 }
 
 // Underlay is the link by which the other nodes are reached.
@@ -64,15 +64,15 @@ type Underlay struct {
 	// Segments are what the host reaches with no gateway, the best first.
 	Segments []Segment
 
-	steering steering
+	policyRouting policyRouting
 }
 
 // Segment is a range of neighbours on a link.
 type Segment struct {
 	netip.Prefix
 	Link int
-	// Unrouted says that its route is not in the main table.
-	Unrouted bool
+	// OutsideMain says that its route is not in the main table.
+	OutsideMain bool
 }
 
 // DirectRoute returns the route that hands a peer's packets to it as they are, if it is a neighbour.
@@ -81,7 +81,7 @@ func (u Underlay) DirectRoute(peer cluster.End) (_ Route, adjacent bool) {
 	if i < 0 {
 		return Route{}, false
 	}
-	return Route{Dst: peer.Subnet, Via: peer.Address, Link: u.Segments[i].Link, OnLink: u.Segments[i].Unrouted}, true
+	return Route{Dst: peer.Subnet, Via: peer.Address, Link: u.Segments[i].Link, OnLink: u.Segments[i].OutsideMain}, true
 }
 
 // NodeSegments returns the segments of the node's own link, and those of others that hold one of the nodes.
@@ -109,8 +109,8 @@ type Tunnel struct {
 	KeepsMarks bool
 	// Direct says that the peers on the underlay's segments are reached with no tunnel.
 	Direct bool
-	// Unbound says that outer packets are routed before they have a source address.
-	Unbound bool
+	// NoSourceAddress says that outer packets are routed before they have a source address.
+	NoSourceAddress bool
 	// Repaired has a sentence for each thing that an earlier Raise had made, and this one had to make again.
 	Repaired []string
 }

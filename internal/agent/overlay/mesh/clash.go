@@ -18,7 +18,7 @@ func identify(entry Entry) (id identity, end netip.AddrPort) {
 	case Forwarding:
 		id.link, end = e.Link, netip.AddrPortFrom(e.To, 0)
 		copy(id.name[:], e.MAC[:])
-	case Remote:
+	case TunnelPeer:
 		if e.Key != id.name {
 			id, end = identity{e.Link, e.Key}, e.Endpoint
 		}
@@ -26,8 +26,8 @@ func identify(entry Entry) (id identity, end netip.AddrPort) {
 	return id, end
 }
 
-// claim notes an entry's identity, unless that leads elsewhere already.
-func (b *basis) claim(entry Entry) bool {
+// addIdentity notes an entry's identity, unless that leads elsewhere already.
+func (b *lastPlan) addIdentity(entry Entry) bool {
 	id, end := identify(entry)
 	if known, found := b.ends[id]; found || !end.IsValid() {
 		return known == end
@@ -36,19 +36,19 @@ func (b *basis) claim(entry Entry) bool {
 	return true
 }
 
-// settle leaves each contested identity to the peer that the kernel leads to already, and
+// resolveClashes leaves each contested identity to the peer that the kernel leads to already, and
 // refuses the others. Where there is none, any may be the impostor, so all are refused.
-func (m *Mesh) settle(c *concern, paths []*path, contested map[identity]bool, refusals map[int]error) {
-	if len(contested) == 0 {
+func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identity]bool, refusals map[int]error) {
+	if len(clashing) == 0 {
 		return
 	}
 	holders := map[identity]netip.AddrPort{}
-	for _, way := range paths {
-		for _, entry := range way.all() {
+	for _, p := range paths {
+		for _, entry := range p.all() {
 			id, end := identify(entry)
-			have := m.installed[entry.place()]
+			have := m.installed[entry.key()]
 			// A peer with a key is known by its subnet, since its end may have roamed.
-			if held, _ := identify(have); have == entry || held == id && entry.place().kind == remoteKind && !holders[id].IsValid() {
+			if held, _ := identify(have); have == entry || held == id && entry.key().kind == tunnelPeerKind && !holders[id].IsValid() {
 				holders[id] = end
 			}
 		}
@@ -56,26 +56,26 @@ func (m *Mesh) settle(c *concern, paths []*path, contested map[identity]bool, re
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var kept []Entry
-	for i, way := range paths {
-		at := slices.IndexFunc(way.all(), func(entry Entry) bool {
+	for i, p := range paths {
+		at := slices.IndexFunc(p.all(), func(entry Entry) bool {
 			id, end := identify(entry)
-			return contested[id] && holders[id] != end
+			return clashing[id] && holders[id] != end
 		})
 		if at < 0 {
-			kept = append(kept, way.all()...)
+			kept = append(kept, p.all()...)
 			continue
 		}
-		what, fix := way.entries[at].String(), "tunnel device"
-		if way.entries[at].place().kind == remoteKind {
+		what, fix := p.entries[at].String(), "tunnel device"
+		if p.entries[at].key().kind == tunnelPeerKind {
 			what, fix = "public key", "key file"
 		}
 		refusals[i] = fmt.Errorf("its %s clashes with another node's; if one is a clone of the other, delete its %s and what it publishes", what, fix)
-		for _, entry := range way.entries {
-			delete(c.want, entry.place())
+		for _, entry := range p.entries {
+			delete(c.want, entry.key())
 		}
 	}
 	for _, entry := range kept {
-		c.want[entry.place()] = entry
+		c.want[entry.key()] = entry
 	}
 }
 

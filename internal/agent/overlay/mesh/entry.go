@@ -10,11 +10,11 @@ import (
 // Entry is one thing that leads to a peer, or to this node. Entries are comparable.
 type Entry interface {
 	fmt.Stringer
-	place() place
+	key() entryKey
 }
 
-// place holds one entry at most.
-type place struct {
+// entryKey holds one entry at most.
+type entryKey struct {
 	kind   kind
 	link   int32
 	prefix netip.Prefix
@@ -28,7 +28,7 @@ const (
 	addressKind kind = iota
 	neighbourKind
 	forwardingKind
-	remoteKind
+	tunnelPeerKind
 	routeKind
 	blackholeKind
 	ruleKind
@@ -47,15 +47,15 @@ type Route struct {
 	// OnLink says that Via is on the link, although no route says so.
 	OnLink bool
 
-	// foreign marks one with the protocol number that Flannel and `ip route` use, in place of Cleat's.
-	foreign bool
+	// protoBoot marks one with the protocol number that Flannel and `ip route` use, in place of Cleat's.
+	protoBoot bool
 }
 
-func (r Route) place() place {
+func (r Route) key() entryKey {
 	if r.Link == 0 {
-		return place{kind: blackholeKind, prefix: r.Dst}
+		return entryKey{kind: blackholeKind, prefix: r.Dst}
 	}
-	return place{kind: routeKind, prefix: r.Dst}
+	return entryKey{kind: routeKind, prefix: r.Dst}
 }
 
 func (r Route) String() string {
@@ -65,12 +65,12 @@ func (r Route) String() string {
 	return "route " + r.Dst.String()
 }
 
-// stranger is a route that neither Cleat nor Flannel has made, with the metric of theirs. It is never touched.
-type stranger struct{ dst netip.Prefix }
+// foreignRoute is a route that neither Cleat nor Flannel has made, with the metric of theirs. It is never touched.
+type foreignRoute struct{ dst netip.Prefix }
 
-func (s stranger) place() place { return place{kind: routeKind, prefix: s.dst} }
+func (s foreignRoute) key() entryKey { return entryKey{kind: routeKind, prefix: s.dst} }
 
-func (s stranger) String() string { return "another's route " + s.dst.String() }
+func (s foreignRoute) String() string { return "another's route " + s.dst.String() }
 
 // Neighbour is a permanent ARP or ND entry.
 type Neighbour struct {
@@ -79,8 +79,8 @@ type Neighbour struct {
 	MAC  MAC
 }
 
-func (n Neighbour) place() place {
-	return place{kind: neighbourKind, link: int32(n.Link), prefix: netip.PrefixFrom(n.Addr, 0)}
+func (n Neighbour) key() entryKey {
+	return entryKey{kind: neighbourKind, link: int32(n.Link), prefix: netip.PrefixFrom(n.Addr, 0)}
 }
 
 func (n Neighbour) String() string { return fmt.Sprintf("neighbour %s at %s", n.Addr, n.MAC) }
@@ -92,14 +92,14 @@ type Forwarding struct {
 	To   netip.Addr
 }
 
-func (f Forwarding) place() place {
-	return place{kind: forwardingKind, link: int32(f.Link), mac: f.MAC}
+func (f Forwarding) key() entryKey {
+	return entryKey{kind: forwardingKind, link: int32(f.Link), mac: f.MAC}
 }
 
 func (f Forwarding) String() string { return fmt.Sprintf("forwarding entry %s to %s", f.MAC, f.To) }
 
-// Remote tells a Carrier where to send a subnet's packets, and whom to take them from.
-type Remote struct {
+// TunnelPeer tells a Carrier where to send a subnet's packets, and whom to take them from.
+type TunnelPeer struct {
 	Link     int
 	Subnet   netip.Prefix
 	Endpoint netip.AddrPort
@@ -107,9 +107,13 @@ type Remote struct {
 	Key [32]byte
 }
 
-func (r Remote) place() place { return place{kind: remoteKind, link: int32(r.Link), prefix: r.Subnet} }
+func (r TunnelPeer) key() entryKey {
+	return entryKey{kind: tunnelPeerKind, link: int32(r.Link), prefix: r.Subnet}
+}
 
-func (r Remote) String() string { return fmt.Sprintf("tunnel peer %s for %s", r.Endpoint, r.Subnet) }
+func (r TunnelPeer) String() string {
+	return fmt.Sprintf("tunnel peer %s for %s", r.Endpoint, r.Subnet)
+}
 
 // address is the node's own on a tunnel device, and so the source of what the host sends to other nodes' pods.
 type address struct {
@@ -117,8 +121,8 @@ type address struct {
 	prefix netip.Prefix
 }
 
-func (a address) place() place {
-	return place{kind: addressKind, link: int32(a.link), prefix: a.prefix}
+func (a address) key() entryKey {
+	return entryKey{kind: addressKind, link: int32(a.link), prefix: a.prefix}
 }
 
 func (a address) String() string { return "address " + a.prefix.String() }
@@ -132,10 +136,10 @@ type rule struct {
 	priority, table int
 }
 
-func (r rule) place() place {
+func (r rule) key() entryKey {
 	// A place must stay small, so the MAC address holds a sum of the rest.
 	rest := sha256.Sum256(fmt.Append(nil, r.src, r.port, r.table))
-	return place{kind: ruleKind, link: int32(r.priority), prefix: r.dst, mac: MAC(rest[:len(MAC{})])}
+	return entryKey{kind: ruleKind, link: int32(r.priority), prefix: r.dst, mac: MAC(rest[:len(MAC{})])}
 }
 
 func (r rule) suppressed() []byte { return word(max(r.dst.Bits()-1, 0)) }

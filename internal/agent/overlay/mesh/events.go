@@ -10,8 +10,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// concern is what the last Sync wanted.
-type concern struct {
+// wantedState is what the last Sync wanted.
+type wantedState struct {
 	host   Host
 	tunnel Tunnel
 
@@ -20,38 +20,38 @@ type concern struct {
 	want table
 }
 
-// Disturbs reports whether a notice calls for Raise and Sync. Those that pods'
+// NeedsSync reports whether a notice calls for Raise and Sync. Those that pods'
 // links and the mesh's own writes cause do not, since listing a large cluster's entries is slow.
-func (m *Mesh) Disturbs(notice kernel.Event) bool {
-	c := m.concern.Load()
-	if c == nil || notice.Type == kernel.Overrun {
+func (m *Mesh) NeedsSync(event kernel.Event) bool {
+	c := m.wanted.Load()
+	if c == nil || event.Type == kernel.Overrun {
 		return c != nil
 	}
-	if (notice.Type == unix.RTM_NEWLINK || notice.Type == unix.RTM_DELLINK) && len(notice.Data) >= unix.SizeofIfInfomsg {
-		index := number(notice.Data[4:])
-		return c.host.sendsBy(index) || c.tunnel.has(index)
-	} else if c.shapesUnderlay(notice) {
+	if (event.Type == unix.RTM_NEWLINK || event.Type == unix.RTM_DELLINK) && len(event.Data) >= unix.SizeofIfInfomsg {
+		index := number(event.Data[4:])
+		return c.host.isUnderlay(index) || c.tunnel.has(index)
+	} else if c.affectsUnderlay(event) {
 		return true
 	}
-	entry := decode(notice.Type, notice.Data, link.ProtocolOf(c.host.Slot))
+	entry := decode(event.Type, event.Data, link.ProtocolOf(c.host.Slot))
 	if entry == nil {
-		return notice.Type == unix.RTM_NEWRULE || notice.Type == unix.RTM_DELRULE
-	} else if own, ok := entry.(address); ok && (c.host.sendsBy(own.link) || own.prefix.Addr() == c.host.Underlays.Of(kernel.FamilyOf(own.prefix.Addr())).Local) {
+		return event.Type == unix.RTM_NEWRULE || event.Type == unix.RTM_DELRULE
+	} else if own, ok := entry.(address); ok && (c.host.isUnderlay(own.link) || own.prefix.Addr() == c.host.Underlays.Of(kernel.FamilyOf(own.prefix.Addr())).Local) {
 		return true
 	}
 	c.mu.Lock()
-	wanted := c.want[entry.place()]
+	wanted := c.want[entry.key()]
 	c.mu.Unlock()
-	if notice.Type == unix.RTM_DELROUTE || notice.Type == unix.RTM_DELNEIGH || notice.Type == unix.RTM_DELADDR || notice.Type == unix.RTM_DELRULE {
+	if event.Type == unix.RTM_DELROUTE || event.Type == unix.RTM_DELNEIGH || event.Type == unix.RTM_DELADDR || event.Type == unix.RTM_DELRULE {
 		return wanted != nil
 	}
 	return wanted != entry && (wanted != nil || c.tunnel.owns(entry))
 }
 
-// shapesUnderlay reports whether a notice is of a default route, or of one that says what a link reaches with no gateway.
-func (c *concern) shapesUnderlay(notice kernel.Event) bool {
-	data := notice.Data
-	if notice.Type != unix.RTM_NEWROUTE && notice.Type != unix.RTM_DELROUTE || len(data) < unix.SizeofRtMsg {
+// affectsUnderlay reports whether a notice is of a default route, or of one that says what a link reaches with no gateway.
+func (c *wantedState) affectsUnderlay(event kernel.Event) bool {
+	data := event.Data
+	if event.Type != unix.RTM_NEWROUTE && event.Type != unix.RTM_DELROUTE || len(data) < unix.SizeofRtMsg {
 		return false
 	}
 	values, bits, kind, cached := attributesOf(data, unix.SizeofRtMsg), data[1], data[7], number(data[8:])&unix.RTM_F_CLONED != 0
@@ -60,5 +60,5 @@ func (c *concern) shapesUnderlay(notice kernel.Event) bool {
 	}
 	// Each pod's link brings routes to single addresses and to link-local ones.
 	dst, index := netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(bits)), number(values[unix.RTA_OIF])
-	return c.host.sendsBy(index) || !dst.IsSingleIP() && dst.Addr().IsGlobalUnicast() && !c.tunnel.has(index)
+	return c.host.isUnderlay(index) || !dst.IsSingleIP() && dst.Addr().IsGlobalUnicast() && !c.tunnel.has(index)
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// survey is the host's own network, without the links that Cleat has made.
-type survey struct {
+// hostNetwork is the host's own network, without the links that Cleat has made.
+type hostNetwork struct {
 	routing
 	links     map[int]netlink.Link
 	addresses candidates
@@ -28,10 +28,10 @@ type survey struct {
 type candidate struct {
 	link *netlink.LinkAttrs
 	addr netip.Addr
-	// detached says that the link only holds addresses, and leads nowhere.
-	detached bool
+	// addressOnly says that the link only holds addresses, and leads nowhere.
+	addressOnly bool
 	// single is one with no subnet that somebody has set. fleeting is one that IPv6 will replace.
-	single, fleeting bool
+	single, temporary bool
 	// floating is a single one on a link that has a subnet too, as keepalived and kube-vip move them between hosts.
 	floating bool
 }
@@ -50,13 +50,13 @@ func (c candidates) on(index int) candidates {
 	return c.where(func(one candidate) bool { return one.link.Index == index })
 }
 
-func takeSurvey(conn routing, families []kernel.Family, pods []netip.Prefix) (*survey, error) {
+func readHostNetwork(conn routing, families []kernel.Family, pods []netip.Prefix) (*hostNetwork, error) {
 	links, linksErr := kernel.Dump(netlink.LinkList)
 	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err := errors.Join(linksErr, err); err != nil {
 		return nil, fmt.Errorf("list links and addresses: %w", err)
 	}
-	s := &survey{routing: conn, links: map[int]netlink.Link{}}
+	s := &hostNetwork{routing: conn, links: map[int]netlink.Link{}}
 	for _, found := range links {
 		if !link.IsOwn(found) {
 			s.links[found.Attrs().Index] = found
@@ -72,7 +72,7 @@ func takeSurvey(conn routing, families []kernel.Family, pods []netip.Prefix) (*s
 }
 
 // candidates puts the lasting addresses first.
-func (s *survey) candidates(addresses []netlink.Addr) (all candidates) {
+func (s *hostNetwork) candidates(addresses []netlink.Addr) (all candidates) {
 	type linkFamily struct {
 		index  int
 		family kernel.Family
@@ -85,22 +85,22 @@ func (s *survey) candidates(addresses []netlink.Addr) (all candidates) {
 		holder, prefix := s.links[address.LinkIndex], kernel.Prefix(address.IPNet)
 		if holder == nil || !prefix.Addr().IsGlobalUnicast() || address.Flags&unix.IFA_F_DADFAILED != 0 {
 			continue
-		} else if !prefix.IsSingleIP() && !s.bypasses(prefix, address.LinkIndex) {
+		} else if !prefix.IsSingleIP() && !s.gatewayOutside(prefix, address.LinkIndex) {
 			hasSubnet[linkFamily{address.LinkIndex, kernel.FamilyOf(prefix.Addr())}] = true
 		}
 		all = append(all, candidate{
-			link: holder.Attrs(), addr: prefix.Addr(), detached: holder.Attrs().Flags&net.FlagLoopback != 0 || holder.Type() == "dummy",
-			single: prefix.IsSingleIP() && address.Flags&unix.IFA_F_PERMANENT != 0, fleeting: prefix.Addr().Is6() && lesser(address) != 0,
+			link: holder.Attrs(), addr: prefix.Addr(), addressOnly: holder.Attrs().Flags&net.FlagLoopback != 0 || holder.Type() == "dummy",
+			single: prefix.IsSingleIP() && address.Flags&unix.IFA_F_PERMANENT != 0, temporary: prefix.Addr().Is6() && lesser(address) != 0,
 		})
 	}
 	for i, one := range all {
-		all[i].floating = one.single && !one.detached && hasSubnet[linkFamily{one.link.Index, kernel.FamilyOf(one.addr)}]
+		all[i].floating = one.single && !one.addressOnly && hasSubnet[linkFamily{one.link.Index, kernel.FamilyOf(one.addr)}]
 	}
 	return all
 }
 
-// bypasses reports whether a link's IPv4 default route has its gateway outside a subnet, as where a hoster gives the host a single address.
-func (s *survey) bypasses(subnet netip.Prefix, index int) bool {
+// gatewayOutside reports whether a link's IPv4 default route has its gateway outside a subnet, as where a hoster gives the host a single address.
+func (s *hostNetwork) gatewayOutside(subnet netip.Prefix, index int) bool {
 	return subnet.Addr().Is4() && slices.ContainsFunc(s.routes.V4, func(route netlink.Route) bool {
 		return route.LinkIndex == index && route.Gw != nil && route.Table == unix.RT_TABLE_MAIN && !subnet.Contains(kernel.Addr(route.Gw))
 	})
@@ -109,7 +109,7 @@ func (s *survey) bypasses(subnet netip.Prefix, index int) bool {
 // underlayRoutes leaves out the thousands that lead to peers.
 func underlayRoutes(family kernel.Family, pods []netip.Prefix) (routes []netlink.Route, err error) {
 	err = netlink.RouteListFilteredIter(int(family), &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
-		if route.Type == unix.RTN_UNICAST && (isDirect(route) || kernel.Prefix(route.Dst).Bits() <= 0 || swallows(kernel.Prefix(route.Dst), pods)) {
+		if route.Type == unix.RTN_UNICAST && (isDirect(route) || kernel.Prefix(route.Dst).Bits() <= 0 || widerThanPods(kernel.Prefix(route.Dst), pods)) {
 			routes = append(routes, route)
 		}
 		return true
@@ -121,13 +121,13 @@ func isDirect(route netlink.Route) bool {
 	return route.Gw == nil && route.Via == nil && len(route.MultiPath) == 0
 }
 
-// swallows reports whether dst holds one of the pods' ranges, and more.
-func swallows(dst netip.Prefix, pods []netip.Prefix) bool {
+// widerThanPods reports whether dst holds one of the pods' ranges, and more.
+func widerThanPods(dst netip.Prefix, pods []netip.Prefix) bool {
 	return slices.ContainsFunc(pods, func(pod netip.Prefix) bool { return dst.Bits() < pod.Bits() && dst.Contains(pod.Addr()) })
 }
 
 // mainDefaultLink returns the link of the main table's best default route. The kernel lists routes by metric.
-func (s *survey) mainDefaultLink(family kernel.Family) int {
+func (s *hostNetwork) mainDefaultLink(family kernel.Family) int {
 	for _, route := range *s.routes.Of(family) {
 		if route.Table != unix.RT_TABLE_MAIN || kernel.Prefix(route.Dst).Bits() > 0 {
 			continue
@@ -140,12 +140,12 @@ func (s *survey) mainDefaultLink(family kernel.Family) int {
 }
 
 // hasNeighbours is false for a VPN's link, and others that have no segment.
-func (s *survey) hasNeighbours(index int) bool {
+func (s *hostNetwork) hasNeighbours(index int) bool {
 	return s.links[index] != nil && s.links[index].Attrs().RawFlags&(unix.IFF_NOARP|unix.IFF_POINTOPOINT|unix.IFF_LOOPBACK) == 0
 }
 
-// wayOut returns how the kernel sends to the world. It passes over a VPN that has taken that from the default route's link.
-func (s *survey) wayOut(family kernel.Family, from netip.Addr) nextHop {
+// defaultHop returns how the kernel sends to the world. It passes over a VPN that has taken that from the default route's link.
+func (s *hostNetwork) defaultHop(family kernel.Family, from netip.Addr) nextHop {
 	hop := s.lookUp(*link.Elsewhere.Of(family), from, 0)
 	if own := s.mainDefaultLink(family); own != 0 && own != hop.link && !s.hasNeighbours(hop.link) {
 		hop = s.lookUp(*link.Elsewhere.Of(family), from, own)
@@ -155,9 +155,9 @@ func (s *survey) wayOut(family kernel.Family, from netip.Addr) nextHop {
 }
 
 // segments returns what is reached with no gateway: on the uplink in any table, and on other links where the kernel agrees.
-func (s *survey) segments(local netip.Addr, uplink int) (all []Segment) {
+func (s *hostNetwork) segments(local netip.Addr, uplink int) (all []Segment) {
 	for _, route := range *s.routes.Of(kernel.FamilyOf(local)) {
-		segment := Segment{Prefix: kernel.Prefix(route.Dst), Link: route.LinkIndex, Unrouted: route.Table != unix.RT_TABLE_MAIN}
+		segment := Segment{Prefix: kernel.Prefix(route.Dst), Link: route.LinkIndex, OutsideMain: route.Table != unix.RT_TABLE_MAIN}
 		if !isDirect(route) || segment.Addr().IsLinkLocalUnicast() {
 			continue
 		}
@@ -173,7 +173,7 @@ func (s *survey) segments(local netip.Addr, uplink int) (all []Segment) {
 	// The narrowest comes first, and of equal ones that of the uplink, and then that of the main table.
 	last := func(is bool) int { return map[bool]int{true: 1}[is] }
 	slices.SortStableFunc(all, func(a, b Segment) int {
-		return cmp.Or(b.Bits()-a.Bits(), last(a.Link != uplink)-last(b.Link != uplink), last(a.Unrouted)-last(b.Unrouted))
+		return cmp.Or(b.Bits()-a.Bits(), last(a.Link != uplink)-last(b.Link != uplink), last(a.OutsideMain)-last(b.OutsideMain))
 	})
 	return all
 }

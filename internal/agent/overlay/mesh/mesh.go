@@ -23,15 +23,15 @@ type Mesh struct {
 	// configured says that the pod network is, so that a Carrier needs no route for each peer.
 	configured bool
 	// paths caches the back end's answers.
-	paths map[cluster.Node]*path
-	basis basis
+	paths    map[cluster.Node]*path
+	lastPlan lastPlan
 	// installed is what the kernel had after the last Sync. Unless stale, it still has.
 	installed table
 	stale     bool
-	concern   atomic.Pointer[concern]
+	wanted    atomic.Pointer[wantedState]
 }
 
-type table map[place]Entry
+type table map[entryKey]Entry
 
 type path struct {
 	entries []Entry
@@ -40,8 +40,8 @@ type path struct {
 	serial int
 }
 
-// basis is what the wanted entries were made from.
-type basis struct {
+// lastPlan is what the wanted entries were made from.
+type lastPlan struct {
 	serial int
 	own    []Entry
 	// paths counts those that have this serial.
@@ -70,10 +70,10 @@ func (m *Mesh) Use(backend Backend) {
 	m.Backend, m.paths, m.installed = backend, nil, nil
 }
 
-// Raise makes or mends the devices, and has the next Sync take nothing for granted.
-func (m *Mesh) Raise(host Host) (Tunnel, error) {
+// EnsureDevices makes or mends the devices, and has the next Sync take nothing for granted.
+func (m *Mesh) EnsureDevices(host Host) (Tunnel, error) {
 	m.stale = true
-	tunnel, err := m.Backend.Raise(host)
+	tunnel, err := m.Backend.EnsureDevices(host)
 	if err != nil {
 		return tunnel, err
 	}
@@ -89,26 +89,26 @@ func (m *Mesh) Underlays() kernel.PerFamily[Underlay] { return m.host.Underlays 
 
 // Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
 // What is wrong with one peer is a refusal, and no error.
-func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
+func (m *Mesh) Sync(topology Topology) (outcome Outcome, err error) {
 	conn, err := dialRouting(m.host.Slot)
 	if err != nil {
 		return outcome, err
 	}
 	defer conn.Close()
-	outcome.Networks, outcome.Refusals = roster.admit(m.host)
-	if configured := len(roster.Networks) > 0; configured != m.configured {
+	outcome.Networks, outcome.Refusals = topology.filterPeers(m.host)
+	if configured := len(topology.Networks) > 0; configured != m.configured {
 		m.configured, m.paths = configured, nil
 	}
-	own, paths := m.ownEntries(roster.Self, roster.Networks), m.pathsTo(roster.Peers, outcome.Refusals)
+	own, paths := m.ownEntries(topology.Self, topology.Networks), m.pathsTo(topology.Peers, outcome.Refusals)
 	for _, family := range m.host.Families {
 		own = append(own, m.rules(family, outcome.Networks)...)
 	}
 	add, enough := m.extend(own, paths)
 	var remove, lost []Entry
 	if !enough {
-		want, contested := m.plan(own, paths)
-		c := &concern{host: m.host, tunnel: m.tunnel, want: want}
-		m.concern.Store(c)
+		want, clashing := m.plan(own, paths)
+		c := &wantedState{host: m.host, tunnel: m.tunnel, want: want}
+		m.wanted.Store(c)
 		known, surplus := m.installed, []Entry(nil)
 		if m.stale {
 			if m.installed, surplus, err = m.read(conn, want); err != nil {
@@ -116,18 +116,18 @@ func (m *Mesh) Sync(roster Roster) (outcome Outcome, err error) {
 				return outcome, err
 			}
 		}
-		m.settle(c, paths, contested, outcome.Refusals)
+		m.resolveClashes(c, paths, clashing, outcome.Refusals)
 		add, remove = m.installed.changeTo(want)
 		remove = append(remove, surplus...)
 		for _, entry := range add {
-			if at := entry.place(); known[at] != nil && known[at] != m.installed[at] {
+			if at := entry.key(); known[at] != nil && known[at] != m.installed[at] {
 				lost = append(lost, entry)
 			}
 		}
 	}
 	var refused map[Entry]error
 	if outcome.Changes, refused, err = m.apply(conn, add, remove); err == nil {
-		err = m.blame(refused, paths, outcome.Refusals)
+		err = m.assignErrors(refused, paths, outcome.Refusals)
 	}
 	outcome.Repaired = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
 	if err == nil && m.stale {
@@ -147,93 +147,93 @@ func (m *Mesh) pathsTo(peers []cluster.Node, refusals map[int]error) []*path {
 	for i := range peers {
 		if refusals[i] != nil {
 			continue
-		} else if way := m.pathTo(&peers[i]); way.refusal != nil {
-			refusals[i] = way.refusal
+		} else if p := m.pathTo(&peers[i]); p.refusal != nil {
+			refusals[i] = p.refusal
 		} else {
-			paths[i] = way
+			paths[i] = p
 		}
 	}
 	return paths
 }
 
 func (m *Mesh) pathTo(peer *cluster.Node) *path {
-	way := m.paths[*peer]
-	if way != nil {
-		return way
+	p := m.paths[*peer]
+	if p != nil {
+		return p
 	}
-	way = new(path)
+	p = new(path)
 	for _, family := range m.host.Families {
 		if peer.Ends.Of(family).Subnet.IsValid() {
 			entries, err := m.Backend.Entries(*peer, family)
 			if !m.configured {
-				entries = append(entries, m.carried(peer.Ends.Of(family).Subnet)...)
+				entries = append(entries, m.deviceRoutes(peer.Ends.Of(family).Subnet)...)
 			}
-			if way.entries = append(way.entries, entries...); err != nil {
-				*way = path{refusal: err}
+			if p.entries = append(p.entries, entries...); err != nil {
+				*p = path{refusal: err}
 				break
 			}
 		}
 	}
-	m.paths[*peer] = way
-	return way
+	m.paths[*peer] = p
+	return p
 }
 
 // extend adds new peers to what is wanted, and returns their entries, so that a join costs no
 // comparison of all the others'. It is not enough if anything else has changed, or a place is taken.
 func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
-	c := m.concern.Load()
-	if c == nil || m.stale || m.basis.partial || !slices.Equal(own, m.basis.own) {
+	c := m.wanted.Load()
+	if c == nil || m.stale || m.lastPlan.partial || !slices.Equal(own, m.lastPlan.own) {
 		return nil, false
 	}
 	var kept int
 	var fresh []*path
-	for _, way := range paths {
-		if way != nil && way.serial == m.basis.serial {
+	for _, p := range paths {
+		if p != nil && p.serial == m.lastPlan.serial {
 			kept++
-		} else if way != nil {
-			fresh = append(fresh, way)
+		} else if p != nil {
+			fresh = append(fresh, p)
 		}
 	}
-	if kept != m.basis.paths {
+	if kept != m.lastPlan.paths {
 		return nil, false
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, way := range fresh {
-		for _, entry := range way.entries {
-			if c.want[entry.place()] != nil || !m.basis.claim(entry) {
+	for _, p := range fresh {
+		for _, entry := range p.entries {
+			if c.want[entry.key()] != nil || !m.lastPlan.addIdentity(entry) {
 				return nil, false
 			}
-			c.want[entry.place()], add = entry, append(add, entry)
+			c.want[entry.key()], add = entry, append(add, entry)
 		}
-		way.serial = m.basis.serial
+		p.serial = m.lastPlan.serial
 	}
-	m.basis.paths += len(fresh)
-	slices.SortFunc(add, orderOfMaking)
+	m.lastPlan.paths += len(fresh)
+	slices.SortFunc(add, creationOrder)
 	return add, true
 }
 
 // plan returns all that is wanted, and the identities that more than one node lays claim to.
-func (m *Mesh) plan(own []Entry, paths []*path) (want table, contested map[identity]bool) {
-	m.basis = basis{serial: m.basis.serial + 1, own: own, ends: make(map[identity]netip.AddrPort, len(m.basis.ends))}
-	want, contested = make(table, len(m.installed)), map[identity]bool{}
+func (m *Mesh) plan(own []Entry, paths []*path) (want table, clashing map[identity]bool) {
+	m.lastPlan = lastPlan{serial: m.lastPlan.serial + 1, own: own, ends: make(map[identity]netip.AddrPort, len(m.lastPlan.ends))}
+	want, clashing = make(table, len(m.installed)), map[identity]bool{}
 	for _, entry := range own {
-		want[entry.place()] = entry
+		want[entry.key()] = entry
 	}
-	for _, way := range paths {
-		if way == nil {
+	for _, p := range paths {
+		if p == nil {
 			continue
 		}
-		way.serial = m.basis.serial
-		m.basis.paths++
-		for _, entry := range way.entries {
-			if want[entry.place()] = entry; !m.basis.claim(entry) {
+		p.serial = m.lastPlan.serial
+		m.lastPlan.paths++
+		for _, entry := range p.entries {
+			if want[entry.key()] = entry; !m.lastPlan.addIdentity(entry) {
 				id, _ := identify(entry)
-				contested[id], m.basis.partial = true, true
+				clashing[id], m.lastPlan.partial = true, true
 			}
 		}
 	}
-	return want, contested
+	return want, clashing
 }
 
 func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
@@ -247,16 +247,16 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 		}
 		for _, network := range kernel.OfFamily(networks, family) {
 			if network != subnet {
-				entries = append(entries, m.carried(network)...)
+				entries = append(entries, m.deviceRoutes(network)...)
 			}
 		}
 	}
 	return entries
 }
 
-// carried returns the routes that hand a range to a Carrier. Other back ends have none.
-func (m *Mesh) carried(dst netip.Prefix) []Entry {
-	if _, carries := m.Backend.(Carrier); !carries {
+// deviceRoutes returns the routes that hand a range to a Carrier. Other back ends have none.
+func (m *Mesh) deviceRoutes(dst netip.Prefix) []Entry {
+	if _, routesPeers := m.Backend.(PeerRouter); !routesPeers {
 		return nil
 	}
 	// While the device is gone, as at a restart, packets must not leave bare by the default route.
@@ -275,9 +275,9 @@ func (t table) changeTo(want table) (add, remove []Entry) {
 			remove = append(remove, entry)
 		}
 	}
-	slices.SortFunc(add, orderOfMaking)
-	slices.SortFunc(remove, func(a, b Entry) int { return orderOfMaking(b, a) })
+	slices.SortFunc(add, creationOrder)
+	slices.SortFunc(remove, func(a, b Entry) int { return creationOrder(b, a) })
 	return add, remove
 }
 
-func orderOfMaking(a, b Entry) int { return cmp.Compare(a.place().kind, b.place().kind) }
+func creationOrder(a, b Entry) int { return cmp.Compare(a.key().kind, b.key().kind) }

@@ -11,8 +11,8 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// Roster is the cluster as the local node sees it.
-type Roster struct {
+// Topology is the cluster as the local node sees it.
+type Topology struct {
 	Self cluster.Node
 	// Networks are the configured ones. With none, the pod network is exactly the nodes' subnets.
 	Networks []netip.Prefix
@@ -20,12 +20,12 @@ type Roster struct {
 	Peers []cluster.Node
 }
 
-// admit decides, from what they publish, which peers may be sent packets. It
+// filterPeers decides, from what they publish, which peers may be sent packets. It
 // returns the networks, and the reason for each refusal by the peer's index.
-func (r *Roster) admit(host Host) (networks []netip.Prefix, refusals map[int]error) {
+func (r *Topology) filterPeers(host Host) (networks []netip.Prefix, refusals map[int]error) {
 	refusals = map[int]error{}
 	for i := range r.Peers {
-		if err := r.examine(&r.Peers[i], &host); err != nil {
+		if err := r.checkPeer(&r.Peers[i], &host); err != nil {
 			refusals[i] = err
 		}
 	}
@@ -63,7 +63,7 @@ func (r *Roster) admit(host Host) (networks []netip.Prefix, refusals map[int]err
 	return kernel.Aggregate(networks), refusals
 }
 
-func (r *Roster) examine(peer *cluster.Node, host *Host) error {
+func (r *Topology) checkPeer(peer *cluster.Node, host *Host) error {
 	switch {
 	case peer.Fault != "":
 		return errors.New(peer.Fault)

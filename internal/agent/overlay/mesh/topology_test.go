@@ -49,7 +49,7 @@ func TestReasonsForRefusal(t *testing.T) {
 		{nodeAt("192.0.2.1", "10.244.2.0/24"), network, "publishes this node's address"},
 		{nodeAt("2001:db8::2", "fd00::/64"), network, "no subnet of a family"},
 	} {
-		if _, refusals := (&Roster{Self: self, Networks: row.networks, Peers: []cluster.Node{row.peer}}).admit(selfHost); !strings.Contains(fmt.Sprint(refusals[0]), row.why) {
+		if _, refusals := (&Topology{Self: self, Networks: row.networks, Peers: []cluster.Node{row.peer}}).filterPeers(selfHost); !strings.Contains(fmt.Sprint(refusals[0]), row.why) {
 			t.Errorf("%+v: got %v, want %q", row.peer, refusals[0], row.why)
 		}
 	}
@@ -57,15 +57,15 @@ func TestReasonsForRefusal(t *testing.T) {
 
 func TestAdmission(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		roster := Roster{Self: self, Networks: rapid.SampledFrom([][]netip.Prefix{nil, network}).Draw(t, "networks")}
+		topology := Topology{Self: self, Networks: rapid.SampledFrom([][]netip.Prefix{nil, network}).Draw(t, "networks")}
 		for i := range rapid.IntRange(0, 12).Draw(t, "peers") {
 			subnet := fmt.Sprintf("10.244.%d.0/%d", rapid.IntRange(0, 31).Draw(t, "subnet"), rapid.SampledFrom([]int{24, 24, 24, 25, 23, 21}).Draw(t, "bits"))
-			roster.Peers = append(roster.Peers, nodeAt(fmt.Sprint("192.0.2.", i+2), subnet))
+			topology.Peers = append(topology.Peers, nodeAt(fmt.Sprint("192.0.2.", i+2), subnet))
 		}
 		admitted := func() (map[string]netip.Prefix, []netip.Prefix) {
-			networks, refusals := roster.admit(selfHost)
+			networks, refusals := topology.filterPeers(selfHost)
 			subnets := map[string]netip.Prefix{self.Name: self.Ends.V4.Subnet}
-			for i, peer := range roster.Peers {
+			for i, peer := range topology.Peers {
 				if refusals[i] == nil {
 					subnets[peer.Name] = peer.Ends.V4.Subnet
 				}
@@ -83,13 +83,13 @@ func TestAdmission(t *testing.T) {
 				}
 			}
 		}
-		if exact := kernel.Aggregate(slices.Collect(maps.Values(subnets))); roster.Networks == nil && !slices.Equal(networks, exact) {
+		if exact := kernel.Aggregate(slices.Collect(maps.Values(subnets))); topology.Networks == nil && !slices.Equal(networks, exact) {
 			t.Fatalf("the pod network is %v, and the nodes have %v", networks, exact)
 		}
 		// Only a subnet that is no wider can cost a peer its place, unless it is this node's.
-		for _, peer := range roster.Peers {
+		for _, peer := range topology.Peers {
 			subnet := peer.Ends.V4.Subnet
-			rivalled := subnet.Overlaps(self.Ends.V4.Subnet) || slices.ContainsFunc(roster.Peers, func(other cluster.Node) bool {
+			rivalled := subnet.Overlaps(self.Ends.V4.Subnet) || slices.ContainsFunc(topology.Peers, func(other cluster.Node) bool {
 				return other != peer && other.Ends.V4.Subnet.Overlaps(subnet) && other.Ends.V4.Subnet.Bits() >= subnet.Bits()
 			})
 			if !rivalled && !subnets[peer.Name].IsValid() {
@@ -97,7 +97,7 @@ func TestAdmission(t *testing.T) {
 			}
 		}
 		// Registries list nodes in no order, and routes must not flap.
-		roster.Peers = rapid.Permutation(roster.Peers).Draw(t, "order")
+		topology.Peers = rapid.Permutation(topology.Peers).Draw(t, "order")
 		if again, networksAgain := admitted(); !maps.Equal(again, subnets) || !slices.Equal(networksAgain, networks) {
 			t.Fatalf("in another order, %v in %v became %v in %v", subnets, networks, again, networksAgain)
 		}

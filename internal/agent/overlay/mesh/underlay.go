@@ -27,16 +27,16 @@ type Selection struct {
 // Locator finds the node's address and link, and remembers enough to keep a floating address from becoming the node's.
 type Locator struct {
 	Selection
-	// home is the address that the node goes back to, if it has had to leave it.
-	home kernel.PerFamily[netip.Addr]
-	// beside are the single addresses that the host has had beside the node's.
-	beside kernel.PerFamily[candidates]
+	// preferred is the address that the node goes back to, if it has had to leave it.
+	preferred kernel.PerFamily[netip.Addr]
+	// otherSingles are the single addresses that the host has had beside the node's.
+	otherSingles kernel.PerFamily[candidates]
 	// uplink stays while it leads to any peer, so that equal paths do not take turns.
 	uplink kernel.PerFamily[int]
 }
 
-// Situation is what the cluster says that bears on the underlay.
-type Situation struct {
+// ClusterInfo is what the cluster says that bears on the underlay.
+type ClusterInfo struct {
 	Families []kernel.Family
 	Profile  cluster.Profile
 	// Nodes may include the local one.
@@ -64,13 +64,13 @@ func sample(nodes []cluster.Node, family kernel.Family) (addresses []netip.Addr)
 }
 
 // Locate finds the underlay of each family. guessed says that it went by the host's routes, or by an earlier guess.
-func (l *Locator) Locate(at Situation) (host Host, guessed bool, err error) {
+func (l *Locator) Locate(at ClusterInfo) (host Host, guessed bool, err error) {
 	conn, err := dialRouting(0) // It only asks.
 	if err != nil {
 		return Host{}, false, err
 	}
 	defer conn.Close()
-	s, err := takeSurvey(conn, at.Families, at.Pods)
+	s, err := readHostNetwork(conn, at.Families, at.Pods)
 	if err != nil {
 		return Host{}, false, err
 	}
@@ -86,7 +86,7 @@ func (l *Locator) Locate(at Situation) (host Host, guessed bool, err error) {
 			return Host{}, false, err
 		}
 		uplink := own.link
-		if selected == nil || own.detached {
+		if selected == nil || own.addressOnly {
 			if uplink = l.link(s, own, peers); uplink == nil {
 				return Host{}, false, fmt.Errorf("the node's address %s is on %s, and no %s route says which link leads to the other nodes; add one, or name that link with --iface", own.addr, own.link.Name, family)
 			}
@@ -99,7 +99,7 @@ func (l *Locator) Locate(at Situation) (host Host, guessed bool, err error) {
 			Device: Device{uplink.Name, uplink.Index}, MTU: uplink.MTU,
 			Local: own.addr, Public: cmp.Or(public, own.addr), Segments: s.segments(own.addr, uplink.Index),
 		}
-		if underlay.steering, err = s.steering(own.addr, peers, at.Pods); err != nil {
+		if underlay.policyRouting, err = s.policyRouting(own.addr, peers, at.Pods); err != nil {
 			return Host{}, false, err
 		}
 		*host.Underlays.Of(family), *l.uplink.Of(family) = underlay, uplink.Index
@@ -108,15 +108,15 @@ func (l *Locator) Locate(at Situation) (host Host, guessed bool, err error) {
 }
 
 // address returns the node's own in a family.
-func (l *Locator) address(s *survey, family kernel.Family, selected candidates, public netip.Addr, profile cluster.Profile, peers []netip.Addr) (candidate, error) {
+func (l *Locator) address(s *hostNetwork, family kernel.Family, selected candidates, public netip.Addr, profile cluster.Profile, peers []netip.Addr) (candidate, error) {
 	all := s.addresses.where(func(one candidate) bool {
 		return kernel.FamilyOf(one.addr) == family && (selected == nil || one.link.Index == selected[0].link.Index)
 	})
 	named := all.where(func(one candidate) bool { return slices.Contains(l.Names, one.addr.String()) })
-	pool := all.where(func(one candidate) bool { return !one.floating && len(l.beside.Of(family).at(one.addr)) == 0 })
+	pool := all.where(func(one candidate) bool { return !one.floating && len(l.otherSingles.Of(family).at(one.addr)) == 0 })
 	given := slices.Concat(all.at(public), all.at(*profile.Registered.Of(family)))
 	// An address that is published already stays, so that neither a switch from Flannel nor a lost default route moves it.
-	ranked := slices.Concat(given, pool.at(*l.home.Of(family)), pool.at(profile.Published.Ends.Of(family).Address), s.guess(family, pool, peers))
+	ranked := slices.Concat(given, pool.at(*l.preferred.Of(family)), pool.at(profile.Published.Ends.Of(family).Address), s.guess(family, pool, peers))
 	if selected != nil {
 		ranked = slices.Concat(ranked, named, pool)
 		pointed := slices.Concat(ranked, all.where(func(one candidate) bool { return one.floating })).where(func(one candidate) bool { return slices.Contains(selected, one) })
@@ -124,43 +124,45 @@ func (l *Locator) address(s *survey, family kernel.Family, selected candidates, 
 	}
 	switch {
 	case len(ranked) > 0:
-	case l.home.Of(family).IsValid() && len(pool) < len(all):
+	case l.preferred.Of(family).IsValid() && len(pool) < len(all):
 		return candidate{}, fmt.Errorf("the node's address %s is gone, and an address with no subnet that was beside it may be a floating one; "+
-			"put it back, or restart the agent to take another", l.home.Of(family))
+			"put it back, or restart the agent to take another", l.preferred.Of(family))
 	case selected != nil:
 		return candidate{}, fmt.Errorf("the link %s has no %s address; give it one, or turn that family off", selected[0].link.Name, family)
 	default:
 		return candidate{}, fmt.Errorf("no link has both an %s address and a route to the other nodes; name the link between the nodes with --iface", family)
 	}
 	own := ranked[0]
-	if home := l.home.Of(family); !home.IsValid() || slices.Contains(given, own) {
-		*home = own.addr
+	if preferred := l.preferred.Of(family); !preferred.IsValid() || slices.Contains(given, own) {
+		*preferred = own.addr
 	}
-	*l.beside.Of(family) = all.where(func(one candidate) bool { return one.single && one.addr != own.addr && one.addr != *l.home.Of(family) })
+	*l.otherSingles.Of(family) = all.where(func(one candidate) bool {
+		return one.single && one.addr != own.addr && one.addr != *l.preferred.Of(family)
+	})
 	return own, nil
 }
 
 // guess ranks addresses by the kernel's choice of a source: toward the world, or else toward the peers.
-func (s *survey) guess(family kernel.Family, pool candidates, peers []netip.Addr) (ranked candidates) {
-	hops := []nextHop{s.wayOut(family, netip.Addr{})}
+func (s *hostNetwork) guess(family kernel.Family, pool candidates, peers []netip.Addr) (ranked candidates) {
+	hops := []nextHop{s.defaultHop(family, netip.Addr{})}
 	for _, peer := range peers {
 		hops = append(hops, s.lookUp(peer, netip.Addr{}, 0))
 	}
 	for _, hop := range hops {
 		if s.links[hop.link] == nil {
 			continue
-		} else if ranked = append(pool.at(hop.source).where(func(one candidate) bool { return !one.fleeting }), pool.on(hop.link)...); len(ranked) > 0 {
+		} else if ranked = append(pool.at(hop.source).where(func(one candidate) bool { return !one.temporary }), pool.on(hop.link)...); len(ranked) > 0 {
 			return ranked
 		}
 	}
 	// The host may have routes only for packets that have their source already.
 	return pool.where(func(one candidate) bool {
-		return !one.detached && s.lookUp(*link.Elsewhere.Of(family), one.addr, 0).link == one.link.Index
+		return !one.addressOnly && s.lookUp(*link.Elsewhere.Of(family), one.addr, 0).link == one.link.Index
 	})
 }
 
 // link returns that by which the kernel sends from the node's address to its peers, or nil.
-func (l *Locator) link(s *survey, own candidate, peers []netip.Addr) *netlink.LinkAttrs {
+func (l *Locator) link(s *hostNetwork, own candidate, peers []netip.Addr) *netlink.LinkAttrs {
 	family, uses, best := kernel.FamilyOf(own.addr), map[int]int{}, 0
 	for _, peer := range peers {
 		if hop := s.lookUp(peer, own.addr, 0); s.links[hop.link] != nil {
@@ -170,12 +172,12 @@ func (l *Locator) link(s *survey, own candidate, peers []netip.Addr) *netlink.Li
 		}
 	}
 	switch last := *l.uplink.Of(family); {
-	case !own.detached && (best == 0 || uses[own.link.Index] > 0):
+	case !own.addressOnly && (best == 0 || uses[own.link.Index] > 0):
 		return own.link
 	case uses[last] > 0:
 		best = last
 	case best == 0:
-		best = s.wayOut(family, own.addr).link
+		best = s.defaultHop(family, own.addr).link
 	}
 	if s.links[best] == nil {
 		return nil
@@ -184,7 +186,7 @@ func (l *Locator) link(s *survey, own candidate, peers []netip.Addr) *netlink.Li
 }
 
 // choose returns the addresses that the flags point to, or nil if there are no such flags.
-func (l *Locator) choose(s *survey) (candidates, error) {
+func (l *Locator) choose(s *hostNetwork) (candidates, error) {
 	var tests []func(candidate) bool
 	for _, name := range l.Names {
 		addr, _ := netip.ParseAddr(name)

@@ -85,7 +85,7 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 		if e.OnLink {
 			flags = unix.RTNH_F_ONLINK
 		}
-		if e.foreign {
+		if e.protoBoot {
 			protocol = unix.RTPROT_BOOT
 		}
 		add = unix.RTM_NEWROUTE
@@ -158,24 +158,24 @@ func decodeRoute(data []byte, own uint8) Entry {
 	values, table, protocol, kind := attributesOf(data, unix.SizeofRtMsg), data[4], data[5], data[7]
 	route := Route{
 		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]), Link: number(values[unix.RTA_OIF]),
-		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, foreign: protocol != own,
+		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, protoBoot: protocol != own,
 	}
 	switch sourceBits, tos := data[2], data[3]; {
 	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), sourceBits != 0, tos != 0:
 		return nil
-	case kind == unix.RTN_BLACKHOLE && !route.foreign:
+	case kind == unix.RTN_BLACKHOLE && !route.protoBoot:
 		return Route{Dst: route.Dst}
 	case number(values[unix.RTA_PRIORITY]) != kernel.Pick(kernel.Family(data[0]), 0, 1024):
 		return nil
-	case kind != unix.RTN_UNICAST, route.Link == 0, route.foreign && protocol != unix.RTPROT_BOOT:
-		return stranger{route.Dst}
+	case kind != unix.RTN_UNICAST, route.Link == 0, route.protoBoot && protocol != unix.RTPROT_BOOT:
+		return foreignRoute{route.Dst}
 	}
 	return route
 }
 
 const (
-	// largestAnswer is the most that the kernel puts in one part of a listing.
-	largestAnswer = 32 << 10
+	// maxDumpPart is the most that the kernel puts in one part of a listing.
+	maxDumpPart = 32 << 10
 	// batchSize is few enough requests that the socket has room for a refusal of each.
 	batchSize = 64
 )
@@ -188,7 +188,7 @@ type routing struct {
 }
 
 func dialRouting(slot ledger.Slot) (routing, error) {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{MessageBufferSize: largestAnswer})
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{MessageBufferSize: maxDumpPart})
 	if err != nil {
 		return routing{}, fmt.Errorf("open a netlink socket: %w", err)
 	}
@@ -232,9 +232,9 @@ func (r routing) request(kind netlink.HeaderType, flags netlink.HeaderFlags, bod
 // addition returns the request that puts an entry in place of old, which may be nil.
 func (r routing) addition(entry, old Entry) (kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) {
 	switch kind, body = encode(entry, r.protocol); {
-	case entry.place().kind == blackholeKind:
+	case entry.key().kind == blackholeKind:
 		return kind, netlink.Create | netlink.Append, body
-	case entry.place().kind == routeKind && old == nil, entry.place().kind == ruleKind:
+	case entry.key().kind == routeKind && old == nil, entry.key().kind == ruleKind:
 		// Otherwise the kernel would replace somebody else's route, or with IPv6 merge the two.
 		return kind, netlink.Create | netlink.Excl, body
 	}
@@ -245,7 +245,7 @@ func (r routing) addition(entry, old Entry) (kind netlink.HeaderType, flags netl
 func (r routing) addAll(batch []Entry, old table) (refused []Entry, err error) {
 	requests := make([]netlink.Message, 0, len(batch)+1)
 	for _, entry := range batch {
-		kind, flags, body := r.addition(entry, old[entry.place()])
+		kind, flags, body := r.addition(entry, old[entry.key()])
 		requests = append(requests, netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body})
 	}
 	// Only refusals are answered, and then this.
@@ -272,8 +272,8 @@ func (r routing) add(entry, old Entry) error {
 		return r.add(entry, nil)
 	case !errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("add the %s: %w", entry, err)
-	case entry.place().kind == routeKind:
-		return fmt.Errorf("the host has another route to %s, which is not Cleat's or Flannel's; delete it, or give it a higher metric", entry.place().prefix)
+	case entry.key().kind == routeKind:
+		return fmt.Errorf("the host has another route to %s, which is not Cleat's or Flannel's; delete it, or give it a higher metric", entry.key().prefix)
 	}
 	return nil
 }

@@ -12,16 +12,16 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// trial is the pings for one peer: to its own address, and to the one that it has in the tunnel.
-type trial struct {
+// peerPings is the pings for one peer: to its own address, and to the one that it has in the tunnel.
+type peerPings struct {
 	outerSmall, outerFull, innerSmall, innerFull *echo
 	// The path's MTU is at least passes, and less than fails.
 	passes, fails int
 }
 
 // Run probes the ends of one family, all at once, and returns a result for each. local is the node's address in it.
-func Run(ctx context.Context, local netip.Addr, lane mesh.FamilyTunnel, ends []cluster.End) ([]agentapi.Probe, error) {
-	trials, needed := make([]trial, len(ends)), lane.MTU+lane.Overhead
+func Run(ctx context.Context, local netip.Addr, tunnel mesh.FamilyTunnel, ends []cluster.End) ([]agentapi.Probe, error) {
+	peers, needed := make([]peerPings, len(ends)), tunnel.MTU+tunnel.Overhead
 	family := kernel.FamilyOf(local)
 	var echoes []*echo
 	send := func(from, to netip.Addr, size int) *echo {
@@ -29,10 +29,10 @@ func Run(ctx context.Context, local netip.Addr, lane mesh.FamilyTunnel, ends []c
 		return echoes[len(echoes)-1]
 	}
 	for i, end := range ends {
-		t := &trials[i]
+		t := &peers[i]
 		t.outerSmall, t.outerFull = send(local, end.Address, small), send(local, end.Address, needed)
-		if t.innerSmall, t.innerFull = t.outerSmall, t.outerFull; lane.Index != 0 {
-			t.innerSmall, t.innerFull = send(netip.Addr{}, end.Subnet.Addr(), small), send(netip.Addr{}, end.Subnet.Addr(), lane.MTU)
+		if t.innerSmall, t.innerFull = t.outerSmall, t.outerFull; tunnel.Index != 0 {
+			t.innerSmall, t.innerFull = send(netip.Addr{}, end.Subnet.Addr(), small), send(netip.Addr{}, end.Subnet.Addr(), tunnel.MTU)
 		}
 	}
 	if err := ping(ctx, family, echoes); err != nil {
@@ -40,19 +40,19 @@ func Run(ctx context.Context, local netip.Addr, lane mesh.FamilyTunnel, ends []c
 	}
 	results := make([]agentapi.Probe, len(ends))
 	for i, end := range ends {
-		results[i] = agentapi.Probe{Address: end.Address, Verdict: trials[i].verdict(), Port: lane.Port, NeededMTU: needed}
+		results[i] = agentapi.Probe{Address: end.Address, Verdict: peers[i].verdict(), Port: tunnel.Port, NeededMTU: needed}
 		if results[i].Verdict == agentapi.SmallMTU {
-			trials[i].passes, trials[i].fails = small+lane.Overhead, needed
+			peers[i].passes, peers[i].fails = small+tunnel.Overhead, needed
 		}
 	}
-	err := measure(ctx, family, lane.Overhead, trials)
-	for i, t := range trials {
+	err := measure(ctx, family, tunnel.Overhead, peers)
+	for i, t := range peers {
 		results[i].PathMTU = t.passes
 	}
 	return results, err
 }
 
-func (t trial) verdict() agentapi.Verdict {
+func (t peerPings) verdict() agentapi.Verdict {
 	switch outer, inner := t.outerSmall.answered.Load(), t.innerSmall.answered.Load(); {
 	case !outer && !inner:
 		return agentapi.Silent
@@ -66,22 +66,22 @@ func (t trial) verdict() agentapi.Verdict {
 }
 
 // measure narrows each trial down to its path's MTU. A lost ping costs a wait, so each round tries many sizes.
-func measure(ctx context.Context, family kernel.Family, overhead int, trials []trial) error {
+func measure(ctx context.Context, family kernel.Family, overhead int, peers []peerPings) error {
 	const sizesPerRound = 12
 	for {
 		var echoes []*echo
-		var settle []func()
-		for i := range trials {
-			t := &trials[i]
+		var updates []func()
+		for i := range peers {
+			t := &peers[i]
 			// Go by the tunnel where the peer's own address tells nothing.
-			like, less := t.outerSmall, 0
+			template, less := t.outerSmall, 0
 			if t.outerSmall.answered.Load() == t.outerFull.answered.Load() {
-				like, less = t.innerSmall, overhead
+				template, less = t.innerSmall, overhead
 			}
 			step := max(1, (t.fails-t.passes+sizesPerRound-1)/sizesPerRound)
 			for size := t.passes + step; size < t.fails; size += step {
-				e := &echo{from: like.from, to: like.to, size: size - less}
-				echoes, settle = append(echoes, e), append(settle, func() {
+				e := &echo{from: template.from, to: template.to, size: size - less}
+				echoes, updates = append(echoes, e), append(updates, func() {
 					if size < t.fails && e.answered.Load() {
 						t.passes = size
 					} else {
@@ -95,8 +95,8 @@ func measure(ctx context.Context, family kernel.Family, overhead int, trials []t
 		} else if err := ping(ctx, family, echoes); err != nil {
 			return err
 		}
-		for _, note := range settle {
-			note()
+		for _, update := range updates {
+			update()
 		}
 	}
 }

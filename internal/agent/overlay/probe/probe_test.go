@@ -22,7 +22,7 @@ func TestVerdict(t *testing.T) {
 		for i := range echoes {
 			echoes[i].answered.Store(answers[i] != '-')
 		}
-		if got := (trial{outerSmall: &echoes[0], outerFull: &echoes[1], innerSmall: &echoes[2], innerFull: &echoes[3]}).verdict(); got != want {
+		if got := (peerPings{outerSmall: &echoes[0], outerFull: &echoes[1], innerSmall: &echoes[2], innerFull: &echoes[3]}).verdict(); got != want {
 			t.Errorf("%s: got %s, want %s", answers, got, want)
 		}
 	}

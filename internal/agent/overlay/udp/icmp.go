@@ -8,12 +8,12 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// failure is the type of an ICMP error. Both have the code 0.
-type failure uint8
+// icmpType is the type of an ICMP error. Both have the code 0.
+type icmpType uint8
 
 const (
-	netUnreachable failure = 3
-	timeExceeded   failure = 11
+	netUnreachable icmpType = 3
+	timeExceeded   icmpType = 11
 )
 
 const (
@@ -22,8 +22,8 @@ const (
 	maxQuote = 576 - headerSize - icmpHeaderSize
 )
 
-// deservesError applies RFC 1812, section 4.3.2.7, which keeps errors from breeding.
-func (p packet) deservesError() bool {
+// allowsICMPError applies RFC 1812, section 4.3.2.7, which keeps errors from breeding.
+func (p packet) allowsICMPError() bool {
 	if p.isLaterFragment() || !p.source().IsGlobalUnicast() || !p.destination().IsGlobalUnicast() {
 		return false
 	}
@@ -42,7 +42,7 @@ func (p packet) deservesError() bool {
 
 // errorAbout returns the packet that tells p's sender of a failure. The kernel
 // fills in the source address, the ID and the header's checksum.
-func errorAbout(p packet, kind failure) []byte {
+func errorAbout(p packet, kind icmpType) []byte {
 	reply := append(make([]byte, headerSize+icmpHeaderSize), p[:min(len(p), maxQuote)]...)
 	reply[0], reply[1] = 4<<4|headerSize/4, 0xc0 // The precedence of internetwork control.
 	reply[atTTL], reply[atProtocol] = 64, unix.IPPROTO_ICMP
@@ -71,8 +71,8 @@ func openReporter() *reporter {
 	return &reporter{fd: fd, limit: rate.NewLimiter(1000, 50)}
 }
 
-func (r *reporter) report(p packet, kind failure) {
-	if r.fd >= 0 && p.deservesError() && r.limit.Allow() {
+func (r *reporter) report(p packet, kind icmpType) {
+	if r.fd >= 0 && p.allowsICMPError() && r.limit.Allow() {
 		// An error that cannot be sent is lost, as on any router.
 		_ = unix.Sendto(r.fd, errorAbout(p, kind), 0, &unix.SockaddrInet4{Addr: p.source().As4()})
 	}

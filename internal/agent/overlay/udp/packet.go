@@ -37,8 +37,8 @@ func (p packet) source() netip.Addr      { return netip.AddrFrom4([4]byte(p[atSo
 func (p packet) destination() netip.Addr { return netip.AddrFrom4([4]byte(p[atDestination:])) }
 func (p packet) isLaterFragment() bool   { return binary.BigEndian.Uint16(p[atFragment:])&0x1fff != 0 }
 
-// hop lowers the TTL by one. If that would end the packet, it reports false and changes nothing.
-func (p packet) hop() bool {
+// decrementTTL lowers the TTL by one. If that would end the packet, it reports false and changes nothing.
+func (p packet) decrementTTL() bool {
 	if p[atTTL] <= 1 {
 		return false
 	}

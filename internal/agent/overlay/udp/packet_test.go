@@ -57,12 +57,12 @@ func TestHopEqualsRecomputing(t *testing.T) {
 	for id := range 1 << 16 { // The IDs bring about every checksum.
 		binary.BigEndian.PutUint16(p[4:], uint16(id))
 		p[atTTL] = 64
-		if !sealed(p).hop() || p[atTTL] != 63 || !bytes.Equal(p, sealed(slices.Clone(p))) {
+		if !sealed(p).decrementTTL() || p[atTTL] != 63 || !bytes.Equal(p, sealed(slices.Clone(p))) {
 			t.Fatalf("ID %d: got % x", id, p)
 		}
 	}
 	for ttl := range byte(2) {
-		if p := build("10.0.0.1", "10.0.1.1", ttl, unix.IPPROTO_TCP); p.hop() || p[atTTL] != ttl {
+		if p := build("10.0.0.1", "10.0.1.1", ttl, unix.IPPROTO_TCP); p.decrementTTL() || p[atTTL] != ttl {
 			t.Errorf("TTL %d: the packet went on, or was changed", ttl)
 		}
 	}
@@ -89,7 +89,7 @@ func TestWhichPacketsDeserveErrors(t *testing.T) {
 		"from nowhere":   {build("0.0.0.0", "10.0.1.1", 1, unix.IPPROTO_UDP), false},
 		"from loopback":  {build("127.0.0.1", "10.0.1.1", 1, unix.IPPROTO_UDP), false},
 	} {
-		if got := test.deservesError(); got != test.want {
+		if got := test.allowsICMPError(); got != test.want {
 			t.Errorf("%s: got %t", name, got)
 		}
 	}
@@ -107,11 +107,11 @@ func FuzzPacket(f *testing.F) {
 		if !ok {
 			return
 		}
-		p.hop()
+		p.decrementTTL()
 		if _, ok := parse(p); !ok {
 			t.Fatalf("a hop spoilt % x", p)
 		}
-		if p.deservesError() {
+		if p.allowsICMPError() {
 			reply, ok := parse(sealed(errorAbout(p, timeExceeded)))
 			if !ok || len(reply) > 576 || reply.destination() != p.source() || checksum(reply[headerSize:]) != 0 ||
 				!bytes.HasPrefix(p, reply[headerSize+icmpHeaderSize:]) {
@@ -121,17 +121,17 @@ func FuzzPacket(f *testing.F) {
 	})
 }
 
-func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
+func TestGSOBatchesSplitBackIntoTheirPackets(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		size := rapid.SampledFrom([]int{40, 1472, 8972}).Draw(t, "size")
 		packets := slices.Repeat([][]byte{make([]byte, size)}, rapid.IntRange(1, 100).Draw(t, "equal"))
 		for _, size := range rapid.SliceOf(rapid.IntRange(size-1, size+1)).Draw(t, "others") {
 			packets = append(packets, make([]byte, size))
 		}
-		train := packets[:trainLength(packets)]
-		joined := bytes.Join(train, nil)
-		if len(train) > maxTrainDatagrams || len(joined) > maxTrainBytes || !slices.EqualFunc(slices.Collect(slices.Chunk(joined, size)), train, bytes.Equal) {
-			t.Fatalf("a train of %d packets and %d bytes", len(train), len(joined))
+		batch := packets[:gsoLength(packets)]
+		joined := bytes.Join(batch, nil)
+		if len(batch) > maxGSOSegments || len(joined) > maxGSOBytes || !slices.EqualFunc(slices.Collect(slices.Chunk(joined, size)), batch, bytes.Equal) {
+			t.Fatalf("a train of %d packets and %d bytes", len(batch), len(joined))
 		}
 	})
 }

@@ -9,20 +9,20 @@ import (
 
 // peers is the table that the packet path reads while the agent changes it.
 type peers struct {
-	subnets trie[mesh.Remote]
+	subnets trie[mesh.TunnelPeer]
 	// senders counts the subnets at each address, since a node may hold an old lease too.
 	senders trie[int]
 }
 
 // route returns the peer that takes packets for dst, or nil.
-func (p *peers) route(dst netip.Addr) *mesh.Remote { return p.subnets.match(dst) }
+func (p *peers) route(dst netip.Addr) *mesh.TunnelPeer { return p.subnets.match(dst) }
 
 // knows reports whether sender is a peer's address. Its port is ignored, since NAT may change it.
 func (p *peers) knows(sender netip.Addr) bool { return sender.Is4() && p.senders.match(sender) != nil }
 
-func (p *peers) list() []mesh.Remote { return p.subnets.appendTo(nil) }
+func (p *peers) list() []mesh.TunnelPeer { return p.subnets.appendTo(nil) }
 
-func (p *peers) add(remote mesh.Remote) {
+func (p *peers) add(remote mesh.TunnelPeer) {
 	old := p.subnets.get(remote.Subnet)
 	p.count(remote.Endpoint.Addr(), +1)
 	p.subnets.set(remote.Subnet, &remote)
@@ -32,7 +32,7 @@ func (p *peers) add(remote mesh.Remote) {
 }
 
 // remove spares a remote that has taken the place of this one.
-func (p *peers) remove(remote mesh.Remote) {
+func (p *peers) remove(remote mesh.TunnelPeer) {
 	if old := p.subnets.get(remote.Subnet); old != nil && *old == remote {
 		p.subnets.set(remote.Subnet, nil)
 		p.count(remote.Endpoint.Addr(), -1)

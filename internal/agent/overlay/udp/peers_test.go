@@ -15,10 +15,10 @@ func TestPeersMatchALinearSearch(t *testing.T) {
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		var table peers
-		model := map[netip.Prefix]mesh.Remote{}
+		model := map[netip.Prefix]mesh.TunnelPeer{}
 		for range 40 {
 			subnet := netip.PrefixFrom(addr.Draw(t, "subnet"), rapid.SampledFrom([]int{0, 23, 24, 32}).Draw(t, "bits")).Masked()
-			remote := mesh.Remote{Subnet: subnet, Endpoint: netip.AddrPortFrom(addr.Draw(t, "endpoint"), defaultPort)}
+			remote := mesh.TunnelPeer{Subnet: subnet, Endpoint: netip.AddrPortFrom(addr.Draw(t, "endpoint"), defaultPort)}
 			if rapid.Bool().Draw(t, "add") {
 				table.add(remote)
 				model[subnet] = remote
@@ -26,7 +26,7 @@ func TestPeersMatchALinearSearch(t *testing.T) {
 				delete(model, subnet)
 			}
 			probe, known := addr.Draw(t, "probe"), false
-			var want *mesh.Remote
+			var want *mesh.TunnelPeer
 			for _, r := range model {
 				if known = known || r.Endpoint.Addr() == probe; r.Subnet.Contains(probe) && (want == nil || r.Subnet.Bits() > want.Subnet.Bits()) {
 					want = &r

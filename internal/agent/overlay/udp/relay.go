@@ -44,7 +44,7 @@ type relay struct {
 	// failed says that the device can no longer be read.
 	failed atomic.Bool
 	// Strangers have their own limit, so that they cannot crowd out other warnings.
-	warnings, strangers *rate.Limiter
+	warnings, unknownSenders *rate.Limiter
 }
 
 func openRelay(deviceName string) (*relay, netlink.Link, error) {
@@ -64,7 +64,7 @@ func openRelay(deviceName string) (*relay, netlink.Link, error) {
 	}
 	return &relay{
 		device: device, name: deviceName, index: found.Attrs().Index, icmp: openReporter(), memory: memory,
-		warnings: rate.NewLimiter(rate.Every(time.Minute), 3), strangers: rate.NewLimiter(rate.Every(time.Minute), 1),
+		warnings: rate.NewLimiter(rate.Every(time.Minute), 3), unknownSenders: rate.NewLimiter(rate.Every(time.Minute), 1),
 	}, found, nil
 }
 
@@ -147,7 +147,7 @@ func (r *relay) send(burst [][]byte) {
 		return
 	}
 	for _, segment := range burst {
-		if !packet(segment).hop() {
+		if !packet(segment).decrementTTL() {
 			r.icmp.report(segment, timeExceeded)
 			return
 		}
@@ -198,7 +198,7 @@ func (r *relay) fromPeer(message *ipv4.Message) bool {
 	if r.peers.knows(sender.AddrPort().Addr().Unmap()) {
 		return true
 	}
-	if r.strangers.Allow() {
+	if r.unknownSenders.Allow() {
 		slog.Warn("dropped a datagram from an address that no peer has published; if it is a node's, set that node's --public-ip to it", "sender", sender)
 	}
 	return false
@@ -207,7 +207,7 @@ func (r *relay) fromPeer(message *ipv4.Message) bool {
 // admit reports whether a peer's datagram goes on, and if so lowers its TTL.
 func (r *relay) admit(datagram []byte) bool {
 	p, ok := parse(datagram)
-	if ok && !p.hop() {
+	if ok && !p.decrementTTL() {
 		r.icmp.report(p, timeExceeded)
 		return false
 	}

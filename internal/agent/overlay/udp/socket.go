@@ -21,8 +21,8 @@ const offload kernel.Feature = "udp-offload"
 
 const (
 	// The kernel's limits on a train.
-	maxTrainDatagrams = 64
-	maxTrainBytes     = 0xffff - overhead
+	maxGSOSegments = 64
+	maxGSOBytes    = 0xffff - overhead
 	// socketBuffer rides out a few milliseconds in which the relay has no CPU.
 	socketBuffer = 4 << 20
 )
@@ -34,7 +34,7 @@ type socket struct {
 	batch *ipv4.PacketConn
 
 	// The rest belongs to the sender.
-	trains   bool
+	gso      bool
 	messages []ipv4.Message
 	control  []byte
 }
@@ -71,25 +71,25 @@ func (s *socket) tune(fd int) {
 	_ = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_GRO, 1)
 	// Sending is no test: an old kernel ignores the control message, and sends the train as one datagram.
 	_, err := unix.GetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT)
-	s.trains = err == nil
+	s.gso = err == nil
 }
 
 // send sends each packet as a datagram, in order, and stops at the first that fails.
 func (s *socket) send(packets [][]byte, to netip.AddrPort) error {
 	addr := net.UDPAddrFromAddrPort(to)
-	for s.trains && len(packets) > 1 {
-		train := packets[:trainLength(packets)]
-		s.control = appendSegmentSize(s.control[:0], len(train[0]))
-		s.messages = append(s.messages[:0], ipv4.Message{Buffers: train, OOB: s.control, Addr: addr})
+	for s.gso && len(packets) > 1 {
+		batch := packets[:gsoLength(packets)]
+		s.control = appendSegmentSize(s.control[:0], len(batch[0]))
+		s.messages = append(s.messages[:0], ipv4.Message{Buffers: batch, OOB: s.control, Addr: addr})
 		_, err := s.batch.WriteBatch(s.messages, 0)
 		if errors.Is(err, unix.EIO) {
-			s.trains = false
+			s.gso = false
 			slog.Info("the underlay cannot segment UDP, so the udp back end will be slower; turn on the link's checksum offload", "address", s.local)
 		}
 		if err != nil {
 			break // Singly they may pass: only then does the kernel fragment for a narrow path.
 		}
-		packets = packets[len(train):]
+		packets = packets[len(batch):]
 	}
 	s.messages = s.messages[:0]
 	for i := range packets {
@@ -105,12 +105,12 @@ func (s *socket) send(packets [][]byte, to netip.AddrPort) error {
 	return nil
 }
 
-// trainLength returns how many of the first packets can go as one train: all of one size, but the last may be shorter.
-func trainLength(packets [][]byte) int {
+// gsoLength returns how many of the first packets can go as one train: all of one size, but the last may be shorter.
+func gsoLength(packets [][]byte) int {
 	size := len(packets[0])
 	count, total := 1, size
-	for _, next := range packets[1:min(len(packets), maxTrainDatagrams)] {
-		if total += len(next); total > maxTrainBytes || len(next) > size {
+	for _, next := range packets[1:min(len(packets), maxGSOSegments)] {
+		if total += len(next); total > maxGSOBytes || len(next) > size {
 			break
 		}
 		if count++; len(next) < size {

@@ -26,8 +26,8 @@ type backend struct {
 
 	socket *socket
 	relay  *relay
-	// lane is what the last good Raise returned.
-	lane mesh.FamilyTunnel
+	// current is what the last good Raise returned.
+	current mesh.FamilyTunnel
 }
 
 // New reads the back end's keys, and changes nothing. The result is an mesh.Carrier.
@@ -42,7 +42,7 @@ func New(config cluster.Config) (mesh.Backend, error) {
 	return &backend{port: cmp.Or(keys.Port, defaultPort), configuredMTU: keys.MTU}, nil
 }
 
-func (b *backend) Raise(host mesh.Host) (tunnel mesh.Tunnel, err error) {
+func (b *backend) EnsureDevices(host mesh.Host) (tunnel mesh.Tunnel, err error) {
 	if slices.Contains(host.Families, kernel.IPv6) {
 		return tunnel, cluster.Errorf("Backend.Type", "udp carries only IPv4, and this node has an IPv6 subnet; choose vxlan, host-gw or wireguard, or set Network and leave EnableIPv6 false")
 	}
@@ -71,14 +71,14 @@ func (b *backend) Raise(host mesh.Host) (tunnel mesh.Tunnel, err error) {
 		return tunnel, err
 	}
 	switch {
-	case b.lane.Index == 0:
-	case b.lane.Index != b.relay.index:
+	case b.current.Index == 0:
+	case b.current.Index != b.relay.index:
 		tunnel.Repaired = []string{deviceName + " was gone"}
-	case b.lane.MTU == mtu:
+	case b.current.MTU == mtu:
 		tunnel.Repaired = wrong
 	}
-	b.lane = mesh.FamilyTunnel{Device: mesh.Device{Name: deviceName, Index: b.relay.index}, MTU: mtu, Overhead: overhead, Port: b.port}
-	tunnel.Families.V4 = b.lane
+	b.current = mesh.FamilyTunnel{Device: mesh.Device{Name: deviceName, Index: b.relay.index}, MTU: mtu, Overhead: overhead, Port: b.port}
+	tunnel.Families.V4 = b.current
 	return tunnel, nil
 }
 
@@ -119,17 +119,17 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry
 		return nil, fmt.Errorf("the udp back end needs an IPv4 subnet and public address, and it has %s and %s", end.Subnet, end.Address)
 	}
 	// The port is not published, so it is the same on every node.
-	return []mesh.Entry{mesh.Remote{Link: b.lane.Index, Subnet: end.Subnet, Endpoint: netip.AddrPortFrom(end.Address, b.port)}}, nil
+	return []mesh.Entry{mesh.TunnelPeer{Link: b.current.Index, Subnet: end.Subnet, Endpoint: netip.AddrPortFrom(end.Address, b.port)}}, nil
 }
 
-func (b *backend) Remotes() ([]mesh.Remote, error) {
+func (b *backend) TunnelPeers() ([]mesh.TunnelPeer, error) {
 	if b.relay == nil {
 		return nil, nil
 	}
 	return b.relay.peers.list(), nil
 }
 
-func (b *backend) Change(add, remove []mesh.Remote) error {
+func (b *backend) Change(add, remove []mesh.TunnelPeer) error {
 	if b.relay == nil {
 		return errors.New("change the tunnel's peers: its device has not been made")
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-var _ mesh.Carrier = (*backend)(nil)
+var _ mesh.PeerRouter = (*backend)(nil)
 
 func wantInvalid(t *testing.T, err error, key string) {
 	t.Helper()
@@ -30,6 +30,6 @@ func TestBadKeysAreNamed(t *testing.T) {
 func TestIPv6IsRefused(t *testing.T) {
 	_, err := New(cluster.Config{Backend: []byte("{}"), Networks: []netip.Prefix{netip.MustParsePrefix("fd00::/48")}})
 	wantInvalid(t, err, "EnableIPv6")
-	_, err = new(backend).Raise(mesh.Host{Families: kernel.Families})
+	_, err = new(backend).EnsureDevices(mesh.Host{Families: kernel.Families})
 	wantInvalid(t, err, "Backend.Type")
 }

@@ -44,25 +44,25 @@ func New(config cluster.Config) (mesh.Backend, error) {
 	return b, nil
 }
 
-func (b *backend) Raise(host mesh.Host) (_ mesh.Tunnel, err error) {
+func (b *backend) EnsureDevices(host mesh.Host) (_ mesh.Tunnel, err error) {
 	tunnel := mesh.Tunnel{Type: "vxlan", KeepsMarks: true, Direct: b.DirectRouting}
 	for _, family := range host.Families {
-		lane := tunnel.Families.Of(family)
+		spec := tunnel.Families.Of(family)
 		// Outer IP, UDP (8), VXLAN (8) and inner Ethernet (14).
-		lane.Name, lane.Overhead = fmt.Sprintf("flannel%s.%d", kernel.Pick(family, "", "-v6"), b.VNI), kernel.Pick(family, 20, 40)+30
-		if len(lane.Name) >= unix.IFNAMSIZ {
-			return tunnel, cluster.Errorf("Backend.VNI", "the device's name, %s, would be longer than the 15 bytes that Linux allows; use a smaller number", lane.Name)
+		spec.Name, spec.Overhead = fmt.Sprintf("flannel%s.%d", kernel.Pick(family, "", "-v6"), b.VNI), kernel.Pick(family, 20, 40)+30
+		if len(spec.Name) >= unix.IFNAMSIZ {
+			return tunnel, cluster.Errorf("Backend.VNI", "the device's name, %s, would be longer than the 15 bytes that Linux allows; use a smaller number", spec.Name)
 		}
-		if lane.MTU, err = mesh.InnerMTU(b.MTU, *host.Underlays.Of(family), lane.Overhead, family); err != nil {
+		if spec.MTU, err = mesh.InnerMTU(b.MTU, *host.Underlays.Of(family), spec.Overhead, family); err != nil {
 			return tunnel, err
 		}
 	}
 	for _, family := range host.Families {
-		raisedBefore := *b.macs.Of(family) != mesh.MAC{}
-		wrong, err := b.raise(family, host, tunnel.Families.Of(family))
+		madeBefore := *b.macs.Of(family) != mesh.MAC{}
+		wrong, err := b.ensureDevice(family, host, tunnel.Families.Of(family))
 		if err != nil {
 			return tunnel, err
-		} else if raisedBefore {
+		} else if madeBefore {
 			tunnel.Repaired = append(tunnel.Repaired, wrong...)
 		}
 	}
@@ -70,17 +70,17 @@ func (b *backend) Raise(host mesh.Host) (_ mesh.Tunnel, err error) {
 	return tunnel, nil
 }
 
-// raise completes a lane, and returns what was wrong with its device.
-func (b *backend) raise(family kernel.Family, host mesh.Host, lane *mesh.FamilyTunnel) (wrong []string, _ error) {
-	found, err := link.Named(lane.Name)
+// ensureDevice completes a lane, and returns what was wrong with its device.
+func (b *backend) ensureDevice(family kernel.Family, host mesh.Host, spec *mesh.FamilyTunnel) (wrong []string, _ error) {
+	found, err := link.Named(spec.Name)
 	device, isVXLAN := found.(*netlink.Vxlan)
 	switch {
 	case err != nil:
 		return nil, err
 	case found != nil && !isVXLAN:
-		return nil, fmt.Errorf("the link %s is a %s, not a VXLAN device; delete it, or set another VNI", lane.Name, found.Type())
+		return nil, fmt.Errorf("the link %s is a %s, not a VXLAN device; delete it, or set another VNI", spec.Name, found.Type())
 	case found != nil && slices.ContainsFunc(host.Others, func(other ledger.Slot) bool { return link.IsTunnelOf(other, found) }):
-		return nil, cluster.Errorf("Backend.VNI", "%s belongs to another overlay of this host; give each a VNI of its own", lane.Name)
+		return nil, cluster.Errorf("Backend.VNI", "%s belongs to another overlay of this host; give each a VNI of its own", spec.Name)
 	}
 	mac, underlay := b.macs.Of(family), host.Underlays.Of(family)
 	if isVXLAN {
@@ -94,10 +94,10 @@ func (b *backend) raise(family kernel.Family, host mesh.Host, lane *mesh.FamilyT
 		Port: int(b.Port), GBP: b.GBP, Learning: b.Learning, UDPCSum: true,
 	}
 	// An address that is given at creation is one that udev leaves alone.
-	want.Name, want.MTU, want.HardwareAddr = lane.Name, lane.MTU, mac[:]
-	if !isVXLAN || !serves(device, want) {
-		if wrong = []string{lane.Name + " was gone"}; isVXLAN {
-			wrong = []string{lane.Name + " no longer fitted the link " + underlay.Name}
+	want.Name, want.MTU, want.HardwareAddr = spec.Name, spec.MTU, mac[:]
+	if !isVXLAN || !matches(device, want) {
+		if wrong = []string{spec.Name + " was gone"}; isVXLAN {
+			wrong = []string{spec.Name + " no longer fitted the link " + underlay.Name}
 			if err := link.Delete(link.Identify(device)); err != nil {
 				return nil, err
 			}
@@ -107,22 +107,22 @@ func (b *backend) raise(family kernel.Family, host mesh.Host, lane *mesh.FamilyT
 		}
 	}
 	if !slices.Equal(device.HardwareAddr, mac[:]) {
-		wrong = append(wrong, fmt.Sprintf("%s had the MAC address %s", lane.Name, device.HardwareAddr))
+		wrong = append(wrong, fmt.Sprintf("%s had the MAC address %s", spec.Name, device.HardwareAddr))
 		if err := netlink.LinkSetHardwareAddr(device, mac[:]); err != nil {
-			return nil, fmt.Errorf("give %s its MAC address back: %w", lane.Name, err)
+			return nil, fmt.Errorf("give %s its MAC address back: %w", spec.Name, err)
 		}
 	}
-	more, err := link.BringUpTunnel(host.Slot, device, lane.MTU)
+	more, err := link.BringUpTunnel(host.Slot, device, spec.MTU)
 	if len(wrong) == 0 {
 		wrong = more
 	}
 	// Flannel finds its own address by cutting up this text, so the shape must be exact.
-	lane.Index, lane.Port, lane.Data = device.Index, uint16(device.Port), fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, b.VNI, *mac)
+	spec.Index, spec.Port, spec.Data = device.Index, uint16(device.Port), fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, b.VNI, *mac)
 	return wrong, err
 }
 
-// serves lets a device keep its link. That bounds its MTU, and has no say in how packets to peers are routed.
-func serves(have, want *netlink.Vxlan) bool {
+// matches lets a device keep its link. That bounds its MTU, and has no say in how packets to peers are routed.
+func matches(have, want *netlink.Vxlan) bool {
 	return have.VxlanId == want.VxlanId && (have.VtepDevIndex == want.VtepDevIndex || have.MTU == want.MTU) && have.SrcAddr.Equal(want.SrcAddr) &&
 		have.Port == cmp.Or(want.Port, defaultPort) && have.GBP == want.GBP && have.Learning == want.Learning
 }

@@ -18,12 +18,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// engine is an implementation of WireGuard, for one device.
-type engine interface {
+// implementation is an implementation of WireGuard, for one device.
+type implementation interface {
 	read() (*wgtypes.Device, error)
 	configure(wgtypes.Config) error
-	// follow tells it the link's MTU, and whether the node's addresses have changed.
-	follow(mtu int, moved bool) error
+	// update tells it the link's MTU, and whether the node's addresses have changed.
+	update(mtu int, moved bool) error
 	// stopped reports whether it has ended of itself.
 	stopped() bool
 	close()
@@ -32,12 +32,12 @@ type engine interface {
 // device is one WireGuard link, whichever engine runs it.
 type device struct {
 	mesh.Device
-	slot  ledger.Slot
-	port  uint16
-	terms terms
+	slot         ledger.Slot
+	port         uint16
+	peerSettings peerSettings
 
-	engine engine
-	peers  *peers
+	implementation implementation
+	peers          *peers
 	// last is what the last good raise had.
 	last struct {
 		index, mtu int
@@ -46,18 +46,18 @@ type device struct {
 	}
 }
 
-// raise makes or adopts the device, changes only what is wrong with it, and returns what it had to mend.
-func (d *device) raise(private wgtypes.Key, mtu int, locals kernel.PerFamily[netip.Addr]) (mended []string, err error) {
+// ensure makes or adopts the device, changes only what is wrong with it, and returns what it had to mend.
+func (d *device) ensure(private wgtypes.Key, mtu int, locals kernel.PerFamily[netip.Addr]) (repaired []string, err error) {
 	found, err := link.Named(d.Name)
 	if err != nil {
 		return nil, err
 	}
-	if d.engine == nil || found == nil || found.Attrs().Index != d.Index || d.engine.stopped() {
+	if d.implementation == nil || found == nil || found.Attrs().Index != d.Index || d.implementation.stopped() {
 		if found, err = d.open(); err != nil {
 			return nil, err
 		}
 	}
-	state, err := d.survey()
+	state, err := d.readState()
 	if err != nil {
 		return nil, err
 	}
@@ -65,11 +65,11 @@ func (d *device) raise(private wgtypes.Key, mtu int, locals kernel.PerFamily[net
 	// WireGuard clamps a private key, so only the public ones can be compared.
 	if state.PublicKey != private.PublicKey() {
 		if config.PrivateKey = &private; private == d.last.private {
-			mended = append(mended, d.Name+" had another private key")
+			repaired = append(repaired, d.Name+" had another private key")
 		}
 	}
 	if state.ListenPort != int(d.port) {
-		config.ListenPort, mended = new(int(d.port)), append(mended, fmt.Sprintf("%s listened on port %d", d.Name, state.ListenPort))
+		config.ListenPort, repaired = new(int(d.port)), append(repaired, fmt.Sprintf("%s listened on port %d", d.Name, state.ListenPort))
 	}
 	if config.PrivateKey != nil || config.ListenPort != nil {
 		if err := d.configure(config); err != nil {
@@ -80,19 +80,19 @@ func (d *device) raise(private wgtypes.Key, mtu int, locals kernel.PerFamily[net
 	if err != nil {
 		return nil, err
 	}
-	if err := d.engine.follow(mtu, d.last.index == d.Index && d.last.locals != locals); err != nil {
+	if err := d.implementation.update(mtu, d.last.index == d.Index && d.last.locals != locals); err != nil {
 		return nil, fmt.Errorf("move %s to the node's new address: %w", d.Name, err)
 	}
 	switch {
 	case d.last.index == 0:
-		mended = nil
+		repaired = nil
 	case d.last.index != d.Index:
-		mended = []string{d.Name + " was gone"}
+		repaired = []string{d.Name + " was gone"}
 	case d.last.mtu == mtu:
-		mended = append(mended, wrong...)
+		repaired = append(repaired, wrong...)
 	}
 	d.last.index, d.last.mtu, d.last.private, d.last.locals = d.Index, mtu, private, locals
-	return mended, nil
+	return repaired, nil
 }
 
 // open starts an engine: the kernel's if it can, else the embedded one.
@@ -112,21 +112,21 @@ func (d *device) open() (netlink.Link, error) {
 		opened.close()
 		return nil, cmp.Or(err, errors.New(d.Name+" was deleted as soon as it was made"))
 	}
-	d.engine, d.Index = opened, found.Attrs().Index
+	d.implementation, d.Index = opened, found.Attrs().Index
 	// The old table tells the next survey whose sessions went with the old device. The embedded engine greets all by itself.
-	if _, greets := opened.(*embedded); greets || d.peers == nil {
-		d.peers = newPeers(d.Index, d.terms)
+	if _, isEmbedded := opened.(*embedded); isEmbedded || d.peers == nil {
+		d.peers = newPeers(d.Index, d.peerSettings)
 	}
 	d.peers.link = d.Index
 	return found, nil
 }
 
-// survey reads the device, brings the table of peers in line with it, and removes peers that lead nowhere.
-func (d *device) survey() (*wgtypes.Device, error) {
-	if d.engine == nil {
+// readState reads the device, brings the table of peers in line with it, and removes peers that lead nowhere.
+func (d *device) readState() (*wgtypes.Device, error) {
+	if d.implementation == nil {
 		return nil, fmt.Errorf("read %s: the device has not been made", d.Name)
 	}
-	state, err := d.engine.read()
+	state, err := d.implementation.read()
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", d.Name, err)
 	}
@@ -136,23 +136,23 @@ func (d *device) survey() (*wgtypes.Device, error) {
 	return state, err
 }
 
-func (d *device) change(add, remove []mesh.Remote) error {
+func (d *device) change(add, remove []mesh.TunnelPeer) error {
 	if len(add)+len(remove) == 0 {
 		return nil
 	}
-	if d.engine == nil {
+	if d.implementation == nil {
 		return fmt.Errorf("change the peers of %s: the device has not been made", d.Name)
 	}
 	changes := d.peers.change(add, remove, time.Now())
 	err := d.configure(wgtypes.Config{Peers: changes})
 	if err != nil {
-		d.peers.doubt(changes)
+		d.peers.markUncertain(changes)
 	}
 	return err
 }
 
 func (d *device) configure(config wgtypes.Config) error {
-	if err := d.engine.configure(config); errors.Is(err, unix.EADDRINUSE) {
+	if err := d.implementation.configure(config); errors.Is(err, unix.EADDRINUSE) {
 		return fmt.Errorf("configure %s: %w; stop the program or device that has UDP port %d, or set another Backend.ListenPort or ListenPortV6", d.Name, err, d.port)
 	} else if err != nil {
 		return fmt.Errorf("configure %s: %w", d.Name, err)
@@ -161,8 +161,8 @@ func (d *device) configure(config wgtypes.Config) error {
 }
 
 func (d *device) close() {
-	if d.engine != nil {
-		d.engine.close()
-		d.engine = nil
+	if d.implementation != nil {
+		d.implementation.close()
+		d.implementation = nil
 	}
 }

@@ -21,28 +21,28 @@ import (
 )
 
 const (
-	greetings     = 4
-	greetingPause = 150 * time.Millisecond
+	handshakeTries = 4
+	handshakePause = 150 * time.Millisecond
 )
 
 // embedded is wireguard-go on a TUN device, which goes with the agent.
 type embedded struct {
 	*wg.Device
-	link *toldTUN
+	link *mtuTUN
 	// control is the socket for the wg program, if it could be made.
-	control  net.Listener
-	greeting sync.Once
+	control    net.Listener
+	handshakes sync.Once
 }
 
-// toldTUN is a TUN device that is told its MTU, by which WireGuard limits its padding.
-type toldTUN struct {
+// mtuTUN is a TUN device that is told its MTU, by which WireGuard limits its padding.
+type mtuTUN struct {
 	tun.Device
 	mtu    atomic.Int32
 	events chan tun.Event
 }
 
-func (t *toldTUN) MTU() (int, error)        { return int(t.mtu.Load()), nil }
-func (t *toldTUN) Events() <-chan tun.Event { return t.events }
+func (t *mtuTUN) MTU() (int, error)        { return int(t.mtu.Load()), nil }
+func (t *mtuTUN) Events() <-chan tun.Event { return t.events }
 
 // fragmenting is a socket that gets through a path narrower than the link. The library
 // sends bursts as one, which the kernel refuses there. It fragments only single datagrams.
@@ -62,19 +62,19 @@ func (f fragmenting) Send(packets [][]byte, to conn.Endpoint) error {
 	return nil
 }
 
-func openEmbedded(name string) (engine, error) {
+func openEmbedded(name string) (implementation, error) {
 	device, err := tundev.Open(name)
 	if err != nil {
 		return nil, err
 	}
-	e := &embedded{link: &toldTUN{Device: device, events: make(chan tun.Event)}}
-	e.Device = wg.NewDevice(e.link, fragmenting{conn.NewDefaultBind()}, &wg.Logger{Verbosef: wg.DiscardLogf, Errorf: warner(name)})
+	e := &embedded{link: &mtuTUN{Device: device, events: make(chan tun.Event)}}
+	e.Device = wg.NewDevice(e.link, fragmenting{conn.NewDefaultBind()}, &wg.Logger{Verbosef: wg.DiscardLogf, Errorf: errorLogger(name)})
 	e.control = serveControl(name, e.Device)
 	return e, nil
 }
 
-// warner logs one error a minute at most, since the library reports every packet that it fails to send.
-func warner(name string) func(string, ...any) {
+// errorLogger logs one error a minute at most, since the library reports every packet that it fails to send.
+func errorLogger(name string) func(string, ...any) {
 	limit := rate.NewLimiter(rate.Every(time.Minute), 1)
 	return func(format string, args ...any) {
 		if limit.Allow() {
@@ -99,18 +99,18 @@ func (e *embedded) configure(config wgtypes.Config) error {
 		return err
 	}
 	if len(config.Peers) > 0 {
-		e.greeting.Do(func() { go e.greet() })
+		e.handshakes.Do(func() { go e.startHandshakes() })
 	}
 	return nil
 }
 
-// greet shakes hands with the first peers. They may hold sessions that ended with
+// startHandshakes shakes hands with the first peers. They may hold sessions that ended with
 // the last agent, and would send into those for 15 s before they asked for new ones.
 //
 // Handshakes that cross undo each other, and WireGuard retries only after 5 s.
 // So greet tries again sooner, at times that two nodes will not share.
-func (e *embedded) greet() {
-	for round := range greetings {
+func (e *embedded) startHandshakes() {
+	for round := range handshakeTries {
 		state, err := e.read()
 		if err != nil {
 			return
@@ -126,12 +126,12 @@ func (e *embedded) greet() {
 		select {
 		case <-e.Wait():
 			return
-		case <-time.After(wait.Jitter(greetingPause<<round, 1)):
+		case <-time.After(wait.Jitter(handshakePause<<round, 1)):
 		}
 	}
 }
 
-func (e *embedded) follow(mtu int, moved bool) error {
+func (e *embedded) update(mtu int, moved bool) error {
 	if e.link.mtu.Swap(int32(mtu)) != int32(mtu) {
 		e.link.events <- tun.EventMTUUpdate
 	}

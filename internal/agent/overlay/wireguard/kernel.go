@@ -22,7 +22,7 @@ type inKernel struct {
 }
 
 // openKernel adopts the device as it is, or makes it.
-func openKernel(name string) (engine, error) {
+func openKernel(name string) (implementation, error) {
 	found, err := link.Named(name)
 	if err != nil {
 		return nil, err
@@ -74,6 +74,6 @@ func (k inKernel) configure(config wgtypes.Config) error {
 	return k.client.ConfigureDevice(k.name, config)
 }
 
-func (inKernel) follow(int, bool) error { return nil }
+func (inKernel) update(int, bool) error { return nil }
 func (inKernel) stopped() bool          { return false }
 func (k inKernel) close()               { _ = k.client.Close() }

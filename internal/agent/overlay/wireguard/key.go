@@ -20,7 +20,7 @@ const keyMode = 0o400
 func KeyFile() string { return cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), "/run/flannel/wgkey") }
 
 // ensureKey returns the key in the file. If there is none, it saves spare there, or a new key if spare is zero.
-func ensureKey(path string, spare wgtypes.Key) (key wgtypes.Key, saved bool, err error) {
+func ensureKey(path string, fallback wgtypes.Key) (key wgtypes.Key, saved bool, err error) {
 	data, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return key, false, fmt.Errorf("read the WireGuard key: %w", err)
@@ -31,7 +31,7 @@ func ensureKey(path string, spare wgtypes.Key) (key wgtypes.Key, saved bool, err
 		}
 		return key, false, nil
 	}
-	if key = spare; key == (wgtypes.Key{}) {
+	if key = fallback; key == (wgtypes.Key{}) {
 		if key, err = wgtypes.GeneratePrivateKey(); err != nil {
 			return key, false, fmt.Errorf("make a WireGuard key: %w", err)
 		}

@@ -18,19 +18,19 @@ import (
 // peers translates between remotes, which go by subnet, and a device's peers, which go by key.
 // It decides, and touches no device.
 type peers struct {
-	link     int
-	terms    terms
-	byKey    map[wgtypes.Key]*peer
-	bySubnet map[netip.Prefix]*peer
+	link         int
+	peerSettings peerSettings
+	byKey        map[wgtypes.Key]*peer
+	bySubnet     map[netip.Prefix]*peer
 	// lost says when the device lost a key's session, which the other end may still hold.
 	lost map[wgtypes.Key]time.Time
 }
 
 type peer struct {
 	key wgtypes.Key
-	// claims are the remotes with this key, oldest first. A key has one endpoint, so
+	// entries are the remotes with this key, oldest first. A key has one endpoint, so
 	// those that name another than the first are held back until the first has gone.
-	claims []mesh.Remote
+	entries []mesh.TunnelPeer
 	// endpoint and allowed are what the device was given. Its endpoint may have roamed since.
 	endpoint netip.AddrPort
 	allowed  []netip.Prefix
@@ -38,16 +38,16 @@ type peer struct {
 	inherited time.Time
 }
 
-func newPeers(link int, terms terms) *peers {
-	return &peers{link: link, terms: terms, byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}, lost: map[wgtypes.Key]time.Time{}}
+func newPeers(link int, peerSettings peerSettings) *peers {
+	return &peers{link: link, peerSettings: peerSettings, byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}, lost: map[wgtypes.Key]time.Time{}}
 }
 
 // alive reports whether the session that a handshake began can still be in use.
 func alive(handshake, now time.Time) bool { return now.Sub(handshake) < wg.RejectAfterTime }
 
-func (t *peers) list() (remotes []mesh.Remote) {
+func (t *peers) list() (remotes []mesh.TunnelPeer) {
 	for _, p := range t.byKey {
-		remotes = append(remotes, p.claims...)
+		remotes = append(remotes, p.entries...)
 	}
 	return remotes
 }
@@ -55,39 +55,39 @@ func (t *peers) list() (remotes []mesh.Remote) {
 // observe replaces what the table believes with what the device has, where they differ.
 // It returns the removal of peers with no subnet, as Flannel leaves when a key is replaced.
 func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.PeerConfig) {
-	believed := t.byKey
+	cached := t.byKey
 	t.byKey, t.bySubnet = make(map[wgtypes.Key]*peer, len(found)), make(map[netip.Prefix]*peer, len(found))
 	for _, live := range found {
 		if len(live.AllowedIPs) == 0 {
 			idle = append(idle, wgtypes.PeerConfig{PublicKey: live.PublicKey, Remove: true})
 			continue
 		}
-		p := t.reconcile(believed[live.PublicKey], live, now)
+		p := t.reconcile(cached[live.PublicKey], live, now)
 		t.byKey[p.key] = p
 		for _, subnet := range p.allowed {
 			t.bySubnet[subnet] = p
 		}
 	}
 	maps.DeleteFunc(t.lost, func(_ wgtypes.Key, when time.Time) bool { return !alive(when, now) })
-	for key := range believed {
+	for key := range cached {
 		if t.byKey[key] == nil {
 			t.lost[key] = now
 		}
 	}
 	// A claim that is held back lapses if the device gives its subnet to another key.
 	for _, p := range t.byKey {
-		p.claims = slices.DeleteFunc(p.claims, func(claim mesh.Remote) bool {
-			if t.bySubnet[claim.Subnet] == nil {
-				t.bySubnet[claim.Subnet] = p
+		p.entries = slices.DeleteFunc(p.entries, func(entry mesh.TunnelPeer) bool {
+			if t.bySubnet[entry.Subnet] == nil {
+				t.bySubnet[entry.Subnet] = p
 			}
-			return t.bySubnet[claim.Subnet] != p
+			return t.bySubnet[entry.Subnet] != p
 		})
 	}
 	return idle
 }
 
 // reconcile returns believed, which may be nil, if the device agrees with it. Otherwise it describes live.
-func (t *peers) reconcile(believed *peer, live wgtypes.Peer, now time.Time) *peer {
+func (t *peers) reconcile(cached *peer, live wgtypes.Peer, now time.Time) *peer {
 	p := &peer{key: live.PublicKey}
 	for _, allowed := range live.AllowedIPs {
 		p.allowed = append(p.allowed, kernel.Prefix(&allowed))
@@ -95,20 +95,20 @@ func (t *peers) reconcile(believed *peer, live wgtypes.Peer, now time.Time) *pee
 	if live.Endpoint != nil {
 		p.endpoint = netip.AddrPortFrom(kernel.Addr(live.Endpoint.IP), uint16(live.Endpoint.Port))
 	}
-	agreed := t.terms == terms{live.PresharedKey, live.PersistentKeepaliveInterval}
+	sameSettings := t.peerSettings == peerSettings{live.PresharedKey, live.PersistentKeepaliveInterval}
 	switch {
-	case agreed && believed == nil:
+	case sameSettings && cached == nil:
 		p.inherited = live.LastHandshakeTime
-	case agreed && len(p.allowed) == len(believed.allowed) && within(p.allowed, believed.allowed) &&
-		believed.endpoint.IsValid() && (p.endpoint == believed.endpoint || alive(live.LastHandshakeTime, now)):
+	case sameSettings && len(p.allowed) == len(cached.allowed) && within(p.allowed, cached.allowed) &&
+		cached.endpoint.IsValid() && (p.endpoint == cached.endpoint || alive(live.LastHandshakeTime, now)):
 		// While a session lives, WireGuard knows better than the cluster where the peer is.
-		return believed
+		return cached
 	default:
 		// With no endpoint its remotes equal none that is wanted, and so are all given again.
 		p.endpoint = netip.AddrPort{}
 	}
 	for _, subnet := range p.allowed {
-		p.claims = append(p.claims, mesh.Remote{Link: t.link, Subnet: subnet, Endpoint: p.endpoint, Key: p.key})
+		p.entries = append(p.entries, mesh.TunnelPeer{Link: t.link, Subnet: subnet, Endpoint: p.endpoint, Key: p.key})
 	}
 	return p
 }
@@ -118,10 +118,10 @@ func within(some, all []netip.Prefix) bool {
 }
 
 // change records the remotes, and returns what to tell the device. It visits only the keys concerned.
-func (t *peers) change(add, remove []mesh.Remote, now time.Time) (changes []wgtypes.PeerConfig) {
+func (t *peers) change(add, remove []mesh.TunnelPeer, now time.Time) (changes []wgtypes.PeerConfig) {
 	touched := map[*peer]bool{}
 	release := func(p *peer, subnet netip.Prefix) {
-		p.claims = slices.DeleteFunc(p.claims, func(claim mesh.Remote) bool { return claim.Subnet == subnet })
+		p.entries = slices.DeleteFunc(p.entries, func(entry mesh.TunnelPeer) bool { return entry.Subnet == subnet })
 		delete(t.bySubnet, subnet)
 		touched[p] = true
 	}
@@ -134,25 +134,25 @@ func (t *peers) change(add, remove []mesh.Remote, now time.Time) (changes []wgty
 		if old := t.bySubnet[remote.Subnet]; old != nil && old != p {
 			release(old, remote.Subnet)
 		}
-		if i := slices.IndexFunc(p.claims, func(claim mesh.Remote) bool { return claim.Subnet == remote.Subnet }); i >= 0 {
-			p.claims[i] = remote
+		if i := slices.IndexFunc(p.entries, func(entry mesh.TunnelPeer) bool { return entry.Subnet == remote.Subnet }); i >= 0 {
+			p.entries[i] = remote
 		} else {
-			p.claims = append(p.claims, remote)
+			p.entries = append(p.entries, remote)
 		}
 		t.bySubnet[remote.Subnet], touched[p] = p, true
 	}
 	for _, remote := range remove {
-		if p := t.bySubnet[remote.Subnet]; p != nil && slices.Contains(p.claims, remote) {
+		if p := t.bySubnet[remote.Subnet]; p != nil && slices.Contains(p.entries, remote) {
 			release(p, remote.Subnet)
 		}
 	}
 	for p := range touched {
-		config := t.settle(p, now)
+		config := t.configFor(p, now)
 		if !config.Remove && alive(t.lost[p.key], now) {
 			// The peer would send into the lost session for 15 s. Turning keepalives on is the way to ask for a handshake.
-			greeting := config
-			greeting.PersistentKeepaliveInterval = new(time.Minute)
-			changes = append(changes, greeting)
+			keepalive := config
+			keepalive.PersistentKeepaliveInterval = new(time.Minute)
+			changes = append(changes, keepalive)
 			delete(t.lost, p.key)
 		}
 		changes = append(changes, config)
@@ -160,24 +160,24 @@ func (t *peers) change(add, remove []mesh.Remote, now time.Time) (changes []wgty
 	return changes
 }
 
-// settle returns what makes the device follow a peer's claims. It keeps the peer's session.
-func (t *peers) settle(p *peer, now time.Time) wgtypes.PeerConfig {
-	if len(p.claims) == 0 {
+// configFor returns what makes the device follow a peer's claims. It keeps the peer's session.
+func (t *peers) configFor(p *peer, now time.Time) wgtypes.PeerConfig {
+	if len(p.entries) == 0 {
 		delete(t.byKey, p.key)
 		t.lost[p.key] = now
 		return wgtypes.PeerConfig{PublicKey: p.key, Remove: true}
 	}
-	config := wgtypes.PeerConfig{PublicKey: p.key, PresharedKey: &t.terms.psk, PersistentKeepaliveInterval: &t.terms.keepalive}
-	first := p.claims[0]
+	config := wgtypes.PeerConfig{PublicKey: p.key, PresharedKey: &t.peerSettings.psk, PersistentKeepaliveInterval: &t.peerSettings.keepalive}
+	first := p.entries[0]
 	var allowed []netip.Prefix
-	for _, claim := range p.claims {
-		if claim.Endpoint != first.Endpoint {
+	for _, entry := range p.entries {
+		if entry.Endpoint != first.Endpoint {
 			slog.Error("two nodes publish one WireGuard key, so the second is cut off and may disturb the first; delete the key file on one and restart its agent, or remove the one that is gone",
-				"key", p.key.String(), "first", first.String(), "second", claim.String(), "file", KeyFile())
+				"key", p.key.String(), "first", first.String(), "second", entry.String(), "file", KeyFile())
 			continue
 		}
-		allowed = append(allowed, claim.Subnet)
-		config.AllowedIPs = append(config.AllowedIPs, *kernel.IPNet(claim.Subnet))
+		allowed = append(allowed, entry.Subnet)
+		config.AllowedIPs = append(config.AllowedIPs, *kernel.IPNet(entry.Subnet))
 	}
 	// Replacing drops packets for a moment, so it is done only to take a subnet away.
 	config.ReplaceAllowedIPs = !within(p.allowed, allowed)
@@ -189,8 +189,8 @@ func (t *peers) settle(p *peer, now time.Time) wgtypes.PeerConfig {
 	return config
 }
 
-// doubt notes that the device may have missed these changes, so that the next observe trusts none of them.
-func (t *peers) doubt(changes []wgtypes.PeerConfig) {
+// markUncertain notes that the device may have missed these changes, so that the next observe trusts none of them.
+func (t *peers) markUncertain(changes []wgtypes.PeerConfig) {
 	for _, change := range changes {
 		if p := t.byKey[change.PublicKey]; p != nil {
 			p.endpoint = netip.AddrPort{}

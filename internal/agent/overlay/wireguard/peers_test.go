@@ -19,16 +19,16 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-func remote(subnet, address, key byte) mesh.Remote {
-	return mesh.Remote{
+func remote(subnet, address, key byte) mesh.TunnelPeer {
+	return mesh.TunnelPeer{
 		Subnet:   netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, subnet, 0}), 24),
 		Endpoint: netip.AddrPortFrom(netip.AddrFrom4([4]byte{192, 0, 2, address}), 51820),
 		Key:      [32]byte{key},
 	}
 }
 
-func bySubnet(remotes []mesh.Remote) map[netip.Prefix]mesh.Remote {
-	indexed := map[netip.Prefix]mesh.Remote{}
+func bySubnet(remotes []mesh.TunnelPeer) map[netip.Prefix]mesh.TunnelPeer {
+	indexed := map[netip.Prefix]mesh.TunnelPeer{}
 	for _, r := range remotes {
 		indexed[r.Subnet] = r
 	}
@@ -44,10 +44,10 @@ func (o offline) configure(config wgtypes.Config) error { return o.IpcSet(encode
 func TestDeviceConverges(t *testing.T) {
 	defer slog.SetDefault(slog.Default())
 	slog.SetDefault(slog.New(slog.DiscardHandler))
-	link := &toldTUN{Device: tuntest.NewChannelTUN().TUN()}
-	engine := offline{&embedded{Device: wg.NewDevice(link, conn.NewDefaultBind(), wg.NewLogger(wg.LogLevelSilent, ""))}}
-	defer engine.Close()
-	agreed := terms{wgtypes.Key{9}, 25 * time.Second}
+	link := &mtuTUN{Device: tuntest.NewChannelTUN().TUN()}
+	implementation := offline{&embedded{Device: wg.NewDevice(link, conn.NewDefaultBind(), wg.NewLogger(wg.LogLevelSilent, ""))}}
+	defer implementation.Close()
+	sameSettings := peerSettings{wgtypes.Key{9}, 25 * time.Second}
 	small := rapid.ByteRange(1, 4)
 	rapid.Check(t, func(t *rapid.T) {
 		must := func(err error) {
@@ -55,8 +55,8 @@ func TestDeviceConverges(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		engine.RemoveAllPeers()
-		d, want := device{engine: engine, peers: newPeers(0, agreed)}, map[netip.Prefix]mesh.Remote{}
+		implementation.RemoveAllPeers()
+		d, want := device{implementation: implementation, peers: newPeers(0, sameSettings)}, map[netip.Prefix]mesh.TunnelPeer{}
 		for range 12 {
 			r := remote(small.Draw(t, "subnet"), small.Draw(t, "address"), small.Draw(t, "key"))
 			switch rapid.SampledFrom([]string{"add", "add", "remove", "tamper", "restart"}).Draw(t, "step") {
@@ -65,24 +65,24 @@ func TestDeviceConverges(t *testing.T) {
 			case "remove":
 				delete(want, r.Subnet)
 			case "tamper":
-				must(engine.configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{rapid.SampledFrom([]wgtypes.PeerConfig{
+				must(implementation.configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{rapid.SampledFrom([]wgtypes.PeerConfig{
 					{PublicKey: r.Key, Remove: true},
 					{PublicKey: r.Key, PresharedKey: new(wgtypes.Key)},
 					{PublicKey: r.Key, Endpoint: net.UDPAddrFromAddrPort(r.Endpoint)},
 					{PublicKey: r.Key, AllowedIPs: []net.IPNet{*kernel.IPNet(r.Subnet)}},
 				}).Draw(t, "how")}}))
 			case "restart":
-				d.peers = newPeers(0, agreed)
+				d.peers = newPeers(0, sameSettings)
 			}
-			_, err := d.survey()
+			_, err := d.readState()
 			must(err)
 			have := bySubnet(d.peers.list())
-			add := slices.DeleteFunc(slices.Collect(maps.Values(want)), func(r mesh.Remote) bool { return have[r.Subnet] == r })
-			remove := slices.DeleteFunc(d.peers.list(), func(r mesh.Remote) bool { return want[r.Subnet].Subnet.IsValid() })
-			slices.SortFunc(add, func(a, b mesh.Remote) int { return a.Subnet.Compare(b.Subnet) })
+			add := slices.DeleteFunc(slices.Collect(maps.Values(want)), func(r mesh.TunnelPeer) bool { return have[r.Subnet] == r })
+			remove := slices.DeleteFunc(d.peers.list(), func(r mesh.TunnelPeer) bool { return want[r.Subnet].Subnet.IsValid() })
+			slices.SortFunc(add, func(a, b mesh.TunnelPeer) int { return a.Subnet.Compare(b.Subnet) })
 			must(d.change(add, remove))
 
-			state, err := d.survey()
+			state, err := d.readState()
 			must(err)
 			if got := bySubnet(d.peers.list()); !maps.Equal(got, want) {
 				t.Fatalf("remotes are %v, want %v", got, want)
@@ -102,7 +102,7 @@ func TestDeviceConverges(t *testing.T) {
 						wanted = append(wanted, r.Subnet)
 					}
 				}
-				if len(got) == 0 || len(got) != len(wanted) || !within(got, wanted) || live.PresharedKey != agreed.psk || len(state.Peers) != len(keys) {
+				if len(got) == 0 || len(got) != len(wanted) || !within(got, wanted) || live.PresharedKey != sameSettings.psk || len(state.Peers) != len(keys) {
 					t.Fatalf("the device has %v, want %v", state.Peers, want)
 				}
 			}
@@ -111,24 +111,24 @@ func TestDeviceConverges(t *testing.T) {
 }
 
 func TestSharedKeyStaysWithTheFirst(t *testing.T) {
-	table, first, clone := newPeers(0, terms{}), remote(1, 1, 1), remote(2, 2, 1)
-	table.change([]mesh.Remote{first}, nil, time.Now())
-	if got := table.change([]mesh.Remote{clone}, nil, time.Now())[0]; got.Endpoint != nil || got.ReplaceAllowedIPs || len(got.AllowedIPs) != 1 {
+	table, first, clone := newPeers(0, peerSettings{}), remote(1, 1, 1), remote(2, 2, 1)
+	table.change([]mesh.TunnelPeer{first}, nil, time.Now())
+	if got := table.change([]mesh.TunnelPeer{clone}, nil, time.Now())[0]; got.Endpoint != nil || got.ReplaceAllowedIPs || len(got.AllowedIPs) != 1 {
 		t.Errorf("the clone changed the first's peer: %+v", got)
 	}
-	if got := table.change(nil, []mesh.Remote{first}, time.Now())[0]; got.Remove || got.Endpoint.String() != clone.Endpoint.String() {
+	if got := table.change(nil, []mesh.TunnelPeer{first}, time.Now())[0]; got.Remove || got.Endpoint.String() != clone.Endpoint.String() {
 		t.Errorf("the clone did not take over: %+v", got)
 	}
 }
 
 func TestRoamingIsLeftAloneWhileTheSessionLives(t *testing.T) {
-	table, published, now := newPeers(0, terms{}), remote(1, 1, 1), time.Now()
+	table, published, now := newPeers(0, peerSettings{}), remote(1, 1, 1), time.Now()
 	roamed := []wgtypes.Peer{{
 		PublicKey: published.Key, Endpoint: net.UDPAddrFromAddrPort(remote(1, 2, 1).Endpoint),
 		AllowedIPs: []net.IPNet{*kernel.IPNet(published.Subnet)}, LastHandshakeTime: now,
 	}}
 	table.observe(roamed, now)
-	if got := table.change([]mesh.Remote{published}, nil, now)[0]; got.Endpoint != nil || got.ReplaceAllowedIPs {
+	if got := table.change([]mesh.TunnelPeer{published}, nil, now)[0]; got.Endpoint != nil || got.ReplaceAllowedIPs {
 		t.Errorf("adopting disturbed the peer: %+v", got)
 	}
 	if table.observe(roamed, now.Add(time.Minute)); table.list()[0] != published {
@@ -140,7 +140,7 @@ func TestRoamingIsLeftAloneWhileTheSessionLives(t *testing.T) {
 }
 
 func TestOnlyAReturningPeerIsGreeted(t *testing.T) {
-	table, one, now := newPeers(0, terms{}), []mesh.Remote{remote(1, 1, 1)}, time.Now()
+	table, one, now := newPeers(0, peerSettings{}), []mesh.TunnelPeer{remote(1, 1, 1)}, time.Now()
 	if got := table.change(one, nil, now); len(got) != 1 {
 		t.Errorf("a new peer got %+v", got)
 	}

@@ -24,14 +24,14 @@ const (
 
 // settings are the back end's keys.
 type settings struct {
-	mode  mode
-	ports kernel.PerFamily[uint16]
-	mtu   uint16
-	terms terms
+	mode         mode
+	ports        kernel.PerFamily[uint16]
+	mtu          uint16
+	peerSettings peerSettings
 }
 
-// terms are the same for every peer. The zero PSK is WireGuard's way to say none.
-type terms struct {
+// peerSettings are the same for every peer. The zero PSK is WireGuard's way to say none.
+type peerSettings struct {
 	psk       wgtypes.Key
 	keepalive time.Duration
 }
@@ -45,17 +45,17 @@ func parseSettings(data []byte) (settings, error) {
 		return settings{}, err
 	}
 	s := settings{
-		mode:  cmp.Or(mode(strings.ToLower(keys.Mode)), separate),
-		ports: kernel.PerFamily[uint16]{V4: cmp.Or(keys.ListenPort, 51820), V6: cmp.Or(keys.ListenPortV6, 51821)},
-		mtu:   keys.MTU,
-		terms: terms{keepalive: time.Duration(keys.PersistentKeepaliveInterval) * time.Second},
+		mode:         cmp.Or(mode(strings.ToLower(keys.Mode)), separate),
+		ports:        kernel.PerFamily[uint16]{V4: cmp.Or(keys.ListenPort, 51820), V6: cmp.Or(keys.ListenPortV6, 51821)},
+		mtu:          keys.MTU,
+		peerSettings: peerSettings{keepalive: time.Duration(keys.PersistentKeepaliveInterval) * time.Second},
 	}
 	if !slices.Contains([]mode{separate, overIPv4, overIPv6, auto}, s.mode) {
 		return settings{}, cluster.Errorf("Backend.Mode", "%.20q is not one of separate, ipv4, ipv6 and auto", keys.Mode)
 	}
 	if keys.PSK != "" {
 		var err error
-		if s.terms.psk, err = wgtypes.ParseKey(strings.TrimSpace(keys.PSK)); err != nil {
+		if s.peerSettings.psk, err = wgtypes.ParseKey(strings.TrimSpace(keys.PSK)); err != nil {
 			return settings{}, cluster.Errorf("Backend.PSK", "it is not 32 bytes in base64; make one with `wg genpsk`")
 		}
 	}

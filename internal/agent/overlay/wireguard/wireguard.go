@@ -24,9 +24,9 @@ type backend struct {
 	private, public wgtypes.Key
 	// own are the node's public addresses.
 	own kernel.PerFamily[netip.Addr]
-	// lanes has each family's device, and devices each of those once.
-	lanes   kernel.PerFamily[*device]
-	devices []*device
+	// byFamily has each family's device, and devices each of those once.
+	byFamily kernel.PerFamily[*device]
+	devices  []*device
 }
 
 // New reads the back end's keys, and changes nothing. The result is an mesh.Carrier.
@@ -47,8 +47,8 @@ func New(config cluster.Config) (mesh.Backend, error) {
 	return &backend{settings: parsed}, nil
 }
 
-func (b *backend) Raise(host mesh.Host) (mesh.Tunnel, error) {
-	tunnel := mesh.Tunnel{Type: "wireguard", Unbound: true}
+func (b *backend) EnsureDevices(host mesh.Host) (mesh.Tunnel, error) {
+	tunnel := mesh.Tunnel{Type: "wireguard", NoSourceAddress: true}
 	if err := b.check(host.Families); err != nil {
 		return mesh.Tunnel{}, err
 	}
@@ -65,17 +65,17 @@ func (b *backend) Raise(host mesh.Host) (mesh.Tunnel, error) {
 	} else if lost {
 		tunnel.Repaired = append(tunnel.Repaired, KeyFile()+" was gone")
 	}
-	var raised *device
+	var last *device
 	for _, family := range host.Families {
-		d, lane := *b.lanes.Of(family), tunnel.Families.Of(family)
-		if d != raised {
-			mended, err := d.raise(b.private, lane.MTU, kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local})
+		d, spec := *b.byFamily.Of(family), tunnel.Families.Of(family)
+		if d != last {
+			repaired, err := d.ensure(b.private, spec.MTU, kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local})
 			if err != nil {
 				return mesh.Tunnel{}, err
 			}
-			raised, tunnel.Repaired = d, append(tunnel.Repaired, mended...)
+			last, tunnel.Repaired = d, append(tunnel.Repaired, repaired...)
 		}
-		lane.Device, lane.Overhead, lane.Port, lane.Data = d.Device, overhead, d.port, advert{b.public, d.port}.String()
+		spec.Device, spec.Overhead, spec.Port, spec.Data = d.Device, overhead, d.port, advert{b.public, d.port}.String()
 	}
 	return tunnel, nil
 }
@@ -95,18 +95,18 @@ func (b *backend) innerMTU(host mesh.Host, family kernel.Family) (int, error) {
 
 // assign gives each of the host's families its device, and closes any that serves none.
 func (b *backend) assign(host mesh.Host) {
-	b.own, b.lanes = kernel.PerFamily[netip.Addr]{}, kernel.PerFamily[*device]{}
+	b.own, b.byFamily = kernel.PerFamily[netip.Addr]{}, kernel.PerFamily[*device]{}
 	for _, family := range host.Families {
 		name, port := b.deviceFor(family)
 		name = host.Slot.Mark(name, ".")
 		i := slices.IndexFunc(b.devices, func(d *device) bool { return d.Name == name })
 		if i < 0 {
-			i, b.devices = len(b.devices), append(b.devices, &device{Device: mesh.Device{Name: name}, slot: host.Slot, port: port, terms: b.terms})
+			i, b.devices = len(b.devices), append(b.devices, &device{Device: mesh.Device{Name: name}, slot: host.Slot, port: port, peerSettings: b.peerSettings})
 		}
-		*b.own.Of(family), *b.lanes.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
+		*b.own.Of(family), *b.byFamily.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
 	}
 	b.devices = slices.DeleteFunc(b.devices, func(d *device) bool {
-		idle := d != b.lanes.V4 && d != b.lanes.V6
+		idle := d != b.byFamily.V4 && d != b.byFamily.V6
 		if idle {
 			d.close()
 		}
@@ -116,13 +116,13 @@ func (b *backend) assign(host mesh.Host) {
 
 // loadKey follows the key file. If that is missing, the key in use is saved, so that peers' sessions go on.
 func (b *backend) loadKey() (lost bool, err error) {
-	first, spare := b.private == wgtypes.Key{}, b.private
+	first, fallback := b.private == wgtypes.Key{}, b.private
 	for _, d := range b.devices {
-		if spare == (wgtypes.Key{}) {
-			spare = kernelKey(d.Name)
+		if fallback == (wgtypes.Key{}) {
+			fallback = kernelKey(d.Name)
 		}
 	}
-	key, saved, err := ensureKey(KeyFile(), spare)
+	key, saved, err := ensureKey(KeyFile(), fallback)
 	if err != nil {
 		return false, err
 	}
@@ -134,7 +134,7 @@ func (b *backend) loadKey() (lost bool, err error) {
 }
 
 func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry, error) {
-	d := *b.lanes.Of(family)
+	d := *b.byFamily.Of(family)
 	if d == nil {
 		return nil, fmt.Errorf("this node has no WireGuard device for %s", family)
 	}
@@ -145,12 +145,12 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry
 	if key == b.public {
 		return nil, fmt.Errorf("it publishes this node's own WireGuard key; if it is another machine, delete %s there and restart its agent", KeyFile())
 	}
-	return []mesh.Entry{mesh.Remote{Link: d.Index, Subnet: peer.Ends.Of(family).Subnet, Endpoint: endpoint, Key: key}}, nil
+	return []mesh.Entry{mesh.TunnelPeer{Link: d.Index, Subnet: peer.Ends.Of(family).Subnet, Endpoint: endpoint, Key: key}}, nil
 }
 
-func (b *backend) Remotes() (remotes []mesh.Remote, err error) {
+func (b *backend) TunnelPeers() (remotes []mesh.TunnelPeer, err error) {
 	for _, d := range b.devices {
-		if _, err := d.survey(); err != nil {
+		if _, err := d.readState(); err != nil {
 			return nil, err
 		}
 		remotes = append(remotes, d.peers.list()...)
@@ -158,9 +158,9 @@ func (b *backend) Remotes() (remotes []mesh.Remote, err error) {
 	return remotes, nil
 }
 
-func (b *backend) Change(add, remove []mesh.Remote) (err error) {
+func (b *backend) Change(add, remove []mesh.TunnelPeer) (err error) {
 	for _, d := range b.devices {
-		elsewhere := func(remote mesh.Remote) bool { return remote.Link != d.Index }
+		elsewhere := func(remote mesh.TunnelPeer) bool { return remote.Link != d.Index }
 		err = errors.Join(err, d.change(slices.DeleteFunc(slices.Clone(add), elsewhere), slices.DeleteFunc(slices.Clone(remove), elsewhere)))
 	}
 	return err

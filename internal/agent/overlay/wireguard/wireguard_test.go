@@ -16,7 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/proptest"
 )
 
-var _ mesh.Carrier = (*backend)(nil)
+var _ mesh.PeerRouter = (*backend)(nil)
 
 func TestMain(m *testing.M) { proptest.Main(m, 500) }
 
@@ -100,7 +100,7 @@ func TestEndpoints(t *testing.T) {
 }
 
 func TestPeersWithNoUsableKeyAreRefused(t *testing.T) {
-	b := backend{settings: settings{mode: separate}, public: wgtypes.Key{1}, lanes: kernel.PerFamily[*device]{V4: new(device)}}
+	b := backend{settings: settings{mode: separate}, public: wgtypes.Key{1}, byFamily: kernel.PerFamily[*device]{V4: new(device)}}
 	for _, data := range []string{"", "null", "[", `{"PublicKey":"AA=="}`, advert{}.String(), advert{key: b.public}.String()} {
 		peer := node(wgtypes.Key{}, "192.0.2.2")
 		peer.Ends.V4.Data = data
