@@ -8,6 +8,14 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// notOfVPN ends the kill switch in wg-quick's manual.
+const notOfVPN = "-m mark ! --mark 51820 -m addrtype ! --dst-type LOCAL -j REJECT"
+
+// besideNativeDrop loads a final drop in one table, and an output rule in another.
+func besideNativeDrop(script string) func(*host) {
+	return func(h *host) { nativeForward("ct state established accept")(h); h.Sh("%s", script) }
+}
+
 func nativeForward(rules string) func(*host) {
 	return func(h *host) {
 		h.loadNative("table inet guard { chain forward { type filter hook forward priority 0; policy drop; " + rules + "; }; }")
@@ -38,6 +46,7 @@ func TestContainersStayBehindAFinalDropThatIsAKillSwitch(t *testing.T) {
 		"iptables-legacy": inIPTables("legacy", "-A FORWARD -o vpn+ -j ACCEPT", "-A FORWARD -i vpn+ -j ACCEPT"),
 		"iptables-nft":    inIPTables("nft", replies, "-A FORWARD -i docker0 ! -o docker0 -j ACCEPT", "-A FORWARD -o vpn0 -m conntrack --ctstate NEW -j ACCEPT"),
 		"ufw's":           inIPTables("nft", "-N user", "-A user -o vpn0 -j ACCEPT", "-A OUTPUT -p 58 -j ACCEPT", "-A OUTPUT -j user", "-P OUTPUT DROP"),
+		"wg-quick's":      inIPTables("legacy", "-A OUTPUT -p 58 -j ACCEPT", "-A OUTPUT ! -o vpn0 "+notOfVPN),
 	} {
 		parallel(t, name, func(t *testing.T) {
 			h, n := newHost(t, nft), network{native: true}
@@ -85,6 +94,14 @@ func TestKillSwitchesAreToldFromOtherFirewalls(t *testing.T) {
 		{"a tunnel with no route", true, nativeForward(`oifname vmap { "office" : accept, "br0" : drop }`)},
 		{"all but the uplink", true, nativeForward(`oifname != "uplink" accept`)},
 		{"an exception for the LAN", true, inIPTables("legacy", "-A FORWARD -o wg0 -j ACCEPT", "-A FORWARD -o uplink -p udp -j ACCEPT")},
+		{"wg-quick's with a LAN", true, besideNativeDrop("iptables-legacy -I OUTPUT ! -o office ! -d 192.168.0.0/16 " + notOfVPN)},
+		{"wg-quick's in iptables-nft", true, besideNativeDrop("iptables-nft -I OUTPUT ! -o wg0 ! -d 192.168.0.0/16 " + notOfVPN)},
+		{"wg-quick's in nftables", true, besideNativeDrop(`nft 'table inet vpn { chain out { type filter hook output priority 0;
+			oifname != "wg0" meta mark != 51820 fib daddr type != local reject; }; }'`)},
+		{"all without the mark", true, inIPTables("nft", "-A OUTPUT -o lo -j ACCEPT", "-A OUTPUT -o wg0 -j ACCEPT", "-A OUTPUT "+notOfVPN)},
+		{"one program kept to a VPN", false, inIPTables("nft", "-A OUTPUT ! -o wg0 -m mark --mark 7 -j REJECT")},
+		{"a metered link", false, inIPTables("nft", "-A OUTPUT -o wwan0 -m mark ! --mark 7 -j REJECT")},
+		{"kube-proxy's mark", false, inIPTables("legacy", "-A FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT")},
 		{"a VPN server", false, inIPTables("legacy", "-A FORWARD -i office -j ACCEPT", "-A FORWARD -o office -j ACCEPT")},
 		{"a VPN server that is stopped", false, inIPTables("nft", "-A FORWARD -i wg0 -j ACCEPT", "-A FORWARD -o wg0 -j ACCEPT")},
 		{"replies to a VPN's clients", false, inIPTables("nft", "-A FORWARD -o wg0 -m state --state RELATED,ESTABLISHED -j ACCEPT")},
@@ -130,5 +147,46 @@ func TestPodsStayBehindAKillSwitchAndADenial(t *testing.T) {
 			pod.CannotReach(v4.far, 25)
 			pod.CannotReach(v4.outside, 80)
 		})
+	}
+}
+
+// The host itself leaves by the uplink here. Only marked packets enter the VPN, and only those are forwarded.
+func TestContainersStayBehindAKillSwitchThatAcceptsAMark(t *testing.T) {
+	t.Parallel()
+	for name, load := range map[string]func(*host){
+		"native":   nativeForward("meta mark 0x100 accept"),
+		"iptables": inIPTables("legacy", "-A FORWARD -m mark --mark 0x100/0xf00 -j ACCEPT"),
+	} {
+		parallel(t, name, func(t *testing.T) {
+			h := newHost(t, nft)
+			h.connectVPN("$ip rule add pref 100 fwmark 0x100/0xf00 lookup 52")
+			load(h)
+			h.Sh(`nft 'table ip vpn { chain in { type filter hook prerouting priority -150; ip daddr %s meta mark set 0x100; }; }'
+				echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter`, v4.far)
+			p := h.start("a", network{native: true}, tcp(8080))
+			p.Reaches("exit", v4.far, 80)
+			p.wantConfined(true, v4)
+			h.Sh("ip link del vpn0; ip rule del pref 100")
+			h.Cleat("repair")
+			p.wantConfined(true, v4)
+			h.outside.Reaches("a", v4.host, 8080)
+		})
+	}
+}
+
+func TestDoctorNamesAKillSwitchThatOnlyTheHostHas(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.iptables("-I OUTPUT ! -o wg0 " + notOfVPN)
+	p := h.start("a", network{native: true})
+	const warning = "containers leave by the uplink if the VPN fails"
+	if said := h.Cleat("doctor --conf-dir /run/none || true"); !strings.Contains(said, warning) {
+		t.Errorf("the doctor says:\n%s", said)
+	}
+	h.iptables("-P FORWARD DROP")
+	h.Cleat("repair")
+	p.wantConfined(true, v4)
+	if said := h.Cleat("doctor --conf-dir /run/none || true"); strings.Contains(said, warning) {
+		t.Errorf("after its remedy, the doctor says:\n%s", said)
 	}
 }

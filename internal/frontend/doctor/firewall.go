@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
 )
@@ -37,6 +38,11 @@ func (d *doctor) firewall() {
 			d.add(Note, topic, "if it is not one, add a rule there that accepts traffic from the containers' subnets to the uplink",
 				"%s looks like a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
 		}
+	}
+	if tunnels := view.HostOnlyKillSwitch(); len(tunnels) > 0 {
+		d.add(Note, topic, "run `iptables -P FORWARD DROP; ip6tables -P FORWARD DROP; cleat repair`, and add that to the VPN's script",
+			"a kill switch keeps the host to %s, but no chain drops forwarded traffic, so containers leave by the uplink if the VPN fails",
+			strings.Join(tunnels, ", "))
 	}
 	for _, place := range d.engine.Firewall.SkippedMarks(view) {
 		d.add(Note, topic,

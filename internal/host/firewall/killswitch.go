@@ -3,11 +3,14 @@ package firewall
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -22,6 +25,124 @@ const vpnMemo = "vpn-links"
 type tunnels struct {
 	ledger *ledger.Ledger
 	kinds  map[string]link.Egress
+	// byMark has the tunnel that the host routes each packet mark into, for the marks that were looked up.
+	byMark map[uint32]string
+	// denied caches outputDenials.
+	denied map[kernel.Family]model.Confinement
+}
+
+// marksMemo is like vpnMemo for byMark.
+const marksMemo = "vpn-marks"
+
+func newTunnels(book *ledger.Ledger) tunnels {
+	return tunnels{book, map[string]link.Egress{}, map[uint32]string{}, map[kernel.Family]model.Confinement{}}
+}
+
+// tunnelFor returns the tunnel that packets enter, or once entered, only because they have a mark. It returns "" if there is none.
+func (t tunnels) tunnelFor(mark uint32) string {
+	for _, family := range kernel.Families {
+		marked, _ := link.DefaultRoute(family, netip.Addr{}, mark)
+		unmarked, _ := link.DefaultRoute(family, netip.Addr{}, 0)
+		if len(marked) > 0 && !slices.Contains(unmarked, marked[0]) && t.egress(marked[0]) >= link.Tunnel {
+			t.kinds[marked[0]], t.byMark[mark] = link.DefaultTunnel, marked[0]
+			return marked[0]
+		}
+	}
+	return t.recallMarks()[mark]
+}
+
+func (t tunnels) recallMarks() map[uint32]string {
+	tunnels := map[uint32]string{}
+	t.ledger.LoadCache(marksMemo, &tunnels)
+	return tunnels
+}
+
+// accepts returns the passages that let packets through, in terms of links alone.
+// One for a mark counts only if it leads into a tunnel: any other is for some program's own packets.
+func (t tunnels) accepts(passages []model.Passage) (plain []model.Passage) {
+	for _, p := range passages {
+		if p.Denies {
+			continue
+		}
+		if p.Mark != nil {
+			if p.Mark.Negated || p.ExceptOut || p.Mapped {
+				continue
+			}
+			if len(p.Out) == 0 {
+				p.Out = strings.Fields(t.tunnelFor(p.Mark.Value))
+			}
+			if len(p.Out) == 0 || slices.ContainsFunc(p.Out, func(name string) bool { return t.egress(name) < link.AbsentTunnel }) {
+				continue
+			}
+			p.Source = true
+		}
+		plain = append(plain, p)
+	}
+	return plain
+}
+
+// byDenial judges an output chain by its denials, such as the one in wg-quick's manual:
+// reject what neither leaves by the tunnel nor has the mark of the VPN's own packets.
+func (t tunnels) byDenial(passages []model.Passage) model.Confinement {
+	for i, denial := range passages {
+		if !denial.Denies || denial.Source || denial.Mark != nil && !denial.Mark.Negated {
+			continue
+		}
+		allowed := t.accepts(passages[:i])
+		switch {
+		case denial.ExceptOut:
+			allowed = append(allowed, model.Passage{Out: denial.Out})
+		case len(denial.Out) > 0:
+			// A denial for an uplink may only keep traffic off a metered link, unless a VPN has had the default route.
+			if !slices.ContainsFunc(denial.Out, func(name string) bool { return t.egress(name) == link.Uplink }) {
+				continue
+			}
+			if tunnels := t.defaultTunnels(); len(tunnels) > 0 {
+				allowed = append(allowed, model.Passage{Out: tunnels})
+			} else {
+				continue
+			}
+		}
+		if found := confinementBy(allowed, false, t.egress); found.Confined {
+			return found
+		}
+	}
+	return model.Confinement{}
+}
+
+// defaultTunnels returns the tunnels that have the host's default route, or have had it since the boot.
+func (t tunnels) defaultTunnels() []string {
+	names := t.recall()
+	for _, family := range kernel.Families {
+		links, _ := link.DefaultRoute(family, netip.Addr{}, 0)
+		names = append(names, links...)
+	}
+	return slices.DeleteFunc(names, func(name string) bool { return t.egress(name) != link.DefaultTunnel })
+}
+
+// outputDenials returns what the denials in any table's output chains leave open to the host itself.
+// A VPN's script writes them with its own tool, which need not be that of the table with the final drop.
+func (s survey) outputDenials(family kernel.Family) model.Confinement {
+	found, known := s.tunnels.denied[family]
+	if known {
+		return found
+	}
+	judge := func(table model.Table, name string) {
+		if table[name] != nil && table[name].MayMark {
+			found = found.With(s.tunnels.byDenial(table.Passages(name)))
+		}
+	}
+	judge(s.legacy[family]["filter"], "OUTPUT")
+	for id, names := range s.nft.Output {
+		if !slices.Contains(id.Families(), family) || id == nft.Own || id.IsPolicy() || isVPNTable(id) {
+			continue
+		}
+		for _, name := range names {
+			judge(s.nft.Tables[id], name)
+		}
+	}
+	s.tunnels.denied[family] = found
+	return found
 }
 
 // egress takes a tunnel that has had a default route to have it still.
@@ -44,6 +165,13 @@ func (t tunnels) recall() (names []string) {
 
 // remember needs the firewall's lock.
 func (t tunnels) remember() {
+	if len(t.byMark) > 0 {
+		former := t.recallMarks()
+		all := maps.Clone(former)
+		if maps.Copy(all, t.byMark); !maps.Equal(all, former) {
+			t.ledger.StoreCache(marksMemo, all)
+		}
+	}
 	for name, kind := range t.kinds {
 		if kind == link.DefaultTunnel && !slices.Contains(t.recall(), name) {
 			t.ledger.StoreCache(vpnMemo, append(t.recall(), name))
@@ -59,12 +187,8 @@ func (t tunnels) confinement(table model.Table, forward []string) (found model.C
 		if _, drops := table.CatchAll(name); !drops {
 			continue
 		}
-		if one := confinementBy(table.Passages(name), name == output, t.egress); one.Confined {
-			found = model.Confinement{Confined: true, Tunnels: append(found.Tunnels, one.Tunnels...)}
-		}
+		found = found.With(confinementBy(t.accepts(table.Passages(name)), name == output, t.egress))
 	}
-	slices.Sort(found.Tunnels)
-	found.Tunnels = slices.Compact(found.Tunnels)
 	return found
 }
 
@@ -100,20 +224,23 @@ func confinementBy(passages []model.Passage, ofHost bool, egress func(name strin
 	return found
 }
 
-func (s survey) shapeOf(table model.Table, forward []string) model.Shape {
+func (s survey) shapeOf(table model.Table, forward []string, families ...kernel.Family) model.Shape {
 	found := model.Shape{Paths: map[string]model.Path{}}
 	for _, name := range forward {
 		found.Paths[name] = table.Path(name)
 	}
 	if len(forward) > 0 {
 		found.Confinement = s.tunnels.confinement(table, forward)
+		for _, family := range families {
+			found.Confinement = found.With(s.outputDenials(family))
+		}
 	}
 	return found
 }
 
 // nativeShape is that of an opening.
 func (s survey) nativeShape(one opening) model.Shape {
-	return s.shapeOf(s.nft.Tables[one.table], one.chains)
+	return s.shapeOf(s.nft.Tables[one.table], one.chains, one.table.Families()...)
 }
 
 // filterShape is that of iptables' filter table.
@@ -122,7 +249,7 @@ func (s survey) filterShape(backend ledger.Driver, family kernel.Family) (model.
 	if _, drops := filter.CatchAll("FORWARD"); !drops {
 		return model.Path{}, model.Confinement{}
 	}
-	found := s.shapeOf(filter, []string{"FORWARD"})
+	found := s.shapeOf(filter, []string{"FORWARD"}, family)
 	// Firewalls such as ufw empty their own chains at will, so the accept leaves FORWARD only if it must.
 	if path := found.Paths["FORWARD"]; path.Nested {
 		return path, found.Confinement
@@ -157,4 +284,31 @@ func (v View) KillSwitches() (all []KillSwitch) {
 		}
 	}
 	return all
+}
+
+// HostOnlyKillSwitch names the tunnels of a kill switch that denies the host's own traffic, if no chain stops forwarded traffic.
+// Cleat only ever keeps a final drop shut. It adds no drop, since it cannot tell which exceptions the host has.
+func (v View) HostOnlyKillSwitch() (tunnels []string) {
+	if len(v.KillSwitches()) > 0 {
+		return nil
+	}
+	s := v.survey
+	var found model.Confinement
+	for _, family := range kernel.Families {
+		if !s.deniesForwarding(family) {
+			found = found.With(s.outputDenials(family))
+		}
+	}
+	return found.Tunnels
+}
+
+// deniesForwarding reports whether a forward chain has a denial like that of a kill switch.
+func (s survey) deniesForwarding(family kernel.Family) bool {
+	denies := func(table model.Table, name string) bool { return s.tunnels.byDenial(table.Passages(name)).Confined }
+	for id, names := range s.nft.Forward {
+		if slices.Contains(id.Families(), family) && slices.ContainsFunc(names, func(name string) bool { return denies(s.nft.Tables[id], name) }) {
+			return true
+		}
+	}
+	return denies(s.legacy[family]["filter"], "FORWARD")
 }

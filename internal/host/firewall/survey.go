@@ -11,7 +11,6 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/iptables"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
-	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -45,7 +44,7 @@ func (f *Firewall) survey() (s survey, err error) {
 	if s.nft, err = f.conn.Peek(); err != nil {
 		return s, err
 	}
-	s.tunnels = tunnels{f.Ledger, map[string]link.Egress{}}
+	s.tunnels = newTunnels(f.Ledger)
 	s.owned, s.withSets = map[nft.TableID]bool{}, map[nft.TableID]bool{}
 	for id := range s.nft.Forward {
 		if s.owned[id], err = f.conn.Owned(id); err != nil {

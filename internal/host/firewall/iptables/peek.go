@@ -147,16 +147,14 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 		found.passage = passageOf(family, raw[:addresses])
 		found.marking = model.TargetMarking(found.target, uint32(raw[target+extensionHeader-1]), found.data)
 		found.marking.In = found.passage.In
-		if !matchesAnyDestination(family, raw[:addresses]) {
-			found.passage = model.Passage{}
-		}
 		for match := header; match < target; match += number(raw[match:]) {
 			name := cString(raw[match+2 : match+extensionHeader-1])
 			found.conditional = found.conditional || name != "comment" && name != "limit"
 			found.limited = found.limited || name == "limit"
-			if !model.AdmitsNew(name, raw[match+extensionHeader:match+number(raw[match:])]) {
-				found.passage = model.Passage{}
-			}
+			found.passage.Narrow(name, raw[match+extensionHeader:match+number(raw[match:])])
+		}
+		if !found.passage.Wide {
+			found.passage = model.Passage{}
 		}
 		if !found.conditional {
 			found.protocol = uint8(number(raw[protocol:]))
@@ -168,16 +166,10 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 	return entries
 }
 
-// matchesAnyDestination reports whether a struct ipt_ip or ip6t_ip6 names neither a destination nor a protocol.
-// The struct has the source, the destination, a mask for each, the two links, a mask for each, and the protocol.
-func matchesAnyDestination(family kernel.Family, raw []byte) bool {
-	size := kernel.Pick(family, 4, 16)
-	return slices.Max(raw[3*size:4*size])|slices.Max(raw[4*size+4*unix.IFNAMSIZ:][:2]) == 0
-}
-
-// passageOf reads the source and the links of that struct. Its last byte says which matches are inverted.
+// passageOf reads a struct ipt_ip or ip6t_ip6. It has the source, the destination, a mask for each,
+// the two links, a mask for each, and the protocol. Its last byte says which matches are inverted.
 func passageOf(family kernel.Family, raw []byte) model.Passage {
-	const invertsIn, invertsOut = 0x01, 0x02
+	const invertsIn, invertsOut, invertsDestination = 0x01, 0x02, 0x10
 	size := kernel.Pick(family, 4, 16)
 	links, inverts := raw[4*size:], raw[len(raw)-1]
 	link := func(at int) []string {
@@ -187,7 +179,9 @@ func passageOf(family kernel.Family, raw []byte) model.Passage {
 		}
 		return strings.Fields(name)
 	}
-	passage := model.Passage{Wide: true, In: link(0), Out: link(unix.IFNAMSIZ), ExceptOut: inverts&invertsOut != 0}
+	passage := model.Passage{In: link(0), Out: link(unix.IFNAMSIZ), ExceptOut: inverts&invertsOut != 0, ExceptTo: inverts&invertsDestination != 0}
+	anyDestination, anyProtocol := slices.Max(raw[3*size:4*size]) == 0, slices.Max(links[4*unix.IFNAMSIZ:][:2]) == 0
+	passage.Wide = anyProtocol && (anyDestination || passage.ExceptTo)
 	if passage.Source = len(passage.In) > 0 || slices.Max(raw[2*size:3*size]) != 0; inverts&invertsIn != 0 {
 		passage.In = nil
 	}

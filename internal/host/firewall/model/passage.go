@@ -17,6 +17,12 @@ type Passage struct {
 	Source bool
 	// Mapped says that a verdict map accepts by those links.
 	Mapped bool
+	// Mark is set if only some values of the packet's or the connection's mark match.
+	Mark *MarkMatch
+	// ExceptTo says that a few destinations do not match, such as the host's own addresses or a LAN.
+	ExceptTo bool
+	// Denies says that the rule drops those packets. Table.Passages sets it.
+	Denies bool
 }
 
 // Confinement keeps containers to the links that a VPN's kill switch lets forwarded traffic out by.
@@ -26,11 +32,37 @@ type Confinement struct {
 	Tunnels []string
 }
 
+// With returns the confinement by either of two kill switches. It allows the tunnels of both.
+func (c Confinement) With(other Confinement) Confinement {
+	if !other.Confined {
+		return c
+	}
+	tunnels := slices.Concat(c.Tunnels, other.Tunnels)
+	slices.Sort(tunnels)
+	return Confinement{Confined: true, Tunnels: slices.Compact(tunnels)}
+}
+
 // NewState is the bit of new connections, in nftables and in iptables' matches.
 const NewState = 1 << 3
 
-// AdmitsNew reports whether one of iptables' matches, in the kernel's encoding, lets every new connection by.
-func AdmitsNew(match string, info []byte) bool {
+// Narrow adds one of iptables' matches, in the kernel's encoding. It clears Wide if a Passage cannot describe the match.
+func (p *Passage) Narrow(match string, info []byte) {
+	switch {
+	case (match == "mark" || match == "connmark") && len(info) >= 9 && p.Mark == nil:
+		// struct xt_mark_mtinfo1 and xt_connmark_mtinfo1 have the value, the mask and a flag that inverts.
+		p.Mark = &MarkMatch{Value: binary.NativeEndian.Uint32(info), Mask: binary.NativeEndian.Uint32(info[4:]), Negated: info[8] != 0}
+	case match == "addrtype" && len(info) >= 8:
+		// struct xt_addrtype_info_v1 has the source's types, the destination's, and flags.
+		const invertsDestination = 2
+		p.ExceptTo = true
+		p.Wide = p.Wide && binary.NativeEndian.Uint16(info) == 0 && binary.NativeEndian.Uint32(info[4:]) == invertsDestination
+	default:
+		p.Wide = p.Wide && admitsNew(match, info)
+	}
+}
+
+// admitsNew reports whether a match lets every new connection by.
+func admitsNew(match string, info []byte) bool {
 	// These are of struct xt_conntrack_mtinfo3.
 	const flags, inverted, states, onlyState = 146, 148, 150, 1
 	switch {
@@ -51,6 +83,7 @@ const mostChains = 64
 const tailscaleChain = "ts-forward"
 
 // Passages returns the ways by which a base chain, and those that it leads to, let new connections pass.
+// The wide denials before the chain's catch-all are among them, in the order in which a packet meets them.
 func (t Table) Passages(base string) (all []Passage) {
 	seen := []string{tailscaleChain}
 	var walk func(name string, outer Passage)
@@ -71,6 +104,10 @@ func (t Table) Passages(base string) (all []Passage) {
 				passage.In = outer.In
 			}
 			switch target := rule.Verdict; {
+			case target == Drop && rule.Conditional:
+				passage.Denies = true
+				all = append(all, passage)
+			case passage.ExceptTo:
 			case target == Accept, passage.Mapped, target == Return && name != base && len(passage.Out) > 0:
 				all = append(all, passage)
 			case t[target] == nil:
@@ -78,7 +115,7 @@ func (t Table) Passages(base string) (all []Passage) {
 				if t[target].Uses <= mostRules && t.accepts(target) {
 					all = append(all, passage)
 				}
-			case !rule.Conditional || passage.Source:
+			case !rule.Conditional || passage.Source && passage.Mark == nil:
 				walk(target, passage)
 			}
 		}

@@ -55,14 +55,6 @@ func (j jump) Label() model.Label {
 	return model.Label{Key: "rule in chain " + j.base + ": jump " + j.target, Value: j.misplaced}
 }
 
-// families returns those whose packets pass the table.
-func (o *Opening) families() []kernel.Family {
-	if o.id.Family == nftables.TableFamilyINet {
-		return kernel.Families
-	}
-	return []kernel.Family{kernel.Family(o.id.Family)}
-}
-
 // flow is some traffic to accept.
 type flow struct {
 	purpose string
@@ -101,7 +93,7 @@ func (o *Opening) Render(rules model.Rules) (items []model.Item) {
 	case rules.Forward == nil || rules.Forward.AdminChain == "":
 		return nil
 	}
-	for _, family := range o.families() {
+	for _, family := range o.id.Families() {
 		for _, address := range kernel.OfFamily(rules.Forward.Addresses, family) {
 			items = append(items, element{set: forwarded[family], key: address.Addr().AsSlice(), owner: rules.Owner})
 		}
@@ -110,7 +102,7 @@ func (o *Opening) Render(rules model.Rules) (items []model.Item) {
 		return nil
 	}
 	var flows []flow
-	for _, family := range o.families() {
+	for _, family := range o.id.Families() {
 		addresses := forwarded[family]
 		to := stmt.MemberOf(addresses.name, stmt.Destination(family))
 		items = append(items, addresses)
@@ -123,7 +115,7 @@ func (o *Opening) Render(rules model.Rules) (items []model.Item) {
 
 func (o *Opening) cluster(node ledger.Node) (items []model.Item) {
 	var flows []flow
-	for _, family := range o.families() {
+	for _, family := range o.id.Families() {
 		networks := newNetworkSet(node, family)
 		if !node.Forward || len(networks.ranges) == 0 {
 			continue

@@ -27,6 +27,8 @@ const (
 	packetFamily
 	packetMark
 	connectionMark
+	// destination is the address, or its type.
+	destination
 )
 
 var (
@@ -35,6 +37,8 @@ var (
 		unix.NFT_META_NFPROTO: packetFamily, unix.NFT_META_MARK: packetMark,
 	}
 	conntrackFields = map[uint32]field{unix.NFT_CT_STATE: connectionState, unix.NFT_CT_MARK: connectionMark}
+	// listedFields are those whose sets are small enough to read.
+	listedFields = []field{inName, inIndex, outName, outIndex, connectionState, packetFamily}
 )
 
 // fieldOf decodes a "meta" or a "ct" expression. stores says that it sets the field, and does not load it.
@@ -51,18 +55,22 @@ func (c *Conn) passageOf(id TableID, rule object) (_ model.Passage, err error) {
 	var mask kernel.Attributes
 	for _, expression := range rule.At(unix.NFTA_RULE_EXPRESSIONS).All() {
 		data := expression.At(unix.NFTA_EXPR_DATA)
-		switch expression.At(unix.NFTA_EXPR_NAME).Text() {
-		case "counter", "log", "immediate", "objref":
+		switch name := expression.At(unix.NFTA_EXPR_NAME).Text(); name {
+		case "counter", "log", "immediate", "objref", "reject":
+		case "target":
+			passage.Wide = data.At(unix.NFTA_TARGET_NAME).Text() == "REJECT"
 		case "match":
-			passage.Wide = model.AdmitsNew(data.At(unix.NFTA_MATCH_NAME).Text(), data.At(unix.NFTA_MATCH_INFO))
-		case "meta":
-			loaded, mask = metaFields[data.At(unix.NFTA_META_KEY).Number()], nil
-		case "ct":
-			loaded, mask = connectionState, nil
-			passage.Wide = data.At(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_STATE
+			passage.Narrow(data.At(unix.NFTA_MATCH_NAME).Text(), data.At(unix.NFTA_MATCH_INFO))
+		case "meta", "ct":
+			var stores bool
+			loaded, stores = fieldOf(name, data)
+			passage.Wide, mask = !stores, nil
 		case "payload":
-			loaded, mask = sourceAddress, nil
-			passage.Wide = loadsSource(data)
+			loaded, mask = addressField(data), nil
+		case "fib":
+			loaded, mask = destination, nil
+			passage.Wide = data.At(unix.NFTA_FIB_RESULT).Number() == unix.NFT_FIB_RESULT_ADDRTYPE &&
+				data.At(unix.NFTA_FIB_FLAGS).Number()&unix.NFTA_FIB_F_DADDR != 0
 		case "bitwise":
 			mask = data.At(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
 		case "cmp":
@@ -70,10 +78,14 @@ func (c *Conn) passageOf(id TableID, rule object) (_ model.Passage, err error) {
 			if loaded == connectionState && mask != nil { // nft tests whether any of the mask's bits is set.
 				value, negated = mask, !negated
 			}
-			match(&passage, loaded, []kernel.Attributes{value}, negated)
+			if isMark := loaded == packetMark || loaded == connectionMark; isMark && passage.Mark == nil {
+				passage.Mark = &model.MarkMatch{Value: markIn(value), Mask: markIn(mask), Negated: negated}
+			} else {
+				match(&passage, loaded, []kernel.Attributes{value}, negated)
+			}
 		case "lookup":
 			var keys []kernel.Attributes
-			if passage.Mapped = data.At(unix.NFTA_LOOKUP_DREG) != nil; loaded != otherField && loaded != sourceAddress {
+			if passage.Mapped = data.At(unix.NFTA_LOOKUP_DREG) != nil; slices.Contains(listedFields, loaded) {
 				keys, err = c.acceptedKeys(id, data.At(unix.NFTA_LOOKUP_SET).Text())
 			}
 			if match(&passage, loaded, keys, data.At(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0); passage.Mapped && len(keys) == 0 {
@@ -89,10 +101,17 @@ func (c *Conn) passageOf(id TableID, rule object) (_ model.Passage, err error) {
 	return passage, nil
 }
 
-// loadsSource recognises "ip saddr" and "ip6 saddr". A prefix of whole bytes loads only those.
-func loadsSource(payload kernel.Attributes) bool {
+// addressField recognises "saddr" and "daddr" of either family. A prefix of whole bytes loads only those.
+func addressField(payload kernel.Attributes) field {
 	offset, length := payload.At(unix.NFTA_PAYLOAD_OFFSET).Number(), payload.At(unix.NFTA_PAYLOAD_LEN).Number()
-	return payload.At(unix.NFTA_PAYLOAD_BASE).Number() == unix.NFT_PAYLOAD_NETWORK_HEADER && (offset == 12 || offset == 8 && length > 1)
+	switch {
+	case payload.At(unix.NFTA_PAYLOAD_BASE).Number() != unix.NFT_PAYLOAD_NETWORK_HEADER:
+	case offset == 12, offset == 8 && length > 1:
+		return sourceAddress
+	case offset == 16, offset == 24:
+		return destination
+	}
+	return otherField
 }
 
 // match narrows a passage to the packets whose field has one of the values, or none of them if negated.
@@ -111,6 +130,8 @@ func match(passage *model.Passage, loaded field, values []kernel.Attributes, neg
 		passage.Wide = negated != slices.ContainsFunc(values, func(states kernel.Attributes) bool {
 			return len(states) == 4 && binary.NativeEndian.Uint32(states)&model.NewState != 0
 		})
+	case destination:
+		passage.Wide, passage.ExceptTo = negated, true
 	case packetFamily:
 	case otherField, packetMark, connectionMark:
 		passage.Wide = false

@@ -33,6 +33,14 @@ var (
 // IsPolicy reports whether it is one of those.
 func (id TableID) IsPolicy() bool { return id == Policy || id == BridgePolicy }
 
+// Families returns the IP versions whose packets pass a table of the family inet, ip or ip6.
+func (id TableID) Families() []kernel.Family {
+	if id.Family == nftables.TableFamilyINet {
+		return kernel.Families
+	}
+	return []kernel.Family{kernel.Family(id.Family)}
+}
+
 func (id TableID) library() *nftables.Table { return &nftables.Table{Family: id.Family, Name: id.Name} }
 
 func (id TableID) String() string {
