@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/host/shape"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -100,10 +101,11 @@ func sendFrame(p *pod, to net.HardwareAddr, source, destination string, tags []u
 // The kernel takes a frame of VLAN 0 for an untagged one, however many such tags it has.
 func TestLocalnetFilterSeesTaggedFrames(t *testing.T) {
 	t.Parallel()
-	for name, n := range map[string]network{"bridge": {}, "ptp": {link: keys{"type": "ptp"}}} {
+	for name, n := range map[string]network{"bridge": {}, "ptp": {link: keys{"type": "ptp"}}, "an administrator's bridge": {number: 1}} {
 		parallel(t, name, func(t *testing.T) {
 			h := newHost(t, nft)
 			h.bridgeNetfilter(false)
+			h.Sh("ip link add br1 type bridge")
 			p := h.start("a", n, tcp(8080))
 			h.flush()
 			h.Sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")
@@ -118,7 +120,7 @@ func TestLocalnetFilterSeesTaggedFrames(t *testing.T) {
 			if send(); h.unboundUDP() != "1" {
 				t.Errorf("%s datagrams came in, want only the one with no loopback address", h.unboundUDP())
 			}
-			h.Sh("tc filter del dev %s ingress", h.localnetLinks()[0])
+			h.Must(shape.LocalnetFilter{Link: h.localnetLinks()[0]}.RemoveWithoutLoss)
 			if send(); h.unboundUDP() == "2" {
 				t.Error("the frames do not come in with no filter either, so the test cannot tell")
 			}

@@ -1,9 +1,12 @@
 package firewall
 
 import (
+	"bytes"
 	"fmt"
 	"net"
+	"os"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -45,30 +48,41 @@ func TestPublishingDoesNotPauseABridge(t *testing.T) {
 	t.Parallel()
 	for name, row := range map[string]struct {
 		before string
-		// once says that the first port has to add the qdisc.
-		once bool
+		// without is the feature to do without.
+		without string
+		// once says that the first port has to add the qdisc, and tcx that the bridge never needs one.
+		once, tcx bool
 	}{
 		"Cleat's":                        {},
-		"an administrator's":             {"ip link add br0 type bridge", true},
-		"an administrator's with clsact": {"ip link add br0 type bridge; tc qdisc add dev br0 clsact", false},
+		"an administrator's":             {before: "ip link add br0 type bridge", tcx: true},
+		"an administrator's without tcx": {before: "ip link add br0 type bridge", without: "tcx", once: true},
+		"an administrator's with clsact": {before: "ip link add br0 type bridge; tc qdisc add dev br0 clsact"},
 	} {
 		parallel(t, name, func(t *testing.T) {
 			h, n := newHost(t, nft), network{native: true}
 			h.Sh("%s", row.before)
+			h.Env = []string{"CLEAT_WITHOUT=" + row.without}
 			before := h.qdiscs()
 			a, b := h.start("a", n), h.newPod("b", n, tcp(8080))
 			h.Reaches("a", a.addr(v4), 80)
+			warns := strings.Contains(h.Cleat("doctor --conf-dir /run/none || true"), "tc qdisc add dev br0 clsact")
+			if row.tcx && !hasTCX() {
+				row.tcx, row.once = false, true
+			}
+			if warns != row.once {
+				t.Errorf("the doctor warns of a pause: %t", warns)
+			}
 			if row.once {
 				if h.qdiscs() != before {
 					t.Errorf("with no port, the bridge has got %s", h.qdiscs())
 				}
 				h.del(b.add())
 			}
-			// A pause is too short to be sure of catching a packet, so the qdisc must also be there all along.
+			// A pause is too short to be sure of catching a packet, so the qdisc must also be there all along, or never.
 			wantQdisc := func() {
 				t.Helper()
-				if !strings.Contains(h.qdiscs(), "clsact") {
-					t.Fatal("the bridge has no qdisc between its ports")
+				if has := strings.Contains(h.qdiscs(), "clsact"); has == row.tcx {
+					t.Fatalf("the bridge has a qdisc between its ports: %t", has)
 				}
 			}
 			wantQdisc()
@@ -91,4 +105,28 @@ func TestPublishingDoesNotPauseABridge(t *testing.T) {
 			}
 		})
 	}
+}
+
+// hasTCX reports whether the kernel has it, which the second kernel of the tests may not.
+var hasTCX = sync.OnceValue(func() bool {
+	symbols, _ := os.ReadFile("/proc/kallsyms")
+	return bytes.Contains(symbols, []byte(" tcx_prog_attach\n"))
+})
+
+func TestLocalnetFilterOnAnAdministratorsBridge(t *testing.T) {
+	t.Parallel()
+	h, n := newHost(t, nft), network{native: true}
+	h.bridgeNetfilter(true)
+	h.ServeAt("private", "127.0.0.1:9000")
+	h.Sh("ip link add br0 type bridge")
+	p, publisher := h.start("a", n), h.start("b", n, tcp(8080))
+	h.Reaches("b", "127.0.0.1", 8080)
+	publisher.must("CHECK")
+	p.wantLoopbackPrivate()
+
+	// The filter goes with the last port, so the administrator's own setting then has its effect.
+	h.del(publisher)
+	h.flush()
+	h.Sh("echo 1 >/proc/sys/net/ipv4/conf/br0/route_localnet")
+	p.Reaches("private", "127.0.0.1", 9000)
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/host/shape"
 )
 
 // primedSnapshot first has every network make what its containers share, such as its bridge.
@@ -72,6 +74,7 @@ func (p *player) lowerLocalnet() {
 		}
 		// The bridge may have gone with a reboot.
 		p.Sh("{ echo 0 >/proc/sys/net/ipv4/conf/%s/route_localnet && tc %s; } 2>/dev/null || true", bridge, remove)
+		p.Must(shape.LocalnetFilter{Link: bridge}.RemoveWithoutLoss) // On the reference plugin's bridge it is in tcx, which tc does not see.
 	}
 }
 

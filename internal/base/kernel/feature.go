@@ -26,6 +26,8 @@ const (
 	InetNAT Feature = "inet-nat"
 	// DeleteEcho is the early answer to a link's deletion, from 6.2.
 	DeleteEcho Feature = "delete-echo"
+	// TCX runs an eBPF program on a link with no qdisc, from 6.6.
+	TCX Feature = "tcx"
 	// SetCount is the number of elements in the description of an nftables set, which only recent kernels give.
 	SetCount Feature = "set-count"
 	// IPSet is iptables' match of an IP set, which small kernels leave out.

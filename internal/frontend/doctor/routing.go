@@ -10,6 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/host/firewall/uplink"
+	"github.com/cleatnet/cleat/internal/host/shape"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -70,6 +71,7 @@ func (d *doctor) routing() {
 			d.checkAddress(c, address, *clients.Of(kernel.FamilyOf(address.Addr())), &found)
 		}
 		found.add(d.checkPortMTU(c), c)
+		found.add(checkQdisc(c), c)
 		if c.close(); d.lacksRoutingRule[c.Tag()] && !found.hasProblemFor(c) {
 			found.add(newCause(Note, routingTopic, "cleat repair",
 				"a routing rule that was added after ADD looks in another table before the main one, "+
@@ -307,6 +309,16 @@ func (d *doctor) checkPortMTU(c *container) *cause {
 	return newCause(Note, "mtu", fmt.Sprintf(`set "mtu": %d on the network and restart its containers`, bridge.MTU),
 		"network %s has the MTU %d, and its bridge %s has %d, so larger UDP packets to containers are dropped",
 		c.Network, port.MTU, bridge.Name, bridge.MTU)
+}
+
+// checkQdisc warns of the pause that an administrator's bridge will have at its first published port.
+func checkQdisc(c *container) *cause {
+	if !c.bridged || c.Veth() == nil || !shape.PausesAtFirstPort(c.Veth().Bridge.GatewayLink()) {
+		return nil
+	}
+	name := c.Veth().Bridge.GatewayLink()
+	return newCause(Note, "kernel", fmt.Sprintf("run `tc qdisc add dev %s clsact` at a quiet moment and whenever you make the bridge, or use Linux 6.6", name),
+		"it has no tcx, so the first published port on %s adds a qdisc there, and Linux drops what the bridge sends for about 0.2 ms", name)
 }
 
 func mtuOf(found route, ofLink int) int {

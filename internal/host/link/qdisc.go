@@ -40,6 +40,12 @@ func ingressKind(on netlink.Link) (string, error) {
 	return noQdisc, err
 }
 
+// HasIngressQdisc reports whether a link has a qdisc of either kind.
+func HasIngressQdisc(on netlink.Link) bool {
+	kind, _ := ingressKind(on)
+	return kind != noQdisc
+}
+
 func qdiscOf(on netlink.Link, kind string) netlink.Qdisc {
 	attrs := netlink.QdiscAttrs{LinkIndex: on.Attrs().Index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_INGRESS}
 	if kind == Ingress {

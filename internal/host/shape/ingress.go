@@ -102,12 +102,17 @@ func unlessGone(err error) error {
 	return err
 }
 
-// HasForeignIngress reports whether another program has a tc filter on a link's ingress, where it could mark packets.
+// HasForeignIngress reports whether another program has a tc filter or an eBPF program on a link's ingress, where it could mark packets.
 func HasForeignIngress(name string) bool {
 	on, _ := link.Named(name)
 	if on == nil {
 		return false
 	}
+	var foreign bool
+	tcxErr := eachTCX(on, func(name string, _ int) error {
+		foreign = foreign || !isLocalnetProgram(name)
+		return nil
+	})
 	filters, err := ingressFilters(on)
-	return err != nil || slices.ContainsFunc(filters, func(filter netlink.Filter) bool { return !isLocalnetFilter(filter) })
+	return foreign || errors.Join(err, tcxErr) != nil || slices.ContainsFunc(filters, func(filter netlink.Filter) bool { return !isLocalnetFilter(filter) })
 }

@@ -74,7 +74,11 @@ func localnetFilterOf(on netlink.Link) (netlink.Filter, error) {
 
 func localnetFilters(links ...netlink.Link) (found []LocalnetFilter, _ error) {
 	for _, on := range links {
-		if filter, err := localnetFilterOf(on); err != nil {
+		if filter, err := findTCX(on); err != nil {
+			return nil, err
+		} else if filter != nil {
+			found = append(found, *filter)
+		} else if filter, err := localnetFilterOf(on); err != nil {
 			return nil, err
 		} else if filter != nil {
 			found = append(found, LocalnetFilter{on.Attrs().Name, filter.Attrs().Handle == turnedOnHandle})
@@ -116,6 +120,13 @@ func (f LocalnetFilter) Ensure(book *ledger.Ledger) error {
 	filters, err := ingressFilters(on)
 	if err != nil || slices.ContainsFunc(filters, isLocalnetFilter) {
 		return err
+	}
+	if attached, err := findTCX(on); attached != nil || err != nil {
+		return err
+	}
+	// An old kernel and a user namespace refuse tcx, and get the qdisc.
+	if mayUseTCX(on) && !link.HasIngressQdisc(on) && f.attachTCX(on) == nil {
+		return nil
 	}
 	if err = errors.Join(ensureLocalnetQdisc(on, book), demoteRedirect(on, filters)); err == nil {
 		err = f.add(on)
@@ -207,13 +218,15 @@ func (f LocalnetFilter) remove(tidy func(netlink.Link) error) error {
 	if on == nil {
 		return err
 	}
+	detached, tcxErr := detachTCX(on)
 	filter, err := localnetFilterOf(on)
 	if filter != nil {
 		attrs := ingressFilter(on, localnetPriority)
 		attrs.Handle = filter.Attrs().Handle
 		err = netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: attrs, FilterType: "bpf"})
 	}
-	if err == nil {
+	// With tcx, any qdisc on the link is somebody else's.
+	if err = errors.Join(err, tcxErr); err == nil && !detached {
 		err = tidy(on)
 	}
 	// A link that is being deleted loses its qdisc before its name.
