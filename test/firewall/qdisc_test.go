@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -122,6 +123,9 @@ func TestLocalnetFilterOnAnAdministratorsBridge(t *testing.T) {
 	p, publisher := h.start("a", n), h.start("b", n, tcp(8080))
 	h.Reaches("b", "127.0.0.1", 8080)
 	publisher.must("CHECK")
+	if slices.Contains(h.Snapshot(), "tcx br0") != hasTCX() {
+		t.Errorf("the kernel has tcx: %t, and the host has:\n%s", hasTCX(), strings.Join(h.Snapshot(), "\n"))
+	}
 	p.wantLoopbackPrivate()
 
 	// The filter goes with the last port, so the administrator's own setting then has its effect.

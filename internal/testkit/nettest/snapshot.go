@@ -1,8 +1,12 @@
 package nettest
 
 import (
+	"net"
 	"slices"
 	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 // Rules lists the rules of nftables (which holds those of iptables-nft) and of
@@ -29,7 +33,26 @@ func (h *Host) Snapshot() []string {
 	for i, line := range lines {
 		lines[i] = strings.TrimSpace(line)
 	}
+	lines = append(lines, h.tcxPrograms()...)
 	slices.Sort(lines)
+	return lines
+}
+
+// tcxPrograms has a line for each link with an eBPF program on its ingress, which no installed tool lists.
+func (h *Host) tcxPrograms() (lines []string) {
+	h.Must(func() error {
+		links, err := net.Interfaces()
+		for _, link := range links {
+			// This is the part of union bpf_attr for BPF_PROG_QUERY. A kernel with no tcx leaves the count at zero.
+			const count = 6
+			query := [16]uint32{uint32(link.Index), unix.BPF_TCX_INGRESS}
+			_, _, _ = unix.Syscall(unix.SYS_BPF, unix.BPF_PROG_QUERY, uintptr(unsafe.Pointer(&query)), unsafe.Sizeof(query))
+			if query[count] > 0 {
+				lines = append(lines, "tcx "+link.Name)
+			}
+		}
+		return err
+	})
 	return lines
 }
 
