@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -32,6 +33,16 @@ type Parts struct {
 	IsolatedPort *HostLink   `json:"isolatedPort,omitempty"`
 	Firewall     *Firewall   `json:"firewall,omitempty"`
 	Retraction   *Retraction `json:"retraction,omitempty"`
+}
+
+// Merge sets each part that other has, and keeps the rest.
+func (p *Parts) Merge(other Parts) {
+	to, from := reflect.ValueOf(p).Elem(), reflect.ValueOf(other)
+	for i := range from.NumField() {
+		if !from.Field(i).IsZero() {
+			to.Field(i).Set(from.Field(i))
+		}
+	}
 }
 
 // File is what an incumbent's DEL would look for, if it came back in Cleat's place.

@@ -1,11 +1,9 @@
 package attach
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
-	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -19,7 +17,6 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
-	"github.com/cleatnet/cleat/internal/host/shape"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -51,7 +48,7 @@ type Attachment struct {
 	replaced bool
 	choice   firewall.Choice
 	// sweep is work for others, done once, at a moment when the call would otherwise wait.
-	sweep func()
+	sweepOthers func()
 }
 
 // Prepare does the set-up that an ADD would otherwise stop for. A new process can run it beside reading its configuration.
@@ -81,12 +78,12 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	}
 	state := &retries{key: target.Key, imported: map[string]map[netip.Addr]ipam.Owner{}}
 	return e.retry(state, func() error {
-		h, err := e.lock(target.Tag(), role.access(target.Tag()))
+		l, err := e.lock(target.Tag(), role.access(target.Tag()))
 		if err != nil {
 			return err
 		}
-		defer h.unlock()
-		return (&Attachment{locked: h, retries: state, Namespace: ns}).add(target, role, first && state.count == 0, build)
+		defer l.unlock()
+		return (&Attachment{locked: l, retries: state, Namespace: ns}).add(target, role, first && state.count == 0, build)
 	})
 }
 
@@ -96,12 +93,12 @@ func (a *Attachment) add(target Target, role Role, first bool, build func(*Attac
 	if err := a.loadRecord(target, role); err != nil {
 		return err
 	}
-	if a.sweep = func() {}; first {
+	if a.sweepOthers = func() {}; first {
 		e.sweepAll()
 	} else if len(a.record.Steps) == 0 && a.count == 0 {
-		a.sweep = sync.OnceFunc(func() { e.sweepFew(target.Tag()) })
+		a.sweepOthers = sync.OnceFunc(func() { e.sweepFew(target.Tag()) })
 	}
-	defer a.sweep()
+	defer a.sweepOthers()
 
 	step := new(ledger.Step)
 	if err = build(a); err == nil && a.recorded {
@@ -227,18 +224,6 @@ func (a *Attachment) step() *ledger.Step {
 	return &a.record.Steps[len(a.record.Steps)-1]
 }
 
-// note records parts before they are made.
-func (a *Attachment) note(update func(*ledger.Parts)) error {
-	before := slices.Clone(a.record.Steps)
-	update(&a.step().Parts)
-	if err := a.Ledger.Save(a.record); err != nil {
-		a.record.Steps = before
-		return err
-	}
-	a.recorded = true
-	return nil
-}
-
 // Tag returns the attachment's tag.
 func (a *Attachment) Tag() ledger.Tag { return a.record.Tag() }
 
@@ -259,100 +244,4 @@ func (a *Attachment) summary(step ledger.Step) string {
 		facts = append(facts, "driver "+a.choice.String())
 	}
 	return strings.Join(facts, ", ")
-}
-
-// Make records the parts and makes them. Addresses, a delegate and a file have their own methods.
-func (a *Attachment) Make(parts ledger.Parts) error {
-	if reflect.ValueOf(parts).IsZero() {
-		return nil
-	}
-	if parts.Veth != nil {
-		parts.Veth.Primary = a.Primary
-	}
-	err := a.note(func(recorded *ledger.Parts) {
-		parts.Leases, parts.Pooled, parts.Delegate, parts.File = recorded.Leases, recorded.Pooled, recorded.Delegate, recorded.File
-		parts.DHCP = recorded.DHCP
-		*recorded = parts
-	})
-	if err != nil {
-		return err
-	}
-	// A new veth passes no packet, so it need not wait for its bridge or its guards.
-	var port netlink.Link
-	created := start(func() (err error) {
-		if parts.Veth != nil {
-			port, err = link.EnsureVeth(*parts.Veth, a.Namespace, a.record.IfName)
-		}
-		return err
-	})
-	admitted := a.admit(parts)
-	if veth := parts.Veth; veth != nil && veth.Routed != nil {
-		err = cmp.Or(link.Forward(veth.Addresses, a.Ledger), created()) // Rules may name its host's end.
-	} else if veth != nil {
-		a.Bridge, err = link.EnsureBridge(veth.Bridge, veth.MTU, a.Ledger)
-	}
-	if err == nil && (parts.Veth != nil || parts.Tuning != nil) {
-		err = a.addSpoofCheck(a.record)
-	}
-	if err := cmp.Or(admitted(), err); err != nil {
-		_ = created() // What follows must find it, to remove it.
-		return err
-	}
-	// Links and rules wait on different locks of the kernel's, so they are made side by side.
-	linked := start(func() error {
-		if err := created(); err != nil {
-			return err
-		}
-		if err := makeLinks(parts, port, a.Bridge, a.Namespace, a.record.IfName); err != nil || parts.Veth == nil {
-			return err
-		}
-		first, err := link.Steer(*parts.Veth, a.Tag(), a.Ledger)
-		if first {
-			a.steerOthers()
-		}
-		return err
-	})
-	if parts.Firewall != nil {
-		err = a.ensureFirewall(*parts.Firewall, linked)
-	}
-	a.sweep()
-	if err = cmp.Or(linked(), err); err == nil && port != nil {
-		parts.Veth.Host.Index = port.Attrs().Index // It is saved with the finished step.
-	}
-	return err
-}
-
-// start runs job beside the caller.
-func start(job func() error) (wait func() error) {
-	done := make(chan error, 1)
-	go func() { done <- job() }()
-	return sync.OnceValue(func() error { return <-done })
-}
-
-func makeLinks(parts ledger.Parts, port, bridge netlink.Link, ns *kernel.Namespace, ifName string) (err error) {
-	if parts.Loopback {
-		err = link.SetLoopback(ns, true)
-	}
-	if err == nil && parts.Veth != nil {
-		err = link.ConnectVeth(*parts.Veth, port, bridge, ns, ifName)
-	}
-	if err == nil && parts.Sublink != nil {
-		err = link.MakeSublink(*parts.Sublink, ns, ifName)
-	}
-	if err == nil && parts.Tuning != nil {
-		err = link.Tune(ns, *parts.Tuning)
-	}
-	if err == nil && parts.SourceRouting != nil {
-		err = link.RouteBySource(ns, *parts.SourceRouting)
-	}
-	if err == nil && parts.VRF != nil {
-		err = link.JoinVRF(ns, *parts.VRF)
-	}
-	if err == nil && parts.Limit != nil {
-		err = shape.Make(*parts.Limit)
-	}
-	if err == nil && parts.IsolatedPort != nil {
-		err = link.Isolate(*parts.IsolatedPort, true)
-	}
-	return err
 }

@@ -79,9 +79,9 @@ func (e *Engine) drift(record *ledger.Record) (err error) {
 		case !step.Done:
 			err = errors.Join(err, fmt.Errorf("a call of %s has not finished", step.Plugin))
 		case step.Firewall != nil:
-			err = errors.Join(err, checkHost(record, step.Parts, host), e.Firewall.Check(record.Tag(), *step.Firewall))
+			err = errors.Join(err, host.check(record, step.Parts), e.Firewall.Check(record.Tag(), *step.Firewall))
 		default:
-			err = errors.Join(err, checkHost(record, step.Parts, host))
+			err = errors.Join(err, host.check(record, step.Parts))
 		}
 	}
 	return err
@@ -115,25 +115,14 @@ func (e *Engine) repairNode(record *ledger.Record) (err error) {
 	return errors.Join(err, e.CheckPolicy(record.Veth()))
 }
 
-// checkHost covers all but the firewall, which is cheaper to check for many at once.
-func checkHost(record *ledger.Record, parts ledger.Parts, host *hostSnapshot) error {
-	var faults []error
-	if parts.Leases != nil {
-		faults = append(faults, ipam.Check(*parts.Leases, ipam.OwnerOf(record.Key)))
+// check reports how the host differs from a step's parts. It leaves out the firewall's rules.
+func (s *hostSnapshot) check(record *ledger.Record, parts ledger.Parts) (err error) {
+	for _, k := range kindsIn(parts) {
+		if k.check != nil {
+			err = errors.Join(err, k.check(s, record, parts))
+		}
 	}
-	if parts.DHCP != nil {
-		faults = append(faults, parts.DHCP.Check())
-	}
-	if parts.Veth != nil {
-		faults = append(faults, host.links.Check(*parts.Veth), host.checkSpoofCheck(record))
-	}
-	if parts.Limit != nil {
-		faults = append(faults, host.qdiscs.Check(*parts.Limit))
-	}
-	if parts.IsolatedPort != nil {
-		faults = append(faults, host.links.CheckIsolated(*parts.IsolatedPort))
-	}
-	return errors.Join(faults...)
+	return err
 }
 
 // hostSnapshot is one look at the host, against which any number of records can be checked. Each part is taken at its first use.

@@ -74,29 +74,29 @@ func (e *Engine) del(key ledger.Key, role Role, hints Hints, parent *locked) (be
 		notes, err = e.delUnrecorded(key, role, hints, nil) // No lock could be made, if the disk is full.
 		return nil, notes, err
 	}
-	h, err := e.lock(tag, role.access(tag))
+	l, err := e.lock(tag, role.access(tag))
 	if err != nil {
 		return nil, nil, err
 	}
-	defer h.unlock()
+	defer l.unlock()
 	if parent != nil {
-		h.reapOptions, h.reason = parent.reapOptions, parent.reason
+		l.reaper, l.reason = parent.reaper, parent.reason
 	}
-	switch h.record, err = e.loadLatest(tag); {
-	case isCorrupt(err), err == nil && h.record == nil && role == Link:
+	switch l.record, err = e.loadLatest(tag); {
+	case isCorrupt(err), err == nil && l.record == nil && role == Link:
 		err = e.removeByTag(tag)
 	case err != nil:
-	case h.record == nil:
+	case l.record == nil:
 		err = e.Ledger.Delete(tag) // A killed ADD may have left a draft.
-	case parent != nil && (h.record.Parent == nil || *h.record.Parent != parent.record.Key):
+	case parent != nil && (l.record.Parent == nil || *l.record.Parent != parent.record.Key):
 		return nil, nil, nil
 	default:
-		before = new(*h.record)
+		before = new(*l.record)
 		before.Steps = slices.Clone(before.Steps)
 		if parent != nil && parent.reason == "" && before.Leases() != nil {
 			hints = Hints{Source: Source{Store: before.Leases().Store}, noLeftovers: true}
 		}
-		err = h.remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
+		err = l.remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
 	}
 	if err != nil || parent != nil && hints.Store.Dir == "" {
 		return before, nil, err
@@ -186,7 +186,7 @@ func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, record *l
 	if found.Leftovers, findErr = migrate.Find(e.Firewall, query); err != nil || findErr != nil {
 		found.Leases = nil
 	}
-	if err = errors.Join(err, findErr, e.removeImported(found)); err != nil && recorded {
+	if err = errors.Join(err, findErr, e.removeUnrecorded(found)); err != nil && recorded {
 		e.Report(ledger.Warned, record, "could not remove what the reference plugins left under this ID: "+err.Error())
 		return nil, nil
 	}

@@ -133,11 +133,11 @@ func (e *Engine) hasBadRecords() bool {
 // reapImported removes what no record names, all in one go unless that fails.
 func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim.Attachment]error) {
 	failures = map[*reclaim.Attachment]error{}
-	together := len(dead) == 0 || e.removeImported(dead...) == nil
+	together := len(dead) == 0 || e.removeUnrecorded(dead...) == nil
 	for _, a := range dead {
 		about := &ledger.Record{Key: a.Key}
 		if !together {
-			if err := e.removeImported(a); err != nil {
+			if err := e.removeUnrecorded(a); err != nil {
 				failures[a] = err
 				e.Report(ledger.Failed, about, fmt.Sprintf("could not reap it (%s): %v", a.Reason, err))
 				continue

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -35,10 +33,7 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 	reports = inspectHost(records)
 	for _, record := range records {
 		report := reports[record.Tag()]
-		report.Things = []Thing{{Kind: "record", Text: e.Ledger.RecordPath(record.Tag())}}
-		for _, step := range record.Steps {
-			report.Things = append(report.Things, describe(record, step.Parts)...)
-		}
+		report.Things = append([]Thing{{Kind: "record", Text: e.Ledger.RecordPath(record.Tag())}}, describe(record)...)
 		var missing []firewall.Entry
 		for _, entry := range audit.Needed[record.Tag()] {
 			if !entry.Shared {
@@ -63,7 +58,7 @@ func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
 		var report Report
 		for _, step := range record.Steps {
 			if step.Done {
-				report.Drift = append(report.Drift, flatten(checkHost(record, step.Parts, host))...)
+				report.Drift = append(report.Drift, flatten(host.check(record, step.Parts))...)
 			}
 		}
 		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !reclaim.HasLink(record) {
@@ -88,104 +83,27 @@ func flatten(err error) (texts []string) {
 	return texts
 }
 
-// describe lists the parts, other than rules, as they were recorded.
-func describe(record *ledger.Record, parts ledger.Parts) (things []Thing) {
-	add := func(kind, where, format string, args ...any) {
-		things = append(things, Thing{kind, where, fmt.Sprintf(format, args...)})
-	}
-	if leases := parts.Leases; leases != nil {
-		for _, address := range leases.Addresses {
-			add("lease", "", "%s", filepath.Join(leases.Dir, address.Addr().String()))
-		}
-	}
-	if parts.File != nil {
-		add("file", "", "%s", parts.File.Path)
-	}
-	if parts.Delegate != nil {
-		add(map[bool]string{false: "lease", true: "call"}[parts.Delegate.Chained], "", "held by the plugin %s", parts.Delegate.Type)
-	}
-	if parts.DHCP != nil {
-		add("lease", "", "%s", parts.DHCP)
-	}
-	if parts.Pooled != nil {
-		add("lease", "cluster", "%v in the pools of %v", parts.Pooled.Addresses, parts.Pooled.Subnets)
-	}
-	for _, member := range cmp.Or(parts.Group, new(ledger.Group)).Members {
-		add("network", "", "%s on %s", cmp.Or(member.Name, member.Network), member.IfName)
-	}
-	if sub := parts.Sublink; sub != nil {
-		what := "a " + string(sub.Kind)
-		if sub.Device != nil {
-			what = "the host's " + sub.Device.Name
-		} else if sub.Master != "" {
-			what += " on " + sub.Master
-		}
-		add("link", "container", "%s %v, %s, in %s", record.IfName, sub.Addresses, what, record.Sandbox.Path)
-	}
-	for _, rule := range cmp.Or(parts.SourceRouting, new(ledger.SourceRouting)).Rules {
-		add("route", "container", "from %s lookup %d", rule.From, rule.Table)
-	}
-	if vrf := parts.VRF; vrf != nil {
-		add("setting", "container", "%s is in the VRF %s, with table %d", record.IfName, vrf.Name, vrf.Table)
-	}
-	if parts.Loopback {
-		add("link", "container", "lo")
-	}
-	if veth := parts.Veth; veth != nil {
-		add("link", "container", "%s %s %v in %s", record.IfName, veth.MAC, veth.Addresses, record.Sandbox.Path)
-		if veth.Routed == nil {
-			add("link", "host", "%s %s on bridge %s", veth.Host.Name, veth.Host.MAC, veth.Bridge.Name)
-		} else {
-			add("link", "host", "%s %s", veth.Host.Name, veth.HostMAC())
-		}
-		if vlans := veth.VLANs; vlans != nil {
-			add("setting", "host", "%s is in VLAN %d", veth.Host.Name, vlans.Native)
-			for _, tagged := range vlans.Tagged {
-				add("setting", "host", "%s carries VLANs %d to %d", veth.Host.Name, tagged.First, tagged.Last)
+// description collects what one record's parts have made.
+type description struct {
+	record *ledger.Record
+	things []Thing
+}
+
+func (d *description) add(kind, where, format string, args ...any) {
+	d.things = append(d.things, Thing{kind, where, fmt.Sprintf(format, args...)})
+}
+
+// describe lists a record's parts as they were recorded. It leaves out the firewall's rules.
+func describe(record *ledger.Record) []Thing {
+	d := &description{record: record}
+	for _, step := range record.Steps {
+		for _, k := range kindsIn(step.Parts) {
+			if k.describe != nil {
+				k.describe(d, step.Parts)
 			}
 		}
-		if port, mac := spoofCheckOf(record); port != "" {
-			add("rule", "nftables", "%s passes only frames from %s", port, mac)
-		}
-		for _, gateway := range veth.Bridge.Gateways {
-			add("route", "host", "%s dev %s src %s", gateway.Masked(), veth.Bridge.GatewayLink(), gateway.Addr())
-		}
-		for _, address := range veth.Addresses {
-			if veth.Routed == nil {
-				add("route", "container", "%s dev %s", address.Masked(), record.IfName)
-			} else {
-				add("route", "host", "%s dev %s", address.Addr(), veth.Host.Name)
-			}
-		}
-		for _, route := range veth.Routes {
-			via := ""
-			if route.Gateway.IsValid() {
-				via = " via " + route.Gateway.String()
-			}
-			add("route", "container", "%s%s dev %s", route.Dst, via, record.IfName)
-		}
 	}
-	if limit := parts.Limit; limit != nil {
-		if limit.Ingress != (ledger.Bucket{}) {
-			add("limit", "host", "%s into the container, on %s", limit.Ingress, limit.Link.Name)
-		}
-		if limit.Egress != (ledger.Bucket{}) {
-			add("link", "host", "%s %s, an ifb fed by %s", limit.IFB.Name, limit.IFB.MAC, limit.Link.Name)
-			add("limit", "host", "%s out of the container, on %s", limit.Egress, limit.IFB.Name)
-		}
-	}
-	if tuning := parts.Tuning; tuning != nil {
-		for _, sysctl := range slices.Sorted(maps.Keys(tuning.Sysctls)) {
-			add("setting", "container", "%s = %s", sysctl, tuning.Sysctls[sysctl])
-		}
-		if tuning.Index != 0 {
-			add("setting", "container", "%s on %s", tuning.Wanted, record.IfName)
-		}
-	}
-	if parts.IsolatedPort != nil {
-		add("setting", "host", "%s is isolated", parts.IsolatedPort.Name)
-	}
-	return things
+	return d.things
 }
 
 // Summary is an attachment as an operator sees it.

@@ -8,31 +8,31 @@ import (
 )
 
 // lock locks an attachment for a change, and shares the host's lock until unlock.
-func (e *Engine) lock(tag ledger.Tag, access ledger.Access) (h *locked, err error) {
-	h = &locked{Engine: e}
-	take := func() { h.lock, err = e.Ledger.Lock(tag, access) }
+func (e *Engine) lock(tag ledger.Tag, access ledger.Access) (l *locked, err error) {
+	l = &locked{Engine: e}
+	take := func() { l.lock, err = e.Ledger.Lock(tag, access) }
 	if access == ledger.Try {
 		take()
 	} else {
 		e.outside(take)
 	}
-	if h.shares = e.shared == nil; err == nil && h.shares {
+	if l.shares = e.shared == nil; err == nil && l.shares {
 		if e.shared, err = e.Ledger.ShareHost(); err != nil {
-			h.lock.Release()
+			l.lock.Release()
 		}
 	}
 	if err != nil {
 		return nil, err
 	}
-	return h, nil
+	return l, nil
 }
 
-func (h *locked) unlock() {
-	if h.shares && h.shared != nil {
-		h.shared.Release()
-		h.shared = nil
+func (l *locked) unlock() {
+	if l.shares && l.shared != nil {
+		l.shared.Release()
+		l.shared = nil
 	}
-	h.lock.Release()
+	l.lock.Release()
 }
 
 // outside lets go of the host's lock while the call waits for another program. Its record tells an import of all that it has made.
@@ -77,6 +77,6 @@ type locked struct {
 	// shares says that the host's lock was taken for this attachment.
 	shares bool
 	// reapOptions and reason are set unless the runtime has asked for the removal.
-	reapOptions reapOptions
-	reason      string
+	reaper reapOptions
+	reason string
 }

@@ -15,9 +15,33 @@ import (
 // A third-party IPAM may wait for a DHCP server or an API server.
 const delegateAddTimeout, delegateTimeout = 4 * time.Minute, 45 * time.Second
 
+// ipamPluginKind is a call to a third-party plugin that holds the addresses, and may have made the interface too.
+func ipamPluginKind() kind {
+	return kind{
+		in:       func(p ledger.Parts) bool { return p.Delegate != nil && !p.Delegate.Chained },
+		remove:   func(r *removal, p ledger.Parts) error { return r.delDelegate(*p.Delegate) },
+		stage:    addresses,
+		remote:   true,
+		describe: func(d *description, p ledger.Parts) { d.add("lease", "", "held by the plugin %s", p.Delegate.Type) },
+	}
+}
+
+// chainedPluginKind is a call to a third-party plugin that follows the one which made the interface.
+func chainedPluginKind() kind {
+	return kind{
+		in: func(p ledger.Parts) bool { return p.Delegate != nil && p.Delegate.Chained },
+		remove: func(r *removal, p ledger.Parts) error {
+			return r.unlessUninstalled(*p.Delegate, r.delDelegate(*p.Delegate))
+		},
+		stage:    dependents,
+		remote:   true,
+		describe: func(d *description, p ledger.Parts) { d.add("call", "", "held by the plugin %s", p.Delegate.Type) },
+	}
+}
+
 // Delegate runs the ADD of a third-party plugin and returns its output.
 func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
-	if err := a.note(func(parts *ledger.Parts) { parts.Delegate = &plugin }); err != nil {
+	if err := a.note(ledger.Parts{Delegate: &plugin}); err != nil {
 		return nil, err
 	}
 	refused := a.sourceConflict()
@@ -36,40 +60,40 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 
 // unlessUninstalled gives up on a chained plugin whose program is gone. Waiting for it would hold the
 // addresses for good, and a DEL after they were freed could remove the rules of their next holder.
-func (h *locked) unlessUninstalled(plugin ledger.Delegate, err error) error {
+func (l *locked) unlessUninstalled(plugin ledger.Delegate, err error) error {
 	if !errors.Is(err, delegate.ErrNotFound) {
 		return err
 	}
-	h.Report(ledger.Warned, h.record, fmt.Sprintf("skipped the DEL of %s, which is not in %s; what it made outside the container may remain", plugin.Type, plugin.Path))
+	l.Report(ledger.Warned, l.record, fmt.Sprintf("skipped the DEL of %s, which is not in %s; what it made outside the container may remain", plugin.Type, plugin.Path))
 	return nil
 }
 
-func (h *locked) delDelegate(plugin ledger.Delegate) error {
-	_, err := h.call(plugin, "DEL", cmp.Or(h.reapOptions.timeout, delegateTimeout))
-	if err = h.unlessForced(plugin.Type, err); err != nil {
-		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, h.record.ContainerID)
+func (l *locked) delDelegate(plugin ledger.Delegate) error {
+	_, err := l.call(plugin, "DEL", cmp.Or(l.reaper.timeout, delegateTimeout))
+	if err = l.unlessForced(plugin.Type, err); err != nil {
+		return fmt.Errorf("%w; to give up on that plugin, run: cleat gc --force %s", err, l.record.ContainerID)
 	}
 	return nil
 }
 
 // call runs a third-party plugin, which may change the record through Cleat's host-local.
-func (h *locked) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
-	call := delegate.Call{Delegate: plugin, Verb: verb, Key: h.record.Key, Timeout: timeout}
+func (l *locked) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
+	call := delegate.Call{Delegate: plugin, Verb: verb, Key: l.record.Key, Timeout: timeout}
 	if current := os.Getenv("CNI_PATH"); current != "" && current != call.Path {
 		call.Path += string(os.PathListSeparator) + current // The plugins may have moved.
 	}
-	if ns, certain := h.Enter(h.record); ns != nil {
+	if ns, certain := l.Enter(l.record); ns != nil {
 		if ns.Close(); certain || verb != "DEL" {
-			call.Netns = h.record.Sandbox.Path
+			call.Netns = l.record.Sandbox.Path
 		}
 	}
 	var lockErr error
-	if h.outside(func() { lockErr = h.lock.Yield(func() { out, err = call.Run() }) }); lockErr != nil {
+	if l.outside(func() { lockErr = l.lock.Yield(func() { out, err = call.Run() }) }); lockErr != nil {
 		return nil, lockErr
 	}
-	reloaded, loadErr := h.Ledger.Load(h.record.Tag())
+	reloaded, loadErr := l.Ledger.Load(l.record.Tag())
 	if reloaded != nil {
-		*h.record = *reloaded
+		*l.record = *reloaded
 	}
 	return out, errors.Join(err, loadErr)
 }

@@ -14,6 +14,17 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// dhcpKind is an address from a DHCP server.
+func dhcpKind() kind {
+	return kind{
+		in:       func(p ledger.Parts) bool { return p.DHCP != nil },
+		remove:   func(r *removal, p ledger.Parts) error { r.releaseDHCP(*p.DHCP); return nil },
+		stage:    dependents,
+		check:    func(_ *hostSnapshot, _ *ledger.Record, p ledger.Parts) error { return p.DHCP.Check() },
+		describe: func(d *description, p ledger.Parts) { d.add("lease", "", "%s", p.DHCP) },
+	}
+}
+
 // LeaseByDHCP gets an address for the container's interface. The renewer makes each
 // exchange from the record, so an offer is recorded before it is taken up.
 func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledger.Grant, error) {
@@ -31,7 +42,7 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 	progress := agentapi.Progress{Lease: lease}
 	progress.Lease.Began = ledger.Now()
 	for attempt := (agentapi.Attempt{Key: a.record.Key}); ; {
-		if err := a.note(func(parts *ledger.Parts) { parts.DHCP = new(progress.Lease) }); err != nil {
+		if err := a.note(ledger.Parts{DHCP: new(progress.Lease)}); err != nil {
 			return nil, err
 		}
 		switch {
@@ -56,40 +67,40 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 
 // releaseDHCP needs the interface, so it comes before that is deleted. It cannot
 // fail a removal, since a lease that nobody renews ends by itself.
-func (h *locked) releaseDHCP(lease ledger.DHCP) {
+func (l *locked) releaseDHCP(lease ledger.DHCP) {
 	grant := cmp.Or(lease.Held(), lease.Offer)
 	if grant == nil {
 		return
 	}
-	ns, _ := h.Enter(h.record)
+	ns, _ := l.Enter(l.record)
 	if ns != nil {
 		defer ns.Close()
 	}
 	var err error
 	// No DEL of a third party's follows a reaper to delete the interface, which would keep the address.
-	if ns != nil && h.reason != "" {
+	if ns != nil && l.reason != "" {
 		_ = ns.Do(func() error { return link.WithdrawLeased(lease.Link, grant.Address) })
 	}
 	if grant.Release == nil {
 		err = errors.New("its server is not known")
-	} else if !h.passedOn(*grant) {
+	} else if !l.passedOn(*grant) {
 		err = dhcp.Release(ns, lease.Link, *grant)
 	}
 	if err != nil {
-		h.Report(ledger.Warned, h.record, fmt.Sprintf("could not release %s, which its DHCP server keeps until the lease expires: %v", grant.Address, err))
+		l.Report(ledger.Warned, l.record, fmt.Sprintf("could not release %s, which its DHCP server keeps until the lease expires: %v", grant.Address, err))
 	}
 }
 
 // passedOn reports whether the server has since given the address to another attachment. If
 // the two share a client identifier or a MAC address, a release would end that one's lease.
-func (h *locked) passedOn(grant ledger.Grant) bool {
-	entries, _ := h.Ledger.All()
+func (l *locked) passedOn(grant ledger.Grant) bool {
+	entries, _ := l.Ledger.All()
 	return slices.ContainsFunc(entries, func(entry ledger.Entry) bool {
 		step := entry.Record.DHCP()
-		if step == nil || entry.Tag == h.record.Tag() {
+		if step == nil || entry.Tag == l.record.Tag() {
 			return false
 		}
 		other := cmp.Or(step.DHCP.Held(), step.DHCP.Offer)
-		return other != nil && other.Address == grant.Address && other.Server == grant.Server && h.Death(entry.Record, "") == ""
+		return other != nil && other.Address == grant.Address && other.Server == grant.Server && l.Death(entry.Record, "") == ""
 	})
 }

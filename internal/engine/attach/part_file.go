@@ -11,11 +11,21 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// fileKind is a file that the plugin which Cleat replaces would need for its DEL.
+func fileKind() kind {
+	return kind{
+		in:       func(p ledger.Parts) bool { return p.File != nil },
+		remove:   func(_ *removal, p ledger.Parts) error { return removeFile(*p.File) },
+		stage:    settings,
+		describe: func(d *description, p ledger.Parts) { d.add("file", "", "%s", p.File.Path) },
+	}
+}
+
 // SaveFile records a file and writes it. One that is there already is another attachment's, and stays.
 func (a *Attachment) SaveFile(file ledger.File) error {
 	if _, err := os.Lstat(file.Path); err == nil {
 		return nil
-	} else if err := a.note(func(parts *ledger.Parts) { parts.File = &file }); err != nil {
+	} else if err := a.note(ledger.Parts{File: &file}); err != nil {
 		return err
 	}
 	err := os.MkdirAll(filepath.Dir(file.Path), 0o700)

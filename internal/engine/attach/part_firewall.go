@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/cni"
@@ -11,6 +12,26 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
+
+// firewallKind is masquerade, published ports, forwarding and isolation. The firewall checks, repairs and describes
+// the rules of all attachments in one pass, which is cheaper than part by part.
+func firewallKind() kind {
+	return kind{
+		in:     func(p ledger.Parts) bool { return p.Firewall != nil },
+		make:   func(m *making, p ledger.Parts) error { return m.ensureFirewall(*p.Firewall, m.linked) },
+		remove: (*removal).removeRules,
+		stage:  rules,
+	}
+}
+
+// removeRules removes the rules of all the selected steps in one write, when it is called for the first of them.
+func (r *removal) removeRules(parts ledger.Parts) error {
+	first := slices.IndexFunc(r.steps, func(step ledger.Step) bool { return step.Firewall != nil })
+	if r.steps[first].Firewall != parts.Firewall {
+		return nil
+	}
+	return r.Firewall.Remove(r.remaining(), (&ledger.Record{Steps: r.steps}).Firewalls())
+}
 
 // Driver picks the firewall driver for this step's rules.
 func (a *Attachment) Driver(preference firewall.Preference) (_ ledger.Driver, err error) {
@@ -119,7 +140,7 @@ func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error
 			return &conflict{over: overPorts, unrecorded: true, ports: ports, error: cni.PortTaken.Errorf(
 				"host port %s is held by container %s of the reference portmap plugin; stop it, or if it is gone run: cleat gc --force %[2]s", contested, leftover.ContainerID)}
 		}
-		if err := a.removeImported(&reclaim.Attachment{Leftovers: []migrate.Leftover{leftover}}); err != nil {
+		if err := a.removeUnrecorded(&reclaim.Attachment{Leftovers: []migrate.Leftover{leftover}}); err != nil {
 			return fmt.Errorf("take host port %s from the reference portmap plugin: %w", contested, err)
 		}
 		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %s from container %s of the reference portmap plugin, since %s", contested, leftover.ContainerID, reason))

@@ -12,12 +12,25 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A family's members are attachments like any other, and each is added by calls
-// of its own. The head's record lists them first, so that its removal reaches them all.
+// groupKind is the list of a pod's networks. Each member is an attachment like any other, added by calls of its own.
+// The parent's record lists the members before they are added, so that its removal reaches them all.
+func groupKind() kind {
+	return kind{
+		in:     func(p ledger.Parts) bool { return p.Group != nil },
+		remove: func(r *removal, p ledger.Parts) error { return r.removeGroup(*p.Group) },
+		stage:  dependents,
+		remote: true,
+		describe: func(d *description, p ledger.Parts) {
+			for _, member := range p.Group.Members {
+				d.add("network", "", "%s on %s", cmp.Or(member.Name, member.Network), member.IfName)
+			}
+		},
+	}
+}
 
 // RecordGroup records the members, and makes nothing.
 func (a *Attachment) RecordGroup(group ledger.Group) error {
-	return a.note(func(parts *ledger.Parts) { parts.Group = &group })
+	return a.note(ledger.Parts{Group: &group})
 }
 
 // UpdateGroup changes a family's record. It fails if that has gone meanwhile.
@@ -48,9 +61,9 @@ func (e *Engine) RemoveMember(parent ledger.Key, member ledger.Member) error {
 }
 
 // removeGroup goes from the last member to the first, and on past errors.
-func (h *locked) removeGroup(group ledger.Group) (err error) {
+func (l *locked) removeGroup(group ledger.Group) (err error) {
 	for _, member := range slices.Backward(group.Members) {
-		err = errors.Join(err, h.removeMember(member))
+		err = errors.Join(err, l.removeMember(member))
 	}
 	return err
 }
@@ -73,17 +86,17 @@ func (e *Engine) unlockedParent(key ledger.Key) *locked {
 	return &locked{Engine: e, record: &ledger.Record{Key: key}}
 }
 
-func (h *locked) removeMember(member ledger.Member) error {
+func (l *locked) removeMember(member ledger.Member) error {
 	// One that has the head's own name shares its record.
-	if e := h.Engine; member.Key != h.record.Key {
-		record, _, err := e.del(member.Key, Link, Hints{}, h)
+	if e := l.Engine; member.Key != l.record.Key {
+		record, _, err := e.del(member.Key, Link, Hints{}, l)
 		switch {
 		case deferred(err):
 			e.Report(ledger.Warned, record, err.Error())
 		case err != nil:
 			return fmt.Errorf("%s: %w", member.Key, err)
-		case record != nil && h.reason != "":
-			e.Report(ledger.Reaped, record, h.reason)
+		case record != nil && l.reason != "":
+			e.Report(ledger.Reaped, record, l.reason)
 		case record != nil:
 			e.Report(ledger.Deleted, record, "")
 		}

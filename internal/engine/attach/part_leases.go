@@ -17,6 +17,24 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+// leasesKind is addresses from host-local's files.
+func leasesKind() kind {
+	return kind{
+		in:     func(p ledger.Parts) bool { return p.Leases != nil },
+		remove: (*removal).releaseLeases,
+		stage:  addresses,
+		check: func(_ *hostSnapshot, record *ledger.Record, p ledger.Parts) error {
+			return ipam.Check(*p.Leases, ipam.OwnerOf(record.Key))
+		},
+		repairLocked: (*repairer).repairLeases,
+		describe: func(d *description, p ledger.Parts) {
+			for _, address := range p.Leases.Addresses {
+				d.add("lease", "", "%s", filepath.Join(p.Leases.Dir, address.Addr().String()))
+			}
+		},
+	}
+}
+
 // Lease reserves addresses. If others are in the way, the ADD is tried again once the dead among them are reaped.
 func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 	request = a.withSiblings(request)
@@ -38,7 +56,7 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 			for _, ip := range ips {
 				leases.Addresses = append(leases.Addresses, ip.Address)
 			}
-			return a.note(func(parts *ledger.Parts) { parts.Leases = leases })
+			return a.note(ledger.Parts{Leases: leases})
 		})
 	}
 	if errors.Is(err, ledger.ErrUnverified) || errors.Is(err, errReplaced) {
@@ -95,31 +113,39 @@ func describeHolders(request ipam.Request, unavailable *ipam.UnavailableError, r
 	return strings.Join(append(holders, "stop a container or widen the range"), "; ")
 }
 
-// releaseLeases frees the leases of a step whose link is gone. Another DEL may have done so already. A torn file may then be
-// a successor's, and one that is newer than the record that of a later container with this ID. In doubt it is left to the reaper.
-func (h *locked) releaseLeases(parts ledger.Parts) error {
-	owner := ipam.OwnerOf(h.record.Key)
-	return h.stores().Release(*parts.Leases, owner, func(lease ipam.Lease) bool {
-		addr := lease.Addr
-		if lease.Owner() == owner && (h.reason == "" || !h.isNewerThanRecord(lease)) {
-			return false
-		} else if h.reason == "" {
-			h.Refresh() // A reaper's look serves all that it reaps.
-		}
-		if _, err := h.Entries(); err != nil || slices.ContainsFunc(h.Records(), func(other *ledger.Record) bool {
-			return other.Follows(h.record) && other.Has(addr) && other.Leases() != nil && other.Leases().Dir == parts.Leases.Dir
-		}) {
-			return true
-		} else if parts.Veth == nil && parts.Sublink == nil {
-			return false // Another plugin's link may have the address for a moment yet.
-		}
-		scan, err := h.Addresses()
-		return err != nil || len(scan.Places(addr)) > 0
+// releaseLeases frees the leases of a step whose link is gone.
+func (r *removal) releaseLeases(parts ledger.Parts) error {
+	return r.stores().Release(*parts.Leases, ipam.OwnerOf(r.record.Key), func(lease ipam.Lease) bool {
+		return r.mayBeSuccessors(lease, parts)
 	})
 }
 
-func (h *locked) isNewerThanRecord(lease ipam.Lease) bool {
-	record, err := os.Stat(h.Ledger.RecordPath(h.record.Tag()))
+// mayBeSuccessors reports whether a lease may belong to a later container, since another DEL may have freed the
+// record's own already. A corrupt file may then be anybody's, and one that is newer than the record may be that of a
+// later container with the same ID. In doubt the lease is left to the reaper.
+func (r *removal) mayBeSuccessors(lease ipam.Lease, parts ledger.Parts) bool {
+	reaping := r.reason != ""
+	if lease.Owner() == ipam.OwnerOf(r.record.Key) && (!reaping || !r.isNewerThanRecord(lease)) {
+		return false
+	}
+	if !reaping {
+		r.Refresh() // A reaper's one look serves all that it reaps.
+	}
+	hasItNow := func(other *ledger.Record) bool {
+		return other.Follows(r.record) && other.Has(lease.Addr) && other.Leases() != nil && other.Leases().Dir == parts.Leases.Dir
+	}
+	if _, err := r.Entries(); err != nil || slices.ContainsFunc(r.Records(), hasItNow) {
+		return true
+	}
+	if parts.Veth == nil && parts.Sublink == nil {
+		return false // Another plugin's link may have the address for a moment yet.
+	}
+	scan, err := r.Addresses()
+	return err != nil || len(scan.Places(lease.Addr)) > 0
+}
+
+func (l *locked) isNewerThanRecord(lease ipam.Lease) bool {
+	record, err := os.Stat(l.Ledger.RecordPath(l.record.Tag()))
 	return err == nil && lease.Written.After(record.ModTime())
 }
 
@@ -152,15 +178,16 @@ func (e *Engine) Usage(request ipam.Request, set ipam.RangeSet) (used, size int,
 	return used, size, err
 }
 
-func (m *repairer) repairLeases(record *ledger.Record, leases *ledger.Leases) error {
-	switch owner := ipam.OwnerOf(record.Key); {
-	case leases == nil || ipam.Check(*leases, owner) == nil:
+func (r *repairer) repairLeases(record *ledger.Record, parts ledger.Parts) error {
+	leases, owner := *parts.Leases, ipam.OwnerOf(record.Key)
+	switch {
+	case ipam.Check(leases, owner) == nil:
 		return nil
-	case reclaim.HasLink(record) || m.onInterface(record, leases.Addresses):
-		return m.stores().Rewrite(*leases, owner)
+	case reclaim.HasLink(record) || r.onInterface(record, leases.Addresses):
+		return r.stores().Rewrite(leases, owner)
 	default:
-		// With no sign that the container uses them, another plugin's DEL may have freed them.
-		return m.stores().RewriteCorrupt(*leases, owner)
+		// With no sign that the container uses the addresses, another plugin's DEL may have freed them.
+		return r.stores().RewriteCorrupt(leases, owner)
 	}
 }
 

@@ -14,9 +14,24 @@ import (
 // A burst of pods queues for one pool, while a DEL must not wait for an API server that is away.
 const allocateTimeout, returnTimeout = 50 * time.Second, 3 * time.Second
 
+// pooledKind is addresses from the pools that the whole cluster shares.
+func pooledKind() kind {
+	return kind{
+		in: func(p ledger.Parts) bool { return p.Pooled != nil },
+		remove: func(r *removal, p ledger.Parts) error {
+			return r.unlessForced("the cluster's pools", r.returnPooled(r.record.Key, *p.Pooled, r.reaper.timeout))
+		},
+		stage:  addresses,
+		remote: true,
+		describe: func(d *description, p ledger.Parts) {
+			d.add("lease", "cluster", "%v in the pools of %v", p.Pooled.Addresses, p.Pooled.Subnets)
+		},
+	}
+}
+
 // AllocateFromPools takes addresses from the cluster's pools, and reaps the dead if they are in the way.
 func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.AllocateRequest) ([]netip.Prefix, error) {
-	if err := a.note(func(parts *ledger.Parts) { parts.Pooled = &part }); err != nil {
+	if err := a.note(ledger.Parts{Pooled: &part}); err != nil {
 		return nil, err
 	}
 	request.Key, request.Pod = a.record.Key, a.record.Pod
@@ -29,7 +44,7 @@ func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.Allo
 	switch {
 	case err == nil:
 		part.Addresses, part.Namespace = allocation.Addresses, allocation.Namespace
-		return part.Addresses, a.note(func(parts *ledger.Parts) { parts.Pooled = &part })
+		return part.Addresses, a.note(ledger.Parts{Pooled: &part})
 	case agentapi.Unconnected(err):
 		a.step().Pooled = nil // Nobody was asked.
 	case cni.CodeOf(err) == cni.NoAddress:

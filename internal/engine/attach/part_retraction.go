@@ -7,13 +7,22 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// RecordRetraction records annotations to give the pod when the attachment ends.
-func (a *Attachment) RecordRetraction(part ledger.Retraction) error {
-	return a.note(func(parts *ledger.Parts) { parts.Retraction = &part })
+// retractionKind is annotations that the pod gets when the attachment ends.
+func retractionKind() kind {
+	return kind{
+		in:     func(p ledger.Parts) bool { return p.Retraction != nil },
+		remove: func(r *removal, p ledger.Parts) error { r.retract(*p.Retraction); return nil },
+		stage:  settings,
+	}
 }
 
-func (h *locked) retract(part ledger.Retraction) {
-	_ = h.Annotate(part.Access, agentapi.Annotation{Pod: h.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
+// RecordRetraction records annotations to give the pod when the attachment ends.
+func (a *Attachment) RecordRetraction(part ledger.Retraction) error {
+	return a.note(ledger.Parts{Retraction: &part})
+}
+
+func (l *locked) retract(part ledger.Retraction) {
+	_ = l.Annotate(part.Access, agentapi.Annotation{Pod: l.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
 }
 
 // Annotate changes a pod's annotations, and keeps no import waiting for the API server.

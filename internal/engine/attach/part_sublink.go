@@ -10,18 +10,42 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-func (h *locked) removeSublink(sub ledger.Sublink) error {
-	if h.record.Sandbox == nil || !h.Sees(h.record) && !h.AtPath(h.record) {
+// sublinkKind is a container's interface that has no end on the host, such as a macvlan or one of the host's devices.
+func sublinkKind() kind {
+	return kind{
+		in: func(p ledger.Parts) bool { return p.Sublink != nil },
+		make: func(m *making, p ledger.Parts) error {
+			return link.MakeSublink(*p.Sublink, m.Namespace, m.record.IfName)
+		},
+		remove:   func(r *removal, p ledger.Parts) error { return r.removeSublink(*p.Sublink) },
+		stage:    settings,
+		describe: (*description).sublink,
+	}
+}
+
+func (d *description) sublink(parts ledger.Parts) {
+	sub := parts.Sublink
+	what := "a " + string(sub.Kind)
+	if sub.Device != nil {
+		what = "the host's " + sub.Device.Name
+	} else if sub.Master != "" {
+		what += " on " + sub.Master
+	}
+	d.add("link", "container", "%s %v, %s, in %s", d.record.IfName, sub.Addresses, what, d.record.Sandbox.Path)
+}
+
+func (l *locked) removeSublink(sub ledger.Sublink) error {
+	if l.record.Sandbox == nil || !l.Sees(l.record) && !l.AtPath(l.record) {
 		return nil
 	}
-	ns, _ := h.Enter(h.record)
+	ns, _ := l.Enter(l.record)
 	if ns != nil {
 		defer ns.Close()
 	}
 	if sub.Device != nil {
-		return h.returnDevice(sub, ns)
+		return l.returnDevice(sub, ns)
 	}
-	return link.DeleteSublink(sub, ns, h.record.Sandbox.ID)
+	return link.DeleteSublink(sub, ns, l.record.Sandbox.ID)
 }
 
 // DeviceOwners lists the attachments that have one of the host's devices.
@@ -42,9 +66,9 @@ func (a *Attachment) ReapDeviceOwners() {
 }
 
 // returnDevice gives the host its device back. ns is nil if there is no way into the container.
-func (h *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
+func (l *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	device := *sub.Device
-	if h.Epoch.RebootedSince(h.record.Epoch) {
+	if l.Epoch.RebootedSince(l.record.Epoch) {
 		return nil
 	} else if ns != nil {
 		if err := link.MoveToHost(device, ns, sub.Mark.Name); err != nil {
@@ -53,18 +77,18 @@ func (h *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	}
 	found, err := link.RestoreDevice(device)
 	if !found && err == nil && ns == nil {
-		if h.Death(h.record, "") == "" {
-			return h.unlessForced("the container", fmt.Errorf("%s stays in the container until that ends, since there is no way in; %w", device.Name, errOffHost))
+		if l.Death(l.record, "") == "" {
+			return l.unlessForced("the container", fmt.Errorf("%s stays in the container until that ends, since there is no way in; %w", device.Name, errOffHost))
 		} else if !device.Physical {
 			return nil // The kernel has deleted it.
 		} else if err := link.AwaitDevice(device); err != nil {
-			h.Report(ledger.Warned, h.record, err.Error())
+			l.Report(ledger.Warned, l.record, err.Error())
 			return nil
 		}
 		found, err = link.RestoreDevice(device)
 	}
 	if found && err != nil {
-		h.Report(ledger.Warned, h.record, fmt.Sprintf("%s is back on the host, but not as it was: %v", device.Name, err))
+		l.Report(ledger.Warned, l.record, fmt.Sprintf("%s is back on the host, but not as it was: %v", device.Name, err))
 		return nil
 	}
 	return err

@@ -73,7 +73,7 @@ func (r *replyPaths) ask(question replyQuestion) link.ReplyPath {
 		return link.UnknownPath
 	}
 	defer ns.Close()
-	if lostLink(ledger.Parts{Veth: question.record.Veth()}) {
+	if veth := question.record.Veth(); veth != nil && isGone(veth.Host) {
 		return link.Unreachable
 	}
 	return link.ReplyPathTo(question.client, ns, question.record.IfName, question.addr).Path

@@ -56,23 +56,23 @@ func (e *Engine) reap(record *ledger.Record, options reapOptions) (gone bool, er
 	if reason, _ := e.decide(record, options); reason == "" {
 		return false, nil
 	}
-	h, err := e.lock(record.Tag(), ledger.Try)
+	l, err := e.lock(record.Tag(), ledger.Try)
 	if err != nil {
 		return false, err
 	}
-	defer h.unlock()
-	if h.record, err = e.loadLatest(record.Tag()); h.record == nil {
+	defer l.unlock()
+	if l.record, err = e.loadLatest(record.Tag()); l.record == nil {
 		return err == nil, err // Another was quicker.
 	}
 	var selected func(ledger.Step) bool
-	h.reapOptions = options
-	if h.reason, selected = e.decide(h.record, options); h.reason == "" || !options.asked && e.reportsOnly(h.record, h.reason) {
+	l.reaper = options
+	if l.reason, selected = e.decide(l.record, options); l.reason == "" || !options.asked && e.reportsOnly(l.record, l.reason) {
 		return false, nil
-	} else if err := h.remove(selected); err != nil {
-		e.Report(ledger.Failed, h.record, fmt.Sprintf("could not reap it (%s): %v", h.reason, err))
+	} else if err := l.remove(selected); err != nil {
+		e.Report(ledger.Failed, l.record, fmt.Sprintf("could not reap it (%s): %v", l.reason, err))
 		return false, err
 	}
-	e.Report(ledger.Reaped, h.record, h.reason)
+	e.Report(ledger.Reaped, l.record, l.reason)
 	return true, nil
 }
 
@@ -89,9 +89,9 @@ func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
 		case record == nil:
 			e.dropDraft(tag)
 		case slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-			return waitsForOthers(step) && time.Since(step.Failed).Abs() < e.RetryAfter
+			return isRemote(step) && time.Since(step.Failed).Abs() < e.RetryAfter
 		}):
-		case e.sweepTime > budget && slices.ContainsFunc(record.Steps, waitsForOthers):
+		case e.sweepTime > budget && slices.ContainsFunc(record.Steps, isRemote):
 			reason, _ := e.decide(record, reapOptions{})
 			more = more || reason != ""
 		default:
@@ -104,17 +104,12 @@ func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
 
 // dropDraft removes what a call that was killed in its first Save has left.
 func (e *Engine) dropDraft(tag ledger.Tag) {
-	if h, err := e.lock(tag, ledger.Try); err == nil {
-		defer h.unlock()
+	if l, err := e.lock(tag, ledger.Try); err == nil {
+		defer l.unlock()
 		if record, err := e.loadLatest(tag); record == nil && err == nil {
 			_ = e.Ledger.Delete(tag)
 		}
 	}
-}
-
-// waitsForOthers reports whether removing a step can take a third party's or the cluster's time.
-func waitsForOthers(step ledger.Step) bool {
-	return step.Delegate != nil || step.Pooled != nil || step.Group != nil
 }
 
 // sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.

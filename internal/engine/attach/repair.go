@@ -149,15 +149,15 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 // repairAll returns the records whose lock it has tried in vain.
 func (e *Engine) repairAll(records []*ledger.Record, pass repairPass) (skipped []*ledger.Record, _ error) {
 	var errs []error
-	m := e.newRepairer(pass.parts, everything)
+	r := e.newRepairer(pass.parts, everything)
 	for _, record := range records {
-		if err := m.repairRecord(record.Tag(), ledger.Try); errors.Is(err, filelock.ErrBusy) {
+		if err := r.repairRecord(record.Tag(), ledger.Try); errors.Is(err, filelock.ErrBusy) {
 			skipped = append(skipped, record)
 		} else if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", record, err))
 		}
 	}
-	if errs = append(errs, m.finish()); pass.restore && e.Ledger.UsedFirewall() {
+	if errs = append(errs, r.finish()); pass.restore && e.Ledger.UsedFirewall() {
 		errs = append(errs, e.Firewall.Restore())
 	}
 	return skipped, errors.Join(errs...)
@@ -188,70 +188,55 @@ func (e *Engine) newRepairer(parts partKinds, selected func(ledger.Step) bool) *
 	return &repairer{Engine: e, parts: parts, selected: selected, host: host, links: link.NewRepair(&host.links, e.Ledger)}
 }
 
-func (m *repairer) finish() error {
-	m.rules.Close()
-	return m.links.Finish()
+func (r *repairer) finish() error {
+	r.rules.Close()
+	return r.links.Finish()
 }
 
 func (e *Engine) repairOne(tag ledger.Tag, selected func(ledger.Step) bool) error {
-	m := e.newRepairer(allParts, selected)
-	return errors.Join(m.repairRecord(tag, ledger.Wait), m.finish())
+	r := e.newRepairer(allParts, selected)
+	return errors.Join(r.repairRecord(tag, ledger.Wait), r.finish())
 }
 
-// repairRecord works under the attachment's lock, so that it revives nothing that a DEL has removed.
-func (m *repairer) repairRecord(tag ledger.Tag, access ledger.Access) error {
-	lock, err := m.Ledger.Lock(tag, access)
+// repairRecord works under the attachment's lock, so that it brings back nothing that a DEL has removed.
+func (r *repairer) repairRecord(tag ledger.Tag, access ledger.Access) error {
+	lock, err := r.Ledger.Lock(tag, access)
 	if err != nil {
 		return err
 	}
 	defer lock.Release()
-	record, err := m.Ledger.Load(tag)
+	record, err := r.Ledger.Load(tag)
 	if isCorrupt(err) {
-		return nil // As for one that was torn before the listing: there is nothing to mend from.
+		return nil // There is nothing to repair from, as for a record that was corrupt before the listing.
 	} else if record == nil {
 		return err
 	}
 	for _, step := range record.Steps {
-		if !step.Done || !m.selected(step) {
-			continue
-		}
-		var linkErr error
-		if m.parts&lockedParts != 0 {
-			err, linkErr = errors.Join(err, m.repairLeases(record, step.Leases)), m.repairSpoofCheck(record, step.Parts)
-		}
-		if m.parts&linkParts != 0 {
-			linkErr = errors.Join(linkErr, m.mendLink(record, step.Parts))
-		}
-		// A link that is gone, or went meanwhile, is past mending. The inspection tells of it.
-		if linkErr != nil && !lostLink(step.Parts) {
-			err = errors.Join(err, linkErr)
+		if step.Done && r.selected(step) {
+			for _, k := range kindsIn(step.Parts) {
+				err = errors.Join(err, r.repairPart(k, record, step.Parts))
+			}
 		}
 	}
 	return err
 }
 
-func (m *repairer) mendLink(record *ledger.Record, parts ledger.Parts) (err error) {
-	if parts.Veth != nil {
-		err = m.links.Veth(*parts.Veth)
-		_, steerErr := link.Steer(*parts.Veth, record.Tag(), m.Ledger)
-		err = errors.Join(err, steerErr)
+func (r *repairer) repairPart(k kind, record *ledger.Record, parts ledger.Parts) (err error) {
+	if r.parts&lockedParts != 0 && k.repairLocked != nil {
+		err = k.repairLocked(r, record, parts)
 	}
-	if parts.Limit != nil {
-		err = errors.Join(err, m.host.qdiscs.Repair(*parts.Limit))
+	if r.parts&linkParts != 0 && k.repair != nil {
+		err = errors.Join(err, k.repair(r, record, parts))
 	}
-	if parts.IsolatedPort != nil {
-		err = errors.Join(err, link.Isolate(*parts.IsolatedPort, true))
+	// A link that is gone, or went meanwhile, cannot be repaired. The inspection that follows reports it.
+	if err != nil && k.hostLink != nil && isGone(k.hostLink(parts)) {
+		return nil
 	}
 	return err
 }
 
-// lostLink reports whether the host's link that the parts rest on is gone.
-func lostLink(parts ledger.Parts) bool {
-	gone := func(host ledger.HostLink) bool {
-		found, err := link.Find(host)
-		return found == nil && err == nil
-	}
-	return parts.Veth != nil && gone(parts.Veth.Host) ||
-		parts.Limit != nil && gone(parts.Limit.Link) ||
-		parts.IsolatedPort != nil && gone(*parts.IsolatedPort)
+// isGone reports whether a link is certainly not on the host.
+func isGone(host ledger.HostLink) bool {
+	found, err := link.Find(host)
+	return found == nil && err == nil
 }

@@ -34,10 +34,10 @@ func (e *Engine) addSpoofCheck(record *ledger.Record) error {
 }
 
 // updateSpoofCheck follows a removal that leaves these steps.
-func (h *locked) updateSpoofCheck(remaining *ledger.Record) error {
-	port, before := spoofCheckOf(h.record)
+func (l *locked) updateSpoofCheck(remaining *ledger.Record) error {
+	port, before := spoofCheckOf(l.record)
 	if _, after := spoofCheckOf(remaining); after != before {
-		return h.setSpoofCheck(port, after)
+		return l.setSpoofCheck(port, after)
 	}
 	return nil
 }
@@ -104,20 +104,20 @@ func (s *hostSnapshot) checkSpoofCheck(record *ledger.Record) error {
 	return fmt.Errorf("%s passes frames from other addresses than %s", port, mac)
 }
 
-func (m *repairer) repairSpoofCheck(record *ledger.Record, parts ledger.Parts) error {
-	if parts.Veth == nil || m.host.checkSpoofCheck(record) == nil {
+func (r *repairer) repairSpoofCheck(record *ledger.Record, _ ledger.Parts) error {
+	if r.host.checkSpoofCheck(record) == nil {
 		return nil
 	}
-	seen, err := m.host.spoofChecks()
+	seen, err := r.host.spoofChecks()
 	if err != nil {
 		return err
 	}
-	lock, err := m.Ledger.LockFirewall()
+	lock, err := r.Ledger.LockFirewall()
 	if err != nil {
 		return err
 	}
 	defer lock.Release()
 	port, text := spoofCheckOf(record)
 	mac, _ := net.ParseMAC(text)
-	return m.rules.RestoreSpoofCheck(seen, port, mac)
+	return r.rules.RestoreSpoofCheck(seen, port, mac)
 }

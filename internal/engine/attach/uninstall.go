@@ -172,7 +172,7 @@ func (e *Engine) erase(record *ledger.Record) error {
 	chains = slices.DeleteFunc(chains, func(chain migrate.Leftover) bool {
 		return slices.ContainsFunc(chain.Addresses, func(addr netip.Addr) bool { return !record.Has(addr) })
 	})
-	return errors.Join(err, e.removeImported(&reclaim.Attachment{Leftovers: chains}))
+	return errors.Join(err, e.removeUnrecorded(&reclaim.Attachment{Leftovers: chains}))
 }
 
 func (e *Engine) planRules() ([]Action, error) {
