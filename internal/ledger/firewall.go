@@ -36,12 +36,6 @@ type Firewall struct {
 // Mappings returns the part's mappings, if it has any.
 func (f Firewall) Mappings() []Mapping { return cmp.Or(f.Ports, &Ports{}).Mappings }
 
-// needsFormat3 reports whether a release that knows only format 2 would misread the part, which may be nil.
-func (f *Firewall) needsFormat3() bool {
-	return f != nil && (len(f.Exempt) > 0 || f.Isolation != nil && f.Isolation.Closed ||
-		slices.ContainsFunc(f.Mappings(), func(m Mapping) bool { return m.IsRange() || len(m.Sources) > 0 }))
-}
-
 // Localnet returns the link that the part needs route_localnet on, if any.
 func (f Firewall) Localnet() string { return cmp.Or(f.Ports, &Ports{}).Localnet }
 

@@ -12,31 +12,9 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// Format is the newest version of the records that this release reads. A change
-// that an older release would misread, such as a new kind of part, must raise it.
+// Format is the version of the records that this release writes, and the newest that it reads. A change that an older
+// release would misread, such as a new kind of part, must raise it.
 const Format = 3
-
-// format returns the oldest version that describes the record, so that a downgrade can open all that it can.
-func (r *Record) format() int {
-	switch {
-	case slices.ContainsFunc(r.Steps, Step.needsFormat3):
-		return 3
-	case r.Parent != nil || slices.ContainsFunc(r.Steps, Step.needsFormat2):
-		return 2
-	}
-	return 1
-}
-
-func (s Step) needsFormat2() bool {
-	return s.File != nil || s.Pooled != nil || s.Group != nil || s.Sublink != nil || s.Veth != nil && s.Veth.Routed != nil
-}
-
-func (s Step) needsFormat3() bool {
-	return s.Sublink != nil && s.Sublink.Kind != Macvlan ||
-		s.Veth != nil && (s.Veth.VLANs != nil || s.Veth.SpoofCheck) ||
-		s.SourceRouting != nil || s.VRF != nil || s.DHCP != nil ||
-		s.Firewall.needsFormat3()
-}
 
 // Key names an attachment.
 type Key struct {

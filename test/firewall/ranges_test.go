@@ -17,11 +17,6 @@ func (p *pod) serving(ports ...int) *pod {
 	return p
 }
 
-func (h *host) recordFormats() string {
-	h.t.Helper()
-	return h.Sh(`cat /var/lib/cni/cleat/attachments/*.json | grep -o '"format": *[0-9]*' | tr -dc '0-9\n' | sort | xargs`)
-}
-
 func TestRanges(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, h *host) {
 		n := network{}
@@ -59,9 +54,6 @@ func TestRanges(t *testing.T) {
 		if lines := strings.Count(h.Rules(), "\n"); lines > 300 {
 			t.Errorf("20,000 ports take %d lines:\n%s", lines, h.Rules())
 		}
-		if got := h.recordFormats(); got != "3" {
-			t.Errorf("the record has format %s, want 3", got)
-		}
 
 		h.saveRules()
 		h.flush()
@@ -80,9 +72,6 @@ func TestRanges(t *testing.T) {
 		h.outside.CannotReach(v4.host, 15000)
 		if rules := h.Rules(); strings.Contains(rules, "19999") || strings.Contains(rules, "ranges") {
 			t.Errorf("a range outlives its holder:\n%s", rules)
-		}
-		if got := h.recordFormats(); got != "1" {
-			t.Errorf("a plain record has format %s, want 1", got)
 		}
 		plain.works(9998)
 		h.del(plain)

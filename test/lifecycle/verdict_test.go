@@ -280,7 +280,7 @@ func TestRecordOfANewerReleaseIsLeftAlone(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
 	p := n.start("a", 8080)
-	n.Sh(`sed -i 's/"format":1/"format":%d/' /var/lib/cni/cleat/attachments/*`, ledger.Format+1)
+	n.Sh(`sed -i 's/"format":[0-9]*/"format":%d/' /var/lib/cni/cleat/attachments/*`, ledger.Format+1)
 	n.Kill(p.Container)
 	n.gc("null")
 	_, err := n.Chain("DEL", native, p.call)
