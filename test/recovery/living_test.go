@@ -213,18 +213,32 @@ func (r row) end(n *node, pods []*pod) {
 		deleted = append(deleted, p)
 	}
 	facts := n.gained()
+	// A restored lease is the earlier container's. No DEL names it, and it cannot be proved dead while its address may be in use.
+	restored := r.maker == reference && strings.Contains(r.fate.script, olderCopy)
+	if restored {
+		earlier := strings.Fields(n.Sh("grep -l ^earlier %s/*", leases))
+		facts = slices.DeleteFunc(facts, func(fact string) bool { return slices.Contains(earlier, strings.TrimPrefix(fact, "+ ")) })
+	}
 	for _, p := range deleted {
 		n.none(p.ID+": its DEL leaves", p.traces(facts))
-		// A macvlan has no end on the host, so DEL need only look where ADD put it.
-		shape := p.shaped.Shape
-		if r.kind == macvlan && (shape == nettest.Plain || shape.Silent() || shape == nettest.Renamed && r.maker == cleat) {
-			if left := p.Sh("ip -brief link show type macvlan"); left != "" {
-				n.t.Errorf("%s: its DEL leaves %s", p.ID, left)
+		// A macvlan has no end on the host. With no record or copy, DEL need only look where ADD put it.
+		shape, recorded := p.shaped.Shape, r.maker == cleat && !strings.Contains(r.fate.script, "/run/cleat")
+		if r.kind == macvlan && (recorded || shape == nettest.Plain || shape.Silent() || shape == nettest.Renamed && r.maker == cleat) {
+			for _, space := range p.shaped.Spaces {
+				if left := space.Sh("ip -brief link show type macvlan"); left != "" {
+					n.t.Errorf("%s: its DEL leaves %s", p.ID, left)
+				}
 			}
 		}
 	}
 	n.serves("after the DEL of others", dead...)
 	n.kill(dead...)
+	if restored {
+		n.kill(deleted...) // A guest keeps its address through the DEL.
+	}
+	for i := 0; restored && r.kind == macvlan && i < len(pods); i += 2 {
+		n.succeeds(n.command(fmt.Sprintf("gc --conf-dir %s --force earlier%d", confDir, i))) // Only the operator can know that it is dead.
+	}
 	n.ageLeases()
 	n.succeeds(n.gc())
 	facts = n.gained()
