@@ -23,7 +23,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	defer e.Finish()
 	record, err := e.Ledger.Load(key.Tag())
 	if record == nil && e.Ledger.HasCopy(key.Tag()) || record != nil && e.checkAddresses(record) != nil {
-		_, _ = e.importHost(importOptions{onTheSide: true})
+		_ = e.importIfNeeded(importOptions{})
 		record, err = e.Ledger.Load(key.Tag())
 	}
 	if err != nil {
@@ -93,8 +93,7 @@ func (e *Engine) repairDrift(record *ledger.Record, before error) error {
 	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
 		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
 	}) {
-		_, importErr := e.importHost(importOptions{onTheSide: true})
-		err = errors.Join(err, importErr, e.Firewall.Restore())
+		err = errors.Join(err, e.importIfNeeded(importOptions{}), e.Firewall.Restore())
 	}
 	after := e.drift(record)
 	remaining := flatten(after)

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -28,104 +27,13 @@ type Source struct {
 	Device *ledger.Device
 }
 
-// Del removes the plugin's steps, and all others too if it made the link.
-func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
-	go ledger.Prepare()
-	defer e.Finish()
-	// This comes first, while the other core prepares.
-	if role == Link {
-		found, err := migrate.Find(e.Firewall, migrate.Query{Kinds: migrate.Kinds, Key: &key})
-		hints.noLeftovers = len(found) == 0 && err == nil
-	}
-	record, notes, err := e.del(key, role, hints, nil)
-	if deferred(err) {
-		// All else is gone, and the record stays for when the plugin, the API server or the disk is back.
-		e.Report(ledger.Warned, record, err.Error())
-	} else if err != nil {
-		return err
-	}
-	if !e.hadStep(record, role) {
-		if err := e.forwardDel(key, hints.Source); err != nil {
-			return err
-		}
-	}
-	if record == nil {
-		record, notes = &ledger.Record{Key: key}, append([]string{"it had no record"}, notes...)
-		if role == Link {
-			if err := e.removeOrphanedMembers(key); err != nil {
-				return err
-			}
-			e.sweepRenamed(key)
-		}
-	}
-	e.Report(ledger.Deleted, record, strings.Join(notes, "; "))
-	if first, _ := e.beginEpoch(); first {
-		e.sweepAll()
-		e.needImport = e.needImport || e.Ledger.Exists()
-	}
-	return nil
-}
-
-// del returns the record as it was. With a head, it spares one that is not that head's member.
-func (e *Engine) del(key ledger.Key, role Role, hints Hints, parent *locked) (before *ledger.Record, notes []string, err error) {
-	tag := key.Tag()
-	linked := sync.OnceValue(func() bool { _, found, _ := link.RecoverVeth(tag); return found })
-	if !e.Ledger.Exists() && !e.Ledger.HasCopy(tag) && !linked() {
-		notes, err = e.delUnrecorded(key, role, hints, nil) // No lock could be made, if the disk is full.
-		return nil, notes, err
-	}
-	l, err := e.lock(tag, role.access(tag))
-	if err != nil {
-		return nil, nil, err
-	}
-	defer l.unlock()
-	if parent != nil {
-		l.reaper, l.reason = parent.reaper, parent.reason
-	}
-	switch l.record, err = e.loadLatest(tag); {
-	case isCorrupt(err), err == nil && l.record == nil && role == Link:
-		err = e.removeByTag(tag)
-	case err != nil:
-	case l.record == nil:
-		err = e.Ledger.Delete(tag) // A killed ADD may have left a draft.
-	case parent != nil && (l.record.Parent == nil || *l.record.Parent != parent.record.Key):
-		return nil, nil, nil
-	default:
-		before = new(*l.record)
-		before.Steps = slices.Clone(before.Steps)
-		if parent != nil && parent.reason == "" && before.Leases() != nil {
-			hints = Hints{Source: Source{Store: before.Leases().Store}, noLeftovers: true}
-		}
-		err = l.remove(func(step ledger.Step) bool { return role.ownsAll(tag) || step.Plugin == e.plugin })
-	}
-	if err != nil || parent != nil && hints.Store.Dir == "" {
-		return before, nil, err
-	}
-	notes, err = e.delUnrecorded(key, role, hints, before)
-	return before, notes, err
-}
-
-// sweepRenamed looks at the container's attachments under other network names.
-// They must be dead to go: this DEL may follow an ADD that failed on their interface.
-func (e *Engine) sweepRenamed(key ledger.Key) {
-	records, _ := e.Ledger.Records()
-	for _, record := range records {
-		if record.ContainerID == key.ContainerID {
-			e.sweep([]ledger.Tag{record.Tag()})
-		}
-	}
-}
-
-// Hints is what a call says besides its key. It matters only for a container
-// that the reference plugins added, or whose record is lost.
+// Hints is what a call says besides its key. It matters only for a container that the reference plugins added, or whose
+// record is lost.
 type Hints struct {
 	Source
 	Netns string
-	// Prev is the result of its ADD, if the runtime sent that.
+	// Prev is the result of the container's ADD, if the runtime sent it.
 	Prev cni.Result
-
-	// noLeftovers says that the reference plugins are known to have left no more than a lease under the call's names.
-	noLeftovers bool
 }
 
 func (h Hints) addresses(ifName string) (all []netip.Addr) {
@@ -135,141 +43,216 @@ func (h Hints) addresses(ifName string) (all []netip.Addr) {
 	return all
 }
 
-// leftBy has what each reference plugin leaves, apart from the one that made the link.
-var leftBy = map[string][]migrate.Kind{
-	"portmap": {migrate.Ports}, "bandwidth": {migrate.IFB}, "firewall": {migrate.Forwarding}, "tuning": {migrate.Backup},
+// deletion is a DEL in progress.
+type deletion struct {
+	*Engine
+	key   ledger.Key
+	role  Role
+	hints Hints
+	// noLeftovers says that the reference plugins have left no rule or device under the call's names.
+	noLeftovers bool
+
+	// record is the attachment's record as the DEL found it. It is nil if there was none that could be read.
+	record *ledger.Record
+	// notes are added to the DEL's line in the event log.
+	notes []string
 }
 
-// Adopted reports whether the reference plugin of the caller's name serves the attachment.
-func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
-	found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: leftBy[e.plugin], Key: &key, Addresses: hints.addresses(key.IfName)})
-	return len(found) > 0
+// Del removes the calling plugin's steps, and all other steps too if that plugin made the link.
+func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
+	go ledger.Prepare()
+	defer e.Finish()
+	d := &deletion{Engine: e, key: key, role: role, hints: hints}
+	if role == Link { // This look needs no record, so it runs while another core prepares to read one.
+		found, err := migrate.Find(e.Firewall, migrate.Query{Kinds: migrate.Kinds, Key: &key})
+		d.noLeftovers = len(found) == 0 && err == nil
+	}
+
+	if err := d.removeFromHost(); deferred(err) {
+		// All else is gone, and the record stays for when the plugin, the API server or the disk is back.
+		e.Report(ledger.Warned, d.record, err.Error())
+	} else if err != nil {
+		return err
+	}
+	if !d.hadStep() {
+		if err := d.forwardToSource(); err != nil {
+			return err
+		}
+	}
+	if d.record == nil {
+		if err := d.removeRelated(); err != nil {
+			return err
+		}
+		d.record, d.notes = &ledger.Record{Key: key}, append([]string{"it had no record"}, d.notes...)
+	}
+	e.Report(ledger.Deleted, d.record, strings.Join(d.notes, "; "))
+
+	if first, _ := e.beginEpoch(); first {
+		e.sweepAll()
+		e.needImport = e.needImport || e.Ledger.Exists()
+	}
+	return nil
 }
 
-// hadStep reports whether a record, which may be nil, spoke for the caller.
-func (e *Engine) hadStep(record *ledger.Record, role Role) bool {
-	return record != nil && slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
-		return step.Plugin == e.plugin || role == Link && (step.Group != nil || record.Parent != nil)
+// removeFromHost removes what the record names, and then what bears the DEL's names without a record.
+func (d *deletion) removeFromHost() error {
+	tag := d.key.Tag()
+	if !d.Ledger.Exists() && !d.Ledger.HasCopy(tag) {
+		if _, linked, _ := link.RecoverVeth(tag); !linked {
+			return d.removeLeftovers() // Cleat has made nothing, and a full disk would have no room for the lock's file.
+		}
+	}
+	l, err := d.lock(tag, d.role.access(tag))
+	if err != nil {
+		return err
+	}
+	defer l.unlock()
+	if err := d.removeRecorded(l); err != nil {
+		return err
+	}
+	return d.removeLeftovers()
+}
+
+func (d *deletion) removeRecorded(l *locked) (err error) {
+	tag := d.key.Tag()
+	switch l.record, err = d.loadLatest(tag); {
+	case isCorrupt(err), err == nil && l.record == nil && d.role == Link:
+		return d.removeByTag(tag)
+	case err != nil:
+		return err
+	case l.record == nil:
+		return d.Ledger.Delete(tag) // A killed ADD may have left a draft.
+	}
+	d.record = new(*l.record)
+	d.record.Steps = slices.Clone(d.record.Steps)
+	return l.remove(func(step ledger.Step) bool { return d.role.ownsAll(tag) || step.Plugin == d.plugin })
+}
+
+// hadStep reports whether the record had a step for the calling plugin.
+func (d *deletion) hadStep() bool {
+	return d.record != nil && slices.ContainsFunc(d.record.Steps, func(step ledger.Step) bool {
+		return step.Plugin == d.plugin || d.role == Link && (step.Group != nil || d.record.Parent != nil)
 	})
 }
 
-// delUnrecorded imports and removes what bears a DEL's names. record, if not nil, is what that DEL has just dealt with.
-func (e *Engine) delUnrecorded(key ledger.Key, role Role, hints Hints, record *ledger.Record) (notes []string, err error) {
-	query := migrate.Query{Kinds: leftBy[e.plugin], Key: &key}
-	if role == Link {
-		query.Kinds = migrate.Kinds
+// removeLeftovers removes what the reference plugins made under the DEL's names, and the leases of a lost record.
+func (d *deletion) removeLeftovers() error {
+	if !d.hadStep() {
+		return d.removeNamed(d.hints)
 	}
-	recorded := e.hadStep(record, role)
-	if recorded {
-		if role == Meta {
-			return nil, nil
+	// Reading every lease is slow. If no rule points to one, it is left to the reaper, where that can judge it.
+	if leases := d.record.Leases(); d.role == Meta || d.noLeftovers && leases != nil && leases.Visible() {
+		return nil
+	}
+	// These would be an earlier container's with the same ID, of which the call's other hints say nothing.
+	if err := d.removeNamed(Hints{Source: Source{Store: d.hints.Store}}); err != nil {
+		d.Report(ledger.Warned, d.record, "could not remove what the reference plugins left under this ID: "+err.Error())
+	}
+	return nil
+}
+
+func (d *deletion) removeNamed(hints Hints) (err error) {
+	found := &reclaim.Attachment{Key: d.key}
+	found.Leases, err = ipam.Find(hints.Store.Dir, ipam.OwnerOf(d.key))
+
+	// Unlike those in a late DEL's prevResult, the addresses that its leases name cannot have passed to another container.
+	query := migrate.Query{Kinds: leftBy[d.plugin], Key: &d.key, Addresses: found.Addresses()}
+	if d.record != nil && d.record.Leases() != nil && !d.hadStep() { // Cleat did no more than lease the addresses.
+		query.Addresses = (&reclaim.Attachment{Record: d.record, Leases: found.Leases}).Addresses()
+	}
+	if d.role == Link {
+		if query.Kinds = migrate.Kinds; err == nil {
+			err = d.deleteUnrecordedLink(hints, query.Addresses)
 		}
-		// Reading every lease is slow. One that no rule gives away is left to the reaper, where that can judge it.
-		if hints.noLeftovers && record.Leases() != nil && record.Leases().Visible() {
-			return nil, nil
-		}
-		hints = Hints{Source: Source{Store: hints.Store}}
-	}
-	found := &reclaim.Attachment{Key: key}
-	found.Leases, err = ipam.Find(hints.Store.Dir, ipam.OwnerOf(key))
-	// Unlike those of a late DEL's prevResult, the addresses that its leases name cannot have passed on.
-	if query.Addresses = found.Addresses(); record != nil && record.Leases() != nil && !recorded {
-		query.Addresses = (&reclaim.Attachment{Record: record, Leases: found.Leases}).Addresses() // Cleat did no more than lease them.
-	}
-	if role == Link && err == nil {
-		err = e.deleteForeignLink(key, hints, query.Addresses)
 	}
 	if len(query.Addresses) == 0 && slices.Contains(query.Kinds, migrate.Forwarding) {
-		query.Addresses = e.notPassedOn(key, hints)
+		query.Addresses = d.unusedAddresses(hints)
 	}
 	var findErr error
-	if found.Leftovers, findErr = migrate.Find(e.Firewall, query); err != nil || findErr != nil {
-		found.Leases = nil
-	}
-	if err = errors.Join(err, findErr, e.removeUnrecorded(found)); err != nil && recorded {
-		e.Report(ledger.Warned, record, "could not remove what the reference plugins left under this ID: "+err.Error())
-		return nil, nil
+	if found.Leftovers, findErr = migrate.Find(d.Firewall, query); err != nil || findErr != nil {
+		found.Leases = nil // A link or a rule may still have the addresses.
 	}
 	for _, leftover := range found.Leftovers {
-		notes = append(notes, "removed the reference plugins' "+string(leftover.Kind))
+		d.notes = slices.Compact(append(d.notes, "removed the reference plugins' "+string(leftover.Kind)))
 	}
-	return slices.Compact(notes), err
+	return errors.Join(err, findErr, d.removeUnrecorded(found))
 }
 
-// notPassedOn returns those addresses of prevResult that no other container has now.
-func (e *Engine) notPassedOn(key ledger.Key, hints Hints) []netip.Addr {
-	addresses := hints.addresses(key.IfName)
-	if found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Forwarding}, Key: &key, Addresses: addresses}); len(found) == 0 {
-		return nil
-	}
-	scan, err := e.scanAddresses()
-	if err != nil {
-		return nil
-	}
-	return slices.DeleteFunc(addresses, func(addr netip.Addr) bool {
-		// What no link leads to, such as a guest of the deleted container, has no traffic for the host to forward.
-		return slices.ContainsFunc(scan.Places(addr), func(place string) bool {
-			return link.Exists(place) && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == place })
-		})
-	})
-}
-
-func (e *Engine) deleteForeignLink(key ledger.Key, hints Hints, leased []netip.Addr) error {
-	// The host's end leads to an interface that has been renamed or moved.
+// deleteUnrecordedLink deletes the container's interface. Only the call's hints lead to it.
+func (d *deletion) deleteUnrecordedLink(hints Hints, leased []netip.Addr) error {
+	mac := ""
 	for _, in := range hints.Prev.Interfaces {
-		if in.Sandbox == "" {
+		if in.Sandbox == "" { // The host's end also leads to an interface that has been renamed or moved.
 			if err := link.DeleteReferenceVeth(in.Name, in.MAC); err != nil {
 				return err
 			}
+		} else if in.Name == d.key.IfName {
+			mac = in.MAC
 		}
 	}
 	ns, err := kernel.OpenNamespace(hints.Netns)
 	if err != nil {
-		return deleteLostSublink(key, hints.Store) // Any other link has gone with its namespace, or will.
+		return deleteLostSublink(d.key, hints.Store) // Any other link has gone with its namespace, or will.
 	}
 	defer ns.Close()
-	// One of Cleat's whose record is lost would keep an address that is about to be freed.
-	if err := link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(key.Tag())}, ns, 0); err != nil {
+	// A sublink of Cleat's whose record is lost would keep an address that is about to be freed.
+	if _, err := link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(d.key.Tag())}, ns, 0); err != nil {
 		return err
-	}
-	mac := ""
-	for _, in := range hints.Prev.Interfaces {
-		if in.Name == key.IfName && in.Sandbox != "" {
-			mac = in.MAC
-		}
 	}
 	if hints.Device != nil {
-		return e.returnForeignDevice(key, ns, *hints.Device, mac, leased)
+		return d.returnForeignDevice(d.key, ns, *hints.Device, mac, leased)
 	}
-	return link.DeleteForeignLink(ns, key.IfName, mac, leased)
+	return link.DeleteForeignLink(ns, d.key.IfName, mac, leased)
 }
 
-// deleteLostSublink looks in every namespace that the host knows, if a lease says that the link may be in one.
-func deleteLostSublink(key ledger.Key, store ledger.Store) error {
-	if store.Dir == "" || store.Visible() {
+// unusedAddresses returns the addresses in prevResult that have a forwarding rule, and that no other container has now.
+func (d *deletion) unusedAddresses(hints Hints) []netip.Addr {
+	listed := hints.addresses(d.key.IfName)
+	query := migrate.Query{Kinds: []migrate.Kind{migrate.Forwarding}, Key: &d.key, Addresses: listed}
+	if found, _ := migrate.Find(d.Firewall, query); len(found) == 0 {
 		return nil
 	}
-	leases, err := ipam.List(store.Dir)
-	if !slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TruncatedFrom(ipam.OwnerOf(key)) }) {
+	scan, err := d.scanAddresses()
+	if err != nil {
+		return nil
+	}
+	// What no link leads to, such as a virtual machine in the deleted container, has no traffic for the host to forward.
+	isOthersLink := func(place string) bool {
+		return link.Exists(place) && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == place })
+	}
+	return slices.DeleteFunc(listed, func(addr netip.Addr) bool { return slices.ContainsFunc(scan.Places(addr), isOthersLink) })
+}
+
+// forwardToSource passes the DEL on to the source of addresses that today's configuration names, if that is off the host.
+func (d *deletion) forwardToSource() error {
+	// Most such DELs are repeats, so a failure is only a warning. The agent frees what Whereabouts gave a pod that is gone.
+	if pooled := d.hints.Pooled; pooled != nil && d.returnPooled(d.key, *pooled, time.Second) != nil {
+		d.Report(ledger.Warned, &ledger.Record{Key: d.key}, "could not ask the cluster whether it has addresses there")
+	}
+	// Other such DELs follow an ADD that the third party refused, and must not fail for ever.
+	err := d.hints.Forward("DEL", d.key, "")
+	_, refused := errors.AsType[*delegate.RefusedError](err)
+	if errors.Is(err, delegate.ErrNotFound) || refused && cni.CodeOf(err) != cni.TryAgainLater {
+		return nil
+	}
+	return err
+}
+
+// removeRelated follows the DEL of a link that had no record. The container may have things under other names.
+func (d *deletion) removeRelated() error {
+	if d.role != Link {
+		return nil
+	}
+	if err := d.removeOrphanedMembers(d.key); err != nil {
 		return err
 	}
-	ids, err := kernel.NamespaceIDs()
-	for _, id := range ids {
-		err = errors.Join(err, link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(key.Tag())}, nil, id))
+	// Its network may have been renamed. Such a record goes only if it is dead, since this DEL may follow an ADD that
+	// failed because that record's interface has the name.
+	records, _ := d.Ledger.Records()
+	for _, record := range records {
+		if record.ContainerID == d.key.ContainerID {
+			d.sweep([]ledger.Tag{record.Tag()})
+		}
 	}
-	return err
-}
-
-// forwardDel tells the source that today's configuration names, if that is off the host.
-func (e *Engine) forwardDel(key ledger.Key, source Source) (err error) {
-	// Most such DELs are repeats. What Whereabouts itself gave a pod that is gone, the agent frees.
-	if source.Pooled != nil && e.returnPooled(key, *source.Pooled, time.Second) != nil {
-		e.Report(ledger.Warned, &ledger.Record{Key: key}, "could not ask the cluster whether it has addresses there")
-	}
-	// Others follow an ADD that the third party refused. They must not fail for ever.
-	err = source.Forward("DEL", key, "")
-	if _, refused := errors.AsType[*delegate.RefusedError](err); errors.Is(err, delegate.ErrNotFound) || refused && cni.CodeOf(err) != cni.TryAgainLater {
-		return nil
-	}
-	return err
+	return nil
 }

@@ -51,45 +51,62 @@ func (k *KeepList) lists(owner ipam.Owner) bool {
 	return slices.Contains(k.Owners, owner) || slices.Contains(k.Containers, owner.ContainerID)
 }
 
-// GC removes a network's attachments that keep omits. With no list, it removes
-// those that are provably dead. It goes on past errors.
-func (e *Engine) GC(network string, keep *KeepList, source Source) error {
+// GC removes a network's attachments that keep omits. With no list, it removes those that are provably dead. It goes
+// on past errors.
+func (e *Engine) GC(network string, keep *KeepList, source Source) (err error) {
 	defer e.Finish()
 	if first, _ := e.beginEpoch(); first {
 		e.sweepAll()
 	}
-	var errs []error
-	if dir := source.Store.Dir; dir != "" || e.hasBadRecords() {
-		options := importOptions{reaps: func(a *reclaim.Attachment) bool {
-			return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == dir && !slices.ContainsFunc(a.Leases, keep.keeps)
-		}}
-		if dir != "" {
-			options.Stores = map[string]ledger.Store{network: source.Store}
-			options.Omitted = func(lease ipam.Lease) string {
-				if lease.Dir != dir {
-					return ""
-				}
-				return keep.omitsLease(lease)
-			}
-		}
-		_, err := e.importHost(options)
-		errs = append(errs, err)
+	if source.Store.Dir != "" || e.hasBadRecords() {
+		_, err = e.importHost(keep.importOptions(network, source.Store))
 	}
 	e.Refresh()
-	tags, err := e.Ledger.Tags()
-	errs = append(errs, err)
-	for _, tag := range tags {
-		if record, _ := e.Ledger.Load(tag); record == nil {
-			e.dropDraft(tag)
-		} else if listedAs(record).Network == network && !e.hasParent(record) && (keep == nil || keep.omitsRecord(record) != "") {
-			_, err := e.reap(record, reapOptions{omitted: keep.omitsRecord, asked: keep != nil})
-			errs = append(errs, unlessBusy(err))
+	for _, record := range e.Records() {
+		if listedAs(record).Network == network && !e.hasParent(record) && (keep == nil || keep.omitsRecord(record) != "") {
+			_, reapErr := e.reap(record, reapOptions{omitted: keep.omitsRecord, asked: keep != nil})
+			err = errors.Join(err, unlessBusy(reapErr))
 		}
 	}
+	err = errors.Join(err, e.dropDrafts())
 	if source.Store.Dir == "" && source.Delegate != nil {
-		errs = append(errs, e.forwardGC(network, keep, *source.Delegate))
+		err = errors.Join(err, e.forwardGC(network, keep, *source.Delegate))
 	}
-	return errors.Join(errs...)
+	return err
+}
+
+// importOptions has an import remove the dead containers that have a lease in a network's store and no record.
+func (k *KeepList) importOptions(network string, store ledger.Store) (options importOptions) {
+	if store.Dir == "" {
+		return options
+	}
+	options.Stores = map[string]ledger.Store{network: store}
+	options.Omitted = func(lease ipam.Lease) string {
+		if lease.Dir != store.Dir {
+			return ""
+		}
+		return k.omitsLease(lease)
+	}
+	options.reaps = func(a *reclaim.Attachment) bool {
+		return a.Network == network && len(a.Leases) > 0 && a.Leases[0].Dir == store.Dir && !slices.ContainsFunc(a.Leases, k.keeps)
+	}
+	return options
+}
+
+// dropDrafts calls dropDraft for each attachment that has a file in the ledger and no readable record.
+func (e *Engine) dropDrafts() error {
+	recorded := map[ledger.Tag]bool{}
+	entries, _ := e.Entries()
+	for _, entry := range entries {
+		recorded[entry.Tag] = entry.Record != nil
+	}
+	tags, err := e.Ledger.Tags()
+	for _, tag := range tags {
+		if !recorded[tag] {
+			e.dropDraft(tag)
+		}
+	}
+	return err
 }
 
 // forwardGC adds to the list what still has a record, such as a family's members, of which the runtime knows nothing.

@@ -15,77 +15,58 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// importOptions is the terms of one import.
+// importOptions say how far an import goes.
 type importOptions struct {
 	reclaim.Scope
-	// reaps selects, among the dead, those of the reference plugins. What bears Cleat's tag is always reaped.
+	// reaps selects which of the reference plugins' dead containers to remove. The dead that bear Cleat's tag always go.
 	reaps func(*reclaim.Attachment) bool
-	// done, if not nil, says that another call has done this import while this one waited.
+	// done, if not nil, reports whether another call has done this import while this one waited for the lock.
 	done func() bool
-	// onTheSide keeps other calls waiting only if there is work, and then briefly.
-	onTheSide bool
-	// then, if not nil, takes the place of reaping. It runs with the host still locked.
-	then func(*reclaim.Snapshot) error
 }
 
-func (t importOptions) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
+// dead returns the dead attachments that have things which no record names, and that this import is to remove.
+func (o importOptions) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
 	return slices.DeleteFunc(slices.Clone(snapshot.Attachments), func(a *reclaim.Attachment) bool {
-		return a.State != reclaim.Dead || !a.Unrecorded() || a.Tagged == nil && (t.reaps == nil || !t.reaps(a))
+		selected := a.Tagged != nil || o.reaps != nil && o.reaps(a)
+		return a.State != reclaim.Dead || !a.Unrecorded() || !selected
 	})
 }
 
-// importHost brings the files in line with the kernel, and removes what the dead have left with no record. The caller holds no lock.
-// It reports whether it has changed anything.
-func (e *Engine) importHost(options importOptions) (changed bool, err error) {
-	timeout := filelock.Timeout
-	if options.onTheSide {
-		if timeout = time.Second; !e.hasWork(options) {
-			return false, nil
-		}
-	}
-	lock, err := e.Ledger.LockHost(timeout)
-	if options.onTheSide && errors.Is(err, filelock.ErrTimeout) {
-		return false, nil
-	} else if err != nil {
+// importHost brings the files in line with the kernel, and removes what the dead have left with no record. It reports
+// whether it has changed anything. The caller holds no lock.
+func (e *Engine) importHost(options importOptions) (changed bool, _ error) {
+	lock, err := e.Ledger.LockHost(filelock.Timeout)
+	if err != nil {
 		return false, err
 	}
 	defer lock.Release()
 	if options.done != nil && options.done() {
 		return true, nil
 	}
-	copies, err := e.Ledger.Copies()
-	for _, tag := range copies {
-		if e.Ledger.Outdated(tag) {
-			_, _ = e.loadLatest(tag)
-			changed = true
-		}
+	return e.importLocked(options)
+}
+
+// importIfNeeded is importHost for a caller that can do without. It keeps other calls waiting only if a look without
+// the lock has found work, and gives up if they keep it waiting for a second.
+func (e *Engine) importIfNeeded(options importOptions) error {
+	if !e.hasWork(options) {
+		return nil
 	}
-	// The firewall follows the records, and would lead the later container's ports to the earlier one's address.
-	e.Refresh()
-	for _, record := range e.Records() {
-		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
-			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
-			changed = true
-		} else if wrong := e.LeasesOfOthers(record); len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
-			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them", wrong.Addresses))
-			changed = true
-		}
+	lock, err := e.Ledger.LockHost(time.Second)
+	if errors.Is(err, filelock.ErrTimeout) {
+		return nil
+	} else if err != nil {
+		return err
 	}
-	snapshot, importErr := e.Import(e.Firewall, options.Scope)
-	if importErr != nil {
-		return changed, importErr
-	}
-	for _, a := range snapshot.Attachments {
-		if a.Record != nil && a.State == reclaim.Alive {
-			e.Ledger.EnsureCopy(a.Tag)
-		}
-	}
-	if snapshot.Verifiable && (!snapshot.Verified || changed) {
-		err = errors.Join(err, ledger.UnlessReadOnly(e.Firewall.VerifyClaims(snapshot.Survivors(e.Ledger))))
-	}
-	e.Firewall.Imported = true
-	if options.then != nil {
-		return changed, errors.Join(err, snapshot.Partial, options.then(snapshot))
+	defer lock.Release()
+	_, err = e.importLocked(options)
+	return err
+}
+
+func (e *Engine) importLocked(options importOptions) (changed bool, _ error) {
+	snapshot, changed, err := e.restoreFiles(options.Scope)
+	if snapshot == nil {
+		return changed, err
 	}
 	dead := slices.DeleteFunc(options.dead(snapshot), func(a *reclaim.Attachment) bool {
 		return a.Reason != unlisted && e.reportsOnly(&ledger.Record{Key: a.Key}, a.Reason)
@@ -98,23 +79,74 @@ func (e *Engine) importHost(options importOptions) (changed bool, err error) {
 		request.Imported = snapshot.InUse(*request)
 		err = errors.Join(err, e.stores().Verify(request.Store.Dir, request.Imported, request.Siblings...))
 	}
-	return changed || len(dead) > len(failures), errors.Join(err, snapshot.Partial)
+	return changed || len(dead) > len(failures), err
 }
 
-// hasWork looks without the lock, and so may take a call in flight for work.
+// restoreFiles looks at the locked host, and gives the living their records, copies and claims again. The snapshot is
+// nil if it could not look. With a snapshot, the error tells what it could not read or write.
+func (e *Engine) restoreFiles(scope reclaim.Scope) (snapshot *reclaim.Snapshot, changed bool, err error) {
+	changed, err = e.restoreRecords()
+	snapshot, importErr := e.Import(e.Firewall, scope)
+	if importErr != nil {
+		return nil, changed, importErr
+	}
+	for _, a := range snapshot.Attachments {
+		if a.Record != nil && a.State == reclaim.Alive {
+			e.Ledger.EnsureCopy(a.Tag)
+		}
+	}
+	if snapshot.Verifiable && (!snapshot.Verified || changed) {
+		err = errors.Join(err, ledger.UnlessReadOnly(e.Firewall.VerifyClaims(snapshot.Survivors(e.Ledger))))
+	}
+	e.Firewall.Imported = true
+	return snapshot, changed, errors.Join(err, snapshot.Partial)
+}
+
+// restoreRecords undoes what deleting the files, or restoring them from a backup, has done to records and their leases.
+func (e *Engine) restoreRecords() (changed bool, _ error) {
+	copies, err := e.Ledger.Copies()
+	for _, tag := range copies {
+		if e.Ledger.Outdated(tag) {
+			_, _ = e.loadLatest(tag)
+			changed = true
+		}
+	}
+	e.Refresh()
+	for _, record := range e.Records() {
+		// The firewall follows the records, and would send the later container's ports to the earlier one's address.
+		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
+			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
+			changed = true
+			continue
+		}
+		wrong := e.LeasesOfOthers(record)
+		if len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
+			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them", wrong.Addresses))
+			changed = true
+		}
+	}
+	return changed, err
+}
+
+// hasWork reports whether an import would change anything. It looks without the lock, and so may take a call in flight
+// for work.
 func (e *Engine) hasWork(options importOptions) bool {
 	if e.lacksRecords() {
 		return true
 	}
 	book := *e.Ledger
-	book.ReadOnly = true // The host may not use Cleat yet.
+	book.ReadOnly = true // The host may not use Cleat yet, and a look must not make a ledger.
 	wall := &firewall.Firewall{Ledger: &book, Owners: owners{e}}
 	defer wall.Close()
 	snapshot, err := e.Import(wall, options.Scope)
-	if err != nil || len(options.dead(snapshot)) > 0 || slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.LeasesOfOthers(record).Addresses) > 0 }) {
+	if err != nil || len(options.dead(snapshot)) > 0 {
 		return true
 	}
-	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, func(a *reclaim.Attachment) bool { return a.Tagged != nil }))
+	if slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.LeasesOfOthers(record).Addresses) > 0 }) {
+		return true
+	}
+	hasTag := func(a *reclaim.Attachment) bool { return a.Tagged != nil }
+	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, hasTag))
 }
 
 // lacksRecords reports whether some record is to be put back from its copy.
@@ -160,7 +192,7 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 // Finish ends a call, once it holds no lock, with the work that it has come across for others.
 func (e *Engine) Finish() {
 	if e.needImport && !e.Ledger.ReadOnly {
-		_, err := e.importHost(importOptions{onTheSide: true})
+		err := e.importIfNeeded(importOptions{})
 		// The firewall's memo knows nothing of a record that has come back.
 		if err == nil && e.Ledger.UsedFirewall() {
 			err = e.Firewall.Restore()

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -72,28 +73,13 @@ func (e *Engine) Inventory(configured map[string]ledger.Store) ([]Item, error) {
 	return items, errors.Join(lockErr, snapshot.Partial, err)
 }
 
-// Collect removes the items that choose picks from the inventory, which must be dead unless force is set. It returns why any of them stays.
-func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose func([]Item) ([]Item, error)) (failure func(Item) error, err error) {
-	var chosen []Item
-	var unrecorded, recorded map[*reclaim.Attachment]error
-	_, err = e.importHost(importOptions{Scope: reclaim.Scope{Stores: configured}, then: func(snapshot *reclaim.Snapshot) error {
-		items, err := e.itemsIn(snapshot)
-		if err == nil {
-			chosen, err = choose(items)
-		}
-		var dead []*reclaim.Attachment
-		for _, item := range chosen {
-			if item.Record == nil && item.of.Unrecorded() && (len(dead) == 0 || dead[len(dead)-1] != item.of) {
-				if dead = append(dead, item.of); force {
-					item.of.Reason = forced
-				}
-			}
-		}
-		unrecorded = e.reapImported(dead)
-		return errors.Join(err, e.removeStaleSpoofChecks())
-	}})
-	// A record's removal may wait for a third party, and so follows the import.
-	recorded = map[*reclaim.Attachment]error{}
+// Collect removes the items that choose picks from the inventory, which must be dead unless force is set. The function
+// that it returns says why an item stays, or nil if it has gone.
+func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose func([]Item) ([]Item, error)) (func(Item) error, error) {
+	defer e.Finish()
+	chosen, unrecorded, err := e.collectUnrecorded(configured, force, choose)
+	// Removing a record may wait for a third party, so that is done without the host's lock.
+	recorded := map[*reclaim.Attachment]error{}
 	for _, item := range chosen {
 		if item.Record == nil {
 			continue
@@ -103,15 +89,44 @@ func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose 
 			recorded[item.of] = errors.New("it is in use by a running call, or has just changed; look again")
 		}
 	}
-	e.Finish()
 	return func(item Item) error {
-		if item.Record != nil {
+		switch {
+		case item.Record != nil:
 			return recorded[item.of]
-		} else if !item.of.Unrecorded() {
-			return item.of.Err
+		case item.of.Unrecorded():
+			return unrecorded[item.of]
 		}
-		return unrecorded[item.of]
+		return item.of.Err
 	}, err
+}
+
+// collectUnrecorded makes the choice with the host locked, and removes the chosen items that have no record.
+func (e *Engine) collectUnrecorded(configured map[string]ledger.Store, force bool, choose func([]Item) ([]Item, error)) (
+	chosen []Item, failures map[*reclaim.Attachment]error, _ error,
+) {
+	lock, err := e.Ledger.LockHost(filelock.Timeout)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer lock.Release()
+	snapshot, _, importErr := e.restoreFiles(reclaim.Scope{Stores: configured})
+	if snapshot == nil {
+		return nil, nil, importErr
+	}
+	items, err := e.itemsIn(snapshot)
+	if err == nil {
+		chosen, err = choose(items)
+	}
+	var dead []*reclaim.Attachment
+	for _, item := range chosen {
+		if item.Record == nil && item.of.Unrecorded() {
+			if dead = append(dead, item.of); force {
+				item.of.Reason = forced
+			}
+		}
+	}
+	failures = e.reapImported(slices.Compact(dead)) // One attachment's items are listed together.
+	return chosen, failures, errors.Join(importErr, err, e.removeStaleSpoofChecks())
 }
 
 // itemsIn lists records first, oldest first, and keeps together what one attachment has apart from its record.

@@ -89,7 +89,7 @@ func (e *Engine) unlockedParent(key ledger.Key) *locked {
 func (l *locked) removeMember(member ledger.Member) error {
 	// One that has the head's own name shares its record.
 	if e := l.Engine; member.Key != l.record.Key {
-		record, _, err := e.del(member.Key, Link, Hints{}, l)
+		record, err := l.delMember(member.Key)
 		switch {
 		case deferred(err):
 			e.Report(ledger.Warned, record, err.Error())
@@ -105,6 +105,25 @@ func (l *locked) removeMember(member ledger.Member) error {
 		return err
 	}
 	return nil
+}
+
+// delMember returns the member's record as it was. It leaves alone an attachment of that name that is not a member.
+func (l *locked) delMember(key ledger.Key) (*ledger.Record, error) {
+	member, err := l.Engine.lock(key.Tag(), Link.access(key.Tag()))
+	if err != nil {
+		return nil, err
+	}
+	defer member.unlock()
+	member.reaper, member.reason = l.reaper, l.reason
+	if record, _ := l.loadLatest(key.Tag()); record != nil && (record.Parent == nil || *record.Parent != l.record.Key) {
+		return nil, nil
+	}
+	d := &deletion{Engine: l.Engine, key: key, role: Link, noLeftovers: true}
+	if err := d.removeRecorded(member); err != nil || l.reason != "" || d.record == nil || d.record.Leases() == nil {
+		return d.record, err
+	}
+	d.hints.Store = d.record.Leases().Store
+	return d.record, d.removeLeftovers()
 }
 
 // AtItsPath reports whether the record's path certainly still leads to its container.

@@ -1,11 +1,14 @@
 package attach
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -45,7 +48,33 @@ func (l *locked) removeSublink(sub ledger.Sublink) error {
 	if sub.Device != nil {
 		return l.returnDevice(sub, ns)
 	}
-	return link.DeleteSublink(sub, ns, l.record.Sandbox.ID)
+	found, err := link.DeleteSublink(sub, ns, l.record.Sandbox.ID)
+	if found || err != nil || l.Epoch.RebootedSince(l.record.Epoch) {
+		return err
+	}
+	return l.removeMovedSublink(sub)
+}
+
+// removeMovedSublink looks in the host's other namespaces, where the interface would keep an address that is about to
+// be freed.
+func (l *locked) removeMovedSublink(sub ledger.Sublink) error {
+	if !slices.ContainsFunc(l.record.Steps, func(step ledger.Step) bool { return step.Sublink != nil && (step.Done || !step.Failed.IsZero()) }) {
+		return nil // Its ADD never finished, so nobody has had it to move.
+	}
+	if l.reason == "" {
+		l.Refresh() // A reaper's one look serves all that it reaps.
+	}
+	scan, err := l.Addresses()
+	if err != nil {
+		return err
+	}
+	ns, _ := reclaim.Look(scan.SublinkAt(sub.Mark))
+	if ns == nil {
+		return nil
+	}
+	defer ns.Close()
+	_, err = link.DeleteSublink(sub, ns, 0)
+	return err
 }
 
 // DeviceOwners lists the attachments that have one of the host's devices.
@@ -122,4 +151,21 @@ func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
 		}
 	}
 	return nil, ""
+}
+
+// deleteLostSublink looks in every namespace that the host knows, if a lease says that the link may be in one.
+func deleteLostSublink(key ledger.Key, store ledger.Store) error {
+	if store.Dir == "" || store.Visible() {
+		return nil
+	}
+	leases, err := ipam.List(store.Dir)
+	if !slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TruncatedFrom(ipam.OwnerOf(key)) }) {
+		return err
+	}
+	ids, err := kernel.NamespaceIDs()
+	for _, id := range ids {
+		_, deleteErr := link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(key.Tag())}, nil, id)
+		err = errors.Join(err, deleteErr)
+	}
+	return err
 }

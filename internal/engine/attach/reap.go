@@ -170,8 +170,10 @@ func (e *Engine) Sweep() (more bool) {
 
 // SweepLeftovers removes all that has no record and is provably dead. configured is as for Inventory.
 func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
-	_, err := e.importHost(importOptions{Scope: reclaim.Scope{Stores: configured}, onTheSide: true, reaps: func(*reclaim.Attachment) bool { return true }})
-	return err
+	return e.importIfNeeded(importOptions{
+		Scope: reclaim.Scope{Stores: configured},
+		reaps: func(*reclaim.Attachment) bool { return true },
+	})
 }
 
 // ReapContainer reaps a container's attachments on its runtime's word.

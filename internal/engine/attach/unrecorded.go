@@ -85,3 +85,14 @@ func (e *Engine) removeByTag(tag ledger.Tag) error {
 	}
 	return e.removeUnrecorded(found)
 }
+
+// leftBy has what each reference plugin leaves, apart from the one that made the link.
+var leftBy = map[string][]migrate.Kind{
+	"portmap": {migrate.Ports}, "bandwidth": {migrate.IFB}, "firewall": {migrate.Forwarding}, "tuning": {migrate.Backup},
+}
+
+// Adopted reports whether the reference plugin of the caller's name serves the attachment.
+func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
+	found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: leftBy[e.plugin], Key: &key, Addresses: hints.addresses(key.IfName)})
+	return len(found) > 0
+}

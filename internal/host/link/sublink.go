@@ -47,7 +47,7 @@ func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error 
 	case sub.Device != nil || !isSublinkOf(inner, sub.Mark):
 		return errNameTaken(ifName)
 	case inner.Attrs().Alias != sublinkAlias(sub.Mark): // An earlier ADD made it, and its record is lost.
-		if err = DeleteSublink(sub, ns, 0); err == nil {
+		if _, err = DeleteSublink(sub, ns, 0); err == nil {
 			err = createSublink(sub, ns, ifName)
 		}
 	}
@@ -139,26 +139,30 @@ func createSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) erro
 	})
 }
 
-// DeleteSublink deletes a sublink by its mark, even if it was renamed. If ns is nil it reaches the namespace by its ID,
-// since the link would otherwise go on using its address.
-func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.NamespaceID) error {
+// DeleteSublink deletes a sublink by its mark, even if it was renamed, and reports whether the namespace had it.
+// If ns is nil it reaches the namespace by its ID, since the link would otherwise go on using its address.
+func DeleteSublink(sub ledger.Sublink, ns *kernel.Namespace, id kernel.NamespaceID) (found bool, err error) {
 	if ns != nil {
-		return ns.Do(func() error { return deleteSublinkIn(kernel.NoID, sub) })
+		err = ns.Do(func() (err error) {
+			found, err = deleteSublinkIn(kernel.NoID, sub)
+			return err
+		})
+		return found, err
 	}
 	// Linux 4.15 can list links by namespace ID, but would then delete the host's link with that index. It cannot look up
 	// an ID either, which is how it is detected.
 	if !id.CanLookUp() {
-		return nil
+		return false, nil
 	}
 	return deleteSublinkIn(id, sub)
 }
 
 // deleteSublinkIn deletes a sublink in the namespace with that ID, or in the caller's if it is NoID.
-func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
+func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) (found bool, _ error) {
 	// vishvananda/netlink panics on a dump that ends in an error with a message, as this one does if the namespace ends.
 	conn, err := rawlink.Dial(unix.NETLINK_ROUTE, nil)
 	if err != nil {
-		return fmt.Errorf("open a netlink socket: %w", err)
+		return false, fmt.Errorf("open a netlink socket: %w", err)
 	}
 	defer conn.Close()
 	request := func(kind rawlink.HeaderType, flags rawlink.HeaderFlags, index int) ([]rawlink.Message, error) {
@@ -175,16 +179,17 @@ func deleteSublinkIn(id kernel.NamespaceID, sub ledger.Sublink) error {
 		if message.Header.Type != unix.RTM_NEWLINK {
 			continue
 		}
-		found, _ := netlink.LinkDeserialize(nil, message.Data)
-		if found != nil && isSublinkOf(found, sub.Mark) {
-			_, err = request(unix.RTM_DELLINK, rawlink.Acknowledge, found.Attrs().Index)
+		listed, _ := netlink.LinkDeserialize(nil, message.Data)
+		if listed != nil && isSublinkOf(listed, sub.Mark) {
+			found = true
+			_, err = request(unix.RTM_DELLINK, rawlink.Acknowledge, listed.Attrs().Index)
 		}
 	}
 	// EINVAL: the namespace has ended.
 	if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EINVAL) {
-		return fmt.Errorf("delete the container's %s: %w", cmp.Or(sub.Kind, "interface"), err)
+		return found, fmt.Errorf("delete the container's %s: %w", cmp.Or(sub.Kind, "interface"), err)
 	}
-	return nil
+	return found, nil
 }
 
 // CheckSublink returns an error if the interface's mode, VLAN or bridge is not what sub describes.
