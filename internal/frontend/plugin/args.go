@@ -39,3 +39,12 @@ func (c *call) refuseUnknownArgs() error {
 func (c *call) pod() ledger.Pod {
 	return ledger.Pod{Namespace: c.arg("K8S_POD_NAMESPACE"), Name: c.arg("K8S_POD_NAME"), UID: c.arg("K8S_POD_UID")}
 }
+
+func (c *call) argList() (args [][2]string) {
+	for pair := range strings.SplitSeq(c.args, ";") {
+		if key, value, _ := strings.Cut(pair, "="); key != "" {
+			args = append(args, [2]string{key, value})
+		}
+	}
+	return args
+}

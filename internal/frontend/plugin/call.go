@@ -240,3 +240,9 @@ func (c *call) keepList() (*attach.KeepList, error) {
 	}
 	return keep, nil
 }
+
+func (c *call) runtimeConfig() cni.Object {
+	var keys cni.Object
+	_ = c.decode(&keys) // It has been decoded before.
+	return keys.Child("runtimeConfig")
+}

@@ -3,10 +3,8 @@ package plugin
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/containernetworking/cni/pkg/invoke"
 	spec "github.com/containernetworking/cni/pkg/types"
@@ -15,7 +13,6 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
-	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -41,37 +38,6 @@ func (f *group) recordedMembers() (members []ledger.Member, _ error) {
 		members = append(members, member)
 	}
 	return members, err
-}
-
-// checkNative is the CHECK of the native type in a cluster.
-func (f *group) checkNative() error {
-	members, err := f.recordedMembers()
-	if err != nil {
-		return err
-	} else if len(members) == 0 {
-		_, err := f.serveAlone(f.engine)
-		return err
-	}
-	// Its own member shares the record. Run as any other, it would check them all again.
-	if own := members[0]; own.Key == f.key {
-		// The runtime has the result of ADD, and a network that came later may have taken the default route.
-		prev := f.hints(attach.Source{}).Prev
-		prev.Routes = slices.DeleteFunc(prev.Routes, func(route cni.Route) bool {
-			return !slices.ContainsFunc(own.Result.Routes, func(kept cni.Route) bool { return kept.Dst == route.Dst && kept.Gateway == route.Gateway })
-		})
-		text, err := prev.Encode(f.version)
-		if err != nil {
-			return err
-		}
-		var keys cni.Object
-		_ = f.decode(&keys) // It has been decoded before.
-		keys.Set("prevResult", json.RawMessage(text))
-		if _, err := f.with(cni.JSON(keys)).serveAlone(f.engine); err != nil {
-			return err
-		}
-		members = members[1:]
-	}
-	return f.checkMembers(members)
 }
 
 func (f *group) checkMembers(members []ledger.Member) error {

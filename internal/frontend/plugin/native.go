@@ -122,13 +122,6 @@ func (n *native) leases(c *call, store ledger.Store) (local *hostLocal, err erro
 	return local, err
 }
 
-// addWhole adds a set of one whole subnet.
-func (s *rangeSets) addWhole(key, subnet string) {
-	r, err := parseSubnet(key, subnet)
-	s.sets = append(s.sets, nil)
-	s.extend(key, r, err)
-}
-
 func (n *native) prepareRouted(c *call) error {
 	for _, given := range []struct {
 		key string

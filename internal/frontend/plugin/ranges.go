@@ -160,3 +160,10 @@ func (s *rangeSets) validateRequired(key string, addr netip.Addr, others []netip
 	}
 	return nil
 }
+
+// addWhole adds a set of one whole subnet.
+func (s *rangeSets) addWhole(key, subnet string) {
+	r, err := parseSubnet(key, subnet)
+	s.sets = append(s.sets, nil)
+	s.extend(key, r, err)
+}

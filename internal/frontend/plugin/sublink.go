@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
+	"slices"
+	"strings"
 
 	spec "github.com/containernetworking/cni/pkg/types"
 
@@ -121,4 +123,19 @@ func (s *sublink) restOn(c *call, keys masterKeys, part ledger.Sublink) (err err
 	}
 	part.InContainer, part.MTU = keys.LinkInContainer, keys.MTU
 	return cmp.Or(err, s.describe(c, part, keys.DNS))
+}
+
+// parseMode takes the first of the modes for the default.
+func parseMode(text string, modes ...string) (string, error) {
+	mode := strings.ToLower(cmp.Or(text, modes[0]))
+	if last := len(modes) - 1; !slices.Contains(modes, mode) {
+		return "", invalid("mode", "%.40q is not %s or %s", text, strings.Join(modes[:last], ", "), modes[last])
+	}
+	return mode, nil
+}
+
+// ownMAC is for the types that have the key mac.
+func (c *call) ownMAC(configured string) (string, error) {
+	mac, err := parseMAC(setting{"mac", configured}, setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
+	return mac, cmp.Or(err, c.refuseUnknownArgs())
 }
