@@ -10,19 +10,19 @@ import (
 
 // A memo is a note in RunDir that only saves work: losing it changes no outcome.
 
-const memoSuffix = ".memo"
+const cacheSuffix = ".memo"
 
-func (l *Ledger) memoPath(name string) string { return filepath.Join(l.RunDir, name+memoSuffix) }
+func (l *Ledger) cachePath(name string) string { return filepath.Join(l.RunDir, name+cacheSuffix) }
 
 // LoadCache decodes a memo into value, and reports whether there was one.
 func (l *Ledger) LoadCache(name string, value any) bool {
-	data, err := os.ReadFile(l.memoPath(name))
+	data, err := os.ReadFile(l.cachePath(name))
 	return err == nil && json.Unmarshal(data, value) == nil
 }
 
 // HasCache reports whether a memo is there, without reading it.
 func (l *Ledger) HasCache(name string) bool {
-	_, err := os.Stat(l.memoPath(name))
+	_, err := os.Stat(l.cachePath(name))
 	return err == nil
 }
 
@@ -35,14 +35,14 @@ func (l *Ledger) StoreCache(name string, value any) {
 
 // StoreCacheBytes is Remember for what is encoded already.
 func (l *Ledger) StoreCacheBytes(name string, data []byte) {
-	if path := l.memoPath(name); !l.ReadOnly {
+	if path := l.cachePath(name); !l.ReadOnly {
 		_ = inDirectory(path, func() error { return os.WriteFile(path, data, 0o600) })
 	}
 }
 
-// Forget drops a memo that is about to become untrue.
-func (l *Ledger) Forget(name string) error {
-	if err := remove(l.memoPath(name)); err != nil {
+// DropCache drops a memo that is about to become untrue.
+func (l *Ledger) DropCache(name string) error {
+	if err := remove(l.cachePath(name)); err != nil {
 		return cni.IOFailure.Errorf("drop a memo (%s must be writable): %w", l.RunDir, err)
 	}
 	return nil

@@ -78,18 +78,18 @@ func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err 
 
 // AllocateNamespaceID returns a namespace ID that no call of this epoch has drawn.
 func (l *Ledger) AllocateNamespaceID() kernel.NamespaceID {
-	const memo = "last-namespace-id"
+	const cache = "last-namespace-id"
 	last := kernel.NoID
-	lock, err := filelock.Whole(l.memoPath(memo), 0o600)
+	lock, err := filelock.Whole(l.cachePath(cache), 0o600)
 	if err != nil {
 		return last.Next()
 	}
 	defer lock.Release()
-	l.LoadCache(memo, &last)
+	l.LoadCache(cache, &last)
 	next := last.Next()
-	l.StoreCache(memo, next)
+	l.StoreCache(cache, next)
 	// A count that cannot be stored, as on a read-only disk, would give the same ID for ever.
-	if l.LoadCache(memo, &last); last != next {
+	if l.LoadCache(cache, &last); last != next {
 		return kernel.NoID.Next()
 	}
 	return next

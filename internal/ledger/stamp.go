@@ -48,7 +48,7 @@ func (s Stamp) Exists() bool { return s.ledger.HasCache(s.name()) }
 func (s Stamp) Set(unleased []netip.Addr) { s.write(s.state(), unleased) }
 
 // Drop leaves the directories as if no import had seen them.
-func (s Stamp) Drop() { _ = s.ledger.Forget(s.name()) }
+func (s Stamp) Drop() { _ = s.ledger.DropCache(s.name()) }
 
 // write uses plain words, since JSON's study of one more type would show in a call's time.
 func (s Stamp) write(state string, unleased []netip.Addr) {
@@ -61,7 +61,7 @@ func (s Stamp) write(state string, unleased []netip.Addr) {
 
 // Verify reports whether the directories are as Cleat left them. The caller calls renew after its own changes.
 func (s Stamp) Verify() (verified bool, unleased []netip.Addr, renew func()) {
-	text, _ := os.ReadFile(s.ledger.memoPath(s.name()))
+	text, _ := os.ReadFile(s.ledger.cachePath(s.name()))
 	state := s.state()
 	rest, same := strings.CutPrefix(string(text), state)
 	verified = same && strings.HasSuffix(rest, "\n")

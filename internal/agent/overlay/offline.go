@@ -72,7 +72,7 @@ func (n *network) writeCache(ctx context.Context, current *clusterCache) {
 				return
 			}
 			current = cache
-			_ = n.ledger.Forget(n.cacheName()) // If that fails, so does all else in its directory.
+			_ = n.ledger.DropCache(n.cacheName()) // If that fails, so does all else in its directory.
 		case <-time.After(agent.PollEvery):
 		}
 		if current == nil || n.ledger.HasCache(n.cacheName()) {

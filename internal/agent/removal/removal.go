@@ -122,7 +122,7 @@ func (r *remover) performOverlayPlan(engine *attach.Engine) error {
 		}
 		plan = append(more, plan...)
 	}
-	return errors.Join(r.ledger.Forget(instance.ClusterCache(r.overlay.Slot)), perform(plan))
+	return errors.Join(r.ledger.DropCache(instance.ClusterCache(r.overlay.Slot)), perform(plan))
 }
 
 // removeAll uninstalls, and then idles until ctx ends.

@@ -60,13 +60,13 @@ func HandOver(records []*ledger.Record) (err error) {
 	for _, family := range kernel.Families {
 		// With no iptables, the reference plugin looks for no chain.
 		if tool, toolErr := iptables.PlainTool(family); toolErr == nil {
-			err = errors.Join(err, bequeath(tool, family, records))
+			err = errors.Join(err, addMasqueradeChains(tool, family, records))
 		}
 	}
 	return err
 }
 
-func bequeath(tool iptables.Tool, family kernel.Family, records []*ledger.Record) error {
+func addMasqueradeChains(tool iptables.Tool, family kernel.Family, records []*ledger.Record) error {
 	saved, err := tool.Save()
 	if err != nil {
 		return err
@@ -84,8 +84,8 @@ func bequeath(tool iptables.Tool, family kernel.Family, records []*ledger.Record
 				script.Add("nat", "-A", name, "! -d", family.Multicast().String(), comment, "-j MASQUERADE")
 				made[name] = true
 			}
-			for _, spared := range append(kernel.OfFamily(bridgeRules(record).Exempt, family), address.Masked()) {
-				script.Add("nat", "-I", name, "-d", spared.String(), comment, "-j ACCEPT")
+			for _, exempt := range append(kernel.OfFamily(bridgeRules(record).Exempt, family), address.Masked()) {
+				script.Add("nat", "-I", name, "-d", exempt.String(), comment, "-j ACCEPT")
 			}
 			script.Add("nat", "-A POSTROUTING -s", address.Addr().String(), comment, "-j", name)
 		}

@@ -14,7 +14,7 @@ import (
 type bandwidth struct {
 	rateKeys
 
-	ingress, egress flow
+	ingress, egress rateLimit
 }
 
 type rateKeys struct {
@@ -24,11 +24,11 @@ type rateKeys struct {
 	EgressBurst  *uint64 `json:"egressBurst"`
 }
 
-// flow is one direction, in bit/s and bits.
-type flow struct{ rate, burst uint64 }
+// rateLimit is one direction, in bit/s and bits.
+type rateLimit struct{ rate, burst uint64 }
 
-func parseFlow(direction string, rate, burst *uint64) (flow, error) {
-	f := flow{*cmp.Or(rate, new(uint64)), *cmp.Or(burst, new(uint64))}
+func parseRateLimit(direction string, rate, burst *uint64) (rateLimit, error) {
+	f := rateLimit{*cmp.Or(rate, new(uint64)), *cmp.Or(burst, new(uint64))}
 	if f.rate == 0 && !shape.Placeholder(f.burst) {
 		return f, invalid(direction+"Burst", "it needs %sRate too", direction)
 	} else if f.rate > 0 && f.rate < 8 {
@@ -45,8 +45,8 @@ func (b *bandwidth) prepareKeys(c *call) error {
 		keys, at = c.RuntimeConfig.Bandwidth, "runtimeConfig.bandwidth."
 	}
 	var ingressErr, egressErr error
-	b.ingress, ingressErr = parseFlow(at+"ingress", keys.IngressRate, keys.IngressBurst)
-	b.egress, egressErr = parseFlow(at+"egress", keys.EgressRate, keys.EgressBurst)
+	b.ingress, ingressErr = parseRateLimit(at+"ingress", keys.IngressRate, keys.IngressBurst)
+	b.egress, egressErr = parseRateLimit(at+"egress", keys.EgressRate, keys.EgressBurst)
 	return cmp.Or(ingressErr, egressErr)
 }
 

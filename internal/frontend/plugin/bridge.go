@@ -37,7 +37,7 @@ type bridge struct {
 	vlanKeys
 	exemptKeys
 
-	addresses  addresser
+	addresses  addressSource
 	mac        string
 	vlans      *ledger.VLANs
 	onConflict ledger.Conflict
@@ -180,7 +180,7 @@ func (b *bridge) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	return errors.Join(err, b.addresses.check(c, ns, recorded))
 }
 
-func (b *bridge) source() *addresser { return &b.addresses }
+func (b *bridge) source() *addressSource { return &b.addresses }
 
 func (b *bridge) status(c *call, engine *attach.Engine) error {
 	if b.IPMasq {

@@ -137,7 +137,7 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 		for _, address := range unreserved {
 			fixed.result.IPs = append(fixed.result.IPs, cni.IP{Address: address})
 		}
-		k.addresses = addresser{own: fixed, call: c}
+		k.addresses = addressSource{own: fixed, call: c}
 		return c, nil
 	}
 	for _, family := range kernel.Families {

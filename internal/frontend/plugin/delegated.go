@@ -119,12 +119,12 @@ func (d *delegated) status(engine *attach.Engine) error {
 	return d.third.Forward("STATUS", ledger.Key{}, "")
 }
 
-func (d *delegated) source() *addresser {
-	var found *addresser
+func (d *delegated) source() *addressSource {
+	var found *addressSource
 	if d != nil {
-		if p, ok := d.plugin.(leaser); ok {
+		if p, ok := d.plugin.(usesIPAM); ok {
 			found = p.source()
 		}
 	}
-	return cmp.Or(found, new(addresser))
+	return cmp.Or(found, new(addressSource))
 }

@@ -129,7 +129,7 @@ func (f *flannel) status(_ *call, engine *attach.Engine) error {
 	return cmp.Or(f.inner.status(engine), engine.PolicyAvailable())
 }
 
-func (f *flannel) source() *addresser { return f.inner.source() }
+func (f *flannel) source() *addressSource { return f.inner.source() }
 
 // saved returns the configuration that was saved at ADD, if it is whole. other says that it is another network's.
 func (f *flannel) saved(c *call) (config []byte, other bool) {

@@ -137,16 +137,16 @@ func (h *hostLocal) readResolvConf() error {
 	return nil
 }
 
-const strayKeys = "ipam.gateway, rangeStart and rangeEnd are ignored without ipam.subnet; move them into their range"
+const ignoredRangeKeys = "ipam.gateway, rangeStart and rangeEnd are ignored without ipam.subnet; move them into their range"
 
-// hasStrayKeys is no error, since the reference plugin runs such files.
-func (h *hostLocal) hasStrayKeys() bool {
+// hasIgnoredRangeKeys is no error, since the reference plugin runs such files.
+func (h *hostLocal) hasIgnoredRangeKeys() bool {
 	return h.IPAM.Subnet == "" && h.IPAM.rangeKeys != (rangeKeys{})
 }
 
 func (h *hostLocal) add(_ *call, a *attach.Attachment) (result cni.Result, err error) {
-	if h.hasStrayKeys() {
-		a.Warn("%s", strayKeys)
+	if h.hasIgnoredRangeKeys() {
+		a.Warn("%s", ignoredRangeKeys)
 	}
 	result = h.result
 	result.IPs, err = a.Lease(h.request)

@@ -16,9 +16,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// addresser is where a link plugin gets addresses: from one of Cleat's IPAM
+// addressSource is where a link plugin gets addresses: from one of Cleat's IPAM
 // types, in this process, or from a third party, or from nowhere.
-type addresser struct {
+type addressSource struct {
 	own plugin
 	// call is the one that own was prepared with.
 	call   *call
@@ -76,7 +76,7 @@ func ipamSource(c *call) attach.Source {
 	return source
 }
 
-func (r *addresser) prepare(c *call) error {
+func (r *addressSource) prepare(c *call) error {
 	kind, source, err := findIPAM(c)
 	if r.source = source; err != nil || kind == nil {
 		r.untyped = source.Delegate == nil && hasUntypedIPAM(c)
@@ -89,10 +89,10 @@ func (r *addresser) prepare(c *call) error {
 	return r.own.prepare(c)
 }
 
-func (r *addresser) configured() bool { return r.own != nil || r.source.Delegate != nil }
+func (r *addressSource) configured() bool { return r.own != nil || r.source.Delegate != nil }
 
 // require is for a plugin that cannot go without addresses.
-func (r *addresser) require(c *call) error {
+func (r *addressSource) require(c *call) error {
 	if r.untyped {
 		return invalid("ipam.type", "it is missing, and %s needs addresses; name a plugin, such as host-local", c.plugin)
 	} else if !r.configured() {
@@ -102,13 +102,13 @@ func (r *addresser) require(c *call) error {
 }
 
 // needsLink reports whether the interface must exist before the addresses are asked for, as it must for dhcp and may for a third party.
-func (r *addresser) needsLink() bool {
+func (r *addressSource) needsLink() bool {
 	_, isDHCP := r.own.(*dhcpClient)
 	return isDHCP || r.source.Delegate != nil
 }
 
 // requireFor refuses to go without addresses where a version cannot.
-func (r *addresser) requireFor(version cni.Version) error {
+func (r *addressSource) requireFor(version cni.Version) error {
 	if version.Before("0.3.0") && !r.configured() {
 		return cni.IncompatibleVersion.Errorf("cniVersion %s has no result without an address; set ipam, or use 0.3.0 or later", version)
 	}
@@ -116,7 +116,7 @@ func (r *addresser) requireFor(version cni.Version) error {
 }
 
 // local returns the leases that the addresses are, if they are.
-func (r *addresser) local() *hostLocal {
+func (r *addressSource) local() *hostLocal {
 	if p, ok := r.own.(*calicoIPAM); ok {
 		return &p.leases
 	}
@@ -125,7 +125,7 @@ func (r *addresser) local() *hostLocal {
 }
 
 // gateways returns the gateway of every range, where those are known beforehand.
-func (r *addresser) gateways() (all []netip.Prefix) {
+func (r *addressSource) gateways() (all []netip.Prefix) {
 	if r.local() == nil {
 		return nil
 	}
@@ -135,7 +135,7 @@ func (r *addresser) gateways() (all []netip.Prefix) {
 	return all
 }
 
-func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
+func (r *addressSource) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if r.own != nil {
 		result, err := r.own.add(r.call, a)
 		if err == nil && len(result.IPs) == 0 {
@@ -167,14 +167,14 @@ func (r *addresser) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	return result, nil
 }
 
-func (r *addresser) check(c *call, ns *kernel.Namespace, recorded bool) error {
+func (r *addressSource) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	if r.own != nil {
 		return r.own.check(r.call, ns, recorded)
 	}
 	return c.unlessIntact(ns, c.key.IfName, nil, r.source.Forward("CHECK", c.key, c.netns))
 }
 
-func (r *addresser) status(_ *call, engine *attach.Engine) error {
+func (r *addressSource) status(_ *call, engine *attach.Engine) error {
 	if r.own != nil {
 		return r.own.status(r.call, engine)
 	}

@@ -25,10 +25,10 @@ func (v *ipvlan) prepare(c *call) error {
 		v.Master = c.prev.Interfaces[0].Name
 	}
 	mode, err := parseMode(v.Mode, "l2", "l3", "l3s")
-	if err := cmp.Or(err, v.restOn(c, v.masterKeys, ledger.Sublink{Kind: ledger.IPVlan, Mode: mode})); err != nil {
+	if err := cmp.Or(err, v.describeOnMaster(c, v.masterKeys, ledger.Sublink{Kind: ledger.IPVlan, Mode: mode})); err != nil {
 		return err
 	} else if inherits && c.verb != "ADD" {
-		v.settle = nil
+		v.resolveMaster = nil
 	}
 	if c.prev != nil && len(c.prev.IPs) > 0 {
 		v.inherited = *c.prev

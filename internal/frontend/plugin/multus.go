@@ -83,7 +83,7 @@ func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
 		return nil, err
 	}
 	// Multus's thin plugin runs its delegates alone where it was given no way to the API.
-	if err := f.findPod(); err != nil && (!agentapi.Unconnected(err) || !m.mayGoAlone(c)) {
+	if err := f.findPod(); err != nil && (!agentapi.Unconnected(err) || !m.mayRunWithoutAPI(c)) {
 		return nil, err
 	}
 	return f.add(nil)
@@ -93,7 +93,7 @@ func (m *multus) binDirs(cniPath string) []string {
 	return slices.Compact(append([]string{multinet.HostPath(cmp.Or(m.BinDir, multinet.DefaultBinDir))}, filepath.SplitList(cniPath)...))
 }
 
-func (m *multus) mayGoAlone(c *call) bool { return c.plugin == "multus" && m.Kubeconfig == "" }
+func (m *multus) mayRunWithoutAPI(c *call) bool { return c.plugin == "multus" && m.Kubeconfig == "" }
 
 func (m *multus) awaitReadiness(timeout time.Duration) error {
 	for deadline := time.Now().Add(timeout); m.ReadinessFile != ""; time.Sleep(100 * time.Millisecond) {
@@ -144,7 +144,7 @@ func (m *multus) check(f *group) error {
 
 func (m *multus) status(f *group) error {
 	err := f.cluster.Tell(agentapi.Ping, nil, 3*time.Second)
-	if f.connected = err == nil; err != nil && (!agentapi.Unconnected(err) || !m.mayGoAlone(f.call)) {
+	if f.connected = err == nil; err != nil && (!agentapi.Unconnected(err) || !m.mayRunWithoutAPI(f.call)) {
 		return err
 	} else if err := m.awaitReadiness(0); err != nil {
 		return err

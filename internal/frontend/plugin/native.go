@@ -31,8 +31,8 @@ type native struct {
 	portKeys
 	exemptKeys
 
-	link      linker
-	addresses addresser
+	link      linkMaker
+	addresses addressSource
 	ports     portmap
 	limits    bandwidth
 }
@@ -46,8 +46,8 @@ type hostBridgeKeys struct {
 	Isolate  bool        `json:"isolate"`
 }
 
-// linker is a way to join a container to the host.
-type linker interface {
+// linkMaker is a way to join a container to the host.
+type linkMaker interface {
 	plan(*call, *attach.Attachment) (cni.Result, *ledger.Veth, error)
 	make(*call, *attach.Attachment, ledger.Parts, cni.Result) (cni.Result, error)
 	check(c *call, ns *kernel.Namespace, recorded bool) error
@@ -86,7 +86,7 @@ func (n *native) prepare(c *call) error {
 	if err := cmp.Or(err, n.prepareExempt(true)); err != nil {
 		return err
 	}
-	n.addresses = addresser{own: local, call: c}
+	n.addresses = addressSource{own: local, call: c}
 	onBridge := &bridge{
 		Bridge: store.Bridge, MTU: n.MTU, DNS: n.DNS, IsGateway: true, IsDefaultGateway: n.Routes == nil && !n.Internal, IPMasq: true, HairpinMode: true,
 		addresses: n.addresses, preference: n.ports.preference,
@@ -143,7 +143,7 @@ func (n *native) prepareRouted(c *call) error {
 		return fmt.Errorf(`%w; on a single host, set subnets, such as ["10.89.0.0/24"]`, err)
 	}
 	request, err := subnetRequest(c, nativeSource(c).Store, "the node's subnets", texts(node.Subnets))
-	n.addresses, n.MTU = addresser{own: &hostLocal{request: request}, call: c}, cmp.Or(n.MTU, node.MTU)
+	n.addresses, n.MTU = addressSource{own: &hostLocal{request: request}, call: c}, cmp.Or(n.MTU, node.MTU)
 	n.link = &routed{addresses: n.addresses, mtu: n.MTU, mac: mac, dns: n.DNS}
 	return err
 }
@@ -213,7 +213,7 @@ func (n *native) check(c *call, ns *kernel.Namespace, recorded bool) error {
 
 func (n *native) status(c *call, engine *attach.Engine) error { return n.link.status(c, engine) }
 
-func (n *native) source() *addresser { return &n.addresses }
+func (n *native) source() *addressSource { return &n.addresses }
 
 // Native runs one verb of the type "cleat" in this process, for a runtime that does not speak CNI.
 // variables stand in for the environment, which is not read.

@@ -17,7 +17,7 @@ import (
 func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 	f := &group{call: c, engine: engine, cluster: c.cluster("", ""), binDirs: filepath.SplitList(c.cniPath)}
 	if c.parent != nil || !nativeSource(c).Store.Routed {
-		return c.serveAlone(engine)
+		return c.serveStep(engine)
 	}
 	switch c.verb {
 	case "ADD", delegate.Replug:
@@ -26,19 +26,19 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 		return nil, f.checkNative()
 	case "GC":
 		lists := f.listsInUse()
-		if _, err := c.serveAlone(engine); err != nil {
+		if _, err := c.serveStep(engine); err != nil {
 			return nil, err
 		} else if keep, _ := c.keepList(); keep != nil {
 			return nil, f.forwardGC(lists, multinet.DefaultCache.Attachments(), keep)
 		}
 		return nil, nil
 	}
-	return c.serveAlone(engine)
+	return c.serveStep(engine)
 }
 
-// asksNothing reports whether the runtime itself says that the pod wants no other network.
+// wantsNoNetworks reports whether the runtime itself says that the pod wants no other network.
 // Such a pod starts without the agent and the API server, as a static pod must.
-func (c *call) asksNothing() bool {
+func (c *call) wantsNoNetworks() bool {
 	var annotations map[string]string
 	err := json.Unmarshal(c.runtimeConfig().Get("io.kubernetes.cri.pod-annotations"), &annotations)
 	return err == nil && annotations != nil && annotations[multinet.NetworksAnnotation]+annotations[multinet.DefaultAnnotation] == ""
@@ -46,11 +46,11 @@ func (c *call) asksNothing() bool {
 
 func (f *group) addNative() ([]byte, error) {
 	if node, _ := f.engine.Ledger.Node(); f.verb == "ADD" && (node == nil || !node.MultiNetwork || f.pod().Namespace == "") {
-		return f.serveAlone(f.engine)
+		return f.serveStep(f.engine)
 	}
-	settings, err := askSettings(f.engine.Ledger.RunDir, !f.asksNothing())
-	if f.verb == "ADD" && !settings.HotPlug && f.asksNothing() {
-		return f.serveAlone(f.engine)
+	settings, err := askSettings(f.engine.Ledger.RunDir, !f.wantsNoNetworks())
+	if f.verb == "ADD" && !settings.HotPlug && f.wantsNoNetworks() {
+		return f.serveStep(f.engine)
 	} else if err != nil {
 		return nil, fmt.Errorf("ask which networks pod %s wants: %w", f.pod(), err)
 	} else if err := f.with(cni.JSON(settings.Overrides)).decode(&f.config); err != nil {
@@ -58,11 +58,11 @@ func (f *group) addNative() ([]byte, error) {
 	} else if f.verb == delegate.Replug {
 		return nil, f.replug()
 	} else if settings.Fronted {
-		return f.serveAlone(f.engine)
-	} else if err := f.findPod(); err != nil && !f.asksNothing() {
+		return f.serveStep(f.engine)
+	} else if err := f.findPod(); err != nil && !f.wantsNoNetworks() {
 		return nil, err
 	} else if !settings.HotPlug && f.found.Annotations[multinet.NetworksAnnotation]+f.found.Annotations[multinet.DefaultAnnotation] == "" {
-		return f.serveAlone(f.engine)
+		return f.serveStep(f.engine)
 	}
 	// As a member it is given what the runtime gave, whatever its own object declares.
 	var keys cni.Object
@@ -86,7 +86,7 @@ func (f *group) checkNative() error {
 	if err != nil {
 		return err
 	} else if len(members) == 0 {
-		_, err := f.serveAlone(f.engine)
+		_, err := f.serveStep(f.engine)
 		return err
 	}
 	// Its own member shares the record. Run as any other, it would check them all again.
@@ -103,7 +103,7 @@ func (f *group) checkNative() error {
 		var keys cni.Object
 		_ = f.decode(&keys) // It has been decoded before.
 		keys.Set("prevResult", json.RawMessage(text))
-		if _, err := f.with(cni.JSON(keys)).serveAlone(f.engine); err != nil {
+		if _, err := f.with(cni.JSON(keys)).serveStep(f.engine); err != nil {
 			return err
 		}
 		members = members[1:]

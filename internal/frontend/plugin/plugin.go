@@ -36,8 +36,8 @@ type plugin interface {
 	status(*call, *attach.Engine) error
 }
 
-// leaser is a plugin that gives its interface addresses.
-type leaser interface{ source() *addresser }
+// usesIPAM is a plugin that gives its interface addresses.
+type usesIPAM interface{ source() *addressSource }
 
 type pluginType struct {
 	role attach.Role
@@ -174,11 +174,11 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 	if kind, _ := typeNamed(c.plugin); kind.serve != nil {
 		return kind.serve(c, engine)
 	}
-	return c.serveAlone(engine)
+	return c.serveStep(engine)
 }
 
-// serveAlone answers for a plugin that is one step of a record.
-func (c *call) serveAlone(engine *attach.Engine) ([]byte, error) {
+// serveStep answers for a plugin that is one step of a record.
+func (c *call) serveStep(engine *attach.Engine) ([]byte, error) {
 	kind, _ := typeNamed(c.plugin)
 	switch c.verb {
 	case delegate.Replug:

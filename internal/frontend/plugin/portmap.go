@@ -41,15 +41,15 @@ func (p *portmap) prepareKeys(c *call) (err error) {
 			return invalid("markMasqBit", "it cannot go with externalSetMarkChain; keep one")
 		}
 		const key = "externalSetMarkChain"
-		err = cmp.Or(validateChainName(key, p.ExternalSetMarkChain), p.demand(key, firewall.UseIPTables))
+		err = cmp.Or(validateChainName(key, p.ExternalSetMarkChain), p.requireBackend(key, firewall.UseIPTables))
 	}
 	p.MarkMasqBit = cmp.Or(p.MarkMasqBit, new(13))
 	return cmp.Or(err, validateRange("markMasqBit", *p.MarkMasqBit, 0, 31), p.prepareConditions("conditionsV4", p.ConditionsV4),
 		p.prepareConditions("conditionsV6", p.ConditionsV6), p.prepareMappings(c.RuntimeConfig.PortMappings))
 }
 
-// demand selects the driver that a key is written for.
-func (p *portmap) demand(key string, preference firewall.Preference) error {
+// requireBackend selects the driver that a key is written for.
+func (p *portmap) requireBackend(key string, preference firewall.Preference) error {
 	if p.preference = cmp.Or(p.preference, preference); p.preference != preference {
 		return invalid(key, "it is for %s, while backend or another key selects %s", preference, p.preference)
 	}
@@ -69,7 +69,7 @@ func (p *portmap) prepareConditions(key string, words []string) error {
 			return invalid(key, "%.80q is empty, or would end the rule", word)
 		}
 	}
-	return p.demand(key, preference)
+	return p.requireBackend(key, preference)
 }
 
 func (p *portmap) prepareMappings(list []portMapping) (err error) {

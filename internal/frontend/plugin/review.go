@@ -64,7 +64,7 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review c
 		review.Unknown = slices.DeleteFunc(unknownKeys("", object, fieldsOf(reflect.TypeFor[hostLocal]())), func(key cniconf.UnknownKey) bool {
 			return !strings.HasPrefix(strings.ToLower(key.Path), "ipam.")
 		})
-		if review.Err == nil && local.hasStrayKeys() {
+		if review.Err == nil && local.hasIgnoredRangeKeys() {
 			review.Unknown = append(review.Unknown, cniconf.UnknownKey{Path: "ipam.gateway, rangeStart or rangeEnd without ipam.subnet"})
 		}
 	}
@@ -80,7 +80,7 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review c
 	fields := fieldsOf(reflect.TypeOf(p).Elem())
 	maps.Copy(fields, fieldsOf(reflect.TypeFor[commonKeys]()))
 	review.Unknown = append(unknownKeys("", object, fields), review.Unknown...)
-	if with, ok := p.(leaser); ok && with.source().local() != nil {
+	if with, ok := p.(usesIPAM); ok && with.source().local() != nil {
 		review.Request = with.source().local().request
 	} else if ok && with.source().untyped && review.Err == nil {
 		review.Unknown = append(review.Unknown, cniconf.UnknownKey{Path: "ipam without ipam.type"})
@@ -88,13 +88,13 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review c
 	review.Store = cmp.Or(kind.source(c).Store, review.Store)
 	if m, ok := p.(*multus); ok && review.Err == nil {
 		review.BinDirs = m.binDirs(cniPath)
-		review.Behind, review.Err = m.behind()
+		review.Behind, review.Err = m.delegateLists()
 	}
 	return review
 }
 
-// behind passes over a name that is not in confDir, which the cluster may define.
-func (m *multus) behind() (lists []*conflist.List, _ error) {
+// delegateLists passes over a name that is not in confDir, which the cluster may define.
+func (m *multus) delegateLists() (lists []*conflist.List, _ error) {
 	config := m.Config
 	config.DefaultNetworks = slices.DeleteFunc(slices.Clone(m.DefaultNetworks), func(name string) bool { return !strings.Contains(name, "/") })
 	networks, err := multinet.Resolver{Config: config}.Standard("")

@@ -17,7 +17,7 @@ import (
 
 // routed is a veth with no bridge, for the native type, calico and ptp. The host is the container's only neighbour.
 type routed struct {
-	addresses addresser
+	addresses addressSource
 	mtu       int
 	mac       string
 	dns       spec.DNS
@@ -39,7 +39,7 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	}
 	veth := &ledger.Veth{Host: link.NewVeth(a.Tag()), Routed: new(ledger.Routed), MTU: r.mtu, Inside: ledger.Inside{MAC: cmp.Or(r.mac, link.RandomMAC().String())}}
 	if !r.inSubnet {
-		result = r.single(result)
+		result = r.asHostRoutes(result)
 	}
 	for _, ip := range result.IPs {
 		if !ip.Gateway.IsValid() {
@@ -64,8 +64,8 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	return withDNS(result, r.dns), veth, validateMTUFor("mtu", r.mtu, veth.Addresses)
 }
 
-// single turns IPAM's answer into single addresses, and leads its routes, or else default ones, to routedGateways.
-func (r *routed) single(given cni.Result) cni.Result {
+// asHostRoutes turns IPAM's answer into single addresses, and leads its routes, or else default ones, to routedGateways.
+func (r *routed) asHostRoutes(given cni.Result) cni.Result {
 	result := cni.Result{DNS: given.DNS}
 	for _, ip := range given.IPs {
 		result.IPs = append(result.IPs, cni.IP{Address: kernel.Alone(ip.Address.Addr()), Gateway: *routedGateways.Of(kernel.FamilyOf(ip.Address.Addr()))})
@@ -103,4 +103,4 @@ func (r *routed) status(c *call, engine *attach.Engine) error {
 	return engine.PolicyAvailable()
 }
 
-func (r *routed) source() *addresser { return &r.addresses }
+func (r *routed) source() *addressSource { return &r.addresses }

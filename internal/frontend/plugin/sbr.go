@@ -30,11 +30,11 @@ func (s *sbr) prepare(c *call) error {
 		if err != nil || !gateway.IsValid() {
 			return cmp.Or(err, invalid(key, "it is empty; give an address"))
 		}
-		slot := s.request.Gateways.Of(kernel.FamilyOf(gateway))
-		if slot.IsValid() {
+		ofFamily := s.request.Gateways.Of(kernel.FamilyOf(gateway))
+		if ofFamily.IsValid() {
 			return invalid(key, "%s is a second gateway for %s; keep one", gateway, kernel.FamilyOf(gateway))
 		}
-		*slot = gateway
+		*ofFamily = gateway
 	}
 	if err := cmp.Or(validateRange("table", *cmp.Or(s.Table, new(1)), 1, maxUint32), c.needPrev()); err != nil || c.prev == nil {
 		return err

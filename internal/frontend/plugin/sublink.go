@@ -19,12 +19,12 @@ import (
 // sublink is all that the plugins share whose interface has no end on the host. Each only fills it in.
 type sublink struct {
 	part      ledger.Sublink
-	addresses addresser
+	addresses addressSource
 	dns       spec.DNS
 	// inherited has the addresses of an interface that has no IPAM, if any.
 	inherited cni.Result
-	// settle, if set, completes the part from what is in the namespace of its master.
-	settle func() error
+	// resolveMaster, if set, completes the part from what is in the namespace of its master.
+	resolveMaster func() error
 }
 
 // describe begins every such plugin's prepare.
@@ -36,10 +36,10 @@ func (s *sublink) describe(c *call, part ledger.Sublink, dns spec.DNS) error {
 }
 
 func (s *sublink) findMaster(ns *kernel.Namespace) error {
-	if s.settle == nil {
+	if s.resolveMaster == nil {
 		return nil
 	}
-	return link.InMasterNamespace(s.part.InContainer, ns, s.settle)
+	return link.InMasterNamespace(s.part.InContainer, ns, s.resolveMaster)
 }
 
 func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err error) {
@@ -85,7 +85,7 @@ func (s *sublink) status(c *call, engine *attach.Engine) (err error) {
 	return cmp.Or(err, s.addresses.status(c, engine))
 }
 
-func (s *sublink) source() *addresser { return &s.addresses }
+func (s *sublink) source() *addressSource { return &s.addresses }
 
 // masterKeys are those of an interface that rests on another link.
 type masterKeys struct {
@@ -96,8 +96,8 @@ type masterKeys struct {
 	DNS             spec.DNS `json:"dns"`
 }
 
-// restOn is describe for such an interface.
-func (s *sublink) restOn(c *call, keys masterKeys, part ledger.Sublink) (err error) {
+// describeOnMaster is describe for such an interface.
+func (s *sublink) describeOnMaster(c *call, keys masterKeys, part ledger.Sublink) (err error) {
 	var subnet netip.Prefix
 	switch {
 	case keys.Master != "" && keys.MasterSubnet != "":
@@ -107,7 +107,7 @@ func (s *sublink) restOn(c *call, keys masterKeys, part ledger.Sublink) (err err
 	case keys.MasterSubnet != "":
 		subnet, err = parsePrefix("masterSubnet", keys.MasterSubnet)
 	}
-	s.settle = func() (err error) {
+	s.resolveMaster = func() (err error) {
 		if subnet.IsValid() {
 			if keys.Master, err = link.MasterIn(subnet); err != nil {
 				return err

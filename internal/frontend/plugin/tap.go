@@ -32,7 +32,7 @@ func (t *tap) prepare(c *call) error {
 	if t.Bridge != "" && !cni.ValidLinkName(t.Bridge) {
 		return invalid("bridge", "%.80q %s", t.Bridge, cni.LinkNameRule)
 	} else if t.Bridge != "" {
-		t.settle = func() error { return link.RequireBridge(t.Bridge) }
+		t.resolveMaster = func() error { return link.RequireBridge(t.Bridge) }
 	}
 	mac, err := c.ownMAC(t.MAC)
 	part := ledger.Sublink{

@@ -64,7 +64,7 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 	}
 	intact := s.intact(how)
 	// A call that is killed from here on makes the next one start afresh. On a read-only disk the kernel then differs from the memo.
-	if err = ledger.UnlessReadOnly(f.Ledger.Forget(memoName)); err == nil && !intact {
+	if err = ledger.UnlessReadOnly(f.Ledger.DropCache(memoName)); err == nil && !intact {
 		err = ledger.UnlessReadOnly(f.Ledger.DropClaimDraft())
 	}
 	if err == nil {

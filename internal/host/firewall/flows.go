@@ -168,7 +168,7 @@ func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error
 		var pending cleaning
 		// The address may have come and gone again since.
 		if book.LoadCache(pendingMemo(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
-			_ = book.Forget(pendingMemo(target)) // If it stays, an ADD repeats the work.
+			_ = book.DropCache(pendingMemo(target)) // If it stays, an ADD repeats the work.
 		}
 	}
 	// A datagram that the last holder sends now begins an entry the other way round, which would take the client's for replies.

@@ -125,7 +125,7 @@ func (f *Firewall) VerifyClaims(survivors []Survivor) error {
 		}
 	}
 	if len(c.pending) > 0 {
-		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.Forget(memoName))) // The kernel may lack rules for them.
+		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.DropCache(memoName))) // The kernel may lack rules for them.
 	}
 	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(survivors) > 0)); err != nil {
 		return err

@@ -87,7 +87,7 @@ func (t *Tables) Save(book *ledger.Ledger, change Change) error {
 		defer lock.Release()
 	}
 	t.journal.path = book.PolicyJournal()
-	if err := errors.Join(book.Forget(verifiedMemo), t.journal.record(change)); err != nil || change.Replace {
+	if err := errors.Join(book.DropCache(verifiedMemo), t.journal.record(change)); err != nil || change.Replace {
 		t.journalErr = err
 	}
 	return t.Write(change)
