@@ -155,10 +155,14 @@ func flannelSource(c *call) attach.Source {
 	return c.sourceOf(config)
 }
 
-// flannelDeleted removes what no record speaks for.
-func flannelDeleted(c *call, engine *attach.Engine) {
+// delFlannel also removes what no record names: the gateway of a subnet that the node has lost, and the file that
+// Flannel's own plugin saved.
+func delFlannel(c *call, engine *attach.Engine) error {
+	if err := engine.Del(c.key, attach.Link, c.hints(flannelSource(c))); err != nil {
+		return err
+	}
 	f := new(flannel)
-	_ = c.decode(f)
+	_ = c.decode(f) // A key of the wrong type is left out.
 	if env, err := subnetenv.Read(f.subnetFile()); err == nil {
 		if err := engine.RetireGateways(env.Networks, env.Subnets); err != nil {
 			engine.Report(ledger.Warned, nil, err.Error())
@@ -167,4 +171,5 @@ func flannelDeleted(c *call, engine *attach.Engine) {
 	if _, other := f.saved(c); !other {
 		_ = os.Remove(f.savedPath(c)) // Nothing reads it again.
 	}
+	return nil
 }

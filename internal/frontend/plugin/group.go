@@ -33,30 +33,36 @@ type group struct {
 	connected bool
 }
 
-func (f *group) subject() string {
-	return (&ledger.Record{Key: f.key, Pod: f.pod()}).String()
+func (g *group) subject() string {
+	return (&ledger.Record{Key: g.key, Pod: g.pod()}).String()
+}
+
+func (g *group) logFailure(err error) {
+	if err != nil {
+		g.log.print(logErrors, "%s %s: %v", g.verb, g.subject(), err)
+	}
 }
 
 // findPod does nothing for a container that is no pod.
-func (f *group) findPod() (err error) {
-	f.found, f.connected, err = f.lookUpPod(f.cluster)
+func (g *group) findPod() (err error) {
+	g.found, g.connected, err = g.lookUpPod(g.cluster)
 	return err
 }
 
-func (f *group) resolver() multinet.Resolver {
-	resolver := multinet.Resolver{Config: f.config}
-	if f.connected {
+func (g *group) resolver() multinet.Resolver {
+	resolver := multinet.Resolver{Config: g.config}
+	if g.connected {
 		resolver.Definition = func(name agentapi.Name) (agentapi.Definition, error) {
-			return agentapi.Query[agentapi.Definition](f.cluster, agentapi.GetDefinition, name, agentapi.Timeout)
+			return agentapi.Query[agentapi.Definition](g.cluster, agentapi.GetDefinition, name, agentapi.Timeout)
 		}
 	}
 	return resolver
 }
 
-func (f *group) sandbox(members []ledger.Member, selections []multinet.Selection) *multinet.Sandbox {
-	sandbox := &multinet.Sandbox{ContainerID: f.key.ContainerID, IfName: f.key.IfName, Args: f.argList(), RuntimeConfig: f.runtimeConfig(), Members: members}
+func (g *group) sandbox(members []ledger.Member, selections []multinet.Selection) *multinet.Sandbox {
+	sandbox := &multinet.Sandbox{ContainerID: g.key.ContainerID, IfName: g.key.IfName, Args: g.argList(), RuntimeConfig: g.runtimeConfig(), Members: members}
 	sandbox.Devices = sync.OnceValues(func() (map[string][]string, error) {
-		return agentapi.Query[map[string][]string](f.cluster, agentapi.GetDevices, f.pod(), agentapi.Timeout)
+		return agentapi.Query[map[string][]string](g.cluster, agentapi.GetDevices, g.pod(), agentapi.Timeout)
 	})
 	for _, selection := range selections {
 		sandbox.Reserved = append(sandbox.Reserved, selection.Interface)
@@ -65,27 +71,27 @@ func (f *group) sandbox(members []ledger.Member, selections []multinet.Selection
 }
 
 // plan finds every network before any is made. own, if not nil, is the default one.
-func (f *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
-	resolver := f.resolver()
+func (g *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
+	resolver := g.resolver()
 	var networks []multinet.Network
 	if own != nil {
 		networks = append(networks, multinet.Network{Name: own.Name, List: own})
-	} else if networks, err = resolver.Standard(f.pod().Namespace); err != nil {
+	} else if networks, err = resolver.Standard(g.pod().Namespace); err != nil {
 		return nil, err
 	}
-	selections, err := resolver.Selections(f.found)
-	instead, insteadErr := resolver.DefaultSelection(f.found)
+	selections, err := resolver.Selections(g.found)
+	instead, insteadErr := resolver.DefaultSelection(g.found)
 	if err = cmp.Or(err, insteadErr); err == nil && instead != nil {
 		networks[0], err = resolver.Grant(*instead)
 	}
-	sandbox := f.sandbox(nil, selections)
+	sandbox := g.sandbox(nil, selections)
 	for _, network := range networks {
 		if err == nil {
-			err = f.addMember(sandbox, network)
+			err = g.addMember(sandbox, network)
 		}
 	}
 	if err == nil {
-		err = f.addSelections(sandbox, selections)
+		err = g.addSelections(sandbox, selections)
 	}
 	if err != nil {
 		return nil, err
@@ -94,16 +100,16 @@ func (f *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	if auxiliary != nil {
 		first := sandbox.Members[0]
 		first.Network = auxiliary.Name
-		sandbox.Members, err = append(sandbox.Members, ledger.Member{Key: first.Key, List: cni.JSON(auxiliary), Args: first.Args, Capabilities: first.Capabilities}), f.runner().Find(auxiliary)
+		sandbox.Members, err = append(sandbox.Members, ledger.Member{Key: first.Key, List: cni.JSON(auxiliary), Args: first.Args, Capabilities: first.Capabilities}), g.runner().Find(auxiliary)
 	}
 	return sandbox.Members, err
 }
 
-func (f *group) addSelections(sandbox *multinet.Sandbox, selections []multinet.Selection) error {
+func (g *group) addSelections(sandbox *multinet.Sandbox, selections []multinet.Selection) error {
 	for _, selection := range selections {
-		network, err := f.resolver().Grant(selection)
+		network, err := g.resolver().Grant(selection)
 		if err == nil {
-			err = f.addMember(sandbox, network)
+			err = g.addMember(sandbox, network)
 		}
 		if err != nil {
 			return err
@@ -113,58 +119,58 @@ func (f *group) addSelections(sandbox *multinet.Sandbox, selections []multinet.S
 	return err
 }
 
-func (f *group) addMember(sandbox *multinet.Sandbox, network multinet.Network) error {
-	if err := f.runner().Find(network.List); err != nil {
+func (g *group) addMember(sandbox *multinet.Sandbox, network multinet.Network) error {
+	if err := g.runner().Find(network.List); err != nil {
 		return cni.TryAgainLater.Errorf("network %s: %w", network.Name, err)
 	}
 	return sandbox.Add(network)
 }
 
 // add attaches them all, or none.
-func (f *group) add(own *conflist.List) (out []byte, err error) {
-	defer func() { f.postFailure(err) }()
-	members, err := f.plan(own)
+func (g *group) add(own *conflist.List) (out []byte, err error) {
+	defer func() { g.postFailure(err) }()
+	members, err := g.plan(own)
 	if err != nil {
 		return nil, err
 	}
 	// The native type shares its record with its own member, whose step has the type's name.
-	parent, err := attach.New(f.engine.Ledger, "networks")
+	parent, err := attach.New(g.engine.Ledger, "networks")
 	if err != nil {
 		return nil, err
 	}
 	defer parent.Close()
-	recorded := ledger.Group{Call: *f.asThirdParty().Delegate, Annotation: f.found.Annotations[multinet.NetworksAnnotation], Members: members}
-	if err := parent.Add(f.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
+	recorded := ledger.Group{Call: *g.asThirdParty().Delegate, Annotation: g.found.Annotations[multinet.NetworksAnnotation], Members: members}
+	if err := parent.Add(g.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
 		return nil, err
 	}
 	for i := 0; i < len(members) && err == nil; i++ {
-		err = f.attach(members, i)
+		err = g.attach(members, i)
 	}
 	var results []cni.Result
 	if err == nil {
-		results, err = f.finish(members)
+		results, err = g.finish(members)
 	}
 	if err == nil {
-		out, err = results[0].Encode(f.version)
+		out, err = results[0].Encode(g.version)
 	}
 	if err != nil {
-		if undoErr := f.engine.Del(f.key, attach.Link, attach.Hints{}); undoErr != nil {
+		if undoErr := g.engine.Del(g.key, attach.Link, attach.Hints{}); undoErr != nil {
 			err = fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", err, undoErr)
 		}
 		return nil, err
 	}
-	f.postAdded(members)
+	g.postAdded(members)
 	return out, nil
 }
 
 // route sets the default routes that the members ask for. Where an exit is lost and none takes its place, the pod's first comes back.
-func (f *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
+func (g *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
 	exits, err := multinet.Exits(members)
 	if err != nil {
 		return nil, err
 	}
 	for _, exit := range multinet.Restored(members, slices.Clone(exits), lost) {
-		ns, err := kernel.OpenNamespace(f.netns)
+		ns, err := kernel.OpenNamespace(g.netns)
 		if err != nil {
 			return exits, err
 		}
@@ -173,35 +179,35 @@ func (f *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet
 			return exits, fmt.Errorf("network %s: %w", members[exit.Member].Name, err)
 		}
 	}
-	f.engine.PlacePorts(members)
+	g.engine.PlacePorts(members)
 	return exits, nil
 }
 
 // finish sets the default routes, records the results and publishes them.
-func (f *group) finish(members []ledger.Member) ([]cni.Result, error) {
-	exits, err := f.route(members, nil)
+func (g *group) finish(members []ledger.Member) ([]cni.Result, error) {
+	exits, err := g.route(members, nil)
 	if err != nil {
 		return nil, err
 	}
 	for _, member := range multinet.PassedOver(members, exits) {
-		f.post(agentapi.Event{Warning: true, Reason: "NoDefaultRoute", Message: fmt.Sprintf(
+		g.post(agentapi.Event{Warning: true, Reason: "NoDefaultRoute", Message: fmt.Sprintf(
 			"default-route has no effect on %s: %s has no gateway, or another network has the route; name a gateway, or 0.0.0.0 for the link itself", member.IfName, member.Name)})
 	}
 	results := multinet.Results(members, exits)
 	published := make(chan error, 1)
 	go func() {
 		var err error
-		if f.connected {
-			status := agentapi.Annotation{Pod: f.found.Pod, Values: map[string]string{multinet.StatusAnnotation: multinet.Status(members, results)}}
-			err = f.cluster.Tell(agentapi.Annotate, status, agentapi.Timeout)
+		if g.connected {
+			status := agentapi.Annotation{Pod: g.found.Pod, Values: map[string]string{multinet.StatusAnnotation: multinet.Status(members, results)}}
+			err = g.cluster.Tell(agentapi.Annotate, status, agentapi.Timeout)
 		}
 		published <- err
 	}()
-	err = f.engine.UpdateGroup(f.key, func(group *ledger.Group) { group.Members = members })
+	err = g.engine.UpdateGroup(g.key, func(group *ledger.Group) { group.Members = members })
 	return results, cmp.Or(<-published, err)
 }
 
-func (f *group) postAdded(members []ledger.Member) {
+func (g *group) postAdded(members []ledger.Member) {
 	for _, member := range members {
 		if member.Name != "" && multinet.Attached(member) {
 			var addresses []netip.Prefix
@@ -209,24 +215,24 @@ func (f *group) postAdded(members []ledger.Member) {
 				addresses = append(addresses, ip.Address)
 			}
 			message := fmt.Sprintf("Add %s %v from %s", member.IfName, addresses, member.Name)
-			f.log.print(logVerbose, "%s %s: %s", f.verb, f.subject(), message)
-			f.log.print(logDebug, "%s %s: %s answered %s", f.verb, f.subject(), member.Name, cni.JSON(member.Result))
-			f.post(agentapi.Event{Reason: "AddedInterface", Message: message})
+			g.log.print(logVerbose, "%s %s: %s", g.verb, g.subject(), message)
+			g.log.print(logDebug, "%s %s: %s answered %s", g.verb, g.subject(), member.Name, cni.JSON(member.Result))
+			g.post(agentapi.Event{Reason: "AddedInterface", Message: message})
 		}
 	}
 }
 
 // postFailure shows a failure among the pod's events.
-func (f *group) postFailure(err error) {
+func (g *group) postFailure(err error) {
 	if errors.Is(err, multinet.ErrNoNetwork) {
-		f.post(agentapi.Event{Warning: true, Reason: "NoNetworkFound", Message: err.Error()})
+		g.post(agentapi.Event{Warning: true, Reason: "NoNetworkFound", Message: err.Error()})
 	} else if err != nil {
-		f.post(agentapi.Event{Warning: true, Reason: "FailedNetworks", Message: err.Error()})
+		g.post(agentapi.Event{Warning: true, Reason: "FailedNetworks", Message: err.Error()})
 	}
 }
 
-func (f *group) post(event agentapi.Event) {
-	if event.Pod = f.found.Pod; f.connected {
-		_ = f.cluster.Tell(agentapi.PostEvent, event, 2*time.Second) // Events are a courtesy.
+func (g *group) post(event agentapi.Event) {
+	if event.Pod = g.found.Pod; g.connected {
+		_ = g.cluster.Tell(agentapi.PostEvent, event, 2*time.Second) // Events are a courtesy.
 	}
 }

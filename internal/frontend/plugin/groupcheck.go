@@ -18,9 +18,9 @@ import (
 )
 
 // recordedMembers returns the pod's networks, each with its result as it is now. It has none if the attachment heads no family.
-func (f *group) recordedMembers() (members []ledger.Member, _ error) {
-	record, _ := f.engine.Ledger.Load(f.key.Tag())
-	if record == nil || record.Group() == nil || record.Group().Call.Type != f.plugin {
+func (g *group) recordedMembers() (members []ledger.Member, _ error) {
+	record, _ := g.engine.Ledger.Load(g.key.Tag())
+	if record == nil || record.Group() == nil || record.Group().Call.Type != g.plugin {
 		return nil, nil
 	}
 	recorded := record.Group()
@@ -40,8 +40,8 @@ func (f *group) recordedMembers() (members []ledger.Member, _ error) {
 	return members, err
 }
 
-func (f *group) checkMembers(members []ledger.Member) error {
-	ns, err := kernel.OpenNamespace(f.netns)
+func (g *group) checkMembers(members []ledger.Member) error {
+	ns, err := kernel.OpenNamespace(g.netns)
 	if err != nil {
 		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
 	}
@@ -49,17 +49,17 @@ func (f *group) checkMembers(members []ledger.Member) error {
 	for _, member := range members {
 		if member.Result == nil {
 			lost := fmt.Errorf("the result of network %s is lost", cmp.Or(member.Name, member.Network))
-			err = errors.Join(err, f.unlessIntact(ns, member.IfName, nil, lost))
+			err = errors.Join(err, g.unlessIntact(ns, member.IfName, nil, lost))
 			continue
 		}
-		err = errors.Join(err, f.replay(member, member.Result, f.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
+		err = errors.Join(err, g.replay(member, member.Result, g.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
 			// Each plugin runs alone, so that a third party's drift keeps none of Cleat's from its repairs.
 			for i, plugin := range list.Plugins {
 				one := *list
 				one.Plugins = list.Plugins[i : i+1]
-				err := f.runner().Check(ctx, &one, a, prev)
-				if path, _ := invoke.FindInPath(plugin.Type, f.binDirs); err != nil && !delegate.IsCleat(path) {
-					err = f.unlessIntact(ns, member.IfName, member.Result, err)
+				err := g.runner().Check(ctx, &one, a, prev)
+				if path, _ := invoke.FindInPath(plugin.Type, g.binDirs); err != nil && !delegate.IsCleat(path) {
+					err = g.unlessIntact(ns, member.IfName, member.Result, err)
 				}
 				if err != nil {
 					return err

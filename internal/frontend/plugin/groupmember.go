@@ -29,8 +29,8 @@ import (
 // memberTimeout ends a network's plugins that hang. It leaves room for the longest wait of an ADD.
 const memberTimeout = 5 * time.Minute
 
-func (f *group) runner() conflist.Runner {
-	return conflist.Runner{BinDirs: f.binDirs, Stderr: os.Stderr}
+func (g *group) runner() conflist.Runner {
+	return conflist.Runner{BinDirs: g.binDirs, Stderr: os.Stderr}
 }
 
 // prepareMember returns what a conflist.Runner needs. prev may be nil.
@@ -54,7 +54,7 @@ func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *
 }
 
 // replay runs a verb that takes the result of ADD.
-func (f *group) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *conflist.List, conflist.Attachment, spec.Result) error) error {
+func (g *group) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *conflist.List, conflist.Attachment, spec.Result) error) error {
 	list, a, prev, err := prepareMember(member, added, netns)
 	if err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
@@ -71,34 +71,34 @@ func (f *group) replay(member ledger.Member, added *cni.Result, netns string, ve
 }
 
 // delCorrupt runs DEL for the members whose own record is torn. Only their configuration still leads to their addresses.
-func (f *group) delCorrupt(parent *ledger.Record) error {
+func (g *group) delCorrupt(parent *ledger.Record) error {
 	netns := ""
-	if f.engine.AtItsPath(parent) {
+	if g.engine.AtItsPath(parent) {
 		netns = parent.Sandbox.Path
 	}
-	return f.delUnrecorded(parent.Group().Members, netns)
+	return g.delUnrecorded(parent.Group().Members, netns)
 }
 
 // delConfigured is delTorn with no head to list the members. It asks no cluster, so it finds only those that the configuration names.
-func (f *group) delConfigured() error {
-	networks, _ := f.resolver().Standard(f.pod().Namespace)
-	sandbox := f.sandbox(nil, nil)
+func (g *group) delConfigured() error {
+	networks, _ := g.resolver().Standard(g.pod().Namespace)
+	sandbox := g.sandbox(nil, nil)
 	for _, network := range networks {
 		if sandbox.Add(network) != nil {
 			break // The names of later interfaces would be wrong.
 		}
 	}
-	return f.delUnrecorded(sandbox.Members, f.netns)
+	return g.delUnrecorded(sandbox.Members, g.netns)
 }
 
-func (f *group) delUnrecorded(members []ledger.Member, netns string) (err error) {
+func (g *group) delUnrecorded(members []ledger.Member, netns string) (err error) {
 	for _, member := range slices.Backward(members) {
 		// A reaper may have taken the torn record. Most that are missing were deleted, though, and only Cleat's plugins are sure to take a repeat well.
-		record, loadErr := f.engine.Ledger.Load(member.Tag())
+		record, loadErr := g.engine.Ledger.Load(member.Tag())
 		corrupt := errors.Is(loadErr, ledger.ErrCorrupt)
-		if corrupt || record == nil && loadErr == nil && f.isBuiltIn(member) {
+		if corrupt || record == nil && loadErr == nil && g.isBuiltIn(member) {
 			// ADD met a refusal of its input too, before it made anything.
-			if delErr := f.replay(member, member.Result, netns, f.runner().Del); corrupt || !cni.CodeOf(delErr).BlamesInput() {
+			if delErr := g.replay(member, member.Result, netns, g.runner().Del); corrupt || !cni.CodeOf(delErr).BlamesInput() {
 				err = errors.Join(err, delErr)
 			}
 		}
@@ -106,9 +106,9 @@ func (f *group) delUnrecorded(members []ledger.Member, netns string) (err error)
 	return err
 }
 
-func (f *group) isBuiltIn(member ledger.Member) bool {
+func (g *group) isBuiltIn(member ledger.Member) bool {
 	foreign := func(name string) bool {
-		path, err := invoke.FindInPath(name, f.binDirs)
+		path, err := invoke.FindInPath(name, g.binDirs)
 		return err != nil || !delegate.IsCleat(path)
 	}
 	list, err := conflist.Parse(member.List)
@@ -119,7 +119,7 @@ func (f *group) isBuiltIn(member ledger.Member) bool {
 }
 
 // attach runs the ADD of one member, and fills in its result.
-func (f *group) attach(members []ledger.Member, i int) error {
+func (g *group) attach(members []ledger.Member, i int) error {
 	member := &members[i]
 	if info, err := os.ReadFile(multinet.DeviceInfoOf(member.Resource, member.Device)); err == nil {
 		if _, err := install.WriteFile(member.DeviceInfo, info, 0o644); err != nil {
@@ -131,11 +131,11 @@ func (f *group) attach(members []ledger.Member, i int) error {
 	if member.Name == "" {
 		prev = members[0].Result
 	}
-	return f.replay(*member, prev, f.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
-		runner, first := f.runner(), prev == nil
+	return g.replay(*member, prev, g.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
+		runner, first := g.runner(), prev == nil
 		a.Previous, runner.Intercept = prev, func(path string, stdin []byte) ([]byte, error) {
 			defer func() { first = false }()
-			return f.runPlugin(*member, path, stdin, first)
+			return g.runPlugin(*member, path, stdin, first)
 		}
 		progress, err := runner.Apply(ctx, list, a)
 		if err != nil {
@@ -148,21 +148,21 @@ func (f *group) attach(members []ledger.Member, i int) error {
 }
 
 // runPlugin runs one ADD as a step of the member's record: Cleat's own in this process, and a third party's once it is recorded.
-func (f *group) runPlugin(member ledger.Member, path string, stdin []byte, first bool) (out []byte, err error) {
+func (g *group) runPlugin(member ledger.Member, path string, stdin []byte, first bool) (out []byte, err error) {
 	pairs := make([]string, len(member.Args))
 	for i, arg := range member.Args {
 		pairs[i] = arg[0] + "=" + arg[1]
 	}
 	env := map[string]string{
-		"CNI_COMMAND": "ADD", "CNI_CONTAINERID": member.ContainerID, "CNI_IFNAME": member.IfName, "CNI_NETNS": f.netns,
-		"CNI_ARGS": strings.Join(pairs, ";"), "CNI_PATH": strings.Join(f.binDirs, ":"),
+		"CNI_COMMAND": "ADD", "CNI_CONTAINERID": member.ContainerID, "CNI_IFNAME": member.IfName, "CNI_NETNS": g.netns,
+		"CNI_ARGS": strings.Join(pairs, ";"), "CNI_PATH": strings.Join(g.binDirs, ":"),
 	}
-	inner := &call{plugin: filepath.Base(path), verb: "ADD", parent: &f.key, getenv: func(name string) string { return env[name] }}
+	inner := &call{plugin: filepath.Base(path), verb: "ADD", parent: &g.key, getenv: func(name string) string { return env[name] }}
 	if _, known := typeNamed(inner.plugin); known && delegate.IsCleat(path) {
 		return inner.run(bytes.NewReader(stdin))
 	}
-	inner.key, inner.netns, inner.args, inner.cniPath, inner.stdin = member.Key, f.netns, env["CNI_ARGS"], env["CNI_PATH"], stdin
-	engine, err := attach.New(f.engine.Ledger, inner.plugin)
+	inner.key, inner.netns, inner.args, inner.cniPath, inner.stdin = member.Key, g.netns, env["CNI_ARGS"], env["CNI_PATH"], stdin
+	engine, err := attach.New(g.engine.Ledger, inner.plugin)
 	if err != nil {
 		return nil, err
 	}

@@ -38,55 +38,49 @@ const readinessTimeout = 45 * time.Second
 
 func (m *multus) prepare(*call) error { return m.validate() }
 
-// configure decodes the keys, and lays the agent's over them. It fills in f as far as it can, whatever fails.
-func (m *multus) configure(f *group) error {
-	c := f.call
+// configure decodes the keys, and lays the agent's over them. It fills in g as far as it can, whatever fails.
+func (m *multus) configure(g *group) error {
+	c := g.call
 	err := c.decode(m)
 	// DEL is the same without the agent's keys, but for where it looks for Multus's own files.
-	settings, settingsErr := askSettings(f.engine.Ledger.RunDir, c.verb == "ADD" && c.plugin == "multus-shim")
+	settings, settingsErr := askSettings(g.engine.Ledger.RunDir, c.verb == "ADD" && c.plugin == "multus-shim")
 	// Nothing is attached without them if there may be any, since they can turn namespaceIsolation on.
 	if settingsErr != nil && (!agentapi.Unconnected(settingsErr) || c.plugin == "multus-shim" && m.Kubeconfig == "" && c.pod().Namespace != "") {
-		err = cmp.Or(err, fmt.Errorf("ask for Multus's settings for %s: %w", f.subject(), settingsErr))
+		err = cmp.Or(err, fmt.Errorf("ask for Multus's settings for %s: %w", g.subject(), settingsErr))
 	}
 	if len(settings.Overrides) > 0 {
 		err = cmp.Or(err, c.with(cni.JSON(settings.Overrides)).decode(m))
 	}
-	f.config, f.log, f.cluster = m.Config, m.logger(), c.cluster(m.Kubeconfig, "")
-	f.binDirs = m.binDirs(c.cniPath)
+	g.config, g.log, g.cluster = m.Config, m.logger(), c.cluster(m.Kubeconfig, "")
+	g.binDirs = m.binDirs(c.cniPath)
 	return cmp.Or(err, m.prepare(c))
 }
 
-// serveMultus answers every verb.
+// serveMultus answers every verb but DEL.
 func serveMultus(c *call, engine *attach.Engine) (out []byte, err error) {
-	m, f := new(multus), &group{call: c, engine: engine}
-	defer func() {
-		if err != nil {
-			f.log.print(logErrors, "%s %s: %v", c.verb, f.subject(), err)
-		}
-	}()
+	m, g := new(multus), &group{call: c, engine: engine}
+	defer func() { g.logFailure(err) }()
 	if c.verb == "STATUS" {
-		return nil, engine.Status(c.key.Network, c.stdin, func() error { return m.configure(f) }, func() error { return m.status(f) })
+		return nil, engine.Status(c.key.Network, c.stdin, func() error { return m.configure(g) }, func() error { return m.status(g) })
 	}
-	switch err := m.configure(f); {
-	case c.verb == "DEL":
-		return nil, m.del(f)
+	switch err := m.configure(g); {
 	case c.verb == "GC":
-		return nil, m.gc(f)
+		return nil, m.gc(g)
 	case c.verb == "CHECK":
-		return nil, m.check(f)
+		return nil, m.check(g)
 	case err != nil:
 		return nil, err
 	case c.verb == delegate.Replug:
-		return nil, f.replug()
+		return nil, g.replug()
 	}
 	if err := m.awaitReadiness(readinessTimeout); err != nil {
 		return nil, err
 	}
 	// Multus's thin plugin runs its delegates alone where it was given no way to the API.
-	if err := f.findPod(); err != nil && (!agentapi.Unconnected(err) || !m.mayRunWithoutAPI(c)) {
+	if err := g.findPod(); err != nil && (!agentapi.Unconnected(err) || !m.mayRunWithoutAPI(c)) {
 		return nil, err
 	}
-	return f.add(nil)
+	return g.add(nil)
 }
 
 func (m *multus) binDirs(cniPath string) []string {
@@ -110,50 +104,54 @@ func (m *multus) cache() multinet.Cache {
 	return multinet.Cache(multinet.HostPath(cmp.Or(m.CNIDir, string(multinet.DefaultCache))))
 }
 
-func (m *multus) del(f *group) error {
-	record, _ := f.engine.Ledger.Load(f.key.Tag())
+// delMultus leaves a pod's recorded networks to the engine. It runs the DEL of those whose record is corrupt or lost,
+// and of those that Multus itself attached.
+func delMultus(c *call, engine *attach.Engine) (err error) {
+	m, g := new(multus), &group{call: c, engine: engine}
+	defer func() { g.logFailure(err) }()
+	_ = m.configure(g) // DEL must work whatever is wrong with the configuration.
+	record, _ := g.engine.Ledger.Load(g.key.Tag())
 	if record != nil && record.Group() != nil {
-		f.log.print(logVerbose, "DEL %s", f.subject())
-		return errors.Join(f.delCorrupt(record), f.engine.Del(f.key, attach.Link, attach.Hints{}))
+		g.log.print(logVerbose, "DEL %s", g.subject())
+		return errors.Join(g.delCorrupt(record), g.engine.Del(g.key, attach.Link, attach.Hints{}))
 	}
-	var err error
-	if record == nil && !m.cache().Has(f.key.ContainerID) {
-		err = f.delConfigured()
+	if record == nil && !m.cache().Has(g.key.ContainerID) {
+		err = g.delConfigured()
 	}
-	return errors.Join(err, f.engine.Del(f.key, attach.Link, attach.Hints{}), m.delCached(f, f.key.ContainerID, f.key.IfName, f.netns))
+	return errors.Join(err, g.engine.Del(g.key, attach.Link, attach.Hints{}), m.delCached(g, g.key.ContainerID, g.key.IfName, g.netns))
 }
 
-func (m *multus) check(f *group) error {
-	members, err := f.recordedMembers()
+func (m *multus) check(g *group) error {
+	members, err := g.recordedMembers()
 	if err != nil {
 		return err
 	} else if len(members) == 0 {
-		members = m.cache().Members(f.key.ContainerID, f.key.IfName)
+		members = m.cache().Members(g.key.ContainerID, g.key.IfName)
 	}
 	if len(members) > 0 {
-		return f.checkMembers(members)
+		return g.checkMembers(members)
 	}
-	ns, err := kernel.OpenNamespace(f.netns)
+	ns, err := kernel.OpenNamespace(g.netns)
 	if err != nil {
 		return cni.InvalidNetns.Errorf("CNI_NETNS: %w", err)
 	}
 	defer ns.Close()
-	prev := f.hints(attach.Source{}).Prev
-	return f.unlessIntact(ns, f.key.IfName, &prev, f.unrecorded())
+	prev := g.hints(attach.Source{}).Prev
+	return g.unlessIntact(ns, g.key.IfName, &prev, g.unrecorded())
 }
 
-func (m *multus) status(f *group) error {
-	err := f.cluster.Tell(agentapi.Ping, nil, 3*time.Second)
-	if f.connected = err == nil; err != nil && (!agentapi.Unconnected(err) || !m.mayRunWithoutAPI(f.call)) {
+func (m *multus) status(g *group) error {
+	err := g.cluster.Tell(agentapi.Ping, nil, 3*time.Second)
+	if g.connected = err == nil; err != nil && (!agentapi.Unconnected(err) || !m.mayRunWithoutAPI(g.call)) {
 		return err
 	} else if err := m.awaitReadiness(0); err != nil {
 		return err
 	}
-	networks, err := f.resolver().Standard("kube-system")
+	networks, err := g.resolver().Standard("kube-system")
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), memberTimeout)
 	defer cancel()
-	return cmp.Or(f.runner().Find(networks[0].List), f.runner().Status(ctx, networks[0].List))
+	return cmp.Or(g.runner().Find(networks[0].List), g.runner().Status(ctx, networks[0].List))
 }

@@ -17,11 +17,11 @@ import (
 // A pod that Multus attached has no record, only the files in Multus's cache.
 
 // delCached deletes such a pod. Its files go only once all else has.
-func (m *multus) delCached(f *group, containerID, ifName, netns string) (err error) {
+func (m *multus) delCached(g *group, containerID, ifName, netns string) (err error) {
 	members := m.cache().Members(containerID, ifName)
 	if len(members) == 0 && m.cache().Has(containerID) {
 		// All is torn, and the configuration still names the default network.
-		if networks, _ := f.resolver().Standard("kube-system"); len(networks) > 0 {
+		if networks, _ := g.resolver().Standard("kube-system"); len(networks) > 0 {
 			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: containerID, IfName: ifName}, List: cni.JSON(networks[0].List)})
 		}
 	}
@@ -30,12 +30,12 @@ func (m *multus) delCached(f *group, containerID, ifName, netns string) (err err
 	}
 	for _, member := range slices.Backward(members) {
 		if member.Args == nil {
-			member.Args = append([][2]string{{"IgnoreUnknown", "true"}}, f.argList()...)
+			member.Args = append([][2]string{{"IgnoreUnknown", "true"}}, g.argList()...)
 		}
 		if member.Capabilities == nil && member.IfName == ifName {
-			member.Capabilities = f.runtimeConfig()
+			member.Capabilities = g.runtimeConfig()
 		}
-		err = errors.Join(err, f.replay(member, member.Result, netns, f.runner().Del))
+		err = errors.Join(err, g.replay(member, member.Result, netns, g.runner().Del))
 	}
 	if err != nil {
 		return err
@@ -68,12 +68,12 @@ func isOtherContainer(netns string, members []ledger.Member) (differs bool) {
 }
 
 // gcCached needs proof of a pod's death too: the files do not say which of the runtime's networks it is on.
-func (m *multus) gcCached(f *group, keep *attach.KeepList) (err error) {
-	f.engine.Refresh()
+func (m *multus) gcCached(g *group, keep *attach.KeepList) (err error) {
+	g.engine.Refresh()
 	for id, addresses := range m.cache().Unpinned() {
 		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) &&
-			f.engine.Gone(addresses) {
-			err = errors.Join(err, m.delCached(f, id, multinet.PodInterface, ""))
+			g.engine.Gone(addresses) {
+			err = errors.Join(err, m.delCached(g, id, multinet.PodInterface, ""))
 		}
 	}
 	return err

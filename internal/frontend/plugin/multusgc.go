@@ -17,20 +17,20 @@ import (
 )
 
 // gc removes the pods that the runtime's list omits, and tells each network which of its attachments remain.
-func (m *multus) gc(f *group) error {
-	keep, err := f.keepList()
+func (m *multus) gc(g *group) error {
+	keep, err := g.keepList()
 	if err != nil {
 		return err
 	}
-	lists := f.listsInUse()
-	networks, _ := f.resolver().Standard("")
+	lists := g.listsInUse()
+	networks, _ := g.resolver().Standard("")
 	for _, network := range networks {
 		lists[string(cni.JSON(network.List))] = network.List
 	}
-	if err = f.engine.GC(f.key.Network, keep, attach.Source{}); keep == nil {
+	if err = g.engine.GC(g.key.Network, keep, attach.Source{}); keep == nil {
 		return err
 	}
-	err = errors.Join(err, m.gcCached(f, keep))
+	err = errors.Join(err, m.gcCached(g, keep))
 	// Whatever gcCached has spared, no delegate may take.
 	remaining := m.cache().Attachments()
 	for _, owner := range keep.Owners {
@@ -42,19 +42,19 @@ func (m *multus) gc(f *group) error {
 			remaining = append(remaining, ledger.Key{Network: networks[0].List.Name, ContainerID: owner.ContainerID, IfName: owner.IfName})
 		}
 	}
-	return errors.Join(err, f.forwardGC(lists, remaining, keep))
+	return errors.Join(err, g.forwardGC(lists, remaining, keep))
 }
 
 // listsInUse returns the networks that this one's pods have, by their text: two definitions may have one name.
-func (f *group) listsInUse() map[string]*conflist.List {
+func (g *group) listsInUse() map[string]*conflist.List {
 	lists := map[string]*conflist.List{}
-	entries, _ := f.engine.Ledger.All()
+	entries, _ := g.engine.Ledger.All()
 	for _, entry := range entries {
-		if entry.Record == nil || entry.Record.Network != f.key.Network || entry.Record.Group() == nil {
+		if entry.Record == nil || entry.Record.Network != g.key.Network || entry.Record.Group() == nil {
 			continue
 		}
 		for _, member := range entry.Record.Group().Members {
-			if list, err := conflist.Parse(member.List); err == nil && member.Network != f.key.Network {
+			if list, err := conflist.Parse(member.List); err == nil && member.Network != g.key.Network {
 				lists[string(cni.JSON(list))] = list
 			}
 		}
@@ -63,8 +63,8 @@ func (f *group) listsInUse() map[string]*conflist.List {
 }
 
 // forwardGC adds to remaining every attachment that still has a record, since a network may serve others than these pods.
-func (f *group) forwardGC(lists map[string]*conflist.List, remaining []ledger.Key, keep *attach.KeepList) error {
-	entries, err := f.engine.Ledger.All()
+func (g *group) forwardGC(lists map[string]*conflist.List, remaining []ledger.Key, keep *attach.KeepList) error {
+	entries, err := g.engine.Ledger.All()
 	if err != nil || len(lists) == 0 {
 		return err
 	}
@@ -91,7 +91,7 @@ func (f *group) forwardGC(lists map[string]*conflist.List, remaining []ledger.Ke
 	defer cancel()
 	for _, list := range lists {
 		if !list.IsMultus() {
-			err = errors.Join(err, f.runner().GC(ctx, list, valid[list.Name], containers...))
+			err = errors.Join(err, g.runner().GC(ctx, list, valid[list.Name], containers...))
 		}
 	}
 	return err

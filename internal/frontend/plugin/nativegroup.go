@@ -15,21 +15,21 @@ import (
 
 // serveNative lets the native type of a cluster honour a pod's annotations as multus does.
 func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
-	f := &group{call: c, engine: engine, cluster: c.cluster("", ""), binDirs: filepath.SplitList(c.cniPath)}
+	g := &group{call: c, engine: engine, cluster: c.cluster("", ""), binDirs: filepath.SplitList(c.cniPath)}
 	if c.parent != nil || !nativeSource(c).Store.Routed {
 		return c.serveStep(engine)
 	}
 	switch c.verb {
 	case "ADD", delegate.Replug:
-		return f.addNative()
+		return g.addNative()
 	case "CHECK":
-		return nil, f.checkNative()
+		return nil, g.checkNative()
 	case "GC":
-		lists := f.listsInUse()
+		lists := g.listsInUse()
 		if _, err := c.serveStep(engine); err != nil {
 			return nil, err
 		} else if keep, _ := c.keepList(); keep != nil {
-			return nil, f.forwardGC(lists, multinet.DefaultCache.Attachments(), keep)
+			return nil, g.forwardGC(lists, multinet.DefaultCache.Attachments(), keep)
 		}
 		return nil, nil
 	}
@@ -44,31 +44,31 @@ func (c *call) wantsNoNetworks() bool {
 	return err == nil && annotations != nil && annotations[multinet.NetworksAnnotation]+annotations[multinet.DefaultAnnotation] == ""
 }
 
-func (f *group) addNative() ([]byte, error) {
-	if node, _ := f.engine.Ledger.Node(); f.verb == "ADD" && (node == nil || !node.MultiNetwork || f.pod().Namespace == "") {
-		return f.serveStep(f.engine)
+func (g *group) addNative() ([]byte, error) {
+	if node, _ := g.engine.Ledger.Node(); g.verb == "ADD" && (node == nil || !node.MultiNetwork || g.pod().Namespace == "") {
+		return g.serveStep(g.engine)
 	}
-	settings, err := askSettings(f.engine.Ledger.RunDir, !f.wantsNoNetworks())
-	if f.verb == "ADD" && !settings.HotPlug && f.wantsNoNetworks() {
-		return f.serveStep(f.engine)
+	settings, err := askSettings(g.engine.Ledger.RunDir, !g.wantsNoNetworks())
+	if g.verb == "ADD" && !settings.HotPlug && g.wantsNoNetworks() {
+		return g.serveStep(g.engine)
 	} else if err != nil {
-		return nil, fmt.Errorf("ask which networks pod %s wants: %w", f.pod(), err)
-	} else if err := f.with(cni.JSON(settings.Overrides)).decode(&f.config); err != nil {
+		return nil, fmt.Errorf("ask which networks pod %s wants: %w", g.pod(), err)
+	} else if err := g.with(cni.JSON(settings.Overrides)).decode(&g.config); err != nil {
 		return nil, err
-	} else if f.verb == delegate.Replug {
-		return nil, f.replug()
+	} else if g.verb == delegate.Replug {
+		return nil, g.replug()
 	} else if settings.Fronted {
-		return f.serveStep(f.engine)
-	} else if err := f.findPod(); err != nil && !f.wantsNoNetworks() {
+		return g.serveStep(g.engine)
+	} else if err := g.findPod(); err != nil && !g.wantsNoNetworks() {
 		return nil, err
-	} else if !settings.HotPlug && f.found.Annotations[multinet.NetworksAnnotation]+f.found.Annotations[multinet.DefaultAnnotation] == "" {
-		return f.serveStep(f.engine)
+	} else if !settings.HotPlug && g.found.Annotations[multinet.NetworksAnnotation]+g.found.Annotations[multinet.DefaultAnnotation] == "" {
+		return g.serveStep(g.engine)
 	}
 	// As a member it is given what the runtime gave, whatever its own object declares.
 	var keys cni.Object
-	_ = f.decode(&keys) // It has been decoded before.
+	_ = g.decode(&keys) // It has been decoded before.
 	capabilities := keys.Child("capabilities")
-	for name := range f.runtimeConfig() {
+	for name := range g.runtimeConfig() {
 		capabilities[name] = json.RawMessage("true")
 	}
 	keys.Set("capabilities", capabilities)
@@ -77,36 +77,36 @@ func (f *group) addNative() ([]byte, error) {
 	if err != nil {
 		return nil, cni.InvalidConfig.Errorf("%w", err)
 	}
-	return f.add(own)
+	return g.add(own)
 }
 
 // checkNative is the CHECK of the native type in a cluster.
-func (f *group) checkNative() error {
-	members, err := f.recordedMembers()
+func (g *group) checkNative() error {
+	members, err := g.recordedMembers()
 	if err != nil {
 		return err
 	} else if len(members) == 0 {
-		_, err := f.serveStep(f.engine)
+		_, err := g.serveStep(g.engine)
 		return err
 	}
 	// Its own member shares the record. Run as any other, it would check them all again.
-	if own := members[0]; own.Key == f.key {
+	if own := members[0]; own.Key == g.key {
 		// The runtime has the result of ADD, and a network that came later may have taken the default route.
-		prev := f.hints(attach.Source{}).Prev
+		prev := g.hints(attach.Source{}).Prev
 		prev.Routes = slices.DeleteFunc(prev.Routes, func(route cni.Route) bool {
 			return !slices.ContainsFunc(own.Result.Routes, func(kept cni.Route) bool { return kept.Dst == route.Dst && kept.Gateway == route.Gateway })
 		})
-		text, err := prev.Encode(f.version)
+		text, err := prev.Encode(g.version)
 		if err != nil {
 			return err
 		}
 		var keys cni.Object
-		_ = f.decode(&keys) // It has been decoded before.
+		_ = g.decode(&keys) // It has been decoded before.
 		keys.Set("prevResult", json.RawMessage(text))
-		if _, err := f.with(cni.JSON(keys)).serveStep(f.engine); err != nil {
+		if _, err := g.with(cni.JSON(keys)).serveStep(g.engine); err != nil {
 			return err
 		}
 		members = members[1:]
 	}
-	return f.checkMembers(members)
+	return g.checkMembers(members)
 }

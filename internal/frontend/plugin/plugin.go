@@ -46,8 +46,8 @@ type pluginType struct {
 	serve func(*call, *attach.Engine) ([]byte, error)
 	// source reads as little as it can, since DEL must work whatever else is wrong.
 	source func(*call) attach.Source
-	// deleted, if set, follows a DEL.
-	deleted func(*call, *attach.Engine)
+	// del, if set, answers DEL for a type that has more to remove than the engine knows of.
+	del func(*call, *attach.Engine) error
 }
 
 // types is a function since some of them run others.
@@ -61,14 +61,14 @@ func types() map[string]pluginType {
 		"dummy":       {role: attach.Link, new: fresh[dummy], source: ipamSource},
 		"dhcp":        {role: attach.IPAM, new: fresh[dhcpClient], source: dhcpSource},
 		"firewall":    {role: attach.Meta, new: fresh[forwarding], source: noSource},
-		"flannel":     {role: attach.Link, new: fresh[flannel], source: flannelSource, deleted: flannelDeleted},
+		"flannel":     {role: attach.Link, new: fresh[flannel], source: flannelSource, del: delFlannel},
 		"host-device": {role: attach.Link, new: fresh[hostDevice], source: deviceSource},
 		"host-local":  {role: attach.IPAM, new: fresh[hostLocal], source: storeSource},
 		"ipvlan":      {role: attach.Link, new: fresh[ipvlan], source: ipamSource},
 		"loopback":    {role: attach.Meta, new: fresh[loopback], source: noSource},
 		"macvlan":     {role: attach.Link, new: fresh[macvlan], source: ipamSource},
-		"multus":      {role: attach.Link, new: fresh[multus], source: noSource, serve: serveMultus},
-		"multus-shim": {role: attach.Link, new: fresh[multus], source: noSource, serve: serveMultus},
+		"multus":      {role: attach.Link, new: fresh[multus], source: noSource, serve: serveMultus, del: delMultus},
+		"multus-shim": {role: attach.Link, new: fresh[multus], source: noSource, serve: serveMultus, del: delMultus},
 		"portmap":     {role: attach.Meta, new: fresh[portmap], source: noSource},
 		"ptp":         {role: attach.Link, new: fresh[ptp], source: ipamSource},
 		"sbr":         {role: attach.Meta, new: fresh[sbr], source: noSource},
@@ -171,7 +171,12 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 			engine.Report(ledger.Warned, nil, err.Error())
 		}
 	}
-	if kind, _ := typeNamed(c.plugin); kind.serve != nil {
+	switch kind, _ := typeNamed(c.plugin); {
+	case c.verb == "DEL" && kind.del != nil:
+		return nil, kind.del(c, engine)
+	case c.verb == "DEL":
+		return nil, engine.Del(c.key, kind.role, c.hints(kind.source(c)))
+	case kind.serve != nil:
 		return kind.serve(c, engine)
 	}
 	return c.serveStep(engine)
@@ -183,12 +188,6 @@ func (c *call) serveStep(engine *attach.Engine) ([]byte, error) {
 	switch c.verb {
 	case delegate.Replug:
 		return nil, cni.InvalidEnvironment.Errorf("CNI_COMMAND %s is not for %s", c.verb, c.plugin)
-	case "DEL":
-		err := engine.Del(c.key, kind.role, c.hints(kind.source(c)))
-		if err == nil && kind.deleted != nil {
-			kind.deleted(c, engine)
-		}
-		return nil, err
 	case "GC":
 		keep, err := c.keepList()
 		if err != nil {

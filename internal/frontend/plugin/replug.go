@@ -13,42 +13,42 @@ import (
 )
 
 // replug brings a running pod's networks in line with its annotation. The networks that stay are not touched.
-func (f *group) replug() (err error) {
-	defer func() { f.postFailure(err) }()
-	record, err := f.engine.Ledger.Load(f.key.Tag())
+func (g *group) replug() (err error) {
+	defer func() { g.postFailure(err) }()
+	record, err := g.engine.Ledger.Load(g.key.Tag())
 	if record == nil || record.Group() == nil {
 		return err
-	} else if err := f.findPod(); err != nil || !f.connected {
+	} else if err := g.findPod(); err != nil || !g.connected {
 		return err
 	}
-	selections, err := f.resolver().Selections(f.found)
+	selections, err := g.resolver().Selections(g.found)
 	if err != nil {
 		return err
 	}
 	exits, _ := multinet.Exits(record.Group().Members)
 	kept, leaving, missing := compare(record.Group().Members, selections)
-	sandbox := f.sandbox(slices.Clone(kept), selections)
-	if err := f.addSelections(sandbox, missing); err != nil {
+	sandbox := g.sandbox(slices.Clone(kept), selections)
+	if err := g.addSelections(sandbox, missing); err != nil {
 		return err
 	}
-	if err := f.engine.UpdateGroup(f.key, func(family *ledger.Group) { family.Unsettled = true }); err != nil {
+	if err := g.engine.UpdateGroup(g.key, func(family *ledger.Group) { family.Unsettled = true }); err != nil {
 		return err
 	}
 	// The default route moves before its link goes, so that no failure below leaves the pod without one.
-	_, routeErr := f.route(kept, exits)
+	_, routeErr := g.route(kept, exits)
 	for _, member := range leaving {
-		if err := f.engine.RemoveMember(f.key, member); err != nil {
+		if err := g.engine.RemoveMember(g.key, member); err != nil {
 			return err
 		}
-		f.post(agentapi.Event{Reason: "RemovedInterface", Message: "Remove " + member.IfName + " of " + member.Name})
+		g.post(agentapi.Event{Reason: "RemovedInterface", Message: "Remove " + member.IfName + " of " + member.Name})
 	}
-	members, err := f.extend(kept, sandbox.Members[len(kept):])
-	_, concludeErr := f.finish(members)
+	members, err := g.extend(kept, sandbox.Members[len(kept):])
+	_, concludeErr := g.finish(members)
 	if err := errors.Join(err, cmp.Or(routeErr, concludeErr)); err != nil {
 		return err
 	}
-	return f.engine.UpdateGroup(f.key, func(family *ledger.Group) {
-		family.Annotation, family.Unsettled = f.found.Annotations[multinet.NetworksAnnotation], false
+	return g.engine.UpdateGroup(g.key, func(family *ledger.Group) {
+		family.Annotation, family.Unsettled = g.found.Annotations[multinet.NetworksAnnotation], false
 	})
 }
 
@@ -70,27 +70,27 @@ func compare(members []ledger.Member, selections []multinet.Selection) (kept, le
 }
 
 // extend attaches more members, up to the first that fails, which it removes again.
-func (f *group) extend(members, more []ledger.Member) ([]ledger.Member, error) {
+func (g *group) extend(members, more []ledger.Member) ([]ledger.Member, error) {
 	for _, member := range more {
 		grown := append(slices.Clip(members), member)
-		if err := f.engine.UpdateGroup(f.key, func(family *ledger.Group) { family.Members = grown }); err != nil {
+		if err := g.engine.UpdateGroup(g.key, func(family *ledger.Group) { family.Members = grown }); err != nil {
 			return members, err
 		}
 		var exits []multinet.Exit
-		err := f.attach(grown, len(members))
+		err := g.attach(grown, len(members))
 		if err == nil {
-			exits, err = f.route(grown, nil)
+			exits, err = g.route(grown, nil)
 		}
 		if err != nil {
 			// It may have taken one family's default route before it failed at the other's.
-			_, routeErr := f.route(members, exits)
+			_, routeErr := g.route(members, exits)
 			err = errors.Join(err, routeErr)
-			if undoErr := f.engine.RemoveMember(f.key, member); undoErr != nil {
+			if undoErr := g.engine.RemoveMember(g.key, member); undoErr != nil {
 				return grown, errors.Join(err, undoErr)
 			}
 			return members, err
 		}
-		f.postAdded(grown[len(members):])
+		g.postAdded(grown[len(members):])
 		members = grown
 	}
 	return members, nil
