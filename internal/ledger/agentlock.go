@@ -18,26 +18,26 @@ const (
 	ActiveAgent AgentLock = iota
 	// PreferredAgent is held for its whole life by an agent that the plugins or the operator need at the socket.
 	PreferredAgent
-	// StandaloneAgent is held by one that only reaps and heals. It stands by while there is any other.
+	// StandaloneAgent is held by an agent that only reaps and repairs. It stands by while any other agent runs.
 	StandaloneAgent
 )
 
-// OverlayAgent is held by the agent of an overlay.
+// OverlayAgent returns the lock that an overlay's agent holds.
 func OverlayAgent(slot Slot) AgentLock { return 0x100 + AgentLock(slot) }
 
-// KubernetesAgent is held by it too if it has access to Kubernetes.
+// KubernetesAgent returns the lock that an overlay's agent also holds if it has access to Kubernetes.
 func KubernetesAgent(slot Slot) AgentLock { return 0x200 + AgentLock(slot) }
 
-// NamedAgent is held by the agent that uses a store or a file.
+// NamedAgent returns the lock of the agent that uses a store or a file of that name.
 func NamedAgent(name string) AgentLock {
 	sum := sha256.Sum256([]byte(name))
 	return AgentLock(1<<60 | binary.BigEndian.Uint64(sum[:])>>8)
 }
 
-// AgentLockPath returns the file of those locks.
+// AgentLockPath returns the file that has the agents' locks.
 func (l *Ledger) AgentLockPath() string { return filepath.Join(l.RunDir, agentLockFile) }
 
-// LockAgent takes one of them, or fails with filelock.ErrBusy.
+// LockAgent takes one of the agents' locks, or fails with filelock.ErrBusy.
 func (l *Ledger) LockAgent(which AgentLock) (lock *filelock.Lock, err error) {
 	err = inDirectory(l.AgentLockPath(), func() error {
 		lock, err = filelock.Byte(l.AgentLockPath(), int64(which), false)
@@ -46,7 +46,7 @@ func (l *Ledger) LockAgent(which AgentLock) (lock *filelock.Lock, err error) {
 	return lock, err
 }
 
-// AgentHolds reports whether some agent has one of them.
+// AgentHolds reports whether some agent holds a lock.
 func (l *Ledger) AgentHolds(which AgentLock) bool {
 	return filelock.Held(l.AgentLockPath(), int64(which))
 }

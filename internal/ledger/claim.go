@@ -14,18 +14,18 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Claim says who holds something that the firewall keys its rules by: a host
-// port, a range of them, or a container's address. The kernel deletes such a rule
-// by its key alone, so only the claim keeps an old holder's removal from hitting a new one.
+// Claim says who holds something that the firewall keys its rules by: a host port, a range of them, or a container's
+// address. The kernel deletes such a rule by its key alone, so only the claim keeps the removal of an old holder from
+// deleting a new holder's rule.
 //
-// A claim is a symbolic link whose target lists its holders, which no crash can
-// tear. The first holder's rules are in force; any others stand by. Changing
-// one needs the firewall's lock.
+// A claim is a symbolic link whose target lists its holders, so no crash can leave half of one. The first holder's
+// rules are in force, and any others stand by. Changing a claim needs the firewall's lock.
 type Claim string
 
 const (
 	claimsDir = "claims"
-	// Claims on one host address, and on ranges, lie apart: no name tells their rivals where to look.
+	// Claims on one host address, and on ranges, have a directory of their own. A claim that overlaps them cannot look
+	// them up by name, and so lists it.
 	boundDir = "bound"
 )
 

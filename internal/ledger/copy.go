@@ -14,7 +14,7 @@ func (l *Ledger) copyPath(tag Tag) string {
 	return filepath.Join(l.RunDir, recordsDir, string(tag)+recordSuffix)
 }
 
-// writeCopy fails no call. A corrupt copy is passed over.
+// writeCopy reports no error, since no call may fail for its copy. Readers pass over a corrupt one.
 func (l *Ledger) writeCopy(tag Tag, data []byte) {
 	if path := l.copyPath(tag); l.RunDir != "" {
 		_ = inDirectory(path, func() error { return os.WriteFile(path, append(data, '\n'), 0o600) })
@@ -27,7 +27,7 @@ func (l *Ledger) HasCopy(tag Tag) bool { return exists(l.copyPath(tag)) }
 // Copies lists, in order, the attachments whose record has a copy.
 func (l *Ledger) Copies() ([]Tag, error) { return tagsIn(filepath.Join(l.RunDir, recordsDir)) }
 
-// EnsureCopy copies a record that has no readable copy. The caller keeps its calls out.
+// EnsureCopy copies a record that has no readable copy. The caller keeps the attachment's calls out meanwhile.
 func (l *Ledger) EnsureCopy(tag Tag) {
 	if copied, _ := load(l.copyPath(tag), tag); copied != nil {
 		return
@@ -54,7 +54,7 @@ func (l *Ledger) Latest(tag Tag) (_ *Record, copied bool, _ error) {
 	return stored, false, err
 }
 
-// Outdated reports whether Latest would return the copy. It decodes nothing where the two are the same.
+// Outdated reports whether Latest would return the copy. It decodes nothing if the two files are the same.
 func (l *Ledger) Outdated(tag Tag) (copied bool) {
 	stored, _ := os.ReadFile(l.RecordPath(tag))
 	if other, _ := os.ReadFile(l.copyPath(tag)); !bytes.Equal(stored, other) {

@@ -47,7 +47,7 @@ type DHCP struct {
 	// Grant is the last that the container was given. Lost says that it has expired or was refused.
 	Grant *Grant `json:"grant,omitempty"`
 	Lost  bool   `json:"lost,omitempty"`
-	// Withdrawn says that its address was taken off the interface, and with it the Shelved routes.
+	// Withdrawn says that the lease's address was taken off the interface, and with it the routes in Shelved.
 	Withdrawn bool    `json:"withdrawn,omitempty"`
 	Shelved   []Route `json:"shelved,omitempty"`
 }

@@ -76,7 +76,7 @@ func (l *Ledger) BeginEpoch(host kernel.Identity) (epoch Epoch, first bool, err 
 	return epoch, true, os.WriteFile(path, data, 0o600)
 }
 
-// AllocateNamespaceID returns a namespace ID that no call of this epoch has drawn.
+// AllocateNamespaceID returns a namespace ID that no other call of this epoch has been given.
 func (l *Ledger) AllocateNamespaceID() kernel.NamespaceID {
 	const cache = "last-namespace-id"
 	last := kernel.NoID

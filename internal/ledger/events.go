@@ -72,7 +72,7 @@ func (l *Ledger) Log(event Event) {
 		return
 	}
 	defer file.Close()
-	// The line break comes first, so that a torn line never takes the next one with it.
+	// The line break comes first, so that a half-written line never spoils the next one.
 	_, _ = file.Write(append([]byte{'\n'}, line...))
 
 	if written, err := file.Stat(); err == nil && written.Size() >= maxLogBytes {
@@ -94,7 +94,7 @@ func clip(text string, limit int) string {
 	return text[:limit] + "..."
 }
 
-// Events returns the log, oldest first, without any torn lines.
+// Events returns the log, oldest first, without any corrupt lines.
 func (l *Ledger) Events() ([]Event, error) {
 	older, newer := l.logPaths()
 	var events []Event

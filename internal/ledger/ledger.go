@@ -18,8 +18,8 @@ import (
 )
 
 var (
-	// ErrCorrupt marks a record that a power cut or a faulty disk has torn.
-	ErrCorrupt = errors.New("the record is damaged")
+	// ErrCorrupt marks a record that cannot be decoded, as after a power cut or on a faulty disk.
+	ErrCorrupt = errors.New("the record is corrupt")
 	// ErrNewerFormat marks a record that only a later release may touch.
 	ErrNewerFormat = errors.New("the record is from a newer release of Cleat")
 )
@@ -28,7 +28,7 @@ var (
 type Ledger struct {
 	// StateDir survives a reboot, and RunDir must not.
 	StateDir, RunDir string
-	// ReadOnly is for commands that only look: they leave no memo, event or lock file.
+	// ReadOnly is for commands that only look. They leave no cache, event or lock file.
 	ReadOnly bool
 }
 
@@ -131,7 +131,7 @@ func (l *Ledger) Save(record *Record) error {
 
 // Delete forgets an attachment. The caller holds its lock.
 func (l *Ledger) Delete(tag Tag) error {
-	_ = remove(l.copyPath(tag)) // One that stays is of a dead attachment, and is reaped if it is restored.
+	_ = remove(l.copyPath(tag)) // A copy that stays is that of a dead attachment, which is reaped if it is put back.
 	if err := errors.Join(remove(l.draftPath(tag)), remove(l.RecordPath(tag))); err != nil {
 		return cni.IOFailure.Errorf("delete the record: %w", err)
 	}

@@ -44,11 +44,15 @@ func (l *Ledger) Localnets() ([]Localnet, error) {
 	return all, errors.Join(usedErr, raisedErr, filteredErr, disownedErr)
 }
 
-func (n Localnet) users() string       { return n.ledger.path(localnetUsersDir, n.Link) }
+func (n Localnet) users() string { return n.ledger.path(localnetUsersDir, n.Link) }
+
 func (n Localnet) user(tag Tag) string { return n.ledger.path(localnetUsersDir, n.Link, string(tag)) }
-func (n Localnet) raised() string      { return n.ledger.path(localnetRaisedDir, n.Link) }
-func (n Localnet) filtered() string    { return n.ledger.path(localnetFilteredDir, n.Link) }
-func (n Localnet) disowned() string    { return n.ledger.path(localnetDisownedDir, n.Link) }
+
+func (n Localnet) raised() string { return n.ledger.path(localnetRaisedDir, n.Link) }
+
+func (n Localnet) filtered() string { return n.ledger.path(localnetFilteredDir, n.Link) }
+
+func (n Localnet) disowned() string { return n.ledger.path(localnetDisownedDir, n.Link) }
 
 // Has reports whether the attachment is counted.
 func (n Localnet) Has(tag Tag) bool { return exists(n.user(tag)) }
@@ -69,13 +73,13 @@ func (n Localnet) Join(tag Tag) error {
 	return n.wrap(touch(n.user(tag)))
 }
 
-// NoteRaised remembers that Cleat, and nobody else, turned the setting on.
+// NoteRaised records that Cleat, and nobody else, turned route_localnet on.
 func (n Localnet) NoteRaised() error { return n.wrap(touch(n.raised())) }
 
-// Raised reports that.
+// Raised reports whether NoteRaised has been called.
 func (n Localnet) Raised() bool { return exists(n.raised()) }
 
-// NoteFiltered remembers that the link is about to get the localnet filter.
+// NoteFiltered records that the link is about to get the localnet filter.
 func (n Localnet) NoteFiltered() error {
 	if n.Filtered() {
 		return nil
@@ -83,7 +87,7 @@ func (n Localnet) NoteFiltered() error {
 	return n.wrap(touch(n.filtered()))
 }
 
-// Filtered reports that.
+// Filtered reports whether NoteFiltered has been called.
 func (n Localnet) Filtered() bool { return exists(n.filtered()) }
 
 // DisownLocalnets forgets what Cleat has changed on each link, so that the setting stays on for others.
@@ -98,8 +102,8 @@ func (l *Ledger) DisownLocalnets() error {
 // Disowned reports whether the link has been left to others, and no attachment has joined since.
 func (n Localnet) Disowned() bool { return exists(n.disowned()) }
 
-// Leave stops counting an attachment. If it is the last, undo is called
-// first: the guard rule stays only while somebody is counted.
+// Leave stops counting an attachment. If it is the last, undo is called first, since the localnet filter stays only
+// while some attachment is counted.
 func (n Localnet) Leave(tag Tag, undo func() error) error {
 	users, err := list(n.users())
 	if err != nil {

@@ -23,8 +23,8 @@ const (
 	Try
 )
 
-// Lock is a held attachment. It has two halves: one that says a call is in
-// flight, and one for the record, which that call lends out by Yield.
+// Lock is the lock of an attachment. It has two halves: one says that a call is in flight, and one protects the
+// record. Yield lets go of the second alone.
 type Lock struct {
 	ledger       *Ledger
 	offset       int64
@@ -75,14 +75,14 @@ func (k *Lock) Release() {
 	}
 }
 
-// LockFirewall guards the claims together with the rules that follow from them.
+// LockFirewall locks the claims, together with the rules that follow from them.
 func (l *Ledger) LockFirewall() (*filelock.Lock, error) { return l.lockByte(0, true) }
 
-// LockSubnet guards leasing from the node's subnet, whichever store the lease goes in.
+// LockSubnet is held while leasing from the node's subnet, whichever store the lease goes in.
 func (l *Ledger) LockSubnet() (*filelock.Lock, error) { return l.lockByte(1<<62, true) }
 
-// LockSettings guards turning IP forwarding on, making a bridge, Cleat's routing rules, and changing a link that Cleat did not make.
-// No other lock is taken under it.
+// LockSettings is held while turning IP forwarding on, making a bridge, changing Cleat's routing rules, or changing a
+// link that Cleat did not make. No other lock is taken under it.
 func (l *Ledger) LockSettings() (*filelock.Lock, error) { return l.lockByte(1<<62+1, true) }
 
 func (l *Ledger) lockByte(offset int64, wait bool) (*filelock.Lock, error) {
@@ -105,7 +105,8 @@ func (l *Ledger) lockWith(take func(path string) (*filelock.Lock, error)) (lock 
 // The kernel lets new sharers pass a waiter, so a waiter first closes the turnstile, which every sharer goes through.
 const hostByte, turnstileByte = 1<<62 + 8, 1<<62 + 9
 
-// ShareHost keeps imports out. No lock but an attachment's is held while waiting for it.
+// ShareHost takes the host's lock shared, which keeps imports out. The caller holds no other lock than an
+// attachment's.
 func (l *Ledger) ShareHost() (*filelock.Lock, error) {
 	return l.lockHost(filelock.SharedByteWithin, filelock.Timeout)
 }

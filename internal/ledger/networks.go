@@ -7,13 +7,13 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Group is the networks that one call of the runtime's gave a pod. Each member has a record of its own.
+// Group is the networks that one call of the runtime gave a pod. Each member has a record of its own.
 type Group struct {
-	// Call is the runtime's, so that it can be made again when the pod's annotation changes.
+	// Call is the runtime's ADD, kept so that it can be made again when the pod's annotation changes.
 	Call Delegate `json:"call"`
 	// Annotation is the text that the members follow from.
 	Annotation string `json:"annotation,omitempty"`
-	// Unsettled says that a change was begun, and so they may follow from no text.
+	// Unsettled says that a change was begun, so that the members may not match any annotation.
 	Unsettled bool     `json:"unsettled,omitempty"`
 	Members   []Member `json:"members"`
 }
@@ -21,15 +21,15 @@ type Group struct {
 // Member is one network of a Group.
 type Member struct {
 	Key
-	// Name is the one in the pod's status. A member with none is left out of that.
+	// Name is the network's name in the pod's status annotation. A member with no name is left out of that.
 	Name string `json:"name,omitempty"`
 	// Selection is the annotation's entry that asked for it, if any.
 	Selection json.RawMessage `json:"wish,omitempty"`
-	// List, Args and Capabilities are how it is run.
+	// List, Args and Capabilities are what the member's plugins are run with.
 	List         json.RawMessage            `json:"list"`
 	Args         [][2]string                `json:"args,omitempty"`
 	Capabilities map[string]json.RawMessage `json:"capabilities,omitempty"`
-	// Device is the one that it took of the pod's Resource, and DeviceInfo a file about that.
+	// Device is the device that the member took of the pod's Resource, and DeviceInfo is a file about that device.
 	Resource   string `json:"resource,omitempty"`
 	Device     string `json:"device,omitempty"`
 	DeviceInfo string `json:"deviceInfo,omitempty"`
@@ -37,7 +37,7 @@ type Member struct {
 	Result *cni.Result `json:"result,omitempty"`
 }
 
-// Group returns the record's, if it has one.
+// Group returns the network group that the record is the parent of, if any.
 func (r *Record) Group() *Group {
 	for _, step := range r.Steps {
 		if step.Group != nil {
@@ -60,13 +60,13 @@ type Pooled struct {
 	Access  APIAccess      `json:"access,omitzero"`
 	Network string         `json:"network,omitempty"`
 	Subnets []netip.Prefix `json:"subnets"`
-	// Namespace and Addresses are known once they are drawn.
+	// Namespace and Addresses are known once the addresses have been allocated.
 	Namespace string         `json:"namespace,omitempty"`
 	Addresses []netip.Prefix `json:"addresses,omitempty"`
 }
 
-// Retraction is annotations to give the pod when the attachment ends, provided that it has others still.
-// It is a courtesy, which is tried once.
+// Retraction is the annotations, Values, that the pod gets when the attachment ends, as long as it still has those in
+// Provided. Setting them is tried once, and a failure is ignored.
 type Retraction struct {
 	Access   APIAccess         `json:"access,omitzero"`
 	Values   map[string]string `json:"values"`

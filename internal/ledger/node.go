@@ -35,17 +35,19 @@ type Node struct {
 	Driver Driver `json:"driver"`
 	// Forward lets the networks' traffic through a firewall that drops forwarded packets.
 	Forward bool `json:"forward,omitempty"`
-	// Uplink leads to the other nodes, and Segments have those that reach pods with no tunnel. KubeletPort is 0 with no kubelet.
+	// Uplink is the link that leads to the other nodes, and Segments are the subnets of those that reach pods with no
+	// tunnel. KubeletPort is 0 if there is no kubelet.
 	Uplink      string         `json:"uplink,omitempty"`
 	Segments    []netip.Prefix `json:"segments,omitempty"`
 	KubeletPort uint16         `json:"kubeletPort,omitempty"`
-	// Masquerade hides pods from all but the networks and Exempt. RandomPorts spares concurrent connections a clash.
+	// Masquerade hides pods from all destinations but the Networks and Exempt. RandomPorts keeps concurrent connections
+	// from picking the same source port.
 	Masquerade  bool           `json:"masquerade,omitempty"`
 	RandomPorts bool           `json:"randomPorts,omitempty"`
 	Exempt      []netip.Prefix `json:"exempt,omitempty"`
 	// Untranslated are the tunnel's own ends. What leaves by them is kept from NAT.
 	Untranslated []netip.AddrPort `json:"untracked,omitempty"`
-	// OpenPorts are those of a tunnel that does not check who has sent a packet.
+	// OpenPorts are the ports of a tunnel that does not check who has sent a packet.
 	OpenPorts []uint16 `json:"openPorts,omitempty"`
 }
 
@@ -87,7 +89,7 @@ func (l *Ledger) LocalNode(slot Slot) (*Node, error) { return l.readNode(slot, f
 // WholeNode is LocalNode with all the Networks.
 func (l *Ledger) WholeNode(slot Slot) (*Node, error) { return l.readNode(slot, true) }
 
-// WholeNodes returns those of all the host's overlays.
+// WholeNodes returns the WholeNode of each of the host's overlays.
 func (l *Ledger) WholeNodes() (nodes []*Node, _ error) {
 	for slot := range Slots {
 		if node, err := l.WholeNode(slot); err != nil {
@@ -114,17 +116,17 @@ func (l *Ledger) readNode(slot Slot, whole bool) (*Node, error) {
 	defer file.Close()
 	host, err := kernel.OwnIdentity()
 	node, decoder := new(Node), json.NewDecoder(file)
-	// The agent writes a damaged one again.
+	// The agent writes a corrupt file again.
 	if decoder.Decode(node) != nil || !node.Host.Matches(host) || whole && decoder.More() && decoder.Decode(&node.Networks) != nil {
 		return nil, err
 	}
 	return node, nil
 }
 
-// RemoveNode removes that of an overlay. The caller holds the firewall's lock.
+// RemoveNode removes an overlay's Node. The caller holds the firewall's lock.
 func (l *Ledger) RemoveNode(slot Slot) error { return remove(l.nodePath(slot)) }
 
-// SetNode replaces it atomically. The caller holds the firewall's lock.
+// SetNode replaces an overlay's Node atomically. The caller holds the firewall's lock.
 func (l *Ledger) SetNode(node *Node) error {
 	var text bytes.Buffer
 	local, encoder := *node, json.NewEncoder(&text)

@@ -18,7 +18,7 @@ type Slot int
 // Slots is how many overlays a host can have.
 const Slots Slot = 8
 
-// Mark adds the number to a name. The first overlay's names have none.
+// Mark adds the overlay's number to a name. The first overlay's names have no number.
 func (s Slot) Mark(name, separator string) string {
 	if s == 0 {
 		return name
@@ -26,7 +26,8 @@ func (s Slot) Mark(name, separator string) string {
 	return name + separator + strconv.Itoa(int(s))
 }
 
-// Overlay is what tells one of a host's overlays from the others. It outlasts a reboot, so the agents can start in any order.
+// Overlay is what tells one of a host's overlays from the others. It outlasts a reboot, so that their agents can start
+// in any order.
 type Overlay struct {
 	Slot Slot `json:"slot"`
 	// Store says where its shared state is. An agent with this store, or with this file, is the overlay's.
@@ -42,7 +43,7 @@ type Overlay struct {
 
 const overlaysDir = "overlays"
 
-// Overlays returns those that the host has had, in the order of their slots.
+// Overlays returns the overlays that the host has had, in the order of their slots.
 func (l *Ledger) Overlays() (all []Overlay) {
 	names, _ := list(l.path(overlaysDir)) // Their agents write again what is lost.
 	for _, name := range names {
@@ -57,12 +58,12 @@ func (l *Ledger) Overlays() (all []Overlay) {
 
 func overlayFile(slot Slot) string { return strconv.Itoa(int(slot)) + ".json" }
 
-// InstalledOverlays leaves out those that were removed.
+// InstalledOverlays is Overlays without those that were uninstalled.
 func (l *Ledger) InstalledOverlays() []Overlay {
 	return slices.DeleteFunc(l.Overlays(), func(one Overlay) bool { return one.Removed })
 }
 
-// SetOverlay records one. The caller holds its agent's lock.
+// SetOverlay records an overlay. The caller holds the lock of that overlay's agent.
 func (l *Ledger) SetOverlay(one Overlay) error {
 	path, data := l.path(overlaysDir, overlayFile(one.Slot)), cni.JSON(one)
 	if known, _ := os.ReadFile(path); bytes.Equal(known, data) {
@@ -79,7 +80,7 @@ func writeWhole(path string, data []byte) error {
 	return nil
 }
 
-// PrimarySlot returns that of the overlay which the type cleat attaches to.
+// PrimarySlot returns the slot of the overlay that the plugin type cleat attaches to.
 func (l *Ledger) PrimarySlot() Slot {
 	all := l.InstalledOverlays()
 	if len(all) == 0 {

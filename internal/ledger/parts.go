@@ -45,7 +45,7 @@ func (p *Parts) Merge(other Parts) {
 	}
 }
 
-// File is what an incumbent's DEL would look for, if it came back in Cleat's place.
+// File is one that the plugin which Cleat replaces would need for its DEL, if it came back in Cleat's place.
 type File struct {
 	Path    string          `json:"path"`
 	Content json.RawMessage `json:"content"`
@@ -225,9 +225,9 @@ func (b Bucket) String() string {
 	return fmt.Sprintf("%d bit/s with a burst of %d bytes", 8*b.BytesPerSecond, b.BurstBytes)
 }
 
-// Before encoding/json reads or writes a record it studies every type that one
-// could hold, which takes a tenth of a call. It stops at a type that encodes
-// itself, so these rarer parts are studied only by a call that has them.
+// Before encoding/json reads or writes a record, it prepares every type that a record could hold, which takes a tenth
+// of a call's time. It stops at a type that encodes itself. So these methods keep the rarer parts from costing
+// anything in a call that lacks them.
 
 // MarshalJSON is the default encoding.
 func (p *DHCP) MarshalJSON() ([]byte, error) {

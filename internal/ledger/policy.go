@@ -23,8 +23,8 @@ type PolicyMode struct {
 	KeepConnections bool   `json:"keepConnections,omitempty"`
 }
 
-// Policed reports whether a pod may start only once the agent has put its NetworkPolicy in
-// force. It outlasts a reboot, after which the runtime may be up before the agent, and the loss of either directory.
+// Policed reports whether a pod may start only once the agent has put its NetworkPolicy in force. That outlasts a
+// reboot, after which the runtime may be up before the agent. It also outlasts the loss of either StateDir or RunDir.
 func (l *Ledger) Policed() bool { return exists(l.path(policedFile)) || exists(l.PolicyJournal()) }
 
 // PolicedByJournalAlone reports whether the ledger is there, and has lost the mode that goes with the journal.
@@ -43,7 +43,7 @@ func (l *Ledger) PolicyMode() *PolicyMode {
 	return mode
 }
 
-// SetPolicyMode changes it. Nil turns policy off.
+// SetPolicyMode records how NetworkPolicy is enforced. A nil mode turns it off.
 func (l *Ledger) SetPolicyMode(mode *PolicyMode) error {
 	if mode == nil {
 		return l.setFlag(policedFile, false)
@@ -60,7 +60,7 @@ func (l *Ledger) SetPolicyMode(mode *PolicyMode) error {
 // PolicyJournal returns the file from which NetworkPolicy's tables can be put back.
 func (l *Ledger) PolicyJournal() string { return filepath.Join(l.RunDir, policyJournal) }
 
-// LockPolicy guards those tables together with their journal. No other lock is taken under it.
+// LockPolicy locks NetworkPolicy's tables, together with their journal. No other lock is taken under it.
 func (l *Ledger) LockPolicy() (lock *filelock.Lock, err error) {
 	path := filepath.Join(l.RunDir, policyLocked)
 	if l.ReadOnly && !exists(path) {

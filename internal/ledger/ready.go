@@ -21,7 +21,8 @@ type Ready struct {
 
 const readyDir = "ready"
 
-// NoteReady replaces the note of a network's plugin, if it can. A torn one is not JSON, and so is lost.
+// NoteReady replaces the note of a network's plugin, if it can. One that is half written is not valid JSON, and so
+// counts as missing.
 func (l *Ledger) NoteReady(note Ready) {
 	sum := sha256.Sum256([]byte(note.Network + "\x00" + note.Plugin))
 	path := l.path(readyDir, fmt.Sprintf("%x.json", sum[:tagBytes]))

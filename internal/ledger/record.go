@@ -69,7 +69,8 @@ type Sandbox struct {
 	kernel.Identity
 }
 
-// Same reports whether the two may be one namespace. A no is certain.
+// Same reports whether the two may be one namespace. False is certain, while true may rest on numbers that the kernel
+// reuses.
 func (s Sandbox) Same(other Sandbox) bool { return s.ID == other.ID && s.Matches(other.Identity) }
 
 // Record is all that Cleat has made, or is about to make, for one attachment.
@@ -80,7 +81,8 @@ type Record struct {
 	// Parent is set for a member of a Group.
 	Parent  *Key      `json:"head,omitempty"`
 	Created time.Time `json:"created"`
-	// Began and Saved order records within a boot, whatever becomes of the date. Older releases wrote neither.
+	// Began and Saved order records within a boot, whatever becomes of the date. Both are zero in a record that lacks
+	// them.
 	Began Uptime `json:"began,omitempty"`
 	Saved Uptime `json:"saved,omitempty"`
 	// Epoch is when, and from which namespace, the record was made. Sandbox.ID
@@ -136,7 +138,7 @@ func (r *Record) Sublink() *Sublink {
 	return nil
 }
 
-// Device returns the host's device that the attachment has borrowed, if any.
+// Device returns the host's device that was moved into the container, if any.
 func (r *Record) Device() *Device {
 	if sub := r.Sublink(); sub != nil {
 		return sub.Device
@@ -164,7 +166,7 @@ func (r *Record) Firewalls() (parts []Firewall) {
 	return parts
 }
 
-// Has reports whether addr is among its Addresses.
+// Has reports whether addr is one of the container's Addresses.
 func (r *Record) Has(addr netip.Addr) bool {
 	return slices.ContainsFunc(r.Addresses(), func(p netip.Prefix) bool { return p.Addr() == addr })
 }

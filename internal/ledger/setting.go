@@ -125,7 +125,7 @@ func (l *Ledger) eachSetting(visit func(path string) error) error {
 	return err
 }
 
-// ForgetSetting follows putting a setting back, or leaves it to somebody else.
+// ForgetSetting drops the record of a change, once the setting has been put back or left to another program.
 func (l *Ledger) ForgetSetting(setting Setting) error {
 	return remove(l.settingPath(setting.Link, setting.Name))
 }

@@ -15,9 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Shared is something that Cleat made for a whole network, and that has no room
-// for a mark. It outlives the attachments, so only uninstalling needs to know.
-// One of its groups of fields is set.
+// Shared is something that Cleat made for a whole network, and that has no room for a mark. It outlives the
+// attachments, so only uninstalling needs to know of it. One of its groups of fields is set.
 type Shared struct {
 	Bridge  string       `json:"bridge,omitempty"`
 	Gateway netip.Prefix `json:"gateway,omitzero"`
@@ -42,7 +41,7 @@ func (l *Ledger) sharedNote(made Shared) (path string, data []byte) {
 	return l.path(sharedDir, fmt.Sprintf("%x.json", sum[:tagBytes])), data
 }
 
-// NoteShared remembers a shared thing, if it can.
+// NoteShared records a shared thing, if it can.
 func (l *Ledger) NoteShared(made Shared) {
 	path, data := l.sharedNote(made)
 	if known, _ := os.ReadFile(path); !bytes.Equal(known, data) {
@@ -74,7 +73,7 @@ func (l *Ledger) AllShared() (all []Shared, err error) {
 // ReportOnly reports whether the operator has told the reaper to remove nothing.
 func (l *Ledger) ReportOnly() bool { return exists(l.path(reportOnlyFile)) }
 
-// SetReportOnly changes that.
+// SetReportOnly turns the reaper's report-only mode on or off.
 func (l *Ledger) SetReportOnly(on bool) error { return l.setFlag(reportOnlyFile, on) }
 
 func (l *Ledger) setFlag(name string, on bool) error {
@@ -113,7 +112,7 @@ func (l *Ledger) Destroy() (err error) {
 		err = errors.Join(err, os.RemoveAll(path))
 	}
 	for _, dir := range []string{l.StateDir, l.RunDir} {
-		// Exist: it holds something else.
+		// ErrExist means that the directory holds other files too.
 		if dirErr := remove(dir); !errors.Is(dirErr, fs.ErrExist) {
 			err = errors.Join(err, dirErr)
 		}

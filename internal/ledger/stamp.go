@@ -14,8 +14,8 @@ import (
 // ErrUnverified means that somebody else may have changed the claims or the leases since they were compared with the kernel.
 var ErrUnverified = errors.New("the files have yet to be compared with the running containers")
 
-// Stamp tells, at a flat cost, whether anybody but Cleat has added or deleted a file in some
-// directories since the last import. Using it needs the lock that guards those directories.
+// Stamp tells, at a flat cost, whether anybody but Cleat has added or deleted a file in some directories since the
+// last import. The caller holds the lock of those directories.
 type Stamp struct {
 	ledger *Ledger
 	dirs   []string
@@ -31,7 +31,7 @@ func (l *Ledger) LeasesStamp(dir string) Stamp { return Stamp{l, []string{dir}} 
 
 func (s Stamp) name() string { return fmt.Sprintf("stamp-%.8x", sha256.Sum256([]byte(s.dirs[0]))) }
 
-// state goes by the time of the last change, which no program can set back.
+// state describes the directories by the time of their last change, which no program can set back.
 func (s Stamp) state() (text string) {
 	for _, dir := range s.dirs {
 		var stat unix.Stat_t
@@ -44,13 +44,14 @@ func (s Stamp) state() (text string) {
 // Exists reports whether an import has set the stamp in this epoch. It needs no lock.
 func (s Stamp) Exists() bool { return s.ledger.HasCache(s.name()) }
 
-// Set ends an import. unleased are the addresses that a container has, with no lease in its name.
+// Set notes that an import has compared the directories with the kernel. unleased are the addresses that some
+// container has without a lease in its name.
 func (s Stamp) Set(unleased []netip.Addr) { s.write(s.state(), unleased) }
 
 // Drop leaves the directories as if no import had seen them.
 func (s Stamp) Drop() { _ = s.ledger.DropCache(s.name()) }
 
-// write uses plain words, since JSON's study of one more type would show in a call's time.
+// write uses plain text, since preparing encoding/json for one more type would show in a call's time.
 func (s Stamp) write(state string, unleased []netip.Addr) {
 	text := []byte(state)
 	for _, addr := range unleased {

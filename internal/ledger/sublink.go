@@ -24,7 +24,7 @@ const (
 // Sublink is a container's interface that has no end on the host.
 type Sublink struct {
 	Kind SublinkKind `json:"kind"`
-	// Mark has the name that it is born with, and the text of its alias.
+	// Mark has the name that the link is created with, and the text of its alias.
 	Mark HostLink `json:"mark"`
 	// Master is the link that it rests on, or the bridge that a tap joins. InContainer says where that is.
 	Master         string     `json:"master"`
@@ -47,7 +47,7 @@ type TapOptions struct {
 	Label string `json:"label,omitempty"`
 }
 
-// Device is a link of the host's as it was before a container borrowed it.
+// Device is a link of the host's as it was before it was moved into a container.
 type Device struct {
 	Name  string `json:"name"`
 	Index int    `json:"index"`

@@ -64,7 +64,7 @@ func TestHostDeviceIsLentOnce(t *testing.T) {
 	n.withDevice()
 	network := list("wire", plugin("host-device", `"device":"nic"`, onWire))
 	first, second := n.pod("first", network).must("ADD"), n.pod("second", network)
-	refused(t, second.try("ADD"), 7, "nic is lent to", "first")
+	refused(t, second.try("ADD"), 7, "nic has been moved to", "first")
 	second.must("DEL")
 	n.outside.Reaches("first", first.result.Addr(0), 80)
 	first.must("DEL")

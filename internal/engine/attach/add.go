@@ -25,7 +25,7 @@ type Target struct {
 	ledger.Key
 	Pod   ledger.Pod
 	Netns string
-	// Parent is set for a member of a family.
+	// Parent is set for a member of a network group.
 	Parent *ledger.Key
 	// AllowHost lets Netns be the caller's own namespace.
 	AllowHost bool
@@ -44,20 +44,21 @@ type Attachment struct {
 
 	// recorded says that the record has this call's step.
 	recorded bool
-	// replaced says that a record of this name could not be read, and so may have left leases.
+	// replaced says that a corrupt record had this attachment's name, so that its container may have left leases.
 	replaced bool
 	choice   firewall.Choice
-	// sweep is work for others, done once, at a moment when the call would otherwise wait.
+	// sweepOthers reaps a few other attachments. It runs once, at a moment when the call would otherwise wait.
 	sweepOthers func()
 }
 
-// Prepare does the set-up that an ADD would otherwise stop for. A new process can run it beside reading its configuration.
+// Prepare does the set-up that an ADD would otherwise wait for. A new process can run it while it reads its
+// configuration.
 func Prepare() {
 	ledger.Prepare()
 	kernel.PrepareSysctls()
 }
 
-// Add runs build as one step. If that fails, what the step made is removed.
+// Add calls build to record and make one plugin's step. If that fails, Add removes what the step has made.
 func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) error {
 	ns, err := e.open(target, role)
 	if ns != nil {
@@ -87,7 +88,7 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 	})
 }
 
-// add is one try. first says that it is the epoch's first call, and so judges every record.
+// add is one try at an ADD. first says that it is the epoch's first call, and so must judge every record.
 func (a *Attachment) add(target Target, role Role, first bool, build func(*Attachment) error) (err error) {
 	e := a.Engine
 	if err := a.loadRecord(target, role); err != nil {
@@ -115,7 +116,7 @@ func (a *Attachment) add(target Target, role Role, first bool, build func(*Attac
 		a.preferAddresses()
 		if undoErr := a.remove(a.isOwn); undoErr != nil {
 			if c, found := errors.AsType[*conflict](err); found {
-				err = c.error // Another try would meet what this one has left.
+				err = c.error // Another try would only meet what this one has left.
 			}
 			err = fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", err, undoErr)
 		}
@@ -123,7 +124,7 @@ func (a *Attachment) add(target Target, role Role, first bool, build func(*Attac
 	return err
 }
 
-// open takes the namespace's identity before anything is made.
+// open opens the container's namespace and notes its identity, before anything is made.
 func (e *Engine) open(target Target, role Role) (*kernel.Namespace, error) {
 	e.Arriving, e.ArrivingID = nil, target.ContainerID
 	ns, err := kernel.OpenNamespace(target.Netns)
@@ -152,7 +153,7 @@ func (a *Attachment) preferAddresses() {
 	}
 }
 
-// loadRecord loads the record, and removes from it what this ADD supersedes.
+// loadRecord loads or begins the attachment's record, and removes what this ADD supersedes.
 func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	tag := target.Tag()
 	if a.record, err = a.loadLatest(tag); isCorrupt(err) {
@@ -186,7 +187,7 @@ func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 		a.record.Sandbox = a.Arriving
 	}
 	if leases := a.record.Leases(); role == IPAM && leases != nil && a.Namespace != nil && link.InUseInside(a.Namespace, target.IfName, leases.Addresses) {
-		// Its caller would fail on the interface, and then free the addresses that this has.
+		// The calling plugin would fail on the interface that exists, and its rollback would free the addresses in use there.
 		return fmt.Errorf("%s has %v already, and duplicate allocation is not allowed; DEL it first", target.Key, leases.Addresses)
 	}
 	if target.Parent != nil && *target.Parent != target.Key {
@@ -199,7 +200,8 @@ func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	})
 }
 
-// Supersede removes what a Meta plugin's last ADD made. One that has nothing to make leaves that.
+// Supersede removes what the last ADD of a Meta plugin made. A plugin that has nothing to make does not call it, so
+// that the earlier step stays.
 func (a *Attachment) Supersede() error {
 	if len(a.record.Steps) == 0 {
 		return nil

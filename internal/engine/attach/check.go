@@ -15,10 +15,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Check repairs what the plugin made on the host, logs what it cannot repair, and
-// reports whether the plugin has a record. CRI-O has a pod recreated if its CHECK fails, so
-// the only error is an address that has passed to another running container.
-// Whether the container's network works is the plugin's to check, afterwards.
+// Check repairs what the plugin made on the host, logs what it cannot repair, and reports whether the plugin has a
+// record. CRI-O has a pod recreated if its CHECK fails, so the only error is an address that has passed to another
+// running container. The plugin checks afterwards whether the container's own network works.
 func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	defer e.Finish()
 	record, err := e.Ledger.Load(key.Tag())
@@ -51,7 +50,7 @@ func (e *Engine) warnOfDrift(record *ledger.Record, drift error) {
 	}
 }
 
-// checkAddresses fails if a lease has passed to a container that still runs, so that the two have one address.
+// checkAddresses fails if a lease has passed to another running container, so that two containers have one address.
 func (e *Engine) checkAddresses(record *ledger.Record) error {
 	leases := record.Leases()
 	if leases == nil || ipam.Check(*leases, ipam.OwnerOf(record.Key)) == nil {
@@ -87,7 +86,7 @@ func (e *Engine) drift(record *ledger.Record) (err error) {
 	return err
 }
 
-// repairDrift returns what remains.
+// repairDrift repairs the plugin's steps, and returns the drift that remains.
 func (e *Engine) repairDrift(record *ledger.Record, before error) error {
 	err := e.repairOne(record.Tag(), e.madeByPlugin)
 	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
@@ -103,7 +102,7 @@ func (e *Engine) repairDrift(record *ledger.Record, before error) error {
 	return errors.Join(after, err)
 }
 
-// repairNode covers the rules that a cluster's pods share, which no record lists.
+// repairNode repairs the rules that a cluster's pods share, which no record lists.
 func (e *Engine) repairNode(record *ledger.Record) (err error) {
 	if !slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return e.madeByPlugin(step) && step.Veth != nil }) {
 		return nil
@@ -124,7 +123,8 @@ func (s *hostSnapshot) check(record *ledger.Record, parts ledger.Parts) (err err
 	return err
 }
 
-// hostSnapshot is one look at the host, against which any number of records can be checked. Each part is taken at its first use.
+// hostSnapshot is one look at the host, against which any number of records can be checked. Each field is read from
+// the kernel at its first use.
 type hostSnapshot struct {
 	links       link.Snapshot
 	qdiscs      shape.Snapshot

@@ -18,10 +18,11 @@ import (
 type conflict struct {
 	error
 	over subject
-	// holders are the attachments in the way that have a record, and unrecorded says that there may be others.
+	// holders are the recorded attachments that are in the way, and unrecorded says that there may be others with no
+	// record.
 	holders    []ledger.Tag
 	unrecorded bool
-	// request and ports are what was asked for, if it was addresses of host-local or host ports.
+	// request is set if the ADD asked for host-local's addresses, and ports if it asked for host ports.
 	request *ipam.Request
 	ports   *ledger.Ports
 	// freed says that some attachment has gone since the source was asked.
@@ -30,7 +31,7 @@ type conflict struct {
 
 func (c *conflict) Unwrap() error { return c.error }
 
-// repeats reports whether it has no other cause than an earlier conflict, which may be nil.
+// repeats reports whether the conflict has no other cause than an earlier one, which may be nil.
 func (c *conflict) repeats(earlier *conflict) bool {
 	if earlier == nil || c.over != earlier.over {
 		return false
@@ -43,18 +44,19 @@ func (c *conflict) repeats(earlier *conflict) bool {
 type subject int
 
 const (
-	// overFiles is claims or leases that need an import.
+	// overFiles means that claims or leases need an import before they can be trusted.
 	overFiles subject = iota + 1
 	overLeases
 	overPorts
-	// overSource is a third party or the cluster's pools, which do not name their holders and are slow to ask.
+	// overSource means that a third party or the cluster's pools refused. They do not name their holders, and are slow to
+	// ask.
 	overSource
 )
 
 // tries bounds an ADD. Its pauses add up to about a second.
 const tries = 10
 
-// retry is the one loop that repeats an ADD. attempt has undone its work and dropped its locks when it returns.
+// retry is the one loop that repeats an ADD. When attempt returns, it has undone its work and dropped its locks.
 func (e *Engine) retry(a *retries, attempt func() error) error {
 	var unresolved *conflict
 	for try := 1; ; try++ {
@@ -89,7 +91,8 @@ type retries struct {
 	imported map[string]map[netip.Addr]ipam.Owner
 }
 
-// resolve reports whether it has changed anything. It fails only if it cannot have the host's lock.
+// resolve removes the dead that are in a conflict's way, and reports whether it has changed anything. It fails only if
+// it cannot have the host's lock.
 func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
 	if e.reapHolders(c.holders, 0) || c.freed {
 		return true, nil
@@ -117,7 +120,7 @@ func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
 	return e.reapHolders(c.holders, endTime), nil
 }
 
-// concerns returns a test for the reference plugins' containers that may be in the way.
+// concerns returns a function that selects the reference plugins' containers which may be in the way.
 func (c *conflict) concerns(network string) func(*reclaim.Attachment) bool {
 	return func(a *reclaim.Attachment) bool {
 		if c.request != nil {
@@ -130,12 +133,13 @@ func (c *conflict) concerns(network string) func(*reclaim.Attachment) bool {
 	}
 }
 
-// sourceConflict comes before asking a source whose holders are not known. Its result turns a refusal into a conflict with all the network's attachments.
+// sourceConflict is called before asking a source of addresses that does not name their holders. The function that it
+// returns turns that source's refusal into a conflict with all the network's attachments.
 func (a *Attachment) sourceConflict() func(refusal error) error {
 	before, _ := a.Ledger.Tags()
 	return func(refusal error) error {
 		now, _ := a.Ledger.Tags()
-		// That counts once, since on a busy node some record is always going.
+		// A record that has gone counts only at the first try, since on a busy node some record is always going.
 		freed := a.count == 0 && slices.ContainsFunc(before, func(tag ledger.Tag) bool { _, found := slices.BinarySearch(now, tag); return !found })
 		return &conflict{error: refusal, over: overSource, holders: a.sameNetwork(), freed: freed}
 	}

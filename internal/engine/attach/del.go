@@ -17,8 +17,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Source is where today's configuration gets addresses: a store, a third party,
-// the cluster's pools, or none. It matters only for what no record speaks for.
+// Source is where today's configuration gets addresses: a host-local store, a third party, the cluster's pools, or
+// nowhere. It matters only for what no record names.
 type Source struct {
 	Store    ledger.Store
 	Delegate *ledger.Delegate

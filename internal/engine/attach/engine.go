@@ -1,5 +1,7 @@
-// Package attach adds, deletes, checks and reaps attachments. It is the only
-// writer of records, and has the one path by which anything is removed.
+// Package attach adds, deletes, checks, repairs and reaps attachments. It is the only writer of records.
+//
+// Each verb has a file of its name. What a verb does to one kind of part is in that kind's file, part_NAME.go, and
+// parts.go has the table of kinds. Whatever is removed from the host passes through removal.run, in remove.go.
 package attach
 
 import (
@@ -20,30 +22,30 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Engine serves one call. It is not safe for concurrent use.
+// Engine serves one call of a plugin, one command or one round of the agent. It is not safe for concurrent use.
 type Engine struct {
 	*reclaim.Observer
 	Firewall *firewall.Firewall
-	// Observe, if set, is told of each event in place of stderr, and says whether it is news for the log.
+	// Observe, if set, is told of each event in place of stderr. It returns false to keep a repeat out of the event log.
 	Observe func(ledger.Event) (news bool)
-	// RetryAfter is how long a sweep leaves a removal alone that has failed off the host.
+	// RetryAfter is how long sweeps leave an attachment alone once its third party or the cluster has failed to remove it.
 	RetryAfter time.Duration
 
 	// plugin names the caller, in steps and in events.
 	plugin string
-	// shared is the host's lock, while the call holds that.
+	// shared is the host's lock while the call holds it, and otherwise nil.
 	shared *filelock.Lock
 	// sweepTime is how long sweeps have taken so far.
 	sweepTime time.Duration
-	// foundDead are the dead that the firewall came across, and whose rules it dropped.
+	// foundDead are the dead attachments that the firewall came across, and whose rules it has dropped.
 	foundDead []ledger.Tag
 	// needImport says that the call has come across files that may not match the kernel.
 	needImport bool
-	// restored has the repairs that were no one attachment's.
+	// restored describes the repairs to what all attachments share.
 	restored []string
 }
 
-// New returns an engine for the caller's namespace. It changes nothing.
+// New returns an engine for the caller's network namespace. It changes nothing on the host.
 func New(book *ledger.Ledger, plugin string) (*Engine, error) {
 	observer, err := reclaim.NewObserver(book)
 	if err != nil {
@@ -76,9 +78,9 @@ type Role int
 const (
 	// Link makes the interface, and its DEL removes the whole attachment.
 	Link Role = iota
-	// IPAM may be running below a third-party plugin, or below a Link's call to one.
+	// IPAM gives addresses. A third party may have called it, while a call of Cleat's above that holds the attachment.
 	IPAM
-	// Meta adds to an interface.
+	// Meta adds to an interface that another plugin has made.
 	Meta
 )
 
@@ -89,10 +91,11 @@ func (r Role) access(tag ledger.Tag) ledger.Access {
 	return ledger.Wait
 }
 
-// ownsAll reports whether all of an attachment rests on the plugin. It does not if another has called that.
+// ownsAll reports whether the whole attachment rests on the plugin. That is so for the one that makes the link, unless
+// another plugin has called it.
 func (r Role) ownsAll(tag ledger.Tag) bool { return r == Link && !delegate.Within(tag) }
 
-// beginEpoch reports whether this call is the epoch's first, and so must sweep everything.
+// beginEpoch reports whether this call is the epoch's first, and so must judge every record.
 func (e *Engine) beginEpoch() (first bool, err error) {
 	epoch, first, err := e.Ledger.BeginEpoch(e.Host)
 	if err == nil {
@@ -115,7 +118,7 @@ func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail stri
 	}
 }
 
-// owners answers the firewall's questions.
+// owners tells the firewall about the attachments whose rules it comes across.
 type owners struct{ *Engine }
 
 func (o owners) Presence(record *ledger.Record) firewall.Presence {

@@ -26,7 +26,8 @@ type KeepList struct {
 
 const unlisted = "the runtime's GC list omits it"
 
-// omitsRecord and omitsLease say why the list, which may be nil, condemns something.
+// omitsRecord returns the reason to remove a record that the list omits, or "" if the record stays. The list may be
+// nil.
 func (k *KeepList) omitsRecord(record *ledger.Record) string {
 	if k == nil || k.lists(ipam.OwnerOf(listedAs(record))) {
 		return ""
@@ -36,6 +37,7 @@ func (k *KeepList) omitsRecord(record *ledger.Record) string {
 	return unlisted
 }
 
+// omitsLease is omitsRecord for a lease that no record names.
 func (k *KeepList) omitsLease(lease ipam.Lease) string {
 	if k == nil || lease.Owner().ContainerID == "" || k.keeps(lease) || !lease.Written.Before(k.AsOf) {
 		return ""
@@ -109,7 +111,8 @@ func (e *Engine) dropDrafts() error {
 	return err
 }
 
-// forwardGC adds to the list what still has a record, such as a family's members, of which the runtime knows nothing.
+// forwardGC passes a GC on to a third party. It adds every attachment that still has a record to the list, since the
+// runtime knows nothing of a network group's members.
 func (e *Engine) forwardGC(network string, keep *KeepList, plugin ledger.Delegate) error {
 	if config := cni.Object(nil); keep != nil && json.Unmarshal(plugin.Config, &config) == nil {
 		records, err := e.Ledger.Records()

@@ -149,20 +149,21 @@ func (e *Engine) hasWork(options importOptions) bool {
 	return !snapshot.Verified && (book.Exists() || book.UsedFirewall() || slices.ContainsFunc(snapshot.Attachments, hasTag))
 }
 
-// lacksRecords reports whether some record is to be put back from its copy.
+// lacksRecords reports whether some record must be put back from its copy.
 func (e *Engine) lacksRecords() bool {
 	copies, _ := e.Ledger.Copies()
 	return slices.ContainsFunc(copies, e.Ledger.Outdated)
 }
 
-// hasBadRecords begins a new look, and reports whether some record is lost, out of date or corrupt.
+// hasBadRecords reads the ledger afresh, and reports whether some record is lost, out of date or corrupt.
 func (e *Engine) hasBadRecords() bool {
 	e.Refresh()
 	entries, _ := e.Entries()
 	return e.lacksRecords() || slices.ContainsFunc(entries, func(entry ledger.Entry) bool { return isCorrupt(entry.Err) })
 }
 
-// reapImported removes what no record names, all in one go unless that fails.
+// reapImported removes what dead attachments have left with no record. It removes them all in one go, and one by one
+// if that fails.
 func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim.Attachment]error) {
 	failures = map[*reclaim.Attachment]error{}
 	together := len(dead) == 0 || e.removeUnrecorded(dead...) == nil
@@ -189,11 +190,11 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 	return failures
 }
 
-// Finish ends a call, once it holds no lock, with the work that it has come across for others.
+// Finish ends a call, once it holds no lock. It does the work for other attachments that the call has come across.
 func (e *Engine) Finish() {
 	if e.needImport && !e.Ledger.ReadOnly {
 		err := e.importIfNeeded(importOptions{})
-		// The firewall's memo knows nothing of a record that has come back.
+		// The firewall's cache knows nothing of a record that has come back.
 		if err == nil && e.Ledger.UsedFirewall() {
 			err = e.Firewall.Restore()
 		}

@@ -26,8 +26,8 @@ type Report struct {
 	Drift  []string `json:"drift,omitempty"`
 }
 
-// Inspect reports on each of the records. With them all, strays has the rules
-// of Cleat's that none of them needs.
+// Inspect reports on each of the records. If it is given every record, orphans has the rules of Cleat's that no record
+// needs.
 func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Report, orphans map[ledger.Tag][]firewall.Entry, err error) {
 	audit, err := e.Firewall.Audit(records)
 	reports = inspectHost(records)
@@ -51,7 +51,7 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 	return reports, audit.Others, err
 }
 
-// inspectHost finds the drift in all but the firewall.
+// inspectHost finds each record's drift in all but the firewall.
 func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
 	reports, host := map[ledger.Tag]Report{}, newHostSnapshot()
 	for _, record := range records {
@@ -62,7 +62,7 @@ func inspectHost(records []*ledger.Record) map[ledger.Tag]Report {
 			}
 		}
 		if veth := record.Veth(); veth != nil && len(report.Drift) > 1 && !reclaim.HasLink(record) {
-			report.Drift = flatten(host.links.Check(*veth)) // All else follows from that.
+			report.Drift = flatten(host.links.Check(*veth)) // The missing link explains all other drift.
 		}
 		reports[record.Tag()] = report
 	}
@@ -111,9 +111,9 @@ type Summary struct {
 	ledger.Key
 	Pod       ledger.Pod     `json:"pod,omitzero"`
 	Addresses []netip.Prefix `json:"addresses"`
-	// Ports are those that it holds now.
+	// Ports are the host ports that the attachment holds now.
 	Ports []ledger.Mapping `json:"ports"`
-	// Unanswered are those of them that are of no use, as the container's routes and rp_filter stand.
+	// Unanswered are the ports on which the container cannot answer, with its present routes and rp_filter.
 	Unanswered []Unanswered  `json:"unanswered,omitempty"`
 	Created    time.Time     `json:"created,omitzero"`
 	State      reclaim.State `json:"state"`
@@ -124,7 +124,8 @@ type Summary struct {
 	Record *ledger.Record `json:"-"`
 }
 
-// List returns the attachments, oldest first. A bare loopback is not one to an operator, nor is the head of a family.
+// List returns the attachments, oldest first. It leaves out a bare loopback and the parent of a network group, which
+// an operator would not call attachments.
 func (e *Engine) List() ([]Summary, error) {
 	e.Refresh()
 	entries, err := e.Entries()
@@ -151,7 +152,7 @@ func (e *Engine) List() ([]Summary, error) {
 	return list, nil
 }
 
-// ListAnswering is List with Unanswered, for which it enters each container that has ports.
+// ListAnswering is List, and also fills in Unanswered. For that it enters each container that has ports.
 func (e *Engine) ListAnswering() ([]Summary, error) {
 	list, err := e.List()
 	paths := e.replyPaths()
@@ -161,7 +162,7 @@ func (e *Engine) ListAnswering() ([]Summary, error) {
 	return list, err
 }
 
-// summarize leaves out the verdict. The record may be nil.
+// summarize fills in all but the verdict. The record may be nil.
 func (e *Engine) summarize(tag ledger.Tag, record *ledger.Record) (Summary, error) {
 	summary := Summary{Tag: tag, Record: record, Addresses: []netip.Prefix{}, Ports: []ledger.Mapping{}}
 	if record == nil {

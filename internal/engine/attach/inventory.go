@@ -30,7 +30,7 @@ type Item struct {
 	State     reclaim.State    `json:"state"`
 	Evidence  string           `json:"evidence,omitempty"`
 
-	// Record is set for an attachment that can be read, and Things for all else.
+	// Record is set for an attachment whose record can be read, and Things for every other item.
 	Record *ledger.Record `json:"-"`
 	Things []Thing        `json:"-"`
 
@@ -57,10 +57,10 @@ const (
 	LeaseItem      = "lease"
 )
 
-// Inventory lists and judges every item, and changes nothing.
-// configured has the lease stores of the configured networks, by name.
+// Inventory lists and judges every item, and changes nothing. configured has the lease stores of the configured
+// networks, by the network's name.
 func (e *Engine) Inventory(configured map[string]ledger.Store) ([]Item, error) {
-	// One who is looking for a stuck call must get an answer without its lock.
+	// An operator who is looking for a stuck call must get an answer even if the lock cannot be had.
 	lock, lockErr := e.Ledger.LockHost(5 * time.Second)
 	if lockErr == nil {
 		defer lock.Release()
@@ -129,7 +129,7 @@ func (e *Engine) collectUnrecorded(configured map[string]ledger.Store, force boo
 	return chosen, failures, errors.Join(importErr, err, e.removeStaleSpoofChecks())
 }
 
-// itemsIn lists records first, oldest first, and keeps together what one attachment has apart from its record.
+// itemsIn lists the records, oldest first, and then the unrecorded items. Those of one attachment stay together.
 func (e *Engine) itemsIn(snapshot *reclaim.Snapshot) (items []Item, err error) {
 	var others []Item
 	pods := sync.OnceValue(migrate.Pods)

@@ -7,7 +7,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// lock locks an attachment for a change, and shares the host's lock until unlock.
+// lock locks an attachment for a change. It also takes the host's lock, shared, until unlock.
 func (e *Engine) lock(tag ledger.Tag, access ledger.Access) (l *locked, err error) {
 	l = &locked{Engine: e}
 	take := func() { l.lock, err = e.Ledger.Lock(tag, access) }
@@ -35,7 +35,8 @@ func (l *locked) unlock() {
 	l.lock.Release()
 }
 
-// outside lets go of the host's lock while the call waits for another program. Its record tells an import of all that it has made.
+// outside runs wait without the host's lock, so that no import waits for another program. An import that runs
+// meanwhile learns from the call's record what the call has made.
 func (e *Engine) outside(wait func()) {
 	if e.shared == nil {
 		wait()
@@ -50,7 +51,8 @@ func (e *Engine) outside(wait func()) {
 	}
 }
 
-// loadLatest reads a locked attachment's record, and first puts it back if it is lost or out of date.
+// loadLatest reads a locked attachment's record. If that is lost, corrupt or out of date, it is first put back from
+// its copy.
 func (e *Engine) loadLatest(tag ledger.Tag) (*ledger.Record, error) {
 	record, copied, err := e.Ledger.Latest(tag)
 	if copied && e.Ledger.Save(record) == nil {
@@ -69,14 +71,14 @@ func unlessBusy(err error) error {
 
 func isCorrupt(err error) bool { return errors.Is(err, ledger.ErrCorrupt) }
 
-// locked is a locked attachment.
+// locked is an attachment whose lock the caller holds.
 type locked struct {
 	*Engine
 	lock   *ledger.Lock
 	record *ledger.Record
-	// shares says that the host's lock was taken for this attachment.
+	// shares says that the host's lock was taken together with this one, and is released with it.
 	shares bool
-	// reapOptions and reason are set unless the runtime has asked for the removal.
+	// reaper and reason are set when Cleat itself has decided on the removal. Both are empty on a runtime's DEL.
 	reaper reapOptions
 	reason string
 }

@@ -87,7 +87,7 @@ func (m *making) make(parts ledger.Parts, selected func(kind) bool) error {
 	return nil
 }
 
-// start runs job beside the caller.
+// start runs job in a goroutine. The function that it returns waits for the job, and may be called more than once.
 func start(job func() error) (wait func() error) {
 	done := make(chan error, 1)
 	go func() { done <- job() }()

@@ -49,17 +49,17 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	if err == nil || errors.Is(err, context.DeadlineExceeded) {
 		return out, err
 	}
-	// What it refuses to add it may refuse to delete for ever, so it is asked once. That is not
-	// enough for a pod's network that fails in another way, and so may have got further.
+	// A plugin that refuses an ADD may refuse its DEL for ever, so it gets one DEL and is then forgotten. A group's member
+	// that fails that DEL in another way may have got further, so it stays recorded.
 	if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Parent != nil && !delegate.SameRefusal(err, delErr) {
 		return nil, err
 	}
 	a.step().Delegate = nil
-	return nil, refused(err) // Its range may be full of the dead.
+	return nil, refused(err) // The plugin's range may be full of dead containers.
 }
 
-// unlessUninstalled gives up on a chained plugin whose program is gone. Waiting for it would hold the
-// addresses for good, and a DEL after they were freed could remove the rules of their next holder.
+// unlessUninstalled drops the error of a chained plugin whose program is gone. Waiting for the program would hold the
+// addresses for good, and its DEL, once they were freed, could remove the rules of their next holder.
 func (l *locked) unlessUninstalled(plugin ledger.Delegate, err error) error {
 	if !errors.Is(err, delegate.ErrNotFound) {
 		return err
@@ -76,7 +76,8 @@ func (l *locked) delDelegate(plugin ledger.Delegate) error {
 	return nil
 }
 
-// call runs a third-party plugin, which may change the record through Cleat's host-local.
+// call runs a third-party plugin. It then loads the record again, since that plugin may have changed it through
+// Cleat's host-local.
 func (l *locked) call(plugin ledger.Delegate, verb string, timeout time.Duration) (out []byte, err error) {
 	call := delegate.Call{Delegate: plugin, Verb: verb, Key: l.record.Key, Timeout: timeout}
 	if current := os.Getenv("CNI_PATH"); current != "" && current != call.Path {

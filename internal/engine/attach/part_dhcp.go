@@ -65,8 +65,8 @@ func (a *Attachment) LeaseByDHCP(lease ledger.DHCP, daemonSocket string) (*ledge
 	}
 }
 
-// releaseDHCP needs the interface, so it comes before that is deleted. It cannot
-// fail a removal, since a lease that nobody renews ends by itself.
+// releaseDHCP tells the server that a lease has ended. It cannot fail a removal, since a lease that nobody renews ends
+// by itself.
 func (l *locked) releaseDHCP(lease ledger.DHCP) {
 	grant := cmp.Or(lease.Held(), lease.Offer)
 	if grant == nil {
@@ -77,7 +77,7 @@ func (l *locked) releaseDHCP(lease ledger.DHCP) {
 		defer ns.Close()
 	}
 	var err error
-	// No DEL of a third party's follows a reaper to delete the interface, which would keep the address.
+	// After a reap, no third party's DEL follows to delete the interface, so that would keep the address.
 	if ns != nil && l.reason != "" {
 		_ = ns.Do(func() error { return link.WithdrawLeased(lease.Link, grant.Address) })
 	}
@@ -91,8 +91,8 @@ func (l *locked) releaseDHCP(lease ledger.DHCP) {
 	}
 }
 
-// passedOn reports whether the server has since given the address to another attachment. If
-// the two share a client identifier or a MAC address, a release would end that one's lease.
+// passedOn reports whether the server has since given the address to another attachment. If the two share a client
+// identifier or a MAC address, a release would end the other attachment's lease.
 func (l *locked) passedOn(grant ledger.Grant) bool {
 	entries, _ := l.Ledger.All()
 	return slices.ContainsFunc(entries, func(entry ledger.Entry) bool {

@@ -21,7 +21,7 @@ func fileKind() kind {
 	}
 }
 
-// SaveFile records a file and writes it. One that is there already is another attachment's, and stays.
+// SaveFile records a file and writes it. A file that is there already is another attachment's, and stays.
 func (a *Attachment) SaveFile(file ledger.File) error {
 	if _, err := os.Lstat(file.Path); err == nil {
 		return nil
@@ -38,7 +38,8 @@ func (a *Attachment) SaveFile(file ledger.File) error {
 	return nil
 }
 
-// removeFile leaves one that has been written again for somebody else. A crash may have cut ours short.
+// removeFile leaves a file that has been written again for another attachment. A crash may have cut the recorded one
+// short.
 func removeFile(file ledger.File) error {
 	content, err := os.ReadFile(file.Path)
 	if err == nil && bytes.HasPrefix(file.Content, bytes.TrimRight(content, "\x00")) {

@@ -39,7 +39,8 @@ func (a *Attachment) Driver(preference firewall.Preference) (_ ledger.Driver, er
 	return a.choice.Driver, err
 }
 
-// standing says how the holder of a port stands to this ADD, and why it yields.
+// standing says whether the holder of a port keeps it, shares it or yields it to this ADD. For one that yields, it
+// gives the reason.
 func (a *Attachment) standing(holder *ledger.Record) (firewall.Standing, string) {
 	if holder == nil {
 		return firewall.Keeps, ""
@@ -55,7 +56,7 @@ func (a *Attachment) standing(holder *ledger.Record) (firewall.Standing, string)
 	return firewall.Keeps, ""
 }
 
-// portHolder is the holder of a port that the ADD wants.
+// portHolder is the attachment that has a port which the ADD wants.
 type portHolder struct {
 	// record is nil if it cannot be read.
 	record   *ledger.Record
@@ -73,7 +74,8 @@ func (a *Attachment) describe(tag ledger.Tag, holder portHolder) string {
 	return holder.record.String()
 }
 
-// ensureFirewall takes a port from nobody until linked says that the container can use it.
+// ensureFirewall puts a part's rules in force. It takes a port from another attachment only once linked has said that
+// the container can use it.
 func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) error {
 	if part.Ports != nil {
 		if err := a.takeReferencePorts(part.Ports, linked); err != nil {
@@ -114,8 +116,8 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 	return c
 }
 
-// takeReferencePorts deals with the reference portmap's rules for the wanted ports,
-// which would take the traffic. They are settled as a recorded holder's would be.
+// takeReferencePorts removes the reference portmap plugin's rules for the wanted ports, which would take the traffic.
+// Their container keeps or yields a port on the same terms as a recorded holder.
 func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error) error {
 	leftovers, err := migrate.Find(a.Firewall, migrate.Query{Kinds: []migrate.Kind{migrate.Ports}})
 	if err != nil {
@@ -156,7 +158,8 @@ func byHolder(contests []firewall.Contest) map[ledger.Tag][]ledger.Mapping {
 	return ports
 }
 
-// RepairFirewall restores everybody's rules after a flush, as making a firewall part does too.
+// RepairFirewall puts back every attachment's rules after a flush. It is for a step with no firewall part, since
+// making such a part does the same.
 func (a *Attachment) RepairFirewall() {
 	if err := a.Firewall.RepairQuickly(); err != nil {
 		a.Warn("could not restore the rules of other attachments: %v", err)

@@ -28,12 +28,12 @@ func groupKind() kind {
 	}
 }
 
-// RecordGroup records the members, and makes nothing.
+// RecordGroup records a pod's networks, and makes nothing.
 func (a *Attachment) RecordGroup(group ledger.Group) error {
 	return a.note(ledger.Parts{Group: &group})
 }
 
-// UpdateGroup changes a family's record. It fails if that has gone meanwhile.
+// UpdateGroup changes the group in a parent's record. It fails if that record has gone meanwhile.
 func (e *Engine) UpdateGroup(parent ledger.Key, change func(*ledger.Group)) error {
 	lock, err := e.Ledger.Lock(parent.Tag(), ledger.Wait)
 	if err != nil {
@@ -50,7 +50,7 @@ func (e *Engine) UpdateGroup(parent ledger.Key, change func(*ledger.Group)) erro
 	return e.Ledger.Save(record)
 }
 
-// RemoveMember removes one member, and then takes it off its head's list.
+// RemoveMember removes one member, and then takes it off its parent's list.
 func (e *Engine) RemoveMember(parent ledger.Key, member ledger.Member) error {
 	if err := e.unlockedParent(parent).removeMember(member); err != nil {
 		return err
@@ -60,7 +60,7 @@ func (e *Engine) RemoveMember(parent ledger.Key, member ledger.Member) error {
 	})
 }
 
-// removeGroup goes from the last member to the first, and on past errors.
+// removeGroup removes the members from the last to the first, and goes on past errors.
 func (l *locked) removeGroup(group ledger.Group) (err error) {
 	for _, member := range slices.Backward(group.Members) {
 		err = errors.Join(err, l.removeMember(member))
@@ -68,7 +68,8 @@ func (l *locked) removeGroup(group ledger.Group) (err error) {
 	return err
 }
 
-// removeOrphanedMembers removes the members of a head whose record is lost, or was deleted while they were being added.
+// removeOrphanedMembers removes the members of a parent whose record is lost, or was deleted while they were being
+// added.
 func (e *Engine) removeOrphanedMembers(parent ledger.Key) (err error) {
 	records, _ := e.Ledger.Records()
 	orphans := slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Parent == nil || *record.Parent != parent })
@@ -81,13 +82,13 @@ func (e *Engine) removeOrphanedMembers(parent ledger.Key) (err error) {
 	return err
 }
 
-// unlockedParent stands for a head that is not locked.
+// unlockedParent stands for a parent whose members are removed without its lock.
 func (e *Engine) unlockedParent(key ledger.Key) *locked {
 	return &locked{Engine: e, record: &ledger.Record{Key: key}}
 }
 
 func (l *locked) removeMember(member ledger.Member) error {
-	// One that has the head's own name shares its record.
+	// A member that has its parent's own key shares the parent's record.
 	if e := l.Engine; member.Key != l.record.Key {
 		record, err := l.delMember(member.Key)
 		switch {
@@ -135,10 +136,10 @@ func (e *Engine) AtItsPath(record *ledger.Record) bool {
 	return certain
 }
 
-// listedAs returns the name under which a runtime knows an attachment.
+// listedAs returns the key under which a runtime knows an attachment. For a member, that is its parent's.
 func listedAs(record *ledger.Record) ledger.Key { return *cmp.Or(record.Parent, &record.Key) }
 
-// hasParent reports whether a record is that of a member whose head still answers for it.
+// hasParent reports whether a record is a member whose parent still has a record, and so is removed with that.
 func (e *Engine) hasParent(record *ledger.Record) bool {
 	if record.Parent == nil || *record.Parent == record.Key {
 		return false
@@ -147,7 +148,7 @@ func (e *Engine) hasParent(record *ledger.Record) bool {
 	return parent != nil || err != nil && !isCorrupt(err)
 }
 
-// resultAddresses returns the addresses in a member's result, which is all that is known of a third party's.
+// resultAddresses returns the addresses in a member's result. For a third party's network, nothing else records them.
 func (e *Engine) resultAddresses(record *ledger.Record) []netip.Prefix {
 	if record.Parent == nil {
 		return nil

@@ -35,7 +35,8 @@ func leasesKind() kind {
 	}
 }
 
-// Lease reserves addresses. If others are in the way, the ADD is tried again once the dead among them are reaped.
+// Lease reserves addresses. If other attachments are in the way, the ADD is tried again once the dead among them are
+// reaped.
 func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 	request = a.withSiblings(request)
 	request.Preferred, request.Imported = a.previous, a.imported[request.Store.Dir]
@@ -48,7 +49,7 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 			return nil, err
 		}
 		defer lock.Release()
-		request = a.withSiblings(request) // Another network's first lease may have come since.
+		request = a.withSiblings(request) // Another network may have made its store meanwhile.
 	}
 	if err = errReplaced; !a.replaced {
 		ips, err = a.stores().Reserve(request, ipam.OwnerOf(a.record.Key), func(ips []cni.IP) error {
@@ -149,11 +150,11 @@ func (l *locked) isNewerThanRecord(lease ipam.Lease) bool {
 	return err == nil && lease.Written.After(record.ModTime())
 }
 
-// A node's subnet can be drawn on by several networks at once, as during a
-// switch from one plugin type to another. Each keeps its own store, which its
-// GC and the reference plugins expect. They lease under one lock, and each passes over what the others hold.
+// Several networks can lease from a node's subnet at once, as during a switch from one plugin type to another. Each
+// keeps its own store, which its GC and the reference plugins expect. They lease under one lock, and each passes over
+// the addresses that the others hold.
 
-// withSiblings completes a request that draws on the node's subnet.
+// withSiblings adds the other networks' stores to a request that leases from the node's subnet.
 func (e *Engine) withSiblings(request ipam.Request) ipam.Request {
 	if node, _ := e.Ledger.Node(); node != nil && !request.NodeWide {
 		request.NodeWide = slices.ContainsFunc(slices.Concat(request.Sets...), func(r ipam.Range) bool { return slices.ContainsFunc(node.Subnets, r.Subnet.Overlaps) })

@@ -29,7 +29,8 @@ func pooledKind() kind {
 	}
 }
 
-// AllocateFromPools takes addresses from the cluster's pools, and reaps the dead if they are in the way.
+// AllocateFromPools takes addresses from the cluster's pools. If they are full, the ADD is tried again once the
+// network's dead are reaped.
 func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.AllocateRequest) ([]netip.Prefix, error) {
 	if err := a.note(ledger.Parts{Pooled: &part}); err != nil {
 		return nil, err

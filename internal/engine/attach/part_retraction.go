@@ -16,7 +16,7 @@ func retractionKind() kind {
 	}
 }
 
-// RecordRetraction records annotations to give the pod when the attachment ends.
+// RecordRetraction records the annotations that the pod is to get when the attachment ends.
 func (a *Attachment) RecordRetraction(part ledger.Retraction) error {
 	return a.note(ledger.Parts{Retraction: &part})
 }
@@ -25,7 +25,8 @@ func (l *locked) retract(part ledger.Retraction) {
 	_ = l.Annotate(part.Access, agentapi.Annotation{Pod: l.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
 }
 
-// Annotate changes a pod's annotations, and keeps no import waiting for the API server.
+// Annotate changes a pod's annotations. It lets go of the host's lock meanwhile, so that no import waits for the API
+// server.
 func (e *Engine) Annotate(access ledger.APIAccess, change agentapi.Annotation, timeout time.Duration) (err error) {
 	cluster := agentapi.Cluster{RunDir: e.Ledger.RunDir, Access: access}
 	e.outside(func() { err = cluster.Tell(agentapi.Annotate, change, timeout) })

@@ -83,7 +83,8 @@ func (e *Engine) DeviceOwners() []*ledger.Record {
 	return slices.DeleteFunc(records, func(record *ledger.Record) bool { return record.Device() == nil })
 }
 
-// ReapDeviceOwners reaps the dead borrowers, whose devices the kernel has brought back under other names.
+// ReapDeviceOwners reaps the dead containers that had one of the host's devices. The kernel has moved such a device
+// back to the host under another name.
 func (a *Attachment) ReapDeviceOwners() {
 	var tags []ledger.Tag
 	for _, record := range a.DeviceOwners() {
@@ -94,7 +95,8 @@ func (a *Attachment) ReapDeviceOwners() {
 	a.reapHolders(tags, endTime)
 }
 
-// returnDevice gives the host its device back. ns is nil if there is no way into the container.
+// returnDevice moves a device back to the host, with its name and settings. ns is nil if the container cannot be
+// entered.
 func (l *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	device := *sub.Device
 	if l.Epoch.RebootedSince(l.record.Epoch) {
@@ -123,7 +125,8 @@ func (l *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	return err
 }
 
-// returnForeignDevice is for a device that the reference plugin lent, or whose record is lost. Only its name is known.
+// returnForeignDevice is returnDevice for a device that the reference plugin moved, or whose record is lost. Only the
+// device's name is known then.
 func (e *Engine) returnForeignDevice(key ledger.Key, ns *kernel.Namespace, configured ledger.Device, mac string, leased []netip.Addr) error {
 	device, err := link.MovedDevice(ns, key.IfName, configured, mac, leased)
 	if device == nil || slices.ContainsFunc(e.DeviceOwners(), func(r *ledger.Record) bool { return r.Device().Name == device.Name && e.Death(r, "") == "" }) {
@@ -137,8 +140,8 @@ func (e *Engine) returnForeignDevice(key ledger.Key, ns *kernel.Namespace, confi
 	return nil
 }
 
-// IPVlanOn returns another living attachment that has an ipvlan on one of the host's links, and its mode.
-// The first will do, since Linux keeps one mode for all of them.
+// IPVlanOn returns another living attachment that has an ipvlan on one of the host's links, and that ipvlan's mode.
+// Any such attachment will do, since Linux keeps one mode for all ipvlans of a link.
 func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
 	tags, _ := a.Ledger.Tags()
 	for _, tag := range tags {
@@ -153,7 +156,8 @@ func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
 	return nil, ""
 }
 
-// deleteLostSublink looks in every namespace that the host knows, if a lease says that the link may be in one.
+// deleteLostSublink deletes a sublink that has no record from whichever namespace has it. It looks only if a lease
+// says that there may be one.
 func deleteLostSublink(key ledger.Key, store ledger.Store) error {
 	if store.Dir == "" || store.Visible() {
 		return nil

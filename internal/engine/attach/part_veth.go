@@ -69,7 +69,8 @@ func (m *making) connectVeth(parts ledger.Parts) error {
 	return err
 }
 
-// FreeLinkName reports whether no link has a name, after reaping the holder if that is dead.
+// FreeLinkName reports whether a name is free for a new link. It first reaps the attachment that has the name, if that
+// is dead.
 func (a *Attachment) FreeLinkName(name string) bool {
 	if link.Exists(name) {
 		records, _ := a.Ledger.Records()
@@ -82,14 +83,15 @@ func (a *Attachment) FreeLinkName(name string) bool {
 	return !link.Exists(name)
 }
 
-// steerOthers follows the ADD that is the first to meet a VPN's rule. With no agent, older attachments have no routes yet.
+// steerOthers adds the older attachments to Cleat's routing table, once this ADD has been the first to meet a VPN's
+// rule. With no agent, nothing else would.
 func (a *Attachment) steerOthers() {
 	entries, _ := a.Ledger.All()
 	for _, entry := range entries {
 		if entry.Tag == a.Tag() || entry.Record == nil || entry.Record.Veth() == nil || !a.Sees(entry.Record) {
 			continue
 		}
-		// The lock keeps a route from following its DEL. A call that is in flight sees to its own.
+		// The lock keeps a route from being added after its attachment's DEL. A call that is in flight adds its own.
 		lock, err := a.Ledger.Lock(entry.Tag, ledger.Try)
 		if err != nil {
 			continue

@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// RoutePods keeps the flannel plugin's pods routed to a pod network that has changed since their ADD.
+// RoutePods updates the routes in the flannel plugin's pods when the pod network has changed since their ADD.
 func (e *Engine) RoutePods(node ledger.Node) error {
 	records, err := e.Ledger.Records()
 	for _, record := range records {

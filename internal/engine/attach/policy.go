@@ -20,8 +20,8 @@ func (e *Engine) enforcesPolicy(veth *ledger.Veth) bool {
 	return veth.OnPodNetwork(cmp.Or(node, new(ledger.Node)).Networks)
 }
 
-// admit has the agent put the NetworkPolicy of a recorded veth in force, or learn its new MAC address.
-// No packet may pass before the wait has returned nil.
+// admit has the agent put a recorded veth's NetworkPolicy in force, or tells it of the veth's new MAC address. No
+// packet may pass before the function that it returns has returned nil.
 func (a *Attachment) admit(parts ledger.Parts) (wait func() error) {
 	veth := parts.Veth
 	if parts.Tuning != nil && parts.Tuning.Wanted.MAC != "" {
@@ -73,7 +73,7 @@ func (e *Engine) CheckPolicy(veth *ledger.Veth) error {
 	return e.RepairPolicy()
 }
 
-// RepairPolicy puts back the last NetworkPolicy after a flush, unless an agent is there to do that.
+// RepairPolicy puts back the last NetworkPolicy after a flush, unless an agent is running to do that.
 func (e *Engine) RepairPolicy() error {
 	if !e.Ledger.Policed() || e.Ledger.AgentHolds(ledger.ActiveAgent) {
 		return nil
@@ -89,7 +89,7 @@ func (e *Engine) restorePolicy() error {
 	return err
 }
 
-// RestoredPolicy words the event.
+// RestoredPolicy returns the text of the event for a NetworkPolicy that was put back.
 func RestoredPolicy(drift string) string { return "put back the last NetworkPolicy, as " + drift }
 
 // PolicyDrift says why the node's NetworkPolicy is not in force as the agent last wrote it, if it is not.

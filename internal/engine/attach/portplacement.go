@@ -10,11 +10,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Runtimes send a container's ports to each of its networks. One attachment holds a
-// port, and the others stand by. Which of them can answer depends on the container's
-// routes, so it is asked again whenever an attachment may have changed those.
+// Runtimes send a container's ports to each of its networks. One attachment holds a port, and the others stand by.
+// Which of them can answer depends on the container's routes, so the choice is made again whenever those may have
+// changed.
 
-// replyPaths finds how attachments answer on their ports. It asks the kernel once for all ports that have the same clients.
+// replyPaths finds the way by which attachments answer on their ports. It asks the kernel once for all ports that have
+// the same clients.
 type replyPaths struct {
 	*Engine
 	known map[replyQuestion]link.ReplyPath
@@ -30,7 +31,8 @@ func (e *Engine) replyPaths() *replyPaths {
 	return &replyPaths{Engine: e, known: map[replyQuestion]link.ReplyPath{}}
 }
 
-// clients returns some that stand for all of a mapping's. The zero Addr is one that is masqueraded.
+// clients returns a few addresses that stand for all of a mapping's clients. The zero Addr stands for a client that is
+// masqueraded.
 func (r *replyPaths) clients(ports *ledger.Ports, mapping ledger.Mapping) (clients []netip.Addr) {
 	group := kernel.FamilyOf(mapping.HostIP)
 	if ports.SNAT == ledger.SNATAll || mapping.HostIP.IsLoopback() {
@@ -82,7 +84,7 @@ func (r *replyPaths) ask(question replyQuestion) link.ReplyPath {
 // Unanswered is a port that an attachment holds, and that clients on other machines get no answer from.
 type Unanswered struct {
 	Port ledger.Mapping `json:"port"`
-	// Local says that it still answers on 127.0.0.1 and the container's own subnet.
+	// Local says that the port still answers on 127.0.0.1 and to the container's own subnet.
 	Local bool `json:"local"`
 }
 
@@ -117,8 +119,8 @@ func offersOf(record *ledger.Record) map[ledger.Claim]offer {
 	return offers
 }
 
-// choose returns the best of a port's offers, the first of which is the holder's. A holder that answers all
-// its clients keeps the port if it is settled, or has allowed sources, which the next may lack.
+// choose returns the best of a port's offers, the first of which is the holder's. A holder that can answer keeps the
+// port if settled is true, or if it has allowed sources, which the next offer may lack.
 func (r *replyPaths) choose(offers []offer, settled bool) offer {
 	chosen := offers[0]
 	worst, best := r.of(chosen.record, chosen.ports, chosen.mapping)
@@ -134,8 +136,8 @@ func (r *replyPaths) choose(offers []offer, settled bool) offer {
 	return chosen
 }
 
-// placePorts moves each of a record's ports to the attachment that answers best. settled says
-// that the container may have been running for long, and so only a port that is cut off moves.
+// placePorts moves each of a record's ports to the attachment that answers best. settled says that the container may
+// have been running for long, so that only a port which is cut off may move.
 func (e *Engine) placePorts(record *ledger.Record, settled bool) {
 	paths, winners := e.replyPaths(), map[ledger.Claim]ledger.Tag{}
 	loaded, moved := map[ledger.Tag]map[ledger.Claim]offer{}, map[*ledger.Record][]ledger.Mapping{}
@@ -157,7 +159,7 @@ func (e *Engine) placePorts(record *ledger.Record, settled bool) {
 			}
 		}
 		if len(offers) < len(holders) {
-			continue // In doubt, it stays.
+			continue // A holder cannot be read, so the port stays where it is.
 		}
 		if chosen := paths.choose(offers, settled); chosen.record != offers[0].record {
 			winners[claim], moved[chosen.record] = chosen.record.Tag(), append(moved[chosen.record], chosen.mapping)
@@ -175,7 +177,7 @@ func (e *Engine) placePorts(record *ledger.Record, settled bool) {
 	}
 }
 
-// PlacePorts follows a change to the default routes of a family's container.
+// PlacePorts moves a network group's ports after a change to its container's default routes.
 func (e *Engine) PlacePorts(members []ledger.Member) {
 	for _, member := range members {
 		if record, _ := e.Ledger.Load(member.Tag()); record != nil {
@@ -184,7 +186,7 @@ func (e *Engine) PlacePorts(members []ledger.Member) {
 	}
 }
 
-// repairPorts moves the ports that are cut off, for each container that has several of the records.
+// repairPorts moves the ports that are cut off, in each container that has several of the records.
 func (e *Engine) repairPorts(records []*ledger.Record) {
 	seen := map[string]bool{}
 	for _, record := range records {

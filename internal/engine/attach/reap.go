@@ -12,20 +12,21 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// reapOptions is the terms on which a record is reaped. The zero value goes by the host's evidence alone.
+// reapOptions say on what terms a record is reaped. With the zero value, only the host's evidence counts.
 type reapOptions struct {
-	// omitted, if not nil, says why the runtime's word condemns a record.
+	// omitted, if not nil, returns the reason to remove a record that the runtime no longer lists, and otherwise "".
 	omitted func(*ledger.Record) string
-	// asked means that the runtime or the operator asked, whatever the reaper's mode.
+	// asked says that the runtime or the operator has asked for the removal, so that it happens in report-only mode too.
 	asked bool
-	// forced needs no proof, and gives up on a third party that fails. timeout, if set, limits the wait for one.
+	// forced needs no proof of death, and gives up on a third party that fails. timeout, if set, limits the wait for one.
 	forced  bool
 	timeout time.Duration
 }
 
 const forced = "the operator forced it"
 
-// decide selects the steps of the dead, and those whose call has ended without finishing them.
+// decide selects all steps of a dead attachment, or else those whose call has ended without finishing them. The reason
+// is empty if it selects none.
 func (e *Engine) decide(record *ledger.Record, options reapOptions) (reason string, selected func(ledger.Step) bool) {
 	if options.forced {
 		return forced, everything
@@ -40,7 +41,8 @@ func (e *Engine) decide(record *ledger.Record, options reapOptions) (reason stri
 	return "", nil
 }
 
-// reportsOnly reports whether the reaper may only report, and if so does.
+// reportsOnly reports whether the operator has told the reaper to remove nothing. If so, it logs what would have been
+// removed.
 func (e *Engine) reportsOnly(about *ledger.Record, reason string) bool {
 	if !e.Ledger.ReportOnly() {
 		return false
@@ -62,7 +64,7 @@ func (e *Engine) reap(record *ledger.Record, options reapOptions) (gone bool, er
 	}
 	defer l.unlock()
 	if l.record, err = e.loadLatest(record.Tag()); l.record == nil {
-		return err == nil, err // Another was quicker.
+		return err == nil, err // Another reaper was quicker.
 	}
 	var selected func(ledger.Step) bool
 	l.reaper = options
@@ -76,9 +78,9 @@ func (e *Engine) reap(record *ledger.Record, options reapOptions) (gone bool, er
 	return true, nil
 }
 
-// sweep reaps on the side of another call, which it must not fail or hold up.
-// What it passes over is reaped later, or when it is in the way, or on GC.
-// more says that some were left only for lack of time.
+// sweep reaps the dead among some attachments on the side of another call, which it must not fail or hold up. What it
+// passes over is reaped by a later sweep, by an ADD that it is in the way of, or on GC. more says that it left some
+// only for lack of time.
 func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
 	const budget, timeout = time.Second, 5 * time.Second
 	e.Refresh()
@@ -102,7 +104,7 @@ func (e *Engine) sweep(tags []ledger.Tag) (more bool) {
 	return more
 }
 
-// dropDraft removes what a call that was killed in its first Save has left.
+// dropDraft removes the draft of a record that a call has left when it was killed in its first Save.
 func (e *Engine) dropDraft(tag ledger.Tag) {
 	if l, err := e.lock(tag, ledger.Try); err == nil {
 		defer l.unlock()
@@ -112,7 +114,7 @@ func (e *Engine) dropDraft(tag ledger.Tag) {
 	}
 }
 
-// sweepFew keeps an ADD's cost flat, and still reaps faster than ADDs can leak.
+// sweepFew looks at only four records, which keeps an ADD's cost flat and still reaps faster than ADDs can leak.
 func (e *Engine) sweepFew(own ledger.Tag) {
 	tags, _ := e.Ledger.NextFew(4, own)
 	e.sweep(tags)
@@ -126,7 +128,8 @@ func (e *Engine) sweepAll() {
 // endTime is how long a namespace may take to end once its runtime has let go of it, or another reaper to finish.
 const endTime = 2 * time.Second
 
-// reapHolders reaps those of the holders that are dead, and reports whether any has gone. Until one has, it waits for those that may be about to.
+// reapHolders reaps those of the holders that are dead, and reports whether any has gone. Until one has, it waits up
+// to wait for those whose namespace may be about to end.
 func (e *Engine) reapHolders(holders []ledger.Tag, wait time.Duration) (gone bool) {
 	holders, deadline := slices.Clone(holders), time.Now().Add(wait)
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
@@ -148,7 +151,7 @@ func (e *Engine) reapHolders(holders []ledger.Tag, wait time.Duration) (gone boo
 	}
 }
 
-// These are the agent's rounds. None begins an epoch: that is left to the first call of a plugin.
+// The agent calls the three methods below. None begins an epoch, which is left to the first call of a plugin.
 
 // Sweep reaps the attachments that are provably dead. more says that it had no time for some.
 func (e *Engine) Sweep() (more bool) {
@@ -156,7 +159,7 @@ func (e *Engine) Sweep() (more bool) {
 		e.needImport = true
 		e.Finish()
 	}
-	// Those whose third party has failed most lately come last, so that hung ones cannot take all the time.
+	// The attachments whose third party has failed most lately come last, so that hung plugins cannot take all the time.
 	failed := map[ledger.Tag]time.Time{}
 	for _, record := range e.Records() {
 		for _, step := range record.Steps {
@@ -168,7 +171,8 @@ func (e *Engine) Sweep() (more bool) {
 	return e.sweep(tags)
 }
 
-// SweepLeftovers removes all that has no record and is provably dead. configured is as for Inventory.
+// SweepLeftovers removes all that has no record and is provably dead. configured has the lease stores of the
+// configured networks.
 func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
 	return e.importIfNeeded(importOptions{
 		Scope: reclaim.Scope{Stores: configured},
@@ -176,7 +180,7 @@ func (e *Engine) SweepLeftovers(configured map[string]ledger.Store) error {
 	})
 }
 
-// ReapContainer reaps a container's attachments on its runtime's word.
+// ReapContainer reaps the attachments of a container that its runtime no longer lists.
 func (e *Engine) ReapContainer(containerID, reason string) (err error) {
 	for _, record := range e.Records() {
 		if record.ContainerID == containerID {

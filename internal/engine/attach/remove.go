@@ -114,9 +114,9 @@ func (l *locked) unlessForced(holder string, err error) error {
 // errOffHost marks a removal that failed only for something off the host.
 var errOffHost = errors.New("the record is kept, and the reaper will try again")
 
-// deferred reports whether nothing failed but what a later try can do just as well. DEL then succeeds.
+// deferred reports whether every failure in err is one that a later try can make up for. DEL then succeeds.
 func deferred(err error) bool {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok { // Each branch counts.
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { // Every branch must qualify, where errors.Is would be content with one.
 		for _, one := range joined.Unwrap() {
 			if !deferred(one) {
 				return false

@@ -43,7 +43,8 @@ func (r Renewals) Enter(record *ledger.Record) (*kernel.Namespace, error) {
 	return ns, nil
 }
 
-// ReapIfDead ends the lease of a dead container, with all else of it. A caller that sees other paths than the host's leaves that to others.
+// ReapIfDead removes a dead container's attachment, and so ends its lease. A caller that sees other paths than the
+// host's leaves that to other reapers.
 func (r Renewals) ReapIfDead(tag ledger.Tag) {
 	if r.HostPrefix == "" {
 		r.sweep([]ledger.Tag{tag})
@@ -64,7 +65,8 @@ func (r Renewals) WhileLeased(tag ledger.Tag, lease ledger.DHCP, fn func(*ledger
 	return fn(record)
 }
 
-// Settle records what has become of a lease, and makes the container agree. ns is nil if that cannot be entered.
+// Settle records what has become of a lease, and changes the container's address and routes to match. ns is nil if the
+// container cannot be entered.
 func (r Renewals) Settle(tag ledger.Tag, next ledger.DHCP, ns *kernel.Namespace) error {
 	return r.WhileLeased(tag, next, func(record *ledger.Record) (err error) {
 		lease := record.DHCP().DHCP
@@ -98,7 +100,8 @@ func (r Renewals) Settle(tag ledger.Tag, next ledger.DHCP, ns *kernel.Namespace)
 	})
 }
 
-// routesFor prefers the routes as the container had them, since later plugins may have changed the server's.
+// routesFor returns the routes that go with a new grant. It prefers those that the container had, since later plugins
+// may have changed the server's.
 func routesFor(lease ledger.DHCP, next ledger.Grant) (routes []ledger.Route) {
 	old := *lease.Grant
 	replaced := old.Address.Masked() != next.Address.Masked() || !sameRoutes(old, next)
@@ -135,7 +138,7 @@ func tableOf(routes []ledger.Route) (table *int) {
 	return table
 }
 
-// moveSourceRules is readdress for the container's side.
+// moveSourceRules moves the container's source-routing rules to a new address.
 func moveSourceRules(record *ledger.Record, from, to netip.Addr) (err error) {
 	for _, step := range record.Steps {
 		for i, rule := range cmp.Or(step.SourceRouting, new(ledger.SourceRouting)).Rules {
@@ -151,12 +154,13 @@ func sameNetwork(old, next ledger.Grant) bool {
 	return old.Address == next.Address && sameRoutes(old, next)
 }
 
-// sameRoutes is true for a lease of the reference daemon's, whose routes are not known.
+// sameRoutes is true too if the old lease is the reference daemon's, whose routes are not known.
 func sameRoutes(old, next ledger.Grant) bool {
 	return !old.Server.IsValid() || reflect.DeepEqual(old.Routes, next.Routes)
 }
 
-// withdraw leaves an interface alone that does not have the address, as when a virtual machine has taken that.
+// withdraw takes a lease's address off the interface, and records the routes that go with it. It leaves alone an
+// interface that lacks the address, as when a virtual machine has taken that.
 func (r Renewals) withdraw(record *ledger.Record, lease *ledger.DHCP, ns *kernel.Namespace) error {
 	return ns.Do(func() error {
 		routes, has, err := link.LeasedRoutes(lease.Link, lease.Grant.Address)
@@ -224,8 +228,8 @@ func (r Renewals) readdress(record *ledger.Record, from, to netip.Prefix) error 
 	return err
 }
 
-// Adopt records the lease of a living container that the reference daemon served, as due to be
-// rebound and good for length. It does nothing unless orphaned says that the daemon has gone.
+// Adopt records the lease of a living container that the reference daemon served, as due to be rebound at once and
+// good for length. It does nothing unless orphaned reports that the daemon has ended.
 func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func() bool) error {
 	ns, found := reclaim.Look(r.HostPrefix + served.Netns)
 	if ns == nil {

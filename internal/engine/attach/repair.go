@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Repaired is what Repair found wrong with one attachment or, with no Key, with what they share.
+// Repaired is what Repair found wrong with one attachment. With no Key, it is about what all attachments share.
 type Repaired struct {
 	ledger.Key
 	Pod       ledger.Pod `json:"pod,omitzero"`
@@ -103,13 +103,14 @@ func (e *Engine) repairable() ([]*ledger.Record, error) {
 type repairPass struct {
 	inspect func([]*ledger.Record) (map[ledger.Tag]Report, error)
 	parts   partKinds
-	// restore has the firewall's rules follow the links.
+	// restore has the firewall's rules put back after the links.
 	restore bool
-	// wait is for the attachments that have a call in flight, once all others are repaired.
+	// wait has the pass wait for the attachments that have a call in flight, once all others are repaired.
 	wait bool
 }
 
-// repair mends what the pass finds. busy says that it has left out some attachments, for their calls in flight.
+// repair repairs the drift that the pass finds. busy says that it has left out some attachments, because they had a
+// call in flight.
 func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired, busy bool, _ error) {
 	before, err := pass.inspect(records)
 	records = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool {
@@ -134,19 +135,19 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	for _, record := range records {
 		remaining := append([]string{}, after[record.Tag()].Drift...)
 		repaired := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
-		// What a DEL was taking apart is no fault, also if an ADD has followed.
+		// What a DEL was taking apart meanwhile is no fault, even if a new ADD has followed.
 		if current, _ := e.Ledger.Load(record.Tag()); current == nil || !current.Created.Equal(record.Created) || len(repaired)+len(remaining) == 0 {
 			continue
 		}
 		results = append(results, Repaired{record.Key, record.Pod, repaired, remaining})
 		if len(repaired) > 0 {
-			e.Report(ledger.Restored, record, "mended: "+strings.Join(repaired, "; "))
+			e.Report(ledger.Restored, record, "repaired: "+strings.Join(repaired, "; "))
 		}
 	}
 	return results, len(skipped) > 0, errors.Join(append(errs, err)...)
 }
 
-// repairAll returns the records whose lock it has tried in vain.
+// repairAll repairs the records, and returns those that it has skipped because a call held their lock.
 func (e *Engine) repairAll(records []*ledger.Record, pass repairPass) (skipped []*ledger.Record, _ error) {
 	var errs []error
 	r := e.newRepairer(pass.parts, everything)
@@ -163,17 +164,17 @@ func (e *Engine) repairAll(records []*ledger.Record, pass repairPass) (skipped [
 	return skipped, errors.Join(errs...)
 }
 
-// partKinds sorts parts by what their repair may wait for.
+// partKinds divides the repairs by what they may have to wait for.
 type partKinds int
 
 const (
 	linkParts partKinds = 1 << iota
-	// lockedParts need a lock that a hung program may hold: a lease store's, or the firewall's.
+	// lockedParts are those whose repair needs a lock that a hung program may hold: a lease store's, or the firewall's.
 	lockedParts
 	allParts = linkParts | lockedParts
 )
 
-// repairer repairs the host's side of any number of attachments, from one survey.
+// repairer repairs the host's side of any number of attachments, from one snapshot of the host.
 type repairer struct {
 	*Engine
 	parts    partKinds

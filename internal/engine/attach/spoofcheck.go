@@ -14,7 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// spoofCheckOf returns the port whose frames are checked, if any, and the address that they must come from, which tuning may have changed.
+// spoofCheckOf returns the port whose frames are checked, if any, and the MAC address that they must come from. A
+// tuning step may have changed that address.
 func spoofCheckOf(record *ledger.Record) (port, mac string) {
 	for _, step := range record.Steps {
 		if step.Veth != nil && step.Veth.SpoofCheck {
@@ -33,7 +34,7 @@ func (e *Engine) addSpoofCheck(record *ledger.Record) error {
 	return nil
 }
 
-// updateSpoofCheck follows a removal that leaves these steps.
+// updateSpoofCheck changes or removes the MAC spoof check to match the steps that a removal leaves.
 func (l *locked) updateSpoofCheck(remaining *ledger.Record) error {
 	port, before := spoofCheckOf(l.record)
 	if _, after := spoofCheckOf(remaining); after != before {
@@ -42,7 +43,7 @@ func (l *locked) updateSpoofCheck(remaining *ledger.Record) error {
 	return nil
 }
 
-// setSpoofCheck stops guarding the port if it is given no address.
+// setSpoofCheck lets a port pass only frames from one MAC address. With an empty address it stops checking the port.
 func (e *Engine) setSpoofCheck(port, text string) error {
 	lock, err := e.Ledger.LockFirewall()
 	if err != nil {
@@ -55,7 +56,8 @@ func (e *Engine) setSpoofCheck(port, text string) error {
 	return conn.AddSpoofCheck(port, mac, e.portIsGone())
 }
 
-// removeStaleSpoofChecks removes those of ports that are gone, as a lost record or a saved ruleset leaves them.
+// removeStaleSpoofChecks removes the checks of ports that are gone. A lost record or a saved ruleset leaves those
+// behind.
 func (e *Engine) removeStaleSpoofChecks() error {
 	if view, err := e.Firewall.View(); err != nil || view.NFT.Tables[nft.Spoof] == nil {
 		return err
@@ -63,7 +65,8 @@ func (e *Engine) removeStaleSpoofChecks() error {
 	return e.setSpoofCheck("", "")
 }
 
-// portIsGone returns a test for a port with no readable record and no link. It is guarded before it is made, and after it is recorded.
+// portIsGone returns a function that reports whether a port has neither a link nor a readable record. The record
+// counts because a port is recorded first, then checked, and only then made.
 func (e *Engine) portIsGone() func(port string) bool {
 	recorded := sync.OnceValues(func() (map[string]bool, error) {
 		entries, err := e.Ledger.All()
@@ -82,7 +85,7 @@ func (e *Engine) portIsGone() func(port string) bool {
 	}
 }
 
-// removeSpoofChecks is for those that have lost their records. The others take the table with them.
+// removeSpoofChecks deletes the table of checks. It is still there only if some port has lost its record.
 func removeSpoofChecks() error {
 	var conn nft.Conn
 	defer conn.Close()

@@ -44,8 +44,8 @@ func (e *Engine) Status(network string, config []byte, validate, probe func() er
 	return nil
 }
 
-// wasReady also goes by running containers, since there is no note after an upgrade,
-// after a switch from other plugins, or on a disk that is full or has been cleared.
+// wasReady reports whether the node has been ready in this boot. Running containers count too, since the ledger has no
+// note after an upgrade, after a switch from other plugins, or on a disk that is full or has been cleared.
 func (e *Engine) wasReady(own ledger.Ready, notes []ledger.Ready) bool {
 	// The earlier plugins of a list say nothing of the later ones.
 	if slices.ContainsFunc(notes, func(note ledger.Ready) bool { return note.Network != own.Network || note.Plugin == own.Plugin }) {

@@ -18,7 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Action is one step of a plan. With no Do, it tells of something that stays.
+// Action is one step of a plan. One with no Do only tells the operator of something that stays.
 type Action struct {
 	Text string
 	Do   func() error
@@ -147,7 +147,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 		return nil, err
 	}
 	for _, filter := range filters {
-		// It comes before the rules, which guard the link too.
+		// The filter goes before the rules, which protect the link too.
 		plan = append(plan, Action{"remove the localnet filter of " + filter.Link, func() error { return firewall.EraseLocalnet(filter) }})
 	}
 	if link.Steers() {
@@ -162,7 +162,7 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	return plan, err
 }
 
-// erase removes an attachment by force, with the chain that a handover gave it.
+// erase removes an attachment by force, together with the masquerade chain that a handover gave it.
 func (e *Engine) erase(record *ledger.Record) error {
 	if _, err := e.reap(record, reapOptions{asked: true, forced: true}); err != nil || len(migrate.Masqueraded(record)) == 0 {
 		return err
@@ -200,7 +200,7 @@ func (e *Engine) planRules() ([]Action, error) {
 	return plan, err
 }
 
-// planLinks leaves out those that go with their attachment.
+// planLinks lists the steps that delete Cleat's links. planned names those that go with their attachment.
 func planLinks(planned map[string]bool) (plan []Action, err error) {
 	links, err := link.ListOwned()
 	for _, owned := range links {
@@ -221,7 +221,8 @@ func (e *Engine) planShared() (plan []Action, err error) {
 		}
 	}
 	slices.SortFunc(plan, func(a, b Action) int { return strings.Compare(b.Text, a.Text) })
-	// These follow the gateways, which would take an address of their subnet with them.
+	// Settings are put back after the gateways have gone, since deleting one takes the other addresses of its subnet
+	// along.
 	restorations, restorationErr := link.PlanRestoration(e.Ledger)
 	for _, restoration := range restorations {
 		plan = append(plan, Action(restoration))

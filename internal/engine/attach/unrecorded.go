@@ -77,7 +77,7 @@ func (u unrecorded) releaseLeases(e *Engine) (err error) {
 	return err
 }
 
-// removeByTag removes an attachment whose record is corrupt or lost. Its leases do not bear its tag, and stay.
+// removeByTag removes an attachment whose record is corrupt or lost. Its leases stay, since they do not bear its tag.
 func (e *Engine) removeByTag(tag ledger.Tag) error {
 	found, err := e.ImportTag(e.Firewall, tag)
 	if err != nil || !found.Unrecorded() {
@@ -86,12 +86,12 @@ func (e *Engine) removeByTag(tag ledger.Tag) error {
 	return e.removeUnrecorded(found)
 }
 
-// leftBy has what each reference plugin leaves, apart from the one that made the link.
+// leftBy has what each chained reference plugin makes on the host.
 var leftBy = map[string][]migrate.Kind{
 	"portmap": {migrate.Ports}, "bandwidth": {migrate.IFB}, "firewall": {migrate.Forwarding}, "tuning": {migrate.Backup},
 }
 
-// Adopted reports whether the reference plugin of the caller's name serves the attachment.
+// Adopted reports whether the reference plugin of the caller's name has made something for the attachment.
 func (e *Engine) Adopted(key ledger.Key, hints Hints) bool {
 	found, _ := migrate.Find(e.Firewall, migrate.Query{Kinds: leftBy[e.plugin], Key: &key, Addresses: hints.addresses(key.IfName)})
 	return len(found) > 0

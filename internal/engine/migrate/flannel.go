@@ -56,7 +56,8 @@ func RemoveFlannelRules(view firewall.View) (places []string, err error) {
 	return places, err
 }
 
-// flannelRemoval also covers the releases that had no chains of their own, by their comments.
+// flannelRemoval returns the script that removes flanneld's rules. Releases that had no chains of their own are
+// recognised by their rules' comments.
 func flannelRemoval(saved iptables.Saved) iptables.Script {
 	script := iptables.Script{}
 	for table, own := range flannelChains {
@@ -78,12 +79,12 @@ func flannelRemoval(saved iptables.Saved) iptables.Script {
 // FlannelDataDir is where Flannel's plugin saves each pod's configuration for its DEL.
 const FlannelDataDir = "/var/lib/cni/flannel"
 
-// ForgetFlannelPod removes that file, if it is the attachment's.
+// ForgetFlannelPod removes the attachment's file from FlannelDataDir, unless it is that of another network.
 func ForgetFlannelPod(key ledger.Key) {
 	var saved struct{ Name string }
 	path := filepath.Join(FlannelDataDir, filepath.Base(key.ContainerID))
 	if text, _ := os.ReadFile(path); json.Unmarshal(text, &saved) == nil && saved.Name == key.Network {
-		_ = os.Remove(path) // It holds nothing up.
+		_ = os.Remove(path) // A file that stays does no harm.
 	}
 }
 

@@ -16,13 +16,14 @@ import (
 
 const ownPortsChain = model.OwnPrefix + "PORTS"
 
-// Shadowed reports whether GiveWay may have anything to do.
+// Shadowed reports whether Cleat has published ports in iptables, which could come before the reference portmap
+// plugin's.
 func Shadowed(view firewall.View) bool {
 	return slices.ContainsFunc(view.IPTables, func(place firewall.IPTables) bool { return place.NAT[ownPortsChain] != nil })
 }
 
-// GiveWay puts the reference portmap's chain ahead of Cleat's, wherever that
-// is in iptables, so that a mapping which Cleat leaves behind shadows none of theirs.
+// GiveWay puts the reference portmap plugin's chain ahead of Cleat's in iptables, so that no mapping which Cleat
+// leaves behind hides one of that plugin's.
 func GiveWay(view firewall.View) (err error) {
 	for _, place := range view.IPTables {
 		if place.NAT[ownPortsChain] == nil {
@@ -36,7 +37,7 @@ func GiveWay(view firewall.View) (err error) {
 			index := func(target string) int {
 				return slices.IndexFunc(place.NAT.Rules(hook), func(rule model.Rule) bool { return rule.Verdict == target })
 			}
-			// Spelt as portmap spells it, which then adds no second one.
+			// The jump is spelt as portmap spells it, so that portmap adds no second one.
 			jump := "-m addrtype --dst-type LOCAL -j " + hostportChain
 			if index(hostportChain) > index(ownPortsChain) && index(ownPortsChain) >= 0 {
 				script.Add("nat", "-D", hook, jump)
@@ -54,8 +55,8 @@ func GiveWay(view firewall.View) (err error) {
 	return err
 }
 
-// HandOver gives the bridge plugin's attachments the reference plugin's own
-// masquerade rules. Its DEL fails where it does not find their chain.
+// HandOver adds the reference bridge plugin's own masquerade rules for these attachments, since that plugin's DEL
+// fails where it does not find their chain.
 func HandOver(records []*ledger.Record) (err error) {
 	for _, family := range kernel.Families {
 		// With no iptables, the reference plugin looks for no chain.

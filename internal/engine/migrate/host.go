@@ -57,7 +57,7 @@ func findBackups(query Query) (found []Leftover) {
 	return found
 }
 
-// findInFirewalld looks only for the query's addresses: any other source may be the administrator's.
+// findInFirewalld looks only for the query's addresses, since any other source in a zone may be the administrator's.
 func findInFirewalld(view firewall.View, query Query) (found []Leftover, err error) {
 	if !view.Firewalld || !query.wants(Forwarding) {
 		return nil, nil

@@ -24,7 +24,7 @@ const (
 
 var chainKinds = map[string]Kind{"CNI-": Masquerade, "CNI-DN-": Ports, "CNI-SN-": Ports}
 
-// containerChain recognises a chain of one container's.
+// containerChain recognises a chain that a reference plugin has made for one container. kind is empty for any other.
 func containerChain(name string) (kind Kind, owner string) {
 	cut := strings.LastIndexByte(name, '-') + 1
 	kind, digits := chainKinds[name[:cut]], name[cut:]
@@ -67,7 +67,7 @@ func findInIPTables(view firewall.View, query Query) (found []Leftover, err erro
 	return found, err
 }
 
-// chains makes a leftover of each container's chain, with the jumps to it.
+// chains returns a leftover for each container's chain, together with the jumps to it.
 func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptables.SavedChain) (found []Leftover) {
 	type jump struct {
 		from string
@@ -115,7 +115,8 @@ func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptable
 	return found
 }
 
-// accepts makes a leftover of the rules for each address, which name no owner.
+// accepts returns a leftover for each address that the reference firewall plugin accepts. Those rules name no
+// container.
 func accepts(place firewall.IPTables, tool iptables.Tool, forward *iptables.SavedChain) (found []Leftover) {
 	if forward == nil {
 		return nil

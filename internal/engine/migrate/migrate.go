@@ -1,5 +1,5 @@
-// Package migrate recognises what the CNI reference plugins made for a container,
-// and removes it. It judges nobody.
+// Package migrate recognises and removes what the CNI reference plugins and flanneld have made, and prepares the host
+// for handing containers back to them. It does not judge whether a container is dead.
 package migrate
 
 import (
@@ -33,14 +33,14 @@ var Kinds = []Kind{Ports, Masquerade, Forwarding, SpoofCheck, IFB, Backup}
 // Leftover is what one plugin made for one container, in one place.
 type Leftover struct {
 	Kind Kind
-	// Where and Name identify it. Things spells out its rules and chains.
+	// Where and Name identify the leftover. Things lists its rules and chains.
 	Where, Name string
 	Things      []string
-	// Network and ContainerID are empty where it does not say, and the ID may be cut short.
+	// Network and ContainerID are empty where the leftover does not name them, and the ID may be cut short.
 	Network, ContainerID string
 	Addresses            []netip.Addr
 	Ports                *ledger.Ports
-	// Link is the host link that it serves, where it has no address.
+	// Link is the host link that the leftover serves, if it names no address.
 	Link string
 
 	// Owner is one of the Names of its attachment. It is empty for what is known only by its address.
@@ -62,15 +62,16 @@ func Names(key ledger.Key) []string {
 // ownerDigits is as much of the hash in a chain's name as an ifb's name has.
 const ownerDigits = 12
 
-// ContainerName is the one of its Names that all a container's attachments share.
+// ContainerName returns the name, among the Names, that all of a container's attachments share.
 func ContainerName(id string) string { return "container " + id }
 
-// interfaceName is the same wherever the two were cut apart, since either may have the character that joined them.
+// interfaceName gives the same name wherever a joined ID and interface name were cut apart, since either may contain
+// the character that joined them.
 func interfaceName(id, ifName string) string {
 	return "interface " + strings.ReplaceAll(id+"-"+ifName, "_", "-")
 }
 
-// BelongsTo reports whether it is that of an attachment, which has these addresses.
+// BelongsTo reports whether the leftover is that of an attachment, which has these addresses.
 func (l Leftover) BelongsTo(key ledger.Key, addresses []netip.Addr) bool {
 	if l.Owner == "" {
 		return slices.ContainsFunc(l.Addresses, func(addr netip.Addr) bool { return slices.Contains(addresses, addr) })
@@ -102,7 +103,7 @@ func hash(text string, digits int) string {
 // Query narrows a search, so that it seldom needs to start iptables.
 type Query struct {
 	Kinds []Kind
-	// Key, if set, asks only for that attachment's. Addresses are its own.
+	// Key, if set, asks only for that attachment's leftovers. Addresses are that attachment's.
 	Key       *ledger.Key
 	Addresses []netip.Addr
 }
@@ -111,7 +112,7 @@ func (q Query) wants(kind Kind) bool {
 	return slices.Contains(q.Kinds, kind) && (kind != Forwarding || q.Key == nil || len(q.Addresses) > 0)
 }
 
-// Find lists leftovers, of the living too.
+// Find lists what the reference plugins have made, for living containers too.
 func Find(wall *firewall.Firewall, query Query) ([]Leftover, error) {
 	found, err := findIFBs(query)
 	found = append(found, findBackups(query)...)

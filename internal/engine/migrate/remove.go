@@ -9,7 +9,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 )
 
-// removal says how a leftover goes. Those in one iptables back end or nftables table can go in one write.
+// removal says how a leftover is removed. Those in one iptables back end or nftables table can go in one write.
 type removal struct {
 	tool   iptables.Tool
 	script iptables.Script
@@ -18,15 +18,15 @@ type removal struct {
 	rules  []nft.ForeignRule
 	chains []string
 
-	// alone removes what is in neither.
+	// alone removes a leftover that is in neither iptables nor nftables.
 	alone func() error
 }
 
-// Remove removes leftovers. One that somebody else removed meanwhile is no error.
+// Remove removes leftovers. It is no error if another program has removed one meanwhile.
 func Remove(wall *firewall.Firewall, leftovers []Leftover) error {
 	err := removeTogether(wall, leftovers)
 	if err != nil {
-		// One that has gone fails the write for all.
+		// A leftover that has gone fails the whole write, so try again with those that are still there.
 		type identity struct{ where, name string }
 		wanted := map[identity]bool{}
 		for _, leftover := range leftovers {

@@ -92,7 +92,8 @@ type Given struct {
 	Time time.Time
 }
 
-// GivenByLink returns the latest result in the runtimes' caches for each link of the host's that one names. A container cannot change those.
+// GivenByLink returns the latest result in the runtimes' caches for each link of the host's that a result names. A
+// container cannot change those caches, so they can be trusted.
 func GivenByLink() map[string]Given {
 	all := map[string]Given{}
 	// The second is cri-dockerd's.

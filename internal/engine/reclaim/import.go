@@ -20,11 +20,11 @@ type Attachment struct {
 	// Key and Tag are filled in as far as its things tell.
 	ledger.Key
 	Tag ledger.Tag
-	// Record is nil if it has none, and Err is then why one that is there cannot be read.
+	// Record is nil if the attachment has none that can be read. If it has one that cannot, Err says why.
 	Record *ledger.Record
 	Err    error
 
-	// These are what no record names. Holding is set if any of it bears Cleat's tag.
+	// These four are what no record names. Tagged is set if any of it bears Cleat's tag.
 	Tagged    *firewall.Tagged
 	Links     []link.Tagged
 	Leases    []ipam.Lease
@@ -34,10 +34,10 @@ type Attachment struct {
 	Reason string
 }
 
-// Unrecorded reports whether it has anything that no record names.
+// Unrecorded reports whether the attachment has anything that no record names.
 func (a *Attachment) Unrecorded() bool { return a.Tagged != nil || len(a.Leases)+len(a.Leftovers) > 0 }
 
-// Addresses returns all that its things name, in order.
+// Addresses returns every address that the attachment's things name, in order.
 func (a *Attachment) Addresses() (all []netip.Addr) {
 	if a.Record != nil {
 		for _, address := range a.Record.Addresses() {
@@ -66,7 +66,7 @@ type Scope struct {
 	Stores map[string]ledger.Store
 	// Request, if not nil, is an ADD's. The host sees every holder of an address in its ranges.
 	Request *ipam.Request
-	// Omitted, if not nil, says why a runtime's list condemns a lease.
+	// Omitted, if not nil, returns the reason to remove a lease that the runtime's list omits, and otherwise "".
 	Omitted func(ipam.Lease) string
 }
 
@@ -104,7 +104,8 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	}
 	m := &importer{Observer: o, Scope: scope, byTag: map[string]*Attachment{}, byName: map[string][]*Attachment{}, later: map[*Attachment]*Attachment{}}
 	m.findStores()
-	// Another program's ADD that has made one of these, and ends before it is looked for, has left its link for the census.
+	// Processes are looked for after these and before the address scan. So another program's ADD that has made one of
+	// these is either found running, or has left its link for the scan.
 	leftovers, findErr := migrate.Find(wall, migrate.Query{Kinds: migrate.Kinds})
 	leases, listErr := m.listLeases()
 	tagged, verified, holdingsErr := wall.ByTag()
@@ -131,7 +132,8 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	return &m.Snapshot, nil
 }
 
-// findStores adds those that the records name. Of any other in the usual place, it is not known how the host sees its containers.
+// findStores adds the stores that the records name. For any other store in the usual place, it is not known how the
+// host sees its containers.
 func (m *importer) findStores() {
 	stores := map[string]ledger.Store{}
 	for _, record := range m.Records() {
@@ -159,7 +161,7 @@ func (m *importer) listLeases() (all []ipam.Lease, err error) {
 	return all, err
 }
 
-// unrecordedLeases drops those that a record names.
+// unrecordedLeases drops the leases that a record names.
 func unrecordedLeases(all []ipam.Lease, records []*ledger.Record) []ipam.Lease {
 	type file struct {
 		dir  string
@@ -267,7 +269,7 @@ func (m *importer) addLeftover(leftover migrate.Leftover) {
 		return // It is Cleat's, and has yet to get its alias.
 	case len(owners) == 1:
 		a = owners[0]
-	case len(owners) > 1: // It serves them all, and so stays while any may live.
+	case len(owners) > 1: // The leftover serves all of these, and so stays while any of them may live.
 		a = slices.MinFunc(owners, func(a, b *Attachment) int { return cmp.Compare(m.rank(a), m.rank(b)) })
 	default:
 		a = m.add(&Attachment{Key: ledger.Key{Network: leftover.Network, ContainerID: leftover.ContainerID}})
@@ -325,7 +327,8 @@ func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 	return inUse
 }
 
-// ImportTag finds all that bears one tag, for a caller that has been told to remove it and so needs no verdict.
+// ImportTag finds all that bears one tag. It gives no verdict, since its caller has been told to remove the
+// attachment.
 func (o *Observer) ImportTag(wall *firewall.Firewall, tag ledger.Tag) (*Attachment, error) {
 	a := &Attachment{Tag: tag}
 	veth, found, err := link.RecoverVeth(tag)

@@ -17,13 +17,14 @@ type State string
 const (
 	Alive State = "alive"
 	Dead  State = "dead"
-	// Broken has lost its link while its namespace lives.
+	// Broken is an attachment that has lost its link while its namespace lives.
 	Broken State = "broken"
-	// Unknown cannot be judged from here.
+	// Unknown is an attachment that cannot be judged from here.
 	Unknown State = "unknown"
 )
 
-// Evidence is all that is known of one attachment. Each text is a fact in an operator's words, and is empty if it does not hold.
+// Evidence is all that is known of one attachment. Each string states a fact in an operator's words, and is empty if
+// that fact does not hold.
 type Evidence struct {
 	// Elsewhere says why the caller cannot look.
 	Elsewhere string
@@ -33,9 +34,9 @@ type Evidence struct {
 	Omitted string
 	// Link says that one of its links lives, and LostLink that the link which it had is gone.
 	Link, LostLink string
-	// Deleted says that a DEL has freed what a record still names.
+	// Deleted says that a DEL has freed what the record still names.
 	Deleted string
-	// Adding says that another program may be making it now.
+	// Adding says that another program may be making the attachment now.
 	Adding string
 	// Doubt says what could not be seen.
 	Doubt     string
@@ -57,7 +58,7 @@ type Namespace struct {
 // Address is the evidence about one of a container's addresses.
 type Address struct {
 	Addr netip.Addr
-	// Places are where it is in use, and Others the other attachments that are known to have it.
+	// Places are where the address is in use, and Others are the other attachments that are known to have it.
 	Places, Others []string
 	// Leased says that the attachment's own lease is still there, so that Others are on other networks.
 	Leased bool
@@ -68,7 +69,7 @@ type Address struct {
 	Hiding string
 }
 
-// Judge returns an attachment's state, and why. Death needs proof, and any sign of life spares.
+// Judge returns an attachment's state, and the reason for it. Death needs proof, and any sign of life keeps it alive.
 func Judge(e Evidence) (state State, reason string) {
 	switch {
 	case e.Elsewhere != "":

@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Observer looks at the host from the caller's namespace. What takes long to find, it keeps until Refresh.
+// Observer looks at the host from the caller's network namespace. It caches what takes long to find, until Refresh.
 type Observer struct {
 	Ledger *ledger.Ledger
 	Host   kernel.Identity
@@ -19,7 +19,7 @@ type Observer struct {
 	Arriving   *ledger.Sandbox
 	ArrivingID string
 
-	// Entries reads the ledger, and Census looks behind the host's links.
+	// Entries reads the ledger, and Addresses finds the addresses behind the host's links. Both cache their answer.
 	Entries   func() ([]ledger.Entry, error)
 	Addresses func() (*link.AddressScan, error)
 
@@ -27,7 +27,7 @@ type Observer struct {
 	pinned     map[string][]ledger.Sandbox
 }
 
-// NewObserver returns one that has looked at nothing yet.
+// NewObserver returns an observer that has looked at nothing yet.
 func NewObserver(book *ledger.Ledger) (*Observer, error) {
 	host, err := kernel.OwnIdentity()
 	if err != nil {
@@ -42,7 +42,7 @@ func NewObserver(book *ledger.Ledger) (*Observer, error) {
 	return o, nil
 }
 
-// Refresh begins a new look.
+// Refresh drops what the observer has cached, so that it looks at the host again.
 func (o *Observer) Refresh() {
 	o.Entries, o.pinned = sync.OnceValues(o.Ledger.All), map[string][]ledger.Sandbox{}
 	o.Addresses = sync.OnceValues(func() (*link.AddressScan, error) {
@@ -62,8 +62,8 @@ func (o *Observer) Records() []*ledger.Record {
 	return ledger.Readable(entries)
 }
 
-// Sees reports whether the record's namespace ID can be looked up from here.
-// What an earlier epoch left is also the business of the current epoch's host.
+// Sees reports whether the record's namespace ID can be looked up from here. The host of the current epoch also
+// answers for the records of earlier epochs, unless their host lives on.
 func (o *Observer) Sees(record *ledger.Record) bool {
 	if record.Epoch.Host.Matches(o.Host) {
 		return true
@@ -71,8 +71,8 @@ func (o *Observer) Sees(record *ledger.Record) bool {
 	return record.Epoch.ID != o.Epoch.ID && o.Epoch.Host.Matches(o.Host) && !o.outlives(record.Epoch) && !o.AtPath(record)
 }
 
-// outlives reports whether the namespace that was host in another epoch lives on
-// beside the caller's, which then shares its disk but not its RunDir.
+// outlives reports whether the namespace that was the host in another epoch lives on beside the caller's. The two then
+// share a disk, and each has its own RunDir.
 func (o *Observer) outlives(other ledger.Epoch) bool {
 	if _, known := o.otherHosts[other.Host]; !known {
 		o.otherHosts[other.Host] = other.Initial && !o.Epoch.Initial || other.Host.HasProcess()
@@ -80,7 +80,7 @@ func (o *Observer) outlives(other ledger.Epoch) bool {
 	return o.otherHosts[other.Host]
 }
 
-// isHost reports whether what no record speaks for can be judged from here.
+// isHost reports whether things with no record can be judged from the caller's namespace.
 func (o *Observer) isHost() bool {
 	return o.Epoch.Host.Matches(o.Host) && !slices.ContainsFunc(o.Records(), func(record *ledger.Record) bool {
 		return record.Epoch.ID != o.Epoch.ID && !o.Sees(record)
@@ -112,12 +112,12 @@ func (o *Observer) AtPath(record *ledger.Record) bool {
 		return false
 	}
 	ns.Close()
-	// Another namespace knows it by another ID.
+	// A caller in another namespace knows the container by another ID.
 	return found.Matches(record.Sandbox.Identity) && (found.ID == record.Sandbox.ID || !record.Epoch.Host.Matches(o.Host))
 }
 
-// Enter opens a record's namespace, or returns nil if its path leads elsewhere.
-// certain is false where nothing but reusable numbers confirm it.
+// Enter opens a record's namespace, or returns nil if its path leads elsewhere. certain is false if only numbers that
+// the kernel reuses say that it is the same namespace.
 func (o *Observer) Enter(record *ledger.Record) (ns *kernel.Namespace, certain bool) {
 	if record.Sandbox == nil || o.Epoch.RebootedSince(record.Epoch) {
 		return nil, false

@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Verdict judges a record. omitted, if not empty, says that its runtime no longer lists it.
+// Verdict judges a record. omitted, if not empty, says that the container's runtime no longer lists it.
 func (o *Observer) Verdict(record *ledger.Record, omitted string) (State, string) {
 	state, reason := Judge(o.evidenceOf(record, omitted, true))
 	if state == Alive {
@@ -30,7 +30,8 @@ func (o *Observer) Death(record *ledger.Record, omitted string) string {
 	return ""
 }
 
-// evidenceOf stops as soon as the verdict is settled. Unless whole is set, it does not tell the broken from the living.
+// evidenceOf gathers evidence until the verdict is settled. Unless whole is set, it gathers too little to tell a
+// broken attachment from a living one.
 func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool) Evidence {
 	e, sandbox := Evidence{Recorded: true, Omitted: omitted}, record.Sandbox
 	if !o.Sees(record) {
@@ -93,7 +94,8 @@ func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink
 	}
 }
 
-// linkWithTagLives looks for a link with the tag, whatever its mark. A record from a backup may be that of an earlier container with the same ID.
+// linkWithTagLives looks for a link with the tag, whatever its mark. A record from a backup may be that of an earlier
+// container with the same ID, whose link had another mark.
 func linkWithTagLives(tag ledger.Tag) (bool, error) {
 	later, found, _ := link.Recover(link.NewVeth(tag).Name)
 	if !found {
@@ -102,7 +104,7 @@ func linkWithTagLives(tag ledger.Tag) (bool, error) {
 	return link.VethAlive(later)
 }
 
-// Superseded reports whether the record's link has made way for that of a later container with the same ID.
+// Superseded reports whether the link of a later container with the same ID has taken the place of the record's.
 func (o *Observer) Superseded(record *ledger.Record) bool {
 	finished := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Veth != nil && step.Done })
 	if !finished || !o.Sees(record) || HasLink(record) {
@@ -112,7 +114,8 @@ func (o *Observer) Superseded(record *ledger.Record) bool {
 	return lives
 }
 
-// LeasesOfOthers returns those of a record's leases that name another container, while its own interface alone has their address.
+// LeasesOfOthers returns those of a record's leases whose file names another container, although only the record's own
+// interface has the address.
 func (o *Observer) LeasesOfOthers(record *ledger.Record) (wrong ledger.Leases) {
 	leases := record.Leases()
 	if leases == nil || !o.Sees(record) || !ipam.NamesAnother(*leases, ipam.OwnerOf(record.Key)) || o.Ledger.InFlight(record.Tag()) {
@@ -132,7 +135,8 @@ func (o *Observer) LeasesOfOthers(record *ledger.Record) (wrong ledger.Leases) {
 	return wrong
 }
 
-// lookInOtherNamespaces is for an interface that is not a veth of Cleat's, and may have been moved before its first namespace ended.
+// lookInOtherNamespaces looks for an interface that is not a veth of Cleat's. It may have been moved before its first
+// namespace ended.
 func (o *Observer) lookInOtherNamespaces(e *Evidence, record *ledger.Record) {
 	sub, addresses := record.Sublink(), record.Addresses()
 	leases := ledger.Leases{Store: ledger.Store{Dir: filepath.Join(ipam.DefaultDataDir, record.Network)}, Addresses: addresses}

@@ -14,11 +14,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// foreignAddTime is how long another program's ADD may take from its lease to its route. It takes
-// none of Cleat's locks, so this is all there is to go by where its process cannot be looked for.
+// foreignAddTime is how long another program's ADD may take from its lease to its route. That program takes none of
+// Cleat's locks, so where its process cannot be looked for, only the lease's age tells whether it is done.
 const foreignAddTime = time.Minute
 
-// others is what the evidence about one attachment needs to know of the rest.
+// others is what judging one attachment needs to know of all the rest.
 type others struct {
 	// holders has the attachments that have each address by a record, a link or a lease.
 	holders map[netip.Addr][]*Attachment
@@ -36,7 +36,7 @@ func (m *importer) index() {
 			m.scan.Assign(veth, a.Addresses())
 		}
 		for _, addr := range a.Addresses() {
-			// A file with no interface may be torn, and name half of anybody.
+			// A lease file with no interface may be corrupt, and hold only the start of some other container's ID.
 			if a.State == Alive || veth != "" || a.Record == nil && a.IfName != "" && a.leases(addr) {
 				m.holders[addr] = append(m.holders[addr], a)
 			}
@@ -58,7 +58,7 @@ func (a *Attachment) leases(addr netip.Addr) bool {
 	return slices.ContainsFunc(a.Leases, func(lease ipam.Lease) bool { return lease.Addr == addr })
 }
 
-// anonymous reports whether nothing but an address says whose it is.
+// anonymous reports whether nothing but an address says whose these things are.
 func (a *Attachment) anonymous() bool {
 	return a.Record == nil && a.Tagged == nil && a.IfName == "" &&
 		(len(a.Leases) > 0 || len(a.Leftovers) > 0 && a.Leftovers[0].Owner == "")
@@ -71,13 +71,13 @@ func (m *importer) verdict(a *Attachment) (State, string) {
 	return Judge(m.evidence(a))
 }
 
-// rank puts the living first and the dead last.
+// rank orders attachments, with the living first and the dead last.
 func (m *importer) rank(a *Attachment) int {
 	state, _ := m.verdict(a)
 	return slices.Index([]State{Alive, Broken, Unknown, Dead}, state)
 }
 
-// judgeAll judges each container whole: a sign of life on one of its networks spares all that it has on the others.
+// judgeAll judges each container whole: a sign of life on one of its networks keeps all that it has on the others.
 func (m *importer) judgeAll() {
 	living := map[string]string{}
 	for _, a := range m.Attachments {
@@ -102,7 +102,7 @@ func (m *importer) judgeAll() {
 			}
 		}
 	}
-	// What has only an address belongs to whoever has that. It never dies by another's verdict.
+	// A thing that has only an address belongs to whoever has that address. It is never called dead on another's evidence.
 	m.Attachments = slices.DeleteFunc(m.Attachments, func(a *Attachment) bool {
 		if !a.anonymous() {
 			return false
@@ -116,7 +116,8 @@ func (m *importer) judgeAll() {
 	})
 }
 
-// setInvisibleLeasesApart lets the rest go where nothing can prove that a lease's holder is dead.
+// setInvisibleLeasesApart makes a separate attachment of leases whose holder can never be proved dead, so that the
+// container's other things can go.
 func (m *importer) setInvisibleLeasesApart(a *Attachment) {
 	if len(a.Leases) > 0 && (a.Tagged != nil || len(a.Leftovers) > 0) && !m.networkOf(a, a.Leases[0].Addr).Visible() {
 		m.Attachments, a.Leases = append(m.Attachments, &Attachment{Key: a.Key, Leases: a.Leases}), nil
@@ -129,7 +130,7 @@ func (m *importer) networkOf(a *Attachment, addr netip.Addr) ledger.Store {
 		return store
 	}
 	seen := m.scan.NetworkOf(addr)
-	// With no route to it, only masquerade tells a routed network from one that the host cannot see.
+	// With no route to the address, only a masquerade rule tells a routed network from one that the host cannot see.
 	if a.leases(addr) && (m.Request == nil || !m.Request.Contains(addr)) {
 		seen.Routed = seen.Routed && (slices.ContainsFunc(a.Leftovers, func(l migrate.Leftover) bool { return l.Kind == migrate.Masquerade }) ||
 			a.Tagged != nil && slices.Contains(a.Tagged.Claims, ledger.Masqueraded.Claim(addr)))
@@ -183,7 +184,8 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 
 const servedLinkIsGone = "the link that it served is gone"
 
-// lookAtIFB lists the filters afresh, since an ifb is made before the one that feeds it.
+// lookAtIFB finds the link that feeds an ifb. It lists the filters afresh, since an ifb is made before the filter that
+// feeds it.
 func (m *importer) lookAtIFB(e *Evidence, name string) {
 	if m.feeders == nil {
 		ifbs, err := shape.IFBs()
@@ -213,7 +215,7 @@ func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 		ownLink := other.veth() != "" || other.Record != nil && other.Record.Veth() != nil
 		switch {
 		case other == a, a.anonymous(), a.ContainerID != "" && strings.HasPrefix(other.ContainerID, a.ContainerID):
-		case found.Leased && !ownLink: // A lease outranks what no link confirms.
+		case found.Leased && !ownLink: // A lease outranks a holder that no link confirms.
 		case other.Record != nil:
 			found.Others = append(found.Others, other.Record.String())
 		case ownLink || a.Network == "" || a.Network == other.Network:

@@ -18,8 +18,8 @@ func (c *call) arg(key string) (value string) {
 	return value
 }
 
-// refuseUnknownArgs is for the plugins that read CNI_ARGS, where a misspelt key
-// would go unnoticed. One plugin's keys are not unknown to another.
+// refuseUnknownArgs is for the plugins that read CNI_ARGS, where a misspelt key would go unnoticed. It accepts the
+// keys of every plugin, since a whole chain gets the same CNI_ARGS.
 func (c *call) refuseUnknownArgs() error {
 	switch ignore := strings.ToLower(c.arg("IgnoreUnknown")); ignore {
 	case "1", "true":

@@ -24,7 +24,7 @@ type rateKeys struct {
 	EgressBurst  *uint64 `json:"egressBurst"`
 }
 
-// rateLimit is one direction, in bit/s and bits.
+// rateLimit is the limit in one direction, in bit/s and bits.
 type rateLimit struct{ rate, burst uint64 }
 
 func parseRateLimit(direction string, rate, burst *uint64) (rateLimit, error) {
@@ -52,7 +52,7 @@ func (b *bandwidth) prepareKeys(c *call) error {
 
 func (b *bandwidth) unlimited() bool { return b.ingress.rate == 0 && b.egress.rate == 0 }
 
-// plan returns nil if there is no limit.
+// plan describes the limit on a veth. It returns nil if there is no limit.
 func (b *bandwidth) plan(a *attach.Attachment, veth ledger.HostLink, mtu int) *ledger.Limit {
 	if b.unlimited() {
 		return nil

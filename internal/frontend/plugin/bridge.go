@@ -69,7 +69,7 @@ func (b *bridge) prepare(c *call) (err error) {
 	return b.addresses.requireFor(c.version)
 }
 
-// shared describes the bridge, all but its addresses.
+// shared describes the bridge that the network's containers share, without its addresses.
 func (b *bridge) shared() ledger.Bridge {
 	shared := ledger.Bridge{Name: b.Bridge, Promisc: b.PromiscMode, OnConflict: b.onConflict, Filtering: b.vlans != nil}
 	if (b.IsGateway || b.IsDefaultGateway) && b.addresses.configured() {

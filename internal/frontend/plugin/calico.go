@@ -50,7 +50,7 @@ type calico struct {
 	connected bool
 }
 
-// calicoKeys are calico-ipam's too.
+// calicoKeys are the keys that calico and calico-ipam share.
 type calicoKeys struct {
 	DatastoreType    string `json:"datastore_type"`
 	EtcdEndpoints    string `json:"etcd_endpoints"`
@@ -117,7 +117,7 @@ func (k *calico) prepare(c *call) (err error) {
 	return invalid("ipam", `it is missing; set it to {"type": "calico-ipam"}`)
 }
 
-// findMTU prefers the agent's to the file, which Calico's daemon may have left for another tunnel.
+// findMTU prefers the agent's MTU to that in Calico's file, which Calico's daemon may have written for another tunnel.
 func (k *calico) findMTU() error {
 	if node, _ := ledger.FromEnvironment().Node(); k.MTU != 0 || node != nil {
 		k.mtu = cmp.Or(k.MTU, cmp.Or(node, new(ledger.Node)).MTU)

@@ -68,7 +68,7 @@ func (p *calicoIPAM) prepare(c *call) error {
 	return err
 }
 
-// requirePools accepts a choice of pools that the node's subnet satisfies.
+// requirePools accepts a choice of Calico's pools only if one of them covers the node's subnet.
 func requirePools(key string, pools []string, subnets []netip.Prefix) error {
 	if len(pools) == 0 || slices.ContainsFunc(pools, func(text string) bool {
 		pool, _ := netip.ParsePrefix(text)
@@ -162,7 +162,7 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 	return inner, nil
 }
 
-// usePodCIDRs puts the node's subnets where host-local's keys stand for them.
+// usePodCIDRs replaces the words usePodCidr and usePodCidrIPv6 in host-local's keys with the node's subnets.
 func usePodCIDRs(ipam cni.Object, podCIDRs func() ([]netip.Prefix, error)) (err error) {
 	replace := func(keys cni.Object) {
 		var subnet string
@@ -188,7 +188,8 @@ func usePodCIDRs(ipam cni.Object, podCIDRs func() ([]netip.Prefix, error)) (err 
 	return err
 }
 
-// calicoSource does not ask for the node's subnets. A third party's host-local frees by owner, in any valid range.
+// calicoSource does not ask for the node's subnets, since a third party's host-local frees addresses by their owner,
+// in any valid range.
 func calicoSource(c *call) attach.Source {
 	var keys cni.Object
 	_ = c.decode(&keys) // It has been decoded before.

@@ -31,7 +31,7 @@ const (
 type call struct {
 	plugin, verb string
 	getenv       func(name string) string
-	// parent is set where the plugin runs for a member of a family.
+	// parent is set where the plugin runs for a member of a network group.
 	parent  *ledger.Key
 	key     ledger.Key
 	netns   string
@@ -93,7 +93,7 @@ var verbs = map[string]struct {
 	"STATUS":        {"1.1.0", nil},
 }
 
-// read takes in what every verb needs.
+// read reads and validates the environment and the keys that every verb needs.
 func (c *call) read(stdin io.Reader) (err error) {
 	c.started, c.cniPath, c.args, c.netns = time.Now(), c.getenv("CNI_PATH"), c.getenv("CNI_ARGS"), c.getenv("CNI_NETNS")
 	verb, known := verbs[c.verb]
@@ -197,7 +197,8 @@ func (c *call) prepare(p configured) error {
 	return p.prepare(c)
 }
 
-// hints passes over a prevResult that cannot be read, since DEL must not need one.
+// hints returns what the call says besides its key. It ignores a prevResult that cannot be read, since DEL must not
+// need one.
 func (c *call) hints(source attach.Source) attach.Hints {
 	var keys struct{ PrevResult json.RawMessage }
 	_ = c.decode(&keys)
@@ -215,7 +216,8 @@ func (c *call) needPrev() error {
 	return nil
 }
 
-// keepList returns GC's list. It is nil if none was stated, while null keeps nothing.
+// keepList returns GC's list of valid attachments. It is nil if the call has no list, while a list that is null keeps
+// nothing.
 func (c *call) keepList() (*attach.KeepList, error) {
 	var lists struct {
 		Valid json.RawMessage `json:"cni.dev/valid-attachments"`
@@ -234,7 +236,7 @@ func (c *call) keepList() (*attach.KeepList, error) {
 		}
 		keep.Owners = append(keep.Owners, slices.DeleteFunc(owners, func(owner ipam.Owner) bool { return slices.Contains(keep.Owners, owner) })...)
 	}
-	// A list that is misread would condemn the living.
+	// A list that is misread would have living containers removed.
 	if slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == "" || owner.IfName == "" }) {
 		return nil, invalid("cni.dev/valid-attachments", "each entry needs containerID and ifname")
 	}

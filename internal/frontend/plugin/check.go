@@ -32,7 +32,7 @@ func (c *call) check(engine *attach.Engine, role attach.Role, p plugin) error {
 	if err != nil {
 		return err
 	} else if unprepared != nil {
-		// ADD took this configuration, so what has changed is on the host, such as node.json or subnet.env.
+		// ADD accepted this configuration, so what has changed is on the host, such as node.json or subnet.env.
 		return c.unlessIntact(ns, c.key.IfName, c.prev, unprepared)
 	}
 	return p.check(c, ns, recorded || engine.Adopted(c.key, c.hints(attach.Source{})))
@@ -46,8 +46,8 @@ func (c *call) warn(drift error) {
 	}
 }
 
-// unlessIntact lets the container's interface decide on a trouble that may or may not harm it,
-// such as a third party's failed CHECK. ns, added and trouble may each be nil.
+// unlessIntact returns a trouble that may or may not harm the container, such as a third party's failed CHECK, only if
+// the container's interface is broken too. Otherwise it logs it. ns, added and trouble may each be nil.
 func (c *call) unlessIntact(ns *kernel.Namespace, ifName string, added *cni.Result, trouble error) error {
 	if trouble == nil || ns == nil {
 		return trouble
@@ -93,7 +93,8 @@ func (c *call) checkInterface(ns *kernel.Namespace, kind string, up bool) error 
 	return link.CheckHostEnd(ns, own.Name, c.prev.Addresses(own.Name))
 }
 
-// checkRecorded takes a container that has the interface for one whose record was lost.
+// checkRecorded fails if the plugin has no record and the container lacks the interface too. If it has the interface,
+// the record was lost.
 func (c *call) checkRecorded(ns *kernel.Namespace, recorded bool) error {
 	if recorded {
 		return nil

@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// cluster returns the way to the API server. The kubeconfig counts only where no agent has one.
+// cluster returns the way to the API server. The kubeconfig is used only if no agent has one.
 func (c *call) cluster(kubeconfig, server string) agentapi.Cluster {
 	access := ledger.APIAccess{Server: server, Path: c.cniPath}
 	if kubeconfig != "" {
@@ -19,7 +19,8 @@ func (c *call) cluster(kubeconfig, server string) agentapi.Cluster {
 	return agentapi.Cluster{RunDir: ledger.FromEnvironment().RunDir, Access: access}
 }
 
-// lookUpPod finds nothing for a container that is no pod. Podman names its own, but gives no namespace.
+// lookUpPod finds nothing for a container that is not a pod. Podman gives its containers a pod's name, but no
+// namespace.
 func (c *call) lookUpPod(cluster agentapi.Cluster) (pod agentapi.Pod, found bool, err error) {
 	if c.pod().Namespace == "" || c.pod().Name == "" {
 		return pod, false, nil

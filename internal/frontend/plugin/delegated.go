@@ -63,7 +63,7 @@ func (c *call) delegateTo(at string, config []byte) (*delegated, error) {
 	return d, nil
 }
 
-// sourceOf is a pluginType's source for a delegate's configuration.
+// sourceOf returns where a delegate's configuration gets its addresses.
 func (c *call) sourceOf(config []byte) attach.Source {
 	switch inner, kind, err := c.inner("delegate", config); {
 	case err != nil:

@@ -131,7 +131,8 @@ func (f *flannel) status(_ *call, engine *attach.Engine) error {
 
 func (f *flannel) source() *addressSource { return f.inner.source() }
 
-// saved returns the configuration that was saved at ADD, if it is whole. other says that it is another network's.
+// saved returns the configuration that was saved at ADD, if it is whole. other says that the file is another
+// network's.
 func (f *flannel) saved(c *call) (config []byte, other bool) {
 	text, err := readTextFile(f.savedPath(c))
 	var keys struct{ Name string }
@@ -143,7 +144,7 @@ func (f *flannel) saved(c *call) (config []byte, other bool) {
 	return []byte(text), false
 }
 
-// flannelSource needs neither subnet.env nor the saved file, but goes by them where they are.
+// flannelSource needs neither subnet.env nor the saved file, but uses them if they are there.
 func flannelSource(c *call) attach.Source {
 	f := new(flannel)
 	_ = c.decode(f) // A key of the wrong type is left out.

@@ -19,7 +19,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// group gives a pod all its networks, for multus and for the native type.
+// group gives a pod all its networks. Both multus and the native type use it.
 type group struct {
 	*call
 	engine  *attach.Engine
@@ -28,7 +28,7 @@ type group struct {
 	binDirs []string
 	log     logger
 
-	// found is the pod's object, if connected says that there is a cluster to ask.
+	// found is the pod's object. It is set only if connected, which says that there is a cluster to ask.
 	found     agentapi.Pod
 	connected bool
 }
@@ -43,7 +43,7 @@ func (g *group) logFailure(err error) {
 	}
 }
 
-// findPod does nothing for a container that is no pod.
+// findPod fetches the pod's object. It does nothing for a container that is not a pod.
 func (g *group) findPod() (err error) {
 	g.found, g.connected, err = g.lookUpPod(g.cluster)
 	return err
@@ -70,7 +70,7 @@ func (g *group) sandbox(members []ledger.Member, selections []multinet.Selection
 	return sandbox
 }
 
-// plan finds every network before any is made. own, if not nil, is the default one.
+// plan finds every network of the pod before any is made. own, if not nil, is the default network.
 func (g *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	resolver := g.resolver()
 	var networks []multinet.Network
@@ -126,7 +126,7 @@ func (g *group) addMember(sandbox *multinet.Sandbox, network multinet.Network) e
 	return sandbox.Add(network)
 }
 
-// add attaches them all, or none.
+// add attaches all the pod's networks, or none.
 func (g *group) add(own *conflist.List) (out []byte, err error) {
 	defer func() { g.postFailure(err) }()
 	members, err := g.plan(own)
@@ -163,7 +163,8 @@ func (g *group) add(own *conflist.List) (out []byte, err error) {
 	return out, nil
 }
 
-// route sets the default routes that the members ask for. Where an exit is lost and none takes its place, the pod's first comes back.
+// route sets the default routes that the members ask for. Where a default route is lost and no member has another, the
+// pod's original one comes back.
 func (g *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
 	exits, err := multinet.Exits(members)
 	if err != nil {
@@ -183,7 +184,7 @@ func (g *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet
 	return exits, nil
 }
 
-// finish sets the default routes, records the results and publishes them.
+// finish sets the default routes, records the members' results and publishes them in the pod's status annotation.
 func (g *group) finish(members []ledger.Member) ([]cni.Result, error) {
 	exits, err := g.route(members, nil)
 	if err != nil {
@@ -222,7 +223,7 @@ func (g *group) postAdded(members []ledger.Member) {
 	}
 }
 
-// postFailure shows a failure among the pod's events.
+// postFailure shows a failure among the pod's events. err may be nil.
 func (g *group) postFailure(err error) {
 	if errors.Is(err, multinet.ErrNoNetwork) {
 		g.post(agentapi.Event{Warning: true, Reason: "NoNetworkFound", Message: err.Error()})
@@ -233,6 +234,6 @@ func (g *group) postFailure(err error) {
 
 func (g *group) post(event agentapi.Event) {
 	if event.Pod = g.found.Pod; g.connected {
-		_ = g.cluster.Tell(agentapi.PostEvent, event, 2*time.Second) // Events are a courtesy.
+		_ = g.cluster.Tell(agentapi.PostEvent, event, 2*time.Second) // No pod fails for a lost event.
 	}
 }

@@ -17,7 +17,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// recordedMembers returns the pod's networks, each with its result as it is now. It has none if the attachment heads no family.
+// recordedMembers returns the pod's networks, each with its result as it is now. It returns none if the attachment is
+// not the parent of a group.
 func (g *group) recordedMembers() (members []ledger.Member, _ error) {
 	record, _ := g.engine.Ledger.Load(g.key.Tag())
 	if record == nil || record.Group() == nil || record.Group().Call.Type != g.plugin {

@@ -53,7 +53,7 @@ func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *
 	return list, a, nil, nil
 }
 
-// replay runs a verb that takes the result of ADD.
+// replay runs one verb of a member's configuration list, with the result of its ADD if there is one.
 func (g *group) replay(member ledger.Member, added *cni.Result, netns string, verb func(context.Context, *conflist.List, conflist.Attachment, spec.Result) error) error {
 	list, a, prev, err := prepareMember(member, added, netns)
 	if err == nil {
@@ -70,7 +70,8 @@ func (g *group) replay(member ledger.Member, added *cni.Result, netns string, ve
 	return nil
 }
 
-// delCorrupt runs DEL for the members whose own record is torn. Only their configuration still leads to their addresses.
+// delCorrupt runs DEL for the members whose own record is corrupt. Only their configuration still leads to their
+// addresses.
 func (g *group) delCorrupt(parent *ledger.Record) error {
 	netns := ""
 	if g.engine.AtItsPath(parent) {
@@ -79,7 +80,8 @@ func (g *group) delCorrupt(parent *ledger.Record) error {
 	return g.delUnrecorded(parent.Group().Members, netns)
 }
 
-// delConfigured is delTorn with no head to list the members. It asks no cluster, so it finds only those that the configuration names.
+// delConfigured is delCorrupt when no parent's record lists the members. It asks no cluster, so it finds only the
+// networks that the configuration names.
 func (g *group) delConfigured() error {
 	networks, _ := g.resolver().Standard(g.pod().Namespace)
 	sandbox := g.sandbox(nil, nil)
@@ -93,11 +95,12 @@ func (g *group) delConfigured() error {
 
 func (g *group) delUnrecorded(members []ledger.Member, netns string) (err error) {
 	for _, member := range slices.Backward(members) {
-		// A reaper may have taken the torn record. Most that are missing were deleted, though, and only Cleat's plugins are sure to take a repeat well.
+		// A missing record may be a corrupt one that a reaper has taken. Most are missing because they were deleted, though,
+		// and only Cleat's own plugins are sure to accept a second DEL.
 		record, loadErr := g.engine.Ledger.Load(member.Tag())
 		corrupt := errors.Is(loadErr, ledger.ErrCorrupt)
 		if corrupt || record == nil && loadErr == nil && g.isBuiltIn(member) {
-			// ADD met a refusal of its input too, before it made anything.
+			// If DEL refuses its input, so did ADD, before it made anything.
 			if delErr := g.replay(member, member.Result, netns, g.runner().Del); corrupt || !cni.CodeOf(delErr).BlamesInput() {
 				err = errors.Join(err, delErr)
 			}

@@ -117,7 +117,7 @@ func (d *hostDevice) find(engine *attach.Engine) (device *ledger.Device, _ error
 	}
 	for _, record := range engine.DeviceOwners() {
 		if moved := record.Device(); moved.Name == name || moved.Settings.MAC == d.HWAddr && d.HWAddr != "" || moved.Bus == filepath.Base(d.dir) {
-			return nil, invalid(d.selector.key, "%s is lent to %s, and can be in one container at a time", moved.Name, record)
+			return nil, invalid(d.selector.key, "%s has been moved to %s, and can be in one container at a time", moved.Name, record)
 		}
 	}
 	return nil, invalid(d.selector.key, "the host has no link for %.200q; see that it is there, has a driver and is in no other container", d.selector.value)

@@ -139,7 +139,8 @@ func (h *hostLocal) readResolvConf() error {
 
 const ignoredRangeKeys = "ipam.gateway, rangeStart and rangeEnd are ignored without ipam.subnet; move them into their range"
 
-// hasIgnoredRangeKeys is no error, since the reference plugin runs such files.
+// hasIgnoredRangeKeys reports whether ipam has a range's keys and no subnet. That is no error, since the reference
+// plugin runs such files.
 func (h *hostLocal) hasIgnoredRangeKeys() bool {
 	return h.IPAM.Subnet == "" && h.IPAM.rangeKeys != (rangeKeys{})
 }
@@ -165,5 +166,5 @@ func (h *hostLocal) check(c *call, ns *kernel.Namespace, recorded bool) error {
 	return c.unlessIntact(ns, c.key.IfName, nil, err)
 }
 
-// status passes over a full range, whose containers would be evicted for it.
+// status does not fail for a full range, since Kubernetes would then evict the containers that fill it.
 func (*hostLocal) status(*call, *attach.Engine) error { return nil }

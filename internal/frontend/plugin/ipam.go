@@ -16,18 +16,19 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// addressSource is where a link plugin gets addresses: from one of Cleat's IPAM
-// types, in this process, or from a third party, or from nowhere.
+// addressSource is where a link plugin gets addresses: from one of Cleat's IPAM types, in this process, or from a
+// third party, or from nowhere.
 type addressSource struct {
 	own plugin
-	// call is the one that own was prepared with.
+	// call is the call that own was prepared with.
 	call   *call
 	source attach.Source
 	// untyped says that ipam has keys, and no type to read them.
 	untyped bool
 }
 
-// findIPAM returns the type if it is one of Cleat's, and no source if the configuration names no IPAM.
+// findIPAM returns the IPAM's type if it is one of Cleat's, and otherwise the third party. It returns neither if the
+// configuration names no IPAM.
 func findIPAM(c *call) (*pluginType, attach.Source, error) {
 	var named struct {
 		IPAM struct {
@@ -58,7 +59,8 @@ func findIPAM(c *call) (*pluginType, attach.Source, error) {
 
 const untypedIPAM = "ipam has no type, so its keys are ignored and the interface gets no address; set ipam.type, or remove them"
 
-// hasUntypedIPAM is no error, since the reference plugins take such a file for layer 2.
+// hasUntypedIPAM reports whether ipam has keys and no type. That is no error, since the reference plugins take such a
+// file for a layer 2 network.
 func hasUntypedIPAM(c *call) bool {
 	var keys struct{ IPAM cni.Object }
 	var name string
@@ -91,7 +93,7 @@ func (r *addressSource) prepare(c *call) error {
 
 func (r *addressSource) configured() bool { return r.own != nil || r.source.Delegate != nil }
 
-// require is for a plugin that cannot go without addresses.
+// require fails if no IPAM is configured. It is for a plugin that cannot go without addresses.
 func (r *addressSource) require(c *call) error {
 	if r.untyped {
 		return invalid("ipam.type", "it is missing, and %s needs addresses; name a plugin, such as host-local", c.plugin)
@@ -107,7 +109,7 @@ func (r *addressSource) needsLink() bool {
 	return isDHCP || r.source.Delegate != nil
 }
 
-// requireFor refuses to go without addresses where a version cannot.
+// requireFor fails if no IPAM is configured and the CNI version has no result without an address.
 func (r *addressSource) requireFor(version cni.Version) error {
 	if version.Before("0.3.0") && !r.configured() {
 		return cni.IncompatibleVersion.Errorf("cniVersion %s has no result without an address; set ipam, or use 0.3.0 or later", version)
@@ -115,7 +117,7 @@ func (r *addressSource) requireFor(version cni.Version) error {
 	return nil
 }
 
-// local returns the leases that the addresses are, if they are.
+// local returns the host-local that gives the addresses, or nil if they come from elsewhere.
 func (r *addressSource) local() *hostLocal {
 	if p, ok := r.own.(*calicoIPAM); ok {
 		return &p.leases

@@ -13,7 +13,8 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 )
 
-// logger writes the log that an incumbent's keys ask for, beside Cleat's own events. The zero value writes nothing.
+// logger writes the log that the keys of Multus, Calico or Whereabouts ask for, beside Cleat's own events. The zero
+// value writes nothing.
 type logger struct {
 	level    logLevel
 	toStderr bool
@@ -64,7 +65,7 @@ func (k multusLogKeys) validate() error {
 		validateRange("logOptions.maxBackups", *cmp.Or(k.LogOptions.MaxBackups, new(0)), 0, most))
 }
 
-// logger takes a level that Multus does not know, and only complains of, for "error".
+// logger takes an unknown level for "error", since Multus only complains of one.
 func (k multusLogKeys) logger() logger {
 	options, level := k.LogOptions, slices.Index(logLevels, strings.ToLower(cmp.Or(k.LogLevel, "panic")))
 	if level < 0 {

@@ -92,7 +92,8 @@ func parsePortRules(key string, texts []string, sources map[string][]string) (ru
 	return rules, nil
 }
 
-// resolve returns what the runtime's list comes to, with a mapping for each family where it names no hostIP.
+// resolve applies the network's keys to the runtime's list. A mapping that names no hostIP becomes one for each
+// family.
 func (k portKeys) resolve(list []portMapping) ([]ledger.Mapping, error) {
 	ranges, rangesErr := parsePortRules("portRanges", k.PortRanges, nil)
 	byPort, byPortErr := parsePortRules("allowedSourcesByPort", slices.Sorted(maps.Keys(k.AllowedSourcesByPort)), k.AllowedSourcesByPort)
@@ -126,7 +127,7 @@ func (k portKeys) resolve(list []portMapping) ([]ledger.Mapping, error) {
 	return set.finish()
 }
 
-// divide cuts a mapping where the network's sources change, and gives each piece those.
+// divide cuts a mapping at each port where the network's allowed sources change, and gives each piece its sources.
 func divide(whole ledger.Mapping, byPort []portRule, others []netip.Prefix) (pieces []ledger.Mapping) {
 	next, end := int(whole.HostPort), int(whole.Span().Last)
 	upTo := func(last int, sources []netip.Prefix) {
@@ -146,7 +147,7 @@ func divide(whole ledger.Mapping, byPort []portRule, others []netip.Prefix) (pie
 	return pieces
 }
 
-// mappingSet gathers a container's mappings, so that each packet is meant for one.
+// mappingSet gathers a container's mappings, and makes sure that no packet matches two of them.
 type mappingSet struct {
 	mappings                    []ledger.Mapping
 	ranges, shifted, sourceUses int
@@ -203,7 +204,7 @@ func sameEffect(key string, a, b ledger.Mapping) error {
 	return nil
 }
 
-// finish drops what a range covers already, as the single ports into which Podman 4 turns one.
+// finish drops the mappings that a range covers already, such as the single ports into which Podman 4 turns a range.
 func (s *mappingSet) finish() (kept []ledger.Mapping, _ error) {
 	ranges := slices.DeleteFunc(slices.Clone(s.mappings), func(m ledger.Mapping) bool { return !m.IsRange() })
 	covers := func(outer, inner ledger.Span) bool {
@@ -211,7 +212,7 @@ func (s *mappingSet) finish() (kept []ledger.Mapping, _ error) {
 	}
 	for _, mapping := range s.mappings {
 		span, covered := mapping.Span(), false
-		// One address's mapping goes first, and whom it turns away would get the other.
+		// The mapping for one address comes first, and a client that it turns away would reach the mapping for all addresses.
 		if i, both := s.index[span.Wildcard()]; both && len(mapping.Sources) > 0 && !slices.Equal(mapping.Sources, s.mappings[i].Sources) {
 			return nil, invalid(mappingsKey, "%s and %s have different allowed sources; keep one", mapping, s.mappings[i])
 		}

@@ -38,13 +38,13 @@ const readinessTimeout = 45 * time.Second
 
 func (m *multus) prepare(*call) error { return m.validate() }
 
-// configure decodes the keys, and lays the agent's over them. It fills in g as far as it can, whatever fails.
+// configure decodes the keys, and then the agent's overrides. It fills in f as far as it can, whatever fails.
 func (m *multus) configure(g *group) error {
 	c := g.call
 	err := c.decode(m)
 	// DEL is the same without the agent's keys, but for where it looks for Multus's own files.
 	settings, settingsErr := askSettings(g.engine.Ledger.RunDir, c.verb == "ADD" && c.plugin == "multus-shim")
-	// Nothing is attached without them if there may be any, since they can turn namespaceIsolation on.
+	// Nothing is attached without the agent's keys if there may be any, since they can turn namespaceIsolation on.
 	if settingsErr != nil && (!agentapi.Unconnected(settingsErr) || c.plugin == "multus-shim" && m.Kubeconfig == "" && c.pod().Namespace != "") {
 		err = cmp.Or(err, fmt.Errorf("ask for Multus's settings for %s: %w", g.subject(), settingsErr))
 	}

@@ -14,13 +14,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A pod that Multus attached has no record, only the files in Multus's cache.
-
-// delCached deletes such a pod. Its files go only once all else has.
+// delCached deletes a pod that Multus itself attached, which has no record but only files in Multus's cache. The files
+// go only once all else has.
 func (m *multus) delCached(g *group, containerID, ifName, netns string) (err error) {
 	members := m.cache().Members(containerID, ifName)
 	if len(members) == 0 && m.cache().Has(containerID) {
-		// All is torn, and the configuration still names the default network.
+		// Every file is corrupt, but the configuration still names the default network.
 		if networks, _ := g.resolver().Standard("kube-system"); len(networks) > 0 {
 			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: containerID, IfName: ifName}, List: cni.JSON(networks[0].List)})
 		}
@@ -43,7 +42,8 @@ func (m *multus) delCached(g *group, containerID, ifName, netns string) (err err
 	return m.cache().Forget(containerID, members)
 }
 
-// isOtherContainer reports whether a namespace has interfaces of the members' names, and none that their results describe.
+// isOtherContainer reports whether a namespace has interfaces of the members' names, none of which has the MAC address
+// in its result.
 func isOtherContainer(netns string, members []ledger.Member) (differs bool) {
 	ns, err := kernel.OpenNamespace(netns)
 	if err != nil {
@@ -67,7 +67,8 @@ func isOtherContainer(netns string, members []ledger.Member) (differs bool) {
 	return differs
 }
 
-// gcCached needs proof of a pod's death too: the files do not say which of the runtime's networks it is on.
+// gcCached deletes the pods in Multus's cache that the list omits. It needs proof of their death too, since the files
+// do not say which of the runtime's networks a pod is on.
 func (m *multus) gcCached(g *group, keep *attach.KeepList) (err error) {
 	g.engine.Refresh()
 	for id, addresses := range m.cache().Unpinned() {

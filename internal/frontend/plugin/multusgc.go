@@ -31,7 +31,7 @@ func (m *multus) gc(g *group) error {
 		return err
 	}
 	err = errors.Join(err, m.gcCached(g, keep))
-	// Whatever gcCached has spared, no delegate may take.
+	// No delegate may remove what gcCached has kept.
 	remaining := m.cache().Attachments()
 	for _, owner := range keep.Owners {
 		for _, member := range m.cache().Members(owner.ContainerID, owner.IfName) {
@@ -45,7 +45,8 @@ func (m *multus) gc(g *group) error {
 	return errors.Join(err, g.forwardGC(lists, remaining, keep))
 }
 
-// listsInUse returns the networks that this one's pods have, by their text: two definitions may have one name.
+// listsInUse returns the configuration lists that this network's pods have as members. They are keyed by their text,
+// since two definitions may have one name.
 func (g *group) listsInUse() map[string]*conflist.List {
 	lists := map[string]*conflist.List{}
 	entries, _ := g.engine.Ledger.All()

@@ -46,7 +46,7 @@ type hostBridgeKeys struct {
 	Isolate  bool        `json:"isolate"`
 }
 
-// linkMaker is a way to join a container to the host.
+// linkMaker is a way to join a container to the host: by a bridge, or routed.
 type linkMaker interface {
 	plan(*call, *attach.Attachment) (cni.Result, *ledger.Veth, error)
 	make(*call, *attach.Attachment, ledger.Parts, cni.Result) (cni.Result, error)
@@ -148,7 +148,7 @@ func (n *native) prepareRouted(c *call) error {
 	return err
 }
 
-// clusterNode returns what the agent has found.
+// clusterNode returns the node's subnets and MTU, as the agent has found them.
 func clusterNode() (*ledger.Node, error) {
 	node, err := ledger.FromEnvironment().Node()
 	if err == nil && (node == nil || len(node.Subnets) == 0) {
@@ -195,7 +195,7 @@ func (n *native) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	return n.link.make(c, a, ledger.Parts{Veth: veth, Limit: n.limits.plan(a, veth.Host, cmp.Or(n.MTU, 1500)), Firewall: rules}, result)
 }
 
-// connect says how a bridge's container stands to the world beyond it.
+// connect adds the rules for the traffic between a bridge's container and the world beyond the bridge.
 func (n *native) connect(rules *ledger.Firewall, veth *ledger.Veth) {
 	rules.Forward = &ledger.Forward{Addresses: veth.Addresses, AdminChain: model.AdminChain, Zone: model.DefaultZone}
 	if !n.Internal {

@@ -36,8 +36,8 @@ func serveNative(c *call, engine *attach.Engine) ([]byte, error) {
 	return c.serveStep(engine)
 }
 
-// wantsNoNetworks reports whether the runtime itself says that the pod wants no other network.
-// Such a pod starts without the agent and the API server, as a static pod must.
+// wantsNoNetworks reports whether the runtime itself says that the pod wants no further network. Such a pod starts
+// without the agent and the API server, as a static pod must.
 func (c *call) wantsNoNetworks() bool {
 	var annotations map[string]string
 	err := json.Unmarshal(c.runtimeConfig().Get("io.kubernetes.cri.pod-annotations"), &annotations)
@@ -64,7 +64,7 @@ func (g *group) addNative() ([]byte, error) {
 	} else if !settings.HotPlug && g.found.Annotations[multinet.NetworksAnnotation]+g.found.Annotations[multinet.DefaultAnnotation] == "" {
 		return g.serveStep(g.engine)
 	}
-	// As a member it is given what the runtime gave, whatever its own object declares.
+	// As a member, the native type gets all that the runtime gave it, whichever capabilities its own object declares.
 	var keys cni.Object
 	_ = g.decode(&keys) // It has been decoded before.
 	capabilities := keys.Child("capabilities")
@@ -89,7 +89,7 @@ func (g *group) checkNative() error {
 		_, err := g.serveStep(g.engine)
 		return err
 	}
-	// Its own member shares the record. Run as any other, it would check them all again.
+	// The native type's own member shares the record. If it were run like any other member, it would check them all again.
 	if own := members[0]; own.Key == g.key {
 		// The runtime has the result of ADD, and a network that came later may have taken the default route.
 		prev := g.hints(attach.Source{}).Prev

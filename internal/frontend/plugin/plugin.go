@@ -1,5 +1,5 @@
-// Package plugin speaks CNI. Each plugin type only turns its keys into parts,
-// and its parts into a result.
+// Package plugin speaks CNI. Each plugin type only turns its keys into parts for the engine, and those parts into a
+// result. Main is the entry, and types has the table of plugin types.
 package plugin
 
 import (
@@ -20,17 +20,18 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// configured is one type's keys.
+// configured is the keys of one plugin type.
 type configured interface {
 	// prepare validates the decoded keys, and touches nothing.
 	prepare(*call) error
 }
 
-// plugin is a type that is one step of a record, and what it does with its keys.
+// plugin is a plugin type that makes one step of a record.
 type plugin interface {
 	configured
 	add(*call, *attach.Attachment) (cni.Result, error)
-	// check fails if the container's network is broken. recorded says that the host's side was found, and repaired where it could be.
+	// check fails if the container's network is broken. recorded says that the engine has found the host's side, and
+	// repaired it where it could.
 	check(c *call, ns *kernel.Namespace, recorded bool) error
 	// status reports why no container could be attached yet. It is not asked once the node has been ready.
 	status(*call, *attach.Engine) error
@@ -42,15 +43,17 @@ type usesIPAM interface{ source() *addressSource }
 type pluginType struct {
 	role attach.Role
 	new  func() configured
-	// serve, if set, answers the calls, as the type may run other networks.
+	// serve, if set, answers every verb but DEL in place of serveStep. It is for the types that may run other networks.
 	serve func(*call, *attach.Engine) ([]byte, error)
-	// source reads as little as it can, since DEL must work whatever else is wrong.
+	// source returns where the configuration gets its addresses. It reads as little as it can, since DEL must work
+	// whatever else is wrong.
 	source func(*call) attach.Source
 	// del, if set, answers DEL for a type that has more to remove than the engine knows of.
 	del func(*call, *attach.Engine) error
 }
 
-// types is a function since some of them run others.
+// types returns every plugin type. It is a function because some types run others, and Go refuses a variable that
+// refers to itself.
 func types() map[string]pluginType {
 	return map[string]pluginType{
 		"bandwidth":   {role: attach.Meta, new: fresh[bandwidth], source: noSource},
@@ -182,7 +185,7 @@ func (c *call) run(stdin io.Reader) ([]byte, error) {
 	return c.serveStep(engine)
 }
 
-// serveStep answers for a plugin that is one step of a record.
+// serveStep answers any verb but DEL for a plugin that makes one step of a record.
 func (c *call) serveStep(engine *attach.Engine) ([]byte, error) {
 	kind, _ := typeNamed(c.plugin)
 	switch c.verb {

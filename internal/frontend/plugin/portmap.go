@@ -48,7 +48,7 @@ func (p *portmap) prepareKeys(c *call) (err error) {
 		p.prepareConditions("conditionsV6", p.ConditionsV6), p.prepareMappings(c.RuntimeConfig.PortMappings))
 }
 
-// requireBackend selects the driver that a key is written for.
+// requireBackend selects the back end that a key is written for, and fails if another key has selected the other.
 func (p *portmap) requireBackend(key string, preference firewall.Preference) error {
 	if p.preference = cmp.Or(p.preference, preference); p.preference != preference {
 		return invalid(key, "it is for %s, while backend or another key selects %s", preference, p.preference)
@@ -77,7 +77,7 @@ func (p *portmap) prepareMappings(list []portMapping) (err error) {
 	return err
 }
 
-// driver picks one that can serve the ports, which may be nil.
+// driver picks a firewall driver that can serve the ports, which may be nil.
 func (p *portmap) driver(a *attach.Attachment, ports *ledger.Ports) (ledger.Driver, error) {
 	driver, err := a.Driver(p.preference)
 	if err != nil {

@@ -49,7 +49,7 @@ func outermost(networks []netip.Prefix) (kept []netip.Prefix) {
 	return kept
 }
 
-// narrow returns what is in both lists. One that is empty stands for everything.
+// narrow returns the networks that are in both lists. An empty list stands for every address.
 func narrow(a, b []netip.Prefix) (both []netip.Prefix) {
 	if len(a) == 0 || len(b) == 0 {
 		return slices.Concat(a, b)

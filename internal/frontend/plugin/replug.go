@@ -31,7 +31,7 @@ func (g *group) replug() (err error) {
 	if err := g.addSelections(sandbox, missing); err != nil {
 		return err
 	}
-	if err := g.engine.UpdateGroup(g.key, func(family *ledger.Group) { family.Unsettled = true }); err != nil {
+	if err := g.engine.UpdateGroup(g.key, func(group *ledger.Group) { group.Unsettled = true }); err != nil {
 		return err
 	}
 	// The default route moves before its link goes, so that no failure below leaves the pod without one.
@@ -47,12 +47,13 @@ func (g *group) replug() (err error) {
 	if err := errors.Join(err, cmp.Or(routeErr, concludeErr)); err != nil {
 		return err
 	}
-	return g.engine.UpdateGroup(g.key, func(family *ledger.Group) {
-		family.Annotation, family.Unsettled = g.found.Annotations[multinet.NetworksAnnotation], false
+	return g.engine.UpdateGroup(g.key, func(group *ledger.Group) {
+		group.Annotation, group.Unsettled = g.found.Annotations[multinet.NetworksAnnotation], false
 	})
 }
 
-// compare matches members with wishes by what they ask, since places change. The first member never leaves.
+// compare matches members with the annotation's entries by content, since their order can change. The first member
+// never leaves.
 func compare(members []ledger.Member, selections []multinet.Selection) (kept, leaving []ledger.Member, missing []multinet.Selection) {
 	missing = slices.Clone(selections)
 	for i, member := range members {
@@ -73,7 +74,7 @@ func compare(members []ledger.Member, selections []multinet.Selection) (kept, le
 func (g *group) extend(members, more []ledger.Member) ([]ledger.Member, error) {
 	for _, member := range more {
 		grown := append(slices.Clip(members), member)
-		if err := g.engine.UpdateGroup(g.key, func(family *ledger.Group) { family.Members = grown }); err != nil {
+		if err := g.engine.UpdateGroup(g.key, func(group *ledger.Group) { group.Members = grown }); err != nil {
 			return members, err
 		}
 		var exits []multinet.Exit

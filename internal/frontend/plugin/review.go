@@ -93,7 +93,8 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review c
 	return review
 }
 
-// delegateLists passes over a name that is not in confDir, which the cluster may define.
+// delegateLists returns the networks that multus gives every pod. It passes over a name that is not in confDir, since
+// the cluster may define that.
 func (m *multus) delegateLists() (lists []*conflist.List, _ error) {
 	config := m.Config
 	config.DefaultNetworks = slices.DeleteFunc(slices.Clone(m.DefaultNetworks), func(name string) bool { return !strings.Contains(name, "/") })

@@ -27,7 +27,7 @@ type routed struct {
 	alwaysDefault bool
 }
 
-// These take no address from the subnet. They are the ones that Calico's pods have, and tools look for.
+// routedGateways take no address from the subnet. Calico's pods have the same, and tools look for them.
 var routedGateways = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("169.254.1.1"), V6: netip.MustParseAddr("fe80::ecee:eeff:feee:eeee")}
 
 // plan gets the addresses, and describes the link that will have them.
@@ -64,7 +64,8 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	return withDNS(result, r.dns), veth, validateMTUFor("mtu", r.mtu, veth.Addresses)
 }
 
-// asHostRoutes turns IPAM's answer into single addresses, and leads its routes, or else default ones, to routedGateways.
+// asHostRoutes turns IPAM's result into single addresses. Its routes, or else default routes, go through
+// routedGateways.
 func (r *routed) asHostRoutes(given cni.Result) cni.Result {
 	result := cni.Result{DNS: given.DNS}
 	for _, ip := range given.IPs {

@@ -23,7 +23,7 @@ type static struct {
 	result cni.Result
 }
 
-// staticKeys are whereabouts' too.
+// staticKeys are the keys that static and whereabouts share.
 type staticKeys struct {
 	Addresses []struct {
 		Address string `json:"address"`

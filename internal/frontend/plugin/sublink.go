@@ -16,7 +16,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// sublink is all that the plugins share whose interface has no end on the host. Each only fills it in.
+// sublink is the code that all plugins share whose interface has no end on the host. Each of them only fills in its
+// fields.
 type sublink struct {
 	part      ledger.Sublink
 	addresses addressSource
@@ -27,7 +28,7 @@ type sublink struct {
 	resolveMaster func() error
 }
 
-// describe begins every such plugin's prepare.
+// describe sets the part to make, and prepares the IPAM. Each such plugin's prepare calls it.
 func (s *sublink) describe(c *call, part ledger.Sublink, dns spec.DNS) error {
 	// Other machines share the link, so a duplicate address is looked for.
 	s.part, s.dns = part, dns
@@ -96,7 +97,7 @@ type masterKeys struct {
 	DNS             spec.DNS `json:"dns"`
 }
 
-// describeOnMaster is describe for such an interface.
+// describeOnMaster is describe for an interface that rests on another link.
 func (s *sublink) describeOnMaster(c *call, keys masterKeys, part ledger.Sublink) (err error) {
 	var subnet netip.Prefix
 	switch {
@@ -125,7 +126,7 @@ func (s *sublink) describeOnMaster(c *call, keys masterKeys, part ledger.Sublink
 	return cmp.Or(err, s.describe(c, part, keys.DNS))
 }
 
-// parseMode takes the first of the modes for the default.
+// parseMode checks the key mode against the valid modes. The first of them is the default.
 func parseMode(text string, modes ...string) (string, error) {
 	mode := strings.ToLower(cmp.Or(text, modes[0]))
 	if last := len(modes) - 1; !slices.Contains(modes, mode) {
@@ -134,7 +135,7 @@ func parseMode(text string, modes ...string) (string, error) {
 	return mode, nil
 }
 
-// ownMAC is for the types that have the key mac.
+// ownMAC returns the MAC address for the types that have the key mac. The runtime's choice overrides that key.
 func (c *call) ownMAC(configured string) (string, error) {
 	mac, err := parseMAC(setting{"mac", configured}, setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
 	return mac, cmp.Or(err, c.refuseUnknownArgs())

@@ -35,7 +35,7 @@ type tuning struct {
 	wanted ledger.Tuning
 }
 
-// tuningKeys may be in args.cni too.
+// tuningKeys may stand at the top of the configuration, and in args.cni.
 type tuningKeys struct {
 	Sysctl   json.RawMessage `json:"sysctl"`
 	MAC      string          `json:"mac"`
@@ -64,7 +64,7 @@ func (t *tuning) prepare(c *call) (err error) {
 		t.prepareSysctls(c, "sysctl", t.Sysctl), t.prepareSysctls(c, "args.cni.sysctl", args.Sysctl), c.refuseUnknownArgs(), c.needPrev())
 }
 
-// keyOf names the key that a value came from, given what args.cni has for it.
+// keyOf names the key that a value came from. override is what args.cni has for it.
 func keyOf(key string, override *int) string {
 	if override != nil {
 		return "args.cni." + key
@@ -72,7 +72,7 @@ func keyOf(key string, override *int) string {
 	return key
 }
 
-// prepareSysctls lays one object's sysctls over those of the last.
+// prepareSysctls adds one object's sysctls to the wanted ones, in place of any that an earlier object set.
 func (t *tuning) prepareSysctls(c *call, at string, object json.RawMessage) error {
 	values, err := decodeSysctls(at, object)
 	if err != nil || len(values) == 0 {

@@ -18,7 +18,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// whereabouts draws addresses from pools that the whole cluster shares.
+// whereabouts allocates addresses from pools that the whole cluster shares.
 type whereabouts struct {
 	IPAM struct {
 		Type string `json:"type"`
@@ -48,7 +48,7 @@ type whereabouts struct {
 
 	request agentapi.AllocateRequest
 	gateway netip.Addr
-	// result lacks only the addresses that are drawn.
+	// result lacks only the addresses from the pools.
 	result cni.Result
 	// warnings name the keys that are ignored.
 	warnings []string
