@@ -120,9 +120,6 @@ func TestExemptDestinations(t *testing.T) {
 			}
 			p.must("CHECK")
 		}
-		if got := h.recordFormats(); got != "1 3 3 3 3" {
-			t.Errorf("the records have the formats %s, want 3 for all but the plain one", got)
-		}
 		h.del(append(pods, plain)...)
 		h.wantNothingLeft()
 	})

@@ -14,7 +14,7 @@ import (
 func TestSublinkOfANamespaceThatHasJustEndedIsGone(t *testing.T) {
 	nl.EnableErrorMessageReporting = true // As both programs set it.
 	sub := ledger.Sublink{Mark: NewSublink(ledger.Key{Network: "lan", ContainerID: "c", IfName: "eth0"}.Tag())}
-	if err := nettest.NewHost(t, "").Do(func() error { return deleteSublinkIn(kernel.NoID.Next(), sub) }); err != nil {
+	if err := nettest.NewHost(t, "").Do(func() error { _, err := deleteSublinkIn(kernel.NoID.Next(), sub); return err }); err != nil {
 		t.Fatal(err)
 	}
 }
