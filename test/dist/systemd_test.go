@@ -213,7 +213,7 @@ func TestInstallLeavesHealingToTheOperatorsAgent(t *testing.T) {
 	}
 }
 
-func TestInstallSaysThatNothingHeals(t *testing.T) {
+func TestInstallSaysThatHealingIsOff(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, "/opt/cni/bin")
 	says(t, h.Sh("%s/bin/cleat install", clone), "HEALING IS OFF", "systemd is not running", "cleatd --standalone")
