@@ -24,27 +24,21 @@ type Advertisement struct {
 // Listeners may act on it a moment after this returns.
 func (n *Namespace) Advertise(link string, offer Advertisement) {
 	n.t.Helper()
-	index := 0
-	Eventually(n.t, "a link-local address on "+link, func() (ready bool) {
-		n.Must(func() error {
-			found, err := netlink.LinkByName(link)
-			if err != nil {
-				return fmt.Errorf("look up %s: %w", link, err)
-			}
-			index = found.Attrs().Index
-			addresses, _ := netlink.AddrList(found, netlink.FAMILY_V6) // An interrupted list is tried again.
-			ready = slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.IsLinkLocalUnicast() && a.Flags&unix.IFA_F_TENTATIVE == 0 })
-			return nil
-		})
-		return ready
+	var sender netlink.Link
+	n.Must(func() (err error) {
+		if sender, err = netlink.LinkByName(link); err != nil {
+			return fmt.Errorf("look up %s: %w", link, err)
+		}
+		return nil
 	})
+	n.await("a link-local address on "+link, func() bool { return hasLinkLocal(sender) })
 	n.Must(func() error {
 		socket, err := unix.Socket(unix.AF_INET6, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_ICMPV6)
 		if err != nil {
 			return fmt.Errorf("open an ICMPv6 socket: %w", err)
 		}
 		defer unix.Close(socket)
-		allNodes := &unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(index)}
+		allNodes := &unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(sender.Attrs().Index)}
 		return errors.Join(
 			unix.SetsockoptInt(socket, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 255),
 			unix.SetsockoptInt(socket, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_LOOP, 0),

@@ -34,13 +34,16 @@ func (a *Agent) Ready() (ready bool, why string) {
 // Await waits until the agent is ready, and returns it.
 func (a *Agent) Await() *Agent {
 	a.host.t.Helper()
-	for deadline := time.Now().Add(Scaled(30 * time.Second)); ; time.Sleep(Scaled(10 * time.Millisecond)) {
-		if ready, why := a.Ready(); ready {
-			return a
-		} else if a.Ended() || time.Now().After(deadline) {
-			a.host.t.Fatalf("cleatd is not ready: %s\n%s", why, a.Log())
-		}
+	var ready bool
+	var why string
+	poll(30*time.Second, func() bool {
+		ready, why = a.Ready()
+		return ready || a.Ended()
+	})
+	if !ready {
+		a.host.t.Fatalf("cleatd is not ready: %s\n%s", why, a.Log())
 	}
+	return a
 }
 
 // Metric returns one series, which is named as in `cleat_peers{state="routed"}`. One that is missing gives -1.

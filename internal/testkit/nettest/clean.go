@@ -71,10 +71,7 @@ func (h *Host) Kill(c *Container) {
 // End runs steps that let go of an attached container, and waits until the kernel has ended it.
 func (h *Host) End(c *Container, steps func()) {
 	h.t.Helper()
-	id := h.Sh(`ip netns list | sed -n 's/^%s (id: \(.*\))$/\1/p'`, c.ID)
+	await := h.watchEnd(c)
 	steps()
-	Eventually(h.t, "the end of "+c.ID, func() bool {
-		_, err := h.Try("ip netns list-id | grep -qE '^nsid " + id + "( |$)'")
-		return err != nil
-	})
+	await()
 }

@@ -12,6 +12,17 @@ import (
 // are in flight and whether or not its path is left. await waits until the kernel has ended it.
 func (h *Host) LetGo(c *Container) (await func()) {
 	h.t.Helper()
+	await = h.watchEnd(c)
+	if c.pinned() {
+		c.Unpin()
+	}
+	c.Release()
+	return await
+}
+
+// watchEnd returns a function that waits until the kernel has ended a container's namespace.
+func (h *Host) watchEnd(c *Container) (await func()) {
+	h.t.Helper()
 	var id kernel.NamespaceID
 	h.Must(func() error {
 		space, err := kernel.OpenNamespace(c.Namespace.Path())
@@ -23,19 +34,17 @@ func (h *Host) LetGo(c *Container) (await func()) {
 		id, err = space.EnsureID(func() kernel.NamespaceID { return kernel.NoID.Next() })
 		return err
 	})
-	if c.pinned() {
-		c.Unpin()
-	}
-	c.Release()
 	return func() {
 		h.t.Helper()
-		h.Must(func() error {
-			for deadline := time.Now().Add(Scaled(20 * time.Second)); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-				if known, err := id.Known(); !known {
-					return err
-				}
+		h.Must(func() (err error) {
+			if !poll(20*time.Second, func() (ended bool) {
+				known, knownErr := id.Known()
+				err = knownErr
+				return !known
+			}) {
+				return fmt.Errorf("something holds on to the namespace of %s", c.ID)
 			}
-			return fmt.Errorf("something holds on to the namespace of %s", c.ID)
+			return err
 		})
 	}
 }

@@ -15,10 +15,11 @@ const EtcdURL = "http://" + LANV4 + ":2379"
 // StartEtcd runs Debian's etcd on the gateway. Its data lasts until the LAN ends.
 func (l *LAN) StartEtcd(args ...string) *Daemon {
 	l.t.Helper()
-	etcd := l.Start([]string{"GOGC=400"}, "etcd", slices.Concat([]string{
+	etcd := l.Start([]string{"GOGC=400", "GOMAXPROCS=1"}, "etcd", slices.Concat([]string{
 		"--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn",
-		// A quick election, with no more ticks than an emulated machine can keep up with.
-		fmt.Sprint("--heartbeat-interval=", Scaled(10*time.Millisecond).Milliseconds()), fmt.Sprint("--election-timeout=", Scaled(100*time.Millisecond).Milliseconds()),
+		// A quick election, with few enough ticks that an idle etcd costs little.
+		fmt.Sprint("--heartbeat-interval=", Scaled(30*time.Millisecond).Milliseconds()),
+		fmt.Sprint("--election-timeout=", Scaled(150*time.Millisecond).Milliseconds()),
 		"--listen-client-urls=" + EtcdURL, "--advertise-client-urls=" + EtcdURL, "--listen-peer-urls=http://127.0.0.1:2380", "--listen-metrics-urls=http://127.0.0.1:2381",
 	}, args)...)
 	Eventually(l.t, "etcd", func() bool {

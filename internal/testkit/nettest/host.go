@@ -1,21 +1,23 @@
 package nettest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-const systemPath = "PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+const (
+	systemDirs = "/usr/sbin:/usr/bin:/sbin:/bin"
+	systemPath = "PATH=" + systemDirs
+)
 
 // Host is a machine with its own network, /run and /var/lib.
 type Host struct {
@@ -96,18 +98,16 @@ func (h *Host) halt() {
 // PrivateEtc lets the test change /etc on this host alone, until it reboots.
 func (h *Host) PrivateEtc() {
 	h.t.Helper()
-	h.Sh(`mkdir /run/etc /run/etc/upper /run/etc/work
-		mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work overlay /etc`)
+	h.Must(func() error {
+		return errors.Join(os.MkdirAll("/run/etc/upper", 0o755), os.Mkdir("/run/etc/work", 0o755),
+			unix.Mount("overlay", "/etc", "overlay", 0, "lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work"))
+	})
 }
 
 // Cleat runs one of the operator's commands and returns its output.
 func (h *Host) Cleat(args string) string {
 	h.t.Helper()
 	return h.Sh("%s %s %s", strings.Join(h.Env, " "), filepath.Join(h.BinDir, "cleat"), args)
-}
-
-func raiseLoopback() error {
-	return netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}})
 }
 
 // Container is a network namespace with no process, pinned as runtimes pin them.
@@ -175,27 +175,13 @@ const (
 func (h *Host) Uplink() *Container {
 	h.t.Helper()
 	outside := h.NewContainer("outside")
-	const raise = `echo 0 >/proc/sys/net/ipv6/conf/%[1]s/accept_dad
-		ip -batch - <<-EOF
-		addr add %[2]s/24 dev %[1]s
-		addr add %[3]s/64 dev %[1]s nodad
-		link set lo up
-		link set %[1]s up
-		%[4]s
-		EOF`
-	h.Sh("ip link add uplink type veth peer name eth0 netns outside\n"+raise, "uplink", HostV4, HostV6,
-		"route add default via "+OutsideV4+"\nroute add default via "+OutsideV6)
-	outside.Sh(raise, "eth0", OutsideV4, OutsideV6, "")
-	Eventually(h.t, "the uplink", func() bool { return h.hasLinkLocal() && outside.hasLinkLocal() })
-	return outside
-}
-
-// hasLinkLocal reports whether an IPv6 link-local address is ready for use. It is polled, so it starts no program.
-func (n *Namespace) hasLinkLocal() (ready bool) {
-	_ = n.Do(func() error {
-		addresses, err := netlink.AddrList(nil, netlink.FAMILY_V6)
-		ready = slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.IsLinkLocalUnicast() && a.Flags&unix.IFA_F_TENTATIVE == 0 })
-		return err
+	h.Must(func() error {
+		_, err := addVeth("uplink", outside.Namespace)
+		return cmp.Or(err, configureLink("uplink", HostV4, HostV6, OutsideV4, OutsideV6))
 	})
-	return ready
+	outside.Must(func() error { return errors.Join(raiseLoopback(), configureLink("eth0", OutsideV4, OutsideV6)) })
+	for _, end := range []*Namespace{h.Namespace, outside.Namespace} {
+		end.await("a link-local address on the uplink", func() bool { return hasLinkLocal(nil) })
+	}
+	return outside
 }

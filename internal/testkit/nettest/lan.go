@@ -1,7 +1,9 @@
 package nettest
 
 import (
+	"errors"
 	"fmt"
+	"net"
 
 	"github.com/vishvananda/netlink"
 )
@@ -23,13 +25,12 @@ const (
 func NewLAN(t TB) *LAN {
 	t.Helper()
 	l := &LAN{Host: NewHost(t, "")}
-	l.Sh(`echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
-		exec ip -batch - <<-EOF
-		link add lan address 02:00:00:00:00:fe type bridge mcast_snooping 0
-		addr add %s/24 dev lan
-		addr add %s/64 dev lan nodad
-		link set lan up
-		EOF`, LANV4, LANV6)
+	l.Must(func() error {
+		attrs := netlink.NewLinkAttrs()
+		attrs.Name, attrs.HardwareAddr = "lan", net.HardwareAddr{2, 0, 0, 0, 0, 0xfe}
+		return errors.Join(skipDAD("default"), netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs, MulticastSnooping: new(false)}),
+			configureLink("lan", LANV4, LANV6))
+	})
 	return l
 }
 
@@ -54,22 +55,23 @@ func (l *LAN) Join(binDir string) *Node {
 // Plug gives the node a new eth0, as it needs after Reboot or after that link was deleted.
 func (n *Node) Plug() {
 	n.t.Helper()
-	n.LAN.Sh(`test ! -e /proc/sys/net/ipv4/conf/%[1]s || ip link del %[1]s 2>/dev/null || true
-		exec ip link add %[1]s up master lan type veth peer name eth0 netns %s`, n.Port, n.Path())
-	n.Sh(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
-		exec ip -batch - <<-EOF
-		addr add %s/24 dev eth0
-		addr add %s/64 dev eth0 nodad
-		link set eth0 up
-		route add default via %s
-		route add default via %s
-		EOF`, n.V4, n.V6, LANV4, LANV6)
-	Eventually(n.t, "the link to the LAN", func() (up bool) {
-		_ = n.Do(func() error {
-			link, err := netlink.LinkByName("eth0")
-			up = err == nil && link.Attrs().OperState == netlink.OperUp
+	n.LAN.Must(func() error {
+		if old, err := netlink.LinkByName(n.Port); err == nil {
+			_ = netlink.LinkDel(old) // After a reboot the kernel may be removing it already.
+		}
+		bridge, err := netlink.LinkByName("lan")
+		if err != nil {
+			return fmt.Errorf("look up the LAN's bridge: %w", err)
+		}
+		port, err := addVeth(n.Port, n.Namespace)
+		if err != nil {
 			return err
-		})
-		return up
+		}
+		return errors.Join(netlink.LinkSetMaster(port, bridge), netlink.LinkSetUp(port))
+	})
+	n.Must(func() error { return configureLink("eth0", n.V4, n.V6, LANV4, LANV6) })
+	n.await("the link to the LAN", func() bool {
+		link, err := netlink.LinkByName("eth0")
+		return err == nil && link.Attrs().OperState == netlink.OperUp
 	})
 }

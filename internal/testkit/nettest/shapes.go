@@ -3,7 +3,6 @@ package nettest
 import (
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 )
@@ -142,11 +141,14 @@ func (s *Shaped) configure(c *Container, link string, first ...string) {
 
 func (n *Namespace) ip(commands ...string) {
 	n.t.Helper()
-	n.Sh("exec ip -batch - <<EOF\n%s\nEOF", strings.Join(commands, "\n"))
+	n.Must(func() error {
+		_, err := output(strings.Join(commands, "\n")+"\n", "ip", "-batch", "-")
+		return err
+	})
 }
 
 // SkipDAD makes IPv6 addresses usable at once on the links that come later, which saves the reference plugins a second.
 func (n *Namespace) SkipDAD() {
 	n.t.Helper()
-	n.Must(func() error { return os.WriteFile("/proc/sys/net/ipv6/conf/default/accept_dad", []byte("0"), 0) })
+	n.Must(func() error { return skipDAD("default") })
 }
