@@ -119,7 +119,7 @@ func InInitialNamespace() bool {
 
 // HasProcess reports whether some process that the caller can see is provably in the namespace.
 func (i Identity) HasProcess() bool {
-	paths, _ := filepath.Glob("/proc/[0-9]*/ns/net")
+	paths := ProcessNamespaces()
 	return i.Cookie != 0 && slices.ContainsFunc(paths, func(path string) bool {
 		if stat := new(unix.Stat_t); unix.Stat(path, stat) != nil || stat.Ino != i.Inode {
 			return false
@@ -158,4 +158,14 @@ func InNewNamespace(fn func() error) error {
 	}
 	go run()
 	return <-done
+}
+
+// ProcessNamespaces returns the path of the network namespace of each process that the caller can see.
+func ProcessNamespaces() []string {
+	// With the whole path as its pattern, Glob would also list two directories of every process.
+	paths, _ := filepath.Glob("/proc/[0-9]*")
+	for i := range paths {
+		paths[i] += "/ns/net"
+	}
+	return paths
 }

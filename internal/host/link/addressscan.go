@@ -317,26 +317,25 @@ func scanNamespaces() (all []namespaceContents) {
 	defer host.Close()
 	own, _ := kernel.OwnIdentity()
 	seen := map[kernel.Identity]bool{own: true}
-	for _, pattern := range []string{"/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
-		paths, _ := filepath.Glob(pattern)
-		for _, path := range paths {
-			ns, err := kernel.OpenNamespace(path)
-			if err != nil {
-				continue
-			}
-			if identity, err := ns.Identity(); err == nil && !seen[identity] {
-				seen[identity] = true
-				id, _ := ns.ID()
-				_ = ns.Do(func() error {
-					links, _ := kernel.Dump(netlink.LinkList) // This gives the host an ID here, if a link leads to it.
-					if !strings.HasPrefix(path, "/proc/") || linkedTo(host, links) {
-						all = append(all, namespaceContents{path, id, ownAddresses(), ownAliases(links)})
-					}
-					return nil
-				})
-			}
-			ns.Close()
+	pinned, _ := filepath.Glob("/run/netns/*")
+	pinnedByDocker, _ := filepath.Glob("/run/docker/netns/*")
+	for _, path := range slices.Concat(pinned, pinnedByDocker, kernel.ProcessNamespaces()) {
+		ns, err := kernel.OpenNamespace(path)
+		if err != nil {
+			continue
 		}
+		if identity, err := ns.Identity(); err == nil && !seen[identity] {
+			seen[identity] = true
+			id, _ := ns.ID()
+			_ = ns.Do(func() error {
+				links, _ := kernel.Dump(netlink.LinkList) // This gives the host an ID here, if a link leads to it.
+				if !strings.HasPrefix(path, "/proc/") || linkedTo(host, links) {
+					all = append(all, namespaceContents{path, id, ownAddresses(), ownAliases(links)})
+				}
+				return nil
+			})
+		}
+		ns.Close()
 	}
 	return all
 }
