@@ -135,7 +135,7 @@ func (c *cluster) await(what string, check func() error) {
 			c.t.Fatalf("timed out waiting for %s: %v", what, err)
 		}
 		time.Sleep(pause)
-		pause = min(2*pause, 300*time.Millisecond)
+		pause = min(2*pause, 500*time.Millisecond)
 	}
 }
 

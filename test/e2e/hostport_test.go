@@ -4,7 +4,9 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -13,36 +15,43 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
+// TestHostPortPod has a chain of plugins on n1, and the native type on n2.
 func TestHostPortPod(t *testing.T) {
-	t.Parallel()
-	t.Run("chain", func(t *testing.T) { testHostPortPod(newCluster(t, "BED_CNI="+nettest.Plugins)) })
-	t.Run("native", func(t *testing.T) {
-		c := newCluster(t, "BED_CNI="+nettest.Plugins)
-		c.useNativeType("n1")
-		testHostPortPod(c)
-		if got := c.on("n1", "ls /var/lib/cni/networks"); got != "native" {
-			t.Errorf("networks with leases: got %q, want only the native one", got)
-		}
-	})
+	c := newCluster(t, "BED_CNI="+nettest.Plugins)
+	c.useNativeType("n2")
+	c.onEachWorker("restarts", (*cluster).testHostPortPod)
+	if got := c.on("n2", "ls /var/lib/cni/networks"); got != "native" {
+		t.Errorf("networks with leases: got %q, want only the native one", got)
+	}
 }
 
-func testHostPortPod(c *cluster) {
-	c.bed("kubectl", "create", "-f", "testdata/web.yaml")
-	address := c.awaitPod("web", "")
-	c.checkPod("start", address)
+func (c *cluster) testHostPortPod(node string) {
+	name := "web-" + node
+	c.createWebPod(name, node, "")
+	address := c.awaitPod(name, node, "")
+	c.checkPod("start", node, address)
 
 	// A crash sends no DEL; a reboot sends one with no namespace.
 	for _, fault := range []string{"crash", "crash", "crash", "reboot", "crash"} {
-		c.bed(fault, "n1")
-		address = c.awaitPod("web", address)
-		c.checkPod(fault, address)
+		c.bed(fault, node)
+		address = c.awaitPod(name, node, address)
+		c.checkPod(fault, node, address)
 	}
 
-	c.bed("kubectl", "delete", "pod", "web", "--timeout=3m")
-	c.checkState("delete", state{})
-	if answer, err := c.fetch("n1", 80); err == nil {
+	c.kubectl("delete", "pod", name, "--timeout", patience.String())
+	c.checkState("delete", node, state{})
+	if answer, err := c.fetch(node, 80); err == nil {
 		c.t.Errorf("after delete: %q answered, want nobody", answer)
 	}
+}
+
+// createWebPod makes the pod of testdata/web.yaml with another name and node, and with annotations in YAML's flow style.
+func (c *cluster) createWebPod(name, node, annotations string) {
+	c.t.Helper()
+	text, err := os.ReadFile("testdata/web.yaml")
+	c.require(err)
+	metadata := "\n  name: " + name + "\n  annotations: {" + annotations + "}"
+	c.create(strings.NewReplacer("nodeName: n1", "nodeName: "+node, "\n  name: web", metadata).Replace(string(text)))
 }
 
 func (c *cluster) useNativeType(node string) {
@@ -57,8 +66,10 @@ func (c *cluster) useNativeType(node string) {
 
 // awaitPod waits until the pod listens in a new sandbox, and returns its
 // address. host-local hands out addresses in turn, so that is a new one too.
-func (c *cluster) awaitPod(name, old string) (address string) {
+func (c *cluster) awaitPod(name, node, old string) (address string) {
 	c.t.Helper()
+	// Most of the wait is spent on this look through the node's processes, which costs far less than kubectl.
+	c.awaitOn(node, "the pod's new sandbox", fmt.Sprintf("cat /proc/[0-9]*/root/tmp/listening 2>/dev/null | grep -qvxF %q", old))
 	c.await("the pod", func() (err error) {
 		address, err = c.try("kubectl", "exec", name, "--", "cat", "/tmp/listening")
 		if err == nil && (address == "" || address == old) {
@@ -70,15 +81,15 @@ func (c *cluster) awaitPod(name, old string) (address string) {
 }
 
 // checkPod requires that the pod at address has the host ports, and that nothing is left of any other.
-func (c *cluster) checkPod(after, address string) {
+func (c *cluster) checkPod(after, node, address string) {
 	c.t.Helper()
 	for _, hostPort := range []int{80, 443} {
 		want := fmt.Sprintf("%s:%d", address, hostPort)
-		if got, err := c.fetch("n1", hostPort); got != want {
+		if got, err := c.fetch(node, hostPort); got != want {
 			c.t.Fatalf("after %s: port %d: got an answer from %q (%v), want %q", after, hostPort, got, err, want)
 		}
 	}
-	c.checkState(after, state{
+	c.checkState(after, node, state{
 		Attachments: []attachment{{"alive", []string{address + "/24"}, []port{{"tcp", 80, 80}, {"tcp", 443, 443}}}},
 		Leases:      []string{address},
 		Mappings:    []string{"tcp 443 " + address, "tcp 80 " + address},
@@ -87,9 +98,9 @@ func (c *cluster) checkPod(after, address string) {
 	})
 }
 
-func (c *cluster) checkState(after string, want state) {
+func (c *cluster) checkState(after, node string, want state) {
 	c.t.Helper()
-	if diff := cmp.Diff(want, c.state("n1"), cmpopts.EquateEmpty()); diff != "" {
+	if diff := cmp.Diff(want, c.state(node), cmpopts.EquateEmpty()); diff != "" {
 		c.t.Fatalf("after %s (-want +got):\n%s", after, diff)
 	}
 }

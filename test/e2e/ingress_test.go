@@ -12,39 +12,19 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 )
 
-// TestMultusAndCalico follows a cluster that has the files of testdata/ingress, from
-// keeping Calico to Cleat alone. n1 has its rules in nftables, and n2 in iptables-legacy.
-func TestMultusAndCalico(t *testing.T) {
-	c := newCluster(t, "BED_NO_CNI=1", "BED_IPTABLES=mixed")
-	c.bed("import-image", imageArchive)
+// These two tests follow a cluster that has the files of testdata/ingress, from keeping Calico to Cleat alone.
+// They have a cluster each, since one after the other they would take longer than any other test.
 
-	c.step("install beside Calico", func(c *cluster) {
-		// Multus has left its own definition of the kind.
-		c.kubectl("apply", "-f", "testdata/multus-crd.yaml")
-		c.awaitOn("n2", "the kubelet's hint", "iptables-legacy -t mangle -S KUBE-IPTABLES-HINT")
-		for _, node := range workers {
-			c.on(node, `kubectl get node `+node+` -o jsonpath={.spec.podCIDR} >/etc/cni/pod-cidr
-				cp testdata/calico.sh /opt/cni/bin/calico; cp testdata/ingress/* /etc/cni/net.d`)
-		}
-		c.helm("kube-system", "--set", "mode=plugins")
-		c.awaitRollout("kube-system")
-		c.on("n1", "cmp testdata/calico.sh /opt/cni/bin/calico")
-	})
-	c.onEachWorker("restarts beside Calico", (*cluster).testRestarts)
-	c.onEachWorker("Docker beside Calico", (*cluster).testDockerRestarts)
+func TestBesideMultusAndCalico(t *testing.T) {
+	c := newCalicoCluster(t)
+	c.onEachWorker("restarts", (*cluster).testRestarts)
+	c.onEachWorker("Docker", (*cluster).testDockerRestarts)
+	c.step("take Calico's place", (*cluster).replaceCalico)
+}
 
-	c.step("take Calico's place", func(c *cluster) {
-		c.bed("node-exec", "cp", os.Getenv("HELM"), "uninstall", "--namespace", "kube-system", "cleat")
-		c.kubectl("wait", "--for=delete", "pods", "-n", "kube-system", "-l", "app.kubernetes.io/name=cleat", "--timeout", patience.String())
-		c.kubectl("get", "crd", "ippools.whereabouts.cni.cncf.io", "network-attachment-definitions.k8s.cni.cncf.io")
-		c.applyManifest("cleat.yaml")
-		c.create(podYAML("left", "n1", 0) + podYAML("right", "n2", 0))
-		c.require(c.talk(c.findPod("left", "n1"), c.findPod("right", "n2")))
-		for _, node := range workers {
-			c.on(node, "diff -r testdata/ingress /etc/cni/net.d; ip route | grep ' dev cali'; /opt/cni/bin/cleat doctor")
-		}
-		c.kubectl("delete", "pods", "left", "right", "--timeout", patience.String())
-	})
+func TestInPlaceOfMultusAndCalico(t *testing.T) {
+	c := newCalicoCluster(t)
+	c.step("take Calico's place", (*cluster).replaceCalico)
 	c.step("policy", func(c *cluster) {
 		c.testPolicy(c.startWorkload(), workers...)
 		c.kubectl("delete", "service/server", "pod/server", "pod/neighbour", "pod/client", "--timeout", patience.String())
@@ -60,17 +40,46 @@ func TestMultusAndCalico(t *testing.T) {
 	c.step("uninstall", (*cluster).testDefinitionsOutliveCleat)
 }
 
+// newCalicoCluster installs Cleat beside Calico. n1 has its rules in nftables, and n2 in iptables-legacy.
+func newCalicoCluster(t *testing.T) *cluster {
+	c := newCluster(t, "BED_NO_CNI=1", "BED_IPTABLES=mixed")
+	c.bed("import-image", imageArchive)
+	c.step("install beside Calico", func(c *cluster) {
+		// Multus has left its own definition of the kind.
+		c.kubectl("apply", "-f", "testdata/multus-crd.yaml")
+		c.awaitOn("n2", "the kubelet's hint", "iptables-legacy -t mangle -S KUBE-IPTABLES-HINT")
+		for _, node := range workers {
+			c.on(node, `kubectl get node `+node+` -o jsonpath={.spec.podCIDR} >/etc/cni/pod-cidr
+				cp testdata/calico.sh /opt/cni/bin/calico; cp testdata/ingress/* /etc/cni/net.d`)
+		}
+		c.helm("kube-system", "--set", "mode=plugins")
+		c.awaitRollout("kube-system")
+		c.on("n1", "cmp testdata/calico.sh /opt/cni/bin/calico")
+	})
+	return c
+}
+
+func (c *cluster) replaceCalico() {
+	c.bed("node-exec", "cp", os.Getenv("HELM"), "uninstall", "--namespace", "kube-system", "cleat")
+	c.kubectl("wait", "--for=delete", "pods", "-n", "kube-system", "-l", "app.kubernetes.io/name=cleat", "--timeout", patience.String())
+	c.kubectl("get", "crd", "ippools.whereabouts.cni.cncf.io", "network-attachment-definitions.k8s.cni.cncf.io")
+	c.applyManifest("cleat.yaml")
+	c.create(podYAML("left", "n1", 0) + podYAML("right", "n2", 0))
+	c.require(c.talk(c.findPod("left", "n1"), c.findPod("right", "n2")))
+	for _, node := range workers {
+		c.on(node, "diff -r testdata/ingress /etc/cni/net.d; ip route | grep ' dev cali'; /opt/cni/bin/cleat doctor")
+	}
+	c.kubectl("delete", "pods", "left", "right", "--timeout", patience.String())
+}
+
 func (c *cluster) testRestarts(node string) {
-	text, err := os.ReadFile("testdata/web.yaml")
-	c.require(err)
 	name := "ingress-" + node
-	c.create(strings.NewReplacer("nodeName: n1", "nodeName: "+node, "\n  name: web",
-		"\n  name: "+name+"\n  annotations: {kubernetes.io/ingress-bandwidth: 10M, kubernetes.io/egress-bandwidth: 20M}").Replace(string(text)))
-	address := c.awaitPod(name, "")
+	c.createWebPod(name, node, "kubernetes.io/ingress-bandwidth: 10M, kubernetes.io/egress-bandwidth: 20M")
+	address := c.awaitPod(name, node, "")
 	c.checkIngress("the start", node, address)
 	for restart := range 6 {
 		c.bed("crash", node)
-		address = c.awaitPod(name, address)
+		address = c.awaitPod(name, node, address)
 		c.checkIngress(fmt.Sprint("restart ", restart+1), node, address)
 	}
 	c.delBare(node, c.on(node, "head -n 1 /var/lib/cni/networks/k8s-pod-network/"+address+` | tr -d '\r'`))

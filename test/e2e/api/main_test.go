@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// All tests share these, and so run one at a time.
+// All tests of a shard share these, and so run one at a time.
 var (
 	lan    *nettest.LAN
 	etcd   *nettest.Daemon
@@ -26,6 +26,11 @@ var (
 
 func TestMain(m *testing.M) {
 	flag.Duration("patience", 0, "accepted and unused, since make e2e gives both packages the same arguments")
+	if flag.Parse(); flag.Lookup("test.list").Value.String() != "" {
+		os.Exit(m.Run())
+	} else if flag.Lookup("test.run").Value.String() == "" {
+		os.Exit(runShards())
+	}
 	os.Exit(nettest.MainWithAgent(func() int {
 		defer program.Close()
 		running.TB = program
