@@ -1,7 +1,9 @@
 version: "2"
 run:
-  build-tags: [e2e, vm]
+  build-tags: [e2e, vm, grpcnotrace]
 linters:
+  # `make lint` runs go vet and gofmt itself.
+  disable: [govet]
   enable:
     - depguard
     - errorlint
@@ -137,5 +139,3 @@ linters:
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
   exclusions:
     presets: [std-error-handling]
-formatters:
-  enable: [gofmt]

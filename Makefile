@@ -17,7 +17,7 @@ IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 # The tests make namespaces, which takes root.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOFLAGS=$(GOFLAGS)" "GOPROXY=$$($(GO) env GOPROXY)")
 
-.PHONY: build image dist manifests demo test test-vm soak fuzz lint e2e bench packages clean
+.PHONY: build image dist manifests demo test test-vm soak fuzz lint e2e e2e-tools bench packages clean
 
 # gRPC's tracing would bring text/template, and with it every unused method: 5 MB of the agent's memory.
 build:
@@ -41,7 +41,7 @@ packages:
 	scripts/packages.sh
 
 test: packages
-	$(ROOT) scripts/test.sh $(ARGS)
+	$(ROOT) env TEST_LOG=$(TEST_LOG) scripts/test.sh $(ARGS)
 
 test-vm:
 	scripts/packages.sh vm
@@ -56,13 +56,17 @@ soak: packages
 fuzz:
 	scripts/fuzz.sh $(ARGS)
 
+# grpcnotrace is the programs' tag, so that gRPC and its users are compiled once.
 lint: $(LINT)
 	@unformatted=$$(gofmt -l $$($(GO) list -tags e2e,vm -f '{{.Dir}}' ./...)); test -z "$$unformatted" || { echo "Run gofmt on: $$unformatted"; exit 1; }
-	$(GO) vet -tags e2e,vm ./...
+	$(GO) vet -tags e2e,vm,grpcnotrace ./...
 	$(LINT) run
 
 $(LINT):
-	GOBIN=$(abspath $(dir $@)) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+	GOBIN=$(abspath $(dir $@)) $(GO) install -ldflags='-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+
+e2e-tools:
+	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) scripts/e2e.sh --install
 
 e2e: image packages
 	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) scripts/e2e.sh $(ARGS)

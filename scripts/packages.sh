@@ -82,6 +82,10 @@ if ! command -v apt-get >/dev/null; then
 	exit 1
 fi
 
+# A second run waits for the first, since apt would refuse it.
+exec {lock}<"${BASH_SOURCE[0]}"
+flock "$lock"
+
 missing=()
 for package in "${packages[@]}"; do
 	installed "$package" || missing+=("$package")

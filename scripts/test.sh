@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs the tests, as root, and fails if any is skipped that test/expected-skips.txt
-# does not list. Arguments go to `go test`.
+# does not list. Arguments go to `go test`. If TEST_LOG names a file, it gets the whole output of `go test -json`.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -12,6 +12,8 @@ export CLEAT_TEST_PROGRAMS=$programs
 
 status=0
 # The tag is the programs', so that gRPC and its users are compiled once. `make lint` runs vet.
-go test -tags grpcnotrace -vet=off -count=1 -timeout 15m -json "${@:-./...}" >"$log" || status=$?
+# With one package more than there are cores, none is idle while tests wait.
+go test -tags grpcnotrace -vet=off -count=1 -timeout 15m -p $(($(nproc) + 1)) -json "${@:-./...}" >"$log" || status=$?
+[[ -z ${TEST_LOG-} ]] || cp "$log" "$TEST_LOG"
 scripts/report.sh "$log" test/expected-skips.txt || status=1
 exit "$status"

@@ -75,8 +75,8 @@ func (l *LAN) StartAPIServer(program string, args ...string) *APIServer {
 // Start runs the server, or runs it again after it has ended, and waits until it is ready.
 func (s *APIServer) Start(l *LAN) {
 	l.t.Helper()
-	s.Daemon = l.Start(nil, s.command[0], s.command[1:]...)
-	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(100 * time.Millisecond) {
+	s.Daemon = l.Start([]string{"GOGC=300"}, s.command[0], s.command[1:]...)
+	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(250 * time.Millisecond) {
 		if err := s.connect(l.Namespace); err == nil {
 			l.t.Cleanup(s.client.CloseIdleConnections)
 			return
