@@ -3,6 +3,7 @@ package agent
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -43,7 +44,7 @@ func TestEtcdWithPasswords(t *testing.T) {
 	a, b := s.node(), s.node()
 	for _, flags := range [][]string{nil, {"--etcd-username=flannel", "--etcd-password=wrong-secret"}, {"--etcd-username=nobody", "--etcd-password=none"}} {
 		a.wantStopped(flags, "--etcd-username", "give a user and password")
-		wantNotIn(t, a.agent.Log(), "wrong-secret")
+		expect.Lacks(t, a.agent.Log(), "wrong-secret")
 	}
 	a.Env = []string{"FLANNELD_ETCD_PASSWORD=secret"}
 	meet(a.start("--etcd-username=flannel"), b.start("--etcd-username=root", "--etcd-password=top"))
@@ -53,8 +54,8 @@ func TestEtcdWithPasswords(t *testing.T) {
 	s.StartEtcd("--bcrypt-cost=4")
 	meet(a, b, s.node().start("--etcd-username=flannel", "--etcd-password=secret"))
 	s.Etcdctl("--user=root:top del " + subnetKeys + a.key())
-	await(t, "the key to be written again", func() bool { return s.Etcdctl("--user=root:top get "+subnetKeys+a.key()) != "" })
-	wantNotIn(t, a.agent.Log(), "secret")
+	nettest.Eventually(t, "the key to be written again", func() bool { return s.Etcdctl("--user=root:top get "+subnetKeys+a.key()) != "" })
+	expect.Lacks(t, a.agent.Log(), "secret")
 }
 
 func TestPasswordThatEtcdDoesNotAskFor(t *testing.T) {

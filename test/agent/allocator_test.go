@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestOneAllocatorForTheSubnet(t *testing.T) {
@@ -14,16 +17,16 @@ func TestOneAllocatorForTheSubnet(t *testing.T) {
 	plain := conflist("plain", fmt.Sprintf(`{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
 		"ipam": {"type": "host-local", "ranges": [[{"subnet": "%s"}], [{"subnet": "%s"}]]}}`, subnets[0], subnets[1]))
 	networks := []string{routed, bridged, plain}
-	pods := make([]*pod, 13)
+	pods := make([]*nettest.Pod, 13)
 	for i := range pods {
 		pods[i] = n.newPod(fmt.Sprint("p", i), networks[i%len(networks)])
 	}
 	// The first is there before the bridge is.
-	pods[0].must("ADD")
+	pods[0].MustRun("ADD")
 	var calls sync.WaitGroup
 	for _, p := range pods[1:] {
 		calls.Go(func() {
-			if err := p.run("ADD"); err != nil {
+			if err := p.Run("ADD"); err != nil {
 				t.Errorf("%s: %v", p.ID, err)
 			}
 		})
@@ -34,21 +37,21 @@ func TestOneAllocatorForTheSubnet(t *testing.T) {
 	holders := map[string]string{}
 	for _, p := range pods {
 		for i := range subnets {
-			wantEqual(t, "the other holder of "+p.result.Addr(i), holders[p.result.Addr(i)], "")
-			holders[p.result.Addr(i)] = p.ID
+			expect.Equal(t, "the other holder of "+p.Result.Addr(i), holders[p.Result.Addr(i)], "")
+			holders[p.Result.Addr(i)] = p.ID
 		}
 	}
 	for _, other := range pods[2:] {
-		pods[0].talksTo(other)
-		pods[1].talksTo(other)
+		pods[0].TalksTo(other)
+		pods[1].TalksTo(other)
 	}
-	pods[1].talksTo(pods[0])
+	pods[1].TalksTo(pods[0])
 	for i, network := range networks {
 		extra := n.newPod(fmt.Sprint("extra", i), network)
-		wantRefusal(t, extra.run("ADD"), 0, "no IP addresses available")
+		expect.Refused(t, extra.Run("ADD"), 0, "no IP addresses available")
 		// What one network frees, the next can have.
-		leaving := pods[i+1].must("DEL")
-		wantEqual(t, "the address that was freed", extra.must("ADD").addr(), leaving.addr())
-		pods[10].talksTo(extra)
+		leaving := pods[i+1].MustRun("DEL")
+		expect.Equal(t, "the address that was freed", extra.MustRun("ADD").Result.Addr(0), leaving.Result.Addr(0))
+		pods[10].TalksTo(extra)
 	}
 }

@@ -9,6 +9,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestThreeHosts(t *testing.T) {
@@ -40,36 +43,36 @@ func TestThreeHosts(t *testing.T) {
 		b.iptables("legacy", kubeletHint, "-P FORWARD DROP")
 		c.iptables("nft", "-P FORWARD DROP")
 		meet(a.start("--ip-masq"), b.start("--ip-masq"), c.start("--ip-masq"))
-		wantIn(t, a.agent.Log(), "rules go to nft")
-		wantIn(t, b.agent.Log(), "rules go to iptables-legacy")
+		expect.Contains(t, a.agent.Log(), "rules go to nft")
+		expect.Contains(t, b.agent.Log(), "rules go to iptables-legacy")
 
-		pods := []*pod{a.pod("a1", bridged), a.pod("a2", routed), b.pod("b", routed), c.pod("c", bridged)}
-		wantIn(t, a.Sh("ip route get %s", pods[2].addr()), "dev "+r.near+" ")
-		wantIn(t, a.Sh("ip route get %s", pods[3].addr()), "dev "+r.far+" ")
+		pods := []*nettest.Pod{a.pod("a1", bridged), a.pod("a2", routed), b.pod("b", routed), c.pod("c", bridged)}
+		expect.Contains(t, a.Sh("ip route get %s", pods[2].Result.Addr(0)), "dev "+r.near+" ")
+		expect.Contains(t, a.Sh("ip route get %s", pods[3].Result.Addr(0)), "dev "+r.far+" ")
 		for _, from := range pods {
-			from.leaves()
+			wantMasquerade(from)
 			for _, to := range pods {
 				if from != to {
-					from.talksTo(to)
+					from.TalksTo(to)
 				}
 			}
 		}
 		for at, from := range pods {
 			to := pods[(at+2)%len(pods)]
-			for i := range to.result.IPs {
-				from.node.Reaches(to.ID, to.result.Addr(i), 80)
-				if err := from.sendWhole(to.result.Addr(i), r.mtu); err != nil {
-					t.Errorf("%d bytes from %s to %s: %v", r.mtu, from.ID, to.result.Addr(i), err)
+			for i := range to.Result.IPs {
+				from.Node.Reaches(to.ID, to.Result.Addr(i), 80)
+				if err := sendWhole(from, to.Result.Addr(i), r.mtu); err != nil {
+					t.Errorf("%d bytes from %s to %s: %v", r.mtu, from.ID, to.Result.Addr(i), err)
 				}
-				if err := from.sendWhole(to.result.Addr(i), r.mtu+1); !errors.Is(err, unix.EMSGSIZE) {
+				if err := sendWhole(from, to.Result.Addr(i), r.mtu+1); !errors.Is(err, unix.EMSGSIZE) {
 					t.Errorf("a byte over the MTU from %s: got %v, want EMSGSIZE", from.ID, err)
 				}
 			}
 		}
-		wantIn(t, a.findings("peers"), "ok: full-size packets reach 2 other nodes")
+		expect.Contains(t, a.findings("peers"), "ok: full-size packets reach 2 other nodes")
 		for _, n := range []*node{a, b, c} {
-			wantEqual(t, "fragments made by "+n.V4, n.Sh("nstat -asz IpFragCreates Ip6FragCreates | awk '/Frag/ {sum += $2} END {print sum}'"), "0")
-			wantNotIn(t, n.agent.Log(), "level=ERROR", "event=restore")
+			expect.Equal(t, "fragments made by "+n.V4, n.Sh("nstat -asz IpFragCreates Ip6FragCreates | awk '/Frag/ {sum += $2} END {print sum}'"), "0")
+			expect.Lacks(t, n.agent.Log(), "level=ERROR", "event=restore")
 		}
 
 		// A node that leaves takes its entries with it.
@@ -77,8 +80,8 @@ func TestThreeHosts(t *testing.T) {
 		c.stop()
 		s.remove(c.key())
 		meet(a, b)
-		wantNotIn(t, a.Sh("ip route; ip neigh show nud permanent; bridge fdb"), gone, "dst "+c.V4)
-		pods[0].talksTo(pods[2])
+		expect.Lacks(t, a.Sh("ip route; ip neigh show nud permanent; bridge fdb"), gone, "dst "+c.V4)
+		pods[0].TalksTo(pods[2])
 	})
 }
 
@@ -87,8 +90,8 @@ func TestHostGWRefusesAPeerBehindARouter(t *testing.T) {
 	s := newSite(t, ipv4(hostGW))
 	s.put("10.244.9.0-24", `{"PublicIP":"198.51.100.1","BackendType":"host-gw"}`)
 	n := s.node().up()
-	wantIn(t, n.Cleat("peers"), "refused: its address 198.51.100.1 is not on the segment of eth0")
-	wantNotIn(t, n.Sh("ip route"), "10.244.9.0")
+	expect.Contains(t, n.Cleat("peers"), "refused: its address 198.51.100.1 is not on the segment of eth0")
+	expect.Lacks(t, n.Sh("ip route"), "10.244.9.0")
 }
 
 // The datagram is a bare IPv4 packet, as stock Flannel sends it.
@@ -111,7 +114,7 @@ func TestUDPTakesPacketsFromKnownPeersOnly(t *testing.T) {
 				return err
 			}
 			defer conn.Close()
-			_, err = conn.Write(barePacket("10.244.0.5", p.addr(), 9000, "from "+from.V4))
+			_, err = conn.Write(barePacket("10.244.0.5", p.Result.Addr(0), 9000, "from "+from.V4))
 			return err
 		})
 	}
@@ -124,7 +127,7 @@ func TestUDPTakesPacketsFromKnownPeersOnly(t *testing.T) {
 		}
 		got = append(got, fmt.Sprintf("%s as %s", text[:size], source))
 	}
-	wantEqual(t, "what arrived", strings.Join(got, ", "), "from 192.0.2.2 as 10.244.0.5:9000")
+	expect.Equal(t, "what arrived", strings.Join(got, ", "), "from 192.0.2.2 as 10.244.0.5:9000")
 }
 
 // barePacket returns an IPv4 packet with a short UDP datagram between two equal ports.

@@ -3,6 +3,8 @@ package agent
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 // wantStopped requires that the agent refuses to run, with words that say why.
@@ -11,7 +13,7 @@ func (n *node) wantStopped(flags []string, words ...string) {
 	if code := n.start(flags...).agent.Wait(); code <= 0 {
 		n.t.Errorf("%q: the exit code is %d, want a refusal about %q", flags, code, words)
 	}
-	wantIn(n.t, n.agent.Log(), words...)
+	expect.Contains(n.t, n.agent.Log(), words...)
 }
 
 func TestBadConfigurationChangesNothing(t *testing.T) {
@@ -65,15 +67,15 @@ func TestBadConfigurationChangesNothing(t *testing.T) {
 func (n *node) wantUntouched(before []string) {
 	n.t.Helper()
 	n.Unchanged(before)
-	wantEqual(n.t, "files and forwarding", n.Sh("ls -d /run/flannel %s 2>/dev/null || true; cat /proc/sys/net/ipv4/ip_forward", confDir), "0")
-	wantEqual(n.t, "keys in etcd", len(n.site.keys()), 0)
+	expect.Equal(n.t, "files and forwarding", n.Sh("ls -d /run/flannel %s 2>/dev/null || true; cat /proc/sys/net/ipv4/ip_forward", confDir), "0")
+	expect.Equal(n.t, "keys in etcd", len(n.site.keys()), 0)
 }
 
 func TestBadFlagsChangeNothing(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, ipv4(hostGW)).node()
-	n.write("/run/net-conf.json", ipv4(`"Type": "ipip"`))
-	n.write("/run/torn.json", "{\n,}")
+	n.WriteFile("/run/net-conf.json", ipv4(`"Type": "ipip"`))
+	n.WriteFile("/run/torn.json", "{\n,}")
 	before := n.Snapshot()
 	for flags, why := range map[string]string{
 		"--no-such-flag":                               "no-such-flag",
@@ -109,7 +111,7 @@ func TestBadFlagsChangeNothing(t *testing.T) {
 func TestConfigurationAsAnEditorSavesIt(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, "\ufeff{\r\n\t\"network\": \"10.244.9.9/16\",\r\n\t\"SUBNETLEN\": 26,\r\n\t\"backend\": {\"type\": \"VXLAN\", \"vni\": 9}\r\n}\r").node().up()
-	wantEqual(t, "the network", n.env().Networks[0].String(), "10.244.0.0/16")
-	wantEqual(t, "the subnet's length", n.subnet().Bits(), 26)
-	wantIn(t, n.Sh("ip -d link show flannel.9"), "vxlan id 9")
+	expect.Equal(t, "the network", n.env().Networks[0].String(), "10.244.0.0/16")
+	expect.Equal(t, "the subnet's length", n.subnet().Bits(), 26)
+	expect.Contains(t, n.Sh("ip -d link show flannel.9"), "vxlan id 9")
 }

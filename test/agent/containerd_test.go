@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -45,7 +46,7 @@ func (n *node) runSandbox(name string) string {
 		n.t.Fatal(err)
 	}
 	defer conn.Close()
-	await(n.t, "the image", func() bool {
+	nettest.Eventually(n.t, "the image", func() bool {
 		answer, _ := api.NewImageServiceClient(conn).ListImages(n.t.Context(), new(api.ListImagesRequest))
 		return len(answer.GetImages()) > 0
 	})
@@ -67,28 +68,28 @@ func TestContainerdLosesItsState(t *testing.T) {
 	// The agent must see the namespaces that containerd pins.
 	n.Sh("mount --make-shared /run; mount --make-shared /var/lib")
 	n.Must(func() error { return os.Symlink(n.BinDir, "/run/plugins") })
-	n.write("/run/containerd.toml", nettest.CRIConfig)
-	n.write(confDir+"/10-local.conflist", strings.Replace(local, "1.1.0", "1.0.0", 1))
+	n.WriteFile("/run/containerd.toml", nettest.CRIConfig)
+	n.WriteFile(confDir+"/10-local.conflist", strings.Replace(local, "1.1.0", "1.0.0", 1))
 	containerd := n.startContainerd()
 	n.Sh("%s", nettest.ImportPause)
 	id := n.runSandbox("web")
 	rounds := func(count int) {
 		t.Helper()
 		count += strings.Count(n.agent.Log(), "job=sandboxes")
-		await(t, "the agent's questions", func() bool { return strings.Count(n.agent.Log(), "job=sandboxes") >= count })
+		nettest.Eventually(t, "the agent's questions", func() bool { return strings.Count(n.agent.Log(), "job=sandboxes") >= count })
 	}
 	// A sandbox whose process has ended is still listed, and its DEL is to come.
 	n.awaitThat(nettest.EndCRITasks) // containerd may be deleting the task too, which fails the first try.
 	rounds(4)
 	containerd.Kill()
 	rounds(4)
-	wantEqual(t, "the sandbox while its runtime is down", n.States()[id], "alive")
+	expect.Equal(t, "the sandbox while its runtime is down", n.States()[id], "alive")
 
 	n.Sh("mv /var/lib/containerd /var/lib/lost; mv /run/containerd /run/lost; rm -r /var/lib/cni/results")
 	n.startContainerd()
 	n.awaitLog("event=reap container=" + id)
-	wantIn(t, n.agent.Log(), "the runtime at "+nettest.ContainerdSocket+" once listed its sandbox")
+	expect.Contains(t, n.agent.Log(), "the runtime at "+nettest.ContainerdSocket+" once listed its sandbox")
 	rounds(1)
-	wantEqual(t, "changes", difference(before, withoutStores(n.Snapshot())), "")
-	plain.isPublished(8082)
+	expect.Equal(t, "changes", difference(before, withoutStores(n.Snapshot())), "")
+	wantPublished(plain, 8082)
 }

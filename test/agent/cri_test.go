@@ -11,6 +11,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // runtime stands in for a runtime whose list of sandboxes fails and changes at will.
@@ -55,7 +58,7 @@ func (r *runtime) answers(t *testing.T, ids *[]string, times int64) {
 	t.Helper()
 	r.ids.Store(ids)
 	asked := r.asked.Load()
-	await(t, "the agent's questions", func() bool { return r.asked.Load() > asked+times })
+	nettest.Eventually(t, "the agent's questions", func() bool { return r.asked.Load() > asked+times })
 }
 
 func TestReapsWhatTheRuntimeHasForgotten(t *testing.T) {
@@ -69,7 +72,7 @@ func TestReapsWhatTheRuntimeHasForgotten(t *testing.T) {
 	n.up("--standalone", "--cri-socket=unix:///run/first.sock", "--cri-socket=/run/second.sock", "--cri-grace=1s")
 	r.answers(t, &[]string{"kept", "forgotten"}, 1)
 	r.answers(t, nil, 3)
-	wantEqual(t, "reaps while the runtime fails", n.agent.Metric("cleat_reaps_total"), 0)
+	expect.Equal(t, "reaps while the runtime fails", n.agent.Metric("cleat_reaps_total"), 0)
 
 	// What the runtime once listed outlasts the agent, and the loss of its file.
 	n.Sh("rm /run/cleat/sandboxes.memo")
@@ -81,9 +84,9 @@ func TestReapsWhatTheRuntimeHasForgotten(t *testing.T) {
 	if took := time.Since(omitted); took < time.Second {
 		t.Errorf("reaped after %v, within the grace", took)
 	}
-	wantIn(t, n.agent.Log(), "the runtime at /run/first.sock once listed its sandbox")
+	expect.Contains(t, n.agent.Log(), "the runtime at /run/first.sock once listed its sandbox")
 	r.answers(t, &[]string{"kept"}, 1)
 	n.Unchanged(before)
-	plain.talksTo(kept)
-	plain.talksTo(others)
+	plain.TalksTo(kept)
+	plain.TalksTo(others)
 }

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -26,16 +27,16 @@ func TestEtcdIsRestored(t *testing.T) {
 		stopped.stop()
 
 		// A node that the backup lacks stays routed, although no agent publishes it again.
-		end, mend := near.stream(far), a.cutOff()
+		end, mend := startStream(near, far), a.cutOff()
 		s.RestoreEtcd(s.etcd)
-		await(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
+		nettest.Eventually(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
 		s.advance(writes)
 		mend()
 		late := s.node().up()
 		a.awaitPeers(3, 0)
-		near.awaitPath(late.pod("late", routed))
+		awaitPath(near, late.pod("late", routed))
 		end()
-		wantEqual(t, "the subnet of the node that came back", b.key(), name)
+		expect.Equal(t, "the subnet of the node that came back", b.key(), name)
 	})
 }
 
@@ -48,9 +49,9 @@ func TestBackupGivesTheSubnetToAnotherNode(t *testing.T) {
 	s.remove(gone.key())
 	n := s.node().up()
 	s.RestoreEtcd(s.etcd)
-	await(t, "the key", func() bool { return strings.Contains(string(s.keys()["10.244.1.0-24"].Value), n.V4) })
-	wantEqual(t, "the subnet", n.key(), "10.244.1.0-24")
-	wantNotIn(t, n.agent.Log(), "has no subnet")
+	nettest.Eventually(t, "the key", func() bool { return strings.Contains(string(s.keys()["10.244.1.0-24"].Value), n.V4) })
+	expect.Equal(t, "the subnet", n.key(), "10.244.1.0-24")
+	expect.Lacks(t, n.agent.Log(), "has no subnet")
 }
 
 func TestBackupHasAnotherSubnetOfTheNode(t *testing.T) {
@@ -63,8 +64,8 @@ func TestBackupHasAnotherSubnetOfTheNode(t *testing.T) {
 	s.put(old, `{"PublicIP":"192.0.2.77","BackendType":"vxlan"}`)
 	name := n.up().key()
 	s.RestoreEtcd(s.etcd)
-	await(t, "the newer key alone", func() bool { keys := s.keys(); return len(keys) == 1 && keys[name].Lease != 0 })
-	wantEqual(t, "the subnet", n.key(), name)
+	nettest.Eventually(t, "the newer key alone", func() bool { keys := s.keys(); return len(keys) == 1 && keys[name].Lease != 0 })
+	expect.Equal(t, "the subnet", n.key(), name)
 }
 
 func TestEtcdIsDamaged(t *testing.T) {
@@ -79,7 +80,7 @@ func TestEtcdIsDamaged(t *testing.T) {
 		"full": func(s *site) {
 			s.etcd.Kill()
 			s.etcd = s.StartEtcd("--quota-backend-bytes=500000")
-			await(s.t, "the alarm", func() bool {
+			nettest.Eventually(s.t, "the alarm", func() bool {
 				s.Etcdctl("put filler $(seq -s '' 10000 30000) || true")
 				return strings.Contains(s.Etcdctl("alarm list"), "NOSPACE")
 			})
@@ -94,8 +95,8 @@ func TestEtcdIsDamaged(t *testing.T) {
 			a.awaitPeers(1, 0)
 			a.heals("overlay", 1, "ip link del flannel.1")
 			a.heals("firewall", 1, "nft flush ruleset")
-			near.talksTo(far)
-			near.leaves()
+			near.TalksTo(far)
+			wantMasquerade(near)
 			a.stop()
 			a.start(a.flags...)
 		}
@@ -106,7 +107,7 @@ func TestEtcdIsDamaged(t *testing.T) {
 		s.Etcdctl("alarm disarm")
 		s.Configure(ipv4(vxlan))
 		meet(a, b.start(b.flags...), s.node().start())
-		wantEqual(t, "the subnet", a.key(), name)
-		near.talksTo(far)
+		expect.Equal(t, "the subnet", a.key(), name)
+		near.TalksTo(far)
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -16,23 +17,23 @@ func TestAStandaloneAgentStandsByForAClusters(t *testing.T) {
 		_, err := n.Try(n.BinDir + "/cleat peers")
 		return err != nil && strings.Contains(err.Error(), "--standalone")
 	}
-	await(t, "the standalone agent to answer", serves)
+	nettest.Eventually(t, "the standalone agent to answer", serves)
 
 	n.start("--ip-masq").agent.Await()
-	wantIn(t, n.Cleat("peers"), "self")
+	expect.Contains(t, n.Cleat("peers"), "self")
 	status, _ := n.Get("127.0.0.1:8082", "/readyz")
-	wantEqual(t, "/readyz of the agent that stands by", status, http.StatusOK)
-	wantIn(t, packaged.Log(), "standing by")
+	expect.Equal(t, "/readyz of the agent that stands by", status, http.StatusOK)
+	expect.Contains(t, packaged.Log(), "standing by")
 	p := n.pod("p", routed, 8080)
 
 	n.agent.Stop()
-	await(t, "the standalone agent to answer again", serves)
+	nettest.Eventually(t, "the standalone agent to answer again", serves)
 	n.Sh("nft flush ruleset")
-	await(t, "the cluster's rules", func() bool { return strings.Contains(n.Rules(), "masquerade") })
-	p.leaves()
+	nettest.Eventually(t, "the cluster's rules", func() bool { return strings.Contains(n.Rules(), "masquerade") })
+	wantMasquerade(p)
 	n.start("--ip-masq").agent.Await()
-	wantEqual(t, "the standalone agent's exit code", packaged.Stop(), 0)
-	wantIn(t, n.Cleat("peers"), "self")
+	expect.Equal(t, "the standalone agent's exit code", packaged.Stop(), 0)
+	expect.Contains(t, n.Cleat("peers"), "self")
 }
 
 func TestTheSocketAndTheLockComeBack(t *testing.T) {
@@ -41,15 +42,15 @@ func TestTheSocketAndTheLockComeBack(t *testing.T) {
 	n.start("--ip-masq").agent.Await()
 	for _, damage := range []string{"mv /run/cleat /run/gone; rm -r /run/gone", "rm /run/cleat/agent.sock", "rm /run/cleat/agent.lock"} {
 		n.Sh("%s", damage)
-		await(t, "the files after "+damage, func() bool {
+		nettest.Eventually(t, "the files after "+damage, func() bool {
 			_, err := n.Try("cd /run/cleat; ls agent.lock node.json; " + n.BinDir + "/cleat peers")
 			return err == nil
 		})
 		second := n.Start(nil, nettest.AgentProgram, "--etcd-endpoints="+nettest.EtcdURL)
-		wantEqual(t, "a second agent's exit code after "+damage, second.Wait(), 1)
-		wantIn(t, second.Log(), "another cleatd is running")
+		expect.Equal(t, "a second agent's exit code after "+damage, second.Wait(), 1)
+		expect.Contains(t, second.Log(), "another cleatd is running")
 	}
-	n.pod("p", routed).leaves()
+	wantMasquerade(n.pod("p", routed))
 }
 
 func TestTheNodeAndTheMemoComeBack(t *testing.T) {
@@ -64,7 +65,7 @@ func TestTheNodeAndTheMemoComeBack(t *testing.T) {
 		t.Helper()
 		a.Sh("%s", damage)
 		a.awaitThat(files, b.V4)
-		wantEqual(t, "the files after "+damage, a.Sh(files, b.V4), want)
+		expect.Equal(t, "the files after "+damage, a.Sh(files, b.V4), want)
 	}
 	const all = "mv /run/cleat /run/gone; rm -r /run/gone"
 	loseFiles(all)
@@ -78,6 +79,6 @@ func TestTheNodeAndTheMemoComeBack(t *testing.T) {
 	}
 	a.heals("firewall", 1, "nft flush ruleset")
 	a.heals("overlay", 1, "ip link del flannel.1")
-	near.leaves()
-	near.talksTo(far)
+	wantMasquerade(near)
+	near.TalksTo(far)
 }

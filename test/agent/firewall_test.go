@@ -4,6 +4,9 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestForwardingThroughADrop(t *testing.T) {
@@ -23,13 +26,13 @@ func TestForwardingThroughADrop(t *testing.T) {
 		a, b := early.pod("a", bridged, 8080), late.pod("b", routed, 8080)
 		late.iptables(r.variant, rules...)
 
-		a.awaitPath(b)
-		b.talksTo(a)
-		for _, p := range []*pod{a, b} {
-			p.leaves()
-			p.isPublished(8080)
+		awaitPath(a, b)
+		b.TalksTo(a)
+		for _, p := range []*nettest.Pod{a, b} {
+			wantMasquerade(p)
+			wantPublished(p, 8080)
 			p.CannotReach(outside[0], 25)
-			wantEqual(t, "the host's own rules", p.node.Sh(foreign, r.variant), want)
+			expect.Equal(t, "the host's own rules", p.Node.Sh(foreign, r.variant), want)
 		}
 		// What is not the pods' stays blocked.
 		guest := early.NewContainer("guest")
@@ -53,11 +56,11 @@ func TestPodsPassANativeDrop(t *testing.T) {
 	a, b := early.pod("a", bridged, 8080), late.pod("b", routed, 8080)
 	late.Sh(load)
 
-	a.awaitPath(b)
-	b.talksTo(a)
-	for _, p := range []*pod{a, b} {
-		p.leaves()
-		p.isPublished(8080)
+	awaitPath(a, b)
+	b.TalksTo(a)
+	for _, p := range []*nettest.Pod{a, b} {
+		wantMasquerade(p)
+		wantPublished(p, 8080)
 		p.CannotReach(outside[0], 25)
 	}
 }
@@ -69,8 +72,8 @@ func TestDropThatCannotBeOpenedIsNamed(t *testing.T) {
 	n.up("--ip-masq").awaitLog("chain forward of nftables table inet early drops forwarded traffic")
 	n.OwnTable("inet late", "forward")
 	n.awaitLog("chain forward of nftables table inet late drops forwarded traffic")
-	wantIn(t, n.findings("firewall"), "inet early", "inet late")
-	wantEqual(t, "the rejects", n.Sh("nft list ruleset | grep -c '^\t*reject'"), "2")
+	expect.Contains(t, n.findings("firewall"), "inet early", "inet late")
+	expect.Equal(t, "the rejects", n.Sh("nft list ruleset | grep -c '^\t*reject'"), "2")
 }
 
 func TestForwardRulesCanBeLeftOut(t *testing.T) {
@@ -80,7 +83,7 @@ func TestForwardRulesCanBeLeftOut(t *testing.T) {
 	p := n.up("--ip-masq", "--iptables-forward-rules=false").pod("p", routed)
 	p.CannotReach(outside[0], 80)
 	n.iptables("nft", "-P FORWARD ACCEPT")
-	p.leaves()
+	wantMasquerade(p)
 }
 
 // scripts are the ways to harm one driver's rules.
@@ -105,35 +108,35 @@ func TestRulesHeal(t *testing.T) {
 		n := newSite(t, dualStack(vxlan)).node()
 		drivers[tools.driver](n)
 		n.up("--ip-masq", "--iptables-resync=1")
-		wantIn(t, n.agent.Log(), "rules go to "+tools.driver)
+		expect.Contains(t, n.agent.Log(), "rules go to "+tools.driver)
 		n.ServeAt("private", "127.0.0.1:7000")
 		first, dead := n.pod("first", bridged, 8080), n.pod("dead", routed, 8089)
 		n.Sh("%s", tools.save)
-		dead.must("DEL")
+		dead.MustRun("DEL")
 		second := n.pod("second", routed, 8082)
 
 		for _, damage := range []string{tools.flush, tools.deleteOne, tools.restore} {
 			n.heals("firewall", outrunsSlowTimer, "%s", damage)
-			for port, p := range map[int]*pod{8080: first, 8082: second} {
-				p.leaves()
-				p.isPublished(port)
-				p.must("CHECK")
+			for port, p := range map[int]*nettest.Pod{8080: first, 8082: second} {
+				wantMasquerade(p)
+				wantPublished(p, port)
+				p.MustRun("CHECK")
 			}
 		}
-		wantNotIn(t, n.Rules(), "8089")
+		expect.Lacks(t, n.Rules(), "8089")
 
 		// route_localnet is on for the host ports, and its guard is back.
-		first.Sh(`echo 1 >/proc/sys/net/ipv4/conf/eth0/route_localnet; ip addr flush dev lo; ip route add 127.0.0.1 via %s`, first.result.IPs[0].Gateway)
+		first.Sh(`echo 1 >/proc/sys/net/ipv4/conf/eth0/route_localnet; ip addr flush dev lo; ip route add 127.0.0.1 via %s`, first.Result.IPs[0].Gateway)
 		first.CannotReach("127.0.0.1", 7000)
 
 		n.stop()
 		n.Sh("%s", tools.flush)
 		n.Drifted(second.ID, "lacks")
-		first.must("DEL")
+		first.MustRun("DEL")
 		n.up(n.flags...)
-		second.isPublished(8082)
-		second.leaves()
-		wantNotIn(t, n.Rules(), "8080")
+		wantPublished(second, 8082)
+		wantMasquerade(second)
+		expect.Lacks(t, n.Rules(), "8080")
 	})
 }
 
@@ -143,8 +146,8 @@ func TestNFTablesHealOnNotice(t *testing.T) {
 	n := standalone(t, "--iptables-resync=3600")
 	p := n.pod("p", local, 8080)
 	n.heals("firewall", outrunsSlowTimer, "nft flush ruleset")
-	p.leaves()
-	p.isPublished(8080)
+	wantMasquerade(p)
+	wantPublished(p, 8080)
 }
 
 func TestFlushedRangesHeal(t *testing.T) {
@@ -153,7 +156,7 @@ func TestFlushedRangesHeal(t *testing.T) {
 	p := n.pod("p", routed)
 	n.heals("firewall", outrunsSlowTimer, "nft flush set inet cleat pod_network4; nft flush set inet cleat pod_network6")
 	n.awaitThat("nft list set inet cleat pod_network6 | grep fd00:244::/56")
-	p.leaves()
+	wantMasquerade(p)
 }
 
 func TestRulesFollowTheHost(t *testing.T) {
@@ -162,7 +165,7 @@ func TestRulesFollowTheHost(t *testing.T) {
 	p := n.pod("p", routed, 8080)
 	placed := func(inNFT bool) {
 		t.Helper()
-		await(t, "the rules to move", func() bool {
+		nettest.Eventually(t, "the rules to move", func() bool {
 			rules := n.Rules()
 			hasNFT, families := strings.Contains(rules, "cluster_masquerade"), strings.Count(rules, ":CLEAT-CLUSTER")
 			// nftables is listed first, so on the way from there no listing can miss both.
@@ -171,8 +174,8 @@ func TestRulesFollowTheHost(t *testing.T) {
 			}
 			return hasNFT == inNFT && (families == 0) == inNFT
 		})
-		p.leaves()
-		p.isPublished(8080)
+		wantMasquerade(p)
+		wantPublished(p, 8080)
 	}
 	placed(true)
 	n.iptables("legacy", kubeletHint)
@@ -180,14 +183,14 @@ func TestRulesFollowTheHost(t *testing.T) {
 	n.iptables("legacy", "-t mangle -X KUBE-IPTABLES-HINT")
 	placed(true)
 	time.Sleep(time.Second) // Two more rounds, in which the choice must hold.
-	wantEqual(t, "choices", strings.Count(n.agent.Log(), "rules go to"), 3)
+	expect.Equal(t, "choices", strings.Count(n.agent.Log(), "rules go to"), 3)
 }
 
 func TestEnableNFTablesOverrulesTheHost(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, `{"Network": "10.244.0.0/16", "EnableNFTables": true, "Backend": {"Type": "host-gw"}}`).node()
 	n.iptables("legacy", kubeletHint, "-P FORWARD DROP")
-	n.up("--ip-masq").pod("p", routed).leaves()
-	wantIn(t, n.Rules(), "cluster_masquerade")
-	wantNotIn(t, n.Rules(), "CLEAT-CLUSTER")
+	wantMasquerade(n.up("--ip-masq").pod("p", routed))
+	expect.Contains(t, n.Rules(), "cluster_masquerade")
+	expect.Lacks(t, n.Rules(), "CLEAT-CLUSTER")
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -28,10 +29,10 @@ func (n *node) callFirewalld(method string) string {
 }
 
 // awaitRefusal waits until a port of the pod's node is closed to it.
-func (p *pod) awaitRefusal(port int) {
-	p.node.t.Helper()
-	for _, address := range p.node.addresses() {
-		await(p.node.t, fmt.Sprintf("port %d of %s to close", port, address), func() bool {
+func awaitRefusal(p *nettest.Pod, port int) {
+	p.Node.T.Helper()
+	for _, address := range p.Node.Addresses() {
+		nettest.Eventually(p.Node.T, fmt.Sprintf("port %d of %s to close", port, address), func() bool {
 			_, err := p.Fetch("tcp", address, port, 250*time.Millisecond)
 			return err != nil
 		})
@@ -59,66 +60,66 @@ func TestFirewalldStartsAndReloads(t *testing.T) {
 		a.Sh("nft 'table ip proxy { chain prerouting { type nat hook prerouting priority -100; ip daddr 10.96.0.1 tcp dport 443 dnat to %s:%d; }; }'", a.V4, private)
 		check := func(loaded bool) {
 			t.Helper()
-			far.awaitPath(near)
-			near.talksTo(far)
-			near.talksTo(beside)
-			near.leaves()
-			near.isPublished(8080)
+			awaitPath(far, near)
+			near.TalksTo(far)
+			near.TalksTo(beside)
+			wantMasquerade(near)
+			wantPublished(near, 8080)
 			beside.Reaches("near", a.V4, 8080)
 			near.Reaches("host", "10.96.0.1", 443)
-			for i, address := range a.addresses() {
-				a.Reaches("near", near.result.Addr(i), 80)
+			for i, address := range a.Addresses() {
+				a.Reaches("near", near.Result.Addr(i), 80)
 				if loaded || backend == vxlan {
-					b.Reaches("near", near.result.Addr(i), 80)
+					b.Reaches("near", near.Result.Addr(i), 80)
 				}
 				near.Reaches("host", address, offered)
 				near.Sh("busybox ping -c 1 -W 5 %s", address)
 				near.CannotReach(address, private)
-				beside.CannotReach(beside.result.IPs[i].Gateway.String(), private)
+				beside.CannotReach(beside.Result.IPs[i].Gateway.String(), private)
 			}
 			near.Reaches("host", a.V4, ssh)
 			if backend == vxlan {
 				s.Sh("ip route replace %s via %s", a.subnet(), a.V4)
-				s.CannotReach(near.addr(), 80)
+				s.CannotReach(near.Result.Addr(0), 80)
 				s.Sh("ip route del %s", a.subnet())
 			}
 		}
 		check(false)
-		wantIn(t, a.findings("firewall"), map[string]string{hostGW: "problem", vxlan: "note"}[backend]+": firewalld has yet to load the zone cleat")
+		expect.Contains(t, a.findings("firewall"), map[string]string{hostGW: "problem", vxlan: "note"}[backend]+": firewalld has yet to load the zone cleat")
 
 		// Pods follow what the network is offered.
 		openPrivate := func() {
 			t.Helper()
 			a.callFirewalld(fmt.Sprintf("zone.addPort string:work string:%d string:tcp int32:0", private))
-			awaitAnswer(a, near.Namespace, "host", a.V4, private)
+			awaitAnswer(a.t, near.Namespace, "host", a.V4, private)
 		}
 		openPrivate()
 
 		// The zone comes into force at a reload, with no agent.
 		a.stop()
 		a.callFirewalld("reload")
-		wantNotIn(t, a.callFirewalld("zone.getSources string:trusted"), "/")
-		far.awaitPath(near)
+		expect.Lacks(t, a.callFirewalld("zone.getSources string:trusted"), "/")
+		awaitPath(far, near)
 		near.Reaches("host", a.V4, offered)
 		near.CannotReach(a.V4, private)
 
 		a.up(a.flags...)
-		wantNotIn(t, a.findings("firewall"), "yet to load")
+		expect.Lacks(t, a.findings("firewall"), "yet to load")
 		openPrivate()
 		a.callFirewalld("reload")
-		near.awaitRefusal(private)
-		awaitAnswer(a, near.Namespace, "host", a.V4, ssh)
+		awaitRefusal(near, private)
+		awaitAnswer(a.t, near.Namespace, "host", a.V4, ssh)
 		a.agent.Await()
 		check(true)
-		wantNotIn(t, a.agent.Log(), "firewalld forwards")
+		expect.Lacks(t, a.agent.Log(), "firewalld forwards")
 
 		a.stop()
 		a.Cleat("uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + confDir)
-		wantNotIn(t, a.Rules(), "10.244.")
-		wantEqual(t, "files", a.Sh("find /etc/firewalld -name 'cleat*'"), "")
+		expect.Lacks(t, a.Rules(), "10.244.")
+		expect.Equal(t, "files", a.Sh("find /etc/firewalld -name 'cleat*'"), "")
 		a.callFirewalld("reload")
-		wantNotIn(t, strings.ToLower(a.Rules()+a.callFirewalld("zone.getZones")), "cleat")
-		wantNotIn(t, firewalld.Log(), "ERROR", "WARNING")
+		expect.Lacks(t, strings.ToLower(a.Rules()+a.callFirewalld("zone.getZones")), "cleat")
+		expect.Lacks(t, firewalld.Log(), "ERROR", "WARNING")
 	})
 }
 
@@ -148,11 +149,11 @@ func TestUpgradeSparesFirewalldsRuntimeSettings(t *testing.T) {
 	const theirs, public = "iptables-nft-save | grep '^-A' | grep -v CLEAT", "getZoneSettings string:public"
 	rules, zone := n.Sh(theirs), n.callFirewalld(public)
 	n.up("--ip-masq")
-	wantEqual(t, "others' rules", n.Sh(theirs), rules)
-	wantEqual(t, "the default zone", n.callFirewalld(public), zone)
-	wantNotIn(t, n.callFirewalld("zone.getSources string:trusted"), "10.0.0.0/8")
+	expect.Equal(t, "others' rules", n.Sh(theirs), rules)
+	expect.Equal(t, "the default zone", n.callFirewalld(public), zone)
+	expect.Lacks(t, n.callFirewalld("zone.getSources string:trusted"), "10.0.0.0/8")
 	n.site.Reaches("host", n.V4, 7000)
-	p.leaves()
+	wantMasquerade(p)
 	p.CannotReach(n.V4, 7000)
 	p.Reaches("admin", n.V4, 7001)
 
@@ -161,8 +162,8 @@ func TestUpgradeSparesFirewalldsRuntimeSettings(t *testing.T) {
 	n.Sh(`ip link add nodelocaldns type bridge; ip addr add 169.254.20.10/32 dev nodelocaldns
 		ip link add kube-ipvs0 type bridge; ip addr add 10.96.0.1/32 dev kube-ipvs0`)
 	n.ServeAt("service", "10.96.0.1:443")
-	awaitAnswer(n, p.Namespace, "cache", "169.254.20.10", 53)
-	awaitAnswer(n, p.Namespace, "service", "10.96.0.1", 443)
+	awaitAnswer(n.t, p.Namespace, "cache", "169.254.20.10", 53)
+	awaitAnswer(n.t, p.Namespace, "service", "10.96.0.1", 443)
 	p.CannotReach(n.V4, 53)
 	p.CannotReach("169.254.20.10", 7000)
 	p.CannotReach(n.V4, 7000)
@@ -173,15 +174,15 @@ func TestUpgradeSparesFirewalldsRuntimeSettings(t *testing.T) {
 	uninstall := "uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + confDir
 	n.Cleat(uninstall)
 	for _, trusted := range []string{n.callFirewalld("getZoneSettings string:trusted"), n.Sh("cat /etc/firewalld/zones/trusted.xml")} {
-		wantIn(t, trusted, "192.0.2.0/24")
-		wantNotIn(t, trusted, "10.244.", "priority")
+		expect.Contains(t, trusted, "192.0.2.0/24")
+		expect.Lacks(t, trusted, "10.244.", "priority")
 	}
 
 	// What the administrator has put in a zone stays there.
 	n.callFirewalld("zone.addSource string:block string:10.244.0.0/16")
 	n.up("--ip-masq").stop()
-	wantNotIn(t, n.callFirewalld("getZoneSettings string:trusted")+n.Sh("cat /etc/firewalld/zones/cleat.xml"), "10.244.0.0/1")
+	expect.Lacks(t, n.callFirewalld("getZoneSettings string:trusted")+n.Sh("cat /etc/firewalld/zones/cleat.xml"), "10.244.0.0/1")
 	firewalld.Stop()
 	n.Cleat(uninstall)
-	wantEqual(t, "files that a stopped firewalld would load", n.Sh("find /etc/firewalld -name 'cleat*'"), "")
+	expect.Equal(t, "files that a stopped firewalld would load", n.Sh("find /etc/firewalld -name 'cleat*'"), "")
 }

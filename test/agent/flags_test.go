@@ -3,6 +3,7 @@ package agent
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -13,14 +14,14 @@ func TestFlagsAndVariables(t *testing.T) {
 	n := s.node()
 	n.Env = []string{"FLANNELD_ETCD_PREFIX=/other", "FLANNELD_IP_MASQ=true", "FLANNELD_SUBNET_FILE=/run/loses.env", "FLANNELD_VERSION=0.26.1", "FLANNELD_ETCD_ENDPOINTS=http://192.0.2.254:1"}
 	n.up("-subnet-file", "/run/wins.env", "-ip-blackhole-route", "-v=1", "--vmodule=main=2", "--log_backtrace_at=main.go:1", "--subnet-lease-renew-margin=10")
-	wantIn(t, n.Sh("cat /run/wins.env; test ! -e /run/loses.env; ip route"), "FLANNEL_IPMASQ=true", "blackhole 10.244.")
-	wantIn(t, s.Etcdctl("get --prefix /other/subnets/"), `"PublicIP":"192.0.2.1"`)
-	wantIn(t, n.agent.Log(), "level=DEBUG")
-	wantIn(t, n.Sh("%[1]s --help; %[1]s --version", nettest.AgentProgram), "-iface-can-reach", "cleat")
+	expect.Contains(t, n.Sh("cat /run/wins.env; test ! -e /run/loses.env; ip route"), "FLANNEL_IPMASQ=true", "blackhole 10.244.")
+	expect.Contains(t, s.Etcdctl("get --prefix /other/subnets/"), `"PublicIP":"192.0.2.1"`)
+	expect.Contains(t, n.agent.Log(), "level=DEBUG")
+	expect.Contains(t, n.Sh("%[1]s --help; %[1]s --version", nettest.AgentProgram), "-iface-can-reach", "cleat")
 
 	n.stop()
 	n.up()
-	wantNotIn(t, n.Sh("ip route"), "blackhole")
+	expect.Lacks(t, n.Sh("ip route"), "blackhole")
 }
 
 func TestChoiceOfLink(t *testing.T) {
@@ -44,8 +45,8 @@ func TestChoiceOfLink(t *testing.T) {
 		{[]string{"--public-ip=198.51.100.7"}, "local 192.0.2.1 dev eth0", "198.51.100.7"},
 	} {
 		n.up(r.flags...)
-		wantIn(t, n.Sh("ip -d link show flannel.1"), r.device)
-		wantIn(t, string(s.keys()[n.key()].Value), `"PublicIP":"`+r.known+`"`)
+		expect.Contains(t, n.Sh("ip -d link show flannel.1"), r.device)
+		expect.Contains(t, string(s.keys()[n.key()].Value), `"PublicIP":"`+r.known+`"`)
 		n.stop()
 		s.remove(n.key())
 	}
@@ -63,14 +64,14 @@ func TestSameAddressOnTwoNodes(t *testing.T) {
 	a.up()
 	before := string(s.keys()[a.key()].Value)
 	b.start().awaitUnready("10.0.2.15 too; name the link between the nodes with --iface")
-	wantEqual(t, "the first node's key", string(s.keys()[a.key()].Value), before)
-	wantEqual(t, "the second node's subnets", b.key(), "")
+	expect.Equal(t, "the first node's key", string(s.keys()[a.key()].Value), before)
+	expect.Equal(t, "the second node's subnets", b.key(), "")
 
 	b.stop()
 	a.stop()
 	s.remove(a.key())
 	meet(a.start("--iface=eth0"), b.start("--iface=eth0"))
-	a.pod("a", routed).talksTo(b.pod("b", routed))
+	a.pod("a", routed).TalksTo(b.pod("b", routed))
 }
 
 func TestAddressOnLoopback(t *testing.T) { testDetachedAddress(t, "lo", "ip link set lo up") }
@@ -83,8 +84,8 @@ func testDetachedAddress(t *testing.T, link, setUp string) {
 	a.Sh("%s; ip addr add 203.0.113.1/32 dev %s", setUp, link)
 	b.Sh("ip route add 203.0.113.1 via %s", a.V4)
 	meet(a.start("--public-ip=203.0.113.1"), b.start())
-	wantIn(t, a.Sh("ip -d link show flannel.1"), "mtu 1450", "local 203.0.113.1 dev eth0")
-	a.pod("a", routed).talksTo(b.pod("b", routed))
+	expect.Contains(t, a.Sh("ip -d link show flannel.1"), "mtu 1450", "local 203.0.113.1 dev eth0")
+	a.pod("a", routed).TalksTo(b.pod("b", routed))
 
 	a.Sh("ip route del default; ip route del 192.0.2.0/24")
 	a.awaitUnready("203.0.113.1 is on " + link)

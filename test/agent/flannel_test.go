@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -14,7 +15,7 @@ const subnetEnv = "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.7.1/24\n
 func withSubnetFile(t *testing.T) *node {
 	t.Helper()
 	n := newLAN(t).node()
-	n.write("/run/flannel/subnet.env", subnetEnv)
+	n.WriteFile("/run/flannel/subnet.env", subnetEnv)
 	return n
 }
 
@@ -24,27 +25,27 @@ func TestFlannelSavesWhatStockWould(t *testing.T) {
 	t.Parallel()
 	n := withSubnetFile(t)
 	n.pod("p", strings.Replace(bridged, "1.1.0", "0.3.1", 1))
-	wantEqual(t, "the saved file", n.Sh("cat /var/lib/cni/flannel/p; stat -c ' %%a' /var/lib/cni/flannel/p"), stockDelegate+" 600")
+	expect.Equal(t, "the saved file", n.Sh("cat /var/lib/cni/flannel/p; stat -c ' %%a' /var/lib/cni/flannel/p"), stockDelegate+" 600")
 }
 
 func TestFlannelKeys(t *testing.T) {
 	t.Parallel()
 	n := newLAN(t).node()
-	n.write("/run/my.env", "\ufeffFLANNEL_NETWORK=10.244.0.0/16,10.245.0.0/16\r\nFLANNEL_SUBNET=10.244.7.1/24\r\nFLANNEL_MTU=1450\r\nFLANNEL_IPMASQ=false\r\n")
+	n.WriteFile("/run/my.env", "\ufeffFLANNEL_NETWORK=10.244.0.0/16,10.245.0.0/16\r\nFLANNEL_SUBNET=10.244.7.1/24\r\nFLANNEL_MTU=1450\r\nFLANNEL_IPMASQ=false\r\n")
 	p := n.newPod("p", flannelWith(`"subnetFile": "/run/my.env", "dataDir": "/run/saved", "capabilities": {"ips": true},
 		"delegate": {"bridge": "mine0", "MTU": 1300}, "ipam": {"dataDir": "/run/leases", "routes": [{"dst": "192.0.2.0/24"}]}`))
-	p.call.Runtime = `{"ips": ["10.244.7.99/24"]}`
-	p.must("ADD").leaves()
-	wantIn(t, p.Sh("ip route; ip link"), "10.244.0.0/16 via 10.244.7.1", "10.245.0.0/16 via 10.244.7.1", "192.0.2.0/24 via 10.244.7.1", "mtu 1300")
-	wantIn(t, n.Sh("ip addr show mine0; ls /run/saved/p /run/leases/cbr0/10.244.7.99"), "10.244.7.1/24")
-	p.must("DEL")
-	wantEqual(t, "what is left", n.Sh("find /run/saved /run/leases -name p -o -name '10.*'"), "")
+	p.Call.Runtime = `{"ips": ["10.244.7.99/24"]}`
+	wantMasquerade(p.MustRun("ADD"))
+	expect.Contains(t, p.Sh("ip route; ip link"), "10.244.0.0/16 via 10.244.7.1", "10.245.0.0/16 via 10.244.7.1", "192.0.2.0/24 via 10.244.7.1", "mtu 1300")
+	expect.Contains(t, n.Sh("ip addr show mine0; ls /run/saved/p /run/leases/cbr0/10.244.7.99"), "10.244.7.1/24")
+	p.MustRun("DEL")
+	expect.Equal(t, "what is left", n.Sh("find /run/saved /run/leases -name p -o -name '10.*'"), "")
 }
 
 func TestFlannelRefusals(t *testing.T) {
 	t.Parallel()
 	n := withSubnetFile(t)
-	n.write("/run/short.env", strings.Replace(subnetEnv, "FLANNEL_MTU=1450\n", "", 1))
+	n.WriteFile("/run/short.env", strings.Replace(subnetEnv, "FLANNEL_MTU=1450\n", "", 1))
 	before := withoutStores(n.Snapshot())
 	for i, r := range []struct {
 		keys string
@@ -63,10 +64,10 @@ func TestFlannelRefusals(t *testing.T) {
 		{`"subnetFile": "/run/none.env"`, tryAgainLater, "/run/none.env"},
 	} {
 		p := n.newPod(fmt.Sprint("p", i), flannelWith(r.keys))
-		wantRefusal(t, p.run("ADD"), r.code, r.why)
-		p.must("DEL")
+		expect.Refused(t, p.Run("ADD"), r.code, r.why)
+		p.MustRun("DEL")
 	}
-	wantEqual(t, "changes", difference(before, withoutStores(n.Snapshot())), "")
+	expect.Equal(t, "changes", difference(before, withoutStores(n.Snapshot())), "")
 }
 
 // withDebians replaces some of the host's plugins with Debian's.
@@ -95,10 +96,10 @@ func TestFlannelLifeCycle(t *testing.T) {
 
 		for i, damage := range []string{"true", "rm $saved", ": >$saved", "echo '{\"name' >$saved", "mv /run/flannel /run/away"} {
 			p := n.pod(fmt.Sprint("p", i), network)
-			p.talksTo(first)
-			p.must("CHECK")
+			p.TalksTo(first)
+			p.MustRun("CHECK")
 			n.Sh("saved=/var/lib/cni/flannel/%s; %s", p.ID, damage)
-			p.must("DEL").must("DEL")
+			p.MustRun("DEL").MustRun("DEL")
 			if changes := n.Changes(before); len(changes) > 0 {
 				t.Fatalf("after %q, DEL leaves %q", damage, changes)
 			}
@@ -106,7 +107,7 @@ func TestFlannelLifeCycle(t *testing.T) {
 		n.Sh("mv /run/away /run/flannel")
 
 		first.Sh("ip addr flush dev eth0")
-		wantRefusal(t, first.run("CHECK"), 0, first.addr())
+		expect.Refused(t, first.Run("CHECK"), 0, first.Result.Addr(0))
 	})
 }
 
@@ -114,20 +115,20 @@ func TestFlannelLifeCycle(t *testing.T) {
 func TestFlannelAttachesAContainerTwice(t *testing.T) {
 	t.Parallel()
 	n := withSubnetFile(t)
-	n.write("/run/second.env", strings.ReplaceAll(subnetEnv, "10.244", "10.245"))
+	n.WriteFile("/run/second.env", strings.ReplaceAll(subnetEnv, "10.244", "10.245"))
 	first := n.pod("p", bridged)
 	second := *first
-	second.network = conflist("second", `{"type": "flannel", "subnetFile": "/run/second.env", "delegate": {"bridge": "second0"}}`)
-	second.call.IfName = "net1"
-	second.must("ADD").must("DEL")
-	wantEqual(t, "leases", fmt.Sprint(n.Leases("cbr0"), n.Leases("second")), "[10.244.7.2] []")
-	wantIn(t, n.Sh("cat /var/lib/cni/flannel/p"), `"name":"cbr0"`)
-	first.must("CHECK")
+	second.Network = conflist("second", `{"type": "flannel", "subnetFile": "/run/second.env", "delegate": {"bridge": "second0"}}`)
+	second.Call.IfName = "net1"
+	second.MustRun("ADD").MustRun("DEL")
+	expect.Equal(t, "leases", fmt.Sprint(n.Leases("cbr0"), n.Leases("second")), "[10.244.7.2] []")
+	expect.Contains(t, n.Sh("cat /var/lib/cni/flannel/p"), `"name":"cbr0"`)
+	first.MustRun("CHECK")
 
-	second.must("ADD")
-	first.must("DEL")
-	second.must("CHECK").must("DEL")
-	wantEqual(t, "what is left", fmt.Sprint(n.Leases("cbr0"), n.Leases("second"), n.Sh("ls /var/lib/cni/flannel")), "[] []")
+	second.MustRun("ADD")
+	first.MustRun("DEL")
+	second.MustRun("CHECK").MustRun("DEL")
+	expect.Equal(t, "what is left", fmt.Sprint(n.Leases("cbr0"), n.Leases("second"), n.Sh("ls /var/lib/cni/flannel")), "[] []")
 }
 
 func TestFlannelGCAndStatus(t *testing.T) {
@@ -137,9 +138,9 @@ func TestFlannelGCAndStatus(t *testing.T) {
 		_, err := n.Chain("STATUS", bridged, nettest.Call{})
 		return err
 	}
-	wantRefusal(t, status(), notAvailable, "subnet.env")
-	n.write("/run/flannel/subnet.env", subnetEnv)
-	wantEqual(t, "STATUS", status(), nil)
+	expect.Refused(t, status(), notAvailable, "subnet.env")
+	n.WriteFile("/run/flannel/subnet.env", subnetEnv)
+	expect.Equal(t, "STATUS", status(), nil)
 
 	kept := n.pod("kept", bridged)
 	before := n.Snapshot()
@@ -149,5 +150,5 @@ func TestFlannelGCAndStatus(t *testing.T) {
 		t.Fatal(err)
 	}
 	n.Unchanged(before)
-	kept.must("CHECK")
+	kept.MustRun("CHECK")
 }

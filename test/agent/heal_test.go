@@ -5,6 +5,9 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // state lists all that the agent heals. It leaves out what the kernel numbers anew.
@@ -46,7 +49,7 @@ func (n *node) heals(part string, times int, format string, args ...any) {
 			}
 		}
 	}
-	await(n.t, series+" to count the repairs after "+damage, func() bool { return n.agent.Metric(series) >= counted+float64(times) })
+	nettest.Eventually(n.t, series+" to count the repairs after "+damage, func() bool { return n.agent.Metric(series) >= counted+float64(times) })
 }
 
 func TestOverlayHeals(t *testing.T) {
@@ -75,10 +78,10 @@ func TestOverlayHeals(t *testing.T) {
 		subnets := b.env().Subnets
 		for _, damage := range r.damages {
 			a.heals("overlay", outrunsSlowTimer, "v4=%s v6=%s; %s", subnets[0], subnets[len(subnets)-1], damage)
-			far.awaitPath(near)
+			awaitPath(far, near)
 		}
-		wantEqual(t, "foreign routes", a.Sh("ip route | grep -c 'via 192.0.2.254'"), "3")
-		wantEqual(t, "the peer's repairs", b.repairsLogged(), 0)
+		expect.Equal(t, "foreign routes", a.Sh("ip route | grep -c 'via 192.0.2.254'"), "3")
+		expect.Equal(t, "the peer's repairs", b.repairsLogged(), 0)
 	})
 }
 
@@ -89,16 +92,16 @@ func TestUplinkComesBack(t *testing.T) {
 		a.Sh("ip link set eth0 down")
 		a.awaitUnready("eth0")
 		a.Sh("ip link set eth0 up; ip addr replace %s/64 dev eth0 nodad; ip route add default via %s; ip route add default via %s", a.V6, outside[0], outside[1])
-		near.awaitPath(far)
+		awaitPath(near, far)
 
 		mac := a.mac("eth0")
 		a.Plug()
 		a.Sh("ip link set eth0 address %s", mac)
 		a.site.Sh("ip neigh flush all")
 		b.Sh("ip neigh flush dev eth0")
-		near.awaitPath(far)
+		awaitPath(near, far)
 		a.agent.Await()
-		near.leaves()
+		wantMasquerade(near)
 	})
 }
 
@@ -117,10 +120,10 @@ func TestAttachmentsHeal(t *testing.T) {
 		n := newSite(t, dualStack(hostGW)).node().up("--ip-masq")
 		p := n.limited("p", r.network, 8080)
 		for _, damage := range r.damages {
-			n.heals("attachment", outrunsAttachmentTimer, "veth=%s addr=%s; %s", p.veth(), p.addr(), damage)
-			p.must("CHECK")
-			p.leaves()
-			p.isPublished(8080)
+			n.heals("attachment", outrunsAttachmentTimer, "veth=%s addr=%s; %s", vethOf(p), p.Result.Addr(0), damage)
+			p.MustRun("CHECK")
+			wantMasquerade(p)
+			wantPublished(p, 8080)
 		}
 	})
 }
@@ -131,7 +134,7 @@ func TestSpoofCheckHeals(t *testing.T) {
 	p := n.pod("p", conflist("guarded", `{"type": "bridge", "bridge": "local0", "macspoofchk": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/24"}}`))
 	for _, damage := range []string{"flush ruleset", "flush chain bridge cleat_spoof prerouting", "flush set bridge cleat_spoof ports"} {
 		n.heals("attachment", outrunsAttachmentTimer, "nft %s", damage)
-		p.must("CHECK")
+		p.MustRun("CHECK")
 	}
 }
 
@@ -140,7 +143,7 @@ func TestSubnetFileComesBack(t *testing.T) {
 	n := newSite(t, ipv4(hostGW)).node().up()
 	before := n.key()
 	n.Sh("rm -r /run/flannel")
-	await(t, "subnet.env", func() bool { return n.key() == before })
+	nettest.Eventually(t, "subnet.env", func() bool { return n.key() == before })
 }
 
 func TestBridgeKeepsItsMAC(t *testing.T) {
@@ -150,8 +153,8 @@ func TestBridgeKeepsItsMAC(t *testing.T) {
 	mac := n.mac("cni0")
 	n.Sh("ip link add low address 00:00:00:00:00:01 master cni0 type veth peer name other")
 	n.pod("second", bridged)
-	first.must("DEL")
-	wantEqual(t, "the bridge's MAC address", n.mac("cni0"), mac)
+	first.MustRun("DEL")
+	expect.Equal(t, "the bridge's MAC address", n.mac("cni0"), mac)
 }
 
 func TestNodeGetsAnotherAddress(t *testing.T) {
@@ -160,10 +163,10 @@ func TestNodeGetsAnotherAddress(t *testing.T) {
 		a, b := s.pair()
 		near, far, name := a.pod("near", bridged), b.pod("far", routed), a.key()
 		a.renumber("192.0.2.101")
-		await(t, "the new address in the old key", func() bool { return strings.Contains(string(s.keys()[name].Value), a.V4) })
-		far.awaitPath(near)
-		near.leaves()
-		wantEqual(t, "keys", len(s.keys()), 2)
+		nettest.Eventually(t, "the new address in the old key", func() bool { return strings.Contains(string(s.keys()[name].Value), a.V4) })
+		awaitPath(far, near)
+		wantMasquerade(near)
+		expect.Equal(t, "keys", len(s.keys()), 2)
 	})
 }
 
@@ -176,8 +179,8 @@ func TestReusedAddressIsReachedAtOnce(t *testing.T) {
 	subnets := n.env().Subnets
 	for i, network := range []string{bridged, bridged, routed, bridged} {
 		p := n.newPod(fmt.Sprint("p", i), network)
-		p.call.Extra = fmt.Sprintf(`{"args": {"cni": {"ips": ["%s", "%s"]}}}`, subnets[0].Addr().Next().Next().Next(), subnets[1].Addr().Next().Next().Next())
-		client.talksTo(p.must("ADD"))
-		p.must("DEL")
+		p.Call.Extra = fmt.Sprintf(`{"args": {"cni": {"ips": ["%s", "%s"]}}}`, subnets[0].Addr().Next().Next().Next(), subnets[1].Addr().Next().Next().Next())
+		client.TalksTo(p.MustRun("ADD"))
+		p.MustRun("DEL")
 	}
 }

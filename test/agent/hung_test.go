@@ -19,7 +19,7 @@ func TestNothingThatHangsDelaysOtherRepairs(t *testing.T) {
 	leased, living := n.pod("leased", local("leased", "10.88.0.0/24")), n.pod("living", local("web", "10.89.0.0/24"))
 
 	deleted := make(chan error, 1)
-	go func() { deleted <- stuck.run("DEL") }()
+	go func() { deleted <- stuck.Run("DEL") }()
 	n.awaitThat("test -e /run/hung")
 	var store, firewall *filelock.Lock
 	n.Must(func() (err error) {
@@ -28,10 +28,10 @@ func TestNothingThatHangsDelaysOtherRepairs(t *testing.T) {
 		}
 		return err
 	})
-	lease := "/var/lib/cni/networks/leased/" + leased.addr()
+	lease := "/var/lib/cni/networks/leased/" + leased.Result.Addr(0)
 	n.Sh("rm %s", lease)
 	n.heals("attachment", 2, "ip -4 addr flush dev web0")
-	n.heals("attachment", 1, "ip link set %s down", living.veth())
+	n.heals("attachment", 1, "ip link set %s down", vethOf(living))
 
 	store.Release()
 	firewall.Release()

@@ -11,6 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 var withoutKernelWireGuard = []string{"CLEAT_WITHOUT=wireguard"}
@@ -52,13 +55,13 @@ func TestKernelWireGuardModes(t *testing.T) {
 	}, func(t *testing.T, r row) {
 		a, b := newSite(t, r.netConf).pair()
 		near, far := a.pod("near", routed), b.pod("far", routed)
-		near.talksTo(far)
-		far.talksTo(near)
-		for i := range far.result.IPs {
-			if err := near.sendWhole(far.result.Addr(i), 1420); err != nil {
-				t.Errorf("a full packet to %s: %v", far.result.Addr(i), err)
+		near.TalksTo(far)
+		far.TalksTo(near)
+		for i := range far.Result.IPs {
+			if err := sendWhole(near, far.Result.Addr(i), 1420); err != nil {
+				t.Errorf("a full packet to %s: %v", far.Result.Addr(i), err)
 			}
-			if err := near.sendWhole(far.result.Addr(i), 1421); !errors.Is(err, unix.EMSGSIZE) {
+			if err := sendWhole(near, far.Result.Addr(i), 1421); !errors.Is(err, unix.EMSGSIZE) {
 				t.Errorf("a byte over the MTU: got %v, want EMSGSIZE", err)
 			}
 		}
@@ -66,11 +69,11 @@ func TestKernelWireGuardModes(t *testing.T) {
 		if len(peers) != 1 || peers[0].ReceiveBytes == 0 || peers[0].TransmitBytes < 1420 {
 			t.Fatalf("the kernel's peers are %+v, want one that carried the packets", peers)
 		}
-		wantEqual(t, "the peer's endpoint", peers[0].Endpoint.String(), r.endpoint)
-		wantEqual(t, "a preshared key is in use", peers[0].PresharedKey != wgtypes.Key{}, strings.Contains(r.netConf, "PSK"))
+		expect.Equal(t, "the peer's endpoint", peers[0].Endpoint.String(), r.endpoint)
+		expect.Equal(t, "a preshared key is in use", peers[0].PresharedKey != wgtypes.Key{}, strings.Contains(r.netConf, "PSK"))
 		for _, n := range []*node{a, b} {
-			wantEqual(t, "the kernel's devices", n.kernelDevices(), r.devices)
-			wantNotIn(t, n.agent.Log(), "level=ERROR", "event=restore", "running WireGuard in the agent")
+			expect.Equal(t, "the kernel's devices", n.kernelDevices(), r.devices)
+			expect.Lacks(t, n.agent.Log(), "level=ERROR", "event=restore", "running WireGuard in the agent")
 		}
 	})
 }
@@ -82,61 +85,61 @@ func TestKernelWireGuardBesideEmbedded(t *testing.T) {
 	b.Env = withoutKernelWireGuard
 	meet(a.start("--ip-masq"), b.start("--ip-masq"))
 	near, far := a.pod("near", routed), b.pod("far", bridged)
-	near.talksTo(far)
-	far.talksTo(near)
-	wantEqual(t, "the first node's kernel devices", a.kernelDevices(), "flannel-wg flannel-wg-v6")
-	wantEqual(t, "the second node's kernel devices", b.kernelDevices(), "")
+	near.TalksTo(far)
+	far.TalksTo(near)
+	expect.Equal(t, "the first node's kernel devices", a.kernelDevices(), "flannel-wg flannel-wg-v6")
+	expect.Equal(t, "the second node's kernel devices", b.kernelDevices(), "")
 
 	// They swap engines, and keep their keys.
 	key := a.wg().PublicKey
 	a.Env, b.Env = b.Env, a.Env
 	a.restart()
 	b.restart()
-	near.awaitPath(far)
-	wantEqual(t, "the first node's kernel devices", a.kernelDevices(), "")
-	wantEqual(t, "the first node's key", b.wg().Peers[0].PublicKey, key)
+	awaitPath(near, far)
+	expect.Equal(t, "the first node's kernel devices", a.kernelDevices(), "")
+	expect.Equal(t, "the first node's key", b.wg().Peers[0].PublicKey, key)
 }
 
 func TestKernelWireGuardOutlivesTheAgent(t *testing.T) {
 	t.Parallel()
 	a, b := newSite(t, ipv4(wireguard)).pair()
 	near, far := a.pod("near", routed), b.pod("far", routed)
-	key, end := a.wg().PublicKey, near.stream(far)
+	key, end := a.wg().PublicKey, startStream(near, far)
 	a.restart()
 	a.agent.Kill()
-	far.talksTo(near)
+	far.TalksTo(near)
 	// The device has the only other copy of the key.
 	a.Sh("rm /run/flannel/wgkey")
 	a.up(a.flags...)
 	end()
-	wantEqual(t, "the key", a.wg().PublicKey, key)
-	wantEqual(t, "entries written", a.agent.Metric("cleat_overlay_changes_total"), 0)
-	wantEqual(t, "repairs", len(a.Events("restore")), 0)
+	expect.Equal(t, "the key", a.wg().PublicKey, key)
+	expect.Equal(t, "entries written", a.agent.Metric("cleat_overlay_changes_total"), 0)
+	expect.Equal(t, "repairs", len(a.Events("restore")), 0)
 
 	a.stop()
 	a.Cleat("uninstall --force --bin-dir /var/lib/none --conf-dir " + confDir)
-	wantEqual(t, "the devices after uninstall", a.kernelDevices(), "")
+	expect.Equal(t, "the devices after uninstall", a.kernelDevices(), "")
 }
 
 func TestKernelWireGuardHeals(t *testing.T) {
 	t.Parallel()
 	a, b := newSite(t, ipv4(wireguard)).pair()
 	near, far := a.pod("near", routed), b.pod("far", routed)
-	near.talksTo(far)
+	near.TalksTo(far)
 	for _, damage := range []string{"ip link set flannel-wg down", "ip link del flannel-wg"} {
 		logged := a.repairsLogged()
 		a.Sh("%s", damage)
-		await(t, "a repair after "+damage, func() bool { return a.repairsLogged() > logged })
-		far.awaitPath(near)
+		nettest.Eventually(t, "a repair after "+damage, func() bool { return a.repairsLogged() > logged })
+		awaitPath(far, near)
 	}
 	// The kernel sends no notice of these, so the timer finds them.
 	before := a.wg()
 	a.wg(wgtypes.Config{PrivateKey: &wgtypes.Key{1, 2, 3}, ListenPort: new(9), ReplacePeers: true})
-	await(t, "the key, the port and the peer", func() bool {
+	nettest.Eventually(t, "the key, the port and the peer", func() bool {
 		now := a.wg()
 		return now.PublicKey == before.PublicKey && now.ListenPort == before.ListenPort && len(now.Peers) == 1
 	})
-	far.awaitPath(near)
+	awaitPath(far, near)
 }
 
 // So many take several netlink messages, both to write and to read.
@@ -156,17 +159,17 @@ func TestKernelWireGuardTakesManyPeers(t *testing.T) {
 	n := s.node().up()
 	n.awaitMetric(`cleat_peers{state="routed"}`, count)
 	peers := n.wg().Peers
-	wantEqual(t, "peers", len(peers), count)
+	expect.Equal(t, "peers", len(peers), count)
 	for _, peer := range peers {
 		high, low := peer.PublicKey[1], peer.PublicKey[2]
 		var allowed []string
 		for _, subnet := range peer.AllowedIPs {
 			allowed = append(allowed, subnet.String())
 		}
-		wantEqual(t, "a peer", fmt.Sprint(peer.Endpoint, allowed), fmt.Sprintf("198.18.%[1]d.%[2]d:51820 [10.%[1]d.%[2]d.0/24]", high, low))
+		expect.Equal(t, "a peer", fmt.Sprint(peer.Endpoint, allowed), fmt.Sprintf("198.18.%[1]d.%[2]d:51820 [10.%[1]d.%[2]d.0/24]", high, low))
 	}
 	n.restart()
-	wantEqual(t, "entries written after a restart", n.agent.Metric("cleat_overlay_changes_total"), 0)
+	expect.Equal(t, "entries written after a restart", n.agent.Metric("cleat_overlay_changes_total"), 0)
 	s.Etcdctl("del --prefix " + subnetKeys + "10.2.")
-	await(t, "a quarter of the peers to go", func() bool { return len(n.wg().Peers) == count-250 })
+	nettest.Eventually(t, "a quarter of the peers to go", func() bool { return len(n.wg().Peers) == count-250 })
 }

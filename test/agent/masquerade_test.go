@@ -3,6 +3,8 @@ package agent
 import (
 	"path"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 func TestMasquerade(t *testing.T) {
@@ -16,28 +18,28 @@ func TestMasquerade(t *testing.T) {
 		s.Sh(`ip addr add %s dev lan; ip addr add %s dev lan nodad
 			ip route add 10.244.0.0/16 via %s; ip route add fd00:244::/56 via %s`, exempt[0], exempt[1], a.V4, a.V6)
 
-		near.leaves()
-		near.talksTo(far)
+		wantMasquerade(near)
+		near.TalksTo(far)
 		for i, subnet := range a.env().Subnets {
-			wantEqual(t, "the source at an exempt network", near.Reaches("outside", exempt[i], 80), near.result.Addr(i))
+			expect.Equal(t, "the source at an exempt network", near.Reaches("outside", exempt[i], 80), near.Result.Addr(i))
 			// The pod's answer must come back this way only if it is on another node.
-			wantEqual(t, "the source at the node's own pod", s.Reaches("near", near.result.Addr(i), 80) == subnet.Addr().Next().String(), false)
-			wantEqual(t, "the source at another node's pod", s.Reaches("far", far.result.Addr(i), 80), subnet.Addr().String())
-			wantEqual(t, "the source of the node's own traffic", a.Reaches("far", far.result.Addr(i), 80), subnet.Addr().String())
+			expect.Equal(t, "the source at the node's own pod", s.Reaches("near", near.Result.Addr(i), 80) == subnet.Addr().Next().String(), false)
+			expect.Equal(t, "the source at another node's pod", s.Reaches("far", far.Result.Addr(i), 80), subnet.Addr().String())
+			expect.Equal(t, "the source of the node's own traffic", a.Reaches("far", far.Result.Addr(i), 80), subnet.Addr().String())
 		}
-		wantIn(t, a.Rules(), "random")
+		expect.Contains(t, a.Rules(), "random")
 
 		a.stop()
 		a.up("--ip-masq", "--ip-masq-fully-random-disable")
-		wantNotIn(t, a.Rules(), "random", "203.0.113")
-		wantEqual(t, "the source once the exemption has gone", near.Reaches("outside", exempt[0], 80), a.V4)
+		expect.Lacks(t, a.Rules(), "random", "203.0.113")
+		expect.Equal(t, "the source once the exemption has gone", near.Reaches("outside", exempt[0], 80), a.V4)
 
 		a.stop()
 		a.up()
-		wantEqual(t, "FLANNEL_IPMASQ", a.env().Masquerade, false)
-		wantEqual(t, "the source without --ip-masq", near.Reaches("outside", outside[0], 80), near.addr())
+		expect.Equal(t, "FLANNEL_IPMASQ", a.env().Masquerade, false)
+		expect.Equal(t, "the source without --ip-masq", near.Reaches("outside", outside[0], 80), near.Result.Addr(0))
 		// The flannel plugin then has its delegate do it.
-		a.pod("late", bridged).leaves()
+		wantMasquerade(a.pod("late", bridged))
 	})
 }
 
@@ -64,12 +66,12 @@ func TestOuterPacketIsNeverTranslated(t *testing.T) {
 			},
 		} {
 			proxy()
-			for i := range far.result.IPs {
-				a.Reaches("far", far.result.Addr(i), 80)
+			for i := range far.Result.IPs {
+				a.Reaches("far", far.Result.Addr(i), 80)
 			}
-			wantIn(t, a.Sh("conntrack -L -p udp --dport 8472"), b.V4, b.V6)
-			wantEqual(t, "translated outer flows", a.Sh("conntrack -L -p udp --dport 8472 --src-nat 2>/dev/null"), "")
-			wantIn(t, a.Sh("conntrack -L -p tcp --dport 80 --src-nat"), far.addr())
+			expect.Contains(t, a.Sh("conntrack -L -p udp --dport 8472"), b.V4, b.V6)
+			expect.Equal(t, "translated outer flows", a.Sh("conntrack -L -p udp --dport 8472 --src-nat 2>/dev/null"), "")
+			expect.Contains(t, a.Sh("conntrack -L -p tcp --dport 80 --src-nat"), far.Result.Addr(0))
 		}
 	})
 }
@@ -92,9 +94,9 @@ func TestStatefulFirewall(t *testing.T) {
 		b.iptables(r.variant, statefulFirewall...)
 		meet(a.start("--ip-masq"), b.start("--ip-masq"))
 		near, far := a.pod("near", bridged), b.pod("far", routed)
-		near.talksTo(far)
-		far.talksTo(near)
-		a.Reaches("far", far.addr(), 80)
+		near.TalksTo(far)
+		far.TalksTo(near)
+		a.Reaches("far", far.Result.Addr(0), 80)
 	})
 }
 
@@ -111,6 +113,6 @@ func TestUpgradeEndsUntracking(t *testing.T) {
 		want := n.state()
 		n.Sh("%s", untrack)
 		n.up("--ip-masq")
-		wantEqual(t, "changes", difference(want, n.state()), "")
+		expect.Equal(t, "changes", difference(want, n.state()), "")
 	})
 }

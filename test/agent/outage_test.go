@@ -5,6 +5,9 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestWorkGoesOnWithoutEtcd(t *testing.T) {
@@ -13,27 +16,27 @@ func TestWorkGoesOnWithoutEtcd(t *testing.T) {
 		a, b := s.pair()
 		near, far := a.pod("near", bridged, 8080), b.pod("far", routed)
 		before := a.Snapshot()
-		end := near.stream(far)
+		end := startStream(near, far)
 		s.etcd.Signal(signal)
 		for id, network := range map[string]string{"bridged": bridged, "routed": routed} {
 			p := a.pod(id, network, 8082)
-			p.talksTo(far)
-			p.must("DEL")
+			p.TalksTo(far)
+			p.MustRun("DEL")
 		}
 		end()
-		wantEqual(t, "leases", len(a.Leases("cleat"))+len(a.Leases("cbr0")), 2)
+		expect.Equal(t, "leases", len(a.Leases("cleat"))+len(a.Leases("cbr0")), 2)
 		a.heals("overlay", outrunsSlowTimer, "ip link del flannel.1")
 		a.heals("firewall", 1, "nft flush ruleset")
-		near.talksTo(far)
+		near.TalksTo(far)
 		a.agent.Await()
-		wantEqual(t, "changes", difference(withoutStores(before), withoutStores(a.Snapshot())), "")
+		expect.Equal(t, "changes", difference(withoutStores(before), withoutStores(a.Snapshot())), "")
 
 		// An agent that starts in the outage leaves all as it is, and heals the rules meanwhile.
-		end = near.stream(far)
+		end = startStream(near, far)
 		a.stop()
 		a.start(a.flags...).awaitUnready("routes")
 		a.heals("firewall", 1, "nft flush ruleset")
-		near.leaves()
+		wantMasquerade(near)
 		end()
 
 		s.etcd.Kill()
@@ -51,17 +54,17 @@ func TestDELNeedsNoAgent(t *testing.T) {
 	before := n.Snapshot()
 	first := n.limited("p", routed, 8080)
 	second := *first
-	second.network, second.call = conflist("cbr0", `{"type": "flannel", "ipam": {"dataDir": "/var/lib/cni/networks"}}`), first.Call()
-	second.call.IfName = "net1"
-	second.must("ADD")
+	second.Network, second.Call = conflist("cbr0", `{"type": "flannel", "ipam": {"dataDir": "/var/lib/cni/networks"}}`), first.Container.Call()
+	second.Call.IfName = "net1"
+	second.MustRun("ADD")
 
 	s.etcd.Kill()
 	n.agent.Kill()
 	n.Sh("rm -r /run/flannel")
-	second.must("DEL")
-	first.must("DEL")
+	second.MustRun("DEL")
+	first.MustRun("DEL")
 	n.Unchanged(before)
-	wantIn(t, n.findings("agent"), "problem: this host has joined a cluster, but its agent is not running")
+	expect.Contains(t, n.findings("agent"), "problem: this host has joined a cluster, but its agent is not running")
 }
 
 // withoutStores leaves out what a network's first pod makes in its store for good.
@@ -78,14 +81,14 @@ func TestEtcdLosesItsData(t *testing.T) {
 	near, far, names := a.pod("near", bridged), b.pod("far", routed), a.key()+" "+b.key()
 	s.etcd.Kill()
 	s.StartEtcd("--data-dir=/var/lib/empty")
-	await(t, "the nodes' keys", func() bool {
+	nettest.Eventually(t, "the nodes' keys", func() bool {
 		keys := s.keys()
 		return keys[a.key()].Lease != 0 && keys[b.key()].Lease != 0
 	})
-	wantEqual(t, "the subnets", a.key()+" "+b.key(), names)
+	expect.Equal(t, "the subnets", a.key()+" "+b.key(), names)
 	s.Configure(ipv4(vxlan))
 	meet(a, b, s.node().start())
-	near.talksTo(far)
+	near.TalksTo(far)
 }
 
 func TestRestartDuringAnOutage(t *testing.T) {
@@ -97,9 +100,9 @@ func TestRestartDuringAnOutage(t *testing.T) {
 		mend := a.cutOff()
 		a.stop()
 		a.start(a.flags...).awaitPeers(1, 0)
-		near.awaitPath(far)
+		awaitPath(near, far)
 		a.heals("overlay", 1, "ip link del %s", r.device)
-		near.awaitPath(far)
+		awaitPath(near, far)
 		a.awaitUnready("routes")
 
 		// What etcd says outranks what was remembered.
@@ -108,7 +111,7 @@ func TestRestartDuringAnOutage(t *testing.T) {
 		}
 		mend()
 		a.agent.Await()
-		near.talksTo(far)
-		wantEqual(t, "the route is direct", a.holds("ip route get %s | grep eth0", far.addr()), r.backend == vxlan)
+		near.TalksTo(far)
+		expect.Equal(t, "the route is direct", a.holds("ip route get %s | grep eth0", far.Result.Addr(0)), r.backend == vxlan)
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -39,7 +40,7 @@ func (n *node) startSecond(flags ...string) *nettest.Daemon {
 func (n *node) upSecond(flags ...string) *nettest.Daemon {
 	n.t.Helper()
 	agent := n.startSecond(flags...)
-	await(n.t, "the second agent", func() bool {
+	nettest.Eventually(n.t, "the second agent", func() bool {
 		status, _ := n.Get(secondHealth, "/readyz")
 		return status == http.StatusOK
 	})
@@ -62,44 +63,44 @@ func TestTwoOverlays(t *testing.T) {
 		second := a.upSecond("--ip-masq")
 		meet(a.start("--ip-masq"), b.start("--ip-masq"))
 		b.upSecond("--ip-masq")
-		one, two := [2]*pod{a.pod("one", routed), b.pod("one", bridged)}, [2]*pod{a.pod("two", secondNetwork), b.pod("two", secondNetwork)}
-		wantIn(t, one[0].addr()+" "+one[1].addr(), "10.244.", " 10.244.")
-		wantIn(t, two[0].addr()+" "+two[1].addr(), "10.6.", " 10.6.")
-		work := func(pairs ...[2]*pod) {
+		one, two := [2]*nettest.Pod{a.pod("one", routed), b.pod("one", bridged)}, [2]*nettest.Pod{a.pod("two", secondNetwork), b.pod("two", secondNetwork)}
+		expect.Contains(t, one[0].Result.Addr(0)+" "+one[1].Result.Addr(0), "10.244.", " 10.244.")
+		expect.Contains(t, two[0].Result.Addr(0)+" "+two[1].Result.Addr(0), "10.6.", " 10.6.")
+		work := func(pairs ...[2]*nettest.Pod) {
 			t.Helper()
 			for _, pair := range pairs {
-				pair[0].awaitPath(pair[1])
-				pair[0].leaves()
+				awaitPath(pair[0], pair[1])
+				wantMasquerade(pair[0])
 			}
 		}
 		work(one, two)
-		wantEqual(t, "nodes", len(a.peers()), 4)
-		wantIn(t, a.Cleat("peers"), "OVERLAY", secondFile, "/run/flannel/subnet.env")
-		wantIn(t, a.findings("peers"), "ok: the overlay of "+secondFile, "ok: the overlay of /run/flannel/subnet.env")
+		expect.Equal(t, "nodes", len(a.peers()), 4)
+		expect.Contains(t, a.Cleat("peers"), "OVERLAY", secondFile, "/run/flannel/subnet.env")
+		expect.Contains(t, a.findings("peers"), "ok: the overlay of "+secondFile, "ok: the overlay of /run/flannel/subnet.env")
 		_, metrics := a.Get(secondHealth, "/metrics")
-		wantIn(t, metrics, `cleat_peers{state="routed"} 1`)
+		expect.Contains(t, metrics, `cleat_peers{state="routed"} 1`)
 
 		// Neither takes the other's for its own.
 		before := a.state()
 		a.restart()
-		wantEqual(t, "the second agent's exit code", second.Stop(), 0)
-		wantIn(t, a.findings("agent"), "problem: the overlay of "+secondFile+": this host has joined a cluster, but its agent is not running")
+		expect.Equal(t, "the second agent's exit code", second.Stop(), 0)
+		expect.Contains(t, a.findings("agent"), "problem: the overlay of "+secondFile+": this host has joined a cluster, but its agent is not running")
 		a.Sh("mv /run/cleat /run/gone")
 		a.awaitThat("ls /run/cleat/node*.json")
 		second = a.upSecond("--ip-masq")
 		work(one, two)
-		wantEqual(t, "changes", difference(before, a.state()), "")
-		wantNotIn(t, second.Log()+a.agent.Log(), "event=restore", "level=ERROR")
+		expect.Equal(t, "changes", difference(before, a.state()), "")
+		expect.Lacks(t, second.Log()+a.agent.Log(), "event=restore", "level=ERROR")
 
 		// Whichever agent is left keeps the host.
 		a.stop()
 		dead := a.pod("dead", secondNetwork)
 		a.Kill(dead.Container)
-		await(t, "the dead pod's lease to go", func() bool { return len(a.Leases("second")) == 1 })
+		nettest.Eventually(t, "the dead pod's lease to go", func() bool { return len(a.Leases("second")) == 1 })
 		a.Sh("nft flush ruleset; iptables-legacy -w -t nat -F")
-		await(t, "the rules", func() bool { return strings.Count(strings.ToLower(a.Rules()), "random") == 4 })
+		nettest.Eventually(t, "the rules", func() bool { return strings.Count(strings.ToLower(a.Rules()), "random") == 4 })
 		work(two)
-		one[0].leaves()
+		wantMasquerade(one[0])
 	})
 }
 
@@ -119,7 +120,7 @@ func TestOverlaysAreUninstalledInAnyOrder(t *testing.T) {
 			gone, network, other = "10.244.", secondNetwork, b.pod("farther", secondNetwork)
 		}
 		p := a.pod("p", network)
-		p.awaitPath(other)
+		awaitPath(p, other)
 		remove := func(first bool) {
 			t.Helper()
 			if first {
@@ -131,20 +132,20 @@ func TestOverlaysAreUninstalledInAnyOrder(t *testing.T) {
 			}
 		}
 
-		end := p.stream(other)
+		end := startStream(p, other)
 		// An uninstaller that starts again still leaves the other overlay.
 		for range 2 {
 			remove(firstFirst)
-			wantNotIn(t, a.settled()+a.Cleat("peers"), gone)
-			wantEqual(t, "the conflist stays", a.holds("ls %s/10-cleat.conflist", confDir), !firstFirst)
+			expect.Lacks(t, a.settled()+a.Cleat("peers"), gone)
+			expect.Equal(t, "the conflist stays", a.holds("ls %s/10-cleat.conflist", confDir), !firstFirst)
 		}
 		end()
-		p.leaves()
-		a.pod("late", network).talksTo(other)
+		wantMasquerade(p)
+		a.pod("late", network).TalksTo(other)
 
 		remove(!firstFirst)
-		wantEqual(t, "changes", difference(before, a.settled()), "")
-		wantEqual(t, "the plugins", a.Sh("ls -A %s", bin), "")
+		expect.Equal(t, "changes", difference(before, a.settled()), "")
+		expect.Equal(t, "the plugins", a.Sh("ls -A %s", bin), "")
 	})
 }
 
@@ -160,16 +161,16 @@ func TestOverlaysThatClash(t *testing.T) {
 	} {
 		s.configureSecond("10.6.0.0/16", vxlan)
 		second := n.startSecond(flag)
-		wantEqual(t, "the exit code with "+flag, second.Wait(), 1)
-		wantIn(t, second.Log(), why)
+		expect.Equal(t, "the exit code with "+flag, second.Wait(), 1)
+		expect.Contains(t, second.Log(), why)
 	}
 	s.configureSecond("10.244.128.0/17", hostGW)
 	n.startSecond()
-	await(t, "the refusal", func() bool {
+	nettest.Eventually(t, "the refusal", func() bool {
 		_, why := n.Get(secondHealth, "/readyz")
 		return strings.Contains(why, "another overlay of this host has 10.244.0.0/16")
 	})
-	wantEqual(t, "changes", difference(before, n.state()), "")
+	expect.Equal(t, "changes", difference(before, n.state()), "")
 }
 
 func TestTypeCleatKeepsItsOverlayThroughAReboot(t *testing.T) {
@@ -179,13 +180,13 @@ func TestTypeCleatKeepsItsOverlayThroughAReboot(t *testing.T) {
 	n := s.node()
 	// A host's only overlay is the one, whatever its file is.
 	second := n.upSecond()
-	wantIn(t, n.pod("alone", routed).addr(), "10.6.")
+	expect.Contains(t, n.pod("alone", routed).Result.Addr(0), "10.6.")
 	n.up().stop()
 	second.Stop()
 
 	n.Reboot()
 	n.Plug()
 	n.upSecond()
-	wantRefusal(t, n.newPod("early", routed).run("ADD"), tryAgainLater, "subnet")
-	wantIn(t, n.up().pod("p", routed).addr(), "10.244.")
+	expect.Refused(t, n.newPod("early", routed).Run("ADD"), tryAgainLater, "subnet")
+	expect.Contains(t, n.up().pod("p", routed).Result.Addr(0), "10.244.")
 }

@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestPeersAreListedWithTheReasonsForRefusal(t *testing.T) {
@@ -28,22 +31,22 @@ func TestPeersAreListedWithTheReasonsForRefusal(t *testing.T) {
 	b.awaitMetric(`cleat_peers{state="refused"}`, len(refused))
 	table, findings := a.Cleat("peers"), a.findings("peers")
 	for _, key := range refused {
-		wantIn(t, table, key[2])
-		wantIn(t, findings, key[2])
+		expect.Contains(t, table, key[2])
+		expect.Contains(t, findings, key[2])
 	}
 	lines := strings.Split(table, "\n")
-	wantEqual(t, "the first line", fmt.Sprint(strings.Fields(lines[1])), fmt.Sprintf("[192.0.2.1 %s 192.0.2.1 vxlan self]", a.subnet()))
-	wantEqual(t, "nodes", len(a.peers()), 2+len(refused))
-	wantEqual(t, "routes", a.Sh("ip route show dev flannel.1 | cut -d' ' -f1"), b.subnet().String())
+	expect.Equal(t, "the first line", fmt.Sprint(strings.Fields(lines[1])), fmt.Sprintf("[192.0.2.1 %s 192.0.2.1 vxlan self]", a.subnet()))
+	expect.Equal(t, "nodes", len(a.peers()), 2+len(refused))
+	expect.Equal(t, "routes", a.Sh("ip route show dev flannel.1 | cut -d' ' -f1"), b.subnet().String())
 	a.agent.Await()
 
 	// A node that knew neither cannot tell the clone from the original, and takes neither until one has gone.
-	wantIn(t, b.Cleat("peers"), "clashes with another node's")
+	expect.Contains(t, b.Cleat("peers"), "clashes with another node's")
 	b.stop()
 	b.Sh("ip link del flannel.1")
 	b.up(b.flags...).awaitPeers(0, len(refused)+1)
 	s.remove("10.244.13.0-24")
-	a.pod("a", routed).awaitPath(b.pod("b", routed))
+	awaitPath(a.pod("a", routed), b.pod("b", routed))
 }
 
 func TestDoctorTellsWhyAPeerLosesPackets(t *testing.T) {
@@ -55,11 +58,11 @@ func TestDoctorTellsWhyAPeerLosesPackets(t *testing.T) {
 		s := newSite(t, r.netConf)
 		a, b := s.node(), s.node().moveBehindRouter()
 		meet(a.start(), b.start())
-		await(t, "a clean report", func() bool { return strings.HasPrefix(a.findings("peers"), "ok: ") })
+		nettest.Eventually(t, "a clean report", func() bool { return strings.HasPrefix(a.findings("peers"), "ok: ") })
 		only := func(want string) {
 			t.Helper()
 			for line := range strings.Lines(a.findings("peers")) {
-				wantIn(t, line, want)
+				expect.Contains(t, line, want)
 			}
 		}
 
@@ -83,27 +86,27 @@ func TestMTUThatTheDoctorAdvisesWorks(t *testing.T) {
 	s.Sh("ip link set %s mtu 1377", b.Port)
 	meet(a.start(), b.start())
 	near, far := a.pod("near", bridged), b.pod("far", routed)
-	for i := range far.result.IPs {
-		if err := near.sendWhole(far.result.Addr(i), 1377-70); err != nil {
+	for i := range far.Result.IPs {
+		if err := sendWhole(near, far.Result.Addr(i), 1377-70); err != nil {
 			t.Error(err)
 		}
 	}
-	wantIn(t, a.findings("peers"), "ok: ")
+	expect.Contains(t, a.findings("peers"), "ok: ")
 }
 
 func TestMetrics(t *testing.T) {
 	t.Parallel()
 	a, _ := newSite(t, ipv4(vxlan)).pair()
-	a.write(confDir+"/10-flannel.conflist", bridged)
+	a.WriteFile(confDir+"/10-flannel.conflist", bridged)
 	a.pod("bridged", bridged)
 	a.pod("routed", routed)
 	_, text := a.Get("127.0.0.1:8081", "/metrics")
-	wantIn(t, text, "\ncleat_ready 1\n", "\ncleat_reaps_total 0\n", `cleat_repairs_total{part="overlay"} 0`, `cleat_attachments{state="alive"} 2`,
+	expect.Contains(t, text, "\ncleat_ready 1\n", "\ncleat_reaps_total 0\n", `cleat_repairs_total{part="overlay"} 0`, `cleat_attachments{state="alive"} 2`,
 		`cleat_peers{state="routed"} 1`, `cleat_peers{state="refused"} 0`, `cleat_sync_duration_seconds_count{job="routes"} `, `cleat_sync_failures_total{job="routes"} 0`)
 	// The other network's pod has one of the subnet's 253 addresses too.
 	for line := range strings.Lines(text) {
 		if strings.HasPrefix(line, `cleat_free_addresses{network="cbr0"`) {
-			wantIn(t, line, "} 251\n")
+			expect.Contains(t, line, "} 251\n")
 			return
 		}
 	}

@@ -6,6 +6,9 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestNothingIsRepairedThatIsWhole(t *testing.T) {
@@ -22,7 +25,7 @@ func TestNothingIsRepairedThatIsWhole(t *testing.T) {
 			p := n.newPod(fmt.Sprint("p", i), network, 9000+i)
 			calls.Go(func() {
 				for _, verb := range []string{"ADD", "DEL", "ADD", "CHECK", "DEL"} {
-					if err := p.run(verb); err != nil {
+					if err := p.Run(verb); err != nil {
 						t.Errorf("%s: %v", p.ID, err)
 					}
 				}
@@ -35,7 +38,7 @@ func TestNothingIsRepairedThatIsWhole(t *testing.T) {
 			before := n.agent.Log()
 			// These wake the jobs that have slow timers, and leave nothing wrong.
 			n.Sh("ip link add spare type veth peer name other; ip link del spare; ip link set eth0 alias %d; nft 'add table spare; delete table spare'", len(before))
-			await(t, "rounds of each job", func() bool {
+			nettest.Eventually(t, "rounds of each job", func() bool {
 				since := n.agent.Log()[len(before):]
 				return strings.Count(since, "job=firewall") >= count && strings.Contains(since, "job=routes") && strings.Contains(since, "job=mender") && strings.Contains(since, "job=reaper")
 			})
@@ -47,10 +50,10 @@ func TestNothingIsRepairedThatIsWhole(t *testing.T) {
 		}
 		before, monitor := written(), n.Start(nil, "ip", "-4", "monitor", "route", "address")
 		rounds(3)
-		wantEqual(t, "what was written while idle", difference(before, written()), "")
-		wantNotIn(t, monitor.Log(), "10.244.")
-		wantNotIn(t, n.agent.Log(), "event=restore", "event=reap", "level=WARN", "level=ERROR")
-		wantEqual(t, "repairs and reaps in the event log", fmt.Sprint(n.Events("restore"), n.Events("reap")), "[] []")
+		expect.Equal(t, "what was written while idle", difference(before, written()), "")
+		expect.Lacks(t, monitor.Log(), "10.244.")
+		expect.Lacks(t, n.agent.Log(), "event=restore", "event=reap", "level=WARN", "level=ERROR")
+		expect.Equal(t, "repairs and reaps in the event log", fmt.Sprint(n.Events("restore"), n.Events("reap")), "[] []")
 
 		// No job wakes itself.
 		quiet := len(n.agent.Log())

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -31,15 +32,15 @@ func TestReadyMeansRoutesAreInPlace(t *testing.T) {
 	n.start("--ip-masq", "--write-conflist").awaitUnready("routes")
 	s.StartEtcd()
 	n.awaitUnready("etcd has no key /coreos.com/network/config")
-	wantIn(t, n.soleProblem(), "etcd has no key")
+	expect.Contains(t, n.soleProblem(), "etcd has no key")
 	for path, want := range map[string]int{"/healthz": http.StatusOK, "/readyz": http.StatusServiceUnavailable} {
 		status, _ := n.Get("127.0.0.1:8081", path)
-		wantEqual(t, path, status, want)
+		expect.Equal(t, path, status, want)
 	}
-	wantEqual(t, "cleat_ready", n.agent.Metric("cleat_ready"), 0)
-	wantEqual(t, "what systemd is told", notice(10*time.Millisecond), "")
+	expect.Equal(t, "cleat_ready", n.agent.Metric("cleat_ready"), 0)
+	expect.Equal(t, "what systemd is told", notice(10*time.Millisecond), "")
 	n.Sh("test ! -e /run/flannel/subnet.env; test ! -e %s", confDir)
-	wantRefusal(t, n.newPod("p", routed).run("ADD"), tryAgainLater, "cleatd has not given this node a subnet")
+	expect.Refused(t, n.newPod("p", routed).Run("ADD"), tryAgainLater, "cleatd has not given this node a subnet")
 
 	const peers = 100
 	var puts strings.Builder
@@ -48,34 +49,34 @@ func TestReadyMeansRoutesAreInPlace(t *testing.T) {
 	}
 	s.Etcdctl("txn <<'EOF'\n\n" + puts.String() + "\n\nEOF")
 	s.Configure(ipv4(vxlan))
-	wantEqual(t, "what systemd is told", notice(30*time.Second), "READY=1")
-	wantEqual(t, "routes", n.Sh("ip route | grep -c onlink"), fmt.Sprint(peers))
-	wantIn(t, n.Rules(), "masquerade")
-	wantEqual(t, "cleat_ready", n.agent.Await().Metric("cleat_ready"), 1)
+	expect.Equal(t, "what systemd is told", notice(30*time.Second), "READY=1")
+	expect.Equal(t, "routes", n.Sh("ip route | grep -c onlink"), fmt.Sprint(peers))
+	expect.Contains(t, n.Rules(), "masquerade")
+	expect.Equal(t, "cleat_ready", n.agent.Await().Metric("cleat_ready"), 1)
 }
 
 func TestOneAgentToAHost(t *testing.T) {
 	t.Parallel()
 	n := standalone(t)
 	second := n.Start(nil, nettest.AgentProgram, "--standalone", "--cni-conf-dir="+confDir, "--cni-bin-dir="+n.BinDir)
-	wantEqual(t, "the exit code", second.Wait(), 1)
-	wantIn(t, second.Log(), "running")
-	wantIn(t, n.findings("agent"), "ok: cleatd is ready")
+	expect.Equal(t, "the exit code", second.Wait(), 1)
+	expect.Contains(t, second.Log(), "running")
+	expect.Contains(t, n.findings("agent"), "ok: cleatd is ready")
 }
 
 func TestWriteConflist(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, ipv4(hostGW))
 	fresh, taken := s.node(), s.node()
-	fresh.write(confDir+"/87-podman.conflist", conflist("podman", `{"type": "bridge"}`))
-	fresh.write(confDir+"/99-loopback.conf", `{"cniVersion": "1.0.0", "name": "lo", "type": "loopback"}`)
-	taken.write(confDir+"/20-flannel.conflist", bridged)
+	fresh.WriteFile(confDir+"/87-podman.conflist", conflist("podman", `{"type": "bridge"}`))
+	fresh.WriteFile(confDir+"/99-loopback.conf", `{"cniVersion": "1.0.0", "name": "lo", "type": "loopback"}`)
+	taken.WriteFile(confDir+"/20-flannel.conflist", bridged)
 	meet(fresh.start("--ip-masq", "--write-conflist"), taken.start("--write-conflist"))
 
 	p := fresh.pod("p", fresh.Sh("cat %s/10-cleat.conflist", confDir), 8080)
-	p.leaves()
-	p.isPublished(8080)
-	wantEqual(t, "the other node's networks", taken.Sh("ls %s", confDir), "20-flannel.conflist")
-	wantIn(t, taken.agent.Log(), "the node has the primary network "+confDir+"/20-flannel.conflist")
-	wantNotIn(t, taken.agent.Log(), "level=WARN")
+	wantMasquerade(p)
+	wantPublished(p, 8080)
+	expect.Equal(t, "the other node's networks", taken.Sh("ls %s", confDir), "20-flannel.conflist")
+	expect.Contains(t, taken.agent.Log(), "the node has the primary network "+confDir+"/20-flannel.conflist")
+	expect.Lacks(t, taken.agent.Log(), "level=WARN")
 }

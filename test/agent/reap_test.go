@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"testing"
 	"time"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestReapsAsLinksVanish(t *testing.T) {
@@ -16,13 +19,13 @@ func TestReapsAsLinksVanish(t *testing.T) {
 		}
 		survivor := n.limited("survivor", network, 8080)
 		before := n.Snapshot()
-		var doomed []*pod
+		var doomed []*nettest.Pod
 		for i := range outrunsAttachmentTimer {
 			doomed = append(doomed, n.limited(fmt.Sprint("doomed", i), network, 9000+i))
 		}
 		// Each ends only once the last has been reaped.
 		ended := 0
-		await(t, "the reaping of each in turn", func() bool {
+		nettest.Eventually(t, "the reaping of each in turn", func() bool {
 			reaped := int(n.agent.Metric("cleat_reaps_total"))
 			if reaped == ended && ended < len(doomed) {
 				doomed[ended].Destroy()
@@ -31,10 +34,10 @@ func TestReapsAsLinksVanish(t *testing.T) {
 			return reaped == len(doomed)
 		})
 		n.Unchanged(before)
-		wantIn(t, n.agent.Log(), "event=reap container=doomed0")
-		wantEqual(t, "events", len(n.Events("reap")), len(doomed))
-		doomed[0].must("DEL")
-		survivor.isPublished(8080)
+		expect.Contains(t, n.agent.Log(), "event=reap container=doomed0")
+		expect.Equal(t, "events", len(n.Events("reap")), len(doomed))
+		doomed[0].MustRun("DEL")
+		wantPublished(survivor, 8080)
 	})
 }
 
@@ -47,13 +50,13 @@ func TestReportOnly(t *testing.T) {
 	n.awaitLog("event=would-reap container=p")
 	n.Sh("ip link add spare type veth peer name other; ip link del spare")
 	time.Sleep(500 * time.Millisecond) // That round must say nothing new.
-	wantEqual(t, "leases", len(n.Leases("local")), 2)
-	wantEqual(t, "reports", len(n.Events("would-reap")), 1)
-	wantEqual(t, "reaps", n.agent.Metric("cleat_reaps_total"), 0)
+	expect.Equal(t, "leases", len(n.Leases("local")), 2)
+	expect.Equal(t, "reports", len(n.Events("would-reap")), 1)
+	expect.Equal(t, "reaps", n.agent.Metric("cleat_reaps_total"), 0)
 
 	n.Cleat("reaper on")
 	n.Sh("ip link add spare type veth peer name other; ip link del spare")
-	await(t, "the reaping", func() bool { return len(n.Leases("local")) == 0 })
+	nettest.Eventually(t, "the reaping", func() bool { return len(n.Leases("local")) == 0 })
 }
 
 func TestStandaloneMakesNothing(t *testing.T) {
@@ -62,7 +65,7 @@ func TestStandaloneMakesNothing(t *testing.T) {
 	before := n.Snapshot()
 	n.up("--standalone")
 	_, err := n.Try(n.BinDir + "/cleat peers")
-	wantIn(t, fmt.Sprint(err), "--standalone, so this host has no peers")
+	expect.Contains(t, fmt.Sprint(err), "--standalone, so this host has no peers")
 	n.stop()
 	n.Unchanged(before)
 }
@@ -74,14 +77,14 @@ func TestReapsABacklogOfSlowRemovals(t *testing.T) {
 	n.WithPlugins()
 	n.Script("slow", `[ $CNI_COMMAND != DEL ] || sleep 1; exec "$(dirname "$0")/host-local"`)
 	network := conflist("slow", `{"type": "ptp", "ipam": {"type": "slow", "subnet": "10.90.0.0/24"}}`)
-	var doomed []*pod
+	var doomed []*nettest.Pod
 	for i := range outrunsAttachmentTimer {
 		doomed = append(doomed, n.pod(fmt.Sprint("doomed", i), network))
 	}
 	for _, p := range doomed {
 		n.Kill(p.Container)
 	}
-	wantEqual(t, "leases", len(n.Leases("slow")), len(doomed))
+	expect.Equal(t, "leases", len(n.Leases("slow")), len(doomed))
 	n.up("--standalone")
-	await(t, "every lease to return", func() bool { return len(n.Leases("slow")) == 0 })
+	nettest.Eventually(t, "every lease to return", func() bool { return len(n.Leases("slow")) == 0 })
 }

@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // lowSubnets leaves 10.244.10.0/24 and above to the peers that a test makes up.
@@ -34,14 +37,14 @@ func TestEntryThatTheKernelRefusesCostsOnlyItsPeer(t *testing.T) {
 	s.putHostGW(12)
 	n := s.node().up()
 	n.awaitPeers(2, 1)
-	wantIn(t, n.Cleat("peers"), "refused: add the route 10.244.11.0/24 via 192.0.2.255")
+	expect.Contains(t, n.Cleat("peers"), "refused: add the route 10.244.11.0/24 via 192.0.2.255")
 
 	s.put("10.244.13.0-24", broadcast)
 	n.awaitPeers(2, 2)
 	s.put("10.244.11.0-24", `{"PublicIP":"192.0.2.11","BackendType":"host-gw"}`)
 	n.awaitPeers(3, 1)
-	wantEqual(t, "routes", n.Sh("ip route show proto 204 | cut -d' ' -f3 | xargs"), "192.0.2.10 192.0.2.11 192.0.2.12")
-	wantEqual(t, "failed rounds", n.agent.Metric(`cleat_sync_failures_total{job="routes"}`), 0)
+	expect.Equal(t, "routes", n.Sh("ip route show proto 204 | cut -d' ' -f3 | xargs"), "192.0.2.10 192.0.2.11 192.0.2.12")
+	expect.Equal(t, "failed rounds", n.agent.Metric(`cleat_sync_failures_total{job="routes"}`), 0)
 }
 
 func TestForeignRoutesStay(t *testing.T) {
@@ -63,9 +66,9 @@ func TestForeignRoutesStay(t *testing.T) {
 	n.up().awaitPeers(2, 4)
 	s.putHostGW(14)
 	n.awaitPeers(2, 5)
-	wantEqual(t, "changes to foreign routes", difference(before, foreign()), "")
-	wantIn(t, n.Cleat("peers"), "refused: the host has another route to 10.244.10.0/24", "refused: the host has another route to fd00:244:0:14::/64")
-	wantIn(t, n.Sh("ip route show proto 204; ip -6 route show proto 204"), "10.244.15.0/24 via 192.0.2.15", "fd00:244:0:15::/64")
+	expect.Equal(t, "changes to foreign routes", difference(before, foreign()), "")
+	expect.Contains(t, n.Cleat("peers"), "refused: the host has another route to 10.244.10.0/24", "refused: the host has another route to fd00:244:0:14::/64")
+	expect.Contains(t, n.Sh("ip route show proto 204; ip -6 route show proto 204"), "10.244.15.0/24 via 192.0.2.15", "fd00:244:0:15::/64")
 
 	// One that comes later, in front of Cleat's, outlasts a change of the peer's address.
 	n.Sh("ip route prepend 10.244.16.0/24 via 192.0.2.254 proto static")
@@ -73,7 +76,7 @@ func TestForeignRoutesStay(t *testing.T) {
 	before = foreign()
 	s.put(hostGWKey(16), `{"PublicIP":"192.0.2.116","PublicIPv6":"2001:db8::116","BackendType":"host-gw"}`)
 	n.awaitThat("ip -6 route | grep 2001:db8::116")
-	wantEqual(t, "changes to foreign routes", difference(before, foreign()), "")
+	expect.Equal(t, "changes to foreign routes", difference(before, foreign()), "")
 
 	n.Sh("ip route del 10.244.10.0/24; ip route del fd00:244:0:11::/64")
 	n.awaitPeers(3, 4)
@@ -82,10 +85,10 @@ func TestForeignRoutesStay(t *testing.T) {
 	n.Sh("ip route prepend 10.244.15.0/24 via 192.0.2.254 proto static; ip route append fd00:244:0:15::/64 via 2001:db8::fe proto static")
 	n.BinDir = t.TempDir()
 	n.up("--uninstall", "--handover")
-	wantIn(t, foreign(), "10.244.15.0/24 via 192.0.2.254 dev eth0 proto static", "via 2001:db8::fe", "10.244.16.0/24 via 192.0.2.254")
-	wantIn(t, n.Sh("ip route show proto boot; ip -6 route show proto boot"), "10.244.10.0/24 via 192.0.2.10", "fd00:244:0:11::/64 via 2001:db8::11")
-	wantIn(t, n.Sh("ip -6 route show fd00:244:0:15::/64"), "via 2001:db8::fe")
-	wantNotIn(t, n.Sh("ip route; ip -6 route"), "proto 204")
+	expect.Contains(t, foreign(), "10.244.15.0/24 via 192.0.2.254 dev eth0 proto static", "via 2001:db8::fe", "10.244.16.0/24 via 192.0.2.254")
+	expect.Contains(t, n.Sh("ip route show proto boot; ip -6 route show proto boot"), "10.244.10.0/24 via 192.0.2.10", "fd00:244:0:11::/64 via 2001:db8::11")
+	expect.Contains(t, n.Sh("ip -6 route show fd00:244:0:15::/64"), "via 2001:db8::fe")
+	expect.Lacks(t, n.Sh("ip route; ip -6 route"), "proto 204")
 }
 
 func TestSegmentRouteIsFollowed(t *testing.T) {
@@ -95,7 +98,7 @@ func TestSegmentRouteIsFollowed(t *testing.T) {
 	n := s.node().up()
 	// So many changes fit into one wait only if notices bring them about.
 	changes := 0
-	await(t, "the peer's route to follow that of its segment", func() bool {
+	nettest.Eventually(t, "the peer's route to follow that of its segment", func() bool {
 		if routed := changes%2 == 1; n.holds("ip route | grep 10.244.10.0") == routed {
 			if changes == 2*outrunsSlowTimer {
 				return true
@@ -119,9 +122,9 @@ func TestCloneDoesNotCutOffTheOriginal(t *testing.T) {
 			a.restart()
 		}
 		for _, peer := range a.peers() {
-			wantEqual(t, peer.Name+" is refused for a clash", strings.Contains(peer.Reason, "clashes with another node's"), peer.Name == "192.0.2.10")
+			expect.Equal(t, peer.Name+" is refused for a clash", strings.Contains(peer.Reason, "clashes with another node's"), peer.Name == "192.0.2.10")
 		}
-		near.talksTo(far)
+		near.TalksTo(far)
 
 		b.stop()
 		s.remove(b.key())

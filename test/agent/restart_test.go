@@ -1,6 +1,11 @@
 package agent
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+)
 
 func TestRestartDropsNoPacket(t *testing.T) {
 	each(t, map[string]string{"vxlan": vxlan, "host-gw": hostGW}, func(t *testing.T, backend string) {
@@ -10,19 +15,19 @@ func TestRestartDropsNoPacket(t *testing.T) {
 		b.iptables("legacy", kubeletHint, "-P FORWARD DROP")
 		meet(a.start("--ip-masq"), b.start("--ip-masq"))
 		near, far := a.pod("near", bridged, 8080), b.pod("far", routed, 8080)
-		end := near.stream(far)
+		end := startStream(near, far)
 		for _, n := range []*node{a, b} {
 			before := n.state()
 			n.restart()
 			n.agent.Kill()
 			n.up(n.flags...)
-			wantEqual(t, "what changed", difference(before, n.state()), "")
-			wantEqual(t, "entries written", n.agent.Metric("cleat_overlay_changes_total"), 0)
-			wantEqual(t, "repairs", len(n.Events("restore")), 0)
+			expect.Equal(t, "what changed", difference(before, n.state()), "")
+			expect.Equal(t, "entries written", n.agent.Metric("cleat_overlay_changes_total"), 0)
+			expect.Equal(t, "repairs", len(n.Events("restore")), 0)
 		}
 		end()
-		near.isPublished(8080)
-		far.isPublished(8080)
+		wantPublished(near, 8080)
+		wantPublished(far, 8080)
 	})
 }
 
@@ -30,12 +35,12 @@ func TestTrafficResumesAfterARestart(t *testing.T) {
 	each(t, map[string]string{"udp": ipv4(udp), "wireguard": dualStack(wireguard)}, func(t *testing.T, netConf string) {
 		a, b := newSite(t, netConf).pair()
 		near, far := a.pod("near", bridged), b.pod("far", routed)
-		near.talksTo(far)
+		near.TalksTo(far)
 		a.restart()
-		far.awaitPath(near)
+		awaitPath(far, near)
 		b.agent.Kill()
 		b.up(b.flags...)
-		near.awaitPath(far)
+		awaitPath(near, far)
 	})
 }
 
@@ -49,9 +54,9 @@ func TestRebootKeepsSubnetAndMACs(t *testing.T) {
 	a.Reboot()
 	a.Plug()
 	a.up(a.flags...)
-	wantEqual(t, "the subnets and MAC addresses", identity(), before)
-	a.pod("new", bridged).talksTo(b.pod("far", routed))
-	await(t, "the end of the old pod's leases", func() bool { return len(a.Leases("cbr0")) == 2 })
+	expect.Equal(t, "the subnets and MAC addresses", identity(), before)
+	a.pod("new", bridged).TalksTo(b.pod("far", routed))
+	nettest.Eventually(t, "the end of the old pod's leases", func() bool { return len(a.Leases("cbr0")) == 2 })
 }
 
 func TestPeersFollowARebuiltNode(t *testing.T) {
@@ -69,9 +74,9 @@ func TestPeersFollowARebuiltNode(t *testing.T) {
 		if now := s.keys()[key]; len(now.Value) != len(old.Value) || string(now.Value) == string(old.Value) {
 			t.Errorf("the node publishes %s, and before it published %s", now.Value, old.Value)
 		}
-		far.awaitPath(a.pod("new", routed))
+		awaitPath(far, a.pod("new", routed))
 		if backend == vxlan {
-			wantEqual(t, "forwarding entries", b.Sh("bridge fdb | grep -c ' dst '"), "2")
+			expect.Equal(t, "forwarding entries", b.Sh("bridge fdb | grep -c ' dst '"), "2")
 		}
 	})
 }
@@ -84,9 +89,9 @@ func TestRestartAtAnotherAddressKeepsTheSubnet(t *testing.T) {
 		a.stop()
 		a.renumber("192.0.2.101")
 		a.up(a.flags...)
-		wantEqual(t, "the subnet", a.key(), name)
-		wantEqual(t, "keys", len(s.keys()), 2)
-		near.awaitPath(far)
+		expect.Equal(t, "the subnet", a.key(), name)
+		expect.Equal(t, "keys", len(s.keys()), 2)
+		awaitPath(near, far)
 	})
 }
 
@@ -108,8 +113,8 @@ func TestFormerKeyAfterARestartAtAnotherAddress(t *testing.T) {
 	original := string(s.keys()[first].Value)
 	n.renumber("192.0.2.101")
 	n.up()
-	wantEqual(t, "the original's key", string(s.keys()[first].Value), original)
-	wantEqual(t, "keys", len(s.keys()), 2)
+	expect.Equal(t, "the original's key", string(s.keys()[first].Value), original)
+	expect.Equal(t, "keys", len(s.keys()), 2)
 
 	// The address has a reservation, so the node's former key would only clash with it.
 	n.stop()
@@ -117,8 +122,8 @@ func TestFormerKeyAfterARestartAtAnotherAddress(t *testing.T) {
 	s.put(first, `{"PublicIP":"192.0.2.102"}`)
 	n.renumber("192.0.2.102")
 	n.up()
-	wantEqual(t, "the subnet", n.key(), first)
-	wantEqual(t, "keys", len(s.keys()), 1)
+	expect.Equal(t, "the subnet", n.key(), first)
+	expect.Equal(t, "keys", len(s.keys()), 1)
 }
 
 func TestSubnetLostWhileStopped(t *testing.T) {
@@ -130,11 +135,11 @@ func TestSubnetLostWhileStopped(t *testing.T) {
 	s.put("10.244.1.0-24", `{"PublicIP":"192.0.2.77","BackendType":"host-gw"}`)
 	n.start(n.flags...).awaitUnready("are taken")
 	n.awaitThat("test ! -e /run/flannel/subnet.env && jq -e '.subnets == null' /run/cleat/node.json")
-	wantRefusal(t, n.newPod("routed", routed).run("ADD"), tryAgainLater, "subnet")
-	wantRefusal(t, n.newPod("bridged", bridged).run("ADD"), tryAgainLater, "subnet")
-	old.leaves()
+	expect.Refused(t, n.newPod("routed", routed).Run("ADD"), tryAgainLater, "subnet")
+	expect.Refused(t, n.newPod("bridged", bridged).Run("ADD"), tryAgainLater, "subnet")
+	wantMasquerade(old)
 
 	s.remove("10.244.1.0-24")
 	n.agent.Await()
-	n.pod("new", routed).leaves()
+	wantMasquerade(n.pod("new", routed))
 }

@@ -3,6 +3,7 @@ package agent
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -11,24 +12,24 @@ func TestRoutedPod(t *testing.T) {
 		n := newSite(t, dualStack(vxlan)).node()
 		prefer(n)
 		_, err := n.Chain("STATUS", routed, nettest.Call{})
-		wantRefusal(t, err, notAvailable, "cleatd has not given this node a subnet")
+		expect.Refused(t, err, notAvailable, "cleatd has not given this node a subnet")
 		neighbour := n.up("--ip-masq").pod("neighbour", routed, 8082)
 		_, err = n.Chain("STATUS", routed, nettest.Call{})
-		wantEqual(t, "STATUS", err, nil)
+		expect.Equal(t, "STATUS", err, nil)
 		before := n.Snapshot()
 
 		p := n.limited("p", routed, 8080)
-		wantIn(t, p.Sh("ip addr show eth0"), "mtu 1430", p.addr()+"/32", p.result.Addr(1)+"/128")
-		wantNotIn(t, p.Sh("ip addr show eth0 scope global")+n.Sh("ip link"), "tentative", "master")
-		wantIn(t, n.Sh("tc qdisc"), "rate 8Mbit", "rate 16Mbit")
-		p.isPublished(8080)
-		for _, address := range n.addresses() {
+		expect.Contains(t, p.Sh("ip addr show eth0"), "mtu 1430", p.Result.Addr(0)+"/32", p.Result.Addr(1)+"/128")
+		expect.Lacks(t, p.Sh("ip addr show eth0 scope global")+n.Sh("ip link"), "tentative", "master")
+		expect.Contains(t, n.Sh("tc qdisc"), "rate 8Mbit", "rate 16Mbit")
+		wantPublished(p, 8080)
+		for _, address := range n.Addresses() {
 			n.Reaches("p", address, 8080)
 			neighbour.Reaches("p", address, 8080)
 			p.Reaches("p", address, 8080)
 		}
-		wantRefusal(t, n.newPod("rival", routed, 8080).run("ADD"), 0, "8080")
-		p.must("CHECK").must("DEL")
+		expect.Refused(t, n.newPod("rival", routed, 8080).Run("ADD"), 0, "8080")
+		p.MustRun("CHECK").MustRun("DEL")
 		n.Unchanged(before)
 	})
 }
@@ -49,19 +50,19 @@ func TestCheckOfARoutedPod(t *testing.T) {
 		{true, "ip route del default", "route"},
 		{true, "ip addr del $v6 dev eth0", "address"},
 	} {
-		p := n.limited("p", routed, 8080).must("CHECK")
+		p := n.limited("p", routed, 8080).MustRun("CHECK")
 		where := n.Namespace
 		if r.inPod {
 			where = p.Namespace
 		}
-		where.Sh("veth=%s v4=%s v6=%s; %s", p.veth(), p.addr(), p.result.Addr(1), r.damage)
-		if err := p.run("CHECK"); r.inPod {
-			wantRefusal(t, err, 0, r.why)
+		where.Sh("veth=%s v4=%s v6=%s; %s", vethOf(p), p.Result.Addr(0), p.Result.Addr(1), r.damage)
+		if err := p.Run("CHECK"); r.inPod {
+			expect.Refused(t, err, 0, r.why)
 		} else {
 			nettest.Repaired(t, err, r.why)
-			p.must("CHECK").isPublished(8080)
+			wantPublished(p.MustRun("CHECK"), 8080)
 		}
-		p.must("DEL").Destroy()
+		p.MustRun("DEL").Destroy()
 	}
 }
 
@@ -75,8 +76,8 @@ func TestGCOfRoutedPodsSparesOtherNetworks(t *testing.T) {
 	if _, err := n.Chain("GC", routed, nettest.Call{Extra: `{"cni.dev/valid-attachments": [{"containerID": "kept", "ifname": "eth0"}]}`}); err != nil {
 		t.Fatal(err)
 	}
-	wantEqual(t, "changes", difference(before, n.state()), "")
-	wantEqual(t, "leases", len(n.Leases("cleat"))+len(n.Leases("cbr0")), 4)
-	wantEqual(t, "addresses that the host answers for", n.Sh("ip neigh show proxy | wc -l"), "2")
-	other.talksTo(kept)
+	expect.Equal(t, "changes", difference(before, n.state()), "")
+	expect.Equal(t, "leases", len(n.Leases("cleat"))+len(n.Leases("cbr0")), 4)
+	expect.Equal(t, "addresses that the host answers for", n.Sh("ip neigh show proxy | wc -l"), "2")
+	other.TalksTo(kept)
 }

@@ -1,11 +1,8 @@
 package agent
 
 import (
-	"encoding/json"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -13,6 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
 	"github.com/cleatnet/cleat/internal/frontend/doctor"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -84,18 +82,10 @@ func (s *site) keys() map[string]subnetKey {
 	s.t.Helper()
 	keys := map[string]subnetKey{}
 	all := s.EtcdCall("range", nettest.EtcdKeys{Key: []byte(subnetKeys), RangeEnd: []byte(subnetKeys + "\xff")})
-	for _, key := range decode[struct{ Kvs []subnetKey }](s.t, all).Kvs {
+	for _, key := range expect.Decode[struct{ Kvs []subnetKey }](s.t, all).Kvs {
 		keys[strings.TrimPrefix(string(key.Key), subnetKeys)] = key
 	}
 	return keys
-}
-
-func decode[T any](t *testing.T, text string) (value T) {
-	t.Helper()
-	if err := json.Unmarshal([]byte(text), &value); err != nil {
-		t.Fatalf("%v in:\n%s", err, text)
-	}
-	return value
 }
 
 // node is a host of a site, and its latest agent.
@@ -171,17 +161,17 @@ func meet(nodes ...*node) {
 
 func (n *node) awaitMetric(series string, want int) {
 	n.t.Helper()
-	await(n.t, fmt.Sprintf("%s to be %d on %s", series, want, n.V4), func() bool { return n.agent.Metric(series) == float64(want) })
+	nettest.Eventually(n.t, fmt.Sprintf("%s to be %d on %s", series, want, n.V4), func() bool { return n.agent.Metric(series) == float64(want) })
 }
 
 func (n *node) awaitLog(text string) {
 	n.t.Helper()
-	await(n.t, fmt.Sprintf("%q in the log of %s", text, n.V4), func() bool { return strings.Contains(n.agent.Log(), text) })
+	nettest.Eventually(n.t, fmt.Sprintf("%q in the log of %s", text, n.V4), func() bool { return strings.Contains(n.agent.Log(), text) })
 }
 
 func (n *node) awaitUnready(reason string) {
 	n.t.Helper()
-	await(n.t, fmt.Sprintf("%q from /readyz", reason), func() bool {
+	nettest.Eventually(n.t, fmt.Sprintf("%q from /readyz", reason), func() bool {
 		ready, why := n.agent.Ready()
 		return !ready && strings.Contains(why, reason)
 	})
@@ -195,17 +185,7 @@ func (n *node) holds(format string, args ...any) bool {
 
 func (n *node) awaitThat(format string, args ...any) {
 	n.t.Helper()
-	await(n.t, fmt.Sprintf(format, args...), func() bool { return n.holds(format, args...) })
-}
-
-func (n *node) write(path, text string) {
-	n.t.Helper()
-	n.Must(func() error {
-		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-			return err
-		}
-		return os.WriteFile(path, []byte(text), 0o644)
-	})
+	nettest.Eventually(n.t, fmt.Sprintf(format, args...), func() bool { return n.holds(format, args...) })
 }
 
 // env returns the zero File while there is none.
@@ -272,13 +252,13 @@ func (n *node) moveBehindRouter() *node {
 
 func (n *node) peers() []agentapi.Peer {
 	n.t.Helper()
-	return decode[[]agentapi.Peer](n.t, n.Cleat("peers --json"))
+	return expect.Decode[[]agentapi.Peer](n.t, n.Cleat("peers --json"))
 }
 
 // findings returns what the doctor says on a topic, a line for each.
 func (n *node) findings(topics ...string) (text string) {
 	n.t.Helper()
-	for _, f := range decode[[]doctor.Finding](n.t, n.Cleat("doctor --json --conf-dir "+confDir+" --bin-dir "+n.BinDir+" || true")) {
+	for _, f := range expect.Decode[[]doctor.Finding](n.t, n.Cleat("doctor --json --conf-dir "+confDir+" --bin-dir "+n.BinDir+" || true")) {
 		if slices.Contains(topics, f.Topic) {
 			text += fmt.Sprintf("%s: %s; %s\n", f.Level, f.Message, f.Fix)
 		}

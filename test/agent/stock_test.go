@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -18,7 +19,7 @@ func (n *node) stock() *node {
 	n.t.Helper()
 	n.Sh(`ip link add flannel.1 address %s mtu 1450 up type vxlan id 1 local %s dev eth0 dstport 8472 nolearning
 		ip addr add 10.244.7.0/32 dev flannel.1; echo 1 >/proc/sys/net/ipv4/ip_forward`, stockMAC, n.V4)
-	n.write("/run/flannel/subnet.env", "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.7.1/24\nFLANNEL_MTU=1450\nFLANNEL_IPMASQ=true\n")
+	n.WriteFile("/run/flannel/subnet.env", "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.7.1/24\nFLANNEL_MTU=1450\nFLANNEL_IPMASQ=true\n")
 	lease := strings.Fields(n.site.Etcdctl("lease grant 86400"))[1]
 	n.site.Etcdctl(fmt.Sprintf(`put --lease=%s %s10.244.7.0-24 '{"PublicIP":"%s","PublicIPv6":null,"BackendType":"vxlan","BackendData":{"VNI":1,"VtepMAC":"%s"}}'`,
 		lease, subnetKeys, n.V4, stockMAC))
@@ -29,7 +30,7 @@ func (n *node) stock() *node {
 func (n *node) stockLearns() {
 	n.t.Helper()
 	for name, key := range n.site.keys() {
-		value := decode[struct {
+		value := expect.Decode[struct {
 			PublicIP    string
 			BackendData struct{ VtepMAC string }
 		}](n.t, string(key.Value))
@@ -45,13 +46,13 @@ const stockDelegate = `{"cniVersion":"0.3.1","hairpinMode":true,"ipMasq":false,"
 	`"routes":[{"dst":"10.244.0.0/16"}],"type":"host-local"},"isDefaultGateway":true,"isGateway":true,"mtu":1450,"name":"cbr0","type":"bridge"}`
 
 // stockPod attaches a pod as that plugin does, with Debian's plugins. Cleat's get its later calls.
-func (n *node) stockPod(id string) *pod {
+func (n *node) stockPod(id string) *nettest.Pod {
 	n.t.Helper()
 	p := n.newPod(id, strings.Replace(bridged, "1.1.0", "0.3.1", 1))
-	n.write("/var/lib/cni/flannel/"+id, stockDelegate)
+	n.WriteFile("/var/lib/cni/flannel/"+id, stockDelegate)
 	out := n.Sh("CNI_COMMAND=ADD CNI_PATH=/usr/lib/cni CNI_CONTAINERID=%[1]s CNI_NETNS=%s CNI_IFNAME=eth0 /usr/lib/cni/bridge </var/lib/cni/flannel/%[1]s", id, p.Path)
-	p.result = decode[nettest.Result](n.t, out)
-	p.result.Raw = []byte(out)
+	p.Result = expect.Decode[nettest.Result](n.t, out)
+	p.Result.Raw = []byte(out)
 	return p
 }
 
@@ -62,13 +63,13 @@ func TestStockPeer(t *testing.T) {
 	ours := s.node().up("--ip-masq")
 	old.stockLearns()
 	theirs, mine := old.stockPod("theirs"), ours.pod("mine", routed)
-	mine.talksTo(theirs)
-	theirs.talksTo(mine)
-	old.Reaches("mine", mine.addr(), 80)
-	wantIn(t, ours.Sh("ip route; ip neigh; bridge fdb; ip -d link show flannel.1"),
+	mine.TalksTo(theirs)
+	theirs.TalksTo(mine)
+	old.Reaches("mine", mine.Result.Addr(0), 80)
+	expect.Contains(t, ours.Sh("ip route; ip neigh; bridge fdb; ip -d link show flannel.1"),
 		"10.244.7.0/24 via 10.244.7.0 dev flannel.1", "10.244.7.0 dev flannel.1 lladdr "+stockMAC+" PERMANENT",
 		stockMAC+" dev flannel.1 dst 192.0.2.1 self permanent", "vxlan id 1 local 192.0.2.2 dev eth0", "dstport 8472", "nolearning")
-	wantIn(t, ours.findings("peers"), "ok: full-size packets reach 1 other node over vxlan")
+	expect.Contains(t, ours.findings("peers"), "ok: full-size packets reach 1 other node over vxlan")
 }
 
 func TestPublishedFormats(t *testing.T) {
@@ -97,12 +98,12 @@ func TestPublishedFormats(t *testing.T) {
 		}
 		key := s.keys()[name]
 		value := regexp.MustCompile(`([0-9a-f]{2}:){5}[0-9a-f]{2}`).ReplaceAllString(string(key.Value), "MAC")
-		wantEqual(t, "the value of "+name, regexp.MustCompile(`[A-Za-z0-9+/]{43}=`).ReplaceAllString(value, "KEY"), r.value)
-		wantIn(t, s.Etcdctl(fmt.Sprintf("lease timetolive %x", key.Lease)), "TTL(86400s)")
-		wantEqual(t, "subnet.env", n.Sh("cat /run/flannel/subnet.env; stat -c %%a /run/flannel/subnet.env"), r.env+"\nFLANNEL_IPMASQ=true\n644")
+		expect.Equal(t, "the value of "+name, regexp.MustCompile(`[A-Za-z0-9+/]{43}=`).ReplaceAllString(value, "KEY"), r.value)
+		expect.Contains(t, s.Etcdctl(fmt.Sprintf("lease timetolive %x", key.Lease)), "TTL(86400s)")
+		expect.Equal(t, "subnet.env", n.Sh("cat /run/flannel/subnet.env; stat -c %%a /run/flannel/subnet.env"), r.env+"\nFLANNEL_IPMASQ=true\n644")
 
 		n.restart()
 		after := s.keys()[name]
-		wantEqual(t, "the key's revision after a restart", after.Revision, key.Revision)
+		expect.Equal(t, "the key's revision after a restart", after.Revision, key.Revision)
 	})
 }

@@ -3,6 +3,8 @@ package agent
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 func TestStrayFiles(t *testing.T) {
@@ -45,18 +47,18 @@ func TestStrayFiles(t *testing.T) {
 	} {
 		n.Sh("rm -rf %s /run/crio", confDir)
 		for name, text := range test.files {
-			n.write(confDir+"/"+name, text)
+			n.WriteFile(confDir+"/"+name, text)
 		}
 		if test.crio {
-			n.write("/run/crio/crio.sock", "")
+			n.WriteFile("/run/crio/crio.sock", "")
 		}
 		if n.start("--write-conflist"); test.unready == "" {
 			n.agent.Await()
 		} else {
 			n.awaitUnready(test.unready)
-			wantIn(t, n.soleProblem(), test.unready)
+			expect.Contains(t, n.soleProblem(), test.unready)
 		}
-		wantEqual(t, test.name+": whether "+ours+" is written", strings.Contains(n.Sh("ls %s", confDir), ours), test.written)
+		expect.Equal(t, test.name+": whether "+ours+" is written", strings.Contains(n.Sh("ls %s", confDir), ours), test.written)
 		n.agent.Stop()
 	}
 }
@@ -67,10 +69,10 @@ func TestAFileThatComesLaterAndSortsFirst(t *testing.T) {
 	n.Sh("cp -a %s /run/plugins; cp /bin/true /run/plugins/other-cni", n.BinDir)
 	n.BinDir = "/run/plugins"
 	n.start("--write-conflist").agent.Await()
-	n.write(confDir+"/05-other.conflist", conflist("other", `{"type": "other-cni"}`))
+	n.WriteFile(confDir+"/05-other.conflist", conflist("other", `{"type": "other-cni"}`))
 	const why = "05-other.conflist first, and its network other is not Cleat's: its plugin other-cni is another maker's"
 	n.awaitUnready(why)
-	wantIn(t, n.soleProblem(), why)
+	expect.Contains(t, n.soleProblem(), why)
 	n.Sh("rm %s/05-other.conflist", confDir)
 	n.agent.Await()
 }

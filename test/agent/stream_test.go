@@ -8,12 +8,12 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// stream sends a datagram every few milliseconds, for a minute at most. The
+// startStream sends a datagram every few milliseconds, for a minute at most. The
 // function that it returns ends that, and requires that every one has arrived.
-func (p *pod) stream(to *pod) (end func()) {
-	t := p.node.t
+func startStream(p *nettest.Pod, to *nettest.Pod) (end func()) {
+	t := p.Node.T
 	t.Helper()
-	p.talksTo(to)
+	p.TalksTo(to)
 	var inbox *net.UDPConn
 	var conn net.Conn
 	to.Must(func() (err error) {
@@ -21,7 +21,7 @@ func (p *pod) stream(to *pod) (end func()) {
 		return err
 	})
 	p.Must(func() (err error) {
-		conn, err = net.DialUDP("udp4", nil, &net.UDPAddr{IP: net.ParseIP(to.addr()), Port: inbox.LocalAddr().(*net.UDPAddr).Port})
+		conn, err = net.DialUDP("udp4", nil, &net.UDPAddr{IP: net.ParseIP(to.Result.Addr(0)), Port: inbox.LocalAddr().(*net.UDPAddr).Port})
 		return err
 	})
 	var ending atomic.Bool

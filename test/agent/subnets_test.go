@@ -5,6 +5,9 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // few has three subnets of each family for nodes to take.
@@ -29,18 +32,18 @@ func TestConcurrentJoinsGetDistinctSubnets(t *testing.T) {
 		holders := map[netip.Prefix]string{}
 		for _, n := range nodes {
 			for _, subnet := range n.env().Subnets {
-				wantEqual(t, "the other holder of "+subnet.String(), holders[subnet], "")
+				expect.Equal(t, "the other holder of "+subnet.String(), holders[subnet], "")
 				holders[subnet] = n.V4
 			}
 		}
-		wantEqual(t, "keys", len(s.keys()), room)
+		expect.Equal(t, "keys", len(s.keys()), room)
 
 		extra := s.node().start()
 		extra.awaitUnready("are taken; remove the keys of nodes that are gone")
 		nodes[0].stop()
 		s.remove(nodes[0].key())
 		extra.agent.Await()
-		wantEqual(t, "the subnet that was freed", extra.env().Subnets[len(extra.env().Subnets)-1], nodes[0].env().Subnets[len(extra.env().Subnets)-1])
+		expect.Equal(t, "the subnet that was freed", extra.env().Subnets[len(extra.env().Subnets)-1], nodes[0].env().Subnets[len(extra.env().Subnets)-1])
 	})
 }
 
@@ -49,11 +52,11 @@ func TestReservationStaysOne(t *testing.T) {
 	s := newSite(t, ipv4(vxlan))
 	s.put("10.244.200.0-24", `{"PublicIP":"192.0.2.1"}`)
 	n := s.node().up()
-	wantEqual(t, "the subnet", n.key(), "10.244.200.0-24")
+	expect.Equal(t, "the subnet", n.key(), "10.244.200.0-24")
 	n.restart()
 	key := s.keys()["10.244.200.0-24"]
-	wantEqual(t, "the lease", key.Lease, 0)
-	wantIn(t, string(key.Value), n.mac("flannel.1"))
+	expect.Equal(t, "the lease", key.Lease, 0)
+	expect.Contains(t, string(key.Value), n.mac("flannel.1"))
 }
 
 func TestDeletedKeyIsWrittenAgain(t *testing.T) {
@@ -63,10 +66,10 @@ func TestDeletedKeyIsWrittenAgain(t *testing.T) {
 	name := n.key()
 	before := s.keys()[name]
 	s.remove(name)
-	await(t, "the key", func() bool { return string(s.keys()[name].Value) == string(before.Value) })
+	nettest.Eventually(t, "the key", func() bool { return string(s.keys()[name].Value) == string(before.Value) })
 	s.Etcdctl(fmt.Sprintf("lease revoke %x", before.Lease))
-	await(t, "the key with a new lease", func() bool { return s.keys()[name].Lease != 0 })
-	wantEqual(t, "the subnets", n.key(), name)
+	nettest.Eventually(t, "the key with a new lease", func() bool { return s.keys()[name].Lease != 0 })
+	expect.Equal(t, "the subnets", n.key(), name)
 }
 
 func TestLeaseIsRenewed(t *testing.T) {
@@ -77,8 +80,8 @@ func TestLeaseIsRenewed(t *testing.T) {
 	live.awaitMetric(`cleat_peers{state="routed"}`, 1)
 	dead.agent.Kill()
 	live.awaitMetric(`cleat_peers{state="routed"}`, 0)
-	wantEqual(t, "the living node's revision", s.keys()[live.key()].Revision, before.Revision)
-	wantNotIn(t, live.Sh("ip route"), dead.subnet().String())
+	expect.Equal(t, "the living node's revision", s.keys()[live.key()].Revision, before.Revision)
+	expect.Lacks(t, live.Sh("ip route"), dead.subnet().String())
 }
 
 func TestSubnetChanges(t *testing.T) {
@@ -95,20 +98,20 @@ func TestSubnetChanges(t *testing.T) {
 	s.Configure(only("10.244.2.0"))
 	n.restart()
 	fresh := n.pod("fresh", bridged)
-	wantIn(t, fresh.addr(), "10.244.2.")
-	wantEqual(t, "keys", len(s.keys()), 1)
-	wantEqual(t, "the gateways beside a pod of the old subnet", n.Sh(gateways), "10.244.1.1/24 10.244.2.1/24 203.0.113.1/24")
-	wantNotIn(t, n.Sh("ip addr show flannel.1"), "10.244.1.0")
-	old.leaves()
-	fresh.leaves()
-	old.must("DEL")
-	wantEqual(t, "the gateways after it", n.Sh(gateways), "10.244.2.1/24 203.0.113.1/24")
+	expect.Contains(t, fresh.Result.Addr(0), "10.244.2.")
+	expect.Equal(t, "keys", len(s.keys()), 1)
+	expect.Equal(t, "the gateways beside a pod of the old subnet", n.Sh(gateways), "10.244.1.1/24 10.244.2.1/24 203.0.113.1/24")
+	expect.Lacks(t, n.Sh("ip addr show flannel.1"), "10.244.1.0")
+	wantMasquerade(old)
+	wantMasquerade(fresh)
+	old.MustRun("DEL")
+	expect.Equal(t, "the gateways after it", n.Sh(gateways), "10.244.2.1/24 203.0.113.1/24")
 
-	fresh.must("DEL")
+	fresh.MustRun("DEL")
 	s.Configure(only("10.244.3.0"))
 	n.restart()
-	n.pod("last", bridged).leaves()
-	wantEqual(t, "the gateways after a change with no pods", n.Sh(gateways), "10.244.3.1/24 203.0.113.1/24")
+	wantMasquerade(n.pod("last", bridged))
+	expect.Equal(t, "the gateways after a change with no pods", n.Sh(gateways), "10.244.3.1/24 203.0.113.1/24")
 }
 
 // cutOff lets nothing pass between the node and etcd but resets, until mend.
@@ -129,32 +132,32 @@ func TestLeaseExpiresDuringAnOutage(t *testing.T) {
 		n := s.node().up("--ip-masq", "--subnet-lease-duration=2s")
 		name, a, b := n.key(), n.pod("a", bridged), n.pod("b", bridged)
 		mend := n.cutOff()
-		await(t, "the lease's end", func() bool { return len(s.keys()) == 0 })
+		nettest.Eventually(t, "the lease's end", func() bool { return len(s.keys()) == 0 })
 		const rival = `{"PublicIP":"192.0.2.77","PublicIPv6":"2001:db8::77","BackendType":"host-gw"}`
 		if givenAway {
 			s.put(name, rival)
 		}
-		a.talksTo(b)
-		a.leaves()
+		a.TalksTo(b)
+		wantMasquerade(a)
 		mend()
 		if !givenAway {
-			await(t, "the key", func() bool { return strings.Contains(string(s.keys()[name].Value), n.V4) })
-			wantEqual(t, "the subnets", n.key(), name)
+			nettest.Eventually(t, "the key", func() bool { return strings.Contains(string(s.keys()[name].Value), n.V4) })
+			expect.Equal(t, "the subnets", n.key(), name)
 			return
 		}
-		await(t, "another subnet", func() bool { return n.key() != name && n.key() != "" })
-		wantEqual(t, "the rival's key", string(s.keys()[name].Value), rival)
+		nettest.Eventually(t, "another subnet", func() bool { return n.key() != name && n.key() != "" })
+		expect.Equal(t, "the rival's key", string(s.keys()[name].Value), rival)
 		for part := range strings.SplitSeq(name, "&") {
-			wantNotIn(t, n.key(), part)
+			expect.Lacks(t, n.key(), part)
 		}
 		fresh := n.pod("fresh", bridged)
-		wantEqual(t, "a new pod is in the new subnet", n.subnet().Contains(fresh.result.IPs[0].Address.Addr()), true)
-		fresh.leaves()
+		expect.Equal(t, "a new pod is in the new subnet", n.subnet().Contains(fresh.Result.IPs[0].Address.Addr()), true)
+		wantMasquerade(fresh)
 
 		// Once the old pods have gone, their subnet leads to its new owner.
-		a.must("DEL")
-		b.must("DEL")
-		n.awaitThat("ip route get %s | grep 'via 192.0.2.77'; ip route get %s | grep 'via 2001:db8::77'", a.addr(), a.result.Addr(1))
+		a.MustRun("DEL")
+		b.MustRun("DEL")
+		n.awaitThat("ip route get %s | grep 'via 192.0.2.77'; ip route get %s | grep 'via 2001:db8::77'", a.Result.Addr(0), a.Result.Addr(1))
 	})
 }
 
@@ -174,7 +177,7 @@ func TestCompactionDuringAnOutage(t *testing.T) {
 	peer(12)
 	peer(13)
 	s.Etcdctl(fmt.Sprint("compact --physical ", s.keys()["10.244.13.0-24"].Revision))
-	wantIn(t, n.Sh("ip route"), "10.244.10.0/24")
+	expect.Contains(t, n.Sh("ip route"), "10.244.10.0/24")
 	mend()
 	n.awaitThat(`test "$(ip route | awk '/^10.244/ {print $3}' | xargs)" = '192.0.2.11 192.0.2.12 192.0.2.13'`)
 	peer(14)
@@ -190,7 +193,7 @@ func TestOnlyPodsBridgesLoseAGateway(t *testing.T) {
 	// The delegate's bridge is known by the gateway of the node's subnet.
 	n.Sh(`for bridge in virbr0 cni0 pods0; do ip link add $bridge up type bridge; done
 		ip addr add 10.244.122.1/24 dev virbr0; ip addr add 10.244.7.1/24 dev cni0; ip addr add 10.244.8.1/24 dev pods0`)
-	n.up().pod("p", conflist("cbr0", `{"type": "flannel", "delegate": {"bridge": "pods0"}}`)).must("DEL")
+	n.up().pod("p", conflist("cbr0", `{"type": "flannel", "delegate": {"bridge": "pods0"}}`)).MustRun("DEL")
 	n.awaitThat("! ip addr | grep -E '10.244.[78].1/'")
-	wantIn(t, n.Sh("ip addr"), "10.244.122.1/24", "10.244.1.1/24")
+	expect.Contains(t, n.Sh("ip addr"), "10.244.122.1/24", "10.244.1.1/24")
 }

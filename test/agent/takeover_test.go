@@ -4,6 +4,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const stockIPTables = `-restore --noflush <<-EOF
@@ -56,34 +59,34 @@ func TestTakeOverFromFlannel(t *testing.T) {
 		const device = "ip -oneline link show flannel.1 | cut -d: -f1"
 		index, key := n.Sh(device), s.keys()["10.244.7.0-24"]
 
-		end := first.stream(far)
+		end := startStream(first, far)
 		n.up("--ip-masq")
 		n.awaitLog("removed flanneld's rules")
 		end()
-		wantEqual(t, "the device", n.Sh(device)+" "+n.mac("flannel.1"), index+" "+stockMAC)
-		wantEqual(t, "the key's revision", s.keys()["10.244.7.0-24"].Revision, key.Revision)
-		wantNotIn(t, strings.ToLower(n.Rules()), "flannel")
-		wantIn(t, n.Rules(), "2525")
-		wantNotIn(t, n.Sh("ip route; ip neigh; bridge fdb"), "10.244.0.0", "02:00:00:00:00:99")
+		expect.Equal(t, "the device", n.Sh(device)+" "+n.mac("flannel.1"), index+" "+stockMAC)
+		expect.Equal(t, "the key's revision", s.keys()["10.244.7.0-24"].Revision, key.Revision)
+		expect.Lacks(t, strings.ToLower(n.Rules()), "flannel")
+		expect.Contains(t, n.Rules(), "2525")
+		expect.Lacks(t, n.Sh("ip route; ip neigh; bridge fdb"), "10.244.0.0", "02:00:00:00:00:99")
 
 		late, native := n.pod("late", bridged), n.pod("native", routed)
-		for _, p := range []*pod{second, late, native} {
-			first.talksTo(p)
-			far.talksTo(p)
-			p.leaves()
+		for _, p := range []*nettest.Pod{second, late, native} {
+			first.TalksTo(p)
+			far.TalksTo(p)
+			wantMasquerade(p)
 		}
 
 		// Neither the saved file nor subnet.env is needed to free a lease.
 		n.stop()
 		n.Sh("rm /run/flannel/subnet.env; : >/var/lib/cni/flannel/second")
-		first.must("DEL")
-		second.must("DEL")
-		if leases := n.Leases("cbr0"); !slices.Equal(leases, []string{late.addr()}) {
-			t.Errorf("the leases are %v, want only %s", leases, late.addr())
+		first.MustRun("DEL")
+		second.MustRun("DEL")
+		if leases := n.Leases("cbr0"); !slices.Equal(leases, []string{late.Result.Addr(0)}) {
+			t.Errorf("the leases are %v, want only %s", leases, late.Result.Addr(0))
 		}
-		wantEqual(t, "the saved files", n.Sh("ls /var/lib/cni/flannel"), "late")
-		wantNotIn(t, n.Sh("ip link"), first.veth(), second.veth())
-		far.talksTo(late)
+		expect.Equal(t, "the saved files", n.Sh("ls /var/lib/cni/flannel"), "late")
+		expect.Lacks(t, n.Sh("ip link"), vethOf(first), vethOf(second))
+		far.TalksTo(late)
 	})
 }
 
@@ -93,7 +96,7 @@ func TestWaitsForFlanneldToEnd(t *testing.T) {
 	n.Sh("cp /bin/sleep /run/flanneld")
 	flanneld := n.Start(nil, "/run/flanneld", "600")
 	n.start().awaitUnready("flanneld is running")
-	wantNotIn(t, n.Sh("ip link"), "flannel.1")
+	expect.Lacks(t, n.Sh("ip link"), "flannel.1")
 	flanneld.Kill()
 	n.agent.Await()
 }

@@ -3,6 +3,9 @@ package agent
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 var everyBackend = map[string]string{
@@ -22,14 +25,14 @@ func TestFloatingAddressIsNeverTheNodes(t *testing.T) {
 		meet(a.start(flags...), b.start())
 		near, far := a.pod("near", routed), b.pod("far", routed)
 		published := s.keys()[a.key()]
-		wantIn(t, string(published.Value), `"PublicIP":"`+a.V4+`"`, `"PublicIPv6":"`+a.V6+`"`)
+		expect.Contains(t, string(published.Value), `"PublicIP":"`+a.V4+`"`, `"PublicIPv6":"`+a.V6+`"`)
 
 		a.Sh("ip addr del %s/24 dev eth0", a.V4)
 		a.awaitUnready("the node's address " + a.V4 + " is gone")
 		a.Sh("ip addr add %s/24 dev eth0", a.V4)
 		a.agent.Await()
-		far.awaitPath(near)
-		wantEqual(t, "the key's revision", s.keys()[a.key()].Revision, published.Revision)
+		awaitPath(far, near)
+		expect.Equal(t, "the key's revision", s.keys()[a.key()].Revision, published.Revision)
 	})
 }
 
@@ -42,7 +45,7 @@ func TestNodeGoesBackToItsAddress(t *testing.T) {
 	n.up()
 	publishes := func(address string) {
 		t.Helper()
-		await(t, address+" in the key", func() bool { return strings.Contains(string(s.keys()[n.key()].Value), `"`+address+`"`) })
+		nettest.Eventually(t, address+" in the key", func() bool { return strings.Contains(string(s.keys()[n.key()].Value), `"`+address+`"`) })
 	}
 	publishes("192.0.2.100")
 	n.Sh("ip addr del 192.0.2.100/24 dev eth0; ip route replace default via %s", outside[0])
@@ -52,7 +55,7 @@ func TestNodeGoesBackToItsAddress(t *testing.T) {
 
 	// What it has published stays through a restart, whatever the kernel would choose.
 	n.restart()
-	wantIn(t, n.Sh("ip -d link show flannel.1"), "local 192.0.2.100 ")
+	expect.Contains(t, n.Sh("ip -d link show flannel.1"), "local 192.0.2.100 ")
 }
 
 func TestPolicyRouting(t *testing.T) {
@@ -74,29 +77,29 @@ func TestPolicyRouting(t *testing.T) {
 				a, b := s.node(), s.node()
 				a.Sh(deadEnd)
 				for i, variables := range []string{"ip='ip -4' lan=192.0.2.0/24 dead=198.51.100.2", "ip='ip -6' lan=2001:db8::/64 dead=2001:db8:d::2"} {
-					a.Sh("%s own=%s gateway=%s; %s; $ip route add $gateway dev eth0 table 101; $ip rule add pref 200 to $gateway lookup 101", variables, a.addresses()[i], outside[i], row.script)
+					a.Sh("%s own=%s gateway=%s; %s; $ip route add $gateway dev eth0 table 101; $ip rule add pref 200 to $gateway lookup 101", variables, a.Addresses()[i], outside[i], row.script)
 				}
 				const rules = "ip rule; ip -6 rule"
 				before := a.Sh(rules)
 				meet(a.start(append(strings.Fields(row.flags), "--ip-masq")...), b.start("--ip-masq"))
 				near, beside, far := a.pod("near", routed), a.pod("beside", bridged), b.pod("far", routed)
 				a.Serve("host", 7000)
-				near.awaitPath(far)
-				far.talksTo(beside)
-				near.talksTo(beside)
-				for i := range near.result.IPs {
-					near.Reaches("host", a.addresses()[i], 7000)
-					a.Reaches("near", near.result.Addr(i), 80)
+				awaitPath(near, far)
+				far.TalksTo(beside)
+				near.TalksTo(beside)
+				for i := range near.Result.IPs {
+					near.Reaches("host", a.Addresses()[i], 7000)
+					a.Reaches("near", near.Result.Addr(i), 80)
 				}
-				wantIn(t, string(s.keys()[a.key()].Value), a.V4)
-				wantNotIn(t, a.findings("peers"), "problem")
+				expect.Contains(t, string(s.keys()[a.key()].Value), a.V4)
+				expect.Lacks(t, a.findings("peers"), "problem")
 
 				a.Sh("ip rule del pref 99")
 				a.awaitThat("ip rule | grep ^99:")
 				near.Reaches("host", a.V4, 7000)
 				a.stop()
 				a.Cleat("uninstall --force --bin-dir " + t.TempDir() + " --conf-dir " + confDir)
-				wantEqual(t, "the rules after uninstalling", a.Sh(rules), before)
+				expect.Equal(t, "the rules after uninstalling", a.Sh(rules), before)
 			})
 		})
 	}
@@ -109,16 +112,16 @@ func TestRoutingRulesComeAndGo(t *testing.T) {
 	n.Sh(`ip route add 100.64.0.0/10 via %[1]s table 52; ip rule add pref 5270 lookup 52
 		ip route add default via %[1]s table 53; ip rule add pref 5000 fwmark 1 lookup 53`, outside[0])
 	n.up()
-	wantNotIn(t, n.Sh("ip rule"), "proto 204")
+	expect.Lacks(t, n.Sh("ip rule"), "proto 204")
 
 	// A VPN takes all traffic but the segment's, and the node keeps its address.
 	n.Sh("ip tuntap add vpn mode tun; ip addr add 100.100.0.1/32 dev vpn; ip link set vpn up; ip route add throw 192.0.2.0/24 table 52; ip route add default dev vpn table 52")
 	n.awaitThat("ip rule | grep '^5269:.*to 10.244.0.0/16 lookup main'")
 	n.Sh("ip route add 10.0.0.0/8 via %s dev eth0", outside[0])
-	wantIn(t, n.Sh("ip route get 10.244.255.1"), "dev vpn")
+	expect.Contains(t, n.Sh("ip route get 10.244.255.1"), "dev vpn")
 	n.stop()
 	n.site.remove(n.key())
-	wantIn(t, n.up().Sh("ip -d link show flannel.1"), "local "+n.V4)
+	expect.Contains(t, n.up().Sh("ip -d link show flannel.1"), "local "+n.V4)
 	n.Sh("ip link del vpn; ip rule del pref 5000")
 	n.awaitThat("! ip rule | grep 'proto 204'")
 
@@ -126,11 +129,11 @@ func TestRoutingRulesComeAndGo(t *testing.T) {
 	p := n.pod("p", routed)
 	n.Sh("ip addr add 203.0.113.1/32 dev lo; ip rule add pref 200 fwmark 1 lookup 53; ip rule add pref 100 from %s lookup 53; ip rule add pref 110 from 203.0.113.1 lookup 53", n.V4)
 	for _, from := range []string{n.V4, "203.0.113.1"} {
-		n.awaitThat("ip route get %s from %s | grep %s", p.addr(), from, p.veth())
+		n.awaitThat("ip route get %s from %s | grep %s", p.Result.Addr(0), from, vethOf(p))
 	}
-	wantIn(t, n.Sh("ip route get %s mark 1", p.addr()), "table 53")
+	expect.Contains(t, n.Sh("ip route get %s mark 1", p.Result.Addr(0)), "table 53")
 	n.Sh("ip rule add pref 300 not to 192.0.2.0/24 lookup 53")
-	n.awaitThat("ip route get %s | grep %s", p.addr(), p.veth())
+	n.awaitThat("ip route get %s | grep %s", p.Result.Addr(0), vethOf(p))
 }
 
 func TestPeersOnTwoUplinks(t *testing.T) {
@@ -150,11 +153,11 @@ func TestPeersOnTwoUplinks(t *testing.T) {
 		}
 		a.awaitPeers(2, 0)
 		near := a.pod("near", routed)
-		near.awaitPath(b.pod("b", routed))
+		awaitPath(near, b.pod("b", routed))
 		if strings.Contains(netConf, hostGW) || strings.Contains(netConf, "Direct") {
-			wantIn(t, a.Sh("ip route show %s", c.subnet()), "via 203.0.113.3 dev eth1")
+			expect.Contains(t, a.Sh("ip route show %s", c.subnet()), "via 203.0.113.3 dev eth1")
 		}
-		near.awaitPath(c.pod("c", routed))
+		awaitPath(near, c.pod("c", routed))
 	})
 }
 
@@ -165,9 +168,9 @@ func TestLinkIsTheOneThatLeadsToThePeers(t *testing.T) {
 	a.Sh(deadEnd + "; ip addr add 203.0.113.1/32 dev lo; ip route replace default via 198.51.100.2")
 	b.Sh("ip route add 203.0.113.1 via %s", a.V4)
 	a.up("--public-ip=203.0.113.1")
-	wantEqual(t, "the MTU with no peer", a.env().MTU, 1350)
+	expect.Equal(t, "the MTU with no peer", a.env().MTU, 1350)
 	meet(a, b.start())
-	await(t, "the MTU of eth0", func() bool { return a.env().MTU == 1450 })
-	wantIn(t, a.Sh("ip -d link show flannel.1"), "mtu 1450", "dev eth0")
-	a.pod("a", routed).talksTo(b.pod("b", routed))
+	nettest.Eventually(t, "the MTU of eth0", func() bool { return a.env().MTU == 1450 })
+	expect.Contains(t, a.Sh("ip -d link show flannel.1"), "mtu 1450", "dev eth0")
+	a.pod("a", routed).TalksTo(b.pod("b", routed))
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 // settled lists the host as a snapshot does, but for the empty tables that iptables cannot remove.
@@ -28,10 +30,10 @@ func TestBackEndSwitchLeavesNothing(t *testing.T) {
 		a.restart()
 		b.restart()
 		meet(a, b)
-		near.awaitPath(far)
-		wantEqual(t, r[0]+": the links of the overlay's routes", a.Sh("ip route show proto 204 | grep -o 'dev [^ ]*'"), "dev "+r[1])
-		wantEqual(t, r[0]+": the devices", a.Sh("ls /proc/sys/net/ipv4/conf | grep flannel || echo eth0"), r[1])
-		wantEqual(t, r[0]+": rules for VXLAN's port", strings.Contains(a.Rules(), "8472"), strings.HasPrefix(r[0], vxlan))
+		awaitPath(near, far)
+		expect.Equal(t, r[0]+": the links of the overlay's routes", a.Sh("ip route show proto 204 | grep -o 'dev [^ ]*'"), "dev "+r[1])
+		expect.Equal(t, r[0]+": the devices", a.Sh("ls /proc/sys/net/ipv4/conf | grep flannel || echo eth0"), r[1])
+		expect.Equal(t, r[0]+": rules for VXLAN's port", strings.Contains(a.Rules(), "8472"), strings.HasPrefix(r[0], vxlan))
 	}
 }
 
@@ -60,7 +62,7 @@ func TestUninstall(t *testing.T) {
 		n.limited("routed", routed, 8082)
 
 		_, err := n.Try(program + " --force")
-		wantIn(t, fmt.Sprint(err), "cleatd is running")
+		expect.Contains(t, fmt.Sprint(err), "cleatd is running")
 		if r.killed {
 			n.agent.Kill()
 		} else {
@@ -70,11 +72,11 @@ func TestUninstall(t *testing.T) {
 			n.Sh("rm -r /var/lib/cni/cleat /run/cleat")
 		}
 		installed := n.settled()
-		wantIn(t, n.Sh("%s --force --dry-run", program), "would remove "+confDir+"/10-cleat.conflist")
-		wantEqual(t, "what the plan changed", difference(installed, n.settled()), "")
+		expect.Contains(t, n.Sh("%s --force --dry-run", program), "would remove "+confDir+"/10-cleat.conflist")
+		expect.Equal(t, "what the plan changed", difference(installed, n.settled()), "")
 
 		if report := n.Sh("%s --force", program); !r.amnesia {
-			wantIn(t, report, "ip_forward")
+			expect.Contains(t, report, "ip_forward")
 		}
 		for change := range strings.Lines(difference(before, n.settled())) {
 			// Files in Flannel's and host-local's formats have no room for a mark.
@@ -82,8 +84,8 @@ func TestUninstall(t *testing.T) {
 				t.Errorf("the host differs by %s", change)
 			}
 		}
-		wantIn(t, n.Sh("%s", program), "Nothing of Cleat's is here")
-		wantEqual(t, "the plugins", n.Sh("cmp %[1]s/loopback /usr/lib/cni/loopback; ls -A %[1]s", bin), "loopback")
+		expect.Contains(t, n.Sh("%s", program), "Nothing of Cleat's is here")
+		expect.Equal(t, "the plugins", n.Sh("cmp %[1]s/loopback /usr/lib/cni/loopback; ls -A %[1]s", bin), "loopback")
 	})
 }
 
@@ -100,8 +102,8 @@ func TestAgentUninstalls(t *testing.T) {
 	for range 2 {
 		n.stop()
 		n.up("--uninstall")
-		wantEqual(t, "changes", difference(before, n.settled()), "")
-		wantEqual(t, "the plugins", n.Sh("ls -A %s", bin), "")
+		expect.Equal(t, "changes", difference(before, n.settled()), "")
+		expect.Equal(t, "the plugins", n.Sh("ls -A %s", bin), "")
 	}
 }
 
@@ -114,17 +116,17 @@ func TestHandoverKeepsPodsRunning(t *testing.T) {
 	n.BinDir = bin
 	meet(n.start("--ip-masq"), peer.start("--ip-masq"))
 	p, far := n.pod("p", bridged, 8080), peer.pod("far", routed)
-	end := p.stream(far)
+	end := startStream(p, far)
 	n.stop()
 	n.start("--uninstall", "--handover").awaitUnready("the end of the pods that Cleat attached")
 	end()
 	n.Sh("cmp %s/bridge /usr/lib/cni/bridge", bin)
 	n.heals("firewall", 1, "nft flush ruleset")
-	p.leaves()
-	p.isPublished(8080)
+	wantMasquerade(p)
+	wantPublished(p, 8080)
 
 	p.Destroy()
 	n.agent.Await()
-	wantNotIn(t, strings.ToLower(n.Rules()+n.Sh("ip link show flannel.1; ls -A %s", bin)), "cleat")
-	wantIn(t, n.Sh("ip route; cat /run/flannel/subnet.env"), peer.subnet().String(), "FLANNEL_SUBNET")
+	expect.Lacks(t, strings.ToLower(n.Rules()+n.Sh("ip link show flannel.1; ls -A %s", bin)), "cleat")
+	expect.Contains(t, n.Sh("ip route; cat /run/flannel/subnet.env"), peer.subnet().String(), "FLANNEL_SUBNET")
 }

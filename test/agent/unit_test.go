@@ -3,6 +3,8 @@ package agent
 import (
 	"os"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 // The agent is ready only once the cluster answers, and a runtime that waits for it may be what runs etcd.
@@ -12,6 +14,6 @@ func TestUnitHoldsNoRuntimeBack(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	wantIn(t, string(unit), "\nType=notify\n", "\nTimeoutStartSec=90\n")
-	wantNotIn(t, string(unit), "\nBefore=")
+	expect.Contains(t, string(unit), "\nType=notify\n", "\nTimeoutStartSec=90\n")
+	expect.Lacks(t, string(unit), "\nBefore=")
 }

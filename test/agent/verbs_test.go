@@ -3,6 +3,7 @@ package agent
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -22,16 +23,16 @@ func (n *node) status(network string) error {
 func TestStatusOutlastsTheAgentAndItsFiles(t *testing.T) {
 	each(t, clusterNetworks, func(t *testing.T, network string) {
 		n := newSite(t, ipv4(hostGW)).node()
-		wantRefusal(t, n.status(network), notAvailable, "cleatd")
+		expect.Refused(t, n.status(network), notAvailable, "cleatd")
 		n.up()
-		wantEqual(t, "STATUS", n.status(network), nil)
+		expect.Equal(t, "STATUS", n.status(network), nil)
 		n.stop()
 		n.Sh("rm -r /run/cleat /run/flannel")
-		wantEqual(t, "STATUS with no agent", n.status(network), nil)
-		wantRefusal(t, n.newPod("p", network).run("ADD"), 11, "cleatd")
+		expect.Equal(t, "STATUS with no agent", n.status(network), nil)
+		expect.Refused(t, n.newPod("p", network).Run("ADD"), 11, "cleatd")
 
 		n.Reboot()
-		wantRefusal(t, n.status(network), notAvailable, "cleatd")
+		expect.Refused(t, n.status(network), notAvailable, "cleatd")
 	})
 }
 
@@ -43,24 +44,24 @@ func TestCheckOutlastsTheAgentAndItsFiles(t *testing.T) {
 
 		// The first has no rule of its own, only the node's masquerade.
 		n.Sh("nft flush ruleset")
-		plain.must("CHECK").leaves()
-		published.must("CHECK").isPublished(8080)
+		wantMasquerade(plain.MustRun("CHECK"))
+		wantPublished(published.MustRun("CHECK"), 8080)
 
 		n.Sh("rm -r /run/cleat /run/flannel")
-		for _, p := range []*pod{plain, published} {
-			nettest.Logged(t, p.run("CHECK"), "cleatd")
-			p.leaves()
+		for _, p := range []*nettest.Pod{plain, published} {
+			nettest.Logged(t, p.Run("CHECK"), "cleatd")
+			wantMasquerade(p)
 		}
 		// Putting back one pod's rules must not cost the others the node's.
 		n.Sh(`nft list maps inet | awk '$1 == "map" {print "flush map inet cleat", $2}' | nft -f -`)
-		published.node.Drifted("published", "lacks")
-		nettest.Logged(t, published.run("CHECK"), "cleatd")
-		published.isPublished(8080)
-		plain.leaves()
+		published.Node.Drifted("published", "lacks")
+		nettest.Logged(t, published.Run("CHECK"), "cleatd")
+		wantPublished(published, 8080)
+		wantMasquerade(plain)
 
 		n.Sh("rm -r /var/lib/cni")
-		nettest.Logged(t, plain.run("CHECK"), "")
+		nettest.Logged(t, plain.Run("CHECK"), "")
 		plain.Sh("ip addr flush dev eth0")
-		wantRefusal(t, plain.run("CHECK"), 0, plain.addr())
+		expect.Refused(t, plain.Run("CHECK"), 0, plain.Result.Addr(0))
 	})
 }

@@ -11,20 +11,21 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 const toOutside = "--probe --outside " + farV4 + " --outside [" + farV6 + "]:80"
 
-// probe returns a line for each step, such as "IPv4 gateway stopped host note: MESSAGE => FIX".
-func (n *node) probe(args string) string {
-	n.t.Helper()
+// runProbe returns a line for each step, such as "IPv4 gateway stopped host note: MESSAGE => FIX".
+func runProbe(n *nettest.Node, args string) string {
+	n.T.Helper()
 	out, _ := n.Try(nettest.Plugins + "/cleat doctor --json " + args)
 	var text strings.Builder
-	for _, f := range decode[[]struct {
+	for _, f := range expect.Decode[[]struct {
 		finding
 		Probe *struct{ Network, Step, From, Result, StoppedAt string }
-	}](n.t, out) {
+	}](n.T, out) {
 		if p := f.Probe; p != nil {
 			family := map[bool]string{false: "IPv4", true: "IPv6"}[strings.Contains(p.From, ":")]
 			fmt.Fprintf(&text, "%s: %s => %s\n", strings.Join(strings.Fields(fmt.Sprintln(p.Network, family, p.Step, p.Result, p.StoppedAt, f.Level)), " "), f.Message, f.Fix)
@@ -48,21 +49,21 @@ func TestProbeLeavesALivingContainerAlone(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n, a := connected(t, network)
-			n.Del(network, a.call)
+			n.Del(network, a.Call)
 			b := n.NewContainer("b")
 			n.Add(network, b.Call().Publish(8081))
-			says(t, n.probe("--probe"), "IPv4 port-forwarded stopped container note", "nothing listens", "!outside")
+			expect.Contains(t, runProbe(n, "--probe"), "IPv4 port-forwarded stopped container note", "nothing listens", "!outside")
 
 			var listener *net.TCPListener
 			b.Must(func() (err error) { listener, err = net.ListenTCP("tcp", &net.TCPAddr{Port: 80}); return err })
 			defer listener.Close()
-			n.untouched(func() { says(t, n.probe(toOutside), allPass...) })
-			n.cleat(0, "doctor "+toOutside, "ok       probe", "is answered", "!note")
+			wantUntouched(n, func() { expect.Contains(t, runProbe(n, toOutside), allPass...) })
+			runCleat(n, 0, "doctor "+toOutside, "ok       probe", "is answered", "!note")
 			_ = listener.SetDeadline(time.Now().Add(10 * time.Millisecond))
 			if conn, err := listener.Accept(); err == nil {
 				t.Errorf("the container's program got a connection from %s", conn.RemoteAddr())
 			}
-			says(t, b.Sh("ss -Htan"), "!SYN-RECV")
+			expect.Contains(t, b.Sh("ss -Htan"), "!SYN-RECV")
 		})
 	}
 }
@@ -99,8 +100,8 @@ func TestProbeSaysWherePacketsStop(t *testing.T) {
 			n, a := connected(t, native)
 			n.Sh("%s", test.host)
 			a.Sh("%s", test.container)
-			n.outside.Sh("%s", test.outside)
-			says(t, n.probe(toOutside), test.words...)
+			n.Outside.Sh("%s", test.outside)
+			expect.Contains(t, runProbe(n, toOutside), test.words...)
 		})
 	}
 }
@@ -108,20 +109,20 @@ func TestProbeSaysWherePacketsStop(t *testing.T) {
 func TestProbeOfANetworkWithNoContainer(t *testing.T) {
 	t.Parallel()
 	n := installed(t, native, "nft")
-	n.outside.Sh("ip addr add %s/32 dev lo; ip addr add %s/128 dev lo", farV4, farV6)
-	n.outside.Serve("outside", 80)
-	n.write("/etc/cni/net.d/20-wire.conf", `{"cniVersion": "1.0.0", "name": "wire", "type": "host-device", "device": "uplink"}`)
-	n.untouched(func() {
-		says(t, n.probe(toOutside), "web IPv4 attach skipped note", "would leave its bridge", "wire IPv4 attach skipped note", "may take what something else uses")
+	n.Outside.Sh("ip addr add %s/32 dev lo; ip addr add %s/128 dev lo", farV4, farV6)
+	n.Outside.Serve("outside", 80)
+	n.WriteFile("/etc/cni/net.d/20-wire.conf", `{"cniVersion": "1.0.0", "name": "wire", "type": "host-device", "device": "uplink"}`)
+	wantUntouched(n, func() {
+		expect.Contains(t, runProbe(n, toOutside), "web IPv4 attach skipped note", "would leave its bridge", "wire IPv4 attach skipped note", "may take what something else uses")
 	})
 	n.Sh("rm /etc/cni/net.d/20-wire.conf")
-	n.Del(native, n.start("a", 8080).call)
+	n.Del(native, startPod(n, "a", 8080).Call)
 	before := n.Snapshot()
-	says(t, n.probe(toOutside), append(allPass, "container probe-")...)
+	expect.Contains(t, runProbe(n, toOutside), append(allPass, "container probe-")...)
 	n.Unchanged(before)
 
 	// With no answer from outside, the probe is still at work when the signal comes.
-	n.outside.Sh("ip addr del %s/32 dev lo", farV4)
+	n.Outside.Sh("ip addr del %s/32 dev lo", farV4)
 	for _, signal := range []os.Signal{os.Interrupt, os.Kill} {
 		var out bytes.Buffer
 		doctor := exec.Command(nettest.Plugins+"/cleat", "doctor", "--probe", "--outside", farV4)
@@ -130,7 +131,7 @@ func TestProbeOfANetworkWithNoContainer(t *testing.T) {
 		nettest.Eventually(t, "the probe's container", func() bool { return len(n.Leases("web")) > 0 })
 		_, _ = doctor.Process.Signal(signal), doctor.Wait()
 		if signal == os.Interrupt {
-			says(t, out.String(), "interrupted")
+			expect.Contains(t, out.String(), "interrupted")
 			n.Unchanged(before)
 			continue
 		}
@@ -145,8 +146,8 @@ func TestProbeOfANetworkWithNoContainer(t *testing.T) {
 func TestProbeRefusesBadArguments(t *testing.T) {
 	t.Parallel()
 	n := installed(t, native, "nft")
-	n.cleat(2, "doctor --outside "+farV4, "needs --probe")
+	runCleat(n, 2, "doctor --outside "+farV4, "needs --probe")
 	for _, address := range []string{"outside", farV4 + ":0", farV4 + ":65536", "127.0.0.1", "224.0.0.1"} {
-		n.cleat(2, "doctor --probe --outside "+address, "invalid argument")
+		runCleat(n, 2, "doctor --probe --outside "+address, "invalid argument")
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -14,29 +15,29 @@ import (
 const farV4, farV6 = "198.51.100.7", "2001:db8:f::7"
 
 // connected returns a host with one container that publishes 8080, and a server beyond its uplink.
-func connected(t *testing.T, network string) (*node, *pod) {
+func connected(t *testing.T, network string) (*nettest.Node, *nettest.Pod) {
 	t.Helper()
 	n := installed(t, network, "nft")
 	n.Sh("sysctl -qw net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0 net.ipv4.conf.uplink.rp_filter=0")
-	n.outside.Sh("ip addr add %s/32 dev lo; ip addr add %s/128 dev lo", farV4, farV6)
-	n.outside.Serve("outside", 80)
-	return n, n.start("a", 8080)
+	n.Outside.Sh("ip addr add %s/32 dev lo; ip addr add %s/128 dev lo", farV4, farV6)
+	n.Outside.Serve("outside", 80)
+	return n, startPod(n, "a", 8080)
 }
 
-// secondLink gives the host another link, with the addresses 100.64.0.1 and fd64::1.
-func (n *node) secondLink(name string) *nettest.Container {
+// addSecondLink gives the host another link, with the addresses 100.64.0.1 and fd64::1.
+func addSecondLink(n *nettest.Node, name string) *nettest.Container {
 	peer := n.NewContainer(name)
 	n.Sh(`ip link add %[1]s up type veth peer eth0 netns %[1]s; ip addr add 100.64.0.1/24 dev %[1]s; ip addr add fd64::1/64 dev %[1]s nodad`, name)
 	peer.Sh("ip link set eth0 up; ip addr add 100.64.0.2/24 dev eth0; ip addr add fd64::2/64 dev eth0 nodad")
-	nettest.Eventually(n.t, "the carrier", func() bool { return strings.Contains(n.Sh("ip link show %s", name), "state UP") })
+	nettest.Eventually(n.T, "the carrier", func() bool { return strings.Contains(n.Sh("ip link show %s", name), "state UP") })
 	return peer
 }
 
-// remarks returns all that the doctor says other than "ok", a line for each finding.
-func (n *node) remarks(args string) (lines []string) {
-	n.t.Helper()
+// remarksOf returns all that the doctor says other than "ok", a line for each finding.
+func remarksOf(n *nettest.Node, args string) (lines []string) {
+	n.T.Helper()
 	out, _ := n.Try(nettest.Plugins + "/cleat doctor --json " + args)
-	for _, f := range decode[[]finding](n.t, out) {
+	for _, f := range expect.Decode[[]finding](n.T, out) {
 		if f.Level != "ok" {
 			lines = append(lines, f.Level+" "+f.Topic+": "+f.Message+" => "+f.Fix)
 		}
@@ -44,29 +45,29 @@ func (n *node) remarks(args string) (lines []string) {
 	return lines
 }
 
-func (n *node) quiet(args string) {
-	n.t.Helper()
-	if lines := n.remarks(args); len(lines) > 0 {
-		n.t.Fatalf("the doctor is not quiet:\n%s", strings.Join(lines, "\n"))
+func wantQuiet(n *nettest.Node, args string) {
+	n.T.Helper()
+	if lines := remarksOf(n, args); len(lines) > 0 {
+		n.T.Fatalf("the doctor is not quiet:\n%s", strings.Join(lines, "\n"))
 	}
 }
 
-// remarksOnce requires exactly one finding, with these words.
-func (n *node) remarksOnce(words ...string) {
-	n.t.Helper()
-	lines := n.remarks("")
+// wantRemarkOnce requires exactly one finding, with these words.
+func wantRemarkOnce(n *nettest.Node, words ...string) {
+	n.T.Helper()
+	lines := remarksOf(n, "")
 	if len(lines) != 1 {
-		n.t.Fatalf("want one finding with %q, got:\n%s", words, strings.Join(lines, "\n"))
+		n.T.Fatalf("want one finding with %q, got:\n%s", words, strings.Join(lines, "\n"))
 	}
-	says(n.t, lines[0], words...)
+	expect.Contains(n.T, lines[0], words...)
 }
 
 // Each fault kills the port for real packets, and the fix that the doctor prints revives it.
 func TestDoctorFindsWhatKillsAPort(t *testing.T) {
 	t.Parallel()
 	n, a := connected(t, native)
-	n.secondLink("other")
-	n.quiet("")
+	addSecondLink(n, "other")
+	wantQuiet(n, "")
 	for _, test := range []struct {
 		inside              bool
 		host, damage, words string
@@ -90,90 +91,90 @@ func TestDoctorFindsWhatKillsAPort(t *testing.T) {
 			where = a.Namespace
 		}
 		where.Sh("%s", test.damage)
-		if _, err := n.outside.Fetch("tcp", test.host, 8080, 50*time.Millisecond); err == nil {
+		if _, err := n.Outside.Fetch("tcp", test.host, 8080, 50*time.Millisecond); err == nil {
 			t.Fatalf("the port works after %s", test.damage)
 		}
-		n.remarksOnce("problem routing", test.words, test.fix, "container a")
+		wantRemarkOnce(n, "problem routing", test.words, test.fix, "container a")
 		where.Sh("%s", test.fix+test.undo)
-		n.outside.Reaches("a", test.host, 8080)
+		n.Outside.Reaches("a", test.host, 8080)
 	}
-	n.quiet("")
+	wantQuiet(n, "")
 }
 
 func TestDoctorFindsARuleThatDivertsContainers(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, native)
-	n.secondLink("vpn0")
+	addSecondLink(n, "vpn0")
 	for ip, host := range map[string]string{"ip -4": nettest.HostV4, "ip -6": nettest.HostV6} {
 		lan := map[string]string{"ip -4": "192.0.2.0/24", "ip -6": "2001:db8::/64"}[ip]
 		n.Sh("%[1]s route add default dev vpn0 table 52; %[1]s route add throw %s table 52; %[1]s rule add pref 5270 lookup 52", ip, lan)
-		n.outside.CannotReach(host, 8080)
-		n.remarksOnce("problem routing", "rule 5270", "default dev vpn0 table 52", "cleat repair")
-		n.cleat(0, "repair")
-		n.outside.Reaches("a", host, 8080)
-		n.quiet("--probe")
+		n.Outside.CannotReach(host, 8080)
+		wantRemarkOnce(n, "problem routing", "rule 5270", "default dev vpn0 table 52", "cleat repair")
+		runCleat(n, 0, "repair")
+		n.Outside.Reaches("a", host, 8080)
+		wantQuiet(n, "--probe")
 
 		// The VPN now keeps the local network from the host too.
 		n.Sh("%s route del throw %s table 52", ip, lan)
-		n.outside.CannotReach(host, 8080)
-		n.remarksOnce("note routing", "do not answer clients in "+lan, "route add throw "+lan+" table 52")
+		n.Outside.CannotReach(host, 8080)
+		wantRemarkOnce(n, "note routing", "do not answer clients in "+lan, "route add throw "+lan+" table 52")
 		n.Sh("%s route add throw %s table 52", ip, lan)
 	}
 
 	// A table that is empty diverts nothing yet. Cleat leaves a rule for one link alone.
 	n.Sh("ip rule add pref 100 lookup 53")
-	n.remarksOnce("note routing", "cleat repair")
+	wantRemarkOnce(n, "note routing", "cleat repair")
 	n.Sh("ip rule del pref 100; ip route add default dev vpn0 table 53; ip rule add pref 100 iif uplink lookup 53")
-	n.outside.CannotReach(nettest.HostV4, 8080)
+	n.Outside.CannotReach(nettest.HostV4, 8080)
 	const fix = "ip rule add pref 99 to 10.89.0.0/28 lookup main"
-	n.remarksOnce("problem routing", "rule 100", fix)
+	wantRemarkOnce(n, "problem routing", "rule 100", fix)
 	n.Sh(fix)
-	n.outside.Reaches("a", nettest.HostV4, 8080)
+	n.Outside.Reaches("a", nettest.HostV4, 8080)
 }
 
 func TestDoctorOnReversePathFilters(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, native)
-	client := n.secondLink("second")
+	client := addSecondLink(n, "second")
 	n.Sh("sysctl -w net.ipv4.conf.all.rp_filter=1; ip route add default via 100.64.0.2 metric 200")
-	n.quiet("") // The host itself takes nothing from afar on the spare uplink.
+	wantQuiet(n, "") // The host itself takes nothing from afar on the spare uplink.
 
 	// Now it does, by a rule that containers' replies do not match.
 	n.Sh("ip route add default via 100.64.0.2 table 2; ip route add 100.64.0.0/24 dev second table 2; ip rule add pref 100 from 100.64.0.1 lookup 2")
 	client.Sh("ip link set lo up; ip addr add 198.51.100.7 dev lo; ip route add 100.64.0.1 dev eth0 src 198.51.100.7")
 	client.CannotReach("100.64.0.1", 8080)
-	n.remarksOnce("problem", "cleat repair")
-	n.cleat(0, "repair")
+	wantRemarkOnce(n, "problem", "cleat repair")
+	runCleat(n, 0, "repair")
 	client.Reaches("a", "100.64.0.1", 8080)
-	n.quiet("")
+	wantQuiet(n, "")
 
 	// Another program marks packets that arrive there, and would lose them if the filter went by marks.
 	n.Sh("ip rule add pref 50 fwmark 0x20000/0x20000 lookup main; iptables -t mangle -A PREROUTING -p udp -j MARK --set-mark 0x20000")
-	n.cleat(0, "repair")
+	runCleat(n, 0, "repair")
 	client.CannotReach("100.64.0.1", 8080)
-	n.remarksOnce("problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
+	wantRemarkOnce(n, "problem routing", "strict rp_filter", "arrives on second", "sysctl -w net/ipv4/conf/second/rp_filter=2")
 	n.Sh("sysctl -w net/ipv4/conf/second/rp_filter=2")
 	client.Reaches("a", "100.64.0.1", 8080)
-	n.quiet("")
+	wantQuiet(n, "")
 
 	// A rule for the containers that comes first takes their replies.
 	n.Sh("ip route add default via %s table 3; ip rule add pref 70 from 10.89.0.0/28 lookup 3", nettest.OutsideV4)
-	n.cleat(0, "repair")
+	runCleat(n, 0, "repair")
 	client.CannotReach("100.64.0.1", 8080)
-	n.remarksOnce("note routing", "on second leave by uplink")
+	wantRemarkOnce(n, "note routing", "on second leave by uplink")
 
 	// A port on that uplink's own address is meant to work there.
-	b := n.newPod("b")
-	b.call.Runtime = `{"portMappings": [{"hostIP": "100.64.0.1", "hostPort": 8081, "containerPort": 80, "protocol": "tcp"}]}`
-	n.Add(native, b.call)
-	n.remarksOnce("problem routing", "on second leave by uplink", "and 1 more")
-	_, fix, _ := strings.Cut(n.remarks("")[0], "`cleat repair`: ")
+	b := newPod(n, "b")
+	b.Call.Runtime = `{"portMappings": [{"hostIP": "100.64.0.1", "hostPort": 8081, "containerPort": 80, "protocol": "tcp"}]}`
+	n.Add(native, b.Call)
+	wantRemarkOnce(n, "problem routing", "on second leave by uplink", "and 1 more")
+	_, fix, _ := strings.Cut(remarksOf(n, "")[0], "`cleat repair`: ")
 	n.Sh("%s", fix)
-	n.cleat(0, "repair")
+	runCleat(n, 0, "repair")
 	client.Reaches("a", "100.64.0.1", 8080)
 	client.Reaches("b", "100.64.0.1", 8081)
-	n.outside.Reaches("a", nettest.HostV4, 8080)
-	n.quiet("")
+	n.Outside.Reaches("a", nettest.HostV4, 8080)
+	wantQuiet(n, "")
 }
 
 func TestDoctorIsQuietOnHealthyHosts(t *testing.T) {
@@ -192,11 +193,11 @@ func TestDoctorIsQuietOnHealthyHosts(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n, _ := connected(t, native)
-			n.secondLink("second")
+			addSecondLink(n, "second")
 			n.Sh("sysctl -w net.ipv4.conf.all.rp_filter=1; %s", shape)
-			n.outside.Reaches("a", nettest.HostV4, 8080)
-			n.outside.Reaches("a", nettest.HostV6, 8080)
-			n.quiet("--probe")
+			n.Outside.Reaches("a", nettest.HostV4, 8080)
+			n.Outside.Reaches("a", nettest.HostV6, 8080)
+			wantQuiet(n, "--probe")
 		})
 	}
 }
@@ -213,10 +214,10 @@ func TestDoctorOnSubnetsAndMTU(t *testing.T) {
 		{"route change default via 2001:db8::2 mtu 1300", "route change default via 2001:db8::2", `"mtu": 1300`},
 	} {
 		n.Sh("ip %s", test.damage)
-		n.remarksOnce("note", test.words)
+		wantRemarkOnce(n, "note", test.words)
 		n.Sh("ip %s", test.undo)
 	}
-	n.quiet("")
+	wantQuiet(n, "")
 }
 
 func TestDoctorFindsAListenerBehindAPort(t *testing.T) {
@@ -233,7 +234,7 @@ func TestDoctorFindsAListenerBehindAPort(t *testing.T) {
 	}
 	for _, address := range []string{":8080", "127.0.0.1:8080", "[2001:db8::1]:8080"} {
 		socket := listen("tcp", address)
-		n.remarksOnce("problem ports", "(PID ", "8080/tcp", "container a", "publish another port")
+		wantRemarkOnce(n, "problem ports", "(PID ", "8080/tcp", "container a", "publish another port")
 		_ = socket.Close()
 	}
 
@@ -252,7 +253,7 @@ func TestDoctorFindsAListenerBehindAPort(t *testing.T) {
 	}
 	t.Cleanup(func() { _ = reserver.Process.Kill(); _ = reserver.Wait() })
 	_, _ = file.Close(), socket.Close()
-	n.quiet("")
+	wantQuiet(n, "")
 }
 
 // The table's limit is the whole machine's, so the test covers the files in its own mount namespace.
@@ -261,11 +262,11 @@ func TestDoctorFindsAFullConntrackTable(t *testing.T) {
 	n, _ := connected(t, native)
 	n.Sh(`mount --bind /proc/sys/net /proc/sys/net; mount -o remount,bind,ro /proc/sys/net; echo 1000 | tee /run/max >/run/count
 		for name in max count; do mount --bind /run/$name /proc/sys/net/netfilter/nf_conntrack_$name; done`)
-	n.remarksOnce("problem conntrack", "1000 of 1000", "nf_conntrack_max=2000")
+	wantRemarkOnce(n, "problem conntrack", "1000 of 1000", "nf_conntrack_max=2000")
 	n.Sh("echo 800 >/run/count")
-	n.remarksOnce("note conntrack", "nearly full")
+	wantRemarkOnce(n, "note conntrack", "nearly full")
 	n.Sh("echo 799 >/run/count")
-	n.quiet("")
+	wantQuiet(n, "")
 }
 
 func TestDoctorAcceptsAPinnedAddress(t *testing.T) {
@@ -273,49 +274,49 @@ func TestDoctorAcceptsAPinnedAddress(t *testing.T) {
 	n, _ := connected(t, strings.Replace(chain, `"10.89.0.0/28"`, `"10.89.0.0/28", "rangeStart": "10.89.0.9", "rangeEnd": "10.89.0.9"`, 1))
 	const wire = `{"cniVersion": "1.0.0", "name": "wire", "plugins": [{"type": "host-device", "device": "eth1",
 		"ipam": {"type": "host-local", "subnet": "203.0.113.0/24", "rangeStart": "203.0.113.9", "rangeEnd": "203.0.113.9"}}]}`
-	n.write("/etc/cni/net.d/20-wire.conflist", wire)
+	n.WriteFile("/etc/cni/net.d/20-wire.conflist", wire)
 	n.Sh("ip link add eth1 up type veth peer far; ip link set far up")
 	n.Add(wire, n.NewContainer("b").Call())
-	n.quiet("")
+	wantQuiet(n, "")
 }
 
 func TestDoctorFindsAListenerBehindAReferencePluginsPort(t *testing.T) {
 	t.Parallel()
 	n := withReference(t, chain, "nft")
-	n.start("a", 8080)
+	startPod(n, "a", 8080)
 	n.Serve("host", 8080)
-	n.diagnoses("ports", "8080/tcp", "container a")
+	wantDiagnosis(n, "ports", "8080/tcp", "container a")
 }
 
 func TestDoctorFindsAnUplinkThatIgnoresAdvertisements(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, native)
 	n.Sh("ip -6 route del default; ip addr add 2001:db8:aa::1/64 dev uplink valid_lft 600 preferred_lft 600 nodad")
-	n.quiet("")
+	wantQuiet(n, "")
 	n.Sh("sysctl -w net.ipv6.conf.uplink.accept_ra=1")
-	n.remarksOnce("problem routing", "uplink ignores router advertisements", "net/ipv6/conf/uplink/accept_ra=2")
+	wantRemarkOnce(n, "problem routing", "uplink ignores router advertisements", "net/ipv6/conf/uplink/accept_ra=2")
 }
 
 // The container's port is on its first network, and its default route moves to the second.
 func TestDoctorFollowsRepliesAcrossNetworks(t *testing.T) {
 	t.Parallel()
 	n, a := connected(t, native)
-	second := a.Call()
+	second := a.Container.Call()
 	second.IfName = "net1"
 	n.Add(`{"cniVersion": "1.0.0", "name": "side", "plugins": [{"type": "cleat", "bridge": "br1", "subnets": ["10.90.0.0/24"], "routes": []}]}`, second)
-	n.quiet("--probe")
+	wantQuiet(n, "--probe")
 	a.Sh("ip route replace default via 10.90.0.1; sysctl -w net.ipv4.conf.all.rp_filter=1 net.ipv4.conf.eth0.rp_filter=1")
-	n.outside.CannotReach(nettest.HostV4, 8080)
-	n.remarksOnce("problem routing", "rp_filter in the container", "arrive on eth0", "net1")
+	n.Outside.CannotReach(nettest.HostV4, 8080)
+	wantRemarkOnce(n, "problem routing", "rp_filter in the container", "arrive on eth0", "net1")
 
 	a.Sh("sysctl -w net.ipv4.conf.all.rp_filter=2")
 	n.Sh("sysctl -w net.ipv4.conf.br1.rp_filter=1")
-	n.outside.CannotReach(nettest.HostV4, 8080)
-	n.remarksOnce("problem routing", "strict rp_filter", "net/ipv4/conf/br1/rp_filter=2")
+	n.Outside.CannotReach(nettest.HostV4, 8080)
+	wantRemarkOnce(n, "problem routing", "strict rp_filter", "net/ipv4/conf/br1/rp_filter=2")
 
 	n.Sh("sysctl -w net/ipv4/conf/br1/rp_filter=2")
-	n.outside.Reaches("a", nettest.HostV4, 8080)
-	n.quiet("--probe")
+	n.Outside.Reaches("a", nettest.HostV4, 8080)
+	wantQuiet(n, "--probe")
 }
 
 // A container with a VPN of its own has a route to the LAN, for which its ports are.
@@ -323,13 +324,13 @@ func TestDoctorOnAContainersOwnVPN(t *testing.T) {
 	t.Parallel()
 	n, a := connected(t, native)
 	a.Sh("ip link add wg0 up type veth peer far; ip link set far up; ip route add 0.0.0.0/1 dev wg0; ip route add 128.0.0.0/1 dev wg0")
-	n.outside.CannotReach(nettest.HostV4, 8080)
-	n.remarksOnce("problem routing", "by wg0, past the host")
+	n.Outside.CannotReach(nettest.HostV4, 8080)
+	wantRemarkOnce(n, "problem routing", "by wg0, past the host")
 
 	a.Sh("ip route add 192.0.2.0/24 via 10.89.0.1")
-	n.outside.Reaches("a", nettest.HostV4, 8080)
-	n.quiet("")
-	if lines := n.remarks("--probe"); len(lines) != 1 || !strings.HasPrefix(lines[0], "note probe") {
+	n.Outside.Reaches("a", nettest.HostV4, 8080)
+	wantQuiet(n, "")
+	if lines := remarksOf(n, "--probe"); len(lines) != 1 || !strings.HasPrefix(lines[0], "note probe") {
 		t.Errorf("want only a step that is skipped, got:\n%s", strings.Join(lines, "\n"))
 	}
 }
@@ -338,8 +339,8 @@ func TestDoctorFindsANativeChainThatANetworkDoesNotAskToPass(t *testing.T) {
 	t.Parallel()
 	n, _ := connected(t, strings.Replace(chain, `{"type": "firewall"}, `, "", 1))
 	n.Sh("nft add table inet house; nft add chain inet house door '{ type filter hook forward priority 0; policy drop; }'")
-	n.outside.CannotReach(nettest.HostV4, 8080)
-	n.remarksOnce("problem firewall", "chain door of nftables table inet house has a DROP", `add {"type": "firewall"}`)
+	n.Outside.CannotReach(nettest.HostV4, 8080)
+	wantRemarkOnce(n, "problem firewall", "chain door of nftables table inet house has a DROP", `add {"type": "firewall"}`)
 }
 
 func TestDoctorFindsAPortOnAMacvlan(t *testing.T) {
@@ -347,7 +348,7 @@ func TestDoctorFindsAPortOnAMacvlan(t *testing.T) {
 	n, _ := connected(t, `{"cniVersion": "1.0.0", "name": "web", "plugins": [{"type": "macvlan", "master": "uplink",
 		"ipam": {"type": "static", "addresses": [{"address": "192.0.2.9/24", "gateway": "192.0.2.2"}], "routes": [{"dst": "0.0.0.0/0"}]}},
 		{"type": "portmap", "capabilities": {"portMappings": true}}]}`)
-	n.outside.CannotReach(nettest.HostV4, 8080)
-	n.remarksOnce("problem routing", "the host cannot reach", "container a")
-	says(t, n.probe("--probe"), "IPv4 gateway passed", "IPv4 port-from-host stopped host problem")
+	n.Outside.CannotReach(nettest.HostV4, 8080)
+	wantRemarkOnce(n, "problem routing", "the host cannot reach", "container a")
+	expect.Contains(t, runProbe(n, "--probe"), "IPv4 gateway passed", "IPv4 port-from-host stopped host problem")
 }

@@ -5,26 +5,27 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 type finding struct{ Level, Topic, Message, Fix string }
 
-// diagnoses fails the test unless the doctor, changing nothing, finds a problem with these words in it or its fix.
-func (n *node) diagnoses(topic string, words ...string) {
-	n.t.Helper()
+// wantDiagnosis fails the test unless the doctor, changing nothing, finds a problem with these words in it or its fix.
+func wantDiagnosis(n *nettest.Node, topic string, words ...string) {
+	n.T.Helper()
 	var text strings.Builder
-	n.untouched(func() {
-		for _, f := range decode[[]finding](n.t, n.cleat(1, "doctor --json")) {
+	wantUntouched(n, func() {
+		for _, f := range expect.Decode[[]finding](n.T, runCleat(n, 1, "doctor --json")) {
 			if f.Level != "ok" && f.Fix == "" {
-				n.t.Errorf("no fix for: %s", f.Message)
+				n.T.Errorf("no fix for: %s", f.Message)
 			}
 			if f.Level == "problem" && f.Topic == topic {
 				text.WriteString(f.Message + " => " + f.Fix + "\n")
 			}
 		}
 	})
-	says(n.t, text.String(), words...)
+	expect.Contains(n.T, text.String(), words...)
 }
 
 func TestDoctorOnAHealthyHost(t *testing.T) {
@@ -34,9 +35,9 @@ func TestDoctorOnAHealthyHost(t *testing.T) {
 			"nft":    "nft, since iptables-legacy holds no rules",
 			"legacy": "iptables-legacy, since the kubelet's hint chains are in iptables-legacy",
 		}[backend]
-		n.untouched(func() { n.cleat(0, "doctor", why, "Problems found: 0") })
-		n.start("a", 8080)
-		n.untouched(func() { n.cleat(0, "doctor", "1 living attachment", "!note", "!\x1b") })
+		wantUntouched(n, func() { runCleat(n, 0, "doctor", why, "Problems found: 0") })
+		startPod(n, "a", 8080)
+		wantUntouched(n, func() { runCleat(n, 0, "doctor", "1 living attachment", "!note", "!\x1b") })
 	})
 }
 
@@ -55,39 +56,39 @@ func TestDoctorOnConfiguration(t *testing.T) {
 		{`1400`, `"1400"`, "mtu", "correct that key"},
 		{`"ipMasq": true,`, `"ipMasq": true`, "10-web.conflist:2", "correct the file"},
 	} {
-		n.write("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, test.from, test.to, 1))
-		n.diagnoses("configuration", test.message, test.fix)
+		n.WriteFile("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, test.from, test.to, 1))
+		wantDiagnosis(n, "configuration", test.message, test.fix)
 	}
-	n.write("/etc/cni/net.d/10-web.conflist", strings.NewReplacer("\n", "\r\n", "ipMasq", "IPMASQ").Replace(chain))
-	n.cleat(0, "doctor", "1 network in /etc/cni/net.d, with no errors")
+	n.WriteFile("/etc/cni/net.d/10-web.conflist", strings.NewReplacer("\n", "\r\n", "ipMasq", "IPMASQ").Replace(chain))
+	runCleat(n, 0, "doctor", "1 network in /etc/cni/net.d, with no errors")
 }
 
 func TestDoctorBeforeSwitching(t *testing.T) {
 	t.Parallel()
 	n := withReference(t, strings.Replace(chain, `"ipMasq"`, `"vlan": 7000, "ipMasq"`, 1), "nft")
-	n.cleat(0, "doctor", "Cleat's plugin would refuse this: vlan")
-	n.cleat(0, "install --replace")
-	n.diagnoses("configuration", "vlan")
+	runCleat(n, 0, "doctor", "Cleat's plugin would refuse this: vlan")
+	runCleat(n, 0, "install --replace")
+	wantDiagnosis(n, "configuration", "vlan")
 }
 
 func TestDoctorOnTheHost(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, backend string) {
 		n := installed(t, strings.Replace(chain, "/28", "/29", 1), backend)
-		pods := []*pod{n.start("a"), n.start("b"), n.start("c"), n.start("d")}
-		n.diagnoses("addresses", "4 of the 5 addresses", "widen the range")
+		pods := []*nettest.Pod{startPod(n, "a"), startPod(n, "b"), startPod(n, "c"), startPod(n, "d")}
+		wantDiagnosis(n, "addresses", "4 of the 5 addresses", "widen the range")
 
 		n.Kill(pods[0].Container)
 		pods[1].Sh("ip link del eth0")
-		n.diagnoses("attachments", "container a on network web) is dead", "cleat gc", "container b on network web) is broken", "restart")
+		wantDiagnosis(n, "attachments", "container a on network web) is dead", "cleat gc", "container b on network web) is broken", "restart")
 
 		n.OwnTable("inet house", "door")
-		n.diagnoses("firewall", "chain door of nftables table inet house")
+		wantDiagnosis(n, "firewall", "chain door of nftables table inet house")
 
 		n.Sh("iptables -P FORWARD DROP")
-		n.write("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, `{"type": "firewall"}, `, "", 1))
-		n.diagnoses("firewall", "iptables-"+backend+" (IPv4) has a DROP", `add {"type": "firewall"}`)
+		n.WriteFile("/etc/cni/net.d/10-web.conflist", strings.Replace(chain, `{"type": "firewall"}, `, "", 1))
+		wantDiagnosis(n, "firewall", "iptables-"+backend+" (IPv4) has a DROP", `add {"type": "firewall"}`)
 
-		says(t, n.exits(1, "CLEAT_WITHOUT=netns-cookie,inet-nat /opt/cni/bin/cleat doctor"), "no namespace cookies",
+		expect.Contains(t, runScript(n, 1, "CLEAT_WITHOUT=netns-cookie,inet-nat /opt/cni/bin/cleat doctor"), "no namespace cookies",
 			map[string]string{"nft": "NAT in the inet family", "legacy": "hint chains"}[backend])
 	})
 }
@@ -95,10 +96,10 @@ func TestDoctorOnTheHost(t *testing.T) {
 func TestRepair(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, backend string) {
 		n := installed(t, native, backend)
-		n.cleat(0, "repair", "Nothing was missing")
-		a, b := n.start("a", 8080), n.start("b", 8081)
-		n.outside.Serve("outside", 80)
-		port := a.result.Interfaces[1].Name
+		runCleat(n, 0, "repair", "Nothing was missing")
+		a, b := startPod(n, "a", 8080), startPod(n, "b", 8081)
+		n.Outside.Serve("outside", 80)
+		port := a.Result.Interfaces[1].Name
 		healthy := n.Snapshot()
 		for _, damage := range []string{
 			"nft flush ruleset; iptables -t mangle -N KUBE-IPTABLES-HINT 2>/dev/null || iptables -t nat -F",
@@ -108,19 +109,19 @@ func TestRepair(t *testing.T) {
 			"echo 1 >/proc/sys/net/ipv6/conf/br0/accept_ra",
 			"ip addr flush dev br0 scope global",
 			"ip link set " + port + " nomaster down",
-			"tc qdisc del dev " + port + " root; ip link del " + a.result.Interfaces[3].Name,
+			"tc qdisc del dev " + port + " root; ip link del " + a.Result.Interfaces[3].Name,
 			"rm /var/lib/cni/networks/web/10.89.0.2",
 			"ip link del br0",
 		} {
 			a.Reaches("outside", nettest.OutsideV4, 80) // It now remembers the gateway's MAC address.
 			n.Sh("%s", damage)
-			n.diagnoses("drift", "container a", "cleat repair")
-			n.cleat(0, "repair", "repaired", "!remains")
-			n.cleat(0, "doctor")
+			wantDiagnosis(n, "drift", "container a", "cleat repair")
+			runCleat(n, 0, "repair", "repaired", "!remains")
+			runCleat(n, 0, "doctor")
 			if _, err := a.Fetch("udp", nettest.OutsideV4, 80, 10*time.Second); err != nil {
 				t.Fatalf("after %s: %v", damage, err)
 			}
-			n.serves(a, b)
+			n.Serves(a, b)
 			n.Reaches("a", "127.0.0.1", 8080)
 			if !strings.HasPrefix(damage, "nft") {
 				n.Unchanged(healthy)
@@ -132,11 +133,11 @@ func TestRepair(t *testing.T) {
 		n.Kill(b.Container)
 		a.Sh("ip link del eth0")
 		n.Sh("nft flush ruleset; iptables -t nat -F")
-		results := decode[[]struct{ Remaining []string }](t, n.cleat(1, "repair --json", "restart the container"))
+		results := expect.Decode[[]struct{ Remaining []string }](t, runCleat(n, 1, "repair --json", "restart the container"))
 		if len(results) != 1 || len(results[0].Remaining) == 0 {
 			t.Errorf("got %+v, want only the lost link to remain", results)
 		}
-		says(t, n.Rules(), "8080", "!8081")
+		expect.Contains(t, n.Rules(), "8080", "!8081")
 	})
 }
 
@@ -144,22 +145,22 @@ func TestBundleHasNoCredentials(t *testing.T) {
 	t.Parallel()
 	n := installed(t, strings.Replace(chain, `"type": "host-local",`,
 		`"type": "vault", "apiToken": "hunter2-token", "login": {"name": "hunter2-name", "pin": 90817263},`, 1), "nft")
-	n.write("/opt/cni/bin/vault", `#!/bin/sh
+	n.WriteFile("/opt/cni/bin/vault", `#!/bin/sh
 		[ $CNI_CONTAINERID != refused ] || { echo '{"code": 7, "msg": "bad token hunter2-token"}'; exit 1; }
 		exec /opt/cni/bin/host-local`)
-	n.write("/etc/cni/net.d/kubeconfig", "token: hunter2-kubeconfig")
-	n.write("/etc/cni/net.d/20-broken.conf", `{"password": "hunter2-broken"`)
+	n.WriteFile("/etc/cni/net.d/kubeconfig", "token: hunter2-kubeconfig")
+	n.WriteFile("/etc/cni/net.d/20-broken.conf", `{"password": "hunter2-broken"`)
 	n.Sh("chmod +x /opt/cni/bin/vault")
-	p := n.newPod("a", 8080)
-	p.call.Args += ";PASSWORD=hunter2-argument"
-	n.Add(n.network, p.call)
-	if _, err := n.Chain("ADD", n.network, n.newPod("refused").call); err == nil {
+	p := newPod(n, "a", 8080)
+	p.Call.Args += ";PASSWORD=hunter2-argument"
+	n.Add(n.Network, p.Call)
+	if _, err := n.Chain("ADD", n.Network, newPod(n, "refused").Call); err == nil {
 		t.Fatal("the plugin did not refuse")
 	}
 
-	n.cleat(1, "doctor --bundle /run/report.tgz", "Wrote /run/report.tgz")
-	says(t, n.Sh("tar tzf /run/report.tgz"), "doctor.json", "events.json", "records/", "configuration/10-web.conflist", "host/nftables.txt")
-	says(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "!90817263", "failed with: (withheld)", "10.89.0.0/28", "pod-a", "apiToken")
-	n.cleat(1, "doctor --bundle=/run/report.tgz", "file exists")
-	n.exits(0, "cd /run; ! /opt/cni/bin/cleat doctor --bundle; gzip -t cleat-report-2*.tar.gz")
+	runCleat(n, 1, "doctor --bundle /run/report.tgz", "Wrote /run/report.tgz")
+	expect.Contains(t, n.Sh("tar tzf /run/report.tgz"), "doctor.json", "events.json", "records/", "configuration/10-web.conflist", "host/nftables.txt")
+	expect.Contains(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "!90817263", "failed with: (withheld)", "10.89.0.0/28", "pod-a", "apiToken")
+	runCleat(n, 1, "doctor --bundle=/run/report.tgz", "file exists")
+	runScript(n, 0, "cd /run; ! /opt/cni/bin/cleat doctor --bundle; gzip -t cleat-report-2*.tar.gz")
 }

@@ -3,15 +3,14 @@
 package commands
 
 import (
-	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -31,33 +30,30 @@ const (
 		{"type": "firewall"}, {"type": "tuning", "mtu": 1400}]}`
 )
 
-// node is a host whose runtime has the usual directories, and one network.
-type node struct {
-	*nettest.Host
-	t       *testing.T
-	network string
-	outside *nettest.Container
-}
-
-// newNode installs nothing. backend is the one that the host's iptables is for.
-func newNode(t *testing.T, network, backend string) *node {
+// newNode returns a node whose runtime has the usual directories and one network, and on which nothing is installed.
+// backend is the one that the node's iptables is for.
+func newNode(t *testing.T, network, backend string) *nettest.Node {
 	t.Helper()
-	n := &node{Host: nettest.NewHost(t, "/opt/cni/bin"), t: t, network: network}
+	n := nettest.NewNode(t, "/opt/cni/bin")
+	n.Network = network
 	n.PrivateEtc()
-	n.Sh("mount -t tmpfs opt /opt; mkdir -p /opt/cni/bin /etc/cni/net.d")
-	for _, name := range []string{"iptables", "iptables-save", "iptables-restore", "ip6tables", "ip6tables-save", "ip6tables-restore"} {
-		n.Sh("ln -sf /usr/sbin/xtables-%s-multi /etc/alternatives/%s", backend, name)
-	}
+	n.Sh(`mount -t tmpfs opt /opt; mkdir -p /opt/cni/bin /etc/cni/net.d`)
+	n.Must(func() (err error) {
+		for _, name := range []string{"iptables", "iptables-save", "iptables-restore", "ip6tables", "ip6tables-save", "ip6tables-restore"} {
+			link := "/etc/alternatives/" + name
+			err = errors.Join(err, os.RemoveAll(link), os.Symlink("/usr/sbin/xtables-"+backend+"-multi", link))
+		}
+		return err
+	})
 	n.Sh("iptables -t mangle -N KUBE-IPTABLES-HINT")
-	n.outside = n.Uplink()
-	n.write("/etc/cni/net.d/10-web.conflist", network)
+	n.WriteFile("/etc/cni/net.d/10-web.conflist", network)
 	return n
 }
 
-func installed(t *testing.T, network, backend string) *node {
+func installed(t *testing.T, network, backend string) *nettest.Node {
 	t.Helper()
 	n := newNode(t, network, backend)
-	n.cleat(0, "install")
+	runCleat(n, 0, "install")
 	return n
 }
 
@@ -68,85 +64,44 @@ func onEachBackend(t *testing.T, test func(t *testing.T, backend string)) {
 	}
 }
 
-func (n *node) write(path, text string) { n.Sh("cat >%s <<'END'\n%s\nEND", path, text) }
-
-// exits runs a script, and returns all that it printed.
-func (n *node) exits(want int, script string) string {
-	n.t.Helper()
+// runScript runs a script, and returns all that it printed.
+func runScript(n *nettest.Node, want int, script string) string {
+	n.T.Helper()
 	out, err := n.Try("exec 2>&1; " + script)
 	got := 0
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		got = exit.ExitCode()
 	} else if err != nil {
-		n.t.Fatal(err)
+		n.T.Fatalf("%v", err)
 	}
 	if got != want {
-		n.t.Fatalf("%s: exit status %d, want %d:\n%s", script, got, want, out)
+		n.T.Fatalf("%s: exit status %d, want %d:\n%s", script, got, want, out)
 	}
 	return out
 }
 
-// cleat runs the operator's own copy of the program, and checks its exit status and some of its words.
-func (n *node) cleat(status int, args string, words ...string) string {
-	n.t.Helper()
-	out := n.exits(status, nettest.Plugins+"/cleat "+args)
-	says(n.t, out, words...)
+// runCleat runs the operator's own copy of the program, and checks its exit status and some of its words.
+func runCleat(n *nettest.Node, status int, args string, words ...string) string {
+	n.T.Helper()
+	out := runScript(n, status, nettest.Plugins+"/cleat "+args)
+	expect.Contains(n.T, out, words...)
 	return out
 }
 
-// says fails the test unless text has each of the words, and none of those that start with "!".
-func says(t *testing.T, text string, words ...string) {
-	t.Helper()
-	for _, word := range words {
-		if word, unwanted := strings.CutPrefix(word, "!"); strings.Contains(text, word) == unwanted {
-			t.Fatalf("has %q: %t, want %t:\n%s", word, unwanted, !unwanted, text)
-		}
-	}
+// newPod makes a sandbox of a pod in the namespace shop, which asks for rate limits and these host ports.
+func newPod(n *nettest.Node, id string, ports ...int) *nettest.Pod {
+	n.T.Helper()
+	return n.NewPod(id, n.Network).SandboxOf("shop", "pod-"+id, "uid-"+id).Publish(ports...).
+		Ask(`{"bandwidth": {"ingressRate": 80000000, "ingressBurst": 8000000, "egressRate": 80000000, "egressBurst": 8000000}}`)
 }
 
-func decode[T any](t *testing.T, text string) (value T) {
-	t.Helper()
-	if err := json.Unmarshal([]byte(text), &value); err != nil {
-		t.Fatalf("%v:\n%s", err, text)
-	}
-	return value
+func startPod(n *nettest.Node, id string, ports ...int) *nettest.Pod {
+	n.T.Helper()
+	return newPod(n, id, ports...).MustRun("ADD")
 }
 
-type pod struct {
-	*nettest.Container
-	call   nettest.Call
-	result nettest.Result
-	ports  []int
-}
-
-func (n *node) newPod(id string, ports ...int) *pod {
-	p := &pod{Container: n.NewContainer(id), ports: ports}
-	p.Serve(id, 80)
-	p.call = p.Call().Publish(ports...)
-	p.call.Args = fmt.Sprintf("IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=pod-%s;K8S_POD_UID=uid-%[1]s", id)
-	p.call.Runtime = strings.TrimSuffix(p.call.Runtime, "}") +
-		`, "bandwidth": {"ingressRate": 80000000, "ingressBurst": 8000000, "egressRate": 80000000, "egressBurst": 8000000}}`
-	return p
-}
-
-func (n *node) start(id string, ports ...int) *pod {
-	n.t.Helper()
-	p := n.newPod(id, ports...)
-	p.result = n.Add(n.network, p.call)
-	return p
-}
-
-func (n *node) serves(pods ...*pod) {
-	n.t.Helper()
-	for _, p := range pods {
-		for _, port := range p.ports {
-			n.outside.Reaches(p.ID, nettest.HostV4, port)
-		}
-	}
-}
-
-// facts is a snapshot without the chains that iptables makes by itself and never removes.
-func (n *node) facts() []string {
+// factsOf is a snapshot without the chains that iptables makes by itself and never removes.
+func factsOf(n *nettest.Node) []string {
 	return slices.DeleteFunc(n.Snapshot(), func(fact string) bool {
 		return fact == "" || fact == "}" || fact == "COMMIT" || strings.HasPrefix(fact, "*") || strings.HasSuffix(fact, " ACCEPT") && fact[0] == ':' ||
 			strings.HasPrefix(fact, "table ip") || strings.HasPrefix(fact, "type ") && strings.HasSuffix(fact, "policy accept;") ||
@@ -154,9 +109,9 @@ func (n *node) facts() []string {
 	})
 }
 
-// untouched fails the test if fn changes the host, or any file of Cleat's or the runtime's.
-func (n *node) untouched(fn func()) {
-	n.t.Helper()
+// wantUntouched fails the test if fn changes the host, or any file of Cleat's or the runtime's.
+func wantUntouched(n *nettest.Node, fn func()) {
+	n.T.Helper()
 	files := func() string {
 		return n.Sh("find /run /var/lib /opt /etc/cni ! -path '/run/netns/*' ! -name xtables.lock ! -path /run -printf '%%p %%s %%T@\\n' | sort")
 	}
@@ -164,6 +119,6 @@ func (n *node) untouched(fn func()) {
 	fn()
 	n.Unchanged(before)
 	if now := files(); now != listed {
-		n.t.Fatalf("the files changed from:\n%s\nto:\n%s", listed, now)
+		n.T.Fatalf("the files changed from:\n%s\nto:\n%s", listed, now)
 	}
 }

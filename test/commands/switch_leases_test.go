@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 func TestLivingLeaseInTheNameOfAnADD(t *testing.T) {
@@ -13,18 +15,18 @@ func TestLivingLeaseInTheNameOfAnADD(t *testing.T) {
 			network := `{"cniVersion": "1.0.0", "name": "web", "plugins": [
 				{"type": "bridge", "bridge": "br0", "isGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/28"}}]}`
 			n := withReference(t, network, "nft")
-			theirs := n.start("theirs")
+			theirs := startPod(n, "theirs")
 			if oldFormat {
-				n.Sh("printf theirs >/var/lib/cni/networks/web/%s", theirs.result.Addr(0))
+				n.Sh("printf theirs >/var/lib/cni/networks/web/%s", theirs.Result.Addr(0))
 			}
-			n.cleat(0, "install --replace")
-			again := theirs.call
+			runCleat(n, 0, "install --replace")
+			again := theirs.Call
 			again.IfName = ifName
 			if _, err := n.Chain("ADD", network, again); (err == nil) != (ifName != "eth0") {
 				t.Fatalf("ADD of %s gave the error %v", ifName, err)
 			}
-			if leases := n.Leases("web"); !slices.Contains(leases, theirs.result.Addr(0)) {
-				t.Errorf("%s is in use, and the leases are %v", theirs.result.Addr(0), leases)
+			if leases := n.Leases("web"); !slices.Contains(leases, theirs.Result.Addr(0)) {
+				t.Errorf("%s is in use, and the leases are %v", theirs.Result.Addr(0), leases)
 			}
 		})
 	}
@@ -34,17 +36,17 @@ func TestStalePortDoesNotPassOnWithItsAddress(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, backend string) {
 		for _, id := range []string{"heir", "stale"} {
 			n := withReference(t, chain, backend)
-			living, stale := n.start("living", 8080), n.start("stale", 80)
+			living, stale := startPod(n, "living", 8080), startPod(n, "stale", 80)
 			n.Kill(stale.Container)
-			n.cleat(0, "install --replace")
+			runCleat(n, 0, "install --replace")
 			n.Sh("rm /var/lib/cni/networks/web/last*")
-			heir := n.start(id)
-			if heir.result.Addr(0) != stale.result.Addr(0) {
-				t.Fatalf("got %s, want %s again", heir.result.Addr(0), stale.result.Addr(0))
+			heir := startPod(n, id)
+			if heir.Result.Addr(0) != stale.Result.Addr(0) {
+				t.Fatalf("got %s, want %s again", heir.Result.Addr(0), stale.Result.Addr(0))
 			}
-			says(t, n.Sh("iptables-save -t nat; ip6tables-save -t nat"),
-				fmt.Sprintf("!%s:80", stale.result.Addr(0)), fmt.Sprintf("![%s]:80", stale.result.Addr(1)))
-			n.serves(living)
+			expect.Contains(t, n.Sh("iptables-save -t nat; ip6tables-save -t nat"),
+				fmt.Sprintf("!%s:80", stale.Result.Addr(0)), fmt.Sprintf("![%s]:80", stale.Result.Addr(1)))
+			n.Serves(living)
 		}
 	})
 }

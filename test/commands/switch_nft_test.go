@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -15,7 +16,7 @@ const plainBridge = `{"cniVersion": "1.0.0", "name": "web", "plugins": [
 	{"type": "portmap", ` + capabilities + `}]}`
 
 // Debian's reference plugins predate their nftables back end, so its rules are written here.
-func (n *node) nftTables() {
+func addNFTTables(n *nettest.Node) {
 	for _, family := range []string{"ip", "ip6"} {
 		n.Sh(`nft -f - <<'END'
 			table %s cni_hostport {
@@ -31,13 +32,13 @@ END`, family)
 	n.Sh(`nft add rule bridge nat PREROUTING counter comment '"ebtables"'`)
 }
 
-func (n *node) startWithNFT(id string, port int) *pod {
-	p := n.start(id)
-	p.ports = []int{port}
+func startWithNFT(n *nettest.Node, id string, port int) *nettest.Pod {
+	p := startPod(n, id)
+	p.Ports = []int{port}
 	hash := func(text string) string { return fmt.Sprintf("%.8x", sha512.Sum512([]byte(text))) }
 	masquerade := fmt.Sprintf("%.128s", fmt.Sprintf("%s-%s, net: web, if: eth0, id: %s", hash("web"), hash("eth0:"+id), id))
-	n.Sh("nft -f - <<'END'\n%s\nEND", strings.NewReplacer("ID", id, "V4", p.result.Addr(0), "V6", p.result.Addr(1), "PORT", fmt.Sprint(port),
-		"TAG", masquerade, "VETH", p.result.Interfaces[1].Name, "MAC", p.result.Interfaces[2].Mac).Replace(`
+	n.Sh("nft -f - <<'END'\n%s\nEND", strings.NewReplacer("ID", id, "V4", p.Result.Addr(0), "V6", p.Result.Addr(1), "PORT", fmt.Sprint(port),
+		"TAG", masquerade, "VETH", p.Result.Interfaces[1].Name, "MAC", p.Result.Interfaces[2].Mac).Replace(`
 		add rule ip cni_hostport hostports tcp dport PORT dnat to V4:80 comment "ID"
 		add rule ip cni_hostport hostip_hostports ip daddr 192.0.2.1 udp dport PORT dnat to V4:80 comment "ID"
 		add rule ip cni_hostport masquerading ip saddr V4 ip daddr V4 masquerade comment "ID"
@@ -56,52 +57,52 @@ func (n *node) startWithNFT(id string, port int) *pod {
 func TestSwitchFromTheirNFTables(t *testing.T) {
 	t.Parallel()
 	n := withReference(t, plainBridge, "nft")
-	n.nftTables()
+	addNFTTables(n)
 	// These are long enough to be cut short in a comment.
 	id := func(name string) string { return name + strings.Repeat("0", 90) }
-	living, deleted, stale := n.startWithNFT(id("living"), 8080), n.startWithNFT(id("deleted"), 8081), n.startWithNFT(id("stale"), 80)
-	later := n.startWithNFT(id("later"), 8082)
+	living, deleted, stale := startWithNFT(n, id("living"), 8080), startWithNFT(n, id("deleted"), 8081), startWithNFT(n, id("stale"), 80)
+	later := startWithNFT(n, id("later"), 8082)
 	n.Kill(stale.Container)
 	mentions := strings.Count(n.Rules(), "living")
-	n.cleat(0, "install --replace")
+	runCleat(n, 0, "install --replace")
 
-	n.Del(plainBridge, deleted.call)
-	says(t, n.Rules(), "!deleted", "stale")
+	n.Del(plainBridge, deleted.Call)
+	expect.Contains(t, n.Rules(), "!deleted", "stale")
 
-	rival := n.newPod("rival")
-	rival.call.Runtime = `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "udp"}]}`
-	_, err := n.Chain("ADD", plainBridge, rival.call)
-	says(t, fmt.Sprint(err), "code 100", "container living")
-	n.Del(plainBridge, rival.call)
+	rival := newPod(n, "rival")
+	rival.Call.Runtime = `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "udp"}]}`
+	_, err := n.Chain("ADD", plainBridge, rival.Call)
+	expect.Contains(t, fmt.Sprint(err), "code 100", "container living")
+	n.Del(plainBridge, rival.Call)
 
-	ingress := n.start("ingress", 80)
-	n.serves(ingress, living)
-	n.outside.Reaches("ingress", nettest.HostV6, 80)
-	n.cleat(0, "events", "freed the unrecorded lease on "+stale.result.Addr(0)) // The network's first ADD did.
+	ingress := startPod(n, "ingress", 80)
+	n.Serves(ingress, living)
+	n.Outside.Reaches("ingress", nettest.HostV6, 80)
+	runCleat(n, 0, "events", "freed the unrecorded lease on "+stale.Result.Addr(0)) // The network's first ADD did.
 	n.Kill(later.Container)
-	n.cleat(0, "gc", "masquerade", "spoof check", "lease", "!kept")
-	says(t, n.Rules(), "!stale", "!later", `"ebtables"`)
+	runCleat(n, 0, "gc", "masquerade", "spoof check", "lease", "!kept")
+	expect.Contains(t, n.Rules(), "!stale", "!later", `"ebtables"`)
 	if count := strings.Count(n.Rules(), "living"); count != mentions {
 		t.Errorf("the living container is named %d times:\n%s", count, n.Rules())
 	}
-	n.serves(ingress, living)
+	n.Serves(ingress, living)
 }
 
 // Their rules for all of a container's interfaces share a comment, and go together.
 func TestLivingPortsBesideADeadAddressInDoubt(t *testing.T) {
 	t.Parallel()
 	n := withReference(t, plainBridge, "nft")
-	n.nftTables()
-	dead, living := n.start("dead"), n.startWithNFT("twice", 8080)
+	addNFTTables(n)
+	dead, living := startPod(n, "dead"), startWithNFT(n, "twice", 8080)
 	n.Kill(dead.Container)
 	n.Sh(`printf 'twice\r\neth1' >/var/lib/cni/networks/web/%[1]s
 		nft 'insert rule ip cni_hostport hostports tcp dport 8081 dnat to %[1]s:80 comment "twice"'
-		ip link add stranger master br0 type veth peer name strangers-end`, dead.result.Addr(0))
-	n.cleat(0, "install --replace")
+		ip link add stranger master br0 type veth peer name strangers-end`, dead.Result.Addr(0))
+	runCleat(n, 0, "install --replace")
 	keep := nettest.Call{Extra: `{"cni.dev/valid-attachments": [{"containerID": "twice", "ifname": "eth0"}]}`}
 	if _, err := n.Chain("GC", strings.Replace(plainBridge, "1.0.0", "1.1.0", 1), keep); err != nil {
 		t.Fatal(err)
 	}
-	n.cleat(0, "events", "freed the unrecorded lease on "+dead.result.Addr(0))
-	n.serves(living)
+	runCleat(n, 0, "events", "freed the unrecorded lease on "+dead.Result.Addr(0))
+	n.Serves(living)
 }

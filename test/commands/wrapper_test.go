@@ -3,12 +3,13 @@ package commands
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // wrapped is a host with no rules, whose iptables is the wrapper, on a read-only file system.
-func wrapped(t *testing.T) *node {
-	n := &node{Host: nettest.NewHost(t, nettest.Plugins), t: t}
+func wrapped(t *testing.T) *nettest.Node {
+	n := &nettest.Node{Host: nettest.NewHost(t, nettest.Plugins), T: t}
 	n.Sh(`mkdir /run/upper /run/work; mount -t overlay -o lowerdir=/usr/sbin,upperdir=/run/upper,workdir=/run/work overlay /usr/sbin
 		cp %s/cleat /usr/sbin/iptables-wrapper
 		iptables-wrapper install; iptables-wrapper install
@@ -35,10 +36,10 @@ func TestWrapperFollowsTheHost(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			n := wrapped(t)
 			// An early call does not fix the choice.
-			says(t, n.Sh("iptables --version"), "nf_tables")
+			expect.Contains(t, n.Sh("iptables --version"), "nf_tables")
 			n.Sh("%s", test.host)
 			for _, name := range []string{"iptables", "ip6tables", "iptables-restore", "ip6tables-restore", "iptables-save", "ip6tables-save", "iptables-wrapper"} {
-				says(t, n.Sh("%s --version", name), "("+test.want+")")
+				expect.Contains(t, n.Sh("%s --version", name), "("+test.want+")")
 			}
 		})
 	}
@@ -50,13 +51,13 @@ func TestWrapperAsAnAlternative(t *testing.T) {
 	n.Sh(`cp %s/cleat /opt/iptables-wrapper; mkdir /opt/sbin /opt/alternatives /opt/admin
 		update-alternatives --altdir /opt/alternatives --admindir /opt/admin --log /dev/null \
 			--install /opt/sbin/iptables iptables /opt/iptables-wrapper 100`, nettest.Plugins)
-	says(t, n.Sh("/opt/sbin/iptables --version"), "(legacy)")
+	expect.Contains(t, n.Sh("/opt/sbin/iptables --version"), "(legacy)")
 }
 
 func TestWrapperPassesEverythingOn(t *testing.T) {
 	t.Parallel()
 	n := wrapped(t)
-	says(t, n.Sh("readlink /usr/sbin/ip6tables-save"), "iptables-wrapper")
+	expect.Contains(t, n.Sh("readlink /usr/sbin/ip6tables-save"), "iptables-wrapper")
 	n.Sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
 	n.Sh(`for i in 1 2 3 4 5 6 7 8; do
 		printf '*filter\n-A INPUT -s 192.0.2.%%s -m comment --comment "two words"\nCOMMIT\n' $i | iptables-restore -n -w 30 &
@@ -64,14 +65,14 @@ func TestWrapperPassesEverythingOn(t *testing.T) {
 	if count := n.Sh(`iptables-save | grep -c '"two words"'; iptables-legacy-save | grep -c '"two words"'`); count != "8\n8" {
 		t.Errorf("got %q rules, want 8 by either name", count)
 	}
-	n.exits(1, "iptables -C INPUT -s 192.0.2.99")
-	n.exits(2, "iptables --no-such-option")
+	runScript(n, 1, "iptables -C INPUT -s 192.0.2.99")
+	runScript(n, 2, "iptables --no-such-option")
 	if tables := n.Sh("nft list tables; cat /proc/thread-self/net/ip6_tables_names"); tables != "" {
 		t.Errorf("looking made the tables %q", tables)
 	}
-	says(t, n.exits(0, "setpriv --reuid 65534 iptables --version"), "iptables v")
+	expect.Contains(t, runScript(n, 0, "setpriv --reuid 65534 iptables --version"), "iptables v")
 
 	n.Sh("mount -o remount,rw /usr/sbin; ln -sf iptables-wrapper /usr/sbin/xtables-legacy-multi")
-	says(t, n.exits(1, "iptables -L"), "xtables-legacy-multi is not installed")
-	says(t, n.exits(1, "iptables-wrapper install"), "both back ends")
+	expect.Contains(t, runScript(n, 1, "iptables -L"), "xtables-legacy-multi is not installed")
+	expect.Contains(t, runScript(n, 1, "iptables-wrapper install"), "both back ends")
 }

@@ -3,6 +3,8 @@ package dist
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 const (
@@ -25,12 +27,12 @@ func TestDeb(t *testing.T) {
 	h := newHost(t, root+"/usr/libexec/cleat")
 	h.Sh("mkdir -p %s/var/lib/dpkg", root)
 	before := h.Snapshot()
-	says(t, h.Sh("%s --install %s", dpkg, deb), "healing is off")
-	same(t, "the agent at the next boot", h.Sh("systemctl --root=%s is-enabled cleatd.service", root), "enabled")
+	expect.Contains(t, h.Sh("%s --install %s", dpkg, deb), "healing is off")
+	expect.Equal(t, "the agent at the next boot", h.Sh("systemctl --root=%s is-enabled cleatd.service", root), "enabled")
 	h.Unchanged(before)
-	same(t, "what dpkg finds altered", h.Sh("%s --verify cleat", dpkg), "")
+	expect.Equal(t, "what dpkg finds altered", h.Sh("%s --verify cleat", dpkg), "")
 	wantVersions(t, h, root+"/usr/bin")
-	same(t, "the programs of the units", h.Sh(`for program in $(sed -n 's/^ExecStart=\([^ ]*\).*/\1/p' %[1]s/usr/lib/systemd/system/*); do
+	expect.Equal(t, "the programs of the units", h.Sh(`for program in $(sed -n 's/^ExecStart=\([^ ]*\).*/\1/p' %[1]s/usr/lib/systemd/system/*); do
 			test -x %[1]s$program; echo $program
 		done`, root), "/usr/libexec/cleat/dhcp\n/usr/bin/cleatd")
 	for file, want := range map[string]string{
@@ -48,10 +50,10 @@ func TestDeb(t *testing.T) {
 
 	h.Sh("%s/usr/bin/cleat install", root)
 	h.Sh("%s --purge cleat", dpkg)
-	same(t, "what the root still has", h.Sh("find %s ! -type d ! -path '*/dpkg/*'", root), "")
+	expect.Equal(t, "what the root still has", h.Sh("find %s ! -type d ! -path '*/dpkg/*'", root), "")
 	check()
 
 	h.BinDir = "/opt/cni/bin"
 	h.Del(network, call)
-	same(t, "attachments after DEL", h.Cleat("ps --json"), "[]")
+	expect.Equal(t, "attachments after DEL", h.Cleat("ps --json"), "[]")
 }

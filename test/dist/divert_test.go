@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -26,19 +27,19 @@ func TestReplacingSurvivesAnUpgradeOfThePackage(t *testing.T) {
 			m.installPlugins("1", "bridge portmap host-local sbr")
 			m.Sh("mkdir /opt/cni; ln -s /usr/lib/cni /opt/cni/bin; dpkg-divert --local --no-rename --divert /opt/theirs --add /usr/lib/cni/vrf")
 			theirs := m.Sh("dpkg-divert --list")
-			says(t, m.Sh("%s/bin/cleat install --replace --except sbr --bin-dir %s", clone, dir), "dpkg-divert")
+			expect.Contains(t, m.Sh("%s/bin/cleat install --replace --except sbr --bin-dir %s", clone, dir), "dpkg-divert")
 
 			m.installPlugins("2", "bridge portmap host-local sbr tap")
-			same(t, "the plugins after the upgrade", m.Sh("cd /usr/lib/cni; readlink bridge portmap host-local tap | xargs; ./sbr"), "cleat cleat cleat cleat\n2")
+			expect.Equal(t, "the plugins after the upgrade", m.Sh("cd /usr/lib/cni; readlink bridge portmap host-local tap | xargs; ./sbr"), "cleat cleat cleat cleat\n2")
 			if findings := m.Cleat("doctor"); strings.Contains(findings, "installation") {
 				t.Errorf("the doctor finds fault:\n%s", findings)
 			}
 			cycle(t, m.Host)
 
 			m.Cleat("uninstall --bin-dir " + dir)
-			same(t, "the plugins after uninstall", m.Sh("cd /usr/lib/cni; ls -A | xargs; ./bridge; ./tap"), "bridge host-local portmap sbr tap\n2\n2")
-			same(t, "the diversions", m.Sh("dpkg-divert --list"), theirs)
-			same(t, "what dpkg finds altered", m.Sh("dpkg --verify plugins"), "")
+			expect.Equal(t, "the plugins after uninstall", m.Sh("cd /usr/lib/cni; ls -A | xargs; ./bridge; ./tap"), "bridge host-local portmap sbr tap\n2\n2")
+			expect.Equal(t, "the diversions", m.Sh("dpkg-divert --list"), theirs)
+			expect.Equal(t, "what dpkg finds altered", m.Sh("dpkg --verify plugins"), "")
 		})
 	}
 }
@@ -50,10 +51,10 @@ func TestTheDoctorSeesPluginsComeBack(t *testing.T) {
 	m.BinDir = "/usr/lib/cni"
 	m.Sh("mkdir /usr/lib/cni; touch /usr/lib/cni/bridge; %s/bin/cleat install --replace --bin-dir /usr/lib/cni", clone)
 	m.installPlugins("1", "other")
-	says(t, m.Cleat("doctor"), "next upgrade will overwrite")
+	expect.Contains(t, m.Cleat("doctor"), "next upgrade will overwrite")
 	m.installPlugins("2", "bridge portmap")
 	findings, err := m.Try("/usr/lib/cni/cleat doctor")
-	if says(t, findings, "another package's bridge, portmap", "cleat install --replace --bin-dir /usr/lib/cni"); err == nil {
+	if expect.Contains(t, findings, "another package's bridge, portmap", "cleat install --replace --bin-dir /usr/lib/cni"); err == nil {
 		t.Error("the doctor exits with 0")
 	}
 	m.Cleat("install --replace --bin-dir /usr/lib/cni")
@@ -79,5 +80,5 @@ func TestTheDaemonSetsAgentDiverts(t *testing.T) {
 	agent := m.Start(nil, clone+"/bin/cleatd", "--standalone", "--host-root=/run/host", "--cni-bin-dir=/usr/lib/cni")
 	nettest.Eventually(t, "the diversions", func() bool { return strings.Contains(agent.Log(), "diverted") })
 	m.installPlugins("2", "bridge")
-	same(t, "bridge after the upgrade", m.Sh("readlink /usr/lib/cni/bridge"), "cleat")
+	expect.Equal(t, "bridge after the upgrade", m.Sh("readlink /usr/lib/cni/bridge"), "cleat")
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/base/release"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -95,7 +96,7 @@ func serve(t *testing.T, h *nettest.Host) (check func(), call nettest.Call) {
 	check = func() {
 		t.Helper()
 		outside.Reaches("c1", nettest.HostV4, 8080)
-		same(t, "the container's address as seen outside", c.Reaches("outside", nettest.OutsideV4, 80), nettest.HostV4)
+		expect.Equal(t, "the container's address as seen outside", c.Reaches("outside", nettest.OutsideV4, 80), nettest.HostV4)
 	}
 	check()
 	return check, call
@@ -106,28 +107,12 @@ func cycle(t *testing.T, h *nettest.Host) {
 	t.Helper()
 	_, call := serve(t, h)
 	h.Del(network, call)
-	same(t, "attachments after DEL", h.Cleat("ps --json"), "[]")
+	expect.Equal(t, "attachments after DEL", h.Cleat("ps --json"), "[]")
 }
 
 func wantVersions(t *testing.T, h *nettest.Host, dir string) {
 	t.Helper()
 	for _, name := range []string{"cleat", "cleatd"} {
-		same(t, name+" --version", h.Sh("%s/%s --version", dir, name), name+" "+version)
-	}
-}
-
-func same(t *testing.T, what, got, want string) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: got %q, want %q", what, got, want)
-	}
-}
-
-func says(t *testing.T, text string, words ...string) {
-	t.Helper()
-	for _, word := range words {
-		if !strings.Contains(text, word) {
-			t.Errorf("%q is missing from:\n%s", word, text)
-		}
+		expect.Equal(t, name+" --version", h.Sh("%s/%s --version", dir, name), name+" "+version)
 	}
 }

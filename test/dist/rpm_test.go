@@ -1,6 +1,10 @@
 package dist
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+)
 
 // installRPM builds a spec, and installs or upgrades its package.
 func (m *machine) installRPM(spec, version string) {
@@ -32,16 +36,16 @@ func TestTheRPMsScripts(t *testing.T) {
 		cd /run/tree/usr/lib/systemd/system; cp cleatd.service cleat-dhcp.service; echo '[Unit]' >cleat-dhcp.socket`, clone)
 	m.installRPM("/run/plugins.spec", "1")
 	m.installRPM(clone+"/deploy/rpm/cleat.spec", "1")
-	same(t, "cleatd.service", m.Sh("systemctl is-enabled cleatd"), "enabled")
+	expect.Equal(t, "cleatd.service", m.Sh("systemctl is-enabled cleatd"), "enabled")
 	m.Sh("%s/bin/cleat install --replace --bin-dir /usr/libexec/cni", clone)
 
 	m.installRPM("/run/plugins.spec", "2")
-	same(t, "the plugins after their upgrade",
+	expect.Equal(t, "the plugins after their upgrade",
 		m.Sh("cd /usr/libexec/cni; readlink bridge; cmp cleat flannel; sh .cleat-replaced/bridge; sh .cleat-replaced/flannel"), "cleat\n2\n2")
 	// Flannel's installer does this, which must not reach the other plugins.
 	m.Sh("cd /usr/libexec/cni; cp -f /bin/true flannel")
-	says(t, m.Sh("/usr/libexec/cni/bridge 2>&1"), "Cleat")
+	expect.Contains(t, m.Sh("/usr/libexec/cni/bridge 2>&1"), "Cleat")
 
 	m.Sh("rpm --dbpath /var/lib/rpm --erase cleat")
-	same(t, "what is left of the units", m.Sh("find /etc/systemd/system -name 'cleat*'"), "")
+	expect.Equal(t, "what is left of the units", m.Sh("find /etc/systemd/system -name 'cleat*'"), "")
 }

@@ -1,6 +1,10 @@
 package dist
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+)
 
 func TestClone(t *testing.T) {
 	t.Parallel()
@@ -14,7 +18,7 @@ func TestTarball(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, "/opt/cni/bin")
 	h.Sh("install -d -m 750 /opt/cni/bin; tar -C /opt/cni/bin -xzf %s", pack(t, "tgz"))
-	same(t, "the directory's mode", h.Sh("stat -c %%a /opt/cni/bin"), "750")
+	expect.Equal(t, "the directory's mode", h.Sh("stat -c %%a /opt/cni/bin"), "750")
 	h.Sh("%s/bin/cleat install --bin-dir /opt/installed; diff -r --no-dereference --exclude=.cleat-plugins /opt/installed /opt/cni/bin >&2", clone)
 	cycle(t, h)
 	wantVersions(t, h, h.BinDir)
@@ -35,5 +39,5 @@ func TestAnotherModuleImportsOcicni(t *testing.T) {
 	c.Serve("c1", 80)
 	h.Reaches("c1", "10.89.0.2", 80)
 	h.Sh("%s/runtime down %s", module, c.Path)
-	same(t, "attachments after the teardown", h.Cleat("ps --json"), "[]")
+	expect.Equal(t, "attachments after the teardown", h.Cleat("ps --json"), "[]")
 }

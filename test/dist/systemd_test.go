@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -93,7 +94,7 @@ func (m *machine) run(format string, args ...any) string {
 func (m *machine) wantAgent(state string) {
 	m.t.Helper()
 	got := m.run("systemctl is-enabled cleatd 2>/dev/null || true; systemctl is-active cleatd || true")
-	same(m.t, "cleatd.service", strings.Join(strings.Fields(got), " "), state)
+	expect.Equal(m.t, "cleatd.service", strings.Join(strings.Fields(got), " "), state)
 }
 
 func (m *machine) agentPID() string { return m.run("systemctl show --value -p MainPID cleatd") }
@@ -126,28 +127,28 @@ func TestThePackageHealsByDefault(t *testing.T) {
 	}
 	m.Unchanged(before)
 
-	says(t, m.run("cleat install"), "Healing is on")
+	expect.Contains(t, m.run("cleat install"), "Healing is on")
 	m.Sh("test ! -e /etc/systemd/system/cleatd.service")
 	check, call := serve(t, m.Host)
 	m.healsAfterReload(check)
 
 	m.run("systemctl disable --now cleatd; dpkg --install %s", deb)
 	m.wantAgent("disabled inactive")
-	says(t, m.run("cleat doctor"), "healing is off", "cleat install")
+	expect.Contains(t, m.run("cleat doctor"), "healing is off", "cleat install")
 	m.run("cleat install")
 	m.wantAgent("enabled active")
 
 	m.Del(network, call)
-	says(t, m.run("cleat uninstall"), "stop and disable cleatd.service")
+	expect.Contains(t, m.run("cleat uninstall"), "stop and disable cleatd.service")
 	m.wantAgent("disabled inactive")
 	m.run("dpkg --remove cleat; dpkg --install %s", deb)
 	m.wantAgent("enabled active")
 	m.run("dpkg --purge cleat")
 	m.wantAgent("inactive")
-	same(t, "what is left of the units", m.Sh("find /etc/systemd/system /var/lib/systemd -name 'cleat*'"), "")
+	expect.Equal(t, "what is left of the units", m.Sh("find /etc/systemd/system /var/lib/systemd -name 'cleat*'"), "")
 
 	m.run("echo 'CLEATD_ARGS=--etcd-endpoints=http://127.0.0.1:1' >/etc/default/cleatd; dpkg --install %s", deb)
-	says(t, m.run("cleat install"), "HEALING IS OFF", "left to you")
+	expect.Contains(t, m.run("cleat install"), "HEALING IS OFF", "left to you")
 	m.wantAgent("disabled inactive")
 }
 
@@ -162,17 +163,17 @@ func TestInstallSetsUpHealing(t *testing.T) {
 	m.run("%s install --agent=false", cleat)
 	m.wantAgent("inactive")
 	m.run("mkdir /opt/alone; cp %s /opt/alone", cleat)
-	says(t, m.run("/opt/alone/cleat install; rm -r /opt/alone"), "HEALING IS OFF", "not beside it")
+	expect.Contains(t, m.run("/opt/alone/cleat install; rm -r /opt/alone"), "HEALING IS OFF", "not beside it")
 	m.run("systemctl mask cleatd")
-	says(t, m.run("%s install", cleat), "HEALING IS OFF", "masked")
+	expect.Contains(t, m.run("%s install", cleat), "HEALING IS OFF", "masked")
 	m.run("systemctl unmask cleatd; %s uninstall", cleat)
 
 	for _, place := range [][2]string{{"--netavark-dir", "/opt/netavark"}, {"--bin-dir", "'/opt/100% cni'"}} {
-		says(t, m.run("%s install %s %s", cleat, place[0], place[1]), "Healing is on")
+		expect.Contains(t, m.run("%s install %s %s", cleat, place[0], place[1]), "Healing is on")
 		m.wantAgent("enabled active")
 		m.run("%s uninstall --bin-dir %s", cleat, place[1])
 		m.wantAgent("inactive")
-		same(t, "what is left after "+place[0], files(), "")
+		expect.Equal(t, "what is left after "+place[0], files(), "")
 	}
 
 	m.run("%s install", cleat)
@@ -180,7 +181,7 @@ func TestInstallSetsUpHealing(t *testing.T) {
 	if m.run("%s install", cleat); m.agentPID() == first {
 		t.Error("an upgrade has left the old agent running")
 	}
-	says(t, m.run("%s install --netavark-dir /run/netavark; systemctl cat cleatd", cleat), `ExecStart="/opt/cni/bin/cleatd"`)
+	expect.Contains(t, m.run("%s install --netavark-dir /run/netavark; systemctl cat cleatd", cleat), `ExecStart="/opt/cni/bin/cleatd"`)
 	check, call := serve(t, m.Host)
 	m.healsAfterReload(check)
 
@@ -193,7 +194,7 @@ func TestInstallSetsUpHealing(t *testing.T) {
 	m.Del(network, call)
 	m.run("/opt/cni/bin/cleat uninstall")
 	m.wantAgent("inactive")
-	same(t, "what is left", files(), "")
+	expect.Equal(t, "what is left", files(), "")
 	m.Sh("test ! -e /run/cleat -a ! -e /var/lib/cni/cleat")
 }
 
@@ -203,7 +204,7 @@ func TestInstallLeavesHealingToTheOperatorsAgent(t *testing.T) {
 	m := bootedMachine(t)
 	cleat := clone + "/bin/cleat"
 	m.run("systemd-run --unit=theirs --service-type=notify %sd --standalone", cleat)
-	says(t, m.run("%s install", cleat), "Healing is on: a cleatd is running")
+	expect.Contains(t, m.run("%s install", cleat), "Healing is on: a cleatd is running")
 	m.wantAgent("inactive")
 
 	// The package starts its unit all the same, and stopping that does not stop the agent.
@@ -216,7 +217,7 @@ func TestInstallLeavesHealingToTheOperatorsAgent(t *testing.T) {
 func TestInstallSaysThatHealingIsOff(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, "/opt/cni/bin")
-	says(t, h.Sh("%s/bin/cleat install", clone), "HEALING IS OFF", "systemd is not running", "cleatd --standalone")
+	expect.Contains(t, h.Sh("%s/bin/cleat install", clone), "HEALING IS OFF", "systemd is not running", "cleatd --standalone")
 	h.Start(nil, "/opt/cni/bin/cleatd", "--standalone")
 	nettest.Eventually(t, "install to see the agent", func() bool { return strings.Contains(h.Cleat("install"), "Healing is on") })
 }

@@ -8,13 +8,13 @@ import (
 
 func TestOnlyTheHostsAddressesAreTranslated(t *testing.T) {
 	inEachCase(t, shapes, func(_ *testing.T, h *host, n network) {
-		h.outside.Serve("outside", 443)
-		h.outside.Serve("outside", 444)
+		h.Outside.Serve("outside", 443)
+		h.Outside.Serve("outside", 444)
 		h.start("greedy", n, tcp(443), tcp(444).on(v4.far), tcp(444).on(v6.far))
 		client, other := h.start("client", n), h.start("other", n)
 		other.Serve("other", 443)
 		for _, f := range dualStack {
-			addAddress(h.outside.Namespace, "lo", f.far)
+			addAddress(h.Outside.Namespace, "lo", f.far)
 			client.Reaches("greedy", f.host, 443)
 			for address, server := range map[string]string{other.addr(f): "other", f.outside: "outside", f.far: "outside"} {
 				client.Reaches(server, address, 443)
@@ -79,9 +79,9 @@ func TestServicesWin(t *testing.T) {
 				for _, f := range dualStack {
 					addAddress(h.Namespace, "services", serviceAddress[f])
 					client.Reaches("backend", serviceAddress[f], 443)
-					h.outside.Reaches("backend", f.host, 30080)
+					h.Outside.Reaches("backend", f.host, 30080)
 					h.Reaches("backend", f.host, 30080)
-					h.outside.Reaches("greedy", f.host, 443)
+					h.Outside.Reaches("greedy", f.host, 443)
 				}
 			})
 		}

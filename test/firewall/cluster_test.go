@@ -52,7 +52,7 @@ func TestPodNetworkOfManyRanges(t *testing.T) {
 			ip route add default via 172.16.0.1; ip route add default via fd16::1`)
 		// The outside stands in for the other nodes, and for what lies between their ranges.
 		far := []string{"100.64.3.1", "fd64:0:0:3::1"}
-		h.outside.Sh(`ip addr add %s dev eth0; ip addr add %s dev eth0 nodad; ip route add 172.16.0.0/24 via %s; ip route add fd16::/64 via %s`, far[0], far[1], v4.host, v6.host)
+		h.Outside.Sh(`ip addr add %s dev eth0; ip addr add %s dev eth0 nodad; ip route add 172.16.0.0/24 via %s; ip route add fd16::/64 via %s`, far[0], far[1], v4.host, v6.host)
 		h.Sh("ip route add %s via %s; ip route add %s via %s", far[0], v4.outside, far[1], v6.outside)
 		h.iptables("-P FORWARD DROP")
 

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 // foreignRules is a script that adds harmless rules to a back end of iptables.
@@ -101,6 +103,6 @@ func TestMissingKernelFeatureIsNamed(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, driver{backend: "nftables"})
 	h.Env = []string{"CLEAT_WITHOUT=inet-nat"}
-	wantRefusal(t, h.newPod("a", network{native: true}).run("ADD"), unsupportedField, "inet", "Linux 5.2")
+	expect.Refused(t, h.newPod("a", network{native: true}).run("ADD"), unsupportedField, "inet", "Linux 5.2")
 	h.wantNothingLeft()
 }

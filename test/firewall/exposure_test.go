@@ -29,7 +29,7 @@ func TestLoopbackStaysPrivate(t *testing.T) {
 		h.ServeAt("private", "127.0.0.1:9000")
 		neighbour := h.start("neighbour", n)
 		routeLoopbackTo(neighbour.Namespace, n.gateway(v4))
-		routeLoopbackTo(h.outside.Namespace, v4.host)
+		routeLoopbackTo(h.Outside.Namespace, v4.host)
 		// The test can tell: this is what route_localnet does with no guard.
 		h.Sh("echo 1 >/proc/sys/net/ipv4/conf/br0/route_localnet")
 		neighbour.Reaches("private", "127.0.0.1", 9000)
@@ -40,7 +40,7 @@ func TestLoopbackStaysPrivate(t *testing.T) {
 			t.Helper()
 			h.Reaches("server", "127.0.0.1", 8080)
 			h.Reaches("private", "127.0.0.1", 9000)
-			for _, client := range []*nettest.Container{neighbour.Container, h.outside} {
+			for _, client := range []*nettest.Container{neighbour.Container, h.Outside} {
 				client.CannotReach("127.0.0.1", 8080)
 				_, _ = client.Fetch("udp", "127.0.0.1", 9001, 50*time.Millisecond)
 			}
@@ -119,7 +119,7 @@ func TestPodsAreNotRouters(t *testing.T) {
 			p := h.start("a", n, tcp(8080))
 			advertise(p.Namespace, "fdaa::")
 			p.works(8080)
-			advertise(h.outside.Namespace, "fdbb::")
+			advertise(h.Outside.Namespace, "fdbb::")
 			var state string
 			nettest.Eventually(t, "the real router's prefix", func() bool {
 				state = h.Sh("ip -6 addr; ip -6 route")

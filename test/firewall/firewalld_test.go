@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -68,7 +69,7 @@ func TestFirewalld(t *testing.T) {
 			zoned.CannotReach(v4.outside, 80)
 
 			lost := h.newPod("lost", network{firewall: keys{"firewalldZone": "nowhere"}})
-			wantRefusal(t, lost.run("ADD"), invalidConfig, "firewalldZone", "nowhere")
+			expect.Refused(t, lost.run("ADD"), invalidConfig, "firewalldZone", "nowhere")
 			h.del(lost, zoned, early)
 			h.wantInZone("block")
 			h.wantInZone("trusted", native, named)
@@ -86,7 +87,7 @@ func TestFirewalldIsMissing(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, nft)
 	p := h.newPod("a", network{firewall: keys{"backend": "firewalld"}}, tcp(8080))
-	wantRefusal(t, p.run("ADD"), tryAgainLater, "backend", "firewalld")
+	expect.Refused(t, p.run("ADD"), tryAgainLater, "backend", "firewalld")
 	h.del(p)
 	h.wantNothingLeft()
 }

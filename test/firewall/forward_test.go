@@ -60,7 +60,7 @@ func TestForwardingThroughADrop(t *testing.T) {
 		unasked := h.start("unasked", network{withoutFirewall: true})
 		h.routeFromOutside(network{})
 		unasked.CannotReach(v6.outside, 80)
-		h.outside.CannotReach(early.addr(v4), 80)
+		h.Outside.CannotReach(early.addr(v4), 80)
 
 		h.del(early, native, late, unasked)
 		h.wantNothingLeft()
@@ -84,7 +84,7 @@ func TestDenialsStay(t *testing.T) {
 			network{firewall: keys{"iptablesAdminChainName": "MY-RULES"}}, []string{"-N MY-RULES", "-A MY-RULES" + denial},
 		},
 	}, func(t *testing.T, h *host, r row) {
-		h.outside.Serve("mail", 25)
+		h.Outside.Serve("mail", 25)
 		h.iptables(r.rules...)
 		foreign := h.foreignRules()
 		p := h.start("a", r.n, tcp(8080))
@@ -107,7 +107,7 @@ func TestAdminChainIsMadeAndComesFirst(t *testing.T) {
 		p := h.start("a", network{firewall: keys{"iptablesAdminChainName": "MY-RULES"}}, tcp(8080))
 		h.routeFromOutside(p.network)
 		h.iptables("-A MY-RULES -i uplink -j ACCEPT")
-		h.outside.Reaches("a", p.addr(v4), 80)
+		h.Outside.Reaches("a", p.addr(v4), 80)
 
 		// Even one that denies everything is meant.
 		h.iptables("-F MY-RULES", "-A MY-RULES -j REJECT")
@@ -123,7 +123,7 @@ func TestAdminChainIsMadeAndComesFirst(t *testing.T) {
 func TestAcceptMovesBehindLaterDenials(t *testing.T) {
 	onEachDriver(t, func(_ *testing.T, h *host) {
 		n := network{native: true}
-		h.outside.Serve("mail", 25)
+		h.Outside.Serve("mail", 25)
 		h.iptables("-P FORWARD DROP")
 		p := h.start("a", n, tcp(8080))
 		h.iptables("-A FORWARD -p tcp --dport 25 -j REJECT")

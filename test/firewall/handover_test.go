@@ -53,7 +53,7 @@ func TestWaitingClientsReachTheNewHolder(t *testing.T) {
 			h, n := newHost(t, row.driver), network{native: true}
 			h.Env = []string{"CLEAT_WITHOUT=" + row.without}
 			bystander, dead := h.start("bystander", n, tcp(8081)), h.start("dead", n, tcp(8080))
-			h.outside.Reaches("bystander", v4.host, 8081)
+			h.Outside.Reaches("bystander", v4.host, 8081)
 			kept := h.entriesTo("tcp", bystander.addr(v4))
 			// The neighbour entries keep the host from telling the clients that the address is dead.
 			for _, f := range dualStack {
@@ -62,7 +62,7 @@ func TestWaitingClientsReachTheNewHolder(t *testing.T) {
 			dead.crash()
 			var answers []<-chan string
 			for _, f := range dualStack {
-				answers = append(answers, dialInBackground(h.outside.Namespace, f.host, 8080))
+				answers = append(answers, dialInBackground(h.Outside.Namespace, f.host, 8080))
 				nettest.Eventually(t, "an entry that leads to the dead", func() bool { return h.entriesTo("tcp", dead.addr(f)) != "" })
 			}
 			// Between the holders a client would be refused, and give up.
@@ -107,7 +107,7 @@ func TestLateReplyDoesNotKeepAFlow(t *testing.T) {
 		return err
 	})
 	defer listener.Close()
-	s := newSender(t, h.outside.Namespace, v4.host, 8125)
+	s := newSender(t, h.Outside.Namespace, v4.host, 8125)
 	s.askFor(time.Millisecond)
 	_ = listener.SetReadDeadline(time.Now().Add(nettest.Scaled(10 * time.Second)))
 	_, client, err := listener.ReadFrom(nil)
@@ -138,7 +138,7 @@ func TestAddLeavesTheSearchToAChild(t *testing.T) {
 	h, n := newHost(t, nft), network{native: true}
 	h.start("first", n, tcp(8080))
 	h.Serve("host", 8125)
-	s := newSender(t, h.outside.Namespace, v4.host, 8125)
+	s := newSender(t, h.Outside.Namespace, v4.host, 8125)
 	s.reaches("host")
 	trace := h.traced("sendto", h.newPod("a", n, udp(8125)))
 	s.reaches("a")

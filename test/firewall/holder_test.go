@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -67,7 +68,7 @@ func TestLivingHolderKeepsThePort(t *testing.T) {
 			h.newPod("stranger", n, tcp(8079), tcp(8080)),
 			h.newPod("namesake", n, tcp(8079), tcp(8080)).sandboxOf("web", "uid-2"),
 		} {
-			wantRefusal(t, rival.run("ADD"), portTaken, "8080", "holder", "default/web")
+			expect.Refused(t, rival.run("ADD"), portTaken, "8080", "holder", "default/web")
 			h.wantMapped(8079, nil)
 			h.del(rival)
 		}
@@ -93,7 +94,7 @@ func TestOverlappingMappings(t *testing.T) {
 		} {
 			err := h.newPod(fmt.Sprint("rival", i), n, row.mapping).run("ADD")
 			if row.taken {
-				wantRefusal(t, err, portTaken, "holder")
+				expect.Refused(t, err, portTaken, "holder")
 			} else if err != nil {
 				t.Errorf("%v: %v", row.mapping, err)
 			}
@@ -112,7 +113,7 @@ func TestPortMovesBetweenDrivers(t *testing.T) {
 		n := network{portmap: keys{"backend": backend}}
 		if previous != nil {
 			rival := h.newPod(fmt.Sprint("rival", i), n, tcp(8080))
-			wantRefusal(t, rival.run("ADD"), portTaken, previous.ID)
+			expect.Refused(t, rival.run("ADD"), portTaken, previous.ID)
 		}
 		previous = h.newPod(fmt.Sprint("sandbox", i), n, tcp(8080)).sandboxOf("web", "uid-1").add()
 		previous.works(8080)

@@ -29,18 +29,18 @@ var (
 
 // host has an uplink to a machine that serves port 80 as "outside".
 type host struct {
-	*nettest.Host
-	t       *testing.T
-	driver  driver
-	outside *nettest.Container
+	*nettest.Node
+	t      *testing.T
+	driver driver
 }
 
 func newHost(t *testing.T, d driver) *host {
 	t.Helper()
-	h := &host{Host: nettest.NewHost(t, nettest.Plugins), t: t, driver: d}
-	h.outside = h.Uplink()
-	h.outside.Serve("outside", 80)
-	h.Sh("%s", d.setup)
+	h := &host{Node: nettest.NewNode(t, nettest.Plugins), t: t, driver: d}
+	h.Outside.Serve("outside", 80)
+	if d.setup != "" {
+		h.Sh("%s", d.setup)
+	}
 	return h
 }
 
@@ -100,7 +100,7 @@ func addAddress(n *nettest.Namespace, link, address string) {
 func (h *host) routeFromOutside(n network) {
 	h.t.Helper()
 	for _, f := range n.stack() {
-		h.outside.Sh("ip route add %s via %s", n.subnet(f), f.host)
+		h.Outside.Sh("ip route add %s via %s", n.subnet(f), f.host)
 	}
 }
 

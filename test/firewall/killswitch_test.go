@@ -68,7 +68,7 @@ func TestContainersStayBehindAFinalDropThatIsAKillSwitch(t *testing.T) {
 			p.wantConfined(true, v4)
 			other.wantConfined(true, v6)
 			for _, f := range dualStack {
-				h.outside.Reaches("a", f.host, 8080)
+				h.Outside.Reaches("a", f.host, 8080)
 				other.Reaches("a", p.addr(f), 80)
 			}
 			h.del(p, other)
@@ -139,11 +139,11 @@ func TestPodsStayBehindAKillSwitchAndADenial(t *testing.T) {
 				ip route add throw %s table 52; ip route add throw %s table 52`, own[0], v4.outside)
 			pod.Sh("ip addr add 172.16.0.2/24 dev eth0; ip link set eth0 up; ip route add default via 172.16.0.1")
 			pod.Serve("pod", 80)
-			h.outside.Sh("ip route add %s via %s", own[0], v4.host)
+			h.Outside.Sh("ip route add %s via %s", own[0], v4.host)
 			load(h)
 			h.setNode(&ledger.Node{Networks: own, Subnets: own, Driver: ledger.NFT, Forward: true, Masquerade: true})
 			pod.Reaches("exit", v4.far, 80)
-			h.outside.Reaches("pod", "172.16.0.2", 80)
+			h.Outside.Reaches("pod", "172.16.0.2", 80)
 			pod.CannotReach(v4.far, 25)
 			pod.CannotReach(v4.outside, 80)
 		})
@@ -169,7 +169,7 @@ func TestContainersStayBehindAKillSwitchThatAcceptsAMark(t *testing.T) {
 			h.Sh("ip link del vpn0; ip rule del pref 100")
 			h.Cleat("repair")
 			p.wantConfined(true, v4)
-			h.outside.Reaches("a", v4.host, 8080)
+			h.Outside.Reaches("a", v4.host, 8080)
 		})
 	}
 }

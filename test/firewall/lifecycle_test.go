@@ -26,7 +26,7 @@ func TestFromAddToDel(t *testing.T) {
 		b.works(8081)
 		for _, f := range n.stack() {
 			wantSource(t, a.Reaches("b", b.addr(f), 80), a.addr(f))
-			reachesByUDP(t, h.outside.Namespace, "a", f.host, 8081)
+			reachesByUDP(t, h.Outside.Namespace, "a", f.host, 8081)
 		}
 
 		h.del(a)
@@ -69,7 +69,7 @@ func TestBehindTheReferencePTP(t *testing.T) {
 		n := network{link: keys{"type": "ptp", "ipMasq": false}}
 		a, b := h.start("a", n, tcp(8080)), h.start("b", n, tcp(8081))
 		for _, f := range dualStack {
-			wantSource(t, h.outside.Reaches("a", f.host, 8080), f.outside)
+			wantSource(t, h.Outside.Reaches("a", f.host, 8080), f.outside)
 			a.Reaches("a", f.host, 8080)
 			b.Reaches("a", f.host, 8080)
 		}
@@ -98,7 +98,7 @@ func TestBehindARoutedPlugin(t *testing.T) {
 		h.Add(fmt.Sprintf(conflist, h.driver.backend), call)
 		for range 2 {
 			for _, f := range dualStack {
-				wantSource(t, h.outside.Reaches("a", f.host, 8080), f.outside)
+				wantSource(t, h.Outside.Reaches("a", f.host, 8080), f.outside)
 				c.Reaches("a", f.host, 8080)
 			}
 			h.Reaches("a", "127.0.0.1", 8080)

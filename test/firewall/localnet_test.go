@@ -109,7 +109,7 @@ func TestLocalnetFilterSeesTaggedFrames(t *testing.T) {
 			p := h.start("a", n, tcp(8080))
 			h.flush()
 			h.Sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")
-			mac, _ := net.ParseMAC(p.result.Interfaces[0].Mac)
+			mac, _ := net.ParseMAC(p.Result.Interfaces[0].Mac)
 			send := func() {
 				for _, tags := range [][]uint16{nil, {unix.ETH_P_8021Q}, {unix.ETH_P_8021Q, unix.ETH_P_8021Q}, {unix.ETH_P_8021Q, unix.ETH_P_8021AD}} {
 					sendFrame(p, mac, p.addr(v4), "127.0.0.53", tags)
@@ -149,22 +149,22 @@ func TestLocalnetFilterBesideBandwidth(t *testing.T) {
 			h.ServeAt("private", "127.0.0.1:9000")
 			conflist := `{"cniVersion":"1.0.0","name":"net0","plugins":[` + ptp + "," + row.plugins + "]}"
 			p := h.newPod("a", network{}, tcp(8080))
-			p.result = h.Add(conflist, p.call)
-			h.Sh("veth=%s; %s", p.result.Interfaces[0].Name, row.script)
+			p.Result = h.Add(conflist, p.Call)
+			h.Sh("veth=%s; %s", p.Result.Interfaces[0].Name, row.script)
 			h.del(h.start("other", network{number: 1}))
 			h.Reaches("a", "127.0.0.1", 8080)
-			check := p.call
-			check.Prev = p.result.Raw
+			check := p.Call
+			check.Prev = p.Result.Raw
 			if _, err := h.Chain("CHECK", conflist, check); err != nil {
 				t.Error(err)
 			}
-			sent := func() string { return h.Sh("tc -s qdisc show dev %s | grep Sent", p.result.Interfaces[2].Name) }
+			sent := func() string { return h.Sh("tc -s qdisc show dev %s | grep Sent", p.Result.Interfaces[2].Name) }
 			before := sent()
 			if h.Reaches("a", p.addr(v4), 80); sent() == before {
 				t.Errorf("the pod's packets pass by its limit: %s", before)
 			}
 			p.wantLoopbackPrivate()
-			h.Del(conflist, p.call)
+			h.Del(conflist, p.Call)
 			h.wantNothingLeft()
 		})
 	}
@@ -213,7 +213,7 @@ func TestLocalnetFilterLeavesRoomForEgressFilters(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, nft)
 	p := h.start("a", network{link: keys{"type": "ptp"}}, tcp(8080))
-	veth := p.result.Interfaces[0].Name
+	veth := p.Result.Interfaces[0].Name
 	h.Sh("tc filter add dev %s egress prio 7 protocol ip u32 match ip src 203.0.113.1 classid 1:1", veth)
 	if ingress := h.Sh("tc filter show dev %s ingress", veth); strings.Contains(ingress, "u32") || !strings.Contains(ingress, "direct-action") {
 		t.Errorf("want only the localnet filter, got:\n%s", ingress)
@@ -280,7 +280,7 @@ func TestDELLeavesNoSharedEntryForItsLinkBesideUnrecordedContainers(t *testing.T
 		h.del(leaving)
 		left := h.Rules() + h.markRules()
 		for p, want := range map[*pod]bool{leaving: false, staying: true} {
-			for _, word := range []string{p.result.Interfaces[0].Name, p.addr(v4)} {
+			for _, word := range []string{p.Result.Interfaces[0].Name, p.addr(v4)} {
 				if strings.Contains(left, word) != want {
 					t.Errorf("%s is named: %t, want %t\n%s", word, !want, want, left)
 				}

@@ -45,7 +45,7 @@ func TestForwardingThroughANativeDrop(t *testing.T) {
 	for name, ruleset := range nativeRulesets {
 		parallel(t, name, func(t *testing.T) {
 			h := newHost(t, nft)
-			h.outside.Serve("mail", 25)
+			h.Outside.Serve("mail", 25)
 			early := h.newPod("early", network{}, tcp(8080))
 			native := h.newPod("native", network{native: true, number: 1}, tcp(8081))
 			h.loadNative(ruleset)
@@ -63,7 +63,7 @@ func TestForwardingThroughANativeDrop(t *testing.T) {
 			early.CannotReach(v4.outside, 25)
 			native.CannotReach(v6.outside, 25)
 			unasked.CannotReach(v6.outside, 80)
-			h.outside.CannotReach(early.addr(v4), 80)
+			h.Outside.CannotReach(early.addr(v4), 80)
 
 			h.del(early)
 			native.works(8081)
@@ -80,7 +80,7 @@ func TestForwardingThroughANativeDrop(t *testing.T) {
 func TestNativeAcceptFollowsTheAdministrator(t *testing.T) {
 	t.Parallel()
 	h, n := newHost(t, legacy), network{native: true}
-	h.outside.Serve("mail", 25)
+	h.Outside.Serve("mail", 25)
 	p := h.start("a", n, tcp(8080))
 	pods := []*pod{p}
 	after := func(change string) {

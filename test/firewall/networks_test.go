@@ -25,8 +25,7 @@ func noRoutes(n network) network {
 // join attaches the pod to a further network, with the same ports.
 func (p *pod) join(n network) *pod {
 	p.host.t.Helper()
-	other := *p
-	other.network, other.call.IfName = n, fmt.Sprint("eth", n.number)
+	other := &pod{p.Second(fmt.Sprint("eth", n.number), ""), p.host, n}
 	return other.add()
 }
 
@@ -56,7 +55,7 @@ func (h *host) wantPortsShown(want string) {
 func (h *host) wantAnswer(families ...family) {
 	h.t.Helper()
 	for _, f := range families {
-		wantSource(h.t, h.outside.Reaches("a", f.host, 8080), f.outside)
+		wantSource(h.t, h.Outside.Reaches("a", f.host, 8080), f.outside)
 	}
 	h.Reaches("a", "127.0.0.1", 8080)
 }
@@ -105,13 +104,13 @@ func TestPsAgreesWithPacketsUnderEachRPFilter(t *testing.T) {
 	h := newHost(t, nft)
 	p := h.start("a", noRoutes(network{families: []family{v4}}), tcp(8080))
 	h.wantPortsShown("net0 8080/tcp->80(local only)")
-	h.outside.CannotReach(v4.host, 8080)
+	h.Outside.CannotReach(v4.host, 8080)
 	p.join(network{number: 1, families: []family{v4}, portmap: keys{"capabilities": keys{}}})
 	for mode := range 9 {
 		onHost, inside := mode/3, mode%3
 		if p.setRPFilter(onHost, inside); onHost == 1 || inside == 1 {
 			h.wantPortsShown("net0 8080/tcp->80(local only)")
-			h.outside.CannotReach(v4.host, 8080)
+			h.Outside.CannotReach(v4.host, 8080)
 		} else {
 			h.wantPortsShown("net0 8080/tcp->80")
 			h.wantAnswer(v4)
@@ -135,9 +134,9 @@ func TestPsOnOneNetwork(t *testing.T) {
 			h := newHost(t, nft)
 			h.start("a", row.network, row.mapping)
 			if h.wantPortsShown("net0 " + row.want); strings.Contains(row.want, "(") {
-				h.outside.CannotReach(v4.host, 8080)
+				h.Outside.CannotReach(v4.host, 8080)
 			} else {
-				h.outside.Reaches("a", v4.host, 8080)
+				h.Outside.Reaches("a", v4.host, 8080)
 			}
 		})
 	}
@@ -171,7 +170,7 @@ func TestRestrictedPortThatAnswersStays(t *testing.T) {
 	p := h.newPod("a", noRoutes(network{families: only, portmap: keys{"allowedSources": []string{"127.0.0.1"}}}), tcp(8080))
 	p.add().join(network{number: 1, families: only})
 	h.Reaches("a", "127.0.0.1", 8080)
-	h.outside.CannotReach(v4.host, 8080)
+	h.Outside.CannotReach(v4.host, 8080)
 }
 
 func TestConnectionOutlastsItsPortsMove(t *testing.T) {

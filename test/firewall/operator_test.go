@@ -4,26 +4,18 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
-
-func wantMentions(t *testing.T, text string, mentions ...string) {
-	t.Helper()
-	for _, mention := range mentions {
-		if !strings.Contains(text, mention) {
-			t.Errorf("%q is missing from:\n%s", mention, text)
-		}
-	}
-}
 
 func TestOperatorSeesRangesAndSources(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, nft)
 	h.start("relay", network{native: true}, udp(5000).through(5099, 6000), tcp(80).from("10.0.0.0/8"))
-	wantMentions(t, h.Cleat("ps"), "5000-5099/udp->6000-6099", "80/tcp->80(restricted)")
-	wantMentions(t, strings.Join(strings.Fields(h.Cleat("ps --json")), ""), `"hostPortEnd":5099`, `"allowedSources":["10.0.0.0/8"]`)
+	expect.Contains(t, h.Cleat("ps"), "5000-5099/udp->6000-6099", "80/tcp->80(restricted)")
+	expect.Contains(t, strings.Join(strings.Fields(h.Cleat("ps --json")), ""), `"hostPortEnd":5099`, `"allowedSources":["10.0.0.0/8"]`)
 	for _, what := range []string{"5050", "5099/udp", "[::]:5000-5099/udp"} {
-		wantMentions(t, h.Cleat("inspect '"+what+"'"), "relay", "[::]:5000-5099/udp -> 6000-6099", "only from 10.0.0.0/8", "rules ranges")
+		expect.Contains(t, h.Cleat("inspect '"+what+"'"), "relay", "[::]:5000-5099/udp -> 6000-6099", "only from 10.0.0.0/8", "rules ranges")
 	}
 	for _, what := range []string{"5100", "5050/tcp"} {
 		if out, err := h.Try(nettest.Plugins + "/cleat inspect " + what); err == nil {
@@ -41,7 +33,7 @@ func TestHandoverOpensNoRestrictedPort(t *testing.T) {
 	h.Sh("mkdir /run/bin /run/conf; for name in bridge portmap; do cp /usr/lib/cni/$name /run/bin; done")
 	h.Cleat("install --replace --bin-dir /run/bin")
 	h.routeFromOutside(n)
-	addAddress(h.outside.Namespace, "eth0", v4.far)
+	addAddress(h.Outside.Namespace, "eth0", v4.far)
 	p := h.start("a", n, tcp(8080))
 
 	const handover = "uninstall --handover --bin-dir /run/bin --conf-dir /run/conf"
@@ -49,14 +41,14 @@ func TestHandoverOpensNoRestrictedPort(t *testing.T) {
 	if _, err := h.Try(nettest.Plugins + "/cleat " + handover); err == nil {
 		t.Fatal("the handover went ahead")
 	} else {
-		wantMentions(t, err.Error(), "net0.conflist has allowedSources", "conditionsV4")
+		expect.Contains(t, err.Error(), "net0.conflist has allowedSources", "conditionsV4")
 	}
 	h.Sh("test -L /run/bin/portmap")
 
 	delete(n.portmap, "allowedSources")
 	h.Sh("echo '%s' >/run/conf/net0.conflist", n.conflist(""))
-	wantMentions(t, h.Cleat(handover), "has portRanges", "has ipMasqExempt", "keeps 0.0.0.0:8080-8089/tcp as it is only while it runs", "to everybody")
-	h.outside.Reaches("a", v4.host, 8080)
+	expect.Contains(t, h.Cleat(handover), "has portRanges", "has ipMasqExempt", "keeps 0.0.0.0:8080-8089/tcp as it is only while it runs", "to everybody")
+	h.Outside.Reaches("a", v4.host, 8080)
 	h.CannotReach("127.0.0.1", 8080)
 	wantSource(t, p.Reaches("outside", v4.far, 80), p.addr(v4))
 	wantSource(t, p.Reaches("outside", v4.outside, 80), v4.host)

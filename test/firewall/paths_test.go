@@ -15,7 +15,7 @@ func TestEveryPathToAPort(t *testing.T) {
 		for _, on := range bridgeNetfilter {
 			h.bridgeNetfilter(on)
 			for _, f := range dualStack {
-				wantSource(t, h.outside.Reaches("server", f.host, 8080), f.outside)
+				wantSource(t, h.Outside.Reaches("server", f.host, 8080), f.outside)
 				for _, address := range []string{f.host, n.gateway(f)} {
 					server.Reaches("server", address, 8080)
 					neighbour.Reaches("server", address, 8080)
@@ -54,7 +54,7 @@ func TestHostIP(t *testing.T) {
 			for i, server := range servers {
 				h.Reaches(server, address, i+1)
 				if address != "127.0.0.1" {
-					h.outside.Reaches(server, address, i+1)
+					h.Outside.Reaches(server, address, i+1)
 				}
 			}
 		}
@@ -65,9 +65,9 @@ func TestHostIPBeatsTheSamePodsWildcard(t *testing.T) {
 	onEachDriver(t, func(_ *testing.T, h *host) {
 		p := h.newPod("wild", network{native: true})
 		p.Serve("bound", 81)
-		p.call.Runtime = encode(keys{"portMappings": []any{tcp(8080), keys{"hostPort": 8080, "containerPort": 81, "hostIP": v4.host}}})
+		p.Call.Runtime = encode(keys{"portMappings": []any{tcp(8080), keys{"hostPort": 8080, "containerPort": 81, "hostIP": v4.host}}})
 		p.add()
-		h.outside.Reaches("bound", v4.host, 8080)
+		h.Outside.Reaches("bound", v4.host, 8080)
 		h.Reaches("wild", "127.0.0.1", 8080)
 		p.Reaches("bound", v4.host, 8080)
 	})

@@ -1,29 +1,21 @@
 package firewall
 
 import (
-	"errors"
 	"strings"
-	"testing"
 
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// pod is a container that serves port 80 under its ID.
+// pod is the kit's, with its network as a value that a test can inspect and change.
 type pod struct {
-	*nettest.Container
+	*nettest.Pod
 	host    *host
 	network network
-	call    nettest.Call
-	result  nettest.Result
 }
 
 func (h *host) newPod(id string, n network, mappings ...mapping) *pod {
 	h.t.Helper()
-	p := &pod{Container: h.NewContainer(id), host: h, network: n}
-	p.Serve(id, 80)
-	p.call = p.Call()
-	p.call.Runtime = encode(keys{"portMappings": mappings})
-	return p
+	return &pod{h.NewPod(id, "").Ask(encode(keys{"portMappings": mappings})), h, n}
 }
 
 // start makes a pod and adds it.
@@ -34,20 +26,13 @@ func (h *host) start(id string, n network, mappings ...mapping) *pod {
 
 // sandboxOf makes the container a sandbox of a Kubernetes pod.
 func (p *pod) sandboxOf(name, uid string) *pod {
-	p.call.Args = "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=" + name + ";K8S_POD_UID=" + uid
+	p.SandboxOf("default", name, "").Call.Args += ";K8S_POD_UID=" + uid // The key is there even with no value.
 	return p
 }
 
 func (p *pod) run(verb string) error {
-	call := p.call
-	if verb == "CHECK" {
-		call.Prev = p.result.Raw
-	}
-	result, err := p.host.Chain(verb, p.network.conflist(p.host.driver.backend), call)
-	if verb == "ADD" {
-		p.result = result
-	}
-	return err
+	p.Network = p.network.conflist(p.host.driver.backend)
+	return p.Run(verb)
 }
 
 func (p *pod) must(verb string) {
@@ -67,7 +52,7 @@ func (p *pod) add() *pod {
 func (h *host) del(pods ...*pod) {
 	h.t.Helper()
 	for _, p := range pods {
-		h.Del(p.network.conflist(h.driver.backend), nettest.Call{ID: p.ID, IfName: p.call.IfName})
+		h.Del(p.network.conflist(h.driver.backend), nettest.Call{ID: p.ID, IfName: p.Call.IfName})
 	}
 }
 
@@ -76,14 +61,14 @@ func (p *pod) crash() {
 	p.host.t.Helper()
 	p.Destroy()
 	nettest.Eventually(p.host.t, "the end of "+p.ID, func() bool {
-		return !strings.Contains(p.host.Sh("ip -brief link"), p.result.Interfaces[1].Name+"@")
+		return !strings.Contains(p.host.Sh("ip -brief link"), p.Result.Interfaces[1].Name+"@")
 	})
 }
 
 func (p *pod) addr(f family) string {
-	for i, ip := range p.result.IPs {
+	for i, ip := range p.Result.IPs {
 		if ip.Address.Addr().Is4() == (f == v4) {
-			return p.result.Addr(i)
+			return p.Result.Addr(i)
 		}
 	}
 	return ""
@@ -94,20 +79,7 @@ func (p *pod) works(port int) {
 	p.host.t.Helper()
 	for _, f := range p.network.stack() {
 		wantSource(p.host.t, p.Reaches("outside", f.outside, 80), f.host)
-		wantSource(p.host.t, p.host.outside.Reaches(p.ID, f.host, port), f.outside)
-	}
-}
-
-func wantRefusal(t *testing.T, err error, code int, mentions ...string) {
-	t.Helper()
-	refusal, refused := errors.AsType[*nettest.Error](err)
-	if !refused || refusal.Code != code {
-		t.Fatalf("got %v, want an error with code %d", err, code)
-	}
-	for _, text := range mentions {
-		if !strings.Contains(refusal.Error(), text) {
-			t.Errorf("the error does not mention %q: %v", text, refusal)
-		}
+		wantSource(p.host.t, p.host.Outside.Reaches(p.ID, f.host, port), f.outside)
 	}
 }
 

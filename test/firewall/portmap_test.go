@@ -3,6 +3,8 @@ package firewall
 import (
 	"fmt"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 func TestSNAT(t *testing.T) {
@@ -23,7 +25,7 @@ func TestSNAT(t *testing.T) {
 			source := func(masqueraded bool, own string) string {
 				return map[bool]string{true: n.gateway(f), false: own}[masqueraded]
 			}
-			wantSource(t, h.outside.Reaches("server", f.host, 8080), source(masquerades.outside, f.outside))
+			wantSource(t, h.Outside.Reaches("server", f.host, 8080), source(masquerades.outside, f.outside))
 			wantSource(t, neighbour.Reaches("server", f.host, 8080), source(masquerades.neighbour, neighbour.addr(f)))
 		}
 		if on := h.Sh("cat /proc/sys/net/ipv4/conf/br0/route_localnet") == "1"; on != masquerades.neighbour {
@@ -69,7 +71,7 @@ func TestExternalSetMarkChain(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, h *host) {
 		n := network{portmap: keys{"externalSetMarkChain": "KUBE-MARK-MASQ"}}
 		early := h.newPod("early", n, tcp(8080))
-		wantRefusal(t, early.run("ADD"), invalidConfig, "externalSetMarkChain", "KUBE-MARK-MASQ")
+		expect.Refused(t, early.run("ADD"), invalidConfig, "externalSetMarkChain", "KUBE-MARK-MASQ")
 		h.del(early)
 		h.wantNothingLeft()
 
@@ -123,9 +125,9 @@ func TestConditions(t *testing.T) {
 				plain := h.start("plain", network{number: 1}, tcp(8081))
 				for _, f := range dualStack {
 					addAddress(h.Namespace, "uplink", f.spare)
-					h.outside.Reaches("picky", f.host, 8080)
-					h.outside.Reaches("host", f.spare, 8080)
-					h.outside.Reaches("plain", f.spare, 8081)
+					h.Outside.Reaches("picky", f.host, 8080)
+					h.Outside.Reaches("host", f.spare, 8080)
+					h.Outside.Reaches("plain", f.spare, 8081)
 				}
 				picky.must("CHECK")
 				h.wantNoEvent("put back")
@@ -178,7 +180,7 @@ func TestBadKeys(t *testing.T) {
 	} {
 		p := h.newPod(fmt.Sprint("pod", i), row.n, tcp(8080))
 		err := p.run("ADD")
-		t.Run(row.key, func(t *testing.T) { wantRefusal(t, err, invalidConfig, row.key) })
+		t.Run(row.key, func(t *testing.T) { expect.Refused(t, err, invalidConfig, row.key) })
 		h.del(p)
 		h.wantNothingLeft()
 	}

@@ -37,7 +37,7 @@ func (p *pod) streamDuring(steps func()) (lost int) {
 	lost = <-sent
 	// A full backlog on a busy machine drops packets at the pod's veth, which is past the bridge.
 	counts := p.Sh(`awk '$1 == "Udp:" {unbound = $3} END {print unbound}' /proc/net/snmp`) + " " +
-		p.host.Sh(`awk '$1 == "%s:" {print $13}' /proc/net/dev`, p.result.Interfaces[1].Name)
+		p.host.Sh(`awk '$1 == "%s:" {print $13}' /proc/net/dev`, p.Result.Interfaces[1].Name)
 	var arrived, overflowed int
 	if _, err := fmt.Sscan(counts, &arrived, &overflowed); err != nil {
 		p.host.t.Fatalf("the counters are %q: %v", counts, err)

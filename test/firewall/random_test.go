@@ -22,7 +22,7 @@ func TestRandomRangesAgainstAModel(t *testing.T) {
 			h.Serve("host", port)
 		}
 		for _, f := range dualStack {
-			addAddress(h.outside.Namespace, "eth0", f.far)
+			addAddress(h.Outside.Namespace, "eth0", f.far)
 		}
 		type lease struct {
 			pod     *pod
@@ -68,7 +68,7 @@ func TestRandomRangesAgainstAModel(t *testing.T) {
 								want = fmt.Sprint(l.pod.ID, ":", l.mapping.inside+port-l.mapping.port)
 							}
 						}
-						if got := newSenderAt(t, h.outside.Namespace, source, f.host, port).askFor(10 * time.Second); got != want {
+						if got := newSenderAt(t, h.Outside.Namespace, source, f.host, port).askFor(10 * time.Second); got != want {
 							t.Fatalf("seed %d, step %d: %s to port %d reaches %q, want %q\n%s", seed, step, source, port, got, want, h.Rules())
 						}
 					}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -31,17 +32,17 @@ func TestRanges(t *testing.T) {
 			t.Helper()
 			for _, f := range dualStack {
 				for outer, inner := range map[int]int{10000: 10000, 15000: 15000, 19999: 19999, 30000: 30100, 30150: 30250, 30299: 30399} {
-					wantSource(t, h.outside.Reaches(fmt.Sprint("a:", inner), f.host, outer), f.outside)
+					wantSource(t, h.Outside.Reaches(fmt.Sprint("a:", inner), f.host, outer), f.outside)
 				}
 				for outer, inner := range map[int]int{19999: 19999, 30000: 2000, 30299: 2299} {
-					reachesByUDP(t, h.outside.Namespace, fmt.Sprint("a:", inner), f.host, outer)
+					reachesByUDP(t, h.Outside.Namespace, fmt.Sprint("a:", inner), f.host, outer)
 				}
-				h.outside.Reaches("host", f.host, 9999)
-				h.outside.Reaches("host", f.host, 20000)
+				h.Outside.Reaches("host", f.host, 9999)
+				h.Outside.Reaches("host", f.host, 20000)
 				wantSource(t, p.Reaches("a:30250", f.host, 30150), n.gateway(f))
 			}
-			h.outside.Reaches("a:10009", v4.host, 40009)
-			h.outside.CannotReach(v6.host, 40009)
+			h.Outside.Reaches("a:10009", v4.host, 40009)
+			h.Outside.CannotReach(v6.host, 40009)
 			h.Reaches("a:15000", "127.0.0.1", 15000)
 			p.works(8080)
 			p.must("CHECK")
@@ -69,7 +70,7 @@ func TestRanges(t *testing.T) {
 		h.Cleat("repair")
 		works()
 		h.del(p)
-		h.outside.CannotReach(v4.host, 15000)
+		h.Outside.CannotReach(v4.host, 15000)
 		if rules := h.Rules(); strings.Contains(rules, "19999") || strings.Contains(rules, "ranges") {
 			t.Errorf("a range outlives its holder:\n%s", rules)
 		}
@@ -95,7 +96,7 @@ func TestEachPortOfARangeHasOneHolder(t *testing.T) {
 	} {
 		err := h.newPod(fmt.Sprint("rival", i), n, row.mapping).run("ADD")
 		if row.taken {
-			wantRefusal(t, err, portTaken, "holder", strconv.Itoa(row.mapping.port))
+			expect.Refused(t, err, portTaken, "holder", strconv.Itoa(row.mapping.port))
 		} else if err != nil {
 			t.Errorf("%v: %v", row.mapping, err)
 		}
@@ -111,7 +112,7 @@ func TestRangesChangeHands(t *testing.T) {
 		bystander := h.start("bystander", n, udp(6000).through(6001, 80))
 		// No flow may end by itself, however slow the machine.
 		h.Sh("echo 3600 | tee /proc/sys/net/netfilter/nf_conntrack_udp_timeout /proc/sys/net/netfilter/nf_conntrack_udp_timeout_stream")
-		steady, other := newSender(t, h.outside.Namespace, v6.host, 5050), newSender(t, h.outside.Namespace, v6.host, 6000)
+		steady, other := newSender(t, h.Outside.Namespace, v6.host, 5050), newSender(t, h.Outside.Namespace, v6.host, 6000)
 		steady.reaches("host")
 		other.reaches("bystander")
 		untouched := other.flowID(h)
@@ -129,7 +130,7 @@ func TestRangesChangeHands(t *testing.T) {
 		steady.reaches("heir")
 
 		h.del(dead, old, single)
-		reachesByUDP(t, h.outside.Namespace, "heir", v4.host, 5050)
+		reachesByUDP(t, h.Outside.Namespace, "heir", v4.host, 5050)
 		heir.must("CHECK")
 		h.del(heir)
 		steady.reaches("host")
@@ -147,11 +148,11 @@ func TestRangeOnTwoNetworks(t *testing.T) {
 	h := newHost(t, nft)
 	first := h.start("a", network{native: true}, tcp(100).through(199, 80))
 	on := func(number int, m mapping) *pod {
-		again := *first
-		again.network.number, again.call.IfName, again.call.Runtime = number, fmt.Sprint("eth", number), encode(keys{"portMappings": []mapping{m}})
-		return &again
+		again := &pod{first.Second(fmt.Sprint("eth", number), ""), h, first.network}
+		again.network.number, again.Call.Runtime = number, encode(keys{"portMappings": []mapping{m}})
+		return again
 	}
-	wantRefusal(t, on(1, tcp(150)).run("ADD"), portTaken, "150")
+	expect.Refused(t, on(1, tcp(150)).run("ADD"), portTaken, "150")
 	second := on(2, tcp(100).through(199, 80)).add()
 	first.works(100)
 	h.del(first)
@@ -166,7 +167,7 @@ func TestIPTablesThatCannotShift(t *testing.T) {
 	n := network{native: true}
 	shifted, straight := h.newPod("shifted", n, tcp(8080).through(8089, 80)), h.newPod("straight", n, tcp(80).through(89, 80))
 	h.withTools(strings.Replace(oldIPTables, "--version)", "*DNAT*-h) echo ' --to-destination [<ipaddr>[-<ipaddr>]][:port[-port]]'; exit ;;\n--version)", 1), func() {
-		wantRefusal(t, shifted.run("ADD"), unsupportedField, "8080-8089", "iptables 1.8")
+		expect.Refused(t, shifted.run("ADD"), unsupportedField, "8080-8089", "iptables 1.8")
 		straight.add()
 	})
 	straight.works(80)

@@ -102,12 +102,12 @@ func TestSavedRulesets(t *testing.T) {
 
 			h.start("lost", n, tcp(8080))
 			h.Reboot()
-			h.outside = h.Uplink()
-			h.outside.Serve("outside", 80)
+			h.Outside = h.Uplink()
+			h.Outside.Serve("outside", 80)
 			run(row.load)
 			fresh := h.start("fresh", n, tcp(8081))
 			fresh.works(8081)
-			h.outside.Serve("mail", 25)
+			h.Outside.Serve("mail", 25)
 			fresh.CannotReach(v4.outside, 25)
 			h.del(fresh)
 			h.wantNoTraceOf(stays, gone, heir, fresh)
@@ -124,7 +124,7 @@ func TestSavedSpoofChecksGo(t *testing.T) {
 	h.del(gone)
 	h.loadRules()
 	h.del(b)
-	if listing := h.ruleset(); strings.Contains(listing, gone.result.Interfaces[1].Name) || !strings.Contains(listing, a.result.Interfaces[1].Name) {
+	if listing := h.ruleset(); strings.Contains(listing, gone.Result.Interfaces[1].Name) || !strings.Contains(listing, a.Result.Interfaces[1].Name) {
 		t.Errorf("want only the living container's port:\n%s", listing)
 	}
 	a.works(8080)

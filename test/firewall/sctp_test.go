@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -121,25 +122,25 @@ func TestSCTPHostPorts(t *testing.T) {
 		stop := server.serveSCTP()
 		server.must("CHECK")
 		for _, f := range dualStack {
-			wantSource(t, reachesBySCTP(t, h.outside.Namespace, "server", f.host), f.outside)
+			wantSource(t, reachesBySCTP(t, h.Outside.Namespace, "server", f.host), f.outside)
 			for _, from := range []*nettest.Namespace{h.Namespace, server.Namespace, neighbour.Namespace} {
 				reachesBySCTP(t, from, "server", f.host)
 			}
-			h.outside.Reaches("neighbour", f.host, sctpPort)
+			h.Outside.Reaches("neighbour", f.host, sctpPort)
 		}
 		reachesBySCTP(t, h.Namespace, "server", "127.0.0.1")
 
 		heir := h.newPod("heir", network{native: true, number: 1}, signalling)
-		wantRefusal(t, heir.run("ADD"), portTaken, "server")
+		expect.Refused(t, heir.run("ADD"), portTaken, "server")
 		stop()
 		server.crash()
 		heir.add().serveSCTP()
 		for _, f := range dualStack {
-			wantSource(t, reachesBySCTP(t, h.outside.Namespace, "heir", f.host), f.outside)
+			wantSource(t, reachesBySCTP(t, h.Outside.Namespace, "heir", f.host), f.outside)
 		}
 		h.del(server, neighbour, heir)
 		h.wantNothingLeft()
-		if reply, err := fetchSCTP(t, h.outside.Namespace, v4.host); !errors.Is(err, unix.ECONNREFUSED) {
+		if reply, err := fetchSCTP(t, h.Outside.Namespace, v4.host); !errors.Is(err, unix.ECONNREFUSED) {
 			t.Errorf("after DEL: got %+v (%v), want a refusal", reply, err)
 		}
 	})

@@ -30,8 +30,8 @@ func TestDenialsBesideTheFinalDropStay(t *testing.T) {
 	} {
 		parallel(t, name, func(t *testing.T) {
 			h := newHost(t, row.driver)
-			h.outside.Serve("mail", 25)
-			h.outside.Serve("other", 26)
+			h.Outside.Serve("mail", 25)
+			h.Outside.Serve("other", 26)
 			h.Serve("host", 7000)
 			// No packet may leave with Cleat's bit.
 			h.loadNative("table inet watch { chain out { type filter hook postrouting priority 0; meta mark & 0x1000 != 0 drop; }; }")
@@ -82,7 +82,7 @@ func TestAcceptLeavesAChainThatBecomesADenial(t *testing.T) {
 	} {
 		parallel(t, name, func(t *testing.T) {
 			h := newHost(t, nft)
-			h.outside.Serve("mail", 25)
+			h.Outside.Serve("mail", 25)
 			h.Sh("%s", steps[0])
 			p := h.start("a", network{native: true})
 			p.Reaches("mail", v4.outside, 25)
@@ -97,7 +97,7 @@ func TestAcceptLeavesAChainThatBecomesADenial(t *testing.T) {
 // Another program's mark must not pass for Cleat's, which would open the denial of port 26, and must come through whole.
 func TestOthersMarksOpenNoDenialInASharedChain(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, h *host) {
-		h.outside.Serve("other", 26)
+		h.Outside.Serve("other", 26)
 		if h.driver == nft {
 			h.loadNative(`table inet filter { chain rest { tcp dport 25 reject; reject; }
 				chain forward { type filter hook forward priority 0; tcp dport 26 jump rest; jump rest; }; }`)

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -25,16 +26,16 @@ func TestAllowedSources(t *testing.T) {
 		}
 		for _, f := range dualStack {
 			for _, source := range []string{f.far, f.spare} {
-				addAddress(h.outside.Namespace, "eth0", source)
+				addAddress(h.Outside.Namespace, "eth0", source)
 			}
 		}
 		enforced := func() {
 			t.Helper()
 			for _, f := range dualStack {
-				wantSource(t, h.outside.Reaches("a", f.host, 8080), f.outside)
-				h.outside.Reaches("a", f.host, 9000)
-				h.outside.Reaches("host", f.host, 9001)
-				h.outside.Reaches("a:82", f.host, 9002)
+				wantSource(t, h.Outside.Reaches("a", f.host, 8080), f.outside)
+				h.Outside.Reaches("a", f.host, 9000)
+				h.Outside.Reaches("host", f.host, 9001)
+				h.Outside.Reaches("a:82", f.host, 9002)
 				neighbour.Reaches("a", f.host, 443)
 				neighbour.Reaches("host", f.host, 8080)
 				p.Reaches("host", f.host, 9000)
@@ -46,11 +47,11 @@ func TestAllowedSources(t *testing.T) {
 					{f.spare, 8080, "a"}, {f.far, 8080, "host"}, {f.far, 9000, "host"}, {f.far, 9001, "a:81"},
 					{f.spare, 53, "a"}, {f.outside, 53, "host"}, {f.far, 53, "host"},
 				} {
-					newSenderAt(t, h.outside.Namespace, row.source, f.host, row.port).reaches(row.want)
+					newSenderAt(t, h.Outside.Namespace, row.source, f.host, row.port).reaches(row.want)
 				}
 			}
-			h.outside.Reaches("a", v4.host, 4)
-			h.outside.Reaches("host", v6.host, 4)
+			h.Outside.Reaches("a", v4.host, 4)
+			h.Outside.Reaches("host", v6.host, 4)
 			h.Reaches("a", "127.0.0.1", 4)
 			h.Reaches("host", "127.0.0.1", 8080)
 			p.must("CHECK")
@@ -74,14 +75,14 @@ func TestSteadySenderLosesAPortThatIsRestricted(t *testing.T) {
 		n := network{}
 		h.Serve("host", 53)
 		p := h.start("a", n, udp(53))
-		s := newSender(t, h.outside.Namespace, v4.host, 53)
+		s := newSender(t, h.Outside.Namespace, v4.host, 53)
 		s.reaches("a")
 		h.flush()
 		h.iptables("-t nat -A OUTPUT -p tcp --dport 1 -j REDIRECT") // It keeps the kernel translating.
-		p.call.Runtime, p.call.Prev = encode(keys{"portMappings": []mapping{udp(53).from(v4.far)}}), p.result.Raw
+		p.Call.Runtime, p.Call.Prev = encode(keys{"portMappings": []mapping{udp(53).from(v4.far)}}), p.Result.Raw
 		h.Add(encode(keys{"cniVersion": "1.0.0", "name": "net0", "plugins": []keys{
 			{"type": "portmap", "backend": h.driver.backend, "capabilities": keys{"portMappings": true}},
-		}}), p.call)
+		}}), p.Call)
 		s.reaches("host")
 	})
 }
@@ -94,7 +95,7 @@ func TestExemptDestinations(t *testing.T) {
 			t.Fatal(err)
 		}
 		for _, f := range dualStack {
-			addAddress(h.outside.Namespace, "eth0", f.far)
+			addAddress(h.Outside.Namespace, "eth0", f.far)
 		}
 		var pods []*pod
 		for i, n := range []network{
@@ -141,10 +142,10 @@ func TestInternalNetwork(t *testing.T) {
 			a.Sh("ip route add default via %s", n.gateway(f))
 			b.Reaches("a", a.addr(f), 80)
 			h.Reaches("a", a.addr(f), 80)
-			h.outside.Reaches("host", f.host, 8080)
+			h.Outside.Reaches("host", f.host, 8080)
 			// Either direction alone would be a leak, which a missing answer cannot show.
 			newSender(t, a.Namespace, f.outside, 80).ask()
-			newSender(t, h.outside.Namespace, a.addr(f), 80).ask()
+			newSender(t, h.Outside.Namespace, a.addr(f), 80).ask()
 		}
 		if counted := h.Sh("nft list table inet witness"); !strings.Contains(counted, "packets 0 ") {
 			t.Errorf("packets crossed the host:\n%s", counted)
@@ -159,8 +160,8 @@ func TestRunWithRangesSourcesAndExemptions(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, nft)
 	h.Serve("host", 7001)
-	addAddress(h.outside.Namespace, "eth0", v4.far)
-	h.outside.Sh("ip route add 10.213.0.0/22 via %s", v4.host)
+	addAddress(h.Outside.Namespace, "eth0", v4.far)
+	h.Outside.Sh("ip route add 10.213.0.0/22 via %s", v4.host)
 	got := h.Cleat(fmt.Sprintf(`run -p %[1]s:7000-7009:90-99 --allow-from %[2]s,10.0.0.1 --masquerade-exempt %[3]s -- sh -ec '
 		busybox nc -ll -p 91 -e busybox echo -n inside & server=$!
 		trap "kill $server" EXIT
@@ -225,8 +226,8 @@ func TestBadRangesAndSources(t *testing.T) {
 		{"gateways[0]", plugin(keys{"gateways": []string{v4.far}}), nil},
 		{"routes[0].dst", plugin(keys{"routes": []keys{{}}}), nil},
 	} {
-		p.network, p.call.Runtime = row.n, encode(keys{"portMappings": row.mappings})
-		wantRefusal(t, p.run("ADD"), invalidConfig, row.mention)
+		p.network, p.Call.Runtime = row.n, encode(keys{"portMappings": row.mappings})
+		expect.Refused(t, p.run("ADD"), invalidConfig, row.mention)
 	}
 	h.wantNothingLeft()
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -67,7 +68,7 @@ func TestNoDriverAtAll(t *testing.T) {
 	h.Env = []string{"CLEAT_WITHOUT=inet-nat"}
 	p := h.newPod("a", network{native: true}, tcp(8080))
 	h.withTools("", func() {
-		wantRefusal(t, p.run("ADD"), internalError, "Linux 5.2", "install iptables")
+		expect.Refused(t, p.run("ADD"), internalError, "Linux 5.2", "install iptables")
 		h.del(p)
 	})
 	h.wantNothingLeft()
@@ -81,7 +82,7 @@ func TestDropThatNoToolCanOpen(t *testing.T) {
 			a, b, c := h.start("a", n, tcp(8080)), h.start("b", n), h.newPod("c", n)
 			h.iptables("-P FORWARD DROP")
 			h.withTools("", func() {
-				wantRefusal(t, c.run("ADD"), internalError, "install iptables")
+				expect.Refused(t, c.run("ADD"), internalError, "install iptables")
 				h.del(c, a, b)
 			})
 			h.wantNothingLeft()
@@ -102,12 +103,12 @@ func TestListingsLoadAgain(t *testing.T) {
 		a.must("CHECK")
 		b.must("CHECK")
 		a.works(8080)
-		reachesByUDP(t, h.outside.Namespace, "a", v4.host, 8081)
-		h.outside.Reaches("a", v6.host, 8081)
+		reachesByUDP(t, h.Outside.Namespace, "a", v4.host, 8081)
+		h.Outside.Reaches("a", v6.host, 8081)
 		h.Reaches("a", "127.0.0.1", 8080)
 		for _, f := range dualStack {
 			a.Reaches("a", f.host, 8080)
-			wantSource(t, h.outside.Reaches("b", f.host, 8082), b.network.gateway(f))
+			wantSource(t, h.Outside.Reaches("b", f.host, 8082), b.network.gateway(f))
 		}
 		c := h.start("c", network{native: true, number: 2})
 		h.wantNoEvent("put back")

@@ -63,14 +63,14 @@ func TestSteadyUDPSendersFollowThePort(t *testing.T) {
 		const port = 8125
 		// Its rules turn connection tracking on, and keep it on.
 		bystander := h.start("bystander", n, udp(port+1))
-		h.outside.Serve("outside", port)
+		h.Outside.Serve("outside", port)
 		senders := []*sender{newSender(t, h.Namespace, "127.0.0.1", port)}
 		others := map[*sender]string{}
 		for _, f := range dualStack {
-			senders = append(senders, newSender(t, h.outside.Namespace, f.host, port), newSender(t, bystander.Namespace, f.host, port))
+			senders = append(senders, newSender(t, h.Outside.Namespace, f.host, port), newSender(t, bystander.Namespace, f.host, port))
 			for name, s := range map[string]*sender{
 				"outside":   newSender(t, bystander.Namespace, f.outside, port),
-				"bystander": newSender(t, h.outside.Namespace, f.host, port+1),
+				"bystander": newSender(t, h.Outside.Namespace, f.host, port+1),
 			} {
 				s.reaches(name)
 				others[s] = s.flowID(h)
@@ -113,7 +113,7 @@ func TestUDPSendersComeBackAfterAFlush(t *testing.T) {
 		h.start("a", n, udp(8125))
 		h.flush()
 		h.iptables("-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT")
-		s := newSender(t, h.outside.Namespace, v4.host, 8125)
+		s := newSender(t, h.Outside.Namespace, v4.host, 8125)
 		s.reaches("host")
 		h.start("b", n)
 		s.reaches("a")
@@ -129,7 +129,7 @@ func TestUDPSendersComeBackWithTheSharedRules(t *testing.T) {
 		} else {
 			h.iptables("-t nat -F PREROUTING")
 		}
-		s := newSender(t, h.outside.Namespace, v4.host, 8125)
+		s := newSender(t, h.Outside.Namespace, v4.host, 8125)
 		s.reaches("host")
 		h.Cleat("repair")
 		s.reaches("a")

@@ -85,9 +85,9 @@ func TestPortsAnswerOnASecondUplink(t *testing.T) {
 			p.answersOnSecond(router, port)
 			for _, f := range dualStack {
 				// Table 200 has no route to these clients, which do not come by that link.
-				h.outside.Reaches(p.ID, f.host, port)
-				h.outside.Sh("ip route replace %s via %s", onSecond[f], f.host)
-				h.outside.Reaches(p.ID, onSecond[f], port)
+				h.Outside.Reaches(p.ID, f.host, port)
+				h.Outside.Sh("ip route replace %s via %s", onSecond[f], f.host)
+				h.Outside.Reaches(p.ID, onSecond[f], port)
 				bridged.Reaches(p.ID, onSecond[f], port)
 				h.Reaches(p.ID, onSecond[f], port)
 			}
@@ -281,8 +281,8 @@ func TestPortsAnswerOnASecondUplinkDespiteOthersConnectionMarks(t *testing.T) {
 			p.answersOnSecond(router, 8080)
 		}
 		// A client on the other uplink is still answered there.
-		h.outside.Sh("ip route replace %s via %s", onSecond[v4], v4.host)
-		h.outside.Reaches("a", onSecond[v4], 8080)
+		h.Outside.Sh("ip route replace %s via %s", onSecond[v4], v4.host)
+		h.Outside.Reaches("a", onSecond[v4], 8080)
 		h.del(p)
 		h.wantNothingLeft()
 	})

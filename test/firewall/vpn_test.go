@@ -221,7 +221,7 @@ func TestRulesAfterTheVPNsStayInForce(t *testing.T) {
 				h.Cleat("repair")
 				rules := h.Sh("ip rule; ip -6 rule")
 				for _, f := range dualStack {
-					for from, reaches := range map[*nettest.Namespace]bool{h.Namespace: step.fromHost, h.outside.Namespace: step.fromOutside} {
+					for from, reaches := range map[*nettest.Namespace]bool{h.Namespace: step.fromHost, h.Outside.Namespace: step.fromOutside} {
 						if reaches {
 							from.Reaches("a", p.addr(f), 80)
 						} else {

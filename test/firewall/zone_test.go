@@ -19,7 +19,7 @@ func TestZoneOfManyRanges(t *testing.T) {
 	pod := h.NewContainer("pod")
 	h.Sh("ip link add pod up type veth peer name eth0 netns pod; ip addr add 100.64.0.1/24 dev pod")
 	pod.Sh("ip addr add 100.64.0.2/24 dev eth0; ip link set eth0 up; ip route add default via 100.64.0.1")
-	h.outside.Sh("ip route add 100.64.0.0/24 via %s", v4.host)
+	h.Outside.Sh("ip route add 100.64.0.0/24 via %s", v4.host)
 	h.Sh("echo 1 >/proc/sys/net/ipv4/ip_forward")
 	pod.CannotReach(v4.outside, 80)
 
@@ -70,5 +70,5 @@ func TestZoneOfManyRanges(t *testing.T) {
 			h.firewalld("reload")
 		}
 	}
-	h.outside.CannotReach(v4.host, 10250)
+	h.Outside.CannotReach(v4.host, 10250)
 }

@@ -50,16 +50,16 @@ func (h *host) checkContainers() {
 	for _, c := range h.containers {
 		for _, entrance := range h.entrances {
 			for _, address := range entrance.addresses {
-				h.reaches(entrance.Namespace, entrance.ID, c.ID, address, c.port)
+				h.reaches(entrance.Namespace, entrance.ID, c.ID, address, c.Ports[0])
 			}
 		}
 		h.leaves(c.Namespace, c.ID, h.exit)
-		for i := range c.result.IPs {
-			h.reaches(h.Namespace, "the host", c.ID, c.result.Addr(i), 80)
-			h.reaches(c.Namespace, c.ID, "ssh", c.result.IPs[i].Gateway.String(), ssh)
+		for i := range c.Result.IPs {
+			h.reaches(h.Namespace, "the host", c.ID, c.Result.Addr(i), 80)
+			h.reaches(c.Namespace, c.ID, "ssh", c.Result.IPs[i].Gateway.String(), ssh)
 		}
-		h.reaches(h.Namespace, "the host", c.ID, "127.0.0.1", c.port)
-		h.reaches(c.Namespace, c.ID, c.ID, nettest.HostV4, c.port)
+		h.reaches(h.Namespace, "the host", c.ID, "127.0.0.1", c.Ports[0])
+		h.reaches(c.Namespace, c.ID, c.ID, nettest.HostV4, c.Ports[0])
 	}
 }
 
@@ -98,9 +98,9 @@ func (h *host) checkDoctor() {
 	c.Sh("ip route add %s", route)
 }
 
-func (h *host) awaitNoRuleFor(c *container) {
+func (h *host) awaitNoRuleFor(c *nettest.Pod) {
 	h.t.Helper()
-	mention := regexp.MustCompile(fmt.Sprintf(`.*\b(%s|%s|%d)\b.*`, regexp.QuoteMeta(c.result.Addr(0)), c.result.Addr(1), c.port))
+	mention := regexp.MustCompile(fmt.Sprintf(`.*\b(%s|%s|%d)\b.*`, regexp.QuoteMeta(c.Result.Addr(0)), c.Result.Addr(1), c.Ports[0]))
 	var left []string
 	defer func() {
 		if len(left) > 0 {
@@ -131,7 +131,7 @@ func (h *host) wantNothingLeft() {
 	h.t.Helper()
 	h.agent.Stop()
 	for _, c := range h.containers {
-		h.Del(c.network, c.call)
+		h.Del(c.Network, c.Call)
 	}
 	if left := regexp.MustCompile(`.*\b(10\.89\.\d\.\d+|fd00:89[:\d]*::\d+|9[01]8\d)\b.*`).FindAllString(h.Rules(), -1); len(left) > 0 {
 		h.t.Errorf("DEL has left:\n%s", strings.Join(left, "\n"))

@@ -1,5 +1,7 @@
 package hosts
 
+import "github.com/cleatnet/cleat/internal/testkit/nettest"
+
 // event is something that happens to a host while its containers run.
 type event struct {
 	name   string
@@ -51,10 +53,10 @@ var events = []event{
 }
 
 // outdateTheSave starts one container and ends another, which it returns.
-func (h *host) outdateTheSave() (gone *container) {
+func (h *host) outdateTheSave() (gone *nettest.Pod) {
 	h.t.Helper()
 	gone = h.containers[1]
-	h.containers[1] = h.start(gone.network, gone.port+100)
-	h.Del(gone.network, gone.call)
+	h.containers[1] = h.start(gone.Network, gone.Ports[0]+100)
+	h.Del(gone.Network, gone.Call)
 	return gone
 }

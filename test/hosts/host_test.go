@@ -31,7 +31,7 @@ var networks = []string{
 
 // host is a machine of some shape, with Cleat as it is installed by default: the plugins and the standalone agent.
 type host struct {
-	*nettest.Host
+	*nettest.Node
 	t     *testing.T
 	shape shape
 	agent *nettest.Agent
@@ -46,7 +46,7 @@ type host struct {
 	// pristine is the host before its first container since the boot.
 	pristine []string
 
-	containers []*container
+	containers []*nettest.Pod
 	started    int
 }
 
@@ -56,17 +56,9 @@ type entrance struct {
 	addresses []string
 }
 
-type container struct {
-	*nettest.Container
-	network string
-	call    nettest.Call
-	result  nettest.Result
-	port    int
-}
-
 func newHost(t *testing.T, shape shape) *host {
 	t.Helper()
-	h := &host{Host: nettest.NewHost(t, nettest.Plugins), t: t, shape: shape}
+	h := &host{Node: &nettest.Node{Host: nettest.NewHost(t, nettest.Plugins), T: t}, t: t, shape: shape}
 	h.boot()
 	return h
 }
@@ -138,19 +130,15 @@ func (h *host) startContainers() {
 	}
 }
 
-func (h *host) start(network string, port int) *container {
+func (h *host) start(network string, port int) *nettest.Pod {
 	h.t.Helper()
 	h.started++
-	c := &container{Container: h.NewContainer(fmt.Sprint("c", h.started)), network: network, port: port}
-	c.Serve(c.ID, 80)
-	c.call = c.Call().Publish(port)
-	c.result = h.Add(network, c.call)
-	return c
+	return h.NewPod(fmt.Sprint("c", h.started), network).Publish(port).MustRun("ADD")
 }
 
 // replace ends a container, and starts another with its port.
-func (h *host) replace(c *container) {
+func (h *host) replace(c *nettest.Pod) {
 	h.t.Helper()
-	h.Del(c.network, c.call)
-	*c = *h.start(c.network, c.port)
+	h.Del(c.Network, c.Call)
+	*c = *h.start(c.Network, c.Ports[0])
 }

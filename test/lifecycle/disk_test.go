@@ -7,11 +7,12 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 func TestTornFileBlocksNothing(t *testing.T) {
-	everywhere(t, func(_ *testing.T, n *node) {
+	everywhere(t, func(_ *testing.T, n *nettest.Node) {
 		round := 0
 		for _, how := range nettest.Tears {
 			for _, files := range []string{
@@ -19,45 +20,45 @@ func TestTornFileBlocksNothing(t *testing.T) {
 				"/var/lib/cni/networks/web/last* /var/lib/cni/cleat/events.log /run/cleat/*",
 			} {
 				round++
-				p := n.start(fmt.Sprint("a", round), 8080)
+				p := startPod(n, fmt.Sprint("a", round), 8080)
 				n.Tear(how, strings.Fields(files)...)
-				n.finish(p)
+				n.Finish(p)
 			}
 		}
 	})
 }
 
 func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
-	everywhere(t, func(t *testing.T, n *node) {
-		pods := n.fill("a", 8000)
+	everywhere(t, func(t *testing.T, n *nettest.Node) {
+		pods := fillRange(n, "a", 8000)
 		n.Tear("half", "/var/lib/cni/cleat/attachments", "/var/lib/cni/networks/web/[0-9f]*", "/run/cleat")
-		n.gc("")
-		_, err := n.Chain("ADD", n.network, n.newPod("b", 8100).call)
-		refused(t, err, 11)
-		n.serves(pods...)
+		n.GC(n.Network, "")
+		_, err := n.Chain("ADD", n.Network, newPod(n, "b", 8100).Call)
+		expect.Refused(t, err, 11)
+		n.Serves(pods...)
 
 		// The dead among them make room, and give up their port.
 		n.Kill(pods[0].Container)
-		pods[0] = n.start("c", pods[0].port)
-		n.serves(pods...)
+		pods[0] = startPod(n, "c", pods[0].Ports[0])
+		n.Serves(pods...)
 		for _, p := range pods {
-			n.Del(n.network, p.call)
+			n.Del(n.Network, p.Call)
 		}
-		n.gc("")
-		n.Unchanged(n.clean)
+		n.GC(n.Network, "")
+		n.Unchanged(n.Clean)
 	})
 }
 
 func TestPowerCut(t *testing.T) {
-	everywhere(t, func(_ *testing.T, n *node) {
+	everywhere(t, func(_ *testing.T, n *nettest.Node) {
 		for _, how := range nettest.Tears {
-			n.fill("a", 8000)
+			fillRange(n, "a", 8000)
 			n.Tear(how, "/var/lib/cni")
-			n.reboot()
+			n.Restart()
 		}
-		pods := n.fill("b", 8000)
-		n.serves(pods...)
-		n.finish(pods...)
+		pods := fillRange(n, "b", 8000)
+		n.Serves(pods...)
+		n.Finish(pods...)
 	})
 }
 
@@ -65,17 +66,17 @@ func TestPowerCut(t *testing.T) {
 func TestSameIDAfterItsRecordWent(t *testing.T) {
 	other := list(`{"type": "bridge", "bridge": "br1", "ipam": {"type": "host-local", "subnet": "10.90.0.0/29"}}`)
 	other = strings.Replace(other, `"web"`, `"other"`, 1)
-	everywhere(t, func(t *testing.T, n *node) {
-		for fate, befall := range map[string]func(*pod){
-			"torn":            func(p *pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
-			"torn by the cut": func(*pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.reboot() },
-			"lost in the cut": func(*pod) { n.Sh("rm /var/lib/cni/cleat/attachments/*"); n.reboot() },
+	everywhere(t, func(t *testing.T, n *nettest.Node) {
+		for fate, befall := range map[string]func(*nettest.Pod){
+			"torn":            func(p *nettest.Pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
+			"torn by the cut": func(*nettest.Pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.Restart() },
+			"lost in the cut": func(*nettest.Pod) { n.Sh("rm /var/lib/cni/cleat/attachments/*"); n.Restart() },
 		} {
-			befall(n.start("a", 8080))
+			befall(startPod(n, "a", 8080))
 			stranger := n.NewContainer("stranger")
 			n.Add(other, stranger.Call())
-			again := n.start("a", 8080)
-			n.Del(n.network, again.call)
+			again := startPod(n, "a", 8080)
+			n.Del(n.Network, again.Call)
 			if left := n.Leases("web"); len(left) > 0 {
 				t.Fatalf("with a record %s, DEL leaves %v", fate, left)
 			}
@@ -98,37 +99,37 @@ func TestTornLeaseOfASuccessor(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, test.network, false)
 			n.WithPlugins("ptp")
-			first := n.start("first", 8080)
+			first := startPod(n, "first", 8080)
 			n.Sh("cp -a /var/lib/cni/cleat/attachments /run/records")
-			n.Del(n.network, first.call)
-			lease := "/var/lib/cni/networks/web/" + first.result.Addr(0)
-			heir := n.newPod("heir", 8081)
-			heir.call.Args = "IgnoreUnknown=1;IP=" + first.result.Addr(0)
-			heir.result = n.Add(n.network, heir.call)
+			n.Del(n.Network, first.Call)
+			lease := "/var/lib/cni/networks/web/" + first.Result.Addr(0)
+			heir := newPod(n, "heir", 8081)
+			heir.Call.Args = "IgnoreUnknown=1;IP=" + first.Result.Addr(0)
+			heir.Result = n.Add(n.Network, heir.Call)
 			heir.Sh("%s", test.heirsLink)
 			n.Sh("cp /run/records/* /var/lib/cni/cleat/attachments; test -s %s; : >%[1]s", lease)
-			n.Del(n.network, first.call)
-			if !slices.Contains(n.Leases("web"), heir.result.Addr(0)) {
-				t.Fatalf("%s is in use, and its lease is gone", heir.result.Addr(0))
+			n.Del(n.Network, first.Call)
+			if !slices.Contains(n.Leases("web"), heir.Result.Addr(0)) {
+				t.Fatalf("%s is in use, and its lease is gone", heir.Result.Addr(0))
 			}
-			n.finish(heir)
+			n.Finish(heir)
 		})
 	}
 }
 
 func TestLostLedger(t *testing.T) {
-	everywhere(t, func(_ *testing.T, n *node) {
-		a := n.start("a", 8080)
+	everywhere(t, func(_ *testing.T, n *nettest.Node) {
+		a := startPod(n, "a", 8080)
 		n.Sh("rm -r /var/lib/cni/cleat /run/cleat")
-		n.clean = slices.DeleteFunc(n.clean, func(fact string) bool { return strings.HasPrefix(fact, "/var/lib/cni/cleat/shared") })
-		b := n.start("b", 8081)
-		n.serves(a, b)
-		n.Del(n.network, a.call)
-		n.serves(b)
-		n.Del(n.network, b.call)
+		n.Clean = slices.DeleteFunc(n.Clean, func(fact string) bool { return strings.HasPrefix(fact, "/var/lib/cni/cleat/shared") })
+		b := startPod(n, "b", 8081)
+		n.Serves(a, b)
+		n.Del(n.Network, a.Call)
+		n.Serves(b)
+		n.Del(n.Network, b.Call)
 		// That Cleat had raised route_localnet was in the ledger. The filter stays as long as that does.
 		n.Sh("echo 0 >/proc/sys/net/ipv4/conf/br0/route_localnet; tc filter del dev br0 ingress")
-		n.Unchanged(n.clean)
+		n.Unchanged(n.Clean)
 	})
 }
 
@@ -137,7 +138,7 @@ func TestFullRangeOnAFullDisk(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
 	n.Sh("cp -a /var/lib/cni /run/saved; mount -t tmpfs -o size=256k full /var/lib/cni; cp -a /run/saved/. /var/lib/cni")
-	pods := n.fill("a", 8000)
+	pods := fillRange(n, "a", 8000)
 	n.Must(func() error {
 		book := ledger.Ledger{StateDir: "/var/lib/cni/cleat"}
 		record, err := book.Load(ledger.Key{Network: "web", ContainerID: "a0", IfName: "eth0"}.Tag())
@@ -148,32 +149,32 @@ func TestFullRangeOnAFullDisk(t *testing.T) {
 		return book.Save(record)
 	})
 	n.Sh("cat /dev/zero >/var/lib/cni/filler || true")
-	_, err := n.Chain("ADD", n.network, n.newPod("late", 8100).call)
-	refused(t, err, 11, "is held by")
+	_, err := n.Chain("ADD", n.Network, newPod(n, "late", 8100).Call)
+	expect.Refused(t, err, 11, "is held by")
 	n.Sh("rm /var/lib/cni/filler")
-	n.serves(pods...)
-	n.finish(pods...)
+	n.Serves(pods...)
+	n.Finish(pods...)
 }
 
 func TestFullDisk(t *testing.T) {
-	everywhere(t, func(t *testing.T, n *node) {
+	everywhere(t, func(t *testing.T, n *nettest.Node) {
 		n.Sh("cp -a /var/lib/cni /run/saved; mount -t tmpfs -o size=256k full /var/lib/cni; cp -a /run/saved/. /var/lib/cni")
-		kept, deleted := n.start("a", 8080), n.start("b", 8081)
+		kept, deleted := startPod(n, "a", 8080), startPod(n, "b", 8081)
 		n.Sh("cat /dev/zero >/var/lib/cni/filler || true")
 		before := n.Snapshot()
 		for i := range 20 {
-			_, err := n.Chain("ADD", n.network, n.newPod(fmt.Sprint("c", i), 8082).call)
-			refused(t, err, 5, "no space left on device")
+			_, err := n.Chain("ADD", n.Network, newPod(n, fmt.Sprint("c", i), 8082).Call)
+			expect.Refused(t, err, 5, "no space left on device")
 		}
 		n.Unchanged(before)
 
-		n.Del(n.network, deleted.call)
-		if slices.Contains(n.Leases("web"), deleted.result.Addr(0)) || strings.Contains(n.Rules(), "8081") {
+		n.Del(n.Network, deleted.Call)
+		if slices.Contains(n.Leases("web"), deleted.Result.Addr(0)) || strings.Contains(n.Rules(), "8081") {
 			t.Errorf("DEL left something: leases %v, rules:\n%s", n.Leases("web"), n.Rules())
 		}
 		n.Sh("rm /var/lib/cni/filler")
-		added := n.start("d", 8082)
-		n.serves(kept, added)
-		n.finish(kept, added)
+		added := startPod(n, "d", 8082)
+		n.Serves(kept, added)
+		n.Finish(kept, added)
 	})
 }

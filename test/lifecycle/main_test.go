@@ -3,8 +3,6 @@
 package lifecycle
 
 import (
-	"errors"
-	"fmt"
 	"maps"
 	"os"
 	"strings"
@@ -30,43 +28,27 @@ var (
 		`{"type": "firewall"}`, `{"type": "tuning", "txQLen": 500}`)
 )
 
-// node is a host with one network, and its state before the test.
-type node struct {
-	*nettest.Host
-	t       *testing.T
-	network string
-	legacy  bool
-	outside *nettest.Container
-	clean   []string
-}
-
-func newNode(t *testing.T, network string, legacy bool, env ...string) *node {
+// newNode returns a node on which the network has been used once, and so has what its pods share, such as its bridge.
+func newNode(t *testing.T, network string, legacy bool, env ...string) *nettest.Node {
 	t.Helper()
-	n := &node{Host: nettest.NewHost(t, nettest.Plugins), t: t, network: network, legacy: legacy}
+	n := freshNode(t, network, legacy)
 	n.Env = env
-	n.prepare()
-	// What a network shares, such as its bridge, comes with the first container.
-	first := n.start("first", 1)
-	n.Del(network, first.call)
-	first.Destroy()
-	n.clean = n.Snapshot()
+	startPod(n, "first", 1).MustRun("DEL").Destroy()
+	n.Clean = n.Snapshot()
 	return n
 }
 
-func (n *node) prepare() {
-	if n.legacy {
-		n.Sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
+func freshNode(t *testing.T, network string, legacy bool) *nettest.Node {
+	t.Helper()
+	n := nettest.NewNode(t, nettest.Plugins)
+	if n.Network = network; legacy {
+		n.UseLegacyIPTables()
 	}
-	n.outside = n.Uplink()
-}
-
-func (n *node) reboot() {
-	n.Reboot()
-	n.prepare()
+	return n
 }
 
 // everywhere runs a test with both kinds of network and both drivers.
-func everywhere(t *testing.T, test func(*testing.T, *node)) {
+func everywhere(t *testing.T, test func(*testing.T, *nettest.Node)) {
 	t.Parallel()
 	for name, network := range map[string]string{"chain": chain, "native": native} {
 		for _, driver := range []string{"nft", "iptables"} {
@@ -78,96 +60,31 @@ func everywhere(t *testing.T, test func(*testing.T, *node)) {
 	}
 }
 
-type pod struct {
-	*nettest.Container
-	call   nettest.Call
-	result nettest.Result
-	port   int
+// newPod makes a pod that asks for a host port and a rate limit.
+func newPod(n *nettest.Node, id string, port int) *nettest.Pod {
+	n.T.Helper()
+	return n.NewPod(id, n.Network).Publish(port).Ask(`{"bandwidth": {"ingressRate": 100000000, "egressRate": 100000000}}`)
 }
 
-// newPod makes a container that wants a host port and a rate limit.
-func (n *node) newPod(id string, port int) *pod {
-	n.t.Helper()
-	p := &pod{Container: n.NewContainer(id), port: port}
-	p.call = p.Call()
-	p.call.Runtime = fmt.Sprintf(`{"portMappings": [{"hostPort": %d, "containerPort": 80, "protocol": "tcp"}],
-		"bandwidth": {"ingressRate": 100000000, "egressRate": 100000000}}`, port)
-	p.Serve(id, 80)
-	return p
+func startPod(n *nettest.Node, id string, port int) *nettest.Pod {
+	n.T.Helper()
+	return newPod(n, id, port).MustRun("ADD")
 }
 
-func (n *node) start(id string, port int) *pod {
-	n.t.Helper()
-	p := n.newPod(id, port)
-	p.result = n.Add(n.network, p.call)
-	return p
-}
-
-// serves fails the test unless each pod answers on its host port.
-func (n *node) serves(pods ...*pod) {
-	n.t.Helper()
-	for _, p := range pods {
-		n.outside.Reaches(p.ID, nettest.HostV4, p.port)
-	}
-}
-
-// finish deletes the pods, and fails the test unless that leaves the node clean.
-func (n *node) finish(pods ...*pod) {
-	n.t.Helper()
-	for _, p := range pods {
-		n.Del(n.network, p.call)
-	}
-	n.Unchanged(n.clean)
-}
-
-func (n *node) hasStates(want map[string]string) {
-	n.t.Helper()
+func wantStates(n *nettest.Node, want map[string]string) {
+	n.T.Helper()
 	if got := n.States(); !maps.Equal(got, want) {
-		n.t.Fatalf("cleat ps: got %v, want %v\n%s", got, want, n.Cleat("events"))
+		n.T.Fatalf("cleat ps: got %v, want %v\n%s", got, want, n.Cleat("events"))
 	}
 }
 
-// gc sends GC with a list, or with none if it is empty.
-func (n *node) gc(keep string) {
-	n.t.Helper()
-	var call nettest.Call
-	if keep != "" {
-		call.Extra = `{"cni.dev/valid-attachments": ` + keep + `}`
-	}
-	if _, err := n.Chain("GC", n.network, call); err != nil {
-		n.t.Fatal(err)
-	}
-}
-
-func keeping(ids ...string) string {
-	entries := make([]string, len(ids))
-	for i, id := range ids {
-		entries[i] = fmt.Sprintf(`{"containerID": %q, "ifname": "eth0"}`, id)
-	}
-	return "[" + strings.Join(entries, ",") + "]"
-}
-
-// logged fails the test unless the log has such an event, with these words.
-func (n *node) logged(kind, id, words string) {
-	n.t.Helper()
+// wantEvent fails the test unless the log has such an event, with these words.
+func wantEvent(n *nettest.Node, kind, id, words string) {
+	n.T.Helper()
 	for _, event := range n.Events(kind) {
 		if event.ContainerID == id && strings.Contains(event.Detail, words) {
 			return
 		}
 	}
-	n.t.Fatalf("no %s of %q with %q in:\n%s", kind, id, words, n.Cleat("events"))
-}
-
-// refused fails the test unless err is a plugin's answer with this code and these words.
-func refused(t *testing.T, err error, code int, words ...string) {
-	t.Helper()
-	answer, ok := errors.AsType[*nettest.Error](err)
-	if !ok || answer.Code != code {
-		t.Fatalf("got %v, want code %d", err, code)
-	}
-	for _, word := range words {
-		if !strings.Contains(answer.Msg, word) {
-			t.Fatalf("got %v, want it to say %q", err, word)
-		}
-	}
+	n.T.Fatalf("no %s of %q with %q in:\n%s", kind, id, words, n.Cleat("events"))
 }

@@ -15,7 +15,7 @@ import (
 )
 
 // together runs fn for every pod at once.
-func together(t *testing.T, pods []*pod, fn func(*pod) error) {
+func together(t nettest.TB, pods []*nettest.Pod, fn func(*nettest.Pod) error) {
 	t.Helper()
 	errs := make([]error, len(pods))
 	var group sync.WaitGroup
@@ -24,7 +24,7 @@ func together(t *testing.T, pods []*pod, fn func(*pod) error) {
 	}
 	group.Wait()
 	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
+		t.Fatalf("%v", err)
 	}
 }
 
@@ -46,39 +46,38 @@ func meanwhile(fn func() error) (stop func() error) {
 }
 
 // keepFetching sends datagrams, which nothing retransmits, to a pod's own address.
-func (n *node) keepFetching(p *pod) (stop func() error) {
+func keepFetching(n *nettest.Node, p *nettest.Pod) (stop func() error) {
 	return meanwhile(func() error {
-		_, err := n.Fetch("udp", p.result.Addr(0), 80, 10*time.Second)
+		_, err := n.Fetch("udp", p.Result.Addr(0), 80, 10*time.Second)
 		return err
 	})
 }
 
-func (n *node) addTogether(pods []*pod) {
-	n.t.Helper()
-	together(n.t, pods, func(p *pod) (err error) {
-		p.result, err = n.Chain("ADD", n.network, p.call)
+func addTogether(n *nettest.Node, pods []*nettest.Pod) {
+	n.T.Helper()
+	together(n.T, pods, func(p *nettest.Pod) (err error) {
+		p.Result, err = n.Chain("ADD", n.Network, p.Call)
 		return err
 	})
 	holders := map[string]string{}
 	for _, p := range pods {
-		if other, taken := holders[p.result.Addr(0)]; taken {
-			n.t.Fatalf("%s and %s both have %s", other, p.ID, p.result.Addr(0))
+		if other, taken := holders[p.Result.Addr(0)]; taken {
+			n.T.Fatalf("%s and %s both have %s", other, p.ID, p.Result.Addr(0))
 		}
-		holders[p.result.Addr(0)] = p.ID
+		holders[p.Result.Addr(0)] = p.ID
 	}
-	n.serves(pods...)
+	n.Serves(pods...)
 }
 
 func TestHundredAtOnceOnAFreshNode(t *testing.T) {
 	for name, network := range map[string]string{"nft": chain, "iptables": native} {
 		t.Run(name, func(t *testing.T) {
 			network = strings.Replace(network, "/29", "/24", 1)
-			n := &node{Host: nettest.NewHost(t, nettest.Plugins), t: t, network: network, legacy: name == "iptables"}
-			n.prepare()
-			var pods []*pod
+			n := freshNode(t, network, name == "iptables")
+			var pods []*nettest.Pod
 			for i := range 100 {
-				p := n.newPod(fmt.Sprint("a", i), 8000+i)
-				p.call = p.call.Publish(p.port)
+				p := newPod(n, fmt.Sprint("a", i), 8000+i)
+				p.Call = p.Call.Publish(p.Ports[0])
 				pods = append(pods, p)
 			}
 			n.Must(func() error {
@@ -88,7 +87,7 @@ func TestHundredAtOnceOnAFreshNode(t *testing.T) {
 				}
 				return err
 			})
-			n.addTogether(pods)
+			addTogether(n, pods)
 
 			rules := n.Rules()
 			for _, shared := range map[string][]string{
@@ -101,7 +100,7 @@ func TestHundredAtOnceOnAFreshNode(t *testing.T) {
 				}
 			}
 
-			together(t, append(pods, pods...), func(p *pod) error { _, err := n.Chain("DEL", network, p.call); return err })
+			together(t, append(pods, pods...), func(p *nettest.Pod) error { _, err := n.Chain("DEL", network, p.Call); return err })
 			if left := n.Snapshot(); strings.Contains(strings.ToLower(n.Rules()), "cleat") ||
 				strings.Contains(fmt.Sprint(left), "veth") || len(n.Leases("web"))+len(n.States()) > 0 {
 				t.Errorf("left over:\n%s", strings.Join(left, "\n"))
@@ -111,35 +110,35 @@ func TestHundredAtOnceOnAFreshNode(t *testing.T) {
 }
 
 func TestReapersBesideAdds(t *testing.T) {
-	everywhere(t, func(t *testing.T, n *node) {
-		stop := meanwhile(func() error { _, err := n.Chain("GC", n.network, nettest.Call{}); return err })
-		var pods []*pod
+	everywhere(t, func(t *testing.T, n *nettest.Node) {
+		stop := meanwhile(func() error { _, err := n.Chain("GC", n.Network, nettest.Call{}); return err })
+		var pods []*nettest.Pod
 		for round := range 4 {
 			for _, p := range pods {
 				p.Destroy()
 			}
 			pods = nil
 			for i := range 5 {
-				pods = append(pods, n.newPod(fmt.Sprintf("a%d-%d", round, i), 8000+i))
+				pods = append(pods, newPod(n, fmt.Sprintf("a%d-%d", round, i), 8000+i))
 			}
-			n.addTogether(pods)
+			addTogether(n, pods)
 		}
 		if err := stop(); err != nil {
 			t.Fatal(err)
 		}
-		n.finish(pods...)
+		n.Finish(pods...)
 	})
 }
 
 func TestFullRangeWhileADeadLeaseChanges(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	pods := n.fill("a", 8000)
-	lease := n.Disk + "/cni/networks/web/" + pods[0].result.Addr(0)
+	pods := fillRange(n, "a", 8000)
+	lease := n.Disk + "/cni/networks/web/" + pods[0].Result.Addr(0)
 	n.Kill(pods[0].Container)
-	n.Del(n.network, pods[0].call)
-	n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].result.Addr(0))
-	late := n.newPod("late", 8100)
+	n.Del(n.Network, pods[0].Call)
+	n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].Result.Addr(0))
+	late := newPod(n, "late", 8100)
 	var toucher sync.WaitGroup
 	toucher.Go(func() {
 		for end := time.Now().Add(500 * time.Millisecond); time.Now().Before(end); {
@@ -147,9 +146,9 @@ func TestFullRangeWhileADeadLeaseChanges(t *testing.T) {
 		}
 	})
 	defer toucher.Wait()
-	n.Add(n.network, late.call)
-	n.serves(late)
-	n.finish(append(pods, late)...)
+	n.Add(n.Network, late.Call)
+	n.Serves(late)
+	n.Finish(append(pods, late)...)
 }
 
 func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
@@ -158,25 +157,25 @@ func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
 		t.Run(state, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, native, false)
-			pods := n.fill("a", 8000)
+			pods := fillRange(n, "a", 8000)
 			book, tag := ledger.Ledger{StateDir: n.Disk + "/cni/cleat"}, ledger.Key{Network: "web", ContainerID: "a0", IfName: "eth0"}.Tag()
 			if n.Kill(pods[0].Container); state != "whole" {
 				// The other reaper has dealt with all but the lease.
-				n.Del(n.network, pods[0].call)
-				n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].result.Addr(0))
+				n.Del(n.Network, pods[0].Call)
+				n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].Result.Addr(0))
 			}
 			if state == "torn" {
 				n.Sh(": >%s", book.RecordPath(tag))
 			}
-			late := n.newPod("late", 8100)
+			late := newPod(n, "late", 8100)
 			lock, err := book.Lock(tag, ledger.Try)
 			if err != nil {
 				t.Fatal(err)
 			}
 			time.AfterFunc(500*time.Millisecond, lock.Release)
-			n.Add(n.network, late.call)
-			n.serves(late)
-			n.finish(append(pods, late)...)
+			n.Add(n.Network, late.Call)
+			n.Serves(late)
+			n.Finish(append(pods, late)...)
 		})
 	}
 }
@@ -184,19 +183,19 @@ func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
 func TestSameIDAfterASearchThatPassedItOver(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	n.start("busy", 8080)
-	n.start("idle", 8081)
+	startPod(n, "busy", 8080)
+	startPod(n, "idle", 8081)
 	n.Sh("rm /var/lib/cni/cleat/attachments/*")
-	n.reboot()
+	n.Restart()
 	book := ledger.Ledger{StateDir: n.Disk + "/cni/cleat"}
 	lock, err := book.Lock(ledger.Key{Network: "web", ContainerID: "busy", IfName: "eth0"}.Tag(), ledger.Try)
 	if err != nil {
 		t.Fatal(err)
 	}
-	searcher := n.start("searcher", 8082)
+	searcher := startPod(n, "searcher", 8082)
 	lock.Release()
-	n.Del(n.network, n.start("busy", 8080).call)
-	n.Del(n.network, searcher.call)
+	n.Del(n.Network, startPod(n, "busy", 8080).Call)
+	n.Del(n.Network, searcher.Call)
 	if left := n.Leases("web"); len(left) > 0 {
 		t.Errorf("DEL leaves %v", left)
 	}

@@ -3,11 +3,13 @@ package lifecycle
 import (
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // renameLink renames the only pod's veth, and returns its name.
-func (n *node) renameLink() string {
-	n.t.Helper()
+func renameLink(n *nettest.Node) string {
+	n.T.Helper()
 	return n.Sh(`v=$(ip -o link show type veth | grep -o 'veth[0-9a-f]\{11\}' | head -n 1)
 		ip link set $v down; ip link set $v name other0 up; echo $v`)
 }
@@ -20,24 +22,24 @@ func TestRenamedHostLink(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, network, false)
-			p := n.start("a", 8080)
-			for _, repair := range []func(){func() { n.Cleat("repair") }, func() { _, _ = n.Chain("CHECK", network, p.call) }} {
-				name := n.renameLink()
+			p := startPod(n, "a", 8080)
+			for _, repair := range []func(){func() { n.Cleat("repair") }, func() { _, _ = n.Chain("CHECK", network, p.Call) }} {
+				name := renameLink(n)
 				n.Cleat("gc")
-				n.hasStates(map[string]string{"a": "alive"})
+				wantStates(n, map[string]string{"a": "alive"})
 				repair()
 				n.Sh("ip link show %s up | grep -q UP", name)
-				n.serves(p)
+				n.Serves(p)
 			}
-			n.logged("restore", "a", "has been renamed to other0")
+			wantEvent(n, "restore", "a", "has been renamed to other0")
 
 			const records = "/var/lib/cni/cleat/attachments/*"
 			for _, damage := range []string{"true", `sed -i -E 's/("mac":"fe:[^"]*"),"index":[0-9]+/\1/g' ` + records, "truncate -s 9 " + records} {
 				t.Log("DEL after:", damage)
-				n.renameLink()
+				renameLink(n)
 				n.Sh("%s", damage)
-				n.finish(p)
-				n.Add(network, p.call)
+				n.Finish(p)
+				n.Add(network, p.Call)
 			}
 		})
 	}

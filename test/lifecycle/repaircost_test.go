@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // A listing costs as much as there are pods, so one for each pod would make the repair quadratic.
@@ -11,10 +13,10 @@ func TestRepairListsTheHostAFixedNumberOfTimes(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "macspoofchk": true, "portIsolation": true,
 		"ipam": {"type": "host-local", "subnet": "10.89.0.0/24"}}`, `{"type": "portmap", `+capabilities+`}`, `{"type": "bandwidth", `+capabilities+`}`), false)
-	var pods []*pod
+	var pods []*nettest.Pod
 	listings := func(count int) map[string]int {
 		for len(pods) < count {
-			pods = append(pods, n.start(fmt.Sprint("p", len(pods)), 8000+len(pods)))
+			pods = append(pods, startPod(n, fmt.Sprint("p", len(pods)), 8000+len(pods)))
 		}
 		n.Sh(`ip link del br0; nft flush ruleset
 			for v in $(ip -o link | grep -o 'veth[0-9a-f]\{11\}' | uniq); do tc qdisc del dev $v root; done`)
@@ -26,7 +28,7 @@ func TestRepairListsTheHostAFixedNumberOfTimes(t *testing.T) {
 				}
 			}
 		}
-		n.serves(pods...)
+		n.Serves(pods...)
 		return counts
 	}
 	few, many := listings(1), listings(7)

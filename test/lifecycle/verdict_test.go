@@ -9,11 +9,12 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // onEachKernel runs a test as this kernel is, and with the fallbacks of an old one.
-func onEachKernel(t *testing.T, network string, test func(*testing.T, *node)) {
+func onEachKernel(t *testing.T, network string, test func(*testing.T, *nettest.Node)) {
 	t.Parallel()
 	for name, without := range map[string]string{"new": "", "old": "netns-cookie,nsid-lookup,peer-addresses,inet-nat"} {
 		t.Run(name, func(t *testing.T) {
@@ -23,69 +24,69 @@ func onEachKernel(t *testing.T, network string, test func(*testing.T, *node)) {
 	}
 }
 
-func (n *node) isOld() bool { return strings.Contains(n.Env[0], "cookie") }
+func isOld(n *nettest.Node) bool { return strings.Contains(n.Env[0], "cookie") }
 
 func TestEndedNamespaceIsDead(t *testing.T) {
-	onEachKernel(t, native, func(_ *testing.T, n *node) {
-		n.Kill(n.start("a", 8080).Container)
-		n.hasStates(map[string]string{"a": "dead"})
-		n.gc("")
-		n.logged("reap", "a", "no longer knows its namespace")
-		n.Unchanged(n.clean)
+	onEachKernel(t, native, func(_ *testing.T, n *nettest.Node) {
+		n.Kill(startPod(n, "a", 8080).Container)
+		wantStates(n, map[string]string{"a": "dead"})
+		n.GC(n.Network, "")
+		wantEvent(n, "reap", "a", "no longer knows its namespace")
+		n.Unchanged(n.Clean)
 	})
 }
 
 func TestMissingPathProvesNothing(t *testing.T) {
-	onEachKernel(t, native, func(t *testing.T, n *node) {
+	onEachKernel(t, native, func(t *testing.T, n *nettest.Node) {
 		// Like every container here, it holds no process.
-		hidden, namesake := n.newPod("a", 8080), n.newPod("b", 8080)
-		hidden.call.Args = "IgnoreUnknown=1;K8S_POD_NAME=db-0;K8S_POD_UID=1"
-		namesake.call.Args = "IgnoreUnknown=1;K8S_POD_NAME=db-0;K8S_POD_UID=2"
-		n.Add(native, hidden.call)
+		hidden, namesake := newPod(n, "a", 8080), newPod(n, "b", 8080)
+		hidden.Call.Args = "IgnoreUnknown=1;K8S_POD_NAME=db-0;K8S_POD_UID=1"
+		namesake.Call.Args = "IgnoreUnknown=1;K8S_POD_NAME=db-0;K8S_POD_UID=2"
+		n.Add(native, hidden.Call)
 		hidden.Unpin()
 
-		_, err := n.Chain("ADD", native, namesake.call)
-		refused(t, err, 100, "db-0", "container a")
-		n.gc("")
+		_, err := n.Chain("ADD", native, namesake.Call)
+		expect.Refused(t, err, 100, "db-0", "container a")
+		n.GC(n.Network, "")
 		n.Sh("rm -r /run/cleat") // A new epoch tests everything.
-		n.gc("")
-		n.hasStates(map[string]string{"a": "alive"})
-		n.serves(hidden)
-		n.finish(hidden)
+		n.GC(n.Network, "")
+		wantStates(n, map[string]string{"a": "alive"})
+		n.Serves(hidden)
+		n.Finish(hidden)
 	})
 }
 
 func TestLostLinkIsBrokenAndKeepsItsLease(t *testing.T) {
-	onEachKernel(t, native, func(t *testing.T, n *node) {
-		p := n.start("a", 8080)
+	onEachKernel(t, native, func(t *testing.T, n *nettest.Node) {
+		p := startPod(n, "a", 8080)
 		p.Sh("ip link del eth0")
-		n.gc("")
-		n.hasStates(map[string]string{"a": "broken"})
-		if !slices.Contains(n.Leases("web"), p.result.Addr(0)) {
+		n.GC(n.Network, "")
+		wantStates(n, map[string]string{"a": "broken"})
+		if !slices.Contains(n.Leases("web"), p.Result.Addr(0)) {
 			t.Error("its lease was freed")
 		}
-		n.finish(p)
+		n.Finish(p)
 	})
 }
 
 func TestReusedLinkNameAndIndex(t *testing.T) {
-	onEachKernel(t, native, func(_ *testing.T, n *node) {
-		p := n.start("a", 8080)
-		name := p.result.Interfaces[1].Name
+	onEachKernel(t, native, func(_ *testing.T, n *nettest.Node) {
+		p := startPod(n, "a", 8080)
+		name := p.Result.Interfaces[1].Name
 		index := n.Sh("ip -oneline link show %s | cut -d: -f1", name)
 		n.Kill(p.Container)
-		nettest.Eventually(n.t, "the link's end", func() bool {
+		nettest.Eventually(n.T, "the link's end", func() bool {
 			// The kernel may draw an address that starts as Cleat's marks do.
 			_, err := n.Try(fmt.Sprintf("ip link add %s index %s address fe:00:00:00:00:01 type veth peer name foreign", name, index))
 			return err == nil
 		})
 		n.Sh("tc qdisc add dev %s root handle 1: tbf rate 1mbit burst 10k limit 10k", name)
 
-		n.hasStates(map[string]string{"a": "dead"})
-		n.Del(native, p.call)
-		n.Del(native, p.call)
+		wantStates(n, map[string]string{"a": "dead"})
+		n.Del(native, p.Call)
+		n.Del(native, p.Call)
 		n.Sh("tc qdisc show dev %[1]s | grep tbf; ip link del %[1]s", name)
-		n.Unchanged(n.clean)
+		n.Unchanged(n.Clean)
 	})
 }
 
@@ -94,29 +95,29 @@ var tuned = list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, 
 	`{"type": "tuning", "mtu": 1400}`, `{"type": "loopback"}`)
 
 func TestReusedInodeAndPath(t *testing.T) {
-	onEachKernel(t, tuned, func(t *testing.T, n *node) {
-		inode := func(p *pod) string { return n.Sh("stat -c %%i %s", p.Path) }
+	onEachKernel(t, tuned, func(t *testing.T, n *nettest.Node) {
+		inode := func(p *nettest.Pod) string { return n.Sh("stat -c %%i %s", p.Path) }
 		// The kernel gives out the lowest free inode, unless another test is quicker.
 		for range 100 {
-			old := n.start("a", 8080)
+			old := startPod(n, "a", 8080)
 			wanted := inode(old)
 			n.Kill(old.Container)
-			successor := n.newPod("a", 8080)
+			successor := newPod(n, "a", 8080)
 			for try := 0; try < 20 && inode(successor) != wanted; try++ {
 				// The old one is freed last of all. These stay, and fill any lower gaps.
 				successor.Unpin()
 				time.Sleep(20 * time.Millisecond)
-				successor = n.newPod("a", 8080)
+				successor = newPod(n, "a", 8080)
 			}
 			if inode(successor) != wanted {
 				successor.Destroy()
 				continue
 			}
 			successor.Sh("ip link add eth0 mtu 1400 type veth peer name other")
-			n.hasStates(map[string]string{"a": "dead"})
-			n.Del(tuned, old.call)
+			wantStates(n, map[string]string{"a": "dead"})
+			n.Del(tuned, old.Call)
 			successor.Sh("ip link show lo | grep LOOPBACK,UP; ip link show eth0 | grep 'mtu 1400'")
-			n.Unchanged(n.clean)
+			n.Unchanged(n.Clean)
 			return
 		}
 		t.Fatal("the kernel never reused the inode")
@@ -124,7 +125,7 @@ func TestReusedInodeAndPath(t *testing.T) {
 }
 
 func TestReusedPID(t *testing.T) {
-	onEachKernel(t, native, func(t *testing.T, n *node) {
+	onEachKernel(t, native, func(t *testing.T, n *nettest.Node) {
 		out := n.Sh(`%s unshare --pid --fork --kill-child --mount-proc sh -e <<'END'
 			cleat=%s/cleat
 			export CNI_IFNAME=eth0 CNI_NETNS=/proc/1000/ns/net
@@ -146,7 +147,7 @@ END`, n.Env[0], n.BinDir)
 		if !strings.Contains(out, "UP") || !strings.Contains(out, "10.89.0.") {
 			t.Errorf("the second container has %q", out)
 		}
-		n.Unchanged(n.clean)
+		n.Unchanged(n.Clean)
 	})
 }
 
@@ -154,107 +155,107 @@ END`, n.Env[0], n.BinDir)
 var routed = strings.Replace(list(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.89.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]}}`,
 	`{"type": "portmap", `+capabilities+`}`), "1.1.0", "1.0.0", 1)
 
-func (n *node) namespaceID(p *pod) string {
+func namespaceID(n *nettest.Node, p *nettest.Pod) string {
 	return n.Sh(`ip netns list | sed -n 's/^%s (id: \(.*\))$/\1/p'`, p.ID)
 }
 
 func TestReusedNamespaceID(t *testing.T) {
-	onEachKernel(t, native, func(t *testing.T, n *node) {
+	onEachKernel(t, native, func(t *testing.T, n *nettest.Node) {
 		n.WithPlugins("ptp", "host-local")
-		n.network = strings.NewReplacer("10.89.", "10.90.", `"web"`, `"routed"`).Replace(routed)
+		n.Network = strings.NewReplacer("10.89.", "10.90.", `"web"`, `"routed"`).Replace(routed)
 		// Made first, these cannot get the inode too, which an old kernel would leave in doubt.
-		recorded, unrecorded := n.newPod("b", 8080), n.newPod("c", 8081)
-		old := n.start("a", 8080)
-		id := n.namespaceID(old)
+		recorded, unrecorded := newPod(n, "b", 8080), newPod(n, "c", 8081)
+		old := startPod(n, "a", 8080)
+		id := namespaceID(n, old)
 		n.Kill(old.Container)
 
-		n.Add(n.network, recorded.call)
-		if got := n.namespaceID(recorded); got != id {
+		n.Add(n.Network, recorded.Call)
+		if got := namespaceID(n, recorded); got != id {
 			t.Fatalf("the kernel gave ID %s, not %s again", got, id)
 		}
-		n.serves(recorded)
-		n.logged("reap", "a", "has passed to")
+		n.Serves(recorded)
+		wantEvent(n, "reap", "a", "has passed to")
 
 		n.Kill(recorded.Container)
 		n.Sh("ip netns set c %s", id)
-		n.hasStates(map[string]string{"b": "dead"})
+		wantStates(n, map[string]string{"b": "dead"})
 		// With its successor out of sight, nothing proves it.
 		unrecorded.Unpin()
-		n.hasStates(map[string]string{"b": "unknown"})
+		wantStates(n, map[string]string{"b": "unknown"})
 
-		n.reboot()
+		n.Restart()
 		n.NewContainer("d")
 		n.Sh("ip netns set d %s; umount /run/netns/d", id)
-		n.hasStates(map[string]string{"b": "dead"})
+		wantStates(n, map[string]string{"b": "dead"})
 	})
 }
 
 func TestCallerInAnotherNamespaceNeverReaps(t *testing.T) {
-	onEachKernel(t, native, func(_ *testing.T, n *node) {
-		p := n.start("a", 8080)
+	onEachKernel(t, native, func(_ *testing.T, n *nettest.Node) {
+		p := startPod(n, "a", 8080)
 		stranger := n.NewContainer("stranger")
 		for range 2 {
 			stranger.Must(func() error {
 				_, err := n.ChainHere("GC", native, nettest.Call{Extra: `{"cni.dev/valid-attachments": []}`})
 				return err
 			})
-			n.hasStates(map[string]string{"a": "alive"})
-			n.serves(p)
+			wantStates(n, map[string]string{"a": "alive"})
+			n.Serves(p)
 			// It is no different when the stranger makes the epoch's first call.
 			n.Sh("rm -r /run/cleat")
 		}
-		n.finish(p)
+		n.Finish(p)
 	})
 }
 
 func TestCallerThatSharesOnlyTheDiskNeverReaps(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	p := n.start("a", 8080)
-	n.daemon("sleep", "60") // Every real host has a process.
+	p := startPod(n, "a", 8080)
+	startDaemon(n, "sleep", "60") // Every real host has a process.
 	n.Sh(`unshare --net --mount sh -ec 'mount -t tmpfs run /run; %[1]s/cleat ps | grep unknown; %[1]s/cleat gc
 		echo "{\"cniVersion\": \"1.1.0\", \"name\": \"web\"}" | CNI_COMMAND=GC %[1]s/cleat'`, n.BinDir)
-	n.hasStates(map[string]string{"a": "alive"})
-	n.serves(p)
-	n.finish(p)
+	wantStates(n, map[string]string{"a": "alive"})
+	n.Serves(p)
+	n.Finish(p)
 }
 
 func TestUnrecordedLeaseOnABridge(t *testing.T) {
-	onEachKernel(t, chain, func(t *testing.T, n *node) {
-		n.network = strings.Replace(list(`{"type": "bridge", "bridge": "br0", "isGateway": true,
+	onEachKernel(t, chain, func(t *testing.T, n *nettest.Node) {
+		n.Network = strings.Replace(list(`{"type": "bridge", "bridge": "br0", "isGateway": true,
 			"ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`), "1.1.0", "1.0.0", 1)
 		n.BinDir = "/usr/lib/cni"
-		theirs := n.fill("a", 0)
+		theirs := fillRange(n, "a", 0)
 		n.BinDir = nettest.Plugins
 		n.Kill(theirs[0].Container)
-		add := func(p *pod) error { _, err := n.Chain("ADD", n.network, p.call); return err }
-		first, second := n.newPod("b", 0), n.newPod("c", 0)
+		add := func(p *nettest.Pod) error { _, err := n.Chain("ADD", n.Network, p.Call); return err }
+		first, second := newPod(n, "b", 0), newPod(n, "c", 0)
 
-		if n.isOld() {
+		if isOld(n) {
 			// It cannot see into a namespace that has no path.
 			theirs[4].Unpin()
-			refused(t, add(first), 11, "has no record")
+			expect.Refused(t, add(first), 11, "has no record")
 			theirs[4].Release()
 			nettest.Eventually(t, "its end", func() bool { return n.Sh("ip -oneline link show master br0 | wc -l") == "3" })
-			n.Sh("printf 'keep\\r\\neth0' >/var/lib/cni/networks/web/%[1]s; ip route add %[1]s dev uplink", theirs[4].result.Addr(0))
+			n.Sh("printf 'keep\\r\\neth0' >/var/lib/cni/networks/web/%[1]s; ip route add %[1]s dev uplink", theirs[4].Result.Addr(0))
 		}
-		n.Add(n.network, first.call)
-		n.logged("reap", "a0", "every port of bridge br0 has another address")
-		refused(t, add(second), 11)
+		n.Add(n.Network, first.Call)
+		wantEvent(n, "reap", "a0", "every port of bridge br0 has another address")
+		expect.Refused(t, add(second), 11)
 
 		// A port with no address could be anybody's, and a route of its own is somebody's.
 		theirs[1].Sh("ip addr flush dev eth0")
-		refused(t, add(second), 11)
+		expect.Refused(t, add(second), 11)
 		n.Kill(theirs[1].Container)
-		n.Sh("ip route add %s dev uplink", theirs[1].result.Addr(0))
-		refused(t, add(second), 11)
-		n.Sh("ip route del %s", theirs[1].result.Addr(0))
-		n.Add(n.network, second.call)
+		n.Sh("ip route add %s dev uplink", theirs[1].Result.Addr(0))
+		expect.Refused(t, add(second), 11)
+		n.Sh("ip route del %s", theirs[1].Result.Addr(0))
+		n.Add(n.Network, second.Call)
 	})
 }
 
 func TestUnrecordedLeaseElsewhere(t *testing.T) {
-	onEachKernel(t, native, func(t *testing.T, n *node) {
+	onEachKernel(t, native, func(t *testing.T, n *nettest.Node) {
 		reserve := func(linkType string) error {
 			_, err := n.Exec("host-local", "ADD", fmt.Appendf(nil, `{"cniVersion": "1.0.0", "name": "one", "type": %q,
 				"ipam": {"subnet": "10.90.0.0/30"}}`, linkType), n.NewContainer(linkType).Call())
@@ -265,26 +266,26 @@ func TestUnrecordedLeaseElsewhere(t *testing.T) {
 		running := exec.Command("sleep", "60")
 		running.Env = []string{"CNI_COMMAND=ADD", "CNI_CONTAINERID=routed-owner"}
 		n.Must(running.Start)
-		refused(t, reserve("calico"), 11, `container "routed-owner"`)
+		expect.Refused(t, reserve("calico"), 11, `container "routed-owner"`)
 		_, _ = running.Process.Kill(), running.Wait()
 		n.Sh("touch -d '1 hour ago' /var/lib/cni/networks/one/10.90.0.2")
-		refused(t, reserve("macvlan"), 11, `container "routed-owner"`)
+		expect.Refused(t, reserve("macvlan"), 11, `container "routed-owner"`)
 		if err := reserve("ptp"); err != nil {
 			t.Fatal(err)
 		}
-		n.logged("reap", "routed-owner", "has no route")
+		wantEvent(n, "reap", "routed-owner", "has no route")
 	})
 }
 
 func TestRecordOfANewerReleaseIsLeftAlone(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
-	p := n.start("a", 8080)
+	p := startPod(n, "a", 8080)
 	n.Sh(`sed -i 's/"format":[0-9]*/"format":%d/' /var/lib/cni/cleat/attachments/*`, ledger.Format+1)
 	n.Kill(p.Container)
-	n.gc("null")
-	_, err := n.Chain("DEL", native, p.call)
-	refused(t, err, 999, "upgrade Cleat")
+	n.GC(n.Network, "null")
+	_, err := n.Chain("DEL", native, p.Call)
+	expect.Refused(t, err, 999, "upgrade Cleat")
 	if len(n.Leases("web")) != 2 || !strings.Contains(n.Rules(), "8080") {
 		t.Errorf("it lost something: leases %v, rules:\n%s", n.Leases("web"), n.Rules())
 	}

@@ -9,9 +9,10 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// cluster stands in for the agent's socket. It has every pod, and all have the same annotations.
+// setUpCluster stands in for the agent's socket. It has every pod, and all have the same annotations.
 type cluster struct {
 	net.Listener
 	mutex       sync.Mutex
@@ -21,9 +22,9 @@ type cluster struct {
 	asked func(agentapi.Op)
 }
 
-// cluster starts one with these definitions.
-func (n *node) cluster(definitions map[string]string) *cluster {
-	n.t.Helper()
+// setUpCluster starts one with these definitions.
+func setUpCluster(n *nettest.Node, definitions map[string]string) *cluster {
+	n.T.Helper()
 	c := &cluster{annotations: map[string]string{}, definitions: definitions}
 	n.Must(func() error {
 		if err := os.MkdirAll("/run/cleat", 0o700); err != nil {
@@ -35,7 +36,7 @@ func (n *node) cluster(definitions map[string]string) *cluster {
 		}
 		return err
 	})
-	n.t.Cleanup(func() { _ = c.Close() })
+	n.T.Cleanup(func() { _ = c.Close() })
 	go func() {
 		for conn, err := c.Accept(); err == nil; conn, err = c.Accept() {
 			var request agentapi.Request

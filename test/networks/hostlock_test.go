@@ -12,7 +12,7 @@ import (
 // An import that waits for one call keeps all others waiting.
 func TestNoImportWaitsForTheAPIServer(t *testing.T) {
 	n := newNode(t)
-	api := n.cluster(nil)
+	api := setUpCluster(n, nil)
 	var asked []agentapi.Op
 	api.mutex.Lock()
 	api.asked = func(op agentapi.Op) {
@@ -28,9 +28,9 @@ func TestNoImportWaitsForTheAPIServer(t *testing.T) {
 		}
 	}
 	api.mutex.Unlock()
-	p := n.pod("p", list("net", plugin("calico", `"ipam":{"type":"host-local","subnet":"10.2.0.0/24"}`))).named("default", "web")
-	n.Add(p.network, p.call)
-	n.Del(p.network, p.call)
+	p := n.NewPod("p", list("net", plugin("calico", `"ipam":{"type":"host-local","subnet":"10.2.0.0/24"}`))).SandboxOf("default", "web", "")
+	n.Add(p.Network, p.Call)
+	n.Del(p.Network, p.Call)
 	api.mutex.Lock()
 	defer api.mutex.Unlock()
 	if !slices.Contains(asked, agentapi.Annotate) {

@@ -1,16 +1,20 @@
 package networks
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+)
 
 func TestBadInputLeavesNothing(t *testing.T) {
-	n := newNode(t).warm()
-	n.replaceCalico()
-	n.write("/run/net.d/torn.conflist", `{"name":"torn","plugins":[`)
-	n.write("/run/net.d/loop.conf", multusConf)
-	n.write("/run/primary.conflist", primary)
+	n := warmUp(newNode(t))
+	replaceCalico(n)
+	n.WriteFile("/run/net.d/torn.conflist", `{"name":"torn","plugins":[`)
+	n.WriteFile("/run/net.d/loop.conf", multusConf)
+	n.WriteFile("/run/primary.conflist", primary)
 	alone := func(kind string, keys ...string) string { return list("net", plugin(kind, keys...)) }
 	static := func(keys string) string { return alone("macvlan", `"ipam":{"type":"static"`+keys+`}`) }
-	p := n.pod("p", "")
+	p := n.NewPod("p", "")
 	for _, r := range []struct {
 		network string
 		code    int
@@ -65,10 +69,10 @@ func TestBadInputLeavesNothing(t *testing.T) {
 		{delegating(primary, alone("macvlan", `"mode":"x"`)), 7, []string{"network net on net1", "mode"}},
 		{delegating(primary, listAt("9.0.0", "net", plugin("macvlan"))), 1, []string{"cniVersion", "9.0.0"}},
 	} {
-		p.network = r.network
-		refused(t, p.try("ADD"), r.code, r.words...)
-		equal(t, "what is left by "+r.network, p.links()+n.Sh("find /var/lib/cni -path '*/attachments/*' -o -name '1[09]*.*.*.*'"), "lo")
-		p.must("DEL")
+		p.Network = r.network
+		expect.Refused(t, p.Run("ADD"), r.code, r.words...)
+		expect.Equal(t, "what is left by "+r.network, p.Links()+n.Sh("find /var/lib/cni -path '*/attachments/*' -o -name '1[09]*.*.*.*'"), "lo")
+		p.MustRun("DEL")
 	}
-	n.isClean(p)
+	wantClean(n, p)
 }

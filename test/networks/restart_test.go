@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -31,12 +32,12 @@ var (
 )
 
 // keepCalico makes calico a third party: Debian's ptp and host-local.
-func (n *node) keepCalico() {
+func keepCalico(n *nettest.Node) {
 	n.Script("calico", `jq '.ipam = {type: "ref-host-local", subnet: "10.9.0.0/24", routes: [{dst: "0.0.0.0/0"}]}' | `+reference+"/ptp")
 }
 
 // replaceCalico leaves the node as an agent does that has got a subnet.
-func (n *node) replaceCalico() {
+func replaceCalico(n *nettest.Node) {
 	n.Must(func() error {
 		host, err := kernel.OwnIdentity()
 		if err != nil {
@@ -49,53 +50,53 @@ func (n *node) replaceCalico() {
 
 func TestRestartsWithNoDel(t *testing.T) {
 	t.Parallel()
-	for maker, prepare := range map[string]func(*node){"kept": (*node).keepCalico, "replaced": (*node).replaceCalico} {
+	for maker, prepare := range map[string]func(*nettest.Node){"kept": keepCalico, "replaced": replaceCalico} {
 		for _, driver := range []string{"nft", "iptables"} {
 			t.Run(maker+"/"+driver, func(t *testing.T) {
 				n := newNode(t)
 				n.PrivateEtc()
-				n.write("/etc/cni/net.d/00-multus.conf", multusConf)
-				n.write("/etc/cni/net.d/10-calico.conflist", calicoConflist)
+				n.WriteFile("/etc/cni/net.d/00-multus.conf", multusConf)
+				n.WriteFile("/etc/cni/net.d/10-calico.conflist", calicoConflist)
 				if prepare(n); driver == "iptables" {
 					n.Sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
 				}
-				api := n.cluster(nil)
-				n.pod("first", shim).named("ingress", "first").wanting(80).must("ADD", "DEL")
-				n.clean = n.state()
+				api := setUpCluster(n, nil)
+				n.NewPod("first", shim).SandboxOf("ingress", "first", "").Ask(rateLimits).Publish(80).MustRun("ADD", "DEL")
+				n.Clean = stateOf(n)
 
-				var sandboxes []*pod
+				var sandboxes []*nettest.Pod
 				for i := range 7 {
 					if i > 0 {
 						n.Kill(sandboxes[i-1].Container)
 					}
-					p := n.pod(fmt.Sprint("sandbox", i), shim).named("ingress", "controller").wanting(80, 443).must("ADD")
-					n.outside.Reaches(p.ID, nettest.HostV4, 80)
+					p := n.NewPod(fmt.Sprint("sandbox", i), shim).SandboxOf("ingress", "controller", "").Ask(rateLimits).Publish(80, 443).MustRun("ADD")
+					n.Outside.Reaches(p.ID, nettest.HostV4, 80)
 					sandboxes = append(sandboxes, p)
 				}
 				live := sandboxes[6]
 				hasOneOfEach := func() {
 					t.Helper()
-					n.outside.Reaches(live.ID, nettest.HostV4, 80)
-					n.outside.Reaches(live.ID, nettest.HostV4, 443)
-					equal(t, "leases", n.Leases("k8s-pod-network"), []string{live.result.Addr(0)})
-					equal(t, "buckets, one each way", n.Sh("tc qdisc | grep -c tbf"), "2")
-					equal(t, "states", n.States(), map[string]string{live.ID: "alive"})
+					n.Outside.Reaches(live.ID, nettest.HostV4, 80)
+					n.Outside.Reaches(live.ID, nettest.HostV4, 443)
+					expect.Equal(t, "leases", n.Leases("k8s-pod-network"), []string{live.Result.Addr(0)})
+					expect.Equal(t, "buckets, one each way", n.Sh("tc qdisc | grep -c tbf"), "2")
+					expect.Equal(t, "states", n.States(), map[string]string{live.ID: "alive"})
 					rules := n.Rules()
-					equal(t, "mappings", len(translation.FindAllString(rules, -1)), 2)
+					expect.Equal(t, "mappings", len(translation.FindAllString(rules, -1)), 2)
 					for _, old := range sandboxes[:6] {
-						says(t, rules, "!"+old.result.Addr(0))
+						expect.Contains(t, rules, "!"+old.Result.Addr(0))
 					}
 				}
 				hasOneOfEach()
 				for _, old := range sandboxes[:6] {
-					old.must("DEL")
+					old.MustRun("DEL")
 				}
 				hasOneOfEach()
 
 				_ = api.Close()
 				n.Sh("rm /etc/cni/net.d/10-calico.conflist")
-				live.call.Runtime = ""
-				n.isClean(live.must("DEL"))
+				live.Call.Runtime = ""
+				wantClean(n, live.MustRun("DEL"))
 			})
 		}
 	}

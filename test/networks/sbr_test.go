@@ -5,47 +5,41 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-func (p *pod) routing() string {
+func routingOf(p *nettest.Pod) string {
 	return p.Sh("for v in -4 -6; do ip $v rule; ip $v route show table all; done | sed -E '/table local/d; s/ linkdown//' | sort")
-}
-
-// second gives a pod another interface.
-func (p *pod) second(ifName, network string) *pod {
-	other := *p
-	other.network, other.call.IfName = network, ifName
-	return &other
 }
 
 func TestSourceRouting(t *testing.T) {
 	n := newNode(t)
-	n.outside.Sh("ip addr add 203.0.113.1/32 dev lo; ip addr add 2001:db8:7::1/128 dev lo")
-	n.outside.Serve("outside", 80)
-	p := n.pod("p", list("main", plugin("ptp", `"ipMasq":true`, dualStack))).must("ADD")
-	alone := p.routing()
-	lan := p.second("net1", list("lan", plugin("macvlan", fixed), plugin("sbr"))).must("ADD", "CHECK")
+	n.Outside.Sh("ip addr add 203.0.113.1/32 dev lo; ip addr add 2001:db8:7::1/128 dev lo")
+	n.Outside.Serve("outside", 80)
+	p := n.NewPod("p", list("main", plugin("ptp", `"ipMasq":true`, dualStack))).MustRun("ADD")
+	alone := routingOf(p)
+	lan := p.Second("net1", list("lan", plugin("macvlan", fixed), plugin("sbr"))).MustRun("ADD", "CHECK")
 
 	// Replies leave by the interface that has their source, and all else as before.
 	for from, to := range map[string]string{"192.0.2.10": "203.0.113.1", "2001:db8::10": "2001:db8:7::1"} {
-		says(t, p.Sh("ip route get %s from %s", to, from), "dev net1")
-		says(t, p.Sh("ip route get %s", to), "dev eth0")
-		n.outside.Reaches("p", from, 80)
+		expect.Contains(t, p.Sh("ip route get %s from %s", to, from), "dev net1")
+		expect.Contains(t, p.Sh("ip route get %s", to), "dev eth0")
+		n.Outside.Reaches("p", from, 80)
 	}
-	equal(t, "source", p.Reaches("outside", "203.0.113.1", 80), nettest.HostV4)
-	says(t, p.routing(), "from 192.0.2.10 lookup 100", "from 2001:db8::10 lookup 101", "10.7.0.0/16 via 192.0.2.7 dev net1 table 100")
-	says(t, p.Sh("ip route; ip -6 route"), "!net1")
-	p.must("CHECK")
+	expect.Equal(t, "source", p.Reaches("outside", "203.0.113.1", 80), nettest.HostV4)
+	expect.Contains(t, routingOf(p), "from 192.0.2.10 lookup 100", "from 2001:db8::10 lookup 101", "10.7.0.0/16 via 192.0.2.7 dev net1 table 100")
+	expect.Contains(t, p.Sh("ip route; ip -6 route"), "!net1")
+	p.MustRun("CHECK")
 
 	p.Sh("ip rule del from 192.0.2.10")
-	refused(t, lan.try("CHECK"), 999, "no routing table for packets from 192.0.2.10")
-	lan.must("ADD", "CHECK")
+	expect.Refused(t, lan.Run("CHECK"), 999, "no routing table for packets from 192.0.2.10")
+	lan.MustRun("ADD", "CHECK")
 	p.Sh("ip link del net1")
-	lan.must("DEL", "DEL")
-	equal(t, "routing", p.routing(), alone)
-	p.must("DEL")
-	n.isClean(p)
+	lan.MustRun("DEL", "DEL")
+	expect.Equal(t, "routing", routingOf(p), alone)
+	p.MustRun("DEL")
+	wantClean(n, p)
 }
 
 func TestSourceRoutingKeys(t *testing.T) {
@@ -58,32 +52,32 @@ func TestSourceRoutingKeys(t *testing.T) {
 	} {
 		t.Run(keys, func(t *testing.T) {
 			n := newNode(t)
-			p := n.pod("p", list("lan", plugin("macvlan", fixed))).must("ADD")
-			before := p.routing()
-			routed := p.second("eth0", list("lan", plugin("sbr", keys)))
-			routed.call.Prev = p.result.Raw
-			says(t, routed.must("ADD", "ADD", "CHECK").routing(), words...)
-			equal(t, "routing after DEL", routed.must("DEL").routing(), before)
-			routed.must("ADD").Unpin()
-			routed.call.Netns = ""
-			routed.must("DEL")
-			p.must("DEL")
-			n.isClean()
+			p := n.NewPod("p", list("lan", plugin("macvlan", fixed))).MustRun("ADD")
+			before := routingOf(p)
+			routed := p.Second("eth0", list("lan", plugin("sbr", keys)))
+			routed.Call.Prev = p.Result.Raw
+			expect.Contains(t, routingOf(routed.MustRun("ADD", "ADD", "CHECK")), words...)
+			expect.Equal(t, "routing after DEL", routingOf(routed.MustRun("DEL")), before)
+			routed.MustRun("ADD").Unpin()
+			routed.Call.Netns = ""
+			routed.MustRun("DEL")
+			p.MustRun("DEL")
+			wantClean(n)
 		})
 	}
 }
 
 func TestSourceRoutingGivesEachInterfaceATable(t *testing.T) {
 	n := newNode(t)
-	p := n.pod("p", "")
+	p := n.NewPod("p", "")
 	var all sync.WaitGroup
 	for i := range 6 {
 		all.Go(func() {
-			if err := p.second(fmt.Sprint("net", i), list(fmt.Sprint("net", i), plugin("ptp", leasing(i+1)), plugin("sbr"))).try("ADD"); err != nil {
+			if err := p.Second(fmt.Sprint("net", i), list(fmt.Sprint("net", i), plugin("ptp", leasing(i+1)), plugin("sbr"))).Run("ADD"); err != nil {
 				t.Error(err)
 			}
 		})
 	}
 	all.Wait()
-	equal(t, "tables", p.Sh("ip rule | awk '/from 10/ {print $NF}' | sort | xargs"), "100 101 102 103 104 105")
+	expect.Equal(t, "tables", p.Sh("ip rule | awk '/from 10/ {print $NF}' | sort | xargs"), "100 101 102 103 104 105")
 }

@@ -7,6 +7,7 @@ import (
 
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/ocicni"
 )
@@ -36,7 +37,7 @@ func (n *node) runSandbox(p pod) (addresses []string) {
 	n.check(err)
 	result, err := types100.GetResult(attached[0].Result)
 	n.check(err)
-	equal(n.t, "the result's version", attached[0].Result.Version(), "1.1.0")
+	expect.Equal(n.t, "the result's version", attached[0].Result.Version(), "1.1.0")
 	for _, ip := range result.IPs {
 		addresses = append(addresses, ip.Address.IP.String())
 	}
@@ -58,7 +59,7 @@ func TestCRIO(t *testing.T) {
 	addresses := n.runSandbox(b)
 	n.runSandbox(c)
 	b.ns.Serve("b", 80)
-	equal(t, "addresses", len(addresses), 2)
+	expect.Equal(t, "addresses", len(addresses), 2)
 	n.check(n.status()) // The range is full.
 
 	t.Log("CRI-O restarts, and has lost a sandbox whose namespace is still pinned")
@@ -66,7 +67,7 @@ func TestCRIO(t *testing.T) {
 	n.startWatching("")
 	n.check(n.gc(a, b))
 	n.check(n.status())
-	equal(t, "leases", len(n.Leases("crio")), 4)
+	expect.Equal(t, "leases", len(n.Leases("crio")), 4)
 	for _, address := range addresses {
 		a.ns.Reaches("b", address, 80)
 	}
@@ -84,7 +85,7 @@ func TestCRIO(t *testing.T) {
 	n.startWatching("")
 	n.check(n.status())
 	n.check(n.gc())
-	equal(t, "what is left", append(n.Leases("crio"), n.cached()...), words(""))
+	expect.Equal(t, "what is left", append(n.Leases("crio"), n.cached()...), words(""))
 	n.tearDown(a)
 	n.runSandbox(n.crioPod("d"))
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/ocicni"
 )
@@ -24,11 +25,11 @@ func TestGCKeepsLivePodsAfterTheDefaultChanged(t *testing.T) {
 
 	valid := []*ocicni.PodNetwork{{ID: "live"}, nil, {}, {ID: "uncached"}}
 	n.Must(func() error { return n.cni.GC(t.Context(), valid) })
-	equal(t, "the caller's pods", valid, []*ocicni.PodNetwork{{ID: "live"}, nil, {}, {ID: "uncached"}})
-	equal(t, "leases", n.Leases("old"), words("10.21.1.2 10.21.1.3"))
+	expect.Equal(t, "the caller's pods", valid, []*ocicni.PodNetwork{{ID: "live"}, nil, {}, {ID: "uncached"}})
+	expect.Equal(t, "leases", n.Leases("old"), words("10.21.1.2 10.21.1.3"))
 	attached, err := n.podStatus(live)
 	n.check(err)
-	equal(t, "the live pod's network", attached[0].Name, "old")
+	expect.Equal(t, "the live pod's network", attached[0].Name, "old")
 }
 
 func TestGCKeepsAnInterfaceThatIsInNoCache(t *testing.T) {
@@ -42,7 +43,7 @@ func TestGCKeepsAnInterfaceThatIsInNoCache(t *testing.T) {
 	for _, lost := range []string{"b-live-net1", "a-live-eth0"} {
 		n.Sh("rm %s%s", results, lost)
 		n.Must(func() error { return n.cni.GC(t.Context(), []*ocicni.PodNetwork{{ID: "live"}}) })
-		equal(t, "leases", n.Leases("b"), words("10.21.2.2"))
+		expect.Equal(t, "leases", n.Leases("b"), words("10.21.2.2"))
 	}
 }
 
@@ -76,14 +77,14 @@ func TestGCLeavesOtherRuntimesPods(t *testing.T) {
 	n.conf = t.TempDir()
 	n.start()
 	n.check(n.gc())
-	equal(t, "the cache", n.cached(), words("a-libcni-eth0 a-theirs-eth0"))
-	equal(t, "leases", n.Leases("a"), words("10.21.1.2 10.21.1.3"))
+	expect.Equal(t, "the cache", n.cached(), words("a-libcni-eth0 a-theirs-eth0"))
+	expect.Equal(t, "leases", n.Leases("a"), words("10.21.1.2 10.21.1.3"))
 
 	t.Log("both runtimes have a network of that name")
 	n.write("a.conflist", network("a", "1.1.0", 1))
 	n.start()
 	n.check(n.gc())
-	equal(t, "leases", n.Leases("a"), words("10.21.1.2"))
+	expect.Equal(t, "leases", n.Leases("a"), words("10.21.1.2"))
 }
 
 func TestGCTellsPluginsWhatIsValid(t *testing.T) {
@@ -104,10 +105,10 @@ func TestGCTellsPluginsWhatIsValid(t *testing.T) {
 	spies["a"].order("fail", "GC")
 	n.wantError(n.gc(p), `network "a": plugin type="a" failed (gc)`)
 	for _, key := range words("cni.dev/valid-attachments cni.dev/attachments") {
-		equal(t, key, string(spies["a"].last("GC").Conf[key]), `[{"containerID":"p","ifname":"eth0"}]`)
-		equal(t, key, string(spies["empty"].last("GC").Conf[key]), `[]`)
+		expect.Equal(t, key, string(spies["a"].last("GC").Conf[key]), `[{"containerID":"p","ifname":"eth0"}]`)
+		expect.Equal(t, key, string(spies["empty"].last("GC").Conf[key]), `[]`)
 	}
-	equal(t, "calls that must not be", len(spies["old"].calls("GC"))+len(spies["off"].calls("GC"))+len(spies["off"].calls("DEL")), 0)
+	expect.Equal(t, "calls that must not be", len(spies["old"].calls("GC"))+len(spies["off"].calls("GC"))+len(spies["off"].calls("DEL")), 0)
 
 	n.Sh("rm -r %[1]s; touch %[1]s", strings.TrimSuffix(results, "/"))
 	n.wantError(n.gc(), "read the CNI cache")
@@ -129,11 +130,11 @@ func TestGCSparesASetUpThatItWaitedFor(t *testing.T) {
 		err := n.Do(func() error { _, err := n.cni.GetPodNetworkStatusWithContext(ended, p.PodNetwork); return err })
 		return errors.Is(err, context.Canceled)
 	}
-	equal(t, "the same pod waits", waits(p), true)
-	equal(t, "another pod waits", waits(pod{}), false)
+	expect.Equal(t, "the same pod waits", waits(p), true)
+	expect.Equal(t, "another pod waits", waits(pod{}), false)
 	go func() { done <- n.gc() }()
 	nettest.Eventually(t, "GC to hold back other pods", func() bool { return waits(pod{}) })
 	unblock()
 	n.check(errors.Join(<-done, <-done))
-	equal(t, "leases", n.Leases("a"), words("10.21.1.2"))
+	expect.Equal(t, "leases", n.Leases("a"), words("10.21.1.2"))
 }

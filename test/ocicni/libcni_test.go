@@ -9,6 +9,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/ocicni"
 )
@@ -52,7 +53,7 @@ func TestReadsLibcnisCache(t *testing.T) {
 		added := n.libcniAdd("nameless.conflist", nameless)
 		attached, err := n.podStatus(nameless)
 		n.check(err)
-		equal(t, "the result", attached[0].Result, added)
+		expect.Equal(t, "the result", attached[0].Result, added)
 
 		n.remove("a.conflist")
 		n.remove("nameless.conflist")
@@ -76,9 +77,9 @@ func TestReadsABareResult(t *testing.T) {
 	n.Must(func() error { return os.WriteFile(results+"b-p-eth0", data, 0o600) })
 	attached, err := n.podStatus(p)
 	n.check(err)
-	equal(t, "the status", attached, []ocicni.NetResult{{Result: added, NetAttachment: ocicni.NetAttachment{Name: "b", Ifname: "eth0"}}})
+	expect.Equal(t, "the status", attached, []ocicni.NetResult{{Result: added, NetAttachment: ocicni.NetAttachment{Name: "b", Ifname: "eth0"}}})
 	n.tearDown(p)
-	equal(t, "what is left", append(n.Leases("b"), n.cached()...), words(""))
+	expect.Equal(t, "what is left", append(n.Leases("b"), n.cached()...), words(""))
 }
 
 func TestLibcniReadsTheCache(t *testing.T) {
@@ -89,7 +90,7 @@ func TestLibcniReadsTheCache(t *testing.T) {
 		p := n.newPod("p").publish("a", 8080)
 		wantClean := n.baseline(p)
 		added := n.setUp(p)[0].Result
-		equal(t, "modes", words(n.Sh("stat -c %%a %[1]s %[1]sa-p-eth0", results)), words("700 600"))
+		expect.Equal(t, "modes", words(n.Sh("stat -c %%a %[1]s %[1]sa-p-eth0", results)), words("700 600"))
 
 		var cached types.Result
 		n.Must(func() error {
@@ -108,7 +109,7 @@ func TestLibcniReadsTheCache(t *testing.T) {
 			}
 			return n.libcni().DelNetworkList(t.Context(), list, call)
 		})
-		equal(t, "the result", cached, added)
+		expect.Equal(t, "the result", cached, added)
 		wantClean()
 	})
 }
@@ -122,5 +123,5 @@ func TestCacheFileNamesCanCollide(t *testing.T) {
 	twin := n.newPod("c", "a-b")
 	n.failSetUp(twin, "belongs to sandbox b-c")
 	n.tearDown(twin)
-	equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words("10.21.1.2 a-b-c-eth0"))
+	expect.Equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words("10.21.1.2 a-b-c-eth0"))
 }

@@ -220,11 +220,4 @@ func (n *node) wantError(err error, parts ...string) {
 	}
 }
 
-func equal[T any](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if diff := cmp.Diff(want, got); diff != "" {
-		t.Fatalf("%s (-want +got):\n%s", what, diff)
-	}
-}
-
 func words(text string) []string { return strings.Fields(text) }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/ocicni"
 )
@@ -32,7 +33,7 @@ func TestSetUpRollsBack(t *testing.T) {
 		t.Log("so does its DEL")
 		mendDel := s.order("fail", "DEL")
 		n.failSetUp(p, "roll back")
-		equal(t, "what is left", append(append(n.Leases("a"), n.Leases("b")...), n.cached()...), words("b-p-eth1"))
+		expect.Equal(t, "what is left", append(append(n.Leases("a"), n.Leases("b")...), n.cached()...), words("b-p-eth1"))
 		mend()
 		mendDel()
 		n.tearDown(p)
@@ -69,7 +70,7 @@ func TestKilledSetUpIsUndone(t *testing.T) {
 		for name, undo := range map[string]func(){
 			"teardown": func() { n.tearDown(p.bare("")) },
 			"GC":       func() { n.check(n.gc()) },
-			"retry":    func() { n.setUp(p); equal(t, "leases", len(n.Leases("a")), 1); n.tearDown(p) },
+			"retry":    func() { n.setUp(p); expect.Equal(t, "leases", len(n.Leases("a")), 1); n.tearDown(p) },
 		} {
 			t.Log(name)
 			unblock, adds := s.order("block", "ADD"), len(s.calls("ADD"))
@@ -99,7 +100,7 @@ func TestMendingAConfigurationFreesThePodItBroke(t *testing.T) {
 	n.write("a.conflist", network("a", "1.0.0", 1))
 	n.start()
 	n.tearDown(p)
-	equal(t, "the cache", n.cached(), words(""))
+	expect.Equal(t, "the cache", n.cached(), words(""))
 }
 
 func TestFailedSetUpSparesAnExistingInterface(t *testing.T) {
@@ -117,7 +118,7 @@ func TestFailedSetUpSparesAnExistingInterface(t *testing.T) {
 		n.failSetUp(onB, "eth0")
 		n.tearDown(onB)
 		n.Reaches("p", address, 80)
-		equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words(address+" a-p-eth0"))
+		expect.Equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words(address+" a-p-eth0"))
 	})
 }
 
@@ -132,10 +133,10 @@ func TestFullDisk(t *testing.T) {
 	for range 20 {
 		n.failSetUp(late, "no space left on device")
 	}
-	equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words(address+" a-early-eth0 fill"))
+	expect.Equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words(address+" a-early-eth0 fill"))
 	n.tearDown(early)
 	n.failSetUp(late, "no space left on device") // There is room for the first write only.
-	equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words("fill"))
+	expect.Equal(t, "what is on record", append(n.Leases("a"), n.cached()...), words("fill"))
 	n.Sh("rm %sfill", results)
 	n.setUp(late)
 }
@@ -153,13 +154,13 @@ func TestInterfaceNames(t *testing.T) {
 	for _, attached := range n.setUp(p) {
 		names = append(names, attached.Ifname)
 	}
-	equal(t, "names", names, words("eth1 eth0 eth2 side"))
+	expect.Equal(t, "names", names, words("eth1 eth0 eth2 side"))
 	_, err := n.podStatus(p)
 	n.check(err)
 	n.check(n.gc(p))
 	n.tearDown(p)
-	equal(t, "the caller's slice", p.Networks, asked())
-	equal(t, "leases", n.Leases("a"), words(""))
+	expect.Equal(t, "the caller's slice", p.Networks, asked())
+	expect.Equal(t, "leases", n.Leases("a"), words(""))
 
 	p.Networks = append(p.Networks, p.Networks[3])
 	n.failSetUp(p, `"side"`)
@@ -189,16 +190,16 @@ func TestWhatPluginsAreTold(t *testing.T) {
 	n.tearDown(p.bare(p.NetNS))
 	for _, verb := range words("ADD CHECK DEL") {
 		call := s.last(verb)
-		equal(t, verb+" CNI_ARGS", call.Args, "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=pod-p;"+
+		expect.Equal(t, verb+" CNI_ARGS", call.Args, "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=pod-p;"+
 			"K8S_POD_INFRA_CONTAINER_ID=p;K8S_POD_UID=uid-p;OWN=1;IP=10.0.0.9;MAC=02:00:00:00:00:09")
-		equal(t, verb+" CNI_NETNS", call.Netns, p.NetNS)
-		equal(t, verb+" a large number", string(call.Conf["big"]), "18446744073709551615")
-		equal(t, verb+" has prevResult", call.Conf["prevResult"] != nil, verb != "ADD")
+		expect.Equal(t, verb+" CNI_NETNS", call.Netns, p.NetNS)
+		expect.Equal(t, verb+" a large number", string(call.Conf["big"]), "18446744073709551615")
+		expect.Equal(t, verb+" has prevResult", call.Conf["prevResult"] != nil, verb != "ADD")
 		mapping := `"containerPort":2,"hostIP":"","hostPort":1,"protocol":"udp"`
 		if verb == "ADD" {
 			mapping = `"hostPort":1,"containerPort":2,"protocol":"udp","hostIP":""`
 		}
-		equal(t, verb+" runtimeConfig", string(call.Conf["runtimeConfig"]), fmt.Sprintf(strings.Join(words(`{"aliases":{"a":["web"]},
+		expect.Equal(t, verb+" runtimeConfig", string(call.Conf["runtimeConfig"]), fmt.Sprintf(strings.Join(words(`{"aliases":{"a":["web"]},
 			"bandwidth":{"egressBurst":18446744073709551615,"egressRate":3,"ingressBurst":2,"ingressRate":1},
 			"cgroupPath":"/pods/p","io.kubernetes.cri.pod-annotations":{"k":"v"},
 			"ipRanges":[[{"subnet":"10.0.0.0/24"}]],"portMappings":[{%s}]}`), ""), mapping))
@@ -210,5 +211,5 @@ func TestWhatPluginsAreTold(t *testing.T) {
 	n.failSetUp(p, "MAC address")
 	p.RuntimeConfig, p.Name = nil, "p;IP=10.0.0.1"
 	n.failSetUp(p, "CNI_ARGS")
-	equal(t, "ADDs", len(s.calls("ADD")), 1)
+	expect.Equal(t, "ADDs", len(s.calls("ADD")), 1)
 }

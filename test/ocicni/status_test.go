@@ -6,6 +6,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -39,7 +40,7 @@ func TestPodStatusOutlastsTroubleOnTheHost(t *testing.T) {
 			n.start()
 			attached, err := n.podStatus(p)
 			n.check(err)
-			equal(t, "the address", n.address(attached[0]), address)
+			expect.Equal(t, "the address", n.address(attached[0]), address)
 
 			p.ns.Sh("ip addr flush dev eth0")
 			_, err = n.podStatus(p)
@@ -107,8 +108,8 @@ func TestPodStatusBeginsWithTheFirstInterface(t *testing.T) {
 			for _, one := range attached {
 				networks = append(networks, one.Name)
 			}
-			equal(t, "the networks", networks, words("d b c"))
-			equal(t, "the address", n.address(attached[0]), address)
+			expect.Equal(t, "the networks", networks, words("d b c"))
+			expect.Equal(t, "the address", n.address(attached[0]), address)
 		})
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -23,7 +24,7 @@ func TestTearDownWithAnyNetns(t *testing.T) {
 			n.setUp(p)
 			n.tearDown(p.bare(netns))
 			n.tearDown(p.bare(netns))
-			equal(t, "leases after a teardown with "+netns, n.Leases("a"), words(otherAddress))
+			expect.Equal(t, "leases after a teardown with "+netns, n.Leases("a"), words(otherAddress))
 		}
 		n.Sh("ip link del eth0") // The host's own must have survived.
 		wantClean()
@@ -85,7 +86,7 @@ func TestTearDownAfterARebootSparesThePathsNewOwner(t *testing.T) {
 			n.tearDown(p)
 			n.Reaches("heir", address, 80)
 		}
-		equal(t, "leases", n.Leases("a"), words(address))
+		expect.Equal(t, "leases", n.Leases("a"), words(address))
 	})
 }
 
@@ -122,11 +123,11 @@ func TestTearDownOfANamelessNetwork(t *testing.T) {
 		n.write("10-x.conflist", network("", "1.0.0", 1))
 		n.start()
 		p := n.newPod("p")
-		equal(t, "the network's name", n.setUp(p)[0].Name, "10-x.conflist")
+		expect.Equal(t, "the network's name", n.setUp(p)[0].Name, "10-x.conflist")
 		n.remove("")
 		n.start()
 		n.tearDown(p)
-		equal(t, "leases", n.Leases("10-x.conflist"), words(""))
+		expect.Equal(t, "leases", n.Leases("10-x.conflist"), words(""))
 	})
 }
 
@@ -140,11 +141,11 @@ func TestTearDownGoesOnPastAnError(t *testing.T) {
 		n.setUp(p)
 		mend := s.order("fail", "DEL")
 		n.wantError(n.tryTearDown(p), `network "a"`, `plugin type="spy" failed (delete): the spy refuses`)
-		equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words(""))
-		equal(t, "the cache", n.cached(), words("a-p-eth0"))
+		expect.Equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words(""))
+		expect.Equal(t, "the cache", n.cached(), words("a-p-eth0"))
 		mend()
 		n.tearDown(p)
-		equal(t, "the cache", n.cached(), words(""))
+		expect.Equal(t, "the cache", n.cached(), words(""))
 	})
 }
 
@@ -160,8 +161,8 @@ func TestTearDownSkipsAnUninstalledChainedPlugin(t *testing.T) {
 		n.wantError(n.tryTearDown(p), `plugin type="other" failed (delete): the spy refuses`)
 		mend()
 		n.tearDown(p)
-		equal(t, "leases", n.Leases("a"), words(""))
-		equal(t, "the cache", n.cached(), words(""))
+		expect.Equal(t, "leases", n.Leases("a"), words(""))
+		expect.Equal(t, "the cache", n.cached(), words(""))
 	})
 }
 
@@ -175,8 +176,8 @@ func TestTearDownOfOneNetworkFindsItsInterface(t *testing.T) {
 		p.Networks = p.Networks[1:]
 		n.tearDown(p)
 		n.tearDown(p)
-		equal(t, "links", words(p.ns.Sh("ip -brief link | sed 's/[@ ].*//'")), words("lo eth0"))
-		equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words("10.21.1.2"))
+		expect.Equal(t, "links", words(p.ns.Sh("ip -brief link | sed 's/[@ ].*//'")), words("lo eth0"))
+		expect.Equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words("10.21.1.2"))
 	})
 }
 
@@ -212,10 +213,10 @@ func TestDamagedCacheBlocksNothing(t *testing.T) {
 				n.failSetUp(p, "already attached")
 				attached, err := n.podStatus(p)
 				n.check(err)
-				equal(t, "the address", n.address(attached[0]), address)
-				equal(t, "leases", n.Leases("net-b"), words(address))
+				expect.Equal(t, "the address", n.address(attached[0]), address)
+				expect.Equal(t, "leases", n.Leases("net-b"), words(address))
 				free()
-				equal(t, "what is left", append(n.Leases("net-b"), n.cached()...), words(""))
+				expect.Equal(t, "what is left", append(n.Leases("net-b"), n.cached()...), words(""))
 				n.tearDown(p)
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -46,19 +47,19 @@ func TestToolAddsAndDeletesWithDefaultDirectories(t *testing.T) {
 		cp -r %s /etc/cni; %s/cleat install; ip netns add test0`, n.conf, n.BinDir)
 	const path = "PATH=/opt/cni/bin; "
 
-	equal(t, "add", n.Sh(path+`ocicnitool add ns pod0 id0 /var/run/netns/test0`), "IP: 10.21.1.14/24")
+	expect.Equal(t, "add", n.Sh(path+`ocicnitool add ns pod0 id0 /var/run/netns/test0`), "IP: 10.21.1.14/24")
 	n.Sh("ip -n test0 link show lo | grep -q LOOPBACK,UP")
-	equal(t, "leases", n.Leases("first"), words("10.21.1.14"))
+	expect.Equal(t, "leases", n.Leases("first"), words("10.21.1.14"))
 	if !strings.Contains(n.Rules(), "10.21.1.14") {
 		t.Fatalf("no rule masquerades the pod:\n%s", n.Rules())
 	}
-	equal(t, "status", n.Sh(path+`ocicnitool status ns pod0 id0 /var/run/netns/test0`), "IP: 10.21.1.14/24")
+	expect.Equal(t, "status", n.Sh(path+`ocicnitool status ns pod0 id0 /var/run/netns/test0`), "IP: 10.21.1.14/24")
 
-	equal(t, "del", n.Sh(path+`ocicnitool del ns pod0 id0 "" 2>&1`), "")
+	expect.Equal(t, "del", n.Sh(path+`ocicnitool del ns pod0 id0 "" 2>&1`), "")
 	if left := strings.Join(n.Snapshot(), "\n"); strings.Contains(left, "10.21.1.14") || strings.Contains(left, "id0") {
 		t.Errorf("the pod left something:\n%s", left)
 	}
-	equal(t, "the pod's links", n.Sh("ip -n test0 -brief link | cut -d' ' -f1"), "lo")
+	expect.Equal(t, "the pod's links", n.Sh("ip -n test0 -brief link | cut -d' ' -f1"), "lo")
 }
 
 func TestToolNamesInterfacesOfSeveralNetworks(t *testing.T) {
@@ -69,13 +70,13 @@ func TestToolNamesInterfacesOfSeveralNetworks(t *testing.T) {
 	added := n.tool("-networks", "b,a", "add", "ns", "pod0", "id0", p.NetNS, "ignored")
 	macs := words(p.ns.Sh("for link in eth0 eth1; do ip -brief link show $link | awk '{print $3}'; done"))
 	want := outcome{Stdout: fmt.Sprintf("IP: 10.21.2.2/24 (eth0 %s)\nIP: 10.21.1.2/24 (eth1 %s)\n", macs[0], macs[1])}
-	equal(t, "add", added, want)
-	equal(t, "status", n.tool("-networks=b,a", "status", "ns", "pod0", "id0", p.NetNS), want)
+	expect.Equal(t, "add", added, want)
+	expect.Equal(t, "status", n.tool("-networks=b,a", "status", "ns", "pod0", "id0", p.NetNS), want)
 
 	n.Sh("rm %s*", results)
-	equal(t, "status with no cache", n.tool("-networks=b,a", "status", "ns", "pod0", "id0", p.NetNS), want)
-	equal(t, "del", n.tool("-networks=b,a", "del", "ns", "pod0", "id0", p.NetNS), outcome{})
-	equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words(""))
+	expect.Equal(t, "status with no cache", n.tool("-networks=b,a", "status", "ns", "pod0", "id0", p.NetNS), want)
+	expect.Equal(t, "del", n.tool("-networks=b,a", "del", "ns", "pod0", "id0", p.NetNS), outcome{})
+	expect.Equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words(""))
 }
 
 func TestToolExitCodes(t *testing.T) {
@@ -103,7 +104,7 @@ func TestToolExitCodes(t *testing.T) {
 	want(1, "has no interface eth0", "status ns pod0 id0 "+p.NetNS)
 	p.ns.Sh("ip addr add 192.0.2.9/32 dev lo")
 	want(1, "not a loopback address", "add ns pod0 id0 "+p.NetNS)
-	equal(t, "leases", n.Leases("a"), words(""))
+	expect.Equal(t, "leases", n.Leases("a"), words(""))
 }
 
 func TestToolLoadsWindowsFilesAndNamesBrokenOnes(t *testing.T) {
@@ -114,7 +115,7 @@ func TestToolLoadsWindowsFilesAndNamesBrokenOnes(t *testing.T) {
 	n.write("04-future.conflist", network("future", "9.0.0", 9))
 	n.write("10-first.conf", "\uFEFF"+strings.ReplaceAll(single, "\n", "\r\n"))
 	got := n.tool("add", "ns", "pod0", "id0", n.newPod("id0").NetNS)
-	equal(t, "stdout", got.Stdout, "IP: 10.21.1.14/24\n")
+	expect.Equal(t, "stdout", got.Stdout, "IP: 10.21.1.14/24\n")
 	for _, want := range []string{
 		"01-broken.conflist:3: invalid character ','", "02-empty.conf: it is empty",
 		`03-absent.conflist: failed to find plugin "absent"`, `04-future.conflist: plugin bridge does not support config version "9.0.0"`,

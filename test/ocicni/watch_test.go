@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -22,7 +23,7 @@ func (n *node) awaitDefault(name string) {
 func TestWatcherFollowsEveryChange(t *testing.T) {
 	n := newNode(t, nettest.Plugins)
 	n.startWatching("")
-	equal(t, "what was made", n.Sh("stat -c %%F %s", n.conf), "directory")
+	expect.Equal(t, "what was made", n.Sh("stat -c %%F %s", n.conf), "directory")
 	n.write("90-z.conflist", network("z", "1.0.0", 1))
 	n.awaitDefault("z")
 
@@ -78,13 +79,13 @@ func TestNoPodStartsWithFewerNetworksThanItAskedFor(t *testing.T) {
 	n := newNode(t, nettest.Plugins)
 	n.write("10-plain.conflist", network("plain", "1.0.0", 1))
 	n.startWatching("multi")
-	equal(t, "the default", n.cni.GetDefaultNetworkName(), "multi")
+	expect.Equal(t, "the default", n.cni.GetDefaultNetworkName(), "multi")
 	n.wantError(n.status(), "no CNI configuration file")
 	n.failSetUp(n.newPod("p"), "no CNI configuration file")
 	n.failSetUp(n.newPod("q", "plain", "multi"), "failed to find requested network name multi")
-	equal(t, "leases", n.Leases("plain"), words(""))
+	expect.Equal(t, "leases", n.Leases("plain"), words(""))
 	n.write("20-multi.conflist", network("multi", "1.0.0", 2))
-	equal(t, "the network", n.setUp(n.newPod("r"))[0].Name, "multi")
+	expect.Equal(t, "the network", n.setUp(n.newPod("r"))[0].Name, "multi")
 }
 
 func TestMissingPluginDoesNotChangeTheDefault(t *testing.T) {
@@ -95,7 +96,7 @@ func TestMissingPluginDoesNotChangeTheDefault(t *testing.T) {
 	n.start()
 	n.check(os.Remove(s.path))
 	n.failSetUp(n.newPod("p", "unknown"), "failed to find") // This reloads.
-	equal(t, "the default", n.cni.GetDefaultNetworkName(), "a")
+	expect.Equal(t, "the default", n.cni.GetDefaultNetworkName(), "a")
 	n.wantError(n.status(), `failed to find plugin "spy"`)
 }
 

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -137,9 +138,9 @@ func TestBandwidthKeys(t *testing.T) {
 			rates := map[string]uint64{}
 			for direction, found := range buckets(t, h) {
 				rates[direction] = found.Options.Rate
-				equal(t, "the result's link", added.Interfaces[map[string]int{"ingress": 1, "egress": 3}[direction]].Name, found.Dev)
+				expect.Equal(t, "the result's link", added.Interfaces[map[string]int{"ingress": 1, "egress": 3}[direction]].Name, found.Dev)
 			}
-			equal(t, "rates", rates, tc.want)
+			expect.Equal(t, "rates", rates, tc.want)
 			c.Serve("c1", 80)
 			h.Reaches("c1", "10.1.0.2", 80)
 
@@ -158,7 +159,7 @@ func TestEachInterfaceHasItsOwnLimit(t *testing.T) {
 	added := h.Add(conf, first)
 	h.Add(conf, second)
 	h.Del(conf, second)
-	equal(t, "CHECK of the first", check(h, conf, first, added), nil)
+	expect.Equal(t, "CHECK of the first", check(h, conf, first, added), nil)
 	c.Destroy()
 	h.Del(conf, first)
 	vacant(t, h)
@@ -170,7 +171,7 @@ func TestBandwidthLeavesAnotherQdiscAlone(t *testing.T) {
 	call.Prev = h.Add(bridge(ipv4), call).Raw
 	h.Sh("tc qdisc add dev %s root handle 7: pfifo", port)
 	_, err := h.Chain("ADD", chain(plugin("bandwidth", `"ingressRate":8000`)), call)
-	refused(t, err, 999, "pfifo")
+	expect.Refused(t, err, 999, "pfifo")
 	h.Del(chain(plugin("bandwidth")), call)
 	facts{"tc qdisc show": "pfifo 7:"}.holdIn(t, h.Namespace)
 }

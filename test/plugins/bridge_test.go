@@ -3,6 +3,7 @@ package plugins
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -82,7 +83,7 @@ func TestBridgeMAC(t *testing.T) {
 		{inArgs, `{"mac":"02-00-00-00-00-03"}`, "02:00:00:00:00:03"},
 	} {
 		added := addChecked(t, h, bridge(tc.keys), with(c, "MAC=02:00:00:00:00:0A", tc.runtime))
-		equal(t, "the result's MAC address", added.Interfaces[2].Mac, tc.want)
+		expect.Equal(t, "the result's MAC address", added.Interfaces[2].Mac, tc.want)
 		facts{"ip link show eth0": tc.want}.holdIn(t, c.Namespace)
 	}
 }
@@ -97,11 +98,11 @@ func TestMasquerade(t *testing.T) {
 			addChecked(t, h, conf, c.Call())
 			h.Add(conf, neighbour.Call())
 			neighbour.Serve("c2", 80)
-			equal(t, "sources", []string{
+			expect.Equal(t, "sources", []string{
 				c.Reaches("outside", nettest.OutsideV4, 80), c.Reaches("outside", nettest.OutsideV6, 80),
 				c.Reaches("c2", "10.1.0.3", 80), c.Reaches("c2", "fd01::3", 80),
 			}, []string{nettest.HostV4, nettest.HostV6, "10.1.0.2", "fd01::2"})
-			equal(t, "Cleat has its own table", h.Sh("nft list tables | grep -c cleat || true") == "1", name != "iptables")
+			expect.Equal(t, "Cleat has its own table", h.Sh("nft list tables | grep -c cleat || true") == "1", name != "iptables")
 
 			// The rules go although the addresses can no longer be read from the link.
 			c.Sh("ip link del eth0")
@@ -128,15 +129,15 @@ func TestBridgeKeepsItsMAC(t *testing.T) {
 	conf, second := bridge(ipv4), h.NewContainer("c2")
 	first := h.Add(conf, c.Call())
 	h.Del(conf, c.Call())
-	equal(t, "the bridge", h.Add(conf, second.Call()).Interfaces[0], first.Interfaces[0])
+	expect.Equal(t, "the bridge", h.Add(conf, second.Call()).Interfaces[0], first.Interfaces[0])
 }
 
 func TestGatewaysOfOneSetShareTheBridge(t *testing.T) {
 	h, c := newHost(t)
 	conf := bridge(isGateway, `"ipam":{"type":"host-local","ranges":[[{"subnet":"10.1.0.0/30"},{"subnet":"10.2.0.0/30"}]]}`)
 	first := h.Add(conf, c.Call())
-	equal(t, "the second address", h.Add(conf, h.NewContainer("c2").Call()).Addr(0), "10.2.0.2")
-	equal(t, "CHECK of the first", check(h, conf, c.Call(), first), nil)
+	expect.Equal(t, "the second address", h.Add(conf, h.NewContainer("c2").Call()).Addr(0), "10.2.0.2")
+	expect.Equal(t, "CHECK of the first", check(h, conf, c.Call(), first), nil)
 }
 
 func TestFailedAddLeavesNothing(t *testing.T) {
@@ -157,11 +158,11 @@ func TestFailedAddLeavesNothing(t *testing.T) {
 			h.Sh("%s", tc.before)
 			links := c.Sh("ip -brief link")
 			_, err := h.Chain("ADD", bridge(isGateway, tc.keys), c.Call())
-			refused(t, err, tc.code, tc.text)
+			expect.Refused(t, err, tc.code, tc.text)
 			facts{"ip -brief link show type veth": "^$", "find /var/lib -path '*/attachments/*'": "^$"}.holdIn(t, h.Namespace)
-			equal(t, "leases", len(h.Leases("net")), 0)
+			expect.Equal(t, "leases", len(h.Leases("net")), 0)
 			h.Del(bridge(isGateway, tc.keys), c.Call())
-			equal(t, "the container's links", c.Sh("ip -brief link"), links)
+			expect.Equal(t, "the container's links", c.Sh("ip -brief link"), links)
 		})
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -96,7 +97,7 @@ func TestCheckRepairsTheHost(t *testing.T) {
 	}, func(t *testing.T, h *nettest.Host, _ *nettest.Container, want string, check func() error) {
 		h.Drifted("c1", want)
 		nettest.Repaired(t, check(), want)
-		equal(t, "the next CHECK", check(), nil)
+		expect.Equal(t, "the next CHECK", check(), nil)
 		h.Reaches("c1", "10.1.0.2", 80)
 	})
 }
@@ -127,7 +128,7 @@ func TestCheckPutsBackALostRecord(t *testing.T) {
 		"corrupt": {host: "truncate -s 9 " + records + "/*; nft flush ruleset", want: "lacks"},
 	}, func(t *testing.T, h *nettest.Host, _ *nettest.Container, want string, check func() error) {
 		nettest.Repaired(t, check(), want)
-		equal(t, "the next CHECK", check(), nil)
+		expect.Equal(t, "the next CHECK", check(), nil)
 		h.Reaches("c1", "10.1.0.2", 80)
 	})
 }
@@ -154,10 +155,10 @@ func TestCheckFailsForAnAddressThatAnotherContainerHas(t *testing.T) {
 	first.Sh("ip addr flush dev eth0")
 	addedSecond := h.Add(conf, second.Call())
 	first.Sh("ip addr add 10.1.0.2/24 dev eth0")
-	equal(t, "the second's address", addedSecond.Addr(0), addedFirst.Addr(0))
+	expect.Equal(t, "the second's address", addedSecond.Addr(0), addedFirst.Addr(0))
 	h.Sh("mv /run/*.json %s; mv /run/copies/* %s", records, copies)
 	wantFailure(t, check(h, conf, first.Call(), addedFirst), "leased to eth0 of container c2")
-	equal(t, "the second's CHECK", check(h, conf, second.Call(), addedSecond), nil)
+	expect.Equal(t, "the second's CHECK", check(h, conf, second.Call(), addedSecond), nil)
 }
 
 func TestCheckToleratesWhatItDidNotSet(t *testing.T) {
@@ -166,7 +167,7 @@ func TestCheckToleratesWhatItDidNotSet(t *testing.T) {
 	added := h.Add(conf, c.Call())
 	h.Sh("ip link set cni0 address 02:00:00:00:00:09 promisc on; bridge link set dev %s hairpin on", port)
 	c.Sh("ip link set eth0 promisc on; ip addr add 10.9.0.1/24 dev eth0; ip addr add 10.9.1.1/32 dev lo")
-	equal(t, "CHECK", check(h, conf, c.Call(), added), nil)
+	expect.Equal(t, "CHECK", check(h, conf, c.Call(), added), nil)
 }
 
 // A virtual machine behind a bridge in the container has the addresses, the routes and the MAC address.
@@ -184,6 +185,6 @@ func TestCheckOfAnUnknownContainer(t *testing.T) {
 	h, c := newHost(t)
 	added, stranger := h.Add(bridge(ipv4), c.Call()), h.NewContainer("stranger")
 	for _, object := range []string{plugin("host-local", ipv4), plugin("bandwidth", `"egressRate":8000`), plugin("cleat", `"subnets":["10.1.0.0/24"]`)} {
-		refused(t, check(h, chain(object), stranger.Call(), added), 3, "stranger")
+		expect.Refused(t, check(h, chain(object), stranger.Call(), added), 3, "stranger")
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -72,7 +73,7 @@ func TestUninstallPutsBackAForeignBridge(t *testing.T) {
 			h.Cleat("repair")
 			tc.during.holdIn(t, h.Namespace)
 			h.Cleat(uninstall)
-			equal(t, "changes to the bridge", nettest.Diff(before, stateOfBr0(h)), nil)
+			expect.Equal(t, "changes to the bridge", nettest.Diff(before, stateOfBr0(h)), nil)
 			facts{"ls /var/lib/cni": "^(networks)?$"}.holdIn(t, h.Namespace)
 		})
 	}
@@ -247,9 +248,9 @@ func TestProxyNDPIsPutBack(t *testing.T) {
 	h.Sh("ip link add br0 up type bridge; ip addr add fd01::1/64 dev br0 nodad")
 	h.Add(chain(plugin("ptp", ipv6)), c.Call())
 	const setting = "cat /proc/sys/net/ipv6/conf/br0/proxy_ndp"
-	equal(t, "proxy_ndp", h.Sh(setting), "1")
+	expect.Equal(t, "proxy_ndp", h.Sh(setting), "1")
 	h.Cleat(uninstall)
-	equal(t, "proxy_ndp after uninstall", h.Sh(setting), "0")
+	expect.Equal(t, "proxy_ndp after uninstall", h.Sh(setting), "0")
 }
 
 func TestLinkLocalLearningIsPutBack(t *testing.T) {
@@ -262,9 +263,9 @@ func TestLinkLocalLearningIsPutBack(t *testing.T) {
 		book.NoteShared(ledger.Shared{NoLinkLocalLearn: "earlier"}) // As an earlier release recorded it.
 		return errors.Join(link.StopLinkLocalLearning("cni0", book), link.StopLinkLocalLearning("br0", book), link.StopLinkLocalLearning("theirs", book))
 	})
-	equal(t, "the options", h.Sh("%s", options), "1 1 1 1")
+	expect.Equal(t, "the options", h.Sh("%s", options), "1 1 1 1")
 	h.Must(func() error { return link.ResumeLinkLocalLearning(book) })
-	equal(t, "the options afterwards", h.Sh("%s", options), "0 0 0 1")
+	expect.Equal(t, "the options afterwards", h.Sh("%s", options), "0 0 0 1")
 }
 
 func TestPublishedPortLeavesAForeignBridgeAsItWas(t *testing.T) {
@@ -275,5 +276,5 @@ func TestPublishedPortLeavesAForeignBridgeAsItWas(t *testing.T) {
 	c.Serve("c1", 80)
 	h.Reaches("c1", "127.0.0.1", 8080)
 	h.Cleat(uninstall)
-	equal(t, "changes to the bridge", nettest.Diff(before, stateOfBr0(h)), nil)
+	expect.Equal(t, "changes to the bridge", nettest.Diff(before, stateOfBr0(h)), nil)
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -55,7 +56,7 @@ func TestHostLocalRanges(t *testing.T) {
 			h, c := newHost(t)
 			conf, call := hostLocal(tc.keys, tc.outer), with(c, tc.args, tc.runtime)
 			for i, want := range tc.want {
-				equal(t, "addresses", leased(addChecked(t, h, conf, as(fmt.Sprint("id", i), call))), want)
+				expect.Equal(t, "addresses", leased(addChecked(t, h, conf, as(fmt.Sprint("id", i), call))), want)
 			}
 			if before := h.Leases("net"); tc.full != "" {
 				_, err := h.Chain("ADD", conf, call)
@@ -63,8 +64,8 @@ func TestHostLocalRanges(t *testing.T) {
 				if strings.Contains(tc.full, "is not available") {
 					code = 101 // The address that was asked for is taken.
 				}
-				refused(t, err, code, tc.full)
-				equal(t, "leases after the refusal", h.Leases("net"), before)
+				expect.Refused(t, err, code, tc.full)
+				expect.Equal(t, "leases after the refusal", h.Leases("net"), before)
 			}
 		})
 	}
@@ -74,7 +75,7 @@ func TestHostLocalGoesRound(t *testing.T) {
 	h, c := newHost(t)
 	conf := hostLocal(`"subnet":"10.1.0.0/24","rangeEnd":"10.1.0.4"`)
 	for _, want := range []string{"10.1.0.2", "10.1.0.3", "10.1.0.4", "10.1.0.2"} {
-		equal(t, "the address", h.Add(conf, c.Call()).Addr(0), want)
+		expect.Equal(t, "the address", h.Add(conf, c.Call()).Addr(0), want)
 		h.Del(conf, c.Call())
 	}
 }
@@ -84,14 +85,14 @@ func TestHostLocalRepeatedAdd(t *testing.T) {
 	conf := hostLocal(`"subnet":"10.1.0.0/24"`)
 	h.Add(conf, c.Call())
 	h.Add(conf, c.Call())
-	equal(t, "leases", h.Leases("net"), []string{"10.1.0.2"})
+	expect.Equal(t, "leases", h.Leases("net"), []string{"10.1.0.2"})
 }
 
 func TestHostLocalFiles(t *testing.T) {
 	h, c := newHost(t)
 	h.Sh(`printf '\357\273\277nameserver 10.0.0.53\r\n# nameserver 10.9.9.9\r\n; note\r\ndomain a.test\r\nsearch b.test\tc.test\r\noptions ndots:2 rotate\r\nnameserver fd00::53' >/run/resolv.conf`)
 	added := h.Add(hostLocal(`"subnet":"fd01::/64","dataDir":"/run/leases","resolvConf":"/run/resolv.conf","routes":[{"dst":"::/0"}]`), c.Call())
-	equal(t, "the result", canonical(t, added.Raw), canonical(t, []byte(`{"cniVersion":"1.0.0","ips":[{"address":"fd01::2/64","gateway":"fd01::1"}],"routes":[{"dst":"::/0"}],
+	expect.Equal(t, "the result", canonical(t, added.Raw), canonical(t, []byte(`{"cniVersion":"1.0.0","ips":[{"address":"fd01::2/64","gateway":"fd01::1"}],"routes":[{"dst":"::/0"}],
 		"dns":{"nameservers":["10.0.0.53","fd00::53"],"domain":"a.test","search":["b.test","c.test"],"options":["ndots:2","rotate"]}}`)))
 	facts{
 		"cd /run/leases/net; stat -c '%n %a %s' *":           "^fd01::2 600 8\nlast_reserved_ip.0 600 7\nlock 750 0$",
@@ -103,8 +104,8 @@ func TestBridgeDNS(t *testing.T) {
 	h, c := newHost(t)
 	h.Sh("echo nameserver 10.0.0.53 >/run/resolv.conf")
 	const ipam = `"ipam":{"type":"host-local","subnet":"10.1.0.0/24","resolvConf":"/run/resolv.conf"}`
-	equal(t, "IPAM's", field(t, h.Add(bridge(ipam), c.Call()).Raw, "dns"), `{"nameservers":["10.0.0.53"]}`)
-	equal(t, "the bridge's", field(t, h.Add(bridge(ipam, `"dns":{"search":["a.test"]}`), c.Call()).Raw, "dns"), `{"search":["a.test"]}`)
+	expect.Equal(t, "IPAM's", field(t, h.Add(bridge(ipam), c.Call()).Raw, "dns"), `{"nameservers":["10.0.0.53"]}`)
+	expect.Equal(t, "the bridge's", field(t, h.Add(bridge(ipam, `"dns":{"search":["a.test"]}`), c.Call()).Raw, "dns"), `{"search":["a.test"]}`)
 }
 
 func TestHostLocalDelNeedsNoRanges(t *testing.T) {
@@ -118,7 +119,7 @@ func TestHostLocalOldAndTornFiles(t *testing.T) {
 	h, c := newHost(t)
 	conf := hostLocal(`"subnet":"10.1.0.0/24"`)
 	h.Sh(`mkdir -p %s; cd %[1]s; echo old >10.1.0.2; printf 'other\r\neth0' >10.1.0.3; printf 10.1. >last_reserved_ip.0`, store)
-	equal(t, "the address", h.Add(conf, c.Call()).Addr(0), "10.1.0.4")
+	expect.Equal(t, "the address", h.Add(conf, c.Call()).Addr(0), "10.1.0.4")
 	h.Del(conf, as("old", c.Call()))
-	equal(t, "leases", h.Leases("net"), []string{"10.1.0.3", "10.1.0.4"})
+	expect.Equal(t, "leases", h.Leases("net"), []string{"10.1.0.3", "10.1.0.4"})
 }

@@ -1,6 +1,10 @@
 package plugins
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+)
 
 func TestIPv6IsUsableAtOnce(t *testing.T) {
 	t.Parallel()
@@ -15,7 +19,7 @@ func TestIPv6IsUsableAtOnce(t *testing.T) {
 			// A tentative address cannot be bound.
 			h.ServeAt("gateway", "[fd01::1]:80")
 			c.ServeAt("c1", "[fd01::2]:80")
-			equal(t, "the source", c.Reaches("gateway", "fd01::1", 80), "fd01::2")
+			expect.Equal(t, "the source", c.Reaches("gateway", "fd01::1", 80), "fd01::2")
 			h.Reaches("c1", "fd01::2", 80)
 			// With no detection, ADD had nothing to wait for.
 			facts{"cat /proc/sys/net/ipv6/conf/cni0/accept_dad": "0", "ip -6 addr show cni0 scope global": "nodad"}.holdIn(t, h.Namespace)
@@ -32,8 +36,8 @@ func TestDuplicateAddressFailsAdd(t *testing.T) {
 	// More probes, so that a busy machine cannot miss the answer.
 	second.Sh("echo 5 >/proc/sys/net/ipv6/conf/default/dad_transmits")
 	_, err := h.Chain("ADD", conf, second.Call())
-	refused(t, err, 999, "already has the address fd01::3")
-	equal(t, "leases", h.Leases("net"), []string{"fd01::2"})
+	expect.Refused(t, err, 999, "already has the address fd01::3")
+	expect.Equal(t, "leases", h.Leases("net"), []string{"fd01::2"})
 }
 
 const disableIPv6 = "cd /proc/sys/net/ipv6/conf; echo 1 >all/disable_ipv6; echo 1 >default/disable_ipv6"

@@ -2,14 +2,11 @@
 package plugins
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"regexp"
 	"strings"
 	"testing"
-
-	"github.com/google/go-cmp/cmp"
 
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
@@ -84,21 +81,6 @@ func addChecked(t *testing.T, h *nettest.Host, conf string, call nettest.Call) n
 		t.Errorf("right after ADD: %v", err)
 	}
 	return added
-}
-
-func equal[T any](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if diff := cmp.Diff(want, got); diff != "" {
-		t.Errorf("%s (-want +got):\n%s", what, diff)
-	}
-}
-
-// refused wants an error answer with this code, whose message has the text.
-func refused(t *testing.T, err error, code int, text string) {
-	t.Helper()
-	if answer, ok := errors.AsType[*nettest.Error](err); !ok || answer.Code != code || !strings.Contains(answer.Msg, text) {
-		t.Errorf("got %.400v, want code %d and %q", err, code, text)
-	}
 }
 
 // facts maps a script to a pattern that its output must match.

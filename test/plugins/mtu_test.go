@@ -3,6 +3,8 @@ package plugins
 import (
 	"fmt"
 	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 )
 
 func TestNativeMTUFollowsTheBridgeOrTheUplink(t *testing.T) {
@@ -52,7 +54,7 @@ func TestContainersOfOneBridgeShareAnMTU(t *testing.T) {
 	h.Sh("ip link set uplink mtu 1400")
 	h.Add(conf, second.Call())
 	facts{"ip link show eth0": "mtu 1500"}.holdIn(t, second.Namespace)
-	equal(t, "CHECK", check(h, conf, first.Call(), added), nil)
+	expect.Equal(t, "CHECK", check(h, conf, first.Call(), added), nil)
 	h.Del(conf, first.Call())
 	h.Del(conf, second.Call())
 	h.Add(conf, third.Call())

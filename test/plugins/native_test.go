@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -17,10 +18,10 @@ func TestNativeIsAWholeNetwork(t *testing.T) {
 	h.Sh("iptables -P FORWARD DROP")
 	call := with(c, "", `{"portMappings":[{"hostPort":8080,"containerPort":80}],"bandwidth":{"ingressRate":8000000,"egressRate":16000000}}`)
 	added := addChecked(t, h, wholeNetwork, call)
-	equal(t, "address and gateway", []string{added.Addr(0), added.IPs[0].Gateway.String()}, []string{"10.89.0.2", "10.89.0.1"})
+	expect.Equal(t, "address and gateway", []string{added.Addr(0), added.IPs[0].Gateway.String()}, []string{"10.89.0.2", "10.89.0.1"})
 	c.Serve("c1", 80)
-	equal(t, "the source outside", c.Reaches("outside", nettest.OutsideV4, 80), nettest.HostV4)
-	equal(t, "the source inside", outside.Reaches("c1", nettest.HostV4, 8080), nettest.OutsideV4)
+	expect.Equal(t, "the source outside", c.Reaches("outside", nettest.OutsideV4, 80), nettest.HostV4)
+	expect.Equal(t, "the source inside", outside.Reaches("c1", nettest.HostV4, 8080), nettest.OutsideV4)
 	h.Reaches("c1", "127.0.0.1", 8080)
 	c.Reaches("c1", nettest.HostV4, 8080)
 	facts{
@@ -57,7 +58,7 @@ func TestNativeFamilies(t *testing.T) {
 			addChecked(t, h, chain(plugin("cleat", tc.keys)), c.Call().Publish(8080))
 			c.Serve("c1", 80)
 			for _, path := range tc.paths {
-				equal(t, "the source outside", c.Reaches("outside", path[1], 80), path[0])
+				expect.Equal(t, "the source outside", c.Reaches("outside", path[1], 80), path[0])
 				outside.Reaches("c1", path[0], 8080)
 				c.Reaches("c1", path[0], 8080)
 			}
@@ -69,7 +70,7 @@ func TestNativeKeys(t *testing.T) {
 	h, c := newHost(t)
 	conf := chain(plugin("cleat", `"subnets":["10.1.0.0/24"],"bridge":"br7","mtu":1400,"backend":"iptables","dns":{"nameservers":["10.1.0.53"]}`))
 	added := addChecked(t, h, conf, with(c, "", `{"ips":["10.1.0.77"],"mac":"02:00:00:00:00:07"}`))
-	equal(t, "dns", field(t, added.Raw, "dns"), `{"nameservers":["10.1.0.53"]}`)
+	expect.Equal(t, "dns", field(t, added.Raw, "dns"), `{"nameservers":["10.1.0.53"]}`)
 	facts{"ip addr show br7": "mtu 1400.*10.1.0.1/24", "iptables-save": "MASQUERADE", "ls " + store: "10.1.0.77"}.holdIn(t, h.Namespace)
 	facts{"ip addr show eth0": "mtu 1400.*02:00:00:00:00:07.*10.1.0.77/24"}.holdIn(t, c.Namespace)
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -53,11 +54,11 @@ func TestResultShapes(t *testing.T) {
 			const mac = "ip -brief link show %s | awk '{print $3}'"
 			shape := strings.NewReplacer("BRIDGE", h.Sh(mac, "cni0"), "PORT", h.Sh("echo %s", port), "MARK", h.Sh(mac, port), "INNER", c.Sh(mac, "eth0")).Replace(shape)
 			label := max(version, "0.1.0")
-			equal(t, "the result", canonical(t, added.Raw), canonical(t, fmt.Appendf(nil, `{"cniVersion":%q,%s}`, label, shape)))
+			expect.Equal(t, "the result", canonical(t, added.Raw), canonical(t, fmt.Appendf(nil, `{"cniVersion":%q,%s}`, label, shape)))
 			c.Serve("c1", 80)
 			h.Reaches("c1", "10.1.0.1", 8080)
 			if err := check(h, conf, c.Call().Publish(8080), added); label < "0.4.0" {
-				refused(t, err, 1, "CHECK")
+				expect.Refused(t, err, 1, "CHECK")
 			} else if err != nil {
 				t.Error(err)
 			}
@@ -77,7 +78,7 @@ func TestVersion(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			equal(t, kind, canonical(t, out), fmt.Sprintf(`{"cniVersion":%q,"supportedVersions":%s}`, want, supported))
+			expect.Equal(t, kind, canonical(t, out), fmt.Sprintf(`{"cniVersion":%q,"supportedVersions":%s}`, want, supported))
 		}
 	}
 	facts{"find /var/lib /run/cleat -mindepth 1 2>/dev/null || true": "^$"}.holdIn(t, h.Namespace)
@@ -112,7 +113,7 @@ func TestErrorShape(t *testing.T) {
 	h, _ := newHost(t)
 	out := h.Sh(`echo '{"cniVersion":"0.4.0","name":"net"}' | CNI_COMMAND=ADD %s/bridge || echo "exit $?"`, h.BinDir)
 	answer, exit, _ := strings.Cut(out, "\n")
-	equal(t, "the answer", []string{field(t, []byte(answer), "cniVersion"), field(t, []byte(answer), "code"), exit}, []string{`"0.4.0"`, "4", "exit 1"})
+	expect.Equal(t, "the answer", []string{field(t, []byte(answer), "cniVersion"), field(t, []byte(answer), "code"), exit}, []string{`"0.4.0"`, "4", "exit 1"})
 }
 
 func TestConfigurationAsUsersSaveIt(t *testing.T) {
@@ -144,7 +145,7 @@ func TestArgsAsRuntimesSendThem(t *testing.T) {
 		"IgnoreUnknown=TRUE;TOKEN=YQ==;bare;IP=10.1.0.9;",
 		"IP=10.1.0.8;MAC=02:00:00:00:00:01;GATEWAY=10.1.0.1;IP=10.1.0.9",
 	} {
-		equal(t, args, h.Add(tuned(), with(c, args, "")).Addr(0), "10.1.0.9")
+		expect.Equal(t, args, h.Add(tuned(), with(c, args, "")).Addr(0), "10.1.0.9")
 		h.Del(tuned(), with(c, args, ""))
 	}
 }
@@ -153,7 +154,7 @@ func TestHostNamespaceNeedsTheOverride(t *testing.T) {
 	h, _ := newHost(t)
 	call := nettest.Call{ID: "self", Netns: "/proc/self/ns/net", IfName: "inner0"}
 	_, err := h.Chain("ADD", bridge(ipv4), call)
-	refused(t, err, 8, "CNI_NETNS_OVERRIDE")
+	expect.Refused(t, err, 8, "CNI_NETNS_OVERRIDE")
 	vacant(t, h)
 	h.Env = append(h.Env, "CNI_NETNS_OVERRIDE=True")
 	h.Add(bridge(ipv4), call)

@@ -3,6 +3,7 @@ package plugins
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -14,10 +15,10 @@ func TestStaticIPAM(t *testing.T) {
 			`"ipam":{"type":"static","addresses":[{"address":"10.1.0.5/24"}],"routes":[{"dst":"10.2.0.0/16"}],"dns":{"nameservers":["10.1.0.53"]}}`))
 		call := with(c, "IP=fd01::5/64;GATEWAY=fd01::9", "")
 		added := h.Add(conf, call)
-		equal(t, "dns", field(t, added.Raw, "dns"), `{"nameservers":["10.1.0.53"]}`)
+		expect.Equal(t, "dns", field(t, added.Raw, "dns"), `{"nameservers":["10.1.0.53"]}`)
 		facts{"ip addr show eth0": "10.1.0.5/24.*fd01::5/64", "ip route": "default via 10.1.0.1 .*10.2.0.0/16 via 10.1.0.1", "ip -6 route": "default via fd01::9"}.holdIn(t, c.Namespace)
 		if version != "0.2.0" {
-			equal(t, "CHECK", check(h, conf, call, added), nil)
+			expect.Equal(t, "CHECK", check(h, conf, call, added), nil)
 		}
 		h.Del(conf, call)
 		vacant(t, h)
@@ -38,7 +39,7 @@ func TestThirdPartyIPAMFails(t *testing.T) {
 		{`"mtu":1000,` + ipv6, 7, "mtu"},
 	} {
 		_, err := h.Chain("ADD", bridge(tc.keys), c.Call())
-		refused(t, err, tc.code, tc.text)
+		expect.Refused(t, err, tc.code, tc.text)
 		vacant(t, h)
 	}
 }
@@ -47,7 +48,7 @@ func TestBandwidthNeedsAVeth(t *testing.T) {
 	h, c := newHost(t)
 	c.Sh("ip link add eth0 type bridge")
 	_, err := h.Chain("ADD", chain(plugin("loopback"), plugin("bandwidth", `"ingressRate":8000`)), c.Call())
-	refused(t, err, 7, "not a veth")
+	expect.Refused(t, err, 7, "not a veth")
 }
 
 // A node can change sides, in either direction, with containers running.
@@ -63,16 +64,16 @@ func TestLeasesAreShared(t *testing.T) {
 			first := h.Add(conf, c1.Call())
 			h.BinDir = sides[1]
 			second := h.Add(conf, c2.Call())
-			equal(t, "the second's addresses", leased(second), "10.1.0.3/24 via 10.1.0.1, fd01::3/64 via fd01::1")
+			expect.Equal(t, "the second's addresses", leased(second), "10.1.0.3/24 via 10.1.0.1, fd01::3/64 via fd01::1")
 			c1.Serve("c1", 80)
 			c2.Reaches("c1", "10.1.0.2", 80)
-			equal(t, "the other side's CHECK", check(h, conf, c1.Call(), first), nil)
+			expect.Equal(t, "the other side's CHECK", check(h, conf, c1.Call(), first), nil)
 
 			h.Del(conf, c1.Call())
-			equal(t, "leases", h.Leases("net"), []string{"10.1.0.3", "fd01::3"})
+			expect.Equal(t, "leases", h.Leases("net"), []string{"10.1.0.3", "fd01::3"})
 			h.BinDir = sides[0]
 			h.Del(conf, c2.Call())
-			equal(t, "leases", h.Leases("net"), []string{})
+			expect.Equal(t, "leases", h.Leases("net"), []string{})
 		})
 	}
 }

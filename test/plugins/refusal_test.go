@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -182,11 +183,11 @@ func TestBadKeys(t *testing.T) {
 			for _, tc := range cases {
 				t.Run(tc.key, func(t *testing.T) {
 					_, err := h.Exec(kind, "ADD", stdin(kind, tc.keys), c.Call())
-					refused(t, err, tc.code, tc.key)
+					expect.Refused(t, err, tc.code, tc.key)
 				})
 			}
-			equal(t, "the host", h.Snapshot(), before)
-			equal(t, "the container", c.Sh("ip addr"), inside)
+			expect.Equal(t, "the host", h.Snapshot(), before)
+			expect.Equal(t, "the container", c.Sh("ip addr"), inside)
 		})
 	}
 }
@@ -233,9 +234,9 @@ func TestBadCalls(t *testing.T) {
 					h.Env = []string{tc.env}
 				}
 				_, err := h.Exec(kind, cmp.Or(tc.verb, "ADD"), []byte(cmp.Or(tc.raw, string(stdin(kind, valid+","+cmp.Or(tc.keys, `"x":0`))))), c.Call())
-				refused(t, err, tc.code, tc.key)
+				expect.Refused(t, err, tc.code, tc.key)
 			}
-			equal(t, "the host", h.Snapshot(), before)
+			expect.Equal(t, "the host", h.Snapshot(), before)
 		})
 	}
 }
@@ -247,12 +248,12 @@ func TestBadNamespaceAndArgs(t *testing.T) {
 	for _, path := range []string{"/run/netns/absent", "/run/netns/unmounted", "/run", "/proc/self/ns/mnt"} {
 		call := nettest.Call{ID: "c1", Netns: path, IfName: "eth0"}
 		_, err := h.Chain("ADD", bridge(ipv4), call)
-		refused(t, err, 8, "CNI_NETNS")
+		expect.Refused(t, err, 8, "CNI_NETNS")
 		h.Del(bridge(ipv4), call)
 	}
 	for args, key := range map[string]string{"IP=x": "CNI_ARGS IP", "MAC=x": "CNI_ARGS MAC", "Ip=10.1.0.9": `"Ip"`, "IgnoreUnknown=maybe": "IgnoreUnknown"} {
 		_, err := h.Chain("ADD", bridge(ipv4), with(c, args, ""))
-		refused(t, err, 4, key)
+		expect.Refused(t, err, 4, key)
 	}
-	equal(t, "the host", h.Snapshot(), before)
+	expect.Equal(t, "the host", h.Snapshot(), before)
 }

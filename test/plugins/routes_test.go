@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -28,9 +29,9 @@ func TestTheNewestDefaultRouteCarriesTheTraffic(t *testing.T) {
 			h.Add(bridge(defaultGateway, ipv4), c.Call())
 			conf, call := second(c, "ptp", ipam(`"subnet":"10.2.0.0/24","routes":[`+route+`]`))
 			addChecked(t, h, conf, call)
-			equal(t, "the source", c.Reaches("host", "203.0.113.7", 80), want)
+			expect.Equal(t, "the source", c.Reaches("host", "203.0.113.7", 80), want)
 			h.Del(conf, call)
-			equal(t, "the source after DEL", c.Reaches("host", "203.0.113.7", 80), "10.1.0.2")
+			expect.Equal(t, "the source after DEL", c.Reaches("host", "203.0.113.7", 80), "10.1.0.2")
 		})
 	}
 }
@@ -81,8 +82,8 @@ func TestHalvesOfASubnet(t *testing.T) {
 			h, c := newHost(t)
 			h.Serve("host", 80)
 			conf := chain(plugin(tc.kind, isGateway, `"ipMasq":true`, tc.ipam))
-			equal(t, "the address", addChecked(t, h, conf, c.Call()).Addr(0), tc.address)
-			equal(t, "the source", c.Reaches("host", tc.gateway, 80), tc.address)
+			expect.Equal(t, "the address", addChecked(t, h, conf, c.Call()).Addr(0), tc.address)
+			expect.Equal(t, "the source", c.Reaches("host", tc.gateway, 80), tc.address)
 			if !strings.Contains(tc.ipam, "static") {
 				if _, err := h.Chain("ADD", conf, h.NewContainer("c2").Call()); err == nil || !strings.Contains(err.Error(), "no IP addresses available") {
 					t.Errorf("a second container got %v, want a full range", err)
@@ -138,7 +139,7 @@ func TestLinksByTheirAlternativeNames(t *testing.T) {
 
 func TestIPAMWithNoTypeIsLogged(t *testing.T) {
 	h, c := newHost(t)
-	equal(t, "addresses", len(addChecked(t, h, bridge(`"ipam":{`+subnet+"}"), c.Call()).IPs), 0)
+	expect.Equal(t, "addresses", len(addChecked(t, h, bridge(`"ipam":{`+subnet+"}"), c.Call()).IPs), 0)
 	warned(t, h, "ipam has no type")
 }
 
@@ -183,7 +184,7 @@ func TestTuningRemovesWhatARouterAdvertised(t *testing.T) {
 				// Newer kernels take the route to the prefix away with the address, until the router speaks again.
 				nettest.Eventually(t, "the route to the prefix", func() bool { advertise(); return slices.Contains(learnt(), prefix) })
 			}
-			equal(t, "what is left of the advertisement", learnt(), tc.kept)
+			expect.Equal(t, "what is left of the advertisement", learnt(), tc.kept)
 			facts{
 				"ip -6 addr show eth0":                                `fd01::2/64.* fe80:`,
 				"ip -6 route show table all":                          `fd01::/64 dev eth0.*fd09::/64 via fd01::1`,

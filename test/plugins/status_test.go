@@ -3,6 +3,7 @@ package plugins
 import (
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -20,9 +21,9 @@ func TestStatusOfAFullRange(t *testing.T) {
 			objects := []string{plugin(kind, keys), plugin("portmap"), plugin("bandwidth"), plugin("firewall"), plugin("tuning"), plugin("loopback")}
 			conf := chainAt("1.1.0", objects...)
 			h.Add(conf, c.Call())
-			equal(t, "STATUS", status(h, objects...), nil)
+			expect.Equal(t, "STATUS", status(h, objects...), nil)
 			_, err := h.Chain("ADD", conf, h.NewContainer("c2").Call())
-			refused(t, err, 11, "no IP addresses available")
+			expect.Refused(t, err, 11, "no IP addresses available")
 		})
 	}
 }
@@ -38,7 +39,7 @@ func TestStatusSeesWhatIsInTheBridgesWay(t *testing.T) {
 		plugin("bridge", ipv4):                                       "",
 	} {
 		if err := status(h, object); text != "" {
-			refused(t, err, 50, text)
+			expect.Refused(t, err, 50, text)
 		} else if err != nil {
 			t.Errorf("%s: %v", object, err)
 		}
@@ -75,16 +76,16 @@ func TestStatusFailsOnlyUntilTheNodeIsFirstReady(t *testing.T) {
 			h, _ := newHost(t)
 			h.WithPlugins()
 			h.Script("flaky", flaky)
-			refused(t, status(h, row.object), 50, row.why)
+			expect.Refused(t, status(h, row.object), 50, row.why)
 			h.Sh("%s", row.come)
-			equal(t, "once it has come", status(h, row.object), nil)
+			expect.Equal(t, "once it has come", status(h, row.object), nil)
 			h.Sh("%s; rm -rf /run/cleat /run/calls", row.leave)
-			equal(t, "once it has left", status(h, row.object), nil)
+			expect.Equal(t, "once it has left", status(h, row.object), nil)
 			// One that hangs would hold the runtime up.
 			facts{"ls /run/calls 2>/dev/null || echo none": "^none$"}.holdIn(t, h.Namespace)
 
 			h.Reboot()
-			refused(t, status(h, row.object), 50, row.why)
+			expect.Refused(t, status(h, row.object), 50, row.why)
 		})
 	}
 }
@@ -92,13 +93,13 @@ func TestStatusFailsOnlyUntilTheNodeIsFirstReady(t *testing.T) {
 func TestStatusOfANewConfigurationOnAReadyNode(t *testing.T) {
 	h, _ := newHost(t)
 	h.Sh("%s", writeSubnetFile)
-	equal(t, "the first", status(h, plugin("flannel")), nil)
+	expect.Equal(t, "the first", status(h, plugin("flannel")), nil)
 	h.Sh("rm -r /run/flannel")
-	equal(t, "a good one", status(h, plugin("flannel", `"delegate":{"hairpinMode":true}`)), nil)
-	equal(t, "another type", statusOf(h, "renamed", plugin("cleat")), nil)
-	refused(t, status(h, plugin("flannel", `"delegate":{"name":"x"}`)), 7, "delegate.name")
-	refused(t, status(h, plugin("bridge", `"mtu":"big"`)), 6, "mtu")
-	refused(t, status(h, plugin("multus", `"logOptions":{"maxSize":-1}`)), 7, "maxSize")
+	expect.Equal(t, "a good one", status(h, plugin("flannel", `"delegate":{"hairpinMode":true}`)), nil)
+	expect.Equal(t, "another type", statusOf(h, "renamed", plugin("cleat")), nil)
+	expect.Refused(t, status(h, plugin("flannel", `"delegate":{"name":"x"}`)), 7, "delegate.name")
+	expect.Refused(t, status(h, plugin("bridge", `"mtu":"big"`)), 6, "mtu")
+	expect.Refused(t, status(h, plugin("multus", `"logOptions":{"maxSize":-1}`)), 7, "maxSize")
 }
 
 func statusOf(h *nettest.Host, network, object string) error {
@@ -109,7 +110,7 @@ func statusOf(h *nettest.Host, network, object string) error {
 func TestStatusWaitsForEachPluginOfAList(t *testing.T) {
 	h, _ := newHost(t)
 	for range 2 {
-		refused(t, status(h, plugin("bridge", ipv4), plugin("firewall", `"backend":"firewalld"`)), 50, "firewalld")
+		expect.Refused(t, status(h, plugin("bridge", ipv4), plugin("firewall", `"backend":"firewalld"`)), 50, "firewalld")
 	}
 }
 
@@ -132,11 +133,11 @@ func TestStatusTakesRunningContainersForReadiness(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h, c := newHost(t)
 			start(h, c)
-			equal(t, "with the container", status(h, plugin("flannel")), nil)
+			expect.Equal(t, "with the container", status(h, plugin("flannel")), nil)
 			c.Destroy()
-			equal(t, "after it", status(h, plugin("flannel")), nil)
+			expect.Equal(t, "after it", status(h, plugin("flannel")), nil)
 			h.Reboot()
-			refused(t, status(h, plugin("flannel")), 50, "subnet.env")
+			expect.Refused(t, status(h, plugin("flannel")), 50, "subnet.env")
 		})
 	}
 }
@@ -147,15 +148,15 @@ func TestStatusBesideADamagedFileOfTheNodes(t *testing.T) {
 	h.Add(bridge(ipv4), c.Call())
 	h.Sh("mkdir /run/flannel /var/lib/calico; touch /run/flannel/subnet.env /var/lib/calico/mtu")
 	for file, object := range map[string]string{"subnet.env": plugin("flannel"), "calico/mtu": plugin("calico", ipv4)} {
-		equal(t, "STATUS with an empty "+file, status(h, object), nil)
+		expect.Equal(t, "STATUS with an empty "+file, status(h, object), nil)
 		_, err := h.Chain("ADD", chain(object), nettest.Call{ID: "c2", Netns: c.Path, IfName: "eth1"})
-		refused(t, err, 11, file)
+		expect.Refused(t, err, 11, file)
 	}
 }
 
 func TestUninstallForgetsThatTheNodeWasReady(t *testing.T) {
 	h, _ := newHost(t)
-	equal(t, "STATUS", status(h, plugin("loopback")), nil)
+	expect.Equal(t, "STATUS", status(h, plugin("loopback")), nil)
 	h.Cleat("uninstall --conf-dir /run/none --bin-dir /run/none")
 	facts{"find /var/lib -path '*cleat*'": "^$"}.holdIn(t, h.Namespace)
 }

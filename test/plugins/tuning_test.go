@@ -1,6 +1,10 @@
 package plugins
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+)
 
 func tuned(keys ...string) string { return chain(plugin("bridge", ipv4), plugin("tuning", keys...)) }
 
@@ -41,10 +45,10 @@ func TestTuningKeys(t *testing.T) {
 			h.Add(conf, call)
 			added := h.Add(conf, call)
 			tc.want.holdIn(t, c.Namespace)
-			equal(t, "CHECK of the chain", check(h, tuned(tc.keys), call, added), nil)
-			equal(t, "the host's sysctls", h.Sh(hostSysctls), outside)
+			expect.Equal(t, "CHECK of the chain", check(h, tuned(tc.keys), call, added), nil)
+			expect.Equal(t, "the host's sysctls", h.Sh(hostSysctls), outside)
 			h.Del(conf, call)
-			equal(t, "the link after DEL", c.Sh(link), inside)
+			expect.Equal(t, "the link after DEL", c.Sh(link), inside)
 		})
 	}
 }
@@ -65,8 +69,8 @@ func TestFailedTuningChangesNothing(t *testing.T) {
 	before := c.Sh(state)
 	for _, sysctl := range []string{`"net.ipv4.no_such":"1"`, `"net.ipv4.ip_default_ttl":"many"`} {
 		_, err := h.Chain("ADD", chain(plugin("tuning", `"mtu":1400,"sysctl":{"net.core.somaxconn":"500",`+sysctl+"}")), call)
-		refused(t, err, 7, "net/ipv4/")
-		equal(t, "the container", c.Sh(state), before)
+		expect.Refused(t, err, 7, "net/ipv4/")
+		expect.Equal(t, "the container", c.Sh(state), before)
 	}
 }
 
@@ -77,7 +81,7 @@ func TestTuningAllowlist(t *testing.T) {
 	h.Add(tuned(`"sysctl":{"net.core.somaxconn":"500","net.ipv4.conf.IFNAME.arp_filter":"1"}`), c.Call())
 	for _, keys := range []string{`"sysctl":{"net.ipv4.ip_default_ttl":"9"}`, `"args":{"cni":{"sysctl":{"net.ipv4.ip_default_ttl":"9"}}}`} {
 		_, err := h.Chain("ADD", tuned(keys), c.Call())
-		refused(t, err, 7, "allowlist.conf")
+		expect.Refused(t, err, 7, "allowlist.conf")
 	}
 }
 

@@ -18,9 +18,9 @@ func TestADeadRecordDoesNotSpeakForALaterContainerOfItsID(t *testing.T) {
 			n.kill(first)
 			n.as(reference, func() { n.Del(list(k.first(addresses(1))), nettest.Call{ID: "web", IfName: "eth0"}) })
 			later := n.newPod("later", i)
-			later.call.ID = "web"
-			later.wantPort(8100)
-			n.network = list(k.first(addresses(1)), chained("portmap"), chained("firewall"))
+			later.Call.ID = "web"
+			later.Publish(8100)
+			n.Network = list(k.first(addresses(1)), chained("portmap"), chained("firewall"))
 			n.start(reference, later)
 			n.succeeds(n.gc())
 			n.serves("after `cleat gc`", later)

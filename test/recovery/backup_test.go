@@ -12,11 +12,11 @@ func TestBackupOfAnEarlierContainerWithTheSameID(t *testing.T) {
 	n.prime(cleat)
 	earlier := n.start(cleat, n.newPod("earlier", 0))
 	n.Sh("cp -a %s %s", stateDir, olderCopy)
-	n.Del(n.network, earlier.call)
+	n.Del(n.Network, earlier.Call)
 	n.kill(earlier)
 	later := n.newPod("later", 1)
-	later.call.ID = earlier.call.ID
-	later.wantPort(earlier.port)
+	later.Call.ID = earlier.Call.ID
+	later.Publish(earlier.Ports[0])
 	n.start(cleat, later)
 
 	n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy)
@@ -24,8 +24,8 @@ func TestBackupOfAnEarlierContainerWithTheSameID(t *testing.T) {
 	n.succeeds(n.command("repair"))
 	n.serves("after the restore", later)
 
-	n.Del(n.network, later.call)
-	n.Del(n.network, other.call)
+	n.Del(n.Network, later.Call)
+	n.Del(n.Network, other.Call)
 	n.none("in the end, the host has gained", n.gained())
 }
 

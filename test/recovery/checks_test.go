@@ -30,10 +30,10 @@ func (n *node) probe(p *pod) (err error) {
 	p.shaped.Awake(func() {
 		for i, addr := range p.addresses {
 			if n.kind == macvlan {
-				err = n.answers(n.outside.Namespace, "its address", p.ID, addr.String(), 80)
+				err = n.answers(n.Outside.Namespace, "its address", p.ID, addr.String(), 80)
 			} else if err = n.answers(n.Namespace, "its address", p.ID, addr.String(), 80); err == nil {
 				err = errors.Join(
-					n.answers(n.outside.Namespace, "its host port", p.ID, []string{nettest.HostV4, nettest.HostV6}[i], p.port),
+					n.answers(n.Outside.Namespace, "its host port", p.ID, []string{nettest.HostV4, nettest.HostV6}[i], p.Ports[0]),
 					// The machine outside answers only what was masqueraded.
 					n.answers(p.shaped.Users[addr].Namespace, "its masquerade", "outside", []string{nettest.OutsideV4, nettest.OutsideV6}[i], 80))
 			}
@@ -66,7 +66,7 @@ func (n *node) answers(from *nettest.Namespace, what, name, host string, port in
 
 // traces returns the facts that name one of the pod's addresses, its host port, its link or its ID.
 func (p *pod) traces(facts []string) []string {
-	words := []string{p.addresses[0].String(), p.addresses[1].String(), fmt.Sprint(p.port), cmp.Or(p.hostLink(), p.ID), p.ID}
+	words := []string{p.addresses[0].String(), p.addresses[1].String(), fmt.Sprint(p.Ports[0]), cmp.Or(p.hostLink(), p.ID), p.ID}
 	for i, word := range words {
 		words[i] = regexp.QuoteMeta(word)
 	}
@@ -91,7 +91,7 @@ func (n *node) none(what string, facts []string) {
 
 // gained returns what the host has and the clean snapshot lacks, but for the notes of what a network shares.
 func (n *node) gained() []string {
-	return slices.DeleteFunc(n.Changes(n.clean), func(change string) bool {
+	return slices.DeleteFunc(n.Changes(n.Clean), func(change string) bool {
 		return strings.HasPrefix(change, "- ") || strings.HasPrefix(change, "+ "+stateDir+"/cleat/shared/")
 	})
 }

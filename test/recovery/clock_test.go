@@ -25,9 +25,9 @@ func TestAfterTheClockStepsBack(t *testing.T) {
 		n := newNode(t, "nft", bridge, 2)
 		n.prime(cleat)
 		earlier, later := n.newPod("earlier", 0), n.newPod("later", 1)
-		earlier.call.Args = "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=web;K8S_POD_UID=1"
-		later.call.Args = earlier.call.Args
-		later.wantPort(earlier.port)
+		earlier.Call.Args = "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=web;K8S_POD_UID=1"
+		later.Call.Args = earlier.Call.Args
+		later.Publish(earlier.Ports[0])
 		n.start(cleat, earlier)
 		n.stepClockBack()
 		n.serves("after its ADD", n.start(cleat, later))
@@ -35,9 +35,9 @@ func TestAfterTheClockStepsBack(t *testing.T) {
 		n.Sh("nft flush ruleset")
 		_, _ = n.command("repair") // It may tell of the port that has moved.
 		n.serves("after a flush and `cleat repair`", later)
-		n.Del(n.network, earlier.call)
+		n.Del(n.Network, earlier.Call)
 		n.serves("after the earlier sandbox's DEL", later)
-		n.Del(n.network, later.call)
+		n.Del(n.Network, later.Call)
 		n.none("the host has gained", n.gained())
 	})
 	t.Run("a GC list removes what it omits", func(t *testing.T) {
@@ -47,7 +47,7 @@ func TestAfterTheClockStepsBack(t *testing.T) {
 		omitted, listed := n.start(cleat, n.newPod("omitted", 0)), n.start(cleat, n.newPod("listed", 1))
 		n.stepClockBack()
 		list := nettest.Call{Extra: `{"cni.dev/valid-attachments": [{"containerID": "listed", "ifname": "eth0"}]}`}
-		if _, err := n.Chain("GC", strings.Replace(n.network, "1.0.0", "1.1.0", 1), list); err != nil {
+		if _, err := n.Chain("GC", strings.Replace(n.Network, "1.0.0", "1.1.0", 1), list); err != nil {
 			t.Fatal(err)
 		}
 		n.none("GC leaves", omitted.traces(n.gained()))

@@ -25,12 +25,12 @@ func TestADeadReferenceContainerGoesWhole(t *testing.T) {
 				n.kill(dead)
 				n.ageLeases()
 				heir := n.newPod("heir", j)
-				heir.wantPort([]int{8100, dead.port}[j])
+				heir.Publish([]int{8100, dead.Ports[0]}[j])
 				n.serves("after the ADD", n.start(cleat, heir), living)
 				// A DEL may take along rules that know only its address, so look before it.
 				n.none("the ADD leaves", matching(strings.Split(n.Sh("iptables-save; ip6tables-save"), "\n"),
 					`id: \\"dead\\"|-A CNI-FORWARD .*(10\.89\.0\.2|fd00:89::2)/`))
-				n.Del(n.network, heir.call)
+				n.Del(n.Network, heir.Call)
 				n.none("the host has gained", n.gained())
 				n.serves("in the end", living)
 			})
@@ -80,7 +80,7 @@ func TestStaleSpoofChecksGo(t *testing.T) {
 				}
 				gone := n.start(cleat, n.newPod("gone", 0))
 				n.Sh("(echo flush ruleset bridge; nft list ruleset bridge) >/run/saved")
-				n.Del(n.network, gone.call)
+				n.Del(n.Network, gone.Call)
 				n.kill(gone)
 				if n.Sh("nft -f /run/saved"); len(checks(gone)) == 0 {
 					t.Fatal("the saved ruleset has no check for the pod")
@@ -91,7 +91,7 @@ func TestStaleSpoofChecksGo(t *testing.T) {
 					if n.serves("afterwards", p); len(checks(p)) == 0 {
 						t.Error("the living pod has lost its check")
 					}
-					n.Del(n.network, p.call)
+					n.Del(n.Network, p.Call)
 				}
 				n.none("the host has gained", n.gained())
 			})

@@ -118,7 +118,7 @@ func (r row) run(t *testing.T) {
 	}
 	n.startAll(r.maker, pods)
 	for i, p := range pods {
-		p.shaped = n.Reshape(p.Container, p.result, shapes[i])
+		p.shaped = n.Reshape(p.Container, p.Result, shapes[i])
 	}
 	if n.serves("before anything has happened", pods...); t.Failed() {
 		return
@@ -149,7 +149,7 @@ func (r row) takeOlderCopy(n *node, count int) {
 	n.ageLeases()
 	n.Sh("cp -a %s %s", stateDir, olderCopy)
 	for _, p := range earlier {
-		n.as(r.maker, func() { n.Del(n.network, p.call) })
+		n.as(r.maker, func() { n.Del(n.Network, p.Call) })
 	}
 	n.kill(earlier...)
 }
@@ -187,13 +187,13 @@ func (n *node) compete(pods []*pod) {
 		if n.kind == macvlan {
 			break
 		}
-		call := spare.Publish(p.port)
+		call := spare.Publish(p.Ports[0])
 		call.Prev = result.Raw
 		if _, err := n.Chain("ADD", list(chained("portmap")), call); !refused(err, cni.PortTaken) {
 			n.t.Errorf("%s: an ADD for its host port: got %v, want code %d", p.ID, err, cni.PortTaken)
 		}
 	}
-	n.Del(n.network, spare)
+	n.Del(n.Network, spare)
 }
 
 // end deletes some pods and lets the others die, and expects nothing to be left.
@@ -207,9 +207,9 @@ func (r row) end(n *node, pods []*pod) {
 		}
 		call := nettest.Call{ID: p.ID, IfName: "eth0"}
 		if r.maker == reference || r.kind == macvlan && !r.hasRecords() {
-			call, call.Prev = p.call, p.result.Raw // No link on the host says whose it is.
+			call, call.Prev = p.Call, p.Result.Raw // No link on the host says whose it is.
 		}
-		n.Del(n.network, call)
+		n.Del(n.Network, call)
 		deleted = append(deleted, p)
 	}
 	facts := n.gained()

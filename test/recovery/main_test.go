@@ -72,26 +72,22 @@ func addresses(i int) []netip.Addr {
 	return []netip.Addr{netip.MustParseAddr(fmt.Sprint("10.89.0.", i+2)), netip.MustParseAddr(fmt.Sprintf("fd00:89::%x", i+2))}
 }
 
-// node is a host with one network.
+// node is the kit's, with the kind of its one network.
 type node struct {
-	*nettest.Host
-	t       *testing.T
-	kind    kind
-	network string
-	outside *nettest.Container
-	// clean is the snapshot that prime took.
-	clean []string
+	*nettest.Node
+	t    *testing.T
+	kind kind
 }
 
 var drivers = []string{"nft", "iptables"}
 
 func newNode(t *testing.T, driver string, k kind, size int, keys ...string) *node {
 	t.Helper()
-	n := &node{Host: nettest.NewHost(t, nettest.Plugins), t: t, kind: k, network: k.network(size, keys...)}
+	n := &node{nettest.NewNode(t, nettest.Plugins), t, k}
+	n.Network = k.network(size, keys...)
 	n.SkipDAD()
-	n.outside = n.Uplink()
-	n.outside.Serve("outside", 80)
-	n.Sh("mkdir %s %s; echo '%s' >%[1]s/web.conflist", confDir, stateDir, n.network)
+	n.Outside.Serve("outside", 80)
+	n.Sh("mkdir %s %s; echo '%s' >%[1]s/web.conflist", confDir, stateDir, n.Network)
 	t.Cleanup(func() {
 		if t.Failed() {
 			events, _ := n.command("events | grep -vE '  (add|del|failure)  ' | uniq | tail -n 10")
@@ -99,10 +95,10 @@ func newNode(t *testing.T, driver string, k kind, size int, keys ...string) *nod
 		}
 	})
 	if driver == "iptables" {
-		n.Sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
+		n.UseLegacyIPTables()
 	}
 	if k == macvlan {
-		n.outside.Sh("ip addr add 10.89.0.1/24 dev eth0; ip addr add fd00:89::1/64 dev eth0 nodad")
+		n.Outside.Sh("ip addr add 10.89.0.1/24 dev eth0; ip addr add fd00:89::1/64 dev eth0 nodad")
 	}
 	return n
 }
@@ -112,10 +108,10 @@ func (n *node) prime(makers ...maker) {
 	n.t.Helper()
 	for _, by := range makers {
 		p := n.start(by, n.newPod("first", 0))
-		n.as(by, func() { n.Del(n.network, p.call) })
+		n.as(by, func() { n.Del(n.Network, p.Call) })
 		n.kill(p)
 	}
-	n.clean = n.Snapshot()
+	n.Clean = n.Snapshot()
 }
 
 func (n *node) as(by maker, calls func()) {

@@ -11,33 +11,23 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// pod is a container that answers on port 80.
+// pod is the kit's, with the addresses that it asks for.
 type pod struct {
-	*nettest.Container
-	call      nettest.Call
-	port      int
+	*nettest.Pod
 	addresses []netip.Addr
-	// These are set by add.
-	result nettest.Result
+	// shaped is set by add.
 	shaped *nettest.Shaped
 }
 
 // newPod makes a container that wants the ith addresses, the ith host port and a rate limit.
 func (n *node) newPod(id string, i int) *pod {
 	n.t.Helper()
-	p := &pod{Container: n.NewContainer(id), addresses: addresses(i)}
+	p := &pod{Pod: n.NewPod(id, n.Network), addresses: addresses(i)}
 	p.SkipDAD()
-	p.Serve(id, 80)
-	p.call = p.Call()
-	p.wantPort(8000 + i)
-	return p
-}
-
-func (p *pod) wantPort(port int) {
-	p.port = port
-	p.call.Runtime = fmt.Sprintf(`{"ips": ["%s/24", "%s/64"], "portMappings": [{"hostPort": %d, "containerPort": 80, "protocol": "tcp"}],
+	p.Publish(8000 + i).Ask(fmt.Sprintf(`{"ips": ["%s/24", "%s/64"],
 		"bandwidth": {"ingressRate": 100000000, "ingressBurst": 1000000, "egressRate": 100000000, "egressBurst": 1000000}}`,
-		p.addresses[0], p.addresses[1], p.port)
+		p.addresses[0], p.addresses[1]))
+	return p
 }
 
 func (n *node) start(by maker, p *pod) *pod {
@@ -56,10 +46,10 @@ func (n *node) startAll(by maker, pods []*pod) {
 }
 
 func (n *node) add(p *pod) (err error) {
-	if p.result, err = n.Chain("ADD", n.network, p.call); err != nil {
+	if p.Result, err = n.Chain("ADD", n.Network, p.Call); err != nil {
 		return fmt.Errorf("%s: %w", p.ID, err)
 	}
-	p.shaped = n.Reshape(p.Container, p.result, nettest.Plain)
+	p.shaped = n.Reshape(p.Container, p.Result, nettest.Plain)
 	return nil
 }
 
@@ -86,7 +76,7 @@ func (n *node) hasLink(name string) bool {
 
 // hostLink returns the name of the host's end of the veth, if there is one.
 func (p *pod) hostLink() string {
-	for _, link := range p.result.Interfaces {
+	for _, link := range p.Result.Interfaces {
 		if link.Sandbox == "" && link.Name != "br0" && !strings.HasPrefix(link.Name, "bwp") {
 			return link.Name
 		}

@@ -29,7 +29,7 @@ func TestReadOnlyDirectory(t *testing.T) {
 				}
 
 				// A runtime goes no further than the first plugin whose DEL fails.
-				if _, err := n.Chain("DEL", n.network, gone.call); err != nil {
+				if _, err := n.Chain("DEL", n.Network, gone.Call); err != nil {
 					t.Error(err)
 				}
 				n.none("DEL leaves", inKernel())
@@ -50,7 +50,7 @@ func TestReadOnlyDirectory(t *testing.T) {
 				n.succeeds(n.gc())
 				n.none("on a writable disk, `cleat gc` leaves", gone.traces(n.gained()))
 				n.serves("on a writable disk", living)
-				n.Del(n.network, living.call)
+				n.Del(n.Network, living.Call)
 				n.none("in the end, the host has gained", n.gained())
 			})
 		}

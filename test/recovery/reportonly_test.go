@@ -36,8 +36,8 @@ func TestADDEndsInReportOnlyMode(t *testing.T) {
 			}
 			// The first wants the dead one's addresses, and the second its port.
 			heir, rival := n.newPod("heir", 0), n.newPod("rival", 1)
-			heir.wantPort(8100)
-			rival.wantPort(dead.port)
+			heir.Publish(8100)
+			rival.Publish(dead.Ports[0])
 			var attached []*pod
 			for _, p := range []*pod{heir, rival} {
 				if err := n.add(p); err == nil {

@@ -34,25 +34,19 @@ func NewLAN(t TB) *LAN {
 	return l
 }
 
-// Node is a host on a LAN, which it reaches by its link eth0.
-type Node struct {
-	*Host
-	LAN    *LAN
-	V4, V6 string
-	// Port is the switch's end of eth0.
-	Port string
-}
-
 // Join boots a host that runs the plugins in binDir. The first has the addresses 192.0.2.1 and 2001:db8::1.
 func (l *LAN) Join(binDir string) *Node {
 	l.t.Helper()
 	l.joined++
-	n := &Node{Host: NewHost(l.t, binDir), LAN: l, V4: fmt.Sprint("192.0.2.", l.joined), V6: fmt.Sprint("2001:db8::", l.joined), Port: fmt.Sprint("port", l.joined)}
+	n := &Node{
+		Host: NewHost(l.t, binDir), T: l.t, LAN: l, Port: fmt.Sprint("port", l.joined),
+		V4: fmt.Sprint("192.0.2.", l.joined), V6: fmt.Sprint("2001:db8::", l.joined),
+	}
 	n.Plug()
 	return n
 }
 
-// Plug gives the node a new eth0, as it needs after Reboot or after that link was deleted.
+// Plug gives a node on a LAN a new eth0, as it needs after Reboot or after that link was deleted.
 func (n *Node) Plug() {
 	n.t.Helper()
 	n.LAN.Must(func() error {

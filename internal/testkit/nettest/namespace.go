@@ -6,9 +6,11 @@ package nettest
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"sync"
@@ -20,6 +22,7 @@ import (
 // TB is the part of testing.TB that this package needs.
 type TB interface {
 	Helper()
+	Errorf(format string, args ...any)
 	Fatalf(format string, args ...any)
 	Cleanup(func())
 	TempDir() string
@@ -103,6 +106,14 @@ func (n *Namespace) Sh(format string, args ...any) string {
 	return out
 }
 
+// WriteFile writes a file, and makes the directories above it.
+func (n *Namespace) WriteFile(path, text string) {
+	n.t.Helper()
+	n.Must(func() error {
+		return errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644))
+	})
+}
+
 // close drops this process's hold on the network namespace.
 func (n *Namespace) close() {
 	for _, closeSocket := range n.sockets {
@@ -140,7 +151,7 @@ func poll(timeout time.Duration, cond func() bool) bool {
 		if waited > Scaled(timeout) {
 			return false
 		}
-		time.Sleep(min(max(pause, waited/2), Scaled(100*time.Millisecond)))
+		time.Sleep(min(max(pause, waited), Scaled(100*time.Millisecond)))
 	}
 	return true
 }

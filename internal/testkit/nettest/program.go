@@ -24,6 +24,9 @@ func (p *Program) Close() {
 	}
 }
 
+// Errorf is Fatalf, since a program has no later moment at which to fail.
+func (p *Program) Errorf(format string, args ...any) { p.Fatalf(format, args...) }
+
 // Fatalf prints the message, cleans up and exits.
 func (p *Program) Fatalf(format string, args ...any) {
 	fmt.Fprintf(os.Stderr, format+"\n", args...)

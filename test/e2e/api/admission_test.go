@@ -20,7 +20,7 @@ func TestATokenIsConfinedToItsNode(t *testing.T) {
 		return own.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s 2>&1 || true", kubernetesProgram("kubectl"), kubeconfig, command)
 	}
 	patch := func(path, change string) string {
-		own.write("/run/change.json", change)
+		own.WriteFile("/run/change.json", change)
 		return own.Sh(`curl -sS --noproxy '*' --cacert %s -X PATCH -H "Authorization: Bearer %s" -H 'Content-Type: application/merge-patch+json' -d @/run/change.json %s%s/status | jq -r '.message // "allowed"'`,
 			filepath.Join(filepath.Dir(server.Kubeconfig), "apiserver.crt"), own.token, nettest.APIServerURL, path)
 	}
@@ -52,7 +52,7 @@ func TestATokenIsConfinedToItsNode(t *testing.T) {
 		}
 	}
 	for node, want := range map[string]string{own.name: "created", other.name: elsewhere} {
-		own.write("/run/event.json", fmt.Sprintf(`{"apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "e"}, "involvedObject": {"namespace": %q}, "source": {"host": %q}}`, s.namespace, node))
+		own.WriteFile("/run/event.json", fmt.Sprintf(`{"apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "e"}, "involvedObject": {"namespace": %q}, "source": {"host": %q}}`, s.namespace, node))
 		s.requireIn(try("create --validate=false -n "+s.namespace+" -f /run/event.json"), want)
 	}
 }

@@ -51,7 +51,7 @@ func TestEveryFieldReachesTheDelegate(t *testing.T) {
 	const guid, dns = `"02:00:00:00:00:00:00:09"`, `"dns": {"servers": ["10.0.0.53"]}`
 	p := n.newPod(wants(`[{"name": "spied", "namespace": "default", "interface": "full", "infiniband-guid": ` + guid + `,
 		"cni-args": {"replaced": 2}, "ipam-claim-reference": "claim", ` + shared + `}, {"name": "spied", "namespace": "default", "interfaceRequest": "bare"}]`))
-	p.runtime = `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}], ` + dns + `}`
+	p.Call.Runtime = `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}], ` + dns + `}`
 	full, bare := p.must("ADD").spied("full"), p.spied("bare")
 	s.equal("runtimeConfig", full.Config.RuntimeConfig, decoded(`{"infinibandGUID": `+guid+`, `+shared+`, `+dns+`}`))
 	s.equal("args", full.Config.Args, decoded(`{"cni": {"kept": 1, "replaced": 2}}`))

@@ -56,7 +56,7 @@ func TestCalicoAnnotations(t *testing.T) {
 func TestCalicoWithThePodCIDRAndNoAgent(t *testing.T) {
 	s := newSite(t)
 	n := s.newNode("")
-	n.network = calico(`"nodename": "` + n.name + `", "ipam": {"type": "host-local", "subnet": "usePodCidr"}`)
+	n.Network = calico(`"nodename": "` + n.name + `", "ipam": {"type": "host-local", "subnet": "usePodCidr"}`)
 	p := n.newPod(nil).must("ADD").requireLinks("eth0 " + n.subnet + "2/32").must("DEL")
 	s.equal("podIP", p.metadata().Annotations[calicoKey+"podIP"], "")
 	n.requireClean()

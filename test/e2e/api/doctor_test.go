@@ -27,7 +27,7 @@ func (n *node) requireSoleProblem(words string) {
 func TestDoctorNamesEachCauseOnce(t *testing.T) {
 	s := newSite(t)
 	n, peer := s.newPolicedNode(native), s.newPolicedNode(native).enforce()
-	n.write("/etc/cni/net.d/05-old.conflist", "{")
+	n.WriteFile("/etc/cni/net.d/05-old.conflist", "{")
 	start := func() {
 		n.agent = n.StartAgent(slices.Concat(overlayFlags, []string{"--write-conflist", "--network-policy", "--multi-network", "--kubeconfig-file=" + kubeconfig})...)
 		agent := n.agent

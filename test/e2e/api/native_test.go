@@ -26,7 +26,7 @@ func (n *node) awaitGenerated(primary string) (keys object) {
 		}
 		keys = nil
 		must(json.Unmarshal(text, &keys))
-		n.network = `{"name": "multus-cni-network", "cniVersion": "0.3.1", "plugins": [` + string(text) + `]}`
+		n.Network = `{"name": "multus-cni-network", "cniVersion": "0.3.1", "plugins": [` + string(text) + `]}`
 		return keys["clusterNetwork"] == "/etc/cni/net.d/"+primary
 	})
 	return keys
@@ -46,22 +46,22 @@ func TestGeneratedConfiguration(t *testing.T) {
 	s := newSite(t)
 	n := s.newNode("")
 	whole := routed("earlier", 2)
-	n.write("/etc/cni/net.d/01-empty.conf", "")
-	n.write("/etc/cni/net.d/05-earlier.conflist", whole[:len(whole)/2])
+	n.WriteFile("/etc/cni/net.d/01-empty.conf", "")
+	n.WriteFile("/etc/cni/net.d/05-earlier.conflist", whole[:len(whole)/2])
 	// The keys of Multus's own manifest.
 	daemonConfig := n.withDaemonConfig(`{"chrootDir": "/hostroot", "cniVersion": "0.3.1", "logLevel": "verbose", "logToStderr": true, "socketDir": "/host/run/multus/",
 		"cniConfigDir": "/host/etc/cni/net.d", "multusAutoconfigDir": "/host/etc/cni/net.d", "multusConfigFile": "auto"}`)
 	n.start(daemonConfig)
 	n.Sh("test ! -e %s", generatedFile)
 
-	n.write("/etc/cni/net.d/10-main.conflist", strings.Replace(routed("main", 1), "}]}}", `}]}}, {"type": "portmap", "capabilities": {"portMappings": true}}`, 1))
+	n.WriteFile("/etc/cni/net.d/10-main.conflist", strings.Replace(routed("main", 1), "}]}}", `}]}}, {"type": "portmap", "capabilities": {"portMappings": true}}`, 1))
 	keys := n.awaitGenerated("10-main.conflist")
 	s.equal("its keys", []any{keys["name"], keys["type"], keys["cniVersion"], keys["capabilities"]}, []any{"multus-cni-network", "multus-shim", "0.3.1", object{"portMappings": true}})
 	s.equal("its mode", n.Sh("stat -c %%a %s", generatedFile), "600")
 	n.newPod(nil).must("ADD").requireStatus("main eth0 [10.1.0.2]")
 
 	// A file that comes later is reported, and changes nothing, also for the next agent.
-	n.write("/etc/cni/net.d/05-earlier.conflist", whole)
+	n.WriteFile("/etc/cni/net.d/05-earlier.conflist", whole)
 	for range 2 {
 		n.awaitDoctor("05-earlier.conflist sorts first, but the pods' default network stays /etc/cni/net.d/10-main.conflist")
 		n.awaitGenerated("10-main.conflist")
@@ -75,10 +75,10 @@ func TestGeneratedConfiguration(t *testing.T) {
 	n.awaitGenerated("05-earlier.conflist")
 	n.agent.Await()
 
-	n.write("/etc/cni/net.d/00-a.conflist", routed("before", 4))
+	n.WriteFile("/etc/cni/net.d/00-a.conflist", routed("before", 4))
 	n.awaitUnready("the runtime loads /etc/cni/net.d/00-a.conflist and not " + generatedFile)
 	n.Sh("mv /etc/cni/net.d /etc/cni/gone")
-	n.write("/etc/cni/net.d/20-new.conflist", routed("new", 3))
+	n.WriteFile("/etc/cni/net.d/20-new.conflist", routed("new", 3))
 	n.awaitGenerated("20-new.conflist")
 	n.newPod(nil).must("ADD").requireStatus("new eth0 [10.3.0.2]")
 	// Without it, the runtime would start pods on the default network alone.
@@ -98,7 +98,7 @@ func TestMultusInFrontOfTheNativeTypeAttachesOnce(t *testing.T) {
 	p.must("DEL")
 
 	// Multus itself runs the native type as a program, and then attaches the rest.
-	n.network = native
+	n.Network = native
 	p = n.newPod(wants("a")).must("ADD").requireStatus()
 	s.equal("the links", len(p.links()), 1)
 	p.must("DEL")
@@ -108,7 +108,7 @@ func TestMultusInFrontOfTheNativeTypeAttachesOnce(t *testing.T) {
 // The stray file is the directory's first until the node has a subnet.
 func TestAFileWhosePluginIsGoneDoesNotStayTheDefaultNetwork(t *testing.T) {
 	n := newSite(t).newNode("")
-	n.write("/etc/cni/net.d/99-old.conflist", list("old", `"type": "weave-net"`))
+	n.WriteFile("/etc/cni/net.d/99-old.conflist", list("old", `"type": "weave-net"`))
 	daemonConfig := n.withDaemonConfig(`{"multusConfigFile": "auto"}`)
 	n.start(daemonConfig).awaitGenerated("99-old.conflist")
 	n.agent.Stop()
@@ -121,13 +121,13 @@ func TestNativeTypeNeedsNoClusterForAPodThatAsksNothing(t *testing.T) {
 	n := s.newNode(native).startOverlay()
 	s.define("a", side(2))
 	plain, asking := n.newPod(nil), n.newPod(wants("a"))
-	plain.runtime = `{"io.kubernetes.cri.pod-annotations": {"kubernetes.io/config.source": "api"}}`
-	asking.runtime = `{"io.kubernetes.cri.pod-annotations": {"` + networksKey + `": "a"}}`
+	plain.Call.Runtime = `{"io.kubernetes.cri.pod-annotations": {"kubernetes.io/config.source": "api"}}`
+	asking.Call.Runtime = `{"io.kubernetes.cri.pod-annotations": {"` + networksKey + `": "a"}}`
 	n.agent.Stop()
 	plain.must("ADD").must("DEL")
 	s.refused(asking.try("ADD"), tryAgainLater, "cleatd is not running")
 	// A runtime that does not pass annotations on leaves it open what the pod wants.
-	plain.runtime = ""
+	plain.Call.Runtime = ""
 	s.refused(plain.try("ADD"), tryAgainLater, "cleatd is not running")
 	n.startOverlay()
 	s.equal("the status", asking.must("ADD").must("CHECK").status()[1:], []string{"a net1 [10.2.0.2]"})

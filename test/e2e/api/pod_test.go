@@ -19,15 +19,17 @@ const (
 
 func wants(networks string) annotations { return annotations{networksKey: networks} }
 
-// pod is an object, and a sandbox for it.
+// pod is the kit's sandbox, with its object in the API.
 type pod struct {
-	*nettest.Container
+	*nettest.Pod
 	node      *node
 	name, uid string
-	// runtime is its capabilities' values.
-	runtime string
-	// added is the result of ADD, which CHECK needs.
-	added json.RawMessage
+}
+
+// newSandbox makes no object.
+func (n *node) newSandbox(name string) *pod {
+	n.site.Helper()
+	return &pod{Pod: n.NewIdlePod(unique("sandbox"), n.Network), node: n, name: name}
 }
 
 func (n *node) newPod(asked annotations) *pod {
@@ -37,7 +39,7 @@ func (n *node) newPod(asked annotations) *pod {
 
 func (n *node) createPod(metadata object) *pod {
 	n.site.Helper()
-	p := &pod{Container: n.NewContainer(unique("sandbox")), node: n, name: fmt.Sprint(metadata["name"])}
+	p := n.newSandbox(fmt.Sprint(metadata["name"]))
 	must(server.Create("/api/v1/namespaces/"+n.site.namespace+"/pods", object{
 		"metadata": metadata, "spec": object{"nodeName": n.name, "containers": []object{{"name": "main", "image": "cleat.invalid/none"}}},
 	}))
@@ -47,9 +49,9 @@ func (n *node) createPod(metadata object) *pod {
 
 // again returns another sandbox of the same pod.
 func (p *pod) again() *pod {
-	next := *p
-	next.Container = p.node.NewContainer(unique("sandbox"))
-	return &next
+	next := p.node.newSandbox(p.name)
+	next.uid, next.Call.Runtime, next.Result = p.uid, p.Call.Runtime, p.Result
+	return next
 }
 
 func (p *pod) path() string { return "/api/v1/namespaces/" + p.node.site.namespace + "/pods/" + p.name }
@@ -71,23 +73,17 @@ func (p *pod) annotate(values annotations) {
 	must(server.Patch(p.path(), object{"metadata": object{"annotations": values}}))
 }
 
-func (p *pod) run(verb string) (nettest.Result, error) {
-	call := p.Call()
-	call.Runtime, call.Args = p.runtime, fmt.Sprintf("IgnoreUnknown=1;K8S_POD_NAMESPACE=%s;K8S_POD_NAME=%s;K8S_POD_INFRA_CONTAINER_ID=%s;K8S_POD_UID=%s",
-		p.node.site.namespace, p.name, p.ID, p.uid)
-	if verb == "CHECK" {
-		call.Prev = p.added
-	}
-	result, err := p.node.Chain(verb, p.node.network, call)
-	if verb == "ADD" {
-		p.added = result.Raw
-	}
-	return result, err
+// try runs a verb with the node's network and the pod's name as they are now.
+func (p *pod) try(verb string) error {
+	p.Network = p.node.Network
+	p.SandboxOf(p.node.site.namespace, p.name, "").Call.Args += ";K8S_POD_UID=" + p.uid // The key is there even with no value.
+	return p.Run(verb)
 }
 
-func (p *pod) try(verb string) error {
-	_, err := p.run(verb)
-	return err
+// run is try, and also returns the result of the latest ADD.
+func (p *pod) run(verb string) (nettest.Result, error) {
+	err := p.try(verb)
+	return p.Result, err
 }
 
 func (p *pod) must(verb string) *pod {

@@ -72,7 +72,7 @@ func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
 			s := newSite(t)
 			s.onlyWebToDB()
 			n := s.newPolicedNode("")
-			n.network = fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "cbr0", "plugins": [{%s, "ipam": {"type": "host-local",
+			n.Network = fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "cbr0", "plugins": [{%s, "ipam": {"type": "host-local",
 				"ranges": [[{"subnet": %q}], [{"subnet": %q}]], "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]}}]}`, test.plugin, n.subnets[0], n.subnets[1])
 			n.BinDir = nettest.Reference
 			web, db, stranger := n.launch("web"), n.launch("db"), n.launch("stranger")
@@ -82,7 +82,7 @@ func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
 			}
 			if test.cached {
 				for _, w := range []*workload{web, db, stranger} {
-					n.write("/var/lib/cni/results/cbr0-"+w.ID+"-eth0", fmt.Sprintf(`{"kind": "cniCacheV1", "containerId": %q, "result": %s}`, w.ID, w.added))
+					n.WriteFile("/var/lib/cni/results/cbr0-"+w.ID+"-eth0", fmt.Sprintf(`{"kind": "cniCacheV1", "containerId": %q, "result": %s}`, w.ID, w.Result.Raw))
 				}
 				// What it has taken before the takeover does not become its own.
 				forge()
@@ -107,7 +107,7 @@ func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
 			n.awaitDrop(fmt.Sprintf("forged   %s (%s) -> ", stranger, web.end.Addresses[0]))
 
 			n.BinDir = nettest.Reference
-			link := strings.Fields(n.Sh(`echo '%s' | jq -r '.interfaces[] | select(.name | startswith("veth")) | .name'`, stranger.added))[0]
+			link := strings.Fields(n.Sh(`echo '%s' | jq -r '.interfaces[] | select(.name | startswith("veth")) | .name'`, stranger.Result.Raw))[0]
 			stranger.must("DEL")
 			nettest.Eventually(t, "its elements to go", func() bool { return !strings.Contains(n.Rules(), link) })
 		})
@@ -119,8 +119,8 @@ func TestPolicyRefusesANeighboursMAC(t *testing.T) {
 	n := s.newPolicedNode(`{"cniVersion": "1.1.0", "name": "cbr0", "plugins": [
 		{"type": "flannel", "delegate": {"isDefaultGateway": true}}, {"type": "tuning", "capabilities": {"mac": true}}]}`).enforce()
 	web, db, thief := n.launch("web"), n.declare("db", nil), n.declare("thief", nil)
-	db.runtime = `{"mac": "02:00:00:00:77:77"}`
-	thief.runtime = db.runtime
+	db.Call.Runtime = `{"mac": "02:00:00:00:77:77"}`
+	thief.Call.Runtime = db.Call.Runtime
 	s.probe(web.reaches(db.attach(), 80))
 	s.refused(thief.try("ADD"), tryAgainLater, "has the MAC address 02:00:00:00:77:77")
 	thief.must("DEL")

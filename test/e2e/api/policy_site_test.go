@@ -49,7 +49,7 @@ func (s *site) newPolicedNodeOn(network, netConf string) *policedNode {
 		must(server.Delete("/api/v1/nodes/" + n.name))
 		must(server.Create("/api/v1/nodes", object{"metadata": object{"name": n.name}, "spec": object{"podCIDRs": n.subnets}}))
 	}
-	n.write("/run/net-conf.json", netConf)
+	n.WriteFile("/run/net-conf.json", netConf)
 	n.end.Answer(policytest.Ports...)
 	return n
 }
@@ -72,7 +72,7 @@ type workload struct {
 // declare makes the object alone. Its container has the ports.
 func (n *policedNode) declare(name string, own labels, ports ...object) *workload {
 	n.site.Helper()
-	w := &workload{pod: &pod{Container: n.NewContainer(unique("sandbox")), node: n.node, name: name}, namespace: n.site.namespace}
+	w := &workload{pod: n.newSandbox(name), namespace: n.site.namespace}
 	w.end.Namespace = w.Namespace
 	must(server.Create("/api/v1/namespaces/"+n.site.namespace+"/pods", object{
 		"metadata": object{"name": name, "labels": own},

@@ -129,8 +129,8 @@ func TestPolicyLetsNoPodStartUnconfirmed(t *testing.T) {
 		n.enforce()
 		w, gone := n.declare("web", nil), n.declare("gone", nil)
 		// The native type then has no other need of the agent.
-		w.runtime = `{"io.kubernetes.cri.pod-annotations": {"kubernetes.io/config.source": "api"}}`
-		gone.runtime, gone.name = w.runtime, "never"
+		w.Call.Runtime = `{"io.kubernetes.cri.pod-annotations": {"kubernetes.io/config.source": "api"}}`
+		gone.Call.Runtime, gone.name = w.Call.Runtime, "never"
 		s.refused(gone.try("ADD"), anyCode, "never")
 		n.agent.Stop()
 		s.refused(w.try("ADD"), tryAgainLater, "cleatd")
@@ -166,7 +166,8 @@ func TestPolicyLetsAStaticPodStartWithNoAPIServer(t *testing.T) {
 	s := newSite(t)
 	n, web, _ := s.shop(flannelBridge)
 	static := func(name string) *workload {
-		w := &workload{pod: &pod{Container: n.NewContainer(unique("sandbox")), node: n.node, name: name, uid: strings.Repeat("5a", 16)}}
+		w := &workload{pod: n.newSandbox(name)}
+		w.uid = strings.Repeat("5a", 16)
 		w.end.Namespace = w.Namespace
 		return w.attach()
 	}

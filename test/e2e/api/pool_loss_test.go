@@ -72,7 +72,7 @@ func TestALostPoolGivesNoAddressTwice(t *testing.T) {
 			holder, other := s.newNode(onePoolNetwork).start(), s.newNode(pooled(`"range": "10.6.0.0/24"`))
 			flag, hold := other.slowWatches("nodes")
 			other.start(flag).newPod(nil).must("ADD").must("DEL")
-			other.network = onePoolNetwork
+			other.Network = onePoolNetwork
 			hold()
 			first := holder.gets(1)
 			var earlier object

@@ -67,7 +67,7 @@ func TestAnAgentRemembersTheListsOverARestart(t *testing.T) {
 	other.agent.Stop()
 	must(server.Patch(holder.path(), object{"metadata": object{"annotations": nil}}))
 	loseAll()
-	other.network = onePoolNetwork
+	other.Network = onePoolNetwork
 	other.start().gets(2)
 }
 

@@ -23,7 +23,7 @@ func (n *node) register(subnet string) *node {
 // serving starts a pod that answers on port 80, and returns its address too.
 func (n *node) serving(network string) (*pod, string) {
 	n.site.Helper()
-	n.network = network
+	n.Network = network
 	p := n.newPod(nil)
 	result, err := p.run("ADD")
 	must(err)
@@ -61,7 +61,7 @@ func TestPodNetworkIsTheNodesSubnets(t *testing.T) {
 			start := func(n *node) *node {
 				n.Sh("%s", row.setUp)
 				n.Env = append(n.Env, "CLEAT_WITHOUT="+row.without)
-				n.write("/run/net-conf.json", `{"Backend": {"Type": "`+row.backend+`"}}`)
+				n.WriteFile("/run/net-conf.json", `{"Backend": {"Type": "`+row.backend+`"}}`)
 				return n.startAgent(overlayFlags)
 			}
 			n := start(s.newNode(""))

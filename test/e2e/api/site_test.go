@@ -6,8 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -93,15 +91,14 @@ type node struct {
 	token string
 	// subnet is the start of its pods' addresses, with the last dot.
 	subnet string
-	// network is the list that its runtime calls.
-	network string
 }
 
 const kubeconfig = "/etc/cni/net.d/calico-kubeconfig"
 
 func (s *site) newNode(network string) *node {
 	s.Helper()
-	n := &node{Node: lan.Join(nettest.Plugins), site: s, name: unique("node"), network: network}
+	n := &node{Node: lan.Join(nettest.Plugins), site: s, name: unique("node")}
+	n.Network = network
 	n.subnet = "10.244." + strings.TrimPrefix(n.V4, "192.0.2.") + "."
 	n.Env = []string{"NODE_NAME=" + n.name}
 	n.PrivateEtc()
@@ -126,16 +123,9 @@ func (n *node) agentToken() string {
 	return token
 }
 
-func (n *node) write(path, text string) {
-	n.site.Helper()
-	n.Must(func() error {
-		return errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o600))
-	})
-}
-
 func (n *node) useToken(token string) {
 	n.site.Helper()
-	n.write(kubeconfig, n.Sh(`sed 's/token: "[^"]*"/token: "%s"/' %s`, token, server.Kubeconfig))
+	n.WriteFile(kubeconfig, n.Sh(`sed 's/token: "[^"]*"/token: "%s"/' %s`, token, server.Kubeconfig))
 }
 
 // start runs the agent as the chart's mode plugins does.
@@ -147,7 +137,7 @@ func (n *node) start(args ...string) *node {
 // startOverlay runs it as the mode overlay does.
 func (n *node) startOverlay(args ...string) *node {
 	n.site.Helper()
-	n.write("/run/net-conf.json", `{"Backend": {"Type": "vxlan"}}`)
+	n.WriteFile("/run/net-conf.json", `{"Backend": {"Type": "vxlan"}}`)
 	return n.startAgent(append(args, "--kube-subnet-mgr", "--net-config-path=/run/net-conf.json", "--ip-masq"))
 }
 
@@ -165,7 +155,7 @@ func (n *node) startAgent(args []string) *node {
 
 // withDaemonConfig returns the flag for Multus's daemon-config.json.
 func (n *node) withDaemonConfig(text string) string {
-	n.write("/run/daemon-config.json", text)
+	n.WriteFile("/run/daemon-config.json", text)
 	return "--multus-config=/run/daemon-config.json"
 }
 

@@ -100,8 +100,8 @@ func TestPoolsAreWhereaboutsOwn(t *testing.T) {
 func TestRangeKeys(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode("").start()
-	n.write("/etc/cni/net.d/whereabouts.d/whereabouts.conf", `{"datastore": "kubernetes", "kubernetes": {"kubeconfig": "`+kubeconfig+`"}, "reconciler_cron_expression": "30 4 * * *"}`)
-	n.write("/etc/flat.conf", `{"range": "10.5.9.0/24", "range_start": "10.5.9.9"}`)
+	n.WriteFile("/etc/cni/net.d/whereabouts.d/whereabouts.conf", `{"datastore": "kubernetes", "kubernetes": {"kubeconfig": "`+kubeconfig+`"}, "reconciler_cron_expression": "30 4 * * *"}`)
+	n.WriteFile("/etc/flat.conf", `{"range": "10.5.9.0/24", "range_start": "10.5.9.9"}`)
 	for keys, want := range map[string]string{
 		`"range": "10.5.0.0/24"`:            "10.5.0.1/24",
 		`"range": "10.5.0.225/28"`:          "10.5.0.225/28",
@@ -116,7 +116,7 @@ func TestRangeKeys(t *testing.T) {
 		`"range": "10.5.0.0/24", "range_start": "10.005.0.010", "range_end": "10.6.0.1"`:              "10.5.0.10/24",
 		`"configuration_path": "/etc/flat.conf"`:                                                      "10.5.9.9/24",
 	} {
-		n.network = pooled(keys)
+		n.Network = pooled(keys)
 		p := n.newPod(nil).must("ADD")
 		s.equal(keys, p.Sh(`ip -oneline addr show scope global | awk '{print $4}' | xargs`), want)
 		p.must("CHECK").must("DEL")
@@ -124,13 +124,13 @@ func TestRangeKeys(t *testing.T) {
 	}
 	n.Sh("%s/cleat events | grep 'range_end is ignored'", n.BinDir)
 	s.define("asked", pooled(`"range": "10.5.0.0/24"`))
-	n.network = shim("")
+	n.Network = shim("")
 	n.newPod(wants(`[{"name": "asked", "ips": ["10.6.0.50/24"]}]`)).must("ADD").requireLinks("eth0 10.1.0.2/24", "net1 10.5.0.1/24", "net1 10.6.0.50/24").must("DEL")
 	s.equal("the pools", slices.Sorted(maps.Keys(specs(pools))), []string{"10.5.0.0-24", "10.5.0.224-28", "10.5.9.0-24", "blue-10.5.0.0-24", "fd00-5---64"})
 
 	// With no agent, the kubeconfig in the node's file counts.
 	n.agent.Stop()
-	n.network = pooled(`"range": "10.5.0.0/30", "gateway": "10.5.0.1", "routes": [{"dst": "10.7.0.0/16"}], "dns": {"nameservers": ["10.5.0.53"]}`)
+	n.Network = pooled(`"range": "10.5.0.0/30", "gateway": "10.5.0.1", "routes": [{"dst": "10.7.0.0/16"}], "dns": {"nameservers": ["10.5.0.53"]}`)
 	p := n.newPod(nil)
 	result, err := p.run("ADD")
 	if must(err); !strings.Contains(string(result.Raw), "10.5.0.53") {
@@ -144,7 +144,7 @@ func TestRangeKeys(t *testing.T) {
 		`"range": "10.5.0.0"`: "ipam.range", `"range": "10.6.0.1-10.5.0.9/24"`: "10.6.0.1", `"gateway": "10.5.0.1"`: "ipam.range",
 		`"range": "10.5.0.0/24", "exclude": ["x"]`: "ipam.exclude[0]", `"range": "10.5.0.0/24", "node_slice_size": "/28"`: "node_slice_size",
 	} {
-		n.network = pooled(keys)
+		n.Network = pooled(keys)
 		s.refused(n.newPod(nil).try("ADD"), anyCode, word)
 	}
 	n.requireClean()
@@ -154,10 +154,10 @@ func TestOverlappingRanges(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode(pooled(`"range": "10.5.0.0/24"`)).start()
 	first := n.newPod(nil).must("ADD").requireLinks("eth0 10.5.0.1/24")
-	n.network = pooled(`"range": "10.5.0.0/16"`)
+	n.Network = pooled(`"range": "10.5.0.0/16"`)
 	// Not even the same pod shares an address.
 	second := first.again().must("ADD").requireLinks("eth0 10.5.0.2/16")
-	n.network = pooled(`"range": "10.5.0.0/20", "enable_overlapping_ranges": false`)
+	n.Network = pooled(`"range": "10.5.0.0/20", "enable_overlapping_ranges": false`)
 	first.again().must("ADD").requireLinks("eth0 10.5.0.1/20").must("DEL")
 	s.awaitAllocated(first.ID, second.ID)
 }
