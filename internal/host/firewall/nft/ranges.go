@@ -53,50 +53,66 @@ func (r portRange) Label() model.Label {
 	return label
 }
 
+// render returns the two rules. shift names the map from shiftedPorts, if the range has one.
+func (r portRange) render(shift *nftables.Set) []rule {
+	family := kernel.FamilyOf(r.target)
+	match := stmt.IsFamily(family)
+	if host := r.mapping.HostIP; !host.IsUnspecified() {
+		match = append(match, stmt.Destination(family).Equals(host.AsSlice())...)
+	}
+	match = slices.Concat(match, stmt.IsProtocol(r.mapping.Protocol.Number()),
+		stmt.DestinationPort.Between(stmt.Port(r.mapping.HostPort), stmt.Port(r.mapping.HostPortEnd)))
+	address := stmt.Clause{&expr.Immediate{Register: 1, Data: r.target.AsSlice()}}
+	translate := stmt.Clause{&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(family), RegAddrMin: 1}}
+	if shift != nil {
+		lookUp := stmt.LookUp(shift.Name, 2, stmt.DestinationPort)
+		lookUp[len(lookUp)-1].(*expr.Lookup).SetID = shift.ID
+		translate = slices.Concat(lookUp, stmt.DNAT(family))
+	}
+	return []rule{{r.comment, slices.Concat(match, stmt.Jump(r.policy))}, {r.comment, slices.Concat(match, address, translate)}}
+}
+
+// shiftedPorts maps each host port to the container's, as nftables cannot add. It is empty if the numbers are the same.
+func (r portRange) shiftedPorts() (elements []nftables.SetElement) {
+	if r.mapping.Shift() == 0 {
+		return nil
+	}
+	for port := int(r.mapping.HostPort); port <= int(r.mapping.HostPortEnd); port++ {
+		elements = append(elements, nftables.SetElement{Key: stmt.Port(uint16(port)), Val: stmt.Port(r.mapping.PortFor(uint16(port)))})
+	}
+	return elements
+}
+
 func queueRanges(batch *nftables.Conn, ranges []portRange) error {
 	for _, r := range ranges {
-		family := kernel.FamilyOf(r.target)
-		match := stmt.IsFamily(family)
-		if host := r.mapping.HostIP; !host.IsUnspecified() {
-			match = append(match, stmt.Destination(family).Compare(expr.CmpOpEq, host.AsSlice())...)
+		shift, err := queueShift(batch, r.shiftedPorts())
+		if err != nil {
+			return err
 		}
-		match = slices.Concat(match, stmt.IsProtocol(r.mapping.Protocol.Number()),
-			stmt.DestinationPort.Between(stmt.Port(r.mapping.HostPort), stmt.Port(r.mapping.HostPortEnd)))
-		address := stmt.Clause{&expr.Immediate{Register: 1, Data: r.target.AsSlice()}}
-		translate := stmt.Clause{&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(family), RegAddrMin: 1}}
-		if r.mapping.Shift() != 0 {
-			lookUp, err := queueShift(batch, r.mapping)
-			if err != nil {
-				return err
-			}
-			translate = slices.Concat(lookUp, stmt.DNAT(family))
+		for _, one := range r.render(shift) {
+			one.queue(batch, table, chain{name: rangesChain})
 		}
-		rule{r.comment, slices.Concat(match, stmt.Jump(r.policy))}.queue(batch, table, chain{name: rangesChain})
-		rule{r.comment, slices.Concat(match, address, translate)}.queue(batch, table, chain{name: rangesChain})
 	}
 	return nil
 }
 
-// queueShift makes a map from each host port to the container's, as nftables cannot add.
+// queueShift makes the map for shiftedPorts, or returns nil if there are none.
 // The map has no name, so it ends with its rule and no other call ever reads it.
-func queueShift(batch *nftables.Conn, mapping ledger.Mapping) (lookUp stmt.Clause, err error) {
-	var elements []nftables.SetElement
-	for port := int(mapping.HostPort); port <= int(mapping.HostPortEnd); port++ {
-		elements = append(elements, nftables.SetElement{Key: stmt.Port(uint16(port)), Val: stmt.Port(mapping.PortFor(uint16(port)))})
+func queueShift(batch *nftables.Conn, elements []nftables.SetElement) (*nftables.Set, error) {
+	if len(elements) == 0 {
+		return nil, nil
 	}
 	ports := &nftables.Set{
 		Table: table, Anonymous: true, Constant: true, IsMap: true, Size: uint32(len(elements)),
 		KeyType: nftables.TypeInetService, DataType: nftables.TypeInetService,
 	}
-	err = batch.AddSet(ports, nil)
+	err := batch.AddSet(ports, nil)
 	// The kernel takes elements until a rule uses the map, which the library does not know.
 	ports.Anonymous = false
 	for some := range slices.Chunk(elements, elementsPerMessage) {
 		err = errors.Join(err, batch.SetAddElements(ports, some))
 	}
-	lookUp = stmt.LookUp(ports.Name, 2, stmt.DestinationPort)
-	lookUp[len(lookUp)-1].(*expr.Lookup).SetID = ports.ID
-	return lookUp, err
+	return ports, err
 }
 
 // rangeHandles picks those of rangesChain from the table's rules, by their comment.
