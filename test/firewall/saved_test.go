@@ -132,3 +132,18 @@ func TestSavedSpoofChecksGo(t *testing.T) {
 	h.del(a)
 	h.wantNoTraceOf(a, b, gone)
 }
+
+// An upgrade can change the hashes in the chains' names. The first call then moves every container to the new chains.
+func TestChainsOfAnotherReleaseAreReplaced(t *testing.T) {
+	t.Parallel()
+	h, n := newHost(t, nft), network{firewall: keys{"ingressPolicy": "same-bridge"}}
+	a, b := h.start("a", n, tcp(8080)), h.start("b", n, tcp(8081).through(8082, 80))
+	h.Sh(`{ echo flush ruleset; nft list ruleset | sed -E 's/(masquerade|publish|isolate)_([0-9a-f]{12})/\1_old\2/g; s,/tcp #,&0,'; } >/run/saved
+		nft -f /run/saved`)
+	h.del(a)
+	if b.works(8081); strings.Contains(h.Rules(), "_old") {
+		t.Errorf("old chains remain:\n%s", h.Rules())
+	}
+	h.del(b)
+	h.wantNothingLeft()
+}

@@ -29,7 +29,7 @@ type memo struct {
 const memoName = "firewall"
 
 // rendering goes up when parts make other rules than before, so that the first call after an upgrade rebuilds them all.
-const rendering = 1
+const rendering = 2
 
 // scrutiny is how a large table is compared with the memo. The generation is the whole
 // ruleset's, and kube-proxy raises it all the time, so that alone cannot keep a call's cost flat.

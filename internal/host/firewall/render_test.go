@@ -32,7 +32,7 @@ func TestPartsRenderAsInEarlierReleases(t *testing.T) {
 		backend model.Backend
 		want    uint64
 	}{
-		{ledger.NFT, nft.NewTable(nil), 0xc1d2c7f0ff3bef07},
+		{ledger.NFT, nft.NewTable(nil), 0x39a32713a599a3e3},
 		{ledger.IPTablesLegacy, &iptables.Backend{Driver: ledger.IPTablesLegacy, Family: kernel.IPv4}, 0x1e079bc76eafa7ab},
 		{ledger.IPTablesNFT, &iptables.Backend{Driver: ledger.IPTablesNFT, Family: kernel.IPv6}, 0xa6e6032f56036cdf},
 	} {

@@ -108,7 +108,7 @@ func (b *Backend) Read() (items []model.Item, err error) {
 		administrators := saved.untagged()
 		for _, s := range untagged {
 			if !administrators[s.address.String()] {
-				s.fault = model.Untidy // The first release wrote no ownerRule.
+				s.fault = model.Untidy // Its ownerRule is missing, and is written again.
 			}
 			items = append(items, s)
 		}

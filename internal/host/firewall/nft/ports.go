@@ -100,7 +100,7 @@ type policy struct {
 }
 
 func (p policy) name() string {
-	return "publish_" + hashWith(p.sources, p.family, p.snat, p.markBit, p.subnet, p.conditions)
+	return "publish_" + model.Hash(p.family, p.snat, p.markBit, p.subnet, p.conditions, p.sources)
 }
 
 func (p policy) items() (items []model.Item) {

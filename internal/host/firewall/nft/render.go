@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -66,14 +65,6 @@ func (t *Table) shared(name string, build func() []model.Item) []model.Item {
 	return t.rendered[name]
 }
 
-// hashWith is model.Hash, which an empty list does not change. So chains keep the names that earlier releases gave them.
-func hashWith(list []netip.Prefix, values ...any) string {
-	if len(list) > 0 {
-		values = append(values, list)
-	}
-	return model.Hash(values...)
-}
-
 // within spells a prefix of no bits as no match at all, as nft would.
 func within(field stmt.Field, prefix netip.Prefix) stmt.Clause {
 	if prefix.Bits() == 0 {
@@ -88,7 +79,7 @@ func (t *Table) masquerade(address netip.Prefix, exempt []netip.Prefix, owner le
 		subnet = family.Multicast() // Nothing else is exempt, so one chain serves all such addresses.
 	}
 	exempt = kernel.OfFamily(exempt, family)
-	name := "masquerade_" + hashWith(exempt, subnet)
+	name := "masquerade_" + model.Hash(subnet, exempt)
 	return append(t.shared(name, func() (items []model.Item) {
 		postrouting := chain{name: "postrouting", hook: sourceNAT()}
 		for _, family := range kernel.Families {
@@ -138,7 +129,7 @@ func isolate(isolation ledger.Isolation) []model.Item {
 		clauses = append(clauses, stmt.OutputLink.Compare(expr.CmpOpNeq, bridge))
 	}
 	return []model.Item{isolated, element{set: isolated, key: bridge}, chain{
-		name:  "isolate_" + model.Hash(fmt.Sprintf("{%s %t %v}", isolation.Bridge, isolation.Within, isolation.Families)),
+		name:  "isolate_" + model.Hash(isolation.Bridge, isolation.Within),
 		hook:  forward,
 		rules: []rule{newRule("ingress policy", append(clauses, stmt.MemberOf(isolated.name, stmt.OutputLink), stmt.Drop)...)},
 	}}
