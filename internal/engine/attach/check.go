@@ -92,7 +92,7 @@ func (e *Engine) repairDrift(record *ledger.Record, before error) error {
 	if slices.ContainsFunc(record.Steps, func(step ledger.Step) bool {
 		return e.madeByPlugin(step) && step.Firewall != nil && e.Firewall.Check(record.Tag(), *step.Firewall) != nil
 	}) {
-		err = errors.Join(err, e.importIfNeeded(importOptions{}), e.Firewall.Restore())
+		err = errors.Join(err, e.importIfNeeded(importOptions{}), e.Firewall.Rebuild())
 	}
 	after := e.drift(record)
 	remaining := flatten(after)

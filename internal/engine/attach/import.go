@@ -196,7 +196,7 @@ func (e *Engine) Finish() {
 		err := e.importIfNeeded(importOptions{})
 		// The firewall's cache knows nothing of a record that has come back.
 		if err == nil && e.Ledger.UsedFirewall() {
-			err = e.Firewall.Restore()
+			err = e.Firewall.Rebuild()
 		}
 		if err != nil {
 			e.Report(ledger.Warned, nil, "could not compare the ledger with the host: "+err.Error())

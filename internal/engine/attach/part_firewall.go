@@ -41,7 +41,7 @@ func (a *Attachment) Driver(preference firewall.Preference) (_ ledger.Driver, er
 
 // standing says whether the holder of a port keeps it, shares it or yields it to this ADD. For one that yields, it
 // gives the reason.
-func (a *Attachment) standing(holder *ledger.Record) (firewall.Standing, string) {
+func (a *Attachment) standing(holder *ledger.Record) (firewall.Outcome, string) {
 	if holder == nil {
 		return firewall.Keeps, ""
 	}
@@ -60,7 +60,7 @@ func (a *Attachment) standing(holder *ledger.Record) (firewall.Standing, string)
 type portHolder struct {
 	// record is nil if it cannot be read.
 	record   *ledger.Record
-	standing firewall.Standing
+	standing firewall.Outcome
 	reason   string
 }
 
@@ -84,7 +84,7 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 	}
 	a.Refresh()
 	holders := map[ledger.Tag]portHolder{}
-	won, err := a.Firewall.Ensure(a.record, part, func(tag ledger.Tag) firewall.Standing {
+	won, err := a.Firewall.Ensure(a.record, part, func(tag ledger.Tag) firewall.Outcome {
 		if _, known := holders[tag]; !known && linked() == nil {
 			holder, _ := a.Ledger.Load(tag)
 			standing, reason := a.standing(holder)
@@ -103,10 +103,10 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 	if !contested {
 		return err
 	}
-	first := taken.Contests[0]
+	first := taken.Conflicts[0]
 	c := &conflict{over: overPorts, error: cni.PortTaken.Errorf("host port %s is held by %s; stop that container, or publish another port",
 		first.Mapping, a.describe(first.Holder, holders[first.Holder]))}
-	for tag := range byHolder(taken.Contests) {
+	for tag := range byHolder(taken.Conflicts) {
 		if holders[tag].record != nil {
 			c.holders = append(c.holders, tag)
 		} else {
@@ -150,7 +150,7 @@ func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error
 	return nil
 }
 
-func byHolder(contests []firewall.Contest) map[ledger.Tag][]ledger.Mapping {
+func byHolder(contests []firewall.Conflict) map[ledger.Tag][]ledger.Mapping {
 	ports := map[ledger.Tag][]ledger.Mapping{}
 	for _, contest := range contests {
 		ports[contest.Holder] = append(ports[contest.Holder], contest.Mapping)

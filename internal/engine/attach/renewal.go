@@ -222,7 +222,7 @@ func (r Renewals) readdress(record *ledger.Record, from, to netip.Prefix) error 
 		return err
 	}
 	for _, part := range record.Firewalls() {
-		_, ensureErr := r.Firewall.Ensure(record, part, func(ledger.Tag) firewall.Standing { return firewall.Keeps })
+		_, ensureErr := r.Firewall.Ensure(record, part, func(ledger.Tag) firewall.Outcome { return firewall.Keeps })
 		err = errors.Join(err, ensureErr)
 	}
 	return err

@@ -82,7 +82,7 @@ func (e *Engine) RepairRest(backlog Backlog, restore bool) (busy bool, err error
 	e.repairPorts(backlog.records)
 	results, busy, err := e.repair(backlog.drifted, repairPass{inspect: inspectHostOnly, parts: lockedParts})
 	if e.Ledger.UsedFirewall() && (restore || slices.ContainsFunc(results, func(r Repaired) bool { return len(r.Repaired) > 0 })) {
-		err = errors.Join(err, e.Firewall.Restore())
+		err = errors.Join(err, e.Firewall.Rebuild())
 	}
 	return busy, errors.Join(err, e.Firewall.RepairLocalnet(), e.removeStaleSpoofChecks())
 }
@@ -159,7 +159,7 @@ func (e *Engine) repairAll(records []*ledger.Record, pass repairPass) (skipped [
 		}
 	}
 	if errs = append(errs, r.finish()); pass.restore && e.Ledger.UsedFirewall() {
-		errs = append(errs, e.Firewall.Restore())
+		errs = append(errs, e.Firewall.Rebuild())
 	}
 	return skipped, errors.Join(errs...)
 }

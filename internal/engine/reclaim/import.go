@@ -281,12 +281,12 @@ func (m *importer) addLeftover(leftover migrate.Leftover) {
 }
 
 // Survivors returns the attachments that bear Cleat's tag and are not dead, with what the firewall has of each.
-func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.Survivor) {
+func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.LiveAttachment) {
 	reportOnly := book.ReportOnly() // The dead then keep their ports too.
 	for _, a := range s.Attachments {
 		if a.Tag != "" && (a.State != Dead || a.Record == nil && reportOnly) {
 			running := a.Record != nil && a.State == Alive && !book.InFlight(a.Tag)
-			survivors = append(survivors, firewall.Survivor{Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record, Running: running})
+			survivors = append(survivors, firewall.LiveAttachment{Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record, Running: running})
 		}
 	}
 	return survivors

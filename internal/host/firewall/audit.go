@@ -48,15 +48,15 @@ func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 			audit.Needed[rules.Owner] = append(audit.Needed[rules.Owner], s.auditLocalnet(rules, localnets)...)
 		}
 	}
-	for _, p := range s.places {
+	for _, p := range s.locations {
 		err = errors.Join(err, audit.add(p, all))
 	}
 	sets, setsErr := ipset.Own()
 	for _, name := range sets {
 		audit.Others[""] = append(audit.Others[""], Entry{Backend: "ipset", Text: "set " + name, Shared: true})
 	}
-	holdings, zoneErr := s.firewalld.Objects(s.podNetworks())
-	for _, text := range holdings {
+	objects, zoneErr := s.firewalld.Objects(s.podNetworks())
+	for _, text := range objects {
 		audit.Others[""] = append(audit.Others[""], Entry{Backend: "firewalld", Text: text, Shared: true})
 	}
 	for _, entries := range audit.Others {
@@ -65,7 +65,7 @@ func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 	return audit, errors.Join(err, setsErr, zoneErr, s.claims.err)
 }
 
-func (a Audit) add(p *place, all []model.Rules) error {
+func (a Audit) add(p *location, all []model.Rules) error {
 	have, err := p.read()
 	if err != nil {
 		return err
@@ -99,16 +99,16 @@ func working(items []model.Item) map[model.Label]bool {
 	return labels
 }
 
-// Restore is Heal that takes nothing for granted.
-func (f *Firewall) Restore() error {
-	return f.change(skimming, nil, func(s *session, _ bool) error { return s.restore(nil, "") })
+// Rebuild is Heal that takes nothing for granted.
+func (f *Firewall) Rebuild() error {
+	return f.change(quickCheck, nil, func(s *session, _ bool) error { return s.rebuild(nil, "") })
 }
 
 // Erase removes everything of Cleat's from the firewall, whoever owns it.
 func (f *Firewall) Erase() error {
-	return f.change(skimming, nil, func(s *session, _ bool) error {
-		_, err := s.converge(s.places, nil, func(ledger.Tag) bool { return false })
-		s.memo.Tallies = nil
+	return f.change(quickCheck, nil, func(s *session, _ bool) error {
+		_, err := s.converge(s.locations, nil, func(ledger.Tag) bool { return false })
+		s.summary.Tallies = nil
 		return errors.Join(err, removeIdleSets(), s.firewalld.Erase(s.podNetworks()))
 	})
 }

@@ -22,7 +22,7 @@ func (c Choice) String() string { return fmt.Sprintf("%s, since %s", c.Driver, c
 // Detect tells where the host keeps its rules: with iptables-legacy, or in
 // nftables, for which it answers iptables-nft. Cleat's own rules do not count.
 func (f *Firewall) Detect() (Choice, error) {
-	var s survey
+	var s snapshot
 	if err := s.readLegacy(&f.legacy); err != nil {
 		return Choice{}, err
 	}
@@ -145,14 +145,14 @@ func (f *Firewall) withTool(choice Choice) (Choice, error) {
 
 // probeNFT asks the kernel once in an epoch: a probe costs as much as a DEL.
 func (f *Firewall) probeNFT() error {
-	const memo = "nft-works"
+	const cache = "nft-works"
 	var works bool
-	if f.Ledger.LoadCache(memo, &works) && !kernel.InetNAT.Disabled() {
+	if f.Ledger.LoadCache(cache, &works) && !kernel.InetNAT.Disabled() {
 		return nil
 	}
 	err := f.conn.Probe()
 	if err == nil {
-		f.Ledger.StoreCache(memo, true)
+		f.Ledger.StoreCache(cache, true)
 	}
 	return err
 }

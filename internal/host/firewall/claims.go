@@ -15,9 +15,9 @@ import (
 type claims struct {
 	ledger  *ledger.Ledger
 	pending map[ledger.Claim][]ledger.Tag
-	// shifted says that a change concerns the rules of more than one part.
-	shifted bool
-	err     error
+	// affectsOthers says that a change concerns the rules of more than one part.
+	affectsOthers bool
+	err           error
 }
 
 func (c *claims) holders(claim ledger.Claim) []ledger.Tag {
@@ -44,7 +44,7 @@ func (c *claims) set(claim ledger.Claim, holders []ledger.Tag) {
 func (c *claims) release(tag ledger.Tag, claim ledger.Claim) {
 	if holders := c.holders(claim); slices.Contains(holders, tag) {
 		rest := without(holders, tag)
-		c.shifted = c.shifted || holders[0] == tag && len(rest) > 0
+		c.affectsOthers = c.affectsOthers || holders[0] == tag && len(rest) > 0
 		c.set(claim, rest)
 	}
 }
@@ -120,68 +120,68 @@ func (c *claims) held(tag ledger.Tag, part ledger.Firewall) model.Rules {
 	return model.Rules{Owner: tag, Firewall: part}
 }
 
-// Standing is how the holder of a port stands to a newcomer that wants it.
-type Standing int
+// Outcome is how the holder of a port stands to a newcomer that wants it.
+type Outcome int
 
 const (
 	// Keeps fails the newcomer's ADD.
-	Keeps Standing = iota
+	Keeps Outcome = iota
 	// Yields loses the port for good, with the rest of its range.
 	Yields
 	// Shares keeps the port while the newcomer stands by: the two are one container.
 	Shares
 )
 
-// Contest is a port that somebody else held.
-type Contest struct {
+// Conflict is a port that somebody else held.
+type Conflict struct {
 	Mapping ledger.Mapping
 	Holder  ledger.Tag
 }
 
 // TakenError lists the wanted ports whose holders keep them.
-type TakenError struct{ Contests []Contest }
+type TakenError struct{ Conflicts []Conflict }
 
 func (e *TakenError) Error() string {
-	return fmt.Sprintf("host port %s is taken", e.Contests[0].Mapping)
+	return fmt.Sprintf("host port %s is taken", e.Conflicts[0].Mapping)
 }
 
 // take claims all that a part needs, and returns the ports that changed hands.
-func (c *claims) take(tag ledger.Tag, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
+func (c *claims) take(tag ledger.Tag, part ledger.Firewall, outcomeFor func(holder ledger.Tag) Outcome) (won []Conflict, err error) {
 	// An address is only given out again once its last holder has lost it.
 	for _, claim := range addressClaims(tag, part) {
 		holders := c.holders(claim)
-		c.shifted = c.shifted || len(holders) > 0
+		c.affectsOthers = c.affectsOthers || len(holders) > 0
 		c.set(claim, append([]ledger.Tag{tag}, without(holders, tag)...))
 	}
 	if part.Ports == nil {
 		return nil, c.err
 	}
-	rivals, err := c.rivals(part.Ports.Mappings)
+	portClaims, err := c.portClaims(part.Ports.Mappings)
 	if err != nil {
 		return nil, err
 	}
-	var lost []Contest
+	var lost []Conflict
 	for _, mapping := range part.Ports.Mappings {
 		own := mapping.Claim()
-		for _, claim := range rivals.of(mapping.Span()) {
+		for _, claim := range portClaims.of(mapping.Span()) {
 			for _, holder := range without(c.holders(claim), tag) {
-				stands := standing(holder)
+				outcome := outcomeFor(holder)
 				// Standing by takes the very same claim, and two ranges in force have no order between them.
-				if span, _ := claim.Span(); stands == Shares && claim != own && (mapping.IsRange() || span.First != span.Last) {
-					stands = Keeps
+				if span, _ := claim.Span(); outcome == Shares && claim != own && (mapping.IsRange() || span.First != span.Last) {
+					outcome = Keeps
 				}
-				switch stands {
+				switch outcome {
 				case Keeps:
-					lost = append(lost, Contest{mapping, holder})
+					lost = append(lost, Conflict{mapping, holder})
 				case Yields:
-					won, c.shifted = append(won, Contest{mapping, holder}), true
+					won, c.affectsOthers = append(won, Conflict{mapping, holder}), true
 					c.release(holder, claim)
 				case Shares:
 				}
 			}
 		}
 		if holders := c.holders(own); slices.Contains(holders, tag) {
-			c.shifted = true
+			c.affectsOthers = true
 		} else {
 			c.set(own, append(holders, tag))
 		}
@@ -192,21 +192,21 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, standing func(holder
 	return won, c.err
 }
 
-// rivals finds the claims that may be in the way of some mappings.
-type rivals struct {
+// portClaims finds the claims that may be in the way of some mappings.
+type portClaims struct {
 	// singles are claims on one port, by that port's wildcard.
 	singles map[ledger.Span][]ledger.Span
 	ranges  []ledger.Span
 }
 
-// rivals lists every claim only for a range. A single port knows the names of most of its own.
-func (c *claims) rivals(mappings []ledger.Mapping) (rivals, error) {
+// portClaims lists every claim only for a range. A single port knows the names of most of its own.
+func (c *claims) portClaims(mappings []ledger.Mapping) (portClaims, error) {
 	list := c.ledger.BoundClaims
 	if slices.ContainsFunc(mappings, ledger.Mapping.IsRange) {
 		list = c.ledger.Claims
 	}
 	all, err := list()
-	found := rivals{singles: map[ledger.Span][]ledger.Span{}}
+	found := portClaims{singles: map[ledger.Span][]ledger.Span{}}
 	for _, claim := range all {
 		if span, ok := claim.Span(); ok && span.First == span.Last {
 			found.singles[span.Wildcard()] = append(found.singles[span.Wildcard()], span)
@@ -217,7 +217,7 @@ func (c *claims) rivals(mappings []ledger.Mapping) (rivals, error) {
 	return found, err
 }
 
-func (r rivals) of(wanted ledger.Span) (claims []ledger.Claim) {
+func (r portClaims) of(wanted ledger.Span) (claims []ledger.Claim) {
 	consider := func(spans ...ledger.Span) {
 		for _, span := range spans {
 			if span.Overlaps(wanted) {

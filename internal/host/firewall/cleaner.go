@@ -29,28 +29,28 @@ const (
 // chainTime is long enough for the rest of a chain's DEL. The kernel deletes no link while it walks the conntrack table.
 const chainTime = 20 * time.Millisecond
 
-// cleaning is the cleaner's input.
-type cleaning struct {
+// cleanerInput is the cleaner's input.
+type cleanerInput struct {
 	Ledger    *ledger.Ledger
-	Handovers handovers
+	Handovers portChanges
 }
 
 // FlushFlows sees to the conntrack entries of the ports that have changed hands.
 func (f *Firewall) FlushFlows() {
-	work := cleaning{f.Ledger, f.flows}
+	work := cleanerInput{f.Ledger, f.flows}
 	if f.flows = nil; len(work.Handovers) == 0 || conntrack.Empty() {
 		return
 	}
 	input, err := json.Marshal(work)
 	for target := range work.Handovers.leftByTarget() {
-		f.Ledger.StoreCacheBytes(pendingMemo(target), input)
+		f.Ledger.StoreCacheBytes(pendingCache(target), input)
 	}
 	if err != nil || !kernel.Detach(CleanerName, input) {
 		f.deleteFlows(work.Handovers)
 	}
 }
 
-func (f *Firewall) deleteFlows(h handovers) {
+func (f *Firewall) deleteFlows(h portChanges) {
 	if len(h) == 0 || conntrack.Empty() {
 		return
 	} else if err := h.deleteStale(f.Ledger, briefWait); err != nil {
@@ -58,11 +58,11 @@ func (f *Firewall) deleteFlows(h handovers) {
 	}
 }
 
-// pendingMemo holds the input of the cleaner that has yet to delete the conntrack entries which lead to an address.
-func pendingMemo(target netip.Addr) string { return "flows-" + target.String() }
+// pendingCache holds the input of the cleaner that has yet to delete the conntrack entries which lead to an address.
+func pendingCache(target netip.Addr) string { return "flows-" + target.String() }
 
-func (h handovers) leftByTarget() map[netip.Addr]handovers {
-	left := map[netip.Addr]handovers{}
+func (h portChanges) leftByTarget() map[netip.Addr]portChanges {
+	left := map[netip.Addr]portChanges{}
 	for _, one := range h {
 		if !one.Arrived {
 			left[one.Target] = append(left[one.Target], one)
@@ -73,10 +73,10 @@ func (h handovers) leftByTarget() map[netip.Addr]handovers {
 
 // ClearAddresses does what a cleaner has yet to do for some addresses, so that no flow to their last holder reaches the next.
 func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
-	var all handovers
+	var all portChanges
 	for _, address := range addresses {
-		var pending cleaning
-		f.Ledger.LoadCache(pendingMemo(address.Addr()), &pending)
+		var pending cleanerInput
+		f.Ledger.LoadCache(pendingCache(address.Addr()), &pending)
 		all = append(all, pending.Handovers.leftByTarget()[address.Addr()]...)
 	}
 	f.deleteFlows(all)
@@ -84,12 +84,12 @@ func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
 
 // CleanerMain is the cleaner, and returns its exit status.
 func CleanerMain(input io.Reader) int {
-	var work cleaning
+	var work cleanerInput
 	if err := json.NewDecoder(input).Decode(&work); err != nil || work.Ledger == nil {
 		fmt.Fprintf(os.Stderr, "%s is only for Cleat's plugins to start\n", CleanerName)
 		return 2
 	}
-	if !slices.ContainsFunc(work.Handovers, func(h handover) bool { return h.Arrived }) {
+	if !slices.ContainsFunc(work.Handovers, func(h portChange) bool { return h.Arrived }) {
 		time.Sleep(chainTime)
 	}
 	if err := work.Handovers.deleteStale(work.Ledger, fullWait); err != nil {

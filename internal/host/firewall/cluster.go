@@ -17,7 +17,7 @@ import (
 // SetNode puts an overlay's rules in force in place of its last ones. It also restores whatever somebody has flushed or deleted.
 // A change of ranges alone writes only those to the sets, and a call that changes nothing compares the sets with the kernel's.
 func (f *Firewall) SetNode(node *ledger.Node) error {
-	return f.change(reading, nil, func(s *session, intact bool) error {
+	return f.change(fullCheck, nil, func(s *session, intact bool) error {
 		others, former, err := s.nodesApartFrom(node.Slot)
 		if err != nil {
 			return err
@@ -27,8 +27,8 @@ func (f *Firewall) SetNode(node *ledger.Node) error {
 				return err
 			}
 		}
-		if !intact || s.memo.Cluster != s.clusterSum(append(others, node)) {
-			return s.restore(nil, "")
+		if !intact || s.summary.Cluster != s.clusterSum(append(others, node)) {
+			return s.rebuild(nil, "")
 		} else if s.nodeChanged {
 			return s.fillSets(node, former)
 		}
@@ -38,7 +38,7 @@ func (f *Firewall) SetNode(node *ledger.Node) error {
 
 // RemoveOverlay takes an overlay's rules out, and records that it is gone.
 func (f *Firewall) RemoveOverlay(one ledger.Overlay) error {
-	return f.change(skimming, nil, func(s *session, _ bool) error {
+	return f.change(quickCheck, nil, func(s *session, _ bool) error {
 		others, former, err := s.nodesApartFrom(one.Slot)
 		if err == nil && former != nil {
 			err = s.keepZone(others, former.Networks, true)
@@ -49,7 +49,7 @@ func (f *Firewall) RemoveOverlay(one ledger.Overlay) error {
 		if err != nil {
 			return err
 		}
-		return s.restore(nil, "")
+		return s.rebuild(nil, "")
 	})
 }
 
@@ -66,7 +66,7 @@ func (s *session) nodesApartFrom(slot ledger.Slot) (others []*ledger.Node, own *
 	return others, own, err
 }
 
-func (p *place) cluster(node *ledger.Node) []model.Item {
+func (p *location) cluster(node *ledger.Node) []model.Item {
 	if node == nil {
 		return nil
 	}
@@ -74,7 +74,7 @@ func (p *place) cluster(node *ledger.Node) []model.Item {
 }
 
 func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
-	for _, p := range s.places {
+	for _, p := range s.locations {
 		for _, node := range nodes {
 			sum += model.Label{Key: p.name, Value: fmt.Sprint(model.Sum(p.cluster(node)))}.Sum()
 		}
@@ -84,7 +84,7 @@ func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
 
 // fillSets gives the sets that the cluster's rules match their ranges. They have those of known, unless that is nil.
 func (s *session) fillSets(node, known *ledger.Node) error {
-	for _, p := range s.places {
+	for _, p := range s.locations {
 		keeper, keeps := p.Backend.(model.SetBackend)
 		if !keeps {
 			continue
@@ -113,13 +113,13 @@ func removeIdleSets() error {
 
 // canMatchSets asks the kernel once in an epoch.
 func (s *session) canMatchSets(driver ledger.Driver, family kernel.Family) (can bool) {
-	if memo := fmt.Sprintf("ipset-%s-%s", driver, family); !s.Ledger.LoadCache(memo, &can) {
+	if cache := fmt.Sprintf("ipset-%s-%s", driver, family); !s.Ledger.LoadCache(cache, &can) {
 		err := iptables.ProbeSets(driver, family)
 		if can = err == nil; !can {
 			s.Owners.Report(ledger.Warned, nil, "each of the pod network's many ranges gets rules of its own, which is slow; "+
 				"install the kernel modules ip_set_hash_net and xt_set: "+err.Error())
 		}
-		s.Ledger.StoreCache(memo, can)
+		s.Ledger.StoreCache(cache, can)
 	}
 	return can
 }
@@ -141,7 +141,7 @@ func RandomPorts(driver ledger.Driver) bool {
 
 // LegacyStamp sums up the outline of iptables-legacy, which sends no notice of a change. It starts no program.
 func (f *Firewall) LegacyStamp() (string, error) {
-	var s survey
+	var s snapshot
 	if err := s.readLegacy(new(iptables.Legacy)); err != nil {
 		return "", err
 	}

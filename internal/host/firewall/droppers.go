@@ -12,7 +12,7 @@ import (
 
 // NativeDrops names the nftables chains that end in a drop which Cleat opens for those who ask. View.IPTables has the rest.
 func (v View) NativeDrops() (chains []string) {
-	for _, found := range v.survey.openings() {
+	for _, found := range v.snapshot.openings() {
 		for _, name := range found.chains {
 			if _, drops := v.NFT.Tables[found.table].CatchAll(name); drops && !isFilterForward(found.table, name) {
 				chains = append(chains, describeChain(found.table, name))
@@ -26,16 +26,16 @@ func describeChain(id nft.TableID, name string) string {
 	return fmt.Sprintf("chain %s of nftables table %s", name, id)
 }
 
-// keptShut reports whether a chain's drop is meant for containers too. In iptables, one outside
+// staysClosed reports whether a chain's drop is meant for containers too. In iptables, one outside
 // the filter table is, and the program could no longer list a table that Cleat had opened.
-func (s survey) keptShut(id nft.TableID, chain string) bool {
+func (s snapshot) staysClosed(id nft.TableID, chain string) bool {
 	ofIPTables := id.Family != nftables.TableFamilyINet && chain == "FORWARD" && (id.Name == "mangle" || id.Name == "security")
 	return ofIPTables || !isFilterForward(id, chain) && (isVPNTable(id) || s.limitsHost(id))
 }
 
 // limitsHost reports whether a table ends by dropping what the host itself sends, as a VPN's kill switch does.
 // An accept there would let containers go where the host may not.
-func (s survey) limitsHost(id nft.TableID) bool {
+func (s snapshot) limitsHost(id nft.TableID) bool {
 	return slices.ContainsFunc(s.nft.Output[id], func(name string) bool {
 		_, drops := s.nft.Tables[id].CatchAll(name)
 		return drops
@@ -57,13 +57,13 @@ type Obstacle struct {
 }
 
 // obstacles returns them in a fixed order.
-func (s survey) obstacles(firewalldAnswers bool) (all []Obstacle) {
+func (s snapshot) obstacles(firewalldAnswers bool) (all []Obstacle) {
 	for id, names := range s.nft.Forward {
 		if id == firewalldReloadTable || id == firewalldTable && firewalldAnswers || id == nft.Own || id.IsPolicy() {
 			continue
 		}
 		for _, name := range names {
-			if index, drops := s.nft.Tables[id].CatchAll(name); drops && (s.owned[id] || id == firewalldTable || s.keptShut(id, name)) {
+			if index, drops := s.nft.Tables[id].CatchAll(name); drops && (s.owned[id] || id == firewalldTable || s.staysClosed(id, name)) {
 				all = append(all, Obstacle{describeChain(id, name), isVPNTable(id), index > 0 && s.limitsHost(id)})
 			}
 		}

@@ -46,14 +46,14 @@ type Firewall struct {
 
 	conn   nft.Conn
 	legacy iptables.Legacy
-	flows  handovers
+	flows  portChanges
 }
 
 // Close releases the firewall's socket.
 func (f *Firewall) Close() { f.conn.Close() }
 
 // change runs fn in a session, and is told whether the kernel was intact.
-func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
+func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
 	s, err := f.begin(parts...)
 	if err != nil {
 		return err
@@ -64,7 +64,7 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 	}
 	intact := s.intact(how)
 	// A call that is killed from here on makes the next one start afresh. On a read-only disk the kernel then differs from the memo.
-	if err = ledger.UnlessReadOnly(f.Ledger.DropCache(memoName)); err == nil && !intact {
+	if err = ledger.UnlessReadOnly(f.Ledger.DropCache(summaryCache)); err == nil && !intact {
 		err = ledger.UnlessReadOnly(f.Ledger.DropClaimDraft())
 	}
 	if err == nil {
@@ -76,7 +76,7 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 	}
 	// Until the claims are verified, other attachments may lack rules.
 	if err == nil && len(s.claims.pending) == 0 && (verified || f.Imported) {
-		s.remember()
+		s.storeSummary()
 	}
 	renew()
 	s.end()
@@ -90,18 +90,18 @@ func (f *Firewall) change(how scrutiny, parts []ledger.Firewall, fn func(s *sess
 // Ensure puts in force a part that record has just gained, and returns the
 // ports that it took over. If others keep theirs, the error is a *TakenError.
 // It is ledger.ErrUnverified if the claims need an import.
-func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing func(holder ledger.Tag) Standing) (won []Contest, err error) {
+func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, outcomeFor func(holder ledger.Tag) Outcome) (won []Conflict, err error) {
 	tag := record.Tag()
 	var taken error
-	err = f.change(skimming, []ledger.Firewall{part}, func(s *session, intact bool) error {
-		if err := s.survey.requireMarkChain(part); err != nil {
+	err = f.change(quickCheck, []ledger.Firewall{part}, func(s *session, intact bool) error {
+		if err := s.snapshot.requireMarkChain(part); err != nil {
 			return err
 		}
 		if !s.verified && !f.Imported {
 			taken = ledger.ErrUnverified
 			return nil
 		}
-		if won, taken = s.claims.take(tag, part, standing); taken != nil {
+		if won, taken = s.claims.take(tag, part, outcomeFor); taken != nil {
 			s.claims = claims{ledger: f.Ledger}
 			return nil
 		}
@@ -115,17 +115,17 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 			}
 		}
 		rules := s.claims.held(tag, part)
-		if err := s.settle(intact, tag, record, nil, []model.Rules{rules}); err != nil {
+		if err := s.reconcile(intact, tag, record, nil, []model.Rules{rules}); err != nil {
 			return err
 		}
 		f.flows.arriving(rules)
 		if part.Forward != nil {
-			for _, chain := range s.survey.obstacles(s.firewalld.Blocks) {
+			for _, chain := range s.snapshot.obstacles(s.firewalld.Blocks) {
 				f.Owners.Report(ledger.Warned, record, chain.Name+" drops forwarded traffic that it does not accept, and "+
 					"Cleat leaves it as it is; accept the container's subnet there if it is cut off")
 			}
 		}
-		return s.raiseLocalnet(rules)
+		return s.enableLocalnet(rules)
 	})
 	return won, errors.Join(taken, err)
 }
@@ -133,7 +133,7 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, standing 
 // Remove takes parts out of force. remaining is their record without them.
 func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) error {
 	tag, kept := remaining.Tag(), remaining.Firewalls()
-	return f.change(skimming, parts, func(s *session, intact bool) error {
+	return f.change(quickCheck, parts, func(s *session, intact bool) error {
 		var leaving []model.Rules
 		for _, part := range parts {
 			leaving = append(leaving, s.claims.held(tag, part))
@@ -146,7 +146,7 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 		}
 		for _, claim := range claimsOf(tag, parts...) {
 			if wanted[claim]++; wanted[claim] > 1 {
-				s.claims.shifted = true
+				s.claims.affectsOthers = true
 			} else {
 				s.claims.release(tag, claim)
 			}
@@ -160,17 +160,17 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 				return err
 			}
 		}
-		return s.settle(intact && s.verified, tag, remaining, leaving, nil)
+		return s.reconcile(intact && s.verified, tag, remaining, leaving, nil)
 	})
 }
 
 // Repair restores whatever somebody has flushed or deleted.
-func (f *Firewall) Repair() error { return f.heal(reading) }
+func (f *Firewall) Repair() error { return f.repair(fullCheck) }
 
 // RepairQuickly is Heal at a flat cost. It can miss a change to single elements of a large table.
-func (f *Firewall) RepairQuickly() error { return f.heal(skimming) }
+func (f *Firewall) RepairQuickly() error { return f.repair(quickCheck) }
 
-func (f *Firewall) heal(how scrutiny) error {
+func (f *Firewall) repair(how comparison) error {
 	if !f.Ledger.UsedFirewall() {
 		return nil
 	}
@@ -178,7 +178,7 @@ func (f *Firewall) heal(how scrutiny) error {
 		if intact {
 			return nil
 		}
-		return s.restore(nil, "")
+		return s.rebuild(nil, "")
 	})
 }
 
@@ -205,7 +205,7 @@ func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
 		}
 	}
 	rules := s.claims.held(tag, part)
-	for _, p := range s.places {
+	for _, p := range s.locations {
 		missing, err := p.missing(rules)
 		if len(missing) > 0 {
 			err = fmt.Errorf("%s lacks %d entries, such as %q", p.name, len(missing), model.Describe(missing[0]))
@@ -216,7 +216,7 @@ func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
 }
 
 // missing returns the items that rules need and the place lacks.
-func (p *place) missing(rules model.Rules) ([]model.Item, error) {
+func (p *location) missing(rules model.Rules) ([]model.Item, error) {
 	want := model.Unique(p.Render(rules))
 	if len(want) == 0 {
 		return nil, nil

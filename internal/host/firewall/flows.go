@@ -15,12 +15,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// handovers are the ports that changed hands. A conntrack entry keeps the translation that it
+// portChanges are the ports that changed hands. A conntrack entry keeps the translation that it
 // first got, and a client that keeps sending, or comes again from the same port, keeps the entry.
-type handovers []handover
+type portChanges []portChange
 
-// handover is a mapping whose target has just arrived, or just left.
-type handover struct {
+// portChange is a mapping whose target has just arrived, or just left.
+type portChange struct {
 	ledger.Mapping
 	Target  netip.Addr
 	Arrived bool
@@ -30,27 +30,29 @@ type handover struct {
 	Left ledger.Uptime
 }
 
-func (h handover) same(other handover) bool { return h.Target == other.Target && h.Left == other.Left }
+func (h portChange) same(other portChange) bool {
+	return h.Target == other.Target && h.Left == other.Left
+}
 
 // arriving concerns UDP alone. A connection that something else has accepted stays with that.
-func (h *handovers) arriving(rules model.Rules) {
+func (h *portChanges) arriving(rules model.Rules) {
 	for _, mapping := range rules.Mappings() {
 		if mapping.Protocol == ledger.UDP {
-			*h = append(*h, handover{Mapping: mapping, Target: rules.Ports.TargetOf(mapping), Arrived: true})
+			*h = append(*h, portChange{Mapping: mapping, Target: rules.Ports.TargetOf(mapping), Arrived: true})
 		}
 	}
 }
 
-func (h *handovers) leaving(parts ...ledger.Firewall) {
+func (h *portChanges) leaving(parts ...ledger.Firewall) {
 	for _, part := range parts {
 		for _, mapping := range part.Mappings() {
-			*h = append(*h, handover{Mapping: mapping, Target: part.Ports.TargetOf(mapping), Left: ledger.Now()})
+			*h = append(*h, portChange{Mapping: mapping, Target: part.Ports.TargetOf(mapping), Left: ledger.Now()})
 		}
 	}
 }
 
 // leavingClaims stands in for the parts of an attachment that has no record.
-func (h *handovers) leavingClaims(claims []ledger.Claim) {
+func (h *portChanges) leavingClaims(claims []ledger.Claim) {
 	for _, published := range claims {
 		target, ok := published.Address()
 		if !ok || published != ledger.Published.Claim(target) {
@@ -59,27 +61,27 @@ func (h *handovers) leavingClaims(claims []ledger.Claim) {
 		for _, claim := range claims {
 			if span, ok := claim.Span(); ok {
 				mapping := ledger.Mapping{Protocol: span.Protocol, HostIP: span.HostIP}.Over(span.First, span.Last)
-				*h = append(*h, handover{Mapping: mapping, Target: target, AnyPort: true, Left: ledger.Now()})
+				*h = append(*h, portChange{Mapping: mapping, Target: target, AnyPort: true, Left: ledger.Now()})
 			}
 		}
 	}
 }
 
 // covers reports whether a connection was made to the mapping. local are the host's addresses.
-func (h handover) covers(entry conntrack.Entry, local []netip.Addr) bool {
+func (h portChange) covers(entry conntrack.Entry, local []netip.Addr) bool {
 	asked, port := entry.Dialled.Addr(), entry.Dialled.Port()
 	return entry.Protocol == h.Protocol && h.HostPort <= port && port <= h.Span().Last && (asked == h.HostIP ||
 		h.HostIP == kernel.FamilyOf(asked).Any() && (asked.IsLoopback() || slices.Contains(local, asked)))
 }
 
 // reaches reports whether it leads where the mapping does.
-func (h handover) reaches(entry conntrack.Entry) bool {
+func (h portChange) reaches(entry conntrack.Entry) bool {
 	return entry.Server.Addr() == h.Target && (h.AnyPort || entry.Server.Port() == h.PortFor(entry.Dialled.Port()))
 }
 
 // stale returns a test for the entries that lead to a target which has left, or past one which has arrived.
-func (h handovers) stale(local []netip.Addr) func(conntrack.Entry) bool {
-	byPort, ranges := map[uint16]handovers{}, handovers{}
+func (h portChanges) stale(local []netip.Addr) func(conntrack.Entry) bool {
+	byPort, ranges := map[uint16]portChanges{}, portChanges{}
 	for _, one := range h {
 		if one.IsRange() {
 			ranges = append(ranges, one)
@@ -88,7 +90,7 @@ func (h handovers) stale(local []netip.Addr) func(conntrack.Entry) bool {
 		}
 	}
 	return func(entry conntrack.Entry) bool {
-		stale := func(one handover) bool {
+		stale := func(one portChange) bool {
 			return one.covers(entry, local) && one.reaches(entry) != (one.Arrived && one.Admits(entry.Client.Addr()))
 		}
 		return slices.ContainsFunc(byPort[entry.Dialled.Port()], stale) || slices.ContainsFunc(ranges, stale)
@@ -96,7 +98,7 @@ func (h handovers) stale(local []netip.Addr) func(conntrack.Entry) bool {
 }
 
 // filters returns, for each family that has handovers, the narrowest filter that passes all their entries.
-func (h handovers) filters() map[kernel.Family]conntrack.Filter {
+func (h portChanges) filters() map[kernel.Family]conntrack.Filter {
 	filters := map[kernel.Family]conntrack.Filter{}
 	for _, one := range h {
 		family := kernel.FamilyOf(one.HostIP)
@@ -119,20 +121,20 @@ func (h handovers) filters() map[kernel.Family]conntrack.Filter {
 // inForce returns a test for the entries that lead where a mapping does now. By the time that
 // the table has been searched, a new container may have both the port and the address of one that left.
 func inForce(book *ledger.Ledger, local []netip.Addr) func(conntrack.Entry) bool {
-	byTarget := map[netip.Addr]handovers{}
+	byTarget := map[netip.Addr]portChanges{}
 	return func(entry conntrack.Entry) bool {
 		target := entry.Server.Addr()
 		if _, known := byTarget[target]; !known {
 			byTarget[target] = heldFor(book, target)
 		}
-		return slices.ContainsFunc(byTarget[target], func(h handover) bool {
+		return slices.ContainsFunc(byTarget[target], func(h portChange) bool {
 			return h.covers(entry, local) && h.reaches(entry) && h.Admits(entry.Client.Addr())
 		})
 	}
 }
 
 // heldFor returns the mappings of the attachment that has ports published on an address.
-func heldFor(book *ledger.Ledger, target netip.Addr) (held handovers) {
+func heldFor(book *ledger.Ledger, target netip.Addr) (held portChanges) {
 	c := claims{ledger: book}
 	holders := c.holders(ledger.Published.Claim(target))
 	if len(holders) == 0 {
@@ -144,14 +146,14 @@ func heldFor(book *ledger.Ledger, target netip.Addr) (held handovers) {
 	}
 	for _, part := range record.Firewalls() {
 		for _, mapping := range c.held(holders[0], part).Mappings() {
-			held = append(held, handover{Mapping: mapping, Target: part.Ports.TargetOf(mapping)})
+			held = append(held, portChange{Mapping: mapping, Target: part.Ports.TargetOf(mapping)})
 		}
 	}
 	return held
 }
 
 // deleteStale deletes the stale entries, and no others. It then waits for late replies, up to about twice the timeout.
-func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error {
+func (h portChanges) deleteStale(book *ledger.Ledger, timeout time.Duration) error {
 	var local []netip.Addr
 	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	for _, address := range addresses {
@@ -165,10 +167,10 @@ func (h handovers) deleteStale(book *ledger.Ledger, timeout time.Duration) error
 		deleted, err = append(deleted, entries...), errors.Join(err, listErr, entries.Delete())
 	}
 	for target, left := range h.leftByTarget() {
-		var pending cleaning
+		var pending cleanerInput
 		// The address may have come and gone again since.
-		if book.LoadCache(pendingMemo(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
-			_ = book.DropCache(pendingMemo(target)) // If it stays, an ADD repeats the work.
+		if book.LoadCache(pendingCache(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
+			_ = book.DropCache(pendingCache(target)) // If it stays, an ADD repeats the work.
 		}
 	}
 	// A datagram that the last holder sends now begins an entry the other way round, which would take the client's for replies.

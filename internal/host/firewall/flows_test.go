@@ -19,11 +19,11 @@ func TestFiltersPassAllStaleEntries(t *testing.T) {
 	host, container := netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("10.89.0.2")
 	protocols, ports := rapid.SampledFrom([]ledger.Protocol{ledger.TCP, ledger.UDP}), rapid.Uint16Range(80, 82)
 	rapid.Check(t, func(t *rapid.T) {
-		var all handovers
+		var all portChanges
 		for range rapid.IntRange(1, 3).Draw(t, "handovers") {
 			first := ports.Draw(t, "port")
 			mapping := ledger.Mapping{Protocol: protocols.Draw(t, "protocol"), HostIP: kernel.IPv4.Any()}.Over(first, max(first, ports.Draw(t, "last")))
-			all = append(all, handover{Mapping: mapping, Target: container, Arrived: rapid.Bool().Draw(t, "arrived")})
+			all = append(all, portChange{Mapping: mapping, Target: container, Arrived: rapid.Bool().Draw(t, "arrived")})
 		}
 		port, server := ports.Draw(t, "dialled"), rapid.SampledFrom([]netip.Addr{host, container}).Draw(t, "server")
 		entry := conntrack.Entry{Protocol: protocols.Draw(t, "its protocol"), Dialled: netip.AddrPortFrom(host, port), Server: netip.AddrPortFrom(server, port)}

@@ -30,7 +30,7 @@ func (h *Tagged) Addresses() (addresses []netip.Addr) {
 	return addresses
 }
 
-func holdingOf(all map[ledger.Tag]*Tagged, tag ledger.Tag) *Tagged {
+func taggedIn(all map[ledger.Tag]*Tagged, tag ledger.Tag) *Tagged {
 	if all[tag] == nil {
 		all[tag] = new(Tagged)
 	}
@@ -40,52 +40,52 @@ func holdingOf(all map[ledger.Tag]*Tagged, tag ledger.Tag) *Tagged {
 // claimedBy reads the ledger's claims, and its counts of those who need route_localnet.
 func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Tagged, error) {
 	all, err := book.Claims()
-	c, holdings := claims{ledger: book, err: err}, map[ledger.Tag]*Tagged{}
+	c, byTag := claims{ledger: book, err: err}, map[ledger.Tag]*Tagged{}
 	for _, claim := range all {
 		for _, tag := range c.holders(claim) {
-			holding := holdingOf(holdings, tag)
-			holding.Claims = append(holding.Claims, claim)
+			tagged := taggedIn(byTag, tag)
+			tagged.Claims = append(tagged.Claims, claim)
 		}
 	}
 	links, err := book.Localnets()
 	for _, users := range links {
 		for _, tag := range users.Users() {
-			holdingOf(holdings, tag)
+			taggedIn(byTag, tag)
 		}
 	}
-	return holdings, errors.Join(c.err, err)
+	return byTag, errors.Join(c.err, err)
 }
 
 // ByTag returns what bears each tag, and whether the claims are verified.
-func (f *Firewall) ByTag() (holdings map[ledger.Tag]*Tagged, verified bool, err error) {
+func (f *Firewall) ByTag() (byTag map[ledger.Tag]*Tagged, verified bool, err error) {
 	s, err := f.begin()
 	if err != nil {
 		return nil, false, err
 	}
 	defer s.end()
 	verified, _, _ = f.Ledger.ClaimsStamp().Verify()
-	if holdings, err = claimedBy(f.Ledger); verified || err != nil {
-		return holdings, verified, err
+	if byTag, err = claimedBy(f.Ledger); verified || err != nil {
+		return byTag, verified, err
 	}
-	for _, p := range s.places {
+	for _, p := range s.locations {
 		items, readErr := p.read()
 		if tables, ok := p.Backend.(*iptables.Backend); ok && tables.Driver == ledger.IPTablesNFT && len(items) > 0 {
-			spelt, _ := tables.Spell() // It fails on rules that nft has translated, whose owners are then known by their tags alone.
-			items = append(items, spelt...)
+			full, _ := tables.ReadWithMatches() // It fails on rules that nft has translated, whose owners are then known by their tags alone.
+			items = append(items, full...)
 		}
 		err = errors.Join(err, readErr)
 		for _, item := range model.Only[model.Claimer](items) {
 			if owner := item.Label().Owner; owner != "" {
-				holding := holdingOf(holdings, owner)
-				holding.Ruled = append(holding.Ruled, item.Claims()...)
+				tagged := taggedIn(byTag, owner)
+				tagged.Ruled = append(tagged.Ruled, item.Claims()...)
 			}
 		}
 	}
-	return holdings, false, err
+	return byTag, false, err
 }
 
-// Survivor is an attachment that is not known to be dead.
-type Survivor struct {
+// LiveAttachment is an attachment that is not known to be dead.
+type LiveAttachment struct {
 	Tag ledger.Tag
 	Tagged
 	// Record is nil if there is none. Running says that it has its link, and that no call about it is in flight.
@@ -94,21 +94,21 @@ type Survivor struct {
 }
 
 // VerifyClaims gives survivors the claims that they have lost, and stamps the claims. No call may be changing an attachment.
-func (f *Firewall) VerifyClaims(survivors []Survivor) error {
+func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	lock, err := f.Ledger.LockFirewall()
 	if err != nil {
 		return err
 	}
 	defer lock.Release()
 	c, containers := claims{ledger: f.Ledger}, map[ledger.Tag]string{}
-	for _, one := range survivors {
+	for _, one := range live {
 		if containers[one.Tag] = string(one.Tag); one.Record != nil {
 			containers[one.Tag] = one.Record.ContainerID
 		}
 	}
-	survivors = slices.DeleteFunc(slices.Clone(survivors), Survivor.hasItsClaims)
+	live = slices.DeleteFunc(slices.Clone(live), LiveAttachment.hasItsClaims)
 	// The kernel outranks the files, so a rule's owner comes first. Only its container's other attachments stand by.
-	for _, one := range survivors {
+	for _, one := range live {
 		for _, claim := range one.Ruled {
 			c.set(claim, append([]ledger.Tag{one.Tag}, slices.DeleteFunc(without(c.holders(claim), one.Tag), func(other ledger.Tag) bool {
 				_, isPort := claim.Span()
@@ -117,24 +117,24 @@ func (f *Firewall) VerifyClaims(survivors []Survivor) error {
 		}
 	}
 	var routes link.RouteCache
-	for _, one := range survivors {
+	for _, one := range live {
 		if one.Running {
-			err = errors.Join(err, c.regain(one, containers))
+			err = errors.Join(err, c.reclaimFor(one, containers))
 		} else if one.Record == nil {
 			err = errors.Join(err, f.rejoinLocalnet(one, &routes))
 		}
 	}
 	if len(c.pending) > 0 {
-		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.DropCache(memoName))) // The kernel may lack rules for them.
+		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.DropCache(summaryCache))) // The kernel may lack rules for them.
 	}
-	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(survivors) > 0)); err != nil {
+	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(live) > 0)); err != nil {
 		return err
 	}
 	f.Ledger.ClaimsStamp().Set(nil)
 	return nil
 }
 
-func (s Survivor) finishedParts() (parts []ledger.Firewall) {
+func (s LiveAttachment) finishedParts() (parts []ledger.Firewall) {
 	for _, step := range s.Record.Steps {
 		if step.Done && step.Firewall != nil {
 			parts = append(parts, *step.Firewall)
@@ -144,7 +144,7 @@ func (s Survivor) finishedParts() (parts []ledger.Firewall) {
 }
 
 // hasItsClaims goes by the claims on addresses, since a port may have passed to another for good.
-func (s Survivor) hasItsClaims() bool {
+func (s LiveAttachment) hasItsClaims() bool {
 	if s.Record == nil {
 		return len(s.Ruled) == 0
 	}
@@ -153,8 +153,8 @@ func (s Survivor) hasItsClaims() bool {
 	})
 }
 
-// regain claims what a record asks for and no rule shows: after a flush that is everything.
-func (c *claims) regain(one Survivor, containers map[ledger.Tag]string) (err error) {
+// reclaimFor claims what a record asks for and no rule shows: after a flush that is everything.
+func (c *claims) reclaimFor(one LiveAttachment, containers map[ledger.Tag]string) (err error) {
 	for _, part := range one.finishedParts() {
 		for _, claim := range claimsOf(one.Tag, part) {
 			holders := c.holders(claim)
@@ -176,7 +176,7 @@ func (c *claims) regain(one Survivor, containers map[ledger.Tag]string) (err err
 }
 
 // rejoinLocalnet counts an attachment with no record on the link that leads to its published ports, if that has the filter.
-func (f *Firewall) rejoinLocalnet(one Survivor, routes *link.RouteCache) error {
+func (f *Firewall) rejoinLocalnet(one LiveAttachment, routes *link.RouteCache) error {
 	for _, addr := range one.Addresses() {
 		if toward := routes.Toward(addr); addr.Is4() && toward != nil && slices.Contains(one.Ruled, ledger.Published.Claim(addr)) {
 			if filter, _ := shape.FindLocalnetFilter(toward.Attrs().Name); filter != nil {
@@ -204,12 +204,12 @@ func (f *Firewall) noteLocalnetFilters(lost bool) error {
 }
 
 // Purge removes all that bears the tags of attachments with no readable record.
-func (f *Firewall) Purge(holdings map[ledger.Tag]*Tagged) error {
-	return f.change(skimming, nil, func(s *session, _ bool) error {
+func (f *Firewall) Purge(byTag map[ledger.Tag]*Tagged) error {
+	return f.change(quickCheck, nil, func(s *session, _ bool) error {
 		links, err := f.Ledger.Localnets()
-		s.purged = holdings
-		for tag, holding := range holdings {
-			for _, claim := range holding.Claims {
+		s.purged = byTag
+		for tag, tagged := range byTag {
+			for _, claim := range tagged.Claims {
 				s.claims.release(tag, claim)
 			}
 			for _, users := range links {
@@ -217,12 +217,12 @@ func (f *Firewall) Purge(holdings map[ledger.Tag]*Tagged) error {
 					err = errors.Join(err, ledger.UnlessReadOnly(f.leaveLocalnet(tag, users)))
 				}
 			}
-			f.flows.leavingClaims(slices.Concat(holding.Claims, holding.Ruled))
+			f.flows.leavingClaims(slices.Concat(tagged.Claims, tagged.Ruled))
 		}
 		if err != nil {
 			return err
 		}
-		err = s.restore(nil, "")
+		err = s.rebuild(nil, "")
 		// Once the claims are gone, nothing would lead the next try to the flows.
 		f.FlushFlows()
 		return err

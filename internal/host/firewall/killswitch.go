@@ -18,8 +18,8 @@ import (
 // A kill switch lets new connections out by a tunnel, and not by the uplink. A VPN server's firewall accepts what leaves
 // by its tunnel too, but also takes new connections from there, and the host's default route never leads into it.
 
-// vpnMemo names the tunnels that have had a default route since the boot. A kill switch matters most once that is gone.
-const vpnMemo = "vpn-links"
+// vpnCache names the tunnels that have had a default route since the boot. A kill switch matters most once that is gone.
+const vpnCache = "vpn-links"
 
 // tunnels finds the kill switches of one survey.
 type tunnels struct {
@@ -31,8 +31,8 @@ type tunnels struct {
 	denied map[kernel.Family]model.Confinement
 }
 
-// marksMemo is like vpnMemo for byMark.
-const marksMemo = "vpn-marks"
+// marksCache is like vpnMemo for byMark.
+const marksCache = "vpn-marks"
 
 func newTunnels(book *ledger.Ledger) tunnels {
 	return tunnels{book, map[string]link.Egress{}, map[uint32]string{}, map[kernel.Family]model.Confinement{}}
@@ -48,19 +48,19 @@ func (t tunnels) tunnelFor(mark uint32) string {
 			return marked[0]
 		}
 	}
-	return t.recallMarks()[mark]
+	return t.formerMarks()[mark]
 }
 
-func (t tunnels) recallMarks() map[uint32]string {
+func (t tunnels) formerMarks() map[uint32]string {
 	tunnels := map[uint32]string{}
-	t.ledger.LoadCache(marksMemo, &tunnels)
+	t.ledger.LoadCache(marksCache, &tunnels)
 	return tunnels
 }
 
 // accepts returns the passages that let packets through, in terms of links alone.
 // One for a mark counts only if it leads into a tunnel: any other is for some program's own packets.
-func (t tunnels) accepts(passages []model.Passage) (plain []model.Passage) {
-	for _, p := range passages {
+func (t tunnels) accepts(scopes []model.Scope) (plain []model.Scope) {
+	for _, p := range scopes {
 		if p.Denies {
 			continue
 		}
@@ -83,22 +83,22 @@ func (t tunnels) accepts(passages []model.Passage) (plain []model.Passage) {
 
 // byDenial judges an output chain by its denials, such as the one in wg-quick's manual:
 // reject what neither leaves by the tunnel nor has the mark of the VPN's own packets.
-func (t tunnels) byDenial(passages []model.Passage) model.Confinement {
-	for i, denial := range passages {
+func (t tunnels) byDenial(scopes []model.Scope) model.Confinement {
+	for i, denial := range scopes {
 		if !denial.Denies || denial.Source || denial.Mark != nil && !denial.Mark.Negated {
 			continue
 		}
-		allowed := t.accepts(passages[:i])
+		allowed := t.accepts(scopes[:i])
 		switch {
 		case denial.ExceptOut:
-			allowed = append(allowed, model.Passage{Out: denial.Out})
+			allowed = append(allowed, model.Scope{Out: denial.Out})
 		case len(denial.Out) > 0:
 			// A denial for an uplink may only keep traffic off a metered link, unless a VPN has had the default route.
 			if !slices.ContainsFunc(denial.Out, func(name string) bool { return t.egress(name) == link.Uplink }) {
 				continue
 			}
 			if tunnels := t.defaultTunnels(); len(tunnels) > 0 {
-				allowed = append(allowed, model.Passage{Out: tunnels})
+				allowed = append(allowed, model.Scope{Out: tunnels})
 			} else {
 				continue
 			}
@@ -112,7 +112,7 @@ func (t tunnels) byDenial(passages []model.Passage) model.Confinement {
 
 // defaultTunnels returns the tunnels that have the host's default route, or have had it since the boot.
 func (t tunnels) defaultTunnels() []string {
-	names := t.recall()
+	names := t.formerTunnels()
 	for _, family := range kernel.Families {
 		links, _ := link.DefaultRoute(family, netip.Addr{}, 0)
 		names = append(names, links...)
@@ -122,14 +122,14 @@ func (t tunnels) defaultTunnels() []string {
 
 // outputDenials returns what the denials in any table's output chains leave open to the host itself.
 // A VPN's script writes them with its own tool, which need not be that of the table with the final drop.
-func (s survey) outputDenials(family kernel.Family) model.Confinement {
+func (s snapshot) outputDenials(family kernel.Family) model.Confinement {
 	found, known := s.tunnels.denied[family]
 	if known {
 		return found
 	}
 	judge := func(table model.Table, name string) {
 		if table[name] != nil && table[name].MayMark {
-			found = found.With(s.tunnels.byDenial(table.Passages(name)))
+			found = found.With(s.tunnels.byDenial(table.Scopes(name)))
 		}
 	}
 	judge(s.legacy[family]["filter"], "OUTPUT")
@@ -148,7 +148,7 @@ func (s survey) outputDenials(family kernel.Family) model.Confinement {
 // egress takes a tunnel that has had a default route to have it still.
 func (t tunnels) egress(name string) link.Egress {
 	if _, known := t.kinds[name]; !known {
-		kind, former := link.EgressOf(name), t.recall()
+		kind, former := link.EgressOf(name), t.formerTunnels()
 		// A rule for an index has no name once its link is gone.
 		if kind >= link.AbsentTunnel && (slices.Contains(former, name) || name == "" && len(former) > 0) {
 			kind = link.DefaultTunnel
@@ -158,23 +158,23 @@ func (t tunnels) egress(name string) link.Egress {
 	return t.kinds[name]
 }
 
-func (t tunnels) recall() (names []string) {
-	t.ledger.LoadCache(vpnMemo, &names)
+func (t tunnels) formerTunnels() (names []string) {
+	t.ledger.LoadCache(vpnCache, &names)
 	return names
 }
 
-// remember needs the firewall's lock.
-func (t tunnels) remember() {
+// store needs the firewall's lock.
+func (t tunnels) store() {
 	if len(t.byMark) > 0 {
-		former := t.recallMarks()
+		former := t.formerMarks()
 		all := maps.Clone(former)
 		if maps.Copy(all, t.byMark); !maps.Equal(all, former) {
-			t.ledger.StoreCache(marksMemo, all)
+			t.ledger.StoreCache(marksCache, all)
 		}
 	}
 	for name, kind := range t.kinds {
-		if kind == link.DefaultTunnel && !slices.Contains(t.recall(), name) {
-			t.ledger.StoreCache(vpnMemo, append(t.recall(), name))
+		if kind == link.DefaultTunnel && !slices.Contains(t.formerTunnels(), name) {
+			t.ledger.StoreCache(vpnCache, append(t.formerTunnels(), name))
 		}
 	}
 }
@@ -187,23 +187,23 @@ func (t tunnels) confinement(table model.Table, forward []string) (found model.C
 		if _, drops := table.CatchAll(name); !drops {
 			continue
 		}
-		found = found.With(confinementBy(t.accepts(table.Passages(name)), name == output, t.egress))
+		found = found.With(confinementBy(t.accepts(table.Scopes(name)), name == output, t.egress))
 	}
 	return found
 }
 
 // confinementBy judges a chain that drops all but those passages.
-func confinementBy(passages []model.Passage, ofHost bool, egress func(name string) link.Egress) (found model.Confinement) {
+func confinementBy(scopes []model.Scope, ofHost bool, egress func(name string) link.Egress) (found model.Confinement) {
 	var someByUplink, anyByUplink bool
 	var entrances []string
-	for _, p := range passages {
+	for _, p := range scopes {
 		byUplink := p.ExceptOut != slices.ContainsFunc(p.Out, func(name string) bool { return egress(name) == link.Uplink })
 		// With no link to leave by, a rule for some sources is for another program's containers or guests, and says nothing.
 		someByUplink = someByUplink || byUplink && !p.ExceptOut
 		anyByUplink = anyByUplink || (byUplink || len(p.Out) == 0) && !p.Source
 		entrances = append(entrances, p.In...)
 	}
-	for _, p := range passages {
+	for _, p := range scopes {
 		for _, name := range p.Out {
 			kind := egress(name)
 			if p.ExceptOut {
@@ -224,7 +224,7 @@ func confinementBy(passages []model.Passage, ofHost bool, egress func(name strin
 	return found
 }
 
-func (s survey) shapeOf(table model.Table, forward []string, families ...kernel.Family) model.Shape {
+func (s snapshot) shapeOf(table model.Table, forward []string, families ...kernel.Family) model.Shape {
 	found := model.Shape{Paths: map[string]model.Path{}}
 	for _, name := range forward {
 		found.Paths[name] = table.Path(name)
@@ -239,12 +239,12 @@ func (s survey) shapeOf(table model.Table, forward []string, families ...kernel.
 }
 
 // nativeShape is that of an opening.
-func (s survey) nativeShape(one opening) model.Shape {
+func (s snapshot) nativeShape(one opening) model.Shape {
 	return s.shapeOf(s.nft.Tables[one.table], one.chains, one.table.Families()...)
 }
 
 // filterShape is that of iptables' filter table.
-func (s survey) filterShape(backend ledger.Driver, family kernel.Family) (model.Path, model.Confinement) {
+func (s snapshot) filterShape(backend ledger.Driver, family kernel.Family) (model.Path, model.Confinement) {
 	filter := s.table(backend, family, "filter")
 	if _, drops := filter.CatchAll("FORWARD"); !drops {
 		return model.Path{}, model.Confinement{}
@@ -268,7 +268,7 @@ type KillSwitch struct {
 
 // KillSwitches returns them in a fixed order.
 func (v View) KillSwitches() (all []KillSwitch) {
-	s := v.survey
+	s := v.snapshot
 	add := func(name string, found model.Confinement) {
 		if found.Confined {
 			certain := slices.ContainsFunc(found.Tunnels, func(name string) bool { return s.tunnels.egress(name) == link.DefaultTunnel })
@@ -278,9 +278,9 @@ func (v View) KillSwitches() (all []KillSwitch) {
 	for _, one := range s.openings() {
 		add(fmt.Sprintf("nftables table %s", one.table), s.nativeShape(one).Confinement)
 	}
-	for _, place := range v.IPTables {
-		if _, found := s.filterShape(place.Driver, place.Family); !s.native(place.Driver, place.Family) {
-			add(place.String(), found)
+	for _, location := range v.IPTables {
+		if _, found := s.filterShape(location.Driver, location.Family); !s.native(location.Driver, location.Family) {
+			add(location.String(), found)
 		}
 	}
 	return all
@@ -292,7 +292,7 @@ func (v View) HostOnlyKillSwitch() (tunnels []string) {
 	if len(v.KillSwitches()) > 0 {
 		return nil
 	}
-	s := v.survey
+	s := v.snapshot
 	var found model.Confinement
 	for _, family := range kernel.Families {
 		if !s.deniesForwarding(family) {
@@ -303,8 +303,8 @@ func (v View) HostOnlyKillSwitch() (tunnels []string) {
 }
 
 // deniesForwarding reports whether a forward chain has a denial like that of a kill switch.
-func (s survey) deniesForwarding(family kernel.Family) bool {
-	denies := func(table model.Table, name string) bool { return s.tunnels.byDenial(table.Passages(name)).Confined }
+func (s snapshot) deniesForwarding(family kernel.Family) bool {
+	denies := func(table model.Table, name string) bool { return s.tunnels.byDenial(table.Scopes(name)).Confined }
 	for id, names := range s.nft.Forward {
 		if slices.Contains(id.Families(), family) && slices.ContainsFunc(names, func(name string) bool { return denies(s.nft.Tables[id], name) }) {
 			return true

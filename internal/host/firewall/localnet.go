@@ -30,7 +30,7 @@ func routesLocalnet(link string) bool {
 
 func (s *session) joinLocalnet(tag ledger.Tag, link string) error {
 	users := s.Ledger.Localnet(link)
-	s.claims.shifted = s.claims.shifted || users.Has(tag)
+	s.claims.affectsOthers = s.claims.affectsOthers || users.Has(tag)
 	return users.Join(tag)
 }
 
@@ -40,8 +40,8 @@ func needsFilter(users ledger.Localnet, driver ledger.Driver) bool {
 	return driver == ledger.NFT && !users.Disowned() || users.Raised() && !routesLocalnet("all")
 }
 
-// raiseLocalnet leaves the setting as it is if the link cannot have the filter. The port then works for all but 127.0.0.1.
-func (s *session) raiseLocalnet(rules model.Rules) error {
+// enableLocalnet leaves the setting as it is if the link cannot have the filter. The port then works for all but 127.0.0.1.
+func (s *session) enableLocalnet(rules model.Rules) error {
 	link := rules.Localnet()
 	if link == "" || s.raised[link] {
 		return nil
@@ -78,7 +78,7 @@ func (f *Firewall) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
 			return shape.LocalnetFilter{Link: users.Link}.Remove()
 		}
 		if users.Raised() {
-			if err := lowerLocalnet(users.Link); err != nil {
+			if err := disableLocalnet(users.Link); err != nil {
 				return err
 			}
 		}
@@ -104,7 +104,7 @@ func (f *Firewall) localnetLinks() (names []string, _ error) {
 	return names, err
 }
 
-func lowerLocalnet(link string) error { return unlessGone(routeLocalnet(link).Set("0")) }
+func disableLocalnet(link string) error { return unlessGone(routeLocalnet(link).Set("0")) }
 
 // lacksFilter reports whether nothing but the guard rule keeps the host's loopback from a link that should have the filter.
 func lacksFilter(users ledger.Localnet) bool {
@@ -146,7 +146,7 @@ func (f *Firewall) RepairLocalnet() error {
 	if len(links) == 0 {
 		return err
 	}
-	err = f.Restore()
+	err = f.Rebuild()
 	for _, users := range links {
 		if filter, _ := shape.FindLocalnetFilter(users.Link); filter != nil {
 			f.Owners.Report(ledger.Restored, nil, "put back the localnet filter of "+users.Link)
@@ -170,7 +170,7 @@ func (f *Firewall) StrayLocalnets() ([]shape.LocalnetFilter, error) {
 // EraseLocalnet removes one of those, and the setting if that was Cleat's.
 func EraseLocalnet(filter shape.LocalnetFilter) error {
 	if filter.Raised {
-		if err := lowerLocalnet(filter.Link); err != nil {
+		if err := disableLocalnet(filter.Link); err != nil {
 			return err
 		}
 	}

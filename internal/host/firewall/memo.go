@@ -7,16 +7,16 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 )
 
-// memo sums up what the claims have put in the kernel. While the kernel matches
+// summary sums up what the claims have put in the kernel. While the kernel matches
 // it, a call changes its own rules and reads nobody's record, so its cost is flat.
-type memo struct {
+type summary struct {
 	Host kernel.Identity `json:"host"`
 	// Rendering is that of the release which wrote it.
 	Rendering int `json:"rendering,omitempty"`
 	// Generation is nftables' after the last write. While it stands, the tables need no reading.
 	Generation uint32 `json:"generation"`
-	// Skimmed says that nobody has read all elements since another program last wrote.
-	Skimmed bool `json:"skimmed,omitempty"`
+	// QuickChecked says that nobody has read all elements since another program last wrote.
+	QuickChecked bool `json:"skimmed,omitempty"`
 	// Blocking lists the places that need an accept for every forwarded address.
 	Blocking []string                `json:"blocking,omitempty"`
 	Tallies  map[string]*model.Tally `json:"tallies"`
@@ -26,53 +26,53 @@ type memo struct {
 	Cluster uint64 `json:"cluster,omitempty"`
 }
 
-const memoName = "firewall"
+const summaryCache = "firewall"
 
 // rendering goes up when parts make other rules than before, so that the first call after an upgrade rebuilds them all.
 const rendering = 2
 
-// scrutiny is how a large table is compared with the memo. The generation is the whole
+// comparison is how a large table is compared with the memo. The generation is the whole
 // ruleset's, and kube-proxy raises it all the time, so that alone cannot keep a call's cost flat.
-type scrutiny int
+type comparison int
 
 const (
-	// skimming notices a flush, a reload and any change to a chain, rule or set. Where
+	// quickCheck notices a flush, a reload and any change to a chain, rule or set. Where
 	// the kernel counts elements, it also notices one that was added or deleted.
-	skimming scrutiny = iota
-	// reading notices everything.
-	reading
+	quickCheck comparison = iota
+	// fullCheck notices everything.
+	fullCheck
 )
 
 // fewElements is how many are read in about the time that a skim takes.
 const fewElements = 128
 
 // intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
-func (s *session) intact(how scrutiny) bool {
-	var last memo
-	if !s.Ledger.LoadCache(memoName, &last) || last.Host != s.memo.Host || last.Rendering != rendering ||
-		!slices.Equal(last.Blocking, s.memo.Blocking) || last.Uplinks != s.memo.Uplinks {
+func (s *session) intact(how comparison) bool {
+	var last summary
+	if !s.Ledger.LoadCache(summaryCache, &last) || last.Host != s.summary.Host || last.Rendering != rendering ||
+		!slices.Equal(last.Blocking, s.summary.Blocking) || last.Uplinks != s.summary.Uplinks {
 		return false
 	}
-	unwritten := last.Generation != 0 && last.Generation == s.memo.Generation && (how == skimming || !last.Skimmed)
-	skimmed := unwritten && last.Skimmed
-	for _, p := range s.places {
+	unwritten := last.Generation != 0 && last.Generation == s.summary.Generation && (how == quickCheck || !last.QuickChecked)
+	quickChecked := unwritten && last.QuickChecked
+	for _, p := range s.locations {
 		tally := last.Tallies[p.name]
 		if tally == nil {
 			return false
 		}
-		skimmer, skims := p.Backend.(model.Skimmer)
-		if skims && unwritten {
+		checker, checksQuickly := p.Backend.(model.QuickChecker)
+		if checksQuickly && unwritten {
 			continue
 		}
 		// The stamp is taken before the items are read, so that a change in between shows next time.
 		var stamp uint64
-		if skims && tally.Elements > fewElements {
-			now, elements, err := skimmer.Skim()
+		if checksQuickly && tally.Elements > fewElements {
+			now, elements, err := checker.QuickCheck()
 			if err != nil {
 				return false
 			}
-			if stamp = now; how == skimming && stamp != 0 && stamp == tally.Stamp && (elements < 0 || elements == tally.Elements) {
-				skimmed = true
+			if stamp = now; how == quickCheck && stamp != 0 && stamp == tally.Stamp && (elements < 0 || elements == tally.Elements) {
+				quickChecked = true
 				continue
 			}
 		}
@@ -83,38 +83,38 @@ func (s *session) intact(how scrutiny) bool {
 		}
 		tally.Stamp, tally.Elements = stamp, len(model.Only[model.Element](items))
 	}
-	s.memo.Tallies, s.memo.Cluster, s.memo.Skimmed = last.Tallies, last.Cluster, skimmed
+	s.summary.Tallies, s.summary.Cluster, s.summary.QuickChecked = last.Tallies, last.Cluster, quickChecked
 	return true
 }
 
 // noteWrite follows the generation through a write that was one transaction.
-func (s *session) noteWrite(p *place) {
-	if _, skims := p.Backend.(model.Skimmer); !skims {
+func (s *session) noteWrite(p *location) {
+	if _, checksQuickly := p.Backend.(model.QuickChecker); !checksQuickly {
 		return
 	}
 	// Any other number means that somebody else wrote too.
-	if now, _ := s.conn.Generation(); now == s.memo.Generation+1 {
-		s.memo.Generation = now
+	if now, _ := s.conn.Generation(); now == s.summary.Generation+1 {
+		s.summary.Generation = now
 	} else {
-		s.memo.Generation = 0
+		s.summary.Generation = 0
 	}
 }
 
-func (s *session) remember() {
-	if s.memo.Tallies == nil {
+func (s *session) storeSummary() {
+	if s.summary.Tallies == nil {
 		return
 	}
-	for _, p := range s.places {
-		tally := s.memo.Tallies[p.name]
-		skimmer, skims := p.Backend.(model.Skimmer)
-		if !skims || tally == nil || tally.Elements <= fewElements || tally.Stamp != 0 || s.memo.Generation == 0 {
+	for _, p := range s.locations {
+		tally := s.summary.Tallies[p.name]
+		checker, checksQuickly := p.Backend.(model.QuickChecker)
+		if !checksQuickly || tally == nil || tally.Elements <= fewElements || tally.Stamp != 0 || s.summary.Generation == 0 {
 			continue
 		}
 		// The stamp stands for the tally only if nobody else has written.
-		stamp, _, err := skimmer.Skim()
-		if now, _ := s.conn.Generation(); err == nil && now == s.memo.Generation {
+		stamp, _, err := checker.QuickCheck()
+		if now, _ := s.conn.Generation(); err == nil && now == s.summary.Generation {
 			tally.Stamp = stamp
 		}
 	}
-	s.Ledger.StoreCache(memoName, s.memo)
+	s.Ledger.StoreCache(summaryCache, s.summary)
 }

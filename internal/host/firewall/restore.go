@@ -10,20 +10,20 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// restore puts the rules of every living attachment in force, and removes all
+// rebuild puts the rules of every living attachment in force, and removes all
 // others. own, if not nil, stands in for its record on the disk.
-func (s *session) restore(own *ledger.Record, ownTag ledger.Tag) error {
+func (s *session) rebuild(own *ledger.Record, ownTag ledger.Tag) error {
 	// A reload is several writes, and each can come between a read and the write that rests on it.
 	const tries = 5
 	for try := 1; ; try++ {
-		s.overtaken = false
-		if err := s.tryRestore(own, ownTag); err == nil || !s.overtaken || try == tries || s.look() != nil {
+		s.raced = false
+		if err := s.tryRebuild(own, ownTag); err == nil || !s.raced || try == tries || s.look() != nil {
 			return err
 		}
 	}
 }
 
-func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
+func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 	entries, err := s.Ledger.All()
 	if err != nil {
 		return err
@@ -82,14 +82,14 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		parts = append(parts, model.Rules{Node: node})
 	}
 
-	changed, err := s.converge(s.places, parts, s.sparing(records, gone, ownTag))
+	changed, err := s.converge(s.locations, parts, s.keeping(records, gone, ownTag))
 	if err != nil {
 		return err
 	}
 	for _, node := range nodes {
 		err = errors.Join(err, s.fillSets(node, nil))
 	}
-	if s.memo.Cluster = s.clusterSum(nodes); len(nodes) > 0 || s.nodeChanged {
+	if s.summary.Cluster = s.clusterSum(nodes); len(nodes) > 0 || s.nodeChanged {
 		err = errors.Join(err, removeIdleSets())
 	}
 	restored := map[ledger.Tag]int{}
@@ -105,7 +105,7 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 		if count > 0 && rules.Owner != ownTag && rules.Owner != "" {
 			s.Owners.Report(ledger.Restored, records[rules.Owner], fmt.Sprintf("put back %d firewall entries", count))
 		}
-		err = errors.Join(err, s.raiseLocalnet(rules))
+		err = errors.Join(err, s.enableLocalnet(rules))
 	}
 	// Where attachments' own entries were missing too, their events have told of it.
 	if ownTag == "" && !s.nodeChanged && !changed.Empty() && restored[""] == len(changed.Add) && len(s.claims.pending) == 0 {
@@ -114,9 +114,9 @@ func (s *session) tryRestore(own *ledger.Record, ownTag ledger.Tag) error {
 	return err
 }
 
-// sparing returns a test for the owners whose rules stay although no record asks for them. Without a record that
+// keeping returns a test for the owners whose rules stay although no record asks for them. Without a record that
 // is one that has a claim: any other's rules come from a saved ruleset. Claims that are not verified prove nothing.
-func (s *session) sparing(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
+func (s *session) keeping(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
 	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
 	lacksNode, reportOnly := s.Ledger.LacksNode(), s.Ledger.ReportOnly()
 	claimed := sync.OnceValues(func() (map[ledger.Tag]*Tagged, error) { return claimedBy(s.Ledger) })
@@ -131,27 +131,27 @@ func (s *session) sparing(records map[ledger.Tag]*ledger.Record, gone map[ledger
 		case recorded:
 			return false
 		}
-		holdings, err := claimed()
-		return reportOnly || err != nil || holdings[owner] != nil
+		byTag, err := claimed()
+		return reportOnly || err != nil || byTag[owner] != nil
 	}
 }
 
-// settle brings the kernel in line after a change to one attachment's claims.
+// reconcile brings the kernel in line after a change to one attachment's claims.
 // record is what remains of it, if anything. Trouble with anybody else's rules
 // does not fail the call.
-func (s *session) settle(intact bool, tag ledger.Tag, record *ledger.Record, leaving, joining []model.Rules) error {
-	if intact && !s.claims.shifted && s.step(leaving, joining) == nil {
+func (s *session) reconcile(intact bool, tag ledger.Tag, record *ledger.Record, leaving, joining []model.Rules) error {
+	if intact && !s.claims.affectsOthers && s.step(leaving, joining) == nil {
 		return nil
 	}
-	restoreErr := s.restore(record, tag)
-	if restoreErr == nil {
+	rebuildErr := s.rebuild(record, tag)
+	if rebuildErr == nil {
 		return nil
 	}
 	// A place that only the others wanted may hold nothing, and have no program to read it with.
 	if err := s.look(); err != nil {
-		return errors.Join(restoreErr, err)
+		return errors.Join(rebuildErr, err)
 	}
-	concerned := slices.DeleteFunc(slices.Clone(s.places), func(p *place) bool {
+	concerned := slices.DeleteFunc(slices.Clone(s.locations), func(p *location) bool {
 		return !slices.ContainsFunc(slices.Concat(leaving, joining), func(rules model.Rules) bool { return len(p.Render(rules)) > 0 })
 	})
 	var own []model.Rules
@@ -161,9 +161,9 @@ func (s *session) settle(intact bool, tag ledger.Tag, record *ledger.Record, lea
 		}
 	}
 	_, err := s.converge(concerned, own, func(owner ledger.Tag) bool { return owner != tag })
-	s.memo.Tallies = nil
+	s.summary.Tallies = nil
 	if err == nil {
-		s.Owners.Report(ledger.Warned, record, "could not restore the rules of other attachments: "+restoreErr.Error())
+		s.Owners.Report(ledger.Warned, record, "could not restore the rules of other attachments: "+rebuildErr.Error())
 	}
 	return err
 }

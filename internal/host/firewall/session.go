@@ -25,27 +25,27 @@ type session struct {
 	lock *filelock.Lock
 	// parts are what the call is about.
 	parts     []ledger.Firewall
-	survey    survey
-	places    []*place
+	snapshot  snapshot
+	locations []*location
 	firewalld *firewalld.Backend
 	claims    claims
-	memo      memo
+	summary   summary
 	// verified says that only Cleat has changed the claims since the last import.
 	verified bool
 	// tookOver says that the call has taken a port from another attachment.
 	tookOver bool
 	// purged are the attachments with no record whose rules are to go.
 	purged map[ledger.Tag]*Tagged
-	// overtaken says that a write failed in a place that was no longer as it had been read.
-	overtaken bool
+	// raced says that a write failed in a place that was no longer as it had been read.
+	raced bool
 	// nodeChanged says that the agent is replacing the cluster's rules.
 	nodeChanged bool
 	// raised has the links whose route_localnet has been seen to.
 	raised map[string]bool
 }
 
-// place is one back end, or one family of it.
-type place struct {
+// location is one back end, or one family of it.
+type location struct {
 	model.Backend
 	name string
 	// occupied says that something of Cleat's may be there.
@@ -57,7 +57,7 @@ type place struct {
 	fresh bool
 }
 
-func (p *place) read() (_ []model.Item, err error) {
+func (p *location) read() (_ []model.Item, err error) {
 	if p.occupied && !p.fresh {
 		p.items, err = p.Read()
 		p.fresh = err == nil
@@ -89,73 +89,73 @@ func (s *session) end() {
 
 // look finds the places, and forgets all that was known of them.
 func (s *session) look() (err error) {
-	s.places, s.memo = nil, memo{Rendering: rendering}
+	s.locations, s.summary = nil, summary{Rendering: rendering}
 	var forward ledger.Forward
 	for _, part := range s.parts {
 		forward = *cmp.Or(part.Forward, &forward)
 	}
-	if s.memo.Host, err = kernel.OwnIdentity(); err != nil {
+	if s.summary.Host, err = kernel.OwnIdentity(); err != nil {
 		return err
 	}
-	if s.survey, err = s.Firewall.survey(); err != nil {
+	if s.snapshot, err = s.Firewall.snapshot(); err != nil {
 		return err
 	}
-	if len(s.survey.nft.Tables) > 0 {
-		if s.memo.Generation, err = s.conn.Generation(); err != nil {
+	if len(s.snapshot.nft.Tables) > 0 {
+		if s.summary.Generation, err = s.conn.Generation(); err != nil {
 			return err
 		}
 	}
-	add := func(name string, backend model.Backend, occupied, blocks bool) *place {
-		added := &place{Backend: backend, name: name, occupied: occupied}
-		s.places = append(s.places, added)
+	add := func(name string, backend model.Backend, occupied, blocks bool) *location {
+		added := &location{Backend: backend, name: name, occupied: occupied}
+		s.locations = append(s.locations, added)
 		if blocks {
-			s.memo.Blocking = append(s.memo.Blocking, name)
+			s.summary.Blocking = append(s.summary.Blocking, name)
 		}
 		return added
 	}
-	s.firewalld.Blocks = s.survey.firewalld() && s.firewalld.Running()
+	s.firewalld.Blocks = s.snapshot.firewalld() && s.firewalld.Running()
 	routing, err := uplink.Read()
 	if err != nil {
 		return err
 	} else if routing.Used {
-		backend := uplink.NewBackend(routing, s.Ledger, s.survey.arrivalMarks)
+		backend := uplink.NewBackend(routing, s.Ledger, s.snapshot.arrivalMarks)
 		add("policy routing", backend, true, false).supportsOthers = true
-		s.memo.Uplinks = backend.Fingerprint()
+		s.summary.Uplinks = backend.Fingerprint()
 	}
 	table := nft.NewTable(&s.conn)
 	table.Uplinks, table.CanLabel = routing.Marked(), sync.OnceValue(s.canLabel)
 	if table.MarksFor = s.markedInNFT(table.Uplinks); len(table.MarksFor) > 0 {
-		s.memo.Uplinks += fmt.Sprint(table.MarksFor)
+		s.summary.Uplinks += fmt.Sprint(table.MarksFor)
 	}
-	add(string(ledger.NFT), table, len(s.survey.nft.Tables) > 0, false).supportsOthers = len(table.MarksFor) > 0
-	for _, one := range s.survey.openings() {
-		shape := s.survey.nativeShape(one)
+	add(string(ledger.NFT), table, len(s.snapshot.nft.Tables) > 0, false).supportsOthers = len(table.MarksFor) > 0
+	for _, one := range s.snapshot.openings() {
+		shape := s.snapshot.nativeShape(one)
 		add("nftables table "+one.table.String(), nft.NewOpening(&s.conn, one.table, shape), true, false)
-		s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(one.table, shape))
+		s.summary.Blocking = append(s.summary.Blocking, fmt.Sprint(one.table, shape))
 	}
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
 			backend := &iptables.Backend{
-				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.survey.blocks(driver, family, forward.AdminChain),
-				Zoned:        s.firewalld.Blocks && s.survey.table(driver, family, "filter")[firewalldChain] != nil,
+				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.snapshot.blocks(driver, family, forward.AdminChain),
+				Zoned:        s.firewalld.Blocks && s.snapshot.table(driver, family, "filter")[firewalldChain] != nil,
 				Uplinks:      model.UplinksOf(table.Uplinks, family),
 				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
 			}
-			if backend.Path, backend.Confinement = s.survey.filterShape(driver, family); backend.Path.Nested || backend.Confined {
-				s.memo.Blocking = append(s.memo.Blocking, fmt.Sprint(driver, family, backend.Path, backend.Confinement))
+			if backend.Path, backend.Confinement = s.snapshot.filterShape(driver, family); backend.Path.Nested || backend.Confined {
+				s.summary.Blocking = append(s.summary.Blocking, fmt.Sprint(driver, family, backend.Path, backend.Confinement))
 			}
-			if backend.Native = s.survey.native(driver, family); backend.Native {
-				s.memo.Blocking = append(s.memo.Blocking, "native "+family.String())
+			if backend.Native = s.snapshot.native(driver, family); backend.Native {
+				s.summary.Blocking = append(s.summary.Blocking, "native "+family.String())
 			}
-			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.survey.has(driver, family, model.Own), backend.Blocks)
+			add(fmt.Sprintf("%s (%s)", driver, family), backend, s.snapshot.has(driver, family, model.Own), backend.Blocks)
 		}
 	}
 	add("firewalld", s.firewalld, s.firewalld.Blocks, s.firewalld.Blocks)
-	s.survey.tunnels.remember()
-	return s.survey.nft.Err
+	s.snapshot.tunnels.store()
+	return s.snapshot.nft.Err
 }
 
-func (s *session) write(p *place, change model.Change) error {
+func (s *session) write(p *location, change model.Change) error {
 	if change.Empty() {
 		return nil
 	}
@@ -166,13 +166,13 @@ func (s *session) write(p *place, change model.Change) error {
 
 // step moves an intact kernel by one attachment's parts.
 func (s *session) step(leaving, joining []model.Rules) error {
-	for _, p := range s.places {
+	for _, p := range s.locations {
 		var change model.Change
 		for _, rules := range leaving {
-			change.Remove = append(change.Remove, s.memo.Tallies[p.name].Leave(p.Render(rules))...)
+			change.Remove = append(change.Remove, s.summary.Tallies[p.name].Leave(p.Render(rules))...)
 		}
 		for _, rules := range joining {
-			change.Add = append(change.Add, s.memo.Tallies[p.name].Join(p.Render(rules))...)
+			change.Add = append(change.Add, s.summary.Tallies[p.name].Join(p.Render(rules))...)
 		}
 		if err := s.write(p, change); err != nil {
 			return err
@@ -183,16 +183,16 @@ func (s *session) step(leaving, joining []model.Rules) error {
 
 // converge makes places hold all, and nothing else but what spare keeps. It
 // returns what it had to change. The tallies stay unset unless they are the whole truth.
-func (s *session) converge(places []*place, all []model.Rules, spare func(owner ledger.Tag) bool) (changed model.Change, err error) {
+func (s *session) converge(locations []*location, all []model.Rules, keep func(owner ledger.Tag) bool) (changed model.Change, err error) {
 	tallies, exact := map[string]*model.Tally{}, true
 	// Rules that move to another place are made there first, or a connection that opens between would miss them for good.
 	var gains, losses []func() error
 	usage := sync.OnceValue(s.usage)
-	hasSpared := func(p *place) bool {
+	hasKept := func(p *location) bool {
 		items, _ := p.read() // The loop below reports the error.
-		return slices.ContainsFunc(items, func(item model.Item) bool { return item.Label().Owner != "" && spare(item.Label().Owner) })
+		return slices.ContainsFunc(items, func(item model.Item) bool { return item.Label().Owner != "" && keep(item.Label().Owner) })
 	}
-	for _, p := range places {
+	for _, p := range locations {
 		tally := new(model.Tally)
 		var want []model.Item
 		for _, rules := range all {
@@ -206,21 +206,21 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 			continue
 		}
 		// What is spared may rest on any shared item.
-		sparing := spare("") || hasSpared(p) || p.supportsOthers && slices.ContainsFunc(places, hasSpared)
-		exact = exact && !sparing
+		keeping := keep("") || hasKept(p) || p.supportsOthers && slices.ContainsFunc(locations, hasKept)
+		exact = exact && !keeping
 		kept := map[string]bool{}
-		if sparing {
-			kept = keptKeys(p.Backend, have, spare, usage)
+		if keeping {
+			kept = keptKeys(p.Backend, have, keep, usage)
 		}
 		change := model.Diff(have, want, func(label model.Label) bool {
-			return kept[label.Key] && (label.Owner == "" || spare(label.Owner))
+			return kept[label.Key] && (label.Owner == "" || keep(label.Owner))
 		})
 		changed.Add, changed.Remove = append(changed.Add, change.Add...), append(changed.Remove, change.Remove...)
 		write := func() error {
 			err := s.write(p, change)
 			if err != nil {
 				now, readErr := p.read()
-				s.overtaken = s.overtaken || readErr == nil && model.Sum(now) != model.Sum(have)
+				s.raced = s.raced || readErr == nil && model.Sum(now) != model.Sum(have)
 			}
 			return err
 		}
@@ -233,8 +233,8 @@ func (s *session) converge(places []*place, all []model.Rules, spare func(owner 
 	for _, write := range append(gains, losses...) {
 		err = errors.Join(err, write())
 	}
-	if s.memo.Tallies = nil; exact && err == nil {
-		s.memo.Tallies = tallies
+	if s.summary.Tallies = nil; exact && err == nil {
+		s.summary.Tallies = tallies
 	}
 	return changed, err
 }
@@ -262,11 +262,11 @@ func (s *session) usage() *model.Usage {
 }
 
 // keptKeys returns the keys of the items that stay for the owners that spare accepts: their own, and the shared ones they may need.
-func keptKeys(backend model.Backend, have []model.Item, spare func(ledger.Tag) bool, usage func() *model.Usage) map[string]bool {
+func keptKeys(backend model.Backend, have []model.Item, keep func(ledger.Tag) bool, usage func() *model.Usage) map[string]bool {
 	var kept []model.Item
 	keys := map[string]bool{}
 	for _, item := range have {
-		if label := item.Label(); label.Owner == "" || spare(label.Owner) {
+		if label := item.Label(); label.Owner == "" || keep(label.Owner) {
 			kept, keys[label.Key] = append(kept, item), true
 		}
 	}

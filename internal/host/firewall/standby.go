@@ -8,13 +8,13 @@ import (
 
 // Promote gives each port to one of the attachments that stand by for it. Its holder then stands by.
 func (f *Firewall) Promote(winners map[ledger.Claim]ledger.Tag) error {
-	return f.change(skimming, nil, func(s *session, _ bool) error {
+	return f.change(quickCheck, nil, func(s *session, _ bool) error {
 		for claim, tag := range winners {
 			// It may have been deleted since it was chosen.
 			if holders := s.claims.holders(claim); slices.Contains(holders, tag) {
 				s.claims.set(claim, append([]ledger.Tag{tag}, without(holders, tag)...))
 			}
 		}
-		return s.restore(nil, "")
+		return s.rebuild(nil, "")
 	})
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// survey is everybody's rules, as far as the kernel tells without a program.
-type survey struct {
+// snapshot is everybody's rules, as far as the kernel tells without a program.
+type snapshot struct {
 	legacy map[kernel.Family]map[string]model.Table
 	nft    *nft.Ruleset
 	// owned marks the tables on the forward hook that the kernel lets only their makers change.
@@ -27,7 +27,7 @@ type survey struct {
 
 var iptablesBackends = []ledger.Driver{ledger.IPTablesLegacy, ledger.IPTablesNFT}
 
-func (s *survey) readLegacy(from *iptables.Legacy) (err error) {
+func (s *snapshot) readLegacy(from *iptables.Legacy) (err error) {
 	s.legacy = map[kernel.Family]map[string]model.Table{}
 	for _, family := range kernel.Families {
 		if s.legacy[family], err = from.Peek(family); err != nil {
@@ -37,7 +37,7 @@ func (s *survey) readLegacy(from *iptables.Legacy) (err error) {
 	return nil
 }
 
-func (f *Firewall) survey() (s survey, err error) {
+func (f *Firewall) snapshot() (s snapshot, err error) {
 	if err := s.readLegacy(&f.legacy); err != nil {
 		return s, err
 	}
@@ -66,7 +66,7 @@ func (f *Firewall) survey() (s survey, err error) {
 }
 
 // table returns a table of iptables. It is empty if it does not exist.
-func (s survey) table(backend ledger.Driver, family kernel.Family, name string) model.Table {
+func (s snapshot) table(backend ledger.Driver, family kernel.Family, name string) model.Table {
 	if backend == ledger.IPTablesLegacy {
 		return s.legacy[family][name]
 	}
@@ -74,7 +74,7 @@ func (s survey) table(backend ledger.Driver, family kernel.Family, name string) 
 }
 
 // has reports whether a table of iptables has a chain whose name passes the test.
-func (s survey) has(backend ledger.Driver, family kernel.Family, test func(chain string) bool) bool {
+func (s snapshot) has(backend ledger.Driver, family kernel.Family, test func(chain string) bool) bool {
 	for _, table := range []string{"filter", "nat", "mangle", "raw"} {
 		for name := range s.table(backend, family, table) {
 			if test(name) {
@@ -86,7 +86,7 @@ func (s survey) has(backend ledger.Driver, family kernel.Family, test func(chain
 }
 
 // hasChain looks for any of the chains in both families.
-func (s survey) hasChain(backend ledger.Driver, names ...string) bool {
+func (s snapshot) hasChain(backend ledger.Driver, names ...string) bool {
 	return slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
 		return s.has(backend, family, func(chain string) bool { return slices.Contains(names, chain) })
 	})
@@ -94,7 +94,7 @@ func (s survey) hasChain(backend ledger.Driver, names ...string) bool {
 
 // blocks reports whether forwarded traffic must be let through this back end.
 // Once it has guests it stays in use, since a DROP may come back.
-func (s survey) blocks(backend ledger.Driver, family kernel.Family, adminChain string) bool {
+func (s snapshot) blocks(backend ledger.Driver, family kernel.Family, adminChain string) bool {
 	filter := s.table(backend, family, "filter")
 	_, drops := filter.CatchAll("FORWARD")
 	adminChains := []string{model.AdminChain, adminChain}
@@ -107,7 +107,7 @@ func (s survey) blocks(backend ledger.Driver, family kernel.Family, adminChain s
 }
 
 // native reports whether a FORWARD that matters to forwarded traffic, or that iptables cannot write to, is kept with nft.
-func (s survey) native(backend ledger.Driver, family kernel.Family) bool {
+func (s snapshot) native(backend ledger.Driver, family kernel.Family) bool {
 	filter := s.table(backend, family, "filter")
 	return filter["FORWARD"] != nil && (filter["FORWARD"].Priority != 0 || needsOpening(filter, "FORWARD") && filter.Native())
 }
@@ -122,7 +122,7 @@ func needsOpening(table model.Table, chain string) bool {
 const firewalldChain = "FORWARD_direct"
 
 // requireMarkChain refuses a part whose externalSetMarkChain would mark nothing.
-func (s survey) requireMarkChain(part ledger.Firewall) error {
+func (s snapshot) requireMarkChain(part ledger.Firewall) error {
 	if part.Ports == nil || part.Ports.MarkChain == "" || part.Ports.SNAT == "" {
 		return nil
 	}
@@ -142,7 +142,7 @@ var firewalldReloadTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "
 
 // firewalld reports whether firewalld has rules here. One that is only on the
 // bus blocks nothing: it serves another namespace, or was flushed and fails every change until its reload.
-func (s survey) firewalld() bool {
+func (s snapshot) firewalld() bool {
 	return s.nft.Tables[firewalldTable] != nil ||
 		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, firewalldChain) })
 }
@@ -155,14 +155,14 @@ type opening struct {
 }
 
 // openings returns them in a fixed order.
-func (s survey) openings() (all []opening) {
+func (s snapshot) openings() (all []opening) {
 	for id, table := range s.nft.Tables {
 		if id == nft.Own || id.IsPolicy() || id == firewalldTable || id == firewalldReloadTable || s.owned[id] {
 			continue
 		}
 		found := opening{table: id}
 		for _, name := range s.nft.Forward[id] {
-			if needsOpening(table, name) && !s.ofIPTables(id, name) && !s.keptShut(id, name) {
+			if needsOpening(table, name) && !s.ofIPTables(id, name) && !s.staysClosed(id, name) {
 				found.chains = append(found.chains, name)
 			}
 		}
@@ -179,7 +179,7 @@ func (s survey) openings() (all []opening) {
 }
 
 // ofIPTables reports whether a chain on the forward hook is kept with iptables, which must be able to list what Cleat adds.
-func (s survey) ofIPTables(id nft.TableID, chain string) bool {
+func (s snapshot) ofIPTables(id nft.TableID, chain string) bool {
 	return isFilterForward(id, chain) && !s.nft.Tables[id].Native()
 }
 

@@ -15,7 +15,7 @@ import (
 
 // skipsMarks reports whether a packet may leave mangle PREROUTING before it gets its uplink's mark.
 // No place in that chain is safe, since Calico accepts all replies there and keeps its rule first.
-func (s survey) skipsMarks(backend ledger.Driver, family kernel.Family) bool {
+func (s snapshot) skipsMarks(backend ledger.Driver, family kernel.Family) bool {
 	mangle := s.table(backend, family, "mangle")
 	return slices.ContainsFunc(mangle.Rules("PREROUTING"), func(rule model.Rule) bool {
 		return rule.Verdict == model.Accept || rule.Verdict == model.Return || mangle[rule.Verdict] != nil && !model.Ours(rule.Verdict)
@@ -23,7 +23,7 @@ func (s survey) skipsMarks(backend ledger.Driver, family kernel.Family) bool {
 }
 
 // foreignTables returns the tables of both firewalls, except Cleat's own.
-func (s survey) foreignTables(family kernel.Family) []model.Table {
+func (s snapshot) foreignTables(family kernel.Family) []model.Table {
 	tables := slices.Collect(maps.Values(s.legacy[family]))
 	for id, table := range s.nft.Tables {
 		otherFamily := nftables.TableFamily(kernel.Pick(family, kernel.IPv6, kernel.IPv4))
@@ -35,12 +35,12 @@ func (s survey) foreignTables(family kernel.Family) []model.Table {
 }
 
 // overwritesMarks reports whether another program may replace the mark that Cleat gives a connection, or set its own first.
-func (s survey) overwritesMarks(family kernel.Family) bool {
+func (s snapshot) overwritesMarks(family kernel.Family) bool {
 	return slices.ContainsFunc(s.foreignTables(family), model.Table.WritesConnectionMarks)
 }
 
 // arrivalMarks returns the bits that other programs' rules may give an IPv4 packet from a link before it is routed.
-func (s survey) arrivalMarks(link string) (bits uint32) {
+func (s snapshot) arrivalMarks(link string) (bits uint32) {
 	for _, table := range s.foreignTables(kernel.IPv4) {
 		bits |= table.ArrivalMarks(link)
 	}
@@ -54,7 +54,7 @@ func (s *session) markedInNFT(uplinks []model.Uplink) (drivers []ledger.Driver) 
 			if len(model.UplinksOf(uplinks, family)) == 0 {
 				continue
 			}
-			if s.survey.skipsMarks(driver, family) && s.canMarkInNFT() || s.survey.overwritesMarks(family) && s.canLabel() {
+			if s.snapshot.skipsMarks(driver, family) && s.canMarkInNFT() || s.snapshot.overwritesMarks(family) && s.canLabel() {
 				drivers = append(drivers, driver)
 				break
 			}
@@ -80,14 +80,14 @@ func (f *Firewall) passes(cache string, probe func() error) (works bool) {
 
 // SkippedMarks returns the places where replies on a second uplink may miss their mark, with no nftables to make up for it.
 func (f *Firewall) SkippedMarks(v View) []IPTables {
-	return slices.DeleteFunc(slices.Clone(v.IPTables), func(place IPTables) bool {
-		marks := v.survey.table(place.Driver, place.Family, "mangle")[model.UplinksChain] != nil
-		return !marks || !v.survey.skipsMarks(place.Driver, place.Family) || f.canMarkInNFT()
+	return slices.DeleteFunc(slices.Clone(v.IPTables), func(location IPTables) bool {
+		marks := v.snapshot.table(location.Driver, location.Family, "mangle")[model.UplinksChain] != nil
+		return !marks || !v.snapshot.skipsMarks(location.Driver, location.Family) || f.canMarkInNFT()
 	})
 }
 
 // OverwrittenMarks reports whether another program may overwrite an uplink's connection mark, on a kernel with no labels to make up for it.
 func (f *Firewall) OverwrittenMarks(v View) bool {
 	routing, _ := uplink.Read() // The doctor's check of routing reports the error.
-	return slices.ContainsFunc(routing.Marked(), func(u model.Uplink) bool { return v.survey.overwritesMarks(u.Family) }) && !f.canLabel()
+	return slices.ContainsFunc(routing.Marked(), func(u model.Uplink) bool { return v.snapshot.overwritesMarks(u.Family) }) && !f.canLabel()
 }

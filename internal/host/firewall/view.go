@@ -22,7 +22,7 @@ type View struct {
 	// Firewalld says that firewalld has rules here.
 	Firewalld bool
 
-	survey survey
+	snapshot snapshot
 }
 
 // IPTables is one back end and family.
@@ -36,11 +36,11 @@ func (t IPTables) String() string { return fmt.Sprintf("%s (%s)", t.Driver, t.Fa
 
 // View looks at the host's firewall.
 func (f *Firewall) View() (View, error) {
-	s, err := f.survey()
+	s, err := f.snapshot()
 	if err != nil {
 		return View{}, err
 	}
-	view := View{NFT: s.nft, Conn: &f.conn, Firewalld: s.firewalld(), survey: s}
+	view := View{NFT: s.nft, Conn: &f.conn, Firewalld: s.firewalld(), snapshot: s}
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
 			view.IPTables = append(view.IPTables, IPTables{driver, family, s.table(driver, family, "nat"), s.table(driver, family, "filter")})
@@ -53,7 +53,7 @@ func (f *Firewall) View() (View, error) {
 func (v View) Obstacles() []Obstacle {
 	var service firewalld.Backend
 	defer service.Close()
-	return v.survey.obstacles(v.Firewalld && service.Running())
+	return v.snapshot.obstacles(v.Firewalld && service.Running())
 }
 
 // DeleteForeign removes rules and chains from another program's nftables table.
@@ -83,11 +83,11 @@ func (v View) HasIdleAdminChain() bool {
 // RemoveIdleAdminChains is for after Erase.
 func (f *Firewall) RemoveIdleAdminChains() error {
 	view, err := f.View()
-	for _, place := range view.IPTables {
-		if !place.idleAdminChain() {
+	for _, location := range view.IPTables {
+		if !location.idleAdminChain() {
 			continue
 		}
-		tool, toolErr := iptables.FindTool(place.Driver, place.Family)
+		tool, toolErr := iptables.FindTool(location.Driver, location.Family)
 		if toolErr == nil {
 			toolErr = tool.Restore(iptables.Script{"filter": {"-X " + model.AdminChain}})
 		}

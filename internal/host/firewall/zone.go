@@ -60,9 +60,9 @@ func (s *session) keepZone(nodes []*ledger.Node, former []netip.Prefix, thorough
 	if len(addresses[ipvsLink]) > 0 {
 		pods.HostAddresses = hostAddresses(addresses)
 	}
-	shortfall, err := s.firewalld.Keep(pods, thorough)
-	if shortfall != nil {
-		first, _, _ := strings.Cut(shortfall.Error(), "\n")
+	warning, err := s.firewalld.Keep(pods, thorough)
+	if warning != nil {
+		first, _, _ := strings.Cut(warning.Error(), "\n")
 		s.Owners.Report(ledger.Warned, nil, "firewalld forwards the pods' traffic, but may leave this host's services open to them, or forget them at a reload: "+first)
 	}
 	if len(pods.Segments) > 0 && s.firewalld.AwaitsReload() {

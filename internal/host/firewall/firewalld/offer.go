@@ -35,10 +35,10 @@ func familyName(addr netip.Addr) string { return kernel.Pick(kernel.FamilyOf(add
 // inputRules returns the zone's rich rules, spelt as firewalld spells them. Its target lets the pods'
 // traffic be forwarded, and these keep from them what the host's zone keeps from the network.
 func (p Pods) inputRules(host settings) []string {
-	return append(p.offers(host), p.finalRules(host, netip.Prefix{})...)
+	return append(p.allowRules(host), p.finalRules(host, netip.Prefix{})...)
 }
 
-func (p Pods) offers(host settings) (rules []string) {
+func (p Pods) allowRules(host settings) (rules []string) {
 	allow := func(format string, args ...any) {
 		rules = append(rules, "rule "+fmt.Sprintf(format, args...)+" accept")
 	}

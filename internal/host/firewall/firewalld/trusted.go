@@ -16,7 +16,7 @@ import (
 
 // The priorities tell Cleat's rich rules there from the administrator's.
 const (
-	offerRule = `rule priority="32204"`
+	allowRule = `rule priority="32204"`
 	finalRule = `rule priority="32205"`
 )
 
@@ -26,14 +26,14 @@ var (
 )
 
 func isOwnRule(rule string) bool {
-	return strings.HasPrefix(rule, offerRule) || strings.HasPrefix(rule, finalRule)
+	return strings.HasPrefix(rule, allowRule) || strings.HasPrefix(rule, finalRule)
 }
 
 // trustedRules refuse nothing to the zone's other members. So they name their source, or else accept, as the zone would anyway.
 func (p Pods) trustedRules(host settings, sources []netip.Prefix) (rules []string) {
-	for _, rule := range p.offers(host) {
+	for _, rule := range p.allowRules(host) {
 		if len(sources) > 0 && host.Target != accept && accepts.MatchString(rule) {
-			rules = append(rules, ruleStart.ReplaceAllString(rule, offerRule))
+			rules = append(rules, ruleStart.ReplaceAllString(rule, allowRule))
 		}
 	}
 	for _, source := range sources {
@@ -55,13 +55,13 @@ func (z *zone) theirs(own []string) []string {
 }
 
 // trust makes these Cleat's only sources and rules in the zone trusted. If only the rules fail, as before firewalld 0.7, pods are still forwarded.
-func (z *zone) trust(sources, rules, unmarked []string) (unguarded, _ error) {
+func (z *zone) trust(sources, rules, unmarked []string) (rulesErr, _ error) {
 	sources, rules = append(z.theirs(unmarked), sources...), append(slices.DeleteFunc(slices.Clone(z.Rules), isOwnRule), rules...)
-	unguarded = z.setRules(union(z.Rules, rules))
+	rulesErr = z.setRules(union(z.Rules, rules))
 	if err := z.setSources(sources); err != nil {
-		return unguarded, err
+		return rulesErr, err
 	}
-	return errors.Join(unguarded, z.setRules(rules)), nil
+	return errors.Join(rulesErr, z.setRules(rules)), nil
 }
 
 func union(a, b []string) []string {

@@ -117,12 +117,12 @@ func (s sources) texts() []string {
 
 // Keep brings firewalld in line. Only if thorough does it compare the permanent configuration and the IP sets.
 // shortfall is what has failed without keeping pods from being forwarded.
-func (b *Backend) Keep(pods Pods, thorough bool) (shortfall, _ error) {
+func (b *Backend) Keep(pods Pods, thorough bool) (warning, _ error) {
 	z, err := b.readZones()
 	if err != nil {
 		return nil, err
 	}
-	host, networks, err := b.place(pods, z.savedTrusted.theirs(nil))
+	host, networks, err := b.assignZones(pods, z.savedTrusted.theirs(nil))
 	if err != nil {
 		return nil, err
 	}
@@ -137,18 +137,18 @@ func (b *Backend) Keep(pods Pods, thorough bool) (shortfall, _ error) {
 		}
 	}
 	// A range can be in one zone only, so it leaves trusted first.
-	shortfall, err = z.trusted.trust(texts(trusted), pods.trustedRules(host.settings, trusted), z.unmarked(slices.Concat(pods.Networks, pods.Former)))
+	warning, err = z.trusted.trust(texts(trusted), pods.trustedRules(host.settings, trusted), z.unmarked(slices.Concat(pods.Networks, pods.Former)))
 	if z.own != nil {
-		shortfall = errors.Join(shortfall, z.own.setRules(pods.inputRules(host.settings)))
+		warning = errors.Join(warning, z.own.setRules(pods.inputRules(host.settings)))
 		err = errors.Join(err, b.keepSources(z.own, want, thorough), b.setRuntimePolicy(pods.segmentRules()))
 	} else {
 		// `firewall-cmd --runtime-to-permanent` would fail if two zones had the same source.
 		want.listed = halves(want.listed)
 	}
 	if thorough {
-		shortfall = errors.Join(shortfall, b.keepPermanent(pods, host.name, z.savedTrusted, want))
+		warning = errors.Join(warning, b.keepPermanent(pods, host.name, z.savedTrusted, want))
 	}
-	return shortfall, err
+	return warning, err
 }
 
 func halves(ranges []netip.Prefix) (all []netip.Prefix) {
@@ -159,8 +159,8 @@ func halves(ranges []netip.Prefix) (all []netip.Prefix) {
 	return slices.Compact(all)
 }
 
-// place returns the uplink's zone, and the ranges that the administrator has neither trusted nor put in another zone.
-func (b *Backend) place(pods Pods, trusted []string) (host *zone, networks []netip.Prefix, _ error) {
+// assignZones returns the uplink's zone, and the ranges that the administrator has neither trusted nor put in another zone.
+func (b *Backend) assignZones(pods Pods, trusted []string) (host *zone, networks []netip.Prefix, _ error) {
 	var hostZone string
 	var active map[string]map[string][]string
 	if err := errors.Join(b.ask(object, "getDefaultZone", &hostZone), b.ask(object, "zone.getActiveZones", &active)); err != nil {

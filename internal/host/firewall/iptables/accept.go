@@ -50,7 +50,7 @@ func (b *Backend) accepting(own bool) (chain, []model.Item) {
 	if own {
 		return acceptChain, items
 	}
-	return guestChain, append(items, guestChain, guestHook)
+	return otherBackendChain, append(items, otherBackendChain, otherBackendHook)
 }
 
 // outbound returns the target for what containers send, and what that rests on.

@@ -252,14 +252,14 @@ func (b *Backend) remove(script Script, c chain, rules []rule) {
 
 // surviving returns the lines of a chain that deleting removed leaves. Each deletion takes its first match.
 func surviving(c chain, lines []Line, removed []rule) []Line {
-	doomed := map[string]int{}
+	selected := map[string]int{}
 	for _, r := range removed {
-		doomed[r.Label().Key]++
+		selected[r.Label().Key]++
 	}
 	return slices.DeleteFunc(slices.Clone(lines), func(line Line) bool {
 		key := ruleOf(c, line).Label().Key
-		doomed[key]--
-		return doomed[key] >= 0
+		selected[key]--
+		return selected[key] >= 0
 	})
 }
 

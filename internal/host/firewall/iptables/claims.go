@@ -10,8 +10,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Spell returns Cleat's rules with their matches, which Read leaves out for iptables-nft.
-func (b *Backend) Spell() (items []model.Item, err error) {
+// ReadWithMatches returns Cleat's rules with their matches, which Read leaves out for iptables-nft.
+func (b *Backend) ReadWithMatches() (items []model.Item, err error) {
 	if err := b.findTool(); err != nil {
 		return nil, err
 	}

@@ -33,7 +33,7 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	}
 	if node.Forward && b.accepts(own) && len(networks.ranges) > 0 {
 		// An accept would overrule the zone that the network is put in.
-		if items = append(items, consult(model.AdminChain)...); !b.Zoned {
+		if items = append(items, jumpToAdminChain(model.AdminChain)...); !b.Zoned {
 			in, hooks := b.accepting(own)
 			target, confining := b.outbound()
 			items = slices.Concat(items, hooks, confining)

@@ -30,11 +30,11 @@ func (b *Backend) readNFT() (items []model.Item, err error) {
 	for _, table := range usualTables {
 		b.outlines[table] = ruleset.Tables[b.tableID(table)]
 		known := append(hookNames[:], b.Path.Chain, b.Path.Gate)
-		strays := table == forwardChain.table && b.outlines[table].HasOtherJumps(known, model.Own)
+		hasOtherJumps := table == forwardChain.table && b.outlines[table].HasOtherJumps(known, model.Own)
 		for name := range b.outlines[table] {
 			if model.Own(name) {
 				items = append(items, chain{table, name})
-			} else if !strays && !slices.Contains(known, name) {
+			} else if !hasOtherJumps && !slices.Contains(known, name) {
 				continue
 			}
 			for i, outline := range b.outlines[table].Rules(name) {

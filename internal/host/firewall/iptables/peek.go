@@ -116,7 +116,7 @@ type entry struct {
 	goes     bool
 	target   string
 	data     []byte
-	passage  model.Passage
+	scope    model.Scope
 	marking  model.Marking
 }
 
@@ -144,17 +144,17 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 			target:      cString(raw[target+2 : target+extensionHeader-1]),
 			data:        raw[target+extensionHeader:],
 		}
-		found.passage = passageOf(family, raw[:addresses])
+		found.scope = scopeOf(family, raw[:addresses])
 		found.marking = model.TargetMarking(found.target, uint32(raw[target+extensionHeader-1]), found.data)
-		found.marking.In = found.passage.In
+		found.marking.In = found.scope.In
 		for match := header; match < target; match += number(raw[match:]) {
 			name := cString(raw[match+2 : match+extensionHeader-1])
 			found.conditional = found.conditional || name != "comment" && name != "limit"
 			found.limited = found.limited || name == "limit"
-			found.passage.Narrow(name, raw[match+extensionHeader:match+number(raw[match:])])
+			found.scope.Narrow(name, raw[match+extensionHeader:match+number(raw[match:])])
 		}
-		if !found.passage.Wide {
-			found.passage = model.Passage{}
+		if !found.scope.Wide {
+			found.scope = model.Scope{}
 		}
 		if !found.conditional {
 			found.protocol = uint8(number(raw[protocol:]))
@@ -166,9 +166,9 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 	return entries
 }
 
-// passageOf reads a struct ipt_ip or ip6t_ip6. It has the source, the destination, a mask for each,
+// scopeOf reads a struct ipt_ip or ip6t_ip6. It has the source, the destination, a mask for each,
 // the two links, a mask for each, and the protocol. Its last byte says which matches are inverted.
-func passageOf(family kernel.Family, raw []byte) model.Passage {
+func scopeOf(family kernel.Family, raw []byte) model.Scope {
 	const invertsIn, invertsOut, invertsDestination = 0x01, 0x02, 0x10
 	size := kernel.Pick(family, 4, 16)
 	links, inverts := raw[4*size:], raw[len(raw)-1]
@@ -179,13 +179,13 @@ func passageOf(family kernel.Family, raw []byte) model.Passage {
 		}
 		return strings.Fields(name)
 	}
-	passage := model.Passage{In: link(0), Out: link(unix.IFNAMSIZ), ExceptOut: inverts&invertsOut != 0, ExceptTo: inverts&invertsDestination != 0}
+	scope := model.Scope{In: link(0), Out: link(unix.IFNAMSIZ), ExceptOut: inverts&invertsOut != 0, ExceptTo: inverts&invertsDestination != 0}
 	anyDestination, anyProtocol := slices.Max(raw[3*size:4*size]) == 0, slices.Max(links[4*unix.IFNAMSIZ:][:2]) == 0
-	passage.Wide = anyProtocol && (anyDestination || passage.ExceptTo)
-	if passage.Source = len(passage.In) > 0 || slices.Max(raw[2*size:3*size]) != 0; inverts&invertsIn != 0 {
-		passage.In = nil
+	scope.Wide = anyProtocol && (anyDestination || scope.ExceptTo)
+	if scope.Source = len(scope.In) > 0 || slices.Max(raw[2*size:3*size]) != 0; inverts&invertsIn != 0 {
+		scope.In = nil
 	}
-	return passage
+	return scope
 }
 
 func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
@@ -203,7 +203,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		}
 	}
 	rulesOf, current := map[string][]model.Rule{}, ""
-	passagesOf, jumps := map[string][]model.Passage{}, map[string]int{}
+	scopesOf, jumps := map[string][]model.Scope{}, map[string]int{}
 	markingsOf := map[string][]model.Marking{}
 	for _, e := range entries {
 		if name, ok := starts[e.offset]; ok {
@@ -211,7 +211,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		}
 		if e.target != "ERROR" {
 			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes, Rejects: e.rejects()})
-			passagesOf[current] = append(passagesOf[current], e.passage)
+			scopesOf[current] = append(scopesOf[current], e.scope)
 			markingsOf[current] = append(markingsOf[current], e.marking)
 			jumps[e.verdict(starts)]++
 		}
@@ -221,7 +221,7 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 		policy := len(rules) - 1
 		table[name] = &model.Chain{
 			PolicyDrop: rules[policy].Verdict == model.Drop, Uses: policy + jumps[name], Rules: model.Fixed(rules[:policy]),
-			Passages: func() []model.Passage { return passagesOf[name][:policy] },
+			Scopes:   func() []model.Scope { return scopesOf[name][:policy] },
 			Markings: func() []model.Marking { return markingsOf[name][:policy] },
 			MayMark:  slices.Contains(hookNames[:], name) && cString(info.name[:]) != "nat", BeforeRouting: name == "PREROUTING",
 		}

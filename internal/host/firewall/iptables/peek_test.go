@@ -40,8 +40,8 @@ func drawFilter(t *rapid.T, family kernel.Family) []string {
 	return commands
 }
 
-// spell lists a table, without the targets that decide nothing.
-func spell(table model.Table) (lines []string) {
+// formatRule lists a table, without the targets that decide nothing.
+func formatRule(table model.Table) (lines []string) {
 	for name, chain := range table {
 		lines = append(lines, strings.ReplaceAll(fmt.Sprint(name, chain.PolicyDrop, chain.Rules()), "LOG", ""))
 	}
@@ -80,7 +80,7 @@ func TestPeekLegacyAgreesWithSave(t *testing.T) {
 			t.Fatalf("peeked at %d tables of %d: %v", len(peeked), len(saved), err)
 		}
 		for name := range saved {
-			if diff := cmp.Diff(spell(saved.outline(name)), spell(peeked[name])); diff != "" {
+			if diff := cmp.Diff(formatRule(saved.outline(name)), formatRule(peeked[name])); diff != "" {
 				t.Fatalf("table %s (-saved +peeked):\n%s", name, diff)
 			}
 		}

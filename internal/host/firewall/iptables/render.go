@@ -12,24 +12,24 @@ import (
 )
 
 var (
-	masqueradeChain = chain{"nat", model.OwnPrefix + "MASQUERADE"}
-	portsChain      = chain{"nat", model.OwnPrefix + "PORTS"}
-	boundChain      = chain{"nat", model.OwnPrefix + "BOUND-PORTS"}
-	guardChain      = chain{"mangle", model.OwnPrefix + "GUARD"}
-	repliesChain    = chain{"mangle", model.OwnPrefix + "LOCALNET"}
-	denyChain       = chain{"filter", model.DenyChain}
-	isolatedChain   = chain{"filter", model.OwnPrefix + "ISOLATED"}
-	acceptChain     = chain{"filter", model.AcceptChain}
-	guestChain      = chain{"filter", model.OtherBackendChain}
-	vpnChain        = chain{"filter", model.OwnPrefix + "VPN"}
-	gateMarkChain   = chain{"filter", model.OwnPrefix + "GATE-MARK"}
-	gateSetChain    = chain{"filter", model.OwnPrefix + "GATE-SET"}
-	gateChain       = chain{"filter", model.OwnPrefix + "GATE"}
-	forwardChain    = chain{"filter", "FORWARD"}
+	masqueradeChain   = chain{"nat", model.OwnPrefix + "MASQUERADE"}
+	portsChain        = chain{"nat", model.OwnPrefix + "PORTS"}
+	boundChain        = chain{"nat", model.OwnPrefix + "BOUND-PORTS"}
+	localnetDropChain = chain{"mangle", model.OwnPrefix + "GUARD"}
+	repliesChain      = chain{"mangle", model.OwnPrefix + "LOCALNET"}
+	denyChain         = chain{"filter", model.DenyChain}
+	isolatedChain     = chain{"filter", model.OwnPrefix + "ISOLATED"}
+	acceptChain       = chain{"filter", model.AcceptChain}
+	otherBackendChain = chain{"filter", model.OtherBackendChain}
+	vpnChain          = chain{"filter", model.OwnPrefix + "VPN"}
+	gateMarkChain     = chain{"filter", model.OwnPrefix + "GATE-MARK"}
+	gateSetChain      = chain{"filter", model.OwnPrefix + "GATE-SET"}
+	gateChain         = chain{"filter", model.OwnPrefix + "GATE"}
+	forwardChain      = chain{"filter", "FORWARD"}
 
-	denyHook  = forwardChain.rule(first, "", "-j", denyChain.name)
-	boundHook = portsChain.rule(first, "", "-j", boundChain.name)
-	guestHook = acceptChain.rule(last, "", "-j", guestChain.name)
+	denyHook         = forwardChain.rule(first, "", "-j", denyChain.name)
+	boundHook        = portsChain.rule(first, "", "-j", boundChain.name)
+	otherBackendHook = acceptChain.rule(last, "", "-j", otherBackendChain.name)
 )
 
 // Render implements model.Backend. Apart from a rule's position, first or last
@@ -41,7 +41,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	own := rules.Driver == b.Driver
 	if forward := rules.Forward; forward != nil && forward.AdminChain != "" && b.accepts(own) {
 		for _, address := range kernel.OfFamily(forward.Addresses, b.Family) {
-			items = append(items, consult(forward.AdminChain)...)
+			items = append(items, jumpToAdminChain(forward.AdminChain)...)
 			// An accept would overrule the zone that the address is put in.
 			if !b.Zoned || forward.Zone == "" {
 				items = append(items, b.accept(address.Addr(), own, rules.Owner)...)
@@ -52,7 +52,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 		return items
 	}
 	for _, address := range kernel.OfFamily(rules.Masquerade, b.Family) {
-		target, exemptions := sparing(kernel.OfFamily(rules.Exempt, b.Family))
+		target, exemptions := exemptTarget(kernel.OfFamily(rules.Exempt, b.Family))
 		items = append(slices.Concat(items, b.masqueradeHook(), exemptions), masqueradeChain.rule(last, rules.Owner,
 			"-s", address.Addr().String(), "!", "-d", address.Masked().String(), "-j", target))
 	}
@@ -63,7 +63,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 			}
 		}
 		if ports.Localnet != "" && b.Family == kernel.IPv4 {
-			items = append(items, guard(ports.Localnet)...)
+			items = append(items, localnetRules(ports.Localnet)...)
 		}
 	}
 	if rules.Isolation != nil && slices.Contains(rules.Isolation.Families, b.Family) {
@@ -75,7 +75,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 // accepts reports whether forwarded addresses get an accept here. own says that their NAT is here.
 func (b *Backend) accepts(own bool) bool { return b.Blocks || own && !b.Native }
 
-func consult(adminChain string) []model.Item {
+func jumpToAdminChain(adminChain string) []model.Item {
 	admin := denyChain.rule(last, "", "-j", adminChain)
 	admin.needs = adminChain
 	return []model.Item{denyChain, denyHook, admin}
@@ -88,8 +88,8 @@ func (b *Backend) masqueradeHook() []model.Item {
 	}
 }
 
-// sparing returns a target that masquerades all but some destinations, and what that rests on.
-func sparing(exempt []netip.Prefix) (target string, items []model.Item) {
+// exemptTarget returns a target that masquerades all but some destinations, and what that rests on.
+func exemptTarget(exempt []netip.Prefix) (target string, items []model.Item) {
 	if len(exempt) == 0 {
 		return "MASQUERADE", nil
 	}
@@ -221,15 +221,15 @@ func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, i
 	return marks, items
 }
 
-// guard drops what route_localnet would let in. Mangle runs before NAT gives
+// localnetRules drops what route_localnet would let in. Mangle runs before NAT gives
 // replies their loopback address back.
-func guard(link string) []model.Item {
+func localnetRules(link string) []model.Item {
 	loopback := kernel.IPv4.Loopback().String()
 	return []model.Item{
-		guardChain,
-		chain{"mangle", "PREROUTING"}.rule(first, "", "-d", loopback, "-j", guardChain.name),
-		chain{"mangle", "PREROUTING"}.rule(first, "", "-s", loopback, "-j", guardChain.name),
-		guardRule(link),
+		localnetDropChain,
+		chain{"mangle", "PREROUTING"}.rule(first, "", "-d", loopback, "-j", localnetDropChain.name),
+		chain{"mangle", "PREROUTING"}.rule(first, "", "-s", loopback, "-j", localnetDropChain.name),
+		localnetDropRule(link),
 		// Those replies may pass the link's localnet filter.
 		repliesChain,
 		chain{"mangle", "PREROUTING"}.rule(first, "", "-m", "conntrack", "--ctstate", "DNAT", "--ctorigsrc", loopback, "--ctdir", "REPLY", "-j", repliesChain.name),
@@ -237,13 +237,15 @@ func guard(link string) []model.Item {
 	}
 }
 
-func guardRule(link string) rule { return guardChain.rule(last, "", "-i", link, "-j", "DROP") }
+func localnetDropRule(link string) rule {
+	return localnetDropChain.rule(last, "", "-i", link, "-j", "DROP")
+}
 
 // Unused implements model.Pruner. It compares comments, because a rule that was read over netlink does not name its link.
 func (b *Backend) Unused(kept []model.Item, usage model.Usage) (unused []model.Item) {
 	needed, targets := map[string]bool{}, map[string]bool{}
 	for _, link := range usage.LocalnetLinks {
-		needed[guardRule(link).comment] = true
+		needed[localnetDropRule(link).comment] = true
 	}
 	rules := model.Only[rule](kept)
 	for _, r := range rules {
@@ -252,7 +254,7 @@ func (b *Backend) Unused(kept []model.Item, usage model.Usage) (unused []model.I
 	// A container whose address has no subnet has a marking chain of its own.
 	idle := func(c chain) bool { return strings.HasPrefix(c.name, marksPrefix) && !targets[c.name] }
 	for _, r := range rules {
-		if r.chain == guardChain && !needed[r.comment] || idle(r.chain) {
+		if r.chain == localnetDropChain && !needed[r.comment] || idle(r.chain) {
 			unused = append(unused, r)
 		}
 	}

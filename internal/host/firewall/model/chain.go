@@ -37,8 +37,8 @@ type Chain struct {
 	Uses int
 	// Rules is a function since a host can have very many, and few matter.
 	Rules func() []Rule
-	// Passages has one for each rule. It is nil for the output of iptables-save.
-	Passages func() []Passage
+	// Scopes has one for each rule. It is nil for the output of iptables-save.
+	Scopes func() []Scope
 	// Markings has one for each rule. It is nil for the output of iptables-save.
 	Markings func() []Marking
 	// MayMark is set for a base chain that is not for NAT, and BeforeRouting if its hook comes before the routing decision.

@@ -38,11 +38,11 @@ type SetBackend interface {
 	Fill(items, known []Item) (changes int, err error)
 }
 
-// Skimmer is a Backend that can tell much of what Read would, at a cost that does not grow with its elements.
-type Skimmer interface {
-	// Skim returns a stamp that changes with anything but the elements, and when all is loaded anew, or else zero.
+// QuickChecker is a Backend that can tell much of what Read would, at a cost that does not grow with its elements.
+type QuickChecker interface {
+	// QuickCheck returns a stamp that changes with anything but the elements, and when all is loaded anew, or else zero.
 	// It also counts the elements, where the kernel does. Otherwise their number is negative.
-	Skim() (stamp uint64, elements int, err error)
+	QuickCheck() (stamp uint64, elements int, err error)
 }
 
 // Pruner is a Backend with shared items that each serve only one link or one address.
@@ -143,7 +143,7 @@ func (c Change) Empty() bool { return len(c.Remove)+len(c.Add) == 0 }
 
 // Diff returns the change from have to want. It leaves an unwanted item for
 // which spare is true, unless a wanted one needs its place.
-func Diff(have, want []Item, spare func(Label) bool) Change {
+func Diff(have, want []Item, keep func(Label) bool) Change {
 	want = Unique(want)
 	wanted := make(map[string]Label, len(want))
 	for _, item := range want {
@@ -154,10 +154,10 @@ func Diff(have, want []Item, spare func(Label) bool) Change {
 	present := make(map[string]bool, len(have))
 	for _, item := range have {
 		label := item.Label()
-		switch rival, needed := wanted[label.Key]; {
-		case needed && rival == label && !present[label.Key]:
+		switch wantedLabel, needed := wanted[label.Key]; {
+		case needed && wantedLabel == label && !present[label.Key]:
 			present[label.Key] = true
-		case needed || !spare(label):
+		case needed || !keep(label):
 			change.Remove = append(change.Remove, item)
 		}
 	}

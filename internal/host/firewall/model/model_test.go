@@ -24,7 +24,7 @@ func TestDiff(t *testing.T) {
 	changed, stolen := item{"a", "2", "me"}, item{"a", "1", "other"}
 	for name, row := range map[string]struct {
 		have, want []Item
-		spare      ledger.Tag
+		keep       ledger.Tag
 		change     Change
 	}{
 		"nothing to do":          {have: []Item{a, b}, want: []Item{b, a}},
@@ -34,10 +34,10 @@ func TestDiff(t *testing.T) {
 		"another owner":          {have: []Item{stolen}, want: []Item{a}, change: Change{[]Item{stolen}, []Item{a}}},
 		"there twice":            {have: []Item{a, a}, want: []Item{a}, change: Change{Remove: []Item{a}}},
 		"wanted twice":           {want: []Item{a, changed}, change: Change{Add: []Item{a}}},
-		"spared":                 {have: []Item{a, b}, spare: "other", change: Change{Remove: []Item{a}}},
-		"spared, but in the way": {have: []Item{stolen}, want: []Item{a}, spare: "other", change: Change{[]Item{stolen}, []Item{a}}},
+		"spared":                 {have: []Item{a, b}, keep: "other", change: Change{Remove: []Item{a}}},
+		"spared, but in the way": {have: []Item{stolen}, want: []Item{a}, keep: "other", change: Change{[]Item{stolen}, []Item{a}}},
 	} {
-		got := Diff(row.have, row.want, func(label Label) bool { return label.Owner == row.spare })
+		got := Diff(row.have, row.want, func(label Label) bool { return label.Owner == row.keep })
 		if diff := cmp.Diff(row.change, got); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", name, diff)
 		}
@@ -75,13 +75,13 @@ func TestDiffConverges(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		have, want := anyItems.Draw(t, "have"), Unique(anyItems.Draw(t, "want"))
 		spared := rapid.SampledFrom([]ledger.Tag{"nobody", "other"}).Draw(t, "spared")
-		spare := func(label Label) bool { return label.Owner == spared }
-		change := Diff(have, want, spare)
+		keep := func(label Label) bool { return label.Owner == spared }
+		change := Diff(have, want, keep)
 		got := apply(t, have, change)
 
 		expected := slices.Clone(want)
 		for _, there := range have {
-			if spare(there.Label()) && !slices.ContainsFunc(want, func(w Item) bool { return w.Label().Key == there.Label().Key }) {
+			if keep(there.Label()) && !slices.ContainsFunc(want, func(w Item) bool { return w.Label().Key == there.Label().Key }) {
 				expected = append(expected, there)
 			}
 		}
@@ -91,7 +91,7 @@ func TestDiffConverges(t *testing.T) {
 		if slices.ContainsFunc(change.Add, func(added Item) bool { return slices.Contains(have, added) }) {
 			t.Fatalf("%v writes again what was there", change)
 		}
-		if again := Diff(got, want, spare); !again.Empty() {
+		if again := Diff(got, want, keep); !again.Empty() {
 			t.Fatalf("a second pass changes %v", again)
 		}
 	})

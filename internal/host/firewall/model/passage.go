@@ -5,9 +5,9 @@ import (
 	"slices"
 )
 
-// Passage is what a rule asks of a packet, if it matches new connections whatever their destination and protocol.
+// Scope is what a rule asks of a packet, if it matches new connections whatever their destination and protocol.
 // It is zero for any other rule.
-type Passage struct {
+type Scope struct {
 	Wide bool
 	// In and Out are links, and empty for any. A name that ends in * stands for all that begin so.
 	In, Out []string
@@ -46,7 +46,7 @@ func (c Confinement) With(other Confinement) Confinement {
 const NewState = 1 << 3
 
 // Narrow adds one of iptables' matches, in the kernel's encoding. It clears Wide if a Passage cannot describe the match.
-func (p *Passage) Narrow(match string, info []byte) {
+func (p *Scope) Narrow(match string, info []byte) {
 	switch {
 	case (match == "mark" || match == "connmark") && len(info) >= 9 && p.Mark == nil:
 		// struct xt_mark_mtinfo1 and xt_connmark_mtinfo1 have the value, the mask and a flag that inverts.
@@ -82,45 +82,45 @@ const mostChains = 64
 // tailscaleChain accepts what leaves by Tailscale's link on any host, and is no kill switch.
 const tailscaleChain = "ts-forward"
 
-// Passages returns the ways by which a base chain, and those that it leads to, let new connections pass.
+// Scopes returns the ways by which a base chain, and those that it leads to, let new connections pass.
 // The wide denials before the chain's catch-all are among them, in the order in which a packet meets them.
-func (t Table) Passages(base string) (all []Passage) {
+func (t Table) Scopes(base string) (all []Scope) {
 	seen := []string{tailscaleChain}
-	var walk func(name string, outer Passage)
-	walk = func(name string, outer Passage) {
+	var walk func(name string, outer Scope)
+	walk = func(name string, outer Scope) {
 		chain := t[name]
-		if chain == nil || chain.Passages == nil || Ours(name) || slices.Contains(seen, name) || len(seen) > mostChains || name != base && chain.Uses > mostRules {
+		if chain == nil || chain.Scopes == nil || Ours(name) || slices.Contains(seen, name) || len(seen) > mostChains || name != base && chain.Uses > mostRules {
 			return
 		}
 		seen = append(seen, name)
 		end, _ := t.CatchAll(name)
-		rules, passages := chain.Rules(), chain.Passages()
+		rules, scopes := chain.Rules(), chain.Scopes()
 		for i, rule := range rules[:min(end+1, len(rules))] {
-			passage := passages[i]
-			if !passage.Wide || Ours(rule.Verdict) {
+			scope := scopes[i]
+			if !scope.Wide || Ours(rule.Verdict) {
 				continue
 			}
-			if passage.Source = passage.Source || outer.Source; len(passage.In) == 0 {
-				passage.In = outer.In
+			if scope.Source = scope.Source || outer.Source; len(scope.In) == 0 {
+				scope.In = outer.In
 			}
 			switch target := rule.Verdict; {
 			case target == Drop && rule.Conditional:
-				passage.Denies = true
-				all = append(all, passage)
-			case passage.ExceptTo:
-			case target == Accept, passage.Mapped, target == Return && name != base && len(passage.Out) > 0:
-				all = append(all, passage)
+				scope.Denies = true
+				all = append(all, scope)
+			case scope.ExceptTo:
+			case target == Accept, scope.Mapped, target == Return && name != base && len(scope.Out) > 0:
+				all = append(all, scope)
 			case t[target] == nil:
-			case len(passage.Out) > 0:
+			case len(scope.Out) > 0:
 				if t[target].Uses <= mostRules && t.accepts(target) {
-					all = append(all, passage)
+					all = append(all, scope)
 				}
-			case !rule.Conditional || passage.Source && passage.Mark == nil:
-				walk(target, passage)
+			case !rule.Conditional || scope.Source && scope.Mark == nil:
+				walk(target, scope)
 			}
 		}
 	}
-	walk(base, Passage{})
+	walk(base, Scope{})
 	return all
 }
 

@@ -28,23 +28,23 @@ type networkSet struct {
 const networkSetPrefix = "pod_network"
 
 // ownSetOf returns the name of the set of Cleat's whose elements a notice is about, if any.
-func ownSetOf(notice kernel.Event) string {
-	id, found := TableOf(notice)
-	if kind := notice.Type & 0xff; !found || kind != unix.NFT_MSG_NEWSETELEM && kind != unix.NFT_MSG_DELSETELEM {
+func ownSetOf(event kernel.Event) string {
+	id, found := TableOf(event)
+	if kind := event.Type & 0xff; !found || kind != unix.NFT_MSG_NEWSETELEM && kind != unix.NFT_MSG_DELSETELEM {
 		return ""
 	}
-	if name := kernel.Attributes(notice.Data[4:]).At(unix.NFTA_SET_ELEM_LIST_SET).Text(); (part{id: id}).has(name) {
+	if name := kernel.Attributes(event.Data[4:]).At(unix.NFTA_SET_ELEM_LIST_SET).Text(); (ownObjects{id: id}).has(name) {
 		return name
 	}
 	return ""
 }
 
 // ChangesElements reports whether a notice is about the elements of one of Cleat's sets.
-func ChangesElements(notice kernel.Event) bool { return ownSetOf(notice) != "" }
+func ChangesElements(event kernel.Event) bool { return ownSetOf(event) != "" }
 
 // ChangesRanges reports whether it is about those of the pod network's sets.
-func ChangesRanges(notice kernel.Event) bool {
-	return strings.Contains(strings.ToLower(ownSetOf(notice)), networkSetPrefix)
+func ChangesRanges(event kernel.Event) bool {
+	return strings.Contains(strings.ToLower(ownSetOf(event)), networkSetPrefix)
 }
 
 func networkSetName(slot ledger.Slot, family kernel.Family) string {
@@ -82,7 +82,7 @@ func (n networkSet) queue(in *nftables.Table, write func(*nftables.Set, []nftabl
 	return nil
 }
 
-func (p part) readIntervals(name string) (all []interval, err error) {
+func (p ownObjects) readIntervals(name string) (all []interval, err error) {
 	runs, err := p.conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, p.id.Family,
 		named(unix.NFTA_SET_ELEM_LIST_TABLE, p.id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, name))
 	type bound struct {
@@ -109,7 +109,7 @@ func (p part) readIntervals(name string) (all []interval, err error) {
 }
 
 // Fill implements model.SetKeeper.
-func (p part) Fill(items, known []model.Item) (changes int, err error) {
+func (p ownObjects) Fill(items, known []model.Item) (changes int, err error) {
 	in, before := p.id.library(), model.Only[networkSet](known)
 	for _, n := range model.Only[networkSet](items) {
 		var have []interval

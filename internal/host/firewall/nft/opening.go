@@ -21,13 +21,13 @@ import (
 // in one table never overrides a drop in another, so Cleat's chains and sets must be in that table.
 // One jump leads to them from just before each final drop, which leaves every denial in force.
 type Opening struct {
-	part
+	ownObjects
 	shape model.Shape
 }
 
 // NewOpening returns the back end for a table. With no chains to open, it only removes what is there.
 func NewOpening(conn *Conn, id TableID, shape model.Shape) *Opening {
-	return &Opening{part{conn, id}, shape}
+	return &Opening{ownObjects{conn, id}, shape}
 }
 
 const (
@@ -171,13 +171,15 @@ func matchMarks(matches []model.MarkMatch) (all stmt.Clause) {
 }
 
 // Read implements model.Backend.
-func (o *Opening) Read() ([]model.Item, error) { return o.read(o.frameWithJumps()) }
+func (o *Opening) Read() ([]model.Item, error) { return o.read(o.layoutWithJumps()) }
 
-// Skim implements model.Skimmer.
-func (o *Opening) Skim() (stamp uint64, elements int, err error) { return skim(o.frameWithJumps()) }
+// QuickCheck implements model.Skimmer.
+func (o *Opening) QuickCheck() (stamp uint64, elements int, err error) {
+	return quickStamp(o.layoutWithJumps())
+}
 
-func (o *Opening) frameWithJumps() (frame, error) {
-	f, err := o.frame()
+func (o *Opening) layoutWithJumps() (layout, error) {
+	f, err := o.layout()
 	ruleset, peekErr := o.conn.Peek()
 	if err = errors.Join(err, peekErr); err != nil {
 		return f, err
@@ -201,9 +203,9 @@ func (o *Opening) frameWithJumps() (frame, error) {
 	return f, ruleset.Err
 }
 
-// spot returns where a jump belongs: in a chain, at an index from first up to that of the drop.
+// jumpPosition returns where a jump belongs: in a chain, at an index from first up to that of the drop.
 // They go ahead of the rules that log what is about to be dropped.
-func spot(table model.Table, j jump) (chain string, first, drop int) {
+func jumpPosition(table model.Table, j jump) (chain string, first, drop int) {
 	path := table.Path(j.base)
 	if chain = path.Chain; strings.HasSuffix(j.target, gateSuffix) {
 		chain = cmp.Or(path.Gate, chain)
@@ -230,7 +232,7 @@ func jumpsFrom(table model.Table, base string) (items []model.Item, chains []str
 				continue
 			}
 			found := jump{base: base, target: rule.Verdict, at: RuleIn(in, rule)}
-			if right, first, drop := spot(table, found); i > catchAll || rule.Conditional {
+			if right, first, drop := jumpPosition(table, found); i > catchAll || rule.Conditional {
 				found.misplaced = model.Unreached
 			} else if in != right || i < first || i > drop {
 				found.misplaced = model.Untidy // It would override the denials after it.
@@ -313,7 +315,7 @@ func (o *Opening) placeJumps(jumps []jump) (rules []*nftables.Rule, err error) {
 	table := ruleset.Tables[o.id]
 	placed := map[[2]string]bool{}
 	for _, j := range jumps {
-		in, first, _ := spot(table, j)
+		in, first, _ := jumpPosition(table, j)
 		// Two base chains can share a gate.
 		if placed[[2]string{in, j.target}] {
 			continue

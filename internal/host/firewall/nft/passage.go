@@ -49,27 +49,27 @@ func fieldOf(name string, data kernel.Attributes) (_ field, stores bool) {
 	return metaFields[data.At(unix.NFTA_META_KEY).Number()], data.At(unix.NFTA_META_SREG) != nil
 }
 
-// passageOf reads a rule's matches. It asks for a set's elements only if they are links or states.
-func (c *Conn) passageOf(id TableID, rule object) (_ model.Passage, err error) {
-	passage, loaded := model.Passage{Wide: true}, otherField
+// scopeOf reads a rule's matches. It asks for a set's elements only if they are links or states.
+func (c *Conn) scopeOf(id TableID, rule object) (_ model.Scope, err error) {
+	scope, loaded := model.Scope{Wide: true}, otherField
 	var mask kernel.Attributes
 	for _, expression := range rule.At(unix.NFTA_RULE_EXPRESSIONS).All() {
 		data := expression.At(unix.NFTA_EXPR_DATA)
 		switch name := expression.At(unix.NFTA_EXPR_NAME).Text(); name {
 		case "counter", "log", "immediate", "objref", "reject":
 		case "target":
-			passage.Wide = data.At(unix.NFTA_TARGET_NAME).Text() == "REJECT"
+			scope.Wide = data.At(unix.NFTA_TARGET_NAME).Text() == "REJECT"
 		case "match":
-			passage.Narrow(data.At(unix.NFTA_MATCH_NAME).Text(), data.At(unix.NFTA_MATCH_INFO))
+			scope.Narrow(data.At(unix.NFTA_MATCH_NAME).Text(), data.At(unix.NFTA_MATCH_INFO))
 		case "meta", "ct":
 			var stores bool
 			loaded, stores = fieldOf(name, data)
-			passage.Wide, mask = !stores, nil
+			scope.Wide, mask = !stores, nil
 		case "payload":
 			loaded, mask = addressField(data), nil
 		case "fib":
 			loaded, mask = destination, nil
-			passage.Wide = data.At(unix.NFTA_FIB_RESULT).Number() == unix.NFT_FIB_RESULT_ADDRTYPE &&
+			scope.Wide = data.At(unix.NFTA_FIB_RESULT).Number() == unix.NFT_FIB_RESULT_ADDRTYPE &&
 				data.At(unix.NFTA_FIB_FLAGS).Number()&unix.NFTA_FIB_F_DADDR != 0
 		case "bitwise":
 			mask = data.At(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
@@ -78,27 +78,27 @@ func (c *Conn) passageOf(id TableID, rule object) (_ model.Passage, err error) {
 			if loaded == connectionState && mask != nil { // nft tests whether any of the mask's bits is set.
 				value, negated = mask, !negated
 			}
-			if isMark := loaded == packetMark || loaded == connectionMark; isMark && passage.Mark == nil {
-				passage.Mark = &model.MarkMatch{Value: markIn(value), Mask: markIn(mask), Negated: negated}
+			if isMark := loaded == packetMark || loaded == connectionMark; isMark && scope.Mark == nil {
+				scope.Mark = &model.MarkMatch{Value: markIn(value), Mask: markIn(mask), Negated: negated}
 			} else {
-				match(&passage, loaded, []kernel.Attributes{value}, negated)
+				match(&scope, loaded, []kernel.Attributes{value}, negated)
 			}
 		case "lookup":
 			var keys []kernel.Attributes
-			if passage.Mapped = data.At(unix.NFTA_LOOKUP_DREG) != nil; slices.Contains(listedFields, loaded) {
+			if scope.Mapped = data.At(unix.NFTA_LOOKUP_DREG) != nil; slices.Contains(listedFields, loaded) {
 				keys, err = c.acceptedKeys(id, data.At(unix.NFTA_LOOKUP_SET).Text())
 			}
-			if match(&passage, loaded, keys, data.At(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0); passage.Mapped && len(keys) == 0 {
-				passage.Wide = false
+			if match(&scope, loaded, keys, data.At(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0); scope.Mapped && len(keys) == 0 {
+				scope.Wide = false
 			}
 		default:
-			passage.Wide = false
+			scope.Wide = false
 		}
-		if !passage.Wide || err != nil {
-			return model.Passage{}, err
+		if !scope.Wide || err != nil {
+			return model.Scope{}, err
 		}
 	}
-	return passage, nil
+	return scope, nil
 }
 
 // addressField recognises "saddr" and "daddr" of either family. A prefix of whole bytes loads only those.
@@ -115,26 +115,26 @@ func addressField(payload kernel.Attributes) field {
 }
 
 // match narrows a passage to the packets whose field has one of the values, or none of them if negated.
-func match(passage *model.Passage, loaded field, values []kernel.Attributes, negated bool) {
+func match(scope *model.Scope, loaded field, values []kernel.Attributes, negated bool) {
 	switch loaded {
 	case inName, inIndex:
-		if passage.Source = true; !negated {
-			passage.In = linkNames(values, loaded == inIndex)
+		if scope.Source = true; !negated {
+			scope.In = linkNames(values, loaded == inIndex)
 		}
 	case outName, outIndex:
-		passage.Out, passage.ExceptOut = linkNames(values, loaded == outIndex), negated
-		passage.Wide = len(values) > 0
+		scope.Out, scope.ExceptOut = linkNames(values, loaded == outIndex), negated
+		scope.Wide = len(values) > 0
 	case sourceAddress:
-		passage.Source = true
+		scope.Source = true
 	case connectionState:
-		passage.Wide = negated != slices.ContainsFunc(values, func(states kernel.Attributes) bool {
+		scope.Wide = negated != slices.ContainsFunc(values, func(states kernel.Attributes) bool {
 			return len(states) == 4 && binary.NativeEndian.Uint32(states)&model.NewState != 0
 		})
 	case destination:
-		passage.Wide, passage.ExceptTo = negated, true
+		scope.Wide, scope.ExceptTo = negated, true
 	case packetFamily:
 	case otherField, packetMark, connectionMark:
-		passage.Wide = false
+		scope.Wide = false
 	}
 }
 

@@ -104,12 +104,12 @@ func (c *Conn) Peek() (*Ruleset, error) {
 				}
 				return rules
 			}),
-			Passages: func() (passages []model.Passage) {
+			Scopes: func() (scopes []model.Scope) {
 				for _, rule := range objects() {
-					passage, err := c.passageOf(id, rule)
-					passages, ruleset.Err = append(passages, passage), errors.Join(ruleset.Err, err)
+					scope, err := c.scopeOf(id, rule)
+					scopes, ruleset.Err = append(scopes, scope), errors.Join(ruleset.Err, err)
 				}
-				return passages
+				return scopes
 			},
 			Markings: sync.OnceValue(func() (markings []model.Marking) {
 				for _, rule := range objects() {
@@ -148,8 +148,8 @@ func (c *Conn) Owned(id TableID) (bool, error) {
 
 // HasOpeningSet reports whether another program's table has a set of Cleat's.
 func (c *Conn) HasOpeningSet(id TableID) (bool, error) {
-	var f frame
-	err := part{c, id}.readSets(&f)
+	var f layout
+	err := ownObjects{c, id}.readSets(&f)
 	return len(f.items) > 0, err
 }
 

@@ -13,16 +13,16 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// part is what Cleat has of one table: all of its own, and of another program's what bears its prefix.
-type part struct {
+// ownObjects is what Cleat has of one table: all of its own, and of another program's what bears its prefix.
+type ownObjects struct {
 	conn *Conn
 	id   TableID
 }
 
-func (p part) has(name string) bool { return p.id == Own || model.Opens(name) }
+func (p ownObjects) has(name string) bool { return p.id == Own || model.Opens(name) }
 
-// frame is a part without its elements.
-type frame struct {
+// layout is a part without its elements.
+type layout struct {
 	items []model.Item
 	// handles sums up the kernel's numbers for the table and its rules, which a reload changes.
 	handles uint64
@@ -38,7 +38,7 @@ const (
 	setCount = 20
 )
 
-func (p part) frame() (f frame, err error) {
+func (p ownObjects) layout() (f layout, err error) {
 	tables, err := p.conn.ask(unix.NFT_MSG_GETTABLE, 0, p.id.Family, named(unix.NFTA_TABLE_NAME, p.id.Name))
 	if len(tables) == 0 {
 		return f, err
@@ -51,10 +51,10 @@ func (p part) frame() (f frame, err error) {
 	return f, err
 }
 
-// Skim implements model.Skimmer.
-func (t *Table) Skim() (stamp uint64, elements int, err error) { return skim(t.frame()) }
+// QuickCheck implements model.Skimmer.
+func (t *Table) QuickCheck() (stamp uint64, elements int, err error) { return quickStamp(t.layout()) }
 
-func skim(f frame, err error) (stamp uint64, elements int, _ error) {
+func quickStamp(f layout, err error) (stamp uint64, elements int, _ error) {
 	if f.handles>>32 == 0 {
 		return 0, f.elements, err // Without the table's handle, a reload could pass for no change.
 	}
@@ -62,7 +62,7 @@ func skim(f frame, err error) (stamp uint64, elements int, _ error) {
 }
 
 // read adds the elements to a frame's items.
-func (p part) read(f frame, err error) ([]model.Item, error) {
+func (p ownObjects) read(f layout, err error) ([]model.Item, error) {
 	items := f.items
 	for _, s := range model.Only[*set](f.items) {
 		if err == nil && known[s.name] != nil {
@@ -74,7 +74,7 @@ func (p part) read(f frame, err error) ([]model.Item, error) {
 	return items, err
 }
 
-func (p part) readChains(f *frame) error {
+func (p ownObjects) readChains(f *layout) error {
 	all, err := p.conn.allChains()
 	if err != nil {
 		return err
@@ -117,7 +117,7 @@ func hookOf(found object) *hook {
 }
 
 // readRules asks another program's table chain by chain, since it may hold any number of rules.
-func (p part) readRules(chains []chain) (rules []object, err error) {
+func (p ownObjects) readRules(chains []chain) (rules []object, err error) {
 	inTable := named(unix.NFTA_RULE_TABLE, p.id.Name)
 	if p.id == Own {
 		return p.conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, p.id.Family, inTable)
@@ -132,7 +132,7 @@ func (p part) readRules(chains []chain) (rules []object, err error) {
 	return rules, nil
 }
 
-func (p part) readSets(f *frame) error {
+func (p ownObjects) readSets(f *layout) error {
 	sets, err := p.conn.ask(unix.NFT_MSG_GETSET, netlink.Dump, p.id.Family, named(unix.NFTA_SET_TABLE, p.id.Name))
 	counted := false
 	for _, found := range sets {
@@ -154,7 +154,7 @@ func (p part) readSets(f *frame) error {
 	return err
 }
 
-func (p part) readElements(s *set) (items []model.Item, err error) {
+func (p ownObjects) readElements(s *set) (items []model.Item, err error) {
 	runs, err := p.conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, p.id.Family,
 		named(unix.NFTA_SET_ELEM_LIST_TABLE, p.id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, s.name))
 	for _, run := range runs {

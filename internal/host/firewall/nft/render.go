@@ -42,7 +42,7 @@ func (t *Table) Render(rules model.Rules) []model.Item {
 			items = append(items, t.publish(*ports, target, rules.Owner)...)
 		}
 		if ports.Localnet != "" {
-			items = append(items, t.guard(ports.Localnet)...)
+			items = append(items, t.localnetFilter(ports.Localnet)...)
 		}
 	}
 	if rules.Isolation != nil {
@@ -97,13 +97,13 @@ func (t *Table) masquerade(address netip.Prefix, exempt []netip.Prefix, owner le
 	}), element{set: setsOf[family].masquerade, key: address.Addr().AsSlice(), chain: name, owner: owner})
 }
 
-// guard drops what route_localnet would let in. It runs before connection
+// localnetFilter drops what route_localnet would let in. It runs before connection
 // tracking gives replies their loopback address back.
-func (t *Table) guard(link string) []model.Item {
+func (t *Table) localnetFilter(link string) []model.Item {
 	return append(t.shared("guard", func() []model.Item {
-		guard := chain{name: "guard", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)}
+		filter := chain{name: "guard", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)}
 		for _, address := range []stmt.Field{stmt.Destination(kernel.IPv4), stmt.Source(kernel.IPv4)} {
-			guard.rules = append(guard.rules, newRule("loopback stays private", stmt.IsFamily(kernel.IPv4),
+			filter.rules = append(filter.rules, newRule("loopback stays private", stmt.IsFamily(kernel.IPv4),
 				address.Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink), stmt.Drop))
 		}
 		// What NAT has sent to the loopback may pass the link's localnet filter.
@@ -111,7 +111,7 @@ func (t *Table) guard(link string) []model.Item {
 		translated.rules = append(translated.rules, newRule("for the localnet filter", stmt.IsFamily(kernel.IPv4),
 			stmt.Destination(kernel.IPv4).Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink),
 			stmt.Translated, stmt.SetMark(ledger.LocalnetMarkBit)))
-		return []model.Item{localnet, guard, translated}
+		return []model.Item{localnet, filter, translated}
 	}), element{set: localnet, key: stmt.LinkName(link)})
 }
 

@@ -39,26 +39,26 @@ func (c *Conn) spoofKeys(set string) (keys [][]byte, _ error) {
 
 // spoofState is what the table says of one port.
 type spoofState struct {
-	ruled, guarded bool
-	sources        [][]byte
+	hasRule, checked bool
+	sources          [][]byte
 	// ports and pairs are the whole of the two sets.
 	ports, pairs [][]byte
 }
 
 func (c *Conn) spoofState(port string) (state spoofState, _ error) {
 	name := stmt.LinkName(port)
-	ruled, rulesErr := c.spoofRuled()
+	hasRule, rulesErr := c.hasSpoofRule()
 	ports, portsErr := c.spoofKeys(portSet)
 	sources, err := c.spoofKeys(sourceSet)
-	state.guarded = slices.ContainsFunc(ports, func(key []byte) bool { return bytes.Equal(key, name) })
+	state.checked = slices.ContainsFunc(ports, func(key []byte) bool { return bytes.Equal(key, name) })
 	state.ports, state.pairs = ports, slices.Clone(sources)
-	state.ruled = ruled
+	state.hasRule = hasRule
 	state.sources = slices.CompactFunc(slices.DeleteFunc(sources, func(key []byte) bool { return !bytes.HasPrefix(key, name) }), bytes.Equal)
 	return state, errors.Join(rulesErr, portsErr, err)
 }
 
 func (s spoofState) holds(source []byte) bool {
-	return s.ruled && s.guarded && len(s.sources) == 1 && bytes.Equal(s.sources[0], source)
+	return s.hasRule && s.checked && len(s.sources) == 1 && bytes.Equal(s.sources[0], source)
 }
 
 // AddSpoofCheck makes a port pass only frames from that address, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
@@ -123,7 +123,7 @@ func (s spoofState) queue(batch *nftables.Conn, name, source []byte) error {
 		err = errors.Join(err, batch.SetDeleteElements(sources, []nftables.SetElement{{Key: old}}))
 	}
 	err = errors.Join(err, batch.SetAddElements(sources, []nftables.SetElement{{Key: source}}))
-	if !s.ruled {
+	if !s.hasRule {
 		hook := batch.AddChain(&nftables.Chain{
 			Table: in, Name: spoofChain, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRef(spoofPriority),
 		})

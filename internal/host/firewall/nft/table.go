@@ -21,7 +21,7 @@ import (
 
 // Table is the model.Backend of the nft driver.
 type Table struct {
-	part
+	ownObjects
 	// Uplinks are those that the host routes by source.
 	Uplinks []model.Uplink
 	// MarksFor are the iptables drivers whose packets get their uplink's mark here too.
@@ -32,10 +32,10 @@ type Table struct {
 }
 
 // NewTable returns the back end for Cleat's own table.
-func NewTable(conn *Conn) *Table { return &Table{part: part{conn, Own}} }
+func NewTable(conn *Conn) *Table { return &Table{ownObjects: ownObjects{conn, Own}} }
 
 // Read implements model.Backend.
-func (t *Table) Read() ([]model.Item, error) { return t.read(t.frame()) }
+func (t *Table) Read() ([]model.Item, error) { return t.read(t.layout()) }
 
 // Write implements model.Backend. Packets see all of the change or none.
 func (t *Table) Write(change model.Change) error {

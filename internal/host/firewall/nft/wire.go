@@ -94,12 +94,12 @@ func (c *Conn) Port() (uint32, error) {
 }
 
 // TableOf returns the table that a notice is about. One that ends a transaction has none.
-func TableOf(notice kernel.Event) (id TableID, found bool) {
-	if len(notice.Data) < 4 || notice.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || notice.Type&0xff == unix.NFT_MSG_NEWGEN {
+func TableOf(event kernel.Event) (id TableID, found bool) {
+	if len(event.Data) < 4 || event.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || event.Type&0xff == unix.NFT_MSG_NEWGEN {
 		return id, false
 	}
 	// Every kind of object has its table's name under the same number.
-	return TableID{nftables.TableFamily(notice.Data[0]), kernel.Attributes(notice.Data[4:]).At(unix.NFTA_TABLE_NAME).Text()}, true
+	return TableID{nftables.TableFamily(event.Data[0]), kernel.Attributes(event.Data[4:]).At(unix.NFTA_TABLE_NAME).Text()}, true
 }
 
 // Counted returns the packets that the counters of a chain have seen.

@@ -11,14 +11,14 @@ import (
 	"github.com/google/nftables/userdata"
 )
 
-// refill keeps a table's hooks and sets. Were they replaced, a packet under way
+// reloadInPlace keeps a table's hooks and sets. Were they replaced, a packet under way
 // could meet the new ones before the transaction and the old ones after it, and so no rule.
-func refill(batch *nftables.Conn, bridge bool, change *Change) error {
+func reloadInPlace(batch *nftables.Conn, bridge bool, change *Change) error {
 	table := batch.AddTable(tableOf(bridge))
 	chains, err := batch.ListChainsOfTableFamily(table.Family)
 	chains = slices.DeleteFunc(chains, func(chain *nftables.Chain) bool { return chain.Table.Name != table.Name })
 	if len(chains) == 0 {
-		return errors.Join(err, remake(batch, bridge, change))
+		return errors.Join(err, recreate(batch, bridge, change))
 	}
 	batch.FlushTable(table)
 	wantedChains, wantedSets := map[Name]bool{}, map[Name]bool{}
@@ -46,7 +46,7 @@ func refill(batch *nftables.Conn, bridge bool, change *Change) error {
 	return err
 }
 
-func remake(batch *nftables.Conn, bridge bool, _ *Change) error {
+func recreate(batch *nftables.Conn, bridge bool, _ *Change) error {
 	// Adding it first lets the deletion succeed.
 	batch.DelTable(batch.AddTable(tableOf(bridge)))
 	batch.AddTable(tableOf(bridge))

@@ -22,8 +22,8 @@ type journal struct {
 	size, wholeSize int64
 }
 
-// slack is how many bytes of changes any journal may have. A larger load allows as many as it has itself.
-const slack = 1 << 20
+// spareBytes is how many bytes of changes any journal may have. A larger load allows as many as it has itself.
+const spareBytes = 1 << 20
 
 // record adds a change. If it fails it removes the file, whose rules could grant what has been revoked.
 func (j *journal) record(change Change) (err error) {
@@ -33,7 +33,7 @@ func (j *journal) record(change Change) (err error) {
 	case j.size == 0:
 		return nil
 	default:
-		if err = j.append(change); err == nil && j.size > 2*j.wholeSize+slack {
+		if err = j.append(change); err == nil && j.size > 2*j.wholeSize+spareBytes {
 			err = j.compact()
 		}
 	}

@@ -20,8 +20,8 @@ func Restore(book *ledger.Ledger) (string, error) { return examine(book, true) }
 // ErrNoJournal means that the tables cannot be put back.
 var ErrNoJournal = errors.New("its last rules are not known")
 
-// verifiedMemo has the generation of nftables at which the tables were last found right.
-const verifiedMemo = "policy-verified"
+// verifiedCache has the generation of nftables at which the tables were last found right.
+const verifiedCache = "policy-verified"
 
 func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 	if repair {
@@ -38,7 +38,7 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 	var t Tables
 	defer t.Close()
 	generation, err := t.conn.Generation()
-	if verified := uint32(0); err != nil || book.LoadCache(verifiedMemo, &verified) && verified == generation {
+	if verified := uint32(0); err != nil || book.LoadCache(verifiedCache, &verified) && verified == generation {
 		return "", err
 	}
 	last, err := readJournal(book.PolicyJournal())
@@ -51,7 +51,7 @@ func examine(book *ledger.Ledger, repair bool) (drift string, _ error) {
 	case err != nil:
 		return "", fmt.Errorf("read the tables of NetworkPolicy: %w", err)
 	case drift == "":
-		book.StoreCache(verifiedMemo, generation)
+		book.StoreCache(verifiedCache, generation)
 	case last.superseded(&t.conn):
 		if repair {
 			return "", os.Remove(book.PolicyJournal())

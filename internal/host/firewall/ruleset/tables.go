@@ -57,11 +57,11 @@ func (t *Tables) CanFilterBridges() bool {
 }
 
 // Handle takes one of nftables' notices, and reports whether Intact should be asked.
-func (t *Tables) Handle(notice kernel.Event) bool {
-	if id, _ := nft.TableOf(notice); id.IsPolicy() && notice.Sender != t.port.Load() {
+func (t *Tables) Handle(event kernel.Event) bool {
+	if id, _ := nft.TableOf(event); id.IsPolicy() && event.Sender != t.port.Load() {
 		t.tampered.Store(true)
 		return true
-	} else if notice.Type == kernel.Overrun {
+	} else if event.Type == kernel.Overrun {
 		t.unsure.Store(true)
 		return true
 	}
@@ -87,7 +87,7 @@ func (t *Tables) Save(book *ledger.Ledger, change Change) error {
 		defer lock.Release()
 	}
 	t.journal.path = book.PolicyJournal()
-	if err := errors.Join(book.DropCache(verifiedMemo), t.journal.record(change)); err != nil || change.Replace {
+	if err := errors.Join(book.DropCache(verifiedCache), t.journal.record(change)); err != nil || change.Replace {
 		t.journalErr = err
 	}
 	return t.Write(change)
@@ -120,9 +120,9 @@ func (t *Tables) Write(change Change) error {
 		return t.commit(change, nil)
 	}
 	// What is there may be past refilling: a set of another type, or a chain on another hook.
-	if t.commit(change, refill) == nil {
+	if t.commit(change, reloadInPlace) == nil {
 		return nil
-	} else if err := t.commit(change, remake); err != nil {
+	} else if err := t.commit(change, recreate); err != nil {
 		return fmt.Errorf("%s: %w", needs, err)
 	}
 	return nil

@@ -43,7 +43,7 @@ func (u Uplink) rules(containers netip.Prefix) ruleList {
 		if own.Table == unix.RT_TABLE_UNSPEC && own.Goto < 0 {
 			own.Type = unix.FR_ACT_UNREACHABLE // The library does not say how a rule refuses.
 		}
-		if !slices.ContainsFunc(list, func(earlier netlink.Rule) bool { return spell(earlier) == spell(own) }) {
+		if !slices.ContainsFunc(list, func(earlier netlink.Rule) bool { return formatRule(earlier) == formatRule(own) }) {
 			list = append(list, own)
 		}
 	}
@@ -53,8 +53,8 @@ func (u Uplink) rules(containers netip.Prefix) ruleList {
 // routing is the same for two uplinks whose rules differ only in what they are for.
 func (u Uplink) routing() string { return u.rules(kernel.Alone(u.Family.Any())).String() }
 
-// spell writes a rule as `ip rule` takes it.
-func spell(rule netlink.Rule) string {
+// formatRule writes a rule as `ip rule` takes it.
+func formatRule(rule netlink.Rule) string {
 	text := fmt.Sprintf("pref %d from %s fwmark %#x/%#x", rule.Priority, rule.Src, rule.Mark, maskOf(rule))
 	add := func(present bool, key string, value any) {
 		if present {
@@ -73,7 +73,7 @@ func spell(rule netlink.Rule) string {
 func (l ruleList) String() string {
 	var lines []string
 	for _, rule := range l {
-		lines = append(lines, spell(rule))
+		lines = append(lines, formatRule(rule))
 	}
 	return "rules " + strings.Join(lines, "; ")
 }
@@ -101,7 +101,7 @@ func readRules(family kernel.Family) (lists []model.Item, _ error) {
 func (l ruleList) add() error {
 	for _, rule := range l {
 		if err := netlink.RuleAdd(&rule); err != nil && !errors.Is(err, unix.EEXIST) {
-			return fmt.Errorf("add the routing rule %q: %w", spell(rule), err)
+			return fmt.Errorf("add the routing rule %q: %w", formatRule(rule), err)
 		}
 	}
 	return nil
@@ -111,7 +111,7 @@ func (l ruleList) add() error {
 func (l ruleList) remove() error {
 	for _, rule := range l {
 		if err := netlink.RuleDel(&rule); err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("delete the routing rule %q: %w", spell(rule), err)
+			return fmt.Errorf("delete the routing rule %q: %w", formatRule(rule), err)
 		}
 	}
 	return nil
