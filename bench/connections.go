@@ -17,7 +17,7 @@ func (p podPair) connectionRate() (float64, error) { return p.connectionRateVia(
 func (p podPair) connectionRateVia(front netip.AddrPort, port int) (rate float64, err error) {
 	var listener int
 	if err := p.server.Do(func() (err error) {
-		listener, err = patientSocket()
+		listener, err = blockingSocket()
 		return err
 	}); err != nil {
 		return 0, err
@@ -46,13 +46,13 @@ func (p podPair) connectionRateVia(front netip.AddrPort, port int) (rate float64
 	return rate, err
 }
 
-// patientSocket blocks, but not for ever.
-func patientSocket() (int, error) {
+// blockingSocket returns a socket whose calls block until a timeout.
+func blockingSocket() (int, error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return 0, err
 	}
-	limit := unix.NsecToTimeval(streamPatience.Nanoseconds())
+	limit := unix.NsecToTimeval(streamTimeout.Nanoseconds())
 	return fd, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &limit)
 }
 
@@ -68,7 +68,7 @@ func connectOnce(listener int, address unix.Sockaddr) error {
 	for {
 		accepted, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC)
 		if err == nil {
-			// A reset leaves no socket to wait out its time.
+			// A reset leaves no socket in TIME_WAIT.
 			return errors.Join(unix.SetsockoptLinger(accepted, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Close(accepted))
 		} else if !errors.Is(err, unix.EINTR) {
 			return err

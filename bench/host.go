@@ -12,7 +12,7 @@ import (
 
 const (
 	outsidePort = 80
-	patience    = 10 * time.Second
+	timeout     = 10 * time.Second
 )
 
 // host is the machine that one stack has to itself.
@@ -22,7 +22,7 @@ type host struct {
 	outside *nettest.Container
 
 	made        int // pods
-	standing    []*pod
+	outcome     []*pod
 	lastAddress netip.Addr
 }
 
@@ -63,7 +63,7 @@ func (h *host) newPods(count int) (pods []*pod) {
 
 func (h *host) call(v verb, p *pod, run runner) error {
 	if err := h.Do(func() error { return h.stack.driver.call(h.Host, v, p, run) }); err != nil {
-		return fmt.Errorf("%s: %s beside %d pods: %w", h.stack.name, v, len(h.standing), err)
+		return fmt.Errorf("%s: %s beside %d pods: %w", h.stack.name, v, len(h.outcome), err)
 	}
 	return nil
 }
@@ -75,13 +75,13 @@ func (h *host) verify() error {
 		return err
 	}
 	if err := h.attached(p); err != nil {
-		return fmt.Errorf("%s: after ADD beside %d pods: %w", h.stack.name, len(h.standing), err)
+		return fmt.Errorf("%s: after ADD beside %d pods: %w", h.stack.name, len(h.outcome), err)
 	}
 	if err := h.call(del, p, untimed); err != nil {
 		return err
 	}
 	if h.hasRule(p) {
-		return fmt.Errorf("%s: DEL beside %d pods left the rule for port %d", h.stack.name, len(h.standing), p.ports[0].HostPort)
+		return fmt.Errorf("%s: DEL beside %d pods left the rule for port %d", h.stack.name, len(h.outcome), p.ports[0].HostPort)
 	}
 	return nil
 }
@@ -89,11 +89,11 @@ func (h *host) verify() error {
 func (h *host) attached(p *pod) error {
 	for _, m := range p.ports {
 		p.Serve(p.ID, m.ContainerPort)
-		if _, err := h.outside.Fetch(m.Protocol, nettest.HostV4, m.HostPort, patience); err != nil {
+		if _, err := h.outside.Fetch(m.Protocol, nettest.HostV4, m.HostPort, timeout); err != nil {
 			return fmt.Errorf("reach host port %d from outside: %w", m.HostPort, err)
 		}
 	}
-	reply, err := p.Fetch("tcp", nettest.OutsideV4, outsidePort, patience)
+	reply, err := p.Fetch("tcp", nettest.OutsideV4, outsidePort, timeout)
 	if err != nil {
 		return fmt.Errorf("reach the outside: %w", err)
 	}

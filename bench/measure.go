@@ -85,7 +85,7 @@ func fill(hosts []*host, size int) error {
 	pods := make([][]*pod, len(hosts))
 	for i, h := range hosts {
 		if h.stack.reaches(size) {
-			pods[i] = h.newPods(size - len(h.standing))
+			pods[i] = h.newPods(size - len(h.outcome))
 		}
 	}
 	errs := make([]error, len(hosts))
@@ -96,7 +96,7 @@ func fill(hosts []*host, size int) error {
 				if errs[i] = h.call(add, p, untimed); errs[i] != nil {
 					return
 				}
-				h.standing = append(h.standing, p)
+				h.outcome = append(h.outcome, p)
 			}
 		})
 	}
@@ -114,7 +114,7 @@ func (r *result) time(h *host) error {
 		if err := h.call(v, p, timed(&took)); err != nil {
 			return err
 		}
-		c := cell{v, len(h.standing)}
+		c := cell{v, len(h.outcome)}
 		r.times[c] = append(r.times[c], took)
 	}
 	return nil
@@ -122,12 +122,12 @@ func (r *result) time(h *host) error {
 
 // connect compares the first host port with a late one, if the host has so many.
 func (r *result) connect(h *host, rounds int) error {
-	if 2*len(h.standing) < portsApart {
+	if 2*len(h.outcome) < portsApart {
 		return nil
 	}
 	for range streamsPerRound * rounds {
 		for port, into := range map[int]*rates{0: &r.firstPort, portsApart - 1: &r.latePort} {
-			p := h.standing[port/2]
+			p := h.outcome[port/2]
 			published := p.ports[port%2]
 			pair := podPair{client: h.outside, server: p.Container, address: netip.IPv4Unspecified()}
 			rate, err := pair.connectionRateVia(netip.AddrPortFrom(netip.MustParseAddr(nettest.HostV4), uint16(published.HostPort)), published.ContainerPort)

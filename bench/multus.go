@@ -102,7 +102,7 @@ func (n *multusNode) timeAdd(plugins chain) (took time.Duration, _ error) {
 			return err
 		}
 		p.Serve(p.ID, p.ports[0].ContainerPort)
-		if _, err := n.Fetch("tcp", nettest.HostV4, p.ports[0].HostPort, patience); err != nil {
+		if _, err := n.Fetch("tcp", nettest.HostV4, p.ports[0].HostPort, timeout); err != nil {
 			return fmt.Errorf("reach the pod's host port: %w", err)
 		}
 		return plugins.call(n.Host, del, p, untimed)

@@ -113,18 +113,18 @@ func (r *policyRun) timeAdds(nodes [2]*policyNode, rounds int) error {
 	return nil
 }
 
-// committed reports whether a notice is the one that ends an nftables transaction.
-func committed(n notice) bool {
+// committed reports whether an event is the one that ends an nftables transaction.
+func committed(n kernelEvent) bool {
 	return n.Header.Type == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWGEN
 }
 
 // timeWrites forbids and allows the client's connections in turn, and then has the tables made anew. Packets prove each.
 func (r *policyRun) timeWrites(n *policyNode) error {
-	notices, err := listen(n.Namespace, unix.NETLINK_NETFILTER, 1<<(unix.NFNLGRP_NFTABLES-1))
+	events, err := listen(n.Namespace, unix.NETLINK_NETFILTER, 1<<(unix.NFNLGRP_NFTABLES-1))
 	if err != nil {
 		return err
 	}
-	defer notices.close()
+	defer events.close()
 	client, server := residentOf(0), residentOf(1)
 	labelled := func(key, value string) object { return object{"metadata": object{"labels": object{key: value}}} }
 	for _, change := range []struct {
@@ -137,12 +137,12 @@ func (r *policyRun) timeWrites(n *policyNode) error {
 	} {
 		timed := timedChange{what: change.what}
 		for i := range 2 * policyChanges {
-			notices.drain()
+			events.drain()
 			if err := n.server.Patch(change.path, []object{change.forbid, change.allow}[i%2]); err != nil {
 				return err
 			}
 			acknowledged := time.Now()
-			seen, err := notices.await(committed)
+			seen, err := events.await(committed)
 			if err := errors.Join(err, n.require(i%2 == 1)); err != nil {
 				return fmt.Errorf("%s: %w", change.what, err)
 			}
@@ -152,10 +152,10 @@ func (r *policyRun) timeWrites(n *policyNode) error {
 		r.changes = append(r.changes, timed)
 	}
 	for range policyLoads {
-		notices.drain()
+		events.drain()
 		n.Sh("nft delete table inet cleat_policy")
-		deleted, deleteErr := notices.await(committed)
-		loaded, err := notices.await(committed)
+		deleted, deleteErr := events.await(committed)
+		loaded, err := events.await(committed)
 		if err := errors.Join(deleteErr, err, n.require(true), n.requireIsolated()); err != nil {
 			return fmt.Errorf("load the tables anew: %w", err)
 		}

@@ -155,7 +155,7 @@ func populate(server *nettest.APIServer, etcd *clientv3.Client, realNodes int) e
 		if err != nil {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		ctx, cancel := context.WithTimeout(context.Background(), timeout)
 		defer cancel()
 		_, err = etcd.Put(ctx, "/registry/pods/"+w.namespaceName()+"/"+w.podName(replica), string(text))
 		return err

@@ -110,7 +110,7 @@ func (n *policyNode) timeAdd(round int) (took time.Duration, _ error) {
 func (n *policyNode) require(allowed bool) error {
 	wait := callPause
 	if allowed {
-		wait = patience
+		wait = timeout
 	}
 	if _, err := n.pods.client.Fetch("tcp", n.pods.address.String(), lastPickedPort, wait); (err == nil) != allowed {
 		return errors.Join(fmt.Errorf("%s: a connection was answered: %t, want %t", n.name, err == nil, allowed), err)
@@ -121,7 +121,7 @@ func (n *policyNode) require(allowed bool) error {
 // requireIsolated tries a port where nothing listens, which with no policy would be refused at once.
 func (n *policyNode) requireIsolated() error {
 	_, err := n.pods.client.Fetch("tcp", n.pods.address.String(), 1, callPause)
-	if timeout, ok := errors.AsType[net.Error](err); !ok || !timeout.Timeout() {
+	if failure, ok := errors.AsType[net.Error](err); !ok || !failure.Timeout() {
 		return errors.Join(fmt.Errorf("%s: a forbidden connection was not dropped", n.name), err)
 	}
 	return nil

@@ -83,14 +83,14 @@ func (b *bed) up(t nettest.TB) error {
 		return fmt.Errorf("find the bed's network: %w", err)
 	}
 	pid, _, _ := strings.Cut(string(record), " ")
-	b.underlay = nettest.Borrow(t, "/proc/"+pid+"/ns/net")
+	b.underlay = nettest.OpenNamespace(t, "/proc/"+pid+"/ns/net")
 	socket := filepath.Join(b.dir, "api.sock")
 	proxy := b.command("kubectl", "proxy", "--accept-hosts=^bed$", "--unix-socket="+socket)
 	if err := proxy.Start(); err != nil {
 		return fmt.Errorf("start kubectl proxy: %w", err)
 	}
 	go func() { _ = proxy.Wait() }()
-	b.api.Timeout = patience
+	b.api.Timeout = timeout
 	b.api.Transport = &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return net.Dial("unix", socket) }}
 	nettest.Eventually(t, "kubectl proxy", func() bool {
 		_, err := body(b.api.Get(bedPods))
@@ -127,7 +127,7 @@ func (b *bed) awaitAnswer(ctx context.Context, address, want string) error {
 				return false
 			}
 			defer conn.Close()
-			_ = conn.SetDeadline(time.Now().Add(patience))
+			_ = conn.SetDeadline(time.Now().Add(timeout))
 			answer, _ := io.ReadAll(conn)
 			return string(answer) == want
 		})

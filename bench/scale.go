@@ -13,7 +13,7 @@ const (
 	smallCluster = 2
 	largeCluster = 5000
 	joins        = 40
-	// rest is how long an agent is left alone before it is weighed.
+	// rest is how long an agent is left alone before its memory is measured.
 	rest = 5 * time.Second
 )
 
@@ -25,7 +25,7 @@ type scaleRun struct {
 	fromStart, fromList time.Duration
 
 	joins samples
-	// own counts the kernel's notices about the nodes that joined, and strays all others in that time.
+	// own counts the kernel's events about the nodes that joined, and strays all others in that time.
 	own, strays int
 
 	route, device samples
@@ -86,20 +86,20 @@ func measureStore(open storeOpener, installed string) (runs []scaleRun, _ error)
 	return runs, nil
 }
 
-// trial is an agent under watch.
+// trial is a running agent, with the netlink events of its node.
 type trial struct {
 	scaleRun
-	node    *nettest.Node
-	notices *noticeLog
+	node   *nettest.Node
+	events *eventLog
 }
 
 func measureAgent(node *nettest.Node, s store, nodes int) (scaleRun, error) {
-	notices, err := logNotices(node.Namespace)
+	events, err := logEvents(node.Namespace)
 	if err != nil {
 		return scaleRun{}, err
 	}
-	defer notices.close()
-	t := trial{scaleRun{store: s.name(), nodes: nodes}, node, notices}
+	defer events.close()
+	t := trial{scaleRun{store: s.name(), nodes: nodes}, node, events}
 	inflow, err := meterInflow(node.Namespace, "eth0")
 	if err != nil {
 		return scaleRun{}, err
@@ -107,7 +107,7 @@ func measureAgent(node *nettest.Node, s store, nodes int) (scaleRun, error) {
 	started := time.Now()
 	agent := node.StartAgent(append(s.flags(), "--ip-masq")...)
 	defer agent.Stop()
-	routed, err := notices.awaitRoutes(nodes - 1)
+	routed, err := events.awaitRoutes(nodes - 1)
 	t.fromStart, t.fromList = routed.Sub(started), routed.Sub(inflow.bulkArrived(started, routed))
 	if err != nil {
 		return scaleRun{}, fmt.Errorf("cold start: %w\n%s", err, agent.Log())
@@ -131,18 +131,18 @@ func measureAgent(node *nettest.Node, s store, nodes int) (scaleRun, error) {
 func (t *trial) timeJoins(s store) error {
 	for i := range joins {
 		joiner := remote(largeCluster + i)
-		t.notices.drain()
+		t.events.drain()
 		if err := s.add(joiner); err != nil {
 			return err
 		}
 		acknowledged := time.Now()
-		seen, err := t.notices.await(joiner.routed)
+		seen, err := t.events.await(joiner.routed)
 		if err != nil {
 			return fmt.Errorf("join: %w", err)
 		}
 		// The agent can hear of a write before its writer does.
 		t.joins = append(t.joins, max(0, seen[len(seen)-1].at.Sub(acknowledged)))
-		for _, n := range append(seen, t.notices.drain()...) {
+		for _, n := range append(seen, t.events.drain()...) {
 			if joiner.concerns(n) {
 				t.own++
 			} else {
@@ -151,7 +151,7 @@ func (t *trial) timeJoins(s store) error {
 		}
 		if err := s.remove(joiner); err != nil {
 			return err
-		} else if _, err := t.notices.await(joiner.unrouted); err != nil {
+		} else if _, err := t.events.await(joiner.unrouted); err != nil {
 			return fmt.Errorf("leave: %w", err)
 		}
 	}
@@ -170,10 +170,10 @@ func (t *trial) timeRepairs() error {
 			{"ip link del " + tunnelDevice, t.nodes - 1, &t.device},
 		} {
 			time.Sleep(betweenFaults)
-			t.notices.drain()
+			t.events.drain()
 			started := time.Now()
 			t.node.Sh("%s", fault.command)
-			routed, err := t.notices.awaitRoutes(fault.routes)
+			routed, err := t.events.awaitRoutes(fault.routes)
 			if err != nil {
 				return fmt.Errorf("after %s: %w", fault.command, err)
 			}

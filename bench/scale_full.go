@@ -12,9 +12,9 @@ import (
 const (
 	fullNodePods = 250
 	repairs      = 3
-	// betweenFaults lets the agent finish with one before the next.
+	// betweenFaults lets the agent finish repairing one fault before the next comes.
 	betweenFaults = 500 * time.Millisecond
-	// idleTime holds one round at least of all that the agent does twice a minute.
+	// idleTime is long enough for at least one round of each job that the agent runs twice a minute.
 	idleTime = 30 * time.Second
 )
 

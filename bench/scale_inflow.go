@@ -9,7 +9,7 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// inflow follows the bytes that a link receives. It shows when the list of nodes arrived, without the agent's word for it.
+// inflow follows the bytes that a link receives. It shows when the list of nodes arrived, without relying on the agent.
 type inflow struct {
 	stop     chan struct{}
 	readings chan []inflowReading

@@ -15,14 +15,14 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// notice is the kernel's word of a change. It is read here with none of the agent's code.
-type notice struct {
+// kernelEvent is a netlink message that announces a change. It is read here with none of the agent's code.
+type kernelEvent struct {
 	syscall.NetlinkMessage
 	at time.Time
 }
 
-// route returns the destination of a notice of this kind about a route that has a gateway.
-func (n notice) route(kind uint16) (dst netip.Addr, _ bool) {
+// route returns the destination of an event of this kind about a route that has a gateway.
+func (n kernelEvent) route(kind uint16) (dst netip.Addr, _ bool) {
 	if n.Header.Type != kind {
 		return dst, false
 	}
@@ -36,43 +36,43 @@ func (n notice) route(kind uint16) (dst netip.Addr, _ bool) {
 	return dst, gateway && dst.IsValid()
 }
 
-// learnt reports whether the notice is of the kernel's own ARP, which no program asked for.
-func (n notice) learnt() bool {
+// learnt reports whether the event is of the kernel's own ARP, which no program asked for.
+func (n kernelEvent) learnt() bool {
 	neighbour := n.Header.Type == unix.RTM_NEWNEIGH || n.Header.Type == unix.RTM_DELNEIGH
 	return neighbour && n.Header.Pid == 0 && n.Data[0] != unix.AF_BRIDGE && binary.NativeEndian.Uint16(n.Data[8:])&unix.NUD_PERMANENT == 0
 }
 
-func (r remote) routed(n notice) bool {
+func (r remote) routed(n kernelEvent) bool {
 	dst, _ := n.route(unix.RTM_NEWROUTE)
 	return dst == r.subnet().Addr()
 }
 
-func (r remote) unrouted(n notice) bool {
+func (r remote) unrouted(n kernelEvent) bool {
 	dst, _ := n.route(unix.RTM_DELROUTE)
 	return dst == r.subnet().Addr()
 }
 
-// concerns reports whether a notice adds the node's route, or its neighbour or forwarding entry.
-func (r remote) concerns(n notice) bool {
+// concerns reports whether an event adds the node's route, or its neighbour or forwarding entry.
+func (r remote) concerns(n kernelEvent) bool {
 	return r.routed(n) || n.Header.Type == unix.RTM_NEWNEIGH && bytes.Contains(n.Data, r.mac())
 }
 
-// noticeLog queues the notices of a namespace.
-type noticeLog struct {
+// eventLog queues the events of a namespace.
+type eventLog struct {
 	socket *os.File
 	// queue is closed once failure is set.
-	queue   chan notice
+	queue   chan kernelEvent
 	failure error
 }
 
-// logNotices follows links, neighbours, and IPv4 addresses and routes.
-func logNotices(in *nettest.Namespace) (*noticeLog, error) {
+// logEvents follows links, neighbours, and IPv4 addresses and routes.
+func logEvents(in *nettest.Namespace) (*eventLog, error) {
 	return listen(in, unix.NETLINK_ROUTE, unix.RTMGRP_LINK|unix.RTMGRP_NEIGH|unix.RTMGRP_IPV4_IFADDR|unix.RTMGRP_IPV4_ROUTE)
 }
 
-func listen(in *nettest.Namespace, protocol int, groups uint32) (*noticeLog, error) {
+func listen(in *nettest.Namespace, protocol int, groups uint32) (*eventLog, error) {
 	// There is room for all that the deletion and the repair of the tunnel cause.
-	l := &noticeLog{queue: make(chan notice, 16*largeCluster)}
+	l := &eventLog{queue: make(chan kernelEvent, 16*largeCluster)}
 	err := in.Do(func() error {
 		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 		if err != nil {
@@ -91,7 +91,7 @@ func listen(in *nettest.Namespace, protocol int, groups uint32) (*noticeLog, err
 	return l, nil
 }
 
-func (l *noticeLog) read() error {
+func (l *eventLog) read() error {
 	for buffer := make([]byte, 32<<10); ; {
 		size, err := l.socket.Read(buffer)
 		if err != nil {
@@ -102,22 +102,22 @@ func (l *noticeLog) read() error {
 			return err
 		}
 		for _, message := range messages {
-			if n := (notice{message, time.Now()}); !n.learnt() {
+			if n := (kernelEvent{message, time.Now()}); !n.learnt() {
 				l.queue <- n
 			}
 		}
 	}
 }
 
-func (l *noticeLog) close() { _ = l.socket.Close() }
+func (l *eventLog) close() { _ = l.socket.Close() }
 
-// await returns the notices up to the first for which last is true.
-func (l *noticeLog) await(last func(notice) bool) (seen []notice, _ error) {
+// await returns the events up to the first for which last is true.
+func (l *eventLog) await(last func(kernelEvent) bool) (seen []kernelEvent, _ error) {
 	for timeout := time.After(time.Minute); ; {
 		select {
 		case n, open := <-l.queue:
 			if !open {
-				return nil, fmt.Errorf("read the kernel's notices: %w", l.failure)
+				return nil, fmt.Errorf("read the kernel's events: %w", l.failure)
 			} else if seen = append(seen, n); last(n) {
 				return seen, nil
 			}
@@ -128,9 +128,9 @@ func (l *noticeLog) await(last func(notice) bool) (seen []notice, _ error) {
 }
 
 // awaitRoutes returns the time by which routes to so many subnets were added.
-func (l *noticeLog) awaitRoutes(count int) (at time.Time, err error) {
+func (l *eventLog) awaitRoutes(count int) (at time.Time, err error) {
 	added := map[netip.Addr]bool{}
-	_, err = l.await(func(n notice) bool {
+	_, err = l.await(func(n kernelEvent) bool {
 		if dst, ok := n.route(unix.RTM_NEWROUTE); ok {
 			added[dst], at = true, n.at
 		}
@@ -139,8 +139,8 @@ func (l *noticeLog) awaitRoutes(count int) (at time.Time, err error) {
 	return at, err
 }
 
-// drain returns the notices that come before a lull.
-func (l *noticeLog) drain() (seen []notice) {
+// drain returns the events that come before a lull.
+func (l *eventLog) drain() (seen []kernelEvent) {
 	for {
 		select {
 		case n, open := <-l.queue:

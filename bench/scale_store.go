@@ -39,7 +39,7 @@ func (r remote) backendData() string   { return fmt.Sprintf(`{"VNI":1,"VtepMAC":
 // store is where a cluster's nodes are registered. add and remove return once the server has acknowledged the write.
 type store interface {
 	name() string
-	// flags lead an agent to it.
+	// flags returns the flags that make an agent use this store.
 	flags() []string
 	add(remote) error
 	remove(remote) error
@@ -80,7 +80,7 @@ func (etcdStore) key(r remote) string {
 }
 
 func (s etcdStore) add(r remote) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	lease, err := s.client.Grant(ctx, int64(24*time.Hour/time.Second))
 	if err != nil {
@@ -92,7 +92,7 @@ func (s etcdStore) add(r remote) error {
 }
 
 func (s etcdStore) remove(r remote) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	_, err := s.client.Delete(ctx, s.key(r))
 	return err

@@ -16,8 +16,8 @@ const (
 	streamWarmUp = 20 * time.Millisecond
 	streamTime   = 60 * time.Millisecond
 	streamChunk  = 128 << 10
-	// streamPatience bounds a stream that stalls.
-	streamPatience = 10 * time.Second
+	// streamTimeout bounds a stream that stalls.
+	streamTimeout = 10 * time.Second
 )
 
 // podPair is a pod and one that it can call.
@@ -81,13 +81,13 @@ func (p podPair) connect() (sender, receiver *net.TCPConn, err error) {
 	}
 	defer listener.Close()
 	if err := p.client.Do(func() error {
-		conn, err := net.DialTimeout("tcp", listener.Addr().String(), streamPatience)
+		conn, err := net.DialTimeout("tcp", listener.Addr().String(), streamTimeout)
 		sender, _ = conn.(*net.TCPConn)
 		return err
 	}); err != nil {
 		return nil, nil, err
 	}
-	_ = listener.SetDeadline(time.Now().Add(streamPatience))
+	_ = listener.SetDeadline(time.Now().Add(streamTimeout))
 	if receiver, err = listener.AcceptTCP(); err != nil {
 		_ = sender.Close()
 		return nil, nil, err
@@ -98,7 +98,7 @@ func (p podPair) connect() (sender, receiver *net.TCPConn, err error) {
 // receive reads for at least so long, and returns the Gbit/s.
 func receive(conn net.Conn, duration time.Duration) (float64, error) {
 	chunk, total, start := make([]byte, streamChunk), 0, time.Now()
-	_ = conn.SetReadDeadline(start.Add(streamPatience))
+	_ = conn.SetReadDeadline(start.Add(streamTimeout))
 	for time.Since(start) < duration {
 		size, err := conn.Read(chunk)
 		if err != nil {

@@ -34,21 +34,21 @@ type entrant struct {
 	rates *rates
 }
 
-// standing is a contest's result.
-type standing struct {
+// outcome is a contest's result.
+type outcome struct {
 	contest
 	ours, theirs rates
 }
 
 // measureThroughput streams TCP from pod to pod across two hosts.
 func measureThroughput(t *nettest.Program, opts options, installed string) (string, error) {
-	standings := make([]standing, len(contests))
+	outcomes := make([]outcome, len(contests))
 	var pairings [][]entrant
 	for i, c := range contests {
-		standings[i].contest = c
-		pairing := []entrant{{c.backend, podsOnCleat(t, opts, installed, c.backend), &standings[i].ours}}
+		outcomes[i].contest = c
+		pairing := []entrant{{c.backend, podsOnCleat(t, opts, installed, c.backend), &outcomes[i].ours}}
 		if c.join != nil {
-			pairing = append(pairing, entrant{c.baseline, podsByHand(t, c.join), &standings[i].theirs})
+			pairing = append(pairing, entrant{c.baseline, podsByHand(t, c.join), &outcomes[i].theirs})
 		}
 		pairings = append(pairings, pairing)
 	}
@@ -65,7 +65,7 @@ func measureThroughput(t *nettest.Program, opts options, installed string) (stri
 			}
 		}
 	}
-	return throughputReport(standings), nil
+	return throughputReport(outcomes), nil
 }
 
 // compare judges the median ratio of rates that were taken back to back, and gives its 95% interval.
@@ -81,12 +81,12 @@ func compare(ours, theirs rates, target float64) (judged, interval string) {
 	return fmt.Sprintf("%.2f (target %g: %s)", times, target, verdict(times >= target)), fmt.Sprintf("%.2f to %.2f", low, high)
 }
 
-func throughputReport(standings []standing) string {
+func throughputReport(outcomes []outcome) string {
 	spread := func(r rates) string {
 		return fmt.Sprintf("%.2f (%.2f to %.2f)", r.median(), r.quantile(0.25), r.quantile(0.75))
 	}
 	var rows [][]string
-	for _, s := range standings {
+	for _, s := range outcomes {
 		row := []string{s.backend, spread(s.ours), "none", "", "", ""}
 		if len(s.theirs) > 0 {
 			times, interval := compare(s.ours, s.theirs, s.target)
@@ -95,5 +95,5 @@ func throughputReport(standings []standing) string {
 		rows = append(rows, row)
 	}
 	return fmt.Sprintf("One TCP stream from pod to pod across two hosts, in Gbit/s: median and quartiles of %d streams of %v. Times is the median ratio of streams run back to back.\n\n%s",
-		len(standings[0].ours), streamTime, table([]string{"Back end", "Cleat", "Baseline", "Its rate", "Times", "95% interval"}, rows))
+		len(outcomes[0].ours), streamTime, table([]string{"Back end", "Cleat", "Baseline", "Its rate", "Times", "95% interval"}, rows))
 }

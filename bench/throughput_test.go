@@ -6,7 +6,7 @@ import (
 )
 
 func TestThroughputReport(t *testing.T) {
-	got := throughputReport([]standing{
+	got := throughputReport([]outcome{
 		{contest{backend: "near", baseline: "b", target: 0.95}, rates{9.499, 1, 30}, rates{10, 10, 10}},
 		{contest{backend: "fast", baseline: "b", target: 2}, rates{2, 4, 6}, rates{1, 2, 3}},
 		{contest{backend: "alone"}, rates{1, 2, 3}, nil},

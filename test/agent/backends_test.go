@@ -119,8 +119,8 @@ func TestUDPTakesPacketsFromKnownPeersOnly(t *testing.T) {
 		})
 	}
 	var got []string
-	for patience, text := 30*time.Second, make([]byte, 100); ; patience = 300 * time.Millisecond {
-		_ = inbox.SetDeadline(time.Now().Add(patience))
+	for timeout, text := 30*time.Second, make([]byte, 100); ; timeout = 300 * time.Millisecond {
+		_ = inbox.SetDeadline(time.Now().Add(timeout))
 		size, source, err := inbox.ReadFrom(text)
 		if err != nil {
 			break

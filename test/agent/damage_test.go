@@ -27,11 +27,11 @@ func TestEtcdIsRestored(t *testing.T) {
 		stopped.stop()
 
 		// A node that the backup lacks stays routed, although no agent publishes it again.
-		end, mend := startStream(near, far), a.cutOff()
+		end, repair := startStream(near, far), a.cutOff()
 		s.RestoreEtcd(s.etcd)
 		nettest.Eventually(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
 		s.advance(writes)
-		mend()
+		repair()
 		late := s.node().up()
 		a.awaitPeers(3, 0)
 		awaitPath(near, late.pod("late", routed))

@@ -53,7 +53,7 @@ func TestTheSocketAndTheLockComeBack(t *testing.T) {
 	wantMasquerade(n.pod("p", routed))
 }
 
-func TestTheNodeAndTheMemoComeBack(t *testing.T) {
+func TestTheNodeAndTheCacheComeBack(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, ipv4(vxlan))
 	a, b := s.pair()

@@ -140,8 +140,8 @@ func TestRulesHeal(t *testing.T) {
 	})
 }
 
-// With this flag the timer is slower than the rig's patience.
-func TestNFTablesHealOnNotice(t *testing.T) {
+// With this flag the timer is slower than the timeout of Eventually.
+func TestNFTablesAreRepairedOnAnEvent(t *testing.T) {
 	t.Parallel()
 	n := standalone(t, "--iptables-resync=3600")
 	p := n.pod("p", local, 8080)

@@ -123,7 +123,7 @@ func TestFirewalldStartsAndReloads(t *testing.T) {
 	})
 }
 
-func TestUpgradeSparesFirewalldsRuntimeSettings(t *testing.T) {
+func TestUpgradeKeepsFirewalldsRuntimeSettings(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, ipv4(vxlan)).node().up("--ip-masq")
 	p := n.pod("p", routed)

@@ -28,8 +28,8 @@ func (n *node) state() string {
 
 func (n *node) repairsLogged() int { return strings.Count(n.agent.Log(), "event=restore") }
 
-// Timers back up the notices: the attachments' every 10 s, and the overlay's and nftables' every 30 s.
-// So many repairs in a row fit into one of the rig's waits only if notices bring them about.
+// Timers back up the events: the attachments' every 10 s, and the overlay's and nftables' every 30 s.
+// So many repairs in a row fit into one Eventually only if events trigger them.
 const (
 	outrunsAttachmentTimer = 5
 	outrunsSlowTimer       = 3

@@ -132,7 +132,7 @@ func TestKernelWireGuardHeals(t *testing.T) {
 		nettest.Eventually(t, "a repair after "+damage, func() bool { return a.repairsLogged() > logged })
 		awaitPath(far, near)
 	}
-	// The kernel sends no notice of these, so the timer finds them.
+	// The kernel sends no event of these, so the timer finds them.
 	before := a.wg()
 	a.wg(wgtypes.Config{PrivateKey: &wgtypes.Key{1, 2, 3}, ListenPort: new(9), ReplacePeers: true})
 	nettest.Eventually(t, "the key, the port and the peer", func() bool {

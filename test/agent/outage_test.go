@@ -97,7 +97,7 @@ func TestRestartDuringAnOutage(t *testing.T) {
 		s := newSite(t, ipv4(r.backend))
 		a, b := s.pair()
 		near, far := a.pod("near", routed), b.pod("far", routed)
-		mend := a.cutOff()
+		repair := a.cutOff()
 		a.stop()
 		a.start(a.flags...).awaitPeers(1, 0)
 		awaitPath(near, far)
@@ -105,11 +105,11 @@ func TestRestartDuringAnOutage(t *testing.T) {
 		awaitPath(near, far)
 		a.awaitUnready("routes")
 
-		// What etcd says outranks what was remembered.
+		// What etcd says outranks what was stored.
 		if r.backend == vxlan {
 			s.Configure(ipv4(vxlan + `, "DirectRouting": true`))
 		}
-		mend()
+		repair()
 		a.agent.Await()
 		near.TalksTo(far)
 		expect.Equal(t, "the route is direct", a.holds("ip route get %s | grep eth0", far.Result.Addr(0)), r.backend == vxlan)

@@ -59,7 +59,7 @@ func vethOf(p *nettest.Pod) string {
 	return ""
 }
 
-// awaitPath waits for a path that is being mended, and then requires talksTo.
+// awaitPath waits for a path that is being repaired, and then requires TalksTo.
 func awaitPath(p *nettest.Pod, other *nettest.Pod) {
 	p.Node.T.Helper()
 	for i := range p.Result.IPs {

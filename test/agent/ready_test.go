@@ -22,9 +22,9 @@ func TestReadyMeansRoutesAreInPlace(t *testing.T) {
 		return err
 	})
 	defer systemd.Close()
-	notice := func(patience time.Duration) string {
+	notification := func(timeout time.Duration) string {
 		text := make([]byte, 100)
-		_ = systemd.SetDeadline(time.Now().Add(patience))
+		_ = systemd.SetDeadline(time.Now().Add(timeout))
 		size, _ := systemd.Read(text)
 		return string(text[:max(size, 0)])
 	}
@@ -38,7 +38,7 @@ func TestReadyMeansRoutesAreInPlace(t *testing.T) {
 		expect.Equal(t, path, status, want)
 	}
 	expect.Equal(t, "cleat_ready", n.agent.Metric("cleat_ready"), 0)
-	expect.Equal(t, "what systemd is told", notice(10*time.Millisecond), "")
+	expect.Equal(t, "what systemd is told", notification(10*time.Millisecond), "")
 	n.Sh("test ! -e /run/flannel/subnet.env; test ! -e %s", confDir)
 	expect.Refused(t, n.newPod("p", routed).Run("ADD"), tryAgainLater, "cleatd has not given this node a subnet")
 
@@ -49,7 +49,7 @@ func TestReadyMeansRoutesAreInPlace(t *testing.T) {
 	}
 	s.Etcdctl("txn <<'EOF'\n\n" + puts.String() + "\n\nEOF")
 	s.Configure(ipv4(vxlan))
-	expect.Equal(t, "what systemd is told", notice(30*time.Second), "READY=1")
+	expect.Equal(t, "what systemd is told", notification(30*time.Second), "READY=1")
 	expect.Equal(t, "routes", n.Sh("ip route | grep -c onlink"), fmt.Sprint(peers))
 	expect.Contains(t, n.Rules(), "masquerade")
 	expect.Equal(t, "cleat_ready", n.agent.Await().Metric("cleat_ready"), 1)

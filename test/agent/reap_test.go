@@ -19,24 +19,24 @@ func TestReapsAsLinksVanish(t *testing.T) {
 		}
 		survivor := n.limited("survivor", network, 8080)
 		before := n.Snapshot()
-		var doomed []*nettest.Pod
+		var victims []*nettest.Pod
 		for i := range outrunsAttachmentTimer {
-			doomed = append(doomed, n.limited(fmt.Sprint("doomed", i), network, 9000+i))
+			victims = append(victims, n.limited(fmt.Sprint("doomed", i), network, 9000+i))
 		}
 		// Each ends only once the last has been reaped.
 		ended := 0
 		nettest.Eventually(t, "the reaping of each in turn", func() bool {
 			reaped := int(n.agent.Metric("cleat_reaps_total"))
-			if reaped == ended && ended < len(doomed) {
-				doomed[ended].Destroy()
+			if reaped == ended && ended < len(victims) {
+				victims[ended].Destroy()
 				ended++
 			}
-			return reaped == len(doomed)
+			return reaped == len(victims)
 		})
 		n.Unchanged(before)
 		expect.Contains(t, n.agent.Log(), "event=reap container=doomed0")
-		expect.Equal(t, "events", len(n.Events("reap")), len(doomed))
-		doomed[0].MustRun("DEL")
+		expect.Equal(t, "events", len(n.Events("reap")), len(victims))
+		victims[0].MustRun("DEL")
 		wantPublished(survivor, 8080)
 	})
 }
@@ -70,21 +70,21 @@ func TestStandaloneMakesNothing(t *testing.T) {
 	n.Unchanged(before)
 }
 
-// Each DEL takes all the time that a round has for third parties, and no notice asks for another round.
+// Each DEL takes all the time that a round has for third parties, and no event asks for another round.
 func TestReapsABacklogOfSlowRemovals(t *testing.T) {
 	t.Parallel()
 	n := newLAN(t).node()
 	n.WithPlugins()
 	n.Script("slow", `[ $CNI_COMMAND != DEL ] || sleep 1; exec "$(dirname "$0")/host-local"`)
 	network := conflist("slow", `{"type": "ptp", "ipam": {"type": "slow", "subnet": "10.90.0.0/24"}}`)
-	var doomed []*nettest.Pod
+	var victims []*nettest.Pod
 	for i := range outrunsAttachmentTimer {
-		doomed = append(doomed, n.pod(fmt.Sprint("doomed", i), network))
+		victims = append(victims, n.pod(fmt.Sprint("doomed", i), network))
 	}
-	for _, p := range doomed {
+	for _, p := range victims {
 		n.Kill(p.Container)
 	}
-	expect.Equal(t, "leases", len(n.Leases("slow")), len(doomed))
+	expect.Equal(t, "leases", len(n.Leases("slow")), len(victims))
 	n.up("--standalone")
 	nettest.Eventually(t, "every lease to return", func() bool { return len(n.Leases("slow")) == 0 })
 }

@@ -96,7 +96,7 @@ func TestSegmentRouteIsFollowed(t *testing.T) {
 	s := newSite(t, lowSubnets(hostGW))
 	s.put("10.244.10.0-24", `{"PublicIP":"203.0.113.10","BackendType":"host-gw"}`)
 	n := s.node().up()
-	// So many changes fit into one wait only if notices bring them about.
+	// So many changes fit into one wait only if events trigger them.
 	changes := 0
 	nettest.Eventually(t, "the peer's route to follow that of its segment", func() bool {
 		if routed := changes%2 == 1; n.holds("ip route | grep 10.244.10.0") == routed {

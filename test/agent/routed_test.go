@@ -66,7 +66,7 @@ func TestCheckOfARoutedPod(t *testing.T) {
 	}
 }
 
-func TestGCOfRoutedPodsSparesOtherNetworks(t *testing.T) {
+func TestGCOfRoutedPodsKeepsOtherNetworks(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, dualStack(hostGW)).node().up("--ip-masq")
 	n.stop() // It would reap first.

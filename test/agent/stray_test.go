@@ -11,7 +11,7 @@ func TestStrayFiles(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, ipv4(hostGW))
 	n := s.node()
-	const ours, torn = "10-cleat.conflist", `{"cniVersion": "1.0.0", "name": "old", "plug`
+	const ours, corrupt = "10-cleat.conflist", `{"cniVersion": "1.0.0", "name": "old", "plug`
 	leasing := func(subnet string) string {
 		return conflist("old", `{"type": "bridge", "ipam": {"type": "host-local", "subnet": "`+subnet+`"}}`)
 	}
@@ -28,14 +28,14 @@ func TestStrayFiles(t *testing.T) {
 		unready string
 		written bool
 	}{
-		{name: "a broken file that sorts last", files: map[string]string{"99-old.conflist": torn}, written: true},
+		{name: "a broken file that sorts last", files: map[string]string{"99-old.conflist": corrupt}, written: true},
 		{name: "its own file, emptied", files: map[string]string{ours: ""}, written: true},
 		{name: "a plugin that is gone", files: map[string]string{"99-old.conflist": conflist("old", `{"type": "weave-net"}`)}, written: true},
 		{name: "a plugin that is gone, first", files: map[string]string{"05-old.conflist": conflist("old", `{"type": "weave-net"}`)}, written: true, unready: "weave-net is not in"},
 		{name: "a good file that is never reached", files: map[string]string{"50-old.conf": "", "60-flannel.conflist": bridged}, written: true},
-		{name: "a broken file that sorts first", files: map[string]string{"05-old.conflist": torn}, written: true, unready: "05-old.conflist"},
+		{name: "a broken file that sorts first", files: map[string]string{"05-old.conflist": corrupt}, written: true, unready: "05-old.conflist"},
 		{name: "a byte-order mark", files: map[string]string{"05-old.conflist": "\ufeff" + bridged}, written: true, unready: "byte-order mark"},
-		{name: "a broken file under CRI-O", files: map[string]string{"05-old.conflist": torn}, crio: true, written: true},
+		{name: "a broken file under CRI-O", files: map[string]string{"05-old.conflist": corrupt}, crio: true, written: true},
 		{name: "a good file after it", files: map[string]string{"50-old.conf": "", "60-flannel.conflist": bridged}, crio: true},
 		{name: "loopback first", files: map[string]string{"00-lo.conf": `{"name": "lo", "type": "loopback"}`}, written: true, unready: "00-lo.conf"},
 		{name: "another subnet", files: map[string]string{"99-old.conflist": leasing("10.88.0.0/16")}, unready: "leases from 10.88.0.0/16"},

@@ -114,8 +114,8 @@ func TestSubnetChanges(t *testing.T) {
 	expect.Equal(t, "the gateways after a change with no pods", n.Sh(gateways), "10.244.3.1/24 203.0.113.1/24")
 }
 
-// cutOff lets nothing pass between the node and etcd but resets, until mend.
-func (n *node) cutOff() (mend func()) {
+// cutOff lets nothing pass between the node and etcd but resets, until repair is called.
+func (n *node) cutOff() (repair func()) {
 	n.t.Helper()
 	n.site.Sh(`nft -f - <<-EOF
 		table ip cut {
@@ -131,22 +131,22 @@ func TestLeaseExpiresDuringAnOutage(t *testing.T) {
 		s := newSite(t, few)
 		n := s.node().up("--ip-masq", "--subnet-lease-duration=2s")
 		name, a, b := n.key(), n.pod("a", bridged), n.pod("b", bridged)
-		mend := n.cutOff()
+		repair := n.cutOff()
 		nettest.Eventually(t, "the lease's end", func() bool { return len(s.keys()) == 0 })
-		const rival = `{"PublicIP":"192.0.2.77","PublicIPv6":"2001:db8::77","BackendType":"host-gw"}`
+		const competitor = `{"PublicIP":"192.0.2.77","PublicIPv6":"2001:db8::77","BackendType":"host-gw"}`
 		if givenAway {
-			s.put(name, rival)
+			s.put(name, competitor)
 		}
 		a.TalksTo(b)
 		wantMasquerade(a)
-		mend()
+		repair()
 		if !givenAway {
 			nettest.Eventually(t, "the key", func() bool { return strings.Contains(string(s.keys()[name].Value), n.V4) })
 			expect.Equal(t, "the subnets", n.key(), name)
 			return
 		}
 		nettest.Eventually(t, "another subnet", func() bool { return n.key() != name && n.key() != "" })
-		expect.Equal(t, "the rival's key", string(s.keys()[name].Value), rival)
+		expect.Equal(t, "the rival's key", string(s.keys()[name].Value), competitor)
 		for part := range strings.SplitSeq(name, "&") {
 			expect.Lacks(t, n.key(), part)
 		}
@@ -170,7 +170,7 @@ func TestCompactionDuringAnOutage(t *testing.T) {
 	peer(10)
 	peer(11)
 	n := s.node().up()
-	mend := n.cutOff()
+	repair := n.cutOff()
 	s.etcd.Kill() // No event may wait in the old connection.
 	s.StartEtcd()
 	s.remove("10.244.10.0-24")
@@ -178,7 +178,7 @@ func TestCompactionDuringAnOutage(t *testing.T) {
 	peer(13)
 	s.Etcdctl(fmt.Sprint("compact --physical ", s.keys()["10.244.13.0-24"].Revision))
 	expect.Contains(t, n.Sh("ip route"), "10.244.10.0/24")
-	mend()
+	repair()
 	n.awaitThat(`test "$(ip route | awk '/^10.244/ {print $3}' | xargs)" = '192.0.2.11 192.0.2.12 192.0.2.13'`)
 	peer(14)
 	n.awaitThat("ip route | grep 10.244.14.0")

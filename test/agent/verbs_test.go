@@ -7,7 +7,7 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// clusterNetworks are the types that draw on the node's subnet.
+// clusterNetworks are the types that allocate from the node's subnet.
 var clusterNetworks = map[string]string{
 	"cleat":   routed,
 	"flannel": bridged,

@@ -78,7 +78,7 @@ const findShaping = `ifb=$(ip -brief link show type ifb | sed 's/ .*//')
 port=$(ip -brief link show master br0 | sed 's/@.*//')
 `
 
-func TestGCSparesAnIFBThatARecordNames(t *testing.T) {
+func TestGCKeepsAnIFBThatARecordNames(t *testing.T) {
 	t.Parallel()
 	n := installed(t, native, "nft")
 	startPod(n, "a", 8080)
@@ -87,7 +87,7 @@ func TestGCSparesAnIFBThatARecordNames(t *testing.T) {
 	expect.Contains(t, n.Sh("ip -brief link show type ifb"), "bwp")
 }
 
-func TestGCSparesAnIFBThatIsFedMeanwhile(t *testing.T) {
+func TestGCKeepsAnIFBThatIsFedMeanwhile(t *testing.T) {
 	t.Parallel()
 	n := withReference(t, chain, "nft")
 	p := startPod(n, "a", 8080)

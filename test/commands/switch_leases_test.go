@@ -40,9 +40,9 @@ func TestStalePortDoesNotPassOnWithItsAddress(t *testing.T) {
 			n.Kill(stale.Container)
 			runCleat(n, 0, "install --replace")
 			n.Sh("rm /var/lib/cni/networks/web/last*")
-			heir := startPod(n, id)
-			if heir.Result.Addr(0) != stale.Result.Addr(0) {
-				t.Fatalf("got %s, want %s again", heir.Result.Addr(0), stale.Result.Addr(0))
+			successor := startPod(n, id)
+			if successor.Result.Addr(0) != stale.Result.Addr(0) {
+				t.Fatalf("got %s, want %s again", successor.Result.Addr(0), stale.Result.Addr(0))
 			}
 			expect.Contains(t, n.Sh("iptables-save -t nat; ip6tables-save -t nat"),
 				fmt.Sprintf("!%s:80", stale.Result.Addr(0)), fmt.Sprintf("![%s]:80", stale.Result.Addr(1)))

@@ -69,11 +69,11 @@ func TestSwitchFromTheirNFTables(t *testing.T) {
 	n.Del(plainBridge, deleted.Call)
 	expect.Contains(t, n.Rules(), "!deleted", "stale")
 
-	rival := newPod(n, "rival")
-	rival.Call.Runtime = `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "udp"}]}`
-	_, err := n.Chain("ADD", plainBridge, rival.Call)
+	competitor := newPod(n, "rival")
+	competitor.Call.Runtime = `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "udp"}]}`
+	_, err := n.Chain("ADD", plainBridge, competitor.Call)
 	expect.Contains(t, fmt.Sprint(err), "code 100", "container living")
-	n.Del(plainBridge, rival.Call)
+	n.Del(plainBridge, competitor.Call)
 
 	ingress := startPod(n, "ingress", 80)
 	n.Serves(ingress, living)

@@ -144,9 +144,9 @@ func TestStaleRuleWhoseAddressWasGivenAgain(t *testing.T) {
 	n.Kill(stale.Container)
 	// As a home-made collector would.
 	n.Sh("rm /var/lib/cni/networks/web/[1fl][0da]*")
-	heir := startPod(n, "heir", 8080)
-	if heir.Result.Addr(0) != stale.Result.Addr(0) {
-		t.Fatalf("got %s, want %s again", heir.Result.Addr(0), stale.Result.Addr(0))
+	successor := startPod(n, "heir", 8080)
+	if successor.Result.Addr(0) != stale.Result.Addr(0) {
+		t.Fatalf("got %s, want %s again", successor.Result.Addr(0), stale.Result.Addr(0))
 	}
 	n.Sh("iptables -P FORWARD DROP")
 	runCleat(n, 0, "install --replace")
@@ -157,7 +157,7 @@ func TestStaleRuleWhoseAddressWasGivenAgain(t *testing.T) {
 	// Nor does the late DEL take the rules that name only the address.
 	stale.Call.Prev = stale.Result.Raw
 	n.Del(chain, stale.Call)
-	expect.Contains(t, n.Sh("iptables-save"), `!id: \"stale`, `id: \"heir`, "-A CNI-FORWARD -s "+heir.Result.Addr(0))
+	expect.Contains(t, n.Sh("iptables-save"), `!id: \"stale`, `id: \"heir`, "-A CNI-FORWARD -s "+successor.Result.Addr(0))
 }
 
 func TestNewSandboxTakesItsPodsPortFromTheReference(t *testing.T) {

@@ -129,7 +129,7 @@ func TestGC(t *testing.T) {
 	dnsmasq.awaitLease(t, kept)
 }
 
-func TestLateDelSparesTheNextSandboxOfThePod(t *testing.T) {
+func TestLateDelKeepsTheNextSandboxOfThePod(t *testing.T) {
 	s := newSite(t)
 	dnsmasq, conflist := s.serve(), network(macvlan, `,"provide":[{"option":"61","value":"web-0"}]`)
 	s.daemon()

@@ -31,14 +31,14 @@ func TestAnotherServerRebinds(t *testing.T) {
 	a := s.NewContainer("a")
 	call, addr := s.attach(network(macvlan, ""), a.Call())
 	first.Kill()
-	heir := startServer(t, second.Host, append(times, "--dhcp-option=3,192.0.2.77")...)
+	successor := startServer(t, second.Host, append(times, "--dhcp-option=3,192.0.2.77")...)
 
 	awaitLog(t, daemon, "rebound "+addr+"/24 from DHCP server "+second.V4, 1)
 	if routes := routesOf(a); addressesOf(a) != addr+"/24" || !strings.HasPrefix(routes, "default via 192.0.2.77 dev eth0\n192") {
 		t.Errorf("the container has %s, with\n%s", addressesOf(a), routes)
 	}
 	s.Del(network(macvlan, ""), call)
-	heir.awaitRelease(t, addr)
+	successor.awaitRelease(t, addr)
 }
 
 func TestRefusalMovesTheContainerAndItsPorts(t *testing.T) {

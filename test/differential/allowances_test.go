@@ -6,14 +6,14 @@ import "regexp"
 type allowance struct {
 	// name is that of its row in docs/reference/compatibility.md, or on the plugin's own page.
 	name string
-	// witness is a scenario that must show it.
-	witness string
+	// example is a scenario that must show it.
+	example string
 	// when matches the scenarios that may show it, and lines matches "after VERB: fact: theirs => ours".
 	when, lines *regexp.Regexp
 }
 
-func allow(name, witness, when, lines string) allowance {
-	return allowance{name, witness, regexp.MustCompile("(?s)" + when), regexp.MustCompile("^after (" + lines + ")$")}
+func allow(name, example, when, lines string) allowance {
+	return allowance{name, example, regexp.MustCompile("(?s)" + when), regexp.MustCompile("^after (" + lines + ")$")}
 }
 
 // allowed returns the name of the allowance for a line, if there is one.

@@ -7,15 +7,15 @@ const spare = `ip link add spare address ` + macD + ` type veth peer name far ne
 	mkdir /sys/bus/pci/devices/0000:3b:00.2; ln -s /sys/bus/pci/drivers/vfio-pci /sys/bus/pci/devices/0000:3b:00.2/driver
 	`
 
-var lent = facts{"container link eth0 address": macD, "host link spare": absent}
+var moved = facts{"container link eth0 address": macD, "host link spare": absent}
 
 var hostDeviceCases = []scenario{
-	{name: "host-device", setup: spare, plugins: one("host-device", `"device":"spare"`, routed4, dns), want: lent},
-	{name: "host-device that was in use", setup: spare + "ip link set spare up alias mine; ip addr add 10.7.0.1/24 dev spare", plugins: one("host-device", `"device":"spare"`), want: lent},
-	{name: "host-device hwaddr", setup: spare, plugins: one("host-device", `"hwaddr":"`+macD+`"`, ipv6), want: lent},
-	{name: "host-device kernelpath", setup: spare, plugins: one("host-device", `"kernelpath":"/sys/devices/pci0/nic"`), want: lent},
-	{name: "host-device pciBusID", setup: spare, plugins: one("host-device", `"pciBusID":"0000:3b:00.1"`, ipv4), want: lent},
-	{name: "host-device deviceID", setup: spare, runtime: `{"deviceID":"0000:3b:00.1"}`, plugins: one("host-device", `"pciBusID":"0000:3b:00.2"`, ipv4), want: lent},
+	{name: "host-device", setup: spare, plugins: one("host-device", `"device":"spare"`, routed4, dns), want: moved},
+	{name: "host-device that was in use", setup: spare + "ip link set spare up alias mine; ip addr add 10.7.0.1/24 dev spare", plugins: one("host-device", `"device":"spare"`), want: moved},
+	{name: "host-device hwaddr", setup: spare, plugins: one("host-device", `"hwaddr":"`+macD+`"`, ipv6), want: moved},
+	{name: "host-device kernelpath", setup: spare, plugins: one("host-device", `"kernelpath":"/sys/devices/pci0/nic"`), want: moved},
+	{name: "host-device pciBusID", setup: spare, plugins: one("host-device", `"pciBusID":"0000:3b:00.1"`, ipv4), want: moved},
+	{name: "host-device deviceID", setup: spare, runtime: `{"deviceID":"0000:3b:00.1"}`, plugins: one("host-device", `"pciBusID":"0000:3b:00.2"`, ipv4), want: moved},
 	{name: "host-device in user space", setup: spare, plugins: one("host-device", `"pciBusID":"0000:3b:00.2"`, ipv4), want: facts{"container link eth0": absent}},
 	{name: "host-device DPDKMode", setup: spare, plugins: one("host-device", `"device":"spare"`, `"DPDKMode":true`, ipv4), want: facts{"host link spare": present}},
 	{name: "host-device that is not there", plugins: one("host-device", `"device":"eth9"`), refused: true},

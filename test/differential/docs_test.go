@@ -70,8 +70,8 @@ func TestTheTableHasExactlyTheAllowances(t *testing.T) {
 	}
 	for _, a := range allowances {
 		names = append(names, a.name)
-		if !slices.ContainsFunc(slices.Concat(everywhere, inGuest), func(s scenario) bool { return s.name == a.witness }) {
-			t.Errorf("%s: no scenario is called %q", a.name, a.witness)
+		if !slices.ContainsFunc(slices.Concat(everywhere, inGuest), func(s scenario) bool { return s.name == a.example }) {
+			t.Errorf("%s: no scenario is called %q", a.name, a.example)
 		}
 	}
 	slices.Sort(listed)

@@ -30,8 +30,8 @@ func (h *side) observe() facts {
 	return h.withNetworks(seen)
 }
 
-// debris returns what a failed ADD has left.
-func (h *side) debris() facts {
+// leftovers returns what a failed ADD has left.
+func (h *side) leftovers() facts {
 	seen := maps.Clone(h.outcomes)
 	for _, lease := range h.Leases("net") {
 		seen["lease "+lease] = "left"

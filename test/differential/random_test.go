@@ -12,7 +12,7 @@ import (
 var (
 	seed        = flag.Uint64("seed", 1, "picks the random chains")
 	randomCount = flag.Int("chains", 24, "how many random chains to compare")
-	patience    = flag.Duration("patience", 30*time.Second, "how long the two sides may take to agree")
+	timeout     = flag.Duration("wait", 30*time.Second, "how long the two sides may take to agree")
 )
 
 // dice makes a scenario's choices.

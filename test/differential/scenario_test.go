@@ -138,7 +138,7 @@ func compare(t *testing.T, s scenario) {
 	case added != (w.ours.outcomes["ADD"] == "ok"):
 		w.agree("ADD", nil, func(h *side) facts { return h.outcomes })
 	case !added:
-		w.agree("a failed ADD", s.want, (*side).debris)
+		w.agree("a failed ADD", s.want, (*side).leftovers)
 	default:
 		if s.version == "" || s.version >= "0.4.0" {
 			w.both((*side).check)
@@ -153,7 +153,7 @@ func compare(t *testing.T, s scenario) {
 		w.agree("DEL", nil, (*side).remains)
 	}
 	for _, a := range allowances {
-		if a.witness == s.name && !w.used[a.name] {
+		if a.example == s.name && !w.used[a.name] {
 			t.Errorf("the difference %s is allowed, and does not show here", a.name)
 		}
 	}
@@ -168,7 +168,7 @@ func (w twins) both(act func(*side)) {
 // after a plugin has ended, such as a link's carrier and its link-local address.
 func (w twins) agree(after string, want facts, observe func(*side) facts) {
 	w.t.Helper()
-	for deadline := time.Now().Add(nettest.Scaled(*patience)); ; time.Sleep(500 * time.Millisecond) {
+	for deadline := time.Now().Add(nettest.Scaled(*timeout)); ; time.Sleep(500 * time.Millisecond) {
 		theirs, ours := observe(w.theirs), observe(w.ours)
 		var faults []string
 		used := map[string]bool{}

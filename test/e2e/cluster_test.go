@@ -128,7 +128,7 @@ func (c *cluster) require(err error) {
 // await polls until check passes, and fails the test if it never does.
 func (c *cluster) await(what string, check func() error) {
 	c.t.Helper()
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(timeout)
 	pause := 20 * time.Millisecond
 	for err := check(); err != nil; err = check() {
 		if time.Now().After(deadline) {

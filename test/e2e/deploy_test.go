@@ -30,7 +30,7 @@ func (c *cluster) helm(namespace string, args ...string) {
 
 func (c *cluster) awaitRollout(namespace string) {
 	c.t.Helper()
-	c.kubectl("rollout", "status", "--namespace", namespace, "daemonset/cleat", "--timeout", patience.String())
+	c.kubectl("rollout", "status", "--namespace", namespace, "daemonset/cleat", "--timeout", timeout.String())
 }
 
 // agentRuns lists the container of each agent, which changes when that restarts.

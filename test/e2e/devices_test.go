@@ -70,6 +70,6 @@ func (c *cluster) testDevices() {
 	}
 	c.kubectl("annotate", "--overwrite", "pod", "ported", "k8s.v1.cni.cncf.io/networks=port,port,port")
 	c.awaitOn("cp", "a warning", "kubectl events --for pod/ported --types Warning | grep 'needs a device of "+deviceResource+"'")
-	c.kubectl("delete", "pod", "ported", "--timeout", patience.String())
+	c.kubectl("delete", "pod", "ported", "--timeout", timeout.String())
 	c.awaitOn("n1", "the devices' files to go", `test -z "$(ls `+infoDir+`/cni)"`)
 }

@@ -34,7 +34,7 @@ func TestInFlannelsPlace(t *testing.T) {
 			c.on("n1", "cat /sys/class/net/flannel.1/address /sys/class/net/flannel.1/ifindex /sys/class/net/cni0/ifindex /run/flannel/subnet.env /etc/cni/net.d/*")
 	}
 	flannels := identity(c)
-	elder, n1 := c.startPod("elder", "n1", hostPort+1), nodeAddresses["n1"][0]
+	oldPod, n1 := c.startPod("elder", "n1", hostPort+1), nodeAddresses["n1"][0]
 	var newcomer pod
 
 	c.step("take over", func(c *cluster) {
@@ -60,20 +60,20 @@ func TestInFlannelsPlace(t *testing.T) {
 	})
 	c.step("new pod", func(c *cluster) {
 		newcomer = c.startPod("newcomer", "n1", hostPort+2)
-		c.awaitOnly("n1", w.server, w.neighbour, elder, newcomer)
-		c.require(errors.Join(c.talk(newcomer, w.client), c.talk(newcomer, elder),
+		c.awaitOnly("n1", w.server, w.neighbour, oldPod, newcomer)
+		c.require(errors.Join(c.talk(newcomer, w.client), c.talk(newcomer, oldPod),
 			c.reaches(w.outside, n1, hostPort+2, newcomer, w.outside.addresses[0])))
 		if got := c.state("n1"); len(got.Attachments) != 1 {
 			c.t.Errorf("got %+v, want the newcomer alone to be Cleat's", got)
 		}
 	})
 	c.step("delete a pod of Flannel's", func(c *cluster) {
-		id := c.on("n1", "head -n 1 /var/lib/cni/networks/cbr0/"+elder.addresses[0])
+		id := c.on("n1", "head -n 1 /var/lib/cni/networks/cbr0/"+oldPod.addresses[0])
 		c.on("n1", "test -f /var/lib/cni/flannel/"+id)
-		c.kubectl("delete", "pod", "elder", "--timeout", patience.String())
+		c.kubectl("delete", "pod", "elder", "--timeout", timeout.String())
 		c.awaitOnly("n1", w.server, w.neighbour, newcomer)
 		if left := slices.DeleteFunc(c.snapshot("n1"), func(fact string) bool {
-			return !strings.Contains(fact, id) && !strings.Contains(fact, elder.addresses[0])
+			return !strings.Contains(fact, id) && !strings.Contains(fact, oldPod.addresses[0])
 		}); len(left) > 0 {
 			c.t.Errorf("the pod left behind:\n%s", strings.Join(left, "\n"))
 		}
@@ -87,7 +87,7 @@ func TestInFlannelsPlace(t *testing.T) {
 				c.helm(namespace, "--set", "uninstall=true,handover=true")
 				c.awaitOn("n1", "the old plugins", "cmp /opt/cni/bin/flannel testdata/flannel-plugin.sh; test ! -e /opt/cni/bin/.cleat-replaced")
 				c.require(errors.Join(c.talk(newcomer, w.client), c.reaches(w.outside, n1, hostPort+2, newcomer, "")))
-				c.kubectl("delete", "pod", "newcomer", "--timeout", patience.String())
+				c.kubectl("delete", "pod", "newcomer", "--timeout", timeout.String())
 				// The older pods still depend on Cleat's masquerade.
 				c.checkTraffic(w)
 				c.awaitReadyz("n1", http.StatusServiceUnavailable)

@@ -38,7 +38,7 @@ func (c *cluster) testHostPortPod(node string) {
 		c.checkPod(fault, node, address)
 	}
 
-	c.kubectl("delete", "pod", name, "--timeout", patience.String())
+	c.kubectl("delete", "pod", name, "--timeout", timeout.String())
 	c.checkState("delete", node, state{})
 	if answer, err := c.fetch(node, 80); err == nil {
 		c.t.Errorf("after delete: %q answered, want nobody", answer)

@@ -27,7 +27,7 @@ func TestInPlaceOfMultusAndCalico(t *testing.T) {
 	c.step("take Calico's place", (*cluster).replaceCalico)
 	c.step("policy", func(c *cluster) {
 		c.testPolicy(c.startWorkload(), workers...)
-		c.kubectl("delete", "service/server", "pod/server", "pod/neighbour", "pod/client", "--timeout", patience.String())
+		c.kubectl("delete", "service/server", "pod/server", "pod/neighbour", "pod/client", "--timeout", timeout.String())
 	})
 	c.onEachWorker("restarts", (*cluster).testRestarts)
 	c.onEachWorker("Docker", (*cluster).testDockerRestarts)
@@ -61,7 +61,7 @@ func newCalicoCluster(t *testing.T) *cluster {
 
 func (c *cluster) replaceCalico() {
 	c.bed("node-exec", "cp", os.Getenv("HELM"), "uninstall", "--namespace", "kube-system", "cleat")
-	c.kubectl("wait", "--for=delete", "pods", "-n", "kube-system", "-l", "app.kubernetes.io/name=cleat", "--timeout", patience.String())
+	c.kubectl("wait", "--for=delete", "pods", "-n", "kube-system", "-l", "app.kubernetes.io/name=cleat", "--timeout", timeout.String())
 	c.kubectl("get", "crd", "ippools.whereabouts.cni.cncf.io", "network-attachment-definitions.k8s.cni.cncf.io")
 	c.applyManifest("cleat.yaml")
 	c.create(podYAML("left", "n1", 0) + podYAML("right", "n2", 0))
@@ -69,7 +69,7 @@ func (c *cluster) replaceCalico() {
 	for _, node := range workers {
 		c.on(node, "diff -r testdata/ingress /etc/cni/net.d; ip route | grep ' dev cali'; /opt/cni/bin/cleat doctor")
 	}
-	c.kubectl("delete", "pods", "left", "right", "--timeout", patience.String())
+	c.kubectl("delete", "pods", "left", "right", "--timeout", timeout.String())
 }
 
 func (c *cluster) testRestarts(node string) {
@@ -83,7 +83,7 @@ func (c *cluster) testRestarts(node string) {
 		c.checkIngress(fmt.Sprint("restart ", restart+1), node, address)
 	}
 	c.delBare(node, c.on(node, "head -n 1 /var/lib/cni/networks/k8s-pod-network/"+address+` | tr -d '\r'`))
-	c.kubectl("delete", "pod", name, "--timeout", patience.String())
+	c.kubectl("delete", "pod", name, "--timeout", timeout.String())
 }
 
 // testDockerRestarts calls the plugins as the kubelet's Docker shim did, which sends no DEL for a container that has ended.

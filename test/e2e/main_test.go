@@ -13,9 +13,9 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-var patience time.Duration
+var timeout time.Duration
 
 func TestMain(m *testing.M) {
-	flag.DurationVar(&patience, "patience", 3*time.Minute, "how long to wait for any one thing to happen")
+	flag.DurationVar(&timeout, "wait", 3*time.Minute, "how long to wait for any one thing to happen")
 	os.Exit(nettest.Main(m.Run))
 }

@@ -15,14 +15,14 @@ import (
 func TestPluginsOnly(t *testing.T) {
 	c := newCluster(t)
 	c.bed("import-image", imageArchive)
-	elder, client := c.startPod("elder", "n1", hostPort), c.startPod("client", "n2", 0)
+	oldPod, client := c.startPod("elder", "n1", hostPort), c.startPod("client", "n2", 0)
 	before := c.snapshot("n1")
 	n1 := nodeAddresses["n1"][0]
 	var server pod
 	checkTraffic := func(c *cluster) {
 		c.t.Helper()
-		c.require(errors.Join(c.talk(client, elder), c.talk(client, server),
-			c.reaches(client, n1, hostPort, elder, ""), c.reaches(client, n1, hostPort+1, server, "")))
+		c.require(errors.Join(c.talk(client, oldPod), c.talk(client, server),
+			c.reaches(client, n1, hostPort, oldPod, ""), c.reaches(client, n1, hostPort+1, server, "")))
 	}
 
 	c.step("install", func(c *cluster) {
@@ -54,15 +54,15 @@ func TestPluginsOnly(t *testing.T) {
 		id := c.on("n1", "head -n 1 /var/lib/cni/networks/bed/"+victim.addresses[0])
 		c.awaitOn("n1", "the agent to see it listed", "grep -r --include='sandboxes*' "+id+" /run/cleat /var/lib/cni/cleat")
 		c.dropSandbox(victim)
-		c.awaitOnly("n1", elder, server, bystander)
-		// Its namespace lives, so only the list can have condemned it.
+		c.awaitOnly("n1", oldPod, server, bystander)
+		// Its namespace lives, so only the list can have marked it dead.
 		c.on("n1", victim.command("true"))
 		c.on("n1", "/opt/cni/bin/cleat events | grep 'reap .*default/victim .*omitted'")
 		c.require(c.reaches(bystander, client.addresses[0], 80, client, bystander.addresses[0]))
 		checkTraffic(c)
 
 		c.on("n1", "ctr tasks rm --force bystander")
-		c.awaitOnly("n1", elder, server)
+		c.awaitOnly("n1", oldPod, server)
 	})
 	c.step("handover", func(c *cluster) {
 		c.withoutLoss(client, server, func() {
@@ -73,10 +73,10 @@ func TestPluginsOnly(t *testing.T) {
 		// Only n1 has a pod of Cleat's to wait for.
 		c.awaitReadyz("n2", http.StatusOK)
 		c.awaitReadyz("n1", http.StatusServiceUnavailable)
-		c.kubectl("delete", "pod", "server", "--timeout", patience.String())
+		c.kubectl("delete", "pod", "server", "--timeout", timeout.String())
 		c.awaitRollout("kube-system")
 		c.unchanged("n1", before)
-		c.require(errors.Join(c.talk(client, elder), c.reaches(client, n1, hostPort, elder, "")))
+		c.require(errors.Join(c.talk(client, oldPod), c.reaches(client, n1, hostPort, oldPod, "")))
 	})
 }
 

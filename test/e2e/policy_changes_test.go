@@ -25,7 +25,7 @@ func (c *cluster) openCalls(from, to party) (calls []call) {
 	}))
 	defer listener.Close()
 	for _, address := range to.addresses {
-		client, err := from.dial("tcp", address, listener.Addr().(*net.TCPAddr).Port, answerPatience)
+		client, err := from.dial("tcp", address, listener.Addr().(*net.TCPAddr).Port, answerTimeout)
 		c.require(err)
 		server, err := listener.Accept()
 		c.require(err)
@@ -63,7 +63,7 @@ func (s *stage) testChanges(c *cluster) {
 		})
 	}
 	for _, k := range kept {
-		if !carries(k.server, k.client, answerPatience) || !carries(k.client, k.server, answerPatience) {
+		if !carries(k.server, k.client, answerTimeout) || !carries(k.client, k.server, answerTimeout) {
 			c.t.Errorf("the connection from %s is still allowed, and was cut", k.client.LocalAddr())
 		}
 	}
@@ -152,7 +152,7 @@ func (s *stage) testLifetime(c *cluster) {
 	c.step("address reuse", func(c *cluster) {
 		c.require(sendAll(s.probes(c, "n1 novice 90 v4", "")))
 		c.awaitOn("n1", "the novice's end", "! ls /var/lib/cni/networks/*/"+addresses[0])
-		c.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/novice", "--timeout", patience.String())
+		c.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/novice", "--timeout", timeout.String())
 		for _, node := range s.enforcing {
 			c.awaitOn(node, "a finished pod to be no peer", cleat+" explain "+addresses[0]+" server 81 | grep ^denied")
 		}
@@ -161,11 +161,11 @@ func (s *stage) testLifetime(c *cluster) {
 			c.require(os.WriteFile(c.dir+"/n1"+file, []byte(address), 0o600))
 		}
 		c.create(strings.Replace(podYAML("heir", "n1", 0), "labels: {", "labels: {extra: x, ", 1))
-		heir := c.findPod("heir", "n1")
-		if !slices.Equal(heir.addresses, addresses) {
-			c.t.Fatalf("the heir has %v, want the novice's %v", heir.addresses, addresses)
+		successor := c.findPod("heir", "n1")
+		if !slices.Equal(successor.addresses, addresses) {
+			c.t.Fatalf("the heir has %v, want the novice's %v", successor.addresses, addresses)
 		}
-		s.parties["heir"] = c.enter(heir)
+		s.parties["heir"] = c.enter(successor)
 		c.require(sendAll(s.probes(c, "stranger heir 80, heir outside 81", strings.ReplaceAll(guarded, "novice", "heir"))))
 		c.kubectl("patch", "pod", "novice", "-p", `{"metadata": {"finalizers": null}}`)
 	})

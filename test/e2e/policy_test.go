@@ -46,7 +46,7 @@ func (c *cluster) testPolicy(w *workload, enforcing ...string) {
 	c.step("a flush", s.testFlush)
 	c.step("a pod's start and end", s.testLifetime)
 	c.kubectl("delete", "-A", "networkpolicies", "--all", "--wait=false")
-	c.kubectl("delete", "-A", "pods", "-l", "extra", "--timeout", patience.String())
+	c.kubectl("delete", "-A", "pods", "-l", "extra", "--timeout", timeout.String())
 	c.await("the policies to end", func() error { return sendAll(s.probes(c, "client server 80, server client 80", "")) })
 }
 

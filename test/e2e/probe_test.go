@@ -20,8 +20,8 @@ import (
 
 const (
 	// An answer crosses no wire, so on a quiet machine it takes well under a millisecond.
-	silence        = 100 * time.Millisecond
-	answerPatience = 10 * time.Second
+	silence       = 100 * time.Millisecond
+	answerTimeout = 10 * time.Second
 	// closedPort has no server anywhere.
 	closedPort = 99
 )
@@ -38,9 +38,9 @@ func (c *cluster) enter(p pod) party {
 	c.require(err)
 	process := "/proc/" + strings.Fields(string(record))[0]
 	if p.netns == "" {
-		return party{p, nettest.Borrow(c.t, process+"/ns/net")}
+		return party{p, nettest.OpenNamespace(c.t, process+"/ns/net")}
 	}
-	return party{p, nettest.Borrow(c.t, process+"/root"+p.netns)}
+	return party{p, nettest.OpenNamespace(c.t, process+"/root"+p.netns)}
 }
 
 func (p party) dial(protocol, address string, port int, wait time.Duration) (conn net.Conn, err error) {
@@ -53,7 +53,7 @@ func (p party) dial(protocol, address string, port int, wait time.Duration) (con
 
 // sourceFor returns the address that the party's routes choose for a destination.
 func (p party) sourceFor(address string) (string, error) {
-	conn, err := p.dial("udp", address, closedPort, answerPatience)
+	conn, err := p.dial("udp", address, closedPort, answerTimeout)
 	if err != nil {
 		return "", err
 	}
@@ -83,7 +83,7 @@ func (p party) answered(protocol, address string, port int, wait time.Duration) 
 	return err == nil, err
 }
 
-// pings numbers them, so that none is tracked as part of another.
+// pings numbers the pings, so that none matches another's conntrack entry.
 var pings atomic.Uint32
 
 func ping(address string, wait time.Duration) error {
@@ -123,7 +123,7 @@ func (p probe) String() string { return fmt.Sprintf("%s (%s)", p.text, p.address
 func (p probe) send() error {
 	wait := silence
 	if p.allowed {
-		wait = answerPatience
+		wait = answerTimeout
 	}
 	if got, err := p.from.answered(p.protocol, p.address, p.port, wait); err != nil {
 		return fmt.Errorf("%s: %w", p, err)

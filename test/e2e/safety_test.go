@@ -83,7 +83,7 @@ func (s *stage) testRevokedUDP(c *cluster) {
 		return conn
 	}
 	client, server := connect(s.parties["client"], s.parties["server"]), connect(s.parties["server"], s.parties["client"])
-	if !carries(client, server, answerPatience) || !carries(server, client, answerPatience) {
+	if !carries(client, server, answerTimeout) || !carries(server, client, answerTimeout) {
 		c.t.Fatal("the flow carries nothing while it is allowed")
 	}
 	s.enforce(c, toServer+"ingress: [{from: ["+neighbours+"]}]", "")

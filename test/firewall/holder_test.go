@@ -12,14 +12,14 @@ func TestPortMovesFromADeadHolder(t *testing.T) {
 	inEachCase(t, shapes, func(_ *testing.T, h *host, n network) {
 		dead := h.start("dead", n, tcp(8080))
 		dead.crash()
-		heir := h.start("heir", n, tcp(8080))
-		heir.works(8080)
-		h.wantMapped(8080, heir)
+		successor := h.start("heir", n, tcp(8080))
+		successor.works(8080)
+		h.wantMapped(8080, successor)
 
 		h.del(dead)
-		heir.works(8080)
-		h.wantMapped(8080, heir)
-		h.del(heir)
+		successor.works(8080)
+		h.wantMapped(8080, successor)
+		h.del(successor)
 		h.wantNothingLeft()
 	})
 }
@@ -46,12 +46,12 @@ func TestRestartsLeaveOneMapping(t *testing.T) {
 func TestNewSandboxTakesThePortForGood(t *testing.T) {
 	inEachCase(t, shapes, func(t *testing.T, h *host, n network) {
 		old := h.newPod("old", n, tcp(8080), tcp(8081)).sandboxOf("web", "uid-1").add()
-		heir := h.newPod("heir", n, tcp(8080)).sandboxOf("web", "uid-1").add()
-		heir.works(8080)
+		successor := h.newPod("heir", n, tcp(8080)).sandboxOf("web", "uid-1").add()
+		successor.works(8080)
 		old.works(8081)
 		nettest.Logged(t, old.run("CHECK"), "8080")
 
-		h.del(heir)
+		h.del(successor)
 		h.flush()
 		other := h.start("other", n)
 		h.wantMapped(8080, nil)
@@ -64,13 +64,13 @@ func TestNewSandboxTakesThePortForGood(t *testing.T) {
 func TestLivingHolderKeepsThePort(t *testing.T) {
 	inEachCase(t, shapes, func(t *testing.T, h *host, n network) {
 		holder := h.newPod("holder", n, tcp(8080)).sandboxOf("web", "uid-1").add()
-		for _, rival := range []*pod{
+		for _, competitor := range []*pod{
 			h.newPod("stranger", n, tcp(8079), tcp(8080)),
 			h.newPod("namesake", n, tcp(8079), tcp(8080)).sandboxOf("web", "uid-2"),
 		} {
-			expect.Refused(t, rival.run("ADD"), portTaken, "8080", "holder", "default/web")
+			expect.Refused(t, competitor.run("ADD"), portTaken, "8080", "holder", "default/web")
 			h.wantMapped(8079, nil)
-			h.del(rival)
+			h.del(competitor)
 		}
 		holder.works(8080)
 		h.wantMapped(8080, holder)
@@ -112,8 +112,8 @@ func TestPortMovesBetweenDrivers(t *testing.T) {
 	for i, backend := range []string{"iptables", "nftables", "iptables"} {
 		n := network{portmap: keys{"backend": backend}}
 		if previous != nil {
-			rival := h.newPod(fmt.Sprint("rival", i), n, tcp(8080))
-			expect.Refused(t, rival.run("ADD"), portTaken, previous.ID)
+			competitor := h.newPod(fmt.Sprint("rival", i), n, tcp(8080))
+			expect.Refused(t, competitor.run("ADD"), portTaken, previous.ID)
 		}
 		previous = h.newPod(fmt.Sprint("sandbox", i), n, tcp(8080)).sandboxOf("web", "uid-1").add()
 		previous.works(8080)

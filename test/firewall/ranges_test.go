@@ -126,13 +126,13 @@ func TestRangesChangeHands(t *testing.T) {
 		steady.reaches("single")
 		old.works(8080)
 		nettest.Logged(t, old.run("CHECK"), "5050-5149/udp has passed")
-		heir := h.newPod("heir", n, udp(5040).through(5060, 70)).sandboxOf("relay", "uid-1").add()
+		successor := h.newPod("heir", n, udp(5040).through(5060, 70)).sandboxOf("relay", "uid-1").add()
 		steady.reaches("heir")
 
 		h.del(dead, old, single)
 		reachesByUDP(t, h.Outside.Namespace, "heir", v4.host, 5050)
-		heir.must("CHECK")
-		h.del(heir)
+		successor.must("CHECK")
+		h.del(successor)
 		steady.reaches("host")
 		if other.flowID(h) != untouched {
 			t.Error("a flow to another range lost its entry")

@@ -77,16 +77,16 @@ func TestSavedRulesets(t *testing.T) {
 			stays, gone := h.start("stays", n, tcp(8080)), h.start("gone", n, tcp(8081), tcp(8082).on(v4.host))
 			run(row.save)
 			h.del(gone)
-			var heir *pod
+			var successor *pod
 			for _, load := range []string{row.loadOnTop, row.load} {
 				run(load)
 				late := h.start("late", n)
-				if heir == nil {
-					heir = h.start("heir", n, tcp(8081))
+				if successor == nil {
+					successor = h.start("heir", n, tcp(8081))
 				}
 				stays.works(8080)
-				heir.works(8081)
-				heir.must("CHECK")
+				successor.works(8081)
+				successor.must("CHECK")
 				if listing := h.ruleset(); strings.Contains(listing, gone.addr(v4)+" ") {
 					t.Fatalf("the dead container's rules are back:\n%s", listing)
 				}
@@ -97,8 +97,8 @@ func TestSavedRulesets(t *testing.T) {
 				late.Destroy()
 			}
 			run(row.load)
-			h.del(stays, heir)
-			h.wantNoTraceOf(stays, gone, heir)
+			h.del(stays, successor)
+			h.wantNoTraceOf(stays, gone, successor)
 
 			h.start("lost", n, tcp(8080))
 			h.Reboot()
@@ -110,7 +110,7 @@ func TestSavedRulesets(t *testing.T) {
 			h.Outside.Serve("mail", 25)
 			fresh.CannotReach(v4.outside, 25)
 			h.del(fresh)
-			h.wantNoTraceOf(stays, gone, heir, fresh)
+			h.wantNoTraceOf(stays, gone, successor, fresh)
 			h.wantNoEvent("warn")
 		})
 	}

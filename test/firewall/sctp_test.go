@@ -130,15 +130,15 @@ func TestSCTPHostPorts(t *testing.T) {
 		}
 		reachesBySCTP(t, h.Namespace, "server", "127.0.0.1")
 
-		heir := h.newPod("heir", network{native: true, number: 1}, signalling)
-		expect.Refused(t, heir.run("ADD"), portTaken, "server")
+		successor := h.newPod("heir", network{native: true, number: 1}, signalling)
+		expect.Refused(t, successor.run("ADD"), portTaken, "server")
 		stop()
 		server.crash()
-		heir.add().serveSCTP()
+		successor.add().serveSCTP()
 		for _, f := range dualStack {
 			wantSource(t, reachesBySCTP(t, h.Outside.Namespace, "heir", f.host), f.outside)
 		}
-		h.del(server, neighbour, heir)
+		h.del(server, neighbour, successor)
 		h.wantNothingLeft()
 		if reply, err := fetchSCTP(t, h.Outside.Namespace, v4.host); !errors.Is(err, unix.ECONNREFUSED) {
 			t.Errorf("after DEL: got %+v (%v), want a refusal", reply, err)

@@ -36,9 +36,9 @@ func newSenderAt(t *testing.T, from *nettest.Namespace, source, address string, 
 // ask sends a packet, and returns the name in the next answer, if one comes soon.
 func (s *sender) ask() string { return s.askFor(100 * time.Millisecond) }
 
-func (s *sender) askFor(patience time.Duration) string {
+func (s *sender) askFor(timeout time.Duration) string {
 	_, _ = s.socket.WriteTo([]byte("?"), s.to)
-	_ = s.socket.SetReadDeadline(time.Now().Add(patience))
+	_ = s.socket.SetReadDeadline(time.Now().Add(timeout))
 	text := make([]byte, 512)
 	size, _, _ := s.socket.ReadFrom(text)
 	name, _, _ := strings.Cut(string(text[:size]), " ")

@@ -11,14 +11,14 @@ import (
 
 func TestDelNeedsNoNamespace(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *nettest.Node) {
-		for _, spoil := range []func(*nettest.Pod){
+		for _, damage := range []func(*nettest.Pod){
 			func(p *nettest.Pod) { p.Call.Netns = "" },
 			func(p *nettest.Pod) { p.Call.Netns = ""; n.Kill(p.Container) },
 			func(p *nettest.Pod) { p.Unpin() },
 			func(p *nettest.Pod) { n.Sh("umount %s", p.Path) },
 		} {
 			p := startPod(n, "a", 8080)
-			spoil(p)
+			damage(p)
 			n.Finish(p)
 			n.Finish(p)
 			n.Sh("umount %[1]s || true; rm -f %[1]s", p.Path)
@@ -26,7 +26,7 @@ func TestDelNeedsNoNamespace(t *testing.T) {
 	})
 }
 
-func TestDelSparesThePodAtItsOldPath(t *testing.T) {
+func TestDelKeepsThePodAtItsOldPath(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *nettest.Node) {
 		old := startPod(n, "a", 8080)
 		old.Unpin()
@@ -124,7 +124,7 @@ func TestContainerIDComesAgain(t *testing.T) {
 	})
 }
 
-func TestLateDelSparesTheSuccessorOfTheSameName(t *testing.T) {
+func TestLateDelKeepsTheSuccessorOfTheSameName(t *testing.T) {
 	everywhere(t, func(t *testing.T, n *nettest.Node) {
 		const name = "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=db-0;K8S_POD_UID="
 		first, second := newPod(n, "sandbox1", 8080), newPod(n, "sandbox2", 8081)

@@ -93,11 +93,11 @@ func TestBehindAnotherMakersLink(t *testing.T) {
 		t.Fatal("the lease is gone")
 	}
 
-	// With no ports and a torn record, only the ifb's traffic shows that it lives.
+	// With no ports and a corrupt record, only the ifb's traffic shows that it lives.
 	quiet := newPod(n, "b", 0)
 	quiet.Call.Runtime = `{"bandwidth": {"egressRate": 100000000}}`
 	quiet.Result = n.Add(n.Network, quiet.Call)
-	n.Tear("empty", "/var/lib/cni/cleat/attachments/*")
+	n.Corrupt("empty", "/var/lib/cni/cleat/attachments/*")
 	n.Cleat("gc")
 	n.Reaches("b", quiet.Result.Addr(0), 80)
 	n.Serves(p)

@@ -11,27 +11,27 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-func TestTornFileBlocksNothing(t *testing.T) {
+func TestCorruptFileBlocksNothing(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *nettest.Node) {
 		round := 0
-		for _, how := range nettest.Tears {
+		for _, how := range nettest.Corruptions {
 			for _, files := range []string{
 				"/var/lib/cni/cleat/attachments/*", "/var/lib/cni/networks/web/[0-9f]*",
 				"/var/lib/cni/networks/web/last* /var/lib/cni/cleat/events.log /run/cleat/*",
 			} {
 				round++
 				p := startPod(n, fmt.Sprint("a", round), 8080)
-				n.Tear(how, strings.Fields(files)...)
+				n.Corrupt(how, strings.Fields(files)...)
 				n.Finish(p)
 			}
 		}
 	})
 }
 
-func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
+func TestCorruptFilesNeverFreeALivingPodsAddress(t *testing.T) {
 	everywhere(t, func(t *testing.T, n *nettest.Node) {
 		pods := fillRange(n, "a", 8000)
-		n.Tear("half", "/var/lib/cni/cleat/attachments", "/var/lib/cni/networks/web/[0-9f]*", "/run/cleat")
+		n.Corrupt("half", "/var/lib/cni/cleat/attachments", "/var/lib/cni/networks/web/[0-9f]*", "/run/cleat")
 		n.GC(n.Network, "")
 		_, err := n.Chain("ADD", n.Network, newPod(n, "b", 8100).Call)
 		expect.Refused(t, err, 11)
@@ -51,9 +51,9 @@ func TestTornFilesNeverFreeALivingPodsAddress(t *testing.T) {
 
 func TestPowerCut(t *testing.T) {
 	everywhere(t, func(_ *testing.T, n *nettest.Node) {
-		for _, how := range nettest.Tears {
+		for _, how := range nettest.Corruptions {
 			fillRange(n, "a", 8000)
-			n.Tear(how, "/var/lib/cni")
+			n.Corrupt(how, "/var/lib/cni")
 			n.Restart()
 		}
 		pods := fillRange(n, "b", 8000)
@@ -67,12 +67,12 @@ func TestSameIDAfterItsRecordWent(t *testing.T) {
 	other := list(`{"type": "bridge", "bridge": "br1", "ipam": {"type": "host-local", "subnet": "10.90.0.0/29"}}`)
 	other = strings.Replace(other, `"web"`, `"other"`, 1)
 	everywhere(t, func(t *testing.T, n *nettest.Node) {
-		for fate, befall := range map[string]func(*nettest.Pod){
-			"torn":            func(p *nettest.Pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
-			"torn by the cut": func(*nettest.Pod) { n.Tear("half", "/var/lib/cni/cleat/attachments"); n.Restart() },
+		for fate, inflict := range map[string]func(*nettest.Pod){
+			"torn":            func(p *nettest.Pod) { n.Corrupt("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
+			"torn by the cut": func(*nettest.Pod) { n.Corrupt("half", "/var/lib/cni/cleat/attachments"); n.Restart() },
 			"lost in the cut": func(*nettest.Pod) { n.Sh("rm /var/lib/cni/cleat/attachments/*"); n.Restart() },
 		} {
-			befall(startPod(n, "a", 8080))
+			inflict(startPod(n, "a", 8080))
 			stranger := n.NewContainer("stranger")
 			n.Add(other, stranger.Call())
 			again := startPod(n, "a", 8080)
@@ -88,9 +88,9 @@ func TestSameIDAfterItsRecordWent(t *testing.T) {
 }
 
 // A DEL that is killed after it freed a lease leaves a record that still names the address.
-func TestTornLeaseOfASuccessor(t *testing.T) {
+func TestCorruptLeaseOfASuccessor(t *testing.T) {
 	t.Parallel()
-	for name, test := range map[string]struct{ network, heirsLink string }{
+	for name, test := range map[string]struct{ network, successorsLink string }{
 		"with its link":     {native, "true"},
 		"without its link":  {native, "ip link del eth0"},
 		"on another's link": {strings.Replace(list(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`), "1.1.0", "1.0.0", 1), "true"},
@@ -103,16 +103,16 @@ func TestTornLeaseOfASuccessor(t *testing.T) {
 			n.Sh("cp -a /var/lib/cni/cleat/attachments /run/records")
 			n.Del(n.Network, first.Call)
 			lease := "/var/lib/cni/networks/web/" + first.Result.Addr(0)
-			heir := newPod(n, "heir", 8081)
-			heir.Call.Args = "IgnoreUnknown=1;IP=" + first.Result.Addr(0)
-			heir.Result = n.Add(n.Network, heir.Call)
-			heir.Sh("%s", test.heirsLink)
+			successor := newPod(n, "heir", 8081)
+			successor.Call.Args = "IgnoreUnknown=1;IP=" + first.Result.Addr(0)
+			successor.Result = n.Add(n.Network, successor.Call)
+			successor.Sh("%s", test.successorsLink)
 			n.Sh("cp /run/records/* /var/lib/cni/cleat/attachments; test -s %s; : >%[1]s", lease)
 			n.Del(n.Network, first.Call)
-			if !slices.Contains(n.Leases("web"), heir.Result.Addr(0)) {
-				t.Fatalf("%s is in use, and its lease is gone", heir.Result.Addr(0))
+			if !slices.Contains(n.Leases("web"), successor.Result.Addr(0)) {
+				t.Fatalf("%s is in use, and its lease is gone", successor.Result.Addr(0))
 			}
-			n.Finish(heir)
+			n.Finish(successor)
 		})
 	}
 }

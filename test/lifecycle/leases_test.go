@@ -73,17 +73,17 @@ func TestRequestedAddressOfTheDead(t *testing.T) {
 
 func TestReusedAddressWorksAtOnceForItsNeighbours(t *testing.T) {
 	everywhere(t, func(t *testing.T, n *nettest.Node) {
-		neighbour, old, heir := startPod(n, "neighbour", 8000), startPod(n, "old", 8001), newPod(n, "heir", 8002)
+		neighbour, old, successor := startPod(n, "neighbour", 8000), startPod(n, "old", 8001), newPod(n, "heir", 8002)
 		address := old.Result.Addr(0)
 		neighbour.Reaches("old", address, 80)
 		n.Del(n.Network, old.Call)
-		heir.Call.Args = "IP=" + address
-		heir.Result = n.Add(n.Network, heir.Call)
-		mac := strings.TrimSpace(heir.Sh("ip -br link show eth0 | awk '{print $3}'"))
+		successor.Call.Args = "IP=" + address
+		successor.Result = n.Add(n.Network, successor.Call)
+		mac := strings.TrimSpace(successor.Sh("ip -br link show eth0 | awk '{print $3}'"))
 		if entry := neighbour.Sh("ip neigh show %s", address); !strings.Contains(entry, "lladdr "+mac+" ") {
 			t.Errorf("after ADD, the neighbour has %q for the address of %s", entry, mac)
 		}
-		n.Finish(neighbour, heir)
+		n.Finish(neighbour, successor)
 	})
 }
 

@@ -11,8 +11,8 @@ import (
 func TestFailedAddLeavesNothing(t *testing.T) {
 	t.Parallel()
 	for name, test := range map[string]struct {
-		network, spoil, mend string
-		legacy               bool
+		network, damage, repair string
+		legacy                  bool
 	}{
 		"interface exists":   {native, "ip -n a link add eth0 type veth peer name other", "ip -n a link del eth0", false},
 		"port is taken":      {native, "", "", false},
@@ -34,7 +34,7 @@ func TestFailedAddLeavesNothing(t *testing.T) {
 				startPod(n, "holder", 8080)
 			}
 			before := n.Snapshot()
-			n.Sh("%s", test.spoil)
+			n.Sh("%s", test.damage)
 			for i := range 50 {
 				if _, err := n.Chain("ADD", test.network, p.Call); err == nil {
 					t.Fatal("ADD succeeded")
@@ -43,7 +43,7 @@ func TestFailedAddLeavesNothing(t *testing.T) {
 					n.Del(test.network, p.Call)
 				}
 			}
-			n.Sh("%s", test.mend)
+			n.Sh("%s", test.repair)
 			n.Unchanged(before)
 			wantEvent(n, "failure", "a", "ADD")
 		})
@@ -110,7 +110,7 @@ func TestKilledCalls(t *testing.T) {
 }
 
 // With no bystander, the killed call is also the first or last user of what attachments share.
-func TestKilledCallsWhoseRecordIsTorn(t *testing.T) {
+func TestKilledCallsWhoseRecordIsCorrupt(t *testing.T) {
 	t.Parallel()
 	for _, syscall := range nettest.Writes {
 		t.Run(syscall, func(t *testing.T) {
@@ -123,7 +123,7 @@ func TestKilledCallsWhoseRecordIsTorn(t *testing.T) {
 						n.Add(native, p.Call)
 					}
 					more = runAndKill(n, verb, p, syscall, nth)
-					n.Tear("half", "/var/lib/cni/cleat/attachments")
+					n.Corrupt("half", "/var/lib/cni/cleat/attachments")
 					n.Del(native, p.Call)
 					// A lease that has no name in it yet is nobody's to DEL.
 					n.Sh("find /var/lib/cni -path '*/networks/web/*' ! -name lock -empty -delete")
@@ -135,7 +135,7 @@ func TestKilledCallsWhoseRecordIsTorn(t *testing.T) {
 }
 
 // The next call rebuilds the rules from what the killed one left.
-func TestKilledDelNeverLeavesLocalnetUnguarded(t *testing.T) {
+func TestKilledDelNeverLeavesLocalnetUnfiltered(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, native, false)
 	for nth, more := 1, true; more; nth++ {
@@ -162,7 +162,7 @@ func TestKilledTakeover(t *testing.T) {
 	}
 }
 
-func TestUnfinishedStepCondemnsOnlyItself(t *testing.T) {
+func TestUnfinishedStepRemovesOnlyItself(t *testing.T) {
 	t.Parallel()
 	bare := list(`{"type": "bridge", "bridge": "br0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29"}}`)
 	n := newNode(t, bare, false)

@@ -16,9 +16,9 @@ func renameLink(n *nettest.Node) string {
 
 func TestRenamedHostLink(t *testing.T) {
 	t.Parallel()
-	guarded := strings.Replace(chain, `"ipMasq"`, `"macspoofchk": true, "ipMasq"`, 1)
+	spoofChecked := strings.Replace(chain, `"ipMasq"`, `"macspoofchk": true, "ipMasq"`, 1)
 	routed := list(`{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local", "subnet": "10.89.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]}}`, `{"type": "portmap", `+capabilities+`}`)
-	for kind, network := range map[string]string{"bridged": guarded, "routed": routed} {
+	for kind, network := range map[string]string{"bridged": spoofChecked, "routed": routed} {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, network, false)

@@ -76,7 +76,7 @@ func TestReusedLinkNameAndIndex(t *testing.T) {
 		index := n.Sh("ip -oneline link show %s | cut -d: -f1", name)
 		n.Kill(p.Container)
 		nettest.Eventually(n.T, "the link's end", func() bool {
-			// The kernel may draw an address that starts as Cleat's marks do.
+			// The kernel may pick an address that starts as Cleat's marks do.
 			_, err := n.Try(fmt.Sprintf("ip link add %s index %s address fe:00:00:00:00:01 type veth peer name foreign", name, index))
 			return err == nil
 		})

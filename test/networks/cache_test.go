@@ -71,7 +71,7 @@ func TestPodsThatMultusMade(t *testing.T) {
 	}
 }
 
-func TestPodThatMultusMadeWithTornResults(t *testing.T) {
+func TestPodThatMultusMadeWithCorruptResults(t *testing.T) {
 	n := newStockNode(t, false)
 	p := stockPod(n, "p", "/run/elsewhere", 8080)
 	n.Sh("truncate -s 50 /run/elsewhere/results/*")
@@ -96,7 +96,7 @@ func TestCacheOutlivesAFailedDel(t *testing.T) {
 	wantClean(n, p.MustRun("DEL"))
 }
 
-func TestCachedDelSparesAnothersNamespace(t *testing.T) {
+func TestCachedDelKeepsAnothersNamespace(t *testing.T) {
 	n := newStockNode(t, true)
 	p := stockPod(n, "p", cacheDir, 8080)
 	n.Kill(p.Container)
@@ -111,7 +111,7 @@ func TestGCOfPodsThatMultusMade(t *testing.T) {
 	n.Kill(p.Container)
 	sendGC(n, p.Network, "neighbour", "p")
 	expect.Equal(t, "leases", len(n.Leases("b")), 2)
-	// The files do not say which of the runtime's networks a pod is on, so the list alone condemns nobody.
+	// The files do not say which of the runtime's networks a pod is on, so the list alone removes nothing.
 	sendGC(n, p.Network)
 	wantClean(n)
 }

@@ -114,7 +114,7 @@ func TestCalicoMTUFile(t *testing.T) {
 	n.Reaches("p", p.Result.Addr(0), 80)
 }
 
-func TestCalicoWithATornRecord(t *testing.T) {
+func TestCalicoWithACorruptRecord(t *testing.T) {
 	n := warmUp(newNode(t))
 	p := n.NewPod("p", calico(leasing(1))).SandboxOf("default", "web", "")
 	for _, loss := range []string{"truncate -s 9", "rm"} {

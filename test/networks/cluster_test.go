@@ -71,8 +71,8 @@ func (c *cluster) answer(request agentapi.Request) agentapi.Answer {
 	}
 }
 
-// wish sets the pods' networks annotation.
-func (c *cluster) wish(text string) {
+// annotate sets the pods' networks annotation.
+func (c *cluster) annotate(text string) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	c.annotations[multinet.NetworksAnnotation] = text

@@ -62,12 +62,12 @@ func TestUninstallWithFamilies(t *testing.T) {
 	expect.Contains(t, takeCalls(n), "DEL theirs net2")
 }
 
-func TestBundleHasNoCredentialsOfAFamily(t *testing.T) {
+func TestBundleHasNoCredentialsOfANetworkGroup(t *testing.T) {
 	n := newNode(t)
 	addSpy(n, "vault", "")
 	network := delegating(list("a", plugin("ptp", leasing(1)), plugin("vault", `"apiToken":"hunter2-token"`)))
 	n.WriteFile("/run/net.d/00-multi.conflist", network)
-	setUpCluster(n, map[string]string{"lan": secondary}).wish(`[{"name":"lan","cni-args":{"password":"hunter2-annotation"}}]`)
+	setUpCluster(n, map[string]string{"lan": secondary}).annotate(`[{"name":"lan","cni-args":{"password":"hunter2-annotation"}}]`)
 	p := n.NewPod("p", network).SandboxOf("default", "web", "")
 	p.Call.Args += ";PASSWORD=hunter2-argument"
 	beforeCall(n, "vault", "CHECK", `echo '{"code":7,"msg":"bad hunter2-token"}'; exit 1`)

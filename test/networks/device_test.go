@@ -12,17 +12,17 @@ import (
 const onWire = `"ipam":{"type":"host-local","subnet":"10.5.0.0/24"}`
 
 // addDevice gives the node a link nic with some state to lose, and a machine at its far end.
-func addDevice(n *nettest.Node) (portrait func() string) {
+func addDevice(n *nettest.Node) (describe func() string) {
 	n.T.Helper()
 	n.Sh(`ip link add nic address 02:00:00:00:00:aa mtu 1400 txqueuelen 77 type veth peer name far netns outside
 		ip link set nic alias 'rack 4' allmulticast on up
 		ip addr add 198.51.100.1/24 dev nic; ip addr add fd05::1/64 dev nic nodad; ip route add 203.0.113.0/24 via 198.51.100.2 metric 7`)
 	n.Outside.Sh("ip addr add 10.5.0.1/24 dev far; ip link set far up")
-	portrait = func() string {
+	describe = func() string {
 		return n.Sh(`ip -json link show nic | jq -c '.[0] | {address, mtu, txqlen, ifalias, flags: (.flags - ["LOWER_UP", "NO-CARRIER"])}'`)
 	}
 	n.Clean = stateOf(n)
-	return portrait
+	return describe
 }
 
 // fakeBus describes devices in sysfs as a driver would.
@@ -46,8 +46,8 @@ func TestHostDeviceComesBackAsItWas(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t)
-			portrait := addDevice(n)
-			before := portrait()
+			describe := addDevice(n)
+			before := describe()
 			fakeBus(n)
 			p := n.NewPod("p", list("wire", fmt.Sprintf(`{"type":"host-device","capabilities":{"deviceID":true},%s,%s}`, r.key, onWire)))
 			p.Call.Runtime = r.runtime
@@ -56,7 +56,7 @@ func TestHostDeviceComesBackAsItWas(t *testing.T) {
 			expect.Contains(t, n.Cleat("inspect p"), "the host's nic")
 			p.Sh("ip link set eth0 address 02:00:00:00:00:bb mtu 1300 promisc on; ip link set eth0 down name mine")
 			p.MustRun("DEL", "DEL")
-			expect.Equal(t, "the device", portrait(), before)
+			expect.Equal(t, "the device", describe(), before)
 			wantClean(n, p)
 		})
 	}
@@ -91,8 +91,8 @@ func TestHostDeviceOfADeadContainer(t *testing.T) {
 	for _, next := range []string{"DEL", "ADD", "gc"} {
 		t.Run(next, func(t *testing.T) {
 			n := newNode(t)
-			portrait := addDevice(n)
-			before := portrait()
+			describe := addDevice(n)
+			before := describe()
 			network := list("wire", plugin("host-device", `"hwaddr":"02:00:00:00:00:aa"`, onWire))
 			p := n.NewPod("p", network).MustRun("ADD")
 			p.Sh("ip link set eth0 netns %s name dev7", n.Path())
@@ -105,7 +105,7 @@ func TestHostDeviceOfADeadContainer(t *testing.T) {
 			default:
 				n.Cleat("gc")
 			}
-			expect.Equal(t, "the device", portrait(), before)
+			expect.Equal(t, "the device", describe(), before)
 			wantClean(n)
 		})
 	}

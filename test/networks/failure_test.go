@@ -149,7 +149,7 @@ func TestRemovalReplaysWhatAddHad(t *testing.T) {
 	}
 }
 
-func TestDelWithTornMembers(t *testing.T) {
+func TestDelWithCorruptMembers(t *testing.T) {
 	n := newMixedNode(t)
 	for i, network := range []string{mixed, delegating(primary, secondary)} {
 		p := n.NewPod(fmt.Sprint("p", i), network).Ask(rateLimits).Publish(8080).MustRun("ADD")
@@ -255,7 +255,7 @@ func TestGCReachesEachNetworkOfAName(t *testing.T) {
 	addSpy(n, "red", "")
 	addSpy(n, "blue", "")
 	api := setUpCluster(n, map[string]string{"red": listAt("1.1.0", "lan", plugin("red")), "blue": listAt("1.1.0", "lan", plugin("blue"))})
-	api.wish("red,blue")
+	api.annotate("red,blue")
 	p := n.NewPod("p", delegating(primary)).SandboxOf("shop", "p", "").MustRun("ADD")
 	takeCalls(n)
 	sendGC(n, p.Network, "p")

@@ -120,7 +120,7 @@ func TestDelWhateverBecameOfTheNamespace(t *testing.T) {
 	})
 }
 
-func TestDelWithATornRecord(t *testing.T) {
+func TestDelWithACorruptRecord(t *testing.T) {
 	eachLink(t, func(_ *testing.T, n *nettest.Node, network string) {
 		p := n.NewPod("p", network).MustRun("ADD")
 		n.Sh("truncate -s 10 /var/lib/cni/cleat/attachments/*")

@@ -207,14 +207,14 @@ func TestDefaultRoute(t *testing.T) {
 	api := setUpCluster(n, map[string]string{"lan": list("lan", plugin("macvlan", onUplink))})
 	network := delegating(list("primary", plugin("ptp", dualStack)))
 	for _, gateways := range []string{`["192.0.2.2"]`, `[]`} {
-		api.wish(`[{"name":"lan","default-route":` + gateways + `}]`)
+		api.annotate(`[{"name":"lan","default-route":` + gateways + `}]`)
 		p := n.NewPod("p", network).SandboxOf("default", "web", "").MustRun("ADD", "CHECK")
 		expect.Equal(t, "IPv4", p.Sh("ip route show default"), "default via 192.0.2.2 dev net1")
 		expect.Contains(t, p.Sh("ip -6 route show default"), "via fd01::1 dev eth0")
 		expect.Contains(t, string(p.Result.Raw), "::/0", "!0.0.0.0/0")
 		p.MustRun("DEL").Destroy()
 	}
-	api.wish(`[{"name":"lan","default-route":["198.51.100.1"]}]`)
+	api.annotate(`[{"name":"lan","default-route":["198.51.100.1"]}]`)
 	p := n.NewPod("p", network).SandboxOf("default", "web", "")
 	expect.Refused(t, p.Run("ADD"), 7, "default-route", "198.51.100.1")
 	wantClean(n, p)

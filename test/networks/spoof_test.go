@@ -10,13 +10,13 @@ import (
 
 func TestSpoofCheck(t *testing.T) {
 	n := newNode(t)
-	guarded := plugin("bridge", `"isGateway":true,"macspoofchk":true`, leasing(1))
+	spoofChecked := plugin("bridge", `"isGateway":true,"macspoofchk":true`, leasing(1))
 	n.Serve("node", 80)
-	n.NewPod("warm", list("net", guarded)).MustRun("ADD", "DEL")
+	n.NewPod("warm", list("net", spoofChecked)).MustRun("ADD", "DEL")
 	expect.Contains(t, n.Rules(), "!cleat_spoof")
 	n.Clean = stateOf(n)
-	a := n.NewPod("a", list("net", guarded)).MustRun("ADD", "CHECK")
-	b := n.NewPod("b", list("net", guarded, plugin("tuning", `"mac":"02:00:00:00:00:0b"`))).MustRun("ADD", "CHECK")
+	a := n.NewPod("a", list("net", spoofChecked)).MustRun("ADD", "CHECK")
+	b := n.NewPod("b", list("net", spoofChecked, plugin("tuning", `"mac":"02:00:00:00:00:0b"`))).MustRun("ADD", "CHECK")
 	holds := func(p *nettest.Pod) {
 		t.Helper()
 		mac := p.Result.Interfaces[2].Mac
@@ -50,7 +50,7 @@ func TestSpoofCheck(t *testing.T) {
 	n.Cleat("gc")
 	wantClean(n, a)
 
-	n.NewPod("lost", list("net", guarded)).MustRun("ADD")
+	n.NewPod("lost", list("net", spoofChecked)).MustRun("ADD")
 	n.Sh("rm -r /var/lib/cni/cleat")
 	n.Cleat("uninstall --force --bin-dir /opt/none")
 	expect.Contains(t, n.Rules(), "!cleat")

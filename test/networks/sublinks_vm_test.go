@@ -71,10 +71,10 @@ func TestVLANLink(t *testing.T) {
 	addDevice(n)
 	n.Outside.Sh("ip link add far.5 link far up type vlan id 5; ip addr del 10.5.0.1/24 dev far; ip addr add 10.5.0.1/24 dev far.5")
 	network := list("tagged", plugin("vlan", `"master":"nic","vlanId":5,"mtu":1300`, onWire))
-	p, rival := n.NewPod("p", network).MustRun("ADD", "CHECK"), n.NewPod("rival", network)
+	p, competitor := n.NewPod("p", network).MustRun("ADD", "CHECK"), n.NewPod("rival", network)
 	n.Outside.Reaches("p", p.Result.Addr(0), 80)
 	expect.Contains(t, p.Sh("ip -details link show eth0"), "mtu 1300", "802.1Q id 5")
-	expect.Refused(t, rival.Run("ADD"), 999, "no other interface in that VLAN")
+	expect.Refused(t, competitor.Run("ADD"), 999, "no other interface in that VLAN")
 	p.Network = list("tagged", plugin("vlan", `"master":"nic","vlanId":6`, onWire))
 	expect.Refused(t, p.Run("CHECK"), 999, "in VLAN 5, not 6")
 
@@ -82,7 +82,7 @@ func TestVLANLink(t *testing.T) {
 	n.Sh("ip link del nic")
 	p.MustRun("DEL")
 	expect.Equal(t, "leases", n.Leases("tagged"), []string{})
-	expect.Equal(t, "links", rival.Links(), "lo")
+	expect.Equal(t, "links", competitor.Links(), "lo")
 }
 
 func TestLinksOnAMasterInTheContainer(t *testing.T) {

@@ -114,7 +114,7 @@ func TestGCTellsPluginsWhatIsValid(t *testing.T) {
 	n.wantError(n.gc(), "read the CNI cache")
 }
 
-func TestGCSparesASetUpThatItWaitedFor(t *testing.T) {
+func TestGCKeepsASetUpThatItWaitedFor(t *testing.T) {
 	n := newNode(t, nettest.Plugins)
 	s := n.newSpy("spy")
 	n.write("a.conflist", network("a", "1.1.0", 1, s.plugin))

@@ -24,18 +24,18 @@ func TestSetUpRollsBack(t *testing.T) {
 		wantClean := n.baseline(p)
 
 		t.Log("the last plugin of the second network fails")
-		mend := s.order("fail", "ADD")
+		repair := s.order("fail", "ADD")
 		for range 3 {
 			n.failSetUp(p, `add eth1 of pod default/pod-p on network "b": plugin type="spy" failed (add): the spy refuses`)
 		}
 		wantClean()
 
 		t.Log("so does its DEL")
-		mendDel := s.order("fail", "DEL")
+		repairDel := s.order("fail", "DEL")
 		n.failSetUp(p, "roll back")
 		expect.Equal(t, "what is left", append(append(n.Leases("a"), n.Leases("b")...), n.cached()...), words("b-p-eth1"))
-		mend()
-		mendDel()
+		repair()
+		repairDel()
 		n.tearDown(p)
 		wantClean()
 
@@ -90,7 +90,7 @@ func TestKilledSetUpIsUndone(t *testing.T) {
 	})
 }
 
-func TestMendingAConfigurationFreesThePodItBroke(t *testing.T) {
+func TestRepairingAConfigurationFreesThePodItBroke(t *testing.T) {
 	n := newNode(t, debian)
 	n.write("a.conflist", network("a", "1.0.0", 999))
 	n.start()
@@ -103,7 +103,7 @@ func TestMendingAConfigurationFreesThePodItBroke(t *testing.T) {
 	expect.Equal(t, "the cache", n.cached(), words(""))
 }
 
-func TestFailedSetUpSparesAnExistingInterface(t *testing.T) {
+func TestFailedSetUpKeepsAnExistingInterface(t *testing.T) {
 	withEachMaker(t, func(t *testing.T, n *node) {
 		n.write("a.conflist", network("a", "1.0.0", 1))
 		n.write("b.conflist", network("b", "1.0.0", 2))

@@ -64,7 +64,7 @@ func TestTearDownAfterTheNamespaceEnded(t *testing.T) {
 	}
 }
 
-func TestTearDownAfterARebootSparesThePathsNewOwner(t *testing.T) {
+func TestTearDownAfterARebootKeepsThePathsNewOwner(t *testing.T) {
 	withEachMaker(t, func(t *testing.T, n *node) {
 		n.write("a.conflist", network("a", "1.0.0", 1))
 		n.start()
@@ -73,12 +73,12 @@ func TestTearDownAfterARebootSparesThePathsNewOwner(t *testing.T) {
 		n.Reboot()
 		n.start()
 
-		heir := n.newPod("old")
-		heir.ID = "heir"
-		address := n.address(n.setUp(heir)[0])
-		heir.ns.Serve("heir", 80)
+		successor := n.newPod("old")
+		successor.ID = "heir"
+		address := n.address(n.setUp(successor)[0])
+		successor.ns.Serve("heir", 80)
 		process := exec.Command("sleep", "600")
-		heir.ns.Must(process.Start)
+		successor.ns.Must(process.Start)
 		t.Cleanup(func() { _, _ = process.Process.Kill(), process.Wait() })
 		byPID := old.bare(fmt.Sprintf("/proc/%d/ns/net", process.Process.Pid))
 
@@ -139,11 +139,11 @@ func TestTearDownGoesOnPastAnError(t *testing.T) {
 		n.start()
 		p := n.newPod("p", "a", "b")
 		n.setUp(p)
-		mend := s.order("fail", "DEL")
+		repair := s.order("fail", "DEL")
 		n.wantError(n.tryTearDown(p), `network "a"`, `plugin type="spy" failed (delete): the spy refuses`)
 		expect.Equal(t, "leases", append(n.Leases("a"), n.Leases("b")...), words(""))
 		expect.Equal(t, "the cache", n.cached(), words("a-p-eth0"))
-		mend()
+		repair()
 		n.tearDown(p)
 		expect.Equal(t, "the cache", n.cached(), words(""))
 	})
@@ -157,9 +157,9 @@ func TestTearDownSkipsAnUninstalledChainedPlugin(t *testing.T) {
 		p := n.newPod("p")
 		n.setUp(p)
 		n.check(os.Remove(gone.path))
-		mend := other.order("fail", "DEL")
+		repair := other.order("fail", "DEL")
 		n.wantError(n.tryTearDown(p), `plugin type="other" failed (delete): the spy refuses`)
-		mend()
+		repair()
 		n.tearDown(p)
 		expect.Equal(t, "leases", n.Leases("a"), words(""))
 		expect.Equal(t, "the cache", n.cached(), words(""))

@@ -109,7 +109,7 @@ func TestLimitsHoldFromTheFirstByte(t *testing.T) {
 				}
 			}
 			h.Del(limited(), call)
-			vacant(t, h)
+			wantNoAttachments(t, h)
 		})
 	}
 }
@@ -162,7 +162,7 @@ func TestEachInterfaceHasItsOwnLimit(t *testing.T) {
 	expect.Equal(t, "CHECK of the first", check(h, conf, first, added), nil)
 	c.Destroy()
 	h.Del(conf, first)
-	vacant(t, h)
+	wantNoAttachments(t, h)
 }
 
 func TestBandwidthLeavesAnotherQdiscAlone(t *testing.T) {

@@ -69,7 +69,7 @@ func TestBridgeKeys(t *testing.T) {
 			tc.host.holdIn(t, h.Namespace)
 			tc.container.holdIn(t, c.Namespace)
 			h.Del(conf, c.Call())
-			vacant(t, h)
+			wantNoAttachments(t, h)
 		})
 	}
 }

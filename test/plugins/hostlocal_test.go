@@ -112,10 +112,10 @@ func TestHostLocalDelNeedsNoRanges(t *testing.T) {
 	h, c := newHost(t)
 	h.Add(hostLocal(`"subnet":"10.1.0.0/24"`), c.Call())
 	h.Del(hostLocal(`"subnet":"nonsense"`), with(c, "IP=nonsense;x", ""))
-	vacant(t, h)
+	wantNoAttachments(t, h)
 }
 
-func TestHostLocalOldAndTornFiles(t *testing.T) {
+func TestHostLocalOldAndCorruptFiles(t *testing.T) {
 	h, c := newHost(t)
 	conf := hostLocal(`"subnet":"10.1.0.0/24"`)
 	h.Sh(`mkdir -p %s; cd %[1]s; echo old >10.1.0.2; printf 'other\r\neth0' >10.1.0.3; printf 10.1. >last_reserved_ip.0`, store)

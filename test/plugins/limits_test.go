@@ -25,7 +25,7 @@ func TestInputAtTheLimitsWorks(t *testing.T) {
 		h.Reaches("c1", "10.0.0.1", number)
 	}
 	h.Del(conf, call)
-	vacant(t, h)
+	wantNoAttachments(t, h)
 }
 
 // An interface name and CNI_ARGS may hold nearly anything, and none of it may reach a rule or a path.
@@ -50,7 +50,7 @@ func TestHostileTextStaysText(t *testing.T) {
 				}
 			}
 			h.Del(conf, call)
-			vacant(t, h)
+			wantNoAttachments(t, h)
 		})
 	}
 }

@@ -107,8 +107,8 @@ const trafficControl = `tc qdisc show | while read -r qdisc kind handle dev name
 	elif [ $kind != noqueue ]; then echo $kind $name; fi
 done`
 
-// vacant wants nothing of any attachment on the host.
-func vacant(t *testing.T, h *nettest.Host) {
+// wantNoAttachments wants nothing of any attachment on the host.
+func wantNoAttachments(t *testing.T, h *nettest.Host) {
 	t.Helper()
 	facts{
 		"ip -brief link show type veth; ip -brief link show type ifb; " + trafficControl: "^$",

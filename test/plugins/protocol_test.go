@@ -63,7 +63,7 @@ func TestResultShapes(t *testing.T) {
 				t.Error(err)
 			}
 			h.Del(conf, c.Call())
-			vacant(t, h)
+			wantNoAttachments(t, h)
 		})
 	}
 }
@@ -134,7 +134,7 @@ func TestConfigurationAsUsersSaveIt(t *testing.T) {
 				facts{"ip addr show eth0": "fd01::a/64", "ip -6 route": "default via fd01::1"}.holdIn(t, c.Namespace)
 			}
 		}
-		vacant(t, h)
+		wantNoAttachments(t, h)
 	}
 }
 
@@ -155,12 +155,12 @@ func TestHostNamespaceNeedsTheOverride(t *testing.T) {
 	call := nettest.Call{ID: "self", Netns: "/proc/self/ns/net", IfName: "inner0"}
 	_, err := h.Chain("ADD", bridge(ipv4), call)
 	expect.Refused(t, err, 8, "CNI_NETNS_OVERRIDE")
-	vacant(t, h)
+	wantNoAttachments(t, h)
 	h.Env = append(h.Env, "CNI_NETNS_OVERRIDE=True")
 	h.Add(bridge(ipv4), call)
 	facts{"ip addr show inner0": "10.1.0.2/24"}.holdIn(t, h.Namespace)
 	h.Del(bridge(ipv4), call)
-	vacant(t, h)
+	wantNoAttachments(t, h)
 }
 
 func TestStateCanLiveElsewhere(t *testing.T) {

@@ -21,7 +21,7 @@ func TestStaticIPAM(t *testing.T) {
 			expect.Equal(t, "CHECK", check(h, conf, call, added), nil)
 		}
 		h.Del(conf, call)
-		vacant(t, h)
+		wantNoAttachments(t, h)
 	}
 }
 
@@ -40,7 +40,7 @@ func TestThirdPartyIPAMFails(t *testing.T) {
 	} {
 		_, err := h.Chain("ADD", bridge(tc.keys), c.Call())
 		expect.Refused(t, err, tc.code, tc.text)
-		vacant(t, h)
+		wantNoAttachments(t, h)
 	}
 }
 

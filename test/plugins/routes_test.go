@@ -90,7 +90,7 @@ func TestHalvesOfASubnet(t *testing.T) {
 				}
 			}
 			h.Del(conf, c.Call())
-			vacant(t, h)
+			wantNoAttachments(t, h)
 		})
 	}
 }

@@ -90,6 +90,6 @@ func TestTuningKeepsNoBackupOfTheGone(t *testing.T) {
 	h.Add(tuned(`"mtu":1400`), c.Call())
 	c.Destroy()
 	h.Del(tuned(`"mtu":1400`), c.Call())
-	vacant(t, h)
+	wantNoAttachments(t, h)
 	facts{"find /run -name '*c1*'": "^$"}.holdIn(t, h.Namespace)
 }

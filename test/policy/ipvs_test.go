@@ -52,7 +52,7 @@ func TestServicesOfIPVSFollowThePolicies(t *testing.T) {
 
 	egress := &policy.Policy{Namespace: "blue", Name: "egress", Spec: policy.Spec{PolicyTypes: []string{"Egress"}, Egress: []policy.Rule{{Ports: []policy.Port{numbered("TCP", 80), numbered("UDP", 81)}}}}}
 	verdicts := map[bool]int{}
-	for i, world := range []policytest.World{l.fixed(), l.fixed(onlyFrom("open", "pod1", numbered("TCP", 80)), egress), l.draw(1), l.draw(2), l.draw(3)} {
+	for i, world := range []policytest.World{l.fixed(), l.fixed(onlyFrom("open", "pod1", numbered("TCP", 80)), egress), l.randomWorld(1), l.randomWorld(2), l.randomWorld(3)} {
 		l.load(world)
 		var probes []policytest.Probe
 		add := func(client policytest.End, server int) {

@@ -13,10 +13,10 @@ func TestRepairPutsBackTheLastTables(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)
 	n := l.nodes[1]
-	l.load(l.draw(0))
+	l.load(l.randomWorld(0))
 	n.Sh("{ echo flush ruleset; nft list ruleset; } >/run/older")
 	for seed := range uint64(20) {
-		l.load(l.draw(seed))
+		l.load(l.randomWorld(seed))
 	}
 	world := l.fixed(onlyFrom("open", "pod1", numbered("TCP", 80)))
 	l.load(world)
@@ -74,13 +74,13 @@ func TestTheJournalStaysShort(t *testing.T) {
 		if seed == 500 {
 			t.Fatalf("it has grown to %d bytes", last)
 		}
-		l.draw(seed).Tell(n.cluster)
+		l.randomWorld(seed).Tell(n.cluster)
 		n.load()
 		var size int
 		_, _ = fmt.Sscan(n.Sh("stat -c %%s /run/cleat/policy.journal"), &size)
 		shrunk, last = size < last, size
 	}
-	l.draw(1000).Tell(n.cluster)
+	l.randomWorld(1000).Tell(n.cluster)
 	n.load()
 	want := n.listing()
 	n.Sh("nft flush ruleset")

@@ -116,8 +116,8 @@ func (l *lab) load(world policytest.World) {
 
 func (n *node) owns(addr netip.Addr) bool { return slices.Contains(n.end.Addresses, addr) }
 
-// draw returns the lab's pods in a random cluster.
-func (l *lab) draw(seed uint64) policytest.World {
+// randomWorld returns the lab's pods in a random cluster.
+func (l *lab) randomWorld(seed uint64) policytest.World {
 	dice := policytest.NewDice(seed, namespaces...)
 	for _, end := range slices.Concat(l.ends, []policytest.End{l.outside, l.nodes[0].end, l.nodes[1].end}) {
 		dice.Addresses = append(dice.Addresses, end.Addresses...)
@@ -131,7 +131,7 @@ func (l *lab) draw(seed uint64) policytest.World {
 
 // fixed returns the lab's pods under these policies. Each has its name as the label app.
 func (l *lab) fixed(policies ...*policy.Policy) policytest.World {
-	world := l.draw(0)
+	world := l.randomWorld(0)
 	for _, pod := range world.Pods {
 		pod.Labels = policy.Labels{"app": pod.Name}
 	}

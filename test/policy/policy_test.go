@@ -19,7 +19,7 @@ func TestModelJudgeAndKernelAgree(t *testing.T) {
 	l := newLab(t, 3)
 	verdicts := map[bool]int{}
 	for seed := range *seeds {
-		world := l.draw(seed)
+		world := l.randomWorld(seed)
 		if seed%10 == 9 {
 			l.nodes[seed/10%2].restart()
 		}
@@ -50,7 +50,7 @@ func TestTheHostsListingLoadsAgain(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)
 	for seed := range uint64(4) {
-		world := l.draw(seed)
+		world := l.randomWorld(seed)
 		l.load(world)
 		for _, n := range l.nodes {
 			before := n.listing()
@@ -66,7 +66,7 @@ func TestTheHostsListingLoadsAgain(t *testing.T) {
 func TestAWholeLoadLeavesNothingOfWhatWasThere(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)
-	n, world := l.nodes[1], l.draw(1)
+	n, world := l.nodes[1], l.randomWorld(1)
 	l.load(world)
 	want := n.listing()
 	for _, damage := range []string{
@@ -79,7 +79,7 @@ func TestAWholeLoadLeavesNothingOfWhatWasThere(t *testing.T) {
 		"flush chain inet cleat_policy input_egress; delete chain inet cleat_policy input_egress; add chain inet cleat_policy input_egress",
 		"flush table inet cleat_policy; delete set inet cleat_policy self4; add set inet cleat_policy self4 { type inet_service; }",
 	} {
-		l.load(l.draw(2))
+		l.load(l.randomWorld(2))
 		n.Sh("nft '%s'", damage)
 		n.restart()
 		l.load(world)
@@ -140,8 +140,8 @@ func TestOtherProtocolsPassOnlyByARuleWithNoPorts(t *testing.T) {
 	anyPort.Ingress[0].Ports = nil
 	l.load(l.fixed(anyPort, onlyFrom("tcp", "pod3", policy.Port{})))
 	for _, server := range []policytest.End{l.ends[0], l.ends[2]} {
-		pings := func(patience string) (script string) {
-			return fmt.Sprintf("busybox ping -c 1 -W %s %s & busybox ping -c 1 -W %[1]s %[3]s && echo answered; wait $! && echo answered; true", patience, server.Addresses[0], server.Addresses[1])
+		pings := func(timeout string) (script string) {
+			return fmt.Sprintf("busybox ping -c 1 -W %s %s & busybox ping -c 1 -W %[1]s %[3]s && echo answered; wait $! && echo answered; true", timeout, server.Addresses[0], server.Addresses[1])
 		}
 		if allowed, denied := l.ends[1].Sh("%s", pings("10")), l.ends[3].Sh("%s", pings("1")); strings.Count(allowed, "answered") != 2 || strings.Contains(denied, "answered") {
 			t.Errorf("the pod with a rule for all ports got\n%s\nand the pod with a rule for TCP\n%s", allowed, denied)

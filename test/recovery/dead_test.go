@@ -24,13 +24,13 @@ func TestADeadReferenceContainerGoesWhole(t *testing.T) {
 				}
 				n.kill(dead)
 				n.ageLeases()
-				heir := n.newPod("heir", j)
-				heir.Publish([]int{8100, dead.Ports[0]}[j])
-				n.serves("after the ADD", n.start(cleat, heir), living)
+				successor := n.newPod("heir", j)
+				successor.Publish([]int{8100, dead.Ports[0]}[j])
+				n.serves("after the ADD", n.start(cleat, successor), living)
 				// A DEL may take along rules that know only its address, so look before it.
 				n.none("the ADD leaves", matching(strings.Split(n.Sh("iptables-save; ip6tables-save"), "\n"),
 					`id: \\"dead\\"|-A CNI-FORWARD .*(10\.89\.0\.2|fd00:89::2)/`))
-				n.Del(n.Network, heir.Call)
+				n.Del(n.Network, successor.Call)
 				n.none("the host has gained", n.gained())
 				n.serves("in the end", living)
 			})

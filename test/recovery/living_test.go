@@ -54,7 +54,7 @@ type row struct {
 
 var firstCalls = []string{"ADD", "gc", "repair"}
 
-func TestTheLivingAreSpared(t *testing.T) {
+func TestTheLivingAreKept(t *testing.T) {
 	t.Parallel()
 	// A host waits much of the time, so more of them run at once than t.Parallel would allow.
 	var hosts sync.WaitGroup
@@ -157,7 +157,7 @@ func (r row) takeOlderCopy(n *node, count int) {
 // compete has other containers ask for all that the pods have. The ranges have room for one more.
 // It runs no more plugins than it must, since they take most of the test's time.
 func (n *node) compete(pods []*pod) {
-	spare, rival := n.NewContainer("spare").Call(), n.NewContainer("rival").Call()
+	spare, competitor := n.NewContainer("spare").Call(), n.NewContainer("rival").Call()
 	free := addresses(len(pods))
 	ask := func(network string, call nettest.Call) (nettest.Result, error) {
 		result, err := n.Chain("ADD", network, call)
@@ -175,13 +175,13 @@ func (n *node) compete(pods []*pod) {
 	}
 	// One family's range can be full while the other has lost a lease.
 	for i, end := range free {
-		one, named := list(n.kind.first([]netip.Addr{end})), rival
+		one, named := list(n.kind.first([]netip.Addr{end})), competitor
 		named.Args = "IgnoreUnknown=1;IP=" + pods[(i+*seed)%len(pods)].addresses[i].String()
-		if _, err := ask(one, rival); !refused(err, cni.TryAgainLater) {
+		if _, err := ask(one, competitor); !refused(err, cni.TryAgainLater) {
 			n.t.Errorf("an ADD in a full range: got %v, want code %d", err, cni.TryAgainLater)
 		}
 		_, _ = ask(one, named) // Any refusal will do.
-		n.Del(one, rival)
+		n.Del(one, competitor)
 	}
 	for _, p := range pods {
 		if n.kind == macvlan {

@@ -1,4 +1,4 @@
-// Package recovery tests, through the built programs, that the living are spared and
+// Package recovery tests, through the built programs, that the living are kept and
 // the dead are removed, whoever made them and whatever has happened to the files.
 package recovery
 
@@ -136,5 +136,5 @@ func (n *node) succeeds(out string, err error) {
 	}
 }
 
-// ageLeases dates the leases back, so that none is spared only for being new.
+// ageLeases dates the leases back, so that none is kept only for being new.
 func (n *node) ageLeases() { n.Sh("touch -c -d '1 hour ago' %s/*", leases) }

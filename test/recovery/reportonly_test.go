@@ -35,11 +35,11 @@ func TestADDEndsInReportOnlyMode(t *testing.T) {
 				n.Script(plugin, fmt.Sprintf("exec timeout -s KILL %.0f %s/%s", nettest.Scaled(20*time.Second).Seconds(), nettest.Plugins, plugin))
 			}
 			// The first wants the dead one's addresses, and the second its port.
-			heir, rival := n.newPod("heir", 0), n.newPod("rival", 1)
-			heir.Publish(8100)
-			rival.Publish(dead.Ports[0])
+			successor, competitor := n.newPod("heir", 0), n.newPod("rival", 1)
+			successor.Publish(8100)
+			competitor.Publish(dead.Ports[0])
 			var attached []*pod
-			for _, p := range []*pod{heir, rival} {
+			for _, p := range []*pod{successor, competitor} {
 				if err := n.add(p); err == nil {
 					attached = append(attached, p)
 				} else if !errors.As(err, new(*nettest.Error)) {

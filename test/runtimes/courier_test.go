@@ -51,16 +51,16 @@ func podmanOnBridge(t *testing.T, flags string) podman {
 	return p
 }
 
-func TestCouriersLeaveNoZombie(t *testing.T) {
+func TestAsyncLinkDeletionsLeaveNoZombie(t *testing.T) {
 	for name, start := range removals {
 		t.Run(name, func(t *testing.T) {
 			h, remove := start(t)
 			h.account()
 			remove()
 			h.holdsOnly()
-			nettest.Eventually(t, "a courier's end", func() bool { return h.couriers() > 0 })
+			nettest.Eventually(t, "a courier's end", func() bool { return h.linkDeleters() > 0 })
 			nettest.Eventually(t, "the courier to be reaped", func() bool { return h.plugins() == "" })
-			h.same("couriers", 1, h.couriers())
+			h.same("couriers", 1, h.linkDeleters())
 		})
 	}
 }
@@ -84,13 +84,13 @@ func TestDELWaitsWhereOrphansAreNotReaped(t *testing.T) {
 			remove()
 			h.holdsOnly()
 			h.same("the plugins' processes", "", h.plugins())
-			h.same("couriers", 0, h.couriers())
+			h.same("couriers", 0, h.linkDeleters())
 			h.same("the state of another orphan", "Z", h.Sh("ps -o state= -p %s", orphan))
 		})
 	}
 }
 
-// The /proc of an outer namespace shows an init that would never get the courier.
+// The /proc of an outer namespace shows an init that would never get the link deleter.
 func TestDELWaitsWhereProcIsAnotherNamespaces(t *testing.T) {
 	h := newHost(t)
 	call := h.NewContainer("c1").Call()
@@ -100,7 +100,7 @@ func TestDELWaitsWhereProcIsAnotherNamespaces(t *testing.T) {
 	del.Path, del.Args = "/usr/bin/unshare", []string{"unshare", "--pid", "--fork", "sh", "-c", `"$0"; exit`, del.Path}
 	h.Must(del.Run)
 	h.holdsOnly()
-	h.same("couriers", 0, h.couriers())
+	h.same("couriers", 0, h.linkDeleters())
 }
 
 const accounts = "/run/accounts"
@@ -114,8 +114,8 @@ func (h *host) account() {
 	h.t.Cleanup(func() { _, _, _ = unix.Syscall(unix.SYS_ACCT, 0, 0, 0) })
 }
 
-// couriers counts the children of the bridge plugin that have ended without starting a program.
-func (h *host) couriers() (count int) {
+// linkDeleters counts the children of the bridge plugin that have ended without starting a program.
+func (h *host) linkDeleters() (count int) {
 	h.t.Helper()
 	var data []byte
 	h.Must(func() (err error) {

@@ -23,7 +23,7 @@ func TestMain(m *testing.M) {
 
 // confine starts this program again in a PID namespace, so that no shim, conmon
 // or container outlives it, however it ends. The shell stays as PID 1 to reap
-// orphans, under a name that lets DEL use couriers as on a real host. It returns only on failure.
+// orphans, under a name that lets DEL use link deleters as on a real host. It returns only on failure.
 func confine() error {
 	unshare := []string{"unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", `printf init >/proc/self/comm; "$@"; exit`, "init"}
 	return syscall.Exec("/usr/bin/unshare", slices.Concat(unshare, os.Args), append(os.Environ(), confined+"=1"))

@@ -77,11 +77,11 @@ func TestRootlessNerdctl(t *testing.T) {
 				for _, keys := range plugins {
 					result = call("ADD", id, keys, hostPort+i, result)
 				}
-				containers[id] = nettest.Borrow(t, fmt.Sprintf("/proc/%d/root/run/netns/%s", kit.PID(), id))
+				containers[id] = nettest.OpenNamespace(t, fmt.Sprintf("/proc/%d/root/run/netns/%s", kit.PID(), id))
 				containers[id].Serve(id, 80)
 			}
 			// RootlessKit hands a published port's connections to its namespace's 127.0.0.1.
-			inside := nettest.Borrow(t, fmt.Sprintf("/proc/%d/ns/net", kit.PID()))
+			inside := nettest.OpenNamespace(t, fmt.Sprintf("/proc/%d/ns/net", kit.PID()))
 			inside.Reaches("a", "127.0.0.1", hostPort)
 			inside.Reaches("b", "127.0.0.1", hostPort+1)
 			containers["a"].CannotReach("10.4.1.3", 80)

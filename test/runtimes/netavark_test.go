@@ -71,7 +71,7 @@ func with(base, over object) object {
 	return base
 }
 
-func wish(name string, fields object) object {
+func request(name string, fields object) object {
 	return with(object{"name": name, "id": fmt.Sprintf("%064x", name), "driver": "cleat", "dns_enabled": true, "internal": false, "ipv6_enabled": false}, fields)
 }
 
@@ -85,7 +85,7 @@ func subnets(all ...string) (list []object) {
 // create also saves the network, as Podman does.
 func (d driver) create(name string, fields object) object {
 	d.t.Helper()
-	network := d.must(wish(name, fields), "create")
+	network := d.must(request(name, fields), "create")
 	data, _ := json.Marshal(network)
 	d.writeFile("/etc/containers/networks/"+name+".json", string(data))
 	return network
@@ -109,7 +109,7 @@ func TestNetavarkCreate(t *testing.T) {
 	}
 	before := d.Snapshot()
 	given := d.create("given", object{"subnets": subnets("10.5.0.0/24", "fd00:5::/64"), "labels": object{"a": "b"}, "unheard_of": 1.0})
-	d.same("the network", wish("given", object{
+	d.same("the network", request("given", object{
 		"subnets":           []any{object{"subnet": "10.5.0.0/24", "gateway": "10.5.0.1"}, object{"subnet": "fd00:5::/64", "gateway": "fd00:5::1"}},
 		"network_interface": given["network_interface"], "ipv6_enabled": true, "dns_enabled": false,
 		"ipam_options": object{"driver": "host-local"}, "labels": object{"a": "b"}, "unheard_of": 1.0,
@@ -118,16 +118,16 @@ func TestNetavarkCreate(t *testing.T) {
 
 	// The same ID has the same first choice, which a network and then a route take away.
 	first := d.create("first", object{"id": "same", "ipv6_enabled": true})
-	second := d.must(wish("second", object{"id": "same"}), "create")
+	second := d.must(request("second", object{"id": "same"}), "create")
 	d.Sh("ip route add %s dev uplink", subnetOf(second, 0))
-	third := d.must(wish("third", object{"id": "same"}), "create")
+	third := d.must(request("third", object{"id": "same"}), "create")
 	if a, b, c := subnetOf(first, 0), subnetOf(second, 0), subnetOf(third, 0); a == b || a == c || b == c || !subnetOf(first, 1).Addr().IsPrivate() {
 		t.Errorf("the subnets are not free: %v, %v, %v", first, second, third)
 	}
 	d.Sh("ip route add 10.0.0.0/8 dev uplink")
-	d.refuses("--subnet", wish("full", nil), "create")
+	d.refuses("--subnet", request("full", nil), "create")
 
-	valid := wish("bad", object{"subnets": subnets("10.6.0.0/24")})
+	valid := request("bad", object{"subnets": subnets("10.6.0.0/24")})
 	for mention, fields := range map[string]object{
 		`"vlan" is not supported`: {"options": object{"vlan": "5"}},
 		"mtu: 5 is not":           {"options": object{"mtu": "5"}},
@@ -198,14 +198,14 @@ func TestNetavarkSetupAndTeardown(t *testing.T) {
 	// The first dies with no teardown, and that comes only after its port and its address have passed on.
 	d.Kill(a)
 	b.Serve("b", 80)
-	heir := setupOf(b, network, object{"static_ips": []string{"10.5.0.1"}, "options": object{"allowed_sources": nettest.OutsideV4}}, port)
-	d.must(heir, "setup", b.Path)
+	successor := setupOf(b, network, object{"static_ips": []string{"10.5.0.1"}, "options": object{"allowed_sources": nettest.OutsideV4}}, port)
+	d.must(successor, "setup", b.Path)
 	d.same("the answer to teardown", object(nil), d.must(input, "teardown", a.Path))
 	d.outside.Reaches("b", nettest.HostV4, 9009)
 	d.CannotReach(nettest.HostV4, 9009)
 
 	for range 2 {
-		d.must(with(heir, object{"network": with(network, object{"subnets": "spoilt", "options": object{"mtu": "x"}})}), "teardown", "/run/netns/gone")
+		d.must(with(successor, object{"network": with(network, object{"subnets": "spoilt", "options": object{"mtu": "x"}})}), "teardown", "/run/netns/gone")
 	}
 	d.holdsOnly()
 	d.same("the bridges", "", d.Sh("ip -brief link show type bridge"))

@@ -49,13 +49,13 @@ func (p *player) action(o op) func() outcome {
 		}
 		return plain(func() { p.setThirdParty(o.How) })
 	case reboot:
-		if o.Tear != "" {
+		if o.Corruption != "" {
 			p.noteStrays(func(ipam.Lease) bool { return true })
 		}
-		return plain(func() { p.reboot(o.Tear) })
-	case tear:
-		paths := p.filesToTear(o, c)
-		return plain(func() { p.Tear(o.Tear, paths...); p.ageLeases() })
+		return plain(func() { p.reboot(o.Corruption) })
+	case corrupt:
+		paths := p.filesToCorrupt(o, c)
+		return plain(func() { p.Corrupt(o.Corruption, paths...); p.ageLeases() })
 	case disk:
 		return plain(func() {
 			if p.setReadOnly(o.How == readOnly); o.How != readOnly {
@@ -96,7 +96,7 @@ func (p *player) callFor(o op, c *container) nettest.Call {
 	return call
 }
 
-func (p *player) filesToTear(o op, c *container) (paths []string) {
+func (p *player) filesToCorrupt(o op, c *container) (paths []string) {
 	if o.How == hints {
 		return []string{"/run/cleat", stateDir + "/networks/*/last_reserved_ip.*", stateDir + "/cleat/events.log"}
 	}
@@ -107,7 +107,7 @@ func (p *player) filesToTear(o op, c *container) (paths []string) {
 		p.noteStrays(func(lease ipam.Lease) bool { return c.mayOwn(lease) })
 	}
 	if o.How == leases || o.How == everything {
-		// The dead's may be another's by the time that they are torn.
+		// A dead container's leases may be another's by the time that they are corrupted.
 		for _, addr := range c.addresses {
 			if c.attached && !c.network.foreign() && !c.lostLease {
 				paths = append(paths, poolOf(addr).dir()+"/"+addr.String())

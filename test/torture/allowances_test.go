@@ -31,11 +31,11 @@ func (m *model) allows(s step, o op, out outcome) bool {
 			out.rangeFull() && slices.ContainsFunc(c.network.pools, func(p *pool) bool { return m.mayBeFull(s, p, c) }) ||
 			out.refused(cni.IOFailure) && out.says("no space left on device") && m.diskFull
 	case check:
-		return !c.attached || c.shaped != nil || out.drifted() && (c.recordless() || c.tornLease || c.lostLease || c.ruleless || c.deferred ||
+		return !c.attached || c.shaped != nil || out.drifted() && (c.recordless() || c.corruptLease || c.lostLease || c.ruleless || c.deferred ||
 			c.byReference() || c.network.routed() && m.flushed || m.mayHaveLostPort(s, c))
 	case gc:
 		return m.mayFailToImport(out) || o.Network == "multi" && out.says("while a record cannot be read") &&
-			m.any(func(c *container) bool { return c.tornRecord || c.imported && len(c.network.pools) > 1 })
+			m.any(func(c *container) bool { return c.corruptRecord || c.imported && len(c.network.pools) > 1 })
 	case cleatGC:
 		// It tells of what another remover got to first.
 		return out.says("look again") && (len(s) > 1 || m.agentRuns) || lacksThirdParty || m.mayFailToImport(out)
@@ -58,7 +58,7 @@ func (m *model) mayRemainFaulty(s step, row string) bool {
 	return m.any(func(c *container) bool {
 		return strings.Contains(row, containerID(c.added.Name)) &&
 			(!c.attached || c.shaped != nil || s.has(reshape, c) || c.ruleless || s.count(flush, switchTo) > 0 ||
-				(c.tornLease || c.lostLease) && (!m.writable() || s.has(tear, c)))
+				(c.corruptLease || c.lostLease) && (!m.writable() || s.has(corrupt, c)))
 	})
 }
 

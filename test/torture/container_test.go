@@ -39,9 +39,9 @@ type container struct {
 
 // damage is what faults have done to a container since its last ADD that succeeded.
 type damage struct {
-	// A file is torn by itself, and lost with all others, which any ADD must notice. Import ends these two.
-	tornRecord, lostRecord bool
-	tornLease, lostLease   bool
+	// A file is corrupted by itself, and lost with all others, which any ADD must notice. Import ends these two.
+	corruptRecord, lostRecord bool
+	corruptLease, lostLease   bool
 	// copied says that the run directory has a copy of its record, from which an import can put that back.
 	copied bool
 	// imported says that it may have no record that can be put back, and so is known only by what the kernel and the leases tell.
@@ -52,7 +52,7 @@ type damage struct {
 	deferred bool
 }
 
-func (c *container) recordless() bool { return c.tornRecord || c.lostRecord }
+func (c *container) recordless() bool { return c.corruptRecord || c.lostRecord }
 
 func (c *container) byReference() bool { return c.added.How == byReference }
 
@@ -105,7 +105,7 @@ func (c *container) claims(p port) bool { _, may := c.ports[p]; return may }
 func (c *container) mayHold(p port) bool { return c.claims(p) && c.space != nil }
 
 func (c *container) mayOwn(lease ipam.Lease) bool {
-	return lease.Owner().ContainerID == containerID(c.added.Name) || c.tornLease && lease.Owner().IfName == ""
+	return lease.Owner().ContainerID == containerID(c.added.Name) || c.corruptLease && lease.Owner().IfName == ""
 }
 
 // adding reports whether the step has an ADD of the container.
@@ -115,11 +115,11 @@ func (s step) has(v verb, c *container) bool {
 	return slices.ContainsFunc(s, func(o op) bool { return o.Do == v && o.Name == c.added.Name })
 }
 
-func (s step) tearsHints() bool {
-	return slices.ContainsFunc(s, func(o op) bool { return o.Do == tear && o.How == hints })
+func (s step) corruptsHints() bool {
+	return slices.ContainsFunc(s, func(o op) bool { return o.Do == corrupt && o.How == hints })
 }
 
 // endsCopy reports whether the step may delete or damage the copy of a container's record.
 func (s step) endsCopy(c *container) bool {
-	return s.tearsHints() || s.count(reboot) > 0 || s.has(add, c) || s.has(del, c) || s.has(gc, c) || c.space == nil || s.has(die, c)
+	return s.corruptsHints() || s.count(reboot) > 0 || s.has(add, c) || s.has(del, c) || s.has(gc, c) || c.space == nil || s.has(die, c)
 }

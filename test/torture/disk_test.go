@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ageLeases skips the minute for which a new lease with no record is spared, where Cleat cannot see every process.
+// ageLeases skips the minute for which a new lease with no record is kept, where Cleat cannot see every process.
 func (m *machine) ageLeases() {
 	m.Must(func() error {
 		paths, err := filepath.Glob(ptpPool.dir() + "/*")

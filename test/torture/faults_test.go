@@ -6,8 +6,8 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-func (g *generator) tear() {
-	o := op{Do: tear, How: pick(g, record, record, leases, records, everything, hints), Tear: pick(g, nettest.Tears...)}
+func (g *generator) corrupt() {
+	o := op{Do: corrupt, How: pick(g, record, record, leases, records, everything, hints), Corruption: pick(g, nettest.Corruptions...)}
 	if o.How == hints {
 		g.once(o)
 		return
@@ -36,9 +36,9 @@ func (g *generator) agent() {
 	}
 }
 
-// reboot is a step by itself. With a tear, it is a power cut.
+// reboot is a step by itself. With a corruption, it is a power cut.
 func (g *generator) reboot() {
-	g.step = step{{Do: reboot, Tear: pick(g, "", pick(g, nettest.Tears...))}}
+	g.step = step{{Do: reboot, Corruption: pick(g, "", pick(g, nettest.Corruptions...))}}
 	g.running, g.emptied, g.ended, g.diskFull = nil, nil, slices.Concat(g.ended, g.emptied, g.running), false
 }
 
@@ -103,7 +103,7 @@ func (g *generator) hang() {
 var kinds = map[string]func(op) bool{
 	"reference":   func(o op) bool { return o.How == byReference },
 	"shapes":      func(o op) bool { return o.Do == reshape },
-	"tears":       func(o op) bool { return o.Tear != "" },
+	"tears":       func(o op) bool { return o.Corruption != "" },
 	"files":       func(o op) bool { return o.Do == files },
 	"read-only":   func(o op) bool { return o.How == readOnly },
 	"third-party": func(o op) bool { return o.Do == thirdParty || o.Network == thirdPool.name },

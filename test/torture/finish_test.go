@@ -85,15 +85,15 @@ func (p *player) awaitReaper() {
 			c.reap()
 		}
 	}
-	for deadline := time.Now().Add(patience); catch(p.verifyAddresses) != nil && time.Now().Before(deadline); {
-		time.Sleep(10 * glance)
+	for deadline := time.Now().Add(timeout); catch(p.verifyAddresses) != nil && time.Now().Before(deadline); {
+		time.Sleep(10 * briefWait)
 	}
 	p.verifyAddresses()
 }
 
 // expectNoChange fails on the changes that begin with sign. An agent gets the time to finish its round.
 func (p *player) expectNoChange(sign string) {
-	for deadline := time.Now().Add(patience / 4); ; time.Sleep(50 * glance) {
+	for deadline := time.Now().Add(timeout / 4); ; time.Sleep(50 * briefWait) {
 		changes := slices.DeleteFunc(p.Changes(p.first), func(change string) bool {
 			// These are notes of what a network shares, such as its gateway's address.
 			return !strings.HasPrefix(change, sign) || strings.Contains(change, stateDir+"/cleat/shared/") && (change[0] == '+' || p.lostLedger)

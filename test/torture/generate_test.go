@@ -46,7 +46,7 @@ func generate(seed uint64, operations int, lasting bool) history {
 			g.alone()
 		default:
 			for width := pick(g, 1, 1, 1, 2, 2, 3, 4, 6, 8); len(g.step) < width; {
-				g.draw()
+				g.choose()
 			}
 		}
 		h = append(h, g.step.keptApart()...)
@@ -68,11 +68,11 @@ func pick[T any](g *generator, from ...T) T { return from[g.IntN(len(from))] }
 
 func (g *generator) chance(percent int) bool { return g.IntN(100) < percent }
 
-// draw adds an operation to the step, if the one that it draws fits there.
-func (g *generator) draw() {
+// choose adds an operation to the step, if the one that it draws fits there.
+func (g *generator) choose() {
 	choices := []struct {
 		weight int
-		draw   func()
+		choose func()
 	}{
 		{max(0, 56-4*len(g.running)), g.addNew},
 		{3, func() { g.add(&g.running) }},
@@ -86,7 +86,7 @@ func (g *generator) draw() {
 		{7, g.check},
 		{4, g.gc},
 		{2, func() { g.once(op{Do: pick(g, cleatGC, repair)}) }},
-		{3, g.tear},
+		{3, g.corrupt},
 		{2, func() { g.once(op{Do: flush, How: pick(g, tables, chains)}, switchTo) }},
 		{1, func() { g.once(op{Do: switchTo, How: pick(g, nft, nft, legacy), Drops: g.chance(30)}, flush) }},
 		{10, g.disk},
@@ -102,7 +102,7 @@ func (g *generator) draw() {
 	n := g.IntN(total)
 	for _, choice := range choices {
 		if n -= choice.weight; n < 0 {
-			choice.draw()
+			choice.choose()
 			return
 		}
 	}

@@ -32,8 +32,8 @@ type op struct {
 	// Shape is what a container becomes. The plain one wakes a container that is silent.
 	Shape nettest.Shape `json:"shape,omitempty"`
 	// Stays keeps the namespace after DEL.
-	Stays bool         `json:"stays,omitempty"`
-	Tear  nettest.Tear `json:"tear,omitempty"`
+	Stays      bool               `json:"stays,omitempty"`
+	Corruption nettest.Corruption `json:"tear,omitempty"`
 	// Room is how many blocks or inodes a full disk has left.
 	Room uint64 `json:"room,omitempty"`
 	// Drops says that the host's own rules drop forwarded traffic.
@@ -51,7 +51,7 @@ const (
 	repair     verb = "cleat repair"
 	die        verb = "death"
 	reboot     verb = "reboot"
-	tear       verb = "tear"
+	corrupt    verb = "tear"
 	disk       verb = "disk"
 	flush      verb = "flush"
 	switchTo   verb = "switch"
@@ -69,7 +69,7 @@ const (
 	bare, listed mode = "bare", "listed"
 	// An ADD by the reference plugins.
 	byReference mode = "reference"
-	// What is torn: a container's record, its leases, all its records, those and its leases, or the files that are nobody's.
+	// What is corrupted: a container's record, its leases, all its records, those and its leases, or the files that are nobody's.
 	record, leases, records, everything, hints mode = "record", "leases", "records", "everything", "hints"
 	// What the disk runs out of, or that it takes no writes, or that all is well with it again.
 	blocks, inodes, readOnly, freed mode = "blocks", "inodes", "read-only", "freed"

@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// machine is a host, with the faults that can befall it.
+// machine is a host, with the faults that can happen to it.
 type machine struct {
 	*nettest.Host
 	t       nettest.TB
@@ -61,7 +61,7 @@ func (m *machine) boot() {
 	m.flush(tables)
 }
 
-func (m *machine) reboot(how nettest.Tear) {
+func (m *machine) reboot(how nettest.Corruption) {
 	m.setReadOnly(false)
 	hadAgent := m.agent != nil
 	if hadAgent {
@@ -69,7 +69,7 @@ func (m *machine) reboot(how nettest.Tear) {
 		m.agent = nil
 	}
 	if how != "" {
-		m.Tear(how, stateDir)
+		m.Corrupt(how, stateDir)
 		m.ageLeases()
 	}
 	m.Sh("cp -a %s /var/lib/saved", stateDir)

@@ -76,14 +76,14 @@ func (m *model) widen(s step) {
 		case o.Do == reboot:
 			for _, c := range m.containers {
 				c.unsettle()
-				c.tornRecord, c.tornLease = c.tornRecord || o.Tear != "", c.tornLease || o.Tear != ""
+				c.corruptRecord, c.corruptLease = c.corruptRecord || o.Corruption != "", c.corruptLease || o.Corruption != ""
 			}
 		case c == nil:
 		case o.Do == del, o.Do == die, o.Do == gc:
 			c.unsettle()
-		case o.Do == tear:
-			c.tornRecord = c.tornRecord || o.How != leases
-			c.tornLease = c.tornLease || o.How == leases || o.How == everything
+		case o.Do == corrupt:
+			c.corruptRecord = c.corruptRecord || o.How != leases
+			c.corruptLease = c.corruptLease || o.How == leases || o.How == everything
 		}
 	}
 	for _, c := range m.containers {
@@ -126,7 +126,7 @@ func (m *model) bringBack(name string, then container) {
 	}
 	same := then.attached && slices.Equal(then.addresses, c.addresses)
 	c.rolledBack = c.rolledBack || then.rolledBack || then.reborn || !c.cleared && !same
-	c.cleared, c.tornRecord, c.tornLease = false, c.tornRecord || then.tornRecord, c.tornLease || then.tornLease
+	c.cleared, c.corruptRecord, c.corruptLease = false, c.corruptRecord || then.corruptRecord, c.corruptLease || then.corruptLease
 	if c.ports == nil {
 		c.ports = map[port]bool{}
 	}
@@ -180,7 +180,7 @@ func (m *model) narrowImport(s step, o op) {
 	looksAtAll := (o.Do == cleatGC || o.Do == repair) && len(s) == 1
 	for _, c := range m.containers {
 		if c.attached && !c.byReference() {
-			c.tornRecord = c.tornRecord && !looksAtAll
+			c.corruptRecord = c.corruptRecord && !looksAtAll
 			c.lostRecord = c.lostRecord && !looksAtAll && (o.Do != add || o.How == byReference)
 			c.lostLease = c.lostLease && (!looksAtAll || o.Do != repair)
 		}
@@ -205,7 +205,7 @@ func (m *model) narrowGC(o op) {
 func (m *model) narrowAdd(s step, c *container, out outcome) {
 	switch {
 	case out.err == nil:
-		c.attached, c.result, c.damage = true, out.result, damage{imported: c.byReference(), copied: !c.byReference() && !s.tearsHints()}
+		c.attached, c.result, c.damage = true, out.result, damage{imported: c.byReference(), copied: !c.byReference() && !s.corruptsHints()}
 		for p := range c.ports {
 			c.ports[p] = true
 		}

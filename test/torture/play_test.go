@@ -117,7 +117,7 @@ func (p *player) pointless(o op) bool {
 		return c != nil && (c.shaped != nil || c.byReference() && c.space != nil && !c.cleared)
 	case check:
 		return c == nil || c.space == nil || c.result.Raw == nil
-	case tear:
+	case corrupt:
 		return p.diskReadOnly || o.How != hints && (c == nil || c.cleared)
 	case reshape:
 		return c == nil || !c.attached || len(c.network.pools) > 1 || !c.network.routed() ||
@@ -168,7 +168,7 @@ func (p *player) describe(o op) string {
 		return "DEL, repeated"
 	case o.Do == del && c.space == nil:
 		return "DEL, late"
-	case o.Do == reboot && o.Tear != "":
+	case o.Do == reboot && o.Corruption != "":
 		return "power cut"
 	case o.Do == add, o.Do == del:
 		return fmt.Sprint(o.Do, " ", o.Network)

@@ -53,15 +53,15 @@ func (p *player) besideHungThirdParty(s step, reapable bool, run func(i int)) {
 		return done
 	}
 	callers := start(true)
-	for !ended(callers, glance) {
+	for !ended(callers, briefWait) {
 		if _, err := os.Stat(dir + "/called"); err == nil {
 			break
 		}
 	}
 	others, mayWait := start(false), reapable || p.wantsThirdPartysPort(s)
-	wait := patience
+	wait := timeout
 	if mayWait {
-		wait = 100 * glance
+		wait = 100 * briefWait
 	}
 	inTime := ended(others, wait)
 	_ = unix.Flock(int(gate.Fd()), unix.LOCK_UN) // Closing would not do while a child that is being started has the descriptor.

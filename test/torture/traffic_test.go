@@ -111,13 +111,13 @@ func (p *player) verifyTraffic(wait time.Duration) {
 func (q probe) verify(wait time.Duration) {
 	deadline := time.Now().Add(wait)
 	if q.must == "" {
-		wait = glance
+		wait = briefWait
 	} else if q.standing {
-		wait = min(wait, 100*glance)
+		wait = min(wait, 100*briefWait)
 	}
 	var name string
 	var err error
-	for ; ; time.Sleep(glance) {
+	for ; ; time.Sleep(briefWait) {
 		// A standing flow follows its port a moment after the call, which does not wait for conntrack. It may never reach a stranger.
 		name, err = q.send(time.Now().Add(wait))
 		lags := q.must != "" && err != nil || err == nil && slices.Contains(q.former, name)

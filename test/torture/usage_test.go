@@ -36,7 +36,7 @@ func (u *usage) read(agent *nettest.Agent, operations int64) {
 		least := math.Inf(1)
 		for range 4 {
 			least = min(least, agent.Metric(gauge.series))
-			time.Sleep(5 * glance)
+			time.Sleep(5 * briefWait)
 		}
 		u.readings[i] = append(u.readings[i], least/gauge.unit)
 	}

@@ -15,10 +15,10 @@ import (
 )
 
 var (
-	// patience is for what must happen.
-	patience = nettest.Scaled(20 * time.Second)
-	// glance is for an answer that need not come.
-	glance = nettest.Scaled(2 * time.Millisecond)
+	// timeout is for what must happen.
+	timeout = nettest.Scaled(20 * time.Second)
+	// briefWait is for an answer that need not come.
+	briefWait = nettest.Scaled(2 * time.Millisecond)
 )
 
 // verify holds the host to the model, after a step.
@@ -33,14 +33,14 @@ func (p *player) verify(s step) {
 	// The agent's turn is over when all answer. A link that Cleat did not raise may drop its first packets.
 	if p.flushed && p.agentRuns || s.count(reshape) > 0 || s.hasMode(byReference) {
 		p.flushed = p.flushed && !p.agentRuns
-		for deadline, wait := time.Now().Add(patience), 10*glance; time.Now().Before(deadline); wait = min(2*wait, patience/20) {
+		for deadline, wait := time.Now().Add(timeout), 10*briefWait; time.Now().Before(deadline); wait = min(2*wait, timeout/20) {
 			if catch(func() { p.verifyTraffic(wait) }) == nil {
 				return
 			}
 			time.Sleep(wait / 2)
 		}
 	}
-	p.verifyTraffic(patience)
+	p.verifyTraffic(timeout)
 }
 
 func poolOf(addr netip.Addr) *pool {

@@ -2,9 +2,9 @@ package nettest
 
 import "os"
 
-// Borrow opens a network namespace that another program has made, with this
+// OpenNamespace opens a network namespace that another program has made, with this
 // process's mounts. It is held, with its servers, until the test ends.
-func Borrow(t TB, path string) *Namespace {
+func OpenNamespace(t TB, path string) *Namespace {
 	t.Helper()
 	open := func(path string) *os.File {
 		file, err := os.Open(path)

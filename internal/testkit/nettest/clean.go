@@ -68,7 +68,7 @@ func (h *Host) Kill(c *Container) {
 	h.End(c, c.Destroy)
 }
 
-// End runs steps that let go of an attached container, and waits until the kernel has ended it.
+// End runs steps that release an attached container, and waits until the kernel has ended it.
 func (h *Host) End(c *Container, steps func()) {
 	h.t.Helper()
 	await := h.watchEnd(c)

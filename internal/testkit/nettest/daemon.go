@@ -24,7 +24,7 @@ type Daemon struct {
 	ended chan struct{}
 }
 
-// Start starts one, with env added to a bare environment.
+// Start starts a daemon, with env added to a bare environment.
 func (n *Namespace) Start(env []string, program string, args ...string) *Daemon {
 	n.t.Helper()
 	d := &Daemon{cmd: exec.Command(program, args...), log: filepath.Join(n.t.TempDir(), "log"), ended: make(chan struct{})}
@@ -93,7 +93,7 @@ func (d *Daemon) Ended() bool {
 	}
 }
 
-// Log returns all that it has printed.
+// Log returns all that the program has printed.
 func (d *Daemon) Log() string {
 	text, _ := os.ReadFile(d.log)
 	return string(text)

@@ -10,14 +10,14 @@ import (
 )
 
 // Drift is what Chain returns for a CHECK that has succeeded, but has repaired or logged something.
-// A runtime sees no error then, while a test that wants none also learns that all was in place.
+// A runtime would see no error. A test gets one, so that a CHECK with no error also proves that nothing had drifted.
 type Drift struct{ Repaired, Logged string }
 
 func (d *Drift) Error() string {
 	return "CHECK succeeded, and repaired [" + d.Repaired + "] and logged [" + d.Logged + "]"
 }
 
-// driftSince runs inside Do.
+// driftSince returns what CHECK has repaired or logged for a container since start. It runs inside Do.
 func (h *Host) driftSince(start time.Time, containerID string) error {
 	book := ledger.Ledger{StateDir: "/var/lib/cni/cleat"}
 	for _, setting := range h.Env {

@@ -30,7 +30,7 @@ func (h *Host) watchEnd(c *Container) (await func()) {
 			return err
 		}
 		defer space.Close()
-		// An ADD that has not got so far would give it one too late to ask.
+		// The namespace needs an ID now. An ADD that is still running would assign one too late to ask about.
 		id, err = space.EnsureID(func() kernel.NamespaceID { return kernel.NoID.Next() })
 		return err
 	})

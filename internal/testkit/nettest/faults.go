@@ -36,14 +36,14 @@ func Killed(err error) bool {
 	return ok && exit.Sys().(syscall.WaitStatus).Signal() == syscall.SIGKILL
 }
 
-// Tear is what a power cut can leave of a file.
-type Tear string
+// Corruption is what a power cut can leave of a file.
+type Corruption string
 
-// Tears lists them all.
-var Tears = []Tear{"empty", "half", "zeros"}
+// Corruptions lists every Corruption.
+var Corruptions = []Corruption{"empty", "half", "zeros"}
 
-// Tear damages the files that match the patterns, and those in the directories that do.
-func (h *Host) Tear(how Tear, patterns ...string) {
+// Corrupt damages the files that match the patterns, and those in the directories that do.
+func (h *Host) Corrupt(how Corruption, patterns ...string) {
 	h.t.Helper()
 	h.Must(func() (err error) {
 		for _, pattern := range patterns {
@@ -64,7 +64,7 @@ func (h *Host) Tear(how Tear, patterns ...string) {
 	})
 }
 
-func (t Tear) apply(path string) error {
+func (c Corruption) apply(path string) error {
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
 	if err != nil {
 		return err
@@ -74,9 +74,9 @@ func (t Tear) apply(path string) error {
 	switch {
 	case err != nil:
 		return err
-	case t == "half":
+	case c == "half":
 		return file.Truncate(info.Size() / 2)
-	case t == "zeros":
+	case c == "zeros":
 		return errors.Join(file.Truncate(0), file.Truncate(info.Size()))
 	}
 	return file.Truncate(0)

@@ -21,7 +21,7 @@ const (
 	LANV6 = "2001:db8::fe"
 )
 
-// NewLAN makes one with no hosts.
+// NewLAN makes a LAN with no hosts.
 func NewLAN(t TB) *LAN {
 	t.Helper()
 	l := &LAN{Host: NewHost(t, "")}

@@ -26,7 +26,7 @@ const (
 	AllToGuest Shape = "all-to-guest"
 )
 
-// Shapes lists them all.
+// Shapes lists every Shape.
 var Shapes = []Shape{Plain, Down, Flushed, Renamed, Unpinned, Moved, Outlived, OneToGuest, AllToGuest}
 
 // Silent reports whether a container of this shape passes no traffic.
@@ -35,7 +35,7 @@ func (s Shape) Silent() bool { return s == Down || s == Flushed }
 // Shaped is an attached container in a shape.
 type Shaped struct {
 	Shape Shape
-	// Spaces are its living namespaces.
+	// Spaces are the container's living namespaces.
 	Spaces []*Container
 	// Users has the namespace that uses each address of the result.
 	Users map[netip.Addr]*Container
@@ -122,7 +122,7 @@ func (s *Shaped) silence() {
 	s.Spaces[0].ip(map[Shape]string{Down: "link set eth0 down", Flushed: "addr flush dev eth0 scope global"}[s.Shape])
 }
 
-// configure runs some commands of ip, raises a link, and gives it the addresses that its namespace uses.
+// configure runs some commands of ip, brings a link up, and gives it the addresses that its namespace uses.
 func (s *Shaped) configure(c *Container, link string, first ...string) {
 	c.t.Helper()
 	commands := append(slices.Clone(first), fmt.Sprintf("link set %s up", link))

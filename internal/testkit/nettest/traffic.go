@@ -73,16 +73,16 @@ func giveUpSoon(_, _ string, socket syscall.RawConn) error {
 	return cmp.Or(controlErr, err)
 }
 
-// Fetch asks a server made by Serve, over "tcp" or "udp", and waits at most patience, scaled.
-func (n *Namespace) Fetch(protocol, host string, port int, patience time.Duration) (reply Reply, err error) {
-	patience = Scaled(patience)
+// Fetch asks a server made by Serve, over "tcp" or "udp", and waits at most timeout, scaled.
+func (n *Namespace) Fetch(protocol, host string, port int, timeout time.Duration) (reply Reply, err error) {
+	timeout = Scaled(timeout)
 	err = n.Do(func() error {
-		conn, err := net.DialTimeout(protocol, net.JoinHostPort(host, strconv.Itoa(port)), patience)
+		conn, err := net.DialTimeout(protocol, net.JoinHostPort(host, strconv.Itoa(port)), timeout)
 		if err != nil {
 			return err
 		}
 		defer conn.Close()
-		if err := conn.SetDeadline(time.Now().Add(patience)); err != nil {
+		if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
 			return err
 		}
 		if protocol == "udp" {

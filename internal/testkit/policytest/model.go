@@ -103,7 +103,7 @@ func selects(selector *policy.Selector, labels policy.Labels) bool {
 	return true
 }
 
-// Probes returns those from one end to each of the Ports of another, with the model's verdicts.
+// Probes returns the probes from one end to each of the Ports of another, with the model's verdicts.
 func (w World) Probes(from, to End) (probes []Probe) {
 	for _, port := range Ports {
 		probes = append(probes, from.Probes(to, port, false)...)

@@ -34,12 +34,12 @@ type Probe struct {
 }
 
 const (
-	answerPatience = 15 * time.Second
-	// silence is how long the denied are given after the last of the allowed has been answered.
+	answerTimeout = 15 * time.Second
+	// silence is how long Send waits for wrong answers to denied probes, after the last allowed probe has been answered.
 	silence = 40 * time.Millisecond
 )
 
-// Send sends all at once, and returns an error unless just the allowed are answered. A datagram is sent only once.
+// Send sends all probes at once, and returns an error unless exactly the allowed ones are answered. A datagram is sent only once.
 func Send(probes []Probe) error {
 	sockets := make([]unix.PollFd, len(probes))
 	defer func() {
@@ -67,7 +67,7 @@ func Send(probes []Probe) error {
 	}
 	for i, probe := range probes {
 		if probe.Allowed {
-			await(sockets[i:i+1], nettest.Scaled(answerPatience))
+			await(sockets[i:i+1], nettest.Scaled(answerTimeout))
 			if sockets[i].Revents == 0 {
 				break
 			}
@@ -90,15 +90,15 @@ func Send(probes []Probe) error {
 	return nil
 }
 
-func await(sockets []unix.PollFd, patience time.Duration) {
-	for deadline := time.Now().Add(patience); ; {
+func await(sockets []unix.PollFd, timeout time.Duration) {
+	for deadline := time.Now().Add(timeout); ; {
 		if _, err := unix.Poll(sockets, int(max(0, time.Until(deadline).Milliseconds()))); !errors.Is(err, unix.EINTR) {
 			return
 		}
 	}
 }
 
-// sent counts the probes. Each has its own source port, so that none is taken for a connection that is tracked.
+// sent counts the probes. Each has its own source port, so that none matches an existing conntrack entry.
 var sent atomic.Uint32
 
 func open(flow Flow, socket *unix.PollFd) error {
@@ -147,7 +147,7 @@ func (e End) Answer(ports ...uint16) {
 	}
 }
 
-// Probes returns one for each family that the two share, and for each of TCP and UDP.
+// Probes returns a probe for each family that the two ends share, and for each of TCP and UDP.
 func (e End) Probes(to End, port uint16, allowed bool) (probes []Probe) {
 	for _, source := range e.Addresses {
 		for _, destination := range to.Addresses {
@@ -161,7 +161,7 @@ func (e End) Probes(to End, port uint16, allowed bool) (probes []Probe) {
 	return probes
 }
 
-// Addresses parses them.
+// Addresses parses IP addresses, and panics on an invalid one.
 func Addresses(texts ...string) (all []netip.Addr) {
 	for _, text := range texts {
 		all = append(all, netip.MustParseAddr(text))

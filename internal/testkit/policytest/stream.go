@@ -10,8 +10,8 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// Count swallows the datagrams for a port, and returns what tells how many have come.
-// None is answered, so every one is a new connection's first. The end needs no link yet.
+// Count receives the datagrams for a port, and returns a function that tells how many have arrived.
+// None is answered, so every one is the first packet of a new connection. The end needs no link yet.
 func (e End) Count(port uint16) (arrived func() int) {
 	e.Sh(`nft 'add table inet port%[1]d; add chain inet port%[1]d in { type filter hook prerouting priority 0; }; add rule inet port%[1]d in udp dport %[1]d counter drop'`, port)
 	return func() int {

@@ -17,13 +17,13 @@ type World struct {
 	Policies   []*policy.Policy
 }
 
-// Ports are those that the dice use. Servers must answer on them all.
+// Ports are the ports that random policies name. Servers must answer on them all.
 var Ports = []uint16{80, 81, 82}
 
-// Dice draw objects that the API server accepts, from so few words that they often match.
+// Dice generates random objects that the API server accepts. It uses so few names and labels that selectors often match.
 type Dice struct {
 	*rand.Rand
-	// Namespaces are those that there are, and Addresses those that blocks are drawn around.
+	// Namespaces are the cluster's namespaces, and Addresses are the addresses that random ipBlocks contain.
 	Namespaces []string
 	Addresses  []netip.Addr
 }
@@ -33,24 +33,24 @@ func NewDice(seed uint64, namespaces ...string) *Dice {
 	return &Dice{Rand: rand.New(rand.NewPCG(seed, 0)), Namespaces: namespaces}
 }
 
-// Pick draws one of the choices.
+// Pick returns one of the choices at random.
 func Pick[T any](d *Dice, choices ...T) T { return choices[d.IntN(len(choices))] }
 
-func upTo[T any](d *Dice, most int, draw func() T) (some []T) {
+func upTo[T any](d *Dice, most int, generate func() T) (some []T) {
 	for range d.IntN(most + 1) {
-		some = append(some, draw())
+		some = append(some, generate())
 	}
 	return some
 }
 
-// Keys are those that labels have.
+// Keys are the keys of the random labels.
 var Keys = []string{"app", "tier"}
 
 const nameKey = "kubernetes.io/metadata.name"
 
 func (d *Dice) value() string { return Pick(d, "a", "a", "b", "b", "") }
 
-// Labels draws a pod's.
+// Labels returns random labels for a pod.
 func (d *Dice) Labels() policy.Labels {
 	labels := policy.Labels{}
 	for _, key := range Keys {
@@ -61,14 +61,14 @@ func (d *Dice) Labels() policy.Labels {
 	return labels
 }
 
-// NamespaceLabels draws a namespace's.
+// NamespaceLabels returns random labels for a namespace.
 func (d *Dice) NamespaceLabels(name string) policy.Labels {
 	labels := d.Labels()
 	labels[nameKey] = name
 	return labels
 }
 
-// NamedPorts draws a pod's.
+// NamedPorts returns random named ports for a pod.
 func (d *Dice) NamedPorts() (ports []policy.NamedPort) {
 	for _, name := range []string{"web", "admin"} {
 		if d.IntN(4) > 0 {
@@ -137,7 +137,7 @@ func (d *Dice) port() policy.Port {
 	return port
 }
 
-// Policy draws one.
+// Policy returns a random NetworkPolicy.
 func (d *Dice) Policy(name string) *policy.Policy {
 	return &policy.Policy{Namespace: Pick(d, d.Namespaces...), Name: name, Spec: policy.Spec{
 		PodSelector: *d.selector(),
@@ -147,7 +147,7 @@ func (d *Dice) Policy(name string) *policy.Policy {
 	}}
 }
 
-// World draws policies, and labels for the namespaces and for copies of the pods.
+// World returns random policies, with random labels for the namespaces and for copies of the pods.
 func (d *Dice) World(pods []*policy.Pod) World {
 	w := World{Namespaces: map[string]policy.Labels{}, Pods: slices.Clone(pods)}
 	for _, name := range d.Namespaces {

@@ -25,7 +25,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	flag.Duration("patience", 0, "accepted and unused, since make e2e gives both packages the same arguments")
+	flag.Duration("wait", 0, "accepted and unused, since make e2e gives both packages the same arguments")
 	if flag.Parse(); flag.Lookup("test.list").Value.String() != "" {
 		os.Exit(m.Run())
 	} else if flag.Lookup("test.run").Value.String() == "" {

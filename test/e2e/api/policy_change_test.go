@@ -31,10 +31,10 @@ func (w *workload) connect(to *workload, family int, port uint16) (c connection)
 }
 
 // carries reports whether a byte gets through each way. The server sends first, which tracking could take for a new connection.
-func (c connection) carries(patience time.Duration) (passed [2]bool) {
+func (c connection) carries(timeout time.Duration) (passed [2]bool) {
 	for i, ends := range [][2]net.Conn{{c.server, c.client}, {c.client, c.server}} {
 		_, _ = ends[0].Write([]byte("."))
-		_ = ends[1].SetReadDeadline(time.Now().Add(patience))
+		_ = ends[1].SetReadDeadline(time.Now().Add(timeout))
 		_, err := io.ReadFull(ends[1], make([]byte, 1))
 		passed[i] = err == nil
 	}
@@ -58,15 +58,15 @@ func TestPolicyCutsWhatAChangeForbids(t *testing.T) {
 			relabel(demoted.path(), labels{"app": "other"})
 			n.awaitVerdict(demoted, db, "90", false)
 			s.probe(demoted.misses(db, 80))
-			kept, patience := test.flags != nil, longWait
+			kept, timeout := test.flags != nil, longWait
 			if !kept {
-				patience = shortWait
+				timeout = shortWait
 				nettest.Eventually(t, "three cuts", func() bool { return n.agent.Metric("cleat_policy_cut_connections_total") == 3 })
 			}
 			for _, c := range forbidden {
-				s.equal("what a forbidden connection carries", c.carries(patience), [2]bool{kept, kept})
+				s.equal("what a forbidden connection carries", c.carries(timeout), [2]bool{kept, kept})
 			}
-			s.equal("an answer over UDP", demoted.exchange(db, patience), kept)
+			s.equal("an answer over UDP", demoted.exchange(db, timeout), kept)
 			s.equal("what an allowed connection carries", spared.carries(longWait), [2]bool{true, true})
 		})
 	}

@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
-// tracked lists the node's connections that have one of the addresses at either end.
-func (n *policedNode) tracked(addresses []netip.Addr) string {
+// conntrackEntries lists the node's connections that have one of the addresses at either end.
+func (n *policedNode) conntrackEntries(addresses []netip.Addr) string {
 	n.site.Helper()
 	return n.Sh(`for family in ipv4 ipv6; do conntrack -L -f $family 2>/dev/null; done | grep -wF -e %s -e %s || true`, addresses[0], addresses[1])
 }
@@ -47,7 +47,7 @@ func TestPolicyHoldsFromTheFirstPacket(t *testing.T) {
 			s.equal("the denied datagrams that arrived", arrived(), 0)
 		}
 		verdicts()
-		s.equal("the connections from before its start", strings.Count(n.tracked(next), "dport=90 "), 0)
+		s.equal("the connections from before its start", strings.Count(n.conntrackEntries(next), "dport=90 "), 0)
 
 		s.addPolicy("last", `{"podSelector": {"matchLabels": {"app": "db"}}, "ingress": [{"ports": [{"port": 82}]}]}`)
 		n.awaitVerdict(stranger, db, "82", false)
@@ -188,7 +188,7 @@ func TestPolicyLetsAStaticPodStartWithNoAPIServer(t *testing.T) {
 }
 
 // exchange reports whether a datagram from a fixed port is answered, so that a second one is of the same connection.
-func (w *workload) exchange(to *workload, patience time.Duration) (answered bool) {
+func (w *workload) exchange(to *workload, timeout time.Duration) (answered bool) {
 	w.node.site.Helper()
 	w.Must(func() error {
 		conn, err := net.DialUDP("udp", &net.UDPAddr{Port: 5000}, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to.end.Addresses[0], 80)))
@@ -197,7 +197,7 @@ func (w *workload) exchange(to *workload, patience time.Duration) (answered bool
 		}
 		defer conn.Close()
 		_, _ = conn.Write([]byte("?"))
-		_ = conn.SetDeadline(time.Now().Add(patience))
+		_ = conn.SetDeadline(time.Now().Add(timeout))
 		_, err = conn.Read(make([]byte, 100))
 		answered = err == nil
 		return nil
@@ -223,7 +223,7 @@ func TestPolicyGivesAReusedAddressNothing(t *testing.T) {
 			end(web)
 			n.Sh("rm /var/lib/cni/networks/*/last_reserved_ip.*")
 			s.equal("the second holder's addresses", fmt.Sprint(stranger.attach().end.Addresses), fmt.Sprint(web.end.Addresses))
-			s.equal("its connections", n.tracked(stranger.end.Addresses), "")
+			s.equal("its connections", n.conntrackEntries(stranger.end.Addresses), "")
 			s.equal("an answer to it", stranger.exchange(db, shortWait), false)
 			s.probe(stranger.misses(db, 80), stranger.end.Probes(n.end, 80, true))
 		}
@@ -247,7 +247,7 @@ func TestPolicyStaysWithASuccessorOfTheSameName(t *testing.T) {
 		steady := s.streamAt(web, second)
 		first.must("DEL")
 		nettest.Eventually(s, "the first sandbox's rules to go", func() bool {
-			return !strings.Contains(n.Rules(), first.end.Addresses[0].String()) && n.tracked(first.end.Addresses) == ""
+			return !strings.Contains(n.Rules(), first.end.Addresses[0].String()) && n.conntrackEntries(first.end.Addresses) == ""
 		})
 		steady()
 		verdicts(second)

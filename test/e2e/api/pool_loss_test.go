@@ -147,8 +147,8 @@ func TestARestoredClusterGivesNoAddressTwice(t *testing.T) {
 	}
 }
 
-// The pool is lost, made anew and drawn from after the first node's allocation, and before its claim.
-func TestALossInTheMiddleOfADraw(t *testing.T) {
+// The pool is lost, made anew and allocated from after the first node's allocation, and before its claim.
+func TestALossInTheMiddleOfAnAllocation(t *testing.T) {
 	s := newPoolSite(t)
 	slow, quick := s.newNode(onePoolNetwork), s.newNode(onePoolNetwork).start()
 	reserved, overtaken, ended := make(chan struct{}), make(chan struct{}), make(chan error, 1)
@@ -247,8 +247,8 @@ func TestTheKindsComeAndGo(t *testing.T) {
 	}
 	// One pod has its address from Whereabouts, so only the agent can remember it.
 	holder := s.newNode(onePoolNetwork)
-	elder := holder.newPod(nil)
-	theirs := object{"id": elder.ID, "podref": s.namespace + "/" + elder.name, "ifname": "eth0"}
+	oldPod := holder.newPod(nil)
+	theirs := object{"id": oldPod.ID, "podref": s.namespace + "/" + oldPod.name, "ifname": "eth0"}
 	must(server.Create(pools, object{"apiVersion": poolGroup, "kind": "IPPool", "metadata": object{"name": "10.5.0.0-24"},
 		"spec": object{"range": "10.5.0.0/24", "allocations": object{"1": theirs}}}))
 	own := holder.start().gets(2)
@@ -271,9 +271,9 @@ func TestTheKindsComeAndGo(t *testing.T) {
 	apply()
 	nettest.Eventually(t, "the kinds to be served", func() bool { return p.try("ADD") == nil })
 	p.requireLinks("eth0 10.5.0.3/24")
-	s.awaitAllocated(elder.ID, own.ID, p.ID)
+	s.awaitAllocated(oldPod.ID, own.ID, p.ID)
 	s.equal("Whereabouts' allocation", specs(pools)["10.5.0.0-24"]["allocations"].(object)["1"], theirs)
-	elder.must("DEL")
+	oldPod.must("DEL")
 	s.awaitAllocated(own.ID, p.ID)
 }
 

@@ -46,7 +46,7 @@ func TestANodeThatRegistersAgainKeepsItsAddresses(t *testing.T) {
 	s.awaitAllocated(first.ID, second.ID)
 }
 
-func TestDeletedMemosOfThePoolsComeBack(t *testing.T) {
+func TestDeletedCachesOfThePoolsComeBack(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode(onePoolNetwork).start(often)
 	n.gets(1)
@@ -58,7 +58,7 @@ func TestDeletedMemosOfThePoolsComeBack(t *testing.T) {
 }
 
 // The holder's agent is down, and neither its Node nor the pool has the address.
-func TestAnAgentRemembersTheListsOverARestart(t *testing.T) {
+func TestAnAgentCachesTheListsOverARestart(t *testing.T) {
 	s := newPoolSite(t)
 	holder, other := s.newNode(onePoolNetwork).start(), s.newNode(pooled(`"range": "10.6.0.0/24"`)).start()
 	holder.gets(1)
@@ -117,17 +117,17 @@ func TestAnAddressFromAfterTheBackupIsNotTakenBack(t *testing.T) {
 func TestASandboxThatOutlivesItsPodKeepsItsAddress(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode(onePoolNetwork).start()
-	lost, elder := n.gets(1), n.newPod(nil)
-	elder.Sh("ip addr add 10.5.0.2/24 dev lo")
-	must(server.Patch(onePool, object{"spec": object{"allocations": object{"2": object{"id": elder.ID, "podref": s.namespace + "/" + elder.name, "ifname": "eth0"}}}}))
+	lost, oldPod := n.gets(1), n.newPod(nil)
+	oldPod.Sh("ip addr add 10.5.0.2/24 dev lo")
+	must(server.Patch(onePool, object{"spec": object{"allocations": object{"2": object{"id": oldPod.ID, "podref": s.namespace + "/" + oldPod.name, "ifname": "eth0"}}}}))
 	n.agent.Kill()
 	n.Sh("rm -rf /var/lib/cni /run/cleat")
 	n.start(often, "-v=1").awaitClaimTo("10.5.0.2")
-	must(errors.Join(server.Delete(lost.path()), server.Delete(elder.path())))
+	must(errors.Join(server.Delete(lost.path()), server.Delete(oldPod.path())))
 	n.awaitPoolRounds()
 	third := n.gets(3)
 
 	lost.Destroy()
-	elder.Destroy()
+	oldPod.Destroy()
 	s.awaitAllocated(third.ID)
 }

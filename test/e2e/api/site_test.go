@@ -159,8 +159,8 @@ func (n *node) withDaemonConfig(text string) string {
 	return "--multus-config=/run/daemon-config.json"
 }
 
-// holdings lists what the node has for pods, without what their networks share.
-func (n *node) holdings() []string {
+// podResources lists what the node has for pods, without what their networks share.
+func (n *node) podResources() []string {
 	n.site.Helper()
 	return strings.Fields(n.Sh(`ip -brief link show type veth | awk '!/^eth0/ {print $1}'; ls /run/spy
 		find /var/lib/cni/networks -type f ! -name lock ! -name 'last_reserved*' 2>/dev/null || true
@@ -169,7 +169,7 @@ func (n *node) holdings() []string {
 
 func (n *node) requireClean() {
 	n.site.Helper()
-	n.site.equal("what is left on "+n.name, n.holdings(), []string{})
+	n.site.equal("what is left on "+n.name, n.podResources(), []string{})
 }
 
 // spied is what the plugin spy was given for an interface that it still has.

@@ -74,21 +74,21 @@ func (s *site) awaitAllocated(ids ...string) {
 func TestPoolsAreWhereaboutsOwn(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode(pooled(`"range": "10.5.0.0/24"`)).start("--whereabouts-reclaim=1s")
-	elder := n.newPod(nil)
+	oldPod := n.newPod(nil)
 	ref := func(p *pod) string { return s.namespace + "/" + p.name }
-	theirs := object{"id": elder.ID, "podref": ref(elder), "ifname": "eth0"}
+	theirs := object{"id": oldPod.ID, "podref": ref(oldPod), "ifname": "eth0"}
 	must(server.Create(pools, object{"apiVersion": poolGroup, "kind": "IPPool", "metadata": object{"name": "10.5.0.0-24"},
 		"spec": object{"range": "10.5.0.0/24", "allocations": object{"1": theirs, "9": object{"id": "leaked", "podref": s.namespace + "/gone"}}}}))
 	must(server.Create(reservations, object{"apiVersion": poolGroup, "kind": "OverlappingRangeIPReservation", "metadata": object{"name": "10.5.0.1"},
-		"spec": object{"podref": ref(elder), "ifname": "eth0"}}))
+		"spec": object{"podref": ref(oldPod), "ifname": "eth0"}}))
 
 	p := n.newPod(nil).must("ADD").requireLinks("eth0 10.5.0.2/24")
-	s.awaitAllocated(elder.ID, p.ID)
+	s.awaitAllocated(oldPod.ID, p.ID)
 	s.equal("the pools", specs(pools), map[string]object{
 		"10.5.0.0-24": {"range": "10.5.0.0/24", "allocations": object{"1": theirs, "2": object{"id": p.ID, "podref": ref(p), "ifname": "eth0"}}},
 	})
 	s.equal("the reservation", specs(reservations)["10.5.0.2"], object{"containerid": p.ID, "podref": ref(p), "ifname": "eth0"})
-	elder.must("DEL")
+	oldPod.must("DEL")
 	s.equal("the holders", allocated(), []string{p.ID})
 	p.must("DEL")
 	s.awaitAllocated()
@@ -190,8 +190,8 @@ func TestAHundredPodsAtOnce(t *testing.T) {
 	s.awaitAllocated()
 }
 
-// A killed plugin's draw goes on in the agent, beside the return of its DEL. Whichever wins, all or nothing is left.
-func TestADrawBesideItsReturn(t *testing.T) {
+// A killed plugin's allocation goes on in the agent, beside the release by its DEL. Whichever wins, all or nothing is left.
+func TestAnAllocationBesideItsRelease(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode("").start()
 	ask := func(op agentapi.Op, body any) error {
@@ -225,8 +225,8 @@ func TestADrawBesideItsReturn(t *testing.T) {
 func TestAddressesReturn(t *testing.T) {
 	s := newPoolSite(t)
 	network := pooled(`"range": "10.5.0.0/24"`)
-	n, doomed := s.newNode(network).start(often), s.newNode(network).start()
-	stays, reaped, late, stranded := n.newPod(nil).must("ADD"), n.newPod(nil).must("ADD"), n.newPod(nil).must("ADD"), doomed.newPod(nil).must("ADD")
+	n, deadNode := s.newNode(network).start(often), s.newNode(network).start()
+	stays, reaped, late, stranded := n.newPod(nil).must("ADD"), n.newPod(nil).must("ADD"), n.newPod(nil).must("ADD"), deadNode.newPod(nil).must("ADD")
 	// The end of a pod's object says nothing of its sandbox.
 	must(server.Delete(stays.path()))
 
@@ -239,9 +239,9 @@ func TestAddressesReturn(t *testing.T) {
 	restore()
 	s.awaitAllocated(stays.ID, stranded.ID)
 
-	doomed.agent.Kill()
-	must(server.Delete(doomed.path()))
-	doomed.deletePods()
+	deadNode.agent.Kill()
+	must(server.Delete(deadNode.path()))
+	deadNode.deletePods()
 	s.awaitAllocated(stays.ID)
 }
 
@@ -274,7 +274,7 @@ func TestASuccessorNeitherSharesNorLosesAnAddress(t *testing.T) {
 }
 
 // Whereabouts' reservation names only the pod, so the next sandbox counts on the one that a late DEL is removing.
-func TestAnHeirKeepsTheReservation(t *testing.T) {
+func TestASuccessorKeepsTheReservation(t *testing.T) {
 	s := newPoolSite(t)
 	n := s.newNode(pooled(`"range": "10.5.0.0/24"`))
 	n.start(n.intercept(func(answer *http.Response) error {
@@ -283,14 +283,14 @@ func TestAnHeirKeepsTheReservation(t *testing.T) {
 		}
 		return server.Patch(pools+"/10.5.0.0-24", object{"spec": object{"allocations": object{"1": object{"id": "heir"}}}})
 	}))
-	elder := n.newPod(nil)
-	ref := s.namespace + "/" + elder.name
+	oldPod := n.newPod(nil)
+	ref := s.namespace + "/" + oldPod.name
 	must(server.Create(pools, object{"apiVersion": poolGroup, "kind": "IPPool", "metadata": object{"name": "10.5.0.0-24"},
-		"spec": object{"range": "10.5.0.0/24", "allocations": object{"1": object{"id": elder.ID, "podref": ref, "ifname": "eth0"}}}}))
+		"spec": object{"range": "10.5.0.0/24", "allocations": object{"1": object{"id": oldPod.ID, "podref": ref, "ifname": "eth0"}}}}))
 	must(server.Create(reservations, object{"apiVersion": poolGroup, "kind": "OverlappingRangeIPReservation", "metadata": object{"name": "10.5.0.1"},
 		"spec": object{"podref": ref, "ifname": "eth0"}}))
 
-	elder.must("DEL")
+	oldPod.must("DEL")
 	s.equal("the holders", allocated(), []string{"heir"})
 	s.equal("the reservations", specs(reservations), map[string]object{"10.5.0.1": {"containerid": "heir", "podref": ref, "ifname": "eth0"}})
 }
@@ -348,7 +348,7 @@ func TestPoolFreedAsItRefuses(t *testing.T) {
 		t.Fatalf("the ADD ended with %v, want it to find the pool full", err)
 	}
 	n.Kill(holder.Container)
-	nettest.Eventually(t, "the agent to reap the holder", func() bool { return !slices.Contains(n.holdings(), holder.ID) })
+	nettest.Eventually(t, "the agent to reap the holder", func() bool { return !slices.Contains(n.podResources(), holder.ID) })
 	release()
 	must(<-ended)
 	late.requireLinks("eth0 10.5.0.1/24").must("DEL")
@@ -356,7 +356,7 @@ func TestPoolFreedAsItRefuses(t *testing.T) {
 }
 
 // With the reaper held back, nothing but the DEL's own request can free the address.
-func TestAReturnOutlastsItsDEL(t *testing.T) {
+func TestAReleaseOutlastsItsDEL(t *testing.T) {
 	s := newPoolSite(t)
 	s.define("pooled", pooled(`"range": "10.5.0.0/24"`))
 	n := s.newNode(shim(""))

@@ -21,7 +21,7 @@ const confinedVariable = "CLEAT_TEST_CONFINED"
 var prefix = os.Getenv("BED_PODMAN")
 
 func TestMain(m *testing.M) {
-	flag.Duration("patience", 0, "accepted and unused, since make e2e gives all its packages the same arguments")
+	flag.Duration("wait", 0, "accepted and unused, since make e2e gives all its packages the same arguments")
 	if prefix == "" {
 		fmt.Fprintln(os.Stderr, "BED_PODMAN must name the directory of Podman 5; `make e2e` installs it and sets that")
 		os.Exit(1)
