@@ -123,35 +123,19 @@ func (n *Namespace) close() {
 	_ = n.net.Close()
 }
 
-// Eventually polls until cond holds, and fails the test if it never does.
-func Eventually(t TB, what string, cond func() bool) {
+// OpenNamespace opens a network namespace that another program has made, with this
+// process's mounts. It is held, with its servers, until the test ends.
+func OpenNamespace(t TB, path string) *Namespace {
 	t.Helper()
-	if !poll(30*time.Second, cond) {
-		t.Fatalf("timed out waiting for %s", what)
-	}
-}
-
-// await is Eventually for a condition that runs inside the namespace.
-func (n *Namespace) await(what string, cond func() bool) {
-	n.t.Helper()
-	n.Must(func() error {
-		if !poll(30*time.Second, cond) {
-			return fmt.Errorf("timed out waiting for %s", what)
+	open := func(path string) *os.File {
+		file, err := os.Open(path)
+		if err != nil {
+			t.Fatalf("open a namespace: %v", err)
 		}
-		return nil
-	})
-}
-
-// poll reports whether cond comes to hold within the timeout, scaled. The pauses grow with
-// the wait, so that on a busy machine the polling does not slow down what it waits for.
-func poll(timeout time.Duration, cond func() bool) bool {
-	start, pause := time.Now(), Scaled(2*time.Millisecond)
-	for !cond() {
-		waited := time.Since(start)
-		if waited > Scaled(timeout) {
-			return false
-		}
-		time.Sleep(min(max(pause, waited), Scaled(100*time.Millisecond)))
+		t.Cleanup(func() { _ = file.Close() })
+		return file
 	}
-	return true
+	n := &Namespace{t: t, net: open(path), mnt: open("/proc/self/ns/mnt")}
+	t.Cleanup(n.close)
+	return n
 }

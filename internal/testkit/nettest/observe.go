@@ -61,17 +61,3 @@ func (h *Host) States() map[string]string {
 	}
 	return states
 }
-
-// Kill destroys an attached container, and waits until the kernel has ended it.
-func (h *Host) Kill(c *Container) {
-	h.t.Helper()
-	h.End(c, c.Destroy)
-}
-
-// End runs steps that release an attached container, and waits until the kernel has ended it.
-func (h *Host) End(c *Container, steps func()) {
-	h.t.Helper()
-	await := h.watchEnd(c)
-	steps()
-	await()
-}

@@ -52,3 +52,17 @@ func (h *Host) watchEnd(c *Container) (await func()) {
 func (c *Container) pinned() bool {
 	return c.Do(func() error { _, err := os.Stat(c.Path); return err }) == nil
 }
+
+// Kill destroys an attached container, and waits until the kernel has ended it.
+func (h *Host) Kill(c *Container) {
+	h.t.Helper()
+	h.End(c, c.Destroy)
+}
+
+// End runs steps that release an attached container, and waits until the kernel has ended it.
+func (h *Host) End(c *Container, steps func()) {
+	h.t.Helper()
+	await := h.watchEnd(c)
+	steps()
+	await()
+}
