@@ -27,7 +27,7 @@ type Explainer struct {
 func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 	e := x.Judge(flow, x.Own)
 	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port) &&
-		x.at(from).isPod() && kernel.Covers(x.networks, kernel.Alone(from)) && !x.at(flow.To.Address).isPod() {
+		x.at(from).isPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.at(flow.To.Address).isPod() {
 		e.Egress = agentapi.Ruling{Reason: "it is the overlay's port, through which a pod could forge its source", Isolating: e.Egress.Isolating}
 	}
 	for d, ruling := range map[Direction]*agentapi.Ruling{Egress: &e.Egress, Ingress: &e.Ingress} {

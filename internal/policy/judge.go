@@ -137,7 +137,7 @@ func (c *Cluster) rule(flow agentapi.Flow, d Direction) (ruling agentapi.Ruling)
 		ruling.Isolating = append(ruling.Isolating, policy.String())
 	}
 	switch policy, number := c.allowing(flow, d); {
-	case !h.isPod() && kernel.Covers(c.networks, kernel.Alone(own)):
+	case !h.isPod() && kernel.Covers(c.networks, kernel.SingleIP(own)):
 		return agentapi.Ruling{Allowed: true, Reason: "no pod has this address, so no policy selects it"}
 	case !h.isPod():
 		return agentapi.Ruling{Allowed: true, Reason: "it is not on the pod network, so no policy selects it"}

@@ -76,7 +76,7 @@ func (f Front) admits(client netip.Addr) bool {
 		return true
 	}
 	limited := slices.ContainsFunc(f.Service.SourceRanges, func(p netip.Prefix) bool { return p.Addr().Is4() == client.Is4() })
-	return !limited || kernel.Covers(f.Service.SourceRanges, kernel.Alone(client))
+	return !limited || kernel.Covers(f.Service.SourceRanges, kernel.SingleIP(client))
 }
 
 // treatment says whether the translating node uses only its own endpoints, and whether it hides the client from those of other nodes.

@@ -54,7 +54,7 @@ func (e *enforcer) takeAddresses(addresses []netip.Addr) (stale bool) {
 	for _, addr := range addresses {
 		_, used := e.used[addr]
 		// A pod that another plugin attached has no record whose end could be seen.
-		stale = stale || used || !kernel.Covers(node.Subnets, kernel.Alone(addr)) || e.cluster.Claimed(addr)
+		stale = stale || used || !kernel.Covers(node.Subnets, kernel.SingleIP(addr)) || e.cluster.Claimed(addr)
 		delete(e.used, addr)
 	}
 	return stale
@@ -156,7 +156,7 @@ func (e *enforcer) ofEndedPod(addr netip.Addr, subnets []netip.Prefix, own func(
 	u, known := e.used[addr]
 	if e.cluster.Holds(addr) {
 		return false
-	} else if !known && kernel.Covers(subnets, kernel.Alone(addr)) && !own(addr) {
+	} else if !known && kernel.Covers(subnets, kernel.SingleIP(addr)) && !own(addr) {
 		e.used[addr] = addressUse{}
 	}
 	return !u.ended.IsZero()

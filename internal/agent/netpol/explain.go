@@ -95,11 +95,11 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	return step(policy.Explainer{
 		Cluster: e.cluster, Settings: e.settings, Own: own,
 		Masquerades: func(addr netip.Addr) bool {
-			return node.Masquerade && !kernel.Covers(slices.Concat(node.Networks, node.Exempt), kernel.Alone(addr))
+			return node.Masquerade && !kernel.Covers(slices.Concat(node.Networks, node.Exempt), kernel.SingleIP(addr))
 		},
 		Tunnelled: func(addr netip.Addr) bool {
 			routes, _ := netlink.RouteGet(addr.AsSlice())
-			return len(routes) > 0 && kernel.Covers(node.Subnets, kernel.Alone(kernel.Addr(routes[0].Src)))
+			return len(routes) > 0 && kernel.Covers(node.Subnets, kernel.SingleIP(kernel.Addr(routes[0].Src)))
 		},
 	})
 }

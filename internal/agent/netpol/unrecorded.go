@@ -68,7 +68,7 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 			read = true
 		}
 		s.Link, s.Bridged = l.Name, l.Bridged
-		if slices.ContainsFunc(s.Addresses, func(addr netip.Addr) bool { return kernel.Covers(subnets, kernel.Alone(addr)) }) {
+		if slices.ContainsFunc(s.Addresses, func(addr netip.Addr) bool { return kernel.Covers(subnets, kernel.SingleIP(addr)) }) {
 			pods = append(pods, s)
 		}
 	}
@@ -89,7 +89,7 @@ func (s *unrecordedLink) readAddresses(l link.ContainerLink, given migrate.Given
 		// Another node's address, or an outside one, is not one that it was given.
 		given = migrate.Given{MAC: l.PeerMAC(), Time: s.First, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {
 			own := kernel.OfFamily(subnets, kernel.FamilyOf(addr))
-			return len(own) > 0 && !kernel.Covers(own, kernel.Alone(addr))
+			return len(own) > 0 && !kernel.Covers(own, kernel.SingleIP(addr))
 		})}
 	} else if given.MAC == nil {
 		given.MAC = l.PeerMAC()

@@ -56,8 +56,8 @@ func Difference[T comparable](have, want []T) (add, remove []T) {
 	return add, remove
 }
 
-// Alone returns the /32 or /128 prefix of addr.
-func Alone(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+// SingleIP returns the /32 or /128 prefix of addr.
+func SingleIP(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
 
 // LastOf returns the highest address in a prefix.
 func LastOf(prefix netip.Prefix) netip.Addr {

@@ -27,7 +27,7 @@ func TestAggregateHoldsTheSameAddresses(t *testing.T) {
 		ranges := Aggregate(given)
 		for _, base := range bases {
 			for offset := range 64 {
-				if addr := Alone(at(base, offset)); Covers(given, addr) != Covers(ranges, addr) {
+				if addr := SingleIP(at(base, offset)); Covers(given, addr) != Covers(ranges, addr) {
 					t.Fatalf("%v and %v differ at %s", given, ranges, addr)
 				}
 			}

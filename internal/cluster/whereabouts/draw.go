@@ -84,7 +84,7 @@ func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, 
 	drawn.Namespace = p.namespace
 	for _, span := range request.Spans {
 		for _, earlier := range drawn.Addresses {
-			span.Exclude = append(span.Exclude, kernel.Alone(earlier.Addr()))
+			span.Exclude = append(span.Exclude, kernel.SingleIP(earlier.Addr()))
 		}
 		addr, err := d.take(ctx, span)
 		if cni.CodeOf(err) == cni.NoAddress && d.makeRoom(ctx, span) == nil {

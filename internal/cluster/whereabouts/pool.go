@@ -182,7 +182,7 @@ func (p *pool) prefixAt(offset string) netip.Prefix {
 }
 
 func allows(span agentapi.Span, addr netip.Addr) bool {
-	return span.Subnet.Contains(addr) && !addr.Less(span.First) && !span.Last.Less(addr) && !kernel.Covers(span.Exclude, kernel.Alone(addr))
+	return span.Subnet.Contains(addr) && !addr.Less(span.First) && !span.Last.Less(addr) && !kernel.Covers(span.Exclude, kernel.SingleIP(addr))
 }
 
 // find returns the lowest address of the span whose allocation passes the test.

@@ -180,7 +180,7 @@ func (r Renewals) readdress(record *ledger.Record, from, to netip.Prefix) error 
 			if address == from {
 				addresses[i] = to
 			} else if address.Addr() == from.Addr() {
-				addresses[i] = kernel.Alone(to.Addr())
+				addresses[i] = kernel.SingleIP(to.Addr())
 			}
 		}
 	}

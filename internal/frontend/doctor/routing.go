@@ -269,7 +269,7 @@ func (d *doctor) subnetOf(addr netip.Addr) netip.Prefix {
 			return own.Masked()
 		}
 	}
-	return kernel.Alone(addr)
+	return kernel.SingleIP(addr)
 }
 
 // checkMTU compares a container's MTU, which limits the packets that it sends and that its TCP peers send, with the MTU

@@ -82,7 +82,7 @@ func requirePools(key string, pools []string, subnets []netip.Prefix) error {
 func (p *calicoIPAM) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	result, err := p.leases.add(c, a)
 	for i, ip := range result.IPs {
-		result.IPs[i] = cni.IP{Address: kernel.Alone(ip.Address.Addr())}
+		result.IPs[i] = cni.IP{Address: kernel.SingleIP(ip.Address.Addr())}
 	}
 	return result, err
 }
@@ -108,7 +108,7 @@ func (k *calico) annotatedAddresses(name string) (addresses []netip.Prefix, _ er
 		if addrErr == nil && len(kernel.OfFamily(addresses, kernel.FamilyOf(addr))) > 0 {
 			addrErr = invalid("annotation "+calicoPrefix+name, "it has two %s addresses; keep one", kernel.FamilyOf(addr))
 		}
-		addresses, err = append(addresses, kernel.Alone(addr)), cmp.Or(err, addrErr)
+		addresses, err = append(addresses, kernel.SingleIP(addr)), cmp.Or(err, addrErr)
 	}
 	return addresses, err
 }

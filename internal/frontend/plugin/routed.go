@@ -48,7 +48,7 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 		if !slices.Contains(veth.Routed.Gateways, ip.Gateway) {
 			veth.Routed.Gateways = append(veth.Routed.Gateways, ip.Gateway)
 			if ip.Gateway != routedGateways.V6 {
-				veth.Routes = append(veth.Routes, cni.Route{Dst: kernel.Alone(ip.Gateway), Scope: new(unix.RT_SCOPE_LINK)})
+				veth.Routes = append(veth.Routes, cni.Route{Dst: kernel.SingleIP(ip.Gateway), Scope: new(unix.RT_SCOPE_LINK)})
 			}
 		}
 		if !ip.Address.IsSingleIP() {
@@ -69,7 +69,7 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 func (r *routed) asHostRoutes(given cni.Result) cni.Result {
 	result := cni.Result{DNS: given.DNS}
 	for _, ip := range given.IPs {
-		result.IPs = append(result.IPs, cni.IP{Address: kernel.Alone(ip.Address.Addr()), Gateway: *routedGateways.Of(kernel.FamilyOf(ip.Address.Addr()))})
+		result.IPs = append(result.IPs, cni.IP{Address: kernel.SingleIP(ip.Address.Addr()), Gateway: *routedGateways.Of(kernel.FamilyOf(ip.Address.Addr()))})
 	}
 	routes := given.Routes
 	if len(routes) == 0 || r.alwaysDefault {

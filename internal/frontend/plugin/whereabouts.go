@@ -124,10 +124,10 @@ func (w *whereabouts) prepare(c *call) (err error) {
 	for i := range w.request.Spans {
 		span := &w.request.Spans[i]
 		if w.gateway.IsValid() {
-			span.Exclude = append(span.Exclude, kernel.Alone(w.gateway))
+			span.Exclude = append(span.Exclude, kernel.SingleIP(w.gateway))
 		}
 		for _, fixed := range w.result.IPs {
-			span.Exclude = append(span.Exclude, kernel.Alone(fixed.Address.Addr()))
+			span.Exclude = append(span.Exclude, kernel.SingleIP(fixed.Address.Addr()))
 		}
 	}
 	return nil

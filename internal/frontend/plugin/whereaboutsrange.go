@@ -56,7 +56,7 @@ func (k spanKeys) parse(at string) (span agentapi.Span, warnings []string, _ err
 		text = withoutLeadingZeros(text)
 		excluded, err := parsePrefix(fmt.Sprintf("%sexclude[%d]", at, i), text)
 		if addr, _ := parseAddr("", text); addr.IsValid() {
-			excluded = kernel.Alone(addr)
+			excluded = kernel.SingleIP(addr)
 		} else if err != nil {
 			return span, nil, err
 		}

@@ -86,8 +86,8 @@ func hostAddresses(byLink map[string][]netip.Prefix) []netip.Prefix {
 			if name == ipvsLink {
 				break
 			}
-			if all = append(all, kernel.Alone(address.Addr())); address.Addr().Is4() {
-				all = append(all, kernel.Alone(kernel.LastOf(address)))
+			if all = append(all, kernel.SingleIP(address.Addr())); address.Addr().Is4() {
+				all = append(all, kernel.SingleIP(kernel.LastOf(address)))
 			}
 		}
 	}

@@ -76,7 +76,7 @@ func RouteNetworks(ns *kernel.Namespace, ifName string, gateway netip.Addr, netw
 			}
 		}
 		// If no route leads to the gateway, the link is down or its routes are in another table.
-		if !kernel.Covers(given, kernel.Alone(gateway)) {
+		if !kernel.Covers(given, kernel.SingleIP(gateway)) {
 			return nil
 		}
 		wanted := slices.DeleteFunc(kernel.OfFamily(networks, family), func(network netip.Prefix) bool {

@@ -62,14 +62,14 @@ func configure(inside ledger.Inside, ifName string, routed bool) error {
 func isOffLink(gateway netip.Addr, inside ledger.Inside) bool {
 	return slices.ContainsFunc(inside.Addresses, func(address netip.Prefix) bool { return address.Contains(gateway) }) &&
 		!slices.ContainsFunc(inside.Routes, func(route cni.Route) bool {
-			return route.Dst == kernel.Alone(gateway) && !route.Gateway.IsValid()
+			return route.Dst == kernel.SingleIP(gateway) && !route.Gateway.IsValid()
 		})
 }
 
 // prependViaTemporaryRoute adds a route through an off-link gateway. It gives the gateway a direct route just long enough
 // for the kernel to accept the new one. The onlink flag would do the same, but IPv6 has it only from Linux 4.16.
 func prependViaTemporaryRoute(link netlink.Link, route ledger.Route) error {
-	direct := ledger.Route{Route: cni.Route{Dst: kernel.Alone(route.Gateway), Scope: new(unix.RT_SCOPE_LINK)}}
+	direct := ledger.Route{Route: cni.Route{Dst: kernel.SingleIP(route.Gateway), Scope: new(unix.RT_SCOPE_LINK)}}
 	if err := prependRoute(link, direct); err != nil {
 		return err
 	}

@@ -53,7 +53,7 @@ func removeProxyEntry(addr netip.Addr) error {
 func (s *Snapshot) missingProxyEntries(addr netip.Addr) (bridges []netlink.Link) {
 	s.once.Do(s.take)
 	for _, gateway := range s.gateways {
-		if gateway.prefix.Contains(addr) && !s.proxies[onLink{gateway.bridge.Attrs().Index, kernel.Alone(addr)}] {
+		if gateway.prefix.Contains(addr) && !s.proxies[onLink{gateway.bridge.Attrs().Index, kernel.SingleIP(addr)}] {
 			bridges = append(bridges, gateway.bridge)
 		}
 	}

@@ -26,7 +26,7 @@ func assignedGateways(routed ledger.Routed) (held []netip.Prefix) {
 		if gateway.Is6() && gateway.IsLinkLocalUnicast() {
 			held = append(held, netip.PrefixFrom(gateway, 64))
 		} else if !usesProxyARP(gateway) {
-			held = append(held, kernel.Alone(gateway))
+			held = append(held, kernel.SingleIP(gateway))
 		}
 	}
 	return held
@@ -55,7 +55,7 @@ func connectRouted(port netlink.Link, veth ledger.Veth, routes *RouteCache) (err
 	}
 	for _, address := range veth.Addresses {
 		bridge := routes.bridgeToward(address.Addr())
-		dst := kernel.IPNet(kernel.Alone(address.Addr()))
+		dst := kernel.IPNet(kernel.SingleIP(address.Addr()))
 		err := netlink.RouteAdd(&netlink.Route{LinkIndex: port.Attrs().Index, Dst: dst, Scope: netlink.SCOPE_LINK})
 		if errors.Is(err, unix.EEXIST) {
 			// The route may be newer than the cache, so only a fresh look-up can show that it is another link's.

@@ -76,7 +76,7 @@ func (s *Snapshot) take() {
 	proxies, proxiesErr := kernel.Dump(func() ([]netlink.Neigh, error) { return netlink.NeighProxyList(0, netlink.FAMILY_ALL) })
 	s.proxies = map[onLink]bool{}
 	for _, proxy := range proxies {
-		s.proxies[onLink{proxy.LinkIndex, kernel.Alone(kernel.Addr(proxy.IP))}] = true
+		s.proxies[onLink{proxy.LinkIndex, kernel.SingleIP(kernel.Addr(proxy.IP))}] = true
 	}
 	s.steered = map[onLink]bool{}
 	noteRoute := func(route netlink.Route) bool {
@@ -208,7 +208,7 @@ func (s *Snapshot) checkRouted(f *faults, port netlink.Link, veth ledger.Veth) {
 		f.unless(s.addresses[onLink{port.Attrs().Index, gateway}], "%s lacks the gateway %s", veth.Host.Name, gateway)
 	}
 	for _, address := range veth.Addresses {
-		f.unless(s.routes[onLink{port.Attrs().Index, kernel.Alone(address.Addr())}],
+		f.unless(s.routes[onLink{port.Attrs().Index, kernel.SingleIP(address.Addr())}],
 			"the host has no route to %s on %s", address.Addr(), veth.Host.Name)
 		f.checkForwarding(address.Addr())
 		for _, bridge := range s.missingProxyEntries(address.Addr()) {

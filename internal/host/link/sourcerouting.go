@@ -60,7 +60,7 @@ func (r SourceRequest) plan(routes []ledger.Route, nextTable func() int) (plan l
 			// Direct routes stay too: a routed interface reaches its subnet only by the one to its gateway.
 			subnet := route.Dst == ip.Address.Masked()
 			direct := !route.Gateway.IsValid() &&
-				(*route.Scope == unix.RT_SCOPE_LINK && !route.Source.IsValid() || route.Dst == kernel.Alone(ip.Gateway))
+				(*route.Scope == unix.RT_SCOPE_LINK && !route.Source.IsValid() || route.Dst == kernel.SingleIP(ip.Gateway))
 			added := slices.ContainsFunc(plan.Added, func(kept ledger.Route) bool {
 				return kept.Dst == route.Dst && *kept.Table == *route.Table
 			})
@@ -102,7 +102,7 @@ func (r SourceRequest) routesFor(ip cni.IP, routes []ledger.Route) (own []ledger
 
 func ruleRequest(rule ledger.SourceRule) *netlink.Rule {
 	request := netlink.NewRule()
-	request.Src, request.Table = kernel.IPNet(kernel.Alone(rule.From)), rule.Table
+	request.Src, request.Table = kernel.IPNet(kernel.SingleIP(rule.From)), rule.Table
 	return request
 }
 
@@ -162,7 +162,7 @@ func CheckSourceRouting(ns *kernel.Namespace, request SourceRequest) error {
 		f := faults{rulesErr, err}
 		for _, ip := range request.IPs {
 			f.unless(slices.ContainsFunc(rules, func(rule netlink.Rule) bool {
-				if kernel.Prefix(rule.Src) != kernel.Alone(ip.Address.Addr()) {
+				if kernel.Prefix(rule.Src) != kernel.SingleIP(ip.Address.Addr()) {
 					return false
 				} else if request.Table != nil {
 					return rule.Table == *request.Table

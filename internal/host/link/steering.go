@@ -38,7 +38,7 @@ const steeringProtocol = unix.RTPROT_KERNEL
 
 func steeringRoute(addr netip.Addr, tag ledger.Tag) *netlink.Route {
 	return &netlink.Route{
-		Table: SteeringTable, Dst: kernel.IPNet(kernel.Alone(addr)), Priority: steeringMetric(tag),
+		Table: SteeringTable, Dst: kernel.IPNet(kernel.SingleIP(addr)), Priority: steeringMetric(tag),
 		Scope: netlink.SCOPE_LINK, Protocol: steeringProtocol,
 	}
 }
@@ -257,7 +257,7 @@ func (s *Snapshot) checkSteering(f *faults, veth ledger.Veth) {
 		}
 		if by, _, _ := linkTo(veth, addr); by != nil {
 			lacking := rules.lacks(wanted)
-			f.unless(len(lacking) == 0 && s.steered[onLink{by.Attrs().Index, kernel.Alone(addr)}],
+			f.unless(len(lacking) == 0 && s.steered[onLink{by.Attrs().Index, kernel.SingleIP(addr)}],
 				"the routing rule %d takes the packets for %s to another table first", append(lacking, wanted...)[0].Priority+1, addr)
 		}
 	}

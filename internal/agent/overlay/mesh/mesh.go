@@ -243,7 +243,7 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 			entries = append(entries, Route{Dst: subnet})
 		}
 		if device != 0 {
-			entries = append(entries, address{device, kernel.Alone(subnet.Addr())})
+			entries = append(entries, address{device, kernel.SingleIP(subnet.Addr())})
 		}
 		for _, network := range kernel.OfFamily(networks, family) {
 			if network != subnet {

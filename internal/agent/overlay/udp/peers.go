@@ -47,5 +47,5 @@ func (p *peers) count(sender netip.Addr, change int) {
 	if *total == 0 {
 		total = nil
 	}
-	p.senders.set(kernel.Alone(sender), total)
+	p.senders.set(kernel.SingleIP(sender), total)
 }

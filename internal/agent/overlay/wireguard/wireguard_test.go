@@ -70,7 +70,7 @@ func node(key wgtypes.Key, addresses string) (n cluster.Node) {
 	for text := range strings.FieldsSeq(addresses) {
 		addr := netip.MustParseAddr(text)
 		family := kernel.FamilyOf(addr)
-		*n.Ends.Of(family) = cluster.End{Subnet: kernel.Alone(addr), Address: addr, Data: advert{key, kernel.Pick[uint16](family, 51820, 51821)}.String()}
+		*n.Ends.Of(family) = cluster.End{Subnet: kernel.SingleIP(addr), Address: addr, Data: advert{key, kernel.Pick[uint16](family, 51820, 51821)}.String()}
 	}
 	return n
 }

@@ -64,7 +64,7 @@ func setUpTUN(device int, client netip.Addr) error {
 		}
 	}
 	for table := range tables {
-		route := netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(kernel.Alone(client)), Table: table}
+		route := netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(kernel.SingleIP(client)), Table: table}
 		if err := netlink.RouteAdd(&route); err != nil {
 			return fmt.Errorf("route %s to %s: %w", client, request.Name(), err)
 		}

@@ -77,7 +77,7 @@ func (z *zone) untagged() map[string]bool {
 func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	if forward := rules.Forward; forward != nil && forward.Zone != "" && b.Blocks {
 		for _, address := range forward.Addresses {
-			items = append(items, source{zone: forward.Zone, address: kernel.Alone(address.Addr()), owner: rules.Owner})
+			items = append(items, source{zone: forward.Zone, address: kernel.SingleIP(address.Addr()), owner: rules.Owner})
 		}
 	}
 	return items

@@ -28,7 +28,7 @@ func cluster(node ledger.Node) (items []model.Item) {
 	for _, end := range node.Untranslated {
 		family := kernel.FamilyOf(end.Addr())
 		tunnel.rules = append(tunnel.rules, newRule("outer packets stay as they are", stmt.IsFamily(family),
-			stmt.Source(family).Within(expr.CmpOpEq, kernel.Alone(end.Addr())), stmt.IsProtocol(unix.IPPROTO_UDP),
+			stmt.Source(family).Within(expr.CmpOpEq, kernel.SingleIP(end.Addr())), stmt.IsProtocol(unix.IPPROTO_UDP),
 			stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(end.Port())), stmt.SNAT(end.Addr())))
 	}
 	if len(tunnel.rules) > 0 {

@@ -93,7 +93,7 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 		}
 		containers := target.Address.Masked()
 		if containers.Bits() == 0 {
-			containers = kernel.Alone(target.Address.Addr()) // A rule from anywhere would take requests too.
+			containers = kernel.SingleIP(target.Address.Addr()) // A rule from anywhere would take requests too.
 		}
 		for _, one := range b.host.Uplinks {
 			if one.Family != family {

@@ -51,7 +51,7 @@ func (u Uplink) rules(containers netip.Prefix) ruleList {
 }
 
 // routing is the same for two uplinks whose rules differ only in what they are for.
-func (u Uplink) routing() string { return u.rules(kernel.Alone(u.Family.Any())).String() }
+func (u Uplink) routing() string { return u.rules(kernel.SingleIP(u.Family.Any())).String() }
 
 // formatRule writes a rule as `ip rule` takes it.
 func formatRule(rule netlink.Rule) string {
