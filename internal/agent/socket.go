@@ -150,7 +150,11 @@ func serveCall(ctx context.Context, conn *net.UnixConn, answer Handler) {
 	defer conn.Close()
 	var request agentapi.Request
 	var result any
-	err := errors.Join(conn.SetDeadline(time.Now().Add(CallTimeout)), json.NewDecoder(io.LimitReader(conn, MaxRequestBytes)).Decode(&request), requireOwner(conn))
+	err := errors.Join(
+		conn.SetDeadline(time.Now().Add(CallTimeout)),
+		json.NewDecoder(io.LimitReader(conn, MaxRequestBytes)).Decode(&request),
+		requireOwner(conn),
+	)
 	if err == nil {
 		ctx, cancel := context.WithTimeout(ctx, min(cmp.Or(request.Timeout, CallTimeout), CallTimeout))
 		defer cancel()

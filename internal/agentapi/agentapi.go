@@ -35,7 +35,7 @@ const (
 type Request struct {
 	Op   Op              `json:"op"`
 	Body json.RawMessage `json:"body,omitempty"`
-	// Timeout is how long the agent may work on it. The caller waits a little longer, to hear why it failed.
+	// Timeout is how long the agent may work on the request. The caller waits a little longer, to hear why it failed.
 	Timeout time.Duration `json:"patience"`
 }
 
@@ -47,17 +47,17 @@ type Answer struct {
 	Kind  string          `json:"kind,omitempty"`
 }
 
-// Status is how the agent is doing.
+// Status is the agent's health.
 type Status struct {
-	// Overlay says that the agent runs one. Backend is empty until that is up.
+	// Overlay says that the agent runs an overlay. Backend is empty until the overlay is up.
 	Overlay bool   `json:"overlay,omitempty"`
 	Backend string `json:"backend,omitempty"`
-	// Unready has the reasons why the node cannot serve pods, and Troubles what fails without keeping it from that.
+	// Unready has the reasons why the node cannot serve pods. Troubles has the failures that do not stop it from serving them.
 	Unready  []string `json:"unready,omitempty"`
 	Troubles []string `json:"troubles,omitempty"`
-	// Consequences are those among them that only follow from another, or from the loss of Contact.
+	// Consequences repeats the lines above that only follow from another line, or from the loss of Contact.
 	Consequences []string `json:"consequences,omitempty"`
-	// NoSubnet says that the cluster has none for the node, so that other nodes have no route to it.
+	// NoSubnet says that the cluster has no subnet for the node, so that other nodes have no route to it.
 	NoSubnet bool `json:"noSubnet,omitempty"`
 	// Contact is nil for an agent with no access to Kubernetes.
 	Contact *Contact `json:"contact,omitempty"`
@@ -65,9 +65,9 @@ type Status struct {
 
 // Contact says how current the agent's knowledge of a Kubernetes cluster is.
 type Contact struct {
-	// Last is the time up to which it has all that the API server has. It is zero until the first list.
+	// Last is the time up to which the agent has seen every change in the API server. It is zero until the first list.
 	Last time.Time `json:"last,omitzero"`
-	// Lost, if set, says why it is falling behind.
+	// Lost, if set, says why the agent is falling behind.
 	Lost string `json:"lost,omitempty"`
 }
 
@@ -105,7 +105,7 @@ type Peer struct {
 	Overlay string `json:"overlay,omitempty"`
 	// Reason says why it is refused.
 	Reason string `json:"reason,omitempty"`
-	// Probes has one for each family.
+	// Probes has one result for each address family.
 	Probes []Probe `json:"probes,omitempty"`
 }
 
@@ -115,11 +115,11 @@ type Verdict string
 // The verdicts.
 const (
 	Reachable Verdict = "reachable"
-	// Blocked answers at its own address, and not through the tunnel.
+	// Blocked means that the peer answers at its own address, but not through the tunnel.
 	Blocked Verdict = "blocked"
-	// SmallMTU gets small packets, and not the largest that pods send.
+	// SmallMTU means that small packets arrive, but not the largest that pods send.
 	SmallMTU Verdict = "small-mtu"
-	// Silent answers nothing.
+	// Silent means that the peer answers no ping.
 	Silent Verdict = "silent"
 )
 
@@ -129,7 +129,7 @@ type Probe struct {
 	Verdict Verdict    `json:"verdict"`
 	// Port is the tunnel's, if there is one.
 	Port uint16 `json:"port,omitempty"`
-	// NeededMTU is the size of the largest packet between the nodes, and PathMTU, with SmallMTU, the largest that arrived.
+	// NeededMTU is the size of the largest packet between the nodes. With SmallMTU, PathMTU is the largest size that arrived.
 	NeededMTU int `json:"neededMTU"`
 	PathMTU   int `json:"pathMTU,omitempty"`
 }
@@ -140,8 +140,8 @@ var ErrNoAgent = errors.New("cleatd is not running on this host")
 // ErrForeign means that what listens on the socket is not Cleat's.
 var ErrForeign = errors.New("another program listens there")
 
-// AwaitRestart waits a while for an agent that was killed, and so has left its socket. After
-// a runtime's crash all pods start at once, and a kubelet tries a failed one again much later.
+// AwaitRestart waits a while for an agent that was killed, which shows by the socket that it has left.
+// After a runtime's crash all pods start at once, and a kubelet would retry a failed one only much later.
 func AwaitRestart(runDir string) {
 	killed := false
 	for deadline := time.Now().Add(Timeout); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
@@ -155,7 +155,7 @@ func AwaitRestart(runDir string) {
 	}
 }
 
-// Ask sends a request with a body, which may be nil, and waits at most patience for the answer.
+// Ask sends a request with a body, which may be nil, and waits for the answer until the timeout.
 func Ask[T any](runDir string, op Op, body any, timeout time.Duration) (T, error) {
 	return askAt[T](SocketPath(runDir), op, body, timeout)
 }
@@ -174,7 +174,7 @@ func askAt[T any](socket string, op Op, body any, timeout time.Duration) (result
 		err = conn.SetDeadline(time.Now().Add(timeout + time.Second))
 	}
 	if err == nil {
-		// The line break has a server of HTTP, as the reference DHCP daemon is, refuse it at once.
+		// The line break makes an HTTP server, such as the reference DHCP daemon, refuse the request at once.
 		_, err = conn.Write(append(request, '\n'))
 	}
 	if err == nil {

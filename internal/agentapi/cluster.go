@@ -24,14 +24,14 @@ const (
 	GetDefinition Op = "definition"
 	// GetDevices takes a ledger.Pod, and is answered with the IDs of its devices by resource.
 	GetDevices Op = "devices"
-	// GetPodCIDRs takes a node's name, for which the agent has its own, and is answered with prefixes.
+	// GetPodCIDRs takes a node's name, and is answered with prefixes. An agent that knows its own node's name uses that instead.
 	GetPodCIDRs Op = "pod-cidrs"
 	// RuleOutCalico fails if the cluster has policies or address blocks of Calico's own.
 	RuleOutCalico Op = "rule-out-calico"
 	// Annotate takes an Annotation, and PostEvent an Event.
 	Annotate  Op = "annotate"
 	PostEvent Op = "event"
-	// Allocate takes a DrawRequest, and is answered with a Drawn. Return takes a ReturnRequest.
+	// Allocate takes an AllocateRequest, and is answered with an Allocation. Return takes a ReturnRequest.
 	Allocate Op = "draw"
 	Return   Op = "return"
 )
@@ -44,7 +44,7 @@ type MultiNetwork struct {
 	// Overrides are the keys of Multus's daemon-config.json, which replace the plugin's.
 	Overrides map[string]json.RawMessage `json:"overrides,omitempty"`
 	HotPlug   bool                       `json:"hotPlug,omitempty"`
-	// Fronted says that the runtime calls a multus plugin, so that the network behind it must not attach others again.
+	// Fronted says that the runtime calls a multus plugin first, so the network behind that must not attach the other networks again.
 	Fronted bool `json:"fronted,omitempty"`
 }
 
@@ -56,10 +56,10 @@ type Name struct {
 
 func (n Name) String() string { return n.Namespace + "/" + n.Name }
 
-// Pod is what plugins need of one.
+// Pod is what plugins need to know of a pod.
 type Pod struct {
 	ledger.Pod
-	// Annotations has only those about networks.
+	// Annotations has only the annotations about networks.
 	Annotations map[string]string `json:"annotations,omitempty"`
 }
 
@@ -78,7 +78,7 @@ type Annotation struct {
 	Provided map[string]string `json:"provided,omitempty"`
 }
 
-// Event is one for a pod.
+// Event is a Kubernetes event to post for a pod.
 type Event struct {
 	Pod     ledger.Pod `json:"pod"`
 	Warning bool       `json:"warning,omitempty"`
@@ -86,7 +86,7 @@ type Event struct {
 	Message string     `json:"message"`
 }
 
-// Span is the part of a subnet that may be drawn from.
+// Span is the part of a subnet that addresses may be allocated from.
 type Span struct {
 	Subnet  netip.Prefix   `json:"subnet"`
 	First   netip.Addr     `json:"first"`
@@ -113,7 +113,7 @@ type Allocation struct {
 	Namespace string         `json:"namespace"`
 }
 
-// ReturnRequest frees what an attachment has drawn.
+// ReturnRequest frees the addresses that were allocated to an attachment.
 type ReturnRequest struct {
 	Key ledger.Key `json:"key"`
 	ledger.Pooled
@@ -122,7 +122,7 @@ type ReturnRequest struct {
 // Timeout is how long a plugin waits for an answer that needs the API server.
 const Timeout = 10 * time.Second
 
-// Cluster is a plugin's way to the API server: through the agent, or else through one run of it.
+// Cluster is a plugin's way to the API server: through the running agent, or else through `cleatd --once`.
 type Cluster struct {
 	RunDir string
 	Access ledger.APIAccess
@@ -136,13 +136,15 @@ func Query[T any](c Cluster, op Op, body any, timeout time.Duration) (result T, 
 	}
 	agent, found := program.Find("cleatd", append(filepath.SplitList(c.Access.Path), program.SystemDirs()...)...)
 	if !found {
-		return result, cni.TryAgainLater.Errorf("no agent with access to Kubernetes is running, and cleatd is not in CNI_PATH %q to be run with the kubeconfig; install it there", c.Access.Path)
+		return result, cni.TryAgainLater.Errorf("no agent with access to Kubernetes is running, "+
+			"and cleatd is not in CNI_PATH %q to be run with the kubeconfig; install it there", c.Access.Path)
 	}
 	request, err := encode(op, body, timeout)
 	if err != nil {
 		return result, err
 	}
-	out, err := program.Command{Path: agent, Args: []string{"--once", "--kubeconfig-file=" + c.Access.Kubeconfig, "--kube-api-url=" + c.Access.Server}, Stdin: request, Timeout: timeout + time.Second}.Run()
+	args := []string{"--once", "--kubeconfig-file=" + c.Access.Kubeconfig, "--kube-api-url=" + c.Access.Server}
+	out, err := program.Command{Path: agent, Args: args, Stdin: request, Timeout: timeout + time.Second}.Run()
 	var answer Answer
 	if err := cmp.Or(err, json.Unmarshal(out, &answer)); err != nil {
 		return result, cni.TryAgainLater.Errorf("ask the API server: %w", err)

@@ -52,12 +52,12 @@ func (r Renewer) Ping() error {
 	return err
 }
 
-// Advance has one exchange made.
+// Advance asks for one DHCP exchange.
 func (r Renewer) Advance(attempt Attempt) (Progress, error) {
 	return askAt[Progress](string(r), AdvanceDHCP, attempt, MaxExchange+5*time.Second)
 }
 
-// FindRenewer prefers the daemon, whose flags the user may have set, to the agent.
+// FindRenewer returns whoever can renew leases. It prefers the daemon, whose flags the user may have set, to the agent.
 func FindRenewer(daemonSocket, runDir string) (Renewer, error) {
 	daemon, agent := Renewer(daemonSocket), Renewer(SocketPath(runDir))
 	daemonErr := daemon.Ping()
@@ -69,19 +69,21 @@ func FindRenewer(daemonSocket, runDir string) (Renewer, error) {
 	case agentErr == nil:
 		return agent, nil
 	case errors.Is(daemonErr, ErrForeign):
-		return "", cni.TryAgainLater.Errorf(nobody+"%s is still the reference plugin's daemon's; restart that, so that it runs Cleat's: systemctl restart cni-dhcp", daemon)
+		return "", cni.TryAgainLater.Errorf(nobody+"%s is still the reference plugin's daemon's; "+
+			"restart that, so that it runs Cleat's: systemctl restart cni-dhcp", daemon)
 	case !errors.Is(daemonErr, ErrNoAgent):
 		return "", cni.TryAgainLater.Errorf(nobody+"on %s: %w; restart `dhcp daemon`", daemon, daemonErr)
 	case !errors.Is(agentErr, ErrNoAgent):
 		return "", cni.TryAgainLater.Errorf(nobody+"%w; restart it", agentErr)
 	}
-	return "", cni.TryAgainLater.Errorf(nobody+"cleatd is not running, and no daemon listens on %s; start `cleatd --standalone` or `dhcp daemon`", daemon)
+	return "", cni.TryAgainLater.Errorf(nobody+"cleatd is not running, and no daemon listens on %s; "+
+		"start `cleatd --standalone` or `dhcp daemon`", daemon)
 }
 
 // DHCPCommand is the first argument that makes cleatd `dhcp daemon`.
 const DHCPCommand = "dhcp-daemon"
 
-// BecomeDHCPDaemon replaces this process, which keeps its ID and systemd's socket. It returns only if it fails.
+// BecomeDHCPDaemon replaces this process with cleatd, so that the process ID and systemd's socket stay. It returns only if it fails.
 func BecomeDHCPDaemon(flags []string) error {
 	self, err := os.Executable()
 	if err != nil {

@@ -19,7 +19,7 @@ func AskOverlay[T any](runDir string, slot ledger.Slot, op Op, timeout time.Dura
 	return askAt[T](OverlaySocket(runDir, slot), op, nil, timeout)
 }
 
-// AllPeers lists the nodes of each overlay whose agent answers, also if it returns the errors of others.
+// AllPeers lists the nodes of each overlay whose agent answers. It returns them even together with the errors of other overlays.
 func AllPeers(book *ledger.Ledger, timeout time.Duration) (all []Peer, err error) {
 	installed, asked := book.InstalledOverlays(), false
 	for slot := range ledger.Slots {

@@ -10,7 +10,8 @@ import (
 
 // The requests about NetworkPolicy.
 const (
-	// Admit takes the ledger.Tag of a recorded veth, and succeeds once its rules are in the kernel. With no tag it only says whether it could.
+	// Admit takes the ledger.Tag of a recorded veth, and succeeds once its rules are in the kernel.
+	// With no tag, it only says whether the agent could admit a pod now.
 	Admit Op = "admit"
 	// Explain takes a Question, and is answered with an Explanation for each family that the ends share, and each endpoint.
 	Explain Op = "explain"
@@ -47,11 +48,11 @@ type Flow struct {
 	Port     uint16          `json:"port,omitempty"`
 }
 
-// Ruling is what one side's policies say.
+// Ruling is the decision of the policies on one side of a connection.
 type Ruling struct {
 	Allowed bool   `json:"allowed"`
 	Reason  string `json:"reason"`
-	// Policy and Rule, which counts from 1, allow it, if any does.
+	// Policy and Rule name the rule that allows the connection, if any does. Rules count from 1.
 	Policy string `json:"policy,omitempty"`
 	Rule   int    `json:"rule,omitempty"`
 	// Isolating are all the policies that select the pod in this direction.
@@ -75,7 +76,7 @@ type Explanation struct {
 	Contact *Contact `json:"contact,omitempty"`
 }
 
-// DropsRequest asks for those after a serial number, and with Wait for at least one.
+// DropsRequest asks for the drops after a serial number. With Wait, the answer waits until there is at least one.
 type DropsRequest struct {
 	After int64 `json:"after"`
 	Wait  bool  `json:"wait"`

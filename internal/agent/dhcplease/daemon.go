@@ -30,7 +30,8 @@ func DaemonMain(args []string) int {
 	flags := flag.NewFlagSet("dhcp daemon", flag.ContinueOnError)
 	pidfile := flags.String("pidfile", "", "an absolute `path` to write the process's ID to")
 	socket := flags.String("socketpath", dhcp.DefaultSocket, "the `path` of the socket, unless systemd passes one")
-	flags.StringVar(&r.hostPrefix, "hostprefix", "", "in a container, the `directory` below which the host's socket, namespaces and ledger are")
+	flags.StringVar(&r.hostPrefix, "hostprefix", "",
+		"in a container, the `directory` below which the host's socket, namespaces and ledger are")
 	flags.BoolVar(&r.Broadcast, "broadcast", false, "ask servers to broadcast their answers")
 	flags.DurationVar(&r.Timeout, "timeout", r.Timeout, "how long one exchange waits for an answer")
 	flags.DurationVar(&r.ResendMax, "resendmax", r.ResendMax, "the longest pause between exchanges")
@@ -100,7 +101,7 @@ func listenForPlugins(path string) (*net.UnixListener, error) {
 		_ = conn.Close()
 		return nil, fmt.Errorf("another daemon listens on %s; stop it first", path)
 	} else if info, _ := os.Lstat(path); errors.Is(err, unix.ECONNREFUSED) && info != nil && info.Mode().Type() == fs.ModeSocket {
-		_ = os.Remove(path) // It is a killed daemon's.
+		_ = os.Remove(path) // A daemon that was killed has left this socket.
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, fmt.Errorf("-socketpath: %w", err)

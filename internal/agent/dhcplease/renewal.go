@@ -13,8 +13,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// keep looks after one attachment's lease for as long as that is recorded.
+// keep renews one attachment's lease for as long as the record has it.
 func (r *renewer) keep(ctx context.Context, tag ledger.Tag, wakeup <-chan struct{}) {
+	renew := func(engine attach.Renewals) error { return r.renew(ctx, engine, tag) }
 	for failures := 0; ctx.Err() == nil; {
 		record, _ := r.ledger.Load(tag)
 		step := record.DHCP()
@@ -26,13 +27,13 @@ func (r *renewer) keep(ctx context.Context, tag ledger.Tag, wakeup <-chan struct
 			pause = time.Second
 		} else if pause > 0 {
 			failures = 0
-		} else if err := r.withEngine(func(engine attach.Renewals) error { return r.renew(ctx, engine, tag) }); errors.Is(err, filelock.ErrBusy) {
+		} else if err := r.withEngine(renew); errors.Is(err, filelock.ErrBusy) {
 			pause = time.Second
 		} else if err != nil {
 			failures++
 			pause = beforeDeadline(r.Pause(failures), *step.DHCP)
 		} else {
-			pause = time.Second / 10 // A server's times can be as short as it likes.
+			pause = time.Second / 10 // This limits the rate, since a server may give a lease of any length.
 		}
 		select {
 		case <-ctx.Done():
@@ -61,8 +62,8 @@ func beforeDeadline(pause time.Duration, lease ledger.DHCP) time.Duration {
 	return pause
 }
 
-// renew makes one exchange for a lease that is due. It holds the attachment only
-// while it sends, so that a DEL neither waits for a server nor has its release undone.
+// renew makes one exchange for a lease that is due. It locks the attachment only while it sends,
+// so that a DEL neither waits for a server nor has its release undone.
 func (r *renewer) renew(ctx context.Context, engine attach.Renewals, tag ledger.Tag) error {
 	lock, err := r.ledger.LockRenewal(tag)
 	if err != nil {
@@ -102,7 +103,8 @@ func (r *renewer) renew(ctx context.Context, engine attach.Renewals, tag ledger.
 	}
 	switch err = errors.Join(err, settleErr); {
 	case next.Lost && !lease.Lost:
-		engine.Report(ledger.Warned, record, fmt.Sprintf("it has lost the address %s, and asks for a new lease: %v", lease.Grant.Address, err))
+		engine.Report(ledger.Warned, record, fmt.Sprintf("it has lost the address %s, and asks for a new lease: %v",
+			lease.Grant.Address, err))
 		return settleErr
 	case err != nil:
 		engine.Report(ledger.Warned, record, "DHCP: "+err.Error())

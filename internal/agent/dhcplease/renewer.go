@@ -19,14 +19,14 @@ import (
 // rescan is the longest that the renewer takes to notice what another process has done to the leases.
 const rescan = 30 * time.Second
 
-// renewer gets and renews DHCP leases, in the agent or as `dhcp daemon`. It has a
-// goroutine for each, which holds nothing of the container between exchanges.
+// renewer gets and renews DHCP leases, in the agent or as `dhcp daemon`. It has a goroutine for each lease.
+// Between exchanges it holds no socket or namespace of the container, so it never keeps a dead one alive.
 type renewer struct {
 	client.Client
 	ledger     *ledger.Ledger
 	events     *agent.EventLog
 	hostPrefix string
-	// adopts reports whether the node's dhcp plugin is Cleat's, so that the reference daemon's containers are too.
+	// adopts reports whether the node's dhcp plugin is Cleat's. If so, the leases of the reference daemon are renewed too.
 	adopts func() bool
 
 	// newLeases has the leases that an ADD has just got.
@@ -64,14 +64,15 @@ func (r *renewer) answer(ctx context.Context, request agentapi.Request) (any, er
 	}
 }
 
-// acquire makes an exchange for an ADD, which holds the lock and writes the record.
+// acquire makes one DHCP exchange for an ADD. The ADD holds the attachment's lock, and writes the result to the record.
 func (r *renewer) acquire(ctx context.Context, engine attach.Renewals, attempt agentapi.Attempt) (progress agentapi.Progress, _ error) {
 	tag := attempt.Key.Tag()
 	record, err := r.ledger.Load(tag)
 	if err != nil {
 		return progress, err
 	} else if record.DHCP() == nil {
-		return progress, fmt.Errorf("the renewer does not find the lease in %s; mount the plugins' ledger there, or set CLEAT_STATE_DIR", r.ledger.StateDir)
+		return progress, fmt.Errorf("the renewer does not find the lease in %s; "+
+			"mount the plugins' ledger there, or set CLEAT_STATE_DIR", r.ledger.StateDir)
 	}
 	lease := *record.DHCP().DHCP
 	ns, err := engine.Enter(record)
@@ -79,7 +80,7 @@ func (r *renewer) acquire(ctx context.Context, engine attach.Renewals, attempt a
 		return progress, err
 	}
 	wire, err := client.Connect(ns, lease.Link, func(send func() error) error {
-		// The ADD may have been killed.
+		// Nothing is sent if the ADD was killed, and its lease has been removed or replaced since.
 		if now, _ := r.ledger.Load(tag); now.DHCP() == nil || now.DHCP().DHCP.Began != lease.Began {
 			return attach.ErrLeaseRemoved
 		}
@@ -88,7 +89,7 @@ func (r *renewer) acquire(ctx context.Context, engine attach.Renewals, attempt a
 	if ns.Close(); err != nil {
 		return progress, err
 	}
-	// Closing a packet socket waits for the kernel, and the pod need not.
+	// Closing a packet socket waits for the kernel, and the pod should not wait for that.
 	defer func() { go wire.Close() }()
 	bounded, end := r.Client, lease.Began.Add(r.ResendTimeout)
 	bounded.Timeout = min(r.Timeout, max(end.Until(), time.Second))
@@ -113,7 +114,7 @@ func logLease(what string, record *ledger.Record, lease ledger.DHCP) {
 func (r *renewer) run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
-	// wakeups has a channel for each goroutine. It is told of a new lease under its attachment's name.
+	// wakeups has a channel for each lease's goroutine, which tells it that its attachment has got a new lease.
 	wakeups, ended := map[ledger.Tag]chan struct{}{}, make(chan ledger.Tag)
 	keep := func(tag ledger.Tag) {
 		if wakeups[tag] == nil {
@@ -152,7 +153,7 @@ func (r *renewer) run(ctx context.Context) {
 	}
 }
 
-// scan lists the attachments that have leases, after reaping the dead and adopting the orphaned.
+// scan lists the attachments that have leases. It first reaps the dead ones, and adopts the leases that nobody else renews.
 func (r *renewer) scan() (tags []ledger.Tag) {
 	err := r.withEngine(func(engine attach.Renewals) error {
 		entries, err := r.ledger.All()

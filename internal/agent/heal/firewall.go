@@ -13,9 +13,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// ruleState is what the job firewall remembers, to spare itself work.
+// ruleState is what the job firewall keeps between rounds, so that it can skip comparisons.
 type ruleState struct {
-	// stamp is that of iptables-legacy when the rules were last found right, for node.
+	// stamp is the fingerprint of iptables-legacy at checkedAt, when the rules for node were last found to be right.
 	stamp     string
 	node      *ledger.Node
 	checkedAt time.Time
@@ -29,11 +29,12 @@ type ruleState struct {
 
 	driver      ledger.Driver
 	randomPorts bool
-	tookOver    bool
+	// tookOver says that flanneld's rules have been removed.
+	tookOver bool
 }
 
-// syncRules is a round of the job firewall. A look through iptables' programs
-// is slow beside kube-proxy's many rules, so it is skipped while nothing has changed.
+// syncRules is a round of the job firewall. Listing rules with iptables' programs is slow
+// beside kube-proxy's many rules, so it is skipped while nothing has changed.
 func (h *healer) syncRules(engine *attach.Engine) error {
 	snapshot := h.agent.Snapshot()
 	node := snapshot.Wanted
@@ -47,7 +48,8 @@ func (h *healer) syncRules(engine *attach.Engine) error {
 		return err
 	}
 	lost := h.nodeFileLost(snapshot)
-	if !h.rulesChanged.Swap(false) && !lost && before == h.rules.stamp && node.Equal(h.rules.node) && time.Since(h.rules.checkedAt) < agent.CompareEvery {
+	changed := h.rulesChanged.Swap(false) || lost || before != h.rules.stamp || !node.Equal(h.rules.node)
+	if !changed && time.Since(h.rules.checkedAt) < agent.CompareEvery {
 		return nil
 	}
 	h.rules.stamp = ""
@@ -59,7 +61,7 @@ func (h *healer) syncRules(engine *attach.Engine) error {
 	default:
 		err = h.repairRules(engine)
 	}
-	// After a repair the next round looks again, or a second flush would pass for no change.
+	// The stamp is kept only if this round wrote nothing. Otherwise a second flush would give the same stamp, and go unnoticed.
 	if after, _ := engine.Firewall.LegacyStamp(); err == nil && after == before {
 		h.rules.stamp, h.rules.node, h.rules.checkedAt = after, node, time.Now()
 	}
@@ -87,7 +89,7 @@ func (h *healer) repairRules(engine *attach.Engine) error {
 	return err
 }
 
-// applyNode puts the cluster's rules where the host keeps its own now.
+// applyNode saves the node for the plugins, and writes the pod network's rules to the firewall that the host uses now.
 func (h *healer) applyNode(engine *attach.Engine, node ledger.Node) error {
 	var preference firewall.Preference
 	if config := h.agent.Snapshot().Config; config != nil && config.NFTables {
@@ -117,7 +119,7 @@ func (h *healer) applyNode(engine *attach.Engine, node ledger.Node) error {
 	if !node.Equal(h.agent.Snapshot().InForce) {
 		h.agent.Publish(func(s *agent.Snapshot) { s.InForce = &node })
 	}
-	// What is in the way of the pods' traffic is worth a warning, and no reason to keep pods off the node.
+	// A chain that may drop the pods' traffic is worth a warning, but is no reason to keep pods off the node.
 	for _, chain := range view.Obstacles() {
 		engine.Report(ledger.Warned, nil, chain.Name+" drops forwarded traffic that it does not accept, and Cleat leaves it as it is; accept the pods' network there")
 	}
@@ -134,7 +136,8 @@ func (h *healer) applyNode(engine *attach.Engine, node ledger.Node) error {
 	return nil
 }
 
-// setNode reads the ranges, of which there can be thousands, only if they may have changed. kube-proxy's every write causes a round.
+// setNode reads the pod network's ranges from the kernel only if they may have changed.
+// There can be thousands of them, and each of kube-proxy's writes causes a round.
 func (h *healer) setNode(engine *attach.Engine, node *ledger.Node) error {
 	h.ownPort.Store(engine.Firewall.Port())
 	saved, _ := h.ledger.LocalNode(node.Slot)

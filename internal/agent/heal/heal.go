@@ -21,7 +21,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// healer is the feature.
+// healer is the feature. Its jobs' names are values of the metrics' label "job", and so differ from its fields' names.
 type healer struct {
 	examine       cniconf.Examiner
 	resyncSeconds int
@@ -34,15 +34,16 @@ type healer struct {
 
 	reaper, linkRepair, ruleRepair, firewall, sandboxes, leftovers, diversions *agent.Job
 
-	// rulesChanged is set by nftables' notices.
+	// rulesChanged says that a kernel event may have affected the firewall rules since they were last compared.
 	rulesChanged atomic.Bool
-	// elementsRead is cleared by those about the elements of Cleat's sets.
+	// elementsRead says that no element of Cleat's sets has changed since the elements were last read.
 	elementsRead atomic.Bool
-	// rangesChanged is set by those about the pod network's sets, unless they come from ownPort.
+	// rangesChanged says that the pod network's sets were changed by another sender than ownPort, the agent's netlink port.
 	rangesChanged atomic.Bool
 	ownPort       atomic.Uint32
 	rules         ruleState
-	// backlog is the mender's latest for the job restorer. linksMended stays set until that has restored the rules.
+	// backlog is the work that linkRepair has left for ruleRepair.
+	// linksRepaired stays set until ruleRepair has put back the rules of the repaired links.
 	backlog       atomic.Pointer[attach.Backlog]
 	linksRepaired atomic.Bool
 	retry         *time.Timer
@@ -142,11 +143,11 @@ func (h *healer) handleSnapshot(before, now *agent.Snapshot) {
 }
 
 func (h *healer) handleRoutingEvent(event kernel.Event) {
-	// The rules of firewalld's zone name some of the host's addresses. The timer's next round is soon enough.
+	// The rules of firewalld's zone name some of the host's addresses. That is not urgent, so the job is left to its timer.
 	if event.Type == unix.RTM_NEWADDR && len(event.Data) >= unix.SizeofIfAddrmsg && event.Data[3] != unix.RT_SCOPE_LINK {
 		h.rulesChanged.Store(true)
 	}
-	// Published ports follow the host's rules for its own addresses.
+	// The firewall rules for host ports depend on the host's routing rules.
 	if event.Type == unix.RTM_NEWRULE || event.Type == unix.RTM_DELRULE {
 		h.rulesChanged.Store(true)
 		h.firewall.Wake()
@@ -155,7 +156,8 @@ func (h *healer) handleRoutingEvent(event kernel.Event) {
 	case unix.RTM_DELLINK, unix.RTM_DELNSID, kernel.Overrun:
 		h.reaper.Wake()
 		h.linkRepair.Wake()
-	case unix.RTM_NEWLINK, unix.RTM_DELADDR, unix.RTM_DELROUTE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER, unix.RTM_NEWNETCONF, unix.RTM_NEWRULE, unix.RTM_DELRULE:
+	case unix.RTM_NEWLINK, unix.RTM_DELADDR, unix.RTM_DELROUTE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER,
+		unix.RTM_NEWNETCONF, unix.RTM_NEWRULE, unix.RTM_DELRULE:
 		h.linkRepair.Wake()
 	}
 }
@@ -172,12 +174,13 @@ func (h *healer) handleNFTablesEvent(event kernel.Event) {
 		h.rulesChanged.Store(true)
 		h.firewall.Wake()
 	}
-	// The rules of macspoofchk are parts of the attachments' links.
+	// The rules of the MAC spoof check are repaired together with the attachments' links.
 	if id == nft.Spoof || event.Type == kernel.Overrun {
 		h.linkRepair.Wake()
 	}
 }
 
+// reap removes dead attachments, and the gateways of subnets that the node no longer has.
 func (h *healer) reap(engine *attach.Engine) error {
 	if more := engine.Sweep(); more {
 		h.reaper.Wake()
@@ -194,10 +197,10 @@ func (h *healer) reap(engine *attach.Engine) error {
 	return err
 }
 
-// busyRetry is how soon the mender returns to an attachment that had a call in flight.
+// busyRetry is how soon an attachment is looked at again if a plugin's call on it was in flight.
 const busyRetry = time.Second
 
-// repairLinks leaves all that can wait for another program to the job restorer, so that a hung one delays no link's repair.
+// repairLinks leaves to ruleRepair whatever may have to wait for another program, so that a hung one delays no link's repair.
 func (h *healer) repairLinks(engine *attach.Engine) error {
 	backlog, err := engine.RepairLinks()
 	if backlog.Repaired {
@@ -211,6 +214,7 @@ func (h *healer) repairLinks(engine *attach.Engine) error {
 	return err
 }
 
+// repairRest works through the backlog that repairLinks has left.
 func (h *healer) repairRest(engine *attach.Engine) error {
 	backlog := h.backlog.Load()
 	if backlog == nil {
@@ -227,7 +231,8 @@ func (h *healer) repairRest(engine *attach.Engine) error {
 	return err
 }
 
-// sweepLeftovers leaves a host alone that has Cleat's package, but still runs other plugins.
+// sweepLeftovers removes dead leases and rules that have no record.
+// It leaves a host alone that has Cleat's package installed, but still runs other plugins.
 func (h *healer) sweepLeftovers(engine *attach.Engine) error {
 	if h.options.Standalone && !h.ledger.Exists() && !install.Has(h.options.BinDir) {
 		return nil
@@ -235,7 +240,8 @@ func (h *healer) sweepLeftovers(engine *attach.Engine) error {
 	return engine.SweepLeftovers(cniconf.Load(h.options.ConfDir, h.options.BinDir, h.examine).Stores())
 }
 
-// divert keeps package upgrades off the plugins that the DaemonSet has installed. Its installer cannot reach the host's dpkg.
+// divert stops package upgrades from overwriting the plugins that the DaemonSet has installed.
+// The agent does this because the DaemonSet's installer cannot reach the host's dpkg.
 func (h *healer) divert(context.Context) error {
 	if h.options.HostRoot == "" || h.options.Uninstall {
 		return nil

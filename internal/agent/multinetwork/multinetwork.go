@@ -38,12 +38,12 @@ type feature struct {
 	requests *requests
 	daemon   multinet.Daemon
 	nodes    *kube.Registry
-	// All but reclaimer are nil unless they were asked for.
+	// The jobs are nil unless the flags ask for them.
 	poolsJob, hotPlugJob, multusJob, runtimeJob *agent.Job
 
-	// failedAt has when each change of an annotation last failed.
+	// failedAt has the time at which each change of a pod's annotation last failed.
 	failedAt map[string]time.Time
-	// nodeDeleted and reclaimedAt say when the pools need a look.
+	// nodeDeleted and reclaimedAt decide when the pools are next searched for unused addresses.
 	nodeDeleted atomic.Bool
 	reclaimedAt time.Time
 	podsListed  atomic.Bool
@@ -60,11 +60,15 @@ type options struct {
 func New() agent.Feature { return new(feature) }
 
 func (f *feature) Flags(flags *agent.Flags) {
-	flags.BoolVar(&f.enabled, "multi-network", false, "answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")
+	flags.BoolVar(&f.enabled, "multi-network", false,
+		"answer multus, whereabouts and calico from Kubernetes, and have the native type honour Multus's annotations")
 	flags.BoolVar(&f.hotPlug, "hot-plug", false, "add and remove a running pod's interfaces as its annotation changes")
-	flags.StringVar(&f.multusConfig, "multus-config", "", "Multus's daemon-config.json: write 00-multus.conf as that `file` says, and lay its keys over the plugin's")
-	flags.StringVar(&f.poolNamespace, "whereabouts-namespace", "", "the `namespace` of the IPPools (default: the kubeconfig's, or kube-system)")
-	flags.DurationVar(&f.reclaimEvery, "whereabouts-reclaim", 5*time.Minute, "how often to look for addresses in the IPPools that nobody has use for")
+	flags.StringVar(&f.multusConfig, "multus-config", "",
+		"Multus's daemon-config.json: write 00-multus.conf as that `file` says, and lay its keys over the plugin's")
+	flags.StringVar(&f.poolNamespace, "whereabouts-namespace", "",
+		"the `namespace` of the IPPools (default: the kubeconfig's, or kube-system)")
+	flags.DurationVar(&f.reclaimEvery, "whereabouts-reclaim", 5*time.Minute,
+		"how often to look for addresses in the IPPools that nobody has use for")
 	flags.StringVar(&f.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's `directory`, for pods' devices")
 	flags.Command("once", "answer one question of a plugin's, on stdin", func(ctx context.Context) error {
 		if err := f.answerOnce(ctx, flags.Options.Access); ctx.Err() == nil {
@@ -144,7 +148,9 @@ func (f *feature) addJobs() {
 
 // connectPools connects the pools to the node's ledger, and to the watch of all nodes.
 func (f *feature) connectPools(nodes *kube.Registry) {
-	f.requests.pools.Join(whereabouts.Node{Name: f.requests.node, MayLive: f.mayLive, HasPod: f.hasPod, Scan: scanAddresses, Wake: f.poolsJob.Wake})
+	f.requests.pools.Join(whereabouts.Node{
+		Name: f.requests.node, MayLive: f.mayLive, HasPod: f.hasPod, Scan: scanAddresses, Wake: f.poolsJob.Wake,
+	})
 	f.nodes, nodes.Deleted, nodes.Noted = nodes, f.nodeDeletedOrListed, f.requests.pools.NoteNode
 }
 
@@ -162,7 +168,7 @@ func (f *feature) hasPod(pod ledger.Pod) bool {
 	return known
 }
 
-// scanAddresses takes every address to be in use if it cannot look.
+// scanAddresses returns a test of whether an address is in use on this host. If the scan fails, every address counts as in use.
 func scanAddresses() (inUse func(netip.Addr) bool) {
 	scan, err := link.ScanAddresses(nil)
 	return func(addr netip.Addr) bool {
@@ -188,7 +194,7 @@ func (f *feature) run(ctx context.Context) error {
 	return nil
 }
 
-// nodeDeletedOrListed also follows each listing of the nodes, and never comes before the first.
+// nodeDeletedOrListed is called after each list of the nodes, and for each deletion after the first list.
 func (f *feature) nodeDeletedOrListed() {
 	f.requests.pools.NodesListed()
 	f.nodeDeleted.Store(true)
@@ -207,15 +213,15 @@ func (f *feature) keepPools(ctx context.Context) error {
 	return errors.Join(f.keepOwnAddresses(ctx), f.reclaim(ctx))
 }
 
-// keepOwnAddresses keeps the node's own addresses in the pools.
+// keepOwnAddresses puts this node's allocations back into the pools if they were lost there.
 func (f *feature) keepOwnAddresses(ctx context.Context) error {
 	if !f.podsListed.Load() {
-		return nil // The addresses that Whereabouts gave out are found by their pods.
+		return nil // The pods are needed to find the addresses that Whereabouts gave out.
 	}
 	return f.requests.pools.Keep(ctx, maps.Keys(f.nodes.PodCIDRs()))
 }
 
-// reclaim is the whole cluster's work, so only a few nodes do it.
+// reclaim frees unused addresses in all pools. That serves the whole cluster, so only the first few nodes do it.
 func (f *feature) reclaim(ctx context.Context) error {
 	if !f.nodes.AmongFirst(3) || !f.nodeDeleted.Swap(false) && time.Since(f.reclaimedAt) < f.reclaimEvery {
 		return nil
@@ -228,14 +234,14 @@ func (f *feature) reclaim(ctx context.Context) error {
 	return err
 }
 
-// generate is a round of the job multus.
+// generate is a round of the job multus. It writes Multus's file for the runtime.
 func (f *feature) generate(context.Context) error {
 	file, err := f.daemon.Generate(f.agent.Options.Runtime())
 	switch {
 	case errors.Is(err, multinet.ErrNoNetwork):
 		return agent.Waiting("the pods' default network: " + err.Error())
 	case errors.Is(err, multinet.ErrDefaultLost):
-		f.runtimeJob.Wake() // That job reports it.
+		f.runtimeJob.Wake() // The job runtime reports this.
 		return nil
 	case err != nil || file.Content == nil:
 		return err
@@ -262,7 +268,7 @@ func (f *feature) checkLoaded(context.Context) error {
 	return nil
 }
 
-// replug is a round of the job hot-plug. A plugin does the work, as it would for the runtime.
+// replug is a round of the job hot-plug. It runs the plugin for each pod whose annotation has changed, as a runtime would.
 func (f *feature) replug(engine *attach.Engine) error {
 	entries, err := engine.Ledger.All()
 	failedAt := map[string]time.Time{}
@@ -273,16 +279,20 @@ func (f *feature) replug(engine *attach.Engine) error {
 		}
 		pod, known := f.requests.pods.Known(record.Pod)
 		wanted := pod.Metadata.Annotations[multinet.NetworksAnnotation]
-		if !known || pod.Metadata.DeletionTimestamp != "" || wanted == record.Group().Annotation && !record.Group().Unsettled || !engine.AtItsPath(record) {
+		upToDate := wanted == record.Group().Annotation && !record.Group().Unsettled
+		if !known || pod.Metadata.DeletionTimestamp != "" || upToDate || !engine.AtItsPath(record) {
 			continue
 		}
-		// Each failure is an event of the pod's, and a missing definition may take a while to come.
+		// A failed change is tried again only after a pause. Each failure posts an event, and a missing definition may take a while to come.
 		change := string(entry.Tag) + wanted
 		if since := f.failedAt[change]; time.Since(since) < 30*time.Second {
 			failedAt[change] = since
 			continue
 		}
-		call := delegate.Call{Delegate: record.Group().Call, Verb: delegate.Replug, Key: record.Key, Netns: record.Sandbox.Path, Timeout: 5 * time.Minute, Unlocked: true}
+		call := delegate.Call{
+			Delegate: record.Group().Call, Verb: delegate.Replug, Key: record.Key, Netns: record.Sandbox.Path,
+			Timeout: 5 * time.Minute, Unlocked: true,
+		}
 		if _, err := call.Run(); err != nil {
 			failedAt[change] = time.Now()
 			engine.Report(ledger.Warned, record, fmt.Sprintf("could not change its networks: %v", err))

@@ -27,7 +27,7 @@ type requests struct {
 	pods             *kube.Pods
 	pools            *whereabouts.Pools
 	node, kubeletDir string
-	// postponed takes work that no pod should wait for. If nil, that is done at once.
+	// postponed queues the work that no pod should have to wait for. If it is nil, that work is done at once.
 	postponed chan func(context.Context) error
 
 	mu sync.Mutex
@@ -112,7 +112,7 @@ func (r *requests) ruleOutCalico(ctx context.Context) error {
 	return err
 }
 
-// postpone drops the work if too much is waiting.
+// postpone queues work, or drops it if the queue is full.
 func (r *requests) postpone(ctx context.Context, work func(context.Context) error) error {
 	if r.postponed == nil {
 		return work(ctx)
@@ -169,7 +169,7 @@ func checkCluster(ctx context.Context, o *agent.Options) error {
 	if err != nil {
 		return err
 	}
-	// An API server that is away is waited for, and not taken for a refusal.
+	// An API server that does not answer is waited for, and not taken as a refusal.
 	for {
 		err := kube.ForPlugin(client.RuleOutCalico(ctx))
 		if cni.CodeOf(err) != cni.TryAgainLater || ctx.Err() != nil {

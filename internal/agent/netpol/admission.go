@@ -16,7 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// admit returns once a recorded veth's rules are in the kernel, and nothing of its addresses' last holder is.
+// admit returns once the rules of a recorded veth are in the kernel, and nothing is left there of its addresses' last holder.
 func (e *enforcer) admit(ctx context.Context, text string) error {
 	if err := e.await(ctx); err != nil || text == "" {
 		return err
@@ -43,12 +43,12 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 	return err
 }
 
-// staticUID is the kind that a kubelet makes for a pod from one of its files. The API server's have dashes.
+// staticUID matches the UID that a kubelet gives a static pod. The API server's UIDs have dashes.
 var staticUID = regexp.MustCompile(`^[0-9a-f]{32}$`)
 
-// identify has the cluster know a sandbox's pod, namespace and policies as they are at its start. A pod that the
-// watches have brought must start with no API server. So must a static pod, which is taken for one that any
-// policy of its namespace may select until its mirror has been heard of.
+// identify reads a sandbox's pod, namespace and policies from the API server, since the watches may be behind.
+// A pod that the watches know must be able to start while the API server is away, and so must a static pod.
+// Until a static pod's mirror pod is known, every policy of its namespace is taken to select it.
 func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
 	known := func() bool {
 		e.mu.Lock()
@@ -86,18 +86,19 @@ func (e *enforcer) await(ctx context.Context) error {
 	}
 }
 
-// attach reports whether connections of the addresses' last holder may still be tracked.
+// attach loads a new pod's rules. stale says that conntrack may still have entries of the addresses' last holder.
 func (e *enforcer) attach(tag ledger.Tag, l policy.Local, bridge string) (stale bool, _ error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// What else has changed may forbid a connection. A pod that has yet to start has none.
+	// Other pending changes are loaded first, because only they can forbid an open connection. A pod that has yet to start has none.
 	if err := e.sync(); err != nil {
 		return false, err
 	}
 	narrowed, loads := e.narrowed, e.loads
 	for otherTag, other := range e.cluster.Attached() {
-		if otherTag == tag || slices.ContainsFunc(other.Addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) }) {
-			// The census may not have seen its end yet, and the clock may have stepped back since its start.
+		shared := slices.ContainsFunc(other.Addresses, func(addr netip.Addr) bool { return slices.Contains(l.Addresses, addr) })
+		if otherTag == tag || shared {
+			// The job policy-pods may not have seen the old holder end. Start times cannot decide, since the clock may have stepped back.
 			e.cluster.Detach(otherTag)
 			e.markReleased(other.Addresses)
 		}

@@ -17,16 +17,17 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// connections is what the enforcer knows of those that the kernel tracks, which no rule looks at again.
+// connections is what the enforcer knows of conntrack's entries. No rule looks at an established connection again,
+// so an entry must be deleted when its pod ends or a policy forbids it.
 //
-// Going through them takes longer than all the rest of an ADD. So an address's are
-// forgotten when its pod ends, and an ADD looks only if that has not happened yet,
-// or if vacant addresses have been in use since.
+// A scan of conntrack takes longer than all the rest of an ADD. So an address's entries are deleted when its pod ends.
+// An ADD scans only if that has not happened yet, or if unassigned addresses have had traffic since.
 type connections struct {
-	// narrowed says that some may have been forbidden since the last look.
+	// narrowed says that a change since the last scan may have forbidden open connections.
 	narrowed bool
-	// scanned says that there has been one since the last of the whole loads. Then used has
-	// every vacant address that may have connections, for as long as the tables count as many strays.
+	// scanned says that conntrack has been scanned since the last full load, and loads counts those loads.
+	// After a scan, used has every unassigned address that may have entries. That holds for as long as
+	// the tables' count of connections with unassigned addresses still equals unassigned.
 	scanned    bool
 	loads      int
 	unassigned uint64
@@ -34,11 +35,11 @@ type connections struct {
 }
 
 type addressUse struct {
-	// ended is when the address's pod was seen to end. It is zero for an address that may be a stranger's.
+	// ended is when the address's pod was seen to end. It is zero for an address that something unknown may be using.
 	ended time.Time
 }
 
-// markReleased notes addresses whose pod has ended. The caller holds the lock.
+// markReleased queues the deletion of the conntrack entries of addresses whose pod has ended. The caller holds the lock.
 func (e *enforcer) markReleased(addresses []netip.Addr) {
 	for _, addr := range addresses {
 		e.used[addr] = addressUse{ended: time.Now()}
@@ -46,7 +47,8 @@ func (e *enforcer) markReleased(addresses []netip.Addr) {
 	e.conntrack.Wake()
 }
 
-// takeAddresses reports whether the addresses may have connections. The caller holds the lock, and forgets them if so.
+// takeAddresses reports whether a new pod's addresses may have conntrack entries, which the caller must then delete.
+// The caller holds the lock.
 func (e *enforcer) takeAddresses(addresses []netip.Addr) (stale bool) {
 	node := e.node()
 	unassigned, err := enforce.CountUnassigned(&e.tables)
@@ -66,7 +68,7 @@ func deleteConntrack(addresses []netip.Addr) error {
 	})
 }
 
-// ownAddresses returns a test for the host's.
+// ownAddresses returns a function that reports whether an address is the host's.
 func ownAddresses() (func(netip.Addr) bool, error) {
 	all, err := net.InterfaceAddrs()
 	if err != nil {
@@ -81,12 +83,12 @@ func ownAddresses() (func(netip.Addr) bool, error) {
 	return func(addr netip.Addr) bool { return own[addr] }, nil
 }
 
-// cut is a round of the job connections. It forgets those of pods that have ended, and those that are forbidden now.
+// cut is a round of the job connections. It deletes the conntrack entries of pods that have ended, and of forbidden connections.
 func (e *enforcer) cut(context.Context) error {
 	own, err := ownAddresses()
 	e.mu.Lock()
 	if e.compiler != nil && e.cluster.Changed() {
-		// Older rules would let in again what is forgotten here. The job policy reports a failure.
+		// The old rules would let the deleted connections start again. If this fails, the job policy reports it.
 		_ = e.sync()
 	}
 	loaded := e.compiler != nil
@@ -94,7 +96,7 @@ func (e *enforcer) cut(context.Context) error {
 	if err != nil || !loaded {
 		return err
 	}
-	// Trouble with that must not keep connections from being cut.
+	// A failure of the review must not keep connections from being cut.
 	reviewErr := e.reviewRevoked(own)
 	return errors.Join(reviewErr, e.cutForbidden(own))
 }
@@ -128,7 +130,7 @@ func (e *enforcer) cutForbidden(own func(netip.Addr) bool) error {
 	return nil
 }
 
-// deleteEntries goes through conntrack's once. It takes the lock for each.
+// deleteEntries scans conntrack once. It takes the lock for each entry, so that no ADD waits for the whole scan.
 func (e *enforcer) deleteEntries(checkPolicy bool, own func(netip.Addr) bool) (forbidden int, _ error) {
 	var revoked []policy.Revoked
 	subnets := e.node().Subnets
@@ -146,12 +148,13 @@ func (e *enforcer) deleteEntries(checkPolicy bool, own func(netip.Addr) bool) (f
 	if err != nil {
 		return 0, err
 	}
-	// Their servers must be held back before the entries go. If that fails, cutting is still better than not.
+	// The flows are revoked first, or a server's next packet would open them again. If that fails, cutting is still better than not.
 	err = e.revoke(revoked)
 	return forbidden, errors.Join(err, entries.Delete())
 }
 
-// ofEndedPod also notes an address of the node's that is in use with no attachment.
+// ofEndedPod reports whether an address's pod has ended.
+// It also adds to used any address of the node's subnets that has traffic but no attachment.
 func (e *enforcer) ofEndedPod(addr netip.Addr, subnets []netip.Prefix, own func(netip.Addr) bool) bool {
 	u, known := e.used[addr]
 	if e.cluster.Holds(addr) {

@@ -19,7 +19,7 @@ type dropLog struct {
 
 const maxDrops = 1000
 
-// recordDrop names the pods at once, since their addresses may soon be others'.
+// recordDrop looks up the pods' names at once, since their addresses may soon belong to other pods.
 func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 	flow, reason := packet.Flow, packet.Reason
 	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.mode.Audit}
@@ -30,7 +30,7 @@ func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 	e.mu.Lock()
 	drop.To = e.cluster.End(flow.To.Address)
 	if reason == policy.Forged {
-		// The holder of a forged source has had no part in it.
+		// The pod that holds a forged source address did not send the packet, so the sender is found by its link.
 		drop.From.Pod = e.cluster.Sender(sender)
 	} else {
 		drop.From, drop.Isolating = e.cluster.End(flow.From.Address), e.cluster.Isolating(flow, policy.Direction(reason))
@@ -40,7 +40,7 @@ func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 	log := &e.drops
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	// Going by the clock, they also rise from one agent to the next.
+	// Serial numbers come from the clock, so that they keep rising when the agent restarts.
 	if drop.Serial = drop.Time.UnixMicro(); len(log.drops) > 0 {
 		drop.Serial = max(drop.Serial, log.drops[len(log.drops)-1].Serial+1)
 	}

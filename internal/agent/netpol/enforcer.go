@@ -24,7 +24,7 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// enforcer is the jobs that enforce NetworkPolicy. Until it has all that the rules follow from, it leaves the last agent's in force.
+// enforcer is the jobs that enforce NetworkPolicy. Until it has read all that the rules depend on, the last agent's rules stay in force.
 type enforcer struct {
 	*feature
 	rules, pods, conntrack *agent.Job
@@ -41,15 +41,16 @@ type enforcer struct {
 	mu       sync.Mutex
 	cluster  *policy.Cluster
 	settings policy.Settings
-	// compiler is nil while the tables are not known to be what it has compiled.
+	// compiler is nil unless the kernel's tables are known to hold what it has compiled.
 	compiler *policy.Compiler
 	tables   ruleset.Tables
 	// nodesListed says that the nodes have been listed.
 	nodesListed bool
-	// podsRead says that the ledger has been read, and obstacle what keeps this host from enforcing, as of then.
+	// podsRead says that the ledger has been read. hostErr is what kept this host from enforcing at that time, if anything.
 	podsRead bool
 	hostErr  error
-	bridges  func() bool
+	// bridges reports whether the kernel has nftables' bridge family.
+	bridges func() bool
 	connections
 }
 
@@ -81,7 +82,9 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 			e.rules.Wake()
 		}
 	})
-	a.Handle(agentapi.Admit, agent.WithBody(func(ctx context.Context, tag string) (struct{}, error) { return struct{}{}, e.admit(ctx, tag) }))
+	a.Handle(agentapi.Admit, agent.WithBody(func(ctx context.Context, tag string) (struct{}, error) {
+		return struct{}{}, e.admit(ctx, tag)
+	}))
 	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
 	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
 	a.OnScrape(collectDenied, deniedCounter)
@@ -130,7 +133,7 @@ func (e *enforcer) run(ctx context.Context) error {
 	running.Go(func() {
 		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.recordDrop) })
 	})
-	// A whole load keeps the revoked flows that it finds, and after a flush only the journal has those.
+	// A full load keeps the revoked flows that it finds in the tables. After a flush only the journal has them, so restore that first.
 	_ = e.restoreLastPolicy()
 	agent.RunJobs(ctx, e.rules, e.pods, e.conntrack)
 	return nil
@@ -143,7 +146,7 @@ func (e *enforcer) syncRules(context.Context) error {
 	return e.sync()
 }
 
-// sync brings the tables in line. The caller holds the lock.
+// sync brings the tables in line with the cluster. The caller holds the lock.
 func (e *enforcer) sync() error {
 	node := e.node()
 	if node == nil || !e.podsRead {
@@ -154,7 +157,8 @@ func (e *enforcer) sync() error {
 	}
 	if !e.feed.Listed() || !e.nodesListed {
 		if !e.on {
-			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. To turn it off, " + turnOff)
+			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. " +
+				"To turn it off, " + turnOff)
 		}
 		return agent.Blocked("the cluster's nodes, pods, namespaces and policies")
 	}

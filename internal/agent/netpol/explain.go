@@ -19,12 +19,12 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// subject is a user's word for one end of a connection.
+// subject is one end of a connection, as a user has named it.
 type subject struct {
 	address netip.Addr
-	// pod is the word as a pod's name. If there is none such, it is the Service of this namespace and name.
+	// pod is the name read as a pod's. If there is no such pod, it means the Service with the namespace and name below.
 	pod ledger.Pod
-	// kindPod is the pod that the word names as kubectl would, after "pod/".
+	// kindPod is the name read as kubectl would read it, with "pod/" in front.
 	kindPod         ledger.Pod
 	namespace, name string
 }
@@ -76,16 +76,17 @@ func (e *enforcer) ends(s subject) (ends []agentapi.End, pod *policy.Pod, _ erro
 	return ends, pod, nil
 }
 
-// withExplainer runs a step of an answer under the lock, so that none waits for the API server there.
+// withExplainer runs one step of an answer under the lock. Requests to the API server go between the steps, outside the lock.
 func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	own, ownErr := ownAddresses()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// The answer must be the kernel's too.
+	// Pending changes are loaded first, so that the answer is also what the kernel does.
 	err := errors.Join(ownErr, e.sync())
 	if agent.IsWaiting(err) && e.compiler == nil && e.ledger.Policed() {
 		if drift, driftErr := ruleset.Drift(e.ledger); drift == "" && driftErr == nil {
-			return fmt.Errorf("the last agent's rules are in force, and this one cannot explain them, as it is %w; %s", err, e.agent.Contact())
+			return fmt.Errorf("the last agent's rules are in force, and this one cannot explain them, as it is %w; %s",
+				err, e.agent.Contact())
 		}
 	}
 	if err != nil {
@@ -104,11 +105,11 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	})
 }
 
-// destination is what the far end of a question stands for.
+// destination is what the far end of a question resolves to: addresses, or the frontends of Services and host ports.
 type destination struct {
 	ends   []agentapi.End
 	fronts []policy.Front
-	// doubt says why it is not known whether ends are fronts.
+	// doubt says why it could not be checked whether the addresses in ends are a Service's.
 	doubt string
 }
 
@@ -209,7 +210,7 @@ func (e *enforcer) resolveService(ctx context.Context, service *policy.Service, 
 	if len(to.fronts) > 0 {
 		return to, nil
 	}
-	// The name of a headless one stands for its endpoints' own addresses.
+	// The name of a headless Service stands for its endpoints' own addresses.
 	err = e.withExplainer(func(x policy.Explainer) error {
 		for _, endpoint := range endpoints {
 			if endpoint.Ready {

@@ -76,7 +76,9 @@ func (f *feature) Setup(a *agent.Agent) error {
 		Name: "cleat_policy_write_duration_seconds", Buckets: agent.DurationBuckets,
 		Help: "How long it takes to compile and load a change to NetworkPolicy's tables, or the whole.",
 	}, []string{"kind"})
-	f.lastPolicy = a.AddJob(&agent.Job{Name: "last-policy", Round: f.keepLastPolicy, Every: 10 * time.Second, Debounce: 30 * time.Millisecond})
+	f.lastPolicy = a.AddJob(&agent.Job{
+		Name: "last-policy", Round: f.keepLastPolicy, Every: 10 * time.Second, Debounce: 30 * time.Millisecond,
+	})
 	a.AddTask(agent.Task{Run: f.runLastPolicy})
 	a.Publish(func(s *agent.Snapshot) { s.BeforeRules = f.beforeRules })
 
@@ -115,7 +117,7 @@ func (o options) wantedMode(shared *agent.Options, last *ledger.PolicyMode) *led
 	return nil
 }
 
-// endsPolicy reports whether the agent was told to end policy, and that is not another overlay's.
+// endsPolicy reports whether the agent was told to turn policy off, and the policy on this host is not another overlay's.
 func (f *feature) endsPolicy() bool {
 	own := f.agent.Snapshot().Overlay
 	if !f.off || own == nil || len(instance.OtherSlots(f.ledger, own.Slot)) == 0 {
@@ -125,7 +127,8 @@ func (f *feature) endsPolicy() bool {
 	return f.agent.Options.Kubernetes && last != nil && last.Overlay == f.agent.Options.AnnotationPrefix
 }
 
-// beforeRules has plugins wait for the enforcer before they can know of a subnet, or else ends policy if told to.
+// beforeRules saves the policy mode, which makes plugins wait for the enforcer. That must happen before they can learn of a subnet,
+// or a pod could start with no rules. With --network-policy=false, it removes the policy's tables instead.
 func (f *feature) beforeRules(engine *attach.Engine, node *ledger.Node) error {
 	switch {
 	case f.enforcer != nil && node != nil:
@@ -168,7 +171,8 @@ func (f *feature) runLastPolicy(ctx context.Context) error {
 	return f.lastPolicy.Run(ctx)
 }
 
-// keepLastPolicy is a round of the job last-policy. While an enforcer has the tables it keeps their journal, and at other times it restores them from that.
+// keepLastPolicy is a round of the job last-policy. While an enforcer has loaded the tables, it keeps their journal in place.
+// At other times it restores the tables from that journal.
 func (f *feature) keepLastPolicy(ctx context.Context) error {
 	if f.agent.Options.Uninstall {
 		return nil
@@ -189,15 +193,17 @@ func (f *feature) keepLastPolicy(ctx context.Context) error {
 	return err
 }
 
-// removeStrayPolicy removes the tables that a saved ruleset has brought back, if the agent was told that policy is off. Otherwise it names them.
+// removeStrayPolicy deals with tables that loading a saved ruleset has brought back while policy is off.
+// With --network-policy=false it removes them, and otherwise it reports them.
 func (f *feature) removeStrayPolicy(ctx context.Context) error {
 	if f.enforcer != nil {
-		return nil // It is about to replace them.
+		return nil // The enforcer is about to replace them.
 	} else if err := ruleset.Stray(f.ledger); !errors.Is(err, ruleset.ErrStray) || !f.off {
 		return err
 	}
 	return f.repairs.WithEngine(func(engine *attach.Engine) error {
-		engine.Report(ledger.Warned, nil, "NetworkPolicy's tables have come back, and are removed since the agent runs with --network-policy=false")
+		engine.Report(ledger.Warned, nil, "NetworkPolicy's tables have come back, "+
+			"and are removed since the agent runs with --network-policy=false")
 		return engine.EndPolicy()
 	})(ctx)
 }
@@ -210,7 +216,7 @@ func (f *feature) restoreLastPolicy() error {
 	return err
 }
 
-// keepJournal reports whether the enforcer, which may be nil, has loaded the tables.
+// keepJournal writes the journal again if it was lost. loaded says whether the enforcer, which may be nil, has loaded the tables.
 func (e *enforcer) keepJournal() (loaded bool, err error) {
 	if e == nil {
 		return false, nil

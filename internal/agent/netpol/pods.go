@@ -15,13 +15,14 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
+// localOf describes the pod of a record. covered is false unless the record has a veth on the pod network.
 func localOf(record *ledger.Record, networks []netip.Prefix) (l policy.Local, covered bool) {
 	if record == nil || record.Veth() == nil || !record.Veth().OnPodNetwork(networks) {
 		return l, false
 	}
 	veth := record.Veth()
 	l = policy.Local{Link: veth.Host.Name, Bridged: veth.Routed == nil, Created: record.Created}
-	// Podman names its containers too, and gives no namespace.
+	// Podman gives its containers a pod name too, but no namespace.
 	if record.Pod.Namespace != "" {
 		l.Pod = record.Pod
 	}
@@ -45,7 +46,7 @@ func appendMAC(macs []net.HardwareAddr, text string) []net.HardwareAddr {
 	return macs
 }
 
-// syncPods is a round of the job policy-pods. It follows the attachments that end, and finds those from before the agent's start.
+// syncPods is a round of the job policy-pods. It finds the attachments that have ended, and those from before the agent's start.
 func (e *enforcer) syncPods(context.Context) error {
 	node := e.node()
 	if node == nil {
@@ -75,7 +76,8 @@ func (e *enforcer) syncPods(context.Context) error {
 	}
 	var others []policy.Local
 	if due {
-		others = e.unrecorded.update(slices.DeleteFunc(links, func(l link.ContainerLink) bool { return recorded[l.Name] }), slices.Concat(node.Subnets, node.Former))
+		links = slices.DeleteFunc(links, func(l link.ContainerLink) bool { return recorded[l.Name] })
+		others = e.unrecorded.update(links, slices.Concat(node.Subnets, node.Former))
 	}
 
 	e.mu.Lock()
@@ -93,7 +95,7 @@ func (e *enforcer) syncPods(context.Context) error {
 
 // followRecords gives the cluster the ledger's attachments, and returns the names of all recorded links.
 func (e *enforcer) followRecords(node *ledger.Node, host kernel.Identity) (links map[string]bool, _ error) {
-	// A record is written before its admission, so under the lock none that is admitted can be missed.
+	// A plugin writes its record before it asks for admission, so reading the records under the lock cannot miss an admitted one.
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	tags, err := e.ledger.Tags()
@@ -105,7 +107,7 @@ func (e *enforcer) followRecords(node *ledger.Node, host kernel.Identity) (links
 		if known, attached := gone[tag]; attached {
 			links[known.Link] = true
 		} else if record, _ := e.ledger.Load(tag); record != nil && record.Veth() != nil && record.Epoch.Host.Matches(host) {
-			// The pod of a record that cannot be read is known by its status.
+			// If a record cannot be read, its pod is known by the addresses in its status.
 			links[record.Veth().Host.Name] = true
 			if l, covered := localOf(record, node.Networks); covered {
 				e.cluster.Attach(tag, l)
@@ -127,7 +129,8 @@ func (e *enforcer) followRecords(node *ledger.Node, host kernel.Identity) (links
 	return links, nil
 }
 
-// prepareBridges has the pods' bridges show the host's filter all that they pass between their ports or learn from them.
+// prepareBridges makes the pods' bridges pass all traffic between their ports through netfilter,
+// and stops them from learning MAC addresses from frames that netfilter does not see.
 func (e *enforcer) prepareBridges(bridges []string) error {
 	if len(bridges) == 0 {
 		return nil

@@ -12,11 +12,11 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// revocations is the UDP and SCTP flows that the tables keep cut. Only the job connections uses it, but for any.
-// There can be as many as conntrack has entries, so the enforcer's lock is never held for all of them.
+// revocations is the UDP and SCTP flows that the tables keep cut. Only the job connections uses it, except for the field any.
+// There can be as many flows as conntrack has entries, so the enforcer's lock is never held while going through all of them.
 type revocations struct {
 	flows map[policy.Revoked]bool
-	// loads is the enforcer's count of whole loads when the tables and their journal last had them all.
+	// loads is the enforcer's count of full loads at the time when the tables and their journal last had all the flows.
 	loads int
 	any   atomic.Bool
 }
@@ -32,7 +32,7 @@ func (e *enforcer) revoke(flows []policy.Revoked) error {
 
 func (e *enforcer) writeRevoked(flows []policy.Revoked, release bool) (err error) {
 	for some := range slices.Chunk(flows, 2000) {
-		// One that has timed out could not be removed, so it is added first too.
+		// Removing an element that has timed out would fail, so each is added first, even if it is to be released.
 		change := enforce.Revoking(some)
 		e.mu.Lock()
 		if err = e.tables.Save(e.ledger, change); err == nil && release {
@@ -46,7 +46,7 @@ func (e *enforcer) writeRevoked(flows []policy.Revoked, release bool) (err error
 	return nil
 }
 
-// reviewRevoked releases the flows that have timed out or are allowed again. After a whole load it writes the others again.
+// reviewRevoked releases the flows that have timed out or are allowed again. After a full load it writes the others again.
 func (e *enforcer) reviewRevoked(own func(netip.Addr) bool) error {
 	e.mu.Lock()
 	loads, settings := e.loads, e.settings
@@ -67,7 +67,7 @@ func (e *enforcer) reviewRevoked(own func(netip.Addr) bool) error {
 		e.mu.Unlock()
 		switch {
 		case flushed:
-			return nil // That load has asked for another round.
+			return nil // A full load has happened meanwhile, and has woken the job again.
 		case !slices.Contains(settings.Families, kernel.FamilyOf(flow.Client.Addr())):
 			delete(r.flows, flow)
 		case !forbidden || !current[flow] && !reloaded:

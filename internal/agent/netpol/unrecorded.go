@@ -16,26 +16,27 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// unrecorded finds the links of pods that have no record, such as those from before a takeover, and the sources that each may use.
-// It goes by the runtime's cache or, where that has nothing, by what the pod has when it is first seen.
+// unrecorded finds the links of pods that have no record, such as those from before a takeover, and the source addresses
+// that each may use. It goes by the runtime's cache or, if that has nothing, by what the pod has when it is first seen.
 type unrecorded struct {
 	ledger *ledger.Ledger
 	// changed says that a link has come or gone.
 	changed atomic.Bool
-	// seen has each link by its index. The next agent gets it too, so that a restart gives no pod a second first sight.
+	// seen has each link by its index. It is cached for the next agent, or a restart would accept whatever a pod has added since.
 	seen map[int]*unrecordedLink
 }
 
 const unrecordedCache = "unrecorded-links"
 
+// unrecordedLink is stored in the cache, so the names of its fields are keys there.
 type unrecordedLink struct {
 	policy.Local
 	First time.Time
-	// Cached says that it is from the runtime's cache, and Final that it is not looked at again.
+	// Cached says that the addresses are from the runtime's cache, and Final that they are not read again.
 	Cached, Final bool
 }
 
-// settleTime is time enough for another plugin's ADD, which may be under way, to give the pod all its addresses.
+// settleTime is long enough for another plugin's ADD, which may be under way, to give the pod all its addresses.
 const settleTime = 5 * time.Second
 
 // due reports whether a look at the links could find anything new.
@@ -86,7 +87,7 @@ func (s *unrecordedLink) readAddresses(l link.ContainerLink, given migrate.Given
 	s.Cached = given.Addresses != nil
 	s.Final = s.Cached || time.Since(s.First) > settleTime
 	if !s.Cached {
-		// Another node's address, or an outside one, is not one that it was given.
+		// The pod cannot have been given an address outside the node's subnets.
 		given = migrate.Given{MAC: l.PeerMAC(), Time: s.First, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {
 			own := kernel.OfFamily(subnets, kernel.FamilyOf(addr))
 			return len(own) > 0 && !kernel.Covers(own, kernel.SingleIP(addr))
@@ -101,16 +102,20 @@ func (s *unrecordedLink) readAddresses(l link.ContainerLink, given migrate.Given
 
 const macBytes = 6
 
-// withoutConflicts leaves out what a pod has only by its own word, and may have taken from a neighbour. Records outrank these links anyway.
+// withoutConflicts leaves out the addresses that only the pod's own interface shows, and that it may have copied from a neighbour.
+// Links that have a record need no such check, since they outrank these anyway.
 func (s *unrecordedLink) withoutConflicts(all []*unrecordedLink) policy.Local {
 	l := s.Local
 	for _, other := range all {
 		if other == s || s.Cached {
 			continue
 		}
-		// Of two that were seen together, the one with more addresses has added the other's.
-		if later := other.First.Sub(s.First); other.Cached || later < -settleTime || later <= settleTime && len(other.Addresses) <= len(s.Addresses) {
-			l.Addresses = slices.DeleteFunc(slices.Clone(l.Addresses), func(addr netip.Addr) bool { return slices.Contains(other.Addresses, addr) })
+		// Of two pods that were first seen together, the one with more addresses has added the other's.
+		later := other.First.Sub(s.First)
+		if other.Cached || later < -settleTime || later <= settleTime && len(other.Addresses) <= len(s.Addresses) {
+			l.Addresses = slices.DeleteFunc(slices.Clone(l.Addresses), func(addr netip.Addr) bool {
+				return slices.Contains(other.Addresses, addr)
+			})
 		}
 		if slices.EqualFunc(l.MACs, other.MACs, func(a, b net.HardwareAddr) bool { return bytes.Equal(a, b) }) {
 			l.MACs = nil

@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Runtimes that know cniVersions take the newest that they can, and the oldest in use knows 0.4.0.
+// A runtime that knows cniVersions takes the newest version that it can. The oldest runtime in use knows only 0.4.0.
 const primaryConflist = `{
   "cniVersion": "0.4.0",
   "cniVersions": ["0.4.0", "1.0.0", "1.1.0"],
@@ -53,7 +53,8 @@ func (n *network) writeFiles(context.Context) error {
 	return nil
 }
 
-// writeNetwork leaves a node alone whose runtime has a network for pods already. Multus only stands in front of one.
+// writeNetwork writes the conflist, unless the runtime has a network for pods already.
+// Multus's file does not count as one, since it only runs another network.
 func (n *network) writeNetwork() error {
 	path := filepath.Join(n.agent.Options.ConfDir, install.Conflist)
 	if !install.WrittenByAgent(path) {
@@ -66,13 +67,13 @@ func (n *network) writeNetwork() error {
 			}
 			return nil
 		} else if info, err := os.Lstat(path); err == nil && info.Size() > 0 {
-			return nil // It is the operator's own, whatever state it is in. A power cut can leave an empty one.
+			return nil // The file is the operator's, even if it is broken. An empty one may be ours, after a power cut.
 		}
 	}
 	return agent.WriteFile(path, []byte(primaryConflist), 0o644)
 }
 
-// recordFile is for those that have no room for a mark, so that uninstalling finds them.
+// recordFile records a file that has no room for Cleat's mark, so that uninstalling finds it.
 func (n *network) recordFile(path string) {
 	if path, err := filepath.Abs(path); err == nil {
 		n.ledger.NoteShared(ledger.Shared{File: path})

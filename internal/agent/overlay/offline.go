@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/engine/migrate"
 )
 
-// clusterCache is the cluster as an agent last routed it. It lets the next one carry
-// packets and heal while the cluster is away. It is either current or absent.
+// clusterCache is the cluster as an agent last routed it. It lets the next agent forward packets and repair routes
+// while the cluster does not answer. The file is either current or absent, and never stale.
 type clusterCache struct {
 	Config  cluster.Config
 	Profile cluster.Profile
@@ -26,24 +26,28 @@ type clusterCache struct {
 }
 
 const (
-	// cacheWriteInterval spaces out the writes, since a large cluster's memo has a megabyte.
+	// cacheWriteInterval spaces out the writes, since a large cluster's cache has a megabyte.
 	cacheWriteInterval = 2 * time.Second
-	// replayAfter is time enough for a cluster that is there to answer.
+	// replayAfter is long enough for a healthy cluster to answer.
 	replayAfter = time.Second
 )
 
 func (n *network) cacheName() string { return instance.ClusterCache(n.own.Slot) }
 
-// loadCache reads the last agent's node, and its memo unless the node has got other subnets since.
+// loadCache reads the node that the last agent saved. It reads that agent's cache too, unless the node has other subnets by now.
 func (n *network) loadCache() {
-	node, _ := n.ledger.WholeNode(n.own.Slot) // Plugins cannot read a damaged one either.
+	node, _ := n.ledger.WholeNode(n.own.Slot) // A corrupt file counts as none, since plugins cannot read it either.
 	n.agent.Publish(func(s *agent.Snapshot) { s.Previous = node })
-	if cache := new(clusterCache); node != nil && n.ledger.LoadCache(n.cacheName(), cache) && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, cache.Self.Subnets())) {
+	cache := new(clusterCache)
+	if node == nil || !n.ledger.LoadCache(n.cacheName(), cache) {
+		return
+	}
+	if len(node.Subnets) == 0 || slices.Equal(node.Subnets, cache.Self.Subnets()) {
 		n.cached = cache
 	}
 }
 
-// updateCache never waits, so that a node's joining does not pay for the memo.
+// updateCache queues a write if anything has changed. It never waits for the disk, so that a new peer gets its routes at once.
 func (n *network) updateCache(topology mesh.Topology, changed bool) {
 	if !changed && n.lastCached.Self == topology.Self && n.lastCached.Profile == n.profile && n.lastCached.Damage == n.damage {
 		return
@@ -52,7 +56,7 @@ func (n *network) updateCache(topology mesh.Topology, changed bool) {
 	n.replaceCache(&clusterCache{n.config, n.profile, n.damage, topology})
 }
 
-// replaceCache takes nil for no memo.
+// replaceCache replaces the queued write. A nil cache deletes the file.
 func (n *network) replaceCache(cache *clusterCache) {
 	select {
 	case <-n.cacheUpdates:
@@ -61,8 +65,8 @@ func (n *network) replaceCache(cache *clusterCache) {
 	n.cacheUpdates <- cache
 }
 
-// writeCache writes each new memo, and puts the current one back if it is deleted. It runs
-// until the memos' channel is closed, and makes no pause after the end of ctx.
+// writeCache deletes the stale file at each update, writes the new one after a pause, and puts it back if it is deleted.
+// It runs until cacheUpdates is closed. After ctx has ended it makes no pause, so that the last update is written.
 func (n *network) writeCache(ctx context.Context, current *clusterCache) {
 	var next time.Time
 	for {
@@ -72,7 +76,7 @@ func (n *network) writeCache(ctx context.Context, current *clusterCache) {
 				return
 			}
 			current = cache
-			_ = n.ledger.DropCache(n.cacheName()) // If that fails, so does all else in its directory.
+			_ = n.ledger.DropCache(n.cacheName()) // If this fails, the directory takes no other writes either.
 		case <-time.After(agent.PollEvery):
 		}
 		if current == nil || n.ledger.HasCache(n.cacheName()) {
@@ -89,7 +93,7 @@ func (n *network) writeCache(ctx context.Context, current *clusterCache) {
 	}
 }
 
-// startOfflineReplay keeps the overlay as the memo has it, in place of the job routes, until relieve has returned.
+// startOfflineReplay keeps the overlay as the cache has it, in place of the job routes, until stopReplay has returned.
 // It publishes nothing and changes no file, and the node is not ready meanwhile.
 func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
 	cache := n.cached
@@ -116,7 +120,7 @@ func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
 		slog.Info("the cluster has not answered; going by what it said last", "peers", len(cache.Peers))
 		agent.RunJobs(ctx, n.routes.Substitute("stand-in", func(context.Context) error {
 			if migrate.FlanneldRuns() {
-				end() // The overlay is flanneld's now, and the memo goes stale.
+				end() // The overlay is flanneld's now, and the cache goes stale.
 				n.replaceCache(nil)
 				return nil
 			}
@@ -129,10 +133,12 @@ func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
 	}
 }
 
-// replay is a round of the stand-in.
+// replay is a round of the job that runs while the cluster has not answered.
 func (n *network) replay(cache *clusterCache) error {
 	n.kernelChanged.Store(false)
-	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool { return !cache.Self.Ends.Of(family).Subnet.IsValid() })
+	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
+		return !cache.Self.Ends.Of(family).Subnet.IsValid()
+	})
 	profile := cache.Profile
 	profile.Published = cache.Self
 	host, _, err := n.locate(families, profile, cache.Peers, cache.Config)

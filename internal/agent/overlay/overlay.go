@@ -19,11 +19,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// network is the overlay's jobs. What one finds it leaves for the next, and wakes that:
+// network is the feature. Each job leaves its result for the next, and wakes that job:
 //
-//	routes ─advert─▶ membership ─self─▶ routes ─node─▶ the keeper's firewall ─inForce─▶ files
+//	routes ─advert─▶ membership ─self─▶ routes ─Snapshot.Wanted─▶ the firewall's job ─Snapshot.InForce─▶ files
 //
-// Only membership talks to the cluster, so an outage holds up nothing else.
+// Only membership sends requests to the cluster, so an outage holds up no other job.
 type network struct {
 	options
 	examine cniconf.Examiner
@@ -38,20 +38,22 @@ type network struct {
 	socket *agent.Socket
 
 	routes, membership, files, socketJob *agent.Job
-	// podRoutes has work only where the pod network follows the nodes.
+	// podRoutes has work only if no network is configured, so that the pod network is the nodes' subnets.
 	podRoutes *agent.Job
 	registry  cluster.Registry
 	config    cluster.Config
 	// formerEnv is subnet.env as the last agent left it.
 	formerEnv subnetenv.File
-	// cached is the last agent's memo, if there is one, until the cluster has answered.
+	// cached is the cluster as the last agent cached it, or nil. It is used until the cluster has answered.
 	cached *clusterCache
-	// cacheUpdates holds the next one to write.
+	// cacheUpdates holds the next cache to write.
 	cacheUpdates chan *clusterCache
 
-	advert        atomic.Pointer[cluster.Advert]
-	self          atomic.Pointer[cluster.Node]
-	view          atomic.Pointer[view]
+	// advert is what the node is to publish, once its devices exist. self is the node as the cluster has confirmed it.
+	advert atomic.Pointer[cluster.Advert]
+	self   atomic.Pointer[cluster.Node]
+	view   atomic.Pointer[view]
+	// kernelChanged says that a kernel event calls for a fresh look at the underlay and the devices.
 	kernelChanged atomic.Bool
 	// noSubnet says that the cluster has no subnet for the node.
 	noSubnet atomic.Bool
@@ -68,13 +70,13 @@ type network struct {
 	host        mesh.Host
 	tunnel      mesh.Tunnel
 	refreshedAt time.Time
-	// routed is the node as this agent or the last one has routed for it. It serves while the cluster confirms none.
+	// routed is the node for which this agent or the last one has made routes. It is used while the cluster confirms no node.
 	routed   cluster.Node
 	retainer cluster.Retainer
 	damage   cluster.Damage
-	// noPeers says that the underlay was found with no peer to go by.
+	// noPeers says that the underlay was chosen while no peer was known, so it must be chosen again when one joins.
 	noPeers bool
-	// lastCached is the last memo, without its peers.
+	// lastCached is what was cached last, without its peers.
 	lastCached clusterCache
 }
 
@@ -152,7 +154,8 @@ func (n *network) addJobs() {
 	n.files = a.AddJob(&agent.Job{Name: "files", Round: n.writeFiles, Every: 5 * time.Second, Required: true})
 	n.socketJob = a.AddJob(&agent.Job{Name: "overlay-socket", Round: n.keepSlot, Every: agent.PollEvery, Required: true})
 	n.podRoutes = a.AddJob(&agent.Job{
-		Name: "pod-routes", Round: a.Repairs("attachment").WithEngine(n.routePods), Every: 10 * time.Second, Debounce: 50 * time.Millisecond,
+		Name: "pod-routes", Round: a.Repairs("attachment").WithEngine(n.routePods),
+		Every: 10 * time.Second, Debounce: 50 * time.Millisecond,
 	})
 }
 

@@ -15,10 +15,14 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
+// backendOf returns the back end of a node. Flannel publishes no name for udp.
 func backendOf(node cluster.Node) string { return cmp.Or(node.Backend, "udp") }
 
 func describe(node cluster.Node, state agentapi.PeerState) agentapi.Peer {
-	peer := agentapi.Peer{Name: node.Name, Subnets: append([]netip.Prefix{}, node.Subnets()...), Addresses: []netip.Addr{}, Backend: backendOf(node), State: state}
+	peer := agentapi.Peer{
+		Name: node.Name, Backend: backendOf(node), State: state,
+		Subnets: append([]netip.Prefix{}, node.Subnets()...), Addresses: []netip.Addr{},
+	}
 	for _, family := range kernel.Families {
 		if addr := node.Ends.Of(family).Address; addr.IsValid() {
 			peer.Addresses = append(peer.Addresses, addr)
@@ -27,6 +31,7 @@ func describe(node cluster.Node, state agentapi.PeerState) agentapi.Peer {
 	return peer
 }
 
+// peers lists the local node and then the others. With probing, it pings each one that is routed.
 func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, error) {
 	if !n.agent.Options.JoinsCluster() {
 		return nil, errors.New("cleatd runs with --standalone, so this host has no peers")
@@ -34,7 +39,8 @@ func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, err
 	view := n.view.Load()
 	if view == nil {
 		status := n.agent.Status()
-		return nil, fmt.Errorf("this node has not joined the cluster yet: %s", strings.Join(append(status.Unready, status.Troubles...), "; "))
+		reasons := strings.Join(append(status.Unready, status.Troubles...), "; ")
+		return nil, fmt.Errorf("this node has not joined the cluster yet: %s", reasons)
 	}
 	peers := make([]agentapi.Peer, len(view.Peers))
 	for i, node := range view.Peers {

@@ -32,14 +32,14 @@ func (n *network) handleEvent(event kernel.Event) {
 	if event.Type == unix.RTM_NEWLINK {
 		n.podRoutes.Wake()
 	}
-	// While the job fails, any link or address may be the one that it lacks.
+	// While the job fails, any new link or address may be the one that it lacks.
 	mayHelp := n.routes.Err() != nil && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, event.Type)
 	if (mayHelp || n.mesh.NeedsSync(event)) && !n.kernelChanged.Swap(true) {
-		time.AfterFunc(50*time.Millisecond, n.routes.Wake) // Notices come in bursts.
+		time.AfterFunc(50*time.Millisecond, n.routes.Wake) // Events come in bursts.
 	}
 }
 
-// route is a round of the job routes.
+// route is a round of the job routes. It keeps the devices and the peers' routes, and then publishes the node.
 func (n *network) route(context.Context) error {
 	profile, profileErr := n.registry.Profile(n.host.Underlays.V4.Public)
 	first := n.advert.Load() == nil
@@ -47,7 +47,7 @@ func (n *network) route(context.Context) error {
 	if _, invalid := errors.AsType[cluster.Invalid](profileErr); invalid && first {
 		n.agent.Stop(profileErr)
 	} else if errors.Is(profileErr, cluster.ErrNoSubnet) && first {
-		n.noSubnet.Store(true) // With no advert, the job membership cannot find out.
+		n.noSubnet.Store(true) // The job membership would find out, but it does nothing before there is an advert.
 		n.files.Wake()
 	}
 	self := n.self.Load()
@@ -62,9 +62,10 @@ func (n *network) route(context.Context) error {
 	case profileErr != nil:
 		profile = n.profile // The pods that run still need their routes.
 	}
-	// What the node has published follows from the rest, and is no reason to look again.
+	// What the node has published follows from the profile's other fields, so a change in it is no reason to refresh the underlay.
 	n.profile.Published = profile.Published
-	if n.kernelChanged.Swap(false) || profile != n.profile || time.Since(n.refreshedAt) >= agent.CompareEvery || n.noPeers && len(n.registry.Nodes()) > 1 {
+	changed := n.kernelChanged.Swap(false) || profile != n.profile
+	if changed || time.Since(n.refreshedAt) >= agent.CompareEvery || n.noPeers && len(n.registry.Nodes()) > 1 {
 		if err := n.refreshUnderlay(profile); err != nil {
 			n.refreshedAt = time.Time{}
 			return err
@@ -83,23 +84,26 @@ func (n *network) hasSubnets(node cluster.Node) bool {
 	return !slices.ContainsFunc(n.host.Families, func(family kernel.Family) bool { return !node.Ends.Of(family).Subnet.IsValid() })
 }
 
-// dropLostSubnets keeps plugins from leasing out of subnets, this agent's or the last one's, that are not among the node's own.
+// dropLostSubnets stops plugins from leasing addresses out of a subnet that is no longer the node's own.
 func (n *network) dropLostSubnets(own []netip.Prefix) {
-	if node := n.agent.Snapshot().LatestNode(); node != nil && slices.ContainsFunc(node.Subnets, func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }) {
+	lost := func(subnet netip.Prefix) bool { return !slices.Contains(own, subnet) }
+	if node := n.agent.Snapshot().LatestNode(); node != nil && slices.ContainsFunc(node.Subnets, lost) {
 		reduced := *node
 		reduced.Subnets, reduced.Former = nil, n.formerSubnets(nil)
 		n.publishNode(reduced)
 	}
 }
 
-// refreshUnderlay finds the underlay, and makes or mends the devices.
+// refreshUnderlay finds the node's address and link, and makes or repairs the tunnel's devices.
+// If that shows a bad configuration on the first try, it stops the agent.
 func (n *network) refreshUnderlay(profile cluster.Profile) error {
 	first := n.advert.Load() == nil
 	families := slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
 		return len(kernel.OfFamily(n.config.Networks, family)) == 0 && (len(n.config.Networks) > 0 || !profile.Subnets.Of(family).IsValid())
 	})
 	if n.routed.Name == "" {
-		if err := instance.RefuseOverlap(n.ledger, n.own.Slot, append([]netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}, n.config.Networks...)); err != nil {
+		ranges := append([]netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}, n.config.Networks...)
+		if err := instance.RefuseOverlap(n.ledger, n.own.Slot, ranges); err != nil {
 			return err
 		}
 	}
@@ -129,7 +133,8 @@ func (n *network) refreshUnderlay(profile cluster.Profile) error {
 	}
 	if before := n.advert.Swap(&advert); before == nil || before.Node != advert.Node {
 		for _, family := range families {
-			slog.Info("using", "backend", n.config.BackendType, "link", host.Underlays.Of(family).Name, "address", advert.Ends.Of(family).Address, "mtu", tunnel.MTU())
+			slog.Info("using", "backend", n.config.BackendType, "link", host.Underlays.Of(family).Name,
+				"address", advert.Ends.Of(family).Address, "mtu", tunnel.MTU())
 		}
 		n.membership.Wake()
 	}
@@ -143,7 +148,9 @@ func (n *network) refreshUnderlay(profile cluster.Profile) error {
 	return nil
 }
 
-func (n *network) locate(families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config) (mesh.Host, bool, error) {
+func (n *network) locate(
+	families []kernel.Family, profile cluster.Profile, nodes []cluster.Node, config cluster.Config,
+) (mesh.Host, bool, error) {
 	at := mesh.ClusterInfo{Families: families, Profile: profile, Nodes: nodes, Pods: config.Networks}
 	if len(at.Pods) == 0 {
 		at.Pods = []netip.Prefix{profile.Subnets.V4, profile.Subnets.V6}
@@ -154,10 +161,10 @@ func (n *network) locate(families []kernel.Family, profile cluster.Profile, node
 	return host, guessed, err
 }
 
-// sync puts the peers' entries in place, and then asks for the cluster's rules.
+// sync puts the peers' routes and neighbour entries in place, and then publishes the node, which asks for its firewall rules.
 func (n *network) sync(self cluster.Node) error {
 	topology := mesh.Topology{Self: self, Networks: n.config.Networks}
-	// Damage is read last, so that it accounts for whatever the list lacks.
+	// Damage is read after the nodes, so that it accounts for any node that the list lacks.
 	nodes := n.registry.Nodes()
 	if damage := n.registry.Damage(); damage.Last.After(n.damage.Last) {
 		n.damage = damage
@@ -171,9 +178,10 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	n.updateCache(topology, outcome.Changes > 0)
 	node := ledger.Node{
-		Slot: n.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()), MultiNetwork: n.agent.Snapshot().MultiNetwork,
+		Slot: n.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()),
 		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
 		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
+		MultiNetwork: n.agent.Snapshot().MultiNetwork,
 	}
 	if n.noSubnet.Load() {
 		node.Subnets = nil
@@ -189,7 +197,8 @@ func (n *network) sync(self cluster.Node) error {
 			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(topology.Peers)...)
 		}
 		if n.tunnel.KeepsMarks {
-			node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Families.Of(family).Port))
+			local := netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Families.Of(family).Port)
+			node.Untranslated = append(node.Untranslated, local)
 		}
 	}
 	n.publishNode(node)
@@ -199,12 +208,12 @@ func (n *network) sync(self cluster.Node) error {
 func (n *network) ensureDevices(host mesh.Host) (mesh.Tunnel, error) {
 	tunnel, err := n.mesh.EnsureDevices(host)
 	for _, fault := range tunnel.Repaired {
-		n.repairs.Report(1, "mended: "+fault)
+		n.repairs.Report(1, "repaired: "+fault)
 	}
 	return tunnel, err
 }
 
-// syncPeers makes the kernel lead to a roster's peers, and reports what that took.
+// syncPeers writes the kernel's entries for the peers, and logs and counts what it had to change.
 func (n *network) syncPeers(topology mesh.Topology, tunnel mesh.Tunnel) (mesh.Outcome, error) {
 	outcome, err := n.mesh.Sync(topology)
 	n.changes.Add(float64(outcome.Changes))
@@ -215,14 +224,17 @@ func (n *network) syncPeers(topology mesh.Topology, tunnel mesh.Tunnel) (mesh.Ou
 	return outcome, err
 }
 
-// podMTU keeps what flanneld gave the running pods, although over IPv6 that is 20 too much: a bridge's ports must agree.
+// podMTU keeps the MTU that flanneld gave the running pods, because all ports of a bridge must agree.
+// On vxlan over IPv6, that MTU is 20 bytes too large.
 func (n *network) podMTU(subnets []netip.Prefix) int {
-	if mtu := n.tunnel.MTU(); n.tunnel.Type != "vxlan" || n.tunnel.Families.V6.MTU == 0 || n.formerEnv.MTU != mtu+20 || !slices.Equal(n.formerEnv.Subnets, subnets) {
-		return mtu
+	mtu, vxlanOverIPv6 := n.tunnel.MTU(), n.tunnel.Type == "vxlan" && n.tunnel.Families.V6.MTU != 0
+	if vxlanOverIPv6 && n.formerEnv.MTU == mtu+20 && slices.Equal(n.formerEnv.Subnets, subnets) {
+		return n.formerEnv.MTU
 	}
-	return n.formerEnv.MTU
+	return mtu
 }
 
+// publishNode asks for the firewall rules and the files of a node, unless it is the one that is wanted already.
 func (n *network) publishNode(node ledger.Node) {
 	snapshot := n.agent.Snapshot()
 	if node.Equal(snapshot.Wanted) {

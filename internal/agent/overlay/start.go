@@ -36,10 +36,11 @@ func newBackend(config cluster.Config) (mesh.Backend, error) {
 	if build := backends[config.BackendType]; build != nil {
 		return build(config)
 	}
-	return nil, cluster.Errorf("Backend.Type", "%.40q is not supported; use one of %s", config.BackendType, strings.Join(slices.Sorted(maps.Keys(backends)), ", "))
+	names := strings.Join(slices.Sorted(maps.Keys(backends)), ", ")
+	return nil, cluster.Errorf("Backend.Type", "%.40q is not supported; use one of %s", config.BackendType, names)
 }
 
-// loadLastState reads what the overlay's last agent has left.
+// loadLastState reads what the overlay's last agent has left. With etcd it also makes the client, which needs the former subnets.
 func (n *network) loadLastState() error {
 	n.loadCache()
 	if n.formerEnv, _ = subnetenv.Read(n.subnetFile); n.agent.Options.Kubernetes {
@@ -59,12 +60,14 @@ func (n *network) loadLastState() error {
 	return err
 }
 
+// run waits for the configuration and the list of nodes, and then runs the jobs until ctx ends.
+// Until the cluster has answered, the offline replay keeps the routes.
 func (n *network) run(ctx context.Context) error {
 	defer n.registry.Close()
 	defer n.mesh.Use(nil)
 	groups := []int{
-		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
-		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
+		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
 	}
 	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.handleEvent); err != nil {
 		return err
@@ -109,7 +112,8 @@ func (n *network) awaitConfig(ctx context.Context) (backend mesh.Backend, err er
 		if err == nil && migrate.FlanneldRuns() {
 			err = errors.New("flanneld is running on this host; stop it, and the agent takes over")
 		}
-		// A bad configuration in etcd may be damage. While the last one is known, the running pods are better served by waiting.
+		// A bad configuration in etcd may mean that etcd is damaged. If the last good one is cached,
+		// waiting serves the running pods better than exiting does.
 		if _, invalid := errors.AsType[cluster.Invalid](err); invalid && n.cached == nil || err == nil || ctx.Err() != nil {
 			return backend, err
 		} else if n.routes.SetErr(err) {

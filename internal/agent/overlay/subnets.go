@@ -10,10 +10,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// maxListed is how many ranges subnet.env lists, since each is a route in every pod.
+// maxListed limits the ranges in subnet.env, since each becomes a route in every pod.
 const maxListed = 32
 
-// formerSubnets returns those that the node has lost, and still has pods in. These pods keep their masquerade.
+// formerSubnets returns the subnets that the node has lost, but still has pods in. Those pods must keep their masquerade.
 func (n *network) formerSubnets(current []netip.Prefix) []netip.Prefix {
 	known := n.formerEnv.Subnets
 	if last := n.agent.Snapshot().LatestNode(); last != nil {
@@ -33,7 +33,7 @@ func subnetEnv(node *ledger.Node) subnetenv.File {
 	return env
 }
 
-// routePods is a round of the job pod-routes.
+// routePods is a round of the job pod-routes. It gives running pods the routes to ranges that have joined the pod network.
 func (n *network) routePods(engine *attach.Engine) error {
 	if node := n.agent.Snapshot().Wanted; node != nil && len(n.config.Networks) == 0 {
 		return engine.RoutePods(*node)

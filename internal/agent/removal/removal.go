@@ -180,13 +180,14 @@ func perform(plan []attach.Action) error {
 	return nil
 }
 
-// stillNeeded says who would lose something if Cleat's rules went now.
+// stillNeeded returns a Waiting error that names whoever would lose something if Cleat's rules were removed now.
 func stillNeeded(engine *attach.Engine) error {
 	occupants, err := engine.Occupants()
 	if err != nil {
 		return err
 	} else if len(occupants) > 0 {
-		return agent.Waiting(fmt.Sprintf("the end of the pods that Cleat attached (%d, such as %s); drain the node to hurry that", len(occupants), occupants[0]))
+		return agent.Waiting(fmt.Sprintf("the end of the pods that Cleat attached (%d, such as %s); drain the node to hurry that",
+			len(occupants), occupants[0]))
 	}
 	node, err := engine.Ledger.Node()
 	if node == nil || !node.Masquerade {

@@ -18,27 +18,29 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-var defaultSockets = []string{"/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"}
+var defaultSockets = []string{
+	"/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock",
+}
 
-// SandboxList compares the ledger with the runtimes' lists. Only the socket that once
-// listed a sandbox can speak of it, so Podman's and ctr's containers are never concerned.
+// SandboxList compares the ledger with the runtimes' lists of sandboxes. A sandbox counts as forgotten only if
+// the same socket has listed it before, so the containers of Podman and ctr, which no socket lists, are safe.
 type SandboxList struct {
 	// Sockets defaults to the usual ones.
 	Sockets []string
-	// Grace is the least time between the two omissions that condemn a sandbox.
+	// Grace is how long a runtime must keep omitting a sandbox before that counts as dead.
 	Grace  time.Duration
 	Ledger *ledger.Ledger
 
 	// omittedSince has when each sandbox was first omitted.
 	omittedSince map[string]time.Time
-	// listedBy is the memo's last content, in case the file is deleted.
+	// listedBy is a copy of the cache, in case its file is deleted.
 	listedBy map[string]string
 }
 
-// cacheName has the socket that listed each sandbox. It outlasts the agent, which a crash of the runtime ends too.
+// cacheName names the cache of which socket listed each sandbox. It is a file because a crash of the runtime ends the agent too.
 const cacheName = "sandboxes"
 
-// Compare asks each runtime once, and passes the forgotten to condemn.
+// Compare asks each runtime once, and calls markDead for each sandbox that its runtime has forgotten.
 func (l *SandboxList) Compare(ctx context.Context, markDead func(containerID, evidence string) error) error {
 	records, err := l.Ledger.Records()
 	if err != nil {
@@ -75,7 +77,9 @@ func (l *SandboxList) Compare(ctx context.Context, markDead func(containerID, ev
 				omittedSince[id] = time.Now()
 			default:
 				if omittedSince[id] = since; time.Since(since) >= l.Grace {
-					err = errors.Join(err, markDead(id, fmt.Sprintf("the runtime at %s once listed its sandbox, and has omitted it for %v", socket, time.Since(since).Round(time.Second))))
+					omitted := time.Since(since).Round(time.Second)
+					evidence := fmt.Sprintf("the runtime at %s once listed its sandbox, and has omitted it for %v", socket, omitted)
+					err = errors.Join(err, markDead(id, evidence))
 				}
 			}
 		}
@@ -88,7 +92,8 @@ func (l *SandboxList) Compare(ctx context.Context, markDead func(containerID, ev
 }
 
 func list(ctx context.Context, socket string) (map[string]bool, error) {
-	conn, err := grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)))
+	conn, err := grpc.NewClient("unix:"+socket,
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)))
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +103,8 @@ func list(ctx context.Context, socket string) (map[string]bool, error) {
 	var answer api.ListPodSandboxResponse
 	// containerd before 1.6 has the same messages under the older name.
 	for _, version := range []string{"v1", "v1alpha2"} {
-		if err = conn.Invoke(ctx, "/runtime."+version+".RuntimeService/ListPodSandbox", new(api.ListPodSandboxRequest), &answer); status.Code(err) != codes.Unimplemented {
+		err = conn.Invoke(ctx, "/runtime."+version+".RuntimeService/ListPodSandbox", new(api.ListPodSandboxRequest), &answer)
+		if status.Code(err) != codes.Unimplemented {
 			break
 		}
 	}

@@ -14,10 +14,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Of returns their IDs by resource, each container's in order.
+// Of returns the IDs of a pod's devices, by resource name. Each container's IDs are sorted.
 func Of(ctx context.Context, kubeletDir string, pod ledger.Pod) (map[string][]string, error) {
 	socket := filepath.Join(kubeletDir, "pod-resources", "kubelet.sock")
-	conn, err := grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)))
+	conn, err := grpc.NewClient("unix:"+socket,
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(64<<20)))
 	var answer *api.ListPodResourcesResponse
 	if err == nil {
 		defer conn.Close()

@@ -7,7 +7,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/conntrack"
 )
 
-// Connection is a conntrack entry. Its Flow has the client as it set out, and the server as it answers, which is after translation.
+// Connection is a conntrack entry. Its Flow has the client's address before any NAT, and the server's after it.
 type Connection struct {
 	agentapi.Flow
 	// Client and Dialled are the ends of its first packet, before translation.

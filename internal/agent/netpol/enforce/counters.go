@@ -1,4 +1,5 @@
-// Package enforce is what NetworkPolicy reads from the kernel and changes there besides its rules: counters, conntrack entries and the log.
+// Package enforce reads and changes the kernel's state that NetworkPolicy needs besides its rules:
+// counters, conntrack entries, neighbour entries and the log of denied packets.
 package enforce
 
 import (
@@ -8,12 +9,12 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// CountUnassigned counts the connections with addresses of the node's that no attachment had, since the last whole load.
+// CountUnassigned returns how many connections since the last full load had an address of the node's subnets that no attachment had.
 func CountUnassigned(tables *ruleset.Tables) (uint64, error) {
 	return tables.Counted(ruleset.Name{Text: policy.VacantChain})
 }
 
-// Denied returns the packets that were denied for a reason, since the last whole load.
+// Denied returns how many packets were denied for a reason since the last full load.
 func Denied(reason string) (uint64, error) {
 	var tables ruleset.Tables
 	defer tables.Close()

@@ -44,8 +44,8 @@ func (p DeniedPacket) Link() string {
 	return ""
 }
 
-// FollowDenied passes the denied packets that the rules log to heed, until ctx ends.
-func FollowDenied(ctx context.Context, heed func(DeniedPacket)) error {
+// FollowDenied passes the denied packets that the rules log to handle, until ctx ends.
+func FollowDenied(ctx context.Context, handle func(DeniedPacket)) error {
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
 		return fmt.Errorf("open a netlink socket: %w", err)
@@ -68,7 +68,7 @@ func FollowDenied(ctx context.Context, heed func(DeniedPacket)) error {
 		for _, message := range messages {
 			entry := kernel.Attributes(message.Data[min(4, len(message.Data)):])
 			if header := entry.At(packetHeader); len(header) >= 2 {
-				heed(DeniedPacket{
+				handle(DeniedPacket{
 					Flow: parsePacket(binary.BigEndian.Uint16(header), entry.At(packetPayload)), Reason: entry.At(packetPrefix).Text(),
 					link: cmp.Or(entry.At(packetBridgePort).Number(), entry.At(packetLink).Number()),
 				})

@@ -9,21 +9,21 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// Revoked returns what keeps a connection cut once its entry is gone. TCP needs nothing, since its segments show that they start no connection.
-// own tells the host's addresses.
+// Revoked returns the flows to block so that a connection stays cut once its entry is deleted. TCP needs none,
+// since its flags show that a segment starts no connection. own reports whether an address is the host's.
 func (c Connection) Revoked(own func(netip.Addr) bool) []policy.Revoked {
 	if c.Protocol == ledger.TCP || c.Protocol.Number() == 0 {
 		return nil
 	}
 	flows := []policy.Revoked{{Protocol: c.Protocol, Client: c.Client, Server: c.Server()}}
-	// IPVS gives the answers of a server on the host the Service's address before the rules see them.
+	// If the server is on the host, IPVS rewrites its replies to the Service's address before the rules see them.
 	if c.Dialled != c.Server() && own(c.To.Address) {
 		flows = append(flows, policy.Revoked{Protocol: c.Protocol, Client: c.Client, Server: c.Dialled})
 	}
 	return flows
 }
 
-// Reopens returns the cut flow of which the connection would be the server's side.
+// Reopens returns the revoked flow that this connection would reopen from the server's side.
 func (c Connection) Reopens() policy.Revoked {
 	return policy.Revoked{Protocol: c.Protocol, Client: c.Dialled, Server: c.Client}
 }

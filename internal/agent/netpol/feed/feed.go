@@ -14,21 +14,24 @@ import (
 // Feed keeps a policy.Cluster in line with the API.
 type Feed struct {
 	Client *kube.Client
-	// Update must run a change to the cluster under the lock that guards that. It guards the fields below too.
+	// Update must run a change under the lock that guards the cluster. That lock guards the fields below too.
 	Update func(change func(*policy.Cluster))
 
 	pods, namespaces, policies progress
 }
 
-// Listed reports, under that lock, whether the cluster has all three kinds.
+// Listed reports whether pods, namespaces and policies have all been listed. The caller holds the lock.
 func (f *Feed) Listed() bool { return f.pods.listed && f.namespaces.listed && f.policies.listed }
 
 func podKey(meta kube.Meta) string       { return meta.Namespace + "/" + meta.Name }
 func namespaceKey(meta kube.Meta) string { return meta.Name }
 func policyKey(meta kube.Meta) string    { return meta.Namespace }
 
-// tracked makes a kind's feed, whose functions run under the lock.
-func tracked[T kube.Object](f *Feed, path string, p *progress, key func(kube.Meta) string, replace func(*policy.Cluster, []T), change func(c *policy.Cluster, object T, deleted bool)) kube.Feed[T] {
+// tracked returns the watch of one kind of object. It calls replace and change under the lock.
+func tracked[T kube.Object](
+	f *Feed, path string, p *progress, key func(kube.Meta) string,
+	replace func(*policy.Cluster, []T), change func(c *policy.Cluster, object T, deleted bool),
+) kube.Feed[T] {
 	return kube.Feed[T]{
 		Path:    path,
 		Listing: func() { f.Update(func(*policy.Cluster) { p.beginList() }) },
@@ -57,7 +60,7 @@ func models[T interface{ model() M }, M any](objects []T) []M {
 	return all
 }
 
-// Follow feeds until ctx ends.
+// Follow runs the watches until ctx ends.
 func (f *Feed) Follow(ctx context.Context) {
 	var feeds sync.WaitGroup
 	defer feeds.Wait()
@@ -108,16 +111,17 @@ func (f *Feed) policyFeed() kube.Feed[policyObject] {
 		})
 }
 
-// CatchUp reads what a sandbox's rules depend on, since each of the watches may be behind. The cluster must be Listed.
-// For a sandbox that starts regardless, each read that succeeds counts. For another, none counts after one that
-// failed, so that a refused pod does not become a known one, whose next try would start regardless.
+// CatchUp reads the policies, the namespace and the pod that a sandbox's rules depend on, since any watch may be behind.
+// Listed must be true. If the sandbox starts regardless, every read that succeeds is applied. Otherwise nothing is applied
+// after a read that failed, or a refused pod would become a known one, and its next try would start regardless.
 func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
+	pod := kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}
 	for _, take := range []func() error{
 		fetch(ctx, f, kube.Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
 			func(c *policy.Cluster, list policyList) { c.SetPoliciesOf(sandbox.Namespace, models(list.Items)) }),
 		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
 			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
-		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}),
+		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(pod),
 			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
 	} {
 		if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {
@@ -134,8 +138,10 @@ type policyList struct {
 
 func (l policyList) Identity() kube.Meta { return l.Metadata }
 
-// fetch starts to read a path. take waits for that, and sets what it found unless the cluster has something newer under that key.
-func fetch[T kube.Object](ctx context.Context, f *Feed, path string, p *progress, key string, set func(*policy.Cluster, T)) (take func() error) {
+// fetch starts to read a path. take waits for the answer, and applies it unless the cluster has something newer under that key.
+func fetch[T kube.Object](
+	ctx context.Context, f *Feed, path string, p *progress, key string, set func(*policy.Cluster, T),
+) (take func() error) {
 	var before versions
 	f.Update(func(*policy.Cluster) { before = p.versions(key) })
 	var object T

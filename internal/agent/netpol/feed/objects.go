@@ -49,13 +49,14 @@ func addresses(first string, all []struct{ IP string }) []netip.Addr {
 	return parseAll(texts...)
 }
 
-// intern returns one copy of a text that thousands of pods have.
+// intern returns the one shared copy of a string that thousands of pods have.
 func intern(text string) string { return unique.Make(text).Value() }
 
 func (p policyPod) model() *policy.Pod {
 	meta := p.Metadata
 	pod := &policy.Pod{
-		Pod: ledger.Pod{Namespace: intern(meta.Namespace), Name: meta.Name, UID: meta.UID}, Labels: meta.Labels, Node: intern(p.Spec.NodeName),
+		Pod:    ledger.Pod{Namespace: intern(meta.Namespace), Name: meta.Name, UID: meta.UID},
+		Labels: meta.Labels, Node: intern(p.Spec.NodeName),
 		NodeAddresses: addresses(p.Status.HostIP, p.Status.HostIPs), HostNetwork: p.Spec.HostNetwork,
 		Static: meta.Annotations.Mirror != "",
 	}
@@ -66,12 +67,15 @@ func (p policyPod) model() *policy.Pod {
 	sidecars := slices.DeleteFunc(p.Spec.InitContainers, func(c containerObject) bool { return c.RestartPolicy != "Always" })
 	for _, container := range append(p.Spec.Containers, sidecars...) {
 		for _, port := range container.Ports {
+			protocol := policy.ProtocolNamed(port.Protocol)
 			if port.Name != "" {
-				pod.Ports = append(pod.Ports, policy.NamedPort{Name: port.Name, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.ContainerPort})
+				pod.Ports = append(pod.Ports, policy.NamedPort{Name: port.Name, Protocol: protocol, Number: port.ContainerPort})
 			}
 			if port.HostPort != 0 && !pod.HostNetwork {
 				address, _ := netip.ParseAddr(port.HostIP)
-				pod.HostPorts = append(pod.HostPorts, policy.HostPort{Address: address, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.HostPort, Target: port.ContainerPort})
+				pod.HostPorts = append(pod.HostPorts, policy.HostPort{
+					Address: address, Protocol: protocol, Number: port.HostPort, Target: port.ContainerPort,
+				})
 			}
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// Services are read only when somebody asks about one, so they cost the server no watch.
+// Services are read only when a user asks about one, so they cost the API server no watch.
 
 type serviceObject struct {
 	Metadata kube.Meta
@@ -32,7 +32,7 @@ type serviceObject struct {
 
 func (s serviceObject) Identity() kube.Meta { return s.Metadata }
 
-// parseAll leaves out repeats, and what is no address, such as a headless Service's "None".
+// parseAll leaves out repeats, and text that is not an address, such as a headless Service's "None".
 func parseAll(texts ...string) (parsed []netip.Addr) {
 	for _, text := range texts {
 		if addr, err := netip.ParseAddr(text); err == nil && !slices.Contains(parsed, addr.Unmap()) {
@@ -44,12 +44,12 @@ func parseAll(texts ...string) (parsed []netip.Addr) {
 
 func (s serviceObject) model() *policy.Service {
 	service := &policy.Service{
-		Namespace: s.Metadata.Namespace, Name: s.Metadata.Name, ExternalName: s.Spec.ExternalName, ClusterIPs: parseAll(s.Spec.ClusterIPs...),
-		ExternalIPs:   parseAll(s.Spec.ExternalIPs...),
+		Namespace: s.Metadata.Namespace, Name: s.Metadata.Name, ExternalName: s.Spec.ExternalName,
+		ClusterIPs: parseAll(s.Spec.ClusterIPs...), ExternalIPs: parseAll(s.Spec.ExternalIPs...),
 		InternalLocal: s.Spec.InternalTrafficPolicy == "Local", ExternalLocal: s.Spec.ExternalTrafficPolicy == "Local",
 	}
 	for _, balancer := range s.Status.LoadBalancer.Ingress {
-		// kube-proxy leaves the packets for a proxy alone.
+		// kube-proxy writes no rules for the address of a load balancer that is a proxy.
 		if balancer.IPMode != "Proxy" {
 			service.BalancerIPs = append(service.BalancerIPs, parseAll(balancer.IP)...)
 		}
@@ -62,7 +62,9 @@ func (s serviceObject) model() *policy.Service {
 		}
 	}
 	for _, port := range s.Spec.Ports {
-		service.Ports = append(service.Ports, policy.ServicePort{Name: port.Name, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.Port, NodePort: port.NodePort})
+		service.Ports = append(service.Ports, policy.ServicePort{
+			Name: port.Name, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.Port, NodePort: port.NodePort,
+		})
 	}
 	return service
 }
@@ -82,7 +84,7 @@ type sliceObject struct {
 
 func (s sliceObject) Identity() kube.Meta { return s.Metadata }
 
-// Services reads those of a namespace, or with none of all.
+// Services lists the Services of a namespace, or of all namespaces if that is empty.
 func (f *Feed) Services(ctx context.Context, namespace string) ([]*policy.Service, error) {
 	objects, err := kube.List[serviceObject](ctx, f.Client, kube.Path("api/v1", namespace, "services", ""), "")
 	if err != nil {
@@ -91,7 +93,7 @@ func (f *Feed) Services(ctx context.Context, namespace string) ([]*policy.Servic
 	return models(objects), nil
 }
 
-// Endpoints reads a Service's.
+// Endpoints lists a Service's endpoints that are ready or still serving.
 func (f *Feed) Endpoints(ctx context.Context, service *policy.Service) (all []policy.Endpoint, _ error) {
 	found, err := kube.List[sliceObject](ctx, f.Client, kube.Path("apis/discovery.k8s.io/v1", service.Namespace, "endpointslices", ""),
 		"kubernetes.io/service-name="+service.Name)

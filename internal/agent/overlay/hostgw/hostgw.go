@@ -1,4 +1,4 @@
-// Package hostgw routes pods' packets as they are, between nodes on one segment.
+// Package hostgw routes pods' packets with no tunnel, between nodes on one segment.
 package hostgw
 
 import (
@@ -11,7 +11,7 @@ import (
 
 type backend struct{ host mesh.Host }
 
-// New returns the back end, which has no keys.
+// New returns the back end, which has no settings.
 func New(cluster.Config) (mesh.Backend, error) { return new(backend), nil }
 
 func (b *backend) EnsureDevices(host mesh.Host) (mesh.Tunnel, error) {
@@ -32,7 +32,8 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry
 	end, underlay := peer.Ends.Of(family), b.host.Underlays.Of(family)
 	route, adjacent := underlay.DirectRoute(*end)
 	if !adjacent {
-		return nil, fmt.Errorf("its address %s is not on the segment of %s, as host-gw needs; use vxlan with DirectRouting", end.Address, underlay.Name)
+		return nil, fmt.Errorf("its address %s is not on the segment of %s, as host-gw needs; use vxlan with DirectRouting",
+			end.Address, underlay.Name)
 	}
 	return []mesh.Entry{route}, nil
 }

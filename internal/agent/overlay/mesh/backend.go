@@ -1,5 +1,5 @@
-// Package mesh carries pods' packets between nodes. A back end makes its
-// devices and says what leads to a peer; a Mesh keeps the kernel in line with that.
+// Package mesh keeps the kernel's routes and neighbour entries for the cluster's other nodes.
+// A back end makes its devices and says which entries each peer needs. A Mesh keeps the kernel in line with that.
 package mesh
 
 import (
@@ -12,23 +12,23 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Backend is one way to cross between nodes. Making one changes nothing. Its methods are called one at a time.
+// Backend is one way to send pods' packets between nodes. Constructing one changes nothing. Its methods are called one at a time.
 type Backend interface {
-	// EnsureDevices makes the devices, or adopts or mends them. It changes nothing that is right already.
+	// EnsureDevices makes the tunnel's devices, or adopts or repairs them. It changes nothing that is right already.
 	EnsureDevices(Host) (Tunnel, error)
-	// Entries returns what leads to a peer's subnet of one family, given the last Raise.
+	// Entries returns the entries for a peer's subnet of one family, on the devices of the last EnsureDevices.
 	// An error is the reason for refusing the peer.
 	Entries(peer cluster.Node, family kernel.Family) ([]Entry, error)
 	// Close ends what runs in this process. What is in the kernel stays.
 	Close()
 }
 
-// PeerRouter is a Backend whose devices take the whole network's traffic, and find the peer themselves.
+// PeerRouter is a Backend whose devices take the whole pod network's traffic, and pick the peer from a table of their own.
 type PeerRouter interface {
 	Backend
-	// TunnelPeers returns what the devices have now. One that has drifted differs from what Entries gave.
+	// TunnelPeers returns the devices' tables. A peer that somebody has changed differs from what Entries returned for it.
 	TunnelPeers() ([]TunnelPeer, error)
-	// Change adds remotes, each in place of any with its subnet, and removes others.
+	// Change adds peers, each in place of any with the same subnet, and removes others.
 	Change(add, remove []TunnelPeer) error
 }
 
@@ -37,7 +37,7 @@ type Host struct {
 	// Slot is this overlay's, and Others are those of the host's other overlays.
 	Slot   ledger.Slot
 	Others []ledger.Slot
-	// Families are those of the pods. Each has an Underlay.
+	// Families are the pods' address families. Each has an Underlay.
 	Families  []kernel.Family
 	Underlays kernel.PerFamily[Underlay]
 	// Published is what the node published last, perhaps before a reboot.
@@ -59,9 +59,10 @@ func (h Host) mayHavePeers(index int) bool {
 type Underlay struct {
 	Device
 	MTU int
-	// Local is the node's address, on the link or on a loopback or dummy one. Public is the one that peers send to, which differs behind NAT.
+	// Local is the node's address, on this link or on a loopback or dummy link.
+	// Public is the address that peers send to, which differs behind NAT.
 	Local, Public netip.Addr
-	// Segments are what the host reaches with no gateway, the best first.
+	// Segments are the ranges that the host reaches with no gateway, the best first.
 	Segments []Segment
 
 	policyRouting policyRouting
@@ -75,7 +76,7 @@ type Segment struct {
 	OutsideMain bool
 }
 
-// DirectRoute returns the route that hands a peer's packets to it as they are, if it is a neighbour.
+// DirectRoute returns the route that sends a peer's packets with no tunnel, if the peer is on one of the segments.
 func (u Underlay) DirectRoute(peer cluster.End) (_ Route, adjacent bool) {
 	i := slices.IndexFunc(u.Segments, func(segment Segment) bool { return segment.Contains(peer.Address) })
 	if i < 0 {
@@ -84,10 +85,11 @@ func (u Underlay) DirectRoute(peer cluster.End) (_ Route, adjacent bool) {
 	return Route{Dst: peer.Subnet, Via: peer.Address, Link: u.Segments[i].Link, OnLink: u.Segments[i].OutsideMain}, true
 }
 
-// NodeSegments returns the segments of the node's own link, and those of others that hold one of the nodes.
+// NodeSegments returns the segments of the node's own link, and those of other links that have one of the nodes on them.
 func (u Underlay) NodeSegments(nodes []cluster.Node) (all []netip.Prefix) {
 	for _, segment := range u.Segments {
-		if segment.Link == u.Index || slices.ContainsFunc(nodes, func(node cluster.Node) bool { return segment.Contains(node.Ends.Of(kernel.FamilyOf(u.Local)).Address) }) {
+		onSegment := func(node cluster.Node) bool { return segment.Contains(node.Ends.Of(kernel.FamilyOf(u.Local)).Address) }
+		if segment.Link == u.Index || slices.ContainsFunc(nodes, onSegment) {
 			all = append(all, segment.Prefix)
 		}
 	}
@@ -100,24 +102,24 @@ type Device struct {
 	Index int
 }
 
-// Tunnel is what a back end has raised.
+// Tunnel describes the devices that a back end has made.
 type Tunnel struct {
 	// Type is the back end's name as nodes publish it.
 	Type     string
 	Families kernel.PerFamily[FamilyTunnel]
-	// KeepsMarks says that outer packets inherit the inner ones' marks, and so must be kept from NAT.
+	// KeepsMarks says that outer packets inherit the inner ones' firewall marks, and so must be exempt from NAT.
 	KeepsMarks bool
 	// Direct says that the peers on the underlay's segments are reached with no tunnel.
 	Direct bool
 	// NoSourceAddress says that outer packets are routed before they have a source address.
 	NoSourceAddress bool
-	// Repaired has a sentence for each thing that an earlier Raise had made, and this one had to make again.
+	// Repaired has a sentence for each thing that an earlier EnsureDevices had made, and this one had to make again.
 	Repaired []string
 }
 
 // FamilyTunnel is a tunnel's part for the pods of one family.
 type FamilyTunnel struct {
-	// Device is zero where packets are routed as they are. Two lanes may share one.
+	// Device is zero if packets are routed with no tunnel. The two families may share a device.
 	Device
 	// MTU is the largest inner packet, and Overhead what the tunnel adds to it.
 	MTU, Overhead int
@@ -127,7 +129,7 @@ type FamilyTunnel struct {
 	Data string
 }
 
-// MTU returns the largest packet that every lane takes.
+// MTU returns the largest packet that the tunnel takes in every family.
 func (t Tunnel) MTU() int {
 	if v4, v6 := t.Families.V4.MTU, t.Families.V6.MTU; v4 > 0 && v6 > 0 {
 		return min(v4, v6)
@@ -136,14 +138,16 @@ func (t Tunnel) MTU() int {
 }
 
 // InnerMTU returns the MTU that a tunnel leaves to the pods of a family.
-// configured is the key Backend.MTU, which stands in for the underlay's.
+// configured is the key Backend.MTU, which replaces the underlay's MTU.
 func InnerMTU(configured uint16, underlay Underlay, overhead int, family kernel.Family) (int, error) {
 	outer, least := cmp.Or(int(configured), underlay.MTU), kernel.Pick(family, 68, 1280)
 	switch {
 	case outer > underlay.MTU:
-		return 0, cluster.Errorf("Backend.MTU", "%d is more than the %d of the link %s; lower it, or leave it out", outer, underlay.MTU, underlay.Name)
+		return 0, cluster.Errorf("Backend.MTU", "%d is more than the %d of the link %s; lower it, or leave it out",
+			outer, underlay.MTU, underlay.Name)
 	case outer-overhead < least:
-		return 0, cluster.Errorf("Backend.MTU", "%d on the link %s, less the tunnel's %d, is under the %d that %s needs", outer, underlay.Name, overhead, least, family)
+		return 0, cluster.Errorf("Backend.MTU", "%d on the link %s, less the tunnel's %d, is under the %d that %s needs",
+			outer, underlay.Name, overhead, least, family)
 	}
 	return outer - overhead, nil
 }

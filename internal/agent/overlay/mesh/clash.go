@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// identity is what a device knows a peer by: a MAC address or a public key. It leads to one end only.
+// identity is what a device knows a peer by: a MAC address or a public key. Each can have only one endpoint.
 type identity struct {
 	link int
 	name [32]byte
@@ -26,7 +26,7 @@ func identify(entry Entry) (id identity, end netip.AddrPort) {
 	return id, end
 }
 
-// addIdentity notes an entry's identity, unless that leads elsewhere already.
+// addIdentity records an entry's identity. It returns false if the identity has another endpoint already.
 func (b *lastPlan) addIdentity(entry Entry) bool {
 	id, end := identify(entry)
 	if known, found := b.ends[id]; found || !end.IsValid() {
@@ -36,8 +36,8 @@ func (b *lastPlan) addIdentity(entry Entry) bool {
 	return true
 }
 
-// resolveClashes leaves each contested identity to the peer that the kernel leads to already, and
-// refuses the others. Where there is none, any may be the impostor, so all are refused.
+// resolveClashes gives each clashing identity to the peer that has it in the kernel already, and refuses the others.
+// If the kernel has none of them, any could be the clone, so all are refused.
 func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identity]bool, refusals map[int]error) {
 	if len(clashing) == 0 {
 		return
@@ -47,7 +47,7 @@ func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identi
 		for _, entry := range p.all() {
 			id, end := identify(entry)
 			have := m.installed[entry.key()]
-			// A peer with a key is known by its subnet, since its end may have roamed.
+			// A peer with a public key is matched by its subnet, since its endpoint may have roamed.
 			if held, _ := identify(have); have == entry || held == id && entry.key().kind == tunnelPeerKind && !holders[id].IsValid() {
 				holders[id] = end
 			}
@@ -69,7 +69,8 @@ func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identi
 		if p.entries[at].key().kind == tunnelPeerKind {
 			what, fix = "public key", "key file"
 		}
-		refusals[i] = fmt.Errorf("its %s clashes with another node's; if one is a clone of the other, delete its %s and what it publishes", what, fix)
+		refusals[i] = fmt.Errorf("its %s clashes with another node's; "+
+			"if one is a clone of the other, delete its %s and what it publishes", what, fix)
 		for _, entry := range p.entries {
 			delete(c.want, entry.key())
 		}

@@ -7,13 +7,13 @@ import (
 	"net/netip"
 )
 
-// Entry is one thing that leads to a peer, or to this node. Entries are comparable.
+// Entry is a route, a neighbour or the like that the overlay needs for a peer or for this node. Entries are comparable.
 type Entry interface {
 	fmt.Stringer
 	key() entryKey
 }
 
-// entryKey holds one entry at most.
+// entryKey identifies an entry. The kernel should have only one entry with each key.
 type entryKey struct {
 	kind   kind
 	link   int32
@@ -21,7 +21,7 @@ type entryKey struct {
 	mac    MAC
 }
 
-// kind is also the order of making: nothing is routed before its next hop is known.
+// kind also gives the order of creation, so that no route is added before its next hop is known.
 type kind uint8
 
 const (
@@ -39,7 +39,7 @@ type MAC [6]byte
 
 func (m MAC) String() string { return net.HardwareAddr(m[:]).String() }
 
-// Route leads to a subnet. One with no Link drops what no other route takes.
+// Route is a route to a subnet. One with no Link is a blackhole, which drops what no other route takes.
 type Route struct {
 	Dst  netip.Prefix
 	Via  netip.Addr
@@ -47,7 +47,7 @@ type Route struct {
 	// OnLink says that Via is on the link, although no route says so.
 	OnLink bool
 
-	// protoBoot marks one with the protocol number that Flannel and `ip route` use, in place of Cleat's.
+	// protoBoot says that the route has the protocol number that Flannel and `ip route` use, in place of Cleat's.
 	protoBoot bool
 }
 
@@ -65,7 +65,7 @@ func (r Route) String() string {
 	return "route " + r.Dst.String()
 }
 
-// foreignRoute is a route that neither Cleat nor Flannel has made, with the metric of theirs. It is never touched.
+// foreignRoute is a route that neither Cleat nor Flannel has made, but that has the same metric as theirs. It is never touched.
 type foreignRoute struct{ dst netip.Prefix }
 
 func (s foreignRoute) key() entryKey { return entryKey{kind: routeKind, prefix: s.dst} }
@@ -98,7 +98,7 @@ func (f Forwarding) key() entryKey {
 
 func (f Forwarding) String() string { return fmt.Sprintf("forwarding entry %s to %s", f.MAC, f.To) }
 
-// TunnelPeer tells a Carrier where to send a subnet's packets, and whom to take them from.
+// TunnelPeer tells a PeerRouter where to send a subnet's packets, and which sender to accept them from.
 type TunnelPeer struct {
 	Link     int
 	Subnet   netip.Prefix
@@ -115,7 +115,7 @@ func (r TunnelPeer) String() string {
 	return fmt.Sprintf("tunnel peer %s for %s", r.Endpoint, r.Subnet)
 }
 
-// address is the node's own on a tunnel device, and so the source of what the host sends to other nodes' pods.
+// address is the node's address on a tunnel device. It is the source of what the host sends to other nodes' pods.
 type address struct {
 	link   int
 	prefix netip.Prefix
@@ -127,7 +127,7 @@ func (a address) key() entryKey {
 
 func (a address) String() string { return "address " + a.prefix.String() }
 
-// rule is a routing rule. One for the main table passes over the routes that are wider than dst, since those lead to no pod.
+// rule is a routing rule. A rule for the main table suppresses the routes that are wider than dst, since those lead to no pod.
 type rule struct {
 	// src is the zero Prefix for any.
 	src, dst netip.Prefix
@@ -137,7 +137,7 @@ type rule struct {
 }
 
 func (r rule) key() entryKey {
-	// A place must stay small, so the MAC address holds a sum of the rest.
+	// A key must stay small, so its field for a MAC address holds a hash of the rule's other fields.
 	rest := sha256.Sum256(fmt.Append(nil, r.src, r.port, r.table))
 	return entryKey{kind: ruleKind, link: int32(r.priority), prefix: r.dst, mac: MAC(rest[:len(MAC{})])}
 }

@@ -20,8 +20,8 @@ type wantedState struct {
 	want table
 }
 
-// NeedsSync reports whether a notice calls for Raise and Sync. Those that pods'
-// links and the mesh's own writes cause do not, since listing a large cluster's entries is slow.
+// NeedsSync reports whether a kernel event calls for EnsureDevices and Sync. Events that pods' links
+// and the mesh's own writes cause do not, since listing a large cluster's entries is slow.
 func (m *Mesh) NeedsSync(event kernel.Event) bool {
 	c := m.wanted.Load()
 	if c == nil || event.Type == kernel.Overrun {
@@ -36,19 +36,23 @@ func (m *Mesh) NeedsSync(event kernel.Event) bool {
 	entry := decode(event.Type, event.Data, link.ProtocolOf(c.host.Slot))
 	if entry == nil {
 		return event.Type == unix.RTM_NEWRULE || event.Type == unix.RTM_DELRULE
-	} else if own, ok := entry.(address); ok && (c.host.isUnderlay(own.link) || own.prefix.Addr() == c.host.Underlays.Of(kernel.FamilyOf(own.prefix.Addr())).Local) {
-		return true
+	} else if own, ok := entry.(address); ok {
+		addr := own.prefix.Addr()
+		if c.host.isUnderlay(own.link) || addr == c.host.Underlays.Of(kernel.FamilyOf(addr)).Local {
+			return true
+		}
 	}
 	c.mu.Lock()
 	wanted := c.want[entry.key()]
 	c.mu.Unlock()
-	if event.Type == unix.RTM_DELROUTE || event.Type == unix.RTM_DELNEIGH || event.Type == unix.RTM_DELADDR || event.Type == unix.RTM_DELRULE {
+	switch event.Type {
+	case unix.RTM_DELROUTE, unix.RTM_DELNEIGH, unix.RTM_DELADDR, unix.RTM_DELRULE:
 		return wanted != nil
 	}
 	return wanted != entry && (wanted != nil || c.tunnel.owns(entry))
 }
 
-// affectsUnderlay reports whether a notice is of a default route, or of one that says what a link reaches with no gateway.
+// affectsUnderlay reports whether an event is about a default route, or about a route that needs no gateway.
 func (c *wantedState) affectsUnderlay(event kernel.Event) bool {
 	data := event.Data
 	if event.Type != unix.RTM_NEWROUTE && event.Type != unix.RTM_DELROUTE || len(data) < unix.SizeofRtMsg {

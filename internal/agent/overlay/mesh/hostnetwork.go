@@ -15,12 +15,12 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// hostNetwork is the host's own network, without the links that Cleat has made.
+// hostNetwork is a snapshot of the host's links, addresses and routes, without the links that Cleat has made.
 type hostNetwork struct {
 	routing
 	links     map[int]netlink.Link
 	addresses candidates
-	// routes are those of every table that are direct, or wider than the pods' ranges.
+	// routes are from every table. They are the direct routes, and those that are wider than the pods' ranges.
 	routes kernel.PerFamily[[]netlink.Route]
 }
 
@@ -28,11 +28,11 @@ type hostNetwork struct {
 type candidate struct {
 	link *netlink.LinkAttrs
 	addr netip.Addr
-	// addressOnly says that the link only holds addresses, and leads nowhere.
+	// addressOnly says that the link is a loopback or dummy one, which holds addresses and leads nowhere.
 	addressOnly bool
-	// single is one with no subnet that somebody has set. fleeting is one that IPv6 will replace.
+	// single is a permanent /32 or /128 address. temporary is an IPv6 address that the kernel will replace.
 	single, temporary bool
-	// floating is a single one on a link that has a subnet too, as keepalived and kube-vip move them between hosts.
+	// floating is a single address on a link that has a subnet too. keepalived and kube-vip move such addresses between hosts.
 	floating bool
 }
 
@@ -71,7 +71,7 @@ func readHostNetwork(conn routing, families []kernel.Family, pods []netip.Prefix
 	return s, nil
 }
 
-// candidates puts the lasting addresses first.
+// candidates returns the addresses that could be the node's, with secondary, temporary and deprecated ones last.
 func (s *hostNetwork) candidates(addresses []netlink.Addr) (all candidates) {
 	type linkFamily struct {
 		index  int
@@ -99,17 +99,20 @@ func (s *hostNetwork) candidates(addresses []netlink.Addr) (all candidates) {
 	return all
 }
 
-// gatewayOutside reports whether a link's IPv4 default route has its gateway outside a subnet, as where a hoster gives the host a single address.
+// gatewayOutside reports whether a link's IPv4 default route has its gateway outside a subnet.
+// That is the case where a hosting provider gives the host a single address.
 func (s *hostNetwork) gatewayOutside(subnet netip.Prefix, index int) bool {
 	return subnet.Addr().Is4() && slices.ContainsFunc(s.routes.V4, func(route netlink.Route) bool {
 		return route.LinkIndex == index && route.Gw != nil && route.Table == unix.RT_TABLE_MAIN && !subnet.Contains(kernel.Addr(route.Gw))
 	})
 }
 
-// underlayRoutes leaves out the thousands that lead to peers.
+// underlayRoutes lists the routes that affect the underlay. It leaves out the thousands that lead to peers' subnets.
 func underlayRoutes(family kernel.Family, pods []netip.Prefix) (routes []netlink.Route, err error) {
-	err = netlink.RouteListFilteredIter(int(family), &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
-		if route.Type == unix.RTN_UNICAST && (isDirect(route) || kernel.Prefix(route.Dst).Bits() <= 0 || widerThanPods(kernel.Prefix(route.Dst), pods)) {
+	allTables := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
+	err = netlink.RouteListFilteredIter(int(family), allTables, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
+		dst := kernel.Prefix(route.Dst)
+		if route.Type == unix.RTN_UNICAST && (isDirect(route) || dst.Bits() <= 0 || widerThanPods(dst, pods)) {
 			routes = append(routes, route)
 		}
 		return true
@@ -121,7 +124,7 @@ func isDirect(route netlink.Route) bool {
 	return route.Gw == nil && route.Via == nil && len(route.MultiPath) == 0
 }
 
-// widerThanPods reports whether dst holds one of the pods' ranges, and more.
+// widerThanPods reports whether dst contains one of the pods' ranges, and is wider than it.
 func widerThanPods(dst netip.Prefix, pods []netip.Prefix) bool {
 	return slices.ContainsFunc(pods, func(pod netip.Prefix) bool { return dst.Bits() < pod.Bits() && dst.Contains(pod.Addr()) })
 }
@@ -144,7 +147,7 @@ func (s *hostNetwork) hasNeighbours(index int) bool {
 	return s.links[index] != nil && s.links[index].Attrs().RawFlags&(unix.IFF_NOARP|unix.IFF_POINTOPOINT|unix.IFF_LOOPBACK) == 0
 }
 
-// defaultHop returns how the kernel sends to the world. It passes over a VPN that has taken that from the default route's link.
+// defaultHop returns how the kernel sends to the internet. If a VPN has taken over the default route, it returns the path beneath.
 func (s *hostNetwork) defaultHop(family kernel.Family, from netip.Addr) nextHop {
 	hop := s.lookUp(*link.Elsewhere.Of(family), from, 0)
 	if own := s.mainDefaultLink(family); own != 0 && own != hop.link && !s.hasNeighbours(hop.link) {
@@ -154,7 +157,8 @@ func (s *hostNetwork) defaultHop(family kernel.Family, from netip.Addr) nextHop 
 	return hop
 }
 
-// segments returns what is reached with no gateway: on the uplink in any table, and on other links where the kernel agrees.
+// segments returns the ranges that need no gateway. On the uplink, a route in any table counts.
+// On another link, a route counts only if a lookup from the node's address uses that link.
 func (s *hostNetwork) segments(local netip.Addr, uplink int) (all []Segment) {
 	for _, route := range *s.routes.Of(kernel.FamilyOf(local)) {
 		segment := Segment{Prefix: kernel.Prefix(route.Dst), Link: route.LinkIndex, OutsideMain: route.Table != unix.RT_TABLE_MAIN}
@@ -170,7 +174,7 @@ func (s *hostNetwork) segments(local netip.Addr, uplink int) (all []Segment) {
 			all = append(all, segment)
 		}
 	}
-	// The narrowest comes first, and of equal ones that of the uplink, and then that of the main table.
+	// The narrowest segment comes first. Among equal ones, the uplink's comes first, and then the main table's.
 	last := func(is bool) int { return map[bool]int{true: 1}[is] }
 	slices.SortStableFunc(all, func(a, b Segment) int {
 		return cmp.Or(b.Bits()-a.Bits(), last(a.Link != uplink)-last(b.Link != uplink), last(a.OutsideMain)-last(b.OutsideMain))

@@ -12,7 +12,7 @@ func (t Tunnel) has(device int) bool {
 	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device)
 }
 
-// owns reports whether an entry in the kernel is the overlay's to remove. On its own devices, that covers Flannel's.
+// owns reports whether the overlay may remove an entry that is in the kernel. On its own devices, that includes Flannel's entries.
 func (t Tunnel) owns(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
@@ -22,15 +22,15 @@ func (t Tunnel) owns(entry Entry) bool {
 	case Neighbour:
 		return t.has(e.Link) && e.MAC != MAC{}
 	case address:
-		// A node's is the first of a subnet, which has four addresses at least.
+		// A node's address is the first of its subnet, and a subnet has at least four addresses.
 		return t.has(e.link) && e.prefix.IsSingleIP() && e.prefix.Addr().As16()[15]&3 == 0
 	default:
 		return t.has(int(entry.key().link))
 	}
 }
 
-// replaceable reports whether an entry in the kernel makes way for a wanted one. A route does if it is Cleat's, or
-// has the shape of Flannel's: into a tunnel, or to a gateway on the underlay.
+// replaceable reports whether a wanted entry may replace one that is in the kernel. A route may be replaced if it is Cleat's,
+// or looks like Flannel's: it leads into a tunnel, or to a gateway on the underlay.
 func (m *Mesh) replaceable(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
@@ -41,7 +41,8 @@ func (m *Mesh) replaceable(entry Entry) bool {
 	return true
 }
 
-// read returns what the kernel has of the overlay's or in its way, and those that are to go although their place is wanted.
+// read returns the kernel's entries that are the overlay's or that have the key of a wanted entry.
+// surplus are the entries that must be removed although their key is wanted.
 func (m *Mesh) read(conn routing, want table) (have table, surplus []Entry, err error) {
 	entries, err := conn.list()
 	if router, ok := m.Backend.(PeerRouter); ok && err == nil {
@@ -51,7 +52,7 @@ func (m *Mesh) read(conn routing, want table) (have table, surplus []Entry, err 
 			entries = append(entries, peer)
 		}
 	}
-	// Of a place's routes, the kernel lists first the one that it uses, and that a replacement hits.
+	// Of several routes with one key, the kernel lists first the one that it uses. That is also the one that a replacement hits.
 	have, blocked := make(table, len(want)), map[entryKey]bool{}
 	for _, entry := range entries {
 		switch at := entry.key(); {
@@ -76,7 +77,7 @@ func (m *Mesh) read(conn routing, want table) (have table, surplus []Entry, err 
 	return have, surplus, err
 }
 
-// apply goes on past failures. It counts what it has changed, and returns why the kernel refuses each entry that it does.
+// apply writes and removes entries, and goes on after a failure. It counts its changes, and says why the kernel refused any entry.
 func (m *Mesh) apply(conn routing, add, remove []Entry) (changes int, refused map[Entry]error, err error) {
 	add, added := splitTunnelPeers(add)
 	remove, removed := splitTunnelPeers(remove)
@@ -99,7 +100,7 @@ func (m *Mesh) apply(conn routing, add, remove []Entry) (changes int, refused ma
 			changes++
 		}
 	}
-	// What was in the way may be gone now.
+	// Try the failed entries again, since what was in their way may just have been removed.
 	refused = map[Entry]error{}
 	for _, entry := range again {
 		if why := conn.add(entry, m.installed[entry.key()]); why != nil {
@@ -121,7 +122,7 @@ func (m *Mesh) apply(conn routing, add, remove []Entry) (changes int, refused ma
 	return changes + len(added) + len(removed), refused, cmp.Or(err, m.Backend.(PeerRouter).Change(added, removed))
 }
 
-// splitTunnelPeers parts what is the kernel's from what is a Carrier's.
+// splitTunnelPeers separates the entries for the kernel from those for a PeerRouter.
 func splitTunnelPeers(entries []Entry) (rest []Entry, tunnelPeers []TunnelPeer) {
 	rest = slices.DeleteFunc(entries, func(entry Entry) bool {
 		peer, is := entry.(TunnelPeer)
@@ -133,11 +134,11 @@ func splitTunnelPeers(entries []Entry) (rest []Entry, tunnelPeers []TunnelPeer) 
 	return rest, tunnelPeers
 }
 
-// hostErrors say nothing of the entry that met them.
+// hostErrors are faults of the host, and say nothing about the entry that was being written.
 var hostErrors = []error{unix.ENODEV, unix.ENETDOWN, unix.ENOMEM, unix.ENOBUFS, unix.EPERM}
 
-// assignErrors lays each refused entry to its peer, or else returns it as the node's own failure. The entry stays
-// wanted, so each Sync tries it again, and the notice of what was in its way calls for one.
+// assignErrors turns each entry that the kernel refused into a refusal of its peer, or else into the node's own error.
+// The entry stays wanted, so every Sync tries it again, and the removal of what was in its way causes a Sync.
 func (m *Mesh) assignErrors(refused map[Entry]error, paths []*path, refusals map[int]error) (err error) {
 	if len(refused) == 0 {
 		return nil

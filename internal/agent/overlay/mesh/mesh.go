@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// Mesh keeps the kernel's entries for all peers. Only Disturbs may be called concurrently.
+// Mesh keeps the kernel's entries for all peers. Only NeedsSync may be called concurrently.
 type Mesh struct {
 	Backend Backend
 	// Blackhole drops packets for those of the node's addresses that no pod has.
@@ -20,12 +20,12 @@ type Mesh struct {
 
 	host   Host
 	tunnel Tunnel
-	// configured says that the pod network is, so that a Carrier needs no route for each peer.
+	// configured says that the pod network is given in the configuration, so that a PeerRouter needs no route for each peer.
 	configured bool
 	// paths caches the back end's answers.
 	paths    map[cluster.Node]*path
 	lastPlan lastPlan
-	// installed is what the kernel had after the last Sync. Unless stale, it still has.
+	// installed is what the kernel had after the last Sync. If stale is set, the kernel must be read again.
 	installed table
 	stale     bool
 	wanted    atomic.Pointer[wantedState]
@@ -33,20 +33,21 @@ type Mesh struct {
 
 type table map[entryKey]Entry
 
+// path is the entries for one peer, or the reason why the back end refuses it.
 type path struct {
 	entries []Entry
 	refusal error
-	// serial is that of the last basis that had it.
+	// serial is that of the last plan that included this path.
 	serial int
 }
 
-// lastPlan is what the wanted entries were made from.
+// lastPlan is what the wanted entries were last made from. It tells whether new peers can simply be added.
 type lastPlan struct {
 	serial int
 	own    []Entry
-	// paths counts those that have this serial.
+	// paths counts the paths that have this serial.
 	paths int
-	// ends says where each identity leads.
+	// ends has the endpoint of each identity.
 	ends map[identity]netip.AddrPort
 	// partial says that some entries were left out, or refused by the kernel.
 	partial bool
@@ -55,9 +56,9 @@ type lastPlan struct {
 // Outcome is what a Sync did.
 type Outcome struct {
 	Networks []netip.Prefix
-	// Refusals has the reason for each peer that has no way to it, or only a part of one, by its index in the roster.
+	// Refusals says why a peer's entries are missing, all or some of them, by the peer's index in the topology.
 	Refusals map[int]error
-	// Changes counts the entries written and removed. Mended are those that somebody had deleted or changed.
+	// Changes counts the entries written and removed. Repaired are the entries that somebody had deleted or changed.
 	Changes  int
 	Repaired []Entry
 }
@@ -70,7 +71,7 @@ func (m *Mesh) Use(backend Backend) {
 	m.Backend, m.paths, m.installed = backend, nil, nil
 }
 
-// EnsureDevices makes or mends the devices, and has the next Sync take nothing for granted.
+// EnsureDevices makes or repairs the devices, and makes the next Sync read the kernel again.
 func (m *Mesh) EnsureDevices(host Host) (Tunnel, error) {
 	m.stale = true
 	tunnel, err := m.Backend.EnsureDevices(host)
@@ -84,11 +85,11 @@ func (m *Mesh) EnsureDevices(host Host) (Tunnel, error) {
 	return tunnel, nil
 }
 
-// Underlays returns those of the last Raise.
+// Underlays returns the underlays of the last EnsureDevices.
 func (m *Mesh) Underlays() kernel.PerFamily[Underlay] { return m.host.Underlays }
 
-// Sync makes the kernel lead to the roster's peers and to no others. It writes only what differs.
-// What is wrong with one peer is a refusal, and no error.
+// Sync gives the kernel the entries for the topology's peers, and removes those of any others. It writes only what differs.
+// A problem with one peer is returned as a refusal, not as an error.
 func (m *Mesh) Sync(topology Topology) (outcome Outcome, err error) {
 	conn, err := dialRouting(m.host.Slot)
 	if err != nil {
@@ -131,7 +132,7 @@ func (m *Mesh) Sync(topology Topology) (outcome Outcome, err error) {
 	}
 	outcome.Repaired = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
 	if err == nil && m.stale {
-		// These are the devices of an earlier configuration.
+		// Remove the devices of an earlier configuration.
 		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Families.V4.Name, m.tunnel.Families.V6.Name)
 	}
 	m.stale = err != nil
@@ -178,8 +179,8 @@ func (m *Mesh) pathTo(peer *cluster.Node) *path {
 	return p
 }
 
-// extend adds new peers to what is wanted, and returns their entries, so that a join costs no
-// comparison of all the others'. It is not enough if anything else has changed, or a place is taken.
+// extend adds new peers to what is wanted and returns their entries, so that a node's joining costs no comparison of
+// all the others' entries. enough is false if anything else has changed, or if a new entry clashes with another.
 func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 	c := m.wanted.Load()
 	if c == nil || m.stale || m.lastPlan.partial || !slices.Equal(own, m.lastPlan.own) {
@@ -213,7 +214,7 @@ func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 	return add, true
 }
 
-// plan returns all that is wanted, and the identities that more than one node lays claim to.
+// plan returns all wanted entries, and the identities that more than one node publishes.
 func (m *Mesh) plan(own []Entry, paths []*path) (want table, clashing map[identity]bool) {
 	m.lastPlan = lastPlan{serial: m.lastPlan.serial + 1, own: own, ends: make(map[identity]netip.AddrPort, len(m.lastPlan.ends))}
 	want, clashing = make(table, len(m.installed)), map[identity]bool{}
@@ -254,16 +255,16 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 	return entries
 }
 
-// deviceRoutes returns the routes that hand a range to a Carrier. Other back ends have none.
+// deviceRoutes returns the routes that send a range into a PeerRouter's device. Other back ends have none.
 func (m *Mesh) deviceRoutes(dst netip.Prefix) []Entry {
 	if _, routesPeers := m.Backend.(PeerRouter); !routesPeers {
 		return nil
 	}
-	// While the device is gone, as at a restart, packets must not leave bare by the default route.
+	// The blackhole keeps packets from leaving by the default route with no tunnel while the device is gone, as at a restart.
 	return []Entry{Route{Dst: dst, Link: m.tunnel.Families.Of(kernel.FamilyOf(dst.Addr())).Index}, Route{Dst: dst}}
 }
 
-// changeTo returns what to add and what to remove, each in the order of doing.
+// changeTo returns what to add and what to remove, each in the order in which to do it.
 func (t table) changeTo(want table) (add, remove []Entry) {
 	for at, entry := range want {
 		if t[at] != entry {

@@ -11,9 +11,9 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// policyRouting is what the host's policy routing does to the overlay. It is zero on most hosts.
+// policyRouting is how the host's routing rules affect the overlay. It is zero on most hosts.
 type policyRouting struct {
-	// bypasses come before the rules that would take pods' packets past the main table.
+	// bypasses go in front of the host's rules that would send pods' packets to another table than main.
 	bypasses []link.Bypass
 	// table has the routes for packets from the node's address, and priority is that of its rule.
 	table, priority int
@@ -28,7 +28,8 @@ func (s *hostNetwork) policyRouting(local netip.Addr, peers []netip.Addr, pods [
 	found.bypasses = general.Bypasses(func(rule netlink.Rule) bool { return s.diverts(family, rule, pods) })
 	for _, to := range append(peers, *link.Elsewhere.Of(family)) {
 		table := s.lookUp(to, local, 0).table
-		if i := slices.IndexFunc(general, func(rule netlink.Rule) bool { return rule.Table == table && rule.Src != nil }); i >= 0 && table != unix.RT_TABLE_MAIN {
+		i := slices.IndexFunc(general, func(rule netlink.Rule) bool { return rule.Table == table && rule.Src != nil })
+		if i >= 0 && table != unix.RT_TABLE_MAIN {
 			found.table, found.priority = table, general[i].Priority
 			break
 		}
@@ -40,11 +41,12 @@ func (s *hostNetwork) policyRouting(local netip.Addr, peers []netip.Addr, pods [
 func (s *hostNetwork) diverts(family kernel.Family, rule netlink.Rule, pods []netip.Prefix) bool {
 	selects := rule.Dst == nil || rule.Invert || widerThanPods(kernel.Prefix(rule.Dst), pods)
 	return selects && slices.ContainsFunc(*s.routes.Of(family), func(route netlink.Route) bool {
-		return route.Table == rule.Table && kernel.Prefix(route.Dst).Bits() > rule.SuppressPrefixlen && widerThanPods(kernel.Prefix(route.Dst), pods)
+		dst := kernel.Prefix(route.Dst)
+		return route.Table == rule.Table && dst.Bits() > rule.SuppressPrefixlen && widerThanPods(dst, pods)
 	})
 }
 
-// maxRules bounds the rules for pods' ranges before each of the host's, since the kernel tries each for every packet.
+// maxRules limits the rules for the pods' ranges in front of each host rule, since the kernel tries every rule for every packet.
 const maxRules = 32
 
 // rules returns the routing rules that a family needs. networks is the pod network.
@@ -57,7 +59,8 @@ func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []E
 	}
 	for _, port := range slices.Compact([]uint16{m.tunnel.Families.V4.Port, m.tunnel.Families.V6.Port}) {
 		if policy.table != 0 && m.tunnel.NoSourceAddress && port != 0 {
-			entries = append(entries, rule{dst: netip.PrefixFrom(family.Any(), 0), port: port, priority: policy.priority, table: policy.table})
+			anywhere := netip.PrefixFrom(family.Any(), 0)
+			entries = append(entries, rule{dst: anywhere, port: port, priority: policy.priority, table: policy.table})
 		}
 	}
 	return entries

@@ -14,14 +14,14 @@ import (
 // Topology is the cluster as the local node sees it.
 type Topology struct {
 	Self cluster.Node
-	// Networks are the configured ones. With none, the pod network is exactly the nodes' subnets.
+	// Networks are the configured pod networks. If there are none, the pod network is exactly the nodes' subnets.
 	Networks []netip.Prefix
 	// Peers are the other nodes.
 	Peers []cluster.Node
 }
 
-// filterPeers decides, from what they publish, which peers may be sent packets. It
-// returns the networks, and the reason for each refusal by the peer's index.
+// filterPeers decides from what each peer publishes whether it may be sent packets.
+// It returns the pod network's ranges, and the reason for each refusal by the peer's index.
 func (r *Topology) filterPeers(host Host) (networks []netip.Prefix, refusals map[int]error) {
 	refusals = map[int]error{}
 	for i := range r.Peers {
@@ -36,7 +36,7 @@ func (r *Topology) filterPeers(host Host) (networks []netip.Prefix, refusals map
 				order = append(order, i)
 			}
 		}
-		// The wider of two that overlap comes first and loses, so that one node cannot shut out many.
+		// Of two subnets that overlap, the wider sorts first and is refused, so that one node cannot shut out many.
 		slices.SortFunc(order, func(a, b int) int {
 			if by := subnets[a].Compare(subnets[b]); by != 0 {
 				return by
@@ -89,7 +89,8 @@ func (r *Topology) checkPeer(peer *cluster.Node, host *Host) error {
 		case end.Subnet.Contains(end.Address) || end.Subnet.Contains(local):
 			return fmt.Errorf("its subnet %s holds its own or this node's address", end.Subnet)
 		case end.Address == own.Address || end.Address == local:
-			return fmt.Errorf("it publishes this node's address, %s; give each node an address of its own with --iface, or remove the stale one", end.Address)
+			return fmt.Errorf("it publishes this node's address, %s; "+
+				"give each node an address of its own with --iface, or remove the stale one", end.Address)
 		}
 	}
 	if !shared {

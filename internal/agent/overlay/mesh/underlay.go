@@ -15,7 +15,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// Selection is what the flags say of the link between the nodes.
+// Selection is the flags that choose the link between the nodes.
 type Selection struct {
 	// Names are names or addresses. They are tried first, then Patterns, then CanReach.
 	Names    []string
@@ -24,18 +24,18 @@ type Selection struct {
 	Public   kernel.PerFamily[netip.Addr]
 }
 
-// Locator finds the node's address and link, and remembers enough to keep a floating address from becoming the node's.
+// Locator finds the node's address and link. It keeps enough state to stop a floating address from becoming the node's.
 type Locator struct {
 	Selection
-	// preferred is the address that the node goes back to, if it has had to leave it.
+	// preferred is the address that the node returns to after it has had to use another.
 	preferred kernel.PerFamily[netip.Addr]
-	// otherSingles are the single addresses that the host has had beside the node's.
+	// otherSingles are the /32 and /128 addresses that the host has had beside the node's. Any of them may be a floating one.
 	otherSingles kernel.PerFamily[candidates]
-	// uplink stays while it leads to any peer, so that equal paths do not take turns.
+	// uplink is kept while it leads to any peer, so that equal paths do not take turns.
 	uplink kernel.PerFamily[int]
 }
 
-// ClusterInfo is what the cluster says that bears on the underlay.
+// ClusterInfo is what the cluster knows that affects the choice of underlay.
 type ClusterInfo struct {
 	Families []kernel.Family
 	Profile  cluster.Profile
@@ -48,7 +48,7 @@ type ClusterInfo struct {
 // sampleSize is how many peers the kernel is asked about.
 const sampleSize = 32
 
-// sample returns the same addresses, in whatever order the nodes are.
+// sample returns the addresses of a few nodes. It picks the same ones whatever the order of the nodes.
 func sample(nodes []cluster.Node, family kernel.Family) (addresses []netip.Addr) {
 	for _, node := range nodes {
 		if addr := node.Ends.Of(family).Address; addr.IsGlobalUnicast() && kernel.FamilyOf(addr) == family {
@@ -63,9 +63,10 @@ func sample(nodes []cluster.Node, family kernel.Family) (addresses []netip.Addr)
 	return some
 }
 
-// Locate finds the underlay of each family. guessed says that it went by the host's routes, or by an earlier guess.
+// Locate finds the underlay of each family. guessed says that no flag or cluster setting gave the address,
+// so that it comes from the host's routes or from an earlier guess.
 func (l *Locator) Locate(at ClusterInfo) (host Host, guessed bool, err error) {
-	conn, err := dialRouting(0) // It only asks.
+	conn, err := dialRouting(0) // The slot does not matter, since nothing is written.
 	if err != nil {
 		return Host{}, false, err
 	}
@@ -88,7 +89,8 @@ func (l *Locator) Locate(at ClusterInfo) (host Host, guessed bool, err error) {
 		uplink := own.link
 		if selected == nil || own.addressOnly {
 			if uplink = l.link(s, own, peers); uplink == nil {
-				return Host{}, false, fmt.Errorf("the node's address %s is on %s, and no %s route says which link leads to the other nodes; add one, or name that link with --iface", own.addr, own.link.Name, family)
+				return Host{}, false, fmt.Errorf("the node's address %s is on %s, and no %s route says which link leads to the other nodes; "+
+					"add one, or name that link with --iface", own.addr, own.link.Name, family)
 			}
 		}
 		if uplink.Flags&net.FlagUp == 0 {
@@ -107,8 +109,10 @@ func (l *Locator) Locate(at ClusterInfo) (host Host, guessed bool, err error) {
 	return host, guessed, nil
 }
 
-// address returns the node's own in a family.
-func (l *Locator) address(s *hostNetwork, family kernel.Family, selected candidates, public netip.Addr, profile cluster.Profile, peers []netip.Addr) (candidate, error) {
+// address chooses the node's address in one family.
+func (l *Locator) address(
+	s *hostNetwork, family kernel.Family, selected candidates, public netip.Addr, profile cluster.Profile, peers []netip.Addr,
+) (candidate, error) {
 	all := s.addresses.where(func(one candidate) bool {
 		return kernel.FamilyOf(one.addr) == family && (selected == nil || one.link.Index == selected[0].link.Index)
 	})
@@ -116,10 +120,12 @@ func (l *Locator) address(s *hostNetwork, family kernel.Family, selected candida
 	pool := all.where(func(one candidate) bool { return !one.floating && len(l.otherSingles.Of(family).at(one.addr)) == 0 })
 	given := slices.Concat(all.at(public), all.at(*profile.Registered.Of(family)))
 	// An address that is published already stays, so that neither a switch from Flannel nor a lost default route moves it.
-	ranked := slices.Concat(given, pool.at(*l.preferred.Of(family)), pool.at(profile.Published.Ends.Of(family).Address), s.guess(family, pool, peers))
+	published := profile.Published.Ends.Of(family).Address
+	ranked := slices.Concat(given, pool.at(*l.preferred.Of(family)), pool.at(published), s.guess(family, pool, peers))
 	if selected != nil {
 		ranked = slices.Concat(ranked, named, pool)
-		pointed := slices.Concat(ranked, all.where(func(one candidate) bool { return one.floating })).where(func(one candidate) bool { return slices.Contains(selected, one) })
+		floating := all.where(func(one candidate) bool { return one.floating })
+		pointed := slices.Concat(ranked, floating).where(func(one candidate) bool { return slices.Contains(selected, one) })
 		ranked = append(pointed, ranked...)
 	}
 	switch {
@@ -130,7 +136,8 @@ func (l *Locator) address(s *hostNetwork, family kernel.Family, selected candida
 	case selected != nil:
 		return candidate{}, fmt.Errorf("the link %s has no %s address; give it one, or turn that family off", selected[0].link.Name, family)
 	default:
-		return candidate{}, fmt.Errorf("no link has both an %s address and a route to the other nodes; name the link between the nodes with --iface", family)
+		return candidate{}, fmt.Errorf("no link has both an %s address and a route to the other nodes; "+
+			"name the link between the nodes with --iface", family)
 	}
 	own := ranked[0]
 	if preferred := l.preferred.Of(family); !preferred.IsValid() || slices.Contains(given, own) {
@@ -142,7 +149,7 @@ func (l *Locator) address(s *hostNetwork, family kernel.Family, selected candida
 	return own, nil
 }
 
-// guess ranks addresses by the kernel's choice of a source: toward the world, or else toward the peers.
+// guess ranks addresses by the source that the kernel picks for the default route, or else for the peers.
 func (s *hostNetwork) guess(family kernel.Family, pool candidates, peers []netip.Addr) (ranked candidates) {
 	hops := []nextHop{s.defaultHop(family, netip.Addr{})}
 	for _, peer := range peers {
@@ -151,17 +158,19 @@ func (s *hostNetwork) guess(family kernel.Family, pool candidates, peers []netip
 	for _, hop := range hops {
 		if s.links[hop.link] == nil {
 			continue
-		} else if ranked = append(pool.at(hop.source).where(func(one candidate) bool { return !one.temporary }), pool.on(hop.link)...); len(ranked) > 0 {
+		}
+		sources := pool.at(hop.source).where(func(one candidate) bool { return !one.temporary })
+		if ranked = append(sources, pool.on(hop.link)...); len(ranked) > 0 {
 			return ranked
 		}
 	}
-	// The host may have routes only for packets that have their source already.
+	// With source-based routing, the host may have routes only for packets whose source address is set.
 	return pool.where(func(one candidate) bool {
 		return !one.addressOnly && s.lookUp(*link.Elsewhere.Of(family), one.addr, 0).link == one.link.Index
 	})
 }
 
-// link returns that by which the kernel sends from the node's address to its peers, or nil.
+// link returns the link by which the kernel sends from the node's address to its peers, or nil.
 func (l *Locator) link(s *hostNetwork, own candidate, peers []netip.Addr) *netlink.LinkAttrs {
 	family, uses, best := kernel.FamilyOf(own.addr), map[int]int{}, 0
 	for _, peer := range peers {

@@ -16,8 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Entries are encoded here, since the same messages come as listings and as
-// notices, and a cluster can have tens of thousands.
+// Entries are encoded here, since dumps and events bring the same messages, and a cluster can have tens of thousands.
 
 // blackholeMetric puts a blackhole behind a bridge's route to the same subnet.
 const blackholeMetric = 65535
@@ -31,7 +30,8 @@ func number(data []byte) int {
 	return int(binary.NativeEndian.Uint32(data))
 }
 
-// encode returns the type and the body of the request that adds an entry. The next type removes it. own is the overlay's protocol.
+// encode returns the type and the body of the request that adds an entry. The type that removes it is one higher.
+// own is the overlay's routing protocol number.
 func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 	var attributes []netlink.Attribute
 	with := func(kind uint16, data []byte) {
@@ -46,14 +46,16 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 	switch e := entry.(type) {
 	case address:
 		family := kernel.FamilyOf(e.prefix.Addr())
-		add, body = unix.RTM_NEWADDR, append([]byte{byte(family), byte(e.prefix.Bits()), kernel.Pick[byte](family, 0, unix.IFA_F_NODAD), 0}, word(e.link)...)
+		header := []byte{byte(family), byte(e.prefix.Bits()), kernel.Pick[byte](family, 0, unix.IFA_F_NODAD), 0}
+		add, body = unix.RTM_NEWADDR, append(header, word(e.link)...)
 		with(unix.IFA_LOCAL, e.prefix.Addr().AsSlice())
 	case Neighbour:
 		neighbour(byte(kernel.FamilyOf(e.Addr)), e.Link, 0, e.Addr, e.MAC)
 	case Forwarding:
 		neighbour(unix.AF_BRIDGE, e.Link, unix.NTF_SELF, e.To, e.MAC)
 	case rule:
-		add, body = unix.RTM_NEWRULE, append([]byte{byte(kernel.FamilyOf(e.dst.Addr())), byte(e.dst.Bits()), byte(max(e.src.Bits(), 0)), 0, 0, 0, 0, unix.FR_ACT_TO_TBL}, word(0)...)
+		family, dstBits, srcBits := byte(kernel.FamilyOf(e.dst.Addr())), byte(e.dst.Bits()), byte(max(e.src.Bits(), 0))
+		add, body = unix.RTM_NEWRULE, append([]byte{family, dstBits, srcBits, 0, 0, 0, 0, unix.FR_ACT_TO_TBL}, word(0)...)
 		with(unix.FRA_PRIORITY, word(e.priority))
 		with(unix.FRA_TABLE, word(e.table))
 		with(unix.FRA_PROTOCOL, []byte{own})
@@ -88,10 +90,10 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 		if e.protoBoot {
 			protocol = unix.RTPROT_BOOT
 		}
-		add = unix.RTM_NEWROUTE
-		body = append([]byte{byte(kernel.FamilyOf(e.Dst.Addr())), byte(e.Dst.Bits()), 0, 0, unix.RT_TABLE_MAIN, protocol, scope, kind}, word(flags)...)
+		header := []byte{byte(kernel.FamilyOf(e.Dst.Addr())), byte(e.Dst.Bits()), 0, 0, unix.RT_TABLE_MAIN, protocol, scope, kind}
+		add, body = unix.RTM_NEWROUTE, append(header, word(flags)...)
 	}
-	encoded, _ := netlink.MarshalAttributes(attributes) // Only one of 64 KB would fail.
+	encoded, _ := netlink.MarshalAttributes(attributes) // Only an attribute of 64 KB would fail.
 	return add, append(body, encoded...)
 }
 
@@ -119,7 +121,7 @@ func decode(kind uint16, data []byte, own uint8) Entry {
 	case (kind == unix.RTM_NEWNEIGH || kind == unix.RTM_DELNEIGH) && len(data) >= unix.SizeofNdMsg:
 		values, index, state := attributesOf(data, unix.SizeofNdMsg), number(data[4:]), binary.NativeEndian.Uint16(data[8:])
 		addr, mac := kernel.Addr(values[unix.NDA_DST]), MAC{}
-		// One that is not permanent gets no MAC address, and so differs from any that is wanted.
+		// An entry that is not permanent gets no MAC address, so that it differs from every wanted entry.
 		if state&unix.NUD_PERMANENT != 0 {
 			copy(mac[:], values[unix.NDA_LLADDR])
 		}
@@ -129,12 +131,13 @@ func decode(kind uint16, data []byte, own uint8) Entry {
 			return Forwarding{index, mac, addr}
 		}
 	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(data) >= unix.SizeofIfAddrmsg && data[3] == unix.RT_SCOPE_UNIVERSE:
-		return address{number(data[4:]), netip.PrefixFrom(kernel.Addr(attributesOf(data, unix.SizeofIfAddrmsg)[unix.IFA_ADDRESS]), int(data[1]))}
+		addr := kernel.Addr(attributesOf(data, unix.SizeofIfAddrmsg)[unix.IFA_ADDRESS])
+		return address{number(data[4:]), netip.PrefixFrom(addr, int(data[1]))}
 	}
 	return nil
 }
 
-// decodeRule knows Cleat's by their protocol, or, before Linux 4.17, by their shape.
+// decodeRule recognises Cleat's rules by their protocol number. Before Linux 4.17 rules have none, and it goes by their shape.
 func decodeRule(data []byte, own uint8) Entry {
 	values, family := attributesOf(data, unix.SizeofRtMsg), kernel.Family(data[0])
 	found := rule{
@@ -147,7 +150,8 @@ func decodeRule(data []byte, own uint8) Entry {
 	if ports := values[unix.FRA_SPORT_RANGE]; len(ports) >= 2 {
 		found.port = binary.NativeEndian.Uint16(ports)
 	}
-	shaped := found.table == unix.RT_TABLE_MAIN && found.dst.Bits() > 0 && slices.Equal(values[unix.FRA_SUPPRESS_PREFIXLEN], found.suppressed())
+	shaped := found.table == unix.RT_TABLE_MAIN && found.dst.Bits() > 0 &&
+		slices.Equal(values[unix.FRA_SUPPRESS_PREFIXLEN], found.suppressed())
 	if protocol := values[unix.FRA_PROTOCOL]; slices.Equal(protocol, []byte{own}) || protocol == nil && shaped {
 		return found
 	}
@@ -157,8 +161,8 @@ func decodeRule(data []byte, own uint8) Entry {
 func decodeRoute(data []byte, own uint8) Entry {
 	values, table, protocol, kind := attributesOf(data, unix.SizeofRtMsg), data[4], data[5], data[7]
 	route := Route{
-		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]), Link: number(values[unix.RTA_OIF]),
-		OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, protoBoot: protocol != own,
+		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]),
+		Link: number(values[unix.RTA_OIF]), OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, protoBoot: protocol != own,
 	}
 	switch sourceBits, tos := data[2], data[3]; {
 	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), sourceBits != 0, tos != 0:
@@ -174,16 +178,16 @@ func decodeRoute(data []byte, own uint8) Entry {
 }
 
 const (
-	// maxDumpPart is the most that the kernel puts in one part of a listing.
+	// maxDumpPart is the most that the kernel puts in one part of a dump.
 	maxDumpPart = 32 << 10
-	// batchSize is few enough requests that the socket has room for a refusal of each.
+	// batchSize is small enough that the socket has room for an error for each request.
 	batchSize = 64
 )
 
 // routing is a connection to the kernel's routing tables.
 type routing struct {
 	*netlink.Conn
-	// protocol marks what is written through it.
+	// protocol is the number that marks the routes and rules written through this connection.
 	protocol uint8
 }
 
@@ -208,7 +212,7 @@ func (r routing) list() (entries []Entry, _ error) {
 		{unix.RTM_GETNEIGH, unix.AF_BRIDGE, unix.SizeofIfInfomsg}, {unix.RTM_GETROUTE, unix.AF_UNSPEC, unix.SizeofRtMsg},
 		{unix.RTM_GETRULE, unix.AF_UNSPEC, unix.SizeofRtMsg},
 	} {
-		request := netlink.Message{Header: netlink.Header{Type: listing.kind, Flags: netlink.Request | netlink.Dump}, Data: make([]byte, listing.header)}
+		request := message(listing.kind, netlink.Dump, make([]byte, listing.header))
 		request.Data[0] = listing.family
 		// What a concurrent change hides looks missing, and writing it again does no harm.
 		answers, err := r.Execute(request)
@@ -224,8 +228,12 @@ func (r routing) list() (entries []Entry, _ error) {
 	return entries, nil
 }
 
+func message(kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) netlink.Message {
+	return netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body}
+}
+
 func (r routing) request(kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) error {
-	_, err := r.Execute(netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | netlink.Acknowledge | flags}, Data: body})
+	_, err := r.Execute(message(kind, netlink.Acknowledge|flags, body))
 	return err
 }
 
@@ -246,10 +254,10 @@ func (r routing) addAll(batch []Entry, old table) (refused []Entry, err error) {
 	requests := make([]netlink.Message, 0, len(batch)+1)
 	for _, entry := range batch {
 		kind, flags, body := r.addition(entry, old[entry.key()])
-		requests = append(requests, netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body})
+		requests = append(requests, message(kind, flags, body))
 	}
-	// Only refusals are answered, and then this.
-	requests = append(requests, netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
+	// The kernel answers only the requests that fail, so the acknowledgement of this last one marks the end.
+	requests = append(requests, message(netlink.Noop, netlink.Acknowledge, nil))
 	for requests, err = r.SendMessages(requests); err == nil; {
 		if _, err = r.Receive(); err == nil {
 			return refused, nil
@@ -273,7 +281,8 @@ func (r routing) add(entry, old Entry) error {
 	case !errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("add the %s: %w", entry, err)
 	case entry.key().kind == routeKind:
-		return fmt.Errorf("the host has another route to %s, which is not Cleat's or Flannel's; delete it, or give it a higher metric", entry.key().prefix)
+		return fmt.Errorf("the host has another route to %s, which is not Cleat's or Flannel's; "+
+			"delete it, or give it a higher metric", entry.key().prefix)
 	}
 	return nil
 }
@@ -289,7 +298,7 @@ func (r routing) remove(entry Entry) error {
 	return fmt.Errorf("remove the %s: %w", entry, err)
 }
 
-// nextHop is how the kernel would send a packet. With no way, it is zero.
+// nextHop is how the kernel would send a packet. It is zero if there is no route.
 type nextHop struct {
 	link, table int
 	source      netip.Addr
@@ -297,15 +306,18 @@ type nextHop struct {
 	direct bool
 }
 
-// lookUp asks as `ip route get` does, so the answer follows the host's routing rules. from and by may be zero.
+// lookUp asks the kernel as `ip route get` does, so the answer follows the host's routing rules.
+// from is the source address and by is the outgoing link. Either may be zero.
 func (r routing) lookUp(to, from netip.Addr, by int) nextHop {
-	header := append([]byte{byte(kernel.FamilyOf(to)), byte(to.BitLen()), byte(from.BitLen()), 0, 0, 0, 0, 0}, word(kernel.Pick(kernel.FamilyOf(to), unix.RTM_F_LOOKUP_TABLE, 0))...)
+	family := kernel.FamilyOf(to)
+	flags := kernel.Pick(family, unix.RTM_F_LOOKUP_TABLE, 0)
+	header := append([]byte{byte(family), byte(to.BitLen()), byte(from.BitLen()), 0, 0, 0, 0, 0}, word(flags)...)
 	attributes := []netlink.Attribute{{Type: unix.RTA_DST, Data: to.AsSlice()}, {Type: unix.RTA_OIF, Data: word(by)}}
 	if from.IsValid() {
 		attributes = append(attributes, netlink.Attribute{Type: unix.RTA_SRC, Data: from.AsSlice()})
 	}
-	encoded, _ := netlink.MarshalAttributes(attributes) // Only one of 64 KB would fail.
-	answers, err := r.Execute(netlink.Message{Header: netlink.Header{Type: unix.RTM_GETROUTE, Flags: netlink.Request}, Data: append(header, encoded...)})
+	encoded, _ := netlink.MarshalAttributes(attributes) // Only an attribute of 64 KB would fail.
+	answers, err := r.Execute(message(unix.RTM_GETROUTE, 0, append(header, encoded...)))
 	if err != nil || len(answers) != 1 || len(answers[0].Data) < unix.SizeofRtMsg || answers[0].Data[7] != unix.RTN_UNICAST {
 		return nextHop{}
 	}

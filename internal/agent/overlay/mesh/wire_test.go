@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// The notice of the mesh's own write must read as the entry that it wanted, or it would wake itself.
+// The event for the mesh's own write must read as the entry that it wanted, or it would wake itself.
 func TestEntryReadsBackAsWritten(t *testing.T) {
 	v4, v6, mac := netip.MustParseAddr("192.0.2.2"), netip.MustParseAddr("2001:db8::2"), MAC{2, 0, 0, 0, 0, 9}
 	subnet := netip.MustParsePrefix("10.244.2.0/24")

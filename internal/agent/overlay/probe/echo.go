@@ -21,7 +21,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// echo is a ping whose whole packet has a size, and is not to be fragmented.
+// echo is one ping that must not be fragmented. size is that of its whole IP packet.
 type echo struct {
 	// from is set where the ping must be routed as the tunnel's own packets are.
 	from, to netip.Addr
@@ -30,10 +30,10 @@ type echo struct {
 }
 
 const (
-	// small passes any link.
+	// small is a size that every link carries.
 	small = 68
 	tries = 3
-	// wait is for the answers to one try.
+	// wait is how long the answers to one try may take.
 	wait = 400 * time.Millisecond
 )
 
@@ -51,7 +51,8 @@ func ping(ctx context.Context, family kernel.Family, echoes []*echo) error {
 	}
 	// Each echo carries the token and its own index.
 	token := []byte(rand.Text()[:8])
-	request, reply := kernel.Pick[icmp.Type](family, ipv4.ICMPTypeEcho, ipv6.ICMPTypeEchoRequest), kernel.Pick[icmp.Type](family, ipv4.ICMPTypeEchoReply, ipv6.ICMPTypeEchoReply)
+	request := kernel.Pick[icmp.Type](family, ipv4.ICMPTypeEcho, ipv6.ICMPTypeEchoRequest)
+	reply := kernel.Pick[icmp.Type](family, ipv4.ICMPTypeEchoReply, ipv6.ICMPTypeEchoReply)
 	var listener sync.WaitGroup
 	defer listener.Wait()
 	defer socket.Close()
@@ -77,10 +78,12 @@ func ping(ctx context.Context, family kernel.Family, echoes []*echo) error {
 			}
 			data := make([]byte, e.size-kernel.Pick(family, 20, 40)-8)
 			binary.BigEndian.PutUint32(data[copy(data, token):], uint32(i))
-			packet, _ := (&icmp.Message{Type: request, Body: &icmp.Echo{ID: int(binary.BigEndian.Uint16(token)), Seq: i, Data: data}}).Marshal(nil)
-			// One that cannot be sent goes unanswered, which is the finding.
+			body := &icmp.Echo{ID: int(binary.BigEndian.Uint16(token)), Seq: i, Data: data}
+			packet, _ := (&icmp.Message{Type: request, Body: body}).Marshal(nil)
+			// A ping that cannot be sent goes unanswered, and that is the result to report.
 			_ = socket.SetWriteDeadline(time.Now().Add(10 * time.Millisecond))
-			source := kernel.Pick(family, (&ipv4.ControlMessage{Src: e.from.AsSlice()}).Marshal(), (&ipv6.ControlMessage{Src: e.from.AsSlice()}).Marshal())
+			source := kernel.Pick(family,
+				(&ipv4.ControlMessage{Src: e.from.AsSlice()}).Marshal(), (&ipv6.ControlMessage{Src: e.from.AsSlice()}).Marshal())
 			_, _, _ = socket.(*net.IPConn).WriteMsgIP(packet, source, &net.IPAddr{IP: e.to.AsSlice()})
 			if i%16 == 15 {
 				time.Sleep(time.Millisecond) // A burst would overflow the socket with answers.

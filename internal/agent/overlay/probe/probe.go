@@ -19,7 +19,7 @@ type peerPings struct {
 	passes, fails int
 }
 
-// Run probes the ends of one family, all at once, and returns a result for each. local is the node's address in it.
+// Run probes peers in one family, all at once, and returns a result for each. local is the node's address in that family.
 func Run(ctx context.Context, local netip.Addr, tunnel mesh.FamilyTunnel, ends []cluster.End) ([]agentapi.Probe, error) {
 	peers, needed := make([]peerPings, len(ends)), tunnel.MTU+tunnel.Overhead
 	family := kernel.FamilyOf(local)
@@ -65,7 +65,7 @@ func (t peerPings) verdict() agentapi.Verdict {
 	return agentapi.Reachable
 }
 
-// measure narrows each trial down to its path's MTU. A lost ping costs a wait, so each round tries many sizes.
+// measure finds the path MTU to each peer. Each lost ping costs a timeout, so a round tries many sizes at once.
 func measure(ctx context.Context, family kernel.Family, overhead int, peers []peerPings) error {
 	const sizesPerRound = 12
 	for {
@@ -73,7 +73,7 @@ func measure(ctx context.Context, family kernel.Family, overhead int, peers []pe
 		var updates []func()
 		for i := range peers {
 			t := &peers[i]
-			// Go by the tunnel where the peer's own address tells nothing.
+			// If small and full pings to the peer's own address fare the same, measure through the tunnel.
 			template, less := t.outerSmall, 0
 			if t.outerSmall.answered.Load() == t.outerFull.answered.Load() {
 				template, less = t.innerSmall, overhead

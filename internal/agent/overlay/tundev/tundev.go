@@ -11,7 +11,7 @@ import (
 
 const clonePath = "/dev/net/tun"
 
-// Open makes a device that takes and gives whole TCP bursts, and that goes when it is closed.
+// Open makes a device with TCP segmentation offload, which the kernel deletes when it is closed.
 // It sends no events: the agent watches links already.
 func Open(name string) (tun.Device, error) {
 	request, err := unix.NewIfreq(name)
@@ -21,12 +21,14 @@ func Open(name string) (tun.Device, error) {
 	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
 	fd, err := unix.Open(clonePath, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("make %s: open %s: %w; load the tun module, and give the agent's container that device", name, clonePath, err)
+		return nil, fmt.Errorf("make %s: open %s: %w; load the tun module, "+
+			"and give the agent's container that device", name, clonePath, err)
 	}
 	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
 		_ = unix.Close(fd)
 		if errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EINVAL) {
-			return nil, fmt.Errorf("make %s: %w; a link has that name already, so stop the flanneld or cleatd that holds it, or delete it", name, err)
+			return nil, fmt.Errorf("make %s: %w; a link has that name already, "+
+				"so stop the flanneld or cleatd that holds it, or delete it", name, err)
 		}
 		return nil, fmt.Errorf("make %s: %w", name, err)
 	}

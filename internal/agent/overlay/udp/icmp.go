@@ -22,7 +22,7 @@ const (
 	maxQuote = 576 - headerSize - icmpHeaderSize
 )
 
-// allowsICMPError applies RFC 1812, section 4.3.2.7, which keeps errors from breeding.
+// allowsICMPError applies RFC 1812, section 4.3.2.7, which keeps one ICMP error from causing another.
 func (p packet) allowsICMPError() bool {
 	if p.isLaterFragment() || !p.source().IsGlobalUnicast() || !p.destination().IsGlobalUnicast() {
 		return false
@@ -54,8 +54,8 @@ func errorAbout(p packet, kind icmpType) []byte {
 	return reply
 }
 
-// reporter sends ICMP errors as the host's own. Written to the device, one from
-// a local address would be dropped as a martian.
+// reporter sends ICMP errors through a raw socket. If one were written to the TUN device,
+// the kernel would drop it as a martian, since its source is a local address.
 type reporter struct {
 	// fd is negative where the agent may not open a raw socket.
 	fd    int
@@ -67,7 +67,7 @@ func openReporter() *reporter {
 	if err != nil {
 		slog.Warn("the udp back end will drop undeliverable packets with no ICMP error; give the agent CAP_NET_RAW", "error", err)
 	}
-	// The kernel's own defaults: icmp_msgs_per_sec and icmp_msgs_burst.
+	// These are the kernel's own defaults for icmp_msgs_per_sec and icmp_msgs_burst.
 	return &reporter{fd: fd, limit: rate.NewLimiter(1000, 50)}
 }
 

@@ -37,7 +37,7 @@ func (p packet) source() netip.Addr      { return netip.AddrFrom4([4]byte(p[atSo
 func (p packet) destination() netip.Addr { return netip.AddrFrom4([4]byte(p[atDestination:])) }
 func (p packet) isLaterFragment() bool   { return binary.BigEndian.Uint16(p[atFragment:])&0x1fff != 0 }
 
-// decrementTTL lowers the TTL by one. If that would end the packet, it reports false and changes nothing.
+// decrementTTL lowers the TTL by one. If the TTL would reach zero, it returns false and changes nothing.
 func (p packet) decrementTTL() bool {
 	if p[atTTL] <= 1 {
 		return false
@@ -49,7 +49,7 @@ func (p packet) decrementTTL() bool {
 	return true
 }
 
-// checksum is that of RFC 1071. It is zero over data that holds its own.
+// checksum is the Internet checksum of RFC 1071. It is zero for data that includes its own correct checksum.
 func checksum(data []byte) uint16 {
 	var sum uint32
 	for ; len(data) >= 2; data = data[2:] {

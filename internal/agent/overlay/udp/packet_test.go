@@ -131,7 +131,7 @@ func TestGSOBatchesSplitBackIntoTheirPackets(t *testing.T) {
 		batch := packets[:gsoLength(packets)]
 		joined := bytes.Join(batch, nil)
 		if len(batch) > maxGSOSegments || len(joined) > maxGSOBytes || !slices.EqualFunc(slices.Collect(slices.Chunk(joined, size)), batch, bytes.Equal) {
-			t.Fatalf("a train of %d packets and %d bytes", len(batch), len(joined))
+			t.Fatalf("a batch of %d packets and %d bytes", len(batch), len(joined))
 		}
 	})
 }

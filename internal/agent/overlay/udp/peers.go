@@ -31,7 +31,7 @@ func (p *peers) add(remote mesh.TunnelPeer) {
 	}
 }
 
-// remove spares a remote that has taken the place of this one.
+// remove does nothing if another peer has taken the subnet since.
 func (p *peers) remove(remote mesh.TunnelPeer) {
 	if old := p.subnets.get(remote.Subnet); old != nil && *old == remote {
 		p.subnets.set(remote.Subnet, nil)

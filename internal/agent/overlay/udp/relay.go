@@ -43,7 +43,7 @@ type relay struct {
 	running sync.WaitGroup
 	// failed says that the device can no longer be read.
 	failed atomic.Bool
-	// Strangers have their own limit, so that they cannot crowd out other warnings.
+	// Warnings about unknown senders have a limit of their own, so that they cannot crowd out the other warnings.
 	warnings, unknownSenders *rate.Limiter
 }
 
@@ -102,7 +102,7 @@ func (r *relay) close() {
 	r.memory.unmap()
 }
 
-// warn is silent about a relay that is stopping, and about a deleted device, which Raise reports.
+// warn logs nothing for a relay that is stopping, nor for a deleted device, which EnsureDevices reports.
 func (r *relay) warn(message string, err error) {
 	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, os.ErrClosed) && r.warnings.Allow() {
 		slog.Warn(message, "device", r.name, "error", err)
@@ -135,11 +135,11 @@ func (r *relay) sendAll() {
 	}
 }
 
-// send takes the segments of one packet, which share their addresses and TTL, and so their fate.
+// send takes the segments of one packet. They have the same addresses and TTL, so the first decides for all.
 func (r *relay) send(burst [][]byte) {
 	first, ok := parse(burst[0])
 	if !ok {
-		return // The kernel sends IPv6 on any link.
+		return // It is probably IPv6, which the kernel sends on any link.
 	}
 	peer := r.peers.route(first.destination())
 	if peer == nil {
@@ -183,7 +183,7 @@ func (r *relay) receiveAll() {
 				if !r.admit(datagram) {
 					continue
 				}
-				// Each gets a buffer of its own, in which the library joins its successors to it.
+				// Each datagram gets a buffer of its own, in which the library may join the following segments to it.
 				if batch = append(batch, append(buffers[len(batch)][:headroom], datagram...)); len(batch) == deliverBatch {
 					batch = r.deliver(batch)
 				}
@@ -199,7 +199,8 @@ func (r *relay) fromPeer(message *ipv4.Message) bool {
 		return true
 	}
 	if r.unknownSenders.Allow() {
-		slog.Warn("dropped a datagram from an address that no peer has published; if it is a node's, set that node's --public-ip to it", "sender", sender)
+		slog.Warn("dropped a datagram from an address that no peer has published; "+
+			"if it is a node's, set that node's --public-ip to it", "sender", sender)
 	}
 	return false
 }

@@ -15,15 +15,15 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// offload is UDP_SEGMENT, from Linux 4.18, and UDP_GRO, from 5.0. They pass a
-// train of equal datagrams through the stack as one.
+// offload is UDP_SEGMENT (GSO), from Linux 4.18, and UDP_GRO, from 5.0.
+// They pass a batch of datagrams of equal size through the stack as one packet.
 const offload kernel.Feature = "udp-offload"
 
 const (
-	// The kernel's limits on a train.
+	// These are the kernel's limits on one GSO batch.
 	maxGSOSegments = 64
 	maxGSOBytes    = 0xffff - overhead
-	// socketBuffer rides out a few milliseconds in which the relay has no CPU.
+	// socketBuffer holds the packets of a few milliseconds in which the relay gets no CPU.
 	socketBuffer = 4 << 20
 )
 
@@ -42,7 +42,8 @@ type socket struct {
 func listen(local netip.AddrPort) (*socket, error) {
 	conn, err := net.ListenUDP("udp4", net.UDPAddrFromAddrPort(local))
 	if errors.Is(err, unix.EADDRINUSE) {
-		return nil, fmt.Errorf("open the tunnel's socket: %w; stop the program that has the port, or set another Backend.Port on every node", err)
+		return nil, fmt.Errorf("open the tunnel's socket: %w; stop the program that has the port, "+
+			"or set another Backend.Port on every node", err)
 	} else if err != nil {
 		return nil, fmt.Errorf("open the tunnel's socket: %w", err)
 	}
@@ -58,7 +59,7 @@ func listen(local netip.AddrPort) (*socket, error) {
 	return s, nil
 }
 
-// tune asks for what makes the socket fast. It works without any of it.
+// tune enlarges the buffers and turns on the offloads. The socket works without any of them.
 func (s *socket) tune(fd int) {
 	for forced, capped := range map[int]int{unix.SO_RCVBUFFORCE: unix.SO_RCVBUF, unix.SO_SNDBUFFORCE: unix.SO_SNDBUF} {
 		if unix.SetsockoptInt(fd, unix.SOL_SOCKET, forced, socketBuffer) != nil {
@@ -69,7 +70,7 @@ func (s *socket) tune(fd int) {
 		return
 	}
 	_ = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_GRO, 1)
-	// Sending is no test: an old kernel ignores the control message, and sends the train as one datagram.
+	// Sending would not test for GSO: an old kernel ignores the control message, and sends the batch as one datagram.
 	_, err := unix.GetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT)
 	s.gso = err == nil
 }
@@ -84,10 +85,11 @@ func (s *socket) send(packets [][]byte, to netip.AddrPort) error {
 		_, err := s.batch.WriteBatch(s.messages, 0)
 		if errors.Is(err, unix.EIO) {
 			s.gso = false
-			slog.Info("the underlay cannot segment UDP, so the udp back end will be slower; turn on the link's checksum offload", "address", s.local)
+			slog.Info("the underlay cannot segment UDP, so the udp back end will be slower; "+
+				"turn on the link's checksum offload", "address", s.local)
 		}
 		if err != nil {
-			break // Singly they may pass: only then does the kernel fragment for a narrow path.
+			break // They may pass one by one, since only then does the kernel fragment for a small path MTU.
 		}
 		packets = packets[len(batch):]
 	}
@@ -105,7 +107,7 @@ func (s *socket) send(packets [][]byte, to netip.AddrPort) error {
 	return nil
 }
 
-// gsoLength returns how many of the first packets can go as one train: all of one size, but the last may be shorter.
+// gsoLength returns how many of the first packets can go as one GSO batch. All must have one size, but the last may be shorter.
 func gsoLength(packets [][]byte) int {
 	size := len(packets[0])
 	count, total := 1, size

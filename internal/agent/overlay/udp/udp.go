@@ -26,25 +26,27 @@ type backend struct {
 
 	socket *socket
 	relay  *relay
-	// current is what the last good Raise returned.
+	// current is what the last successful EnsureDevices returned.
 	current mesh.FamilyTunnel
 }
 
-// New reads the back end's keys, and changes nothing. The result is an mesh.Carrier.
+// New reads the back end's settings, and changes nothing. The result is a mesh.PeerRouter.
 func New(config cluster.Config) (mesh.Backend, error) {
 	var keys struct{ Port, MTU uint16 }
 	if err := cluster.Decode("Backend.", config.Backend, &keys); err != nil {
 		return nil, err
 	}
 	if len(kernel.OfFamily(config.Networks, kernel.IPv6)) > 0 {
-		return nil, cluster.Errorf("EnableIPv6", "the udp back end carries only IPv4; set it to false, or set Backend.Type to vxlan, host-gw or wireguard")
+		return nil, cluster.Errorf("EnableIPv6", "the udp back end carries only IPv4; "+
+			"set it to false, or set Backend.Type to vxlan, host-gw or wireguard")
 	}
 	return &backend{port: cmp.Or(keys.Port, defaultPort), configuredMTU: keys.MTU}, nil
 }
 
 func (b *backend) EnsureDevices(host mesh.Host) (tunnel mesh.Tunnel, err error) {
 	if slices.Contains(host.Families, kernel.IPv6) {
-		return tunnel, cluster.Errorf("Backend.Type", "udp carries only IPv4, and this node has an IPv6 subnet; choose vxlan, host-gw or wireguard, or set Network and leave EnableIPv6 false")
+		return tunnel, cluster.Errorf("Backend.Type", "udp carries only IPv4, and this node has an IPv6 subnet; "+
+			"choose vxlan, host-gw or wireguard, or set Network and leave EnableIPv6 false")
 	}
 	mtu, err := mesh.InnerMTU(b.configuredMTU, host.Underlays.V4, overhead, kernel.IPv4)
 	if err != nil {

@@ -19,7 +19,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// defaultPort is the kernel's, which is older than the standard's.
+// defaultPort is the kernel's default, which is older than the standard's 4789.
 const defaultPort = 8472
 
 type backend struct {
@@ -51,7 +51,8 @@ func (b *backend) EnsureDevices(host mesh.Host) (_ mesh.Tunnel, err error) {
 		// Outer IP, UDP (8), VXLAN (8) and inner Ethernet (14).
 		spec.Name, spec.Overhead = fmt.Sprintf("flannel%s.%d", kernel.Pick(family, "", "-v6"), b.VNI), kernel.Pick(family, 20, 40)+30
 		if len(spec.Name) >= unix.IFNAMSIZ {
-			return tunnel, cluster.Errorf("Backend.VNI", "the device's name, %s, would be longer than the 15 bytes that Linux allows; use a smaller number", spec.Name)
+			return tunnel, cluster.Errorf("Backend.VNI", "the device's name, %s, would be longer than the 15 bytes that Linux allows; "+
+				"use a smaller number", spec.Name)
 		}
 		if spec.MTU, err = mesh.InnerMTU(b.MTU, *host.Underlays.Of(family), spec.Overhead, family); err != nil {
 			return tunnel, err
@@ -70,7 +71,7 @@ func (b *backend) EnsureDevices(host mesh.Host) (_ mesh.Tunnel, err error) {
 	return tunnel, nil
 }
 
-// ensureDevice completes a lane, and returns what was wrong with its device.
+// ensureDevice makes or repairs one family's device, fills in the rest of spec, and returns what was wrong with the device.
 func (b *backend) ensureDevice(family kernel.Family, host mesh.Host, spec *mesh.FamilyTunnel) (wrong []string, _ error) {
 	found, err := link.Named(spec.Name)
 	device, isVXLAN := found.(*netlink.Vxlan)
@@ -116,15 +117,17 @@ func (b *backend) ensureDevice(family kernel.Family, host mesh.Host, spec *mesh.
 	if len(wrong) == 0 {
 		wrong = more
 	}
-	// Flannel finds its own address by cutting up this text, so the shape must be exact.
+	// Flannel finds its own MAC address by splitting this text, so the format must be exactly this.
 	spec.Index, spec.Port, spec.Data = device.Index, uint16(device.Port), fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, b.VNI, *mac)
 	return wrong, err
 }
 
-// matches lets a device keep its link. That bounds its MTU, and has no say in how packets to peers are routed.
+// matches reports whether an existing device can be kept. It may be bound to another link than the wanted one,
+// since that link only limits its MTU, and does not decide how packets to peers are routed.
 func matches(have, want *netlink.Vxlan) bool {
-	return have.VxlanId == want.VxlanId && (have.VtepDevIndex == want.VtepDevIndex || have.MTU == want.MTU) && have.SrcAddr.Equal(want.SrcAddr) &&
-		have.Port == cmp.Or(want.Port, defaultPort) && have.GBP == want.GBP && have.Learning == want.Learning
+	return have.VxlanId == want.VxlanId && (have.VtepDevIndex == want.VtepDevIndex || have.MTU == want.MTU) &&
+		have.SrcAddr.Equal(want.SrcAddr) && have.Port == cmp.Or(want.Port, defaultPort) &&
+		have.GBP == want.GBP && have.Learning == want.Learning
 }
 
 func create(want *netlink.Vxlan) (*netlink.Vxlan, error) {
@@ -133,7 +136,8 @@ func create(want *netlink.Vxlan) (*netlink.Vxlan, error) {
 	case errors.Is(err, unix.EOPNOTSUPP):
 		return nil, fmt.Errorf("create %s: %w; load the kernel module vxlan", want.Name, err)
 	case errors.Is(err, unix.EEXIST):
-		return nil, fmt.Errorf("create %s: another device has VNI %d on port %d; delete it, or set another VNI", want.Name, want.VxlanId, want.Port)
+		return nil, fmt.Errorf("create %s: another device has VNI %d on port %d; delete it, or set another VNI",
+			want.Name, want.VxlanId, want.Port)
 	case err != nil:
 		return nil, fmt.Errorf("create %s: %w", want.Name, err)
 	}
@@ -142,7 +146,7 @@ func create(want *netlink.Vxlan) (*netlink.Vxlan, error) {
 
 func parseData(text string) (mesh.MAC, error) {
 	var data struct{ VtepMAC string }
-	_ = json.Unmarshal([]byte(text), &data) // Whatever is wrong leaves no address.
+	_ = json.Unmarshal([]byte(text), &data) // Bad JSON leaves the address empty, which is refused below.
 	mac, err := net.ParseMAC(data.VtepMAC)
 	if err != nil || len(mac) != len(mesh.MAC{}) || mac[0]&1 != 0 || slices.Max(mac) == 0 {
 		return mesh.MAC{}, fmt.Errorf("its back-end data %.80q has no unicast VtepMAC", text)
@@ -159,7 +163,8 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry
 	if err != nil {
 		return nil, err
 	} else if mac == *b.macs.Of(family) {
-		return nil, fmt.Errorf("it publishes this node's VtepMAC, %s; if one is a clone of the other, delete its tunnel device and what it publishes", mac)
+		return nil, fmt.Errorf("it publishes this node's VtepMAC, %s; "+
+			"if one is a clone of the other, delete its tunnel device and what it publishes", mac)
 	}
 	return []mesh.Entry{
 		mesh.Neighbour{Link: device, Addr: end.Subnet.Addr(), MAC: mac},

@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// advert is what a node publishes for one family. With no port, it listens on the same as we do.
+// advert is what a node publishes for one family. If it has no port, the node listens on the same port as this one.
 type advert struct {
 	key  wgtypes.Key
 	port uint16
@@ -43,7 +43,7 @@ func (s settings) locate(peer cluster.Node, family kernel.Family, own kernel.Per
 	if !address.IsValid() {
 		return wgtypes.Key{}, netip.AddrPort{}, fmt.Errorf("it has no public %s address, which the mode %s needs", over, s.mode)
 	}
-	// A peer's one device has one advert. Flannel's for IPv6 names ListenPortV6, where that device does not listen.
+	// With one device for both families, the IPv4 advert counts. Flannel's IPv6 advert names ListenPortV6, where nothing listens then.
 	if s.mode != separate && peer.Ends.V4.Subnet.IsValid() {
 		family = kernel.IPv4
 	}

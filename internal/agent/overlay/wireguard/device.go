@@ -18,18 +18,18 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// implementation is an implementation of WireGuard, for one device.
+// implementation runs one WireGuard device, in the kernel or in this process.
 type implementation interface {
 	read() (*wgtypes.Device, error)
 	configure(wgtypes.Config) error
 	// update tells it the link's MTU, and whether the node's addresses have changed.
 	update(mtu int, moved bool) error
-	// stopped reports whether it has ended of itself.
+	// stopped reports whether it has ended without being closed.
 	stopped() bool
 	close()
 }
 
-// device is one WireGuard link, whichever engine runs it.
+// device is one WireGuard link, whichever implementation runs it.
 type device struct {
 	mesh.Device
 	slot         ledger.Slot
@@ -38,7 +38,7 @@ type device struct {
 
 	implementation implementation
 	peers          *peers
-	// last is what the last good raise had.
+	// last is the state after the last successful ensure.
 	last struct {
 		index, mtu int
 		private    wgtypes.Key
@@ -46,7 +46,7 @@ type device struct {
 	}
 }
 
-// ensure makes or adopts the device, changes only what is wrong with it, and returns what it had to mend.
+// ensure makes or adopts the device, changes only what is wrong with it, and returns what it had to repair.
 func (d *device) ensure(private wgtypes.Key, mtu int, locals kernel.PerFamily[netip.Addr]) (repaired []string, err error) {
 	found, err := link.Named(d.Name)
 	if err != nil {
@@ -95,7 +95,7 @@ func (d *device) ensure(private wgtypes.Key, mtu int, locals kernel.PerFamily[ne
 	return repaired, nil
 }
 
-// open starts an engine: the kernel's if it can, else the embedded one.
+// open uses the kernel's WireGuard if it can, and otherwise the embedded one.
 func (d *device) open() (netlink.Link, error) {
 	d.close()
 	opened, err := openKernel(d.Name)
@@ -113,7 +113,8 @@ func (d *device) open() (netlink.Link, error) {
 		return nil, cmp.Or(err, errors.New(d.Name+" was deleted as soon as it was made"))
 	}
 	d.implementation, d.Index = opened, found.Attrs().Index
-	// The old table tells the next survey whose sessions went with the old device. The embedded engine greets all by itself.
+	// The old table tells the next readState which peers lost their sessions with the old device.
+	// The embedded implementation needs no such help, since it starts a handshake with every peer.
 	if _, isEmbedded := opened.(*embedded); isEmbedded || d.peers == nil {
 		d.peers = newPeers(d.Index, d.peerSettings)
 	}
@@ -121,7 +122,7 @@ func (d *device) open() (netlink.Link, error) {
 	return found, nil
 }
 
-// readState reads the device, brings the table of peers in line with it, and removes peers that lead nowhere.
+// readState reads the device, brings the table of peers in line with it, and removes the peers that have no subnet.
 func (d *device) readState() (*wgtypes.Device, error) {
 	if d.implementation == nil {
 		return nil, fmt.Errorf("read %s: the device has not been made", d.Name)
@@ -153,7 +154,8 @@ func (d *device) change(add, remove []mesh.TunnelPeer) error {
 
 func (d *device) configure(config wgtypes.Config) error {
 	if err := d.implementation.configure(config); errors.Is(err, unix.EADDRINUSE) {
-		return fmt.Errorf("configure %s: %w; stop the program or device that has UDP port %d, or set another Backend.ListenPort or ListenPortV6", d.Name, err, d.port)
+		return fmt.Errorf("configure %s: %w; stop the program or device that has UDP port %d, "+
+			"or set another Backend.ListenPort or ListenPortV6", d.Name, err, d.port)
 	} else if err != nil {
 		return fmt.Errorf("configure %s: %w", d.Name, err)
 	}

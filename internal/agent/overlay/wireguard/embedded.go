@@ -25,7 +25,7 @@ const (
 	handshakePause = 150 * time.Millisecond
 )
 
-// embedded is wireguard-go on a TUN device, which goes with the agent.
+// embedded is wireguard-go on a TUN device. The device disappears when the agent exits.
 type embedded struct {
 	*wg.Device
 	link *mtuTUN
@@ -34,7 +34,7 @@ type embedded struct {
 	handshakes sync.Once
 }
 
-// mtuTUN is a TUN device that is told its MTU, by which WireGuard limits its padding.
+// mtuTUN is a TUN device whose MTU the agent reports to the library, which limits its padding by that.
 type mtuTUN struct {
 	tun.Device
 	mtu    atomic.Int32
@@ -44,8 +44,8 @@ type mtuTUN struct {
 func (t *mtuTUN) MTU() (int, error)        { return int(t.mtu.Load()), nil }
 func (t *mtuTUN) Events() <-chan tun.Event { return t.events }
 
-// fragmenting is a socket that gets through a path narrower than the link. The library
-// sends bursts as one, which the kernel refuses there. It fragments only single datagrams.
+// fragmenting is a socket that works on a path whose MTU is smaller than the link's. The library sends packets
+// in GSO batches, which the kernel refuses on such a path, because it fragments only single datagrams.
 type fragmenting struct{ conn.Bind }
 
 func (f fragmenting) Send(packets [][]byte, to conn.Endpoint) error {
@@ -53,7 +53,7 @@ func (f fragmenting) Send(packets [][]byte, to conn.Endpoint) error {
 	if len(packets) == 1 || !errors.Is(err, unix.EMSGSIZE) && !errors.Is(err, unix.EINVAL) {
 		return err
 	}
-	// The peer drops as replays any that did go out.
+	// If some packets of the batch did go out, the peer drops the repeats as replays.
 	for i := range packets {
 		if err := f.Bind.Send(packets[i:i+1], to); err != nil {
 			return err
@@ -104,11 +104,11 @@ func (e *embedded) configure(config wgtypes.Config) error {
 	return nil
 }
 
-// startHandshakes shakes hands with the first peers. They may hold sessions that ended with
+// startHandshakes starts a handshake with each of the first peers. They may hold sessions that ended with
 // the last agent, and would send into those for 15 s before they asked for new ones.
 //
-// Handshakes that cross undo each other, and WireGuard retries only after 5 s.
-// So greet tries again sooner, at times that two nodes will not share.
+// Two handshakes that cross cancel each other, and WireGuard retries only after 5 s.
+// So this tries again sooner, after random pauses that two nodes will not share.
 func (e *embedded) startHandshakes() {
 	for round := range handshakeTries {
 		state, err := e.read()
@@ -118,7 +118,7 @@ func (e *embedded) startHandshakes() {
 		for _, known := range state.Peers {
 			if peer := e.LookupPeer(wg.NoisePublicKey(known.PublicKey)); peer != nil && known.LastHandshakeTime.IsZero() {
 				if round > 0 {
-					peer.ExpireCurrentKeypairs() // It has none, but this lifts the wait.
+					peer.ExpireCurrentKeypairs() // There is no key pair, but this lifts the limit on handshakes.
 				}
 				_ = peer.SendHandshakeInitiation(false) // The library logs a failure.
 			}

@@ -15,7 +15,7 @@ import (
 
 var errNotInKernel = errors.New("the kernel has no WireGuard")
 
-// inKernel is the kernel's engine. Its device outlives the agent.
+// inKernel is the kernel's implementation. Its device outlives the agent.
 type inKernel struct {
 	name   string
 	client *wgctrl.Client

@@ -19,7 +19,7 @@ const keyMode = 0o400
 // KeyFile returns the path of the node's private key.
 func KeyFile() string { return cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), "/run/flannel/wgkey") }
 
-// ensureKey returns the key in the file. If there is none, it saves spare there, or a new key if spare is zero.
+// ensureKey returns the key in the file. If there is none, it saves fallback there, or a new key if fallback is zero.
 func ensureKey(path string, fallback wgtypes.Key) (key wgtypes.Key, saved bool, err error) {
 	data, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -42,7 +42,7 @@ func ensureKey(path string, fallback wgtypes.Key) (key wgtypes.Key, saved bool, 
 	return key, true, nil
 }
 
-// protectKey keeps other users from an adopted file. One on a read-only mount still serves.
+// protectKey makes an existing key file unreadable for other users. A file on a read-only mount is used as it is.
 func protectKey(path string) {
 	if info, err := os.Stat(path); err == nil && info.Mode().Perm() != keyMode {
 		if err := os.Chmod(path, keyMode); err != nil && info.Mode().Perm()&0o077 != 0 {

@@ -15,8 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// peers translates between remotes, which go by subnet, and a device's peers, which go by key.
-// It decides, and touches no device.
+// peers translates between the mesh's tunnel peers, which are keyed by subnet, and a device's peers, which are keyed by public key.
+// It only decides, and touches no device.
 type peers struct {
 	link         int
 	peerSettings peerSettings
@@ -28,8 +28,8 @@ type peers struct {
 
 type peer struct {
 	key wgtypes.Key
-	// entries are the remotes with this key, oldest first. A key has one endpoint, so
-	// those that name another than the first are held back until the first has gone.
+	// entries are the mesh's tunnel peers with this key, oldest first. A key can have only one endpoint,
+	// so an entry with another endpoint than the first entry's is held back until the first has gone.
 	entries []mesh.TunnelPeer
 	// endpoint and allowed are what the device was given. Its endpoint may have roamed since.
 	endpoint netip.AddrPort
@@ -39,7 +39,10 @@ type peer struct {
 }
 
 func newPeers(link int, peerSettings peerSettings) *peers {
-	return &peers{link: link, peerSettings: peerSettings, byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}, lost: map[wgtypes.Key]time.Time{}}
+	return &peers{
+		link: link, peerSettings: peerSettings,
+		byKey: map[wgtypes.Key]*peer{}, bySubnet: map[netip.Prefix]*peer{}, lost: map[wgtypes.Key]time.Time{},
+	}
 }
 
 // alive reports whether the session that a handshake began can still be in use.
@@ -52,8 +55,8 @@ func (t *peers) list() (remotes []mesh.TunnelPeer) {
 	return remotes
 }
 
-// observe replaces what the table believes with what the device has, where they differ.
-// It returns the removal of peers with no subnet, as Flannel leaves when a key is replaced.
+// observe corrects the table by what the device has. It returns the changes that remove peers
+// with no subnet, which Flannel leaves behind when a node's key is replaced.
 func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.PeerConfig) {
 	cached := t.byKey
 	t.byKey, t.bySubnet = make(map[wgtypes.Key]*peer, len(found)), make(map[netip.Prefix]*peer, len(found))
@@ -74,7 +77,7 @@ func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.Pee
 			t.lost[key] = now
 		}
 	}
-	// A claim that is held back lapses if the device gives its subnet to another key.
+	// An entry that is held back is dropped if the device has given its subnet to another key.
 	for _, p := range t.byKey {
 		p.entries = slices.DeleteFunc(p.entries, func(entry mesh.TunnelPeer) bool {
 			if t.bySubnet[entry.Subnet] == nil {
@@ -86,7 +89,7 @@ func (t *peers) observe(found []wgtypes.Peer, now time.Time) (idle []wgtypes.Pee
 	return idle
 }
 
-// reconcile returns believed, which may be nil, if the device agrees with it. Otherwise it describes live.
+// reconcile returns cached, which may be nil, if the device agrees with it. Otherwise it returns a peer that describes live.
 func (t *peers) reconcile(cached *peer, live wgtypes.Peer, now time.Time) *peer {
 	p := &peer{key: live.PublicKey}
 	for _, allowed := range live.AllowedIPs {
@@ -104,7 +107,7 @@ func (t *peers) reconcile(cached *peer, live wgtypes.Peer, now time.Time) *peer 
 		// While a session lives, WireGuard knows better than the cluster where the peer is.
 		return cached
 	default:
-		// With no endpoint its remotes equal none that is wanted, and so are all given again.
+		// With no endpoint, its entries equal none that is wanted, so the mesh adds them all again.
 		p.endpoint = netip.AddrPort{}
 	}
 	for _, subnet := range p.allowed {
@@ -117,7 +120,7 @@ func within(some, all []netip.Prefix) bool {
 	return !slices.ContainsFunc(some, func(prefix netip.Prefix) bool { return !slices.Contains(all, prefix) })
 }
 
-// change records the remotes, and returns what to tell the device. It visits only the keys concerned.
+// change updates the table, and returns what to tell the device. It visits only the keys concerned.
 func (t *peers) change(add, remove []mesh.TunnelPeer, now time.Time) (changes []wgtypes.PeerConfig) {
 	touched := map[*peer]bool{}
 	release := func(p *peer, subnet netip.Prefix) {
@@ -160,19 +163,22 @@ func (t *peers) change(add, remove []mesh.TunnelPeer, now time.Time) (changes []
 	return changes
 }
 
-// configFor returns what makes the device follow a peer's claims. It keeps the peer's session.
+// configFor returns the configuration that brings the device in line with a peer's entries. It keeps the peer's session.
 func (t *peers) configFor(p *peer, now time.Time) wgtypes.PeerConfig {
 	if len(p.entries) == 0 {
 		delete(t.byKey, p.key)
 		t.lost[p.key] = now
 		return wgtypes.PeerConfig{PublicKey: p.key, Remove: true}
 	}
-	config := wgtypes.PeerConfig{PublicKey: p.key, PresharedKey: &t.peerSettings.psk, PersistentKeepaliveInterval: &t.peerSettings.keepalive}
+	config := wgtypes.PeerConfig{
+		PublicKey: p.key, PresharedKey: &t.peerSettings.psk, PersistentKeepaliveInterval: &t.peerSettings.keepalive,
+	}
 	first := p.entries[0]
 	var allowed []netip.Prefix
 	for _, entry := range p.entries {
 		if entry.Endpoint != first.Endpoint {
-			slog.Error("two nodes publish one WireGuard key, so the second is cut off and may disturb the first; delete the key file on one and restart its agent, or remove the one that is gone",
+			slog.Error("two nodes publish one WireGuard key, so the second is cut off and may disturb the first; "+
+				"delete the key file on one and restart its agent, or remove the one that is gone",
 				"key", p.key.String(), "first", first.String(), "second", entry.String(), "file", KeyFile())
 			continue
 		}
@@ -181,7 +187,7 @@ func (t *peers) configFor(p *peer, now time.Time) wgtypes.PeerConfig {
 	}
 	// Replacing drops packets for a moment, so it is done only to take a subnet away.
 	config.ReplaceAllowedIPs = !within(p.allowed, allowed)
-	// A working peer that was adopted has roamed to where it is.
+	// An adopted peer with a live session may have roamed, so it keeps the endpoint that the device has.
 	if first.Endpoint != p.endpoint && first.Endpoint.IsValid() && !alive(p.inherited, now) {
 		config.Endpoint = net.UDPAddrFromAddrPort(first.Endpoint)
 	}
@@ -189,7 +195,7 @@ func (t *peers) configFor(p *peer, now time.Time) wgtypes.PeerConfig {
 	return config
 }
 
-// markUncertain notes that the device may have missed these changes, so that the next observe trusts none of them.
+// markUncertain records that the device may have missed these changes, so that the next observe has them written again.
 func (t *peers) markUncertain(changes []wgtypes.PeerConfig) {
 	for _, change := range changes {
 		if p := t.byKey[change.PublicKey]; p != nil {

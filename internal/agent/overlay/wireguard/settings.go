@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// mode says which underlay carries the pods' packets. All but separate have one device for both families.
+// mode says which underlay carries the pods' packets. Every mode but separate has one device for both families.
 type mode string
 
 const (
@@ -30,7 +30,7 @@ type settings struct {
 	peerSettings peerSettings
 }
 
-// peerSettings are the same for every peer. The zero PSK is WireGuard's way to say none.
+// peerSettings are the same for every peer. To WireGuard, a PSK of zeros means none.
 type peerSettings struct {
 	psk       wgtypes.Key
 	keepalive time.Duration
@@ -65,11 +65,13 @@ func parseSettings(data []byte) (settings, error) {
 // check refuses settings that cannot serve pods of these families.
 func (s settings) check(families []kernel.Family) error {
 	if s.mode == separate && len(families) > 1 && s.ports.V4 == s.ports.V6 {
-		return cluster.Errorf("Backend.ListenPortV6", "%d is ListenPort too, and each family's device needs its own; change one, or set Mode to auto", s.ports.V6)
+		return cluster.Errorf("Backend.ListenPortV6", "%d is ListenPort too, and each family's device needs its own; "+
+			"change one, or set Mode to auto", s.ports.V6)
 	}
 	for _, family := range kernel.Families {
 		if s.mode == kernel.Pick(family, overIPv4, overIPv6) && !slices.Contains(families, family) {
-			return cluster.Errorf("Backend.Mode", "%s needs the nodes' %s addresses, which they publish only where pods have %[2]s; set Enable%[2]s, or choose auto", s.mode, family)
+			return cluster.Errorf("Backend.Mode", "%s needs the nodes' %s addresses, which they publish only where pods have %[2]s; "+
+				"set Enable%[2]s, or choose auto", s.mode, family)
 		}
 	}
 	return nil

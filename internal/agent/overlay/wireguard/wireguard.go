@@ -16,7 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// Outer IPv6 (40), UDP (8) and WireGuard (32). Flannel takes as much over IPv4, and the nodes' MTUs must agree.
+// Outer IPv6 (40), UDP (8) and WireGuard (32). Flannel subtracts the same over IPv4, and the nodes' MTUs must agree.
 const overhead = 80
 
 type backend struct {
@@ -24,12 +24,12 @@ type backend struct {
 	private, public wgtypes.Key
 	// own are the node's public addresses.
 	own kernel.PerFamily[netip.Addr]
-	// byFamily has each family's device, and devices each of those once.
+	// byFamily has each family's device. devices lists each device once, even if both families share it.
 	byFamily kernel.PerFamily[*device]
 	devices  []*device
 }
 
-// New reads the back end's keys, and changes nothing. The result is an mesh.Carrier.
+// New reads the back end's settings, and changes nothing. The result is a mesh.PeerRouter.
 func New(config cluster.Config) (mesh.Backend, error) {
 	parsed, err := parseSettings(config.Backend)
 	if err != nil {
@@ -69,7 +69,8 @@ func (b *backend) EnsureDevices(host mesh.Host) (mesh.Tunnel, error) {
 	for _, family := range host.Families {
 		d, spec := *b.byFamily.Of(family), tunnel.Families.Of(family)
 		if d != last {
-			repaired, err := d.ensure(b.private, spec.MTU, kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local})
+			locals := kernel.PerFamily[netip.Addr]{V4: host.Underlays.V4.Local, V6: host.Underlays.V6.Local}
+			repaired, err := d.ensure(b.private, spec.MTU, locals)
 			if err != nil {
 				return mesh.Tunnel{}, err
 			}
@@ -101,7 +102,8 @@ func (b *backend) assign(host mesh.Host) {
 		name = host.Slot.Mark(name, ".")
 		i := slices.IndexFunc(b.devices, func(d *device) bool { return d.Name == name })
 		if i < 0 {
-			i, b.devices = len(b.devices), append(b.devices, &device{Device: mesh.Device{Name: name}, slot: host.Slot, port: port, peerSettings: b.peerSettings})
+			added := &device{Device: mesh.Device{Name: name}, slot: host.Slot, port: port, peerSettings: b.peerSettings}
+			i, b.devices = len(b.devices), append(b.devices, added)
 		}
 		*b.own.Of(family), *b.byFamily.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
 	}
@@ -114,7 +116,7 @@ func (b *backend) assign(host mesh.Host) {
 	})
 }
 
-// loadKey follows the key file. If that is missing, the key in use is saved, so that peers' sessions go on.
+// loadKey reads the key file. If that is missing, it saves the key in use there, so that the peers' sessions go on.
 func (b *backend) loadKey() (lost bool, err error) {
 	first, fallback := b.private == wgtypes.Key{}, b.private
 	for _, d := range b.devices {
@@ -143,7 +145,8 @@ func (b *backend) Entries(peer cluster.Node, family kernel.Family) ([]mesh.Entry
 		return nil, err
 	}
 	if key == b.public {
-		return nil, fmt.Errorf("it publishes this node's own WireGuard key; if it is another machine, delete %s there and restart its agent", KeyFile())
+		return nil, fmt.Errorf("it publishes this node's own WireGuard key; "+
+			"if it is another machine, delete %s there and restart its agent", KeyFile())
 	}
 	return []mesh.Entry{mesh.TunnelPeer{Link: d.Index, Subnet: peer.Ends.Of(family).Subnet, Endpoint: endpoint, Key: key}}, nil
 }
@@ -161,7 +164,8 @@ func (b *backend) TunnelPeers() (remotes []mesh.TunnelPeer, err error) {
 func (b *backend) Change(add, remove []mesh.TunnelPeer) (err error) {
 	for _, d := range b.devices {
 		elsewhere := func(remote mesh.TunnelPeer) bool { return remote.Link != d.Index }
-		err = errors.Join(err, d.change(slices.DeleteFunc(slices.Clone(add), elsewhere), slices.DeleteFunc(slices.Clone(remove), elsewhere)))
+		added, removed := slices.DeleteFunc(slices.Clone(add), elsewhere), slices.DeleteFunc(slices.Clone(remove), elsewhere)
+		err = errors.Join(err, d.change(added, removed))
 	}
 	return err
 }
