@@ -2,7 +2,12 @@ package main
 
 import (
 	"fmt"
+	"go/build"
 	"io"
+	"io/fs"
+	"os"
+	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -81,5 +86,32 @@ func TestFlagsThatDoNotFitAreRefused(t *testing.T) {
 		if err := parse(strings.Fields(args)...); err == nil || !strings.HasPrefix(err.Error(), blamed+": ") {
 			t.Errorf("%s: got %v, want an error about %s", args, err, blamed)
 		}
+	}
+}
+
+// Features may share only the snapshot, and the runner must not know them.
+func TestNoPackageOfTheAgentImportsAnotherFeature(t *testing.T) {
+	const module = "github.com/cleatnet/cleat/"
+	var folders []string
+	for _, feature := range features() {
+		folders = append(folders, strings.TrimPrefix(reflect.Indirect(reflect.ValueOf(feature)).Type().PkgPath(), module))
+	}
+	featureOf := func(path string) int {
+		return slices.IndexFunc(folders, func(folder string) bool { return strings.HasPrefix(path+"/", folder+"/") })
+	}
+	err := fs.WalkDir(os.DirFS("../.."), "internal/agent", func(dir string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.IsDir() {
+			return err
+		}
+		pkg, _ := build.ImportDir("../../"+dir, 0) // A folder with no Go files has no imports.
+		for _, path := range pkg.Imports {
+			if imported := featureOf(strings.TrimPrefix(path, module)); imported >= 0 && imported != featureOf(dir) {
+				t.Errorf("%s imports %s", dir, path)
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		t.Fatal(err)
 	}
 }
