@@ -7,7 +7,7 @@ import (
 	"reflect"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/agent/dhcp/client"
+	"github.com/cleatnet/cleat/internal/agent/dhcplease/client"
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/ledger"

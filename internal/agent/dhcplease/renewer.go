@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agent"
-	"github.com/cleatnet/cleat/internal/agent/dhcp/client"
+	"github.com/cleatnet/cleat/internal/agent/dhcplease/client"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/host/dhcp"

@@ -1,5 +1,5 @@
 // Package dhcp has the parts of DHCP that both programs need: the configuration's keys, and sending datagrams on an
-// interface that has no address. The protocol itself is in agent/dhcp/client, which only cleatd links.
+// interface that has no address. The protocol itself is in agent/dhcplease/client, which only cleatd links.
 package dhcp
 
 import (
