@@ -71,7 +71,7 @@ func randomPart(random *rand.Rand, number int) ledger.Firewall {
 			part.Masquerade = append(part.Masquerade, address)
 		}
 		if random.IntN(2) > 0 {
-			part.Exempt = append(part.Exempt, kernel.Alone(client))
+			part.Exempt = append(part.Exempt, kernel.SingleIP(client))
 		}
 		for first := uint16(8000 + 10*number); first < uint16(8009+10*number); first += 3 {
 			mapping := ledger.Mapping{
@@ -80,7 +80,7 @@ func randomPart(random *rand.Rand, number int) ledger.Firewall {
 				ContainerPort: pick(random, 80, first),
 			}
 			if random.IntN(3) == 0 {
-				mapping.Sources = []netip.Prefix{kernel.Alone(client)}
+				mapping.Sources = []netip.Prefix{kernel.SingleIP(client)}
 			}
 			part.Ports.Mappings = append(part.Ports.Mappings, mapping)
 		}
