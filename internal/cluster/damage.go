@@ -10,8 +10,8 @@ import (
 const (
 	// Grace is how long living nodes get to publish themselves again after the store has lost them.
 	Grace = 5 * time.Minute
-	// forewarning is how long before the first sign of damage a node's deletion may be a part of it.
-	forewarning = 30 * time.Second
+	// deletionWindow is how long before the first sign of damage a node's deletion may be a part of it.
+	deletionWindow = 30 * time.Second
 )
 
 // Damage is the last span of time in which a store showed that it has lost data. It is zero if it never has.
@@ -64,9 +64,9 @@ func (r *Retainer) Complete(listed []Node, damage Damage, now time.Time) []Node 
 		} else if node.missingSince.IsZero() {
 			node.missingSince = now
 		}
-		if subnet.IsValid() && damage.recent(now) && node.missingSince.After(damage.First.Add(-forewarning)) {
+		if subnet.IsValid() && damage.recent(now) && node.missingSince.After(damage.First.Add(-deletionWindow)) {
 			missing = append(missing, node)
-		} else if now.Sub(node.missingSince) > forewarning {
+		} else if now.Sub(node.missingSince) > deletionWindow {
 			delete(r.known, subnet)
 		}
 	}
@@ -75,22 +75,22 @@ func (r *Retainer) Complete(listed []Node, damage Damage, now time.Time) []Node 
 	}
 	taken := map[string]bool{}
 	for _, node := range listed {
-		node.claim(taken)
+		node.markTaken(taken)
 	}
 	// Of two that are missing, the one that was seen later may have replaced the other.
 	slices.SortFunc(missing, func(a, b *retained) int {
 		return cmp.Or(b.missingSince.Compare(a.missingSince), cmp.Compare(a.Name, b.Name))
 	})
 	for _, node := range missing {
-		if node.claim(taken) {
+		if node.markTaken(taken) {
 			listed = append(listed, node.Node)
 		}
 	}
 	return listed
 }
 
-// claim marks all that tells the node from others as taken, and reports whether it was all free.
-func (n Node) claim(taken map[string]bool) (free bool) {
+// markTaken marks all that tells the node from others as taken, and reports whether it was all free.
+func (n Node) markTaken(taken map[string]bool) (free bool) {
 	marks := []string{n.Name}
 	for _, end := range []End{n.Ends.V4, n.Ends.V6} {
 		if end.Subnet.IsValid() {

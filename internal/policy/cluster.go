@@ -52,8 +52,8 @@ type Cluster struct {
 	node       string
 	namespaces map[string]Labels
 	pods       map[podName]*Pod
-	// claims has the pods whose status names an address. There are several while one's end has not been heard of.
-	claims map[netip.Addr][]*Pod
+	// listedBy has the pods whose status names an address. There are several while one's end has not been heard of.
+	listedBy map[netip.Addr][]*Pod
 	// networks is the pod network's ranges.
 	networks []netip.Prefix
 	// podCIDRs has each node's, and assigned all of them as ranges in order.
@@ -78,7 +78,7 @@ type Cluster struct {
 // NewCluster returns an empty one, as a node sees it.
 func NewCluster(node string) *Cluster {
 	return &Cluster{
-		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{}, claims: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
+		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{}, listedBy: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
 		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{}, selections: map[selection][]*Policy{}, touched: map[netip.Addr]bool{},
 	}
 }
@@ -131,7 +131,7 @@ func (c *Cluster) SetPod(pod *Pod) {
 	c.pods[nameOf(pod.Pod)] = pod
 	for _, addr := range pod.Addresses {
 		if !pod.HostNetwork {
-			c.claims[addr], c.touched[addr] = append(c.claims[addr], pod), true
+			c.listedBy[addr], c.touched[addr] = append(c.listedBy[addr], pod), true
 		}
 	}
 	if pod.Node != c.node {
@@ -159,8 +159,8 @@ func (c *Cluster) RemovePod(name ledger.Pod) {
 	delete(c.pods, nameOf(name))
 	c.touch(old.Addresses)
 	for _, addr := range old.Addresses {
-		if c.claims[addr] = slices.DeleteFunc(c.claims[addr], func(p *Pod) bool { return p == old }); len(c.claims[addr]) == 0 {
-			delete(c.claims, addr)
+		if c.listedBy[addr] = slices.DeleteFunc(c.listedBy[addr], func(p *Pod) bool { return p == old }); len(c.listedBy[addr]) == 0 {
+			delete(c.listedBy, addr)
 		}
 	}
 }
@@ -190,7 +190,7 @@ func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 func (c *Cluster) Holds(addr netip.Addr) bool { return c.attached[addr] != nil }
 
 // Claimed reports whether some pod's status has it.
-func (c *Cluster) Claimed(addr netip.Addr) bool { return c.claimed(addr).isPod() }
+func (c *Cluster) Claimed(addr netip.Addr) bool { return c.byStatus(addr).isPod() }
 
 // SetPolicy adds one, or replaces that of its name.
 func (c *Cluster) SetPolicy(policy *Policy) {

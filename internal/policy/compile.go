@@ -9,8 +9,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 )
 
-// firstSlots is room for as many policies as commonly select one pod. A pod that needs more has the tables made anew.
-const firstSlots = 32
+// initialPolicyMaps is room for as many policies as commonly select one pod. A pod that needs more has the tables made anew.
+const initialPolicyMaps = 32
 
 // Compiler turns one cluster's changes into the tables'. A new one starts from no tables.
 //
@@ -18,8 +18,8 @@ const firstSlots = 32
 // elements. A group has elements only while a pod of this node needs it.
 type Compiler struct {
 	settings Settings
-	// slots is zero until the first compilation.
-	slots int
+	// policyMaps is zero until the first compilation.
+	policyMaps int
 
 	translations map[side]translation
 	// chains and groups count the translations that refer to each.
@@ -28,18 +28,18 @@ type Compiler struct {
 	holders     map[netip.Addr]holder
 	inNamespace map[string]map[netip.Addr]bool
 	// placed has the addresses of this node's pods.
-	placed map[netip.Addr]placement
-	filled map[ruleset.Name]*group
-	guards guards
+	placed       map[netip.Addr]placement
+	filled       map[ruleset.Name]*group
+	sourceFilter sourceFilter
 	// networks is the pod network as the sets have it.
 	networks []netip.Prefix
 }
 
 // placement is the elements that lead an address to its pod's policies, and what those need.
 type placement struct {
-	elements []ruleset.Element
-	groups   []*group
-	slots    int
+	elements   []ruleset.Element
+	groups     []*group
+	policyMaps int
 }
 
 type side struct {
@@ -57,8 +57,8 @@ func NewCompiler(settings Settings) *Compiler {
 
 // Compile returns what brings the tables in line with the cluster.
 func (c *Compiler) Compile(cluster *Cluster) (change ruleset.Change) {
-	if change.Replace = c.slots == 0; change.Replace {
-		cluster.touch(slices.Collect(maps.Keys(cluster.claims)))
+	if change.Replace = c.policyMaps == 0; change.Replace {
+		cluster.touch(slices.Collect(maps.Keys(cluster.listedBy)))
 		cluster.touch(slices.Collect(maps.Keys(cluster.attached)))
 	}
 	policiesTouched := change.Replace || cluster.policiesTouched
@@ -68,32 +68,32 @@ func (c *Compiler) Compile(cluster *Cluster) (change ruleset.Change) {
 	moved := c.update(cluster)
 	if policiesTouched {
 		for addr := range c.placed {
-			c.place(cluster, addr, &change)
+			c.updatePlacement(cluster, addr, &change)
 		}
 	}
 	for _, m := range moved {
-		c.place(cluster, m.addr, &change)
+		c.updatePlacement(cluster, m.addr, &change)
 	}
 	change.Narrows = len(change.AddElements) > 0
-	needed, slots := make(map[ruleset.Name]*group, len(c.filled)), 0
+	needed, policyMaps := make(map[ruleset.Name]*group, len(c.filled)), 0
 	for _, p := range c.placed {
-		slots = max(slots, p.slots)
+		policyMaps = max(policyMaps, p.policyMaps)
 		for _, g := range p.groups {
 			needed[g.names.V4] = g
 		}
 	}
 	if change.Replace {
-		c.slots = max(firstSlots, 2*slots)
-		fixed := newFrame(c.settings, c.slots)
+		c.policyMaps = max(initialPolicyMaps, 2*policyMaps)
+		fixed := newFixedRules(c.settings, c.policyMaps)
 		change.AddSets, change.AddChains = append(change.AddSets, fixed.sets...), append(change.AddChains, fixed.chains...)
-	} else if slots > c.slots {
+	} else if policyMaps > c.policyMaps {
 		*c = *NewCompiler(c.settings)
 		return c.Compile(cluster)
 	}
 	c.fill(cluster, needed, moved, &change)
 	change.Narrows = change.Narrows || len(change.RemoveElements) > 0
-	c.guard(cluster, &change)
-	c.follow(cluster.networks, &change)
+	c.updateSourceFilter(cluster, &change)
+	c.updatePodNetwork(cluster.networks, &change)
 	cluster.networksTouched = false
 	return change
 }
@@ -165,14 +165,14 @@ func (c *Compiler) update(cluster *Cluster) []move {
 		former, h := c.holders[addr], cluster.at(addr)
 		moved = append(moved, move{addr, former})
 		if former.isPod() {
-			namespace := former.claimants[0].Namespace
+			namespace := former.candidates[0].Namespace
 			delete(c.holders, addr)
 			if delete(c.inNamespace[namespace], addr); len(c.inNamespace[namespace]) == 0 {
 				delete(c.inNamespace, namespace)
 			}
 		}
 		if h.isPod() {
-			namespace := h.claimants[0].Namespace
+			namespace := h.candidates[0].Namespace
 			if c.inNamespace[namespace] == nil {
 				c.inNamespace[namespace] = map[netip.Addr]bool{}
 			}
@@ -183,8 +183,8 @@ func (c *Compiler) update(cluster *Cluster) []move {
 	return moved
 }
 
-// place brings an address's own elements in line.
-func (c *Compiler) place(cluster *Cluster, addr netip.Addr, change *ruleset.Change) {
+// updatePlacement brings an address's own elements in line.
+func (c *Compiler) updatePlacement(cluster *Cluster, addr netip.Addr, change *ruleset.Change) {
 	old, now := c.placed[addr], placement{}
 	if h := c.holders[addr]; h.here {
 		now = c.placementOf(cluster, addr, h)
@@ -202,15 +202,15 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, h holder) (p p
 		if len(isolating) == 0 {
 			continue
 		}
-		slot := 0
+		index := 0
 		for _, policy := range granting {
 			if t := c.translations[side{policy, d}]; t.entry != "" {
-				p.elements, p.groups = append(p.elements, ruleset.Element{Set: slotMap(d, family, slot), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
-				slot++
+				p.elements, p.groups = append(p.elements, ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
+				index++
 			}
 		}
-		p.elements = append(p.elements, ruleset.Element{Set: slotMap(d, family, slot), Key: key, Chain: DeniedChain(string(d))}, ruleset.Element{Set: isolatedSet(d, family), Key: key})
-		p.slots = max(p.slots, slot+1)
+		p.elements = append(p.elements, ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: DeniedChain(string(d))}, ruleset.Element{Set: isolatedSet(d, family), Key: key})
+		p.policyMaps = max(p.policyMaps, index+1)
 	}
 	if len(p.elements) > 0 {
 		p.elements = append(p.elements, ruleset.Element{Set: selfSet(family), Key: key + key})
@@ -218,8 +218,8 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, h holder) (p p
 	return p
 }
 
-// follow brings the sets of the pod network in line.
-func (c *Compiler) follow(networks []netip.Prefix, change *ruleset.Change) {
+// updatePodNetwork brings the sets of the pod network in line.
+func (c *Compiler) updatePodNetwork(networks []netip.Prefix, change *ruleset.Change) {
 	if len(c.settings.TunnelPorts) == 0 || slices.Equal(c.networks, networks) {
 		return
 	}

@@ -45,8 +45,8 @@ func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 
 // ExplainFromNode is Explain for a client in a node's own network, whose source address depends on the way.
 func (x Explainer) ExplainFromNode(flow agentapi.Flow, node string) agentapi.Explanation {
-	if server := x.at(flow.To.Address); server.isPod() && server.claimants[0].Node != node {
-		flow.From.Address = cmp.Or(x.sourceOf(node, server.claimants[0].Node, flow.To.Address), flow.From.Address)
+	if server := x.at(flow.To.Address); server.isPod() && server.candidates[0].Node != node {
+		flow.From.Address = cmp.Or(x.sourceOf(node, server.candidates[0].Node, flow.To.Address), flow.From.Address)
 	}
 	return x.Explain(flow)
 }
@@ -72,7 +72,7 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 	}
 	home, isPod := x.NodeAt(client.Address), x.at(client.Address).isPod()
 	if isPod {
-		home = x.at(client.Address).claimants[0].Node
+		home = x.at(client.Address).candidates[0].Node
 	}
 	// entry is the node that translates. For a client outside, that can be any.
 	entry, arriving := cmp.Or(front.Node, home), client.Address

@@ -37,8 +37,8 @@ func isolatedSet(d Direction, family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: fmt.Sprintf("isolated_%s%s", d, digit(family))}
 }
 
-func slotMap(d Direction, family kernel.Family, slot int) ruleset.Name {
-	return ruleset.Name{Text: fmt.Sprintf("%s%s_policy_%d", d, digit(family), slot)}
+func policyMap(d Direction, family kernel.Family, index int) ruleset.Name {
+	return ruleset.Name{Text: fmt.Sprintf("%s%s_policy_%d", d, digit(family), index)}
 }
 
 func selfSet(family kernel.Family) ruleset.Name { return ruleset.Name{Text: "self" + digit(family)} }
@@ -60,14 +60,14 @@ func (d Direction) trustingSet(family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: fmt.Sprintf("trusting_%s%s", d, digit(family))}
 }
 
-// frame gathers chains and sets.
-type frame struct {
+// fixedRules gathers chains and sets.
+type fixedRules struct {
 	Settings
 	chains []ruleset.Chain
 	sets   []ruleset.Set
 }
 
-func (f *frame) set(name ruleset.Name, key ...nftables.SetDatatype) string {
+func (f *fixedRules) set(name ruleset.Name, key ...nftables.SetDatatype) string {
 	set := ruleset.Set{Name: name}
 	for _, field := range key {
 		set.Key = append(set.Key, field.Name)
@@ -76,24 +76,24 @@ func (f *frame) set(name ruleset.Name, key ...nftables.SetDatatype) string {
 	return name.Text
 }
 
-func (f *frame) chain(name ruleset.Name, rules ...stmt.Clause) {
+func (f *fixedRules) chain(name ruleset.Name, rules ...stmt.Clause) {
 	f.chains = append(f.chains, ruleset.Chain{Name: name, Rules: rules})
 }
 
-func (f *frame) hooked(name ruleset.Name, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...stmt.Clause) {
+func (f *fixedRules) hooked(name ruleset.Name, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...stmt.Clause) {
 	f.chains = append(f.chains, ruleset.Chain{Name: name, Hook: hook, Priority: priority, Rules: rules})
 }
 
-func newFrame(settings Settings, slots int) *frame {
-	f := &frame{Settings: settings}
+func newFixedRules(settings Settings, policyMaps int) *fixedRules {
+	f := &fixedRules{Settings: settings}
 	for _, d := range directions {
 		f.denial(false, string(d))
 		for _, family := range f.Families {
 			f.set(isolatedSet(d, family), addressType(family))
 			var rules []stmt.Clause
-			for slot := range slots {
-				f.sets = append(f.sets, ruleset.Set{Name: slotMap(d, family, slot), Key: []string{addressType(family).Name}, Verdicts: true})
-				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(slotMap(d, family, slot).Text, unix.NFT_REG_VERDICT, d.own(family))))
+			for index := range policyMaps {
+				f.sets = append(f.sets, ruleset.Set{Name: policyMap(d, family, index), Key: []string{addressType(family).Name}, Verdicts: true})
+				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(policyMap(d, family, index).Text, unix.NFT_REG_VERDICT, d.own(family))))
 			}
 			// A packet gets this far only if its pod's policies became fewer on its way.
 			f.chain(ruleset.Name{Text: string(d) + digit(family)}, append(rules, stmt.Goto(DeniedChain(string(d))))...)
@@ -104,29 +104,29 @@ func newFrame(settings Settings, slots int) *frame {
 		f.set(attachedSet(family), addressType(family))
 	}
 	f.chain(ruleset.Name{Text: VacantChain}, stmt.Clause{&expr.Counter{}})
-	tunnel, reuse, revoked := f.outOfTunnel(), f.reuse(), f.revoked()
+	tunnel, reuse, revoked := f.denyTunnelPorts(), f.reuse(), f.revoked()
 	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
 	const priority = -10
 	f.hooked(ruleset.Name{Text: "forward_egress"}, nftables.ChainHookForward, priority,
-		f.checkpoint(Egress, tunnel.elsewhere, f.resumption(Ingress), f.resumption(Egress), revoked, reuse)...)
-	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.checkpoint(Ingress, f.vacancies(Ingress, Egress))...)
+		f.dispatch(Egress, tunnel.elsewhere, f.dropResumed(Ingress), f.dropResumed(Egress), revoked, reuse)...)
+	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.dispatch(Ingress, f.countUnassigned(Ingress, Egress))...)
 
 	// IPVS takes a Service's packets from the input hook at priority 99, translates them, and sends them through the output
 	// hook with their clients' sources. So what is left in the first is for the host, and the second judges all but the host's own.
 	const afterIPVS = 100
 	own := f.fromHost()
-	f.hooked(ruleset.Name{Text: "input_egress"}, nftables.ChainHookInput, afterIPVS, f.checkpoint(Egress, tunnel.here)...)
+	f.hooked(ruleset.Name{Text: "input_egress"}, nftables.ChainHookInput, afterIPVS, f.dispatch(Egress, tunnel.here)...)
 	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority,
-		f.checkpoint(Egress, f.resumption(Egress), revoked, f.vacancies(Ingress), own, tunnel.elsewhere, reuse)...)
-	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput, priority+1, f.checkpoint(Ingress, own, f.vacancies(Egress))...)
-	f.guardLinks()
+		f.dispatch(Egress, f.dropResumed(Egress), revoked, f.countUnassigned(Ingress), own, tunnel.elsewhere, reuse)...)
+	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput, priority+1, f.dispatch(Ingress, own, f.countUnassigned(Egress))...)
+	f.filterRoutedSources()
 	if f.Bridges {
-		f.guardPorts()
+		f.filterBridgePorts()
 	}
 	return f
 }
 
-func (f *frame) denial(bridge bool, reason string) {
+func (f *fixedRules) denial(bridge bool, reason string) {
 	f.chain(ruleset.Name{Bridge: bridge, Text: DeniedChain(reason)},
 		stmt.Clause{
 			&expr.Limit{Type: expr.LimitTypePkts, Rate: LogsPerSecond, Unit: expr.LimitTimeSecond, Burst: 5 * LogsPerSecond},
@@ -144,13 +144,13 @@ func neighbourDiscovery() stmt.Clause {
 	return icmpTypes(neighbourSolicitation, neighbourAdvertisement)
 }
 
-// answers lets the packets pass whose connection has been judged.
-func answers() stmt.Clause {
+// acceptEstablished lets the packets pass whose connection has been judged.
+func acceptEstablished() stmt.Clause {
 	return rule(stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), stmt.Accept)
 }
 
-// vacancies counts by the addresses that the directions' policies would select.
-func (f *frame) vacancies(sides ...Direction) (rules []stmt.Clause) {
+// countUnassigned counts by the addresses that the directions' policies would select.
+func (f *fixedRules) countUnassigned(sides ...Direction) (rules []stmt.Clause) {
 	for _, subnet := range f.Subnets {
 		for _, d := range sides {
 			if family := kernel.FamilyOf(subnet.Addr()); slices.Contains(f.Families, family) {
@@ -161,9 +161,9 @@ func (f *frame) vacancies(sides ...Direction) (rules []stmt.Clause) {
 	return rules
 }
 
-// checkpoint returns the rules that lead a direction's new connections to their pod's policies.
-func (f *frame) checkpoint(d Direction, more ...[]stmt.Clause) []stmt.Clause {
-	rules := []stmt.Clause{answers()}
+// dispatch returns the rules that lead a direction's new connections to their pod's policies.
+func (f *fixedRules) dispatch(d Direction, more ...[]stmt.Clause) []stmt.Clause {
+	rules := []stmt.Clause{acceptEstablished()}
 	for _, some := range more {
 		rules = append(rules, some...)
 	}
@@ -179,15 +179,15 @@ func (f *frame) checkpoint(d Direction, more ...[]stmt.Clause) []stmt.Clause {
 }
 
 // fromHost lets the host's own packets pass. The kernel does not count a link-local source as local where no link is named.
-func (f *frame) fromHost() []stmt.Clause {
+func (f *fixedRules) fromHost() []stmt.Clause {
 	return []stmt.Clause{
 		rule(stmt.FromHost, stmt.Accept),
 		rule(stmt.IsFamily(kernel.IPv6), stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, linkLocal), stmt.Accept),
 	}
 }
 
-// outOfTunnel keeps pods from handing the tunnel of this node or another a packet with any source they like inside.
-func (f *frame) outOfTunnel() (rules struct{ here, elsewhere []stmt.Clause }) {
+// denyTunnelPorts keeps pods from handing the tunnel of this node or another a packet with any source they like inside.
+func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Clause }) {
 	for _, family := range kernel.Families {
 		network := podNetworkSet(family)
 		if len(f.TunnelPorts) > 0 {
@@ -204,7 +204,7 @@ func (f *frame) outOfTunnel() (rules struct{ here, elsewhere []stmt.Clause }) {
 }
 
 // reuse denies the connections that another node would judge by an address's earlier holder.
-func (f *frame) reuse() (rules []stmt.Clause) {
+func (f *fixedRules) reuse() (rules []stmt.Clause) {
 	for _, d := range directions {
 		for _, family := range f.Families {
 			rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(f.set(d.reusedSet(family), addressType(family)), d.other(family)),
@@ -214,9 +214,9 @@ func (f *frame) reuse() (rules []stmt.Clause) {
 	return rules
 }
 
-// resumption keeps a connection that was cut from coming back. Tracking would
+// dropResumed keeps a connection that was cut from coming back. Tracking would
 // take the server's next segment for the start of one the other way, which may be allowed.
-func (f *frame) resumption(d Direction) (rules []stmt.Clause) {
+func (f *fixedRules) dropResumed(d Direction) (rules []stmt.Clause) {
 	const syn, ack = 0x02, 0x10
 	for _, family := range f.Families {
 		if f.Cuts() {

@@ -51,8 +51,8 @@ func onBridge(family kernel.Family) stmt.Clause {
 	return etherType(kernel.Pick[uint16](family, unix.ETH_P_IP, unix.ETH_P_IPV6))
 }
 
-// guard returns the rules that let a link's own addresses pass, and sends the rest of its packets to a chain that it adds.
-func (f *frame) guard(bridge bool, isFamily func(kernel.Family) stmt.Clause, exceptions ...stmt.Clause) (rules []stmt.Clause) {
+// sourceFilter returns the rules that let a link's own addresses pass, and sends the rest of its packets to a chain that it adds.
+func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt.Clause, exceptions ...stmt.Clause) (rules []stmt.Clause) {
 	for _, family := range kernel.Families {
 		sources := f.set(sourcesSet(bridge, family), nftables.TypeIFName, addressType(family))
 		rules = append(rules, rule(isFamily(family), stmt.MemberOf(sources, stmt.InputLink, stmt.Source(family)), stmt.Accept))
@@ -68,16 +68,16 @@ func (f *frame) guard(bridge bool, isFamily func(kernel.Family) stmt.Clause, exc
 	return append(rules, rule(stmt.MemberOf(f.set(linksSet(bridge), nftables.TypeIFName), stmt.InputLink), stmt.Goto("other_source")))
 }
 
-// guardLinks is for routed pods. It comes before tracking, which a forged packet must not reach.
-func (f *frame) guardLinks() {
-	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.guard(false, stmt.IsFamily)...)
+// filterRoutedSources is for routed pods. It comes before tracking, which a forged packet must not reach.
+func (f *fixedRules) filterRoutedSources() {
+	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.sourceFilter(false, stmt.IsFamily)...)
 }
 
-// guardPorts is for pods on a bridge, whose ports the host's own hooks cannot tell apart.
-func (f *frame) guardPorts() {
+// filterBridgePorts is for pods on a bridge, whose ports the host's own hooks cannot tell apart.
+func (f *fixedRules) filterBridgePorts() {
 	const beforeNAT, filter = -310, -200
 	sender := stmt.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
-	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeNAT, slices.Concat([]stmt.Clause{f.guardMACs()}, f.guardDiscovery(), f.guard(true, onBridge,
+	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeNAT, slices.Concat([]stmt.Clause{f.filterMACs()}, f.filterNeighbourDiscovery(), f.sourceFilter(true, onBridge,
 		rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(sourcesSet(true, kernel.IPv4).Text, stmt.InputLink, sender), stmt.Accept),
 		rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept)))...)
 
@@ -95,17 +95,17 @@ func (f *frame) guardPorts() {
 	f.hooked(onBridgeNamed("forward"), nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(Ingress))))...)
 }
 
-// guardMACs returns the rule that keeps the bridge from learning a pod's MAC address on another port.
+// filterMACs returns the rule that keeps the bridge from learning a pod's MAC address on another port.
 // Any other address passes, since a pod may change its own, or run a virtual machine.
-func (f *frame) guardMACs() stmt.Clause {
+func (f *fixedRules) filterMACs() stmt.Clause {
 	source := stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
 	return rule(stmt.NotMemberOf(f.set(portMACs, nftables.TypeIFName, nftables.TypeEtherAddr), stmt.InputLink, source),
 		stmt.MemberOf(f.set(podMACs, nftables.TypeEtherAddr), source), stmt.MemberOf(linksSet(true).Text, stmt.InputLink), stmt.Goto(DeniedChain(Forged)))
 }
 
-// guardDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a neighbour's cache.
+// filterNeighbourDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a neighbour's cache.
 // A cache learns from the source of a solicitation and the target of an advertisement, and a check for a duplicate ends its target's.
-func (f *frame) guardDiscovery() (rules []stmt.Clause) {
+func (f *fixedRules) filterNeighbourDiscovery() (rules []stmt.Clause) {
 	ipv6, source := onBridge(kernel.IPv6), stmt.Source(kernel.IPv6)
 	f.sets = append(f.sets, ruleset.Set{Name: portTargets, Key: []string{nftables.TypeIFName.Name}, Verdicts: true})
 	f.chain(noTargets, f.discard())

@@ -12,13 +12,13 @@ import (
 // holder is who has an address. Where the statuses of several pods list it and nothing
 // on this node says which is right, it has only the rights that they all share.
 type holder struct {
-	// claimants is empty for an address outside the cluster.
-	claimants []claimant
+	// candidates is empty for an address outside the cluster.
+	candidates []candidate
 	// here says that this node enforces its policies.
 	here bool
 }
 
-type claimant struct {
+type candidate struct {
 	*Pod
 	// namespace is nil while its labels are not known.
 	namespace Labels
@@ -26,22 +26,22 @@ type claimant struct {
 	doubted bool
 }
 
-func (h holder) isPod() bool { return len(h.claimants) > 0 }
+func (h holder) isPod() bool { return len(h.candidates) > 0 }
 
 // all reports whether the holder is a pod, and a test holds whichever claimant it is.
-func (h holder) all(test func(claimant) bool) bool {
-	return h.isPod() && !slices.ContainsFunc(h.claimants, func(c claimant) bool { return !test(c) })
+func (h holder) all(test func(candidate) bool) bool {
+	return h.isPod() && !slices.ContainsFunc(h.candidates, func(c candidate) bool { return !test(c) })
 }
 
 // isPeer reports whether a peer of a policy in a namespace selects it.
 func (h holder) isPeer(peer Peer, namespace string) bool {
-	return h.all(func(c claimant) bool {
+	return h.all(func(c candidate) bool {
 		return !c.doubted && peer.covers(namespace, c.Namespace, c.namespace) && peer.picks(c.Pod)
 	})
 }
 
 func (h holder) hasPort(port NamedPort) bool {
-	return h.all(func(c claimant) bool { return (!c.doubted || h.here) && slices.Contains(c.Ports, port) })
+	return h.all(func(c candidate) bool { return (!c.doubted || h.here) && slices.Contains(c.Ports, port) })
 }
 
 // portsNamed returns the numbers that a name stands for.
@@ -49,7 +49,7 @@ func (h holder) portsNamed(name string, protocol ledger.Protocol) (numbers []uin
 	if !h.isPod() {
 		return nil
 	}
-	for _, port := range h.claimants[0].Ports {
+	for _, port := range h.candidates[0].Ports {
 		// Two containers may name the same one.
 		if port.Name == name && port.Protocol == protocol && h.hasPort(port) && !slices.Contains(numbers, port.Number) {
 			numbers = append(numbers, port.Number)
@@ -62,44 +62,44 @@ func (h holder) portsNamed(name string, protocol ledger.Protocol) (numbers []uin
 func (c *Cluster) at(addr netip.Addr) holder {
 	switch l := c.attached[addr]; {
 	case l == nil:
-		return c.claimed(addr)
+		return c.byStatus(addr)
 	case l.pod == nil:
 		return holder{here: true}
 	default:
-		return holder{claimants: []claimant{{Pod: l.pod, namespace: c.namespaces[l.pod.Namespace]}}, here: true}
+		return holder{candidates: []candidate{{Pod: l.pod, namespace: c.namespaces[l.pod.Namespace]}}, here: true}
 	}
 }
 
-// claimed says who has an address by the pods' statuses, which is all that other nodes know.
-func (c *Cluster) claimed(addr netip.Addr) (h holder) {
+// byStatus says who has an address by the pods' statuses, which is all that other nodes know.
+func (c *Cluster) byStatus(addr netip.Addr) (h holder) {
 	best := doubtful
-	for _, pod := range c.claims[addr] {
-		credit := c.creditOf(pod.Node, addr)
-		if credit > best {
-			h, best = holder{}, credit
+	for _, pod := range c.listedBy[addr] {
+		plausibility := c.plausibilityOf(pod.Node, addr)
+		if plausibility > best {
+			h, best = holder{}, plausibility
 		}
-		if credit == best {
-			h.claimants, h.here = append(h.claimants, claimant{pod, c.namespaces[pod.Namespace], credit == doubtful}), h.here || pod.Node == c.node
+		if plausibility == best {
+			h.candidates, h.here = append(h.candidates, candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful}), h.here || pod.Node == c.node
 		}
 	}
-	slices.SortFunc(h.claimants, func(a, b claimant) int {
+	slices.SortFunc(h.candidates, func(a, b candidate) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	})
 	return h
 }
 
-// credit is how far a pod's status is believed. Of several claims to an address, only those with the most count.
-type credit int
+// plausibility is how far a pod's status is believed. Of several claims to an address, only those with the most count.
+type plausibility int
 
 const (
 	// impossible is for an address in another node's podCIDR.
-	impossible credit = iota
+	impossible plausibility = iota
 	doubtful
 	plausible
 )
 
-// creditOf says whether a node could have given an address to its pod.
-func (c *Cluster) creditOf(node string, addr netip.Addr) credit {
+// plausibilityOf says whether a node could have given an address to its pod.
+func (c *Cluster) plausibilityOf(node string, addr netip.Addr) plausibility {
 	own, exists := c.podCIDRs[node]
 	subnet := *own.Of(kernel.FamilyOf(addr))
 	switch {
@@ -129,22 +129,22 @@ func (c *Cluster) SetPodCIDRs(all map[string]kernel.PerFamily[netip.Prefix]) {
 	for _, own := range all {
 		subnets = append(subnets, own.V4, own.V6)
 	}
-	defer c.touchClaimsSince(*c)
+	defer c.touchChangedSince(*c)
 	c.podCIDRs, c.assigned = all, kernel.Aggregate(slices.DeleteFunc(subnets, func(p netip.Prefix) bool { return !p.IsValid() }))
 }
 
 // SetNetworks replaces the ranges of the pod network, which must be in order and not overlap.
 func (c *Cluster) SetNetworks(networks []netip.Prefix) {
 	if !slices.Equal(c.networks, networks) {
-		defer c.touchClaimsSince(*c)
+		defer c.touchChangedSince(*c)
 		c.networks, c.networksTouched = networks, true
 	}
 }
 
-// touchClaimsSince touches the addresses whose claims had another credit before.
-func (c *Cluster) touchClaimsSince(before Cluster) {
-	for addr, pods := range c.claims {
-		if slices.ContainsFunc(pods, func(pod *Pod) bool { return before.creditOf(pod.Node, addr) != c.creditOf(pod.Node, addr) }) {
+// touchChangedSince touches the addresses whose claims had another credit before.
+func (c *Cluster) touchChangedSince(before Cluster) {
+	for addr, pods := range c.listedBy {
+		if slices.ContainsFunc(pods, func(pod *Pod) bool { return before.plausibilityOf(pod.Node, addr) != c.plausibilityOf(pod.Node, addr) }) {
 			c.touched[addr] = true
 		}
 	}

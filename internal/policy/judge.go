@@ -39,7 +39,7 @@ func (c *Cluster) isolating(pod *Pod, d Direction) []*Policy {
 
 // selecting returns the policies that isolate any claimant of an address, and those of them whose rules count: they select every claimant that is isolated.
 func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Policy) {
-	for _, one := range h.claimants {
+	for _, one := range h.candidates {
 		own := c.isolating(one.Pod, d)
 		switch {
 		case len(own) == 0:
@@ -60,7 +60,7 @@ func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Polic
 // End names the holder of an address, or each pod that may be that.
 func (c *Cluster) End(addr netip.Addr) agentapi.End {
 	var names []string
-	for _, one := range c.at(addr).claimants {
+	for _, one := range c.at(addr).candidates {
 		names = append(names, one.String())
 	}
 	return agentapi.End{Address: addr, Pod: strings.Join(names, " or ")}
@@ -86,7 +86,7 @@ func (c *Cluster) Judge(flow agentapi.Flow, ownAddress func(netip.Addr) bool) ag
 
 func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
 	server := c.at(flow.To.Address)
-	return server.all(func(pod claimant) bool { return slices.Contains(pod.NodeAddresses, flow.From.Address) }) ||
+	return server.all(func(pod candidate) bool { return slices.Contains(pod.NodeAddresses, flow.From.Address) }) ||
 		server.isPod() && server.here && ownAddress(flow.From.Address)
 }
 
@@ -143,11 +143,11 @@ func (c *Cluster) rule(flow agentapi.Flow, d Direction) (ruling agentapi.Ruling)
 		return agentapi.Ruling{Allowed: true, Reason: "it is not on the pod network, so no policy selects it"}
 	case len(ruling.Isolating) == 0:
 		return agentapi.Ruling{Allowed: true, Reason: fmt.Sprintf("no policy selects it for %s", d)}
-	case h.claimants[0].Unknown:
+	case h.candidates[0].Unknown:
 		ruling.Reason = "the API has no such pod, so its labels are not known"
 	case policy == nil:
 		ruling.Reason = fmt.Sprintf("no %s rule of %s allows it", d, strings.Join(ruling.Isolating, ", "))
-		if len(c.at(flow.From.Address).claimants) > 1 || len(c.at(flow.To.Address).claimants) > 1 {
+		if len(c.at(flow.From.Address).candidates) > 1 || len(c.at(flow.To.Address).candidates) > 1 {
 			ruling.Reason += " for every pod whose status has the address"
 		}
 	default:

@@ -16,14 +16,14 @@ func linkLocalOf(mac net.HardwareAddr) netip.Addr {
 	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
 }
 
-// guards is the elements and chains that follow from the pods' links.
-type guards struct {
+// sourceFilter is the elements and chains that follow from the pods' links.
+type sourceFilter struct {
 	elements map[ruleset.Element]bool
 	// targets has the addresses that each chain lets a pod answer for.
 	targets map[ruleset.Name][]netip.Addr
 }
 
-func (g guards) add(set ruleset.Name, fields ...[]byte) {
+func (g sourceFilter) add(set ruleset.Name, fields ...[]byte) {
 	key := fields[0]
 	if len(fields) > 1 {
 		key = stmt.Concat(fields...)
@@ -31,9 +31,9 @@ func (g guards) add(set ruleset.Name, fields ...[]byte) {
 	g.elements[ruleset.Element{Set: set, Key: ruleset.Key(key)}] = true
 }
 
-// guard brings the elements and chains for the node's own pods in line.
-func (c *Compiler) guard(cluster *Cluster, change *ruleset.Change) {
-	now := guards{make(map[ruleset.Element]bool, len(c.guards.elements)), map[ruleset.Name][]netip.Addr{}}
+// updateSourceFilter brings the elements and chains for the node's own pods in line.
+func (c *Compiler) updateSourceFilter(cluster *Cluster, change *ruleset.Change) {
+	now := sourceFilter{make(map[ruleset.Element]bool, len(c.sourceFilter.elements)), map[ruleset.Name][]netip.Addr{}}
 	addresses := func(set func(kernel.Family) ruleset.Name, all []netip.Addr) {
 		for _, addr := range all {
 			if family := kernel.FamilyOf(addr); slices.Contains(c.settings.Families, family) {
@@ -55,30 +55,30 @@ func (c *Compiler) guard(cluster *Cluster, change *ruleset.Change) {
 		}
 	}
 
-	for element := range c.guards.elements {
+	for element := range c.sourceFilter.elements {
 		if !now.elements[element] {
 			change.RemoveElements = append(change.RemoveElements, element)
 		}
 	}
 	for element := range now.elements {
-		if !c.guards.elements[element] {
+		if !c.sourceFilter.elements[element] {
 			change.AddElements = append(change.AddElements, element)
 		}
 	}
-	for name := range c.guards.targets {
+	for name := range c.sourceFilter.targets {
 		if now.targets[name] == nil {
 			change.RemoveChains = append(change.RemoveChains, name)
 		}
 	}
 	for name, own := range now.targets {
-		if c.guards.targets[name] == nil {
+		if c.sourceFilter.targets[name] == nil {
 			change.AddChains = append(change.AddChains, c.settings.targets(own))
 		}
 	}
-	c.guards = now
+	c.sourceFilter = now
 }
 
-func (g guards) addLink(cluster *Cluster, l *local, macOwners map[string]*local) {
+func (g sourceFilter) addLink(cluster *Cluster, l *local, macOwners map[string]*local) {
 	link := stmt.LinkName(l.Link)
 	g.add(linksSet(l.Bridged), link)
 	var own []netip.Addr

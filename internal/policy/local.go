@@ -42,7 +42,7 @@ func (c *Cluster) Attach(tag ledger.Tag, attachment Local) {
 	c.Detach(tag)
 	c.locals[tag] = l
 	c.touch(l.Addresses)
-	c.settle()
+	c.indexAttachments()
 }
 
 // Detach removes one.
@@ -50,7 +50,7 @@ func (c *Cluster) Detach(tag ledger.Tag) {
 	if old := c.locals[tag]; old != nil {
 		delete(c.locals, tag)
 		c.touch(old.Addresses)
-		c.settle()
+		c.indexAttachments()
 	}
 }
 
@@ -63,11 +63,11 @@ func (c *Cluster) Attached() map[ledger.Tag]Local {
 	return all
 }
 
-func (c *Cluster) settle() {
+func (c *Cluster) indexAttachments() {
 	clear(c.attached)
 	for _, l := range c.locals {
 		for _, addr := range l.Addresses {
-			if rival := c.attached[addr]; rival == nil || rival.Created.Before(l.Created) {
+			if existing := c.attached[addr]; existing == nil || existing.Created.Before(l.Created) {
 				c.attached[addr] = l
 			}
 		}
@@ -122,7 +122,7 @@ func (c *Cluster) Sender(link string) string {
 func (c *Cluster) links() map[string]*local {
 	newest := make(map[string]*local, len(c.locals))
 	for _, l := range c.locals {
-		if rival := newest[l.Link]; rival == nil || rival.Created.Before(l.Created) {
+		if existing := newest[l.Link]; existing == nil || existing.Created.Before(l.Created) {
 			newest[l.Link] = l
 		}
 	}

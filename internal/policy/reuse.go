@@ -18,8 +18,8 @@ type reuse struct {
 func (c *Cluster) reused(d Direction) (r reuse) {
 	misled := map[*Policy]bool{}
 	for addr, l := range c.attached {
-		listed := c.claimed(addr)
-		if !listed.all(func(other claimant) bool { return !other.runs(l.Pod) }) {
+		listed := c.byStatus(addr)
+		if !listed.all(func(other candidate) bool { return !other.runs(l.Pod) }) {
 			continue
 		}
 		actual, found := c.at(addr), false

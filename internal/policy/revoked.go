@@ -50,7 +50,7 @@ func RevokedOf(key ruleset.Key) Revoked {
 }
 
 // revoked returns the rules that drop those servers' packets, for as long as they keep coming.
-func (f *frame) revoked() (rules []stmt.Clause) {
+func (f *fixedRules) revoked() (rules []stmt.Clause) {
 	if !f.Cuts() {
 		return nil
 	}

@@ -227,7 +227,7 @@ func (f *feature) reclaim(ctx context.Context) error {
 		return nil
 	}
 	again, err := f.requests.pools.Reclaim(ctx)
-	err = errors.Join(err, f.requests.pools.Cover(ctx))
+	err = errors.Join(err, f.requests.pools.AddPlaceholders(ctx))
 	if f.reclaimedAt = time.Now(); again || err != nil {
 		f.reclaimedAt = time.Time{}
 	}

@@ -118,27 +118,27 @@ func (r *Registry) outdated(e entry) bool {
 	return e.lease != clientv3.NoLease && e.revision < r.own.revision
 }
 
-// reclaim deletes the keys from a backup that give this node's subnets to one which had gone before it came.
-func (r *Registry) reclaim(ctx context.Context, self cluster.Node) error {
-	var rivals []entry
+// deleteBackupKeys deletes the keys from a backup that give this node's subnets to one which had gone before it came.
+func (r *Registry) deleteBackupKeys(ctx context.Context, self cluster.Node) error {
+	var competing []entry
 	r.mu.Lock()
 	for _, e := range r.entries {
 		if addr := e.Ends.V4.Address; addr != r.address && addr != self.Ends.V4.Address &&
 			slices.ContainsFunc(r.own.Subnets(), func(own netip.Prefix) bool { return own.Overlaps(e.Ends.V4.Subnet) || own.Overlaps(e.Ends.V6.Subnet) }) {
-			rivals = append(rivals, e)
+			competing = append(competing, e)
 		}
 	}
 	r.mu.Unlock()
-	if rivals = slices.DeleteFunc(rivals, func(e entry) bool { return !r.outdated(e) }); len(rivals) == 0 {
-		r.rivalledSince = time.Time{}
-	} else if r.rivalledSince.IsZero() {
-		r.rivalledSince = time.Now()
+	if competing = slices.DeleteFunc(competing, func(e entry) bool { return !r.outdated(e) }); len(competing) == 0 {
+		r.contestedSince = time.Time{}
+	} else if r.contestedSince.IsZero() {
+		r.contestedSince = time.Now()
 	}
-	for _, e := range rivals {
+	for _, e := range competing {
 		present, err := r.otherAt(ctx, e.Ends.V4.Address)
 		if err == nil && !present {
 			err = r.withdraw(ctx, e)
-		} else if err == nil && time.Since(r.rivalledSince) < 2*presenceSeconds*time.Second {
+		} else if err == nil && time.Since(r.contestedSince) < 2*presenceSeconds*time.Second {
 			// The backup may have that key too, which then expires.
 			err = fmt.Errorf("etcd has gone back to when %s had this node's subnet; waiting to see whether that node is running", e.Name)
 		}

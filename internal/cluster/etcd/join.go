@@ -18,14 +18,14 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// tenure is what Join knows of the local node's key.
-type tenure struct {
+// joinState is what Join knows of the local node's key.
+type joinState struct {
 	// address is the one that it published last.
 	address netip.Addr
 	lease   clientv3.LeaseID
 	renewAt time.Time
-	// rivalledSince is when a key from a backup was first found to have the node's subnet.
-	rivalledSince time.Time
+	// contestedSince is when a key from a backup was first found to have the node's subnet.
+	contestedSince time.Time
 	presence
 }
 
@@ -35,14 +35,14 @@ var errRaced = errors.New("another node changed the subnet's key first")
 func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (self cluster.Node, again time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
 	defer cancel()
-	if err := r.appear(ctx, advert.Ends.V4.Address); err != nil {
+	if err := r.announcePresence(ctx, advert.Ends.V4.Address); err != nil {
 		return self, 0, err
 	}
-	if err := r.reclaim(ctx, advert.Node); err != nil {
+	if err := r.deleteBackupKeys(ctx, advert.Node); err != nil {
 		return self, 0, err
 	}
 	for range 10 {
-		if self, err = r.hold(ctx, advert.Node); !errors.Is(err, errRaced) {
+		if self, err = r.ensureKey(ctx, advert.Node); !errors.Is(err, errRaced) {
 			break
 		}
 		time.Sleep(rand.N(20 * time.Millisecond)) // The watch brings the winner's key.
@@ -62,16 +62,16 @@ func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (self cluste
 	return self, max(time.Until(r.renewAt), time.Millisecond), nil
 }
 
-// hold makes sure that the node has a key which says what it should.
-func (r *Registry) hold(ctx context.Context, self cluster.Node) (_ cluster.Node, err error) {
+// ensureKey makes sure that the node has a key which says what it should.
+func (r *Registry) ensureKey(ctx context.Context, self cluster.Node) (_ cluster.Node, err error) {
 	r.mu.Lock()
 	seen := r.revision
 	r.mu.Unlock()
-	own, found := r.held(self.Ends.V4.Address)
+	own, found := r.entryAt(self.Ends.V4.Address)
 	if !found {
-		own, found = r.held(r.address) // The node's address has changed.
+		own, found = r.entryAt(r.address) // The node's address has changed.
 	}
-	switch former, left, err := r.leftBehind(ctx, self); {
+	switch former, left, err := r.formerKey(ctx, self); {
 	case err != nil:
 		return self, err
 	case left && !found:
@@ -103,8 +103,8 @@ func (r *Registry) hold(ctx context.Context, self cluster.Node) (_ cluster.Node,
 	return self, r.write(ctx, self, own, seen)
 }
 
-// leftBehind returns the key that the node wrote at another address, before the agent's start.
-func (r *Registry) leftBehind(ctx context.Context, self cluster.Node) (former entry, found bool, err error) {
+// formerKey returns the key that the node wrote at another address, before the agent's start.
+func (r *Registry) formerKey(ctx context.Context, self cluster.Node) (former entry, found bool, err error) {
 	if r.address.IsValid() {
 		return former, false, nil
 	}
@@ -121,8 +121,8 @@ func (r *Registry) leftBehind(ctx context.Context, self cluster.Node) (former en
 		return former, false, nil
 	}
 	// A clone has the original's files and devices.
-	rivalled, err := r.otherAt(ctx, former.Ends.V4.Address)
-	return former, !rivalled, err
+	usedByOther, err := r.otherAt(ctx, former.Ends.V4.Address)
+	return former, !usedByOther, err
 }
 
 // withdraw deletes a key, unless it has changed.

@@ -28,16 +28,16 @@ func (r *Registry) presenceAt(addr netip.Addr) (key, name string) {
 	return r.key("cleat", "present", addr.String()), r.options.Identity + " " + r.options.Hostname
 }
 
-// rivalled reports whether another living node has the address. It asks etcd once at most, and never after appear.
-func (r *Registry) rivalled(addr netip.Addr) bool {
-	if known, found := r.rivals.Load(addr); found {
+// usedByOther reports whether another living node has the address. It asks etcd once at most, and never after appear.
+func (r *Registry) usedByOther(addr netip.Addr) bool {
+	if known, found := r.usedByOthers.Load(addr); found {
 		return known.(bool)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
-	rivalled, _ := r.otherAt(ctx, addr)
-	r.rivals.Store(addr, rivalled)
-	return rivalled
+	usedByOther, _ := r.otherAt(ctx, addr)
+	r.usedByOthers.Store(addr, usedByOther)
+	return usedByOther
 }
 
 // otherAt reports whether another host's agent is present at the address.
@@ -52,12 +52,12 @@ func (r *Registry) otherAt(ctx context.Context, addr netip.Addr) (bool, error) {
 	return len(answer.Kvs) > 0 && string(answer.Kvs[0].Value) != name, nil
 }
 
-// appear claims an address for this node, unless another living one has it.
-func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
+// announcePresence claims an address for this node, unless another living one has it.
+func (r *Registry) announcePresence(ctx context.Context, addr netip.Addr) error {
 	if r.at == addr && r.ended.Err() == nil {
 		return nil
 	}
-	r.depart()
+	r.withdrawPresence()
 	r.renewAt = time.Time{} // The subnet's lease may be gone too.
 	lease, err := r.client.Grant(ctx, presenceSeconds)
 	if err != nil {
@@ -95,11 +95,11 @@ func (r *Registry) appear(ctx context.Context, addr netip.Addr) error {
 		}
 	}()
 	r.presence = presence{addr, lease.ID, ended, end}
-	r.rivals.Store(addr, false)
+	r.usedByOthers.Store(addr, false)
 	return nil
 }
 
-func (r *Registry) depart() {
+func (r *Registry) withdrawPresence() {
 	if r.end == nil {
 		return
 	}

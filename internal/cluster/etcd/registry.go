@@ -65,13 +65,13 @@ type Registry struct {
 
 	// endWatch makes Follow start again from a new list.
 	endWatch atomic.Pointer[context.CancelFunc]
-	// rivals caches rivalled by address.
-	rivals sync.Map
-	// obstacle is why the last call did not get through. The client would only say that time ran out.
-	obstacle atomic.Pointer[string]
+	// usedByOthers caches rivalled by address.
+	usedByOthers sync.Map
+	// lastDialError is why the last call did not get through. The client would only say that time ran out.
+	lastDialError atomic.Pointer[string]
 
 	// The rest belongs to Join.
-	tenure
+	joinState
 }
 
 // entry is one subnet's key.
@@ -91,7 +91,7 @@ func NewRegistry(options Options) (*Registry, error) {
 		DialTimeout: requestTimeout, DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: requestTimeout,
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: requestTimeout})},
 	}}
-	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteObstacle), grpc.WithChainStreamInterceptor(r.noteBreaks))
+	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteDialError), grpc.WithChainStreamInterceptor(r.noteBreaks))
 	if options.Username != "" {
 		l := &login{user: options.Username, password: options.Password}
 		r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(l.call), grpc.WithChainStreamInterceptor(l.stream))
@@ -113,11 +113,11 @@ func NewRegistry(options Options) (*Registry, error) {
 	return r, nil
 }
 
-func (r *Registry) noteObstacle(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func (r *Registry) noteDialError(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	err := invoke(ctx, method, request, reply, conn, options...)
 	if err != nil {
 		if _, why, found := strings.Cut(status.Convert(err).Message(), "latest balancer error: "); found {
-			r.obstacle.Store(&why)
+			r.lastDialError.Store(&why)
 		}
 	}
 	return err
@@ -141,7 +141,7 @@ func (r *Registry) Config(ctx context.Context) (cluster.Config, error) {
 	if err == nil {
 		answer, err = r.client.Get(ctx, r.key("config"))
 	}
-	if why := r.obstacle.Swap(nil); why != nil && errors.Is(err, context.DeadlineExceeded) {
+	if why := r.lastDialError.Swap(nil); why != nil && errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New(*why)
 	}
 	switch {
@@ -252,8 +252,8 @@ func (r *Registry) note(pair *mvccpb.KeyValue, deleted bool) {
 	}
 }
 
-// held returns the entry that has an address. Of several, it is the first that fits the pools.
-func (r *Registry) held(addr netip.Addr) (best entry, found bool) {
+// entryAt returns the entry that has an address. Of several, it is the first that fits the pools.
+func (r *Registry) entryAt(addr netip.Addr) (best entry, found bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, e := range r.entries {
@@ -270,8 +270,8 @@ func (r *Registry) held(addr netip.Addr) (best entry, found bool) {
 
 // Profile implements cluster.Registry.
 func (r *Registry) Profile(addr netip.Addr) (cluster.Profile, error) {
-	own, found := r.held(addr)
-	if found && r.rivalled(addr) {
+	own, found := r.entryAt(addr)
+	if found && r.usedByOther(addr) {
 		own = entry{} // This node's devices would get the other's MAC addresses, and keep them.
 	}
 	r.mu.Lock()
@@ -306,7 +306,7 @@ func (*Registry) MarkReady(context.Context) error { return nil }
 // Close implements cluster.Registry.
 func (r *Registry) Close() {
 	if r.client != nil {
-		r.depart()
+		r.withdrawPresence()
 		_ = r.client.Close()
 	}
 }

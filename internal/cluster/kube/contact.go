@@ -24,10 +24,10 @@ const (
 // contact knows up to when the feeds have all that the server has.
 type contact struct {
 	mu sync.Mutex
-	// heard is when the server last sent a change or answered a probe, and probeErr why the last probe failed.
-	heard    time.Time
-	probeErr error
-	feeds    []*feedState
+	// lastResponse is when the server last sent a change or answered a probe, and probeErr why the last probe failed.
+	lastResponse time.Time
+	probeErr     error
+	feeds        []*feedState
 }
 
 // feedState is one feed's part in the contact.
@@ -55,10 +55,10 @@ func (c *contact) forget(state *feedState) {
 	c.feeds = slices.DeleteFunc(c.feeds, func(other *feedState) bool { return other == state })
 }
 
-func (c *contact) hear() {
+func (c *contact) noteResponse() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.heard, c.probeErr = time.Now(), nil
+	c.lastResponse, c.probeErr = time.Now(), nil
 }
 
 // resume notes that the feed's watch is open. A server that has failed a probe can still open one from its cache.
@@ -66,22 +66,22 @@ func (s *feedState) resume(listed bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.probeErr == nil {
-		s.heard = time.Now()
+		s.lastResponse = time.Now()
 	}
 	s.closedAt, s.err, s.missed = time.Time{}, nil, s.missed && !listed
 }
 
 // interrupt notes that the feed has no watch, and why if that is known. An expired version is no fault: the feed lists again.
-func (s *feedState) interrupt(err error, away bool) {
+func (s *feedState) interrupt(err error, unreachable bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closedAt.IsZero() {
-		s.closedAt, s.currentAt = time.Now(), s.heard
+		s.closedAt, s.currentAt = time.Now(), s.lastResponse
 	}
 	if err != nil && !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) {
 		s.err = err
 	}
-	s.missed = s.missed || away
+	s.missed = s.missed || unreachable
 }
 
 func (s *feedState) missedServer() bool {
@@ -90,8 +90,8 @@ func (s *feedState) missedServer() bool {
 	return s.missed
 }
 
-// isAway tells a server that does not answer, itself or behind a load balancer, from one that refuses.
-func isAway(err error) bool {
+// isUnreachable tells a server that does not answer, itself or behind a load balancer, from one that refuses.
+func isUnreachable(err error) bool {
 	refusal, answered := errors.AsType[*apierrors.StatusError](err)
 	return err != nil && (!answered || refusal.ErrStatus.Code >= http.StatusInternalServerError)
 }
@@ -101,7 +101,7 @@ func isAway(err error) bool {
 func (c *Client) LastContact() (last time.Time, err error) {
 	c.contact.mu.Lock()
 	defer c.contact.mu.Unlock()
-	last, err = c.contact.heard, c.contact.probeErr
+	last, err = c.contact.lastResponse, c.contact.probeErr
 	for _, feed := range c.contact.feeds {
 		if feed.closedAt.IsZero() {
 			continue
@@ -126,7 +126,7 @@ func (c *Client) Probe(ctx context.Context) {
 		case <-time.After(pause):
 		}
 		c.contact.mu.Lock()
-		pause = probeAfter - time.Since(c.contact.heard)
+		pause = probeAfter - time.Since(c.contact.lastResponse)
 		watching := slices.ContainsFunc(c.contact.feeds, func(feed *feedState) bool { return feed.closedAt.IsZero() })
 		c.contact.mu.Unlock()
 		if pause > 0 {
@@ -144,8 +144,8 @@ func (c *Client) probe(ctx context.Context) {
 	err := c.do(ctx, nil, func(client *rest.RESTClient) *rest.Request {
 		return get(client, nodesPath, map[string]string{"fieldSelector": "metadata.name=cleat.invalid"})
 	})
-	if !isAway(err) {
-		c.contact.hear()
+	if !isUnreachable(err) {
+		c.contact.noteResponse()
 		return
 	}
 	c.contact.mu.Lock()

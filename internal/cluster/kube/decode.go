@@ -92,7 +92,7 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 		bookmark := new(metav1.PartialObjectMetadata)
 		return event.Type, bookmark, json.Unmarshal(event.Object, bookmark)
 	default:
-		e.state.hear()
+		e.state.noteResponse()
 		one := new(item[T])
 		return event.Type, one, json.Unmarshal(event.Object, &one.object)
 	}

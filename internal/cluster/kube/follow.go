@@ -68,7 +68,7 @@ func (s *source[T]) open(ctx context.Context, options metav1.ListOptions, timeou
 	options.FieldSelector = s.FieldSelector
 	body, err := s.client.stream(ctx, s.Path, options, timeout)
 	if err != nil {
-		s.state.interrupt(err, isAway(err))
+		s.state.interrupt(err, isUnreachable(err))
 	}
 	return body, err
 }
@@ -96,7 +96,7 @@ func (s *source[T]) list(ctx context.Context, options metav1.ListOptions) (runti
 	defer body.Close()
 	list, err := decodeList[T](body)
 	if err != nil {
-		s.state.interrupt(err, isAway(err))
+		s.state.interrupt(err, isUnreachable(err))
 	}
 	return list, err
 }

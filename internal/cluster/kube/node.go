@@ -36,8 +36,8 @@ func (n nodeObject) Identity() Meta { return n.Metadata.Meta }
 type member struct {
 	cluster.Node
 	// joined says that it has published itself. silent says that its kubelet has stopped reporting.
-	joined, silent bool
-	podCIDRs       kernel.PerFamily[netip.Prefix]
+	joined, unresponsive bool
+	podCIDRs             kernel.PerFamily[netip.Prefix]
 }
 
 // annotations is the start of the name of each.
@@ -97,7 +97,7 @@ func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr
 // member has a subnet only in the families that the node publishes an address for.
 func (a annotations) member(n nodeObject) member {
 	values, subnets := n.Metadata.Annotations, n.subnets()
-	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]}, joined: values[a.joined()] == "true", silent: n.condition("Ready") == "Unknown"}
+	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]}, joined: values[a.joined()] == "true", unresponsive: n.condition("Ready") == "Unknown"}
 	m.podCIDRs = subnets
 	for _, family := range kernel.Families {
 		if addr, err := n.address(a.address(family), family); err != nil {

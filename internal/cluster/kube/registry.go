@@ -122,7 +122,7 @@ func (r *Registry) AmongFirst(count int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for name, m := range r.members {
-		if name < r.name && !m.silent && (m.joined || !r.members[r.name].joined) {
+		if name < r.name && !m.unresponsive && (m.joined || !r.members[r.name].joined) {
 			count--
 		}
 	}
@@ -240,7 +240,7 @@ func (r *Registry) refuseDuplicate(self cluster.Node) error {
 	defer r.mu.Unlock()
 	for _, other := range r.members {
 		for _, family := range kernel.Families {
-			if addr := self.Ends.Of(family).Address; addr.IsValid() && other.Ends.Of(family).Address == addr && other.Name != r.name && !other.silent {
+			if addr := self.Ends.Of(family).Address; addr.IsValid() && other.Ends.Of(family).Address == addr && other.Name != r.name && !other.unresponsive {
 				return fmt.Errorf("node %s has published %s already; name the link between the nodes with --iface, or give the kubelet --node-ip", other.Name, addr)
 			}
 		}

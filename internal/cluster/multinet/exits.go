@@ -11,16 +11,16 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Exit is the way out of a pod for one family.
-type Exit struct {
+// DefaultRoute is the way out of a pod for one family.
+type DefaultRoute struct {
 	// Member is an index.
 	Member int
 	// Gateway is the family's unspecified address for a route to the link itself.
 	Gateway netip.Addr
 }
 
-func exitFor(exits []Exit, family kernel.Family) int {
-	return slices.IndexFunc(exits, func(e Exit) bool { return kernel.FamilyOf(e.Gateway) == family })
+func indexOfFamily(defaults []DefaultRoute, family kernel.Family) int {
+	return slices.IndexFunc(defaults, func(e DefaultRoute) bool { return kernel.FamilyOf(e.Gateway) == family })
 }
 
 func isDefault(route cni.Route, family kernel.Family) bool {
@@ -52,51 +52,51 @@ func Attached(member ledger.Member) bool {
 	return member.Result != nil && len(member.Result.Interfaces)+len(member.Result.IPs) > 0
 }
 
-// defaultRoute returns the gateways that a member's default-route names, and whether it has that field.
-func defaultRoute(member ledger.Member) (gateways []netip.Addr, asked bool) {
-	var wish Selection
-	if json.Unmarshal(member.Selection, &wish) != nil {
+// requestedGateways returns the gateways that a member's default-route names, and whether it has that field.
+func requestedGateways(member ledger.Member) (gateways []netip.Addr, asked bool) {
+	var selection Selection
+	if json.Unmarshal(member.Selection, &selection) != nil {
 		return nil, false
 	}
-	gateways, _ = wish.gateways() // It has been validated.
-	return gateways, wish.DefaultRoute != nil
+	gateways, _ = selection.gateways() // It has been validated.
+	return gateways, selection.DefaultRoute != nil
 }
 
-// Exits returns those that default-route asks for. A gateway that is named comes first. Of the members
+// DefaultRoutes returns those that default-route asks for. A gateway that is named comes first. Of the members
 // that name none, the first with a default route of its own gets what is left, or else the first with a gateway.
-func Exits(members []ledger.Member) (exits []Exit, _ error) {
+func DefaultRoutes(members []ledger.Member) (defaults []DefaultRoute, _ error) {
 	var unnamed []int
 	for i, member := range members {
-		gateways, asked := defaultRoute(member)
+		gateways, asked := requestedGateways(member)
 		if member.Result != nil && !Attached(member) {
 			continue
 		} else if asked && len(gateways) == 0 && member.Result != nil {
 			unnamed = append(unnamed, i)
 		}
 		for _, gateway := range gateways {
-			if at := exitFor(exits, kernel.FamilyOf(gateway)); at >= 0 {
+			if at := indexOfFamily(defaults, kernel.FamilyOf(gateway)); at >= 0 {
 				return nil, cni.InvalidConfig.Errorf("annotation %s: default-route: both %s and %s ask for that of %s; keep one",
-					NetworksAnnotation, members[exits[at].Member].Name, member.Name, kernel.FamilyOf(gateway))
+					NetworksAnnotation, members[defaults[at].Member].Name, member.Name, kernel.FamilyOf(gateway))
 			}
-			exits = append(exits, Exit{i, gateway})
+			defaults = append(defaults, DefaultRoute{i, gateway})
 		}
 	}
 	for _, gatewayOf := range []func(*cni.Result, kernel.Family) netip.Addr{routeGateway, addressGateway} {
 		for _, i := range unnamed {
 			for _, family := range kernel.Families {
-				if gateway := gatewayOf(members[i].Result, family); gateway.IsValid() && exitFor(exits, family) < 0 {
-					exits = append(exits, Exit{i, gateway})
+				if gateway := gatewayOf(members[i].Result, family); gateway.IsValid() && indexOfFamily(defaults, family) < 0 {
+					defaults = append(defaults, DefaultRoute{i, gateway})
 				}
 			}
 		}
 	}
-	return exits, nil
+	return defaults, nil
 }
 
-// PassedOver returns the members whose default-route has had no effect.
-func PassedOver(members []ledger.Member, exits []Exit) (passed []ledger.Member) {
+// IgnoredRequests returns the members whose default-route has had no effect.
+func IgnoredRequests(members []ledger.Member, defaults []DefaultRoute) (passed []ledger.Member) {
 	for i, member := range members {
-		if _, asked := defaultRoute(member); asked && !slices.ContainsFunc(exits, func(e Exit) bool { return e.Member == i }) {
+		if _, asked := requestedGateways(member); asked && !slices.ContainsFunc(defaults, func(e DefaultRoute) bool { return e.Member == i }) {
 			passed = append(passed, member)
 		}
 	}
@@ -104,27 +104,27 @@ func PassedOver(members []ledger.Member, exits []Exit) (passed []ledger.Member) 
 }
 
 // Restored adds to exits the way out that the pod had at first, for each family that has lost its exit.
-func Restored(members []ledger.Member, exits, lost []Exit) []Exit {
+func Restored(members []ledger.Member, defaults, lost []DefaultRoute) []DefaultRoute {
 	for _, old := range lost {
 		family := kernel.FamilyOf(old.Gateway)
 		first := slices.IndexFunc(members, func(m ledger.Member) bool { return m.Result != nil && routeGateway(m.Result, family).IsValid() })
-		if first >= 0 && exitFor(exits, family) < 0 {
-			exits = append(exits, Exit{first, routeGateway(members[first].Result, family)})
+		if first >= 0 && indexOfFamily(defaults, family) < 0 {
+			defaults = append(defaults, DefaultRoute{first, routeGateway(members[first].Result, family)})
 		}
 	}
-	return exits
+	return defaults
 }
 
 // Results returns each member's result, with the default routes as the exits leave them.
-func Results(members []ledger.Member, exits []Exit) []cni.Result {
+func Results(members []ledger.Member, defaults []DefaultRoute) []cni.Result {
 	results := make([]cni.Result, len(members))
 	for i, member := range members {
 		results[i] = *cmp.Or(member.Result, new(cni.Result))
-		for _, exit := range exits {
-			family := kernel.FamilyOf(exit.Gateway)
+		for _, chosen := range defaults {
+			family := kernel.FamilyOf(chosen.Gateway)
 			results[i].Routes = slices.DeleteFunc(slices.Clone(results[i].Routes), func(r cni.Route) bool { return isDefault(r, family) })
-			if exit.Member == i {
-				results[i].Routes = append(results[i].Routes, cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: exit.Gateway})
+			if chosen.Member == i {
+				results[i].Routes = append(results[i].Routes, cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: chosen.Gateway})
 			}
 		}
 	}

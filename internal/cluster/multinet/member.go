@@ -33,14 +33,14 @@ func (s *Sandbox) Add(network Network) error {
 	if network.List.IsMultus() {
 		return cni.InvalidConfig.Errorf("network %s: type: it leads back to multus; name a network that makes an interface", network.Name)
 	}
-	wish := *cmp.Or(network.Selection, new(Selection))
-	ifName, err := s.nameFor(wish)
+	selection := *cmp.Or(network.Selection, new(Selection))
+	ifName, err := s.nameFor(selection)
 	if err != nil {
 		return err
 	}
-	member := ledger.Member{Key: ledger.Key{Network: network.List.Name, ContainerID: s.ContainerID, IfName: ifName}, Name: network.Name, Resource: network.Resource, Device: wish.DeviceID}
+	member := ledger.Member{Key: ledger.Key{Network: network.List.Name, ContainerID: s.ContainerID, IfName: ifName}, Name: network.Name, Resource: network.Resource, Device: selection.DeviceID}
 	if network.Selection != nil {
-		member.Selection = cni.JSON(wish)
+		member.Selection = cni.JSON(selection)
 	}
 	if network.Resource != "" {
 		if member.Device, err = s.takeDevice(network); err != nil {
@@ -50,7 +50,7 @@ func (s *Sandbox) Add(network Network) error {
 	if member.Device != "" || slices.ContainsFunc(network.List.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
 		member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(network.Name+"-"+s.ContainerID+"_"+ifName))
 	}
-	member.Args, member.Capabilities, member.List = s.argsFor(wish), s.capabilitiesFor(wish, member), cni.JSON(amended(network.List, wish, member.Device))
+	member.Args, member.Capabilities, member.List = s.argsFor(selection), s.capabilitiesFor(selection, member), cni.JSON(amended(network.List, selection, member.Device))
 	s.Members = append(s.Members, member)
 	return nil
 }
@@ -63,20 +63,20 @@ func DeviceInfoOf(resource, id string) string {
 }
 
 // nameFor gives an interface the number of its place, or the next that is free.
-func (s *Sandbox) nameFor(wish Selection) (string, error) {
+func (s *Sandbox) nameFor(selection Selection) (string, error) {
 	taken := func(name string) bool {
 		return slices.ContainsFunc(s.Members, func(m ledger.Member) bool { return m.IfName == name })
 	}
 	switch {
 	case len(s.Members) == 0:
 		return s.IfName, nil
-	case wish.Interface != "" && taken(wish.Interface):
-		return "", cni.InvalidConfig.Errorf("annotation %s: interface: the pod has a %s already; give %s another name", NetworksAnnotation, wish.Interface, wish.Name)
-	case wish.Interface != "":
-		return wish.Interface, nil
+	case selection.Interface != "" && taken(selection.Interface):
+		return "", cni.InvalidConfig.Errorf("annotation %s: interface: the pod has a %s already; give %s another name", NetworksAnnotation, selection.Interface, selection.Name)
+	case selection.Interface != "":
+		return selection.Interface, nil
 	}
-	for place := len(slices.DeleteFunc(slices.Clone(s.Members), func(m ledger.Member) bool { return m.Name == "" })); ; place++ {
-		if name := fmt.Sprint("net", place); !taken(name) && !slices.Contains(s.Reserved, name) {
+	for position := len(slices.DeleteFunc(slices.Clone(s.Members), func(m ledger.Member) bool { return m.Name == "" })); ; position++ {
+		if name := fmt.Sprint("net", position); !taken(name) && !slices.Contains(s.Reserved, name) {
 			return name, nil
 		}
 	}
@@ -96,29 +96,29 @@ func (s *Sandbox) takeDevice(network Network) (string, error) {
 		network.Name, network.Resource, len(devices[network.Resource]))
 }
 
-func (s *Sandbox) argsFor(wish Selection) [][2]string {
+func (s *Sandbox) argsFor(selection Selection) [][2]string {
 	args := slices.DeleteFunc(slices.Clone(s.Args), func(arg [2]string) bool {
 		// What the runtime asks of the default interface is not for the others.
-		return arg[0] == "IgnoreUnknown" || arg[0] == "IP" && (len(s.Members) > 0 || wish.IPs != nil) || arg[0] == "MAC" && (len(s.Members) > 0 || wish.MAC != "")
+		return arg[0] == "IgnoreUnknown" || arg[0] == "IP" && (len(s.Members) > 0 || selection.IPs != nil) || arg[0] == "MAC" && (len(s.Members) > 0 || selection.MAC != "")
 	})
 	args = append([][2]string{{"IgnoreUnknown", "true"}}, args...)
-	if len(wish.IPs) > 0 {
-		args = append(args, [2]string{"IP", strings.Join(wish.IPs, ",")})
+	if len(selection.IPs) > 0 {
+		args = append(args, [2]string{"IP", strings.Join(selection.IPs, ",")})
 	}
-	if wish.MAC != "" {
-		args = append(args, [2]string{"MAC", wish.MAC})
+	if selection.MAC != "" {
+		args = append(args, [2]string{"MAC", selection.MAC})
 	}
 	return args
 }
 
-func (s *Sandbox) capabilitiesFor(wish Selection, member ledger.Member) map[string]json.RawMessage {
+func (s *Sandbox) capabilitiesFor(selection Selection, member ledger.Member) map[string]json.RawMessage {
 	values := s.RuntimeConfig.Clone()
 	if len(s.Members) > 0 {
 		values.Delete("portMappings", "ips", "mac", "ipRanges", "deviceID", "infinibandGUID")
 	}
 	for name, value := range map[string]json.RawMessage{
-		"ips": cni.JSON(wish.IPs), "mac": cni.JSON(wish.MAC), "infinibandGUID": cni.JSON(wish.InfinibandGUID), "portMappings": cni.JSON(wish.PortMappings),
-		"bandwidth": cni.JSON(wish.Bandwidth), "deviceID": cni.JSON(member.Device), "CNIDeviceInfoFile": cni.JSON(member.DeviceInfo),
+		"ips": cni.JSON(selection.IPs), "mac": cni.JSON(selection.MAC), "infinibandGUID": cni.JSON(selection.InfinibandGUID), "portMappings": cni.JSON(selection.PortMappings),
+		"bandwidth": cni.JSON(selection.Bandwidth), "deviceID": cni.JSON(member.Device), "CNIDeviceInfoFile": cni.JSON(member.DeviceInfo),
 	} {
 		if !slices.Contains([]string{"null", `""`, "[]"}, string(value)) {
 			values.Set(name, value)
@@ -128,8 +128,8 @@ func (s *Sandbox) capabilitiesFor(wish Selection, member ledger.Member) map[stri
 }
 
 // amended returns the list with what goes into each plugin's own object.
-func amended(list *conflist.List, wish Selection, device string) *conflist.List {
-	if len(wish.CNIArgs) == 0 && device == "" {
+func amended(list *conflist.List, selection Selection, device string) *conflist.List {
+	if len(selection.CNIArgs) == 0 && device == "" {
 		return list
 	}
 	result := *list
@@ -137,11 +137,11 @@ func amended(list *conflist.List, wish Selection, device string) *conflist.List 
 	for i, plugin := range result.Plugins {
 		var keys cni.Object
 		_ = json.Unmarshal(plugin.Raw, &keys) // It has been parsed before.
-		if len(wish.CNIArgs) > 0 {
+		if len(selection.CNIArgs) > 0 {
 			args := keys.Child("args")
 			own := args.Child("cni")
-			for _, name := range slices.Sorted(maps.Keys(wish.CNIArgs)) {
-				own.Set(name, wish.CNIArgs[name])
+			for _, name := range slices.Sorted(maps.Keys(selection.CNIArgs)) {
+				own.Set(name, selection.CNIArgs[name])
 			}
 			args.Set("cni", own)
 			keys.Set("args", args)

@@ -31,22 +31,22 @@ func TestBothFormsOfAnAnnotationAgree(t *testing.T) {
 		var want []Selection
 		var short, long []string
 		for range rapid.IntRange(1, 5).Draw(t, "count") {
-			wish, pad := Selection{Name: label.Draw(t, "name"), Namespace: "own", Interface: ifName.Draw(t, "interface")}, space.Draw(t, "space")
-			text, namespace := wish.Name, ""
+			selection, pad := Selection{Name: label.Draw(t, "name"), Namespace: "own", Interface: ifName.Draw(t, "interface")}, space.Draw(t, "space")
+			text, namespace := selection.Name, ""
 			if rapid.Bool().Draw(t, "qualified") {
 				namespace = label.Draw(t, "namespace")
-				wish.Namespace, text = namespace, namespace+"/"+text
+				selection.Namespace, text = namespace, namespace+"/"+text
 			}
-			if wish.Interface != "" {
-				text += "@" + wish.Interface
+			if selection.Interface != "" {
+				text += "@" + selection.Interface
 			}
 			key := rapid.SampledFrom([]string{"interface", "INTERFACE", "interfaceRequest"}).Draw(t, "key")
-			want, short = append(want, wish), append(short, pad+text+pad)
-			long = append(long, fmt.Sprintf(`%s{"name":%q,"Namespace":%q,%q:%q}`, pad, wish.Name, namespace, key, wish.Interface))
+			want, short = append(want, selection), append(short, pad+text+pad)
+			long = append(long, fmt.Sprintf(`%s{"name":%q,"Namespace":%q,%q:%q}`, pad, selection.Name, namespace, key, selection.Interface))
 		}
 		mark := rapid.SampledFrom([]string{"", "\ufeff"}).Draw(t, "mark")
 		for _, text := range []string{strings.Join(short, ","), "[" + strings.Join(long, ",") + "]", string(cni.JSON(want))} {
-			got, err := ParseWishes("a", mark+text, "own")
+			got, err := ParseSelections("a", mark+text, "own")
 			if diff := cmp.Diff(want, got); err != nil || diff != "" {
 				t.Fatalf("%q: %v\n%s", text, err, diff)
 			}
@@ -62,14 +62,14 @@ func TestAnyAnnotationIsSafeOrRefused(t *testing.T) {
 	})
 	entry := rapid.Map(rapid.SliceOfN(field, 0, 3), func(fields []string) string { return `[{"name":"a"` + strings.Join(fields, "") + "}]" })
 	rapid.Check(t, func(t *rapid.T) {
-		wishes, err := ParseWishes("the-key", rapid.OneOf(rapid.String(), rapid.StringMatching(`[ab/@,. \[\]{}":]{0,12}`), entry).Draw(t, "text"), "own")
-		if err != nil && (wishes != nil || cni.CodeOf(err) != cni.InvalidConfig || !strings.HasPrefix(err.Error(), "annotation the-key: ")) {
-			t.Fatalf("got %v, %v", wishes, err)
+		selections, err := ParseSelections("the-key", rapid.OneOf(rapid.String(), rapid.StringMatching(`[ab/@,. \[\]{}":]{0,12}`), entry).Draw(t, "text"), "own")
+		if err != nil && (selections != nil || cni.CodeOf(err) != cni.InvalidConfig || !strings.HasPrefix(err.Error(), "annotation the-key: ")) {
+			t.Fatalf("got %v, %v", selections, err)
 		}
-		for _, wish := range wishes {
+		for _, selection := range selections {
 			// Names go into paths, and addresses into CNI_ARGS.
-			if wish.Name == "" || strings.Contains(wish.Name+wish.Namespace+wish.Interface, "/") || strings.ContainsAny(strings.Join(wish.IPs, "")+wish.MAC, ";=") {
-				t.Fatalf("accepted %+v", wish)
+			if selection.Name == "" || strings.Contains(selection.Name+selection.Namespace+selection.Interface, "/") || strings.ContainsAny(strings.Join(selection.IPs, "")+selection.MAC, ";=") {
+				t.Fatalf("accepted %+v", selection)
 			}
 		}
 	})
@@ -143,13 +143,13 @@ func TestDefaultRoutes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		members, asked := drawMembers(t)
 		before := string(cni.JSON(members))
-		exits, err := Exits(members)
+		defaults, err := DefaultRoutes(members)
 		if contested := len(asked[kernel.IPv4]) > 1 || len(asked[kernel.IPv6]) > 1; contested != (err != nil) {
 			t.Fatalf("%v asked, and got %v", asked, err)
 		} else if contested {
 			return
 		}
-		for i, result := range Results(members, exits) {
+		for i, result := range Results(members, defaults) {
 			others := len(result.Routes)
 			for _, family := range kernel.Families {
 				want := countDefaults(*members[i].Result, family)
@@ -175,8 +175,8 @@ func TestDefaultRoutes(t *testing.T) {
 func TestStatusDescribesEachMember(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		members, _ := drawMembers(t)
-		exits, _ := Exits(members)
-		results := Results(members, exits)
+		defaults, _ := DefaultRoutes(members)
+		results := Results(members, defaults)
 		var entries []struct {
 			Name, Interface string
 			IPs, Gateway    []netip.Addr

@@ -133,37 +133,37 @@ func (r Resolver) defined(name agentapi.Name) (network Network, _ error) {
 
 // Selections returns the networks that a pod's annotation asks for.
 func (r Resolver) Selections(pod agentapi.Pod) ([]Selection, error) {
-	wishes, err := ParseWishes(NetworksAnnotation, pod.Annotations[NetworksAnnotation], pod.Namespace)
-	for _, wish := range wishes {
-		err = cmp.Or(err, r.permit(NetworksAnnotation, wish, pod.Namespace))
+	selections, err := ParseSelections(NetworksAnnotation, pod.Annotations[NetworksAnnotation], pod.Namespace)
+	for _, selection := range selections {
+		err = cmp.Or(err, r.permit(NetworksAnnotation, selection, pod.Namespace))
 	}
-	return wishes, err
+	return selections, err
 }
 
 // DefaultSelection returns the network that a pod wants in place of the default one, if any.
 func (r Resolver) DefaultSelection(pod agentapi.Pod) (*Selection, error) {
-	wishes, err := ParseWishes(DefaultAnnotation, pod.Annotations[DefaultAnnotation], r.namespace())
-	if len(wishes) > 1 {
-		return nil, cni.InvalidConfig.Errorf("annotation %s: it names %d networks; keep one", DefaultAnnotation, len(wishes))
-	} else if len(wishes) == 0 {
+	selections, err := ParseSelections(DefaultAnnotation, pod.Annotations[DefaultAnnotation], r.namespace())
+	if len(selections) > 1 {
+		return nil, cni.InvalidConfig.Errorf("annotation %s: it names %d networks; keep one", DefaultAnnotation, len(selections))
+	} else if len(selections) == 0 {
 		return nil, err
 	}
-	return &wishes[0], r.permit(DefaultAnnotation, wishes[0], pod.Namespace, r.namespace())
+	return &selections[0], r.permit(DefaultAnnotation, selections[0], pod.Namespace, r.namespace())
 }
 
-func (r Resolver) permit(annotation string, wish Selection, own ...string) error {
+func (r Resolver) permit(annotation string, selection Selection, own ...string) error {
 	global := strings.FieldsFunc(cmp.Or(r.GlobalNamespaces, "default"), func(r rune) bool { return r == ',' || r == ' ' })
-	if allowed := slices.Concat(own, global); r.NamespaceIsolation && !slices.Contains(allowed, wish.Namespace) {
+	if allowed := slices.Concat(own, global); r.NamespaceIsolation && !slices.Contains(allowed, selection.Namespace) {
 		return cni.InvalidConfig.Errorf("annotation %s: namespace: namespaceIsolation keeps this pod from %s/%s; it may use the networks of %s",
-			annotation, wish.Namespace, wish.Name, strings.Join(allowed, ", "))
+			annotation, selection.Namespace, selection.Name, strings.Join(allowed, ", "))
 	}
 	return nil
 }
 
-// Grant finds the network of a wish.
-func (r Resolver) Grant(wish Selection) (Network, error) {
-	network, err := r.defined(agentapi.Name{Namespace: wish.Namespace, Name: wish.Name})
-	network.Selection = &wish
+// NetworkFor finds the network of a wish.
+func (r Resolver) NetworkFor(selection Selection) (Network, error) {
+	network, err := r.defined(agentapi.Name{Namespace: selection.Namespace, Name: selection.Name})
+	network.Selection = &selection
 	return network, err
 }
 

@@ -22,8 +22,8 @@ const (
 	StatusAnnotation   = "k8s.v1.cni.cncf.io/network-status"
 )
 
-// maxWishes is far above real use.
-const maxWishes = 256
+// maxSelections is far above real use.
+const maxSelections = 256
 
 // Selection is one entry of an annotation.
 type Selection struct {
@@ -56,56 +56,56 @@ type bandwidth struct {
 	EgressBurst  uint64 `json:"egressBurst"`
 }
 
-// ParseWishes reads an annotation in either form. An entry with no namespace gets the one given.
-func ParseWishes(annotation, text, namespace string) (wishes []Selection, err error) {
+// ParseSelections reads an annotation in either form. An entry with no namespace gets the one given.
+func ParseSelections(annotation, text, namespace string) (selections []Selection, err error) {
 	if text = strings.TrimSpace(bom.Trim(text)); strings.ContainsAny(text, `[{"`) {
-		wishes, err = decodeWishes(text)
+		selections, err = decodeSelections(text)
 	} else if text != "" {
-		wishes = splitWishes(text)
+		selections = splitSelections(text)
 	}
-	if len(wishes) > maxWishes {
-		err = fmt.Errorf("%d networks are more than the limit of %d", len(wishes), maxWishes)
+	if len(selections) > maxSelections {
+		err = fmt.Errorf("%d networks are more than the limit of %d", len(selections), maxSelections)
 	}
-	for i := range wishes {
-		wish := &wishes[i]
-		wish.Namespace, wish.Interface, wish.OldInterface = cmp.Or(wish.Namespace, namespace), cmp.Or(wish.Interface, wish.OldInterface), ""
-		if fault := wish.validate(); fault != nil && err == nil {
+	for i := range selections {
+		selection := &selections[i]
+		selection.Namespace, selection.Interface, selection.OldInterface = cmp.Or(selection.Namespace, namespace), cmp.Or(selection.Interface, selection.OldInterface), ""
+		if fault := selection.validate(); fault != nil && err == nil {
 			err = fmt.Errorf("entry %d: %w", i+1, fault)
 		}
 	}
 	if err != nil {
 		return nil, cni.InvalidConfig.Errorf("annotation %s: %w", annotation, err)
 	}
-	return wishes, nil
+	return selections, nil
 }
 
-func decodeWishes(text string) (wishes []Selection, _ error) {
+func decodeSelections(text string) (selections []Selection, _ error) {
 	var entries []json.RawMessage
 	if err := json.Unmarshal([]byte(text), &entries); err != nil {
 		return nil, fmt.Errorf(`it is neither names with commas nor a JSON list such as [{"name": "NAME"}]: %w`, err)
 	}
-	wishes = make([]Selection, len(entries))
-	for i, entry := range entries[:min(len(entries), maxWishes)] {
-		err := json.Unmarshal(entry, &wishes[i])
+	selections = make([]Selection, len(entries))
+	for i, entry := range entries[:min(len(entries), maxSelections)] {
+		err := json.Unmarshal(entry, &selections[i])
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 			return nil, fmt.Errorf("entry %d: %s cannot be a JSON %s", i+1, cmp.Or(wrong.Field, "the entry"), wrong.Value)
 		} else if err != nil {
 			return nil, fmt.Errorf("entry %d: %w", i+1, err)
 		}
 	}
-	return wishes, nil
+	return selections, nil
 }
 
-func splitWishes(text string) (wishes []Selection) {
+func splitSelections(text string) (selections []Selection) {
 	for entry := range strings.SplitSeq(text, ",") {
 		name, ifName, _ := strings.Cut(entry, "@")
 		namespace, rest, qualified := strings.Cut(name, "/")
 		if !qualified {
 			namespace, rest = "", name
 		}
-		wishes = append(wishes, Selection{Name: strings.TrimSpace(rest), Namespace: strings.TrimSpace(namespace), Interface: strings.TrimSpace(ifName)})
+		selections = append(selections, Selection{Name: strings.TrimSpace(rest), Namespace: strings.TrimSpace(namespace), Interface: strings.TrimSpace(ifName)})
 	}
-	return wishes
+	return selections
 }
 
 // objectName reports whether text could name an object of the API, and so is safe in a path.

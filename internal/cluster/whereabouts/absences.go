@@ -48,12 +48,12 @@ func (a *absences) end(keys ...string) {
 	}
 }
 
-// absencesMemo carries them from one call to the next where no agent runs.
-const absencesMemo = "pool-absences"
+// absencesCache carries them from one call to the next where no agent runs.
+const absencesCache = "pool-absences"
 
 func (a *absences) load(from *ledger.Ledger) {
 	var stored map[string]absence
-	from.LoadCache(absencesMemo, &stored)
+	from.LoadCache(absencesCache, &stored)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	maps.Copy(a.byKey, stored)
@@ -63,7 +63,7 @@ func (a *absences) store(into *ledger.Ledger) {
 	a.prune()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	into.StoreCache(absencesMemo, a.byKey)
+	into.StoreCache(absencesCache, a.byKey)
 }
 
 func (a *absences) prune() {
@@ -74,5 +74,5 @@ func (a *absences) prune() {
 
 // Every agent times nodeKey by its watch, to know when to forget a claim. Addresses are
 // freed only by vacantKey, for which each look has asked the server about the Node and its pods.
-func nodeKey(node string) string   { return "node " + node }
-func vacantKey(node string) string { return "node and pods " + node }
+func nodeKey(node string) string        { return "node " + node }
+func nodeAndPodsKey(node string) string { return "node and pods " + node }

@@ -55,12 +55,12 @@ type claims struct {
 	unsaved bool
 }
 
-// claimsMemo takes them over a restart of the agent, which often comes with a restore.
-const claimsMemo = "pool-claims"
+// claimsCache takes them over a restart of the agent, which often comes with a restore.
+const claimsCache = "pool-claims"
 
 func (c *claims) load(from *ledger.Ledger) {
 	var stored map[string]claim
-	from.LoadCache(claimsMemo, &stored)
+	from.LoadCache(claimsCache, &stored)
 	for node, seen := range stored {
 		c.note(node, seen)
 	}
@@ -71,8 +71,8 @@ func (c *claims) store(into *ledger.Ledger) {
 	all, unsaved := maps.Clone(c.byNode), c.unsaved
 	c.unsaved = false
 	c.mu.Unlock()
-	if unsaved || len(all) > 0 && !into.HasCache(claimsMemo) {
-		into.StoreCache(claimsMemo, all)
+	if unsaved || len(all) > 0 && !into.HasCache(claimsCache) {
+		into.StoreCache(claimsCache, all)
 	}
 }
 
@@ -86,7 +86,7 @@ func (c *claims) note(node string, seen claim) {
 
 // noteNode is told of a Node that exists, and returns the claim that is on it.
 func (c *claims) noteNode(node, annotation string) claim {
-	c.absences.end(nodeKey(node), vacantKey(node))
+	c.absences.end(nodeKey(node), nodeAndPodsKey(node))
 	seen := parseClaim(annotation)
 	c.note(node, seen)
 	return seen
@@ -155,7 +155,7 @@ func (c *claims) expire(ctx context.Context, node string) error {
 func (c *claims) hasPods(ctx context.Context, node string) (bool, error) {
 	occupied, err := c.client.HasPods(ctx, node)
 	if occupied {
-		c.absences.end(nodeKey(node), vacantKey(node))
+		c.absences.end(nodeKey(node), nodeAndPodsKey(node))
 	}
 	return occupied, err
 }
@@ -227,8 +227,8 @@ func (c *claims) lostBy(p *pool) map[netip.Addr]string {
 	return lost
 }
 
-// cover gives each of those a placeholder, and reports whether there were any.
-func (c *claims) cover(p *pool) bool {
+// addPlaceholders gives each of those a placeholder, and reports whether there were any.
+func (c *claims) addPlaceholders(p *pool) bool {
 	lost := c.lostBy(p)
 	for addr, node := range lost {
 		p.give(p.offsetOf(addr), c.placeholderOf(node), holder{})

@@ -26,10 +26,10 @@ func TestACoveredPoolGivesOutNoClaimedAddress(t *testing.T) {
 		taken, seen := map[netip.Addr]bool{}, &claims{byNode: map[string]claim{}}
 		for _, node := range []string{"n1", "n2"} {
 			for _, second := range rapid.Permutation([]int64{1, 2, 3}).Draw(t, "order") {
-				var own []holding
+				var own []ownAddress
 				for _, addr := range some.Draw(t, "claimed") {
 					network := rapid.SampledFrom([]string{"blue", "blue", ""}).Draw(t, "network")
-					own = append(own, holding{Network: network, Address: netip.PrefixFrom(addr, p.Spec.Range.Bits())})
+					own = append(own, ownAddress{Network: network, Address: netip.PrefixFrom(addr, p.Spec.Range.Bits())})
 					taken[addr] = taken[addr] || second == 3 && network == "blue"
 				}
 				seen.note(node, parseClaim(string(cni.JSON(claimOf(own, time.Unix(second, 0))))))
@@ -39,7 +39,7 @@ func TestACoveredPoolGivesOutNoClaimedAddress(t *testing.T) {
 			p.Spec.Allocations[p.offsetOf(addr)], taken[addr] = allocation{ID: addr.String()}, true
 		}
 		kept := maps.Clone(p.Spec.Allocations)
-		if seen.cover(p); seen.cover(p) {
+		if seen.addPlaceholders(p); seen.addPlaceholders(p) {
 			t.Fatal("a covered pool still lacks an address")
 		}
 		for offset, a := range p.Spec.Allocations {

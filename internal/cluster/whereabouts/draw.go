@@ -22,13 +22,13 @@ type Pools struct {
 	store
 	pods *kube.Pods
 	editor
-	order
+	callOrder
 	ledger *ledger.Ledger
 	claims *claims
-	// recall reads what earlier processes have stored, once.
-	recall func()
+	// loadCaches reads what earlier processes have stored, once.
+	loadCaches func()
 	// own is nil where no agent runs, and the node then has no claim.
-	own *holdings
+	own *ownAddresses
 	// listed says that every node's claim has been read at least once, by the watch or by a draw.
 	listed atomic.Bool
 }
@@ -38,10 +38,10 @@ type Pools struct {
 func New(pods *kube.Pods, namespace string, host *ledger.Ledger, period time.Duration) *Pools {
 	missing := &absences{period: period, now: time.Now, byKey: map[string]absence{}}
 	p := &Pools{
-		store: store{pods.Client, namespace}, pods: pods, editor: editor{turn: make(chan struct{}, 1)}, ledger: host,
+		store: store{pods.Client, namespace}, pods: pods, editor: editor{writeLock: make(chan struct{}, 1)}, ledger: host,
 		claims: &claims{client: pods.Client, absences: missing, byNode: map[string]claim{}},
 	}
-	p.recall = sync.OnceFunc(func() {
+	p.loadCaches = sync.OnceFunc(func() {
 		if p.own != nil {
 			p.claims.load(host)
 		} else {
@@ -51,8 +51,8 @@ func New(pods *kube.Pods, namespace string, host *ledger.Ledger, period time.Dur
 	return p
 }
 
-// drawing is one request in hand.
-type drawing struct {
+// allocationCall is one request in hand.
+type allocationCall struct {
 	*Pools
 	agentapi.AllocateRequest
 	holder
@@ -64,26 +64,26 @@ type drawing struct {
 }
 
 // Allocate returns an address from each span. Asking again gives the same.
-func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, node string) (drawn agentapi.Allocation, _ error) {
+func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, node string) (allocated agentapi.Allocation, _ error) {
 	leave, err := p.enter(ctx, request.Key.ContainerID)
 	if err != nil {
-		return drawn, err
+		return allocated, err
 	}
 	defer leave()
-	p.recall()
-	d := &drawing{Pools: p, AllocateRequest: request, holder: holder{node: node}, allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
+	p.loadCaches()
+	d := &allocationCall{Pools: p, AllocateRequest: request, holder: holder{node: node}, allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
 	if request.Pod.Namespace != "" {
 		pod, err := p.pods.Get(ctx, request.Pod)
 		if err != nil {
-			return drawn, err
+			return allocated, err
 		}
 		if d.allocation.PodRef, d.node = request.Pod.String(), cmp.Or(pod.Spec.NodeName, node); request.Sticky {
 			d.set = pod.StatefulSet()
 		}
 	}
-	drawn.Namespace = p.namespace
+	allocated.Namespace = p.namespace
 	for _, span := range request.Spans {
-		for _, earlier := range drawn.Addresses {
+		for _, earlier := range allocated.Addresses {
 			span.Exclude = append(span.Exclude, kernel.SingleIP(earlier.Addr()))
 		}
 		addr, err := d.take(ctx, span)
@@ -91,15 +91,15 @@ func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, 
 			addr, err = d.take(ctx, span)
 		}
 		if err != nil {
-			return drawn, err
+			return allocated, err
 		}
-		drawn.Addresses = append(drawn.Addresses, netip.PrefixFrom(addr, span.Subnet.Bits()))
+		allocated.Addresses = append(allocated.Addresses, netip.PrefixFrom(addr, span.Subnet.Bits()))
 	}
-	return drawn, d.claim(ctx, drawn.Addresses)
+	return allocated, d.claim(ctx, allocated.Addresses)
 }
 
 // makeRoom frees what nobody has use for in a span that is full.
-func (d *drawing) makeRoom(ctx context.Context, span agentapi.Span) error {
+func (d *allocationCall) makeRoom(ctx context.Context, span agentapi.Span) error {
 	if len(d.claimedElsewhere(span)) > 0 {
 		if err := d.claims.refreshAll(ctx); err != nil {
 			return err
@@ -112,20 +112,20 @@ func (d *drawing) makeRoom(ctx context.Context, span agentapi.Span) error {
 	if full == nil {
 		return err
 	}
-	return d.reclaim(ctx, full, d.newCensus())
+	return d.reclaim(ctx, full, d.newExistsCache())
 }
 
 // claim publishes the addresses, and then looks at their pools again. If a pool is lost
 // after that look, whoever makes it anew finds the claim. A loss before it is repaired here.
-func (d *drawing) claim(ctx context.Context, addresses []netip.Prefix) error {
+func (d *allocationCall) claim(ctx context.Context, addresses []netip.Prefix) error {
 	if d.own == nil {
 		return nil
 	} else if err := d.own.load(ctx); err != nil {
 		return err
 	}
-	all := make([]holding, len(addresses))
+	all := make([]ownAddress, len(addresses))
 	for i, address := range addresses {
-		all[i] = holding{Namespace: d.namespace, Network: d.Network, Address: address, Allocation: d.allocation, Set: d.set, Unreserved: !d.Exclusive}
+		all[i] = ownAddress{Namespace: d.namespace, Network: d.Network, Address: address, Allocation: d.allocation, Set: d.set, Unreserved: !d.Exclusive}
 		d.own.add(all[i])
 	}
 	err := d.own.publishIfAllowed(ctx)
@@ -139,7 +139,7 @@ func (d *drawing) claim(ctx context.Context, addresses []netip.Prefix) error {
 
 // requireAlone fails if another node claims a holding's address. A pool that was rolled back
 // can offer an interface the allocation that it had before it was last unplugged.
-func (d *drawing) requireAlone(ctx context.Context, one holding) error {
+func (d *allocationCall) requireAlone(ctx context.Context, one ownAddress) error {
 	for _, node := range d.claims.claimants(one.Network, one.Address) {
 		if node == d.own.Name {
 			continue
@@ -153,7 +153,7 @@ func (d *drawing) requireAlone(ctx context.Context, one holding) error {
 }
 
 // check has a pool keep every address that a node claims. It waits for no node, so a slow or dead one holds up nothing.
-func (d *drawing) check(ctx context.Context, p *pool) (err error) {
+func (d *allocationCall) check(ctx context.Context, p *pool) (err error) {
 	// A pool that other programs keep changing would have the nodes listed for ever, so after one listing the watch must do.
 	if d.listedFor != p.Metadata.UID && (!p.checked || d.own != nil && !d.listed.Load()) {
 		if err = d.claims.refreshAll(ctx); err == nil {
@@ -165,21 +165,21 @@ func (d *drawing) check(ctx context.Context, p *pool) (err error) {
 	} else {
 		err = d.claims.confirm(ctx, p)
 	}
-	if err == nil && d.claims.cover(p) && d.own != nil {
+	if err == nil && d.claims.addPlaceholders(p) && d.own != nil {
 		d.own.Wake()
 	}
 	return err
 }
 
 // claimedElsewhere returns what nodes claim in the pools that overlap a span's. It counts when a reservation is lost.
-func (d *drawing) claimedElsewhere(span agentapi.Span) map[netip.Addr]string {
+func (d *allocationCall) claimedElsewhere(span agentapi.Span) map[netip.Addr]string {
 	return d.claims.in(d.Network, func(subnet netip.Prefix) bool {
 		return d.Exclusive && subnet != span.Subnet && subnet.Overlaps(span.Subnet)
 	})
 }
 
 // take allocates until it has an address that no overlapping pool has.
-func (d *drawing) take(ctx context.Context, span agentapi.Span) (netip.Addr, error) {
+func (d *allocationCall) take(ctx context.Context, span agentapi.Span) (netip.Addr, error) {
 	for {
 		p, err := d.allocate(ctx, span)
 		if err != nil {
@@ -195,18 +195,18 @@ func (d *drawing) take(ctx context.Context, span agentapi.Span) (netip.Addr, err
 		if d.reserved, err = d.reservations(ctx); err != nil {
 			return addr, err
 		}
-		if _, err := d.rewrite(ctx, d.store, p, p.offsetOf(addr), (*pool).vacate); err != nil {
+		if _, err := d.rewrite(ctx, d.store, p, p.offsetOf(addr), (*pool).clearOffset); err != nil {
 			return addr, err
 		}
 	}
 }
 
-func (d *drawing) held(p *pool, span agentapi.Span) netip.Addr {
+func (d *allocationCall) held(p *pool, span agentapi.Span) netip.Addr {
 	return p.find(span, func(a allocation) bool { return a.of(d.Key) })
 }
 
 // allocate returns a pool in which the request holds an address of the span.
-func (d *drawing) allocate(ctx context.Context, span agentapi.Span) (*pool, error) {
+func (d *allocationCall) allocate(ctx context.Context, span agentapi.Span) (*pool, error) {
 	for {
 		p, err := d.editOrCreate(ctx, d.Network, span.Subnet, d.check, func(p *pool) error {
 			if d.held(p, span).IsValid() {
@@ -243,7 +243,7 @@ func (p *Pools) editOrCreate(ctx context.Context, network string, subnet netip.P
 	}
 }
 
-func (d *drawing) choose(p *pool, span agentapi.Span) (netip.Addr, error) {
+func (d *allocationCall) choose(p *pool, span agentapi.Span) (netip.Addr, error) {
 	former := p.find(span, func(a allocation) bool {
 		return d.set != "" && a.PodRef == d.allocation.PodRef && a.IfName == d.allocation.IfName
 	})

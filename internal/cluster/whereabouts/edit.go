@@ -15,7 +15,7 @@ import (
 // editor makes a node's changes to the pools. One write is under way at a time, since more
 // would only conflict, and it carries every change that has come to wait for that pool.
 type editor struct {
-	turn chan struct{}
+	writeLock chan struct{}
 
 	mu      sync.Mutex
 	waiting []*edit
@@ -44,8 +44,8 @@ func (r *editor) edit(ctx context.Context, in store, name string, apply func(*po
 func (r *editor) submit(ctx context.Context, own *edit) (*pool, error) {
 	defer r.enlist(own)()
 	select {
-	case r.turn <- struct{}{}:
-		defer func() { <-r.turn }()
+	case r.writeLock <- struct{}{}:
+		defer func() { <-r.writeLock }()
 	case <-ctx.Done():
 		return nil, cni.TryAgainLater.Errorf("too many calls are waiting for the cluster's pools: %w", ctx.Err())
 	}

@@ -29,9 +29,9 @@ type Node struct {
 	Wake func()
 }
 
-// holding is an address that a sandbox on this node has, with all that it takes to put it back.
+// ownAddress is an address that a sandbox on this node has, with all that it takes to put it back.
 // Its allocation is a placeholder if nothing says which sandbox that is.
-type holding struct {
+type ownAddress struct {
 	Namespace  string       `json:"namespace"`
 	Network    string       `json:"network,omitempty"`
 	Address    netip.Prefix `json:"address"`
@@ -43,71 +43,71 @@ type holding struct {
 	Unreserved bool `json:"unreserved,omitempty"`
 }
 
-func (h holding) pool() string { return poolName(h.Network, h.Address.Masked()) }
+func (h ownAddress) pool() string { return poolName(h.Network, h.Address.Masked()) }
 
-func (h holding) sameAddress(other holding) bool {
+func (h ownAddress) sameAddress(other ownAddress) bool {
 	return h.Address == other.Address && h.Network == other.Network
 }
 
-func (h holding) same(other holding) bool {
+func (h ownAddress) same(other ownAddress) bool {
 	return h.sameAddress(other) && h.Allocation.ID == other.Allocation.ID
 }
 
-// departure is an attachment's return to one pool.
-type departure struct {
+// returnKey is an attachment's return to one pool.
+type returnKey struct {
 	key  ledger.Key
 	pool string
 }
 
-func (d departure) of(h holding) bool { return h.Allocation.of(d.key) && h.pool() == d.pool }
+func (d returnKey) of(h ownAddress) bool { return h.Allocation.of(d.key) && h.pool() == d.pool }
 
-// holdingsMemo takes the holdings over a restart of the agent. The ledger has only those that Cleat drew.
-const holdingsMemo = "pools"
+// ownAddressesCache takes the holdings over a restart of the agent. The ledger has only those that Cleat drew.
+const ownAddressesCache = "pools"
 
-// holdings is the node's own addresses, and publishes them as its claim.
-type holdings struct {
+// ownAddresses is the node's own addresses, and publishes them as its claim.
+type ownAddresses struct {
 	Node
 	ledger *ledger.Ledger
 	claims *claims
 	// namespace is that of the agent's pools.
 	namespace string
-	// turn lets one write of the claim be under way, which carries all changes so far.
-	turn chan struct{}
+	// writeLock lets one write of the claim be under way, which carries all changes so far.
+	writeLock chan struct{}
 	// audits is keyed by the pool's name. Only Keep uses it, and nextSweep.
 	audits map[string]audit
 	// nextSweep is when all pools are next read.
 	nextSweep time.Time
 
 	mu  sync.Mutex
-	all []holding
+	all []ownAddress
 	// loaded says that all has what the last agent left.
 	loaded bool
 	// returned has when each recent return began. Its record and its allocation outlast that, and must not bring the holding back.
-	returned map[departure]time.Time
+	returned map[returnKey]time.Time
 	// changes counts those to all, and published those that the Node has.
 	changes, published int
 	// written is the time of the last claim that this agent sent. The next is later than that, and than outdated.
 	written, outdated time.Time
 }
 
-func (h *holdings) list() []holding {
+func (h *ownAddresses) list() []ownAddress {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return slices.Clone(h.all)
 }
 
-func (h *holdings) has(one holding) bool { return slices.ContainsFunc(h.list(), one.same) }
+func (h *ownAddresses) has(one ownAddress) bool { return slices.ContainsFunc(h.list(), one.same) }
 
 // add takes note of an address that was just drawn.
-func (h *holdings) add(one holding) {
+func (h *ownAddresses) add(one ownAddress) {
 	h.mu.Lock()
-	maps.DeleteFunc(h.returned, func(d departure, _ time.Time) bool { return d.of(one) })
+	maps.DeleteFunc(h.returned, func(d returnKey, _ time.Time) bool { return d.of(one) })
 	h.mu.Unlock()
 	h.adopt(one)
 }
 
 // adopt takes note of an address that was found in the ledger, a pool or a claim, unless it is on its way back.
-func (h *holdings) adopt(one holding) {
+func (h *ownAddresses) adopt(one ownAddress) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for d := range h.returned {
@@ -121,7 +121,7 @@ func (h *holdings) adopt(one holding) {
 	if one.Allocation.isPlaceholder() && slices.ContainsFunc(h.all, one.sameAddress) {
 		return
 	}
-	h.all = slices.DeleteFunc(h.all, func(other holding) bool { return other.sameAddress(one) && other.Allocation.isPlaceholder() })
+	h.all = slices.DeleteFunc(h.all, func(other ownAddress) bool { return other.sameAddress(one) && other.Allocation.isPlaceholder() })
 	if at := slices.IndexFunc(h.all, one.same); at < 0 {
 		h.all = append(h.all, one)
 		h.changes++
@@ -131,7 +131,7 @@ func (h *holdings) adopt(one holding) {
 }
 
 // drop reports whether there was anything to drop.
-func (h *holdings) drop(test func(holding) bool) bool {
+func (h *ownAddresses) drop(test func(ownAddress) bool) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	before := len(h.all)
@@ -141,12 +141,12 @@ func (h *holdings) drop(test func(holding) bool) bool {
 }
 
 // withdraw takes an attachment's addresses out of the claim, and reports whether it had any.
-func (h *holdings) withdraw(ctx context.Context, request agentapi.ReturnRequest) (held bool, _ error) {
+func (h *ownAddresses) withdraw(ctx context.Context, request agentapi.ReturnRequest) (held bool, _ error) {
 	if err := h.load(ctx); err != nil {
 		return false, err
 	}
 	for _, subnet := range request.Subnets {
-		d := departure{request.Key, poolName(request.Network, subnet)}
+		d := returnKey{request.Key, poolName(request.Network, subnet)}
 		h.mu.Lock()
 		h.returned[d] = time.Now()
 		h.mu.Unlock()
@@ -156,16 +156,16 @@ func (h *holdings) withdraw(ctx context.Context, request agentapi.ReturnRequest)
 }
 
 // load must come before the first claim, which would otherwise leave out the pods that run already.
-func (h *holdings) load(ctx context.Context) error {
+func (h *ownAddresses) load(ctx context.Context) error {
 	h.mu.Lock()
 	loaded := h.loaded
 	h.mu.Unlock()
 	if loaded {
 		return nil
 	}
-	var remembered []holding
-	h.ledger.LoadCache(holdingsMemo, &remembered)
-	for _, one := range remembered {
+	var cached []ownAddress
+	h.ledger.LoadCache(ownAddressesCache, &cached)
+	for _, one := range cached {
 		h.adopt(one)
 	}
 	if _, err := h.readLedger(); err != nil {
@@ -185,7 +185,7 @@ func (h *holdings) load(ctx context.Context) error {
 }
 
 // announce has a first claim written even if it is empty. The other agents may remember one of an earlier node of this name.
-func (h *holdings) announce() {
+func (h *ownAddresses) announce() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.written.IsZero() {
@@ -194,11 +194,11 @@ func (h *holdings) announce() {
 }
 
 // adoptClaim keeps the addresses of the last agent's claim that only the kernel still knows of.
-func (h *holdings) adoptClaim(last claim) {
+func (h *ownAddresses) adoptClaim(last claim) {
 	scan := sync.OnceValue(h.Scan)
 	for _, claimed := range last.Pools {
 		for _, addr := range claimed.Addresses {
-			one := holding{Namespace: h.namespace, Network: claimed.Network, Address: netip.PrefixFrom(addr, claimed.Range.Bits()), Allocation: placeholder(h.Name, last.Time)}
+			one := ownAddress{Namespace: h.namespace, Network: claimed.Network, Address: netip.PrefixFrom(addr, claimed.Range.Bits()), Allocation: placeholder(h.Name, last.Time)}
 			if claimed.Range.Contains(addr) && !slices.ContainsFunc(h.list(), one.sameAddress) && scan()(addr) {
 				h.adopt(one)
 			}
@@ -207,7 +207,7 @@ func (h *holdings) adoptClaim(last claim) {
 }
 
 // readLedger adopts the addresses of the living attachments, and returns all records.
-func (h *holdings) readLedger() (records, error) {
+func (h *ownAddresses) readLedger() (records, error) {
 	entries, err := h.ledger.All()
 	if err != nil {
 		return nil, err
@@ -219,7 +219,7 @@ func (h *holdings) readLedger() (records, error) {
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	maps.DeleteFunc(h.returned, func(d departure, since time.Time) bool {
+	maps.DeleteFunc(h.returned, func(d returnKey, since time.Time) bool {
 		return time.Since(since) > 2*returnLimit && !records(entries).mayHave(d.key.ContainerID)
 	})
 	return entries, nil
@@ -233,7 +233,7 @@ func (r records) mayHave(containerID string) bool {
 }
 
 // confirm reports whether a holding's container has a record, unless its interface has since been plugged again with other addresses.
-func (r records) confirm(one holding) bool {
+func (r records) confirm(one ownAddress) bool {
 	moved := false
 	for _, entry := range r {
 		if entry.Record == nil || !one.Allocation.of(entry.Record.Key) {
@@ -249,7 +249,7 @@ func (r records) confirm(one holding) bool {
 	return !moved && r.mayHave(one.Allocation.ID)
 }
 
-func (h *holdings) adoptRecord(record *ledger.Record) {
+func (h *ownAddresses) adoptRecord(record *ledger.Record) {
 	a := allocation{ID: record.ContainerID, IfName: record.IfName}
 	if record.Pod.Namespace != "" {
 		a.PodRef = record.Pod.String()
@@ -259,7 +259,7 @@ func (h *holdings) adoptRecord(record *ledger.Record) {
 			continue
 		}
 		for _, address := range step.Pooled.Addresses {
-			if one := (holding{Namespace: step.Pooled.Namespace, Network: step.Pooled.Network, Address: address, Allocation: a}); !h.has(one) && h.MayLive(record) {
+			if one := (ownAddress{Namespace: step.Pooled.Namespace, Network: step.Pooled.Network, Address: address, Allocation: a}); !h.has(one) && h.MayLive(record) {
 				h.adopt(one)
 			}
 		}
@@ -267,7 +267,7 @@ func (h *holdings) adoptRecord(record *ledger.Record) {
 }
 
 // watch is told of the claim that the watch shows on the node's own object. The watch may only be behind, so Keep reads the Node.
-func (h *holdings) watch(seen claim) {
+func (h *ownAddresses) watch(seen claim) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if seen.Time.Before(h.written) {
@@ -277,7 +277,7 @@ func (h *holdings) watch(seen claim) {
 
 // renew has the claim written again if the Node has lost it, and reports whether it has.
 // It does not go by the watch, which can take a minute to come back after a restore.
-func (h *holdings) renew(ctx context.Context) (lost bool, _ error) {
+func (h *ownAddresses) renew(ctx context.Context) (lost bool, _ error) {
 	h.mu.Lock()
 	written, pending := h.written, h.published < h.changes
 	h.mu.Unlock()
@@ -299,7 +299,7 @@ func isRefusal(err error) bool {
 }
 
 // publishIfAllowed lets pods come and go on a node that has no object, or no right to annotate it. Keep reports the latter.
-func (h *holdings) publishIfAllowed(ctx context.Context) error {
+func (h *ownAddresses) publishIfAllowed(ctx context.Context) error {
 	err := h.publish(ctx)
 	if isRefusal(err) {
 		h.Wake()
@@ -310,7 +310,7 @@ func (h *holdings) publishIfAllowed(ctx context.Context) error {
 }
 
 // publish returns once the Node has every change that was made before the call.
-func (h *holdings) publish(ctx context.Context) error {
+func (h *ownAddresses) publish(ctx context.Context) error {
 	h.mu.Lock()
 	needed, published := h.changes, h.published
 	h.mu.Unlock()
@@ -318,8 +318,8 @@ func (h *holdings) publish(ctx context.Context) error {
 		return nil
 	}
 	select {
-	case h.turn <- struct{}{}:
-		defer func() { <-h.turn }()
+	case h.writeLock <- struct{}{}:
+		defer func() { <-h.writeLock }()
 	case <-ctx.Done():
 		return cni.TryAgainLater.Errorf("an earlier write of the node's addresses is still under way: %w", ctx.Err())
 	}
@@ -332,7 +332,7 @@ func (h *holdings) publish(ctx context.Context) error {
 	h.written = slices.MaxFunc([]time.Time{time.Now().UTC(), h.written.Add(1), h.outdated.Add(1), h.claims.of(h.Name).Time.Add(1)}, time.Time.Compare)
 	own := claimOf(all, h.written)
 	h.mu.Unlock()
-	h.ledger.StoreCache(holdingsMemo, all)
+	h.ledger.StoreCache(ownAddressesCache, all)
 	h.claims.note(h.Name, own)
 	if err := h.claims.client.AnnotateNode(ctx, h.Name, claimAnnotation, string(cni.JSON(own))); err != nil {
 		return fmt.Errorf("list the pods' addresses in the annotation %s of node %s: %w", claimAnnotation, h.Name, err)
@@ -343,19 +343,19 @@ func (h *holdings) publish(ctx context.Context) error {
 	return nil
 }
 
-// keepMemo writes the memo again if it has been deleted, unless publish is about to.
-func (h *holdings) keepMemo() {
+// repairCache writes the memo again if it has been deleted, unless publish is about to.
+func (h *ownAddresses) repairCache() {
 	select {
-	case h.turn <- struct{}{}:
-		defer func() { <-h.turn }()
-		if all := h.list(); len(all) > 0 && !h.ledger.HasCache(holdingsMemo) {
-			h.ledger.StoreCache(holdingsMemo, all)
+	case h.writeLock <- struct{}{}:
+		defer func() { <-h.writeLock }()
+		if all := h.list(); len(all) > 0 && !h.ledger.HasCache(ownAddressesCache) {
+			h.ledger.StoreCache(ownAddressesCache, all)
 		}
 	default:
 	}
 }
 
-func claimOf(all []holding, at time.Time) claim {
+func claimOf(all []ownAddress, at time.Time) claim {
 	c := claim{Time: at}
 	for _, one := range all {
 		i := slices.IndexFunc(c.Pools, func(p claimedPool) bool { return p.Network == one.Network && p.Range == one.Address.Masked() })

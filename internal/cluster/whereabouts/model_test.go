@@ -174,7 +174,7 @@ func (w *world) round(h *host) {
 	}
 	_, err := h.pools.Reclaim(w.Context())
 	w.require(err)
-	w.require(h.pools.Cover(w.Context()))
+	w.require(h.pools.AddPlaceholders(w.Context()))
 	if s := w.unlisted(h); s != nil {
 		w.Errorf("after a round, %s does not claim %s", h.name, s.addr)
 	}
@@ -234,12 +234,12 @@ func (w *world) newSandbox(h *host) *sandbox {
 
 // add holds the third rule: no living sandbox's address is given again by an agent that has ever been shown it.
 func (w *world) add(s *sandbox) {
-	drawn, err := s.host.pools.Allocate(w.Context(), agentapi.AllocateRequest{Key: s.Key, Pod: s.Pod, Spans: []agentapi.Span{modelSpan}, Exclusive: true}, s.host.name)
-	if w.note("  %s gets %v, %v", s.ContainerID, drawn.Addresses, err); err != nil {
+	allocated, err := s.host.pools.Allocate(w.Context(), agentapi.AllocateRequest{Key: s.Key, Pod: s.Pod, Spans: []agentapi.Span{modelSpan}, Exclusive: true}, s.host.name)
+	if w.note("  %s gets %v, %v", s.ContainerID, allocated.Addresses, err); err != nil {
 		w.del(s)
 		return
 	}
-	s.addr, s.Steps[0].Pooled.Addresses, s.Steps[0].Pooled.Namespace = drawn.Addresses[0].Addr(), drawn.Addresses, drawn.Namespace
+	s.addr, s.Steps[0].Pooled.Addresses, s.Steps[0].Pooled.Namespace = allocated.Addresses[0].Addr(), allocated.Addresses, allocated.Namespace
 	for _, other := range w.living {
 		if other.addr != s.addr {
 			continue

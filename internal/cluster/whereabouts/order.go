@@ -7,14 +7,14 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// order keeps a container's calls apart. A draw goes on when its plugin is
+// callOrder keeps a container's calls apart. A draw goes on when its plugin is
 // killed, and the return that follows must see all that it has made.
-type order struct {
+type callOrder struct {
 	// busy maps a container's ID to a channel that is closed when its call ends.
 	busy sync.Map
 }
 
-func (o *order) enter(ctx context.Context, containerID string) (leave func(), _ error) {
+func (o *callOrder) enter(ctx context.Context, containerID string) (leave func(), _ error) {
 	own := make(chan struct{})
 	for {
 		earlier, taken := o.busy.LoadOrStore(containerID, own)

@@ -50,14 +50,14 @@ const checkedKey = "cleat.checked"
 func (p *pool) checkedAt(generation int64) string { return fmt.Sprint(p.Metadata.UID, " ", generation) }
 
 func (p *pool) give(offset string, a allocation, h holder) {
-	p.vacate(offset)
+	p.clearOffset(offset)
 	p.Spec.Allocations[offset] = a
 	if h.node != "" && p.hasRoom() {
 		p.Metadata.Annotations[holderKey(offset)] = h.text(a)
 	}
 }
 
-func (p *pool) vacate(offset string) {
+func (p *pool) clearOffset(offset string) {
 	delete(p.Spec.Allocations, offset)
 	delete(p.Metadata.Annotations, holderKey(offset))
 	p.changed = append(p.changed, offset)

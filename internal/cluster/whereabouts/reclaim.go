@@ -29,7 +29,7 @@ func (p *Pools) Reclaim(ctx context.Context) (again bool, _ error) {
 	if err != nil {
 		return false, err
 	}
-	seen := p.newCensus()
+	seen := p.newExistsCache()
 	for _, judged := range all {
 		err = errors.Join(err, p.reclaim(ctx, judged, seen))
 		for offset, a := range judged.Spec.Allocations {
@@ -53,7 +53,7 @@ func (p *Pools) Reclaim(ctx context.Context) (again bool, _ error) {
 }
 
 // reclaim takes a pool that was read before its holders are looked for, so that none is missing for being new.
-func (p *Pools) reclaim(ctx context.Context, judged *pool, seen *census) error {
+func (p *Pools) reclaim(ctx context.Context, judged *pool, seen *existsCache) error {
 	for offset := range judged.Spec.Allocations {
 		evidence, err := seen.evidence(ctx, judged, offset)
 		if evidence != "" {
@@ -77,8 +77,8 @@ func (p *Pools) takeBack(ctx context.Context, judged *pool, offset, evidence str
 	return p.release(ctx, p.store, now, offset, false)
 }
 
-// census is one look at the nodes and pods. It remembers those that exist, and asks afresh about a pod that is missing.
-type census struct {
+// existsCache is one look at the nodes and pods. It remembers those that exist, and asks afresh about a pod that is missing.
+type existsCache struct {
 	*claims
 	// left has whether each node has left the cluster.
 	left map[string]bool
@@ -87,12 +87,12 @@ type census struct {
 	timing bool
 }
 
-func (p *Pools) newCensus() *census {
-	return &census{claims: p.claims, left: map[string]bool{}, pods: map[ledger.Pod]bool{}}
+func (p *Pools) newExistsCache() *existsCache {
+	return &existsCache{claims: p.claims, left: map[string]bool{}, pods: map[ledger.Pod]bool{}}
 }
 
 // lasts reports whether a thing is missing, and has been at every look for a whole period.
-func (c *census) lasts(key string, missing bool) bool {
+func (c *existsCache) lasts(key string, missing bool) bool {
 	if !missing {
 		c.absences.end(key)
 		return false
@@ -102,7 +102,7 @@ func (c *census) lasts(key string, missing bool) bool {
 	return long
 }
 
-func (c *census) missing(ctx context.Context, path string, into any) (bool, error) {
+func (c *existsCache) missing(ctx context.Context, path string, into any) (bool, error) {
 	err := c.client.Get(ctx, path, into)
 	if apierrors.IsNotFound(err) {
 		return true, nil
@@ -110,7 +110,7 @@ func (c *census) missing(ctx context.Context, path string, into any) (bool, erro
 	return false, err
 }
 
-func (c *census) podGone(ctx context.Context, pod ledger.Pod) (gone bool, err error) {
+func (c *existsCache) podGone(ctx context.Context, pod ledger.Pod) (gone bool, err error) {
 	if !c.pods[pod] {
 		gone, err = c.missing(ctx, kube.Path("api/v1", pod.Namespace, "pods", pod.Name), nil)
 		c.pods[pod] = !gone && err == nil
@@ -119,7 +119,7 @@ func (c *census) podGone(ctx context.Context, pod ledger.Pod) (gone bool, err er
 }
 
 // evidence returns the proof that nobody has use for an allocation, if there is any.
-func (c *census) evidence(ctx context.Context, p *pool, offset string) (evidence string, err error) {
+func (c *existsCache) evidence(ctx context.Context, p *pool, offset string) (evidence string, err error) {
 	a, node := p.Spec.Allocations[offset], p.nodeOf(offset)
 	var gone bool
 	switch h, known := p.holderOf(offset); {
@@ -139,7 +139,7 @@ func (c *census) evidence(ctx context.Context, p *pool, offset string) (evidence
 	return evidence, nil
 }
 
-func (c *census) outOfSet(ctx context.Context, pod ledger.Pod, name string) (bool, error) {
+func (c *existsCache) outOfSet(ctx context.Context, pod ledger.Pod, name string) (bool, error) {
 	var set struct {
 		Spec struct {
 			Replicas int
@@ -152,7 +152,7 @@ func (c *census) outOfSet(ctx context.Context, pod ledger.Pod, name string) (boo
 }
 
 // hasLeft reports whether a node is out of the cluster for good. The pods of a deleted Node run on, at least while they have objects.
-func (c *census) hasLeft(ctx context.Context, node string) (bool, error) {
+func (c *existsCache) hasLeft(ctx context.Context, node string) (bool, error) {
 	if left, judged := c.left[node]; judged {
 		return left, nil
 	}
@@ -161,12 +161,12 @@ func (c *census) hasLeft(ctx context.Context, node string) (bool, error) {
 		present, err = c.hasPods(ctx, node)
 		c.timing = true // Kubernetes soon deletes them.
 	}
-	c.left[node] = c.lasts(vacantKey(node), !present && err == nil)
+	c.left[node] = c.lasts(nodeAndPodsKey(node), !present && err == nil)
 	return c.left[node], err
 }
 
 // abandoned judges an allocation that names no node. A sandbox can outlive its pod's object, and its node then claims the address.
-func (c *census) abandoned(ctx context.Context, p *pool, offset string) (bool, error) {
+func (c *existsCache) abandoned(ctx context.Context, p *pool, offset string) (bool, error) {
 	a := p.Spec.Allocations[offset]
 	gone, err := c.podGone(ctx, a.pod())
 	if gone {

@@ -21,7 +21,7 @@ func (p *Pools) Return(ctx context.Context, request agentapi.ReturnRequest) erro
 	if err != nil {
 		return err
 	}
-	p.recall()
+	p.loadCaches()
 	done := make(chan error, 1)
 	go func() {
 		defer leave()
@@ -104,7 +104,7 @@ func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string
 		}
 	}
 	now, err := p.rewrite(ctx, in, seen, offset, func(now *pool, offset string) {
-		now.vacate(offset)
+		now.clearOffset(offset)
 		if nodes := p.claims.claimants(now.network(), now.prefixAt(offset)); len(nodes) > 0 {
 			now.give(offset, p.claims.placeholderOf(nodes[0]), holder{})
 		}
@@ -114,8 +114,8 @@ func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string
 		return err
 	}
 	// The pod's next sandbox may have taken the address over meanwhile, and counted on that reservation.
-	if heir := now.Spec.Allocations[offset]; a.PodRef != "" && heir.PodRef == a.PodRef {
-		_, err = in.reserve(ctx, name, heir, false)
+	if successor := now.Spec.Allocations[offset]; a.PodRef != "" && successor.PodRef == a.PodRef {
+		_, err = in.reserve(ctx, name, successor, false)
 	}
 	return err
 }

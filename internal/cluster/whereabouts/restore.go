@@ -20,9 +20,9 @@ import (
 
 // Join makes the pools an agent's, which claims its node's addresses. It comes before all other calls.
 func (p *Pools) Join(node Node) {
-	p.own = &holdings{
+	p.own = &ownAddresses{
 		Node: node, ledger: p.ledger, claims: p.claims, namespace: p.namespace,
-		turn: make(chan struct{}, 1), audits: map[string]audit{}, returned: map[departure]time.Time{},
+		writeLock: make(chan struct{}, 1), audits: map[string]audit{}, returned: map[returnKey]time.Time{},
 	}
 }
 
@@ -38,9 +38,9 @@ func (p *Pools) NodesListed() { p.listed.Store(true) }
 
 // Save leaves the nodes' claims and this one's holdings for the next agent.
 func (p *Pools) Save() {
-	p.recall()
+	p.loadCaches()
 	p.claims.store(p.ledger)
-	p.own.keepMemo()
+	p.own.repairCache()
 }
 
 // Keep brings the node's claim up to date, frees what the node no longer has, and puts back what the pools have lost.
@@ -65,7 +65,7 @@ func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
 		p.own.nextSweep = time.Time{}
 		clear(p.own.audits)
 	}
-	surveyed, err := p.survey(ctx, len(exists))
+	scanned, err := p.scanPools(ctx, len(exists))
 	// A record is written before its address is drawn, so only a later reading of the ledger proves an absence.
 	earlier := p.own.list()
 	entries, ledgerErr := p.own.readLedger()
@@ -74,7 +74,7 @@ func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
 	}
 	host := hostView{entries, sync.OnceValue(p.own.Scan)}
 	dropped, dropErr := p.dropEnded(ctx, earlier, host)
-	if err = cmp.Or(err, dropErr); dropped && surveyed == nil {
+	if err = cmp.Or(err, dropErr); dropped && scanned == nil {
 		p.own.nextSweep = time.Time{}
 	}
 	switch publishErr := p.own.publish(ctx); {
@@ -85,8 +85,8 @@ func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
 	case publishErr != nil:
 		return publishErr
 	}
-	err = errors.Join(err, p.sweep(ctx, surveyed))
-	byPool := map[string][]holding{}
+	err = errors.Join(err, p.sweep(ctx, scanned))
+	byPool := map[string][]ownAddress{}
 	for _, one := range p.own.list() {
 		if one.Namespace == p.namespace {
 			byPool[one.pool()] = append(byPool[one.pool()], one)
@@ -99,13 +99,13 @@ func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
 	return err
 }
 
-// Cover gives placeholders to the addresses that other nodes claim and have not put back. That protects them from
+// AddPlaceholders gives placeholders to the addresses that other nodes claim and have not put back. That protects them from
 // whoever cannot know of the claim: Whereabouts itself, or an agent that started after the cluster was restored.
-func (p *Pools) Cover(ctx context.Context) (err error) {
+func (p *Pools) AddPlaceholders(ctx context.Context) (err error) {
 	for name, claimed := range p.claims.pools() {
 		found, poolErr := p.load(ctx, name)
 		if poolErr == nil && (found == nil || len(p.claims.lostBy(found)) > 0) {
-			_, poolErr = p.editOrCreate(ctx, claimed.Network, claimed.Range, p.claims.confirm, func(now *pool) error { p.claims.cover(now); return nil })
+			_, poolErr = p.editOrCreate(ctx, claimed.Network, claimed.Range, p.claims.confirm, func(now *pool) error { p.claims.addPlaceholders(now); return nil })
 		}
 		// The nodes concerned report that the kind is missing.
 		if !apierrors.IsNotFound(poolErr) {
@@ -123,7 +123,7 @@ type audit struct{ pool, reservations time.Time }
 const pausePerAllocation = 100 * time.Millisecond
 
 // keepPool returns the first failure, since a pool that cannot be written fails all its addresses alike.
-func (p *Pools) keepPool(ctx context.Context, name string, own []holding, host hostView) error {
+func (p *Pools) keepPool(ctx context.Context, name string, own []ownAddress, host hostView) error {
 	due, now := p.own.audits[name], p.claims.absences.now()
 	thorough := !now.Before(due.reservations)
 	if !thorough && now.Before(due.pool) {
@@ -139,7 +139,7 @@ func (p *Pools) keepPool(ctx context.Context, name string, own []holding, host h
 		if !lost && !thorough {
 			continue
 		}
-		switch failure := p.restore(ctx, one, lost); {
+		switch failure := p.repairAddress(ctx, one, lost); {
 		case errors.Is(failure, errTaken):
 			if blocked = true; p.disputed(ctx, seen, one.Address.Addr()) && host.shows(one) {
 				err = cmp.Or(err, fmt.Errorf("%w; restart one of the two", failure))
@@ -159,7 +159,7 @@ func (p *Pools) keepPool(ctx context.Context, name string, own []holding, host h
 }
 
 // keeps reports whether a pool lists a holding. For a placeholder, any allocation of this node's is as good.
-func (p *Pools) keeps(in *pool, one holding) bool {
+func (p *Pools) keeps(in *pool, one ownAddress) bool {
 	offset := in.offsetOf(one.Address.Addr())
 	id := in.Spec.Allocations[offset].ID
 	return id == one.Allocation.ID || one.Allocation.isPlaceholder() && id != parked && in.nodeOf(offset) == p.own.Name
@@ -175,14 +175,14 @@ func (p *Pools) disputed(ctx context.Context, in *pool, addr netip.Addr) bool {
 	if theirs := p.claims.of(in.nodeOf(offset)); !theirs.Time.IsZero() {
 		return theirs.has(in.network(), in.prefixAt(offset))
 	} else if pod := in.Spec.Allocations[offset].pod(); pod.Name != "" {
-		gone, _ := p.newCensus().podGone(ctx, pod)
+		gone, _ := p.newExistsCache().podGone(ctx, pod)
 		return !gone
 	}
 	return true
 }
 
-// restore puts back one address's allocation, if that is lost, and its reservation.
-func (p *Pools) restore(ctx context.Context, one holding, lost bool) error {
+// repairAddress puts back one address's allocation, if that is lost, and its reservation.
+func (p *Pools) repairAddress(ctx context.Context, one ownAddress, lost bool) error {
 	leave, err := p.enter(ctx, one.Allocation.ID)
 	if err != nil {
 		return err
@@ -209,17 +209,17 @@ func (p *Pools) restore(ctx context.Context, one holding, lost bool) error {
 var errTaken = errors.New("the pool has given it to another")
 
 // putBack makes a pool list a holding. It never takes the place of another node's allocation, which only that node can judge.
-func (p *Pools) putBack(ctx context.Context, one holding) error {
-	addr, keeper := one.Address.Addr(), holder{p.own.Name, one.Set}
+func (p *Pools) putBack(ctx context.Context, one ownAddress) error {
+	addr, ownHolder := one.Address.Addr(), holder{p.own.Name, one.Set}
 	if one.Foreign || one.Allocation.isPlaceholder() {
-		keeper = holder{}
+		ownHolder = holder{}
 	}
 	for {
 		now, err := p.editOrCreate(ctx, one.Network, one.Address.Masked(), nil, func(now *pool) error {
 			offset := now.offsetOf(addr)
 			a, taken := now.Spec.Allocations[offset]
-			if a.ID != one.Allocation.ID && (!taken || a.ID == parked || now.nodeOf(offset) == p.own.Name && !p.own.has(p.holdingAt(now, offset))) {
-				now.give(offset, one.Allocation, keeper)
+			if a.ID != one.Allocation.ID && (!taken || a.ID == parked || now.nodeOf(offset) == p.own.Name && !p.own.has(p.ownAddressAt(now, offset))) {
+				now.give(offset, one.Allocation, ownHolder)
 			}
 			return nil
 		})

@@ -13,9 +13,9 @@ import (
 // pausePerNode spaces a node's readings of all pools, so that the whole cluster lists them about ten times a second at the most.
 const pausePerNode = 100 * time.Millisecond
 
-// survey reads all pools if that is due, and adopts what they say is this node's. That finds the addresses
+// scanPools reads all pools if that is due, and adopts what they say is this node's. That finds the addresses
 // with no record: those from Whereabouts, those of a ledger that was lost, and those that a rollback has brought back.
-func (p *Pools) survey(ctx context.Context, nodes int) ([]*pool, error) {
+func (p *Pools) scanPools(ctx context.Context, nodes int) ([]*pool, error) {
 	now := p.claims.absences.now()
 	if now.Before(p.own.nextSweep) {
 		return nil, nil
@@ -30,7 +30,7 @@ func (p *Pools) survey(ctx context.Context, nodes int) ([]*pool, error) {
 	}
 	for _, found := range all {
 		for offset, a := range found.Spec.Allocations {
-			node, one := found.nodeOf(offset), p.holdingAt(found, offset)
+			node, one := found.nodeOf(offset), p.ownAddressAt(found, offset)
 			ours := node == p.own.Name || node == "" && p.own.HasPod(a.pod())
 			if ours && a.ID != parked && one.Address.IsValid() && !p.own.contradicts(one) {
 				p.own.adopt(one)
@@ -40,8 +40,8 @@ func (p *Pools) survey(ctx context.Context, nodes int) ([]*pool, error) {
 	return all, nil
 }
 
-func (p *Pools) holdingAt(in *pool, offset string) holding {
-	one := holding{Namespace: p.namespace, Network: in.network(), Address: in.prefixAt(offset), Allocation: in.Spec.Allocations[offset], Foreign: in.nodeOf(offset) == ""}
+func (p *Pools) ownAddressAt(in *pool, offset string) ownAddress {
+	one := ownAddress{Namespace: p.namespace, Network: in.network(), Address: in.prefixAt(offset), Allocation: in.Spec.Allocations[offset], Foreign: in.nodeOf(offset) == ""}
 	if h, known := in.holderOf(offset); known {
 		one.Set = h.set
 	}
@@ -49,9 +49,9 @@ func (p *Pools) holdingAt(in *pool, offset string) holding {
 }
 
 // contradicts reports whether another sandbox here is known to have a holding's address.
-func (h *holdings) contradicts(one holding) bool {
+func (h *ownAddresses) contradicts(one ownAddress) bool {
 	return !one.Allocation.isPlaceholder() && !h.has(one) &&
-		slices.ContainsFunc(h.list(), func(other holding) bool { return other.sameAddress(one) && !other.Allocation.isPlaceholder() })
+		slices.ContainsFunc(h.list(), func(other ownAddress) bool { return other.sameAddress(one) && !other.Allocation.isPlaceholder() })
 }
 
 // hostView is what the ledger and the kernel say of the node's sandboxes.
@@ -62,13 +62,13 @@ type hostView struct {
 }
 
 // shows reports whether a holding has a record, or a network namespace has its address.
-func (v hostView) shows(one holding) bool {
+func (v hostView) shows(one ownAddress) bool {
 	return v.records.confirm(one) || v.scan()(one.Address.Addr())
 }
 
 // dropEnded ends the claim to those of the holdings that have no record and whose sandbox is gone.
-func (p *Pools) dropEnded(ctx context.Context, all []holding, host hostView) (dropped bool, err error) {
-	recorded := slices.DeleteFunc(slices.Clone(all), func(one holding) bool { return !host.records.confirm(one) })
+func (p *Pools) dropEnded(ctx context.Context, all []ownAddress, host hostView) (dropped bool, err error) {
+	recorded := slices.DeleteFunc(slices.Clone(all), func(one ownAddress) bool { return !host.records.confirm(one) })
 	for _, one := range all {
 		if !host.records.confirm(one) {
 			ended, podErr := p.ended(ctx, one, recorded, host)
@@ -82,11 +82,11 @@ func (p *Pools) dropEnded(ctx context.Context, all []holding, host hostView) (dr
 
 // ended needs both the pod and the kernel to say so. A sandbox can outlive its
 // pod's object, and a virtual machine or a driver in user space hides an address.
-func (p *Pools) ended(ctx context.Context, one holding, recorded []holding, host hostView) (bool, error) {
+func (p *Pools) ended(ctx context.Context, one ownAddress, recorded []ownAddress, host hostView) (bool, error) {
 	if slices.ContainsFunc(recorded, one.sameAddress) {
 		return true, nil // The address stays claimed.
 	}
-	replaced := slices.ContainsFunc(recorded, func(other holding) bool {
+	replaced := slices.ContainsFunc(recorded, func(other ownAddress) bool {
 		return other.Allocation.PodRef == one.Allocation.PodRef && other.Allocation.IfName == one.Allocation.IfName
 	})
 	if pod := one.Allocation.pod(); pod.Name != "" && !replaced {
@@ -114,7 +114,7 @@ func (p *Pools) sweep(ctx context.Context, all []*pool) error {
 }
 
 func (p *Pools) sweepOne(ctx context.Context, found *pool, offset string) error {
-	one := p.holdingAt(found, offset)
+	one := p.ownAddressAt(found, offset)
 	// A draw that is under way has its allocation before its holding.
 	leave, err := p.enter(ctx, one.Allocation.ID)
 	if err != nil {

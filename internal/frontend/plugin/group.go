@@ -82,7 +82,7 @@ func (g *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	selections, err := resolver.Selections(g.found)
 	instead, insteadErr := resolver.DefaultSelection(g.found)
 	if err = cmp.Or(err, insteadErr); err == nil && instead != nil {
-		networks[0], err = resolver.Grant(*instead)
+		networks[0], err = resolver.NetworkFor(*instead)
 	}
 	sandbox := g.sandbox(nil, selections)
 	for _, network := range networks {
@@ -107,7 +107,7 @@ func (g *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
 
 func (g *group) addSelections(sandbox *multinet.Sandbox, selections []multinet.Selection) error {
 	for _, selection := range selections {
-		network, err := g.resolver().Grant(selection)
+		network, err := g.resolver().NetworkFor(selection)
 		if err == nil {
 			err = g.addMember(sandbox, network)
 		}
@@ -115,7 +115,7 @@ func (g *group) addSelections(sandbox *multinet.Sandbox, selections []multinet.S
 			return err
 		}
 	}
-	_, err := multinet.Exits(sandbox.Members)
+	_, err := multinet.DefaultRoutes(sandbox.Members)
 	return err
 }
 
@@ -165,8 +165,8 @@ func (g *group) add(own *conflist.List) (out []byte, err error) {
 
 // route sets the default routes that the members ask for. Where a default route is lost and no member has another, the
 // pod's original one comes back.
-func (g *group) route(members []ledger.Member, lost []multinet.Exit) ([]multinet.Exit, error) {
-	exits, err := multinet.Exits(members)
+func (g *group) route(members []ledger.Member, lost []multinet.DefaultRoute) ([]multinet.DefaultRoute, error) {
+	exits, err := multinet.DefaultRoutes(members)
 	if err != nil {
 		return nil, err
 	}
@@ -190,7 +190,7 @@ func (g *group) finish(members []ledger.Member) ([]cni.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, member := range multinet.PassedOver(members, exits) {
+	for _, member := range multinet.IgnoredRequests(members, exits) {
 		g.post(agentapi.Event{Warning: true, Reason: "NoDefaultRoute", Message: fmt.Sprintf(
 			"default-route has no effect on %s: %s has no gateway, or another network has the route; name a gateway, or 0.0.0.0 for the link itself", member.IfName, member.Name)})
 	}

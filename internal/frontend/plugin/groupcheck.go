@@ -25,7 +25,7 @@ func (g *group) recordedMembers() (members []ledger.Member, _ error) {
 		return nil, nil
 	}
 	recorded := record.Group()
-	exits, err := multinet.Exits(recorded.Members)
+	exits, err := multinet.DefaultRoutes(recorded.Members)
 	for i, result := range multinet.Results(recorded.Members, exits) {
 		member := recorded.Members[i]
 		if recorded.Unsettled && i > 0 {

@@ -25,7 +25,7 @@ func (g *group) replug() (err error) {
 	if err != nil {
 		return err
 	}
-	exits, _ := multinet.Exits(record.Group().Members)
+	exits, _ := multinet.DefaultRoutes(record.Group().Members)
 	kept, leaving, missing := compare(record.Group().Members, selections)
 	sandbox := g.sandbox(slices.Clone(kept), selections)
 	if err := g.addSelections(sandbox, missing); err != nil {
@@ -77,7 +77,7 @@ func (g *group) extend(members, more []ledger.Member) ([]ledger.Member, error) {
 		if err := g.engine.UpdateGroup(g.key, func(group *ledger.Group) { group.Members = grown }); err != nil {
 			return members, err
 		}
-		var exits []multinet.Exit
+		var exits []multinet.DefaultRoute
 		err := g.attach(grown, len(members))
 		if err == nil {
 			exits, err = g.route(grown, nil)
