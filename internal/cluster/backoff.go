@@ -20,7 +20,7 @@ func (b *Backoff) Next() time.Duration {
 	return b.last/2 + rand.N(b.last/2)
 }
 
-// Reset follows a success.
+// Reset starts again from the shortest pause. Call it after a success.
 func (b *Backoff) Reset() { b.last = 0 }
 
 // Persist runs a watch again whenever it ends, until ctx does. It logs a failure once, however long that lasts.

@@ -15,14 +15,14 @@ import (
 type Node struct {
 	// Name is that of the Node object, or the public address in etcd.
 	Name string
-	// Backend is the type of back end. That of udp is empty.
+	// Backend is the type of back end. It is empty for udp.
 	Backend string
 	Ends    kernel.PerFamily[End]
 	// Fault says why the rest could not be read.
 	Fault string
 }
 
-// End is a node's part in one family.
+// End is a node's subnet and tunnel endpoint in one address family.
 type End struct {
 	Subnet netip.Prefix
 	// Address is where other nodes send to.
@@ -43,14 +43,14 @@ func (n Node) Subnets() (subnets []netip.Prefix) {
 
 // Profile is what a cluster knows of the local node before it joins.
 type Profile struct {
-	// Subnets were assigned to it, and Registered is the address by which it is known.
+	// Subnets are the node's assigned subnets, and Registered is the address under which it registered.
 	Subnets    kernel.PerFamily[netip.Prefix]
 	Registered kernel.PerFamily[netip.Addr]
-	// Chosen is the administrator's choice of public address, and Overwrite one to publish in its place.
+	// Chosen is the administrator's choice of public address, and Overwrite is an address to publish instead of it.
 	Chosen, Overwrite kernel.PerFamily[netip.Addr]
 	// KubeletPort is 0 outside Kubernetes.
 	KubeletPort uint16 `json:",omitempty"`
-	// Published is what it published last.
+	// Published is what the node published last.
 	Published Node
 }
 
@@ -70,12 +70,12 @@ type Registry interface {
 	// Profile describes the local node, which is known by its IPv4 address where nodes have no names.
 	// It fails with ErrNotListed until the view is complete.
 	Profile(address netip.Addr) (Profile, error)
-	// Nodes lists those that have joined, in no order.
+	// Nodes lists the nodes that have joined, in no order.
 	Nodes() []Node
 	// Damage says when the store last seemed to have lost data, so that Nodes may lack some that are running.
 	Damage() Damage
-	// Join publishes the local node unless it is published already, and returns it with its name
-	// and subnets. It is to be called again after each change, and at the latest after again.
+	// Join publishes the local node unless it is published already, and returns it with its name and subnets. The caller
+	// calls it again after each change, and at the latest when the duration again has passed.
 	Join(context.Context, Advert) (self Node, again time.Duration, err error)
 	// MarkReady tells the cluster that the node can run pods.
 	MarkReady(context.Context) error
@@ -90,7 +90,7 @@ var (
 	ErrNoSubnet = errors.New("this node has no subnet")
 )
 
-// Invalid marks an error in the configuration, which no retry can mend.
+// Invalid marks an error in the configuration, which no retry can fix.
 type Invalid struct{ Err error }
 
 func (e Invalid) Error() string { return e.Err.Error() }

@@ -18,7 +18,8 @@ const MaxConfigBytes = 64 << 10
 
 // Config is net-conf.json.
 type Config struct {
-	// Networks has one for each family that is on. With none, they follow the subnets that Kubernetes assigns.
+	// Networks has one network for each enabled family. If it is empty, the networks follow the subnets that Kubernetes
+	// assigns.
 	Networks []netip.Prefix
 	NFTables bool
 	// BackendType is in lower case, and Backend is that back end's object.
@@ -71,7 +72,7 @@ func describe(wrong *json.UnmarshalTypeError) string {
 // keyOf returns the name that a key of IPv4 has in a family.
 func keyOf(family kernel.Family, key string) string { return kernel.Pick(family, "", "IPv6") + key }
 
-// ParseConfig reads net-conf.json as a user may have saved it.
+// ParseConfig reads net-conf.json, which may start with a byte-order mark.
 func ParseConfig(data []byte) (Config, error) {
 	if len(data) > MaxConfigBytes {
 		return Config{}, Invalid{fmt.Errorf("the configuration is larger than the limit of %d KiB", MaxConfigBytes>>10)}

@@ -10,14 +10,14 @@ import (
 const (
 	// Grace is how long living nodes get to publish themselves again after the store has lost them.
 	Grace = 5 * time.Minute
-	// deletionWindow is how long before the first sign of damage a node's deletion may be a part of it.
+	// deletionWindow is how long before the first sign of data loss a node's disappearance still counts as part of that loss.
 	deletionWindow = 30 * time.Second
 )
 
 // Damage is the last span of time in which a store showed that it has lost data. It is zero if it never has.
 type Damage struct{ First, Last time.Time }
 
-// Note extends the span, or begins another.
+// Note records a sign of data loss. It extends the current span, or starts a new one.
 func (d *Damage) Note(now time.Time) {
 	if !d.recent(now) {
 		d.First = now
@@ -29,7 +29,7 @@ func (d Damage) recent(now time.Time) bool { return !d.Last.IsZero() && now.Sub(
 
 // Retainer keeps the nodes that a damaged store has lost, since their pods still run. Its zero value knows none.
 type Retainer struct {
-	// known is by the node's first subnet.
+	// known is keyed by the node's first subnet.
 	known map[netip.Prefix]*retained
 }
 
@@ -40,8 +40,8 @@ type retained struct {
 	listed       bool
 }
 
-// Complete returns the listed nodes, and then those that have been missing since the damage
-// began. One of these yields to any listed node that has its name, address, subnet or back end's data.
+// Complete returns the listed nodes, and then those that have been missing since the damage began. A missing node is left out
+// if a listed node has its name, address, subnet or back end's data.
 func (r *Retainer) Complete(listed []Node, damage Damage, now time.Time) []Node {
 	if r.known == nil {
 		r.known = map[netip.Prefix]*retained{}
@@ -89,7 +89,7 @@ func (r *Retainer) Complete(listed []Node, damage Damage, now time.Time) []Node 
 	return listed
 }
 
-// markTaken marks all that tells the node from others as taken, and reports whether it was all free.
+// markTaken marks the node's name, subnets, addresses and data as taken, and reports whether all of them were free.
 func (n Node) markTaken(taken map[string]bool) (free bool) {
 	marks := []string{n.Name}
 	for _, end := range []End{n.Ends.V4, n.Ends.V6} {

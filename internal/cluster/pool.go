@@ -17,7 +17,7 @@ type poolKeys struct {
 // Pool is the subnets of one family that nodes may take for themselves.
 type Pool struct{ First, Last netip.Prefix }
 
-// Pools returns one for each network. Kubernetes assigns subnets, so only etcd needs them.
+// Pools returns a pool for each network. Kubernetes assigns subnets, so only etcd needs them.
 func (c Config) Pools() (pools []Pool, err error) {
 	if len(c.Networks) == 0 {
 		return nil, Errorf("Network", "it is missing; give the pods' network, such as 10.244.0.0/16")

@@ -27,7 +27,7 @@ func parseCIDR(text string) (netip.Prefix, error) {
 	return prefix, err
 }
 
-// spans returns the block's addresses, in order. One that cannot be read whole has none.
+// spans returns the block's addresses, in order. A block with any invalid CIDR has none.
 func (b *IPBlock) spans() (spans []span) {
 	whole, err := parseCIDR(b.CIDR)
 	if err != nil {

@@ -28,7 +28,7 @@ type Pod struct {
 	Unknown bool
 }
 
-// NamedPort is a container's.
+// NamedPort is a container's port that has a name.
 type NamedPort struct {
 	Name     string
 	Protocol ledger.Protocol
@@ -37,7 +37,7 @@ type NamedPort struct {
 
 // HostPort leads from a port of the pod's node to one of its own.
 type HostPort struct {
-	// Address is zero for all the node's.
+	// Address is zero for all of the node's addresses.
 	Address        netip.Addr
 	Protocol       ledger.Protocol
 	Number, Target uint16
@@ -52,14 +52,15 @@ type Cluster struct {
 	node       string
 	namespaces map[string]Labels
 	pods       map[podName]*Pod
-	// listedBy has the pods whose status names an address. There are several while one's end has not been heard of.
+	// listedBy has the pods whose status names an address. There are several until the deletion of the earlier pod has been
+	// seen.
 	listedBy map[netip.Addr][]*Pod
-	// networks is the pod network's ranges.
+	// networks has the ranges of the pod network.
 	networks []netip.Prefix
-	// podCIDRs has each node's, and assigned all of them as ranges in order.
+	// podCIDRs has the subnets of each node, and assigned has all of them as sorted ranges.
 	podCIDRs map[string]kernel.PerFamily[netip.Prefix]
 	assigned []netip.Prefix
-	// policies has each namespace's, in the order of their names.
+	// policies has the policies of each namespace, sorted by name.
 	policies map[string][]*Policy
 	locals   map[ledger.Tag]*local
 	// attached has the newest local for each address.
@@ -67,7 +68,7 @@ type Cluster struct {
 
 	// unrecorded has the links of the pods that other plugins attached.
 	unrecorded []*local
-	// selections remembers which policies select a pod, since a namespace may have hundreds.
+	// selections caches which policies select a pod, since a namespace may have hundreds.
 	selections map[selection][]*Policy
 
 	// touched has the addresses whose holder may have changed since the last compilation.
@@ -75,7 +76,7 @@ type Cluster struct {
 	policiesTouched, networksTouched bool
 }
 
-// NewCluster returns an empty one, as a node sees it.
+// NewCluster returns an empty cluster, as the named node sees it.
 func NewCluster(node string) *Cluster {
 	return &Cluster{
 		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{}, listedBy: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
@@ -92,7 +93,7 @@ func (c *Cluster) touch(addresses []netip.Addr) {
 // Changed reports whether there is anything to compile.
 func (c *Cluster) Changed() bool { return len(c.touched) > 0 || c.policiesTouched || c.networksTouched }
 
-// SetNamespace gives one its labels, or with nil removes it.
+// SetNamespace sets a namespace's labels. With nil labels it removes the namespace.
 func (c *Cluster) SetNamespace(name string, labels Labels) {
 	if old := c.namespaces[name]; maps.Equal(old, labels) && (old == nil) == (labels == nil) {
 		return
@@ -112,7 +113,7 @@ func (c *Cluster) SetNamespace(name string, labels Labels) {
 	}
 }
 
-// SetNamespaces replaces them all.
+// SetNamespaces replaces all namespaces.
 func (c *Cluster) SetNamespaces(all map[string]Labels) {
 	for name := range c.namespaces {
 		c.SetNamespace(name, all[name])
@@ -122,7 +123,7 @@ func (c *Cluster) SetNamespaces(all map[string]Labels) {
 	}
 }
 
-// SetPod adds one, or replaces that of its name.
+// SetPod adds a pod, or replaces the pod of the same name.
 func (c *Cluster) SetPod(pod *Pod) {
 	if reflect.DeepEqual(c.pods[nameOf(pod.Pod)], pod) {
 		return
@@ -150,7 +151,7 @@ func (p *Pod) runs(sandbox ledger.Pod) bool {
 	return p != nil && nameOf(p.Pod) == nameOf(sandbox) && (p.Static || sandbox.UID == "" || sandbox.UID == p.UID)
 }
 
-// RemovePod removes that of a name.
+// RemovePod removes the named pod.
 func (c *Cluster) RemovePod(name ledger.Pod) {
 	old := c.pods[nameOf(name)]
 	if old == nil {
@@ -165,7 +166,7 @@ func (c *Cluster) RemovePod(name ledger.Pod) {
 	}
 }
 
-// SetPods replaces them all.
+// SetPods replaces all pods.
 func (c *Cluster) SetPods(all []*Pod) {
 	gone := maps.Clone(c.pods)
 	for _, pod := range all {
@@ -177,10 +178,10 @@ func (c *Cluster) SetPods(all []*Pod) {
 	}
 }
 
-// Pod returns that of a name, or nil.
+// Pod returns the named pod, or nil.
 func (c *Cluster) Pod(namespace, name string) *Pod { return c.pods[podName{namespace, name}] }
 
-// Knows reports whether a sandbox's pod and namespace have been heard of.
+// Knows reports whether a sandbox's pod and namespace are known.
 func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 	pod := c.pods[nameOf(sandbox)]
 	return pod.runs(sandbox) && pod.Node == c.node && c.namespaces[sandbox.Namespace] != nil
@@ -189,10 +190,10 @@ func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 // Holds reports whether an attachment here has an address.
 func (c *Cluster) Holds(addr netip.Addr) bool { return c.attached[addr] != nil }
 
-// Claimed reports whether some pod's status has it.
+// Claimed reports whether some pod's status lists an address.
 func (c *Cluster) Claimed(addr netip.Addr) bool { return c.byStatus(addr).isPod() }
 
-// SetPolicy adds one, or replaces that of its name.
+// SetPolicy adds a policy, or replaces the policy of the same name.
 func (c *Cluster) SetPolicy(policy *Policy) {
 	list := c.policies[policy.Namespace]
 	at, found := slices.BinarySearchFunc(list, policy, func(a, b *Policy) int { return cmp.Compare(a.Name, b.Name) })
@@ -206,7 +207,7 @@ func (c *Cluster) SetPolicy(policy *Policy) {
 	}
 }
 
-// RemovePolicy removes that of a name.
+// RemovePolicy removes the named policy.
 func (c *Cluster) RemovePolicy(namespace, name string) {
 	c.touchPolicies()
 	if c.policies[namespace] = slices.DeleteFunc(c.policies[namespace], func(p *Policy) bool { return p.Name == name }); len(c.policies[namespace]) == 0 {
@@ -214,7 +215,7 @@ func (c *Cluster) RemovePolicy(namespace, name string) {
 	}
 }
 
-// SetPolicies replaces them all.
+// SetPolicies replaces all policies.
 func (c *Cluster) SetPolicies(all []*Policy) {
 	clear(c.policies)
 	c.touchPolicies()
@@ -223,7 +224,7 @@ func (c *Cluster) SetPolicies(all []*Policy) {
 	}
 }
 
-// SetPoliciesOf replaces those of a namespace.
+// SetPoliciesOf replaces the policies of a namespace.
 func (c *Cluster) SetPoliciesOf(namespace string, all []*Policy) {
 	for _, old := range slices.Clone(c.policies[namespace]) {
 		if !slices.ContainsFunc(all, func(p *Policy) bool { return p.Name == old.Name }) {
@@ -240,7 +241,7 @@ func (c *Cluster) touchPolicies() {
 	clear(c.selections)
 }
 
-// Policies counts them.
+// Policies returns the number of policies.
 func (c *Cluster) Policies() (count int) {
 	for _, list := range c.policies {
 		count += len(list)

@@ -12,7 +12,7 @@ import (
 // initialPolicyMaps is room for as many policies as commonly select one pod. A pod that needs more has the tables made anew.
 const initialPolicyMaps = 32
 
-// Compiler turns one cluster's changes into the tables'. A new one starts from no tables.
+// Compiler turns changes to a cluster into changes to the nftables tables. A new Compiler assumes that there are no tables.
 //
 // Every policy has its chains, so that a pod's coming or going changes only
 // elements. A group has elements only while a pod of this node needs it.
@@ -24,7 +24,8 @@ type Compiler struct {
 	translations map[side]translation
 	// chains and groups count the translations that refer to each.
 	chains, groups map[ruleset.Name]int
-	// holders is who had each address last time, and inNamespace has the same addresses by the namespace of a claimant.
+	// holders is who had each address last time, and inNamespace has the same addresses by the namespace of their first
+	// candidate.
 	holders     map[netip.Addr]holder
 	inNamespace map[string]map[netip.Addr]bool
 	// placed has the addresses of this node's pods.
@@ -47,7 +48,7 @@ type side struct {
 	direction Direction
 }
 
-// NewCompiler returns one for tables with these settings.
+// NewCompiler returns a Compiler for tables with these settings.
 func NewCompiler(settings Settings) *Compiler {
 	return &Compiler{
 		settings: settings, translations: map[side]translation{}, chains: map[ruleset.Name]int{}, groups: map[ruleset.Name]int{},
@@ -55,7 +56,7 @@ func NewCompiler(settings Settings) *Compiler {
 	}
 }
 
-// Compile returns what brings the tables in line with the cluster.
+// Compile returns the change that makes the tables match the cluster.
 func (c *Compiler) Compile(cluster *Cluster) (change ruleset.Change) {
 	if change.Replace = c.policyMaps == 0; change.Replace {
 		cluster.touch(slices.Collect(maps.Keys(cluster.listedBy)))
@@ -149,13 +150,13 @@ func (c *Compiler) count(t translation, step int, change *ruleset.Change) {
 	}
 }
 
-// move is an address that may have changed hands.
+// move is an address whose holder may have changed.
 type move struct {
 	addr   netip.Addr
 	former holder
 }
 
-// update takes in the addresses that were touched.
+// update looks up the holders of the touched addresses.
 func (c *Compiler) update(cluster *Cluster) []move {
 	moved := make([]move, 0, len(cluster.touched))
 	for addr := range cluster.touched {
@@ -183,7 +184,7 @@ func (c *Compiler) update(cluster *Cluster) []move {
 	return moved
 }
 
-// updatePlacement brings an address's own elements in line.
+// updatePlacement updates the elements that lead an address to its policies.
 func (c *Compiler) updatePlacement(cluster *Cluster, addr netip.Addr, change *ruleset.Change) {
 	old, now := c.placed[addr], placement{}
 	if h := c.holders[addr]; h.here {
@@ -218,7 +219,7 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, h holder) (p p
 	return p
 }
 
-// updatePodNetwork brings the sets of the pod network in line.
+// updatePodNetwork updates the sets that hold the pod network's ranges.
 func (c *Compiler) updatePodNetwork(networks []netip.Prefix, change *ruleset.Change) {
 	if len(c.settings.TunnelPorts) == 0 || slices.Equal(c.networks, networks) {
 		return

@@ -15,9 +15,9 @@ import (
 type Explainer struct {
 	*Cluster
 	Settings Settings
-	// Own tells this node's addresses.
+	// Own reports whether an address is this node's.
 	Own func(netip.Addr) bool
-	// Masquerades reports whether a pod's packets for an address leave with their node's.
+	// Masquerades reports whether a pod's packets for an address leave with their node's address as the source.
 	Masquerades func(netip.Addr) bool
 	// Tunnelled reports whether the way to an address of another node's pod is a tunnel.
 	Tunnelled func(netip.Addr) bool
@@ -140,7 +140,7 @@ func (x Explainer) NodeAt(addr netip.Addr) string {
 	return ""
 }
 
-// addressOf returns a node's own address, or the zero Addr if no pod tells of it.
+// addressOf returns a node's own address, or the zero Addr if no pod's status has it.
 func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
 	for _, pod := range c.pods {
 		for _, addr := range pod.NodeAddresses {
@@ -152,7 +152,8 @@ func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
 	return netip.Addr{}
 }
 
-// sourceOf returns the address from which one node sends to a pod on another. A tunnel has the first of the node's podCIDR.
+// sourceOf returns the address from which one node sends to a pod on another. A tunnel uses the first address of the node's
+// podCIDR.
 func (x Explainer) sourceOf(node, podsNode string, pod netip.Addr) netip.Addr {
 	family, subnets := kernel.FamilyOf(pod), x.podCIDRs[node]
 	first, remote := subnets.Of(family).Addr(), pod

@@ -13,18 +13,18 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 )
 
-// The frame is the rules that no pod and no policy changes.
+// The fixed rules are those that no pod and no policy changes.
 //
-// A new connection's pod is looked up in one map after another. Each leads to the
-// next policy that selects the pod, and the last to a denial. So a packet meets
-// only its own pods' policies, and a pod is nothing but elements.
+// A new connection's pod is looked up in one map after another. Each leads to the next policy that selects the pod, and the
+// last to a denial. So a packet meets only its own pods' policies, and adding a pod adds only set elements.
 
 const (
-	// Forged is the reason for a packet whose source is not its sender's, beside the two directions.
+	// Forged is the reason for denying a packet whose source address is not its sender's. The other two reasons are the
+	// directions.
 	Forged = "forged"
 	// LogGroup is the netfilter log's group that denied packets are copied to.
 	LogGroup = 0xc1ea
-	// LogsPerSecond limits that, for each reason.
+	// LogsPerSecond limits how many packets are logged for each reason.
 	LogsPerSecond = 20
 	// VacantChain counts the new connections with addresses of this node's that no attachment has. They are tracked like any other.
 	VacantChain = "vacant_address"
@@ -51,7 +51,7 @@ func podNetworkSet(family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: "pod_network" + digit(family)}
 }
 
-// reusedSet and trustingSet have the two sides of a reuse.
+// reusedSet has this node's reused addresses, and trustingSet the remote pods that trust their previous holders.
 func (d Direction) reusedSet(family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: fmt.Sprintf("reused_%s%s", d, digit(family))}
 }
@@ -60,7 +60,7 @@ func (d Direction) trustingSet(family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: fmt.Sprintf("trusting_%s%s", d, digit(family))}
 }
 
-// fixedRules gathers chains and sets.
+// fixedRules collects the chains and sets of the fixed rules.
 type fixedRules struct {
 	Settings
 	chains []ruleset.Chain
@@ -112,7 +112,8 @@ func newFixedRules(settings Settings, policyMaps int) *fixedRules {
 	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.dispatch(Ingress, f.countUnassigned(Ingress, Egress))...)
 
 	// IPVS takes a Service's packets from the input hook at priority 99, translates them, and sends them through the output
-	// hook with their clients' sources. So what is left in the first is for the host, and the second judges all but the host's own.
+	// hook with their clients' sources. So a packet that is still in the input hook after that is for the host, and the
+	// output hook checks every packet but the host's own.
 	const afterIPVS = 100
 	own := f.fromHost()
 	f.hooked(ruleset.Name{Text: "input_egress"}, nftables.ChainHookInput, afterIPVS, f.dispatch(Egress, tunnel.here)...)
@@ -144,12 +145,13 @@ func neighbourDiscovery() stmt.Clause {
 	return icmpTypes(neighbourSolicitation, neighbourAdvertisement)
 }
 
-// acceptEstablished lets the packets pass whose connection has been judged.
+// acceptEstablished accepts the packets of connections that have already been allowed.
 func acceptEstablished() stmt.Clause {
 	return rule(stmt.InState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), stmt.Accept)
 }
 
-// countUnassigned counts by the addresses that the directions' policies would select.
+// countUnassigned returns rules that count new connections from or to an address of this node's subnets that no attachment
+// has.
 func (f *fixedRules) countUnassigned(sides ...Direction) (rules []stmt.Clause) {
 	for _, subnet := range f.Subnets {
 		for _, d := range sides {
@@ -186,7 +188,8 @@ func (f *fixedRules) fromHost() []stmt.Clause {
 	}
 }
 
-// denyTunnelPorts keeps pods from handing the tunnel of this node or another a packet with any source they like inside.
+// denyTunnelPorts stops pods from sending to the overlay's port on any node, since the packet inside could have any source
+// address.
 func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Clause }) {
 	for _, family := range kernel.Families {
 		network := podNetworkSet(family)
@@ -214,8 +217,8 @@ func (f *fixedRules) reuse() (rules []stmt.Clause) {
 	return rules
 }
 
-// dropResumed keeps a connection that was cut from coming back. Tracking would
-// take the server's next segment for the start of one the other way, which may be allowed.
+// dropResumed stops a TCP connection that was cut from resuming. Conntrack would take the server's next segment for the start
+// of a connection in the opposite direction, which may be allowed.
 func (f *fixedRules) dropResumed(d Direction) (rules []stmt.Clause) {
 	const syn, ack = 0x02, 0x10
 	for _, family := range f.Families {

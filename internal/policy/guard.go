@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 )
 
-// Policies know a pod by its address, so each pod's link may use only the pod's own.
+// Policies identify a pod by its address. So the source filter lets each pod's link send only from that pod's addresses.
 
 func onBridgeNamed(text string) ruleset.Name { return ruleset.Name{Bridge: true, Text: text} }
 
@@ -68,7 +68,7 @@ func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt
 	return append(rules, rule(stmt.MemberOf(f.set(linksSet(bridge), nftables.TypeIFName), stmt.InputLink), stmt.Goto("other_source")))
 }
 
-// filterRoutedSources is for routed pods. It comes before tracking, which a forged packet must not reach.
+// filterRoutedSources is for routed pods. It comes before conntrack, which a forged packet must not reach.
 func (f *fixedRules) filterRoutedSources() {
 	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.sourceFilter(false, stmt.IsFamily)...)
 }
@@ -103,8 +103,9 @@ func (f *fixedRules) filterMACs() stmt.Clause {
 		stmt.MemberOf(f.set(podMACs, nftables.TypeEtherAddr), source), stmt.MemberOf(linksSet(true).Text, stmt.InputLink), stmt.Goto(DeniedChain(Forged)))
 }
 
-// filterNeighbourDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a neighbour's cache.
-// A cache learns from the source of a solicitation and the target of an advertisement, and a check for a duplicate ends its target's.
+// filterNeighbourDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a
+// neighbour's cache. A cache learns from the source of a solicitation and the target of an advertisement, and a duplicate
+// address check can make the target's owner give its address up.
 func (f *fixedRules) filterNeighbourDiscovery() (rules []stmt.Clause) {
 	ipv6, source := onBridge(kernel.IPv6), stmt.Source(kernel.IPv6)
 	f.sets = append(f.sets, ruleset.Set{Name: portTargets, Key: []string{nftables.TypeIFName.Name}, Verdicts: true})

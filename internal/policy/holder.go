@@ -9,8 +9,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// holder is who has an address. Where the statuses of several pods list it and nothing
-// on this node says which is right, it has only the rights that they all share.
+// holder is the pod that has an address. If the statuses of several pods list the address, and nothing on this node says
+// which is right, the address gets only the rights that all those candidates share.
 type holder struct {
 	// candidates is empty for an address outside the cluster.
 	candidates []candidate
@@ -22,13 +22,14 @@ type candidate struct {
 	*Pod
 	// namespace is nil while its labels are not known.
 	namespace Labels
-	// doubted says that its node is not known to have the address. Its own policies apply, and no other pod's take it for a peer.
+	// doubted says that its node is not known to have the address. Its own policies apply, but no other pod's policy accepts
+	// it as a peer.
 	doubted bool
 }
 
 func (h holder) isPod() bool { return len(h.candidates) > 0 }
 
-// all reports whether the holder is a pod, and a test holds whichever claimant it is.
+// all reports whether the holder is a pod, and every candidate passes the test.
 func (h holder) all(test func(candidate) bool) bool {
 	return h.isPod() && !slices.ContainsFunc(h.candidates, func(c candidate) bool { return !test(c) })
 }
@@ -58,7 +59,7 @@ func (h holder) portsNamed(name string, protocol ledger.Protocol) (numbers []uin
 	return numbers
 }
 
-// at says who has an address. An attachment here knows best.
+// at returns the holder of an address. An attachment on this node takes precedence over the pods' statuses.
 func (c *Cluster) at(addr netip.Addr) holder {
 	switch l := c.attached[addr]; {
 	case l == nil:
@@ -88,7 +89,7 @@ func (c *Cluster) byStatus(addr netip.Addr) (h holder) {
 	return h
 }
 
-// plausibility is how far a pod's status is believed. Of several claims to an address, only those with the most count.
+// plausibility is how far a pod's status is believed. If several pods list an address, only the most plausible ones count.
 type plausibility int
 
 const (
@@ -112,7 +113,7 @@ func (c *Cluster) plausibilityOf(node string, addr netip.Addr) plausibility {
 	case exists && !subnet.IsValid():
 		return plausible // It has some other source of addresses.
 	case !exists && within(c.networks, addr):
-		return plausible // The overlay keeps the route of a node that a damaged store has lost.
+		return plausible // The overlay keeps the route of a node that a restored or emptied store has lost.
 	}
 	return doubtful
 }
@@ -123,7 +124,7 @@ func within(ranges []netip.Prefix, addr netip.Addr) bool {
 	return found || next > 0 && ranges[next-1].Contains(addr)
 }
 
-// SetPodCIDRs replaces those of all the nodes.
+// SetPodCIDRs replaces the podCIDRs of all nodes.
 func (c *Cluster) SetPodCIDRs(all map[string]kernel.PerFamily[netip.Prefix]) {
 	var subnets []netip.Prefix
 	for _, own := range all {
@@ -141,7 +142,7 @@ func (c *Cluster) SetNetworks(networks []netip.Prefix) {
 	}
 }
 
-// touchChangedSince touches the addresses whose claims had another credit before.
+// touchChangedSince marks the addresses for which some pod's plausibility has changed.
 func (c *Cluster) touchChangedSince(before Cluster) {
 	for addr, pods := range c.listedBy {
 		if slices.ContainsFunc(pods, func(pod *Pod) bool { return before.plausibilityOf(pod.Node, addr) != c.plausibilityOf(pod.Node, addr) }) {

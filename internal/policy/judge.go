@@ -15,11 +15,12 @@ type selection struct {
 	direction Direction
 }
 
-// keptSelections is well above what a node's pods take. Pods that have changed or gone make up the rest.
+// keptSelections limits the cache of selections. It is well above what a node's pods need, so the cache fills up only with
+// pods that have changed or gone.
 const keptSelections = 4096
 
-// isolating returns the policies that select a pod in a direction. One whose
-// labels are not known may be selected by any, and is allowed nothing.
+// isolating returns the policies that select a pod in a direction. A pod whose labels are not known counts as selected by
+// every policy, and is allowed nothing.
 func (c *Cluster) isolating(pod *Pod, d Direction) []*Policy {
 	policies, known := c.selections[selection{pod, d}]
 	if known || pod == nil {
@@ -37,7 +38,8 @@ func (c *Cluster) isolating(pod *Pod, d Direction) []*Policy {
 	return policies
 }
 
-// selecting returns the policies that isolate any claimant of an address, and those of them whose rules count: they select every claimant that is isolated.
+// selecting returns the policies that isolate any candidate for an address. granting has those whose rules may allow traffic,
+// which are the ones that select every isolated candidate.
 func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Policy) {
 	for _, one := range h.candidates {
 		own := c.isolating(one.Pod, d)
@@ -57,7 +59,7 @@ func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Polic
 	return isolating, granting
 }
 
-// End names the holder of an address, or each pod that may be that.
+// End names the pod that has an address, or each pod that may have it.
 func (c *Cluster) End(addr netip.Addr) agentapi.End {
 	var names []string
 	for _, one := range c.at(addr).candidates {
@@ -71,7 +73,7 @@ func (c *Cluster) Isolating(flow agentapi.Flow, d Direction) []string {
 	return c.rule(flow, d).Isolating
 }
 
-// Judge says what the policies make of a connection. ownAddress tells those of this node.
+// Judge says whether the policies allow a connection, and why. ownAddress reports whether an address is this node's.
 func (c *Cluster) Judge(flow agentapi.Flow, ownAddress func(netip.Addr) bool) agentapi.Explanation {
 	e := agentapi.Explanation{Flow: flow, Egress: c.rule(flow, Egress), Ingress: c.rule(flow, Ingress)}
 	if flow.From.Address == flow.To.Address {
@@ -90,7 +92,8 @@ func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bo
 		server.isPod() && server.here && ownAddress(flow.From.Address)
 }
 
-// Forbids reports whether this node would not let a connection start. It is asked of every tracked one, so it words nothing.
+// Forbids reports whether this node would not let a connection start. It is called for every conntrack entry, so it builds no
+// explanation.
 func (c *Cluster) Forbids(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
 	denies := func(d Direction) bool {
 		own, _ := d.ends(flow)

@@ -16,7 +16,7 @@ func linkLocalOf(mac net.HardwareAddr) netip.Addr {
 	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
 }
 
-// sourceFilter is the elements and chains that follow from the pods' links.
+// sourceFilter is the elements and chains that keep each pod's link to the pod's own addresses.
 type sourceFilter struct {
 	elements map[ruleset.Element]bool
 	// targets has the addresses that each chain lets a pod answer for.
@@ -31,7 +31,7 @@ func (g sourceFilter) add(set ruleset.Name, fields ...[]byte) {
 	g.elements[ruleset.Element{Set: set, Key: ruleset.Key(key)}] = true
 }
 
-// updateSourceFilter brings the elements and chains for the node's own pods in line.
+// updateSourceFilter adds to the change what updates the source filter, and the other sets of this node's own addresses.
 func (c *Compiler) updateSourceFilter(cluster *Cluster, change *ruleset.Change) {
 	now := sourceFilter{make(map[ruleset.Element]bool, len(c.sourceFilter.elements)), map[ruleset.Name][]netip.Addr{}}
 	addresses := func(set func(kernel.Family) ruleset.Name, all []netip.Addr) {

@@ -15,7 +15,7 @@ import (
 
 // Local is an attachment on this node. It knows its addresses before the API does.
 type Local struct {
-	// Pod is zero for a container that is none.
+	// Pod is zero for a container that is not a pod.
 	Pod       ledger.Pod
 	Link      string
 	Bridged   bool
@@ -31,7 +31,7 @@ type local struct {
 	pod *Pod
 }
 
-// Attach adds an attachment, or replaces that of its tag.
+// Attach adds an attachment, or replaces the one with the same tag.
 func (c *Cluster) Attach(tag ledger.Tag, attachment Local) {
 	l := &local{Local: attachment}
 	if pod := c.pods[nameOf(l.Pod)]; pod.runs(l.Pod) {
@@ -45,7 +45,7 @@ func (c *Cluster) Attach(tag ledger.Tag, attachment Local) {
 	c.indexAttachments()
 }
 
-// Detach removes one.
+// Detach removes an attachment.
 func (c *Cluster) Detach(tag ledger.Tag) {
 	if old := c.locals[tag]; old != nil {
 		delete(c.locals, tag)
@@ -74,7 +74,7 @@ func (c *Cluster) indexAttachments() {
 	}
 }
 
-// AddressesOf returns a pod's, which an attachment here may know before its status does.
+// AddressesOf returns a pod's addresses. An attachment on this node may have them before the pod's status does.
 func (c *Cluster) AddressesOf(pod *Pod) []netip.Addr {
 	var newest *local
 	for _, l := range c.locals {
@@ -118,7 +118,8 @@ func (c *Cluster) Sender(link string) string {
 	return ""
 }
 
-// links has the newest for each name. Calico's names are a pod's, so a dead sandbox's record may have a living one's link.
+// links returns the newest attachment for each link name. Calico names a link after its pod, so the record of a dead sandbox
+// may name the link of a living one.
 func (c *Cluster) links() map[string]*local {
 	newest := make(map[string]*local, len(c.locals))
 	for _, l := range c.locals {
@@ -165,7 +166,8 @@ func (c *Cluster) MACTaken(wanted Local) (link string, mac net.HardwareAddr) {
 	return "", nil
 }
 
-// Families returns those of the cluster's networks, and any other that a pod here has from a pool of its own.
+// Families returns the address families of the cluster's networks, and any other family that a pod here has from a pool of
+// its own.
 func (c *Cluster) Families(networks []netip.Prefix) []kernel.Family {
 	return slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
 		for addr := range c.attached {

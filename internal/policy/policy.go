@@ -12,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Labels are a pod's or a namespace's.
+// Labels are the labels of a pod or a namespace.
 type Labels = map[string]string
 
 // Selector picks pods or namespaces. The zero value picks all.
@@ -21,7 +21,7 @@ type Selector struct {
 	MatchExpressions []Requirement `json:"matchExpressions,omitempty"`
 }
 
-// Requirement is one test of a Selector's.
+// Requirement is one test in a Selector.
 type Requirement struct {
 	Key      string   `json:"key"`
 	Operator string   `json:"operator"`
@@ -45,10 +45,10 @@ func (s *Selector) Matches(labels Labels) bool {
 	return true
 }
 
-// Direction is as the selected pod sees it.
+// Direction is the direction of a connection, as the selected pod sees it.
 type Direction string
 
-// The two.
+// The directions.
 const (
 	Ingress Direction = "ingress"
 	Egress  Direction = "egress"
@@ -62,7 +62,7 @@ type Policy struct {
 	Spec
 }
 
-// Spec is a policy's, as the API has it.
+// Spec is a policy's specification, as the API has it.
 type Spec struct {
 	PodSelector Selector `json:"podSelector"`
 	Ingress     []Rule   `json:"ingress,omitempty"`
@@ -84,13 +84,13 @@ type Peer struct {
 	IPBlock           *IPBlock  `json:"ipBlock,omitempty"`
 }
 
-// IPBlock is a network less some of its parts.
+// IPBlock is a network, except for some of its subnets.
 type IPBlock struct {
 	CIDR   string   `json:"cidr"`
 	Except []string `json:"except,omitempty"`
 }
 
-// Port is a protocol's, by number, range or name. With neither number nor name it is all of them.
+// Port selects a protocol's ports by number, range or name. With neither a number nor a name, it selects all of them.
 type Port struct {
 	Protocol string `json:"protocol,omitempty"`
 	Port     PortID `json:"port,omitzero"`
@@ -103,7 +103,7 @@ type PortID struct {
 	Name   string
 }
 
-// UnmarshalJSON takes either.
+// UnmarshalJSON accepts a number or a string.
 func (p *PortID) UnmarshalJSON(text []byte) error {
 	if strings.HasPrefix(string(text), `"`) {
 		return json.Unmarshal(text, &p.Name)
@@ -111,7 +111,7 @@ func (p *PortID) UnmarshalJSON(text []byte) error {
 	return json.Unmarshal(text, &p.Number)
 }
 
-// MarshalJSON gives either.
+// MarshalJSON writes the name if there is one, and otherwise the number.
 func (p PortID) MarshalJSON() ([]byte, error) {
 	if p.Name != "" {
 		return json.Marshal(p.Name)
@@ -119,14 +119,14 @@ func (p PortID) MarshalJSON() ([]byte, error) {
 	return json.Marshal(p.Number)
 }
 
-// ProtocolNamed takes the API's spelling, in which none is TCP.
+// ProtocolNamed converts the API's name of a protocol. An empty name means TCP.
 func ProtocolNamed(name string) ledger.Protocol {
 	return ledger.Protocol(strings.ToLower(cmp.Or(name, "tcp")))
 }
 
 func (p *Policy) String() string { return p.Namespace + "/" + p.Name }
 
-// isolates reports whether the policy speaks of a direction.
+// isolates reports whether the policy applies to a direction.
 func (p *Policy) isolates(d Direction) bool {
 	if len(p.PolicyTypes) == 0 {
 		return d == Ingress || len(p.Egress) > 0
@@ -159,7 +159,7 @@ func (p Peer) covers(own, namespace string, labels Labels) bool {
 	return p.PodSelector != nil && namespace == own
 }
 
-// picks reports whether it takes a pod of a namespace that it covers.
+// picks reports whether the peer selects a pod, given that it covers the pod's namespace.
 func (p Peer) picks(pod *Pod) bool {
 	return !pod.Unknown && (p.PodSelector == nil || p.PodSelector.Matches(pod.Labels))
 }

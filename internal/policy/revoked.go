@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Revoked is a UDP or SCTP flow that was cut. Its server's next packet would pass for the start of
-// a flow the other way, which may be allowed, and the client's would then pass for answers.
+// Revoked is a UDP or SCTP flow that was cut. Conntrack would take its server's next packet for the start of a flow in the
+// opposite direction, which may be allowed. The client's packets would then pass as replies.
 type Revoked struct {
 	Protocol       ledger.Protocol
 	Client, Server netip.AddrPort
@@ -29,12 +29,12 @@ func RevokedSet(family kernel.Family) ruleset.Name {
 	return ruleset.Name{Text: "revoked" + digit(family)}
 }
 
-// Flow returns it as the policies judge it.
+// Flow returns the flow in the form that policies are checked against.
 func (r Revoked) Flow() agentapi.Flow {
 	return agentapi.Flow{From: agentapi.End{Address: r.Client.Addr()}, To: agentapi.End{Address: r.Server.Addr()}, Protocol: r.Protocol, Port: r.Server.Port()}
 }
 
-// Element returns it as its set holds it.
+// Element returns the flow as an element of RevokedSet.
 func (r Revoked) Element() ruleset.Element {
 	return ruleset.Element{Set: RevokedSet(kernel.FamilyOf(r.Client.Addr())), Key: ruleset.Key(stmt.Concat([]byte{r.Protocol.Number()},
 		r.Server.Addr().AsSlice(), stmt.Port(r.Server.Port()), r.Client.Addr().AsSlice(), stmt.Port(r.Client.Port())))}

@@ -18,11 +18,11 @@ type Settings struct {
 	// Subnets are this node's, and Families those that pods have.
 	Subnets  []netip.Prefix
 	Families []kernel.Family
-	// TunnelPorts are those of a tunnel that would take a pod's word for a packet's source.
+	// TunnelPorts are those of a tunnel that does not authenticate the source of the packets inside.
 	TunnelPorts []uint16
 	// Bridges says that the kernel can filter on a bridge's ports.
 	Bridges bool
-	// Audit drops nothing, and KeepConnections nothing of a connection that has started.
+	// With Audit, nothing is dropped. With KeepConnections, a connection that has started is never cut.
 	Audit, KeepConnections bool
 }
 

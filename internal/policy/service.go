@@ -9,10 +9,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Service is what kube-proxy needs of one.
+// Service has the fields of a Service that kube-proxy uses.
 type Service struct {
 	Namespace, Name, ExternalName string
-	// ClusterIPs is empty for a headless one. ExternalIPs includes its load balancer's.
+	// ClusterIPs is empty for a headless Service. ExternalIPs includes the addresses of its load balancer.
 	ClusterIPs, ExternalIPs []netip.Addr
 	// BalancerIPs take only clients in SourceRanges, if any of those is of their family.
 	BalancerIPs  []netip.Addr
@@ -22,7 +22,7 @@ type Service struct {
 	InternalLocal, ExternalLocal bool
 }
 
-// ServicePort is one of a Service's.
+// ServicePort is a port of a Service.
 type ServicePort struct {
 	Name             string
 	Protocol         ledger.Protocol
@@ -89,13 +89,13 @@ func (f Front) treatment(fromPod, fromSameNode bool) (local, masqueraded bool) {
 	case !f.Service.ExternalLocal:
 		return false, true
 	case fromPod || fromSameNode:
-		return false, !fromPod // The external policy is not for those.
+		return false, !fromPod // The external traffic policy does not apply to these clients.
 	default:
 		return true, false
 	}
 }
 
-// FrontAt returns the front, less its endpoints, that a port of one of the Service's own addresses is.
+// FrontAt returns the front for a port on one of the Service's own addresses, without its endpoints.
 func (s *Service) FrontAt(at netip.AddrPort, protocol ledger.Protocol) (Front, error) {
 	var offered []string
 	for _, port := range s.Ports {
@@ -107,8 +107,8 @@ func (s *Service) FrontAt(at netip.AddrPort, protocol ledger.Protocol) (Front, e
 	return Front{}, fmt.Errorf("the Service %s has no port %d/%s; it has %v", s, at.Port(), protocol, offered)
 }
 
-// FindFront returns the front that an address and port are, if they are one. A Service's has no endpoints yet.
-// node is the node that has the address, if any.
+// FindFront returns the front at an address and port, if there is one. The caller fills in a Service's endpoints. node is the
+// node that has the address, if any.
 func (c *Cluster) FindFront(services []*Service, at netip.AddrPort, protocol ledger.Protocol, node string) (front Front, found bool, err error) {
 	for _, s := range services {
 		// Several Services can share an external address.

@@ -44,7 +44,7 @@ func (g *group) concerns(namespace string, labels Labels) bool {
 	return g.port != "" || g.peer.covers(g.namespace, namespace, labels)
 }
 
-// elements returns those that the holder of an address has in the group.
+// elements returns the elements that an address contributes to the group's set.
 func (g *group) elements(addr netip.Addr, h holder) (all []ruleset.Element) {
 	name := *g.names.Of(kernel.FamilyOf(addr))
 	switch {

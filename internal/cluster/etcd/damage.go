@@ -14,10 +14,10 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// An etcd that was restored or emptied accepts a watch from a revision that it has yet to reach,
-// and stays silent. The client resumes watches so by itself, and they are ended here instead.
+// An etcd that was restored or emptied accepts a watch from a revision that it has yet to reach, and stays silent. The client
+// library resumes a broken watch in just that way, so this file ends the watch and lists again instead.
 
-// checkEvery is how soon that is noticed behind a proxy, which keeps the watch open.
+// checkEvery is how soon a restored etcd is noticed behind a proxy, which keeps the watch open.
 const checkEvery = 30 * time.Second
 
 func (r *Registry) relist() {
@@ -69,7 +69,8 @@ func (r *Registry) check(ctx context.Context) (wentBack bool) {
 	return answer.Header.Revision < known
 }
 
-// historyDiffers tells a key that a new list lacks since it was deleted from one that this etcd has never had.
+// historyDiffers reports whether a key that the new list lacks was never in this etcd, as after a restore, rather than
+// deleted from it.
 func (r *Registry) historyDiffers(ctx context.Context, entries map[string]entry) bool {
 	var newest entry
 	r.mu.Lock()
@@ -83,7 +84,7 @@ func (r *Registry) historyDiffers(ctx context.Context, entries map[string]entry)
 	if newest.key == "" {
 		return false
 	}
-	// After a compaction there is no telling.
+	// After a compaction the read fails, and the two cases cannot be told apart.
 	answer, err := r.client.Get(ctx, newest.key, clientv3.WithRev(known), clientv3.WithCountOnly())
 	return err == nil && answer.Count == 0
 }
@@ -111,14 +112,16 @@ func (r *Registry) Damage() cluster.Damage {
 	return r.damage
 }
 
-// outdated reports whether a key is older than the node's own was, and so comes from a backup. A reservation stands all the same.
+// outdated reports whether a key is older than the node's own was, and so comes from a backup. An administrator's reservation
+// is never outdated.
 func (r *Registry) outdated(e entry) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return e.lease != clientv3.NoLease && e.revision < r.own.revision
 }
 
-// deleteBackupKeys deletes the keys from a backup that give this node's subnets to one which had gone before it came.
+// deleteBackupKeys deletes the keys that a backup has brought back, and that give this node's subnets to a node which left
+// before this one joined.
 func (r *Registry) deleteBackupKeys(ctx context.Context, self cluster.Node) error {
 	var competing []entry
 	r.mu.Lock()

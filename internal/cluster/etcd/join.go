@@ -62,7 +62,7 @@ func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (self cluste
 	return self, max(time.Until(r.renewAt), time.Millisecond), nil
 }
 
-// ensureKey makes sure that the node has a key which says what it should.
+// ensureKey makes sure that the node has a key with the right subnets and value.
 func (r *Registry) ensureKey(ctx context.Context, self cluster.Node) (_ cluster.Node, err error) {
 	r.mu.Lock()
 	seen := r.revision
@@ -202,7 +202,7 @@ func (r *Registry) renew(ctx context.Context, lease clientv3.LeaseID) error {
 	return nil
 }
 
-// write puts self in the place of own, which may be the zero entry. seen is the revision that its subnets were chosen at.
+// write replaces the key own with self. own may be the zero entry. seen is the revision that its subnets were chosen at.
 func (r *Registry) write(ctx context.Context, self cluster.Node, own entry, seen int64) error {
 	// With IPv6, several keys can have one IPv4 subnet, and all start alike.
 	key, alike := r.subnetsKey()+keyName(self.Subnets()...), r.subnetsKey()+keyName(self.Ends.V4.Subnet)
@@ -212,7 +212,8 @@ func (r *Registry) write(ctx context.Context, self cluster.Node, own entry, seen
 	if own.Ends.V4.Subnet != self.Ends.V4.Subnet {
 		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(alike), "=", 0).WithPrefix())
 	}
-	// No key starts with an IPv6 subnet, so one is free only if no node has come since.
+	// No key starts with an IPv6 subnet, so an IPv6 subnet is known to be free only if no node has joined since it was
+	// chosen.
 	if self.Ends.V6.Subnet.IsValid() && own.Ends.V6.Subnet != self.Ends.V6.Subnet {
 		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(r.subnetsKey()), "<", seen+1).WithPrefix())
 	}

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// login signs calls with a user's token, in the client's place. That one sends its stale token along
-// when it asks for the next, which etcd 3.4 refuses, so it never recovers from an expiry or a restart.
+// login signs calls with a user's token, instead of the client library. The library sends its stale token along when it asks
+// for a new one, which etcd 3.4 refuses, so it never recovers from an expiry or a restart.
 type login struct {
 	user, password string
 	token          atomic.Pointer[string]

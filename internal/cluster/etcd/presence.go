@@ -28,7 +28,8 @@ func (r *Registry) presenceAt(addr netip.Addr) (key, name string) {
 	return r.key("cleat", "present", addr.String()), r.options.Identity + " " + r.options.Hostname
 }
 
-// usedByOther reports whether another living node has the address. It asks etcd once at most, and never after appear.
+// usedByOther reports whether another living node has the address. It asks etcd once at most, and never after
+// announcePresence.
 func (r *Registry) usedByOther(addr netip.Addr) bool {
 	if known, found := r.usedByOthers.Load(addr); found {
 		return known.(bool)
@@ -65,7 +66,7 @@ func (r *Registry) announcePresence(ctx context.Context, addr netip.Addr) error 
 	}
 	key, name := r.presenceAt(addr)
 	put := clientv3.OpPut(key, name, clientv3.WithLease(lease.ID))
-	// An agent that was killed leaves a key that its successor knows for its own.
+	// An agent that was killed leaves its key, which the next agent on this host recognises by its value.
 	own := clientv3.OpTxn([]clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "=", name)}, []clientv3.Op{put}, nil)
 	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).Then(put).Else(clientv3.OpGet(key), own).Commit()
 	switch {

@@ -27,7 +27,7 @@ import (
 
 const requestTimeout = 5 * time.Second
 
-// Options are flanneld's for etcd, and what is known of the local node.
+// Options has flanneld's options for etcd, and what is known of the local node.
 type Options struct {
 	Endpoints                 []string
 	Prefix                    string
@@ -46,7 +46,7 @@ type Options struct {
 type Registry struct {
 	options  Options
 	settings clientv3.Config
-	// formerSubnets is options.Former as it was given. Join changes that.
+	// formerSubnets is the original value of options.Former, which Join changes.
 	formerSubnets []netip.Prefix
 	// client and pools are set by Config, which comes before all else.
 	client *clientv3.Client
@@ -65,7 +65,7 @@ type Registry struct {
 
 	// endWatch makes Follow start again from a new list.
 	endWatch atomic.Pointer[context.CancelFunc]
-	// usedByOthers caches rivalled by address.
+	// usedByOthers caches usedByOther by address.
 	usedByOthers sync.Map
 	// lastDialError is why the last call did not get through. The client would only say that time ran out.
 	lastDialError atomic.Pointer[string]
@@ -252,7 +252,7 @@ func (r *Registry) note(pair *mvccpb.KeyValue, deleted bool) {
 	}
 }
 
-// entryAt returns the entry that has an address. Of several, it is the first that fits the pools.
+// entryAt returns the entry that has an address. If there are several, it is the first that fits the pools.
 func (r *Registry) entryAt(addr netip.Addr) (best entry, found bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -272,7 +272,7 @@ func (r *Registry) entryAt(addr netip.Addr) (best entry, found bool) {
 func (r *Registry) Profile(addr netip.Addr) (cluster.Profile, error) {
 	own, found := r.entryAt(addr)
 	if found && r.usedByOther(addr) {
-		own = entry{} // This node's devices would get the other's MAC addresses, and keep them.
+		own = entry{} // Otherwise this node's devices would get the other node's MAC addresses, and keep them.
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -300,7 +300,7 @@ func (r *Registry) Nodes() []cluster.Node {
 	return nodes
 }
 
-// MarkReady implements cluster.Registry. etcd has no place for it.
+// MarkReady implements cluster.Registry. etcd has no key for readiness, so it does nothing.
 func (*Registry) MarkReady(context.Context) error { return nil }
 
 // Close implements cluster.Registry.

@@ -37,11 +37,12 @@ const requestTimeout = 30 * time.Second
 type Access struct {
 	// Server, if set, overrides the address.
 	Server, Kubeconfig string
-	// Account is a directory with a service account, and Service the address that a pod is given. They count with no Kubeconfig.
+	// Account is a directory with a service account, and Service the address that a pod is given. They are used only if there
+	// is no Kubeconfig.
 	Account, Service string
 }
 
-// Namespace returns that of the kubeconfig's context, if it names one.
+// Namespace returns the namespace of the kubeconfig's context, if it names one.
 func (access Access) Namespace() string {
 	if config, err := clientcmd.LoadFromFile(access.Kubeconfig); err == nil && config.Contexts[config.CurrentContext] != nil {
 		return config.Contexts[config.CurrentContext].Namespace
@@ -64,7 +65,7 @@ func Connect(access Access) (*Client, error) {
 	return c, err
 }
 
-// authorized tries once more, with the credentials read afresh, if the server rejects those in hand.
+// authorized tries once more, with the credentials read afresh, if the server rejects the current ones.
 func (c *Client) authorized(try func(*rest.RESTClient) error) error {
 	err := try(c.rest.Load())
 	if !apierrors.IsUnauthorized(err) {

@@ -21,7 +21,7 @@ const (
 	reopenWithin = 10 * time.Second
 )
 
-// contact knows up to when the feeds have all that the server has.
+// contact tracks the time up to which the feeds are known to be current.
 type contact struct {
 	mu sync.Mutex
 	// lastResponse is when the server last sent a change or answered a probe, and probeErr why the last probe failed.
@@ -30,14 +30,15 @@ type contact struct {
 	feeds        []*feedState
 }
 
-// feedState is one feed's part in the contact.
+// feedState is the state of one feed's watch.
 type feedState struct {
 	*contact
 	path string
-	// closedAt is zero while its watch is open. Otherwise currentAt is when it last had all, and err why it has no watch, if that is known.
+	// closedAt is zero while its watch is open. Otherwise currentAt is when the feed was last current, and err why it has no
+	// watch, if that is known.
 	closedAt, currentAt time.Time
 	err                 error
-	// missed says that the server has been away since the feed was listed.
+	// missed says that the server has been unreachable since the feed was listed.
 	missed bool
 }
 
@@ -90,14 +91,15 @@ func (s *feedState) missedServer() bool {
 	return s.missed
 }
 
-// isUnreachable tells a server that does not answer, itself or behind a load balancer, from one that refuses.
+// isUnreachable reports whether an error means that the server did not answer, directly or behind a load balancer, rather
+// than that it refused.
 func isUnreachable(err error) bool {
 	refusal, answered := errors.AsType[*apierrors.StatusError](err)
 	return err != nil && (!answered || refusal.ErrStatus.Code >= http.StatusInternalServerError)
 }
 
-// LastContact returns the time up to which the feeds have all that the server has, which is zero until they are listed.
-// The error says why they are falling behind, if they are.
+// LastContact returns the time up to which the feeds are known to be current, which is zero until they are listed. The error
+// says why they are falling behind, if they are.
 func (c *Client) LastContact() (last time.Time, err error) {
 	c.contact.mu.Lock()
 	defer c.contact.mu.Unlock()
@@ -117,7 +119,8 @@ func (c *Client) LastContact() (last time.Time, err error) {
 	return last, err
 }
 
-// Probe tells idle watches from dead ones, until ctx ends. A busy cluster's server is never asked, nor one that is known to be away.
+// Probe checks that the server is still there whenever the watches are silent, until ctx ends. It sends nothing while changes
+// arrive, nor while no watch is open.
 func (c *Client) Probe(ctx context.Context) {
 	for pause := probeAfter; ; {
 		select {

@@ -34,18 +34,20 @@ type Feed[T Object] struct {
 	Reached func(version string)
 }
 
-// Follow feeds until ctx ends. client-go's reflector decides when to list and to watch, and how long to back off.
+// Follow passes the collection's objects to the callbacks until ctx ends. client-go's reflector decides when to list and to
+// watch, and how long to back off.
 func (f Feed[T]) Follow(ctx context.Context, client *Client) {
 	s := &source[T]{Feed: f, client: client, state: client.contact.track(f.Path)}
 	defer client.contact.forget(s.state)
 	reflector := cache.NewReflectorWithOptions(&cache.ListWatch{ListWithContextFunc: s.list, WatchFuncWithContext: s.watch}, nil, s,
 		cache.ReflectorOptions{Name: f.Path, TypeDescription: f.Path})
-	// It sits out some of its pauses whatever ctx says. It would log every failed try, whose cause LastContact has.
+	// The reflector ignores ctx during some of its pauses, so nothing waits for it. Its log is discarded, since it would log
+	// every failed try, and LastContact has the cause.
 	go reflector.RunWithContext(klog.NewContext(ctx, klog.Logger{}))
 	<-ctx.Done()
 }
 
-// source is the reflector's way to a feed's collection, and its store.
+// source lists and watches a feed's collection for the reflector, and is also the reflector's store.
 type source[T Object] struct {
 	Feed[T]
 	client *Client
@@ -55,12 +57,12 @@ type source[T Object] struct {
 const (
 	// listTimeout is twice what a server gives a request by default.
 	listTimeout = 2 * time.Minute
-	// pageSize is the reflector's own, for a list that an older server reads from etcd.
+	// pageSize is the reflector's default, for a list that an older server reads from etcd.
 	pageSize = 500
 )
 
-// errRelist ends the resumption of a watch. A server that was away may have been restored
-// from a backup, and would then accept a watch from a version that it has yet to reach, and stay silent.
+// errRelist ends the resumption of a watch. A server that was unreachable may have been restored from a backup, and would
+// then accept a watch from a version that it has yet to reach, and stay silent.
 var errRelist = errors.New("the API server was away, so the collection is read afresh")
 
 // open sends the reflector's request. The body ends with the timeout at the latest.
@@ -73,7 +75,7 @@ func (s *source[T]) open(ctx context.Context, options metav1.ListOptions, timeou
 	return body, err
 }
 
-// beginList reports whether the versions that were heard so far may mean nothing to the server.
+// beginList reports whether the versions that were received so far may mean nothing to the server.
 func (s *source[T]) beginList() (afresh bool) {
 	if s.Listing != nil {
 		s.Listing()
@@ -82,7 +84,7 @@ func (s *source[T]) beginList() (afresh bool) {
 }
 
 func (s *source[T]) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-	// A cache that lags could undo what was heard before the outage, so that list must be current.
+	// A cache that lags could undo what was received before the outage, so that list must be current.
 	if options.Continue == "" && s.beginList() && options.ResourceVersion != "0" {
 		options.ResourceVersion = ""
 	}

@@ -35,12 +35,12 @@ func (n nodeObject) Identity() Meta { return n.Metadata.Meta }
 // member is all that matters of a Node object. Most updates leave it as it is.
 type member struct {
 	cluster.Node
-	// joined says that it has published itself. silent says that its kubelet has stopped reporting.
+	// joined says that it has published itself. unresponsive says that its kubelet has stopped reporting.
 	joined, unresponsive bool
 	podCIDRs             kernel.PerFamily[netip.Prefix]
 }
 
-// annotations is the start of the name of each.
+// annotations is the prefix of the names of Flannel's annotations.
 type annotations string
 
 func parsePrefix(prefix string) (annotations, error) {
@@ -94,7 +94,7 @@ func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr
 	return addr, nil
 }
 
-// member has a subnet only in the families that the node publishes an address for.
+// member converts a Node object. The result has a subnet only in the families that the node publishes an address for.
 func (a annotations) member(n nodeObject) member {
 	values, subnets := n.Metadata.Annotations, n.subnets()
 	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]}, joined: values[a.joined()] == "true", unresponsive: n.condition("Ready") == "Unknown"}

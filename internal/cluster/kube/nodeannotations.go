@@ -15,7 +15,7 @@ type nodeMetadata struct {
 	}
 }
 
-// metadataOnly spares the server and the agent the nodes' status, which is most of their size.
+// metadataOnly asks the server to leave out the nodes' status, which is most of their size.
 func metadataOnly(request *rest.Request, kind string) *rest.Request {
 	return request.SetHeader("Accept", "application/json;as="+kind+";g=meta.k8s.io;v=v1,application/json")
 }
@@ -63,7 +63,7 @@ func (c *Client) HasPods(ctx context.Context, node string) (bool, error) {
 	return len(list.Items) > 0, nil
 }
 
-// AnnotateNode goes by the node's status, which cannot change its taints or subnets.
+// AnnotateNode patches the node's status subresource, so the permission for it cannot change its taints or subnets.
 func (c *Client) AnnotateNode(ctx context.Context, name, key, value string) error {
 	change := map[string]map[string]map[string]string{"metadata": {"annotations": {key: value}}}
 	return c.Patch(ctx, Path("api/v1", "", "nodes", name)+"/status", change, nil)

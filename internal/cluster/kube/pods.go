@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Path returns that of an object, or with no name of a collection. group is as in "api/v1".
+// Path returns the API path of an object, or of a collection if name is empty. group is as in "api/v1".
 func Path(group, namespace, resource, name string) string {
 	path := "/" + group
 	if namespace != "" {
@@ -26,7 +26,7 @@ func Path(group, namespace, resource, name string) string {
 	return strings.TrimSuffix(path+"/"+resource+"/"+url.PathEscape(name), "/")
 }
 
-// Pod is what the plugins' questions need of one.
+// Pod has the fields of a pod that the plugins ask about.
 type Pod struct {
 	Metadata struct {
 		Meta
@@ -55,12 +55,12 @@ func (p Pod) Is(pod ledger.Pod) bool {
 	return pod.UID == "" || pod.UID == p.Metadata.UID || p.Metadata.Annotations[mirrorAnnotation] != ""
 }
 
-// Answer returns it for a plugin.
+// Answer converts the pod for a plugin.
 func (p Pod) Answer() agentapi.Pod {
 	return agentapi.Pod{Pod: ledger.Pod{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, UID: p.Metadata.UID}, Annotations: p.Metadata.Annotations}
 }
 
-// StatefulSet names its owner, if that is one.
+// StatefulSet returns the name of the StatefulSet that owns the pod, if any.
 func (p Pod) StatefulSet() string {
 	for _, owner := range p.Metadata.OwnerReferences {
 		if owner.Kind == "StatefulSet" {
@@ -70,7 +70,7 @@ func (p Pod) StatefulSet() string {
 	return ""
 }
 
-// Pods looks pods up. Once it follows a node's, most answers need no request.
+// Pods looks pods up. Once it follows a node's pods, most answers need no request.
 type Pods struct {
 	Client *Client
 
@@ -82,7 +82,7 @@ func nameOf(pod Pod) agentapi.Name {
 	return agentapi.Name{Namespace: pod.Metadata.Namespace, Name: pod.Metadata.Name}
 }
 
-// Follow keeps a node's pods at hand until ctx ends.
+// Follow keeps a cache of a node's pods until ctx ends.
 func (p *Pods) Follow(ctx context.Context, node string, changed func()) {
 	note := func(pod Pod, deleted bool) {
 		if p.known[nameOf(pod)] = pod.trimmed(); deleted {
@@ -109,7 +109,7 @@ func (p *Pods) Follow(ctx context.Context, node string, changed func()) {
 	}.Follow(ctx, p.Client)
 }
 
-// Known returns a pod that is at hand.
+// Known returns a pod from the cache.
 func (p *Pods) Known(pod ledger.Pod) (Pod, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -117,7 +117,8 @@ func (p *Pods) Known(pod ledger.Pod) (Pod, bool) {
 	return found, known && found.Is(pod)
 }
 
-// Get asks the API server unless the pod is at hand. Only a UID, which a static pod's object has in an annotation, tells it from its predecessor.
+// Get asks the API server unless the pod is in the cache. Only the UID tells a pod from an earlier one of the same name. A
+// static pod's object has that UID in an annotation.
 func (p *Pods) Get(ctx context.Context, pod ledger.Pod) (Pod, error) {
 	if found, known := p.Known(pod); known && pod.UID != "" && (pod.UID == found.Metadata.UID || pod.UID == found.Metadata.Annotations[mirrorAnnotation]) {
 		return found, nil
@@ -135,7 +136,7 @@ func (p *Pods) Fetch(ctx context.Context, pod ledger.Pod) (found Pod, _ error) {
 	return found.trimmed(), nil
 }
 
-// Annotate goes by the pod's status, which cannot change what it runs.
+// Annotate patches the pod's status subresource, so the permission for it cannot change what the pod runs.
 func (p *Pods) Annotate(ctx context.Context, change agentapi.Annotation) error {
 	path := Path("api/v1", change.Pod.Namespace, "pods", change.Pod.Name)
 	metadata := cni.Object{"annotations": cni.JSON(change.Values), "uid": cni.JSON(change.Pod.UID)}
@@ -172,7 +173,7 @@ func (p *Pods) Annotate(ctx context.Context, change agentapi.Annotation) error {
 	return err
 }
 
-// Post adds an event to a pod's.
+// Post creates an event about a pod.
 func (p *Pods) Post(ctx context.Context, event agentapi.Event, node string) error {
 	const longest = 1024
 	now := time.Now().UTC().Format(time.RFC3339)

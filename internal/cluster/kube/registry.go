@@ -106,7 +106,7 @@ func (r *Registry) noteReassignment() {
 	}
 }
 
-// PodCIDRs returns those of every node, also of one that has not joined.
+// PodCIDRs returns the subnets of every node, also of one that has not joined.
 func (r *Registry) PodCIDRs() map[string]kernel.PerFamily[netip.Prefix] {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -117,7 +117,7 @@ func (r *Registry) PodCIDRs() map[string]kernel.PerFamily[netip.Prefix] {
 	return all
 }
 
-// AmongFirst reports whether the local node is one of so many, in the order of the living nodes' names.
+// AmongFirst reports whether the local node is among the first count living nodes, in the order of their names.
 func (r *Registry) AmongFirst(count int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -129,7 +129,7 @@ func (r *Registry) AmongFirst(count int) bool {
 	return r.own != nil && count > 0
 }
 
-// note reports whether the change may matter.
+// note records a changed or deleted node, and reports whether the change may matter.
 func (r *Registry) note(node nodeObject, deleted bool) bool {
 	name, now := node.Metadata.Name, r.annotations.member(node)
 	if r.Noted != nil {
@@ -234,7 +234,8 @@ func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (cluster.Nod
 	return self, 0, nil
 }
 
-// refuseDuplicate passes over silent nodes, since one may be this machine under an earlier name.
+// refuseDuplicate fails if another node has published one of this node's addresses. It ignores unresponsive nodes, since one
+// may be this machine under an earlier name.
 func (r *Registry) refuseDuplicate(self cluster.Node) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -22,7 +22,7 @@ func (c *Client) Definition(ctx context.Context, name agentapi.Name) (agentapi.D
 	return agentapi.Definition{Config: found.Spec.Config, Resource: found.Metadata.Annotations["k8s.v1.cni.cncf.io/resourceName"]}, err
 }
 
-// PodCIDRs reads a node's.
+// PodCIDRs reads a node's subnets.
 func (c *Client) PodCIDRs(ctx context.Context, name string) ([]netip.Prefix, error) {
 	var node nodeObject
 	err := c.Get(ctx, Path("api/v1", "", "nodes", name), &node)
@@ -81,7 +81,7 @@ func (c *Client) ruleOutGroup(ctx context.Context, group string) (served bool, _
 	return true, nil
 }
 
-// ForPlugin words an error of the API server's for a plugin, and gives it its code.
+// ForPlugin rewords an error from the API server for a plugin, and gives it a CNI error code.
 func ForPlugin(err error) error {
 	switch {
 	case err == nil, cni.CodeOf(err) != cni.Internal:

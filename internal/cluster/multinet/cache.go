@@ -22,9 +22,9 @@ import (
 type Cache string
 
 const (
-	// DefaultCache is where it is, unless cniDir names another.
+	// DefaultCache is its usual directory, unless cniDir names another.
 	DefaultCache Cache = "/var/lib/cni/multus"
-	// PodInterface is what every runtime of pods calls the default one.
+	// PodInterface is what every runtime of pods calls the default interface.
 	PodInterface = "eth0"
 )
 
@@ -32,8 +32,8 @@ func (c Cache) resultPath(key ledger.Key) string {
 	return filepath.Join(string(c), "results", resultcache.FileName(key.Network, key.ContainerID, key.IfName))
 }
 
-// Members returns a container's networks. ifName is the default one's. A file
-// that a crash has torn is passed over for the results, which name them too.
+// Members returns a container's networks. ifName is the default network's interface. If a crash has left the container's file
+// corrupt, the cached results are used, which name the networks too.
 func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 	var entries []struct {
 		Bytes         []byte
@@ -72,7 +72,7 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 	return members
 }
 
-// Attachments returns those of every container that has a file.
+// Attachments returns the attachments of every container that has a file.
 func (c Cache) Attachments() (keys []ledger.Key) {
 	entries, _ := os.ReadDir(string(c))
 	for _, entry := range entries {
@@ -83,7 +83,7 @@ func (c Cache) Attachments() (keys []ledger.Key) {
 	return keys
 }
 
-// Has reports whether Multus has a file for a container, even a torn one.
+// Has reports whether Multus has a file for a container, even a corrupt one.
 func (c Cache) Has(containerID string) bool {
 	info, err := os.Stat(filepath.Join(string(c), containerID))
 	return err == nil && info.Mode().IsRegular()

@@ -20,7 +20,7 @@ const DefaultBinDir = "/opt/cni/bin"
 
 // Daemon is Multus's daemon-config.json.
 type Daemon struct {
-	// Keys has them all. Those that the plugin knows replace its own.
+	// Keys has all of the file's keys. Those that the plugin knows override the plugin's own.
 	Keys cni.Object `json:"-"`
 
 	CNIVersion          string `json:"cniVersion"`
@@ -33,7 +33,7 @@ type Daemon struct {
 	Config
 }
 
-// ParseDaemon reads it as a user may have saved it.
+// ParseDaemon reads daemon-config.json, which may start with a byte-order mark.
 func ParseDaemon(data []byte) (d Daemon, _ error) {
 	data = bom.Trim(data)
 	if err := cmp.Or(json.Unmarshal(data, &d), json.Unmarshal(data, &d.Keys)); err != nil {
@@ -57,10 +57,11 @@ type Generated struct {
 	Ignored error
 }
 
-// ErrDefaultLost marks a default network that can no longer be read. No other takes its place unasked.
+// ErrDefaultLost marks a default network that can no longer be read. Cleat never picks another one by itself.
 var ErrDefaultLost = errors.New("no pod can start, since Multus's default network is lost")
 
-// Generate works out that file. It goes in the runtime's directory, unless a key names another.
+// Generate returns the path and content of the Generated file. It goes in the runtime's directory, unless a key names
+// another.
 func (d Daemon) Generate(runtime conflist.Runtime) (g Generated, err error) {
 	confDir := HostPath(cmp.Or(d.CNIConfigDir, runtime.ConfDir))
 	g.Path = filepath.Join(confDir, "00-multus.conf")

@@ -11,9 +11,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// DefaultRoute is the way out of a pod for one family.
+// DefaultRoute is a pod's default route in one address family.
 type DefaultRoute struct {
-	// Member is an index.
+	// Member is the index of the member that has the route.
 	Member int
 	// Gateway is the family's unspecified address for a route to the link itself.
 	Gateway netip.Addr
@@ -37,7 +37,8 @@ func addressGateway(result *cni.Result, family kernel.Family) (gateway netip.Add
 	return gateway
 }
 
-// routeGateway returns the next hop of a result's default route, as in an Exit, or the zero Addr if it has no such route.
+// routeGateway returns the next hop of a result's default route, as in a DefaultRoute, or the zero Addr if it has no such
+// route.
 func routeGateway(result *cni.Result, family kernel.Family) netip.Addr {
 	for _, route := range result.Routes {
 		if isDefault(route, family) {
@@ -62,8 +63,8 @@ func requestedGateways(member ledger.Member) (gateways []netip.Addr, asked bool)
 	return gateways, selection.DefaultRoute != nil
 }
 
-// DefaultRoutes returns those that default-route asks for. A gateway that is named comes first. Of the members
-// that name none, the first with a default route of its own gets what is left, or else the first with a gateway.
+// DefaultRoutes returns the routes that the members' default-route fields ask for. A gateway that is named comes first. Of
+// the members that name none, the first with a default route of its own gets what is left, or else the first with a gateway.
 func DefaultRoutes(members []ledger.Member) (defaults []DefaultRoute, _ error) {
 	var unnamed []int
 	for i, member := range members {
@@ -103,7 +104,7 @@ func IgnoredRequests(members []ledger.Member, defaults []DefaultRoute) (passed [
 	return passed
 }
 
-// Restored adds to exits the way out that the pod had at first, for each family that has lost its exit.
+// Restored adds the pod's original default route to defaults, for each family that has lost its route.
 func Restored(members []ledger.Member, defaults, lost []DefaultRoute) []DefaultRoute {
 	for _, old := range lost {
 		family := kernel.FamilyOf(old.Gateway)
@@ -115,7 +116,7 @@ func Restored(members []ledger.Member, defaults, lost []DefaultRoute) []DefaultR
 	return defaults
 }
 
-// Results returns each member's result, with the default routes as the exits leave them.
+// Results returns each member's result, with the default routes changed to match defaults.
 func Results(members []ledger.Member, defaults []DefaultRoute) []cni.Result {
 	results := make([]cni.Result, len(members))
 	for i, member := range members {

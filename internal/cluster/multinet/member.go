@@ -24,7 +24,7 @@ type Sandbox struct {
 	// Devices returns the IDs of the pod's devices, by resource.
 	Devices func() (map[string][]string, error)
 	Members []ledger.Member
-	// Reserved are interface names that later wishes ask for.
+	// Reserved are interface names that later selections ask for.
 	Reserved []string
 }
 
@@ -62,7 +62,7 @@ func DeviceInfoOf(resource, id string) string {
 	return filepath.Join(deviceInfoDir, "dp", flat(resource+"-"+id+"-device.json"))
 }
 
-// nameFor gives an interface the number of its place, or the next that is free.
+// nameFor names an interface after its position among the members, or after the next number that is free.
 func (s *Sandbox) nameFor(selection Selection) (string, error) {
 	taken := func(name string) bool {
 		return slices.ContainsFunc(s.Members, func(m ledger.Member) bool { return m.IfName == name })
@@ -127,7 +127,7 @@ func (s *Sandbox) capabilitiesFor(selection Selection, member ledger.Member) map
 	return values
 }
 
-// amended returns the list with what goes into each plugin's own object.
+// amended returns the list with the selection's cni-args and the device's ID added to each plugin.
 func amended(list *conflist.List, selection Selection, device string) *conflist.List {
 	if len(selection.CNIArgs) == 0 && device == "" {
 		return list

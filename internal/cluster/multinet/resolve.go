@@ -19,21 +19,21 @@ import (
 // ErrNoNetwork marks a name that leads to no network.
 var ErrNoNetwork = errors.New("no such network")
 
-// Network is one that a pod is to get.
+// Network is a network that a pod is to be attached to.
 type Network struct {
-	// Name is the one for the pod's status.
+	// Name is the network's name in the pod's status.
 	Name string
 	List *conflist.List
 	// Resource is the kind of device that it takes one of, if any.
 	Resource string
-	// Selection is nil for one that the configuration gives.
+	// Selection is nil for a network that the configuration gives.
 	Selection *Selection
 }
 
 // Resolver finds networks by their names.
 type Resolver struct {
 	Config
-	// Definition looks one up in the cluster. It is nil where there is none.
+	// Definition looks up a NetworkAttachmentDefinition. It is nil if there is no cluster.
 	Definition func(agentapi.Name) (agentapi.Definition, error)
 }
 
@@ -160,7 +160,7 @@ func (r Resolver) permit(annotation string, selection Selection, own ...string) 
 	return nil
 }
 
-// NetworkFor finds the network of a wish.
+// NetworkFor finds the network that a selection names.
 func (r Resolver) NetworkFor(selection Selection) (Network, error) {
 	network, err := r.defined(agentapi.Name{Namespace: selection.Namespace, Name: selection.Name})
 	network.Selection = &selection
@@ -172,7 +172,7 @@ func (r Resolver) Auxiliary(version string) (*conflist.List, error) {
 	if r.AuxiliaryCNIChainName == "" || !strings.Contains(r.ClusterNetwork, "/") {
 		return nil, nil
 	}
-	// The list needs a first plugin to be one, and that has nothing to do.
+	// A list is valid only with at least one plugin, so it starts with a dummy, which is removed below.
 	text := cni.Object{"name": cni.JSON(r.AuxiliaryCNIChainName), "cniVersion": cni.JSON(version), "plugins": json.RawMessage(`[{"type":"passthru"}]`)}
 	list, err := conflist.ParseCached(cni.JSON(text), filepath.Dir(HostPath(r.ClusterNetwork)), "")
 	if err != nil {

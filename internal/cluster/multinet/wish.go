@@ -22,7 +22,7 @@ const (
 	StatusAnnotation   = "k8s.v1.cni.cncf.io/network-status"
 )
 
-// maxSelections is far above real use.
+// maxSelections limits the entries of an annotation. It is far above real use.
 const maxSelections = 256
 
 // Selection is one entry of an annotation.
@@ -145,7 +145,8 @@ func (w Selection) validate() error {
 	return err
 }
 
-// gateways returns those that default-route names. An empty string names none, and 0.0.0.0 or :: stands for the link itself.
+// gateways returns the gateways that default-route names. An empty string names none, and 0.0.0.0 or :: stands for the link
+// itself.
 func (w Selection) gateways() (all []netip.Addr, _ error) {
 	for _, text := range *cmp.Or(w.DefaultRoute, new([]string)) {
 		gateway, err := netip.ParseAddr(text)

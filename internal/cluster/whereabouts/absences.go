@@ -8,8 +8,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// absences times how long things have been missing from the API. One look proves nothing:
-// a deleted Node can register again, and a restored server lacks what came after its backup.
+// absences times how long things have been missing from the API. One check proves nothing: a deleted Node can register again,
+// and a restored server lacks what came after its backup.
 type absences struct {
 	// period is how long an absence must last to count.
 	period time.Duration
@@ -19,15 +19,15 @@ type absences struct {
 	byKey map[string]absence
 }
 
-// absence has the first and the last of the looks that found a thing missing.
+// absence has the times of the first and the last check that found a thing missing.
 type absence struct{ First, Last time.Time }
 
-// longestGap is several of an agent's rounds. After more time with no look, the thing may have been back.
+// longestGap is several of an agent's rounds. After a longer time with no check, the thing may have been back.
 const longestGap = 2 * time.Minute
 
 func (a absence) lapsed(now time.Time) bool { return now.Sub(a.Last).Abs() > longestGap }
 
-// note is told that a look has found a thing missing, and returns for how long it has been.
+// note records that a check has found a thing missing, and returns how long it has been missing.
 func (a *absences) note(key string) time.Duration {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -39,7 +39,7 @@ func (a *absences) note(key string) time.Duration {
 	return now.Sub(found.First)
 }
 
-// end is told that things are there.
+// end records that things exist again.
 func (a *absences) end(keys ...string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -48,7 +48,7 @@ func (a *absences) end(keys ...string) {
 	}
 }
 
-// absencesCache carries them from one call to the next where no agent runs.
+// absencesCache carries the absences from one call to the next where no agent runs.
 const absencesCache = "pool-absences"
 
 func (a *absences) load(from *ledger.Ledger) {
@@ -72,7 +72,7 @@ func (a *absences) prune() {
 	maps.DeleteFunc(a.byKey, func(_ string, found absence) bool { return found.lapsed(a.now()) })
 }
 
-// Every agent times nodeKey by its watch, to know when to forget a claim. Addresses are
-// freed only by vacantKey, for which each look has asked the server about the Node and its pods.
+// Every agent times the absence under nodeKey from its watch, to know when to forget a node's claim. Addresses are freed only
+// by the absence under nodeAndPodsKey, for which each check asks the server about the Node and its pods.
 func nodeKey(node string) string        { return "node " + node }
 func nodeAndPodsKey(node string) string { return "node and pods " + node }

@@ -43,19 +43,19 @@ func parseClaim(text string) (c claim) {
 	return c
 }
 
-// claims has the newest claim that was ever seen of each node. The cluster no longer has that once
-// it is restored from a backup, or the Node is deleted. A deleted node's is kept while its pods may run.
+// claims has the newest claim that was ever seen of each node. The cluster no longer has that once it is restored from a
+// backup, or the Node is deleted. A deleted node's claim is kept while its pods may run.
 type claims struct {
 	client   *kube.Client
 	absences *absences
 
 	mu     sync.Mutex
 	byNode map[string]claim
-	// unsaved says that byNode differs from the memo.
+	// unsaved says that byNode differs from the cache.
 	unsaved bool
 }
 
-// claimsCache takes them over a restart of the agent, which often comes with a restore.
+// claimsCache keeps the claims across a restart of the agent, which often comes with a restore.
 const claimsCache = "pool-claims"
 
 func (c *claims) load(from *ledger.Ledger) {
@@ -151,7 +151,7 @@ func (c *claims) expire(ctx context.Context, node string) error {
 	return err
 }
 
-// hasPods takes a pod for a sign of its node's life.
+// hasPods reports whether any pod is bound to a node. If so, the node no longer counts as missing.
 func (c *claims) hasPods(ctx context.Context, node string) (bool, error) {
 	occupied, err := c.client.HasPods(ctx, node)
 	if occupied {
@@ -160,7 +160,7 @@ func (c *claims) hasPods(ctx context.Context, node string) (bool, error) {
 	return occupied, err
 }
 
-// longestKept bounds the memory for claims that expire is never asked about, since they were in no draw's way.
+// longestKept bounds the memory for claims that expire is never asked about, since they never blocked an allocation.
 const longestKept = 24 * time.Hour
 
 // age times the absence of the Nodes that the watch lacks. It sends nothing, since every agent does it.
@@ -204,7 +204,7 @@ func (c *claims) claimants(network string, address netip.Prefix) []string {
 	return slices.DeleteFunc(c.nodes(), func(node string) bool { return !c.of(node).has(network, address) })
 }
 
-// reservations returns the names of those that go with the claimed addresses.
+// reservations returns the names of the reservations for the claimed addresses.
 func (c *claims) reservations() map[string]bool {
 	names := map[string]bool{}
 	for _, node := range c.nodes() {
@@ -217,7 +217,7 @@ func (c *claims) reservations() map[string]bool {
 	return names
 }
 
-// lostBy returns the claimed addresses that a pool could give out, with their nodes.
+// lostBy returns the claimed addresses that a pool has lost, and so could give out again, with their nodes.
 func (c *claims) lostBy(p *pool) map[netip.Addr]string {
 	lost := c.in(p.network(), func(subnet netip.Prefix) bool { return subnet == p.Spec.Range.Masked() })
 	maps.DeleteFunc(lost, func(addr netip.Addr, _ string) bool {
@@ -227,7 +227,7 @@ func (c *claims) lostBy(p *pool) map[netip.Addr]string {
 	return lost
 }
 
-// addPlaceholders gives each of those a placeholder, and reports whether there were any.
+// addPlaceholders gives a placeholder to each address that the pool has lost, and reports whether there were any.
 func (c *claims) addPlaceholders(p *pool) bool {
 	lost := c.lostBy(p)
 	for addr, node := range lost {
@@ -238,7 +238,7 @@ func (c *claims) addPlaceholders(p *pool) bool {
 
 func (c *claims) placeholderOf(node string) allocation { return placeholder(node, c.of(node).Time) }
 
-// pools returns those that any node claims addresses in, by name, and without the addresses.
+// pools returns the pools in which any node claims addresses, by name, and without the addresses.
 func (c *claims) pools() map[string]claimedPool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -251,7 +251,7 @@ func (c *claims) pools() map[string]claimedPool {
 	return all
 }
 
-// confirm reads again the claims that a pool lacks, since the watch may be behind the return of an address.
+// confirm reads again the claims that a pool lacks, since the watch may not yet show that an address was released.
 func (c *claims) confirm(ctx context.Context, p *pool) error {
 	for _, node := range slices.Compact(slices.Sorted(maps.Values(c.lostBy(p)))) {
 		if _, _, err := c.refresh(ctx, node); err != nil {

@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Pools is a node's way to them. It is safe for concurrent use.
+// Pools is one node's access to the cluster's IPPools. It is safe for concurrent use.
 type Pools struct {
 	store
 	pods *kube.Pods
@@ -29,12 +29,12 @@ type Pools struct {
 	loadCaches func()
 	// own is nil where no agent runs, and the node then has no claim.
 	own *ownAddresses
-	// listed says that every node's claim has been read at least once, by the watch or by a draw.
+	// listed says that every node's claim has been read at least once, by the watch or by an allocation.
 	listed atomic.Bool
 }
 
-// New returns those of a namespace. period is how often to look for unused
-// addresses, and how long their holders must have been missing from the API.
+// New returns the Pools of a namespace. period is how often to look for unused addresses, and how long their holders must
+// have been missing from the API.
 func New(pods *kube.Pods, namespace string, host *ledger.Ledger, period time.Duration) *Pools {
 	missing := &absences{period: period, now: time.Now, byKey: map[string]absence{}}
 	p := &Pools{
@@ -51,19 +51,19 @@ func New(pods *kube.Pods, namespace string, host *ledger.Ledger, period time.Dur
 	return p
 }
 
-// allocationCall is one request in hand.
+// allocationCall is the state of one call to Allocate.
 type allocationCall struct {
 	*Pools
 	agentapi.AllocateRequest
 	holder
 	allocation allocation
-	// reserved is read once an overlapping pool has been in the way.
+	// reserved is read once an overlapping pool has blocked an address.
 	reserved map[string]reservation
 	// listedFor is the UID of the pool for which it has read every node's claim.
 	listedFor string
 }
 
-// Allocate returns an address from each span. Asking again gives the same.
+// Allocate returns an address from each span. A repeated request gets the same addresses.
 func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, node string) (allocated agentapi.Allocation, _ error) {
 	leave, err := p.enter(ctx, request.Key.ContainerID)
 	if err != nil {
@@ -98,7 +98,7 @@ func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, 
 	return allocated, d.claim(ctx, allocated.Addresses)
 }
 
-// makeRoom frees what nobody has use for in a span that is full.
+// makeRoom frees the unused addresses of a span that is full.
 func (d *allocationCall) makeRoom(ctx context.Context, span agentapi.Span) error {
 	if len(d.claimedElsewhere(span)) > 0 {
 		if err := d.claims.refreshAll(ctx); err != nil {
@@ -115,8 +115,8 @@ func (d *allocationCall) makeRoom(ctx context.Context, span agentapi.Span) error
 	return d.reclaim(ctx, full, d.newExistsCache())
 }
 
-// claim publishes the addresses, and then looks at their pools again. If a pool is lost
-// after that look, whoever makes it anew finds the claim. A loss before it is repaired here.
+// claim publishes the addresses, and then looks at their pools again. If a pool is lost after that check, whoever recreates
+// it finds the claim. A loss before the check is repaired here.
 func (d *allocationCall) claim(ctx context.Context, addresses []netip.Prefix) error {
 	if d.own == nil {
 		return nil
@@ -137,8 +137,8 @@ func (d *allocationCall) claim(ctx context.Context, addresses []netip.Prefix) er
 	return err
 }
 
-// requireAlone fails if another node claims a holding's address. A pool that was rolled back
-// can offer an interface the allocation that it had before it was last unplugged.
+// requireAlone fails if another node claims one of this node's addresses. A pool that was rolled back can offer an interface
+// the allocation that it had before it was last unplugged.
 func (d *allocationCall) requireAlone(ctx context.Context, one ownAddress) error {
 	for _, node := range d.claims.claimants(one.Network, one.Address) {
 		if node == d.own.Name {
@@ -152,9 +152,11 @@ func (d *allocationCall) requireAlone(ctx context.Context, one ownAddress) error
 	return nil
 }
 
-// check has a pool keep every address that a node claims. It waits for no node, so a slow or dead one holds up nothing.
+// check makes sure that a pool lists every address that a node claims. It waits for no node, so a slow or dead one holds up
+// nothing.
 func (d *allocationCall) check(ctx context.Context, p *pool) (err error) {
-	// A pool that other programs keep changing would have the nodes listed for ever, so after one listing the watch must do.
+	// A pool that other programs keep changing would have the nodes listed for ever, so after one listing the watch has to be
+	// enough.
 	if d.listedFor != p.Metadata.UID && (!p.checked || d.own != nil && !d.listed.Load()) {
 		if err = d.claims.refreshAll(ctx); err == nil {
 			d.listedFor, p.checked = p.Metadata.UID, true
@@ -171,7 +173,8 @@ func (d *allocationCall) check(ctx context.Context, p *pool) (err error) {
 	return err
 }
 
-// claimedElsewhere returns what nodes claim in the pools that overlap a span's. It counts when a reservation is lost.
+// claimedElsewhere returns what nodes claim in the pools that overlap a span's. That protects an address whose reservation is
+// lost.
 func (d *allocationCall) claimedElsewhere(span agentapi.Span) map[netip.Addr]string {
 	return d.claims.in(d.Network, func(subnet netip.Prefix) bool {
 		return d.Exclusive && subnet != span.Subnet && subnet.Overlaps(span.Subnet)

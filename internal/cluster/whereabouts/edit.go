@@ -27,10 +27,10 @@ type edit struct {
 	pool string
 	// apply changes nothing if it fails. It is repeated when a write fails, which may yet have landed.
 	apply func(*pool) error
-	// prepare, if set, comes before all changes of a write. One edit's stands for all.
+	// prepare, if set, comes before all changes of a write. Only the first edit's prepare is run.
 	prepare func(context.Context, *pool) error
 
-	// These belong to whoever has the turn.
+	// These are protected by the editor's writeLock.
 	done    bool
 	written *pool
 	refusal error
@@ -50,7 +50,7 @@ func (r *editor) submit(ctx context.Context, own *edit) (*pool, error) {
 		return nil, cni.TryAgainLater.Errorf("too many calls are waiting for the cluster's pools: %w", ctx.Err())
 	}
 	for pause := 2 * time.Millisecond; !own.done; pause = min(2*pause, 250*time.Millisecond) {
-		// A failure is this caller's alone. The others try again in their own turn, with their own deadline.
+		// A failure is this caller's alone. The others try again when they get the lock, with their own deadline.
 		if err := r.commit(ctx, own.in, own.pool); apierrors.IsConflict(err) && ctx.Err() == nil {
 			time.Sleep(rand.N(pause))
 		} else if err != nil {
@@ -93,7 +93,7 @@ func (r *editor) waitingFor(in store, name string) []*edit {
 }
 
 func (r *editor) commit(ctx context.Context, in store, name string) error {
-	// Taken before the pool is read, so that nobody is answered from an older state than they asked in.
+	// Taken before the pool is read, so that no caller gets an answer from a state that is older than its request.
 	batch := r.waitingFor(in, name)
 	p, err := in.load(ctx, name)
 	if err != nil {

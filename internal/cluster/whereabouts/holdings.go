@@ -19,7 +19,7 @@ import (
 // Node is the host that an agent keeps the pools for.
 type Node struct {
 	Name string
-	// MayLive is false of an attachment that is proven dead.
+	// MayLive returns false for an attachment that is proven dead.
 	MayLive func(*ledger.Record) bool
 	// HasPod says whether the watch shows a pod's object on this node.
 	HasPod func(ledger.Pod) bool
@@ -36,7 +36,7 @@ type ownAddress struct {
 	Network    string       `json:"network,omitempty"`
 	Address    netip.Prefix `json:"address"`
 	Allocation allocation   `json:"allocation"`
-	// Set is a holder's. Foreign says that Whereabouts gave the address out, and so that it has no holder.
+	// Set is the StatefulSet of its holder. Foreign says that Whereabouts gave the address out, and so that it has no holder.
 	Set     string `json:"set,omitempty"`
 	Foreign bool   `json:"foreign,omitempty"`
 	// Unreserved says that overlapping ranges are not checked.
@@ -53,7 +53,7 @@ func (h ownAddress) same(other ownAddress) bool {
 	return h.sameAddress(other) && h.Allocation.ID == other.Allocation.ID
 }
 
-// returnKey is an attachment's return to one pool.
+// returnKey identifies an attachment's release of its addresses in one pool.
 type returnKey struct {
 	key  ledger.Key
 	pool string
@@ -61,7 +61,7 @@ type returnKey struct {
 
 func (d returnKey) of(h ownAddress) bool { return h.Allocation.of(d.key) && h.pool() == d.pool }
 
-// ownAddressesCache takes the holdings over a restart of the agent. The ledger has only those that Cleat drew.
+// ownAddressesCache keeps the node's addresses across a restart of the agent. The ledger has only those that Cleat allocated.
 const ownAddressesCache = "pools"
 
 // ownAddresses is the node's own addresses, and publishes them as its claim.
@@ -69,9 +69,9 @@ type ownAddresses struct {
 	Node
 	ledger *ledger.Ledger
 	claims *claims
-	// namespace is that of the agent's pools.
+	// namespace is where the agent's pools are.
 	namespace string
-	// writeLock lets one write of the claim be under way, which carries all changes so far.
+	// writeLock allows one write of the claim at a time. Each write carries all changes so far.
 	writeLock chan struct{}
 	// audits is keyed by the pool's name. Only Keep uses it, and nextSweep.
 	audits map[string]audit
@@ -82,9 +82,10 @@ type ownAddresses struct {
 	all []ownAddress
 	// loaded says that all has what the last agent left.
 	loaded bool
-	// returned has when each recent return began. Its record and its allocation outlast that, and must not bring the holding back.
+	// returned has when each recent return began. Its record and its allocation outlast that, and must not bring the address
+	// back into the claim.
 	returned map[returnKey]time.Time
-	// changes counts those to all, and published those that the Node has.
+	// changes counts the changes to all, and published counts those that have been written to the Node.
 	changes, published int
 	// written is the time of the last claim that this agent sent. The next is later than that, and than outdated.
 	written, outdated time.Time
@@ -98,7 +99,7 @@ func (h *ownAddresses) list() []ownAddress {
 
 func (h *ownAddresses) has(one ownAddress) bool { return slices.ContainsFunc(h.list(), one.same) }
 
-// add takes note of an address that was just drawn.
+// add takes note of an address that was just allocated.
 func (h *ownAddresses) add(one ownAddress) {
 	h.mu.Lock()
 	maps.DeleteFunc(h.returned, func(d returnKey, _ time.Time) bool { return d.of(one) })
@@ -106,7 +107,7 @@ func (h *ownAddresses) add(one ownAddress) {
 	h.adopt(one)
 }
 
-// adopt takes note of an address that was found in the ledger, a pool or a claim, unless it is on its way back.
+// adopt takes note of an address that was found in the ledger, a pool or a claim, unless it is being released.
 func (h *ownAddresses) adopt(one ownAddress) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -184,7 +185,8 @@ func (h *ownAddresses) load(ctx context.Context) error {
 	return nil
 }
 
-// announce has a first claim written even if it is empty. The other agents may remember one of an earlier node of this name.
+// announce makes sure that a first claim is written, even an empty one. The other agents may still have the claim of an
+// earlier node of this name.
 func (h *ownAddresses) announce() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -232,7 +234,8 @@ func (r records) mayHave(containerID string) bool {
 	return slices.ContainsFunc(r, func(e ledger.Entry) bool { return e.Record == nil || e.Record.ContainerID == containerID })
 }
 
-// confirm reports whether a holding's container has a record, unless its interface has since been plugged again with other addresses.
+// confirm reports whether an address's container has a record, unless its interface has since been plugged again with other
+// addresses.
 func (r records) confirm(one ownAddress) bool {
 	moved := false
 	for _, entry := range r {
@@ -275,8 +278,8 @@ func (h *ownAddresses) watch(seen claim) {
 	}
 }
 
-// renew has the claim written again if the Node has lost it, and reports whether it has.
-// It does not go by the watch, which can take a minute to come back after a restore.
+// renew reports whether the Node has lost the claim, and if so marks it to be written again. It does not rely on the watch,
+// which can take a minute to come back after a restore.
 func (h *ownAddresses) renew(ctx context.Context) (lost bool, _ error) {
 	h.mu.Lock()
 	written, pending := h.written, h.published < h.changes
@@ -343,7 +346,7 @@ func (h *ownAddresses) publish(ctx context.Context) error {
 	return nil
 }
 
-// repairCache writes the memo again if it has been deleted, unless publish is about to.
+// repairCache writes the cache again if it has been deleted, unless publish is about to.
 func (h *ownAddresses) repairCache() {
 	select {
 	case h.writeLock <- struct{}{}:

@@ -7,8 +7,8 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// callOrder keeps a container's calls apart. A draw goes on when its plugin is
-// killed, and the return that follows must see all that it has made.
+// callOrder runs one container's calls one at a time. An allocation continues when its plugin is killed, and the release that
+// follows must see everything that the allocation made.
 type callOrder struct {
 	// busy maps a container's ID to a channel that is closed when its call ends.
 	busy sync.Map

@@ -3,8 +3,8 @@
 // decided on, so it needs no lock, and works beside Whereabouts itself.
 // Each node also lists its addresses on its own Node, so that a pool which is lost gives none twice.
 //
-// Only a node knows what its sandboxes have, so only it frees its addresses, until it has left the cluster.
-// What the API says of a node can keep an address in use, and no single reading of it can free one.
+// Only a node knows what its sandboxes have, so only it frees its addresses, until it has left the cluster. What the API says
+// about a node can keep an address in use, but a single read of the API never frees one.
 package whereabouts
 
 import (
@@ -75,7 +75,8 @@ const parked = "parked"
 // placeholderPrefix starts the ID of an allocation that keeps a claimed address until its node puts the real one back.
 const placeholderPrefix = "node/"
 
-// placeholder names the claim that it stands for, so that its node can outdate that whatever its clock has done.
+// placeholder names the claim that it stands for, so that its node can give its next claim a later time, even if its clock
+// has gone back.
 func placeholder(node string, claimed time.Time) allocation {
 	return allocation{ID: placeholderPrefix + node + "@" + claimed.Format(time.RFC3339Nano)}
 }
@@ -91,7 +92,7 @@ func (a allocation) standsFor() (node string, claimed time.Time) {
 
 func (a allocation) isPlaceholder() bool { return strings.HasPrefix(a.ID, placeholderPrefix) }
 
-// pod returns the zero Pod for a container that is none.
+// pod returns the zero Pod for a container that is not a pod.
 func (a allocation) pod() ledger.Pod {
 	if namespace, name, _ := strings.Cut(a.PodRef, "/"); namespace != "" && name != "" {
 		return ledger.Pod{Namespace: namespace, Name: name}
@@ -99,12 +100,13 @@ func (a allocation) pod() ledger.Pod {
 	return ledger.Pod{}
 }
 
-// of reports whether it is an attachment's. Older releases kept no interface.
+// of reports whether it is an attachment's. Older releases of Whereabouts stored no interface name.
 func (a allocation) of(key ledger.Key) bool {
 	return a.ID == key.ContainerID && (a.IfName == "" || a.IfName == key.IfName)
 }
 
-// holder is what an allocation has no field for. It is kept in an annotation of the pool's.
+// holder is the node and StatefulSet of an allocation, for which Whereabouts has no fields. It is kept in an annotation of
+// the pool's.
 type holder struct {
 	node string
 	// set names the StatefulSet whose next pod is to get the address, if any.
@@ -167,7 +169,7 @@ func (p *pool) offsetOf(addr netip.Addr) string {
 	return new(big.Int).Sub(number(addr), number(p.Spec.Range.Addr())).String()
 }
 
-// addressAt returns the zero Addr for an offset that is none.
+// addressAt returns the zero Addr for an invalid offset.
 func (p *pool) addressAt(offset string) (addr netip.Addr) {
 	raw := p.Spec.Range.Addr().AsSlice()
 	if n, ok := new(big.Int).SetString(offset, 10); ok && n.Add(n, number(p.Spec.Range.Addr())).Sign() >= 0 && n.BitLen() <= 8*len(raw) {

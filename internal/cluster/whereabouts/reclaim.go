@@ -15,10 +15,10 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Reclaim frees the addresses that no node is going to return: those of nodes that have left the cluster, those
-// that Whereabouts gave to pods that are gone, and those parked for a StatefulSet that has shrunk or gone.
-// It also deletes the reservations that a lost pool has left behind.
-// again says that it is timing an absence, which takes a call in each of the agent's rounds.
+// Reclaim frees the addresses that no node is going to return: those of nodes that have left the cluster, those that
+// Whereabouts gave to pods that are gone, and those parked for a StatefulSet that has shrunk or gone. It also deletes the
+// reservations that a lost pool has left behind. again says that it is waiting to see whether something stays missing, and so
+// must be called in each of the agent's rounds.
 func (p *Pools) Reclaim(ctx context.Context) (again bool, _ error) {
 	// A reservation is made after its allocation, so they are read before the pools.
 	orphans, err := p.reservations(ctx)
@@ -52,7 +52,8 @@ func (p *Pools) Reclaim(ctx context.Context) (again bool, _ error) {
 	return seen.timing, err
 }
 
-// reclaim takes a pool that was read before its holders are looked for, so that none is missing for being new.
+// reclaim frees the unused addresses of one pool. The pool must have been read before its holders are looked up, or a new
+// holder could seem to be missing.
 func (p *Pools) reclaim(ctx context.Context, judged *pool, seen *existsCache) error {
 	for offset := range judged.Spec.Allocations {
 		evidence, err := seen.evidence(ctx, judged, offset)
@@ -66,7 +67,7 @@ func (p *Pools) reclaim(ctx context.Context, judged *pool, seen *existsCache) er
 	return nil
 }
 
-// takeBack releases an offset, unless it has changed hands since it was judged.
+// takeBack releases an offset, unless its allocation has changed since it was checked.
 func (p *Pools) takeBack(ctx context.Context, judged *pool, offset, evidence string) error {
 	a := judged.Spec.Allocations[offset]
 	now, err := p.read(ctx, p.store, judged.Metadata.Name)
@@ -77,7 +78,8 @@ func (p *Pools) takeBack(ctx context.Context, judged *pool, offset, evidence str
 	return p.release(ctx, p.store, now, offset, false)
 }
 
-// existsCache is one look at the nodes and pods. It remembers those that exist, and asks afresh about a pod that is missing.
+// existsCache caches which nodes and pods exist, for one pass over the pools. A pod that is missing is asked about again each
+// time.
 type existsCache struct {
 	*claims
 	// left has whether each node has left the cluster.
@@ -91,7 +93,7 @@ func (p *Pools) newExistsCache() *existsCache {
 	return &existsCache{claims: p.claims, left: map[string]bool{}, pods: map[ledger.Pod]bool{}}
 }
 
-// lasts reports whether a thing is missing, and has been at every look for a whole period.
+// lasts reports whether a thing is missing, and has been at every check for a whole period.
 func (c *existsCache) lasts(key string, missing bool) bool {
 	if !missing {
 		c.absences.end(key)
@@ -118,7 +120,7 @@ func (c *existsCache) podGone(ctx context.Context, pod ledger.Pod) (gone bool, e
 	return gone, err
 }
 
-// evidence returns the proof that nobody has use for an allocation, if there is any.
+// evidence returns the proof that an allocation is unused, if there is any.
 func (c *existsCache) evidence(ctx context.Context, p *pool, offset string) (evidence string, err error) {
 	a, node := p.Spec.Allocations[offset], p.nodeOf(offset)
 	var gone bool

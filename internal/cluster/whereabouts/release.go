@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// returnLimit bounds a return that nobody waits for, and so how long it can keep others from the pools.
+// returnLimit bounds a Return that nobody waits for, and so how long it can block other calls.
 const returnLimit = 20 * time.Second
 
 // Return frees what an attachment has in the pools. Once begun, it goes on when ctx ends:
@@ -83,8 +83,9 @@ func (p *Pools) releaseLost(ctx context.Context, in store, seen *pool, request a
 	})
 }
 
-// release frees an offset, or keeps it for a StatefulSet's next pod. The allocation may be one that a rollback has
-// brought back, and hide a claim. A known claim gets a placeholder, and unless this node held the address until now, the next draw looks for others.
+// release frees an offset, or keeps it for a StatefulSet's next pod. The allocation may be one that a rollback has brought
+// back, and hide a claim. A known claim gets a placeholder. Unless this node held the address until now, the next allocation
+// checks all nodes' claims.
 func (p *Pools) release(ctx context.Context, in store, seen *pool, offset string, held bool) error {
 	a := seen.Spec.Allocations[offset]
 	h, known := seen.holderOf(offset)

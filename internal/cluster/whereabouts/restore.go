@@ -18,7 +18,8 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
-// Join makes the pools an agent's, which claims its node's addresses. It comes before all other calls.
+// Join tells the pools that they run in an agent, which publishes its node's addresses as a claim. Call it before any other
+// method.
 func (p *Pools) Join(node Node) {
 	p.own = &ownAddresses{
 		Node: node, ledger: p.ledger, claims: p.claims, namespace: p.namespace,
@@ -36,16 +37,16 @@ func (p *Pools) NoteNode(name string, annotations map[string]string, deleted boo
 // NodesListed is told once NoteNode has been given every Node.
 func (p *Pools) NodesListed() { p.listed.Store(true) }
 
-// Save leaves the nodes' claims and this one's holdings for the next agent.
+// Save stores the nodes' claims and this node's own addresses for the next run of the agent.
 func (p *Pools) Save() {
 	p.loadCaches()
 	p.claims.store(p.ledger)
 	p.own.repairCache()
 }
 
-// Keep brings the node's claim up to date, frees what the node no longer has, and puts back what the pools have lost.
-// It looks at the reservations too once in each period, or if a pool has lost anything.
-// nodes is those that the watch shows. The node's pods must have been listed.
+// Keep brings the node's claim up to date, frees what the node no longer has, and puts back what the pools have lost. It
+// looks at the reservations too once in each period, or if a pool has lost anything. nodes yields the nodes that the watch
+// shows. The node's pods must have been listed.
 func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
 	p.Save()
 	exists := map[string]bool{p.own.Name: true}
@@ -66,7 +67,7 @@ func (p *Pools) Keep(ctx context.Context, nodes iter.Seq[string]) error {
 		clear(p.own.audits)
 	}
 	scanned, err := p.scanPools(ctx, len(exists))
-	// A record is written before its address is drawn, so only a later reading of the ledger proves an absence.
+	// A record is written before its address is allocated, so only a later reading of the ledger proves an absence.
 	earlier := p.own.list()
 	entries, ledgerErr := p.own.readLedger()
 	if ledgerErr != nil {
@@ -158,15 +159,16 @@ func (p *Pools) keepPool(ctx context.Context, name string, own []ownAddress, hos
 	return nil
 }
 
-// keeps reports whether a pool lists a holding. For a placeholder, any allocation of this node's is as good.
+// keeps reports whether a pool lists one of this node's addresses. For a placeholder, any allocation of this node's is as
+// good.
 func (p *Pools) keeps(in *pool, one ownAddress) bool {
 	offset := in.offsetOf(one.Address.Addr())
 	id := in.Spec.Allocations[offset].ID
 	return id == one.Allocation.ID || one.Allocation.isPlaceholder() && id != parked && in.nodeOf(offset) == p.own.Name
 }
 
-// disputed reports whether the holder that a pool has for an address seems to live. Otherwise it is one
-// that a rollback has brought back, which is no news and keeps the address safe until its node frees it.
+// disputed reports whether the holder that a pool has for an address seems to live. Otherwise it is one that a rollback has
+// brought back, which needs no report, and keeps the address safe until its node frees it.
 func (p *Pools) disputed(ctx context.Context, in *pool, addr netip.Addr) bool {
 	if in == nil {
 		return false
@@ -208,7 +210,8 @@ func (p *Pools) repairAddress(ctx context.Context, one ownAddress, lost bool) er
 
 var errTaken = errors.New("the pool has given it to another")
 
-// putBack makes a pool list a holding. It never takes the place of another node's allocation, which only that node can judge.
+// putBack makes a pool list one of this node's addresses. It never replaces another node's allocation, since only that node
+// knows whether it is in use.
 func (p *Pools) putBack(ctx context.Context, one ownAddress) error {
 	addr, ownHolder := one.Address.Addr(), holder{p.own.Name, one.Set}
 	if one.Foreign || one.Allocation.isPlaceholder() {

@@ -116,8 +116,8 @@ func (s store) save(ctx context.Context, p *pool) error {
 	return nil
 }
 
-// reservation keeps an address from pools that overlap. It is made after the
-// allocation and removed before, so there is none that no allocation leads to.
+// reservation keeps an address from pools that overlap. It is made after the allocation and removed before, so every
+// reservation has an allocation.
 type reservation struct {
 	Metadata kube.Meta
 	Spec     reservationSpec
@@ -129,8 +129,8 @@ type reservationSpec struct {
 	IfName      string `json:"ifname,omitempty"`
 }
 
-// of reports whether it is an allocation's. That is exact unless the allocation
-// can pass from one sandbox of a pod to the next, as sticky ones and Whereabouts' own do.
+// of reports whether the reservation belongs to an allocation. The container's ID must match, unless the allocation can pass
+// from one sandbox of a pod to the next, as sticky ones and Whereabouts' own do.
 func (r reservationSpec) of(a allocation, exact bool) bool {
 	return r.PodRef == a.PodRef && (r.IfName == "" || r.IfName == a.IfName) && (!exact && a.PodRef != "" || r.ContainerID == a.ID)
 }
@@ -163,7 +163,7 @@ func (s store) unreserve(ctx context.Context, name string, test func(reservation
 	return err
 }
 
-// reservations returns them all, by name.
+// reservations returns all reservations, by name.
 func (s store) reservations(ctx context.Context) (map[string]reservation, error) {
 	var list struct{ Items []reservation }
 	err := s.client.Get(ctx, s.path(reservationsResource, ""), &list)

@@ -48,7 +48,7 @@ func (p *Pools) ownAddressAt(in *pool, offset string) ownAddress {
 	return one
 }
 
-// contradicts reports whether another sandbox here is known to have a holding's address.
+// contradicts reports whether another sandbox here is known to have that address.
 func (h *ownAddresses) contradicts(one ownAddress) bool {
 	return !one.Allocation.isPlaceholder() && !h.has(one) &&
 		slices.ContainsFunc(h.list(), func(other ownAddress) bool { return other.sameAddress(one) && !other.Allocation.isPlaceholder() })
@@ -61,12 +61,12 @@ type hostView struct {
 	scan func() (inUse func(netip.Addr) bool)
 }
 
-// shows reports whether a holding has a record, or a network namespace has its address.
+// shows reports whether an address has a record, or is in use in some network namespace.
 func (v hostView) shows(one ownAddress) bool {
 	return v.records.confirm(one) || v.scan()(one.Address.Addr())
 }
 
-// dropEnded ends the claim to those of the holdings that have no record and whose sandbox is gone.
+// dropEnded stops claiming the addresses that have no record and whose sandbox is gone.
 func (p *Pools) dropEnded(ctx context.Context, all []ownAddress, host hostView) (dropped bool, err error) {
 	recorded := slices.DeleteFunc(slices.Clone(all), func(one ownAddress) bool { return !host.records.confirm(one) })
 	for _, one := range all {
@@ -80,7 +80,7 @@ func (p *Pools) dropEnded(ctx context.Context, all []ownAddress, host hostView) 
 	return dropped, err
 }
 
-// ended needs both the pod and the kernel to say so. A sandbox can outlive its
+// ended reports whether an address's sandbox is gone. Both the API and the kernel must say so. A sandbox can outlive its
 // pod's object, and a virtual machine or a driver in user space hides an address.
 func (p *Pools) ended(ctx context.Context, one ownAddress, recorded []ownAddress, host hostView) (bool, error) {
 	if slices.ContainsFunc(recorded, one.sameAddress) {
@@ -115,7 +115,7 @@ func (p *Pools) sweep(ctx context.Context, all []*pool) error {
 
 func (p *Pools) sweepOne(ctx context.Context, found *pool, offset string) error {
 	one := p.ownAddressAt(found, offset)
-	// A draw that is under way has its allocation before its holding.
+	// A call to Allocate that is under way has written the pool before it has noted the address here.
 	leave, err := p.enter(ctx, one.Allocation.ID)
 	if err != nil {
 		return err

@@ -15,19 +15,19 @@ type Entry struct {
 	Backend string `json:"backend"`
 	Text    string `json:"text"`
 	Missing bool   `json:"missing,omitempty"`
-	// Shared is true for what several attachments may rest on.
+	// Shared is true for an entry that several attachments may depend on.
 	Shared bool `json:"shared,omitempty"`
 }
 
 // Audit is the firewall compared with some records.
 type Audit struct {
-	// Needed has what each record's claims put in force.
+	// Needed has the entries that each record's claims call for.
 	Needed map[ledger.Tag][]Entry
-	// Others has what none of them needs, by its owner.
+	// Others has the entries that no record needs, by their owner.
 	Others map[ledger.Tag][]Entry
 }
 
-// Audit changes nothing.
+// Audit compares the firewall with the records. It changes nothing.
 func (f *Firewall) Audit(records []*ledger.Record) (Audit, error) {
 	audit := Audit{Needed: map[ledger.Tag][]Entry{}, Others: map[ledger.Tag][]Entry{}}
 	var parts []ledger.Firewall
@@ -86,7 +86,7 @@ func (a Audit) add(p *location, all []model.Rules) error {
 	return nil
 }
 
-// working returns the labels that items would have if rendered.
+// working returns the labels of the items. An Untidy item counts as correct, since it does its job.
 func working(items []model.Item) map[model.Label]bool {
 	labels := map[model.Label]bool{}
 	for _, item := range items {
@@ -99,7 +99,7 @@ func working(items []model.Item) map[model.Label]bool {
 	return labels
 }
 
-// Rebuild is Heal that takes nothing for granted.
+// Rebuild is like Repair, but rebuilds the rules from the records even if the kernel matches the stored summary.
 func (f *Firewall) Rebuild() error {
 	return f.change(quickCheck, nil, func(s *session, _ bool) error { return s.rebuild(nil, "") })
 }

@@ -121,7 +121,7 @@ func CanServe(driver ledger.Driver, ports *ledger.Ports) error {
 	return nil
 }
 
-// both is an error only if neither of two ways works.
+// both returns an error only if both drivers have failed.
 func both(first, second error) error {
 	if first == nil || second == nil {
 		return nil
@@ -143,7 +143,7 @@ func (f *Firewall) withTool(choice Choice) (Choice, error) {
 	return choice, err
 }
 
-// probeNFT asks the kernel once in an epoch: a probe costs as much as a DEL.
+// probeNFT caches a success, because a probe costs as much as a DEL.
 func (f *Firewall) probeNFT() error {
 	const cache = "nft-works"
 	var works bool

@@ -97,7 +97,7 @@ func claimsOf(tag ledger.Tag, parts ...ledger.Firewall) (all []ledger.Claim) {
 	return all
 }
 
-// held cuts a part down to what its owner's claims cover.
+// held returns the part with only the addresses and ports whose claims its owner holds.
 func (c *claims) held(tag ledger.Tag, part ledger.Firewall) model.Rules {
 	addresses := func(use ledger.Use, all []netip.Prefix) []netip.Prefix {
 		return slices.DeleteFunc(slices.Clone(all), func(p netip.Prefix) bool { return !c.holds(tag, use.Claim(p.Addr())) })
@@ -120,19 +120,19 @@ func (c *claims) held(tag ledger.Tag, part ledger.Firewall) model.Rules {
 	return model.Rules{Owner: tag, Firewall: part}
 }
 
-// Outcome is how the holder of a port stands to a newcomer that wants it.
+// Outcome is what happens to the holder of a port when a new attachment asks for that port.
 type Outcome int
 
 const (
-	// Keeps fails the newcomer's ADD.
+	// Keeps means that the holder keeps the port, and the new attachment's ADD fails.
 	Keeps Outcome = iota
-	// Yields loses the port for good, with the rest of its range.
+	// Yields means that the holder loses the port permanently, together with the rest of its range.
 	Yields
-	// Shares keeps the port while the newcomer stands by: the two are one container.
+	// Shares means that both belong to one container. The holder keeps the port, and the new attachment is on standby for it.
 	Shares
 )
 
-// Conflict is a port that somebody else held.
+// Conflict is a port that a new attachment asked for, and the attachment that held it.
 type Conflict struct {
 	Mapping ledger.Mapping
 	Holder  ledger.Tag
@@ -145,7 +145,7 @@ func (e *TakenError) Error() string {
 	return fmt.Sprintf("host port %s is taken", e.Conflicts[0].Mapping)
 }
 
-// take claims all that a part needs, and returns the ports that changed hands.
+// take claims all that a part needs, and returns the ports that it took from other attachments.
 func (c *claims) take(tag ledger.Tag, part ledger.Firewall, outcomeFor func(holder ledger.Tag) Outcome) (won []Conflict, err error) {
 	// An address is only given out again once its last holder has lost it.
 	for _, claim := range addressClaims(tag, part) {
@@ -166,7 +166,8 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, outcomeFor func(hold
 		for _, claim := range portClaims.of(mapping.Span()) {
 			for _, holder := range without(c.holders(claim), tag) {
 				outcome := outcomeFor(holder)
-				// Standing by takes the very same claim, and two ranges in force have no order between them.
+				// An attachment can be on standby only for exactly the same claim, and the rules for two overlapping ranges
+				// would have no defined order.
 				if span, _ := claim.Span(); outcome == Shares && claim != own && (mapping.IsRange() || span.First != span.Last) {
 					outcome = Keeps
 				}
@@ -192,14 +193,15 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, outcomeFor func(hold
 	return won, c.err
 }
 
-// portClaims finds the claims that may be in the way of some mappings.
+// portClaims indexes the claims that may conflict with some mappings.
 type portClaims struct {
-	// singles are claims on one port, by that port's wildcard.
+	// singles are the claims on a single port, keyed by that port on the unspecified address.
 	singles map[ledger.Span][]ledger.Span
 	ranges  []ledger.Span
 }
 
-// portClaims lists every claim only for a range. A single port knows the names of most of its own.
+// portClaims lists every claim only if a mapping is a range. For a single port, the claim on the unspecified address can be
+// looked up by name, so only the claims on specific addresses are listed.
 func (c *claims) portClaims(mappings []ledger.Mapping) (portClaims, error) {
 	list := c.ledger.BoundClaims
 	if slices.ContainsFunc(mappings, ledger.Mapping.IsRange) {

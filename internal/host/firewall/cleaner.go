@@ -17,16 +17,18 @@ import (
 // The kernel finds a port's conntrack entries only by walking those of the whole machine.
 // So a plugin starts its own program again for that, and does not wait.
 
-// CleanerName is the name that the program then has.
+// CleanerName is the process name of that second run of the program, the cleaner.
 const CleanerName = "cleat-conntrack"
 
-// These bound the wait for a last holder's late replies: in a caller that others wait for, and in the cleaner.
+// These limit the wait for late replies from a port's previous container. The brief one is for a call that others are waiting
+// for, and the full one for the cleaner.
 const (
 	briefWait = 20 * time.Millisecond
 	fullWait  = time.Second
 )
 
-// chainTime is long enough for the rest of a chain's DEL. The kernel deletes no link while it walks the conntrack table.
+// chainTime delays the cleaner until the other plugins of the chain have run their DEL, because the kernel deletes no link
+// while it walks the conntrack table.
 const chainTime = 20 * time.Millisecond
 
 // cleanerInput is the cleaner's input.
@@ -35,7 +37,7 @@ type cleanerInput struct {
 	Handovers portChanges
 }
 
-// FlushFlows sees to the conntrack entries of the ports that have changed hands.
+// FlushFlows deletes the stale conntrack entries of the ports that were published or removed, in the background if it can.
 func (f *Firewall) FlushFlows() {
 	work := cleanerInput{f.Ledger, f.flows}
 	if f.flows = nil; len(work.Handovers) == 0 || conntrack.Empty() {
@@ -58,7 +60,7 @@ func (f *Firewall) deleteFlows(h portChanges) {
 	}
 }
 
-// pendingCache holds the input of the cleaner that has yet to delete the conntrack entries which lead to an address.
+// pendingCache names the cache with the input of a cleaner that has not yet deleted the conntrack entries for an address.
 func pendingCache(target netip.Addr) string { return "flows-" + target.String() }
 
 func (h portChanges) leftByTarget() map[netip.Addr]portChanges {
@@ -71,7 +73,8 @@ func (h portChanges) leftByTarget() map[netip.Addr]portChanges {
 	return left
 }
 
-// ClearAddresses does what a cleaner has yet to do for some addresses, so that no flow to their last holder reaches the next.
+// ClearAddresses finishes the work that a cleaner has pending for some addresses, so that a connection to an address's
+// previous container does not reach the next one.
 func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
 	var all portChanges
 	for _, address := range addresses {

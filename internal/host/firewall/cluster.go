@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// SetNode puts an overlay's rules in force in place of its last ones. It also restores whatever somebody has flushed or deleted.
-// A change of ranges alone writes only those to the sets, and a call that changes nothing compares the sets with the kernel's.
+// SetNode replaces an overlay's rules, and repairs whatever another program has flushed or deleted. If only the ranges have
+// changed, it writes only the difference to the sets. If nothing has changed, it compares the sets with the kernel's.
 func (f *Firewall) SetNode(node *ledger.Node) error {
 	return f.change(fullCheck, nil, func(s *session, intact bool) error {
 		others, former, err := s.nodesApartFrom(node.Slot)
@@ -53,7 +53,7 @@ func (f *Firewall) RemoveOverlay(one ledger.Overlay) error {
 	})
 }
 
-// nodesApartFrom returns the other overlays' nodes, and the slot's own if it has one.
+// nodesApartFrom returns the other overlays' nodes, and the node of the overlay in that slot, if there is one.
 func (s *session) nodesApartFrom(slot ledger.Slot) (others []*ledger.Node, own *ledger.Node, _ error) {
 	all, err := s.Ledger.WholeNodes()
 	for _, node := range all {
@@ -82,7 +82,8 @@ func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
 	return sum
 }
 
-// fillSets gives the sets that the cluster's rules match their ranges. They have those of known, unless that is nil.
+// fillSets gives the sets that the cluster's rules match their ranges. If known is not nil, the sets are assumed to hold its
+// ranges now, and are not read.
 func (s *session) fillSets(node, known *ledger.Node) error {
 	for _, p := range s.locations {
 		keeper, keeps := p.Backend.(model.SetBackend)
@@ -111,7 +112,7 @@ func removeIdleSets() error {
 	return err
 }
 
-// canMatchSets asks the kernel once in an epoch.
+// canMatchSets reports whether iptables can match IP sets. It caches the answer.
 func (s *session) canMatchSets(driver ledger.Driver, family kernel.Family) (can bool) {
 	if cache := fmt.Sprintf("ipset-%s-%s", driver, family); !s.Ledger.LoadCache(cache, &can) {
 		err := iptables.ProbeSets(driver, family)
@@ -124,7 +125,7 @@ func (s *session) canMatchSets(driver ledger.Driver, family kernel.Family) (can 
 	return can
 }
 
-// Port returns the number by which nftables' notices name this firewall as their cause, or 0.
+// Port returns the number by which nftables events name this firewall as their sender, or 0.
 func (f *Firewall) Port() uint32 {
 	port, _ := f.conn.Port()
 	return port
@@ -139,7 +140,7 @@ func RandomPorts(driver ledger.Driver) bool {
 	return err == nil && tool.RandomPorts()
 }
 
-// LegacyStamp sums up the outline of iptables-legacy, which sends no notice of a change. It starts no program.
+// LegacyStamp sums up the outline of iptables-legacy, which sends no event when it changes. It starts no program.
 func (f *Firewall) LegacyStamp() (string, error) {
 	var s snapshot
 	if err := s.readLegacy(new(iptables.Legacy)); err != nil {

@@ -10,7 +10,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 )
 
-// NativeDrops names the nftables chains that end in a drop which Cleat opens for those who ask. View.IPTables has the rest.
+// NativeDrops names the nftables chains that end in a drop which Cleat opens for the networks that have the firewall plugin.
+// The chains of iptables are in View.IPTables.
 func (v View) NativeDrops() (chains []string) {
 	for _, found := range v.snapshot.openings() {
 		for _, name := range found.chains {
@@ -26,8 +27,8 @@ func describeChain(id nft.TableID, name string) string {
 	return fmt.Sprintf("chain %s of nftables table %s", name, id)
 }
 
-// staysClosed reports whether a chain's drop is meant for containers too. In iptables, one outside
-// the filter table is, and the program could no longer list a table that Cleat had opened.
+// staysClosed reports whether a chain's drop is meant for containers too. In iptables, a drop outside the filter table counts
+// as such. Besides, iptables could no longer list that table once Cleat had added to it.
 func (s snapshot) staysClosed(id nft.TableID, chain string) bool {
 	ofIPTables := id.Family != nftables.TableFamilyINet && chain == "FORWARD" && (id.Name == "mangle" || id.Name == "security")
 	return ofIPTables || !isFilterForward(id, chain) && (isVPNTable(id) || s.limitsHost(id))
@@ -42,7 +43,7 @@ func (s snapshot) limitsHost(id nft.TableID) bool {
 	})
 }
 
-// isVPNTable knows the kill switches that forward all that uses their VPN.
+// isVPNTable recognises the kill switches that already forward everything which uses their VPN.
 func isVPNTable(id nft.TableID) bool {
 	return id.Family == nftables.TableFamilyINet && (id.Name == "mullvad" || id.Name == "nym")
 }
@@ -56,7 +57,7 @@ type Obstacle struct {
 	LimitsHost bool
 }
 
-// obstacles returns them in a fixed order.
+// obstacles returns all such chains, in a fixed order.
 func (s snapshot) obstacles(firewalldAnswers bool) (all []Obstacle) {
 	for id, names := range s.nft.Forward {
 		if id == firewalldReloadTable || id == firewalldTable && firewalldAnswers || id == nft.Own || id.IsPolicy() {

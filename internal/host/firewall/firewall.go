@@ -1,8 +1,8 @@
 // Package firewall puts firewall parts in force: masquerade, published ports,
 // forwarding and isolation, in whichever back ends the host needs them.
 //
-// The kernel always follows the claims. They are written before a rule is made
-// and after it is removed, so a killed call leaves no rule that nothing leads to.
+// The rules are built from the claims in the ledger. A claim is written before its rule is made, and deleted after its rule
+// is removed, so a killed call never leaves a rule that no claim leads to.
 package firewall
 
 import (
@@ -41,7 +41,7 @@ const (
 type Firewall struct {
 	Ledger *ledger.Ledger
 	Owners Owners
-	// Imported says that this call has itself just verified the claims, or has done what it can to.
+	// Imported says that this call has just run an import, which verifies the claims as far as that is possible.
 	Imported bool
 
 	conn   nft.Conn
@@ -52,7 +52,7 @@ type Firewall struct {
 // Close releases the firewall's socket.
 func (f *Firewall) Close() { f.conn.Close() }
 
-// change runs fn in a session, and is told whether the kernel was intact.
+// change runs fn under the firewall's lock. fn is told whether the kernel's rules are still as the last call left them.
 func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *session, intact bool) error) error {
 	s, err := f.begin(parts...)
 	if err != nil {
@@ -63,7 +63,8 @@ func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *se
 		f.Owners.NeedImport()
 	}
 	intact := s.intact(how)
-	// A call that is killed from here on makes the next one start afresh. On a read-only disk the kernel then differs from the memo.
+	// The summary is deleted first, so that if this call is killed, the next one rebuilds everything. On a read-only disk it
+	// stays, but then no longer matches the kernel, which has the same effect.
 	if err = ledger.UnlessReadOnly(f.Ledger.DropCache(summaryCache)); err == nil && !intact {
 		err = ledger.UnlessReadOnly(f.Ledger.DropClaimDraft())
 	}
@@ -71,7 +72,7 @@ func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *se
 		err = fn(s, intact)
 	}
 	if err == nil {
-		// What is left to commit is released, and is released again once the disk can be written.
+		// Only releases of claims are still pending here. On a read-only disk they are repeated once it can be written.
 		err = ledger.UnlessReadOnly(s.claims.commit())
 	}
 	// Until the claims are verified, other attachments may lack rules.
@@ -87,9 +88,9 @@ func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *se
 	return err
 }
 
-// Ensure puts in force a part that record has just gained, and returns the
-// ports that it took over. If others keep theirs, the error is a *TakenError.
-// It is ledger.ErrUnverified if the claims need an import.
+// Ensure makes the rules of a part that has just been added to record, and returns the ports that it took from other
+// attachments. The error is a *TakenError if another attachment keeps a port, and ledger.ErrUnverified if the claims need an
+// import first.
 func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, outcomeFor func(holder ledger.Tag) Outcome) (won []Conflict, err error) {
 	tag := record.Tag()
 	var taken error
@@ -130,7 +131,7 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, outcomeFo
 	return won, errors.Join(taken, err)
 }
 
-// Remove takes parts out of force. remaining is their record without them.
+// Remove deletes the rules of some parts. remaining is their record without those parts.
 func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) error {
 	tag, kept := remaining.Tag(), remaining.Firewalls()
 	return f.change(quickCheck, parts, func(s *session, intact bool) error {
@@ -164,10 +165,10 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 	})
 }
 
-// Repair restores whatever somebody has flushed or deleted.
+// Repair puts back the rules that another program has flushed or deleted.
 func (f *Firewall) Repair() error { return f.repair(fullCheck) }
 
-// RepairQuickly is Heal at a flat cost. It can miss a change to single elements of a large table.
+// RepairQuickly is Repair at a flat cost. It can miss a change to single elements of a large table.
 func (f *Firewall) RepairQuickly() error { return f.repair(quickCheck) }
 
 func (f *Firewall) repair(how comparison) error {
@@ -215,7 +216,7 @@ func (f *Firewall) Check(tag ledger.Tag, part ledger.Firewall) error {
 	return errors.Join(append(gaps, s.checkLocalnet(rules), s.claims.err)...)
 }
 
-// missing returns the items that rules need and the place lacks.
+// missing returns the items that rules need and the location lacks.
 func (p *location) missing(rules model.Rules) ([]model.Item, error) {
 	want := model.Unique(p.Render(rules))
 	if len(want) == 0 {

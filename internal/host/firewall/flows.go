@@ -15,11 +15,12 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// portChanges are the ports that changed hands. A conntrack entry keeps the translation that it
-// first got, and a client that keeps sending, or comes again from the same port, keeps the entry.
+// portChanges are the mappings that a call has published or removed. Their conntrack entries must be deleted, because an
+// entry keeps the translation that it first got, and a client that keeps sending, or comes again from the same port, keeps
+// its entry alive.
 type portChanges []portChange
 
-// portChange is a mapping whose target has just arrived, or just left.
+// portChange is a mapping that has just been published (its target has arrived) or removed (its target has left).
 type portChange struct {
 	ledger.Mapping
 	Target  netip.Addr
@@ -34,7 +35,8 @@ func (h portChange) same(other portChange) bool {
 	return h.Target == other.Target && h.Left == other.Left
 }
 
-// arriving concerns UDP alone. A connection that something else has accepted stays with that.
+// arriving notes new mappings, but only for UDP. A TCP connection that another server has accepted should stay with that
+// server.
 func (h *portChanges) arriving(rules model.Rules) {
 	for _, mapping := range rules.Mappings() {
 		if mapping.Protocol == ledger.UDP {
@@ -51,7 +53,7 @@ func (h *portChanges) leaving(parts ...ledger.Firewall) {
 	}
 }
 
-// leavingClaims stands in for the parts of an attachment that has no record.
+// leavingClaims is leaving for an attachment that has no record, and so only claims.
 func (h *portChanges) leavingClaims(claims []ledger.Claim) {
 	for _, published := range claims {
 		target, ok := published.Address()
@@ -79,7 +81,7 @@ func (h portChange) reaches(entry conntrack.Entry) bool {
 	return entry.Server.Addr() == h.Target && (h.AnyPort || entry.Server.Port() == h.PortFor(entry.Dialled.Port()))
 }
 
-// stale returns a test for the entries that lead to a target which has left, or past one which has arrived.
+// stale returns a test for the entries that lead to a target which has left, or that bypass a target which has arrived.
 func (h portChanges) stale(local []netip.Addr) func(conntrack.Entry) bool {
 	byPort, ranges := map[uint16]portChanges{}, portChanges{}
 	for _, one := range h {
@@ -97,7 +99,7 @@ func (h portChanges) stale(local []netip.Addr) func(conntrack.Entry) bool {
 	}
 }
 
-// filters returns, for each family that has handovers, the narrowest filter that passes all their entries.
+// filters returns, for each family that has changes, the narrowest filter that passes all their entries.
 func (h portChanges) filters() map[kernel.Family]conntrack.Filter {
 	filters := map[kernel.Family]conntrack.Filter{}
 	for _, one := range h {
@@ -173,7 +175,8 @@ func (h portChanges) deleteStale(book *ledger.Ledger, timeout time.Duration) err
 			_ = book.DropCache(pendingCache(target)) // If it stays, an ADD repeats the work.
 		}
 	}
-	// A datagram that the last holder sends now begins an entry the other way round, which would take the client's for replies.
+	// A late datagram from the previous container would create an entry in the opposite direction, and conntrack would then
+	// take the client's datagrams for replies to it.
 	deleted = deleted.Without(func(entry conntrack.Entry) bool { return entry.Protocol != ledger.UDP })
 	for pause := 5 * time.Millisecond; len(deleted) > 0 && pause <= timeout && err == nil; pause *= 2 {
 		time.Sleep(pause)

@@ -12,15 +12,16 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Tagged is what bears one tag, whatever the records say.
+// Tagged is the claims and rules that carry one attachment's tag, whether or not that attachment has a record.
 type Tagged struct {
 	// Claims are in the ledger.
 	Claims []ledger.Claim
-	// Ruled are the claims that its rules in the kernel were made under. They are read only if the ledger's are not verified.
+	// Ruled are the claims that can be read from its rules in the kernel. They are read only while the ledger's claims are
+	// not verified.
 	Ruled []ledger.Claim
 }
 
-// Addresses returns those of the container that the holding names.
+// Addresses returns the container addresses that the claims name.
 func (h *Tagged) Addresses() (addresses []netip.Addr) {
 	for _, claim := range slices.Concat(h.Claims, h.Ruled) {
 		if addr, ok := claim.Address(); ok && !slices.Contains(addresses, addr) {
@@ -37,7 +38,7 @@ func taggedIn(all map[ledger.Tag]*Tagged, tag ledger.Tag) *Tagged {
 	return all[tag]
 }
 
-// claimedBy reads the ledger's claims, and its counts of those who need route_localnet.
+// claimedBy returns the ledger's claims by tag. It includes the tags that are only listed as users of route_localnet.
 func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Tagged, error) {
 	all, err := book.Claims()
 	c, byTag := claims{ledger: book, err: err}, map[ledger.Tag]*Tagged{}
@@ -56,7 +57,7 @@ func claimedBy(book *ledger.Ledger) (map[ledger.Tag]*Tagged, error) {
 	return byTag, errors.Join(c.err, err)
 }
 
-// ByTag returns what bears each tag, and whether the claims are verified.
+// ByTag returns the claims and rules of each tag, and whether the claims are verified.
 func (f *Firewall) ByTag() (byTag map[ledger.Tag]*Tagged, verified bool, err error) {
 	s, err := f.begin()
 	if err != nil {
@@ -93,7 +94,8 @@ type LiveAttachment struct {
 	Running bool
 }
 
-// VerifyClaims gives survivors the claims that they have lost, and stamps the claims. No call may be changing an attachment.
+// VerifyClaims gives live attachments back the claims that they have lost, and marks the claims as verified. No other call
+// may be changing an attachment meanwhile.
 func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	lock, err := f.Ledger.LockFirewall()
 	if err != nil {
@@ -107,7 +109,8 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 		}
 	}
 	live = slices.DeleteFunc(slices.Clone(live), LiveAttachment.hasItsClaims)
-	// The kernel outranks the files, so a rule's owner comes first. Only its container's other attachments stand by.
+	// The kernel is more reliable than the files, so a rule's owner becomes the first holder. Only other attachments of the
+	// same container stay on standby for its ports.
 	for _, one := range live {
 		for _, claim := range one.Ruled {
 			c.set(claim, append([]ledger.Tag{one.Tag}, slices.DeleteFunc(without(c.holders(claim), one.Tag), func(other ledger.Tag) bool {
@@ -143,7 +146,7 @@ func (s LiveAttachment) finishedParts() (parts []ledger.Firewall) {
 	return parts
 }
 
-// hasItsClaims goes by the claims on addresses, since a port may have passed to another for good.
+// hasItsClaims checks only the claims on addresses, since another attachment may have rightly taken over a port.
 func (s LiveAttachment) hasItsClaims() bool {
 	if s.Record == nil {
 		return len(s.Ruled) == 0
@@ -153,7 +156,7 @@ func (s LiveAttachment) hasItsClaims() bool {
 	})
 }
 
-// reclaimFor claims what a record asks for and no rule shows: after a flush that is everything.
+// reclaimFor takes the claims that a record asks for and that no rule shows. After a flush, that is all of them.
 func (c *claims) reclaimFor(one LiveAttachment, containers map[ledger.Tag]string) (err error) {
 	for _, part := range one.finishedParts() {
 		for _, claim := range claimsOf(one.Tag, part) {
@@ -175,7 +178,8 @@ func (c *claims) reclaimFor(one LiveAttachment, containers map[ledger.Tag]string
 	return err
 }
 
-// rejoinLocalnet counts an attachment with no record on the link that leads to its published ports, if that has the filter.
+// rejoinLocalnet lists an attachment that has no record as a user of route_localnet on the link to its published ports,
+// provided that this link has the localnet filter.
 func (f *Firewall) rejoinLocalnet(one LiveAttachment, routes *link.RouteCache) error {
 	for _, addr := range one.Addresses() {
 		if toward := routes.Toward(addr); addr.Is4() && toward != nil && slices.Contains(one.Ruled, ledger.Published.Claim(addr)) {
@@ -187,7 +191,8 @@ func (f *Firewall) rejoinLocalnet(one LiveAttachment, routes *link.RouteCache) e
 	return nil
 }
 
-// noteLocalnetFilters takes from each filter what the ledger has lost: that it is there, and whether Cleat set route_localnet.
+// noteLocalnetFilters recovers two facts from each link's filter that the ledger has lost: that the filter is there, and
+// whether it was Cleat that turned route_localnet on.
 func (f *Firewall) noteLocalnetFilters(lost bool) error {
 	if !lost {
 		return nil
@@ -203,7 +208,7 @@ func (f *Firewall) noteLocalnetFilters(lost bool) error {
 	return err
 }
 
-// Purge removes all that bears the tags of attachments with no readable record.
+// Purge removes the claims and rules of attachments that have no readable record, by their tags.
 func (f *Firewall) Purge(byTag map[ledger.Tag]*Tagged) error {
 	return f.change(quickCheck, nil, func(s *session, _ bool) error {
 		links, err := f.Ledger.Localnets()
@@ -223,7 +228,7 @@ func (f *Firewall) Purge(byTag map[ledger.Tag]*Tagged) error {
 			return err
 		}
 		err = s.rebuild(nil, "")
-		// Once the claims are gone, nothing would lead the next try to the flows.
+		// The conntrack entries go now, because a later try could not find them once the claims are gone.
 		f.FlushFlows()
 		return err
 	})

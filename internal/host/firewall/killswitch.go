@@ -15,13 +15,13 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A kill switch lets new connections out by a tunnel, and not by the uplink. A VPN server's firewall accepts what leaves
-// by its tunnel too, but also takes new connections from there, and the host's default route never leads into it.
+// A VPN's kill switch lets new connections out by a tunnel, and not by the uplink. A VPN server's firewall accepts what
+// leaves by its tunnel too, but also takes new connections from there, and the host's default route never leads into it.
 
 // vpnCache names the tunnels that have had a default route since the boot. A kill switch matters most once that is gone.
 const vpnCache = "vpn-links"
 
-// tunnels finds the kill switches of one survey.
+// tunnels classifies links and marks, to find the kill switches in one snapshot.
 type tunnels struct {
 	ledger *ledger.Ledger
 	kinds  map[string]link.Egress
@@ -31,7 +31,7 @@ type tunnels struct {
 	denied map[kernel.Family]model.Confinement
 }
 
-// marksCache is like vpnMemo for byMark.
+// marksCache holds the tunnel that each mark has led into since the boot.
 const marksCache = "vpn-marks"
 
 func newTunnels(book *ledger.Ledger) tunnels {
@@ -57,8 +57,8 @@ func (t tunnels) formerMarks() map[uint32]string {
 	return tunnels
 }
 
-// accepts returns the passages that let packets through, in terms of links alone.
-// One for a mark counts only if it leads into a tunnel: any other is for some program's own packets.
+// accepts returns the scopes that let packets through, in terms of links alone. One for a mark counts only if it leads into a
+// tunnel: any other is for some program's own packets.
 func (t tunnels) accepts(scopes []model.Scope) (plain []model.Scope) {
 	for _, p := range scopes {
 		if p.Denies {
@@ -145,11 +145,11 @@ func (s snapshot) outputDenials(family kernel.Family) model.Confinement {
 	return found
 }
 
-// egress takes a tunnel that has had a default route to have it still.
+// egress classifies a link. A tunnel that has had a default route since the boot counts as still having it.
 func (t tunnels) egress(name string) link.Egress {
 	if _, known := t.kinds[name]; !known {
 		kind, former := link.EgressOf(name), t.formerTunnels()
-		// A rule for an index has no name once its link is gone.
+		// A rule that matches a link by its index has an empty name here once that link is gone.
 		if kind >= link.AbsentTunnel && (slices.Contains(former, name) || name == "" && len(former) > 0) {
 			kind = link.DefaultTunnel
 		}
@@ -163,7 +163,7 @@ func (t tunnels) formerTunnels() (names []string) {
 	return names
 }
 
-// store needs the firewall's lock.
+// store caches the tunnels and marks that were found, for later calls. The caller holds the firewall's lock.
 func (t tunnels) store() {
 	if len(t.byMark) > 0 {
 		former := t.formerMarks()
@@ -192,13 +192,14 @@ func (t tunnels) confinement(table model.Table, forward []string) (found model.C
 	return found
 }
 
-// confinementBy judges a chain that drops all but those passages.
+// confinementBy decides whether a chain is a kill switch, given that it drops all new connections but those in the scopes.
 func confinementBy(scopes []model.Scope, ofHost bool, egress func(name string) link.Egress) (found model.Confinement) {
 	var someByUplink, anyByUplink bool
 	var entrances []string
 	for _, p := range scopes {
 		byUplink := p.ExceptOut != slices.ContainsFunc(p.Out, func(name string) bool { return egress(name) == link.Uplink })
-		// With no link to leave by, a rule for some sources is for another program's containers or guests, and says nothing.
+		// A rule that names some sources and no outgoing link is for another program's containers or virtual machines, and is
+		// ignored.
 		someByUplink = someByUplink || byUplink && !p.ExceptOut
 		anyByUplink = anyByUplink || (byUplink || len(p.Out) == 0) && !p.Source
 		entrances = append(entrances, p.In...)
@@ -213,7 +214,8 @@ func confinementBy(scopes []model.Scope, ofHost bool, egress func(name string) l
 			if kind >= link.AbsentTunnel && name != "" {
 				found.Tunnels = append(found.Tunnels, name)
 			}
-			// With no default route to go by, the rules must look like nothing else.
+			// If the tunnel has never had a default route, the rules count only if they cannot be a VPN server's or a
+			// router's.
 			oneWay := !someByUplink && !slices.Contains(entrances, name)
 			found.Confined = found.Confined || kind == link.DefaultTunnel || oneWay && (kind == link.AbsentTunnel || kind == link.Tunnel && !p.Source && !ofHost)
 		}
@@ -238,12 +240,12 @@ func (s snapshot) shapeOf(table model.Table, forward []string, families ...kerne
 	return found
 }
 
-// nativeShape is that of an opening.
+// nativeShape says how containers' traffic is let through another program's nftables table.
 func (s snapshot) nativeShape(one opening) model.Shape {
 	return s.shapeOf(s.nft.Tables[one.table], one.chains, one.table.Families()...)
 }
 
-// filterShape is that of iptables' filter table.
+// filterShape says how containers' traffic is let through iptables' filter table.
 func (s snapshot) filterShape(backend ledger.Driver, family kernel.Family) (model.Path, model.Confinement) {
 	filter := s.table(backend, family, "filter")
 	if _, drops := filter.CatchAll("FORWARD"); !drops {
@@ -266,7 +268,7 @@ type KillSwitch struct {
 	Certain bool
 }
 
-// KillSwitches returns them in a fixed order.
+// KillSwitches returns all such tables, in a fixed order.
 func (v View) KillSwitches() (all []KillSwitch) {
 	s := v.snapshot
 	add := func(name string, found model.Confinement) {

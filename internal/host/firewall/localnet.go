@@ -14,10 +14,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A client on 127.0.0.1 reaches a published port only if route_localnet is set
-// on the link to the container. That also opens the host's loopback to the link,
-// so it is set after the guard rule and the link's filter are in place, and cleared
-// before those go. The filter is there since anybody may flush the rule.
+// A client on 127.0.0.1 reaches a published port only if route_localnet is set on the link to the container. That also opens
+// the host's loopback to the link, so it is set only after the localnet filter is in place, and cleared before the filter
+// goes. The filter is both a firewall rule and a tc program on the link, because anybody may flush the rule.
 
 func routeLocalnet(link string) kernel.Sysctl {
 	return kernel.LinkSysctl("ipv4", link, "route_localnet")
@@ -34,13 +33,15 @@ func (s *session) joinLocalnet(tag ledger.Tag, link string) error {
 	return users.Join(tag)
 }
 
-// needsFilter is false after a handover. It also is where somebody else has opened the loopback and the driver is
-// iptables: they may translate to 127.0.0.1, and iptables has no hook after NAT that could mark such packets for the filter.
+// needsFilter reports whether a link needs the tc filter. It does not after a hand-over. Nor does it if another program
+// turned route_localnet on and the driver is iptables: that program may translate packets to 127.0.0.1, and iptables has no
+// hook after NAT that could mark them to pass the filter.
 func needsFilter(users ledger.Localnet, driver ledger.Driver) bool {
 	return driver == ledger.NFT && !users.Disowned() || users.Raised() && !routesLocalnet("all")
 }
 
-// enableLocalnet leaves the setting as it is if the link cannot have the filter. The port then works for all but 127.0.0.1.
+// enableLocalnet turns route_localnet on, after adding the tc filter. It leaves the setting as it is if the link cannot have
+// the filter. The port then works for all but 127.0.0.1.
 func (s *session) enableLocalnet(rules model.Rules) error {
 	link := rules.Localnet()
 	if link == "" || s.raised[link] {
@@ -85,7 +86,7 @@ func (f *Firewall) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
 		if !users.Filtered() {
 			return nil
 		}
-		// A ledger that was lost has counted others, who may still be running.
+		// If Cleat turned the setting on and it is still on, a lost ledger listed other users, which may still be running.
 		if filter, err := shape.FindLocalnetFilter(users.Link); err != nil || filter != nil && filter.Raised && routesLocalnet(users.Link) {
 			return err
 		}
@@ -106,13 +107,15 @@ func (f *Firewall) localnetLinks() (names []string, _ error) {
 
 func disableLocalnet(link string) error { return unlessGone(routeLocalnet(link).Set("0")) }
 
-// lacksFilter reports whether nothing but the guard rule keeps the host's loopback from a link that should have the filter.
+// lacksFilter reports whether a link has route_localnet on and no tc filter, so that only the firewall rule protects the
+// host's loopback.
 func lacksFilter(users ledger.Localnet) bool {
 	filter, err := shape.FindLocalnetFilter(users.Link)
 	return filter == nil && err == nil && routesLocalnet(users.Link)
 }
 
-// auditLocalnet returns what a part needs on its link. seen spares asking the kernel for each of a bridge's containers.
+// auditLocalnet returns what a part needs on its link. seen caches the answer, so that the kernel is asked once for a bridge
+// and not for each container.
 func (s *session) auditLocalnet(rules model.Rules, seen map[string][]Entry) []Entry {
 	link := rules.Localnet()
 	if entries, known := seen[link]; known || link == "" {
@@ -167,7 +170,7 @@ func (f *Firewall) StrayLocalnets() ([]shape.LocalnetFilter, error) {
 	}), err
 }
 
-// EraseLocalnet removes one of those, and the setting if that was Cleat's.
+// EraseLocalnet removes a stray filter, and turns route_localnet off if Cleat turned it on.
 func EraseLocalnet(filter shape.LocalnetFilter) error {
 	if filter.Raised {
 		if err := disableLocalnet(filter.Link); err != nil {

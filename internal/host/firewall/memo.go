@@ -7,17 +7,17 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 )
 
-// summary sums up what the claims have put in the kernel. While the kernel matches
-// it, a call changes its own rules and reads nobody's record, so its cost is flat.
+// summary is a fingerprint of the rules that the last call left in the kernel. While the kernel matches it, a call changes
+// only its own rules and reads no other record, so its cost does not grow with the number of containers.
 type summary struct {
 	Host kernel.Identity `json:"host"`
-	// Rendering is that of the release which wrote it.
+	// Rendering is the constant rendering of the release that wrote the summary.
 	Rendering int `json:"rendering,omitempty"`
-	// Generation is nftables' after the last write. While it stands, the tables need no reading.
+	// Generation is the nftables generation after the last write. While that is unchanged, the tables need not be read.
 	Generation uint32 `json:"generation"`
 	// QuickChecked says that nobody has read all elements since another program last wrote.
 	QuickChecked bool `json:"skimmed,omitempty"`
-	// Blocking lists the places that need an accept for every forwarded address.
+	// Blocking lists the locations that need an accept for every forwarded address.
 	Blocking []string                `json:"blocking,omitempty"`
 	Tallies  map[string]*model.Tally `json:"tallies"`
 	// Uplinks sums up the addresses that the host routes by source, and how.
@@ -31,8 +31,8 @@ const summaryCache = "firewall"
 // rendering goes up when parts make other rules than before, so that the first call after an upgrade rebuilds them all.
 const rendering = 2
 
-// comparison is how a large table is compared with the memo. The generation is the whole
-// ruleset's, and kube-proxy raises it all the time, so that alone cannot keep a call's cost flat.
+// comparison is how a large table is compared with the summary. The nftables generation counts changes to the whole ruleset,
+// and kube-proxy raises it all the time, so the generation alone cannot keep a call's cost flat.
 type comparison int
 
 const (
@@ -43,10 +43,10 @@ const (
 	fullCheck
 )
 
-// fewElements is how many are read in about the time that a skim takes.
+// fewElements is how many are read in about the time that a quick check takes.
 const fewElements = 128
 
-// intact reports whether the kernel is as the last call left it, and if so takes up that call's tallies.
+// intact reports whether the kernel is as the last call left it, and if so copies that call's tallies into this session.
 func (s *session) intact(how comparison) bool {
 	var last summary
 	if !s.Ledger.LoadCache(summaryCache, &last) || last.Host != s.summary.Host || last.Rendering != rendering ||
@@ -87,7 +87,7 @@ func (s *session) intact(how comparison) bool {
 	return true
 }
 
-// noteWrite follows the generation through a write that was one transaction.
+// noteWrite updates the summary's generation after a write that was one transaction.
 func (s *session) noteWrite(p *location) {
 	if _, checksQuickly := p.Backend.(model.QuickChecker); !checksQuickly {
 		return
@@ -110,7 +110,7 @@ func (s *session) storeSummary() {
 		if !checksQuickly || tally == nil || tally.Elements <= fewElements || tally.Stamp != 0 || s.summary.Generation == 0 {
 			continue
 		}
-		// The stamp stands for the tally only if nobody else has written.
+		// The stamp describes the tallied items only if no other program has written in between.
 		stamp, _, err := checker.QuickCheck()
 		if now, _ := s.conn.Generation(); err == nil && now == s.summary.Generation {
 			tally.Stamp = stamp

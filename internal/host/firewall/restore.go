@@ -10,10 +10,11 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// rebuild puts the rules of every living attachment in force, and removes all
-// others. own, if not nil, stands in for its record on the disk.
+// rebuild makes the rules of every living attachment, and removes all others. If ownTag is set, own is used in place of that
+// attachment's record on the disk.
 func (s *session) rebuild(own *ledger.Record, ownTag ledger.Tag) error {
-	// A reload is several writes, and each can come between a read and the write that rests on it.
+	// Another firewall's reload is several writes, and any of them can come between Cleat's read and the write that is based
+	// on it.
 	const tries = 5
 	for try := 1; ; try++ {
 		s.raced = false
@@ -66,7 +67,7 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 			parts = append(parts, model.Rules{Owner: tag, Firewall: part})
 		}
 	}
-	// Only now is it settled who holds what.
+	// The holders of the claims are final only now that the dead attachments have released theirs.
 	for i, part := range parts {
 		parts[i] = s.claims.held(part.Owner, part.Firewall)
 	}
@@ -107,15 +108,16 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 		}
 		err = errors.Join(err, s.enableLocalnet(rules))
 	}
-	// Where attachments' own entries were missing too, their events have told of it.
+	// If attachments' own entries were missing too, the events above have already reported the repair.
 	if ownTag == "" && !s.nodeChanged && !changed.Empty() && restored[""] == len(changed.Add) && len(s.claims.pending) == 0 {
 		s.Owners.Report(ledger.Restored, nil, fmt.Sprintf("put back %d shared firewall entries, and removed %d that were changed or stale", len(changed.Add), len(changed.Remove)))
 	}
 	return err
 }
 
-// keeping returns a test for the owners whose rules stay although no record asks for them. Without a record that
-// is one that has a claim: any other's rules come from a saved ruleset. Claims that are not verified prove nothing.
+// keeping returns a test for the owners whose rules stay although no record asks for them. An owner with no record keeps its
+// rules if it has a claim. Without a claim, its rules can only come from a saved ruleset. While the claims are not verified
+// they prove nothing, so all rules stay.
 func (s *session) keeping(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
 	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
 	lacksNode, reportOnly := s.Ledger.LacksNode(), s.Ledger.ReportOnly()
@@ -136,9 +138,8 @@ func (s *session) keeping(records map[ledger.Tag]*ledger.Record, gone map[ledger
 	}
 }
 
-// reconcile brings the kernel in line after a change to one attachment's claims.
-// record is what remains of it, if anything. Trouble with anybody else's rules
-// does not fail the call.
+// reconcile updates the kernel after a change to one attachment's claims. record is what remains of that attachment, if
+// anything. A failure with another attachment's rules does not fail the call.
 func (s *session) reconcile(intact bool, tag ledger.Tag, record *ledger.Record, leaving, joining []model.Rules) error {
 	if intact && !s.claims.affectsOthers && s.step(leaving, joining) == nil {
 		return nil
@@ -147,7 +148,8 @@ func (s *session) reconcile(intact bool, tag ledger.Tag, record *ledger.Record, 
 	if rebuildErr == nil {
 		return nil
 	}
-	// A place that only the others wanted may hold nothing, and have no program to read it with.
+	// The failure may be in a location that only other attachments need, for example one whose iptables program is missing.
+	// So try again with only the locations of this attachment.
 	if err := s.look(); err != nil {
 		return errors.Join(rebuildErr, err)
 	}

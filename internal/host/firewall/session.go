@@ -19,7 +19,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// session is one look at the host's firewall, under its lock.
+// session is one call's view of the host's firewall, while that call holds the firewall's lock.
 type session struct {
 	*Firewall
 	lock *filelock.Lock
@@ -36,21 +36,22 @@ type session struct {
 	tookOver bool
 	// purged are the attachments with no record whose rules are to go.
 	purged map[ledger.Tag]*Tagged
-	// raced says that a write failed in a place that was no longer as it had been read.
+	// raced says that a write failed because another program had changed the rules since they were read.
 	raced bool
 	// nodeChanged says that the agent is replacing the cluster's rules.
 	nodeChanged bool
-	// raised has the links whose route_localnet has been seen to.
+	// raised has the links on which this call has already enabled route_localnet.
 	raised map[string]bool
 }
 
-// location is one back end, or one family of it.
+// location is one place that holds rules: an nftables table, one family of an iptables back end, firewalld, or the routing
+// rules.
 type location struct {
 	model.Backend
 	name string
 	// occupied says that something of Cleat's may be there.
 	occupied bool
-	// supportsOthers says that rules in other places depend on its shared items.
+	// supportsOthers says that rules in other locations depend on its shared items.
 	supportsOthers bool
 	// items caches Read until the next write.
 	items []model.Item
@@ -87,7 +88,7 @@ func (s *session) end() {
 	s.firewalld.Close()
 }
 
-// look finds the places, and forgets all that was known of them.
+// look finds the locations that hold rules on this host, and discards what the session knew of them.
 func (s *session) look() (err error) {
 	s.locations, s.summary = nil, summary{Rendering: rendering}
 	var forward ledger.Forward
@@ -164,7 +165,7 @@ func (s *session) write(p *location, change model.Change) error {
 	return p.Write(change)
 }
 
-// step moves an intact kernel by one attachment's parts.
+// step removes and adds one attachment's rules, without reading any others. The kernel must match the summary.
 func (s *session) step(leaving, joining []model.Rules) error {
 	for _, p := range s.locations {
 		var change model.Change
@@ -181,11 +182,12 @@ func (s *session) step(leaving, joining []model.Rules) error {
 	return nil
 }
 
-// converge makes places hold all, and nothing else but what spare keeps. It
-// returns what it had to change. The tallies stay unset unless they are the whole truth.
+// converge makes the locations hold the rules in all, and removes every other rule unless keep accepts its owner. It returns
+// what it changed. It sets the summary's tallies only if they describe everything that is in the kernel.
 func (s *session) converge(locations []*location, all []model.Rules, keep func(owner ledger.Tag) bool) (changed model.Change, err error) {
 	tallies, exact := map[string]*model.Tally{}, true
-	// Rules that move to another place are made there first, or a connection that opens between would miss them for good.
+	// Rules that move to another location are made there first. Otherwise a connection that opened in between would never be
+	// translated.
 	var gains, losses []func() error
 	usage := sync.OnceValue(s.usage)
 	hasKept := func(p *location) bool {
@@ -205,7 +207,7 @@ func (s *session) converge(locations []*location, all []model.Rules, keep func(o
 			err = errors.Join(err, readErr)
 			continue
 		}
-		// What is spared may rest on any shared item.
+		// A rule that is kept may depend on any shared item, so those are kept with it.
 		keeping := keep("") || hasKept(p) || p.supportsOthers && slices.ContainsFunc(locations, hasKept)
 		exact = exact && !keeping
 		kept := map[string]bool{}
@@ -261,7 +263,8 @@ func (s *session) usage() *model.Usage {
 	return usage
 }
 
-// keptKeys returns the keys of the items that stay for the owners that spare accepts: their own, and the shared ones they may need.
+// keptKeys returns the keys of the items that stay for the owners that keep accepts: their own, and the shared ones they may
+// need.
 func keptKeys(backend model.Backend, have []model.Item, keep func(ledger.Tag) bool, usage func() *model.Usage) map[string]bool {
 	var kept []model.Item
 	keys := map[string]bool{}

@@ -6,7 +6,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Promote gives each port to one of the attachments that stand by for it. Its holder then stands by.
+// Promote gives each port to an attachment that is on standby for it. The previous holder then goes on standby.
 func (f *Firewall) Promote(winners map[ledger.Claim]ledger.Tag) error {
 	return f.change(quickCheck, nil, func(s *session, _ bool) error {
 		for claim, tag := range winners {

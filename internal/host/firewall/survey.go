@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// snapshot is everybody's rules, as far as the kernel tells without a program.
+// snapshot is every program's rules, as far as they can be read from the kernel without running iptables.
 type snapshot struct {
 	legacy map[kernel.Family]map[string]model.Table
 	nft    *nft.Ruleset
@@ -92,8 +92,8 @@ func (s snapshot) hasChain(backend ledger.Driver, names ...string) bool {
 	})
 }
 
-// blocks reports whether forwarded traffic must be let through this back end.
-// Once it has guests it stays in use, since a DROP may come back.
+// blocks reports whether forwarded traffic must be let through this back end. Once it accepts containers whose NAT is in
+// another back end it stays in use, since a DROP may come back.
 func (s snapshot) blocks(backend ledger.Driver, family kernel.Family, adminChain string) bool {
 	filter := s.table(backend, family, "filter")
 	_, drops := filter.CatchAll("FORWARD")
@@ -112,7 +112,8 @@ func (s snapshot) native(backend ledger.Driver, family kernel.Family) bool {
 	return filter["FORWARD"] != nil && (filter["FORWARD"].Priority != 0 || needsOpening(filter, "FORWARD") && filter.Native())
 }
 
-// needsOpening reports whether a chain drops, or has an accept already. It keeps that, since a drop may come back.
+// needsOpening reports whether a chain drops, or already has Cleat's accept. Such a chain keeps the accept, since its drop
+// may come back.
 func needsOpening(table model.Table, chain string) bool {
 	_, drops := table.CatchAll(chain)
 	return drops || slices.ContainsFunc(table.Rules(chain), func(rule model.Rule) bool { return model.Opens(rule.Verdict) })
@@ -140,21 +141,21 @@ var firewalldTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewa
 // firewalldReloadTable drops new connections for as long as firewalld reloads, and is then deleted.
 var firewalldReloadTable = nft.TableID{Family: nftables.TableFamilyINet, Name: "firewalld_policy_drop"}
 
-// firewalld reports whether firewalld has rules here. One that is only on the
-// bus blocks nothing: it serves another namespace, or was flushed and fails every change until its reload.
+// firewalld reports whether firewalld has rules here. A firewalld that answers on D-Bus but has no rules blocks nothing: it
+// serves another namespace, or was flushed and fails every change until its reload.
 func (s snapshot) firewalld() bool {
 	return s.nft.Tables[firewalldTable] != nil ||
 		slices.ContainsFunc(iptablesBackends, func(backend ledger.Driver) bool { return s.hasChain(backend, firewalldChain) })
 }
 
-// opening is another program's nftables table that forwarded traffic must be let through, or once was.
+// opening is another program's nftables table in which Cleat must accept forwarded traffic, or has done so before.
 type opening struct {
 	table nft.TableID
 	// chains are those on the forward hook that need an accept.
 	chains []string
 }
 
-// openings returns them in a fixed order.
+// openings returns all such tables, in a fixed order.
 func (s snapshot) openings() (all []opening) {
 	for id, table := range s.nft.Tables {
 		if id == nft.Own || id.IsPolicy() || id == firewalldTable || id == firewalldReloadTable || s.owned[id] {

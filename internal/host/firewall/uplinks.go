@@ -13,8 +13,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// skipsMarks reports whether a packet may leave mangle PREROUTING before it gets its uplink's mark.
-// No place in that chain is safe, since Calico accepts all replies there and keeps its rule first.
+// skipsMarks reports whether a packet may leave mangle PREROUTING before it gets its uplink's mark. No position in that chain
+// is safe, since Calico accepts all replies there and keeps its rule first.
 func (s snapshot) skipsMarks(backend ledger.Driver, family kernel.Family) bool {
 	mangle := s.table(backend, family, "mangle")
 	return slices.ContainsFunc(mangle.Rules("PREROUTING"), func(rule model.Rule) bool {
@@ -78,7 +78,8 @@ func (f *Firewall) passes(cache string, probe func() error) (works bool) {
 	return works
 }
 
-// SkippedMarks returns the places where replies on a second uplink may miss their mark, with no nftables to make up for it.
+// SkippedMarks returns the iptables back ends in which replies on a second uplink may miss their mark, with no nftables to
+// make up for it.
 func (f *Firewall) SkippedMarks(v View) []IPTables {
 	return slices.DeleteFunc(slices.Clone(v.IPTables), func(location IPTables) bool {
 		marks := v.snapshot.table(location.Driver, location.Family, "mangle")[model.UplinksChain] != nil

@@ -13,8 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// View is everybody's chains, for those who deal with other programs' rules.
-// Taking one starts no program.
+// View is every program's chains, for callers that deal with other programs' rules. Reading it starts no process.
 type View struct {
 	IPTables []IPTables
 	NFT      *nft.Ruleset
@@ -80,7 +79,7 @@ func (v View) HasIdleAdminChain() bool {
 	return slices.ContainsFunc(v.IPTables, IPTables.idleAdminChain)
 }
 
-// RemoveIdleAdminChains is for after Erase.
+// RemoveIdleAdminChains removes the administrator's chain wherever it is empty and unused. Call it after Erase.
 func (f *Firewall) RemoveIdleAdminChains() error {
 	view, err := f.View()
 	for _, location := range view.IPTables {

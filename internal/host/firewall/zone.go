@@ -15,8 +15,8 @@ import (
 // The links on which kube-proxy in IPVS mode and NodeLocal DNSCache keep their addresses.
 const ipvsLink, dnsCacheLink = "kube-ipvs0", "nodelocaldns"
 
-// KeepZone gives a node's pod network its zone in firewalld, if that is running. former are the ranges that
-// it had before. Unless thorough, it takes the ranges and the permanent configuration to be as they were at the last call.
+// KeepZone gives a node's pod network its zone in firewalld, if that is running. former are the ranges that it had before.
+// Unless thorough is set, it assumes that the ranges and the permanent configuration have not changed since the last call.
 func (f *Firewall) KeepZone(node ledger.Node, former []netip.Prefix, thorough bool) error {
 	s, err := f.begin()
 	if err != nil {
@@ -33,7 +33,7 @@ func (f *Firewall) KeepZone(node ledger.Node, former []netip.Prefix, thorough bo
 	return s.keepZone(append(others, &node), former, thorough)
 }
 
-// keepZone puts all overlays in the one zone. Each of their agents must come to the same.
+// keepZone puts all overlays in the one zone. Each overlay's agent must arrive at the same result, so the nodes are sorted.
 func (s *session) keepZone(nodes []*ledger.Node, former []netip.Prefix, thorough bool) error {
 	pods := firewalld.Pods{Former: former}
 	for _, node := range slices.SortedFunc(slices.Values(nodes), func(a, b *ledger.Node) int { return int(a.Slot - b.Slot) }) {
@@ -78,7 +78,7 @@ func (v View) ZoneAwaitsReload() bool {
 	return v.Firewalld && service.AwaitsReload()
 }
 
-// hostAddresses returns all by which the host's own services can be reached.
+// hostAddresses returns all addresses by which the host's own services can be reached.
 func hostAddresses(byLink map[string][]netip.Prefix) []netip.Prefix {
 	all := []netip.Prefix{netip.MustParsePrefix("224.0.0.0/3"), netip.MustParsePrefix("fe80::/10"), kernel.IPv6.Multicast()}
 	for name, addresses := range byLink {

@@ -80,8 +80,8 @@ func (b *Backend) property(path dbus.ObjectPath, of, name string, value *dbus.Va
 	return nil
 }
 
-// lists reports whether a method's list of names has this one. firewalld logs an error
-// for each question about an object that it lacks, so this comes before those.
+// lists reports whether a method's list of names includes name. Callers check this first, because firewalld logs an error for
+// each question about an object that it lacks.
 func (b *Backend) lists(path dbus.ObjectPath, method, name string) (bool, error) {
 	var names []string
 	err := b.ask(path, method, &names)

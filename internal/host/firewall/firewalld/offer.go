@@ -15,7 +15,7 @@ type Pods struct {
 	Networks []netip.Prefix
 	// Former are the ranges that it had before, which may be left in the zone trusted.
 	Former []netip.Prefix
-	// Uplink leads to the other nodes. Pods may use what its zone offers.
+	// Uplink leads to the other nodes. Pods may use the host's services that its zone allows.
 	Uplink string
 	// Segments are those of nodes that reach pods with no tunnel, and so from their own addresses.
 	Segments []netip.Prefix
@@ -32,8 +32,8 @@ var notInput = regexp.MustCompile(` (masquerade|forward-port|mark|tcp-mss-clamp)
 
 func familyName(addr netip.Addr) string { return kernel.Pick(kernel.FamilyOf(addr), "ipv4", "ipv6") }
 
-// inputRules returns the zone's rich rules, spelt as firewalld spells them. Its target lets the pods'
-// traffic be forwarded, and these keep from them what the host's zone keeps from the network.
+// inputRules returns the zone's rich rules, spelt as firewalld spells them. Its target lets the pods' traffic be forwarded,
+// and these rules deny pods the host's services that the host's own zone denies to the network.
 func (p Pods) inputRules(host settings) []string {
 	return append(p.allowRules(host), p.finalRules(host, netip.Prefix{})...)
 }
@@ -66,7 +66,8 @@ func (p Pods) allowRules(host settings) (rules []string) {
 	})...)
 }
 
-// finalRules stand in for the target of the host's zone. With the zero Prefix, they are for every source.
+// finalRules returns rich rules that have the effect of the target of the host's zone. With the zero Prefix, they are for
+// every source.
 func (p Pods) finalRules(host settings, source netip.Prefix) (rules []string) {
 	verdict, destinations := "reject", p.HostAddresses
 	if host.Target == accept {

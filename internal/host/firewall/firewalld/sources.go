@@ -32,7 +32,7 @@ func (s source) Label() model.Label {
 
 func (s source) String() string { return fmt.Sprintf("source %s in zone %s", s.address, s.zone) }
 
-// savedSource is the copy of one in the permanent configuration. None is ever wanted.
+// savedSource is the copy of one in the permanent configuration. Cleat never renders one, so any that is found is removed.
 type savedSource struct{ source }
 
 func (s savedSource) Label() model.Label { return model.Label{Key: s.String(), Owner: s.owner} }

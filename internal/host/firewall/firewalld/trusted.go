@@ -11,8 +11,9 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// firewalld learns of a new zone only by a reload. That drops its runtime settings, puts whatever was staged in force, and in many releases
-// flushes everybody's iptables rules, so it is left to the administrator. Until then the zone trusted forwards, and rich rules guard the host.
+// firewalld learns of a new zone only by a reload. That drops its runtime settings, puts whatever was staged in force, and in
+// many releases flushes everybody's iptables rules, so it is left to the administrator. Until then the zone trusted forwards,
+// and rich rules protect the host's own services.
 
 // The priorities tell Cleat's rich rules there from the administrator's.
 const (
@@ -29,7 +30,8 @@ func isOwnRule(rule string) bool {
 	return strings.HasPrefix(rule, allowRule) || strings.HasPrefix(rule, finalRule)
 }
 
-// trustedRules refuse nothing to the zone's other members. So they name their source, or else accept, as the zone would anyway.
+// trustedRules returns rich rules for the zone trusted. They must refuse nothing to the zone's other members, so each either
+// names its source or accepts, as the zone would anyway.
 func (p Pods) trustedRules(host settings, sources []netip.Prefix) (rules []string) {
 	for _, rule := range p.allowRules(host) {
 		if len(sources) > 0 && host.Target != accept && accepts.MatchString(rule) {
@@ -49,7 +51,7 @@ func (z *zone) marks(source string) bool {
 	})
 }
 
-// theirs returns the sources of the zone trusted that are neither marked nor among own.
+// theirs returns the administrator's sources in the zone trusted: those that have no rule of Cleat's and are not in own.
 func (z *zone) theirs(own []string) []string {
 	return slices.DeleteFunc(slices.Clone(z.Sources), func(source string) bool { return z.marks(source) || slices.Contains(own, source) })
 }

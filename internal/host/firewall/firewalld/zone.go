@@ -28,7 +28,7 @@ const (
 
 func setName(family kernel.Family) string { return "cleat-pods" + kernel.Pick(family, "4", "6") }
 
-// permanent is an object of the permanent configuration.
+// permanent identifies an object of the permanent configuration.
 type permanent struct {
 	// kind is as in the methods' names, and dir is that of its file.
 	kind, part, dir, name string
@@ -62,7 +62,7 @@ func (b *Backend) findOrAdd(p permanent, method string, content any) (dbus.Objec
 	return path, err
 }
 
-// zones are those that bear on the pod network. own is nil until firewalld has loaded it.
+// zones are the zones that concern the pod network. own is nil until firewalld has loaded it.
 type zones struct {
 	own, trusted, savedTrusted *zone
 }
@@ -83,7 +83,8 @@ func (b *Backend) readZones() (z zones, err error) {
 	return z, err
 }
 
-// unmarked returns those of networks that are Cleat's if they are in the zone trusted. Its permanent sources are the administrator's.
+// unmarked returns those of networks that are Cleat's if they are in the zone trusted. A source in that zone's permanent
+// configuration belongs to the administrator.
 func (z zones) unmarked(networks []netip.Prefix) []string {
 	own, _ := kernel.Difference(z.savedTrusted.theirs(nil), texts(networks))
 	return own
@@ -115,8 +116,8 @@ func (s sources) texts() []string {
 	return all
 }
 
-// Keep brings firewalld in line. Only if thorough does it compare the permanent configuration and the IP sets.
-// shortfall is what has failed without keeping pods from being forwarded.
+// Keep brings firewalld in line. Only if thorough does it compare the permanent configuration and the IP sets. warning
+// reports a failure that does not stop pods' traffic from being forwarded.
 func (b *Backend) Keep(pods Pods, thorough bool) (warning, _ error) {
 	z, err := b.readZones()
 	if err != nil {
@@ -336,7 +337,7 @@ func ownFiles(dir string) (paths []string) {
 	return paths
 }
 
-// Erase removes those. It spares the host a reload, so the empty zone is listed until the next.
+// Erase removes what Objects names. It does not reload firewalld, so the empty zone is listed until the next.
 func (b *Backend) Erase(networks []netip.Prefix) (err error) {
 	dir := DefaultDir
 	if b.Blocks {

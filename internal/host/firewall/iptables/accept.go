@@ -36,7 +36,7 @@ func matchMarks(matches []model.MarkMatch) (words []string) {
 	return words
 }
 
-// accepting returns the chain for accepts, and what that rests on. own says that the NAT is in this back end too.
+// accepting returns the chain for accepts, and the items that it depends on. own says that the NAT is in this back end too.
 func (b *Backend) accepting(own bool) (chain, []model.Item) {
 	entry := chain{forwardChain.table, cmp.Or(b.Path.Chain, forwardChain.name)}
 	items := []model.Item{acceptChain}
@@ -53,8 +53,8 @@ func (b *Backend) accepting(own bool) (chain, []model.Item) {
 	return otherBackendChain, append(items, otherBackendChain, otherBackendHook)
 }
 
-// outbound returns the target for what containers send, and what that rests on.
-// Behind a kill switch, they open no connection by another link than its tunnels.
+// outbound returns the target for what containers send, and the items that it depends on. Behind a kill switch, they open no
+// connection by another link than its tunnels.
 func (b *Backend) outbound() (target string, items []model.Item) {
 	if !b.Confined {
 		return model.Accept, nil

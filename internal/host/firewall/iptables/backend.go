@@ -61,7 +61,7 @@ const (
 	last
 )
 
-// rule is recognised by its comment, "cleat:OWNER:HASH", as iptables respells all else.
+// rule is recognised by its comment, "cleat:OWNER:HASH", because iptables lists everything else in its own spelling.
 type rule struct {
 	chain    chain
 	position position
@@ -128,7 +128,7 @@ func (b *Backend) Read() (items []model.Item, err error) {
 	return items, nil
 }
 
-// placed marks a rule that was found at the wrong index of a filter chain that is not Cleat's.
+// placed marks a rule as misplaced if it was found at the wrong position in another program's filter chain.
 func (b *Backend) placed(found rule, index int) rule {
 	if found.chain.table != forwardChain.table || model.Own(found.chain.name) {
 		return found

@@ -10,7 +10,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// ReadWithMatches returns Cleat's rules with their matches, which Read leaves out for iptables-nft.
+// ReadWithMatches runs iptables-save, and returns Cleat's rules with their matches, which Read leaves out for iptables-nft.
 func (b *Backend) ReadWithMatches() (items []model.Item, err error) {
 	if err := b.findTool(); err != nil {
 		return nil, err

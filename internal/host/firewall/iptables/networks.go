@@ -10,8 +10,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// mostRanges is how many of the pod network's ranges get rules of their own. Each forwarded packet
-// passes those. A set is kept for more, as saved rules that name one cannot be restored at boot.
+// mostRanges is how many of the pod network's ranges get rules of their own. Each forwarded packet passes those. An IP set is
+// used only for more ranges than that, because saved rules that name a set cannot be restored at boot.
 const mostRanges = 16
 
 // networkSet is the IP set of one family's part of the pod network.
@@ -20,7 +20,7 @@ type networkSet struct {
 	ranges []netip.Prefix
 }
 
-// networkSet returns one with no name where the ranges get rules of their own.
+// networkSet returns a set with no name if the ranges get rules of their own.
 func (b *Backend) networkSet(node ledger.Node) networkSet {
 	set := networkSet{ranges: kernel.OfFamily(node.Networks, b.Family)}
 	if len(set.ranges) > mostRanges && b.CanMatchSets() {
@@ -55,7 +55,7 @@ func (n networkSet) matches(of side, match model.Match) (all [][]string) {
 	return [][]string{{of.option, match.String()}}
 }
 
-// Fill implements model.SetKeeper.
+// Fill implements model.SetBackend.
 func (b *Backend) Fill(items, known []model.Item) (changes int, err error) {
 	before := setsOf(known)
 	for name, ranges := range setsOf(items) {

@@ -88,7 +88,7 @@ func (b *Backend) masqueradeHook() []model.Item {
 	}
 }
 
-// exemptTarget returns a target that masquerades all but some destinations, and what that rests on.
+// exemptTarget returns a target that masquerades all but some destinations, and the items that it depends on.
 func exemptTarget(exempt []netip.Prefix) (target string, items []model.Item) {
 	if len(exempt) == 0 {
 		return "MASQUERADE", nil
@@ -161,8 +161,8 @@ func destination(addr netip.Addr, mapping ledger.Mapping) string {
 	return fmt.Sprintf("%s-%d/%d", start, mapping.PortFor(mapping.HostPortEnd), mapping.HostPort)
 }
 
-// clients returns a match for each allowed source. That is part of the rule which
-// translates, so no rule's loss opens a port. It leaves -s to the conditions.
+// clients returns a match for each allowed source. That is part of the rule which translates, so the loss of a rule never
+// opens a port to other clients. It leaves -s to the conditions.
 func clients(mapping ledger.Mapping) (matches [][]string) {
 	if len(mapping.Sources) == 0 {
 		return [][]string{nil}
@@ -203,7 +203,8 @@ func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, i
 	if ports.MarkChain == "" {
 		bit := fmt.Sprintf("%#[1]x/%#[1]x", uint32(1)<<ports.MarkBit)
 		action = []string{"-j", "MARK", "--set-xmark", bit}
-		// The mark outlasts a tunnel, whose outer packet must stay as it is.
+		// A tunnel's outer packet inherits the mark, and must not be masqueraded. So the rule also requires a translated
+		// connection.
 		items = append(b.masqueradeHook(), masqueradeChain.rule(last, "",
 			"-m", "mark", "--mark", bit, "-m", "conntrack", "--ctstate", "DNAT", "-j", "MASQUERADE"))
 	}
@@ -221,8 +222,8 @@ func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, i
 	return marks, items
 }
 
-// localnetRules drops what route_localnet would let in. Mangle runs before NAT gives
-// replies their loopback address back.
+// localnetRules returns the rules that drop what route_localnet would let in. The mangle table runs before NAT gives replies
+// their loopback address back.
 func localnetRules(link string) []model.Item {
 	loopback := kernel.IPv4.Loopback().String()
 	return []model.Item{

@@ -65,7 +65,8 @@ func toolNamed(name string) (Tool, bool) {
 // RandomPorts reports whether MASQUERADE has --random-fully, which came with iptables 1.6.2.
 func (t Tool) RandomPorts() bool { return t.offers("MASQUERADE", "--random-fully") }
 
-// ShiftsPorts reports whether DNAT can add an offset to a port. Its usage follows the kernel too.
+// ShiftsPorts reports whether DNAT can add an offset to a port. The target's help text shows the option only if the kernel
+// supports it too.
 func (t Tool) ShiftsPorts() bool { return t.offers("DNAT", "[/port]") }
 
 func (t Tool) offers(target, option string) bool {
@@ -73,7 +74,7 @@ func (t Tool) offers(target, option string) bool {
 	return bytes.Contains(usage, []byte(option))
 }
 
-// Save lists every table that exists. Naming one would make it.
+// Save lists every table that exists. It names no table, because that would create it.
 func (t Tool) Save() (Saved, error) {
 	out, err := program.Command{Path: t.save, Timeout: toolTimeout}.Run()
 	if unparsed(err) {

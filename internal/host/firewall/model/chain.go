@@ -25,7 +25,7 @@ const (
 // OpeningPrefix begins the name of each chain and set of Cleat's in another program's nftables table.
 const OpeningPrefix = "CLEAT_"
 
-// Table is anybody's table, in as much detail as telling where packets stop needs.
+// Table is any program's table, in just enough detail to tell where packets are dropped.
 type Table map[string]*Chain
 
 // Chain is a chain of a Table.
@@ -35,7 +35,7 @@ type Chain struct {
 	Priority int32
 	// Uses counts a chain's rules and the jumps to it. The output of iptables-save does not tell.
 	Uses int
-	// Rules is a function since a host can have very many, and few matter.
+	// Rules reads the rules on demand, since a host can have very many chains, and few of them matter.
 	Rules func() []Rule
 	// Scopes has one for each rule. It is nil for the output of iptables-save.
 	Scopes func() []Scope
@@ -103,9 +103,8 @@ func (t Table) Rules(name string) []Rule {
 	return nil
 }
 
-// CatchAll finds where a base chain drops whatever no rule has matched: at the
-// index of a rule, or, for the policy, after the last. A denial with conditions,
-// or in a chain kept for the administrator, is meant, and does not count.
+// CatchAll finds where a base chain drops whatever no rule has matched: at the index of a rule, or, for the policy, after the
+// last. A denial with conditions, or in a chain kept for the administrator, is deliberate, and does not count as a catch-all.
 func (t Table) CatchAll(name string) (index int, drops bool) {
 	index, verdict := t.fallThrough([]string{name})
 	drops = verdict == Drop || verdict == Return && t[name] != nil && t[name].PolicyDrop

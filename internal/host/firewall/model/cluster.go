@@ -22,15 +22,15 @@ type Match struct {
 	PodNetwork bool
 }
 
-// NATStep masquerades the packets that it matches, or else spares them.
+// NATStep masquerades the packets that it matches, or else exempts them.
 type NATStep struct {
 	Purpose    string
 	From, To   Match
 	Masquerade bool
 }
 
-// ClusterNAT returns a family's steps. All that spare come before all that
-// masquerade, and no other order matters. The effect is that of Flannel's chain.
+// ClusterNAT returns a family's steps. All exemptions come before all steps that masquerade, and no other order matters. The
+// effect is that of Flannel's chain.
 func ClusterNAT(node ledger.Node, family kernel.Family) (steps []NATStep) {
 	if len(kernel.OfFamily(node.Networks, family)) == 0 {
 		return nil

@@ -9,7 +9,7 @@ import (
 
 // Marking is what another program's rule does to marks, and to which packets.
 type Marking struct {
-	// In lists the incoming links that the rule is limited to, named as in a Passage. It is empty for any link.
+	// In lists the incoming links that the rule is limited to, named as in a Scope. It is empty for any link.
 	In []string
 	// Bits are those that the rule may turn on in a packet's mark or in its connection's.
 	// Copying the mark from one to the other turns on no new bit.

@@ -1,5 +1,4 @@
-// Package model is the language between the firewall and its back ends. It is
-// pure: nothing here touches a host.
+// Package model has the types that the firewall and its back ends share. It is pure: nothing here touches a host.
 package model
 
 import (
@@ -13,7 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Rules is a firewall part, cut down to what its owner holds the claims for.
+// Rules is a firewall part with only the addresses and ports whose claims its owner holds.
 type Rules struct {
 	Owner ledger.Tag
 	ledger.Firewall
@@ -23,7 +22,7 @@ type Rules struct {
 
 // Backend is one place that holds rules.
 type Backend interface {
-	// Render returns the items that put rules in force, and those they rest on.
+	// Render returns the items that implement the rules, and the shared items that those depend on.
 	Render(Rules) []Item
 	// Read returns the items of Cleat's that are there now.
 	Read() ([]Item, error)
@@ -33,15 +32,16 @@ type Backend interface {
 
 // SetBackend is a Backend whose rules match sets of the pod network's ranges. Read leaves their elements out.
 type SetBackend interface {
-	// Fill brings the sets of some items in line, and counts the ranges that it has added and removed.
-	// It takes a set that is among known to hold what that says, and reads any other.
+	// Fill brings the sets of some items in line, and counts the ranges that it has added and removed. A set that is among
+	// known is assumed to hold those ranges. Any other set is read from the kernel.
 	Fill(items, known []Item) (changes int, err error)
 }
 
 // QuickChecker is a Backend that can tell much of what Read would, at a cost that does not grow with its elements.
 type QuickChecker interface {
-	// QuickCheck returns a stamp that changes with anything but the elements, and when all is loaded anew, or else zero.
-	// It also counts the elements, where the kernel does. Otherwise their number is negative.
+	// QuickCheck returns a stamp that changes when anything but an element changes, and when the table is reloaded. It is
+	// zero if the kernel cannot give one. It also counts the elements, where the kernel does. Otherwise their number is
+	// negative.
 	QuickCheck() (stamp uint64, elements int, err error)
 }
 
@@ -78,7 +78,7 @@ type Item interface{ Label() Label }
 
 // Label identifies an item, whether it was rendered or read back.
 type Label struct {
-	// Key names the item's place, which holds one item at most.
+	// Key identifies the item. A back end holds at most one item with each key.
 	Key string
 	// Value differs whenever the item's effect does.
 	Value string
@@ -100,7 +100,7 @@ func Describe(item Item) string {
 	return item.Label().Key
 }
 
-// Sum is a fingerprint. That of a collection is the sum of its items'.
+// Sum returns the label's fingerprint. The fingerprint of a collection is the sum of its items' fingerprints.
 func (l Label) Sum() uint64 {
 	text := make([]byte, 0, 256)
 	for _, field := range []string{l.Key, l.Value, string(l.Owner)} {
@@ -141,8 +141,8 @@ type Change struct{ Remove, Add []Item }
 // Empty reports whether there is nothing to write.
 func (c Change) Empty() bool { return len(c.Remove)+len(c.Add) == 0 }
 
-// Diff returns the change from have to want. It leaves an unwanted item for
-// which spare is true, unless a wanted one needs its place.
+// Diff returns the change from have to want. It leaves an unwanted item for which keep is true, unless a wanted item has the
+// same key.
 func Diff(have, want []Item, keep func(Label) bool) Change {
 	want = Unique(want)
 	wanted := make(map[string]Label, len(want))

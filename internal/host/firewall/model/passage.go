@@ -11,7 +11,7 @@ type Scope struct {
 	Wide bool
 	// In and Out are links, and empty for any. A name that ends in * stands for all that begin so.
 	In, Out []string
-	// ExceptOut turns Out round.
+	// ExceptOut says that the rule matches every outgoing link except those in Out.
 	ExceptOut bool
 	// Source says that only some sources or incoming links match.
 	Source bool
@@ -21,14 +21,14 @@ type Scope struct {
 	Mark *MarkMatch
 	// ExceptTo says that a few destinations do not match, such as the host's own addresses or a LAN.
 	ExceptTo bool
-	// Denies says that the rule drops those packets. Table.Passages sets it.
+	// Denies says that the rule drops those packets. Table.Scopes sets it.
 	Denies bool
 }
 
 // Confinement keeps containers to the links that a VPN's kill switch lets forwarded traffic out by.
 type Confinement struct {
 	Confined bool
-	// Tunnels are named as in a Passage.
+	// Tunnels are named as in a Scope.
 	Tunnels []string
 }
 
@@ -45,7 +45,7 @@ func (c Confinement) With(other Confinement) Confinement {
 // NewState is the bit of new connections, in nftables and in iptables' matches.
 const NewState = 1 << 3
 
-// Narrow adds one of iptables' matches, in the kernel's encoding. It clears Wide if a Passage cannot describe the match.
+// Narrow adds one of iptables' matches, in the kernel's encoding. It clears Wide if a Scope cannot describe the match.
 func (p *Scope) Narrow(match string, info []byte) {
 	switch {
 	case (match == "mark" || match == "connmark") && len(info) >= 9 && p.Mark == nil:

@@ -4,7 +4,8 @@ import "slices"
 
 // Path says where Cleat's accept belongs on the way from a base chain to its final drop, so that every denial comes first.
 type Path struct {
-	// Chain is the last on the way that nothing else leads to. The accept goes before its CatchAll, unless there is a Gate.
+	// Chain is the last chain on that way to which no other rule jumps. The accept goes before its CatchAll, unless there is
+	// a Gate.
 	Chain string
 	// Gate is a later chain that has denials, and that a denial or the host's input may send packets to as well.
 	// The accept is before its CatchAll, and only for packets that were marked before Chain's.

@@ -4,11 +4,11 @@ package model
 // go without a look at the others.
 type Tally struct {
 	Sum uint64 `json:"sum"`
-	// Users counts the parts that rest on each shared item, by its fingerprint.
+	// Users counts the parts that depend on each shared item, by its fingerprint.
 	Users map[uint64]int `json:"users,omitempty"`
 	// Elements counts the items that are an Element.
 	Elements int `json:"elements,omitempty"`
-	// Stamp is what a Skimmer said while it held just these items, or zero.
+	// Stamp is what a QuickChecker returned while it held just these items, or zero.
 	Stamp uint64 `json:"stamp,omitempty"`
 }
 

@@ -22,7 +22,7 @@ type Uplink struct {
 	Yields uint32
 }
 
-// UplinkMask has the bits of such a mark. They lie below those of portmap, kube-proxy, Calico and Tailscale, and spare AWS's.
+// UplinkMask has the bits of such a mark. They lie below those of portmap, kube-proxy, Calico and Tailscale, and avoid AWS's.
 const UplinkMask uint32 = 0x1f7f
 
 // Label returns the number of the uplink's conntrack label, which is the part of its mark that tells uplinks apart.

@@ -15,7 +15,7 @@ type SetElement struct {
 	Chain string
 }
 
-// Elements lists those of a set. One that does not exist has none.
+// Elements lists the elements of a set. A set that does not exist has none.
 func (c *Conn) Elements(id TableID, set string) (all []SetElement, err error) {
 	runs, err := c.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, id.Family, named(unix.NFTA_SET_ELEM_LIST_TABLE, id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, set))
 	for _, run := range runs {
@@ -37,7 +37,7 @@ type ChainOutline struct {
 	Verdicts []string
 }
 
-// Chains outlines those of a table, with three requests for any number. A dormant table has none.
+// Chains outlines the chains of a table, with three requests however many there are. A dormant table has none.
 func (c *Conn) Chains(id TableID) (map[string]*ChainOutline, error) {
 	const dormant = 1
 	all := map[string]*ChainOutline{}

@@ -110,7 +110,7 @@ func (c *Conn) commitAt(generation uint32, requests []netlink.Message) error {
 		_, err = c.socket.Receive()
 	}
 	if err != nil {
-		c.Close() // Unread answers would be taken for those to the next request.
+		c.Close() // Unread answers would be mistaken for the answers to the next request.
 	}
 	return err
 }

@@ -49,7 +49,7 @@ func (g SpoofChecks) Has(port string, mac net.HardwareAddr) bool {
 	return g.hasRule && g.ports[string(name)] && len(sources) == 1 && sources[string(stmt.Concat(name, mac))]
 }
 
-// RestoreSpoofCheck is Guard for one of many ports. It reads no set again, unless the port had an address in them.
+// RestoreSpoofCheck is AddSpoofCheck for one of many ports. It reads no set again, unless the port had an address in them.
 func (c *Conn) RestoreSpoofCheck(seen SpoofChecks, port string, mac net.HardwareAddr) error {
 	name := stmt.LinkName(port)
 	if len(seen.sources[string(name)]) > 0 {

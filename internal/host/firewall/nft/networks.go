@@ -18,8 +18,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// networkSet is one family's part of the pod network. Its elements are no items, since
-// there can be thousands, and a call that checks the table must not read them.
+// networkSet is one family's part of the pod network. Its elements are not model items, since there can be thousands, and a
+// call that checks the table must not read them.
 type networkSet struct {
 	*set
 	ranges []netip.Prefix
@@ -27,7 +27,7 @@ type networkSet struct {
 
 const networkSetPrefix = "pod_network"
 
-// ownSetOf returns the name of the set of Cleat's whose elements a notice is about, if any.
+// ownSetOf returns the name of the set of Cleat's whose elements an event is about, if any.
 func ownSetOf(event kernel.Event) string {
 	id, found := TableOf(event)
 	if kind := event.Type & 0xff; !found || kind != unix.NFT_MSG_NEWSETELEM && kind != unix.NFT_MSG_DELSETELEM {
@@ -39,10 +39,10 @@ func ownSetOf(event kernel.Event) string {
 	return ""
 }
 
-// ChangesElements reports whether a notice is about the elements of one of Cleat's sets.
+// ChangesElements reports whether an event is about the elements of one of Cleat's sets.
 func ChangesElements(event kernel.Event) bool { return ownSetOf(event) != "" }
 
-// ChangesRanges reports whether it is about those of the pod network's sets.
+// ChangesRanges reports whether an event is about the elements of the pod network's sets.
 func ChangesRanges(event kernel.Event) bool {
 	return strings.Contains(strings.ToLower(ownSetOf(event)), networkSetPrefix)
 }
@@ -108,7 +108,7 @@ func (p ownObjects) readIntervals(name string) (all []interval, err error) {
 	return all, err
 }
 
-// Fill implements model.SetKeeper.
+// Fill implements model.SetBackend.
 func (p ownObjects) Fill(items, known []model.Item) (changes int, err error) {
 	in, before := p.id.library(), model.Only[networkSet](known)
 	for _, n := range model.Only[networkSet](items) {

@@ -173,7 +173,7 @@ func matchMarks(matches []model.MarkMatch) (all stmt.Clause) {
 // Read implements model.Backend.
 func (o *Opening) Read() ([]model.Item, error) { return o.read(o.layoutWithJumps()) }
 
-// QuickCheck implements model.Skimmer.
+// QuickCheck implements model.QuickChecker.
 func (o *Opening) QuickCheck() (stamp uint64, elements int, err error) {
 	return quickStamp(o.layoutWithJumps())
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// field is what an expression has loaded, as far as a model.Passage cares.
+// field is what an expression has loaded, as far as a model.Scope needs to know.
 type field int
 
 const (
@@ -114,7 +114,7 @@ func addressField(payload kernel.Attributes) field {
 	return otherField
 }
 
-// match narrows a passage to the packets whose field has one of the values, or none of them if negated.
+// match narrows a scope to the packets whose field has one of the values, or none of them if negated.
 func match(scope *model.Scope, loaded field, values []kernel.Attributes, negated bool) {
 	switch loaded {
 	case inName, inIndex:

@@ -130,7 +130,8 @@ func (p policy) items() (items []model.Item) {
 		}})
 	}
 	if p.snat != "" {
-		// The mark outlasts a tunnel, whose outer packet must stay as it is.
+		// A tunnel's outer packet inherits the mark, and must not be masqueraded. So the rule also requires a translated
+		// connection.
 		items = append(items, chain{name: "marked_bit" + strconv.Itoa(p.markBit), hook: sourceNAT(), rules: []rule{
 			newRule("replies must pass the host", stmt.HasMark(p.markBit), stmt.Translated, stmt.Masquerade),
 		}})

@@ -115,7 +115,7 @@ func queueShift(batch *nftables.Conn, elements []nftables.SetElement) (*nftables
 	return ports, err
 }
 
-// rangeHandles picks those of rangesChain from the table's rules, by their comment.
+// rangeHandles returns the handles of the rules in rangesChain, keyed by their comment.
 func rangeHandles(rules []object) map[string][]uint64 {
 	handles := map[string][]uint64{}
 	for _, found := range rules {
@@ -127,7 +127,7 @@ func rangeHandles(rules []object) map[string][]uint64 {
 	return handles
 }
 
-// handlesOf asks for the numbers by which alone the kernel deletes rules.
+// handlesOf looks up the handles of the ranges' rules, because the kernel deletes a rule only by its handle.
 func (t *Table) handlesOf(ranges []portRange) (handles []uint64, err error) {
 	if len(ranges) == 0 {
 		return nil, nil

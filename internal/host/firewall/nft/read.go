@@ -13,7 +13,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// ownObjects is what Cleat has of one table: all of its own, and of another program's what bears its prefix.
+// ownObjects is Cleat's objects in one table. That is everything in Cleat's own table, and in another program's table the
+// objects whose names have Cleat's prefix.
 type ownObjects struct {
 	conn *Conn
 	id   TableID
@@ -21,7 +22,7 @@ type ownObjects struct {
 
 func (p ownObjects) has(name string) bool { return p.id == Own || model.Opens(name) }
 
-// layout is a part without its elements.
+// layout is Cleat's objects in a table, without the elements of the sets.
 type layout struct {
 	items []model.Item
 	// handles sums up the kernel's numbers for the table and its rules, which a reload changes.
@@ -51,7 +52,7 @@ func (p ownObjects) layout() (f layout, err error) {
 	return f, err
 }
 
-// QuickCheck implements model.Skimmer.
+// QuickCheck implements model.QuickChecker.
 func (t *Table) QuickCheck() (stamp uint64, elements int, err error) { return quickStamp(t.layout()) }
 
 func quickStamp(f layout, err error) (stamp uint64, elements int, _ error) {
@@ -61,7 +62,7 @@ func quickStamp(f layout, err error) (stamp uint64, elements int, _ error) {
 	return model.Label{Value: fmt.Sprint(model.Sum(f.items), f.handles)}.Sum(), f.elements, err
 }
 
-// read adds the elements to a frame's items.
+// read adds the elements to a layout's items.
 func (p ownObjects) read(f layout, err error) ([]model.Item, error) {
 	items := f.items
 	for _, s := range model.Only[*set](f.items) {

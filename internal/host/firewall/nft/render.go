@@ -14,8 +14,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// The first NAT chain to translate a connection wins, and those of Services are
-// at -100. Running later lets them win whichever was installed first.
+// The first NAT chain to translate a connection wins, and those of Services are at -100. Running later lets Services win,
+// whichever was installed first.
 const afterServices nftables.ChainPriority = -95
 
 func base(kind nftables.ChainType, number *nftables.ChainHook, priority nftables.ChainPriority) *hook {
@@ -97,8 +97,8 @@ func (t *Table) masquerade(address netip.Prefix, exempt []netip.Prefix, owner le
 	}), element{set: setsOf[family].masquerade, key: address.Addr().AsSlice(), chain: name, owner: owner})
 }
 
-// localnetFilter drops what route_localnet would let in. It runs before connection
-// tracking gives replies their loopback address back.
+// localnetFilter returns the items that drop what route_localnet would let in. The drop runs before connection tracking gives
+// replies their loopback address back.
 func (t *Table) localnetFilter(link string) []model.Item {
 	return append(t.shared("guard", func() []model.Item {
 		filter := chain{name: "guard", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)}

@@ -17,8 +17,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 )
 
-// Spoof is the table that holds bridge ports to their containers' MAC addresses. It has
-// one rule and two sets: the ports that are guarded, and each one paired with its address.
+// Spoof is the table that holds bridge ports to their containers' MAC addresses. It has one rule and two sets: the ports that
+// have the MAC spoof check, and each one paired with its address.
 var Spoof = TableID{nftables.TableFamilyBridge, "cleat_spoof"}
 
 const (
@@ -61,8 +61,9 @@ func (s spoofState) holds(source []byte) bool {
 	return s.hasRule && s.checked && len(s.sources) == 1 && bytes.Equal(s.sources[0], source)
 }
 
-// AddSpoofCheck makes a port pass only frames from that address, or with no address stops guarding the port. The table goes with its last port. Callers take turns.
-// Stopping also takes the ports that are gone, which a saved ruleset can bring back.
+// AddSpoofCheck makes a port pass only frames from that address, or removes the port's check if mac is nil. The table is
+// deleted with its last port. Callers must hold a common lock. A removal also deletes the ports that are gone, which a saved
+// ruleset can bring back.
 func (c *Conn) AddSpoofCheck(port string, mac net.HardwareAddr, gone func(port string) bool) error {
 	name, source := stmt.LinkName(port), stmt.Concat(stmt.LinkName(port), mac)
 	if mac == nil {

@@ -21,7 +21,7 @@ import (
 type Conn struct {
 	library *nftables.Conn
 	socket  *netlink.Conn
-	// chains are everybody's, as of the generation listed.
+	// chains caches every program's chains, as they were at the generation in listed.
 	chains []object
 	listed uint32
 }
@@ -80,12 +80,12 @@ func (c *Conn) Commit(fill func(*nftables.Conn) error) error {
 		err = c.library.Flush()
 	}
 	if err != nil {
-		c.Close() // Unread answers would be taken for those to the next request.
+		c.Close() // Unread answers would be mistaken for the answers to the next request.
 	}
 	return err
 }
 
-// Port returns the number by which the kernel's notices name this connection as their cause.
+// Port returns the number by which the kernel's events name this connection as their sender.
 func (c *Conn) Port() (uint32, error) {
 	if err := c.open(); err != nil {
 		return 0, err
@@ -93,7 +93,7 @@ func (c *Conn) Port() (uint32, error) {
 	return c.socket.PID(), nil
 }
 
-// TableOf returns the table that a notice is about. One that ends a transaction has none.
+// TableOf returns the table that an event is about. The event that ends a transaction has none.
 func TableOf(event kernel.Event) (id TableID, found bool) {
 	if len(event.Data) < 4 || event.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || event.Type&0xff == unix.NFT_MSG_NEWGEN {
 		return id, false

@@ -11,8 +11,8 @@ import (
 	"github.com/google/nftables/userdata"
 )
 
-// reloadInPlace keeps a table's hooks and sets. Were they replaced, a packet under way
-// could meet the new ones before the transaction and the old ones after it, and so no rule.
+// reloadInPlace reloads a table but keeps its base chains and sets. If those were replaced, a packet in flight could pass the
+// new ones before the transaction commits and the old ones after it, and so meet no rule at all.
 func reloadInPlace(batch *nftables.Conn, bridge bool, change *Change) error {
 	table := batch.AddTable(tableOf(bridge))
 	chains, err := batch.ListChainsOfTableFamily(table.Family)

@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 )
 
-// Name is that of a chain or a set.
+// Name identifies a chain or a set.
 type Name struct {
 	// Bridge says which of the two tables has it.
 	Bridge bool   `json:"bridge,omitempty"`
@@ -28,7 +28,7 @@ type Chain struct {
 	Rules    Rules                  `json:"rules,omitempty"`
 }
 
-// Rules are a chain's, in order.
+// Rules are the rules of a chain, in order.
 type Rules []stmt.Clause
 
 // Set is a set, or a map to verdicts.
@@ -42,10 +42,10 @@ type Set struct {
 	Timeout time.Duration `json:"timeout,omitempty"`
 }
 
-// Key is an element's, as the kernel holds it.
+// Key is an element's key, in the kernel's encoding.
 type Key string
 
-// Element is a set's.
+// Element is a member of a set.
 type Element struct {
 	Set Name `json:"set"`
 	Key Key  `json:"key"`
@@ -55,9 +55,9 @@ type Element struct {
 	Chain string `json:"chain,omitempty"`
 }
 
-// Change is one transaction, in the order of its making.
+// Change is one transaction. Its fields are in the order in which they are applied.
 type Change struct {
-	// Replace says that it is the whole, and takes the place of whatever the tables have.
+	// Replace says that the change is a complete ruleset, which replaces whatever the tables have.
 	Replace        bool      `json:"-"`
 	AddSets        []Set     `json:"addSets,omitempty"`
 	AddChains      []Chain   `json:"addChains,omitempty"`
@@ -70,7 +70,7 @@ type Change struct {
 	Narrows bool `json:"-"`
 }
 
-// Swap adds what turns some elements into others.
+// Swap adds the removals and additions that turn the old elements into the new ones.
 func (c *Change) Swap(old, now []Element) {
 	if slices.Equal(old, now) {
 		return

@@ -81,7 +81,7 @@ func DiscardStale(book *ledger.Ledger) {
 var ErrStray = fmt.Errorf("NetworkPolicy is off here, yet nftables table %s filters by old rules, as after a saved ruleset is loaded; "+
 	"run cleatd with --network-policy=false to remove it, or with --network-policy to keep it current", nft.Policy)
 
-// Stray returns ErrStray, or nil. A kernel that cannot be asked has no tables.
+// Stray returns ErrStray if policy is off and its table exists. If the kernel cannot be asked, that counts as no table.
 func Stray(book *ledger.Ledger) error {
 	if book.Policed() || !kernel.ModuleLoaded("nf_tables") {
 		return nil
@@ -95,7 +95,7 @@ func Stray(book *ledger.Ledger) error {
 	return nil
 }
 
-// requireRules is all that can be checked with no journal.
+// requireRules checks that the table has any rule, which is all that can be checked without a journal.
 func (t *Tables) requireRules(journalErr error) error {
 	chains, err := t.conn.Chains(nft.Policy)
 	if err != nil {

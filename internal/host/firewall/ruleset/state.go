@@ -95,7 +95,8 @@ func (s *state) difference(conn *nft.Conn) (string, error) {
 	return "", nil
 }
 
-// superseded reports whether a release that keeps no journal has written the tables since. Its hooks are others, while damage only takes some away or adds some.
+// superseded reports whether a release that keeps no journal has written the tables since. Such a release has other base
+// chains, so some are missing and some are new. A flush or a stray rule causes only one of the two.
 func (s *state) superseded(conn *nft.Conn) bool {
 	found, _ := conn.Chains(nft.Policy)
 	var lacks, adds bool

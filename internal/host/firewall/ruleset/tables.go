@@ -14,16 +14,16 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// Tables writes them. Only Heed may be called concurrently.
+// Tables writes NetworkPolicy's tables. Only Handle may be called concurrently.
 type Tables struct {
 	conn nft.Conn
 	// journal has no path until Save, and journalErr is why it is incomplete.
 	journal    journal
 	journalErr error
-	// generation is nftables' after the last write.
+	// generation is the nftables generation after the last write.
 	generation uint32
 	port       atomic.Uint32
-	// tampered says that another program has changed the tables, and unsure that notices were lost.
+	// tampered says that another program has changed the tables, and unsure that events were lost.
 	tampered, unsure atomic.Bool
 }
 
@@ -41,7 +41,8 @@ func tableOf(bridge bool) *nftables.Table {
 	return &nftables.Table{Family: idOf(bridge).Family, Name: idOf(bridge).Name}
 }
 
-// CanFilterBridges tries, in a transaction that leaves nothing.
+// CanFilterBridges reports whether the kernel supports bridge tables. It tries one, in a transaction that leaves nothing
+// behind.
 func (t *Tables) CanFilterBridges() bool {
 	// A kernel with no nftables answers a batch only once, and the library would wait for more.
 	if _, err := t.conn.Generation(); err != nil {
@@ -56,7 +57,7 @@ func (t *Tables) CanFilterBridges() bool {
 	}) == nil
 }
 
-// Handle takes one of nftables' notices, and reports whether Intact should be asked.
+// Handle takes one nftables event, and reports whether Intact should be asked.
 func (t *Tables) Handle(event kernel.Event) bool {
 	if id, _ := nft.TableOf(event); id.IsPolicy() && event.Sender != t.port.Load() {
 		t.tampered.Store(true)
@@ -68,7 +69,8 @@ func (t *Tables) Handle(event kernel.Event) bool {
 	return false
 }
 
-// Intact reports whether the tables are as they were written. If not, certain says that somebody was seen to change them.
+// Intact reports whether the tables are as they were written. If they may not be, certain says that an event showed another
+// program changing them.
 func (t *Tables) Intact() (intact, certain bool) {
 	unsure := t.unsure.Swap(false)
 	if t.tampered.Swap(false) {
@@ -80,7 +82,8 @@ func (t *Tables) Intact() (intact, certain bool) {
 	return err == nil && now == t.generation, false
 }
 
-// Save is Write, and also puts the change in the host's journal. Trouble with that keeps no rule from the kernel: Saved tells of it.
+// Save is Write, and also puts the change in the host's journal. A failure to write the journal does not keep the rules from
+// the kernel. Saved reports it.
 func (t *Tables) Save(book *ledger.Ledger, change Change) error {
 	lock, err := book.LockPolicy()
 	if err == nil {
@@ -101,7 +104,7 @@ func (t *Tables) Saved() error {
 	return t.journalErr
 }
 
-// Keys lists those of a set.
+// Keys lists the keys of a set's elements.
 func (t *Tables) Keys(set Name) (keys []Key, _ error) {
 	elements, err := t.conn.Elements(idOf(set.Bridge), set.Text)
 	for _, element := range elements {
@@ -119,7 +122,8 @@ func (t *Tables) Write(change Change) error {
 	if !change.Replace {
 		return t.commit(change, nil)
 	}
-	// What is there may be past refilling: a set of another type, or a chain on another hook.
+	// Reloading in place fails if the table has a set of another type, or a chain on another hook. The table is then
+	// recreated.
 	if t.commit(change, reloadInPlace) == nil {
 		return nil
 	} else if err := t.commit(change, recreate); err != nil {

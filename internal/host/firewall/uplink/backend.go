@@ -24,7 +24,8 @@ type Backend struct {
 	strict []string
 }
 
-// srcValidMark is a link whose strict rp_filter goes by the mark, and so passes requests as it does those for the host.
+// srcValidMark is a link on which Cleat sets src_valid_mark. Its strict rp_filter then uses the packet's mark, and so passes
+// requests for containers as it passes those for the host.
 type srcValidMark string
 
 func (s srcValidMark) Label() model.Label {

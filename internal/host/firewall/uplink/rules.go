@@ -18,15 +18,16 @@ import (
 // ruleList is the routing rules for one uplink's mark and one subnet of containers. Their order matters, so they are replaced together.
 type ruleList []netlink.Rule
 
-// Owns knows those rules by their shape, since Linux before 4.17 does not store who made a rule.
+// Owns recognises Cleat's rules by their fields, since Linux before 4.17 does not store who made a rule.
 func Owns(rule netlink.Rule) bool {
 	steeringsCopy := rule.Table == link.SteeringTable && (rule.Goto >= 0 || rule.SuppressPrefixlen == 0)
 	return rule.Mark&^marks == markBase && maskOf(rule) == model.UplinkMask && rule.Src != nil && !steeringsCopy
 }
 
 // rules repeats each rule for the uplink's addresses, at the same priority. So whatever comes first for the host's own
-// replies, such as a VPN's rule, comes first for the marked ones too. The source keeps the copies from requests,
-// which are routed as if they had no mark, while a reverse path filter finds the way back by them.
+// replies, such as a VPN's rule, comes first for the marked ones too. The copies match the containers' subnet as the source.
+// So they do not apply to requests, which are routed as if they had no mark, but a reverse path filter finds the way back by
+// them.
 func (u Uplink) rules(containers netip.Prefix) ruleList {
 	at := func(priority, table int) netlink.Rule {
 		rule := netlink.NewRule()
@@ -50,7 +51,7 @@ func (u Uplink) rules(containers netip.Prefix) ruleList {
 	return list
 }
 
-// routing is the same for two uplinks whose rules differ only in what they are for.
+// routing returns a text that is equal for two uplinks whose routing rules differ only in the source address.
 func (u Uplink) routing() string { return u.rules(kernel.SingleIP(u.Family.Any())).String() }
 
 // formatRule writes a rule as `ip rule` takes it.

@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// A mark is markBase and a number from 1 to marks, which spares Cilium's bits.
+// A mark is markBase and a number from 1 to marks, which avoids Cilium's bits.
 const markBase, marks uint32 = 0x1000, 0x7f
 
 // Uplink is some addresses of a link, to which the same routing rules apply.
@@ -38,7 +38,7 @@ type Host struct {
 	Used bool
 }
 
-// Read costs a host with no rule for a source address only a listing of its rules.
+// Read finds the uplinks. On a host with no rule for a source address, it only lists the routing rules.
 func Read() (host Host, _ error) {
 	if !link.SelectsBySourceOrMark() {
 		return host, nil // Every call of a plugin comes here.
@@ -131,8 +131,9 @@ func (u *Uplink) findLinks(holder netlink.Link, addr netip.Addr) {
 	u.Links = u.routedLinks
 }
 
-// withMarks gives each uplink a mark to which the others' rules are blind, and leaves out those for which there is none.
-// The mark follows from the link's name, so that open connections keep theirs as other uplinks come and go.
+// withMarks gives each uplink a mark that no other program's routing rule tells from an unmarked packet, and leaves out those
+// for which there is none. The mark follows from the link's name, so that open connections keep theirs as other uplinks come
+// and go.
 func withMarks(uplinks []Uplink, others link.Rules) (marked []Uplink) {
 	var read uint32
 	var markRules link.Rules
