@@ -45,7 +45,8 @@ func Errorf(key, format string, args ...any) error {
 func Decode(at string, data []byte, into any) error {
 	err := json.Unmarshal(data, into)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return Errorf(cmp.Or(strings.TrimSuffix(at+wrong.Field, "."), "the configuration"), "got a JSON %s, want %s", wrong.Value, describe(wrong))
+		return Errorf(cmp.Or(strings.TrimSuffix(at+wrong.Field, "."), "the configuration"),
+			"got a JSON %s, want %s", wrong.Value, describe(wrong))
 	} else if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		line := 1 + bytes.Count(data[:max(syntax.Offset-1, 0)], []byte("\n")) // The offset counts the byte at fault.
 		return Invalid{fmt.Errorf("the configuration is not valid JSON in UTF-8: line %d: %w", line, err)}

@@ -39,7 +39,8 @@ func (k poolKeys) pool(network netip.Prefix) (Pool, error) {
 	if shortest > longest {
 		return Pool{}, Errorf(keyOf(family, "Network"), "%s has no room for four subnets; use /%d or larger", network, longest-2)
 	} else if bits < shortest || bits > longest {
-		return Pool{}, Errorf(keyOf(family, "SubnetLen"), "%d is not between %d and %d, as %s needs", bits, shortest, longest, network)
+		return Pool{}, Errorf(keyOf(family, "SubnetLen"),
+			"%d is not between %d and %d, as %s needs", bits, shortest, longest, network)
 	}
 	bound := func(key, text string, otherwise netip.Prefix) (netip.Prefix, error) {
 		addr, err := netip.ParseAddr(text)

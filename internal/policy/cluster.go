@@ -79,8 +79,10 @@ type Cluster struct {
 // NewCluster returns an empty cluster, as the named node sees it.
 func NewCluster(node string) *Cluster {
 	return &Cluster{
-		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{}, listedBy: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
-		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{}, selections: map[selection][]*Policy{}, touched: map[netip.Addr]bool{},
+		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{},
+		listedBy: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
+		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{},
+		selections: map[selection][]*Policy{}, touched: map[netip.Addr]bool{},
 	}
 }
 
@@ -210,7 +212,8 @@ func (c *Cluster) SetPolicy(policy *Policy) {
 // RemovePolicy removes the named policy.
 func (c *Cluster) RemovePolicy(namespace, name string) {
 	c.touchPolicies()
-	if c.policies[namespace] = slices.DeleteFunc(c.policies[namespace], func(p *Policy) bool { return p.Name == name }); len(c.policies[namespace]) == 0 {
+	if c.policies[namespace] = slices.DeleteFunc(c.policies[namespace],
+		func(p *Policy) bool { return p.Name == name }); len(c.policies[namespace]) == 0 {
 		delete(c.policies, namespace)
 	}
 }

@@ -206,11 +206,13 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, h holder) (p p
 		index := 0
 		for _, policy := range granting {
 			if t := c.translations[side{policy, d}]; t.entry != "" {
-				p.elements, p.groups = append(p.elements, ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
+				p.elements, p.groups = append(p.elements,
+					ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
 				index++
 			}
 		}
-		p.elements = append(p.elements, ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: DeniedChain(string(d))}, ruleset.Element{Set: isolatedSet(d, family), Key: key})
+		p.elements = append(p.elements, ruleset.Element{Set: policyMap(d, family, index), Key: key,
+			Chain: DeniedChain(string(d))}, ruleset.Element{Set: isolatedSet(d, family), Key: key})
 		p.policyMaps = max(p.policyMaps, index+1)
 	}
 	if len(p.elements) > 0 {
@@ -227,13 +229,15 @@ func (c *Compiler) updatePodNetwork(networks []netip.Prefix, change *ruleset.Cha
 	elements := func(ranges []netip.Prefix) (all []ruleset.Element) {
 		for _, prefix := range ranges {
 			all = append(all, ruleset.Element{
-				Set: podNetworkSet(kernel.FamilyOf(prefix.Addr())), Key: ruleset.Key(prefix.Addr().AsSlice()), End: ruleset.Key(kernel.LastOf(prefix).Next().AsSlice()),
+				Set: podNetworkSet(kernel.FamilyOf(prefix.Addr())), Key: ruleset.Key(prefix.Addr().AsSlice()),
+				End: ruleset.Key(kernel.LastOf(prefix).Next().AsSlice()),
 			})
 		}
 		return all
 	}
 	add, remove := kernel.Difference(c.networks, networks)
-	change.AddElements, change.RemoveElements = append(change.AddElements, elements(add)...), append(change.RemoveElements, elements(remove)...)
+	change.AddElements, change.RemoveElements = append(change.AddElements,
+		elements(add)...), append(change.RemoveElements, elements(remove)...)
 	c.networks = networks
 }
 

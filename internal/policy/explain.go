@@ -28,7 +28,8 @@ func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 	e := x.Judge(flow, x.Own)
 	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port) &&
 		x.at(from).isPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.at(flow.To.Address).isPod() {
-		e.Egress = agentapi.Ruling{Reason: "it is the overlay's port, through which a pod could forge its source", Isolating: e.Egress.Isolating}
+		e.Egress = agentapi.Ruling{Reason: "it is the overlay's port, through which a pod could forge its source",
+			Isolating: e.Egress.Isolating}
 	}
 	for d, ruling := range map[Direction]*agentapi.Ruling{Egress: &e.Egress, Ingress: &e.Ingress} {
 		own, other := d.ends(flow)
@@ -36,7 +37,8 @@ func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 			continue
 		} else if r := x.reused(d); slices.Contains(r.addresses, other) && slices.Contains(r.trusting, own) {
 			*ruling = agentapi.Ruling{Isolating: ruling.Isolating,
-				Reason: fmt.Sprintf("its node takes %s for an earlier pod's, until the status of the pod that has it now says so", other)}
+				Reason: fmt.Sprintf("its node takes %s for an earlier pod's, until the status of the pod that has it now says so",
+					other)}
 		}
 	}
 	e.Allowed, e.Audit = e.Egress.Allowed && e.Ingress.Allowed, x.Settings.Audit
@@ -68,7 +70,8 @@ func (x Explainer) ExplainFromAddress(flow agentapi.Flow) agentapi.Explanation {
 // ExplainFront explains the connection to each endpoint that a client can get from a front.
 func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentapi.Explanation, _ error) {
 	if !front.admits(client.Address) {
-		return nil, fmt.Errorf("the loadBalancerSourceRanges of %s leave out %s, so kube-proxy drops its connections", front, client.Address)
+		return nil, fmt.Errorf("the loadBalancerSourceRanges of %s leave out %s, so kube-proxy drops its connections",
+			front, client.Address)
 	}
 	home, isPod := x.NodeAt(client.Address), x.at(client.Address).isPod()
 	if isPod {
@@ -88,12 +91,14 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 		return nil, fmt.Errorf("%s has no ready endpoint for this client, so no connection to it can succeed", front)
 	}
 	for _, endpoint := range endpoints {
-		flow := agentapi.Flow{From: client, To: x.End(endpoint.Address), Protocol: front.Protocol, Port: endpoint.Ports[front.PortName]}
+		flow := agentapi.Flow{From: client, To: x.End(endpoint.Address),
+			Protocol: front.Protocol, Port: endpoint.Ports[front.PortName]}
 		through := func(node string) agentapi.Explanation {
 			e := x.Explain(flow)
 			e.Via = front.String()
 			if home != "" && entry != home {
-				e.Egress = x.Explain(agentapi.Flow{From: client, To: x.End(front.Addr()), Protocol: front.Protocol, Port: front.Port()}).Egress
+				e.Egress = x.Explain(agentapi.Flow{From: client, To: x.End(front.Addr()),
+					Protocol: front.Protocol, Port: front.Port()}).Egress
 			}
 			seen := flow
 			if seen.From = (agentapi.End{Address: arriving}); masqueraded && node != endpoint.Node {

@@ -92,8 +92,10 @@ func newFixedRules(settings Settings, policyMaps int) *fixedRules {
 			f.set(isolatedSet(d, family), addressType(family))
 			var rules []stmt.Clause
 			for index := range policyMaps {
-				f.sets = append(f.sets, ruleset.Set{Name: policyMap(d, family, index), Key: []string{addressType(family).Name}, Verdicts: true})
-				rules = append(rules, rule(stmt.IsFamily(family), stmt.LookUp(policyMap(d, family, index).Text, unix.NFT_REG_VERDICT, d.own(family))))
+				f.sets = append(f.sets,
+					ruleset.Set{Name: policyMap(d, family, index), Key: []string{addressType(family).Name}, Verdicts: true})
+				rules = append(rules, rule(stmt.IsFamily(family),
+					stmt.LookUp(policyMap(d, family, index).Text, unix.NFT_REG_VERDICT, d.own(family))))
 			}
 			// A packet gets this far only if its pod's policies became fewer on its way.
 			f.chain(ruleset.Name{Text: string(d) + digit(family)}, append(rules, stmt.Goto(DeniedChain(string(d))))...)
@@ -109,7 +111,8 @@ func newFixedRules(settings Settings, policyMaps int) *fixedRules {
 	const priority = -10
 	f.hooked(ruleset.Name{Text: "forward_egress"}, nftables.ChainHookForward, priority,
 		f.dispatch(Egress, tunnel.elsewhere, f.dropResumed(Ingress), f.dropResumed(Egress), revoked, reuse)...)
-	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward, priority+1, f.dispatch(Ingress, f.countUnassigned(Ingress, Egress))...)
+	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward,
+		priority+1, f.dispatch(Ingress, f.countUnassigned(Ingress, Egress))...)
 
 	// IPVS takes a Service's packets from the input hook at priority 99, translates them, and sends them through the output
 	// hook with their clients' sources. So a packet that is still in the input hook after that is for the host, and the
@@ -119,7 +122,8 @@ func newFixedRules(settings Settings, policyMaps int) *fixedRules {
 	f.hooked(ruleset.Name{Text: "input_egress"}, nftables.ChainHookInput, afterIPVS, f.dispatch(Egress, tunnel.here)...)
 	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority,
 		f.dispatch(Egress, f.dropResumed(Egress), revoked, f.countUnassigned(Ingress), own, tunnel.elsewhere, reuse)...)
-	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput, priority+1, f.dispatch(Ingress, own, f.countUnassigned(Egress))...)
+	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput,
+		priority+1, f.dispatch(Ingress, own, f.countUnassigned(Egress))...)
 	f.filterRoutedSources()
 	if f.Bridges {
 		f.filterBridgePorts()
@@ -137,7 +141,8 @@ func (f *fixedRules) denial(bridge bool, reason string) {
 }
 
 func icmpTypes(first, last byte) stmt.Clause {
-	return rule(stmt.IsProtocol(unix.IPPROTO_ICMPV6), stmt.Payload(expr.PayloadBaseTransportHeader, 0, 1).Between([]byte{first}, []byte{last}))
+	return rule(stmt.IsProtocol(unix.IPPROTO_ICMPV6),
+		stmt.Payload(expr.PayloadBaseTransportHeader, 0, 1).Between([]byte{first}, []byte{last}))
 }
 
 // neighbourDiscovery is IPv6's ARP.
@@ -156,7 +161,8 @@ func (f *fixedRules) countUnassigned(sides ...Direction) (rules []stmt.Clause) {
 	for _, subnet := range f.Subnets {
 		for _, d := range sides {
 			if family := kernel.FamilyOf(subnet.Addr()); slices.Contains(f.Families, family) {
-				rules = append(rules, rule(stmt.IsFamily(family), d.own(family).Within(expr.CmpOpEq, subnet), stmt.NotMemberOf(attachedSet(family).Text, d.own(family)), stmt.Jump(VacantChain)))
+				rules = append(rules, rule(stmt.IsFamily(family), d.own(family).Within(expr.CmpOpEq, subnet),
+					stmt.NotMemberOf(attachedSet(family).Text, d.own(family)), stmt.Jump(VacantChain)))
 			}
 		}
 	}
@@ -172,10 +178,12 @@ func (f *fixedRules) dispatch(d Direction, more ...[]stmt.Clause) []stmt.Clause 
 	for _, family := range f.Families {
 		if family == kernel.IPv6 {
 			// Its hop limit shows that no router has passed it on.
-			rules = append(rules, rule(stmt.IsFamily(family), neighbourDiscovery(), stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1).Compare(expr.CmpOpEq, []byte{255}), stmt.Accept))
+			rules = append(rules, rule(stmt.IsFamily(family), neighbourDiscovery(),
+				stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1).Compare(expr.CmpOpEq, []byte{255}), stmt.Accept))
 		}
 		rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(isolatedSet(d, family).Text, d.own(family)),
-			stmt.NotMemberOf(selfSet(family).Text, stmt.Source(family), stmt.Destination(family)), stmt.Goto(string(d)+digit(family))))
+			stmt.NotMemberOf(selfSet(family).Text, stmt.Source(family),
+				stmt.Destination(family)), stmt.Goto(string(d)+digit(family))))
 	}
 	return rules
 }
@@ -197,10 +205,12 @@ func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Cla
 			f.sets = append(f.sets, ruleset.Set{Name: network, Key: []string{addressType(family).Name}, Intervals: true})
 		}
 		for _, port := range f.TunnelPorts {
-			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)),
+			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP),
+				stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)),
 				stmt.MemberOf(network.Text, stmt.Source(family)))
 			rules.here = append(rules.here, rule(match, stmt.Goto(DeniedChain(Forged))))
-			rules.elsewhere = append(rules.elsewhere, rule(match, stmt.NotMemberOf(network.Text, stmt.Destination(family)), stmt.Goto(DeniedChain(Forged))))
+			rules.elsewhere = append(rules.elsewhere,
+				rule(match, stmt.NotMemberOf(network.Text, stmt.Destination(family)), stmt.Goto(DeniedChain(Forged))))
 		}
 	}
 	return rules
@@ -210,8 +220,9 @@ func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Cla
 func (f *fixedRules) reuse() (rules []stmt.Clause) {
 	for _, d := range directions {
 		for _, family := range f.Families {
-			rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(f.set(d.reusedSet(family), addressType(family)), d.other(family)),
-				stmt.MemberOf(f.set(d.trustingSet(family), addressType(family)), d.own(family)), stmt.Goto(DeniedChain(string(d)))))
+			rules = append(rules,
+				rule(stmt.IsFamily(family), stmt.MemberOf(f.set(d.reusedSet(family), addressType(family)), d.other(family)),
+					stmt.MemberOf(f.set(d.trustingSet(family), addressType(family)), d.own(family)), stmt.Goto(DeniedChain(string(d)))))
 		}
 	}
 	return rules

@@ -80,7 +80,8 @@ func (c *Cluster) byStatus(addr netip.Addr) (h holder) {
 			h, best = holder{}, plausibility
 		}
 		if plausibility == best {
-			h.candidates, h.here = append(h.candidates, candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful}), h.here || pod.Node == c.node
+			h.candidates, h.here = append(h.candidates,
+				candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful}), h.here || pod.Node == c.node
 		}
 	}
 	slices.SortFunc(h.candidates, func(a, b candidate) int {
@@ -145,7 +146,8 @@ func (c *Cluster) SetNetworks(networks []netip.Prefix) {
 // touchChangedSince marks the addresses for which some pod's plausibility has changed.
 func (c *Cluster) touchChangedSince(before Cluster) {
 	for addr, pods := range c.listedBy {
-		if slices.ContainsFunc(pods, func(pod *Pod) bool { return before.plausibilityOf(pod.Node, addr) != c.plausibilityOf(pod.Node, addr) }) {
+		if slices.ContainsFunc(pods,
+			func(pod *Pod) bool { return before.plausibilityOf(pod.Node, addr) != c.plausibilityOf(pod.Node, addr) }) {
 			c.touched[addr] = true
 		}
 	}

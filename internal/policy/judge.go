@@ -49,7 +49,8 @@ func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Polic
 		case isolating == nil:
 			isolating, granting = own, own
 		default:
-			isolating = slices.Concat(isolating, slices.DeleteFunc(slices.Clone(own), func(p *Policy) bool { return slices.Contains(isolating, p) }))
+			isolating = slices.Concat(isolating,
+				slices.DeleteFunc(slices.Clone(own), func(p *Policy) bool { return slices.Contains(isolating, p) }))
 			granting = slices.DeleteFunc(slices.Clone(granting), func(p *Policy) bool { return !slices.Contains(own, p) })
 		}
 		if one.Unknown {

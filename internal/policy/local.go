@@ -141,7 +141,8 @@ func (c *Cluster) sourcesOf(l *local) []netip.Addr {
 // macOwners gives each MAC address to the first pod that had it, and there to the pod's newest sandbox.
 func macOwners(links map[string]*local) map[string]*local {
 	owners := make(map[string]*local, len(links))
-	for _, l := range slices.SortedFunc(maps.Values(links), func(a, b *local) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Link, b.Link)) }) {
+	for _, l := range slices.SortedFunc(maps.Values(links),
+		func(a, b *local) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Link, b.Link)) }) {
 		for _, mac := range l.MACs {
 			if first := owners[string(mac)]; first == nil || first.samePod(l.Local) {
 				owners[string(mac)] = l

@@ -38,7 +38,8 @@ func (s *Selector) Matches(labels Labels) bool {
 	for _, r := range s.MatchExpressions {
 		value, has := labels[r.Key]
 		listed := has && slices.Contains(r.Values, value)
-		if passes := r.Operator == "In" && listed || r.Operator == "NotIn" && !listed || r.Operator == "Exists" && has || r.Operator == "DoesNotExist" && !has; !passes {
+		if passes := r.Operator == "In" && listed || r.Operator == "NotIn" && !listed ||
+			r.Operator == "Exists" && has || r.Operator == "DoesNotExist" && !has; !passes {
 			return false
 		}
 	}

@@ -38,7 +38,8 @@ func (c *Cluster) reused(d Direction) (r reuse) {
 		return r
 	}
 	for _, pod := range c.pods {
-		if pod.Node != c.node && !pod.HostNetwork && slices.ContainsFunc(c.policies[pod.Namespace], func(p *Policy) bool { return misled[p] && p.PodSelector.Matches(pod.Labels) }) {
+		if pod.Node != c.node && !pod.HostNetwork && slices.ContainsFunc(c.policies[pod.Namespace],
+			func(p *Policy) bool { return misled[p] && p.PodSelector.Matches(pod.Labels) }) {
 			r.trusting = append(r.trusting, pod.Addresses...)
 		}
 	}

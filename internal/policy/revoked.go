@@ -31,13 +31,15 @@ func RevokedSet(family kernel.Family) ruleset.Name {
 
 // Flow returns the flow in the form that policies are checked against.
 func (r Revoked) Flow() agentapi.Flow {
-	return agentapi.Flow{From: agentapi.End{Address: r.Client.Addr()}, To: agentapi.End{Address: r.Server.Addr()}, Protocol: r.Protocol, Port: r.Server.Port()}
+	return agentapi.Flow{From: agentapi.End{Address: r.Client.Addr()},
+		To: agentapi.End{Address: r.Server.Addr()}, Protocol: r.Protocol, Port: r.Server.Port()}
 }
 
 // Element returns the flow as an element of RevokedSet.
 func (r Revoked) Element() ruleset.Element {
-	return ruleset.Element{Set: RevokedSet(kernel.FamilyOf(r.Client.Addr())), Key: ruleset.Key(stmt.Concat([]byte{r.Protocol.Number()},
-		r.Server.Addr().AsSlice(), stmt.Port(r.Server.Port()), r.Client.Addr().AsSlice(), stmt.Port(r.Client.Port())))}
+	return ruleset.Element{Set: RevokedSet(kernel.FamilyOf(r.Client.Addr())),
+		Key: ruleset.Key(stmt.Concat([]byte{r.Protocol.Number()},
+			r.Server.Addr().AsSlice(), stmt.Port(r.Server.Port()), r.Client.Addr().AsSlice(), stmt.Port(r.Client.Port())))}
 }
 
 // RevokedOf reads an element's key back. Each of its fields takes a multiple of four bytes.
@@ -56,9 +58,11 @@ func (f *fixedRules) revoked() (rules []stmt.Clause) {
 	}
 	for _, family := range f.Families {
 		name, address, port := RevokedSet(family), addressType(family).Name, nftables.TypeInetService.Name
-		f.sets = append(f.sets, ruleset.Set{Name: name, Key: []string{nftables.TypeInetProto.Name, address, port, address, port}, Timeout: revokedFor})
+		f.sets = append(f.sets,
+			ruleset.Set{Name: name, Key: []string{nftables.TypeInetProto.Name, address, port, address, port}, Timeout: revokedFor})
 		key := []stmt.Field{stmt.Protocol, stmt.Source(family), stmt.SourcePort, stmt.Destination(family), stmt.DestinationPort}
-		rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(name.Text, key...), stmt.Refresh(name.Text, key...), stmt.Drop))
+		rules = append(rules,
+			rule(stmt.IsFamily(family), stmt.MemberOf(name.Text, key...), stmt.Refresh(name.Text, key...), stmt.Drop))
 	}
 	return rules
 }

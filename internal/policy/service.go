@@ -109,7 +109,8 @@ func (s *Service) FrontAt(at netip.AddrPort, protocol ledger.Protocol) (Front, e
 
 // FindFront returns the front at an address and port, if there is one. The caller fills in a Service's endpoints. node is the
 // node that has the address, if any.
-func (c *Cluster) FindFront(services []*Service, at netip.AddrPort, protocol ledger.Protocol, node string) (front Front, found bool, err error) {
+func (c *Cluster) FindFront(services []*Service, at netip.AddrPort,
+	protocol ledger.Protocol, node string) (front Front, found bool, err error) {
 	for _, s := range services {
 		// Several Services can share an external address.
 		if own := slices.Contains(s.ClusterIPs, at.Addr()); own || slices.Contains(s.ExternalIPs, at.Addr()) {
@@ -130,7 +131,8 @@ func (c *Cluster) FindFront(services []*Service, at netip.AddrPort, protocol led
 				continue
 			}
 			for _, addr := range c.AddressesOf(pod) {
-				front.Endpoints = append(front.Endpoints, Endpoint{Address: addr, Node: node, Ports: map[string]uint16{"": port.Target}, Ready: true})
+				front.Endpoints = append(front.Endpoints,
+					Endpoint{Address: addr, Node: node, Ports: map[string]uint16{"": port.Target}, Ready: true})
 			}
 		}
 	}

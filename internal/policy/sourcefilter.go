@@ -54,7 +54,8 @@ func onBridge(family kernel.Family) stmt.Clause {
 }
 
 // sourceFilter returns the rules that let a link's own addresses pass, and sends the rest of its packets to a chain that it adds.
-func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt.Clause, exceptions ...stmt.Clause) (rules []stmt.Clause) {
+func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt.Clause,
+	exceptions ...stmt.Clause) (rules []stmt.Clause) {
 	for _, family := range kernel.Families {
 		sources := f.set(sourcesSet(bridge, family), nftables.TypeIFName, addressType(family))
 		rules = append(rules, rule(isFamily(family), stmt.MemberOf(sources, stmt.InputLink, stmt.Source(family)), stmt.Accept))
@@ -62,7 +63,8 @@ func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt
 	// IPv6 finds its neighbours and joins groups from addresses of the link's own.
 	for _, source := range []netip.Prefix{linkLocal, unspecified} {
 		for _, kinds := range []stmt.Clause{neighbourDiscovery(), icmpTypes(131, 133), icmpTypes(143, 143)} {
-			exceptions = append(exceptions, rule(isFamily(kernel.IPv6), stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, source), kinds, stmt.Accept))
+			exceptions = append(exceptions,
+				rule(isFamily(kernel.IPv6), stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, source), kinds, stmt.Accept))
 		}
 	}
 	f.denial(bridge, Forged)
@@ -72,24 +74,28 @@ func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt
 
 // filterRoutedSources is for routed pods. It comes before conntrack, which a forged packet must not reach.
 func (f *fixedRules) filterRoutedSources() {
-	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.sourceFilter(false, stmt.IsFamily)...)
+	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting,
+		*nftables.ChainPriorityRaw-10, f.sourceFilter(false, stmt.IsFamily)...)
 }
 
 // filterBridgePorts is for pods on a bridge, whose ports the host's own hooks cannot tell apart.
 func (f *fixedRules) filterBridgePorts() {
 	const beforeNAT, filter = -310, -200
 	sender := stmt.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
-	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeNAT, slices.Concat([]stmt.Clause{f.filterMACs()}, f.filterNeighbourDiscovery(), f.sourceFilter(true, onBridge,
-		rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(sourcesSet(true, kernel.IPv4).Text, stmt.InputLink, sender), stmt.Accept),
-		rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept)))...)
+	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeNAT,
+		slices.Concat([]stmt.Clause{f.filterMACs()}, f.filterNeighbourDiscovery(), f.sourceFilter(true, onBridge,
+			rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(sourcesSet(true, kernel.IPv4).Text, stmt.InputLink, sender), stmt.Accept),
+			rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept)))...)
 
 	// A neighbour could also reach a pod by broadcast, multicast or its link-local address, which no policy is looked up for.
 	f.denial(true, string(Ingress))
 	rules := []stmt.Clause{rule(stmt.NotMemberOf(f.set(isolatedPorts, nftables.TypeIFName), stmt.OutputLink), stmt.Accept)}
 	for _, family := range kernel.Families {
-		rules = append(rules, rule(onBridge(family), stmt.MemberOf(sourcesSet(true, family).Text, stmt.OutputLink, stmt.Destination(family)), stmt.Accept))
+		rules = append(rules, rule(onBridge(family),
+			stmt.MemberOf(sourcesSet(true, family).Text, stmt.OutputLink, stmt.Destination(family)), stmt.Accept))
 	}
-	rules = append(rules, rule(etherType(unix.ETH_P_ARP), stmt.Accept), rule(onBridge(kernel.IPv6), neighbourDiscovery(), stmt.Accept))
+	rules = append(rules, rule(etherType(unix.ETH_P_ARP), stmt.Accept),
+		rule(onBridge(kernel.IPv6), neighbourDiscovery(), stmt.Accept))
 	// What every pod announces as it starts is not worth a report.
 	for _, kinds := range []stmt.Clause{icmpTypes(131, 133), icmpTypes(143, 143)} {
 		rules = append(rules, rule(onBridge(kernel.IPv6), kinds, stmt.Accept))
@@ -102,7 +108,8 @@ func (f *fixedRules) filterBridgePorts() {
 func (f *fixedRules) filterMACs() stmt.Clause {
 	source := stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
 	return rule(stmt.NotMemberOf(f.set(portMACs, nftables.TypeIFName, nftables.TypeEtherAddr), stmt.InputLink, source),
-		stmt.MemberOf(f.set(podMACs, nftables.TypeEtherAddr), source), stmt.MemberOf(linksSet(true).Text, stmt.InputLink), stmt.Goto(DeniedChain(Forged)))
+		stmt.MemberOf(f.set(podMACs, nftables.TypeEtherAddr), source), stmt.MemberOf(linksSet(true).Text,
+			stmt.InputLink), stmt.Goto(DeniedChain(Forged)))
 }
 
 // filterNeighbourDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a

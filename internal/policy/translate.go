@@ -84,7 +84,8 @@ func translate(policy *Policy, d Direction, families []kernel.Family) (t transla
 		return translation{}
 	}
 	t.entry = "policy_" + hashed(policy.String(), d, policy.rules(d))
-	t.chains = append(t.chains, ruleset.Chain{Name: ruleset.Name{Text: t.entry}, Comment: fmt.Sprintf("%s of %.110s", d, policy), Rules: rules})
+	t.chains = append(t.chains,
+		ruleset.Chain{Name: ruleset.Name{Text: t.entry}, Comment: fmt.Sprintf("%s of %.110s", d, policy), Rules: rules})
 	return t
 }
 
@@ -124,10 +125,12 @@ func (t *translation) ports(ports []Port, d Direction, families []kernel.Family)
 			named := group{port: id.Name, protocol: protocol, onlyHere: d == Ingress}.named("port")
 			t.groups = append(t.groups, named)
 			for _, family := range families {
-				chain.Rules = append(chain.Rules, rule(stmt.IsFamily(family), match, stmt.MemberOf(named.names.Of(family).Text, stmt.Destination(family), stmt.DestinationPort), stmt.Accept))
+				chain.Rules = append(chain.Rules, rule(stmt.IsFamily(family), match,
+					stmt.MemberOf(named.names.Of(family).Text, stmt.Destination(family), stmt.DestinationPort), stmt.Accept))
 			}
 		case id.Number != 0:
-			chain.Rules = append(chain.Rules, rule(match, stmt.DestinationPort.Between(stmt.Port(id.Number), stmt.Port(max(id.Number, port.EndPort))), stmt.Accept))
+			chain.Rules = append(chain.Rules, rule(match,
+				stmt.DestinationPort.Between(stmt.Port(id.Number), stmt.Port(max(id.Number, port.EndPort))), stmt.Accept))
 		default:
 			chain.Rules = append(chain.Rules, rule(match, stmt.Accept))
 		}

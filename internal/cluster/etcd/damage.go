@@ -41,7 +41,8 @@ func (s watchStream) RecvMsg(message any) error {
 	return err
 }
 
-func (r *Registry) noteBreaks(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+func (r *Registry) noteBreaks(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn,
+	method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 	stream, err := open(ctx, desc, conn, method, options...)
 	if err != nil || method != "/etcdserverpb.Watch/Watch" {
 		return stream, err
@@ -127,7 +128,8 @@ func (r *Registry) deleteBackupKeys(ctx context.Context, self cluster.Node) erro
 	r.mu.Lock()
 	for _, e := range r.entries {
 		if addr := e.Ends.V4.Address; addr != r.address && addr != self.Ends.V4.Address &&
-			slices.ContainsFunc(r.own.Subnets(), func(own netip.Prefix) bool { return own.Overlaps(e.Ends.V4.Subnet) || own.Overlaps(e.Ends.V6.Subnet) }) {
+			slices.ContainsFunc(r.own.Subnets(),
+				func(own netip.Prefix) bool { return own.Overlaps(e.Ends.V4.Subnet) || own.Overlaps(e.Ends.V6.Subnet) }) {
 			competing = append(competing, e)
 		}
 	}
@@ -143,7 +145,8 @@ func (r *Registry) deleteBackupKeys(ctx context.Context, self cluster.Node) erro
 			err = r.withdraw(ctx, e)
 		} else if err == nil && time.Since(r.contestedSince) < 2*presenceSeconds*time.Second {
 			// The backup may have that key too, which then expires.
-			err = fmt.Errorf("etcd has gone back to when %s had this node's subnet; waiting to see whether that node is running", e.Name)
+			err = fmt.Errorf("etcd has gone back to when %s had this node's subnet; waiting to see whether that node is running",
+				e.Name)
 		}
 		if err != nil {
 			return err

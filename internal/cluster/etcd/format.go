@@ -29,7 +29,8 @@ func keyName(subnets ...netip.Prefix) string {
 }
 
 func encode(node cluster.Node) string {
-	v := value{PublicIP: node.Ends.V4.Address, BackendType: node.Backend, BackendData: []byte(node.Ends.V4.Data), BackendV6Data: []byte(node.Ends.V6.Data)}
+	v := value{PublicIP: node.Ends.V4.Address, BackendType: node.Backend,
+		BackendData: []byte(node.Ends.V4.Data), BackendV6Data: []byte(node.Ends.V6.Data)}
 	if node.Ends.V6.Address.IsValid() {
 		v.PublicIPv6 = &node.Ends.V6.Address
 	}

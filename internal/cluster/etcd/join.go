@@ -111,7 +111,8 @@ func (r *Registry) formerKey(ctx context.Context, self cluster.Node) (former ent
 	r.mu.Lock()
 	for _, e := range r.entries {
 		// Where the back end publishes nothing, only the address tells the node from one that has got its subnet since.
-		if end := e.Ends.V4; slices.Contains(r.options.Former, end.Subnet) && e.Fault == "" && e.Backend == self.Backend && end.Address != self.Ends.V4.Address &&
+		if end := e.Ends.V4; slices.Contains(r.options.Former, end.Subnet) && e.Fault == "" &&
+			e.Backend == self.Backend && end.Address != self.Ends.V4.Address &&
 			end.Data == self.Ends.V4.Data && (end.Data != "" || end.Address == r.options.FormerAddress) {
 			former, found = e, true
 		}
@@ -127,7 +128,8 @@ func (r *Registry) formerKey(ctx context.Context, self cluster.Node) (former ent
 
 // withdraw deletes a key, unless it has changed.
 func (r *Registry) withdraw(ctx context.Context, e entry) error {
-	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(e.key), "=", e.revision)).Then(clientv3.OpDelete(e.key)).Commit()
+	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(e.key),
+		"=", e.revision)).Then(clientv3.OpDelete(e.key)).Commit()
 	if err != nil {
 		return fmt.Errorf("delete etcd's key %s: %w", e.key, err)
 	} else if answer.Succeeded {
@@ -208,7 +210,8 @@ func (r *Registry) write(ctx context.Context, self cluster.Node, own entry, seen
 	key, alike := r.subnetsKey()+keyName(self.Subnets()...), r.subnetsKey()+keyName(self.Ends.V4.Subnet)
 	pair := &mvccpb.KeyValue{Key: []byte(key), Value: []byte(encode(self)), Lease: int64(r.lease)}
 	var conditions []clientv3.Cmp
-	writes, reads := []clientv3.Op{clientv3.OpPut(key, string(pair.Value), clientv3.WithLease(r.lease))}, []clientv3.Op{clientv3.OpGet(alike, clientv3.WithPrefix())}
+	writes, reads := []clientv3.Op{clientv3.OpPut(key, string(pair.Value),
+		clientv3.WithLease(r.lease))}, []clientv3.Op{clientv3.OpGet(alike, clientv3.WithPrefix())}
 	if own.Ends.V4.Subnet != self.Ends.V4.Subnet {
 		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(alike), "=", 0).WithPrefix())
 	}
@@ -218,7 +221,8 @@ func (r *Registry) write(ctx context.Context, self cluster.Node, own entry, seen
 		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(r.subnetsKey()), "<", seen+1).WithPrefix())
 	}
 	if own.key != "" {
-		conditions, reads = append(conditions, clientv3.Compare(clientv3.ModRevision(own.key), "=", own.revision)), append(reads, clientv3.OpGet(own.key))
+		conditions, reads = append(conditions,
+			clientv3.Compare(clientv3.ModRevision(own.key), "=", own.revision)), append(reads, clientv3.OpGet(own.key))
 	}
 	if own.key != "" && own.key != key {
 		writes = append(writes, clientv3.OpDelete(own.key))

@@ -23,7 +23,8 @@ const authenticate = "/etcdserverpb.Auth/Authenticate"
 // renew gets a token. It is empty where etcd asks for no password.
 func (l *login) renew(ctx context.Context, conn *grpc.ClientConn) error {
 	var answer etcdserverpb.AuthenticateResponse
-	err := conn.Invoke(ctx, authenticate, &etcdserverpb.AuthenticateRequest{Name: l.user, Password: l.password}, &answer, grpc.WaitForReady(true))
+	err := conn.Invoke(ctx, authenticate, &etcdserverpb.AuthenticateRequest{Name: l.user, Password: l.password},
+		&answer, grpc.WaitForReady(true))
 	if err != nil && !errors.Is(rpctypes.Error(err), rpctypes.ErrAuthNotEnabled) {
 		return err
 	}
@@ -38,13 +39,15 @@ func (l *login) sign(ctx context.Context) context.Context {
 	return ctx
 }
 
-func (l *login) call(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func (l *login) call(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn,
+	invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if method == authenticate {
 		return invoke(ctx, method, request, reply, conn, options...)
 	}
 	if l.token.Load() != nil {
 		err := invoke(l.sign(ctx), method, request, reply, conn, options...)
-		if why := rpctypes.Error(err); !errors.Is(why, rpctypes.ErrInvalidAuthToken) && !errors.Is(why, rpctypes.ErrAuthOldRevision) && !errors.Is(why, rpctypes.ErrUserEmpty) {
+		if why := rpctypes.Error(err); !errors.Is(why, rpctypes.ErrInvalidAuthToken) &&
+			!errors.Is(why, rpctypes.ErrAuthOldRevision) && !errors.Is(why, rpctypes.ErrUserEmpty) {
 			return err
 		}
 	}
@@ -55,7 +58,8 @@ func (l *login) call(ctx context.Context, method string, request, reply any, con
 }
 
 // stream always gets a new token, since a stream would learn of a stale one too late.
-func (l *login) stream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+func (l *login) stream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string,
+	open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 	if err := l.renew(ctx, conn); err != nil {
 		return nil, err
 	}

@@ -68,7 +68,8 @@ func (r *Registry) announcePresence(ctx context.Context, addr netip.Addr) error 
 	put := clientv3.OpPut(key, name, clientv3.WithLease(lease.ID))
 	// An agent that was killed leaves its key, which the next agent on this host recognises by its value.
 	own := clientv3.OpTxn([]clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "=", name)}, []clientv3.Op{put}, nil)
-	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).Then(put).Else(clientv3.OpGet(key), own).Commit()
+	answer, err := r.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key),
+		"=", 0)).Then(put).Else(clientv3.OpGet(key), own).Commit()
 	switch {
 	case errors.Is(err, rpctypes.ErrPermissionDenied):
 		// A role that was made for Flannel may allow only Flannel's keys.

@@ -91,10 +91,12 @@ func NewRegistry(options Options) (*Registry, error) {
 		DialTimeout: requestTimeout, DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: requestTimeout,
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: requestTimeout})},
 	}}
-	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteDialError), grpc.WithChainStreamInterceptor(r.noteBreaks))
+	r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(r.noteDialError),
+		grpc.WithChainStreamInterceptor(r.noteBreaks))
 	if options.Username != "" {
 		l := &login{user: options.Username, password: options.Password}
-		r.settings.DialOptions = append(r.settings.DialOptions, grpc.WithChainUnaryInterceptor(l.call), grpc.WithChainStreamInterceptor(l.stream))
+		r.settings.DialOptions = append(r.settings.DialOptions,
+			grpc.WithChainUnaryInterceptor(l.call), grpc.WithChainStreamInterceptor(l.stream))
 	}
 	switch {
 	case len(options.Endpoints) == 0:
@@ -113,7 +115,8 @@ func NewRegistry(options Options) (*Registry, error) {
 	return r, nil
 }
 
-func (r *Registry) noteDialError(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func (r *Registry) noteDialError(ctx context.Context, method string, request, reply any,
+	conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	err := invoke(ctx, method, request, reply, conn, options...)
 	if err != nil {
 		if _, why, found := strings.Cut(status.Convert(err).Message(), "latest balancer error: "); found {
@@ -145,12 +148,16 @@ func (r *Registry) Config(ctx context.Context) (cluster.Config, error) {
 		err = errors.New(*why)
 	}
 	switch {
-	case slices.ContainsFunc([]error{rpctypes.ErrAuthFailed, rpctypes.ErrUserEmpty, rpctypes.ErrPermissionDenied}, func(refusal error) bool { return errors.Is(err, refusal) }):
-		return cluster.Config{}, cluster.Errorf("--etcd-username", "%w; give a user and password that may read and write %s", err, r.key())
+	case slices.ContainsFunc([]error{rpctypes.ErrAuthFailed, rpctypes.ErrUserEmpty, rpctypes.ErrPermissionDenied},
+		func(refusal error) bool { return errors.Is(err, refusal) }):
+		return cluster.Config{}, cluster.Errorf("--etcd-username",
+			"%w; give a user and password that may read and write %s", err, r.key())
 	case err != nil:
-		return cluster.Config{}, fmt.Errorf("reach etcd at %s (check the address and the certificates): %w", strings.Join(r.options.Endpoints, ","), err)
+		return cluster.Config{}, fmt.Errorf("reach etcd at %s (check the address and the certificates): %w",
+			strings.Join(r.options.Endpoints, ","), err)
 	case len(answer.Kvs) == 0:
-		return cluster.Config{}, fmt.Errorf("etcd has no key %s; put the network's configuration there, with the v3 API", r.key("config"))
+		return cluster.Config{}, fmt.Errorf("etcd has no key %s; put the network's configuration there, with the v3 API",
+			r.key("config"))
 	}
 	config, err := cluster.ParseConfig(answer.Kvs[0].Value)
 	if err == nil {

@@ -187,7 +187,8 @@ func (c *Client) stream(ctx context.Context, path string, options metav1.ListOpt
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	var body io.ReadCloser
 	if err := c.authorized(func(client *rest.RESTClient) (err error) {
-		body, err = client.Get().AbsPath(path).SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion).Stream(ctx)
+		body, err = client.Get().AbsPath(path).SpecificallyVersionedParams(&options,
+			metav1.ParameterCodec, metav1.SchemeGroupVersion).Stream(ctx)
 		return err
 	}); err != nil {
 		cancel()

@@ -122,7 +122,8 @@ func (s *source[T]) watch(ctx context.Context, options metav1.ListOptions) (watc
 		s.state.resume(false)
 	}
 	events := &events[T]{body: body, decoder: json.NewDecoder(body), state: s.state}
-	return watch.NewStreamWatcher(events, apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")), nil
+	return watch.NewStreamWatcher(events,
+		apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")), nil
 }
 
 // Add implements cache.ReflectorStore.

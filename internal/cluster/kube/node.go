@@ -92,7 +92,8 @@ func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr
 	text := strings.TrimSpace(n.Metadata.Annotations[annotation])
 	addr, err := netip.ParseAddr(text)
 	if text != "" && (err != nil || kernel.FamilyOf(addr) != family || addr.Is4In6() || addr.Zone() != "") {
-		return netip.Addr{}, fmt.Errorf("the annotation %s of node %s is %.80q, not an %s address", annotation, n.Metadata.Name, text, family)
+		return netip.Addr{}, fmt.Errorf("the annotation %s of node %s is %.80q, not an %s address",
+			annotation, n.Metadata.Name, text, family)
 	}
 	return addr, nil
 }
@@ -100,20 +101,23 @@ func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr
 // member converts a Node object. The result has a subnet only in the families that the node publishes an address for.
 func (a annotations) member(n nodeObject) member {
 	values, subnets := n.Metadata.Annotations, n.subnets()
-	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]}, joined: values[a.joined()] == "true", unresponsive: n.condition("Ready") == "Unknown"}
+	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]},
+		joined: values[a.joined()] == "true", unresponsive: n.condition("Ready") == "Unknown"}
 	m.podCIDRs = subnets
 	for _, family := range kernel.Families {
 		if addr, err := n.address(a.address(family), family); err != nil {
 			m.Fault = err.Error()
 		} else if addr.IsValid() {
-			*m.Ends.Of(family) = cluster.End{Subnet: *subnets.Of(family), Address: addr, Data: strings.TrimSuffix(values[a.data(family)], "null")}
+			*m.Ends.Of(family) = cluster.End{Subnet: *subnets.Of(family), Address: addr,
+				Data: strings.TrimSuffix(values[a.data(family)], "null")}
 		}
 	}
 	return m
 }
 
 func (a annotations) profile(n nodeObject) (profile cluster.Profile, err error) {
-	profile = cluster.Profile{Subnets: n.subnets(), Published: a.member(n).Node, KubeletPort: cmp.Or(uint16(n.Status.DaemonEndpoints.KubeletEndpoint.Port), defaultKubeletPort)}
+	profile = cluster.Profile{Subnets: n.subnets(), Published: a.member(n).Node,
+		KubeletPort: cmp.Or(uint16(n.Status.DaemonEndpoints.KubeletEndpoint.Port), defaultKubeletPort)}
 	for _, family := range kernel.Families {
 		chosen, chosenErr := n.address(string(a)+"node-"+strings.TrimPrefix(a.address(family), string(a)), family)
 		overwrite, overwriteErr := n.address(a.address(family)+"-overwrite", family)
@@ -170,7 +174,8 @@ func (c *Client) NodeAnnotations(ctx context.Context, key string) (map[string]st
 			Items    []nodeMetadata
 		}
 		if err := c.do(ctx, &page, func(client *rest.RESTClient) *rest.Request {
-			return metadataOnly(get(client, nodesPath, map[string]string{"limit": "500", "continue": next}), "PartialObjectMetadataList")
+			return metadataOnly(get(client, nodesPath, map[string]string{"limit": "500", "continue": next}),
+				"PartialObjectMetadataList")
 		}); err != nil {
 			return nil, fmt.Errorf("list the nodes: %w", err)
 		}

@@ -57,7 +57,8 @@ func (p Pod) Is(pod ledger.Pod) bool {
 
 // Answer converts the pod for a plugin.
 func (p Pod) Answer() agentapi.Pod {
-	return agentapi.Pod{Pod: ledger.Pod{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, UID: p.Metadata.UID}, Annotations: p.Metadata.Annotations}
+	return agentapi.Pod{Pod: ledger.Pod{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, UID: p.Metadata.UID},
+		Annotations: p.Metadata.Annotations}
 }
 
 // StatefulSet returns the name of the StatefulSet that owns the pod, if any.
@@ -120,7 +121,8 @@ func (p *Pods) Known(pod ledger.Pod) (Pod, bool) {
 // Get asks the API server unless the pod is in the cache. Only the UID tells a pod from an earlier one of the same name. A
 // static pod's object has that UID in an annotation.
 func (p *Pods) Get(ctx context.Context, pod ledger.Pod) (Pod, error) {
-	if found, known := p.Known(pod); known && pod.UID != "" && (pod.UID == found.Metadata.UID || pod.UID == found.Metadata.Annotations[mirrorAnnotation]) {
+	if found, known := p.Known(pod); known && pod.UID != "" &&
+		(pod.UID == found.Metadata.UID || pod.UID == found.Metadata.Annotations[mirrorAnnotation]) {
 		return found, nil
 	}
 	return p.Fetch(ctx, pod)
@@ -131,7 +133,8 @@ func (p *Pods) Fetch(ctx context.Context, pod ledger.Pod) (found Pod, _ error) {
 	if err := p.Client.Get(ctx, Path("api/v1", pod.Namespace, "pods", pod.Name), &found); err != nil {
 		return found, err
 	} else if !found.Is(pod) {
-		return found, fmt.Errorf("the pod of that name has the UID %s, and this sandbox is for %s: %w", found.Metadata.UID, pod.UID, agentapi.ErrMissing)
+		return found, fmt.Errorf("the pod of that name has the UID %s, and this sandbox is for %s: %w",
+			found.Metadata.UID, pod.UID, agentapi.ErrMissing)
 	}
 	return found.trimmed(), nil
 }
@@ -178,10 +181,11 @@ func (p *Pods) Post(ctx context.Context, event agentapi.Event, node string) erro
 	const longest = 1024
 	now := time.Now().UTC().Format(time.RFC3339)
 	return p.Client.Create(ctx, Path("api/v1", event.Pod.Namespace, "events", ""), map[string]json.RawMessage{
-		"metadata":       cni.JSON(map[string]string{"generateName": event.Pod.Name + "-"}),
-		"involvedObject": cni.JSON(map[string]string{"apiVersion": "v1", "kind": "Pod", "namespace": event.Pod.Namespace, "name": event.Pod.Name, "uid": event.Pod.UID}),
-		"type":           cni.JSON(map[bool]string{false: "Normal", true: "Warning"}[event.Warning]),
-		"reason":         cni.JSON(event.Reason), "message": cni.JSON(event.Message[:min(len(event.Message), longest)]),
+		"metadata": cni.JSON(map[string]string{"generateName": event.Pod.Name + "-"}),
+		"involvedObject": cni.JSON(map[string]string{"apiVersion": "v1", "kind": "Pod",
+			"namespace": event.Pod.Namespace, "name": event.Pod.Name, "uid": event.Pod.UID}),
+		"type":   cni.JSON(map[bool]string{false: "Normal", true: "Warning"}[event.Warning]),
+		"reason": cni.JSON(event.Reason), "message": cni.JSON(event.Message[:min(len(event.Message), longest)]),
 		"source":         cni.JSON(map[string]string{"component": "cleat", "host": node}),
 		"firstTimestamp": cni.JSON(now), "lastTimestamp": cni.JSON(now), "count": cni.JSON(1),
 	})

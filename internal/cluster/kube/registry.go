@@ -154,7 +154,8 @@ func (r *Registry) ownNode() (nodeObject, error) {
 	if r.members == nil {
 		return nodeObject{}, cluster.ErrNotListed
 	} else if r.own == nil {
-		return nodeObject{}, fmt.Errorf("%w: the cluster has no node %q; check NODE_NAME, or wait for the kubelet to register it", cluster.ErrNoSubnet, r.name)
+		return nodeObject{}, fmt.Errorf("%w: the cluster has no node %q; check NODE_NAME, or wait for the kubelet to register it",
+			cluster.ErrNoSubnet, r.name)
 	}
 	return *r.own, nil
 }
@@ -178,7 +179,8 @@ func (r *Registry) Profile(netip.Addr) (cluster.Profile, error) {
 		if key, subnet := kernel.Pick(family, "Network", "IPv6Network"), *profile.Subnets.Of(family); !subnet.IsValid() {
 			return profile, cluster.Errorf(key, "node %s has no %s podCIDR; turn that family off, or %s", r.name, family, assign)
 		} else if !kernel.Covers(r.config.Networks, subnet) {
-			return profile, cluster.Errorf(key, "%s does not hold %s, the podCIDR of node %s; set it to the cluster's --cluster-cidr", network, subnet, r.name)
+			return profile, cluster.Errorf(key,
+				"%s does not hold %s, the podCIDR of node %s; set it to the cluster's --cluster-cidr", network, subnet, r.name)
 		}
 	}
 	return profile, nil
@@ -241,7 +243,8 @@ func (r *Registry) refuseDuplicate(self cluster.Node) error {
 	defer r.mu.Unlock()
 	for _, other := range r.members {
 		for _, family := range kernel.Families {
-			if addr := self.Ends.Of(family).Address; addr.IsValid() && other.Ends.Of(family).Address == addr && other.Name != r.name && !other.unresponsive {
+			if addr := self.Ends.Of(family).Address; addr.IsValid() &&
+				other.Ends.Of(family).Address == addr && other.Name != r.name && !other.unresponsive {
 				return fmt.Errorf("node %s has published %s already; name the link between the nodes with --iface, or give the kubelet --node-ip", other.Name, addr)
 			}
 		}

@@ -19,7 +19,8 @@ func (c *Client) Definition(ctx context.Context, name agentapi.Name) (agentapi.D
 		Spec     struct{ Config string }
 	}
 	err := c.Get(ctx, Path("apis/k8s.cni.cncf.io/v1", name.Namespace, "network-attachment-definitions", name.Name), &found)
-	return agentapi.Definition{Config: found.Spec.Config, Resource: found.Metadata.Annotations["k8s.v1.cni.cncf.io/resourceName"]}, err
+	return agentapi.Definition{Config: found.Spec.Config,
+		Resource: found.Metadata.Annotations["k8s.v1.cni.cncf.io/resourceName"]}, err
 }
 
 // PodCIDRs reads a node's subnets.
@@ -47,7 +48,8 @@ func (c *Client) RuleOutCalico(ctx context.Context) error {
 
 // calicoHarms says what a takeover would do to the objects of each kind.
 var calicoHarms = map[string]string{
-	"networkpolicies": "they would stop being enforced", "globalnetworkpolicies": "they would stop being enforced", "ipamblocks": "their addresses would be given twice",
+	"networkpolicies": "they would stop being enforced", "globalnetworkpolicies": "they would stop being enforced",
+	"ipamblocks": "their addresses would be given twice",
 }
 
 func (c *Client) ruleOutGroup(ctx context.Context, group string) (served bool, _ error) {
@@ -70,7 +72,8 @@ func (c *Client) ruleOutGroup(ctx context.Context, group string) (served bool, _
 		})
 		switch {
 		case apierrors.IsForbidden(err):
-			return true, cni.InvalidConfig.Errorf("the cluster may have Calico's own %s, and %s: %w. Allow that. %s", kind.Name, harm, err, advice)
+			return true, cni.InvalidConfig.Errorf("the cluster may have Calico's own %s, and %s: %w. Allow that. %s",
+				kind.Name, harm, err, advice)
 		case err != nil:
 			return true, err
 		case len(page.Items) > 0:

@@ -49,7 +49,8 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 		if err != nil {
 			continue
 		}
-		member := ledger.Member{Key: ledger.Key{Network: list.Name, ContainerID: containerID, IfName: cmp.Or(entry.IfnameRequest, fmt.Sprint("net", i))}, List: cni.JSON(list)}
+		member := ledger.Member{Key: ledger.Key{Network: list.Name, ContainerID: containerID,
+			IfName: cmp.Or(entry.IfnameRequest, fmt.Sprint("net", i))}, List: cni.JSON(list)}
 		if i == 0 {
 			member.IfName = cmp.Or(entry.IfnameRequest, ifName)
 		}
@@ -61,7 +62,8 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 	}
 	paths, _ := filepath.Glob(filepath.Join(string(c), "results", "*-"+containerID+"-*"))
 	for _, path := range paths {
-		if member := withResult(ledger.Member{}, path); !known[path] && member.List != nil && member.ContainerID == containerID && c.resultPath(member.Key) == path {
+		if member := withResult(ledger.Member{}, path); !known[path] && member.List != nil &&
+			member.ContainerID == containerID && c.resultPath(member.Key) == path {
 			at := len(members)
 			if member.IfName == ifName {
 				at = 0
@@ -89,7 +91,8 @@ func (c Cache) Has(containerID string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-// Unpinned returns the addresses of each container whose namespace is no longer where libcni noted it. That alone does not prove it dead.
+// Unpinned returns the addresses of each container whose namespace is no longer where libcni noted it. That alone does not
+// prove it dead.
 func (c Cache) Unpinned() map[string][]netip.Addr {
 	addresses := map[string][]netip.Addr{}
 	for path, entry := range resultcache.All(filepath.Join(string(c), "results")) {
@@ -114,7 +117,8 @@ func withResult(member ledger.Member, path string) ledger.Member {
 	member.Args = entry.Args
 	_ = json.Unmarshal(cni.JSON(entry.Capabilities), &member.Capabilities) // It has just been decoded from JSON.
 	if member.List == nil {
-		member.Key, member.List = ledger.Key{Network: entry.Network, ContainerID: entry.ContainerID, IfName: entry.IfName}, entry.Config
+		member.Key, member.List = ledger.Key{Network: entry.Network,
+			ContainerID: entry.ContainerID, IfName: entry.IfName}, entry.Config
 	}
 	if result, err := entry.DecodeResult(); err == nil {
 		member.Result = &result

@@ -123,7 +123,8 @@ func (d Daemon) primary(dir, binDir string, g *Generated) (conflist.Network, err
 	case filepath.Dir(chosen) != filepath.Clean(dir) || chosen == "":
 	case named(chosen) >= 0:
 		if at >= 0 && at < named(chosen) {
-			g.Ignored = fmt.Errorf("%s sorts first, but the pods' default network stays %s; remove that file, %s", networks[at].File, chosen, advice)
+			g.Ignored = fmt.Errorf("%s sorts first, but the pods' default network stays %s; remove that file, %s",
+				networks[at].File, chosen, advice)
 		}
 		at = named(chosen)
 	case install.WrittenByAgent(own):
@@ -131,7 +132,8 @@ func (d Daemon) primary(dir, binDir string, g *Generated) (conflist.Network, err
 		at = named(own)
 	default:
 		_, problem := conflist.LoadFile(chosen)
-		return conflist.Network{}, fmt.Errorf("%w: %w; put it back, %s", ErrDefaultLost, cmp.Or(problem, &conflist.Problem{File: chosen, Err: errors.New("it leads back to Multus")}), advice)
+		return conflist.Network{}, fmt.Errorf("%w: %w; put it back, %s", ErrDefaultLost,
+			cmp.Or(problem, &conflist.Problem{File: chosen, Err: errors.New("it leads back to Multus")}), advice)
 	}
 	if at < 0 {
 		return conflist.Network{}, fmt.Errorf("%w in %s", ErrNoNetwork, filepath.Join(dir, d.MasterCNI))
@@ -160,7 +162,8 @@ func (d Daemon) inFrontOf(primary conflist.Network) cni.Object {
 	}
 	// A runtime that is too old for the newest version would refuse every result.
 	version := cmp.Or(d.CNIVersion, "0.3.1")
-	keys := cni.Object{"name": cni.JSON("multus-cni-network"), "type": cni.JSON("multus-shim"), "cniVersion": cni.JSON(version), "capabilities": cni.JSON(capabilities)}
+	keys := cni.Object{"name": cni.JSON("multus-cni-network"), "type": cni.JSON("multus-shim"),
+		"cniVersion": cni.JSON(version), "capabilities": cni.JSON(capabilities)}
 	if keys.Set("clusterNetwork", primary.File); d.OverrideNetworkName {
 		keys.Set("name", primary.Name)
 	}

@@ -97,7 +97,8 @@ func DefaultRoutes(members []ledger.Member) (defaults []DefaultRoute, _ error) {
 // IgnoredRequests returns the members whose default-route has had no effect.
 func IgnoredRequests(members []ledger.Member, defaults []DefaultRoute) (passed []ledger.Member) {
 	for i, member := range members {
-		if _, asked := requestedGateways(member); asked && !slices.ContainsFunc(defaults, func(e DefaultRoute) bool { return e.Member == i }) {
+		if _, asked := requestedGateways(member); asked &&
+			!slices.ContainsFunc(defaults, func(e DefaultRoute) bool { return e.Member == i }) {
 			passed = append(passed, member)
 		}
 	}
@@ -108,7 +109,8 @@ func IgnoredRequests(members []ledger.Member, defaults []DefaultRoute) (passed [
 func Restored(members []ledger.Member, defaults, lost []DefaultRoute) []DefaultRoute {
 	for _, old := range lost {
 		family := kernel.FamilyOf(old.Gateway)
-		first := slices.IndexFunc(members, func(m ledger.Member) bool { return m.Result != nil && routeGateway(m.Result, family).IsValid() })
+		first := slices.IndexFunc(members,
+			func(m ledger.Member) bool { return m.Result != nil && routeGateway(m.Result, family).IsValid() })
 		if first >= 0 && indexOfFamily(defaults, family) < 0 {
 			defaults = append(defaults, DefaultRoute{first, routeGateway(members[first].Result, family)})
 		}
@@ -123,9 +125,11 @@ func Results(members []ledger.Member, defaults []DefaultRoute) []cni.Result {
 		results[i] = *cmp.Or(member.Result, new(cni.Result))
 		for _, chosen := range defaults {
 			family := kernel.FamilyOf(chosen.Gateway)
-			results[i].Routes = slices.DeleteFunc(slices.Clone(results[i].Routes), func(r cni.Route) bool { return isDefault(r, family) })
+			results[i].Routes = slices.DeleteFunc(slices.Clone(results[i].Routes),
+				func(r cni.Route) bool { return isDefault(r, family) })
 			if chosen.Member == i {
-				results[i].Routes = append(results[i].Routes, cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: chosen.Gateway})
+				results[i].Routes = append(results[i].Routes,
+					cni.Route{Dst: netip.PrefixFrom(family.Any(), 0), Gateway: chosen.Gateway})
 			}
 		}
 	}

@@ -31,14 +31,16 @@ type Sandbox struct {
 // Add makes a network the next member.
 func (s *Sandbox) Add(network Network) error {
 	if network.List.IsMultus() {
-		return cni.InvalidConfig.Errorf("network %s: type: it leads back to multus; name a network that makes an interface", network.Name)
+		return cni.InvalidConfig.Errorf("network %s: type: it leads back to multus; name a network that makes an interface",
+			network.Name)
 	}
 	selection := *cmp.Or(network.Selection, new(Selection))
 	ifName, err := s.nameFor(selection)
 	if err != nil {
 		return err
 	}
-	member := ledger.Member{Key: ledger.Key{Network: network.List.Name, ContainerID: s.ContainerID, IfName: ifName}, Name: network.Name, Resource: network.Resource, Device: selection.DeviceID}
+	member := ledger.Member{Key: ledger.Key{Network: network.List.Name, ContainerID: s.ContainerID, IfName: ifName},
+		Name: network.Name, Resource: network.Resource, Device: selection.DeviceID}
 	if network.Selection != nil {
 		member.Selection = cni.JSON(selection)
 	}
@@ -47,10 +49,12 @@ func (s *Sandbox) Add(network Network) error {
 			return err
 		}
 	}
-	if member.Device != "" || slices.ContainsFunc(network.List.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
+	if member.Device != "" ||
+		slices.ContainsFunc(network.List.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
 		member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(network.Name+"-"+s.ContainerID+"_"+ifName))
 	}
-	member.Args, member.Capabilities, member.List = s.argsFor(selection), s.capabilitiesFor(selection, member), cni.JSON(amended(network.List, selection, member.Device))
+	member.Args, member.Capabilities, member.List = s.argsFor(selection), s.capabilitiesFor(selection,
+		member), cni.JSON(amended(network.List, selection, member.Device))
 	s.Members = append(s.Members, member)
 	return nil
 }
@@ -71,11 +75,13 @@ func (s *Sandbox) nameFor(selection Selection) (string, error) {
 	case len(s.Members) == 0:
 		return s.IfName, nil
 	case selection.Interface != "" && taken(selection.Interface):
-		return "", cni.InvalidConfig.Errorf("annotation %s: interface: the pod has a %s already; give %s another name", NetworksAnnotation, selection.Interface, selection.Name)
+		return "", cni.InvalidConfig.Errorf("annotation %s: interface: the pod has a %s already; give %s another name",
+			NetworksAnnotation, selection.Interface, selection.Name)
 	case selection.Interface != "":
 		return selection.Interface, nil
 	}
-	for position := len(slices.DeleteFunc(slices.Clone(s.Members), func(m ledger.Member) bool { return m.Name == "" })); ; position++ {
+	for position := len(slices.DeleteFunc(slices.Clone(s.Members),
+		func(m ledger.Member) bool { return m.Name == "" })); ; position++ {
 		if name := fmt.Sprint("net", position); !taken(name) && !slices.Contains(s.Reserved, name) {
 			return name, nil
 		}
@@ -99,7 +105,8 @@ func (s *Sandbox) takeDevice(network Network) (string, error) {
 func (s *Sandbox) argsFor(selection Selection) [][2]string {
 	args := slices.DeleteFunc(slices.Clone(s.Args), func(arg [2]string) bool {
 		// What the runtime asks of the default interface is not for the others.
-		return arg[0] == "IgnoreUnknown" || arg[0] == "IP" && (len(s.Members) > 0 || selection.IPs != nil) || arg[0] == "MAC" && (len(s.Members) > 0 || selection.MAC != "")
+		return arg[0] == "IgnoreUnknown" || arg[0] == "IP" && (len(s.Members) > 0 || selection.IPs != nil) ||
+			arg[0] == "MAC" && (len(s.Members) > 0 || selection.MAC != "")
 	})
 	args = append([][2]string{{"IgnoreUnknown", "true"}}, args...)
 	if len(selection.IPs) > 0 {
@@ -117,8 +124,10 @@ func (s *Sandbox) capabilitiesFor(selection Selection, member ledger.Member) map
 		values.Delete("portMappings", "ips", "mac", "ipRanges", "deviceID", "infinibandGUID")
 	}
 	for name, value := range map[string]json.RawMessage{
-		"ips": cni.JSON(selection.IPs), "mac": cni.JSON(selection.MAC), "infinibandGUID": cni.JSON(selection.InfinibandGUID), "portMappings": cni.JSON(selection.PortMappings),
-		"bandwidth": cni.JSON(selection.Bandwidth), "deviceID": cni.JSON(member.Device), "CNIDeviceInfoFile": cni.JSON(member.DeviceInfo),
+		"ips": cni.JSON(selection.IPs), "mac": cni.JSON(selection.MAC), "infinibandGUID": cni.JSON(selection.InfinibandGUID),
+		"portMappings": cni.JSON(selection.PortMappings),
+		"bandwidth":    cni.JSON(selection.Bandwidth), "deviceID": cni.JSON(member.Device),
+		"CNIDeviceInfoFile": cni.JSON(member.DeviceInfo),
 	} {
 		if !slices.Contains([]string{"null", `""`, "[]"}, string(value)) {
 			values.Set(name, value)

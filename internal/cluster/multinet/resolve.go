@@ -107,7 +107,8 @@ func (r Resolver) fromConfDir(name string) (Network, error) {
 	if i := slices.IndexFunc(networks, func(n conflist.Network) bool { return n.Name == name }); i >= 0 {
 		return Network{Name: name, List: networks[i].List}, nil
 	} else if len(problems) > 0 {
-		return Network{}, cni.InvalidConfig.Errorf("%w: no readable file in %s has the name %q, and %w", ErrNoNetwork, r.confDir(), name, problems[0])
+		return Network{}, cni.InvalidConfig.Errorf("%w: no readable file in %s has the name %q, and %w",
+			ErrNoNetwork, r.confDir(), name, problems[0])
 	}
 	return Network{}, cni.TryAgainLater.Errorf("%w: no definition and no file in %s has the name %q", ErrNoNetwork, r.confDir(), name)
 }
@@ -173,7 +174,8 @@ func (r Resolver) Auxiliary(version string) (*conflist.List, error) {
 		return nil, nil
 	}
 	// A list is valid only with at least one plugin, so it starts with a dummy, which is removed below.
-	text := cni.Object{"name": cni.JSON(r.AuxiliaryCNIChainName), "cniVersion": cni.JSON(version), "plugins": json.RawMessage(`[{"type":"passthru"}]`)}
+	text := cni.Object{"name": cni.JSON(r.AuxiliaryCNIChainName), "cniVersion": cni.JSON(version),
+		"plugins": json.RawMessage(`[{"type":"passthru"}]`)}
 	list, err := conflist.ParseCached(cni.JSON(text), filepath.Dir(HostPath(r.ClusterNetwork)), "")
 	if err != nil {
 		return nil, cni.InvalidConfig.Errorf("auxiliaryCNIChainName: %w", err)

@@ -68,7 +68,8 @@ func ParseSelections(annotation, text, namespace string) (selections []Selection
 	}
 	for i := range selections {
 		selection := &selections[i]
-		selection.Namespace, selection.Interface, selection.OldInterface = cmp.Or(selection.Namespace, namespace), cmp.Or(selection.Interface, selection.OldInterface), ""
+		selection.Namespace, selection.Interface, selection.OldInterface = cmp.Or(selection.Namespace,
+			namespace), cmp.Or(selection.Interface, selection.OldInterface), ""
 		if fault := selection.validate(); fault != nil && err == nil {
 			err = fmt.Errorf("entry %d: %w", i+1, fault)
 		}
@@ -103,14 +104,16 @@ func splitSelections(text string) (selections []Selection) {
 		if !qualified {
 			namespace, rest = "", name
 		}
-		selections = append(selections, Selection{Name: strings.TrimSpace(rest), Namespace: strings.TrimSpace(namespace), Interface: strings.TrimSpace(ifName)})
+		selections = append(selections, Selection{Name: strings.TrimSpace(rest),
+			Namespace: strings.TrimSpace(namespace), Interface: strings.TrimSpace(ifName)})
 	}
 	return selections
 }
 
 // objectName reports whether text could name an object of the API, and so is safe in a path.
 func objectName(text string) bool {
-	return text != "" && len(text) <= 253 && strings.Trim(text, "abcdefghijklmnopqrstuvwxyz0123456789-.") == "" && strings.Trim(text, "-.") == text
+	return text != "" && len(text) <= 253 && strings.Trim(text, "abcdefghijklmnopqrstuvwxyz0123456789-.") == "" &&
+		strings.Trim(text, "-.") == text
 }
 
 func (w Selection) validate() error {

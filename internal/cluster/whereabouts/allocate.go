@@ -64,14 +64,16 @@ type allocationCall struct {
 }
 
 // Allocate returns an address from each span. A repeated request gets the same addresses.
-func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest, node string) (allocated agentapi.Allocation, _ error) {
+func (p *Pools) Allocate(ctx context.Context, request agentapi.AllocateRequest,
+	node string) (allocated agentapi.Allocation, _ error) {
 	leave, err := p.enter(ctx, request.Key.ContainerID)
 	if err != nil {
 		return allocated, err
 	}
 	defer leave()
 	p.loadCaches()
-	d := &allocationCall{Pools: p, AllocateRequest: request, holder: holder{node: node}, allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
+	d := &allocationCall{Pools: p, AllocateRequest: request, holder: holder{node: node},
+		allocation: allocation{ID: request.Key.ContainerID, IfName: request.Key.IfName}}
 	if request.Pod.Namespace != "" {
 		pod, err := p.pods.Get(ctx, request.Pod)
 		if err != nil {
@@ -125,7 +127,8 @@ func (d *allocationCall) claim(ctx context.Context, addresses []netip.Prefix) er
 	}
 	all := make([]ownAddress, len(addresses))
 	for i, address := range addresses {
-		all[i] = ownAddress{Namespace: d.namespace, Network: d.Network, Address: address, Allocation: d.allocation, Set: d.set, Unreserved: !d.Exclusive}
+		all[i] = ownAddress{Namespace: d.namespace, Network: d.Network, Address: address,
+			Allocation: d.allocation, Set: d.set, Unreserved: !d.Exclusive}
 		d.own.add(all[i])
 	}
 	err := d.own.publishIfAllowed(ctx)
@@ -146,7 +149,8 @@ func (d *allocationCall) requireAlone(ctx context.Context, one ownAddress) error
 		} else if _, _, err := d.claims.refresh(ctx, node); err != nil {
 			return err
 		} else if d.claims.of(node).has(one.Network, one.Address) {
-			return cni.TryAgainLater.Errorf("node %s has %s, which the IPPool %s has lost track of", node, one.Address.Addr(), one.pool())
+			return cni.TryAgainLater.Errorf("node %s has %s, which the IPPool %s has lost track of",
+				node, one.Address.Addr(), one.pool())
 		}
 	}
 	return nil
@@ -229,7 +233,8 @@ func (d *allocationCall) allocate(ctx context.Context, span agentapi.Span) (*poo
 }
 
 // editOrCreate changes a subnet's pool. The first to ask makes it.
-func (p *Pools) editOrCreate(ctx context.Context, network string, subnet netip.Prefix, prepare func(context.Context, *pool) error, apply func(*pool) error) (*pool, error) {
+func (p *Pools) editOrCreate(ctx context.Context, network string, subnet netip.Prefix,
+	prepare func(context.Context, *pool) error, apply func(*pool) error) (*pool, error) {
 	for name := poolName(network, subnet); ; {
 		written, err := p.submit(ctx, &edit{in: p.store, pool: name, prepare: prepare, apply: func(now *pool) error {
 			if now.Spec.Range.Masked() != subnet {

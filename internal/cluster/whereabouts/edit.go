@@ -66,7 +66,8 @@ func (r *editor) read(ctx context.Context, in store, name string) (*pool, error)
 }
 
 // rewrite changes an offset, unless its allocation is no longer the one that was seen.
-func (r *editor) rewrite(ctx context.Context, in store, seen *pool, offset string, change func(now *pool, offset string)) (*pool, error) {
+func (r *editor) rewrite(ctx context.Context, in store, seen *pool, offset string,
+	change func(now *pool, offset string)) (*pool, error) {
 	return r.edit(ctx, in, seen.Metadata.Name, func(now *pool) error {
 		if now.Spec.Allocations[offset] == seen.Spec.Allocations[offset] {
 			change(now, offset)
@@ -136,7 +137,8 @@ func (o *callOrder) enter(ctx context.Context, containerID string) (leave func()
 		select {
 		case <-earlier.(chan struct{}):
 		case <-ctx.Done():
-			return nil, cni.TryAgainLater.Errorf("an earlier call for container %s is still at work on the cluster's pools: %w", containerID, ctx.Err())
+			return nil, cni.TryAgainLater.Errorf("an earlier call for container %s is still at work on the cluster's pools: %w",
+				containerID, ctx.Err())
 		}
 	}
 }

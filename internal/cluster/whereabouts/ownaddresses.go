@@ -122,7 +122,8 @@ func (h *ownAddresses) adopt(one ownAddress) {
 	if one.Allocation.isPlaceholder() && slices.ContainsFunc(h.all, one.sameAddress) {
 		return
 	}
-	h.all = slices.DeleteFunc(h.all, func(other ownAddress) bool { return other.sameAddress(one) && other.Allocation.isPlaceholder() })
+	h.all = slices.DeleteFunc(h.all,
+		func(other ownAddress) bool { return other.sameAddress(one) && other.Allocation.isPlaceholder() })
 	if at := slices.IndexFunc(h.all, one.same); at < 0 {
 		h.all = append(h.all, one)
 		h.changes++
@@ -200,7 +201,8 @@ func (h *ownAddresses) adoptClaim(last claim) {
 	scan := sync.OnceValue(h.Scan)
 	for _, claimed := range last.Pools {
 		for _, addr := range claimed.Addresses {
-			one := ownAddress{Namespace: h.namespace, Network: claimed.Network, Address: netip.PrefixFrom(addr, claimed.Range.Bits()), Allocation: placeholder(h.Name, last.Time)}
+			one := ownAddress{Namespace: h.namespace, Network: claimed.Network,
+				Address: netip.PrefixFrom(addr, claimed.Range.Bits()), Allocation: placeholder(h.Name, last.Time)}
 			if claimed.Range.Contains(addr) && !slices.ContainsFunc(h.list(), one.sameAddress) && scan()(addr) {
 				h.adopt(one)
 			}
@@ -262,7 +264,8 @@ func (h *ownAddresses) adoptRecord(record *ledger.Record) {
 			continue
 		}
 		for _, address := range step.Pooled.Addresses {
-			if one := (ownAddress{Namespace: step.Pooled.Namespace, Network: step.Pooled.Network, Address: address, Allocation: a}); !h.has(one) && h.MayLive(record) {
+			if one := (ownAddress{Namespace: step.Pooled.Namespace, Network: step.Pooled.Network,
+				Address: address, Allocation: a}); !h.has(one) && h.MayLive(record) {
 				h.adopt(one)
 			}
 		}
@@ -332,7 +335,8 @@ func (h *ownAddresses) publish(ctx context.Context) error {
 	h.mu.Lock()
 	all, changes := slices.Clone(h.all), h.changes
 	// It must be later than the last agent's too, whatever the clock has done.
-	h.written = slices.MaxFunc([]time.Time{time.Now().UTC(), h.written.Add(1), h.outdated.Add(1), h.claims.of(h.Name).Time.Add(1)}, time.Time.Compare)
+	h.written = slices.MaxFunc([]time.Time{time.Now().UTC(), h.written.Add(1),
+		h.outdated.Add(1), h.claims.of(h.Name).Time.Add(1)}, time.Time.Compare)
 	own := claimOf(all, h.written)
 	h.mu.Unlock()
 	h.ledger.StoreCache(ownAddressesCache, all)
@@ -361,7 +365,8 @@ func (h *ownAddresses) repairCache() {
 func claimOf(all []ownAddress, at time.Time) claim {
 	c := claim{Time: at}
 	for _, one := range all {
-		i := slices.IndexFunc(c.Pools, func(p claimedPool) bool { return p.Network == one.Network && p.Range == one.Address.Masked() })
+		i := slices.IndexFunc(c.Pools,
+			func(p claimedPool) bool { return p.Network == one.Network && p.Range == one.Address.Masked() })
 		if i < 0 {
 			i, c.Pools = len(c.Pools), append(c.Pools, claimedPool{Network: one.Network, Range: one.Address.Masked()})
 		}

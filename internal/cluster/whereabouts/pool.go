@@ -172,7 +172,8 @@ func (p *pool) offsetOf(addr netip.Addr) string {
 // addressAt returns the zero Addr for an invalid offset.
 func (p *pool) addressAt(offset string) (addr netip.Addr) {
 	raw := p.Spec.Range.Addr().AsSlice()
-	if n, ok := new(big.Int).SetString(offset, 10); ok && n.Add(n, number(p.Spec.Range.Addr())).Sign() >= 0 && n.BitLen() <= 8*len(raw) {
+	if n, ok := new(big.Int).SetString(offset, 10); ok &&
+		n.Add(n, number(p.Spec.Range.Addr())).Sign() >= 0 && n.BitLen() <= 8*len(raw) {
 		addr, _ = netip.AddrFromSlice(n.FillBytes(raw))
 	}
 	return addr
@@ -184,7 +185,8 @@ func (p *pool) prefixAt(offset string) netip.Prefix {
 }
 
 func allows(span agentapi.Span, addr netip.Addr) bool {
-	return span.Subnet.Contains(addr) && !addr.Less(span.First) && !span.Last.Less(addr) && !kernel.Covers(span.Exclude, kernel.SingleIP(addr))
+	return span.Subnet.Contains(addr) && !addr.Less(span.First) && !span.Last.Less(addr) &&
+		!kernel.Covers(span.Exclude, kernel.SingleIP(addr))
 }
 
 // find returns the lowest address of the span whose allocation passes the test.

@@ -106,7 +106,8 @@ func (p *Pools) AddPlaceholders(ctx context.Context) (err error) {
 	for name, claimed := range p.claims.pools() {
 		found, poolErr := p.load(ctx, name)
 		if poolErr == nil && (found == nil || len(p.claims.lostBy(found)) > 0) {
-			_, poolErr = p.editOrCreate(ctx, claimed.Network, claimed.Range, p.claims.confirm, func(now *pool) error { p.claims.addPlaceholders(now); return nil })
+			_, poolErr = p.editOrCreate(ctx, claimed.Network, claimed.Range, p.claims.confirm,
+				func(now *pool) error { p.claims.addPlaceholders(now); return nil })
 		}
 		// The nodes concerned report that the kind is missing.
 		if !apierrors.IsNotFound(poolErr) {
@@ -221,7 +222,8 @@ func (p *Pools) putBack(ctx context.Context, one ownAddress) error {
 		now, err := p.editOrCreate(ctx, one.Network, one.Address.Masked(), nil, func(now *pool) error {
 			offset := now.offsetOf(addr)
 			a, taken := now.Spec.Allocations[offset]
-			if a.ID != one.Allocation.ID && (!taken || a.ID == parked || now.nodeOf(offset) == p.own.Name && !p.own.has(p.ownAddressAt(now, offset))) {
+			if a.ID != one.Allocation.ID &&
+				(!taken || a.ID == parked || now.nodeOf(offset) == p.own.Name && !p.own.has(p.ownAddressAt(now, offset))) {
 				now.give(offset, one.Allocation, ownHolder)
 			}
 			return nil
@@ -233,7 +235,8 @@ func (p *Pools) putBack(ctx context.Context, one ownAddress) error {
 		if a, taken := now.Spec.Allocations[now.offsetOf(addr)]; a.ID == one.Allocation.ID {
 			return nil
 		} else if taken {
-			return cni.TryAgainLater.Errorf("%s has %s, but %w, %s", cmp.Or(one.Allocation.PodRef, one.Allocation.ID), addr, errTaken, cmp.Or(a.PodRef, a.ID))
+			return cni.TryAgainLater.Errorf("%s has %s, but %w, %s",
+				cmp.Or(one.Allocation.PodRef, one.Allocation.ID), addr, errTaken, cmp.Or(a.PodRef, a.ID))
 		}
 	}
 }

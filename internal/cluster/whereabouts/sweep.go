@@ -41,7 +41,8 @@ func (p *Pools) scanPools(ctx context.Context, nodes int) ([]*pool, error) {
 }
 
 func (p *Pools) ownAddressAt(in *pool, offset string) ownAddress {
-	one := ownAddress{Namespace: p.namespace, Network: in.network(), Address: in.prefixAt(offset), Allocation: in.Spec.Allocations[offset], Foreign: in.nodeOf(offset) == ""}
+	one := ownAddress{Namespace: p.namespace, Network: in.network(), Address: in.prefixAt(offset),
+		Allocation: in.Spec.Allocations[offset], Foreign: in.nodeOf(offset) == ""}
 	if h, known := in.holderOf(offset); known {
 		one.Set = h.set
 	}
@@ -51,7 +52,8 @@ func (p *Pools) ownAddressAt(in *pool, offset string) ownAddress {
 // contradicts reports whether another sandbox here is known to have that address.
 func (h *ownAddresses) contradicts(one ownAddress) bool {
 	return !one.Allocation.isPlaceholder() && !h.has(one) &&
-		slices.ContainsFunc(h.list(), func(other ownAddress) bool { return other.sameAddress(one) && !other.Allocation.isPlaceholder() })
+		slices.ContainsFunc(h.list(),
+			func(other ownAddress) bool { return other.sameAddress(one) && !other.Allocation.isPlaceholder() })
 }
 
 // hostView is what the ledger and the kernel say of the node's sandboxes.
@@ -92,7 +94,8 @@ func (p *Pools) ended(ctx context.Context, one ownAddress, recorded []ownAddress
 	if pod := one.Allocation.pod(); pod.Name != "" && !replaced {
 		if p.own.HasPod(pod) {
 			return false, nil
-		} else if found, err := p.pods.Fetch(ctx, pod); !apierrors.IsNotFound(err) && (err != nil || found.Spec.NodeName == p.own.Name) {
+		} else if found, err := p.pods.Fetch(ctx, pod); !apierrors.IsNotFound(err) &&
+			(err != nil || found.Spec.NodeName == p.own.Name) {
 			return false, err
 		}
 	}

@@ -75,12 +75,14 @@ func (a Audit) add(p *location, all []model.Rules) error {
 		for _, item := range model.Unique(p.Render(rules)) {
 			label := item.Label()
 			needed[label.Key] = true
-			a.Needed[rules.Owner] = append(a.Needed[rules.Owner], Entry{p.name, model.Describe(item), !present[label], label.Owner == ""})
+			a.Needed[rules.Owner] = append(a.Needed[rules.Owner],
+				Entry{p.name, model.Describe(item), !present[label], label.Owner == ""})
 		}
 	}
 	for _, item := range have {
 		if label := item.Label(); !needed[label.Key] {
-			a.Others[label.Owner] = append(a.Others[label.Owner], Entry{Backend: p.name, Text: model.Describe(item), Shared: label.Owner == ""})
+			a.Others[label.Owner] = append(a.Others[label.Owner],
+				Entry{Backend: p.name, Text: model.Describe(item), Shared: label.Owner == ""})
 		}
 	}
 	return nil

@@ -54,7 +54,8 @@ func (f *Firewall) Detect() (Choice, error) {
 			nftRules += table.ForeignRules()
 		}
 	}
-	choice := Choice{ledger.IPTablesNFT, fmt.Sprintf("others have %d rules in iptables-legacy and %d in nftables", legacyRules, nftRules)}
+	choice := Choice{ledger.IPTablesNFT,
+		fmt.Sprintf("others have %d rules in iptables-legacy and %d in nftables", legacyRules, nftRules)}
 	if legacyRules > nftRules {
 		choice.Driver = ledger.IPTablesLegacy
 	}

@@ -105,7 +105,8 @@ func (c *claims) held(tag ledger.Tag, part ledger.Firewall) model.Rules {
 	part.Masquerade = addresses(ledger.Masqueraded, part.Masquerade)
 	if part.Ports != nil {
 		part.Ports = new(*part.Ports)
-		part.Ports.Mappings = slices.DeleteFunc(slices.Clone(part.Ports.Mappings), func(m ledger.Mapping) bool { return !c.holds(tag, m.Claim()) })
+		part.Ports.Mappings = slices.DeleteFunc(slices.Clone(part.Ports.Mappings),
+			func(m ledger.Mapping) bool { return !c.holds(tag, m.Claim()) })
 		if link := part.Ports.Localnet; link != "" && !c.ledger.Localnet(link).Has(tag) {
 			part.Ports.Localnet = ""
 		}

@@ -91,7 +91,8 @@ func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *se
 // Ensure makes the rules of a part that has just been added to record, and returns the ports that it took from other
 // attachments. The error is a *TakenError if another attachment keeps a port, and ledger.ErrUnverified if the claims need an
 // import first.
-func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall, outcomeFor func(holder ledger.Tag) Outcome) (won []Conflict, err error) {
+func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall,
+	outcomeFor func(holder ledger.Tag) Outcome) (won []Conflict, err error) {
 	tag := record.Tag()
 	var taken error
 	err = f.change(quickCheck, []ledger.Firewall{part}, func(s *session, intact bool) error {

@@ -217,7 +217,8 @@ func confinementBy(scopes []model.Scope, ofHost bool, egress func(name string) l
 			// If the tunnel has never had a default route, the rules count only if they cannot be a VPN server's or a
 			// router's.
 			oneWay := !someByUplink && !slices.Contains(entrances, name)
-			found.Confined = found.Confined || kind == link.DefaultTunnel || oneWay && (kind == link.AbsentTunnel || kind == link.Tunnel && !p.Source && !ofHost)
+			found.Confined = found.Confined || kind == link.DefaultTunnel ||
+				oneWay && (kind == link.AbsentTunnel || kind == link.Tunnel && !p.Source && !ofHost)
 		}
 	}
 	if !found.Confined || anyByUplink {
@@ -273,7 +274,8 @@ func (v View) KillSwitches() (all []KillSwitch) {
 	s := v.snapshot
 	add := func(name string, found model.Confinement) {
 		if found.Confined {
-			certain := slices.ContainsFunc(found.Tunnels, func(name string) bool { return s.tunnels.egress(name) == link.DefaultTunnel })
+			certain := slices.ContainsFunc(found.Tunnels,
+				func(name string) bool { return s.tunnels.egress(name) == link.DefaultTunnel })
 			all = append(all, KillSwitch{name, cmp.Or(strings.Join(found.Tunnels, ", "), "links other than the uplink"), certain})
 		}
 	}
@@ -308,7 +310,8 @@ func (v View) HostOnlyKillSwitch() (tunnels []string) {
 func (s snapshot) deniesForwarding(family kernel.Family) bool {
 	denies := func(table model.Table, name string) bool { return s.tunnels.byDenial(table.Scopes(name)).Confined }
 	for id, names := range s.nft.Forward {
-		if slices.Contains(id.Families(), family) && slices.ContainsFunc(names, func(name string) bool { return denies(s.nft.Tables[id], name) }) {
+		if slices.Contains(id.Families(), family) &&
+			slices.ContainsFunc(names, func(name string) bool { return denies(s.nft.Tables[id], name) }) {
 			return true
 		}
 	}

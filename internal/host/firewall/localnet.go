@@ -87,7 +87,8 @@ func (f *Firewall) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
 			return nil
 		}
 		// If Cleat turned the setting on and it is still on, a lost ledger listed other users, which may still be running.
-		if filter, err := shape.FindLocalnetFilter(users.Link); err != nil || filter != nil && filter.Raised && routesLocalnet(users.Link) {
+		if filter, err := shape.FindLocalnetFilter(users.Link); err != nil ||
+			filter != nil && filter.Raised && routesLocalnet(users.Link) {
 			return err
 		}
 		return shape.LocalnetFilter{Link: users.Link}.Remove()
@@ -163,10 +164,11 @@ func (f *Firewall) StrayLocalnets() ([]shape.LocalnetFilter, error) {
 	filters, err := shape.LocalnetFilters()
 	return slices.DeleteFunc(filters, func(filter shape.LocalnetFilter) bool {
 		users := f.Ledger.Localnet(filter.Link)
-		return users.Filtered() && (users.Raised() || !filter.Raised) && !slices.ContainsFunc(users.Users(), func(tag ledger.Tag) bool {
-			record, _ := f.Ledger.Load(tag)
-			return record == nil
-		})
+		return users.Filtered() && (users.Raised() || !filter.Raised) &&
+			!slices.ContainsFunc(users.Users(), func(tag ledger.Tag) bool {
+				record, _ := f.Ledger.Load(tag)
+				return record == nil
+			})
 	}), err
 }
 

@@ -64,7 +64,8 @@ func (s snapshot) obstacles(firewalldAnswers bool) (all []Obstacle) {
 			continue
 		}
 		for _, name := range names {
-			if index, drops := s.nft.Tables[id].CatchAll(name); drops && (s.owned[id] || id == firewalldTable || s.staysClosed(id, name)) {
+			if index, drops := s.nft.Tables[id].CatchAll(name); drops &&
+				(s.owned[id] || id == firewalldTable || s.staysClosed(id, name)) {
 				all = append(all, Obstacle{describeChain(id, name), isVPNTable(id), index > 0 && s.limitsHost(id)})
 			}
 		}

@@ -110,7 +110,8 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 	}
 	// If attachments' own entries were missing too, the events above have already reported the repair.
 	if ownTag == "" && !s.nodeChanged && !changed.Empty() && restored[""] == len(changed.Add) && len(s.claims.pending) == 0 {
-		s.Owners.Report(ledger.Restored, nil, fmt.Sprintf("put back %d shared firewall entries, and removed %d that were changed or stale", len(changed.Add), len(changed.Remove)))
+		s.Owners.Report(ledger.Restored, nil,
+			fmt.Sprintf("put back %d shared firewall entries, and removed %d that were changed or stale", len(changed.Add), len(changed.Remove)))
 	}
 	return err
 }

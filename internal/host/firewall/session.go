@@ -184,7 +184,8 @@ func (s *session) step(leaving, joining []model.Rules) error {
 
 // converge makes the locations hold the rules in all, and removes every other rule unless keep accepts its owner. It returns
 // what it changed. It sets the summary's tallies only if they describe everything that is in the kernel.
-func (s *session) converge(locations []*location, all []model.Rules, keep func(owner ledger.Tag) bool) (changed model.Change, err error) {
+func (s *session) converge(locations []*location, all []model.Rules,
+	keep func(owner ledger.Tag) bool) (changed model.Change, err error) {
 	tallies, exact := map[string]*model.Tally{}, true
 	// Rules that move to another location are made there first. Otherwise a connection that opened in between would never be
 	// translated.

@@ -113,10 +113,11 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	// same container stay on standby for its ports.
 	for _, one := range live {
 		for _, claim := range one.Ruled {
-			c.set(claim, append([]ledger.Tag{one.Tag}, slices.DeleteFunc(without(c.holders(claim), one.Tag), func(other ledger.Tag) bool {
-				_, isPort := claim.Span()
-				return isPort && containers[other] != containers[one.Tag]
-			})...))
+			c.set(claim, append([]ledger.Tag{one.Tag},
+				slices.DeleteFunc(without(c.holders(claim), one.Tag), func(other ledger.Tag) bool {
+					_, isPort := claim.Span()
+					return isPort && containers[other] != containers[one.Tag]
+				})...))
 		}
 	}
 	var routes link.RouteCache
@@ -152,7 +153,8 @@ func (s LiveAttachment) hasItsClaims() bool {
 		return len(s.Ruled) == 0
 	}
 	return !slices.ContainsFunc(s.finishedParts(), func(part ledger.Firewall) bool {
-		return slices.ContainsFunc(addressClaims(s.Tag, part), func(claim ledger.Claim) bool { return !slices.Contains(s.Claims, claim) })
+		return slices.ContainsFunc(addressClaims(s.Tag, part),
+			func(claim ledger.Claim) bool { return !slices.Contains(s.Claims, claim) })
 	})
 }
 

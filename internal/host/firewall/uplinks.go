@@ -18,7 +18,8 @@ import (
 func (s snapshot) skipsMarks(backend ledger.Driver, family kernel.Family) bool {
 	mangle := s.table(backend, family, "mangle")
 	return slices.ContainsFunc(mangle.Rules("PREROUTING"), func(rule model.Rule) bool {
-		return rule.Verdict == model.Accept || rule.Verdict == model.Return || mangle[rule.Verdict] != nil && !model.Ours(rule.Verdict)
+		return rule.Verdict == model.Accept || rule.Verdict == model.Return ||
+			mangle[rule.Verdict] != nil && !model.Ours(rule.Verdict)
 	})
 }
 
@@ -87,8 +88,10 @@ func (f *Firewall) SkippedMarks(v View) []IPTables {
 	})
 }
 
-// OverwrittenMarks reports whether another program may overwrite an uplink's connection mark, on a kernel with no labels to make up for it.
+// OverwrittenMarks reports whether another program may overwrite an uplink's connection mark, on a kernel with no labels to
+// make up for it.
 func (f *Firewall) OverwrittenMarks(v View) bool {
 	routing, _ := uplink.Read() // The doctor's check of routing reports the error.
-	return slices.ContainsFunc(routing.Marked(), func(u model.Uplink) bool { return v.snapshot.overwritesMarks(u.Family) }) && !f.canLabel()
+	return slices.ContainsFunc(routing.Marked(),
+		func(u model.Uplink) bool { return v.snapshot.overwritesMarks(u.Family) }) && !f.canLabel()
 }

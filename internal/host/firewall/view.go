@@ -42,7 +42,8 @@ func (f *Firewall) View() (View, error) {
 	view := View{NFT: s.nft, Conn: &f.conn, Firewalld: s.firewalld(), snapshot: s}
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
-			view.IPTables = append(view.IPTables, IPTables{driver, family, s.table(driver, family, "nat"), s.table(driver, family, "filter")})
+			view.IPTables = append(view.IPTables,
+				IPTables{driver, family, s.table(driver, family, "nat"), s.table(driver, family, "filter")})
 		}
 	}
 	return view, nil
@@ -67,7 +68,8 @@ func (f *Firewall) ForgetFlows(ports *ledger.Ports) { f.flows.leaving(ledger.Fir
 // administrator is empty, and nobody else jumps to it.
 func (t IPTables) idleAdminChain() bool {
 	for name := range t.Filter {
-		if !model.Own(name) && slices.ContainsFunc(t.Filter.Rules(name), func(rule model.Rule) bool { return rule.Verdict == model.AdminChain }) {
+		if !model.Own(name) &&
+			slices.ContainsFunc(t.Filter.Rules(name), func(rule model.Rule) bool { return rule.Verdict == model.AdminChain }) {
 			return false
 		}
 	}

@@ -63,10 +63,12 @@ func (s *session) keepZone(nodes []*ledger.Node, former []netip.Prefix, thorough
 	warning, err := s.firewalld.Keep(pods, thorough)
 	if warning != nil {
 		first, _, _ := strings.Cut(warning.Error(), "\n")
-		s.Owners.Report(ledger.Warned, nil, "firewalld forwards the pods' traffic, but may leave this host's services open to them, or forget them at a reload: "+first)
+		s.Owners.Report(ledger.Warned, nil,
+			"firewalld forwards the pods' traffic, but may leave this host's services open to them, or forget them at a reload: "+first)
 	}
 	if len(pods.Segments) > 0 && s.firewalld.AwaitsReload() {
-		s.Owners.Report(ledger.Warned, nil, "firewalld may keep the other nodes themselves from this node's pods until it has loaded the zone cleat; run `firewall-cmd --reload`")
+		s.Owners.Report(ledger.Warned, nil,
+			"firewalld may keep the other nodes themselves from this node's pods until it has loaded the zone cleat; run `firewall-cmd --reload`")
 	}
 	return err
 }

@@ -14,8 +14,9 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// A source can have no comment, and `firewall-cmd --runtime-to-permanent` saves containers' with the administrator's.
-// So each has a rich rule beside it that names its owner, and that is saved with it. A permanent source without one is the administrator's.
+// A source can have no comment, and `firewall-cmd --runtime-to-permanent` saves containers' with the administrator's. So each
+// has a rich rule beside it that names its owner, and that is saved with it. A permanent source without one is the
+// administrator's.
 
 // source is a container's address in a zone of the runtime configuration.
 type source struct {
@@ -220,7 +221,8 @@ func (b *Backend) unsave(sources []source, copies []savedSource) (map[string]map
 		}
 		others := saved.untagged()
 		remaining[s.zone] = others
-		if err := saved.setSources(slices.DeleteFunc(slices.Clone(saved.Sources), func(text string) bool { return !others[text] })); err != nil {
+		if err := saved.setSources(slices.DeleteFunc(slices.Clone(saved.Sources),
+			func(text string) bool { return !others[text] })); err != nil {
 			return nil, err
 		} else if err := saved.setRules(slices.DeleteFunc(slices.Clone(saved.Rules), ownerRule.MatchString)); err != nil {
 			return nil, err
@@ -230,7 +232,8 @@ func (b *Backend) unsave(sources []source, copies []savedSource) (map[string]map
 }
 
 func (b *Backend) removeSource(s source) error {
-	// firewalld cannot find its own rules once nft has loaded a saved ruleset over them. The reload that it then needs drops the source.
+	// firewalld cannot find its own rules once nft has loaded a saved ruleset over them. The reload that it then needs drops
+	// the source.
 	return b.apply(s, "removeSource", []any{s.address.String()}, "UNKNOWN_SOURCE", "COMMAND_FAILED")
 }
 

@@ -53,10 +53,12 @@ func (z *zone) marks(source string) bool {
 
 // theirs returns the administrator's sources in the zone trusted: those that have no rule of Cleat's and are not in own.
 func (z *zone) theirs(own []string) []string {
-	return slices.DeleteFunc(slices.Clone(z.Sources), func(source string) bool { return z.marks(source) || slices.Contains(own, source) })
+	return slices.DeleteFunc(slices.Clone(z.Sources),
+		func(source string) bool { return z.marks(source) || slices.Contains(own, source) })
 }
 
-// trust makes these Cleat's only sources and rules in the zone trusted. If only the rules fail, as before firewalld 0.7, pods are still forwarded.
+// trust makes these Cleat's only sources and rules in the zone trusted. If only the rules fail, as before firewalld 0.7, pods
+// are still forwarded.
 func (z *zone) trust(sources, rules, unmarked []string) (rulesErr, _ error) {
 	sources, rules = append(z.theirs(unmarked), sources...), append(slices.DeleteFunc(slices.Clone(z.Rules), isOwnRule), rules...)
 	rulesErr = z.setRules(union(z.Rules, rules))

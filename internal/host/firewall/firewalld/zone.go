@@ -138,7 +138,8 @@ func (b *Backend) Keep(pods Pods, thorough bool) (warning, _ error) {
 		}
 	}
 	// A range can be in one zone only, so it leaves trusted first.
-	warning, err = z.trusted.trust(texts(trusted), pods.trustedRules(host.settings, trusted), z.unmarked(slices.Concat(pods.Networks, pods.Former)))
+	warning, err = z.trusted.trust(texts(trusted), pods.trustedRules(host.settings, trusted),
+		z.unmarked(slices.Concat(pods.Networks, pods.Former)))
 	if z.own != nil {
 		warning = errors.Join(warning, z.own.setRules(pods.inputRules(host.settings)))
 		err = errors.Join(err, b.keepSources(z.own, want, thorough), b.setRuntimePolicy(pods.segmentRules()))
@@ -246,7 +247,8 @@ func (b *Backend) keepPermanent(pods Pods, hostZone string, trusted *zone, want 
 	host.Services, host.Rules = nil, nil
 	const about = "Kept by cleatd."
 	rules := union(nil, pods.inputRules(host.settings))
-	if _, err := b.findOrAdd(ownZone, "config.addZone", settings{Description: about, Target: accept, Rules: rules, Sources: want.texts()}); err != nil {
+	if _, err := b.findOrAdd(ownZone, "config.addZone",
+		settings{Description: about, Target: accept, Rules: rules, Sources: want.texts()}); err != nil {
 		return err
 	}
 	own, err := b.permanentZone(Zone)
@@ -256,7 +258,8 @@ func (b *Backend) keepPermanent(pods Pods, hostZone string, trusted *zone, want 
 		return err
 	}
 	path, err := b.findOrAdd(ownPolicy, "config.addPolicy", policySettings{
-		"ingress_zones": dbus.MakeVariant([]string{"ANY"}), "egress_zones": dbus.MakeVariant([]string{Zone}), "description": dbus.MakeVariant(about),
+		"ingress_zones": dbus.MakeVariant([]string{"ANY"}), "egress_zones": dbus.MakeVariant([]string{Zone}),
+		"description": dbus.MakeVariant(about),
 	})
 	if err != nil {
 		return unlessAbsent(err) // Before 0.9 there are no policies, and the zone lets all in.
@@ -345,7 +348,8 @@ func (b *Backend) Erase(networks []netip.Prefix) (err error) {
 		if z, err = b.readZones(); err != nil {
 			return err
 		}
-		err = errors.Join(errors.Join(z.trusted.trust(nil, nil, z.unmarked(networks))), errors.Join(z.savedTrusted.trust(nil, nil, nil)))
+		err = errors.Join(errors.Join(z.trusted.trust(nil, nil, z.unmarked(networks))),
+			errors.Join(z.savedTrusted.trust(nil, nil, nil)))
 		if z.own != nil {
 			err = errors.Join(err, z.own.setSources(nil), z.own.setRules(nil), b.setRuntimePolicy(nil))
 		}

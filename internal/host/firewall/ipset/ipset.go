@@ -22,7 +22,8 @@ const Prefix = "CLEAT-"
 func Ensure(name string, family kernel.Family, networks []netip.Prefix) (changes int, err error) {
 	found, err := netlink.IpsetList(name)
 	if errors.Is(err, unix.ENOENT) {
-		found, err = new(netlink.IPSetResult), netlink.IpsetCreate(name, "hash:net", netlink.IpsetCreateOptions{Family: uint8(family)})
+		found, err = new(netlink.IPSetResult), netlink.IpsetCreate(name,
+			"hash:net", netlink.IpsetCreateOptions{Family: uint8(family)})
 	}
 	if err != nil {
 		return 0, fmt.Errorf("make the IP set %s: %w", name, err)
@@ -48,7 +49,8 @@ func Change(name string, have, want []netip.Prefix) (changes int, err error) {
 		if i >= len(add) {
 			write = handle.IpsetDel
 		}
-		if err := write(name, &netlink.IPSetEntry{IP: network.Addr().AsSlice(), CIDR: uint8(network.Bits()), Replace: true}); err != nil {
+		if err := write(name,
+			&netlink.IPSetEntry{IP: network.Addr().AsSlice(), CIDR: uint8(network.Bits()), Replace: true}); err != nil {
 			return i, fmt.Errorf("write %s in the IP set %s: %w", network, name, err)
 		}
 	}
@@ -81,7 +83,8 @@ func Own() (names []string, _ error) {
 
 // Destroy removes a set, unless a rule still matches it.
 func Destroy(name string) error {
-	if err := netlink.IpsetDestroy(name); err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, nl.IPSetError(nl.IPSET_ERR_BUSY)) {
+	if err := netlink.IpsetDestroy(name); err != nil && !errors.Is(err, unix.ENOENT) &&
+		!errors.Is(err, nl.IPSetError(nl.IPSET_ERR_BUSY)) {
 		return fmt.Errorf("remove the IP set %s: %w", name, err)
 	}
 	return nil

@@ -80,7 +80,8 @@ func (b *Backend) accept(addr netip.Addr, own bool, owner ledger.Tag) []model.It
 		items = append(items, vpnChain.rule(last, owner, append(to, "-j", model.Accept)...))
 	}
 	if b.Path.Gate != "" {
-		items = append(items, gateMarkChain.rule(last, owner, append(from, markGate...)...), gateMarkChain.rule(last, owner, append(to, markGate...)...))
+		items = append(items, gateMarkChain.rule(last, owner, append(from, markGate...)...),
+			gateMarkChain.rule(last, owner, append(to, markGate...)...))
 	}
 	return items
 }

@@ -138,7 +138,8 @@ func (b *Backend) placed(found rule, index int) rule {
 	foreign := func(r model.Rule) bool { return !model.Opens(r.Verdict) }
 	if index > catchAll {
 		found.misplaced = model.Unreached
-	} else if found.comment != denyHook.comment && slices.ContainsFunc(filter.Rules(found.chain.name)[min(index+1, catchAll):catchAll], foreign) {
+	} else if found.comment != denyHook.comment &&
+		slices.ContainsFunc(filter.Rules(found.chain.name)[min(index+1, catchAll):catchAll], foreign) {
 		found.misplaced = model.Untidy // It would override the denials after it.
 	}
 	return found
@@ -148,7 +149,8 @@ func ruleOf(in chain, line Line) rule {
 	found := rule{chain: in, text: line.Text}
 	// The last comment is Cleat's: a user's conditions may have one too.
 	const option = "--comment "
-	if at := max(strings.LastIndex(line.Text, option+commentPrefix), strings.LastIndex(line.Text, option+`"`+commentPrefix)); at >= 0 {
+	if at := max(strings.LastIndex(line.Text, option+commentPrefix),
+		strings.LastIndex(line.Text, option+`"`+commentPrefix)); at >= 0 {
 		word, _, _ := strings.Cut(line.Text[at+len(option):], " ")
 		found.comment = strings.Trim(word, `"`)
 		owner, _, _ := strings.Cut(found.comment[len(commentPrefix):], ":")

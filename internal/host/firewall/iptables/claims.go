@@ -41,7 +41,8 @@ func (r rule) Claims() []ledger.Claim {
 	target := addressIn(line.Option("--to-destination"))
 	span := ledger.Span{Protocol: ledger.Protocol(line.Option("-p"))}
 	var ok bool
-	if span.First, span.Last, ok = ledger.ParsePorts(strings.Replace(line.Option("--dport"), ":", "-", 1)); !ok || !target.IsValid() || span.Protocol.Number() == 0 {
+	if span.First, span.Last, ok = ledger.ParsePorts(strings.Replace(line.Option("--dport"), ":", "-", 1)); !ok ||
+		!target.IsValid() || span.Protocol.Number() == 0 {
 		return nil
 	}
 	span.HostIP = cmp.Or(addressIn(line.Option("--ctorigdst")), kernel.FamilyOf(target).Any())

@@ -51,7 +51,8 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	if steps := model.ClusterNAT(node, b.Family); node.Masquerade && len(steps) > 0 {
 		clusterChain := chain{"nat", node.Slot.Mark(model.OwnPrefix+"CLUSTER", "-")}
 		items = append(items, clusterChain, chain{"nat", "POSTROUTING"}.rule(last, "", "-j", clusterChain.name),
-			clusterChain.rule(first, "", "-m", "mark", "--mark", fmt.Sprintf("%#[1]x/%#[1]x", 1<<model.KubeProxyMarkBit), "-j", "RETURN"))
+			clusterChain.rule(first, "", "-m", "mark", "--mark",
+				fmt.Sprintf("%#[1]x/%#[1]x", 1<<model.KubeProxyMarkBit), "-j", "RETURN"))
 		for _, step := range steps {
 			at, action := first, []string{"-j", "RETURN"}
 			if step.Masquerade {
@@ -78,6 +79,7 @@ func untranslated(end netip.AddrPort) []model.Item {
 		tunnelChain, chain{"nat", "POSTROUTING"}.rule(first, "", "-p", "udp", "-j", tunnelChain.name),
 		tunnelChain.rule(last, "", slices.Concat(outer, []string{"-j", "SNAT", "--to-source", end.Addr().String()})...),
 		unmarkChain, chain{"raw", "OUTPUT"}.rule(last, "", "-p", "udp", "-j", unmarkChain.name),
-		unmarkChain.rule(last, "", slices.Concat(outer, []string{"-j", "MARK", "--set-xmark", fmt.Sprintf("0x0/%#x", 1<<model.KubeProxyMarkBit)})...),
+		unmarkChain.rule(last, "",
+			slices.Concat(outer, []string{"-j", "MARK", "--set-xmark", fmt.Sprintf("0x0/%#x", 1<<model.KubeProxyMarkBit)})...),
 	}
 }

@@ -73,7 +73,8 @@ func (l *Legacy) fetch(family kernel.Family, name string) (model.Table, error) {
 	state := tableState{family: family}
 	copy(state.info.name[:], name)
 	for range 100 {
-		if err = ask(socket, family, getInfo, unsafe.Pointer(&state.info), uint32(unsafe.Sizeof(state.info))); err != nil || l.seen[state] != nil {
+		if err = ask(socket, family, getInfo, unsafe.Pointer(&state.info), uint32(unsafe.Sizeof(state.info))); err != nil ||
+			l.seen[state] != nil {
 			break
 		}
 		// EAGAIN: the table changed between the two questions.
@@ -86,7 +87,8 @@ func (l *Legacy) fetch(family kernel.Family, name string) (model.Table, error) {
 
 func (l *Legacy) read(socket int, state tableState) error {
 	// A table can take megabytes, which the heap would keep.
-	buffer, err := unix.Mmap(-1, 0, entriesOffset+int(state.info.size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	buffer, err := unix.Mmap(-1, 0, entriesOffset+int(state.info.size),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
 		return err
 	}
@@ -104,7 +106,8 @@ func (l *Legacy) read(socket int, state tableState) error {
 
 func ask(socket int, family kernel.Family, option uintptr, into unsafe.Pointer, size uint32) error {
 	level := kernel.Pick[uintptr](family, unix.SOL_IP, unix.SOL_IPV6)
-	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), level, option, uintptr(into), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
+	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), level, option,
+		uintptr(into), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
 		return errno
 	}
 	return nil
@@ -183,7 +186,8 @@ func scopeOf(family kernel.Family, raw []byte) model.Scope {
 		}
 		return strings.Fields(name)
 	}
-	scope := model.Scope{In: link(0), Out: link(unix.IFNAMSIZ), ExceptOut: inverts&invertsOut != 0, ExceptTo: inverts&invertsDestination != 0}
+	scope := model.Scope{In: link(0), Out: link(unix.IFNAMSIZ),
+		ExceptOut: inverts&invertsOut != 0, ExceptTo: inverts&invertsDestination != 0}
 	anyDestination, anyProtocol := slices.Max(raw[3*size:4*size]) == 0, slices.Max(links[4*unix.IFNAMSIZ:][:2]) == 0
 	scope.Wide = anyProtocol && (anyDestination || scope.ExceptTo)
 	if scope.Source = len(scope.In) > 0 || slices.Max(raw[2*size:3*size]) != 0; inverts&invertsIn != 0 {
@@ -214,7 +218,8 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 			current = name
 		}
 		if e.target != "ERROR" {
-			rulesOf[current] = append(rulesOf[current], model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes, Rejects: e.rejects()})
+			rulesOf[current] = append(rulesOf[current],
+				model.Rule{Conditional: e.conditional, Verdict: e.verdict(starts), Goto: e.goes, Rejects: e.rejects()})
 			scopesOf[current] = append(scopesOf[current], e.scope)
 			markingsOf[current] = append(markingsOf[current], e.marking)
 			jumps[e.verdict(starts)]++

@@ -119,7 +119,8 @@ func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger
 		if kernel.FamilyOf(mapping.HostIP) != b.Family {
 			continue
 		}
-		in, port := portsChain, []string{"-p", string(mapping.Protocol), "--dport", strings.Replace(mapping.Span().Ports(), "-", ":", 1)}
+		in, port := portsChain, []string{"-p", string(mapping.Protocol), "--dport",
+			strings.Replace(mapping.Span().Ports(), "-", ":", 1)}
 		if !mapping.HostIP.IsUnspecified() {
 			// A rule has one -d, which the conditions may need.
 			in, port = boundChain, append(port, "-m", "conntrack", "--ctorigdst", mapping.HostIP.String())
@@ -233,7 +234,8 @@ func localnetRules(link string) []model.Item {
 		localnetDropRule(link),
 		// Those replies may pass the link's localnet filter.
 		repliesChain,
-		chain{"mangle", "PREROUTING"}.rule(first, "", "-m", "conntrack", "--ctstate", "DNAT", "--ctorigsrc", loopback, "--ctdir", "REPLY", "-j", repliesChain.name),
+		chain{"mangle", "PREROUTING"}.rule(first, "", "-m", "conntrack", "--ctstate", "DNAT",
+			"--ctorigsrc", loopback, "--ctdir", "REPLY", "-j", repliesChain.name),
 		repliesChain.rule(last, "", "-j", "MARK", "--set-xmark", fmt.Sprintf("%#x/%#[1]x", 1<<ledger.LocalnetMarkBit)),
 	}
 }

@@ -48,12 +48,14 @@ func FindTool(backend ledger.Driver, family kernel.Family) (Tool, error) {
 		return tool, nil
 	}
 	if tool, err := PlainTool(family); err == nil {
-		version, _ := program.Command{Path: strings.TrimSuffix(tool.save, "-save"), Args: []string{"--version"}, Timeout: toolTimeout}.Run()
+		version, _ := program.Command{Path: strings.TrimSuffix(tool.save, "-save"),
+			Args: []string{"--version"}, Timeout: toolTimeout}.Run()
 		if bytes.Contains(version, []byte("nf_tables")) == (backend == ledger.IPTablesNFT) {
 			return tool, nil
 		}
 	}
-	return Tool{}, fmt.Errorf("neither %[1]s-restore nor an %[2]s-restore for that back end is installed; install iptables", specific, plain)
+	return Tool{}, fmt.Errorf("neither %[1]s-restore nor an %[2]s-restore for that back end is installed; install iptables",
+		specific, plain)
 }
 
 func toolNamed(name string) (Tool, bool) {
@@ -70,7 +72,8 @@ func (t Tool) RandomPorts() bool { return t.offers("MASQUERADE", "--random-fully
 func (t Tool) ShiftsPorts() bool { return t.offers("DNAT", "[/port]") }
 
 func (t Tool) offers(target, option string) bool {
-	usage, _ := program.Command{Path: strings.TrimSuffix(t.save, "-save"), Args: []string{"-j", target, "-h"}, Timeout: toolTimeout}.Run()
+	usage, _ := program.Command{Path: strings.TrimSuffix(t.save, "-save"),
+		Args: []string{"-j", target, "-h"}, Timeout: toolTimeout}.Run()
 	return bytes.Contains(usage, []byte(option))
 }
 

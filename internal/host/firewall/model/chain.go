@@ -140,7 +140,8 @@ func (t Table) Native() bool {
 		if t[name] == nil || name != "FORWARD" && t[name].Uses > mostRules {
 			return false
 		}
-		return t[name].Priority != 0 || slices.ContainsFunc(t.Rules(name), func(rule Rule) bool { return rule.Native && !Ours(rule.Verdict) })
+		return t[name].Priority != 0 ||
+			slices.ContainsFunc(t.Rules(name), func(rule Rule) bool { return rule.Native && !Ours(rule.Verdict) })
 	})
 }
 

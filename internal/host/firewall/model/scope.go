@@ -50,7 +50,8 @@ func (p *Scope) Narrow(match string, info []byte) {
 	switch {
 	case (match == "mark" || match == "connmark") && len(info) >= 9 && p.Mark == nil:
 		// struct xt_mark_mtinfo1 and xt_connmark_mtinfo1 have the value, the mask and a flag that inverts.
-		p.Mark = &MarkMatch{Value: binary.NativeEndian.Uint32(info), Mask: binary.NativeEndian.Uint32(info[4:]), Negated: info[8] != 0}
+		p.Mark = &MarkMatch{Value: binary.NativeEndian.Uint32(info),
+			Mask: binary.NativeEndian.Uint32(info[4:]), Negated: info[8] != 0}
 	case match == "addrtype" && len(info) >= 8:
 		// struct xt_addrtype_info_v1 has the source's types, the destination's, and flags.
 		const invertsDestination = 2
@@ -89,7 +90,8 @@ func (t Table) Scopes(base string) (all []Scope) {
 	var walk func(name string, outer Scope)
 	walk = func(name string, outer Scope) {
 		chain := t[name]
-		if chain == nil || chain.Scopes == nil || Ours(name) || slices.Contains(seen, name) || len(seen) > mostChains || name != base && chain.Uses > mostRules {
+		if chain == nil || chain.Scopes == nil || Ours(name) || slices.Contains(seen, name) ||
+			len(seen) > mostChains || name != base && chain.Uses > mostRules {
 			return
 		}
 		seen = append(seen, name)

@@ -17,14 +17,16 @@ const beforeMasquerade nftables.ChainPriority = 50
 
 func cluster(node ledger.Node) (items []model.Item) {
 	if node.Masquerade {
-		items = append(items, chain{name: node.Slot.Mark("cluster_masquerade", "_"), hook: sourceNAT(), rules: clusterMasquerade(node)})
+		items = append(items,
+			chain{name: node.Slot.Mark("cluster_masquerade", "_"), hook: sourceNAT(), rules: clusterMasquerade(node)})
 		for _, family := range kernel.Families {
 			if networks := newNetworkSet(node, family); len(networks.ranges) > 0 {
 				items = append(items, networks)
 			}
 		}
 	}
-	tunnel := chain{name: node.Slot.Mark("cluster_tunnel", "_"), hook: base(nftables.ChainTypeNAT, nftables.ChainHookPostrouting, beforeMasquerade)}
+	tunnel := chain{name: node.Slot.Mark("cluster_tunnel", "_"),
+		hook: base(nftables.ChainTypeNAT, nftables.ChainHookPostrouting, beforeMasquerade)}
 	for _, end := range node.Untranslated {
 		family := kernel.FamilyOf(end.Addr())
 		tunnel.rules = append(tunnel.rules, newRule("outer packets stay as they are", stmt.IsFamily(family),

@@ -17,7 +17,7 @@ type SetElement struct {
 
 // Elements lists the elements of a set. A set that does not exist has none.
 func (c *Conn) Elements(id TableID, set string) (all []SetElement, err error) {
-	runs, err := c.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, id.Family, named(unix.NFTA_SET_ELEM_LIST_TABLE, id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, set))
+	runs, err := c.dumpElements(id, set)
 	for _, run := range runs {
 		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			all = append(all, SetElement{

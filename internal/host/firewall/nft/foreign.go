@@ -58,7 +58,8 @@ func (r *ForeignRule) readFacts(expressions kernel.Attributes) {
 		case "payload":
 			compare = r.payloadFact(data.At(unix.NFTA_PAYLOAD_BASE).Number(), data.At(unix.NFTA_PAYLOAD_OFFSET).Number())
 		case "cmp":
-			if value := data.At(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE); previous != nil && len(value) > 0 && data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ {
+			if value := data.At(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE); previous != nil &&
+				len(value) > 0 && data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ {
 				previous(value)
 			}
 		case "immediate":

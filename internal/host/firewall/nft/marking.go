@@ -18,7 +18,8 @@ func (c *Conn) markingOf(id TableID, rule object) (marking model.Marking, err er
 	var bits uint32
 	limitTo := func(values ...kernel.Attributes) {
 		// In a bridge's or a device's table the link may be a port, while routing sees its master.
-		if (loaded == inName || loaded == inIndex) && id.Family != nftables.TableFamilyBridge && id.Family != nftables.TableFamilyNetdev {
+		if (loaded == inName || loaded == inIndex) && id.Family != nftables.TableFamilyBridge &&
+			id.Family != nftables.TableFamilyNetdev {
 			marking.In = linkNames(values, loaded == inIndex)
 		}
 	}
@@ -56,7 +57,8 @@ func (c *Conn) markingOf(id TableID, rule object) (marking model.Marking, err er
 				limitTo(keys...)
 			}
 		case "target":
-			target := model.TargetMarking(data.At(unix.NFTA_TARGET_NAME).Text(), data.At(unix.NFTA_TARGET_REV).Number(), data.At(unix.NFTA_TARGET_INFO))
+			target := model.TargetMarking(data.At(unix.NFTA_TARGET_NAME).Text(),
+				data.At(unix.NFTA_TARGET_REV).Number(), data.At(unix.NFTA_TARGET_INFO))
 			marking.Bits |= target.Bits
 			marking.WritesConnection = marking.WritesConnection || target.WritesConnection
 		default:

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -53,7 +52,8 @@ func networkSetName(slot ledger.Slot, family kernel.Family) string {
 
 func newNetworkSet(node ledger.Node, family kernel.Family) networkSet {
 	key := []nftables.SetDatatype{kernel.Pick(family, nftables.TypeIPAddr, nftables.TypeIP6Addr)}
-	return networkSet{&set{name: networkSetName(node.Slot, family), key: key, intervals: true}, kernel.OfFamily(node.Networks, family)}
+	return networkSet{&set{name: networkSetName(node.Slot, family), key: key, intervals: true},
+		kernel.OfFamily(node.Networks, family)}
 }
 
 // interval ends before end. One that reaches the last address has the zero Addr there.
@@ -83,8 +83,7 @@ func (n networkSet) queue(in *nftables.Table, write func(*nftables.Set, []nftabl
 }
 
 func (p ownObjects) readIntervals(name string) (all []interval, err error) {
-	runs, err := p.conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, p.id.Family,
-		named(unix.NFTA_SET_ELEM_LIST_TABLE, p.id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, name))
+	runs, err := p.conn.dumpElements(p.id, name)
 	type bound struct {
 		key   []byte
 		flags uint32
@@ -92,7 +91,8 @@ func (p ownObjects) readIntervals(name string) (all []interval, err error) {
 	var bounds []bound
 	for _, run := range runs {
 		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			bounds = append(bounds, bound{found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE), found.At(unix.NFTA_SET_ELEM_FLAGS).Number()})
+			bounds = append(bounds,
+				bound{found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE), found.At(unix.NFTA_SET_ELEM_FLAGS).Number()})
 		}
 	}
 	// Where two intervals meet, the end of the first comes before the start of the second.

@@ -69,7 +69,8 @@ func (o *Opening) flow(purpose string, family kernel.Family, matches ...stmt.Cla
 	return flow{purpose, slices.Concat(matches...)}
 }
 
-// outbound returns what the members of a set may send. Behind a kill switch, they open no connection by another link than its tunnels.
+// outbound returns what the members of a set may send. Behind a kill switch, they open no connection by another link than its
+// tunnels.
 func (o *Opening) outbound(purpose string, family kernel.Family, set string) (flows []flow) {
 	from := stmt.MemberOf(set, stmt.Source(family))
 	if !o.shape.Confined {
@@ -195,7 +196,8 @@ func (o *Opening) layoutWithJumps() (layout, error) {
 		for name := range table {
 			for _, rule := range table.Rules(name) {
 				if model.Opens(rule.Verdict) && !slices.Contains(searched, name) {
-					f.items = append(f.items, jump{base: name, target: rule.Verdict, at: RuleIn(name, rule), misplaced: model.Unreached})
+					f.items = append(f.items,
+						jump{base: name, target: rule.Verdict, at: RuleIn(name, rule), misplaced: model.Unreached})
 				}
 			}
 		}
@@ -226,7 +228,8 @@ func jumpsFrom(table model.Table, base string) (items []model.Item, chains []str
 		catchAll, _ := table.CatchAll(in)
 		for i, rule := range table.Rules(in) {
 			if !model.Opens(rule.Verdict) {
-				if !rule.Conditional && table[rule.Verdict] != nil && !model.Ours(rule.Verdict) && !slices.Contains(chains, rule.Verdict) {
+				if !rule.Conditional && table[rule.Verdict] != nil &&
+					!model.Ours(rule.Verdict) && !slices.Contains(chains, rule.Verdict) {
 					chains = append(chains, rule.Verdict)
 				}
 				continue

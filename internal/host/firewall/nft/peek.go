@@ -81,14 +81,15 @@ func (c *Conn) Peek() (*Ruleset, error) {
 			ruleset.Tables[id] = model.Table{}
 		}
 		hook := chain.At(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM)
-		routed := id.Family == nftables.TableFamilyINet || id.Family == nftables.TableFamilyIPv4 || id.Family == nftables.TableFamilyIPv6
+		routed := id.Family == nftables.TableFamilyINet ||
+			id.Family == nftables.TableFamilyIPv4 || id.Family == nftables.TableFamilyIPv6
 		if routed && hook.Number() == unix.NF_INET_FORWARD {
 			ruleset.Forward[id] = append(ruleset.Forward[id], name)
 		} else if routed && hook.Number() == unix.NF_INET_LOCAL_OUT {
 			ruleset.Output[id] = append(ruleset.Output[id], name)
 		}
 		objects := sync.OnceValue(func() []object {
-			objects, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, name))
+			objects, err := c.dumpChain(id, name)
 			ruleset.Err = errors.Join(ruleset.Err, err)
 			return objects
 		})

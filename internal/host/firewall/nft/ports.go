@@ -66,7 +66,8 @@ func portHooks() (items []model.Item) {
 	for _, family := range kernel.Families {
 		for _, maps := range []portMaps{setsOf[family].bound, setsOf[family].wildcard} {
 			items = append(items, maps.address, maps.port, maps.policy)
-			ports.rules = append(ports.rules, newRule("published", stmt.IsFamily(family), stmt.LookUp(maps.policy.name, unix.NFT_REG_VERDICT, maps.key...)))
+			ports.rules = append(ports.rules,
+				newRule("published", stmt.IsFamily(family), stmt.LookUp(maps.policy.name, unix.NFT_REG_VERDICT, maps.key...)))
 		}
 	}
 	return slices.Concat(items, []model.Item{ports}, hooksTo(ports.name, ""))
@@ -78,12 +79,15 @@ func hooksTo(target, prefix string) []model.Item {
 		return slices.Concat(stmt.IsFamily(family), stmt.Destination(family).Within(expr.CmpOpEq, family.Loopback()))
 	}
 	// Linux cannot route from ::1, so translating it would hang the client.
-	unroutable, local := newRule("not routable", toLoopback(kernel.IPv6), stmt.Leave), newRule("to the host", stmt.ToHost, stmt.Jump(target))
+	unroutable, local := newRule("not routable", toLoopback(kernel.IPv6),
+		stmt.Leave), newRule("to the host", stmt.ToHost, stmt.Jump(target))
 	return []model.Item{
-		chain{name: prefix + "prerouting", hook: base(nftables.ChainTypeNAT, nftables.ChainHookPrerouting, afterServices), rules: []rule{
-			newRule("only for the host itself", toLoopback(kernel.IPv4), stmt.Leave), unroutable, local,
-		}},
-		chain{name: prefix + "output", hook: base(nftables.ChainTypeNAT, nftables.ChainHookOutput, afterServices), rules: []rule{unroutable, local}},
+		chain{name: prefix + "prerouting",
+			hook: base(nftables.ChainTypeNAT, nftables.ChainHookPrerouting, afterServices), rules: []rule{
+				newRule("only for the host itself", toLoopback(kernel.IPv4), stmt.Leave), unroutable, local,
+			}},
+		chain{name: prefix + "output", hook: base(nftables.ChainTypeNAT, nftables.ChainHookOutput, afterServices),
+			rules: []rule{unroutable, local}},
 	}
 }
 
@@ -120,13 +124,16 @@ func (p policy) items() (items []model.Item) {
 	case ledger.SNATAll:
 		own.rules = append(own.rules, newRule("from anywhere", stmt.SetMark(p.markBit)))
 	case ledger.SNATHairpin:
-		own.rules = append(own.rules, newRule("from loopback", ofFamily, stmt.Source(p.family).Within(expr.CmpOpEq, p.family.Loopback()), stmt.SetMark(p.markBit)))
+		own.rules = append(own.rules, newRule("from loopback", ofFamily,
+			stmt.Source(p.family).Within(expr.CmpOpEq, p.family.Loopback()), stmt.SetMark(p.markBit)))
 		if p.subnet.IsValid() {
-			own.rules = append(own.rules, newRule("from the subnet", ofFamily, stmt.Source(p.family).Within(expr.CmpOpEq, p.subnet), stmt.SetMark(p.markBit)))
+			own.rules = append(own.rules, newRule("from the subnet", ofFamily,
+				stmt.Source(p.family).Within(expr.CmpOpEq, p.subnet), stmt.SetMark(p.markBit)))
 			break
 		}
 		items = append(items, sets.self, chain{name: "hairpin" + kernel.Pick(p.family, "4", "6"), hook: sourceNAT(), rules: []rule{
-			newRule("to itself", stmt.Translated, ofFamily, stmt.MemberOf(sets.self.name, stmt.Source(p.family), stmt.Destination(p.family)), stmt.Masquerade),
+			newRule("to itself", stmt.Translated, ofFamily,
+				stmt.MemberOf(sets.self.name, stmt.Source(p.family), stmt.Destination(p.family)), stmt.Masquerade),
 		}})
 	}
 	if p.snat != "" {
@@ -137,7 +144,8 @@ func (p policy) items() (items []model.Item) {
 		}})
 	}
 	for _, maps := range []portMaps{sets.bound, sets.wildcard} {
-		own.rules = append(own.rules, newRule("to the container", ofFamily, stmt.LookUp(maps.address.name, 1, maps.key...), stmt.LookUp(maps.port.name, 2, maps.key...), stmt.DNAT(p.family)))
+		own.rules = append(own.rules, newRule("to the container", ofFamily, stmt.LookUp(maps.address.name, 1, maps.key...),
+			stmt.LookUp(maps.port.name, 2, maps.key...), stmt.DNAT(p.family)))
 	}
 	return append(items, own)
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -78,7 +77,8 @@ func (r portRange) shiftedPorts() (elements []nftables.SetElement) {
 		return nil
 	}
 	for port := int(r.mapping.HostPort); port <= int(r.mapping.HostPortEnd); port++ {
-		elements = append(elements, nftables.SetElement{Key: stmt.Port(uint16(port)), Val: stmt.Port(r.mapping.PortFor(uint16(port)))})
+		elements = append(elements,
+			nftables.SetElement{Key: stmt.Port(uint16(port)), Val: stmt.Port(r.mapping.PortFor(uint16(port)))})
 	}
 	return elements
 }
@@ -132,7 +132,7 @@ func (t *Table) handlesOf(ranges []portRange) (handles []uint64, err error) {
 	if len(ranges) == 0 {
 		return nil, nil
 	}
-	rules, err := t.conn.ask(unix.NFT_MSG_GETRULE, netlink.Dump, table.Family, named(unix.NFTA_RULE_TABLE, table.Name), named(unix.NFTA_RULE_CHAIN, rangesChain))
+	rules, err := t.conn.dumpChain(Own, rangesChain)
 	byComment := rangeHandles(rules)
 	for _, r := range ranges {
 		handles = append(handles, byComment[r.comment]...)
@@ -142,7 +142,8 @@ func (t *Table) handlesOf(ranges []portRange) (handles []uint64, err error) {
 
 func queueRangeRemovals(batch *nftables.Conn, handles []uint64) (err error) {
 	for _, handle := range handles {
-		err = errors.Join(err, batch.DelRule(&nftables.Rule{Table: table, Chain: chain{name: rangesChain}.library(table), Handle: handle}))
+		err = errors.Join(err,
+			batch.DelRule(&nftables.Rule{Table: table, Chain: chain{name: rangesChain}.library(table), Handle: handle}))
 	}
 	return err
 }

@@ -82,7 +82,8 @@ func (p ownObjects) readChains(f *layout) error {
 	}
 	var chains []chain
 	for _, found := range all {
-		if name := found.At(unix.NFTA_CHAIN_NAME).Text(); p.id == (TableID{found.family, found.At(unix.NFTA_CHAIN_TABLE).Text()}) && p.has(name) {
+		if name := found.At(unix.NFTA_CHAIN_NAME).Text(); p.id == (TableID{found.family,
+			found.At(unix.NFTA_CHAIN_TABLE).Text()}) && p.has(name) {
 			chains = append(chains, chain{name: name, hook: hookOf(found)})
 		}
 	}
@@ -156,8 +157,7 @@ func (p ownObjects) readSets(f *layout) error {
 }
 
 func (p ownObjects) readElements(s *set) (items []model.Item, err error) {
-	runs, err := p.conn.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, p.id.Family,
-		named(unix.NFTA_SET_ELEM_LIST_TABLE, p.id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, s.name))
+	runs, err := p.conn.dumpElements(p.id, s.name)
 	for _, run := range runs {
 		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			item := element{

@@ -23,9 +23,11 @@ func rejected(expressions kernel.Attributes) model.Protocols {
 		case name == "limit" && data.At(unix.NFTA_LIMIT_FLAGS).Number()&unix.NFT_LIMIT_F_INV == 0:
 		case name == "meta" && data.At(unix.NFTA_META_KEY).Number() == unix.NFT_META_NFPROTO:
 			loaded = &family
-		case name == "meta" && data.At(unix.NFTA_META_KEY).Number() == unix.NFT_META_L4PROTO, name == "payload" && loadsProtocol(data):
+		case name == "meta" && data.At(unix.NFTA_META_KEY).Number() == unix.NFT_META_L4PROTO, name == "payload" &&
+			loadsProtocol(data):
 			loaded = &protocol
-		case name == "cmp" && loaded != nil && len(value) == 1 && value[0] != 0 && data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ:
+		case name == "cmp" && loaded != nil && len(value) == 1 && value[0] != 0 &&
+			data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ:
 			*loaded, loaded = value[0], nil
 		case name != "reject" && (name != "target" || data.At(unix.NFTA_TARGET_NAME).Text() != "REJECT"):
 			return 0

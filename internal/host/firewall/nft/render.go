@@ -86,13 +86,16 @@ func (t *Table) masquerade(address netip.Prefix, exempt []netip.Prefix, owner le
 			addresses := setsOf[family].masquerade
 			items = append(items, addresses)
 			postrouting.rules = append(postrouting.rules, newRule("from containers", stmt.IsFamily(family),
-				stmt.Destination(family).Within(expr.CmpOpNeq, family.Multicast()), stmt.LookUp(addresses.name, unix.NFT_REG_VERDICT, stmt.Source(family))))
+				stmt.Destination(family).Within(expr.CmpOpNeq, family.Multicast()), stmt.LookUp(addresses.name,
+					unix.NFT_REG_VERDICT, stmt.Source(family))))
 		}
 		own := chain{name: name}
 		for _, destination := range exempt {
-			own.rules = append(own.rules, newRule("exempt", stmt.IsFamily(family), within(stmt.Destination(family), destination), stmt.Leave))
+			own.rules = append(own.rules,
+				newRule("exempt", stmt.IsFamily(family), within(stmt.Destination(family), destination), stmt.Leave))
 		}
-		own.rules = append(own.rules, newRule("leaving the subnet", stmt.IsFamily(family), stmt.Destination(family).Within(expr.CmpOpNeq, subnet), stmt.Masquerade))
+		own.rules = append(own.rules, newRule("leaving the subnet", stmt.IsFamily(family),
+			stmt.Destination(family).Within(expr.CmpOpNeq, subnet), stmt.Masquerade))
 		return append(items, postrouting, own)
 	}), element{set: setsOf[family].masquerade, key: address.Addr().AsSlice(), chain: name, owner: owner})
 }
@@ -107,7 +110,8 @@ func (t *Table) localnetFilter(link string) []model.Item {
 				address.Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink), stmt.Drop))
 		}
 		// What NAT has sent to the loopback may pass the link's localnet filter.
-		translated := chain{name: "translated", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityFilter)}
+		translated := chain{name: "translated",
+			hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityFilter)}
 		translated.rules = append(translated.rules, newRule("for the localnet filter", stmt.IsFamily(kernel.IPv4),
 			stmt.Destination(kernel.IPv4).Within(expr.CmpOpEq, kernel.IPv4.Loopback()), stmt.MemberOf(localnet.name, stmt.InputLink),
 			stmt.Translated, stmt.SetMark(ledger.LocalnetMarkBit)))
@@ -120,8 +124,10 @@ func isolate(isolation ledger.Isolation) []model.Item {
 	forward := base(nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityFilter)
 	if isolation.Closed {
 		return []model.Item{chain{name: "closed_" + model.Hash(isolation.Bridge), hook: forward, rules: []rule{
-			newRule("no way out", stmt.InputLink.Compare(expr.CmpOpEq, bridge), stmt.OutputLink.Compare(expr.CmpOpNeq, bridge), stmt.Drop),
-			newRule("no way in", stmt.InputLink.Compare(expr.CmpOpNeq, bridge), stmt.OutputLink.Compare(expr.CmpOpEq, bridge), stmt.Drop),
+			newRule("no way out", stmt.InputLink.Compare(expr.CmpOpEq, bridge),
+				stmt.OutputLink.Compare(expr.CmpOpNeq, bridge), stmt.Drop),
+			newRule("no way in", stmt.InputLink.Compare(expr.CmpOpNeq, bridge),
+				stmt.OutputLink.Compare(expr.CmpOpEq, bridge), stmt.Drop),
 		}}}
 	}
 	clauses := []stmt.Clause{stmt.InputLink.Compare(expr.CmpOpEq, bridge)}

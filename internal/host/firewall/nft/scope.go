@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"slices"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -74,7 +73,8 @@ func (c *Conn) scopeOf(id TableID, rule object) (_ model.Scope, err error) {
 		case "bitwise":
 			mask = data.At(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
 		case "cmp":
-			value, negated := data.At(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE), data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_NEQ
+			value, negated := data.At(unix.NFTA_CMP_DATA,
+				unix.NFTA_DATA_VALUE), data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_NEQ
 			if loaded == connectionState && mask != nil { // nft tests whether any of the mask's bits is set.
 				value, negated = mask, !negated
 			}
@@ -88,7 +88,8 @@ func (c *Conn) scopeOf(id TableID, rule object) (_ model.Scope, err error) {
 			if scope.Mapped = data.At(unix.NFTA_LOOKUP_DREG) != nil; slices.Contains(listedFields, loaded) {
 				keys, err = c.acceptedKeys(id, data.At(unix.NFTA_LOOKUP_SET).Text())
 			}
-			if match(&scope, loaded, keys, data.At(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0); scope.Mapped && len(keys) == 0 {
+			if match(&scope, loaded, keys, data.At(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0); scope.Mapped &&
+				len(keys) == 0 {
 				scope.Wide = false
 			}
 		default:
@@ -156,7 +157,7 @@ func linkNames(values []kernel.Attributes, indexes bool) (names []string) {
 
 // acceptedKeys lists a set, or the keys for which a verdict map accepts.
 func (c *Conn) acceptedKeys(id TableID, set string) (keys []kernel.Attributes, _ error) {
-	runs, err := c.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, id.Family, named(unix.NFTA_SET_ELEM_LIST_TABLE, id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, set))
+	runs, err := c.dumpElements(id, set)
 	for _, run := range runs {
 		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			key, data := found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE), found.At(unix.NFTA_SET_ELEM_DATA)

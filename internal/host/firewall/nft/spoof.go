@@ -10,7 +10,6 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -28,7 +27,7 @@ const (
 )
 
 func (c *Conn) spoofKeys(set string) (keys [][]byte, _ error) {
-	runs, err := c.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, Spoof.Family, named(unix.NFTA_SET_ELEM_LIST_TABLE, Spoof.Name), named(unix.NFTA_SET_ELEM_LIST_SET, set))
+	runs, err := c.dumpElements(Spoof, set)
 	for _, run := range runs {
 		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			keys = append(keys, found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE))
@@ -53,7 +52,8 @@ func (c *Conn) spoofState(port string) (state spoofState, _ error) {
 	state.checked = slices.ContainsFunc(ports, func(key []byte) bool { return bytes.Equal(key, name) })
 	state.ports, state.pairs = ports, slices.Clone(sources)
 	state.hasRule = hasRule
-	state.sources = slices.CompactFunc(slices.DeleteFunc(sources, func(key []byte) bool { return !bytes.HasPrefix(key, name) }), bytes.Equal)
+	state.sources = slices.CompactFunc(slices.DeleteFunc(sources,
+		func(key []byte) bool { return !bytes.HasPrefix(key, name) }), bytes.Equal)
 	return state, errors.Join(rulesErr, portsErr, err)
 }
 
@@ -126,12 +126,14 @@ func (s spoofState) queue(batch *nftables.Conn, name, source []byte) error {
 	err = errors.Join(err, batch.SetAddElements(sources, []nftables.SetElement{{Key: source}}))
 	if !s.hasRule {
 		hook := batch.AddChain(&nftables.Chain{
-			Table: in, Name: spoofChain, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRef(spoofPriority),
+			Table: in, Name: spoofChain, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting,
+			Priority: nftables.ChainPriorityRef(spoofPriority),
 		})
 		batch.FlushChain(hook)
 		sourceMAC := stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
 		batch.AddRule(&nftables.Rule{
-			Table: in, Chain: hook, Exprs: slices.Concat(stmt.MemberOf(portSet, stmt.InputLink), stmt.NotMemberOf(sourceSet, stmt.InputLink, sourceMAC), stmt.Drop),
+			Table: in, Chain: hook, Exprs: slices.Concat(stmt.MemberOf(portSet, stmt.InputLink),
+				stmt.NotMemberOf(sourceSet, stmt.InputLink, sourceMAC), stmt.Drop),
 		})
 	}
 	return err
@@ -146,7 +148,7 @@ type SpoofChecks struct {
 }
 
 func (c *Conn) hasSpoofRule() (bool, error) {
-	rules, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, Spoof.Family, named(unix.NFTA_RULE_TABLE, Spoof.Name), named(unix.NFTA_RULE_CHAIN, spoofChain))
+	rules, err := c.dumpChain(Spoof, spoofChain)
 	return len(rules) == 1, err
 }
 

@@ -163,7 +163,8 @@ func load(c chain) error {
 	}
 	script := fmt.Sprintf("add table %[1]s\nadd chain %[1]s %[2]s\nflush chain %[1]s %[2]s\ntable %[1]s {\nchain %[2]s {\n%[3]s\n}\n}\n",
 		Own, c.name, c.script)
-	if _, err := (program.Command{Path: path, Args: []string{"-f", "/dev/stdin"}, Stdin: []byte(script), Timeout: time.Minute}).Run(); err != nil {
+	if _, err := (program.Command{Path: path, Args: []string{"-f", "/dev/stdin"},
+		Stdin: []byte(script), Timeout: time.Minute}).Run(); err != nil {
 		return cni.InvalidConfig.Errorf("conditionsV4 or conditionsV6: %w", err)
 	}
 	return nil

@@ -13,7 +13,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// uplinksChain notes the uplink of a new connection to a published port: in its mark, unless somebody else has set that, and in a label.
+// uplinksChain notes the uplink of a new connection to a published port: in its mark, unless somebody else has set that, and
+// in a label.
 const uplinksChain = "uplinks"
 
 const (
@@ -45,7 +46,8 @@ func uplinkChains(uplinks []model.Uplink, labels bool) []model.Item {
 	for _, u := range uplinks {
 		// The host's own connections pass this chain too.
 		for _, arrives := range arrivals(u, stmt.NotFromHost) {
-			own.rules = append(own.rules, newRule("routed by source", arrives, stmt.ConnectionMark.Equals(stmt.Word(0)), stmt.MarkConnection(u.Mark)))
+			own.rules = append(own.rules,
+				newRule("routed by source", arrives, stmt.ConnectionMark.Equals(stmt.Word(0)), stmt.MarkConnection(u.Mark)))
 			if labels {
 				own.rules = append(own.rules, newRule("routed by source", arrives, stmt.SetLabel(u.Label())))
 			}
@@ -60,7 +62,8 @@ func labelChain(uplinks []model.Uplink) chain {
 	own := chain{name: "uplinks_label", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, beforeNAT)}
 	for _, u := range uplinks {
 		for _, arrives := range arrivals(u, nil) {
-			own.rules = append(own.rules, newRule("routed by source", arrives, stmt.InState(expr.CtStateBitNEW), stmt.SetLabel(u.Label())))
+			own.rules = append(own.rules,
+				newRule("routed by source", arrives, stmt.InState(expr.CtStateBitNEW), stmt.SetLabel(u.Label())))
 		}
 	}
 	return own
@@ -69,7 +72,8 @@ func labelChain(uplinks []model.Uplink) chain {
 // packetMarkChains give the packets of such a connection the uplink's mark for the routing decision alone.
 func packetMarkChains(uplinks []model.Uplink, labels bool) []model.Item {
 	before := chain{name: "uplinks_prerouting", hook: base(nftables.ChainTypeFilter, nftables.ChainHookPrerouting, lastBeforeRouting)}
-	after := chain{name: "uplinks_forward", hook: base(nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityRaw)}
+	after := chain{name: "uplinks_forward",
+		hook: base(nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityRaw)}
 	for _, u := range uplinks {
 		signs := []stmt.Clause{stmt.ConnectionMark.Is(u.Mark, model.UplinkMask)}
 		if labels {

@@ -104,10 +104,11 @@ func TableOf(event kernel.Event) (id TableID, found bool) {
 
 // Counted returns the packets that the counters of a chain have seen.
 func (c *Conn) Counted(id TableID, chain string) (packets uint64, err error) {
-	rules, err := c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family, named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, chain))
+	rules, err := c.dumpChain(id, chain)
 	for _, found := range rules {
 		for _, expression := range found.At(unix.NFTA_RULE_EXPRESSIONS).All() {
-			if count := expression.At(unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS); expression.At(unix.NFTA_EXPR_NAME).Text() == "counter" && len(count) == 8 {
+			if count := expression.At(unix.NFTA_EXPR_DATA,
+				unix.NFTA_COUNTER_PACKETS); expression.At(unix.NFTA_EXPR_NAME).Text() == "counter" && len(count) == 8 {
 				packets += binary.BigEndian.Uint64(count)
 			}
 		}
@@ -146,7 +147,8 @@ func message(kind uint16, family nftables.TableFamily, resource byte, attributes
 }
 
 // ask sends one request. What does not exist gives an empty answer.
-func (c *Conn) ask(kind uint16, flags netlink.HeaderFlags, family nftables.TableFamily, filter ...netlink.Attribute) ([]object, error) {
+func (c *Conn) ask(kind uint16, flags netlink.HeaderFlags, family nftables.TableFamily,
+	filter ...netlink.Attribute) ([]object, error) {
 	request, err := message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, family, 0, filter...)
 	if err != nil {
 		return nil, err
@@ -176,6 +178,18 @@ func (c *Conn) ask(kind uint16, flags netlink.HeaderFlags, family nftables.Table
 			return nil, errors.New("read nftables: another program keeps changing the ruleset")
 		}
 	}
+}
+
+// dumpChain lists the rules of a chain.
+func (c *Conn) dumpChain(id TableID, chain string) ([]object, error) {
+	return c.ask(unix.NFT_MSG_GETRULE, netlink.Dump, id.Family,
+		named(unix.NFTA_RULE_TABLE, id.Name), named(unix.NFTA_RULE_CHAIN, chain))
+}
+
+// dumpElements lists the elements of a set. Each object has a run of them.
+func (c *Conn) dumpElements(id TableID, set string) ([]object, error) {
+	return c.ask(unix.NFT_MSG_GETSETELEM, netlink.Dump, id.Family,
+		named(unix.NFTA_SET_ELEM_LIST_TABLE, id.Name), named(unix.NFTA_SET_ELEM_LIST_SET, set))
 }
 
 // Generation returns a number that every change to the ruleset raises by one.

@@ -69,7 +69,8 @@ func queue(batch *nftables.Conn, change Change) (err error) {
 	for _, name := range change.EmptySets {
 		batch.FlushSet(setOf(name))
 	}
-	err = errors.Join(err, queueElements(change.RemoveElements, false, batch.SetDeleteElements), queueElements(change.AddElements, true, batch.SetAddElements))
+	err = errors.Join(err, queueElements(change.RemoveElements, false, batch.SetDeleteElements),
+		queueElements(change.AddElements, true, batch.SetAddElements))
 	// One may jump to another.
 	for _, name := range change.RemoveChains {
 		batch.FlushChain(chainOf(name))

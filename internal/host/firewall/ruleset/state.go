@@ -73,7 +73,8 @@ func (s *state) difference(conn *nft.Conn) (string, error) {
 			}
 		}
 		found := unexpected[name.Bridge][name.Text]
-		if found == nil || found.Hooked != (chain.Hook != nil) || found.PolicyDrop || !slices.Equal(found.Verdicts, chain.Rules.verdicts()) {
+		if found == nil || found.Hooked != (chain.Hook != nil) || found.PolicyDrop ||
+			!slices.Equal(found.Verdicts, chain.Rules.verdicts()) {
 			return fmt.Sprintf("the rules of nftables table %s have been changed or flushed", id), nil
 		}
 		delete(unexpected[name.Bridge], name.Text)
@@ -129,7 +130,8 @@ func sameElements(wanted map[Key]Element, found []nft.SetElement) bool {
 
 // verdicts returns each rule's, in the words of model.Rule.
 func (r Rules) verdicts() []string {
-	words := map[expr.VerdictKind]string{expr.VerdictAccept: model.Accept, expr.VerdictDrop: model.Drop, expr.VerdictReturn: model.Return}
+	words := map[expr.VerdictKind]string{expr.VerdictAccept: model.Accept,
+		expr.VerdictDrop: model.Drop, expr.VerdictReturn: model.Return}
 	all := make([]string, len(r))
 	for i, rule := range r {
 		if verdict, ok := rule[len(rule)-1].(*expr.Verdict); ok {

@@ -51,7 +51,8 @@ func (t *Tables) CanFilterBridges() bool {
 	scratch := &nftables.Table{Family: nftables.TableFamilyBridge, Name: "cleat_probe"}
 	return t.conn.Commit(func(batch *nftables.Conn) error {
 		batch.AddTable(scratch)
-		batch.AddChain(&nftables.Chain{Table: scratch, Name: "probe", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityFilter})
+		batch.AddChain(&nftables.Chain{Table: scratch, Name: "probe", Type: nftables.ChainTypeFilter,
+			Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityFilter})
 		batch.DelTable(scratch)
 		return nil
 	}) == nil

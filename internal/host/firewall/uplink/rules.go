@@ -15,7 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
-// ruleList is the routing rules for one uplink's mark and one subnet of containers. Their order matters, so they are replaced together.
+// ruleList is the routing rules for one uplink's mark and one subnet of containers. Their order matters, so they are replaced
+// together.
 type ruleList []netlink.Rule
 
 // Owns recognises Cleat's rules by their fields, since Linux before 4.17 does not store who made a rule.

@@ -94,8 +94,10 @@ func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
 	})
 	for _, address := range addresses {
 		addr := kernel.Addr(address.IP)
-		own := slices.DeleteFunc(slices.Clone(bySource), func(rule netlink.Rule) bool { return !kernel.Prefix(rule.Src).Contains(addr) })
-		if !addr.IsGlobalUnicast() || !slices.ContainsFunc(own, func(rule netlink.Rule) bool { return rule.Table != unix.RT_TABLE_UNSPEC }) {
+		own := slices.DeleteFunc(slices.Clone(bySource),
+			func(rule netlink.Rule) bool { return !kernel.Prefix(rule.Src).Contains(addr) })
+		if !addr.IsGlobalUnicast() ||
+			!slices.ContainsFunc(own, func(rule netlink.Rule) bool { return rule.Table != unix.RT_TABLE_UNSPEC }) {
 			continue
 		}
 		// A rule for the gateway on a link of Cleat's is meant for the containers' subnet.
@@ -104,7 +106,8 @@ func find(family kernel.Family, rules link.Rules) (uplinks []Uplink, _ error) {
 			continue
 		}
 		found := Uplink{Uplink: model.Uplink{Link: holder.Attrs().Name, Family: family}, bySource: own}
-		i := slices.IndexFunc(uplinks, func(other Uplink) bool { return other.Link == found.Link && other.routing() == found.routing() })
+		i := slices.IndexFunc(uplinks,
+			func(other Uplink) bool { return other.Link == found.Link && other.routing() == found.routing() })
 		if i < 0 {
 			found.findLinks(holder, addr)
 			i, uplinks = len(uplinks), append(uplinks, found)

@@ -169,7 +169,8 @@ func DNAT(family kernel.Family) Clause {
 
 // SNAT gives a connection a source address, and keeps its port where it can.
 func SNAT(addr netip.Addr) Clause {
-	return Clause{&expr.Immediate{Register: 1, Data: addr.AsSlice()}, &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(kernel.FamilyOf(addr)), RegAddrMin: 1}}
+	return Clause{&expr.Immediate{Register: 1, Data: addr.AsSlice()},
+		&expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(kernel.FamilyOf(addr)), RegAddrMin: 1}}
 }
 
 // Between matches a value from first to last.
@@ -229,7 +230,8 @@ func HasLabel(label int) Clause {
 
 // SetLabel adds one to the connection's labels.
 func SetLabel(label int) Clause {
-	return Clause{&expr.Immediate{Register: 1, Data: labelBits(label)}, &expr.Ct{Key: expr.CtKeyLABELS, SourceRegister: true, Register: 1}}
+	return Clause{&expr.Immediate{Register: 1, Data: labelBits(label)},
+		&expr.Ct{Key: expr.CtKeyLABELS, SourceRegister: true, Register: 1}}
 }
 
 var (
