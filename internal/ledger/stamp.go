@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -31,14 +32,15 @@ func (l *Ledger) LeasesStamp(dir string) Stamp { return Stamp{l, []string{dir}} 
 
 func (s Stamp) name() string { return fmt.Sprintf("stamp-%.8x", sha256.Sum256([]byte(s.dirs[0]))) }
 
-// state describes the directories by the time of their last change, which no program can set back.
-func (s Stamp) state() (text string) {
+// state describes the directories by the time of their last change, which no program can set back. A missing directory
+// has the inode 0.
+func (s Stamp) state() (text string, inodes []uint64) {
 	for _, dir := range s.dirs {
 		var stat unix.Stat_t
 		_ = unix.Stat(dir, &stat) // A missing directory is all zeros.
-		text += fmt.Sprintf("%d %d %d;", stat.Ino, stat.Size, stat.Ctim.Nano())
+		text, inodes = text+fmt.Sprintf("%d %d %d;", stat.Ino, stat.Size, stat.Ctim.Nano()), append(inodes, stat.Ino)
 	}
-	return text
+	return text, inodes
 }
 
 // Exists reports whether an import has set the stamp in this epoch. It needs no lock.
@@ -46,7 +48,10 @@ func (s Stamp) Exists() bool { return s.ledger.HasCache(s.name()) }
 
 // Set notes that an import has compared the directories with the kernel. unleased are the addresses that some
 // container has without a lease in its name.
-func (s Stamp) Set(unleased []netip.Addr) { s.write(s.state(), unleased) }
+func (s Stamp) Set(unleased []netip.Addr) {
+	state, _ := s.state()
+	s.write(state, unleased)
+}
 
 // Drop leaves the directories as if no import had seen them.
 func (s Stamp) Drop() { _ = s.ledger.DropCache(s.name()) }
@@ -60,10 +65,11 @@ func (s Stamp) write(state string, unleased []netip.Addr) {
 	s.ledger.StoreCacheBytes(s.name(), append(text, '\n'))
 }
 
-// Verify reports whether the directories are as Cleat left them. The caller calls renew after its own changes.
+// Verify reports whether the directories are as Cleat left them. A caller that changes them calls Verify just before
+// and renew just after, since renew takes any change in between for the caller's own.
 func (s Stamp) Verify() (verified bool, unleased []netip.Addr, renew func()) {
 	text, _ := os.ReadFile(s.ledger.cachePath(s.name()))
-	state := s.state()
+	state, inodes := s.state()
 	rest, same := strings.CutPrefix(string(text), state)
 	verified = same && strings.HasSuffix(rest, "\n")
 	for word := range strings.FieldsSeq(rest) {
@@ -72,8 +78,17 @@ func (s Stamp) Verify() (verified bool, unleased []netip.Addr, renew func()) {
 		}
 	}
 	return verified, unleased, func() {
-		if now := s.state(); verified && now != state {
+		now, nowInodes := s.state()
+		// Cleat makes a missing directory, but never deletes or replaces one.
+		same := slices.EqualFunc(inodes, nowInodes, func(before, now uint64) bool { return before == 0 || before == now })
+		if verified && same && now != state {
 			s.write(now, unleased)
 		}
 	}
+}
+
+// Verified is Verify for a caller that changes nothing.
+func (s Stamp) Verified() bool {
+	verified, _, _ := s.Verify()
+	return verified
 }

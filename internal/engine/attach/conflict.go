@@ -99,7 +99,7 @@ func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
 	}
 	if c.unrecorded {
 		options, unverified := importOptions{reaps: c.concerns(a.key.Network)}, errors.Is(c, ledger.ErrUnverified)
-		options.done = func() bool { verified, _, _ := e.Ledger.ClaimsStamp().Verify(); return unverified && verified }
+		options.done = func() bool { return unverified && e.Ledger.ClaimsStamp().Verified() }
 		if options.Request = c.request; c.request != nil {
 			options.Stores = map[string]ledger.Store{a.key.Network: c.request.Store}
 			options.done = func() bool { return unverified && e.stores().Verified(*c.request) }

@@ -35,11 +35,11 @@ func (o importOptions) dead(snapshot *reclaim.Snapshot) []*reclaim.Attachment {
 // importHost brings the files in line with the kernel, and removes what the dead have left with no record. It reports
 // whether it has changed anything. The caller holds no lock.
 func (e *Engine) importHost(options importOptions) (changed bool, _ error) {
-	lock, err := e.Ledger.LockHost(filelock.Timeout)
+	unlock, err := e.lockHost(filelock.Timeout)
 	if err != nil {
 		return false, err
 	}
-	defer lock.Release()
+	defer unlock()
 	if options.done != nil && options.done() {
 		return true, nil
 	}
@@ -52,13 +52,13 @@ func (e *Engine) importIfNeeded(options importOptions) error {
 	if !e.hasWork(options) {
 		return nil
 	}
-	lock, err := e.Ledger.LockHost(time.Second)
+	unlock, err := e.lockHost(time.Second)
 	if errors.Is(err, filelock.ErrTimeout) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	defer lock.Release()
+	defer unlock()
 	_, err = e.importLocked(options)
 	return err
 }

@@ -104,11 +104,11 @@ func (e *Engine) Collect(configured map[string]ledger.Store, force bool, choose 
 func (e *Engine) collectUnrecorded(configured map[string]ledger.Store, force bool, choose func([]Item) ([]Item, error)) (
 	chosen []Item, failures map[*reclaim.Attachment]error, _ error,
 ) {
-	lock, err := e.Ledger.LockHost(filelock.Timeout)
+	unlock, err := e.lockHost(filelock.Timeout)
 	if err != nil {
 		return nil, nil, err
 	}
-	defer lock.Release()
+	defer unlock()
 	snapshot, _, importErr := e.restoreFiles(reclaim.Scope{Stores: configured})
 	if snapshot == nil {
 		return nil, nil, importErr

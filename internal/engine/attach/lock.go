@@ -2,6 +2,7 @@ package attach
 
 import (
 	"errors"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -33,6 +34,21 @@ func (l *locked) unlock() {
 		l.shared = nil
 	}
 	l.lock.Release()
+}
+
+// lockHost keeps all calls out until unlock, for an import.
+func (e *Engine) lockHost(timeout time.Duration) (unlock func(), _ error) {
+	lock, err := e.Ledger.LockHost(timeout)
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		// The lock's file goes with the ledger, perhaps after the import has read that. The next call must then import again.
+		if !e.Ledger.ReadOnly && lock.Deleted() {
+			e.Ledger.ClaimsStamp().Drop()
+		}
+		lock.Release()
+	}, nil
 }
 
 // outside runs wait without the host's lock, so that no import waits for another program. An import that runs

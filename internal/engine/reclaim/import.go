@@ -285,8 +285,11 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.LiveAtta
 	reportOnly := book.ReportOnly() // The dead then keep their ports too.
 	for _, a := range s.Attachments {
 		if a.Tag != "" && (a.State != Dead || a.Record == nil && reportOnly) {
-			running := a.Record != nil && a.State == Alive && !book.InFlight(a.Tag)
-			survivors = append(survivors, firewall.LiveAttachment{Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record, Running: running})
+			running := a.Record != nil && a.State == Alive
+			survivors = append(survivors, firewall.LiveAttachment{
+				Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record,
+				Running: running, Locked: running && book.InFlight(a.Tag),
+			})
 		}
 	}
 	return survivors

@@ -50,9 +50,11 @@ func (c *claims) release(tag ledger.Tag, claim ledger.Claim) {
 }
 
 func (c *claims) commit() error {
-	if c.err != nil {
+	if c.err != nil || len(c.pending) == 0 {
 		return c.err
 	}
+	_, _, renew := c.ledger.ClaimsStamp().Verify()
+	defer renew()
 	for claim, holders := range c.pending {
 		if err := c.ledger.SetHolders(claim, holders); err != nil {
 			return err

@@ -58,10 +58,8 @@ func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *se
 	if err != nil {
 		return err
 	}
-	verified, _, renew := f.Ledger.ClaimsStamp().Verify()
-	if s.verified = verified; !verified {
-		f.Owners.NeedImport()
-	}
+	s.verified = true
+	s.verify()
 	intact := s.intact(how)
 	// The summary is deleted first, so that if this call is killed, the next one rebuilds everything. On a read-only disk it
 	// stays, but then no longer matches the kernel, which has the same effect.
@@ -76,10 +74,9 @@ func (f *Firewall) change(how comparison, parts []ledger.Firewall, fn func(s *se
 		err = ledger.UnlessReadOnly(s.claims.commit())
 	}
 	// Until the claims are verified, other attachments may lack rules.
-	if err == nil && len(s.claims.pending) == 0 && (verified || f.Imported) {
+	if err == nil && len(s.claims.pending) == 0 && (s.verified || f.Imported) {
 		s.storeSummary()
 	}
-	renew()
 	s.end()
 	if s.tookOver { // The port's last holder may still be running, and answer.
 		f.deleteFlows(f.flows)

@@ -122,7 +122,11 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 func (s *session) keeping(records map[ledger.Tag]*ledger.Record, gone map[ledger.Tag]bool, own ledger.Tag) func(ledger.Tag) bool {
 	// An overlay's rules have no owner, and its pods still need them after its file was deleted.
 	lacksNode, reportOnly := s.Ledger.LacksNode(), s.Ledger.ReportOnly()
-	claimed := sync.OnceValues(func() (map[ledger.Tag]*Tagged, error) { return claimedBy(s.Ledger) })
+	claimed := sync.OnceValues(func() (map[ledger.Tag]*Tagged, error) {
+		defer s.verify()
+		return claimedBy(s.Ledger)
+	})
+	s.verify()
 	return func(owner ledger.Tag) bool {
 		switch _, recorded := records[owner]; {
 		case owner == "":
@@ -135,7 +139,7 @@ func (s *session) keeping(records map[ledger.Tag]*ledger.Record, gone map[ledger
 			return false
 		}
 		byTag, err := claimed()
-		return reportOnly || err != nil || byTag[owner] != nil
+		return reportOnly || err != nil || !s.verified || byTag[owner] != nil
 	}
 }
 

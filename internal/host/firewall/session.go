@@ -88,6 +88,15 @@ func (s *session) end() {
 	s.firewalld.Close()
 }
 
+// verify clears verified, and asks for an import, if another program has changed the claims. No lock keeps anybody from
+// deleting the ledger during a session, so a session verifies again after it has read the ledger.
+func (s *session) verify() {
+	if s.verified && !s.Ledger.ClaimsStamp().Verified() {
+		s.verified = false
+		s.Owners.NeedImport()
+	}
+}
+
 // look finds the locations that hold rules on this host, and discards what the session knew of them.
 func (s *session) look() (err error) {
 	s.locations, s.summary = nil, summary{Rendering: rendering}

@@ -64,8 +64,8 @@ func (f *Firewall) ByTag() (byTag map[ledger.Tag]*Tagged, verified bool, err err
 		return nil, false, err
 	}
 	defer s.end()
-	verified, _, _ = f.Ledger.ClaimsStamp().Verify()
-	if byTag, err = claimedBy(f.Ledger); verified || err != nil {
+	byTag, err = claimedBy(f.Ledger)
+	if verified = f.Ledger.ClaimsStamp().Verified(); verified || err != nil {
 		return byTag, verified, err
 	}
 	for _, p := range s.locations {
@@ -89,9 +89,10 @@ func (f *Firewall) ByTag() (byTag map[ledger.Tag]*Tagged, verified bool, err err
 type LiveAttachment struct {
 	Tag ledger.Tag
 	Tagged
-	// Record is nil if there is none. Running says that it has its link, and that no call about it is in flight.
-	Record  *ledger.Record
-	Running bool
+	// Record is nil if there is none.
+	Record *ledger.Record
+	// Running says that the recorded attachment has its link, and Locked that a call or a repair is at work on it.
+	Running, Locked bool
 }
 
 // VerifyClaims gives live attachments back the claims that they have lost, and marks the claims as verified. No other call
@@ -122,7 +123,7 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	}
 	var routes link.RouteCache
 	for _, one := range live {
-		if one.Running {
+		if one.Running && !one.Locked {
 			err = errors.Join(err, c.reclaimFor(one, containers))
 		} else if one.Record == nil {
 			err = errors.Join(err, f.rejoinLocalnet(one, &routes))
@@ -134,7 +135,12 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(live) > 0)); err != nil {
 		return err
 	}
-	f.Ledger.ClaimsStamp().Set(nil)
+	// A locked record may be about to change, so the claims that it lacks wait for another import.
+	if slices.ContainsFunc(live, func(one LiveAttachment) bool { return one.Locked }) {
+		f.Ledger.ClaimsStamp().Drop()
+	} else {
+		f.Ledger.ClaimsStamp().Set(nil)
+	}
 	return nil
 }
 

@@ -1,0 +1,71 @@
+package firewall
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+)
+
+// livingOwners says that every attachment is alive, and runs asked whenever the firewall asks.
+type livingOwners struct {
+	asked      func()
+	needImport bool
+}
+
+func (o *livingOwners) Presence(*ledger.Record) Presence              { o.asked(); return Here }
+func (o *livingOwners) NeedImport()                                   { o.needImport = true }
+func (*livingOwners) ReferencePublishesOn(string) bool                { return false }
+func (*livingOwners) Report(ledger.EventKind, *ledger.Record, string) {}
+
+// withMasquerade runs test in a throw-away host that masquerades one recorded attachment.
+func withMasquerade(t *testing.T, test func(*Firewall, *livingOwners, *ledger.Record) error) {
+	part := ledger.Firewall{Driver: ledger.NFT, Masquerade: []netip.Prefix{netip.MustParsePrefix("10.89.0.2/24")}}
+	record := &ledger.Record{Key: ledger.Key{ContainerID: "c1"}, Steps: []ledger.Step{{Done: true, Parts: ledger.Parts{Firewall: &part}}}}
+	nettest.NewHost(t, "").Must(func() error {
+		owners := new(livingOwners)
+		f := &Firewall{Ledger: &ledger.Ledger{StateDir: "/var/lib/cni/cleat", RunDir: "/run/cleat"}, Owners: owners}
+		defer f.Close()
+		if err := errors.Join(f.Ledger.Save(record), f.VerifyClaims(nil)); err != nil {
+			return err
+		}
+		if _, err := f.Ensure(record, part, nil); err != nil {
+			return err
+		}
+		return test(f, owners, record)
+	})
+}
+
+func TestLedgerDeletedDuringARebuild(t *testing.T) {
+	withMasquerade(t, func(f *Firewall, owners *livingOwners, record *ledger.Record) error {
+		owners.asked = func() { _ = os.RemoveAll(f.Ledger.StateDir) }
+		if err := f.Rebuild(); err != nil {
+			return err
+		}
+		byTag, verified, err := f.ByTag()
+		if verified || !owners.needImport {
+			t.Errorf("verified is %t and needImport %t, so no import would put the claims back", verified, owners.needImport)
+		}
+		if tagged := byTag[record.Tag()]; tagged == nil || len(tagged.Ruled) != 1 {
+			t.Errorf("the running container has lost its masquerade: %+v", tagged)
+		}
+		return err
+	})
+}
+
+func TestClaimsOfALockedAttachmentWaitForTheNextImport(t *testing.T) {
+	withMasquerade(t, func(f *Firewall, _ *livingOwners, record *ledger.Record) error {
+		err := os.RemoveAll(f.Ledger.StateDir)
+		for _, locked := range []bool{true, false} {
+			err = errors.Join(err, f.VerifyClaims([]LiveAttachment{{Tag: record.Tag(), Record: record, Running: true, Locked: locked}}))
+			holders, _ := f.Ledger.Holders(ledger.Masqueraded.Claim(netip.MustParseAddr("10.89.0.2")))
+			if verified := f.Ledger.ClaimsStamp().Verified(); verified == locked || (len(holders) == 0) != locked {
+				t.Errorf("locked is %t, verified is %t, and the claim's holders are %v", locked, verified, holders)
+			}
+		}
+		return err
+	})
+}
