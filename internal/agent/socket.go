@@ -19,9 +19,10 @@ import (
 )
 
 const (
-	// MaxRequestBytes and CallTimeout bound one call.
+	// MaxRequestBytes limits the size of one request.
 	MaxRequestBytes = 8 << 20
-	CallTimeout     = time.Minute
+	// CallTimeout limits the time of one call, whatever the request asks for.
+	CallTimeout = time.Minute
 	// MaxCalls bounds the memory that a burst of pods can take. The rest wait in the socket's queue.
 	MaxCalls = 512
 )

@@ -96,7 +96,7 @@ func TestTheDropLogKeepsTheLatestInOrder(t *testing.T) {
 	e := &enforcer{cluster: policy.NewCluster("node")}
 	for port := range uint16(maxDrops + 10) {
 		packet := enforce.DeniedPacket{Reason: string(policy.Ingress)}
-		packet.Flow.Port = port
+		packet.Port = port
 		e.recordDrop(packet)
 	}
 	all := e.drops.after(0)

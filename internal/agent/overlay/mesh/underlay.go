@@ -160,7 +160,7 @@ func (s *hostNetwork) guess(family kernel.Family, pool candidates, peers []netip
 			continue
 		}
 		sources := pool.at(hop.source).where(func(one candidate) bool { return !one.temporary })
-		if ranked = append(sources, pool.on(hop.link)...); len(ranked) > 0 {
+		if ranked = slices.Concat(sources, pool.on(hop.link)); len(ranked) > 0 {
 			return ranked
 		}
 	}

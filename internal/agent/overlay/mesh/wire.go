@@ -47,7 +47,7 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 	case address:
 		family := kernel.FamilyOf(e.prefix.Addr())
 		header := []byte{byte(family), byte(e.prefix.Bits()), kernel.Pick[byte](family, 0, unix.IFA_F_NODAD), 0}
-		add, body = unix.RTM_NEWADDR, append(header, word(e.link)...)
+		add, body = unix.RTM_NEWADDR, slices.Concat(header, word(e.link))
 		with(unix.IFA_LOCAL, e.prefix.Addr().AsSlice())
 	case Neighbour:
 		neighbour(byte(kernel.FamilyOf(e.Addr)), e.Link, 0, e.Addr, e.MAC)
@@ -91,7 +91,7 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 			protocol = unix.RTPROT_BOOT
 		}
 		header := []byte{byte(kernel.FamilyOf(e.Dst.Addr())), byte(e.Dst.Bits()), 0, 0, unix.RT_TABLE_MAIN, protocol, scope, kind}
-		add, body = unix.RTM_NEWROUTE, append(header, word(flags)...)
+		add, body = unix.RTM_NEWROUTE, slices.Concat(header, word(flags))
 	}
 	encoded, _ := netlink.MarshalAttributes(attributes) // Only an attribute of 64 KB would fail.
 	return add, append(body, encoded...)
