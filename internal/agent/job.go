@@ -5,12 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/cleatnet/cleat/internal/cluster"
 )
 
 // Job is one of a feature's loops. Each round reads what is wanted, compares it with the host, and changes the difference.
@@ -134,12 +135,8 @@ func (j *Job) Run(ctx context.Context) error {
 	return nil
 }
 
-// backoff returns the pauses after failed rounds. They double from at most 100 ms to at most 5 s or Every.
-// The jitter adds up to as much again to each step, so that the nodes of a cluster do not all come back at once.
-func (j *Job) backoff() wait.Backoff {
-	longest := min(j.Every, 5*time.Second)
-	return wait.Backoff{Duration: min(100*time.Millisecond, longest) / 2, Factor: 2, Jitter: 1, Steps: math.MaxInt, Cap: longest / 2}
-}
+// backoff returns the pauses after failed rounds, which never exceed Every.
+func (j *Job) backoff() wait.Backoff { return cluster.Backoff(min(j.Every, 5*time.Second)) }
 
 // finishRound updates the metrics and the readiness. It logs a failure once, however often that repeats.
 func (j *Job) finishRound(took time.Duration, err error) {

@@ -3,37 +3,30 @@ package cluster
 import (
 	"context"
 	"log/slog"
-	"math/rand/v2"
+	"math"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// Backoff spaces out the tries of something that keeps failing.
-type Backoff struct {
-	// Longest is the limit of the pauses.
-	Longest time.Duration
-	last    time.Duration
+// Backoff returns the pauses between the tries of something that keeps failing. They double from at most 100 ms to at most
+// longest. The jitter adds up to as much again to each step, so that the nodes of a cluster do not all come back at once.
+func Backoff(longest time.Duration) wait.Backoff {
+	first := min(100*time.Millisecond, longest)
+	return wait.Backoff{Duration: first / 2, Factor: 2, Jitter: 1, Steps: math.MaxInt, Cap: longest / 2}
 }
-
-// Next returns the next pause. It varies, so that nodes do not all come back at once.
-func (b *Backoff) Next() time.Duration {
-	b.last = min(max(2*b.last, 100*time.Millisecond), b.Longest)
-	return b.last/2 + rand.N(b.last/2)
-}
-
-// Reset starts again from the shortest pause. Call it after a success.
-func (b *Backoff) Reset() { b.last = 0 }
 
 // Persist runs a watch again whenever it ends, until ctx does. It logs a failure once, however long that lasts.
 func Persist(ctx context.Context, what string, watch func(context.Context) error) {
-	backoff, failing := Backoff{Longest: 5 * time.Second}, ""
+	const longest = 5 * time.Second
+	backoff, failing := Backoff(longest), ""
 	for {
 		started := time.Now()
 		err := watch(ctx)
 		if ctx.Err() != nil {
 			return
 		} else if time.Since(started) > time.Minute {
-			backoff.Reset()
-			failing = ""
+			backoff, failing = Backoff(longest), ""
 		}
 		if err != nil && err.Error() != failing {
 			failing = err.Error()
@@ -42,7 +35,7 @@ func Persist(ctx context.Context, what string, watch func(context.Context) error
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(backoff.Next()):
+		case <-time.After(backoff.Step()):
 		}
 	}
 }
