@@ -39,7 +39,7 @@ func (r *removal) run() error {
 	if err = errors.Join(err, r.removeStage(settings)); err != nil {
 		return err
 	}
-	r.placePorts(&ledger.Record{Steps: r.steps}, false)
+	r.placePorts(&ledger.Record{Key: r.record.Key, Steps: r.steps}, false)
 	return r.removeStage(addresses)
 }
 
