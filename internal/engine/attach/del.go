@@ -172,10 +172,13 @@ func (d *deletion) removeNamed(hints Hints) (err error) {
 	if found.Leftovers, findErr = migrate.Find(d.Firewall, query); err != nil || findErr != nil {
 		found.Leases = nil // A link or a rule may still have the addresses.
 	}
+	if err := errors.Join(err, findErr, d.removeUnrecorded(found)); err != nil {
+		return err
+	}
 	for _, leftover := range found.Leftovers {
 		d.notes = slices.Compact(append(d.notes, "removed the reference plugins' "+string(leftover.Kind)))
 	}
-	return errors.Join(err, findErr, d.removeUnrecorded(found))
+	return nil
 }
 
 // deleteUnrecordedLink deletes the container's interface. Only the call's hints lead to it.
