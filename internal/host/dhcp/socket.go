@@ -2,12 +2,11 @@ package dhcp
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"fmt"
 	"net"
 	"time"
-
-	"context"
 
 	"github.com/mdlayher/socket"
 	"golang.org/x/net/bpf"

@@ -1,9 +1,8 @@
 package link
 
 import (
-	"slices"
-
 	"errors"
+	"slices"
 
 	rawlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
