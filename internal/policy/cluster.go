@@ -212,8 +212,8 @@ func (c *Cluster) SetPolicy(policy *Policy) {
 // RemovePolicy removes the named policy.
 func (c *Cluster) RemovePolicy(namespace, name string) {
 	c.touchPolicies()
-	if c.policies[namespace] = slices.DeleteFunc(c.policies[namespace],
-		func(p *Policy) bool { return p.Name == name }); len(c.policies[namespace]) == 0 {
+	c.policies[namespace] = slices.DeleteFunc(c.policies[namespace], func(p *Policy) bool { return p.Name == name })
+	if len(c.policies[namespace]) == 0 {
 		delete(c.policies, namespace)
 	}
 }

@@ -206,8 +206,8 @@ func (c *Compiler) placementOf(cluster *Cluster, addr netip.Addr, h holder) (p p
 		index := 0
 		for _, policy := range granting {
 			if t := c.translations[side{policy, d}]; t.entry != "" {
-				p.elements, p.groups = append(p.elements,
-					ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: t.entry}), append(p.groups, t.groups...)
+				p.elements = append(p.elements, ruleset.Element{Set: policyMap(d, family, index), Key: key, Chain: t.entry})
+				p.groups = append(p.groups, t.groups...)
 				index++
 			}
 		}
@@ -236,8 +236,8 @@ func (c *Compiler) updatePodNetwork(networks []netip.Prefix, change *ruleset.Cha
 		return all
 	}
 	add, remove := kernel.Difference(c.networks, networks)
-	change.AddElements, change.RemoveElements = append(change.AddElements,
-		elements(add)...), append(change.RemoveElements, elements(remove)...)
+	change.AddElements = append(change.AddElements, elements(add)...)
+	change.RemoveElements = append(change.RemoveElements, elements(remove)...)
 	c.networks = networks
 }
 

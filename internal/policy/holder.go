@@ -80,8 +80,8 @@ func (c *Cluster) byStatus(addr netip.Addr) (h holder) {
 			h, best = holder{}, plausibility
 		}
 		if plausibility == best {
-			h.candidates, h.here = append(h.candidates,
-				candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful}), h.here || pod.Node == c.node
+			h.candidates = append(h.candidates, candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful})
+			h.here = h.here || pod.Node == c.node
 		}
 	}
 	slices.SortFunc(h.candidates, func(a, b candidate) int {

@@ -210,8 +210,8 @@ func (r *Registry) write(ctx context.Context, self cluster.Node, own entry, seen
 	key, alike := r.subnetsKey()+keyName(self.Subnets()...), r.subnetsKey()+keyName(self.Ends.V4.Subnet)
 	pair := &mvccpb.KeyValue{Key: []byte(key), Value: []byte(encode(self)), Lease: int64(r.lease)}
 	var conditions []clientv3.Cmp
-	writes, reads := []clientv3.Op{clientv3.OpPut(key, string(pair.Value),
-		clientv3.WithLease(r.lease))}, []clientv3.Op{clientv3.OpGet(alike, clientv3.WithPrefix())}
+	writes := []clientv3.Op{clientv3.OpPut(key, string(pair.Value), clientv3.WithLease(r.lease))}
+	reads := []clientv3.Op{clientv3.OpGet(alike, clientv3.WithPrefix())}
 	if own.Ends.V4.Subnet != self.Ends.V4.Subnet {
 		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(alike), "=", 0).WithPrefix())
 	}
@@ -221,8 +221,8 @@ func (r *Registry) write(ctx context.Context, self cluster.Node, own entry, seen
 		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(r.subnetsKey()), "<", seen+1).WithPrefix())
 	}
 	if own.key != "" {
-		conditions, reads = append(conditions,
-			clientv3.Compare(clientv3.ModRevision(own.key), "=", own.revision)), append(reads, clientv3.OpGet(own.key))
+		conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(own.key), "=", own.revision))
+		reads = append(reads, clientv3.OpGet(own.key))
 	}
 	if own.key != "" && own.key != key {
 		writes = append(writes, clientv3.OpDelete(own.key))

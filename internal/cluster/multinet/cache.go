@@ -117,8 +117,8 @@ func withResult(member ledger.Member, path string) ledger.Member {
 	member.Args = entry.Args
 	_ = json.Unmarshal(cni.JSON(entry.Capabilities), &member.Capabilities) // It has just been decoded from JSON.
 	if member.List == nil {
-		member.Key, member.List = ledger.Key{Network: entry.Network,
-			ContainerID: entry.ContainerID, IfName: entry.IfName}, entry.Config
+		member.Key = ledger.Key{Network: entry.Network, ContainerID: entry.ContainerID, IfName: entry.IfName}
+		member.List = entry.Config
 	}
 	if result, err := entry.DecodeResult(); err == nil {
 		member.Result = &result

@@ -53,8 +53,9 @@ func (s *Sandbox) Add(network Network) error {
 		slices.ContainsFunc(network.List.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["CNIDeviceInfoFile"] }) {
 		member.DeviceInfo = filepath.Join(deviceInfoDir, "cni", flat(network.Name+"-"+s.ContainerID+"_"+ifName))
 	}
-	member.Args, member.Capabilities, member.List = s.argsFor(selection), s.capabilitiesFor(selection,
-		member), cni.JSON(amended(network.List, selection, member.Device))
+	member.Args = s.argsFor(selection)
+	member.Capabilities = s.capabilitiesFor(selection, member)
+	member.List = cni.JSON(amended(network.List, selection, member.Device))
 	s.Members = append(s.Members, member)
 	return nil
 }
@@ -80,8 +81,8 @@ func (s *Sandbox) nameFor(selection Selection) (string, error) {
 	case selection.Interface != "":
 		return selection.Interface, nil
 	}
-	for position := len(slices.DeleteFunc(slices.Clone(s.Members),
-		func(m ledger.Member) bool { return m.Name == "" })); ; position++ {
+	named := slices.DeleteFunc(slices.Clone(s.Members), func(m ledger.Member) bool { return m.Name == "" })
+	for position := len(named); ; position++ {
 		if name := fmt.Sprint("net", position); !taken(name) && !slices.Contains(s.Reserved, name) {
 			return name, nil
 		}

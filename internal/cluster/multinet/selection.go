@@ -68,8 +68,9 @@ func ParseSelections(annotation, text, namespace string) (selections []Selection
 	}
 	for i := range selections {
 		selection := &selections[i]
-		selection.Namespace, selection.Interface, selection.OldInterface = cmp.Or(selection.Namespace,
-			namespace), cmp.Or(selection.Interface, selection.OldInterface), ""
+		selection.Namespace = cmp.Or(selection.Namespace, namespace)
+		selection.Interface = cmp.Or(selection.Interface, selection.OldInterface)
+		selection.OldInterface = ""
 		if fault := selection.validate(); fault != nil && err == nil {
 			err = fmt.Errorf("entry %d: %w", i+1, fault)
 		}

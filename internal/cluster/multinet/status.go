@@ -45,8 +45,8 @@ func Status(members []ledger.Member, results []cni.Result) string {
 // defaultEntry picks, of the default network's interfaces, the first with a gateway, or else the one that the runtime named.
 func defaultEntry(entries []status, ifName string, result cni.Result) int {
 	for _, ip := range result.IPs {
-		if at := slices.IndexFunc(entries,
-			func(s status) bool { return slices.Contains(s.IPs, ip.Address.Addr()) }); at >= 0 && ip.Interface != nil && ip.Gateway.IsValid() {
+		at := slices.IndexFunc(entries, func(s status) bool { return slices.Contains(s.IPs, ip.Address.Addr()) })
+		if at >= 0 && ip.Interface != nil && ip.Gateway.IsValid() {
 			return at
 		}
 	}

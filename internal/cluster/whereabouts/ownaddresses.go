@@ -264,8 +264,8 @@ func (h *ownAddresses) adoptRecord(record *ledger.Record) {
 			continue
 		}
 		for _, address := range step.Pooled.Addresses {
-			if one := (ownAddress{Namespace: step.Pooled.Namespace, Network: step.Pooled.Network,
-				Address: address, Allocation: a}); !h.has(one) && h.MayLive(record) {
+			one := ownAddress{Namespace: step.Pooled.Namespace, Network: step.Pooled.Network, Address: address, Allocation: a}
+			if !h.has(one) && h.MayLive(record) {
 				h.adopt(one)
 			}
 		}

@@ -33,22 +33,22 @@ const chainTime = 20 * time.Millisecond
 
 // cleanerInput is the cleaner's input.
 type cleanerInput struct {
-	Ledger    *ledger.Ledger
-	Handovers portChanges
+	Ledger  *ledger.Ledger
+	Changes portChanges `json:"Handovers"`
 }
 
 // FlushFlows deletes the stale conntrack entries of the ports that were published or removed, in the background if it can.
 func (f *Firewall) FlushFlows() {
 	work := cleanerInput{f.Ledger, f.flows}
-	if f.flows = nil; len(work.Handovers) == 0 || conntrack.Empty() {
+	if f.flows = nil; len(work.Changes) == 0 || conntrack.Empty() {
 		return
 	}
 	input, err := json.Marshal(work)
-	for target := range work.Handovers.leftByTarget() {
+	for target := range work.Changes.leftByTarget() {
 		f.Ledger.StoreCacheBytes(pendingCache(target), input)
 	}
 	if err != nil || !kernel.Detach(CleanerName, input) {
-		f.deleteFlows(work.Handovers)
+		f.deleteFlows(work.Changes)
 	}
 }
 
@@ -80,7 +80,7 @@ func (f *Firewall) ClearAddresses(addresses []netip.Prefix) {
 	for _, address := range addresses {
 		var pending cleanerInput
 		f.Ledger.LoadCache(pendingCache(address.Addr()), &pending)
-		all = append(all, pending.Handovers.leftByTarget()[address.Addr()]...)
+		all = append(all, pending.Changes.leftByTarget()[address.Addr()]...)
 	}
 	f.deleteFlows(all)
 }
@@ -92,10 +92,10 @@ func CleanerMain(input io.Reader) int {
 		fmt.Fprintf(os.Stderr, "%s is only for Cleat's plugins to start\n", CleanerName)
 		return 2
 	}
-	if !slices.ContainsFunc(work.Handovers, func(h portChange) bool { return h.Arrived }) {
+	if !slices.ContainsFunc(work.Changes, func(h portChange) bool { return h.Arrived }) {
 		time.Sleep(chainTime)
 	}
-	if err := work.Handovers.deleteStale(work.Ledger, fullWait); err != nil {
+	if err := work.Changes.deleteStale(work.Ledger, fullWait); err != nil {
 		work.Ledger.Log(ledger.Event{Kind: ledger.Warned, Plugin: CleanerName, Detail: err.Error()})
 		return 1
 	}

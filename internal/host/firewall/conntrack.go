@@ -171,7 +171,7 @@ func (h portChanges) deleteStale(book *ledger.Ledger, timeout time.Duration) err
 	for target, left := range h.leftByTarget() {
 		var pending cleanerInput
 		// The address may have come and gone again since.
-		if book.LoadCache(pendingCache(target), &pending) && slices.ContainsFunc(pending.Handovers, left[0].same) {
+		if book.LoadCache(pendingCache(target), &pending) && slices.ContainsFunc(pending.Changes, left[0].same) {
 			_ = book.DropCache(pendingCache(target)) // If it stays, an ADD repeats the work.
 		}
 	}

@@ -22,8 +22,8 @@ const Prefix = "CLEAT-"
 func Ensure(name string, family kernel.Family, networks []netip.Prefix) (changes int, err error) {
 	found, err := netlink.IpsetList(name)
 	if errors.Is(err, unix.ENOENT) {
-		found, err = new(netlink.IPSetResult), netlink.IpsetCreate(name,
-			"hash:net", netlink.IpsetCreateOptions{Family: uint8(family)})
+		found = new(netlink.IPSetResult)
+		err = netlink.IpsetCreate(name, "hash:net", netlink.IpsetCreateOptions{Family: uint8(family)})
 	}
 	if err != nil {
 		return 0, fmt.Errorf("make the IP set %s: %w", name, err)

@@ -149,8 +149,8 @@ func ruleOf(in chain, line Line) rule {
 	found := rule{chain: in, text: line.Text}
 	// The last comment is Cleat's: a user's conditions may have one too.
 	const option = "--comment "
-	if at := max(strings.LastIndex(line.Text, option+commentPrefix),
-		strings.LastIndex(line.Text, option+`"`+commentPrefix)); at >= 0 {
+	at := max(strings.LastIndex(line.Text, option+commentPrefix), strings.LastIndex(line.Text, option+`"`+commentPrefix))
+	if at >= 0 {
 		word, _, _ := strings.Cut(line.Text[at+len(option):], " ")
 		found.comment = strings.Trim(word, `"`)
 		owner, _, _ := strings.Cut(found.comment[len(commentPrefix):], ":")

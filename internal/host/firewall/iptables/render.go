@@ -119,8 +119,8 @@ func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger
 		if kernel.FamilyOf(mapping.HostIP) != b.Family {
 			continue
 		}
-		in, port := portsChain, []string{"-p", string(mapping.Protocol), "--dport",
-			strings.Replace(mapping.Span().Ports(), "-", ":", 1)}
+		in := portsChain
+		port := []string{"-p", string(mapping.Protocol), "--dport", strings.Replace(mapping.Span().Ports(), "-", ":", 1)}
 		if !mapping.HostIP.IsUnspecified() {
 			// A rule has one -d, which the conditions may need.
 			in, port = boundChain, append(port, "-m", "conntrack", "--ctorigdst", mapping.HostIP.String())

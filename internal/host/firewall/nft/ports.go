@@ -79,8 +79,8 @@ func hooksTo(target, prefix string) []model.Item {
 		return slices.Concat(stmt.IsFamily(family), stmt.Destination(family).Within(expr.CmpOpEq, family.Loopback()))
 	}
 	// Linux cannot route from ::1, so translating it would hang the client.
-	unroutable, local := newRule("not routable", toLoopback(kernel.IPv6),
-		stmt.Leave), newRule("to the host", stmt.ToHost, stmt.Jump(target))
+	unroutable := newRule("not routable", toLoopback(kernel.IPv6), stmt.Leave)
+	local := newRule("to the host", stmt.ToHost, stmt.Jump(target))
 	return []model.Item{
 		chain{name: prefix + "prerouting",
 			hook: base(nftables.ChainTypeNAT, nftables.ChainHookPrerouting, afterServices), rules: []rule{

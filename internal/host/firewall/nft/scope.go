@@ -73,8 +73,8 @@ func (c *Conn) scopeOf(id TableID, rule object) (_ model.Scope, err error) {
 		case "bitwise":
 			mask = data.At(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
 		case "cmp":
-			value, negated := data.At(unix.NFTA_CMP_DATA,
-				unix.NFTA_DATA_VALUE), data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_NEQ
+			value := data.At(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE)
+			negated := data.At(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_NEQ
 			if loaded == connectionState && mask != nil { // nft tests whether any of the mask's bits is set.
 				value, negated = mask, !negated
 			}

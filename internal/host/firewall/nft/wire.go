@@ -107,8 +107,8 @@ func (c *Conn) Counted(id TableID, chain string) (packets uint64, err error) {
 	rules, err := c.dumpChain(id, chain)
 	for _, found := range rules {
 		for _, expression := range found.At(unix.NFTA_RULE_EXPRESSIONS).All() {
-			if count := expression.At(unix.NFTA_EXPR_DATA,
-				unix.NFTA_COUNTER_PACKETS); expression.At(unix.NFTA_EXPR_NAME).Text() == "counter" && len(count) == 8 {
+			count := expression.At(unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS)
+			if expression.At(unix.NFTA_EXPR_NAME).Text() == "counter" && len(count) == 8 {
 				packets += binary.BigEndian.Uint64(count)
 			}
 		}
