@@ -100,6 +100,7 @@ func TestKillSwitchesAreToldFromOtherFirewalls(t *testing.T) {
 			oifname != "wg0" meta mark != 51820 fib daddr type != local reject; }; }'`)},
 		{"all without the mark", true, inIPTables("nft", "-A OUTPUT -o lo -j ACCEPT", "-A OUTPUT -o wg0 -j ACCEPT", "-A OUTPUT "+notOfVPN)},
 		{"one program kept to a VPN", false, inIPTables("nft", "-A OUTPUT ! -o wg0 -m mark --mark 7 -j REJECT")},
+		{"an outbound filter beside a tunnel", false, inIPTables("nft", "-A OUTPUT -o office -j ACCEPT", "-A OUTPUT -m state --state NEW -j REJECT")},
 		{"a metered link", false, inIPTables("nft", "-A OUTPUT -o wwan0 -m mark ! --mark 7 -j REJECT")},
 		{"kube-proxy's mark", false, inIPTables("legacy", "-A FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT")},
 		{"a VPN server", false, inIPTables("legacy", "-A FORWARD -i office -j ACCEPT", "-A FORWARD -o office -j ACCEPT")},

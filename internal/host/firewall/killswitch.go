@@ -103,7 +103,9 @@ func (t tunnels) byDenial(scopes []model.Scope) model.Confinement {
 				continue
 			}
 		}
-		if found := confinementBy(allowed, false, t.egress); found.Confined {
+		// A denial that names neither a mark nor a tunnel is only an outbound filter's final drop, and needs the same evidence.
+		plain := denial.Mark == nil && !slices.ContainsFunc(denial.Out, func(name string) bool { return t.egress(name) >= link.AbsentTunnel })
+		if found := confinementBy(allowed, plain, t.egress); found.Confined {
 			return found
 		}
 	}
