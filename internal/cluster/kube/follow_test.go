@@ -11,8 +11,8 @@ import (
 	"github.com/cleatnet/cleat/internal/testkit/kubetest"
 )
 
-func scripted(t *testing.T, collection string, streaming bool, other http.HandlerFunc) (*Client, <-chan kubetest.Request) {
-	address, asked := kubetest.Scripted(t, collection, streaming, other)
+func scripted(t *testing.T, streaming bool, other http.HandlerFunc) (*Client, <-chan kubetest.Request) {
+	address, asked := kubetest.Scripted(t, "/things", streaming, other)
 	client, err := Connect(Access{Server: address})
 	if err != nil {
 		t.Fatal(err)
@@ -58,7 +58,7 @@ func listOf(name string, version int) string {
 
 func TestAListComesFromTheCacheAndWaitsAsItIsTold(t *testing.T) {
 	t.Parallel()
-	client, asked := scripted(t, "/things", false, nil)
+	client, asked := scripted(t, false, nil)
 	news := followNames(t.Context(), client)
 	first := <-asked
 	want(t, "the version of the first list", first.Get("resourceVersion"), "0")
@@ -77,7 +77,7 @@ func TestAListComesFromTheCacheAndWaitsAsItIsTold(t *testing.T) {
 
 func TestAListComesAsAWatchWhereTheServerCanSendOne(t *testing.T) {
 	t.Parallel()
-	client, asked := scripted(t, "/things", true, nil)
+	client, asked := scripted(t, true, nil)
 	news := followNames(t.Context(), client)
 	const end = `{"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "7", "annotations": {"k8s.io/initial-events-end": "true"}}}}`
 	(<-asked).Hold(event("ADDED", "a", 3) + end + event("ADDED", "b", 8))
@@ -89,7 +89,7 @@ func TestAListComesAsAWatchWhereTheServerCanSendOne(t *testing.T) {
 
 func TestAServerThatWasAwayIsListedAfresh(t *testing.T) {
 	t.Parallel()
-	client, asked := scripted(t, "/things", false, nil)
+	client, asked := scripted(t, false, nil)
 	news := followNames(t.Context(), client)
 	(<-asked).Send(listOf("a", 500))
 	(<-asked).Send(event("MODIFIED", "a", 501))
@@ -109,7 +109,7 @@ func TestAServerThatWasAwayIsListedAfresh(t *testing.T) {
 
 func TestAProbeFindsAWatchThatHasDiedInSilence(t *testing.T) {
 	t.Parallel()
-	client, asked := scripted(t, "/things", false, func(w http.ResponseWriter, r *http.Request) {
+	client, asked := scripted(t, false, func(w http.ResponseWriter, r *http.Request) {
 		// A server that has lost etcd answers all that needs no storage.
 		if strings.HasPrefix(r.URL.Path, "/api/v1/") {
 			w.WriteHeader(http.StatusGatewayTimeout)
