@@ -67,7 +67,9 @@ func (n *Node) Equal(other *Node) bool {
 // LocalNetworks returns the ranges that hold the node's own pods.
 func (n *Node) LocalNetworks() []netip.Prefix {
 	own := slices.Concat(n.Subnets, n.Former)
-	return slices.DeleteFunc(slices.Clone(n.Networks), func(network netip.Prefix) bool { return !slices.ContainsFunc(own, network.Overlaps) })
+	return slices.DeleteFunc(slices.Clone(n.Networks), func(network netip.Prefix) bool {
+		return !slices.ContainsFunc(own, network.Overlaps)
+	})
 }
 
 const nodeFile, nodeSuffix = "node", ".json"

@@ -48,7 +48,8 @@ func (l *Ledger) Overlays() (all []Overlay) {
 	names, _ := list(l.path(overlaysDir)) // Their agents write again what is lost.
 	for _, name := range names {
 		var one Overlay
-		if data, err := os.ReadFile(l.path(overlaysDir, name)); err == nil && json.Unmarshal(data, &one) == nil && name == overlayFile(one.Slot) {
+		if data, err := os.ReadFile(l.path(overlaysDir, name)); err == nil &&
+			json.Unmarshal(data, &one) == nil && name == overlayFile(one.Slot) {
 			all = append(all, one)
 		}
 	}

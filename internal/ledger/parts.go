@@ -166,7 +166,9 @@ type Veth struct {
 
 // OnPodNetwork reports whether NetworkPolicy covers it.
 func (v Veth) OnPodNetwork(networks []netip.Prefix) bool {
-	return !v.Down && slices.ContainsFunc(v.Addresses, func(p netip.Prefix) bool { return v.Primary || kernel.Covers(networks, kernel.SingleIP(p.Addr())) })
+	return !v.Down && slices.ContainsFunc(v.Addresses, func(p netip.Prefix) bool {
+		return v.Primary || kernel.Covers(networks, kernel.SingleIP(p.Addr()))
+	})
 }
 
 // HostMAC returns the address that the host's end has.

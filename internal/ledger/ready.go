@@ -35,7 +35,8 @@ func (l *Ledger) ReadySinceBoot(now Epoch) (notes []Ready) {
 	names, _ := list(l.path(readyDir))
 	for _, name := range names {
 		var note Ready
-		if data, err := os.ReadFile(l.path(readyDir, name)); err == nil && json.Unmarshal(data, &note) == nil && !now.RebootedSince(note.Epoch) {
+		if data, err := os.ReadFile(l.path(readyDir, name)); err == nil &&
+			json.Unmarshal(data, &note) == nil && !now.RebootedSince(note.Epoch) {
 			notes = append(notes, note)
 		}
 	}

@@ -91,8 +91,14 @@ func (l *Ledger) setFlag(name string, on bool) error {
 // chosen directories that hold other things too.
 func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
-		l.StateDir: {recordsDir, claimsDir, claimDraft, "localnet", overlaysDir, sharedDir, readyDir, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1"},
-		l.RunDir:   {"epoch", recordsDir, "*" + cacheSuffix, nodeFile + "*" + nodeSuffix + "*", "overlay-*.sock", agentLockFile, "agent.sock", policyJournal + "*", policyLocked},
+		l.StateDir: {
+			recordsDir, claimsDir, claimDraft, "localnet", overlaysDir, sharedDir,
+			readyDir, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1",
+		},
+		l.RunDir: {
+			"epoch", recordsDir, "*" + cacheSuffix, nodeFile + "*" + nodeSuffix + "*",
+			"overlay-*.sock", agentLockFile, "agent.sock", policyJournal + "*", policyLocked,
+		},
 	} {
 		names, _ := list(dir)
 		for _, name := range names {

@@ -140,7 +140,8 @@ func (e *Engine) open(target Target, role Role) (*kernel.Namespace, error) {
 		return ns, err
 	}
 	if sandbox.Matches(e.Host) && !target.AllowHost {
-		return ns, cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant", target.Netns)
+		return ns, cni.InvalidNetns.Errorf("CNI_NETNS %q is the host's own namespace; set CNI_NETNS_OVERRIDE=1 if that is meant",
+			target.Netns)
 	}
 	sandbox.ID, err = ns.EnsureID(e.Ledger.AllocateNamespaceID)
 	e.Arriving = &sandbox
@@ -178,7 +179,10 @@ func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 		if !epoch.Host.Matches(a.Host) {
 			epoch.Host, epoch.Initial = a.Host, kernel.InInitialNamespace()
 		}
-		a.record = &ledger.Record{Key: target.Key, Pod: target.Pod, Parent: target.Parent, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: a.Arriving}
+		a.record = &ledger.Record{
+			Key: target.Key, Pod: target.Pod, Parent: target.Parent,
+			Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: a.Arriving,
+		}
 		return nil
 	}
 
@@ -186,7 +190,8 @@ func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	if a.Arriving != nil {
 		a.record.Sandbox = a.Arriving
 	}
-	if leases := a.record.Leases(); role == IPAM && leases != nil && a.Namespace != nil && link.InUseInside(a.Namespace, target.IfName, leases.Addresses) {
+	if leases := a.record.Leases(); role == IPAM && leases != nil && a.Namespace != nil &&
+		link.InUseInside(a.Namespace, target.IfName, leases.Addresses) {
 		// The calling plugin would fail on the interface that exists, and its rollback would free the addresses in use there.
 		return fmt.Errorf("%s has %v already, and duplicate allocation is not allowed; DEL it first", target.Key, leases.Addresses)
 	}

@@ -63,7 +63,8 @@ func (e *Engine) checkAddresses(record *ledger.Record) error {
 		}
 		i := slices.IndexFunc(leases.Addresses, func(address netip.Prefix) bool { return other.Has(address.Addr()) })
 		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil && e.Confirmed(other) {
-			return fmt.Errorf("its address %s has been leased to %s, which is running; replace this container", leases.Addresses[i].Addr(), other)
+			return fmt.Errorf("its address %s has been leased to %s, which is running; replace this container",
+				leases.Addresses[i].Addr(), other)
 		}
 	}
 	return nil
@@ -96,7 +97,8 @@ func (e *Engine) repairDrift(record *ledger.Record, before error) error {
 	}
 	after := e.drift(record)
 	remaining := flatten(after)
-	if repaired := slices.DeleteFunc(flatten(before), func(fault string) bool { return slices.Contains(remaining, fault) }); len(repaired) > 0 {
+	if repaired := slices.DeleteFunc(flatten(before),
+		func(fault string) bool { return slices.Contains(remaining, fault) }); len(repaired) > 0 {
 		e.Report(ledger.Restored, record, "CHECK repaired: "+strings.Join(repaired, "; "))
 	}
 	return errors.Join(after, err)

@@ -140,7 +140,10 @@ func (a *Attachment) sourceConflict() func(refusal error) error {
 	return func(refusal error) error {
 		now, _ := a.Ledger.Tags()
 		// A record that has gone counts only at the first try, since on a busy node some record is always going.
-		freed := a.count == 0 && slices.ContainsFunc(before, func(tag ledger.Tag) bool { _, found := slices.BinarySearch(now, tag); return !found })
+		freed := a.count == 0 && slices.ContainsFunc(before, func(tag ledger.Tag) bool {
+			_, found := slices.BinarySearch(now, tag)
+			return !found
+		})
 		return &conflict{error: refusal, over: overSource, holders: a.sameNetwork(), freed: freed}
 	}
 }

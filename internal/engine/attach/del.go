@@ -221,7 +221,8 @@ func (d *deletion) unusedAddresses(hints Hints) []netip.Addr {
 	}
 	// What no link leads to, such as a virtual machine in the deleted container, has no traffic for the host to forward.
 	isOthersLink := func(place string) bool {
-		return link.Exists(place) && !slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == place })
+		return link.Exists(place) &&
+			!slices.ContainsFunc(hints.Prev.Interfaces, func(own cni.Interface) bool { return own.Name == place })
 	}
 	return slices.DeleteFunc(listed, func(addr netip.Addr) bool { return slices.ContainsFunc(scan.Places(addr), isOthersLink) })
 }

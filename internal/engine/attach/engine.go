@@ -110,7 +110,8 @@ func (e *Engine) Report(kind ledger.EventKind, about *ledger.Record, detail stri
 		e.restored = append(e.restored, detail)
 	}
 	about = cmp.Or(about, new(ledger.Record))
-	if event := (ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail}); e.Observe == nil || e.Observe(event) {
+	if event := (ledger.Event{Kind: kind, Plugin: e.plugin, Key: about.Key, Pod: about.Pod, Detail: detail}); e.Observe == nil ||
+		e.Observe(event) {
 		e.Ledger.Log(event)
 	}
 	if kind == ledger.Warned && e.Observe == nil {

@@ -31,7 +31,8 @@ const unlisted = "the runtime's GC list omits it"
 func (k *KeepList) omitsRecord(record *ledger.Record) string {
 	if k == nil || k.lists(ipam.OwnerOf(listedAs(record))) {
 		return ""
-	} else if asOf := ledger.Now().Add(-time.Since(k.AsOf)); record.Created.After(k.AsOf) && record.Began == 0 || record.Began > asOf && record.Began <= ledger.Now() {
+	} else if asOf := ledger.Now().Add(-time.Since(k.AsOf)); record.Created.After(k.AsOf) && record.Began == 0 ||
+		record.Began > asOf && record.Began <= ledger.Now() {
 		return ""
 	}
 	return unlisted

@@ -121,7 +121,8 @@ func (e *Engine) restoreRecords() (changed bool, _ error) {
 		}
 		wrong := e.LeasesOfOthers(record)
 		if len(wrong.Addresses) > 0 && e.stores().Reassign(wrong, ipam.OwnerOf(record.Key)) == nil {
-			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them", wrong.Addresses))
+			e.Report(ledger.Restored, record, fmt.Sprintf("put back its leases on %v, which named a container that does not have them",
+				wrong.Addresses))
 			changed = true
 		}
 	}
@@ -180,7 +181,8 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 			e.Report(ledger.Reaped, about, fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason))
 		}
 		for _, leftover := range a.Leftovers {
-			e.Report(ledger.Reaped, about, fmt.Sprintf("removed the reference plugins' %s (%s in %s): %s", leftover.Kind, leftover.Name, leftover.Where, a.Reason))
+			e.Report(ledger.Reaped, about, fmt.Sprintf("removed the reference plugins' %s (%s in %s): %s",
+				leftover.Kind, leftover.Name, leftover.Where, a.Reason))
 		}
 		for _, lease := range a.Leases {
 			migrate.ForgetFlannelPod(a.Key)

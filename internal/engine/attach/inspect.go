@@ -44,7 +44,8 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 			}
 		}
 		if len(missing) > 0 {
-			report.Drift = append(report.Drift, fmt.Sprintf("the firewall lacks %d of its entries, such as %s in %s", len(missing), missing[0].Text, missing[0].Backend))
+			report.Drift = append(report.Drift, fmt.Sprintf("the firewall lacks %d of its entries, such as %s in %s",
+				len(missing), missing[0].Text, missing[0].Backend))
 		}
 		reports[record.Tag()] = report
 	}
@@ -134,7 +135,9 @@ func (e *Engine) List() ([]Summary, error) {
 	}
 	list := []Summary{}
 	for _, entry := range entries {
-		if entry.Record != nil && !slices.ContainsFunc(entry.Record.Steps, func(step ledger.Step) bool { return !step.Loopback && (step.Group == nil || !step.Done) }) {
+		if entry.Record != nil && !slices.ContainsFunc(entry.Record.Steps, func(step ledger.Step) bool {
+			return !step.Loopback && (step.Group == nil || !step.Done)
+		}) {
 			continue
 		}
 		summary, err := e.summarize(entry.Tag, entry.Record)

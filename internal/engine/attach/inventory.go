@@ -192,7 +192,9 @@ func (e *Engine) unrecordedItems(a *reclaim.Attachment, pod ledger.Pod) (items [
 		}
 	}
 	for _, lease := range a.Leases {
-		add(LeaseItem, lease.Addr.String(), []netip.Addr{lease.Addr}, Thing{Kind: "lease", Text: filepath.Join(lease.Dir, lease.Addr.String())})
+		add(LeaseItem, lease.Addr.String(), []netip.Addr{lease.Addr}, Thing{
+			Kind: "lease", Text: filepath.Join(lease.Dir, lease.Addr.String()),
+		})
 	}
 	return items
 }

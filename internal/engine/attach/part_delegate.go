@@ -51,7 +51,8 @@ func (a *Attachment) Delegate(plugin ledger.Delegate) ([]byte, error) {
 	}
 	// A plugin that refuses an ADD may refuse its DEL for ever, so it gets one DEL and is then forgotten. A group's member
 	// that fails that DEL in another way may have got further, so it stays recorded.
-	if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Parent != nil && !delegate.SameRefusal(err, delErr) {
+	if _, delErr := a.call(plugin, "DEL", delegateTimeout); delErr != nil && a.record.Parent != nil &&
+		!delegate.SameRefusal(err, delErr) {
 		return nil, err
 	}
 	a.step().Delegate = nil
@@ -64,7 +65,8 @@ func (l *locked) unlessUninstalled(plugin ledger.Delegate, err error) error {
 	if !errors.Is(err, delegate.ErrNotFound) {
 		return err
 	}
-	l.Report(ledger.Warned, l.record, fmt.Sprintf("skipped the DEL of %s, which is not in %s; what it made outside the container may remain", plugin.Type, plugin.Path))
+	l.Report(ledger.Warned, l.record, fmt.Sprintf("skipped the DEL of %s, which is not in %s; what it made outside the container may remain",
+		plugin.Type, plugin.Path))
 	return nil
 }
 

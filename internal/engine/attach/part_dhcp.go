@@ -87,7 +87,8 @@ func (l *locked) releaseDHCP(lease ledger.DHCP) {
 		err = dhcp.Release(ns, lease.Link, *grant)
 	}
 	if err != nil {
-		l.Report(ledger.Warned, l.record, fmt.Sprintf("could not release %s, which its DHCP server keeps until the lease expires: %v", grant.Address, err))
+		l.Report(ledger.Warned, l.record, fmt.Sprintf("could not release %s, which its DHCP server keeps until the lease expires: %v",
+			grant.Address, err))
 	}
 }
 

@@ -93,7 +93,8 @@ func (a *Attachment) ensureFirewall(part ledger.Firewall, linked func() error) e
 		return holders[tag].standing
 	})
 	for tag, ports := range byHolder(won) {
-		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %v from %s, since %s", ports, a.describe(tag, holders[tag]), holders[tag].reason))
+		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %v from %s, since %s",
+			ports, a.describe(tag, holders[tag]), holders[tag].reason))
 		a.foundDead = append(a.foundDead, tag)
 	}
 	if errors.Is(err, ledger.ErrUnverified) {
@@ -140,12 +141,14 @@ func (a *Attachment) takeReferencePorts(ports *ledger.Ports, linked func() error
 			reason = "it is an earlier sandbox of the same pod"
 		default:
 			return &conflict{over: overPorts, unrecorded: true, ports: ports, error: cni.PortTaken.Errorf(
-				"host port %s is held by container %s of the reference portmap plugin; stop it, or if it is gone run: cleat gc --force %[2]s", contested, leftover.ContainerID)}
+				"host port %s is held by container %s of the reference portmap plugin; stop it, or if it is gone run: cleat gc --force %[2]s",
+				contested, leftover.ContainerID)}
 		}
 		if err := a.removeUnrecorded(&reclaim.Attachment{Leftovers: []migrate.Leftover{leftover}}); err != nil {
 			return fmt.Errorf("take host port %s from the reference portmap plugin: %w", contested, err)
 		}
-		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %s from container %s of the reference portmap plugin, since %s", contested, leftover.ContainerID, reason))
+		a.Report(ledger.TookOver, a.record, fmt.Sprintf("took %s from container %s of the reference portmap plugin, since %s",
+			contested, leftover.ContainerID, reason))
 	}
 	return nil
 }

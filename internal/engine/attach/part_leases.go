@@ -61,7 +61,9 @@ func (a *Attachment) Lease(request ipam.Request) (ips []cni.IP, err error) {
 		})
 	}
 	if errors.Is(err, ledger.ErrUnverified) || errors.Is(err, errReplaced) {
-		return nil, &conflict{error: cni.TryAgainLater.Errorf("%s: %w", request.Store.Dir, err), over: overFiles, unrecorded: true, request: &request}
+		return nil, &conflict{
+			error: cni.TryAgainLater.Errorf("%s: %w", request.Store.Dir, err), over: overFiles, unrecorded: true, request: &request,
+		}
 	} else if unavailable, blocked := errors.AsType[*ipam.UnavailableError](err); blocked {
 		return nil, a.leaseConflict(request, unavailable)
 	}
@@ -78,7 +80,8 @@ func (a *Attachment) leaseConflict(request ipam.Request, unavailable *ipam.Unava
 	c := &conflict{over: overLeases, unrecorded: true, request: &request}
 	recorded := map[netip.Addr]*ledger.Record{}
 	for _, record := range records {
-		if leases := record.Leases(); leases != nil && (leases.Dir == request.Store.Dir || slices.Contains(request.Siblings, leases.Dir)) {
+		if leases := record.Leases(); leases != nil &&
+			(leases.Dir == request.Store.Dir || slices.Contains(request.Siblings, leases.Dir)) {
 			for _, address := range leases.Addresses {
 				if unavailable.Blocks(address.Addr()) {
 					recorded[address.Addr()], c.holders = record, append(c.holders, record.Tag())
@@ -157,7 +160,9 @@ func (l *locked) isNewerThanRecord(lease ipam.Lease) bool {
 // withSiblings adds the other networks' stores to a request that leases from the node's subnet.
 func (e *Engine) withSiblings(request ipam.Request) ipam.Request {
 	if node, _ := e.Ledger.Node(); node != nil && !request.NodeWide {
-		request.NodeWide = slices.ContainsFunc(slices.Concat(request.Sets...), func(r ipam.Range) bool { return slices.ContainsFunc(node.Subnets, r.Subnet.Overlaps) })
+		request.NodeWide = slices.ContainsFunc(slices.Concat(request.Sets...), func(r ipam.Range) bool {
+			return slices.ContainsFunc(node.Subnets, r.Subnet.Overlaps)
+		})
 	}
 	if !request.NodeWide {
 		return request

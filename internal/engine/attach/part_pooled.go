@@ -40,7 +40,8 @@ func (a *Attachment) AllocateFromPools(part ledger.Pooled, request agentapi.Allo
 	var allocation agentapi.Allocation
 	var err error
 	a.outside(func() {
-		allocation, err = agentapi.Query[agentapi.Allocation](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access}, agentapi.Allocate, request, allocateTimeout)
+		allocation, err = agentapi.Query[agentapi.Allocation](agentapi.Cluster{RunDir: a.Ledger.RunDir, Access: part.Access},
+			agentapi.Allocate, request, allocateTimeout)
 	})
 	switch {
 	case err == nil:

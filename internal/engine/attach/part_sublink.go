@@ -58,7 +58,9 @@ func (l *locked) removeSublink(sub ledger.Sublink) error {
 // removeMovedSublink looks in the host's other namespaces, where the interface would keep an address that is about to
 // be freed.
 func (l *locked) removeMovedSublink(sub ledger.Sublink) error {
-	if !slices.ContainsFunc(l.record.Steps, func(step ledger.Step) bool { return step.Sublink != nil && (step.Done || !step.Failed.IsZero()) }) {
+	if !slices.ContainsFunc(l.record.Steps, func(step ledger.Step) bool {
+		return step.Sublink != nil && (step.Done || !step.Failed.IsZero())
+	}) {
 		return nil // Its ADD never finished, so nobody has had it to move.
 	}
 	if l.reason == "" {
@@ -109,7 +111,8 @@ func (l *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 	found, err := link.RestoreDevice(device)
 	if !found && err == nil && ns == nil {
 		if l.Death(l.record, "") == "" {
-			return l.unlessForced("the container", fmt.Errorf("%s stays in the container until that ends, since there is no way in; %w", device.Name, errOffHost))
+			return l.unlessForced("the container", fmt.Errorf("%s stays in the container until that ends, since there is no way in; %w",
+				device.Name, errOffHost))
 		} else if !device.Physical {
 			return nil // The kernel has deleted it.
 		} else if err := link.AwaitDevice(device); err != nil {
@@ -129,7 +132,9 @@ func (l *locked) returnDevice(sub ledger.Sublink, ns *kernel.Namespace) error {
 // device's name is known then.
 func (e *Engine) returnForeignDevice(key ledger.Key, ns *kernel.Namespace, configured ledger.Device, mac string, leased []netip.Addr) error {
 	device, err := link.MovedDevice(ns, key.IfName, configured, mac, leased)
-	if device == nil || slices.ContainsFunc(e.DeviceOwners(), func(r *ledger.Record) bool { return r.Device().Name == device.Name && e.Death(r, "") == "" }) {
+	if device == nil || slices.ContainsFunc(e.DeviceOwners(), func(r *ledger.Record) bool {
+		return r.Device().Name == device.Name && e.Death(r, "") == ""
+	}) {
 		return err
 	} else if err := link.MoveToHost(*device, ns, link.NewSublink(key.Tag()).Name); err != nil {
 		return err
@@ -149,7 +154,8 @@ func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
 		if record == nil || tag == a.Tag() {
 			continue
 		}
-		if sub := record.Sublink(); sub != nil && sub.Kind == ledger.IPVlan && sub.Master == master && !sub.InContainer && a.Sees(record) && a.Death(record, "") == "" {
+		if sub := record.Sublink(); sub != nil && sub.Kind == ledger.IPVlan &&
+			sub.Master == master && !sub.InContainer && a.Sees(record) && a.Death(record, "") == "" {
 			return record, sub.Mode
 		}
 	}

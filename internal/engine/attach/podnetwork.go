@@ -65,7 +65,8 @@ func (e *Engine) RetireGateways(networks, subnets []netip.Prefix) error {
 		if removeErr := link.RemoveAddress(gateway.Bridge, gateway.Address); removeErr != nil {
 			err = errors.Join(err, removeErr)
 		} else {
-			e.Report(ledger.Reaped, nil, fmt.Sprintf("removed %s from bridge %s: the node has another subnet now, and no container is left in that one", gateway.Address, gateway.Bridge))
+			e.Report(ledger.Reaped, nil, fmt.Sprintf("removed %s from bridge %s: the node has another subnet now, and no container is left in that one",
+				gateway.Address, gateway.Bridge))
 		}
 	}
 	return err

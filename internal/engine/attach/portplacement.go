@@ -124,7 +124,8 @@ func offersOf(record *ledger.Record) map[ledger.Claim]offer {
 func (r *replyPaths) choose(offers []offer, settled bool) offer {
 	chosen := offers[0]
 	worst, best := r.of(chosen.record, chosen.ports, chosen.mapping)
-	if worst == link.UnknownPath || worst == link.Symmetric || worst == link.Asymmetric && settled || best > link.NoReply && len(chosen.mapping.Sources) > 0 {
+	if worst == link.UnknownPath || worst == link.Symmetric || worst == link.Asymmetric && settled ||
+		best > link.NoReply && len(chosen.mapping.Sources) > 0 {
 		return chosen
 	}
 	for _, other := range offers[1:] {
@@ -173,7 +174,8 @@ func (e *Engine) placePorts(record *ledger.Record, settled bool) {
 	}
 	for winner, ports := range moved {
 		slices.SortFunc(ports, func(a, b ledger.Mapping) int { return int(a.HostPort) - int(b.HostPort) })
-		e.Report(ledger.TookOver, winner, fmt.Sprintf("took %v from another of the container's networks, since it answers by this one", ports[:min(10, len(ports))]))
+		e.Report(ledger.TookOver, winner, fmt.Sprintf("took %v from another of the container's networks, since it answers by this one",
+			ports[:min(10, len(ports))]))
 	}
 }
 

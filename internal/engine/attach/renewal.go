@@ -38,7 +38,8 @@ func (r Renewals) Enter(record *ledger.Record) (*kernel.Namespace, error) {
 		ns, _ = reclaim.Look(sandbox.Path)
 	}
 	if ns == nil {
-		return nil, fmt.Errorf("%s does not lead the renewer to the container's namespace; in a container, it needs the host's namespaces mounted there", sandbox.Path)
+		return nil, fmt.Errorf("%s does not lead the renewer to the container's namespace; in a container, it needs the host's namespaces mounted there",
+			sandbox.Path)
 	}
 	return ns, nil
 }
@@ -76,7 +77,9 @@ func (r Renewals) Settle(tag ledger.Tag, next ledger.DHCP, ns *kernel.Namespace)
 			err = r.withdraw(record, lease, ns)
 		}
 		if ns != nil && grant != nil && lease.Withdrawn {
-			err = errors.Join(err, ns.Do(func() error { return link.RestoreLeased(lease.Link, grant.Address, routesFor(*lease, *grant)) }))
+			err = errors.Join(err, ns.Do(func() error {
+				return link.RestoreLeased(lease.Link, grant.Address, routesFor(*lease, *grant))
+			}))
 			lease.Withdrawn, lease.Shelved = false, nil
 		}
 		regained := lease.Lost && grant != nil
@@ -90,7 +93,8 @@ func (r Renewals) Settle(tag ledger.Tag, next ledger.DHCP, ns *kernel.Namespace)
 		}
 		switch err = errors.Join(err, r.Ledger.Save(record)); {
 		case moved:
-			r.Report(ledger.Warned, record, fmt.Sprintf("its address has changed from %s to %s; its runtime knows only the old one, so replace the container", old.Address, lease))
+			r.Report(ledger.Warned, record, fmt.Sprintf("its address has changed from %s to %s; its runtime knows only the old one, so replace the container",
+				old.Address, lease))
 		case changed:
 			r.Report(ledger.Restored, record, fmt.Sprintf("its routes have changed with the lease of %s", lease))
 		case regained:
@@ -260,16 +264,21 @@ func (r Renewals) Adopt(served dhcp.Served, length time.Duration, orphaned func(
 		}
 		epoch := r.Epoch
 		found.Path, epoch.Host = served.Netns, r.Host
-		record = &ledger.Record{Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: &found}
+		record = &ledger.Record{
+			Key: served.Key, Pod: served.Pod, Created: time.Now().UTC(), Began: ledger.Now(), Epoch: epoch, Sandbox: &found,
+		}
 	case record.Sandbox == nil, !record.Sandbox.Matches(found.Identity):
 		return nil
 	}
 	lease, now := served.Lease, ledger.Now()
-	lease.Began, lease.Link, lease.Grant = now, way, &ledger.Grant{Address: served.Address, Renew: now, Rebind: now, Expire: now.Add(length)}
+	lease.Began, lease.Link, lease.Grant = now, way, &ledger.Grant{
+		Address: served.Address, Renew: now, Rebind: now, Expire: now.Add(length),
+	}
 	record.Steps = append(record.Steps, ledger.Step{Plugin: "dhcp", Done: true, Parts: ledger.Parts{DHCP: &lease}})
 	if err := r.Ledger.Save(record); err != nil {
 		return err
 	}
-	r.Report(ledger.TookOver, record, fmt.Sprintf("took the lease of %s over from the reference DHCP daemon, which has ended", served.Address))
+	r.Report(ledger.TookOver, record, fmt.Sprintf("took the lease of %s over from the reference DHCP daemon, which has ended",
+		served.Address))
 	return nil
 }

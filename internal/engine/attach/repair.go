@@ -124,7 +124,9 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	errs = append(errs, err)
 	// A call that takes longer is waiting for a third party, which may hang.
 	for deadline := time.Now().Add(5 * time.Second); pass.wait && len(skipped) > 0 && time.Now().Before(deadline); {
-		if time.Sleep(20 * time.Millisecond); slices.ContainsFunc(skipped, func(record *ledger.Record) bool { return !e.Ledger.InFlight(record.Tag()) }) {
+		if time.Sleep(20 * time.Millisecond); slices.ContainsFunc(skipped, func(record *ledger.Record) bool {
+			return !e.Ledger.InFlight(record.Tag())
+		}) {
 			skipped, err = e.repairAll(skipped, pass)
 			errs = append(errs, err)
 		}
@@ -134,9 +136,12 @@ func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired
 	results := []Repaired{}
 	for _, record := range records {
 		remaining := append([]string{}, after[record.Tag()].Drift...)
-		repaired := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool { return slices.Contains(remaining, fault) })
+		repaired := slices.DeleteFunc(append([]string{}, before[record.Tag()].Drift...), func(fault string) bool {
+			return slices.Contains(remaining, fault)
+		})
 		// What a DEL was taking apart meanwhile is no fault, even if a new ADD has followed.
-		if current, _ := e.Ledger.Load(record.Tag()); current == nil || !current.Created.Equal(record.Created) || len(repaired)+len(remaining) == 0 {
+		if current, _ := e.Ledger.Load(record.Tag()); current == nil ||
+			!current.Created.Equal(record.Created) || len(repaired)+len(remaining) == 0 {
 			continue
 		}
 		results = append(results, Repaired{record.Key, record.Pod, repaired, remaining})

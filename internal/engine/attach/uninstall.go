@@ -74,18 +74,24 @@ func (e *Engine) PlanHandover() (plan []Action, err error) {
 		}
 	}
 	if len(masqueraded) > 0 {
-		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error { return migrate.HandOver(masqueraded) }})
+		plan = append(plan, Action{"add the masquerade chains that the reference bridge plugin's DEL expects", func() error {
+			return migrate.HandOver(masqueraded)
+		}})
 	}
 	links, linksErr := e.Ledger.Localnets()
 	if len(links) > 0 {
 		plan = append(plan, Action{"leave route_localnet on for the reference portmap plugin", e.Firewall.DisownLocalnets})
 	}
 	if notes, _ := e.Ledger.AllShared(); slices.ContainsFunc(notes, func(made ledger.Shared) bool { return made.File != "" }) {
-		plan = append(plan, Action{"leave the overlay's devices, routes and files to flanneld", func() error { return e.disownOverlay(notes) }})
+		plan = append(plan, Action{"leave the overlay's devices, routes and files to flanneld", func() error {
+			return e.disownOverlay(notes)
+		}})
 	}
 	view, viewErr := e.Firewall.View()
 	if migrate.Shadowed(view) {
-		plan = append(plan, Action{"put the reference portmap plugin's chain ahead of Cleat's", func() error { return migrate.GiveWay(view) }})
+		plan = append(plan, Action{"put the reference portmap plugin's chain ahead of Cleat's", func() error {
+			return migrate.GiveWay(view)
+		}})
 	}
 	return plan, errors.Join(err, linksErr, viewErr)
 }
@@ -148,7 +154,9 @@ func (e *Engine) PlanErasure() (plan []Action, err error) {
 	}
 	for _, filter := range filters {
 		// The filter goes before the rules, which protect the link too.
-		plan = append(plan, Action{"remove the localnet filter of " + filter.Link, func() error { return firewall.EraseLocalnet(filter) }})
+		plan = append(plan, Action{"remove the localnet filter of " + filter.Link, func() error {
+			return firewall.EraseLocalnet(filter)
+		}})
 	}
 	if link.Steers() {
 		links = append(links, Action{fmt.Sprintf("delete the routing table %d and its rules", link.SteeringTable), link.RemoveSteering})
@@ -205,9 +213,12 @@ func planLinks(planned map[string]bool) (plan []Action, err error) {
 	links, err := link.ListOwned()
 	for _, owned := range links {
 		if len(owned.ForeignPorts) > 0 {
-			plan = append(plan, Action{Text: fmt.Sprintf("keep %s %s, which %s still use", owned.Kind, owned.Name, strings.Join(owned.ForeignPorts, ", "))})
+			plan = append(plan, Action{Text: fmt.Sprintf("keep %s %s, which %s still use",
+				owned.Kind, owned.Name, strings.Join(owned.ForeignPorts, ", "))})
 		} else if !planned[owned.Name] {
-			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error { return link.Delete(owned.HostLink) }})
+			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error {
+				return link.Delete(owned.HostLink)
+			}})
 		}
 	}
 	return plan, err
@@ -235,13 +246,16 @@ func (e *Engine) planOne(made ledger.Shared) (_ Action, needed bool) {
 	case made.Sysctl != "":
 		value, _ := made.Sysctl.Get()
 		name := strings.ReplaceAll(string(made.Sysctl), "/", ".")
-		return Action{Text: fmt.Sprintf("keep %s=1, which Cleat set and others may rely on by now; to undo it, run: sysctl %[1]s=0", name)}, value == "1"
+		return Action{Text: fmt.Sprintf("keep %s=1, which Cleat set and others may rely on by now; to undo it, run: sysctl %[1]s=0",
+			name)}, value == "1"
 	case made.File != "":
 		info, err := os.Lstat(made.File)
 		return Action{"remove " + made.File, func() error { return os.Remove(made.File) }}, err == nil && !info.IsDir()
 	case made.Store != "":
 		_, err := os.Stat(made.Store)
-		return Action{"remove " + made.Store + " unless others hold leases there", func() error { return ipam.RemoveEmpty(made.Store) }}, err == nil
+		return Action{"remove " + made.Store + " unless others hold leases there", func() error {
+			return ipam.RemoveEmpty(made.Store)
+		}}, err == nil
 	case link.GatewayInUse(made.Bridge, made.Gateway, e.Ledger):
 		return Action{Text: fmt.Sprintf("keep %s on bridge %s, whose other ports may use it", made.Gateway, made.Bridge)}, link.HasAddress(made.Bridge, made.Gateway)
 	}

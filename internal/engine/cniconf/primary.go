@@ -47,7 +47,9 @@ func (n Network) foreign(subnets []netip.Prefix) string {
 	for _, set := range review.Sets {
 		if len(kernel.OfFamily(subnets, kernel.FamilyOf(set[0].Start))) == 0 {
 			continue
-		} else if slices.ContainsFunc(subnets, func(own netip.Prefix) bool { return own.Contains(set[0].Start) && own.Contains(set[0].End) }) {
+		} else if slices.ContainsFunc(subnets, func(own netip.Prefix) bool {
+			return own.Contains(set[0].Start) && own.Contains(set[0].End)
+		}) {
 			return ""
 		}
 		return fmt.Sprintf("it leases from %s, and the node has %v", set[0].Subnet, subnets)

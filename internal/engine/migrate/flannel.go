@@ -18,7 +18,9 @@ import (
 
 var (
 	flannelChains = map[string]string{"nat": "FLANNEL-POSTRTG", "filter": "FLANNEL-FWD"}
-	flannelTables = []nft.TableID{{Family: nftables.TableFamilyIPv4, Name: "flannel-ipv4"}, {Family: nftables.TableFamilyIPv6, Name: "flannel-ipv6"}}
+	flannelTables = []nft.TableID{
+		{Family: nftables.TableFamilyIPv4, Name: "flannel-ipv4"}, {Family: nftables.TableFamilyIPv6, Name: "flannel-ipv6"},
+	}
 )
 
 func hasFlannelChains(place firewall.IPTables) bool {
@@ -63,7 +65,8 @@ func flannelRemoval(saved iptables.Saved) iptables.Script {
 	for table, own := range flannelChains {
 		for name, chain := range saved[table] {
 			for _, line := range chain.Rules {
-				if comment := line.Option("--comment"); name != own && (line.Target() == own || comment == "flanneld masq" || comment == "flanneld forward") {
+				if comment := line.Option("--comment"); name != own &&
+					(line.Target() == own || comment == "flanneld masq" || comment == "flanneld forward") {
 					script.Add(table, "-D", name, line.Text)
 				}
 			}

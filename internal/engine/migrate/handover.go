@@ -75,7 +75,8 @@ func addMasqueradeChains(tool iptables.Tool, family kernel.Family, records []*le
 	script, made := iptables.Script{}, map[string]bool{}
 	for _, record := range records {
 		name := "CNI-" + hash(record.Network+record.ContainerID, chainNameLength-len("CNI-"))
-		comment := fmt.Sprintf("-m comment --comment %q", fmt.Sprintf("%.255s", fmt.Sprintf("name: %q id: %q", record.Network, record.ContainerID)))
+		comment := fmt.Sprintf("-m comment --comment %q",
+			fmt.Sprintf("%.255s", fmt.Sprintf("name: %q id: %q", record.Network, record.ContainerID)))
 		for _, address := range Masqueraded(record) {
 			if kernel.FamilyOf(address.Addr()) != family || saved["nat"][name] != nil {
 				continue

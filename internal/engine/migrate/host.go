@@ -25,7 +25,8 @@ func findIFBs(query Query) (found []Leftover, err error) {
 	}
 	ifbs, err := shape.IFBs()
 	for _, ifb := range ifbs {
-		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && !ifb.Own && len(digits) == ownerDigits && strings.Trim(digits, "0123456789abcdef") == "" {
+		if digits, ok := strings.CutPrefix(ifb.Name, "bwp"); ok && !ifb.Own &&
+			len(digits) == ownerDigits && strings.Trim(digits, "0123456789abcdef") == "" {
 			found = append(found, Leftover{
 				Kind: IFB, Where: "links", Name: ifb.Name, Things: []string{"link " + ifb.Name}, Link: ifb.FedBy,
 				Owner: digits, removal: removal{alone: func() error { return link.Delete(ifb.HostLink) }},

@@ -88,7 +88,8 @@ func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptable
 		for _, jump := range jumps[name] {
 			script.Add("nat", "-D", jump.from, jump.Text)
 			leftover.Things = append(leftover.Things, "-t nat -A "+jump.from+" "+jump.Text)
-			_, _ = fmt.Sscanf(strings.TrimPrefix(jump.Option("--comment"), "dnat "), "name: %q id: %q", &leftover.Network, &leftover.ContainerID)
+			_, _ = fmt.Sscanf(strings.TrimPrefix(jump.Option("--comment"), "dnat "), "name: %q id: %q",
+				&leftover.Network, &leftover.ContainerID)
 			if kind == Masquerade {
 				leftover.addAddress(single(jump.Option("-s")))
 			}
@@ -100,7 +101,9 @@ func chains(place firewall.IPTables, tool iptables.Tool, nat map[string]*iptable
 			if err == nil && len(jumps[name]) == 0 {
 				leftover.addAddress(to.Addr()) // No packet gets here, so it holds no port.
 			} else if err == nil && portErr == nil {
-				mapping := ledger.Mapping{Protocol: ledger.Protocol(line.Option("-p")), HostIP: place.Family.Any(), HostPort: uint16(port)}
+				mapping := ledger.Mapping{
+					Protocol: ledger.Protocol(line.Option("-p")), HostIP: place.Family.Any(), HostPort: uint16(port),
+				}
 				if hostIP := single(line.Option("-d")); hostIP.IsValid() {
 					mapping.HostIP = hostIP
 				}

@@ -35,7 +35,9 @@ func readHostport(l *Leftover, rule nft.ForeignRule) {
 	}
 	l.ContainerID, l.Owner = rule.Comment, ContainerName(rule.Comment)
 	if to := rule.To.Addr(); to.IsValid() {
-		l.addMapping(ledger.Mapping{Protocol: rule.Protocol, HostIP: cmp.Or(rule.Destination, kernel.FamilyOf(to).Any()), HostPort: rule.Port}, rule.To)
+		l.addMapping(ledger.Mapping{
+			Protocol: rule.Protocol, HostIP: cmp.Or(rule.Destination, kernel.FamilyOf(to).Any()), HostPort: rule.Port,
+		}, rule.To)
 	} else {
 		l.addAddress(rule.Destination)
 	}
@@ -75,7 +77,9 @@ func findInNFT(view firewall.View, query Query) (found []Leftover, err error) {
 		}
 		delete(byComment, "")
 		for _, comment := range slices.Sorted(maps.Keys(byComment)) {
-			leftover := Leftover{Kind: form.kind, Where: "nftables table " + form.table.String(), Name: fmt.Sprintf("rules commented %q", comment)}
+			leftover := Leftover{
+				Kind: form.kind, Where: "nftables table " + form.table.String(), Name: fmt.Sprintf("rules commented %q", comment),
+			}
 			var chains []string
 			for _, rule := range byComment[comment] {
 				form.read(&leftover, rule)

@@ -52,7 +52,9 @@ func removeTogether(wall *firewall.Firewall, leftovers []Leftover) (err error) {
 		case one.alone != nil:
 			alone = append(alone, one.alone)
 		case one.script == nil:
-			tables[one.table] = removal{rules: append(tables[one.table].rules, one.rules...), chains: append(tables[one.table].chains, one.chains...)}
+			tables[one.table] = removal{
+				rules: append(tables[one.table].rules, one.rules...), chains: append(tables[one.table].chains, one.chains...),
+			}
 		default:
 			if scripts[one.tool] == nil {
 				scripts[one.tool] = iptables.Script{}

@@ -102,7 +102,10 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	if err != nil {
 		return nil, err
 	}
-	m := &importer{Observer: o, Scope: scope, byTag: map[string]*Attachment{}, byName: map[string][]*Attachment{}, later: map[*Attachment]*Attachment{}}
+	m := &importer{
+		Observer: o, Scope: scope, byTag: map[string]*Attachment{},
+		byName: map[string][]*Attachment{}, later: map[*Attachment]*Attachment{},
+	}
 	m.findStores()
 	// Processes are looked for after these and before the address scan. So another program's ADD that has made one of
 	// these is either found running, or has left its link for the scan.
@@ -221,7 +224,9 @@ func (m *importer) addLease(lease ipam.Lease) {
 		a = m.add(&Attachment{Key: key})
 	case a == nil:
 		a = m.add(&Attachment{Key: key, Tag: key.Tag()})
-	case a.Record != nil && slices.ContainsFunc(a.Record.Steps, func(step ledger.Step) bool { return step.Delegate != nil && !step.Delegate.Chained }):
+	case a.Record != nil && slices.ContainsFunc(a.Record.Steps, func(step ledger.Step) bool {
+		return step.Delegate != nil && !step.Delegate.Chained
+	}):
 		return // A third party's lease goes by that plugin's DEL.
 	case a.State == Dead:
 		if m.later[a] == nil {

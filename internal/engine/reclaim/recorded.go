@@ -56,7 +56,8 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 	}
 	// Reaping a pod's record takes all its networks along.
 	for _, member := range cmp.Or(record.Group(), new(ledger.Group)).Members {
-		if other, _ := o.Ledger.Load(member.Tag()); !known && other != nil && other.Group() == nil && other.Sandbox != nil && other.Sandbox.Same(*sandbox) {
+		if other, _ := o.Ledger.Load(member.Tag()); !known && other != nil && other.Group() == nil &&
+			other.Sandbox != nil && other.Sandbox.Same(*sandbox) {
 			e.Link = cmp.Or(e.Link, o.evidenceOf(other, "", true).Link)
 		}
 	}
@@ -181,7 +182,8 @@ func (o *Observer) successor(record *ledger.Record) string {
 		return o.Arriving.Path
 	}
 	for _, other := range o.Records() {
-		if other.Epoch.ID == o.Epoch.ID && other.Epoch.Host.Matches(o.Host) && succeeds(other.Sandbox) && (other.Follows(record) || o.Confirmed(other)) {
+		if other.Epoch.ID == o.Epoch.ID && other.Epoch.Host.Matches(o.Host) &&
+			succeeds(other.Sandbox) && (other.Follows(record) || o.Confirmed(other)) {
 			return other.String()
 		}
 	}

@@ -132,8 +132,9 @@ func (m *importer) networkOf(a *Attachment, addr netip.Addr) ledger.Store {
 	seen := m.scan.NetworkOf(addr)
 	// With no route to the address, only a masquerade rule tells a routed network from one that the host cannot see.
 	if a.leases(addr) && (m.Request == nil || !m.Request.Contains(addr)) {
-		seen.Routed = seen.Routed && (slices.ContainsFunc(a.Leftovers, func(l migrate.Leftover) bool { return l.Kind == migrate.Masquerade }) ||
-			a.Tagged != nil && slices.Contains(a.Tagged.Claims, ledger.Masqueraded.Claim(addr)))
+		seen.Routed = seen.Routed &&
+			(slices.ContainsFunc(a.Leftovers, func(l migrate.Leftover) bool { return l.Kind == migrate.Masquerade }) ||
+				a.Tagged != nil && slices.Contains(a.Tagged.Claims, ledger.Masqueraded.Claim(addr)))
 	}
 	return seen
 }
@@ -165,14 +166,16 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 	if a.ContainerID != "" && a.ContainerID != m.ArrivingID && slices.Contains(m.adding, a.ContainerID) {
 		e.Adding = "its ADD is running"
 	}
-	if a.ContainerID == "" && a.Tagged == nil && len(a.Addresses()) == 0 && slices.ContainsFunc(m.adding, func(id string) bool { return id != m.ArrivingID }) {
+	if a.ContainerID == "" && a.Tagged == nil && len(a.Addresses()) == 0 &&
+		slices.ContainsFunc(m.adding, func(id string) bool { return id != m.ArrivingID }) {
 		e.Adding = "an ADD that may be about to use it is running"
 	}
 	for _, lease := range a.Leases {
 		if m.Omitted != nil {
 			e.Omitted = m.Omitted(lease)
 		}
-		if !m.seesAll && a.Tagged == nil && a.IfName != "" && e.Omitted == "" && m.networkOf(a, lease.Addr).Routed && time.Since(lease.Written).Abs() < foreignAddTime {
+		if !m.seesAll && a.Tagged == nil && a.IfName != "" && e.Omitted == "" &&
+			m.networkOf(a, lease.Addr).Routed && time.Since(lease.Written).Abs() < foreignAddTime {
 			e.Doubt = "its ADD may still be running"
 		}
 	}
@@ -233,7 +236,9 @@ func (o *Observer) Gone(addresses []netip.Addr) bool {
 	}
 	var e Evidence
 	for _, addr := range addresses {
-		e.Addresses = append(e.Addresses, Address{Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.UnknownPort(scan.NetworkOf(addr), true)})
+		e.Addresses = append(e.Addresses, Address{
+			Addr: addr, Places: scan.Places(addr), Routed: true, Hiding: scan.UnknownPort(scan.NetworkOf(addr), true),
+		})
 	}
 	state, _ := Judge(e)
 	return state == Dead

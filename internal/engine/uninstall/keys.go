@@ -69,8 +69,11 @@ func planLosses(engine *attach.Engine, binDir, confDir string, handover bool) (n
 		if i < 0 {
 			i, loss = slices.IndexFunc(summary.Ports, ledger.Mapping.IsRange), "cannot publish a range"
 		}
-		if i >= 0 && summary.State != reclaim.Dead && slices.ContainsFunc(summary.Record.Steps, func(step ledger.Step) bool { return step.Plugin == "portmap" }) {
-			notes = append(notes, attach.Action{Text: fmt.Sprintf("warn that %s keeps %s as it is only while it runs: the old portmap %s", summary.Record, summary.Ports[i], loss)})
+		if i >= 0 && summary.State != reclaim.Dead && slices.ContainsFunc(summary.Record.Steps, func(step ledger.Step) bool {
+			return step.Plugin == "portmap"
+		}) {
+			notes = append(notes, attach.Action{Text: fmt.Sprintf("warn that %s keeps %s as it is only while it runs: the old portmap %s",
+				summary.Record, summary.Ports[i], loss)})
 		}
 	}
 	return notes, err

@@ -20,7 +20,9 @@ func PlanOverlay(engine *attach.Engine, one ledger.Overlay) []attach.Action {
 			}
 			return engine.Ledger.ForgetShared(ledger.Shared{File: one.SubnetFile})
 		}},
-		{Text: fmt.Sprintf("delete the devices and routes of overlay %d", one.Slot), Do: func() error { return link.RemoveOverlay(one.Slot) }},
+		{Text: fmt.Sprintf("delete the devices and routes of overlay %d", one.Slot), Do: func() error {
+			return link.RemoveOverlay(one.Slot)
+		}},
 		{Text: "remove its rules", Do: func() error { return engine.Firewall.RemoveOverlay(one) }},
 	}
 }

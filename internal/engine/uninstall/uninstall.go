@@ -41,7 +41,8 @@ func Plan(engine *attach.Engine, binDir, confDir string, handover bool) (plan []
 	}
 	// The old plugins' first call must find these done.
 	handing, err := engine.PlanHandover()
-	note := attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc", filepath.Join(binDir, "cleat"))}
+	note := attach.Action{Text: fmt.Sprintf("keep the running containers' records and rules; as they end, run: %s gc",
+		filepath.Join(binDir, "cleat"))}
 	return append(slices.Concat(written, handing, plan, losses), note), err
 }
 

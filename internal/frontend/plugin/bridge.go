@@ -64,7 +64,8 @@ func (b *bridge) prepare(c *call) (err error) {
 	case b.DisableContainerInterface && b.addresses.configured():
 		return invalid("disableContainerInterface", "an interface that stays down cannot have ipam; keep one")
 	case !cni.ValidLinkName(b.shared().GatewayLink()):
-		return invalid("bridge", "the gateway of VLAN %d would be called %s, which is too long for a link; shorten the bridge's name", b.VLAN, b.shared().GatewayLink())
+		return invalid("bridge", "the gateway of VLAN %d would be called %s, which is too long for a link; shorten the bridge's name",
+			b.VLAN, b.shared().GatewayLink())
 	}
 	return b.addresses.requireFor(c.version)
 }
@@ -80,7 +81,8 @@ func (b *bridge) shared() ledger.Bridge {
 
 func (b *bridge) prepareLink(c *call) (err error) {
 	b.mac, err = c.requestedMAC()
-	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTUFor("mtu", b.MTU, b.addresses.gateways()), c.refuseUnknownArgs())
+	return cmp.Or(err, validateBridgeName("bridge", b.Bridge), validateMTUFor("mtu", b.MTU, b.addresses.gateways()),
+		c.refuseUnknownArgs())
 }
 
 func (b *bridge) add(c *call, a *attach.Attachment) (_ cni.Result, err error) {
@@ -138,11 +140,15 @@ func (b *bridge) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 			veth.Bridge.Gateways = append(veth.Bridge.Gateways, netip.PrefixFrom(ip.Gateway, ip.Address.Bits()))
 		}
 		everywhere := netip.PrefixFrom(kernel.FamilyOf(ip.Address.Addr()).Any(), 0)
-		if b.IsDefaultGateway && !slices.ContainsFunc(result.Routes, func(r cni.Route) bool { return r.Dst == everywhere && r.Gateway.IsValid() }) {
+		if b.IsDefaultGateway && !slices.ContainsFunc(result.Routes, func(r cni.Route) bool {
+			return r.Dst == everywhere && r.Gateway.IsValid()
+		}) {
 			result.Routes = append(result.Routes, cni.Route{Dst: everywhere, Gateway: ip.Gateway})
 		}
 	}
-	veth.Bridge.Siblings = slices.DeleteFunc(b.addresses.gateways(), func(p netip.Prefix) bool { return slices.Contains(veth.Bridge.Gateways, p) })
+	veth.Bridge.Siblings = slices.DeleteFunc(b.addresses.gateways(), func(p netip.Prefix) bool {
+		return slices.Contains(veth.Bridge.Gateways, p)
+	})
 	veth.Addresses, veth.Routes = onInterface(&result, 2), withGateways(result)
 	// Only now is it known what a third party gives.
 	return withDNS(result, b.DNS), veth, validateMTUFor("mtu", b.MTU, veth.Addresses)
@@ -224,7 +230,8 @@ func (k vlanKeys) parseVLANs() (*ledger.VLANs, error) {
 			tagged[*entry.ID] = true
 		}
 		if entry.MinID != nil {
-			if err := cmp.Or(validateRange(at+".minID", *entry.MinID, 1, link.MaxVLAN), validateRange(at+".maxID", *entry.MaxID, *entry.MinID, link.MaxVLAN)); err != nil {
+			if err := cmp.Or(validateRange(at+".minID", *entry.MinID, 1, link.MaxVLAN),
+				validateRange(at+".maxID", *entry.MaxID, *entry.MinID, link.MaxVLAN)); err != nil {
 				return nil, err
 			}
 			for id := *entry.MinID; id <= *entry.MaxID; id++ {

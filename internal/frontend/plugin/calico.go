@@ -95,7 +95,8 @@ func (k *calico) prepare(c *call) (err error) {
 		return invalid("device_type", "%.40q is not veth or netkit", k.DeviceType)
 	}
 	k.routed = routed{dns: k.DNS, alwaysDefault: k.IncludeDefaultRoutes}
-	if err := cmp.Or(k.validate(), validateRange("num_queues", k.NumQueues, 0, 4096), validateMTU("mtu", k.MTU), k.findMTU()); err != nil {
+	if err := cmp.Or(k.validate(), validateRange("num_queues", k.NumQueues, 0, 4096),
+		validateMTU("mtu", k.MTU), k.findMTU()); err != nil {
 		return err
 	}
 	if c.verb == "ADD" {
@@ -174,7 +175,8 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 	veth.Routed.MAC, veth.Queues = calicoHostMAC, k.NumQueues
 	forwarding := &ledger.Tuning{Sysctls: map[kernel.Sysctl]string{}}
 	for _, address := range veth.Addresses {
-		forwarding.Sysctls[kernel.Forwarding(kernel.FamilyOf(address.Addr()))] = map[bool]string{false: "0", true: "1"}[k.ContainerSettings.AllowIPForwarding]
+		forwarding.Sysctls[kernel.Forwarding(kernel.FamilyOf(address.Addr()))] = map[bool]string{false: "0",
+			true: "1"}[k.ContainerSettings.AllowIPForwarding]
 	}
 	if result, err = k.make(c, a, ledger.Parts{Veth: veth, Tuning: forwarding}, result); err != nil {
 		return result, err
@@ -184,7 +186,10 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 		return result, nil
 	}
 	addresses := texts(veth.Addresses)
-	values := map[string]string{calicoPrefix + "podIP": addresses[0], calicoPrefix + "podIPs": strings.Join(addresses, ","), calicoPrefix + "containerID": c.key.ContainerID}
+	values := map[string]string{
+		calicoPrefix + "podIP": addresses[0], calicoPrefix + "podIPs": strings.Join(addresses, ","),
+		calicoPrefix + "containerID": c.key.ContainerID,
+	}
 	if err := a.Annotate(k.cluster(c).Access, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Timeout); err != nil {
 		return result, err
 	}

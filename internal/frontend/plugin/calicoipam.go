@@ -76,7 +76,8 @@ func requirePools(key string, pools []string, subnets []netip.Prefix) error {
 	}) {
 		return nil
 	}
-	return cni.UnsupportedField.Errorf("%s (set to %.80q) is not supported: addresses come from the node's subnet, %s, not from Calico's pools; remove it, or %s", key, pools, subnets[0], keepCalico)
+	return cni.UnsupportedField.Errorf("%s (set to %.80q) is not supported: addresses come from the node's subnet, %s, not from Calico's pools; remove it, or %s",
+		key, pools, subnets[0], keepCalico)
 }
 
 func (p *calicoIPAM) add(c *call, a *attach.Attachment) (cni.Result, error) {
@@ -117,7 +118,8 @@ func (k *calico) annotatedAddresses(name string) (addresses []netip.Prefix, _ er
 func (k *calico) forIPAM(c *call) (*call, error) {
 	for _, name := range []string{"floatingIPs", "allowedSourcePrefixes"} {
 		if values, err := k.annotated(name); err != nil || len(values) > 0 {
-			return nil, cmp.Or(err, cni.UnsupportedField.Errorf("annotation %s%s is not supported; remove it, or %s", calicoPrefix, name, keepCalico))
+			return nil, cmp.Or(err, cni.UnsupportedField.Errorf("annotation %s%s is not supported; remove it, or %s",
+				calicoPrefix, name, keepCalico))
 		}
 	}
 	var keys cni.Object
@@ -126,12 +128,14 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 	reserved, reservedErr := k.annotatedAddresses("ipAddrs")
 	unreserved, unreservedErr := k.annotatedAddresses("ipAddrsNoIpam")
 	families, familiesErr := k.annotated("ipFamilies")
-	if err := cmp.Or(reservedErr, unreservedErr, familiesErr, usePodCIDRs(ipam, func() ([]netip.Prefix, error) { return k.podCIDRs(c) })); err != nil {
+	if err := cmp.Or(reservedErr, unreservedErr, familiesErr,
+		usePodCIDRs(ipam, func() ([]netip.Prefix, error) { return k.podCIDRs(c) })); err != nil {
 		return nil, err
 	}
 	if len(unreserved) > 0 {
 		if len(reserved) > 0 || !k.FeatureControl.IPAddrsNoIPAM {
-			return nil, invalid("annotation "+calicoPrefix+"ipAddrsNoIpam", "it needs feature_control.ip_addrs_no_ipam, and cannot go with ipAddrs")
+			return nil, invalid("annotation "+calicoPrefix+"ipAddrsNoIpam",
+				"it needs feature_control.ip_addrs_no_ipam, and cannot go with ipAddrs")
 		}
 		fixed := new(static)
 		for _, address := range unreserved {
@@ -206,5 +210,6 @@ func (k *calico) podCIDRs(c *call) ([]netip.Prefix, error) {
 		return node.Subnets, nil
 	}
 	host, _ := os.Hostname()
-	return agentapi.Query[[]netip.Prefix](k.cluster(c), agentapi.GetPodCIDRs, cmp.Or(k.Kubernetes.NodeName, k.Nodename, strings.ToLower(host)), agentapi.Timeout)
+	return agentapi.Query[[]netip.Prefix](k.cluster(c), agentapi.GetPodCIDRs,
+		cmp.Or(k.Kubernetes.NodeName, k.Nodename, strings.ToLower(host)), agentapi.Timeout)
 }

@@ -58,7 +58,9 @@ func (c *call) with(config []byte) *call {
 
 func (c *call) target() attach.Target {
 	override := c.getenv("CNI_NETNS_OVERRIDE")
-	return attach.Target{Key: c.key, Pod: c.pod(), Netns: c.netns, Parent: c.parent, AllowHost: override == "1" || strings.EqualFold(override, "true")}
+	return attach.Target{
+		Key: c.key, Pod: c.pod(), Netns: c.netns, Parent: c.parent, AllowHost: override == "1" || strings.EqualFold(override, "true"),
+	}
 }
 
 // requested is what the runtime asks for one container.
@@ -174,8 +176,11 @@ func (c *call) decode(into any) error {
 	err := json.Unmarshal(c.stdin, into)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		// The path has the Go name of each embedded struct on the way.
-		path := slices.DeleteFunc(strings.Split(wrong.Field, "."), func(name string) bool { return strings.HasSuffix(name, "Keys") || name == "Config" })
-		return cni.DecodingFailure.Errorf("%s: got %s, want %s", cmp.Or(strings.Join(path, "."), "the configuration"), wrong.Value, describeType(wrong.Type))
+		path := slices.DeleteFunc(strings.Split(wrong.Field, "."), func(name string) bool {
+			return strings.HasSuffix(name, "Keys") || name == "Config"
+		})
+		return cni.DecodingFailure.Errorf("%s: got %s, want %s",
+			cmp.Or(strings.Join(path, "."), "the configuration"), wrong.Value, describeType(wrong.Type))
 	} else if err != nil {
 		return cni.DecodingFailure.Errorf("the configuration is not valid JSON in UTF-8: %w", err)
 	}
@@ -211,7 +216,8 @@ func (c *call) forContainer() bool { return c.key.ContainerID != "" }
 
 func (c *call) needPrev() error {
 	if c.prev == nil && c.forContainer() {
-		return invalid("prevResult", "it is missing; %s must follow the plugin that makes the interface, in a configuration list", c.plugin)
+		return invalid("prevResult",
+			"it is missing; %s must follow the plugin that makes the interface, in a configuration list", c.plugin)
 	}
 	return nil
 }
@@ -234,7 +240,9 @@ func (c *call) keepList() (*attach.KeepList, error) {
 		if err := json.Unmarshal(list, &owners); list != nil && err != nil {
 			return nil, cni.DecodingFailure.Errorf("cni.dev/valid-attachments: %w", err)
 		}
-		keep.Owners = append(keep.Owners, slices.DeleteFunc(owners, func(owner ipam.Owner) bool { return slices.Contains(keep.Owners, owner) })...)
+		keep.Owners = append(keep.Owners, slices.DeleteFunc(owners, func(owner ipam.Owner) bool {
+			return slices.Contains(keep.Owners, owner)
+		})...)
 	}
 	// A list that is misread would have living containers removed.
 	if slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == "" || owner.IfName == "" }) {

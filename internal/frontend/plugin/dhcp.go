@@ -72,7 +72,8 @@ func (d *dhcpClient) check(c *call, ns *kernel.Namespace, _ bool) error {
 	case step == nil && d.referenceRuns():
 		return nil
 	case step == nil:
-		return c.unlessIntact(ns, c.key.IfName, c.prev, cni.UnknownContainer.Errorf("%s has no DHCP lease that anybody renews; replace the container", c.key))
+		return c.unlessIntact(ns, c.key.IfName, c.prev,
+			cni.UnknownContainer.Errorf("%s has no DHCP lease that anybody renews; replace the container", c.key))
 	case step.DHCP.Lost:
 		return step.DHCP.Check()
 	}

@@ -85,7 +85,9 @@ func (f *forwarding) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	}
 	parts := ledger.Parts{Firewall: &ledger.Firewall{Driver: driver, Forward: forward}}
 	if f.IngressPolicy != "open" {
-		parts.Firewall.Isolation = &ledger.Isolation{Bridge: c.prev.Interfaces[0].Name, Within: f.IngressPolicy == "isolated", Families: families}
+		parts.Firewall.Isolation = &ledger.Isolation{
+			Bridge: c.prev.Interfaces[0].Name, Within: f.IngressPolicy == "isolated", Families: families,
+		}
 	}
 	if f.IngressPolicy == "isolated" {
 		// Without br_netfilter, no rule sees what the bridge itself forwards.

@@ -54,7 +54,8 @@ func (f *flannel) prepare(c *call) (err error) {
 	if f.inner, err = c.delegateTo("delegate", config); err != nil {
 		return err
 	}
-	if _, exempts := f.inner.plugin.(interface{ prepareExempt(bool) error }); !exempts && (f.IPMasqExempt != nil || f.Delegate.Get("ipMasqExempt") != nil) {
+	if _, exempts := f.inner.plugin.(interface{ prepareExempt(bool) error }); !exempts &&
+		(f.IPMasqExempt != nil || f.Delegate.Get("ipMasqExempt") != nil) {
 		return invalid("ipMasqExempt", "the delegate %s would ignore it; use Cleat's bridge or ptp", f.inner.call.plugin)
 	}
 	// The gateway of an earlier subnet stays beside the new one until its last pod has gone.
@@ -109,7 +110,8 @@ func (f *flannel) complete(c *call) ([]byte, error) {
 func (f *flannel) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	a.Primary = true
 	if _, sublink := f.inner.plugin.(*macvlan); a.Ledger.Policed() && (f.inner.plugin == nil || sublink) {
-		return cni.Result{}, cni.UnsupportedField.Errorf("delegate.type: NetworkPolicy cannot be enforced on this %s; use Cleat's bridge or ptp, or run cleatd without --network-policy", f.inner.call.plugin)
+		return cni.Result{}, cni.UnsupportedField.Errorf("delegate.type: NetworkPolicy cannot be enforced on this %s; use Cleat's bridge or ptp, or run cleatd without --network-policy",
+			f.inner.call.plugin)
 	}
 	if err := a.RetireGateways(f.env.Networks, f.env.Subnets); err != nil {
 		a.Warn("%v", err)

@@ -60,7 +60,9 @@ func (g *group) resolver() multinet.Resolver {
 }
 
 func (g *group) sandbox(members []ledger.Member, selections []multinet.Selection) *multinet.Sandbox {
-	sandbox := &multinet.Sandbox{ContainerID: g.key.ContainerID, IfName: g.key.IfName, Args: g.argList(), RuntimeConfig: g.runtimeConfig(), Members: members}
+	sandbox := &multinet.Sandbox{
+		ContainerID: g.key.ContainerID, IfName: g.key.IfName, Args: g.argList(), RuntimeConfig: g.runtimeConfig(), Members: members,
+	}
 	sandbox.Devices = sync.OnceValues(func() (map[string][]string, error) {
 		return agentapi.Query[map[string][]string](g.cluster, agentapi.GetDevices, g.pod(), agentapi.Timeout)
 	})
@@ -100,7 +102,9 @@ func (g *group) plan(own *conflist.List) (_ []ledger.Member, err error) {
 	if auxiliary != nil {
 		first := sandbox.Members[0]
 		first.Network = auxiliary.Name
-		sandbox.Members, err = append(sandbox.Members, ledger.Member{Key: first.Key, List: cni.JSON(auxiliary), Args: first.Args, Capabilities: first.Capabilities}), g.runner().Find(auxiliary)
+		sandbox.Members, err = append(sandbox.Members, ledger.Member{
+			Key: first.Key, List: cni.JSON(auxiliary), Args: first.Args, Capabilities: first.Capabilities,
+		}), g.runner().Find(auxiliary)
 	}
 	return sandbox.Members, err
 }
@@ -139,7 +143,9 @@ func (g *group) add(own *conflist.List) (out []byte, err error) {
 		return nil, err
 	}
 	defer parent.Close()
-	recorded := ledger.Group{Call: *g.asThirdParty().Delegate, Annotation: g.found.Annotations[multinet.NetworksAnnotation], Members: members}
+	recorded := ledger.Group{
+		Call: *g.asThirdParty().Delegate, Annotation: g.found.Annotations[multinet.NetworksAnnotation], Members: members,
+	}
 	if err := parent.Add(g.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
 		return nil, err
 	}
@@ -192,14 +198,17 @@ func (g *group) finish(members []ledger.Member) ([]cni.Result, error) {
 	}
 	for _, member := range multinet.IgnoredRequests(members, exits) {
 		g.post(agentapi.Event{Warning: true, Reason: "NoDefaultRoute", Message: fmt.Sprintf(
-			"default-route has no effect on %s: %s has no gateway, or another network has the route; name a gateway, or 0.0.0.0 for the link itself", member.IfName, member.Name)})
+			"default-route has no effect on %s: %s has no gateway, or another network has the route; name a gateway, or 0.0.0.0 for the link itself",
+			member.IfName, member.Name)})
 	}
 	results := multinet.Results(members, exits)
 	published := make(chan error, 1)
 	go func() {
 		var err error
 		if g.connected {
-			status := agentapi.Annotation{Pod: g.found.Pod, Values: map[string]string{multinet.StatusAnnotation: multinet.Status(members, results)}}
+			status := agentapi.Annotation{
+				Pod: g.found.Pod, Values: map[string]string{multinet.StatusAnnotation: multinet.Status(members, results)},
+			}
 			err = g.cluster.Tell(agentapi.Annotate, status, agentapi.Timeout)
 		}
 		published <- err

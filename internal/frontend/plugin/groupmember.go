@@ -38,7 +38,9 @@ func prepareMember(member ledger.Member, prev *cni.Result, netns string) (list *
 	if list, err = conflist.Parse(member.List); err != nil {
 		return nil, a, nil, err
 	}
-	a = conflist.Attachment{ContainerID: member.ContainerID, Netns: netns, IfName: member.IfName, Args: member.Args, Capabilities: map[string]any{}}
+	a = conflist.Attachment{
+		ContainerID: member.ContainerID, Netns: netns, IfName: member.IfName, Args: member.Args, Capabilities: map[string]any{},
+	}
 	for name, value := range member.Capabilities {
 		a.Capabilities[name] = value
 	}
@@ -134,20 +136,21 @@ func (g *group) attach(members []ledger.Member, i int) error {
 	if member.Name == "" {
 		prev = members[0].Result
 	}
-	return g.replay(*member, prev, g.netns, func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
-		runner, first := g.runner(), prev == nil
-		a.Previous, runner.Intercept = prev, func(path string, stdin []byte) ([]byte, error) {
-			defer func() { first = false }()
-			return g.runPlugin(*member, path, stdin, first)
-		}
-		progress, err := runner.Apply(ctx, list, a)
-		if err != nil {
+	return g.replay(*member, prev, g.netns,
+		func(ctx context.Context, list *conflist.List, a conflist.Attachment, prev spec.Result) error {
+			runner, first := g.runner(), prev == nil
+			a.Previous, runner.Intercept = prev, func(path string, stdin []byte) ([]byte, error) {
+				defer func() { first = false }()
+				return g.runPlugin(*member, path, stdin, first)
+			}
+			progress, err := runner.Apply(ctx, list, a)
+			if err != nil {
+				return err
+			}
+			result, err := cni.DecodeResult(cni.JSON(progress.Result), cni.Version(progress.Result.Version()))
+			member.Result = &result
 			return err
-		}
-		result, err := cni.DecodeResult(cni.JSON(progress.Result), cni.Version(progress.Result.Version()))
-		member.Result = &result
-		return err
-	})
+		})
 }
 
 // runPlugin runs one ADD as a step of the member's record: Cleat's own in this process, and a third party's once it is recorded.

@@ -40,13 +40,16 @@ func deviceSource(c *call) attach.Source {
 	}
 	_ = c.decode(&keys) // A key of the wrong type is left out.
 	source := ipamSource(c)
-	source.Device = &ledger.Device{Name: keys.Device, Bus: cmp.Or(keys.RuntimeConfig.DeviceID, keys.PCIBusID), Settings: ledger.LinkSettings{MAC: keys.HWAddr}}
+	source.Device = &ledger.Device{
+		Name: keys.Device, Bus: cmp.Or(keys.RuntimeConfig.DeviceID, keys.PCIBusID), Settings: ledger.LinkSettings{MAC: keys.HWAddr},
+	}
 	return source
 }
 
 func (d *hostDevice) prepare(c *call) error {
 	for _, d.selector = range []setting{
-		{"device", d.Device}, {"hwaddr", d.HWAddr}, {"kernelpath", d.KernelPath}, {"runtimeConfig.deviceID", c.RuntimeConfig.DeviceID}, {"pciBusID", d.PCIBusID},
+		{"device", d.Device}, {"hwaddr", d.HWAddr}, {"kernelpath", d.KernelPath},
+		{"runtimeConfig.deviceID", c.RuntimeConfig.DeviceID}, {"pciBusID", d.PCIBusID},
 	} {
 		if d.selector.value != "" {
 			break
@@ -116,11 +119,13 @@ func (d *hostDevice) find(engine *attach.Engine) (device *ledger.Device, _ error
 		return device, err
 	}
 	for _, record := range engine.DeviceOwners() {
-		if moved := record.Device(); moved.Name == name || moved.Settings.MAC == d.HWAddr && d.HWAddr != "" || moved.Bus == filepath.Base(d.dir) {
+		if moved := record.Device(); moved.Name == name || moved.Settings.MAC == d.HWAddr && d.HWAddr != "" ||
+			moved.Bus == filepath.Base(d.dir) {
 			return nil, invalid(d.selector.key, "%s has been moved to %s, and can be in one container at a time", moved.Name, record)
 		}
 	}
-	return nil, invalid(d.selector.key, "the host has no link for %.200q; see that it is there, has a driver and is in no other container", d.selector.value)
+	return nil, invalid(d.selector.key, "the host has no link for %.200q; see that it is there, has a driver and is in no other container",
+		d.selector.value)
 }
 
 func (d *hostDevice) add(c *call, a *attach.Attachment) (result cni.Result, err error) {

@@ -13,7 +13,8 @@ import (
 
 // requestedMAC returns the address that the runtime asks for the container's interface, if any.
 func (c *call) requestedMAC() (string, error) {
-	return parseMAC(setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"args.cni.mac", c.Args.CNI.MAC}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
+	return parseMAC(setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"args.cni.mac", c.Args.CNI.MAC},
+		setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
 }
 
 // onInterface gives a result's addresses to one of its interfaces, and returns them.

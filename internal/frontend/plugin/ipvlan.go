@@ -20,7 +20,8 @@ func (v *ipvlan) prepare(c *call) error {
 	inherits := c.prev != nil && v.Master == "" && v.MasterSubnet == ""
 	if inherits && c.verb == "ADD" {
 		if len(c.prev.Interfaces) != 1 {
-			return invalid("master", "it is not set, and the plugins before ipvlan made %d interfaces, not one; name it", len(c.prev.Interfaces))
+			return invalid("master", "it is not set, and the plugins before ipvlan made %d interfaces, not one; name it",
+				len(c.prev.Interfaces))
 		}
 		v.Master = c.prev.Interfaces[0].Name
 	}
@@ -42,7 +43,8 @@ func (v *ipvlan) prepare(c *call) error {
 func (v *ipvlan) add(c *call, a *attach.Attachment) (cni.Result, error) {
 	if !v.part.InContainer && v.findMaster(nil) == nil {
 		if other, mode := a.IPVlanOn(v.part.Master); other != nil && mode != v.part.Mode {
-			return cni.Result{}, invalid("mode", "%s uses %s in mode %s, and Linux would change that to %s too; use one mode, or another master", other, v.part.Master, mode, v.part.Mode)
+			return cni.Result{}, invalid("mode", "%s uses %s in mode %s, and Linux would change that to %s too; use one mode, or another master",
+				other, v.part.Master, mode, v.part.Mode)
 		}
 	}
 	return v.sublink.add(c, a)

@@ -38,7 +38,8 @@ func (l logger) print(level logLevel, format string, args ...any) {
 	}
 	// Quoting keeps a user's text from starting a line of its own.
 	text := strconv.Quote(fmt.Sprintf(format, args...))
-	line := fmt.Sprintf("%s [%s] %s", time.Now().Format(time.RFC3339), logLevels[level], strings.ReplaceAll(text[1:len(text)-1], `\"`, `"`))
+	line := fmt.Sprintf("%s [%s] %s",
+		time.Now().Format(time.RFC3339), logLevels[level], strings.ReplaceAll(text[1:len(text)-1], `\"`, `"`))
 	if l.toStderr {
 		fmt.Fprintln(os.Stderr, line)
 	}
@@ -61,7 +62,8 @@ type multusLogKeys struct {
 
 func (k multusLogKeys) validate() error {
 	const most = 1 << 20
-	return cmp.Or(validateRange("logOptions.maxSize", k.LogOptions.MaxSize, 0, most), validateRange("logOptions.maxAge", *cmp.Or(k.LogOptions.MaxAge, new(0)), 0, most),
+	return cmp.Or(validateRange("logOptions.maxSize", k.LogOptions.MaxSize, 0, most),
+		validateRange("logOptions.maxAge", *cmp.Or(k.LogOptions.MaxAge, new(0)), 0, most),
 		validateRange("logOptions.maxBackups", *cmp.Or(k.LogOptions.MaxBackups, new(0)), 0, most))
 }
 
@@ -73,7 +75,8 @@ func (k multusLogKeys) logger() logger {
 	}
 	return logger{level: logLevel(level), toStderr: *cmp.Or(k.LogToStderr, new(true)), file: logfile.Log{
 		Path: multinet.HostPath(k.LogFile), MaxMegabytes: cmp.Or(max(options.MaxSize, 0), 100),
-		MaxDays: *cmp.Or(options.MaxAge, new(5)), MaxBackups: *cmp.Or(options.MaxBackups, new(5)), Compress: *cmp.Or(options.Compress, new(true)),
+		MaxDays: *cmp.Or(options.MaxAge, new(5)), MaxBackups: *cmp.Or(options.MaxBackups, new(5)),
+		Compress: *cmp.Or(options.Compress, new(true)),
 	}}
 }
 
@@ -88,6 +91,7 @@ type calicoLogKeys struct {
 func (k calicoLogKeys) logger() logger {
 	level := cmp.Or(map[string]logLevel{"info": logVerbose, "debug": logDebug}[strings.ToLower(k.LogLevel)], logErrors)
 	return logger{level: level, file: logfile.Log{
-		Path: k.LogFilePath, MaxMegabytes: cmp.Or(min(max(k.LogFileMaxSize, 0), 1<<20), 100), MaxDays: cmp.Or(k.LogFileMaxAge, 30), MaxBackups: cmp.Or(k.LogFileMaxCount, 10),
+		Path: k.LogFilePath, MaxMegabytes: cmp.Or(min(max(k.LogFileMaxSize, 0), 1<<20), 100),
+		MaxDays: cmp.Or(k.LogFileMaxAge, 30), MaxBackups: cmp.Or(k.LogFileMaxCount, 10),
 	}}
 }

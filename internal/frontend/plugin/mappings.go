@@ -41,9 +41,12 @@ func (k portMapping) parse(at string) (ledger.Mapping, error) {
 	}
 	last := cmp.Or(k.HostPortEnd, k.HostPort)
 	sources, sourcesErr := parseSources(at+"allowedSources", k.AllowedSources)
-	mapping := ledger.Mapping{Protocol: protocol, HostIP: hostIP, HostPort: uint16(k.HostPort), ContainerPort: uint16(k.ContainerPort), Sources: sources}
+	mapping := ledger.Mapping{
+		Protocol: protocol, HostIP: hostIP, HostPort: uint16(k.HostPort), ContainerPort: uint16(k.ContainerPort), Sources: sources,
+	}
 	return mapping.Over(mapping.HostPort, uint16(last)), cmp.Or(validateRange(at+"hostPort", k.HostPort, 1, math.MaxUint16),
-		validateRange(at+"containerPort", k.ContainerPort, 1, math.MaxUint16), validateRange(at+"hostPortEnd", last, k.HostPort, math.MaxUint16), err, sourcesErr)
+		validateRange(at+"containerPort", k.ContainerPort, 1, math.MaxUint16), validateRange(at+"hostPortEnd",
+			last, k.HostPort, math.MaxUint16), err, sourcesErr)
 }
 
 // portKeys say in a network's configuration what most runtimes cannot say in a mapping.
@@ -184,13 +187,15 @@ func (s *mappingSet) add(at string, piece ledger.Mapping, own []netip.Prefix) er
 	}
 	switch {
 	case !usable:
-		return invalid(at+"hostPort", "nobody could use %s/%s: no source is allowed both by the mapping and by the network, in the family of hostIP", piece.Span().Ports(), piece.Protocol)
+		return invalid(at+"hostPort", "nobody could use %s/%s: no source is allowed both by the mapping and by the network, in the family of hostIP",
+			piece.Span().Ports(), piece.Protocol)
 	case s.ranges > maxPortRanges:
 		return invalid(mappingsKey, "they have more than the limit of %d ranges", maxPortRanges)
 	case s.shifted > maxShiftedPorts:
 		return invalid(mappingsKey, "ranges lead more than the limit of %d ports to other numbers", maxShiftedPorts)
 	case s.sourceUses > maxSourceUses:
-		return invalid(mappingsKey, "their allowed sources add up to more than the limit of %d; publish a range in place of single ports", maxSourceUses)
+		return invalid(mappingsKey, "their allowed sources add up to more than the limit of %d; publish a range in place of single ports",
+			maxSourceUses)
 	}
 	return nil
 }
@@ -213,7 +218,8 @@ func (s *mappingSet) finish() (kept []ledger.Mapping, _ error) {
 	for _, mapping := range s.mappings {
 		span, covered := mapping.Span(), false
 		// The mapping for one address comes first, and a client that it turns away would reach the mapping for all addresses.
-		if i, both := s.index[span.Wildcard()]; both && len(mapping.Sources) > 0 && !slices.Equal(mapping.Sources, s.mappings[i].Sources) {
+		if i, both := s.index[span.Wildcard()]; both && len(mapping.Sources) > 0 &&
+			!slices.Equal(mapping.Sources, s.mappings[i].Sources) {
 			return nil, invalid(mappingsKey, "%s and %s have different allowed sources; keep one", mapping, s.mappings[i])
 		}
 		for _, other := range ranges {

@@ -21,7 +21,11 @@ func (m *multus) delCached(g *group, containerID, ifName, netns string) (err err
 	if len(members) == 0 && m.cache().Has(containerID) {
 		// Every file is corrupt, but the configuration still names the default network.
 		if networks, _ := g.resolver().Standard("kube-system"); len(networks) > 0 {
-			members = append(members, ledger.Member{Key: ledger.Key{Network: networks[0].List.Name, ContainerID: containerID, IfName: ifName}, List: cni.JSON(networks[0].List)})
+			members = append(members, ledger.Member{
+				Key: ledger.Key{
+					Network: networks[0].List.Name, ContainerID: containerID, IfName: ifName,
+				}, List: cni.JSON(networks[0].List),
+			})
 		}
 	}
 	if isOtherContainer(netns, members) {
@@ -72,7 +76,8 @@ func isOtherContainer(netns string, members []ledger.Member) (differs bool) {
 func (m *multus) gcCached(g *group, keep *attach.KeepList) (err error) {
 	g.engine.Refresh()
 	for id, addresses := range m.cache().Unpinned() {
-		if !slices.Contains(keep.Containers, id) && !slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) &&
+		if !slices.Contains(keep.Containers, id) &&
+			!slices.ContainsFunc(keep.Owners, func(owner ipam.Owner) bool { return owner.ContainerID == id }) &&
 			g.engine.Gone(addresses) {
 			err = errors.Join(err, m.delCached(g, id, multinet.PodInterface, ""))
 		}

@@ -39,7 +39,9 @@ func (m *multus) gc(g *group) error {
 		}
 		// Of a pod that nothing here knows, the default network's attachment is all that can be named.
 		if len(networks) > 0 {
-			remaining = append(remaining, ledger.Key{Network: networks[0].List.Name, ContainerID: owner.ContainerID, IfName: owner.IfName})
+			remaining = append(remaining, ledger.Key{
+				Network: networks[0].List.Name, ContainerID: owner.ContainerID, IfName: owner.IfName,
+			})
 		}
 	}
 	return errors.Join(err, g.forwardGC(lists, remaining, keep))

@@ -88,7 +88,8 @@ func (n *native) prepare(c *call) error {
 	}
 	n.addresses = addressSource{own: local, call: c}
 	onBridge := &bridge{
-		Bridge: store.Bridge, MTU: n.MTU, DNS: n.DNS, IsGateway: true, IsDefaultGateway: n.Routes == nil && !n.Internal, IPMasq: true, HairpinMode: true,
+		Bridge: store.Bridge, MTU: n.MTU, DNS: n.DNS, IsGateway: true,
+		IsDefaultGateway: n.Routes == nil && !n.Internal, IPMasq: true, HairpinMode: true,
 		addresses: n.addresses, preference: n.ports.preference,
 	}
 	n.link = onBridge
@@ -126,7 +127,10 @@ func (n *native) prepareRouted(c *call) error {
 	for _, given := range []struct {
 		key string
 		set bool
-	}{{"bridge", n.Bridge != ""}, {"gateways", n.Gateways != nil}, {"routes", n.Routes != nil}, {"internal", n.Internal}, {"isolate", n.Isolate}} {
+	}{
+		{"bridge", n.Bridge != ""}, {"gateways", n.Gateways != nil},
+		{"routes", n.Routes != nil}, {"internal", n.Internal}, {"isolate", n.Isolate},
+	} {
 		if given.set {
 			return invalid("subnets", `it is missing, and %s needs it; list one for each address, such as ["10.89.0.0/24"]`, given.key)
 		}
@@ -202,7 +206,9 @@ func (n *native) connect(rules *ledger.Firewall, veth *ledger.Veth) {
 		rules.Masquerade, rules.Exempt = veth.Addresses, n.exempt
 	}
 	if n.Internal || n.Isolate {
-		families := slices.DeleteFunc(slices.Clone(kernel.Families), func(f kernel.Family) bool { return len(kernel.OfFamily(veth.Addresses, f)) == 0 })
+		families := slices.DeleteFunc(slices.Clone(kernel.Families), func(f kernel.Family) bool {
+			return len(kernel.OfFamily(veth.Addresses, f)) == 0
+		})
 		rules.Isolation = &ledger.Isolation{Bridge: veth.Bridge.Name, Closed: n.Internal, Families: families}
 	}
 }
@@ -221,7 +227,9 @@ func Native(verb string, variables map[string]string, config []byte) ([]byte, er
 	c := &call{plugin: "cleat", verb: verb, getenv: func(name string) string { return variables[name] }}
 	out, err := c.run(bytes.NewReader(config))
 	if err != nil {
-		ledger.FromEnvironment().Log(ledger.Event{Kind: ledger.Failed, Plugin: c.plugin, Key: c.key, Pod: c.pod(), Detail: verb + ": " + err.Error()})
+		ledger.FromEnvironment().Log(ledger.Event{
+			Kind: ledger.Failed, Plugin: c.plugin, Key: c.key, Pod: c.pod(), Detail: verb + ": " + err.Error(),
+		})
 	}
 	return out, err
 }

@@ -94,7 +94,9 @@ func (g *group) checkNative() error {
 		// The runtime has the result of ADD, and a network that came later may have taken the default route.
 		prev := g.hints(attach.Source{}).Prev
 		prev.Routes = slices.DeleteFunc(prev.Routes, func(route cni.Route) bool {
-			return !slices.ContainsFunc(own.Result.Routes, func(kept cni.Route) bool { return kept.Dst == route.Dst && kept.Gateway == route.Gateway })
+			return !slices.ContainsFunc(own.Result.Routes, func(kept cni.Route) bool {
+				return kept.Dst == route.Dst && kept.Gateway == route.Gateway
+			})
 		})
 		text, err := prev.Encode(g.version)
 		if err != nil {

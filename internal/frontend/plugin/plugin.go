@@ -119,7 +119,9 @@ func Main(name string) int {
 	if err != nil {
 		// Runtimes ask for STATUS every few seconds.
 		if c.verb != "STATUS" {
-			ledger.FromEnvironment().Log(ledger.Event{Kind: ledger.Failed, Plugin: name, Key: c.key, Pod: c.pod(), Detail: c.verb + ": " + err.Error()})
+			ledger.FromEnvironment().Log(ledger.Event{
+				Kind: ledger.Failed, Plugin: name, Key: c.key, Pod: c.pod(), Detail: c.verb + ": " + err.Error(),
+			})
 		}
 		out, _ = json.Marshal(struct {
 			Version cni.Version `json:"cniVersion"`
@@ -204,7 +206,8 @@ func (c *call) serveStep(engine *attach.Engine) ([]byte, error) {
 	case "CHECK":
 		return nil, c.check(engine, kind.role, p)
 	case "STATUS":
-		return nil, engine.Status(c.key.Network, c.stdin, func() error { return c.prepare(p) }, func() error { return p.status(c, engine) })
+		return nil, engine.Status(c.key.Network, c.stdin, func() error { return c.prepare(p) },
+			func() error { return p.status(c, engine) })
 	}
 	if err := c.prepare(p); err != nil {
 		return nil, err

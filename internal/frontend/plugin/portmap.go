@@ -100,7 +100,9 @@ func (p *portmap) plan(addresses []netip.Prefix) *ledger.Ports {
 			return kernel.FamilyOf(m.HostIP) != family || m.HostIP == netip.IPv6Loopback()
 		})
 		if i >= 0 && len(served) > 0 {
-			ports.Targets = append(ports.Targets, ledger.Target{Address: addresses[i], Conditions: kernel.Pick(family, p.ConditionsV4, p.ConditionsV6)})
+			ports.Targets = append(ports.Targets, ledger.Target{
+				Address: addresses[i], Conditions: kernel.Pick(family, p.ConditionsV4, p.ConditionsV6),
+			})
 			ports.Mappings = append(ports.Mappings, served...)
 		}
 	}

@@ -23,7 +23,8 @@ func parseNetworks(key string, texts []string) ([]netip.Prefix, error) {
 		}
 		network, err := netip.ParsePrefix(spelt)
 		if err != nil || network.Addr().Is4In6() {
-			return nil, invalid(fmt.Sprintf("%s[%d]", key, i), "%.80q is not an address or a subnet, such as 10.0.0.0/8 or 2001:db8::1", text)
+			return nil, invalid(fmt.Sprintf("%s[%d]",
+				key, i), "%.80q is not an address or a subnet, such as 10.0.0.0/8 or 2001:db8::1", text)
 		}
 		networks = append(networks, network.Masked())
 	}
@@ -75,7 +76,8 @@ type exemptKeys struct {
 
 func (k *exemptKeys) prepareExempt(masquerades bool) (err error) {
 	if len(k.IPMasqExempt) > 0 && !masquerades {
-		return invalid("ipMasqExempt", "this plugin does not masquerade here; set ipMasq, or where cleatd masquerades, give it --masquerade-exempt=%.200s",
+		return invalid("ipMasqExempt",
+			"this plugin does not masquerade here; set ipMasq, or where cleatd masquerades, give it --masquerade-exempt=%.200s",
 			strings.Join(k.IPMasqExempt, ","))
 	}
 	k.exempt, err = parseNetworks("ipMasqExempt", k.IPMasqExempt)

@@ -57,7 +57,9 @@ func (g *group) replug() (err error) {
 func compare(members []ledger.Member, selections []multinet.Selection) (kept, leaving []ledger.Member, missing []multinet.Selection) {
 	missing = slices.Clone(selections)
 	for i, member := range members {
-		at := slices.IndexFunc(missing, func(selection multinet.Selection) bool { return bytes.Equal(cni.JSON(selection), member.Selection) })
+		at := slices.IndexFunc(missing, func(selection multinet.Selection) bool {
+			return bytes.Equal(cni.JSON(selection), member.Selection)
+		})
 		switch {
 		case i == 0 || member.Selection == nil:
 			kept = append(kept, member)

@@ -45,7 +45,10 @@ type commonKeys struct {
 // Examine reviews a plugin's object of a list. Of a type that Cleat lacks, it
 // reviews only a host-local ipam.
 func Examine(object json.RawMessage, network, version, cniPath string) (review cniconf.Review) {
-	c := &call{stdin: object, key: ledger.Key{Network: network}, version: cni.Version(cmp.Or(version, "0.1.0")), cniPath: cniPath, getenv: os.Getenv}
+	c := &call{
+		stdin: object, key: ledger.Key{Network: network},
+		version: cni.Version(cmp.Or(version, "0.1.0")), cniPath: cniPath, getenv: os.Getenv,
+	}
 	var header struct {
 		Type                        string
 		IPAM                        struct{ Type string }
@@ -61,9 +64,10 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review c
 		local := new(hostLocal)
 		review.Err = cmp.Or(c.decode(local), local.prepare(c))
 		review.Store, review.Sets = storeSource(c).Store, local.request.Sets
-		review.Unknown = slices.DeleteFunc(unknownKeys("", object, fieldsOf(reflect.TypeFor[hostLocal]())), func(key cniconf.UnknownKey) bool {
-			return !strings.HasPrefix(strings.ToLower(key.Path), "ipam.")
-		})
+		review.Unknown = slices.DeleteFunc(unknownKeys("", object, fieldsOf(reflect.TypeFor[hostLocal]())),
+			func(key cniconf.UnknownKey) bool {
+				return !strings.HasPrefix(strings.ToLower(key.Path), "ipam.")
+			})
 		if review.Err == nil && local.hasIgnoredRangeKeys() {
 			review.Unknown = append(review.Unknown, cniconf.UnknownKey{Path: "ipam.gateway, rangeStart or rangeEnd without ipam.subnet"})
 		}
@@ -97,7 +101,9 @@ func Examine(object json.RawMessage, network, version, cniPath string) (review c
 // the cluster may define that.
 func (m *multus) delegateLists() (lists []*conflist.List, _ error) {
 	config := m.Config
-	config.DefaultNetworks = slices.DeleteFunc(slices.Clone(m.DefaultNetworks), func(name string) bool { return !strings.Contains(name, "/") })
+	config.DefaultNetworks = slices.DeleteFunc(slices.Clone(m.DefaultNetworks), func(name string) bool {
+		return !strings.Contains(name, "/")
+	})
 	networks, err := multinet.Resolver{Config: config}.Standard("")
 	if errors.Is(err, multinet.ErrNoNetwork) && !strings.Contains(m.ClusterNetwork, "/") {
 		return nil, nil

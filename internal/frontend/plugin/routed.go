@@ -28,7 +28,9 @@ type routed struct {
 }
 
 // routedGateways take no address from the subnet. Calico's pods have the same, and tools look for them.
-var routedGateways = kernel.PerFamily[netip.Addr]{V4: netip.MustParseAddr("169.254.1.1"), V6: netip.MustParseAddr("fe80::ecee:eeff:feee:eeee")}
+var routedGateways = kernel.PerFamily[netip.Addr]{
+	V4: netip.MustParseAddr("169.254.1.1"), V6: netip.MustParseAddr("fe80::ecee:eeff:feee:eeee"),
+}
 
 // plan gets the addresses, and describes the link that will have them.
 func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, error) {
@@ -37,7 +39,10 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 	if err != nil {
 		return result, nil, err
 	}
-	veth := &ledger.Veth{Host: link.NewVeth(a.Tag()), Routed: new(ledger.Routed), MTU: r.mtu, Inside: ledger.Inside{MAC: cmp.Or(r.mac, link.RandomMAC().String())}}
+	veth := &ledger.Veth{
+		Host: link.NewVeth(a.Tag()), Routed: new(ledger.Routed), MTU: r.mtu,
+		Inside: ledger.Inside{MAC: cmp.Or(r.mac, link.RandomMAC().String())},
+	}
 	if !r.inSubnet {
 		result = r.asHostRoutes(result)
 	}
@@ -69,11 +74,14 @@ func (r *routed) plan(c *call, a *attach.Attachment) (cni.Result, *ledger.Veth, 
 func (r *routed) asHostRoutes(given cni.Result) cni.Result {
 	result := cni.Result{DNS: given.DNS}
 	for _, ip := range given.IPs {
-		result.IPs = append(result.IPs, cni.IP{Address: kernel.SingleIP(ip.Address.Addr()), Gateway: *routedGateways.Of(kernel.FamilyOf(ip.Address.Addr()))})
+		result.IPs = append(result.IPs, cni.IP{
+			Address: kernel.SingleIP(ip.Address.Addr()), Gateway: *routedGateways.Of(kernel.FamilyOf(ip.Address.Addr())),
+		})
 	}
 	routes := given.Routes
 	if len(routes) == 0 || r.alwaysDefault {
-		routes = append(slices.Clone(routes), cni.Route{Dst: netip.PrefixFrom(kernel.IPv4.Any(), 0)}, cni.Route{Dst: netip.PrefixFrom(kernel.IPv6.Any(), 0)})
+		routes = append(slices.Clone(routes), cni.Route{Dst: netip.PrefixFrom(kernel.IPv4.Any(), 0)},
+			cni.Route{Dst: netip.PrefixFrom(kernel.IPv6.Any(), 0)})
 	}
 	for _, route := range routes {
 		route.Gateway = firstGateway(result.IPs, route.Dst)

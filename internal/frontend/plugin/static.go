@@ -78,7 +78,8 @@ func (s *static) prepare(c *call) (err error) {
 	switch err = cmp.Or(err, c.refuseUnknownArgs()); {
 	case err != nil:
 		return err
-	case c.version.Before("0.3.0") && (len(s.result.IPs) > 2 || len(s.result.IPs) == 2 && s.result.IPs[0].Address.Addr().Is4() == s.result.IPs[1].Address.Addr().Is4()):
+	case c.version.Before("0.3.0") &&
+		(len(s.result.IPs) > 2 || len(s.result.IPs) == 2 && s.result.IPs[0].Address.Addr().Is4() == s.result.IPs[1].Address.Addr().Is4()):
 		return cni.IncompatibleVersion.Errorf("cniVersion %s allows one address of each family; use 0.3.0 or later", c.version)
 	}
 	return nil

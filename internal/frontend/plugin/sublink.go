@@ -76,7 +76,8 @@ func (s *sublink) add(c *call, a *attach.Attachment) (result cni.Result, err err
 }
 
 func (s *sublink) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	return errors.Join(c.checkInterface(ns, link.TypeOf(s.part.Kind), true), link.CheckSublink(s.part, ns, c.key.IfName), s.addresses.check(c, ns, recorded))
+	return errors.Join(c.checkInterface(ns, link.TypeOf(s.part.Kind), true),
+		link.CheckSublink(s.part, ns, c.key.IfName), s.addresses.check(c, ns, recorded))
 }
 
 func (s *sublink) status(c *call, engine *attach.Engine) (err error) {
@@ -137,6 +138,7 @@ func parseMode(text string, modes ...string) (string, error) {
 
 // ownMAC returns the MAC address for the types that have the key mac. The runtime's choice overrides that key.
 func (c *call) ownMAC(configured string) (string, error) {
-	mac, err := parseMAC(setting{"mac", configured}, setting{"CNI_ARGS MAC", c.arg("MAC")}, setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
+	mac, err := parseMAC(setting{"mac", configured}, setting{"CNI_ARGS MAC", c.arg("MAC")},
+		setting{"runtimeConfig.mac", c.RuntimeConfig.MAC})
 	return mac, cmp.Or(err, c.refuseUnknownArgs())
 }

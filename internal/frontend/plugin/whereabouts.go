@@ -100,13 +100,17 @@ func (w *whereabouts) prepare(c *call) (err error) {
 	case keys.NodeSliceSize != "":
 		return cni.UnsupportedField.Errorf("ipam.node_slice_size is not supported; remove it, and the nodes share one pool")
 	case keys.Datastore != "" && !strings.EqualFold(keys.Datastore, "kubernetes"):
-		return cni.UnsupportedField.Errorf("ipam.datastore (set to %.40q) is not supported; the pools are kept in Kubernetes", keys.Datastore)
+		return cni.UnsupportedField.Errorf("ipam.datastore (set to %.40q) is not supported; the pools are kept in Kubernetes",
+			keys.Datastore)
 	case keys.NetworkName != "" && (!validName(keys.NetworkName, 200) || strings.ToLower(keys.NetworkName) != keys.NetworkName || strings.Contains(keys.NetworkName, "_")):
-		return invalid("ipam.network_name", "%.80q cannot start the name of an object; use lower-case letters, digits, '-' and '.'", keys.NetworkName)
+		return invalid("ipam.network_name", "%.80q cannot start the name of an object; use lower-case letters, digits, '-' and '.'",
+			keys.NetworkName)
 	case len(keys.IPRanges) > maxRanges:
 		return invalid("ipam.ipRanges", "a network has at most %d ranges", maxRanges)
 	}
-	w.request = agentapi.AllocateRequest{Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: *cmp.Or(keys.Sticky, new(false))}
+	w.request = agentapi.AllocateRequest{
+		Network: keys.NetworkName, Exclusive: *cmp.Or(keys.Overlapping, new(true)), Sticky: *cmp.Or(keys.Sticky, new(false)),
+	}
 	if w.gateway, err = parseAddr("ipam.gateway", withoutLeadingZeros(keys.Gateway)); err != nil {
 		return err
 	}
@@ -178,7 +182,9 @@ func whereaboutsSource(c *call) attach.Source {
 }
 
 func (w *whereabouts) add(c *call, a *attach.Attachment) (cni.Result, error) {
-	result, log := w.result, multusLogKeys{LogLevel: cmp.Or(w.IPAM.LogLevel, "error"), LogFile: w.IPAM.LogFile, LogToStderr: new(false)}.logger()
+	result, log := w.result, multusLogKeys{
+		LogLevel: cmp.Or(w.IPAM.LogLevel, "error"), LogFile: w.IPAM.LogFile, LogToStderr: new(false),
+	}.logger()
 	for _, warning := range w.warnings {
 		a.Warn("%s", warning)
 	}

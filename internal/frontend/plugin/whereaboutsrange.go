@@ -46,7 +46,8 @@ func (k spanKeys) parse(at string) (span agentapi.Span, warnings []string, _ err
 		if (ipam.Range{Start: span.First, End: span.Last}).Contains(addr) {
 			return addr
 		} else if text != "" && addr != end {
-			warnings = append(warnings, fmt.Sprintf("%s%s is ignored: %.80q is not an address from %s to %s", at, key, text, span.First, span.Last))
+			warnings = append(warnings, fmt.Sprintf("%s%s is ignored: %.80q is not an address from %s to %s",
+				at, key, text, span.First, span.Last))
 		}
 		return usual
 	}
