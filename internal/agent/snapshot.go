@@ -34,8 +34,8 @@ type Snapshot struct {
 	// InForce is the last Wanted whose firewall rules are in the kernel and which plugins can read, or nil.
 	InForce *ledger.Node
 
-	// BeforeRules, if set, must succeed before each write of the firewall rules, and so before plugins can read a new node.
-	BeforeRules func(engine *attach.Engine, wanted *ledger.Node) error
+	// Each of BeforeRules must succeed before each write of the firewall rules, and so before plugins can read a new node.
+	BeforeRules []func(engine *attach.Engine, wanted *ledger.Node) error
 }
 
 // LatestNode returns the node that this agent wants, or else the one that the last agent saved, or nil.

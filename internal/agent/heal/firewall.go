@@ -38,8 +38,8 @@ type ruleState struct {
 func (h *healer) syncRules(engine *attach.Engine) error {
 	snapshot := h.agent.Snapshot()
 	node := snapshot.Wanted
-	if snapshot.BeforeRules != nil {
-		if err := snapshot.BeforeRules(engine, node); err != nil {
+	for _, prepare := range snapshot.BeforeRules {
+		if err := prepare(engine, node); err != nil {
 			return err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"strconv"
 	"time"
 
@@ -80,7 +81,7 @@ func (f *feature) Setup(a *agent.Agent) error {
 		Name: "last-policy", Round: f.keepLastPolicy, Every: 10 * time.Second, Debounce: 30 * time.Millisecond,
 	})
 	a.AddTask(agent.Task{Run: f.runLastPolicy})
-	a.Publish(func(s *agent.Snapshot) { s.BeforeRules = f.beforeRules })
+	a.Publish(func(s *agent.Snapshot) { s.BeforeRules = append(slices.Clip(s.BeforeRules), f.beforeRules) })
 
 	if a.Options.JoinsKubernetes() || a.Snapshot().MultiNetwork {
 		ruleset.DiscardStale(a.Ledger)
