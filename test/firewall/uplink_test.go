@@ -288,6 +288,21 @@ func TestPortsAnswerOnASecondUplinkDespiteOthersConnectionMarks(t *testing.T) {
 	})
 }
 
+// kube-network-policies gives the label 100 to every connection that it allows, and the name wan0 hashes to that label.
+func TestAnotherProgramsLabelSendsNoReplyToASecondUplink(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	router := h.plugSecondUplink()
+	const service = "198.18.0.1"
+	h.Sh("ip link add wan0 up type bridge; ip rule add pref 100 from %s lookup 200", service)
+	addAddress(h.Namespace, "wan0", service)
+	router.Sh("ip route add %s via %s src %s", service, onSecond[v4], v4.far)
+	h.Sh("nft 'table inet policies { chain allow { type filter hook postrouting priority 95; ct state new ct label set 100; }; }'")
+	h.start("a", network{native: true}, tcp(8080))
+	router.Reaches("a", service, 8080)
+	h.Outside.Reaches("a", v4.host, 8080)
+}
+
 func TestDoctorNamesOverwrittenMarksWithoutNftables(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, legacy)

@@ -20,6 +20,10 @@ import (
 // A mark is markBase and a number from 1 to marks, which avoids Cilium's bits.
 const markBase, marks uint32 = 0x1000, 0x7f
 
+// policiesLabel is the conntrack label that kube-network-policies gives to every connection that it allows.
+// An uplink with that label would get the replies of all published ports, and the requests to Services.
+const policiesLabel = 100
+
 // Uplink is some addresses of a link, to which the same routing rules apply.
 type Uplink struct {
 	model.Uplink
@@ -150,7 +154,8 @@ func withMarks(uplinks []Uplink, others link.Rules) (marked []Uplink) {
 		first := crc32.ChecksumIEEE([]byte(one.Link)) % marks
 		for try := range marks {
 			one.Mark = markBase + 1 + (first+try)%marks
-			if !slices.ContainsFunc(marked, func(other Uplink) bool { return other.Mark == one.Mark }) &&
+			if one.Label() != policiesLabel &&
+				!slices.ContainsFunc(marked, func(other Uplink) bool { return other.Mark == one.Mark }) &&
 				!slices.ContainsFunc(others, func(rule netlink.Rule) bool { return clashes(rule, one.Uplink) }) {
 				marked = append(marked, one)
 				break
