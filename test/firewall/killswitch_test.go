@@ -178,15 +178,23 @@ func TestContainersStayBehindAKillSwitchThatAcceptsAMark(t *testing.T) {
 func TestDoctorNamesAKillSwitchThatOnlyTheHostHas(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, nft)
-	h.iptables("-I OUTPUT ! -o wg0 " + notOfVPN)
+	h.iptables("-A OUTPUT -p 58 -j ACCEPT", "-A OUTPUT ! -o wg0 "+notOfVPN)
 	p := h.start("a", network{native: true})
 	const warning = "containers leave by the uplink if the VPN fails"
 	if said := h.Cleat("doctor --conf-dir /run/none || true"); !strings.Contains(said, warning) {
 		t.Errorf("the doctor says:\n%s", said)
 	}
-	h.iptables("-P FORWARD DROP")
+	// Docker sets this policy, and may do so for IPv4 alone.
+	h.iptablesFor(v4, "-P FORWARD DROP")
 	h.Cleat("repair")
 	p.wantConfined(true, v4)
+	p.wantConfined(false, v6)
+	if said := h.Cleat("doctor --conf-dir /run/none || true"); !strings.Contains(said, warning) {
+		t.Errorf("while IPv6 still leaves by the uplink, the doctor says:\n%s", said)
+	}
+	h.iptablesFor(v6, "-P FORWARD DROP")
+	h.Cleat("repair")
+	p.wantConfined(true, v6)
 	if said := h.Cleat("doctor --conf-dir /run/none || true"); strings.Contains(said, warning) {
 		t.Errorf("after its remedy, the doctor says:\n%s", said)
 	}

@@ -41,7 +41,8 @@ func (d *doctor) firewall() {
 	}
 	if tunnels := view.HostOnlyKillSwitch(); len(tunnels) > 0 {
 		d.add(Note, topic, "run `iptables -P FORWARD DROP; ip6tables -P FORWARD DROP; cleat repair`, and add that to the VPN's script",
-			"a kill switch keeps the host to %s, but no chain drops forwarded traffic, so containers leave by the uplink if the VPN fails",
+			"a kill switch keeps the host to %s, but no chain drops forwarded IPv4 or none drops forwarded IPv6, "+
+				"so containers leave by the uplink if the VPN fails",
 			strings.Join(tunnels, ", "))
 	}
 	for _, place := range d.engine.Firewall.SkippedMarks(view) {

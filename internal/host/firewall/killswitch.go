@@ -269,39 +269,41 @@ type KillSwitch struct {
 	Links string
 	// Certain says that one of them has had the default route.
 	Certain bool
+	// families are those whose packets pass through the table.
+	families []kernel.Family
 }
 
 // KillSwitches returns all such tables, in a fixed order.
 func (v View) KillSwitches() (all []KillSwitch) {
 	s := v.snapshot
-	add := func(name string, found model.Confinement) {
+	add := func(name string, found model.Confinement, families ...kernel.Family) {
 		if found.Confined {
 			certain := slices.ContainsFunc(found.Tunnels,
 				func(name string) bool { return s.tunnels.egress(name) == link.DefaultTunnel })
-			all = append(all, KillSwitch{name, cmp.Or(strings.Join(found.Tunnels, ", "), "links other than the uplink"), certain})
+			links := cmp.Or(strings.Join(found.Tunnels, ", "), "links other than the uplink")
+			all = append(all, KillSwitch{name, links, certain, families})
 		}
 	}
 	for _, one := range s.openings() {
-		add(fmt.Sprintf("nftables table %s", one.table), s.nativeShape(one).Confinement)
+		add(fmt.Sprintf("nftables table %s", one.table), s.nativeShape(one).Confinement, one.table.Families()...)
 	}
 	for _, location := range v.IPTables {
 		if _, found := s.filterShape(location.Driver, location.Family); !s.native(location.Driver, location.Family) {
-			add(location.String(), found)
+			add(location.String(), found, location.Family)
 		}
 	}
 	return all
 }
 
-// HostOnlyKillSwitch names the tunnels of a kill switch that denies the host's own traffic, if no chain stops forwarded traffic.
-// Cleat only ever keeps a final drop shut. It adds no drop, since it cannot tell which exceptions the host has.
+// HostOnlyKillSwitch names the tunnels of a kill switch that denies the host's own traffic, in an address family for which
+// no chain stops forwarded traffic. Cleat only ever keeps a final drop shut. It adds no drop, since it cannot tell which
+// exceptions the host has.
 func (v View) HostOnlyKillSwitch() (tunnels []string) {
-	if len(v.KillSwitches()) > 0 {
-		return nil
-	}
-	s := v.snapshot
+	s, switches := v.snapshot, v.KillSwitches()
 	var found model.Confinement
 	for _, family := range kernel.Families {
-		if !s.deniesForwarding(family) {
+		covered := slices.ContainsFunc(switches, func(one KillSwitch) bool { return slices.Contains(one.families, family) })
+		if !covered && !s.deniesForwarding(family) {
 			found = found.With(s.outputDenials(family))
 		}
 	}
