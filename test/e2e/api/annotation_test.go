@@ -16,7 +16,7 @@ func TestShortForm(t *testing.T) {
 	s.define("a", side(2))
 	s.define("default/b", side(3))
 	p := n.newPod(wants(" a , default/b@data,a"))
-	result, err := p.run("ADD")
+	result, err := p.add()
 	must(err)
 	if len(result.IPs) != 1 || result.Addr(0) != "10.1.0.2" {
 		t.Errorf("the runtime got %s, want the default network's result alone", result.Raw)

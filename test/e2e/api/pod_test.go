@@ -80,9 +80,9 @@ func (p *pod) try(verb string) error {
 	return p.Run(verb)
 }
 
-// run is try, and also returns the result of the latest ADD.
-func (p *pod) run(verb string) (nettest.Result, error) {
-	err := p.try(verb)
+// add runs ADD, and returns its result.
+func (p *pod) add() (nettest.Result, error) {
+	err := p.try("ADD")
 	return p.Result, err
 }
 

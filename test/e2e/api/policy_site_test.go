@@ -85,7 +85,7 @@ func (n *policedNode) declare(name string, own labels, ports ...object) *workloa
 // attach runs ADD, and leaves the pod's status empty.
 func (w *workload) attach() *workload {
 	w.node.site.Helper()
-	result, err := w.run("ADD")
+	result, err := w.add()
 	must(err)
 	w.end.Addresses = nil
 	for _, ip := range result.IPs {

@@ -25,7 +25,7 @@ func (n *node) serving(network string) (*pod, string) {
 	n.site.Helper()
 	n.Network = network
 	p := n.newPod(nil)
-	result, err := p.run("ADD")
+	result, err := p.add()
 	must(err)
 	p.Serve(p.name, 80)
 	return p, result.Addr(0)

@@ -132,7 +132,7 @@ func TestRangeKeys(t *testing.T) {
 	n.agent.Stop()
 	n.Network = pooled(`"range": "10.5.0.0/30", "gateway": "10.5.0.1", "routes": [{"dst": "10.7.0.0/16"}], "dns": {"nameservers": ["10.5.0.53"]}`)
 	p := n.newPod(nil)
-	result, err := p.run("ADD")
+	result, err := p.add()
 	if must(err); !strings.Contains(string(result.Raw), "10.5.0.53") {
 		t.Errorf("got %s, want the name server", result.Raw)
 	}
