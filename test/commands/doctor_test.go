@@ -71,6 +71,31 @@ func TestDoctorBeforeSwitching(t *testing.T) {
 	wantDiagnosis(n, "configuration", "vlan")
 }
 
+func TestDoctorAdvisesAnInstallThatWorks(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, native, "nft")
+	wantDiagnosis(n, "configuration", "plugin cleat: it is not in /opt/cni/bin", "--replace")
+}
+
+func TestDoctorCountsADeadContainerOnce(t *testing.T) {
+	t.Parallel()
+	n := installed(t, native, "nft")
+	pod := startPod(n, "a")
+	second := pod.Call
+	second.IfName = "net1"
+	n.Add(`{"cniVersion": "1.0.0", "name": "back", "plugins": [{"type": "cleat", "subnets": ["10.90.0.0/24"], "routes": []}]}`, second)
+	n.Kill(pod.Container)
+	runCleat(n, 1, "doctor", "1 more dead attachment", "Problems found: 1")
+}
+
+func TestDoctorOnALostRecord(t *testing.T) {
+	t.Parallel()
+	n := installed(t, native, "nft")
+	startPod(n, "a", 8080)
+	n.Sh("nft flush ruleset; rm -r /var/lib/cni/*")
+	wantDiagnosis(n, "attachments", "attachment veth", "may be missing", "cleat repair", "!container veth")
+}
+
 func TestDoctorOnTheHost(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, backend string) {
 		n := installed(t, strings.Replace(chain, "/28", "/29", 1), backend)

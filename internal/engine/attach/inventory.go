@@ -42,6 +42,9 @@ func (i Item) String() string {
 		return i.Record.String()
 	}
 	text := fmt.Sprintf("%s of container %s", i.Kind, i.ID)
+	if i.Kind == AttachmentItem {
+		text = "attachment " + i.ID // With no record, the ID is a tag or a link's name, and not a container's.
+	}
 	if i.Network != "" {
 		text += " on network " + i.Network
 	}

@@ -15,6 +15,7 @@ func (d *doctor) attachments() {
 	d.failed("attachments", err)
 	var records, living []*ledger.Record
 	referenceIDs, gone := map[string]bool{}, map[string][]attach.Item{}
+	dead := map[string][]attach.Item{}
 	for _, item := range items {
 		topic := "leftovers"
 		if item.Record != nil || item.Kind == attach.AttachmentItem {
@@ -28,7 +29,7 @@ func (d *doctor) attachments() {
 			if topic == "leftovers" {
 				gone[item.ID] = append(gone[item.ID], item)
 			} else {
-				d.add(Problem, topic, "cleat gc", "%s is dead: %s", item, item.Evidence)
+				dead[item.ID] = append(dead[item.ID], item)
 			}
 		case reclaim.Broken:
 			d.add(Problem, topic, "restart the container", "%s is broken: %s", item, item.Evidence)
@@ -45,11 +46,18 @@ func (d *doctor) attachments() {
 				living, d.living = append(living, item.Record), append(d.living, item)
 			case item.Kind == attach.AttachmentItem:
 				d.add(Problem, topic, "cleat repair; if the record stays lost, restart the container when it suits you",
-					"%s is running, but its rules would not come back after a flush: %s", item, item.Evidence)
+					"%s is running, but its firewall rules cannot be checked, and may be missing: %s", item, item.Evidence)
 			default:
 				referenceIDs[item.ID], d.referenceItems = true, append(d.referenceItems, item)
 			}
 		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(dead)) {
+		first, more := dead[id][0], ""
+		if others := len(dead[id]) - 1; others > 0 {
+			more = "; this container has " + count(others, "more dead attachment")
+		}
+		d.add(Problem, "attachments", "cleat gc", "%s is dead: %s%s", first, first.Evidence, more)
 	}
 	for _, id := range slices.Sorted(maps.Keys(gone)) {
 		var kinds []string

@@ -78,7 +78,7 @@ func (d *doctor) configuration() {
 
 func installAdvice(name, binDir string) string {
 	if slices.Contains(plugin.Names(), name) {
-		return "cleat install --bin-dir " + binDir
+		return "cleat install --bin-dir " + binDir + "; add --replace if the reference plugins are there"
 	} else if meant := plugin.Nearest(name, plugin.Names()); meant != "" {
 		return fmt.Sprintf("write %q, or install that plugin", meant)
 	}
