@@ -24,7 +24,7 @@ func TestInstall(t *testing.T) {
 
 	n.Sh("cp %[1]s/bridge %[1]s/ptp /opt/cni/bin; ln -s %[1]s/portmap /opt/cni/bin", reference)
 	theirs := pluginsOf(n)
-	wantUntouched(n, func() { runCleat(n, 1, "install", "bridge, portmap", "--replace") })
+	wantUntouched(n, func() { runCleat(n, 1, "install", "bridge, portmap", "--replace", "every other plugin") })
 	for range 2 {
 		runCleat(n, 0, "install --replace")
 	}

@@ -60,7 +60,8 @@ func Install(dir string, names []string, policy func(name string) ConflictPolicy
 		}
 	}
 	if len(met[Refuse]) > 0 {
-		return outcome, fmt.Errorf("%s already has another maker's %s; add --replace to take their place and keep them in %s",
+		return outcome, fmt.Errorf("%s already has %s from another project; --replace replaces those and every other plugin "+
+			"that Cleat provides, except Calico's, and keeps the old ones in %s",
 			dir, strings.Join(met[Refuse], ", "), KeptDir)
 	}
 	for _, name := range met[Replace] {
@@ -131,7 +132,7 @@ func Driver(dir string) error {
 	} else if foreign, err := isForeign(path); err != nil {
 		return err
 	} else if foreign {
-		return fmt.Errorf("%s is another maker's program; move it away", path)
+		return fmt.Errorf("%s is not Cleat's program; move it away", path)
 	}
 	return put(path, copyOf("/proc/self/exe"))
 }
