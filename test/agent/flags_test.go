@@ -1,6 +1,8 @@
 package agent
 
 import (
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/testkit/expect"
@@ -50,6 +52,27 @@ func TestChoiceOfLink(t *testing.T) {
 		n.stop()
 		s.remove(n.key())
 	}
+}
+
+// The address that an agent took from its cache must not outrank what the cluster says once it answers.
+func TestChoiceOfLinkAfterASlowAnswer(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, ipv4(vxlan))
+	n := s.node()
+	n.Sh("ip link add back up type veth peer name other; ip link set other up; ip addr add 203.0.113.1/24 dev back")
+	n.up("--iface=back")
+	n.stop()
+	s.remove(n.key())
+	n.Sh("ip link del flannel.1")
+
+	s.etcd.Signal(syscall.SIGSTOP)
+	n.start()
+	nettest.Eventually(t, "the device of the cached address", func() bool {
+		return strings.Contains(n.Sh("ip -d link show"), "local 203.0.113.1 dev back")
+	})
+	s.etcd.Signal(syscall.SIGCONT)
+	n.agent.Await()
+	expect.Contains(t, n.Sh("ip -d link show flannel.1"), "local 192.0.2.1 dev eth0")
 }
 
 // Vagrant gives every machine the same address on the link of its default route.

@@ -130,6 +130,7 @@ func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
 	return func() {
 		end()
 		running.Wait()
+		n.locator.ForgetAddress() // It came from the cache, and the cluster may say otherwise.
 	}
 }
 

@@ -35,6 +35,9 @@ type Locator struct {
 	uplink kernel.PerFamily[int]
 }
 
+// ForgetAddress has the next Locate choose the node's address afresh.
+func (l *Locator) ForgetAddress() { l.preferred = kernel.PerFamily[netip.Addr]{} }
+
 // ClusterInfo is what the cluster knows that affects the choice of underlay.
 type ClusterInfo struct {
 	Families []kernel.Family
