@@ -52,9 +52,10 @@ func (n *node) intercept(see func(answer *http.Response) error) (flag string) {
 func (n *node) interceptAgent(see func(agentapi.Answer)) {
 	n.site.Helper()
 	socket := agentapi.SocketPath("/run/cleat")
-	n.Sh("mv %[1]s %[1]s.real", socket)
 	var listener net.Listener
-	n.Must(func() (err error) { listener, err = net.Listen("unix", socket); return err })
+	n.Must(func() (err error) { listener, err = net.Listen("unix", socket+".new"); return err })
+	// The path is never missing, or the agent would make its socket again.
+	n.Sh("ln %[1]s %[1]s.real; mv %[1]s.new %[1]s", socket)
 	listener.(*net.UnixListener).SetUnlinkOnClose(false) // The path is the node's.
 	n.site.Cleanup(func() { _ = listener.Close() })
 	relay := func(caller net.Conn) {
