@@ -167,7 +167,12 @@ func TestReusedNamespaceID(t *testing.T) {
 		recorded, unrecorded := newPod(n, "b", 8080), newPod(n, "c", 8081)
 		old := startPod(n, "a", 8080)
 		id := namespaceID(n, old)
-		n.Kill(old.Container)
+		// The kernel stops answering for an ID at once, but frees it only when it cleans the namespace up.
+		kill := func(p *nettest.Pod) {
+			n.Kill(p.Container)
+			nettest.Eventually(t, "the ID to be free", func() bool { return !strings.Contains(n.Sh("ip netns list-id")+" ", "nsid "+id+" ") })
+		}
+		kill(old)
 
 		n.Add(n.Network, recorded.Call)
 		if got := namespaceID(n, recorded); got != id {
@@ -176,7 +181,7 @@ func TestReusedNamespaceID(t *testing.T) {
 		n.Serves(recorded)
 		wantEvent(n, "reap", "a", "has passed to")
 
-		n.Kill(recorded.Container)
+		kill(recorded)
 		n.Sh("ip netns set c %s", id)
 		wantStates(n, map[string]string{"b": "dead"})
 		// With its successor out of sight, nothing proves it.
