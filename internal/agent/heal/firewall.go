@@ -53,6 +53,9 @@ func (h *healer) syncRules(engine *attach.Engine) error {
 		return nil
 	}
 	h.rules.stamp = ""
+	if !h.ledger.Exists() {
+		h.reaper.Wake() // If the ledger was deleted, no rule can come back until the reaper has put back the records.
+	}
 	switch {
 	case node != nil:
 		err = h.applyNode(engine, *node)
