@@ -215,6 +215,8 @@ func TestBadRangesAndSources(t *testing.T) {
 		{"allowedSources[0]", plugin(nil), []mapping{tcp(80).from("fe80::1%eth0")}},
 		{"nobody could use", plugin(nil), []mapping{tcp(80).on(v4.host).from(v6.far)}},
 		{"nobody could use", plugin(keys{"allowedSources": []string{v4.spare}}), []mapping{tcp(80).from(v4.far)}},
+		{`write "allowedSources"`, plugin(keys{"allowed_sources": []string{v4.far}}), []mapping{tcp(80)}},
+		{`write "allowedSourcesByPort"`, plugin(keys{"allowedSourceByPort": keys{"80": []string{v4.far}}}), []mapping{tcp(80)}},
 		{"allowedSources: it is empty", plugin(keys{"allowedSources": []string{}}), nil},
 		{"allowedSources: 257 entries", plugin(keys{"allowedSources": make([]string, 257)}), nil},
 		{"allowedSourcesByPort.80: it is empty", plugin(keys{"allowedSourcesByPort": keys{"80": nil}}), nil},

@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"cmp"
+	"encoding/json"
 	"net/netip"
 	"slices"
 	"strings"
@@ -45,7 +46,7 @@ func (p *portmap) prepareKeys(c *call) (err error) {
 	}
 	p.MarkMasqBit = cmp.Or(p.MarkMasqBit, new(13))
 	return cmp.Or(err, validateRange("markMasqBit", *p.MarkMasqBit, 0, 31), p.prepareConditions("conditionsV4", p.ConditionsV4),
-		p.prepareConditions("conditionsV6", p.ConditionsV6), p.prepareMappings(c.RuntimeConfig.PortMappings))
+		p.prepareConditions("conditionsV6", p.ConditionsV6), p.prepareMappings(c.RuntimeConfig.PortMappings), refuseMisspeltSources(c))
 }
 
 // requireBackend selects the back end that a key is written for, and fails if another key has selected the other.
@@ -75,6 +76,25 @@ func (p *portmap) prepareConditions(key string, words []string) error {
 func (p *portmap) prepareMappings(list []portMapping) (err error) {
 	p.mappings, err = p.resolve(list)
 	return err
+}
+
+// refuseMisspeltSources fails an ADD that would publish a port to everybody because a key for its sources is misspelt.
+// Other verbs go on, since a failed CHECK or STATUS would end running pods.
+func refuseMisspeltSources(c *call) error {
+	if c.verb != "ADD" || len(c.RuntimeConfig.PortMappings) == 0 {
+		return nil
+	}
+	var keys map[string]json.RawMessage
+	_ = c.decode(&keys) // It has been decoded before.
+	for key := range keys {
+		if len(key) > 32 {
+			continue // It is like neither key, and comparing costs time by its length.
+		}
+		if meant := Nearest(key, []string{"allowedSources", "allowedSourcesByPort"}); meant != "" && !strings.EqualFold(key, meant) {
+			return invalid(key, "it looks misspelt, and the ports would be open to everybody; write %q, or remove it", meant)
+		}
+	}
+	return nil
 }
 
 // driver picks a firewall driver that can serve the ports, which may be nil.
