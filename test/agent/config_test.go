@@ -75,7 +75,7 @@ func TestBadFlagsChangeNothing(t *testing.T) {
 	t.Parallel()
 	n := newSite(t, ipv4(hostGW)).node()
 	n.WriteFile("/run/net-conf.json", ipv4(`"Type": "ipip"`))
-	n.WriteFile("/run/torn.json", "{\n,}")
+	n.WriteFile("/run/corrupt.json", "{\n,}")
 	before := n.Snapshot()
 	for flags, why := range map[string]string{
 		"--no-such-flag":                               "no-such-flag",
@@ -98,8 +98,8 @@ func TestBadFlagsChangeNothing(t *testing.T) {
 		"--kube-subnet-mgr --net-config-path=/run/not": "--net-config-path: open /run/not",
 
 		"--kube-subnet-mgr --net-config-path=/run/net-conf.json": `/run/net-conf.json: Backend.Type: "ipip" is not supported`,
-		"--kube-subnet-mgr --net-config-path=/run/torn.json":     "torn.json: the configuration is not valid JSON in UTF-8: line 2",
-		"--multi-network --multus-config=/run/torn.json":         "torn.json: the configuration is not valid JSON in UTF-8: line 2",
+		"--kube-subnet-mgr --net-config-path=/run/corrupt.json":  "corrupt.json: the configuration is not valid JSON in UTF-8: line 2",
+		"--multi-network --multus-config=/run/corrupt.json":      "corrupt.json: the configuration is not valid JSON in UTF-8: line 2",
 	} {
 		n.wantStopped(strings.Fields(flags), why)
 	}

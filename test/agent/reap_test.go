@@ -21,7 +21,7 @@ func TestReapsAsLinksVanish(t *testing.T) {
 		before := n.Snapshot()
 		var victims []*nettest.Pod
 		for i := range outrunsAttachmentTimer {
-			victims = append(victims, n.limited(fmt.Sprint("doomed", i), network, 9000+i))
+			victims = append(victims, n.limited(fmt.Sprint("victim", i), network, 9000+i))
 		}
 		// Each ends only once the last has been reaped.
 		ended := 0
@@ -79,7 +79,7 @@ func TestReapsABacklogOfSlowRemovals(t *testing.T) {
 	network := conflist("slow", `{"type": "ptp", "ipam": {"type": "slow", "subnet": "10.90.0.0/24"}}`)
 	var victims []*nettest.Pod
 	for i := range outrunsAttachmentTimer {
-		victims = append(victims, n.pod(fmt.Sprint("doomed", i), network))
+		victims = append(victims, n.pod(fmt.Sprint("victim", i), network))
 	}
 	for _, p := range victims {
 		n.Kill(p.Container)

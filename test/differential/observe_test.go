@@ -77,7 +77,7 @@ var unstable = regexp.MustCompile(`^(ifindex|link_index|link_netnsid|.*_timer|br
 func (h *side) readNetwork(seen facts, where string, in *nettest.Namespace) (roles []string) {
 	lists := decodeAll[[]object](h.t, in.Sh(`ip -d -j addr; for family in 4 6; do printf 'route show table all\nrule\n' | ip -j -$family -batch -; done`))
 	links, routes, rules := lists[0], [][]object{lists[1], lists[3]}, [][]object{lists[2], lists[4]}
-	// A bridge may have borrowed its port's MAC address, and the first role counts.
+	// A bridge may have taken its port's MAC address, and the first role counts.
 	for _, bridges := range []bool{false, true} {
 		for _, link := range links {
 			if (kindOf(link) == "bridge") == bridges {

@@ -179,9 +179,9 @@ func TestSteeringFollowsTheHostsRules(t *testing.T) {
 			t.Errorf("a rule for marked packets is overruled: %s", route)
 		}
 	}
-	h.Sh("for record in /var/lib/cni/cleat/attachments/*; do echo torn >$record; done")
+	h.Sh("for record in /var/lib/cni/cleat/attachments/*; do echo corrupt >$record; done")
 	if h.del(p); h.steeringRoutes() != "" {
-		t.Errorf("DEL with a torn record has left %s", h.steeringRoutes())
+		t.Errorf("DEL with a corrupt record has left %s", h.steeringRoutes())
 	}
 }
 

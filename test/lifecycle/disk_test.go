@@ -68,9 +68,9 @@ func TestSameIDAfterItsRecordWent(t *testing.T) {
 	other = strings.Replace(other, `"web"`, `"other"`, 1)
 	everywhere(t, func(t *testing.T, n *nettest.Node) {
 		for fate, inflict := range map[string]func(*nettest.Pod){
-			"torn":            func(p *nettest.Pod) { n.Corrupt("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
-			"torn by the cut": func(*nettest.Pod) { n.Corrupt("half", "/var/lib/cni/cleat/attachments"); n.Restart() },
-			"lost in the cut": func(*nettest.Pod) { n.Sh("rm /var/lib/cni/cleat/attachments/*"); n.Restart() },
+			"corrupt":            func(p *nettest.Pod) { n.Corrupt("half", "/var/lib/cni/cleat/attachments"); n.Kill(p.Container) },
+			"corrupt by the cut": func(*nettest.Pod) { n.Corrupt("half", "/var/lib/cni/cleat/attachments"); n.Restart() },
+			"lost in the cut":    func(*nettest.Pod) { n.Sh("rm /var/lib/cni/cleat/attachments/*"); n.Restart() },
 		} {
 			inflict(startPod(n, "a", 8080))
 			stranger := n.NewContainer("stranger")

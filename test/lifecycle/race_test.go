@@ -153,7 +153,7 @@ func TestFullRangeWhileADeadLeaseChanges(t *testing.T) {
 
 func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
 	t.Parallel()
-	for _, state := range []string{"whole", "torn", "gone"} {
+	for _, state := range []string{"whole", "corrupt", "gone"} {
 		t.Run(state, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, native, false)
@@ -164,7 +164,7 @@ func TestFullRangeWhileAnotherReaperHoldsTheDead(t *testing.T) {
 				n.Del(n.Network, pods[0].Call)
 				n.Sh(`printf 'a0\r\neth0' >/var/lib/cni/networks/web/%s`, pods[0].Result.Addr(0))
 			}
-			if state == "torn" {
+			if state == "corrupt" {
 				n.Sh(": >%s", book.RecordPath(tag))
 			}
 			late := newPod(n, "late", 8100)

@@ -54,7 +54,7 @@ func newStockNode(t *testing.T, keepPlugins bool) *nettest.Node {
 func TestPodsThatMultusMade(t *testing.T) {
 	t.Parallel()
 	for name, damage := range map[string]string{
-		"whole": "", "empty": ": >p", "torn": "truncate -s 50 p", "zeros": "head -c 300 /dev/zero >p", "missing": "rm p",
+		"whole": "", "empty": ": >p", "corrupt": "truncate -s 50 p", "zeros": "head -c 300 /dev/zero >p", "missing": "rm p",
 	} {
 		for _, keepPlugins := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, "/", keepPlugins), func(t *testing.T) {

@@ -122,11 +122,11 @@ func TestRemovalReplaysWhatAddHad(t *testing.T) {
 			n.Kill(p.Container)
 			n.NewPod("next", primary).MustRun("ADD", "DEL")
 		},
-		"torn head": func(n *nettest.Node, p *nettest.Pod) {
+		"corrupt parent": func(n *nettest.Node, p *nettest.Pod) {
 			n.Sh(`truncate -s 9 $(grep -l '"family"' /var/lib/cni/cleat/attachments/*)`)
 			n.Del(multus(), p.Container.Call())
 		},
-		"torn head, GC": func(n *nettest.Node, p *nettest.Pod) {
+		"corrupt parent, GC": func(n *nettest.Node, p *nettest.Pod) {
 			n.Sh(`truncate -s 9 $(grep -l '"family"' /var/lib/cni/cleat/attachments/*)`)
 			sendGC(n, multus(), p.ID)
 			expect.Equal(n.T, "links", p.Links(), "eth0 lo net1 net2")

@@ -9,7 +9,7 @@ import (
 func TestBadInputLeavesNothing(t *testing.T) {
 	n := warmUp(newNode(t))
 	replaceCalico(n)
-	n.WriteFile("/run/net.d/torn.conflist", `{"name":"torn","plugins":[`)
+	n.WriteFile("/run/net.d/corrupt.conflist", `{"name":"corrupt","plugins":[`)
 	n.WriteFile("/run/net.d/loop.conf", multusConf)
 	n.WriteFile("/run/primary.conflist", primary)
 	alone := func(kind string, keys ...string) string { return list("net", plugin(kind, keys...)) }
@@ -58,7 +58,7 @@ func TestBadInputLeavesNothing(t *testing.T) {
 		{multus(`"clusterNetwork":7`), 6, []string{"clusterNetwork", "!Config"}},
 		{multus(`"clusterNetwork":"/run/absent.conflist"`), 11, []string{"clusterNetwork", "/run/absent.conflist"}},
 		{multus(`"clusterNetwork":"absent","confDir":"/run/none"`), 11, []string{"clusterNetwork", "absent", "/run/none"}},
-		{multus(`"clusterNetwork":"/run/net.d/torn.conflist"`), 7, []string{"clusterNetwork", "torn.conflist"}},
+		{multus(`"clusterNetwork":"/run/net.d/corrupt.conflist"`), 7, []string{"clusterNetwork", "corrupt.conflist"}},
 		{multus(`"clusterNetwork":"/run/net.d/loop.conf"`), 7, []string{"leads back"}},
 		{multus(`"clusterNetwork":"/run/primary.conflist","defaultNetworks":["/run/absent"]`), 11, []string{"defaultNetworks[0]"}},
 		{multus(`"clusterNetwork":"/run/primary.conflist","logOptions":{"maxAge":-1}`), 7, []string{"logOptions.maxAge"}},

@@ -20,7 +20,7 @@ func TestPodStatusOutlastsTroubleOnTheHost(t *testing.T) {
 		"a plugin is missing": func(n *node, s spy) { n.check(os.Remove(s.path)) },
 		"a plugin crashes":    func(n *node, s spy) { n.check(os.WriteFile(s.path, []byte("#!/bin/sh\nkill -KILL $$"), 0)) },
 		"cache unreadable":    func(n *node, _ spy) { n.Sh("rm -r %[1]s; touch $(dirname %[1]sx)", results) },
-		"cache torn, and no configuration": func(n *node, _ spy) {
+		"cache corrupt, and no configuration": func(n *node, _ spy) {
 			n.Sh("truncate -s 9 %s*", results)
 			n.remove("a.conflist")
 		},

@@ -105,7 +105,7 @@ func TestCheckRepairsTheHost(t *testing.T) {
 func TestCheckLogsWhatLeavesTheNetworkWorking(t *testing.T) {
 	eachDamage(t, map[string]damage{
 		"record gone":     {host: lostRecord, want: "no record"},
-		"record torn":     {host: "truncate -s 9 " + records + "/* " + copies + "/*", want: "corrupt"},
+		"record corrupt":  {host: "truncate -s 9 " + records + "/* " + copies + "/*", want: "corrupt"},
 		"record newer":    {host: `sed -i 's/"format":[0-9]*/"format":99/' ` + records + "/*", want: "newer release"},
 		"all files gone":  {host: "rm -r /var/lib/cni /run/cleat", want: "no lease"},
 		"native's record": {conf: native, host: lostRecord, want: "no record"},

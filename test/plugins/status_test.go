@@ -57,10 +57,10 @@ const writeSubnetFile = `mkdir -p /run/flannel
 func TestStatusFailsOnlyUntilTheNodeIsFirstReady(t *testing.T) {
 	t.Parallel()
 	for name, row := range map[string]struct{ object, come, leave, why string }{
-		"subnet.env":      {plugin("flannel"), writeSubnetFile, "rm -r /run/flannel", "subnet.env"},
-		"torn subnet.env": {plugin("flannel"), writeSubnetFile, ": >/run/flannel/subnet.env", "subnet.env"},
-		"master":          {plugin("macvlan", `"master":"eth7"`, ipv4), "ip link add eth7 type veth", "ip link del eth7", "eth7"},
-		"IPAM":            {plugin("ptp", `"ipam":{"type":"flaky"}`), "touch /run/up", "rm /run/up", "the daemon is away"},
+		"subnet.env":         {plugin("flannel"), writeSubnetFile, "rm -r /run/flannel", "subnet.env"},
+		"corrupt subnet.env": {plugin("flannel"), writeSubnetFile, ": >/run/flannel/subnet.env", "subnet.env"},
+		"master":             {plugin("macvlan", `"master":"eth7"`, ipv4), "ip link add eth7 type veth", "ip link del eth7", "eth7"},
+		"IPAM":               {plugin("ptp", `"ipam":{"type":"flaky"}`), "touch /run/up", "rm /run/up", "the daemon is away"},
 		"flannel's delegate": {
 			plugin("flannel", `"delegate":{"type":"flaky"}`), writeSubnetFile + "; touch /run/up", "rm /run/up", "subnet.env",
 		},

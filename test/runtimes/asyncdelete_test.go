@@ -59,7 +59,7 @@ func TestAsyncLinkDeletionsLeaveNoZombie(t *testing.T) {
 			remove()
 			h.holdsOnly()
 			nettest.Eventually(t, "a courier's end", func() bool { return h.linkDeleters() > 0 })
-			nettest.Eventually(t, "the courier to be reaped", func() bool { return h.plugins() == "" })
+			nettest.Eventually(t, "the child to be reaped", func() bool { return h.plugins() == "" })
 			h.same("couriers", 1, h.linkDeleters())
 		})
 	}

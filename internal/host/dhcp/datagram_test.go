@@ -45,7 +45,7 @@ func FuzzMessageIn(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		// With its header's checksum mended, a packet gets further.
+		// With its header's checksum corrected, a packet gets further.
 		if packet := bytes.Clone(data); len(packet) >= ipHeader {
 			clear(packet[10:12])
 			binary.BigEndian.PutUint16(packet[10:], checksum(0, packet[:min(len(packet), 4*int(packet[0]&0xf))]))

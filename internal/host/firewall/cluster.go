@@ -86,11 +86,11 @@ func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
 // ranges now, and are not read.
 func (s *session) fillSets(node, known *ledger.Node) error {
 	for _, p := range s.locations {
-		keeper, keeps := p.Backend.(model.SetBackend)
+		backend, keeps := p.Backend.(model.SetBackend)
 		if !keeps {
 			continue
 		}
-		changes, err := keeper.Fill(p.cluster(node), p.cluster(known))
+		changes, err := backend.Fill(p.cluster(node), p.cluster(known))
 		if err != nil {
 			return err
 		} else if changes == 0 {

@@ -11,7 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// After an upgrade the memo still counts the items that the last release made, and DEL
+// After an upgrade the cache still counts the items that the last release made, and DEL
 // removes what this one renders. Whoever changes these sums must raise the constant rendering too.
 func TestPartsRenderAsInEarlierReleases(t *testing.T) {
 	addresses := []netip.Prefix{netip.MustParsePrefix("10.89.0.2/24"), netip.MustParsePrefix("fd89::2/128")}

@@ -120,7 +120,7 @@ func TestStoreFollowsAModel(t *testing.T) {
 		if err := stores.Verify(dir, nil); err != nil {
 			t.Fatal(err)
 		}
-		// Some names begin with others, as a torn file's would.
+		// Some names begin with others, as a corrupt file's would.
 		owners := rapid.Custom(func(t *rapid.T) Owner {
 			return Owner{rapid.SampledFrom([]string{"c1", "c10", "c2"}).Draw(t, "ID"), rapid.SampledFrom([]string{"eth0", "net1"}).Draw(t, "name")}
 		})

@@ -93,7 +93,7 @@ func TestPolicyChecksTheSourcesOfPodsFromBeforeATakeover(t *testing.T) {
 			if !test.cached {
 				// What was first seen outlasts the agent, and the loss of its file.
 				n.Sh("rm /run/cleat/unrecorded-links.memo")
-				nettest.Eventually(t, "the memo", func() bool { return strings.Contains(n.Sh("ls /run/cleat"), "unrecorded-links.memo") })
+				nettest.Eventually(t, "the cache", func() bool { return strings.Contains(n.Sh("ls /run/cleat"), "unrecorded-links.memo") })
 				forge()
 				n.agent.Stop()
 				n.enforce()
