@@ -3,7 +3,10 @@ package nettest
 import (
 	"fmt"
 	"os"
+	"slices"
 	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
@@ -12,7 +15,7 @@ import (
 // are in flight and whether or not its path is left. await waits until the kernel has ended it.
 func (h *Host) LetGo(c *Container) (await func()) {
 	h.t.Helper()
-	await = h.watchEnd(c)
+	_, await = h.watchEnd(c)
 	if c.pinned() {
 		c.Unpin()
 	}
@@ -20,10 +23,9 @@ func (h *Host) LetGo(c *Container) (await func()) {
 	return await
 }
 
-// watchEnd returns a function that waits until the kernel has ended a container's namespace.
-func (h *Host) watchEnd(c *Container) (await func()) {
+// watchEnd returns the ID of a container's namespace, and a function that waits until the kernel has ended that.
+func (h *Host) watchEnd(c *Container) (id kernel.NamespaceID, await func()) {
 	h.t.Helper()
-	var id kernel.NamespaceID
 	h.Must(func() error {
 		space, err := kernel.OpenNamespace(c.Namespace.Path())
 		if err != nil {
@@ -34,7 +36,7 @@ func (h *Host) watchEnd(c *Container) (await func()) {
 		id, err = space.EnsureID(func() kernel.NamespaceID { return kernel.NoID.Next() })
 		return err
 	})
-	return func() {
+	return id, func() {
 		h.t.Helper()
 		h.Must(func() (err error) {
 			if !poll(20*time.Second, func() (ended bool) {
@@ -59,10 +61,24 @@ func (h *Host) Kill(c *Container) {
 	h.End(c, c.Destroy)
 }
 
-// End runs steps that release an attached container, and waits until the kernel has ended it.
+// End runs steps that release an attached container, and waits until the kernel has ended it and cleaned up. The kernel
+// stops answering for a namespace's ID at once, but frees the ID and deletes the veths only some time later.
 func (h *Host) End(c *Container, steps func()) {
 	h.t.Helper()
-	await := h.watchEnd(c)
+	id, await := h.watchEnd(c)
+	var veths []netlink.Link
+	h.Must(func() (err error) {
+		veths, err = kernel.Dump(netlink.LinkList)
+		veths = slices.DeleteFunc(veths, func(l netlink.Link) bool { return l.Type() != "veth" || l.Attrs().NetNsID != int(id) })
+		return err
+	})
 	steps()
 	await()
+	exists := func(veth netlink.Link) bool { _, err := netlink.LinkByIndex(veth.Attrs().Index); return err == nil }
+	h.Must(func() error {
+		if !poll(20*time.Second, func() bool { return !slices.ContainsFunc(veths, exists) }) {
+			return fmt.Errorf("the kernel has not deleted the veths of %s", c.ID)
+		}
+		return nil
+	})
 }
