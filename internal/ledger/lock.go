@@ -2,14 +2,19 @@ package ledger
 
 import (
 	"errors"
+	"path/filepath"
 	"strconv"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // Locks are taken in one order: attachment, then the host's, then the node's subnet, then host-local's,
 // then the firewall's. A call only ever tries the lock of another attachment.
+
+const lockFile = "lock"
 
 // Access is a way to lock an attachment.
 type Access int
@@ -39,7 +44,11 @@ func callByte(tag Tag) int64 {
 
 // InFlight reports whether a call about the attachment is running.
 func (l *Ledger) InFlight(tag Tag) bool {
-	return filelock.Held(l.path("lock"), callByte(tag)) || filelock.Held(l.path("lock"), callByte(tag)+1)
+	path := l.path(lockFile)
+	if !exists(path) {
+		path = filepath.Join(l.RunDir, lockFile)
+	}
+	return filelock.Held(path, callByte(tag)) || filelock.Held(path, callByte(tag)+1)
 }
 
 // Lock locks an attachment.
@@ -90,14 +99,20 @@ func (l *Ledger) lockByte(offset int64, wait bool) (*filelock.Lock, error) {
 }
 
 func (l *Ledger) lockWith(take func(path string) (*filelock.Lock, error)) (lock *filelock.Lock, err error) {
-	path := l.path("lock")
+	path := l.path(lockFile)
 	if l.ReadOnly && !exists(path) {
 		return new(filelock.Lock), nil // No call has been here.
 	}
-	err = inDirectory(path, func() error {
-		lock, err = take(path)
-		return err
-	})
+	takeAt := func(path string) error {
+		return inDirectory(path, func() (err error) {
+			lock, err = take(path)
+			return err
+		})
+	}
+	// If the ledger was deleted before the disk became read-only, no call can make the file, so all meet in RunDir.
+	if err = takeAt(path); errors.Is(err, unix.EROFS) && !exists(path) {
+		err = takeAt(filepath.Join(l.RunDir, lockFile))
+	}
 	return lock, err
 }
 

@@ -93,10 +93,10 @@ func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
 		l.StateDir: {
 			recordsDir, claimsDir, claimDraft, "localnet", overlaysDir, sharedDir,
-			readyDir, reportOnlyFile, policedFile, "lock", "events.log", "events.log.1",
+			readyDir, reportOnlyFile, policedFile, lockFile, "events.log", "events.log.1",
 		},
 		l.RunDir: {
-			"epoch", recordsDir, "*" + cacheSuffix, nodeFile + "*" + nodeSuffix + "*",
+			"epoch", lockFile, recordsDir, "*" + cacheSuffix, nodeFile + "*" + nodeSuffix + "*",
 			"overlay-*.sock", agentLockFile, "agent.sock", policyJournal + "*", policyLocked,
 		},
 	} {
