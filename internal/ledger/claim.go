@@ -126,6 +126,25 @@ func (l *Ledger) replaceLink(link, target string) error {
 	})
 }
 
+// A record goes on listing a port that has passed to another attachment. So RunDir has a note of such ports, which
+// keeps an import from giving them back after the claims have been lost.
+
+func yieldedCache(tag Tag) string { return "yielded-" + string(tag) }
+
+// Yielded returns the claims on ports that an attachment has lost to another.
+func (l *Ledger) Yielded(tag Tag) (claims []Claim) {
+	l.LoadCache(yieldedCache(tag), &claims)
+	return claims
+}
+
+// NoteYielded adds to those claims, if it can. The caller holds the firewall's lock.
+func (l *Ledger) NoteYielded(tag Tag, claims []Claim) {
+	l.StoreCache(yieldedCache(tag), append(l.Yielded(tag), claims...))
+}
+
+// ForgetYielded drops the note, when the attachment asks for its ports anew or is deleted.
+func (l *Ledger) ForgetYielded(tag Tag) { _ = l.DropCache(yieldedCache(tag)) }
+
 // BoundClaims lists the claims on ports of one host address, and on ranges.
 func (l *Ledger) BoundClaims() ([]Claim, error) { return l.claimsIn(boundDir) }
 

@@ -131,6 +131,7 @@ func (l *Ledger) Save(record *Record) error {
 
 // Delete forgets an attachment. The caller holds its lock.
 func (l *Ledger) Delete(tag Tag) error {
+	l.ForgetYielded(tag)
 	_ = remove(l.copyPath(tag)) // A copy that stays is that of a dead attachment, which is reaped if it is put back.
 	if err := errors.Join(remove(l.draftPath(tag)), remove(l.RecordPath(tag))); err != nil {
 		return cni.IOFailure.Errorf("delete the record: %w", err)

@@ -15,6 +15,8 @@ import (
 type claims struct {
 	ledger  *ledger.Ledger
 	pending map[ledger.Claim][]ledger.Tag
+	// yielded has the claims on ports that take has taken from each holder.
+	yielded map[ledger.Tag][]ledger.Claim
 	// affectsOthers says that a change concerns the rules of more than one part.
 	affectsOthers bool
 	err           error
@@ -164,6 +166,7 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, outcomeFor func(hold
 		return nil, err
 	}
 	var lost []Conflict
+	c.yielded = map[ledger.Tag][]ledger.Claim{}
 	for _, mapping := range part.Ports.Mappings {
 		own := mapping.Claim()
 		for _, claim := range portClaims.of(mapping.Span()) {
@@ -180,6 +183,7 @@ func (c *claims) take(tag ledger.Tag, part ledger.Firewall, outcomeFor func(hold
 				case Yields:
 					won, c.affectsOthers = append(won, Conflict{mapping, holder}), true
 					c.release(holder, claim)
+					c.yielded[holder] = append(c.yielded[holder], claim)
 				case Shares:
 				}
 			}

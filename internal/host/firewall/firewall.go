@@ -105,8 +105,14 @@ func (f *Firewall) Ensure(record *ledger.Record, part ledger.Firewall,
 			return nil
 		}
 		s.tookOver = len(won) > 0
+		if part.Ports != nil {
+			f.Ledger.ForgetYielded(tag)
+		}
 		if err := s.claims.commit(); err != nil {
 			return err
+		}
+		for holder, lost := range s.claims.yielded {
+			f.Ledger.NoteYielded(holder, lost)
 		}
 		if link := part.Localnet(); link != "" {
 			if err := s.joinLocalnet(tag, link); err != nil {

@@ -69,3 +69,24 @@ func TestClaimsOfALockedAttachmentWaitForTheNextImport(t *testing.T) {
 		return err
 	})
 }
+
+// A flush can take the rules of one family, or of one chain, and leave the others.
+func TestPortsComeBackAfterAPartialFlushUnlessTheyHavePassedOn(t *testing.T) {
+	book := &ledger.Ledger{StateDir: t.TempDir(), RunDir: t.TempDir()}
+	addr := netip.MustParseAddr("10.89.0.2")
+	kept := ledger.Mapping{Protocol: ledger.TCP, HostIP: netip.IPv4Unspecified(), HostPort: 80}
+	passed := ledger.Mapping{Protocol: ledger.TCP, HostIP: netip.IPv4Unspecified(), HostPort: 81}
+	record := &ledger.Record{Steps: []ledger.Step{{Done: true, Parts: ledger.Parts{Firewall: &ledger.Firewall{
+		Masquerade: []netip.Prefix{netip.PrefixFrom(addr, 24)}, Ports: &ledger.Ports{Mappings: []ledger.Mapping{kept, passed}},
+	}}}}}
+	book.NoteYielded(record.Tag(), []ledger.Claim{passed.Claim()})
+
+	f := &Firewall{Ledger: book}
+	ruled := Tagged{Ruled: []ledger.Claim{ledger.Masqueraded.Claim(addr)}}
+	if err := f.VerifyClaims([]LiveAttachment{{Tag: record.Tag(), Tagged: ruled, Record: record, Running: true}}); err != nil {
+		t.Fatal(err)
+	}
+	if held, err := f.Held(record); err != nil || len(held) != 1 || held[0].HostPort != kept.HostPort {
+		t.Errorf("it holds %v (%v), want only %v", held, err, kept)
+	}
+}

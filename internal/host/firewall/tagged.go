@@ -164,18 +164,20 @@ func (s LiveAttachment) hasItsClaims() bool {
 	})
 }
 
-// reclaimFor takes the claims that a record asks for and that no rule shows. After a flush, that is all of them.
+// reclaimFor takes the claims that a record asks for and that no rule shows, as after a flush of some or all rules. It
+// leaves the ports that the attachment has lost to another.
 func (c *claims) reclaimFor(one LiveAttachment, containers map[ledger.Tag]string) (err error) {
+	yielded := c.ledger.Yielded(one.Tag)
 	for _, part := range one.finishedParts() {
 		for _, claim := range claimsOf(one.Tag, part) {
 			holders := c.holders(claim)
 			_, isPort := claim.Span()
 			vacant := len(holders) == 0 || containers[holders[0]] == ""
 			switch {
-			case slices.Contains(holders, one.Tag):
-			case vacant && (!isPort || len(one.Ruled) == 0):
+			case slices.Contains(holders, one.Tag), slices.Contains(yielded, claim):
+			case vacant:
 				c.set(claim, append([]ledger.Tag{one.Tag}, holders...))
-			case !vacant && (!isPort || containers[holders[0]] == containers[one.Tag]):
+			case !isPort || containers[holders[0]] == containers[one.Tag]:
 				c.set(claim, append(holders, one.Tag))
 			}
 		}
