@@ -95,6 +95,10 @@ func (p *player) awaitReaper() {
 func (p *player) expectNoChange(sign string) {
 	for deadline := time.Now().Add(timeout / 4); ; time.Sleep(50 * briefWait) {
 		changes := slices.DeleteFunc(p.Changes(p.first), func(change string) bool {
+			// After a reboot the reference plugin may have made the bridge, and Cleat adds no qdisc to another program's.
+			if p.ranReference && strings.HasPrefix(change, "- qdisc clsact ffff: dev br0 ") {
+				return true
+			}
 			// These are notes of what a network shares, such as its gateway's address.
 			return !strings.HasPrefix(change, sign) || strings.Contains(change, stateDir+"/cleat/shared/") && (change[0] == '+' || p.lostLedger)
 		})

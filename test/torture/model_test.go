@@ -62,8 +62,8 @@ func (m *model) widen(s step) {
 		case o.Do == flush, o.Do == switchTo && o.Drops:
 			m.flushed = true
 			for _, c := range m.containers {
-				// Nothing restores the reference plugins' rules. And import finds no sign of a way through FORWARD that was never needed.
-				c.ruleless = c.ruleless || o.Do == flush && c.byReference() || o.Do == switchTo && c.imported && !c.byReference()
+				// Nothing restores the rules of a container that has no record. And import finds no sign of a way through FORWARD that was never needed.
+				c.ruleless = c.ruleless || o.Do == flush && (c.imported || c.byReference()) || o.Do == switchTo && c.imported && !c.byReference()
 			}
 		case o.Do == disk && o.How == readOnly:
 			m.diskReadOnly = true

@@ -3,6 +3,7 @@ package nettest
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -42,13 +43,28 @@ func (h *Host) watchEnd(c *Container) (id kernel.NamespaceID, await func()) {
 			if !poll(20*time.Second, func() (ended bool) {
 				known, knownErr := id.Known()
 				err = knownErr
-				return !known
+				return !known || !id.Random() && isPinnedID(id)
 			}) {
 				return fmt.Errorf("something holds on to the namespace of %s", c.ID)
 			}
 			return err
 		})
 	}
+}
+
+// isPinnedID reports whether a namespace that has a path has the ID. The kernel gives an ID that it has picked to the
+// next namespace that needs one, and a container that is ending has no path.
+func isPinnedID(id kernel.NamespaceID) bool {
+	paths, _ := filepath.Glob("/run/netns/*")
+	return slices.ContainsFunc(paths, func(path string) bool {
+		space, err := kernel.OpenNamespace(path)
+		if err != nil {
+			return false
+		}
+		defer space.Close()
+		found, _ := space.ID()
+		return found == id
+	})
 }
 
 func (c *Container) pinned() bool {
