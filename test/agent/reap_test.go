@@ -34,7 +34,7 @@ func TestReapsAsLinksVanish(t *testing.T) {
 			return reaped == len(victims)
 		})
 		n.Unchanged(before)
-		expect.Contains(t, n.agent.Log(), "event=reap container=doomed0")
+		expect.Contains(t, n.agent.Log(), "event=reap container=victim0")
 		expect.Equal(t, "events", len(n.Events("reap")), len(victims))
 		victims[0].MustRun("DEL")
 		wantPublished(survivor, 8080)
