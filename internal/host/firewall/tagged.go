@@ -109,7 +109,8 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 			containers[one.Tag] = one.Record.ContainerID
 		}
 	}
-	live = slices.DeleteFunc(slices.Clone(live), LiveAttachment.hasItsClaims)
+	epoch, _ := f.Ledger.Epoch()
+	live = slices.DeleteFunc(slices.Clone(live), func(one LiveAttachment) bool { return one.hasItsClaims(f.Ledger, epoch) })
 	// The kernel is more reliable than the files, so a rule's owner becomes the first holder. Only other attachments of the
 	// same container stay on standby for its ports.
 	for _, one := range live {
@@ -153,15 +154,23 @@ func (s LiveAttachment) finishedParts() (parts []ledger.Firewall) {
 	return parts
 }
 
-// hasItsClaims checks only the claims on addresses, since another attachment may have rightly taken over a port.
-func (s LiveAttachment) hasItsClaims() bool {
+// hasItsClaims reports whether the ledger has every claim that the attachment should hold or stand by for.
+func (s LiveAttachment) hasItsClaims(book *ledger.Ledger, now ledger.Epoch) bool {
 	if s.Record == nil {
 		return len(s.Ruled) == 0
 	}
-	return !slices.ContainsFunc(s.finishedParts(), func(part ledger.Firewall) bool {
-		return slices.ContainsFunc(addressClaims(s.Tag, part),
-			func(claim ledger.Claim) bool { return !slices.Contains(s.Claims, claim) })
-	})
+	// A port may have passed to another attachment. Only the notes of the record's own epoch can say that it has not.
+	noted := s.Record.Epoch.ID == now.ID && s.Record.Saved != 0
+	known := map[ledger.Claim]bool{}
+	for _, claim := range slices.Concat(s.Claims, book.Yielded(s.Tag)) {
+		known[claim] = true
+	}
+	for _, claim := range claimsOf(s.Tag, s.finishedParts()...) {
+		if _, isPort := claim.Span(); !known[claim] && (!isPort || noted) {
+			return false
+		}
+	}
+	return true
 }
 
 // reclaimFor takes the claims that a record asks for and that no rule shows, as after a flush of some or all rules. It
