@@ -94,8 +94,7 @@ func (st Stores) changedByOthers(dir string) bool {
 
 // Verified reports whether a request can be served with no import.
 func (st Stores) Verified(request Request) bool {
-	verified, _, _ := st.Ledger.LeasesStamp(request.Store.Dir).Verify()
-	return verified && !slices.ContainsFunc(request.Siblings, st.changedByOthers)
+	return st.Ledger.LeasesStamp(request.Store.Dir).Verified() && !slices.ContainsFunc(request.Siblings, st.changedByOthers)
 }
 
 func (s store) tempPath() string { return filepath.Join(string(s), ".draft") }
