@@ -32,7 +32,10 @@ func TestEtcdIsRestored(t *testing.T) {
 		nettest.Eventually(t, "the key of a running node", func() bool { return s.keys()[name].Lease != 0 })
 		s.advance(writes)
 		repair()
-		late := s.node().up()
+		// Nothing in etcd tells a new node of the stopped one's subnets, so this one asks for others than the first hundred.
+		late := s.node()
+		late.WriteFile("/run/flannel/subnet.env", "FLANNEL_SUBNET=10.244.200.1/24\nFLANNEL_IPV6_SUBNET=fd00:244:0:c8::1/64\n")
+		late.up()
 		a.awaitPeers(3, 0)
 		awaitPath(near, late.pod("late", routed))
 		end()
@@ -106,7 +109,9 @@ func TestEtcdIsDamaged(t *testing.T) {
 		s.Etcdctl("defrag")
 		s.Etcdctl("alarm disarm")
 		s.Configure(ipv4(vxlan))
-		meet(a, b.start(b.flags...), s.node().start())
+		// A new node could draw the subnet of one that has yet to write its key again.
+		meet(a, b.start(b.flags...))
+		meet(a, b, s.node().start())
 		expect.Equal(t, "the subnet", a.key(), name)
 		near.TalksTo(far)
 	})
