@@ -52,10 +52,18 @@ type Flow struct {
 type Ruling struct {
 	Allowed bool   `json:"allowed"`
 	Reason  string `json:"reason"`
-	// Policy and Rule name the rule that allows the connection, if any does. Rules count from 1.
-	Policy string `json:"policy,omitempty"`
-	Rule   int    `json:"rule,omitempty"`
-	// Isolating are all the policies that select the pod in this direction.
+	Decider
+	// Trial is what the decision would be if the policies on trial were enforced. It is nil unless that differs.
+	Trial *Ruling `json:"trial,omitempty"`
+}
+
+// Decider names what has decided about a connection.
+type Decider struct {
+	// Policy and Rule name the rule that allows or denies it, if any does. Rules count from 1, and may have a name.
+	Policy   string `json:"policy,omitempty"`
+	Rule     int    `json:"rule,omitempty"`
+	RuleName string `json:"ruleName,omitempty"`
+	// Isolating are the policies that select the pod in this direction, and deny whatever none of their rules allows.
 	Isolating []string `json:"isolating,omitempty"`
 }
 
@@ -89,8 +97,8 @@ type Drop struct {
 	Flow
 	// Reason is ingress, egress, or forged.
 	Reason string `json:"reason"`
-	// Isolating are the policies that select the pod on that side.
-	Isolating []string `json:"isolating,omitempty"`
-	// Audit says that it was let through all the same.
+	Decider
+	// Audit says that it was let through all the same. So does Trial, which says that only policies on trial deny it.
 	Audit bool `json:"audit,omitempty"`
+	Trial bool `json:"trial,omitempty"`
 }

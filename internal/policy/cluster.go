@@ -1,13 +1,12 @@
 package policy
 
 import (
-	"cmp"
+	"iter"
 	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
 
-	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -57,43 +56,75 @@ type Cluster struct {
 	listedBy map[netip.Addr][]*Pod
 	// networks has the ranges of the pod network.
 	networks []netip.Prefix
-	// podCIDRs has the subnets of each node, and assigned has all of them as sorted ranges.
-	podCIDRs map[string]kernel.PerFamily[netip.Prefix]
+	// nodesAt has the nodes by their addresses, and assigned has all their podCIDRs as sorted ranges.
+	nodes    map[string]*Node
+	nodesAt  map[netip.Addr][]*Node
 	assigned []netip.Prefix
-	// policies has the policies of each namespace, sorted by name.
-	policies map[string][]*Policy
-	locals   map[ledger.Tag]*local
+	// policiesIn has the policies in order, by the one namespace whose pods they can select. The others are under "".
+	policies   map[ID]*Policy
+	policiesIn map[string][]*Policy
+	locals     map[ledger.Tag]*local
 	// attached has the newest local for each address.
 	attached map[netip.Addr]*local
 
 	// unrecorded has the links of the pods that other plugins attached.
 	unrecorded []*local
 	// selections caches which policies select a pod, since a namespace may have hundreds.
-	selections map[selection][]*Policy
+	selections map[selectionKey]Selection
 
-	// touched has the addresses whose holder may have changed since the last compilation.
-	touched                          map[netip.Addr]bool
-	policiesTouched, networksTouched bool
+	changes Changes
+}
+
+// Changes is what has changed in a cluster.
+type Changes struct {
+	// Addresses has those whose holder may have changed.
+	Addresses          map[netip.Addr]bool
+	Policies, Networks bool
 }
 
 // NewCluster returns an empty cluster, as the named node sees it.
 func NewCluster(node string) *Cluster {
 	return &Cluster{
 		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{},
-		listedBy: map[netip.Addr][]*Pod{}, policies: map[string][]*Policy{},
+		listedBy: map[netip.Addr][]*Pod{}, policies: map[ID]*Policy{}, policiesIn: map[string][]*Policy{},
 		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{},
-		selections: map[selection][]*Policy{}, touched: map[netip.Addr]bool{},
+		selections: map[selectionKey]Selection{}, changes: Changes{Addresses: map[netip.Addr]bool{}},
 	}
 }
 
 func (c *Cluster) touch(addresses []netip.Addr) {
 	for _, addr := range addresses {
-		c.touched[addr] = true
+		c.changes.Addresses[addr] = true
 	}
 }
 
 // Changed reports whether there is anything to compile.
-func (c *Cluster) Changed() bool { return len(c.touched) > 0 || c.policiesTouched || c.networksTouched }
+func (c *Cluster) Changed() bool {
+	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks
+}
+
+// TakeChanges returns what has changed since it was last called.
+func (c *Cluster) TakeChanges() Changes {
+	changes := c.changes
+	c.changes = Changes{Addresses: map[netip.Addr]bool{}}
+	return changes
+}
+
+// Addresses returns those of all pods, attachments and nodes. An address can come more than once.
+func (c *Cluster) Addresses() iter.Seq[netip.Addr] {
+	return func(yield func(netip.Addr) bool) {
+		for _, some := range []iter.Seq[netip.Addr]{maps.Keys(c.listedBy), maps.Keys(c.attached), maps.Keys(c.nodesAt)} {
+			for addr := range some {
+				if !yield(addr) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Namespace returns a namespace's labels, or nil if they are not known.
+func (c *Cluster) Namespace(name string) Labels { return c.namespaces[name] }
 
 // SetNamespace sets a namespace's labels. With nil labels it removes the namespace.
 func (c *Cluster) SetNamespace(name string, labels Labels) {
@@ -103,6 +134,7 @@ func (c *Cluster) SetNamespace(name string, labels Labels) {
 	if c.namespaces[name] = labels; labels == nil {
 		delete(c.namespaces, name)
 	}
+	clear(c.selections)
 	for key, pod := range c.pods {
 		if key.namespace == name {
 			c.touch(pod.Addresses)
@@ -134,7 +166,7 @@ func (c *Cluster) SetPod(pod *Pod) {
 	c.pods[nameOf(pod.Pod)] = pod
 	for _, addr := range pod.Addresses {
 		if !pod.HostNetwork {
-			c.listedBy[addr], c.touched[addr] = append(c.listedBy[addr], pod), true
+			c.listedBy[addr], c.changes.Addresses[addr] = append(c.listedBy[addr], pod), true
 		}
 	}
 	if pod.Node != c.node {
@@ -193,61 +225,4 @@ func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 func (c *Cluster) Holds(addr netip.Addr) bool { return c.attached[addr] != nil }
 
 // Claimed reports whether some pod's status lists an address.
-func (c *Cluster) Claimed(addr netip.Addr) bool { return c.byStatus(addr).isPod() }
-
-// SetPolicy adds a policy, or replaces the policy of the same name.
-func (c *Cluster) SetPolicy(policy *Policy) {
-	list := c.policies[policy.Namespace]
-	at, found := slices.BinarySearchFunc(list, policy, func(a, b *Policy) int { return cmp.Compare(a.Name, b.Name) })
-	switch {
-	case !found:
-		c.policies[policy.Namespace] = slices.Insert(list, at, policy)
-		c.touchPolicies()
-	case !reflect.DeepEqual(list[at], policy):
-		list[at] = policy
-		c.touchPolicies()
-	}
-}
-
-// RemovePolicy removes the named policy.
-func (c *Cluster) RemovePolicy(namespace, name string) {
-	c.touchPolicies()
-	c.policies[namespace] = slices.DeleteFunc(c.policies[namespace], func(p *Policy) bool { return p.Name == name })
-	if len(c.policies[namespace]) == 0 {
-		delete(c.policies, namespace)
-	}
-}
-
-// SetPolicies replaces all policies.
-func (c *Cluster) SetPolicies(all []*Policy) {
-	clear(c.policies)
-	c.touchPolicies()
-	for _, policy := range all {
-		c.SetPolicy(policy)
-	}
-}
-
-// SetPoliciesOf replaces the policies of a namespace.
-func (c *Cluster) SetPoliciesOf(namespace string, all []*Policy) {
-	for _, old := range slices.Clone(c.policies[namespace]) {
-		if !slices.ContainsFunc(all, func(p *Policy) bool { return p.Name == old.Name }) {
-			c.RemovePolicy(namespace, old.Name)
-		}
-	}
-	for _, policy := range all {
-		c.SetPolicy(policy)
-	}
-}
-
-func (c *Cluster) touchPolicies() {
-	c.policiesTouched = true
-	clear(c.selections)
-}
-
-// Policies returns the number of policies.
-func (c *Cluster) Policies() (count int) {
-	for _, list := range c.policies {
-		count += len(list)
-	}
-	return count
-}
+func (c *Cluster) Claimed(addr netip.Addr) bool { return c.byStatus(addr).IsPod() }

@@ -27,18 +27,16 @@ type Explainer struct {
 func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 	e := x.Judge(flow, x.Own)
 	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port) &&
-		x.at(from).isPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.at(flow.To.Address).isPod() {
-		e.Egress = agentapi.Ruling{Reason: "it is the overlay's port, through which a pod could forge its source",
-			Isolating: e.Egress.Isolating}
+		x.At(from).IsPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.At(flow.To.Address).IsPod() {
+		e.Egress = overrule(e.Egress, false, "it is the overlay's port, through which a pod could forge its source")
 	}
 	for d, ruling := range map[Direction]*agentapi.Ruling{Egress: &e.Egress, Ingress: &e.Ingress} {
 		own, other := d.ends(flow)
 		if !ruling.Allowed || !x.Holds(other) {
 			continue
-		} else if r := x.reused(d); slices.Contains(r.addresses, other) && slices.Contains(r.trusting, own) {
-			*ruling = agentapi.Ruling{Isolating: ruling.Isolating,
-				Reason: fmt.Sprintf("its node takes %s for an earlier pod's, until the status of the pod that has it now says so",
-					other)}
+		} else if r := x.Reused(d); slices.Contains(r.Addresses, other) && slices.Contains(r.Trusting, own) {
+			*ruling = overrule(*ruling, false,
+				fmt.Sprintf("its node takes %s for an earlier pod's, until the status of the pod that has it now says so", other))
 		}
 	}
 	e.Allowed, e.Audit = e.Egress.Allowed && e.Ingress.Allowed, x.Settings.Audit
@@ -47,7 +45,7 @@ func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 
 // ExplainFromNode is Explain for a client in a node's own network, whose source address depends on the way.
 func (x Explainer) ExplainFromNode(flow agentapi.Flow, node string) agentapi.Explanation {
-	if server := x.at(flow.To.Address); server.isPod() && server.candidates[0].Node != node {
+	if server := x.At(flow.To.Address); server.IsPod() && server.candidates[0].Node != node {
 		flow.From.Address = cmp.Or(x.sourceOf(node, server.candidates[0].Node, flow.To.Address), flow.From.Address)
 	}
 	return x.Explain(flow)
@@ -73,9 +71,9 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 		return nil, fmt.Errorf("the loadBalancerSourceRanges of %s leave out %s, so kube-proxy drops its connections",
 			front, client.Address)
 	}
-	home, isPod := x.NodeAt(client.Address), x.at(client.Address).isPod()
+	home, isPod := x.NodeAt(client.Address), x.At(client.Address).IsPod()
 	if isPod {
-		home = x.at(client.Address).candidates[0].Node
+		home = x.At(client.Address).candidates[0].Node
 	}
 	// entry is the node that translates. For a client outside, that can be any.
 	entry, arriving := cmp.Or(front.Node, home), client.Address
@@ -104,7 +102,7 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 			if seen.From = (agentapi.End{Address: arriving}); masqueraded && node != endpoint.Node {
 				seen.From.Address = cmp.Or(x.sourceOf(node, endpoint.Node, endpoint.Address), arriving)
 			}
-			if seen.From.Address != client.Address && x.at(endpoint.Address).isPod() {
+			if seen.From.Address != client.Address && x.At(endpoint.Address).IsPod() {
 				e.Ingress, e.Masqueraded = x.Explain(seen).Ingress, seen.From.Address
 			}
 			e.Allowed = e.Egress.Allowed && e.Ingress.Allowed
@@ -132,8 +130,8 @@ func (x Explainer) NodeAt(addr netip.Addr) string {
 	if x.Own(addr) {
 		return x.node
 	}
-	for name, subnets := range x.podCIDRs {
-		if subnets.Of(kernel.FamilyOf(addr)).Addr() == addr {
+	for name, node := range x.nodes {
+		if node.podCIDR(kernel.FamilyOf(addr)).Addr() == addr {
 			return name
 		}
 	}
@@ -160,8 +158,8 @@ func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
 // sourceOf returns the address from which one node sends to a pod on another. A tunnel uses the first address of the node's
 // podCIDR.
 func (x Explainer) sourceOf(node, podsNode string, pod netip.Addr) netip.Addr {
-	family, subnets := kernel.FamilyOf(pod), x.podCIDRs[node]
-	first, remote := subnets.Of(family).Addr(), pod
+	family := kernel.FamilyOf(pod)
+	first, remote := x.nodes[node].podCIDR(family).Addr(), pod
 	// Only this node's routes can be seen, and one of the two nodes is another.
 	if podsNode == x.node {
 		remote = first
@@ -174,7 +172,7 @@ func (x Explainer) sourceOf(node, podsNode string, pod netip.Addr) netip.Addr {
 
 // otherNode returns this node or else another that is not the given one, if there is any.
 func (c *Cluster) otherNode(not string) string {
-	for _, name := range append([]string{c.node}, slices.Sorted(maps.Keys(c.podCIDRs))...) {
+	for _, name := range append([]string{c.node}, slices.Sorted(maps.Keys(c.nodes))...) {
 		if name != not {
 			return name
 		}

@@ -6,82 +6,145 @@ import (
 	"slices"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// holder is the pod that has an address. If the statuses of several pods list the address, and nothing on this node says
-// which is right, the address gets only the rights that all those candidates share.
-type holder struct {
-	// candidates is empty for an address outside the cluster.
+// Holder is what has an address. If the statuses of several pods list the address, and nothing on this node says which is
+// right, the address gets only the rights that all those candidates share.
+type Holder struct {
+	// Here says that this node enforces its policies.
+	Here bool
+	// candidates is empty unless it is a pod, and nodes unless it is a node.
 	candidates []candidate
-	// here says that this node enforces its policies.
-	here bool
+	nodes      []*Node
+	// unidentified says that the address is in the pod network, and that no pod or node is known to have it. A pod that has
+	// just started on another node looks like that, so the address may be any pod's.
+	unidentified bool
 }
 
 type candidate struct {
 	*Pod
 	// namespace is nil while its labels are not known.
 	namespace Labels
-	// doubted says that its node is not known to have the address. Its own policies apply, but no other pod's policy accepts
-	// it as a peer.
+	// doubted says that its node is not known to have the address. Its own policies apply, but it only may be a rule's peer.
 	doubted bool
 }
 
-func (h holder) isPod() bool { return len(h.candidates) > 0 }
-
-// all reports whether the holder is a pod, and every candidate passes the test.
-func (h holder) all(test func(candidate) bool) bool {
-	return h.isPod() && !slices.ContainsFunc(h.candidates, func(c candidate) bool { return !test(c) })
+func (c *Cluster) candidate(pod *Pod) candidate {
+	return candidate{Pod: pod, namespace: c.namespaces[pod.Namespace]}
 }
 
-// isPeer reports whether a peer of a policy in a namespace selects it.
-func (h holder) isPeer(peer Peer, namespace string) bool {
-	return h.all(func(c candidate) bool {
-		return !c.doubted && peer.covers(namespace, c.Namespace, c.namespace) && peer.picks(c.Pod)
+// IsPod reports whether it is a pod.
+func (h Holder) IsPod() bool { return len(h.candidates) > 0 }
+
+// Identified reports whether it is a pod that the API has, a node, or a container of this node's that is no pod.
+func (h Holder) Identified() bool {
+	if h.IsPod() {
+		return !h.candidates[0].Unknown
+	}
+	return h.Here || len(h.nodes) > 0
+}
+
+// Namespace returns the namespace of its pod. It is empty unless there is exactly one candidate.
+func (h Holder) Namespace() string {
+	if len(h.candidates) != 1 || h.unidentified {
+		return ""
+	}
+	return h.candidates[0].Namespace
+}
+
+// all reports whether the holder is a pod, and every candidate passes the test.
+func (h Holder) all(test func(candidate) bool) bool {
+	return h.IsPod() && !slices.ContainsFunc(h.candidates, func(c candidate) bool { return !test(c) })
+}
+
+// match returns the result that all candidates have, or else Maybe.
+func (h Holder) match(test func(candidate) Match) (result Match) {
+	if h.unidentified {
+		return Maybe
+	}
+	for i, one := range h.candidates {
+		if own := test(one); i == 0 {
+			result = own
+		} else if own != result {
+			return Maybe
+		}
+	}
+	return result
+}
+
+func (h Holder) matchPods(pods *Pods) Match {
+	return h.match(func(c candidate) Match {
+		if c.doubted {
+			return min(pods.match(c), Maybe)
+		}
+		return pods.match(c)
 	})
 }
 
-func (h holder) hasPort(port NamedPort) bool {
-	return h.all(func(c candidate) bool { return (!c.doubted || h.here) && slices.Contains(c.Ports, port) })
+func (h Holder) matchPort(port NamedPort) Match {
+	return h.match(func(c candidate) Match {
+		match := matchOf(slices.Contains(c.Ports, port))
+		if c.doubted && !h.Here {
+			return min(match, Maybe)
+		}
+		return match
+	})
 }
 
-// portsNamed returns the numbers that a name stands for.
-func (h holder) portsNamed(name string, protocol ledger.Protocol) (numbers []uint16) {
-	if !h.isPod() {
-		return nil
+// Match says whether the peer has an address, whose holder is given.
+func (p Peer) Match(addr netip.Addr, h Holder) Match {
+	switch {
+	case p.Pods != nil:
+		return h.matchPods(p.Pods)
+	case p.Nodes != nil:
+		return matchOf(slices.ContainsFunc(h.nodes, func(n *Node) bool { return p.Nodes.Matches(n.Labels) }))
 	}
-	for _, port := range h.candidates[0].Ports {
-		// Two containers may name the same one.
-		if port.Name == name && port.Protocol == protocol && h.hasPort(port) && !slices.Contains(numbers, port.Number) {
-			numbers = append(numbers, port.Number)
+	return matchOf(slices.ContainsFunc(p.Ranges, func(r Range) bool { return r.Contains(addr) }))
+}
+
+// PortsNamed returns the numbers that a port's name stands for, with at least the given certainty.
+func (h Holder) PortsNamed(wanted Port, needs Match) (numbers []uint16) {
+	for _, one := range h.candidates {
+		for _, port := range one.Ports {
+			// Two containers may name the same one.
+			if port.Name == wanted.Name && port.Protocol == wanted.Protocol && h.matchPort(port) >= needs &&
+				!slices.Contains(numbers, port.Number) {
+				numbers = append(numbers, port.Number)
+			}
 		}
 	}
 	return numbers
 }
 
-// at returns the holder of an address. An attachment on this node takes precedence over the pods' statuses.
-func (c *Cluster) at(addr netip.Addr) holder {
+// At returns the holder of an address. An attachment on this node takes precedence over the pods' statuses.
+func (c *Cluster) At(addr netip.Addr) (h Holder) {
 	switch l := c.attached[addr]; {
 	case l == nil:
-		return c.byStatus(addr)
+		h = c.byStatus(addr)
 	case l.pod == nil:
-		return holder{here: true}
+		h.Here = true
 	default:
-		return holder{candidates: []candidate{{Pod: l.pod, namespace: c.namespaces[l.pod.Namespace]}}, here: true}
+		h = Holder{Here: true, candidates: []candidate{c.candidate(l.pod)}}
 	}
+	if h.nodes = c.nodesAt[addr]; len(h.nodes) > 0 && h.IsPod() {
+		// A network with no gateway gives the first addresses of a podCIDR to pods.
+		h.nodes = slices.DeleteFunc(slices.Clone(h.nodes), func(n *Node) bool { return !slices.Contains(n.Addresses, addr) })
+	}
+	h.unidentified = !h.Identified() && within(c.networks, addr)
+	return h
 }
 
 // byStatus says who has an address by the pods' statuses, which is all that other nodes know.
-func (c *Cluster) byStatus(addr netip.Addr) (h holder) {
+func (c *Cluster) byStatus(addr netip.Addr) (h Holder) {
 	best := doubtful
 	for _, pod := range c.listedBy[addr] {
 		plausibility := c.plausibilityOf(pod.Node, addr)
 		if plausibility > best {
-			h, best = holder{}, plausibility
+			h, best = Holder{}, plausibility
 		}
 		if plausibility == best {
 			h.candidates = append(h.candidates, candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful})
-			h.here = h.here || pod.Node == c.node
+			h.Here = h.Here || pod.Node == c.node
 		}
 	}
 	slices.SortFunc(h.candidates, func(a, b candidate) int {
@@ -102,8 +165,8 @@ const (
 
 // plausibilityOf says whether a node could have given an address to its pod.
 func (c *Cluster) plausibilityOf(node string, addr netip.Addr) plausibility {
-	own, exists := c.podCIDRs[node]
-	subnet := *own.Of(kernel.FamilyOf(addr))
+	own, exists := c.nodes[node]
+	subnet := own.podCIDR(kernel.FamilyOf(addr))
 	switch {
 	case subnet.Contains(addr):
 		return plausible
@@ -125,30 +188,23 @@ func within(ranges []netip.Prefix, addr netip.Addr) bool {
 	return found || next > 0 && ranges[next-1].Contains(addr)
 }
 
-// SetPodCIDRs replaces the podCIDRs of all nodes.
-func (c *Cluster) SetPodCIDRs(all map[string]kernel.PerFamily[netip.Prefix]) {
-	var subnets []netip.Prefix
-	for _, own := range all {
-		subnets = append(subnets, own.V4, own.V6)
-	}
-	defer c.touchChangedSince(*c)
-	c.podCIDRs, c.assigned = all, kernel.Aggregate(slices.DeleteFunc(subnets, func(p netip.Prefix) bool { return !p.IsValid() }))
-}
-
 // SetNetworks replaces the ranges of the pod network, which must be in order and not overlap.
 func (c *Cluster) SetNetworks(networks []netip.Prefix) {
 	if !slices.Equal(c.networks, networks) {
-		defer c.touchChangedSince(*c)
-		c.networks, c.networksTouched = networks, true
+		c.networks, c.changes.Networks = networks, true
+		c.touch(slices.Collect(c.Addresses()))
 	}
 }
+
+// Networks returns the ranges of the pod network.
+func (c *Cluster) Networks() []netip.Prefix { return c.networks }
 
 // touchChangedSince marks the addresses for which some pod's plausibility has changed.
 func (c *Cluster) touchChangedSince(before Cluster) {
 	for addr, pods := range c.listedBy {
 		if slices.ContainsFunc(pods,
 			func(pod *Pod) bool { return before.plausibilityOf(pod.Node, addr) != c.plausibilityOf(pod.Node, addr) }) {
-			c.touched[addr] = true
+			c.changes.Addresses[addr] = true
 		}
 	}
 }

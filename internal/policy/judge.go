@@ -7,90 +7,39 @@ import (
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/base/kernel"
 )
-
-type selection struct {
-	pod       *Pod
-	direction Direction
-}
-
-// keptSelections limits the cache of selections. It is well above what a node's pods need, so the cache fills up only with
-// pods that have changed or gone.
-const keptSelections = 4096
-
-// isolating returns the policies that select a pod in a direction. A pod whose labels are not known counts as selected by
-// every policy, and is allowed nothing.
-func (c *Cluster) isolating(pod *Pod, d Direction) []*Policy {
-	policies, known := c.selections[selection{pod, d}]
-	if known || pod == nil {
-		return policies
-	}
-	for _, policy := range c.policies[pod.Namespace] {
-		if policy.isolates(d) && (pod.Unknown || policy.PodSelector.Matches(pod.Labels)) {
-			policies = append(policies, policy)
-		}
-	}
-	if len(c.selections) >= keptSelections {
-		clear(c.selections)
-	}
-	c.selections[selection{pod, d}] = policies
-	return policies
-}
-
-// selecting returns the policies that isolate any candidate for an address. granting has those whose rules may allow traffic,
-// which are the ones that select every isolated candidate.
-func (c *Cluster) selecting(h holder, d Direction) (isolating, granting []*Policy) {
-	for _, one := range h.candidates {
-		own := c.isolating(one.Pod, d)
-		switch {
-		case len(own) == 0:
-			continue
-		case isolating == nil:
-			isolating, granting = own, own
-		default:
-			isolating = slices.Concat(isolating,
-				slices.DeleteFunc(slices.Clone(own), func(p *Policy) bool { return slices.Contains(isolating, p) }))
-			granting = slices.DeleteFunc(slices.Clone(granting), func(p *Policy) bool { return !slices.Contains(own, p) })
-		}
-		if one.Unknown {
-			granting = nil
-		}
-	}
-	return isolating, granting
-}
 
 // End names the pod that has an address, or each pod that may have it.
 func (c *Cluster) End(addr netip.Addr) agentapi.End {
 	var names []string
-	for _, one := range c.at(addr).candidates {
+	for _, one := range c.At(addr).candidates {
 		names = append(names, one.String())
 	}
 	return agentapi.End{Address: addr, Pod: strings.Join(names, " or ")}
 }
 
-// Isolating names the policies that select the pod on one side of a connection.
-func (c *Cluster) Isolating(flow agentapi.Flow, d Direction) []string {
-	return c.rule(flow, d).Isolating
-}
-
 // Judge says whether the policies allow a connection, and why. ownAddress reports whether an address is this node's.
 func (c *Cluster) Judge(flow agentapi.Flow, ownAddress func(netip.Addr) bool) agentapi.Explanation {
-	e := agentapi.Explanation{Flow: flow, Egress: c.rule(flow, Egress), Ingress: c.rule(flow, Ingress)}
+	e := agentapi.Explanation{Flow: flow, Egress: c.Ruling(flow, Egress), Ingress: c.Ruling(flow, Ingress)}
 	if flow.From.Address == flow.To.Address {
 		e.Egress = agentapi.Ruling{Allowed: true, Reason: "a pod can always reach itself"}
 		e.Ingress = e.Egress
 	} else if c.fromOwnNode(flow, ownAddress) {
-		e.Ingress = agentapi.Ruling{Allowed: true, Reason: "a node can always reach its own pods", Isolating: e.Ingress.Isolating}
+		e.Ingress = overrule(e.Ingress, true, "a node can always reach its own pods")
 	}
 	e.Allowed = e.Egress.Allowed && e.Ingress.Allowed
 	return e
 }
 
+// overrule returns a ruling that no policy's rule has made.
+func overrule(old agentapi.Ruling, allowed bool, reason string) agentapi.Ruling {
+	return agentapi.Ruling{Allowed: allowed, Reason: reason, Decider: agentapi.Decider{Isolating: old.Isolating}}
+}
+
 func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
-	server := c.at(flow.To.Address)
+	server := c.At(flow.To.Address)
 	return server.all(func(pod candidate) bool { return slices.Contains(pod.NodeAddresses, flow.From.Address) }) ||
-		server.isPod() && server.here && ownAddress(flow.From.Address)
+		server.IsPod() && server.Here && ownAddress(flow.From.Address)
 }
 
 // Forbids reports whether this node would not let a connection start. It is called for every conntrack entry, so it builds no
@@ -98,14 +47,8 @@ func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bo
 func (c *Cluster) Forbids(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
 	denies := func(d Direction) bool {
 		own, _ := d.ends(flow)
-		h := c.at(own)
-		if !h.here {
-			return false
-		} else if isolating, _ := c.selecting(h, d); len(isolating) == 0 {
-			return false
-		}
-		allowing, _ := c.allowing(flow, d)
-		return allowing == nil
+		h := c.At(own)
+		return h.Here && c.decide(c.Selection(h, d).Enforced(), flow, d).denied
 	}
 	return flow.From.Address != flow.To.Address && (denies(Egress) || denies(Ingress) && !c.fromOwnNode(flow, ownAddress))
 }
@@ -118,67 +61,141 @@ func (d Direction) ends(flow agentapi.Flow) (own, other netip.Addr) {
 	return flow.To.Address, flow.From.Address
 }
 
-// allowing returns the first policy that allows a connection on one side, and its rule, which counts from 1.
-func (c *Cluster) allowing(flow agentapi.Flow, d Direction) (*Policy, int) {
-	own, other := d.ends(flow)
-	peer, server := c.at(other), c.at(flow.To.Address)
-	_, granting := c.selecting(c.at(own), d)
-	for _, policy := range granting {
-		for i, rule := range policy.rules(d) {
-			if rule.hasPort(flow, server) && rule.hasPeer(d, policy.Namespace, other, peer) {
-				return policy, i + 1
+// matched is a check that a connection has met, and how certainly.
+type matched struct {
+	Selected
+	Check
+	match Match
+}
+
+// decision is the outcome of one side's policies.
+type decision struct {
+	denied bool
+	// by is the rule that was final, and passedBy the last one that passed the connection on. Either may be zero.
+	by, passedBy matched
+	// isolating has the policies of the tier whose default denied the connection.
+	isolating Selection
+}
+
+func (c *Cluster) decide(selection Selection, flow agentapi.Flow, d Direction) (result decision) {
+	// The kernel has no rules for such a pod, so not even a doubtful Pass denies.
+	canDeny := selection.CanDeny(d)
+	for tier, policies := range selection.Tiers() {
+		switch first := c.firstMatch(policies, flow, d); {
+		case first.Action == Allow, first.Action == Deny && canDeny:
+			result.denied, result.by = first.Action == Deny, first
+			return result
+		case first.Action == Pass:
+			result.passedBy = first
+		case tier.Default == Deny:
+			result.denied, result.isolating = true, policies
+			return result
+		}
+	}
+	return result
+}
+
+func (c *Cluster) firstMatch(policies Selection, flow agentapi.Flow, d Direction) matched {
+	_, other := d.ends(flow)
+	peer, server := c.At(other), c.At(flow.To.Address)
+	for _, policy := range policies {
+		for check := range policy.Checks(d) {
+			match := anyOf(check.Ports, func(port Port) Match { return port.match(flow, server) })
+			if match >= check.Needs {
+				match = min(match, anyOf(check.Peers, func(p Peer) Match { return p.Match(other, peer) }))
+			}
+			if match >= check.Needs {
+				return matched{policy, check, match}
 			}
 		}
 	}
-	return nil, 0
+	return matched{}
 }
 
-func (c *Cluster) rule(flow agentapi.Flow, d Direction) (ruling agentapi.Ruling) {
-	own, _ := d.ends(flow)
-	h := c.at(own)
-	isolating, _ := c.selecting(h, d)
-	for _, policy := range isolating {
-		ruling.Isolating = append(ruling.Isolating, policy.String())
+// anyOf returns the best match in a list. An empty list stands for all.
+func anyOf[T any](list []T, match func(T) Match) Match {
+	best := matchOf(len(list) == 0)
+	for i := 0; i < len(list) && best != Yes; i++ {
+		best = max(best, match(list[i]))
 	}
-	switch policy, number := c.allowing(flow, d); {
-	case !h.isPod() && kernel.Covers(c.networks, kernel.SingleIP(own)):
+	return best
+}
+
+func (p Port) match(flow agentapi.Flow, server Holder) Match {
+	switch {
+	case p.Protocol != flow.Protocol || p.Protocol.Number() == 0:
+		return No
+	case p.Name != "":
+		return server.matchPort(NamedPort{p.Name, flow.Protocol, flow.Port})
+	}
+	return matchOf(p.First == 0 || p.First <= flow.Port && flow.Port <= p.Last)
+}
+
+// Ruling explains the decision of one side's policies, and what it would be if those on trial were enforced.
+func (c *Cluster) Ruling(flow agentapi.Flow, d Direction) agentapi.Ruling {
+	own, _ := d.ends(flow)
+	h := c.At(own)
+	if !h.IsPod() && within(c.networks, own) {
 		return agentapi.Ruling{Allowed: true, Reason: "no pod has this address, so no policy selects it"}
-	case !h.isPod():
+	} else if !h.IsPod() {
 		return agentapi.Ruling{Allowed: true, Reason: "it is not on the pod network, so no policy selects it"}
-	case len(ruling.Isolating) == 0:
-		return agentapi.Ruling{Allowed: true, Reason: fmt.Sprintf("no policy selects it for %s", d)}
-	case h.candidates[0].Unknown:
-		ruling.Reason = "the API has no such pod, so its labels are not known"
-	case policy == nil:
-		ruling.Reason = fmt.Sprintf("no %s rule of %s allows it", d, strings.Join(ruling.Isolating, ", "))
-		if len(c.at(flow.From.Address).candidates) > 1 || len(c.at(flow.To.Address).candidates) > 1 {
-			ruling.Reason += " for every pod whose status has the address"
+	}
+	selection := c.Selection(h, d)
+	ruling := c.explain(selection.Enforced(), flow, d)
+	if selection.HasTrial() {
+		if trial := c.explain(selection, flow, d); trial.Allowed != ruling.Allowed {
+			ruling.Trial = &trial
 		}
-	default:
-		ruling.Allowed, ruling.Policy, ruling.Rule = true, policy.String(), number
-		ruling.Reason = fmt.Sprintf("policy %s, %s rule %d", policy, d, number)
 	}
 	return ruling
 }
 
-func (r Rule) hasPeer(d Direction, namespace string, addr netip.Addr, h holder) bool {
-	return len(r.peers(d)) == 0 || slices.ContainsFunc(r.peers(d), func(peer Peer) bool {
-		if peer.IPBlock != nil {
-			return slices.ContainsFunc(peer.IPBlock.spans(), func(s span) bool { return s.contains(addr) })
-		}
-		return h.isPeer(peer, namespace)
-	})
+func (s Selection) names() (names []string) {
+	for _, one := range s {
+		names = append(names, one.String())
+	}
+	return names
 }
 
-func (r Rule) hasPort(flow agentapi.Flow, server holder) bool {
-	return len(r.Ports) == 0 || slices.ContainsFunc(r.Ports, func(port Port) bool {
-		switch id := port.Port; {
-		case ProtocolNamed(port.Protocol) != flow.Protocol:
-			return false
-		case id.Name != "":
-			return server.hasPort(NamedPort{id.Name, flow.Protocol, flow.Port})
-		default:
-			return id.Number == 0 || id.Number <= flow.Port && flow.Port <= max(id.Number, port.EndPort)
+func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) agentapi.Ruling {
+	result := c.decide(selection, flow, d)
+	ruling := agentapi.Ruling{Allowed: !result.denied}
+	for tier, policies := range selection.Tiers() {
+		if tier.Default == Deny {
+			ruling.Isolating = append(ruling.Isolating, policies.names()...)
 		}
-	})
+	}
+	own, other := d.ends(flow)
+	switch by := result.by; {
+	case len(selection) == 0:
+		ruling.Reason = fmt.Sprintf("no policy selects it for %s", d)
+	case by.Policy != nil:
+		ruling.Policy, ruling.Rule, ruling.RuleName, ruling.Reason = by.Policy.String(), by.Number, by.Rule.Name, by.describe(d)
+		if by.match == Maybe {
+			ruling.Reason += fmt.Sprintf(", as it is not certain which pod has %s", other)
+		} else if by.Doubtful {
+			ruling.Reason += ", as it is not certain that the policy does not select it"
+		}
+	case !result.denied:
+		ruling.Reason = fmt.Sprintf("no %s rule allows or denies it", d)
+	case c.At(own).candidates[0].Unknown:
+		ruling.Reason = "the API has no such pod, so its labels are not known"
+	default:
+		ruling.Reason = fmt.Sprintf("no %s rule of %s allows it", d, strings.Join(result.isolating.names(), ", "))
+		if len(c.At(own).candidates) > 1 || len(c.At(other).candidates) > 1 {
+			ruling.Reason += " for every pod whose status has the address"
+		}
+	}
+	if result.passedBy.Policy != nil {
+		ruling.Reason += "; passed on by " + result.passedBy.describe(d)
+	}
+	return ruling
+}
+
+func (m matched) describe(d Direction) string {
+	text := fmt.Sprintf("policy %s, %s rule %d", m.Policy, d, m.Number)
+	if m.Rule.Name != "" {
+		text += fmt.Sprintf(" %q", m.Rule.Name)
+	}
+	return text
 }

@@ -1,6 +1,7 @@
 package policy_test
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -11,8 +12,15 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
+
+const here = "here"
+
+var networks = []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}
+
+var addressesOf, tagOf = policytest.PodAddresses, policytest.Tag
 
 func nobody(netip.Addr) bool { return false }
 
@@ -33,11 +41,14 @@ func TestJudgeAgreesWithTheModel(t *testing.T) {
 		}
 		world, cluster := dice.World(pods), policy.NewCluster(here)
 		world.Tell(cluster)
+		tried := world.WithTrialsEnforced()
 		for range 300 {
 			from, to := dice.IntN(len(dice.Addresses)), dice.IntN(len(dice.Addresses))
 			flow := policytest.Flow{From: dice.Addresses[from], To: dice.Addresses[to&^1|from&1], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp", "sctp"), Port: policytest.Pick(dice, policytest.Ports...)}
 			if want, e, cut := world.Allows(flow), cluster.Judge(flowOf(flow), nobody), cluster.Forbids(flowOf(flow), nobody); e.Allowed != want || cut == want {
 				t.Fatalf("seed %d: %s: the model says allowed = %t, the judge %+v, and Forbids %t", seed, flow, want, e, cut)
+			} else if want := tried.Allows(flow); want != (cmp.Or(e.Egress.Trial, &e.Egress).Allowed && cmp.Or(e.Ingress.Trial, &e.Ingress).Allowed) {
+				t.Fatalf("seed %d: %s: with its trials enforced, the model says allowed = %t, and the judge %+v", seed, flow, want, e)
 			}
 		}
 	}
@@ -56,11 +67,11 @@ func shopPod(name, uid string, address int) *policy.Pod {
 const fromWeb = `{"podSelector": {"matchLabels": {"app": "db"}}, "ingress": [{"ports": [{"port": 1}]}, {"from": [{"podSelector": {"matchLabels": {"app": "web"}}}]}]}`
 
 func newScene(t *testing.T, spec string) scene {
-	s, only := scene{t, policy.NewCluster(here)}, &policy.Policy{Namespace: "shop", Name: "only"}
+	s, only := scene{t, policy.NewCluster(here)}, &policytest.NetworkPolicy{Namespace: "shop", Name: "only"}
 	if err := json.Unmarshal([]byte(spec), &only.Spec); err != nil {
 		t.Fatal(err)
 	}
-	policytest.World{Namespaces: map[string]policy.Labels{"shop": {}}, Pods: []*policy.Pod{shopPod("web", "1", 1), shopPod("db", "2", 2)}, Policies: []*policy.Policy{only}}.Tell(s.Cluster)
+	policytest.World{Namespaces: map[string]policy.Labels{"shop": {}}, Pods: []*policy.Pod{shopPod("web", "1", 1), shopPod("db", "2", 2)}, Policies: []*policytest.NetworkPolicy{only}}.Tell(s.Cluster)
 	return s
 }
 
@@ -101,7 +112,10 @@ func TestSpecsThatTheDiceDoNotDraw(t *testing.T) {
 	} {
 		s := newScene(t, spec)
 		s.require(spec, 1, 2, allowed)
-		new(tables).apply(t, policy.NewCompiler(settings).Compile(s.Cluster))
+		if faults := s.Policy(policy.ID{Kind: policy.NetworkPolicy, Namespace: "shop", Name: "only"}).Faults; allowed && faults != nil {
+			t.Errorf("%s: got the faults %q", spec, faults)
+		}
+		nft.NewCompiler(policy.Settings{Families: kernel.Families}).Compile(s.Cluster)
 	}
 }
 
@@ -167,7 +181,8 @@ func TestAContestedAddressHasOnlySharedRights(t *testing.T) {
 				t.Fatalf("seed %d: %s: Judge and Forbids disagree", seed, flow)
 			}
 			for _, real := range world.Pods[1:] {
-				truth := policytest.World{Namespaces: world.Namespaces, Pods: []*policy.Pod{world.Pods[0], real}, Policies: world.Policies}
+				truth := world
+				truth.Pods = []*policy.Pod{world.Pods[0], real}
 				if granted && !truth.Allows(flow) {
 					t.Fatalf("seed %d: %s is allowed, and is not for %s", seed, flow, real)
 				} else if granted {
@@ -191,10 +206,10 @@ func TestAContestedAddressHasOnlySharedRights(t *testing.T) {
 
 func TestAClaimThatItsNodeCouldNotHaveGivenCountsForNothing(t *testing.T) {
 	s := newScene(t, fromWeb)
-	subnet := func(text string) kernel.PerFamily[netip.Prefix] {
-		return kernel.PerFamily[netip.Prefix]{V4: netip.MustParsePrefix(text)}
+	subnet := func(text string) *policy.Node {
+		return &policy.Node{PodCIDRs: kernel.PerFamily[netip.Prefix]{V4: netip.MustParsePrefix(text)}}
 	}
-	s.SetPodCIDRs(map[string]kernel.PerFamily[netip.Prefix]{here: subnet("10.0.0.0/24"), "there": subnet("10.0.1.0/24"), "bare": {}})
+	s.SetNodes(map[string]*policy.Node{here: subnet("10.0.0.0/24"), "there": subnet("10.0.1.0/24"), "bare": {}})
 	s.SetNetworks([]netip.Prefix{netip.MustParsePrefix("10.0.0.0/22")})
 	claim := func(app, node string, address int) {
 		pod := shopPod("claimant", "3", address)

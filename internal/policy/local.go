@@ -138,6 +138,35 @@ func (c *Cluster) sourcesOf(l *local) []netip.Addr {
 	return slices.DeleteFunc(slices.Clone(l.Addresses), func(addr netip.Addr) bool { return cmp.Or(c.attached[addr], l) != l })
 }
 
+// Link is a pod's link on this node, and what may pass it.
+type Link struct {
+	Name    string
+	Bridged bool
+	// Sources and MACs are the pod's addresses that no other pod has taken.
+	Sources []netip.Addr
+	MACs    []net.HardwareAddr
+	// Restricted says that the pod's ingress policies can deny a connection.
+	Restricted bool
+}
+
+// Links returns the links of this node's pods.
+func (c *Cluster) Links() []Link {
+	links := c.links()
+	owners, all := macOwners(links), make([]Link, 0, len(links))
+	for _, l := range links {
+		link := Link{Name: l.Link, Bridged: l.Bridged, Sources: c.sourcesOf(l)}
+		link.MACs = slices.DeleteFunc(slices.Clone(l.MACs), func(mac net.HardwareAddr) bool { return owners[string(mac)] != l })
+		restricts := func(s Selection) bool { return s.Enforced().CanDeny(Ingress) }
+		link.Restricted = l.pod != nil && restricts(c.selectionOf(c.candidate(l.pod), Ingress)) ||
+			slices.ContainsFunc(link.Sources, func(addr netip.Addr) bool { return restricts(c.Selection(c.At(addr), Ingress)) })
+		all = append(all, link)
+	}
+	return all
+}
+
+// LocalAddresses returns the addresses of this node's attachments.
+func (c *Cluster) LocalAddresses() []netip.Addr { return slices.Collect(maps.Keys(c.attached)) }
+
 // macOwners gives each MAC address to the first pod that had it, and there to the pod's newest sandbox.
 func macOwners(links map[string]*local) map[string]*local {
 	owners := make(map[string]*local, len(links))

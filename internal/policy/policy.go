@@ -1,50 +1,19 @@
-// Package policy is Kubernetes' NetworkPolicy: what it says of a connection, and
-// the nftables ruleset that says the same. It is pure: nothing here touches a host.
+// Package policy is the one model that every policy API is translated into, and its evaluator. It is pure: nothing here
+// touches a host. The package source has the translations, and nft the compiler.
+//
+// Tiers are consulted in order, and so are a tier's policies and a policy's rules. The first rule that matches a connection
+// allows it, denies it, or passes it to the next tier. If none matches, the tier's default applies. A tier counts only if
+// one of its policies selects the pod in that direction, and what no tier decides is allowed.
 package policy
 
 import (
 	"cmp"
-	"encoding/json"
 	"net/netip"
-	"slices"
+	"path"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/ledger"
 )
-
-// Labels are the labels of a pod or a namespace.
-type Labels = map[string]string
-
-// Selector picks pods or namespaces. The zero value picks all.
-type Selector struct {
-	MatchLabels      Labels        `json:"matchLabels,omitempty"`
-	MatchExpressions []Requirement `json:"matchExpressions,omitempty"`
-}
-
-// Requirement is one test in a Selector.
-type Requirement struct {
-	Key      string   `json:"key"`
-	Operator string   `json:"operator"`
-	Values   []string `json:"values,omitempty"`
-}
-
-// Matches reports whether the labels pass every test. An operator that is not known passes none.
-func (s *Selector) Matches(labels Labels) bool {
-	for key, wanted := range s.MatchLabels {
-		if value, has := labels[key]; !has || value != wanted {
-			return false
-		}
-	}
-	for _, r := range s.MatchExpressions {
-		value, has := labels[r.Key]
-		listed := has && slices.Contains(r.Values, value)
-		if passes := r.Operator == "In" && listed || r.Operator == "NotIn" && !listed ||
-			r.Operator == "Exists" && has || r.Operator == "DoesNotExist" && !has; !passes {
-			return false
-		}
-	}
-	return true
-}
 
 // Direction is the direction of a connection, as the selected pod sees it.
 type Direction string
@@ -55,117 +24,117 @@ const (
 	Egress  Direction = "egress"
 )
 
-var directions = []Direction{Egress, Ingress}
+// Directions has both, in the order in which a connection meets them.
+var Directions = []Direction{Egress, Ingress}
 
-// Policy is a NetworkPolicy. It is never changed once a Cluster has it.
-type Policy struct {
+// Opposite returns the other direction.
+func (d Direction) Opposite() Direction {
+	if d == Egress {
+		return Ingress
+	}
+	return Egress
+}
+
+// Kind is the kind of API object that a policy was translated from. It serves only to name the policy.
+type Kind string
+
+// NetworkPolicy is the kind that names leave out.
+const NetworkPolicy Kind = "NetworkPolicy"
+
+// ID names a policy. A cluster-wide policy has no namespace.
+type ID struct {
+	Kind            Kind
 	Namespace, Name string
-	Spec
 }
 
-// Spec is a policy's specification, as the API has it.
-type Spec struct {
-	PodSelector Selector `json:"podSelector"`
-	Ingress     []Rule   `json:"ingress,omitempty"`
-	Egress      []Rule   `json:"egress,omitempty"`
-	PolicyTypes []string `json:"policyTypes,omitempty"`
+func (id ID) String() string {
+	if id.Kind == NetworkPolicy {
+		id.Kind = ""
+	}
+	return path.Join(string(id.Kind), id.Namespace, id.Name)
 }
 
-// Rule allows any of its peers on any of its ports. An empty list stands for all.
+// Action is what happens to a connection that a rule matches.
+type Action string
+
+// The actions. Allow and Deny are final, and Pass skips the rest of the tier.
+const (
+	Allow Action = "allow"
+	Deny  Action = "deny"
+	Pass  Action = "pass"
+)
+
+// Tier is a group of policies. The tier with the lowest Order comes first.
+type Tier struct {
+	Name  string
+	Order float64
+	// Default is Deny or Pass. A pod that a policy selects is isolated if the default of that policy's tier is Deny.
+	Default Action
+}
+
+// Policy is an ordered list of rules for the pods that it selects. It is never changed once a Cluster has it.
+type Policy struct {
+	ID
+	Tier Tier
+	// Order is its place in the tier. The lowest comes first, and names decide between equals.
+	Order   float64
+	Subject Pods
+	// Rules has a key for each direction that the policy applies to, even if it has no rule there.
+	Rules map[Direction][]Rule
+	// Trial says that it changes no verdict, and that what it would deny is reported.
+	Trial bool
+	// Faults says what cannot be enforced as it was written, and what is enforced in its place.
+	Faults []string
+}
+
+func comparePolicies(a, b *Policy) int {
+	if a.Tier != b.Tier {
+		return cmp.Or(cmp.Compare(a.Tier.Order, b.Tier.Order), cmp.Compare(a.Tier.Name, b.Tier.Name))
+	} else if a.Order != b.Order {
+		return cmp.Compare(a.Order, b.Order)
+	}
+	return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Kind, b.Kind))
+}
+
+func (p *Policy) appliesTo(d Direction) bool {
+	_, applies := p.Rules[d]
+	return applies
+}
+
+// Rule matches any of its peers on any of its ports. An empty list stands for all.
 type Rule struct {
-	From  []Peer `json:"from,omitempty"`
-	To    []Peer `json:"to,omitempty"`
-	Ports []Port `json:"ports,omitempty"`
-}
-
-// Peer is a block of addresses, or pods.
-type Peer struct {
-	PodSelector       *Selector `json:"podSelector,omitempty"`
-	NamespaceSelector *Selector `json:"namespaceSelector,omitempty"`
-	IPBlock           *IPBlock  `json:"ipBlock,omitempty"`
-}
-
-// IPBlock is a network, except for some of its subnets.
-type IPBlock struct {
-	CIDR   string   `json:"cidr"`
-	Except []string `json:"except,omitempty"`
-}
-
-// Port selects a protocol's ports by number, range or name. With neither a number nor a name, it selects all of them.
-type Port struct {
-	Protocol string `json:"protocol,omitempty"`
-	Port     PortID `json:"port,omitzero"`
-	EndPort  uint16 `json:"endPort,omitempty"`
-}
-
-// PortID is a number or a name.
-type PortID struct {
-	Number uint16
+	// Name is optional.
 	Name   string
+	Action Action
+	Peers  []Peer
+	Ports  []Port
 }
 
-// UnmarshalJSON accepts a number or a string.
-func (p *PortID) UnmarshalJSON(text []byte) error {
-	if strings.HasPrefix(string(text), `"`) {
-		return json.Unmarshal(text, &p.Name)
-	}
-	return json.Unmarshal(text, &p.Number)
+// Peer is a set of addresses. At most one field is set, and the zero Peer has no address.
+type Peer struct {
+	Pods  *Pods
+	Nodes *Selector
+	// Ranges are fixed addresses.
+	Ranges []Range
+	// Domains are DNS names, in lower case and with no final dot. A leading "*." stands for one or more labels.
+	Domains []string
 }
 
-// MarshalJSON writes the name if there is one, and otherwise the number.
-func (p PortID) MarshalJSON() ([]byte, error) {
-	if p.Name != "" {
-		return json.Marshal(p.Name)
-	}
-	return json.Marshal(p.Number)
+// Range is a run of addresses of one family, with both of its ends.
+type Range struct{ First, Last netip.Addr }
+
+// Contains reports whether the range has the address.
+func (r Range) Contains(addr netip.Addr) bool { return !addr.Less(r.First) && !r.Last.Less(addr) }
+
+// Port selects destination ports of a protocol, by their numbers or by the name that the server's pod gives to one. With
+// neither, it selects them all. The zero Port selects nothing.
+type Port struct {
+	Protocol    ledger.Protocol
+	First, Last uint16
+	Name        string
 }
 
-// ProtocolNamed converts the API's name of a protocol. An empty name means TCP.
+// ProtocolNamed converts Kubernetes' name of a protocol. An empty name means TCP.
 func ProtocolNamed(name string) ledger.Protocol {
 	return ledger.Protocol(strings.ToLower(cmp.Or(name, "tcp")))
 }
-
-func (p *Policy) String() string { return p.Namespace + "/" + p.Name }
-
-// isolates reports whether the policy applies to a direction.
-func (p *Policy) isolates(d Direction) bool {
-	if len(p.PolicyTypes) == 0 {
-		return d == Ingress || len(p.Egress) > 0
-	}
-	return slices.ContainsFunc(p.PolicyTypes, func(name string) bool { return strings.EqualFold(name, string(d)) })
-}
-
-func (p *Policy) rules(d Direction) []Rule {
-	if !p.isolates(d) {
-		return nil
-	} else if d == Ingress {
-		return p.Ingress
-	}
-	return p.Egress
-}
-
-func (r Rule) peers(d Direction) []Peer {
-	if d == Ingress {
-		return r.From
-	}
-	return r.To
-}
-
-// covers reports whether a peer of a policy in one namespace takes pods from another, whose labels are nil while they are not known.
-// A peer of a kind that is not known takes none.
-func (p Peer) covers(own, namespace string, labels Labels) bool {
-	if p.NamespaceSelector != nil {
-		return labels != nil && p.NamespaceSelector.Matches(labels)
-	}
-	return p.PodSelector != nil && namespace == own
-}
-
-// picks reports whether the peer selects a pod, given that it covers the pod's namespace.
-func (p Peer) picks(pod *Pod) bool {
-	return !pod.Unknown && (p.PodSelector == nil || p.PodSelector.Matches(pod.Labels))
-}
-
-// span is a run of addresses.
-type span struct{ first, last netip.Addr }
-
-func (s span) contains(addr netip.Addr) bool { return !addr.Less(s.first) && !s.last.Less(addr) }

@@ -12,7 +12,8 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
-	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
+	"github.com/cleatnet/cleat/internal/policy/source"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
@@ -50,7 +51,7 @@ func TestServicesOfIPVSFollowThePolicies(t *testing.T) {
 	// The machine outside enters by the second node, as it would by a node port.
 	l.outside.Sh("ip route add 10.96.0.0/24 via %s; ip route add fd00:96::/64 via %s", l.nodes[1].V4, l.nodes[1].V6)
 
-	egress := &policy.Policy{Namespace: "blue", Name: "egress", Spec: policy.Spec{PolicyTypes: []string{"Egress"}, Egress: []policy.Rule{{Ports: []policy.Port{numbered("TCP", 80), numbered("UDP", 81)}}}}}
+	egress := &policytest.NetworkPolicy{Namespace: "blue", Name: "egress", Spec: source.NetworkPolicy{PolicyTypes: []string{"Egress"}, Egress: []source.Rule{{Ports: []source.Port{numbered("TCP", 80), numbered("UDP", 81)}}}}}
 	verdicts := map[bool]int{}
 	for i, world := range []policytest.World{l.fixed(), l.fixed(onlyFrom("open", "pod1", numbered("TCP", 80)), egress), l.randomWorld(1), l.randomWorld(2), l.randomWorld(3)} {
 		l.load(world)
@@ -120,10 +121,10 @@ func TestARevokedFlowThroughIPVSStaysCut(t *testing.T) {
 	}
 	require(true, 5*time.Second)
 
-	l.fixed(&policy.Policy{Namespace: "red", Name: "sealed", Spec: policy.Spec{PolicyTypes: []string{"Egress"}}}).Tell(n.cluster)
+	l.fixed(&policytest.NetworkPolicy{Namespace: "red", Name: "sealed", Spec: source.NetworkPolicy{PolicyTypes: []string{"Egress"}}}).Tell(n.cluster)
 	n.load()
 	n.Must(func() error {
-		var revoked []policy.Revoked
+		var revoked []nft.Revoked
 		entries, err := enforce.Select(func(c enforce.Connection) bool {
 			forbidden := n.cluster.Forbids(c.Flow, n.owns)
 			if forbidden {

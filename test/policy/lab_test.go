@@ -16,6 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
@@ -42,7 +43,7 @@ type node struct {
 	*nettest.Node
 	end      policytest.End
 	cluster  *policy.Cluster
-	compiler *policy.Compiler
+	compiler *nft.Compiler
 	tables   ruleset.Tables
 }
 
@@ -96,7 +97,7 @@ func (l *lab) addPod(n *node, nodeName, network string, bridged bool) {
 
 // restart has the next load start from nothing, as a new agent's does.
 func (n *node) restart() {
-	n.compiler = policy.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true})
+	n.compiler = nft.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true})
 }
 
 func (n *node) load() {
@@ -130,12 +131,12 @@ func (l *lab) randomWorld(seed uint64) policytest.World {
 }
 
 // fixed returns the lab's pods under these policies. Each has its name as the label app.
-func (l *lab) fixed(policies ...*policy.Policy) policytest.World {
+func (l *lab) fixed(policies ...*policytest.NetworkPolicy) policytest.World {
 	world := l.randomWorld(0)
 	for _, pod := range world.Pods {
 		pod.Labels = policy.Labels{"app": pod.Name}
 	}
-	world.Policies = policies
+	world.Policies, world.ClusterPolicies = policies, nil
 	return world
 }
 

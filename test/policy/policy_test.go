@@ -10,6 +10,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/source"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
@@ -90,22 +91,22 @@ func TestAWholeLoadLeavesNothingOfWhatWasThere(t *testing.T) {
 }
 
 // onlyFrom lets one pod reach one port of the namespace red.
-func onlyFrom(name, app string, port policy.Port) *policy.Policy {
-	peer := policy.Peer{NamespaceSelector: new(policy.Selector), PodSelector: &policy.Selector{MatchLabels: policy.Labels{"app": app}}}
-	return &policy.Policy{Namespace: "red", Name: name, Spec: policy.Spec{Ingress: []policy.Rule{{From: []policy.Peer{peer}, Ports: []policy.Port{port}}}}}
+func onlyFrom(name, app string, port source.Port) *policytest.NetworkPolicy {
+	peer := source.Peer{NamespaceSelector: new(policy.Selector), PodSelector: &policy.Selector{MatchLabels: policy.Labels{"app": app}}}
+	return &policytest.NetworkPolicy{Namespace: "red", Name: name, Spec: source.NetworkPolicy{Ingress: []source.Rule{{From: []source.Peer{peer}, Ports: []source.Port{port}}}}}
 }
 
-func numbered(protocol string, number uint16) policy.Port {
-	return policy.Port{Protocol: protocol, Port: policy.PortID{Number: number}}
+func numbered(protocol string, number int64) source.Port {
+	return source.Port{Protocol: protocol, Port: source.PortID{Number: number}}
 }
 
 func TestAPodWithManyPolicies(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)
-	policies := []*policy.Policy{onlyFrom("last", "pod1", numbered("TCP", 80))}
+	policies := []*policytest.NetworkPolicy{onlyFrom("last", "pod1", numbered("TCP", 80))}
 	for _, count := range []int{31, 32, 200} {
 		for len(policies) < count {
-			policies = append(policies, onlyFrom(fmt.Sprint("filler", len(policies)), "pod3", numbered("UDP", uint16(80+len(policies)))))
+			policies = append(policies, onlyFrom(fmt.Sprint("filler", len(policies)), "pod3", numbered("UDP", int64(80+len(policies)))))
 		}
 		world := l.fixed(policies...)
 		l.load(world)
@@ -136,9 +137,9 @@ func TestAWholeLoadUnderTrafficChangesNoVerdict(t *testing.T) {
 func TestOtherProtocolsPassOnlyByARuleWithNoPorts(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)
-	anyPort := onlyFrom("any", "pod1", policy.Port{})
-	anyPort.Ingress[0].Ports = nil
-	l.load(l.fixed(anyPort, onlyFrom("tcp", "pod3", policy.Port{})))
+	anyPort := onlyFrom("any", "pod1", source.Port{})
+	anyPort.Spec.Ingress[0].Ports = nil
+	l.load(l.fixed(anyPort, onlyFrom("tcp", "pod3", source.Port{})))
 	for _, server := range []policytest.End{l.ends[0], l.ends[2]} {
 		pings := func(timeout string) (script string) {
 			return fmt.Sprintf("busybox ping -c 1 -W %s %s & busybox ping -c 1 -W %[1]s %[3]s && echo answered; wait $! && echo answered; true", timeout, server.Addresses[0], server.Addresses[1])

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/source"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
@@ -41,12 +42,12 @@ func TestSCTPFollowsThePolicies(t *testing.T) {
 	}
 	ranged := numbered("SCTP", 81)
 	ranged.EndPort = 82
-	egress := &policy.Policy{Namespace: "blue", Name: "egress", Spec: policy.Spec{PolicyTypes: []string{"Egress"}, Egress: []policy.Rule{{Ports: []policy.Port{ranged}}}}}
-	named := l.fixed(onlyFrom("name", "pod1", policy.Port{Protocol: "SCTP", Port: policy.PortID{Name: "signal"}}))
+	egress := &policytest.NetworkPolicy{Namespace: "blue", Name: "egress", Spec: source.NetworkPolicy{PolicyTypes: []string{"Egress"}, Egress: []source.Rule{{Ports: []source.Port{ranged}}}}}
+	named := l.fixed(onlyFrom("name", "pod1", source.Port{Protocol: "SCTP", Port: source.PortID{Name: "signal"}}))
 	named.Pods[0].Ports, named.Pods[2].Ports = []policy.NamedPort{{Name: "signal", Protocol: "sctp", Number: 80}}, []policy.NamedPort{{Name: "signal", Protocol: "sctp", Number: 82}}
 	for name, world := range map[string]policytest.World{
 		"a number":        l.fixed(onlyFrom("number", "pod1", numbered("SCTP", 80)), onlyFrom("tcp", "pod3", numbered("TCP", 80))),
-		"all, and egress": l.fixed(onlyFrom("all", "pod3", policy.Port{Protocol: "SCTP"}), egress),
+		"all, and egress": l.fixed(onlyFrom("all", "pod3", source.Port{Protocol: "SCTP"}), egress),
 		"a name":          named,
 	} {
 		l.load(world)

@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
 // connections is what the enforcer knows of conntrack's entries. No rule looks at an established connection again,
@@ -132,7 +132,7 @@ func (e *enforcer) cutForbidden(own func(netip.Addr) bool) error {
 
 // deleteEntries scans conntrack once. It takes the lock for each entry, so that no ADD waits for the whole scan.
 func (e *enforcer) deleteEntries(checkPolicy bool, own func(netip.Addr) bool) (forbidden int, _ error) {
-	var revoked []policy.Revoked
+	var revoked []nft.Revoked
 	subnets := e.node().Subnets
 	entries, err := enforce.Select(func(c enforce.Connection) bool {
 		e.mu.Lock()

@@ -3,12 +3,14 @@ package netpol
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
 // dropLog is the latest denied packets.
@@ -21,9 +23,11 @@ const maxDrops = 1000
 
 // recordDrop looks up the pods' names at once, since their addresses may soon belong to other pods.
 func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
-	flow, reason := packet.Flow, packet.Reason
-	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.mode.Audit}
+	flow := packet.Flow
+	reason, trial := strings.CutPrefix(packet.Reason, nft.TrialPrefix)
+	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.mode.Audit, Trial: trial}
 	var sender string
+	var ruling agentapi.Ruling
 	if reason == policy.Forged {
 		sender = packet.Link()
 	}
@@ -33,9 +37,18 @@ func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 		// The pod that holds a forged source address did not send the packet, so the sender is found by its link.
 		drop.From.Pod = e.cluster.Sender(sender)
 	} else {
-		drop.From, drop.Isolating = e.cluster.End(flow.From.Address), e.cluster.Isolating(flow, policy.Direction(reason))
+		drop.From, ruling = e.cluster.End(flow.From.Address), e.cluster.Ruling(flow, policy.Direction(reason))
 	}
 	e.mu.Unlock()
+	if trial && !ruling.Allowed && e.mode.Audit {
+		return // In audit mode the trial also sees what the enforced policies deny, and that has been recorded.
+	} else if trial && ruling.Trial != nil {
+		ruling = *ruling.Trial
+	}
+	// A fixed rule can drop a packet that some policy's rule allows, and so can a change that has come since.
+	if drop.Isolating = ruling.Isolating; !ruling.Allowed {
+		drop.Decider = ruling.Decider
+	}
 
 	log := &e.drops
 	log.mu.Lock()

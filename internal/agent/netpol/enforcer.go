@@ -22,6 +22,7 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
 // enforcer is the jobs that enforce NetworkPolicy. Until it has read all that the rules depend on, the last agent's rules stay in force.
@@ -32,17 +33,17 @@ type enforcer struct {
 	drops                  dropLog
 	mode                   ledger.PolicyMode
 	nodes                  *kube.Registry
-	// podCIDRsChanged says that the nodes' podCIDRs have changed.
-	podCIDRsChanged atomic.Bool
-	unrecorded      unrecorded
-	revoked         revocations
+	// nodesChanged says that the nodes' podCIDRs, labels or addresses have changed.
+	nodesChanged atomic.Bool
+	unrecorded   unrecorded
+	revoked      revocations
 
 	// mu guards the rest.
 	mu       sync.Mutex
 	cluster  *policy.Cluster
 	settings policy.Settings
 	// compiler is nil unless the kernel's tables are known to hold what it has compiled.
-	compiler *policy.Compiler
+	compiler *nft.Compiler
 	tables   ruleset.Tables
 	// nodesListed says that the nodes have been listed.
 	nodesListed bool
@@ -59,7 +60,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	a := f.agent
 	e := &enforcer{feature: f, mode: mode, nodes: kubernetes.Nodes, cluster: policy.NewCluster(kubernetes.NodeName)}
 	e.used = map[netip.Addr]addressUse{}
-	e.revoked.flows, e.unrecorded.ledger = map[policy.Revoked]bool{}, a.Ledger
+	e.revoked.flows, e.unrecorded.ledger = map[nft.Revoked]bool{}, a.Ledger
 	e.bridges = sync.OnceValue(e.tables.CanFilterBridges)
 	e.rules = a.AddJob(&agent.Job{Name: "policy", Round: e.syncRules, Every: agent.CompareEvery, Required: true})
 	e.pods = a.AddJob(&agent.Job{Name: "policy-pods", Round: e.syncPods, Every: 2 * time.Second, Debounce: 50 * time.Millisecond})
@@ -71,8 +72,8 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 			e.rules.Wake()
 		}
 	}}
-	e.nodes.Reassigned = func() {
-		e.podCIDRsChanged.Store(true)
+	e.nodes.Redescribed = func() {
+		e.nodesChanged.Store(true)
 		e.rules.Wake()
 	}
 	a.Publish(func(s *agent.Snapshot) { s.AnswersPlugins = true })
@@ -87,20 +88,29 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	}))
 	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
 	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
-	a.OnScrape(collectDenied, deniedCounter)
+	a.OnScrape(collectDenied, deniedCounter, trialCounter)
 	a.AddTask(agent.Task{Run: e.run})
 	return e
 }
 
-var deniedCounter = prometheus.NewDesc("cleat_policy_denied_packets_total",
-	"Packets that NetworkPolicy has dropped, or in audit mode would have.", []string{"reason"}, nil)
+var (
+	deniedCounter = prometheus.NewDesc("cleat_policy_denied_packets_total",
+		"Packets that NetworkPolicy has dropped, or in audit mode would have.", []string{"reason"}, nil)
+	trialCounter = prometheus.NewDesc("cleat_policy_trial_packets_total",
+		"Packets that were let through, and that the policies on trial would have dropped.", []string{"reason"}, nil)
+)
 
 // collectDenied reads the tables' counters. It sends nothing while there are no tables.
 func collectDenied(out chan<- prometheus.Metric) {
-	for _, reason := range []string{string(policy.Ingress), string(policy.Egress), policy.Forged} {
-		if packets, err := enforce.Denied(reason); err == nil {
-			out <- prometheus.MustNewConstMetric(deniedCounter, prometheus.CounterValue, float64(packets), reason)
+	collect := func(counter *prometheus.Desc, prefix, reason string) {
+		if packets, err := enforce.Denied(prefix + reason); err == nil {
+			out <- prometheus.MustNewConstMetric(counter, prometheus.CounterValue, float64(packets), reason)
 		}
+	}
+	collect(deniedCounter, "", policy.Forged)
+	for _, d := range policy.Directions {
+		collect(deniedCounter, "", string(d))
+		collect(trialCounter, nft.TrialPrefix, string(d))
 	}
 }
 
@@ -151,8 +161,12 @@ func (e *enforcer) sync() error {
 	node := e.node()
 	if node == nil || !e.podsRead {
 		return agent.Blocked("the node's subnet")
-	} else if e.podCIDRsChanged.Swap(false) {
-		e.cluster.SetPodCIDRs(e.nodes.PodCIDRs())
+	} else if e.nodesChanged.Swap(false) {
+		nodes := map[string]*policy.Node{}
+		for name, description := range e.nodes.Descriptions() {
+			nodes[name] = (*policy.Node)(description)
+		}
+		e.cluster.SetNodes(nodes)
 		e.nodesListed = true
 	}
 	if !e.feed.Listed() || !e.nodesListed {
@@ -170,7 +184,7 @@ func (e *enforcer) sync() error {
 	intact, certain := e.tables.Intact()
 	repair := !intact && certain && e.compiler != nil
 	if e.compiler == nil || !intact || !reflect.DeepEqual(settings, e.settings) {
-		e.compiler, e.settings = policy.NewCompiler(settings), settings
+		e.compiler, e.settings = nft.NewCompiler(settings), settings
 		defer agent.LimitPeak()()
 	} else if !e.cluster.Changed() {
 		return e.hostErr

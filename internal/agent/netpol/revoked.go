@@ -9,20 +9,20 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
-	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
 // revocations is the UDP and SCTP flows that the tables keep cut. Only the job connections uses it, except for the field any.
 // There can be as many flows as conntrack has entries, so the enforcer's lock is never held while going through all of them.
 type revocations struct {
-	flows map[policy.Revoked]bool
+	flows map[nft.Revoked]bool
 	// loads is the enforcer's count of full loads at the time when the tables and their journal last had all the flows.
 	loads int
 	any   atomic.Bool
 }
 
 // revoke keeps more flows cut. If that fails, the next review tries again.
-func (e *enforcer) revoke(flows []policy.Revoked) error {
+func (e *enforcer) revoke(flows []nft.Revoked) error {
 	for _, flow := range flows {
 		e.revoked.flows[flow] = true
 	}
@@ -30,7 +30,7 @@ func (e *enforcer) revoke(flows []policy.Revoked) error {
 	return e.writeRevoked(flows, false)
 }
 
-func (e *enforcer) writeRevoked(flows []policy.Revoked, release bool) (err error) {
+func (e *enforcer) writeRevoked(flows []nft.Revoked, release bool) (err error) {
 	for some := range slices.Chunk(flows, 2000) {
 		// Removing an element that has timed out would fail, so each is added first, even if it is to be released.
 		change := enforce.Revoking(some)
@@ -60,7 +60,7 @@ func (e *enforcer) reviewRevoked(own func(netip.Addr) bool) error {
 		return err
 	}
 	maps.Copy(r.flows, current)
-	var kept, released []policy.Revoked
+	var kept, released []nft.Revoked
 	for flow := range r.flows {
 		e.mu.Lock()
 		forbidden, flushed := e.cluster.Forbids(flow.Flow(), own), e.loads != loads

@@ -20,7 +20,7 @@ const defaultKubeletPort = 10250
 type nodeObject struct {
 	Metadata struct {
 		Meta
-		Annotations map[string]string
+		Labels, Annotations map[string]string
 	}
 	Spec struct {
 		PodCIDR  string
@@ -41,6 +41,24 @@ type member struct {
 	// joined says that it has published itself. unresponsive says that its kubelet has stopped reporting.
 	joined, unresponsive bool
 	podCIDRs             kernel.PerFamily[netip.Prefix]
+}
+
+// Description is what policies can know of a node. It is never changed.
+type Description struct {
+	Labels    map[string]string
+	Addresses []netip.Addr
+	PodCIDRs  kernel.PerFamily[netip.Prefix]
+}
+
+func (n nodeObject) description() *Description {
+	d := &Description{Labels: n.Metadata.Labels, PodCIDRs: n.subnets()}
+	for _, address := range n.Status.Addresses {
+		// The list has host names too.
+		if addr, err := netip.ParseAddr(address.Address); err == nil {
+			d.Addresses = append(d.Addresses, addr.Unmap().WithZone(""))
+		}
+	}
+	return d
 }
 
 // annotations is the prefix of the names of Flannel's annotations.

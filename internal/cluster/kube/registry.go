@@ -3,7 +3,9 @@ package kube
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/netip"
+	"reflect"
 	"sync"
 	"time"
 
@@ -17,8 +19,8 @@ const nodesPath = "/api/v1/nodes"
 type Registry struct {
 	// Deleted, if set, is called when a node may have been deleted.
 	Deleted func()
-	// Reassigned, if set, is called when PodCIDRs may have changed, first when the nodes are listed.
-	Reassigned func()
+	// Redescribed, if set, is called when Descriptions may have changed, first when the nodes are listed.
+	Redescribed func()
 	// Noted, if set, is given the annotations of each node that is listed, changed or deleted.
 	Noted func(name string, annotations map[string]string, deleted bool)
 
@@ -32,6 +34,8 @@ type Registry struct {
 	members map[string]member
 	own     *nodeObject
 	damage  cluster.Damage
+	// descriptions is kept only if Redescribed is set, since a large cluster's labels take megabytes.
+	descriptions map[string]*Description
 }
 
 // NewRegistry returns the registry for the node of this name. It sends nothing.
@@ -64,8 +68,10 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 			defer r.mu.Unlock()
 			before := r.members
 			r.members, r.own = make(map[string]member, len(nodes)), nil
+			r.descriptions = map[string]*Description{}
 			for _, node := range nodes {
 				r.note(node, false)
+				r.describe(node, false)
 			}
 			// A list cannot tell a node that was deleted from one that a restored server never had.
 			for name, m := range before {
@@ -74,18 +80,19 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 				}
 			}
 			r.noteDeletion()
-			r.noteReassignment()
+			if r.Redescribed != nil {
+				r.Redescribed()
+			}
 			changed()
 		},
 		Change: func(node nodeObject, deleted bool) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			before, known := r.members[node.Metadata.Name]
 			if r.note(node, deleted) {
 				changed()
 			}
-			if !known || deleted || before.podCIDRs != r.members[node.Metadata.Name].podCIDRs {
-				r.noteReassignment()
+			if r.describe(node, deleted) {
+				r.Redescribed()
 			}
 			if deleted {
 				r.noteDeletion()
@@ -100,10 +107,27 @@ func (r *Registry) noteDeletion() {
 	}
 }
 
-func (r *Registry) noteReassignment() {
-	if r.Reassigned != nil {
-		r.Reassigned()
+// describe records a node's description, and reports whether that has changed.
+func (r *Registry) describe(node nodeObject, deleted bool) bool {
+	if r.Redescribed == nil {
+		return false
+	} else if deleted {
+		delete(r.descriptions, node.Metadata.Name)
+		return true
 	}
+	now := node.description()
+	if reflect.DeepEqual(now, r.descriptions[node.Metadata.Name]) {
+		return false
+	}
+	r.descriptions[node.Metadata.Name] = now
+	return true
+}
+
+// Descriptions returns those of all nodes, by name. It needs Redescribed to be set.
+func (r *Registry) Descriptions() map[string]*Description {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return maps.Clone(r.descriptions)
 }
 
 // PodCIDRs returns the subnets of every node, also of one that has not joined.

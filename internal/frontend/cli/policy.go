@@ -86,8 +86,8 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 		if e.Via != "" {
 			fmt.Fprintf(out, "  via      %s\n", escapeControls(e.Via))
 		}
-		fmt.Fprintf(out, "  egress   %-7s  %s\n", verdictWord(e.Egress.Allowed), escapeControls(e.Egress.Reason))
-		fmt.Fprintf(out, "  ingress  %-7s  %s\n", verdictWord(e.Ingress.Allowed), escapeControls(e.Ingress.Reason))
+		printRuling(out, "egress", e.Egress)
+		printRuling(out, "ingress", e.Ingress)
 		if e.Doubt != "" {
 			fmt.Fprintf(out,
 				"  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n",
@@ -100,6 +100,14 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 	if len(all) > 0 && all[0].Contact != nil && all[0].Contact.Lost != "" {
 		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n",
 			escapeControls(all[0].Contact.String()))
+	}
+}
+
+func printRuling(out io.Writer, label string, ruling agentapi.Ruling) {
+	fmt.Fprintf(out, "  %-7s  %-7s  %s\n", label, verdictWord(ruling.Allowed), escapeControls(ruling.Reason))
+	if trial := ruling.Trial; trial != nil {
+		fmt.Fprintf(out, "           With the policies on trial it would be %s: %s\n",
+			verdictWord(trial.Allowed), escapeControls(trial.Reason))
 	}
 }
 
@@ -144,10 +152,17 @@ With --follow, --json prints one object on each line.`,
 
 func describeDrop(drop agentapi.Drop) string {
 	text := fmt.Sprintf("%s  %-7s  %s", drop.Time.Local().Format(time.DateTime), drop.Reason, describeFlow(drop.Flow))
-	if len(drop.Isolating) > 0 {
+	if drop.Policy != "" {
+		text += fmt.Sprintf(", denied by %s, rule %d", drop.Policy, drop.Rule)
+	} else if len(drop.Isolating) > 0 {
 		text += ", isolated by " + strings.Join(drop.Isolating, ", ")
 	}
-	if drop.Audit {
+	if drop.RuleName != "" {
+		text += fmt.Sprintf(" %q", drop.RuleName)
+	}
+	if drop.Trial {
+		text += " (trial: let through)"
+	} else if drop.Audit {
 		text += " (audit: let through)"
 	}
 	return text

@@ -2,14 +2,17 @@ package policytest
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/source"
 )
 
-// This is the specification, read as plainly as can be. It uses the policy package's data, and none of its code.
+// This is the specification, read as plainly as can be. It uses the policy packages' data, and none of their code.
 
 // Allows reports whether a connection may start.
 func (w World) Allows(flow Flow) bool {
@@ -31,33 +34,107 @@ func (w World) podAt(addr netip.Addr) *policy.Pod {
 }
 
 func (w World) permits(pod *policy.Pod, kind string, other netip.Addr, flow Flow) bool {
+	if pod == nil {
+		return true
+	} else if action := w.firstAction("Admin", pod, kind, other, flow); action != "Pass" {
+		return action != "Deny"
+	}
 	isolated := false
-	for _, p := range w.Policies {
+	for _, object := range w.Policies {
+		p := object.Spec
 		kinds := p.PolicyTypes
 		if len(kinds) == 0 && len(p.Egress) == 0 {
 			kinds = []string{"Ingress"}
 		} else if len(kinds) == 0 {
 			kinds = []string{"Ingress", "Egress"}
 		}
-		if pod == nil || pod.Namespace != p.Namespace || !selects(&p.PodSelector, pod.Labels) || !slices.Contains(kinds, kind) {
+		if object.Trial || pod.Namespace != object.Namespace || !selects(&p.PodSelector, pod.Labels) || !slices.Contains(kinds, kind) {
 			continue
 		}
 		isolated = true
-		for _, rule := range map[string][]policy.Rule{"Ingress": p.Ingress, "Egress": p.Egress}[kind] {
-			if anyOrNone(slices.Concat(rule.From, rule.To), func(peer policy.Peer) bool { return w.isPeer(peer, p.Namespace, other) }) &&
-				anyOrNone(rule.Ports, func(port policy.Port) bool { return w.isPort(port, flow) }) {
+		for _, rule := range map[string][]source.Rule{"Ingress": p.Ingress, "Egress": p.Egress}[kind] {
+			if anyOrNone(slices.Concat(rule.From, rule.To), func(peer source.Peer) bool { return w.isPeer(peer, pod.Namespace, other) }) &&
+				anyOrNone(rule.Ports, func(port source.Port) bool { return w.isPort(port, flow) }) {
 				return true
 			}
 		}
 	}
-	return !isolated
+	return !isolated && w.firstAction("Baseline", pod, kind, other, flow) != "Deny"
+}
+
+// firstAction returns the action of a tier's first matching rule, or else "Pass".
+func (w World) firstAction(tier string, pod *policy.Pod, kind string, other netip.Addr, flow Flow) string {
+	// The API leaves ties to the implementation, and says nothing of the older kinds beside the new one.
+	place := func(p *ClusterPolicy) string {
+		return fmt.Sprintf("%t %04d %s", p.Kind == BaselineKind, p.Spec.Priority, p.Name)
+	}
+	for _, p := range slices.SortedFunc(slices.Values(w.ClusterPolicies), func(a, b *ClusterPolicy) int { return cmp.Compare(place(a), place(b)) }) {
+		inTier := map[policy.Kind]string{ClusterKind: p.Spec.Tier, AdminKind: "Admin", BaselineKind: "Baseline"}[p.Kind] == tier
+		if p.Trial || !inTier || !w.inPodSet(p.Spec.Subject, pod) {
+			continue
+		}
+		for _, rule := range map[string][]source.ClusterRule{"Ingress": p.Spec.Ingress, "Egress": p.Spec.Egress}[kind] {
+			if slices.ContainsFunc(slices.Concat(rule.From, rule.To), func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) }) &&
+				anyOrNone(rule.Protocols, func(protocol source.Protocol) bool { return w.isProtocol(protocol, flow) }) &&
+				anyOrNone(rule.Ports, func(port source.AdminPort) bool { return w.isAdminPort(port, flow) }) {
+				return rule.Action
+			}
+		}
+	}
+	return "Pass"
+}
+
+func (w World) inPodSet(set source.PodSet, pod *policy.Pod) bool {
+	if pod == nil {
+		return false
+	} else if set.Namespaces != nil {
+		return selects(set.Namespaces, w.Namespaces[pod.Namespace])
+	}
+	return selects(&set.Pods.NamespaceSelector, w.Namespaces[pod.Namespace]) && selects(&set.Pods.PodSelector, pod.Labels)
+}
+
+func (w World) isClusterPeer(peer source.ClusterPeer, addr netip.Addr) bool {
+	if peer.Namespaces != nil || peer.Pods != nil {
+		return w.inPodSet(peer.PodSet, w.podAt(addr))
+	}
+	for _, node := range w.Nodes {
+		if peer.Nodes != nil && selects(peer.Nodes, node.Labels) && slices.Contains(node.Addresses, addr) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(peer.Networks, func(cidr string) bool { return netip.MustParsePrefix(cidr).Contains(addr) })
+}
+
+func (w World) isProtocol(protocol source.Protocol, flow Flow) bool {
+	ports := map[ledger.Protocol]*source.ProtocolPorts{"tcp": protocol.TCP, "udp": protocol.UDP, "sctp": protocol.SCTP}[flow.Protocol]
+	if ports == nil {
+		return w.hasName(flow, protocol.DestinationNamedPort)
+	} else if r := ports.DestinationPort.Range; r != nil {
+		return r.Start <= int64(flow.Port) && int64(flow.Port) <= r.End
+	}
+	return ports.DestinationPort.Number == int64(flow.Port)
+}
+
+func (w World) isAdminPort(port source.AdminPort, flow Flow) bool {
+	if r := port.PortRange; r != nil {
+		return strings.EqualFold(r.Protocol, string(flow.Protocol)) && r.Start <= int64(flow.Port) && int64(flow.Port) <= r.End
+	} else if n := port.PortNumber; n != nil {
+		return strings.EqualFold(n.Protocol, string(flow.Protocol)) && n.Port == int64(flow.Port)
+	}
+	return w.hasName(flow, port.NamedPort)
+}
+
+// hasName reports whether the server's pod gives the flow's port a name.
+func (w World) hasName(flow Flow, name string) bool {
+	server := w.podAt(flow.To)
+	return server != nil && slices.Contains(server.Ports, policy.NamedPort{Name: name, Protocol: flow.Protocol, Number: flow.Port})
 }
 
 func anyOrNone[T any](list []T, matches func(T) bool) bool {
 	return len(list) == 0 || slices.ContainsFunc(list, matches)
 }
 
-func (w World) isPeer(peer policy.Peer, namespace string, addr netip.Addr) bool {
+func (w World) isPeer(peer source.Peer, namespace string, addr netip.Addr) bool {
 	if peer.IPBlock != nil {
 		has := func(cidr string) bool { return netip.MustParsePrefix(cidr).Contains(addr) }
 		return has(peer.IPBlock.CIDR) && !slices.ContainsFunc(peer.IPBlock.Except, has)
@@ -71,19 +148,16 @@ func (w World) isPeer(peer policy.Peer, namespace string, addr netip.Addr) bool 
 	return selects(peer.NamespaceSelector, w.Namespaces[pod.Namespace])
 }
 
-func (w World) isPort(port policy.Port, flow Flow) bool {
+func (w World) isPort(port source.Port, flow Flow) bool {
 	switch {
 	case !strings.EqualFold(cmp.Or(port.Protocol, "TCP"), string(flow.Protocol)):
 		return false
 	case port.Port.Name != "":
-		server := w.podAt(flow.To)
-		return server != nil && slices.ContainsFunc(server.Ports, func(named policy.NamedPort) bool {
-			return named.Name == port.Port.Name && named.Protocol == flow.Protocol && named.Number == flow.Port
-		})
+		return w.hasName(flow, port.Port.Name)
 	case port.EndPort != 0:
-		return port.Port.Number <= flow.Port && flow.Port <= port.EndPort
+		return port.Port.Number <= int64(flow.Port) && int64(flow.Port) <= port.EndPort
 	case port.Port.Number != 0:
-		return port.Port.Number == flow.Port
+		return port.Port.Number == int64(flow.Port)
 	}
 	return true
 }

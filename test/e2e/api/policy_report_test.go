@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
-	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -69,7 +69,7 @@ func TestPolicyDrops(t *testing.T) {
 	started, stop := time.Now(), web.end.Stream(db.end.Addresses[:1], 0, 91)
 	nettest.Eventually(t, "a flood", func() bool { return n.denied("ingress") > 5000 })
 	sent = stop()
-	most := int(policy.LogsPerSecond * (6 + time.Since(started).Seconds()))
+	most := int(nft.LogsPerSecond * (6 + time.Since(started).Seconds()))
 	s.equal("the count for ingress", n.denied("ingress"), sent)
 	var all, ingress []agentapi.Drop
 	nettest.Eventually(t, "the follower to show each once", func() bool {

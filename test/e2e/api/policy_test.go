@@ -160,6 +160,7 @@ func TestPolicyModelExplainAndKernelAgree(t *testing.T) {
 
 	for round := range 3 {
 		world := dice.World(pods)
+		world.ClusterPolicies = nil
 		for name, labels := range world.Namespaces {
 			relabel("/api/v1/namespaces/"+name, labels)
 			must(server.Delete(policiesOf(name)))
@@ -168,7 +169,7 @@ func TestPolicyModelExplainAndKernelAgree(t *testing.T) {
 			relabel("/api/v1/namespaces/"+pod.Namespace+"/pods/"+pod.Name, pod.Labels)
 		}
 		for _, p := range world.Policies {
-			must(server.Create(policiesOf(p.Namespace), object{"metadata": object{"name": p.Name}, "spec": p.Spec}))
+			must(server.Create(policiesOf(p.Namespace), object{"metadata": object{"name": p.Name, "annotations": policytest.Annotations(p.Trial)}, "spec": p.Spec}))
 		}
 		settle(round)
 		var probes []policytest.Probe

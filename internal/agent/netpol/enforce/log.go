@@ -14,7 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
-	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
 // From linux/netfilter/nfnetlink_log.h.
@@ -60,7 +60,7 @@ func FollowDenied(ctx context.Context, handle func(DeniedPacket)) error {
 	// A refusal comes back as an error, and packets may come before any other answer.
 	_, err = conn.Send(netlink.Message{
 		Header: netlink.Header{Type: logConfigure, Flags: netlink.Request},
-		Data:   append(binary.BigEndian.AppendUint16([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0}, policy.LogGroup), settings...),
+		Data:   append(binary.BigEndian.AppendUint16([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0}, nft.LogGroup), settings...),
 	})
 	for err == nil || errors.Is(err, unix.ENOBUFS) {
 		var messages []netlink.Message
@@ -75,7 +75,7 @@ func FollowDenied(ctx context.Context, handle func(DeniedPacket)) error {
 			}
 		}
 	}
-	return fmt.Errorf("read group %d of the netfilter log: %w", policy.LogGroup, err)
+	return fmt.Errorf("read group %d of the netfilter log: %w", nft.LogGroup, err)
 }
 
 // parsePacket reads as much as there is of a packet of an Ethernet type.

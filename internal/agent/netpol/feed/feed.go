@@ -99,12 +99,14 @@ func (f *Feed) namespaceFeed() kube.Feed[namespaceObject] {
 		})
 }
 
-func (f *Feed) policyFeed() kube.Feed[policyObject] {
+func (f *Feed) policyFeed() kube.Feed[networkPolicy] {
 	return tracked(f, kube.Path(networking, "", "networkpolicies", ""), &f.policies, policyKey,
-		func(c *policy.Cluster, objects []policyObject) { c.SetPolicies(models(objects)) },
-		func(c *policy.Cluster, object policyObject, deleted bool) {
+		func(c *policy.Cluster, objects []networkPolicy) {
+			c.SetPolicies(policy.NetworkPolicy, "", models(objects))
+		},
+		func(c *policy.Cluster, object networkPolicy, deleted bool) {
 			if deleted {
-				c.RemovePolicy(object.Metadata.Namespace, object.Metadata.Name)
+				c.RemovePolicy(object.model().ID)
 			} else {
 				c.SetPolicy(object.model())
 			}
@@ -118,7 +120,9 @@ func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless
 	pod := kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}
 	for _, take := range []func() error{
 		fetch(ctx, f, kube.Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
-			func(c *policy.Cluster, list policyList) { c.SetPoliciesOf(sandbox.Namespace, models(list.Items)) }),
+			func(c *policy.Cluster, list policyList) {
+				c.SetPolicies(policy.NetworkPolicy, sandbox.Namespace, models(list.Items))
+			}),
 		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
 			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
 		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(pod),
@@ -133,7 +137,7 @@ func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless
 
 type policyList struct {
 	Metadata kube.Meta
-	Items    []policyObject
+	Items    []networkPolicy
 }
 
 func (l policyList) Identity() kube.Meta { return l.Metadata }

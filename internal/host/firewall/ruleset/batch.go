@@ -36,7 +36,9 @@ func reloadInPlace(batch *nftables.Conn, bridge bool, change *Change) error {
 	sets, err := batch.GetSets(table)
 	for _, set := range sets {
 		name := Name{Bridge: bridge, Text: set.Name}
-		if !set.HasTimeout {
+		// A packet in flight may still meet a rule that denies by an unwanted set, so that is deleted with its elements. A map
+		// must let go of its chains first.
+		if !set.HasTimeout && (wantedSets[name] || set.IsMap) {
 			change.EmptySets = append(change.EmptySets, name)
 		}
 		if !wantedSets[name] {

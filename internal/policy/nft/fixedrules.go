@@ -1,4 +1,4 @@
-package policy
+package nft
 
 import (
 	"fmt"
@@ -11,17 +11,12 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // The fixed rules are those that no pod and no policy changes.
-//
-// A new connection's pod is looked up in one map after another. Each leads to the next policy that selects the pod, and the
-// last to a denial. So a packet meets only its own pods' policies, and adding a pod adds only set elements.
 
 const (
-	// Forged is the reason for denying a packet whose source address is not its sender's. The other two reasons are the
-	// directions.
-	Forged = "forged"
 	// LogGroup is the netfilter log's group that denied packets are copied to.
 	LogGroup = 0xc1ea
 	// LogsPerSecond limits how many packets are logged for each reason.
@@ -33,36 +28,38 @@ const (
 // DeniedChain returns the chain that logs and counts the packets that are denied for a reason.
 func DeniedChain(reason string) string { return "denied_" + reason }
 
-func isolatedSet(d Direction, family kernel.Family) ruleset.Name {
-	return ruleset.Name{Text: fmt.Sprintf("isolated_%s%s", d, digit(family))}
+// isolatedSet has the pods whose policies can deny a connection in a direction.
+func isolatedSet(d policy.Direction, family kernel.Family) ruleset.Name {
+	return named(fmt.Sprintf("isolated_%s%s", d, digit(family)))
 }
 
-func policyMap(d Direction, family kernel.Family, index int) ruleset.Name {
-	return ruleset.Name{Text: fmt.Sprintf("%s%s_policy_%d", d, digit(family), index)}
+// policyMap leads from a pod's address to the chain with its policies.
+func policyMap(s side, family kernel.Family) ruleset.Name {
+	return named(fmt.Sprintf("policies_%s%s", s.reason(), digit(family)))
 }
 
-func selfSet(family kernel.Family) ruleset.Name { return ruleset.Name{Text: "self" + digit(family)} }
+func selfSet(family kernel.Family) ruleset.Name { return named("self" + digit(family)) }
 
 func attachedSet(family kernel.Family) ruleset.Name {
-	return ruleset.Name{Text: "attached" + digit(family)}
+	return named("attached" + digit(family))
 }
 
 func podNetworkSet(family kernel.Family) ruleset.Name {
-	return ruleset.Name{Text: "pod_network" + digit(family)}
+	return named("pod_network" + digit(family))
 }
 
 // reusedSet has this node's reused addresses, and trustingSet the remote pods that trust their previous holders.
-func (d Direction) reusedSet(family kernel.Family) ruleset.Name {
-	return ruleset.Name{Text: fmt.Sprintf("reused_%s%s", d, digit(family))}
+func reusedSet(d policy.Direction, family kernel.Family) ruleset.Name {
+	return named(fmt.Sprintf("reused_%s%s", d, digit(family)))
 }
 
-func (d Direction) trustingSet(family kernel.Family) ruleset.Name {
-	return ruleset.Name{Text: fmt.Sprintf("trusting_%s%s", d, digit(family))}
+func trustingSet(d policy.Direction, family kernel.Family) ruleset.Name {
+	return named(fmt.Sprintf("trusting_%s%s", d, digit(family)))
 }
 
 // fixedRules collects the chains and sets of the fixed rules.
 type fixedRules struct {
-	Settings
+	policy.Settings
 	chains []ruleset.Chain
 	sets   []ruleset.Set
 }
@@ -84,46 +81,49 @@ func (f *fixedRules) hooked(name ruleset.Name, hook *nftables.ChainHook, priorit
 	f.chains = append(f.chains, ruleset.Chain{Name: name, Hook: hook, Priority: priority, Rules: rules})
 }
 
-func newFixedRules(settings Settings, policyMaps int) *fixedRules {
+const (
+	// At hookPriority, Services have been translated, and masquerade is still to come. An accept ends only its own chain.
+	hookPriority = -10
+	// IPVS takes a Service's packets from the input hook at priority 99, translates them, and sends them through the output
+	// hook with their clients' sources. So a packet that is still in the input hook after that is for the host, and the
+	// output hook checks every packet but the host's own.
+	afterIPVS = 100
+)
+
+func newFixedRules(settings policy.Settings) *fixedRules {
 	f := &fixedRules{Settings: settings}
-	for _, d := range directions {
-		f.denial(false, string(d))
+	for _, d := range policy.Directions {
+		enforced, trial := side{direction: d}, side{direction: d, trial: true}
+		f.denial(false, enforced.reason())
+		f.chain(named(DeniedChain(trial.reason())), logging(trial.reason()), rule(stmt.Clause{&expr.Counter{}}, stmt.Accept))
 		for _, family := range f.Families {
 			f.set(isolatedSet(d, family), addressType(family))
-			var rules []stmt.Clause
-			for index := range policyMaps {
-				f.sets = append(f.sets,
-					ruleset.Set{Name: policyMap(d, family, index), Key: []string{addressType(family).Name}, Verdicts: true})
-				rules = append(rules, rule(stmt.IsFamily(family),
-					stmt.LookUp(policyMap(d, family, index).Text, unix.NFT_REG_VERDICT, d.own(family))))
+			for _, s := range []side{enforced, trial} {
+				f.sets = append(f.sets, ruleset.Set{Name: policyMap(s, family), Key: []string{addressType(family).Name}, Verdicts: true})
 			}
-			// A packet gets this far only if its pod's policies became fewer on its way.
-			f.chain(ruleset.Name{Text: string(d) + digit(family)}, append(rules, stmt.Goto(DeniedChain(string(d))))...)
+			// A packet comes back from the map only if its pod's chain was replaced on its way.
+			f.chain(named(string(d)+digit(family)), rule(stmt.IsFamily(family), lookUpPolicies(enforced, family)), enforced.deny())
 		}
+	}
+	for _, family := range kernel.Families {
+		f.sets = append(f.sets, ruleset.Set{Name: podNetworkSet(family), Key: []string{addressType(family).Name}, Intervals: true})
 	}
 	for _, family := range f.Families {
 		f.set(selfSet(family), addressType(family), addressType(family))
 		f.set(attachedSet(family), addressType(family))
 	}
-	f.chain(ruleset.Name{Text: VacantChain}, stmt.Clause{&expr.Counter{}})
+	f.chain(named(VacantChain), stmt.Clause{&expr.Counter{}})
 	tunnel, reuse, revoked := f.denyTunnelPorts(), f.reuse(), f.revoked()
-	// Services have been translated by now, and masquerade is still to come. An accept ends only its own chain.
-	const priority = -10
-	f.hooked(ruleset.Name{Text: "forward_egress"}, nftables.ChainHookForward, priority,
-		f.dispatch(Egress, tunnel.elsewhere, f.dropResumed(Ingress), f.dropResumed(Egress), revoked, reuse)...)
-	f.hooked(ruleset.Name{Text: "forward_ingress"}, nftables.ChainHookForward,
-		priority+1, f.dispatch(Ingress, f.countUnassigned(Ingress, Egress))...)
-
-	// IPVS takes a Service's packets from the input hook at priority 99, translates them, and sends them through the output
-	// hook with their clients' sources. So a packet that is still in the input hook after that is for the host, and the
-	// output hook checks every packet but the host's own.
-	const afterIPVS = 100
-	own := f.fromHost()
-	f.hooked(ruleset.Name{Text: "input_egress"}, nftables.ChainHookInput, afterIPVS, f.dispatch(Egress, tunnel.here)...)
-	f.hooked(ruleset.Name{Text: "output"}, nftables.ChainHookOutput, priority,
-		f.dispatch(Egress, f.dropResumed(Egress), revoked, f.countUnassigned(Ingress), own, tunnel.elsewhere, reuse)...)
-	f.hooked(ruleset.Name{Text: "output_ingress"}, nftables.ChainHookOutput,
-		priority+1, f.dispatch(Ingress, own, f.countUnassigned(Egress))...)
+	egress, ingress, fromHost := side{direction: policy.Egress}, side{direction: policy.Ingress}, f.fromHost()
+	f.hooked(named("forward_egress"), nftables.ChainHookForward, hookPriority,
+		f.dispatch(egress, tunnel.elsewhere, f.dropResumed(policy.Ingress), f.dropResumed(policy.Egress), revoked, reuse)...)
+	f.hooked(named("forward_ingress"), nftables.ChainHookForward, hookPriority+1,
+		f.dispatch(ingress, f.countUnassigned(policy.Ingress, policy.Egress))...)
+	f.hooked(named("input_egress"), nftables.ChainHookInput, afterIPVS, f.dispatch(egress, tunnel.here)...)
+	f.hooked(named("output"), nftables.ChainHookOutput, hookPriority, f.dispatch(egress,
+		f.dropResumed(policy.Egress), revoked, f.countUnassigned(policy.Ingress), fromHost, tunnel.elsewhere, reuse)...)
+	f.hooked(named("output_ingress"), nftables.ChainHookOutput, hookPriority+1,
+		f.dispatch(ingress, fromHost, f.countUnassigned(policy.Egress))...)
 	f.filterRoutedSources()
 	if f.Bridges {
 		f.filterBridgePorts()
@@ -131,13 +131,20 @@ func newFixedRules(settings Settings, policyMaps int) *fixedRules {
 	return f
 }
 
+func lookUpPolicies(s side, family kernel.Family) stmt.Clause {
+	return stmt.LookUp(policyMap(s, family).Text, unix.NFT_REG_VERDICT, own(s.direction, family))
+}
+
+func logging(reason string) stmt.Clause {
+	return stmt.Clause{
+		&expr.Limit{Type: expr.LimitTypePkts, Rate: LogsPerSecond, Unit: expr.LimitTimeSecond, Burst: 5 * LogsPerSecond},
+		&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: LogGroup, Data: []byte(reason)},
+	}
+}
+
 func (f *fixedRules) denial(bridge bool, reason string) {
 	f.chain(ruleset.Name{Bridge: bridge, Text: DeniedChain(reason)},
-		stmt.Clause{
-			&expr.Limit{Type: expr.LimitTypePkts, Rate: LogsPerSecond, Unit: expr.LimitTimeSecond, Burst: 5 * LogsPerSecond},
-			&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: LogGroup, Data: []byte(reason)},
-		},
-		rule(stmt.Clause{&expr.Counter{}}, f.discard()))
+		logging(reason), rule(stmt.Clause{&expr.Counter{}}, discard(f.Settings)))
 }
 
 func icmpTypes(first, last byte) stmt.Clause {
@@ -157,12 +164,12 @@ func acceptEstablished() stmt.Clause {
 
 // countUnassigned returns rules that count new connections from or to an address of this node's subnets that no attachment
 // has.
-func (f *fixedRules) countUnassigned(sides ...Direction) (rules []stmt.Clause) {
+func (f *fixedRules) countUnassigned(sides ...policy.Direction) (rules []stmt.Clause) {
 	for _, subnet := range f.Subnets {
 		for _, d := range sides {
 			if family := kernel.FamilyOf(subnet.Addr()); slices.Contains(f.Families, family) {
-				rules = append(rules, rule(stmt.IsFamily(family), d.own(family).Within(expr.CmpOpEq, subnet),
-					stmt.NotMemberOf(attachedSet(family).Text, d.own(family)), stmt.Jump(VacantChain)))
+				rules = append(rules, rule(stmt.IsFamily(family), own(d, family).Within(expr.CmpOpEq, subnet),
+					stmt.NotMemberOf(attachedSet(family).Text, own(d, family)), stmt.Jump(VacantChain)))
 			}
 		}
 	}
@@ -170,7 +177,7 @@ func (f *fixedRules) countUnassigned(sides ...Direction) (rules []stmt.Clause) {
 }
 
 // dispatch returns the rules that lead a direction's new connections to their pod's policies.
-func (f *fixedRules) dispatch(d Direction, more ...[]stmt.Clause) []stmt.Clause {
+func (f *fixedRules) dispatch(s side, more ...[]stmt.Clause) []stmt.Clause {
 	rules := []stmt.Clause{acceptEstablished()}
 	for _, some := range more {
 		rules = append(rules, some...)
@@ -181,9 +188,13 @@ func (f *fixedRules) dispatch(d Direction, more ...[]stmt.Clause) []stmt.Clause 
 			rules = append(rules, rule(stmt.IsFamily(family), neighbourDiscovery(),
 				stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1).Compare(expr.CmpOpEq, []byte{255}), stmt.Accept))
 		}
-		rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(isolatedSet(d, family).Text, d.own(family)),
-			stmt.NotMemberOf(selfSet(family).Text, stmt.Source(family),
-				stmt.Destination(family)), stmt.Goto(string(d)+digit(family))))
+		d, notSelf := s.direction, stmt.NotMemberOf(selfSet(family).Text, stmt.Source(family), stmt.Destination(family))
+		if s.trial {
+			rules = append(rules, rule(stmt.IsFamily(family), notSelf, lookUpPolicies(s, family)))
+		} else {
+			rules = append(rules, rule(stmt.IsFamily(family), stmt.MemberOf(isolatedSet(d, family).Text, own(d, family)),
+				notSelf, stmt.Goto(string(d)+digit(family))))
+		}
 	}
 	return rules
 }
@@ -201,16 +212,13 @@ func (f *fixedRules) fromHost() []stmt.Clause {
 func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Clause }) {
 	for _, family := range kernel.Families {
 		network := podNetworkSet(family)
-		if len(f.TunnelPorts) > 0 {
-			f.sets = append(f.sets, ruleset.Set{Name: network, Key: []string{addressType(family).Name}, Intervals: true})
-		}
 		for _, port := range f.TunnelPorts {
 			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP),
 				stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)),
 				stmt.MemberOf(network.Text, stmt.Source(family)))
-			rules.here = append(rules.here, rule(match, stmt.Goto(DeniedChain(Forged))))
+			rules.here = append(rules.here, rule(match, stmt.Goto(DeniedChain(policy.Forged))))
 			rules.elsewhere = append(rules.elsewhere,
-				rule(match, stmt.NotMemberOf(network.Text, stmt.Destination(family)), stmt.Goto(DeniedChain(Forged))))
+				rule(match, stmt.NotMemberOf(network.Text, stmt.Destination(family)), stmt.Goto(DeniedChain(policy.Forged))))
 		}
 	}
 	return rules
@@ -218,11 +226,11 @@ func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Cla
 
 // reuse denies the connections that another node would judge by an address's earlier holder.
 func (f *fixedRules) reuse() (rules []stmt.Clause) {
-	for _, d := range directions {
+	for _, d := range policy.Directions {
 		for _, family := range f.Families {
 			rules = append(rules,
-				rule(stmt.IsFamily(family), stmt.MemberOf(f.set(d.reusedSet(family), addressType(family)), d.other(family)),
-					stmt.MemberOf(f.set(d.trustingSet(family), addressType(family)), d.own(family)), stmt.Goto(DeniedChain(string(d)))))
+				rule(stmt.IsFamily(family), stmt.MemberOf(f.set(reusedSet(d, family), addressType(family)), other(d, family)),
+					stmt.MemberOf(f.set(trustingSet(d, family), addressType(family)), own(d, family)), stmt.Goto(DeniedChain(string(d)))))
 		}
 	}
 	return rules
@@ -230,13 +238,13 @@ func (f *fixedRules) reuse() (rules []stmt.Clause) {
 
 // dropResumed stops a TCP connection that was cut from resuming. Conntrack would take the server's next segment for the start
 // of a connection in the opposite direction, which may be allowed.
-func (f *fixedRules) dropResumed(d Direction) (rules []stmt.Clause) {
+func (f *fixedRules) dropResumed(d policy.Direction) (rules []stmt.Clause) {
 	const syn, ack = 0x02, 0x10
 	for _, family := range f.Families {
 		if f.Cuts() {
 			rules = append(rules, rule(stmt.InState(expr.CtStateBitNEW), stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_TCP),
 				stmt.Payload(expr.PayloadBaseTransportHeader, 13, 1).Masked([]byte{syn | ack}, expr.CmpOpNeq, []byte{syn}),
-				stmt.MemberOf(isolatedSet(d, family).Text, d.other(family)), stmt.Drop))
+				stmt.MemberOf(isolatedSet(d, family).Text, other(d, family)), stmt.Drop))
 		}
 	}
 	return rules

@@ -1,7 +1,6 @@
-package policy
+package nft
 
 import (
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -13,6 +12,7 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // Policies identify a pod by its address. So the source filter lets each pod's link send only from that pod's addresses.
@@ -67,14 +67,14 @@ func (f *fixedRules) sourceFilter(bridge bool, isFamily func(kernel.Family) stmt
 				rule(isFamily(kernel.IPv6), stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, source), kinds, stmt.Accept))
 		}
 	}
-	f.denial(bridge, Forged)
-	f.chain(ruleset.Name{Bridge: bridge, Text: "other_source"}, append(exceptions, stmt.Goto(DeniedChain(Forged)))...)
+	f.denial(bridge, policy.Forged)
+	f.chain(ruleset.Name{Bridge: bridge, Text: "other_source"}, append(exceptions, stmt.Goto(DeniedChain(policy.Forged)))...)
 	return append(rules, rule(stmt.MemberOf(f.set(linksSet(bridge), nftables.TypeIFName), stmt.InputLink), stmt.Goto("other_source")))
 }
 
 // filterRoutedSources is for routed pods. It comes before conntrack, which a forged packet must not reach.
 func (f *fixedRules) filterRoutedSources() {
-	f.hooked(ruleset.Name{Text: "prerouting"}, nftables.ChainHookPrerouting,
+	f.hooked(named("prerouting"), nftables.ChainHookPrerouting,
 		*nftables.ChainPriorityRaw-10, f.sourceFilter(false, stmt.IsFamily)...)
 }
 
@@ -88,7 +88,7 @@ func (f *fixedRules) filterBridgePorts() {
 			rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept)))...)
 
 	// A neighbour could also reach a pod by broadcast, multicast or its link-local address, which no policy is looked up for.
-	f.denial(true, string(Ingress))
+	f.denial(true, string(policy.Ingress))
 	rules := []stmt.Clause{rule(stmt.NotMemberOf(f.set(isolatedPorts, nftables.TypeIFName), stmt.OutputLink), stmt.Accept)}
 	for _, family := range kernel.Families {
 		rules = append(rules, rule(onBridge(family),
@@ -100,7 +100,7 @@ func (f *fixedRules) filterBridgePorts() {
 	for _, kinds := range []stmt.Clause{icmpTypes(131, 133), icmpTypes(143, 143)} {
 		rules = append(rules, rule(onBridge(kernel.IPv6), kinds, stmt.Accept))
 	}
-	f.hooked(onBridgeNamed("forward"), nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(Ingress))))...)
+	f.hooked(onBridgeNamed("forward"), nftables.ChainHookForward, filter, append(rules, stmt.Goto(DeniedChain(string(policy.Ingress))))...)
 }
 
 // filterMACs returns the rule that keeps the bridge from learning a pod's MAC address on another port.
@@ -109,7 +109,7 @@ func (f *fixedRules) filterMACs() stmt.Clause {
 	source := stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
 	return rule(stmt.NotMemberOf(f.set(portMACs, nftables.TypeIFName, nftables.TypeEtherAddr), stmt.InputLink, source),
 		stmt.MemberOf(f.set(podMACs, nftables.TypeEtherAddr), source), stmt.MemberOf(linksSet(true).Text,
-			stmt.InputLink), stmt.Goto(DeniedChain(Forged)))
+			stmt.InputLink), stmt.Goto(DeniedChain(policy.Forged)))
 }
 
 // filterNeighbourDiscovery returns the rules that keep a pod from planting its MAC address for another's IPv6 address in a
@@ -118,10 +118,10 @@ func (f *fixedRules) filterMACs() stmt.Clause {
 func (f *fixedRules) filterNeighbourDiscovery() (rules []stmt.Clause) {
 	ipv6, source := onBridge(kernel.IPv6), stmt.Source(kernel.IPv6)
 	f.sets = append(f.sets, ruleset.Set{Name: portTargets, Key: []string{nftables.TypeIFName.Name}, Verdicts: true})
-	f.chain(noTargets, f.discard())
+	f.chain(noTargets, discard(f.Settings))
 	f.chain(onBridgeNamed("discovery"),
 		rule(ipv6, source.Within(expr.CmpOpEq, linkLocal),
-			stmt.NotMemberOf(f.set(linkLocals, nftables.TypeIFName, nftables.TypeIP6Addr), stmt.InputLink, source), f.discard()),
+			stmt.NotMemberOf(f.set(linkLocals, nftables.TypeIFName, nftables.TypeIP6Addr), stmt.InputLink, source), discard(f.Settings)),
 		rule(ipv6, icmpTypes(routerSolicitation, routerSolicitation), stmt.Leave),
 		rule(ipv6, icmpTypes(neighbourSolicitation, neighbourSolicitation), source.Within(expr.CmpOpNeq, unspecified), stmt.Leave),
 		stmt.LookUp(portTargets.Text, unix.NFT_REG_VERDICT, stmt.InputLink))
@@ -132,7 +132,7 @@ func (f *fixedRules) filterNeighbourDiscovery() (rules []stmt.Clause) {
 }
 
 // discard drops a packet with no report. A pod may have made up a link-local address in good faith, and loses nothing by that.
-func (s Settings) discard() stmt.Clause {
+func discard(s policy.Settings) stmt.Clause {
 	if s.Audit {
 		return stmt.Accept
 	}
@@ -141,13 +141,13 @@ func (s Settings) discard() stmt.Clause {
 
 // targets returns the chain that lets a pod answer for its own addresses. They are in rules, and in no set,
 // since nft before 1.0.9 has no name for the field, and could not load its own listing of such a set again.
-func (s Settings) targets(own []netip.Addr) ruleset.Chain {
+func targets(s policy.Settings, own []netip.Addr) ruleset.Chain {
 	chain := ruleset.Chain{Name: targetsChain(own)}
 	ipv6 := rule(onBridge(kernel.IPv6), neighbourDiscovery())
 	for _, addr := range own {
 		chain.Rules = append(chain.Rules, rule(ipv6, target.Compare(expr.CmpOpEq, addr.AsSlice()), stmt.Leave))
 	}
-	chain.Rules = append(chain.Rules, rule(ipv6, target.Within(expr.CmpOpEq, linkLocal), s.discard()), stmt.Goto(DeniedChain(Forged)))
+	chain.Rules = append(chain.Rules, rule(ipv6, target.Within(expr.CmpOpEq, linkLocal), discard(s)), stmt.Goto(DeniedChain(policy.Forged)))
 	return chain
 }
 
@@ -172,7 +172,7 @@ func (g sourceFilter) add(set ruleset.Name, fields ...[]byte) {
 }
 
 // updateSourceFilter adds to the change what updates the source filter, and the other sets of this node's own addresses.
-func (c *Compiler) updateSourceFilter(cluster *Cluster, change *ruleset.Change) {
+func (c *Compiler) updateSourceFilter(cluster *policy.Cluster, change *ruleset.Change) {
 	now := sourceFilter{make(map[ruleset.Element]bool, len(c.sourceFilter.elements)), map[ruleset.Name][]netip.Addr{}}
 	addresses := func(set func(kernel.Family) ruleset.Name, all []netip.Addr) {
 		for _, addr := range all {
@@ -181,17 +181,15 @@ func (c *Compiler) updateSourceFilter(cluster *Cluster, change *ruleset.Change) 
 			}
 		}
 	}
-	addresses(attachedSet, slices.Collect(maps.Keys(cluster.attached)))
-	for _, d := range directions {
-		r := cluster.reused(d)
-		addresses(d.reusedSet, r.addresses)
-		addresses(d.trustingSet, r.trusting)
+	addresses(attachedSet, cluster.LocalAddresses())
+	for _, d := range policy.Directions {
+		r := cluster.Reused(d)
+		addresses(func(family kernel.Family) ruleset.Name { return reusedSet(d, family) }, r.Addresses)
+		addresses(func(family kernel.Family) ruleset.Name { return trustingSet(d, family) }, r.Trusting)
 	}
-	links := cluster.links()
-	owners := macOwners(links)
-	for _, l := range links {
+	for _, l := range cluster.Links() {
 		if !l.Bridged || c.settings.Bridges {
-			now.addLink(cluster, l, owners)
+			now.addLink(l)
 		}
 	}
 
@@ -212,34 +210,28 @@ func (c *Compiler) updateSourceFilter(cluster *Cluster, change *ruleset.Change) 
 	}
 	for name, own := range now.targets {
 		if c.sourceFilter.targets[name] == nil {
-			change.AddChains = append(change.AddChains, c.settings.targets(own))
+			change.AddChains = append(change.AddChains, targets(c.settings, own))
 		}
 	}
 	c.sourceFilter = now
 }
 
-func (g sourceFilter) addLink(cluster *Cluster, l *local, macOwners map[string]*local) {
-	link := stmt.LinkName(l.Link)
+func (g sourceFilter) addLink(l policy.Link) {
+	link := stmt.LinkName(l.Name)
 	g.add(linksSet(l.Bridged), link)
 	var own []netip.Addr
-	isolated := len(cluster.isolating(l.pod, Ingress)) > 0
-	for _, addr := range cluster.sourcesOf(l) {
+	for _, addr := range l.Sources {
 		if g.add(sourcesSet(l.Bridged, kernel.FamilyOf(addr)), link, addr.AsSlice()); addr.Is6() {
 			own = append(own, addr)
 		}
-		isolating, _ := cluster.selecting(cluster.at(addr), Ingress)
-		isolated = isolated || len(isolating) > 0
 	}
 	if !l.Bridged {
 		return
-	} else if isolated {
+	} else if l.Restricted {
 		g.add(isolatedPorts, link)
 	}
 	chain := noTargets
 	for _, mac := range l.MACs {
-		if macOwners[string(mac)] != l {
-			continue
-		}
 		g.add(podMACs, mac)
 		g.add(portMACs, link, mac)
 		if len(own) > 0 {

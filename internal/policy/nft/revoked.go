@@ -1,4 +1,4 @@
-package policy
+package nft
 
 import (
 	"encoding/binary"
@@ -26,7 +26,7 @@ const revokedFor = 5 * time.Minute
 
 // RevokedSet returns the set that keeps such flows' servers from their clients.
 func RevokedSet(family kernel.Family) ruleset.Name {
-	return ruleset.Name{Text: "revoked" + digit(family)}
+	return named("revoked" + digit(family))
 }
 
 // Flow returns the flow in the form that policies are checked against.

@@ -1,11 +1,13 @@
-package policy
+package source
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // parseCIDR also takes what old API servers let through: leading zeros, which they read as decimal, and IPv4 in IPv6's mapped form.
@@ -27,16 +29,16 @@ func parseCIDR(text string) (netip.Prefix, error) {
 	return prefix, err
 }
 
-// spans returns the block's addresses, in order. A block with any invalid CIDR has none.
-func (b *IPBlock) spans() (spans []span) {
-	whole, err := parseCIDR(b.CIDR)
+// rangesOf returns the addresses of a network without those of some of its subnets, in order.
+func rangesOf(network string, except ...string) (ranges []policy.Range, _ error) {
+	whole, err := parseCIDR(network)
 	if err != nil {
-		return nil
+		return nil, fmt.Errorf("%.60q is not a CIDR", network)
 	}
 	var holes []netip.Prefix
-	for _, text := range b.Except {
+	for _, text := range except {
 		if hole, err := parseCIDR(text); err != nil {
-			return nil
+			return nil, fmt.Errorf("%.60q is not a CIDR", text)
 		} else if hole.Overlaps(whole) {
 			holes = append(holes, hole)
 		}
@@ -45,13 +47,13 @@ func (b *IPBlock) spans() (spans []span) {
 	next, end := whole.Addr(), kernel.LastOf(whole)
 	for _, hole := range holes {
 		if next.Less(hole.Addr()) {
-			spans = append(spans, span{next, hole.Addr().Prev()})
+			ranges = append(ranges, policy.Range{First: next, Last: hole.Addr().Prev()})
 		}
 		if last := kernel.LastOf(hole); !last.Less(end) {
-			return spans
+			return ranges, nil
 		} else if !last.Less(next) {
 			next = last.Next()
 		}
 	}
-	return append(spans, span{next, end})
+	return append(ranges, policy.Range{First: next, Last: end}), nil
 }

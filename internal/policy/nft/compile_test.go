@@ -1,11 +1,10 @@
-package policy_test
+package nft_test
 
 import (
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -16,6 +15,8 @@ import (
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
+	"github.com/cleatnet/cleat/internal/policy/source"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
@@ -102,11 +103,7 @@ func (k *tables) outline() (lines []string) {
 	return slices.Sorted(slices.Values(lines))
 }
 
-func addressesOf(n int) []netip.Addr {
-	return policytest.Addresses(fmt.Sprintf("10.0.%d.%d", n/256, n%256), fmt.Sprintf("fd00::%x", n))
-}
-
-func tagOf(n int) ledger.Tag { return ledger.Key{ContainerID: fmt.Sprint(n)}.Tag() }
+var addressesOf, tagOf = policytest.PodAddresses, policytest.Tag
 
 // history changes a cluster at random. Names and addresses are so few that they often pass from hand to hand.
 type history struct {
@@ -138,10 +135,11 @@ func (h *history) changePods() {
 		attachment.Pod = ledger.Pod{}
 		h.cluster.SetUnrecorded([]policy.Local{attachment}[:h.IntN(2)])
 	case 9:
-		subnet := func() kernel.PerFamily[netip.Prefix] {
-			return kernel.PerFamily[netip.Prefix]{V4: netip.PrefixFrom(addressesOf(4 * h.IntN(3))[0], policytest.Pick(h.Dice, 30, 30, -1))}
+		node := func() *policy.Node {
+			subnet := netip.PrefixFrom(addressesOf(4 * h.IntN(3))[0], policytest.Pick(h.Dice, 30, 30, -1))
+			return &policy.Node{Labels: h.Labels(), Addresses: addressesOf(7 + h.IntN(3)), PodCIDRs: kernel.PerFamily[netip.Prefix]{V4: subnet}}
 		}
-		h.cluster.SetPodCIDRs(map[string]kernel.PerFamily[netip.Prefix]{here: subnet(), "there": subnet()})
+		h.cluster.SetNodes(map[string]*policy.Node{here: node(), "there": node()})
 		h.cluster.SetNetworks(networks[h.IntN(2):])
 	case 0:
 		h.cluster.RemovePod(h.name())
@@ -163,11 +161,13 @@ func (h *history) changeAnything() {
 	case 0:
 		h.cluster.SetNamespace(namespace, policytest.Pick(h.Dice, h.NamespaceLabels(namespace), h.NamespaceLabels(namespace), nil))
 	case 1:
-		h.cluster.RemovePolicy(namespace, name)
-	case 2, 3:
-		h.cluster.SetPolicy(h.Policy(name))
+		h.cluster.RemovePolicy(policy.ID{Kind: policy.NetworkPolicy, Namespace: namespace, Name: name})
+	case 2:
+		h.cluster.SetPolicy(h.Policy(name).Model())
+	case 3:
+		h.cluster.SetPolicy(h.ClusterPolicy(policytest.ClusterKind, name).Model())
 	case 4:
-		h.cluster.SetPolicies(h.World(nil).Policies)
+		h.World(nil).TellPolicies(h.cluster)
 	default:
 		h.changePods()
 	}
@@ -176,7 +176,7 @@ func (h *history) changeAnything() {
 func TestChangesAddUpToTheWhole(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(15) {
-		h, compiler, kept := newHistory(seed), policy.NewCompiler(settings), new(tables)
+		h, compiler, kept := newHistory(seed), nft.NewCompiler(settings), new(tables)
 		for step := range 40 {
 			for range 1 + h.IntN(4) {
 				h.changeAnything()
@@ -185,29 +185,37 @@ func TestChangesAddUpToTheWhole(t *testing.T) {
 			if again := compiler.Compile(h.cluster); !again.Empty() {
 				t.Fatalf("seed %d, step %d: nothing has changed, and there is %+v to write", seed, step, again)
 			}
-			if got, want := kept.outline(), new(tables).apply(t, policy.NewCompiler(settings).Compile(h.cluster)).outline(); !slices.Equal(got, want) {
+			if got, want := kept.outline(), new(tables).apply(t, nft.NewCompiler(settings).Compile(h.cluster)).outline(); !slices.Equal(got, want) {
 				t.Fatalf("seed %d, step %d (-whole +changes):\n%s", seed, step, cmp.Diff(want, got))
 			}
 		}
 	}
 }
 
-func TestPodsAreOnlyElements(t *testing.T) {
+// A pod changes only elements if it is on another node, or has the policies of a pod that is here already.
+func TestMostPodsAreOnlyElements(t *testing.T) {
 	t.Parallel()
 	elements := 0
 	for seed := range uint64(50) {
-		h, compiler := newHistory(seed), policy.NewCompiler(settings)
+		h, compiler := newHistory(seed), nft.NewCompiler(settings)
+		h.cluster.SetNetworks(networks)
+		h.cluster.SetNodes(map[string]*policy.Node{here: {}, "there": {}})
+		first := policy.Pod{Pod: h.name(), Labels: h.Labels(), Node: here, Addresses: addressesOf(1)}
+		h.cluster.SetPod(&first)
 		compiler.Compile(h.cluster)
 		for step := range 100 {
-			h.changePods()
-			change := compiler.Compile(h.cluster)
-			// A pod with IPv6 on a bridge also has a chain of the addresses that it may answer for.
-			chains := change.RemoveChains
-			for _, chain := range change.AddChains {
-				chains = append(chains, chain.Name)
+			n := 2 + h.IntN(8)
+			pod := policy.Pod{Pod: h.name(), Labels: h.Labels(), Node: "there"}
+			if h.IntN(2) == 0 {
+				pod = first
 			}
-			chains = slices.DeleteFunc(chains, func(name ruleset.Name) bool { return name.Bridge && strings.HasPrefix(name.Text, "targets_") })
-			if change.Replace || len(chains)+len(change.AddSets)+len(change.RemoveSets) > 0 {
+			pod.Name, pod.Addresses, pod.Ports = fmt.Sprint("replica", n), addressesOf(n), h.NamedPorts()
+			for _, namespace := range h.Namespaces {
+				h.cluster.RemovePod(ledger.Pod{Namespace: namespace, Name: pod.Name})
+			}
+			h.cluster.SetPod(&pod)
+			change := compiler.Compile(h.cluster)
+			if change.Replace || len(change.AddChains)+len(change.RemoveChains)+len(change.AddSets)+len(change.RemoveSets) > 0 {
 				t.Fatalf("seed %d, step %d: a pod has changed more than elements: %+v", seed, step, change)
 			}
 			elements += len(change.AddElements)
@@ -250,6 +258,8 @@ func TestAPacketsPathDoesNotGrowWithTheCluster(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(5) {
 		h := newHistory(seed)
+		// A node's first trial adds a few fixed rules for every packet, so there is none here.
+		h.World(nil).WithTrialsEnforced().TellPolicies(h.cluster)
 		addPod := func(n int, labels policy.Labels) {
 			h.cluster.SetNetworks(networks)
 			pod := &policy.Pod{Pod: ledger.Pod{Namespace: h.Namespaces[n%2], Name: fmt.Sprint("pod", n)}, Labels: labels, Node: "there", Addresses: addressesOf(n), Ports: h.NamedPorts()}
@@ -259,14 +269,15 @@ func TestAPacketsPathDoesNotGrowWithTheCluster(t *testing.T) {
 			}
 			h.cluster.SetPod(pod)
 		}
-		compiler, kept := policy.NewCompiler(settings), new(tables)
+		compiler, kept := nft.NewCompiler(settings), new(tables)
 		path := func() int {
 			return kept.apply(t, compiler.Compile(h.cluster)).reachable(addressesOf(1)[0], addressesOf(2)[0])
 		}
 		bare := path()
 		addPod(1, h.Labels())
 		addPod(2, h.Labels())
-		h.cluster.SetPolicy(&policy.Policy{Namespace: "red", Name: "all", Spec: policy.Spec{Ingress: []policy.Rule{{From: []policy.Peer{{NamespaceSelector: new(policy.Selector)}}}}}})
+		all := source.NetworkPolicy{Ingress: []source.Rule{{From: []source.Peer{{NamespaceSelector: new(policy.Selector)}}}}}
+		h.cluster.SetPolicy(all.Translate(source.Meta{Namespace: "red", Name: "all"}))
 		small := path()
 		for n := 3; n < 1000; n++ {
 			labels := h.Labels()
@@ -275,8 +286,12 @@ func TestAPacketsPathDoesNotGrowWithTheCluster(t *testing.T) {
 		}
 		for n := range 300 {
 			unrelated := h.Policy(fmt.Sprint("other", n))
-			unrelated.PodSelector = policy.Selector{MatchLabels: policy.Labels{"team": fmt.Sprint(n % 100)}}
-			h.cluster.SetPolicy(unrelated)
+			wide := h.ClusterPolicy(policytest.ClusterKind, unrelated.Name)
+			team := policy.Selector{MatchLabels: policy.Labels{"team": fmt.Sprint(n % 100)}}
+			unrelated.Spec.PodSelector, wide.Spec.Subject = team, source.PodSet{Pods: &source.NamespacedPods{PodSelector: team}}
+			unrelated.Trial, wide.Trial = false, false
+			h.cluster.SetPolicy(unrelated.Model())
+			h.cluster.SetPolicy(wide.Model())
 		}
 		if large := path(); large != small || small <= bare {
 			t.Errorf("seed %d: a packet can meet %d rules with no pods, %d with its own two, and %d among a thousand", seed, bare, small, large)

@@ -1,0 +1,174 @@
+package nft
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/policy"
+)
+
+// group is the pods or nodes that a rule refers to, in a set for each family. Its exported fields make its name.
+type group struct {
+	// Peers are ORed. An address is a member if it matches at least as certainly as Needs.
+	Peers []policy.Peer `json:",omitempty"`
+	Needs policy.Match
+	// With a Port, the group is the pods that have its name, each with the port's number.
+	Port     policy.Port `json:",omitzero"`
+	OnlyHere bool        `json:",omitempty"`
+	// Identified makes it every address whose holder is known.
+	Identified bool `json:",omitempty"`
+
+	sets kernel.PerFamily[ruleset.Name]
+}
+
+// setsNamed returns the names of an object's two sets.
+func setsNamed(kind, hash string) kernel.PerFamily[ruleset.Name] {
+	return kernel.PerFamily[ruleset.Name]{V4: named(kind + "4_" + hash), V6: named(kind + "6_" + hash)}
+}
+
+func (g *group) object(kind string, families []kernel.Family) *object {
+	g.sets = setsNamed(kind, hashed(g))
+	return &object{name: g.sets.V4.Text, group: g, declare: func(change *ruleset.Change) {
+		for _, family := range families {
+			set := ruleset.Set{Name: *g.sets.Of(family), Key: []string{addressType(family).Name}}
+			if g.Port.Name != "" {
+				set.Key = append(set.Key, nftables.TypeInetService.Name)
+			}
+			change.AddSets = append(change.AddSets, set)
+		}
+	}}
+}
+
+// concerns reports whether the holders of a namespace can be members. Those that are not one pod have the namespace "".
+func (g *group) concerns(namespace string, labels policy.Labels) bool {
+	return namespace == "" || len(g.Peers) == 0 || slices.ContainsFunc(g.Peers, func(peer policy.Peer) bool {
+		return peer.Pods == nil || peer.Pods.MatchNamespace(namespace, labels) >= g.Needs
+	})
+}
+
+// elements returns the elements that an address contributes to the group's set.
+func (g *group) elements(addr netip.Addr, h policy.Holder) (all []ruleset.Element) {
+	set := *g.sets.Of(kernel.FamilyOf(addr))
+	switch {
+	case g.OnlyHere && !h.Here:
+	case g.Port.Name != "":
+		for _, number := range h.PortsNamed(g.Port, g.Needs) {
+			all = append(all, ruleset.Element{Set: set, Key: ruleset.Key(stmt.Concat(addr.AsSlice(), stmt.Port(number)))})
+		}
+	case g.Identified && h.Identified(),
+		slices.ContainsFunc(g.Peers, func(peer policy.Peer) bool { return peer.Match(addr, h) >= g.Needs }):
+		all = append(all, ruleset.Element{Set: set, Key: ruleset.Key(addr.AsSlice())})
+	}
+	return all
+}
+
+// holders is who had each address at the last compilation. It fills the groups.
+type holders struct {
+	at map[netip.Addr]policy.Holder
+	// inNamespace has the same addresses by namespace, and here those of this node.
+	inNamespace map[string]map[netip.Addr]bool
+	here        map[netip.Addr]bool
+}
+
+func newHolders() holders {
+	return holders{map[netip.Addr]policy.Holder{}, map[string]map[netip.Addr]bool{}, map[netip.Addr]bool{}}
+}
+
+// move is an address whose holder may have changed.
+type move struct {
+	addr   netip.Addr
+	former policy.Holder
+}
+
+func (all holders) set(addr netip.Addr, h policy.Holder) move {
+	former := all.at[addr]
+	delete(all.at, addr)
+	delete(all.here, addr)
+	if delete(all.inNamespace[former.Namespace()], addr); len(all.inNamespace[former.Namespace()]) == 0 {
+		delete(all.inNamespace, former.Namespace())
+	}
+	if h.IsPod() || h.Identified() {
+		if all.inNamespace[h.Namespace()] == nil {
+			all.inNamespace[h.Namespace()] = map[netip.Addr]bool{}
+		}
+		all.at[addr], all.inNamespace[h.Namespace()][addr] = h, true
+	}
+	if h.Here && h.IsPod() {
+		all.here[addr] = true
+	}
+	return move{addr, former}
+}
+
+// fill gives the fresh groups their elements, and updates the others for the addresses that have moved.
+func (all holders) fill(cluster *policy.Cluster, loaded objects, moved []move, change *ruleset.Change) {
+	add := func(g *group, addresses map[netip.Addr]bool) {
+		for addr := range addresses {
+			change.AddElements = append(change.AddElements, g.elements(addr, all.at[addr])...)
+		}
+	}
+	for name, g := range loaded.groups {
+		switch {
+		case loaded.fresh[name] == nil:
+			added, removed := len(change.AddElements), len(change.RemoveElements)
+			for _, m := range moved {
+				change.Swap(g.elements(m.addr, m.former), g.elements(m.addr, all.at[m.addr]))
+			}
+			// A member more can mean a denial if the group is a Deny rule's, or is nodes, for which a Pass rule has only one.
+			restricts := g.Needs == policy.Maybe || len(g.Peers) > 0 && g.Peers[0].Nodes != nil
+			change.Narrows = change.Narrows || len(change.RemoveElements) > removed || restricts && len(change.AddElements) > added
+		case g.OnlyHere:
+			add(g, all.here)
+		default:
+			for namespace, addresses := range all.inNamespace {
+				if g.concerns(namespace, cluster.Namespace(namespace)) {
+					add(g, addresses)
+				}
+			}
+		}
+	}
+	clear(loaded.fresh)
+}
+
+// rangesObject returns a set of fixed addresses for each family that the ranges have.
+func rangesObject(ranges []policy.Range, families []kernel.Family) (_ *object, sets kernel.PerFamily[ruleset.Name]) {
+	ranges = merged(ranges)
+	names := setsNamed("ranges", hashed(ranges))
+	for _, r := range ranges {
+		if family := kernel.FamilyOf(r.First); slices.Contains(families, family) {
+			*sets.Of(family) = *names.Of(family)
+		}
+	}
+	return &object{name: names.V4.Text, declare: func(change *ruleset.Change) {
+		for _, family := range families {
+			if set := *sets.Of(family); set.Text != "" {
+				change.AddSets = append(change.AddSets, ruleset.Set{Name: set, Key: []string{addressType(family).Name}, Intervals: true})
+			}
+		}
+		for _, r := range ranges {
+			if set := *sets.Of(kernel.FamilyOf(r.First)); set.Text != "" {
+				change.AddElements = append(change.AddElements, interval(set, r))
+			}
+		}
+	}}, sets
+}
+
+func interval(set ruleset.Name, r policy.Range) ruleset.Element {
+	return ruleset.Element{Set: set, Key: ruleset.Key(r.First.AsSlice()), End: ruleset.Key(r.Last.Next().AsSlice())}
+}
+
+// merged returns the same addresses in order, in ranges that neither overlap nor touch.
+func merged(ranges []policy.Range) (all []policy.Range) {
+	for _, r := range slices.SortedFunc(slices.Values(ranges), func(a, b policy.Range) int { return a.First.Compare(b.First) }) {
+		if last := len(all) - 1; last < 0 || !all[last].Contains(r.First) && all[last].Last.Next() != r.First {
+			all = append(all, r)
+		} else if all[last].Last.Less(r.Last) {
+			all[last].Last = r.Last
+		}
+	}
+	return all
+}
