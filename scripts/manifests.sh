@@ -1,5 +1,5 @@
 #!/bin/bash
-# Renders deploy/cleat.yaml, crds.yaml and uninstall.yaml from the chart. With --check, fails if they are stale.
+# Renders deploy/cleat.yaml, crds.yaml, crds-policy.yaml and uninstall.yaml from the chart. With --check, fails if they are stale.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -10,6 +10,7 @@ render() { # FILE HELM-ARGS...
 	case $1 in
 	deploy/cleat.yaml) text+="# Several networks for a pod also need crds.yaml. To remove Cleat from the nodes, use uninstall.yaml."$'\n' ;;
 	deploy/crds.yaml) text+="# \`kubectl delete\` of this file takes all network definitions and IP pools with it."$'\n' ;;
+	deploy/crds-policy.yaml) text+="# \`kubectl delete\` of this file takes all policies of these kinds with it."$'\n' ;;
 	esac
 	text+=$(scripts/helm.sh template cleat deploy/chart --namespace kube-system "${@:2}")
 	if [[ $check != --check ]]; then
@@ -22,4 +23,5 @@ render() { # FILE HELM-ARGS...
 
 render deploy/cleat.yaml --set multiNetwork.crds=false
 render deploy/crds.yaml --show-only templates/crds.yaml
+render deploy/crds-policy.yaml --set networkPolicy.crds=true --show-only templates/crds-policy.yaml
 render deploy/uninstall.yaml --set uninstall=true

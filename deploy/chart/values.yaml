@@ -37,6 +37,8 @@ networkPolicy:
   audit: false
   # Lets a connection run on that a change forbids.
   keepConnections: false
+  # Installs the CustomResourceDefinitions of the other kinds of policy, if the cluster lacks them. Helm never deletes them.
+  crds: false
 
 # A ValidatingAdmissionPolicy that confines each agent to its own Node, its own pods and Cleat's keys.
 admissionPolicy:

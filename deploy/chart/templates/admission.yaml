@@ -36,6 +36,8 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
       {{- if $podKeys }}
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+      {{- end }}
+      {{- if or $podKeys (include "cleat.networkPolicy" .) }}
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
       {{- end }}
   matchConditions:

@@ -38,6 +38,24 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list, watch]
+  # The agent starts to follow one of these kinds as soon as it is installed.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusternetworkpolicies.policy.networking.k8s.io
+      - adminnetworkpolicies.policy.networking.k8s.io
+      - baselineadminnetworkpolicies.policy.networking.k8s.io
+    verbs: [list, watch]
+  # A policy's status, and an event, say if it cannot be enforced as it is written.
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies/status, adminnetworkpolicies/status, baselineadminnetworkpolicies/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # `cleat explain` follows a Service to its endpoints.
   - apiGroups: [""]
     resources: [services]

@@ -29,7 +29,8 @@ import (
 type enforcer struct {
 	*feature
 	rules, pods, conntrack *agent.Job
-	feed                   feed.Feed
+	status                 *agent.Job
+	feed                   *feed.Feed
 	drops                  dropLog
 	mode                   ledger.PolicyMode
 	nodes                  *kube.Registry
@@ -55,6 +56,9 @@ type enforcer struct {
 	connections
 }
 
+// reportingNodes is how many agents write the policies' status and events. One would do, but it may be down.
+const reportingNodes = 3
+
 // newEnforcer registers all that only an enforcing agent has.
 func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMode) *enforcer {
 	a := f.agent
@@ -65,16 +69,25 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	e.rules = a.AddJob(&agent.Job{Name: "policy", Round: e.syncRules, Every: agent.CompareEvery, Required: true})
 	e.pods = a.AddJob(&agent.Job{Name: "policy-pods", Round: e.syncPods, Every: 2 * time.Second, Debounce: 50 * time.Millisecond})
 	e.conntrack = a.AddJob(&agent.Job{Name: "connections", Round: e.cut, Every: 10 * time.Second, Debounce: 20 * time.Millisecond})
-	e.feed = feed.Feed{Client: kubernetes.Client, Update: func(change func(*policy.Cluster)) {
+	e.feed = feed.New(kubernetes.Client, func(change func(*policy.Cluster)) {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		if change(e.cluster); e.cluster.Changed() || e.compiler == nil {
 			e.rules.Wake()
 		}
-	}}
+	})
+	e.status = a.AddJob(&agent.Job{Name: "policy-status", Every: agent.CompareEvery, Debounce: 100 * time.Millisecond,
+		Round: func(ctx context.Context) error {
+			if !e.nodes.AmongFirst(reportingNodes) {
+				return nil
+			}
+			return e.feed.Report(ctx, kubernetes.NodeName)
+		}})
+	e.feed.PoliciesChanged = e.status.Wake
 	e.nodes.Redescribed = func() {
 		e.nodesChanged.Store(true)
 		e.rules.Wake()
+		e.status.Wake()
 	}
 	a.Publish(func(s *agent.Snapshot) { s.AnswersPlugins = true })
 	a.OnChange(func(before, now *agent.Snapshot) {
@@ -145,7 +158,7 @@ func (e *enforcer) run(ctx context.Context) error {
 	})
 	// A full load keeps the revoked flows that it finds in the tables. After a flush only the journal has them, so restore that first.
 	_ = e.restoreLastPolicy()
-	agent.RunJobs(ctx, e.rules, e.pods, e.conntrack)
+	agent.RunJobs(ctx, e.rules, e.pods, e.conntrack, e.status)
 	return nil
 }
 

@@ -2,13 +2,11 @@ package kube
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"net/url"
 	"strings"
 	"sync"
-	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
@@ -178,15 +176,6 @@ func (p *Pods) Annotate(ctx context.Context, change agentapi.Annotation) error {
 
 // Post creates an event about a pod.
 func (p *Pods) Post(ctx context.Context, event agentapi.Event, node string) error {
-	const longest = 1024
-	now := time.Now().UTC().Format(time.RFC3339)
-	return p.Client.Create(ctx, Path("api/v1", event.Pod.Namespace, "events", ""), map[string]json.RawMessage{
-		"metadata": cni.JSON(map[string]string{"generateName": event.Pod.Name + "-"}),
-		"involvedObject": cni.JSON(map[string]string{"apiVersion": "v1", "kind": "Pod",
-			"namespace": event.Pod.Namespace, "name": event.Pod.Name, "uid": event.Pod.UID}),
-		"type":   cni.JSON(map[bool]string{false: "Normal", true: "Warning"}[event.Warning]),
-		"reason": cni.JSON(event.Reason), "message": cni.JSON(event.Message[:min(len(event.Message), longest)]),
-		"source":         cni.JSON(map[string]string{"component": "cleat", "host": node}),
-		"firstTimestamp": cni.JSON(now), "lastTimestamp": cni.JSON(now), "count": cni.JSON(1),
-	})
+	about := Reference{APIVersion: "v1", Kind: "Pod", Namespace: event.Pod.Namespace, Name: event.Pod.Name, UID: event.Pod.UID}
+	return p.Client.Post(ctx, Event{About: about, Warning: event.Warning, Reason: event.Reason, Message: event.Message}, node)
 }

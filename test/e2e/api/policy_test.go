@@ -137,8 +137,27 @@ func relabel(path string, wanted policy.Labels) {
 
 func TestPolicyModelExplainAndKernelAgree(t *testing.T) {
 	s := newSite(t)
-	nodes := []*policedNode{s.newPolicedNode(native).enforce(), s.newPolicedNode(flannelBridge).enforce()}
+	s.installPolicyKinds()
+	collections := map[policy.Kind]string{policytest.ClusterKind: clusterPolicies}
+	for _, kind := range []policy.Kind{policytest.AdminKind, policytest.BaselineKind} {
+		collections[kind] = s.definePolicyKind(kind, "v1alpha1")
+	}
+	nodes, described := []*policedNode{s.newPolicedNode(native), s.newPolicedNode(flannelBridge)}, map[string]*policy.Node{}
 	markers, dice := s.namespace, policytest.NewDice(1, newNamespace(), newNamespace())
+	for _, n := range nodes {
+		described[n.name] = &policy.Node{Labels: dice.Labels(), Addresses: n.end.Addresses}
+		relabel("/api/v1/nodes/"+n.name, described[n.name].Labels)
+		must(server.Patch("/api/v1/nodes/"+n.name+"/status", object{"status": object{"addresses": []object{
+			{"type": "InternalIP", "address": n.V4}, {"type": "InternalIP", "address": n.V6}, {"type": "Hostname", "address": n.name},
+		}}}))
+		n.enforce()
+	}
+	// A pod's start makes its node read the cluster-wide policies.
+	catchUp := func() {
+		for _, n := range nodes {
+			n.declare(unique("pod"), nil).attach().must("DEL")
+		}
+	}
 	outside := s.outside(nodes...)
 	dice.Addresses = slices.Concat(outside.Addresses, nodes[0].end.Addresses, nodes[1].end.Addresses)
 	var pods []*policy.Pod
@@ -160,7 +179,11 @@ func TestPolicyModelExplainAndKernelAgree(t *testing.T) {
 
 	for round := range 3 {
 		world := dice.World(pods)
-		world.ClusterPolicies = nil
+		world.Nodes, world.ClusterPolicies = described, nil
+		for _, collection := range collections {
+			must(server.Delete(collection))
+		}
+		catchUp()
 		for name, labels := range world.Namespaces {
 			relabel("/api/v1/namespaces/"+name, labels)
 			must(server.Delete(policiesOf(name)))
@@ -172,6 +195,13 @@ func TestPolicyModelExplainAndKernelAgree(t *testing.T) {
 			must(server.Create(policiesOf(p.Namespace), object{"metadata": object{"name": p.Name, "annotations": policytest.Annotations(p.Trial)}, "spec": p.Spec}))
 		}
 		settle(round)
+		// These come last, since they can select the markers.
+		for i, kind := range []policy.Kind{policytest.BaselineKind, policytest.AdminKind, policytest.ClusterKind, policytest.ClusterKind} {
+			p := dice.ClusterPolicy(kind, fmt.Sprint("wide", i))
+			createClusterPolicy(collections[kind], kind, object{"name": p.Name, "annotations": policytest.Annotations(p.Trial)}, p.Spec)
+			world.ClusterPolicies = append(world.ClusterPolicies, p)
+		}
+		catchUp()
 		var probes []policytest.Probe
 		for i, w := range workloads {
 			own := nodes[i/2].end

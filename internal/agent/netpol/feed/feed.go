@@ -1,9 +1,10 @@
-// Package feed reads from the Kubernetes API what NetworkPolicy depends on, and turns it into the policy model.
+// Package feed reads from the Kubernetes API the policies and all that they depend on, and turns that into the policy model.
 package feed
 
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/cluster/kube"
@@ -17,33 +18,62 @@ type Feed struct {
 	// Update must run a change under the lock that guards the cluster. That lock guards the fields below too.
 	Update func(change func(*policy.Cluster))
 
-	pods, namespaces, policies progress
+	// PoliciesChanged, if set, is called under that lock when Report may have something to write.
+	PoliciesChanged func()
+
+	pods, namespaces progress
+	kinds            []kind
+	// reported belongs to Report.
+	reported map[string]bool
 }
 
-// Listed reports whether pods, namespaces and policies have all been listed. The caller holds the lock.
-func (f *Feed) Listed() bool { return f.pods.listed && f.namespaces.listed && f.policies.listed }
+// New returns a feed that has read nothing yet.
+func New(client *kube.Client, update func(change func(*policy.Cluster))) *Feed {
+	f := &Feed{Client: client, Update: update}
+	f.kinds = newKinds(f)
+	return f
+}
+
+// Listed reports whether pods, namespaces and every kind of policy have been listed. The caller holds the lock.
+func (f *Feed) Listed() bool {
+	return f.pods.listed && f.namespaces.listed && !slices.ContainsFunc(f.kinds, func(k kind) bool { return !k.state().listed })
+}
+
+func (f *Feed) policiesChanged() {
+	if f.PoliciesChanged != nil {
+		f.PoliciesChanged()
+	}
+}
 
 func podKey(meta kube.Meta) string       { return meta.Namespace + "/" + meta.Name }
 func namespaceKey(meta kube.Meta) string { return meta.Name }
 func policyKey(meta kube.Meta) string    { return meta.Namespace }
 
-// tracked returns the watch of one kind of object. It calls replace and change under the lock.
+// tracked returns the watch of one kind of object. It calls replace and change under the lock, until ctx ends.
 func tracked[T kube.Object](
-	f *Feed, path string, p *progress, key func(kube.Meta) string,
+	ctx context.Context, f *Feed, path string, p *progress, key func(kube.Meta) string,
 	replace func(*policy.Cluster, []T), change func(c *policy.Cluster, object T, deleted bool),
 ) kube.Feed[T] {
+	// A watch that has been stopped can still deliver, and must not undo what its successor has brought.
+	update := func(apply func(*policy.Cluster)) {
+		f.Update(func(c *policy.Cluster) {
+			if ctx.Err() == nil {
+				apply(c)
+			}
+		})
+	}
 	return kube.Feed[T]{
 		Path:    path,
-		Listing: func() { f.Update(func(*policy.Cluster) { p.beginList() }) },
-		Reached: func(version string) { f.Update(func(*policy.Cluster) { p.advance(versionOf(version)) }) },
+		Listing: func() { update(func(*policy.Cluster) { p.beginList() }) },
+		Reached: func(version string) { update(func(*policy.Cluster) { p.advance(versionOf(version)) }) },
 		Replace: func(objects []T, version string) {
-			f.Update(func(c *policy.Cluster) {
+			update(func(c *policy.Cluster) {
 				replace(c, objects)
 				p.endList(c, versionOf(version))
 			})
 		},
 		Change: func(object T, deleted bool) {
-			f.Update(func(c *policy.Cluster) {
+			update(func(c *policy.Cluster) {
 				if meta := object.Identity(); p.acceptsEvent(key(meta), versionOf(meta.ResourceVersion)) {
 					change(c, object, deleted)
 				}
@@ -64,13 +94,15 @@ func models[T interface{ model() M }, M any](objects []T) []M {
 func (f *Feed) Follow(ctx context.Context) {
 	var feeds sync.WaitGroup
 	defer feeds.Wait()
-	feeds.Go(func() { f.podFeed().Follow(ctx, f.Client) })
-	feeds.Go(func() { f.namespaceFeed().Follow(ctx, f.Client) })
-	feeds.Go(func() { f.policyFeed().Follow(ctx, f.Client) })
+	feeds.Go(func() { f.podFeed(ctx).Follow(ctx, f.Client) })
+	feeds.Go(func() { f.namespaceFeed(ctx).Follow(ctx, f.Client) })
+	for _, k := range f.kinds {
+		feeds.Go(func() { k.follow(ctx) })
+	}
 }
 
-func (f *Feed) podFeed() kube.Feed[policyPod] {
-	return tracked(f, "/api/v1/pods", &f.pods, podKey,
+func (f *Feed) podFeed(ctx context.Context) kube.Feed[policyPod] {
+	return tracked(ctx, f, "/api/v1/pods", &f.pods, podKey,
 		func(c *policy.Cluster, objects []policyPod) { c.SetPods(models(objects)) },
 		func(c *policy.Cluster, object policyPod, deleted bool) {
 			if pod := object.model(); deleted {
@@ -81,8 +113,8 @@ func (f *Feed) podFeed() kube.Feed[policyPod] {
 		})
 }
 
-func (f *Feed) namespaceFeed() kube.Feed[namespaceObject] {
-	return tracked(f, "/api/v1/namespaces", &f.namespaces, namespaceKey,
+func (f *Feed) namespaceFeed(ctx context.Context) kube.Feed[namespaceObject] {
+	return tracked(ctx, f, "/api/v1/namespaces", &f.namespaces, namespaceKey,
 		func(c *policy.Cluster, objects []namespaceObject) {
 			all := map[string]policy.Labels{}
 			for _, object := range objects {
@@ -99,48 +131,27 @@ func (f *Feed) namespaceFeed() kube.Feed[namespaceObject] {
 		})
 }
 
-func (f *Feed) policyFeed() kube.Feed[networkPolicy] {
-	return tracked(f, kube.Path(networking, "", "networkpolicies", ""), &f.policies, policyKey,
-		func(c *policy.Cluster, objects []networkPolicy) {
-			c.SetPolicies(policy.NetworkPolicy, "", models(objects))
-		},
-		func(c *policy.Cluster, object networkPolicy, deleted bool) {
-			if deleted {
-				c.RemovePolicy(object.model().ID)
-			} else {
-				c.SetPolicy(object.model())
-			}
-		})
-}
-
 // CatchUp reads the policies, the namespace and the pod that a sandbox's rules depend on, since any watch may be behind.
 // Listed must be true. If the sandbox starts regardless, every read that succeeds is applied. Otherwise nothing is applied
 // after a read that failed, or a refused pod would become a known one, and its next try would start regardless.
 func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
 	pod := kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}
-	for _, take := range []func() error{
-		fetch(ctx, f, kube.Path(networking, sandbox.Namespace, "networkpolicies", ""), &f.policies, sandbox.Namespace,
-			func(c *policy.Cluster, list policyList) {
-				c.SetPolicies(policy.NetworkPolicy, sandbox.Namespace, models(list.Items))
-			}),
+	var reads []func() error
+	for _, k := range f.kinds {
+		reads = append(reads, k.catchUp(ctx, sandbox.Namespace))
+	}
+	for _, take := range append(reads,
 		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
 			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
 		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(pod),
 			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
-	} {
+	) {
 		if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {
 			break
 		}
 	}
 	return failure
 }
-
-type policyList struct {
-	Metadata kube.Meta
-	Items    []networkPolicy
-}
-
-func (l policyList) Identity() kube.Meta { return l.Metadata }
 
 // fetch starts to read a path. take waits for the answer, and applies it unless the cluster has something newer under that key.
 func fetch[T kube.Object](

@@ -15,6 +15,8 @@ import (
 )
 
 // Two keys change in turn. A slow watch and direct reads, which may be stale by the time that they count, bring the news.
+const networking = "apis/networking.k8s.io/v1"
+
 func TestNeitherWatchNorReadGoesBack(t *testing.T) {
 	keys := []string{"even", "odd"}
 	type answer struct {
@@ -94,13 +96,14 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 			}
 			var mu sync.Mutex
 			cluster := policy.NewCluster("node")
-			feed := Feed{Client: client, Update: func(change func(*policy.Cluster)) {
+			feed := New(client, func(change func(*policy.Cluster)) {
 				mu.Lock()
 				defer mu.Unlock()
 				change(cluster)
-			}}
+			})
+			policies := feed.kinds[0]
 			ctx := t.Context()
-			go feed.policyFeed().Follow(ctx, client)
+			go policies.follow(ctx)
 
 			(<-asked).Send(fmt.Sprintf(noPolicies, 5))
 			for _, step := range test.script {
@@ -115,8 +118,8 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 			// The feed asks again once it has dealt with that.
 			<-asked
 			feed.Update(func(c *policy.Cluster) {
-				if c.Policies() != test.policies || len(feed.policies.ahead) != test.ahead {
-					t.Errorf("got %d policies and %d reads kept, want %d and %d", c.Policies(), len(feed.policies.ahead), test.policies, test.ahead)
+				if c.Policies() != test.policies || len(policies.state().ahead) != test.ahead {
+					t.Errorf("got %d policies and %d reads kept, want %d and %d", c.Policies(), len(policies.state().ahead), test.policies, test.ahead)
 				}
 			})
 		})

@@ -8,10 +8,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
-	"github.com/cleatnet/cleat/internal/policy/source"
 )
-
-const networking = "apis/networking.k8s.io/v1"
 
 type containerObject struct {
 	RestartPolicy string
@@ -98,20 +95,3 @@ func (n namespaceObject) model() policy.Labels {
 	}
 	return n.Metadata.Labels
 }
-
-// policyObject is a policy of any kind.
-type policyObject[S source.Spec] struct {
-	Metadata struct {
-		kube.Meta
-		Annotations map[string]string
-	}
-	Spec S
-}
-
-func (p policyObject[S]) Identity() kube.Meta { return p.Metadata.Meta }
-
-func (p policyObject[S]) model() *policy.Policy {
-	return p.Spec.Translate(source.Meta{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, Annotations: p.Metadata.Annotations})
-}
-
-type networkPolicy = policyObject[source.NetworkPolicy]
