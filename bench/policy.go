@@ -80,6 +80,13 @@ func startPolicyNodes(t *nettest.Program, installed, apiServer string) (nodes [2
 	if err := populate(cluster.server, etcd, len(nodes)); err != nil {
 		return nodes, fmt.Errorf("make the cluster: %w", err)
 	}
+	if err := installClusterPolicies(t, cluster.server); err != nil {
+		return nodes, err
+	} else if err := nettest.InParallel(clusterPolicies, func(i int) error {
+		return cluster.server.Create(clusterPoliciesPath, clusterPolicy(i))
+	}); err != nil {
+		return nodes, fmt.Errorf("make the ClusterNetworkPolicies: %w", err)
+	}
 	log.Print("policy: starting the nodes and their pods")
 	for i, name := range []string{policed: "policed", plain: "plain"} {
 		node := lan.Join(installed)
@@ -127,6 +134,9 @@ func (r *policyRun) timeWrites(n *policyNode) error {
 	defer events.close()
 	client, server := residentOf(0), residentOf(1)
 	labelled := func(key, value string) object { return object{"metadata": object{"labels": object{key: value}}} }
+	denying := func(network netip.Prefix) object {
+		return object{"spec": object{"egress": []object{{"action": "Deny", "to": []object{{"networks": []netip.Prefix{network}}}}}}}
+	}
 	for _, change := range []struct {
 		what, path    string
 		forbid, allow object
@@ -134,6 +144,7 @@ func (r *policyRun) timeWrites(n *policyNode) error {
 		{"A pod's label", client.podsPath() + "/" + client.podName(n.replica), labelled("app", appName(5)), labelled("app", appName(client.app))},
 		{"A namespace's label", "/api/v1/namespaces/" + client.namespaceName(), labelled("team", "team-5"), labelled("team", client.team())},
 		{"A policy", server.policiesPath() + "/" + appName(server.app), server.policy(lastPickedPort - 1), server.policy(lastPickedPort)},
+		{"A cluster-wide policy", clusterPoliciesPath + "/cluster-2", denying(netip.PrefixFrom(n.pods.address, 32)), denying(netip.MustParsePrefix("198.51.100.2/32"))},
 	} {
 		timed := timedChange{what: change.what}
 		for i := range 2 * policyChanges {

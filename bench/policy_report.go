@@ -35,7 +35,7 @@ func (r *policyRun) report() string {
 			"Peak (VmHWM): " + megabytes(r.memory.peak),
 		},
 	)
-	return fmt.Sprintf("NetworkPolicy with %d pods and %d policies in the cluster, and %d pods on the node. A pair is the median and the worst of %d changes or %d loads, "+
+	return fmt.Sprintf("NetworkPolicy with %d pods, %d NetworkPolicies and %d ClusterNetworkPolicies in the cluster, and %d pods on the node. A pair is the median and the worst of %d changes or %d loads, "+
 		"and the worst is judged. Traffic goes between two pods of the node, so both sides' policies apply; no policy is a node like it without `--network-policy`.\n\n%s",
-		policyPods, policies, policyNamespaces, 2*policyChanges, policyLoads, table([]string{"Measure", "Result", "Detail"}, rows))
+		policyPods, policies, clusterPolicies, policyNamespaces, 2*policyChanges, policyLoads, table([]string{"Measure", "Result", "Detail"}, rows))
 }

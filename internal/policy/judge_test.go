@@ -13,6 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/nft"
+	"github.com/cleatnet/cleat/internal/policy/source"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
 
@@ -238,4 +239,75 @@ func TestAClaimThatItsNodeCouldNotHaveGivenCountsForNothing(t *testing.T) {
 	claim("db", here, 256+5)
 	s.SetUnrecorded([]policy.Local{{Link: "veth0", Addresses: addressesOf(256 + 5)}})
 	s.require("to a pod here whose subnet has gone to another node", 9, 256+5, false)
+}
+
+// Whichever pod it turns out to be, an address that no status lists yet has no right that this pod lacks.
+func TestAnUnlistedAddressHasNoRightThatItsPodLacks(t *testing.T) {
+	t.Parallel()
+	verdicts := map[bool]int{}
+	for seed := range uint64(400) {
+		dice := policytest.NewDice(seed, "red", "blue")
+		dice.Addresses = slices.Concat(addressesOf(1), addressesOf(2))
+		truth := dice.World([]*policy.Pod{
+			{Pod: ledger.Pod{Namespace: "red", Name: "old"}, Node: here, Addresses: addressesOf(1), Ports: dice.NamedPorts()},
+			{Pod: ledger.Pod{Namespace: dice.Namespaces[seed%2], Name: "new"}, Node: "there", Addresses: addressesOf(2), Ports: dice.NamedPorts()},
+		})
+		heard, early, late := truth, policy.NewCluster(here), policy.NewCluster(here)
+		heard.Pods = truth.Pods[:1]
+		early.SetNetworks(networks)
+		heard.Tell(early)
+		truth.Tell(late)
+		for range 20 {
+			from := dice.IntN(2)
+			flow := flowOf(policytest.Flow{From: addressesOf(1 + from)[0], To: addressesOf(2 - from)[0], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp"), Port: policytest.Pick(dice, policytest.Ports...)})
+			forbidden := early.Forbids(flow, nobody)
+			if verdicts[forbidden]++; !forbidden && late.Forbids(flow, nobody) {
+				t.Fatalf("seed %d: %+v is allowed until the status arrives", seed, flow)
+			}
+		}
+	}
+	if verdicts[false] < 1000 || verdicts[true] < 1000 {
+		t.Errorf("the verdicts are too one-sided to prove much: %v", verdicts)
+	}
+}
+
+// deny is an Admin policy for every pod, with one Deny rule.
+func (s scene) deny(rule string) {
+	var spec source.ClusterNetworkPolicy
+	if err := json.Unmarshal([]byte(`{"tier": "Admin", "subject": {"namespaces": {}}, `+rule+`}`), &spec); err != nil {
+		s.Fatal(err)
+	}
+	s.SetPolicy(spec.Translate(source.Meta{Name: "guard"}))
+}
+
+func TestANodeIsKnownByItsAddressesInThePodNetwork(t *testing.T) {
+	s := newScene(t, `{"ingress": [{}]}`)
+	s.SetNetworks(networks)
+	s.SetNodes(map[string]*policy.Node{here: {}, "there": {
+		Labels: policy.Labels{"role": "control"}, PodCIDRs: kernel.PerFamily[netip.Prefix]{V4: netip.MustParsePrefix("10.0.1.0/24")},
+	}})
+	const tunnel, gateway, vacant = 256, 257, 258
+	s.deny(`"ingress": [{"action": "Deny", "from": [{"namespaces": {}}]}]`)
+	s.require("from a node's tunnel", tunnel, 2, true)
+	s.require("from an address that may be a new pod's", vacant, 2, false)
+	s.deny(`"egress": [{"action": "Deny", "to": [{"nodes": {"matchLabels": {"role": "control"}}}]}]`)
+	s.require("to a node's tunnel", 1, tunnel, false)
+	s.require("to its pods' gateway", 1, gateway, false)
+	s.require("to any other address of its subnet", 1, vacant, true)
+}
+
+func TestANewHolderDoesNotEscapeADenyRuleElsewhere(t *testing.T) {
+	s, server, next := newScene(t, `{"ingress": [{}]}`), shopPod("far", "3", 3), shopPod("stranger", "4", 1)
+	server.Node, next.Addresses = "there", nil
+	s.SetPod(server)
+	s.SetPod(next)
+	s.deny(`"ingress": [{"action": "Deny", "from": [{"pods": {"podSelector": {"matchLabels": {"app": "stranger"}}}}]}]`)
+	s.Attach(tagOf(1), policy.Local{Pod: next.Pod, Addresses: addressesOf(1)})
+	if r := s.Reused(policy.Ingress); len(r.Addresses) != 2 || !slices.Equal(r.Trusting, server.Addresses) {
+		t.Errorf("got %+v while only the earlier pod's status has the address", r)
+	}
+	s.RemovePod(shopPod("web", "1", 1).Pod)
+	if r := s.Reused(policy.Ingress); r.Addresses != nil {
+		t.Errorf("got %+v once that pod has gone", r)
+	}
 }

@@ -115,6 +115,13 @@ func (l *lab) load(world policytest.World) {
 	}
 }
 
+// forgetConnections empties conntrack, so that a probe whose ports come round again is a new connection.
+func (l *lab) forgetConnections() {
+	for _, n := range l.nodes {
+		n.Must(func() error { return enforce.DeleteFlows(func(agentapi.Flow) bool { return true }) })
+	}
+}
+
 func (n *node) owns(addr netip.Addr) bool { return slices.Contains(n.end.Addresses, addr) }
 
 // randomWorld returns the lab's pods in a random cluster.

@@ -8,8 +8,11 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 	"github.com/cleatnet/cleat/internal/policy/source"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
@@ -34,6 +37,76 @@ func TestModelJudgeAndKernelAgree(t *testing.T) {
 	t.Logf("%d were allowed and %d denied", verdicts[true], verdicts[false])
 	if min(verdicts[true], verdicts[false]) < (verdicts[true]+verdicts[false])/5 {
 		t.Error("the dice are too one-sided to prove much")
+	}
+}
+
+// The model knows nothing of doubt, so here the kernel is held to the judge alone.
+func TestJudgeAndKernelAgreeWhileStatusesAreMissingOrWrong(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, 2)
+	for seed := range *seeds / 3 {
+		world := l.randomWorld(seed)
+		probes, dice := l.probes(world), policytest.NewDice(seed)
+		unlisted, contested := world.Pods[dice.IntN(len(world.Pods))], new(*world.Pods[dice.IntN(len(world.Pods))])
+		contested.Name, contested.Labels, contested.Ports = "earlier", dice.Labels(), dice.NamedPorts()
+		unlisted.Addresses, world.Pods = nil, append(world.Pods, contested)
+		if seed%4 == 3 {
+			delete(world.Namespaces, namespaces[0])
+		}
+		l.load(world)
+		l.forgetConnections()
+		for i, probe := range probes {
+			flow := agentapi.Flow{From: agentapi.End{Address: probe.From}, To: agentapi.End{Address: probe.To}, Protocol: probe.Protocol, Port: probe.Port}
+			probes[i].Allowed = !slices.ContainsFunc(l.nodes, func(n *node) bool {
+				e := policy.Explainer{Cluster: n.cluster, Own: n.owns}.Explain(flow)
+				return n.cluster.Forbids(flow, n.owns) || strings.Contains(e.Egress.Reason+e.Ingress.Reason, "earlier pod's")
+			})
+		}
+		if err := policytest.Send(probes); err != nil {
+			t.Fatalf("seed %d with %s: %v", seed, cni.JSON(world), err)
+		}
+	}
+}
+
+// The trial's counters must move for just the connections that the model would deny with the trials enforced.
+func TestATrialCountsWhatItWouldDeny(t *testing.T) {
+	t.Parallel()
+	l, reported := newLab(t, 2), 0
+	count := func() (sum int) {
+		for _, n := range l.nodes {
+			for _, d := range policy.Directions {
+				n.Must(func() error {
+					packets, err := enforce.Denied(nft.TrialPrefix + string(d))
+					sum += int(packets)
+					return err
+				})
+			}
+		}
+		return sum
+	}
+	for seed := range *seeds / 3 {
+		world := l.randomWorld(seed)
+		world.Policies[0].Trial = true
+		l.load(world)
+		l.forgetConnections()
+		tried, byVerdict := world.WithTrialsEnforced(), map[bool][]policytest.Probe{}
+		for _, probe := range l.probes(world) {
+			if probe.Allowed {
+				byVerdict[tried.Allows(probe.Flow)] = append(byVerdict[tried.Allows(probe.Flow)], probe)
+			}
+		}
+		before := count()
+		l.send(byVerdict[true])
+		between := count()
+		l.send(byVerdict[false])
+		// Both sides may count a connection.
+		if got, want := count()-between, len(byVerdict[false]); between != before || got < want {
+			t.Fatalf("seed %d: the trial counted %d packets that it allows, and %d of %d that it denies", seed, between-before, got, want)
+		}
+		reported += len(byVerdict[false])
+	}
+	if reported == 0 {
+		t.Error("no trial denied anything")
 	}
 }
 
