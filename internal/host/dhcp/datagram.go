@@ -6,6 +6,8 @@ import (
 	"net/netip"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/checksum"
 )
 
 const (
@@ -35,7 +37,7 @@ func (d Datagram) packet() []byte {
 	binary.BigEndian.PutUint16(ip[2:], uint16(len(packet)))
 	copy(ip[12:16], d.From.AsSlice())
 	copy(ip[16:20], d.To.AsSlice())
-	binary.BigEndian.PutUint16(ip[10:], checksum(0, ip))
+	binary.BigEndian.PutUint16(ip[10:], checksum.Of(ip))
 	binary.BigEndian.PutUint16(udp[0:], clientPort)
 	binary.BigEndian.PutUint16(udp[2:], serverPort)
 	binary.BigEndian.PutUint16(udp[4:], uint16(len(udp)))
@@ -52,7 +54,7 @@ func messageIn(packet []byte, summed bool) []byte {
 		return nil
 	}
 	header, total := 4*int(packet[0]&0xf), int(binary.BigEndian.Uint16(packet[2:]))
-	if header < ipHeader || total < header+udpHeader || total > len(packet) || checksum(0, packet[:header]) != 0 {
+	if header < ipHeader || total < header+udpHeader || total > len(packet) || checksum.Of(packet[:header]) != 0 {
 		return nil
 	}
 	udp := packet[header:total]
@@ -67,16 +69,5 @@ func messageIn(packet []byte, summed bool) []byte {
 }
 
 func udpChecksum(ip, udp []byte) uint16 {
-	return checksum(uint32(^checksum(unix.IPPROTO_UDP+uint32(len(udp)), ip[12:20])), udp)
-}
-
-// checksum returns the Internet checksum of data, starting from a partial sum.
-func checksum(sum uint32, data []byte) uint16 {
-	for i, b := range data {
-		sum += uint32(b) << (8 * (1 - i%2))
-	}
-	for sum > 0xffff {
-		sum = sum>>16 + sum&0xffff
-	}
-	return ^uint16(sum)
+	return checksum.Of(ip[12:20], binary.BigEndian.AppendUint16([]byte{0, unix.IPPROTO_UDP}, uint16(len(udp))), udp)
 }

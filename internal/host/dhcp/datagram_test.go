@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/base/checksum"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -15,13 +16,6 @@ func reply(message []byte) []byte {
 	packet := Broadcast(netip.MustParseAddr("192.0.2.1"), message).packet()
 	binary.BigEndian.PutUint32(packet[ipHeader:], serverPort<<16|clientPort)
 	return packet
-}
-
-func TestChecksum(t *testing.T) {
-	// The example of RFC 1071.
-	if got := checksum(0, []byte{0x00, 0x01, 0xf2, 0x03, 0xf4, 0xf5, 0xf6, 0xf7}); got != ^uint16(0xddf2) {
-		t.Errorf("got %#x", got)
-	}
 }
 
 func TestDamagedPacketsAreDropped(t *testing.T) {
@@ -48,7 +42,7 @@ func FuzzMessageIn(f *testing.F) {
 		// With its header's checksum corrected, a packet gets further.
 		if packet := bytes.Clone(data); len(packet) >= ipHeader {
 			clear(packet[10:12])
-			binary.BigEndian.PutUint16(packet[10:], checksum(0, packet[:min(len(packet), 4*int(packet[0]&0xf))]))
+			binary.BigEndian.PutUint16(packet[10:], checksum.Of(packet[:min(len(packet), 4*int(packet[0]&0xf))]))
 			if message := messageIn(packet, false); len(message) > len(packet)-ipHeader {
 				t.Errorf("%d bytes came out of %d", len(message), len(packet))
 			}

@@ -6,6 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
+
+	"github.com/cleatnet/cleat/internal/base/checksum"
 )
 
 // icmpType is the type of an ICMP error. Both have the code 0.
@@ -50,7 +52,7 @@ func errorAbout(p packet, kind icmpType) []byte {
 	copy(reply[atDestination:], p[atSource:atDestination])
 	message := reply[headerSize:]
 	message[0] = byte(kind)
-	binary.BigEndian.PutUint16(message[2:], checksum(message))
+	binary.BigEndian.PutUint16(message[2:], checksum.Of(message))
 	return reply
 }
 

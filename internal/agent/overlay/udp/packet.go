@@ -3,6 +3,8 @@ package udp
 import (
 	"encoding/binary"
 	"net/netip"
+
+	"github.com/cleatnet/cleat/internal/base/checksum"
 )
 
 // The IPv4 header's least size, and the offsets of its fields (RFC 791).
@@ -26,7 +28,7 @@ func parse(data []byte) (p packet, ok bool) {
 	if len(data) < headerSize || data[0]>>4 != 4 || int(binary.BigEndian.Uint16(data[atLength:])) != len(data) {
 		return nil, false
 	}
-	if size := packet(data).headerSize(); size < headerSize || size > len(data) || checksum(data[:size]) != 0 {
+	if size := packet(data).headerSize(); size < headerSize || size > len(data) || checksum.Of(data[:size]) != 0 {
 		return nil, false
 	}
 	return data, true
@@ -47,17 +49,4 @@ func (p packet) decrementTTL() bool {
 	sum := uint32(^binary.BigEndian.Uint16(p[atChecksum:])) + 0xfeff
 	binary.BigEndian.PutUint16(p[atChecksum:], ^uint16(sum+sum>>16))
 	return true
-}
-
-// checksum is the Internet checksum of RFC 1071. It is zero for data that includes its own correct checksum.
-func checksum(data []byte) uint16 {
-	var sum uint32
-	for ; len(data) >= 2; data = data[2:] {
-		sum += uint32(binary.BigEndian.Uint16(data))
-	}
-	if len(data) == 1 {
-		sum += uint32(data[0]) << 8
-	}
-	sum = sum&0xffff + sum>>16
-	return ^uint16(sum + sum>>16)
 }

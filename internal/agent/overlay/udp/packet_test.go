@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
+	"github.com/cleatnet/cleat/internal/base/checksum"
 	"github.com/cleatnet/cleat/internal/testkit/proptest"
 )
 
@@ -26,14 +27,8 @@ func build(source, destination string, ttl, protocol byte, payload ...byte) pack
 
 func sealed(p packet) packet {
 	clear(p[atChecksum:atSource])
-	binary.BigEndian.PutUint16(p[atChecksum:], checksum(p[:min(len(p), p.headerSize())]))
+	binary.BigEndian.PutUint16(p[atChecksum:], checksum.Of(p[:min(len(p), p.headerSize())]))
 	return p
-}
-
-func TestChecksumMatchesRFC1071(t *testing.T) {
-	if got := ^checksum([]byte{0x00, 0x01, 0xf2, 0x03, 0xf4, 0xf5, 0xf6, 0xf7}); got != 0xddf2 {
-		t.Errorf("sum = %#x, want 0xddf2", got)
-	}
 }
 
 func TestParseRefusesMalformedPackets(t *testing.T) {
@@ -113,7 +108,7 @@ func FuzzPacket(f *testing.F) {
 		}
 		if p.allowsICMPError() {
 			reply, ok := parse(sealed(errorAbout(p, timeExceeded)))
-			if !ok || len(reply) > 576 || reply.destination() != p.source() || checksum(reply[headerSize:]) != 0 ||
+			if !ok || len(reply) > 576 || reply.destination() != p.source() || checksum.Of(reply[headerSize:]) != 0 ||
 				!bytes.HasPrefix(p, reply[headerSize+icmpHeaderSize:]) {
 				t.Fatalf("bad error about % x: % x", p, reply)
 			}

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/base/checksum"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -31,20 +32,6 @@ func icmpProtocol(family kernel.Family) uint8 {
 func echoRequest(family kernel.Family) uint8 { return kernel.Pick[uint8](family, 8, 128) }
 func echoReply(family kernel.Family) uint8   { return kernel.Pick[uint8](family, 0, 129) }
 
-// checksum is that of RFC 1071. Only the last part may have an odd length.
-func checksum(parts ...[]byte) uint16 {
-	var sum uint32
-	for _, part := range parts {
-		for i, b := range part {
-			sum += uint32(b) << (8 * (1 - i%2))
-		}
-	}
-	for sum > 0xffff {
-		sum = sum>>16 + sum&0xffff
-	}
-	return ^uint16(sum)
-}
-
 // echo returns an ICMP echo request whose IP packet has the given size, or the smallest possible size. The kernel
 // computes the checksum of ICMPv6 itself.
 func (t token) echo(family kernel.Family, size int) []byte {
@@ -53,7 +40,7 @@ func (t token) echo(family kernel.Family, size int) []byte {
 	binary.BigEndian.PutUint16(message[4:], uint16(t>>16))
 	binary.BigEndian.PutUint32(message[icmpHeader:], uint32(t))
 	if family == kernel.IPv4 {
-		binary.BigEndian.PutUint16(message[2:], checksum(message))
+		binary.BigEndian.PutUint16(message[2:], checksum.Of(message))
 	}
 	return message
 }
@@ -72,7 +59,7 @@ func (t token) segment(from, to netip.AddrPort, flags uint8) []byte {
 	binary.BigEndian.PutUint16(segment[14:], 0xffff)
 	// The two families' pseudo-headers have the same sum in this order.
 	binary.BigEndian.PutUint16(segment[16:],
-		checksum(from.Addr().AsSlice(), to.Addr().AsSlice(), []byte{0, unix.IPPROTO_TCP, 0, tcpHeader}, segment))
+		checksum.Of(from.Addr().AsSlice(), to.Addr().AsSlice(), []byte{0, unix.IPPROTO_TCP, 0, tcpHeader}, segment))
 	return segment
 }
 
@@ -84,7 +71,7 @@ func wrap(from, to netip.Addr, segment []byte) []byte {
 	if family == kernel.IPv4 {
 		header[0], header[8], header[9] = 0x45, hopLimit, unix.IPPROTO_TCP
 		binary.BigEndian.PutUint16(header[2:], uint16(len(header)+len(segment)))
-		binary.BigEndian.PutUint16(header[10:], checksum(header))
+		binary.BigEndian.PutUint16(header[10:], checksum.Of(header))
 	} else {
 		header[0], header[6], header[7] = 0x60, unix.IPPROTO_TCP, hopLimit
 		binary.BigEndian.PutUint16(header[4:], uint16(len(segment)))
