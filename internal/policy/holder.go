@@ -191,8 +191,10 @@ func within(ranges []netip.Prefix, addr netip.Addr) bool {
 // SetNetworks replaces the ranges of the pod network, which must be in order and not overlap.
 func (c *Cluster) SetNetworks(networks []netip.Prefix) {
 	if !slices.Equal(c.networks, networks) {
+		defer c.touchChangedSince(*c)
 		c.networks, c.changes.Networks = networks, true
-		c.touch(slices.Collect(c.Addresses()))
+		// A sandbox that the API lacks is unidentified only within the pod network.
+		c.touch(c.LocalAddresses())
 	}
 }
 

@@ -311,3 +311,15 @@ func TestANewHolderDoesNotEscapeADenyRuleElsewhere(t *testing.T) {
 		t.Errorf("got %+v once that pod has gone", r)
 	}
 }
+
+// Where the pod network follows the nodes' podCIDRs, it changes with every new node.
+func TestANewNodeChangesNoPodsHolder(t *testing.T) {
+	s := newScene(t, fromWeb)
+	s.SetNetworks([]netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")})
+	s.TakeChanges()
+	s.SetNodes(map[string]*policy.Node{here: {}, "new": {PodCIDRs: kernel.PerFamily[netip.Prefix]{V4: netip.MustParsePrefix("10.0.1.0/24")}}})
+	s.SetNetworks([]netip.Prefix{netip.MustParsePrefix("10.0.0.0/23")})
+	if got := s.TakeChanges().Addresses; len(got) != 2 || !got[addressesOf(256)[0]] || !got[addressesOf(257)[0]] {
+		t.Errorf("got %v, want only the node's own two addresses", got)
+	}
+}
