@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -126,6 +128,9 @@ func TestPodsStayBehindAKillSwitchAndADenial(t *testing.T) {
 	for name, load := range map[string]func(*host){
 		"iptables": inIPTables("nft", "-N rest", "-A rest -p tcp --dport 25 -j REJECT", "-A rest -j REJECT", "-A INPUT -p tcp --dport 7000 -j rest",
 			"-A FORWARD -i lan0 -o vpn0 -j ACCEPT", "-A FORWARD -j rest"),
+		"only for the host": func(h *host) {
+			h.iptablesFor(v4, "-A OUTPUT ! -o vpn0 "+notOfVPN, "-A FORWARD -p tcp --dport 25 -j REJECT")
+		},
 		"native": func(h *host) {
 			h.loadNative(`table inet guard { chain rest { tcp dport 25 reject; reject; }
 				chain forward { type filter hook forward priority 0; tcp dport 26 jump rest; iifname "lan0" oifname "vpn0" accept; jump rest; }; }`)
@@ -175,27 +180,104 @@ func TestContainersStayBehindAKillSwitchThatAcceptsAMark(t *testing.T) {
 	}
 }
 
-func TestDoctorNamesAKillSwitchThatOnlyTheHostHas(t *testing.T) {
+// The kill switches filter only the host's own traffic. Each lets it reach port 81 of the machine outside.
+func TestContainersStayBehindAKillSwitchInAnOutputChain(t *testing.T) {
+	t.Parallel()
+	inOutput := func(rules ...string) func(*host) {
+		return func(h *host) {
+			for _, f := range dualStack {
+				h.iptablesFor(f, append([]string{"-A OUTPUT -p 58 -j ACCEPT",
+					"-A OUTPUT -p tcp -d " + f.outside + " -m multiport --dports 22,81:82 -j ACCEPT"}, rules...)...)
+			}
+		}
+	}
+	for name, row := range map[string]struct {
+		driver
+		load func(*host)
+	}{
+		"wg-quick's": {legacy, inOutput("-A OUTPUT ! -o vpn0 " + notOfVPN)},
+		"OpenVPN's":  {iptablesNFT, inOutput("-A OUTPUT -o vpn+ -j ACCEPT", "-A OUTPUT -p udp --dport 1194 -j ACCEPT", "-P OUTPUT DROP")},
+		"native": {nft, func(h *host) {
+			h.loadNative(`table inet vpn { chain out { type filter hook output priority 0; policy drop; oifname { "lo", "vpn0" } accept
+				meta l4proto ipv6-icmp accept; tcp dport 80 drop; ip daddr { 10.0.0.0/8, 192.0.2.0/25 } accept; ip6 daddr 2001:db8::/64 tcp dport 81-90 accept; }; }`)
+		}},
+	} {
+		parallel(t, name, func(t *testing.T) {
+			h := newHost(t, row.driver)
+			h.bridgeNetfilter(true)
+			h.Outside.Serve("allowed", 81)
+			h.connectVPN("$ip rule add pref 5270 lookup 52")
+			p := h.start("a", network{withoutFirewall: true}, tcp(8080))
+			row.load(h)
+			h.Cleat("repair")
+			for _, f := range dualStack {
+				wantSource(t, p.Reaches("exit", f.far, 80), inVPN[f])
+			}
+
+			h.Sh("ip link del vpn0")
+			p.wantConfined(true, v4)
+			other := h.start("b", network{native: true, number: 1})
+			other.wantConfined(true, v6)
+			for _, f := range dualStack {
+				p.Reaches("allowed", f.outside, 81)
+				h.Outside.Reaches("a", f.host, 8080)
+				other.Reaches("a", p.addr(f), 80)
+			}
+			expect.Contains(t, h.Cleat("doctor --conf-dir /run/none || true"), "has a VPN's kill switch for the host")
+			p.must("CHECK")
+			h.wantNoEvent("CHECK")
+			h.del(p, other)
+			h.wantNothingLeft()
+		})
+	}
+}
+
+func TestOutboundFiltersAreToldFromKillSwitches(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	h.Sh("ip tuntap add office mode tun; ip link set office up")
+	p := h.start("a", network{native: true, families: []family{v4}})
+	native := func(rules string) string {
+		return "nft 'table inet out { chain out { type filter hook output priority 0; " + rules + "; }; }'"
+	}
+	const wgQuick = "iptables-nft -A OUTPUT ! -o wg0 " + notOfVPN
+	for _, row := range []struct {
+		name     string
+		confined bool
+		script   string
+	}{
+		{"a VPN that has yet to start", true, native(`policy drop; oifname "tun0" accept; udp dport 1194 accept`)},
+		{"an exception for one user", true, native(`policy drop; oifname "tun0" accept; meta skuid 7 accept`)},
+		{"no tunnel", false, native(`policy drop; oifname "lo" accept; udp dport 53 accept`)},
+		{"any link but the uplink", false, native(`policy drop; oifname != "uplink" accept; udp dport 53 accept`)},
+		{"a tunnel to another site", false, native(`policy drop; oifname "office" accept; udp dport 53 accept`)},
+		{"a host that may browse", false, native(`policy drop; oifname "wg0" accept; tcp dport { 22, 443 } accept`)},
+		{"no IPv6 outside the VPN", false, native(`meta nfproto ipv6 oifname != "wg0" reject`)},
+		{"one user kept to a VPN", false, "iptables-nft -A OUTPUT ! -o wg0 -m owner --uid-owner 7 -j REJECT"},
+		{"an exception for another LAN", true, "iptables-nft -A OUTPUT ! -o wg0 ! -d 192.168.0.0/16 " + notOfVPN},
+		{"an exception for this LAN", false, "iptables-nft -A OUTPUT ! -o wg0 ! -d 192.0.2.0/24 " + notOfVPN},
+		{"an exception for the containers", false, "iptables-nft -A OUTPUT -s 10.89.0.0/24 -j ACCEPT;" + wgQuick},
+		{"a return before the denial", false, native(`jump vpn; }; chain vpn { ip daddr 192.0.2.0/24 return; oifname != "wg0" reject`)},
+		{"a return from another chain", true, native(`jump log_it; oifname != "wg0" reject; }; chain log_it { ip daddr 192.0.2.0/24 return`)},
+		{"an accept before FORWARD's drop", false, "iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -d 192.0.2.0/24 -j ACCEPT;" + wgQuick},
+		{"this LAN in iptables-legacy", false, "iptables-legacy -A OUTPUT ! -o wg0 ! -d 192.0.2.0/24 " + notOfVPN},
+	} {
+		t.Log(row.name)
+		h.Sh("nft flush ruleset; %s", row.script)
+		h.Cleat("repair")
+		p.wantConfined(row.confined, v4)
+	}
+}
+
+func TestDoctorNamesANetworkThatPassesTheHostsKillSwitch(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, nft)
 	h.iptables("-A OUTPUT -p 58 -j ACCEPT", "-A OUTPUT ! -o wg0 "+notOfVPN)
-	p := h.start("a", network{native: true})
-	const warning = "containers leave by the uplink if the VPN fails"
-	if said := h.Cleat("doctor --conf-dir /run/none || true"); !strings.Contains(said, warning) {
-		t.Errorf("the doctor says:\n%s", said)
-	}
 	// Docker sets this policy, and may do so for IPv4 alone.
 	h.iptablesFor(v4, "-P FORWARD DROP")
-	h.Cleat("repair")
+	p := h.start("a", network{native: true})
 	p.wantConfined(true, v4)
-	p.wantConfined(false, v6)
-	if said := h.Cleat("doctor --conf-dir /run/none || true"); !strings.Contains(said, warning) {
-		t.Errorf("while IPv6 still leaves by the uplink, the doctor says:\n%s", said)
-	}
-	h.iptablesFor(v6, "-P FORWARD DROP")
-	h.Cleat("repair")
 	p.wantConfined(true, v6)
-	if said := h.Cleat("doctor --conf-dir /run/none || true"); strings.Contains(said, warning) {
-		t.Errorf("after its remedy, the doctor says:\n%s", said)
-	}
+	h.start("b", network{number: 1, link: keys{"ipMasq": false}})
+	expect.Contains(t, h.Cleat("doctor --conf-dir /run/none || true"), "does not masquerade network net1")
 }

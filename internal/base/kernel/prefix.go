@@ -78,3 +78,28 @@ func Covers(networks []netip.Prefix, prefix netip.Prefix) bool {
 func OfFamily(prefixes []netip.Prefix, family Family) []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return FamilyOf(p.Addr()) != family })
 }
+
+// Between returns the fewest prefixes that hold just the addresses from first to last, in order.
+func Between(first, last netip.Addr) (prefixes []netip.Prefix) {
+	for first.IsValid() && first.Compare(last) <= 0 {
+		prefix := netip.PrefixFrom(first, 0)
+		for prefix != prefix.Masked() || last.Less(LastOf(prefix)) {
+			prefix = netip.PrefixFrom(first, prefix.Bits()+1)
+		}
+		prefixes, first = append(prefixes, prefix), LastOf(prefix).Next()
+	}
+	return prefixes
+}
+
+// Without returns the addresses of some prefixes that are not in hole.
+func Without(prefixes []netip.Prefix, hole netip.Prefix) (rest []netip.Prefix) {
+	for _, prefix := range prefixes {
+		if !prefix.Overlaps(hole) {
+			rest = append(rest, prefix)
+		} else if prefix.Bits() < hole.Bits() {
+			rest = slices.Concat(rest,
+				Between(prefix.Masked().Addr(), hole.Masked().Addr().Prev()), Between(LastOf(hole).Next(), LastOf(prefix)))
+		}
+	}
+	return rest
+}

@@ -43,3 +43,19 @@ func TestAggregateHoldsTheSameAddresses(t *testing.T) {
 		}
 	})
 }
+
+func TestWithoutLeavesJustTheOtherAddresses(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		draw := func(label string) netip.Prefix {
+			addr := netip.AddrFrom4([4]byte{255, 255, 255, rapid.Byte().Draw(t, label)})
+			return netip.PrefixFrom(addr, rapid.SampledFrom([]int{0, 24, 25, 27, 30, 32}).Draw(t, "bits")).Masked()
+		}
+		whole, hole := draw("whole"), draw("hole")
+		rest := Without([]netip.Prefix{whole}, hole)
+		for addr := netip.MustParseAddr("255.255.254.255"); addr.IsValid(); addr = addr.Next() {
+			if got, want := Covers(rest, SingleIP(addr)), whole.Contains(addr) && !hole.Contains(addr); got != want {
+				t.Fatalf("%v has %s: %t, want %t", rest, addr, got, want)
+			}
+		}
+	})
+}

@@ -2,7 +2,10 @@ package doctor
 
 import (
 	"slices"
-	"strings"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/host/firewall"
+	"github.com/cleatnet/cleat/internal/ledger"
 
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
 )
@@ -39,12 +42,7 @@ func (d *doctor) firewall() {
 				"%s looks like a VPN's kill switch, so containers leave by %s only", found.Name, found.Links)
 		}
 	}
-	if tunnels := view.HostOnlyKillSwitch(); len(tunnels) > 0 {
-		d.add(Note, topic, "run `iptables -P FORWARD DROP; ip6tables -P FORWARD DROP; cleat repair`, and add that to the VPN's script",
-			"a kill switch keeps the host to %s, but no chain drops forwarded IPv4 or none drops forwarded IPv6, "+
-				"so containers leave by the uplink if the VPN fails",
-			strings.Join(tunnels, ", "))
-	}
+	d.copiedKillSwitches(topic, view.CopiedKillSwitches())
 	for _, place := range d.engine.Firewall.SkippedMarks(view) {
 		d.add(Note, topic,
 			"load the modules nf_tables and nft_ct, or have that rule return, as Calico's does with iptablesMangleAllowAction: Return",
@@ -76,5 +74,35 @@ func (d *doctor) firewall() {
 		if blocked == 0 {
 			d.add(OK, topic, "", "%s has a DROP for forwarded traffic; Cleat lets its containers through it", dropper)
 		}
+	}
+}
+
+// copiedKillSwitches reports the kill switches that filter only the host's own traffic, and the containers that pass them.
+func (d *doctor) copiedKillSwitches(topic string, copied []firewall.KillSwitch) {
+	if len(copied) == 0 {
+		return
+	}
+	for _, found := range copied {
+		const effect = "so Cleat lets masqueraded containers leave by %s only, with the same exceptions"
+		if found.Certain {
+			d.add(OK, topic, "", "%s has a VPN's kill switch for the host, "+effect, found.Name, found.Links)
+		} else {
+			d.add(Note, topic, "if it is not one, add a rule at the top of that output chain that accepts the containers' subnets as sources",
+				"%s seems to have a VPN's kill switch for the host, "+effect, found.Name, found.Links)
+		}
+	}
+	records, _ := d.engine.Ledger.Records() // The check of attachments reports the error.
+	nodes, _ := d.engine.Ledger.WholeNodes()
+	masquerades := func(part ledger.Firewall) bool { return len(part.Masquerade) > 0 }
+	for _, record := range records {
+		veth := record.Veth()
+		if veth == nil || veth.Routed == nil && len(veth.Bridge.Gateways) == 0 || len(veth.Addresses) == 0 ||
+			(&container{Record: record}).internal() || slices.ContainsFunc(record.Firewalls(), masquerades) ||
+			slices.ContainsFunc(nodes, func(n *ledger.Node) bool { return n.Masquerade && kernel.Covers(n.Networks, veth.Addresses[0]) }) {
+			continue
+		}
+		d.add(Note, topic, `set "ipMasq": true on that network, or deny its traffic in a forward chain`,
+			"Cleat does not masquerade network %s, so its containers leave by the uplink if the VPN fails", record.Network)
+		return
 	}
 }

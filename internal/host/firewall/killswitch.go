@@ -10,7 +10,6 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
-	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -104,12 +103,16 @@ func (t tunnels) byDenial(scopes []model.Scope) model.Confinement {
 			}
 		}
 		// A denial that names neither a mark nor a tunnel is only an outbound filter's final drop, and needs the same evidence.
-		plain := denial.Mark == nil && !slices.ContainsFunc(denial.Out, func(name string) bool { return t.egress(name) >= link.AbsentTunnel })
-		if found := confinementBy(allowed, plain, t.egress); found.Confined {
+		if found := confinementBy(allowed, !t.namesVPN(denial), t.egress); found.Confined {
 			return found
 		}
 	}
 	return model.Confinement{}
+}
+
+// namesVPN reports whether a denial spares a mark or a tunnel.
+func (t tunnels) namesVPN(denial model.Scope) bool {
+	return denial.Mark != nil || slices.ContainsFunc(denial.Out, func(name string) bool { return t.egress(name) >= link.AbsentTunnel })
 }
 
 // defaultTunnels returns the tunnels that have the host's default route, or have had it since the boot.
@@ -129,19 +132,8 @@ func (s snapshot) outputDenials(family kernel.Family) model.Confinement {
 	if known {
 		return found
 	}
-	judge := func(table model.Table, name string) {
-		if table[name] != nil && table[name].MayMark {
-			found = found.With(s.tunnels.byDenial(table.Scopes(name)))
-		}
-	}
-	judge(s.legacy[family]["filter"], "OUTPUT")
-	for id, names := range s.nft.Output {
-		if !slices.Contains(id.Families(), family) || id == nft.Own || id.IsPolicy() || isVPNTable(id) {
-			continue
-		}
-		for _, name := range names {
-			judge(s.nft.Tables[id], name)
-		}
+	for _, chain := range s.outputChains(family) {
+		found = found.With(s.tunnels.byDenial(chain.table.Scopes(chain.name)))
 	}
 	s.tunnels.denied[family] = found
 	return found
@@ -274,40 +266,30 @@ type KillSwitch struct {
 }
 
 // KillSwitches returns all such tables, in a fixed order.
-func (v View) KillSwitches() (all []KillSwitch) {
-	s := v.snapshot
+func (v View) KillSwitches() []KillSwitch { return v.snapshot.forwardSwitches() }
+
+func (s snapshot) forwardSwitches() (all []KillSwitch) {
 	add := func(name string, found model.Confinement, families ...kernel.Family) {
 		if found.Confined {
-			certain := slices.ContainsFunc(found.Tunnels,
-				func(name string) bool { return s.tunnels.egress(name) == link.DefaultTunnel })
-			links := cmp.Or(strings.Join(found.Tunnels, ", "), "links other than the uplink")
-			all = append(all, KillSwitch{name, links, certain, families})
+			all = append(all, s.tunnels.describe(name, found.Tunnels, families...))
 		}
 	}
 	for _, one := range s.openings() {
 		add(fmt.Sprintf("nftables table %s", one.table), s.nativeShape(one).Confinement, one.table.Families()...)
 	}
-	for _, location := range v.IPTables {
-		if _, found := s.filterShape(location.Driver, location.Family); !s.native(location.Driver, location.Family) {
-			add(location.String(), found, location.Family)
+	for _, driver := range iptablesBackends {
+		for _, family := range kernel.Families {
+			if _, found := s.filterShape(driver, family); !s.native(driver, family) {
+				add(IPTables{Driver: driver, Family: family}.String(), found, family)
+			}
 		}
 	}
 	return all
 }
 
-// HostOnlyKillSwitch names the tunnels of a kill switch that denies the host's own traffic, in an address family for which
-// no chain stops forwarded traffic. Cleat only ever keeps a final drop shut. It adds no drop, since it cannot tell which
-// exceptions the host has.
-func (v View) HostOnlyKillSwitch() (tunnels []string) {
-	s, switches := v.snapshot, v.KillSwitches()
-	var found model.Confinement
-	for _, family := range kernel.Families {
-		covered := slices.ContainsFunc(switches, func(one KillSwitch) bool { return slices.Contains(one.families, family) })
-		if !covered && !s.deniesForwarding(family) {
-			found = found.With(s.outputDenials(family))
-		}
-	}
-	return found.Tunnels
+func (t tunnels) describe(name string, links []string, families ...kernel.Family) KillSwitch {
+	certain := slices.ContainsFunc(links, func(name string) bool { return t.egress(name) == link.DefaultTunnel })
+	return KillSwitch{name, cmp.Or(strings.Join(links, ", "), "links other than the uplink"), certain, families}
 }
 
 // deniesForwarding reports whether a forward chain has a denial like that of a kill switch.

@@ -137,6 +137,12 @@ func (s *session) look() (err error) {
 	if table.MarksFor = s.markedInNFT(table.Uplinks); len(table.MarksFor) > 0 {
 		s.summary.Uplinks += fmt.Sprint(table.MarksFor)
 	}
+	for _, family := range kernel.Families {
+		copied := s.snapshot.outputSwitch(family).copied
+		if *table.KillSwitches.Of(family) = copied; copied != nil {
+			s.summary.Blocking = append(s.summary.Blocking, fmt.Sprint(family, " kill switch ", model.Hash(copied)))
+		}
+	}
 	add(string(ledger.NFT), table, len(s.snapshot.nft.Tables) > 0, false).supportsOthers = len(table.MarksFor) > 0
 	for _, one := range s.snapshot.openings() {
 		shape := s.snapshot.nativeShape(one)
@@ -149,6 +155,7 @@ func (s *session) look() (err error) {
 				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.snapshot.blocks(driver, family, forward.AdminChain),
 				Zoned:        s.firewalld.Blocks && s.snapshot.table(driver, family, "filter")[firewalldChain] != nil,
 				Uplinks:      model.UplinksOf(table.Uplinks, family),
+				KillSwitch:   *table.KillSwitches.Of(family),
 				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
 			}
 			if backend.Path, backend.Confinement = s.snapshot.filterShape(driver, family); backend.Path.Nested || backend.Confined {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
-	"strings"
 
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -61,10 +60,7 @@ func (b *Backend) outbound() (target string, items []model.Item) {
 	}
 	items = []model.Item{vpnChain, vpnChain.rule(last, "", "-m", "conntrack", "--ctdir", "REPLY", "-j", model.Accept)}
 	for _, tunnel := range b.Tunnels {
-		if start, wild := strings.CutSuffix(tunnel, "*"); wild {
-			tunnel = start + "+"
-		}
-		items = append(items, vpnChain.rule(last, "", "-o", tunnel, "-j", model.Accept))
+		items = append(items, vpnChain.rule(last, "", "-o", linkWord(tunnel), "-j", model.Accept))
 	}
 	return vpnChain.name, items
 }

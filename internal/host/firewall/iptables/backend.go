@@ -29,6 +29,8 @@ type Backend struct {
 	// Path is zero unless denials come after FORWARD's last rule.
 	Path model.Path
 	model.Confinement
+	// KillSwitch is the one that Cleat copies, if any.
+	KillSwitch model.KillSwitch
 	// Zoned says that a running firewalld keeps its zones here.
 	Zoned bool
 	// Uplinks are those of the family that the host routes by source.

@@ -62,6 +62,11 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 			}
 			add(clusterChain, at, step.From, step.To, action...)
 		}
+		if b.KillSwitch != nil {
+			items = append(items, b.killSwitch()...)
+			add(denyChain, last, model.Match{PodNetwork: true}, model.Match{}, "-j", killSwitchChain.name)
+			add(killSwitchChain, first, model.Match{}, model.Match{PodNetwork: true}, "-j", model.Return)
+		}
 	}
 	for _, end := range node.Untranslated {
 		if kernel.FamilyOf(end.Addr()) == b.Family {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -125,6 +127,8 @@ type entry struct {
 	data     []byte
 	scope    model.Scope
 	marking  model.Marking
+	// addresses is the struct ipt_ip or ip6t_ip6, and matches are the extensions after it.
+	addresses, matches []byte
 }
 
 func cString(raw []byte) string {
@@ -150,15 +154,16 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 			goes:        raw[flags]&flagGoto != 0,
 			target:      cString(raw[target+2 : target+extensionHeader-1]),
 			data:        raw[target+extensionHeader:],
+			addresses:   raw[:addresses],
+			matches:     raw[header:target],
 		}
 		found.scope = scopeOf(family, raw[:addresses])
 		found.marking = model.TargetMarking(found.target, uint32(raw[target+extensionHeader-1]), found.data)
 		found.marking.In = found.scope.In
-		for match := header; match < target; match += number(raw[match:]) {
-			name := cString(raw[match+2 : match+extensionHeader-1])
+		for name, info := range found.eachMatch {
 			found.conditional = found.conditional || name != "comment" && name != "limit"
 			found.limited = found.limited || name == "limit"
-			found.scope.Narrow(name, raw[match+extensionHeader:match+number(raw[match:])])
+			found.scope.Narrow(name, info)
 		}
 		if !found.scope.Wide {
 			found.scope = model.Scope{}
@@ -171,6 +176,45 @@ func splitEntries(family kernel.Family, blob []byte, count uint32) []entry {
 		entries = append(entries, found)
 	}
 	return entries
+}
+
+// eachMatch yields the name and the data of each match.
+func (e entry) eachMatch(yield func(name string, info []byte) bool) {
+	for rest := e.matches; len(rest) > 0; {
+		size := binary.NativeEndian.Uint16(rest)
+		if !yield(cString(rest[2:extensionHeader-1]), rest[extensionHeader:size]) {
+			return
+		}
+		rest = rest[size:]
+	}
+}
+
+// selector reads the addresses, the protocol and the ports too.
+func (e entry) selector(family kernel.Family) model.Selector {
+	const invertsSource, invertsProtocol = 0x08, 0x40
+	size := kernel.Pick(family, 4, 16)
+	scope := scopeOf(family, e.addresses)
+	s := model.Selector{Scope: model.Scope{Source: len(scope.In) > 0, Out: scope.Out, ExceptOut: scope.ExceptOut}}
+	s.Wide = e.addresses[len(e.addresses)-1]&(invertsSource|invertsProtocol) == 0
+	prefixes := func(at int) []netip.Prefix {
+		ones, bits := net.IPMask(e.addresses[at+2*size:][:size]).Size()
+		if s.Wide = s.Wide && bits > 0; ones == 0 {
+			return nil
+		}
+		addr, _ := netip.AddrFromSlice(e.addresses[at:][:size])
+		return []netip.Prefix{netip.PrefixFrom(addr, ones)}
+	}
+	from, to := prefixes(0), prefixes(size)
+	if s.From, s.To = from, to; scope.ExceptTo {
+		s.To, s.NotTo = nil, to
+	}
+	if protocol := binary.NativeEndian.Uint16(e.addresses[4*size+4*unix.IFNAMSIZ:]); protocol != 0 {
+		s.Protocols = []uint8{uint8(protocol)}
+	}
+	for name, info := range e.eachMatch {
+		s.Narrow(name, info)
+	}
+	return s
 }
 
 // scopeOf reads a struct ipt_ip or ip6t_ip6. It has the source, the destination, a mask for each,
@@ -213,6 +257,10 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 	rulesOf, current := map[string][]model.Rule{}, ""
 	scopesOf, jumps := map[string][]model.Scope{}, map[string]int{}
 	markingsOf := map[string][]model.Marking{}
+	// Only an output chain's are ever asked for, and the entries cannot be kept for later.
+	const output = 3
+	filtersOutput := cString(info.name[:]) == "filter" && info.hookEntry[output] != info.underflow[output]
+	selectorsOf := map[string][]model.Selector{}
 	for _, e := range entries {
 		if name, ok := starts[e.offset]; ok {
 			current = name
@@ -223,6 +271,9 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 			scopesOf[current] = append(scopesOf[current], e.scope)
 			markingsOf[current] = append(markingsOf[current], e.marking)
 			jumps[e.verdict(starts)]++
+			if filtersOutput {
+				selectorsOf[current] = append(selectorsOf[current], e.selector(family))
+			}
 		}
 	}
 	table := model.Table{}
@@ -233,6 +284,9 @@ func decode(family kernel.Family, info tableInfo, blob []byte) model.Table {
 			Scopes:   func() []model.Scope { return scopesOf[name][:policy] },
 			Markings: func() []model.Marking { return markingsOf[name][:policy] },
 			MayMark:  slices.Contains(hookNames[:], name) && cString(info.name[:]) != "nat", BeforeRouting: name == "PREROUTING",
+		}
+		if filtersOutput {
+			table[name].Selectors = func() []model.Selector { return selectorsOf[name][:policy] }
 		}
 	}
 	return table

@@ -39,6 +39,8 @@ type Chain struct {
 	Rules func() []Rule
 	// Scopes has one for each rule. It is nil for the output of iptables-save.
 	Scopes func() []Scope
+	// Selectors has one for each rule, and costs more to read. It is nil where Scopes is, and in iptables-legacy outside filter.
+	Selectors func() []Selector
 	// Markings has one for each rule. It is nil for the output of iptables-save.
 	Markings func() []Marking
 	// MayMark is set for a base chain that is not for NAT, and BeforeRouting if its hook comes before the routing decision.
@@ -133,6 +135,9 @@ func (t Table) firstRejection(rules []Rule) int {
 
 // mostRules bounds the chains that are read in passing. A longer one, such as a list of banned addresses, would make every call slow.
 const mostRules = 256
+
+// IsLong reports whether a chain is too long to read in passing.
+func (c *Chain) IsLong() bool { return c.Uses > mostRules }
 
 // Native reports whether a filter table is kept with nft, though it has the names that iptables uses.
 func (t Table) Native() bool {

@@ -82,24 +82,34 @@ func (n networkSet) queue(in *nftables.Table, write func(*nftables.Set, []nftabl
 	return nil
 }
 
-func (p ownObjects) readIntervals(name string) (all []interval, err error) {
-	runs, err := p.conn.dumpElements(p.id, name)
-	type bound struct {
-		key   []byte
-		flags uint32
-	}
-	var bounds []bound
+// bound is an element of a set. In a set of intervals, it starts one or is the first value after one.
+type bound struct {
+	key  []byte
+	ends bool
+}
+
+// boundsOf lists a set in order.
+func (c *Conn) boundsOf(id TableID, set string) (bounds []bound, _ error) {
+	runs, err := c.dumpElements(id, set)
 	for _, run := range runs {
 		for _, found := range run.At(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			bounds = append(bounds,
-				bound{found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE), found.At(unix.NFTA_SET_ELEM_FLAGS).Number()})
+			bounds = append(bounds, bound{
+				found.At(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE),
+				found.At(unix.NFTA_SET_ELEM_FLAGS).Number()&unix.NFT_SET_ELEM_INTERVAL_END != 0,
+			})
 		}
 	}
 	// Where two intervals meet, the end of the first comes before the start of the second.
-	slices.SortFunc(bounds, func(a, b bound) int { return cmp.Or(bytes.Compare(a.key, b.key), cmp.Compare(b.flags, a.flags)) })
+	rank := map[bool]int{false: 1}
+	slices.SortFunc(bounds, func(a, b bound) int { return cmp.Or(bytes.Compare(a.key, b.key), rank[a.ends]-rank[b.ends]) })
+	return bounds, err
+}
+
+func (p ownObjects) readIntervals(name string) (all []interval, err error) {
+	bounds, err := p.conn.boundsOf(p.id, name)
 	for _, b := range bounds {
 		addr, _ := netip.AddrFromSlice(b.key)
-		if b.flags&unix.NFT_SET_ELEM_INTERVAL_END == 0 {
+		if !b.ends {
 			all = append(all, interval{start: addr})
 		} else if len(all) > 0 {
 			all[len(all)-1].end = addr

@@ -107,11 +107,18 @@ func (c *Conn) Peek() (*Ruleset, error) {
 			}),
 			Scopes: func() (scopes []model.Scope) {
 				for _, rule := range objects() {
-					scope, err := c.scopeOf(id, rule)
+					scope, err := c.scopeOf(id, expressionsOf(rule))
 					scopes, ruleset.Err = append(scopes, scope), errors.Join(ruleset.Err, err)
 				}
 				return scopes
 			},
+			Selectors: sync.OnceValue(func() (selectors []model.Selector) {
+				for _, rule := range objects() {
+					selector, err := c.selectorOf(id, rule)
+					selectors, ruleset.Err = append(selectors, selector), errors.Join(ruleset.Err, err)
+				}
+				return selectors
+			}),
 			Markings: sync.OnceValue(func() (markings []model.Marking) {
 				for _, rule := range objects() {
 					marking, err := c.markingOf(id, rule)

@@ -30,12 +30,13 @@ func sourceNAT() *hook {
 func (t *Table) Render(rules model.Rules) []model.Item {
 	var items []model.Item
 	if rules.Node != nil && rules.Node.Driver == ledger.NFT {
-		items = cluster(*rules.Node)
+		items = append(cluster(*rules.Node), t.confinePods(*rules.Node)...)
 	} else if rules.Driver != ledger.NFT {
 		return t.markFor(rules)
 	}
 	for _, address := range rules.Masquerade {
 		items = append(items, t.masquerade(address, rules.Exempt, rules.Owner)...)
+		items = append(items, t.confine(address, rules.Owner)...)
 	}
 	if ports := rules.Ports; ports != nil {
 		for _, target := range ports.Targets {

@@ -28,6 +28,9 @@ const (
 	connectionMark
 	// destination is the address, or its type.
 	destination
+	// Only a model.Selector has these.
+	protocol
+	destinationPort
 )
 
 var (
@@ -49,10 +52,10 @@ func fieldOf(name string, data kernel.Attributes) (_ field, stores bool) {
 }
 
 // scopeOf reads a rule's matches. It asks for a set's elements only if they are links or states.
-func (c *Conn) scopeOf(id TableID, rule object) (_ model.Scope, err error) {
+func (c *Conn) scopeOf(id TableID, expressions []kernel.Attributes) (_ model.Scope, err error) {
 	scope, loaded := model.Scope{Wide: true}, otherField
 	var mask kernel.Attributes
-	for _, expression := range rule.At(unix.NFTA_RULE_EXPRESSIONS).All() {
+	for _, expression := range expressions {
 		data := expression.At(unix.NFTA_EXPR_DATA)
 		switch name := expression.At(unix.NFTA_EXPR_NAME).Text(); name {
 		case "counter", "log", "immediate", "objref", "reject":
@@ -134,7 +137,7 @@ func match(scope *model.Scope, loaded field, values []kernel.Attributes, negated
 	case destination:
 		scope.Wide, scope.ExceptTo = negated, true
 	case packetFamily:
-	case otherField, packetMark, connectionMark:
+	case otherField, packetMark, connectionMark, protocol, destinationPort:
 		scope.Wide = false
 	}
 }
@@ -168,4 +171,11 @@ func (c *Conn) acceptedKeys(id TableID, set string) (keys []kernel.Attributes, _
 		}
 	}
 	return keys, err
+}
+
+func expressionsOf(rule object) (all []kernel.Attributes) {
+	for _, expression := range rule.At(unix.NFTA_RULE_EXPRESSIONS).All() {
+		all = append(all, expression)
+	}
+	return all
 }

@@ -23,6 +23,8 @@ type familySets struct {
 	masquerade *set
 	// self pairs each address with itself, where it has no subnet to match.
 	self *set
+	// confined has the masqueraded addresses, on a host whose kill switch Cleat copies.
+	confined *set
 }
 
 var (
@@ -55,5 +57,6 @@ func declareFamily(family kernel.Family) familySets {
 		bound:      ports("bound", []stmt.Field{stmt.Destination(family)}, address),
 		masquerade: declare("masquerade"+digit, nftables.TypeVerdict, address),
 		self:       declare("self"+digit, nftables.SetDatatype{}, address, address),
+		confined:   declare("confined"+digit, nftables.SetDatatype{}, address),
 	}
 }

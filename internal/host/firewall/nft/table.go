@@ -28,7 +28,9 @@ type Table struct {
 	MarksFor []ledger.Driver
 	// CanLabel reports whether the kernel has conntrack labels. It is asked only if there are Uplinks.
 	CanLabel func() bool
-	rendered map[string][]model.Item
+	// KillSwitches are those that Cleat copies.
+	KillSwitches kernel.PerFamily[model.KillSwitch]
+	rendered     map[string][]model.Item
 }
 
 // NewTable returns the back end for Cleat's own table.
