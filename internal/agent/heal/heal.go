@@ -32,7 +32,10 @@ type healer struct {
 	ledger      *ledger.Ledger
 	attachments agent.Repairs
 
-	reaper, linkRepair, ruleRepair, firewall, sandboxes, leftovers, diversions *agent.Job
+	installation  install.Directory
+	pluginRepairs agent.Repairs
+
+	reaper, linkRepair, ruleRepair, firewall, sandboxes, leftovers, diversions, plugins *agent.Job
 
 	// rulesChanged says that a kernel event may have affected the firewall rules since they were last compared.
 	rulesChanged atomic.Bool
@@ -65,11 +68,13 @@ func (h *healer) Flags(flags *agent.Flags) {
 
 func (h *healer) Setup(a *agent.Agent) error {
 	h.agent, h.options, h.ledger, h.attachments = a, a.Options, a.Ledger, a.Repairs("attachment")
+	h.installation.Path, h.pluginRepairs = a.Options.BinDir, a.Repairs("plugins")
 	h.addJobs()
+	a.AddTask(agent.Task{Run: h.watchPlugins})
 	a.OnChange(h.handleSnapshot)
 	a.OnScrape(h.collect, attachmentsGauge, freeGauge)
 
-	hostJobs := []*agent.Job{h.reaper, h.linkRepair, h.ruleRepair, h.sandboxes, h.leftovers, h.diversions}
+	hostJobs := []*agent.Job{h.reaper, h.linkRepair, h.ruleRepair, h.sandboxes, h.leftovers, h.diversions, h.plugins}
 	if !a.Options.JoinsCluster() {
 		a.AddTask(agent.Task{Run: func(ctx context.Context) error { return h.watchAndRun(ctx, append(hostJobs, h.firewall)...) }})
 		return nil
@@ -97,6 +102,8 @@ func (h *healer) addJobs() {
 	})
 	h.leftovers = a.AddJob(&agent.Job{Name: "leftovers", Round: withEngine(h.sweepLeftovers), Every: time.Minute})
 	h.diversions = a.AddJob(&agent.Job{Name: "diversions", Round: h.divert, Every: time.Hour})
+	// The pause lets an installer finish with a file, whose mode Calico's sets after it has moved it into place.
+	h.plugins = a.AddJob(&agent.Job{Name: "plugins", Round: h.repairPlugins, Every: 10 * time.Second, Debounce: 100 * time.Millisecond})
 	sandboxes := &cri.SandboxList{Sockets: a.Options.CRISockets, Grace: h.criGrace, Ledger: a.Ledger}
 	h.sandboxes = a.AddJob(&agent.Job{Name: "sandboxes", Every: min(h.criGrace/2, 10*time.Second), Round: func(ctx context.Context) error {
 		return withEngine(func(engine *attach.Engine) error { return sandboxes.Compare(ctx, engine.ReapContainer) })(ctx)

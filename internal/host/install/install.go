@@ -180,9 +180,24 @@ func IsCleat(path string) bool {
 		return true
 	}
 	// Go records the main package in every program that it builds.
-	data, err := os.ReadFile(path)
-	return err == nil && bytes.Contains(data, []byte("path\tgithub.com/cleatnet/cleat/cmd/cleat"))
+	const mainPackage = "path\tgithub.com/cleatnet/cleat/cmd/cleat"
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	// A program is read in overlapping pieces, so that the agent's heap does not grow by its size.
+	piece := make([]byte, 256<<10)
+	for offset := int64(0); ; offset += int64(len(piece) - len(mainPackage)) {
+		size, err := file.ReadAt(piece, offset)
+		if found := bytes.Contains(piece[:size], []byte(mainPackage)); found || err != nil {
+			return found
+		}
+	}
 }
+
+// errReplaced says that an agent or an installer has just replaced the plugin, and so has kept it already.
+var errReplaced = errors.New("it has been replaced meanwhile")
 
 // keep saves a plugin in KeptDir. It makes a hard link instead of moving the file, so that the
 // plugin's name is never missing.
@@ -190,7 +205,17 @@ func keep(dir, name string) error {
 	if err := os.MkdirAll(filepath.Join(dir, KeptDir), 0o755); err != nil {
 		return err
 	}
-	return put(filepath.Join(dir, KeptDir, name), func(temp string) error { return os.Link(filepath.Join(dir, name), temp) })
+	err := put(filepath.Join(dir, KeptDir, name), func(temp string) error {
+		err := os.Link(filepath.Join(dir, name), temp)
+		if target, _ := os.Readlink(temp); target == program {
+			return errReplaced
+		}
+		return err
+	})
+	if errors.Is(err, errReplaced) {
+		return nil
+	}
+	return err
 }
 
 // put has create make a file under a temporary name, and then moves it to path. The name is random, since
