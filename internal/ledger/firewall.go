@@ -62,6 +62,12 @@ func (p Ports) TargetOf(mapping Mapping) netip.Addr {
 	return netip.Addr{}
 }
 
+// Masquerades reports whether a client beyond the host and the container's subnet is masqueraded.
+func (p Ports) Masquerades(client netip.Addr) bool {
+	return p.SNAT == SNATAll ||
+		slices.ContainsFunc(p.Targets, func(target Target) bool { return kernel.Covers(target.Bypassing, kernel.SingleIP(client)) })
+}
+
 // Clash returns one of p's mappings that takes traffic which one of other's takes too.
 func (p Ports) Clash(other *Ports) (Mapping, bool) {
 	theirs := (Firewall{Ports: other}).Mappings()
@@ -78,7 +84,7 @@ type SNAT string
 
 // The choices. The zero value masquerades none.
 const (
-	// SNATHairpin covers those whose replies would bypass the host: its loopback and the subnet.
+	// SNATHairpin covers those whose replies would bypass the host: its loopback, the subnet, and a Target's Bypassing.
 	SNATHairpin SNAT = "hairpin"
 	SNATAll     SNAT = "all"
 )
@@ -88,6 +94,8 @@ type Target struct {
 	Address netip.Prefix `json:"address"`
 	// Conditions are extra match words, in the syntax of the part's driver.
 	Conditions []string `json:"conditions,omitempty"`
+	// Bypassing are more clients for SNATHairpin: those whom the container answers by another of its networks.
+	Bypassing []netip.Prefix `json:"bypassing,omitempty"`
 }
 
 // Protocol is a transport protocol that has ports.

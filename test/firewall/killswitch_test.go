@@ -224,6 +224,10 @@ func TestContainersStayBehindAKillSwitchInAnOutputChain(t *testing.T) {
 				other.Reaches("a", p.addr(f), 80)
 			}
 			expect.Contains(t, h.Cleat("doctor --conf-dir /run/none || true"), "has a VPN's kill switch for the host")
+			if row.driver == nft {
+				h.Sh("{ echo flush ruleset; nft list ruleset; } >/run/saved; nft -f /run/saved")
+				p.Reaches("allowed", v6.outside, 81)
+			}
 			p.must("CHECK")
 			h.wantNoEvent("CHECK")
 			h.del(p, other)

@@ -198,3 +198,87 @@ func TestConnectionOutlastsItsPortsMove(t *testing.T) {
 		t.Errorf("the connection is broken: %v", errors.Join(err, writeErr, deadlineErr))
 	}
 }
+
+// macvlanOnUplink is a network on the subnet of the host and the machine outside.
+func macvlanOnUplink(routes ...keys) string {
+	addresses := []keys{{"address": "192.0.2.100/24", "gateway": v4.outside}, {"address": "2001:db8::100/64", "gateway": v6.outside}}
+	return encode(keys{"cniVersion": "1.0.0", "name": "lan", "plugins": []keys{
+		{"type": "macvlan", "master": "uplink", "ipam": keys{"type": "static", "addresses": addresses, "routes": routes}},
+	}})
+}
+
+// wantAnswerOnLAN uses UDP too, for which the server takes the source of its reply from its routes.
+func (h *host) wantAnswerOnLAN() {
+	h.t.Helper()
+	for _, f := range dualStack {
+		h.Outside.Reaches("a", f.host, 8080)
+		if reply, err := h.Outside.Fetch("udp", f.host, 8080, 10*time.Second); reply.Name != "a" {
+			h.t.Fatalf("UDP to %s: %v", f.host, err)
+		}
+	}
+}
+
+func TestPortAnswersTheSubnetOfAMacvlan(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, h *host) {
+		p := h.newPod("a", network{}, tcp(8080), udp(8080))
+		p.setRPFilter(1, 1)
+		lan := p.add().Second("net1", macvlanOnUplink()).MustRun("ADD")
+		h.wantAnswerOnLAN()
+		if said := h.Cleat("doctor --conf-dir /run/none || true"); strings.Contains(said, "published ports") {
+			t.Errorf("the doctor says:\n%s", said)
+		}
+
+		// A client that the container answers through the host keeps its address.
+		p.Sh("ip route add %s via %s", v4.outside, p.network.gateway(v4))
+		h.Cleat("repair")
+		h.wantAnswer(v4)
+		lan.MustRun("DEL")
+		h.wantAnswer(dualStack...)
+
+		h.del(p)
+		lan.MustRun("ADD")
+		p.add()
+		h.wantAnswerOnLAN()
+		h.del(p)
+		h.wantNothingLeft()
+	})
+}
+
+// Calico's kind of link has no address on the host, which masquerades with its address on the macvlan's subnet.
+func TestPortOfARoutedPodAnswersTheSubnetOfAMacvlan(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	p := h.newPod("a", network{link: keys{"type": "calico", "ipam": keys{
+		"type": "host-local", "ranges": [][]keys{{{"subnet": "10.89.0.0/24"}}, {{"subnet": "fd89::/64"}}},
+	}}}, tcp(8080), udp(8080))
+	p.add().Second("net1", macvlanOnUplink()).MustRun("ADD")
+	h.wantAnswerOnLAN()
+	h.Reaches("a", "127.0.0.1", 8080)
+}
+
+func TestPortsPassOverAMacvlanThatMultusAttachesFirst(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, nft)
+	multus := func(delegates ...string) string {
+		return fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "both", "plugins": [
+			{"type": "multus", "capabilities": {"portMappings": true}, "delegates": [%s]}]}`, strings.Join(delegates, ","))
+	}
+	lan := macvlanOnUplink(keys{"dst": v4.whole}, keys{"dst": v6.whole})
+	p := h.newPod("a", network{}, tcp(8080), udp(8080))
+	p.Network = multus(lan, noRoutes(network{}).conflist(""))
+	p.MustRun("ADD")
+	h.wantAnswerOnLAN()
+	h.wantPortsShown("net0 8080/tcp->80,8080/udp->80")
+	h.wantNoEvent("may lead nowhere")
+
+	// The macvlan has the default route, so the replies to a distant client would leave by it too.
+	h.Outside.Sh("ip addr add %s dev lo; ip route add %s dev eth0 src %[1]s", v4.far, v4.host)
+	h.Sh("ip route replace %s via %s", v4.far, v4.outside)
+	h.Outside.Reaches("a", v4.host, 8080)
+	p.MustRun("DEL")
+	h.wantNothingLeft()
+
+	p.Network = multus(lan)
+	p.MustRun("ADD")
+	h.wantEvent("host ports may lead nowhere")
+}

@@ -1,6 +1,7 @@
 package multinet
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -122,7 +123,10 @@ func (s *Sandbox) argsFor(selection Selection) [][2]string {
 func (s *Sandbox) capabilitiesFor(selection Selection, member ledger.Member) map[string]json.RawMessage {
 	values := s.RuntimeConfig.Clone()
 	if len(s.Members) > 0 {
-		values.Delete("portMappings", "ips", "mac", "ipRanges", "deviceID", "infinibandGUID")
+		values.Delete("ips", "mac", "ipRanges", "deviceID", "infinibandGUID")
+	}
+	if HasPortNetwork(s.Members) {
+		values.Delete("portMappings")
 	}
 	for name, value := range map[string]json.RawMessage{
 		"ips": cni.JSON(selection.IPs), "mac": cni.JSON(selection.MAC), "infinibandGUID": cni.JSON(selection.InfinibandGUID),
@@ -135,6 +139,25 @@ func (s *Sandbox) capabilitiesFor(selection Selection, member ledger.Member) map
 		}
 	}
 	return values
+}
+
+// pastHost are the plugins whose interface has no end on the host, which therefore usually cannot forward ports to it.
+var pastHost = []string{"macvlan", "ipvlan", "vlan", "host-device", "sriov", "ib-sriov", "macvtap", "ipoib", "tap", "dummy"}
+
+// HasPortNetwork reports whether one of the members is the network for the runtime's host ports. That is the default network,
+// unless its interface has no end on the host. Then it is the first other network that has such an end and takes ports.
+func HasPortNetwork(members []ledger.Member) bool {
+	for i, member := range members {
+		list, err := conflist.Parse(member.List)
+		if err != nil || member.Name == "" && i > 0 || len(list.Plugins) == 0 || slices.Contains(pastHost, list.Plugins[0].Type) {
+			continue
+		}
+		takesPorts := slices.ContainsFunc(list.Plugins, func(p conflist.Plugin) bool { return p.Capabilities["portMappings"] })
+		if i == 0 || takesPorts && bytes.Equal(member.Capabilities["portMappings"], members[0].Capabilities["portMappings"]) {
+			return true
+		}
+	}
+	return false
 }
 
 // amended returns the list with the selection's cni-args and the device's ID added to each plugin.

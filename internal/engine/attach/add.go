@@ -46,7 +46,9 @@ type Attachment struct {
 	recorded bool
 	// replaced says that a corrupt record had this attachment's name, so that its container may have left leases.
 	replaced bool
-	choice   firewall.Choice
+	// changedReplies is changesReplies for the finished step.
+	changedReplies bool
+	choice         firewall.Choice
 	// sweepOthers reaps a few other attachments. It runs once, at a moment when the call would otherwise wait.
 	sweepOthers func()
 }
@@ -78,14 +80,21 @@ func (e *Engine) Add(target Target, role Role, build func(*Attachment) error) er
 		}
 	}
 	state := &retries{key: target.Key, imported: map[string]map[netip.Addr]ipam.Owner{}}
-	return e.retry(state, func() error {
+	var a *Attachment
+	err = e.retry(state, func() error {
 		l, err := e.lock(target.Tag(), role.access(target.Tag()))
 		if err != nil {
 			return err
 		}
 		defer l.unlock()
-		return (&Attachment{locked: l, retries: state, Namespace: ns}).add(target, role, first && state.count == 0, build)
+		a = &Attachment{locked: l, retries: state, Namespace: ns}
+		return a.add(target, role, first && state.count == 0, build)
 	})
+	// This may lock another attachment, so it waits until this one's lock is free.
+	if err == nil && ns != nil && a.changedReplies {
+		e.afterAdd(a.record, ns, role.access)
+	}
+	return err
 }
 
 // add is one try at an ADD. first says that it is the epoch's first call, and so must judge every record.
@@ -110,6 +119,7 @@ func (a *Attachment) add(target Target, role Role, first bool, build func(*Attac
 	}
 	if err == nil {
 		e.Report(ledger.Added, a.record, a.summary(*step))
+		a.changedReplies = role != IPAM && changesReplies(*step)
 		e.placePorts(a.record, false)
 		e.Firewall.ClearAddresses((&ledger.Record{Steps: []ledger.Step{*step}}).Addresses())
 	} else if a.recorded {

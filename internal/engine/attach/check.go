@@ -39,6 +39,7 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	}
 	e.placePorts(record, true)
 	e.warnOfDrift(record, errors.Join(drift, e.repairNode(record)))
+	e.followRoutes(record, tryOnly)
 	return true, nil
 }
 

@@ -86,6 +86,7 @@ func (e *Engine) Del(key ledger.Key, role Role, hints Hints) error {
 		d.record, d.notes = &ledger.Record{Key: key}, append([]string{"it had no record"}, d.notes...)
 	}
 	e.Report(ledger.Deleted, d.record, strings.Join(d.notes, "; "))
+	e.afterDel(d.record)
 
 	if first, _ := e.beginEpoch(); first {
 		e.sweepAll()

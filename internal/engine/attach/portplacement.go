@@ -95,7 +95,12 @@ func (r *replyPaths) unanswered(record *ledger.Record, locked []ledger.Mapping) 
 	}
 	offers := offersOf(record)
 	for _, mapping := range locked {
-		if _, best := r.of(record, offers[mapping.Claim()].ports, mapping); best < link.UnknownPath {
+		ports := offers[mapping.Claim()].ports
+		if slices.ContainsFunc(r.clients(ports, mapping), func(client netip.Addr) bool {
+			return client.IsValid() && ports.Masquerades(client)
+		}) {
+			continue
+		} else if _, best := r.of(record, ports, mapping); best < link.UnknownPath {
 			found = append(found, Unanswered{mapping, best == link.NoReply})
 		}
 	}
@@ -184,14 +189,24 @@ func (e *Engine) PlacePorts(members []ledger.Member) {
 	for _, member := range members {
 		if record, _ := e.Ledger.Load(member.Tag()); record != nil {
 			e.placePorts(record, false)
+			e.followRoutes(record, Link.access)
 		}
 	}
 }
 
 // repairPorts moves the ports that are cut off, in each container that has several of the records.
 func (e *Engine) repairPorts(records []*ledger.Record) {
-	seen := map[string]bool{}
+	seen, networks := map[string]bool{}, map[string]int{}
 	for _, record := range records {
+		networks[record.ContainerID]++
+	}
+	for _, record := range records {
+		if networks[record.ContainerID] > 1 || hasBypassing(record) {
+			// followRoutes changes the record that it is given, which other jobs may be reading.
+			if own, _ := e.Ledger.Load(record.Tag()); own != nil {
+				e.followRoutes(own, tryOnly)
+			}
+		}
 		if len(record.Firewalls()) == 0 {
 			continue
 		} else if seen[record.ContainerID] {

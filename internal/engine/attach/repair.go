@@ -39,6 +39,9 @@ func (e *Engine) Repair() ([]Repaired, error) {
 		return nil, err
 	}
 	e.repairPorts(records)
+	if records, err = e.repairable(); err != nil { // That may have changed some.
+		return nil, err
+	}
 	results, _, err := e.repair(records, repairPass{
 		inspect: func(records []*ledger.Record) (map[ledger.Tag]Report, error) {
 			reports, _, err := e.Inspect(records)

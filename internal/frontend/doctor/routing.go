@@ -158,13 +158,13 @@ func (d *doctor) checkInbound(c *container, address netip.Prefix, ports ledger.P
 	if marked, ok := d.bySource.At(name, from.hostAddr); ok {
 		request.mark, reply.mark = marked.Mark, marked.Mark
 	}
-	if ports.SNAT == ledger.SNATAll && ports.MarkChain == "" {
+	if ports.Masquerades(from.addr) && ports.MarkChain == "" {
 		request.mark |= 1 << ports.MarkBit
 	}
 	if fault := d.checkDelivery(c, address, request); fault != nil {
 		return fault
 	}
-	if visible && ports.SNAT != ledger.SNATAll {
+	if visible && !ports.Masquerades(from.addr) {
 		var fault *cause
 		if reply.input, fault = d.followReply(c, addr, from); fault != nil || reply.input == 0 {
 			return fault

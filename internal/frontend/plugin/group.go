@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -166,7 +167,20 @@ func (g *group) add(own *conflist.List) (out []byte, err error) {
 		return nil, err
 	}
 	g.postAdded(members)
+	g.warnOfUnservedPorts(members)
 	return out, nil
+}
+
+// warnOfUnservedPorts does not fail the pod, since the runtime may publish the ports itself, and the host may have a route.
+func (g *group) warnOfUnservedPorts(members []ledger.Member) {
+	var mappings []json.RawMessage
+	if json.Unmarshal(members[0].Capabilities["portMappings"], &mappings) != nil || len(mappings) == 0 || multinet.HasPortNetwork(members) {
+		return
+	}
+	message := fmt.Sprintf("host ports may lead nowhere: the interface of network %s has no end on the host, and no other network "+
+		"takes them; add a bridge, ptp or cleat network with the capability portMappings", cmp.Or(members[0].Name, members[0].Network))
+	g.engine.Report(ledger.Warned, &ledger.Record{Key: g.key, Pod: g.pod()}, message)
+	g.post(agentapi.Event{Warning: true, Reason: "NoHostPorts", Message: message})
 }
 
 // route sets the default routes that the members ask for. Where a default route is lost and no member has another, the

@@ -169,6 +169,17 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 	})
 }
 
+// Amend saves a record whose parts have changed but need the same claims, and brings the rules in line. The caller holds the
+// attachment's lock. The record is saved here, so that the next call rebuilds the rules if this one is killed.
+func (f *Firewall) Amend(record *ledger.Record) error {
+	return f.change(quickCheck, record.Firewalls(), func(s *session, _ bool) error {
+		if err := f.Ledger.Save(record); err != nil {
+			return err
+		}
+		return s.rebuild(record, record.Tag())
+	})
+}
+
 // Repair puts back the rules that another program has flushed or deleted.
 func (f *Firewall) Repair() error { return f.repair(fullCheck) }
 

@@ -84,11 +84,7 @@ func ReplyPathTo(client netip.Addr, ns *kernel.Namespace, ifName string, addr ne
 		if !to.IsValid() {
 			to = *Elsewhere.Of(kernel.FamilyOf(addr))
 		}
-		routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: addr.AsSlice()})
-		if len(routes) > 0 && routes[0].Type == unix.RTN_UNICAST {
-			out, err = netlink.LinkByIndex(routes[0].LinkIndex)
-			gateway = kernel.Addr(routes[0].Gw)
-		}
+		out, gateway = routeFrom(addr, to)
 		if out != nil && out.Attrs().Index != inner.Attrs().Index {
 			incoming := &netlink.RouteGetOptions{SrcAddr: to.AsSlice(), IifIndex: inner.Attrs().Index}
 			_, refusal := netlink.RouteGetWithOptions(addr.AsSlice(), incoming)

@@ -113,7 +113,7 @@ func (b *Backend) portsHooks() []model.Item {
 }
 
 func (b *Backend) publish(ports ledger.Ports, target ledger.Target, owner ledger.Tag) (items []model.Item) {
-	marks, markItems := b.marks(ports, target.Address.Masked())
+	marks, markItems := b.marks(ports, target)
 	alternatives := expand(target.Conditions)
 	for _, mapping := range ports.Mappings {
 		if kernel.FamilyOf(mapping.HostIP) != b.Family {
@@ -196,7 +196,7 @@ func expand(words []string) [][]string {
 const marksPrefix = model.OwnPrefix + "MARK-"
 
 // marks returns the chain that marks clients whose replies would bypass the host.
-func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, items []model.Item) {
+func (b *Backend) marks(ports ledger.Ports, target ledger.Target) (marks chain, items []model.Item) {
 	if ports.SNAT == "" {
 		return chain{}, nil
 	}
@@ -209,7 +209,7 @@ func (b *Backend) marks(ports ledger.Ports, subnet netip.Prefix) (marks chain, i
 		items = append(b.masqueradeHook(), masqueradeChain.rule(last, "",
 			"-m", "mark", "--mark", bit, "-m", "conntrack", "--ctstate", "DNAT", "-j", "MASQUERADE"))
 	}
-	sources := []netip.Prefix{subnet, b.Family.Loopback()}
+	sources := append([]netip.Prefix{target.Address.Masked(), b.Family.Loopback()}, target.Bypassing...)
 	if ports.SNAT == ledger.SNATAll {
 		sources = []netip.Prefix{netip.PrefixFrom(b.Family.Any(), 0)}
 	}

@@ -21,6 +21,7 @@ func (t *Table) publish(ports ledger.Ports, target ledger.Target, owner ledger.T
 	addr := target.Address.Addr()
 	family := kernel.FamilyOf(addr)
 	policy := policy{family: family, snat: ports.SNAT, markBit: ports.MarkBit, conditions: strings.Join(target.Conditions, " ")}
+	policy.bypassing = target.Bypassing
 	policy.uplinks = len(model.UplinksOf(t.Uplinks, family)) > 0
 	if !target.Address.IsSingleIP() {
 		policy.subnet = target.Address.Masked()
@@ -99,12 +100,17 @@ type policy struct {
 	subnet     netip.Prefix
 	conditions string
 	sources    []netip.Prefix
+	bypassing  []netip.Prefix
 	// uplinks is the same for all policies of a family, and so no part of the name.
 	uplinks bool
 }
 
 func (p policy) name() string {
-	return "publish_" + model.Hash(p.family, p.snat, p.markBit, p.subnet, p.conditions, p.sources)
+	values := []any{p.family, p.snat, p.markBit, p.subnet, p.conditions, p.sources}
+	if len(p.bypassing) > 0 {
+		values = append(values, p.bypassing)
+	}
+	return "publish_" + model.Hash(values...)
 }
 
 func (p policy) items() (items []model.Item) {
@@ -126,6 +132,10 @@ func (p policy) items() (items []model.Item) {
 	case ledger.SNATHairpin:
 		own.rules = append(own.rules, newRule("from loopback", ofFamily,
 			stmt.Source(p.family).Within(expr.CmpOpEq, p.family.Loopback()), stmt.SetMark(p.markBit)))
+		for _, clients := range p.bypassing {
+			own.rules = append(own.rules,
+				newRule("from another of its networks", ofFamily, within(stmt.Source(p.family), clients), stmt.SetMark(p.markBit)))
+		}
 		if p.subnet.IsValid() {
 			own.rules = append(own.rules, newRule("from the subnet", ofFamily,
 				stmt.Source(p.family).Within(expr.CmpOpEq, p.subnet), stmt.SetMark(p.markBit)))
