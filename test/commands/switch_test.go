@@ -6,6 +6,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/cni/resultcache"
+
 	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
@@ -268,5 +271,36 @@ func TestHandover(t *testing.T) {
 		if pluginsOf(n) != theirs {
 			t.Errorf("the plugins are now:\n%s", pluginsOf(n))
 		}
+	})
+}
+
+func TestDoctorNoticesAFlushOfTheReferencePluginsRules(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, backend string) {
+		n := withReference(t, chain, backend)
+		start := func(id string, port int) *nettest.Pod {
+			p := startPod(n, id, port)
+			n.Sh("mkdir -p %s", resultcache.RuntimeDir)
+			n.WriteFile(resultcache.RuntimeDir+"/web-"+id+"-eth0", string(cni.JSON(resultcache.Entry{
+				Kind: resultcache.Kind, ContainerID: id, Network: "web", IfName: "eth0", Config: []byte(chain),
+				Capabilities: expect.Decode[map[string]any](t, p.Call.Runtime), Result: []byte(p.Result.Raw),
+			})))
+			return p
+		}
+		theirs := start("theirs", 8080)
+		runCleat(n, 0, "install --replace")
+		start("ours", 8081)
+		runCleat(n, 0, "doctor")
+
+		n.Sh("iptables -t nat -F PREROUTING; ip6tables -t nat -F PREROUTING")
+		runCleat(n, 0, "repair")
+		n.Outside.CannotReach(n.V4, 8080)
+		wantDiagnosis(n, "drift", "container theirs", "8080", "restart the container", "!masquerade", "!container ours")
+		n.Sh("iptables -t nat -F; ip6tables -t nat -F")
+		runCleat(n, 0, "repair")
+		wantDiagnosis(n, "drift", "container theirs", "8080", "masquerade", "!container ours")
+
+		// The cache outlasts a container.
+		theirs.MustRun("DEL")
+		runCleat(n, 0, "doctor")
 	})
 }

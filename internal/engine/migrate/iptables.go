@@ -34,6 +34,14 @@ func containerChain(name string) (kind Kind, owner string) {
 	return kind, digits[:ownerDigits]
 }
 
+// ReachesPorts reports whether arriving packets still get to the reference portmap plugin's rules in a Leftover's Where.
+func ReachesPorts(view firewall.View, where string) bool {
+	return !slices.ContainsFunc(view.IPTables, func(place firewall.IPTables) bool {
+		return place.String() == where &&
+			!slices.ContainsFunc(place.NAT.Rules("PREROUTING"), func(rule model.Rule) bool { return rule.Verdict == hostportChain })
+	})
+}
+
 func worthListing(place firewall.IPTables, query Query) bool {
 	var names []string
 	if query.Key != nil {

@@ -72,6 +72,9 @@ func (d *doctor) attachments() {
 		d.add(OK, "leftovers", "",
 			"the reference plugins' rules or leases serve %s, until DEL", count(len(referenceIDs), "living container"))
 	}
+	if err == nil {
+		d.flushedReferenceRules(items)
+	}
 	d.drift(items, records, living)
 }
 
