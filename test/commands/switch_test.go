@@ -291,10 +291,10 @@ func TestDoctorNoticesAFlushOfTheReferencePluginsRules(t *testing.T) {
 		start("ours", 8081)
 		runCleat(n, 0, "doctor")
 
-		n.Sh("iptables -t nat -F PREROUTING; ip6tables -t nat -F PREROUTING")
+		n.Sh("iptables -t nat -F PREROUTING")
 		runCleat(n, 0, "repair")
 		n.Outside.CannotReach(n.V4, 8080)
-		wantDiagnosis(n, "drift", "container theirs", "8080", "restart the container", "!masquerade", "!container ours")
+		wantDiagnosis(n, "drift", "container theirs", "0.0.0.0:8080", "![::]:8080", "restart the container", "!masquerade", "!container ours")
 		n.Sh("iptables -t nat -F; ip6tables -t nat -F")
 		runCleat(n, 0, "repair")
 		wantDiagnosis(n, "drift", "container theirs", "8080", "masquerade", "!container ours")

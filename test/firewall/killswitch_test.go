@@ -125,12 +125,14 @@ func TestKillSwitchesAreToldFromOtherFirewalls(t *testing.T) {
 // The final drop is in a shared chain here, after a denial of port 25. The link to the far addresses is named like a tunnel.
 func TestPodsStayBehindAKillSwitchAndADenial(t *testing.T) {
 	t.Parallel()
+	onlyForHost := func(h *host) {
+		h.iptablesFor(v4, "-A OUTPUT ! -o vpn0 "+notOfVPN, "-A FORWARD -p tcp --dport 25 -j REJECT")
+	}
 	for name, load := range map[string]func(*host){
 		"iptables": inIPTables("nft", "-N rest", "-A rest -p tcp --dport 25 -j REJECT", "-A rest -j REJECT", "-A INPUT -p tcp --dport 7000 -j rest",
 			"-A FORWARD -i lan0 -o vpn0 -j ACCEPT", "-A FORWARD -j rest"),
-		"only for the host": func(h *host) {
-			h.iptablesFor(v4, "-A OUTPUT ! -o vpn0 "+notOfVPN, "-A FORWARD -p tcp --dport 25 -j REJECT")
-		},
+		"only for the host":                           onlyForHost,
+		"only for the host, with the iptables driver": func(h *host) { h.driver = iptablesNFT; onlyForHost(h) },
 		"native": func(h *host) {
 			h.loadNative(`table inet guard { chain rest { tcp dport 25 reject; reject; }
 				chain forward { type filter hook forward priority 0; tcp dport 26 jump rest; iifname "lan0" oifname "vpn0" accept; jump rest; }; }`)
@@ -147,7 +149,7 @@ func TestPodsStayBehindAKillSwitchAndADenial(t *testing.T) {
 			pod.Serve("pod", 80)
 			h.Outside.Sh("ip route add %s via %s", own[0], v4.host)
 			load(h)
-			h.setNode(&ledger.Node{Networks: own, Subnets: own, Driver: ledger.NFT, Forward: true, Masquerade: true})
+			h.setNode(&ledger.Node{Networks: own, Subnets: own, Driver: ledger.Driver(h.driver.name), Forward: true, Masquerade: true})
 			pod.Reaches("exit", v4.far, 80)
 			h.Outside.Reaches("pod", "172.16.0.2", 80)
 			pod.CannotReach(v4.far, 25)

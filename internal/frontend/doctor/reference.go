@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/host/firewall"
+
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -34,21 +36,11 @@ func (d *doctor) flushedReferenceRules(items []attach.Item) {
 			if len(asked.ports) == 0 && !asked.masquerade || reported[entry.ContainerID] {
 				continue
 			}
-			held := referenceRules{masquerade: len(asked.addresses) == 0}
+			var held referenceRules
 			for _, item := range items {
-				held.add(item, entry.ContainerID, asked.addresses, func(where string) bool { return migrate.ReachesPorts(view, where) })
+				held.add(item, entry.ContainerID, asked.addresses, view)
 			}
-			var lost []string
-			for _, port := range asked.ports {
-				if !held.recordedPorts && !slices.ContainsFunc(held.ports, func(m ledger.Mapping) bool {
-					return m.Protocol == port.Protocol && m.HostPort == port.HostPort
-				}) {
-					lost = append(lost, "host port "+port.String())
-				}
-			}
-			if asked.masquerade && !held.masquerade {
-				lost = append(lost, "masquerade")
-			}
+			lost := held.lacking(asked)
 			if len(lost) > 0 && runs(entry, asked.addresses) {
 				reported[entry.ContainerID] = true
 				d.add(Problem, topic, fix, "container %s on network %s has lost the reference plugins' rules for %s, probably in a firewall flush",
@@ -90,11 +82,14 @@ func requestsOf(entry resultcache.Entry) (asked requests) {
 	}
 	for _, mapping := range mappings {
 		host, _ := netip.ParseAddr(mapping.HostIP)
-		i := slices.IndexFunc(asked.addresses, func(addr netip.Addr) bool { return !host.IsValid() || host.Unmap().Is4() == addr.Is4() })
-		if i >= 0 && mapping.HostPort != 0 {
+		for _, family := range kernel.Families {
+			inFamily := func(addr netip.Addr) bool { return kernel.FamilyOf(addr.Unmap()) == family }
+			if mapping.HostPort == 0 || host.IsValid() && !inFamily(host) || !slices.ContainsFunc(asked.addresses, inFamily) {
+				continue
+			}
 			asked.ports = append(asked.ports, ledger.Mapping{
 				Protocol: ledger.Protocol(strings.ToLower(cmp.Or(mapping.Protocol, "tcp"))),
-				HostIP:   cmp.Or(host, kernel.FamilyOf(asked.addresses[i]).Any()), HostPort: mapping.HostPort,
+				HostIP:   cmp.Or(host.Unmap(), family.Any()), HostPort: mapping.HostPort,
 			})
 		}
 	}
@@ -103,26 +98,44 @@ func requestsOf(entry resultcache.Entry) (asked requests) {
 
 // referenceRules is what the firewall still has for an attachment.
 type referenceRules struct {
-	ports []ledger.Mapping
-	// recordedPorts says that the ports are Cleat's, and so are compared with their record. masquerade is set for Cleat's too.
-	recordedPorts, masquerade bool
+	ports       []ledger.Mapping
+	masqueraded []netip.Addr
+	// recordedPorts and recordedMasquerade say that those rules are Cleat's, and so are compared with their record.
+	recordedPorts, recordedMasquerade bool
 }
 
-func (r *referenceRules) add(item attach.Item, id string, addresses []netip.Addr, reached func(where string) bool) {
+func (r *referenceRules) add(item attach.Item, id string, addresses []netip.Addr, view firewall.View) {
 	ownAddress := slices.ContainsFunc(item.Addresses, func(addr netip.Addr) bool { return slices.Contains(addresses, addr) })
 	switch {
 	case item.Record != nil && item.ID == id:
 		for _, part := range item.Record.Firewalls() {
 			r.recordedPorts = r.recordedPorts || part.Ports != nil
-			r.masquerade = r.masquerade || len(part.Masquerade) > 0
+			r.recordedMasquerade = r.recordedMasquerade || len(part.Masquerade) > 0
 		}
 	case item.Kind == attach.AttachmentItem && item.Record == nil && ownAddress:
-		r.recordedPorts, r.masquerade = true, true // The lost record has been reported.
+		r.recordedPorts, r.recordedMasquerade = true, true // The lost record has been reported.
 	case item.Kind == string(migrate.Masquerade) && ownAddress:
-		r.masquerade = true
-	case item.Kind == string(migrate.Ports) && (ownAddress || item.ID == id) && len(item.Things) > 0 && reached(item.Things[0].Where):
-		r.ports = append(r.ports, item.Ports...)
+		r.masqueraded = append(r.masqueraded, item.Addresses...)
+	case item.Kind == string(migrate.Ports) && (ownAddress || item.ID == id):
+		if len(item.Things) > 0 && migrate.ReachesPorts(view, item.Things[0].Where) {
+			r.ports = append(r.ports, item.Ports...)
+		}
 	}
+}
+
+// lacking names what is missing. A flush often takes only one family's rules.
+func (r *referenceRules) lacking(asked requests) (lost []string) {
+	for _, port := range asked.ports {
+		if !r.recordedPorts && !slices.ContainsFunc(r.ports, func(m ledger.Mapping) bool { return m.Span().Overlaps(port.Span()) }) {
+			lost = append(lost, "host port "+port.String())
+		}
+	}
+	for _, addr := range asked.addresses {
+		if asked.masquerade && !r.recordedMasquerade && !slices.Contains(r.masqueraded, addr) {
+			lost = append(lost, "the masquerade of "+addr.String())
+		}
+	}
+	return lost
 }
 
 // runs reports whether an entry's namespace still has one of its addresses. The cache outlasts containers, and even reboots.
