@@ -110,12 +110,25 @@ func (n Localnet) Leave(tag Tag, undo func() error) error {
 		return err
 	}
 	if slices.ContainsFunc(users, func(user string) bool { return user != string(tag) }) {
-		return n.wrap(remove(n.user(tag)))
+		return n.Drop(tag)
 	}
+	return n.Close(func() error {
+		if err := undo(); err != nil {
+			return err
+		}
+		return n.Drop(tag)
+	})
+}
+
+// Drop stops counting an attachment, and keeps the notes about the link even if it is the last.
+func (n Localnet) Drop(tag Tag) error { return n.wrap(remove(n.user(tag))) }
+
+// Close calls undo, and then deletes the notes about a link that has no users left.
+func (n Localnet) Close(undo func() error) error {
 	if err := undo(); err != nil {
 		return err
 	}
-	for _, path := range []string{n.user(tag), n.users(), n.raised(), n.filtered(), n.disowned()} {
+	for _, path := range []string{n.users(), n.raised(), n.filtered(), n.disowned()} {
 		if err := remove(path); err != nil {
 			return n.wrap(err)
 		}

@@ -161,7 +161,7 @@ func (f *Firewall) Remove(remaining *ledger.Record, parts []ledger.Firewall) err
 			if link == "" || slices.ContainsFunc(kept, func(other ledger.Firewall) bool { return other.Localnet() == link }) {
 				continue
 			}
-			if err := ledger.UnlessReadOnly(f.leaveLocalnet(tag, f.Ledger.Localnet(link))); err != nil {
+			if err := ledger.UnlessReadOnly(s.leaveLocalnet(tag, f.Ledger.Localnet(link))); err != nil {
 				return err
 			}
 		}

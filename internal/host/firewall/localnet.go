@@ -72,27 +72,44 @@ func (s *session) enableLocalnet(rules model.Rules) error {
 	return unlessGone(routeLocalnet(link).Ensure("1"))
 }
 
-func (f *Firewall) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
-	return users.Leave(tag, func() error {
-		// The reference portmap would have turned it on itself, and its rules do not mark replies for the filter.
-		if users.Raised() && f.Owners.ReferencePublishesOn(users.Link) {
-			return shape.LocalnetFilter{Link: users.Link}.Remove()
+// leaveLocalnet stops counting an attachment. A count that no import has verified may come from a backup, and lack
+// running containers. So the link then stays as it is, until VerifyClaims has counted them.
+func (s *session) leaveLocalnet(tag ledger.Tag, users ledger.Localnet) error {
+	if s.verify(); !s.verified {
+		return users.Drop(tag)
+	}
+	return users.Leave(tag, func() error { return s.undoLocalnet(users) })
+}
+
+// undoIdleLocalnets puts back the links whose last user left while the count was not verified.
+func (f *Firewall) undoIdleLocalnets() error {
+	links, err := f.Ledger.Localnets()
+	for _, users := range links {
+		if len(users.Users()) == 0 && !users.Disowned() {
+			err = errors.Join(err, users.Close(func() error { return f.undoLocalnet(users) }))
 		}
-		if users.Raised() {
-			if err := disableLocalnet(users.Link); err != nil {
-				return err
-			}
-		}
-		if !users.Filtered() {
-			return nil
-		}
-		// If Cleat turned the setting on and it is still on, a lost ledger listed other users, which may still be running.
-		if filter, err := shape.FindLocalnetFilter(users.Link); err != nil ||
-			filter != nil && filter.Raised && routesLocalnet(users.Link) {
+	}
+	return err
+}
+
+func (f *Firewall) undoLocalnet(users ledger.Localnet) error {
+	// The reference portmap would have turned it on itself, and its rules do not mark replies for the filter.
+	if users.Raised() && f.Owners.ReferencePublishesOn(users.Link) {
+		return shape.LocalnetFilter{Link: users.Link}.Remove()
+	}
+	if users.Raised() {
+		if err := disableLocalnet(users.Link); err != nil {
 			return err
 		}
-		return shape.LocalnetFilter{Link: users.Link}.Remove()
-	})
+	}
+	if !users.Filtered() {
+		return nil
+	}
+	// If Cleat turned the setting on and it is still on, a lost ledger listed other users, which may still be running.
+	if filter, err := shape.FindLocalnetFilter(users.Link); err != nil || filter != nil && filter.Raised && routesLocalnet(users.Link) {
+		return err
+	}
+	return shape.LocalnetFilter{Link: users.Link}.Remove()
 }
 
 // localnetLinks lists the links that have route_localnet on, or an attachment that needs it.

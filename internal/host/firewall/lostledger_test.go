@@ -90,3 +90,22 @@ func TestPortsComeBackAfterAPartialFlushUnlessTheyHavePassedOn(t *testing.T) {
 		t.Errorf("it holds %v (%v), want only %v", held, err, kept)
 	}
 }
+
+// The first import takes the claims from the attachment's rules, so only the count is still missing at the second.
+func TestALockedAttachmentIsCountedForLocalnetByTheNextImport(t *testing.T) {
+	book := &ledger.Ledger{StateDir: t.TempDir(), RunDir: t.TempDir()}
+	mapping := ledger.Mapping{Protocol: ledger.TCP, HostIP: netip.IPv4Unspecified(), HostPort: 80}
+	record := &ledger.Record{Steps: []ledger.Step{{Done: true, Parts: ledger.Parts{Firewall: &ledger.Firewall{
+		Ports: &ledger.Ports{Mappings: []ledger.Mapping{mapping}, Localnet: "absent0"},
+	}}}}}
+	f, claims := &Firewall{Ledger: book}, []ledger.Claim{mapping.Claim()}
+	if err := errors.Join(
+		f.VerifyClaims([]LiveAttachment{{Tag: record.Tag(), Tagged: Tagged{Ruled: claims}, Record: record, Running: true, Locked: true}}),
+		f.VerifyClaims([]LiveAttachment{{Tag: record.Tag(), Tagged: Tagged{Claims: claims}, Record: record, Running: true}}),
+	); err != nil {
+		t.Fatal(err)
+	}
+	if !book.Localnet("absent0").Has(record.Tag()) {
+		t.Error("it is not counted, so another container's DEL would turn route_localnet off")
+	}
+}

@@ -103,11 +103,9 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 		return err
 	}
 	defer lock.Release()
-	c, containers := claims{ledger: f.Ledger}, map[ledger.Tag]string{}
+	c, byTag := claims{ledger: f.Ledger}, map[ledger.Tag]LiveAttachment{}
 	for _, one := range live {
-		if containers[one.Tag] = string(one.Tag); one.Record != nil {
-			containers[one.Tag] = one.Record.ContainerID
-		}
+		byTag[one.Tag] = one
 	}
 	epoch, _ := f.Ledger.Epoch()
 	live = slices.DeleteFunc(slices.Clone(live), func(one LiveAttachment) bool { return one.hasItsClaims(f.Ledger, epoch) })
@@ -118,19 +116,19 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 			c.set(claim, append([]ledger.Tag{one.Tag},
 				slices.DeleteFunc(without(c.holders(claim), one.Tag), func(other ledger.Tag) bool {
 					_, isPort := claim.Span()
-					return isPort && containers[other] != containers[one.Tag]
+					return isPort && byTag[other].container() != one.container()
 				})...))
 		}
 	}
 	var routes link.RouteCache
 	for _, one := range live {
 		if one.Running && !one.Locked {
-			err = errors.Join(err, c.reclaimFor(one, containers))
+			err = errors.Join(err, c.reclaimFor(one, byTag))
 		} else if one.Record == nil {
 			err = errors.Join(err, f.rejoinLocalnet(one, &routes))
 		}
 	}
-	if len(c.pending) > 0 {
+	if len(live) > 0 {
 		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.DropCache(summaryCache))) // The kernel may lack rules for them.
 	}
 	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(live) > 0)); err != nil {
@@ -139,10 +137,24 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	// A locked record may be about to change, so the claims that it lacks wait for another import.
 	if slices.ContainsFunc(live, func(one LiveAttachment) bool { return one.Locked }) {
 		f.Ledger.ClaimsStamp().Drop()
-	} else {
-		f.Ledger.ClaimsStamp().Set(nil)
+		return nil
 	}
-	return nil
+	f.Ledger.ClaimsStamp().Set(nil)
+	return f.undoIdleLocalnets()
+}
+
+// container tells containers apart. It is empty for the zero value.
+func (s LiveAttachment) container() string {
+	if s.Record == nil {
+		return string(s.Tag)
+	}
+	return s.Record.ContainerID
+}
+
+// tookFrom reports whether the attachment must have taken a port that the files give to another. A port passes only to
+// a later sandbox, and no rule may say otherwise.
+func (s LiveAttachment) tookFrom(holder LiveAttachment, port ledger.Claim) bool {
+	return holder.Record != nil && s.Record.Follows(holder.Record) && !slices.Contains(holder.Ruled, port)
 }
 
 func (s LiveAttachment) finishedParts() (parts []ledger.Firewall) {
@@ -154,7 +166,8 @@ func (s LiveAttachment) finishedParts() (parts []ledger.Firewall) {
 	return parts
 }
 
-// hasItsClaims reports whether the ledger has every claim that the attachment should hold or stand by for.
+// hasItsClaims reports whether the ledger has every claim that the attachment should hold or stand by for, and counts it as
+// a user of route_localnet.
 func (s LiveAttachment) hasItsClaims(book *ledger.Ledger, now ledger.Epoch) bool {
 	if s.Record == nil {
 		return len(s.Ruled) == 0
@@ -170,24 +183,31 @@ func (s LiveAttachment) hasItsClaims(book *ledger.Ledger, now ledger.Epoch) bool
 			return false
 		}
 	}
-	return true
+	return !slices.ContainsFunc(s.finishedParts(), func(part ledger.Firewall) bool {
+		return part.Localnet() != "" && !book.Localnet(part.Localnet()).Has(s.Tag)
+	})
 }
 
 // reclaimFor takes the claims that a record asks for and that no rule shows, as after a flush of some or all rules. It
 // leaves the ports that the attachment has lost to another.
-func (c *claims) reclaimFor(one LiveAttachment, containers map[ledger.Tag]string) (err error) {
+func (c *claims) reclaimFor(one LiveAttachment, live map[ledger.Tag]LiveAttachment) (err error) {
 	yielded := c.ledger.Yielded(one.Tag)
 	for _, part := range one.finishedParts() {
 		for _, claim := range claimsOf(one.Tag, part) {
 			holders := c.holders(claim)
 			_, isPort := claim.Span()
-			vacant := len(holders) == 0 || containers[holders[0]] == ""
+			var first LiveAttachment
+			if len(holders) > 0 {
+				first = live[holders[0]]
+			}
 			switch {
 			case slices.Contains(holders, one.Tag), slices.Contains(yielded, claim):
-			case vacant:
+			case first.Tag == "":
 				c.set(claim, append([]ledger.Tag{one.Tag}, holders...))
-			case !isPort || containers[holders[0]] == containers[one.Tag]:
+			case !isPort || first.container() == one.container():
 				c.set(claim, append(holders, one.Tag))
+			case one.tookFrom(first, claim):
+				c.set(claim, []ledger.Tag{one.Tag})
 			}
 		}
 		if users := c.ledger.Localnet(part.Localnet()); users.Link != "" && !users.Has(one.Tag) {
@@ -238,7 +258,7 @@ func (f *Firewall) Purge(byTag map[ledger.Tag]*Tagged) error {
 			}
 			for _, users := range links {
 				if users.Has(tag) {
-					err = errors.Join(err, ledger.UnlessReadOnly(f.leaveLocalnet(tag, users)))
+					err = errors.Join(err, ledger.UnlessReadOnly(s.leaveLocalnet(tag, users)))
 				}
 			}
 			f.flows.leavingClaims(slices.Concat(tagged.Claims, tagged.Ruled))
