@@ -154,15 +154,16 @@ func TestRepair(t *testing.T) {
 			healthy = n.Snapshot()
 		}
 
-		// It revives no dead mapping, and cannot make a link again.
+		// It cannot make a link again, and revives no mapping that leads to a dead container or to one with no link.
+		startPod(n, "c", 8082)
 		n.Kill(b.Container)
 		a.Sh("ip link del eth0")
 		n.Sh("nft flush ruleset; iptables -t nat -F")
 		results := expect.Decode[[]struct{ Remaining []string }](t, runCleat(n, 1, "repair --json", "restart the container"))
-		if len(results) != 1 || len(results[0].Remaining) == 0 {
+		if len(results) != 2 || len(results[0].Remaining) != 1 || len(results[1].Remaining) != 0 {
 			t.Errorf("got %+v, want only the lost link to remain", results)
 		}
-		expect.Contains(t, n.Rules(), "8080", "!8081")
+		expect.Contains(t, n.Rules(), "8082", "!8080", "!8081")
 	})
 }
 

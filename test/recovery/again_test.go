@@ -33,3 +33,20 @@ func TestADeadRecordDoesNotSpeakForALaterContainerOfItsID(t *testing.T) {
 		})
 	}
 }
+
+// The earlier ADD's link has the only addresses of the range.
+func TestRepeatedAddWithEveryFileLost(t *testing.T) {
+	t.Parallel()
+	for i, k := range []kind{bridge, ptp, macvlan} {
+		t.Run(string(k), func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, drivers[(i+*seed)%2], k, 1)
+			n.prime(cleat)
+			p := n.start(cleat, n.newPod("web", 0))
+			n.Sh("rm -r /run/cleat %s/*", stateDir)
+			n.serves("after the second ADD", n.start(cleat, p))
+			n.Del(n.Network, p.Call)
+			n.none("DEL leaves", p.traces(n.gained()))
+		})
+	}
+}

@@ -1,8 +1,13 @@
 package recovery
 
 import (
+	"fmt"
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // Podman restarts a container under its ID, so a backup's record has the tag of the running one and another address.
@@ -41,4 +46,106 @@ func TestCommandsSayThatAContainerWithNoRecordLives(t *testing.T) {
 		}
 	}
 	n.serves("after the commands", living)
+}
+
+// leadsNowhere fails the test if a host port answers in either family.
+func (n *node) leadsNowhere(when string, port int) {
+	n.t.Helper()
+	for _, host := range n.Addresses() {
+		if reply, err := n.Outside.Fetch("tcp", host, port, 200*time.Millisecond); err == nil {
+			n.t.Errorf("%s, %s port %d leads to %s", when, host, port, reply.Name)
+		}
+	}
+}
+
+// A deleted container's namespace may outlive its DEL. Without /run/cleat, nothing says that its restored record did too.
+func TestBackupOfADeletedContainerWhoseAddressHasPassedOn(t *testing.T) {
+	t.Parallel()
+	for i, test := range []struct {
+		kind kind
+		by   maker
+	}{{bridge, cleat}, {bridge, reference}, {macvlan, cleat}} {
+		t.Run(fmt.Sprint(test.kind, "/", test.by), func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, drivers[(i+*seed)%2], test.kind, 2)
+			deleted := n.start(cleat, n.newPod("deleted", 0))
+			n.Sh("cp -a %s %s", stateDir, olderCopy)
+			n.Del(n.Network, deleted.Call)
+			heir := n.newPod("heir", 0)
+			heir.Publish(8100)
+			n.start(test.by, heir)
+
+			n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy)
+			n.start(cleat, n.newPod("other", 1))
+			_, _ = n.command("repair") // It tells of the missing link.
+			n.leadsNowhere("after the restore", deleted.Ports[0])
+
+			n.Del(n.Network, deleted.Call)
+			if err := n.add(n.newPod("third", 0)); !refused(err, cni.NoAddress) {
+				t.Errorf("after the deleted container's second DEL, an ADD that asks for the heir's address gives: %v", err)
+			}
+			n.serves("in the end", heir)
+		})
+	}
+}
+
+// With no masquerade and no firewall plugin, the new container has no rule that would replace the dead one's.
+func TestAddressOfADeadContainerWhoseLeaseWasCleared(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, drivers[*seed%2], bridge, 6)
+	n.Network = list(strings.Replace(bridge.first(addresses(5)), `"ipMasq": true`, `"ipMasq": false`, 1), chained("portmap"))
+	dead := n.start(cleat, n.newPod("dead", 0))
+	dead.Sh("ip link del eth0")
+	heir := n.newPod("heir", 0)
+	heir.Publish()
+	// This ADD's sweep passes over an attachment that is locked.
+	var lock *ledger.Lock
+	n.Must(func() (err error) {
+		book := ledger.Ledger{StateDir: stateDir + "/cleat"}
+		lock, err = book.Lock(ledger.Key{Network: "web", ContainerID: dead.Call.ID, IfName: "eth0"}.Tag(), ledger.Try)
+		return err
+	})
+	defer lock.Release()
+	n.Sh("rm -r %s", leases)
+	n.start(cleat, heir)
+	n.leadsNowhere("after the heir's ADD", dead.Ports[0])
+}
+
+// On a disk that takes no writes, the copy is all that is left of a corrupt record.
+func TestImportKeepsTheCopyOfARecordThatItCannotPutBack(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "nft", macvlan, 2)
+	n.prime(cleat)
+	living := n.start(cleat, n.newPod("living", 0))
+	n.Corrupt("zeros", records, leases+"/10.*", leases+"/fd00*")
+	n.Sh("mount --bind -o ro %s %[1]s", stateDir)
+	_, _ = n.command("repair") // It may well tell of the disk.
+	n.Sh("umount %s", stateDir)
+
+	n.succeeds(n.command("repair"))
+	if state := n.States()[living.ID]; state != "alive" {
+		t.Errorf("on a writable disk, its state is %q", state)
+	}
+	n.Del(n.Network, living.Call)
+	n.none("in the end, the host has gained", n.gained())
+}
+
+// The backup lists one user of route_localnet, whose DEL comes before anything has counted the other.
+func TestLoopbackPortOfAContainerThatABackupLacks(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, drivers[*seed%2], bridge, 2)
+	n.Network = list(bridge.first(addresses(1)), chained("portmap"))
+	n.prime(cleat)
+	earlier := n.start(cleat, n.newPod("earlier", 0))
+	n.Sh("cp -a %s %s", stateDir, olderCopy)
+	later := n.start(cleat, n.newPod("later", 1))
+	n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy)
+
+	n.Del(n.Network, earlier.Call)
+	if err := n.answers(n.Namespace, "its host port", later.ID, "127.0.0.1", later.Ports[0]); err != nil {
+		t.Error(err)
+	}
+	n.Sh("rm -r /run/cleat")
+	n.Del(n.Network, later.Call)
+	n.none("in the end, the host has gained", n.gained())
 }

@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -44,7 +45,7 @@ type Attachment struct {
 
 	// recorded says that the record has this call's step.
 	recorded bool
-	// replaced says that a corrupt record had this attachment's name, so that its container may have left leases.
+	// replaced says that an earlier ADD's record was corrupt or lost, so that its container may have left leases.
 	replaced bool
 	// changedReplies is changesReplies for the finished step.
 	changedReplies bool
@@ -121,7 +122,7 @@ func (a *Attachment) add(target Target, role Role, first bool, build func(*Attac
 		e.Report(ledger.Added, a.record, a.summary(*step))
 		a.changedReplies = role != IPAM && changesReplies(*step)
 		e.placePorts(a.record, false)
-		e.Firewall.ClearAddresses((&ledger.Record{Steps: []ledger.Step{*step}}).Addresses())
+		a.clearAddresses((&ledger.Record{Steps: []ledger.Step{*step}}).Addresses())
 	} else if a.recorded {
 		a.preferAddresses()
 		if undoErr := a.remove(a.isOwn); undoErr != nil {
@@ -167,12 +168,8 @@ func (a *Attachment) preferAddresses() {
 // loadRecord loads or begins the attachment's record, and removes what this ADD supersedes.
 func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	tag := target.Tag()
-	if a.record, err = a.loadLatest(tag); isCorrupt(err) {
-		if _, linked, _ := link.RecoverVeth(tag); linked && role != Link {
-			return fmt.Errorf("%w; DEL the attachment and ADD it again", err)
-		}
-		a.Report(ledger.Reaped, &ledger.Record{Key: target.Key}, "added again, and "+err.Error())
-		a.replaced, err = true, a.removeByTag(tag)
+	if a.record, err = a.loadLatest(tag); isCorrupt(err) || err == nil && a.record == nil && role == Link {
+		err = a.supersedeUnrecorded(target.Key, role, err)
 	}
 	if err != nil {
 		return err
@@ -213,6 +210,30 @@ func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 		// All that rests on the old link goes with it.
 		return role.ownsAll(tag) && again && !step.Loopback || step.Plugin == a.plugin && (role == IPAM || !step.Done)
 	})
+}
+
+// supersedeUnrecorded removes what an earlier ADD made, if its record is lost or has the error corruption. Its link would
+// keep an address that this ADD may need, and no record would lead DEL to its rules.
+func (a *Attachment) supersedeUnrecorded(key ledger.Key, role Role, corruption error) error {
+	// To keep its cost flat, a plain ADD looks only for a veth under its usual name.
+	tag, thorough := key.Tag(), corruption != nil || a.count > 0
+	_, linked, _ := link.Recover(link.NewVeth(tag).Name)
+	if !linked && thorough {
+		_, linked, _ = link.RecoverVeth(tag)
+	}
+	if linked && role != Link {
+		return fmt.Errorf("%w; DEL the attachment and ADD it again", corruption)
+	} else if thorough && role == Link && !linked {
+		var err error
+		if linked, err = link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(tag)}, a.Namespace, 0); err != nil {
+			return err
+		}
+	}
+	if a.replaced = linked || corruption != nil; !a.replaced {
+		return nil
+	}
+	a.Report(ledger.Reaped, &ledger.Record{Key: key}, fmt.Sprint("added again, and ", cmp.Or(corruption, errNoRecord)))
+	return a.removeByTag(tag)
 }
 
 // Supersede removes what the last ADD of a Meta plugin made. A plugin that has nothing to make does not call it, so

@@ -125,11 +125,14 @@ type owners struct{ *Engine }
 func (o owners) Presence(record *ledger.Record) firewall.Presence {
 	if !o.Sees(record) {
 		return firewall.Elsewhere
-	} else if o.Death(record, "") != "" && !o.Ledger.ReportOnly() {
-		o.foundDead = append(o.foundDead, record.Tag())
-		return firewall.Gone
 	}
-	return firewall.Here
+	dead := o.Death(record, "") != ""
+	if !dead && !o.CutOff(record) || o.Ledger.ReportOnly() {
+		return firewall.Here
+	} else if dead {
+		o.foundDead = append(o.foundDead, record.Tag())
+	}
+	return firewall.Gone
 }
 
 func (o owners) NeedImport() { o.needImport = true }

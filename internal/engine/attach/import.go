@@ -178,7 +178,7 @@ func (e *Engine) reapImported(dead []*reclaim.Attachment) (failures map[*reclaim
 			}
 		}
 		if a.Tagged != nil {
-			e.Report(ledger.Reaped, about, fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason))
+			e.Report(ledger.Reaped, about, fmt.Sprintf("%v; %s", cmp.Or(a.Err, errNoRecord), a.Reason))
 		}
 		for _, leftover := range a.Leftovers {
 			e.Report(ledger.Reaped, about, fmt.Sprintf("removed the reference plugins' %s (%s in %s): %s",

@@ -43,7 +43,7 @@ func (e *Engine) Inspect(records []*ledger.Record) (reports map[ledger.Tag]Repor
 				missing = append(missing, entry)
 			}
 		}
-		if len(missing) > 0 {
+		if len(missing) > 0 && !e.CutOff(record) {
 			report.Drift = append(report.Drift, fmt.Sprintf("the firewall lacks %d of its entries, such as %s in %s",
 				len(missing), missing[0].Text, missing[0].Backend))
 		}

@@ -181,7 +181,7 @@ func (e *Engine) unrecordedItems(a *reclaim.Attachment, pod ledger.Pod) (items [
 		}
 		item := add(AttachmentItem, name, a.Addresses())
 		if item.ID = name; a.Tagged != nil && a.State != reclaim.Dead {
-			item.Evidence = fmt.Sprintf("%v; %s", cmp.Or(a.Err, errors.New("its record is missing")), a.Reason)
+			item.Evidence = fmt.Sprintf("%v; %s", cmp.Or(a.Err, errNoRecord), a.Reason)
 		}
 		if a.State != reclaim.Dead && a.Tag != "" && e.Ledger.Outdated(a.Tag) {
 			item.Evidence += "; `cleat repair` puts it back"

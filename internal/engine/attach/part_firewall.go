@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 
@@ -52,6 +53,8 @@ func (a *Attachment) standing(holder *ledger.Record) (firewall.Outcome, string) 
 		return firewall.Yields, "it is dead: " + death
 	case holder.Pod.Same(a.record.Pod) && !holder.Follows(a.record):
 		return firewall.Yields, "it is an earlier sandbox of the same pod"
+	case a.CutOff(holder) && !a.Ledger.ReportOnly():
+		return firewall.Yields, "its link is gone"
 	}
 	return firewall.Keeps, ""
 }
@@ -159,6 +162,20 @@ func byHolder(contests []firewall.Conflict) map[ledger.Tag][]ledger.Mapping {
 		ports[contest.Holder] = append(ports[contest.Holder], contest.Mapping)
 	}
 	return ports
+}
+
+// clearAddresses keeps the ports and connections of the addresses' last holder from leading to this container. That
+// holder still has its rules if somebody else has freed its addresses.
+func (a *Attachment) clearAddresses(addresses []netip.Prefix) {
+	if slices.ContainsFunc(addresses, func(address netip.Prefix) bool {
+		holders, _ := a.Ledger.Holders(ledger.Published.Claim(address.Addr()))
+		return len(holders) > 0 && holders[0] != a.Tag()
+	}) {
+		if err := a.Firewall.Rebuild(); err != nil {
+			a.Warn("could not remove the ports of its addresses' last holder: %v", err)
+		}
+	}
+	a.Firewall.ClearAddresses(addresses)
 }
 
 // RepairFirewall puts back every attachment's rules after a flush. It is for a step with no firewall part, since

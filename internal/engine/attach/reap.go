@@ -35,7 +35,7 @@ func (e *Engine) decide(record *ledger.Record, options reapOptions) (reason stri
 	}
 	if reason = e.Death(record, reason); reason != "" {
 		return reason, everything
-	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 && e.Sees(record) {
+	} else if i := slices.IndexFunc(record.Steps, unfinished); i >= 0 && e.Sees(record) && !e.Superseded(record) {
 		return fmt.Sprintf("a call of %s ended before it had finished", record.Steps[i].Plugin), unfinished
 	}
 	return "", nil

@@ -13,6 +13,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
+var errNoRecord = errors.New("its record is missing")
+
 // unrecorded is what an import has found of some attachments, apart from their records. Any number of them are removed
 // in one write to each part of the firewall.
 type unrecorded []*reclaim.Attachment

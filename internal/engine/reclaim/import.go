@@ -32,6 +32,10 @@ type Attachment struct {
 
 	State  State
 	Reason string
+
+	// byCopy and copyReason are the verdict on the copy of a record that is corrupt or missing.
+	byCopy     State
+	copyReason string
 }
 
 // Unrecorded reports whether the attachment has anything that no record names.
@@ -78,6 +82,7 @@ type Snapshot struct {
 	// Partial is why some rules or leases could not be read.
 	Partial error
 
+	host   *Observer
 	scan   *link.AddressScan
 	tagged map[ledger.Tag]*firewall.Tagged
 }
@@ -103,7 +108,7 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 		return nil, err
 	}
 	m := &importer{
-		Observer: o, Scope: scope, byTag: map[string]*Attachment{},
+		Observer: o, Scope: scope, Snapshot: Snapshot{host: o}, byTag: map[string]*Attachment{},
 		byName: map[string][]*Attachment{}, later: map[*Attachment]*Attachment{},
 	}
 	m.findStores()
@@ -126,6 +131,7 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 		m.addLease(lease)
 	}
 	m.addTagged(tagged)
+	m.judgeCopies()
 	m.onHost = o.isHost()
 	m.index()
 	for _, leftover := range leftovers {
@@ -263,6 +269,19 @@ func (m *importer) addTagged(tagged map[ledger.Tag]*firewall.Tagged) {
 	}
 }
 
+// judgeCopies judges the records that have not been put back, because the disk is full or they were lost a moment ago.
+// Nothing on the host may show that such a container lives, and reaping it would delete the copy too.
+func (m *importer) judgeCopies() {
+	for _, a := range m.Attachments {
+		if a.Tagged == nil || a.Tag == "" {
+			continue
+		}
+		if record, _, _ := m.Ledger.Latest(a.Tag); record != nil {
+			a.byCopy, a.copyReason = m.Verdict(record, "")
+		}
+	}
+}
+
 func (m *importer) addLeftover(leftover migrate.Leftover) {
 	var a *Attachment
 	owners := m.byName[leftover.Owner]
@@ -285,11 +304,11 @@ func (m *importer) addLeftover(leftover migrate.Leftover) {
 	a.Leftovers = append(a.Leftovers, leftover)
 }
 
-// Survivors returns the attachments that bear Cleat's tag and are not dead, with what the firewall has of each.
+// Survivors returns the attachments that bear Cleat's tag and are neither dead nor broken, with what the firewall has of each.
 func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.LiveAttachment) {
 	reportOnly := book.ReportOnly() // The dead then keep their ports too.
 	for _, a := range s.Attachments {
-		if a.Tag != "" && (a.State != Dead || a.Record == nil && reportOnly) {
+		if a.Tag != "" && (a.State != Dead && a.State != Broken || a.Record == nil && reportOnly) {
 			running := a.Record != nil && a.State == Alive
 			survivors = append(survivors, firewall.LiveAttachment{
 				Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record,
@@ -302,6 +321,9 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.LiveAtta
 
 // InUse returns the addresses that may need a lease in a request's store, each with its owner if a record of that store names it.
 // On the node's subnet that includes the other networks' addresses, whose leases may be deleted at any time.
+//
+// A lease from a backup may name an earlier holder of its address, whose DEL would free it. So an address that is in use
+// counts as leased only by a record that still has its link.
 func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 	inUse, leased := map[netip.Addr]ipam.Owner{}, map[netip.Addr]bool{}
 	seen := s.scan.InUse(request.Store)
@@ -312,14 +334,18 @@ func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 		} else if anywhere = append(anywhere, a.Addresses()...); a.Record == nil {
 			seen = append(seen, a.Addresses()...)
 		} else if leases := a.Record.Leases(); leases != nil {
+			here := leases.Dir == request.Store.Dir
+			linkless := here && s.lacksLink(a)
 			for _, address := range leases.Addresses {
-				if leased[address.Addr()] = true; leases.Dir == request.Store.Dir {
+				if linkless && len(s.scan.Places(address.Addr())) > 0 {
+					seen = append(seen, address.Addr())
+				} else if leased[address.Addr()] = true; here {
 					inUse[address.Addr()] = ipam.OwnerOf(a.Key)
 				}
 			}
 		}
 		for _, lease := range a.Leases {
-			leased[lease.Addr] = leased[lease.Addr] || a.State == Alive || len(s.scan.Places(lease.Addr)) == 0
+			leased[lease.Addr] = leased[lease.Addr] || len(s.scan.Places(lease.Addr)) == 0
 		}
 	}
 	seen = slices.DeleteFunc(seen, func(addr netip.Addr) bool { return leased[addr] || !addr.IsGlobalUnicast() })
@@ -333,6 +359,14 @@ func (s *Snapshot) InUse(request ipam.Request) map[netip.Addr]ipam.Owner {
 		}
 	}
 	return inUse
+}
+
+// lacksLink reports whether the interface of a recorded attachment is missing while its namespace lives.
+func (s *Snapshot) lacksLink(a *Attachment) bool {
+	if sub := a.Record.Sublink(); sub != nil && sub.Device == nil {
+		return s.scan.SublinkAt(sub.Mark) == "" && s.host.AtPath(a.Record)
+	}
+	return a.State == Broken
 }
 
 // ImportTag finds all that bears one tag. It gives no verdict, since its caller has been told to remove the

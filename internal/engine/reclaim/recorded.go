@@ -72,7 +72,7 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 func (o *Observer) deleted(record *ledger.Record) string {
 	switch leases := record.Leases(); {
 	case record.Veth() == nil, slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return !step.Done }):
-	case leases != nil && ipam.Lost(*leases, ipam.OwnerOf(record.Key)):
+	case leases != nil && ipam.LostAny(*leases, ipam.OwnerOf(record.Key)):
 		return "its lease was freed, as by another plugin's DEL"
 	case record.Saved != 0 && record.Epoch.ID == o.Epoch.ID && !o.Ledger.HasCopy(record.Tag()):
 		return "its record has outlived its DEL, as in a backup or on a read-only disk"
@@ -105,14 +105,25 @@ func linkWithTagLives(tag ledger.Tag) (bool, error) {
 	return link.VethAlive(later)
 }
 
-// Superseded reports whether the link of a later container with the same ID has taken the place of the record's.
+// Superseded reports whether the link of a later container with the same ID has taken the place of the record's. The
+// answer holds only while no ADD of the attachment is in flight.
 func (o *Observer) Superseded(record *ledger.Record) bool {
-	finished := slices.ContainsFunc(record.Steps, func(step ledger.Step) bool { return step.Veth != nil && step.Done })
-	if !finished || !o.Sees(record) || HasLink(record) {
+	if record.Veth() == nil || !o.Sees(record) || HasLink(record) {
 		return false
 	}
 	lives, _ := linkWithTagLives(record.Tag())
 	return lives
+}
+
+// CutOff reports whether a record's veth is gone for good, so that its addresses can lead only to other containers.
+func (o *Observer) CutOff(record *ledger.Record) bool {
+	i := slices.IndexFunc(record.Steps, func(step ledger.Step) bool { return step.Veth != nil })
+	// An ADD records its veth before it makes it, so the link is looked for only once that call is known to have ended.
+	if i < 0 || !o.Sees(record) || !record.Steps[i].Done && o.Ledger.InFlight(record.Tag()) || HasLink(record) {
+		return false
+	}
+	lives, err := linkWithTagLives(record.Tag())
+	return !lives && err == nil
 }
 
 // LeasesOfOthers returns those of a record's leases whose file names another container, although only the record's own

@@ -146,6 +146,13 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 	if a.Tagged != nil {
 		e.LostLink = "it has no readable record and no link"
 	}
+	switch a.byCopy {
+	case Alive:
+		e.Link = "the container in its record's copy lives"
+	case Unknown:
+		e.Doubt = a.copyReason
+	case Broken, Dead:
+	}
 	for _, tagged := range a.Links {
 		if tagged.IFB {
 			m.lookAtIFB(&e, tagged.Name)

@@ -20,6 +20,13 @@ func Lost(part ledger.Leases, owner Owner) bool {
 	})
 }
 
+// LostAny is Lost for at least one of the leases.
+func LostAny(part ledger.Leases, owner Owner) bool {
+	return slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {
+		return Lost(ledger.Leases{Store: part.Store, Addresses: []netip.Prefix{address}}, owner)
+	})
+}
+
 // NamesAnother reports whether any of the leases belongs to another owner.
 func NamesAnother(part ledger.Leases, owner Owner) bool {
 	return slices.ContainsFunc(part.Addresses, func(address netip.Prefix) bool {

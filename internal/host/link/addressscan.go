@@ -265,8 +265,9 @@ func (c *AddressScan) UnknownPort(network ledger.Store, vethsOnly bool) (port st
 
 // SublinkAt returns the path of the namespace that has the sublink with this mark, or "" if none is found.
 func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
+	alias := sublinkAlias(mark)
 	for _, seen := range c.namespaces() {
-		if slices.Contains(seen.aliases, sublinkAlias(mark)) {
+		if slices.Contains(seen.aliases, alias) {
 			return seen.path
 		}
 	}
