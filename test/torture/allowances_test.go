@@ -66,7 +66,7 @@ func (m *model) mayRemainFaulty(s step, row string) bool {
 func (m *model) portInTheWay(s step, c *container) bool {
 	return c.reborn && m.doubts(s, c.network.pools[0]) || m.any(func(other *container) bool {
 		yields := c.samePod(other) && !c.again && !s.adding(other) && !other.imported
-		holds := other.space != nil || other.imported && m.doubts(s, other.network.pools[0])
+		holds := other.space != nil && !other.detached || other.imported && m.doubts(s, other.network.pools[0])
 		return other != c && !yields && holds && slices.ContainsFunc(c.added.Ports, other.claims)
 	})
 }

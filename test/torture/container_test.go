@@ -44,6 +44,8 @@ type damage struct {
 	corruptLease, lostLease   bool
 	// copied says that the run directory has a copy of its record, from which an import can put that back.
 	copied bool
+	// forgotten says that the run directory may have lost its note of the ports that have passed to another sandbox.
+	forgotten bool
 	// imported says that it may have no record that can be put back, and so is known only by what the kernel and the leases tell.
 	imported bool
 	// ruleless says that its rules went while it had no record, so nothing can restore them.
@@ -101,6 +103,14 @@ func (c *container) samePod(other *container) bool {
 }
 
 func (c *container) claims(p port) bool { _, may := c.ports[p]; return may }
+
+func (c *container) mayRegain(ports []port) {
+	for _, p := range ports {
+		if !c.claims(p) {
+			c.ports[p] = false
+		}
+	}
+}
 
 func (c *container) mayHold(p port) bool { return c.claims(p) && c.space != nil }
 

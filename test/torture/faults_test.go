@@ -52,11 +52,7 @@ func (g *generator) alone() {
 		o.How = ""
 		g.running = append(g.running, o)
 	case n < 70:
-		how := pick(g, noLeases, noLedger, noFiles, saved, saved, saved)
-		if g.copied && g.chance(50) {
-			how = restored
-		}
-		g.step, g.copied = step{{Do: files, How: how}}, g.copied || how == saved
+		g.handleFiles()
 	case n < 76 && !g.diskFull:
 		g.step, g.diskFull = step{{Do: disk, How: readOnly}}, true
 	case n < 82 || g.thirdPartyMissing:
@@ -64,6 +60,23 @@ func (g *generator) alone() {
 		g.step = step{{Do: thirdParty, How: map[bool]mode{true: missing, false: back}[g.thirdPartyMissing]}}
 	default:
 		g.step = step{{Do: pick(g, cleatGC, repair)}}
+	}
+}
+
+func (g *generator) handleFiles() {
+	how := pick(g, noLeases, noLedger, noFiles, saved, saved, saved)
+	if g.copied && g.chance(50) {
+		how = restored
+	}
+	g.step, g.copied = step{{Do: files, How: how}}, g.copied || how == saved
+}
+
+// loseFiles makes a step that deletes or restores files, or corrupts the copies of the records.
+func (g *generator) loseFiles() {
+	if g.chance(75) {
+		g.handleFiles()
+	} else {
+		g.step = step{{Do: corrupt, How: hints, Corruption: pick(g, nettest.Corruptions...)}}
 	}
 }
 

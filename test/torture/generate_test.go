@@ -44,6 +44,8 @@ func generate(seed uint64, operations int, lasting bool) history {
 			g.reboot()
 		case g.chance(18):
 			g.alone()
+		case *harsh && g.chance(35):
+			g.loseFiles()
 		default:
 			for width := pick(g, 1, 1, 1, 2, 2, 3, 4, 6, 8); len(g.step) < width; {
 				g.choose()
@@ -75,7 +77,7 @@ func (g *generator) choose() {
 		choose func()
 	}{
 		{max(0, 56-4*len(g.running)), g.addNew},
-		{3, func() { g.add(&g.running) }},
+		{rare(3), func() { g.add(&g.running) }},
 		{2, func() { g.add(&g.emptied) }},
 		{2, func() { g.add(&g.ended) }},
 		{3 * len(g.running), func() { g.del(&g.running) }},
@@ -86,7 +88,7 @@ func (g *generator) choose() {
 		{7, g.check},
 		{4, g.gc},
 		{2, func() { g.once(op{Do: pick(g, cleatGC, repair)}) }},
-		{3, g.corrupt},
+		{rare(3), g.corrupt},
 		{2, func() { g.once(op{Do: flush, How: pick(g, tables, chains)}, switchTo) }},
 		{1, func() { g.once(op{Do: switchTo, How: pick(g, nft, nft, legacy), Drops: g.chance(30)}, flush) }},
 		{10, g.disk},
@@ -106,6 +108,14 @@ func (g *generator) choose() {
 			return
 		}
 	}
+}
+
+// rare returns the weight of an operation that a harsh history has more of.
+func rare(weight int) int {
+	if *harsh {
+		return 3 * weight
+	}
+	return weight
 }
 
 // once adds an operation unless the step has one of its verb, or of these others.
@@ -189,7 +199,7 @@ func (g *generator) del(list *[]op) {
 		return
 	}
 	o := op{Do: del, Name: added.Name, Network: added.Network, How: pick(g, "", "", bare), Kill: g.perhapsKill(added.Network)}
-	o.Stays = list != &g.ended && (o.Kill != nil && g.chance(70) || g.chance(15))
+	o.Stays = list != &g.ended && (o.Kill != nil && g.chance(70) || g.chance(rare(15)))
 	switch g.step = append(g.step, o); {
 	case g.chance(5):
 		g.step = append(g.step, op{Do: del, Name: o.Name, Network: o.Network, Stays: o.Stays})

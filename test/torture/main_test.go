@@ -26,6 +26,7 @@ var (
 	shrinkFor  = flag.Duration("shrink", time.Minute, "how long to spend on shrinking a history that fails")
 	flat       = flag.Bool("flat", false, "fail unless an agent lived long enough for its usage to be judged")
 	failures   = flag.Int64("failures", 1, "how many histories may fail before the run stops")
+	harsh      = flag.Bool("harsh", false, "lose and corrupt files several times as often")
 	replay     = flag.String("replay", "", "a file with a history, to run in place of the known ones")
 )
 

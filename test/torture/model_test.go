@@ -91,6 +91,9 @@ func (m *model) widen(s step) {
 		c.imported = c.imported || c.recordless() && !c.copied
 		c.ruleless = c.ruleless || c.recordless() && !c.copied && m.flushed
 		c.deferred = c.deferred || c.network.foreign() && m.thirdPartyMissing
+		if c.forgotten = c.forgotten || s.corruptsHints(); c.forgotten && c.lostRecord && c.ports != nil {
+			c.mayRegain(c.added.Ports)
+		}
 	}
 }
 
@@ -125,16 +128,13 @@ func (m *model) bringBack(name string, then container) {
 		m.containers[name] = c
 	}
 	same := then.attached && slices.Equal(then.addresses, c.addresses)
+	c.detached = c.detached || c.cleared
 	c.rolledBack = c.rolledBack || then.rolledBack || then.reborn || !c.cleared && !same
 	c.cleared, c.corruptRecord, c.corruptLease = false, c.corruptRecord || then.corruptRecord, c.corruptLease || then.corruptLease
 	if c.ports == nil {
 		c.ports = map[port]bool{}
 	}
-	for p := range then.ports {
-		if !c.claims(p) {
-			c.ports[p] = false
-		}
-	}
+	c.mayRegain(slices.Collect(maps.Keys(then.ports)))
 }
 
 func (m *model) narrow(s step, outcomes []outcome) {
@@ -182,7 +182,8 @@ func (m *model) narrowImport(s step, o op) {
 		if c.attached && !c.byReference() {
 			c.corruptRecord = c.corruptRecord && !looksAtAll
 			c.lostRecord = c.lostRecord && !looksAtAll && (o.Do != add || o.How == byReference)
-			c.lostLease = c.lostLease && (!looksAtAll || o.Do != repair)
+			// A lease names its container's ID, which only a record knows.
+			c.lostLease = c.lostLease && (!looksAtAll || o.Do != repair || c.imported)
 		}
 	}
 }
@@ -205,7 +206,8 @@ func (m *model) narrowGC(o op) {
 func (m *model) narrowAdd(s step, c *container, out outcome) {
 	switch {
 	case out.err == nil:
-		c.attached, c.result, c.damage = true, out.result, damage{imported: c.byReference(), copied: !c.byReference() && !s.corruptsHints()}
+		c.attached, c.result = true, out.result
+		c.damage = damage{imported: c.byReference(), copied: !c.byReference() && !s.corruptsHints(), forgotten: s.corruptsHints()}
 		for p := range c.ports {
 			c.ports[p] = true
 		}

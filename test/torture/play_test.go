@@ -41,7 +41,7 @@ func (p *player) play(h history) *failure {
 	if f != nil {
 		f.step = at
 		if p.machine != nil {
-			events, _ := p.Try(p.BinDir + "/cleat events | tail -n 40")
+			events, _ := p.Try(p.BinDir + "/cleat events | tail -n 100")
 			f.detail += "\n" + events
 		}
 	}

@@ -27,6 +27,7 @@ func (h *Host) LetGo(c *Container) (await func()) {
 // watchEnd returns the ID of a container's namespace, and a function that waits until the kernel has ended that.
 func (h *Host) watchEnd(c *Container) (id kernel.NamespaceID, await func()) {
 	h.t.Helper()
+	name, _ := os.Readlink(c.Namespace.Path())
 	h.Must(func() error {
 		space, err := kernel.OpenNamespace(c.Namespace.Path())
 		if err != nil {
@@ -45,7 +46,8 @@ func (h *Host) watchEnd(c *Container) (id kernel.NamespaceID, await func()) {
 				err = knownErr
 				return !known || !id.Random() && isPinnedID(id)
 			}) {
-				return fmt.Errorf("something holds on to the namespace of %s", c.ID)
+				holders, _ := h.Try(fmt.Sprintf(`ls -l /proc/*/task/*/ns/net /proc/*/fd/* 2>/dev/null | grep -F '%s' || ip netns list-id`, name))
+				return fmt.Errorf("something holds on to the namespace of %s, which has the ID %d:\n%s", c.ID, id, holders)
 			}
 			return err
 		})

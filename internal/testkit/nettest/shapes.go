@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 )
 
 // Shape is what a living container has done with its eth0 since ADD.
@@ -118,7 +119,10 @@ func (s *Shaped) Awake(fn func()) {
 func (s *Shaped) silence() {
 	// A connection that could not finish closing would keep the namespace alive.
 	c := s.Spaces[0]
-	Eventually(c.t, "the end of the connections of "+c.ID, func() bool { return c.Sh("ss -Htn state connected exclude time-wait") == "" })
+	var open string
+	if !poll(30*time.Second, func() bool { open = c.Sh("ss -Htn state connected exclude time-wait"); return open == "" }) {
+		c.t.Fatalf("timed out waiting for the end of the connections of %s:\n%s", c.ID, open)
+	}
 	s.Spaces[0].ip(map[Shape]string{Down: "link set eth0 down", Flushed: "addr flush dev eth0 scope global"}[s.Shape])
 }
 
