@@ -17,7 +17,7 @@ IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 # The tests make namespaces, which takes root.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH:/usr/sbin:/sbin" CGO_ENABLED=0 "GOFLAGS=$(GOFLAGS)" "GOPROXY=$$($(GO) env GOPROXY)")
 
-.PHONY: build image dist manifests demo test test-vm soak fuzz lint e2e e2e-tools bench packages clean
+.PHONY: build image dist manifests demo test test-vm soak fuzz lint e2e e2e-tools conformance-programs bench packages clean
 
 # gRPC's tracing would bring text/template, and with it every unused method: 5 MB of the agent's memory.
 build:
@@ -58,9 +58,11 @@ fuzz:
 
 # grpcnotrace is the programs' tag, so that gRPC and its users are compiled once.
 lint: $(LINT)
-	@unformatted=$$(gofmt -l $$($(GO) list -tags e2e,vm -f '{{.Dir}}' ./...)); test -z "$$unformatted" || { echo "Run gofmt on: $$unformatted"; exit 1; }
+	@unformatted=$$(gofmt -l $$($(GO) list -tags e2e,vm -f '{{.Dir}}' ./...) test/conformance); test -z "$$unformatted" || { echo "Run gofmt on: $$unformatted"; exit 1; }
 	$(GO) vet -tags e2e,vm,grpcnotrace ./...
 	$(LINT) run
+	scripts/conformance.sh $(GO) vet ./...
+	scripts/conformance.sh $(abspath $(LINT)) run
 
 $(LINT):
 	GOBIN=$(abspath $(dir $@)) $(GO) install -ldflags='-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
@@ -68,8 +70,15 @@ $(LINT):
 e2e-tools:
 	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) scripts/e2e.sh --install
 
-e2e: image packages
-	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) scripts/e2e.sh $(ARGS)
+# The tests of test/conformance, the definition that they install, and the program that their pods run.
+conformance-programs:
+	$(GO) build -ldflags='-s -w' -o bin/conformance/ ./test/bed/agnhost
+	scripts/conformance.sh $(GO) test -c -vet=off -ldflags='-s -w' -o $(abspath bin/conformance)/
+	module=$$(scripts/conformance.sh $(GO) list -m -f '{{.Dir}}' sigs.k8s.io/network-policy-api) && \
+		install -m 644 "$$module"/config/crd/experimental/*_clusternetworkpolicies.yaml bin/conformance/crd.yaml
+
+e2e: image packages conformance-programs
+	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) "E2E_CONFORMANCE=$$E2E_CONFORMANCE" scripts/e2e.sh $(ARGS)
 
 bench: build packages
 	$(ROOT) scripts/bench.sh $(ARGS)

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Checks the chart, sets up the test bed and runs the tests on real Kubernetes. Arguments go to `go test`.
 # With the one argument --install, it only installs the programs that they need.
+# E2E_CONFORMANCE is a pattern, as for `go test -run`, that picks some of the tests in test/conformance.
 # With E2E_OPTIONAL=1, what this machine cannot run is reported and skipped.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
