@@ -26,6 +26,7 @@ var parts = []part{
 	{"scale", measureScale},
 	{"multus", measureMultus},
 	{"policy", measurePolicy},
+	{"dns", measureDNS},
 	{"runtimes", measureRuntimes},
 }
 

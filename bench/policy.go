@@ -89,15 +89,7 @@ func startPolicyNodes(t *nettest.Program, installed, apiServer string) (nodes [2
 	}
 	log.Print("policy: starting the nodes and their pods")
 	for i, name := range []string{policed: "policed", plain: "plain"} {
-		node := lan.Join(installed)
-		if err := cluster.register(node, name, netip.MustParsePrefix(fmt.Sprintf("10.0.%d.0/24", 1+i))); err != nil {
-			return nodes, err
-		}
-		nodes[i] = &policyNode{
-			host: &host{Host: node.Host, lastAddress: gateway}, name: name, address: node.V4, server: cluster.server, replica: i,
-			flags: append(cluster.flags(), "--ip-masq", "--ip-blackhole-route", "--multi-network", "--cni-conf-dir=/run/net.d", fmt.Sprint("--network-policy=", i == policed)),
-		}
-		if _, err := nodes[i].start(); err != nil {
+		if nodes[i], err = cluster.joinPolicyNode(lan, installed, name, i, i == policed); err != nil {
 			return nodes, err
 		} else if err := errors.Join(nodes[i].fill(), nodes[i].require(true)); err != nil {
 			return nodes, err

@@ -39,6 +39,12 @@ networkPolicy:
   keepConnections: false
   # Installs the CustomResourceDefinitions of the other kinds of policy, if the cluster lacks them. Helm never deletes them.
   crds: false
+  # For rules with domainNames.
+  dns:
+    # Addresses of DNS servers whose answers count, besides the cluster's DNS Service and NodeLocal DNSCache.
+    resolvers: []
+    # The least time for which an answer allows new connections. Empty is 1m.
+    minTTL: ""
 
 # A ValidatingAdmissionPolicy that confines each agent to its own Node, its own pods and Cleat's keys.
 admissionPolicy:

@@ -19,7 +19,8 @@ const (
 	ListDrops Op = "drops"
 )
 
-// Question is about a connection. Each end is an address, NAMESPACE/POD, or a pod in "default". To can also name a Service.
+// Question is about a connection. Each end is an address, NAMESPACE/POD, or a pod in "default". To can also name a Service,
+// or be a DNS name.
 type Question struct {
 	From     string          `json:"from"`
 	To       string          `json:"to"`
@@ -31,13 +32,20 @@ type Question struct {
 type End struct {
 	Address netip.Addr `json:"address"`
 	Pod     string     `json:"pod,omitempty"`
+	// Name is the DNS name under which the client has the address. Address is zero if the client has yet to ask for it.
+	Name string `json:"name,omitempty"`
 }
 
 func (e End) String() string {
-	if e.Pod == "" {
+	switch {
+	case e.Name != "" && !e.Address.IsValid():
+		return e.Name
+	case e.Name != "" && e.Pod != "":
+		return fmt.Sprintf("%s (%s, %s)", e.Name, e.Pod, e.Address)
+	case e.Name == "" && e.Pod == "":
 		return e.Address.String()
 	}
-	return fmt.Sprintf("%s (%s)", e.Pod, e.Address)
+	return fmt.Sprintf("%s (%s)", e.Name+e.Pod, e.Address)
 }
 
 // Flow is a connection as its first packet has it, after any Service's translation.
@@ -80,6 +88,8 @@ type Explanation struct {
 	Masqueraded netip.Addr `json:"masqueraded,omitzero"`
 	// Doubt says why To may be a Service's address after all. Allowed is then false.
 	Doubt string `json:"doubt,omitempty"`
+	// Note says what the answer for a DNS name rests on, if not on the client's own lookup.
+	Note string `json:"note,omitempty"`
 	// Contact says how current the policies are.
 	Contact *Contact `json:"contact,omitempty"`
 }

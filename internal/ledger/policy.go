@@ -3,8 +3,10 @@ package ledger
 import (
 	"bytes"
 	"encoding/json"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -21,6 +23,9 @@ type PolicyMode struct {
 	Overlay         string `json:"overlay,omitempty"`
 	Audit           bool   `json:"audit,omitempty"`
 	KeepConnections bool   `json:"keepConnections,omitempty"`
+	// DNSResolvers and DNSMinTTL are for rules with domain names. An earlier release's mode has neither.
+	DNSResolvers []netip.Addr  `json:"dnsResolvers,omitempty"`
+	DNSMinTTL    time.Duration `json:"dnsMinTTL,omitempty"`
 }
 
 // Policed reports whether a pod may start only once the agent has put its NetworkPolicy in force. That outlasts a
@@ -59,6 +64,9 @@ func (l *Ledger) SetPolicyMode(mode *PolicyMode) error {
 
 // PolicyJournal returns the file from which NetworkPolicy's tables can be put back.
 func (l *Ledger) PolicyJournal() string { return filepath.Join(l.RunDir, policyJournal) }
+
+// PolicyLookups is the directory with the addresses that pods have been given under DNS names.
+func (l *Ledger) PolicyLookups() string { return filepath.Join(l.RunDir, "policy.lookups") }
 
 // LockPolicy locks NetworkPolicy's tables, together with their journal. No other lock is taken under it.
 func (l *Ledger) LockPolicy() (lock *filelock.Lock, err error) {

@@ -72,6 +72,9 @@ type Cluster struct {
 	// selections caches which policies select a pod, since a namespace may have hundreds.
 	selections map[selectionKey]Selection
 
+	lookups   Lookups
+	resolvers []netip.Addr
+
 	changes Changes
 }
 

@@ -42,13 +42,13 @@ func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bo
 		server.IsPod() && server.Here && ownAddress(flow.From.Address)
 }
 
-// Forbids reports whether this node would not let a connection start. It is called for every conntrack entry, so it builds no
-// explanation.
+// Forbids reports whether this node would not let a connection start, even with the DNS answers that have expired. It is called
+// for every conntrack entry, so it builds no explanation.
 func (c *Cluster) Forbids(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
 	denies := func(d Direction) bool {
 		own, _ := d.ends(flow)
 		h := c.At(own)
-		return h.Here && c.decide(c.Selection(h, d).Enforced(), flow, d).denied
+		return h.Here && c.decide(c.Selection(h, d).Enforced(), flow, d, started).denied
 	}
 	return flow.From.Address != flow.To.Address && (denies(Egress) || denies(Ingress) && !c.fromOwnNode(flow, ownAddress))
 }
@@ -77,11 +77,11 @@ type decision struct {
 	isolating Selection
 }
 
-func (c *Cluster) decide(selection Selection, flow agentapi.Flow, d Direction) (result decision) {
+func (c *Cluster) decide(selection Selection, flow agentapi.Flow, d Direction, at stage) (result decision) {
 	// The kernel has no rules for such a pod, so not even a doubtful Pass denies.
-	canDeny := selection.CanDeny(d)
+	canDeny, names := selection.CanDeny(d), c.namesOf(flow, d, at)
 	for tier, policies := range selection.Tiers() {
-		switch first := c.firstMatch(policies, flow, d); {
+		switch first := c.firstMatch(policies, flow, d, names); {
 		case first.Action == Allow, first.Action == Deny && canDeny:
 			result.denied, result.by = first.Action == Deny, first
 			return result
@@ -95,14 +95,14 @@ func (c *Cluster) decide(selection Selection, flow agentapi.Flow, d Direction) (
 	return result
 }
 
-func (c *Cluster) firstMatch(policies Selection, flow agentapi.Flow, d Direction) matched {
+func (c *Cluster) firstMatch(policies Selection, flow agentapi.Flow, d Direction, names []string) matched {
 	_, other := d.ends(flow)
 	peer, server := c.At(other), c.At(flow.To.Address)
 	for _, policy := range policies {
 		for check := range policy.Checks(d) {
 			match := anyOf(check.Ports, func(port Port) Match { return port.match(flow, server) })
 			if match >= check.Needs {
-				match = min(match, anyOf(check.Peers, func(p Peer) Match { return p.Match(other, peer) }))
+				match = min(match, anyOf(check.Peers, func(p Peer) Match { return max(p.Match(other, peer), p.matchNames(names)) }))
 			}
 			if match >= check.Needs {
 				return matched{policy, check, match}
@@ -158,7 +158,7 @@ func (s Selection) names() (names []string) {
 }
 
 func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) agentapi.Ruling {
-	result := c.decide(selection, flow, d)
+	result := c.decide(selection, flow, d, starting)
 	ruling := agentapi.Ruling{Allowed: !result.denied}
 	for tier, policies := range selection.Tiers() {
 		if tier.Default == Deny {
@@ -188,6 +188,9 @@ func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) 
 	}
 	if result.passedBy.Policy != nil {
 		ruling.Reason += "; passed on by " + result.passedBy.describe(d)
+	}
+	if result.denied {
+		ruling.Reason += c.doubtAboutNames(selection, flow, d)
 	}
 	return ruling
 }

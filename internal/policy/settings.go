@@ -20,7 +20,25 @@ type Settings struct {
 	Bridges bool
 	// With Audit, nothing is dropped. With KeepConnections, a connection that has started is never cut.
 	Audit, KeepConnections bool
+	Snooping               Snooping
 }
+
+// Snooping is what the kernel has for rules with domains.
+type Snooping struct {
+	Queue QueueKind
+	// Deletes says that a rule can delete a set's element.
+	Deletes bool
+}
+
+// QueueKind is the statement that passes a packet to the agent.
+type QueueKind int
+
+// With NoQueue, a domain matches nothing.
+const (
+	NoQueue QueueKind = iota
+	NativeQueue
+	XTablesQueue
+)
 
 // Cuts reports whether a connection ends once a change forbids it.
 func (s Settings) Cuts() bool { return !s.Audit && !s.KeepConnections }

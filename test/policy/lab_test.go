@@ -37,6 +37,8 @@ type lab struct {
 	pods    []*policy.Pod
 	ends    []policytest.End
 	outside policytest.End
+	// lookups is nil unless random policies have domain names.
+	lookups []policytest.Lookup
 }
 
 type node struct {
@@ -45,6 +47,8 @@ type node struct {
 	cluster  *policy.Cluster
 	compiler *nft.Compiler
 	tables   ruleset.Tables
+	snooping policy.Snooping
+	snooper  *snooper
 }
 
 func newLab(t *testing.T, podsPerNode int) *lab {
@@ -97,11 +101,11 @@ func (l *lab) addPod(n *node, nodeName, network string, bridged bool) {
 
 // restart has the next load start from nothing, as a new agent's does.
 func (n *node) restart() {
-	n.compiler = nft.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true})
+	n.compiler = nft.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true, Snooping: n.snooping})
 }
 
 func (n *node) load() {
-	n.Must(func() error { return n.tables.Save(ledger.FromEnvironment(), n.compiler.Compile(n.cluster)) })
+	n.Must(func() error { return n.write(n.compiler.Compile(n.cluster)) })
 }
 
 func (l *lab) load(world policytest.World) {
@@ -130,7 +134,9 @@ func (l *lab) randomWorld(seed uint64) policytest.World {
 	for _, end := range slices.Concat(l.ends, []policytest.End{l.outside, l.nodes[0].end, l.nodes[1].end}) {
 		dice.Addresses = append(dice.Addresses, end.Addresses...)
 	}
+	dice.Domains = l.lookups != nil
 	world := dice.World(l.pods)
+	world.Lookups = l.lookups
 	for _, pod := range world.Pods {
 		pod.Ports = dice.NamedPorts()
 	}

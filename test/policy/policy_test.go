@@ -21,21 +21,28 @@ import (
 func TestModelJudgeAndKernelAgree(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 3)
-	verdicts := map[bool]int{}
+	l.withRandomNames()
+	verdicts, byName := map[bool]int{}, 0
 	for seed := range *seeds {
+		if seed%10 == 0 {
+			l.lookUpAtRandom(seed)
+		}
 		world := l.randomWorld(seed)
 		if seed%10 == 9 {
-			l.nodes[seed/10%2].restart()
+			l.nodes[seed/10%2].restartSnooper()
 		}
 		l.load(world)
 		probes := l.probes(world)
 		l.compare(fmt.Sprintf("seed %d with %s", seed, cni.JSON(world)), probes)
+		world.Lookups = nil
 		for _, probe := range probes {
-			verdicts[probe.Allowed]++
+			if verdicts[probe.Allowed]++; world.Allows(probe.Flow) != probe.Allowed {
+				byName++
+			}
 		}
 	}
-	t.Logf("%d were allowed and %d denied", verdicts[true], verdicts[false])
-	if min(verdicts[true], verdicts[false]) < (verdicts[true]+verdicts[false])/5 {
+	t.Logf("%d were allowed, %d of them by name, and %d denied", verdicts[true], byName, verdicts[false])
+	if min(verdicts[true], verdicts[false]) < (verdicts[true]+verdicts[false])/5 || byName < int(*seeds) {
 		t.Error("the dice are too one-sided to prove much")
 	}
 }

@@ -131,6 +131,12 @@ spec:
             {{- if (.Values.networkPolicy).keepConnections }}
             - --policy-keep-connections
             {{- end }}
+            {{- range ((.Values.networkPolicy).dns).resolvers }}
+            - {{ print "--policy-dns-resolver=" . | quote }}
+            {{- end }}
+            {{- with ((.Values.networkPolicy).dns).minTTL }}
+            - --policy-dns-min-ttl={{ . }}
+            {{- end }}
             {{- else if eq (include "cleat.networkPolicySetting" .) "false" }}
             - --network-policy=false
             {{- end }}

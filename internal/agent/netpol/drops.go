@@ -40,6 +40,9 @@ func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 		drop.From, ruling = e.cluster.End(flow.From.Address), e.cluster.Ruling(flow, policy.Direction(reason))
 	}
 	e.mu.Unlock()
+	if reason != policy.Forged {
+		drop.To.Name = e.domains.nameOf(flow)
+	}
 	if trial && !ruling.Allowed && e.mode.Audit {
 		return // In audit mode the trial also sees what the enforced policies deny, and that has been recorded.
 	} else if trial && ruling.Trial != nil {

@@ -38,6 +38,7 @@ type enforcer struct {
 	nodesChanged atomic.Bool
 	unrecorded   unrecorded
 	revoked      revocations
+	domains      domains
 
 	// mu guards the rest.
 	mu       sync.Mutex
@@ -84,6 +85,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 			return e.feed.Report(ctx, kubernetes.NodeName)
 		}})
 	e.feed.PoliciesChanged = e.status.Wake
+	e.setUpDomains()
 	e.nodes.Redescribed = func() {
 		e.nodesChanged.Store(true)
 		e.rules.Wake()
@@ -153,6 +155,7 @@ func (e *enforcer) run(ctx context.Context) error {
 		return err
 	}
 	running.Go(func() { e.feed.Follow(ctx) })
+	running.Go(func() { e.domains.run(ctx) })
 	running.Go(func() {
 		cluster.Persist(ctx, "the denied packets", func(ctx context.Context) error { return enforce.FollowDenied(ctx, e.recordDrop) })
 	})
@@ -182,7 +185,7 @@ func (e *enforcer) sync() error {
 		e.cluster.SetNodes(nodes)
 		e.nodesListed = true
 	}
-	if !e.feed.Listed() || !e.nodesListed {
+	if !e.feed.Listed() || !e.nodesListed || !e.domains.sought {
 		if !e.on {
 			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. " +
 				"To turn it off, " + turnOff)
@@ -192,21 +195,21 @@ func (e *enforcer) sync() error {
 	e.cluster.SetNetworks(node.Networks)
 	settings := policy.Settings{
 		Subnets: node.Subnets, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
-		Bridges: e.bridges(), Audit: e.mode.Audit, KeepConnections: e.mode.KeepConnections,
+		Bridges: e.bridges(), Audit: e.mode.Audit, KeepConnections: e.mode.KeepConnections, Snooping: e.domains.snooping(),
 	}
 	intact, certain := e.tables.Intact()
 	repair := !intact && certain && e.compiler != nil
 	if e.compiler == nil || !intact || !reflect.DeepEqual(settings, e.settings) {
 		e.compiler, e.settings = nft.NewCompiler(settings), settings
 		defer agent.LimitPeak()()
-	} else if !e.cluster.Changed() {
+	} else if !e.cluster.Changed() && !e.domains.snooper.Behind() {
 		return e.hostErr
 	}
 	started := time.Now()
 	change := e.compiler.Compile(e.cluster)
-	if change.Empty() {
+	if err := e.load(&change); change.Empty() {
 		return e.hostErr
-	} else if err := e.tables.Save(e.ledger, change); err != nil {
+	} else if err != nil {
 		if e.compiler = nil; !change.Replace {
 			slog.Warn("making the policy's tables anew", "error", err)
 			return e.sync()

@@ -109,6 +109,8 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 type destination struct {
 	ends   []agentapi.End
 	fronts []policy.Front
+	// name is set in place of both, for a DNS name.
+	name string
 	// doubt says why it could not be checked whether the addresses in ends are a Service's.
 	doubt string
 }
@@ -122,6 +124,9 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 		clients, pod, err := e.ends(parseSubject(question.From))
 		if err != nil {
 			return fmt.Errorf("%w; give NAMESPACE/POD or an address", err)
+		}
+		if to.name != "" {
+			all = e.explainName(x, clients, to.name, question)
 		}
 		for _, from := range clients {
 			for _, end := range to.ends {
@@ -165,6 +170,10 @@ func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to 
 	}); err != nil || isPod {
 		return to, cmp.Or(err, podErr)
 	}
+	name, certain := domainOf(question.To)
+	if certain {
+		return destination{name: name}, nil
+	}
 	services, err := e.feed.Services(ctx, s.namespace)
 	if s.address.IsValid() {
 		if err != nil {
@@ -185,7 +194,9 @@ func (e *enforcer) resolve(ctx context.Context, question agentapi.Question) (to 
 		return to, fmt.Errorf("%w, and this node could not %w", podErr, err)
 	}
 	i := slices.IndexFunc(services, func(service *policy.Service) bool { return service.Name == s.name })
-	if i < 0 {
+	if i < 0 && name != "" {
+		return destination{name: name}, nil
+	} else if i < 0 {
 		return to, fmt.Errorf("%w, and no Service %.80q in namespace %.80q", podErr, s.name, s.namespace)
 	}
 	return e.resolveService(ctx, services[i], question)

@@ -43,7 +43,10 @@ type feature struct {
 }
 
 // options are the feature's flags. With neither on nor off, the node stays as it is.
-type options struct{ on, off, audit, keepConnections bool }
+type options struct {
+	on, off, audit, keepConnections bool
+	dns                             dnsOptions
+}
 
 // New returns the feature.
 func New() agent.Feature { return new(feature) }
@@ -57,12 +60,15 @@ func (f *feature) Flags(flags *agent.Flags) {
 		})
 	flags.BoolVar(&f.audit, "policy-audit", false, "report what they would drop, and drop nothing")
 	flags.BoolVar(&f.keepConnections, "policy-keep-connections", false, "let a connection run on that a change forbids")
+	f.dns.register(flags)
 	flags.Check(func() error {
 		switch {
 		case f.on && (flags.Options.Standalone || !flags.Options.Kubernetes):
 			return cluster.Errorf("--network-policy", "it needs --kube-subnet-mgr, and cannot go with --standalone")
 		case !f.on && (f.audit || f.keepConnections):
 			return cluster.Errorf("--policy-audit or --policy-keep-connections", "it needs --network-policy")
+		case !f.on && (f.dns.resolvers != nil || f.dns.minTTL != defaultMinTTL):
+			return cluster.Errorf("--policy-dns-resolver or --policy-dns-min-ttl", "it needs --network-policy")
 		}
 		return nil
 	})
@@ -109,7 +115,8 @@ func (o options) wantedMode(shared *agent.Options, last *ledger.PolicyMode) *led
 	case !shared.JoinsKubernetes() || o.off:
 		return nil
 	case o.on:
-		return &ledger.PolicyMode{Overlay: shared.AnnotationPrefix, Audit: o.audit, KeepConnections: o.keepConnections}
+		return &ledger.PolicyMode{Overlay: shared.AnnotationPrefix, Audit: o.audit, KeepConnections: o.keepConnections,
+			DNSResolvers: o.dns.resolvers, DNSMinTTL: o.dns.minTTL}
 	case last != nil && (last.Overlay == "" || last.Overlay == shared.AnnotationPrefix):
 		mode := *last
 		mode.Overlay = shared.AnnotationPrefix

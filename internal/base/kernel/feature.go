@@ -34,6 +34,10 @@ const (
 	IPSet Feature = "ipset"
 	// NFTables has no fallback: NetworkPolicy needs it.
 	NFTables Feature = "nftables"
+	// Queue has no fallback: a policy's domain names need it. It stands for both nftables' statement and iptables' target.
+	Queue Feature = "nfqueue"
+	// SetDelete is a rule that deletes an element of an nftables set, from 5.4.
+	SetDelete Feature = "set-delete"
 	// WireGuard is the kernel's own, from 5.6.
 	WireGuard Feature = "wireguard"
 )

@@ -45,8 +45,10 @@ func explainCommand() *cobra.Command {
 
 FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. TO can
 also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint then gets its own
-answer, as it does for a node port or a host port. It exits with 1 if any answer is denied or unknown.`,
-		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp",
+answer, as it does for a node port or a host port. Any other name with a dot is a DNS name, and each
+address that FROM has under it gets its own answer. It exits with 1 if any answer is denied or unknown.`,
+		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp\n" +
+			"  cleat explain shop/web api.example.com 443",
 	}
 	var question agentapi.Question
 	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
@@ -92,6 +94,9 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 			fmt.Fprintf(out,
 				"  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n",
 				escapeControls(e.Doubt))
+		}
+		if e.Note != "" {
+			fmt.Fprintf(out, "  %s\n", escapeControls(e.Note))
 		}
 		if e.Audit && verdict == "denied" {
 			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")

@@ -27,18 +27,21 @@ type Compiler struct {
 	sourceFilter sourceFilter
 	// networks is the pod network as the sets have it.
 	networks []netip.Prefix
+	domains  Domains
 }
 
 // placement is the elements that lead an address to its pod's policies, and the objects that those need.
 type placement struct {
 	elements []ruleset.Element
 	uses     []*object
+	// snooped says that the pod has a rule with domains.
+	snooped bool
 }
 
 // NewCompiler returns a Compiler for tables with these settings.
 func NewCompiler(settings policy.Settings) *Compiler {
 	return &Compiler{
-		settings: settings, translator: translator{settings.Families, map[fragmentKey]fragment{}},
+		settings: settings, translator: translator{settings.Families, settings.Snooping, map[fragmentKey]fragment{}},
 		objects: newObjects(), holders: newHolders(), placed: map[netip.Addr]placement{},
 	}
 }
@@ -70,6 +73,7 @@ func (c *Compiler) Compile(cluster *policy.Cluster) (change ruleset.Change) {
 	c.holders.fill(cluster, c.objects, moved, &change)
 	c.updateSourceFilter(cluster, &change)
 	c.updatePodNetwork(cluster.Networks(), &change)
+	c.updateDomains(cluster, &change)
 	return change
 }
 
@@ -113,6 +117,9 @@ func (c *Compiler) placementOf(cluster *policy.Cluster, addr netip.Addr) (p plac
 		if selection.HasTrial() && selection.CanDeny(d) {
 			lead(side{direction: d, trial: true}, selection)
 			p.uses = append(p.uses, trialHooks(c.settings, d))
+		}
+		if d == policy.Egress && selection.HasDomains() {
+			c.snoop(addr, &p)
 		}
 	}
 	if len(p.elements) > 0 {

@@ -114,6 +114,8 @@ type history struct {
 
 func newHistory(seed uint64) *history {
 	h := &history{Dice: policytest.NewDice(seed, "red", "blue"), cluster: policy.NewCluster(here)}
+	h.Domains = true
+	h.cluster.SetResolvers(addressesOf(53))
 	h.Addresses = slices.Concat(addressesOf(1), addressesOf(2), addressesOf(3))
 	h.World(nil).Tell(h.cluster)
 	return h
@@ -175,6 +177,8 @@ func (h *history) changeAnything() {
 
 func TestChangesAddUpToTheWhole(t *testing.T) {
 	t.Parallel()
+	settings := settings
+	settings.Snooping.Queue = policy.NativeQueue
 	for seed := range uint64(15) {
 		h, compiler, kept := newHistory(seed), nft.NewCompiler(settings), new(tables)
 		for step := range 40 {

@@ -54,6 +54,7 @@ func jumpTo(chain *object) fragment {
 // translator turns the policies that select a pod into chains.
 type translator struct {
 	families []kernel.Family
+	snooping policy.Snooping
 	// fragments caches the rules of each policy that has selected a pod of this node.
 	fragments map[fragmentKey]fragment
 }
@@ -215,7 +216,7 @@ func (t translator) peers(check policy.Check, d policy.Direction, f *fragment) (
 			}
 		}
 	}
-	return all
+	return append(all, t.domains(check.Peers, f)...)
 }
 
 // ports returns a match for each way to be one of a rule's ports.

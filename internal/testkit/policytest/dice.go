@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/policy"
@@ -23,6 +24,15 @@ type Dice struct {
 	Addresses  []netip.Addr
 	// PodCIDRs has the subnets of nodes, by name. A node with none can have any address.
 	PodCIDRs map[string]kernel.PerFamily[netip.Prefix]
+	// Domains lets rules have domain names.
+	Domains bool
+}
+
+// Names are those that random domain names stand for, or just fail to.
+var Names = []string{"a.test", "www.a.test", "eu.www.a.test", "b.test", "www.b.test", "aa.test", "a.test.example"}
+
+func (d *Dice) domain() string {
+	return Pick(d, "a.test", "*.a.test", "*.A.test.", "WWW.a.test", "*.www.a.test", "b.test.", "*.b.test", "*.test", "*.example")
 }
 
 // NewDice returns dice that a seed determines.
@@ -162,7 +172,11 @@ func (d *Dice) clusterRule(kind policy.Kind, direction policy.Direction) source.
 	if rule.Action == "Accept" && kind != ClusterKind || rule.Action == "Pass" && kind == BaselineKind {
 		rule.Action = "Allow"
 	}
-	onlyPods := direction == policy.Ingress || d.IntN(2) == 0
+	domains := d.Domains && direction == policy.Egress && kind != BaselineKind && strings.HasPrefix(rule.Action, "A") && d.IntN(4) > 0
+	onlyPods := direction == policy.Ingress || d.IntN(2) == 0 && !domains
+	if domains {
+		rule.To = []source.ClusterPeer{{DomainNames: slices.Compact([]string{d.domain(), d.domain()})}}
+	}
 	for range 1 + d.IntN(2) {
 		peer := source.ClusterPeer{PodSet: d.podSet()}
 		if choice := d.IntN(3); !onlyPods && choice == 0 {
@@ -249,6 +263,13 @@ func (d *Dice) World(pods []*policy.Pod) World {
 	}
 	if d.IntN(3) == 0 {
 		w.ClusterPolicies = append(w.ClusterPolicies, d.ClusterPolicy(BaselineKind, "default"))
+	}
+	// Names decide only where a denial follows, which other random policies seldom have.
+	if d.Domains && d.IntN(3) == 0 {
+		names := AllowDomains("names", d.domain())
+		names.Trial, names.Spec.Subject = d.IntN(8) == 0, d.podSet()
+		names.Spec.Tier, names.Spec.Priority = Pick(d, "Admin", "Baseline"), Pick[int64](d, 0, 20)
+		w.ClusterPolicies = append(w.ClusterPolicies, names)
 	}
 	return w
 }

@@ -74,7 +74,7 @@ func (w World) firstAction(tier string, pod *policy.Pod, kind string, other neti
 			continue
 		}
 		for _, rule := range map[string][]source.ClusterRule{"Ingress": p.Spec.Ingress, "Egress": p.Spec.Egress}[kind] {
-			if slices.ContainsFunc(slices.Concat(rule.From, rule.To), func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) }) &&
+			if slices.ContainsFunc(slices.Concat(rule.From, rule.To), func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) || w.wasGiven(peer, flow) }) &&
 				anyOrNone(rule.Protocols, func(protocol source.Protocol) bool { return w.isProtocol(protocol, flow) }) &&
 				anyOrNone(rule.Ports, func(port source.AdminPort) bool { return w.isAdminPort(port, flow) }) {
 				return rule.Action
@@ -103,6 +103,22 @@ func (w World) isClusterPeer(peer source.ClusterPeer, addr netip.Addr) bool {
 		}
 	}
 	return slices.ContainsFunc(peer.Networks, func(cidr string) bool { return netip.MustParsePrefix(cidr).Contains(addr) })
+}
+
+// wasGiven reports whether the client has the server's address under one of a peer's domain names.
+func (w World) wasGiven(peer source.ClusterPeer, flow Flow) bool {
+	for _, lookup := range w.Lookups {
+		for _, written := range peer.DomainNames {
+			want, have := strings.Split(strings.TrimSuffix(strings.ToLower(written), "."), "."), strings.Split(lookup.Name, ".")
+			if extra := len(have) - len(want); want[0] == "*" && extra >= 0 {
+				want, have = want[1:], have[extra+1:]
+			}
+			if slices.Equal(want, have) && slices.Contains(lookup.Pod, flow.From) && slices.Contains(lookup.Given, flow.To) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func (w World) isProtocol(protocol source.Protocol, flow Flow) bool {

@@ -19,6 +19,14 @@ type World struct {
 	Pods            []*policy.Pod
 	Policies        []*NetworkPolicy
 	ClusterPolicies []*ClusterPolicy
+	Lookups         []Lookup `json:"-"`
+}
+
+// Lookup is an answer that a pod has had from a trusted resolver.
+type Lookup struct {
+	Pod   []netip.Addr
+	Name  string
+	Given []netip.Addr
 }
 
 // NetworkPolicy is one as a user writes it.

@@ -72,7 +72,7 @@ func queue(batch *nftables.Conn, change Change) (err error) {
 		batch.FlushSet(setOf(name))
 	}
 	err = errors.Join(err, queueElements(change.RemoveElements, false, batch.SetDeleteElements),
-		queueElements(change.AddElements, true, batch.SetAddElements))
+		queueElements(change.AddElements, true, batch.SetAddElements), queueElements(change.Learned, false, batch.SetAddElements))
 	// One may jump to another.
 	for _, name := range change.RemoveChains {
 		batch.FlushChain(chainOf(name))

@@ -66,6 +66,9 @@ type Change struct {
 	AddElements    []Element `json:"addElements,omitempty"`
 	RemoveChains   []Name    `json:"removeChains,omitempty"`
 	RemoveSets     []Name    `json:"removeSets,omitempty"`
+	// Learned is added with AddElements, and left out of the journal. Its sets have a Timeout, and their elements come and go
+	// with no transaction.
+	Learned []Element `json:"-"`
 	// Narrows says that something may be denied now that was allowed.
 	Narrows bool `json:"-"`
 }
@@ -89,5 +92,6 @@ func (c *Change) Swap(old, now []Element) {
 
 // Empty reports whether there is nothing to write.
 func (c Change) Empty() bool {
-	return len(c.AddSets)+len(c.AddChains)+len(c.EmptySets)+len(c.RemoveElements)+len(c.AddElements)+len(c.RemoveChains)+len(c.RemoveSets) == 0
+	return len(c.AddSets)+len(c.AddChains)+len(c.EmptySets)+len(c.RemoveElements)+len(c.AddElements)+
+		len(c.Learned)+len(c.RemoveChains)+len(c.RemoveSets) == 0
 }

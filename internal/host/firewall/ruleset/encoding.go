@@ -7,6 +7,7 @@ import (
 	"reflect"
 
 	"github.com/google/nftables/expr"
+	"github.com/google/nftables/xt"
 
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 )
@@ -24,7 +25,7 @@ func (k *Key) UnmarshalText(text []byte) error {
 // expressions has an example of each kind that a rule may use.
 var expressions = []expr.Any{
 	&expr.Bitwise{}, &expr.Cmp{}, &expr.Counter{}, &expr.Ct{}, &expr.Dynset{}, &expr.Fib{}, &expr.Limit{},
-	&expr.Log{}, &expr.Lookup{}, &expr.Meta{}, &expr.Payload{}, &expr.Range{}, &expr.Verdict{},
+	&expr.Log{}, &expr.Lookup{}, &expr.Meta{}, &expr.Payload{}, &expr.Queue{}, &expr.Range{}, &expr.Target{}, &expr.Verdict{},
 }
 
 func typeOf(expression expr.Any) reflect.Type { return reflect.TypeOf(expression).Elem() }
@@ -69,6 +70,9 @@ func decodeExpression(encoded tagged[json.RawMessage]) (expr.Any, error) {
 	for _, example := range expressions {
 		if typeOf(example).Name() == encoded.Type {
 			expression := reflect.New(typeOf(example)).Interface().(expr.Any)
+			if target, ok := expression.(*expr.Target); ok {
+				target.Info = new(xt.Unknown)
+			}
 			return expression, json.Unmarshal(encoded.Value, expression)
 		}
 	}

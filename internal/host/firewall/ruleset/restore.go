@@ -119,6 +119,9 @@ func Remove(book *ledger.Ledger) error {
 	if err := os.Remove(book.PolicyJournal()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	if err := os.RemoveAll(book.PolicyLookups()); err != nil {
+		return err
+	}
 	var conn nft.Conn
 	defer conn.Close()
 	present, err := conn.Peek()

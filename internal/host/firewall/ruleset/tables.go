@@ -11,6 +11,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
+	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -44,17 +45,31 @@ func tableOf(bridge bool) *nftables.Table {
 // CanFilterBridges reports whether the kernel supports bridge tables. It tries one, in a transaction that leaves nothing
 // behind.
 func (t *Tables) CanFilterBridges() bool {
+	return t.try(nftables.TableFamilyBridge, func(*nftables.Conn, *nftables.Chain) error { return nil })
+}
+
+// Accepts reports in the same way whether the kernel takes a rule, which may use a set.
+func (t *Tables) Accepts(set Set, rule stmt.Clause) bool {
+	return t.try(nftables.TableFamilyINet, func(batch *nftables.Conn, chain *nftables.Chain) error {
+		declared := declare(set)
+		declared.Table = chain.Table
+		err := batch.AddSet(declared, nil)
+		batch.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: rule})
+		return err
+	})
+}
+
+func (t *Tables) try(family nftables.TableFamily, fill func(*nftables.Conn, *nftables.Chain) error) bool {
 	// A kernel with no nftables answers a batch only once, and the library would wait for more.
 	if _, err := t.conn.Generation(); err != nil {
 		return false
 	}
-	scratch := &nftables.Table{Family: nftables.TableFamilyBridge, Name: "cleat_probe"}
+	scratch := &nftables.Table{Family: family, Name: "cleat_probe"}
 	return t.conn.Commit(func(batch *nftables.Conn) error {
 		batch.AddTable(scratch)
-		batch.AddChain(&nftables.Chain{Table: scratch, Name: "probe", Type: nftables.ChainTypeFilter,
-			Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityFilter})
-		batch.DelTable(scratch)
-		return nil
+		defer batch.DelTable(scratch)
+		return fill(batch, batch.AddChain(&nftables.Chain{Table: scratch, Name: "probe", Type: nftables.ChainTypeFilter,
+			Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityFilter}))
 	}) == nil
 }
 

@@ -251,3 +251,9 @@ var (
 func Refresh(set string, fields ...Field) Clause {
 	return append(loadKey(1, fields...), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE})
 }
+
+// Remove deletes a set's element, if it is there. It needs Linux 5.4.
+func Remove(set string, fields ...Field) Clause {
+	const operation = 2 // NFT_DYNSET_OP_DELETE
+	return append(loadKey(1, fields...), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: operation})
+}
