@@ -47,6 +47,9 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
     verbs: [list, watch]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [multi-networkpolicies]
+    verbs: [list, watch]
   # The agent starts to follow one of these kinds as soon as it is installed.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -54,6 +57,7 @@ rules:
       - clusternetworkpolicies.policy.networking.k8s.io
       - adminnetworkpolicies.policy.networking.k8s.io
       - baselineadminnetworkpolicies.policy.networking.k8s.io
+      - multi-networkpolicies.k8s.cni.cncf.io
     verbs: [list, watch]
   # A policy's status, and an event, say if it cannot be enforced as it is written.
   - apiGroups: [policy.networking.k8s.io]
@@ -334,11 +338,11 @@ spec:
       reason: Forbidden
     - expression: >-
         [variables.newStatus, variables.oldStatus].all(status, status.all(key,
-          key == "conditions" && variables.kind == "Node" || variables.newStatus[?key] == variables.oldStatus[?key])) &&
+          key == "conditions" || variables.newStatus[?key] == variables.oldStatus[?key])) &&
         [variables.newStatus, variables.oldStatus].all(status, status.?conditions.orValue([]).all(condition,
-          condition.type == "NetworkUnavailable" ||
+          condition.type == (variables.kind == "Node" ? "NetworkUnavailable" : "cleat.secondary-addresses") ||
           condition in variables.newStatus.?conditions.orValue([]) && condition in variables.oldStatus.?conditions.orValue([])))
-      message: Cleat's agent may change no status but its node's condition NetworkUnavailable
+      message: Cleat's agent may change no status but its node's condition NetworkUnavailable and its pods' condition cleat.secondary-addresses
       reason: Forbidden
 ---
 # Source: cleat/templates/admission.yaml

@@ -13,6 +13,8 @@ const (
 	// Admit takes the ledger.Tag of a recorded veth, and succeeds once its rules are in the kernel.
 	// With no tag, it only says whether the agent could admit a pod now.
 	Admit Op = "admit"
+	// AdmitInterfaces takes the ledger.Key of a recorded network group, and succeeds once its members' rules are in the kernel.
+	AdmitInterfaces Op = "admit-interfaces"
 	// Explain takes a Question, and is answered with an Explanation for each family that the ends share, and each endpoint.
 	Explain Op = "explain"
 	// ListDrops takes a DropsRequest, and is answered with Drops.
@@ -26,6 +28,8 @@ type Question struct {
 	To       string          `json:"to"`
 	Protocol ledger.Protocol `json:"protocol"`
 	Port     uint16          `json:"port"`
+	// Network is a secondary network, as [NAMESPACE/]NAME.
+	Network string `json:"network,omitempty"`
 }
 
 // End is one end of a connection.
@@ -54,6 +58,8 @@ type Flow struct {
 	To       End             `json:"to"`
 	Protocol ledger.Protocol `json:"protocol"`
 	Port     uint16          `json:"port,omitempty"`
+	// Network is the secondary network that it is on, if any.
+	Network string `json:"network,omitempty"`
 }
 
 // Ruling is the decision of the policies on one side of a connection.

@@ -160,13 +160,15 @@ type Veth struct {
 	SpoofCheck bool `json:"spoofCheck,omitempty"`
 	// Primary says that it is on the cluster's pod network, wherever its addresses lie.
 	Primary bool `json:"primary,omitempty"`
-	Queues  int  `json:"queues,omitempty"`
+	// Separate says that it is on a secondary network's bridge that has no address of the host's, wherever its addresses lie.
+	Separate bool `json:"separate,omitempty"`
+	Queues   int  `json:"queues,omitempty"`
 	Inside
 }
 
 // OnPodNetwork reports whether NetworkPolicy covers it.
 func (v Veth) OnPodNetwork(networks []netip.Prefix) bool {
-	return !v.Down && slices.ContainsFunc(v.Addresses, func(p netip.Prefix) bool {
+	return !v.Down && !v.Separate && slices.ContainsFunc(v.Addresses, func(p netip.Prefix) bool {
 		return v.Primary || kernel.Covers(networks, kernel.SingleIP(p.Addr()))
 	})
 }

@@ -93,11 +93,11 @@ func (l *Ledger) Files() (paths []string) {
 	for dir, patterns := range map[string][]string{
 		l.StateDir: {
 			recordsDir, claimsDir, claimDraft, "localnet", overlaysDir, sharedDir,
-			readyDir, reportOnlyFile, policedFile, lockFile, "events.log", "events.log.1",
+			readyDir, reportOnlyFile, policedFile, noSecondaryPolicyFile, lockFile, "events.log", "events.log.1",
 		},
 		l.RunDir: {
 			"epoch", lockFile, recordsDir, "*" + cacheSuffix, nodeFile + "*" + nodeSuffix + "*",
-			"overlay-*.sock", agentLockFile, "agent.sock", policyJournal + "*", policyLocked,
+			"overlay-*.sock", agentLockFile, "agent.sock", policyJournal + "*", policyLocked, podTablePrefix + "*",
 		},
 	} {
 		names, _ := list(dir)

@@ -19,6 +19,10 @@ type Pod struct {
 	Addresses, NodeAddresses []netip.Addr
 	Ports                    []NamedPort
 	HostPorts                []HostPort
+	// Secondary has the addresses that its node has published for it, by secondary network.
+	Secondary map[string][]netip.Addr
+	// Finished says that it has succeeded or failed.
+	Finished bool
 	// HostNetwork makes it count as its node.
 	HostNetwork bool
 	// Static says that its sandbox has another UID.
@@ -75,6 +79,9 @@ type Cluster struct {
 	lookups   Lookups
 	resolvers []netip.Addr
 
+	secondary *secondary
+	view      view
+
 	changes Changes
 }
 
@@ -83,6 +90,8 @@ type Changes struct {
 	// Addresses has those whose holder may have changed.
 	Addresses          map[netip.Addr]bool
 	Policies, Networks bool
+	// Interfaces says that the rules of this node's interfaces on secondary networks may have changed.
+	Interfaces bool
 }
 
 // NewCluster returns an empty cluster, as the named node sees it.
@@ -92,6 +101,7 @@ func NewCluster(node string) *Cluster {
 		listedBy: map[netip.Addr][]*Pod{}, policies: map[ID]*Policy{}, policiesIn: map[string][]*Policy{},
 		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{},
 		selections: map[selectionKey]Selection{}, changes: Changes{Addresses: map[netip.Addr]bool{}},
+		secondary: &secondary{published: map[podName]*Pod{}},
 	}
 }
 
@@ -103,7 +113,7 @@ func (c *Cluster) touch(addresses []netip.Addr) {
 
 // Changed reports whether there is anything to compile.
 func (c *Cluster) Changed() bool {
-	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks
+	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks || c.changes.Interfaces
 }
 
 // TakeChanges returns what has changed since it was last called.
@@ -138,6 +148,7 @@ func (c *Cluster) SetNamespace(name string, labels Labels) {
 		delete(c.namespaces, name)
 	}
 	clear(c.selections)
+	c.touchSecondary()
 	for key, pod := range c.pods {
 		if key.namespace == name {
 			c.touch(pod.Addresses)
@@ -167,6 +178,7 @@ func (c *Cluster) SetPod(pod *Pod) {
 	}
 	c.RemovePod(pod.Pod)
 	c.pods[nameOf(pod.Pod)] = pod
+	c.addSecondary(pod)
 	for _, addr := range pod.Addresses {
 		if !pod.HostNetwork {
 			c.listedBy[addr], c.changes.Addresses[addr] = append(c.listedBy[addr], pod), true
@@ -195,6 +207,7 @@ func (c *Cluster) RemovePod(name ledger.Pod) {
 		return
 	}
 	delete(c.pods, nameOf(name))
+	c.removeSecondary(old)
 	c.touch(old.Addresses)
 	for _, addr := range old.Addresses {
 		if c.listedBy[addr] = slices.DeleteFunc(c.listedBy[addr], func(p *Pod) bool { return p == old }); len(c.listedBy[addr]) == 0 {

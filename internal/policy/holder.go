@@ -118,6 +118,9 @@ func (h Holder) PortsNamed(wanted Port, needs Match) (numbers []uint16) {
 
 // At returns the holder of an address. An attachment on this node takes precedence over the pods' statuses.
 func (c *Cluster) At(addr netip.Addr) (h Holder) {
+	if c.view.network != "" {
+		return c.holderOn(addr, c.view.network)
+	}
 	switch l := c.attached[addr]; {
 	case l == nil:
 		h = c.byStatus(addr)
@@ -147,10 +150,12 @@ func (c *Cluster) byStatus(addr netip.Addr) (h Holder) {
 			h.Here = h.Here || pod.Node == c.node
 		}
 	}
-	slices.SortFunc(h.candidates, func(a, b candidate) int {
-		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
-	})
+	slices.SortFunc(h.candidates, compareCandidates)
 	return h
+}
+
+func compareCandidates(a, b candidate) int {
+	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
 // plausibility is how far a pod's status is believed. If several pods list an address, only the most plausible ones count.

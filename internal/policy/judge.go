@@ -37,6 +37,9 @@ func overrule(old agentapi.Ruling, allowed bool, reason string) agentapi.Ruling 
 }
 
 func (c *Cluster) fromOwnNode(flow agentapi.Flow, ownAddress func(netip.Addr) bool) bool {
+	if c.view.network != "" {
+		return c.fromGateway(flow)
+	}
 	server := c.At(flow.To.Address)
 	return server.all(func(pod candidate) bool { return slices.Contains(pod.NodeAddresses, flow.From.Address) }) ||
 		server.IsPod() && server.Here && ownAddress(flow.From.Address)
@@ -99,6 +102,9 @@ func (c *Cluster) firstMatch(policies Selection, flow agentapi.Flow, d Direction
 	_, other := d.ends(flow)
 	peer, server := c.At(other), c.At(flow.To.Address)
 	for _, policy := range policies {
+		if c.view.network != "" {
+			peer, server = c.peerAt(other, policy.Policy), c.peerAt(flow.To.Address, policy.Policy)
+		}
 		for check := range policy.Checks(d) {
 			match := anyOf(check.Ports, func(port Port) Match { return port.match(flow, server) })
 			if match >= check.Needs {
@@ -135,10 +141,8 @@ func (p Port) match(flow agentapi.Flow, server Holder) Match {
 func (c *Cluster) Ruling(flow agentapi.Flow, d Direction) agentapi.Ruling {
 	own, _ := d.ends(flow)
 	h := c.At(own)
-	if !h.IsPod() && within(c.networks, own) {
-		return agentapi.Ruling{Allowed: true, Reason: "no pod has this address, so no policy selects it"}
-	} else if !h.IsPod() {
-		return agentapi.Ruling{Allowed: true, Reason: "it is not on the pod network, so no policy selects it"}
+	if !h.IsPod() {
+		return agentapi.Ruling{Allowed: true, Reason: c.noPod(own)}
 	}
 	selection := c.Selection(h, d)
 	ruling := c.explain(selection.Enforced(), flow, d)

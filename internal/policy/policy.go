@@ -79,6 +79,8 @@ type Policy struct {
 	// Order is its place in the tier. The lowest comes first, and names decide between equals.
 	Order   float64
 	Subject Pods
+	// Networks names the secondary networks that it is for. With none, it is for the pod network.
+	Networks []string
 	// Rules has a key for each direction that the policy applies to, even if it has no rule there.
 	Rules map[Direction][]Rule
 	// Trial says that it changes no verdict, and that what it would deny is reported.

@@ -25,7 +25,7 @@ func (c *Cluster) Reused(d Direction) (r Reuse) {
 		}
 		actual, found := c.At(addr), false
 		for _, policy := range c.policies {
-			if !policy.Trial && policy.favours(d, listed, actual) {
+			if !policy.Trial && policy.covers("") && policy.favours(d, listed, actual) {
 				misled[policy], found = true, true
 			}
 		}

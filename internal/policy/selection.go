@@ -54,6 +54,7 @@ func (c *Cluster) SetPolicies(kind Kind, namespace string, all []*Policy) {
 
 func (c *Cluster) touchPolicies() {
 	c.changes.Policies = true
+	c.touchSecondary()
 	clear(c.selections)
 }
 
@@ -145,6 +146,7 @@ func (s Selection) CanDeny(d Direction) bool {
 type selectionKey struct {
 	pod       *Pod
 	direction Direction
+	network   string
 }
 
 // keptSelections limits the cache of selections. It is well above what a node's pods need, so the cache fills up only with
@@ -153,13 +155,13 @@ const keptSelections = 4096
 
 // selectionOf returns the policies that select one pod.
 func (c *Cluster) selectionOf(pod candidate, d Direction) Selection {
-	selection, known := c.selections[selectionKey{pod.Pod, d}]
+	selection, known := c.selections[selectionKey{pod.Pod, d, c.view.network}]
 	if known {
 		return selection
 	}
 	for _, namespace := range []string{"", pod.Namespace} {
 		for _, policy := range c.policiesIn[namespace] {
-			if match := policy.Subject.match(pod); match != No && policy.appliesTo(d) {
+			if match := policy.Subject.match(pod); match != No && policy.appliesTo(d) && policy.covers(c.view.network) {
 				selection = append(selection, Selected{policy, match == Maybe})
 			}
 		}
@@ -168,7 +170,7 @@ func (c *Cluster) selectionOf(pod candidate, d Direction) Selection {
 	if len(c.selections) >= keptSelections {
 		clear(c.selections)
 	}
-	c.selections[selectionKey{pod.Pod, d}] = selection
+	c.selections[selectionKey{pod.Pod, d, c.view.network}] = selection
 	return selection
 }
 

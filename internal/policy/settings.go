@@ -18,6 +18,8 @@ type Settings struct {
 	TunnelPorts []uint16
 	// Bridges says that the kernel can filter on a bridge's ports.
 	Bridges bool
+	// Secondary says that the cluster can have policies for secondary networks.
+	Secondary bool
 	// With Audit, nothing is dropped. With KeepConnections, a connection that has started is never cut.
 	Audit, KeepConnections bool
 	Snooping               Snooping

@@ -49,6 +49,8 @@ type node struct {
 	tables   ruleset.Tables
 	snooping policy.Snooping
 	snooper  *snooper
+	// secondary says that its pods have secondary networks.
+	secondary bool
 }
 
 func newLab(t *testing.T, podsPerNode int) *lab {
@@ -101,7 +103,8 @@ func (l *lab) addPod(n *node, nodeName, network string, bridged bool) {
 
 // restart has the next load start from nothing, as a new agent's does.
 func (n *node) restart() {
-	n.compiler = nft.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true, Snooping: n.snooping})
+	n.compiler = nft.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true,
+		Secondary: n.secondary, Snooping: n.snooping})
 }
 
 func (n *node) load() {

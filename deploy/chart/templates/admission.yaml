@@ -86,11 +86,11 @@ spec:
       reason: Forbidden
     - expression: >-
         [variables.newStatus, variables.oldStatus].all(status, status.all(key,
-          key == "conditions" && variables.kind == "Node" || variables.newStatus[?key] == variables.oldStatus[?key])) &&
+          key == "conditions" || variables.newStatus[?key] == variables.oldStatus[?key])) &&
         [variables.newStatus, variables.oldStatus].all(status, status.?conditions.orValue([]).all(condition,
-          condition.type == "NetworkUnavailable" ||
+          condition.type == (variables.kind == "Node" ? "NetworkUnavailable" : "cleat.secondary-addresses") ||
           condition in variables.newStatus.?conditions.orValue([]) && condition in variables.oldStatus.?conditions.orValue([])))
-      message: Cleat's agent may change no status but its node's condition NetworkUnavailable
+      message: Cleat's agent may change no status but its node's condition NetworkUnavailable and its pods' condition cleat.secondary-addresses
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

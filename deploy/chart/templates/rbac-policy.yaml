@@ -41,6 +41,9 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
     verbs: [list, watch]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [multi-networkpolicies]
+    verbs: [list, watch]
   # The agent starts to follow one of these kinds as soon as it is installed.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -48,6 +51,7 @@ rules:
       - clusternetworkpolicies.policy.networking.k8s.io
       - adminnetworkpolicies.policy.networking.k8s.io
       - baselineadminnetworkpolicies.policy.networking.k8s.io
+      - multi-networkpolicies.k8s.cni.cncf.io
     verbs: [list, watch]
   # A policy's status, and an event, say if it cannot be enforced as it is written.
   - apiGroups: [policy.networking.k8s.io]

@@ -21,8 +21,14 @@ type dropLog struct {
 
 const maxDrops = 1000
 
-// recordDrop looks up the pods' names at once, since their addresses may soon belong to other pods.
+// recordDrop records a packet that the host's tables have denied.
 func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
+	e.recordDropThrough(e.vethOf(packet), packet)
+}
+
+// recordDropThrough looks up the pods' names at once, since their addresses may soon belong to other pods.
+// The interface is nil for the pod network.
+func (e *enforcer) recordDropThrough(through *policy.Interface, packet enforce.DeniedPacket) {
 	flow := packet.Flow
 	reason, trial := strings.CutPrefix(packet.Reason, nft.TrialPrefix)
 	drop := agentapi.Drop{Time: time.Now().UTC(), Flow: flow, Reason: reason, Audit: e.mode.Audit, Trial: trial}
@@ -32,15 +38,21 @@ func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
 		sender = packet.Link()
 	}
 	e.mu.Lock()
-	drop.To = e.cluster.End(flow.To.Address)
-	if reason == policy.Forged {
+	cluster := e.cluster
+	if through != nil {
+		cluster, drop.Network = cluster.Through(*through, flow, directionOf(packet)), through.Network
+	}
+	drop.To = cluster.End(flow.To.Address)
+	if reason == policy.Forged && through != nil {
+		drop.From.Pod = through.Pod.String()
+	} else if reason == policy.Forged {
 		// The pod that holds a forged source address did not send the packet, so the sender is found by its link.
 		drop.From.Pod = e.cluster.Sender(sender)
 	} else {
-		drop.From, ruling = e.cluster.End(flow.From.Address), e.cluster.Ruling(flow, policy.Direction(reason))
+		drop.From, ruling = cluster.End(flow.From.Address), cluster.Ruling(flow, policy.Direction(reason))
 	}
 	e.mu.Unlock()
-	if reason != policy.Forged {
+	if reason != policy.Forged && through == nil {
 		drop.To.Name = e.domains.nameOf(flow)
 	}
 	if trial && !ruling.Allowed && e.mode.Audit {

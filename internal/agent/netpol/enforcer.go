@@ -39,6 +39,7 @@ type enforcer struct {
 	unrecorded   unrecorded
 	revoked      revocations
 	domains      domains
+	secondary    secondary
 
 	// mu guards the rest.
 	mu       sync.Mutex
@@ -73,7 +74,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	e.feed = feed.New(kubernetes.Client, func(change func(*policy.Cluster)) {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		if change(e.cluster); e.cluster.Changed() || e.compiler == nil {
+		if change(e.cluster); e.cluster.Changed() || e.compiler == nil || e.secondaryChanged() {
 			e.rules.Wake()
 		}
 	})
@@ -103,7 +104,8 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	}))
 	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
 	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
-	a.OnScrape(collectDenied, deniedCounter, trialCounter)
+	e.setUpSecondary()
+	a.OnScrape(e.collectDenied, deniedCounter, trialCounter)
 	a.AddTask(agent.Task{Run: e.run})
 	return e
 }
@@ -116,10 +118,10 @@ var (
 )
 
 // collectDenied reads the tables' counters. It sends nothing while there are no tables.
-func collectDenied(out chan<- prometheus.Metric) {
+func (e *enforcer) collectDenied(out chan<- prometheus.Metric) {
 	collect := func(counter *prometheus.Desc, prefix, reason string) {
 		if packets, err := enforce.Denied(prefix + reason); err == nil {
-			out <- prometheus.MustNewConstMetric(counter, prometheus.CounterValue, float64(packets), reason)
+			out <- prometheus.MustNewConstMetric(counter, prometheus.CounterValue, float64(packets+e.deniedInPods(prefix+reason)), reason)
 		}
 	}
 	collect(deniedCounter, "", policy.Forged)
@@ -135,6 +137,7 @@ func (e *enforcer) node() *ledger.Node { return e.agent.Snapshot().Wanted }
 func (e *enforcer) run(ctx context.Context) error {
 	var running sync.WaitGroup
 	defer running.Wait()
+	defer e.stopSecondary()
 	defer func() {
 		e.mu.Lock()
 		defer e.mu.Unlock()
@@ -161,7 +164,7 @@ func (e *enforcer) run(ctx context.Context) error {
 	})
 	// A full load keeps the revoked flows that it finds in the tables. After a flush only the journal has them, so restore that first.
 	_ = e.restoreLastPolicy()
-	agent.RunJobs(ctx, e.rules, e.pods, e.conntrack, e.status)
+	agent.RunJobs(ctx, e.rules, e.pods, e.conntrack, e.status, e.secondary.tablesJob, e.secondary.addressesJob)
 	return nil
 }
 
@@ -192,10 +195,12 @@ func (e *enforcer) sync() error {
 		}
 		return agent.Blocked("the cluster's nodes, pods, namespaces and policies")
 	}
+	e.noteSecondary()
 	e.cluster.SetNetworks(node.Networks)
 	settings := policy.Settings{
 		Subnets: node.Subnets, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
 		Bridges: e.bridges(), Audit: e.mode.Audit, KeepConnections: e.mode.KeepConnections, Snooping: e.domains.snooping(),
+		Secondary: e.secondary.served.Load(),
 	}
 	intact, certain := e.tables.Intact()
 	repair := !intact && certain && e.compiler != nil

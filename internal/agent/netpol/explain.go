@@ -116,6 +116,9 @@ type destination struct {
 }
 
 func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all []agentapi.Explanation, _ error) {
+	if all, err := e.explainSecondary(question); len(all) > 0 || err != nil {
+		return all, err
+	}
 	to, err := e.resolve(ctx, question)
 	if err != nil {
 		return nil, err

@@ -94,7 +94,7 @@ func (f *feature) Setup(a *agent.Agent) error {
 	}
 	mode := f.wantedMode(a.Options, a.Ledger.PolicyMode())
 	if mode == nil {
-		for _, op := range []agentapi.Op{agentapi.Admit, agentapi.Explain, agentapi.ListDrops} {
+		for _, op := range []agentapi.Op{agentapi.Admit, agentapi.AdmitInterfaces, agentapi.Explain, agentapi.ListDrops} {
 			a.Handle(op, func(context.Context, agentapi.Request) (any, error) { return nil, f.notEnforcing() })
 		}
 		return nil

@@ -54,7 +54,7 @@ func (e *enforcer) syncPods(context.Context) error {
 	}
 	gateways, gatewaysErr := link.FormerGateways(node.Networks, nil)
 	host, err := kernel.OwnIdentity()
-	if err := errors.Join(gatewaysErr, err); err != nil {
+	if err := errors.Join(gatewaysErr, err, e.readFirstInterfaces()); err != nil {
 		return err
 	}
 	// A record is written before its link is made, so the links are listed first.

@@ -50,7 +50,7 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 			continue
 		}
 		member := ledger.Member{Key: ledger.Key{Network: list.Name, ContainerID: containerID,
-			IfName: cmp.Or(entry.IfnameRequest, fmt.Sprint("net", i))}, List: cni.JSON(list)}
+			IfName: cmp.Or(entry.IfnameRequest, fmt.Sprint("net", i))}, Name: entry.Name, List: cni.JSON(list)}
 		if i == 0 {
 			member.IfName = cmp.Or(entry.IfnameRequest, ifName)
 		}
@@ -76,13 +76,21 @@ func (c Cache) Members(containerID, ifName string) (members []ledger.Member) {
 
 // Attachments returns the attachments of every container that has a file.
 func (c Cache) Attachments() (keys []ledger.Key) {
-	entries, _ := os.ReadDir(string(c))
-	for _, entry := range entries {
-		for _, member := range c.Members(entry.Name(), PodInterface) {
+	for _, id := range c.Containers() {
+		for _, member := range c.Members(id, PodInterface) {
 			keys = append(keys, member.Key)
 		}
 	}
 	return keys
+}
+
+// Containers returns the IDs of those that may have a file.
+func (c Cache) Containers() (ids []string) {
+	entries, _ := os.ReadDir(string(c))
+	for _, entry := range entries {
+		ids = append(ids, entry.Name())
+	}
+	return ids
 }
 
 // Has reports whether Multus has a file for a container, even a corrupt one.

@@ -38,6 +38,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	}
 	if parts.Veth != nil {
 		parts.Veth.Primary = a.Primary
+		parts.Veth.Separate = a.onSeparateBridge(parts.Veth)
 	}
 	if err := a.note(parts); err != nil {
 		return err
@@ -45,7 +46,7 @@ func (a *Attachment) Make(parts ledger.Parts) error {
 	m := &making{Attachment: a, createdVeth: func() (netlink.Link, error) { return nil, nil }}
 	admitted := a.admit(parts)
 	err := m.prepare(parts)
-	if err := cmp.Or(admitted(), err); err != nil {
+	if err := cmp.Or(admitted(), err, a.admitMemberVeth(parts)); err != nil {
 		_, _ = m.createdVeth() // The rollback must find it, to remove it.
 		return err
 	}

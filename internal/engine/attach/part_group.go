@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -65,7 +66,10 @@ func (l *locked) removeGroup(group ledger.Group) (err error) {
 	for _, member := range slices.Backward(group.Members) {
 		err = errors.Join(err, l.removeMember(member))
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return ruleset.RemoveFromPod(l.Ledger, l.record.ContainerID)
 }
 
 // removeOrphanedMembers removes the members of a parent whose record is lost, or was deleted while they were being

@@ -62,7 +62,7 @@ func (e *Engine) planPolicy() ([]Action, error) {
 
 // EndPolicy removes NetworkPolicy's rules and settings, and lets pods start without it.
 func (e *Engine) EndPolicy() error {
-	return errors.Join(ruleset.Remove(e.Ledger), link.ResumeLinkLocalLearning(e.Ledger))
+	return errors.Join(ruleset.RemoveFromPods(e.Ledger), ruleset.Remove(e.Ledger), link.ResumeLinkLocalLearning(e.Ledger))
 }
 
 // CheckPolicy reports a veth whose NetworkPolicy is not in force and cannot be put back.

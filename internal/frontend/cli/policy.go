@@ -34,7 +34,11 @@ func verdictWord(allowed bool) string {
 }
 
 func describeFlow(flow agentapi.Flow) string {
-	return fmt.Sprintf("%s -> %s %s", flow.From, flow.To, strings.TrimPrefix(fmt.Sprintf("%d/%s", flow.Port, flow.Protocol), "0/"))
+	text := fmt.Sprintf("%s -> %s %s", flow.From, flow.To, strings.TrimPrefix(fmt.Sprintf("%d/%s", flow.Port, flow.Protocol), "0/"))
+	if flow.Network != "" {
+		text += " on " + flow.Network
+	}
+	return text
 }
 
 func explainCommand() *cobra.Command {
@@ -51,6 +55,7 @@ address that FROM has under it gets its own answer. It exits with 1 if any answe
 			"  cleat explain shop/web api.example.com 443",
 	}
 	var question agentapi.Question
+	cmd.Flags().StringVar(&question.Network, "network", "", "ask about the secondary network `[NAMESPACE/]NAME`, and its MultiNetworkPolicies")
 	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
 		if err = cobra.ExactArgs(3)(cmd, args); err == nil {
 			question.From, question.To = args[0], args[1]

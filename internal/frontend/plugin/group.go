@@ -150,8 +150,14 @@ func (g *group) add(own *conflist.List) (out []byte, err error) {
 	if err := parent.Add(g.target(), attach.Link, func(a *attach.Attachment) error { return a.RecordGroup(recorded) }); err != nil {
 		return nil, err
 	}
+	admit := sync.OnceValue(func() error { return g.engine.AdmitMembers(g.key) })
 	for i := 0; i < len(members) && err == nil; i++ {
-		err = g.attach(members, i)
+		if recorded.Secondary(i) {
+			err = admit()
+		}
+		if err == nil {
+			err = g.attach(members, i)
+		}
 	}
 	var results []cni.Result
 	if err == nil {
@@ -228,6 +234,9 @@ func (g *group) finish(members []ledger.Member) ([]cni.Result, error) {
 		published <- err
 	}()
 	err = g.engine.UpdateGroup(g.key, func(group *ledger.Group) { group.Members = members })
+	if err == nil {
+		err = g.engine.AdmitMembers(g.key)
+	}
 	return results, cmp.Or(<-published, err)
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -43,7 +44,7 @@ func (m *multus) delCached(g *group, containerID, ifName, netns string) (err err
 	if err != nil {
 		return err
 	}
-	return m.cache().Forget(containerID, members)
+	return errors.Join(ruleset.RemoveFromPod(g.engine.Ledger, containerID), m.cache().Forget(containerID, members))
 }
 
 // isOtherContainer reports whether a namespace has interfaces of the members' names, none of which has the MAC address

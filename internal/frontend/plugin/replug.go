@@ -80,7 +80,10 @@ func (g *group) extend(members, more []ledger.Member) ([]ledger.Member, error) {
 			return members, err
 		}
 		var exits []multinet.DefaultRoute
-		err := g.attach(grown, len(members))
+		err := g.engine.AdmitMembers(g.key)
+		if err == nil {
+			err = g.attach(grown, len(members))
+		}
 		if err == nil {
 			exits, err = g.route(grown, nil)
 		}

@@ -27,6 +27,8 @@ type Entry struct {
 	Client, Dialled netip.AddrPort
 	// Server is the destination after translation, which is where replies come from.
 	Server netip.AddrPort
+	Mark   uint32
+	Zone   uint16
 }
 
 func entryOf(found kernel.Attributes) (e Entry) {
@@ -45,6 +47,9 @@ func entryOf(found kernel.Attributes) (e Entry) {
 	e.Server = end(nl.CTA_TUPLE_REPLY, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
 	if number := found.At(nl.CTA_TUPLE_REPLY, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) == 1 {
 		e.Protocol = ledger.ProtocolOf(number[0])
+	}
+	if e.Mark = found.At(nl.CTA_MARK).Number(); len(found.At(nl.CTA_ZONE)) == 2 {
+		e.Zone = binary.BigEndian.Uint16(found.At(nl.CTA_ZONE))
 	}
 	return e
 }
@@ -152,6 +157,19 @@ func (s Selection) Delete() error {
 	})
 	if err != nil {
 		return fmt.Errorf("delete a conntrack entry: %w", err)
+	}
+	return nil
+}
+
+// SetMark sets the mark of the entries that still exist.
+func (s Selection) SetMark(mark uint32) error {
+	_, err := s.each(func(one selected) *nl.NetlinkRequest {
+		request := one.request(nl.IPCTNL_MSG_CT_NEW, nl.CTA_TUPLE_ORIG)
+		request.AddData(nl.NewRtAttr(nl.CTA_MARK, nl.BEUint32Attr(mark)))
+		return request
+	})
+	if err != nil {
+		return fmt.Errorf("mark a conntrack entry: %w", err)
 	}
 	return nil
 }

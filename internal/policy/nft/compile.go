@@ -25,6 +25,7 @@ type Compiler struct {
 	// placed has the addresses of this node's pods.
 	placed       map[netip.Addr]placement
 	sourceFilter sourceFilter
+	veths        interfaceRules
 	// networks is the pod network as the sets have it.
 	networks []netip.Prefix
 	domains  Domains
@@ -69,7 +70,12 @@ func (c *Compiler) Compile(cluster *policy.Cluster) (change ruleset.Change) {
 		c.translator.forgetOld(cluster)
 		maps.Copy(toPlace, c.holders.here)
 	}
+	releaseVeths := func() {}
+	if changes.Interfaces || change.Replace {
+		releaseVeths = c.updateVeths(cluster, &change)
+	}
 	c.place(cluster, toPlace, &change)
+	releaseVeths()
 	c.holders.fill(cluster, c.objects, moved, &change)
 	c.updateSourceFilter(cluster, &change)
 	c.updatePodNetwork(cluster.Networks(), &change)

@@ -124,6 +124,9 @@ func newFixedRules(settings policy.Settings) *fixedRules {
 		f.dropResumed(policy.Egress), revoked, f.countUnassigned(policy.Ingress), fromHost, tunnel.elsewhere, reuse)...)
 	f.hooked(named("output_ingress"), nftables.ChainHookOutput, hookPriority+1,
 		f.dispatch(ingress, fromHost, f.countUnassigned(policy.Egress))...)
+	if f.Secondary {
+		f.set(separateBridges, nftables.TypeIFName, nftables.TypeIFName)
+	}
 	f.filterRoutedSources()
 	if f.Bridges {
 		f.filterBridgePorts()
@@ -178,7 +181,7 @@ func (f *fixedRules) countUnassigned(sides ...policy.Direction) (rules []stmt.Cl
 
 // dispatch returns the rules that lead a direction's new connections to their pod's policies.
 func (f *fixedRules) dispatch(s side, more ...[]stmt.Clause) []stmt.Clause {
-	rules := []stmt.Clause{acceptEstablished()}
+	rules := append([]stmt.Clause{acceptEstablished()}, f.skipSeparateBridges()...)
 	for _, some := range more {
 		rules = append(rules, some...)
 	}

@@ -137,7 +137,7 @@ func (all holders) fill(cluster *policy.Cluster, loaded objects, moved []move, c
 // rangesObject returns a set of fixed addresses for each family that the ranges have.
 func rangesObject(ranges []policy.Range, families []kernel.Family) (_ *object, sets kernel.PerFamily[ruleset.Name]) {
 	ranges = merged(ranges)
-	names := setsNamed("ranges", hashed(ranges))
+	names := setsNamed("ranges", hashed(ranges, families))
 	for _, r := range ranges {
 		if family := kernel.FamilyOf(r.First); slices.Contains(families, family) {
 			*sets.Of(family) = *names.Of(family)

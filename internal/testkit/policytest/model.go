@@ -41,25 +41,32 @@ func (w World) permits(pod *policy.Pod, kind string, other netip.Addr, flow Flow
 	}
 	isolated := false
 	for _, object := range w.Policies {
-		p := object.Spec
-		kinds := p.PolicyTypes
-		if len(kinds) == 0 && len(p.Egress) == 0 {
-			kinds = []string{"Ingress"}
-		} else if len(kinds) == 0 {
-			kinds = []string{"Ingress", "Egress"}
-		}
-		if object.Trial || pod.Namespace != object.Namespace || !selects(&p.PodSelector, pod.Labels) || !slices.Contains(kinds, kind) {
-			continue
-		}
-		isolated = true
-		for _, rule := range map[string][]source.Rule{"Ingress": p.Ingress, "Egress": p.Egress}[kind] {
-			if anyOrNone(slices.Concat(rule.From, rule.To), func(peer source.Peer) bool { return w.isPeer(peer, pod.Namespace, other) }) &&
-				anyOrNone(rule.Ports, func(port source.Port) bool { return w.isPort(port, flow) }) {
-				return true
-			}
+		isolates, allows := w.ruling(object, pod, kind, other, flow)
+		if isolated = isolated || isolates; allows {
+			return true
 		}
 	}
 	return !isolated && w.firstAction("Baseline", pod, kind, other, flow) != "Deny"
+}
+
+func (w World) ruling(object *NetworkPolicy, pod *policy.Pod, kind string, other netip.Addr, flow Flow) (isolates, allows bool) {
+	p := object.Spec
+	kinds := p.PolicyTypes
+	if len(kinds) == 0 && len(p.Egress) == 0 {
+		kinds = []string{"Ingress"}
+	} else if len(kinds) == 0 {
+		kinds = []string{"Ingress", "Egress"}
+	}
+	if object.Trial || pod.Namespace != object.Namespace || !selects(&p.PodSelector, pod.Labels) || !slices.Contains(kinds, kind) {
+		return false, false
+	}
+	for _, rule := range map[string][]source.Rule{"Ingress": p.Ingress, "Egress": p.Egress}[kind] {
+		if anyOrNone(slices.Concat(rule.From, rule.To), func(peer source.Peer) bool { return w.isPeer(peer, pod.Namespace, other) }) &&
+			anyOrNone(rule.Ports, func(port source.Port) bool { return w.isPort(port, flow) }) {
+			return true, true
+		}
+	}
+	return true, false
 }
 
 // firstAction returns the action of a tier's first matching rule, or else "Pass".

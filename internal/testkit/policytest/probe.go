@@ -119,7 +119,9 @@ func open(flow Flow, socket *unix.PollFd) error {
 	if err = unix.Connect(fd, destination); errors.Is(err, unix.EINPROGRESS) {
 		return nil
 	} else if err == nil && kind == unix.SOCK_DGRAM {
-		_, err = unix.Write(fd, []byte("?"))
+		if _, err = unix.Write(fd, []byte("?")); errors.Is(err, unix.EPERM) {
+			return nil // The sender's own table has dropped it, so no answer will come.
+		}
 	}
 	return err
 }

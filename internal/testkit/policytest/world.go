@@ -19,6 +19,7 @@ type World struct {
 	Pods            []*policy.Pod
 	Policies        []*NetworkPolicy
 	ClusterPolicies []*ClusterPolicy
+	MultiPolicies   []*MultiPolicy
 	Lookups         []Lookup `json:"-"`
 }
 
@@ -96,7 +97,10 @@ func (w World) Tell(cluster *policy.Cluster) {
 
 // TellPolicies replaces only the cluster's policies.
 func (w World) TellPolicies(cluster *policy.Cluster) {
-	byKind := map[policy.Kind][]*policy.Policy{policy.NetworkPolicy: nil, ClusterKind: nil, AdminKind: nil, BaselineKind: nil}
+	byKind := map[policy.Kind][]*policy.Policy{policy.NetworkPolicy: nil, ClusterKind: nil, AdminKind: nil, BaselineKind: nil, MultiKind: nil}
+	for _, p := range w.MultiPolicies {
+		byKind[MultiKind] = append(byKind[MultiKind], p.Model())
+	}
 	for _, p := range w.Policies {
 		byKind[policy.NetworkPolicy] = append(byKind[policy.NetworkPolicy], p.Model())
 	}

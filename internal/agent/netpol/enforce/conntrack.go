@@ -5,6 +5,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/host/conntrack"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
 // Connection is a conntrack entry. Its Flow has the client's address before any NAT, and the server's after it.
@@ -31,6 +32,6 @@ func Select(selected func(Connection) bool) (conntrack.Selection, error) {
 	return conntrack.Select(conntrack.Filter{}, func(entry conntrack.Entry) bool {
 		c := Connection{Client: entry.Client, Dialled: entry.Dialled}
 		c.From.Address, c.To.Address, c.Port, c.Protocol = entry.Client.Addr(), entry.Server.Addr(), entry.Server.Port(), entry.Protocol
-		return selected(c)
+		return !nft.IsSeparateZone(entry.Zone) && selected(c)
 	})
 }

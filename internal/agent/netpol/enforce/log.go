@@ -24,6 +24,7 @@ const (
 	configCommand, configMode, configThreshold = 1, 2, 5
 	commandBind, copyPacket                    = 1, 2
 
+	packetOutputLink, packetOutputPort                                      = 5, 7
 	packetHeader, packetLink, packetBridgePort, packetPayload, packetPrefix = 1, 4, 6, 9, 10
 	// headerBytes is enough of a packet for its ports.
 	headerBytes = 128
@@ -32,13 +33,18 @@ const (
 // DeniedPacket is one that the rules have logged.
 type DeniedPacket struct {
 	agentapi.Flow
-	Reason string
-	link   uint32
+	Reason           string
+	link, outputLink uint32
 }
 
 // Link names the link that it came by. It is empty if that has gone.
-func (p DeniedPacket) Link() string {
-	if found, err := rtnetlink.LinkByIndex(int(p.link)); err == nil {
+func (p DeniedPacket) Link() string { return linkName(p.link) }
+
+// OutputLink names the link that it would have left by, if that was known.
+func (p DeniedPacket) OutputLink() string { return linkName(p.outputLink) }
+
+func linkName(index uint32) string {
+	if found, err := rtnetlink.LinkByIndex(int(index)); err == nil {
 		return found.Attrs().Name
 	}
 	return ""
@@ -46,12 +52,22 @@ func (p DeniedPacket) Link() string {
 
 // FollowDenied passes the denied packets that the rules log to handle, until ctx ends.
 func FollowDenied(ctx context.Context, handle func(DeniedPacket)) error {
+	log, err := OpenLog()
+	if err != nil {
+		return err
+	}
+	return log.Follow(ctx, handle)
+}
+
+// Log is the denied packets of one network namespace.
+type Log struct{ conn *netlink.Conn }
+
+// OpenLog starts to collect those of the caller's namespace.
+func OpenLog() (*Log, error) {
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
-		return fmt.Errorf("open a netlink socket: %w", err)
+		return nil, fmt.Errorf("open a netlink socket: %w", err)
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	settings, _ := netlink.MarshalAttributes([]netlink.Attribute{
 		{Type: configCommand, Data: []byte{commandBind}},
 		{Type: configMode, Data: append(binary.BigEndian.AppendUint32(nil, headerBytes), copyPacket, 0)},
@@ -62,6 +78,18 @@ func FollowDenied(ctx context.Context, handle func(DeniedPacket)) error {
 		Header: netlink.Header{Type: logConfigure, Flags: netlink.Request},
 		Data:   append(binary.BigEndian.AppendUint16([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0}, nft.LogGroup), settings...),
 	})
+	if err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("join group %d of the netfilter log: %w", nft.LogGroup, err)
+	}
+	return &Log{conn}, nil
+}
+
+// Follow passes the packets to handle until ctx ends, and closes the log.
+func (l *Log) Follow(ctx context.Context, handle func(DeniedPacket)) (err error) {
+	conn := l.conn
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	for err == nil || errors.Is(err, unix.ENOBUFS) {
 		var messages []netlink.Message
 		messages, err = conn.Receive()
@@ -70,7 +98,8 @@ func FollowDenied(ctx context.Context, handle func(DeniedPacket)) error {
 			if header := entry.At(packetHeader); len(header) >= 2 {
 				handle(DeniedPacket{
 					Flow: parsePacket(binary.BigEndian.Uint16(header), entry.At(packetPayload)), Reason: entry.At(packetPrefix).Text(),
-					link: cmp.Or(entry.At(packetBridgePort).Number(), entry.At(packetLink).Number()),
+					link:       cmp.Or(entry.At(packetBridgePort).Number(), entry.At(packetLink).Number()),
+					outputLink: cmp.Or(entry.At(packetOutputPort).Number(), entry.At(packetOutputLink).Number()),
 				})
 			}
 		}

@@ -27,6 +27,9 @@ func newKinds(f *Feed) []kind {
 		newKind[source.ClusterNetworkPolicy](f, kindInfo{CustomKind: custom("clusternetworkpolicies", "v1beta1", "v1alpha2"), hasStatus: true}),
 		newKind[source.AdminNetworkPolicy](f, kindInfo{CustomKind: custom("adminnetworkpolicies", "v1alpha1"), hasStatus: true}),
 		newKind[source.BaselineAdminNetworkPolicy](f, kindInfo{CustomKind: custom("baselineadminnetworkpolicies", "v1alpha1"), hasStatus: true}),
+		newKind[source.MultiNetworkPolicy](f, kindInfo{
+			CustomKind: kube.CustomKind{Group: "k8s.cni.cncf.io", Resource: "multi-networkpolicies", Versions: []string{"v1beta1"}}, namespaced: true,
+		}),
 	}
 }
 
@@ -37,6 +40,7 @@ type kind interface {
 	// catchUp starts to read the policies that can select a namespace's pods. take waits for them, and applies them.
 	catchUp(ctx context.Context, namespace string) (take func() error)
 	state() *kindState
+	name() policy.Kind
 }
 
 type kindInfo struct {

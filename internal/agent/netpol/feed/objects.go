@@ -34,6 +34,7 @@ type policyPod struct {
 	Status struct {
 		Phase, PodIP, HostIP string
 		PodIPs, HostIPs      []struct{ IP string }
+		Conditions           publishedAddresses
 	}
 }
 
@@ -59,8 +60,8 @@ func (p policyPod) model() *policy.Pod {
 		Static: meta.Annotations.Mirror != "",
 	}
 	// A pod that has finished keeps its address in its status, although another may have it by now.
-	if p.Status.Phase != "Succeeded" && p.Status.Phase != "Failed" {
-		pod.Addresses = addresses(p.Status.PodIP, p.Status.PodIPs)
+	if pod.Finished = p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed"; !pod.Finished {
+		pod.Addresses, pod.Secondary = addresses(p.Status.PodIP, p.Status.PodIPs), p.Status.Conditions.addresses
 	}
 	sidecars := slices.DeleteFunc(p.Spec.InitContainers, func(c containerObject) bool { return c.RestartPolicy != "Always" })
 	for _, container := range append(p.Spec.Containers, sidecars...) {
