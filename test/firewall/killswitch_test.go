@@ -201,7 +201,8 @@ func TestContainersStayBehindAKillSwitchInAnOutputChain(t *testing.T) {
 		"OpenVPN's":  {iptablesNFT, inOutput("-A OUTPUT -o vpn+ -j ACCEPT", "-A OUTPUT -p udp --dport 1194 -j ACCEPT", "-P OUTPUT DROP")},
 		"native": {nft, func(h *host) {
 			h.loadNative(`table inet vpn { chain out { type filter hook output priority 0; policy drop; oifname { "lo", "vpn0" } accept
-				meta l4proto ipv6-icmp accept; tcp dport 80 drop; ip daddr { 10.0.0.0/8, 192.0.2.0/25 } accept; ip6 daddr 2001:db8::/64 tcp dport 81-90 accept; }; }`)
+				meta l4proto ipv6-icmp accept; tcp dport 80 drop; ip daddr { 10.0.0.0/8, 192.0.2.0/25 } accept
+				ip6 daddr 2001:db8::/64 tcp dport 81-90 accept; }; }`)
 		}},
 	} {
 		parallel(t, name, func(t *testing.T) {

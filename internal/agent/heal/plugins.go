@@ -38,7 +38,8 @@ func (h *healer) watchPlugins(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		case <-watcher.Events:
-		case <-watcher.Errors: // Events were lost.
+		case err := <-watcher.Errors:
+			slog.Debug("lost events of the plugin directory", "error", err)
 		}
 		h.plugins.Wake()
 	}

@@ -43,7 +43,8 @@ func (d *doctor) flushedReferenceRules(items []attach.Item) {
 			lost := held.lacking(asked)
 			if len(lost) > 0 && runs(entry, asked.addresses) {
 				reported[entry.ContainerID] = true
-				d.add(Problem, topic, fix, "container %s on network %s has lost the reference plugins' rules for %s, probably in a firewall flush",
+				d.add(Problem, topic, fix,
+					"container %s on network %s has lost the reference plugins' rules for %s, probably in a firewall flush",
 					entry.ContainerID, entry.Network, strings.Join(lost[:min(len(lost), 10)], ", "))
 			}
 		}

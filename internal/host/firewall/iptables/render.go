@@ -53,7 +53,8 @@ func (b *Backend) Render(rules model.Rules) (items []model.Item) {
 	}
 	for _, address := range kernel.OfFamily(rules.Masquerade, b.Family) {
 		target, exemptions := exemptTarget(kernel.OfFamily(rules.Exempt, b.Family))
-		items = append(slices.Concat(items, b.masqueradeHook(), exemptions, b.confine(address, rules.Owner)), masqueradeChain.rule(last, rules.Owner,
+		items = slices.Concat(items, b.masqueradeHook(), exemptions, b.confine(address, rules.Owner))
+		items = append(items, masqueradeChain.rule(last, rules.Owner,
 			"-s", address.Addr().String(), "!", "-d", address.Masked().String(), "-j", target))
 	}
 	if ports := rules.Ports; ports != nil {
