@@ -75,6 +75,7 @@ func (n *node) withDebians(plugins ...string) {
 	n.t.Helper()
 	dir := n.t.TempDir()
 	n.Sh("cp -as %s/. %s; cd %[2]s; for name in %s; do ln -sf /usr/lib/cni/$name; done", n.BinDir, dir, strings.Join(plugins, " "))
+	n.Sh("rm %s/.cleat-plugins", dir) // An agent would put back the plugins that this lists.
 	n.BinDir = dir
 }
 

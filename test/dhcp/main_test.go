@@ -56,6 +56,7 @@ func (s *site) bridged() {
 func (s *site) withReference(names ...string) {
 	s.Sh("cp -a %s /var/lib/plugins", nettest.Plugins)
 	s.BinDir = "/var/lib/plugins"
+	s.Sh("rm %s/.cleat-plugins", s.BinDir) // An agent would put back the plugins that this lists.
 	for _, name := range names {
 		s.Sh("ln -sf /usr/lib/cni/%s %s", name, s.BinDir)
 	}
