@@ -20,6 +20,7 @@ import (
 	hostnft "github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/nft"
 	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
@@ -371,6 +372,37 @@ func TestAnswersTakeNoTransactionAndWaitForALoad(t *testing.T) {
 		t.Fatal(err)
 	}
 	l.send(l.to(pod, fresh, true), l.to(pod, known, true))
+}
+
+// While a load lasts, the answers with new addresses stay in their queue.
+func TestAFullQueueDropsOnlyItsOwnPodsPackets(t *testing.T) {
+	t.Parallel()
+	l := newDNSLab(t)
+	n, resolver, name := l.nodes[0], l.outside.Addresses[0], fmt.Sprintf("%d.ok.test", l.fresh())
+	l.load(l.allowing("*.ok.test"))
+	l.lookUp(l.ends[1], "udp", resolver, name)
+	var flood net.Conn
+	l.routed.Must(func() (err error) {
+		flood, err = net.Dial("udp", netip.AddrPortFrom(resolver, 53).String())
+		return err
+	})
+	defer flood.Close()
+	// A heartbeat is something to write.
+	change := ruleset.Change{Learned: []ruleset.Element{nft.HeartbeatElement()}}
+	n.Must(func() error {
+		return n.snooper.Load(n.compiler.Domains(), &change, func(ruleset.Change) error {
+			for sent, dropped := 0, uint64(0); dropped == 0; dropped, _ = snoop.Overflows() {
+				for range 500 {
+					_, _ = flood.Write(policytest.Query(name, kernel.IPv4))
+				}
+				if sent += 500; sent > 500_000 {
+					return errors.New("the queue has dropped nothing")
+				}
+			}
+			_, err := l.ends[1].LookUp("udp", resolver, name)
+			return err
+		})
+	})
 }
 
 func TestAFloodOfAnswersEvictsOnlyThePodsOwnOldest(t *testing.T) {

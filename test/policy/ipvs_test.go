@@ -138,3 +138,20 @@ func TestARevokedFlowThroughIPVSStaysCut(t *testing.T) {
 		require(false, 50*time.Millisecond)
 	}
 }
+
+// The resolver is on the bridged pod's own bridge, and on another node than the routed pod.
+func TestAnswersCountThroughIPVS(t *testing.T) {
+	service := serviceOf(0).Addresses
+	l := newDNSLab(t, service...)
+	resolver := l.ends[3]
+	policytest.Zone(sites).Serve(t, resolver)
+	l.load(l.allowing("*.ok.test"))
+	for i, pod := range []policytest.End{l.routed, l.bridged} {
+		l.nodes[i].proxy([]policytest.End{resolver})
+		for family, addr := range service {
+			l.nodes[i].Sh("for p in -t -u; do ipvsadm -A $p %[1]s -s rr; ipvsadm -a $p %[1]s -r %s -m; done",
+				netip.AddrPortFrom(addr, 53), netip.AddrPortFrom(resolver.Addresses[family], 53))
+		}
+		l.askEveryWay(pod, service)
+	}
+}

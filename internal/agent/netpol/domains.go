@@ -56,8 +56,10 @@ type domains struct {
 	snooping func() policy.Snooping
 	// resolversJob finds the trusted resolvers, and lookupsJob forgets old answers.
 	resolversJob, lookupsJob *agent.Job
-	// clusterDNS has the addresses of the cluster's DNS Service, as they were at listed. Both belong to resolversJob.
+	// clusterDNS has the addresses of the cluster's DNS Service, and listErr is why the list at listed has failed. They belong to
+	// resolversJob.
 	clusterDNS []netip.Addr
+	listErr    error
 	listed     time.Time
 	// sought says that the resolvers have been looked for, so that a new agent's first load does not leave them out. The
 	// enforcer's lock guards it.
@@ -121,12 +123,11 @@ func (e *enforcer) load(change *ruleset.Change) error {
 func (e *enforcer) findResolvers(ctx context.Context) error {
 	d := &e.domains
 	needed := d.snooper.Stats().Pods > 0
-	var listErr error
 	// The Service is found ahead of the first pod that needs it, and looked at again only while some pod does.
 	if missing, old := len(d.clusterDNS) == 0, time.Since(d.listed) > time.Minute; missing && old || needed && (missing || old) {
-		var found []netip.Addr
-		if found, listErr = e.feed.ClusterDNS(ctx); listErr == nil {
-			d.clusterDNS, d.listed = found, time.Now()
+		found, err := e.feed.ClusterDNS(ctx)
+		if d.listErr, d.listed = err, time.Now(); err == nil {
+			d.clusterDNS = found
 		}
 	}
 	cache, cacheErr := nodeLocalCache()
@@ -142,8 +143,8 @@ func (e *enforcer) findResolvers(ctx context.Context) error {
 	switch err := errors.Join(d.snooper.Err(), cacheErr); {
 	case needed && err != nil:
 		return fmt.Errorf("a policy's domain names may not work: %w", err)
-	case needed && d.listed.IsZero():
-		return fmt.Errorf("a policy's domain names may not work: %w", listErr)
+	case needed && d.listErr != nil && len(d.clusterDNS) == 0:
+		return fmt.Errorf("a policy's domain names may not work: %w", d.listErr)
 	case needed && len(trusted) == 0:
 		return errors.New("a policy's domain names allow nothing, as no Service in kube-system has the label k8s-app=kube-dns; " +
 			"name the pods' resolver with --policy-dns-resolver, or the chart's networkPolicy.dns.resolvers")

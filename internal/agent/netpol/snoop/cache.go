@@ -135,7 +135,7 @@ func (c *cache) evict(spared map[*entry]bool, named func(string) bool) (evicted 
 		byWorth[worth] = append(byWorth[worth], e)
 	}
 	// Taking more than is needed shares the cost of sorting among many answers.
-	wanted := c.size - MaxEntries + MaxEntries/16
+	wanted := c.size - MaxEntries + MaxEntries/8
 	for _, entries := range byWorth {
 		if len(evicted) < wanted {
 			slices.SortFunc(entries, oldestFirst)

@@ -122,7 +122,7 @@ func TestTheNextAgentHasTheSameEntries(t *testing.T) {
 		}
 		if round == 3 {
 			expect.Equal(t, "the error", os.RemoveAll(dir), nil)
-			s.learn(p, answerFor("new.test", 1, 0), now)
+			expect.Equal(t, "the error", s.Forget(now, connectedTo()), nil)
 		}
 		if _, next := newSnooper(t, dir); next.cache.String() != p.cache.String() || s.fileErr != nil {
 			t.Fatalf("round %d: %d entries have become %d (%v)", round, p.cache.size, next.cache.size, s.fileErr)

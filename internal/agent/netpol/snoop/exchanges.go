@@ -70,7 +70,10 @@ func (x *exchanges) sent(p packet) bool {
 			x.connect(key, p.sequence)
 		}
 	}
-	return x.pass(key, p.flags&flagRST != 0, func(c *connection) bool { return c.questions.add(p.sequence, p.data, ask) })
+	if c := x.connections[key]; c != nil && (p.flags&flagRST != 0 || c.open && c.answers.missed(p)) {
+		x.disconnect(key)
+	}
+	return x.pass(key, func(c *connection) bool { return c.questions.add(p.sequence, p.data, ask) })
 }
 
 // received takes a packet for the pod, and calls learn for each answer that it completes. It returns false if the packet must be
@@ -90,8 +93,11 @@ func (x *exchanges) received(p packet, learn func(answer)) bool {
 		read(p.data)
 		return true
 	}
+	if c := x.connections[key]; c != nil && (p.flags&flagRST != 0 || c.questions.missed(p)) {
+		x.disconnect(key)
+	}
 	finished := false
-	kept := x.pass(key, p.flags&flagRST != 0, func(c *connection) bool {
+	kept := x.pass(key, func(c *connection) bool {
 		if p.flags&flagSYN != 0 {
 			if p.sequence++; !c.open {
 				c.open, c.answers.next = true, p.sequence
@@ -146,10 +152,9 @@ func (x *exchanges) disconnect(key conversation) {
 }
 
 // pass gives a segment to its connection, if that is known. To make room, it forgets the connections that have been idle longest.
-func (x *exchanges) pass(key conversation, reset bool, add func(*connection) bool) bool {
+func (x *exchanges) pass(key conversation, add func(*connection) bool) bool {
 	c := x.connections[key]
-	if c == nil || reset {
-		x.disconnect(key)
+	if c == nil {
 		return true
 	}
 	before := c.size()

@@ -82,7 +82,7 @@ func scramble(dice *rand.Rand, start uint32, data []byte) (segments []segment) {
 
 func connect(x *exchanges, from netip.AddrPort, own, other uint32) {
 	x.sent(packet{from: from, to: resolver, tcp: true, flags: flagSYN, sequence: own - 1})
-	x.received(packet{from: resolver, to: from, tcp: true, flags: flagSYN | flagACK, sequence: other - 1}, nil)
+	x.received(packet{from: resolver, to: from, tcp: true, flags: flagSYN | flagACK, sequence: other - 1, acknowledged: own}, nil)
 }
 
 // Each answer must be learned by the very segment after which the pod could read it.
@@ -108,11 +108,11 @@ func TestAnswersOverTCPAreLearnedAsSoonAsTheyAreWhole(t *testing.T) {
 		own, other := -dice.Uint32N(100), -dice.Uint32N(5000)
 		connect(&x, client, own, other)
 		for _, one := range scramble(dice, own, questions) {
-			x.sent(packet{from: client, to: resolver, tcp: true, flags: flagACK, sequence: one.sequence, data: one.data})
+			x.sent(packet{from: client, to: resolver, tcp: true, sequence: one.sequence, data: one.data})
 		}
 		got, arrived, readable := []string{}, make([]bool, len(answers)+1), 0
 		for _, one := range scramble(dice, other, answers) {
-			kept := x.received(packet{from: resolver, to: client, tcp: true, flags: flagACK, sequence: one.sequence, data: one.data},
+			kept := x.received(packet{from: resolver, to: client, tcp: true, sequence: one.sequence, data: one.data},
 				func(a answer) { got = append(got, fmt.Sprint(a.names[0], len(a.addresses))) })
 			for i := range one.data {
 				arrived[int(one.sequence-other)+i] = true
@@ -139,6 +139,17 @@ func TestAConnectionWhoseStartWasMissedOpensNothing(t *testing.T) {
 	response := policytest.Framed(giving(policytest.AddressRecord("a.test", address(1), 1)).Respond(query))
 	if !x.received(packet{from: resolver, to: client, tcp: true, data: response}, func(a answer) { t.Errorf("%v is learned", a) }) {
 		t.Error("the segment is dropped")
+	}
+}
+
+func TestAGapThatWillNotCloseStallsNothing(t *testing.T) {
+	var x exchanges
+	connect(&x, client, 0, 0)
+	x.sent(packet{from: client, to: resolver, tcp: true, flags: flagACK, acknowledged: 100})
+	for i := range uint32(200) {
+		if !x.received(packet{from: resolver, to: client, tcp: true, sequence: 100 + 1000*i, data: make([]byte, 1000)}, nil) {
+			t.Fatalf("segment %d is dropped", i)
+		}
 	}
 }
 

@@ -20,8 +20,9 @@ import (
 // known address costs no write.
 type file struct {
 	path string
-	// lines is zero if the file must be written anew.
-	lines int
+	// opened is nil if the file must be written anew.
+	opened *os.File
+	lines  int
 }
 
 // line is an entry's new state. With neither a TTL nor Expired, the entry has been removed.
@@ -55,32 +56,50 @@ func encode(c *cache, entries []*entry) []byte {
 // save records the entries that have changed or been removed, in order. If it fails it removes the file, which could open what
 // has expired.
 func (f *file) save(c *cache, changed []*entry) error {
-	if len(changed) == 0 || f.lines > 0 && f.lines < 8*MaxEntries && f.append(c, changed) == nil {
+	if len(changed) == 0 || f.opened != nil && f.lines < 8*MaxEntries && f.append(c, changed) == nil {
 		return nil
 	}
 	return f.rewrite(c)
 }
 
 func (f *file) append(c *cache, changed []*entry) error {
-	opened, err := os.OpenFile(f.path, os.O_WRONLY|os.O_APPEND, 0)
-	if err != nil {
-		return err
-	}
-	_, err = opened.Write(encode(c, changed))
+	_, err := f.opened.Write(encode(c, changed))
 	f.lines += len(changed)
-	return errors.Join(err, opened.Close())
+	return err
+}
+
+// keep writes the file again if it has been deleted, or if its last write has failed.
+func (f *file) keep(c *cache) error {
+	if _, err := os.Stat(f.path); err == nil || c.size == 0 {
+		return nil
+	}
+	return f.rewrite(c)
+}
+
+func (f *file) close() {
+	if f.opened != nil {
+		_, f.opened = f.opened.Close(), nil // Each write has reported its own failure.
+	}
+}
+
+func (f *file) remove() {
+	f.close()
+	_ = os.Remove(f.path) // Whatever keeps it from being removed has kept it from being written, and that is reported.
 }
 
 func (f *file) rewrite(c *cache) error {
-	f.lines = 0
+	f.close()
 	err := os.MkdirAll(filepath.Dir(f.path), 0o700)
 	if err == nil {
-		err = atomicfile.Replace(f.path, atomicfile.Options{Temp: f.path + ".draft"}, func(temp string) error {
+		err = atomicfile.Replace(f.path, atomicfile.Options{Temp: f.path + ".draft", Exchange: true}, func(temp string) error {
 			return os.WriteFile(temp, encode(c, slices.SortedFunc(c.all(), oldestFirst)), 0o600)
 		})
 	}
+	if err == nil {
+		f.opened, err = os.OpenFile(f.path, os.O_WRONLY|os.O_APPEND, 0)
+	}
 	if err != nil {
-		_ = os.Remove(f.path)
+		f.remove()
 		return err
 	}
 	f.lines = c.size

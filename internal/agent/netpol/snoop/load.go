@@ -184,7 +184,7 @@ func (s *Snooper) follow(sets nft.Domains) {
 			for _, answer := range p.held {
 				answer.release(false)
 			}
-			_ = os.Remove(p.file.path) // The next agent removes one that stays.
+			p.file.remove()
 			*p = pod{}
 			delete(s.pods, owner)
 		}

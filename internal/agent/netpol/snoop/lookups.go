@@ -1,6 +1,7 @@
 package snoop
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -39,6 +40,7 @@ func (s *Snooper) Addresses(own netip.Addr, name string) (all []netip.Addr) {
 
 // Forget removes the entries that expired long ago. An open connection needs its entry, or the next change to any policy would cut
 // it. So Forget has scan visit each connection's ends, if a rule has one of those names or if some pod's cache is filling up.
+// It also writes the files that are missing.
 func (s *Snooper) Forget(now time.Time, scan func(visit func(client, server netip.Addr)) error) error {
 	type use struct {
 		*pod
@@ -57,6 +59,7 @@ func (s *Snooper) Forget(now time.Time, scan func(visit func(client, server neti
 			return err
 		}
 	}
+	var fileErr error
 	s.eachPod(func(p *pod) {
 		var forgotten []*entry
 		for e := range p.cache.all() {
@@ -73,7 +76,11 @@ func (s *Snooper) Forget(now time.Time, scan func(visit func(client, server neti
 			p.cache.remove(e)
 		}
 		s.save(p, forgotten)
+		fileErr = cmp.Or(fileErr, p.file.keep(&p.cache))
 	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.fileErr = fileErr
 	return nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"sync"
@@ -43,7 +44,10 @@ type Snooper struct {
 	openErr, fileErr error
 	// listening says that the first queues have been opened, and closed that Run has ended.
 	listening, closed bool
-	stats             Stats
+	// lastBeat is when the kernel last had a heartbeat. unheard says that those since have failed, for too long.
+	lastBeat time.Time
+	unheard  bool
+	stats    Stats
 }
 
 // Stats is what the metrics show.
@@ -172,8 +176,21 @@ func (s *Snooper) Run(ctx context.Context) {
 func (s *Snooper) beat() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.sets.Queued && s.listening {
-		s.control.beat(nft.Heartbeat)
+	if !s.sets.Queued || !s.listening {
+		s.lastBeat = time.Time{}
+		return
+	}
+	now := time.Now()
+	if s.lastBeat.IsZero() {
+		s.lastBeat = now
+	}
+	late := now.Sub(s.lastBeat) > nft.HeartbeatTimeout
+	sent := s.control.beat(nft.Heartbeat)
+	if sent && late {
+		slog.Warn("DNS answers have gone by unread, as the agent had no heartbeat", "for", now.Sub(s.lastBeat)-nft.HeartbeatTimeout)
+	}
+	if s.unheard = late && !sent; sent {
+		s.lastBeat = now
 	}
 }
 
@@ -214,6 +231,9 @@ func (s *Snooper) stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.control.close()
+	for _, p := range s.pods {
+		p.file.close()
+	}
 }
 
 // Stats returns the present numbers.
@@ -241,6 +261,8 @@ func (s *Snooper) Err() error {
 		return errors.New("the kernel cannot queue packets; load the module nft_queue")
 	case s.openErr != nil:
 		return s.openErr
+	case s.unheard:
+		return errors.New("the agent's control packets do not reach its rules; see that the link lo is up")
 	case s.fileErr != nil:
 		return fmt.Errorf("keep the pods' lookups for the next agent: %w", s.fileErr)
 	}

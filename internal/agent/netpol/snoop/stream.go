@@ -31,6 +31,12 @@ const (
 // ahead returns how far a sequence number is ahead of the stream.
 func (s *stream) ahead(sequence uint32) int { return int(int32(sequence - s.next)) }
 
+// missed reports whether the receiver has acknowledged bytes that the stream has not seen, besides a FIN. They have gone by while
+// the agent was frozen, and will not come again.
+func (s *stream) missed(reply packet) bool {
+	return reply.flags&flagACK != 0 && s.ahead(reply.acknowledged) > 1
+}
+
 func (s *stream) size() int { return cap(s.partial) + s.earlyBytes }
 
 // add takes a segment, and calls handle for each message that it completes. The receiver can read nothing beyond a gap either,
