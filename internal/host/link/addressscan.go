@@ -43,7 +43,7 @@ type Tagged struct {
 	// Prefix is the start of the tag. It has the same length for every such link.
 	Prefix string
 	IFB    bool
-	// Addresses are those on the container's end of a veth.
+	// Addresses are those on the container's end of a veth, and those in its alias.
 	Addresses []netip.Addr
 }
 
@@ -124,10 +124,13 @@ func (c *AddressScan) identify(link netlink.Link, recorded map[string]ledger.Vet
 		}
 		return true
 	}
-	var own []netip.Addr
+	own := aliasAddresses(link)
+	for _, addr := range own {
+		c.note(addr, attrs.Name)
+	}
 	if link.Type() == "veth" && attrs.NetNsID >= 0 {
 		for addr, index := range c.addressesIn(attrs.NetNsID) {
-			if c.note(addr, attrs.Name); index == attrs.ParentIndex && addr.IsGlobalUnicast() {
+			if c.note(addr, attrs.Name); index == attrs.ParentIndex && addr.IsGlobalUnicast() && !slices.Contains(own, addr) {
 				own = append(own, addr)
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -117,7 +118,8 @@ func Attributes(host ledger.HostLink, mtu int) (attrs netlink.LinkAttrs, err err
 
 // Create adds a link and marks it. If a link of Cleat's already has the name, it belongs to the same attachment and has
 // lost its record, so it is replaced. That does not hold for Calico's names, which identify a pod and not an attachment.
-func Create(added netlink.Link) error {
+// addresses are those of the container behind a veth.
+func Create(added netlink.Link, addresses ...netip.Prefix) error {
 	name := added.Attrs().Name
 	err := netlink.LinkAdd(added)
 	if errors.Is(err, unix.EEXIST) && !strings.HasPrefix(name, "cali") {
@@ -130,7 +132,7 @@ func Create(added netlink.Link) error {
 	} else if err != nil {
 		return fmt.Errorf("create link %s: %w", name, err)
 	}
-	return mark(added)
+	return mark(added, addresses...)
 }
 
 // Named returns the link of that name, or nil.

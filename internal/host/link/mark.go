@@ -7,6 +7,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net"
+	"net/netip"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -23,7 +24,10 @@ const (
 	// A second fixed byte is needed, since one in 64 of the kernel's random addresses also starts with markByte.
 	secondMarkByte = 0xc1
 	// The link's alias repeats its mark, and its name if that is derived from a tag, in case somebody changes either.
+	// A veth's alias then lists the container's addresses, which a virtual machine behind it would hide.
 	aliasPrefix = "cleat "
+	// maxAlias is the kernel's IFALIASZ, less the final zero.
+	maxAlias = 255
 
 	vethPrefix, ifbPrefix = "veth", "bwp"
 )
@@ -93,10 +97,28 @@ func parseAlias(found netlink.Link) (mark, name string) {
 	text, own := strings.CutPrefix(found.Attrs().Alias, aliasPrefix)
 	if !own {
 		return "", ""
-	} else if mark, name, _ = strings.Cut(text, " "); strings.HasPrefix(mark, markText) {
-		return mark, name
 	}
-	return text, ""
+	mark, rest, _ := strings.Cut(text, " ")
+	if !strings.HasPrefix(mark, markText) {
+		return text, ""
+	} else if name, _, _ = strings.Cut(rest, " "); !isTagName(name) {
+		return mark, ""
+	}
+	return mark, name
+}
+
+func isTagName(name string) bool {
+	return strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)
+}
+
+// aliasAddresses returns the addresses that were given to the container behind one of Cleat's veths, as far as its alias says.
+func aliasAddresses(found netlink.Link) (addresses []netip.Addr) {
+	for word := range strings.FieldsSeq(found.Attrs().Alias) {
+		if addr, err := netip.ParseAddr(word); err == nil && IsOwn(found) {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses
 }
 
 // OriginalName returns the name that NewVeth or NewIFB gave a link. For any other link it returns the current name.
@@ -112,10 +134,15 @@ func Identify(found netlink.Link) ledger.HostLink {
 }
 
 // mark sets a new link's alias, which the kernel does not accept at creation.
-func mark(added netlink.Link) error {
+func mark(added netlink.Link, addresses ...netip.Prefix) error {
 	alias, name := aliasPrefix+macOf(added), added.Attrs().Name
-	if hasMark(added) && (strings.HasPrefix(name, vethPrefix) || strings.HasPrefix(name, ifbPrefix)) {
+	if hasMark(added) && isTagName(name) {
 		alias += " " + name
+	}
+	for _, address := range addresses {
+		if longer := alias + " " + address.Addr().String(); len(longer) <= maxAlias {
+			alias = longer
+		}
 	}
 	if err := netlink.LinkSetAlias(added, alias); err != nil {
 		return fmt.Errorf("mark link %s: %w", name, err)

@@ -93,7 +93,7 @@ func EnsureVeth(veth ledger.Veth, ns *kernel.Namespace, ifName string) (netlink.
 	attrs.NumTxQueues, attrs.NumRxQueues = max(1, veth.Queues), max(1, veth.Queues)
 	port := netlink.NewVeth(attrs)
 	port.PeerName, port.PeerHardwareAddr, port.PeerNamespace = ifName, peerMAC, netlink.NsFd(ns.FD())
-	if err := Create(port); errors.Is(err, unix.EEXIST) && !Exists(veth.Host.Name) {
+	if err := Create(port, veth.Addresses...); errors.Is(err, unix.EEXIST) && !Exists(veth.Host.Name) {
 		return nil, errNameTaken(ifName)
 	} else if err != nil {
 		return nil, err
