@@ -196,7 +196,7 @@ func (d *deletion) deleteUnrecordedLink(hints Hints, leased []netip.Addr) error 
 	}
 	ns, err := kernel.OpenNamespace(hints.Netns)
 	if err != nil {
-		return deleteLostSublink(d.key, hints.Store) // Any other link has gone with its namespace, or will.
+		return d.deleteLostSublink(d.key, hints.Store) // Any other link has gone with its namespace, or will.
 	}
 	defer ns.Close()
 	// A sublink of Cleat's whose record is lost would keep an address that is about to be freed.

@@ -163,13 +163,14 @@ func (a *Attachment) IPVlanOn(master string) (_ *ledger.Record, mode string) {
 }
 
 // deleteLostSublink deletes a sublink that has no record from whichever namespace has it. It looks only if a lease
-// says that there may be one.
-func deleteLostSublink(key ledger.Key, store ledger.Store) error {
+// says that there may be one, or if leases may have been lost.
+func (e *Engine) deleteLostSublink(key ledger.Key, store ledger.Store) error {
 	if store.Dir == "" || store.Visible() {
 		return nil
 	}
 	leases, err := ipam.List(store.Dir)
-	if !slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TruncatedFrom(ipam.OwnerOf(key)) }) {
+	leased := slices.ContainsFunc(leases, func(lease ipam.Lease) bool { return lease.TruncatedFrom(ipam.OwnerOf(key)) })
+	if !leased && e.stores().Complete(store.Dir) {
 		return err
 	}
 	ids, err := kernel.NamespaceIDs()

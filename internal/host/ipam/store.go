@@ -97,6 +97,12 @@ func (st Stores) Verified(request Request) bool {
 	return st.Ledger.LeasesStamp(request.Store.Dir).Verified() && !slices.ContainsFunc(request.Siblings, st.changedByOthers)
 }
 
+// Complete reports whether every address in use is known to have its lease.
+func (st Stores) Complete(dir string) bool {
+	verified, unleased, _ := st.Ledger.LeasesStamp(dir).Verify()
+	return verified && len(unleased) == 0
+}
+
 func (s store) tempPath() string { return filepath.Join(string(s), ".draft") }
 
 func (s store) path(addr netip.Addr) string { return filepath.Join(string(s), addr.String()) }
