@@ -121,9 +121,12 @@ func (p *player) pointless(o op) bool {
 		return p.diskReadOnly || o.How != hints && (c == nil || c.cleared)
 	case reshape:
 		return c == nil || !c.attached || len(c.network.pools) > 1 || !c.network.routed() ||
-			o.Shape == nettest.Plain && !c.silent() || o.Shape != nettest.Plain && c.shaped != nil
+			o.Shape == nettest.Plain && !c.silent() || o.Shape != nettest.Plain && c.shaped != nil || c.wouldHide(o.Shape) && c.lostLease
 	case files:
-		return !p.writable() || o.How == restored && p.copied == nil
+		return !p.writable() || o.How == restored && p.copied == nil ||
+			o.How != saved && o.How != noLedger && p.any(func(c *container) bool { return c.hides() && c.ruleless })
+	case flush:
+		return p.any(func(c *container) bool { return c.hides() && c.lostLease })
 	case disk:
 		return p.diskReadOnly && o.How != freed
 	case agent:

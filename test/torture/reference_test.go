@@ -25,6 +25,14 @@ func (p *player) suitsReference(o op) bool {
 	return max(held[true], held[false]) < pool.size
 }
 
+// wouldHide reports whether a shape would leave only its lease and its rules to say which addresses a container has.
+// A history never takes both away, since nothing on the host would then know of the addresses.
+func (c *container) wouldHide(shape nettest.Shape) bool {
+	return c.byReference() && c.network.pools[0].bridged && (shape.Silent() || shape == nettest.OneToGuest || shape == nettest.AllToGuest)
+}
+
+func (c *container) hides() bool { return c.shaped != nil && c.wouldHide(c.shaped.Shape) }
+
 func (m *model) freePorts(ports []port) []port {
 	return slices.DeleteFunc(slices.Clone(ports), func(p port) bool {
 		return m.any(func(c *container) bool { return c.claims(p) })
