@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"path"
 	"reflect"
@@ -29,6 +30,8 @@ type Interface struct {
 	// HostLink is the host's end of a veth. If that is a bridge's port, Bridges has the links by which the host sees its packets.
 	HostLink string
 	Bridges  []string
+	// MACs has the address that a veth was given, and any that a later plugin gave it.
+	MACs []net.HardwareAddr
 	// Separate says that the host has no address on that bridge.
 	Separate bool
 	Created  time.Time

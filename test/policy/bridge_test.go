@@ -32,8 +32,15 @@ func macOf(end policytest.End) (mac net.HardwareAddr) {
 
 // sendFrame sends one of a type that nothing handles, from any address.
 func sendFrame(end policytest.End, from, to net.HardwareAddr) {
+	sendOn(end, "eth0", slices.Concat(to, from, unhandledFrame))
+}
+
+// unhandledFrame is what follows such a frame's addresses.
+var unhandledFrame = append([]byte{0x88, 0xb5}, make([]byte, 46)...)
+
+func sendOn(end policytest.End, name string, frame []byte) {
 	end.Must(func() error {
-		eth0, err := net.InterfaceByName("eth0")
+		own, err := net.InterfaceByName(name)
 		if err != nil {
 			return err
 		}
@@ -42,7 +49,7 @@ func sendFrame(end policytest.End, from, to net.HardwareAddr) {
 			return err
 		}
 		defer unix.Close(fd)
-		return unix.Sendto(fd, slices.Concat(to, from, []byte{0x88, 0xb5}, make([]byte, 46)), 0, &unix.SockaddrLinklayer{Ifindex: eth0.Index})
+		return unix.Sendto(fd, frame, 0, &unix.SockaddrLinklayer{Ifindex: own.Index})
 	})
 }
 

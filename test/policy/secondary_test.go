@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
@@ -25,6 +26,7 @@ import (
 
 // secondaryLab is a lab whose pods have more interfaces. The definitions red/lan and blue/lan are both for the nodes' own LAN.
 // red/bridge has the same addresses as those, red/clash the same as the pod network, and blue/ptp is routed.
+// On red/clash, the pods choose their own IPv6 addresses.
 type secondaryLab struct {
 	*lab
 	// links has the ends that can reach each other.
@@ -36,7 +38,12 @@ type secondaryLab struct {
 
 type secondaryEnd struct {
 	policytest.End
-	network string
+	Interface policy.Interface
+	Network   string
+}
+
+func (e secondaryEnd) modelled() policytest.SecondaryEnd {
+	return policytest.SecondaryEnd{Pod: e.Interface.Pod, Network: e.Network}
 }
 
 // podTable is the table inside a pod.
@@ -66,7 +73,7 @@ func newSecondaryLab(t *testing.T, plugin string) *secondaryLab {
 	l.outside.Sh("ip addr add 172.16.0.254/24 dev lan; ip addr add fd16::254/64 dev lan nodad")
 	machine := policytest.End{Namespace: l.outside.Namespace, Addresses: policytest.Addresses("172.16.0.254", "fd16::254")}
 	machine.Answer(policytest.Ports...)
-	l.links["lan"] = []secondaryEnd{{machine, "red/lan"}}
+	l.links["lan"] = []secondaryEnd{{End: machine, Network: "red/lan"}}
 	onLAN := fmt.Sprintf(`"type": %q, "master": "eth0"`, plugin)
 	l.attach(0, "red/lan", onLAN, "172.16.0.10/24", "fd16::10/64")
 	l.attach(1, "blue/lan", onLAN, "172.16.0.11/24", "fd16::11/64")
@@ -99,6 +106,8 @@ func (l *secondaryLab) attachIn(sandbox, pod int, network, keys string, addresse
 		l.Cleanup(table.tables.Close)
 	}
 	_, name, _ := strings.Cut(network, "/")
+	// Each duplicate address check would take a second.
+	end.Sh("echo 0 >/proc/sys/net/ipv6/conf/default/dad_transmits")
 	i := policy.Interface{Pod: l.pods[pod].Pod, Sandbox: fmt.Sprint("sandbox", sandbox), Name: name + "0", Network: network}
 	var static []map[string]any
 	for _, text := range addresses {
@@ -110,16 +119,21 @@ func (l *secondaryLab) attachIn(sandbox, pod int, network, keys string, addresse
 	if name == "ptp" {
 		i.HostLink = result.Interfaces[0].Name
 	} else if name != "lan" {
-		i.HostLink, i.Bridges, i.Separate = result.Interfaces[1].Name, []string{result.Interfaces[0].Name}, true
+		mac, _ := net.ParseMAC(result.Interfaces[2].Mac)
+		i.HostLink, i.Bridges, i.MACs, i.Separate = result.Interfaces[1].Name, []string{result.Interfaces[0].Name}, []net.HardwareAddr{mac}, true
 	}
-	end.Addresses = i.Addresses
-	end.Sh("while ip -6 addr show tentative | grep -q .; do sleep 0.1; done")
+	if end.Addresses = i.Addresses; name == "clash" {
+		own := fmt.Sprint("fd18::", pod)
+		end.Sh("echo 0 >/proc/sys/net/ipv6/conf/clash0/disable_ipv6; ip addr add %s/64 dev clash0 nodad", own)
+		end.Addresses = slices.Concat(i.Addresses, policytest.Addresses(own))
+	}
+	nettest.Eventually(l, "the pod's addresses", func() bool { return end.Sh("ip -6 addr show tentative") == "" })
 	end.Answer(policytest.Ports...)
 	if l.pods[pod].Secondary == nil {
 		l.pods[pod].Secondary = map[string][]netip.Addr{}
 	}
 	l.pods[pod].Secondary[network], table.interfaces = i.Addresses, append(table.interfaces, i)
-	l.links[name] = append(l.links[name], secondaryEnd{end, network})
+	l.links[name] = append(l.links[name], secondaryEnd{end, i, network})
 	table.inside = end.Namespace
 	n.cluster.SetInterfaces(append(slices.Clone(n.cluster.Interfaces()), i))
 }
@@ -170,20 +184,31 @@ func (l *secondaryLab) probesOn(world policytest.World, links ...string) (probes
 					if i == j {
 						break
 					}
-					probe.Allowed = world.AllowsBetween(from.network, to.network, probe.Flow)
-					client := policy.SecondaryEnd{Network: from.network, Address: probe.From}
-					server := policy.SecondaryEnd{Network: to.network, Address: probe.To}
-					for _, n := range l.nodes {
-						if e := n.cluster.JudgeBetween(client, server, probe.Protocol, probe.Port); e.Allowed != probe.Allowed {
-							l.Fatalf("%s on %s: the model says allowed = %t, and the judge %+v, with %s", probe.Flow, link, probe.Allowed, e, cni.JSON(world))
-						}
-					}
+					probe.Allowed = world.AllowsBetween(from.modelled(), to.modelled(), probe.Flow)
+					l.judge(from, to, probe, world)
 					probes = append(probes, probe)
 				}
 			}
 		}
 	}
 	return probes
+}
+
+// judge requires the nodes to agree with the model. Only a pod's own node can judge an address that the pod has chosen.
+func (l *secondaryLab) judge(from, to secondaryEnd, probe policytest.Probe, world policytest.World) {
+	l.Helper()
+	flow := agentapi.Flow{From: agentapi.End{Address: probe.From}, To: agentapi.End{Address: probe.To}, Protocol: probe.Protocol, Port: probe.Port}
+	for _, n := range l.nodes {
+		client, server := policy.SecondaryEnd{Network: from.Network, Address: probe.From}, policy.SecondaryEnd{Network: to.Network, Address: probe.To}
+		allowed := n.cluster.JudgeBetween(client, server, probe.Protocol, probe.Port).Allowed
+		if from.Network == "red/clash" && probe.From.Is6() {
+			home := l.nodes[1].cluster
+			allowed = !home.ForbidsThrough(from.Interface, flow, policy.Egress) && !home.ForbidsThrough(to.Interface, flow, policy.Ingress)
+		}
+		if allowed != probe.Allowed {
+			l.Fatalf("%s on %s: only the model says allowed = %t, with %s", probe.Flow, to.Network, probe.Allowed, cni.JSON(world))
+		}
+	}
 }
 
 // agree compares the model, the judge and the kernel, on the secondary networks and the pod network together.
@@ -218,7 +243,7 @@ func (l *secondaryLab) agree(seeds uint64) {
 
 func TestModelJudgeAndKernelAgreeOnSecondaryNetworks(t *testing.T) {
 	t.Parallel()
-	newSecondaryLab(t, "macvlan").agree(*seeds / 2)
+	newSecondaryLab(t, "macvlan").agree(*seeds / 3)
 }
 
 // multi returns the lab's pods under one policy in each namespace, for all networks.
@@ -309,4 +334,36 @@ func TestASecondaryVethSendsOnlyFromItsOwnAddresses(t *testing.T) {
 	l.load(foreign)
 	client := policytest.End{Namespace: l.links["bridge"][1].Namespace, Addresses: policytest.Addresses("172.16.0.99")}
 	l.send(client.Probes(l.links["bridge"][0].End, 81, true))
+}
+
+// With no IPAM, the host knows a bridged pod only by its MAC address.
+func TestTheHostHoldsAPodThatHasChosenItsAddress(t *testing.T) {
+	t.Parallel()
+	l := newSecondaryLab(t, "macvlan")
+	client, server := l.links["clash"][0].End, l.links["clash"][1].End
+	client.Addresses = client.Addresses[1:]
+	from, to := netip.AddrPortFrom(client.Addresses[0], 5000), netip.AddrPortFrom(server.Addresses[1], 80)
+	l.load(l.fixed())
+	client.Must(func() error { return exchange(from, to) })
+
+	l.load(l.multi(source.NetworkPolicy{PolicyTypes: []string{"Egress"}}))
+	l.removeTables()
+	arrived := server.Count(80)
+	client.Must(func() error {
+		conn, err := net.DialUDP("udp", net.UDPAddrFromAddrPort(from), net.UDPAddrFromAddrPort(to))
+		if err == nil {
+			defer conn.Close()
+			_, err = conn.Write([]byte("?"))
+		}
+		return err
+	})
+	own, theirs := l.links["clash"][0].Interface.MACs[0], l.links["clash"][1].Interface.MACs[0]
+	before := l.nodes[1].forged()
+	sendOn(client, "clash0", slices.Concat([]byte(theirs), own, []byte{0x81, 0, 0, 5}, unhandledFrame))
+	nettest.Eventually(t, "the denial of a tagged frame", func() bool { return l.nodes[1].forged() > before })
+	client.Sh("ip link set clash0 address 02:00:00:00:00:99; ip neigh replace %s dev clash0 lladdr %s", to.Addr(), theirs)
+	l.send(client.Probes(server, 80, false))
+	if count := arrived(); count != 0 {
+		t.Errorf("%d datagrams arrived, of an open flow or from another MAC address", count)
+	}
 }

@@ -29,14 +29,20 @@ func localOf(record *ledger.Record, networks []netip.Prefix) (l policy.Local, co
 	for _, address := range veth.Addresses {
 		l.Addresses = append(l.Addresses, address.Addr())
 	}
+	l.MACs = macsOf(record)
+	return l, true
+}
+
+// macsOf returns the address that a record's veth was given, and any that a later plugin gave it.
+func macsOf(record *ledger.Record) (macs []net.HardwareAddr) {
 	for _, step := range record.Steps {
 		if step.Veth != nil {
-			l.MACs = appendMAC(l.MACs, step.Veth.MAC)
+			macs = appendMAC(macs, step.Veth.MAC)
 		} else if step.Tuning != nil {
-			l.MACs = appendMAC(l.MACs, step.Tuning.Wanted.MAC)
+			macs = appendMAC(macs, step.Tuning.Wanted.MAC)
 		}
 	}
-	return l, true
+	return macs
 }
 
 func appendMAC(macs []net.HardwareAddr, text string) []net.HardwareAddr {

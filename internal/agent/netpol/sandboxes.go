@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -142,6 +143,13 @@ func interfaceOf(pod ledger.Pod, member ledger.Member, record *ledger.Record) po
 	} else {
 		i.Gateways, i.Separate = addressesOf(veth.Bridge.Gateways), veth.Separate
 		i.Bridges = slices.Compact([]string{veth.Bridge.Name, veth.Bridge.GatewayLink()})
+		i.MACs = macsOf(record)
+		// A third party's plugin may have changed it.
+		for _, in := range cmp.Or(member.Result, new(cni.Result)).Interfaces {
+			if in.Name == member.IfName && in.Sandbox != "" {
+				i.MACs = appendMAC(i.MACs, in.MAC)
+			}
+		}
 	}
 	return i
 }

@@ -37,6 +37,8 @@ type secondary struct {
 	// known is nil until the ledger has been read for the kind.
 	known  sandboxes
 	tables map[string]*podTable
+	// version is the cluster's, as of the last load. No pod's table is older.
+	version int
 	// stopped says that the agent is ending.
 	stopped bool
 	// scanHost says that the host's conntrack entries may disagree with the rules of secondary veths.
@@ -153,6 +155,7 @@ func (e *enforcer) loadSecondary() (failed map[string]error, _ error) {
 	e.mu.Lock()
 	_ = e.sync() // The job policy reports a failure.
 	loaded, settings := e.compiler != nil, e.settings
+	s.version = e.cluster.SecondaryVersion()
 	e.mu.Unlock()
 	if !loaded {
 		return nil, agent.Blocked("the rules of NetworkPolicy")
@@ -179,6 +182,8 @@ func (e *enforcer) closeTables() (err error) {
 		if found := s.known[id]; found.Unreachable || found.Namespace != table.namespace {
 			table.close()
 			delete(s.tables, id)
+			// A DEL may have removed the note just before this agent's last write.
+			err = errors.Join(err, e.ledger.NotePodTable(ledger.PodTable{ContainerID: id, Sandbox: table.namespace}))
 			s.scanHost = s.scanHost || table.hasVeth()
 		}
 	}

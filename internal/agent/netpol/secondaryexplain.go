@@ -11,19 +11,31 @@ import (
 )
 
 // explainSecondary answers a question that is about secondary networks, and returns nothing for any other.
-func (e *enforcer) explainSecondary(question agentapi.Question) (all []agentapi.Explanation, _ error) {
-	s := &e.secondary
-	if !s.served.Load() && question.Network == "" {
+func (e *enforcer) explainSecondary(question agentapi.Question) (all []agentapi.Explanation, err error) {
+	if !e.secondary.served.Load() && question.Network == "" {
 		return nil, nil
 	}
-	// Pending changes are loaded first, so that the answer is also what the kernel does.
+	// The answer must also be what the kernel does, unless the cluster never stops changing.
+	for try, current := 0, false; try < 5 && !current; try++ {
+		all, current, err = e.loadAndExplain(question)
+	}
+	for i := range all {
+		all[i].Audit, all[i].Contact = e.mode.Audit, e.agent.Contact()
+	}
+	return all, err
+}
+
+// loadAndExplain loads the pending changes before it answers. current says that no other has come in between.
+func (e *enforcer) loadAndExplain(question agentapi.Question) (all []agentapi.Explanation, current bool, _ error) {
+	s := &e.secondary
 	s.mu.Lock()
 	failed, loadErr := e.loadSecondary()
+	version := s.version
 	s.mu.Unlock()
 	from, to := parseSubject(question.From), parseSubject(question.To)
 	err := e.withExplainer(func(policy.Explainer) error {
 		networks := e.networksFor(question, from, to)
-		if len(networks) == 0 {
+		if current = len(networks) == 0 || version == e.cluster.SecondaryVersion(); len(networks) == 0 {
 			return nil
 		} else if !s.served.Load() {
 			return errors.New("the cluster has no CustomResourceDefinition for MultiNetworkPolicy, so secondary networks allow every connection")
@@ -40,10 +52,7 @@ func (e *enforcer) explainSecondary(question agentapi.Question) (all []agentapi.
 		}
 		return err
 	})
-	for i := range all {
-		all[i].Audit, all[i].Contact = e.mode.Audit, e.agent.Contact()
-	}
-	return all, err
+	return all, current || err != nil, err
 }
 
 // networksFor returns the secondary networks that a question is about. Without a name, they are those where a pod has one of its

@@ -46,7 +46,7 @@ func (a *Attachment) onSeparateBridge(veth *ledger.Veth) bool {
 // admitMemberVeth has the host's own rules in force before a member's veth comes up. A pod that is running when it gets the
 // veth could remove the ones inside it.
 func (a *Attachment) admitMemberVeth(parts ledger.Parts) (err error) {
-	if parts.Veth != nil && len(parts.Veth.Addresses) > 0 && a.policesMember() {
+	if parts.Veth != nil && !parts.Veth.Down && a.policesMember() {
 		a.outside(func() { err = a.AdmitMembers(*a.record.Parent) })
 	}
 	return err

@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"encoding/binary"
 	"net/netip"
 	"slices"
 
@@ -23,8 +24,9 @@ const CutMark = 0xc1ea7c07
 // lookup is one way to tell from a packet which interface it belongs to.
 type lookup struct {
 	name string
-	// family is set if the key has an address after the link's name.
+	// family is set if the key has an address after the link's name. With byMAC, that is a MAC address.
 	family kernel.Family
+	byMAC  bool
 	// inside says that the link is the pod's own, on which egress leaves. On the host's end it arrives.
 	inside bool
 }
@@ -32,6 +34,8 @@ type lookup struct {
 func (l lookup) keyTypes() []string {
 	if l.family == 0 {
 		return []string{nftables.TypeIFName.Name}
+	} else if l.byMAC {
+		return []string{nftables.TypeIFName.Name, nftables.TypeEtherAddr.Name}
 	}
 	return []string{nftables.TypeIFName.Name, addressType(l.family).Name}
 }
@@ -48,8 +52,19 @@ func (l lookup) link(d policy.Direction) stmt.Field {
 func (l lookup) key(d policy.Direction) (stmt.Clause, []stmt.Field) {
 	if l.family == 0 {
 		return nil, []stmt.Field{l.link(d)}
+	} else if l.byMAC {
+		ethernet := stmt.Meta(expr.MetaKeyIIFTYPE, 2).Equals(binary.NativeEndian.AppendUint16(nil, unix.ARPHRD_ETHER))
+		return rule(stmt.IsFamily(l.family), ethernet), []stmt.Field{l.link(d), ownMAC(d)}
 	}
 	return stmt.IsFamily(l.family), []stmt.Field{l.link(d), own(d, l.family)}
+}
+
+// ownMAC is the MAC address of the pod that a direction's policies select.
+func ownMAC(d policy.Direction) stmt.Field {
+	if d == policy.Egress {
+		return stmt.Payload(expr.PayloadBaseLLHeader, 6, 6)
+	}
+	return stmt.Payload(expr.PayloadBaseLLHeader, 0, 6)
 }
 
 // policies leads from an interface to its chain, and isolated has the same keys. restricted has those of both directions.
@@ -60,11 +75,14 @@ func (l lookup) restricted() ruleset.Name     { return named(l.name + "_restrict
 // gatewaysSet has each link with the node's addresses on its network.
 func gatewaysSet(family kernel.Family) ruleset.Name { return named("gateways" + digit(family)) }
 
-// declareLookups adds the sets that dispatchByLink needs.
+// declareLookups adds the sets and chains that dispatchByLink needs.
 func (f *fixedRules) declareLookups(lookups []lookup, sides ...side) {
 	for _, l := range lookups {
 		f.sets = append(f.sets, ruleset.Set{Name: l.restricted(), Key: l.keyTypes()})
 		for _, s := range sides {
+			if l.byMAC {
+				f.chain(l.again(s), append(acceptLinkControl(s.direction), l.lookUp(s)...)...)
+			}
 			f.sets = append(f.sets, ruleset.Set{Name: l.policies(s), Key: l.keyTypes(), Verdicts: true},
 				ruleset.Set{Name: l.isolated(s), Key: l.keyTypes()})
 		}
@@ -76,17 +94,32 @@ func (f *fixedRules) dispatchByLink(s side, lookups []lookup, exceptions ...stmt
 	for _, l := range lookups {
 		if match, key := l.key(s.direction); !s.trial && f.Cuts() {
 			rules = append(rules, rule(stmt.ConnectionMark.Equals(stmt.Word(CutMark)), match, stmt.MemberOf(l.restricted().Text, key...), stmt.Drop))
+			if l.byMAC {
+				rules = append(rules, rule(match, stmt.MemberOf(l.isolated(s).Text, key...), stmt.InState(expr.CtStateBitESTABLISHED),
+					stmt.IsOriginal, stmt.Goto(l.again(s).Text)))
+			}
 		}
 	}
 	rules = slices.Concat(rules, []stmt.Clause{acceptEstablished()}, acceptLinkControl(s.direction), exceptions)
 	for _, l := range lookups {
-		match, key := l.key(s.direction)
-		// A packet comes back from the map only if its chain was replaced on its way.
-		rules = append(rules, rule(match, stmt.LookUp(l.policies(s).Text, unix.NFT_REG_VERDICT, key...)),
-			rule(match, stmt.MemberOf(l.isolated(s).Text, key...), s.deny()))
+		rules = append(rules, l.lookUp(s)...)
 	}
 	return rules
 }
+
+// lookUp returns the rules that give an isolated interface's verdict. A packet comes back from the map only if its chain was
+// replaced on its way.
+func (l lookup) lookUp(s side) []stmt.Clause {
+	match, key := l.key(s.direction)
+	return []stmt.Clause{
+		rule(match, stmt.LookUp(l.policies(s).Text, unix.NFT_REG_VERDICT, key...)),
+		rule(match, stmt.MemberOf(l.isolated(s).Text, key...), s.deny()),
+	}
+}
+
+// again is the chain that judges every packet of a connection's client. Conntrack has no MAC addresses, so nothing else could cut
+// the connections of an interface that is known only by that.
+func (l lookup) again(s side) ruleset.Name { return named(l.name + "_again_" + s.reason()) }
 
 // dhcpPorts returns the ports of a family's DHCP clients and servers.
 func dhcpPorts(family kernel.Family) (client, server uint16) {

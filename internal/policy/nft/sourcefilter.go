@@ -80,9 +80,9 @@ func (f *fixedRules) filterRoutedSources() {
 
 // filterBridgePorts is for pods on a bridge, whose ports the host's own hooks cannot tell apart.
 func (f *fixedRules) filterBridgePorts() {
-	const beforeNAT, filter = -310, -200
+	const filter = -200
 	sender := stmt.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
-	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeNAT,
+	f.hooked(onBridgeNamed("prerouting"), nftables.ChainHookPrerouting, beforeBridgeNAT,
 		slices.Concat([]stmt.Clause{f.filterMACs()}, f.filterNeighbourDiscovery(), f.sourceFilter(true, onBridge,
 			rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(sourcesSet(true, kernel.IPv4).Text, stmt.InputLink, sender), stmt.Accept),
 			rule(etherType(unix.ETH_P_ARP), sender.Compare(expr.CmpOpEq, make([]byte, 4)), stmt.Accept)))...)

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/source"
 )
@@ -30,16 +31,30 @@ func (d *Dice) MultiPolicy(name string, lists ...[]string) *MultiPolicy {
 	return &MultiPolicy{*d.Policy(name), Pick(d, lists...)}
 }
 
-// AllowsBetween reports whether a connection may start from a client on one secondary network to a server on another, or the same.
-func (w World) AllowsBetween(clients, servers string, flow Flow) bool {
-	return w.permitsOn(clients, flow.From, "Egress", flow.To, flow) && w.permitsOn(servers, flow.To, "Ingress", flow.From, flow)
+// SecondaryEnd is a pod's interface on a network, or with no pod a machine there.
+type SecondaryEnd struct {
+	Pod     ledger.Pod
+	Network string
 }
 
-func (w World) permitsOn(network string, own netip.Addr, kind string, other netip.Addr, flow Flow) bool {
-	pod, isolated := w.on(network).podAt(own), false
+// AllowsBetween reports whether a connection may start between two ends on secondary networks.
+func (w World) AllowsBetween(client, server SecondaryEnd, flow Flow) bool {
+	return w.permitsOn(client, flow.From, "Egress", flow.To, flow) && w.permitsOn(server, flow.To, "Ingress", flow.From, flow)
+}
+
+func (w World) permitsOn(end SecondaryEnd, own netip.Addr, kind string, other netip.Addr, flow Flow) bool {
+	at, isolated := slices.IndexFunc(w.Pods, func(pod *policy.Pod) bool { return pod.Pod == end.Pod }), false
+	if at < 0 {
+		return true
+	}
+	// Its own policies know the pod by its interface, whichever address it uses.
+	pod := *w.Pods[at]
+	pod.Addresses = []netip.Addr{own}
 	for _, p := range w.MultiPolicies {
-		if pod != nil && slices.Contains(p.Networks, network) {
-			isolates, allows := w.on(append([]string{network}, p.Networks...)...).ruling(&p.NetworkPolicy, pod, kind, other, flow)
+		if slices.Contains(p.Networks, end.Network) {
+			seen := w.on(append([]string{end.Network}, p.Networks...)...)
+			seen.Pods = slices.Insert(seen.Pods, 0, &pod)
+			isolates, allows := seen.ruling(&p.NetworkPolicy, &pod, kind, other, flow)
 			if isolated = isolated || isolates; allows {
 				return true
 			}

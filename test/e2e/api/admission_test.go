@@ -45,6 +45,8 @@ func TestATokenIsConfinedToItsNode(t *testing.T) {
 		{mine.path(), `{"metadata": {"labels": null}}`, "labels"},
 		{mine.path(), `{"status": {"podIP": "10.244.99.2", "podIPs": [{"ip": "10.244.99.2"}]}}`, status},
 		{mine.path(), `{"status": {"conditions": [{"type": "NetworkUnavailable", "status": "True"}]}}`, status},
+		{mine.path(), `{"status": {"conditions": [{"type": "cleat.secondary-addresses", "status": "True"}]}}`, "allowed"},
+		{mine.path(), `{"status": {"conditions": [{"type": "Ready", "status": "True"}]}}`, status},
 		{theirs.path(), annotation(statusKey), elsewhere},
 	} {
 		if got := patch(test[0], test[1]); !strings.Contains(got, test[2]) {

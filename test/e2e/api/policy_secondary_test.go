@@ -78,10 +78,12 @@ const webToDB = `{"podSelector": {"matchLabels": {"app": "db"}}, "ingress": [{"f
 func TestMultiNetworkPolicyBetweenNodes(t *testing.T) {
 	s := newSite(t)
 	s.define("lan", list("lan", `"type": "macvlan", "master": "eth0", "capabilities": {"ips": true}, "ipam": {"type": "static"}`))
-	near, far := s.newPolicedNode(native).enforce(), s.newPolicedNode(shim(""))
+	near, far := s.newPolicedNode(native).enforce(), s.newPolicedNode(thin)
 	old := far.declareOn("db0", "lan").cacheAsMultus(9)
-	far.enforce()
+	// The far node's default network needs no agent, and without the kind neither do its other networks.
+	far.enforce().agent.Stop()
 	web, stranger, db := near.launchOnLAN("web", 1), near.launchOnLAN("stranger", 2), far.launchOnLAN("db", 3)
+	far.enforce()
 	s.equal("a table in a cluster without the kind", db.hasTable(), false)
 
 	// Pods from before the kind, and from before Cleat, get their rules and are known to other nodes.
@@ -117,7 +119,7 @@ func TestMultiNetworkPolicyBetweenNodes(t *testing.T) {
 	stop()
 	s.equal("the datagrams that arrived", arrived(), 0)
 	next.must("DEL")
-	s.equal("a table after DEL", next.hasTable(), false)
+	nettest.Eventually(t, "the end of its table", func() bool { return !next.hasTable() })
 
 	// A pod that asks for the address of an allowed one gets only the rights that both have.
 	poser := far.declareOn("poser", onLAN(1)).attach()
@@ -133,14 +135,24 @@ func TestMultiNetworkPolicyBetweenNodes(t *testing.T) {
 	nettest.Eventually(t, "the repair", db.hasTable)
 	far.agent.Stop()
 	enforced()
+	waiting := far.declareOn("db3", onLAN(5))
+	s.refused(waiting.try("ADD"), tryAgainLater, "MultiNetworkPolicy")
+	waiting.requireLinks()
+	far.declare("plain", nil).must("ADD")
 	far.enforce()
 	enforced()
+
+	// The agent keeps no namespace alive, and takes back the address of a pod that ends with no DEL.
+	waiting.must("ADD")
+	near.awaitVerdict(stranger, "172.16.0.5", "80", false)
+	far.Kill(waiting.Container)
+	near.awaitVerdict(stranger, "172.16.0.5", "80", true)
 
 	far.agent.Stop()
 	far.startOverlay("--network-policy=false")
 	nettest.Eventually(t, "the end of the tables", func() bool { return !db.hasTable() && !old.hasTable() })
 	s.probe(stranger.reaches(db, 80))
-	s.equal("the notes of tables", far.Sh("ls /run/cleat /var/lib/cleat | grep 'polic.*[-]' || true"), "")
+	s.equal("the notes of tables", far.Sh("ls /run/cleat /var/lib/cni/cleat | grep 'policy.pod\\|secondary-policy' || true"), "")
 }
 
 // thirdParty makes an interface with no help from Cleat, and notes whether the pod's rules knew its name before.

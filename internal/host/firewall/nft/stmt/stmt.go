@@ -131,7 +131,8 @@ var (
 	// 0x20 is IPS_DST_NAT.
 	Translated = conntrack(expr.CtKeySTATUS, 4).Masked(Word(0x20), expr.CmpOpNeq, Word(0))
 
-	IsReply = conntrack(expr.CtKeyDIRECTION, 1).Equals([]byte{1})
+	IsOriginal = conntrack(expr.CtKeyDIRECTION, 1).Equals([]byte{0})
+	IsReply    = conntrack(expr.CtKeyDIRECTION, 1).Equals([]byte{1})
 
 	Masquerade = Clause{&expr.Masq{}}
 	Drop       = Clause{&expr.Verdict{Kind: expr.VerdictDrop}}
