@@ -48,7 +48,8 @@ func (l *Ledger) NotePodTable(table PodTable) error {
 	if known, found := l.PodTable(table.ContainerID); found && known == table {
 		return nil
 	}
-	return replaceFile(l.podTablePath(table.ContainerID), cni.JSON(table), atomicfile.Options{Temp: filepath.Join(l.RunDir, podTablePrefix+"draft")})
+	return replaceFile(l.podTablePath(table.ContainerID), cni.JSON(table),
+		atomicfile.Options{Temp: filepath.Join(l.RunDir, podTablePrefix+"draft")})
 }
 
 // PodTable returns the note for a container, if it has one.

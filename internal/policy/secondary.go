@@ -143,7 +143,8 @@ func (c *Cluster) holdersOn(network string) map[netip.Addr][]*Pod {
 			s.holders[network] = map[netip.Addr][]*Pod{}
 		}
 		for _, addr := range addresses {
-			others := slices.DeleteFunc(s.holders[network][addr], func(p *Pod) bool { return p == pod || outranks && p.Node != c.node })
+			others := slices.DeleteFunc(s.holders[network][addr],
+				func(p *Pod) bool { return p == pod || outranks && p.Node != c.node })
 			s.holders[network][addr] = append(others, pod)
 		}
 	}
@@ -191,7 +192,8 @@ func (c *Cluster) fromGateway(flow agentapi.Flow) bool {
 		return slices.Contains(i.Gateways, flow.From.Address)
 	}
 	return slices.ContainsFunc(c.secondary.interfaces, func(i Interface) bool {
-		return i.Network == c.view.network && slices.Contains(i.Addresses, flow.To.Address) && slices.Contains(i.Gateways, flow.From.Address)
+		return i.Network == c.view.network && slices.Contains(i.Addresses, flow.To.Address) &&
+			slices.Contains(i.Gateways, flow.From.Address)
 	})
 }
 

@@ -25,11 +25,13 @@ func TestAnAddressThatTwoPodsHaveOnASecondaryNetwork(t *testing.T) {
 		var interfaces []policy.Interface
 		for i, name := range []string{"web", "db"} {
 			cluster.SetPod(&policy.Pod{Pod: named(name), Node: here, Labels: policy.Labels{"app": name}})
-			interfaces = append(interfaces, policy.Interface{Pod: named(name), Network: network, Addresses: addressesOf(i + 1), NodeLocal: nodeLocal})
+			interfaces = append(interfaces, policy.Interface{Pod: named(name), Network: network, Addresses: addressesOf(i + 1),
+				NodeLocal: nodeLocal})
 		}
 		cluster.SetInterfaces(interfaces)
 		allowed := func() bool {
-			return !cluster.ForbidsThrough(interfaces[1], flowOf(policytest.Flow{From: addressesOf(1)[0], To: addressesOf(2)[0]}), policy.Ingress)
+			return !cluster.ForbidsThrough(interfaces[1],
+				flowOf(policytest.Flow{From: addressesOf(1)[0], To: addressesOf(2)[0]}), policy.Ingress)
 		}
 		expect.Equal(t, "the verdict at first", allowed(), true)
 		expect.Equal(t, "the pods to publish", len(cluster.Unpublished()), 2)

@@ -68,7 +68,8 @@ func (c *Cluster) SecondaryEndsOf(network string, pod *Pod) (ends []SecondaryEnd
 // JudgeBetween is Judge for two ends on secondary networks. Each side's policies are those of its own network.
 func (c *Cluster) JudgeBetween(client, server SecondaryEnd, protocol ledger.Protocol, port uint16) agentapi.Explanation {
 	from, to := c.seenFrom(client), c.seenFrom(server)
-	flow := agentapi.Flow{From: from.End(client.Address), To: to.End(server.Address), Protocol: protocol, Port: port, Network: server.Network}
+	flow := agentapi.Flow{From: from.End(client.Address), To: to.End(server.Address), Protocol: protocol, Port: port,
+		Network: server.Network}
 	e := to.Judge(flow, nil)
 	e.Egress = from.Judge(flow, nil).Egress
 	e.Allowed = e.Egress.Allowed && e.Ingress.Allowed

@@ -32,8 +32,8 @@ type secondaryLab struct {
 	// links has the ends that can reach each other.
 	links  map[string][]secondaryEnd
 	tables map[int]*podTable
-	// paths has the namespace of each of the lab's ends.
-	paths []string
+	// sandboxes has the pods' own, and then two more.
+	sandboxes []*nettest.Container
 }
 
 type secondaryEnd struct {
@@ -67,8 +67,8 @@ func newSecondaryLab(t *testing.T, plugin string) *secondaryLab {
 		n.secondary = true
 		n.restart()
 	}
-	for _, pod := range l.pods {
-		l.paths = append(l.paths, "/run/netns/"+pod.Name)
+	for i, pod := range l.pods {
+		l.sandboxes = append(l.sandboxes, &nettest.Container{Namespace: l.ends[i].Namespace, Path: "/run/netns/" + pod.Name})
 	}
 	l.outside.Sh("ip addr add 172.16.0.254/24 dev lan; ip addr add fd16::254/64 dev lan nodad")
 	machine := policytest.End{Namespace: l.outside.Namespace, Addresses: policytest.Addresses("172.16.0.254", "fd16::254")}
@@ -79,14 +79,14 @@ func newSecondaryLab(t *testing.T, plugin string) *secondaryLab {
 	l.attach(1, "blue/lan", onLAN, "172.16.0.11/24", "fd16::11/64")
 	l.attach(3, "red/lan", onLAN, "172.16.0.13/24", "fd16::13/64")
 	for i, pod := range []int{4, 5} {
-		l.attach(pod, "red/bridge", `"type": "bridge", "bridge": "side"`, fmt.Sprintf("172.16.0.1%d/24", i), fmt.Sprintf("fd16::1%d/64", i))
+		l.attach(pod, "red/bridge", `"type": "bridge", "bridge": "side"`, fmt.Sprintf("172.16.0.1%d/24", i),
+			fmt.Sprintf("fd16::1%d/64", i))
 		l.attach(pod-3, "blue/ptp", `"type": "ptp"`, fmt.Sprintf("172.17.0.1%d/24", i), fmt.Sprintf("fd17::1%d/64", i))
 		// These are more sandboxes of the same pods, since one cannot have two links to the same addresses.
 		container := l.nodes[1].NewContainer(fmt.Sprint("clash", i))
-		l.ends, l.paths = append(l.ends, policytest.End{Namespace: container.Namespace}), append(l.paths, container.Path)
+		l.sandboxes = append(l.sandboxes, container)
 		l.attachIn(6+i, pod, "red/clash", `"type": "bridge", "bridge": "clash"`, l.ends[5-i].Addresses[0].String()+"/24")
 	}
-	l.ends = l.ends[:6]
 	for _, n := range l.nodes {
 		nettest.Eventually(t, "the links' own addresses", func() bool { return n.Sh("ip -6 addr show tentative") == "" })
 	}
@@ -98,7 +98,7 @@ func (l *secondaryLab) attach(pod int, network, keys string, addresses ...string
 }
 
 func (l *secondaryLab) attachIn(sandbox, pod int, network, keys string, addresses ...string) {
-	n, end := l.nodes[pod/3], policytest.End{Namespace: l.ends[sandbox].Namespace}
+	n, end := l.nodes[pod/3], policytest.End{Namespace: l.sandboxes[sandbox].Namespace}
 	table := l.tables[sandbox]
 	if table == nil {
 		table = &podTable{node: n}
@@ -112,15 +112,17 @@ func (l *secondaryLab) attachIn(sandbox, pod int, network, keys string, addresse
 	var static []map[string]any
 	for _, text := range addresses {
 		prefix := netip.MustParsePrefix(text)
-		i.Addresses, static = append(i.Addresses, prefix.Addr()), append(static, map[string]any{"address": text, "gateway": prefix.Masked().Addr().Next()})
+		i.Addresses, static = append(i.Addresses, prefix.Addr()),
+			append(static, map[string]any{"address": text, "gateway": prefix.Masked().Addr().Next()})
 	}
 	result := n.Add(fmt.Sprintf(`{"cniVersion": "1.1.0", "name": %q, "plugins": [{%s, "ipam": {"type": "static", "addresses": %s}}]}`,
-		name, keys, cni.JSON(static)), nettest.Call{ID: i.Sandbox, Netns: l.paths[sandbox], IfName: i.Name})
+		name, keys, cni.JSON(static)), nettest.Call{ID: i.Sandbox, Netns: l.sandboxes[sandbox].Path, IfName: i.Name})
 	if name == "ptp" {
 		i.HostLink = result.Interfaces[0].Name
 	} else if name != "lan" {
 		mac, _ := net.ParseMAC(result.Interfaces[2].Mac)
-		i.HostLink, i.Bridges, i.MACs, i.Separate = result.Interfaces[1].Name, []string{result.Interfaces[0].Name}, []net.HardwareAddr{mac}, true
+		i.HostLink, i.Bridges, i.MACs, i.Separate = result.Interfaces[1].Name, []string{result.Interfaces[0].Name},
+			[]net.HardwareAddr{mac}, true
 	}
 	if end.Addresses = i.Addresses; name == "clash" {
 		own := fmt.Sprint("fd18::", pod)
@@ -197,13 +199,16 @@ func (l *secondaryLab) probesOn(world policytest.World, links ...string) (probes
 // judge requires the nodes to agree with the model. Only a pod's own node can judge an address that the pod has chosen.
 func (l *secondaryLab) judge(from, to secondaryEnd, probe policytest.Probe, world policytest.World) {
 	l.Helper()
-	flow := agentapi.Flow{From: agentapi.End{Address: probe.From}, To: agentapi.End{Address: probe.To}, Protocol: probe.Protocol, Port: probe.Port}
+	flow := agentapi.Flow{From: agentapi.End{Address: probe.From}, To: agentapi.End{Address: probe.To},
+		Protocol: probe.Protocol, Port: probe.Port}
 	for _, n := range l.nodes {
-		client, server := policy.SecondaryEnd{Network: from.Network, Address: probe.From}, policy.SecondaryEnd{Network: to.Network, Address: probe.To}
+		client, server := policy.SecondaryEnd{Network: from.Network, Address: probe.From},
+			policy.SecondaryEnd{Network: to.Network, Address: probe.To}
 		allowed := n.cluster.JudgeBetween(client, server, probe.Protocol, probe.Port).Allowed
 		if from.Network == "red/clash" && probe.From.Is6() {
 			home := l.nodes[1].cluster
-			allowed = !home.ForbidsThrough(from.Interface, flow, policy.Egress) && !home.ForbidsThrough(to.Interface, flow, policy.Ingress)
+			allowed = !home.ForbidsThrough(from.Interface, flow, policy.Egress) &&
+				!home.ForbidsThrough(to.Interface, flow, policy.Ingress)
 		}
 		if allowed != probe.Allowed {
 			l.Fatalf("%s on %s: only the model says allowed = %t, with %s", probe.Flow, to.Network, probe.Allowed, cni.JSON(world))
@@ -289,11 +294,13 @@ func TestAnIsolatedInterfaceStillGetsAddresses(t *testing.T) {
 	l.load(l.multi(source.NetworkPolicy{PolicyTypes: []string{"Ingress", "Egress"}}))
 	machine, pod := l.links["lan"][0], l.links["lan"][1]
 	machine.Advertise("lan", nettest.Advertisement{Prefix: netip.MustParsePrefix("fd99::/64")})
-	nettest.Eventually(t, "an address from the router", func() bool { return strings.Contains(pod.Sh("ip -6 addr show dev lan0"), "fd99:") })
+	nettest.Eventually(t, "an address from the router",
+		func() bool { return strings.Contains(pod.Sh("ip -6 addr show dev lan0"), "fd99:") })
 
 	for family, ports := range map[kernel.Family][2]int{kernel.IPv4: {68, 67}, kernel.IPv6: {546, 547}} {
 		at := kernel.Pick(family, 0, 1)
-		client, server := netip.AddrPortFrom(pod.Addresses[at], uint16(ports[0])), netip.AddrPortFrom(machine.Addresses[at], uint16(ports[1]))
+		client, server := netip.AddrPortFrom(pod.Addresses[at], uint16(ports[0])),
+			netip.AddrPortFrom(machine.Addresses[at], uint16(ports[1]))
 		machine.ServeAt("dhcp", server.String())
 		pod.Must(func() error { return exchange(client, server) })
 	}
@@ -330,7 +337,8 @@ func TestASecondaryVethSendsOnlyFromItsOwnAddresses(t *testing.T) {
 
 	// The client on red/bridge is in the namespace blue. Only a policy of one of those two may affect it.
 	foreign := open
-	foreign.MultiPolicies = []*policytest.MultiPolicy{{NetworkPolicy: policytest.NetworkPolicy{Namespace: "green", Name: "all"}, Networks: []string{"red/bridge"}}}
+	foreign.MultiPolicies = []*policytest.MultiPolicy{{NetworkPolicy: policytest.NetworkPolicy{Namespace: "green",
+		Name: "all"}, Networks: []string{"red/bridge"}}}
 	l.load(foreign)
 	client := policytest.End{Namespace: l.links["bridge"][1].Namespace, Addresses: policytest.Addresses("172.16.0.99")}
 	l.send(client.Probes(l.links["bridge"][0].End, 81, true))
@@ -366,4 +374,20 @@ func TestTheHostHoldsAPodThatHasChosenItsAddress(t *testing.T) {
 	if count := arrived(); count != 0 {
 		t.Errorf("%d datagrams arrived, of an open flow or from another MAC address", count)
 	}
+}
+
+func TestAPodCannotShedItsPoliciesByAskingForANeighboursAddress(t *testing.T) {
+	t.Parallel()
+	l := newSecondaryLab(t, "macvlan")
+	// The pods 3 and 4 then have the same address on one bridge, through two definitions.
+	l.attach(3, "blue/bridge", `"type": "bridge", "bridge": "side"`, "172.16.1.10/24")
+	l.attachIn(6, 4, "red/twin", `"type": "bridge", "bridge": "side"`, "172.16.1.10/24")
+	l.attachIn(7, 5, "red/twin", `"type": "bridge", "bridge": "side"`, "172.16.1.11/24")
+	client, server := l.links["twin"][0], l.links["twin"][1]
+	world := l.multi(source.NetworkPolicy{Egress: []source.Rule{{Ports: []source.Port{numbered("TCP", 80), numbered("UDP", 80)}}}})
+	world.MultiPolicies = world.MultiPolicies[:1]
+	world.MultiPolicies[0].Networks = []string{"red/twin"}
+	l.load(world)
+	l.removeTables()
+	l.send(client.Probes(server.End, 80, true), client.Probes(server.End, 81, false))
 }

@@ -43,12 +43,13 @@ func (e *enforcer) recordDropThrough(through *policy.Interface, packet enforce.D
 		cluster, drop.Network = cluster.Through(*through, flow, directionOf(packet)), through.Network
 	}
 	drop.To = cluster.End(flow.To.Address)
-	if reason == policy.Forged && through != nil {
+	switch {
+	case reason == policy.Forged && through != nil:
 		drop.From.Pod = through.Pod.String()
-	} else if reason == policy.Forged {
+	case reason == policy.Forged:
 		// The pod that holds a forged source address did not send the packet, so the sender is found by its link.
 		drop.From.Pod = e.cluster.Sender(sender)
-	} else {
+	default:
 		drop.From, ruling = cluster.End(flow.From.Address), cluster.Ruling(flow, policy.Direction(reason))
 	}
 	e.mu.Unlock()

@@ -62,7 +62,8 @@ func findSandboxes(book *ledger.Ledger, before sandboxes) (sandboxes, error) {
 		ns := ruleset.EnterPod(namespace)
 		for _, i := range before[id].Interfaces {
 			recorded := slices.ContainsFunc(found[id].Interfaces, func(other policy.Interface) bool { return other.Name == i.Name })
-			if !recorded && before[id].Namespace == namespace && (i.HostLink != "" && link.Exists(i.HostLink) || ns != nil && link.ExistsInside(ns, i.Name)) {
+			if !recorded && before[id].Namespace == namespace &&
+				(i.HostLink != "" && link.Exists(i.HostLink) || ns != nil && link.ExistsInside(ns, i.Name)) {
 				found.add(namespace, i)
 			}
 		}
@@ -71,7 +72,8 @@ func findSandboxes(book *ledger.Ledger, before sandboxes) (sandboxes, error) {
 			continue
 		}
 		// Only a veth shows that such a sandbox lives. A dead one must not keep its addresses from their next holders.
-		living := slices.DeleteFunc(found[id].Interfaces, func(i policy.Interface) bool { return i.HostLink == "" || !link.Exists(i.HostLink) })
+		living := slices.DeleteFunc(found[id].Interfaces,
+			func(i policy.Interface) bool { return i.HostLink == "" || !link.Exists(i.HostLink) })
 		if found[id] = (sandbox{namespace, living, true}); len(living) == 0 {
 			delete(found, id)
 		}
@@ -110,7 +112,8 @@ func recordedSandboxes(records []*ledger.Record, host kernel.Identity) sandboxes
 	}
 	for _, parent := range records {
 		group := parent.Group()
-		if group == nil || parent.Sandbox == nil || parent.Pod.Namespace == "" || !parent.Epoch.Host.Matches(host) || parent.Sandbox.Matches(host) {
+		if group == nil || parent.Sandbox == nil || parent.Pod.Namespace == "" || !parent.Epoch.Host.Matches(host) ||
+			parent.Sandbox.Matches(host) {
 			continue
 		}
 		for index, member := range group.Members {

@@ -52,7 +52,8 @@ func (e *enforcer) setUpSecondary() {
 	s.tables, s.denied = map[string]*podTable{}, map[string]uint64{}
 	// Until the API server says otherwise, so that this agent's first load keeps the last one's rules for secondary veths.
 	s.served.Store(e.ledger.PolicesSecondary())
-	s.tablesJob = a.AddJob(&agent.Job{Name: "policy-interfaces", Round: e.syncSecondary, Every: 2 * time.Second, Debounce: 20 * time.Millisecond})
+	s.tablesJob = a.AddJob(&agent.Job{Name: "policy-interfaces", Round: e.syncSecondary, Every: 2 * time.Second,
+		Debounce: 20 * time.Millisecond})
 	s.addressesJob = a.AddJob(&agent.Job{Name: "policy-addresses", Every: agent.CompareEvery, Debounce: 20 * time.Millisecond,
 		Round: func(ctx context.Context) error { return e.publish(ctx, nil) }})
 	a.Handle(agentapi.AdmitInterfaces, agent.WithBody(func(ctx context.Context, parent ledger.Key) (struct{}, error) {

@@ -38,7 +38,7 @@ func (e *enforcer) loadAndExplain(question agentapi.Question) (all []agentapi.Ex
 		if current = len(networks) == 0 || version == e.cluster.SecondaryVersion(); len(networks) == 0 {
 			return nil
 		} else if !s.served.Load() {
-			return errors.New("the cluster has no CustomResourceDefinition for MultiNetworkPolicy, so secondary networks allow every connection")
+			return errors.New("the cluster lacks the kind MultiNetworkPolicy, so secondary networks allow every connection")
 		} else if loadErr != nil {
 			return loadErr
 		}
@@ -120,9 +120,11 @@ func (e *enforcer) endsOn(network string, s subject) ([]policy.SecondaryEnd, err
 	}
 	pod := e.podOf(s)
 	if pod == nil {
-		return nil, fmt.Errorf("the cluster has no pod %.80q in namespace %.80q; give NAMESPACE/POD or an address", s.pod.Name, s.pod.Namespace)
+		return nil, fmt.Errorf("the cluster has no pod %.80q in namespace %.80q; give NAMESPACE/POD or an address", s.pod.Name,
+			s.pod.Namespace)
 	} else if ends := e.cluster.SecondaryEndsOf(network, pod); len(ends) > 0 {
 		return ends, nil
 	}
-	return nil, fmt.Errorf("pod %s has no known address on %.80q; if that network has no IPAM, ask on the pod's own node", pod, network)
+	return nil, fmt.Errorf("pod %s has no known address on %.80q; if that network has no IPAM, ask on the pod's own node", pod,
+		network)
 }

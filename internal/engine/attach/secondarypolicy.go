@@ -40,7 +40,8 @@ func (a *Attachment) policesMember() bool {
 
 // onSeparateBridge reports whether such a member's veth is on a bridge that the host does not route to.
 func (a *Attachment) onSeparateBridge(veth *ledger.Veth) bool {
-	return !veth.Primary && veth.Routed == nil && len(veth.Bridge.Gateways) == 0 && a.policesMember() && link.Unaddressed(veth.Bridge.Name)
+	return !veth.Primary && veth.Routed == nil && len(veth.Bridge.Gateways) == 0 && a.policesMember() &&
+		link.Unaddressed(veth.Bridge.Name)
 }
 
 // admitMemberVeth has the host's own rules in force before a member's veth comes up. A pod that is running when it gets the

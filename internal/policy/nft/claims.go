@@ -1,8 +1,10 @@
 package nft
 
 import (
+	"net/netip"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
@@ -35,6 +37,19 @@ func (all claims) identifies(i policy.Interface, bridge string, address []byte) 
 	claimants := all[claim{bridge, string(address)}]
 	return claimants[0].HostLink == i.HostLink &&
 		!slices.ContainsFunc(claimants, func(other policy.Interface) bool { return other.Network != i.Network })
+}
+
+// knownByMAC returns the families in which its addresses do not identify a bridged interface, or IPAM has given it none.
+func (all claims) knownByMAC(i policy.Interface) []kernel.Family {
+	return slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
+		return hasFamily(i, family) && !slices.ContainsFunc(i.Addresses, func(addr netip.Addr) bool {
+			return kernel.FamilyOf(addr) == family && !all.identifies(i, i.Bridges[0], addr.AsSlice())
+		})
+	})
+}
+
+func hasFamily(i policy.Interface, family kernel.Family) bool {
+	return slices.ContainsFunc(i.Addresses, func(addr netip.Addr) bool { return kernel.FamilyOf(addr) == family })
 }
 
 // taken reports whether another pod on the same network and bridge had an interface's address first.

@@ -93,7 +93,8 @@ func (f *fixedRules) declareLookups(lookups []lookup, sides ...side) {
 func (f *fixedRules) dispatchByLink(s side, lookups []lookup, exceptions ...stmt.Clause) (rules []stmt.Clause) {
 	for _, l := range lookups {
 		if match, key := l.key(s.direction); !s.trial && f.Cuts() {
-			rules = append(rules, rule(stmt.ConnectionMark.Equals(stmt.Word(CutMark)), match, stmt.MemberOf(l.restricted().Text, key...), stmt.Drop))
+			rules = append(rules, rule(stmt.ConnectionMark.Equals(stmt.Word(CutMark)), match,
+				stmt.MemberOf(l.restricted().Text, key...), stmt.Drop))
 			if l.byMAC {
 				rules = append(rules, rule(match, stmt.MemberOf(l.isolated(s).Text, key...), stmt.InState(expr.CtStateBitESTABLISHED),
 					stmt.IsOriginal, stmt.Goto(l.again(s).Text)))
@@ -138,7 +139,8 @@ func dhcp(family kernel.Family, d policy.Direction) stmt.Clause {
 	if d == policy.Ingress {
 		from, to = to, from
 	}
-	return rule(stmt.IsProtocol(unix.IPPROTO_UDP), stmt.SourcePort.Equals(stmt.Port(from)), stmt.DestinationPort.Equals(stmt.Port(to)))
+	return rule(stmt.IsProtocol(unix.IPPROTO_UDP), stmt.SourcePort.Equals(stmt.Port(from)),
+		stmt.DestinationPort.Equals(stmt.Port(to)))
 }
 
 const listenerQuery, listenerDone, listenerReport = 130, 132, 143
@@ -151,7 +153,8 @@ func acceptLinkControl(d policy.Direction) []stmt.Clause {
 		rule(ipv6, icmpTypes(routerSolicitation, neighbourAdvertisement), hopLimit.Equals([]byte{255}), stmt.Accept),
 		rule(ipv6, icmpTypes(listenerQuery, listenerDone), hopLimit.Equals([]byte{1}), stmt.Accept),
 		rule(ipv6, icmpTypes(listenerReport, listenerReport), hopLimit.Equals([]byte{1}), stmt.Accept),
-		rule(ipv4, stmt.IsProtocol(unix.IPPROTO_IGMP), stmt.Payload(expr.PayloadBaseNetworkHeader, 8, 1).Equals([]byte{1}), stmt.Accept),
+		rule(ipv4, stmt.IsProtocol(unix.IPPROTO_IGMP), stmt.Payload(expr.PayloadBaseNetworkHeader, 8, 1).Equals([]byte{1}),
+			stmt.Accept),
 		rule(ipv4, dhcp(kernel.IPv4, d), stmt.Accept),
 		rule(ipv6, dhcp(kernel.IPv6, d), stmt.Accept),
 	}

@@ -59,12 +59,14 @@ func (f *fixedRules) inPod() {
 	var fromNode []stmt.Clause
 	for _, family := range kernel.Families {
 		gateways := f.set(gatewaysSet(family), nftables.TypeIFName, addressType(family))
-		fromNode = append(fromNode, rule(stmt.IsFamily(family), stmt.MemberOf(gateways, stmt.InputLink, stmt.Source(family)), stmt.Accept))
+		fromNode = append(fromNode, rule(stmt.IsFamily(family), stmt.MemberOf(gateways, stmt.InputLink, stmt.Source(family)),
+			stmt.Accept))
 	}
 	var sides []side
 	for place, trial := range []bool{false, true} {
 		in, out, later := side{policy.Ingress, trial}, side{policy.Egress, trial}, nftables.ChainPriority(place)
-		f.hooked(named(in.reason()), nftables.ChainHookPrerouting, afterConntrack+later, f.dispatchByLink(in, lookups, fromNode...)...)
+		f.hooked(named(in.reason()), nftables.ChainHookPrerouting, afterConntrack+later,
+			f.dispatchByLink(in, lookups, fromNode...)...)
 		f.hooked(named(out.reason()), nftables.ChainHookPostrouting, hookPriority+later, f.dispatchByLink(out, lookups)...)
 		sides = append(sides, in, out)
 	}

@@ -44,13 +44,15 @@ func (r *interfaceRules) separate(i policy.Interface, settings policy.Settings) 
 	bridge, name := stmt.LinkName(i.Bridges[0]), "bridge_"+hashed(i.Bridges[0])
 	r.add(separateBridges, nil, bridge, bridge)
 	r.uses = append(r.uses, fixedObject(name, settings, func(f *fixedRules) {
-		f.hooked(named(name+"_zone"), nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw, rule(stmt.InputLink.Equals(bridge), stmt.Clause{
-			&expr.Immediate{Register: 1, Data: binary.NativeEndian.AppendUint16(nil, ZoneOf(i))},
-			&expr.Ct{Key: expr.CtKeyZONE, SourceRegister: true, Register: 1},
-		}))
+		f.hooked(named(name+"_zone"), nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw,
+			rule(stmt.InputLink.Equals(bridge), stmt.Clause{
+				&expr.Immediate{Register: 1, Data: binary.NativeEndian.AppendUint16(nil, ZoneOf(i))},
+				&expr.Ct{Key: expr.CtKeyZONE, SourceRegister: true, Register: 1},
+			}))
 		var rules []stmt.Clause
 		for _, family := range kernel.Families {
-			rules = append(rules, rule(stmt.InputLink.Equals(bridge), stmt.OutputLink.Compare(expr.CmpOpNeq, bridge), stmt.IsFamily(family),
+			rules = append(rules, rule(stmt.InputLink.Equals(bridge), stmt.OutputLink.Compare(expr.CmpOpNeq, bridge),
+				stmt.IsFamily(family),
 				stmt.MemberOf(podNetworkSet(family).Text, stmt.Source(family)), stmt.Goto(DeniedChain(policy.Forged))))
 		}
 		f.hooked(named(name+"_routed"), nftables.ChainHookForward, hookPriority-1, rules...)

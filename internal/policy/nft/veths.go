@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"net/netip"
 	"slices"
 
 	"github.com/google/nftables"
@@ -61,33 +60,26 @@ func (c *Compiler) updateVeths(cluster *policy.Cluster, change *ruleset.Change) 
 // leadBridged leads a bridged interface's packets to its policies.
 func (r *interfaceRules) leadBridged(i policy.Interface, all claims, s side, chain *object) {
 	for _, bridge := range i.Bridges {
-		lead := func(l lookup, address []byte) {
-			if all.identifies(i, bridge, address) {
-				r.lead(l, s, chain, stmt.LinkName(bridge), address)
+		for _, addr := range i.Addresses {
+			if all.identifies(i, bridge, addr.AsSlice()) {
+				r.lead(bridgedVeth(kernel.FamilyOf(addr)), s, chain, stmt.LinkName(bridge), addr.AsSlice())
 			}
 		}
-		for _, addr := range i.Addresses {
-			lead(bridgedVeth(kernel.FamilyOf(addr)), addr.AsSlice())
-		}
-		for _, family := range unaddressed(i) {
+		for _, family := range all.knownByMAC(i) {
 			for _, mac := range i.MACs {
-				lead(bridgedMAC(family), mac)
+				if all[claim{bridge, string(mac)}][0].HostLink == i.HostLink {
+					r.lead(bridgedMAC(family), s, chain, stmt.LinkName(bridge), mac)
+				}
 			}
 		}
 	}
 }
 
-// unaddressed returns the families in which IPAM has given an interface no address. The pod may get one by itself.
-func unaddressed(i policy.Interface) []kernel.Family {
-	return slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
-		return slices.ContainsFunc(i.Addresses, func(addr netip.Addr) bool { return kernel.FamilyOf(addr) == family })
-	})
-}
-
 // besideVeths leads the packets of secondary veths to their policies. The output hook of IPVS does not say by which link a packet
 // has come, so the input hook checks a pod's packets before IPVS can take them.
 func (f *fixedRules) besideVeths() {
-	lookups := []lookup{routedVeth, bridgedVeth(kernel.IPv4), bridgedVeth(kernel.IPv6), bridgedMAC(kernel.IPv4), bridgedMAC(kernel.IPv6)}
+	lookups := []lookup{routedVeth, bridgedVeth(kernel.IPv4), bridgedVeth(kernel.IPv6), bridgedMAC(kernel.IPv4),
+		bridgedMAC(kernel.IPv6)}
 	egress, ingress := side{direction: policy.Egress}, side{direction: policy.Ingress}
 	f.declareLookups(lookups, egress, ingress)
 	f.hooked(named("veths_forward_egress"), nftables.ChainHookForward, hookPriority, f.dispatchByLink(egress, lookups)...)

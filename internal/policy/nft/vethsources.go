@@ -36,7 +36,8 @@ func (r *interfaceRules) filterSources(i policy.Interface, all claims, settings 
 	bridge, link := len(i.Bridges) > 0, stmt.LinkName(i.HostLink)
 	if len(i.Addresses) == 0 {
 		return
-	} else if bridge {
+	}
+	if bridge {
 		r.uses = append(r.uses, fixedObject("bridged_sources", settings, (*fixedRules).filterBridgedVeths))
 	} else {
 		r.uses = append(r.uses, fixedObject("routed_sources", settings, (*fixedRules).filterRoutedVeths))
@@ -49,7 +50,7 @@ func (r *interfaceRules) filterSources(i policy.Interface, all claims, settings 
 		}
 	}
 	for _, family := range kernel.Families {
-		if !bridge || !slices.Contains(unaddressed(i), family) {
+		if !bridge || hasFamily(i, family) {
 			r.add(checkedVeths(bridge, family), nil, link)
 		}
 	}
@@ -65,7 +66,8 @@ func advertisable(own []netip.Addr) *object {
 	for _, addr := range own {
 		chain.Rules = append(chain.Rules, rule(ipv6, target.Equals(addr.AsSlice()), stmt.Leave))
 	}
-	chain.Rules = append(chain.Rules, rule(ipv6, target.Within(expr.CmpOpEq, linkLocal), stmt.Leave), stmt.Goto(DeniedChain(policy.Forged)))
+	chain.Rules = append(chain.Rules, rule(ipv6, target.Within(expr.CmpOpEq, linkLocal), stmt.Leave),
+		stmt.Goto(DeniedChain(policy.Forged)))
 	return &object{name: chain.Text, declare: func(change *ruleset.Change) { change.AddChains = append(change.AddChains, chain) }}
 }
 
@@ -79,10 +81,12 @@ func (f *fixedRules) vethSourceFilter(bridge bool, isFamily func(kernel.Family) 
 		rules = append(rules, rule(isFamily(family), stmt.MemberOf(checked, stmt.InputLink),
 			stmt.NotMemberOf(sources, stmt.InputLink, stmt.Source(family)), stmt.Goto(other.Text)))
 	}
-	exceptions := []stmt.Clause{rule(ipv4, stmt.Source(kernel.IPv4).Equals(make([]byte, 4)), dhcp(kernel.IPv4, policy.Egress), stmt.Accept)}
+	exceptions := []stmt.Clause{rule(ipv4, stmt.Source(kernel.IPv4).Equals(make([]byte, 4)), dhcp(kernel.IPv4, policy.Egress),
+		stmt.Accept)}
 	for _, source := range []netip.Prefix{linkLocal, unspecified} {
 		for _, kinds := range []stmt.Clause{
-			icmpTypes(listenerQuery, neighbourAdvertisement), icmpTypes(listenerReport, listenerReport), dhcp(kernel.IPv6, policy.Egress),
+			icmpTypes(listenerQuery, neighbourAdvertisement), icmpTypes(listenerReport, listenerReport), dhcp(kernel.IPv6,
+				policy.Egress),
 		} {
 			exceptions = append(exceptions, rule(ipv6, stmt.Source(kernel.IPv6).Within(expr.CmpOpEq, source), kinds, stmt.Accept))
 		}
@@ -92,7 +96,8 @@ func (f *fixedRules) vethSourceFilter(bridge bool, isFamily func(kernel.Family) 
 }
 
 func (f *fixedRules) filterRoutedVeths() {
-	f.hooked(named("veths_prerouting"), nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10, f.vethSourceFilter(false, stmt.IsFamily)...)
+	f.hooked(named("veths_prerouting"), nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw-10,
+		f.vethSourceFilter(false, stmt.IsFamily)...)
 }
 
 // filterBridgedVeths also keeps a pod from answering for its neighbours. A frame with the tag of VLAN 0 counts as untagged where
@@ -102,7 +107,8 @@ func (f *fixedRules) filterBridgedVeths() {
 	f.sets = append(f.sets, ruleset.Set{Name: vethTargets, Key: []string{nftables.TypeIFName.Name}, Verdicts: true})
 	rules := []stmt.Clause{
 		rule(etherType(unix.ETH_P_ARP), stmt.MemberOf(checkedVeths(true, kernel.IPv4).Text, stmt.InputLink),
-			sender.Compare(expr.CmpOpNeq, make([]byte, 4)), stmt.NotMemberOf(vethSources(true, kernel.IPv4).Text, stmt.InputLink, sender), forged),
+			sender.Compare(expr.CmpOpNeq, make([]byte, 4)), stmt.NotMemberOf(vethSources(true, kernel.IPv4).Text,
+				stmt.InputLink, sender), forged),
 		rule(onBridge(kernel.IPv6), icmpTypes(neighbourAdvertisement, neighbourAdvertisement),
 			stmt.LookUp(vethTargets.Text, unix.NFT_REG_VERDICT, stmt.InputLink)),
 	}
@@ -112,13 +118,14 @@ func (f *fixedRules) filterBridgedVeths() {
 				stmt.Payload(expr.PayloadBaseLLHeader, 14, 2).Masked(stmt.Port(0x0fff), expr.CmpOpEq, stmt.Port(0)), forged))
 		}
 	}
-	f.hooked(onBridgeNamed("veths_prerouting"), nftables.ChainHookPrerouting, beforeBridgeNAT, append(rules, f.vethSourceFilter(true, onBridge)...)...)
+	f.hooked(onBridgeNamed("veths_prerouting"), nftables.ChainHookPrerouting, beforeBridgeNAT,
+		append(rules, f.vethSourceFilter(true, onBridge)...)...)
 }
 
 // confinedPorts has the ports that are isolated for egress, and confinedMACs each of them with its MAC addresses.
 var confinedPorts, confinedMACs = onBridgeNamed("confined_veths"), onBridgeNamed("confined_macs")
 
-// knownByMAC has those of the confinedPorts that have no address from IPAM in a family.
+// knownByMAC has those of the confinedPorts that are known by their MAC address in a family.
 func knownByMAC(family kernel.Family) ruleset.Name {
 	return onBridgeNamed("known_by_mac" + digit(family))
 }
@@ -128,11 +135,12 @@ func (r *interfaceRules) confine(i policy.Interface, all claims, settings policy
 	link := stmt.LinkName(i.HostLink)
 	r.uses = append(r.uses, fixedObject("confined", settings, (*fixedRules).filterConfinedPorts))
 	r.add(confinedPorts, nil, link)
-	for _, family := range unaddressed(i) {
+	for _, family := range all.knownByMAC(i) {
 		r.add(knownByMAC(family), nil, link)
 	}
 	for _, mac := range i.MACs {
-		if !all.taken(i, mac) {
+		// The MAC address leads to the policies of the first interface that had it.
+		if first := all[claim{i.Bridges[0], string(mac)}][0]; first.Pod.Same(i.Pod) && first.Network == i.Network {
 			r.add(confinedMACs, nil, link, mac)
 		}
 	}

@@ -29,7 +29,8 @@ func TestMultiNetworkPolicy(t *testing.T) {
 		{"lan", `{"ingress": [{"from": [{"ipBlock": {"cidr": "everywhere"}}]}]}`, "allows nothing", false},
 	} {
 		spec := expect.Decode[source.MultiNetworkPolicy](t, test.spec)
-		p := spec.Translate(source.Meta{Namespace: "shop", Name: "p", Annotations: map[string]string{source.NetworksAnnotation: test.networks}})
+		p := spec.Translate(source.Meta{Namespace: "shop", Name: "p",
+			Annotations: map[string]string{source.NetworksAnnotation: test.networks}})
 		if faults := strings.Join(p.Faults, "; "); !strings.Contains(faults, test.fault) || (faults == "") != (test.fault == "") {
 			t.Errorf("%q with %s has the faults %q, want %q", test.networks, test.spec, faults, test.fault)
 		}
@@ -40,9 +41,11 @@ func TestMultiNetworkPolicy(t *testing.T) {
 		var ends []policy.SecondaryEnd
 		for i, name := range []string{"web", "db"} {
 			addresses := policytest.PodAddresses(i + 1)
-			cluster.SetPod(&policy.Pod{Pod: ledger.Pod{Namespace: "shop", Name: name}, Secondary: map[string][]netip.Addr{"shop/lan": addresses}})
+			cluster.SetPod(&policy.Pod{Pod: ledger.Pod{Namespace: "shop", Name: name},
+				Secondary: map[string][]netip.Addr{"shop/lan": addresses}})
 			ends = append(ends, policy.SecondaryEnd{Network: "shop/lan", Address: addresses[0]})
 		}
-		expect.Equal(t, "the verdict under "+test.networks+test.spec, cluster.JudgeBetween(ends[0], ends[1], "tcp", 80).Allowed, test.allowed)
+		expect.Equal(t, "the verdict under "+test.networks+test.spec,
+			cluster.JudgeBetween(ends[0], ends[1], "tcp", 80).Allowed, test.allowed)
 	}
 }

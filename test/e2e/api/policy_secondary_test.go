@@ -48,13 +48,13 @@ func (w *workload) at(addresses ...string) *workload {
 func (w *workload) hasTable() bool { return strings.Contains(w.Sh("nft list tables"), "cleat_policy") }
 
 // onLAN asks for the network lan, with an address there.
-func onLAN(host int, more ...string) string {
-	return fmt.Sprintf(`[%s]`, strings.Join(append([]string{fmt.Sprintf(`{"name": "lan", "ips": ["172.16.0.%d/24"]}`, host)}, more...), ","))
+func onLAN(host int) string {
+	return fmt.Sprintf(`[{"name": "lan", "ips": ["172.16.0.%d/24"]}]`, host)
 }
 
-func (n *policedNode) launchOnLAN(name string, host int, more ...string) *workload {
+func (n *policedNode) launchOnLAN(name string, host int) *workload {
 	n.site.Helper()
-	return n.declareOn(name, onLAN(host, more...)).attach().at(fmt.Sprint("172.16.0.", host))
+	return n.declareOn(name, onLAN(host)).attach().at(fmt.Sprint("172.16.0.", host))
 }
 
 // cacheAsMultus gives a pod the network lan, with no record and with the files that Multus leaves.
@@ -63,7 +63,8 @@ func (w *workload) cacheAsMultus(host int) *workload {
 	n.Sh("ip link add link eth0 name net1 netns %s type macvlan mode bridge", w.ID)
 	w.Sh("ip addr add 172.16.0.%d/24 dev net1; ip link set net1 up", host)
 	config := []byte(list("lan", `"type": "macvlan"`))
-	n.WriteFile("/var/lib/cni/multus/"+w.ID, string(cni.JSON([]object{{"Bytes": []byte(routed("main", 1))}, {"Bytes": config, "Name": w.namespace + "/lan"}})))
+	n.WriteFile("/var/lib/cni/multus/"+w.ID, string(cni.JSON([]object{{"Bytes": []byte(routed("main", 1))},
+		{"Bytes": config, "Name": w.namespace + "/lan"}})))
 	n.WriteFile("/var/lib/cni/multus/results/lan-"+w.ID+"-net1", string(cni.JSON(object{
 		"kind": "cniCacheV1", "containerId": w.ID, "config": config, "ifName": "net1", "networkName": "lan",
 		"cniArgs": [][2]string{{"K8S_POD_NAMESPACE", w.namespace}, {"K8S_POD_NAME", w.name}, {"K8S_POD_UID", w.uid}},
@@ -100,13 +101,17 @@ func TestMultiNetworkPolicyBetweenNodes(t *testing.T) {
 	}
 	enforced := func() {
 		s.Helper()
-		s.probe(web.reaches(db, 80), web.reaches(old, 80), stranger.misses(db, 80), stranger.misses(old, 80), db.reaches(stranger, 80))
+		s.probe(web.reaches(db, 80), web.reaches(old, 80), stranger.misses(db, 80), stranger.misses(old, 80),
+			db.reaches(stranger, 80))
 	}
 	enforced()
 	nettest.Eventually(t, "the cut", func() bool { return far.agent.Metric("cleat_policy_cut_connections_total") > 0 })
-	s.equal("what the connections carry", [][2]bool{spared.carries(longWait), forbidden.carries(shortWait)}, [][2]bool{{true, true}, {}})
-	s.requireIn(far.Cleat("explain 172.16.0.1 172.16.0.3 80"), "80/tcp on "+s.namespace+"/lan", "policy MultiNetworkPolicy/"+s.namespace+"/db, ingress rule 1")
-	far.awaitDrop(fmt.Sprintf("%s (172.16.0.2) -> %s (172.16.0.3) 80/tcp on %s/lan, isolated by MultiNetworkPolicy/%[3]s/db", stranger, db, s.namespace))
+	s.equal("what the connections carry", [][2]bool{spared.carries(longWait), forbidden.carries(shortWait)},
+		[][2]bool{{true, true}, {}})
+	s.requireIn(far.Cleat("explain 172.16.0.1 172.16.0.3 80"), "80/tcp on "+s.namespace+"/lan",
+		"policy MultiNetworkPolicy/"+s.namespace+"/db, ingress rule 1")
+	far.awaitDrop(fmt.Sprintf("%s (172.16.0.2) -> %s (172.16.0.3) 80/tcp on %s/lan, isolated by MultiNetworkPolicy/%[3]s/db",
+		stranger, db, s.namespace))
 	s.equal("whether the metric counts the drops", far.denied("ingress") > 0, true)
 
 	// No packet reaches a new pod before its rules do.
@@ -189,18 +194,22 @@ func TestMultiNetworkPolicyOnEachKindOfLink(t *testing.T) {
 		return policytest.End{Namespace: n.Namespace, Addresses: policytest.Addresses(addr)}
 	}
 	device := db.at("10.8.0.1")
-	s.probe(machine("10.8.0.2").Probes(device.end, 80, true), machine("10.8.0.3").Probes(device.end, 80, false), stranger.reaches(db, 80))
+	s.probe(machine("10.8.0.2").Probes(device.end, 80, true), machine("10.8.0.3").Probes(device.end, 80, false),
+		stranger.reaches(db, 80))
 	n.awaitVerdict("10.8.0.3", db, "80 --network device", false)
 
 	var veths []policytest.Probe
 	for _, first := range []netip.Addr{netip.MustParseAddr(n.subnet + "130"), netip.MustParseAddr("10.7.0.2")} {
 		server := db.at(first.Next().Next().String())
-		veths = append(append(veths, web.at(first.String()).reaches(server, 80)...), stranger.at(first.Next().String()).misses(server, 80)...)
+		veths = append(append(veths, web.at(first.String()).reaches(server, 80)...),
+			stranger.at(first.Next().String()).misses(server, 80)...)
 	}
 	s.probe(veths, machine("10.7.0.1").Probes(policytest.End{Addresses: policytest.Addresses("10.7.0.4")}, 80, true))
-	n.awaitDrop(fmt.Sprintf("%s (10.7.0.3) -> %s (10.7.0.4) 80/tcp on %s/routed, isolated by MultiNetworkPolicy/%[3]s/db", stranger, db, s.namespace))
+	n.awaitDrop(fmt.Sprintf("%s (10.7.0.3) -> %s (10.7.0.4) 80/tcp on %s/routed, isolated by MultiNetworkPolicy/%[3]s/db",
+		stranger, db, s.namespace))
 	n.awaitDrop(fmt.Sprintf("%s (%s132) 80/tcp on %s/bridged, isolated by", db, n.subnet, s.namespace))
-	n.awaitDrop(fmt.Sprintf("(10.7.0.4) 80/tcp on %s/routed, isolated by MultiNetworkPolicy/%[1]s/trial (trial: let through)", s.namespace))
+	n.awaitDrop(fmt.Sprintf("(10.7.0.4) 80/tcp on %s/routed, isolated by MultiNetworkPolicy/%[1]s/trial (trial: let through)",
+		s.namespace))
 
 	// The host's rules hold although the pod has removed its own, and no agent is there to put them back.
 	n.agent.Stop()

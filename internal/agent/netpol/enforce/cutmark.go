@@ -56,7 +56,8 @@ func CutBesideVeths(interfaces []policy.Interface, own func(netip.Addr) bool, fo
 	_, err := markForbidden(func(entry conntrack.Entry) bool {
 		client := entry.Client.Addr()
 		return forbids.allOf(at[place{entry.Zone, client}], entry, entry.Server, policy.Egress) ||
-			(entry.Zone != 0 || !own(client)) && forbids.allOf(at[place{entry.Zone, entry.Server.Addr()}], entry, entry.Server, policy.Ingress)
+			(entry.Zone != 0 || !own(client)) && forbids.allOf(at[place{entry.Zone, entry.Server.Addr()}], entry, entry.Server,
+				policy.Ingress)
 	})
 	return err
 }
