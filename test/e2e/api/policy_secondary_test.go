@@ -34,6 +34,8 @@ func (n *policedNode) declareOn(name, networks string) *workload {
 	n.site.Helper()
 	w := n.declare(name, labels{"app": strings.TrimRight(name, "0123456789")})
 	w.annotate(wants(networks))
+	// A pod that has finished gives up its addresses, which a later run of the test uses again.
+	n.site.Cleanup(func() { must(server.Patch(w.path()+"/status", object{"status": object{"phase": "Succeeded"}})) })
 	return w
 }
 
