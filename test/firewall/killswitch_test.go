@@ -247,6 +247,15 @@ func TestOutboundFiltersAreToldFromKillSwitches(t *testing.T) {
 	native := func(rules string) string {
 		return "nft 'table inet out { chain out { type filter hook output priority 0; " + rules + "; }; }'"
 	}
+	// These are ufw's chains with `default deny outgoing`. It drops forwarded traffic too.
+	ufw := func(allowed ...string) string {
+		script := `iptables-nft -P FORWARD DROP; iptables-nft -P OUTPUT DROP; iptables-nft -N ufw-before-output; iptables-nft -N ufw-user-output
+			iptables-nft -A OUTPUT -j ufw-before-output; iptables-nft -A ufw-before-output -j ufw-user-output`
+		for _, match := range allowed {
+			script += "; iptables-nft -A ufw-user-output " + match + " -j ACCEPT"
+		}
+		return script
+	}
 	const wgQuick = "iptables-nft -A OUTPUT ! -o wg0 " + notOfVPN
 	for _, row := range []struct {
 		name     string
@@ -259,6 +268,19 @@ func TestOutboundFiltersAreToldFromKillSwitches(t *testing.T) {
 		{"any link but the uplink", false, native(`policy drop; oifname != "uplink" accept; udp dport 53 accept`)},
 		{"a tunnel to another site", false, native(`policy drop; oifname "office" accept; udp dport 53 accept`)},
 		{"a host that may browse", false, native(`policy drop; oifname "wg0" accept; tcp dport { 22, 443 } accept`)},
+		{"a pattern for a tunnel to another site", false, native(`policy drop; oifname "off*" accept; udp dport 53 accept`)},
+		{"a pattern for a VPN that has yet to start", true, native(`policy drop; oifname "tun*" accept; udp dport 1194 accept`)},
+		{"Tailscale before it starts", false, native(`policy drop; oifname "tailscale0" accept; udp dport 53 accept`)},
+		{"a host that may browse from its address", false,
+			native(`policy drop; oifname "wg0" accept; ip saddr ` + v4.host + ` tcp sport 1024-65535 tcp dport 443 accept`)},
+		{"one source port", true, native(`policy drop; oifname "wg0" accept; tcp sport 1194 tcp dport 443 accept`)},
+		{"ufw on a host that may browse", false, ufw("-o wg0", "-p tcp -m multiport --dports 22,443")},
+		{"ufw with clients' source ports", false, ufw("-o wg0", "-p tcp --sport 1024:65535 --dport 443")},
+		{"ufw before its VPN starts", true, ufw("-o wg0", "-p udp --dport 51820")},
+		{"a last denial on a host that may browse", false,
+			ufw("-o wg0", "-p tcp --dport 443") + "; iptables-nft -A OUTPUT -m state --state NEW -j REJECT"},
+		{"an exception from this LAN to itself", false, "iptables-nft -A OUTPUT -s 192.0.2.0/24 -d 192.0.2.0/24 -j ACCEPT;" + wgQuick},
+		{"an exception for another source", true, "iptables-nft -A OUTPUT -s 192.0.2.77 -j ACCEPT;" + wgQuick},
 		{"no IPv6 outside the VPN", false, native(`meta nfproto ipv6 oifname != "wg0" reject`)},
 		{"one user kept to a VPN", false, "iptables-nft -A OUTPUT ! -o wg0 -m owner --uid-owner 7 -j REJECT"},
 		{"an exception for another LAN", true, "iptables-nft -A OUTPUT ! -o wg0 ! -d 192.168.0.0/16 " + notOfVPN},

@@ -133,7 +133,7 @@ func (s snapshot) outputDenials(family kernel.Family) model.Confinement {
 		return found
 	}
 	for _, chain := range s.outputChains(family) {
-		found = found.With(s.tunnels.byDenial(chain.table.Scopes(chain.name)))
+		found = found.With(s.tunnels.unlessOrdinary(s.tunnels.byDenial(chain.table.Scopes(chain.name)), chain.table, chain.name, family))
 	}
 	s.tunnels.denied[family] = found
 	return found
@@ -174,14 +174,18 @@ func (t tunnels) store() {
 }
 
 // confinement returns what a table's kill switches leave open.
-func (t tunnels) confinement(table model.Table, forward []string) (found model.Confinement) {
+func (t tunnels) confinement(table model.Table, forward []string, family kernel.Family) (found model.Confinement) {
 	// ufw's kill switch is in this chain alone. A table that is not iptables' stays shut if its output chain drops.
 	const output = "OUTPUT"
 	for _, name := range append(slices.Clone(forward), output) {
 		if _, drops := table.CatchAll(name); !drops {
 			continue
 		}
-		found = found.With(confinementBy(t.accepts(table.Scopes(name)), name == output, t.egress))
+		one := confinementBy(t.accepts(table.Scopes(name)), name == output, t.egress)
+		if name == output {
+			one = t.unlessOrdinary(one, table, name, family)
+		}
+		found = found.With(one)
 	}
 	return found
 }
@@ -227,9 +231,8 @@ func (s snapshot) shapeOf(table model.Table, forward []string, families ...kerne
 		found.Paths[name] = table.Path(name)
 	}
 	if len(forward) > 0 {
-		found.Confinement = s.tunnels.confinement(table, forward)
 		for _, family := range families {
-			found.Confinement = found.With(s.outputDenials(family))
+			found.Confinement = found.With(s.tunnels.confinement(table, forward, family)).With(s.outputDenials(family))
 		}
 	}
 	return found
@@ -288,8 +291,12 @@ func (s snapshot) forwardSwitches() (all []KillSwitch) {
 }
 
 func (t tunnels) describe(name string, links []string, families ...kernel.Family) KillSwitch {
-	certain := slices.ContainsFunc(links, func(name string) bool { return t.egress(name) == link.DefaultTunnel })
-	return KillSwitch{name, cmp.Or(strings.Join(links, ", "), "links other than the uplink"), certain, families}
+	return KillSwitch{name, cmp.Or(strings.Join(links, ", "), "links other than the uplink"), t.includeDefault(links), families}
+}
+
+// includeDefault reports whether one of the links is a tunnel that has had the default route.
+func (t tunnels) includeDefault(links []string) bool {
+	return slices.ContainsFunc(links, func(name string) bool { return t.egress(name) == link.DefaultTunnel })
 }
 
 // deniesForwarding reports whether a forward chain has a denial like that of a kill switch.

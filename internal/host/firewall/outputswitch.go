@@ -3,6 +3,7 @@ package firewall
 import (
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -83,15 +84,52 @@ func (t tunnels) judgeOutput(c outputChain, family kernel.Family) outputSwitch {
 	if found = (model.Confinement{}).With(found); len(found.Tunnels) == 0 {
 		return outputSwitch{}
 	}
-	filter := c.table.OutputFilter(c.name, family)
-	browses := slices.ContainsFunc(filter.Exceptions, func(e model.Exception) bool {
-		return e.AllowsWeb() && (e.Out == "" || t.egress(e.Out) == link.Uplink)
-	})
-	// A final drop that lets the host browse by the uplink hides nothing. It is an outbound filter, and only for the host.
-	if len(filter.Denials) == 0 || browses && !slices.ContainsFunc(filter.Denials, t.namesVPN) {
+	filter := t.outputFilter(c.table, c.name, family)
+	if len(filter.Denials) == 0 || t.isOrdinary(filter) {
 		return outputSwitch{}
 	}
 	return outputSwitch{c.place, found.Tunnels, model.NewKillSwitch(family, found.Tunnels, filter.Exceptions)}
+}
+
+// outputFilter reads an output chain. Masquerade gives a packet the address of its outgoing link, so an exception for an
+// uplink's addresses is also one for whatever leaves by that uplink.
+func (t tunnels) outputFilter(table model.Table, name string, family kernel.Family) model.OutputFilter {
+	filter := table.OutputFilter(name, family)
+	var all []model.Exception
+	links := map[netip.Prefix][]string{}
+	for _, e := range filter.Exceptions {
+		all = append(all, e)
+		if _, known := links[e.From]; !known && e.From.IsValid() {
+			links[e.From] = link.LinksWithin(e.From)
+		}
+		for _, out := range links[e.From] {
+			start, wild := strings.CutSuffix(e.Out, "*")
+			if (e.Out == "" || e.Out == out || wild && strings.HasPrefix(out, start)) && t.egress(out) == link.Uplink {
+				masqueraded := e
+				masqueraded.From, masqueraded.Out = netip.Prefix{}, out
+				all = append(all, masqueraded)
+			}
+		}
+	}
+	filter.Exceptions = all
+	return filter
+}
+
+// isOrdinary reports whether a final drop lets the host browse by the uplink. That hides nothing, so it is an outbound
+// filter, and only for the host.
+func (t tunnels) isOrdinary(filter model.OutputFilter) bool {
+	return !slices.ContainsFunc(filter.Denials, t.namesVPN) && slices.ContainsFunc(filter.Exceptions, func(e model.Exception) bool {
+		return e.AllowsWeb() && (e.Out == "" || t.egress(e.Out) == link.Uplink)
+	})
+}
+
+// unlessOrdinary withdraws the guess that an output chain waits for a VPN, if the chain is an outbound filter. A tunnel that
+// has had the default route is no guess: the accept for HTTPS may be for the VPN's own connection.
+func (t tunnels) unlessOrdinary(found model.Confinement, table model.Table, name string, family kernel.Family) model.Confinement {
+	if found.Confined && !t.includeDefault(found.Tunnels) && t.isOrdinary(t.outputFilter(table, name, family)) {
+		return model.Confinement{}
+	}
+	return found
 }
 
 // CopiedKillSwitches returns the kill switches that filter only the host's own traffic, and that Cleat copies for the

@@ -33,25 +33,62 @@ const (
 var (
 	tunnelTypes = []string{"wireguard", "amneziawg", "ovpn", "ovpn-dco", "xfrm", "vti", "vti6"}
 	tunnelName  = regexp.MustCompile(`^(wg|vpn|tun\d)`)
-	uplinkName  = regexp.MustCompile(`^((eth|en[ops]?|wlan|wl[ops]?|wwan|wan|usb|ppp|bond)[\d*]|(en|wl)x|pppoe|wan$)`)
-	innerName   = regexp.MustCompile(`^((br|lan|vlan|vnet|tap)([\d*-]|$)|virbr|vmbr|lx[cd]|incus|docker|podman|nerdctl|cni|cleat|veth|cali|cilium|flannel|kube|vxlan|lo$)`)
+	// A mesh's daemon makes its link before it connects, so the lack of that link says nothing about a VPN.
+	meshName   = regexp.MustCompile(`^(tailscale|zt|nebula|wt[\d*])`)
+	uplinkName = regexp.MustCompile(`^((eth|en[ops]?|wlan|wl[ops]?|wwan|wan|usb|ppp|bond)[\d*]|(en|wl)x|pppoe|wan$)`)
+	innerName  = regexp.MustCompile(`^((br|lan|vlan|vnet|tap)([\d*-]|$)|virbr|vmbr|lx[cd]|incus|docker|podman|nerdctl|cni|cleat|veth|cali|cilium|flannel|kube|vxlan|lo$)`)
 )
 
 // EgressOf classifies a link, by its name alone if it does not exist. A name that ends in * is a pattern, and means the
-// link of a default route if that matches.
+// link of a default route if that matches, or else the tunnels that match.
 func EgressOf(name string) Egress {
 	found, _ := byName(name)
-	if start, wild := strings.CutSuffix(name, "*"); wild {
+	start, wild := strings.CutSuffix(name, "*")
+	if wild {
 		found = defaultLink(start)
 	}
 	switch {
-	case found == nil && uplinkName.MatchString(name):
+	case found != nil:
+		return egressBy(found)
+	case uplinkName.MatchString(name):
 		return Uplink
-	case found == nil && innerName.MatchString(name):
+	case innerName.MatchString(name):
 		return Inner
-	case found == nil:
-		return AbsentTunnel
 	}
+	kind := AbsentTunnel
+	if meshName.MatchString(name) {
+		kind = Tunnel
+	}
+	if wild {
+		links, _ := kernel.Dump(netlink.LinkList)
+		for _, one := range links {
+			if strings.HasPrefix(one.Attrs().Name, start) {
+				kind = max(kind, egressBy(one))
+			}
+		}
+	}
+	return kind
+}
+
+// LinksWithin names the links that have global addresses in a prefix, and no others of its family.
+func LinksWithin(prefix netip.Prefix) (names []string) {
+	all, _ := allAddresses()
+	outside := map[int]bool{}
+	for _, one := range all {
+		if addr := kernel.Prefix(one.IPNet).Addr(); addr.IsGlobalUnicast() && addr.Is4() == prefix.Addr().Is4() {
+			outside[one.LinkIndex] = outside[one.LinkIndex] || !prefix.Contains(addr)
+		}
+	}
+	for index, isOutside := range outside {
+		if !isOutside {
+			names = append(names, NameOf(index))
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+func egressBy(found netlink.Link) Egress {
 	isDefault, isTuntap := hasDefaultRoute(found), found.Type() == "tuntap"
 	// A tap is assumed to be a virtual machine's, unless the host has a default route through it.
 	isTunnel := slices.Contains(tunnelTypes, found.Type()) || tunnelName.MatchString(found.Attrs().Name) ||

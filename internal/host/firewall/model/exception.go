@@ -12,6 +12,9 @@ import (
 // PortRange has the ports from First to Last. The zero value stands for any port.
 type PortRange struct{ First, Last uint16 }
 
+// HasEphemeral reports whether a range of source ports has all those that Linux gives to clients by default.
+func (r PortRange) HasEphemeral() bool { return r.First <= 32768 && r.Last >= 60999 }
+
 // Selector is what a rule asks of a new connection. An empty list matches anything.
 type Selector struct {
 	// Scope has the rule's other matches. Unless it is Wide, the rule asks for something that is not known here, such as a user.
@@ -30,7 +33,7 @@ func (s *Selector) Narrow(match string, info []byte) {
 	switch {
 	case (match == "tcp" || match == "udp") && len(info) >= 12:
 		// struct xt_tcp and xt_udp have a range of source ports, one of destination ports, and then options and flags.
-		s.Wide = s.Wide && number(0) == 0 && number(2) == 0xffff && slices.Max(info[8:12]) == 0
+		s.Wide = s.Wide && PortRange{number(0), number(2)}.HasEphemeral() && slices.Max(info[8:12]) == 0
 		s.Ports = []PortRange{{number(4), number(6)}}
 	case match == "multiport" && len(info) >= 48:
 		// struct xt_multiport_v1 has the side, a count, 15 ports, a flag for each that starts a range, and one that inverts.

@@ -30,6 +30,7 @@ const (
 	destination
 	// Only a model.Selector has these.
 	protocol
+	sourcePort
 	destinationPort
 )
 

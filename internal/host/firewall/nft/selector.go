@@ -30,6 +30,8 @@ func headerOf(name string, data kernel.Attributes) header {
 	}
 	base, offset := data.At(unix.NFTA_PAYLOAD_BASE).Number(), data.At(unix.NFTA_PAYLOAD_OFFSET).Number()
 	switch length := data.At(unix.NFTA_PAYLOAD_LEN).Number(); {
+	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 0 && length == 2:
+		return header{kind: sourcePort}
 	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 2 && length == 2:
 		return header{kind: destinationPort}
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && length == 1 && (offset == 9 || offset == 6):
@@ -152,8 +154,10 @@ func narrow(s *model.Selector, loaded header, spans []span, negated bool) bool {
 			s.To = append(s.To, one.prefixes(loaded.family)...)
 		case kind == sourceAddress:
 			s.From = append(s.From, one.prefixes(loaded.family)...)
+		case kind == sourcePort:
+			return len(one.first) == 2 && len(one.last) == 2 && one.ports().HasEphemeral()
 		case kind == destinationPort && len(one.first) == 2 && len(one.last) == 2:
-			s.Ports = append(s.Ports, model.PortRange{First: binary.BigEndian.Uint16(one.first), Last: binary.BigEndian.Uint16(one.last)})
+			s.Ports = append(s.Ports, one.ports())
 		case len(one.first) != 1 || !bytes.Equal(one.first, one.last):
 			return false
 		case kind == protocol:
@@ -163,6 +167,10 @@ func narrow(s *model.Selector, loaded header, spans []span, negated bool) bool {
 		}
 	}
 	return true
+}
+
+func (s span) ports() model.PortRange {
+	return model.PortRange{First: binary.BigEndian.Uint16(s.first), Last: binary.BigEndian.Uint16(s.last)}
 }
 
 func (s span) prefixes(family kernel.Family) []netip.Prefix {
