@@ -2,10 +2,14 @@ package heal
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"strings"
 
 	"github.com/fsnotify/fsnotify"
+
+	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/host/install"
 )
 
 // repairPlugins puts back the plugins that another installer has overwritten, as Calico's does each time that it starts.
@@ -14,6 +18,9 @@ func (h *healer) repairPlugins(context.Context) error {
 		return nil
 	}
 	repaired, err := h.installation.Repair()
+	if errors.Is(err, install.ErrBeingWritten) {
+		return agent.Waiting("another program to finish writing Cleat's program in " + h.options.BinDir)
+	}
 	if len(repaired) > 0 {
 		h.pluginRepairs.Report(len(repaired),
 			"put back the plugins that another installer had overwritten in "+h.options.BinDir+": "+strings.Join(repaired, ", "))

@@ -6,7 +6,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"golang.org/x/sys/unix"
 )
+
+// ErrBeingWritten means that the program's file is incomplete, so that nobody can tell yet whose it is.
+var ErrBeingWritten = errors.New("another program is still writing it")
 
 // Directory is a plugin directory that is looked after for a long time.
 type Directory struct {
@@ -25,7 +30,9 @@ func (d *Directory) Repair() (repaired []string, err error) {
 	}
 	unchanged := d.verified != nil && os.SameFile(info, d.verified) &&
 		info.Size() == d.verified.Size() && info.ModTime().Equal(d.verified.ModTime())
-	if unchanged || IsCleat(path) {
+	if !unchanged && isBeingWritten(path) { // It may be a newer Cleat, which an older copy must not replace.
+		return nil, ErrBeingWritten
+	} else if unchanged || IsCleat(path) {
 		d.verified = info
 	} else { // An installer that writes through a link overwrites the program itself.
 		i := slices.IndexFunc(copied, func(name string) bool { return IsCleat(filepath.Join(dir, name)) })
@@ -39,11 +46,31 @@ func (d *Directory) Repair() (repaired []string, err error) {
 	for _, name := range Overwritten(dir) {
 		nameErr := keep(dir, name)
 		if nameErr == nil {
-			nameErr = Symlink(program, filepath.Join(dir, name))
+			nameErr = errors.Join(Symlink(program, filepath.Join(dir, name)), makeExecutable(filepath.Join(dir, KeptDir, name)))
 		}
 		if err = errors.Join(err, nameErr); nameErr == nil {
 			repaired = append(repaired, name)
 		}
 	}
 	return repaired, err
+}
+
+// isBeingWritten reports whether any process has a file open for writing. The kernel grants no read lease on such a file.
+func isBeingWritten(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close() // This ends the lease.
+	_, err = unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
+	return errors.Is(err, unix.EAGAIN)
+}
+
+// makeExecutable finishes the work of an installer that sets a plugin's mode last, by a name that now leads to Cleat.
+// Uninstalling would otherwise put back a plugin that cannot run.
+func makeExecutable(path string) error {
+	if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() && info.Mode()&0o100 == 0 {
+		return os.Chmod(path, 0o755)
+	}
+	return nil
 }
