@@ -8,7 +8,6 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/resultcache"
-
 	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
@@ -280,10 +279,7 @@ func TestDoctorNoticesAFlushOfTheReferencePluginsRules(t *testing.T) {
 		start := func(id string, port int) *nettest.Pod {
 			p := startPod(n, id, port)
 			n.Sh("mkdir -p %s", resultcache.RuntimeDir)
-			n.WriteFile(resultcache.RuntimeDir+"/web-"+id+"-eth0", string(cni.JSON(resultcache.Entry{
-				Kind: resultcache.Kind, ContainerID: id, Network: "web", IfName: "eth0", Config: []byte(chain),
-				Capabilities: expect.Decode[map[string]any](t, p.Call.Runtime), Result: []byte(p.Result.Raw),
-			})))
+			n.WriteFile(resultcache.RuntimeDir+"/web-"+id+"-eth0", cacheEntryOf(t, p))
 			return p
 		}
 		theirs := start("theirs", 8080)
@@ -303,4 +299,25 @@ func TestDoctorNoticesAFlushOfTheReferencePluginsRules(t *testing.T) {
 		theirs.MustRun("DEL")
 		runCleat(n, 0, "doctor")
 	})
+}
+
+// The runtime finishes an ADD just after the doctor has listed the rules.
+func TestDoctorPassesOverAContainerThatStartsMeanwhile(t *testing.T) {
+	t.Parallel()
+	n := withReference(t, chain, "nft")
+	startPod(n, "early", 8080)
+	n.Sh("mkdir -p /run/bin %s; iptables-nft-save >/run/listing", resultcache.RuntimeDir)
+	n.WriteFile("/run/entry", cacheEntryOf(t, startPod(n, "late", 8081)))
+	n.WriteFile("/run/bin/iptables-nft-save", "#!/bin/sh\ncat /run/listing; cp /run/entry "+resultcache.RuntimeDir+"/web-late-eth0\n")
+	runCleat(n, 0, "install --replace")
+	runScript(n, 0, "chmod +x /run/bin/*; PATH=/run/bin:$PATH "+nettest.Plugins+"/cleat doctor")
+	n.Sh("test -e %s/web-late-eth0", resultcache.RuntimeDir)
+}
+
+// cacheEntryOf returns what a runtime caches for a pod on the network chain.
+func cacheEntryOf(t *testing.T, p *nettest.Pod) string {
+	return string(cni.JSON(resultcache.Entry{
+		Kind: resultcache.Kind, ContainerID: p.ID, Network: "web", IfName: "eth0", Config: []byte(chain),
+		Capabilities: expect.Decode[map[string]any](t, p.Call.Runtime), Result: []byte(p.Result.Raw),
+	}))
 }

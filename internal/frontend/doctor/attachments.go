@@ -11,6 +11,7 @@ import (
 )
 
 func (d *doctor) attachments() {
+	cached := cachedResults() // A container that starts after this may be missing from the inventory.
 	items, err := d.engine.Inventory(d.setup.Stores())
 	d.failed("attachments", err)
 	var records, living []*ledger.Record
@@ -73,7 +74,7 @@ func (d *doctor) attachments() {
 			"the reference plugins' rules or leases serve %s, until DEL", count(len(referenceIDs), "living container"))
 	}
 	if err == nil {
-		d.flushedReferenceRules(items)
+		d.flushedReferenceRules(cached, items)
 	}
 	d.drift(items, records, living)
 }

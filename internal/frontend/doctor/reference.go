@@ -3,12 +3,11 @@ package doctor
 import (
 	"cmp"
 	"encoding/json"
+	"maps"
 	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"github.com/cleatnet/cleat/internal/host/firewall"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
@@ -17,38 +16,45 @@ import (
 	"github.com/cleatnet/cleat/internal/cni/resultcache"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/migrate"
+	"github.com/cleatnet/cleat/internal/host/firewall"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // flushedReferenceRules reports the running containers whose rules of the reference plugins are gone. Those plugins keep no
 // record, so only the runtime's cache tells what a container asked for.
-func (d *doctor) flushedReferenceRules(items []attach.Item) {
+func (d *doctor) flushedReferenceRules(cached map[string]resultcache.Entry, items []attach.Item) {
 	const topic, fix = "drift", "restart the container; Cleat puts back the rules of the containers that it has attached"
 	view, err := d.engine.Firewall.View()
 	if err != nil {
 		return // The check of the firewall has reported it.
 	}
 	reported := map[string]bool{}
-	for _, dir := range []string{resultcache.RuntimeDir, filepath.Join(string(multinet.DefaultCache), "results")} {
-		for _, entry := range resultcache.All(dir) {
-			asked := requestsOf(entry)
-			if len(asked.ports) == 0 && !asked.masquerade || reported[entry.ContainerID] {
-				continue
-			}
-			var held referenceRules
-			for _, item := range items {
-				held.add(item, entry.ContainerID, asked.addresses, view)
-			}
-			lost := held.lacking(asked)
-			if len(lost) > 0 && runs(entry, asked.addresses) {
-				reported[entry.ContainerID] = true
-				d.add(Problem, topic, fix,
-					"container %s on network %s has lost the reference plugins' rules for %s, probably in a firewall flush",
-					entry.ContainerID, entry.Network, strings.Join(lost[:min(len(lost), 10)], ", "))
-			}
+	for _, path := range slices.Sorted(maps.Keys(cached)) {
+		entry := cached[path]
+		asked := requestsOf(entry)
+		if len(asked.ports) == 0 && !asked.masquerade || reported[entry.ContainerID] {
+			continue
+		}
+		var held referenceRules
+		for _, item := range items {
+			held.add(item, entry.ContainerID, asked.addresses, view)
+		}
+		lost := held.lacking(asked)
+		if len(lost) > 0 && runs(entry, asked.addresses) {
+			reported[entry.ContainerID] = true
+			d.add(Problem, topic, fix,
+				"container %s on network %s has lost the reference plugins' rules for %s, probably in a firewall flush",
+				entry.ContainerID, entry.Network, strings.Join(lost[:min(len(lost), 10)], ", "))
 		}
 	}
+}
+
+// cachedResults returns the finished attachments in the caches of the runtime and of Multus, by their paths.
+func cachedResults() map[string]resultcache.Entry {
+	cached := maps.Collect(resultcache.All(resultcache.RuntimeDir))
+	maps.Insert(cached, resultcache.All(filepath.Join(string(multinet.DefaultCache), "results")))
+	return cached
 }
 
 // requests is what an attachment has asked of the firewall.
