@@ -32,7 +32,8 @@ func (d *Directory) Repair() (repaired []string, err error) {
 		info.Size() == d.verified.Size() && info.ModTime().Equal(d.verified.ModTime())
 	if !unchanged && isBeingWritten(path) { // It may be a newer Cleat, which an older copy must not replace.
 		return nil, ErrBeingWritten
-	} else if unchanged || IsCleat(path) {
+	}
+	if unchanged || IsCleat(path) {
 		d.verified = info
 	} else { // An installer that writes through a link overwrites the program itself.
 		i := slices.IndexFunc(copied, func(name string) bool { return IsCleat(filepath.Join(dir, name)) })

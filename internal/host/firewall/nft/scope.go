@@ -138,7 +138,7 @@ func match(scope *model.Scope, loaded field, values []kernel.Attributes, negated
 	case destination:
 		scope.Wide, scope.ExceptTo = negated, true
 	case packetFamily:
-	case otherField, packetMark, connectionMark, protocol, destinationPort:
+	case otherField, packetMark, connectionMark, protocol, sourcePort, destinationPort:
 		scope.Wide = false
 	}
 }
