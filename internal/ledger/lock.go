@@ -109,8 +109,9 @@ func (l *Ledger) lockWith(take func(path string) (*filelock.Lock, error)) (lock 
 			return err
 		})
 	}
-	// If the ledger was deleted before the disk became read-only, no call can make the file, so all meet in RunDir.
-	if err = takeAt(path); errors.Is(err, unix.EROFS) && !exists(path) {
+	// If the ledger was deleted and the disk is read-only or full, no call can make the file, so all meet in RunDir.
+	err = takeAt(path)
+	if (errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)) && !exists(path) {
 		err = takeAt(filepath.Join(l.RunDir, lockFile))
 	}
 	return lock, err
