@@ -30,7 +30,7 @@ func TestCheckLetsTheInterfaceDecideOnAThirdPartysFailure(t *testing.T) {
 func TestCheckOfSeveralNetworksWithNoRecord(t *testing.T) {
 	n := newNode(t)
 	p := n.NewPod("p", delegating(primary, secondary)).MustRun("ADD")
-	n.Sh("truncate -s 9 /var/lib/cni/cleat/attachments/*")
+	n.Sh("truncate -s 9 /var/lib/cni/cleat/attachments/* /run/cleat/attachments/*")
 	nettest.Logged(t, p.Run("CHECK"), "no record")
 	p.Sh("ip link set eth0 down")
 	expect.Refused(t, p.Run("CHECK"), 3, "eth0 is down")

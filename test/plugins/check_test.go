@@ -153,6 +153,7 @@ func TestCheckFailsForAnAddressThatAnotherContainerHas(t *testing.T) {
 	// Nothing on the host shows that the address is taken.
 	h.Sh("mv %s/* /run; mv %s /run/copies; rm %s/10.1.0.2; cp /dev/null %[3]s/last_reserved_ip.0", records, copies, store)
 	first.Sh("ip addr flush dev eth0")
+	h.Sh("ip link set %s alias ''", addedFirst.Interfaces[1].Name)
 	addedSecond := h.Add(conf, second.Call())
 	first.Sh("ip addr add 10.1.0.2/24 dev eth0")
 	expect.Equal(t, "the second's address", addedSecond.Addr(0), addedFirst.Addr(0))

@@ -168,7 +168,8 @@ func (a *Attachment) preferAddresses() {
 // loadRecord loads or begins the attachment's record, and removes what this ADD supersedes.
 func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	tag := target.Tag()
-	if a.record, err = a.loadLatest(tag); isCorrupt(err) || err == nil && a.record == nil && role == Link {
+	a.record, err = a.loadLatest(tag)
+	if isCorrupt(err) || err == nil && role == Link && (a.record == nil || a.Superseded(a.record)) {
 		err = a.supersedeUnrecorded(target.Key, role, err)
 	}
 	if err != nil {
@@ -212,18 +213,21 @@ func (a *Attachment) loadRecord(target Target, role Role) (err error) {
 	})
 }
 
-// supersedeUnrecorded removes what an earlier ADD made, if its record is lost or has the error corruption. Its link would
-// keep an address that this ADD may need, and no record would lead DEL to its rules.
+// supersedeUnrecorded removes what an earlier ADD made, if its record is lost, has the error corruption, or has given way
+// to an older one. Its link would keep an address that this ADD may need, and no record would lead DEL to its rules.
 func (a *Attachment) supersedeUnrecorded(key ledger.Key, role Role, corruption error) error {
 	// To keep its cost flat, a plain ADD looks only for a veth under its usual name.
 	tag, thorough := key.Tag(), corruption != nil || a.count > 0
-	_, linked, _ := link.Recover(link.NewVeth(tag).Name)
+	veth, linked, _ := link.Recover(link.NewVeth(tag).Name)
 	if !linked && thorough {
-		_, linked, _ = link.RecoverVeth(tag)
+		veth, linked, _ = link.RecoverVeth(tag)
 	}
-	if linked && role != Link {
+	switch {
+	case linked && role != Link:
 		return fmt.Errorf("%w; DEL the attachment and ADD it again", corruption)
-	} else if thorough && role == Link && !linked {
+	case linked:
+		a.previous = append(a.previous, link.GivenAddresses(veth)...)
+	case thorough && role == Link:
 		var err error
 		if linked, err = link.DeleteSublink(ledger.Sublink{Mark: link.NewSublink(tag)}, a.Namespace, 0); err != nil {
 			return err

@@ -20,11 +20,7 @@ import (
 // running container. The plugin checks afterwards whether the container's own network works.
 func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	defer e.Finish()
-	record, err := e.Ledger.Load(key.Tag())
-	if record == nil && e.Ledger.HasCopy(key.Tag()) || record != nil && e.checkAddresses(record) != nil {
-		_ = e.importIfNeeded(importOptions{})
-		record, err = e.Ledger.Load(key.Tag())
-	}
+	record, err := e.Current(key)
 	if err != nil {
 		e.warnOfDrift(&ledger.Record{Key: key}, err)
 	}
@@ -41,6 +37,20 @@ func (e *Engine) Check(key ledger.Key) (recorded bool, _ error) {
 	e.warnOfDrift(record, errors.Join(drift, e.repairNode(record)))
 	e.followRoutes(record, tryOnly)
 	return true, nil
+}
+
+// Current returns the record of the attachment's present container, or nil if there is none. It first runs an import if
+// the files that it reads have been lost or have come from a backup.
+func (e *Engine) Current(key ledger.Key) (*ledger.Record, error) {
+	record, copied, err := e.Ledger.Latest(key.Tag())
+	if !copied && (record == nil || !e.Superseded(record) && e.checkAddresses(record) == nil) {
+		return record, err
+	}
+	_ = e.importIfNeeded(importOptions{})
+	if record, _, err = e.Ledger.Latest(key.Tag()); record != nil && e.Superseded(record) {
+		return nil, nil
+	}
+	return record, err
 }
 
 func (e *Engine) madeByPlugin(step ledger.Step) bool { return step.Plugin == e.plugin }

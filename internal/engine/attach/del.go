@@ -124,6 +124,11 @@ func (d *deletion) removeRecorded(l *locked) (err error) {
 	case l.record == nil:
 		return d.Ledger.Delete(tag) // A killed ADD may have left a draft.
 	}
+	if d.role == Link && l.record.Veth() != nil && d.Superseded(l.record) {
+		if err := d.removeByTag(tag); err != nil && !deferred(err) {
+			return err
+		}
+	}
 	d.record = new(*l.record)
 	d.record.Steps = slices.Clone(d.record.Steps)
 	return l.remove(func(step ledger.Step) bool { return d.role.ownsAll(tag) || step.Plugin == d.plugin })

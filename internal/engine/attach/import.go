@@ -143,7 +143,9 @@ func (e *Engine) hasWork(options importOptions) bool {
 	if err != nil || len(options.dead(snapshot)) > 0 {
 		return true
 	}
-	if slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool { return len(e.LeasesOfOthers(record).Addresses) > 0 }) {
+	if slices.ContainsFunc(e.Records(), func(record *ledger.Record) bool {
+		return len(e.LeasesOfOthers(record).Addresses) > 0 || e.Superseded(record)
+	}) {
 		return true
 	}
 	hasTag := func(a *reclaim.Attachment) bool { return a.Tagged != nil }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -54,11 +55,9 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 	} else if !known && !ns.Rebooted {
 		o.lookInOtherNamespaces(&e, record)
 	}
-	// Reaping a pod's record takes all its networks along.
-	for _, member := range cmp.Or(record.Group(), new(ledger.Group)).Members {
-		if other, _ := o.Ledger.Load(member.Tag()); !known && other != nil && other.Group() == nil &&
-			other.Sandbox != nil && other.Sandbox.Same(*sandbox) {
-			e.Link = cmp.Or(e.Link, o.evidenceOf(other, "", true).Link)
+	if group := record.Group(); group != nil && !known {
+		for _, member := range group.Members {
+			e.Link = cmp.Or(e.Link, o.memberLink(record, member))
 		}
 	}
 	if e.Link == "" && known && !sandbox.ID.Random() && !ns.Rebooted {
@@ -67,6 +66,23 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 		}
 	}
 	return e
+}
+
+// memberLink returns the sign of life of one of a pod's networks, if any. Reaping the pod's record would take that network
+// along, even if the record came from a backup and the network is that of a later container with the same ID.
+func (o *Observer) memberLink(parent *ledger.Record, member ledger.Member) string {
+	switch other, _, _ := o.Ledger.Latest(member.Tag()); {
+	case other == nil:
+		if lives, _ := linkWithTagLives(member.Tag()); lives {
+			return "its link on network " + member.Network + " lives"
+		}
+	case other.Group() != nil, other.Sandbox == nil:
+	case other.Sandbox.Same(*parent.Sandbox):
+		return o.evidenceOf(other, "", true).Link
+	case other.Parent != nil && *other.Parent == parent.Key && o.Death(other, "") == "":
+		return "a later container with its ID is on network " + member.Network
+	}
+	return ""
 }
 
 func (o *Observer) deleted(record *ledger.Record) string {
@@ -105,14 +121,37 @@ func linkWithTagLives(tag ledger.Tag) (bool, error) {
 	return link.VethAlive(later)
 }
 
-// Superseded reports whether the link of a later container with the same ID has taken the place of the record's. The
-// answer holds only while no ADD of the attachment is in flight.
+// Superseded reports whether the link of a later container with the same ID has taken the place of the record's, or of
+// one of its members'. The answer holds only while no ADD of the attachment is in flight.
 func (o *Observer) Superseded(record *ledger.Record) bool {
-	if record.Veth() == nil || !o.Sees(record) || HasLink(record) {
+	switch {
+	case !o.Sees(record):
+		return false
+	case record.Veth() == nil:
+		return record.Group() != nil && slices.ContainsFunc(record.Group().Members, o.hasLaterLink)
+	case HasLink(record):
 		return false
 	}
 	lives, _ := linkWithTagLives(record.Tag())
 	return lives
+}
+
+// hasLaterLink reports whether the link with a member's tag has another mark than the one in the member's result. If its
+// ADD never gave a result, the member's own record must name the link.
+func (o *Observer) hasLaterLink(member ledger.Member) bool {
+	if member.Result == nil {
+		lives, _ := linkWithTagLives(member.Tag())
+		own, _, err := o.Ledger.Latest(member.Tag())
+		return lives && err == nil && (own == nil || !HasLink(own))
+	}
+	name := link.NewVeth(member.Tag()).Name
+	return slices.ContainsFunc(member.Result.Interfaces, func(made cni.Interface) bool {
+		if made.Name != name || !link.IsMark(made.MAC) {
+			return false
+		}
+		now, found, _ := link.Recover(name)
+		return found && now.MAC != made.MAC
+	})
 }
 
 // CutOff reports whether a record's veth is gone for good, so that its addresses can lead only to other containers.

@@ -20,7 +20,7 @@ import (
 // recordedMembers returns the pod's networks, each with its result as it is now. It returns none if the attachment is
 // not the parent of a group.
 func (g *group) recordedMembers() (members []ledger.Member, _ error) {
-	record, _ := g.engine.Ledger.Load(g.key.Tag())
+	record, _ := g.engine.Current(g.key)
 	if record == nil || record.Group() == nil || record.Group().Call.Type != g.plugin {
 		return nil, nil
 	}

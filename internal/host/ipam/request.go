@@ -21,7 +21,7 @@ type Request struct {
 	Sets  []RangeSet
 	// Required addresses must be given, each from a set of its own.
 	Required []netip.Addr
-	// Preferred addresses are given if they are free.
+	// Preferred addresses are given if they are free, or leased to the same owner.
 	Preferred []netip.Addr
 	// NodeWide is true if the sets are in the node's subnet. Siblings then lists the other stores that may
 	// allocate from that subnet.
@@ -116,29 +116,36 @@ func (s store) chooseFrom(index int, request Request, owner Owner) (netip.Addr, 
 	unavailable := &UnavailableError{index: index, set: set}
 	if i := slices.IndexFunc(request.Required, set.Contains); i >= 0 {
 		unavailable.required = request.Required[i]
-		lease, held, err := s.read(unavailable.required)
-		freeInSiblings, _ := isFree(unavailable.required, request.Siblings)
-		taken := held && lease.Owner() != owner || !freeInSiblings || slices.Contains(request.unleased, unavailable.required)
-		if err == nil && taken {
+		available, err := s.available(unavailable.required, request, owner)
+		if err == nil && !available {
 			err = unavailable
 		}
 		return unavailable.required, err
 	}
-	stores := append([]string{string(s)}, request.Siblings...)
 	for _, addr := range request.Preferred {
-		if free, err := isFree(addr, stores); err != nil || free && set.Leasable(addr) && !slices.Contains(request.unleased, addr) {
+		if !set.Leasable(addr) {
+			continue
+		} else if available, err := s.available(addr, request, owner); err != nil || available {
 			return addr, err
 		}
 	}
 	// If the cursor is missing or corrupt, allocation starts at the beginning of the set.
 	cursor, _ := os.ReadFile(s.cursorPath(index))
 	last, _ := netip.ParseAddr(string(cursor))
+	stores := append([]string{string(s)}, request.Siblings...)
 	for addr := range set.After(last) {
 		if free, err := isFree(addr, stores); err != nil || free && !slices.Contains(request.unleased, addr) {
 			return addr, err
 		}
 	}
 	return netip.Addr{}, unavailable
+}
+
+// available reports whether owner can have an address that it has named. It may hold the lease already.
+func (s store) available(addr netip.Addr, request Request, owner Owner) (bool, error) {
+	lease, held, err := s.read(addr)
+	freeInSiblings, _ := isFree(addr, request.Siblings)
+	return (!held || lease.Owner() == owner) && freeInSiblings && !slices.Contains(request.unleased, addr), err
 }
 
 func isFree(addr netip.Addr, stores []string) (bool, error) {

@@ -54,7 +54,7 @@ type Finder struct{ indexByMark map[string]int }
 // Find is like the function of that name, but may miss a link that was both made and renamed since an earlier call.
 func (f *Finder) Find(host ledger.HostLink) (netlink.Link, error) {
 	found, err := findByName(host)
-	if found != nil || err != nil || !strings.HasPrefix(host.MAC, markText) {
+	if found != nil || err != nil || !IsMark(host.MAC) {
 		return found, err
 	} else if host.Index == 0 {
 		if host.Index, err = f.indexOf(host.MAC); host.Index == 0 {

@@ -59,6 +59,9 @@ func NamedVeth(name string, tag ledger.Tag) ledger.HostLink {
 // NewIFB returns the name and a new mark for the ifb that queues an attachment's egress traffic.
 func NewIFB(tag ledger.Tag) ledger.HostLink { return marked(ifbPrefix, tag) }
 
+// IsMark reports whether a MAC address may be one that NewVeth or NamedVeth has chosen.
+func IsMark(mac string) bool { return strings.HasPrefix(mac, markText) }
+
 // IsOwn reports whether Cleat made a link, going by its alias.
 func IsOwn(found netlink.Link) bool { return strings.HasPrefix(found.Attrs().Alias, aliasPrefix) }
 
@@ -99,7 +102,7 @@ func parseAlias(found netlink.Link) (mark, name string) {
 		return "", ""
 	}
 	mark, rest, _ := strings.Cut(text, " ")
-	if !strings.HasPrefix(mark, markText) {
+	if !IsMark(mark) {
 		return text, ""
 	} else if name, _, _ = strings.Cut(rest, " "); !isTagName(name) {
 		return mark, ""
@@ -172,6 +175,14 @@ func RecoverVeth(tag ledger.Tag) (host ledger.HostLink, ok bool, err error) {
 		}
 	}
 	return host, false, err
+}
+
+// GivenAddresses returns the addresses that the alias of a veth lists for its container.
+func GivenAddresses(host ledger.HostLink) []netip.Addr {
+	if found, _ := Find(host); found != nil {
+		return aliasAddresses(found)
+	}
+	return nil
 }
 
 // Owned is a link that Cleat made.
