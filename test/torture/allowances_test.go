@@ -32,7 +32,7 @@ func (m *model) allows(s step, o op, out outcome) bool {
 			out.refused(cni.IOFailure) && out.says("no space left on device") && m.diskFull
 	case check:
 		return !c.attached || c.shaped != nil || out.drifted() && (c.recordless() || c.corruptLease || c.lostLease || c.ruleless || c.deferred ||
-			c.byReference() || c.network.routed() && m.flushed || m.mayHaveLostPort(s, c))
+			c.imported || c.network.routed() && m.flushed || m.mayHaveLostPort(s, c))
 	case gc:
 		return m.mayFailToImport(out) || o.Network == "multi" && out.says("while a record cannot be read") &&
 			m.any(func(c *container) bool { return c.corruptRecord || c.imported && len(c.network.pools) > 1 })
@@ -66,7 +66,7 @@ func (m *model) mayRemainFaulty(s step, row string) bool {
 func (m *model) portInTheWay(s step, c *container) bool {
 	return c.reborn && m.doubts(s, c.network.pools[0]) || m.any(func(other *container) bool {
 		yields := c.samePod(other) && !c.again && !s.adding(other) && !other.imported
-		holds := other.space != nil && !other.detached || other.imported && m.doubts(s, other.network.pools[0])
+		holds := other.space != nil && !other.detached || other.imported && m.doubts(s, other.network.pools[0]) || m.mistaken(other)
 		return other != c && !yields && holds && slices.ContainsFunc(c.added.Ports, other.claims)
 	})
 }
@@ -91,7 +91,7 @@ func (m *model) mayBeFull(s step, p *pool, arriving *container) bool {
 		if c != arriving && (c.space != nil || c.imported && doubt) {
 			holders++
 		}
-		if c.rolledBack && (c.space != nil || doubt) || c.reborn && doubt {
+		if c.rolledBack && (c.space != nil || doubt) || c.reborn && doubt || m.mistaken(c) {
 			holders++
 		}
 	}

@@ -34,6 +34,8 @@ type container struct {
 	result nettest.Result
 	// addresses are those that it had after ADD.
 	addresses []netip.Addr
+	// restored are the addresses on which a restored copy may have given it leases.
+	restored []netip.Addr
 	damage
 }
 
@@ -88,7 +90,7 @@ func (c *container) unsettle() {
 
 func (c *container) clear() {
 	c.cleared, c.reaped, c.ports, c.damage = true, false, nil, damage{}
-	c.reborn, c.rolledBack = false, false
+	c.reborn, c.rolledBack, c.restored = false, false, nil
 }
 
 func (c *container) reap() {

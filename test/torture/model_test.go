@@ -46,7 +46,16 @@ func (m *model) inDoubt(p *pool) bool {
 
 // lingers reports whether a dead container may be past proving dead for now.
 func (m *model) lingers(c *container) bool {
-	return c.space == nil && !c.cleared && c.imported && slices.ContainsFunc(c.network.pools, m.inDoubt)
+	return c.space == nil && !c.cleared && c.imported && slices.ContainsFunc(c.network.pools, m.inDoubt) || m.mistaken(c)
+}
+
+// mistaken reports whether a restored lease of the container is on an address that a living reference container has.
+// Nothing on that one's link says which of the two it is.
+func (m *model) mistaken(c *container) bool {
+	return m.any(func(other *container) bool {
+		return other != c && other.byReference() && other.space != nil &&
+			slices.ContainsFunc(c.restored, func(addr netip.Addr) bool { return slices.Contains(other.addresses, addr) })
+	})
 }
 
 func (m *model) widen(s step) {
@@ -128,7 +137,7 @@ func (m *model) bringBack(name string, then container) {
 		m.containers[name] = c
 	}
 	same := then.attached && slices.Equal(then.addresses, c.addresses)
-	c.detached = c.detached || c.cleared
+	c.detached, c.restored = c.detached || c.cleared, slices.Concat(then.addresses, then.restored)
 	c.rolledBack = c.rolledBack || then.rolledBack || then.reborn || !c.cleared && !same
 	c.cleared, c.corruptRecord, c.corruptLease = false, c.corruptRecord || then.corruptRecord, c.corruptLease || then.corruptLease
 	if c.ports == nil {
