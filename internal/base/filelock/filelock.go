@@ -47,7 +47,13 @@ func Held(path string, offset int64) bool {
 
 // Whole waits for an flock on a whole file, which is the kind of lock that host-local and iptables take.
 func Whole(path string, mode os.FileMode) (*Lock, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, mode)
+	return flock(os.OpenFile(path, os.O_RDONLY|os.O_CREATE, mode))
+}
+
+// Directory waits for an flock on a directory, which leaves no file behind.
+func Directory(path string) (*Lock, error) { return flock(os.Open(path)) }
+
+func flock(file *os.File, err error) (*Lock, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrOpen, err)
 	}

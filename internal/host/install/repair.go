@@ -3,11 +3,14 @@ package install
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/filelock"
 )
 
 // ErrBeingWritten means that the program's file is incomplete, so that nobody can tell yet whose it is.
@@ -24,6 +27,13 @@ type Directory struct {
 // installer's plugins in KeptDir, as Install does. It does nothing once Cleat has been uninstalled or has handed over.
 func (d *Directory) Repair() (repaired []string, err error) {
 	dir, path := d.Path, filepath.Join(d.Path, program)
+	lock, err := filelock.Directory(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer lock.Release()
 	info, programErr := os.Stat(path)
 	if _, namesErr := os.Stat(filepath.Join(dir, namesFile)); namesErr != nil || programErr != nil {
 		return nil, nil
@@ -54,6 +64,16 @@ func (d *Directory) Repair() (repaired []string, err error) {
 		}
 	}
 	return repaired, err
+}
+
+// endRepairs removes the list of Cleat's names. It waits for a Repair that is under way, which would undo the steps that follow.
+func endRepairs(dir string) error {
+	lock, err := filelock.Directory(dir)
+	if err != nil {
+		return err
+	}
+	defer lock.Release()
+	return os.Remove(filepath.Join(dir, namesFile))
 }
 
 // isBeingWritten reports whether any process has a file open for writing. The kernel grants no read lease on such a file.

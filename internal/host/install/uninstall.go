@@ -30,8 +30,7 @@ func PlanRemoval(dir string, keepProgram bool) (plan []Step, err error) {
 		}
 	}
 	if slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return entry.Name() == namesFile }) {
-		list := filepath.Join(dir, namesFile)
-		plan = append(plan, Step{Text: "remove " + list, Do: func() error { return os.Remove(list) }})
+		plan = append(plan, Step{Text: "remove " + filepath.Join(dir, namesFile), Do: func() error { return endRepairs(dir) }})
 	}
 	stays := false
 	for _, original := range originals {
