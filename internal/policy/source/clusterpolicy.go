@@ -48,6 +48,15 @@ type ClusterPeer struct {
 	Nodes       *policy.Selector `json:"nodes,omitempty"`
 	Networks    []string         `json:"networks,omitempty"`
 	DomainNames []string         `json:"domainNames,omitempty"`
+
+	decodeErr error
+}
+
+// UnmarshalJSON leaves any fault to the translation.
+func (p *ClusterPeer) UnmarshalJSON(text []byte) error {
+	type plain ClusterPeer
+	p.decodeErr = decodeStrictly(text, (*plain)(p))
+	return nil
 }
 
 // Protocol has one field set.
@@ -56,6 +65,15 @@ type Protocol struct {
 	UDP                  *ProtocolPorts `json:"udp,omitempty"`
 	SCTP                 *ProtocolPorts `json:"sctp,omitempty"`
 	DestinationNamedPort string         `json:"destinationNamedPort,omitempty"`
+
+	decodeErr error
+}
+
+// UnmarshalJSON leaves any fault to the translation.
+func (p *Protocol) UnmarshalJSON(text []byte) error {
+	type plain Protocol
+	p.decodeErr = decodeStrictly(text, (*plain)(p))
+	return nil
 }
 
 // ProtocolPorts is what a rule tests in one protocol.
@@ -98,11 +116,11 @@ func (s ClusterNetworkPolicy) translate(kind policy.Kind, meta Meta) *policy.Pol
 			rule, err := written.translate(d)
 			switch {
 			case rule.Action == policy.Allow && cmp.Or(err, scopeErr) != nil:
-				if rule.Peers, rule.Ports = []policy.Peer{{}}, nil; err != nil {
+				if rule = closed(rule); err != nil {
 					addFault(p, "%s rule %d: %v, so the rule matches nothing", d, i+1, err)
 				}
 			case err != nil:
-				rule = policy.Rule{Name: rule.Name, Action: policy.Deny}
+				rule = closed(rule)
 				addFault(p, "%s rule %d: %v, so the rule denies everything", d, i+1, err)
 			case scopeErr != nil:
 				rule.Action = policy.Deny
@@ -142,6 +160,8 @@ func (r ClusterRule) translate(d policy.Direction) (policy.Rule, error) {
 			return rule, err
 		} else if peer.Domains != nil && rule.Action != policy.Allow {
 			return rule, errors.New("only an Accept rule can have domainNames")
+		} else if written.decodeErr != nil {
+			return rule, fmt.Errorf("this version of Cleat cannot read a peer (%.200w)", written.decodeErr)
 		}
 		rule.Peers = append(rule.Peers, peer)
 	}
@@ -158,6 +178,11 @@ func (r ClusterRule) translate(d policy.Direction) (policy.Rule, error) {
 			return rule, err
 		}
 		rule.Ports = append(rule.Ports, ports...)
+	}
+	for _, written := range r.Protocols {
+		if written.decodeErr != nil {
+			return rule, fmt.Errorf("this version of Cleat cannot read a protocol (%.200w)", written.decodeErr)
+		}
 	}
 	return rule, nil
 }

@@ -3,6 +3,8 @@ package source
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -48,14 +50,17 @@ type Port struct {
 type PortID struct {
 	Number int64
 	Name   string
+	// Invalid has the JSON of anything else. The API server lets 0, "" and some fractions into a custom kind.
+	Invalid string
 }
 
-// UnmarshalJSON accepts a number or a string.
+// UnmarshalJSON never fails, since that would end the decoding of the whole policy.
 func (p *PortID) UnmarshalJSON(text []byte) error {
-	if strings.HasPrefix(string(text), `"`) {
-		return json.Unmarshal(text, &p.Name)
+	_, _ = json.Unmarshal(text, &p.Name), json.Unmarshal(text, &p.Number) // At most one of them fits.
+	if *p == (PortID{}) && string(text) != "null" {
+		p.Invalid = string(text)
 	}
-	return json.Unmarshal(text, &p.Number)
+	return nil
 }
 
 // MarshalJSON writes the name if there is one, and otherwise the number.
@@ -133,8 +138,13 @@ func (p Peer) translate(namespace string) (policy.Peer, error) {
 }
 
 func (p Port) translate() (policy.Port, error) {
-	if p.Port.Number != 0 {
+	switch {
+	case p.Port.Invalid != "":
+		return policy.Port{}, fmt.Errorf("the port %.40s is not a name, or a number from 1 to 65535", p.Port.Invalid)
+	case p.Port.Number != 0:
 		return portRange(p.Protocol, p.Port.Number, cmp.Or(p.EndPort, p.Port.Number))
+	case p.EndPort != 0:
+		return policy.Port{}, errors.New("an endPort needs a port's number to start from")
 	}
 	port, err := allPorts(p.Protocol)
 	if err == nil {

@@ -4,6 +4,8 @@
 package source
 
 import (
+	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
@@ -53,6 +55,31 @@ func newPolicy(kind policy.Kind, meta Meta) *policy.Policy {
 
 func addFault(p *policy.Policy, format string, args ...any) {
 	p.Faults = append(p.Faults, fmt.Sprintf(format, args...))
+}
+
+// FailClosed is for a policy that was translated from a specification of which only a part could be decoded.
+func FailClosed(p *policy.Policy, cause error) {
+	addFault(p, "%.200v, so the policy's rules allow nothing, and any Deny or Pass rule denies everything", cause)
+	for _, rules := range p.Rules {
+		for i, rule := range rules {
+			rules[i] = closed(rule)
+		}
+	}
+}
+
+// closed returns what is enforced in place of a rule that cannot be read.
+func closed(rule policy.Rule) policy.Rule {
+	if rule.Action == policy.Allow {
+		return policy.Rule{Name: rule.Name, Action: policy.Allow, Peers: []policy.Peer{{}}}
+	}
+	return policy.Rule{Name: rule.Name, Action: policy.Deny}
+}
+
+// decodeStrictly fails on a field that is not known. Leaving one out of a peer or a protocol would widen its rule.
+func decodeStrictly(text []byte, into any) error {
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.DisallowUnknownFields()
+	return decoder.Decode(into)
 }
 
 var (

@@ -58,6 +58,10 @@ func TestARuleThatCannotBeReadFailsClosed(t *testing.T) {
 		`"to": [PEER], "protocols": [{"tcp": {"sourcePort": {"number": 1}}}]`:                  "a protocol or port has no field",
 		`"to": [PEER], "protocols": [{"tcp": {"destinationPort": {"number": 65616}}}]`:         "not a range within",
 		`"to": [PEER], "ports": [{"portNumber": {"protocol": "QUIC", "port": 80}}]`:            `the protocol "QUIC"`,
+		// AdminNetworkPolicy's definitions before v0.1.3 have these peers, under the same version.
+		`"to": [PEER, {"namespaces": {"namespaceSelector": {"matchLabels": {"a": "b"}}}}]`:       `"namespaceSelector"`,
+		`"to": [PEER, {"pods": {"namespaces": {"sameLabels": ["a"]}, "podSelector": {}}}]`:       `"namespaces"`,
+		`"to": [PEER], "protocols": [{"tcp": {"destinationPort": {"number": 80}, "flags": []}}]`: `"flags"`,
 	} {
 		// An Accept rule matches nothing although another peer matches, and the others deny although none does.
 		for action, peer := range map[string]string{"Accept": all, "Deny": nobody, "Pass": nobody} {

@@ -232,3 +232,12 @@ func TestMultiNetworkPolicyOnEachKindOfLink(t *testing.T) {
 	n.Cleat("uninstall --force")
 	s.equal("tables after uninstall", []bool{db.hasTable(), stranger.hasTable()}, []bool{false, false})
 }
+
+// The server takes this fraction for an integer.
+func TestATenantsBadPortStopsNoAgent(t *testing.T) {
+	s := newSite(t)
+	s.installPolicyKinds()
+	s.addMultiPolicy("fraction", "lan", false, `{"podSelector": {}, "ingress": [{"ports": [{"port": 80.00000001}]}]}`)
+	s.newPolicedNode(native).enforce().launch("web")
+	s.awaitEvent(s.namespace, "fraction", "the port 80.00000001 is not")
+}

@@ -2,6 +2,7 @@ package feed
 
 import (
 	"context"
+	"encoding/json"
 	"maps"
 	"sync"
 
@@ -88,18 +89,33 @@ type policyObject[S source.Spec] struct {
 		Generation  int64
 		Annotations map[string]string
 	}
-	Spec   S
-	Status struct{ Conditions []metav1.Condition }
+	Spec   decoded[S]
+	Status decoded[struct{ Conditions []metav1.Condition }]
+}
+
+// decoded keeps its error to itself. A tenant's policy could otherwise stop the watch of its whole kind, on every node.
+type decoded[T any] struct {
+	value T
+	err   error
+}
+
+func (d *decoded[T]) UnmarshalJSON(text []byte) error {
+	d.err = json.Unmarshal(text, &d.value)
+	return nil
 }
 
 func (p policyObject[S]) Identity() kube.Meta { return p.Metadata.Meta }
 
 func (p policyObject[S]) model() *policy.Policy {
-	return p.Spec.Translate(source.Meta{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, Annotations: p.Metadata.Annotations})
+	model := p.Spec.value.Translate(source.Meta{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, Annotations: p.Metadata.Annotations})
+	if p.Spec.err != nil {
+		source.FailClosed(model, p.Spec.err)
+	}
+	return model
 }
 
 func (p policyObject[S]) state() policyState {
-	return policyState{p.Metadata.Meta, p.Metadata.Generation, p.Status.Conditions}
+	return policyState{p.Metadata.Meta, p.Metadata.Generation, p.Status.value.Conditions}
 }
 
 type policyList[S source.Spec] struct {
