@@ -87,16 +87,22 @@ func (c *Client) FollowKind(ctx context.Context, kind CustomKind, use func(apiVe
 		case <-time.After(pause):
 		}
 	}
+	inUse := ""
+	handle := func(definition definitionObject) {
+		// A definition that serves no version for a while still has its objects.
+		if best := kind.best(definition.served()); best != "" || inUse == "" || definition.Metadata.Name == "" {
+			inUse = best
+		}
+		use(inUse)
+	}
 	Feed[definitionObject]{
 		Path: definitionsPath, FieldSelector: selector,
-		Replace: func(definitions []definitionObject, _ string) {
-			use(kind.best(append(definitions, definitionObject{})[0].served()))
-		},
+		Replace: func(definitions []definitionObject, _ string) { handle(append(definitions, definitionObject{})[0]) },
 		Change: func(definition definitionObject, deleted bool) {
 			if deleted {
 				definition = definitionObject{}
 			}
-			use(kind.best(definition.served()))
+			handle(definition)
 		},
 	}.Follow(ctx, c)
 }
@@ -104,9 +110,10 @@ func (c *Client) FollowKind(ctx context.Context, kind CustomKind, use func(apiVe
 // discover returns the versions in which the cluster serves a kind.
 func (c *Client) discover(ctx context.Context, kind CustomKind) (served []string, _ error) {
 	var group struct{ Versions []struct{ Version string } }
+	// A server that is starting has yet to add the custom groups, so only one that was ready beforehand can say that there is none.
+	notReady := c.Get(ctx, "/readyz", nil)
 	if err := c.Get(ctx, "/apis/"+kind.Group, &group); apierrors.IsNotFound(err) {
-		// A server that is starting has yet to add the custom groups.
-		return nil, c.Get(ctx, "/readyz", nil)
+		return nil, notReady
 	} else if err != nil {
 		return nil, fmt.Errorf("look up the API group %s: %w", kind.Group, err)
 	}
