@@ -61,6 +61,7 @@ func (c *Compiler) Compile(cluster *policy.Cluster) (change ruleset.Change) {
 	for addr := range changes.Addresses {
 		if slices.Contains(c.settings.Families, kernel.FamilyOf(addr)) {
 			m := c.holders.set(addr, cluster.At(addr))
+			m.wasUnidentified = !m.former.Identified() && kernel.Covers(c.networks, kernel.SingleIP(addr))
 			if moved = append(moved, m); m.former.Here || c.holders.here[addr] {
 				toPlace[addr] = true
 			}

@@ -302,3 +302,49 @@ func TestAPacketsPathDoesNotGrowWithTheCluster(t *testing.T) {
 		}
 	}
 }
+
+// At each transaction that adds a pod, older kernels follow every jump to check it, however often they have been in that chain.
+func TestARulesPeersAndPortsDoNotMultiply(t *testing.T) {
+	t.Parallel()
+	const count = 200
+	var rule source.Rule
+	for n := range count {
+		rule.From = append(rule.From, source.Peer{PodSelector: &policy.Selector{MatchLabels: policy.Labels{"team": fmt.Sprint(n)}}})
+		rule.Ports = append(rule.Ports, source.Port{Port: source.PortID{Number: int64(1 + n)}})
+	}
+	cluster := policy.NewCluster(here)
+	cluster.SetPod(&policy.Pod{Pod: ledger.Pod{Namespace: "red", Name: "db"}, Node: here, Addresses: addressesOf(1)})
+	cluster.SetPolicy(source.NetworkPolicy{Ingress: []source.Rule{rule}}.Translate(source.Meta{Namespace: "red", Name: "wide"}))
+	kept := new(tables).apply(t, nft.NewCompiler(settings).Compile(cluster))
+	if walked := kept.reachable(addressesOf(2)[0], addressesOf(1)[0]); walked < count || walked > 20*count {
+		t.Errorf("%d peers and as many ports make the kernel check %d rules", count, walked)
+	}
+}
+
+// A change that narrows makes the node scan its conntrack table, which must not follow each pod's start in the whole cluster.
+func TestANewPodElsewhereForbidsNoOpenConnection(t *testing.T) {
+	t.Parallel()
+	cluster, compiler := policy.NewCluster(here), nft.NewCompiler(settings)
+	narrows := func(name, node, app string, addresses ...netip.Addr) bool {
+		cluster.SetPod(&policy.Pod{Pod: ledger.Pod{Namespace: "red", Name: name}, Node: node, Labels: policy.Labels{"app": app}, Addresses: addresses})
+		return compiler.Compile(cluster).Narrows
+	}
+	strangers := source.PodSet{Pods: &source.NamespacedPods{PodSelector: policy.Selector{MatchLabels: policy.Labels{"app": "stranger"}}}}
+	cluster.SetPolicy(source.ClusterNetworkPolicy{
+		Tier: "Admin", Subject: source.PodSet{Namespaces: new(policy.Selector)},
+		Ingress: []source.ClusterRule{{Action: "Deny", From: []source.ClusterPeer{{PodSet: strangers}}}},
+	}.Translate(source.Meta{Name: "guard"}))
+	cluster.SetNamespace("red", policy.Labels{})
+	cluster.SetNetworks(networks)
+	narrows("db", here, "db", addressesOf(1)...)
+	narrows("web", "there", "web", addressesOf(2)...)
+	if narrows("new", "there", "stranger", addressesOf(3)...) {
+		t.Error("an address that was denied while no pod had it has made the change narrow")
+	}
+	if !narrows("web", "there", "stranger", addressesOf(2)...) {
+		t.Error("a pod has become a stranger, and the change does not narrow")
+	}
+	if !narrows("outside", "there", "stranger", netip.MustParseAddr("192.0.2.1")) {
+		t.Error("an address outside the pod network has become a stranger's, and the change does not narrow")
+	}
+}

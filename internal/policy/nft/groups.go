@@ -83,6 +83,8 @@ func newHolders() holders {
 type move struct {
 	addr   netip.Addr
 	former policy.Holder
+	// wasUnidentified says that every rule which denies pods has denied it already.
+	wasUnidentified bool
 }
 
 func (all holders) set(addr netip.Addr, h policy.Holder) move {
@@ -101,7 +103,7 @@ func (all holders) set(addr netip.Addr, h policy.Holder) move {
 	if h.Here && h.IsPod() {
 		all.here[addr] = true
 	}
-	return move{addr, former}
+	return move{addr: addr, former: former}
 }
 
 // fill gives the fresh groups their elements, and updates the others for the addresses that have moved.
@@ -114,13 +116,14 @@ func (all holders) fill(cluster *policy.Cluster, loaded objects, moved []move, c
 	for name, g := range loaded.groups {
 		switch {
 		case loaded.fresh[name] == nil:
-			added, removed := len(change.AddElements), len(change.RemoveElements)
+			ofNodes := len(g.Peers) > 0 && g.Peers[0].Nodes != nil
 			for _, m := range moved {
+				added, removed := len(change.AddElements), len(change.RemoveElements)
 				change.Swap(g.elements(m.addr, m.former), g.elements(m.addr, all.at[m.addr]))
+				// A member more can mean a denial if the group is a Deny rule's, or is nodes, for which a Pass rule has only one.
+				restricts := ofNodes || g.Needs == policy.Maybe && !m.wasUnidentified
+				change.Narrows = change.Narrows || len(change.RemoveElements) > removed || restricts && len(change.AddElements) > added
 			}
-			// A member more can mean a denial if the group is a Deny rule's, or is nodes, for which a Pass rule has only one.
-			restricts := g.Needs == policy.Maybe || len(g.Peers) > 0 && g.Peers[0].Nodes != nil
-			change.Narrows = change.Narrows || len(change.RemoveElements) > removed || restricts && len(change.AddElements) > added
 		case g.OnlyHere:
 			add(g, all.here)
 		default:

@@ -193,9 +193,11 @@ func (t translator) peers(check policy.Check, d policy.Direction, f *fragment) (
 			nodes = append(nodes, peer)
 		}
 	}
-	// With a set for each selector, policies can share it. A Pass rule is repeated for each port, so it has only one.
+	// With a set for each selector, policies can share it. A Pass rule is repeated for each port, so it has only one. So
+	// has a rule with many selectors: older kernels check its ports' chain again for each set, at every transaction.
+	const mostSets = 4
 	together := 1
-	if check.Action == policy.Pass {
+	if check.Action == policy.Pass || len(pods) > mostSets {
 		together = len(check.Peers)
 	}
 	for some := range slices.Chunk(pods, together) {
