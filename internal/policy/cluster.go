@@ -54,7 +54,7 @@ func nameOf(pod ledger.Pod) podName { return podName{pod.Namespace, pod.Name} }
 type Cluster struct {
 	node       string
 	namespaces map[string]Labels
-	pods       map[podName]*Pod
+	pods       podIndex
 	// listedBy has the pods whose status names an address. There are several until the deletion of the earlier pod has been
 	// seen.
 	listedBy map[netip.Addr][]*Pod
@@ -97,7 +97,7 @@ type Changes struct {
 // NewCluster returns an empty cluster, as the named node sees it.
 func NewCluster(node string) *Cluster {
 	return &Cluster{
-		node: node, namespaces: map[string]Labels{}, pods: map[podName]*Pod{},
+		node: node, namespaces: map[string]Labels{}, pods: newPodIndex(node),
 		listedBy: map[netip.Addr][]*Pod{}, policies: map[ID]*Policy{}, policiesIn: map[string][]*Policy{},
 		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{},
 		selections: map[selectionKey]Selection{}, changes: Changes{Addresses: map[netip.Addr]bool{}},
@@ -149,10 +149,8 @@ func (c *Cluster) SetNamespace(name string, labels Labels) {
 	}
 	clear(c.selections)
 	c.touchSecondary()
-	for key, pod := range c.pods {
-		if key.namespace == name {
-			c.touch(pod.Addresses)
-		}
+	for _, pod := range c.pods.inNamespace[name] {
+		c.touch(pod.Addresses)
 	}
 	for _, l := range c.locals {
 		if l.Pod.Namespace == name {
@@ -173,11 +171,11 @@ func (c *Cluster) SetNamespaces(all map[string]Labels) {
 
 // SetPod adds a pod, or replaces the pod of the same name.
 func (c *Cluster) SetPod(pod *Pod) {
-	if reflect.DeepEqual(c.pods[nameOf(pod.Pod)], pod) {
+	if reflect.DeepEqual(c.pods.get(pod.Pod), pod) {
 		return
 	}
 	c.RemovePod(pod.Pod)
-	c.pods[nameOf(pod.Pod)] = pod
+	c.pods.add(pod)
 	c.addSecondary(pod)
 	for _, addr := range pod.Addresses {
 		if !pod.HostNetwork {
@@ -202,11 +200,11 @@ func (p *Pod) runs(sandbox ledger.Pod) bool {
 
 // RemovePod removes the named pod.
 func (c *Cluster) RemovePod(name ledger.Pod) {
-	old := c.pods[nameOf(name)]
+	old := c.pods.get(name)
 	if old == nil {
 		return
 	}
-	delete(c.pods, nameOf(name))
+	c.pods.remove(old)
 	c.removeSecondary(old)
 	c.touch(old.Addresses)
 	for _, addr := range old.Addresses {
@@ -218,22 +216,24 @@ func (c *Cluster) RemovePod(name ledger.Pod) {
 
 // SetPods replaces all pods.
 func (c *Cluster) SetPods(all []*Pod) {
-	gone := maps.Clone(c.pods)
+	kept := make(map[podName]bool, len(all))
 	for _, pod := range all {
-		delete(gone, nameOf(pod.Pod))
+		kept[nameOf(pod.Pod)] = true
 		c.SetPod(pod)
 	}
-	for _, pod := range gone {
-		c.RemovePod(pod.Pod)
+	for pod := range c.pods.all {
+		if !kept[nameOf(pod.Pod)] {
+			c.RemovePod(pod.Pod)
+		}
 	}
 }
 
 // Pod returns the named pod, or nil.
-func (c *Cluster) Pod(namespace, name string) *Pod { return c.pods[podName{namespace, name}] }
+func (c *Cluster) Pod(namespace, name string) *Pod { return c.pods.inNamespace[namespace][name] }
 
 // Knows reports whether a sandbox's pod and namespace are known.
 func (c *Cluster) Knows(sandbox ledger.Pod) bool {
-	pod := c.pods[nameOf(sandbox)]
+	pod := c.pods.get(sandbox)
 	return pod.runs(sandbox) && pod.Node == c.node && c.namespaces[sandbox.Namespace] != nil
 }
 

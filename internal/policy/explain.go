@@ -135,7 +135,7 @@ func (x Explainer) NodeAt(addr netip.Addr) string {
 			return name
 		}
 	}
-	for _, pod := range x.pods {
+	for pod := range x.pods.all {
 		if slices.Contains(pod.NodeAddresses, addr) {
 			return pod.Node
 		}
@@ -145,7 +145,7 @@ func (x Explainer) NodeAt(addr netip.Addr) string {
 
 // addressOf returns a node's own address, or the zero Addr if no pod's status has it.
 func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
-	for _, pod := range c.pods {
+	for pod := range c.pods.all {
 		for _, addr := range pod.NodeAddresses {
 			if pod.Node == node && kernel.FamilyOf(addr) == family {
 				return addr

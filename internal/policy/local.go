@@ -34,7 +34,7 @@ type local struct {
 // Attach adds an attachment, or replaces the one with the same tag.
 func (c *Cluster) Attach(tag ledger.Tag, attachment Local) {
 	l := &local{Local: attachment}
-	if pod := c.pods[nameOf(l.Pod)]; pod.runs(l.Pod) {
+	if pod := c.pods.get(l.Pod); pod.runs(l.Pod) {
 		l.pod = pod
 	} else if l.Pod.Namespace != "" {
 		l.pod = &Pod{Pod: l.Pod, Node: c.node, Unknown: true}

@@ -36,7 +36,7 @@ func (c *Cluster) Reused(d Direction) (r Reuse) {
 	if len(misled) == 0 {
 		return r
 	}
-	for _, pod := range c.pods {
+	for pod := range c.pods.all {
 		trusts := func(p *Policy) bool { return misled[p] && p.Subject.match(c.candidate(pod)) != No }
 		if pod.Node != c.node && !pod.HostNetwork &&
 			(slices.ContainsFunc(c.policiesIn[pod.Namespace], trusts) || slices.ContainsFunc(c.policiesIn[""], trusts)) {

@@ -44,7 +44,7 @@ type secondary struct {
 	owners map[ledger.Pod]*Pod
 	// published has the other nodes' pods that have addresses on secondary networks.
 	published map[podName]*Pod
-	// version rises with each change. holders and ranges are derived, and are nil after a change.
+	// version rises with each change that can concern an interface. holders and ranges are derived, and are nil after a change.
 	version int
 	holders map[string]map[netip.Addr][]*Pod
 	ranges  map[peerKey][]Range
@@ -81,8 +81,9 @@ func (p *Policy) covers(network string) bool {
 
 func (c *Cluster) touchSecondary() {
 	s := c.secondary
-	s.version, s.holders, s.ranges = s.version+1, nil, nil
-	c.changes.Interfaces = c.changes.Interfaces || len(s.interfaces) > 0
+	if s.holders, s.ranges = nil, nil; len(s.interfaces) > 0 {
+		s.version, c.changes.Interfaces = s.version+1, true
+	}
 }
 
 // SecondaryVersion returns a number that changes whenever the rules of an interface may.
@@ -96,11 +97,11 @@ func (c *Cluster) SetInterfaces(all []Interface) {
 	}
 	owners := map[ledger.Pod]*Pod{}
 	for _, i := range all {
-		if owners[i.Pod] = c.pods[nameOf(i.Pod)]; !owners[i.Pod].runs(i.Pod) {
+		if owners[i.Pod] = c.pods.get(i.Pod); !owners[i.Pod].runs(i.Pod) {
 			owners[i.Pod] = cmp.Or(s.owners[i.Pod], &Pod{Pod: i.Pod, Node: c.node, Unknown: true})
 		}
 	}
-	s.interfaces, s.owners, c.changes.Interfaces = all, owners, true
+	s.interfaces, s.owners, s.version, c.changes.Interfaces = all, owners, s.version+1, true
 	c.touchSecondary()
 }
 
@@ -239,8 +240,8 @@ func (c *Cluster) SecondaryOf(pod *Pod) map[string][]netip.Addr {
 
 // Unpublished returns this node's pods whose objects do not have their true addresses on secondary networks.
 func (c *Cluster) Unpublished() (pods []*Pod) {
-	for _, pod := range c.pods {
-		if pod.Node == c.node && !pod.Finished && !maps.EqualFunc(pod.Secondary, c.SecondaryOf(pod), slices.Equal) {
+	for _, pod := range c.pods.here {
+		if !pod.Finished && !maps.EqualFunc(pod.Secondary, c.SecondaryOf(pod), slices.Equal) {
 			pods = append(pods, pod)
 		}
 	}

@@ -50,3 +50,26 @@ func TestAnAddressThatTwoPodsHaveOnASecondaryNetwork(t *testing.T) {
 		expect.Equal(t, "the pods to publish", len(cluster.Unpublished()), 2)
 	}
 }
+
+// Each rise of the version makes the agent read its ledger, and resolve the rules of every interface again.
+func TestOnlyWhatConcernsAnInterfaceRaisesTheVersion(t *testing.T) {
+	cluster := policy.NewCluster(here)
+	plain := policytest.NetworkPolicy{Namespace: "shop", Name: "db"}
+	multi := policytest.MultiPolicy{NetworkPolicy: plain, Networks: []string{"shop/lan"}}
+	rises := func(change func()) bool {
+		before := cluster.SecondaryVersion()
+		change()
+		return cluster.SecondaryVersion() != before
+	}
+	expect.Equal(t, "the rise with no interface", rises(func() {
+		cluster.SetNamespace("shop", policy.Labels{})
+		cluster.SetPolicy(multi.Model())
+		cluster.SetPod(&policy.Pod{Node: "there", Secondary: map[string][]netip.Addr{"shop/lan": addressesOf(1)}})
+	}), false)
+	expect.Equal(t, "the rises", []bool{
+		rises(func() { cluster.SetInterfaces([]policy.Interface{{Network: "shop/lan"}}) }),
+		rises(func() { cluster.SetPolicy(plain.Model()) }),
+		rises(func() { cluster.RemovePolicy(multi.Model().ID) }),
+		rises(func() { cluster.SetInterfaces(nil) }),
+	}, []bool{true, false, true, true})
+}

@@ -16,7 +16,7 @@ func (c *Cluster) SetPolicy(policy *Policy) {
 	list := c.policiesIn[policy.Subject.Namespace]
 	at, _ := slices.BinarySearchFunc(list, policy, comparePolicies)
 	c.policies[policy.ID], c.policiesIn[policy.Subject.Namespace] = policy, slices.Insert(list, at, policy)
-	c.touchPolicies()
+	c.touchPolicy(policy)
 }
 
 // RemovePolicy removes a policy, if it exists.
@@ -31,7 +31,7 @@ func (c *Cluster) RemovePolicy(id ID) {
 	if len(c.policiesIn[namespace]) == 0 {
 		delete(c.policiesIn, namespace)
 	}
-	c.touchPolicies()
+	c.touchPolicy(old)
 }
 
 // SetPolicies replaces all policies of a kind. With a namespace, it replaces only those in that namespace.
@@ -52,9 +52,11 @@ func (c *Cluster) SetPolicies(kind Kind, namespace string, all []*Policy) {
 	}
 }
 
-func (c *Cluster) touchPolicies() {
+func (c *Cluster) touchPolicy(policy *Policy) {
 	c.changes.Policies = true
-	c.touchSecondary()
+	if len(policy.Networks) > 0 {
+		c.touchSecondary()
+	}
 	clear(c.selections)
 }
 

@@ -124,7 +124,7 @@ func (c *Cluster) FindFront(services []*Service, at netip.AddrPort,
 			}
 		}
 	}
-	for _, pod := range c.pods {
+	for pod := range c.pods.all {
 		for _, port := range pod.HostPorts {
 			bound := port.Address.IsValid() && !port.Address.IsUnspecified()
 			if pod.Node != node || port.Number != at.Port() || port.Protocol != protocol || bound && port.Address != at.Addr() {
