@@ -44,8 +44,25 @@ func (g *group) object(kind string, families []kernel.Family) *object {
 	}}
 }
 
-// concerns reports whether the holders of a namespace can be members. Those that are not one pod have the namespace "".
+// ofNodes reports whether its peers are nodes. A group never has both those and pods.
+func (g *group) ofNodes() bool { return len(g.Peers) > 0 && g.Peers[0].Nodes != nil }
+
+// notPods is no namespace's name. It keeps the nodes' addresses, which can be thousands, apart from the groups of pods.
+const notPods = "-"
+
+// namespaceOf returns notPods for a holder that is no pod, and "" for one that is not certainly one pod.
+func namespaceOf(h policy.Holder) string {
+	if !h.IsPod() {
+		return notPods
+	}
+	return h.Namespace()
+}
+
+// concerns reports whether the holders with some result of namespaceOf can be members.
 func (g *group) concerns(namespace string, labels policy.Labels) bool {
+	if namespace == notPods {
+		return g.Identified || g.ofNodes()
+	}
 	return namespace == "" || len(g.Peers) == 0 || slices.ContainsFunc(g.Peers, func(peer policy.Peer) bool {
 		return peer.Pods == nil || peer.Pods.MatchNamespace(namespace, labels) >= g.Needs
 	})
@@ -91,14 +108,14 @@ func (all holders) set(addr netip.Addr, h policy.Holder) move {
 	former := all.at[addr]
 	delete(all.at, addr)
 	delete(all.here, addr)
-	if delete(all.inNamespace[former.Namespace()], addr); len(all.inNamespace[former.Namespace()]) == 0 {
-		delete(all.inNamespace, former.Namespace())
+	if delete(all.inNamespace[namespaceOf(former)], addr); len(all.inNamespace[namespaceOf(former)]) == 0 {
+		delete(all.inNamespace, namespaceOf(former))
 	}
 	if h.IsPod() || h.Identified() {
-		if all.inNamespace[h.Namespace()] == nil {
-			all.inNamespace[h.Namespace()] = map[netip.Addr]bool{}
+		if all.inNamespace[namespaceOf(h)] == nil {
+			all.inNamespace[namespaceOf(h)] = map[netip.Addr]bool{}
 		}
-		all.at[addr], all.inNamespace[h.Namespace()][addr] = h, true
+		all.at[addr], all.inNamespace[namespaceOf(h)][addr] = h, true
 	}
 	if h.Here && h.IsPod() {
 		all.here[addr] = true
@@ -116,12 +133,11 @@ func (all holders) fill(cluster *policy.Cluster, loaded objects, moved []move, c
 	for name, g := range loaded.groups {
 		switch {
 		case loaded.fresh[name] == nil:
-			ofNodes := len(g.Peers) > 0 && g.Peers[0].Nodes != nil
 			for _, m := range moved {
 				added, removed := len(change.AddElements), len(change.RemoveElements)
 				change.Swap(g.elements(m.addr, m.former), g.elements(m.addr, all.at[m.addr]))
 				// A member more can mean a denial if the group is a Deny rule's, or is nodes, for which a Pass rule has only one.
-				restricts := ofNodes || g.Needs == policy.Maybe && !m.wasUnidentified
+				restricts := g.ofNodes() || g.Needs == policy.Maybe && !m.wasUnidentified
 				change.Narrows = change.Narrows || len(change.RemoveElements) > removed || restricts && len(change.AddElements) > added
 			}
 		case g.OnlyHere:

@@ -193,8 +193,8 @@ func (t translator) peers(check policy.Check, d policy.Direction, f *fragment) (
 			nodes = append(nodes, peer)
 		}
 	}
-	// With a set for each selector, policies can share it. A Pass rule is repeated for each port, so it has only one. So
-	// has a rule with many selectors: older kernels check its ports' chain again for each set, at every transaction.
+	// With a set for each selector, policies can share it. But a Pass rule is repeated for each port and set, and older kernels
+	// check a rule's chain of ports once for each set. So a Pass rule has only one, and so has a rule with many selectors.
 	const mostSets = 4
 	together := 1
 	if check.Action == policy.Pass || len(pods) > mostSets {
