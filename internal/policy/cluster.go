@@ -77,7 +77,7 @@ type Cluster struct {
 	selections map[selectionKey]Selection
 
 	lookups   Lookups
-	resolvers []netip.Addr
+	resolvers []Resolver
 
 	secondary *secondary
 	view      view

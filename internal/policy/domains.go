@@ -22,15 +22,26 @@ type Lookups func(pod, addr netip.Addr) []Lookup
 // SetLookups sets the source of what this node's pods have looked up. Without one, no address has a name.
 func (c *Cluster) SetLookups(lookups Lookups) { c.lookups = lookups }
 
-// SetResolvers replaces the addresses of the DNS servers whose answers count.
-func (c *Cluster) SetResolvers(resolvers []netip.Addr) {
+// Resolver is a DNS server whose answers count.
+type Resolver struct {
+	Address netip.Addr
+	// OfCluster says that it is the cluster's own, so the only pods that can answer for it are those of DNSNamespace. Any tenant
+	// can have kube-proxy send the address to a pod of theirs, by listing it in a Service's externalIPs.
+	OfCluster bool
+}
+
+// DNSNamespace has the cluster's DNS Service and its pods.
+const DNSNamespace = "kube-system"
+
+// SetResolvers replaces the DNS servers whose answers count.
+func (c *Cluster) SetResolvers(resolvers []Resolver) {
 	if !slices.Equal(c.resolvers, resolvers) {
 		c.resolvers, c.changes.Networks = resolvers, true
 	}
 }
 
-// Resolvers returns those addresses.
-func (c *Cluster) Resolvers() []netip.Addr { return c.resolvers }
+// Resolvers returns those servers.
+func (c *Cluster) Resolvers() []Resolver { return c.resolvers }
 
 // DomainsOf returns each way in which a peer's Domains can stand for a name: the name itself, and its wildcards.
 func DomainsOf(name string) iter.Seq[string] {

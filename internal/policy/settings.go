@@ -30,6 +30,8 @@ type Snooping struct {
 	Queue QueueKind
 	// Deletes says that a rule can delete a set's element.
 	Deletes bool
+	// Labels says that the kernel has conntrack labels.
+	Labels bool
 }
 
 // QueueKind is the statement that passes a packet to the agent.

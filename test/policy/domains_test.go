@@ -170,6 +170,39 @@ func TestAnswersCountWhereverTheResolverIs(t *testing.T) {
 	}
 }
 
+// A tenant can list the address of the cluster's DNS Service in the externalIPs of a Service for their own pod.
+func TestOnlyKubeSystemAnswersForTheClustersResolver(t *testing.T) {
+	t.Parallel()
+	service := policytest.Addresses("10.96.0.10", "fd00:96::10")
+	l := newDNSLab(t)
+	l.trust(true, service)
+	genuine, tenant := l.ends[1], l.ends[3]
+	l.pods[1].Namespace = policy.DNSNamespace
+	policytest.Zone(sites).Serve(t, genuine)
+	policytest.Zone(sites).Serve(t, tenant)
+	l.load(l.allowing("*.ok.test"))
+	through := func(server policytest.End, counts bool) {
+		t.Helper()
+		l.nodes[1].Sh(`nft 'add table inet proxy; add chain inet proxy in { type nat hook prerouting priority dstnat; }
+			flush chain inet proxy in; add rule inet proxy in ip daddr %s dnat ip to %s
+			add rule inet proxy in ip6 daddr %s dnat ip6 to %s'; conntrack -F`, service[0], server.Addresses[0], service[1], server.Addresses[1])
+		for _, addr := range service {
+			for _, protocol := range []string{"udp", "tcp"} {
+				n := l.fresh()
+				l.lookUp(l.bridged, protocol, addr, fmt.Sprintf("%d.ok.test", n))
+				l.send(l.to(l.bridged, n, counts))
+			}
+		}
+	}
+	through(tenant, false)
+	through(genuine, true)
+	through(l.outside, true)
+
+	l.trust(false, service)
+	l.load(l.allowing("*.ok.test"))
+	through(tenant, true)
+}
+
 func TestOnlyTheAnswerToAQuestionCounts(t *testing.T) {
 	t.Parallel()
 	l := newDNSLab(t, site(0)[0])

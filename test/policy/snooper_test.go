@@ -29,15 +29,25 @@ type snooper struct {
 
 // snoop has the nodes trust some resolvers, and lets random policies have domain names.
 func (l *lab) snoop(resolvers ...netip.Addr) {
+	l.trust(false, resolvers)
 	for _, n := range l.nodes {
 		n.Must(func() error { n.snooping = nft.ProbeSnooping(n.tables.Accepts); return nil })
-		n.cluster.SetResolvers(resolvers)
 		// Each node's judge is asked about the other's pods too.
 		n.cluster.SetLookups(func(pod, addr netip.Addr) []policy.Lookup {
 			return slices.Concat(l.nodes[0].snooper.Lookups(pod, addr), l.nodes[1].snooper.Lookups(pod, addr))
 		})
 		n.startSnooper(l.TempDir())
 		l.Cleanup(func() { n.snooper.stop() })
+	}
+}
+
+func (l *lab) trust(ofCluster bool, addresses []netip.Addr) {
+	var resolvers []policy.Resolver
+	for _, addr := range addresses {
+		resolvers = append(resolvers, policy.Resolver{Address: addr, OfCluster: ofCluster})
+	}
+	for _, n := range l.nodes {
+		n.cluster.SetResolvers(resolvers)
 	}
 }
 

@@ -131,9 +131,12 @@ func (e *enforcer) findResolvers(ctx context.Context) error {
 		}
 	}
 	cache, cacheErr := nodeLocalCache()
-	trusted := slices.Concat(e.mode.DNSResolvers, d.clusterDNS, cache)
-	slices.SortFunc(trusted, netip.Addr.Compare)
-	trusted = slices.Compact(trusted)
+	addresses := slices.Concat(e.mode.DNSResolvers, d.clusterDNS, cache)
+	slices.SortFunc(addresses, netip.Addr.Compare)
+	var trusted []policy.Resolver
+	for _, addr := range slices.Compact(addresses) {
+		trusted = append(trusted, policy.Resolver{Address: addr, OfCluster: !slices.Contains(e.mode.DNSResolvers, addr)})
+	}
 	e.feed.Update(func(c *policy.Cluster) {
 		if cacheErr == nil || !d.sought {
 			c.SetResolvers(trusted)

@@ -115,7 +115,7 @@ type history struct {
 func newHistory(seed uint64) *history {
 	h := &history{Dice: policytest.NewDice(seed, "red", "blue"), cluster: policy.NewCluster(here)}
 	h.Domains = true
-	h.cluster.SetResolvers(addressesOf(53))
+	h.cluster.SetResolvers([]policy.Resolver{{Address: addressesOf(53)[0], OfCluster: true}, {Address: addressesOf(53)[1]}})
 	h.Addresses = slices.Concat(addressesOf(1), addressesOf(2), addressesOf(3))
 	h.World(nil).Tell(h.cluster)
 	return h

@@ -38,6 +38,10 @@ const (
 	PairTimeout = 24 * time.Hour
 	// FirstQueue is the first of 256 netfilter queues.
 	FirstQueue = 0xc100
+	// tenantLabel is the conntrack label of a connection whose server, after translation, is a pod outside policy.DNSNamespace.
+	// It stands in for a match of the reply's source, which nft cannot list in the form that the library writes. Uplinks have
+	// the labels from 1 up.
+	tenantLabel = 0
 )
 
 // Control is what a control packet asks for. It is the packet's UDP source port.
@@ -63,6 +67,11 @@ var (
 )
 
 func resolversSet(family kernel.Family) ruleset.Name { return named("dns_resolvers" + digit(family)) }
+
+// clusterResolversSet has those resolvers that are the cluster's own.
+func clusterResolversSet(family kernel.Family) ruleset.Name {
+	return named("dns_cluster_resolvers" + digit(family))
+}
 
 // queueMap leads from a pod's address to the chain with its queue.
 func queueMap(family kernel.Family) ruleset.Name { return named("dns_pods" + digit(family)) }
@@ -93,6 +102,7 @@ func ProbeSnooping(accepts func(ruleset.Set, stmt.Clause) bool) (s policy.Snoopi
 		}
 	}
 	s.Deletes = !kernel.SetDelete.Disabled() && accepts(set, stmt.Remove(set.Text, stmt.DestinationPort))
+	s.Labels = accepts(set, stmt.SetLabel(tenantLabel))
 	return s
 }
 
@@ -152,11 +162,13 @@ func snoopingHooks(settings policy.Settings) *object {
 	// Both see the address that the pod has dialled, whether conntrack or IPVS translates it, or nothing does. A question is
 	// queued after the source filter and before conntrack, where two that wait side by side would make entries that clash.
 	const beforeDefrag, beforeConntrack, afterNAT = -500, -305, 300
-	return &object{name: snoopingObject, declare: func(change *ruleset.Change) {
+	servers := group{Peers: []policy.Peer{{Pods: &policy.Pods{Namespace: policy.DNSNamespace}}}, Needs: policy.Yes}
+	return &object{name: snoopingObject, uses: []*object{servers.object("pods", settings.Families)}, declare: func(change *ruleset.Change) {
 		f := &fixedRules{Settings: settings}
 		f.sets = append(f.sets, heartbeatSet(), ruleset.Set{Name: controlMap, Key: []string{nftables.TypeInetService.Name}, Verdicts: true})
 		questions := []stmt.Clause{rule(stmt.NotMemberOf(HeartbeatSet.Text, stmt.DestinationPort), stmt.Accept)}
 		answers := []stmt.Clause{rule(stmt.NotMemberOf(HeartbeatSet.Text, stmt.SourcePort), stmt.Accept)}
+		var tenants []stmt.Clause
 		for _, family := range f.Families {
 			resolvers, pods := f.set(resolversSet(family), addressType(family)), queueMap(family)
 			f.sets = append(f.sets, ruleset.Set{Name: pods, Key: []string{addressType(family).Name}, Verdicts: true})
@@ -165,10 +177,18 @@ func snoopingHooks(settings policy.Settings) *object {
 					stmt.LookUp(pods.Text, unix.NFT_REG_VERDICT, pod))
 			}
 			questions = append(questions, between(stmt.DestinationPort, stmt.Destination(family), stmt.Source(family)))
+			if ofCluster := f.set(clusterResolversSet(family), addressType(family)); f.Snooping.Labels {
+				// An answer that a tenant's pod gives in the cluster's name goes by unread.
+				tenants = append(tenants, rule(stmt.InState(expr.CtStateBitNEW), stmt.IsFamily(family),
+					stmt.MemberOf(podNetworkSet(family).Text, stmt.Destination(family)),
+					stmt.NotMemberOf(servers.sets.Of(family).Text, stmt.Destination(family)), stmt.SetLabel(tenantLabel)))
+				answers = append(answers,
+					rule(stmt.IsFamily(family), stmt.MemberOf(ofCluster, stmt.Source(family)), stmt.HasLabel(tenantLabel), stmt.Accept))
+			}
 			answers = append(answers, between(stmt.SourcePort, stmt.Source(family), stmt.Destination(family)))
 		}
 		f.hooked(named("dns_questions"), nftables.ChainHookPrerouting, beforeConntrack, questions...)
-		f.hooked(named("dns_answers"), nftables.ChainHookPostrouting, afterNAT, answers...)
+		f.hooked(named("dns_answers"), nftables.ChainHookPostrouting, afterNAT, append(tenants, answers...)...)
 		f.hooked(named("dns_control"), nftables.ChainHookOutput, beforeDefrag, slices.Concat(
 			[]stmt.Clause{
 				rule(stmt.Mark.Compare(expr.CmpOpNeq, stmt.Word(ControlMark)), stmt.Accept),
@@ -204,7 +224,7 @@ type Domains struct {
 	Queued bool
 
 	families  []kernel.Family
-	resolvers []netip.Addr
+	resolvers []policy.Resolver
 }
 
 // Domains describes the last compilation.
@@ -251,9 +271,12 @@ func (d Domains) elements() (all []ruleset.Element) {
 			all = append(all, ruleset.Element{Set: controlMap, Key: ruleset.Key(stmt.Port(number)), Chain: controlChain(domain)})
 		}
 	}
-	for _, addr := range d.resolvers {
-		if family := kernel.FamilyOf(addr); slices.Contains(d.families, family) {
-			all = append(all, ruleset.Element{Set: resolversSet(family), Key: ruleset.Key(addr.AsSlice())})
+	for _, resolver := range d.resolvers {
+		if family := kernel.FamilyOf(resolver.Address); slices.Contains(d.families, family) {
+			key := ruleset.Key(resolver.Address.AsSlice())
+			if all = append(all, ruleset.Element{Set: resolversSet(family), Key: key}); resolver.OfCluster {
+				all = append(all, ruleset.Element{Set: clusterResolversSet(family), Key: key})
+			}
 		}
 	}
 	return all

@@ -58,7 +58,12 @@ func TestPolicyByDomainName(t *testing.T) {
 	s := newSite(t)
 	s.installPolicyKinds()
 	n := s.newPolicedNode(native).enforce("--policy-dns-min-ttl=1h")
-	dns, web, neighbour, first, second := n.launch("dns"), n.launch("web"), n.launch("web2"), n.launch("site1"), n.launch("site2")
+	// Only a pod of kube-system can answer for the cluster's resolver.
+	system := &policedNode{node: new(*n.node)}
+	system.site = &site{T: t, namespace: policy.DNSNamespace}
+	dns := system.launch(unique("dns"))
+	t.Cleanup(func() { must(server.Delete(dns.path() + "?gracePeriodSeconds=0")) })
+	web, neighbour, first, second := n.launch("web"), n.launch("web2"), n.launch("site1"), n.launch("site2")
 	outside := s.outside(n)
 	s.meet(n)
 	dns.startDNS(outside, first.end, second.end)

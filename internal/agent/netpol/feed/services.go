@@ -120,7 +120,7 @@ func (f *Feed) Endpoints(ctx context.Context, service *policy.Service) (all []po
 // ClusterDNS returns the addresses of the cluster's DNS Service. Its name varies, but kubeadm, k3s, RKE2, Kubespray and the
 // managed clusters all give it this label.
 func (f *Feed) ClusterDNS(ctx context.Context) (all []netip.Addr, _ error) {
-	objects, err := kube.List[serviceObject](ctx, f.Client, kube.Path("api/v1", "kube-system", "services", ""), "k8s-app=kube-dns")
+	objects, err := kube.List[serviceObject](ctx, f.Client, kube.Path("api/v1", policy.DNSNamespace, "services", ""), "k8s-app=kube-dns")
 	if err != nil {
 		return nil, fmt.Errorf("find the cluster's DNS Service: %w", err)
 	}
