@@ -30,6 +30,10 @@ func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 		x.At(from).IsPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.At(flow.To.Address).IsPod() {
 		e.Egress = overrule(e.Egress, false, "it is the overlay's port, through which a pod could forge its source")
 	}
+	if to := flow.To.Address; to.Is6() && to.IsLinkLocalUnicast() && e.Egress.Allowed &&
+		x.Selection(x.At(flow.From.Address), Egress).Enforced().CanDeny(Egress) {
+		e.Egress = overrule(e.Egress, false, "a pod whose egress is restricted cannot reach its node's link-local addresses")
+	}
 	for d, ruling := range map[Direction]*agentapi.Ruling{Egress: &e.Egress, Ingress: &e.Ingress} {
 		own, other := d.ends(flow)
 		if !ruling.Allowed || !x.Holds(other) {

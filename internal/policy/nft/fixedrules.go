@@ -119,7 +119,7 @@ func newFixedRules(settings policy.Settings) *fixedRules {
 		f.dispatch(egress, tunnel.elsewhere, f.dropResumed(policy.Ingress), f.dropResumed(policy.Egress), revoked, reuse)...)
 	f.hooked(named("forward_ingress"), nftables.ChainHookForward, hookPriority+1,
 		f.dispatch(ingress, f.countUnassigned(policy.Ingress, policy.Egress))...)
-	f.hooked(named("input_egress"), nftables.ChainHookInput, afterIPVS, f.dispatch(egress, tunnel.here)...)
+	f.hooked(named("input_egress"), nftables.ChainHookInput, afterIPVS, f.dispatch(egress, tunnel.here, f.denyLinkLocal())...)
 	f.hooked(named("output"), nftables.ChainHookOutput, hookPriority, f.dispatch(egress,
 		f.dropResumed(policy.Egress), revoked, f.countUnassigned(policy.Ingress), fromHost, tunnel.elsewhere, reuse)...)
 	f.hooked(named("output_ingress"), nftables.ChainHookOutput, hookPriority+1,
@@ -225,6 +225,17 @@ func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Cla
 		}
 	}
 	return rules
+}
+
+// denyLinkLocal keeps a pod whose egress is restricted from the node's link-local addresses, since no rule for nodes has those.
+// The source filter stops the pod only if it sends from a link-local address too.
+func (f *fixedRules) denyLinkLocal() []stmt.Clause {
+	if !slices.Contains(f.Families, kernel.IPv6) {
+		return nil
+	}
+	return []stmt.Clause{rule(stmt.IsFamily(kernel.IPv6), stmt.Destination(kernel.IPv6).Within(expr.CmpOpEq, linkLocal),
+		stmt.Protocol.Compare(expr.CmpOpNeq, []byte{unix.IPPROTO_ICMPV6}),
+		stmt.MemberOf(isolatedSet(policy.Egress, kernel.IPv6).Text, stmt.Source(kernel.IPv6)), stmt.Goto(DeniedChain(policy.Forged)))}
 }
 
 // reuse denies the connections that another node would judge by an address's earlier holder.
