@@ -3,6 +3,7 @@ package netpol
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -125,6 +126,15 @@ func (e *enforcer) endsOn(network string, s subject) ([]policy.SecondaryEnd, err
 	} else if ends := e.cluster.SecondaryEndsOf(network, pod); len(ends) > 0 {
 		return ends, nil
 	}
-	return nil, fmt.Errorf("pod %s has no known address on %.80q; if that network has no IPAM, ask on the pod's own node", pod,
-		network)
+	return nil, noAddressOn(network, pod)
+}
+
+// noAddressOn names the networks that the pod does have, since the usual cause is a misspelt name or the wrong namespace.
+func noAddressOn(network string, pod *policy.Pod) error {
+	others := "nor on any other secondary network"
+	if len(pod.Secondary) > 0 {
+		others = "only on " + strings.Join(slices.Sorted(maps.Keys(pod.Secondary)), ", ")
+	}
+	return fmt.Errorf("pod %s has no known address on %.80q, %s; for a network with no IPAM, ask on the pod's own node",
+		pod, network, others)
 }

@@ -17,7 +17,10 @@ type MultiNetworkPolicy NetworkPolicy
 // Kind implements Spec.
 func (MultiNetworkPolicy) Kind() policy.Kind { return "MultiNetworkPolicy" }
 
-var definitionName = regexp.MustCompile(`^[a-z0-9][-a-z0-9]*/[a-z0-9][-a-z0-9.]*$`)
+var (
+	definitionName = regexp.MustCompile(`^[a-z0-9][-a-z0-9]*/[a-z0-9][-a-z0-9.]*$`)
+	spacedSlash    = regexp.MustCompile(`\s*/\s*`)
+)
 
 // Translate implements Spec. The API server checks much less of this kind than of a NetworkPolicy.
 func (s MultiNetworkPolicy) Translate(meta Meta) *policy.Policy {
@@ -39,7 +42,8 @@ func (s MultiNetworkPolicy) Translate(meta Meta) *policy.Policy {
 			p.Rules[d] = nil
 		}
 	}
-	for name := range strings.SplitSeq(strings.Join(strings.Fields(meta.Annotations[NetworksAnnotation]), ""), ",") {
+	for name := range strings.SplitSeq(meta.Annotations[NetworksAnnotation], ",") {
+		name = spacedSlash.ReplaceAllString(strings.TrimSpace(name), "/")
 		full := name
 		if !strings.Contains(name, "/") {
 			full = meta.Namespace + "/" + name

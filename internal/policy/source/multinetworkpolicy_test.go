@@ -22,6 +22,7 @@ func TestMultiNetworkPolicy(t *testing.T) {
 		{" other ,\n shop / lan,", closed, "", false},
 		{"mall/lan", closed, "", true},
 		{"", closed, "names no network", true},
+		{"lan storage", closed, `"lan storage", which is not`, true},
 		{"lan@net1,lan", closed, `"lan@net1", which is not`, false},
 		{"lan", `{"podSelector": {}, ` + open + `}`, "", true},
 		{"lan", `{"policyTypes": ["Inbound"], ` + open + `}`, "applies to both", false},
