@@ -64,9 +64,9 @@ func (d Direction) ends(flow agentapi.Flow) (own, other netip.Addr) {
 	return flow.To.Address, flow.From.Address
 }
 
-// matched is a check that a connection has met, and how certainly.
+// matched is a check of a policy that a connection has met, and how certainly.
 type matched struct {
-	Selected
+	policy Selected
 	Check
 	match Match
 }
@@ -173,11 +173,11 @@ func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) 
 	switch by := result.by; {
 	case len(selection) == 0:
 		ruling.Reason = fmt.Sprintf("no policy selects it for %s", d)
-	case by.Policy != nil:
-		ruling.Policy, ruling.Rule, ruling.RuleName, ruling.Reason = by.Policy.String(), by.Number, by.Rule.Name, by.describe(d)
+	case by.Rule != nil:
+		ruling.Policy, ruling.Rule, ruling.RuleName, ruling.Reason = by.policy.String(), by.Number, by.Name, by.describe(d)
 		if by.match == Maybe {
 			ruling.Reason += fmt.Sprintf(", as it is not certain which pod has %s", other)
-		} else if by.Doubtful {
+		} else if by.policy.Doubtful {
 			ruling.Reason += ", as it is not certain that the policy does not select it"
 		}
 	case !result.denied:
@@ -190,7 +190,7 @@ func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) 
 			ruling.Reason += " for every pod whose status has the address"
 		}
 	}
-	if result.passedBy.Policy != nil {
+	if result.passedBy.Rule != nil {
 		ruling.Reason += "; passed on by " + result.passedBy.describe(d)
 	}
 	if result.denied {
@@ -200,9 +200,9 @@ func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) 
 }
 
 func (m matched) describe(d Direction) string {
-	text := fmt.Sprintf("policy %s, %s rule %d", m.Policy, d, m.Number)
-	if m.Rule.Name != "" {
-		text += fmt.Sprintf(" %q", m.Rule.Name)
+	text := fmt.Sprintf("policy %s, %s rule %d", m.policy, d, m.Number)
+	if m.Name != "" {
+		text += fmt.Sprintf(" %q", m.Name)
 	}
 	return text
 }
