@@ -432,7 +432,8 @@ func TestAFullQueueDropsOnlyItsOwnPodsPackets(t *testing.T) {
 					return errors.New("the queue has dropped nothing")
 				}
 			}
-			_, err := l.ends[1].LookUp("udp", resolver, name)
+			// The flood may have filled the buffer of the resolver's own socket, so this asks its other one.
+			_, err := l.ends[1].LookUp("udp", l.outside.Addresses[1], name)
 			return err
 		})
 	})
