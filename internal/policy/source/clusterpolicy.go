@@ -156,11 +156,12 @@ func (r ClusterRule) translate(d policy.Direction) (policy.Rule, error) {
 	}
 	for _, written := range peers {
 		peer, err := written.translate(d)
-		if err != nil {
+		switch {
+		case err != nil:
 			return rule, err
-		} else if peer.Domains != nil && rule.Action != policy.Allow {
+		case peer.Domains != nil && rule.Action != policy.Allow:
 			return rule, errors.New("only an Accept rule can have domainNames")
-		} else if written.decodeErr != nil {
+		case written.decodeErr != nil:
 			return rule, fmt.Errorf("this version of Cleat cannot read a peer (%.200w)", written.decodeErr)
 		}
 		rule.Peers = append(rule.Peers, peer)
