@@ -89,9 +89,9 @@ func (a *asker) flood() (lost int, err error) {
 	return total - int(answers.Load()), err
 }
 
-// launch starts the pod of an app, and returns it with its address.
-func (n dnsNode) launch(app, replica int) (policytest.End, error) {
-	s, err := n.schedule(workload{app: app}, replica)
+// launch starts a pod of a workload, and returns it with its address.
+func (n dnsNode) launch(w workload, replica int) (policytest.End, error) {
+	s, err := n.schedule(w, replica)
 	if err == nil {
 		err = n.run(add, s, untimed)
 	}
@@ -103,7 +103,7 @@ func (n dnsNode) launch(app, replica int) (policytest.End, error) {
 }
 
 func (n dnsNode) newAsker(t nettest.TB, app, replica int, fresh bool) (*asker, error) {
-	pod, err := n.launch(app, replica)
+	pod, err := n.launch(workload{app: app}, replica)
 	if err != nil {
 		return nil, err
 	}
@@ -151,7 +151,7 @@ func startDNSNodes(t *nettest.Program, installed, apiServer string) (nodes [2]dn
 			return nodes, err
 		}
 		nodes[i] = dnsNode{n, service.Spec.ClusterIP}
-		resolver, err := nodes[i].launch(resolverApp, i)
+		resolver, err := nodes[i].launch(workload{dnsNamespace, resolverApp}, i)
 		if err != nil {
 			return nodes, err
 		}

@@ -9,6 +9,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
@@ -32,9 +33,18 @@ func residentOf(namespace int) workload { return workload{namespace, namespace %
 // next returns another workload of the namespace that has a policy.
 func (w workload) next() workload { return workload{w.namespace, (w.app + 1) % (apps - 1)} }
 
-func (w workload) namespaceName() string { return fmt.Sprint("project-", w.namespace) }
-func (w workload) team() string          { return fmt.Sprint("team-", w.namespace/teamSize) }
-func (w workload) podsPath() string      { return "/api/v1/namespaces/" + w.namespaceName() + "/pods" }
+// dnsNamespace is the number that stands for the namespace of the cluster's resolver.
+const dnsNamespace = -1
+
+func (w workload) namespaceName() string {
+	if w.namespace == dnsNamespace {
+		return policy.DNSNamespace
+	}
+	return fmt.Sprint("project-", w.namespace)
+}
+
+func (w workload) team() string     { return fmt.Sprint("team-", w.namespace/teamSize) }
+func (w workload) podsPath() string { return "/api/v1/namespaces/" + w.namespaceName() + "/pods" }
 func (w workload) policiesPath() string {
 	return "/apis/networking.k8s.io/v1/namespaces/" + w.namespaceName() + "/networkpolicies"
 }
