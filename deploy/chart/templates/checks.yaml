@@ -14,8 +14,20 @@
 {{- if and (include "cleat.networkPolicy" .) (eq .Values.mode "plugins") }}
 {{- fail "networkPolicy.enabled needs mode overlay or flannel: in mode plugins, policy is left to the cluster's own network" }}
 {{- end }}
-{{- if and (or (.Values.networkPolicy).audit (.Values.networkPolicy).keepConnections) (not (include "cleat.networkPolicy" .)) }}
+{{- /* With an explicit false, they are left over from --reuse-values. */}}
+{{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (ne .Values.mode "overlay") }}
+{{- if or (.Values.networkPolicy).audit (.Values.networkPolicy).keepConnections }}
 {{- fail "networkPolicy.audit and networkPolicy.keepConnections need networkPolicy.enabled=true" }}
+{{- end }}
+{{- end }}
+{{- with ((.Values.networkPolicy).dns).minTTL }}
+{{- $seconds := 0 }}
+{{- range regexFindAll "[0-9]+[hms]" . -1 }}
+{{- $seconds = addf $seconds (mulf (regexFind "[0-9]+" .) (get (dict "h" 3600 "m" 60 "s" 1) (regexFind "[hms]" .))) }}
+{{- end }}
+{{- if or (lt (float64 $seconds) 1.0) (gt (float64 $seconds) 43200.0) }}
+{{- fail (printf "networkPolicy.dns.minTTL: %q is not from 1s to 12h" .) }}
+{{- end }}
 {{- end }}
 {{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (ne .Values.mode "overlay") (not .Values.uninstall) }}
 {{- range dig "spec" "template" "spec" "containers" list (lookup "apps/v1" "DaemonSet" .Release.Namespace .Release.Name) }}
