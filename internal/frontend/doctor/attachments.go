@@ -84,6 +84,10 @@ func (d *doctor) drift(items []attach.Item, records, living []*ledger.Record) {
 	if d.failed("drift", err) {
 		return
 	}
+	if mode := d.engine.Ledger.PolicyMode(); mode != nil && mode.Audit {
+		d.add(Note, "policy", "once `cleat drops` shows nothing that you need, set networkPolicy.audit=false, or remove --policy-audit",
+			"this node is in audit mode, so no policy drops anything")
+	}
 	before := len(d.findings)
 	if fault := d.engine.PolicyDrift(); fault != "" && !d.engine.Ledger.Policed() {
 		d.add(Problem, "drift", "", "%s", fault) // That message includes its own fix.

@@ -94,6 +94,7 @@ func TestPolicyAudit(t *testing.T) {
 	s.probe(web.reaches(db, 80), web.reaches(db, 81), db.reaches(web, 80), db.end.Probes(n.end, 80, true))
 	n.awaitDrop(fmt.Sprintf("81/udp, isolated by %[1]s/db, %[1]s/deny, %[1]s/stream (audit: let through)", s.namespace))
 	s.requireIn(n.Cleat(fmt.Sprintf("explain %s %s 81 || true", web, db)), "denied: ", "audit mode")
+	s.requireIn(n.Cleat("doctor || true"), "audit mode")
 	if ingress, egress := n.denied("ingress"), n.denied("egress"); ingress < 9 || egress < 8 {
 		t.Errorf("the metrics count %d for ingress and %d for egress, want at least 9 and 8", ingress, egress)
 	}
