@@ -129,3 +129,13 @@ func TestTheNextAgentHasTheSameEntries(t *testing.T) {
 		}
 	}
 }
+
+func TestTheNextAgentStillNamesAnExpiredAddress(t *testing.T) {
+	dir, now := t.TempDir(), time.Now()
+	s, p := newSnooper(t, dir)
+	s.learn(p, answerFor("a.ok.test", 0, 0), now)
+	s.sweep(p, now.Add(time.Hour), false)
+	next, _ := newSnooper(t, dir)
+	expect.Equal(t, "the error", next.Forget(now.Add(keepExpired/2), connectedTo()), nil)
+	expect.Equal(t, "the entries", next.Stats().Entries, 1)
+}

@@ -124,7 +124,9 @@ func (f *file) read(now time.Time) (c cache, _ error) {
 		// The entries keep their order.
 		if now = now.Add(time.Nanosecond); (l.TTL > 0 || l.Expired) && c.size < MaxEntries {
 			e, _ := c.put(l.Name, l.Address, time.Duration(min(l.TTL, int64(MaxTTL/time.Second)))*time.Second, now)
-			e.expired = l.Expired
+			if e.expired = l.Expired; e.expired {
+				e.until = now.Add(keepExpired)
+			}
 		}
 	}
 	return c, err
