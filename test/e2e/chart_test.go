@@ -39,7 +39,7 @@ func TestChartValues(t *testing.T) {
 		{"--set mode=flannel,existingConfigMap=theirs", "nodes/status", "pods"},
 		{"--set mode=flannel,existingConfigMap=theirs,networkPolicy.enabled=true", "--network-policy", "pods/status"},
 		{"--set mode=flannel,existingConfigMap=theirs,networkPolicy.enabled=true", "[networking.k8s.io]", "projectcalico"},
-		{"--set multiNetwork.enabled=false", "--preflight", "k8s.cni.cncf.io"},
+		{"--set multiNetwork.enabled=false", "--preflight", "network-attachment-definitions"},
 		{"--set mode=plugins", "--except=flannel,calico,calico-ipam\n", "--kube-subnet-mgr"},
 		{"--set mode=plugins", "nodes/status", "--write-conflist"},
 		{"--set multiNetwork.crds=null", "CustomResourceDefinition", "--except"},

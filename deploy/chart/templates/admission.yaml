@@ -90,7 +90,7 @@ spec:
         [variables.newStatus, variables.oldStatus].all(status, status.?conditions.orValue([]).all(condition,
           condition.type == (variables.kind == "Node" ? "NetworkUnavailable" : "cleat.secondary-addresses") ||
           condition in variables.newStatus.?conditions.orValue([]) && condition in variables.oldStatus.?conditions.orValue([])))
-      message: Cleat's agent may change no status but its node's condition NetworkUnavailable and its pods' condition cleat.secondary-addresses
+      message: Cleat's agent may change no status but its node's condition NetworkUnavailable and a pod's condition cleat.secondary-addresses
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
