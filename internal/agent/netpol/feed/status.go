@@ -39,6 +39,9 @@ func conditionOf(p *policy.Policy, generation int64) metav1.Condition {
 	switch faults := strings.Join(p.Faults, "; "); {
 	case faults != "":
 		condition.Status, condition.Reason = metav1.ConditionFalse, "FailsClosed"
+		if p.Namespace != "" && len(p.Rules) == 0 { // It isolates in neither direction.
+			condition.Reason = "NoEffect"
+		}
 		condition.Message = strings.ToValidUTF8(faults[:min(len(faults), longest)], "")
 	case p.Trial:
 		condition.Reason, condition.Message = "OnTrial", "The policy changes no verdict. `cleat drops` shows what it would deny."
