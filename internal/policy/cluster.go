@@ -231,6 +231,9 @@ func (c *Cluster) SetPods(all []*Pod) {
 // Pod returns the named pod, or nil.
 func (c *Cluster) Pod(namespace, name string) *Pod { return c.pods.inNamespace[namespace][name] }
 
+// RunsHere reports whether a pod is scheduled on this node, and has a network of its own.
+func (c *Cluster) RunsHere(pod *Pod) bool { return pod.Node == c.node && !pod.HostNetwork }
+
 // Knows reports whether a sandbox's pod and namespace are known.
 func (c *Cluster) Knows(sandbox ledger.Pod) bool {
 	pod := c.pods.get(sandbox)

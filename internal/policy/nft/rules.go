@@ -142,15 +142,16 @@ func (t translator) check(check policy.Check, s side) fragment {
 	return f
 }
 
-// product returns a rule for each pair of matches that a packet can meet together.
+// product returns a rule for each pair of matches that a packet can meet together. The port comes first, since to compare
+// it costs less than to look up the peer.
 func product(peers, ports []match, verdict stmt.Clause) (rules []stmt.Clause) {
 	for _, peer := range peers {
 		for _, port := range ports {
 			switch family := cmp.Or(peer.family, port.family); {
 			case family == 0:
-				rules = append(rules, rule(peer.clause, port.clause, verdict))
+				rules = append(rules, rule(port.clause, peer.clause, verdict))
 			case cmp.Or(port.family, family) == family:
-				rules = append(rules, rule(stmt.IsFamily(family), peer.clause, port.clause, verdict))
+				rules = append(rules, rule(stmt.IsFamily(family), port.clause, peer.clause, verdict))
 			}
 		}
 	}

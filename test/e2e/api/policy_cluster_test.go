@@ -108,9 +108,11 @@ func TestClusterPolicyHoldsFromAPodsFirstPacket(t *testing.T) {
 	// The server's node has not heard of the policy from its watch.
 	hold()
 	s.addClusterPolicy("guard", noStrangers)
-	db := near.launch("db")
+	db := near.declare("db", labels{"app": "db"})
+	near.awaitPod(db)
+	s.probe(stranger.misses(db.attach().report(), 80))
 	near.awaitVerdict(web, db, "80", true)
-	s.probe(web.reaches(db, 80), stranger.misses(db, 80))
+	s.probe(web.reaches(db, 80))
 
 	// No status has the new client's address, so the server's node cannot know that it is a stranger.
 	late := far.declare("stranger2", labels{"app": "stranger"}).attach()

@@ -6,6 +6,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -23,6 +24,7 @@ type Feed struct {
 
 	pods, namespaces progress
 	kinds            []kind
+	clusterWide      clusterWide
 	// reported belongs to Report.
 	reported map[string]bool
 }
@@ -103,12 +105,19 @@ func (f *Feed) Follow(ctx context.Context) {
 
 func (f *Feed) podFeed(ctx context.Context) kube.Feed[policyPod] {
 	return tracked(ctx, f, "/api/v1/pods", &f.pods, podKey,
-		func(c *policy.Cluster, objects []policyPod) { c.SetPods(models(objects)) },
+		func(c *policy.Cluster, objects []policyPod) {
+			c.SetPods(models(objects))
+			f.clusterWide.scheduled = time.Now()
+		},
 		func(c *policy.Cluster, object policyPod, deleted bool) {
-			if pod := object.model(); deleted {
+			pod := object.model()
+			if deleted {
 				c.RemovePod(pod.Pod)
-			} else {
-				c.SetPod(pod)
+				return
+			}
+			known := c.Knows(pod.Pod)
+			if c.SetPod(pod); !known && c.RunsHere(pod) {
+				f.noteScheduled()
 			}
 		})
 }
@@ -136,10 +145,7 @@ func (f *Feed) namespaceFeed(ctx context.Context) kube.Feed[namespaceObject] {
 // after a read that failed, or a refused pod would become a known one, and its next try would start regardless.
 func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
 	pod := kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}
-	var reads []func() error
-	for _, k := range f.kinds {
-		reads = append(reads, k.catchUp(ctx, sandbox.Namespace))
-	}
+	reads := append(f.startReads(ctx, sandbox.Namespace), f.catchUpClusterWide(ctx, sandbox))
 	for _, take := range append(reads,
 		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
 			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),

@@ -38,7 +38,7 @@ func newKinds(f *Feed) []kind {
 type kind interface {
 	// follow runs until ctx ends.
 	follow(ctx context.Context)
-	// catchUp starts to read the policies that can select a namespace's pods. take waits for them, and applies them.
+	// catchUp starts to read the policies of a namespace, or with "" all of them. take waits for them, and applies them.
 	catchUp(ctx context.Context, namespace string) (take func() error)
 	state() *kindState
 	name() policy.Kind
@@ -187,8 +187,6 @@ func (k policyKind[S]) catchUp(ctx context.Context, namespace string) (take func
 	k.feed.Update(func(*policy.Cluster) { apiVersion = k.apiVersion })
 	if apiVersion == "" {
 		return func() error { return nil }
-	} else if !k.namespaced {
-		namespace = ""
 	}
 	read := func() func() error {
 		return fetch(ctx, k.feed, k.path(apiVersion, namespace, ""), &k.progress, namespace, func(c *policy.Cluster, list policyList[S]) {
