@@ -63,6 +63,14 @@ func (l *Ledger) Outdated(tag Tag) (copied bool) {
 	return copied
 }
 
+// DeleteStale deletes a record that is out of date. It keeps a later copy, for when there is room to put that back.
+func (l *Ledger) DeleteStale(tag Tag) error {
+	if l.Outdated(tag) {
+		return remove(l.RecordPath(tag))
+	}
+	return l.Delete(tag)
+}
+
 func (r *Record) supersedes(stored *Record) bool {
 	if r.Epoch.Boot == stored.Epoch.Boot && stored.Saved != 0 {
 		return r.Saved > stored.Saved

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/cleatnet/cleat/internal/engine/reclaim"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -73,7 +74,8 @@ func (e *Engine) checkAddresses(record *ledger.Record) error {
 			continue
 		}
 		i := slices.IndexFunc(leases.Addresses, func(address netip.Prefix) bool { return other.Has(address.Addr()) })
-		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil && e.Confirmed(other) {
+		if i >= 0 && ipam.Check(*other.Leases(), ipam.OwnerOf(other.Key)) == nil &&
+			(reclaim.HasLink(other) || e.onInterface(other, leases.Addresses[i:i+1])) {
 			return fmt.Errorf("its address %s has been leased to %s, which is running; replace this container",
 				leases.Addresses[i].Addr(), other)
 		}

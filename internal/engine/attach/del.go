@@ -108,10 +108,10 @@ func (d *deletion) removeFromHost() error {
 		return err
 	}
 	defer l.unlock()
-	if err := d.removeRecorded(l); err != nil {
+	if err = d.removeRecorded(l); !onlyFilesLeft(err) {
 		return err
 	}
-	return d.removeLeftovers()
+	return errors.Join(err, d.removeLeftovers())
 }
 
 func (d *deletion) removeRecorded(l *locked) (err error) {

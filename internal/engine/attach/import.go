@@ -114,7 +114,7 @@ func (e *Engine) restoreRecords() (changed bool, _ error) {
 	e.Refresh()
 	for _, record := range e.Records() {
 		// The firewall follows the records, and would send the later container's ports to the earlier one's address.
-		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.Delete(record.Tag()) == nil {
+		if e.Superseded(record) && !e.Ledger.InFlight(record.Tag()) && e.Ledger.DeleteStale(record.Tag()) == nil {
 			e.Report(ledger.Restored, record, "dropped its record, which was that of an earlier container with this ID")
 			changed = true
 			continue

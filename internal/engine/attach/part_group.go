@@ -124,11 +124,11 @@ func (l *locked) delMember(key ledger.Key) (*ledger.Record, error) {
 		return nil, nil
 	}
 	d := &deletion{Engine: l.Engine, key: key, role: Link, noLeftovers: true}
-	if err := d.removeRecorded(member); err != nil || l.reason != "" || d.record == nil || d.record.Leases() == nil {
+	if err = d.removeRecorded(member); !onlyFilesLeft(err) || l.reason != "" || d.record == nil || d.record.Leases() == nil {
 		return d.record, err
 	}
 	d.hints.Store = d.record.Leases().Store
-	return d.record, d.removeLeftovers()
+	return d.record, errors.Join(err, d.removeLeftovers())
 }
 
 // AtItsPath reports whether the record's path certainly still leads to its container.

@@ -129,3 +129,8 @@ func deferred(err error) bool {
 	}
 	return errors.Is(err, errOffHost) || errors.Is(err, delegate.ErrNotFound) || errors.Is(err, unix.EROFS)
 }
+
+// onlyFilesLeft reports whether a removal has succeeded, or has failed only for a read-only disk.
+func onlyFilesLeft(err error) bool {
+	return err == nil || deferred(err) && !errors.Is(err, errOffHost) && !errors.Is(err, delegate.ErrNotFound)
+}

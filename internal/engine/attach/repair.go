@@ -117,7 +117,7 @@ type repairPass struct {
 func (e *Engine) repair(records []*ledger.Record, pass repairPass) (_ []Repaired, busy bool, _ error) {
 	before, err := pass.inspect(records)
 	records = slices.DeleteFunc(slices.Clone(records), func(record *ledger.Record) bool {
-		return len(before[record.Tag()].Drift) == 0 || e.Death(record, "") != ""
+		return len(before[record.Tag()].Drift) == 0 || e.Death(record, "") != "" || e.Superseded(record)
 	})
 	errs := []error{err}
 	if pass.parts&linkParts != 0 {

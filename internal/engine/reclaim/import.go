@@ -309,11 +309,12 @@ func (s *Snapshot) Survivors(book *ledger.Ledger) (survivors []firewall.LiveAtta
 	reportOnly := book.ReportOnly() // The dead then keep their ports too.
 	for _, a := range s.Attachments {
 		if a.Tag != "" && (a.State != Dead && a.State != Broken || a.Record == nil && reportOnly) {
-			running := a.Record != nil && a.State == Alive
-			survivors = append(survivors, firewall.LiveAttachment{
-				Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged)), Record: a.Record,
-				Running: running, Locked: running && book.InFlight(a.Tag),
-			})
+			one := firewall.LiveAttachment{Tag: a.Tag, Tagged: *cmp.Or(s.tagged[a.Tag], new(firewall.Tagged))}
+			if one.Superseded = a.Record != nil && s.host.Superseded(a.Record); !one.Superseded {
+				one.Record, one.Running = a.Record, a.Record != nil && a.State == Alive
+				one.Locked = one.Running && book.InFlight(a.Tag)
+			}
+			survivors = append(survivors, one)
 		}
 	}
 	return survivors

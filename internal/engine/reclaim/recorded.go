@@ -122,7 +122,7 @@ func linkWithTagLives(tag ledger.Tag) (bool, error) {
 }
 
 // Superseded reports whether the link of a later container with the same ID has taken the place of the record's, or of
-// one of its members'. The answer holds only while no ADD of the attachment is in flight.
+// one of its members'.
 func (o *Observer) Superseded(record *ledger.Record) bool {
 	switch {
 	case !o.Sees(record):
@@ -133,7 +133,7 @@ func (o *Observer) Superseded(record *ledger.Record) bool {
 		return false
 	}
 	lives, _ := linkWithTagLives(record.Tag())
-	return lives
+	return lives && !HasLink(record) // Its own ADD may have made the link between the two looks.
 }
 
 // hasLaterLink reports whether the link with a member's tag has another mark than the one in the member's result. If its

@@ -15,6 +15,8 @@ import (
 type claims struct {
 	ledger  *ledger.Ledger
 	pending map[ledger.Claim][]ledger.Tag
+	// unwritten are claims that count in place of the ledger's, until they are written.
+	unwritten map[ledger.Claim][]ledger.Tag
 	// yielded has the claims on ports that take has taken from each holder.
 	yielded map[ledger.Tag][]ledger.Claim
 	// affectsOthers says that a change concerns the rules of more than one part.
@@ -24,6 +26,8 @@ type claims struct {
 
 func (c *claims) holders(claim ledger.Claim) []ledger.Tag {
 	if holders, changed := c.pending[claim]; changed {
+		return holders
+	} else if holders, known := c.unwritten[claim]; known {
 		return holders
 	}
 	holders, err := c.ledger.Holders(claim)
@@ -61,6 +65,7 @@ func (c *claims) commit() error {
 		if err := c.ledger.SetHolders(claim, holders); err != nil {
 			return err
 		}
+		delete(c.unwritten, claim)
 	}
 	c.pending = nil
 	return nil

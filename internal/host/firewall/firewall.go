@@ -19,6 +19,8 @@ import (
 // Owners is what the firewall needs to know of attachments.
 type Owners interface {
 	Presence(*ledger.Record) Presence
+	// Superseded reports whether a record is that of an earlier container with the same ID as a running one.
+	Superseded(*ledger.Record) bool
 	// NeedImport says that the claims are not verified, or that a record needs putting back.
 	NeedImport()
 	// ReferencePublishesOn reports whether the reference portmap plugin has IPv4 ports that lead to a link.
@@ -43,6 +45,9 @@ type Firewall struct {
 	Owners Owners
 	// Imported says that this call has just run an import, which verifies the claims as far as that is possible.
 	Imported bool
+
+	// unwritten are the claims that the last import found and could not write, as on a read-only or full disk.
+	unwritten map[ledger.Claim][]ledger.Tag
 
 	conn   nft.Conn
 	legacy iptables.Legacy

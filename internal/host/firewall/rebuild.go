@@ -58,7 +58,8 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 				}
 			case Here:
 				// A claim from a backup could take a port from its present holder. The import that follows restores these rules.
-				if !s.verified && !s.Imported {
+				// If it cannot write, it leaves even the records that later containers have superseded.
+				if !s.verified && (!s.Imported || s.Owners.Superseded(record)) {
 					continue
 				}
 			}

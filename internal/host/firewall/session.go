@@ -71,6 +71,8 @@ func (f *Firewall) begin(parts ...ledger.Firewall) (_ *session, err error) {
 	s := &session{Firewall: f, parts: parts, claims: claims{ledger: f.Ledger}, raised: map[string]bool{}}
 	if s.lock, err = f.Ledger.LockFirewall(); err != nil {
 		return nil, err
+	} else if len(f.unwritten) > 0 && !f.Ledger.ClaimsStamp().Verified() {
+		s.claims.unwritten = f.unwritten
 	}
 	s.firewalld = &firewalld.Backend{Owner: func(addr netip.Addr) ledger.Tag {
 		holders, _ := f.Ledger.Holders(ledger.Forwarded.Claim(addr))

@@ -93,6 +93,8 @@ type LiveAttachment struct {
 	Record *ledger.Record
 	// Running says that the recorded attachment has its link, and Locked that a call or a repair is at work on it.
 	Running, Locked bool
+	// Superseded says that the ledger has an earlier container's record in its name, which could not be deleted.
+	Superseded bool
 }
 
 // VerifyClaims gives live attachments back the claims that they have lost, and marks the claims as verified. No other call
@@ -131,11 +133,13 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	if len(live) > 0 {
 		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.DropCache(summaryCache))) // The kernel may lack rules for them.
 	}
-	if err := errors.Join(err, c.commit(), f.noteLocalnetFilters(len(live) > 0)); err != nil {
+	err = errors.Join(err, c.commit())
+	f.unwritten = c.pending
+	if err := errors.Join(err, f.noteLocalnetFilters(len(live) > 0)); err != nil {
 		return err
 	}
-	// A locked record may be about to change, so the claims that it lacks wait for another import.
-	if slices.ContainsFunc(live, func(one LiveAttachment) bool { return one.Locked }) {
+	// A locked record may be about to change and a superseded one has to go, so their claims wait for another import.
+	if slices.ContainsFunc(live, func(one LiveAttachment) bool { return one.Locked || one.Superseded }) {
 		f.Ledger.ClaimsStamp().Drop()
 		return nil
 	}
@@ -170,7 +174,7 @@ func (s LiveAttachment) finishedParts() (parts []ledger.Firewall) {
 // a user of route_localnet.
 func (s LiveAttachment) hasItsClaims(book *ledger.Ledger, now ledger.Epoch) bool {
 	if s.Record == nil {
-		return len(s.Ruled) == 0
+		return len(s.Ruled) == 0 && !s.Superseded
 	}
 	// A port may have passed to another attachment. Only the notes of the record's own epoch can say that it has not.
 	noted := s.Record.Epoch.ID == now.ID && s.Record.Saved != 0
