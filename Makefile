@@ -70,12 +70,13 @@ $(LINT):
 e2e-tools:
 	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) scripts/e2e.sh --install
 
-# The tests of test/conformance, the definition that they install, and the program that their pods run.
+# The tests of test/conformance, the definition that they install, and the program that their pods run, with its image's name.
 conformance-programs:
 	$(GO) build -ldflags='-s -w' -o bin/conformance/ ./test/bed/agnhost
 	scripts/conformance.sh $(GO) test -c -vet=off -ldflags='-s -w' -o $(abspath bin/conformance)/
 	module=$$(scripts/conformance.sh $(GO) list -m -f '{{.Dir}}' sigs.k8s.io/network-policy-api) && \
-		install -m 644 "$$module"/config/crd/experimental/*_clusternetworkpolicies.yaml bin/conformance/crd.yaml
+		install -m 644 "$$module"/config/crd/experimental/*_clusternetworkpolicies.yaml bin/conformance/crd.yaml && \
+		awk '$$1 == "image:" {print $$2; exit}' "$$module"/conformance/base/manifests.yaml >bin/conformance/agnhost.image
 
 e2e: image packages conformance-programs
 	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) "E2E_CONFORMANCE=$$E2E_CONFORMANCE" scripts/e2e.sh $(ARGS)

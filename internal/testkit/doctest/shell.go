@@ -104,5 +104,5 @@ func (s *Shell) UsePodman(path, conf string) {
 	s.t.Cleanup(func() { s.Run("podman rm -f -t 0 --all") })
 	s.Run(`echo '{"default": [{"type": "insecureAcceptAnything"}]}' >/etc/containers/policy.json
 		mkdir -p /run/image/bin; cd /run/image; cp /bin/busybox bin; ln -s busybox bin/sh; ln -s busybox bin/httpd
-		tar -c bin | podman import -q - docker.io/library/busybox`)
+		tar -c bin | podman import -q - localhost/busybox`)
 }
