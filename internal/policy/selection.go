@@ -80,6 +80,8 @@ type Check struct {
 	Number int
 	Action Action
 	Needs  Match
+	// Rest says that the check before it has taken every connection whose peer is certain, so only the doubtful ones matter.
+	Rest bool
 }
 
 // Checks returns a policy's tests in order. They never allow what the complete facts would deny. What follows a Pass could go
@@ -89,21 +91,25 @@ func (s Selected) Checks(d Direction) iter.Seq[Check] {
 		rules := s.Rules[d]
 		for i := range rules {
 			rule := &rules[i]
-			if rule.Action != Deny && !s.Doubtful && !yield(Check{rule, i + 1, rule.Action, Yes}) {
+			if rule.Action != Deny && !s.Doubtful && !yield(Check{Rule: rule, Number: i + 1, Action: rule.Action, Needs: Yes}) {
 				return
 			}
-			denies := rule.Action == Deny || rule.Action == Pass && (s.Doubtful || rule.namesPods())
-			if denies && !yield(Check{rule, i + 1, Deny, Maybe}) {
+			denies := rule.Action == Deny || rule.Action == Pass && (s.Doubtful || rule.namesPods() || rule.namesPorts())
+			rest := rule.Action == Pass && !s.Doubtful && !rule.namesPorts()
+			if denies && !yield(Check{Rule: rule, Number: i + 1, Action: Deny, Needs: Maybe, Rest: rest}) {
 				return
 			}
 		}
 	}
 }
 
-// namesPods reports whether the rule's result depends on which pod has an address.
+// namesPods and namesPorts report whether the rule's result depends on which pod has an address.
 func (r *Rule) namesPods() bool {
-	return slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil }) ||
-		slices.ContainsFunc(r.Ports, func(p Port) bool { return p.Name != "" })
+	return slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil })
+}
+
+func (r *Rule) namesPorts() bool {
+	return slices.ContainsFunc(r.Ports, func(p Port) bool { return p.Name != "" })
 }
 
 // Selection is the policies that select a pod in one direction, in order. Callers share it, and must not change it.

@@ -17,6 +17,10 @@ type group struct {
 	// Peers are ORed. An address is a member if it matches at least as certainly as Needs.
 	Peers []policy.Peer `json:",omitempty"`
 	Needs policy.Match
+	// OnlyDoubtful leaves out the addresses that certainly match.
+	OnlyDoubtful bool `json:",omitempty"`
+	// Restricts says that it is a Deny or Pass rule's, so a new member may lose a connection.
+	Restricts bool `json:",omitempty"`
 	// With a Port, the group is the pods that have its name, each with the port's number.
 	Port     policy.Port `json:",omitzero"`
 	OnlyHere bool        `json:",omitempty"`
@@ -58,18 +62,41 @@ func namespaceOf(h policy.Holder) string {
 	return h.Namespace()
 }
 
-// concerns reports whether the holders with some result of namespaceOf can be members.
-func (g *group) concerns(namespace string, labels policy.Labels) bool {
-	if namespace == notPods {
-		return g.Identified || g.ofNodes()
+// within returns the group as it is for the holders with some result of namespaceOf, or nil if none of them can be a member.
+// Their namespace is then tested once, and not for each pod.
+func (g *group) within(namespace string, labels policy.Labels) *group {
+	if namespace == notPods && !g.Identified && !g.ofNodes() {
+		return nil
+	} else if namespace == notPods || namespace == "" || len(g.Peers) == 0 || g.ofNodes() {
+		return g
 	}
-	return namespace == "" || len(g.Peers) == 0 || slices.ContainsFunc(g.Peers, func(peer policy.Peer) bool {
-		return peer.Pods == nil || peer.Pods.MatchNamespace(namespace, labels) >= g.Needs
-	})
+	var peers []policy.Peer
+	for _, peer := range g.Peers {
+		if match := peer.Pods.MatchNamespace(namespace, labels); match == policy.Yes {
+			peers = append(peers, policy.Peer{Pods: &policy.Pods{Selector: peer.Pods.Selector}})
+		} else if match >= g.Needs {
+			peers = append(peers, peer)
+		}
+	}
+	if peers == nil {
+		return nil
+	}
+	narrowed := *g
+	narrowed.Peers = peers
+	return &narrowed
 }
 
-// elements returns the elements that an address contributes to the group's set.
-func (g *group) elements(addr netip.Addr, h policy.Holder) (all []ruleset.Element) {
+func (g *group) has(addr netip.Addr, h policy.Holder) bool {
+	for _, peer := range g.Peers {
+		if match := peer.Match(addr, h); match >= g.Needs && (match == policy.Maybe || !g.OnlyDoubtful) {
+			return true
+		}
+	}
+	return g.Identified && h.Identified()
+}
+
+// appendElements appends the elements that an address contributes to the group's set.
+func (g *group) appendElements(all []ruleset.Element, addr netip.Addr, h policy.Holder) []ruleset.Element {
 	set := *g.sets.Of(kernel.FamilyOf(addr))
 	switch {
 	case g.OnlyHere && !h.Here:
@@ -77,8 +104,7 @@ func (g *group) elements(addr netip.Addr, h policy.Holder) (all []ruleset.Elemen
 		for _, number := range h.PortsNamed(g.Port, g.Needs) {
 			all = append(all, ruleset.Element{Set: set, Key: ruleset.Key(stmt.Concat(addr.AsSlice(), stmt.Port(number)))})
 		}
-	case g.Identified && h.Identified(),
-		slices.ContainsFunc(g.Peers, func(peer policy.Peer) bool { return peer.Match(addr, h) >= g.Needs }):
+	case g.has(addr, h):
 		all = append(all, ruleset.Element{Set: set, Key: ruleset.Key(addr.AsSlice())})
 	}
 	return all
@@ -125,30 +151,37 @@ func (all holders) set(addr netip.Addr, h policy.Holder) move {
 
 // fill gives the fresh groups their elements, and updates the others for the addresses that have moved.
 func (all holders) fill(cluster *policy.Cluster, loaded objects, moved []move, change *ruleset.Change) {
+	// A full load has so many elements that to grow one list for all would take longer than to find them.
+	var filled [][]ruleset.Element
+	var scratch []ruleset.Element
 	add := func(g *group, addresses map[netip.Addr]bool) {
+		scratch = scratch[:0]
 		for addr := range addresses {
-			change.AddElements = append(change.AddElements, g.elements(addr, all.at[addr])...)
+			scratch = g.appendElements(scratch, addr, all.at[addr])
 		}
+		filled = append(filled, slices.Clone(scratch))
 	}
 	for name, g := range loaded.groups {
 		switch {
 		case loaded.fresh[name] == nil:
 			for _, m := range moved {
 				added, removed := len(change.AddElements), len(change.RemoveElements)
-				change.Swap(g.elements(m.addr, m.former), g.elements(m.addr, all.at[m.addr]))
-				// A member more can mean a denial if the group is a Deny rule's, or is nodes, for which a Pass rule has only one.
-				restricts := g.ofNodes() || g.Needs == policy.Maybe && !m.wasUnidentified
+				change.Swap(g.appendElements(nil, m.addr, m.former), g.appendElements(nil, m.addr, all.at[m.addr]))
+				restricts := g.Restricts && (g.ofNodes() || !m.wasUnidentified)
 				change.Narrows = change.Narrows || len(change.RemoveElements) > removed || restricts && len(change.AddElements) > added
 			}
 		case g.OnlyHere:
 			add(g, all.here)
 		default:
 			for namespace, addresses := range all.inNamespace {
-				if g.concerns(namespace, cluster.Namespace(namespace)) {
-					add(g, addresses)
+				if narrowed := g.within(namespace, cluster.Namespace(namespace)); narrowed != nil {
+					add(narrowed, addresses)
 				}
 			}
 		}
+	}
+	if filled != nil {
+		change.AddElements = slices.Concat(append(filled, change.AddElements)...)
 	}
 	clear(loaded.fresh)
 }

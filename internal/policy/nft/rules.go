@@ -127,7 +127,7 @@ type match struct {
 // check returns the rules for one test.
 func (t translator) check(check policy.Check, s side) fragment {
 	ports := fragment{id: []byte(hashed(check.Ports, check.Action, check.Needs, s.reason()))}
-	f := fragment{id: []byte(hashed(check.Peers, ports.id)), passes: check.Action == policy.Pass}
+	f := fragment{id: []byte(hashed(check.Peers, check.Rest, ports.id)), passes: check.Action == policy.Pass}
 	verdict := map[policy.Action]stmt.Clause{policy.Allow: stmt.Accept, policy.Deny: s.deny(), policy.Pass: stmt.Leave}[check.Action]
 	peers := t.peers(check, s.direction, &f)
 	portMatches := t.ports(check, s.direction, &ports)
@@ -201,16 +201,23 @@ func (t translator) peers(check policy.Check, d policy.Direction, f *fragment) (
 	if check.Action == policy.Pass || len(pods) > mostSets {
 		together = len(check.Peers)
 	}
+	restricts := check.Action != policy.Allow
 	for some := range slices.Chunk(pods, together) {
-		all = append(all, t.members(group{Peers: some, Needs: check.Needs}, "pods", f, key)...)
+		g := group{Peers: some, Needs: check.Needs, OnlyDoubtful: check.Rest, Restricts: restricts}
+		all = append(all, t.members(g, "pods", f, key)...)
 	}
 	if len(pods) > 0 && check.Needs == policy.Maybe {
 		all = append(all, t.unidentified(f, address)...)
 	}
 	if len(nodes) > 0 {
-		all = append(all, t.members(group{Peers: nodes, Needs: policy.Yes}, "nodes", f, key)...)
+		all = append(all, t.members(group{Peers: nodes, Needs: policy.Yes, Restricts: restricts}, "nodes", f, key)...)
 	}
-	if len(ranges) > 0 {
+	// To compare an address with one range costs much less than to look it up.
+	if len(ranges) == 1 {
+		if r, family := ranges[0], kernel.FamilyOf(ranges[0].First); slices.Contains(t.families, family) {
+			all = append(all, match{family, address(family).Between(r.First.AsSlice(), r.Last.AsSlice())})
+		}
+	} else if len(ranges) > 0 {
 		fixed, sets := rangesObject(ranges, t.families)
 		f.uses = append(f.uses, fixed)
 		for _, family := range t.families {
@@ -235,7 +242,8 @@ func (t translator) ports(check policy.Check, d policy.Direction, f *fragment) (
 		switch {
 		case port.Protocol.Number() == 0:
 		case port.Name != "":
-			servers := t.members(group{Port: port, Needs: check.Needs, OnlyHere: d == policy.Ingress}, "port", f, key)
+			servers := t.members(group{Port: port, Needs: check.Needs, OnlyHere: d == policy.Ingress,
+				Restricts: check.Action != policy.Allow}, "port", f, key)
 			if check.Needs == policy.Maybe {
 				servers = append(servers, t.unidentified(f, stmt.Destination)...)
 			}
