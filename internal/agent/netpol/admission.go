@@ -1,12 +1,14 @@
 package netpol
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"net/netip"
 	"regexp"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/agent"
@@ -30,10 +32,18 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 	if !covered {
 		return err
 	}
-	if err := e.identify(ctx, l.Pod); err != nil {
-		return err
+	// A pod that the watches know starts whatever the server says, and that seldom differs. So its rules are loaded while the
+	// server answers, and are corrected afterwards. Its link is down until then.
+	known, identified := e.identify(ctx, l.Pod)
+	if !known {
+		if err := identified(); err != nil {
+			return err
+		}
 	}
 	stale, err := e.attach(tag, l, record.Veth().Bridge.Name)
+	if err = cmp.Or(err, identified()); err == nil {
+		err = e.syncRules(ctx)
+	}
 	if err == nil && l.Bridged {
 		err = enforce.DropQueued(record.Veth().Bridge.Name, l.Addresses)
 	}
@@ -46,29 +56,39 @@ func (e *enforcer) admit(ctx context.Context, text string) error {
 // staticUID matches the UID that a kubelet gives a static pod. The API server's UIDs have dashes.
 var staticUID = regexp.MustCompile(`^[0-9a-f]{32}$`)
 
-// identify reads a sandbox's pod, namespace and policies from the API server, since the watches may be behind.
-// A pod that the watches know must be able to start while the API server is away, and so must a static pod.
+// identify starts to read a sandbox's pod, namespace and policies from the API server, since the watches may be behind. known
+// says that the watches have the pod already. wait must be called, and may be called again.
+//
+// A known pod must be able to start while the API server is away, and so must a static pod.
 // Until a static pod's mirror pod is known, every policy of its namespace is taken to select it.
-func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) error {
-	known := func() bool {
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		return e.cluster.Knows(sandbox)
-	}
+func (e *enforcer) identify(ctx context.Context, sandbox ledger.Pod) (known bool, wait func() error) {
 	if sandbox.Namespace == "" {
-		return nil
-	} else if regardless := known() || staticUID.MatchString(sandbox.UID); regardless {
-		ctx, cancel := context.WithTimeout(ctx, agentapi.Timeout/2)
-		defer cancel()
-		if err := e.feed.CatchUp(ctx, sandbox, regardless); err != nil {
-			slog.Info("a pod starts by what is known so far", "pod", sandbox.String(), "error", err)
-		}
-	} else if err := e.feed.CatchUp(ctx, sandbox, regardless); err != nil {
-		return fmt.Errorf("look up pod %s: %w", sandbox, err)
-	} else if !known() {
-		return fmt.Errorf("the API has no pod %s with the UID %s on this node", sandbox, sandbox.UID)
+		return true, func() error { return nil }
 	}
-	return nil
+	known = e.knows(sandbox)
+	regardless, cancel := known || staticUID.MatchString(sandbox.UID), func() {}
+	if regardless {
+		ctx, cancel = context.WithTimeout(ctx, agentapi.Timeout/2)
+	}
+	take := e.feed.CatchUp(ctx, sandbox, regardless)
+	return known, sync.OnceValue(func() error {
+		defer cancel()
+		switch err := take(); {
+		case err != nil && regardless:
+			slog.Info("a pod starts by what is known so far", "pod", sandbox.String(), "error", err)
+		case err != nil:
+			return fmt.Errorf("look up pod %s: %w", sandbox, err)
+		case !regardless && !e.knows(sandbox):
+			return fmt.Errorf("the API has no pod %s with the UID %s on this node", sandbox, sandbox.UID)
+		}
+		return nil
+	})
+}
+
+func (e *enforcer) knows(sandbox ledger.Pod) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.cluster.Knows(sandbox)
 }
 
 // await gives an agent that has just started a moment to load its tables.

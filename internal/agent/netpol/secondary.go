@@ -218,7 +218,8 @@ func (e *enforcer) admitInterfaces(ctx context.Context, key ledger.Key) error {
 		return err
 	}
 	if e.hasNewInterface(parent) {
-		if err := e.identify(ctx, parent.Pod); err != nil {
+		_, identified := e.identify(ctx, parent.Pod)
+		if err := identified(); err != nil {
 			return err
 		}
 	}

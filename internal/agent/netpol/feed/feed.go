@@ -140,23 +140,28 @@ func (f *Feed) namespaceFeed(ctx context.Context) kube.Feed[namespaceObject] {
 		})
 }
 
-// CatchUp reads the policies, the namespace and the pod that a sandbox's rules depend on, since any watch may be behind.
-// Listed must be true. If the sandbox starts regardless, every read that succeeds is applied. Otherwise nothing is applied
+// CatchUp starts to read the policies, the namespace and the pod that a sandbox's rules depend on, since any watch may be
+// behind. take waits for them, and applies them. Listed must be true.
+//
+// If the sandbox starts regardless, every read that succeeds is applied. Otherwise nothing is applied
 // after a read that failed, or a refused pod would become a known one, and its next try would start regardless.
-func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (failure error) {
+func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless bool) (take func() error) {
 	pod := kube.Meta{Namespace: sandbox.Namespace, Name: sandbox.Name}
 	reads := append(f.startReads(ctx, sandbox.Namespace), f.catchUpClusterWide(ctx, sandbox))
-	for _, take := range append(reads,
+	reads = append(reads,
 		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
 			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
 		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(pod),
 			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
-	) {
-		if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {
-			break
+	)
+	return func() (failure error) {
+		for _, take := range reads {
+			if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {
+				break
+			}
 		}
+		return failure
 	}
-	return failure
 }
 
 // fetch starts to read a path. take waits for the answer, and applies it unless the cluster has something newer under that key.

@@ -109,7 +109,7 @@ func TestAReadOutlastsOnlyOlderNews(t *testing.T) {
 			for _, step := range test.script {
 				request := <-asked
 				if step.read {
-					if err := feed.CatchUp(ctx, ledger.Pod{Namespace: "shop", Name: "db"}, false); err != nil {
+					if err := feed.CatchUp(ctx, ledger.Pod{Namespace: "shop", Name: "db"}, false)(); err != nil {
 						t.Error(err)
 					}
 				}

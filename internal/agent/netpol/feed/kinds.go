@@ -188,24 +188,30 @@ func (k policyKind[S]) catchUp(ctx context.Context, namespace string) (take func
 	if apiVersion == "" {
 		return func() error { return nil }
 	}
-	read := func() func() error {
+	read := func() (take func() error) {
 		return fetch(ctx, k.feed, k.path(apiVersion, namespace, ""), &k.progress, namespace, func(c *policy.Cluster, list policyList[S]) {
 			if k.apiVersion == apiVersion {
 				k.replace(c, namespace, list.Items)
 			}
 		})
 	}
-	done := make(chan error, 1)
-	go func() {
+	var wait func() error
+	if k.namespaced {
+		wait = read()
+	} else {
 		// A cluster can have hundreds of cluster-wide policies, and the watch nearly always has them all.
-		if current, err := k.isCurrent(ctx, apiVersion); current || err != nil {
-			done <- err
-		} else {
-			done <- read()()
-		}
-	}()
+		done := make(chan error, 1)
+		go func() {
+			if current, err := k.isCurrent(ctx, apiVersion); current || err != nil {
+				done <- err
+			} else {
+				done <- read()()
+			}
+		}()
+		wait = func() error { return <-done }
+	}
 	return func() error {
-		if err := <-done; k.builtIn != "" || !apierrors.IsNotFound(err) {
+		if err := wait(); k.builtIn != "" || !apierrors.IsNotFound(err) {
 			return err
 		}
 		return nil // The kind's definition has just been deleted.
@@ -214,9 +220,6 @@ func (k policyKind[S]) catchUp(ctx context.Context, namespace string) (take func
 
 // isCurrent reports whether the server's cluster-wide policies are known to be the ones that the cluster has.
 func (k policyKind[S]) isCurrent(ctx context.Context, apiVersion string) (current bool, _ error) {
-	if k.namespaced {
-		return false, nil
-	}
 	versions, err := k.feed.Client.Versions(ctx, k.path(apiVersion, "", ""))
 	k.feed.Update(func(*policy.Cluster) {
 		current = err == nil && len(versions) == len(k.objects)
