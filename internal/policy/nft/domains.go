@@ -163,8 +163,8 @@ func snoopingHooks(settings policy.Settings) *object {
 	// queued after the source filter and before conntrack, where two that wait side by side would make entries that clash.
 	const beforeDefrag, beforeConntrack, afterNAT = -500, -305, 300
 	servers := group{Peers: []policy.Peer{{Pods: &policy.Pods{Namespace: policy.DNSNamespace}}}, Needs: policy.Yes}
-	return &object{name: snoopingObject, uses: []*object{servers.object("pods", settings.Families)}, declare: func(change *ruleset.Change) {
-		f := &fixedRules{Settings: settings}
+	serverSets := servers.object("pods", settings.Families)
+	return fixedObject(snoopingObject, settings, func(f *fixedRules) {
 		f.sets = append(f.sets, heartbeatSet(), ruleset.Set{Name: controlMap, Key: []string{nftables.TypeInetService.Name}, Verdicts: true})
 		questions := []stmt.Clause{rule(stmt.NotMemberOf(HeartbeatSet.Text, stmt.DestinationPort), stmt.Accept)}
 		answers := []stmt.Clause{rule(stmt.NotMemberOf(HeartbeatSet.Text, stmt.SourcePort), stmt.Accept)}
@@ -196,8 +196,7 @@ func snoopingHooks(settings policy.Settings) *object {
 			},
 			controlRules(f.Snooping, Heartbeat, StopHeartbeat, nil, HeartbeatSet.Text, stmt.DestinationPort),
 			[]stmt.Clause{stmt.LookUp(controlMap.Text, unix.NFT_REG_VERDICT, stmt.DestinationPort)})...)
-		change.AddSets, change.AddChains = append(change.AddSets, f.sets...), append(change.AddChains, f.chains...)
-	}}
+	}, serverSets)
 }
 
 // snoop adds to a placement what passes the pod's DNS packets to the agent.

@@ -94,8 +94,7 @@ func newFixedRules(settings policy.Settings) *fixedRules {
 	f := &fixedRules{Settings: settings}
 	for _, d := range policy.Directions {
 		enforced, trial := side{direction: d}, side{direction: d, trial: true}
-		f.denial(false, enforced.reason())
-		f.chain(named(DeniedChain(trial.reason())), logging(trial.reason()), rule(stmt.Clause{&expr.Counter{}}, stmt.Accept))
+		f.denials(enforced, trial)
 		for _, family := range f.Families {
 			f.set(isolatedSet(d, family), addressType(family))
 			for _, s := range []side{enforced, trial} {
@@ -148,6 +147,17 @@ func logging(reason string) stmt.Clause {
 func (f *fixedRules) denial(bridge bool, reason string) {
 	f.chain(ruleset.Name{Bridge: bridge, Text: DeniedChain(reason)},
 		logging(reason), rule(stmt.Clause{&expr.Counter{}}, discard(f.Settings)))
+}
+
+// denials adds the chain to which each side sends what it denies. A trial's only logs and counts.
+func (f *fixedRules) denials(sides ...side) {
+	for _, s := range sides {
+		if s.trial {
+			f.chain(named(DeniedChain(s.reason())), logging(s.reason()), rule(stmt.Clause{&expr.Counter{}}, stmt.Accept))
+		} else {
+			f.denial(false, s.reason())
+		}
+	}
 }
 
 func icmpTypes(first, last byte) stmt.Clause {

@@ -212,12 +212,3 @@ func (r *interfaceRules) replace(now interfaceRules, loaded objects, change *rul
 		}
 	}
 }
-
-// fixedObject returns fixed rules that the tables have only while they are needed.
-func fixedObject(name string, settings policy.Settings, build func(*fixedRules)) *object {
-	return &object{name: name, declare: func(change *ruleset.Change) {
-		f := &fixedRules{Settings: settings}
-		build(f)
-		change.AddSets, change.AddChains = append(change.AddSets, f.sets...), append(change.AddChains, f.chains...)
-	}}
-}

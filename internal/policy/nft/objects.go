@@ -3,6 +3,7 @@ package nft
 import (
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
 	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
+	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // object is some chains or sets that the tables have only while a pod of this node needs them. Its name comes from its
@@ -22,6 +23,15 @@ type object struct {
 func chainObject(name, comment string, rules []stmt.Clause, uses []*object) *object {
 	return &object{name: name, uses: uses, declare: func(change *ruleset.Change) {
 		change.AddChains = append(change.AddChains, ruleset.Chain{Name: named(name), Comment: comment, Rules: rules})
+	}}
+}
+
+// fixedObject returns fixed rules that the tables have only while they are needed.
+func fixedObject(name string, settings policy.Settings, build func(*fixedRules), uses ...*object) *object {
+	return &object{name: name, uses: uses, declare: func(change *ruleset.Change) {
+		f := &fixedRules{Settings: settings}
+		build(f)
+		change.AddSets, change.AddChains = append(change.AddSets, f.sets...), append(change.AddChains, f.chains...)
 	}}
 }
 

@@ -2,7 +2,6 @@ package nft
 
 import (
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
@@ -71,11 +70,5 @@ func (f *fixedRules) inPod() {
 		sides = append(sides, in, out)
 	}
 	f.declareLookups(lookups, sides...)
-	for _, s := range sides {
-		if s.trial {
-			f.chain(named(DeniedChain(s.reason())), logging(s.reason()), rule(stmt.Clause{&expr.Counter{}}, stmt.Accept))
-		} else {
-			f.denial(false, s.reason())
-		}
-	}
+	f.denials(sides...)
 }

@@ -3,7 +3,6 @@ package nft
 import (
 	"github.com/google/nftables"
 
-	"github.com/cleatnet/cleat/internal/host/firewall/ruleset"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
@@ -14,13 +13,11 @@ const TrialPrefix = "trial_"
 // after the enforcing chains, so they see only what those have allowed. A node with no trial does not have them.
 func trialHooks(settings policy.Settings, d policy.Direction) *object {
 	s := side{direction: d, trial: true}
-	return &object{name: s.reason(), declare: func(change *ruleset.Change) {
-		f := &fixedRules{Settings: settings}
+	return fixedObject(s.reason(), settings, func(f *fixedRules) {
 		f.hooked(named("forward_"+s.reason()), nftables.ChainHookForward, hookPriority+2, f.dispatch(s)...)
 		f.hooked(named("output_"+s.reason()), nftables.ChainHookOutput, hookPriority+2, f.dispatch(s, f.fromHost())...)
 		if d == policy.Egress {
 			f.hooked(named("input_"+s.reason()), nftables.ChainHookInput, afterIPVS+1, f.dispatch(s)...)
 		}
-		change.AddChains = append(change.AddChains, f.chains...)
-	}}
+	})
 }

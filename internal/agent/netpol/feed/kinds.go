@@ -127,9 +127,8 @@ func (l policyList[S]) Identity() kube.Meta { return l.Metadata }
 
 // replace replaces the kind's policies: all of them, or those of one namespace.
 func (k policyKind[S]) replace(c *policy.Cluster, namespace string, objects []policyObject[S]) {
-	var spec S
 	all := models(objects)
-	c.SetPolicies(spec.Kind(), namespace, all)
+	c.SetPolicies(k.name(), namespace, all)
 	maps.DeleteFunc(k.objects, func(id policy.ID, _ policyState) bool { return namespace == "" || id.Namespace == namespace })
 	for i, object := range objects {
 		k.objects[all[i].ID] = object.state()
