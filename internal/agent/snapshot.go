@@ -33,6 +33,8 @@ type Snapshot struct {
 	Wanted *ledger.Node
 	// InForce is the last Wanted whose firewall rules are in the kernel and which plugins can read, or nil.
 	InForce *ledger.Node
+	// PolicyInForce says that every kind of policy has been listed, and that the kernel enforces them for every pod of the node.
+	PolicyInForce bool
 
 	// Each of BeforeRules must succeed before each write of the firewall rules, and so before plugins can read a new node.
 	BeforeRules []func(engine *attach.Engine, wanted *ledger.Node) error

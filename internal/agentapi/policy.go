@@ -54,10 +54,13 @@ func (e End) String() string {
 
 // Flow is a connection as its first packet has it, after any Service's translation.
 type Flow struct {
-	From     End             `json:"from"`
-	To       End             `json:"to"`
-	Protocol ledger.Protocol `json:"protocol"`
-	Port     uint16          `json:"port,omitempty"`
+	From       End             `json:"from"`
+	To         End             `json:"to"`
+	Protocol   ledger.Protocol `json:"protocol"`
+	Port       uint16          `json:"port,omitempty"`
+	SourcePort uint16          `json:"sourcePort,omitempty"`
+	ICMPType   uint8           `json:"icmpType,omitempty"`
+	ICMPCode   uint8           `json:"icmpCode,omitempty"`
 	// Network is the secondary network that it is on, if any.
 	Network string `json:"network,omitempty"`
 }

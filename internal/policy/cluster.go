@@ -15,6 +15,8 @@ type Pod struct {
 	ledger.Pod
 	Labels Labels
 	Node   string
+	// ServiceAccount is empty unless some policy could ask for it.
+	ServiceAccount string
 	// Addresses is empty for one that has not started or has finished. NodeAddresses are its node's.
 	Addresses, NodeAddresses []netip.Addr
 	Ports                    []NamedPort
@@ -54,7 +56,11 @@ func nameOf(pod ledger.Pod) podName { return podName{pod.Namespace, pod.Name} }
 type Cluster struct {
 	node       string
 	namespaces map[string]Labels
-	pods       podIndex
+	// accounts has the labels of the service accounts.
+	accounts map[podName]Labels
+	pods     podIndex
+	sets     addressSets
+	tiers    map[string]Tier
 	// listedBy has the pods whose status names an address. There are several until the deletion of the earlier pod has been
 	// seen.
 	listedBy map[netip.Addr][]*Pod
@@ -90,6 +96,8 @@ type Changes struct {
 	// Addresses has those whose holder may have changed.
 	Addresses          map[netip.Addr]bool
 	Policies, Networks bool
+	// Sets says that some result of Members may have changed.
+	Sets bool
 	// Interfaces says that the rules of this node's interfaces on secondary networks may have changed.
 	Interfaces bool
 }
@@ -98,6 +106,7 @@ type Changes struct {
 func NewCluster(node string) *Cluster {
 	return &Cluster{
 		node: node, namespaces: map[string]Labels{}, pods: newPodIndex(node),
+		accounts: map[podName]Labels{}, sets: newAddressSets(),
 		listedBy: map[netip.Addr][]*Pod{}, policies: map[ID]*Policy{}, policiesIn: map[string][]*Policy{},
 		locals: map[ledger.Tag]*local{}, attached: map[netip.Addr]*local{},
 		selections: map[selectionKey]Selection{}, changes: Changes{Addresses: map[netip.Addr]bool{}},
@@ -113,7 +122,7 @@ func (c *Cluster) touch(addresses []netip.Addr) {
 
 // Changed reports whether there is anything to compile.
 func (c *Cluster) Changed() bool {
-	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks || c.changes.Interfaces
+	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks || c.changes.Sets || c.changes.Interfaces
 }
 
 // TakeChanges returns what has changed since it was last called.
@@ -147,15 +156,49 @@ func (c *Cluster) SetNamespace(name string, labels Labels) {
 	if c.namespaces[name] = labels; labels == nil {
 		delete(c.namespaces, name)
 	}
-	clear(c.selections)
 	c.touchSecondary()
-	for _, pod := range c.pods.inNamespace[name] {
-		c.touch(pod.Addresses)
+	c.touchPods(name, func(*Pod) bool { return true })
+	for id := range c.sets.ofService[""] {
+		if id.Namespace == name {
+			c.touchSets("")
+		}
+	}
+}
+
+// touchPods notes a change to what some pods of a namespace inherit.
+func (c *Cluster) touchPods(namespace string, affected func(*Pod) bool) {
+	clear(c.selections)
+	for _, pod := range c.pods.inNamespace[namespace] {
+		if affected(pod) {
+			c.touch(pod.Addresses)
+		}
 	}
 	for _, l := range c.locals {
-		if l.Pod.Namespace == name {
+		if l.pod != nil && l.Pod.Namespace == namespace && affected(l.pod) {
 			c.touch(l.Addresses)
 		}
+	}
+}
+
+// SetServiceAccount sets a service account's labels. With nil labels it removes the account.
+func (c *Cluster) SetServiceAccount(namespace, name string, labels Labels) {
+	key := podName{namespace, name}
+	if old := c.accounts[key]; maps.Equal(old, labels) && (old == nil) == (labels == nil) {
+		return
+	}
+	if c.accounts[key] = labels; labels == nil {
+		delete(c.accounts, key)
+	}
+	c.touchPods(namespace, func(pod *Pod) bool { return pod.ServiceAccount == name })
+}
+
+// SetServiceAccounts replaces all service accounts. Their IDs have no Kind.
+func (c *Cluster) SetServiceAccounts(all map[ID]Labels) {
+	for key := range c.accounts {
+		c.SetServiceAccount(key.namespace, key.name, all[ID{Namespace: key.namespace, Name: key.name}])
+	}
+	for id, labels := range all {
+		c.SetServiceAccount(id.Namespace, id.Name, labels)
 	}
 }
 

@@ -25,12 +25,14 @@ type candidate struct {
 	*Pod
 	// namespace is nil while its labels are not known.
 	namespace Labels
+	// account has the labels of its service account.
+	account Labels
 	// doubted says that its node is not known to have the address. Its own policies apply, but it only may be a rule's peer.
 	doubted bool
 }
 
 func (c *Cluster) candidate(pod *Pod) candidate {
-	return candidate{Pod: pod, namespace: c.namespaces[pod.Namespace]}
+	return candidate{Pod: pod, namespace: c.namespaces[pod.Namespace], account: c.accounts[podName{pod.Namespace, pod.ServiceAccount}]}
 }
 
 // IsPod reports whether it is a pod.
@@ -73,12 +75,14 @@ func (h Holder) match(test func(candidate) Match) (result Match) {
 }
 
 func (h Holder) matchPods(pods *Pods) Match {
-	return h.match(func(c candidate) Match {
-		if c.doubted {
-			return min(pods.match(c), Maybe)
-		}
-		return pods.match(c)
-	})
+	return h.match(func(c candidate) Match { return c.matchPeer(pods) })
+}
+
+func (c candidate) matchPeer(pods *Pods) Match {
+	if c.doubted {
+		return min(pods.match(c), Maybe)
+	}
+	return pods.match(c)
 }
 
 func (h Holder) matchPort(port NamedPort) Match {
@@ -91,7 +95,7 @@ func (h Holder) matchPort(port NamedPort) Match {
 	})
 }
 
-// Match says whether the peer has an address, whose holder is given.
+// Match says whether the peer has an address, whose holder is given. Address sets are the cluster's to match.
 func (p Peer) Match(addr netip.Addr, h Holder) Match {
 	switch {
 	case p.Pods != nil:
@@ -146,7 +150,9 @@ func (c *Cluster) byStatus(addr netip.Addr) (h Holder) {
 			h, best = Holder{}, plausibility
 		}
 		if plausibility == best {
-			h.candidates = append(h.candidates, candidate{pod, c.namespaces[pod.Namespace], plausibility == doubtful})
+			one := c.candidate(pod)
+			one.doubted = plausibility == doubtful
+			h.candidates = append(h.candidates, one)
 			h.Here = h.Here || pod.Node == c.node
 		}
 	}

@@ -106,9 +106,12 @@ func (c *Cluster) firstMatch(policies Selection, flow agentapi.Flow, d Direction
 			peer, server = c.peerAt(other, policy.Policy), c.peerAt(flow.To.Address, policy.Policy)
 		}
 		for check := range policy.Checks(d) {
-			match := anyOf(check.Ports, func(port Port) Match { return port.match(flow, server) })
+			if check.Action == Log {
+				continue
+			}
+			match := min(anyOf(check.Ports, func(port Port) Match { return port.match(flow, server) }), c.matchConditions(check.Rule, flow))
 			if match >= check.Needs {
-				match = min(match, anyOf(check.Peers, func(p Peer) Match { return max(p.Match(other, peer), p.matchNames(names)) }))
+				match = min(match, anyOf(check.Peers, func(p Peer) Match { return max(c.matchPeer(p, other, peer), p.matchNames(names)) }))
 			}
 			if match >= check.Needs {
 				return matched{policy, check, match}

@@ -37,7 +37,7 @@ func (c *Cluster) Reused(d Direction) (r Reuse) {
 		return r
 	}
 	for pod := range c.pods.all {
-		trusts := func(p *Policy) bool { return misled[p] && p.Subject.match(c.candidate(pod)) != No }
+		trusts := func(p *Policy) bool { return misled[p] && p.selects(c.candidate(pod)) != No }
 		if pod.Node != c.node && !pod.HostNetwork &&
 			(slices.ContainsFunc(c.policiesIn[pod.Namespace], trusts) || slices.ContainsFunc(c.policiesIn[""], trusts)) {
 			r.Trusting = append(r.Trusting, pod.Addresses...)

@@ -9,7 +9,7 @@ import (
 
 // SetPolicy adds a policy, or replaces the policy with the same ID.
 func (c *Cluster) SetPolicy(policy *Policy) {
-	if reflect.DeepEqual(c.policies[policy.ID], policy) {
+	if policy = c.inTier(policy); reflect.DeepEqual(c.policies[policy.ID], policy) {
 		return
 	}
 	c.RemovePolicy(policy.ID)
@@ -94,8 +94,8 @@ func (s Selected) Checks(d Direction) iter.Seq[Check] {
 			if rule.Action != Deny && !s.Doubtful && !yield(Check{Rule: rule, Number: i + 1, Action: rule.Action, Needs: Yes}) {
 				return
 			}
-			denies := rule.Action == Deny || rule.Action == Pass && (s.Doubtful || rule.namesPods() || rule.namesPorts())
-			rest := rule.Action == Pass && !s.Doubtful && !rule.namesPorts()
+			denies := rule.Action == Deny || rule.Action == Pass && (s.Doubtful || rule.canBeInDoubt())
+			rest := rule.Action == Pass && !s.Doubtful && !rule.namesPorts() && len(rule.Conditions) == 0
 			if denies && !yield(Check{Rule: rule, Number: i + 1, Action: Deny, Needs: Maybe, Rest: rest}) {
 				return
 			}
@@ -103,9 +103,11 @@ func (s Selected) Checks(d Direction) iter.Seq[Check] {
 	}
 }
 
-// namesPods and namesPorts report whether the rule's result depends on which pod has an address.
-func (r *Rule) namesPods() bool {
-	return slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil })
+// canBeInDoubt reports whether the rule's result depends on which pod has an address, or on the labels of a namespace.
+func (r *Rule) canBeInDoubt() bool {
+	picks := func(p Peer) bool { return p.Pods != nil || p.Sets != nil && p.Sets.Filter != nil }
+	return slices.ContainsFunc(r.Peers, picks) || r.namesPorts() ||
+		slices.ContainsFunc(r.Conditions, func(test Condition) bool { return slices.ContainsFunc(test.peers(), picks) })
 }
 
 func (r *Rule) namesPorts() bool {
@@ -144,10 +146,11 @@ func (s Selection) Enforced() Selection {
 	return slices.DeleteFunc(slices.Clone(s), func(one Selected) bool { return one.Trial })
 }
 
-// CanDeny reports whether it has a default or a rule that could deny a connection. A Pass rule alone cannot.
+// CanDeny reports whether it has a default or a rule that could deny a connection. A Pass rule alone cannot. A Log rule
+// counts, since the kernel has a pod's rules either all or not at all.
 func (s Selection) CanDeny(d Direction) bool {
 	return slices.ContainsFunc(s, func(one Selected) bool {
-		return one.Tier.Default == Deny || slices.ContainsFunc(one.Rules[d], func(r Rule) bool { return r.Action == Deny })
+		return one.Tier.Default == Deny || slices.ContainsFunc(one.Rules[d], func(r Rule) bool { return r.Action == Deny || r.Action == Log })
 	})
 }
 
@@ -169,7 +172,7 @@ func (c *Cluster) selectionOf(pod candidate, d Direction) Selection {
 	}
 	for _, namespace := range []string{"", pod.Namespace} {
 		for _, policy := range c.policiesIn[namespace] {
-			if match := policy.Subject.match(pod); match != No && policy.appliesTo(d) && policy.covers(c.view.network) {
+			if match := policy.selects(pod); match != No && policy.appliesTo(d) && policy.covers(c.view.network) {
 				selection = append(selection, Selected{policy, match == Maybe})
 			}
 		}

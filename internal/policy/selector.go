@@ -1,6 +1,10 @@
 package policy
 
-import "slices"
+import (
+	"encoding"
+	"fmt"
+	"slices"
+)
 
 // Labels are the labels of a pod, a namespace or a node.
 type Labels = map[string]string
@@ -46,11 +50,36 @@ const (
 	Yes
 )
 
+// Opposite returns the result of the opposite test.
+func (m Match) Opposite() Match { return Yes - m }
+
 func matchOf(holds bool) Match {
 	if holds {
 		return Yes
 	}
 	return No
+}
+
+// Entity is what a Filter can know of a pod, an address set or a host's interface.
+type Entity struct {
+	// Namespace is empty for what is cluster-wide. NamespaceLabels is nil while they are not known.
+	Namespace       string
+	NamespaceLabels Labels
+	Labels          Labels
+	IsPod           bool
+	// ServiceAccount is a pod's. AccountLabels is nil if the cluster has no such account.
+	ServiceAccount string
+	AccountLabels  Labels
+	// Unknown says that nothing but the namespace is known.
+	Unknown bool
+}
+
+// Filter is a test that a Selector cannot express. A translation supplies it, and it never changes.
+type Filter interface {
+	Match(Entity) Match
+	// Two filters with the same text give the same results. MarshalText returns that text too.
+	fmt.Stringer
+	encoding.TextMarshaler
 }
 
 // Pods selects the pods that pass all of its tests.
@@ -59,6 +88,7 @@ type Pods struct {
 	Namespace  string
 	Namespaces *Selector
 	Selector   Selector
+	Filter     Filter `json:",omitempty"`
 }
 
 // MatchNamespace tests a namespace, whose labels are nil while they are not known.
@@ -76,6 +106,10 @@ func (p *Pods) MatchNamespace(name string, labels Labels) Match {
 
 func (p *Pods) match(c candidate) Match {
 	match := p.MatchNamespace(c.Namespace, c.namespace)
+	if match != No && p.Filter != nil {
+		match = min(match, p.Filter.Match(Entity{Namespace: c.Namespace, NamespaceLabels: c.namespace, Labels: c.Labels, IsPod: true,
+			ServiceAccount: c.ServiceAccount, AccountLabels: c.account, Unknown: c.Unknown}))
+	}
 	if match == No || c.Unknown {
 		return min(match, Maybe)
 	}

@@ -172,7 +172,11 @@ func (e *enforcer) run(ctx context.Context) error {
 func (e *enforcer) syncRules(context.Context) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.sync()
+	err := e.sync()
+	if inForce := err == nil && e.compiler != nil; inForce != e.agent.Snapshot().PolicyInForce {
+		e.agent.Publish(func(s *agent.Snapshot) { s.PolicyInForce = inForce })
+	}
+	return err
 }
 
 // sync brings the tables in line with the cluster. The caller holds the lock.

@@ -73,7 +73,7 @@ func (g *group) within(namespace string, labels policy.Labels) *group {
 	var peers []policy.Peer
 	for _, peer := range g.Peers {
 		if match := peer.Pods.MatchNamespace(namespace, labels); match == policy.Yes {
-			peers = append(peers, policy.Peer{Pods: &policy.Pods{Selector: peer.Pods.Selector}})
+			peers = append(peers, policy.Peer{Pods: &policy.Pods{Selector: peer.Pods.Selector, Filter: peer.Pods.Filter}})
 		} else if match >= g.Needs {
 			peers = append(peers, peer)
 		}
@@ -188,7 +188,7 @@ func (all holders) fill(cluster *policy.Cluster, loaded objects, moved []move, c
 
 // rangesObject returns a set of fixed addresses for each family that the ranges have.
 func rangesObject(ranges []policy.Range, families []kernel.Family) (_ *object, sets kernel.PerFamily[ruleset.Name]) {
-	ranges = merged(ranges)
+	ranges = policy.Merged(ranges)
 	names := setsNamed("ranges", hashed(ranges, families))
 	for _, r := range ranges {
 		if family := kernel.FamilyOf(r.First); slices.Contains(families, family) {
@@ -211,16 +211,4 @@ func rangesObject(ranges []policy.Range, families []kernel.Family) (_ *object, s
 
 func interval(set ruleset.Name, r policy.Range) ruleset.Element {
 	return ruleset.Element{Set: set, Key: ruleset.Key(r.First.AsSlice()), End: ruleset.Key(r.Last.Next().AsSlice())}
-}
-
-// merged returns the same addresses in order, in ranges that neither overlap nor touch.
-func merged(ranges []policy.Range) (all []policy.Range) {
-	for _, r := range slices.SortedFunc(slices.Values(ranges), func(a, b policy.Range) int { return a.First.Compare(b.First) }) {
-		if last := len(all) - 1; last < 0 || !all[last].Contains(r.First) && all[last].Last.Next() != r.First {
-			all = append(all, r)
-		} else if all[last].Last.Less(r.Last) {
-			all[last].Last = r.Last
-		}
-	}
-	return all
 }
