@@ -45,6 +45,7 @@ type addressSets struct {
 	ofService map[string]map[ID]*AddressSet
 	// picked has the cache in the same way, so that a Service's endpoints can change without touching the rest.
 	picked map[string]map[pick]*Members
+	age    int
 }
 
 type pick struct {
@@ -53,7 +54,7 @@ type pick struct {
 }
 
 func newAddressSets() addressSets {
-	return addressSets{map[ID]*AddressSet{}, map[string]map[ID]*AddressSet{}, map[string]map[pick]*Members{}}
+	return addressSets{byID: map[ID]*AddressSet{}, ofService: map[string]map[ID]*AddressSet{}, picked: map[string]map[pick]*Members{}}
 }
 
 // SetAddressSet adds a set, or replaces the set with the same ID.
@@ -140,8 +141,15 @@ func (m *Members) add(set *AddressSet) {
 	}
 }
 
-// ForgetMembers drops the cache of Members, which would otherwise keep what only former policies have picked.
-func (c *Cluster) ForgetMembers() { clear(c.sets.picked) }
+// agePicks is told of each policy that goes. Now and then it empties the cache, which would keep what only those have picked.
+func (c *Cluster) agePicks() {
+	const every = 1024
+	if c.sets.age++; c.sets.age%every == 0 {
+		for service := range c.sets.picked {
+			c.touchSets(service)
+		}
+	}
+}
 
 // Merged returns the same addresses in order, in ranges that neither overlap nor touch.
 func Merged(ranges []Range) (all []Range) {

@@ -171,13 +171,14 @@ func (h Holder) matchSocket(pods *Pods, names []string, at Socket) Match {
 	})
 }
 
-// SocketsNamed returns the ports at an address that have one of the names, if its holder is one of the pods with at least the
+// SocketsNamed returns the ports at an address that have one of the names, if its holder is one of the owners with at least the
 // given certainty.
-func (h Holder) SocketsNamed(addr netip.Addr, pods *Pods, names []string, needs Match) (all []Socket) {
+func (h Holder) SocketsNamed(addr netip.Addr, owners []Peer, names []string, needs Match) (all []Socket) {
 	for _, one := range h.candidates {
 		for _, port := range one.Ports {
 			at := Socket{addr, port.Protocol.Number(), port.Number}
-			if slices.Contains(names, port.Name) && !slices.Contains(all, at) && h.matchSocket(pods, names, at) >= needs {
+			owns := func(owner Peer) bool { return h.matchSocket(owner.Pods, names, at) >= needs }
+			if slices.Contains(names, port.Name) && !slices.Contains(all, at) && slices.ContainsFunc(owners, owns) {
 				all = append(all, at)
 			}
 		}

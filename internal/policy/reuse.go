@@ -50,8 +50,15 @@ func (c *Cluster) Reused(d Direction) (r Reuse) {
 func (p *Policy) favours(d Direction, one, other Holder) bool {
 	for check := range (Selected{Policy: p}).Checks(d) {
 		matching, spared := one, other
-		if check.Action == Deny {
+		if check.Action == Log {
+			continue
+		} else if check.Action == Deny {
 			matching, spared = other, one
+		}
+		for _, test := range check.Conditions {
+			if test.End == d.Opposite().Own() && test.separates(matching, spared, check.Needs) {
+				return true
+			}
 		}
 		if slices.ContainsFunc(check.Peers, func(peer Peer) bool {
 			return peer.Pods != nil && matching.matchPods(peer.Pods) >= check.Needs && spared.matchPods(peer.Pods) < check.Needs
@@ -64,4 +71,22 @@ func (p *Policy) favours(d Direction, one, other Holder) bool {
 		}
 	}
 	return false
+}
+
+// separates reports whether one holder can pass the test with some certainty where the other does not.
+func (test Condition) separates(passing, failing Holder, result Match) bool {
+	needs := test.Needs(result)
+	if test.Not {
+		passing, failing = failing, passing
+	}
+	return slices.ContainsFunc(test.peers(), func(peer Peer) bool {
+		if peer.Pods == nil {
+			return false
+		} else if test.Ports == nil {
+			return passing.matchPods(peer.Pods) >= needs && failing.matchPods(peer.Pods) < needs
+		}
+		return slices.ContainsFunc(passing.SocketsNamed(netip.Addr{}, []Peer{peer}, test.Ports.Names, needs), func(at Socket) bool {
+			return failing.matchSocket(peer.Pods, test.Ports.Names, at) < needs
+		})
+	})
 }

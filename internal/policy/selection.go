@@ -32,6 +32,7 @@ func (c *Cluster) RemovePolicy(id ID) {
 		delete(c.policiesIn, namespace)
 	}
 	c.touchPolicy(old)
+	c.agePicks()
 }
 
 // SetPolicies replaces all policies of a kind. With a namespace, it replaces only those in that namespace.

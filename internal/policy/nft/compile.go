@@ -78,6 +78,7 @@ func (c *Compiler) Compile(cluster *policy.Cluster) (change ruleset.Change) {
 	c.place(cluster, toPlace, &change)
 	releaseVeths()
 	c.holders.fill(cluster, c.objects, moved, &change)
+	c.objects.fillPicks(cluster, changes.Sets, &change)
 	c.updateSourceFilter(cluster, &change)
 	c.updatePodNetwork(cluster.Networks(), &change)
 	c.updateDomains(cluster, &change)

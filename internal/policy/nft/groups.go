@@ -19,11 +19,13 @@ type group struct {
 	Needs policy.Match
 	// OnlyDoubtful leaves out the addresses that certainly match.
 	OnlyDoubtful bool `json:",omitempty"`
-	// Restricts says that it is a Deny or Pass rule's, so a new member may lose a connection.
+	// Restricts says that it is negated, or a Deny or Pass rule's, so a new member may lose a connection.
 	Restricts bool `json:",omitempty"`
 	// With a Port, the group is the pods that have its name, each with the port's number.
 	Port     policy.Port `json:",omitzero"`
 	OnlyHere bool        `json:",omitempty"`
+	// With Names, it is the ports of those names that its Peers have, each with its address and protocol.
+	Names []string `json:",omitempty"`
 	// Identified makes it every address whose holder is known.
 	Identified bool `json:",omitempty"`
 
@@ -42,6 +44,8 @@ func (g *group) object(kind string, families []kernel.Family) *object {
 			set := ruleset.Set{Name: *g.sets.Of(family), Key: []string{addressType(family).Name}}
 			if g.Port.Name != "" {
 				set.Key = append(set.Key, nftables.TypeInetService.Name)
+			} else if g.Names != nil {
+				set.Key = socketKey(family)
 			}
 			change.AddSets = append(change.AddSets, set)
 		}
@@ -103,6 +107,10 @@ func (g *group) appendElements(all []ruleset.Element, addr netip.Addr, h policy.
 	case g.Port.Name != "":
 		for _, number := range h.PortsNamed(g.Port, g.Needs) {
 			all = append(all, ruleset.Element{Set: set, Key: ruleset.Key(stmt.Concat(addr.AsSlice(), stmt.Port(number)))})
+		}
+	case g.Names != nil:
+		for _, at := range h.SocketsNamed(addr, g.Peers, g.Names, g.Needs) {
+			all = append(all, socketElement(set, at))
 		}
 	case g.has(addr, h):
 		all = append(all, ruleset.Element{Set: set, Key: ruleset.Key(addr.AsSlice())})

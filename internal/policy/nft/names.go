@@ -32,12 +32,21 @@ func addressType(family kernel.Family) nftables.SetDatatype {
 
 func rule(clauses ...stmt.Clause) stmt.Clause { return slices.Concat(clauses...) }
 
-// own is the address of the pod that a direction's policies select, and other that of its peer.
-func own(d policy.Direction, family kernel.Family) stmt.Field {
-	if d == policy.Egress {
+func addressOf(end policy.End, family kernel.Family) stmt.Field {
+	if end == policy.Source {
 		return stmt.Source(family)
 	}
 	return stmt.Destination(family)
 }
+
+func portOf(end policy.End) stmt.Field {
+	if end == policy.Source {
+		return stmt.SourcePort
+	}
+	return stmt.DestinationPort
+}
+
+// own is the address of the pod that a direction's policies select, and other that of its peer.
+func own(d policy.Direction, family kernel.Family) stmt.Field { return addressOf(d.Own(), family) }
 
 func other(d policy.Direction, family kernel.Family) stmt.Field { return own(d.Opposite(), family) }

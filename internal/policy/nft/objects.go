@@ -16,6 +16,8 @@ type object struct {
 	declare func(*ruleset.Change)
 	// group is set if its elements follow the cluster.
 	group *group
+	// pick is set if its elements follow the address sets.
+	pick *pick
 	// domain is set if its elements follow the DNS answers for that domain.
 	domain string
 }
@@ -47,12 +49,14 @@ type objects struct {
 	byName map[string]*loaded
 	// groups has the loaded groups by name, and fresh those among them that have no elements yet.
 	groups, fresh map[string]*group
+	// picks has the loaded picks, each with the members that its sets have.
+	picks map[*pick]*policy.Members
 	// domains has the loaded domains.
 	domains map[string]bool
 }
 
 func newObjects() objects {
-	return objects{map[string]*loaded{}, map[string]*group{}, map[string]*group{}, map[string]bool{}}
+	return objects{map[string]*loaded{}, map[string]*group{}, map[string]*group{}, map[*pick]*policy.Members{}, map[string]bool{}}
 }
 
 // retain adds an object to the tables, with all that it uses, unless they have it.
@@ -74,6 +78,8 @@ func (all objects) retain(o *object, change *ruleset.Change) {
 	}
 	if all.byName[o.name] = l; o.group != nil {
 		all.groups[o.name], all.fresh[o.name] = o.group, o.group
+	} else if o.pick != nil {
+		all.picks[o.pick] = nil
 	} else if o.domain != "" {
 		all.domains[o.domain] = true
 	}
@@ -87,6 +93,7 @@ func (all objects) release(o *object, change *ruleset.Change) {
 	}
 	delete(all.byName, o.name)
 	delete(all.groups, o.name)
+	delete(all.picks, l.pick)
 	delete(all.domains, o.domain)
 	change.RemoveChains, change.RemoveSets = append(change.RemoveChains, l.chains...), append(change.RemoveSets, l.sets...)
 	for _, used := range l.uses {

@@ -106,7 +106,9 @@ func (t translator) policy(selected policy.Selected, s side) fragment {
 		run = fragment{}
 	}
 	for check := range selected.Checks(s.direction) {
-		if next := t.check(check, s); next.passes {
+		if check.Action == policy.Log {
+			run.add(t.logRule(check, selected.ID, s))
+		} else if next := t.check(check, s); next.passes {
 			endRun()
 			whole.add(next)
 		} else {
@@ -126,13 +128,22 @@ type match struct {
 
 // check returns the rules for one test.
 func (t translator) check(check policy.Check, s side) fragment {
+	verdicts := map[policy.Action]stmt.Clause{policy.Allow: stmt.Accept, policy.Deny: s.deny(), policy.Pass: stmt.Leave}
+	return t.rules(check, s, verdicts[check.Action])
+}
+
+// rules returns the rules that give a verdict to the packets that pass a test.
+func (t translator) rules(check policy.Check, s side, verdict stmt.Clause) fragment {
 	ports := fragment{id: []byte(hashed(check.Ports, check.Action, check.Needs, s.reason()))}
 	f := fragment{id: []byte(hashed(check.Peers, check.Rest, ports.id)), passes: check.Action == policy.Pass}
-	verdict := map[policy.Action]stmt.Clause{policy.Allow: stmt.Accept, policy.Deny: s.deny(), policy.Pass: stmt.Leave}[check.Action]
 	peers := t.peers(check, s.direction, &f)
+	if check.Family != 0 || check.Protocol != 0 || len(check.Conditions) > 0 {
+		f.id = append(f.id, hashed(check.Family, check.Protocol, check.Conditions)...)
+		peers = both(t.conditions(check, &f), peers)
+	}
 	portMatches := t.ports(check, s.direction, &ports)
 	// A chain of their own keeps peers and ports from multiplying.
-	if len(check.Peers) > 0 && len(check.Ports) > 1 && !f.passes {
+	if len(check.Peers) > 0 && len(check.Ports) > 1 && !f.passes && check.Action != policy.Log {
 		ports.rules = product([]match{{}}, portMatches, verdict)
 		chain := ports.chain("ports", "")
 		f.rules, f.uses = product(peers, []match{{}}, stmt.Jump(chain.name)), append(f.uses, chain)
@@ -168,65 +179,77 @@ func (t translator) members(g group, kind string, f *fragment, fields func(kerne
 }
 
 // unidentified returns a match for each family, for an address of the pod network whose holder is not known.
-func (t translator) unidentified(f *fragment, field func(kernel.Family) stmt.Field) (all []match) {
+func (t translator) unidentified(f *fragment, end policy.End) (all []match) {
 	g := group{Identified: true}
 	f.uses = append(f.uses, g.object("identified", t.families))
 	for _, family := range t.families {
-		all = append(all, match{family, rule(stmt.NotMemberOf(g.sets.Of(family).Text, field(family)),
-			stmt.MemberOf(podNetworkSet(family).Text, field(family)))})
+		all = append(all, match{family, rule(stmt.NotMemberOf(g.sets.Of(family).Text, addressOf(end, family)),
+			stmt.MemberOf(podNetworkSet(family).Text, addressOf(end, family)))})
 	}
 	return all
 }
 
 // peers returns a match for each way to be one of a rule's peers.
-func (t translator) peers(check policy.Check, d policy.Direction, f *fragment) (all []match) {
+func (t translator) peers(check policy.Check, d policy.Direction, f *fragment) []match {
 	if len(check.Peers) == 0 {
 		return []match{{}}
-	}
-	address := func(family kernel.Family) stmt.Field { return other(d, family) }
-	key := func(family kernel.Family) []stmt.Field { return []stmt.Field{address(family)} }
-	var pods, nodes []policy.Peer
-	var ranges []policy.Range
-	for _, peer := range check.Peers {
-		if ranges = append(ranges, peer.Ranges...); peer.Pods != nil {
-			pods = append(pods, peer)
-		} else if peer.Nodes != nil {
-			nodes = append(nodes, peer)
-		}
 	}
 	// With a set for each selector, policies can share it. But a Pass rule is repeated for each port and set, and older kernels
 	// check a rule's chain of ports once for each set. So a Pass rule has only one, and so has a rule with many selectors.
 	const mostSets = 4
-	together := 1
-	if check.Action == policy.Pass || len(pods) > mostSets {
+	together, selectors := 1, 0
+	for _, peer := range check.Peers {
+		if peer.Pods != nil {
+			selectors++
+		}
+	}
+	if check.Action == policy.Pass || selectors > mostSets {
 		together = len(check.Peers)
 	}
-	restricts := check.Action != policy.Allow
-	for some := range slices.Chunk(pods, together) {
-		g := group{Peers: some, Needs: check.Needs, OnlyDoubtful: check.Rest, Restricts: restricts}
-		all = append(all, t.members(g, "pods", f, key)...)
+	wanted := group{Needs: check.Needs, OnlyDoubtful: check.Rest, Restricts: check.Action != policy.Allow}
+	return append(t.addresses(check.Peers, d.Opposite().Own(), wanted, together, f), t.domains(check.Peers, f)...)
+}
+
+// addresses returns a match for each way in which an end's address can be one of some peers'. wanted says how certainly, and
+// together how many selectors of pods share a set.
+func (t translator) addresses(peers []policy.Peer, end policy.End, wanted group, together int, f *fragment) (all []match) {
+	key := func(family kernel.Family) []stmt.Field { return []stmt.Field{addressOf(end, family)} }
+	var pods, nodes []policy.Peer
+	var ranges []policy.Range
+	for _, peer := range peers {
+		switch ranges = append(ranges, peer.Ranges...); {
+		case peer.Pods != nil:
+			pods = append(pods, peer)
+		case peer.Nodes != nil:
+			nodes = append(nodes, peer)
+		case peer.Sets != nil:
+			all = append(all, t.inSets(*peer.Sets, wanted, f, key)...)
+		}
 	}
-	if len(pods) > 0 && check.Needs == policy.Maybe {
-		all = append(all, t.unidentified(f, address)...)
+	for wanted.Peers = range slices.Chunk(pods, max(together, 1)) {
+		all = append(all, t.members(wanted, "pods", f, key)...)
+	}
+	if len(pods) > 0 && wanted.Needs == policy.Maybe {
+		all = append(all, t.unidentified(f, end)...)
 	}
 	if len(nodes) > 0 {
-		all = append(all, t.members(group{Peers: nodes, Needs: policy.Yes, Restricts: restricts}, "nodes", f, key)...)
+		all = append(all, t.members(group{Peers: nodes, Needs: policy.Yes, Restricts: wanted.Restricts}, "nodes", f, key)...)
 	}
 	// To compare an address with one range costs much less than to look it up.
 	if len(ranges) == 1 {
 		if r, family := ranges[0], kernel.FamilyOf(ranges[0].First); slices.Contains(t.families, family) {
-			all = append(all, match{family, address(family).Between(r.First.AsSlice(), r.Last.AsSlice())})
+			all = append(all, match{family, addressOf(end, family).Between(r.First.AsSlice(), r.Last.AsSlice())})
 		}
 	} else if len(ranges) > 0 {
 		fixed, sets := rangesObject(ranges, t.families)
 		f.uses = append(f.uses, fixed)
 		for _, family := range t.families {
 			if set := sets.Of(family).Text; set != "" {
-				all = append(all, match{family, stmt.MemberOf(set, address(family))})
+				all = append(all, match{family, stmt.MemberOf(set, addressOf(end, family))})
 			}
 		}
 	}
-	return append(all, t.domains(check.Peers, f)...)
+	return all
 }
 
 // ports returns a match for each way to be one of a rule's ports.
@@ -245,7 +268,7 @@ func (t translator) ports(check policy.Check, d policy.Direction, f *fragment) (
 			servers := t.members(group{Port: port, Needs: check.Needs, OnlyHere: d == policy.Ingress,
 				Restricts: check.Action != policy.Allow}, "port", f, key)
 			if check.Needs == policy.Maybe {
-				servers = append(servers, t.unidentified(f, stmt.Destination)...)
+				servers = append(servers, t.unidentified(f, policy.Destination)...)
 			}
 			for _, server := range servers {
 				all = append(all, match{server.family, rule(protocol, server.clause)})

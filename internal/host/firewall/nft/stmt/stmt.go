@@ -187,6 +187,26 @@ func NotMemberOf(set string, fields ...Field) Clause {
 	return append(loadKey(1, fields...), &expr.Lookup{SourceRegister: 1, SetName: set, Invert: true})
 }
 
+// Failures returns a clause for each way to fail a clause of matches: the tests before one hold, and that one does not.
+// Comparisons must be for equality or inequality.
+func Failures(clause Clause) (all []Clause) {
+	opposite := map[expr.CmpOp]expr.CmpOp{expr.CmpOpEq: expr.CmpOpNeq, expr.CmpOpNeq: expr.CmpOpEq}
+	for i, one := range clause {
+		switch test := one.(type) {
+		case *expr.Cmp:
+			one = &expr.Cmp{Op: opposite[test.Op], Register: test.Register, Data: test.Data}
+		case *expr.Range:
+			one = &expr.Range{Op: opposite[test.Op], Register: test.Register, FromData: test.FromData, ToData: test.ToData}
+		case *expr.Lookup:
+			one = &expr.Lookup{SourceRegister: test.SourceRegister, SetName: test.SetName, Invert: !test.Invert}
+		default:
+			continue
+		}
+		all = append(all, append(slices.Clone(clause[:i]), one))
+	}
+	return all
+}
+
 // Goto runs a chain in place of the rest of this one.
 func Goto(chain string) Clause { return Clause{&expr.Verdict{Kind: expr.VerdictGoto, Chain: chain}} }
 
