@@ -74,6 +74,16 @@ type Ruling struct {
 	Trial *Ruling `json:"trial,omitempty"`
 }
 
+// HostRuling is the decision of a node's host endpoint about a connection that arrives or leaves there.
+type HostRuling struct {
+	Node         string `json:"node"`
+	HostEndpoint string `json:"hostEndpoint,omitempty"`
+	// Stage is untracked, pre-dnat, host or forward.
+	Stage     string `json:"stage,omitempty"`
+	Direction string `json:"direction"`
+	Ruling
+}
+
 // Decider names what has decided about a connection.
 type Decider struct {
 	// Policy and Rule name the rule that allows or denies it, if any does. Rules count from 1, and may have a name.
@@ -90,6 +100,8 @@ type Explanation struct {
 	Allowed bool   `json:"allowed"`
 	Egress  Ruling `json:"egress"`
 	Ingress Ruling `json:"ingress"`
+	// Hosts has the rulings of the host endpoints on its way, in order.
+	Hosts []HostRuling `json:"hosts,omitempty"`
 	// Audit says that this node lets through what is denied.
 	Audit bool `json:"audit,omitempty"`
 	// Via names the Service or host port that leads to To, and Masqueraded is the source that To then sees, if that is not From.
@@ -114,8 +126,11 @@ type Drop struct {
 	Serial int64     `json:"serial"`
 	Time   time.Time `json:"time"`
 	Flow
-	// Reason is ingress, egress, or forged.
+	// Reason is ingress, egress, forged or pod_to_host.
 	Reason string `json:"reason"`
+	// HostEndpoint and Stage are as in a HostRuling, if it was no pod's policy that denied it.
+	HostEndpoint string `json:"hostEndpoint,omitempty"`
+	Stage        string `json:"stage,omitempty"`
 	Decider
 	// Audit says that it was let through all the same. So does Trial, which says that only policies on trial deny it.
 	Audit bool `json:"audit,omitempty"`

@@ -85,6 +85,8 @@ type Cluster struct {
 	lookups   Lookups
 	resolvers []Resolver
 
+	hosts hostEndpoints
+
 	secondary *secondary
 	view      view
 
@@ -100,6 +102,8 @@ type Changes struct {
 	Sets bool
 	// Interfaces says that the rules of this node's interfaces on secondary networks may have changed.
 	Interfaces bool
+	// HostEndpoints says that this node's have changed, or the links or the nodes that their rules name.
+	HostEndpoints bool
 }
 
 // NewCluster returns an empty cluster, as the named node sees it.
@@ -122,7 +126,8 @@ func (c *Cluster) touch(addresses []netip.Addr) {
 
 // Changed reports whether there is anything to compile.
 func (c *Cluster) Changed() bool {
-	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks || c.changes.Sets || c.changes.Interfaces
+	return len(c.changes.Addresses) > 0 || c.changes.Policies || c.changes.Networks || c.changes.Sets || c.changes.Interfaces ||
+		c.changes.HostEndpoints
 }
 
 // TakeChanges returns what has changed since it was last called.

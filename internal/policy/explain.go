@@ -21,10 +21,16 @@ type Explainer struct {
 	Masquerades func(netip.Addr) bool
 	// Tunnelled reports whether the way to an address of another node's pod is a tunnel.
 	Tunnelled func(netip.Addr) bool
+	// LinkTo names the link by which this node reaches an address. Only host endpoints need it.
+	LinkTo func(netip.Addr) string
 }
 
-// Explain is Judge with what the fixed rules add.
+// Explain is Judge with what the fixed rules and the host endpoints add.
 func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
+	return x.withHosts(x.explainPods(flow), "", netip.AddrPort{})
+}
+
+func (x Explainer) explainPods(flow agentapi.Flow) agentapi.Explanation {
 	e := x.Judge(flow, x.Own)
 	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port) &&
 		x.At(from).IsPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.At(flow.To.Address).IsPod() {
@@ -96,10 +102,10 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 		flow := agentapi.Flow{From: client, To: x.End(endpoint.Address),
 			Protocol: front.Protocol, Port: endpoint.Ports[front.PortName]}
 		through := func(node string) agentapi.Explanation {
-			e := x.Explain(flow)
+			e := x.explainPods(flow)
 			e.Via = front.String()
 			if home != "" && entry != home {
-				e.Egress = x.Explain(agentapi.Flow{From: client, To: x.End(front.Addr()),
+				e.Egress = x.explainPods(agentapi.Flow{From: client, To: x.End(front.Addr()),
 					Protocol: front.Protocol, Port: front.Port()}).Egress
 			}
 			seen := flow
@@ -107,10 +113,10 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 				seen.From.Address = cmp.Or(x.sourceOf(node, endpoint.Node, endpoint.Address), arriving)
 			}
 			if seen.From.Address != client.Address && x.At(endpoint.Address).IsPod() {
-				e.Ingress, e.Masqueraded = x.Explain(seen).Ingress, seen.From.Address
+				e.Ingress, e.Masqueraded = x.explainPods(seen).Ingress, seen.From.Address
 			}
 			e.Allowed = e.Egress.Allowed && e.Ingress.Allowed
-			return e
+			return x.withHosts(e, node, netip.AddrPortFrom(front.Addr(), front.Port()))
 		}
 		if entry != "" {
 			all = append(all, through(entry))

@@ -185,7 +185,7 @@ func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) 
 		}
 	case !result.denied:
 		ruling.Reason = fmt.Sprintf("no %s rule allows or denies it", d)
-	case c.At(own).candidates[0].Unknown:
+	case c.At(own).IsPod() && c.At(own).candidates[0].Unknown:
 		ruling.Reason = "the API has no such pod, so its labels are not known"
 	default:
 		ruling.Reason = fmt.Sprintf("no %s rule of %s allows it", d, strings.Join(result.isolating.names(), ", "))

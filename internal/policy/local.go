@@ -197,7 +197,7 @@ func (c *Cluster) MACTaken(wanted Local) (link string, mac net.HardwareAddr) {
 }
 
 // Families returns the address families of the cluster's networks, and any other family that a pod here has from a pool of
-// its own.
+// its own. A host endpoint has both.
 func (c *Cluster) Families(networks []netip.Prefix) []kernel.Family {
 	return slices.DeleteFunc(slices.Clone(kernel.Families), func(family kernel.Family) bool {
 		for addr := range c.attached {
@@ -205,6 +205,6 @@ func (c *Cluster) Families(networks []netip.Prefix) []kernel.Family {
 				return false
 			}
 		}
-		return len(kernel.OfFamily(networks, family)) == 0
+		return len(kernel.OfFamily(networks, family)) == 0 && !c.HasHostEndpoints()
 	})
 }

@@ -114,7 +114,7 @@ func (p *Policy) SelectsHost(labels Labels) bool {
 }
 
 func (p *Policy) selects(pod candidate) Match {
-	if p.Host != nil && (p.Host.PreDNAT || p.Host.DoNotTrack) {
+	if p.early() {
 		return No
 	}
 	return p.Subject.match(pod)

@@ -126,7 +126,11 @@ func (s Selection) Tiers() iter.Seq2[Tier, Selection] {
 			for end < len(rest) && rest[end].Tier == rest[0].Tier {
 				end++
 			}
-			if !yield(rest[0].Tier, rest[:end]) {
+			tier := rest[0].Tier
+			if rest[0].early() {
+				tier.Default = Pass
+			}
+			if !yield(tier, rest[:end]) {
 				return
 			}
 			rest = rest[end:]
@@ -148,10 +152,12 @@ func (s Selection) Enforced() Selection {
 }
 
 // CanDeny reports whether it has a default or a rule that could deny a connection. A Pass rule alone cannot. A Log rule
-// counts, since the kernel has a pod's rules either all or not at all.
+// counts, since the kernel has a pod's rules either all or not at all. So does any policy of an early stage, whose Allow
+// rules have an effect.
 func (s Selection) CanDeny(d Direction) bool {
 	return slices.ContainsFunc(s, func(one Selected) bool {
-		return one.Tier.Default == Deny || slices.ContainsFunc(one.Rules[d], func(r Rule) bool { return r.Action == Deny || r.Action == Log })
+		return one.Tier.Default == Deny || one.early() ||
+			slices.ContainsFunc(one.Rules[d], func(r Rule) bool { return r.Action == Deny || r.Action == Log })
 	})
 }
 

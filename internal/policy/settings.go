@@ -23,6 +23,7 @@ type Settings struct {
 	// With Audit, nothing is dropped. With KeepConnections, a connection that has started is never cut.
 	Audit, KeepConnections bool
 	Snooping               Snooping
+	Host                   HostSettings
 }
 
 // Snooping is what the kernel has for rules with domains.

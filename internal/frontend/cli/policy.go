@@ -94,6 +94,14 @@ func printExplanations(out io.Writer, all []agentapi.Explanation) {
 			fmt.Fprintf(out, "  via      %s\n", escapeControls(e.Via))
 		}
 		printRuling(out, "egress", e.Egress)
+		for _, host := range e.Hosts {
+			where := fmt.Sprintf("%s of node %s", host.Direction, host.Node)
+			if host.HostEndpoint != "" {
+				where += fmt.Sprintf(", HostEndpoint %s, stage %s", host.HostEndpoint, host.Stage)
+			}
+			host.Reason = where + ": " + host.Reason
+			printRuling(out, "node", host.Ruling)
+		}
 		printRuling(out, "ingress", e.Ingress)
 		if e.Doubt != "" {
 			fmt.Fprintf(out,
@@ -162,6 +170,9 @@ With --follow, --json prints one object on each line.`,
 
 func describeDrop(drop agentapi.Drop) string {
 	text := fmt.Sprintf("%s  %-7s  %s", drop.Time.Local().Format(time.DateTime), drop.Reason, describeFlow(drop.Flow))
+	if drop.HostEndpoint != "" {
+		text += fmt.Sprintf(" at HostEndpoint %s (stage %s)", drop.HostEndpoint, drop.Stage)
+	}
 	if drop.Policy != "" {
 		text += fmt.Sprintf(", denied by %s, rule %d", drop.Policy, drop.Rule)
 	} else if len(drop.Isolating) > 0 {

@@ -25,7 +25,7 @@ type Compiler struct {
 	// placed has the addresses of this node's pods.
 	placed       map[netip.Addr]placement
 	sourceFilter sourceFilter
-	veths        interfaceRules
+	veths, hosts interfaceRules
 	// networks is the pod network as the sets have it.
 	networks []netip.Prefix
 	domains  Domains
@@ -71,12 +71,16 @@ func (c *Compiler) Compile(cluster *policy.Cluster) (change ruleset.Change) {
 		c.translator.forgetOld(cluster)
 		maps.Copy(toPlace, c.holders.here)
 	}
-	releaseVeths := func() {}
+	releaseVeths, releaseHosts := func() {}, func() {}
+	if changes.HostEndpoints || changes.Policies || change.Replace {
+		releaseHosts = c.updateHostEndpoints(cluster, &change)
+	}
 	if changes.Interfaces || change.Replace {
 		releaseVeths = c.updateVeths(cluster, &change)
 	}
 	c.place(cluster, toPlace, &change)
 	releaseVeths()
+	releaseHosts()
 	c.holders.fill(cluster, c.objects, moved, &change)
 	c.objects.fillPicks(cluster, changes.Sets, &change)
 	c.updateSourceFilter(cluster, &change)

@@ -127,6 +127,9 @@ func newFixedRules(settings policy.Settings) *fixedRules {
 		f.set(separateBridges, nftables.TypeIFName, nftables.TypeIFName)
 	}
 	f.filterRoutedSources()
+	if f.Host.DenyFromPods {
+		f.denyFromPods()
+	}
 	if f.Bridges {
 		f.filterBridgePorts()
 	}

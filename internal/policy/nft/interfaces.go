@@ -148,15 +148,21 @@ const listenerQuery, listenerDone, listenerReport = 130, 132, 143
 // acceptLinkControl accepts what a pod needs to get its addresses, to find its neighbours and routers, and to join multicast groups.
 func acceptLinkControl(d policy.Direction) []stmt.Clause {
 	ipv4, ipv6 := stmt.IsFamily(kernel.IPv4), stmt.IsFamily(kernel.IPv6)
-	hopLimit := stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1)
-	return []stmt.Clause{
-		rule(ipv6, icmpTypes(routerSolicitation, neighbourAdvertisement), hopLimit.Equals([]byte{255}), stmt.Accept),
-		rule(ipv6, icmpTypes(listenerQuery, listenerDone), hopLimit.Equals([]byte{1}), stmt.Accept),
-		rule(ipv6, icmpTypes(listenerReport, listenerReport), hopLimit.Equals([]byte{1}), stmt.Accept),
+	return append(acceptIPv6LinkControl(),
 		rule(ipv4, stmt.IsProtocol(unix.IPPROTO_IGMP), stmt.Payload(expr.PayloadBaseNetworkHeader, 8, 1).Equals([]byte{1}),
 			stmt.Accept),
 		rule(ipv4, dhcp(kernel.IPv4, d), stmt.Accept),
 		rule(ipv6, dhcp(kernel.IPv6, d), stmt.Accept),
+	)
+}
+
+// acceptIPv6LinkControl accepts the discovery of neighbours, routers and multicast listeners, which does ARP's work in IPv6.
+func acceptIPv6LinkControl() []stmt.Clause {
+	ipv6, hopLimit := stmt.IsFamily(kernel.IPv6), stmt.Payload(expr.PayloadBaseNetworkHeader, 7, 1)
+	return []stmt.Clause{
+		rule(ipv6, icmpTypes(routerSolicitation, neighbourAdvertisement), hopLimit.Equals([]byte{255}), stmt.Accept),
+		rule(ipv6, icmpTypes(listenerQuery, listenerDone), hopLimit.Equals([]byte{1}), stmt.Accept),
+		rule(ipv6, icmpTypes(listenerReport, listenerReport), hopLimit.Equals([]byte{1}), stmt.Accept),
 	}
 }
 
@@ -171,6 +177,10 @@ func (r *interfaceRules) add(set ruleset.Name, chain *object, fields ...[]byte) 
 	if chain != nil {
 		element.Chain, r.uses = chain.name, append(r.uses, chain)
 	}
+	r.put(element)
+}
+
+func (r *interfaceRules) put(element ruleset.Element) {
 	if r.elements == nil {
 		r.elements = map[ruleset.Element]bool{}
 	}

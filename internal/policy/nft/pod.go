@@ -63,7 +63,8 @@ func (f *fixedRules) inPod() {
 	}
 	var sides []side
 	for place, trial := range []bool{false, true} {
-		in, out, later := side{policy.Ingress, trial}, side{policy.Egress, trial}, nftables.ChainPriority(place)
+		in, out := side{direction: policy.Ingress, trial: trial}, side{direction: policy.Egress, trial: trial}
+		later := nftables.ChainPriority(place)
 		f.hooked(named(in.reason()), nftables.ChainHookPrerouting, afterConntrack+later,
 			f.dispatchByLink(in, lookups, fromNode...)...)
 		f.hooked(named(out.reason()), nftables.ChainHookPostrouting, hookPriority+later, f.dispatchByLink(out, lookups)...)

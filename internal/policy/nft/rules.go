@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/nft/stmt"
@@ -15,14 +16,20 @@ import (
 type side struct {
 	direction policy.Direction
 	trial     bool
+	// stage is set for the rules of host endpoints.
+	stage policy.Stage
 }
 
 // reason is the prefix of its denied packets in the log.
 func (s side) reason() string {
-	if s.trial {
-		return TrialPrefix + string(s.direction)
+	reason := string(s.direction)
+	if s.stage != "" {
+		reason = strings.ReplaceAll(string(s.stage), "-", "") + "_" + reason
 	}
-	return string(s.direction)
+	if s.trial {
+		return TrialPrefix + reason
+	}
+	return reason
 }
 
 func (s side) deny() stmt.Clause { return stmt.Goto(DeniedChain(s.reason())) }
@@ -128,7 +135,7 @@ type match struct {
 
 // check returns the rules for one test.
 func (t translator) check(check policy.Check, s side) fragment {
-	verdicts := map[policy.Action]stmt.Clause{policy.Allow: stmt.Accept, policy.Deny: s.deny(), policy.Pass: stmt.Leave}
+	verdicts := map[policy.Action]stmt.Clause{policy.Allow: s.allow(), policy.Deny: s.deny(), policy.Pass: stmt.Leave}
 	return t.rules(check, s, verdicts[check.Action])
 }
 

@@ -25,7 +25,8 @@ func (k *Key) UnmarshalText(text []byte) error {
 // expressions has an example of each kind that a rule may use.
 var expressions = []expr.Any{
 	&expr.Bitwise{}, &expr.Cmp{}, &expr.Counter{}, &expr.Ct{}, &expr.Dynset{}, &expr.Fib{}, &expr.Immediate{}, &expr.Limit{},
-	&expr.Log{}, &expr.Lookup{}, &expr.Meta{}, &expr.Payload{}, &expr.Queue{}, &expr.Range{}, &expr.Target{}, &expr.Verdict{},
+	&expr.Log{}, &expr.Lookup{}, &expr.Meta{}, &expr.Notrack{}, &expr.Payload{}, &expr.Queue{},
+	&expr.Range{}, &expr.Target{}, &expr.Verdict{},
 }
 
 func typeOf(expression expr.Any) reflect.Type { return reflect.TypeOf(expression).Elem() }
