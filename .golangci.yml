@@ -118,7 +118,7 @@ linters:
             - pkg: github.com/cleatnet/cleat/internal/testkit
         # cleat starts several times for each container, and must stay small.
         agent-only:
-          files: ["**/internal/**", "**/ocicni/**", "**/cmd/cleat/**", "!$test", "!**/internal/{agent,policy,testkit}/**", "!**/internal/cluster/*.go", "!**/internal/cluster/{etcd,kube,whereabouts}/**"]
+          files: ["**/internal/**", "**/ocicni/**", "**/cmd/cleat/**", "!$test", "!**/internal/{agent,policy,testkit}/**", "!**/internal/cluster/*.go", "!**/internal/cluster/{calico,etcd,kube,whereabouts}/**"]
           deny:
             - pkg: net/http
             - pkg: k8s.io
@@ -128,6 +128,7 @@ linters:
             - pkg: github.com/cleatnet/cleat/internal/agent$
             - pkg: github.com/cleatnet/cleat/internal/agent/
             - pkg: github.com/cleatnet/cleat/internal/cluster$
+            - pkg: github.com/cleatnet/cleat/internal/cluster/calico
             - pkg: github.com/cleatnet/cleat/internal/cluster/etcd
             - pkg: github.com/cleatnet/cleat/internal/cluster/kube
             - pkg: github.com/cleatnet/cleat/internal/cluster/whereabouts

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Renders deploy/cleat.yaml, crds.yaml, crds-policy.yaml and uninstall.yaml from the chart. With --check, fails if they are stale.
+# Renders the manifests in deploy/ from the chart. With --check, fails if they are stale.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -11,6 +11,8 @@ render() { # FILE HELM-ARGS...
 	deploy/cleat.yaml) text+="# Several networks for a pod also need crds.yaml. To remove Cleat from the nodes, use uninstall.yaml."$'\n' ;;
 	deploy/crds.yaml) text+="# \`kubectl delete\` of this file takes all network definitions and IP pools with it."$'\n' ;;
 	deploy/crds-policy.yaml) text+="# \`kubectl delete\` of this file takes all policies of these kinds with it."$'\n' ;;
+	deploy/calico.yaml) text+="# The mode calico. A cluster that never had Calico also needs crds-calico.yaml."$'\n' ;;
+	deploy/crds-calico.yaml) text+="# \`kubectl delete\` of this file takes all pools, addresses and policies of these kinds with it."$'\n' ;;
 	esac
 	text+=$(scripts/helm.sh template cleat deploy/chart --namespace kube-system "${@:2}")
 	if [[ $check != --check ]]; then
@@ -24,4 +26,6 @@ render() { # FILE HELM-ARGS...
 render deploy/cleat.yaml --set multiNetwork.crds=false
 render deploy/crds.yaml --show-only templates/crds.yaml
 render deploy/crds-policy.yaml --set networkPolicy.crds=true --show-only templates/crds-policy.yaml
+render deploy/calico.yaml --set mode=calico,multiNetwork.crds=false
+render deploy/crds-calico.yaml --set mode=calico,calico.crds=true --show-only templates/crds-calico.yaml
 render deploy/uninstall.yaml --set uninstall=true

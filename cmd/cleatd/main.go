@@ -7,6 +7,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/calico"
 	"github.com/cleatnet/cleat/internal/agent/dhcplease"
 	"github.com/cleatnet/cleat/internal/agent/heal"
 	"github.com/cleatnet/cleat/internal/agent/multinetwork"
@@ -31,6 +32,7 @@ func features() []agent.Feature {
 	return []agent.Feature{
 		heal.New(plugin.Examine),
 		overlay.New(plugin.Examine),
+		calico.New(plugin.Examine),
 		multinetwork.New(),
 		netpol.New(),
 		dhcplease.New(),

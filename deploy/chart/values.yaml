@@ -1,5 +1,6 @@
 # overlay: networks a new cluster.
 # flannel: takes Flannel's place, with its configuration, bridge, leases and running pods.
+# calico: takes Calico's place, with its pools, BGP, policies and running pods.
 # plugins: leaves the cluster's network alone. Replaces the standard plugins, reaps and heals.
 mode: overlay
 
@@ -22,6 +23,11 @@ netConf:
     Type: vxlan
 # A ConfigMap in the release's namespace whose net-conf.json replaces netConf, such as kube-flannel-cfg.
 existingConfigMap: ""
+
+# For mode calico.
+calico:
+  # Installs the CustomResourceDefinitions that the cluster lacks. Helm never deletes them.
+  crds: false
 
 masquerade:
   enabled: true

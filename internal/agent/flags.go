@@ -17,11 +17,12 @@ import (
 )
 
 const usage = `cleatd is Cleat's node agent. It joins this host to a pod network that is kept in etcd or
-Kubernetes, in flanneld's place, and reaps and heals whatever Cleat's plugins have made.
+Kubernetes, in the place of flanneld or calico-node, and reaps and heals whatever Cleat's plugins have made.
 
 Usage:
   cleatd --kube-subnet-mgr --ip-masq [flags]
   cleatd --etcd-endpoints=URL --ip-masq [flags]
+  cleatd --calico [flags]
   cleatd --standalone [flags]
 
 A flag takes one dash or two. FLANNELD_IP_MASQ=true and the like set those that are not given.

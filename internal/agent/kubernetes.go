@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/cluster/calico"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 )
 
@@ -17,6 +18,8 @@ type Kubernetes struct {
 	NodeName string
 	// Nodes is the one watch of the cluster's nodes. If Options.JoinsKubernetes is false, the feature that needs it must run it.
 	Nodes *kube.Registry
+	// Calico is nil unless Options.JoinsCalico is true.
+	Calico *calico.Cluster
 }
 
 // Kubernetes connects when it is first called. It may be called only during Setup.
@@ -41,7 +44,12 @@ func (a *Agent) Kubernetes() (*Kubernetes, error) {
 		return nil, err
 	}
 	a.kubernetes = &Kubernetes{Client: client, NodeName: name, Nodes: nodes}
-	for _, run := range []func(context.Context){client.Probe, a.logContact} {
+	loops := []func(context.Context){client.Probe, a.logContact}
+	if a.Options.JoinsCalico() {
+		a.kubernetes.Calico = calico.NewCluster(client, nodes)
+		loops = append(loops, a.kubernetes.Calico.Follow)
+	}
+	for _, run := range loops {
 		a.AddTask(Task{OnStandby: true, BeforeValidation: true, Run: func(ctx context.Context) error {
 			run(ctx)
 			return nil

@@ -22,9 +22,13 @@ type Options struct {
 	CRISockets                []string
 
 	// Kubernetes says that the cluster's shared state is in Kubernetes, not in etcd.
-	Kubernetes       bool
+	Kubernetes bool
+	// Calico says that the pod network is the one that Calico's objects describe. It implies Kubernetes.
+	Calico           bool
 	Access           kube.Access
 	AnnotationPrefix string
+
+	Network NetworkOptions
 
 	version    bool
 	verbosity  int
@@ -33,6 +37,7 @@ type Options struct {
 }
 
 func (o *Options) declare(flags *Flags) {
+	o.Network.declare(flags)
 	flags.BoolVar(&o.Standalone, "standalone", false, "join no cluster; only reap and heal")
 	flags.BoolVar(&o.Uninstall, "uninstall", false, "remove all of Cleat's from this host, and then idle")
 
@@ -47,6 +52,7 @@ func (o *Options) declare(flags *Flags) {
 		})
 
 	flags.BoolVar(&o.Kubernetes, "kube-subnet-mgr", false, "keep the shared state in Kubernetes, not in etcd")
+	flags.BoolVar(&o.Calico, "calico", false, "take calico-node's place, with Calico's pools, BGP and policies in Kubernetes")
 	flags.StringVar(&o.Access.Server, "kube-api-url", "", "the API server's `URL`")
 	flags.StringVar(&o.Access.Kubeconfig, "kubeconfig-file", "", "a kubeconfig `file`, in place of the pod's service account")
 	flags.StringVar(&o.AnnotationPrefix, "kube-annotation-prefix", "flannel.alpha.coreos.com", "the `prefix` of the nodes' annotations")
@@ -59,6 +65,10 @@ func (o *Options) declare(flags *Flags) {
 	flags.String("log_backtrace_at", "", "accepted for flanneld's sake, and ignored")
 
 	flags.Check(func() error {
+		if o.Calico && o.Standalone {
+			return cluster.Errorf("--calico", "it joins a cluster, and --standalone joins none; leave one out")
+		}
+		o.Kubernetes = o.Kubernetes || o.Calico
 		if o.healthIP != "" && o.healthIP != "localhost" && net.ParseIP(o.healthIP) == nil {
 			return cluster.Errorf("--healthz-ip", "%.80q is not an IP address", o.healthIP)
 		}
@@ -68,6 +78,9 @@ func (o *Options) declare(flags *Flags) {
 
 // JoinsCluster reports whether the agent makes this host a node of a pod network.
 func (o *Options) JoinsCluster() bool { return !o.Standalone && !o.Uninstall }
+
+// JoinsCalico reports whether it does, and that network is Calico's.
+func (o *Options) JoinsCalico() bool { return o.JoinsCluster() && o.Calico }
 
 // JoinsKubernetes reports whether it does, and that network's state is in Kubernetes.
 func (o *Options) JoinsKubernetes() bool { return o.JoinsCluster() && o.Kubernetes }

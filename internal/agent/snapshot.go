@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/cleatnet/cleat/internal/cluster"
+	"github.com/cleatnet/cleat/internal/cluster/calico"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -27,6 +28,9 @@ type Snapshot struct {
 	Overlay *ledger.Overlay
 	// Config is the pod network's configuration, and nil until that is known.
 	Config *cluster.Config
+	// Calico is the node as Calico's other nodes know it. It is nil until calico-node has left the host, and the cluster has
+	// the node's addresses.
+	Calico *calico.Node
 	// Previous is the node as the last agent saved it, or nil.
 	Previous *ledger.Node
 	// Wanted is the node's subnets, MTU and firewall settings. It is nil until the routes to the peers are in place.

@@ -29,6 +29,11 @@ type Node struct {
 	// Former are the subnets that the node has lost, for as long as it has pods in them.
 	Former []netip.Prefix `json:"former,omitempty"`
 	MTU    int            `json:"mtu"`
+	// Calico is set if the pod network is Calico's. The Networks are then its pools, and the Subnets are the addresses that
+	// are routed to this node, of which there may be none.
+	Calico *CalicoNode `json:"calico,omitempty"`
+	// TunnelSenders are the ranges of the addresses of Calico's nodes, in order. There can be thousands.
+	TunnelSenders []netip.Prefix `json:"-"`
 	// MultiNetwork has the native type ask which networks each pod wants.
 	MultiNetwork bool `json:"multiNetwork,omitempty"`
 
@@ -51,6 +56,22 @@ type Node struct {
 	OpenPorts []uint16 `json:"openPorts,omitempty"`
 }
 
+// CalicoNode is what a node of Calico's network has beyond any other node.
+type CalicoNode struct {
+	Name string `json:"name"`
+	// NATOutgoing are the pools whose traffic is masqueraded when it leaves all pools.
+	NATOutgoing []netip.Prefix `json:"natOutgoing,omitempty"`
+	Tunnels     []CalicoTunnel `json:"tunnels,omitempty"`
+}
+
+// CalicoTunnel is a tunnel device, which takes packets only from the node's TunnelSenders.
+type CalicoTunnel struct {
+	Device string        `json:"device"`
+	Family kernel.Family `json:"family"`
+	// Port is that of VXLAN, and 0 for IPIP.
+	Port uint16 `json:"port,omitempty"`
+}
+
 // Equal reports whether the two, either of which may be nil, say the same.
 func (n *Node) Equal(other *Node) bool {
 	if n == nil || other == nil {
@@ -61,11 +82,15 @@ func (n *Node) Equal(other *Node) bool {
 		data, _ := json.Marshal(node) // Nothing in it can fail to encode.
 		return data
 	}
-	return slices.Equal(n.Networks, other.Networks) && bytes.Equal(rest(*n), rest(*other))
+	return slices.Equal(n.Networks, other.Networks) && slices.Equal(n.TunnelSenders, other.TunnelSenders) &&
+		bytes.Equal(rest(*n), rest(*other))
 }
 
 // LocalNetworks returns the ranges that hold the node's own pods.
 func (n *Node) LocalNetworks() []netip.Prefix {
+	if n.Calico != nil {
+		return n.Networks // A pod can get an address from any pool at any time.
+	}
 	own := slices.Concat(n.Subnets, n.Former)
 	return slices.DeleteFunc(slices.Clone(n.Networks), func(network netip.Prefix) bool {
 		return !slices.ContainsFunc(own, network.Overlaps)
@@ -79,7 +104,7 @@ func (l *Ledger) nodePath(slot Slot) string {
 }
 
 // The file has the node with its local networks alone, and then, if there are
-// others, a list of all. So a plugin reads as much in a cluster of any size.
+// others, a list of all and a list of the TunnelSenders. So a plugin reads as much in a cluster of any size.
 
 // Node is LocalNode for the overlay that the type cleat attaches to.
 func (l *Ledger) Node() (*Node, error) { return l.LocalNode(l.PrimarySlot()) }
@@ -119,8 +144,13 @@ func (l *Ledger) readNode(slot Slot, whole bool) (*Node, error) {
 	host, err := kernel.OwnIdentity()
 	node, decoder := new(Node), json.NewDecoder(file)
 	// The agent writes a corrupt file again.
-	if decoder.Decode(node) != nil || !node.Host.Matches(host) || whole && decoder.More() && decoder.Decode(&node.Networks) != nil {
+	if decoder.Decode(node) != nil || !node.Host.Matches(host) {
 		return nil, err
+	}
+	for _, list := range []*[]netip.Prefix{&node.Networks, &node.TunnelSenders} {
+		if whole && decoder.More() && decoder.Decode(list) != nil {
+			return nil, err
+		}
 	}
 	return node, nil
 }
@@ -134,8 +164,11 @@ func (l *Ledger) SetNode(node *Node) error {
 	local, encoder := *node, json.NewEncoder(&text)
 	local.Networks = node.LocalNetworks()
 	_ = encoder.Encode(local) // Nothing in it can fail to encode.
-	if len(local.Networks) < len(node.Networks) {
+	if len(local.Networks) < len(node.Networks) || len(node.TunnelSenders) > 0 {
 		_ = encoder.Encode(node.Networks)
+	}
+	if len(node.TunnelSenders) > 0 {
+		_ = encoder.Encode(node.TunnelSenders)
 	}
 	return writeWhole(l.nodePath(node.Slot), text.Bytes())
 }

@@ -21,12 +21,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- /* Not empty if the agent enforces NetworkPolicy. */}}
 {{- define "cleat.networkPolicy" -}}
 {{- $enabled := include "cleat.networkPolicySetting" . }}
-{{- if or (eq $enabled "true") (and (eq $enabled "auto") (eq .Values.mode "overlay")) }}true{{ end }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") (has .Values.mode (list "overlay" "calico"))) }}true{{ end }}
 {{- end }}
 
 {{- /* The plugins that stay their makers': in these modes, their own daemons serve them. */}}
 {{- define "cleat.except" -}}
-{{- $names := get (dict "overlay" list "flannel" (list "calico" "calico-ipam") "plugins" (list "flannel" "calico" "calico-ipam")) .Values.mode }}
+{{- $names := get (dict "overlay" list "calico" list "flannel" (list "calico" "calico-ipam") "plugins" (list "flannel" "calico" "calico-ipam")) .Values.mode }}
 {{- if not (include "cleat.multiNetwork" .) }}
 {{- $names = concat $names (list "multus" "multus-shim" "whereabouts") }}
 {{- end }}

@@ -10,7 +10,11 @@
 {{- $prefix = print $prefix "-" }}
 {{- end }}
 {{- $nodeKeys := list "cleat.pool-addresses" }}
-{{- if ne .Values.mode "plugins" }}
+{{- if eq .Values.mode "calico" }}
+{{- range list "IPv4Address" "IPv6Address" "IPv4IPIPTunnelAddr" "IPv4VXLANTunnelAddr" "IPv6VXLANTunnelAddr" }}
+{{- $nodeKeys = append $nodeKeys (print "projectcalico.org/" .) }}
+{{- end }}
+{{- else if ne .Values.mode "plugins" }}
 {{- range list "kube-subnet-manager" "backend-type" "public-ip" "public-ipv6" "backend-data" "backend-v6-data" }}
 {{- $nodeKeys = append $nodeKeys (print $prefix .) }}
 {{- end }}
@@ -19,7 +23,7 @@
 {{- if include "cleat.multiNetwork" . }}
 {{- $podKeys = list "k8s.v1.cni.cncf.io/network-status" }}
 {{- end }}
-{{- if eq .Values.mode "overlay" }}
+{{- if has .Values.mode (list "overlay" "calico") }}
 {{- $podKeys = concat $podKeys (list "cni.projectcalico.org/podIP" "cni.projectcalico.org/podIPs" "cni.projectcalico.org/containerID") }}
 {{- end }}
 # RBAC cannot tell one node's agent from another's, nor an annotation from a label or an address.

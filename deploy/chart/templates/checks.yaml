@@ -15,7 +15,7 @@
 {{- fail "networkPolicy.enabled needs mode overlay or flannel: in mode plugins, policy is left to the cluster's own network" }}
 {{- end }}
 {{- /* With an explicit false, they are left over from --reuse-values. */}}
-{{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (ne .Values.mode "overlay") }}
+{{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (not (include "cleat.networkPolicy" .)) }}
 {{- if or (.Values.networkPolicy).audit (.Values.networkPolicy).keepConnections }}
 {{- fail "networkPolicy.audit and networkPolicy.keepConnections need networkPolicy.enabled=true" }}
 {{- end }}
@@ -29,7 +29,7 @@
 {{- fail (printf "networkPolicy.dns.minTTL: %q is not from 1s to 12h" .) }}
 {{- end }}
 {{- end }}
-{{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (ne .Values.mode "overlay") (not .Values.uninstall) }}
+{{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (not (include "cleat.networkPolicy" .)) (not .Values.uninstall) }}
 {{- range dig "spec" "template" "spec" "containers" list (lookup "apps/v1" "DaemonSet" .Release.Namespace .Release.Name) }}
 {{- if has "--network-policy" (.args | default list) }}
 {{- fail "this release enforces NetworkPolicy, and these values do not say whether it still should: set networkPolicy.enabled to true or false" }}

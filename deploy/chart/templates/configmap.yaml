@@ -1,4 +1,4 @@
-{{- if and (ne .Values.mode "plugins") (not .Values.existingConfigMap) }}
+{{- if and (has .Values.mode (list "overlay" "flannel")) (not .Values.existingConfigMap) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,5 @@
-{{- $overlay := and (ne .Values.mode "plugins") (not .Values.uninstall) -}}
+{{- $overlay := and (has .Values.mode (list "overlay" "flannel")) (not .Values.uninstall) -}}
+{{- $calico := and (eq .Values.mode "calico") (not .Values.uninstall) -}}
 {{- $multi := and (ne (include "cleat.multiNetwork" .) "") (not .Values.uninstall) -}}
 {{- $multusConfig := and $multi .Values.multiNetwork.multusConfig -}}
 apiVersion: apps/v1
@@ -33,7 +34,7 @@ spec:
       hostNetwork: true
       hostPID: true
       serviceAccountName: {{ .Release.Name }}
-      automountServiceAccountToken: {{ or $overlay $multi }}
+      automountServiceAccountToken: {{ or $overlay $calico $multi }}
       enableServiceLinks: false
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector:
@@ -71,7 +72,7 @@ spec:
           args:
             - {{ print "--bin-dir=/host" .Values.paths.cniBinDir | quote }}
             - --replace
-            {{- if eq .Values.mode "overlay" }}
+            {{- if or $calico (eq .Values.mode "overlay") }}
             - --replace-calico
             {{- end }}
             {{- with include "cleat.except" . }}
@@ -119,6 +120,12 @@ spec:
             {{- range .Values.masquerade.exempt }}
             - --masquerade-exempt={{ . }}
             {{- end }}
+            {{- end }}
+            {{- else if $calico }}
+            - --calico
+            - --write-conflist
+            {{- range .Values.masquerade.exempt }}
+            - --masquerade-exempt={{ . }}
             {{- end }}
             {{- else }}
             - --standalone

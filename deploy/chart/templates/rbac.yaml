@@ -22,7 +22,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  {{- if or $multi (eq .Values.mode "overlay") }}
+  {{- if or $multi (has .Values.mode (list "overlay" "calico")) }}
   # The plugins read a pod's annotations and a node's podCIDRs, and write network-status and podIP.
   - apiGroups: [""]
     resources: [nodes, pods]
@@ -36,6 +36,17 @@ rules:
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
     verbs: [list]
+  {{- end }}
+  {{- if eq .Values.mode "calico" }}
+  - apiGroups: [crd.projectcalico.org]
+    resources: ["*"]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+  - apiGroups: ["", discovery.k8s.io]
+    resources: [pods, namespaces, serviceaccounts, services, endpointslices]
+    verbs: [get, list, watch]
   {{- end }}
   {{- if $multi }}
   - apiGroups: [""]

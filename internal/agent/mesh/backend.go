@@ -107,6 +107,9 @@ type Tunnel struct {
 	// Type is the back end's name as nodes publish it.
 	Type     string
 	Families kernel.PerFamily[FamilyTunnel]
+	// Calico says that they are Calico's devices. IPIP is one that its nodes can have beside those in Families.
+	Calico bool
+	IPIP   FamilyTunnel
 	// KeepsMarks says that outer packets inherit the inner ones' firewall marks, and so must be exempt from NAT.
 	KeepsMarks bool
 	// Direct says that the peers on the underlay's segments are reached with no tunnel.

@@ -38,7 +38,7 @@ func (b *lastPlan) addIdentity(entry Entry) bool {
 
 // resolveClashes gives each clashing identity to the peer that has it in the kernel already, and refuses the others.
 // If the kernel has none of them, any could be the clone, so all are refused.
-func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identity]bool, refusals map[int]error) {
+func (m *Mesh) resolveClashes(c *wantedState, paths []*Path, clashing map[identity]bool, refusals map[int]error) {
 	if len(clashing) == 0 {
 		return
 	}
@@ -65,13 +65,13 @@ func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identi
 			kept = append(kept, p.all()...)
 			continue
 		}
-		what, fix := p.entries[at].String(), "tunnel device"
-		if p.entries[at].key().kind == tunnelPeerKind {
+		what, fix := p.Entries[at].String(), "tunnel device"
+		if p.Entries[at].key().kind == tunnelPeerKind {
 			what, fix = "public key", "key file"
 		}
 		refusals[i] = fmt.Errorf("its %s clashes with another node's; "+
 			"if one is a clone of the other, delete its %s and what it publishes", what, fix)
-		for _, entry := range p.entries {
+		for _, entry := range p.Entries {
 			delete(c.want, entry.key())
 		}
 	}
@@ -81,9 +81,9 @@ func (m *Mesh) resolveClashes(c *wantedState, paths []*path, clashing map[identi
 }
 
 // all returns no entries for the nil path of a peer that is refused.
-func (p *path) all() []Entry {
+func (p *Path) all() []Entry {
 	if p == nil {
 		return nil
 	}
-	return p.entries
+	return p.Entries
 }

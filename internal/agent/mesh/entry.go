@@ -47,8 +47,8 @@ type Route struct {
 	// OnLink says that Via is on the link, although no route says so.
 	OnLink bool
 
-	// protoBoot says that the route has the protocol number that Flannel and `ip route` use, in place of Cleat's.
-	protoBoot bool
+	// protocol is the number that marks another program's route, and 0 for Cleat's.
+	protocol uint8
 }
 
 func (r Route) key() entryKey {
@@ -65,7 +65,7 @@ func (r Route) String() string {
 	return "route " + r.Dst.String()
 }
 
-// foreignRoute is a route that neither Cleat nor Flannel has made, but that has the same metric as theirs. It is never touched.
+// foreignRoute has the metric of Cleat's routes, and a shape that none of them has. It is never touched.
 type foreignRoute struct{ dst netip.Prefix }
 
 func (s foreignRoute) key() entryKey { return entryKey{kind: routeKind, prefix: s.dst} }
@@ -115,17 +115,17 @@ func (r TunnelPeer) String() string {
 	return fmt.Sprintf("tunnel peer %s for %s", r.Endpoint, r.Subnet)
 }
 
-// address is the node's address on a tunnel device. It is the source of what the host sends to other nodes' pods.
-type address struct {
-	link   int
-	prefix netip.Prefix
+// Address is the node's address on a tunnel device. It is the source of what the host sends to other nodes' pods.
+type Address struct {
+	Link   int
+	Prefix netip.Prefix
 }
 
-func (a address) key() entryKey {
-	return entryKey{kind: addressKind, link: int32(a.link), prefix: a.prefix}
+func (a Address) key() entryKey {
+	return entryKey{kind: addressKind, link: int32(a.Link), prefix: a.Prefix}
 }
 
-func (a address) String() string { return "address " + a.prefix.String() }
+func (a Address) String() string { return "address " + a.Prefix.String() }
 
 // rule is a routing rule. A rule for the main table suppresses the routes that are wider than dst, since those lead to no pod.
 type rule struct {

@@ -36,9 +36,9 @@ func (m *Mesh) NeedsSync(event kernel.Event) bool {
 	entry := decode(event.Type, event.Data, link.ProtocolOf(c.host.Slot))
 	if entry == nil {
 		return event.Type == unix.RTM_NEWRULE || event.Type == unix.RTM_DELRULE
-	} else if own, ok := entry.(address); ok {
-		addr := own.prefix.Addr()
-		if c.host.isUnderlay(own.link) || addr == c.host.Underlays.Of(kernel.FamilyOf(addr)).Local {
+	} else if own, ok := entry.(Address); ok {
+		addr := own.Prefix.Addr()
+		if c.host.isUnderlay(own.Link) || addr == c.host.Underlays.Of(kernel.FamilyOf(addr)).Local {
 			return true
 		}
 	}

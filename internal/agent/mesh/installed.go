@@ -8,33 +8,39 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// felixProtocol marks the routes that Calico's Felix makes on other links than its own.
+const felixProtocol = 80
+
 func (t Tunnel) has(device int) bool {
-	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device)
+	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device || t.IPIP.Index == device)
 }
 
-// owns reports whether the overlay may remove an entry that is in the kernel. On its own devices, that includes Flannel's entries.
+// owns reports whether the overlay may remove an entry that is in the kernel. On its own devices, that includes the entries of
+// the daemon that it replaces.
 func (t Tunnel) owns(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
-		return !e.protoBoot || t.has(e.Link) && e.OnLink && e.Via == e.Dst.Addr()
+		return e.protocol == 0 || e.protocol == unix.RTPROT_BOOT && t.has(e.Link) && e.OnLink && (t.Calico || e.Via == e.Dst.Addr())
 	case rule:
 		return true
 	case Neighbour:
 		return t.has(e.Link) && e.MAC != MAC{}
-	case address:
-		// A node's address is the first of its subnet, and a subnet has at least four addresses.
-		return t.has(e.link) && e.prefix.IsSingleIP() && e.prefix.Addr().As16()[15]&3 == 0
+	case Address:
+		// With Flannel a node's address is the first of its subnet, and a subnet has at least four addresses.
+		return t.has(e.Link) && e.Prefix.IsSingleIP() && (t.Calico || e.Prefix.Addr().As16()[15]&3 == 0)
 	default:
 		return t.has(int(entry.key().link))
 	}
 }
 
 // replaceable reports whether a wanted entry may replace one that is in the kernel. A route may be replaced if it is Cleat's,
-// or looks like Flannel's: it leads into a tunnel, or to a gateway on the underlay.
+// or looks like the replaced daemon's: it leads into a tunnel, or to a gateway on the underlay.
 func (m *Mesh) replaceable(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
-		return !e.protoBoot || m.tunnel.has(e.Link) || e.OnLink && e.Via == e.Dst.Addr() || e.Via.IsValid() && m.host.mayHavePeers(e.Link)
+		inherited := e.protocol == unix.RTPROT_BOOT || m.tunnel.Calico && (e.protocol == unix.RTPROT_BIRD || e.protocol == felixProtocol)
+		return e.protocol == 0 ||
+			inherited && (m.tunnel.has(e.Link) || e.OnLink && e.Via == e.Dst.Addr() || e.Via.IsValid() && m.host.mayHavePeers(e.Link))
 	case foreignRoute:
 		return false
 	}
@@ -139,7 +145,7 @@ var hostErrors = []error{unix.ENODEV, unix.ENETDOWN, unix.ENOMEM, unix.ENOBUFS, 
 
 // assignErrors turns each entry that the kernel refused into a refusal of its peer, or else into the node's own error.
 // The entry stays wanted, so every Sync tries it again, and the removal of what was in its way causes a Sync.
-func (m *Mesh) assignErrors(refused map[Entry]error, paths []*path, refusals map[int]error) (err error) {
+func (m *Mesh) assignErrors(refused map[Entry]error, paths []*Path, refusals map[int]error) (err error) {
 	if len(refused) == 0 {
 		return nil
 	}

@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -23,7 +24,7 @@ type Mesh struct {
 	// configured says that the pod network is given in the configuration, so that a PeerRouter needs no route for each peer.
 	configured bool
 	// paths caches the back end's answers.
-	paths    map[cluster.Node]*path
+	paths    map[cluster.Node]*Path
 	lastPlan lastPlan
 	// installed is what the kernel had after the last Sync. If stale is set, the kernel must be read again.
 	installed table
@@ -33,9 +34,10 @@ type Mesh struct {
 
 type table map[entryKey]Entry
 
-// path is the entries for one peer, or the reason why the back end refuses it.
-type path struct {
-	entries []Entry
+// Path is the entries that lead to one peer, or to one of its ranges. A sync is quicker for each Path that the last one had too.
+type Path struct {
+	Entries []Entry
+	// refusal is why the back end refuses the peer.
 	refusal error
 	// serial is that of the last plan that included this path.
 	serial int
@@ -75,14 +77,18 @@ func (m *Mesh) Use(backend Backend) {
 func (m *Mesh) EnsureDevices(host Host) (Tunnel, error) {
 	m.stale = true
 	tunnel, err := m.Backend.EnsureDevices(host)
-	if err != nil {
-		return tunnel, err
+	if err == nil {
+		m.SetDevices(host, tunnel)
 	}
+	return tunnel, err
+}
+
+// SetDevices is EnsureDevices for a caller that has no back end, and makes the devices itself.
+func (m *Mesh) SetDevices(host Host, tunnel Tunnel) {
 	if tunnel.Families != m.tunnel.Families || !reflect.DeepEqual(host.Underlays, m.host.Underlays) {
 		m.paths = nil
 	}
-	m.host, m.tunnel = host, tunnel
-	return tunnel, nil
+	m.host, m.tunnel, m.stale = host, tunnel, true
 }
 
 // Underlays returns the underlays of the last EnsureDevices.
@@ -90,17 +96,25 @@ func (m *Mesh) Underlays() kernel.PerFamily[Underlay] { return m.host.Underlays 
 
 // Sync gives the kernel the entries for the topology's peers, and removes those of any others. It writes only what differs.
 // A problem with one peer is returned as a refusal, not as an error.
-func (m *Mesh) Sync(topology Topology) (outcome Outcome, err error) {
+func (m *Mesh) Sync(topology Topology) (Outcome, error) {
+	networks, refusals := topology.filterPeers(m.host)
+	if configured := len(topology.Networks) > 0; configured != m.configured {
+		m.configured, m.paths = configured, nil
+	}
+	outcome, err := m.SyncPaths(networks, m.ownEntries(topology.Self, topology.Networks), m.pathsTo(topology.Peers, refusals))
+	maps.Copy(outcome.Refusals, refusals)
+	return outcome, err
+}
+
+// SyncPaths is Sync for a caller that works out the entries itself: the node's own, and the paths, of which any may be nil.
+// networks is the pod network. Refusals are by the index of the path.
+func (m *Mesh) SyncPaths(networks []netip.Prefix, own []Entry, paths []*Path) (outcome Outcome, err error) {
+	outcome = Outcome{Networks: networks, Refusals: map[int]error{}}
 	conn, err := dialRouting(m.host.Slot)
 	if err != nil {
 		return outcome, err
 	}
 	defer conn.Close()
-	outcome.Networks, outcome.Refusals = topology.filterPeers(m.host)
-	if configured := len(topology.Networks) > 0; configured != m.configured {
-		m.configured, m.paths = configured, nil
-	}
-	own, paths := m.ownEntries(topology.Self, topology.Networks), m.pathsTo(topology.Peers, outcome.Refusals)
 	for _, family := range m.host.Families {
 		own = append(own, m.rules(family, outcome.Networks)...)
 	}
@@ -133,18 +147,18 @@ func (m *Mesh) Sync(topology Topology) (outcome Outcome, err error) {
 	outcome.Repaired = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
 	if err == nil && m.stale {
 		// Remove the devices of an earlier configuration.
-		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Families.V4.Name, m.tunnel.Families.V6.Name)
+		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Families.V4.Name, m.tunnel.Families.V6.Name, m.tunnel.IPIP.Name)
 	}
 	m.stale = err != nil
 	return outcome, err
 }
 
 // pathsTo returns each peer's path, or nil if it is refused, and adds the back end's refusals.
-func (m *Mesh) pathsTo(peers []cluster.Node, refusals map[int]error) []*path {
+func (m *Mesh) pathsTo(peers []cluster.Node, refusals map[int]error) []*Path {
 	if len(m.paths) > 2*len(peers) || m.paths == nil {
-		m.paths = make(map[cluster.Node]*path, len(peers))
+		m.paths = make(map[cluster.Node]*Path, len(peers))
 	}
-	paths := make([]*path, len(peers))
+	paths := make([]*Path, len(peers))
 	for i := range peers {
 		if refusals[i] != nil {
 			continue
@@ -157,20 +171,20 @@ func (m *Mesh) pathsTo(peers []cluster.Node, refusals map[int]error) []*path {
 	return paths
 }
 
-func (m *Mesh) pathTo(peer *cluster.Node) *path {
+func (m *Mesh) pathTo(peer *cluster.Node) *Path {
 	p := m.paths[*peer]
 	if p != nil {
 		return p
 	}
-	p = new(path)
+	p = new(Path)
 	for _, family := range m.host.Families {
 		if peer.Ends.Of(family).Subnet.IsValid() {
 			entries, err := m.Backend.Entries(*peer, family)
 			if !m.configured {
 				entries = append(entries, m.deviceRoutes(peer.Ends.Of(family).Subnet)...)
 			}
-			if p.entries = append(p.entries, entries...); err != nil {
-				*p = path{refusal: err}
+			if p.Entries = append(p.Entries, entries...); err != nil {
+				*p = Path{refusal: err}
 				break
 			}
 		}
@@ -181,13 +195,13 @@ func (m *Mesh) pathTo(peer *cluster.Node) *path {
 
 // extend adds new peers to what is wanted and returns their entries, so that a node's joining costs no comparison of
 // all the others' entries. enough is false if anything else has changed, or if a new entry clashes with another.
-func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
+func (m *Mesh) extend(own []Entry, paths []*Path) (add []Entry, enough bool) {
 	c := m.wanted.Load()
 	if c == nil || m.stale || m.lastPlan.partial || !slices.Equal(own, m.lastPlan.own) {
 		return nil, false
 	}
 	var kept int
-	var fresh []*path
+	var fresh []*Path
 	for _, p := range paths {
 		if p != nil && p.serial == m.lastPlan.serial {
 			kept++
@@ -201,7 +215,7 @@ func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, p := range fresh {
-		for _, entry := range p.entries {
+		for _, entry := range p.Entries {
 			if c.want[entry.key()] != nil || !m.lastPlan.addIdentity(entry) {
 				return nil, false
 			}
@@ -215,7 +229,7 @@ func (m *Mesh) extend(own []Entry, paths []*path) (add []Entry, enough bool) {
 }
 
 // plan returns all wanted entries, and the identities that more than one node publishes.
-func (m *Mesh) plan(own []Entry, paths []*path) (want table, clashing map[identity]bool) {
+func (m *Mesh) plan(own []Entry, paths []*Path) (want table, clashing map[identity]bool) {
 	m.lastPlan = lastPlan{serial: m.lastPlan.serial + 1, own: own, ends: make(map[identity]netip.AddrPort, len(m.lastPlan.ends))}
 	want, clashing = make(table, len(m.installed)), map[identity]bool{}
 	for _, entry := range own {
@@ -227,7 +241,7 @@ func (m *Mesh) plan(own []Entry, paths []*path) (want table, clashing map[identi
 		}
 		p.serial = m.lastPlan.serial
 		m.lastPlan.paths++
-		for _, entry := range p.entries {
+		for _, entry := range p.Entries {
 			if want[entry.key()] = entry; !m.lastPlan.addIdentity(entry) {
 				id, _ := identify(entry)
 				clashing[id], m.lastPlan.partial = true, true
@@ -244,7 +258,7 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 			entries = append(entries, Route{Dst: subnet})
 		}
 		if device != 0 {
-			entries = append(entries, address{device, kernel.SingleIP(subnet.Addr())})
+			entries = append(entries, Address{device, kernel.SingleIP(subnet.Addr())})
 		}
 		for _, network := range kernel.OfFamily(networks, family) {
 			if network != subnet {

@@ -46,11 +46,11 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 		with(unix.NDA_LLADDR, mac[:])
 	}
 	switch e := entry.(type) {
-	case address:
-		family := kernel.FamilyOf(e.prefix.Addr())
-		header := []byte{byte(family), byte(e.prefix.Bits()), kernel.Pick[byte](family, 0, unix.IFA_F_NODAD), 0}
-		add, body = unix.RTM_NEWADDR, slices.Concat(header, word(e.link))
-		with(unix.IFA_LOCAL, e.prefix.Addr().AsSlice())
+	case Address:
+		family := kernel.FamilyOf(e.Prefix.Addr())
+		header := []byte{byte(family), byte(e.Prefix.Bits()), kernel.Pick[byte](family, 0, unix.IFA_F_NODAD), 0}
+		add, body = unix.RTM_NEWADDR, slices.Concat(header, word(e.Link))
+		with(unix.IFA_LOCAL, e.Prefix.Addr().AsSlice())
 	case Neighbour:
 		neighbour(byte(kernel.FamilyOf(e.Addr)), e.Link, 0, e.Addr, e.MAC)
 	case Forwarding:
@@ -73,7 +73,7 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 			with(unix.FRA_SPORT_RANGE, binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, e.port), e.port))
 		}
 	case Route:
-		protocol, scope, kind, flags := own, byte(unix.RT_SCOPE_UNIVERSE), byte(unix.RTN_UNICAST), 0
+		protocol, scope, kind, flags := cmp.Or(e.protocol, own), byte(unix.RT_SCOPE_UNIVERSE), byte(unix.RTN_UNICAST), 0
 		with(unix.RTA_DST, e.Dst.Addr().AsSlice())
 		switch {
 		case e.Link == 0:
@@ -88,9 +88,6 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 		}
 		if e.OnLink {
 			flags = unix.RTNH_F_ONLINK
-		}
-		if e.protoBoot {
-			protocol = unix.RTPROT_BOOT
 		}
 		header := []byte{byte(kernel.FamilyOf(e.Dst.Addr())), byte(e.Dst.Bits()), 0, 0, unix.RT_TABLE_MAIN, protocol, scope, kind}
 		add, body = unix.RTM_NEWROUTE, slices.Concat(header, word(flags))
@@ -134,7 +131,7 @@ func decode(kind uint16, data []byte, own uint8) Entry {
 		}
 	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(data) >= unix.SizeofIfAddrmsg && data[3] == unix.RT_SCOPE_UNIVERSE:
 		addr := kernel.Addr(attributesOf(data, unix.SizeofIfAddrmsg)[unix.IFA_ADDRESS])
-		return address{number(data[4:]), netip.PrefixFrom(addr, int(data[1]))}
+		return Address{number(data[4:]), netip.PrefixFrom(addr, int(data[1]))}
 	}
 	return nil
 }
@@ -164,16 +161,19 @@ func decodeRoute(data []byte, own uint8) Entry {
 	values, table, protocol, kind := attributesOf(data, unix.SizeofRtMsg), data[4], data[5], data[7]
 	route := Route{
 		Dst: netip.PrefixFrom(kernel.Addr(values[unix.RTA_DST]), int(data[1])), Via: kernel.Addr(values[unix.RTA_GATEWAY]),
-		Link: number(values[unix.RTA_OIF]), OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0, protoBoot: protocol != own,
+		Link: number(values[unix.RTA_OIF]), OnLink: number(data[8:])&unix.RTNH_F_ONLINK != 0,
+	}
+	if protocol != own {
+		route.protocol = protocol
 	}
 	switch sourceBits, tos := data[2], data[3]; {
 	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), sourceBits != 0, tos != 0:
 		return nil
-	case kind == unix.RTN_BLACKHOLE && !route.protoBoot:
+	case kind == unix.RTN_BLACKHOLE && protocol == own:
 		return Route{Dst: route.Dst}
 	case number(values[unix.RTA_PRIORITY]) != kernel.Pick(kernel.Family(data[0]), 0, 1024):
 		return nil
-	case kind != unix.RTN_UNICAST, route.Link == 0, route.protoBoot && protocol != unix.RTPROT_BOOT:
+	case kind != unix.RTN_UNICAST, route.Link == 0, protocol == unix.RTPROT_UNSPEC:
 		return foreignRoute{route.Dst}
 	}
 	return route
@@ -283,7 +283,7 @@ func (r routing) add(entry, old Entry) error {
 	case !errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("add the %s: %w", entry, err)
 	case entry.key().kind == routeKind:
-		return fmt.Errorf("the host has another route to %s, which is not Cleat's or Flannel's; "+
+		return fmt.Errorf("the host has another route to %s, which is not the pod network's; "+
 			"delete it, or give it a higher metric", entry.key().prefix)
 	}
 	return nil

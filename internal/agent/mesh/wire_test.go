@@ -16,7 +16,7 @@ func TestEntryReadsBackAsWritten(t *testing.T) {
 	subnet := netip.MustParsePrefix("10.244.2.0/24")
 	for _, entry := range []Entry{
 		Neighbour{7, v4, mac}, Neighbour{7, v6, mac}, Forwarding{7, mac, v4}, Forwarding{7, mac, v6},
-		Route{Dst: subnet}, Route{Dst: subnet, Link: 7}, Route{Dst: subnet, Via: v4, Link: 7, OnLink: true}, Route{Dst: subnet, Via: v4, Link: 7, protoBoot: true},
+		Route{Dst: subnet}, Route{Dst: subnet, Link: 7}, Route{Dst: subnet, Via: v4, Link: 7, OnLink: true}, Route{Dst: subnet, Via: v4, Link: 7, protocol: unix.RTPROT_BOOT},
 		rule{src: netip.PrefixFrom(v4, 32), dst: subnet, priority: 99, table: unix.RT_TABLE_MAIN},
 		rule{dst: subnet, priority: 99, table: unix.RT_TABLE_MAIN}, rule{dst: netip.MustParsePrefix("::/0"), port: 51820, priority: 100, table: 1000},
 	} {

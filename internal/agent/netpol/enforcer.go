@@ -87,11 +87,11 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 		}})
 	e.feed.PoliciesChanged = e.status.Wake
 	e.setUpDomains()
-	e.nodes.Redescribed = func() {
+	e.nodes.OnRedescribed(func() {
 		e.nodesChanged.Store(true)
 		e.rules.Wake()
 		e.status.Wake()
-	}
+	})
 	a.Publish(func(s *agent.Snapshot) { s.AnswersPlugins = true })
 	a.OnChange(func(before, now *agent.Snapshot) {
 		if now.Wanted != before.Wanted {
@@ -187,7 +187,7 @@ func (e *enforcer) sync() error {
 	} else if e.nodesChanged.Swap(false) {
 		nodes := map[string]*policy.Node{}
 		for name, description := range e.nodes.Descriptions() {
-			nodes[name] = (*policy.Node)(description)
+			nodes[name] = &policy.Node{Labels: description.Labels, Addresses: description.Addresses, PodCIDRs: description.PodCIDRs}
 		}
 		e.cluster.SetNodes(nodes)
 		e.nodesListed = true

@@ -37,7 +37,7 @@ func (n *network) join(ctx context.Context) error {
 	if again > 0 && again < n.membership.Every {
 		time.AfterFunc(again, n.membership.Wake)
 	}
-	if n.markReady && n.agent.Snapshot().Ready {
+	if n.shared.MarkReady && n.agent.Snapshot().Ready {
 		return n.registry.MarkReady(ctx)
 	}
 	return nil

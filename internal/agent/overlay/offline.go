@@ -2,14 +2,10 @@ package overlay
 
 import (
 	"context"
-	"log/slog"
 	"slices"
-	"sync"
-	"time"
 
-	"github.com/cleatnet/cleat/internal/agent"
-	"github.com/cleatnet/cleat/internal/agent/instance"
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
+	"github.com/cleatnet/cleat/internal/agent/podnetwork"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/engine/migrate"
@@ -25,24 +21,10 @@ type clusterCache struct {
 	mesh.Topology
 }
 
-const (
-	// cacheWriteInterval spaces out the writes, since a large cluster's cache has a megabyte.
-	cacheWriteInterval = 2 * time.Second
-	// replayAfter is long enough for a healthy cluster to answer.
-	replayAfter = time.Second
-)
-
-func (n *network) cacheName() string { return instance.ClusterCache(n.own.Slot) }
-
-// loadCache reads the node that the last agent saved. It reads that agent's cache too, unless the node has other subnets by now.
+// loadCache reads the last agent's cache, unless the node has other subnets by now.
 func (n *network) loadCache() {
-	node, _ := n.ledger.WholeNode(n.own.Slot) // A corrupt file counts as none, since plugins cannot read it either.
-	n.agent.Publish(func(s *agent.Snapshot) { s.Previous = node })
-	cache := new(clusterCache)
-	if node == nil || !n.ledger.LoadCache(n.cacheName(), cache) {
-		return
-	}
-	if len(node.Subnets) == 0 || slices.Equal(node.Subnets, cache.Self.Subnets()) {
+	node := n.agent.Snapshot().Previous
+	if cache := n.cache.Load(); cache != nil && (len(node.Subnets) == 0 || slices.Equal(node.Subnets, cache.Self.Subnets())) {
 		n.cached = cache
 	}
 }
@@ -53,44 +35,7 @@ func (n *network) updateCache(topology mesh.Topology, changed bool) {
 		return
 	}
 	n.lastCached.Self, n.lastCached.Profile, n.lastCached.Damage = topology.Self, n.profile, n.damage
-	n.replaceCache(&clusterCache{n.config, n.profile, n.damage, topology})
-}
-
-// replaceCache replaces the queued write. A nil cache deletes the file.
-func (n *network) replaceCache(cache *clusterCache) {
-	select {
-	case <-n.cacheUpdates:
-	default:
-	}
-	n.cacheUpdates <- cache
-}
-
-// writeCache deletes the stale file at each update, writes the new one after a pause, and puts it back if it is deleted.
-// It runs until cacheUpdates is closed. After ctx has ended it makes no pause, so that the last update is written.
-func (n *network) writeCache(ctx context.Context, current *clusterCache) {
-	var next time.Time
-	for {
-		select {
-		case cache, open := <-n.cacheUpdates:
-			if !open {
-				return
-			}
-			current = cache
-			_ = n.ledger.DropCache(n.cacheName()) // If this fails, the directory takes no other writes either.
-		case <-time.After(agent.PollEvery):
-		}
-		if current == nil || n.ledger.HasCache(n.cacheName()) {
-			continue
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Until(next)):
-		}
-		if len(n.cacheUpdates) == 0 {
-			n.ledger.StoreCache(n.cacheName(), current)
-			next = time.Now().Add(cacheWriteInterval)
-		}
-	}
+	n.cache.Replace(&clusterCache{n.config, n.profile, n.damage, topology})
 }
 
 // startOfflineReplay keeps the overlay as the cache has it, in place of the job routes, until stopReplay has returned.
@@ -105,31 +50,24 @@ func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
 		}
 	}
 	ctx, end := context.WithCancel(ctx)
-	var running sync.WaitGroup
-	running.Go(func() {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(replayAfter):
-		}
-		backend, err := newBackend(cache.Config)
-		if err != nil {
-			return
-		}
-		n.mesh.Use(backend)
-		slog.Info("the cluster has not answered; going by what it said last", "peers", len(cache.Peers))
-		agent.RunJobs(ctx, n.routes.Substitute("stand-in", func(context.Context) error {
-			if migrate.FlanneldRuns() {
-				end() // The overlay is flanneld's now, and the cache goes stale.
-				n.replaceCache(nil)
-				return nil
+	stop := podnetwork.Replay(ctx, n.routes, func(context.Context) error {
+		if n.mesh.Backend == nil {
+			backend, err := newBackend(cache.Config)
+			if err != nil {
+				return err
 			}
-			return n.replay(cache)
-		}))
+			n.mesh.Use(backend)
+		}
+		if migrate.FlanneldRuns() {
+			end() // The overlay is flanneld's now, and the cache goes stale.
+			n.cache.Replace(nil)
+			return nil
+		}
+		return n.replay(cache)
 	})
 	return func() {
+		stop()
 		end()
-		running.Wait()
 		n.locator.ForgetAddress() // It came from the cache, and the cluster may say otherwise.
 	}
 }

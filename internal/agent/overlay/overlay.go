@@ -7,11 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/cleatnet/cleat/internal/agent"
-	"github.com/cleatnet/cleat/internal/agent/instance"
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
+	"github.com/cleatnet/cleat/internal/agent/podnetwork"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
@@ -26,18 +24,15 @@ import (
 // Only membership sends requests to the cluster, so an outage holds up no other job.
 type network struct {
 	options
-	examine cniconf.Examiner
+	shared  *agent.NetworkOptions
 	agent   *agent.Agent
 	ledger  *ledger.Ledger
-	repairs agent.Repairs
-	changes prometheus.Counter
+	metrics *podnetwork.Metrics
 
-	// own is the overlay's record, with its slot. The job overlay-socket keeps locks and socket.
-	own    ledger.Overlay
-	locks  *instance.Locks
-	socket *agent.Socket
+	own      *podnetwork.Slot
+	conflist podnetwork.Conflist
 
-	routes, membership, files, socketJob *agent.Job
+	routes, membership, files *agent.Job
 	// podRoutes has work only if no network is configured, so that the pod network is the nodes' subnets.
 	podRoutes *agent.Job
 	registry  cluster.Registry
@@ -46,8 +41,7 @@ type network struct {
 	formerEnv subnetenv.File
 	// cached is the cluster as the last agent cached it, or nil. It is used until the cluster has answered.
 	cached *clusterCache
-	// cacheUpdates holds the next cache to write.
-	cacheUpdates chan *clusterCache
+	cache  *podnetwork.Cache[clusterCache]
 
 	// advert is what the node is to publish, once its devices exist. self is the node as the cluster has confirmed it.
 	advert atomic.Pointer[cluster.Advert]
@@ -59,9 +53,6 @@ type network struct {
 	noSubnet atomic.Bool
 	// joinFailed says that the last try to publish the node has failed.
 	joinFailed atomic.Bool
-
-	// otherPrimary is the file that the job files last found in place of the agent's conflist.
-	otherPrimary string
 
 	// The rest belongs to the job routes.
 	mesh        mesh.Mesh
@@ -82,7 +73,7 @@ type network struct {
 
 // New returns the feature. It needs examine to tell whether the runtime's first network is the pod network.
 func New(examine cniconf.Examiner) agent.Feature {
-	return &network{examine: examine, cacheUpdates: make(chan *clusterCache, 1)}
+	return &network{conflist: podnetwork.Conflist{Examine: examine}}
 }
 
 func (n *network) Flags(flags *agent.Flags) {
@@ -93,7 +84,7 @@ func (n *network) Flags(flags *agent.Flags) {
 
 // loadNetConf reads the network's configuration, which with Kubernetes is a file of the agent's container.
 func (n *network) loadNetConf(a *agent.Agent) error {
-	if !a.Options.JoinsKubernetes() {
+	if !a.Options.JoinsKubernetes() || a.Options.Calico {
 		return nil
 	}
 	return agent.ReadFile("--net-config-path", n.netConf, func(data []byte) error {
@@ -108,19 +99,20 @@ func (n *network) loadNetConf(a *agent.Agent) error {
 }
 
 func (n *network) Setup(a *agent.Agent) error {
-	n.agent, n.ledger, n.repairs = a, a.Ledger, a.Repairs("overlay")
-	n.changes = a.Metrics().NewCounter(prometheus.CounterOpts{
-		Name: "cleat_overlay_changes_total", Help: "Routes and other entries for peers that were written or removed.",
-	})
+	if a.Options.JoinsCluster() || a.Options.Uninstall {
+		identity := n.identity(a.Options)
+		a.Publish(func(s *agent.Snapshot) { s.Overlay = &identity })
+	}
+	if a.Options.JoinsCalico() {
+		return nil
+	}
+	n.agent, n.shared, n.ledger = a, &a.Options.Network, a.Ledger
 	for _, op := range []agentapi.Op{agentapi.ListPeers, agentapi.ProbePeers} {
 		a.Handle(op, func(ctx context.Context, _ agentapi.Request) (any, error) {
 			return n.peers(ctx, op == agentapi.ProbePeers)
 		})
 	}
-	if a.Options.JoinsCluster() || a.Options.Uninstall {
-		identity := n.identity(a.Options)
-		a.Publish(func(s *agent.Snapshot) { s.Overlay = &identity })
-	}
+	n.metrics = podnetwork.NewMetrics(a)
 	if !a.Options.JoinsCluster() {
 		return nil
 	}
@@ -131,18 +123,13 @@ func (n *network) Setup(a *agent.Agent) error {
 		}
 		n.registry = kubernetes.Nodes
 	}
-	n.mesh.Blackhole, n.locator.Selection = n.blackhole, n.selection
-	n.locks = instance.NewLocks(a.Ledger)
+	n.mesh.Blackhole, n.locator.Selection = n.blackhole, n.shared.Selection
 	n.addJobs()
 	a.Publish(func(s *agent.Snapshot) { s.Validating = true })
 	a.OnChange(n.handleSnapshot)
 	a.OnStatus(n.fillStatus)
-	a.OnScrape(n.collect, peersGauge)
-	a.OnStart(n.takeSlot)
 	a.OnStart(n.loadLastState)
-	a.OnStop(n.releaseSlot)
-	// Each overlay has an agent of its own, so these run whichever agent is the host's active one.
-	a.AddTask(agent.Task{Run: n.socketJob.Run, OnStandby: true, BeforeValidation: true})
+	// Each overlay has an agent of its own, so this runs whichever agent is the host's active one.
 	a.AddTask(agent.Task{Run: n.run, OnStandby: true, BeforeValidation: true})
 	return nil
 }
@@ -152,7 +139,8 @@ func (n *network) addJobs() {
 	n.routes = a.AddJob(&agent.Job{Name: "routes", Round: n.route, Every: agent.CompareEvery, Required: true})
 	n.membership = a.AddJob(&agent.Job{Name: "membership", Round: n.join, Every: 10 * time.Second})
 	n.files = a.AddJob(&agent.Job{Name: "files", Round: n.writeFiles, Every: 5 * time.Second, Required: true})
-	n.socketJob = a.AddJob(&agent.Job{Name: "overlay-socket", Round: n.keepSlot, Every: agent.PollEvery, Required: true})
+	n.own = podnetwork.TakeSlot(a)
+	n.cache = podnetwork.NewCache[clusterCache](n.own)
 	n.podRoutes = a.AddJob(&agent.Job{
 		Name: "pod-routes", Round: a.Repairs("attachment").WithEngine(n.routePods),
 		Every: 10 * time.Second, Debounce: 50 * time.Millisecond,
@@ -175,14 +163,5 @@ func (n *network) fillStatus(status *agentapi.Status) {
 	status.Overlay, status.NoSubnet = true, n.noSubnet.Load()
 	if view := n.view.Load(); view != nil {
 		status.Backend = backendOf(view.Self)
-	}
-}
-
-var peersGauge = prometheus.NewDesc("cleat_peers", "Other nodes of the cluster.", []string{"state"}, nil)
-
-func (n *network) collect(out chan<- prometheus.Metric) {
-	if view := n.view.Load(); view != nil {
-		out <- agent.Gauge(peersGauge, len(view.Peers)-len(view.refusals), string(agentapi.Routed))
-		out <- agent.Gauge(peersGauge, len(view.refusals), string(agentapi.Refused))
 	}
 }

@@ -12,7 +12,10 @@ import (
 )
 
 func TestTheOrderOfEndpointsDoesNotMakeAnotherOverlay(t *testing.T) {
-	store := func(args ...string) string { return parse(t, args...).identity(new(agent.Options)).Store }
+	store := func(args ...string) string {
+		o, _ := parse(t, args...)
+		return o.identity(new(agent.Options)).Store
+	}
 	one := store("--etcd-endpoints=http://a,http://b")
 	if other := store("--etcd-endpoints=http://b,http://a"); one != other {
 		t.Errorf("%q and %q differ", one, other)

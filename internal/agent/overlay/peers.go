@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay/probe"
+	"github.com/cleatnet/cleat/internal/agent/podnetwork"
+	"github.com/cleatnet/cleat/internal/agent/probe"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
@@ -38,9 +38,7 @@ func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, err
 	}
 	view := n.view.Load()
 	if view == nil {
-		status := n.agent.Status()
-		reasons := strings.Join(append(status.Unready, status.Troubles...), "; ")
-		return nil, fmt.Errorf("this node has not joined the cluster yet: %s", reasons)
+		return nil, podnetwork.NotJoined(n.agent)
 	}
 	peers := make([]agentapi.Peer, len(view.Peers))
 	for i, node := range view.Peers {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -14,7 +13,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/instance"
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -90,7 +89,7 @@ func (n *network) dropLostSubnets(own []netip.Prefix) {
 	if node := n.agent.Snapshot().LatestNode(); node != nil && slices.ContainsFunc(node.Subnets, lost) {
 		reduced := *node
 		reduced.Subnets, reduced.Former = nil, n.formerSubnets(nil)
-		n.publishNode(reduced)
+		n.own.PublishNode(reduced)
 	}
 }
 
@@ -179,7 +178,7 @@ func (n *network) sync(self cluster.Node) error {
 	n.updateCache(topology, outcome.Changes > 0)
 	node := ledger.Node{
 		Slot: n.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()),
-		Forward: n.forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.fixedPorts, Exempt: n.exempt,
+		Forward: n.shared.Forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.shared.FixedPorts, Exempt: n.shared.Exempt,
 		Uplink: n.host.Underlays.Of(n.host.Families[0]).Name, KubeletPort: n.profile.KubeletPort,
 		MultiNetwork: n.agent.Snapshot().MultiNetwork,
 	}
@@ -201,26 +200,25 @@ func (n *network) sync(self cluster.Node) error {
 			node.Untranslated = append(node.Untranslated, local)
 		}
 	}
-	n.publishNode(node)
+	n.own.PublishNode(node)
 	return nil
 }
 
 func (n *network) ensureDevices(host mesh.Host) (mesh.Tunnel, error) {
 	tunnel, err := n.mesh.EnsureDevices(host)
-	for _, fault := range tunnel.Repaired {
-		n.repairs.Report(1, "repaired: "+fault)
-	}
+	n.metrics.NoteDevices(tunnel)
 	return tunnel, err
 }
 
 // syncPeers writes the kernel's entries for the peers, and logs and counts what it had to change.
 func (n *network) syncPeers(topology mesh.Topology, tunnel mesh.Tunnel) (mesh.Outcome, error) {
 	outcome, err := n.mesh.Sync(topology)
-	n.changes.Add(float64(outcome.Changes))
-	n.setView(&view{topology, tunnel, n.mesh.Underlays(), outcome.Refusals})
-	if count := len(outcome.Repaired); count > 0 && err == nil {
-		n.repairs.Report(count, fmt.Sprintf("put back %d of the overlay's entries, such as the %s", count, outcome.Repaired[0]))
+	n.view.Store(&view{topology, tunnel, n.mesh.Underlays(), outcome.Refusals})
+	refusals := make(map[string]error, len(outcome.Refusals))
+	for i, refusal := range outcome.Refusals {
+		refusals[topology.Peers[i].Name] = refusal
 	}
+	n.metrics.NoteSync(outcome, err, len(topology.Peers), refusals)
 	return outcome, err
 }
 
@@ -232,30 +230,4 @@ func (n *network) podMTU(subnets []netip.Prefix) int {
 		return n.formerEnv.MTU
 	}
 	return mtu
-}
-
-// publishNode asks for the firewall rules and the files of a node, unless it is the one that is wanted already.
-func (n *network) publishNode(node ledger.Node) {
-	snapshot := n.agent.Snapshot()
-	if node.Equal(snapshot.Wanted) {
-		return
-	} else if snapshot.InForce == nil {
-		instance.Record(n.ledger, n.own) // The record must be there before the node's file is.
-	}
-	n.agent.Publish(func(s *agent.Snapshot) { s.Wanted = &node })
-}
-
-// setView makes a view the current one, and logs the refusals that are new.
-func (n *network) setView(now *view) {
-	known := map[string]string{}
-	if before := n.view.Swap(now); before != nil {
-		for i, refusal := range before.refusals {
-			known[before.Peers[i].Name] = refusal.Error()
-		}
-	}
-	for i, refusal := range now.refusals {
-		if name := now.Peers[i].Name; known[name] != refusal.Error() {
-			slog.Warn("sending nothing to a node", "node", name, "reason", refusal)
-		}
-	}
 }

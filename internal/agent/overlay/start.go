@@ -12,14 +12,13 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/agent/overlay/hostgw"
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
 	"github.com/cleatnet/cleat/internal/agent/overlay/udp"
 	"github.com/cleatnet/cleat/internal/agent/overlay/vxlan"
 	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
+	"github.com/cleatnet/cleat/internal/agent/podnetwork"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/etcd"
@@ -65,18 +64,12 @@ func (n *network) loadLastState() error {
 func (n *network) run(ctx context.Context) error {
 	defer n.registry.Close()
 	defer n.mesh.Use(nil)
-	groups := []int{
-		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
-		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE,
-	}
-	if err := kernel.Watch(ctx, unix.NETLINK_ROUTE, groups, n.handleEvent); err != nil {
+	if err := podnetwork.WatchRouting(ctx, n.handleEvent); err != nil {
 		return err
 	}
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
-	cached := n.cached
-	helpers.Go(func() { n.writeCache(ctx, cached) })
-	defer close(n.cacheUpdates)
+	defer n.cache.Start(ctx, n.cached)()
 	stopReplay := n.startOfflineReplay(ctx)
 	backend, err := n.awaitConfig(ctx)
 	if err != nil {

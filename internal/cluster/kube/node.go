@@ -43,8 +43,13 @@ type member struct {
 	podCIDRs             kernel.PerFamily[netip.Prefix]
 }
 
-// Description is what policies can know of a node. It is never changed.
+// CalicoPrefix starts the names of the annotations in which Calico describes a node.
+const CalicoPrefix = "projectcalico.org/"
+
+// Description is what policies and Calico's network can know of a node. It is never changed.
 type Description struct {
+	// Calico has the annotations whose names start with CalicoPrefix.
+	Calico    map[string]string
 	Labels    map[string]string
 	Addresses []netip.Addr
 	PodCIDRs  kernel.PerFamily[netip.Prefix]
@@ -52,6 +57,14 @@ type Description struct {
 
 func (n nodeObject) description() *Description {
 	d := &Description{Labels: n.Metadata.Labels, PodCIDRs: n.subnets()}
+	for key, value := range n.Metadata.Annotations {
+		if !strings.HasPrefix(key, CalicoPrefix) {
+			continue
+		} else if d.Calico == nil {
+			d.Calico = map[string]string{}
+		}
+		d.Calico[key] = value
+	}
 	for _, address := range n.Status.Addresses {
 		// The list has host names too.
 		if addr, err := netip.ParseAddr(address.Address); err == nil {
@@ -134,20 +147,25 @@ func (a annotations) member(n nodeObject) member {
 }
 
 func (a annotations) profile(n nodeObject) (profile cluster.Profile, err error) {
-	profile = cluster.Profile{Subnets: n.subnets(), Published: a.member(n).Node,
-		KubeletPort: cmp.Or(uint16(n.Status.DaemonEndpoints.KubeletEndpoint.Port), defaultKubeletPort)}
+	profile = n.kubelet()
+	profile.Subnets, profile.Published = n.subnets(), a.member(n).Node
 	for _, family := range kernel.Families {
 		chosen, chosenErr := n.address(string(a)+"node-"+strings.TrimPrefix(a.address(family), string(a)), family)
 		overwrite, overwriteErr := n.address(a.address(family)+"-overwrite", family)
 		*profile.Chosen.Of(family), *profile.Overwrite.Of(family), err = chosen, overwrite, cmp.Or(err, chosenErr, overwriteErr)
 	}
+	return profile, err
+}
+
+func (n nodeObject) kubelet() (profile cluster.Profile) {
+	profile.KubeletPort = cmp.Or(uint16(n.Status.DaemonEndpoints.KubeletEndpoint.Port), defaultKubeletPort)
 	for _, address := range n.Status.Addresses {
 		if addr, err := netip.ParseAddr(address.Address); err == nil && address.Type == "InternalIP" {
 			registered := profile.Registered.Of(kernel.FamilyOf(addr))
 			*registered = cmp.Or(*registered, addr)
 		}
 	}
-	return profile, err
+	return profile
 }
 
 // of returns the annotations that publish a node. Those of a family that it lacks are nil.

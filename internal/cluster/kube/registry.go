@@ -19,8 +19,6 @@ const nodesPath = "/api/v1/nodes"
 type Registry struct {
 	// Deleted, if set, is called when a node may have been deleted.
 	Deleted func()
-	// Redescribed, if set, is called when Descriptions may have changed, first when the nodes are listed.
-	Redescribed func()
 	// Noted, if set, is given the annotations of each node that is listed, changed or deleted.
 	Noted func(name string, annotations map[string]string, deleted bool)
 
@@ -28,13 +26,14 @@ type Registry struct {
 	name        string
 	config      cluster.Config
 	annotations annotations
+	redescribed []func()
 
 	mu sync.Mutex
 	// members is nil until the nodes are listed. own is nil while the local node has no object.
 	members map[string]member
 	own     *nodeObject
 	damage  cluster.Damage
-	// descriptions is kept only if Redescribed is set, since a large cluster's labels take megabytes.
+	// descriptions is kept only after OnRedescribed, since a large cluster's labels take megabytes.
 	descriptions map[string]*Description
 }
 
@@ -80,9 +79,7 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 				}
 			}
 			r.noteDeletion()
-			if r.Redescribed != nil {
-				r.Redescribed()
-			}
+			r.notifyRedescribed()
 			changed()
 		},
 		Change: func(node nodeObject, deleted bool) {
@@ -92,7 +89,7 @@ func (r *Registry) Follow(ctx context.Context, changed func()) {
 				changed()
 			}
 			if r.describe(node, deleted) {
-				r.Redescribed()
+				r.notifyRedescribed()
 			}
 			if deleted {
 				r.noteDeletion()
@@ -107,9 +104,19 @@ func (r *Registry) noteDeletion() {
 	}
 }
 
+// OnRedescribed registers a function that is called when Descriptions may have changed, first when the nodes are listed.
+// It must be registered before Follow, and must neither block nor call the registry.
+func (r *Registry) OnRedescribed(notify func()) { r.redescribed = append(r.redescribed, notify) }
+
+func (r *Registry) notifyRedescribed() {
+	for _, notify := range r.redescribed {
+		notify()
+	}
+}
+
 // describe records a node's description, and reports whether that has changed.
 func (r *Registry) describe(node nodeObject, deleted bool) bool {
-	if r.Redescribed == nil {
+	if len(r.redescribed) == 0 {
 		return false
 	} else if deleted {
 		delete(r.descriptions, node.Metadata.Name)
@@ -123,7 +130,7 @@ func (r *Registry) describe(node nodeObject, deleted bool) bool {
 	return true
 }
 
-// Descriptions returns those of all nodes, by name. It needs Redescribed to be set.
+// Descriptions returns those of all nodes, by name, or nil until they are listed. It needs OnRedescribed.
 func (r *Registry) Descriptions() map[string]*Description {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -210,6 +217,12 @@ func (r *Registry) Profile(netip.Addr) (cluster.Profile, error) {
 	return profile, nil
 }
 
+// Kubelet returns a Profile with only what the local node's kubelet has registered, for a network that needs no podCIDR.
+func (r *Registry) Kubelet() (cluster.Profile, error) {
+	own, err := r.ownNode()
+	return own.kubelet(), err
+}
+
 // Nodes implements cluster.Registry.
 func (r *Registry) Nodes() []cluster.Node {
 	r.mu.Lock()
@@ -253,11 +266,16 @@ func (r *Registry) Join(ctx context.Context, advert cluster.Advert) (cluster.Nod
 	} else if err := r.refuseDuplicate(self); err != nil && advert.Guessed {
 		return self, 0, err
 	}
-	change := map[string]map[string]map[string]*string{"metadata": {"annotations": r.annotations.of(self)}}
+	return self, 0, r.Publish(ctx, r.annotations.of(self))
+}
+
+// Publish sets annotations of the local node, and removes those that are nil.
+func (r *Registry) Publish(ctx context.Context, values map[string]*string) error {
+	change := map[string]map[string]map[string]*string{"metadata": {"annotations": values}}
 	if err := r.client.Patch(ctx, nodesPath+"/"+r.name+"/status", change, nil); err != nil {
-		return self, 0, fmt.Errorf("publish node %s: %w", r.name, err)
+		return fmt.Errorf("publish node %s: %w", r.name, err)
 	}
-	return self, 0, nil
+	return nil
 }
 
 // refuseDuplicate fails if another node has published one of this node's addresses. It ignores unresponsive nodes, since one
@@ -277,15 +295,17 @@ func (r *Registry) refuseDuplicate(self cluster.Node) error {
 }
 
 // MarkReady implements cluster.Registry.
-func (r *Registry) MarkReady(ctx context.Context) error {
+func (r *Registry) MarkReady(ctx context.Context) error { return r.MarkReadyAs(ctx, "FlannelIsUp") }
+
+// MarkReadyAs is MarkReady with the reason that the replaced daemon gives, by which tools wait for the network.
+func (r *Registry) MarkReadyAs(ctx context.Context, reason string) error {
 	own, err := r.ownNode()
 	if err != nil || own.condition("NetworkUnavailable") == "False" {
 		return err
 	}
 	now := time.Now().UTC().Format(time.RFC3339)
-	// Tools that wait for the network know it by Flannel's reason.
 	change := map[string]map[string][]map[string]string{"status": {"conditions": {{
-		"type": "NetworkUnavailable", "status": "False", "reason": "FlannelIsUp", "message": "Cleat is running on this node",
+		"type": "NetworkUnavailable", "status": "False", "reason": reason, "message": "Cleat is running on this node",
 		"lastHeartbeatTime": now, "lastTransitionTime": now,
 	}}}}
 	if err := r.client.Patch(ctx, nodesPath+"/"+r.name+"/status", change, nil); err != nil {

@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/google/nftables"
 
@@ -92,17 +91,4 @@ func ForgetFlannelPod(key ledger.Key) {
 }
 
 // FlanneldRuns reports whether a process of that name is in the caller's network namespace.
-func FlanneldRuns() bool {
-	own, _ := os.Stat("/proc/thread-self/ns/net")
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	return slices.ContainsFunc(processes, func(process string) bool {
-		name, _ := os.ReadFile(process + "/comm")
-		if strings.TrimSpace(string(name)) != "flanneld" {
-			return false
-		}
-		// Cleat's agent may itself be installed under that name.
-		other, _ := os.Stat(process + "/ns/net")
-		self, _ := os.Readlink("/proc/self")
-		return os.SameFile(own, other) && filepath.Base(process) != self
-	})
-}
+func FlanneldRuns() bool { return runsHere("flanneld") }

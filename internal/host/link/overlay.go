@@ -41,10 +41,32 @@ func RemoveTunnels(slot ledger.Slot, keep ...string) error {
 	links, err := kernel.Dump(netlink.LinkList)
 	for _, found := range links {
 		if IsTunnelOf(slot, found) && !slices.Contains(keep, found.Attrs().Name) {
-			err = errors.Join(err, Delete(Identify(found)))
+			err = errors.Join(err, removeTunnel(found))
 		}
 	}
 	return err
+}
+
+// IPIPDevice is the IPIP device that the kernel's module gives every namespace.
+const IPIPDevice = "tunl0"
+
+// removeTunnel puts IPIPDevice back as the kernel makes it, since it cannot be deleted.
+func removeTunnel(device netlink.Link) error {
+	if device.Attrs().Name != IPIPDevice {
+		return Delete(Identify(device))
+	}
+	addresses, err := netlink.AddrList(device, netlink.FAMILY_V4)
+	for _, address := range addresses {
+		err = errors.Join(err, netlink.AddrDel(device, &address))
+	}
+	const defaultMTU = 1480
+	if err = errors.Join(err, netlink.LinkSetDown(device), netlink.LinkSetMTU(device, defaultMTU)); err == nil {
+		err = netlink.LinkSetAlias(device, "")
+	}
+	if err != nil {
+		return fmt.Errorf("take %s out of use: %w", IPIPDevice, err)
+	}
+	return nil
 }
 
 // RemoveOverlay deletes an overlay's devices, routes and routing rules.

@@ -4,7 +4,7 @@ package hostgw
 import (
 	"fmt"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 )

@@ -3,7 +3,7 @@ package udp
 import (
 	"net/netip"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 

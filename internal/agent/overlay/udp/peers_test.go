@@ -6,7 +6,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 )
 
 func TestPeersMatchALinearSearch(t *testing.T) {

@@ -4,7 +4,6 @@ package vxlan
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -12,7 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/cleatnet/cleat/internal/agent/overlay/mesh"
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -78,8 +77,6 @@ func (b *backend) ensureDevice(family kernel.Family, host mesh.Host, spec *mesh.
 	switch {
 	case err != nil:
 		return nil, err
-	case found != nil && !isVXLAN:
-		return nil, fmt.Errorf("the link %s is a %s, not a VXLAN device; delete it, or set another VNI", spec.Name, found.Type())
 	case found != nil && slices.ContainsFunc(host.Others, func(other ledger.Slot) bool { return link.IsTunnelOf(other, found) }):
 		return nil, cluster.Errorf("Backend.VNI", "%s belongs to another overlay of this host; give each a VNI of its own", spec.Name)
 	}
@@ -91,57 +88,13 @@ func (b *backend) ensureDevice(family kernel.Family, host mesh.Host, spec *mesh.
 	*mac = cmp.Or(*mac, published, mesh.MAC(link.RandomMAC()))
 
 	want := &netlink.Vxlan{
-		LinkAttrs: netlink.NewLinkAttrs(), VxlanId: int(b.VNI), VtepDevIndex: underlay.Index, SrcAddr: underlay.Local.AsSlice(),
-		Port: int(b.Port), GBP: b.GBP, Learning: b.Learning, UDPCSum: true,
+		LinkAttrs: netlink.NewLinkAttrs(), VxlanId: int(b.VNI), Port: int(cmp.Or(b.Port, defaultPort)), GBP: b.GBP, Learning: b.Learning,
 	}
-	// An address that is given at creation is one that udev leaves alone.
 	want.Name, want.MTU, want.HardwareAddr = spec.Name, spec.MTU, mac[:]
-	if !isVXLAN || !matches(device, want) {
-		if wrong = []string{spec.Name + " was gone"}; isVXLAN {
-			wrong = []string{spec.Name + " no longer fitted the link " + underlay.Name}
-			if err := link.Delete(link.Identify(device)); err != nil {
-				return nil, err
-			}
-		}
-		if device, err = create(want); err != nil {
-			return nil, err
-		}
-	}
-	if !slices.Equal(device.HardwareAddr, mac[:]) {
-		wrong = append(wrong, fmt.Sprintf("%s had the MAC address %s", spec.Name, device.HardwareAddr))
-		if err := netlink.LinkSetHardwareAddr(device, mac[:]); err != nil {
-			return nil, fmt.Errorf("give %s its MAC address back: %w", spec.Name, err)
-		}
-	}
-	more, err := link.BringUpTunnel(host.Slot, device, spec.MTU)
-	if len(wrong) == 0 {
-		wrong = more
-	}
+	spec.Index, wrong, err = mesh.EnsureVXLAN(host.Slot, *underlay, want)
 	// Flannel finds its own MAC address by splitting this text, so the format must be exactly this.
-	spec.Index, spec.Port, spec.Data = device.Index, uint16(device.Port), fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, b.VNI, *mac)
+	spec.Port, spec.Data = uint16(want.Port), fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, b.VNI, *mac)
 	return wrong, err
-}
-
-// matches reports whether an existing device can be kept. It may be bound to another link than the wanted one,
-// since that link only limits its MTU, and does not decide how packets to peers are routed.
-func matches(have, want *netlink.Vxlan) bool {
-	return have.VxlanId == want.VxlanId && (have.VtepDevIndex == want.VtepDevIndex || have.MTU == want.MTU) &&
-		have.SrcAddr.Equal(want.SrcAddr) && have.Port == cmp.Or(want.Port, defaultPort) &&
-		have.GBP == want.GBP && have.Learning == want.Learning
-}
-
-func create(want *netlink.Vxlan) (*netlink.Vxlan, error) {
-	want.Port = cmp.Or(want.Port, defaultPort)
-	switch err := netlink.LinkAdd(want); {
-	case errors.Is(err, unix.EOPNOTSUPP):
-		return nil, fmt.Errorf("create %s: %w; load the kernel module vxlan", want.Name, err)
-	case errors.Is(err, unix.EEXIST):
-		return nil, fmt.Errorf("create %s: another device has VNI %d on port %d; delete it, or set another VNI",
-			want.Name, want.VxlanId, want.Port)
-	case err != nil:
-		return nil, fmt.Errorf("create %s: %w", want.Name, err)
-	}
-	return want, nil
 }
 
 func parseData(text string) (mesh.MAC, error) {

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/host/firewall/model"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -60,6 +62,9 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 					action = append(action, "--random-fully")
 				}
 			}
+			if step.HostVia != "" {
+				action = append([]string{"-o", step.HostVia, "-m", "addrtype", "--src-type", "LOCAL"}, action...)
+			}
 			add(clusterChain, at, step.From, step.To, action...)
 		}
 		if b.KillSwitch != nil {
@@ -73,7 +78,32 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 			items = append(items, untranslated(end)...)
 		}
 	}
-	return items
+	return append(items, b.tunnelFilter(node)...)
+}
+
+// tunnelFilter drops the tunnels' packets that are not from a node.
+func (b *Backend) tunnelFilter(node ledger.Node) (items []model.Item) {
+	filter := chain{"mangle", node.Slot.Mark(model.OwnPrefix+"TUNNEL-SENDERS", "-")}
+	for _, tunnel := range model.FilteredTunnels(node, b.Family) {
+		items = append(items, chain{"mangle", "INPUT"}.rule(first, "", append(outerPackets(tunnel), "-j", filter.name)...))
+	}
+	if len(items) == 0 {
+		return nil
+	}
+	senders := b.rangeSet("NODES", node.Slot, node.TunnelSenders)
+	for _, source := range senders.matches(fromSide, model.Match{PodNetwork: true}) {
+		r := filter.rule(first, "", append(source, "-j", model.Return)...)
+		r.set = senders
+		items = append(items, r)
+	}
+	return append(items, filter, filter.rule(last, "", "-j", model.Drop))
+}
+
+func outerPackets(tunnel ledger.CalicoTunnel) []string {
+	if tunnel.Port == 0 {
+		return []string{"-p", strconv.Itoa(unix.IPPROTO_IPIP)}
+	}
+	return []string{"-p", "udp", "--dport", strconv.Itoa(int(tunnel.Port))}
 }
 
 // untranslated keeps masquerade off a tunnel's outer packets, by translating their source to itself

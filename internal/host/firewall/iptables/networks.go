@@ -20,11 +20,15 @@ type networkSet struct {
 	ranges []netip.Prefix
 }
 
-// networkSet returns a set with no name if the ranges get rules of their own.
 func (b *Backend) networkSet(node ledger.Node) networkSet {
-	set := networkSet{ranges: kernel.OfFamily(node.Networks, b.Family)}
+	return b.rangeSet("POD-NETWORK", node.Slot, node.Networks)
+}
+
+// rangeSet returns a set with no name if the ranges get rules of their own.
+func (b *Backend) rangeSet(name string, slot ledger.Slot, ranges []netip.Prefix) networkSet {
+	set := networkSet{ranges: kernel.OfFamily(ranges, b.Family)}
 	if len(set.ranges) > mostRanges && b.CanMatchSets() {
-		set.name = node.Slot.Mark(ipset.Prefix+"POD-NETWORK"+kernel.Pick(b.Family, "4", "6"), "-")
+		set.name = slot.Mark(ipset.Prefix+name+kernel.Pick(b.Family, "4", "6"), "-")
 	}
 	return set
 }

@@ -1,6 +1,8 @@
 package nft
 
 import (
+	"slices"
+
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -36,6 +38,30 @@ func cluster(node ledger.Node) (items []model.Item) {
 	if len(tunnel.rules) > 0 {
 		items = append(items, tunnel)
 	}
+	return append(items, tunnelFilter(node)...)
+}
+
+// tunnelFilter drops the tunnels' packets that are not from a node.
+func tunnelFilter(node ledger.Node) (items []model.Item) {
+	filter := chain{name: node.Slot.Mark("cluster_tunnel_senders", "_"),
+		hook: base(nftables.ChainTypeFilter, nftables.ChainHookInput, *nftables.ChainPriorityMangle)}
+	for _, family := range kernel.Families {
+		tunnels, senders := model.FilteredTunnels(node, family), newSenderSet(node, family)
+		for _, tunnel := range tunnels {
+			outer := stmt.IsProtocol(unix.IPPROTO_IPIP)
+			if tunnel.Port != 0 {
+				outer = slices.Concat(stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(tunnel.Port)))
+			}
+			filter.rules = append(filter.rules, newRule("only nodes send to "+tunnel.Device,
+				stmt.IsFamily(family), outer, stmt.NotMemberOf(senders.name, stmt.Source(family)), stmt.Drop))
+		}
+		if len(tunnels) > 0 {
+			items = append(items, senders)
+		}
+	}
+	if len(filter.rules) > 0 {
+		items = append(items, filter)
+	}
 	return items
 }
 
@@ -56,6 +82,9 @@ func clusterMasquerade(node ledger.Node) []rule {
 				case match.IsValid():
 					clauses = append(clauses, match.field.Within(expr.CmpOpEq, match.Prefix))
 				}
+			}
+			if step.HostVia != "" {
+				clauses = append(clauses, stmt.LeavesBy(step.HostVia), stmt.FromHost)
 			}
 			action := stmt.Leave
 			if step.Masquerade {

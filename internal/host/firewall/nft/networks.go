@@ -17,7 +17,7 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// networkSet is one family's part of the pod network. Its elements are not model items, since there can be thousands, and a
+// networkSet is one family's part of the pod network, or of its nodes' addresses. Its elements are not model items, since there can be thousands, and a
 // call that checks the table must not read them.
 type networkSet struct {
 	*set
@@ -51,9 +51,16 @@ func networkSetName(slot ledger.Slot, family kernel.Family) string {
 }
 
 func newNetworkSet(node ledger.Node, family kernel.Family) networkSet {
+	return rangeSet(networkSetName(node.Slot, family), node.Networks, family)
+}
+
+func newSenderSet(node ledger.Node, family kernel.Family) networkSet {
+	return rangeSet(node.Slot.Mark(networkSetPrefix+"_nodes"+kernel.Pick(family, "4", "6"), "_"), node.TunnelSenders, family)
+}
+
+func rangeSet(name string, ranges []netip.Prefix, family kernel.Family) networkSet {
 	key := []nftables.SetDatatype{kernel.Pick(family, nftables.TypeIPAddr, nftables.TypeIP6Addr)}
-	return networkSet{&set{name: networkSetName(node.Slot, family), key: key, intervals: true},
-		kernel.OfFamily(node.Networks, family)}
+	return networkSet{&set{name: name, key: key, intervals: true}, kernel.OfFamily(ranges, family)}
 }
 
 // interval ends before end. One that reaches the last address has the zero Addr there.

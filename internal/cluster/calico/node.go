@@ -1,0 +1,98 @@
+package calico
+
+import (
+	"crypto/sha1"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster/kube"
+)
+
+// The names of a node's annotations that are not for one family.
+const (
+	IPIPAddressKey = kube.CalicoPrefix + "IPv4IPIPTunnelAddr"
+	asNumberKey    = kube.CalicoPrefix + "ASNumber"
+	clusterIDKey   = kube.CalicoPrefix + "RouteReflectorClusterID"
+)
+
+// AddressKey names the annotation that has a node's address, with its link's prefix length.
+func AddressKey(family kernel.Family) string { return kube.CalicoPrefix + family.String() + "Address" }
+
+// VXLANAddressKey names the annotation that has the address of a node's VXLAN device.
+func VXLANAddressKey(family kernel.Family) string {
+	return kube.CalicoPrefix + family.String() + "VXLANTunnelAddr"
+}
+
+func vxlanMACKey(family kernel.Family) string {
+	return kube.CalicoPrefix + "VXLANTunnelMACAddr" + kernel.Pick(family, "", "V6")
+}
+
+// Node is what a Kubernetes node's annotations say to Calico. A field is zero if its annotation is missing.
+type Node struct {
+	*kube.Description
+	Name string
+	// Address is not masked: it is the node's address, and the length of its subnet.
+	Address      kernel.PerFamily[netip.Prefix]
+	IPIPAddress  netip.Addr
+	VXLANAddress kernel.PerFamily[netip.Addr]
+	// VXLANMAC follows from the name, unless an annotation gives it.
+	VXLANMAC kernel.PerFamily[[6]byte]
+	ASNumber uint32
+	// ClusterID makes the node a route reflector.
+	ClusterID netip.Addr
+	// Err names the annotations that cannot be read. They count as missing.
+	Err error
+}
+
+// NodeOf reads a node's annotations.
+func NodeOf(name string, description *kube.Description) *Node {
+	n := &Node{Description: description, Name: name}
+	n.IPIPAddress, n.ClusterID = n.readAddress(IPIPAddressKey, kernel.IPv4).Addr(), n.readAddress(clusterIDKey, kernel.IPv4).Addr()
+	n.read(asNumberKey, "an AS number", func(text string) bool {
+		number, err := strconv.ParseUint(text, 10, 32)
+		if err == nil {
+			n.ASNumber = uint32(number)
+		}
+		return err == nil
+	})
+	for _, family := range kernel.Families {
+		*n.Address.Of(family) = n.readAddress(AddressKey(family), family)
+		*n.VXLANAddress.Of(family) = n.readAddress(VXLANAddressKey(family), family).Addr()
+		sum := sha1.Sum([]byte(name + kernel.Pick(family, "", "-v6")))
+		*n.VXLANMAC.Of(family) = [6]byte(append([]byte{0x66}, sum[:5]...))
+		n.read(vxlanMACKey(family), "a unicast MAC address", func(text string) bool {
+			mac, _ := net.ParseMAC(text)
+			valid := len(mac) == 6 && mac[0]&1 == 0
+			if valid {
+				*n.VXLANMAC.Of(family) = [6]byte(mac)
+			}
+			return valid
+		})
+	}
+	return n
+}
+
+func (n *Node) read(key, form string, parse func(text string) (valid bool)) {
+	if text := n.Calico[key]; text != "" && !parse(text) {
+		n.Err = errors.Join(n.Err, fmt.Errorf("the annotation %s of node %s is %.80q, not %s", key, n.Name, text, form))
+	}
+}
+
+// readAddress accepts an address with or without a prefix length.
+func (n *Node) readAddress(key string, family kernel.Family) (address netip.Prefix) {
+	n.read(key, fmt.Sprintf("an %s address", family), func(text string) bool {
+		found, _ := netip.ParsePrefix(text)
+		if addr, err := netip.ParseAddr(text); err == nil {
+			found = kernel.SingleIP(addr)
+		}
+		if found.IsValid() && !found.Addr().Is4In6() && kernel.FamilyOf(found.Addr()) == family {
+			address = found
+		}
+		return address.IsValid()
+	})
+	return address
+}
