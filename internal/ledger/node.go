@@ -62,6 +62,8 @@ type CalicoNode struct {
 	// NATOutgoing are the pools whose traffic is masqueraded when it leaves all pools.
 	NATOutgoing []netip.Prefix `json:"natOutgoing,omitempty"`
 	Tunnels     []CalicoTunnel `json:"tunnels,omitempty"`
+	// AcceptsPods lets the node's own pods reach it through a firewall that drops input.
+	AcceptsPods bool `json:"acceptsPods,omitempty"`
 }
 
 // CalicoTunnel is a tunnel device, which takes packets only from the node's TunnelSenders.

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -140,7 +141,11 @@ func (n *network) describe(v *view) ledger.Node {
 	node := ledger.Node{
 		Slot: n.own.Slot, Networks: v.networks(), MTU: podMTU(v.host, v.tunnel),
 		Subnets: kernel.Aggregate(v.subnets(func(name string) bool { return name == v.Self })[v.Self]),
-		Calico:  &ledger.CalicoNode{Name: v.Self, NATOutgoing: v.ranges(func(p pool) bool { return p.NATOutgoing })},
+		Calico: &ledger.CalicoNode{
+			Name: v.Self, NATOutgoing: v.ranges(func(p pool) bool { return p.NATOutgoing }),
+			// Felix's own default is to drop, but every installation of Calico overrides that.
+			AcceptsPods: strings.EqualFold(cmp.Or(v.Settings.DefaultEndpointToHostAction, "Accept"), "Accept"),
+		},
 		Forward: options.Forward, Masquerade: true, RandomPorts: !options.FixedPorts, Exempt: options.Exempt,
 		Uplink: v.host.Underlays.Of(v.host.Families[0]).Name, KubeletPort: v.Kubelet.KubeletPort,
 		MultiNetwork: n.agent.Snapshot().MultiNetwork,

@@ -28,6 +28,7 @@ type settings struct {
 	IPIPMTU, VXLANMTU, VXLANMTUV6 int
 	IPIPEnabled, VXLANEnabled     *bool
 	ExternalNodesList             []calico.CIDR
+	DefaultEndpointToHostAction   string
 	ProgramClusterRoutes          string
 }
 

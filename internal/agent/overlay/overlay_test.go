@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/agent"
-	"github.com/cleatnet/cleat/internal/agent/instance"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -22,24 +21,6 @@ func TestTheOrderOfEndpointsDoesNotMakeAnotherOverlay(t *testing.T) {
 	}
 	if other := store("--etcd-endpoints=http://a,http://b", "--etcd-prefix=/green"); one == other {
 		t.Errorf("two prefixes give one store, %q", one)
-	}
-}
-
-func TestPrecedence(t *testing.T) {
-	for want, test := range map[int]struct {
-		answersPlugins, writesConflist bool
-		file                           string
-	}{
-		instance.AnswersPlugins: {true, true, subnetenv.DefaultPath},
-		instance.WritesConflist: {false, true, subnetenv.DefaultPath},
-		instance.HasDefaultFile: {false, false, subnetenv.DefaultPath},
-		0:                       {false, false, "/run/green.env"},
-	} {
-		o := options{writeConflist: test.writesConflist}
-		snapshot := agent.Snapshot{AnswersPlugins: test.answersPlugins, Overlay: &ledger.Overlay{SubnetFile: test.file}}
-		if got := o.precedence(&snapshot); got != want {
-			t.Errorf("%+v: got %d, want %d", test, got, want)
-		}
 	}
 }
 

@@ -40,11 +40,11 @@ func TakeSlot(a *agent.Agent) *Slot {
 }
 
 // precedence ranks the overlay among the host's, for the native plugin to choose one.
-func (s *Slot) precedence() int {
-	switch snapshot := s.agent.Snapshot(); {
+func precedence(snapshot *agent.Snapshot, writesConflist bool) int {
+	switch {
 	case snapshot.AnswersPlugins:
 		return instance.AnswersPlugins
-	case s.agent.Options.Network.WriteConflist:
+	case writesConflist:
 		return instance.WritesConflist
 	case snapshot.Overlay.SubnetFile == subnetenv.DefaultPath:
 		return instance.HasDefaultFile
@@ -55,7 +55,7 @@ func (s *Slot) precedence() int {
 // take also publishes the node that the last agent saved.
 func (s *Slot) take() (err error) {
 	own, book := *s.agent.Snapshot().Overlay, s.agent.Ledger
-	own.Precedence = s.precedence()
+	own.Precedence = precedence(s.agent.Snapshot(), s.agent.Options.Network.WriteConflist)
 	if own.Slot, err = s.locks.TakeSlot(own, s.agent.Options.Kubernetes); err != nil {
 		return err
 	}

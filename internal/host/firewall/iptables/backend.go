@@ -24,6 +24,8 @@ type Backend struct {
 	Family kernel.Family
 	// Blocks says that forwarded traffic needs an accept here, whichever driver does NAT.
 	Blocks bool
+	// BlocksInput reports whether INPUT drops what it does not accept. It is asked only on a node of Calico's network.
+	BlocksInput func() bool
 	// Native says that FORWARD is kept with nft, and so gets its accepts without iptables.
 	Native bool
 	// Path is zero unless denials come after FORWARD's last rule.

@@ -20,8 +20,8 @@ var (
 
 func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	own := node.Driver == b.Driver
-	if !own && !b.Blocks {
-		return nil
+	if items = b.acceptInput(node); !own && !b.Blocks {
+		return items
 	}
 	networks := b.networkSet(node)
 	add := func(in chain, at position, from, to model.Match, action ...string) {
@@ -79,6 +79,24 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 		}
 	}
 	return append(items, b.tunnelFilter(node)...)
+}
+
+// acceptInput lets in what Calico's Felix would, so a host's own rules need not mention it. The tunnel filter comes first.
+func (b *Backend) acceptInput(node ledger.Node) (items []model.Item) {
+	if node.Calico == nil || !node.Forward || !b.BlocksInput() {
+		return nil
+	}
+	accept := chain{forwardChain.table, model.OwnPrefix + "INPUT"}
+	for _, tunnel := range model.FilteredTunnels(node, b.Family) {
+		items = append(items, accept.rule(last, "", append(outerPackets(tunnel), "-j", model.Accept)...))
+	}
+	if node.Calico.AcceptsPods && len(kernel.OfFamily(node.Networks, b.Family)) > 0 {
+		items = append(items, accept.rule(last, "", "-i", "cali+", "-j", model.Accept))
+	}
+	if len(items) == 0 {
+		return nil
+	}
+	return append(items, accept, chain{accept.table, "INPUT"}.rule(beforeCatchAll, "", "-j", accept.name))
 }
 
 // tunnelFilter drops the tunnels' packets that are not from a node.
