@@ -80,6 +80,22 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # The preflight reads how Calico is set up.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [calico-node, canal]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [calico-config, canal-config, cni-config]
+    verbs: [get, list]
+  - apiGroups: [operator.tigera.io]
+    resources: [installations]
+    verbs: [list]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [ippools.projectcalico.org]
+    verbs: [get]
   - apiGroups: [crd.projectcalico.org]
     resources: ["*"]
     verbs: [get, list, watch, create, update, patch, delete]
@@ -212,6 +228,32 @@ spec:
       tolerations:
         - operator: Exists
       initContainers:
+        # Stops here, with the node unchanged, if Cleat cannot do what Calico does there.
+        - name: preflight
+          image: "cleat.invalid/cleat:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [/cleatd, --preflight]
+          args:
+            - --calico
+            - "--cni-bin-dir=/host/opt/cni/bin"
+            - "--cni-conf-dir=/host/etc/cni/net.d"
+          volumeMounts:
+            - {name: plugins, mountPath: "/host/opt/cni/bin", readOnly: true}
+            - {name: networks, mountPath: "/host/etc/cni/net.d", readOnly: true}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 80Mi
+          terminationMessagePolicy: FallbackToLogsOnError
         - name: install
           image: "cleat.invalid/cleat:0.1.0"
           imagePullPolicy: IfNotPresent
@@ -290,6 +332,8 @@ spec:
         # A volume of its own, so that the node resolves any symbolic link on the way.
         - name: plugins
           hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+        - name: networks
+          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
 
 ---
 # Source: cleat/templates/admission.yaml

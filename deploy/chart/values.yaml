@@ -6,7 +6,7 @@ mode: overlay
 
 # Turns the DaemonSet into the uninstaller. A pod is ready once its node is clean.
 uninstall: false
-# With uninstall, in the flannel and plugins modes: running pods keep their network.
+# With uninstall, in the flannel, calico and plugins modes: running pods keep their network.
 handover: false
 
 image:
@@ -36,7 +36,7 @@ masquerade:
 
 # See docs/reference/policy.md.
 networkPolicy:
-  # auto is true in mode overlay alone. Flannel ignores policies, so in its place true brings any that exist to life.
+  # auto is true in the modes overlay and calico. Flannel ignores policies, so in its place true brings any that exist to life.
   # Only false takes the rules off a node that has them.
   enabled: auto
   # Reports what would be dropped, and drops nothing.

@@ -3,16 +3,22 @@
 {{- fail "handover needs uninstall=true" }}
 {{- end }}
 {{- if and .Values.handover (eq .Values.mode "overlay") }}
-{{- fail "handover needs mode flannel or plugins: in mode overlay there is no other network to hand the pods to" }}
+{{- fail "handover needs mode flannel, calico or plugins: in mode overlay there is no other network to hand the pods to" }}
 {{- end }}
 {{- if and (eq .Values.mode "flannel") (not (or .Values.uninstall .Values.existingConfigMap .Values.netConf.Network .Values.netConf.IPv6Network)) }}
 {{- fail "mode flannel needs Flannel's own net-conf.json: set existingConfigMap, or copy it to netConf, Network included" }}
+{{- end }}
+{{- if and (eq .Values.mode "calico") (or .Values.existingConfigMap .Values.netConf.Network .Values.netConf.IPv6Network (ne (dig "Backend" "Type" "vxlan" .Values.netConf) "vxlan")) }}
+{{- fail "netConf and existingConfigMap are not for mode calico: there the IPPools give the networks and the tunnel" }}
+{{- end }}
+{{- if and (eq .Values.mode "calico") (not .Values.masquerade.enabled) }}
+{{- fail "masquerade.enabled is not for mode calico: there each IPPool's natOutgoing decides" }}
 {{- end }}
 {{- if and (or .Values.multiNetwork.hotPlug .Values.multiNetwork.multusConfig) (not (include "cleat.multiNetwork" .)) }}
 {{- fail "multiNetwork.hotPlug and multiNetwork.multusConfig need multiNetwork.enabled=true" }}
 {{- end }}
 {{- if and (include "cleat.networkPolicy" .) (eq .Values.mode "plugins") }}
-{{- fail "networkPolicy.enabled needs mode overlay or flannel: in mode plugins, policy is left to the cluster's own network" }}
+{{- fail "networkPolicy.enabled needs mode overlay, flannel or calico: in mode plugins, policy is left to the cluster's own network" }}
 {{- end }}
 {{- /* With an explicit false, they are left over from --reuse-values. */}}
 {{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (not (include "cleat.networkPolicy" .)) }}

@@ -47,15 +47,36 @@ spec:
       {{- end }}
       {{- if not .Values.uninstall }}
       initContainers:
-        {{- if eq .Values.mode "overlay" }}
+        {{- if or $calico (eq .Values.mode "overlay") }}
+        {{- if $calico }}
+        # Stops here, with the node unchanged, if Cleat cannot do what Calico does there.
+        {{- else }}
         # Stops here, with the node unchanged, if the cluster has Calico's own policies or address blocks.
+        {{- end }}
         - name: preflight
           image: {{ include "cleat.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [/cleatd, --preflight]
-          {{- if .Values.apiServer.host }}
+          {{- if $calico }}
+          args:
+            - --calico
+            - {{ print "--cni-bin-dir=/host" .Values.paths.cniBinDir | quote }}
+            - {{ print "--cni-conf-dir=/host" .Values.paths.cniConfDir | quote }}
+          volumeMounts:
+            - {name: plugins, mountPath: {{ print "/host" .Values.paths.cniBinDir | quote }}, readOnly: true}
+            - {name: networks, mountPath: {{ print "/host" .Values.paths.cniConfDir | quote }}, readOnly: true}
+          {{- end }}
+          {{- if or $calico .Values.apiServer.host }}
           env:
+            {{- if $calico }}
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- end }}
+            {{- if .Values.apiServer.host }}
             {{- include "cleat.apiServer" . | nindent 12 }}
+            {{- end }}
           {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -216,6 +237,10 @@ spec:
         # A volume of its own, so that the node resolves any symbolic link on the way.
         - name: plugins
           hostPath: {path: {{ quote .Values.paths.cniBinDir }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $calico }}
+        - name: networks
+          hostPath: {path: {{ quote .Values.paths.cniConfDir }}, type: DirectoryOrCreate}
         {{- end }}
         {{- if $overlay }}
         - name: config
