@@ -76,9 +76,6 @@ func (f *feature) Flags(flags *agent.Flags) {
 		}
 		return nil // The plugin has ended it, and needs no answer.
 	})
-	flags.Command("preflight", "only check that Cleat may become this Kubernetes cluster's network", func(ctx context.Context) error {
-		return checkCluster(ctx, flags.Options)
-	})
 	flags.Check(func() error {
 		if !f.enabled && (f.hotPlug || f.multusConfig != "") {
 			return cluster.Errorf("--hot-plug or --multus-config", "it needs --multi-network")

@@ -17,7 +17,6 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/cluster/whereabouts"
-	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -158,24 +157,4 @@ func (o *options) answerOnce(ctx context.Context, access kube.Access) error {
 		}
 	}
 	return json.NewEncoder(os.Stdout).Encode(agentapi.Reply(result, kube.ForPlugin(err)))
-}
-
-// checkCluster fails if Cleat must not become the cluster's network.
-func checkCluster(ctx context.Context, o *agent.Options) error {
-	if err := o.EnterHost(); err != nil {
-		return err
-	}
-	client, err := kube.Connect(o.Access)
-	if err != nil {
-		return err
-	}
-	// An API server that does not answer is waited for, and not taken as a refusal.
-	for {
-		err := kube.ForPlugin(client.RuleOutCalico(ctx))
-		if cni.CodeOf(err) != cni.TryAgainLater || ctx.Err() != nil {
-			return err
-		}
-		slog.Warn("waiting", "reason", err)
-		time.Sleep(time.Second)
-	}
 }
