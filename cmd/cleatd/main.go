@@ -8,11 +8,13 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/calico"
+	"github.com/cleatnet/cleat/internal/agent/calicoswitch"
 	"github.com/cleatnet/cleat/internal/agent/dhcplease"
 	"github.com/cleatnet/cleat/internal/agent/heal"
 	"github.com/cleatnet/cleat/internal/agent/multinetwork"
 	"github.com/cleatnet/cleat/internal/agent/netpol"
 	"github.com/cleatnet/cleat/internal/agent/overlay"
+	"github.com/cleatnet/cleat/internal/agent/preflight"
 	"github.com/cleatnet/cleat/internal/agent/removal"
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
@@ -36,6 +38,8 @@ func features() []agent.Feature {
 		multinetwork.New(),
 		netpol.New(),
 		dhcplease.New(),
+		calicoswitch.New(),
+		preflight.New(plugin.Examine),
 		removal.New(),
 	}
 }

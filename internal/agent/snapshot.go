@@ -39,6 +39,10 @@ type Snapshot struct {
 	InForce *ledger.Node
 	// PolicyInForce says that every kind of policy has been listed, and that the kernel enforces them for every pod of the node.
 	PolicyInForce bool
+	// BGPConverged says that the routes of the BGP peers are in the kernel, or that the wait for them has ended.
+	BGPConverged bool
+	// FelixRemains says that the host may have rules of Felix's, which drop the traffic of any new pod.
+	FelixRemains bool
 
 	// Each of BeforeRules must succeed before each write of the firewall rules, and so before plugins can read a new node.
 	BeforeRules []func(engine *attach.Engine, wanted *ledger.Node) error

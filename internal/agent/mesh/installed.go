@@ -5,11 +5,10 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/host/link"
+
 	"golang.org/x/sys/unix"
 )
-
-// felixProtocol marks the routes that Calico's Felix makes on other links than its own.
-const felixProtocol = 80
 
 func (t Tunnel) has(device int) bool {
 	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device || t.IPIP.Index == device)
@@ -38,7 +37,7 @@ func (t Tunnel) owns(entry Entry) bool {
 func (m *Mesh) replaceable(entry Entry) bool {
 	switch e := entry.(type) {
 	case Route:
-		inherited := e.protocol == unix.RTPROT_BOOT || m.tunnel.Calico && (e.protocol == unix.RTPROT_BIRD || e.protocol == felixProtocol)
+		inherited := e.protocol == unix.RTPROT_BOOT || m.tunnel.Calico && (e.protocol == unix.RTPROT_BIRD || e.protocol == link.FelixProtocol)
 		return e.protocol == 0 ||
 			inherited && (m.tunnel.has(e.Link) || e.OnLink && e.Via == e.Dst.Addr() || e.Via.IsValid() && m.host.mayHavePeers(e.Link))
 	case foreignRoute:

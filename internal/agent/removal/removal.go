@@ -142,7 +142,9 @@ func (r *remover) removeAll(ctx context.Context) {
 			tasks.Go(func() { r.agent.RunActiveTasks(tasksCtx) })
 		}
 		if r.handover {
-			if err := stillNeeded(engine); err != nil {
+			if err := leaveToCalico(engine); err != nil {
+				return err
+			} else if err := stillNeeded(engine); err != nil {
 				return err
 			}
 		}
@@ -178,6 +180,18 @@ func perform(plan []attach.Action) error {
 		slog.Info(action.Text)
 	}
 	return nil
+}
+
+// leaveToCalico takes the steps of a handover that have waited for calico-node, and returns a Waiting error while any still does.
+func leaveToCalico(engine *attach.Engine) error {
+	plan, awaited, err := engine.PlanCalicoHandover()
+	if err == nil {
+		err = perform(plan)
+	}
+	if err == nil && awaited != "" {
+		return agent.Waiting(awaited + ", which must enforce policy and masquerade in Cleat's place")
+	}
+	return err
 }
 
 // stillNeeded returns a Waiting error that names whoever would lose something if Cleat's rules were removed now.

@@ -63,7 +63,14 @@ func vethName(tag ledger.Tag, record *ledger.Record) string {
 
 // PlanHandover lists the steps that let the reference plugins take over running containers.
 func (e *Engine) PlanHandover() (plan []Action, err error) {
-	if plan, err = e.planPolicy(); err != nil {
+	plan, awaited, err := e.PlanCalicoHandover()
+	if awaited != "" {
+		plan = append(plan, Action{Text: "keep the last policy, the masquerade and the routes, and wait for " + awaited +
+			"; then hand over again"})
+	} else if len(plan) == 0 && err == nil {
+		plan, err = e.planPolicy()
+	}
+	if err != nil {
 		return nil, err
 	}
 	summaries, err := e.List()

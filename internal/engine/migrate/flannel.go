@@ -91,4 +91,4 @@ func ForgetFlannelPod(key ledger.Key) {
 }
 
 // FlanneldRuns reports whether a process of that name is in the caller's network namespace.
-func FlanneldRuns() bool { return runsHere("flanneld") }
+func FlanneldRuns() bool { return runsHere(func(p process) bool { return p.name == "flanneld" }) }

@@ -1,4 +1,4 @@
-// Package migrate recognises and removes what the CNI reference plugins and flanneld have made, and prepares the host
+// Package migrate recognises and removes what the CNI reference plugins, flanneld and calico-node have made, and prepares the host
 // for handing containers back to them. It does not judge whether a container is dead.
 package migrate
 

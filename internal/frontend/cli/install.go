@@ -6,9 +6,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/frontend/ocicnitool"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/install"
@@ -37,7 +39,7 @@ removes. If the directory belongs to a Debian package, upgrades of that package 
 	dir := binDirFlag(cmd)
 	replace := cmd.Flags().Bool("replace", false, "replace existing plugins, except Calico's, and keep them in .cleat-replaced")
 	replaceCalico := cmd.Flags().Bool("replace-calico", false,
-		"replace Calico's plugins; check the cluster first with cleatd --preflight")
+		"replace Calico's plugins, once calico-node has left this host; check the cluster first with cleatd --preflight")
 	except := cmd.Flags().StringSlice("except", nil, "do not install the plugins with these `names`")
 	withAgent := cmd.Flags().Bool("agent", true,
 		"have systemd run cleatd --standalone; with --agent=false, only files are installed")
@@ -62,6 +64,9 @@ removes. If the directory belongs to a Debian package, upgrades of that package 
 				return fmt.Errorf("--except: %.40q is not one that can be left out; the names are %s", name,
 					strings.Join(installedNames(), ", "))
 			}
+		}
+		if *replaceCalico {
+			awaitCalicoNode(cmd.OutOrStdout())
 		}
 		names := slices.DeleteFunc(installedNames(), func(name string) bool { return slices.Contains(*except, name) })
 		outcome, err := install.Install(*dir, names, func(name string) install.ConflictPolicy {
@@ -97,6 +102,16 @@ removes. If the directory belongs to a Debian package, upgrades of that package 
 		return nil
 	}
 	return cmd
+}
+
+// awaitCalicoNode waits for calico-node to end. A node's label stops that pod and starts the installer at the same moment.
+func awaitCalicoNode(out io.Writer) {
+	for first := true; migrate.CalicoNodeRuns(); first = false {
+		if first {
+			fmt.Fprintln(out, "Waiting for calico-node to leave this host. Nothing is changed until it has.")
+		}
+		time.Sleep(200 * time.Millisecond)
+	}
 }
 
 // startHealing starts the agent, and prints whether one is running. The plugins work without an agent, so failing to

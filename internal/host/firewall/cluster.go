@@ -161,5 +161,5 @@ func (f *Firewall) LegacyStamp() (string, error) {
 
 // HasPolicy reports whether the agent's tables for NetworkPolicy are there.
 func (v View) HasPolicy() bool {
-	return v.NFT.Tables[nft.Policy] != nil || v.NFT.Tables[nft.BridgePolicy] != nil
+	return v.NFT.Tables[nft.Policy] != nil || v.NFT.Tables[nft.BridgePolicy] != nil || v.NFT.Tables[nft.Handover] != nil
 }

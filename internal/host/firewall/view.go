@@ -26,9 +26,9 @@ type View struct {
 
 // IPTables is one back end and family.
 type IPTables struct {
-	Driver      ledger.Driver
-	Family      kernel.Family
-	NAT, Filter model.Table
+	Driver                   ledger.Driver
+	Family                   kernel.Family
+	NAT, Filter, Mangle, Raw model.Table
 }
 
 func (t IPTables) String() string { return fmt.Sprintf("%s (%s)", t.Driver, t.Family) }
@@ -42,8 +42,8 @@ func (f *Firewall) View() (View, error) {
 	view := View{NFT: s.nft, Conn: &f.conn, Firewalld: s.firewalld(), snapshot: s}
 	for _, driver := range iptablesBackends {
 		for _, family := range kernel.Families {
-			view.IPTables = append(view.IPTables,
-				IPTables{driver, family, s.table(driver, family, "nat"), s.table(driver, family, "filter")})
+			table := func(name string) model.Table { return s.table(driver, family, name) }
+			view.IPTables = append(view.IPTables, IPTables{driver, family, table("nat"), table("filter"), table("mangle"), table("raw")})
 		}
 	}
 	return view, nil

@@ -19,6 +19,8 @@ const (
 	tunnelAlias = aliasPrefix + "overlay"
 	// RouteProtocol marks the routes between nodes as Cleat's. Each further overlay adds its own number to it.
 	RouteProtocol = 204
+	// FelixProtocol marks the routes that Calico's Felix makes on other links than its own. On those, they have the protocol boot.
+	FelixProtocol = 80
 )
 
 // IsTunnel reports whether a link is a device of any overlay.
@@ -74,7 +76,7 @@ func RemoveOverlay(slot ledger.Slot) error {
 	routes, err := OverlayRoutes()
 	for _, route := range routes {
 		if uint8(route.Protocol) == ProtocolOf(slot) {
-			err = errors.Join(err, removeOverlayRoute(route))
+			err = errors.Join(err, RemoveRoute(route))
 		}
 	}
 	rules := slices.DeleteFunc(OverlayRules(), func(rule netlink.Rule) bool { return rule.Protocol != ProtocolOf(slot) })
@@ -106,18 +108,15 @@ func BringUpTunnel(slot ledger.Slot, device netlink.Link, mtu int) (wrong []stri
 
 // OverlayRoutes lists the routes of all overlays.
 func OverlayRoutes() ([]netlink.Route, error) {
-	routes, err := listMainRoutes(netlink.FAMILY_ALL)
-	if err != nil {
-		return nil, fmt.Errorf("list the overlay's routes: %w", err)
-	}
-	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlayProtocol(uint8(route.Protocol)) }), nil
+	routes, err := MainRoutes()
+	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return !isOverlayProtocol(uint8(route.Protocol)) }), err
 }
 
 // RemoveOverlayRoutes deletes the routes of all overlays.
 func RemoveOverlayRoutes() error {
 	routes, err := OverlayRoutes()
 	for _, route := range routes {
-		err = errors.Join(err, removeOverlayRoute(route))
+		err = errors.Join(err, RemoveRoute(route))
 	}
 	return err
 }
@@ -142,9 +141,9 @@ func removeRules(rules []netlink.Rule) (err error) {
 	return err
 }
 
-// removeOverlayRoute deletes a route. The request names the protocol, so next hops that others
+// RemoveRoute deletes a route. The request names the protocol, so next hops that others
 // have added to the route stay.
-func removeOverlayRoute(route netlink.Route) error {
+func RemoveRoute(route netlink.Route) error {
 	route.Flags = 0 // The kernel refuses a request with the flags that it reports.
 	if err := netlink.RouteDel(&route); err != nil && !errors.Is(err, unix.ESRCH) {
 		return fmt.Errorf("delete the route to %s: %w", route.Dst, err)
@@ -152,9 +151,23 @@ func removeOverlayRoute(route netlink.Route) error {
 	return nil
 }
 
+// MainRoutes lists the main table in both families.
+func MainRoutes() ([]netlink.Route, error) {
+	routes, err := listMainRoutes(netlink.FAMILY_ALL)
+	if err != nil {
+		return nil, fmt.Errorf("list the routes: %w", err)
+	}
+	return routes, nil
+}
+
 // DisownOverlay takes Cleat's marks off the tunnel devices and routes, which go on working.
 func DisownOverlay() error {
-	routes, err := listMainRoutes(netlink.FAMILY_ALL)
+	return LeaveOverlay(func(netlink.Route) (netlink.RouteProtocol, bool) { return unix.RTPROT_BOOT, false })
+}
+
+// LeaveOverlay is DisownOverlay where next gives each route's new mark, or says that the next owner has replaced the route.
+func LeaveOverlay(next func(netlink.Route) (_ netlink.RouteProtocol, replaced bool)) error {
+	routes, err := MainRoutes()
 	type rank struct {
 		dst         netip.Prefix
 		tos, metric int
@@ -162,13 +175,13 @@ func DisownOverlay() error {
 	taken := map[rank]bool{}
 	for _, route := range routes {
 		at := rank{kernel.Prefix(route.Dst), route.Tos, route.Priority}
-		switch {
+		switch protocol, replaced := next(route); {
 		case !isOverlayProtocol(uint8(route.Protocol)):
-		case taken[at] || len(route.MultiPath) > 0:
+		case replaced || taken[at] || len(route.MultiPath) > 0:
 			// A replace request would change the other program's route, which carries the traffic anyway.
-			err = errors.Join(err, removeOverlayRoute(route))
+			err = errors.Join(err, RemoveRoute(route))
 		default:
-			route.Protocol, route.Flags = unix.RTPROT_BOOT, route.Flags&unix.RTNH_F_ONLINK
+			route.Protocol, route.Flags = protocol, route.Flags&unix.RTNH_F_ONLINK
 			err = errors.Join(err, netlink.RouteReplace(&route))
 		}
 		taken[at] = true

@@ -57,8 +57,11 @@ func Change(name string, have, want []netip.Prefix) (changes int, err error) {
 	return len(add) + len(remove), nil
 }
 
-// Own lists Cleat's sets. It loads no module, and reads no set's entries.
-func Own() (names []string, _ error) {
+// Own lists Cleat's sets.
+func Own() ([]string, error) { return Named(Prefix) }
+
+// Named lists the sets whose names begin with one of the prefixes. It loads no module, and reads no set's entries.
+func Named(prefixes ...string) (names []string, _ error) {
 	if !kernel.ModuleLoaded("ip_set") {
 		return nil, nil
 	}
@@ -74,7 +77,8 @@ func Own() (names []string, _ error) {
 		return nil, fmt.Errorf("list IP sets: %w", err)
 	}
 	for _, answer := range answers {
-		if name := kernel.Attributes(answer[nl.SizeofNfgenmsg:]).At(nl.IPSET_ATTR_SETNAME).Text(); strings.HasPrefix(name, Prefix) {
+		name := kernel.Attributes(answer[nl.SizeofNfgenmsg:]).At(nl.IPSET_ATTR_SETNAME).Text()
+		if slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) {
 			names = append(names, name)
 		}
 	}

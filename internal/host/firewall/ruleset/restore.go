@@ -125,7 +125,7 @@ func Remove(book *ledger.Ledger) error {
 	var conn nft.Conn
 	defer conn.Close()
 	present, err := conn.Peek()
-	for _, id := range []nft.TableID{nft.Policy, nft.BridgePolicy} {
+	for _, id := range []nft.TableID{nft.Policy, nft.BridgePolicy, nft.Handover} {
 		if err == nil && present.Tables[id] != nil {
 			err = conn.DeleteTable(id)
 		}
