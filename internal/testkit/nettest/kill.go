@@ -55,10 +55,11 @@ func (h *Host) watchEnd(c *Container) (id kernel.NamespaceID, await func()) {
 }
 
 // isPinnedID reports whether a namespace that has a path has the ID. The kernel gives an ID that it has picked to the
-// next namespace that needs one, and a container that is ending has no path.
+// next namespace that needs one, and a container that is ending has no path. The host needs one for itself when it lists
+// the links of a container by ID, and one of them rests on a link of the host's.
 func isPinnedID(id kernel.NamespaceID) bool {
 	paths, _ := filepath.Glob("/run/netns/*")
-	return slices.ContainsFunc(paths, func(path string) bool {
+	return slices.ContainsFunc(append(paths, "/proc/thread-self/ns/net"), func(path string) bool {
 		space, err := kernel.OpenNamespace(path)
 		if err != nil {
 			return false
