@@ -35,15 +35,18 @@ func TestADeadRecordDoesNotSpeakForALaterContainerOfItsID(t *testing.T) {
 }
 
 // The earlier ADD's link has the only addresses of the range.
-func TestRepeatedAddWithEveryFileLost(t *testing.T) {
+func TestRepeatedAddWithTheRecordLost(t *testing.T) {
 	t.Parallel()
-	for i, k := range []kind{bridge, ptp, macvlan} {
-		t.Run(string(k), func(t *testing.T) {
+	for i, test := range []struct {
+		kind kind
+		lost string
+	}{{bridge, "*"}, {ptp, "*"}, {macvlan, "*"}, {macvlan, "cleat"}} {
+		t.Run(fmt.Sprint(test.kind, "/", test.lost), func(t *testing.T) {
 			t.Parallel()
-			n := newNode(t, drivers[(i+*seed)%2], k, 1)
+			n := newNode(t, drivers[(i+*seed)%2], test.kind, 1)
 			n.prime(cleat)
 			p := n.start(cleat, n.newPod("web", 0))
-			n.Sh("rm -r /run/cleat %s/*", stateDir)
+			n.Sh("rm -r /run/cleat %s/%s", stateDir, test.lost)
 			n.serves("after the second ADD", n.start(cleat, p))
 			n.Del(n.Network, p.Call)
 			n.none("DEL leaves", p.traces(n.gained()))

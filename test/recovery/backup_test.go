@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // Podman restarts a container under its ID, so a backup's record has the tag of the running one and another address.
@@ -24,7 +25,7 @@ func TestBackupOfAnEarlierContainerWithTheSameID(t *testing.T) {
 	later.Publish(earlier.Ports[0])
 	n.start(cleat, later)
 
-	n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy)
+	n.restoreBackup()
 	other := n.start(cleat, n.newPod("other", 2))
 	n.succeeds(n.command("repair"))
 	n.serves("after the restore", later)
@@ -75,7 +76,7 @@ func TestBackupOfADeletedContainerWhoseAddressHasPassedOn(t *testing.T) {
 			heir.Publish(8100)
 			n.start(test.by, heir)
 
-			n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy)
+			n.restoreBackup()
 			n.start(cleat, n.newPod("other", 1))
 			_, _ = n.command("repair") // It tells of the missing link.
 			n.leadsNowhere("after the restore", deleted.Ports[0])
@@ -139,7 +140,7 @@ func TestLoopbackPortOfAContainerThatABackupLacks(t *testing.T) {
 	earlier := n.start(cleat, n.newPod("earlier", 0))
 	n.Sh("cp -a %s %s", stateDir, olderCopy)
 	later := n.start(cleat, n.newPod("later", 1))
-	n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy)
+	n.restoreBackup()
 
 	n.Del(n.Network, earlier.Call)
 	if err := n.answers(n.Namespace, "its host port", later.ID, "127.0.0.1", later.Ports[0]); err != nil {
@@ -148,4 +149,95 @@ func TestLoopbackPortOfAContainerThatABackupLacks(t *testing.T) {
 	n.Sh("rm -r /run/cleat")
 	n.Del(n.Network, later.Call)
 	n.none("in the end, the host has gained", n.gained())
+}
+
+// restoreBackup also deletes the copies of the records, so that only the kernel can tell what is out of date.
+func (n *node) restoreBackup() { n.Sh("rm -r /run/cleat %s; cp -a %s %[1]s", stateDir, olderCopy) }
+
+// The restored lease names the running container too, and would go with the earlier one's record.
+func TestBackupOfAnEarlierMacvlanWithTheSameIDAndAddress(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "nft", macvlan, 2)
+	n.prime(cleat)
+	earlier := n.start(cleat, n.newPod("earlier", 0))
+	n.Sh("cp -a %s %s", stateDir, olderCopy)
+	n.Del(n.Network, earlier.Call)
+	n.kill(earlier)
+	later := n.newPod("later", 0)
+	later.Call.ID = earlier.Call.ID
+	n.start(cleat, later)
+
+	n.restoreBackup()
+	n.succeeds(n.gc())
+	n.succeeds(n.Try("ls " + leases + "/10.89.0.2 " + leases + "/fd00:89::2"))
+	if out, _ := n.command("inspect 10.89.0.2 --conf-dir " + confDir); strings.Contains(out, earlier.Path) {
+		t.Errorf("the earlier container's record speaks for the later one:\n%s", out)
+	}
+	n.serves("after the restore", later)
+
+	n.Del(n.Network, later.Call)
+	n.none("in the end, the host has gained", n.gained())
+}
+
+func TestRestoredRecordGetsNoRulesBackInReportOnlyMode(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, drivers[*seed%2], bridge, 2)
+	deleted := n.start(cleat, n.newPod("deleted", 0))
+	n.Sh("cp -a %s %s", stateDir, olderCopy)
+	n.Del(n.Network, deleted.Call)
+	n.kill(deleted)
+	heir := n.newPod("heir", 0)
+	heir.Publish(8100)
+	n.start(cleat, heir)
+
+	n.restoreBackup()
+	n.Cleat("reaper report-only")
+	n.start(cleat, n.newPod("other", 1))
+	_, _ = n.command("repair") // It may tell of the dead.
+	n.leadsNowhere("after the restore", deleted.Ports[0])
+	n.serves("after the restore", heir)
+}
+
+// The record has only the step of portmap, and the deleted container's namespace lives on.
+func TestRestoredRecordOfAnotherPluginsLinkGetsNoRulesBack(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, drivers[*seed%2], bridge, 2)
+	n.WithPlugins()
+	for _, plugin := range []string{"bridge", "host-local"} {
+		n.Script(plugin, "exec "+nettest.Reference+"/"+plugin)
+	}
+	deleted := n.start(cleat, n.newPod("deleted", 0))
+	n.Sh("cp -a %s %s", stateDir, olderCopy)
+	n.Del(n.Network, deleted.Call)
+	heir := n.newPod("heir", 0)
+	heir.Publish(8100)
+	n.start(cleat, heir)
+
+	n.restoreBackup()
+	other := n.start(cleat, n.newPod("other", 1))
+	for range 2 { // The first must not make the record look current.
+		_, _ = n.command("repair") // It tells of the missing rules.
+	}
+	n.leadsNowhere("after the restore", deleted.Ports[0])
+	n.serves("after the restore", heir, other)
+}
+
+// The reference firewall plugin's rules name only an address.
+func TestLateDELOnARestoredLeaseKeepsTheNextHoldersForwarding(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "nft", bridge, 2)
+	deleted := n.start(reference, n.newPod("deleted", 0))
+	n.Sh("cp -a %s %s", stateDir, olderCopy)
+	n.Del(n.Network, deleted.Call)
+	heir := n.newPod("heir", 0)
+	heir.Publish(8100)
+	n.start(reference, heir)
+	accepts := func() string { return n.Sh("iptables-nft -S CNI-FORWARD; ip6tables-nft -S CNI-FORWARD") }
+	before := accepts()
+
+	n.restoreBackup()
+	n.Del(n.Network, deleted.Call)
+	if after := accepts(); after != before || !strings.Contains(after, "10.89.0.2") {
+		t.Errorf("the heir's forwarding rules were\n%s\nand after the other's DEL they are\n%s", before, after)
+	}
 }

@@ -49,9 +49,7 @@ func (p *player) action(o op) func() outcome {
 		}
 		return plain(func() { p.setThirdParty(o.How) })
 	case reboot:
-		if o.Corruption != "" {
-			p.noteStrays(func(ipam.Lease) bool { return true })
-		}
+		p.noteStrays(func(lease ipam.Lease) bool { return o.Corruption != "" || p.needsRunDir(lease) })
 		return plain(func() { p.reboot(o.Corruption) })
 	case corrupt:
 		paths := p.filesToCorrupt(o, c)
@@ -98,6 +96,7 @@ func (p *player) callFor(o op, c *container) nettest.Call {
 
 func (p *player) filesToCorrupt(o op, c *container) (paths []string) {
 	if o.How == hints {
+		p.noteStrays(p.needsRunDir)
 		return []string{"/run/cleat", stateDir + "/networks/*/last_reserved_ip.*", stateDir + "/cleat/events.log"}
 	}
 	if o.How != leases {
@@ -115,6 +114,11 @@ func (p *player) filesToCorrupt(o op, c *container) (paths []string) {
 		}
 	}
 	return paths
+}
+
+// needsRunDir reports whether only the run directory may say which namespace has a lease.
+func (m *model) needsRunDir(lease ipam.Lease) bool {
+	return m.any(func(c *container) bool { return (c.recordless() || c.imported) && c.mayOwn(lease) })
 }
 
 func (p *player) noteStrays(losesRecord func(ipam.Lease) bool) {

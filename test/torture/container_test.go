@@ -50,6 +50,8 @@ type damage struct {
 	forgotten bool
 	// imported says that it may have no record that can be put back, and so is known only by what the kernel and the leases tell.
 	imported bool
+	// located says that an import has had the chance to note which namespace has its macvlan.
+	located bool
 	// ruleless says that its rules went while it had no record, so nothing can restore them.
 	ruleless bool
 	// deferred says that its third party has been missing, after which only DEL and `cleat gc` need try at once.

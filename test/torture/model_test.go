@@ -98,6 +98,7 @@ func (m *model) widen(s step) {
 	for _, c := range m.containers {
 		c.copied = c.copied && !s.endsCopy(c) && (m.writable() || !c.recordless())
 		c.imported = c.imported || c.recordless() && !c.copied
+		c.located = c.located && !c.recordless() && !s.corruptsHints()
 		c.ruleless = c.ruleless || c.recordless() && !c.copied && m.flushed
 		c.deferred = c.deferred || c.network.foreign() && m.thirdPartyMissing
 		if c.forgotten = c.forgotten || s.corruptsHints(); c.forgotten && c.lostRecord && c.ports != nil {
@@ -189,8 +190,9 @@ func (m *model) narrowImport(s step, o op) {
 	looksAtAll := (o.Do == cleatGC || o.Do == repair) && len(s) == 1
 	for _, c := range m.containers {
 		if c.attached && !c.byReference() {
-			c.corruptRecord = c.corruptRecord && !looksAtAll
-			c.lostRecord = c.lostRecord && !looksAtAll && (o.Do != add || o.How == byReference)
+			noticed := looksAtAll || c.lostRecord && o.Do == add && o.How != byReference
+			c.corruptRecord, c.lostRecord = c.corruptRecord && !looksAtAll, c.lostRecord && !noticed
+			c.located = c.located || noticed && !s.corruptsHints()
 			// A lease names its container's ID, which only a record knows.
 			c.lostLease = c.lostLease && (!looksAtAll || o.Do != repair || c.imported)
 		}

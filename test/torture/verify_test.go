@@ -148,7 +148,7 @@ func (p *player) verifyAttached(c *container, has []netip.Addr, leases map[netip
 			fail("a lease is lost", "%s has %s, whose lease names %q", name, addr, lease.Owner().ContainerID)
 		}
 		// The kernel can tell of a macvlan, but not of a third party or of the networks that multus joined.
-		if held && c.mayOwn(lease) && (!c.imported || c.network.name == lanPool.name && !c.recordless()) {
+		if held && c.mayOwn(lease) && (!c.imported || c.network.name == lanPool.name && c.located && !c.recordless()) {
 			delete(p.strays, addr)
 		}
 	}

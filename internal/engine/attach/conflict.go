@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -91,6 +92,14 @@ type retries struct {
 	imported map[string]map[netip.Addr]ipam.Owner
 }
 
+// supersedes returns the reason to free a lease that an earlier ADD of the same attachment has left, and otherwise "".
+func (a *retries) supersedes(lease ipam.Lease) string {
+	if lease.Key(filepath.Base(lease.Dir)) != a.key {
+		return ""
+	}
+	return "its container's ID has been added again"
+}
+
 // resolve removes the dead that are in a conflict's way, and reports whether it has changed anything. It fails only if
 // it cannot have the host's lock.
 func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
@@ -102,6 +111,9 @@ func (e *Engine) resolve(a *retries, c *conflict) (bool, error) {
 		options.done = func() bool { return unverified && e.Ledger.ClaimsStamp().Verified() }
 		if options.Request = c.request; c.request != nil {
 			options.Stores = map[string]ledger.Store{a.key.Network: c.request.Store}
+			if !c.request.Store.Visible() { // Elsewhere the host itself shows whether an earlier ADD's lease is in use.
+				options.Omitted = a.supersedes
+			}
 			options.done = func() bool { return unverified && e.stores().Verified(*c.request) }
 		}
 		changed, err := e.importHost(options)

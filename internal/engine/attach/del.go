@@ -161,18 +161,18 @@ func (d *deletion) removeNamed(hints Hints) (err error) {
 	found := &reclaim.Attachment{Key: d.key}
 	found.Leases, err = ipam.Find(hints.Store.Dir, ipam.OwnerOf(d.key))
 
-	// Unlike those in a late DEL's prevResult, the addresses that its leases name cannot have passed to another container.
-	query := migrate.Query{Kinds: leftBy[d.plugin], Key: &d.key, Addresses: found.Addresses()}
+	leased := found.Addresses()
 	if d.record != nil && d.record.Leases() != nil && !d.hadStep() { // Cleat did no more than lease the addresses.
-		query.Addresses = (&reclaim.Attachment{Record: d.record, Leases: found.Leases}).Addresses()
+		leased = (&reclaim.Attachment{Record: d.record, Leases: found.Leases}).Addresses()
 	}
+	query := migrate.Query{Kinds: leftBy[d.plugin], Key: &d.key}
 	if d.role == Link {
 		if query.Kinds = migrate.Kinds; err == nil {
-			err = d.deleteUnrecordedLink(hints, query.Addresses)
+			err = d.deleteUnrecordedLink(hints, leased)
 		}
 	}
-	if len(query.Addresses) == 0 && slices.Contains(query.Kinds, migrate.Forwarding) {
-		query.Addresses = d.unusedAddresses(hints)
+	if slices.Contains(query.Kinds, migrate.Forwarding) {
+		query.Addresses = d.unusedAddresses(hints, slices.Concat(leased, hints.addresses(d.key.IfName)))
 	}
 	var findErr error
 	if found.Leftovers, findErr = migrate.Find(d.Firewall, query); err != nil || findErr != nil {
@@ -214,11 +214,11 @@ func (d *deletion) deleteUnrecordedLink(hints Hints, leased []netip.Addr) error 
 	return link.DeleteForeignLink(ns, d.key.IfName, mac, leased)
 }
 
-// unusedAddresses returns the addresses in prevResult that have a forwarding rule, and that no other container has now.
-func (d *deletion) unusedAddresses(hints Hints) []netip.Addr {
-	listed := hints.addresses(d.key.IfName)
+// unusedAddresses returns those of the listed addresses that no other container has now, if any has a forwarding rule. Such
+// a rule names only an address, which may have passed on since a late DEL's prevResult, or a restored lease, was written.
+func (d *deletion) unusedAddresses(hints Hints, listed []netip.Addr) []netip.Addr {
 	query := migrate.Query{Kinds: []migrate.Kind{migrate.Forwarding}, Key: &d.key, Addresses: listed}
-	if found, _ := migrate.Find(d.Firewall, query); len(found) == 0 {
+	if found, err := migrate.Find(d.Firewall, query); len(found) == 0 && err == nil {
 		return nil
 	}
 	scan, err := d.scanAddresses()

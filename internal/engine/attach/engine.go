@@ -126,10 +126,15 @@ func (o owners) Presence(record *ledger.Record) firewall.Presence {
 	if !o.Sees(record) {
 		return firewall.Elsewhere
 	}
-	dead := o.Death(record, "") != ""
-	if !dead && !o.CutOff(record) || o.Ledger.ReportOnly() {
+	dead, state := o.Death(record, "") != "", o.LinkState(record)
+	switch leases := record.Leases(); {
+	case !dead && state == reclaim.LinkPresent:
 		return firewall.Here
-	} else if dead {
+	case !dead && state != reclaim.LinkGone:
+		return firewall.InDoubt
+	case o.Ledger.ReportOnly() && (leases == nil || !ipam.NamesAnother(*leases, ipam.OwnerOf(record.Key))):
+		return firewall.InDoubt // Even so, no port may lead to the next holder of an address.
+	case dead:
 		o.foundDead = append(o.foundDead, record.Tag())
 	}
 	return firewall.Gone

@@ -91,10 +91,12 @@ func (e *Engine) restoreFiles(scope reclaim.Scope) (snapshot *reclaim.Snapshot, 
 		return nil, changed, importErr
 	}
 	for _, a := range snapshot.Attachments {
-		if a.Record != nil && a.State == reclaim.Alive {
+		// A copy would vouch for a record that may have come from a backup.
+		if a.Record != nil && a.State == reclaim.Alive && e.LinkState(a.Record) == reclaim.LinkPresent {
 			e.Ledger.EnsureCopy(a.Tag)
 		}
 	}
+	snapshot.NoteHolders(e.Ledger)
 	if snapshot.Verifiable && (!snapshot.Verified || changed) {
 		err = errors.Join(err, ledger.UnlessReadOnly(e.Firewall.VerifyClaims(snapshot.Survivors(e.Ledger))))
 	}

@@ -70,7 +70,7 @@ func (l *locked) removeMovedSublink(sub ledger.Sublink) error {
 	if err != nil {
 		return err
 	}
-	ns, _ := reclaim.Look(scan.SublinkAt(sub.Mark))
+	ns, _ := reclaim.Look(scan.SublinkWithTagAt(l.record.Tag()))
 	if ns == nil {
 		return nil
 	}

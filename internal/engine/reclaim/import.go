@@ -70,7 +70,7 @@ type Scope struct {
 	Stores map[string]ledger.Store
 	// Request, if not nil, is an ADD's. The host sees every holder of an address in its ranges.
 	Request *ipam.Request
-	// Omitted, if not nil, returns the reason to remove a lease that the runtime's list omits, and otherwise "".
+	// Omitted, if not nil, returns the reason to remove a lease that the runtime has given up, and otherwise "".
 	Omitted func(ipam.Lease) string
 }
 
@@ -85,6 +85,8 @@ type Snapshot struct {
 	host   *Observer
 	scan   *link.AddressScan
 	tagged map[ledger.Tag]*firewall.Tagged
+	// lastSeen has its notes by the path of the lease.
+	lastSeen map[string]lastSeen
 }
 
 // importer groups what is on the host by attachment.
@@ -132,7 +134,9 @@ func (o *Observer) Import(wall *firewall.Firewall, scope Scope) (*Snapshot, erro
 	}
 	m.addTagged(tagged)
 	m.judgeCopies()
-	m.onHost = o.isHost()
+	if m.onHost = o.isHost(); m.onHost {
+		m.locate(leases)
+	}
 	m.index()
 	for _, leftover := range leftovers {
 		m.addLeftover(leftover)

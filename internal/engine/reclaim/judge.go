@@ -67,6 +67,8 @@ type Address struct {
 	Routed bool
 	// Hiding is a port of that network whose address is unknown.
 	Hiding string
+	// Ended says that the namespace in which the holder of its lease was last seen has ended.
+	Ended string
 }
 
 // Judge returns an attachment's state, and the reason for it. Death needs proof, and any sign of life keeps it alive.
@@ -136,6 +138,8 @@ func judgeAddress(a Address) (vacant bool, reason string) {
 	switch {
 	case len(a.Others) > 0 && !a.Leased:
 		return true, fmt.Sprintf("%s has passed to %s", a.Addr, a.Others[0])
+	case a.Ended != "":
+		return true, a.Ended
 	case a.Hiding != "" && a.Bridge != "":
 		return false, fmt.Sprintf("%s may be behind %s, a port of bridge %s whose address is unknown", a.Addr, a.Hiding, a.Bridge)
 	case a.Hiding != "":

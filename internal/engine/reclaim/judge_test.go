@@ -46,6 +46,9 @@ func TestJudge(t *testing.T) {
 		"seen from elsewhere":            {recorded(Namespace{ID: drawn}, Evidence{Elsewhere: "not here", Omitted: omitted}), Unknown, "not here"},
 		"record omitted":                 {recorded(Namespace{ID: drawn, Known: true}, Evidence{Link: link, Omitted: omitted}), Dead, omitted},
 
+		"last seen in an ended namespace": {at(Address{Addr: v4, Ended: "it has ended"}), Dead, "has ended"},
+		"in use since that has ended":     {at(Address{Addr: v4, Ended: "it has ended", Places: []string{"b"}}), Alive, "in use at b"},
+
 		"nothing to go by":         {Evidence{}, Unknown, "names no address"},
 		"only its link, gone":      {Evidence{LostLink: lost}, Dead, lost},
 		"vacant on a bridge":       {at(vacant), Dead, "every port of bridge br0"},

@@ -130,15 +130,5 @@ func (o *Observer) Enter(record *ledger.Record) (ns *kernel.Namespace, certain b
 	return ns, found.ID.Random() || found.Cookie != 0 && record.Sandbox.Cookie != 0
 }
 
-// HasLink reports whether the record's veth is, or may be, on the host.
-func HasLink(record *ledger.Record) bool {
-	veth := record.Veth()
-	if veth == nil {
-		return false
-	}
-	found, err := link.Find(veth.Host)
-	return found != nil || err != nil
-}
-
 // Confirmed reports whether the record's link or path leads to its container.
 func (o *Observer) Confirmed(record *ledger.Record) bool { return HasLink(record) || o.AtPath(record) }

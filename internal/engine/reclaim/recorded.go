@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/host/ipam"
 	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -73,7 +72,8 @@ func (o *Observer) evidenceOf(record *ledger.Record, omitted string, whole bool)
 func (o *Observer) memberLink(parent *ledger.Record, member ledger.Member) string {
 	switch other, _, _ := o.Ledger.Latest(member.Tag()); {
 	case other == nil:
-		if lives, _ := linkWithTagLives(member.Tag()); lives {
+		scan, err := o.Addresses()
+		if lives, _ := vethWithTagLives(member.Tag()); lives || err == nil && scan.SublinkWithTagAt(member.Tag()) != "" {
 			return "its link on network " + member.Network + " lives"
 		}
 	case other.Group() != nil, other.Sandbox == nil:
@@ -96,10 +96,12 @@ func (o *Observer) deleted(record *ledger.Record) string {
 	return ""
 }
 
+// lookForVeth takes any link with the tag for a sign of life, since that of a later container with the same ID would be
+// torn down too. So does lookInOtherNamespaces.
 func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink) {
 	lives, err := link.VethAlive(host)
 	if !lives && err == nil {
-		lives, err = linkWithTagLives(tag)
+		lives, err = vethWithTagLives(tag)
 	}
 	switch {
 	case err != nil:
@@ -109,60 +111,6 @@ func (o *Observer) lookForVeth(e *Evidence, tag ledger.Tag, host ledger.HostLink
 	default:
 		e.LostLink = fmt.Sprintf("its link %s is gone", host.Name)
 	}
-}
-
-// linkWithTagLives looks for a link with the tag, whatever its mark. A record from a backup may be that of an earlier
-// container with the same ID, whose link had another mark.
-func linkWithTagLives(tag ledger.Tag) (bool, error) {
-	later, found, _ := link.Recover(link.NewVeth(tag).Name)
-	if !found {
-		return false, nil
-	}
-	return link.VethAlive(later)
-}
-
-// Superseded reports whether the link of a later container with the same ID has taken the place of the record's, or of
-// one of its members'.
-func (o *Observer) Superseded(record *ledger.Record) bool {
-	switch {
-	case !o.Sees(record):
-		return false
-	case record.Veth() == nil:
-		return record.Group() != nil && slices.ContainsFunc(record.Group().Members, o.hasLaterLink)
-	case HasLink(record):
-		return false
-	}
-	lives, _ := linkWithTagLives(record.Tag())
-	return lives && !HasLink(record) // Its own ADD may have made the link between the two looks.
-}
-
-// hasLaterLink reports whether the link with a member's tag has another mark than the one in the member's result. If its
-// ADD never gave a result, the member's own record must name the link.
-func (o *Observer) hasLaterLink(member ledger.Member) bool {
-	if member.Result == nil {
-		lives, _ := linkWithTagLives(member.Tag())
-		own, _, err := o.Ledger.Latest(member.Tag())
-		return lives && err == nil && (own == nil || !HasLink(own))
-	}
-	name := link.NewVeth(member.Tag()).Name
-	return slices.ContainsFunc(member.Result.Interfaces, func(made cni.Interface) bool {
-		if made.Name != name || !link.IsMark(made.MAC) {
-			return false
-		}
-		now, found, _ := link.Recover(name)
-		return found && now.MAC != made.MAC
-	})
-}
-
-// CutOff reports whether a record's veth is gone for good, so that its addresses can lead only to other containers.
-func (o *Observer) CutOff(record *ledger.Record) bool {
-	i := slices.IndexFunc(record.Steps, func(step ledger.Step) bool { return step.Veth != nil })
-	// An ADD records its veth before it makes it, so the link is looked for only once that call is known to have ended.
-	if i < 0 || !o.Sees(record) || !record.Steps[i].Done && o.Ledger.InFlight(record.Tag()) || HasLink(record) {
-		return false
-	}
-	lives, err := linkWithTagLives(record.Tag())
-	return !lives && err == nil
 }
 
 // LeasesOfOthers returns those of a record's leases whose file names another container, although only the record's own
@@ -203,7 +151,7 @@ func (o *Observer) lookInOtherNamespaces(e *Evidence, record *ledger.Record) {
 		e.Doubt = err.Error()
 		return
 	} else if sub != nil {
-		if path := scan.SublinkAt(sub.Mark); path != "" {
+		if path := scan.SublinkWithTagAt(record.Tag()); path != "" {
 			e.Link = "its interface is in " + path
 		}
 		return
@@ -237,12 +185,12 @@ func (o *Observer) successor(record *ledger.Record) string {
 			return other.String()
 		}
 	}
-	// Runtimes pin their namespaces side by side.
+	// Runtimes pin their namespaces side by side. The host gets an ID too, when it lists a container's links by ID.
 	pattern := filepath.Join(filepath.Dir(old.Path), "*")
 	if strings.HasPrefix(old.Path, "/proc/") {
 		pattern = old.Path
 	}
-	for _, found := range o.namespacesAt(pattern) {
+	for _, found := range slices.Concat(o.namespacesAt(pattern), o.namespacesAt("/proc/thread-self/ns/net")) {
 		if succeeds(&found) {
 			return found.Path
 		}

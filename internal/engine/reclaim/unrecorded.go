@@ -160,6 +160,11 @@ func (m *importer) evidence(a *Attachment) (e Evidence) {
 			e.Link = "its link " + tagged.Name + " lives"
 		}
 	}
+	if len(a.Leases) > 0 && a.IfName != "" {
+		if path := m.scan.SublinkWithTagAt(a.Key.Tag()); path != "" {
+			e.Link = "its interface is in " + path
+		}
+	}
 	for _, leftover := range a.Leftovers {
 		switch {
 		case leftover.Link != "" && link.Exists(leftover.Link):
@@ -220,6 +225,11 @@ func (m *importer) address(a *Attachment, addr netip.Addr) Address {
 	found := Address{
 		Addr: addr, Places: m.scan.Places(addr), Leased: a.leases(addr),
 		Bridge: network.Bridge, Routed: network.Routed || stale, Hiding: m.scan.UnknownPort(network, stale),
+	}
+	for _, lease := range a.Leases {
+		if lease.Addr == addr && !network.Visible() {
+			found.Ended = m.holderEnded(lease)
+		}
 	}
 	for _, other := range m.holders[addr] {
 		ownLink := other.veth() != "" || other.Record != nil && other.Record.Veth() != nil

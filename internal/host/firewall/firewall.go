@@ -19,8 +19,6 @@ import (
 // Owners is what the firewall needs to know of attachments.
 type Owners interface {
 	Presence(*ledger.Record) Presence
-	// Superseded reports whether a record is that of an earlier container with the same ID as a running one.
-	Superseded(*ledger.Record) bool
 	// NeedImport says that the claims are not verified, or that a record needs putting back.
 	NeedImport()
 	// ReferencePublishesOn reports whether the reference portmap plugin has IPv4 ports that lead to a link.
@@ -37,6 +35,8 @@ const (
 	Here Presence = iota
 	Gone
 	Elsewhere
+	// InDoubt keeps the rules that the attachment has, and puts none back.
+	InDoubt
 )
 
 // Firewall is the firewall of the caller's namespace.

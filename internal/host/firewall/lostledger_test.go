@@ -17,7 +17,6 @@ type livingOwners struct {
 }
 
 func (o *livingOwners) Presence(*ledger.Record) Presence              { o.asked(); return Here }
-func (*livingOwners) Superseded(*ledger.Record) bool                  { return false }
 func (o *livingOwners) NeedImport()                                   { o.needImport = true }
 func (*livingOwners) ReferencePublishesOn(string) bool                { return false }
 func (*livingOwners) Report(ledger.EventKind, *ledger.Record, string) {}

@@ -41,7 +41,7 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 		records[ownTag] = own
 	}
 	var parts []model.Rules
-	gone := map[ledger.Tag]bool{}
+	gone, inDoubt := map[ledger.Tag]bool{}, map[ledger.Tag]bool{}
 	for tag, record := range records {
 		if record == nil || len(record.Firewalls()) == 0 {
 			continue
@@ -49,6 +49,9 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 		if tag != ownTag {
 			switch s.Owners.Presence(record) {
 			case Elsewhere:
+				continue
+			case InDoubt:
+				inDoubt[tag] = true
 				continue
 			case Gone:
 				gone[tag] = true
@@ -58,8 +61,7 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 				}
 			case Here:
 				// A claim from a backup could take a port from its present holder. The import that follows restores these rules.
-				// If it cannot write, it leaves even the records that later containers have superseded.
-				if !s.verified && (!s.Imported || s.Owners.Superseded(record)) {
+				if !s.verified && !s.Imported {
 					continue
 				}
 			}
@@ -84,7 +86,10 @@ func (s *session) tryRebuild(own *ledger.Record, ownTag ledger.Tag) error {
 		parts = append(parts, model.Rules{Node: node})
 	}
 
-	changed, err := s.converge(s.locations, parts, s.keeping(records, gone, ownTag))
+	keeps := s.keeping(records, gone, ownTag)
+	changed, err := s.converge(s.locations, parts, func(owner ledger.Tag) bool {
+		return inDoubt[owner] && s.purged[owner] == nil || keeps(owner)
+	})
 	if err != nil {
 		return err
 	}

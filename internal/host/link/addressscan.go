@@ -35,6 +35,7 @@ type AddressScan struct {
 	routes     RouteCache
 	namespaces func() []namespaceContents
 	inside     func() map[netip.Addr][]namespaceContents
+	sublinks   func() map[string]namespaceContents
 }
 
 // Tagged is a veth or an ifb whose name or mark contains the start of its attachment's tag.
@@ -87,6 +88,7 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	scan.inside = sync.OnceValue(func() map[netip.Addr][]namespaceContents {
 		return byAddress(append(scan.unpinned(), scan.namespaces()...))
 	})
+	scan.sublinks = sync.OnceValue(func() map[string]namespaceContents { return byAlias(scan.namespaces()) })
 	names, veths := map[int]string{}, map[string]ledger.Veth{}
 	for _, link := range links {
 		names[link.Attrs().Index], scan.links[link.Attrs().Name] = link.Attrs().Name, link
@@ -268,13 +270,26 @@ func (c *AddressScan) UnknownPort(network ledger.Store, vethsOnly bool) (port st
 
 // SublinkAt returns the path of the namespace that has the sublink with this mark, or "" if none is found.
 func (c *AddressScan) SublinkAt(mark ledger.HostLink) string {
-	alias := sublinkAlias(mark)
-	for _, seen := range c.namespaces() {
-		if slices.Contains(seen.aliases, alias) {
-			return seen.path
-		}
+	return c.sublinks()[sublinkAlias(mark)].path
+}
+
+// SublinkWithTagAt is SublinkAt for the sublink that any ADD of an attachment has made.
+func (c *AddressScan) SublinkWithTagAt(tag ledger.Tag) string {
+	return c.SublinkAt(ledger.HostLink{Name: NewSublink(tag).Name})
+}
+
+// NamespaceOfSublink returns the ID of the namespace at SublinkWithTagAt, if there is one.
+func (c *AddressScan) NamespaceOfSublink(tag ledger.Tag) (_ kernel.NamespaceID, found bool) {
+	seen, found := c.sublinks()[sublinkAlias(ledger.HostLink{Name: NewSublink(tag).Name})]
+	return seen.id, found
+}
+
+// NamespacesWith returns the IDs of the namespaces in which an address was seen.
+func (c *AddressScan) NamespacesWith(addr netip.Addr) (ids []kernel.NamespaceID) {
+	for _, seen := range c.inside()[addr] {
+		ids = append(ids, seen.id)
 	}
-	return ""
+	return ids
 }
 
 // NetworkOf uses the host's routes to tell what kind of network an address is on: routed, bridged, or one whose
@@ -305,6 +320,17 @@ func byAddress(all []namespaceContents) map[netip.Addr][]namespaceContents {
 	for _, seen := range all {
 		for addr := range seen.addresses {
 			index[addr] = append(index[addr], seen)
+		}
+	}
+	return index
+}
+
+// byAlias indexes namespaces by the alias of each of their sublinks, both with its mark and without.
+func byAlias(all []namespaceContents) map[string]namespaceContents {
+	index := map[string]namespaceContents{}
+	for _, seen := range all {
+		for _, alias := range seen.aliases {
+			index[alias], index[alias[:strings.LastIndexByte(alias, ' ')+1]] = seen, seen
 		}
 	}
 	return index

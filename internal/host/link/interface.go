@@ -118,6 +118,17 @@ func InUseInside(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) 
 	return inUse
 }
 
+// LacksInterface reports whether a namespace certainly has neither an interface of that name, nor any of the addresses.
+func LacksInterface(ns *kernel.Namespace, ifName string, addresses []netip.Prefix) (lacks bool) {
+	err := ns.Do(func() error {
+		named, err := byName(ifName)
+		own := ownAddresses()
+		lacks = named == nil && !slices.ContainsFunc(addresses, func(address netip.Prefix) bool { return own[address.Addr()] != 0 })
+		return err
+	})
+	return lacks && err == nil
+}
+
 // CheckInterface reports how a container's interface differs from the result of its ADD. A route counts in any table,
 // since a later plugin may have moved it. An empty kind matches any type of link.
 func CheckInterface(ns *kernel.Namespace, want cni.Interface, kind string, up bool, addresses []netip.Prefix, routes []cni.Route) error {

@@ -33,6 +33,16 @@ func isSublinkOf(found netlink.Link, mark ledger.HostLink) bool {
 	return found.Attrs().Name == mark.Name || strings.HasPrefix(found.Attrs().Alias, sublinkAlias(ledger.HostLink{Name: mark.Name}))
 }
 
+// HasSublink reports whether a namespace has the sublink with this mark, or may have it.
+func HasSublink(ns *kernel.Namespace, mark ledger.HostLink) (has bool) {
+	err := ns.Do(func() error {
+		links, err := kernel.Dump(netlink.LinkList)
+		has = slices.Contains(ownAliases(links), sublinkAlias(mark))
+		return err
+	})
+	return has || err != nil
+}
+
 // MakeSublink gives a container its interface. It also finishes setting up a sublink that was made with Down set.
 func MakeSublink(sub ledger.Sublink, ns *kernel.Namespace, ifName string) error {
 	var inner netlink.Link
