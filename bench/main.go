@@ -25,6 +25,7 @@ var parts = []part{
 	{"throughput", measureThroughput},
 	{"scale", measureScale},
 	{"multus", measureMultus},
+	{"calico-ipam", measureCalicoIPAM},
 	{"policy", measurePolicy},
 	{"dns", measureDNS},
 	{"runtimes", measureRuntimes},

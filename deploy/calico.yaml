@@ -285,6 +285,12 @@ spec:
             - "--healthz-ip=127.0.0.1"
             - --healthz-port=9765
             - --calico
+            - --calico-pool=10.244.0.0/16
+            - --calico-pool-encapsulation=VXLAN
+            - --calico-pool-nat-outgoing=true
+            - --calico-pool-block-size=26
+            - --calico-pool-ipv6-block-size=122
+            - --calico-reclaim=300s
             - --write-conflist
             - --network-policy
             - --multi-network

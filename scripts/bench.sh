@@ -5,6 +5,7 @@
 #   scripts/bench.sh -only throughput                                 # pod to pod, over each back end
 #   scripts/bench.sh -only scale                                      # the agent: 5,000 nodes, repairs, memory
 #   scripts/bench.sh -only multus                                     # what multus-shim adds to an ADD
+#   scripts/bench.sh -only calico-ipam                                # an ADD from Calico's pools, and a new block
 #   scripts/bench.sh -only policy                                     # NetworkPolicy: 10,000 pods, 1,100 policies
 #   scripts/bench.sh -only dns                                        # egress by DNS name: the delay and loss of answers
 #   scripts/bench.sh -only runtimes                                   # podman run, and the start of a pod

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/calico"
+	"github.com/cleatnet/cleat/internal/agent/calicoipam"
 	"github.com/cleatnet/cleat/internal/agent/calicoswitch"
 	"github.com/cleatnet/cleat/internal/agent/dhcplease"
 	"github.com/cleatnet/cleat/internal/agent/heal"
@@ -35,6 +36,7 @@ func features() []agent.Feature {
 		heal.New(plugin.Examine),
 		overlay.New(plugin.Examine),
 		calico.New(plugin.Examine),
+		calicoipam.New(),
 		multinetwork.New(),
 		netpol.New(),
 		dhcplease.New(),

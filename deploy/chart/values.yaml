@@ -28,6 +28,17 @@ existingConfigMap: ""
 calico:
   # Installs the CustomResourceDefinitions that the cluster lacks. Helm never deletes them.
   crds: false
+  # The IPPool that the agents make if the cluster has none. With neither range they make none.
+  pool:
+    cidr: 10.244.0.0/16
+    ipv6Cidr: ""
+    # VXLAN, VXLANCrossSubnet, IPIP, IPIPCrossSubnet or None.
+    encapsulation: VXLAN
+    natOutgoing: true
+    blockSize: 26
+    ipv6BlockSize: 122
+  # How long an address, a block or a deleted node's share stays unused before it is freed.
+  reclaimSeconds: 300
 
 masquerade:
   enabled: true

@@ -65,6 +65,15 @@ type Pooled struct {
 	Addresses []netip.Prefix `json:"addresses,omitempty"`
 }
 
+// Assigned is addresses from Calico's pools, which the attachment has under its key's Handle.
+type Assigned struct {
+	// Addresses is empty until the agent has answered.
+	Addresses []netip.Prefix `json:"addresses,omitempty"`
+}
+
+// Handle returns the name by which Calico's IPAM knows the container on this network.
+func (k Key) Handle() string { return k.Network + "." + k.ContainerID }
+
 // Retraction is the annotations, Values, that the pod gets when the attachment ends, as long as it still has those in
 // Provided. Setting them is tried once, and a failure is ignored.
 type Retraction struct {

@@ -18,6 +18,7 @@ type Parts struct {
 	Leases   *Leases   `json:"leases,omitempty"`
 	Delegate *Delegate `json:"delegate,omitempty"`
 	Pooled   *Pooled   `json:"pooled,omitempty"`
+	Assigned *Assigned `json:"assigned,omitempty"`
 	DHCP     *DHCP     `json:"dhcp,omitempty"`
 	Group    *Group    `json:"family,omitempty"`
 	// Loopback means that the container's lo was raised.

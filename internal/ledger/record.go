@@ -14,7 +14,7 @@ import (
 
 // Format is the version of the records that this release writes, and the newest that it reads. A change that an older
 // release would misread, such as a new kind of part, must raise it.
-const Format = 3
+const Format = 4
 
 // Key names an attachment.
 type Key struct {
@@ -182,6 +182,8 @@ func (r *Record) Addresses() []netip.Prefix {
 			return step.Sublink.Addresses
 		case step.Pooled != nil:
 			return step.Pooled.Addresses
+		case step.Assigned != nil:
+			return step.Assigned.Addresses
 		case step.DHCP != nil:
 			return step.DHCP.Addresses()
 		}

@@ -144,6 +144,16 @@ spec:
             {{- end }}
             {{- else if $calico }}
             - --calico
+            {{- with .Values.calico.pool }}
+            {{- range compact (list .cidr .ipv6Cidr) }}
+            - --calico-pool={{ . }}
+            {{- end }}
+            - --calico-pool-encapsulation={{ .encapsulation }}
+            - --calico-pool-nat-outgoing={{ .natOutgoing }}
+            - --calico-pool-block-size={{ .blockSize }}
+            - --calico-pool-ipv6-block-size={{ .ipv6BlockSize }}
+            {{- end }}
+            - --calico-reclaim={{ .Values.calico.reclaimSeconds }}s
             - --write-conflist
             {{- range .Values.masquerade.exempt }}
             - --masquerade-exempt={{ . }}

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"sync"
@@ -114,6 +113,7 @@ func (f *feature) Setup(a *agent.Agent) error {
 		return err
 	}
 	f.requests = f.newRequests(kubernetes.Client, a.Options.Access, kubernetes.NodeName)
+	f.requests.replacesCalico = a.Options.Calico
 	f.requests.postponed = make(chan func(context.Context) error, 1024)
 	for op, handler := range f.requests.handlers() {
 		a.Handle(op, handler)
@@ -146,7 +146,7 @@ func (f *feature) addJobs() {
 // connectPools connects the pools to the node's ledger, and to the watch of all nodes.
 func (f *feature) connectPools(nodes *kube.Registry) {
 	f.requests.pools.Join(whereabouts.Node{
-		Name: f.requests.node, MayLive: f.mayLive, HasPod: f.hasPod, Scan: scanAddresses, Wake: f.poolsJob.Wake,
+		Name: f.requests.node, MayLive: f.mayLive, HasPod: f.hasPod, Scan: link.ScanInUse, Wake: f.poolsJob.Wake,
 	})
 	f.nodes, nodes.Deleted, nodes.Noted = nodes, f.nodeDeletedOrListed, f.requests.pools.NoteNode
 }
@@ -163,14 +163,6 @@ func (f *feature) mayLive(record *ledger.Record) bool {
 func (f *feature) hasPod(pod ledger.Pod) bool {
 	_, known := f.requests.pods.Known(pod)
 	return known
-}
-
-// scanAddresses returns a test of whether an address is in use on this host. If the scan fails, every address counts as in use.
-func scanAddresses() (inUse func(netip.Addr) bool) {
-	scan, err := link.ScanAddresses(nil)
-	return func(addr netip.Addr) bool {
-		return err != nil || len(scan.Places(addr)) > 0
-	}
 }
 
 func (f *feature) podsChanged() {

@@ -28,6 +28,8 @@ type requests struct {
 	node, kubeletDir string
 	// postponed queues the work that no pod should have to wait for. If it is nil, that work is done at once.
 	postponed chan func(context.Context) error
+	// replacesCalico says that the agent serves Calico's own objects, so that they rule nothing out.
+	replacesCalico bool
 
 	mu sync.Mutex
 	// calicoRuledOut is when the cluster was last found to have none of Calico's own objects.
@@ -101,7 +103,7 @@ func (r *requests) annotate(ctx context.Context, change agentapi.Annotation) err
 func (r *requests) ruleOutCalico(ctx context.Context) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if time.Since(r.calicoRuledOut) < 5*time.Minute {
+	if r.replacesCalico || time.Since(r.calicoRuledOut) < 5*time.Minute {
 		return nil
 	}
 	err := r.client.RuleOutCalico(ctx)

@@ -172,6 +172,23 @@ func (c *Client) Delete(ctx context.Context, path, uid string) error {
 	return c.send(ctx, path, metav1.NewPreconditionDeleteOptions(uid), nil, asJSON(http.MethodDelete))
 }
 
+// CreateAndRead is Create, and decodes the object as the server has stored it.
+func (c *Client) CreateAndRead(ctx context.Context, path string, object, result any) error {
+	return c.send(ctx, path, object, result, asJSON(http.MethodPost))
+}
+
+// UpdateAndRead is Update, and decodes the object as the server has stored it.
+func (c *Client) UpdateAndRead(ctx context.Context, path string, object, result any) error {
+	return c.send(ctx, path, object, result, asJSON(http.MethodPut))
+}
+
+// DeleteVersion removes the object at a path. It fails with a conflict if the object has changed since it was seen.
+func (c *Client) DeleteVersion(ctx context.Context, path string, seen Meta) error {
+	options := metav1.NewPreconditionDeleteOptions(seen.UID)
+	options.Preconditions.ResourceVersion = &seen.ResourceVersion
+	return c.send(ctx, path, options, nil, asJSON(http.MethodDelete))
+}
+
 func get(client *rest.RESTClient, path string, query map[string]string) *rest.Request {
 	request := client.Get().AbsPath(path)
 	for name, value := range query {

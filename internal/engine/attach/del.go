@@ -23,6 +23,8 @@ type Source struct {
 	Store    ledger.Store
 	Delegate *ledger.Delegate
 	Pooled   *ledger.Pooled
+	// Calico says that the addresses come from Calico's pools.
+	Calico bool
 	// Device is set if the interface is a host's device, with what the configuration says of it.
 	Device *ledger.Device
 }
@@ -32,8 +34,11 @@ type Source struct {
 type Hints struct {
 	Source
 	Netns string
+	Pod   ledger.Pod
 	// Prev is the result of the container's ADD, if the runtime sent it.
 	Prev cni.Result
+	// Retraction stands for the part that a record would have had.
+	Retraction *ledger.Retraction
 }
 
 func (h Hints) addresses(ifName string) (all []netip.Addr) {
@@ -211,6 +216,11 @@ func (d *deletion) deleteUnrecordedLink(hints Hints, leased []netip.Addr) error 
 	if hints.Device != nil {
 		return d.returnForeignDevice(d.key, ns, *hints.Device, mac, leased)
 	}
+	if hints.Calico {
+		if err := link.DeleteCalicoPeer(ns, d.key, hints.Pod); err != nil {
+			return err
+		}
+	}
 	return link.DeleteForeignLink(ns, d.key.IfName, mac, leased)
 }
 
@@ -238,6 +248,12 @@ func (d *deletion) forwardToSource() error {
 	// Most such DELs are repeats, so a failure is only a warning. The agent frees what Whereabouts gave a pod that is gone.
 	if pooled := d.hints.Pooled; pooled != nil && d.returnPooled(d.key, *pooled, time.Second) != nil {
 		d.Report(ledger.Warned, &ledger.Record{Key: d.key}, "could not ask the cluster whether it has addresses there")
+	}
+	if d.hints.Retraction != nil {
+		d.retract(d.hints.Pod, *d.hints.Retraction)
+	}
+	if d.hints.Calico && d.releaseAssigned(d.key, ledger.Assigned{}, time.Second) != nil {
+		d.Report(ledger.Warned, &ledger.Record{Key: d.key}, "could not ask for its addresses in Calico's pools, which cleatd will free")
 	}
 	// Other such DELs follow an ADD that the third party refused, and must not fail for ever.
 	err := d.hints.Forward("DEL", d.key, "")

@@ -72,6 +72,9 @@ func (e *Engine) GC(network string, keep *KeepList, source Source) (err error) {
 		}
 	}
 	err = errors.Join(err, e.dropDrafts())
+	if source.Calico && keep != nil {
+		err = errors.Join(err, e.removeOmittedAssignments(network, keep))
+	}
 	if source.Store.Dir == "" && source.Delegate != nil {
 		err = errors.Join(err, e.forwardGC(network, keep, *source.Delegate))
 	}

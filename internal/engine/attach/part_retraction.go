@@ -11,7 +11,7 @@ import (
 func retractionKind() kind {
 	return kind{
 		in:     func(p ledger.Parts) bool { return p.Retraction != nil },
-		remove: func(r *removal, p ledger.Parts) error { r.retract(*p.Retraction); return nil },
+		remove: func(r *removal, p ledger.Parts) error { r.retract(r.record.Pod, *p.Retraction); return nil },
 		stage:  settings,
 	}
 }
@@ -21,8 +21,8 @@ func (a *Attachment) RecordRetraction(part ledger.Retraction) error {
 	return a.note(ledger.Parts{Retraction: &part})
 }
 
-func (l *locked) retract(part ledger.Retraction) {
-	_ = l.Annotate(part.Access, agentapi.Annotation{Pod: l.record.Pod, Values: part.Values, Provided: part.Provided}, time.Second)
+func (e *Engine) retract(pod ledger.Pod, part ledger.Retraction) {
+	_ = e.Annotate(part.Access, agentapi.Annotation{Pod: pod, Values: part.Values, Provided: part.Provided}, time.Second)
 }
 
 // Annotate changes a pod's annotations. It lets go of the host's lock meanwhile, so that no import waits for the API

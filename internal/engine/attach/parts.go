@@ -60,6 +60,7 @@ func kinds() []kind {
 		chainedPluginKind(),
 		dhcpKind(),
 		pooledKind(),
+		assignedKind(),
 		groupKind(),
 		loopbackKind(),
 		vethKind(),

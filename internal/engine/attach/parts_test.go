@@ -52,7 +52,8 @@ func TestEveryFieldHasOneKind(t *testing.T) {
 
 // An address that was freed at an earlier stage could be given out while a link or a rule still has it.
 func TestAddressesAreFreedLast(t *testing.T) {
-	for _, parts := range []ledger.Parts{{Leases: new(ledger.Leases)}, {Pooled: new(ledger.Pooled)}, {Delegate: new(ledger.Delegate)}} {
+	for _, parts := range []ledger.Parts{{Leases: new(ledger.Leases)}, {Pooled: new(ledger.Pooled)},
+		{Assigned: new(ledger.Assigned)}, {Delegate: new(ledger.Delegate)}} {
 		if got := kindsIn(parts)[0].stage; got != addresses {
 			t.Errorf("%+v is removed at stage %d", parts, got)
 		}
@@ -122,7 +123,7 @@ func TestOnlyThirdPartiesAndTheClusterAreRemote(t *testing.T) {
 			got = append(got, field.Name)
 		}
 	}
-	if want := []string{"Delegate", "Pooled", "Group"}; !slices.Equal(got, want) {
+	if want := []string{"Delegate", "Pooled", "Assigned", "Group"}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

@@ -2,9 +2,7 @@ package plugin
 
 import (
 	"cmp"
-	"crypto/sha1"
 	"encoding/json"
-	"fmt"
 	"strconv"
 	"strings"
 
@@ -137,8 +135,9 @@ func (k *calico) findMTU() error {
 
 func (k *calico) findPod(c *call) (err error) {
 	cluster := k.cluster(c)
-	k.found, k.connected, err = c.lookUpPod(cluster)
-	if k.connected {
+	if onCalicoNode() {
+		k.found, k.connected, err = c.lookUpCalicoPod(cluster)
+	} else if k.found, k.connected, err = c.lookUpPod(cluster); k.connected {
 		err = cluster.Tell(agentapi.RuleOutCalico, nil, agentapi.Timeout)
 	}
 	if !strings.EqualFold(k.Policy.Type, "k8s") {
@@ -148,14 +147,6 @@ func (k *calico) findPod(c *call) (err error) {
 		}
 	}
 	return err
-}
-
-// nameFor returns the name that Calico's tools expect of the host's end.
-func nameFor(c *call) string {
-	if pod := c.pod(); pod.Namespace != "" && pod.Name != "" {
-		return fmt.Sprintf("cali%x", sha1.Sum([]byte(pod.Namespace+"."+pod.Name)))[:15]
-	}
-	return "cali" + c.key.ContainerID[:min(11, len(c.key.ContainerID))]
 }
 
 func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err error) {
@@ -169,7 +160,7 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 		return result, err
 	}
 	// A living sandbox of the same pod keeps its link, and so the name.
-	if veth.Host = link.NamedVeth(nameFor(c), a.Tag()); !a.FreeLinkName(veth.Host.Name) {
+	if veth.Host = link.NamedVeth(link.CalicoName(c.key, c.pod()), a.Tag()); !a.FreeLinkName(veth.Host.Name) {
 		veth.Host.Name = "cali" + string(a.Tag())[:11]
 	}
 	veth.Routed.MAC, veth.Queues = calicoHostMAC, k.NumQueues
@@ -193,8 +184,22 @@ func (k *calico) add(c *call, a *attach.Attachment) (result cni.Result, err erro
 	if err := a.Annotate(k.cluster(c).Access, agentapi.Annotation{Pod: k.found.Pod, Values: values}, agentapi.Timeout); err != nil {
 		return result, err
 	}
-	return result, a.RecordRetraction(ledger.Retraction{
-		Access: k.cluster(c).Access, Values: map[string]string{calicoPrefix + "podIP": "", calicoPrefix + "podIPs": ""},
+	return result, a.RecordRetraction(calicoRetraction(c, k.cluster(c).Access))
+}
+
+// calicoRetraction tells Calico's nodes that the pod no longer has its addresses, unless it has a later sandbox.
+func calicoRetraction(c *call, access ledger.APIAccess) ledger.Retraction {
+	return ledger.Retraction{
+		Access: access, Values: map[string]string{calicoPrefix + "podIP": "", calicoPrefix + "podIPs": ""},
 		Provided: map[string]string{calicoPrefix + "containerID": c.key.ContainerID},
-	})
+	}
+}
+
+// delCalico also retracts the annotations of a pod that Calico's own plugin has made, and that so has no record.
+func delCalico(c *call, engine *attach.Engine) error {
+	hints := c.hints(calicoSource(c))
+	if hints.Calico && c.pod().Namespace != "" && c.key.IfName == "eth0" {
+		hints.Retraction = new(calicoRetraction(c, ledger.APIAccess{}))
+	}
+	return engine.Del(c.key, attach.Link, hints)
 }

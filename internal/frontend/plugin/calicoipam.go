@@ -13,9 +13,11 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-// calicoIPAM leases from the node's subnets, as host-local does.
+// calicoIPAM takes addresses from Calico's pools. On a node of any other network it leases from the node's subnets, as
+// host-local does.
 type calicoIPAM struct {
 	calicoKeys
 	IPAM struct {
@@ -26,13 +28,14 @@ type calicoIPAM struct {
 		IPv6Pools  []string `json:"ipv6_pools"`
 	} `json:"ipam"`
 
-	leases hostLocal
+	// addresses is a calicoPools or a hostLocal.
+	addresses plugin
 }
 
 func calicoIPAMSource(c *call) attach.Source {
 	store := storeIn("", c.key.Network)
 	store.Routed = true
-	return attach.Source{Store: store}
+	return attach.Source{Store: store, Calico: onCalicoNode()}
 }
 
 func (p *calicoIPAM) prepare(c *call) error {
@@ -43,28 +46,38 @@ func (p *calicoIPAM) prepare(c *call) error {
 	if err != nil {
 		return err
 	}
-	var subnets []netip.Prefix
+	request := agentapi.AssignRequest{Pools: kernel.PerFamily[[]string]{V4: p.IPAM.IPv4Pools, V6: p.IPAM.IPv6Pools}}
 	for _, family := range kernel.Families {
-		name := strings.ToLower(family.String())
-		assign := strings.ToLower(kernel.Pick(family, cmp.Or(p.IPAM.AssignIPv4, "true"), cmp.Or(p.IPAM.AssignIPv6, "false")))
-		own := kernel.OfFamily(node.Subnets, family)
-		switch {
-		case assign != "true" && assign != "false":
-			return invalid("ipam.assign_"+name, `%.40q is not "true" or "false"`, assign)
-		case assign == "false":
-			continue
-		case len(own) == 0:
-			return invalid("ipam.assign_"+name, `this node has no %s subnet; set it to "false", or give the cluster that family`, family)
+		switch assign := strings.ToLower(kernel.Pick(family, cmp.Or(p.IPAM.AssignIPv4, "true"), cmp.Or(p.IPAM.AssignIPv6, "false"))); assign {
+		case "true":
+			request.Families = append(request.Families, family)
+		case "false":
+		default:
+			return invalid("ipam.assign_"+strings.ToLower(family.String()), `%.40q is not "true" or "false"`, assign)
 		}
-		if err := requirePools("ipam."+name+"_pools", kernel.Pick(family, p.IPAM.IPv4Pools, p.IPAM.IPv6Pools), own); err != nil {
+	}
+	if len(request.Families) == 0 {
+		return invalid("ipam.assign_ipv4", `it is "false", and assign_ipv6 is not "true"; turn one on`)
+	} else if node.Calico == nil {
+		return p.prepareLeases(c, node, request)
+	}
+	p.addresses = &calicoPools{request}
+	return p.addresses.prepare(c)
+}
+
+func (p *calicoIPAM) prepareLeases(c *call, node *ledger.Node, wanted agentapi.AssignRequest) error {
+	var subnets []netip.Prefix
+	for _, family := range wanted.Families {
+		name, own := strings.ToLower(family.String()), kernel.OfFamily(node.Subnets, family)
+		if len(own) == 0 {
+			return invalid("ipam.assign_"+name, `this node has no %s subnet; set it to "false", or give the cluster that family`, family)
+		} else if err := requirePools("ipam."+name+"_pools", *wanted.Pools.Of(family), own); err != nil {
 			return err
 		}
 		subnets = append(subnets, own...)
 	}
-	if len(subnets) == 0 {
-		return invalid("ipam.assign_ipv4", `it is "false", and assign_ipv6 is not "true"; turn one on`)
-	}
-	p.leases.request, err = subnetRequest(c, calicoIPAMSource(c).Store, "the node's subnets", texts(subnets))
+	request, err := subnetRequest(c, calicoIPAMSource(c).Store, "the node's subnets", texts(subnets))
+	p.addresses = &hostLocal{request: request}
 	return err
 }
 
@@ -81,7 +94,7 @@ func requirePools(key string, pools []string, subnets []netip.Prefix) error {
 }
 
 func (p *calicoIPAM) add(c *call, a *attach.Attachment) (cni.Result, error) {
-	result, err := p.leases.add(c, a)
+	result, err := p.addresses.add(c, a)
 	for i, ip := range result.IPs {
 		result.IPs[i] = cni.IP{Address: kernel.SingleIP(ip.Address.Addr())}
 	}
@@ -89,51 +102,26 @@ func (p *calicoIPAM) add(c *call, a *attach.Attachment) (cni.Result, error) {
 }
 
 func (p *calicoIPAM) check(c *call, ns *kernel.Namespace, recorded bool) error {
-	return p.leases.check(c, ns, recorded)
+	return p.addresses.check(c, ns, recorded)
 }
 
-func (p *calicoIPAM) status(c *call, engine *attach.Engine) error { return p.leases.status(c, engine) }
-
-// annotated decodes one of the pod's annotations that holds a list.
-func (k *calico) annotated(name string) (values []string, _ error) {
-	if text := k.found.Annotations[calicoPrefix+name]; text != "" && json.Unmarshal([]byte(text), &values) != nil {
-		return nil, invalid("annotation "+calicoPrefix+name, `%.80q is not a JSON list of strings, such as ["10.0.0.5"]`, text)
-	}
-	return values, nil
-}
-
-func (k *calico) annotatedAddresses(name string) (addresses []netip.Prefix, _ error) {
-	values, err := k.annotated(name)
-	for _, text := range values {
-		addr, addrErr := parseAddr("annotation "+calicoPrefix+name, cmp.Or(text, " "))
-		if addrErr == nil && len(kernel.OfFamily(addresses, kernel.FamilyOf(addr))) > 0 {
-			addrErr = invalid("annotation "+calicoPrefix+name, "it has two %s addresses; keep one", kernel.FamilyOf(addr))
-		}
-		addresses, err = append(addresses, kernel.SingleIP(addr)), cmp.Or(err, addrErr)
-	}
-	return addresses, err
+func (p *calicoIPAM) status(c *call, engine *attach.Engine) error {
+	return p.addresses.status(c, engine)
 }
 
 // forIPAM returns the call with all that the pod and the node add to the IPAM's keys.
 func (k *calico) forIPAM(c *call) (*call, error) {
-	for _, name := range []string{"floatingIPs", "allowedSourcePrefixes"} {
-		if values, err := k.annotated(name); err != nil || len(values) > 0 {
-			return nil, cmp.Or(err, cni.UnsupportedField.Errorf("annotation %s%s is not supported; remove it, or %s",
-				calicoPrefix, name, keepCalico))
-		}
-	}
 	var keys cni.Object
 	_ = c.decode(&keys) // It has been decoded before.
 	ipam := keys.Child("ipam")
-	reserved, reservedErr := k.annotatedAddresses("ipAddrs")
-	unreserved, unreservedErr := k.annotatedAddresses("ipAddrsNoIpam")
-	families, familiesErr := k.annotated("ipFamilies")
-	if err := cmp.Or(reservedErr, unreservedErr, familiesErr,
+	wishes, wishesErr := calicoAnnotations(k.found.Annotations).wishes()
+	unreserved, unreservedErr := calicoAnnotations(k.found.Annotations).addresses("ipAddrsNoIpam")
+	if err := cmp.Or(wishesErr, unreservedErr,
 		usePodCIDRs(ipam, func() ([]netip.Prefix, error) { return k.podCIDRs(c) })); err != nil {
 		return nil, err
 	}
 	if len(unreserved) > 0 {
-		if len(reserved) > 0 || !k.FeatureControl.IPAddrsNoIPAM {
+		if len(wishes.required) > 0 || !k.FeatureControl.IPAddrsNoIPAM {
 			return nil, invalid("annotation "+calicoPrefix+"ipAddrsNoIpam",
 				"it needs feature_control.ip_addrs_no_ipam, and cannot go with ipAddrs")
 		}
@@ -146,13 +134,10 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 	}
 	for _, family := range kernel.Families {
 		name := strings.ToLower(family.String())
-		if len(reserved)+len(families) > 0 {
-			asked := slices.ContainsFunc(families, func(text string) bool { return strings.EqualFold(text, name) })
-			ipam.Set("assign_"+name, fmt.Sprint(asked || len(kernel.OfFamily(reserved, family)) > 0))
+		if wishes.families != nil {
+			ipam.Set("assign_"+name, fmt.Sprint(slices.Contains(wishes.families, family)))
 		}
-		if pools, err := k.annotated(name + "pools"); err != nil {
-			return nil, err
-		} else if len(pools) > 0 {
+		if pools := *wishes.pools.Of(family); len(pools) > 0 {
 			ipam.Set(name+"_pools", pools)
 		}
 	}
@@ -160,9 +145,7 @@ func (k *calico) forIPAM(c *call) (*call, error) {
 		keys.Set("ipam", ipam)
 	}
 	inner := c.with(cni.JSON(keys))
-	for _, address := range reserved {
-		inner.required = append(inner.required, setting{"annotation " + calicoPrefix + "ipAddrs", address.Addr().String()})
-	}
+	inner.required = append(inner.required, wishes.required...)
 	return inner, nil
 }
 
@@ -206,7 +189,7 @@ func calicoSource(c *call) attach.Source {
 }
 
 func (k *calico) podCIDRs(c *call) ([]netip.Prefix, error) {
-	if node, err := clusterNode(); err == nil {
+	if node, err := clusterNode(); err == nil && node.Calico == nil {
 		return node.Subnets, nil
 	}
 	host, _ := os.Hostname()

@@ -208,7 +208,7 @@ func (c *call) hints(source attach.Source) attach.Hints {
 	var keys struct{ PrevResult json.RawMessage }
 	_ = c.decode(&keys)
 	prev, _ := cni.DecodeResult(keys.PrevResult, c.version)
-	return attach.Hints{Source: source, Netns: c.netns, Prev: prev}
+	return attach.Hints{Source: source, Netns: c.netns, Pod: c.pod(), Prev: prev}
 }
 
 // forContainer is false for STATUS, which has no container and no runtimeConfig.

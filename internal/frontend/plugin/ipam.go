@@ -119,10 +119,11 @@ func (r *addressSource) requireFor(version cni.Version) error {
 
 // local returns the host-local that gives the addresses, or nil if they come from elsewhere.
 func (r *addressSource) local() *hostLocal {
-	if p, ok := r.own.(*calicoIPAM); ok {
-		return &p.leases
+	own := r.own
+	if p, ok := own.(*calicoIPAM); ok {
+		own = p.addresses
 	}
-	local, _ := r.own.(*hostLocal)
+	local, _ := own.(*hostLocal)
 	return local
 }
 

@@ -65,7 +65,7 @@ func nativeSource(c *call) attach.Source {
 		sum := sha256.Sum256([]byte(c.key.Network))
 		store.Bridge = cmp.Or(keys.Bridge, fmt.Sprintf("cleat%x", sum[:4]))
 	}
-	return attach.Source{Store: store}
+	return attach.Source{Store: store, Calico: store.Routed && onCalicoNode()}
 }
 
 func (n *native) prepare(c *call) error {
@@ -146,8 +146,14 @@ func (n *native) prepareRouted(c *call) error {
 	if err != nil {
 		return fmt.Errorf(`%w; on a single host, set subnets, such as ["10.89.0.0/24"]`, err)
 	}
-	request, err := subnetRequest(c, nativeSource(c).Store, "the node's subnets", texts(node.Subnets))
-	n.addresses, n.MTU = addressSource{own: &hostLocal{request: request}, call: c}, cmp.Or(n.MTU, node.MTU)
+	n.addresses, n.MTU = addressSource{call: c}, cmp.Or(n.MTU, node.MTU)
+	if node.Calico != nil {
+		n.addresses.own, err = nativePools(c)
+	} else {
+		local := new(hostLocal)
+		local.request, err = subnetRequest(c, nativeSource(c).Store, "the node's subnets", texts(node.Subnets))
+		n.addresses.own = local
+	}
 	n.link = &routed{addresses: n.addresses, mtu: n.MTU, mac: mac, dns: n.DNS}
 	return err
 }
@@ -155,7 +161,7 @@ func (n *native) prepareRouted(c *call) error {
 // clusterNode returns the node's subnets and MTU, as the agent has found them.
 func clusterNode() (*ledger.Node, error) {
 	node, err := ledger.FromEnvironment().Node()
-	if err == nil && (node == nil || len(node.Subnets) == 0) {
+	if err == nil && (node == nil || len(node.Subnets) == 0 && node.Calico == nil) {
 		err = cni.TryAgainLater.Errorf("cleatd has not given this node a subnet; start it, or see what `cleat doctor` says of it")
 	}
 	return node, err

@@ -59,7 +59,7 @@ func types() map[string]pluginType {
 		"bandwidth":   {role: attach.Meta, new: fresh[bandwidth], source: noSource},
 		"bridge":      {role: attach.Link, new: fresh[bridge], source: ipamSource},
 		"cleat":       {role: attach.Link, new: fresh[native], source: nativeSource, serve: serveNative},
-		"calico":      {role: attach.Link, new: fresh[calico], source: calicoSource},
+		"calico":      {role: attach.Link, new: fresh[calico], source: calicoSource, del: delCalico},
 		"calico-ipam": {role: attach.IPAM, new: fresh[calicoIPAM], source: calicoIPAMSource},
 		"dummy":       {role: attach.Link, new: fresh[dummy], source: ipamSource},
 		"dhcp":        {role: attach.IPAM, new: fresh[dhcpClient], source: dhcpSource},

@@ -122,19 +122,8 @@ func (s *rangeSets) request(c *call, store ledger.Store) (ipam.Request, error) {
 	if c.version.Before("0.3.0") && (len(s.sets) > 2 || len(s.sets) == 2 && s.sets[0][0].Start.Is4() == s.sets[1][0].Start.Is4()) {
 		return request, cni.IncompatibleVersion.Errorf("cniVersion %s allows one address of each family; use 0.3.0 or later", c.version)
 	}
-	named := slices.Clone(c.required)
-	for _, text := range commaList(c.arg("IP")) {
-		named = append(named, setting{"CNI_ARGS IP", text})
-	}
-	for _, text := range c.Args.CNI.IPs {
-		named = append(named, setting{"args.cni.ips", text})
-	}
-	for _, text := range c.RuntimeConfig.IPs {
-		named = append(named, setting{"runtimeConfig.ips", text})
-	}
-	for _, one := range named {
-		text, _, _ := strings.Cut(one.value, "/")
-		addr, err := parseAddr(one.key, cmp.Or(text, one.value))
+	for _, one := range c.namedAddresses() {
+		addr, err := one.address()
 		if err != nil {
 			return request, err
 		} else if !addr.IsValid() || slices.Contains(request.Required, addr) {
@@ -146,6 +135,27 @@ func (s *rangeSets) request(c *call, store ledger.Store) (ipam.Request, error) {
 		request.Required = append(request.Required, addr)
 	}
 	return request, nil
+}
+
+// namedAddresses returns those that the pod or the runtime asks for.
+func (c *call) namedAddresses() []setting {
+	named := slices.Clone(c.required)
+	for _, text := range commaList(c.arg("IP")) {
+		named = append(named, setting{"CNI_ARGS IP", text})
+	}
+	for _, text := range c.Args.CNI.IPs {
+		named = append(named, setting{"args.cni.ips", text})
+	}
+	for _, text := range c.RuntimeConfig.IPs {
+		named = append(named, setting{"runtimeConfig.ips", text})
+	}
+	return named
+}
+
+// address ignores a prefix length.
+func (s setting) address() (netip.Addr, error) {
+	text, _, _ := strings.Cut(s.value, "/")
+	return parseAddr(s.key, cmp.Or(text, s.value))
 }
 
 func (s *rangeSets) validateRequired(key string, addr netip.Addr, others []netip.Addr) error {

@@ -117,6 +117,12 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	return scan, nil
 }
 
+// ScanInUse returns a test of whether an address is in use on this host. If the scan fails, every address counts as in use.
+func ScanInUse() (inUse func(netip.Addr) bool) {
+	scan, err := ScanAddresses(nil)
+	return func(addr netip.Addr) bool { return err != nil || len(scan.Places(addr)) > 0 }
+}
+
 // identify notes the addresses behind a link, and reports whether they include an address of the link's own peer.
 func (c *AddressScan) identify(link netlink.Link, recorded map[string]ledger.Veth) bool {
 	attrs := link.Attrs()

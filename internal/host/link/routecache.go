@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -28,7 +29,8 @@ type RouteCache struct {
 // Toward is like the function of that name, but may miss changes to the main table since its first call.
 func (c *RouteCache) Toward(addr netip.Addr) netlink.Link {
 	routes, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
-	if errors.Is(err, unix.ENETUNREACH) {
+	// EINVAL is a blackhole, which each of a Calico node's blocks has.
+	if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EINVAL) && usesOnlyMain(kernel.FamilyOf(addr)) {
 		return nil
 	} else if len(routes) > 0 {
 		found := linkAt(neighbourLink(routes[0]))
@@ -46,6 +48,12 @@ func (c *RouteCache) Toward(addr netip.Addr) netlink.Link {
 		}
 	}
 	return nil
+}
+
+// usesOnlyMain reports whether the family's routing rules lead only to the tables that the kernel starts with.
+func usesOnlyMain(family kernel.Family) bool {
+	rules, err := listRules(family)
+	return err == nil && !slices.ContainsFunc(rules, func(rule rawRule) bool { return rule.table < unix.RT_TABLE_DEFAULT || rule.table > unix.RT_TABLE_LOCAL })
 }
 
 // bridgeToward returns the bridge on which the host would look for an address, or nil.

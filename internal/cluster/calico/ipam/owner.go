@@ -1,0 +1,79 @@
+package ipam
+
+import (
+	"strings"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/ledger"
+)
+
+// owner is who has an address. It is never changed.
+type owner struct {
+	Handle    string            `json:"handle_id,omitempty"`
+	Secondary map[string]string `json:"secondary,omitempty"`
+}
+
+// The keys of Secondary. All but interfaceKey are Calico's, which gives one handle to all interfaces of a container on a network.
+const (
+	nodeKey      = "node"
+	namespaceKey = "namespace"
+	podKey       = "pod"
+	timeKey      = "timestamp"
+	typeKey      = "type"
+	machineKey   = "vmi-name"
+	interfaceKey = "interface"
+)
+
+// timeLayout is how Calico writes the time of an allocation.
+const timeLayout = "2006-01-02 15:04:05.999999999 -0700 MST"
+
+func containerOwner(key ledger.Key, pod ledger.Pod, node string, since time.Time) owner {
+	o := owner{Handle: key.Handle(), Secondary: map[string]string{
+		nodeKey: node, interfaceKey: key.IfName, timeKey: since.UTC().Format(timeLayout),
+	}}
+	if pod.Namespace != "" && pod.Name != "" {
+		o.Secondary[namespaceKey], o.Secondary[podKey] = pod.Namespace, pod.Name
+	}
+	return o
+}
+
+// handle leaves out the interface's name, which Calico's migration from host-local once appended after a line break.
+func (o owner) handle() string {
+	handle, _, _ := strings.Cut(o.Handle, "\r")
+	return handle
+}
+
+func (o owner) node() string   { return o.Secondary[nodeKey] }
+func (o owner) ifName() string { return o.Secondary[interfaceKey] }
+
+func (o owner) pod() ledger.Pod {
+	return ledger.Pod{Namespace: o.Secondary[namespaceKey], Name: o.Secondary[podKey]}
+}
+
+// since returns the zero Time if the allocation does not say.
+func (o owner) since() time.Time {
+	since, _ := time.Parse(timeLayout, o.Secondary[timeKey])
+	return since
+}
+
+func (o owner) is(other owner) bool {
+	return o.handle() == other.handle() && o.ifName() == other.ifName()
+}
+
+// isContainer is false for a KubeVirt machine, whose address outlives its pods.
+func (o owner) isContainer() bool {
+	return o.Secondary[machineKey] == "" && (o.ifName() != "" || o.pod().Namespace != "" && o.pod().Name != "")
+}
+
+func (o owner) isTunnel() bool { return strings.HasSuffix(o.Secondary[typeKey], "TunnelAddress") }
+
+func (o owner) String() string {
+	name := "the handle " + o.handle()
+	if o.pod().Name != "" {
+		name = "pod " + o.pod().String()
+	}
+	if o.node() != "" {
+		name += " on node " + o.node()
+	}
+	return name
+}
