@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"iter"
 	"maps"
 	"net/netip"
 	"reflect"
@@ -16,6 +17,9 @@ type AddressSet struct {
 	Ranges  []Range
 	// Ports are at each of its ranges that is a single address.
 	Ports []NamedPort
+	// Faults says what has been left out, and UID which object that is to be reported for.
+	UID    string
+	Faults []string
 }
 
 // Sets picks address sets. Exactly one field is set.
@@ -56,6 +60,9 @@ type pick struct {
 func newAddressSets() addressSets {
 	return addressSets{byID: map[ID]*AddressSet{}, ofService: map[string]map[ID]*AddressSet{}, picked: map[string]map[pick]*Members{}}
 }
+
+// LabelledSets returns the sets that are no Service's.
+func (c *Cluster) LabelledSets() iter.Seq[*AddressSet] { return maps.Values(c.sets.ofService[""]) }
 
 // SetAddressSet adds a set, or replaces the set with the same ID.
 func (c *Cluster) SetAddressSet(set *AddressSet) {

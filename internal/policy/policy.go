@@ -42,6 +42,12 @@ type Kind string
 // NetworkPolicy is the kind that names leave out.
 const NetworkPolicy Kind = "NetworkPolicy"
 
+// InAPI returns the kind as its objects have it. A Kind has a group after a dot, if two APIs have a kind of that name.
+func (k Kind) InAPI() string {
+	name, _, _ := strings.Cut(string(k), ".")
+	return name
+}
+
 // ID names a policy. A cluster-wide policy has no namespace.
 type ID struct {
 	Kind            Kind

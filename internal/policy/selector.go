@@ -66,10 +66,8 @@ type Entity struct {
 	Namespace       string
 	NamespaceLabels Labels
 	Labels          Labels
-	IsPod           bool
-	// ServiceAccount is a pod's. AccountLabels is nil if the cluster has no such account.
-	ServiceAccount string
-	AccountLabels  Labels
+	// AccountLabels are those of a pod's service account, if the cluster has that.
+	AccountLabels Labels
 	// Unknown says that nothing but the namespace is known.
 	Unknown bool
 }
@@ -107,8 +105,8 @@ func (p *Pods) MatchNamespace(name string, labels Labels) Match {
 func (p *Pods) match(c candidate) Match {
 	match := p.MatchNamespace(c.Namespace, c.namespace)
 	if match != No && p.Filter != nil {
-		match = min(match, p.Filter.Match(Entity{Namespace: c.Namespace, NamespaceLabels: c.namespace, Labels: c.Labels, IsPod: true,
-			ServiceAccount: c.ServiceAccount, AccountLabels: c.account, Unknown: c.Unknown}))
+		match = min(match, p.Filter.Match(Entity{Namespace: c.Namespace, NamespaceLabels: c.namespace, Labels: c.Labels,
+			AccountLabels: c.account, Unknown: c.Unknown}))
 	}
 	if match == No || c.Unknown {
 		return min(match, Maybe)

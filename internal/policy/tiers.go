@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 )
@@ -39,4 +40,13 @@ func (p *Policy) asWritten() *Policy {
 		return p.written
 	}
 	return p
+}
+
+// AllFaults returns the policy's Faults, and says so too if its tier is missing.
+func (p *Policy) AllFaults() []string {
+	if !p.Tier.Undefined {
+		return p.Faults
+	}
+	return append(slices.Clip(p.Faults), fmt.Sprintf(
+		"there is no Tier %.80q that can be read, so the policy is in a tier that comes last and denies by default", p.Tier.Name))
 }

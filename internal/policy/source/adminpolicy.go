@@ -10,7 +10,7 @@ func (AdminNetworkPolicy) Kind() policy.Kind { return "AdminNetworkPolicy" }
 
 // Translate implements Spec.
 func (s AdminNetworkPolicy) Translate(meta Meta) *policy.Policy {
-	s.Tier = adminTier.Name
+	s.Tier = admin
 	return ClusterNetworkPolicy(s).translate(s.Kind(), meta)
 }
 
@@ -25,7 +25,7 @@ func (BaselineAdminNetworkPolicy) Kind() policy.Kind { return "BaselineAdminNetw
 
 // Translate implements Spec. The policy comes after every ClusterNetworkPolicy of the tier, as the cluster's last word.
 func (s BaselineAdminNetworkPolicy) Translate(meta Meta) *policy.Policy {
-	s.Tier, s.Priority = baselineTier.Name, lastPriority+1
+	s.Tier, s.Priority = baseline, lastPriority+1
 	return ClusterNetworkPolicy(s).translate(s.Kind(), meta)
 }
 

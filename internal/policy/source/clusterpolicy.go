@@ -19,6 +19,9 @@ type ClusterNetworkPolicy struct {
 	Egress   []ClusterRule `json:"egress,omitempty"`
 }
 
+// The values of its Tier.
+const admin, baseline = "Admin", "Baseline"
+
 // PodSet is whole namespaces, or some of their pods.
 type PodSet struct {
 	Namespaces *policy.Selector `json:"namespaces,omitempty"`
@@ -105,9 +108,9 @@ func (s ClusterNetworkPolicy) translate(kind policy.Kind, meta Meta) *policy.Pol
 		addFault(p, "subject: %v, so the policy applies to every pod that it may have meant, "+
 			"its Accept rules match nothing, and its Pass rules deny", scopeErr)
 	}
-	if p.Tier = adminTier; s.Tier == baselineTier.Name {
+	if p.Tier = adminTier; s.Tier == baseline {
 		p.Tier = baselineTier
-	} else if s.Tier != adminTier.Name {
+	} else if s.Tier != admin {
 		scopeErr = fmt.Errorf("the tier %.40q is not Admin or Baseline", s.Tier)
 		addFault(p, "%v, so the policy is in Admin, its Accept rules match nothing, and its Pass rules deny", scopeErr)
 	}

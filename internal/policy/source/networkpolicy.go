@@ -71,13 +71,17 @@ func (p PortID) MarshalJSON() ([]byte, error) {
 	return json.Marshal(p.Number)
 }
 
+// networkPolicyOrder is the place that Calico gives them among its own policies of the default tier.
+const networkPolicyOrder = 1000
+
 // Kind implements Spec.
 func (NetworkPolicy) Kind() policy.Kind { return policy.NetworkPolicy }
 
 // Translate implements Spec. Every rule allows, so a peer or port that cannot be read fails closed by matching nothing.
 func (s NetworkPolicy) Translate(meta Meta) *policy.Policy {
 	p := newPolicy(s.Kind(), meta)
-	p.Tier, p.Subject = defaultTier, policy.Pods{Namespace: meta.Namespace, Selector: s.PodSelector}
+	p.Tier, p.Order = defaultTier, networkPolicyOrder
+	p.Subject = policy.Pods{Namespace: meta.Namespace, Selector: s.PodSelector}
 	for _, d := range policy.Directions {
 		if !s.isolates(d) {
 			continue

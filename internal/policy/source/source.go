@@ -19,11 +19,11 @@ import (
 // TrialAnnotation puts a policy on trial if its value is true.
 const TrialAnnotation = "cleat.trial"
 
-// The tiers of Kubernetes' own APIs. Their orders are the ones that Calico gives them among its tiers.
+// The tiers of Kubernetes' own APIs. They have the names and the orders that Calico gives them among its tiers.
 var (
-	adminTier    = policy.Tier{Name: "Admin", Order: 1e3, Default: policy.Pass}
-	defaultTier  = policy.Tier{Name: "NetworkPolicy", Order: 1e6, Default: policy.Deny}
-	baselineTier = policy.Tier{Name: "Baseline", Order: 1e7, Default: policy.Pass}
+	adminTier    = policy.Tier{Name: "kube-admin", Order: 1e3, Default: policy.Pass}
+	defaultTier  = policy.Tier{Name: "default", Order: 1e6, Default: policy.Deny}
+	baselineTier = policy.Tier{Name: "kube-baseline", Order: 1e7, Default: policy.Pass}
 )
 
 // Meta is what a translation needs of an object's metadata.
@@ -69,8 +69,8 @@ func FailClosed(p *policy.Policy, cause error) {
 
 // closed returns what is enforced in place of a rule that cannot be read.
 func closed(rule policy.Rule) policy.Rule {
-	if rule.Action == policy.Allow {
-		return policy.Rule{Name: rule.Name, Action: policy.Allow, Peers: []policy.Peer{{}}}
+	if rule.Action == policy.Allow || rule.Action == policy.Log {
+		return policy.Rule{Name: rule.Name, Action: rule.Action, Peers: []policy.Peer{{}}}
 	}
 	return policy.Rule{Name: rule.Name, Action: policy.Deny}
 }
