@@ -28,8 +28,28 @@ type Question struct {
 	To       string          `json:"to"`
 	Protocol ledger.Protocol `json:"protocol"`
 	Port     uint16          `json:"port"`
+	// SourcePort is zero for any that a client could get.
+	SourcePort uint16 `json:"sourcePort,omitempty"`
+	// ICMPType is nil for an echo request.
+	ICMPType *uint8 `json:"icmpType,omitempty"`
+	ICMPCode uint8  `json:"icmpCode,omitempty"`
 	// Network is a secondary network, as [NAMESPACE/]NAME.
 	Network string `json:"network,omitempty"`
+}
+
+// Between returns the connection that it asks about, between two of its ends.
+func (q Question) Between(from, to End) Flow {
+	flow := Flow{From: from, To: to, Protocol: q.Protocol, Port: q.Port, SourcePort: q.SourcePort}
+	switch {
+	case q.Protocol != "icmp":
+	case q.ICMPType != nil:
+		flow.ICMPType, flow.ICMPCode = *q.ICMPType, q.ICMPCode
+	case from.Address.Is4():
+		flow.ICMPType = 8
+	default:
+		flow.ICMPType = 128
+	}
+	return flow
 }
 
 // End is one end of a connection.

@@ -64,8 +64,8 @@ type Cluster struct {
 	// listedBy has the pods whose status names an address. There are several until the deletion of the earlier pod has been
 	// seen.
 	listedBy map[netip.Addr][]*Pod
-	// networks has the ranges of the pod network.
-	networks []netip.Prefix
+	// networks has the ranges of the pod network, and subnets those of them that are this node's.
+	networks, subnets []netip.Prefix
 	// nodesAt has the nodes by their addresses, and assigned has all their podCIDRs as sorted ranges.
 	nodes    map[string]*Node
 	nodesAt  map[netip.Addr][]*Node
@@ -195,6 +195,11 @@ func (c *Cluster) SetServiceAccount(namespace, name string, labels Labels) {
 		delete(c.accounts, key)
 	}
 	c.touchPods(namespace, func(pod *Pod) bool { return pod.ServiceAccount == name })
+}
+
+// HasServiceAccount reports whether the cluster has one.
+func (c *Cluster) HasServiceAccount(namespace, name string) bool {
+	return c.accounts[podName{namespace, name}] != nil
 }
 
 // SetServiceAccounts replaces all service accounts. Their IDs have no Kind.

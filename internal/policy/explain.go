@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
@@ -32,9 +34,13 @@ func (x Explainer) Explain(flow agentapi.Flow) agentapi.Explanation {
 
 func (x Explainer) explainPods(flow agentapi.Flow) agentapi.Explanation {
 	e := x.Judge(flow, x.Own)
-	if from := flow.From.Address; flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port) &&
+	ipip := x.Settings.IPIP && flow.From.Address.Is4() && ProtocolNumber(flow) == unix.IPPROTO_IPIP
+	if from := flow.From.Address; (ipip || flow.Protocol == "udp" && slices.Contains(x.Settings.TunnelPorts, flow.Port)) &&
 		x.At(from).IsPod() && kernel.Covers(x.networks, kernel.SingleIP(from)) && !x.At(flow.To.Address).IsPod() {
 		e.Egress = overrule(e.Egress, false, "it is the overlay's port, through which a pod could forge its source")
+		if ipip {
+			e.Egress.Reason = "it is the overlay's protocol, through which a pod could forge its source"
+		}
 	}
 	if to := flow.To.Address; to.Is6() && to.IsLinkLocalUnicast() && e.Egress.Allowed &&
 		x.Selection(x.At(flow.From.Address), Egress).Enforced().CanDeny(Egress) {
@@ -76,7 +82,7 @@ func (x Explainer) ExplainFromAddress(flow agentapi.Flow) agentapi.Explanation {
 }
 
 // ExplainFront explains the connection to each endpoint that a client can get from a front.
-func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentapi.Explanation, _ error) {
+func (x Explainer) ExplainFront(client agentapi.End, sourcePort uint16, front Front) (all []agentapi.Explanation, _ error) {
 	if !front.admits(client.Address) {
 		return nil, fmt.Errorf("the loadBalancerSourceRanges of %s leave out %s, so kube-proxy drops its connections",
 			front, client.Address)
@@ -100,13 +106,13 @@ func (x Explainer) ExplainFront(client agentapi.End, front Front) (all []agentap
 	}
 	for _, endpoint := range endpoints {
 		flow := agentapi.Flow{From: client, To: x.End(endpoint.Address),
-			Protocol: front.Protocol, Port: endpoint.Ports[front.PortName]}
+			Protocol: front.Protocol, Port: endpoint.Ports[front.PortName], SourcePort: sourcePort}
 		through := func(node string) agentapi.Explanation {
 			e := x.explainPods(flow)
 			e.Via = front.String()
 			if home != "" && entry != home {
 				e.Egress = x.explainPods(agentapi.Flow{From: client, To: x.End(front.Addr()),
-					Protocol: front.Protocol, Port: front.Port()}).Egress
+					Protocol: front.Protocol, Port: front.Port(), SourcePort: sourcePort}).Egress
 			}
 			seen := flow
 			if seen.From = (agentapi.End{Address: arriving}); masqueraded && node != endpoint.Node {
@@ -141,7 +147,7 @@ func (x Explainer) NodeAt(addr netip.Addr) string {
 		return x.node
 	}
 	for name, node := range x.nodes {
-		if node.podCIDR(kernel.FamilyOf(addr)).Addr() == addr {
+		if node.tunnelAddress(kernel.FamilyOf(addr)) == addr || slices.Contains(node.Tunnels, addr) {
 			return name
 		}
 	}
@@ -165,17 +171,16 @@ func (c *Cluster) addressOf(node string, family kernel.Family) netip.Addr {
 	return netip.Addr{}
 }
 
-// sourceOf returns the address from which one node sends to a pod on another. A tunnel uses the first address of the node's
-// podCIDR.
+// sourceOf returns the address from which one node sends to a pod on another.
 func (x Explainer) sourceOf(node, podsNode string, pod netip.Addr) netip.Addr {
 	family := kernel.FamilyOf(pod)
-	first, remote := x.nodes[node].podCIDR(family).Addr(), pod
+	tunnel, remote := x.nodes[node].tunnelAddress(family), pod
 	// Only this node's routes can be seen, and one of the two nodes is another.
 	if podsNode == x.node {
-		remote = first
+		remote = tunnel
 	}
-	if first.IsValid() && x.Tunnelled(remote) {
-		return first
+	if tunnel.IsValid() && x.Tunnelled(remote) {
+		return tunnel
 	}
 	return x.addressOf(node, family)
 }

@@ -212,6 +212,18 @@ func (c *Cluster) SetNetworks(networks []netip.Prefix) {
 // Networks returns the ranges of the pod network.
 func (c *Cluster) Networks() []netip.Prefix { return c.networks }
 
+// SetSubnets replaces the ranges that this node gives addresses from, and reports whether they have changed.
+func (c *Cluster) SetSubnets(subnets []netip.Prefix) (changed bool) {
+	subnets = kernel.Aggregate(slices.Clone(subnets))
+	if changed = !slices.Equal(c.subnets, subnets); changed {
+		c.subnets, c.changes.Networks = subnets, true
+	}
+	return changed
+}
+
+// Subnets returns those ranges.
+func (c *Cluster) Subnets() []netip.Prefix { return c.subnets }
+
 // touchChangedSince marks the addresses for which some pod's plausibility has changed.
 func (c *Cluster) touchChangedSince(before Cluster) {
 	for addr, pods := range c.listedBy {

@@ -25,10 +25,6 @@ var addressesOf, tagOf = policytest.PodAddresses, policytest.Tag
 
 func nobody(netip.Addr) bool { return false }
 
-func flowOf(f policytest.Flow) agentapi.Flow {
-	return agentapi.Flow{From: agentapi.End{Address: f.From}, To: agentapi.End{Address: f.To}, Protocol: f.Protocol, Port: f.Port}
-}
-
 func TestJudgeAgreesWithTheModel(t *testing.T) {
 	t.Parallel()
 	node, outside := policytest.Addresses("192.0.2.1", "2001:db8::1"), policytest.Addresses("192.0.2.9", "2001:db8::9")
@@ -46,7 +42,7 @@ func TestJudgeAgreesWithTheModel(t *testing.T) {
 		for range 300 {
 			from, to := dice.IntN(len(dice.Addresses)), dice.IntN(len(dice.Addresses))
 			flow := policytest.Flow{From: dice.Addresses[from], To: dice.Addresses[to&^1|from&1], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp", "sctp"), Port: policytest.Pick(dice, policytest.Ports...)}
-			if want, e, cut := world.Allows(flow), cluster.Judge(flowOf(flow), nobody), cluster.Forbids(flowOf(flow), nobody); e.Allowed != want || cut == want {
+			if want, e, cut := world.Allows(flow), cluster.Judge(flow.Question(), nobody), cluster.Forbids(flow.Question(), nobody); e.Allowed != want || cut == want {
 				t.Fatalf("seed %d: %s: the model says allowed = %t, the judge %+v, and Forbids %t", seed, flow, want, e, cut)
 			} else if want := tried.Allows(flow); want != (cmp.Or(e.Egress.Trial, &e.Egress).Allowed && cmp.Or(e.Ingress.Trial, &e.Ingress).Allowed) {
 				t.Fatalf("seed %d: %s: with its trials enforced, the model says allowed = %t, and the judge %+v", seed, flow, want, e)
@@ -77,7 +73,7 @@ func newScene(t *testing.T, spec string) scene {
 }
 
 func (s scene) judge(from, to int) agentapi.Explanation {
-	return s.Judge(flowOf(policytest.Flow{From: addressesOf(from)[0], To: addressesOf(to)[0], Protocol: "tcp", Port: 80}), nobody)
+	return s.Judge(policytest.Flow{From: addressesOf(from)[0], To: addressesOf(to)[0], Protocol: "tcp", Port: 80}.Question(), nobody)
 }
 
 func (s scene) require(when string, from, to int, allowed bool) {
@@ -177,8 +173,8 @@ func TestAContestedAddressHasOnlySharedRights(t *testing.T) {
 		for range 20 {
 			from := dice.IntN(2)
 			flow := policytest.Flow{From: addressesOf(1 + from)[0], To: addressesOf(2 - from)[0], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp"), Port: policytest.Pick(dice, policytest.Ports...)}
-			granted := cluster.Judge(flowOf(flow), nobody).Allowed
-			if cluster.Forbids(flowOf(flow), nobody) == granted {
+			granted := cluster.Judge(flow.Question(), nobody).Allowed
+			if cluster.Forbids(flow.Question(), nobody) == granted {
 				t.Fatalf("seed %d: %s: Judge and Forbids disagree", seed, flow)
 			}
 			for _, real := range world.Pods[1:] {
@@ -259,7 +255,7 @@ func TestAnUnlistedAddressHasNoRightThatItsPodLacks(t *testing.T) {
 		truth.Tell(late)
 		for range 20 {
 			from := dice.IntN(2)
-			flow := flowOf(policytest.Flow{From: addressesOf(1 + from)[0], To: addressesOf(2 - from)[0], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp"), Port: policytest.Pick(dice, policytest.Ports...)})
+			flow := policytest.Flow{From: addressesOf(1 + from)[0], To: addressesOf(2 - from)[0], Protocol: policytest.Pick[ledger.Protocol](dice, "tcp", "udp"), Port: policytest.Pick(dice, policytest.Ports...)}.Question()
 			forbidden := early.Forbids(flow, nobody)
 			if verdicts[forbidden]++; !forbidden && late.Forbids(flow, nobody) {
 				t.Fatalf("seed %d: %+v is allowed until the status arrives", seed, flow)

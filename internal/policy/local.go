@@ -104,6 +104,21 @@ func (c *Cluster) SetUnrecorded(links []Local) {
 	}
 }
 
+// IsUnrecorded reports whether a link is one of those.
+func (c *Cluster) IsUnrecorded(link string) bool {
+	return slices.ContainsFunc(c.unrecorded, func(l *local) bool { return l.Link == link })
+}
+
+// PodsWithoutAddress returns this node's pods whose status has yet to list an address.
+func (c *Cluster) PodsWithoutAddress() (all []*Pod) {
+	for _, pod := range c.pods.here {
+		if len(pod.Addresses) == 0 && !pod.Finished && !pod.HostNetwork {
+			all = append(all, pod)
+		}
+	}
+	return all
+}
+
 // Sender names the pod behind a link of the host's, if there is one.
 func (c *Cluster) Sender(link string) string {
 	l := c.links()[link]

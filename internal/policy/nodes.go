@@ -14,7 +14,9 @@ type Node struct {
 	Labels Labels
 	// Addresses are those of its status.
 	Addresses []netip.Addr
-	PodCIDRs  kernel.PerFamily[netip.Prefix]
+	// Tunnels are the addresses of its tunnels, if it has no podCIDR to take them from.
+	Tunnels  []netip.Addr
+	PodCIDRs kernel.PerFamily[netip.Prefix]
 }
 
 // addresses adds the node's two addresses in each podCIDR: its tunnel's, and its pods' gateway. Through either, a pod
@@ -23,13 +25,23 @@ func (n *Node) addresses() []netip.Addr {
 	if n == nil {
 		return nil
 	}
-	all := slices.Clone(n.Addresses)
+	all := slices.Concat(n.Addresses, n.Tunnels)
 	for _, subnet := range []netip.Prefix{n.PodCIDRs.V4, n.PodCIDRs.V6} {
 		if subnet.IsValid() {
 			all = append(all, subnet.Addr(), subnet.Addr().Next())
 		}
 	}
 	return all
+}
+
+// tunnelAddress returns the source of what the node itself sends through a tunnel, or the zero Addr.
+func (n *Node) tunnelAddress(family kernel.Family) netip.Addr {
+	for i := 0; n != nil && i < len(n.Tunnels); i++ {
+		if kernel.FamilyOf(n.Tunnels[i]) == family {
+			return n.Tunnels[i]
+		}
+	}
+	return n.podCIDR(family).Addr()
 }
 
 func (n *Node) podCIDR(family kernel.Family) netip.Prefix {

@@ -31,7 +31,7 @@ func TestAnAddressThatTwoPodsHaveOnASecondaryNetwork(t *testing.T) {
 		cluster.SetInterfaces(interfaces)
 		allowed := func() bool {
 			return !cluster.ForbidsThrough(interfaces[1],
-				flowOf(policytest.Flow{From: addressesOf(1)[0], To: addressesOf(2)[0]}), policy.Ingress)
+				policytest.Flow{From: addressesOf(1)[0], To: addressesOf(2)[0]}.Question(), policy.Ingress)
 		}
 		expect.Equal(t, "the verdict at first", allowed(), true)
 		expect.Equal(t, "the pods to publish", len(cluster.Unpublished()), 2)

@@ -1,8 +1,6 @@
 package policy
 
 import (
-	"net/netip"
-
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -11,11 +9,12 @@ const Forged = "forged"
 
 // Settings is what a node's rules depend on, besides the cluster.
 type Settings struct {
-	// Subnets are this node's, and Families those that pods have.
-	Subnets  []netip.Prefix
+	// Families are those that pods have.
 	Families []kernel.Family
 	// TunnelPorts are those of a tunnel that does not authenticate the source of the packets inside.
 	TunnelPorts []uint16
+	// IPIP says that the nodes have such a tunnel of that protocol.
+	IPIP bool
 	// Bridges says that the kernel can filter on a bridge's ports.
 	Bridges bool
 	// Secondary says that the cluster can have policies for secondary networks.

@@ -63,6 +63,7 @@ func newLab(t *testing.T, podsPerNode int) *lab {
 		n.end = policytest.End{Namespace: n.Namespace, Addresses: policytest.Addresses(n.V4, n.V6)}
 		n.end.Answer(policytest.Ports...)
 		n.cluster.SetNetworks(networks)
+		n.cluster.SetSubnets(networks)
 		n.Must(func() error { return ledger.FromEnvironment().SetPolicyMode(new(ledger.PolicyMode)) })
 		n.restart()
 		t.Cleanup(n.tables.Close)
@@ -103,7 +104,7 @@ func (l *lab) addPod(n *node, nodeName, network string, bridged bool) {
 
 // restart has the next load start from nothing, as a new agent's does.
 func (n *node) restart() {
-	n.compiler = nft.NewCompiler(policy.Settings{Subnets: networks, TunnelPorts: []uint16{8472}, Families: kernel.Families, Bridges: true,
+	n.compiler = nft.NewCompiler(policy.Settings{TunnelPorts: []uint16{8472}, IPIP: true, Families: kernel.Families, Bridges: true,
 		Secondary: n.secondary, Snooping: n.snooping})
 }
 
@@ -131,12 +132,18 @@ func (l *lab) forgetConnections() {
 
 func (n *node) owns(addr netip.Addr) bool { return slices.Contains(n.end.Addresses, addr) }
 
-// randomWorld returns the lab's pods in a random cluster.
-func (l *lab) randomWorld(seed uint64) policytest.World {
+// dice returns dice that know the lab's addresses.
+func (l *lab) dice(seed uint64) *policytest.Dice {
 	dice := policytest.NewDice(seed, namespaces...)
 	for _, end := range slices.Concat(l.ends, []policytest.End{l.outside, l.nodes[0].end, l.nodes[1].end}) {
 		dice.Addresses = append(dice.Addresses, end.Addresses...)
 	}
+	return dice
+}
+
+// randomWorld returns the lab's pods in a random cluster.
+func (l *lab) randomWorld(seed uint64) policytest.World {
+	dice := l.dice(seed)
 	dice.Domains = l.lookups != nil
 	world := dice.World(l.pods)
 	world.Lookups = l.lookups
@@ -157,15 +164,17 @@ func (l *lab) fixed(policies ...*policytest.NetworkPolicy) policytest.World {
 }
 
 // probes returns those between each pod and every other end.
-func (l *lab) probes(world policytest.World) (probes []policytest.Probe) {
+func (l *lab) probes(world policytest.World) []policytest.Probe { return l.probesBy(world.Probes) }
+
+func (l *lab) probesBy(between func(from, to policytest.End) []policytest.Probe) (probes []policytest.Probe) {
 	for i, pod := range l.ends {
 		for j, other := range l.ends {
 			if i != j {
-				probes = append(probes, world.Probes(pod, other)...)
+				probes = append(probes, between(pod, other)...)
 			}
 		}
 		for _, other := range []policytest.End{l.outside, l.nodes[0].end, l.nodes[1].end} {
-			probes = slices.Concat(probes, world.Probes(pod, other), world.Probes(other, pod))
+			probes = slices.Concat(probes, between(pod, other), between(other, pod))
 		}
 	}
 	return probes
@@ -175,9 +184,8 @@ func (l *lab) probes(world policytest.World) (probes []policytest.Probe) {
 func (l *lab) compare(what string, probes []policytest.Probe) {
 	l.Helper()
 	for _, probe := range probes {
-		flow := agentapi.Flow{From: agentapi.End{Address: probe.From}, To: agentapi.End{Address: probe.To}, Protocol: probe.Protocol, Port: probe.Port}
 		for _, n := range l.nodes {
-			if e := n.cluster.Judge(flow, n.owns); e.Allowed != probe.Allowed {
+			if e := n.cluster.Judge(probe.Question(), n.owns); e.Allowed != probe.Allowed {
 				l.Fatalf("%s: %s: the model says allowed = %t, and the judge %+v", what, probe.Flow, probe.Allowed, e)
 			}
 		}

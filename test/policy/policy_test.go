@@ -9,7 +9,6 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
-	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/nft"
@@ -53,25 +52,31 @@ func TestJudgeAndKernelAgreeWhileStatusesAreMissingOrWrong(t *testing.T) {
 	l := newLab(t, 2)
 	for seed := range *seeds / 3 {
 		world := l.randomWorld(seed)
-		probes, dice := l.probes(world), policytest.NewDice(seed)
-		unlisted, contested := world.Pods[dice.IntN(len(world.Pods))], new(*world.Pods[dice.IntN(len(world.Pods))])
-		contested.Name, contested.Labels, contested.Ports = "earlier", dice.Labels(), dice.NamedPorts()
-		unlisted.Addresses, world.Pods = nil, append(world.Pods, contested)
-		if seed%4 == 3 {
-			delete(world.Namespaces, namespaces[0])
-		}
-		l.load(world)
-		l.forgetConnections()
-		for i, probe := range probes {
-			flow := agentapi.Flow{From: agentapi.End{Address: probe.From}, To: agentapi.End{Address: probe.To}, Protocol: probe.Protocol, Port: probe.Port}
-			probes[i].Allowed = !slices.ContainsFunc(l.nodes, func(n *node) bool {
-				e := policy.Explainer{Cluster: n.cluster, Own: n.owns}.Explain(flow)
-				return n.cluster.Forbids(flow, n.owns) || strings.Contains(e.Egress.Reason+e.Ingress.Reason, "earlier pod's")
-			})
-		}
-		if err := policytest.Send(probes); err != nil {
-			t.Fatalf("seed %d with %s: %v", seed, cni.JSON(world), err)
-		}
+		l.compareInDoubt(seed, world, l.probes(world))
+	}
+}
+
+// compareInDoubt takes one pod's status away, gives another's address to a second pod, and may hide a namespace.
+func (l *lab) compareInDoubt(seed uint64, world policytest.World, probes []policytest.Probe) {
+	l.Helper()
+	dice := policytest.NewDice(seed)
+	unlisted, contested := world.Pods[dice.IntN(len(world.Pods))], new(*world.Pods[dice.IntN(len(world.Pods))])
+	contested.Name, contested.Labels, contested.Ports = "earlier", dice.Labels(), dice.NamedPorts()
+	unlisted.Addresses, world.Pods = nil, append(world.Pods, contested)
+	if seed%4 == 3 {
+		delete(world.Namespaces, namespaces[0])
+	}
+	l.load(world)
+	l.forgetConnections()
+	for i, probe := range probes {
+		flow := probe.Question()
+		probes[i].Allowed = !slices.ContainsFunc(l.nodes, func(n *node) bool {
+			e := policy.Explainer{Cluster: n.cluster, Own: n.owns}.Explain(flow)
+			return n.cluster.Forbids(flow, n.owns) || strings.Contains(e.Egress.Reason+e.Ingress.Reason, "earlier pod's")
+		})
+	}
+	if err := policytest.Send(probes); err != nil {
+		l.Fatalf("seed %d with %s: %v", seed, cni.JSON(world), err)
 	}
 }
 
@@ -127,6 +132,16 @@ func (n *node) listing() []string {
 	return slices.Sorted(slices.Values(lines))
 }
 
+// reloadListing replaces the ruleset with what nft lists of it, which must come out the same.
+func (n *node) reloadListing(t *testing.T) {
+	t.Helper()
+	before := n.listing()
+	n.Sh("nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved")
+	if diff := cmp.Diff(before, n.listing()); diff != "" {
+		t.Fatalf("the listing has changed:\n%s", diff)
+	}
+}
+
 func TestTheHostsListingLoadsAgain(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, 2)
@@ -134,11 +149,7 @@ func TestTheHostsListingLoadsAgain(t *testing.T) {
 		world := l.randomWorld(seed)
 		l.load(world)
 		for _, n := range l.nodes {
-			before := n.listing()
-			n.Sh("nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved")
-			if diff := cmp.Diff(before, n.listing()); diff != "" {
-				t.Fatalf("seed %d: the listing has changed:\n%s", seed, diff)
-			}
+			n.reloadListing(t)
 		}
 		l.compare(fmt.Sprint("seed ", seed), l.probes(world))
 	}

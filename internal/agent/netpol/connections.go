@@ -25,7 +25,7 @@ import (
 type connections struct {
 	// narrowed says that a change since the last scan may have forbidden open connections.
 	narrowed bool
-	// scanned says that conntrack has been scanned since the last full load, and loads counts those loads.
+	// scanned says that conntrack has been scanned since the last full load or change of subnets, and loads counts those.
 	// After a scan, used has every unassigned address that may have entries. That holds for as long as
 	// the tables' count of connections with unassigned addresses still equals unassigned.
 	scanned    bool
@@ -50,13 +50,12 @@ func (e *enforcer) markReleased(addresses []netip.Addr) {
 // takeAddresses reports whether a new pod's addresses may have conntrack entries, which the caller must then delete.
 // The caller holds the lock.
 func (e *enforcer) takeAddresses(addresses []netip.Addr) (stale bool) {
-	node := e.node()
 	unassigned, err := enforce.CountUnassigned(&e.tables)
 	stale = err != nil || !e.scanned || unassigned != e.unassigned
 	for _, addr := range addresses {
 		_, used := e.used[addr]
 		// A pod that another plugin attached has no record whose end could be seen.
-		stale = stale || used || !kernel.Covers(node.Subnets, kernel.SingleIP(addr)) || e.cluster.Claimed(addr)
+		stale = stale || used || !kernel.Covers(e.cluster.Subnets(), kernel.SingleIP(addr)) || e.cluster.Claimed(addr)
 		delete(e.used, addr)
 	}
 	return stale
@@ -133,11 +132,10 @@ func (e *enforcer) cutForbidden(own func(netip.Addr) bool) error {
 // deleteEntries scans conntrack once. It takes the lock for each entry, so that no ADD waits for the whole scan.
 func (e *enforcer) deleteEntries(checkPolicy bool, own func(netip.Addr) bool) (forbidden int, _ error) {
 	var revoked []nft.Revoked
-	subnets := e.node().Subnets
 	entries, err := enforce.Select(func(c enforce.Connection) bool {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		if e.ofEndedPod(c.From.Address, subnets, own) || e.ofEndedPod(c.To.Address, subnets, own) || e.revoked.flows[c.Reopens()] {
+		if e.ofEndedPod(c.From.Address, own) || e.ofEndedPod(c.To.Address, own) || e.revoked.flows[c.Reopens()] {
 			return true
 		} else if checkPolicy && e.cluster.Forbids(c.Flow, own) {
 			forbidden, revoked = forbidden+1, append(revoked, c.Revoked(own)...)
@@ -155,11 +153,11 @@ func (e *enforcer) deleteEntries(checkPolicy bool, own func(netip.Addr) bool) (f
 
 // ofEndedPod reports whether an address's pod has ended.
 // It also adds to used any address of the node's subnets that has traffic but no attachment.
-func (e *enforcer) ofEndedPod(addr netip.Addr, subnets []netip.Prefix, own func(netip.Addr) bool) bool {
+func (e *enforcer) ofEndedPod(addr netip.Addr, own func(netip.Addr) bool) bool {
 	u, known := e.used[addr]
 	if e.cluster.Holds(addr) {
 		return false
-	} else if !known && kernel.Covers(subnets, kernel.SingleIP(addr)) && !own(addr) {
+	} else if !known && kernel.Covers(e.cluster.Subnets(), kernel.SingleIP(addr)) && !own(addr) {
 		e.used[addr] = addressUse{}
 	}
 	return !u.ended.IsZero()

@@ -23,6 +23,9 @@ const maxDrops = 1000
 
 // recordDrop records a packet that the host's tables have denied.
 func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
+	if e.recordLogged(packet) {
+		return
+	}
 	e.recordDropThrough(e.vethOf(packet), packet)
 }
 

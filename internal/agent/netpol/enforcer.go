@@ -11,6 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
@@ -40,6 +41,8 @@ type enforcer struct {
 	revoked      revocations
 	domains      domains
 	secondary    secondary
+	calico       calicoNetwork
+	logLimit     *rate.Limiter
 
 	// mu guards the rest.
 	mu       sync.Mutex
@@ -65,7 +68,7 @@ const reportingNodes = 3
 func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMode) *enforcer {
 	a := f.agent
 	e := &enforcer{feature: f, mode: mode, nodes: kubernetes.Nodes, cluster: policy.NewCluster(kubernetes.NodeName)}
-	e.used = map[netip.Addr]addressUse{}
+	e.used, e.logLimit = map[netip.Addr]addressUse{}, newLogLimit()
 	e.revoked.flows, e.unrecorded.ledger = map[nft.Revoked]bool{}, a.Ledger
 	e.bridges = sync.OnceValue(e.tables.CanFilterBridges)
 	e.rules = a.AddJob(&agent.Job{Name: "policy", Round: e.syncRules, Every: agent.CompareEvery, Required: true})
@@ -74,7 +77,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	e.feed = feed.New(kubernetes.Client, func(change func(*policy.Cluster)) {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		if change(e.cluster); e.cluster.Changed() || e.compiler == nil || e.secondaryChanged() {
+		if change(e.cluster); e.cluster.Changed() || e.compiler == nil || e.secondaryChanged() || !a.Snapshot().PolicyInForce {
 			e.rules.Wake()
 		}
 	})
@@ -87,6 +90,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 		}})
 	e.feed.PoliciesChanged = e.status.Wake
 	e.setUpDomains()
+	e.setUpCalico(kubernetes)
 	e.nodes.OnRedescribed(func() {
 		e.nodesChanged.Store(true)
 		e.rules.Wake()
@@ -173,7 +177,7 @@ func (e *enforcer) syncRules(context.Context) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	err := e.sync()
-	if inForce := err == nil && e.compiler != nil; inForce != e.agent.Snapshot().PolicyInForce {
+	if inForce := err == nil && e.compiler != nil && e.coversEveryPod(); inForce != e.agent.Snapshot().PolicyInForce {
 		e.agent.Publish(func(s *agent.Snapshot) { s.PolicyInForce = inForce })
 	}
 	return err
@@ -185,14 +189,10 @@ func (e *enforcer) sync() error {
 	if node == nil || !e.podsRead {
 		return agent.Blocked("the node's subnet")
 	} else if e.nodesChanged.Swap(false) {
-		nodes := map[string]*policy.Node{}
-		for name, description := range e.nodes.Descriptions() {
-			nodes[name] = &policy.Node{Labels: description.Labels, Addresses: description.Addresses, PodCIDRs: description.PodCIDRs}
-		}
-		e.cluster.SetNodes(nodes)
+		e.cluster.SetNodes(e.describeNodes())
 		e.nodesListed = true
 	}
-	if !e.feed.Listed() || !e.nodesListed || !e.domains.sought {
+	if !e.feed.Listed() || !e.calico.listed() || !e.nodesListed || !e.domains.sought {
 		if !e.on {
 			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. " +
 				"To turn it off, " + turnOff)
@@ -200,9 +200,13 @@ func (e *enforcer) sync() error {
 		return agent.Blocked("the cluster's nodes, pods, namespaces and policies")
 	}
 	e.noteSecondary()
-	e.cluster.SetNetworks(node.Networks)
+	e.cluster.SetNetworks(e.podNetwork(node))
+	if e.cluster.SetSubnets(node.Subnets) {
+		// Nothing has counted the connections of the addresses that the node has gained.
+		e.scanned, e.loads = false, e.loads+1
+	}
 	settings := policy.Settings{
-		Subnets: node.Subnets, Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts,
+		Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts, IPIP: hasIPIP(node),
 		Bridges: e.bridges(), Audit: e.mode.Audit, KeepConnections: e.mode.KeepConnections, Snooping: e.domains.snooping(),
 		Secondary: e.secondary.served.Load(),
 	}
@@ -239,7 +243,7 @@ func (e *enforcer) sync() error {
 	if change.Narrows || change.Replace {
 		e.narrowed = true
 	}
-	if e.narrowed || e.revoked.any.Load() {
+	if e.narrowed || !e.scanned || e.revoked.any.Load() {
 		e.conntrack.Wake()
 	}
 	return e.hostErr

@@ -96,7 +96,8 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	return step(policy.Explainer{
 		Cluster: e.cluster, Settings: e.settings, Own: own,
 		Masquerades: func(addr netip.Addr) bool {
-			return node.Masquerade && !kernel.Covers(slices.Concat(node.Networks, node.Exempt), kernel.SingleIP(addr))
+			return node.Masquerade && (node.Calico == nil || len(node.Calico.NATOutgoing) > 0) &&
+				!kernel.Covers(slices.Concat(node.Networks, node.Exempt), kernel.SingleIP(addr))
 		},
 		Tunnelled: func(addr netip.Addr) bool {
 			routes, _ := netlink.RouteGet(addr.AsSlice())
@@ -119,6 +120,10 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 	if all, err := e.explainSecondary(question); len(all) > 0 || err != nil {
 		return all, err
 	}
+	if e.calico.Cluster != nil && question.Port != 0 {
+		// Only Calico's rules can ask for the source port. This one is in the ephemeral range of every system.
+		question.SourcePort = cmp.Or(question.SourcePort, 50000)
+	}
 	to, err := e.resolve(ctx, question)
 	if err != nil {
 		return nil, err
@@ -133,7 +138,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 		}
 		for _, from := range clients {
 			for _, end := range to.ends {
-				switch flow := (agentapi.Flow{From: from, To: end, Protocol: question.Protocol, Port: question.Port}); {
+				switch flow := question.Between(from, end); {
 				case from.Address.Is4() != end.Address.Is4():
 				case pod != nil && pod.HostNetwork:
 					all = append(all, x.ExplainFromNode(flow, pod.Node))
@@ -143,7 +148,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 			}
 			for _, front := range to.fronts {
 				if from.Address.Is4() == front.Addr().Is4() {
-					some, frontErr := x.ExplainFront(from, front)
+					some, frontErr := x.ExplainFront(from, question.SourcePort, front)
 					all, err = append(all, some...), cmp.Or(err, frontErr)
 				}
 			}

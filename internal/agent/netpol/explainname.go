@@ -47,7 +47,7 @@ func (e *enforcer) explainName(x policy.Explainer, clients []agentapi.End, name 
 			for _, addr := range addresses(from.Address) {
 				if to := x.End(addr); addr.Is4() == from.Address.Is4() {
 					to.Name = name
-					all = append(all, x.Explain(agentapi.Flow{From: from, To: to, Protocol: question.Protocol, Port: question.Port}))
+					all = append(all, x.Explain(question.Between(from, to)))
 				}
 			}
 		}

@@ -62,7 +62,11 @@ func (f *feature) Flags(flags *agent.Flags) {
 	flags.BoolVar(&f.keepConnections, "policy-keep-connections", false, "let a connection run on that a change forbids")
 	f.dns.register(flags)
 	flags.Check(func() error {
+		// A policy that Felix has enforced must not lapse for the want of a flag.
+		f.on = f.on || flags.Options.JoinsCalico()
 		switch {
+		case f.on && f.off:
+			return cluster.Errorf("--network-policy=false", "with --calico, policy is always on; --policy-audit makes it drop nothing")
 		case f.on && (flags.Options.Standalone || !flags.Options.Kubernetes):
 			return cluster.Errorf("--network-policy", "it needs --kube-subnet-mgr, and cannot go with --standalone")
 		case !f.on && (f.audit || f.keepConnections):

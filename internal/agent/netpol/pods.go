@@ -83,7 +83,10 @@ func (e *enforcer) syncPods(context.Context) error {
 	var others []policy.Local
 	if due {
 		links = slices.DeleteFunc(links, func(l link.ContainerLink) bool { return recorded[l.Name] })
-		others = e.unrecorded.update(links, slices.Concat(node.Subnets, node.Former))
+		if others, err = e.unrecorded.update(links, slices.Concat(node.Subnets, node.Former)); err != nil {
+			e.unrecorded.changed.Store(true)
+			return err
+		}
 	}
 
 	e.mu.Lock()

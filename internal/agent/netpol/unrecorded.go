@@ -2,9 +2,11 @@ package netpol
 
 import (
 	"bytes"
+	"cmp"
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,6 +22,9 @@ import (
 // that each may use. It goes by the runtime's cache or, if that has nothing, by what the pod has when it is first seen.
 type unrecorded struct {
 	ledger *ledger.Ledger
+	// ofCalico says that the network is Calico's. The node's subnets can then lag, and a pod can have an address from outside
+	// them, so the host's routes say which addresses are a pod's.
+	ofCalico bool
 	// changed says that a link has come or gone.
 	changed atomic.Bool
 	// seen has each link by its index. It is cached for the next agent, or a restart would accept whatever a pod has added since.
@@ -32,7 +37,7 @@ const unrecordedCache = "unrecorded-links"
 type unrecordedLink struct {
 	policy.Local
 	First time.Time
-	// Cached says that the addresses are from the runtime's cache, and Final that they are not read again.
+	// Cached says that the addresses are from the runtime's cache or the host's routes, and Final that they are not read again.
 	Cached, Final bool
 }
 
@@ -50,8 +55,14 @@ func (u *unrecorded) due() bool {
 
 func (u *unrecorded) cacheLost() bool { return len(u.seen) > 0 && !u.ledger.HasCache(unrecordedCache) }
 
-// update takes in the links that no record names, and returns those with an address in the node's subnets.
-func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) []policy.Local {
+// update takes in the links that no record names, and returns those that are on the pod network.
+func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) (_ []policy.Local, err error) {
+	var routed map[int][]netip.Addr
+	if u.ofCalico && len(links) > 0 {
+		if routed, err = link.RoutedAddresses(); err != nil {
+			return nil, err
+		}
+	}
 	if u.seen == nil {
 		u.ledger.LoadCache(unrecordedCache, &u.seen)
 	}
@@ -65,11 +76,12 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 			s = &unrecordedLink{First: time.Now()}
 		}
 		if u.seen[l.Index] = s; !s.Final {
-			s.readAddresses(l, cache()[l.Name], subnets)
+			s.readAddresses(l, cache()[l.Name], routed[l.Index], subnets)
 			read = true
 		}
 		s.Link, s.Bridged = l.Name, l.Bridged
-		if slices.ContainsFunc(s.Addresses, func(addr netip.Addr) bool { return kernel.Covers(subnets, kernel.SingleIP(addr)) }) {
+		if u.ofCalico && strings.HasPrefix(l.Name, "cali") ||
+			slices.ContainsFunc(s.Addresses, func(addr netip.Addr) bool { return kernel.Covers(subnets, kernel.SingleIP(addr)) }) {
 			pods = append(pods, s)
 		}
 	}
@@ -80,12 +92,15 @@ func (u *unrecorded) update(links []link.ContainerLink, subnets []netip.Prefix) 
 	for i, s := range pods {
 		locals[i] = s.withoutConflicts(pods)
 	}
-	return locals
+	return locals, nil
 }
 
-func (s *unrecordedLink) readAddresses(l link.ContainerLink, given migrate.Given, subnets []netip.Prefix) {
+func (s *unrecordedLink) readAddresses(l link.ContainerLink, given migrate.Given, routed []netip.Addr, subnets []netip.Prefix) {
+	// The routes are as certain as the runtime's cache, but the plugin may not have added them all yet.
+	if s.Final = given.Addresses != nil && routed == nil || time.Since(s.First) > settleTime; routed != nil {
+		given = migrate.Given{MAC: given.MAC, Time: cmp.Or(given.Time, s.First), Addresses: routed}
+	}
 	s.Cached = given.Addresses != nil
-	s.Final = s.Cached || time.Since(s.First) > settleTime
 	if !s.Cached {
 		// The pod cannot have been given an address outside the node's subnets.
 		given = migrate.Given{MAC: l.PeerMAC(), Time: s.First, Addresses: slices.DeleteFunc(l.PeerAddresses(), func(addr netip.Addr) bool {

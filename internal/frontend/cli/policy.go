@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/ledger"
@@ -26,6 +27,35 @@ func parsePort(text string) (ledger.Protocol, uint16, error) {
 	return protocol, uint16(port), nil
 }
 
+// parseService reads PORT[/PROTO], icmp[/TYPE[/CODE]] or ip/NUMBER into a question.
+func parseService(text string, q *agentapi.Question) (err error) {
+	words := strings.Split(strings.ToLower(text), "/")
+	if words[0] != "icmp" && words[0] != "ip" {
+		q.Protocol, q.Port, err = parsePort(text)
+		return err
+	}
+	var numbers []uint8
+	for _, word := range words[1:] {
+		number, parseErr := strconv.ParseUint(word, 10, 8)
+		numbers, err = append(numbers, uint8(number)), cmp.Or(err, parseErr)
+	}
+	switch {
+	case words[0] == "icmp" && (err != nil || len(numbers) > 2):
+		return fmt.Errorf("%.40q is not icmp, icmp/TYPE or icmp/TYPE/CODE, with numbers up to 255", text)
+	case words[0] == "icmp":
+		if q.Protocol = "icmp"; len(numbers) > 0 {
+			q.ICMPType, q.ICMPCode = &numbers[0], append(numbers, 0)[1]
+		}
+	case err != nil || len(numbers) != 1 || numbers[0] == 0:
+		return fmt.Errorf("%.40q is not ip/NUMBER, with a protocol's number from 1 to 255", text)
+	case ledger.ProtocolOf(numbers[0]).Number() != 0 || numbers[0] == unix.IPPROTO_ICMP || numbers[0] == unix.IPPROTO_ICMPV6:
+		return fmt.Errorf("%.40q says too little; write PORT/tcp, PORT/udp, PORT/sctp or icmp", text)
+	default:
+		q.Protocol = ledger.ProtocolOf(numbers[0])
+	}
+	return nil
+}
+
 func verdictWord(allowed bool) string {
 	if allowed {
 		return "allowed"
@@ -35,6 +65,9 @@ func verdictWord(allowed bool) string {
 
 func describeFlow(flow agentapi.Flow) string {
 	text := fmt.Sprintf("%s -> %s %s", flow.From, flow.To, strings.TrimPrefix(fmt.Sprintf("%d/%s", flow.Port, flow.Protocol), "0/"))
+	if flow.Protocol == "icmp" {
+		text += fmt.Sprintf("/%d/%d", flow.ICMPType, flow.ICMPCode)
+	}
 	if flow.Network != "" {
 		text += " on " + flow.Network
 	}
@@ -50,16 +83,20 @@ func explainCommand() *cobra.Command {
 FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. TO can
 also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint then gets its own
 answer, as it does for a node port or a host port. Any other name with a dot is a DNS name, and each
-address that FROM has under it gets its own answer. It exits with 1 if any answer is denied or unknown.`,
+address that FROM has under it gets its own answer. It exits with 1 if any answer is denied or unknown.
+
+In place of a port, icmp asks about a ping, icmp/TYPE[/CODE] about another message, and ip/NUMBER about
+another protocol.`,
 		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp\n" +
 			"  cleat explain shop/web api.example.com 443",
 	}
 	var question agentapi.Question
 	cmd.Flags().StringVar(&question.Network, "network", "", "ask about the secondary network `[NAMESPACE/]NAME`, and its MultiNetworkPolicies")
+	cmd.Flags().Uint16Var(&question.SourcePort, "source-port", 0, "the client's `port`, for Calico's rules (default: 50000)")
 	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
 		if err = cobra.ExactArgs(3)(cmd, args); err == nil {
 			question.From, question.To = args[0], args[1]
-			question.Protocol, question.Port, err = parsePort(args[2])
+			err = parseService(args[2], &question)
 		}
 		return err
 	}

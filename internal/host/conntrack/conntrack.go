@@ -29,7 +29,12 @@ type Entry struct {
 	Server netip.AddrPort
 	Mark   uint32
 	Zone   uint16
+	// ICMPType and ICMPCode are those of the first packet, in either family.
+	ICMPType, ICMPCode uint8
 }
+
+// These are CTA_PROTO_ICMP_TYPE and the like, which the library lacks.
+const icmpType, icmpCode, icmpv6Type, icmpv6Code = 5, 6, 8, 9
 
 func entryOf(found kernel.Attributes) (e Entry) {
 	end := func(tuple, v4, v6, port uint16) netip.AddrPort {
@@ -47,6 +52,14 @@ func entryOf(found kernel.Attributes) (e Entry) {
 	e.Server = end(nl.CTA_TUPLE_REPLY, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
 	if number := found.At(nl.CTA_TUPLE_REPLY, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) == 1 {
 		e.Protocol = ledger.ProtocolOf(number[0])
+	}
+	if e.Protocol.Number() == 0 {
+		first := found.At(nl.CTA_TUPLE_ORIG, nl.CTA_TUPLE_PROTO)
+		for _, at := range [][2]uint16{{icmpType, icmpCode}, {icmpv6Type, icmpv6Code}} {
+			if kind, code := first.At(at[0]), first.At(at[1]); len(kind) == 1 && len(code) == 1 {
+				e.ICMPType, e.ICMPCode = kind[0], code[0]
+			}
+		}
 	}
 	if e.Mark = found.At(nl.CTA_MARK).Number(); len(found.At(nl.CTA_ZONE)) == 2 {
 		e.Zone = binary.BigEndian.Uint16(found.At(nl.CTA_ZONE))

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -9,6 +10,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
 // ContainerLink is the host's end of a veth whose other end is in another namespace.
@@ -37,6 +40,24 @@ func ContainerLinks() (found []ContainerLink, _ error) {
 		}
 	}
 	return found, nil
+}
+
+// RoutedAddresses returns the single addresses that the host routes straight to each link, sorted, by the link's index.
+func RoutedAddresses() (map[int][]netip.Addr, error) {
+	routes, err := listMainRoutes(netlink.FAMILY_ALL)
+	if err != nil {
+		return nil, fmt.Errorf("list routes: %w", err)
+	}
+	all := map[int][]netip.Addr{}
+	for _, route := range routes {
+		if to := kernel.Prefix(route.Dst); route.Gw == nil && to.IsSingleIP() && !slices.Contains(all[route.LinkIndex], to.Addr()) {
+			all[route.LinkIndex] = append(all[route.LinkIndex], to.Addr())
+		}
+	}
+	for _, addresses := range all {
+		slices.SortFunc(addresses, netip.Addr.Compare)
+	}
+	return all, nil
 }
 
 // PeerAddresses returns the current global addresses of the container's end, sorted.

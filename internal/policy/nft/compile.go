@@ -26,9 +26,9 @@ type Compiler struct {
 	placed       map[netip.Addr]placement
 	sourceFilter sourceFilter
 	veths, hosts interfaceRules
-	// networks is the pod network as the sets have it.
-	networks []netip.Prefix
-	domains  Domains
+	// networks and subnets are the cluster's, as the sets have them.
+	networks, subnets []netip.Prefix
+	domains           Domains
 }
 
 // placement is the elements that lead an address to its pod's policies, and the objects that those need.
@@ -84,7 +84,11 @@ func (c *Compiler) Compile(cluster *policy.Cluster) (change ruleset.Change) {
 	c.holders.fill(cluster, c.objects, moved, &change)
 	c.objects.fillPicks(cluster, changes.Sets, &change)
 	c.updateSourceFilter(cluster, &change)
-	c.updatePodNetwork(cluster.Networks(), &change)
+	if updateRanges(podNetworkSet, c.networks, cluster.Networks(), &change) {
+		change.Narrows = true
+	}
+	updateRanges(subnetsSet, c.subnets, cluster.Subnets(), &change)
+	c.networks, c.subnets = cluster.Networks(), cluster.Subnets()
 	c.updateDomains(cluster, &change)
 	return change
 }
@@ -140,20 +144,19 @@ func (c *Compiler) placementOf(cluster *policy.Cluster, addr netip.Addr) (p plac
 	return p
 }
 
-// updatePodNetwork updates the sets that hold the pod network's ranges.
-func (c *Compiler) updatePodNetwork(networks []netip.Prefix, change *ruleset.Change) {
-	if slices.Equal(c.networks, networks) {
-		return
+// updateRanges turns the old ranges of a pair of sets into the new ones.
+func updateRanges(setOf func(kernel.Family) ruleset.Name, old, now []netip.Prefix, change *ruleset.Change) (changed bool) {
+	if slices.Equal(old, now) {
+		return false
 	}
 	elements := func(ranges []netip.Prefix) (all []ruleset.Element) {
 		for _, prefix := range ranges {
-			set := podNetworkSet(kernel.FamilyOf(prefix.Addr()))
-			all = append(all, interval(set, policy.Range{First: prefix.Addr(), Last: kernel.LastOf(prefix)}))
+			all = append(all, interval(setOf(kernel.FamilyOf(prefix.Addr())), policy.Range{First: prefix.Addr(), Last: kernel.LastOf(prefix)}))
 		}
 		return all
 	}
-	add, remove := kernel.Difference(c.networks, networks)
+	add, remove := kernel.Difference(old, now)
 	change.AddElements = append(change.AddElements, elements(add)...)
 	change.RemoveElements = append(change.RemoveElements, elements(remove)...)
-	c.networks, change.Narrows = networks, true
+	return true
 }

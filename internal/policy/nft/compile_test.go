@@ -24,7 +24,7 @@ const here = "here"
 
 var (
 	networks = []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}
-	settings = policy.Settings{Families: kernel.Families, Bridges: true, TunnelPorts: []uint16{8472}, Subnets: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")}}
+	settings = policy.Settings{Families: kernel.Families, Bridges: true, TunnelPorts: []uint16{8472}}
 )
 
 // tables refuses what the kernel would.
@@ -143,6 +143,7 @@ func (h *history) changePods() {
 		}
 		h.cluster.SetNodes(map[string]*policy.Node{here: node(), "there": node()})
 		h.cluster.SetNetworks(networks[h.IntN(2):])
+		h.cluster.SetSubnets([]netip.Prefix{netip.PrefixFrom(addressesOf(0)[0], 26+h.IntN(3))})
 	case 0:
 		h.cluster.RemovePod(h.name())
 	case 1:
@@ -152,14 +153,18 @@ func (h *history) changePods() {
 	default:
 		h.cluster.SetPod(&policy.Pod{
 			Pod: h.name(), Labels: h.Labels(), Node: policytest.Pick(h.Dice, here, here, "there"), Addresses: policytest.Pick(h.Dice, addresses, addresses, addresses, nil),
-			Ports: h.NamedPorts(), HostNetwork: h.IntN(10) == 0,
+			ServiceAccount: "robot", Ports: h.NamedPorts(), HostNetwork: h.IntN(10) == 0,
 		})
 	}
 }
 
 func (h *history) changeAnything() {
 	namespace, name := policytest.Pick(h.Dice, h.Namespaces...), fmt.Sprint("policy", h.IntN(6))
-	switch h.IntN(12) {
+	switch h.IntN(14) {
+	case 12:
+		h.CalicoObjects().Tell(h.cluster)
+	case 13:
+		h.cluster.SetPolicy(h.CalicoPolicy(name).Model())
 	case 0:
 		h.cluster.SetNamespace(namespace, policytest.Pick(h.Dice, h.NamespaceLabels(namespace), h.NamespaceLabels(namespace), nil))
 	case 1:

@@ -52,6 +52,8 @@ func (t translator) condition(test policy.Condition, check policy.Check, f *frag
 			clause = rule(clause, stmt.Payload(expr.PayloadBaseTransportHeader, 1, 1).Equals([]byte{*test.ICMP.Code}))
 		}
 		return []match{{clause: clause}}
+	case test.Ports != nil && check.Protocol != 0 && !policy.HasPorts(check.Protocol):
+		return nil // No packet has such a port, and nft 1.0.6 would crash as it lists the test.
 	case test.Ports != nil:
 		return slices.Concat(portNumbers(test.Ports.Numbers, test.End, f), t.portNames(test.Ports, test.End, wanted, f))
 	}

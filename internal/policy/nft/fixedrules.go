@@ -48,6 +48,9 @@ func podNetworkSet(family kernel.Family) ruleset.Name {
 	return named("pod_network" + digit(family))
 }
 
+// subnetsSet has the ranges that this node gives addresses from. They can change with any ADD.
+func subnetsSet(family kernel.Family) ruleset.Name { return named("subnets" + digit(family)) }
+
 // reusedSet has this node's reused addresses, and trustingSet the remote pods that trust their previous holders.
 func reusedSet(d policy.Direction, family kernel.Family) ruleset.Name {
 	return named(fmt.Sprintf("reused_%s%s", d, digit(family)))
@@ -105,7 +108,9 @@ func newFixedRules(settings policy.Settings) *fixedRules {
 		}
 	}
 	for _, family := range kernel.Families {
-		f.sets = append(f.sets, ruleset.Set{Name: podNetworkSet(family), Key: []string{addressType(family).Name}, Intervals: true})
+		for _, name := range []ruleset.Name{podNetworkSet(family), subnetsSet(family)} {
+			f.sets = append(f.sets, ruleset.Set{Name: name, Key: []string{addressType(family).Name}, Intervals: true})
+		}
 	}
 	for _, family := range f.Families {
 		f.set(selfSet(family), addressType(family), addressType(family))
@@ -181,12 +186,10 @@ func acceptEstablished() stmt.Clause {
 // countUnassigned returns rules that count new connections from or to an address of this node's subnets that no attachment
 // has.
 func (f *fixedRules) countUnassigned(sides ...policy.Direction) (rules []stmt.Clause) {
-	for _, subnet := range f.Subnets {
+	for _, family := range f.Families {
 		for _, d := range sides {
-			if family := kernel.FamilyOf(subnet.Addr()); slices.Contains(f.Families, family) {
-				rules = append(rules, rule(stmt.IsFamily(family), own(d, family).Within(expr.CmpOpEq, subnet),
-					stmt.NotMemberOf(attachedSet(family).Text, own(d, family)), stmt.Jump(VacantChain)))
-			}
+			rules = append(rules, rule(stmt.IsFamily(family), stmt.NotMemberOf(attachedSet(family).Text, own(d, family)),
+				stmt.MemberOf(subnetsSet(family).Text, own(d, family)), stmt.Jump(VacantChain)))
 		}
 	}
 	return rules
@@ -223,15 +226,20 @@ func (f *fixedRules) fromHost() []stmt.Clause {
 	}
 }
 
-// denyTunnelPorts stops pods from sending to the overlay's port on any node, since the packet inside could have any source
-// address.
+// denyTunnelPorts stops pods from sending to the overlay's port or protocol on any node, since the packet inside could have
+// any source address.
 func (f *fixedRules) denyTunnelPorts() (rules struct{ here, elsewhere []stmt.Clause }) {
 	for _, family := range kernel.Families {
 		network := podNetworkSet(family)
+		var tunnels []stmt.Clause
 		for _, port := range f.TunnelPorts {
-			match := rule(stmt.IsFamily(family), stmt.IsProtocol(unix.IPPROTO_UDP),
-				stmt.DestinationPort.Compare(expr.CmpOpEq, stmt.Port(port)),
-				stmt.MemberOf(network.Text, stmt.Source(family)))
+			tunnels = append(tunnels, rule(stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Equals(stmt.Port(port))))
+		}
+		if f.IPIP && family == kernel.IPv4 {
+			tunnels = append(tunnels, stmt.IsProtocol(unix.IPPROTO_IPIP))
+		}
+		for _, tunnel := range tunnels {
+			match := rule(stmt.IsFamily(family), tunnel, stmt.MemberOf(network.Text, stmt.Source(family)))
 			rules.here = append(rules.here, rule(match, stmt.Goto(DeniedChain(policy.Forged))))
 			rules.elsewhere = append(rules.elsewhere,
 				rule(match, stmt.NotMemberOf(network.Text, stmt.Destination(family)), stmt.Goto(DeniedChain(policy.Forged))))

@@ -32,7 +32,7 @@ func RevokedSet(family kernel.Family) ruleset.Name {
 // Flow returns the flow in the form that policies are checked against.
 func (r Revoked) Flow() agentapi.Flow {
 	return agentapi.Flow{From: agentapi.End{Address: r.Client.Addr()},
-		To: agentapi.End{Address: r.Server.Addr()}, Protocol: r.Protocol, Port: r.Server.Port()}
+		To: agentapi.End{Address: r.Server.Addr()}, Protocol: r.Protocol, Port: r.Server.Port(), SourcePort: r.Client.Port()}
 }
 
 // Element returns the flow as an element of RevokedSet.

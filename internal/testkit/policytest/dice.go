@@ -24,6 +24,8 @@ type Dice struct {
 	Addresses  []netip.Addr
 	// PodCIDRs has the subnets of nodes, by name. A node with none can have any address.
 	PodCIDRs map[string]kernel.PerFamily[netip.Prefix]
+	// SourcePorts are those that random rules name, and that their probes come from.
+	SourcePorts []uint16
 	// Domains lets rules have domain names.
 	Domains bool
 }
@@ -37,7 +39,9 @@ func (d *Dice) domain() string {
 
 // NewDice returns dice that a seed determines.
 func NewDice(seed uint64, namespaces ...string) *Dice {
-	return &Dice{Rand: rand.New(rand.NewPCG(seed, 0)), Namespaces: namespaces}
+	// Each seed has source ports of its own, so that no connection of an earlier one is in the way.
+	port := 5000 + uint16(seed%2000)*2
+	return &Dice{Rand: rand.New(rand.NewPCG(seed, 0)), Namespaces: namespaces, SourcePorts: []uint16{port, port + 1}}
 }
 
 // Pick returns one of the choices at random.

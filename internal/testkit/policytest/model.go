@@ -16,12 +16,18 @@ import (
 
 // Allows reports whether a connection may start.
 func (w World) Allows(flow Flow) bool {
-	client, server := w.podAt(flow.From), w.podAt(flow.To)
+	return w.Permits(policy.Egress, flow) && w.Permits(policy.Ingress, flow)
+}
+
+// Permits reports whether the policies on one side let it start.
+func (w World) Permits(d policy.Direction, flow Flow) bool {
 	if flow.From == flow.To {
 		return true
+	} else if d == policy.Egress {
+		return w.permits(w.podAt(flow.From), "Egress", flow.To, flow)
 	}
-	fromOwnNode := server != nil && slices.Contains(server.NodeAddresses, flow.From)
-	return w.permits(client, "Egress", flow.To, flow) && (fromOwnNode || w.permits(server, "Ingress", flow.From, flow))
+	server := w.podAt(flow.To)
+	return server != nil && slices.Contains(server.NodeAddresses, flow.From) || w.permits(server, "Ingress", flow.From, flow)
 }
 
 func (w World) podAt(addr netip.Addr) *policy.Pod {
@@ -36,6 +42,8 @@ func (w World) podAt(addr netip.Addr) *policy.Pod {
 func (w World) permits(pod *policy.Pod, kind string, other netip.Addr, flow Flow) bool {
 	if pod == nil {
 		return true
+	} else if w.Calico != nil {
+		return w.calicoPermits(pod, kind, other, flow)
 	} else if action := w.firstAction("Admin", pod, kind, other, flow); action != "Pass" {
 		return action != "Deny"
 	}
@@ -76,19 +84,33 @@ func (w World) firstAction(tier string, pod *policy.Pod, kind string, other neti
 		return fmt.Sprintf("%t %04d %s", p.Kind == BaselineKind, p.Spec.Priority, p.Name)
 	}
 	for _, p := range slices.SortedFunc(slices.Values(w.ClusterPolicies), func(a, b *ClusterPolicy) int { return cmp.Compare(place(a), place(b)) }) {
-		inTier := map[policy.Kind]string{ClusterKind: p.Spec.Tier, AdminKind: "Admin", BaselineKind: "Baseline"}[p.Kind] == tier
-		if p.Trial || !inTier || !w.inPodSet(p.Spec.Subject, pod) {
+		if p.Trial || p.tier() != tier || !w.inPodSet(p.Spec.Subject, pod) {
 			continue
-		}
-		for _, rule := range map[string][]source.ClusterRule{"Ingress": p.Spec.Ingress, "Egress": p.Spec.Egress}[kind] {
-			if slices.ContainsFunc(slices.Concat(rule.From, rule.To), func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) || w.wasGiven(peer, flow) }) &&
-				anyOrNone(rule.Protocols, func(protocol source.Protocol) bool { return w.isProtocol(protocol, flow) }) &&
-				anyOrNone(rule.Ports, func(port source.AdminPort) bool { return w.isAdminPort(port, flow) }) {
-				return rule.Action
-			}
+		} else if action := w.actionOf(p, kind, other, flow); action != "" {
+			return action
 		}
 	}
 	return "Pass"
+}
+
+func (p *ClusterPolicy) tier() string {
+	return map[policy.Kind]string{ClusterKind: p.Spec.Tier, AdminKind: "Admin", BaselineKind: "Baseline"}[p.Kind]
+}
+
+func (p *ClusterPolicy) rules(kind string) []source.ClusterRule {
+	return map[string][]source.ClusterRule{"Ingress": p.Spec.Ingress, "Egress": p.Spec.Egress}[kind]
+}
+
+// actionOf returns the action of a policy's first matching rule, if it has one.
+func (w World) actionOf(p *ClusterPolicy, kind string, other netip.Addr, flow Flow) string {
+	for _, rule := range p.rules(kind) {
+		if slices.ContainsFunc(slices.Concat(rule.From, rule.To), func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) || w.wasGiven(peer, flow) }) &&
+			anyOrNone(rule.Protocols, func(protocol source.Protocol) bool { return w.isProtocol(protocol, flow) }) &&
+			anyOrNone(rule.Ports, func(port source.AdminPort) bool { return w.isAdminPort(port, flow) }) {
+			return rule.Action
+		}
+	}
+	return ""
 }
 
 func (w World) inPodSet(set source.PodSet, pod *policy.Pod) bool {

@@ -2,6 +2,7 @@
 package policytest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -11,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
@@ -20,9 +22,23 @@ type Flow struct {
 	From, To netip.Addr
 	Protocol ledger.Protocol
 	Port     uint16
+	// SourcePort is zero for any.
+	SourcePort         uint16
+	ICMPType, ICMPCode uint8
+}
+
+// Question returns it as the evaluator takes it.
+func (f Flow) Question() agentapi.Flow {
+	return agentapi.Flow{From: agentapi.End{Address: f.From}, To: agentapi.End{Address: f.To}, Protocol: f.Protocol, Port: f.Port,
+		SourcePort: f.SourcePort, ICMPType: f.ICMPType, ICMPCode: f.ICMPCode}
 }
 
 func (f Flow) String() string {
+	if f.Protocol == "icmp" {
+		return fmt.Sprintf("%s -> %s icmp %d/%d", f.From, f.To, f.ICMPType, f.ICMPCode)
+	} else if f.SourcePort != 0 {
+		return fmt.Sprintf("%s port %d -> %s %d/%s", f.From, f.SourcePort, f.To, f.Port, f.Protocol)
+	}
 	return fmt.Sprintf("%s -> %s %d/%s", f.From, f.To, f.Port, f.Protocol)
 }
 
@@ -103,16 +119,21 @@ var sent atomic.Uint32
 
 func open(flow Flow, socket *unix.PollFd) error {
 	kind, events := unix.SOCK_STREAM, int16(unix.POLLOUT)
-	if flow.Protocol == "udp" {
+	if flow.Protocol == "icmp" {
+		return ping(flow, socket)
+	} else if flow.Protocol == "udp" {
 		kind, events = unix.SOCK_DGRAM, unix.POLLIN
 	}
-	family, source := SocketAddress(flow.From, uint16(10000+sent.Add(1)%22000))
+	family, source := SocketAddress(flow.From, cmp.Or(flow.SourcePort, uint16(10000+sent.Add(1)%22000)))
 	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, int(flow.Protocol.Number()))
 	if err != nil {
 		return err
 	}
 	*socket = unix.PollFd{Fd: int32(fd), Events: events}
-	if err := errors.Join(unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Bind(fd, source)); err != nil {
+	if flow.SourcePort != 0 {
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	}
+	if err := errors.Join(err, unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Bind(fd, source)); err != nil {
 		return err
 	}
 	_, destination := SocketAddress(flow.To, flow.Port)
@@ -155,7 +176,7 @@ func (e End) Probes(to End, port uint16, allowed bool) (probes []Probe) {
 		for _, destination := range to.Addresses {
 			for _, protocol := range []ledger.Protocol{"tcp", "udp"} {
 				if source.Is4() == destination.Is4() {
-					probes = append(probes, Probe{Flow{source, destination, protocol, port}, e.Namespace, allowed})
+					probes = append(probes, Probe{Flow{From: source, To: destination, Protocol: protocol, Port: port}, e.Namespace, allowed})
 				}
 			}
 		}

@@ -21,6 +21,8 @@ type World struct {
 	ClusterPolicies []*ClusterPolicy
 	MultiPolicies   []*MultiPolicy
 	Lookups         []Lookup `json:"-"`
+	// Calico is nil unless the cluster has its kinds.
+	Calico *Calico `json:",omitempty"`
 }
 
 // Lookup is an answer that a pod has had from a trusted resolver.
@@ -78,11 +80,16 @@ func (w World) WithTrialsEnforced() World {
 	for i, p := range w.ClusterPolicies {
 		w.ClusterPolicies[i] = &ClusterPolicy{Kind: p.Kind, Name: p.Name, Spec: p.Spec}
 	}
+	w.Calico = w.Calico.withTrialsEnforced()
 	return w
 }
 
 // Tell replaces what a cluster has heard from the API.
 func (w World) Tell(cluster *policy.Cluster) {
+	if w.Calico != nil {
+		w = w.withCalicoLabels()
+		w.Calico.Tell(cluster)
+	}
 	// A node that the world lacks has no podCIDR, so it can have any address.
 	nodes := map[string]*policy.Node{}
 	for _, pod := range w.Pods {
@@ -107,7 +114,19 @@ func (w World) TellPolicies(cluster *policy.Cluster) {
 	for _, p := range w.ClusterPolicies {
 		byKind[p.Kind] = append(byKind[p.Kind], p.Model())
 	}
+	if w.Calico != nil {
+		for _, p := range calicoKinds {
+			byKind[p.Translation().Kind()] = nil
+		}
+		for _, p := range w.Calico.Policies {
+			model := p.Model()
+			byKind[model.Kind] = append(byKind[model.Kind], model)
+		}
+	}
 	for kind, all := range byKind {
+		for i := 0; i < len(all) && w.Calico != nil; i++ {
+			source.SortAsCalico(all[i], source.Meta{})
+		}
 		cluster.SetPolicies(kind, "", all)
 	}
 }

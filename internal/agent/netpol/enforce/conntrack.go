@@ -32,6 +32,7 @@ func Select(selected func(Connection) bool) (conntrack.Selection, error) {
 	return conntrack.Select(conntrack.Filter{}, func(entry conntrack.Entry) bool {
 		c := Connection{Client: entry.Client, Dialled: entry.Dialled}
 		c.From.Address, c.To.Address, c.Port, c.Protocol = entry.Client.Addr(), entry.Server.Addr(), entry.Server.Port(), entry.Protocol
+		c.SourcePort, c.ICMPType, c.ICMPCode = entry.Client.Port(), entry.ICMPType, entry.ICMPCode
 		return !nft.IsSeparateZone(entry.Zone) && selected(c)
 	})
 }

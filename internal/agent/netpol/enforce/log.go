@@ -14,6 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/policy"
 	"github.com/cleatnet/cleat/internal/policy/nft"
 )
 
@@ -126,9 +127,11 @@ func parsePacket(etherType uint16, packet []byte) (flow agentapi.Flow) {
 		return agentapi.Flow{Protocol: ledger.Protocol(fmt.Sprintf("ethernet-%#04x", etherType))}
 	}
 	if flow.Protocol = ledger.ProtocolOf(number); number == unix.IPPROTO_ICMP || number == unix.IPPROTO_ICMPV6 {
-		flow.Protocol = "icmp"
-	} else if flow.Protocol.Number() != 0 && len(transport) >= 4 {
-		flow.Port = binary.BigEndian.Uint16(transport[2:])
+		if flow.Protocol = "icmp"; len(transport) >= 2 {
+			flow.ICMPType, flow.ICMPCode = transport[0], transport[1]
+		}
+	} else if policy.HasPorts(number) && len(transport) >= 4 {
+		flow.SourcePort, flow.Port = binary.BigEndian.Uint16(transport), binary.BigEndian.Uint16(transport[2:])
 	}
 	return flow
 }

@@ -84,7 +84,7 @@ func (f *Feed) catchUpClusterWide(ctx context.Context, sandbox ledger.Pod) (take
 // startReads starts to read the namespaced kinds of policy in a namespace. Without a namespace, it reads the cluster-wide kinds.
 func (f *Feed) startReads(ctx context.Context, namespace string) (takes []func() error) {
 	for _, k := range f.kinds {
-		if k.state().namespaced == (namespace != "") {
+		if k.state().namespaced == (namespace != "") && !k.state().staged {
 			takes = append(takes, k.catchUp(ctx, namespace))
 		}
 	}

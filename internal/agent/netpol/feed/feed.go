@@ -25,6 +25,10 @@ type Feed struct {
 	pods, namespaces progress
 	kinds            []kind
 	clusterWide      clusterWide
+	// calico says that AddCalico has been called. Only then are there dependencies, of which the service accounts are one.
+	calico       bool
+	dependencies []dependency
+	accounts     progress
 	// reported belongs to Report.
 	reported map[string]bool
 }
@@ -36,9 +40,10 @@ func New(client *kube.Client, update func(change func(*policy.Cluster))) *Feed {
 	return f
 }
 
-// Listed reports whether pods, namespaces and every kind of policy have been listed. The caller holds the lock.
+// Listed reports whether pods, namespaces, every kind of policy and all that those refer to have been listed. The caller holds the lock.
 func (f *Feed) Listed() bool {
-	return f.pods.listed && f.namespaces.listed && !slices.ContainsFunc(f.kinds, func(k kind) bool { return !k.state().listed })
+	return f.pods.listed && f.namespaces.listed && !slices.ContainsFunc(f.kinds, func(k kind) bool { return !k.state().listed }) &&
+		!slices.ContainsFunc(f.dependencies, func(d dependency) bool { return !d.listed })
 }
 
 func (f *Feed) policiesChanged() {
@@ -84,10 +89,12 @@ func tracked[T kube.Object](
 	}
 }
 
-func models[T interface{ model() M }, M any](objects []T) []M {
+func models[T interface{ model() M }, M any](objects []T) []M { return convert(objects, T.model) }
+
+func convert[T, M any](objects []T, model func(T) M) []M {
 	all := make([]M, len(objects))
 	for i, object := range objects {
-		all[i] = object.model()
+		all[i] = model(object)
 	}
 	return all
 }
@@ -101,16 +108,19 @@ func (f *Feed) Follow(ctx context.Context) {
 	for _, k := range f.kinds {
 		feeds.Go(func() { k.follow(ctx) })
 	}
+	for _, d := range f.dependencies {
+		feeds.Go(func() { d.follow(ctx) })
+	}
 }
 
 func (f *Feed) podFeed(ctx context.Context) kube.Feed[policyPod] {
 	return tracked(ctx, f, "/api/v1/pods", &f.pods, podKey,
 		func(c *policy.Cluster, objects []policyPod) {
-			c.SetPods(models(objects))
+			c.SetPods(convert(objects, f.pod))
 			f.clusterWide.scheduled = time.Now()
 		},
 		func(c *policy.Cluster, object policyPod, deleted bool) {
-			pod := object.model()
+			pod := f.pod(object)
 			if deleted {
 				c.RemovePod(pod.Pod)
 				return
@@ -122,17 +132,17 @@ func (f *Feed) podFeed(ctx context.Context) kube.Feed[policyPod] {
 		})
 }
 
-func (f *Feed) namespaceFeed(ctx context.Context) kube.Feed[namespaceObject] {
+func (f *Feed) namespaceFeed(ctx context.Context) kube.Feed[labelledObject] {
 	return tracked(ctx, f, "/api/v1/namespaces", &f.namespaces, namespaceKey,
-		func(c *policy.Cluster, objects []namespaceObject) {
+		func(c *policy.Cluster, objects []labelledObject) {
 			all := map[string]policy.Labels{}
 			for _, object := range objects {
-				all[object.Metadata.Name] = object.model()
+				all[object.Metadata.Name] = f.namespace(object)
 			}
 			c.SetNamespaces(all)
 		},
-		func(c *policy.Cluster, object namespaceObject, deleted bool) {
-			labels := object.model()
+		func(c *policy.Cluster, object labelledObject, deleted bool) {
+			labels := f.namespace(object)
 			if deleted {
 				labels = nil
 			}
@@ -150,10 +160,13 @@ func (f *Feed) CatchUp(ctx context.Context, sandbox ledger.Pod, startsRegardless
 	reads := append(f.startReads(ctx, sandbox.Namespace), f.catchUpClusterWide(ctx, sandbox))
 	reads = append(reads,
 		fetch(ctx, f, kube.Path("api/v1", "", "namespaces", sandbox.Namespace), &f.namespaces, sandbox.Namespace,
-			func(c *policy.Cluster, object namespaceObject) { c.SetNamespace(sandbox.Namespace, object.model()) }),
+			func(c *policy.Cluster, object labelledObject) { c.SetNamespace(sandbox.Namespace, f.namespace(object)) }),
 		fetch(ctx, f, kube.Path("api/v1", sandbox.Namespace, "pods", sandbox.Name), &f.pods, podKey(pod),
-			func(c *policy.Cluster, object policyPod) { c.SetPod(object.model()) }),
+			func(c *policy.Cluster, object policyPod) { c.SetPod(f.pod(object)) }),
 	)
+	if f.calico {
+		reads = append(reads, func() error { return f.catchUpAccount(ctx, pod) })
+	}
 	return func() (failure error) {
 		for _, take := range reads {
 			if failure = cmp.Or(failure, take()); failure != nil && !startsRegardless {

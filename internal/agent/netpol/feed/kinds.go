@@ -49,6 +49,8 @@ type kindInfo struct {
 	// builtIn is the group and version of a kind that every cluster has.
 	builtIn               string
 	namespaced, hasStatus bool
+	// staged says that its policies are all on trial, so that no pod need wait for them.
+	staged bool
 }
 
 // kindState is what is known of a kind. The feed's lock guards it.
@@ -106,8 +108,12 @@ func (d *decoded[T]) UnmarshalJSON(text []byte) error {
 
 func (p policyObject[S]) Identity() kube.Meta { return p.Metadata.Meta }
 
+func (p policyObject[S]) meta() source.Meta {
+	return source.Meta{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, Annotations: p.Metadata.Annotations}
+}
+
 func (p policyObject[S]) model() *policy.Policy {
-	model := p.Spec.value.Translate(source.Meta{Namespace: p.Metadata.Namespace, Name: p.Metadata.Name, Annotations: p.Metadata.Annotations})
+	model := p.Spec.value.Translate(p.meta())
 	if p.Spec.err != nil {
 		source.FailClosed(model, p.Spec.err)
 	}
@@ -125,9 +131,17 @@ type policyList[S source.Spec] struct {
 
 func (l policyList[S]) Identity() kube.Meta { return l.Metadata }
 
+func (k policyKind[S]) model(object policyObject[S]) *policy.Policy {
+	model := object.model()
+	if k.feed.calico {
+		source.SortAsCalico(model, object.meta())
+	}
+	return model
+}
+
 // replace replaces the kind's policies: all of them, or those of one namespace.
 func (k policyKind[S]) replace(c *policy.Cluster, namespace string, objects []policyObject[S]) {
-	all := models(objects)
+	all := convert(objects, k.model)
 	c.SetPolicies(k.name(), namespace, all)
 	maps.DeleteFunc(k.objects, func(id policy.ID, _ policyState) bool { return namespace == "" || id.Namespace == namespace })
 	for i, object := range objects {
@@ -137,7 +151,7 @@ func (k policyKind[S]) replace(c *policy.Cluster, namespace string, objects []po
 }
 
 func (k policyKind[S]) change(c *policy.Cluster, object policyObject[S], deleted bool) {
-	if model := object.model(); deleted {
+	if model := k.model(object); deleted {
 		c.RemovePolicy(model.ID)
 		delete(k.objects, model.ID)
 	} else {
@@ -153,14 +167,20 @@ func (k policyKind[S]) watch(ctx context.Context, apiVersion string) {
 }
 
 func (k policyKind[S]) follow(ctx context.Context) {
+	k.followVersions(ctx, k.feed, k.watch, func(c *policy.Cluster) { k.replace(c, "", nil) })
+}
+
+// followVersions runs a watch for each version in which the cluster serves the kind, until ctx ends. While it lacks the kind,
+// empty must remove its objects.
+func (k *kindState) followVersions(ctx context.Context, f *Feed, watch func(context.Context, string), empty func(*policy.Cluster)) {
 	if k.builtIn != "" {
-		k.watch(ctx, k.builtIn)
+		watch(ctx, k.builtIn)
 		return
 	}
 	var watches sync.WaitGroup
 	stop := func() {}
-	k.feed.Client.FollowKind(ctx, k.CustomKind, func(apiVersion string) {
-		k.feed.Update(func(c *policy.Cluster) {
+	f.Client.FollowKind(ctx, k.CustomKind, func(apiVersion string) {
+		f.Update(func(c *policy.Cluster) {
 			if ctx.Err() != nil || apiVersion != "" && apiVersion == k.apiVersion {
 				return
 			}
@@ -168,16 +188,16 @@ func (k policyKind[S]) follow(ctx context.Context) {
 			// When the version changes, the policies stay in force until the new one has been listed.
 			if k.apiVersion = apiVersion; apiVersion == "" {
 				k.progress = progress{listed: true, ahead: map[string]directRead{}}
-				k.replace(c, "", nil)
+				empty(c)
 				return
 			}
 			watching, cancel := context.WithCancel(ctx)
 			stop = cancel
-			watches.Go(func() { k.watch(watching, apiVersion) })
+			watches.Go(func() { watch(watching, apiVersion) })
 		})
 	})
 	// Once the lock has been free, no further watch can start.
-	k.feed.Update(func(*policy.Cluster) {})
+	f.Update(func(*policy.Cluster) {})
 	watches.Wait()
 }
 

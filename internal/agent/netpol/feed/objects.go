@@ -8,6 +8,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/source"
 )
 
 type containerObject struct {
@@ -27,9 +28,9 @@ type policyPod struct {
 		}
 	}
 	Spec struct {
-		NodeName                   string
-		HostNetwork                bool
-		Containers, InitContainers []containerObject
+		NodeName, ServiceAccountName string
+		HostNetwork                  bool
+		Containers, InitContainers   []containerObject
 	}
 	Status struct {
 		Phase, PodIP, HostIP string
@@ -81,17 +82,29 @@ func (p policyPod) model() *policy.Pod {
 	return pod
 }
 
-type namespaceObject struct {
+func (f *Feed) pod(object policyPod) *policy.Pod {
+	pod := object.model()
+	if f.calico {
+		pod.ServiceAccount = intern(object.Spec.ServiceAccountName)
+		pod.Labels = source.CalicoPodLabels(pod)
+	}
+	return pod
+}
+
+// labelledObject is a namespace or a service account.
+type labelledObject struct {
 	Metadata struct {
 		kube.Meta
 		Labels policy.Labels
 	}
 }
 
-func (n namespaceObject) Identity() kube.Meta { return n.Metadata.Meta }
+func (n labelledObject) Identity() kube.Meta { return n.Metadata.Meta }
 
-func (n namespaceObject) model() policy.Labels {
-	if n.Metadata.Labels == nil {
+func (f *Feed) namespace(n labelledObject) policy.Labels {
+	if f.calico {
+		return source.CalicoLabels(n.Metadata.Name, n.Metadata.Labels)
+	} else if n.Metadata.Labels == nil {
 		return policy.Labels{}
 	}
 	return n.Metadata.Labels

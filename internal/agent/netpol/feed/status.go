@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/cleatnet/cleat/internal/cluster/calico"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/policy"
 )
@@ -34,15 +35,14 @@ func (r report) key() string {
 }
 
 func conditionOf(p *policy.Policy, generation int64) metav1.Condition {
-	const longest = 4096
 	condition := metav1.Condition{Type: acceptedCondition, Status: metav1.ConditionTrue, ObservedGeneration: generation}
-	switch faults := strings.Join(p.Faults, "; "); {
-	case faults != "":
+	switch faults := p.AllFaults(); {
+	case len(faults) > 0:
 		condition.Status, condition.Reason = metav1.ConditionFalse, "FailsClosed"
 		if p.Namespace != "" && len(p.Rules) == 0 { // It isolates in neither direction.
 			condition.Reason = "NoEffect"
 		}
-		condition.Message = strings.ToValidUTF8(faults[:min(len(faults), longest)], "")
+		condition.Message = messageOf(faults)
 	case p.Trial:
 		condition.Reason, condition.Message = "OnTrial", "The policy changes no verdict. `cleat drops` shows what it would deny."
 	default:
@@ -51,16 +51,29 @@ func conditionOf(p *policy.Policy, generation int64) metav1.Condition {
 	return condition
 }
 
-// reports returns one for each policy that has a status or a fault.
+func messageOf(faults []string) string {
+	const longest = 4096
+	text := strings.Join(faults, "; ")
+	return strings.ToValidUTF8(text[:min(len(text), longest)], "")
+}
+
+// reports returns one for each policy that has a status or a fault, and for each network set that has a fault.
 func (f *Feed) reports() (all []report) {
 	f.Update(func(c *policy.Cluster) {
 		for _, kind := range f.kinds {
 			k := kind.state()
 			for id, object := range k.objects {
-				if p := c.Policy(id); p != nil && (k.hasStatus || len(p.Faults) > 0) {
-					about := kube.Reference{APIVersion: k.apiVersion, Kind: string(id.Kind), Namespace: id.Namespace, Name: id.Name, UID: object.UID}
+				if p := c.Policy(id); p != nil && (k.hasStatus || len(p.AllFaults()) > 0) {
+					about := kube.Reference{APIVersion: k.apiVersion, Kind: id.Kind.InAPI(), Namespace: id.Namespace, Name: id.Name, UID: object.UID}
 					all = append(all, report{k.kindInfo, about, object, conditionOf(p, object.generation)})
 				}
+			}
+		}
+		for set := range c.LabelledSets() {
+			if len(set.Faults) > 0 {
+				about := kube.Reference{APIVersion: calico.APIVersion, Kind: set.Kind.InAPI(), Namespace: set.Namespace, Name: set.Name, UID: set.UID}
+				all = append(all, report{about: about,
+					condition: metav1.Condition{Status: metav1.ConditionFalse, Reason: "Incomplete", Message: messageOf(set.Faults)}})
 			}
 		}
 	})
