@@ -2,7 +2,9 @@
 package main
 
 import (
+	"maps"
 	"os"
+	"slices"
 
 	"github.com/vishvananda/netlink/nl"
 
@@ -14,6 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/heal"
 	"github.com/cleatnet/cleat/internal/agent/multinetwork"
 	"github.com/cleatnet/cleat/internal/agent/netpol"
+	"github.com/cleatnet/cleat/internal/agent/netpol/feed"
 	"github.com/cleatnet/cleat/internal/agent/overlay"
 	"github.com/cleatnet/cleat/internal/agent/preflight"
 	"github.com/cleatnet/cleat/internal/agent/removal"
@@ -41,7 +44,15 @@ func features() []agent.Feature {
 		netpol.New(),
 		dhcplease.New(),
 		calicoswitch.New(),
-		preflight.New(plugin.Examine),
+		preflight.New(plugin.Examine, policyChecks()...),
 		removal.New(),
 	}
+}
+
+func policyChecks() (all []preflight.KindCheck) {
+	checks := feed.CalicoChecks()
+	for _, resource := range slices.Sorted(maps.Keys(checks)) {
+		all = append(all, preflight.KindCheck{Resource: resource, Check: checks[resource]})
+	}
+	return all
 }

@@ -20,6 +20,9 @@
 {{- if and (include "cleat.networkPolicy" .) (eq .Values.mode "plugins") }}
 {{- fail "networkPolicy.enabled needs mode overlay, flannel or calico: in mode plugins, policy is left to the cluster's own network" }}
 {{- end }}
+{{- if and (eq (include "cleat.networkPolicySetting" .) "false") (eq .Values.mode "calico") (not .Values.uninstall) }}
+{{- fail "networkPolicy.enabled=false: in mode calico, policy is always on; networkPolicy.audit=true makes it drop nothing" }}
+{{- end }}
 {{- /* With an explicit false, they are left over from --reuse-values. */}}
 {{- if and (eq (include "cleat.networkPolicySetting" .) "auto") (not (include "cleat.networkPolicy" .)) }}
 {{- if or (.Values.networkPolicy).audit (.Values.networkPolicy).keepConnections }}

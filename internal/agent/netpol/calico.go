@@ -1,8 +1,6 @@
 package netpol
 
 import (
-	"crypto/sha1"
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -10,6 +8,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
 )
@@ -102,6 +101,6 @@ func hasIPIP(node *ledger.Node) bool {
 // status tells of those, and it can lag. The caller holds the lock.
 func (e *enforcer) coversEveryPod() bool {
 	return e.calico.Cluster == nil || !slices.ContainsFunc(e.cluster.PodsWithoutAddress(), func(pod *policy.Pod) bool {
-		return e.cluster.IsUnrecorded(fmt.Sprintf("cali%x", sha1.Sum([]byte(pod.Namespace+"."+pod.Name)))[:15])
+		return e.cluster.IsUnrecorded(link.CalicoName(ledger.Key{}, pod.Pod))
 	})
 }

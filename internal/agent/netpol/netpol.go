@@ -102,7 +102,7 @@ func (f *feature) Setup(a *agent.Agent) error {
 			a.Handle(op, func(context.Context, agentapi.Request) (any, error) { return nil, f.notEnforcing() })
 		}
 		return nil
-	} else if !f.on && a.Ledger.Policed() {
+	} else if !f.on {
 		slog.Warn("NetworkPolicy stays on, as it was on this node; --network-policy=false turns it off", "audit", mode.Audit)
 	}
 	kubernetes, err := a.Kubernetes()
@@ -118,7 +118,7 @@ func (o options) wantedMode(shared *agent.Options, last *ledger.PolicyMode) *led
 	switch {
 	case !shared.JoinsKubernetes() || o.off:
 		return nil
-	case o.on, shared.Calico && last == nil: // Felix may be enforcing policies, which only an explicit setting may end.
+	case o.on:
 		return &ledger.PolicyMode{Overlay: shared.AnnotationPrefix, Audit: o.audit, KeepConnections: o.keepConnections,
 			DNSResolvers: o.dns.resolvers, DNSMinTTL: o.dns.minTTL}
 	case last != nil && (last.Overlay == "" || last.Overlay == shared.AnnotationPrefix):

@@ -174,12 +174,17 @@ type pod struct {
 // newPod makes a pod's object and sandbox, and does not attach it. metadata may be nil.
 func (n *node) newPod(metadata object) *pod {
 	n.cluster.Helper()
+	return n.newPodWith(metadata, object{})
+}
+
+// newPodWith also takes more keys for its spec.
+func (n *node) newPodWith(metadata, spec object) *pod {
+	n.cluster.Helper()
 	p := &pod{n.NewPod(unique("pod"), n.Network), n}
 	named := object{"name": p.ID}
 	maps.Copy(named, metadata)
-	must(server.Create("/api/v1/namespaces/"+n.cluster.namespace+"/pods", object{
-		"metadata": named, "spec": object{"nodeName": n.name, "containers": containers},
-	}))
+	spec["nodeName"], spec["containers"] = n.name, containers
+	must(server.Create("/api/v1/namespaces/"+n.cluster.namespace+"/pods", object{"metadata": named, "spec": spec}))
 	var created struct{ Metadata struct{ UID string } }
 	must(server.Get(p.path(), &created))
 	p.SandboxOf(n.cluster.namespace, p.ID, created.Metadata.UID)

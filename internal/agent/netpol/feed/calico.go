@@ -11,6 +11,9 @@ import (
 	"github.com/cleatnet/cleat/internal/policy/source"
 )
 
+// The names in paths of the kinds that Calico's policies refer to.
+const tiers, networkSets, globalNetworkSets = "tiers", "networksets", "globalnetworksets"
+
 func calicoKind(resource string) kindInfo {
 	return kindInfo{CustomKind: kube.CustomKind{Group: calico.Group, Resource: resource, Versions: []string{"v1"}}}
 }
@@ -32,9 +35,9 @@ func (f *Feed) AddCalico() {
 	)
 	slices := kindInfo{CustomKind: kube.CustomKind{Resource: "endpointslices"}, builtIn: "discovery.k8s.io/v1"}
 	f.dependencies = []dependency{
-		newDependency(f, calicoKind("tiers"), f.replaceTiers, f.changeTier),
-		newAddressSets(f, calicoKind("networksets"), source.NetworkSetKind, f.networkSet),
-		newAddressSets(f, calicoKind("globalnetworksets"), source.GlobalNetworkSetKind, f.networkSet),
+		newDependency(f, calicoKind(tiers), f.replaceTiers, f.changeTier),
+		newAddressSets(f, calicoKind(networkSets), source.NetworkSetKind, f.networkSet),
+		newAddressSets(f, calicoKind(globalNetworkSets), source.GlobalNetworkSetKind, f.networkSet),
 		newAddressSets(f, slices, source.EndpointSliceKind, endpointSlice.model),
 		{&f.accounts, func(ctx context.Context) { f.accountFeed(ctx).Follow(ctx, f.Client) }},
 	}

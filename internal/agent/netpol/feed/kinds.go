@@ -40,6 +40,8 @@ type kind interface {
 	follow(ctx context.Context)
 	// catchUp starts to read the policies of a namespace, or with "" all of them. take waits for them, and applies them.
 	catchUp(ctx context.Context, namespace string) (take func() error)
+	// check is a Check.
+	check(object json.RawMessage) (differences []string, _ error)
 	state() *kindState
 	name() policy.Kind
 }
