@@ -43,7 +43,7 @@ packages:
 test: packages
 	$(ROOT) env TEST_LOG=$(TEST_LOG) scripts/test.sh $(ARGS)
 
-test-vm:
+test-vm: e2e-tools
 	scripts/packages.sh vm
 	scripts/test-vm.sh $(ARGS)
 

@@ -104,6 +104,7 @@ boot() {
 
 build_tests
 cp test/vm/guest.sh "$share/"
+realpath -m "${BED_K8S:-${XDG_CACHE_HOME:-$HOME/.cache}/cni-bed/k8s}" >"$share/kubernetes"
 : >"$share/events.json"
 exec 9>>"${VM_LOCK:-.cache/vm.lock}"
 flock -n 9 || { echo "Waiting for another guest to end" && flock 9; }

@@ -3,6 +3,8 @@
 set -u
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root TMPDIR=/var/tmp
 export CLEAT_TEST_PROGRAMS=/var/tmp/bin CLEAT_TEST_SLOWDOWN=10 CLEAT_TEST_GUEST=1
+BED_K8S=$(</mnt/kubernetes)
+export BED_K8S
 
 # What udev would do.
 ln -s /proc/self/fd /dev/fd

@@ -76,7 +76,7 @@ func (l *LAN) StartAPIServer(program string, args ...string) *APIServer {
 func (s *APIServer) Start(l *LAN) {
 	l.t.Helper()
 	s.Daemon = l.Start([]string{"GOGC=300"}, s.command[0], s.command[1:]...)
-	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(250 * time.Millisecond) {
+	for deadline := time.Now().Add(Scaled(2 * time.Minute)); ; time.Sleep(250 * time.Millisecond) {
 		if err := s.connect(l.Namespace); err == nil {
 			l.t.Cleanup(s.client.CloseIdleConnections)
 			return

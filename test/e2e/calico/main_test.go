@@ -1,4 +1,4 @@
-//go:build e2e
+//go:build e2e || vm
 
 // Package calico runs the chart's mode calico against a real API server with no kubelet, and with no more rights than
 // deploy/calico.yaml gives. It needs $BED_K8S.

@@ -2,13 +2,74 @@
 
 package calico
 
-import "testing"
+import (
+	"testing"
 
-func TestStarts(t *testing.T) {
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+)
+
+// TestTunnels has two nodes in one subnet, one of them with a strict iptables-legacy, and a third behind a router.
+func TestTunnels(t *testing.T) {
 	c := newCluster(t)
-	c.create("IPPool", "plain", `{"cidr": "10.10.0.0/16", "natOutgoing": true}`)
-	n := c.startNodes(1)[0]
-	if got, want := n.annotation("IPv4Address"), n.V4+"/24"; got != want {
-		t.Errorf("the node has published %q, want %q", got, want)
+	pool := c.create("IPPool", "four", `{"cidr": "10.10.0.0/16", "vxlanMode": "CrossSubnet", "natOutgoing": true}`)
+	c.create("IPPool", "six", `{"cidr": "fd00:10::/64", "vxlanMode": "Always"}`)
+	c.create("BGPConfiguration", "default", `{"nodeToNodeMeshEnabled": false}`)
+	near, strict, far := c.newNode(nil), c.newNode(nil), c.newNode(nil).elsewhere()
+	strict.UseLegacyIPTables()
+	strict.Sh(`for tool in iptables-legacy ip6tables-legacy; do
+			$tool -A INPUT -i lo -j ACCEPT; $tool -A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT; $tool -P INPUT DROP; $tool -P FORWARD DROP
+		done; ip6tables-legacy -A INPUT -p icmpv6 -j ACCEPT; iptables-legacy -A INPUT -p icmp -j ACCEPT`)
+	nodes := []*node{near, strict, far}
+	for _, n := range nodes {
+		n.Sh("sysctl -qw net.ipv4.conf.all.rp_filter=1")
+		n.launch()
 	}
+	var pods []*pod
+	for _, n := range nodes {
+		pods = append(pods, n.await().newPod(nil).run())
+	}
+	awaitRing(pods)
+	c.requireEqual("the published address", far.annotation("IPv4Address"), far.V4+"/24")
+	c.requireEqual("the way within the subnet", near.linkTo(pods[1].Result.Addr(0)), "eth0")
+	c.requireEqual("the way to another subnet", near.linkTo(pods[2].Result.Addr(0)), "vxlan.calico")
+	c.requireEqual("the way with Always", near.linkTo(pods[1].Result.Addr(1)), "vxlan-v6.calico")
+	c.requireEqual("the pods' MTU", pods[0].Sh("ip -json link show eth0 | jq '.[0].mtu'"), "1430")
+	c.requireEqual("the probes", near.Cleat("peers --probe --json | jq -r '[.[].probes[]?.verdict] | join(\" \")'"),
+		"reachable reachable reachable reachable")
+
+	lan.ServeAt("gateway", nettest.LANV4+":8080")
+	for _, p := range pods[:2] {
+		c.requireEqual("the source that leaves the pools", p.Reaches("gateway", nettest.LANV4, 8080), p.node.V4)
+		// A Service's address is translated after the host has picked its source.
+		p.node.Sh(`nft 'add table ip proxy; add chain ip proxy out { type nat hook output priority -100; }
+			add rule ip proxy out ip daddr 10.96.0.80 dnat to %s'`, pods[2].Result.Addr(0))
+		c.requireEqual("the host's source in the tunnel", p.node.Reaches(pods[2].ID, "10.96.0.80", 80), p.node.annotation("IPv4VXLANTunnelAddr"))
+		p.node.Serve("host", 8080)
+		p.Reaches("host", p.node.V4, 8080)
+	}
+
+	requireOnlyNodesSend(c, "vxlan.calico", pods[:2], func(host *nettest.Node, p *pod) {
+		host.Sh(`ip link show tunnel || ip link add tunnel up type vxlan id 4096 dstport 4789 dev eth0
+			ip route add %[1]s dev tunnel; ip neigh add %[1]s lladdr %[2]s dev tunnel; bridge fdb add %[2]s dst %[3]s dev tunnel`,
+			p.Result.Addr(0), p.node.Sh("ip -json link show vxlan.calico | jq -r '.[0].address'"), p.node.V4)
+	})
+
+	c.change(pool, `{"vxlanMode": "Always"}`)
+	nettest.Eventually(t, "the tunnel within the subnet", func() bool {
+		return near.linkTo(pods[1].Result.Addr(0)) == "vxlan.calico" && strict.linkTo(pods[0].Result.Addr(0)) == "vxlan.calico"
+	})
+	near.Sh("ip link del vxlan.calico; ip -6 neigh flush dev vxlan-v6.calico nud permanent; nft flush ruleset")
+	strict.Sh("ip route flush proto 204; ip addr flush dev vxlan.calico")
+	awaitRing(pods)
+
+	// The next agent repairs from its cache while the API server is out of reach.
+	near.agent.Stop()
+	near.Sh("ip route add prohibit %s/32; ip link del vxlan.calico", nettest.LANV4)
+	near.launch()
+	awaitRing(pods)
+	near.Sh("ip route del prohibit %s/32", nettest.LANV4)
+	near.await()
+
+	must(server.Delete(far.path()))
+	nettest.Eventually(t, "the end of the routes to a deleted node", func() bool { return near.linkTo(pods[2].Result.Addr(0)) == "eth0" })
 }
