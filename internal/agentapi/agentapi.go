@@ -94,6 +94,9 @@ const (
 	Refused PeerState = "refused"
 )
 
+// CalicoBackend starts the name of the back end in Calico's network. The pools' encapsulations follow.
+const CalicoBackend = "calico/"
+
 // Peer is a node of the cluster.
 type Peer struct {
 	Name      string         `json:"name"`

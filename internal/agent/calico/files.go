@@ -31,6 +31,8 @@ func (n *network) writeFiles(context.Context) error {
 	snapshot := n.agent.Snapshot()
 	if snapshot.InForce == nil {
 		return agent.Blocked("the routes and the firewall's rules")
+	} else if err := n.view.Load().awaitTunnelAddresses(); err != nil {
+		return err
 	}
 	assigns := func(family kernel.Family) bool {
 		return snapshot.Calico.Address.Of(family).IsValid() &&

@@ -24,7 +24,7 @@ func (v *view) backend() string {
 		names = append(names, string(one.Encapsulation))
 	}
 	slices.Sort(names)
-	return "calico/" + strings.Join(slices.Compact(names), "+")
+	return agentapi.CalicoBackend + strings.Join(slices.Compact(names), "+")
 }
 
 // peers lists the local node and then the others. With probing, it pings each one that is routed.

@@ -78,6 +78,9 @@ func (n *network) route(context.Context) error {
 		n.agent.Publish(func(s *agent.Snapshot) { s.Calico = self })
 	}
 	n.own.PublishNode(n.describe(v))
+	if n.files.Err() != nil {
+		n.files.Wake()
+	}
 	return v.awaitTunnelAddresses()
 }
 

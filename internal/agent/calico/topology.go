@@ -77,6 +77,10 @@ func readTopology(c *calico.Cluster, self *calico.Node, nodes map[string]*calico
 			faults = errors.Join(faults, fmt.Errorf("IPPool %s: %w", object.Meta.Name, object.Err))
 		}
 		if spec := object.Spec; spec.ForPods() {
+			if own := *self.Address.Of(kernel.FamilyOf(spec.CIDR.Addr())); own.Overlaps(spec.CIDR) && spec.Encapsulation != calico.Unencapsulated {
+				faults = errors.Join(faults, fmt.Errorf("IPPool %s overlaps this node's subnet, %s, so pods cannot reach the hosts there; "+
+					"move the pods to a pool with another cidr", object.Meta.Name, own.Masked()))
+			}
 			gives := !spec.Disabled && !spec.Manual && slices.Contains(spec.AllowedUses, calico.Tunnel) && spec.NodeSelector.Matches(self.Labels)
 			t.Pools = append(t.Pools, pool{spec.CIDR, spec.Encapsulation, spec.CrossSubnet, spec.NATOutgoing, gives})
 		}

@@ -157,7 +157,7 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 				"nothing is sent to node %s: %s", peer.Name, peer.Reason)
 		}
 		for _, probe := range peer.Probes {
-			d.reportPeerProbe(peer.Name, probe)
+			d.reportPeerProbe(peer, probe)
 		}
 	}
 	if len(d.findings) == before {
@@ -165,21 +165,28 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 	}
 }
 
-func (d *doctor) reportPeerProbe(node string, probe agentapi.Probe) {
+func (d *doctor) reportPeerProbe(peer agentapi.Peer, probe agentapi.Probe) {
 	const topic = "peers"
+	node := peer.Name
 	switch probe.Verdict {
 	case agentapi.Reachable:
 	case agentapi.Silent:
 		d.add(Problem, topic, "start that node or repair the network to it; remove it from the cluster if it is gone for good",
 			"node %s is dead or cut off: it answers no ping, neither at %s nor in the pods' network", node, probe.Address)
 	case agentapi.Blocked:
-		d.add(Problem, topic,
-			fmt.Sprintf("open UDP port %d both ways between the nodes, and see that the agent there is running", probe.Port),
-			"the tunnel to node %s is blocked: it answers at %s, but nothing comes back through UDP port %d",
-			node, probe.Address, probe.Port)
+		way := fmt.Sprint("UDP port ", probe.Port)
+		if probe.Port == 0 {
+			way = "IP protocol 4 (IPIP)"
+		}
+		d.add(Problem, topic, "open "+way+" both ways between the nodes, and see that the agent there is running",
+			"the tunnel to node %s is blocked: it answers at %s, but nothing comes back through %s", node, probe.Address, way)
 	case agentapi.SmallMTU:
 		fix := fmt.Sprintf("set Backend.MTU to %d, or with host-gw or udp the MTU of the nodes' links, and restart the pods",
 			probe.PathMTU)
+		if strings.HasPrefix(peer.Backend, agentapi.CalicoBackend) {
+			fix = fmt.Sprintf("lower the MTU of the nodes' links, or the tunnel's in FelixConfiguration, by %d, and restart the pods",
+				probe.NeededMTU-probe.PathMTU)
+		}
 		d.add(Problem, topic, fix, "the path MTU to node %s at %s is too small: %d bytes pass, and pods' packets need %d",
 			node, probe.Address, probe.PathMTU, probe.NeededMTU)
 	}

@@ -15,7 +15,7 @@ import (
 func (n *node) elsewhere() *node {
 	n.cluster.Helper()
 	n.V4 = strings.Replace(n.V4, "192.0.2.", "198.51.100.", 1)
-	lan.Sh("ip addr replace 198.51.100.254/24 dev lan; sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.{all,lan}.send_redirects=0")
+	lan.Sh("ip addr replace 198.51.100.254/24 dev lan; sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.lan.send_redirects=0")
 	n.Sh("ip -4 addr flush dev eth0; ip addr add %s/24 dev eth0; ip route add default via 198.51.100.254", n.V4)
 	return n
 }
