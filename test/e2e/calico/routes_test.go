@@ -34,7 +34,7 @@ func TestTunnels(t *testing.T) {
 	c.requireEqual("the way to another subnet", near.linkTo(pods[2].Result.Addr(0)), "vxlan.calico")
 	c.requireEqual("the way with Always", near.linkTo(pods[1].Result.Addr(1)), "vxlan-v6.calico")
 	c.requireEqual("the pods' MTU", pods[0].Sh("ip -json link show eth0 | jq '.[0].mtu'"), "1430")
-	c.requireEqual("the doctor's findings", near.Cleat(`doctor --json | jq -r '.. | objects | select(.level == "problem" or .topic == "peers").message'`),
+	c.requireEqual("the doctor's findings", near.Cleat("doctor --bin-dir "+near.BinDir+` --json | jq -r '.. | objects | select(.level == "problem" or .topic == "peers").message'`),
 		"full-size packets reach 2 other nodes over calico/vxlan")
 
 	lan.ServeAt("gateway", nettest.LANV4+":8080")
