@@ -14,6 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/calicoswitch"
 	"github.com/cleatnet/cleat/internal/agent/dhcplease"
 	"github.com/cleatnet/cleat/internal/agent/heal"
+	"github.com/cleatnet/cleat/internal/agent/hostendpoint"
 	"github.com/cleatnet/cleat/internal/agent/multinetwork"
 	"github.com/cleatnet/cleat/internal/agent/netpol"
 	"github.com/cleatnet/cleat/internal/agent/netpol/feed"
@@ -42,6 +43,7 @@ func features() []agent.Feature {
 		calicoipam.New(),
 		multinetwork.New(),
 		netpol.New(),
+		hostendpoint.New(),
 		dhcplease.New(),
 		calicoswitch.New(),
 		preflight.New(plugin.Examine, policyChecks()...),

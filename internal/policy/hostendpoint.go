@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -21,8 +22,9 @@ type HostEndpoint struct {
 	Addresses []netip.Addr
 	Labels    Labels
 	Ports     []NamedPort
-	// Faults says what cannot be enforced as it was written.
+	// Faults says what cannot be enforced as it was written, and UID which object to report that on.
 	Faults []string
+	UID    string
 	// Profile decides about the node's own connections if no tier does. Its tier is the last, and denies by default.
 	Profile *Policy
 }
@@ -31,7 +33,7 @@ type HostEndpoint struct {
 const HostEndpointKind Kind = "HostEndpoint"
 
 func (e *HostEndpoint) addressSet() *AddressSet {
-	set := &AddressSet{ID: ID{Kind: HostEndpointKind, Name: e.Name}, Labels: e.Labels, Ports: e.Ports}
+	set := &AddressSet{ID: ID{Kind: HostEndpointKind, Name: e.Name}, Labels: e.Labels, Ports: e.Ports, Faults: e.Faults, UID: e.UID}
 	for _, addr := range e.Addresses {
 		set.Ranges = append(set.Ranges, Range{addr, addr})
 	}
@@ -79,9 +81,6 @@ func (s *HostScope) covers(stage Stage) bool {
 type HostSettings struct {
 	// Failsafe has the ports that no policy can close, by direction.
 	Failsafe map[Direction][]FailsafePort
-	// IPIP and VXLANPort are the tunnels that are in use. No policy for a node's own traffic stops their packets between nodes.
-	IPIP      bool
-	VXLANPort uint16
 	// SkipIPv6 leaves that family alone.
 	SkipIPv6 bool
 	// DenyFromPods keeps the node's pods from opening connections to it, with or without a host endpoint.
@@ -105,7 +104,7 @@ type hostEndpoints struct {
 	// links has the addresses of this node's links.
 	links map[string][]netip.Addr
 	// tunnelPeers has the addresses at which the nodes' tunnels end.
-	tunnelPeers map[netip.Addr]bool
+	tunnelPeers Members
 }
 
 // SetHostEndpoints replaces the host endpoints of all nodes.
@@ -143,13 +142,18 @@ func (c *Cluster) SetHostLinks(links map[string][]netip.Addr) {
 }
 
 // SetTunnelPeers replaces the addresses at which the nodes' tunnels end.
-func (c *Cluster) SetTunnelPeers(peers map[netip.Addr]bool) {
-	c.changes.HostEndpoints = c.changes.HostEndpoints || c.HasHostEndpoints() && !maps.Equal(c.hosts.tunnelPeers, peers)
-	c.hosts.tunnelPeers = peers
+func (c *Cluster) SetTunnelPeers(peers []netip.Prefix) {
+	ranges := make([]Range, len(peers))
+	for i, prefix := range peers {
+		ranges[i] = Range{prefix.Addr(), kernel.LastOf(prefix)}
+	}
+	ranges = Merged(ranges)
+	c.changes.HostEndpoints = c.changes.HostEndpoints || c.HasHostEndpoints() && !slices.Equal(c.TunnelPeers(), ranges)
+	c.hosts.tunnelPeers.Ranges = ranges
 }
 
 // TunnelPeers returns those addresses. Callers must not change them.
-func (c *Cluster) TunnelPeers() map[netip.Addr]bool { return c.hosts.tunnelPeers }
+func (c *Cluster) TunnelPeers() []Range { return c.hosts.tunnelPeers.Ranges }
 
 // HostEndpointsByLink returns the endpoint of each of this node's links that has one, and that for AllLinks.
 // If several are for one link, the first by name counts.

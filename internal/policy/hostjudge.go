@@ -27,7 +27,7 @@ type Passage struct {
 }
 
 // JudgePassage returns a ruling for each direction in which the node has something to say about a connection.
-func (c *Cluster) JudgePassage(p Passage, settings HostSettings) (all []agentapi.HostRuling) {
+func (c *Cluster) JudgePassage(p Passage, settings Settings) (all []agentapi.HostRuling) {
 	for _, d := range []Direction{Ingress, Egress} {
 		ruling, trial := c.passDirection(p, d, settings, false), c.passDirection(p, d, settings, true)
 		if trial.Allowed != ruling.Allowed {
@@ -41,7 +41,7 @@ func (c *Cluster) JudgePassage(p Passage, settings HostSettings) (all []agentapi
 }
 
 // passDirection follows the stages of one direction until one decides.
-func (c *Cluster) passDirection(p Passage, d Direction, settings HostSettings, trial bool) agentapi.HostRuling {
+func (c *Cluster) passDirection(p Passage, d Direction, settings Settings, trial bool) agentapi.HostRuling {
 	link, pod, stages := p.In, p.FromPod, []Stage{Untracked, PreDNAT, Terminating}
 	if d == Egress {
 		link, pod, stages = p.Out, p.ToPod, []Stage{Untracked, Terminating}
@@ -52,10 +52,10 @@ func (c *Cluster) passDirection(p Passage, d Direction, settings HostSettings, t
 		stages[2] = Forwarded
 	}
 	result := agentapi.HostRuling{Node: p.Node, Direction: string(d), Ruling: agentapi.Ruling{Allowed: true}}
-	if p.FromPod && p.Out == "" && d == Ingress && settings.DenyFromPods {
+	if p.FromPod && p.Out == "" && d == Ingress && settings.Host.DenyFromPods {
 		result.Ruling = agentapi.Ruling{Reason: "FelixConfiguration's defaultEndpointToHostAction is Drop"}
 		return result
-	} else if link == "" || link == "lo" || settings.SkipIPv6 && p.Flow.From.Address.Is6() {
+	} else if link == "" || link == "lo" || settings.Host.SkipIPv6 && p.Flow.From.Address.Is6() {
 		return result
 	}
 	for _, stage := range stages {
@@ -81,7 +81,7 @@ func (c *Cluster) passDirection(p Passage, d Direction, settings HostSettings, t
 
 // RuleAt returns what one stage of a node's link says about a packet, and whether that is final. The ruling names no endpoint
 // if the link has none there.
-func (c *Cluster) RuleAt(node, link string, stage Stage, d Direction, flow agentapi.Flow, settings HostSettings, trial bool) (
+func (c *Cluster) RuleAt(node, link string, stage Stage, d Direction, flow agentapi.Flow, settings Settings, trial bool) (
 	result agentapi.HostRuling, final bool,
 ) {
 	byLink := c.endpointsOn(node)
@@ -112,20 +112,20 @@ func (c *Cluster) RuleAt(node, link string, stage Stage, d Direction, flow agent
 }
 
 // exception says why no policy applies to a packet at a stage, if that is so.
-func (c *Cluster) exception(stage Stage, d Direction, flow agentapi.Flow, settings HostSettings) string {
+func (c *Cluster) exception(stage Stage, d Direction, flow agentapi.Flow, settings Settings) string {
 	_, peer := d.ends(flow)
 	has := func(list Direction, number uint16) bool {
-		return slices.ContainsFunc(settings.Failsafe[list], func(port FailsafePort) bool {
+		return slices.ContainsFunc(settings.Host.Failsafe[list], func(port FailsafePort) bool {
 			return port.Protocol == flow.Protocol && port.Number == number && (!port.Peers.IsValid() || port.Peers.Contains(peer))
 		})
 	}
 	tunnel := settings.IPIP && peer.Is4() && ProtocolNumber(flow) == unix.IPPROTO_IPIP ||
-		settings.VXLANPort != 0 && flow.Protocol == ledger.UDP && flow.Port == settings.VXLANPort
+		flow.Protocol == ledger.UDP && slices.Contains(settings.TunnelPorts, flow.Port)
 	switch {
 	case stage == Forwarded:
 	case has(d, flow.Port), stage == Untracked && has(d.Opposite(), flow.SourcePort):
 		return "it is a failsafe port"
-	case stage == Terminating && tunnel && c.hosts.tunnelPeers[peer]:
+	case stage == Terminating && tunnel && c.hosts.tunnelPeers.Contains(peer):
 		return "it is a tunnel between nodes"
 	}
 	return ""
@@ -194,7 +194,7 @@ func (x Explainer) withHosts(e agentapi.Explanation, entry string, front netip.A
 			p.DialledOut = x.linkBetween(node, from, p.Dialled.To.Address)
 		}
 		if node != "" {
-			e.Hosts = append(e.Hosts, x.JudgePassage(p, x.Settings.Host)...)
+			e.Hosts = append(e.Hosts, x.JudgePassage(p, x.Settings)...)
 		}
 		if node == entry && e.Masqueraded.IsValid() {
 			flow.From = x.End(e.Masqueraded)

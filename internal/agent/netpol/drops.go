@@ -23,7 +23,7 @@ const maxDrops = 1000
 
 // recordDrop records a packet that the host's tables have denied.
 func (e *enforcer) recordDrop(packet enforce.DeniedPacket) {
-	if e.recordLogged(packet) {
+	if e.recordLogged(packet) || e.recordHostDrop(packet) {
 		return
 	}
 	e.recordDropThrough(e.vethOf(packet), packet)
@@ -68,15 +68,17 @@ func (e *enforcer) recordDropThrough(through *policy.Interface, packet enforce.D
 	if drop.Isolating = ruling.Isolating; !ruling.Allowed {
 		drop.Decider = ruling.Decider
 	}
+	e.drops.add(drop)
+}
 
-	log := &e.drops
-	log.mu.Lock()
-	defer log.mu.Unlock()
+func (l *dropLog) add(drop agentapi.Drop) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	// Serial numbers come from the clock, so that they keep rising when the agent restarts.
-	if drop.Serial = drop.Time.UnixMicro(); len(log.drops) > 0 {
-		drop.Serial = max(drop.Serial, log.drops[len(log.drops)-1].Serial+1)
+	if drop.Serial = drop.Time.UnixMicro(); len(l.drops) > 0 {
+		drop.Serial = max(drop.Serial, l.drops[len(l.drops)-1].Serial+1)
 	}
-	log.drops = append(log.drops[max(0, len(log.drops)+1-maxDrops):], drop)
+	l.drops = append(l.drops[max(0, len(l.drops)+1-maxDrops):], drop)
 }
 
 func (l *dropLog) after(serial int64) []agentapi.Drop {

@@ -2,6 +2,7 @@ package netpol
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"net/netip"
 	"reflect"
@@ -42,6 +43,7 @@ type enforcer struct {
 	domains      domains
 	secondary    secondary
 	calico       calicoNetwork
+	hosts        hostEndpoints
 	logLimit     *rate.Limiter
 
 	// mu guards the rest.
@@ -109,6 +111,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
 	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
 	e.setUpSecondary()
+	e.setUpHostEndpoints(kubernetes)
 	a.OnScrape(e.collectDenied, deniedCounter, trialCounter)
 	a.AddTask(agent.Task{Run: e.run})
 	return e
@@ -152,6 +155,7 @@ func (e *enforcer) run(ctx context.Context) error {
 			e.pods.Wake()
 		}
 	})
+	err = errors.Join(err, e.watchAddresses(ctx))
 	// On a kernel with no nftables, the first write says so.
 	_ = kernel.Watch(ctx, unix.NETLINK_NETFILTER, []int{unix.NFNLGRP_NFTABLES}, func(event kernel.Event) {
 		if e.tables.Handle(event) {
@@ -192,12 +196,15 @@ func (e *enforcer) sync() error {
 		e.cluster.SetNodes(e.describeNodes())
 		e.nodesListed = true
 	}
-	if !e.feed.Listed() || !e.calico.listed() || !e.nodesListed || !e.domains.sought {
+	if !e.feed.Listed() || !e.calico.listed() || !e.hosts.listed() || !e.nodesListed || !e.domains.sought {
 		if !e.on {
 			return agent.Waiting("the cluster's nodes, pods, namespaces and policies, since NetworkPolicy was on here. " +
 				"To turn it off, " + turnOff)
 		}
 		return agent.Blocked("the cluster's nodes, pods, namespaces and policies")
+	}
+	if err := e.hosts.update(e.cluster); err != nil {
+		return err
 	}
 	e.noteSecondary()
 	e.cluster.SetNetworks(e.podNetwork(node))
@@ -208,7 +215,7 @@ func (e *enforcer) sync() error {
 	settings := policy.Settings{
 		Families: e.cluster.Families(node.Networks), TunnelPorts: node.OpenPorts, IPIP: hasIPIP(node),
 		Bridges: e.bridges(), Audit: e.mode.Audit, KeepConnections: e.mode.KeepConnections, Snooping: e.domains.snooping(),
-		Secondary: e.secondary.served.Load(),
+		Secondary: e.secondary.served.Load(), Host: e.hosts.settings,
 	}
 	intact, certain := e.tables.Intact()
 	repair := !intact && certain && e.compiler != nil

@@ -94,7 +94,7 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	}
 	node := e.node()
 	return step(policy.Explainer{
-		Cluster: e.cluster, Settings: e.settings, Own: own,
+		Cluster: e.cluster, Settings: e.settings, Own: own, LinkTo: linkTo,
 		Masquerades: func(addr netip.Addr) bool {
 			return node.Masquerade && (node.Calico == nil || len(node.Calico.NATOutgoing) > 0) &&
 				!kernel.Covers(slices.Concat(node.Networks, node.Exempt), kernel.SingleIP(addr))

@@ -14,6 +14,8 @@ type Cluster struct {
 	Blocks     Collection[Block]
 	Affinities Collection[Affinity]
 	Felix      Collection[Felix]
+	// HostEndpoints counts for neither OnChange nor Listed, since the network does not depend on them.
+	HostEndpoints Collection[HostEndpoint]
 
 	client   *kube.Client
 	registry *kube.Registry
@@ -29,6 +31,7 @@ func NewCluster(client *kube.Client, registry *kube.Registry) *Cluster {
 	c := &Cluster{client: client, registry: registry}
 	c.Pools.Resource, c.Blocks.Resource = "ippools", "ipamblocks"
 	c.Affinities.Resource, c.Felix.Resource = "blockaffinities", "felixconfigurations"
+	c.HostEndpoints.Resource, c.HostEndpoints.Optional = "hostendpoints", true
 	return c
 }
 
@@ -38,6 +41,7 @@ func (c *Cluster) Follow(ctx context.Context) {
 	for _, follow := range []func(context.Context, *kube.Client){c.Pools.Follow, c.Blocks.Follow, c.Affinities.Follow, c.Felix.Follow} {
 		running.Go(func() { follow(ctx, c.client) })
 	}
+	running.Go(func() { c.HostEndpoints.Follow(ctx, c.client) })
 	c.registry.Follow(ctx, func() {})
 	running.Wait()
 }

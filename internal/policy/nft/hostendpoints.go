@@ -76,8 +76,8 @@ func (c *Compiler) updateHostEndpoints(cluster *policy.Cluster, change *ruleset.
 	}
 	if len(byLink) > 0 {
 		now.uses = append(now.uses, tunnelPeers(c.settings))
-		for addr := range cluster.TunnelPeers() {
-			now.add(tunnelPeersSet(kernel.FamilyOf(addr)), nil, addr.AsSlice())
+		for _, r := range cluster.TunnelPeers() {
+			now.put(interval(tunnelPeersSet(kernel.FamilyOf(r.First)), r))
 		}
 	}
 	return c.hosts.replace(now, c.objects, change)

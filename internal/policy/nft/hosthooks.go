@@ -53,7 +53,7 @@ func tunnelPeersSet(family kernel.Family) ruleset.Name { return named("tunnel_pe
 func tunnelPeers(settings policy.Settings) *object {
 	return fixedObject("tunnel_peers", settings, func(f *fixedRules) {
 		for _, family := range kernel.Families {
-			f.set(tunnelPeersSet(family), addressType(family))
+			f.sets = append(f.sets, ruleset.Set{Name: tunnelPeersSet(family), Key: []string{addressType(family).Name}, Intervals: true})
 		}
 	})
 }
@@ -103,7 +103,7 @@ func (f *fixedRules) hostHooks(s side) {
 	case s.stage == policy.PreDNAT:
 		hook("prerouting", nftables.ChainHookPrerouting, preDNATPriority, established, allowed, basic, failsafe, policies)
 	case s.stage == policy.Terminating && ingress:
-		hook("input", nftables.ChainHookInput, afterIPVS+2, established, allowed, basic, pods, f.tunnels(d), failsafe, policies)
+		hook("input", nftables.ChainHookInput, afterIPVS, established, allowed, basic, pods, f.tunnels(d), failsafe, policies)
 	case s.stage == policy.Terminating:
 		// The output hook still has the link of a Service's own address. A program can set any mark, so that alone is no proof.
 		if !s.trial {
@@ -172,10 +172,10 @@ func (f *fixedRules) failsafe(list, d policy.Direction, field stmt.Field) (rules
 func (f *fixedRules) tunnels(d policy.Direction) (rules []stmt.Clause) {
 	for _, family := range kernel.Families {
 		is, node := stmt.IsFamily(family), stmt.MemberOf(tunnelPeersSet(family).Text, other(d, family))
-		if f.Host.IPIP && family == kernel.IPv4 {
+		if f.IPIP && family == kernel.IPv4 {
 			rules = append(rules, rule(is, stmt.IsProtocol(unix.IPPROTO_IPIP), node, stmt.Accept))
 		}
-		if port := f.Host.VXLANPort; port != 0 {
+		for _, port := range f.TunnelPorts {
 			rules = append(rules, rule(is, stmt.IsProtocol(unix.IPPROTO_UDP), stmt.DestinationPort.Equals(stmt.Port(port)), node, stmt.Accept))
 		}
 	}
@@ -185,7 +185,7 @@ func (f *fixedRules) tunnels(d policy.Direction) (rules []stmt.Clause) {
 // denyFromPods keeps pods from opening connections to their node.
 func (f *fixedRules) denyFromPods() {
 	f.denial(false, policy.PodToHost)
-	f.hooked(named("input_"+policy.PodToHost), nftables.ChainHookInput, afterIPVS+2, slices.Concat(
+	f.hooked(named("input_"+policy.PodToHost), nftables.ChainHookInput, afterIPVS, slices.Concat(
 		[]stmt.Clause{acceptEstablished()}, acceptIPv6LinkControl(),
 		[]stmt.Clause{rule(stmt.MemberOf(linksSet(false).Text, stmt.InputLink), stmt.Goto(DeniedChain(policy.PodToHost)))})...)
 }
