@@ -78,16 +78,24 @@ func calicoObject(kind, name string, spec object) object {
 	return object{"apiVersion": "crd.projectcalico.org/v1", "kind": kind, "metadata": object{"name": name}, "spec": spec}
 }
 
+// installCalicoKinds runs the kubectl that lies beside the program apiServer.
+func installCalicoKinds(lan *nettest.LAN, server *nettest.APIServer, apiServer string) error {
+	definitions, err := filepath.Abs("deploy/crds-calico.yaml")
+	if err != nil {
+		return err
+	}
+	for _, args := range []string{"create -f " + definitions, "wait --for condition=established crd --all"} {
+		lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s", filepath.Join(filepath.Dir(apiServer), "kubectl"), server.Kubeconfig, args)
+	}
+	return nil
+}
+
 func startCalicoNodes(t *nettest.Program, installed, apiServer string) (*calicoNode, error) {
 	lan := nettest.NewLAN(t)
 	lan.StartEtcd()
 	server := lan.StartAPIServer(apiServer)
-	definitions, err := filepath.Abs("deploy/crds-calico.yaml")
-	if err != nil {
+	if err := installCalicoKinds(lan, server, apiServer); err != nil {
 		return nil, err
-	}
-	for _, args := range []string{"create -f " + definitions, "wait --for condition=established crd --all"} {
-		lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s", filepath.Join(filepath.Dir(apiServer), "kubectl"), server.Kubeconfig, args)
 	}
 	// Nobody reads the block, which is there to be written.
 	if err := errors.Join(

@@ -28,6 +28,7 @@ var parts = []part{
 	{"calico-ipam", measureCalicoIPAM},
 	{"policy", measurePolicy},
 	{"dns", measureDNS},
+	{"bgp", measureBGP},
 	{"runtimes", measureRuntimes},
 }
 

@@ -235,6 +235,7 @@ spec:
           command: [/cleatd, --preflight]
           args:
             - --calico
+            - --bgp-secret-namespace=kube-system
             - "--cni-bin-dir=/host/opt/cni/bin"
             - "--cni-conf-dir=/host/etc/cni/net.d"
           volumeMounts:
@@ -291,6 +292,7 @@ spec:
             - --calico-pool-block-size=26
             - --calico-pool-ipv6-block-size=122
             - --calico-reclaim=300s
+            - --bgp-secret-namespace=kube-system
             - --write-conflist
             - --network-policy
             - --multi-network

@@ -15,11 +15,15 @@ packages=(
 	systemd
 	# What runs the RPM's scripts.
 	rpm
+	# What BIRD needs to run.
+	libreadline8 libssh-gcrypt-4
 	# What firewalld needs to run.
 	dbus ipset gir1.2-glib-2.0 gir1.2-nm-1.0 python3-dbus python3-gi python3-nftables python3-firewall
 )
 # Installing one of these would start it, and it would take over this machine's firewall.
 unpacked=(firewalld docker.io ufw)
+# BGP routers to peer with. The two conflict with each other.
+unpacked+=(bird bird2)
 if [[ ${1-} == vm ]]; then
 	packages+=(qemu-system-x86 kmod xz-utils ipvsadm)
 	# Installing a kernel would change what this machine boots.

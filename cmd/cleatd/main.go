@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agent/bgp"
 	"github.com/cleatnet/cleat/internal/agent/calico"
 	"github.com/cleatnet/cleat/internal/agent/calicoipam"
 	"github.com/cleatnet/cleat/internal/agent/calicoswitch"
@@ -41,6 +42,7 @@ func features() []agent.Feature {
 		overlay.New(plugin.Examine),
 		calico.New(plugin.Examine),
 		calicoipam.New(),
+		bgp.New(),
 		multinetwork.New(),
 		netpol.New(),
 		hostendpoint.New(),

@@ -39,6 +39,11 @@ calico:
     ipv6BlockSize: 122
   # How long an address, a block or a deleted node's share stays unused before it is freed.
   reclaimSeconds: 300
+  bgp:
+    # The Secrets that have BGP passwords. The agent may read only these.
+    secrets: []
+    # Their namespace, which under Calico is calico-node's. Empty means the release's.
+    secretNamespace: ""
 
 masquerade:
   enabled: true

@@ -24,9 +24,11 @@ type Options struct {
 	// Kubernetes says that the cluster's shared state is in Kubernetes, not in etcd.
 	Kubernetes bool
 	// Calico says that the pod network is the one that Calico's objects describe. It implies Kubernetes.
-	Calico           bool
-	Access           kube.Access
-	AnnotationPrefix string
+	Calico bool
+	// BGPSecretNamespace has the Secrets that BGPPeers name.
+	BGPSecretNamespace string
+	Access             kube.Access
+	AnnotationPrefix   string
 
 	Network NetworkOptions
 
@@ -53,6 +55,7 @@ func (o *Options) declare(flags *Flags) {
 
 	flags.BoolVar(&o.Kubernetes, "kube-subnet-mgr", false, "keep the shared state in Kubernetes, not in etcd")
 	flags.BoolVar(&o.Calico, "calico", false, "take calico-node's place, with Calico's pools, BGP and policies in Kubernetes")
+	flags.StringVar(&o.BGPSecretNamespace, "bgp-secret-namespace", "kube-system", "the `namespace` of the Secrets with BGP passwords")
 	flags.StringVar(&o.Access.Server, "kube-api-url", "", "the API server's `URL`")
 	flags.StringVar(&o.Access.Kubeconfig, "kubeconfig-file", "", "a kubeconfig `file`, in place of the pod's service account")
 	flags.StringVar(&o.AnnotationPrefix, "kube-annotation-prefix", "flannel.alpha.coreos.com", "the `prefix` of the nodes' annotations")

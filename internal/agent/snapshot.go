@@ -31,6 +31,9 @@ type Snapshot struct {
 	// Calico is the node as Calico's other nodes know it. It is nil until calico-node has left the host, and the cluster has
 	// the node's addresses.
 	Calico *calico.Node
+	// BGPConverged says that the kernel has the routes of every BGP peer, or that the restart time of the missing ones is over.
+	// It is also true if the node has no peers, and it never becomes false again.
+	BGPConverged bool
 	// Previous is the node as the last agent saved it, or nil.
 	Previous *ledger.Node
 	// Wanted is the node's subnets, MTU and firewall settings. It is nil until the routes to the peers are in place.
@@ -39,8 +42,6 @@ type Snapshot struct {
 	InForce *ledger.Node
 	// PolicyInForce says that every kind of policy has been listed, and that the kernel enforces them for every pod of the node.
 	PolicyInForce bool
-	// BGPConverged says that the routes of the BGP peers are in the kernel, or that the wait for them has ended.
-	BGPConverged bool
 	// FelixRemains says that the host may have rules of Felix's, which drop the traffic of any new pod.
 	FelixRemains bool
 

@@ -110,6 +110,8 @@ type Peer struct {
 	Reason string `json:"reason,omitempty"`
 	// Probes has one result for each address family.
 	Probes []Probe `json:"probes,omitempty"`
+	// Sessions are the local node's BGP sessions. Only `cleat peers` fills them in.
+	Sessions []Session `json:"sessions,omitempty"`
 }
 
 // Verdict is what probing a peer found.

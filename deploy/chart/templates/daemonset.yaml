@@ -60,6 +60,7 @@ spec:
           {{- if $calico }}
           args:
             - --calico
+            - --bgp-secret-namespace={{ .Values.calico.bgp.secretNamespace | default .Release.Namespace }}
             - {{ print "--cni-bin-dir=/host" .Values.paths.cniBinDir | quote }}
             - {{ print "--cni-conf-dir=/host" .Values.paths.cniConfDir | quote }}
           volumeMounts:
@@ -154,6 +155,7 @@ spec:
             - --calico-pool-ipv6-block-size={{ .ipv6BlockSize }}
             {{- end }}
             - --calico-reclaim={{ .Values.calico.reclaimSeconds }}s
+            - --bgp-secret-namespace={{ .Values.calico.bgp.secretNamespace | default .Release.Namespace }}
             - --write-conflist
             {{- range .Values.masquerade.exempt }}
             - --masquerade-exempt={{ . }}

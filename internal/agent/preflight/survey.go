@@ -37,7 +37,7 @@ func (s *survey) run(ctx context.Context) error {
 	}
 	for _, step := range []func(context.Context) error{
 		s.definitions, s.clusterInformation, s.felixConfigurations, s.installations, s.daemonSets, s.conflists,
-		s.pools, s.controllers, s.kinds, s.nodes, s.pods,
+		s.pools, s.controllers, s.kinds, s.bgp, s.nodes, s.pods,
 	} {
 		if err := step(ctx); err != nil {
 			return err

@@ -58,6 +58,7 @@ func (d *doctor) cluster() {
 			d.findings[j].Message = "the overlay of " + installed[i].SubnetFile + ": " + d.findings[j].Message
 		}
 	}
+	d.bgp()
 	// An agent with no overlay may be the one that repairs the host.
 	status, err := agentapi.Ask[agentapi.Status](hostLedger.RunDir, agentapi.GetStatus, nil, statusTimeout)
 	if d.agentRuns = !errors.Is(err, agentapi.ErrNoAgent); d.agentRuns && (!asked || err == nil && !status.Overlay) {

@@ -1,18 +1,5 @@
 package nettest
 
-import "path/filepath"
-
-// Unpacked returns the root of a Debian package that scripts/packages.sh has unpacked, for a test in test/NAME.
-func (h *Host) Unpacked(name string) string {
-	h.t.Helper()
-	root, err := filepath.Abs("../../.cache/" + name)
-	if err != nil {
-		h.t.Fatalf("%v", err)
-	}
-	h.Sh("test -d %s || { echo 'run scripts/packages.sh' >&2; exit 1; }", root)
-	return root
-}
-
 const busConfig = `<busconfig>
 	<listen>unix:path=/run/dbus/system_bus_socket</listen>
 	<auth>EXTERNAL</auth>
