@@ -57,9 +57,7 @@ func (f *feature) Setup(a *agent.Agent) (err error) {
 	a.Handle(agentapi.Assign, whenListed(f, f.allocator.Assign))
 	a.Handle(agentapi.ListAssignments, whenListed(f, f.allocator.Assignments))
 	a.Handle(agentapi.GetNamespace, whenListed(f, f.namespace))
-	a.Handle(agentapi.Release, whenListed(f, func(ctx context.Context, request agentapi.ReleaseRequest) (struct{}, error) {
-		return struct{}{}, f.allocator.Release(ctx, request)
-	}))
+	a.Handle(agentapi.Release, whenListed(f, f.release))
 	f.addJobs()
 	a.AddTask(agent.Task{Run: f.follow, OnStandby: true, BeforeValidation: true})
 	a.AddTask(agent.Task{Run: f.run})
@@ -132,6 +130,22 @@ func whenListed[T, R any](f *feature, handle func(context.Context, T) (R, error)
 		}
 		return result, kube.ForPlugin(err)
 	})
+}
+
+// release goes on for a while after DEL has stopped waiting, since nothing would ask again for a pod with no record.
+func (f *feature) release(ctx context.Context, request agentapi.ReleaseRequest) (none struct{}, _ error) {
+	done := make(chan error, 1)
+	go func() {
+		longer, cancel := context.WithTimeout(context.WithoutCancel(ctx), agent.CallTimeout)
+		defer cancel()
+		done <- f.allocator.Release(longer, request)
+	}()
+	select {
+	case err := <-done:
+		return none, err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
 }
 
 func (f *feature) view() ipam.View {

@@ -73,7 +73,7 @@ func (e *Engine) releaseAssigned(key ledger.Key, part ledger.Assigned, timeout t
 // removeOmittedAssignments removes the containers that a GC's list omits, and that have addresses in Calico's pools and
 // no record. Calico's own plugin has made most of those.
 func (e *Engine) removeOmittedAssignments(network string, keep *KeepList) error {
-	all, err := agentapi.Ask[[]agentapi.Assignment](e.Ledger.RunDir, agentapi.ListAssignments, network, returnTimeout)
+	all, err := agentapi.Ask[[]agentapi.Assignment](e.Ledger.RunDir, agentapi.ListAssignments, network, agentapi.Timeout)
 	if err != nil {
 		e.Report(ledger.Warned, nil, "could not ask for the addresses in Calico's pools: "+err.Error())
 		return nil

@@ -86,7 +86,7 @@ func (k calicoKeys) cluster(c *call) agentapi.Cluster {
 func (k *calico) prepare(c *call) (err error) {
 	switch {
 	case k.FeatureControl.FloatingIPs:
-		return cni.UnsupportedField.Errorf("feature_control.floating_ips is not supported, as it needs BGP; remove it, or %s", keepCalico)
+		return cni.UnsupportedField.Errorf("feature_control.floating_ips is not supported; remove it, or %s", keepCalico)
 	case len(k.ReadinessGates) > 0:
 		return cni.UnsupportedField.Errorf("readiness_gates is not supported, as it waits for Calico's own daemon; remove it")
 	case k.DeviceType != "" && !strings.EqualFold(k.DeviceType, "veth") && !strings.EqualFold(k.DeviceType, "netkit"):

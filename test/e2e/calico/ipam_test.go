@@ -4,6 +4,7 @@ package calico
 
 import (
 	"crypto/sha1"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -64,7 +65,7 @@ func (c *cluster) awaitFreed(owners ...string) {
 }
 
 func (c *cluster) mentions(owners ...string) bool {
-	names := slices.Concat(slices.Collect(maps.Values(c.allocations())), c.namesOf("IPAMHandle"), c.namesOf("BlockAffinity"))
+	names := slices.Concat(c.namesOf("IPAMHandle"), slices.Collect(maps.Values(c.allocations())), c.namesOf("BlockAffinity"))
 	return slices.ContainsFunc(names, func(name string) bool {
 		return slices.ContainsFunc(strings.FieldsFunc(name, func(r rune) bool { return r == '.' || r == '-' }),
 			func(word string) bool { return slices.Contains(owners, word) })
@@ -135,7 +136,7 @@ func TestAddresses(t *testing.T) {
 	racers[2].Destroy()
 	late.run().requireIn(racers[2].Result.Addr(0) + "/32")
 	late.MustRun("CHECK", "DEL", "DEL")
-	expect.Equal(t, "a trace after DEL", c.mentions(late.ID, racers[2].ID), false)
+	c.awaitFreed(late.ID, racers[2].ID)
 
 	t.Log("A pod's annotations outrank its namespace's, for the native type too.")
 	native := a.podAsking("ipv4pools", `["10.20.0.0/16"]`)
@@ -147,10 +148,18 @@ func TestAddresses(t *testing.T) {
 	t.Log("DEL and GC remove pods that Calico's plugin has made.")
 	c.create("IPPool", "singles", `{"cidr": "10.22.0.0/24", "blockSize": 32, "assignmentMode": "Manual"}`)
 	deleted, omitted, kept := a.madeByCalico("10.22.0.1"), a.madeByCalico("10.22.0.2"), a.madeByCalico("10.22.0.3")
+	must(server.Patch(deleted.path(), object{"metadata": object{"annotations": object{
+		"cni.projectcalico.org/containerID": deleted.ID, "cni.projectcalico.org/podIP": "10.22.0.1/32",
+	}}}))
 	deleted.MustRun("DEL")
+	nettest.Eventually(t, "the pod's annotation has lost the address", func() bool {
+		var found json.RawMessage
+		must(server.Get(deleted.path(), &found))
+		return !strings.Contains(string(found), "10.22.0.1/32")
+	})
 	a.GC(strings.Replace(a.Network, `"0.4.0"`, `"1.1.0"`, 1), nettest.ValidAttachments(first.ID, racers[0].ID, native.ID, kept.ID))
 	expect.Equal(t, "their links", deleted.Links()+", "+omitted.Links()+", "+kept.Links(), "lo, lo, eth0 lo")
-	expect.Equal(t, "a trace of them", c.mentions(deleted.ID, omitted.ID), false)
+	c.awaitFreed(deleted.ID, omitted.ID)
 
 	t.Log("DEL works while the API server is away, and while the agent is.")
 	server.Signal(syscall.SIGSTOP)
@@ -161,6 +170,7 @@ func TestAddresses(t *testing.T) {
 	racers[0].MustRun("DEL")
 	expect.Equal(t, "their links", native.Links()+", "+racers[0].Links(), "lo, lo")
 	expect.Equal(t, "the address stays until the agent is back", c.mentions(racers[0].ID), true)
+	expect.Refused(t, a.newPod(nil).Run("ADD"), 11, "cleatd is not running")
 	a.launch(flags...).await()
 	c.awaitFreed(native.ID, racers[0].ID)
 
@@ -186,7 +196,7 @@ func TestAddresses(t *testing.T) {
 	b.launch(flags...).await()
 	c.awaitFreed(racers[1].ID)
 	second.requireIn(both...).MustRun("DEL")
-	expect.Equal(t, "a trace after DEL", c.mentions(second.ID), false)
+	c.awaitFreed(second.ID)
 
 	t.Log("A deleted node's addresses and blocks return.")
 	b.agent.Kill()

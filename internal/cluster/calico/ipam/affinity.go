@@ -82,7 +82,8 @@ func (a *Allocator) claim(ctx context.Context, cidr netip.Prefix) (own bool, _ e
 	return err == nil && b != nil && b.spec.belongsTo(a.Node), err
 }
 
-// settle makes this node's affinity agree with a block. With create, it first makes a block that is missing.
+// settle makes this node's affinity agree with a block. It makes a missing block with create, or for a confirmed
+// affinity, by which an administrator can give a node a block.
 func (a *Allocator) settle(ctx context.Context, cidr netip.Prefix, create bool) error {
 	return retry(ctx, func() error {
 		own, err := a.loadAffinity(ctx, a.Node, cidr)
@@ -93,7 +94,7 @@ func (a *Allocator) settle(ctx context.Context, cidr netip.Prefix, create bool) 
 		switch {
 		case err != nil:
 			return err
-		case b == nil && create:
+		case b == nil && (create || own.spec.State == confirmed && a.view.blockFor(cidr.Addr()) == cidr):
 			b = newBlock(cidr, a.Node, a.Now())
 		case b == nil || !b.spec.belongsTo(a.Node):
 			return a.deleteAffinity(ctx, own)

@@ -174,7 +174,8 @@ func (a *Allocator) take(ctx context.Context, cidr netip.Prefix, to owner, h *ha
 	return netip.Addr{}, h.setCount(ctx, cidr, stored.spec.count(h.id))
 }
 
-// free releases those of a handle's addresses in a block that pass a test, and then corrects the handle.
+// free releases those of a handle's addresses in a block that pass a test. The handle is lowered first: if the
+// work is interrupted, Reclaim finds an address that is left, while nothing would lead it to a handle.
 func (a *Allocator) free(ctx context.Context, cidr netip.Prefix, h *handleEditor, test func(netip.Addr, owner) bool) error {
 	left := 0
 	err := a.edit(ctx, cidr, func(b *block) (changed bool, _ error) {
@@ -184,8 +185,10 @@ func (a *Allocator) free(ctx context.Context, cidr netip.Prefix, h *handleEditor
 				changed = true
 			}
 		}
-		left = b.count(h.id)
-		return changed, nil
+		if left = b.count(h.id); !changed {
+			return false, nil
+		}
+		return true, h.setCount(ctx, cidr, left)
 	})
 	if err != nil {
 		return err

@@ -1,6 +1,7 @@
 package ipam
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -61,7 +62,7 @@ func TestCostInRequests(t *testing.T) {
 		want string
 	}{
 		{func() { c = a.add() }, "POST ipamhandles, PUT ipamblocks"},
-		{func() { w.require(c.del()) }, "GET ipamhandles, PUT ipamblocks, DELETE ipamhandles"},
+		{func() { w.require(c.del()) }, "GET ipamhandles, DELETE ipamhandles, PUT ipamblocks"},
 		{func() { w.require(a.Repair(t.Context())); w.require(a.KeepTunnelAddresses(t.Context())) }, ""},
 	} {
 		if got := w.requests(step.work); got != step.want {
@@ -124,7 +125,9 @@ func TestKeepsWhatItDoesNotKnow(t *testing.T) {
 
 func TestDamagedAndHalfDeletedBlocks(t *testing.T) {
 	w := newWorld(t)
-	w.set("ippools", "two", `{"cidr": "10.0.0.0/31", "blockSize": 32}`)
+	w.set("ippools", "two", `{"cidr": "10.0.0.0/30", "blockSize": 32}`)
+	w.set("ipamblocks", "10-0-0-2-32", `{"cidr": "mistyped"}`)
+	w.set("ipamblocks", "10-0-0-3-32", `{"cidr": "10.0.0.3/32", "allocations": [null], "unallocated": [1]}`)
 	w.set("ipamblocks", "10-0-0-0-32", `{"cidr": "10.0.0.0/32", "affinity": "host:a", "allocations": [7], "attributes": []}`)
 	w.set("ipamblocks", "10-0-0-1-32", `{"cidr": "10.0.0.1/32", "affinity": "host:b", "allocations": [null], "deleted": true}`)
 	a := w.join("a", nil)
@@ -268,6 +271,49 @@ func TestRestoredBackup(t *testing.T) {
 		w.require(a.refresh().Repair(t.Context()))
 		w.expect("10.0.0.0/30 host:a net.c2 net.c3 net.c4; 10.1.0.0/30 host:b net.c5")
 	}
+}
+
+func TestRestoredLedger(t *testing.T) {
+	w, a, _ := oneBlock(t)
+	gone, backup := a.add(), maps.Clone(a.records)
+	w.require(gone.del())
+	backup[gone.key].Steps[0].Failed, w.now = time.Time{}, w.now.Add(time.Second)
+	_, err := a.try(fixed("10.0.0.0"))
+	w.require(err)
+	a.records = backup
+	w.require(a.restart().Repair(t.Context()))
+	w.require(gone.del())
+	w.expect("10.0.0.0/30 host:a net.c2")
+}
+
+// Nothing repeats the DEL of a container with no record.
+func TestInterruptedReleaseLeavesNothing(t *testing.T) {
+	for at := range 3 {
+		w, a, _ := oneBlock(t)
+		c, count := a.add(), 0
+		c.vanish()
+		w.intercept = func(_, _ string, do func() error) error {
+			if count++; count > at {
+				return errOutage
+			}
+			return do()
+		}
+		if err := c.del(); !errors.Is(err, errOutage) {
+			t.Fatalf("got %v", err)
+		}
+		w.intercept = nil
+		w.pass(grace, a)
+		w.expect("10.0.0.0/30 host:a")
+	}
+}
+
+func TestAffinityAloneGivesANodeABlock(t *testing.T) {
+	w, a, _ := oneBlock(t)
+	w.config.AutoAllocateBlocks = new(false)
+	w.set("blockaffinities", "a-10-0-0-0-30", `{"cidr": "10.0.0.0/30", "node": "a", "state": "confirmed", "deleted": "false"}`)
+	w.pass(grace, a)
+	a.add()
+	w.expect("10.0.0.0/30 host:a net.c1")
 }
 
 func TestAddressGivenTwiceAfterARestoreIsReported(t *testing.T) {

@@ -194,15 +194,16 @@ func (a *Allocator) blockFor(addr netip.Addr) netip.Prefix {
 // Release frees an attachment's addresses, whether Cleat or Calico has assigned them.
 func (a *Allocator) Release(ctx context.Context, request agentapi.ReleaseRequest) error {
 	return a.locked(ctx, func() error {
-		return a.release(ctx, request.Key.Handle(), func(addr netip.Addr, o owner) bool {
+		return a.release(ctx, request.Key.Handle(), request.Addresses, func(addr netip.Addr, o owner) bool {
 			return slices.Contains(request.Addresses, kernel.SingleIP(addr)) ||
 				(o.ifName() == "" || o.ifName() == request.Key.IfName) && !a.Host.Routes(addr)
 		})
 	})
 }
 
-// release frees those of a handle's addresses that pass a test. It finds them even if the handle's object is lost.
-func (a *Allocator) release(ctx context.Context, id string, test func(netip.Addr, owner) bool) error {
+// release frees those of a handle's addresses that pass a test. Even if the handle's object is gone, it finds
+// those that the node holds or the caller knows of.
+func (a *Allocator) release(ctx context.Context, id string, known []netip.Prefix, test func(netip.Addr, owner) bool) error {
 	h, blocks := a.handle(id), map[netip.Prefix]bool{}
 	if err := retry(ctx, func() error { return h.load(ctx) }); err != nil {
 		return err
@@ -210,6 +211,9 @@ func (a *Allocator) release(ctx context.Context, id string, test func(netip.Addr
 		for cidr := range h.object.spec.Blocks {
 			blocks[cidr] = true
 		}
+	}
+	for _, address := range known {
+		blocks[a.blockFor(address.Addr())] = true
 	}
 	released := func(addr netip.Addr, o owner) bool { return o.handle() == id && test(addr, o) }
 	for addr, o := range a.held {

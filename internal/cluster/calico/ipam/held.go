@@ -41,7 +41,10 @@ func (a *Allocator) recorded() (map[netip.Addr]owner, error) {
 				continue
 			}
 			for _, address := range step.Assigned.Addresses {
-				all[address.Addr()] = containerOwner(record.Key, record.Pod, a.Node, record.Created)
+				// A restored ledger can have an earlier holder too.
+				if !all[address.Addr()].since().After(record.Created) {
+					all[address.Addr()] = containerOwner(record.Key, record.Pod, a.Node, record.Created)
+				}
 			}
 		}
 	}

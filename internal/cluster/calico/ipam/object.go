@@ -48,7 +48,10 @@ func (o *object[S]) UnmarshalJSON(data []byte) error {
 	} else if err := json.Unmarshal(o.stored["metadata"], &o.meta); err != nil {
 		return err
 	}
-	return json.Unmarshal(o.stored["spec"], &o.spec)
+	if err := json.Unmarshal(o.stored["spec"], &o.spec); err != nil {
+		return fmt.Errorf("%w: %w", errMalformed, err)
+	}
+	return nil
 }
 
 func (o *object[S]) MarshalJSON() ([]byte, error) {

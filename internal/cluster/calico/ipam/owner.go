@@ -60,6 +60,12 @@ func (o owner) is(other owner) bool {
 	return o.handle() == other.handle() && o.ifName() == other.ifName()
 }
 
+// follows reports whether an owner got an address after another on the same node. The other is then out of date, as
+// when a backup has brought it back.
+func (o owner) follows(other owner) bool {
+	return other.node() == o.node() && other.since().Before(o.since())
+}
+
 // isContainer is false for a KubeVirt machine, whose address outlives its pods.
 func (o owner) isContainer() bool {
 	return o.Secondary[machineKey] == "" && (o.ifName() != "" || o.pod().Namespace != "" && o.pod().Name != "")

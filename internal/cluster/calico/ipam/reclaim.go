@@ -35,12 +35,21 @@ func (a *Allocator) Reclaim(ctx context.Context) error {
 	var deleted []string
 	err := a.locked(ctx, func() error {
 		defer func() { a.unusedSince = r.unused }()
-		err := a.repair(ctx, true)
-		if err != nil && !errors.Is(err, errMalformed) && !errors.Is(err, errTaken) {
+		recorded, err := a.recorded()
+		if err != nil {
+			return err
+		}
+		// A record may have been put back since the agent started. One whose link is gone may just have been released.
+		for addr, o := range recorded {
+			if _, held := a.held[addr]; !held && a.Host.Routes(addr) {
+				a.held[addr] = o
+			}
+		}
+		if err = a.repair(ctx, true); err != nil && !errors.Is(err, errMalformed) && !errors.Is(err, errTaken) {
 			return err
 		}
 		deleted = r.deletedNodes()
-		return errors.Join(err, r.leakedAddresses(ctx), r.emptyBlocks(ctx))
+		return errors.Join(err, r.leakedAddresses(ctx, recorded), r.emptyBlocks(ctx))
 	})
 	// Pods get their turn between the nodes, of which there can be hundreds.
 	for _, node := range deleted {
@@ -62,11 +71,7 @@ func (r *reclaiming) due(thing string, period time.Duration) bool {
 }
 
 // leakedAddresses frees those that the ledger, the kernel and the pod's object all disown.
-func (r *reclaiming) leakedAddresses(ctx context.Context) error {
-	recorded, err := r.recorded()
-	if err != nil {
-		return err
-	}
+func (r *reclaiming) leakedAddresses(ctx context.Context, recorded map[netip.Addr]owner) (err error) {
 	scan := sync.OnceValue(r.Host.Scan)
 	for _, addr := range slices.SortedFunc(maps.Keys(r.held), netip.Addr.Compare) {
 		o := r.held[addr]
@@ -111,16 +116,14 @@ func (a *Allocator) podMayHave(ctx context.Context, addr netip.Addr, o owner) (b
 		slices.Contains(pod.Status.PodIPs, struct{ IP string }{addr.String()}), nil
 }
 
-// freeLeaked lowers the handle before it frees the address. No DEL will come to finish an interrupted release, and only
-// the block leads the next Reclaim here.
+// freeLeaked frees an address unless it has changed hands.
 func (a *Allocator) freeLeaked(ctx context.Context, cidr netip.Prefix, addr netip.Addr, o owner) error {
-	h, b := a.handle(o.handle()), a.blocks[cidr]
-	if b == nil {
+	if !cidr.IsValid() {
 		return nil
-	} else if err := h.setCount(ctx, cidr, max(0, b.spec.count(h.id)-1)); err != nil {
-		return err
 	}
-	err := a.free(ctx, cidr, h, func(found netip.Addr, now owner) bool { return found == addr && now.is(o) && now.node() == o.node() })
+	err := a.free(ctx, cidr, a.handle(o.handle()), func(found netip.Addr, now owner) bool {
+		return found == addr && now.is(o) && now.node() == o.node()
+	})
 	if err == nil {
 		slog.Info("freed an address that nothing uses", "address", addr, "owner", o.String())
 	}

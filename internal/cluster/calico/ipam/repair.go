@@ -45,18 +45,14 @@ func (a *Allocator) repairAddresses(ctx context.Context) (err error) {
 		if failure != nil {
 			return failure
 		}
-		// Of two owners on this node, the earlier is one that a backup has brought back, or that the cache has kept.
 		hasRecord := records[addr].is(own)
-		outranks := func(other owner) bool {
-			return other.node() == a.Node && (hasRecord || other.since().Before(own.since()))
-		}
 		switch {
-		case found && listed.node() == a.Node && !outranks(listed):
+		case found && listed.node() == a.Node && !own.follows(listed):
 			a.held[addr] = listed
 		case !own.isContainer():
 			delete(a.held, addr) // KeepTunnelAddresses goes by the Node's annotations.
-		case scan()(addr):
-			err = errors.Join(err, a.putBack(ctx, addr, own, outranks))
+		case hasRecord && !found, scan()(addr):
+			err = errors.Join(err, a.putBack(ctx, addr, own))
 		case !hasRecord:
 			delete(a.held, addr)
 		}
@@ -65,7 +61,7 @@ func (a *Allocator) repairAddresses(ctx context.Context) (err error) {
 }
 
 // putBack never replaces another node's allocation, since only that node knows whether it is in use.
-func (a *Allocator) putBack(ctx context.Context, addr netip.Addr, own owner, outranks func(owner) bool) error {
+func (a *Allocator) putBack(ctx context.Context, addr netip.Addr, own owner) error {
 	if !a.blockFor(addr).IsValid() {
 		return nil // Its pool has been deleted, so nobody else can get it.
 	}
@@ -74,7 +70,7 @@ func (a *Allocator) putBack(ctx context.Context, addr netip.Addr, own owner, out
 		if replaced = (owner{}); found != nil {
 			replaced = found.owner
 		}
-		return found == nil || found.ReleasedAt != nil || outranks(found.owner)
+		return found == nil || found.ReleasedAt != nil || own.follows(found.owner)
 	})
 	if errors.Is(err, errTaken) {
 		return fmt.Errorf("%s is running with an address that the cluster has lost, and %w; restart one of the two", own, err)

@@ -2,7 +2,9 @@ package ipam
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -167,14 +169,15 @@ func (s *search) inUnseenBlock(ctx context.Context) (netip.Addr, error) {
 }
 
 func (s *search) listBlocks(ctx context.Context) (netip.Addr, error) {
-	var list struct{ Items []*object[block] }
+	var list struct{ Items []json.RawMessage }
 	if err := s.API.Get(ctx, calico.Path("ipamblocks", ""), &list); err != nil {
-		return netip.Addr{}, err
+		return netip.Addr{}, fmt.Errorf("list the IPAMBlocks: %w", err)
 	}
 	s.taken = []netip.Prefix{}
 	clear(s.blocks)
-	for _, b := range list.Items {
-		if b.spec.Deleted || !b.spec.CIDR.IsValid() {
+	for _, item := range list.Items {
+		b := new(object[block])
+		if json.Unmarshal(item, b) != nil || b.spec.Deleted || !b.spec.CIDR.IsValid() {
 			continue
 		} else if s.taken = append(s.taken, b.spec.CIDR); b.spec.validate() != nil {
 			continue

@@ -79,7 +79,7 @@ func (a *Allocator) keepTunnel(ctx context.Context, node *calico.Node, t tunnel)
 	}
 	for other, o := range a.held {
 		if o.is(t.owner) && other != addr {
-			return a.release(ctx, t.owner.Handle, func(found netip.Addr, _ owner) bool { return found != addr })
+			return a.release(ctx, t.owner.Handle, nil, func(found netip.Addr, _ owner) bool { return found != addr })
 		}
 	}
 	return nil

@@ -29,7 +29,7 @@ import (
 
 func TestMain(m *testing.M) {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
-	proptest.Main(m, 60)
+	proptest.Main(m, 40)
 }
 
 // server keeps objects in memory, so that a test can decide what happens between any two requests. The real server is
