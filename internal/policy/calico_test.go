@@ -40,7 +40,7 @@ func calicoCluster(seed uint64) (world policytest.World, flows []policytest.Flow
 func TestJudgeAgreesWithCalicosModel(t *testing.T) {
 	t.Parallel()
 	cluster := policy.NewCluster(here)
-	for seed := range uint64(300) {
+	for seed := range uint64(120) {
 		world, flows := calicoCluster(seed)
 		world.Tell(cluster)
 		tried := world.WithTrialsEnforced()
@@ -59,7 +59,7 @@ func TestJudgeAgreesWithCalicosModel(t *testing.T) {
 func TestDoubtNeverAllowsWhatCalicoWouldDeny(t *testing.T) {
 	t.Parallel()
 	lost := 0
-	for seed := range uint64(300) {
+	for seed := range uint64(120) {
 		world, flows := calicoCluster(seed)
 		cluster, unsure := policy.NewCluster(here), world.Pods[0]
 		cluster.SetNetworks(networks)

@@ -78,6 +78,7 @@ func TestChartRefusesBadValues(t *testing.T) {
 		"multiNetwork.enabled=maybe":                                     "enabled",
 		"multiNetwork.enabled=false,multiNetwork.hotPlug=true":           "multiNetwork.enabled=true",
 		"whereabouts.reclaimSeconds=0":                                   "reclaimSeconds",
+		"mode=calico,networkPolicy.enabled=false":                        "always on",
 		"networkPolicy.enabled=maybe":                                    "enabled",
 		"networkPolicy.audit=yes":                                        "audit",
 		"mode=plugins,networkPolicy.enabled=true":                        "mode overlay, flannel or calico",

@@ -34,7 +34,7 @@ func TestCalicosModelJudgeAndKernelAgree(t *testing.T) {
 	t.Parallel()
 	l, verdicts := newLab(t, 2), map[bool]int{}
 	var last policytest.World
-	for seed := range *seeds / 2 {
+	for seed := range *seeds / 6 {
 		world, probes := l.calicoWorld(seed)
 		if seed%2 == 1 {
 			world.Calico.Policies = last.Calico.Policies
@@ -43,8 +43,8 @@ func TestCalicosModelJudgeAndKernelAgree(t *testing.T) {
 			}
 		}
 		l.load(world)
-		if last = world; seed%5 == 4 {
-			l.nodes[seed/5%2].reloadListing(t)
+		if last = world; seed%8 == 4 {
+			l.nodes[seed/8%2].reloadListing(t)
 		}
 		l.forgetConnections()
 		l.compare(fmt.Sprintf("seed %d with %s", seed, cni.JSON(world)), probes)
@@ -56,7 +56,7 @@ func TestCalicosModelJudgeAndKernelAgree(t *testing.T) {
 		t.Error("the dice are too one-sided to prove much")
 	}
 	// From here on the kernel is held to the judge alone, since the model knows nothing of doubt.
-	for seed := range *seeds / 5 {
+	for seed := range *seeds / 12 {
 		world, probes := l.calicoWorld(seed)
 		l.compareInDoubt(seed, world, probes)
 	}

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 	"github.com/cleatnet/cleat/internal/testkit/policytest"
 )
@@ -57,8 +58,8 @@ func TestPolicy(t *testing.T) {
 	c.create("IPPool", "lan", fmt.Sprintf(`{"cidr": "%s/32", "blockSize": 32, "disabled": true}`, nettest.LANV4))
 	here, there := c.newNode(nil), c.newNode(nil)
 	// kubeadm gives each node a podCIDR, which says nothing of where Calico's addresses are.
-	must(server.Patch(here.path(), object{"spec": object{"podCIDR": "10.40.0.0/17"}}))
-	must(server.Patch(there.path(), object{"spec": object{"podCIDR": "10.40.128.0/17"}}))
+	must(server.Patch(here.path(), object{"spec": object{"podCIDR": "10.40.0.0/16"}}))
+	must(server.Patch(there.path(), object{"spec": object{"podCIDR": "10.41.0.0/16"}}))
 	here.launch()
 	there.launch().await()
 	here.await()
@@ -100,10 +101,13 @@ func TestPolicy(t *testing.T) {
 	c.awaitEvent("GlobalNetworkPolicy", "guard.first", `there is no Tier "guard"`)
 	tier := c.create("Tier", "guard", `{"order": 100}`)
 	fromWeb(false, "no ingress rule of GlobalNetworkPolicy/guard.first")
-	for args, rule := range map[string]int{"icmp/13": 3, "icmp": 0, "80 --source-port 7": 4} {
+	for args, rule := range map[string]int{"icmp/13": 3, "icmp": 0, "ip/47": 0, "80 --source-port 7": 4} {
 		if e := here.explain(web.Result.Addr(0) + " " + db.Result.Addr(0) + " " + args); e == nil || e.Ingress.Rule != rule {
 			t.Errorf("%s: got %+v, want the rule %d", args, e, rule)
 		}
+	}
+	for _, bad := range []string{"icmp/256", "icmp/8/0/0", "ip/0", "ip/6"} {
+		expect.Contains(t, here.Cleat("explain 192.0.2.1 192.0.2.2 "+bad+" 2>&1 || true"), `"`+bad+`"`)
 	}
 	c.change(tier, `{"defaultAction": "Pass"}`)
 	fromWeb(false, "default.local, ingress rule 2")
@@ -146,6 +150,10 @@ func TestPolicy(t *testing.T) {
 	c.change(guard, ingress(`{"action": "Allow", "http": {"methods": ["GET"]}}`))
 	fromWeb(false, "default.local, ingress rule 2")
 	c.awaitEvent("GlobalNetworkPolicy", "guard.first", "ingress rule 1: http needs a proxy")
+	report, err := here.Try(fmt.Sprintf("NODE_NAME= %s --preflight --calico --kubeconfig-file=%s", nettest.AgentProgram, server.Kubeconfig))
+	if expect.Contains(t, report, "GlobalNetworkPolicy guard.first", "http needs a proxy"); err == nil {
+		t.Error("the preflight has let an http rule pass")
+	}
 
 	t.Log("A new block reloads nothing, and a pod of Calico's plugin can send neither from another address nor into the tunnel.")
 	const wholeLoads, forged = `cleat_policy_write_duration_seconds_count{kind="whole"}`, `cleat_policy_denied_packets_total{reason="forged"}`
