@@ -46,7 +46,8 @@ func (m *machine) setReadOnly(on bool) {
 		return
 	}
 	if m.covered = on; on {
-		m.Sh("mount --bind -o ro %s %[1]s", stateDir)
+		// The view is made elsewhere, since it is writable for a moment, in which the agent may open a file.
+		m.Sh("mkdir -p %[2]s; mount --bind -o ro %[1]s %[2]s; mount --bind %[2]s %[1]s; umount %[2]s; rmdir %[2]s", stateDir, "/var/lib/view")
 	} else {
 		m.Must(func() error { return unix.Unmount(stateDir, unix.MNT_DETACH) })
 	}
