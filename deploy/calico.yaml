@@ -11,6 +11,91 @@ metadata:
     app.kubernetes.io/name: cleat
     app.kubernetes.io/instance: cleat
 ---
+# Source: cleat/templates/rbac-calico.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cleat-calico
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+rules:
+  - apiGroups: [crd.projectcalico.org]
+    resources:
+      - ippools
+      - ipamconfigs
+      - ipreservations
+      - felixconfigurations
+      - kubecontrollersconfigurations
+      - bgpconfigurations
+      - bgppeers
+      - bgpfilters
+      - tiers
+      - networkpolicies
+      - globalnetworkpolicies
+      - networksets
+      - globalnetworksets
+      - stagednetworkpolicies
+      - stagedglobalnetworkpolicies
+      - stagedkubernetesnetworkpolicies
+    verbs: [get, list, watch]
+  # Addresses, and the node's automatic HostEndpoints.
+  - apiGroups: [crd.projectcalico.org]
+    resources: [ipamblocks, blockaffinities, ipamhandles, hostendpoints]
+    verbs: [get, list, watch, create, update, delete]
+  # The first pool.
+  - apiGroups: [crd.projectcalico.org]
+    resources: [ippools]
+    verbs: [create]
+  # Older releases of Calico lack some kinds. The agent starts to follow one as soon as it is installed.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - ippools.crd.projectcalico.org
+      - ipamconfigs.crd.projectcalico.org
+      - ipreservations.crd.projectcalico.org
+      - felixconfigurations.crd.projectcalico.org
+      - kubecontrollersconfigurations.crd.projectcalico.org
+      - bgpconfigurations.crd.projectcalico.org
+      - bgppeers.crd.projectcalico.org
+      - bgpfilters.crd.projectcalico.org
+      - tiers.crd.projectcalico.org
+      - networkpolicies.crd.projectcalico.org
+      - globalnetworkpolicies.crd.projectcalico.org
+      - networksets.crd.projectcalico.org
+      - globalnetworksets.crd.projectcalico.org
+      - stagednetworkpolicies.crd.projectcalico.org
+      - stagedglobalnetworkpolicies.crd.projectcalico.org
+      - stagedkubernetesnetworkpolicies.crd.projectcalico.org
+      - hostendpoints.crd.projectcalico.org
+    verbs: [list, watch]
+  # Policies select by service accounts and Services, and BGP advertises Services.
+  - apiGroups: [""]
+    resources: [serviceaccounts, services]
+    verbs: [get, list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # The preflight reads how Calico is set up.
+  - apiGroups: [crd.projectcalico.org]
+    resources: [clusterinformations, caliconodestatuses]
+    verbs: [get, list]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [calico-node, canal]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [calico-config, canal-config, cni-config]
+    verbs: [get, list]
+  - apiGroups: [operator.tigera.io]
+    resources: [installations]
+    verbs: [list]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [ippools.projectcalico.org]
+    verbs: [get]
+---
 # Source: cleat/templates/rbac-policy.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -80,31 +165,6 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # The preflight reads how Calico is set up.
-  - apiGroups: [apps]
-    resources: [daemonsets]
-    resourceNames: [calico-node, canal]
-    verbs: [list]
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [calico-config, canal-config, cni-config]
-    verbs: [get, list]
-  - apiGroups: [operator.tigera.io]
-    resources: [installations]
-    verbs: [list]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    resourceNames: [ippools.projectcalico.org]
-    verbs: [get]
-  - apiGroups: [crd.projectcalico.org]
-    resources: ["*"]
-    verbs: [get, list, watch, create, update, patch, delete]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    verbs: [list, watch]
-  - apiGroups: ["", discovery.k8s.io]
-    resources: [pods, namespaces, serviceaccounts, services, endpointslices]
-    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -118,6 +178,24 @@ rules:
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [get]
+---
+# Source: cleat/templates/rbac-calico.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cleat-calico
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: cleat-calico
+subjects:
+  - kind: ServiceAccount
+    name: cleat
+    namespace: kube-system
+
 ---
 # Source: cleat/templates/rbac-policy.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -344,6 +422,57 @@ spec:
           hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
 
 ---
+# Source: cleat/templates/admission-calico.yaml
+# Every agent writes to any block, as it may borrow from one or free a deleted node's. It can claim only for its own node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cleat-calico
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [crd.projectcalico.org], apiVersions: [v1], operations: [CREATE], resources: [ippools]}
+      - {apiGroups: [crd.projectcalico.org], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [ipamblocks, blockaffinities]}
+      - {apiGroups: [crd.projectcalico.org], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [hostendpoints]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:cleat"
+  variables:
+    - name: kind
+      expression: request.kind.kind
+    # Only an administrator can make a token that names no node.
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - name: new
+      expression: "object == null ? dyn({}) : dyn(object).spec"
+    - name: old
+      expression: "oldObject == null ? dyn({}) : dyn(oldObject).spec"
+  validations:
+    - expression: >-
+        variables.kind != "IPPool" || dyn(object).metadata.name in ["default-ipv4-ippool", "default-ipv6-ippool"]
+      message: Cleat's agent may create only the cluster's first pools
+      reason: Forbidden
+    - expression: >-
+        variables.kind != "IPAMBlock" || variables.node == "" ||
+        variables.new.?affinity.orValue("") in ["", "host:" + string(variables.node), string(variables.old.?affinity.orValue(""))]
+      message: Cleat's agent may claim a block only for its own node
+      reason: Forbidden
+    - expression: >-
+        variables.kind != "BlockAffinity" || variables.node == "" || variables.new.node == variables.node ||
+        variables.new.node == variables.old.?node.orValue("") && variables.new.cidr == variables.old.?cidr.orValue("")
+      message: Cleat's agent may claim a block only for its own node
+      reason: Forbidden
+    - expression: >-
+        variables.kind != "HostEndpoint" || variables.node == "" ||
+        (object == null || variables.new.?node.orValue("") == variables.node) &&
+        (oldObject == null || variables.old.?node.orValue("") == variables.node)
+      message: Cleat's agent may write only its own node's HostEndpoints
+      reason: Forbidden
+---
 # Source: cleat/templates/admission.yaml
 # RBAC cannot tell one node's agent from another's, nor an annotation from a label or an address.
 apiVersion: admissionregistration.k8s.io/v1
@@ -412,6 +541,19 @@ spec:
           condition in variables.newStatus.?conditions.orValue([]) && condition in variables.oldStatus.?conditions.orValue([])))
       message: Cleat's agent may change no status but its node's condition NetworkUnavailable and a pod's condition cleat.secondary-addresses
       reason: Forbidden
+---
+# Source: cleat/templates/admission-calico.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cleat-calico
+  labels:
+    app.kubernetes.io/name: cleat
+    app.kubernetes.io/instance: cleat
+spec:
+  policyName: cleat-calico
+  validationActions: [Deny]
+
 ---
 # Source: cleat/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1

@@ -24,6 +24,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- if or (eq $enabled "true") (and (eq $enabled "auto") (has .Values.mode (list "overlay" "calico"))) }}true{{ end }}
 {{- end }}
 
+{{- /* Not empty if ValidatingAdmissionPolicies confine the agent. */}}
+{{- define "cleat.admissionPolicy" -}}
+{{- $enabled := dig "enabled" "auto" (.Values.admissionPolicy | default dict) | toString }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version)) }}true{{ end }}
+{{- end }}
+
 {{- /* The plugins that stay their makers': in these modes, their own daemons serve them. */}}
 {{- define "cleat.except" -}}
 {{- $names := get (dict "overlay" list "calico" list "flannel" (list "calico" "calico-ipam") "plugins" (list "flannel" "calico" "calico-ipam")) .Values.mode }}

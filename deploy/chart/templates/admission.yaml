@@ -1,7 +1,5 @@
-{{- $enabled := dig "enabled" "auto" (.Values.admissionPolicy | default dict) | toString }}
-{{- $supported := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 {{- $writes := or (include "cleat.multiNetwork" .) (ne .Values.mode "plugins") }}
-{{- if and $writes (or (eq $enabled "true") (and (eq $enabled "auto") $supported)) }}
+{{- if and $writes (include "cleat.admissionPolicy" .) }}
 {{- /* The agent completes the prefix in the same way. */}}
 {{- $prefix := regexFind "-kube-annotation-prefix[= ][^ ]+" (join " " .Values.extraArgs) | trimPrefix "-kube-annotation-prefix" | trimAll "= " | default "flannel.alpha.coreos.com" }}
 {{- if not (contains "/" $prefix) }}

@@ -37,33 +37,6 @@ rules:
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
     verbs: [list]
   {{- end }}
-  {{- if eq .Values.mode "calico" }}
-  # The preflight reads how Calico is set up.
-  - apiGroups: [apps]
-    resources: [daemonsets]
-    resourceNames: [calico-node, canal]
-    verbs: [list]
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [calico-config, canal-config, cni-config]
-    verbs: [get, list]
-  - apiGroups: [operator.tigera.io]
-    resources: [installations]
-    verbs: [list]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    resourceNames: [ippools.projectcalico.org]
-    verbs: [get]
-  - apiGroups: [crd.projectcalico.org]
-    resources: ["*"]
-    verbs: [get, list, watch, create, update, patch, delete]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    verbs: [list, watch]
-  - apiGroups: ["", discovery.k8s.io]
-    resources: [pods, namespaces, serviceaccounts, services, endpointslices]
-    verbs: [get, list, watch]
-  {{- end }}
   {{- if $multi }}
   - apiGroups: [""]
     resources: [pods]

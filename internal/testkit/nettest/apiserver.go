@@ -129,33 +129,41 @@ func (s *APIServer) connect(from *Namespace) error {
 
 // Get decodes what is at a path into result, unless that is nil.
 func (s *APIServer) Get(path string, result any) error {
-	return s.send(http.MethodGet, path, nil, result)
+	return s.Send(http.MethodGet, path, nil, result)
 }
 
 // Create adds an object to a collection.
 func (s *APIServer) Create(collection string, object any) error {
-	return s.send(http.MethodPost, collection, object, nil)
+	return s.Send(http.MethodPost, collection, object, nil)
 }
 
 // Token returns a service account's token that is bound to a pod, as a kubelet asks for one.
 func (s *APIServer) Token(namespace, account, pod string) (string, error) {
 	var answer struct{ Status struct{ Token string } }
 	request := json.RawMessage(fmt.Sprintf(`{"spec": {"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": %q}}}`, pod))
-	err := s.send(http.MethodPost, "/api/v1/namespaces/"+namespace+"/serviceaccounts/"+account+"/token", request, &answer)
+	err := s.Send(http.MethodPost, "/api/v1/namespaces/"+namespace+"/serviceaccounts/"+account+"/token", request, &answer)
 	return answer.Status.Token, err
 }
 
 // Patch applies a JSON merge patch, which every kind takes, to an object or its status.
 func (s *APIServer) Patch(path string, change any) error {
-	return s.send(http.MethodPatch, path, change, nil)
+	return s.Send(http.MethodPatch, path, change, nil)
 }
 
 // Delete removes an object or a whole collection. It waits for no kubelet.
 func (s *APIServer) Delete(path string) error {
-	return s.send(http.MethodDelete, path, map[string]int{"gracePeriodSeconds": 0}, nil)
+	return s.Send(http.MethodDelete, path, map[string]int{"gracePeriodSeconds": 0}, nil)
 }
 
-func (s *APIServer) send(method, path string, body, result any) (err error) {
+// As returns the server as the holder of another token sees it.
+func (s *APIServer) As(token string) *APIServer {
+	other := *s
+	other.token = token
+	return &other
+}
+
+// Send makes any request. body and result may be nil.
+func (s *APIServer) Send(method, path string, body, result any) (err error) {
 	var text []byte
 	if body != nil {
 		if text, err = json.Marshal(body); err != nil {
