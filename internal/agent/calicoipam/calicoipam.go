@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"strings"
 	"sync"
 	"time"
@@ -54,7 +55,7 @@ func (f *feature) Setup(a *agent.Agent) (err error) {
 	f.allocator = ipam.New(ipam.Settings{
 		API: f.kubernetes.Client, Host: host{a.Ledger}, Node: f.kubernetes.NodeName, View: f.view, Now: time.Now, Grace: f.grace,
 	})
-	a.Handle(agentapi.Assign, whenListed(f, f.allocator.Assign))
+	a.Handle(agentapi.Assign, whenListed(f, f.assign))
 	a.Handle(agentapi.ListAssignments, whenListed(f, f.allocator.Assignments))
 	a.Handle(agentapi.GetNamespace, whenListed(f, f.namespace))
 	a.Handle(agentapi.Release, whenListed(f, f.release))
@@ -146,6 +147,14 @@ func (f *feature) release(ctx context.Context, request agentapi.ReleaseRequest) 
 	case <-ctx.Done():
 		return none, ctx.Err()
 	}
+}
+
+// assign keeps a new pod waiting while Felix's rules would cut it off.
+func (f *feature) assign(ctx context.Context, request agentapi.AssignRequest) ([]netip.Addr, error) {
+	if !await(ctx, 10*time.Millisecond, func() bool { return !f.agent.Snapshot().FelixRemains }) {
+		return nil, cni.TryAgainLater.Errorf("cleatd has yet to remove Felix's rules, which would cut the pod off; see `cleat doctor`")
+	}
+	return f.allocator.Assign(ctx, request)
 }
 
 func (f *feature) view() ipam.View {

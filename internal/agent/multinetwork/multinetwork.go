@@ -22,6 +22,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/cluster/multinet"
 	"github.com/cleatnet/cleat/internal/cluster/whereabouts"
+	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -115,7 +116,14 @@ func (f *feature) Setup(a *agent.Agent) error {
 	f.requests = f.newRequests(kubernetes.Client, a.Options.Access, kubernetes.NodeName)
 	f.requests.replacesCalico = a.Options.Calico
 	f.requests.postponed = make(chan func(context.Context) error, 1024)
-	for op, handler := range f.requests.handlers() {
+	handlers := f.requests.handlers()
+	if a.Options.JoinsCalico() {
+		// A plugin asks this only until it can read the node.
+		handlers[agentapi.RuleOutCalico] = func(context.Context, agentapi.Request) (any, error) {
+			return nil, cni.TryAgainLater.Errorf("cleatd has yet to take this node over; see `cleat doctor`")
+		}
+	}
+	for op, handler := range handlers {
 		a.Handle(op, handler)
 	}
 	a.AddTask(agent.Task{Run: f.requests.runPostponed})

@@ -42,7 +42,7 @@ func (s *survey) conflists(ctx context.Context) error {
 	for _, name := range configMaps {
 		if err := each(ctx, s, "/api/v1/configmaps", "metadata.name="+name, func(one configMap) {
 			text := cmp.Or(one.Data["cni_network_config"], one.Data["config"])
-			if !strings.Contains(text, `"calico"`) {
+			if !strings.Contains(text, `"calico"`) || !s.trusts(one.Metadata.Namespace) {
 				return
 			}
 			object := "ConfigMap " + one.Metadata.Namespace + "/" + name

@@ -39,6 +39,12 @@ type configMap struct {
 	Data     map[string]string
 }
 
+// trusts reports whether a namespace's objects count. A tenant must not be able to keep nodes out, by giving its own
+// objects the names of Calico's. An operator can tell the two apart, and so sees all.
+func (s *survey) trusts(namespace string) bool {
+	return s.node == "" || namespace == "kube-system" || namespace == "calico-system"
+}
+
 // daemonSets checks calico-node's environment, which has much of Calico's configuration.
 func (s *survey) daemonSets(ctx context.Context) error {
 	var all []daemonSet
@@ -48,6 +54,9 @@ func (s *survey) daemonSets(ctx context.Context) error {
 		}
 	}
 	for _, one := range all {
+		if !s.trusts(one.Metadata.Namespace) {
+			continue
+		}
 		object := "DaemonSet " + one.Metadata.Namespace + "/" + one.Metadata.Name
 		for _, c := range one.Spec.Template.Spec.Containers {
 			if c.Name != "calico-node" {
@@ -98,8 +107,9 @@ func (s *survey) environment(object string, variables map[string]string) {
 	if !strings.EqualFold(variables["DATASTORE_TYPE"], "kubernetes") {
 		s.add(refused, object, "DATASTORE_TYPE is not kubernetes: %s", noEtcd)
 	}
-	if key, _ := findFelixKey("defaultEndpointToHostAction"); variables["FELIX_DEFAULTENDPOINTTOHOSTACTION"]+plain(s.felix[key.name]) == "" {
-		s.add(key.level, object, "%s is not set, so Felix drops what pods send to their node. With Cleat, %s", key.name, key.instead)
+	if variables["FELIX_"+strings.ToUpper(hostAction)]+plain(s.felix[hostAction]) == "" {
+		s.add(stopsTakeover, object, "%s is not set, so Felix drops what pods send to their node, and Cleat would accept it; "+
+			"set it to Drop in the FelixConfiguration default", hostAction)
 	}
 	var own []string
 	for _, name := range slices.Sorted(maps.Keys(variables)) {

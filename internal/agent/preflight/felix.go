@@ -46,6 +46,8 @@ const (
 	acceptsHere = "traffic that policy allows goes on to the host's own firewall"
 )
 
+const hostAction = "defaultEndpointToHostAction"
+
 var felixKeys = []felixKey{
 	followed("vxlanVNI", "4096"),
 	followed("vxlanPort", "4789"),
@@ -55,6 +57,10 @@ var felixKeys = []felixKey{
 	followed("externalNodesList").as("EXTERNALNODESCIDRLIST"),
 	followed("failsafeInboundHostPorts"),
 	followed("failsafeOutboundHostPorts"),
+	followed("ipipEnabled").as("IPINIPENABLED"),
+	followed("vxlanEnabled"),
+	followed("programClusterRoutes", "Disabled", "EnabledIPIPOnly"),
+	followed(hostAction, "Accept"),
 	followed("nodeSelector"),
 
 	fixed(refused, "bpfEnabled", noEBPF, "false"),
@@ -64,16 +70,12 @@ var felixKeys = []felixKey{
 	fixed(refused, "interfacePrefix", policyOnly, "cali"),
 	fixed(refused, "routeSource", "Cleat routes only by Calico's own address blocks", "CalicoIPAM"),
 	fixed(refused, "datastoreType", noEtcd, "kubernetes"),
-	fixed(stopsTakeover, "defaultEndpointToHostAction", "a pod can reach its own node wherever its egress policy allows that. "+
-		"Protect the nodes with a policy, and set this to Accept", "Accept", "Return"),
 	fixed(stopsTakeover, "sidecarAccelerationEnabled", "Felix's eBPF programs for that would stay loaded; turn it off first", "false"),
 
 	fixed(differs, "floatingIPs", "Cleat has no floating addresses", "Disabled"),
 	fixed(differs, "workloadSourceSpoofing", "a pod can send only from its own addresses", "Disabled"),
 	fixed(differs, "allowIPIPPacketsFromWorkloads", "pods cannot send packets of the nodes' tunnel", "false"),
 	fixed(differs, "allowVXLANPacketsFromWorkloads", "pods cannot send packets of the nodes' tunnel", "false"),
-	fixed(differs, "ipipEnabled", "the pools decide whether there is a tunnel").as("IPINIPENABLED"),
-	fixed(differs, "vxlanEnabled", "the pools decide whether there is a tunnel"),
 	fixed(differs, "mtuIfacePattern", "the MTU follows from the link that has the node's address"),
 	fixed(differs, "natOutgoingAddress", "masquerade uses the address of the link that a packet leaves by"),
 	fixed(differs, "natPortRange", "masquerade uses any source port"),
@@ -102,7 +104,7 @@ var felixKeys = []felixKey{
 // felixOwn matches the keys that tune Felix's process, say how it writes its rules, or only matter with a refused feature.
 var felixOwn = regexp.MustCompile(`(?i)^(bpf|wireguard|typha|debug|health|prometheus|flowLogs|usageReporting|reporting|endpointReporting|` +
 	`endpointStatus|windows|go[GM]|logSeverity|logFilePath|logDebug|feature|routeTableRange|iptablesLock|iptablesPostWrite|dataplane|` +
-	`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|nftablesMode$|programClusterRoutes$|` +
+	`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|nftablesMode$|` +
 	`interfaceExclude$|ipv6Support$|requireMTUFile$|felixHostname$)|(RefreshInterval|MarkMask)$`)
 
 func (k felixKey) isSame(value string) bool {

@@ -1,0 +1,95 @@
+//go:build e2e
+
+package calico
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
+)
+
+// preflight runs the check with the agent's own rights, as the chart does on a node, and returns what it prints.
+func (n *node) preflight(asOperator bool) (out string, passes bool) {
+	name := n.name
+	if asOperator {
+		name = ""
+	}
+	out, err := n.Try(fmt.Sprintf("NODE_NAME=%s %s --preflight --calico --kubeconfig-file=%s 2>&1", name, nettest.AgentProgram, kubeconfig))
+	return out, err == nil
+}
+
+// add makes any object for the rest of the test.
+func (c *cluster) add(collection, name, fields string) {
+	c.Helper()
+	must(server.Create(collection, json.RawMessage(fmt.Sprintf(`{"metadata": {"name": %q}, %s}`, name, fields))))
+	c.Cleanup(func() { _ = server.Delete(collection + "/" + name) })
+}
+
+func (c *cluster) define(plural, group, kind string) {
+	c.Helper()
+	c.add("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", plural+"."+group, fmt.Sprintf(`"spec": {"group": %q, "scope": "Cluster",
+		"names": {"plural": %q, "kind": %q}, "versions": [{"name": "v1", "served": true, "storage": true,
+		"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}`, group, plural, kind))
+	nettest.Eventually(c, kind+" to be served", func() bool { return server.Get("/apis/"+group+"/v1/"+plural, nil) == nil })
+}
+
+const daemonSets = "/apis/apps/v1/namespaces/kube-system/daemonsets"
+
+func calicoNodeWith(variables string) string {
+	return `"spec": {"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [
+		{"name": "calico-node", "image": "cleat.invalid/none", "env": [{"name": "FELIX_DEFAULTENDPOINTTOHOSTACTION", "value": "ACCEPT"},
+			{"name": "FELIX_VXLANMTU", "valueFrom": {"configMapKeyRef": {"name": "calico-config", "key": "veth_mtu"}}}, ` + variables + `]}]}}}`
+}
+
+func TestPreflight(t *testing.T) {
+	c := newCluster(t)
+	h, fresh := c.newCalicoHost(), c.newNode(nil)
+	const configMaps = "/api/v1/namespaces/kube-system/configmaps"
+	c.add(configMaps, "calico-config", fmt.Sprintf(`"data": {"veth_mtu": "0", "cni_network_config": %q}`,
+		strings.Replace(calicoConflist, `"mtu": 0`, `"mtu": __CNI_MTU__`, 1)))
+	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "DATASTORE_TYPE", "value": "kubernetes"}, {"name": "FELIX_HEALTHENABLED", "value": "true"}`))
+	felix := c.create("FelixConfiguration", "default", `{"logSeverityScreen": "Info", "bpfLogLevel": "", "floatingIPs": "Disabled", "vxlanVNI": 7}`)
+	check := func(n *node, asOperator, pass bool, phrases ...string) {
+		t.Helper()
+		out, passes := n.preflight(asOperator)
+		if expect.Contains(t, out, phrases...); passes != pass {
+			t.Errorf("it passes: %t, want %t:\n%s", passes, pass, out)
+		}
+	}
+	check(h.node, false, true, "logSeverityScreen", "FELIX_HEALTHENABLED", "!Would differ", "!vxlanVNI")
+
+	// These are listed, and stop nothing.
+	c.change(felix, `{"natOutgoingAddress": "192.0.2.9", "fromTheFuture": 1}`)
+	c.create("IPPool", "services", `{"cidr": "10.9.0.0/24", "allowedUses": ["LoadBalancer"]}`)
+	c.add("/api/v1/nodes", "windows", `"spec": {}`)
+	must(server.Patch("/api/v1/nodes/windows", object{"metadata": object{"labels": labels{"kubernetes.io/os": "windows"}}}))
+	check(h.node, true, true, "Would differ", "natOutgoingAddress is 192.0.2.9", "fromTheFuture", "IPPool services", "Node windows")
+
+	// These stop a takeover. They must not keep a new node from joining, since any tenant can write them.
+	c.create("NetworkPolicy", "by-path", `{"ingress": [{"action": "Allow", "http": {"paths": [{"exact": "/"}]}}]}`)
+	spoofer := h.newPod(object{"annotations": labels{"cni.projectcalico.org/allowedSourcePrefixes": `["10.0.0.0/8"]`}})
+	c.add(strings.Replace(daemonSets, "kube-system", c.namespace, 1), "calico-node", calicoNodeWith(`{"name": "FELIX_BPFENABLED", "value": "true"}`))
+	check(h.node, false, false, "Refused", "NetworkPolicy "+c.namespace+"/by-path", "http", spoofer.ID)
+	check(fresh, false, true, "by-path", "!Refused", "!"+spoofer.ID)
+
+	// These keep Cleat off any node.
+	c.change(felix, `{"bpfEnabled": true, "wireguardEnabledV6": true}`)
+	must(server.Patch(configMaps+"/calico-config", object{"data": labels{"veth_mtu": "1400"}}))
+	must(server.Delete(daemonSets + "/calico-node"))
+	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "CALICO_NETWORKING_BACKEND", "value": "none"}`))
+	c.define("ippools", "projectcalico.org", "IPPool")
+	c.define("installations", "operator.tigera.io", "Installation")
+	c.add("/apis/operator.tigera.io/v1/installations", "default",
+		`"apiVersion": "operator.tigera.io/v1", "kind": "Installation", "spec": {"calicoNetwork": {"linuxDataplane": "VPP"}}`)
+	fresh.WriteFile("/etc/cni/net.d/10-calico.conflist", strings.Replace(calicoConflist, "calico-ipam", "host-local", 1))
+	check(fresh, false, false, "eBPF", "WireGuard", "etcd datastore", "projectcalico.org/v3", "linuxDataplane is VPP",
+		"FELIX_VXLANMTU is 1400", "another plugin's network", `10-calico.conflist: ipam.type is "host-local"`)
+
+	// A node that Cleat has must get its agent back, whatever has been set since.
+	fresh.Sh("ln -s cleat %s/calico", pluginDir)
+	check(fresh, false, true, "already")
+}
