@@ -85,7 +85,8 @@ func installCalicoKinds(lan *nettest.LAN, server *nettest.APIServer, apiServer s
 		return err
 	}
 	for _, args := range []string{"create -f " + definitions, "wait --for condition=established crd --all"} {
-		lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s", filepath.Join(filepath.Dir(apiServer), "kubectl"), server.Kubeconfig, args)
+		lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s",
+			filepath.Join(filepath.Dir(apiServer), "kubectl"), server.Kubeconfig, args)
 	}
 	return nil
 }
@@ -116,7 +117,7 @@ func startCalicoNodes(t *nettest.Program, installed, apiServer string) (*calicoN
 		if err := (kubernetesStore{server: server}).register(node, name, remote(len(nodes)).subnet()); err != nil {
 			return nil, err
 		}
-		node.StartAgent("--calico", "--kubeconfig-file="+server.Kubeconfig, "--cni-conf-dir=/run/net.d").Await()
+		node.StartAgent("--calico", "--multi-network", "--kubeconfig-file="+server.Kubeconfig, "--cni-conf-dir=/run/net.d").Await()
 		nodes = append(nodes, node)
 	}
 	measured := &multusNode{host: &host{Host: nodes[0].Host, lastAddress: gateway}, server: server}
@@ -129,7 +130,8 @@ func (n *calicoNode) timeWrites(round int) (time.Duration, error) {
 	time.Sleep(30 * time.Millisecond) // The server comes to rest, as it does before an ADD.
 	start := time.Now()
 	err := errors.Join(
-		n.server.Create(calicoAPI+"ipamhandles", calicoObject("IPAMHandle", name, object{"handleID": name, "block": object{"10.3.0.0/26": 1}})),
+		n.server.Create(calicoAPI+"ipamhandles",
+			calicoObject("IPAMHandle", name, object{"handleID": name, "block": object{"10.3.0.0/26": 1}})),
 		n.server.Patch(calicoAPI+"ipamblocks/10-3-0-0-26", object{"spec": object{"sequenceNumber": round + 1}}),
 	)
 	return time.Since(start), err

@@ -71,7 +71,9 @@ func (f *feature) addJobs() {
 	if len(f.firstPools.cidrs) > 0 {
 		f.poolJob = a.AddJob(&agent.Job{Name: "first-pool", Round: f.createFirstPools, Every: time.Hour})
 	}
-	f.tunnelJob = a.AddJob(&agent.Job{Name: "tunnel-addresses", Round: f.keepTunnelAddresses, Every: agent.CompareEvery, Debounce: debounce})
+	f.tunnelJob = a.AddJob(&agent.Job{
+		Name: "tunnel-addresses", Round: f.keepTunnelAddresses, Every: agent.CompareEvery, Debounce: debounce,
+	})
 	f.repairJob = a.AddJob(&agent.Job{Name: "blocks", Round: f.allocator.Repair, Every: agent.CompareEvery, Debounce: debounce})
 	f.reclaimJob = a.AddJob(&agent.Job{Name: "unused-addresses", Round: f.allocator.Reclaim, Every: min(f.grace/4, 2*time.Minute)})
 	for _, register := range []func(func()){shared.Pools.OnChange, shared.Blocks.OnChange, shared.Affinities.OnChange} {
@@ -117,7 +119,8 @@ func await(ctx context.Context, every time.Duration, done func() bool) bool {
 }
 
 func (f *feature) awaitLists(ctx context.Context) error {
-	if await(ctx, 10*time.Millisecond, func() bool { return f.configs.Listed() && f.reservations.Listed() && f.kubernetes.Calico.Listed() }) {
+	listed := func() bool { return f.configs.Listed() && f.reservations.Listed() && f.kubernetes.Calico.Listed() }
+	if await(ctx, 10*time.Millisecond, listed) {
 		return nil
 	}
 	return cni.TryAgainLater.Errorf("cleatd has yet to read Calico's pools, blocks, reservations and IPAMConfig; see `cleat doctor`")

@@ -56,7 +56,8 @@ func (p *firstPools) addRange(text string) error {
 
 func (p *firstPools) validate() error {
 	if !slices.Contains(encapsulations, p.encapsulation) {
-		return cluster.Errorf("--calico-pool-encapsulation", "%.40q is not one of %s", p.encapsulation, strings.Join(encapsulations, ", "))
+		return cluster.Errorf("--calico-pool-encapsulation", "%.40q is not one of %s",
+			p.encapsulation, strings.Join(encapsulations, ", "))
 	}
 	for _, cidr := range p.cidrs {
 		family, bits := kernel.FamilyOf(cidr.Addr()), cidr.Addr().BitLen()
@@ -122,7 +123,8 @@ func (f *feature) createFirstPools(ctx context.Context) error {
 		// Blocks outside it would be those of a pool that was deleted by mistake, and whose pods may still run.
 		for _, b := range view.Blocks {
 			if len(existing) == 0 && b.Spec.CIDR.IsValid() && !kernel.Covers(p.cidrs, b.Spec.CIDR) {
-				return cluster.Errorf("--calico-pool", "the cluster has no IPPool, but has the block %s; create its pool again", b.Spec.CIDR)
+				return cluster.Errorf("--calico-pool", "the cluster has no IPPool, but has the block %s; create its pool again",
+					b.Spec.CIDR)
 			}
 		}
 		if err := client.Create(ctx, calico.Path("ippools", ""), p.object(cidr)); err == nil {

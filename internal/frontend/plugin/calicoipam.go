@@ -48,7 +48,8 @@ func (p *calicoIPAM) prepare(c *call) error {
 	}
 	request := agentapi.AssignRequest{Pools: kernel.PerFamily[[]string]{V4: p.IPAM.IPv4Pools, V6: p.IPAM.IPv6Pools}}
 	for _, family := range kernel.Families {
-		switch assign := strings.ToLower(kernel.Pick(family, cmp.Or(p.IPAM.AssignIPv4, "true"), cmp.Or(p.IPAM.AssignIPv6, "false"))); assign {
+		assign := kernel.Pick(family, cmp.Or(p.IPAM.AssignIPv4, "true"), cmp.Or(p.IPAM.AssignIPv6, "false"))
+		switch strings.ToLower(assign) {
 		case "true":
 			request.Families = append(request.Families, family)
 		case "false":

@@ -66,7 +66,8 @@ func (c *call) lookUpCalicoPod(cluster agentapi.Cluster) (pod agentapi.Pod, foun
 	var namespaceErr error
 	var asking sync.WaitGroup
 	asking.Go(func() {
-		inherited, namespaceErr = agentapi.Ask[map[string]string](cluster.RunDir, agentapi.GetNamespace, c.pod().Namespace, agentapi.Timeout)
+		inherited, namespaceErr = agentapi.Ask[map[string]string](cluster.RunDir, agentapi.GetNamespace,
+			c.pod().Namespace, agentapi.Timeout)
 	})
 	pod, found, err = c.lookUpPod(cluster)
 	if asking.Wait(); pod.Annotations == nil {

@@ -53,7 +53,9 @@ func (c *RouteCache) Toward(addr netip.Addr) netlink.Link {
 // usesOnlyMain reports whether the family's routing rules lead only to the tables that the kernel starts with.
 func usesOnlyMain(family kernel.Family) bool {
 	rules, err := listRules(family)
-	return err == nil && !slices.ContainsFunc(rules, func(rule rawRule) bool { return rule.table < unix.RT_TABLE_DEFAULT || rule.table > unix.RT_TABLE_LOCAL })
+	return err == nil && !slices.ContainsFunc(rules, func(rule rawRule) bool {
+		return rule.table < unix.RT_TABLE_DEFAULT || rule.table > unix.RT_TABLE_LOCAL
+	})
 }
 
 // bridgeToward returns the bridge on which the host would look for an address, or nil.

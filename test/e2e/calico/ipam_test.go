@@ -81,7 +81,8 @@ func (p *pod) requireIn(ranges ...string) *pod {
 	allocations := p.node.cluster.allocations()
 	expect.Equal(p.node.cluster, "the number of addresses", len(p.Result.IPs), len(ranges))
 	for i, cidr := range ranges {
-		if addr := p.Result.Addr(i); !netip.MustParsePrefix(cidr).Contains(netip.MustParseAddr(addr)) || allocations[addr] != "k8s-pod-network."+p.ID {
+		addr := p.Result.Addr(i)
+		if !netip.MustParsePrefix(cidr).Contains(netip.MustParseAddr(addr)) || allocations[addr] != "k8s-pod-network."+p.ID {
 			p.node.cluster.Fatalf("%s has %s, want an address of its own in %s; the blocks have %v", p.ID, addr, cidr, allocations)
 		}
 	}
@@ -98,7 +99,8 @@ func (n *node) madeByCalico(addr string) *pod {
 	p.Sh("ip link set eth0 up; ip address add %s dev eth0", cidr)
 	c.create("IPAMBlock", strings.NewReplacer(".", "-", "/", "-").Replace(cidr), fmt.Sprintf(`{"cidr": %q, "affinity": "host:%s",
 		"allocations": [0], "unallocated": [], "strictAffinity": false, "attributes": [{"handle_id": %q, "secondary":
-		{"node": %[2]q, "namespace": %[4]q, "pod": %q, "timestamp": "2020-01-02 03:04:05.6 +0000 UTC"}}]}`, cidr, n.name, handle, c.namespace, p.ID))
+		{"node": %[2]q, "namespace": %[4]q, "pod": %q, "timestamp": "2020-01-02 03:04:05.6 +0000 UTC"}}]}`,
+		cidr, n.name, handle, c.namespace, p.ID))
 	nettest.Eventually(c, "the agent has seen the block", func() bool {
 		return slices.Contains(c.namesOf("BlockAffinity"), n.name+"-"+strings.NewReplacer(".", "-", "/", "-").Replace(cidr))
 	})
@@ -119,7 +121,8 @@ func TestAddresses(t *testing.T) {
 	first.awaitPath(second)
 
 	t.Log("Two nodes race for the only block of a pool. One gets it, and the other borrows.")
-	c.create("IPPool", "tiny", `{"cidr": "10.21.0.0/30", "blockSize": 30, "vxlanMode": "Always", "assignmentMode": "Manual", "allowedUses": ["Workload"]}`)
+	c.create("IPPool", "tiny", `{"cidr": "10.21.0.0/30", "blockSize": 30, "vxlanMode": "Always",
+		"assignmentMode": "Manual", "allowedUses": ["Workload"]}`)
 	must(server.Patch("/api/v1/namespaces/"+c.namespace, object{"metadata": object{"annotations": object{
 		"cni.projectcalico.org/ipv4pools": `["tiny"]`, "cni.projectcalico.org/ipFamilies": `["IPv4"]`,
 	}}}))

@@ -83,7 +83,8 @@ func TestTwoNodesRaceForOneBlock(t *testing.T) {
 			return do()
 		}
 		a.add()
-		if raced = len(b.running) > 0; raced && (len(w.blocks()) != 1 || w.blocks()[0].spec.count("net.c1")+w.blocks()[0].spec.count("net.c2") != 2) {
+		if raced = len(b.running) > 0; raced && (len(w.blocks()) != 1 ||
+			w.blocks()[0].spec.count("net.c1")+w.blocks()[0].spec.count("net.c2") != 2) {
 			t.Errorf("before request %d: %s", at, w.describe())
 		}
 		w.requireIndexes()
@@ -113,7 +114,8 @@ func TestKeepsWhatItDoesNotKnow(t *testing.T) {
 		"sequenceNumber": 1800000000000000001, "sequenceNumberForAllocation": {"1": 1800000000000000000}}}`), nil))
 	a.refresh().add()
 	for _, want := range []string{
-		`"note":"mine"`, `"later":1`, `"newer":{"x":2}`, `"attributes":[{"handle_id":"vm","alternateOwnerAttrs":{"pod":"target"}},{"handle_id":"net.c1"`,
+		`"note":"mine"`, `"later":1`, `"newer":{"x":2}`,
+		`"attributes":[{"handle_id":"vm","alternateOwnerAttrs":{"pod":"target"}},{"handle_id":"net.c1"`,
 		`"allocations":[null,0,null,1]`, `"unallocated":[0,2]`, `"sequenceNumber":1800000000000000002`,
 		`"sequenceNumberForAllocation":{"1":1800000000000000000,"3":1800000000000000001}`,
 	} {
@@ -188,7 +190,8 @@ func TestChoiceOfPools(t *testing.T) {
 	other.refuses(fixed("10.1.0.1"), cni.TryAgainLater, "which is disabled")
 	other.refuses(fixed("192.0.2.1"), cni.TryAgainLater, "in no IPPool")
 	inRack.refuses(fixed("10.5.0.9"), cni.NoAddress, "pod shop/c7 on node b has it")
-	other.refuses(agentapi.AssignRequest{Key: ledger.Key{Network: "a_b", ContainerID: "c"}}, cni.InvalidConfig, "cannot name an IPAMHandle")
+	other.refuses(agentapi.AssignRequest{Key: ledger.Key{Network: "a_b", ContainerID: "c"}}, cni.InvalidConfig,
+		"cannot name an IPAMHandle")
 	w.requireIndexes()
 }
 
@@ -402,7 +405,8 @@ func TestTunnelAddresses(t *testing.T) {
 			w.require(a.KeepTunnelAddresses(t.Context()))
 		}
 		self := a.refresh().seen.Nodes["a"]
-		if got := strings.ReplaceAll(fmt.Sprint(self.IPIPAddress, self.VXLANAddress.V4, self.VXLANAddress.V6), "invalid IP", "-"); got != published {
+		got := fmt.Sprint(self.IPIPAddress, self.VXLANAddress.V4, self.VXLANAddress.V6)
+		if got = strings.ReplaceAll(got, "invalid IP", "-"); got != published {
 			t.Errorf("published %s, want %s", got, published)
 		}
 		w.expect(blocks)

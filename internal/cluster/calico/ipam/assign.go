@@ -115,7 +115,9 @@ func (a *Allocator) automaticPools(ctx context.Context, pod ledger.Pod, family k
 			return nil, fmt.Errorf("read the namespace %s, whose labels choose the IPPools: %w", pod.Namespace, err)
 		}
 	}
-	return slices.DeleteFunc(pools, func(pool calico.Pool) bool { return !pool.NamespaceSelector.Matches(namespace.Metadata.Labels) }), nil
+	return slices.DeleteFunc(pools, func(pool calico.Pool) bool {
+		return !pool.NamespaceSelector.Matches(namespace.Metadata.Labels)
+	}), nil
 }
 
 func (v *View) validateFixed(addr netip.Addr) error {
@@ -123,7 +125,8 @@ func (v *View) validateFixed(addr netip.Addr) error {
 	if !found {
 		return cni.TryAgainLater.Errorf("%s is in no IPPool; create one, or ask for another address", addr)
 	} else if why := refusal(pool, calico.Workload); why != "" {
-		return cni.TryAgainLater.Errorf("%s is in the IPPool %s, which %s; change it, or ask for another address", addr, pool.Meta.Name, why)
+		return cni.TryAgainLater.Errorf("%s is in the IPPool %s, which %s; change it, or ask for another address",
+			addr, pool.Meta.Name, why)
 	}
 	return nil
 }

@@ -172,15 +172,14 @@ func (b *block) release(addr netip.Addr, now time.Time, cooldown time.Duration) 
 	}
 }
 
-// endCooldowns frees the addresses that have cooled down, and reports whether there were any.
-func (b *block) endCooldowns(now time.Time, cooldown time.Duration) (freed bool) {
+// endCooldowns frees the addresses that have cooled down.
+func (b *block) endCooldowns(now time.Time, cooldown time.Duration) {
 	for ordinal := range b.Allocations {
-		if i := b.Allocations[ordinal]; i != nil && b.Attributes[*i].ReleasedAt != nil && now.Sub(*b.Attributes[*i].ReleasedAt) >= cooldown {
+		i := b.Allocations[ordinal]
+		if i != nil && b.Attributes[*i].ReleasedAt != nil && now.Sub(*b.Attributes[*i].ReleasedAt) >= cooldown {
 			b.set(ordinal, nil)
-			freed = true
 		}
 	}
-	return freed
 }
 
 // set gives an ordinal an attribute, or puts it at the end of the queue. It drops the attributes that no address has.

@@ -156,7 +156,9 @@ func (w *world) requireRunningListed() {
 	handles := all[*object[handle]](w, calico.Path("ipamhandles", ""))
 	for _, b := range w.blocks() {
 		for addr, o := range b.spec.owners() {
-			if slices.ContainsFunc(handles, func(h *object[handle]) bool { return h.spec.ID == o.Handle && h.spec.Blocks[b.spec.CIDR] > 0 }) {
+			if slices.ContainsFunc(handles, func(h *object[handle]) bool {
+				return h.spec.ID == o.Handle && h.spec.Blocks[b.spec.CIDR] > 0
+			}) {
 				listed[addr] = o.Handle
 			}
 		}
@@ -174,12 +176,14 @@ func TestUnclaimedYieldsEveryFreeBlockOnce(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		pool := calico.Pool{CIDR: netip.MustParsePrefix("255.255.255.0/24"), BlockSize: rapid.IntRange(24, 30).Draw(t, "size")}
 		ranges := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) netip.Prefix {
-			return netip.PrefixFrom(netip.AddrFrom4([4]byte{255, 255, 255, rapid.Byte().Draw(t, "at")}), rapid.IntRange(25, 32).Draw(t, "bits")).Masked()
+			addr := netip.AddrFrom4([4]byte{255, 255, 255, rapid.Byte().Draw(t, "at")})
+			return netip.PrefixFrom(addr, rapid.IntRange(25, 32).Draw(t, "bits")).Masked()
 		}), 0, 6)
 		taken, reserved := kernel.Aggregate(ranges.Draw(t, "taken")), kernel.Aggregate(ranges.Draw(t, "reserved"))
 		var want []netip.Prefix
 		for at := pool.CIDR.Addr(); at.IsValid(); at = kernel.LastOf(netip.PrefixFrom(at, pool.BlockSize)).Next() {
-			if cidr := netip.PrefixFrom(at, pool.BlockSize); !slices.ContainsFunc(taken, cidr.Overlaps) && !kernel.Covers(reserved, cidr) {
+			cidr := netip.PrefixFrom(at, pool.BlockSize)
+			if !slices.ContainsFunc(taken, cidr.Overlaps) && !kernel.Covers(reserved, cidr) {
 				want = append(want, cidr)
 			}
 		}

@@ -42,7 +42,8 @@ func (s *search) find(ctx context.Context) (netip.Addr, error) {
 	ranges := rangesOf(s.pools)
 	switch config := s.view.Config; {
 	case !config.claimsBlocks():
-		return netip.Addr{}, cni.NoAddress.Errorf("this node's blocks in %v are full, and the IPAMConfig turns autoAllocateBlocks off", ranges)
+		return netip.Addr{}, cni.NoAddress.Errorf("this node's blocks in %v are full, and the IPAMConfig turns autoAllocateBlocks off",
+			ranges)
 	case !s.mayClaim():
 		return netip.Addr{}, cni.NoAddress.Errorf("this node's blocks in %v are full, and it may have no more than %d; "+
 			"raise maxBlocksPerHost in the IPAMConfig", ranges, config.maxBlocks())

@@ -147,7 +147,9 @@ func (s *server) Patch(_ context.Context, status string, change, _ any) error {
 }
 
 func (s *server) HasPods(_ context.Context, node string) (bool, error) {
-	return slices.ContainsFunc(s.list(podsPath), func(pod json.RawMessage) bool { return strings.Contains(string(pod), `"`+node+`"`) }), nil
+	return slices.ContainsFunc(s.list(podsPath), func(pod json.RawMessage) bool {
+		return strings.Contains(string(pod), `"`+node+`"`)
+	}), nil
 }
 
 const podsPath, nodesPath = "/api/v1/namespaces/shop/pods", "/api/v1/nodes"
@@ -273,7 +275,8 @@ func (w *world) join(name string, labels map[string]string) *node {
 
 func (n *node) restart() *node {
 	n.Allocator = New(Settings{
-		API: n.world.server, Host: n, Node: n.name, Grace: grace, View: func() View { return n.seen }, Now: func() time.Time { return n.world.now },
+		API: n.world.server, Host: n, Node: n.name, Grace: grace,
+		View: func() View { return n.seen }, Now: func() time.Time { return n.world.now },
 	})
 	return n.refresh()
 }
@@ -287,7 +290,8 @@ func (n *node) refresh() *node {
 		Nodes:      map[string]*calico.Node{}, Reserved: kernel.Aggregate(w.reserved), Config: w.config,
 	}
 	for _, o := range all[nodeObject](w, nodesPath) {
-		n.seen.Nodes[o.Metadata.Name] = calico.NodeOf(o.Metadata.Name, &kube.Description{Labels: o.Metadata.Labels, Calico: o.Metadata.Annotations})
+		n.seen.Nodes[o.Metadata.Name] = calico.NodeOf(o.Metadata.Name,
+			&kube.Description{Labels: o.Metadata.Labels, Calico: o.Metadata.Annotations})
 	}
 	return n
 }
@@ -308,7 +312,9 @@ func (n *node) try(request agentapi.AssignRequest) (*container, error) {
 	}
 	request.Pod = ledger.Pod{Namespace: "shop", Name: request.Key.ContainerID}
 	c, part := &container{node: n, key: request.Key}, new(ledger.Assigned)
-	n.records[c.key] = &ledger.Record{Key: c.key, Pod: request.Pod, Created: n.world.now, Steps: []ledger.Step{{Parts: ledger.Parts{Assigned: part}}}}
+	n.records[c.key] = &ledger.Record{
+		Key: c.key, Pod: request.Pod, Created: n.world.now, Steps: []ledger.Step{{Parts: ledger.Parts{Assigned: part}}},
+	}
 	assigned, err := n.Assign(n.world.Context(), request)
 	if err != nil {
 		return c, err
