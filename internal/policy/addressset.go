@@ -34,6 +34,9 @@ type Members struct {
 	Ranges []Range
 	// Sockets has the ports by their names.
 	Sockets map[string][]Socket
+
+	// picks reports whether a set is one of them.
+	picks func(*AddressSet) bool
 }
 
 // Contains reports whether any of the ranges has an address.
@@ -74,7 +77,7 @@ func (c *Cluster) SetAddressSet(set *AddressSet) {
 		c.sets.ofService[set.Service] = map[ID]*AddressSet{}
 	}
 	c.sets.byID[set.ID], c.sets.ofService[set.Service][set.ID] = set, set
-	c.touchSets(set.Service)
+	c.touchSet(set)
 }
 
 // RemoveAddressSet removes a set, if it exists.
@@ -87,7 +90,7 @@ func (c *Cluster) RemoveAddressSet(id ID) {
 	if delete(c.sets.ofService[old.Service], id); len(c.sets.ofService[old.Service]) == 0 {
 		delete(c.sets.ofService, old.Service)
 	}
-	c.touchSets(old.Service)
+	c.touchSet(old)
 }
 
 // SetAddressSets replaces all sets of a kind.
@@ -104,7 +107,17 @@ func (c *Cluster) SetAddressSets(kind Kind, all []*AddressSet) {
 	}
 }
 
-// touchSets notes a change to a Service's sets, or with "" to the labelled ones. It matters only if somebody has picked them.
+// touchSet notes that a set has come or gone. A cluster can have thousands, and each rule picks few.
+func (c *Cluster) touchSet(set *AddressSet) {
+	for key, members := range c.sets.picked[set.Service] {
+		if members.picks(set) {
+			delete(c.sets.picked[set.Service], key)
+			c.changes.Sets = true
+		}
+	}
+}
+
+// touchSets forgets all that has been picked of a Service's sets, or with "" of the labelled ones.
 func (c *Cluster) touchSets(service string) {
 	if c.sets.picked[service] != nil {
 		delete(c.sets.picked, service)
@@ -122,10 +135,12 @@ func (c *Cluster) Members(sets Sets, needs Match) *Members {
 	if known := c.sets.picked[sets.Service][key]; known != nil {
 		return known
 	}
-	m := &Members{Sockets: map[string][]Socket{}}
+	m := &Members{Sockets: map[string][]Socket{}, picks: func(set *AddressSet) bool {
+		return sets.Filter == nil ||
+			sets.Filter.Match(Entity{Namespace: set.Namespace, Labels: set.Labels, NamespaceLabels: c.namespaces[set.Namespace]}) >= needs
+	}}
 	for _, set := range c.sets.ofService[sets.Service] {
-		if sets.Filter == nil ||
-			sets.Filter.Match(Entity{Namespace: set.Namespace, Labels: set.Labels, NamespaceLabels: c.namespaces[set.Namespace]}) >= needs {
+		if m.picks(set) {
 			m.add(set)
 		}
 	}

@@ -18,7 +18,8 @@ func calicoCluster(seed uint64) (world policytest.World, flows []policytest.Flow
 	dice.Addresses = policytest.Addresses("192.0.2.9", "2001:db8::9")
 	var pods []*policy.Pod
 	for n := range 4 {
-		pods = append(pods, &policy.Pod{Pod: ledger.Pod{Namespace: dice.Namespaces[n%2], Name: fmt.Sprint(n)}, Node: here, Addresses: addressesOf(n)})
+		pods = append(pods, &policy.Pod{Pod: ledger.Pod{Namespace: dice.Namespaces[n%2], Name: fmt.Sprint(n)},
+			Node: here, Addresses: addressesOf(n)})
 		dice.Addresses = append(dice.Addresses, addressesOf(n)...)
 	}
 	for world = dice.CalicoWorld(pods); len(flows) < 60; {
@@ -47,8 +48,10 @@ func TestJudgeAgreesWithCalicosModel(t *testing.T) {
 		for _, flow := range flows {
 			want, e := world.Allows(flow), cluster.Judge(flow.Question(), nobody)
 			if cut := cluster.Forbids(flow.Question(), nobody); e.Allowed != want || cut == want {
-				t.Fatalf("seed %d: %s: the model says allowed = %t, the judge %+v, and Forbids %t in %s", seed, flow, want, e, cut, cni.JSON(world))
-			} else if want := tried.Allows(flow); want != (cmp.Or(e.Egress.Trial, &e.Egress).Allowed && cmp.Or(e.Ingress.Trial, &e.Ingress).Allowed) {
+				t.Fatalf("seed %d: %s: the model says allowed = %t, the judge %+v, and Forbids %t in %s",
+					seed, flow, want, e, cut, cni.JSON(world))
+			} else if want := tried.Allows(flow); want != (cmp.Or(e.Egress.Trial, &e.Egress).Allowed &&
+				cmp.Or(e.Ingress.Trial, &e.Ingress).Allowed) {
 				t.Fatalf("seed %d: %s: with its trials enforced, the model says allowed = %t, and the judge %+v", seed, flow, want, e)
 			}
 		}

@@ -103,12 +103,14 @@ func TestWhatCalicosDiceCannotShow(t *testing.T) {
 			rules = append(rules, fmt.Sprintf(`{"action": "Deny", %q: %d, "source": {"nets": ["192.0.2.0/24", "2001:db8::/32"]},
 				"destination": {"services": {"namespace": "red", "name": "db"}}}`, field, protocol))
 		}
-		rules = append(rules, fmt.Sprintf(`{"action": "Deny", "protocol": %d, "destination": {"nets": ["%s"]}}`, protocol, server.Addresses[0]))
+		rules = append(rules, fmt.Sprintf(`{"action": "Deny", "protocol": %d, "destination": {"nets": ["%s"]}}`,
+			protocol, server.Addresses[0]))
 	}
 	rules = append(rules, `{"action": "Deny", "protocol": "UDPLite", "destination": {"ports": [1, "5:9"]}}`, allow)
 	l.load(l.withEgress(rules...))
 	n.reloadListing(t)
-	if denied, other := l.sendRaw(server.Addresses[0], 112, "egress"), l.sendRaw(server.Addresses[0], 113, "egress"); denied != 1 || other != 0 {
+	if denied, other := l.sendRaw(server.Addresses[0], 112, "egress"),
+		l.sendRaw(server.Addresses[0], 113, "egress"); denied != 1 || other != 0 {
 		t.Errorf("%d packets of a denied protocol and %d of another were dropped", denied, other)
 	}
 
@@ -122,7 +124,8 @@ func TestWhatCalicosDiceCannotShow(t *testing.T) {
 	}
 
 	// The server passes the first rule both as a pod and as a member of a set.
-	world := l.withEgress(`{"action": "Log", "protocol": "ICMP", "destination": {"selector": "all()"}}`, `{"action": "Log", "protocol": "UDP"}`, allow)
+	world := l.withEgress(`{"action": "Log", "protocol": "ICMP", "destination": {"selector": "all()"}}`,
+		`{"action": "Log", "protocol": "UDP"}`, allow)
 	world.Calico.Sets = []policytest.NetworkSet{{Name: "pods", Nets: []string{networks[0].String()}}}
 	l.load(world)
 	var log *enforce.Log
@@ -135,7 +138,8 @@ func TestWhatCalicosDiceCannotShow(t *testing.T) {
 		l.send([]policytest.Probe{{Flow: flow, Sender: client.Namespace, Allowed: true}})
 		select {
 		case packet := <-logged:
-			if want := fmt.Sprintf("log egress rule %d of GlobalNetworkPolicy/only", i+1); packet.Reason != want || packet.Flow != flow.Question() {
+			if want := fmt.Sprintf("log egress rule %d of GlobalNetworkPolicy/only", i+1); packet.Reason != want ||
+				packet.Flow != flow.Question() {
 				t.Fatalf("got %+v, want %s with the prefix %q", packet, flow, want)
 			}
 		case <-time.After(nettest.Scaled(15 * time.Second)):

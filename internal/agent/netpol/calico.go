@@ -53,7 +53,8 @@ func (e *enforcer) podNetwork(node *ledger.Node) []netip.Prefix {
 
 // poolsInUse leaves out a pool that has no block, and that no node can take one from. That is how users spare a network outside
 // the cluster from masquerade, and its hosts must not be taken for pods.
-func poolsInUse(pools []calico.Object[calico.Pool], blocks []calico.Object[calico.Block], nodes map[string]*calico.Node) (all []netip.Prefix) {
+func poolsInUse(pools []calico.Object[calico.Pool], blocks []calico.Object[calico.Block],
+	nodes map[string]*calico.Node) (all []netip.Prefix) {
 	for _, object := range pools {
 		pool, used := object.Spec, false
 		for _, node := range nodes {

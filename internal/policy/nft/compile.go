@@ -151,7 +151,8 @@ func updateRanges(setOf func(kernel.Family) ruleset.Name, old, now []netip.Prefi
 	}
 	elements := func(ranges []netip.Prefix) (all []ruleset.Element) {
 		for _, prefix := range ranges {
-			all = append(all, interval(setOf(kernel.FamilyOf(prefix.Addr())), policy.Range{First: prefix.Addr(), Last: kernel.LastOf(prefix)}))
+			all = append(all, interval(setOf(kernel.FamilyOf(prefix.Addr())),
+				policy.Range{First: prefix.Addr(), Last: kernel.LastOf(prefix)}))
 		}
 		return all
 	}

@@ -75,7 +75,8 @@ func (s EndpointSlice) Translate(namespace, name, service string) *policy.Addres
 	}
 	for _, port := range s.Ports {
 		if port.Port != 0 {
-			set.Ports = append(set.Ports, policy.NamedPort{Name: endpointPort, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.Port})
+			set.Ports = append(set.Ports,
+				policy.NamedPort{Name: endpointPort, Protocol: policy.ProtocolNamed(port.Protocol), Number: port.Port})
 		}
 	}
 	return set

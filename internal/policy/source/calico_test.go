@@ -63,7 +63,8 @@ func TestCalicosPoliciesThatCannotBeReadFailClosed(t *testing.T) {
 		`"schedule": "weekdays"`:         `unknown field "schedule"`,
 	} {
 		allow, pass := global(t, `{`+fields+`, "egress": [{"action": "Allow"}]}`), global(t, `{`+fields+`, "egress": [{"action": "Pass"}]}`)
-		if len(allow.Faults) != 1 || !strings.Contains(allow.Faults[0], fault) || allows(t, allow, policy.Deny) || allows(t, pass, policy.Allow) {
+		if len(allow.Faults) != 1 || !strings.Contains(allow.Faults[0], fault) ||
+			allows(t, allow, policy.Deny) || allows(t, pass, policy.Allow) {
 			t.Errorf("%s has not failed closed, with the faults %q", fields, allow.Faults)
 		}
 	}
@@ -74,8 +75,10 @@ func TestCalicosPoliciesThatCannotBeReadFailClosed(t *testing.T) {
 
 func TestAStagedDeletionAppliesToNothing(t *testing.T) {
 	for action, directions := range map[string]int{"Set": 1, "Delete": 0} {
-		spec := expect.Decode[source.StagedKubernetesNetworkPolicy](t, fmt.Sprintf(`{"stagedAction": %q, "policyTypes": ["Egress"]}`, action))
-		if p := spec.Translate(source.Meta{Namespace: "shop", Name: "next"}); !p.Trial || len(p.Rules) != directions || !allows(t, p, policy.Allow) {
+		spec := expect.Decode[source.StagedKubernetesNetworkPolicy](t,
+			fmt.Sprintf(`{"stagedAction": %q, "policyTypes": ["Egress"]}`, action))
+		if p := spec.Translate(source.Meta{Namespace: "shop", Name: "next"}); !p.Trial || len(p.Rules) != directions ||
+			!allows(t, p, policy.Allow) {
 			t.Errorf("%s: got %+v", action, p)
 		}
 	}

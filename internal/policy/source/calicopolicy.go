@@ -44,11 +44,14 @@ func (s *CalicoPolicy) UnmarshalJSON(text []byte) error {
 	return nil
 }
 
-// The specifications of Calico's kinds of policy.
 type (
-	CalicoNetworkPolicy       struct{ CalicoPolicy }
-	GlobalNetworkPolicy       struct{ CalicoPolicy }
-	StagedNetworkPolicy       struct{ CalicoPolicy }
+	// CalicoNetworkPolicy is for the pods of one namespace.
+	CalicoNetworkPolicy struct{ CalicoPolicy }
+	// GlobalNetworkPolicy is for any pods, and for host endpoints.
+	GlobalNetworkPolicy struct{ CalicoPolicy }
+	// StagedNetworkPolicy is a CalicoNetworkPolicy on trial.
+	StagedNetworkPolicy struct{ CalicoPolicy }
+	// StagedGlobalNetworkPolicy is a GlobalNetworkPolicy on trial.
 	StagedGlobalNetworkPolicy struct{ CalicoPolicy }
 	// StagedKubernetesNetworkPolicy is a NetworkPolicy on trial.
 	StagedKubernetesNetworkPolicy struct {

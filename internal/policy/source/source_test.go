@@ -19,7 +19,8 @@ import (
 // allows reports whether one pod can reach another's port 80, under a policy and then a last rule with the given action.
 func allows(t *testing.T, p *policy.Policy, last policy.Action) bool {
 	t.Helper()
-	cluster, world := policy.NewCluster("node"), policytest.World{Namespaces: map[string]policy.Labels{"shop": {}}, Calico: new(policytest.Calico)}
+	cluster, world := policy.NewCluster("node"),
+		policytest.World{Namespaces: map[string]policy.Labels{"shop": {}}, Calico: new(policytest.Calico)}
 	for i, name := range []string{"web", "db"} {
 		world.Pods = append(world.Pods, &policy.Pod{
 			Pod: ledger.Pod{Namespace: "shop", Name: name}, Labels: policy.Labels{"app": name}, Node: "node", Addresses: policytest.PodAddresses(i + 1),

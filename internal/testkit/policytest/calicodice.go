@@ -102,7 +102,8 @@ func (d *Dice) entity(in int, namespace string, numbers []uint16, protocol sourc
 
 func (d *Dice) protocol() source.PortID {
 	name := Pick(d, "TCP", "TCP", "UDP", "UDP", "SCTP", "ICMP", "ICMPv6")
-	return Pick(d, source.PortID{Name: name}, source.PortID{Name: name}, source.PortID{Name: name}, source.PortID{Number: Pick[int64](d, 6, 17, 47)})
+	return Pick(d, source.PortID{Name: name}, source.PortID{Name: name}, source.PortID{Name: name},
+		source.PortID{Number: Pick[int64](d, 6, 17, 47)})
 }
 
 func (d *Dice) icmp() *source.ICMPFields {
@@ -111,8 +112,9 @@ func (d *Dice) icmp() *source.ICMPFields {
 
 func (d *Dice) calicoRule(namespace string, direction policy.Direction) source.CalicoRule {
 	rule := source.CalicoRule{
-		Action: Pick(d, "Allow", "Allow", "Allow", "Allow", "Deny", "Deny", "Pass", "Pass", "Log"), IPVersion: Pick(d, 0, 0, 0, 0, 0, 0, 4, 6),
-		Protocol: sometimes(d, 2, d.protocol), NotProtocol: sometimes(d, 8, d.protocol),
+		Action:    Pick(d, "Allow", "Allow", "Allow", "Allow", "Deny", "Deny", "Pass", "Pass", "Log"),
+		IPVersion: Pick(d, 0, 0, 0, 0, 0, 0, 4, 6),
+		Protocol:  sometimes(d, 2, d.protocol), NotProtocol: sometimes(d, 8, d.protocol),
 	}
 	sources, destinations := d.SourcePorts, Ports
 	if isICMP := rule.Protocol.Name == "ICMP" || rule.Protocol.Name == "ICMPv6"; isICMP || rule.Protocol.Number == 47 {
@@ -153,7 +155,8 @@ func (d *Dice) CalicoPolicy(name string) CalicoPolicy {
 func (d *Dice) CalicoObjects() *Calico {
 	c := &Calico{Tiers: map[string]source.CalicoTier{}}
 	for _, name := range tierNames[:Pick(d, 1, 2, 2, 2, 4)] {
-		c.Tiers[name] = source.CalicoTier{Order: Pick(d, nil, new(100.0), new(1e3), new(2e7)), DefaultAction: Pick(d, "", "Deny", "Pass", "Pass")}
+		c.Tiers[name] = source.CalicoTier{Order: Pick(d, nil, new(100.0), new(1e3), new(2e7)),
+			DefaultAction: Pick(d, "", "Deny", "Pass", "Pass")}
 	}
 	for i := range d.IntN(5) {
 		c.Sets = append(c.Sets, NetworkSet{Pick(d, "", Pick(d, d.Namespaces...)), fmt.Sprint("set", i), d.Labels(), upTo(d, 3, d.net)})

@@ -187,7 +187,8 @@ func (w World) calicoMatches(rule source.CalicoRule, namespace string, flow Flow
 func (w World) isEntity(e source.EntityRule, namespace string, flow Flow, end netip.AddrPort) bool {
 	addr, endpoints := end.Addr(), w.endpointsAt(end.Addr())
 	ofFamily := func(text string) bool { return strings.Contains(text, ":") == addr.Is6() }
-	if len(e.Nets) > 0 && !inNets(e.Nets, addr) || len(e.NotNets) > 0 && (inNets(e.NotNets, addr) || !slices.ContainsFunc(e.NotNets, ofFamily)) {
+	if len(e.Nets) > 0 && !inNets(e.Nets, addr) ||
+		len(e.NotNets) > 0 && (inNets(e.NotNets, addr) || !slices.ContainsFunc(e.NotNets, ofFamily)) {
 		return false
 	}
 	excluded := func(one endpoint) bool { return e.NotSelector != "" && picks(e.NotSelector, one.labels) }

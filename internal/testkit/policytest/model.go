@@ -104,7 +104,8 @@ func (p *ClusterPolicy) rules(kind string) []source.ClusterRule {
 // actionOf returns the action of a policy's first matching rule, if it has one.
 func (w World) actionOf(p *ClusterPolicy, kind string, other netip.Addr, flow Flow) string {
 	for _, rule := range p.rules(kind) {
-		if slices.ContainsFunc(slices.Concat(rule.From, rule.To), func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) || w.wasGiven(peer, flow) }) &&
+		if slices.ContainsFunc(slices.Concat(rule.From, rule.To),
+			func(peer source.ClusterPeer) bool { return w.isClusterPeer(peer, other) || w.wasGiven(peer, flow) }) &&
 			anyOrNone(rule.Protocols, func(protocol source.Protocol) bool { return w.isProtocol(protocol, flow) }) &&
 			anyOrNone(rule.Ports, func(port source.AdminPort) bool { return w.isAdminPort(port, flow) }) {
 			return rule.Action

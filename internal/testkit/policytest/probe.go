@@ -118,10 +118,11 @@ func await(sockets []unix.PollFd, timeout time.Duration) {
 var sent atomic.Uint32
 
 func open(flow Flow, socket *unix.PollFd) error {
-	kind, events := unix.SOCK_STREAM, int16(unix.POLLOUT)
 	if flow.Protocol == "icmp" {
 		return ping(flow, socket)
-	} else if flow.Protocol == "udp" {
+	}
+	kind, events := unix.SOCK_STREAM, int16(unix.POLLOUT)
+	if flow.Protocol == "udp" {
 		kind, events = unix.SOCK_DGRAM, unix.POLLIN
 	}
 	family, source := SocketAddress(flow.From, cmp.Or(flow.SourcePort, uint16(10000+sent.Add(1)%22000)))
@@ -133,7 +134,8 @@ func open(flow Flow, socket *unix.PollFd) error {
 	if flow.SourcePort != 0 {
 		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 	}
-	if err := errors.Join(err, unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Bind(fd, source)); err != nil {
+	if err := errors.Join(err, unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}),
+		unix.Bind(fd, source)); err != nil {
 		return err
 	}
 	_, destination := SocketAddress(flow.To, flow.Port)

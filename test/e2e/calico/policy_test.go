@@ -38,7 +38,8 @@ func (p *pod) awaitIngress(from *nettest.Namespace, source string, allowed bool,
 		last = p.node.explain(source + " " + to + " 80")
 		return last != nil && last.Allowed == allowed && strings.Contains(last.Ingress.Reason, reason)
 	})
-	client, server := policytest.End{Namespace: from, Addresses: policytest.Addresses(source)}, policytest.End{Addresses: policytest.Addresses(to)}
+	client, server := policytest.End{Namespace: from, Addresses: policytest.Addresses(source)},
+		policytest.End{Addresses: policytest.Addresses(to)}
 	must(policytest.Send(client.Probes(server, 80, allowed)))
 }
 
@@ -138,7 +139,8 @@ func TestPolicy(t *testing.T) {
 	fromWeb(true, "guard.first, ingress rule 1")
 
 	t.Log("A staged policy only reports, and an http rule fails closed.")
-	c.create("StagedGlobalNetworkPolicy", "guard.next", `{"tier": "guard", "order": 1, "types": ["Ingress"], "ingress": [{"action": "Deny"}]}`)
+	c.create("StagedGlobalNetworkPolicy", "guard.next",
+		`{"tier": "guard", "order": 1, "types": ["Ingress"], "ingress": [{"action": "Deny"}]}`)
 	nettest.Eventually(t, "the staged policy is on trial", func() bool {
 		e := here.explain(web.Result.Addr(0) + " " + db.Result.Addr(0) + " 80")
 		return e != nil && e.Ingress.Trial != nil
@@ -156,9 +158,11 @@ func TestPolicy(t *testing.T) {
 	}
 
 	t.Log("A new block reloads nothing, and a pod of Calico's plugin can send neither from another address nor into the tunnel.")
-	const wholeLoads, forged = `cleat_policy_write_duration_seconds_count{kind="whole"}`, `cleat_policy_denied_packets_total{reason="forged"}`
+	const wholeLoads, forged = `cleat_policy_write_duration_seconds_count{kind="whole"}`,
+		`cleat_policy_denied_packets_total{reason="forged"}`
 	loads, old := here.agent.Metric(wholeLoads), here.madeByCalico("10.40.250.7")
-	old.Sh("ip address add %s/32 dev eth0; ip route add default dev eth0; ip neighbour add %s lladdr ee:ee:ee:ee:ee:ee dev eth0", web.Result.Addr(0), there.V4)
+	old.Sh("ip address add %s/32 dev eth0; ip route add default dev eth0; ip neighbour add %s lladdr ee:ee:ee:ee:ee:ee dev eth0",
+		web.Result.Addr(0), there.V4)
 	sendsForged := func(what, source string, port int) {
 		before := here.agent.Metric(forged)
 		nettest.Eventually(t, what+" is dropped", func() bool {

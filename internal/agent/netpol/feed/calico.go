@@ -50,7 +50,8 @@ type dependency struct {
 	follow func(ctx context.Context)
 }
 
-func newDependency[T kube.Object](f *Feed, info kindInfo, replace func(*policy.Cluster, []T), change func(*policy.Cluster, T, bool)) dependency {
+func newDependency[T kube.Object](f *Feed, info kindInfo,
+	replace func(*policy.Cluster, []T), change func(*policy.Cluster, T, bool)) dependency {
 	k := &kindState{kindInfo: info, apiVersion: info.builtIn}
 	watch := func(ctx context.Context, apiVersion string) {
 		tracked(ctx, f, k.path(apiVersion, "", ""), &k.progress, podKey, replace, change).Follow(ctx, f.Client)

@@ -64,14 +64,16 @@ func (f *Feed) reports() (all []report) {
 			k := kind.state()
 			for id, object := range k.objects {
 				if p := c.Policy(id); p != nil && (k.hasStatus || len(p.AllFaults()) > 0) {
-					about := kube.Reference{APIVersion: k.apiVersion, Kind: id.Kind.InAPI(), Namespace: id.Namespace, Name: id.Name, UID: object.UID}
+					about := kube.Reference{APIVersion: k.apiVersion, Kind: id.Kind.InAPI(),
+						Namespace: id.Namespace, Name: id.Name, UID: object.UID}
 					all = append(all, report{k.kindInfo, about, object, conditionOf(p, object.generation)})
 				}
 			}
 		}
 		for set := range c.LabelledSets() {
 			if len(set.Faults) > 0 {
-				about := kube.Reference{APIVersion: calico.APIVersion, Kind: set.Kind.InAPI(), Namespace: set.Namespace, Name: set.Name, UID: set.UID}
+				about := kube.Reference{APIVersion: calico.APIVersion, Kind: set.Kind.InAPI(),
+					Namespace: set.Namespace, Name: set.Name, UID: set.UID}
 				all = append(all, report{about: about,
 					condition: metav1.Condition{Status: metav1.ConditionFalse, Reason: "Incomplete", Message: messageOf(set.Faults)}})
 			}
