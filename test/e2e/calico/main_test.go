@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
@@ -31,7 +32,7 @@ func TestMain(m *testing.M) {
 		lan.StartEtcd()
 		server = lan.StartAPIServer(kubernetesProgram("kube-apiserver"), "--allow-privileged")
 		kubectl("create -f " + absolute("../../../deploy/calico.yaml") + " -f " + absolute("../../../deploy/crds-calico.yaml"))
-		kubectl("wait --for condition=established crd --all")
+		kubectl("wait --for condition=established crd --all --timeout " + nettest.Scaled(time.Minute).String())
 		return m.Run()
 	}))
 }
