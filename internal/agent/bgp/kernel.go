@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/cluster/calico/peering"
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
@@ -134,39 +133,59 @@ func (t *kernelTable) inherit() {
 	}
 }
 
-// write changes what differs from the wanted routes. It goes on after an error, and returns the first.
-func (t *kernelTable) write(wanted map[netip.Prefix][]hop) error {
+// write gives each of the prefixes the route that want returns, or none. It goes on after an error, and returns the first.
+func (t *kernelTable) write(prefixes []netip.Prefix, want func(netip.Prefix) []hop) error {
 	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
 		return fmt.Errorf("open a netlink socket: %w", err)
 	}
 	defer handle.Close()
-	for prefix, hops := range wanted {
-		delete(t.inherited, prefix)
-		current, exists := t.installed[prefix]
-		if slices.Equal(current, hops) {
-			continue
-		}
-		// Only a route of Cleat's may be replaced. Another program's route with the same metric stays, and is an error.
-		change := map[bool]func(*netlink.Route) error{false: handle.RouteAdd, true: handle.RouteReplace}[exists]
-		if failure := change(t.routeTo(prefix, hops)); failure != nil {
-			err = cmp.Or(err, fmt.Errorf("add the route from BGP to %s via %s: %w", prefix, hops[0].gateway, failure))
-		} else {
-			t.note(prefix, hops)
+	var unwanted []netip.Prefix
+	for _, prefix := range prefixes {
+		hops := want(prefix)
+		if len(hops) > 0 {
+			delete(t.inherited, prefix)
+			err = cmp.Or(err, t.add(handle, prefix, hops))
+		} else if !t.inherited[prefix] {
+			unwanted = append(unwanted, prefix)
 		}
 	}
-	for prefix, hops := range t.installed {
-		if wanted[prefix] != nil || t.inherited[prefix] {
-			continue
-		}
-		// It is forgotten first, so that the kernel's event does not look like damage.
-		t.note(prefix, nil)
-		if failure := handle.RouteDel(t.routeTo(prefix, nil)); failure != nil && !errors.Is(failure, unix.ESRCH) {
-			err = cmp.Or(err, fmt.Errorf("delete the route from BGP to %s: %w", prefix, failure))
-			t.note(prefix, hops)
-		}
+	// These go last, since a new route may be about to take over their traffic.
+	for _, prefix := range unwanted {
+		err = cmp.Or(err, t.remove(handle, prefix))
 	}
 	return err
+}
+
+func (t *kernelTable) add(handle *netlink.Handle, prefix netip.Prefix, hops []hop) error {
+	current, exists := t.installed[prefix]
+	if slices.Equal(current, hops) {
+		return nil
+	}
+	// Only a route of Cleat's may be replaced. Another program's route with the same metric stays, and is an error.
+	change := handle.RouteAdd
+	if exists {
+		change = handle.RouteReplace
+	}
+	if err := change(t.routeTo(prefix, hops)); err != nil {
+		return fmt.Errorf("add the route from BGP to %s via %s: %w", prefix, hops[0].gateway, err)
+	}
+	t.note(prefix, hops)
+	return nil
+}
+
+func (t *kernelTable) remove(handle *netlink.Handle, prefix netip.Prefix) error {
+	hops, exists := t.installed[prefix]
+	if !exists {
+		return nil
+	}
+	// It is forgotten first, so that the kernel's event does not look like damage.
+	t.note(prefix, nil)
+	if err := handle.RouteDel(t.routeTo(prefix, nil)); err != nil && !errors.Is(err, unix.ESRCH) {
+		t.note(prefix, hops)
+		return fmt.Errorf("delete the route from BGP to %s: %w", prefix, err)
+	}
+	return nil
 }
 
 func (t *kernelTable) note(prefix netip.Prefix, hops []hop) {
@@ -194,40 +213,4 @@ func (t *kernelTable) routeTo(prefix netip.Prefix, hops []hop) *netlink.Route {
 		route.LinkIndex, route.Gw, route.Via, route.Flags, route.MultiPath = only.LinkIndex, only.Gw, only.Via, only.Flags, nil
 	}
 	return route
-}
-
-// view returns the host as BIRD under Calico would read it: the networks of its addresses, and other programs' routes.
-func (t *kernelTable) view() (peering.Host, error) {
-	links, err := link.All()
-	if err != nil {
-		return peering.Host{}, err
-	}
-	addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return peering.Host{}, fmt.Errorf("list the addresses: %w", err)
-	}
-	names, host := map[int]string{}, t.host
-	for _, one := range links {
-		names[one.Attrs().Index] = one.Attrs().Name
-	}
-	nameOf := func(hops []hop) string {
-		if len(hops) == 0 {
-			return ""
-		}
-		return names[hops[0].link]
-	}
-	view := peering.Host{LinkTo: func(addr netip.Addr) string { return nameOf(host.resolve(addr)) }}
-	for _, address := range addresses {
-		if prefix := kernel.Prefix(address.IPNet); prefix.Addr().IsGlobalUnicast() {
-			view.Routes = append(view.Routes, peering.HostRoute{Prefix: prefix.Masked(), Link: names[address.LinkIndex], Connected: true})
-		}
-	}
-	for prefix, route := range host.routes {
-		global := prefix.Bits() == 0 || prefix.Addr().IsGlobalUnicast()
-		if global && route.protocol != unix.RTPROT_KERNEL && route.protocol != unix.RTPROT_BIRD {
-			view.Routes = append(view.Routes, peering.HostRoute{Prefix: prefix, Link: nameOf(route.hops)})
-		}
-	}
-	slices.SortStableFunc(view.Routes, func(a, b peering.HostRoute) int { return a.Prefix.Compare(b.Prefix) })
-	return view, nil
 }

@@ -2,11 +2,9 @@ package bgp
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -24,10 +22,12 @@ const quietTime = 5 * time.Second
 
 // monitor follows the state of a speaker's sessions. It is safe for concurrent use.
 type monitor struct {
-	sessionsChanged, routesChanged func()
+	notify func()
 
 	mu       sync.Mutex
 	sessions map[netip.Addr]*sessionState
+	// changed has the prefixes whose learned paths have changed since takeChanges.
+	changed map[netip.Prefix]bool
 }
 
 type sessionState struct {
@@ -44,8 +44,26 @@ type sessionState struct {
 	keyRefusal string
 }
 
-func newMonitor(sessionsChanged, routesChanged func()) *monitor {
-	return &monitor{sessionsChanged: sessionsChanged, routesChanged: routesChanged, sessions: map[netip.Addr]*sessionState{}}
+func newMonitor(notify func()) *monitor {
+	return &monitor{notify: notify, sessions: map[netip.Addr]*sessionState{}, changed: map[netip.Prefix]bool{}}
+}
+
+func (m *monitor) takeChanges() (changed map[netip.Prefix]bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	changed, m.changed = m.changed, map[netip.Prefix]bool{}
+	return changed
+}
+
+func (m *monitor) notePaths(paths []*apiutil.Path, _ time.Time) {
+	defer m.notify()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, path := range paths {
+		if nlri, ok := path.Nlri.(*bgp.IPAddrPrefix); ok {
+			m.changed[nlri.Prefix.Masked()] = true
+		}
+	}
 }
 
 func (m *monitor) add(c peering.Connection) {
@@ -101,18 +119,18 @@ func (m *monitor) hasHeardFrom(sessions []peering.Session) bool {
 // watch subscribes to the speaker's events until ctx ends.
 func (m *monitor) watch(ctx context.Context, speaker *server.BgpServer) error {
 	return speaker.WatchEvent(ctx, server.WatchEventMessageCallbacks{
-		OnBestPath: func([]*apiutil.Path, time.Time) { m.routesChanged() },
+		OnPathUpdate: m.notePaths,
 		OnPathEor: func(end *apiutil.Path, _ time.Time) {
 			m.with(end.PeerAddress, func(s *sessionState) { s.complete = time.Now() })
-			m.routesChanged()
+			m.notify()
 		},
 		OnPeerUpdate: func(event *apiutil.WatchEventMessage_PeerEvent, _ time.Time) {
 			if event.Type == apiutil.PEER_EVENT_STATE {
 				m.with(event.Peer.State.NeighborAddress, func(s *sessionState) { s.enter(event.Peer.State) })
-				m.sessionsChanged()
+				m.notify()
 			}
 		},
-	}, server.WatchBestPath(false), server.WatchEor(false), server.WatchPeer())
+	}, server.WatchPostUpdate(false, "", ""), server.WatchEor(false), server.WatchPeer())
 }
 
 // enter notes a step of GoBGP's state machine.
@@ -152,74 +170,4 @@ func (s *sessionState) set(now diagnosis) {
 		slog.Warn("a BGP session is down: "+now.reason, "peer", s.Peer.Addr())
 	}
 	s.diagnosis = now
-}
-
-// logHandler is GoBGP's log, which alone says why an outgoing connection has failed. The rest goes to the agent's debug log,
-// but for warnings about a peer's messages.
-type logHandler struct {
-	monitor *monitor
-	// peer is valid in the log of one session.
-	peer netip.Addr
-}
-
-// Enabled implements slog.Handler.
-func (h logHandler) Enabled(_ context.Context, level slog.Level) bool {
-	return h.peer.IsValid() || level >= slog.LevelWarn
-}
-
-// WithGroup implements slog.Handler.
-func (h logHandler) WithGroup(string) slog.Handler { return h }
-
-// WithAttrs implements slog.Handler.
-func (h logHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	for _, attr := range attrs {
-		if attr.Key == "Key" {
-			h.peer, _ = netip.ParseAddr(attr.Value.String())
-		}
-	}
-	return h
-}
-
-// Handle implements slog.Handler.
-func (h logHandler) Handle(ctx context.Context, record slog.Record) error {
-	field := func(key string) (value string) {
-		for attr := range record.Attrs {
-			if attr.Key == key {
-				value = attr.Value.String()
-			}
-		}
-		return value
-	}
-	failed := func(diagnose func(peering.Connection) diagnosis) {
-		h.monitor.with(h.peer, func(s *sessionState) {
-			// Both ends can be connecting, and one failure says nothing against the other's success.
-			if s.state != agentapi.Established {
-				s.set(diagnose(s.Connection))
-			}
-		})
-	}
-	switch message := record.Message; {
-	case message == "failed to connect":
-		failed(func(c peering.Connection) diagnosis { return dialFailed(c, field("Error")) })
-	case message == "outgoing connection IO error":
-		failed(closedAtOnce)
-	case message == "sent notification" && field("Code") == fmt.Sprint(bgp.BGP_ERROR_OPEN_MESSAGE_ERROR):
-		if field("Subcode") == fmt.Sprint(bgp.BGP_ERROR_SUB_BAD_PEER_AS) {
-			failed(wrongPeerAS)
-		} else {
-			failed(func(peering.Connection) diagnosis { return badOpen(field("Subcode")) })
-		}
-	case message == "sent notification" && field("Code") == fmt.Sprint(bgp.BGP_ERROR_FSM_ERROR):
-		failed(closedAtOnce) // The peer's first message was a notification.
-	case message == "failed to set md5":
-		addr, _ := netip.ParseAddr(field("Key"))
-		h.monitor.with(addr, func(s *sessionState) { s.keyRefusal = field("Err") })
-	case record.Level >= slog.LevelWarn:
-		level := slog.LevelDebug
-		if record.Level > slog.LevelWarn || strings.Contains(message, "malformed") || strings.Contains(message, "treated as withdraw") {
-			level = slog.LevelWarn
-		}
-		slog.Log(ctx, level, "GoBGP: "+message, "peer", h.peer, "error", field("Error"))
-	}
-	return nil
 }

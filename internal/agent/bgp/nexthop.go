@@ -87,13 +87,21 @@ func newChooser(plan *peering.Plan, host *hostTable) chooser {
 	return c
 }
 
+// routeTo returns the hops of the kernel's route to a prefix, or none.
+func (c chooser) routeTo(prefix netip.Prefix, paths []path) []hop {
+	if hops := c.static[prefix]; hops != nil || !c.wants(prefix) {
+		return hops
+	}
+	return c.choose(prefix, paths)
+}
+
 // wants reports whether a route to a learned prefix belongs in the kernel.
 func (c chooser) wants(prefix netip.Prefix) bool {
 	pool, inPool := c.PoolOf(prefix)
 	_, own := slices.BinarySearchFunc(c.Own, prefix, netip.Prefix.Compare)
 	addr := prefix.Addr()
 	switch {
-	case own, pool.Encapsulation == calico.VXLAN, kernel.Covers(c.Services, prefix), c.static[prefix] != nil:
+	case own, pool.Encapsulation == calico.VXLAN, kernel.Covers(c.Services, prefix):
 		return false
 	case addr.IsLoopback(), addr.IsLinkLocalUnicast(), addr.IsMulticast(), addr.Is4In6():
 		return false

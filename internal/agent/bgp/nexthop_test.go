@@ -59,7 +59,7 @@ func TestKernelRouteOfALearnedPrefix(t *testing.T) {
 		"10.0.0.0/24 10.0.0.3":                      "",
 		"10.0.0.1/32 10.0.0.3":                      "",
 		"10.0.0.128/26 10.0.0.3":                    "10.0.0.3%2",
-		"10.9.0.1/32 10.0.0.3":                      "",
+		"10.9.0.1/32 10.0.0.3":                      "10.0.1.9%3",
 		"127.0.0.0/24 10.0.0.3":                     "",
 		"169.254.1.1/32 10.0.0.3":                   "",
 		"fd10::/122 fd00::3":                        "fd00::3%2",
@@ -76,10 +76,8 @@ func TestKernelRouteOfALearnedPrefix(t *testing.T) {
 				paths = append(paths, path{peer: addr("fd00::3"), nextHop: addr(word), rank: current})
 			}
 		}
-		if c.wants(prefix(words[0])) {
-			for _, one := range c.choose(prefix(words[0]), paths) {
-				got = append(got, fmt.Sprint(one.gateway, "%", one.link, map[bool]string{true: ",onlink"}[one.onlink]))
-			}
+		for _, one := range c.routeTo(prefix(words[0]), paths) {
+			got = append(got, fmt.Sprint(one.gateway, "%", one.link, map[bool]string{true: ",onlink"}[one.onlink]))
 		}
 		if strings.Join(got, " ") != want {
 			t.Errorf("%s: the route has the hops %q, want %q", learned, got, want)

@@ -23,26 +23,52 @@ type rank struct {
 	internal       bool
 }
 
-// eachLearned passes the paths of each prefix that peers advertise, the best first. They are valid only during the call.
-func (s *speaker) eachLearned(use func(netip.Prefix, []path)) error {
-	var paths []path
-	for _, family := range []bgp.Family{bgp.RF_IPv4_UC, bgp.RF_IPv6_UC} {
-		request := apiutil.ListPathRequest{TableType: api.TableType_TABLE_TYPE_GLOBAL, Family: family}
-		if err := s.server.ListPath(request, func(nlri bgp.NLRI, known []*apiutil.Path) {
-			paths = paths[:0]
-			for _, one := range known {
-				if connection, learned := s.connections[one.PeerAddress]; learned {
-					paths = append(paths, pathFrom(one, connection.Internal()))
-				}
-			}
-			if prefix, ok := nlri.(*bgp.IPAddrPrefix); ok && len(paths) > 0 {
-				use(prefix.Prefix.Masked(), paths)
-			}
-		}); err != nil {
-			return fmt.Errorf("list the routes that BGP has learned: %w", err)
+// rib is a copy of what GoBGP has learned, since listing all of that for each change would be slow.
+type rib struct {
+	// paths has the best first. perPeer counts them.
+	paths   map[netip.Prefix][]path
+	perPeer map[netip.Addr]int
+}
+
+func (r rib) set(prefix netip.Prefix, paths []path) {
+	for _, p := range r.paths[prefix] {
+		if r.perPeer[p.peer]--; r.perPeer[p.peer] == 0 {
+			delete(r.perPeer, p.peer)
 		}
 	}
-	return nil
+	for _, p := range paths {
+		r.perPeer[p.peer]++
+	}
+	if r.paths[prefix] = paths; len(paths) == 0 {
+		delete(r.paths, prefix)
+	}
+}
+
+// refreshRIB returns the prefixes that may have changed since it was last called.
+func (s *speaker) refreshRIB() (changed []netip.Prefix, _ error) {
+	lookups := map[bgp.Family][]*apiutil.LookupPrefix{}
+	for prefix := range s.monitor.takeChanges() {
+		family := familyOf(prefix.Addr())
+		changed, lookups[family] = append(changed, prefix), append(lookups[family], &apiutil.LookupPrefix{Prefix: prefix.String()})
+	}
+	found := make(map[netip.Prefix][]path, len(changed))
+	for family, prefixes := range lookups {
+		request := apiutil.ListPathRequest{TableType: api.TableType_TABLE_TYPE_GLOBAL, Family: family, Prefixes: prefixes}
+		if err := s.server.ListPath(request, func(nlri bgp.NLRI, known []*apiutil.Path) {
+			prefix := nlri.(*bgp.IPAddrPrefix).Prefix.Masked()
+			for _, one := range known {
+				if connection, learned := s.connections[one.PeerAddress]; learned {
+					found[prefix] = append(found[prefix], pathFrom(one, connection.Internal()))
+				}
+			}
+		}); err != nil {
+			return nil, fmt.Errorf("list the routes that BGP has learned: %w", err) // Only a speaker that has stopped fails.
+		}
+	}
+	for _, prefix := range changed {
+		s.rib.set(prefix, found[prefix])
+	}
+	return changed, nil
 }
 
 func pathFrom(learned *apiutil.Path, internal bool) path {

@@ -2,6 +2,7 @@ package bgp
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -21,9 +22,9 @@ type status struct {
 }
 
 func (r *router) publishStatus() {
-	now := &status{plan: r.plan, learned: r.learned, installed: len(r.table.installed)}
+	now := &status{plan: r.plan, installed: len(r.table.installed)}
 	if r.speaker != nil {
-		now.monitor = r.speaker.monitor
+		now.monitor, now.learned = r.speaker.monitor, maps.Clone(r.speaker.rib.perPeer)
 	}
 	r.status.Store(now)
 }

@@ -70,7 +70,7 @@ func (o *Object[S]) UnmarshalJSON(text []byte) error {
 	} else if stored.Spec == nil {
 		stored.Spec = []byte("{}")
 	}
-	o.Meta, o.Err = stored.Metadata, json.Unmarshal(stored.Spec, &o.Spec)
+	o.Meta, o.Err = stored.Metadata, kube.UnmarshalValid(stored.Spec, &o.Spec)
 	return nil
 }
 

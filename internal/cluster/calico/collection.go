@@ -22,9 +22,10 @@ type Collection[S any] struct {
 	onChange []func()
 
 	mu sync.Mutex
-	// objects is nil until the kind is listed. sorted is nil after a change.
-	objects map[objectKey]Object[S]
-	sorted  []Object[S]
+	// objects is nil until the kind is listed. sorted is nil after a list or many changes, and lacks the changes to outdated.
+	objects  map[objectKey]Object[S]
+	sorted   []Object[S]
+	outdated []objectKey
 }
 
 type objectKey struct{ namespace, name string }
@@ -47,11 +48,28 @@ func (c *Collection[S]) All() []Object[S] {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.sorted == nil {
-		c.sorted = slices.SortedFunc(maps.Values(c.objects), func(a, b Object[S]) int {
-			return cmp.Or(cmp.Compare(a.Meta.Name, b.Meta.Name), cmp.Compare(a.Meta.Namespace, b.Meta.Namespace))
-		})
+		c.sorted = slices.SortedFunc(maps.Values(c.objects), func(a, b Object[S]) int { return a.compare(b.key()) })
+	} else if len(c.outdated) > 0 {
+		c.sorted = append(make([]Object[S], 0, len(c.sorted)+len(c.outdated)), c.sorted...)
+		for _, key := range c.outdated {
+			i, found := slices.BinarySearchFunc(c.sorted, key, Object[S].compare)
+			if found {
+				c.sorted = slices.Delete(c.sorted, i, i+1)
+			}
+			if object, exists := c.objects[key]; exists {
+				c.sorted = slices.Insert(c.sorted, i, object)
+			}
+		}
 	}
-	return c.sorted
+	c.outdated = nil
+	return slices.Clip(c.sorted)
+}
+
+// maxOutdated is the most changes for which editing the sorted objects is quicker than sorting them again.
+const maxOutdated = 32
+
+func (o Object[S]) compare(key objectKey) int {
+	return cmp.Or(cmp.Compare(o.Meta.Name, key.name), cmp.Compare(o.Meta.Namespace, key.namespace))
 }
 
 // Get returns a cluster-wide object.
@@ -109,7 +127,9 @@ func (c *Collection[S]) change(object Object[S], deleted bool) {
 	} else if changed {
 		c.objects[object.key()] = object
 	}
-	if changed {
+	if changed && len(c.outdated) < maxOutdated {
+		c.outdated = append(c.outdated, object.key())
+	} else if changed {
 		c.sorted = nil
 	}
 	c.mu.Unlock()

@@ -66,6 +66,15 @@ func eachWithin(decoder *json.Decoder, next func() error) error {
 	return err
 }
 
+// UnmarshalValid is json.Unmarshal for text that has been read as JSON already. It spares a type that decodes itself two passes
+// over the text, which for a large cluster's objects take most of a second.
+func UnmarshalValid(text json.RawMessage, value any) error {
+	if own, ok := value.(json.Unmarshaler); ok && len(text) > 0 {
+		return own.UnmarshalJSON(text)
+	}
+	return json.Unmarshal(text, value)
+}
+
 // events is the watch.Decoder for a watch's body.
 type events[T Object] struct {
 	body    io.Closer
@@ -94,7 +103,7 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 	default:
 		e.state.noteResponse()
 		one := new(item[T])
-		return event.Type, one, json.Unmarshal(event.Object, &one.object)
+		return event.Type, one, UnmarshalValid(event.Object, &one.object)
 	}
 }
 

@@ -71,7 +71,6 @@ type peering struct {
 // planSessions gives each address one session. Like BIRD under Calico, it prefers the BGPPeers of all nodes, then the mesh,
 // then the other BGPPeers, and last the reverse peerings.
 func (p *planner) planSessions() []peering {
-	nodes := slices.SortedFunc(maps.Values(p.Nodes), func(a, b *calico.Node) int { return cmp.Compare(a.Name, b.Name) })
 	var global, specific, reverse []peering
 	for _, one := range p.Peers {
 		spec := &one.Spec
@@ -82,14 +81,14 @@ func (p *planner) planSessions() []peering {
 			continue
 		}
 		if spec.Node == "" && spec.NodeSelector == "" {
-			global = append(global, p.forward(one.Meta.Name, spec, nodes, true)...)
+			global = append(global, p.forward(one.Meta.Name, spec, true)...)
 		} else if spec.selects(p.self) {
-			specific = append(specific, p.forward(one.Meta.Name, spec, nodes, false)...)
+			specific = append(specific, p.forward(one.Meta.Name, spec, false)...)
 		}
-		reverse = append(reverse, p.reverse(one.Meta.Name, spec, nodes)...)
+		reverse = append(reverse, p.reverse(one.Meta.Name, spec)...)
 	}
 	chosen := map[netip.Addr]peering{}
-	explicit := slices.Concat(global, p.mesh(nodes), specific)
+	explicit := slices.Concat(global, p.mesh(), specific)
 	for i, one := range slices.Concat(explicit, reverse) {
 		addr := one.Peer.Addr()
 		if first, taken := chosen[addr]; !taken && addr != p.self.Address.Of(kernel.FamilyOf(addr)).Addr() {
@@ -128,20 +127,28 @@ func (spec *Peer) selects(node *calico.Node) bool {
 	return spec.Node == "" || spec.Node == node.Name
 }
 
+// nodesWhere returns nodes in the order of their names, which decides between two that have one address.
+func (p *planner) nodesWhere(wanted func(*calico.Node) bool) (nodes []*calico.Node) {
+	for _, node := range p.Nodes {
+		if wanted(node) {
+			nodes = append(nodes, node)
+		}
+	}
+	slices.SortFunc(nodes, func(a, b *calico.Node) int { return cmp.Compare(a.Name, b.Name) })
+	return nodes
+}
+
 // waitsFor reports whether this node leaves it to another to connect. Calico compares their addresses as text.
 func (p *planner) waitsFor(peer netip.Addr) bool {
 	return peer.String() > p.self.Address.Of(kernel.FamilyOf(peer)).Addr().String()
 }
 
-func (p *planner) mesh(nodes []*calico.Node) (all []peering) {
+func (p *planner) mesh() (all []peering) {
 	if enabled := p.global.NodeToNodeMeshEnabled; enabled != nil && !*enabled || p.self.ClusterID.IsValid() {
 		return nil
 	}
 	spec := &Peer{Password: p.global.NodeMeshPassword, MaxRestartTime: p.global.NodeMeshMaxRestartTime}
-	for _, node := range nodes {
-		if node.ClusterID.IsValid() {
-			continue
-		}
+	for _, node := range p.nodesWhere(func(node *calico.Node) bool { return !node.ClusterID.IsValid() }) {
 		for _, one := range p.toNode(Mesh, spec, node, kernel.Families...) {
 			one.Passive = p.waitsFor(one.Peer.Addr())
 			all = append(all, one)
@@ -151,12 +158,10 @@ func (p *planner) mesh(nodes []*calico.Node) (all []peering) {
 }
 
 // forward returns the sessions of a BGPPeer that selects this node.
-func (p *planner) forward(name string, spec *Peer, nodes []*calico.Node, global bool) (all []peering) {
+func (p *planner) forward(name string, spec *Peer, global bool) (all []peering) {
 	if spec.PeerSelector != "" {
-		for _, node := range nodes {
-			if spec.peers.Matches(node.Labels) {
-				all = append(all, p.toNode(name, spec, node, kernel.Families...)...)
-			}
+		for _, node := range p.nodesWhere(func(node *calico.Node) bool { return spec.peers.Matches(node.Labels) }) {
+			all = append(all, p.toNode(name, spec, node, kernel.Families...)...)
 		}
 		return all
 	}
@@ -166,12 +171,10 @@ func (p *planner) forward(name string, spec *Peer, nodes []*calico.Node, global 
 	}
 	one := p.newPeering(name, spec, addr, cmp.Or(uint32(spec.ASNumber), uint32(p.global.ASNumber), defaultAS))
 	one.LocalAS = cmp.Or(uint32(spec.LocalASNumber), one.LocalAS)
-	for _, node := range nodes {
-		if node.Address.Of(kernel.FamilyOf(addr)).Addr() == addr {
-			// That node's reverse peering is never passive, so one end connects.
-			one.Node, one.Passive, port = node.Name, global && p.waitsFor(addr), cmp.Or(port, p.portOf(node))
-			break
-		}
+	family := kernel.FamilyOf(addr)
+	if nodes := p.nodesWhere(func(node *calico.Node) bool { return node.Address.Of(family).Addr() == addr }); len(nodes) > 0 {
+		// That node's reverse peering is never passive, so one end connects.
+		one.Node, one.Passive, port = nodes[0].Name, global && p.waitsFor(addr), cmp.Or(port, p.portOf(nodes[0]))
 	}
 	if one.Peer = netip.AddrPortFrom(addr, cmp.Or(port, defaultPort)); one.Internal() {
 		one.ClusterID = p.self.ClusterID
@@ -183,7 +186,7 @@ func (p *planner) forward(name string, spec *Peer, nodes []*calico.Node, global 
 }
 
 // reverse returns the sessions of a BGPPeer that has this node as its peer.
-func (p *planner) reverse(name string, spec *Peer, nodes []*calico.Node) (all []peering) {
+func (p *planner) reverse(name string, spec *Peer) (all []peering) {
 	families := kernel.Families
 	if spec.ReversePeering == "Manual" || spec.PeerSelector != "" && !spec.peers.Matches(p.self.Labels) {
 		return nil
@@ -195,10 +198,8 @@ func (p *planner) reverse(name string, spec *Peer, nodes []*calico.Node) (all []
 			return nil
 		}
 	}
-	for _, node := range nodes {
-		if spec.selects(node) {
-			all = append(all, p.toNode(name, spec, node, families...)...)
-		}
+	for _, node := range p.nodesWhere(spec.selects) {
+		all = append(all, p.toNode(name, spec, node, families...)...)
 	}
 	return all
 }
