@@ -173,8 +173,11 @@ func (x Explainer) withHosts(e agentapi.Explanation, entry string, front netip.A
 	if front.IsValid() {
 		flow.To, flow.Port = x.End(front.Addr()), front.Port()
 	}
-	for _, node := range slices.Compact([]string{home, cmp.Or(entry, home), last}) {
-		p := Passage{Node: node, Dialled: flow, FromPod: fromPod && node == home, ToPod: toPod && node == last}
+	// A connection to another node's port can come back to its own node.
+	way := slices.Compact([]string{home, cmp.Or(entry, home), last})
+	for i, node := range way {
+		starts, ends := i == 0, i == len(way)-1
+		p := Passage{Node: node, Dialled: flow, FromPod: fromPod && starts, ToPod: toPod && ends}
 		if node == entry {
 			flow.To, flow.Port = e.To, e.Port
 		}
@@ -182,12 +185,12 @@ func (x Explainer) withHosts(e agentapi.Explanation, entry string, front netip.A
 		from, to := flow.From.Address, flow.To.Address
 		if p.FromPod {
 			p.In = AllLinks
-		} else if node != home {
+		} else if !starts {
 			p.In = x.linkBetween(node, p.Dialled.To.Address, from)
 		}
-		if p.ToPod && to == e.To.Address {
+		if p.ToPod {
 			p.Out = AllLinks
-		} else if p.ToPod = false; node != last || to != e.To.Address {
+		} else if !ends {
 			p.Out = x.linkBetween(node, from, to)
 		}
 		if p.In == "" && p.Dialled.To.Address != to {

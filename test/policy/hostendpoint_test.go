@@ -42,10 +42,19 @@ func (l *hostLab) judge(d policytest.Datagram) (allowed, onTrial bool) {
 
 func (l *hostLab) explain(d policytest.Datagram) agentapi.Explanation {
 	never := func(netip.Addr) bool { return false }
-	return policy.Explainer{Cluster: l.cluster, Settings: l.settings, Own: l.owns, Masquerades: never, Tunnelled: never,
+	x := policy.Explainer{Cluster: l.cluster, Settings: l.settings, Own: l.owns, Masquerades: never, Tunnelled: never,
 		LinkTo: func(addr netip.Addr) string {
 			return map[bool]string{false: "eth0", true: "eth1"}[slices.Contains(l.hosts["eth1"].Addresses, addr)]
-		}}.Explain(flowOf(d.From, d.To))
+		}}
+	if d.Dialled == d.To {
+		return x.Explain(flowOf(d.From, d.To))
+	}
+	all, err := x.ExplainFront(x.End(d.From.Addr()), d.From.Port(), policy.Front{AddrPort: d.Dialled, Protocol: ledger.UDP, Node: "node",
+		Endpoints: []policy.Endpoint{{Address: d.To.Addr(), Node: "node", Ports: map[string]uint16{"": d.To.Port()}, Ready: true}}})
+	if err != nil {
+		l.lab.Fatal(err)
+	}
+	return all[0]
 }
 
 func (l *hostLab) deniedOnTrial() (sum int) {
@@ -83,9 +92,9 @@ func TestHostEndpointsInModelJudgeAndKernel(t *testing.T) {
 			if got, gotOnTrial := l.judge(d); got != allowed || gotOnTrial != onTrial {
 				t.Fatalf("%s: %+v: the model says %t and on trial %t, and the judge %t and %t", what, d, allowed, onTrial, got, gotOnTrial)
 			}
-			// Nothing tells the explainer that the node is between two machines outside.
-			between := strings.HasPrefix(d.In, "eth") && strings.HasPrefix(d.Out, "eth")
-			if e := l.explain(d); !between && d.Dialled == d.To && e.Allowed != allowed {
+			// Only a Service tells the explainer that the node is between two machines outside.
+			between := d.Dialled == d.To && strings.HasPrefix(d.In, "eth") && strings.HasPrefix(d.Out, "eth")
+			if e := l.explain(d); !between && e.Allowed != allowed {
 				t.Fatalf("%s: %+v: the model says %t, and the explanation %+v", what, d, allowed, e)
 			}
 			seen[fmt.Sprintf("in=%t out=%t allowed=%t", d.In != "", d.Out != "", allowed)]++

@@ -155,3 +155,41 @@ func TestAnswersCountThroughIPVS(t *testing.T) {
 		l.askEveryWay(pod, service)
 	}
 }
+
+// IPVS sends a Service's packets through the output hook, where the link that they came by is no longer known.
+func TestHostEndpointsTakeWhatIPVSProxiesAsForwarded(t *testing.T) {
+	l := newHostLab(t)
+	const pod = policytest.PodLink
+	links := []string{pod, "eth0", "eth1"}
+	l.hosts["eth0"].Answer(policytest.Ports...)
+	l.hosts["eth1"].Answer(policytest.Ports...)
+	l.proxy([]policytest.End{l.hosts[pod], l.hosts["eth0"], l.hosts["eth1"]})
+	through := func(from, to string, port uint16, allowed bool) []policytest.Probe {
+		return l.hosts[from].Probes(serviceOf(slices.Index(links, to)), port, allowed)
+	}
+	only := func(link, direction string, port int) string {
+		return fmt.Sprintf(`{"selector": "host == '%s'", "applyOnForward": true, "types": [%q], %[2]q: [
+			{"action": "Allow", "protocol": "TCP", "destination": {"ports": [%[3]d]}},
+			{"action": "Allow", "protocol": "UDP", "destination": {"ports": [%[3]d]}}]}`, link, direction, port)
+	}
+	// The endpoints have no profile, so a packet that counted as the node's own would be denied.
+	endpoints := []policytest.HostEndpoint{{Link: "*"}, {Link: "eth1"}}
+	l.tell(l.written(endpoints, only("*", "ingress", 80), only("eth1", "ingress", 81)))
+	l.send(through("eth0", pod, 80, true), through("eth0", pod, 81, false), through("eth1", pod, 81, true), through("eth1", pod, 80, false),
+		through(pod, "eth1", 80, true), through(pod, "eth1", 81, false), through("", pod, 81, true), through("", "eth1", 80, false))
+
+	l.tell(l.written(endpoints, only("eth1", "egress", 80), only("*", "ingress", 81),
+		`{"selector": "host == '*'", "preDNAT": true, "applyOnForward": true, "types": ["Ingress"],
+			"ingress": [{"action": "Allow", "source": {"nets": ["192.0.2.0/24"]}}, {"action": "Allow", "source": {"nets": ["2001:db8::/32"]}}]}`))
+	l.send(through("eth0", "eth1", 80, true), through("eth0", "eth1", 81, false), through(pod, "eth1", 80, false), through("eth1", pod, 80, true))
+
+	// The mark has no number left for eth1.
+	policies := []string{only("eth0", "ingress", 80), only("eth1", "ingress", 80)}
+	endpoints = []policytest.HostEndpoint{{Link: "eth0"}, {Link: "eth1"}}
+	for i := range 5 {
+		link := fmt.Sprint("bond", i)
+		endpoints, policies = append(endpoints, policytest.HostEndpoint{Link: link}), append(policies, only(link, "ingress", 81))
+	}
+	l.tell(l.written(endpoints, policies...))
+	l.send(through("eth0", pod, 80, true), through("eth0", pod, 81, false), through("eth1", pod, 80, false), l.probes("eth1", pod, 80, true))
+}
