@@ -55,6 +55,7 @@ func features() []agent.Feature {
 
 func policyChecks() (all []preflight.KindCheck) {
 	checks := feed.CalicoChecks()
+	checks["kubecontrollersconfigurations"] = hostendpoint.CheckConfiguration
 	for _, resource := range slices.Sorted(maps.Keys(checks)) {
 		all = append(all, preflight.KindCheck{Resource: resource, Check: checks[resource]})
 	}

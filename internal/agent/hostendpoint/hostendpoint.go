@@ -81,7 +81,7 @@ func (f *feature) followSettings(ctx context.Context) {
 		f.settings.Store(s)
 		f.job.Wake()
 	}
-	feed := kube.Feed[configuration]{Path: calico.Path(kind, ""), FieldSelector: "metadata.name=default",
+	feed := kube.Feed[configuration]{Path: calico.Path(kind, ""), FieldSelector: "metadata.name=" + configurationName,
 		Replace: func(all []configuration, _ string) {
 			if len(all) == 0 {
 				set(nil)

@@ -21,6 +21,7 @@ const (
 	// The label by which calico-kube-controllers knows its own. With the same one, either can take over from the other.
 	createdByKey, createdBy = "projectcalico.org/created-by", "calico-kube-controllers"
 	nameSuffix              = "auto-hep"
+	configurationName       = "default"
 	longestName             = 253
 )
 
@@ -47,6 +48,16 @@ func (c configuration) settings() settings {
 		return settings{AutoCreate: forced}
 	}
 	return c.Spec.Controllers.Node.HostEndpoint
+}
+
+// CheckConfiguration is the preflight's check of a KubeControllersConfiguration.
+func CheckConfiguration(object json.RawMessage) (differences []string, _ error) {
+	var c configuration
+	if err := json.Unmarshal(object, &c); err != nil || c.Metadata.Name != configurationName {
+		return nil, err
+	}
+	_, err := c.settings().wanted(nodeObject{}, nil)
+	return nil, err
 }
 
 type settings struct {

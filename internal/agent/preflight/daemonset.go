@@ -67,6 +67,7 @@ func (s *survey) daemonSets(ctx context.Context) error {
 				return err
 			}
 			s.environment(object, variables)
+			s.felixSkipsIPv6 = s.felixSkipsIPv6 || strings.EqualFold(variables["FELIX_IPV6SUPPORT"], "false")
 		}
 	}
 	return nil

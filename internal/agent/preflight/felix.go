@@ -145,6 +145,7 @@ func (r *report) felixConfiguration(config calico.Object[calico.Felix]) {
 	var own []string
 	for _, name := range slices.Sorted(maps.Keys(config.Spec)) {
 		switch key, known := findFelixKey(name); {
+		case name == "ipv6Support": // Host endpoints follow it.
 		case !known && felixOwn.MatchString(name):
 			own = append(own, name)
 		case !key.followed && !key.isSame(plain(config.Spec[name])):

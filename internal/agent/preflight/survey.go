@@ -25,11 +25,13 @@ type survey struct {
 
 	// felix is the FelixConfiguration "default".
 	felix calico.Felix
+	// felixSkipsIPv6 says that calico-node's environment turns that family off.
+	felixSkipsIPv6 bool
 }
 
 // run reads the cluster. An error means that it could not, and says nothing of the findings.
 func (s *survey) run(ctx context.Context) error {
-	s.report, s.felix = report{}, nil
+	s.report, s.felix, s.felixSkipsIPv6 = report{}, nil, false
 	if s.node != "" {
 		if err := s.host(); err != nil {
 			return err
@@ -37,7 +39,7 @@ func (s *survey) run(ctx context.Context) error {
 	}
 	for _, step := range []func(context.Context) error{
 		s.definitions, s.clusterInformation, s.felixConfigurations, s.installations, s.daemonSets, s.conflists,
-		s.pools, s.controllers, s.kinds, s.bgp, s.nodes, s.pods,
+		s.pools, s.controllers, s.kinds, s.hostEndpoints, s.bgp, s.nodes, s.pods,
 	} {
 		if err := step(ctx); err != nil {
 			return err

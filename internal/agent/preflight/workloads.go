@@ -85,20 +85,8 @@ func (s *survey) pools(ctx context.Context) error {
 
 // controllers checks for the work of calico-kube-controllers that the agent does not do.
 func (s *survey) controllers(ctx context.Context) error {
-	var config calico.Object[struct {
-		Controllers struct {
-			Node struct{ HostEndpoint struct{ AutoCreate string } }
-		}
-	}]
-	_, err := s.get(ctx, calico.Path("kubecontrollersconfigurations", "default"), &config)
-	if config.Spec.Controllers.Node.HostEndpoint.AutoCreate == "Enabled" {
-		s.add(differs, "KubeControllersConfiguration default", "Cleat enforces automatic HostEndpoints, but makes none; %s", needsControllers)
-	}
-	if err != nil {
-		return err
-	}
 	var statuses []string
-	err = each(ctx, s, calico.Path("caliconodestatuses", ""), "", func(one calico.Object[struct{}]) { statuses = append(statuses, one.Meta.Name) })
+	err := each(ctx, s, calico.Path("caliconodestatuses", ""), "", func(one calico.Object[struct{}]) { statuses = append(statuses, one.Meta.Name) })
 	if len(statuses) > 0 {
 		s.add(differs, "CalicoNodeStatus "+some(statuses), "Cleat does not fill these in; see `cleat peers`")
 	}
