@@ -132,6 +132,9 @@ func (e *enforcer) collectDenied(out chan<- prometheus.Metric) {
 		}
 	}
 	collect(deniedCounter, "", policy.Forged)
+	if e.hosts.calico != nil {
+		collect(deniedCounter, "", policy.PodToHost)
+	}
 	for _, d := range policy.Directions {
 		collect(deniedCounter, "", string(d))
 		collect(trialCounter, nft.TrialPrefix, string(d))

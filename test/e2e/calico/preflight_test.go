@@ -51,7 +51,8 @@ func TestPreflight(t *testing.T) {
 	const configMaps = "/api/v1/namespaces/kube-system/configmaps"
 	c.add(configMaps, "calico-config", fmt.Sprintf(`"data": {"veth_mtu": "0", "cni_network_config": %q}`,
 		strings.Replace(calicoConflist, `"mtu": 0`, `"mtu": __CNI_MTU__`, 1)))
-	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "DATASTORE_TYPE", "value": "kubernetes"}, {"name": "FELIX_HEALTHENABLED", "value": "true"}`))
+	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "DATASTORE_TYPE", "value": "kubernetes"}, {"name": "FELIX_HEALTHENABLED", "value": "true"},
+		{"name": "FELIX_IPV6SUPPORT", "value": "false"}`))
 	felix := c.create("FelixConfiguration", "default", `{"logSeverityScreen": "Info", "bpfLogLevel": "", "floatingIPs": "Disabled", "vxlanVNI": 7}`)
 	check := func(n *node, asOperator, pass bool, phrases ...string) {
 		t.Helper()
@@ -73,8 +74,12 @@ func TestPreflight(t *testing.T) {
 	c.create("NetworkPolicy", "by-path", `{"ingress": [{"action": "Allow", "http": {"paths": [{"exact": "/"}]}}]}`)
 	spoofer := h.newPod(object{"annotations": labels{"cni.projectcalico.org/allowedSourcePrefixes": `["10.0.0.0/8"]`}})
 	c.add(strings.Replace(daemonSets, "kube-system", c.namespace, 1), "calico-node", calicoNodeWith(`{"name": "FELIX_BPFENABLED", "value": "true"}`))
-	check(h.node, false, false, "Refused", "NetworkPolicy "+c.namespace+"/by-path", "http", spoofer.ID)
-	check(fresh, false, true, "by-path", "!Refused", "!"+spoofer.ID)
+	c.create("HostEndpoint", "inheriting", `{"node": "`+h.name+`", "interfaceName": "*", "profiles": ["kns.default"]}`)
+	c.create("KubeControllersConfiguration", "default",
+		`{"controllers": {"node": {"hostEndpoint": {"autoCreate": "Enabled", "templates": [{"interfacePattern": "("}]}}}}`)
+	check(h.node, false, false, "Refused", "NetworkPolicy "+c.namespace+"/by-path", "http", spoofer.ID,
+		"HostEndpoint inheriting", "does not inherit", "Set ipv6Support", "loopback", "interfacePattern")
+	check(fresh, false, true, "by-path", "!Refused", "!"+spoofer.ID, "!inheriting")
 
 	// These keep Cleat off any node.
 	c.change(felix, `{"bpfEnabled": true, "wireguardEnabledV6": true}`)
