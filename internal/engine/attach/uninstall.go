@@ -65,8 +65,8 @@ func vethName(tag ledger.Tag, record *ledger.Record) string {
 func (e *Engine) PlanHandover() (plan []Action, err error) {
 	plan, awaited, err := e.PlanCalicoHandover()
 	if awaited != "" {
-		plan = append(plan, Action{Text: "keep the last policy, the masquerade and the routes, and wait for " + awaited +
-			"; then hand over again"})
+		plan = append(plan, Action{Text: "keep the last policy, the masquerade and the routes, which wait for " + awaited +
+			"; unless cleatd --uninstall is running, repeat the handover then"})
 	} else if len(plan) == 0 && err == nil {
 		plan, err = e.planPolicy()
 	}
@@ -224,7 +224,7 @@ func planLinks(planned map[string]bool) (plan []Action, err error) {
 				owned.Kind, owned.Name, strings.Join(owned.ForeignPorts, ", "))})
 		} else if !planned[owned.Name] {
 			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error {
-				return link.Delete(owned.HostLink)
+				return owned.Remove()
 			}})
 		}
 	}

@@ -195,6 +195,16 @@ type Owned struct {
 	ForeignPorts []string
 }
 
+// Remove deletes the link, or takes it out of use if the kernel would keep it.
+func (o Owned) Remove() error {
+	if found, err := Find(o.HostLink); err != nil {
+		return err
+	} else if found != nil && IsTunnel(found) {
+		return removeTunnel(found)
+	}
+	return Delete(o.HostLink)
+}
+
 // ListOwned lists Cleat's links, going by their aliases alone. Bridges come last.
 func ListOwned() (owned []Owned, err error) {
 	links, err := All()
