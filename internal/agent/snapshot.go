@@ -2,6 +2,7 @@ package agent
 
 import (
 	"cmp"
+	"net/netip"
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
@@ -34,6 +35,8 @@ type Snapshot struct {
 	// BGPConverged says that the kernel has the routes of every BGP peer, or that the restart time of the missing ones is over.
 	// It is also true if the node has no peers, and it never becomes false again.
 	BGPConverged bool
+	// ServiceRanges are the ranges of Services' addresses that BGPConfiguration has the nodes advertise.
+	ServiceRanges []netip.Prefix
 	// Previous is the node as the last agent saved it, or nil.
 	Previous *ledger.Node
 	// Wanted is the node's subnets, MTU and firewall settings. It is nil until the routes to the peers are in place.

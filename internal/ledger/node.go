@@ -62,6 +62,8 @@ type CalicoNode struct {
 	// NATOutgoing are the pools whose traffic is masqueraded when it leaves all pools.
 	NATOutgoing []netip.Prefix `json:"natOutgoing,omitempty"`
 	Tunnels     []CalicoTunnel `json:"tunnels,omitempty"`
+	// ServiceRanges are advertised by BGP. What would be forwarded to them is dropped, since the routers would send it back.
+	ServiceRanges []netip.Prefix `json:"serviceRanges,omitempty"`
 	// AcceptsPods lets the node's own pods reach it through a firewall that drops input.
 	AcceptsPods bool `json:"acceptsPods,omitempty"`
 }

@@ -168,6 +168,7 @@ func (r *router) updatePlan(ctx context.Context) error {
 	r.plan, r.restored = plan, false
 	r.routesStale = true
 	r.agent.Ledger.StoreCache(planCache, plan)
+	r.agent.Publish(func(s *agent.Snapshot) { s.ServiceRanges = kernel.Aggregate(slices.Clone(plan.Kernel.Services)) })
 	return nil
 }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -80,6 +81,9 @@ func (n *network) Setup(a *agent.Agent) (err error) {
 	}
 	shared.Pools.OnChange(n.files.Wake)
 	a.OnChange(func(before, now *agent.Snapshot) {
+		if !slices.Equal(now.ServiceRanges, before.ServiceRanges) {
+			n.routes.Wake()
+		}
 		if now.InForce != before.InForce {
 			n.files.Wake()
 		}

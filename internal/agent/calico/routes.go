@@ -153,6 +153,9 @@ func (n *network) describe(v *view) ledger.Node {
 		Uplink: v.host.Underlays.Of(v.host.Families[0]).Name, KubeletPort: v.Kubelet.KubeletPort,
 		MultiNetwork: n.agent.Snapshot().MultiNetwork,
 	}
+	if !strings.EqualFold(v.Settings.ServiceLoopPrevention, "Disabled") {
+		node.Calico.ServiceRanges = n.agent.Snapshot().ServiceRanges
+	}
 	for _, one := range devicesOf(&v.tunnel) {
 		if one.Index == 0 {
 			continue

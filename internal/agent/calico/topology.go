@@ -30,6 +30,7 @@ type settings struct {
 	ExternalNodesList             []calico.CIDR
 	DefaultEndpointToHostAction   string
 	ProgramClusterRoutes          string
+	ServiceLoopPrevention         string
 }
 
 // routesUnencapsulated reports whether pools with no tunnel are routed by their blocks, and not by BGP alone.

@@ -88,7 +88,7 @@ var felixKeys = []felixKey{
 	fixed(differs, "nftablesFilterAllowAction", acceptsHere, "Accept", "Return"),
 	fixed(differs, "nftablesMangleAllowAction", acceptsHere, "Accept", "Return"),
 	fixed(differs, "chainInsertMode", "policy is in a table of its own, which no other rule can bypass", "Insert"),
-	fixed(differs, "serviceLoopPrevention", "packets for an unused Service address follow the host's routes", "Disabled"),
+	fixed(differs, "serviceLoopPrevention", "packets for an unused Service address are dropped, and not rejected", "Drop", "Disabled"),
 	fixed(differs, "awsSrcDstCheck", "Cleat does not call AWS, so turn the source/destination check off for new nodes yourself", "DoNothing"),
 	fixed(differs, "ipForwarding", "Cleat turns forwarding on", "Enabled"),
 	fixed(differs, "routeSyncDisabled", "Cleat writes the routes", "false"),

@@ -57,10 +57,11 @@ func TestBGPMesh(t *testing.T) {
 	peer("wrong-as", steady, rack.V6, 65001, "")
 	peer("refused", steady, nettest.LANV4, 65000, `, "holdTime": "9s"`)
 	peer("missing", steady, "192.0.2.250", 65000, `, "password": `+passwordIn("missing", "key"))
-	peer("forbidden", steady, "192.0.2.251", 65000, `, "password": `+passwordIn("forbidden", "key"))
+	peer("forbidden", steady, "198.20.0.1", 65000, `, "reachableBy": "192.0.2.251", "password": `+passwordIn("forbidden", "key"))
 	for _, n := range []*node{old, switched} {
 		n.annotate(labels{"IPv4Address": n.V4 + "/24", "IPv6Address": n.V6 + "/64"})
 	}
+	steady.UseLegacyIPTables()
 	onOld, onSwitched, onBorder, onSteady := old.giveBlocks(1), switched.giveBlocks(2), border.giveBlocks(3), steady.giveBlocks(4)
 	border.launchRouter(secrets)
 	steady.launchRouter(secrets)
@@ -79,7 +80,7 @@ func TestBGPMesh(t *testing.T) {
 			protocol bgp from v4 { neighbor %s as 64512; }
 			protocol bgp from v6 { neighbor %s as 64512; passive on; }`, rack.V4, more, border.V4, border.V6, steady.V4, steady.V6)
 	}
-	rackBIRD := c.startBIRD(rack, nettest.BIRD2, rackConfig("route 198.51.100.0/24 blackhole;"))
+	rackBIRD := c.startBIRD(rack, nettest.BIRD2, rackConfig("route 198.51.100.0/24 blackhole; route 198.51.101.0/24 blackhole;"))
 
 	streams := []func(){
 		c.pingPong(onOld, onBorder), c.pingPong(onSteady, onBorder), c.pingPong(onRack, onBorder),
@@ -114,6 +115,17 @@ func TestBGPMesh(t *testing.T) {
 	must(server.Patch(slices+"/web", object{"endpoints": endpoint(false)}))
 	c.awaitBIRD(oldBIRD, "203.0.113.7/32", "!BGP")
 
+	t.Log("an address that no Service has is not forwarded, under either firewall")
+	lan.Sh("ip addr add 203.0.113.9/32 dev lo; ip addr add 203.0.113.209/32 dev lo; ip route replace 10.10.3.0/26 via %s; ip route replace 10.10.4.0/26 via %s",
+		border.V4, steady.V4)
+	t.Cleanup(func() { lan.Sh("ip addr flush dev lo to 203.0.113.0/24; ip route flush root 10.10.0.0/16") })
+	port := 2000 + serial
+	lan.Serve("beyond", port)
+	for _, from := range []*nettest.Pod{onBorder, onSteady} {
+		from.Reaches("beyond", "203.0.113.209", port)
+		from.CannotReach("203.0.113.9", port)
+	}
+
 	t.Log("a filter changes, and no session is reset")
 	before := border.awaitSession(rack.V4, agentapi.Established)
 	border.Sh("ip addr add 198.19.0.1/32 dev lo")
@@ -133,6 +145,11 @@ func TestBGPMesh(t *testing.T) {
 	c.awaitBIRD(rackBIRD, "10.10.1.0/26", "BGP")
 	c.awaitBIRD(oldBIRD, "198.19.0.1/32", "!BGP")
 	expect.Equal(t, "the session's start", border.awaitSession(rack.V4, agentapi.Established).Since, before.Since)
+
+	t.Log("a path that comes to lead through the node's own AS replaces the one before")
+	c.awaitKernel(border.Node, "198.51.101.0/24", fromBGP)
+	rackBIRD.Configure(rackConfig("route 198.51.100.0/24 blackhole; route 198.51.101.0/24 blackhole { bgp_path.prepend(64512); };"))
+	c.awaitKernel(border.Node, "198.51.101.0/24", "!"+fromBGP)
 
 	t.Log("deleted routes come back")
 	border.Sh("ip route del 198.51.100.0/24")
@@ -180,7 +197,8 @@ func TestBGPMesh(t *testing.T) {
 	expect.Contains(t, steady.awaitSession(rack.V6, agentapi.WrongAS).Reason, "not in AS 65001")
 	steady.awaitSession(nettest.LANV4, agentapi.ConnectionRefused)
 	expect.Contains(t, steady.awaitSession("192.0.2.250", agentapi.NotStarted).Reason, "Secret missing: it does not exist")
-	expect.Contains(t, steady.awaitSession("192.0.2.251", agentapi.NotStarted).Reason, "may not read it")
+	c.awaitKernel(steady.Node, "198.20.0.1/32", "via 192.0.2.251 dev eth0 "+fromBGP)
+	expect.Contains(t, steady.awaitSession("198.20.0.1", agentapi.NotStarted).Reason, "may not read it")
 	expect.Contains(t, steady.Cleat("peers"), "BGP PEER", "(mesh)", "established", "refused: the connection to port 179 is refused")
 	report, _ := steady.Try(nettest.Plugins + "/cleat doctor")
 	expect.Contains(t, report, "(BGPPeer wrong-password) is down: the peer does not answer, so probably the password is wrong",
@@ -236,8 +254,8 @@ func TestBGPReflectors(t *testing.T) {
 	t.Log("equal paths share a route, and a next hop follows the host's routes")
 	c.awaitKernel(left.Node, "198.51.100.0/24", "nexthop via 192.0.2.201", "nexthop via 192.0.2.202")
 	c.awaitKernel(left.Node, "198.18.0.0/24", "via "+nettest.LANV4)
-	left.Sh("ip route add 198.19.0.0/24 via 192.0.2.203")
-	c.awaitKernel(left.Node, "198.18.0.0/24", "via 192.0.2.203")
+	left.Sh("ip route add 198.19.0.0/24 via 198.20.0.3 dev eth0 onlink")
+	c.awaitKernel(left.Node, "198.18.0.0/24", "via 198.20.0.3 dev eth0 "+fromBGP+" onlink")
 
 	t.Log("a borrowed address is routed to the node that has it")
 	c.change(c.collection("IPAMBlock")+"/10-10-1-0-26",

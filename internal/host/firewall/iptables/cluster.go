@@ -78,7 +78,22 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 			items = append(items, untranslated(end)...)
 		}
 	}
-	return append(items, b.tunnelFilter(node)...)
+	return slices.Concat(items, b.tunnelFilter(node), b.serviceLoopFilter(node))
+}
+
+// serviceLoopFilter drops new connections to an advertised address that no Service has.
+func (b *Backend) serviceLoopFilter(node ledger.Node) (items []model.Item) {
+	if node.Calico == nil {
+		return nil
+	}
+	filter := chain{"mangle", node.Slot.Mark(model.OwnPrefix+"SERVICE-LOOPS", "-")}
+	for _, services := range kernel.OfFamily(node.Calico.ServiceRanges, b.Family) {
+		items = append(items, filter.rule(last, "", "-d", services.String(), "-j", model.Drop))
+	}
+	if len(items) == 0 {
+		return nil
+	}
+	return append(items, filter, chain{"mangle", "FORWARD"}.rule(first, "", "-m", "conntrack", "--ctstate", "NEW", "-j", filter.name))
 }
 
 // acceptInput lets in what Calico's Felix would, so a host's own rules need not mention it. The tunnel filter comes first.

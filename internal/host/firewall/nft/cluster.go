@@ -38,7 +38,22 @@ func cluster(node ledger.Node) (items []model.Item) {
 	if len(tunnel.rules) > 0 {
 		items = append(items, tunnel)
 	}
-	return append(items, tunnelFilter(node)...)
+	return slices.Concat(items, tunnelFilter(node), serviceLoopFilter(node))
+}
+
+// serviceLoopFilter drops new connections to an advertised address that no Service has.
+func serviceLoopFilter(node ledger.Node) []model.Item {
+	if node.Calico == nil || len(node.Calico.ServiceRanges) == 0 {
+		return nil
+	}
+	filter := chain{name: node.Slot.Mark("cluster_service_loops", "_"),
+		hook: base(nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityMangle)}
+	for _, services := range node.Calico.ServiceRanges {
+		family := kernel.FamilyOf(services.Addr())
+		filter.rules = append(filter.rules, newRule("no Service has this address", stmt.IsFamily(family),
+			stmt.Destination(family).Within(expr.CmpOpEq, services), stmt.InState(expr.CtStateBitNEW), stmt.Drop))
+	}
+	return []model.Item{filter}
 }
 
 // tunnelFilter drops the tunnels' packets that are not from a node.
