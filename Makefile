@@ -79,7 +79,7 @@ conformance-programs:
 		awk '$$1 == "image:" {print $$2; exit}' "$$module"/conformance/base/manifests.yaml >bin/conformance/agnhost.image
 
 e2e: image packages conformance-programs
-	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) "E2E_CONFORMANCE=$$E2E_CONFORMANCE" scripts/e2e.sh $(ARGS)
+	$(ROOT) env E2E_OPTIONAL=$(E2E_OPTIONAL) E2E_CALICO=$(E2E_CALICO) "E2E_CONFORMANCE=$$E2E_CONFORMANCE" scripts/e2e.sh $(ARGS)
 
 bench: build packages
 	$(ROOT) scripts/bench.sh $(ARGS)

@@ -4,12 +4,13 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"strings"
 	"testing"
 )
 
-// TestCalicoMode follows the manual for a new cluster, with real kubelets.
+// TestCalicoMode follows the manual for a new cluster, and for the start of a handover, with real kubelets.
 func TestCalicoMode(t *testing.T) {
 	if os.Getenv("E2E_CALICO") == "" {
 		t.Skip("CI has no time for another cluster, and test/e2e/calico covers the mode without a kubelet; set E2E_CALICO=1")
@@ -26,7 +27,8 @@ func TestCalicoMode(t *testing.T) {
 	c.create(`{apiVersion: crd.projectcalico.org/v1, kind: IPPool, metadata: {name: default},
 spec: {cidr: 10.244.0.0/16, vxlanMode: Always, natOutgoing: true}}`)
 	c.create(`{apiVersion: crd.projectcalico.org/v1, kind: FelixConfiguration, metadata: {name: default}, spec: {bpfEnabled: true}}`)
-	c.helm(namespace, "--set", "mode=calico")
+	c.kubectl("label", "nodes", "--all", "network=cleat")
+	c.helm(namespace, "--set", "mode=calico,nodeSelector.network=cleat")
 	c.step("refusal", func(c *cluster) {
 		c.awaitOn("n1", "the preflight to refuse", "grep eBPF /var/log/pods/*_cleat-*/preflight/*.log")
 		c.on("n1", "test ! -e "+cleat)
@@ -36,6 +38,19 @@ spec: {cidr: 10.244.0.0/16, vxlanMode: Always, natOutgoing: true}}`)
 	o.workload = c.startWorkload()
 	c.step("traffic", func(c *cluster) { c.checkTraffic(o.workload) })
 	c.step("commands", func(c *cluster) { c.on("n1", cleat+" doctor; "+cleat+" peers") })
+	c.step("a handover that is called off", func(c *cluster) {
+		c.on("cp", fmt.Sprintf("$HELM install cleat-handover %s -n %s --set mode=calico,uninstall=true,handover=true,nodeSelector.handover=calico",
+			chart, namespace))
+		c.withoutLoss(o.client, o.server, func() {
+			c.kubectl("label", "node", "n1", "network=none", "handover=calico", "--overwrite")
+			c.awaitOn("n1", "the uninstaller to wait", curl+" http://127.0.0.1:9765/healthz; nft list table inet cleat_handover")
+			c.checkTraffic(o.workload)
+			c.kubectl("label", "node", "n1", "network=cleat", "handover-", "--overwrite")
+			c.awaitReadyz("n1", http.StatusOK)
+		})
+		c.require(c.talk(o.client, c.startPod("newcomer", "n1", 0)))
+		c.on("cp", "$HELM uninstall cleat-handover -n "+namespace)
+	})
 	c.step("upgrade", o.testUpgrade)
 	c.step("definitions are left alone", func(c *cluster) {
 		c.kubectl("delete", "crd", "caliconodestatuses.crd.projectcalico.org")
@@ -45,7 +60,7 @@ spec: {cidr: 10.244.0.0/16, vxlanMode: Always, natOutgoing: true}}`)
 		}
 	})
 	c.step("uninstall", func(c *cluster) {
-		c.helm(namespace, "--set", "uninstall=true")
+		c.helm(namespace, "--set", "uninstall=true", "--force-conflicts") // The upgrade was kubectl's.
 		c.awaitRollout(namespace)
 		for _, node := range workers {
 			c.unchanged(node, o.before[node])

@@ -52,7 +52,7 @@ func TestChartValues(t *testing.T) {
 		{"--set mode=calico", "--replace-calico", "CustomResourceDefinition\nmetadata:\n  name: ippools.crd"},
 		{"--set mode=calico", "its own node's HostEndpoints", `"*"`},
 		{"--set mode=calico --kube-version 1.29.9", "ipamhandles", "ValidatingAdmissionPolicy"},
-		{"--set mode=calico,calico.pool.cidr=", "ipamhandles", "resources: [ippools]\n"},
+		{"--set mode=calico,calico.pool.cidr=,multiNetwork.enabled=false", "ipamhandles", "resources: [ippools]\n"},
 		{"--set mode=calico,calico.crds=true", "name: ippools.crd.projectcalico.org", "--kube-subnet-mgr"},
 		{"--set mode=calico,uninstall=true,handover=true", "--handover", "--preflight"},
 		{"--set uninstall=true", "cleat-whereabouts", "CustomResourceDefinition"},

@@ -5,7 +5,6 @@ package calicoswitch
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/engine/attach"
@@ -38,7 +37,7 @@ func (f *feature) Setup(a *agent.Agent) error {
 	a.Publish(func(s *agent.Snapshot) { s.FelixRemains = true })
 	engine := a.Repairs("firewall")
 	// The timer also finds rules that the loading of a saved ruleset has brought back.
-	rules := a.AddJob(&agent.Job{Name: "felix-rules", Round: engine.WithEngine(f.removeRules), Every: 10 * time.Second, Required: true})
+	rules := a.AddJob(&agent.Job{Name: "felix-rules", Round: engine.WithEngine(f.removeRules), Every: agent.CompareEvery, Required: true})
 	routes := a.AddJob(&agent.Job{Name: "calico-routes", Round: engine.WithEngine(f.removeRoutes), Every: agent.CompareEvery})
 	a.OnChange(func(before, now *agent.Snapshot) {
 		if (now.InForce == nil) != (before.InForce == nil) || now.PolicyInForce != before.PolicyInForce {
@@ -69,8 +68,7 @@ func (f *feature) removeRules(engine *attach.Engine) error {
 			return agent.Waiting("calico-node to leave this host")
 		case snapshot.InForce == nil:
 			return agent.Blocked("Cleat's routes and rules, which must be in force before Felix's go")
-		// The host is marked as policed before the node is in force, unless the agent was told to turn policy off.
-		case engine.Ledger.Policed() && !snapshot.PolicyInForce:
+		case !snapshot.PolicyInForce:
 			return agent.Blocked("Cleat's policy, which must be in force before Felix's goes")
 		}
 		if err := f.clear(engine, view, felix); err != nil {
