@@ -52,7 +52,7 @@ func (l *hostLab) explain(d policytest.Datagram) agentapi.Explanation {
 	all, err := x.ExplainFront(x.End(d.From.Addr()), d.From.Port(), policy.Front{AddrPort: d.Dialled, Protocol: ledger.UDP, Node: "node",
 		Endpoints: []policy.Endpoint{{Address: d.To.Addr(), Node: "node", Ports: map[string]uint16{"": d.To.Port()}, Ready: true}}})
 	if err != nil {
-		l.lab.Fatal(err)
+		l.Fatal(err)
 	}
 	return all[0]
 }

@@ -87,7 +87,7 @@ EOF`, translations)
 func (l *hostLab) tell(world policytest.HostWorld, adjust ...func(*policy.Settings)) {
 	host, err := world.Tell(l.cluster)
 	if err != nil {
-		l.lab.Fatal(err)
+		l.Fatal(err)
 	}
 	settings := policy.Settings{Families: kernel.Families, Bridges: true, Host: host}
 	for _, change := range adjust {
@@ -109,7 +109,7 @@ func (l *hostLab) written(endpoints []policytest.HostEndpoint, specs ...string) 
 	for i, text := range specs {
 		p := policytest.HostPolicy{Name: fmt.Sprint("policy", i)}
 		if err := json.Unmarshal([]byte(text), &p.Spec); err != nil {
-			l.lab.Fatal(err)
+			l.Fatal(err)
 		}
 		world.Policies = append(world.Policies, p)
 	}
@@ -151,7 +151,7 @@ func (l *hostLab) socket(link string, at netip.AddrPort) (fd int) {
 		if fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
 			return err
 		}
-		l.lab.Cleanup(func() { _ = unix.Close(fd) })
+		l.Cleanup(func() { _ = unix.Close(fd) })
 		return unix.Bind(fd, address)
 	})
 	return fd
@@ -160,7 +160,7 @@ func (l *hostLab) socket(link string, at netip.AddrPort) (fd int) {
 // deliver sends each datagram once, and fails unless exactly the expected ones arrive. None is answered, so each direction of
 // an untracked flow is a test of its own.
 func (l *hostLab) deliver(what string, expected map[policytest.Datagram]bool) {
-	l.lab.Helper()
+	l.Helper()
 	ids, waiting := map[string]policytest.Datagram{}, 0
 	for d, arrives := range expected {
 		if l.clients[d.From] == 0 {
@@ -177,7 +177,7 @@ func (l *hostLab) deliver(what string, expected map[policytest.Datagram]bool) {
 		}
 		_, to := policytest.SocketAddress(d.Dialled.Addr(), d.Dialled.Port())
 		if err := unix.Sendto(l.clients[d.From], []byte(id), 0, to); err != nil && !errors.Is(err, unix.EPERM) {
-			l.lab.Fatalf("%s: send %+v: %v", what, d, err)
+			l.Fatalf("%s: send %+v: %v", what, d, err)
 		}
 	}
 	buffer := make([]byte, 16)
@@ -190,7 +190,7 @@ func (l *hostLab) deliver(what string, expected map[policytest.Datagram]bool) {
 			for size, err := unix.Read(int(server.Fd), buffer); err == nil; size, err = unix.Read(int(server.Fd), buffer) {
 				d := ids[string(buffer[:size])]
 				if !expected[d] {
-					l.lab.Fatalf("%s: %+v has arrived", what, d)
+					l.Fatalf("%s: %+v has arrived", what, d)
 				}
 				delete(ids, string(buffer[:size]))
 				waiting--
@@ -199,7 +199,7 @@ func (l *hostLab) deliver(what string, expected map[policytest.Datagram]bool) {
 	}
 	for _, d := range ids {
 		if expected[d] {
-			l.lab.Fatalf("%s: %+v is among %d that have not arrived", what, d, waiting)
+			l.Fatalf("%s: %+v is among %d that have not arrived", what, d, waiting)
 		}
 	}
 }

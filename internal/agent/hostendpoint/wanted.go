@@ -169,7 +169,8 @@ func (s settings) wanted(node nodeObject, links map[string][]netip.Addr) (map[st
 			return nil, fmt.Errorf("template %d of the KubeControllersConfiguration: %w", i+1, err)
 		} else if !nodes.Matches(node.labels()) {
 			continue
-		} else if t.InterfacePattern == "" && len(within) > 0 {
+		}
+		if t.InterfacePattern == "" && len(within) > 0 {
 			add(t, "", within, t.GenerateName)
 		}
 		for link, own := range links {

@@ -2,7 +2,6 @@ package policytest
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -95,7 +94,7 @@ func (w HostWorld) Tell(cluster *policy.Cluster) (policy.HostSettings, error) {
 	cluster.SetPolicies(source.GlobalNetworkPolicy{}.Kind(), "", enforced)
 	cluster.SetPolicies(source.StagedGlobalNetworkPolicy{}.Kind(), "", staged)
 	return source.HostConfiguration{
-		FailsafeInboundHostPorts: json.RawMessage(cni.JSON(w.Inbound)), FailsafeOutboundHostPorts: json.RawMessage(cni.JSON(w.Outbound)),
+		FailsafeInboundHostPorts: cni.JSON(w.Inbound), FailsafeOutboundHostPorts: cni.JSON(w.Outbound),
 	}.Translate()
 }
 
