@@ -75,6 +75,10 @@ func (h Holder) match(test func(candidate) Match) (result Match) {
 }
 
 func (h Holder) matchPods(pods *Pods) Match {
+	// A full load spends most of its time here, nearly always on one candidate.
+	if len(h.candidates) == 1 && !h.unidentified {
+		return h.candidates[0].matchPeer(pods)
+	}
 	return h.match(func(c candidate) Match { return c.matchPeer(pods) })
 }
 

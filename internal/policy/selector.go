@@ -105,11 +105,15 @@ func (p *Pods) MatchNamespace(name string, labels Labels) Match {
 func (p *Pods) match(c candidate) Match {
 	match := p.MatchNamespace(c.Namespace, c.namespace)
 	if match != No && p.Filter != nil {
-		match = min(match, p.Filter.Match(Entity{Namespace: c.Namespace, NamespaceLabels: c.namespace, Labels: c.Labels,
-			AccountLabels: c.account, Unknown: c.Unknown}))
+		match = min(match, c.matchFilter(p.Filter))
 	}
 	if match == No || c.Unknown {
 		return min(match, Maybe)
 	}
 	return min(match, matchOf(p.Selector.Matches(c.Labels)))
+}
+
+func (c candidate) matchFilter(filter Filter) Match {
+	return filter.Match(Entity{Namespace: c.Namespace, NamespaceLabels: c.namespace, Labels: c.Labels,
+		AccountLabels: c.account, Unknown: c.Unknown})
 }
