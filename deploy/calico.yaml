@@ -506,7 +506,7 @@ spec:
         variables.kind == "Pod" ? variables.old.spec.?nodeName.orValue("") : variables.old.?source.?host.orValue("")
     - name: keys
       expression: >-
-        variables.kind == "Node" ? ["cleat.pool-addresses","projectcalico.org/IPv4Address","projectcalico.org/IPv6Address","projectcalico.org/IPv4IPIPTunnelAddr","projectcalico.org/IPv4VXLANTunnelAddr","projectcalico.org/IPv6VXLANTunnelAddr"] : ["k8s.v1.cni.cncf.io/network-status","cni.projectcalico.org/podIP","cni.projectcalico.org/podIPs","cni.projectcalico.org/containerID"]
+        variables.kind == "Node" ? ["cleat.pool-addresses","projectcalico.org/IPv4Address","projectcalico.org/IPv6Address","projectcalico.org/IPv4IPIPTunnelAddr","projectcalico.org/IPv4VXLANTunnelAddr","projectcalico.org/IPv6VXLANTunnelAddr","projectcalico.org/Interfaces"] : ["k8s.v1.cni.cncf.io/network-status","cni.projectcalico.org/podIP","cni.projectcalico.org/podIPs","cni.projectcalico.org/containerID"]
     - name: newAnnotations
       expression: variables.new.metadata.?annotations.orValue({})
     - name: oldAnnotations

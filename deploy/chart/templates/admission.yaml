@@ -9,7 +9,7 @@
 {{- end }}
 {{- $nodeKeys := list "cleat.pool-addresses" }}
 {{- if eq .Values.mode "calico" }}
-{{- range list "IPv4Address" "IPv6Address" "IPv4IPIPTunnelAddr" "IPv4VXLANTunnelAddr" "IPv6VXLANTunnelAddr" }}
+{{- range list "IPv4Address" "IPv6Address" "IPv4IPIPTunnelAddr" "IPv4VXLANTunnelAddr" "IPv6VXLANTunnelAddr" "Interfaces" }}
 {{- $nodeKeys = append $nodeKeys (print "projectcalico.org/" .) }}
 {{- end }}
 {{- else if ne .Values.mode "plugins" }}

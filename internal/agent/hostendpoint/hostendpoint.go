@@ -135,6 +135,8 @@ func (f *feature) sync(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	// The endpoints protect the node, so they are written even if this fails.
+	err = f.publishLinks(ctx, node, now.settings.listLinks(node, now.links))
 	for name, one := range wanted {
 		if writeErr := f.write(ctx, name, one, node); writeErr != nil {
 			err = errors.Join(err, fmt.Errorf("write the HostEndpoint %s: %w", name, writeErr))
@@ -151,6 +153,16 @@ func (f *feature) sync(ctx context.Context) (err error) {
 		}
 	}
 	f.done = now
+	return nil
+}
+
+func (f *feature) publishLinks(ctx context.Context, node nodeObject, links []listedLink) error {
+	text, _ := json.Marshal(links) // Names and addresses cannot fail.
+	if links == nil || string(text) == node.Metadata.Annotations[linksKey] {
+		return nil
+	} else if err := f.Client.AnnotateNode(ctx, f.NodeName, linksKey, string(text)); err != nil {
+		return fmt.Errorf("write this node's annotation %s: %w", linksKey, err)
+	}
 	return nil
 }
 

@@ -95,7 +95,7 @@ func (n nodeObject) labels() map[string]string {
 }
 
 // addresses returns the node's addresses, in the order that calico-kube-controllers insists on.
-func (n nodeObject) addresses(links map[string][]netip.Addr) (all []netip.Addr) {
+func (n nodeObject) addresses(links []listedLink) (all []netip.Addr) {
 	add := func(text string) {
 		var cidr calico.CIDR
 		if text, _, _ = strings.Cut(text, "/"); cidr.UnmarshalText([]byte(text)) == nil && cidr.IsValid() {
@@ -111,18 +111,8 @@ func (n nodeObject) addresses(links map[string][]netip.Addr) (all []netip.Addr) 
 			add(address.Address)
 		}
 	}
-	// The last calico-node has left this list. Nothing updates it now, so an address counts only while its link has it.
-	var detected []struct {
-		Name      string
-		Addresses []netip.Addr
-	}
-	_ = json.Unmarshal([]byte(n.Metadata.Annotations[kube.CalicoPrefix+"Interfaces"]), &detected)
-	for _, link := range detected {
-		for _, addr := range link.Addresses {
-			if slices.Contains(links[link.Name], addr) {
-				all = union(all, addr)
-			}
-		}
+	for _, link := range links {
+		all = union(all, link.Addresses...)
 	}
 	return all
 }
@@ -143,10 +133,6 @@ type endpoint struct {
 	addresses           []netip.Addr
 }
 
-// virtualLinks are those that Calico's templates never match.
-var virtualLinks = regexp.MustCompile(`^(lo|cali|tunl|vxlan(-v6)?\.calico|wireguard\.cali|wg-v6\.cali|kube-ipvs|nodelocaldns|` +
-	`veth|cni|flannel|docker|podman|br-|cbr|virbr|lxcbr|dummy)`)
-
 // wanted returns a node's automatic HostEndpoints by their names. links has the addresses of each of the host's links.
 func (s settings) wanted(node nodeObject, links map[string][]netip.Addr) (map[string]endpoint, error) {
 	all := map[string]endpoint{}
@@ -159,7 +145,8 @@ func (s settings) wanted(node nodeObject, links map[string][]netip.Addr) (map[st
 		labels[createdByKey] = createdBy
 		all[nameOf(node.Metadata.Name, name...)] = endpoint{labels, t.Annotations, link, addresses}
 	}
-	addresses := node.addresses(links)
+	listed := s.listLinks(node, links)
+	addresses := node.addresses(listed)
 	if cmp.Or(s.CreateDefaultHostEndpoint, "Enabled") == "Enabled" {
 		add(template{}, "*", addresses)
 	}
@@ -173,9 +160,9 @@ func (s settings) wanted(node nodeObject, links map[string][]netip.Addr) (map[st
 		if t.InterfacePattern == "" && len(within) > 0 {
 			add(t, "", within, t.GenerateName)
 		}
-		for link, own := range links {
-			if t.InterfacePattern != "" && pattern.MatchString(link) && !virtualLinks.MatchString(link) {
-				add(t, link, union(within, slices.DeleteFunc(slices.Clone(own), netip.Addr.IsLinkLocalUnicast)...), t.GenerateName, link)
+		for _, link := range listed {
+			if t.InterfacePattern != "" && pattern.MatchString(link.Name) {
+				add(t, link.Name, union(within, link.Addresses...), t.GenerateName, link.Name)
 			}
 		}
 	}

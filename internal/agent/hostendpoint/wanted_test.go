@@ -65,6 +65,21 @@ func TestTheEndpointsThatAConfigurationAsksFor(t *testing.T) {
 	}
 }
 
+func TestWhichNodesListTheirLinks(t *testing.T) {
+	const v4, v6 = `[{"name":"eth0","addresses":["192.0.2.1"]},{"name":"eth1"}]`, `[{"name":"eth0","addresses":["fe80::1"]},{"name":"eth1"}]`
+	links := map[string][]netip.Addr{"eth0": policytest.Addresses("192.0.2.1", "fe80::1"), "eth1": nil, "cali1": nil}
+	for _, c := range []struct{ address, listed, pattern, want string }{
+		{"IPv4Address", "", "", "null"},
+		{"IPv4Address", `[{"name":"gone"}]`, "", v4},
+		{"IPv6Address", "", "eth", v6},
+	} {
+		var node nodeObject
+		node.Metadata.Annotations = map[string]string{"projectcalico.org/" + c.address: "set", linksKey: c.listed}
+		text, _ := json.Marshal(settings{AutoCreate: "Enabled", Templates: []template{{InterfacePattern: c.pattern}}}.listLinks(node, links))
+		expect.Equal(t, fmt.Sprintf("the list for %+v", c), string(text), c.want)
+	}
+}
+
 // The endpoints that exist must stay, so a bad template is an error and not an empty result.
 func TestABadTemplateIsNamed(t *testing.T) {
 	for key, value := range map[string]string{"nodeSelector": `"has("`, "interfacePattern": `"("`, "interfaceCIDRs": `["nonsense"]`} {

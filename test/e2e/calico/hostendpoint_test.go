@@ -83,6 +83,13 @@ func TestHostEndpoints(t *testing.T) {
 	guarded.Sh("nft flush ruleset")
 	c.awaitPort(lan.Namespace, guarded.V4, 80, false)
 
+	// calico-kube-controllers would delete a template's endpoint for a link that the node does not list.
+	c.change(automatic, `{"controllers": {"node": {"hostEndpoint": {"templates": [{"generateName": "each", "interfacePattern": "eth"}]}}}}`)
+	nettest.Eventually(t, "the node lists its links, and has an endpoint for each", func() bool {
+		return strings.Contains(guarded.annotation("Interfaces"), `{"name":"eth0","addresses":["`+guarded.V4) &&
+			server.Get(c.collection("HostEndpoint")+"/"+guarded.name+"-each-eth0-auto-hep", &endpoint) == nil
+	})
+
 	c.change(automatic, `{"controllers": {"node": {"hostEndpoint": {"autoCreate": "Disabled"}}}}`)
 	c.awaitPort(lan.Namespace, guarded.V4, 80, true)
 
