@@ -35,6 +35,7 @@ rules:
       - globalnetworkpolicies
       - networksets
       - globalnetworksets
+      - clusterinformations
       - stagednetworkpolicies
       - stagedglobalnetworkpolicies
       - stagedkubernetesnetworkpolicies
@@ -64,6 +65,7 @@ rules:
       - globalnetworkpolicies.crd.projectcalico.org
       - networksets.crd.projectcalico.org
       - globalnetworksets.crd.projectcalico.org
+      - clusterinformations.crd.projectcalico.org
       - stagednetworkpolicies.crd.projectcalico.org
       - stagedglobalnetworkpolicies.crd.projectcalico.org
       - stagedkubernetesnetworkpolicies.crd.projectcalico.org
@@ -78,7 +80,7 @@ rules:
     verbs: [list, watch]
   # The preflight reads how Calico is set up.
   - apiGroups: [crd.projectcalico.org]
-    resources: [clusterinformations, caliconodestatuses]
+    resources: [caliconodestatuses]
     verbs: [get, list]
   - apiGroups: [apps]
     resources: [daemonsets]

@@ -79,8 +79,8 @@ func (s *HostScope) covers(stage Stage) bool {
 
 // HostSettings is what the rules of a node's host endpoints depend on, besides the cluster.
 type HostSettings struct {
-	// Failsafe has the ports that no policy can close, by direction.
-	Failsafe map[Direction][]FailsafePort
+	// Failsafe has the ports that no policy can close, and Rescue those that only a policy with no fault can.
+	Failsafe, Rescue PortLists
 	// SkipIPv6 leaves that family alone.
 	SkipIPv6 bool
 	// DenyFromPods keeps the node's pods from opening connections to it, with or without a host endpoint.

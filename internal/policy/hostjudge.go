@@ -98,6 +98,9 @@ func (c *Cluster) RuleAt(node, link string, stage Stage, d Direction, flow agent
 		result.Reason = fmt.Sprintf("no policy with applyOnForward selects it for %s", d)
 		return result, true
 	}
+	if lenient := selection.ForRescue(stage, d); lenient != nil && settings.Host.Rescue.has(stage, d, flow) {
+		selection = lenient
+	}
 	result.Ruling = c.explain(selection, flow, d)
 	result.Isolating = slices.DeleteFunc(result.Isolating, func(name string) bool { return name == e.Profile.String() })
 	switch decided := c.decide(selection, flow, d, starting); {
@@ -114,16 +117,11 @@ func (c *Cluster) RuleAt(node, link string, stage Stage, d Direction, flow agent
 // exception says why no policy applies to a packet at a stage, if that is so.
 func (c *Cluster) exception(stage Stage, d Direction, flow agentapi.Flow, settings Settings) string {
 	_, peer := d.ends(flow)
-	has := func(list Direction, number uint16) bool {
-		return slices.ContainsFunc(settings.Host.Failsafe[list], func(port FailsafePort) bool {
-			return port.Protocol == flow.Protocol && port.Number == number && (!port.Peers.IsValid() || port.Peers.Contains(peer))
-		})
-	}
 	tunnel := settings.IPIP && peer.Is4() && ProtocolNumber(flow) == unix.IPPROTO_IPIP ||
 		flow.Protocol == ledger.UDP && slices.Contains(settings.TunnelPorts, flow.Port)
 	switch {
 	case stage == Forwarded:
-	case has(d, flow.Port), stage == Untracked && has(d.Opposite(), flow.SourcePort):
+	case settings.Host.Failsafe.has(stage, d, flow):
 		return "it is a failsafe port"
 	case stage == Terminating && tunnel && c.hosts.tunnelPeers.Contains(peer):
 		return "it is a tunnel between nodes"

@@ -112,6 +112,8 @@ type HostScope struct {
 	ApplyOnForward bool
 	// PreDNAT applies it before destinations are translated, and DoNotTrack before conntrack. With either, it selects no pod.
 	PreDNAT, DoNotTrack bool
+	// Unreadable says that some of it has failed closed. See Selection.ForRescue.
+	Unreadable bool
 }
 
 // SelectsHost reports whether the policy selects a host's interface that has these labels.

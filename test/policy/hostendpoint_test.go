@@ -40,12 +40,16 @@ func (l *hostLab) judge(d policytest.Datagram) (allowed, onTrial bool) {
 	return allowed, onTrial
 }
 
-func (l *hostLab) explain(d policytest.Datagram) agentapi.Explanation {
+func (l *hostLab) explainer() policy.Explainer {
 	never := func(netip.Addr) bool { return false }
-	x := policy.Explainer{Cluster: l.cluster, Settings: l.settings, Own: l.owns, Masquerades: never, Tunnelled: never,
+	return policy.Explainer{Cluster: l.cluster, Settings: l.settings, Own: l.owns, Masquerades: never, Tunnelled: never,
 		LinkTo: func(addr netip.Addr) string {
 			return map[bool]string{false: "eth0", true: "eth1"}[slices.Contains(l.hosts["eth1"].Addresses, addr)]
 		}}
+}
+
+func (l *hostLab) explain(d policytest.Datagram) agentapi.Explanation {
+	x := l.explainer()
 	if d.Dialled == d.To {
 		return x.Explain(flowOf(d.From, d.To))
 	}
@@ -135,7 +139,7 @@ func TestAHostEndpointCannotLockANodeOut(t *testing.T) {
 	l := newHostLab(t)
 	const pod = policytest.PodLink
 	for _, link := range []string{"", "eth0", "eth1"} {
-		l.hosts[link].Answer(22, 80, 4789, 6443)
+		l.hosts[link].Answer(22, 80, 443, 4789, 6443)
 	}
 	tcp := func(probes []policytest.Probe) []policytest.Probe {
 		return slices.DeleteFunc(probes, func(p policytest.Probe) bool { return p.Protocol != ledger.TCP })
@@ -163,6 +167,24 @@ func TestAHostEndpointCannotLockANodeOut(t *testing.T) {
 		probes[i].Allowed = probes[i].From.Is6()
 	}
 	l.send(probes, l.probes(pod, "", 80, false), l.probes("", pod, 80, true))
+
+	// Felix skips a policy that it cannot read. Even with no failsafe port, only the policy with no fault closes a way to repair it.
+	broken := l.written([]policytest.HostEndpoint{{Link: "eth0", Profiles: []string{"projectcalico-default-allow"}}},
+		`{"selector": "app = 'web'", "tier": "kube-admin", "doNotTrack": true, "applyOnForward": true,
+			"ingress": [{"action": "Deny"}], "egress": [{"action": "Deny"}]}`,
+		`{"selector": "has(host)", "ingress": [{"action": "Allow", "source": {"selector": "has("}}]}`,
+		`{"selector": "has(host)", "tier": "kube-baseline", "ingress": [{"action": "Deny", "protocol": "TCP", "destination": {"ports": [443]}}]}`)
+	broken.Inbound, broken.Outbound = []policytest.HostPort{}, []policytest.HostPort{}
+	l.tell(broken)
+	l.forgetConnections()
+	probes = slices.Concat(tcp(l.probes("eth0", "", 22, true)), tcp(l.probes("", "eth0", 443, true)),
+		l.probes("eth0", "", 443, false), l.probes("eth0", "", 80, false), l.probes("", "eth0", 22, false))
+	l.send(probes)
+	for _, probe := range probes {
+		if e := l.explainer().Explain(probe.Question()); e.Allowed != probe.Allowed {
+			t.Errorf("%s is explained as %+v", probe.Flow, e)
+		}
+	}
 
 	// The early stages deny everything but the untracked port 80 of eth0, and the journal and nft can both load that again.
 	l.tell(l.written([]policytest.HostEndpoint{{Link: "eth0"}, {Link: "eth1"}},

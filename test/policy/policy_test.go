@@ -96,14 +96,20 @@ func TestATrialCountsWhatItWouldDeny(t *testing.T) {
 		}
 		return sum
 	}
-	for seed := range *seeds / 3 {
+	// The last few clusters have Calico's staged kinds.
+	for seed := range *seeds/3 + *seeds/16 {
 		world := l.randomWorld(seed)
 		world.Policies[0].Trial = true
+		probes := l.probes(world)
+		if seed >= *seeds/3 {
+			world, probes = l.calicoWorld(seed)
+			world.Calico.Policies[0].Staged = true
+		}
 		l.load(world)
 		l.forgetConnections()
 		tried, byVerdict := world.WithTrialsEnforced(), map[bool][]policytest.Probe{}
-		for _, probe := range l.probes(world) {
-			if probe.Allowed {
+		for _, probe := range probes {
+			if probe.Allowed = world.Allows(probe.Flow); probe.Allowed {
 				byVerdict[tried.Allows(probe.Flow)] = append(byVerdict[tried.Allows(probe.Flow)], probe)
 			}
 		}

@@ -1,6 +1,6 @@
 {{- if and (eq .Values.mode "calico") (not .Values.uninstall) }}
 {{- $read := list "ippools" "ipamconfigs" "ipreservations" "felixconfigurations" "kubecontrollersconfigurations" "bgpconfigurations" "bgppeers" "bgpfilters" }}
-{{- $read = concat $read (list "tiers" "networkpolicies" "globalnetworkpolicies" "networksets" "globalnetworksets") }}
+{{- $read = concat $read (list "tiers" "networkpolicies" "globalnetworkpolicies" "networksets" "globalnetworksets" "clusterinformations") }}
 {{- $read = concat $read (list "stagednetworkpolicies" "stagedglobalnetworkpolicies" "stagedkubernetesnetworkpolicies") }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -40,7 +40,7 @@ rules:
     verbs: [list, watch]
   # The preflight reads how Calico is set up.
   - apiGroups: [crd.projectcalico.org]
-    resources: [clusterinformations, caliconodestatuses]
+    resources: [caliconodestatuses]
     verbs: [get, list]
   - apiGroups: [apps]
     resources: [daemonsets]

@@ -93,7 +93,7 @@ func (c *Compiler) linkChains(cluster *policy.Cluster, byLink map[string]*policy
 		if !selection.CanDeny(s.direction) {
 			return nil
 		}
-		return c.translator.selection(selection, s)
+		return c.hostChain(selection, s)
 	}
 	all := byLink[policy.AllLinks]
 	others = chainOf(all)
@@ -105,6 +105,20 @@ func (c *Compiler) linkChains(cluster *policy.Cluster, byLink map[string]*policy
 		}
 	}
 	return named, others
+}
+
+// hostChain returns the chain that gives a verdict by all of an endpoint's policies.
+func (c *Compiler) hostChain(selection policy.Selection, s side) *object {
+	strict, lenient := c.translator.selection(selection, s), selection.ForRescue(s.stage, s.direction)
+	if lenient == nil {
+		return strict
+	}
+	f, rescue := fragment{id: []byte(s.reason())}, c.translator.selection(lenient, s)
+	for i, match := range s.toPorts(c.settings.Host.Rescue) {
+		f.branch(strconv.Itoa(i), match, rescue)
+	}
+	f.branch("rest", nil, strict)
+	return f.chain("rescue", s.reason())
 }
 
 // switchTo leads every packet that reaches a stage's map to a chain.

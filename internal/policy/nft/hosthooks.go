@@ -89,16 +89,14 @@ func (f *fixedRules) hostHooks(s side) {
 	established, policies := []stmt.Clause{acceptEstablished()}, judge(f.familyMap(hostMap(s)))
 	basic := append(accepting(link.Equals(stmt.LinkName("lo"))), acceptIPv6LinkControl()...)
 	pods, allowed := accepting(stmt.MemberOf(linksSet(false).Text, link)), accepting(stmt.HasMark(s.allowedBit()))
-	failsafe := f.failsafe(d, d, stmt.DestinationPort)
+	failsafe := accepting(s.toPorts(f.Host.Failsafe)...)
 
 	switch ingress := d == policy.Ingress; {
 	case s.stage == policy.Untracked:
-		// The replies of a failsafe port must be tracked too.
-		replies := f.failsafe(d.Opposite(), d, stmt.SourcePort)
 		if ingress {
-			hook("prerouting", nftables.ChainHookPrerouting, untrackedPriority, basic, pods, failsafe, replies, policies)
+			hook("prerouting", nftables.ChainHookPrerouting, untrackedPriority, basic, pods, failsafe, policies)
 		} else {
-			hook("output", nftables.ChainHookOutput, untrackedPriority, basic, failsafe, replies, policies)
+			hook("output", nftables.ChainHookOutput, untrackedPriority, basic, failsafe, policies)
 		}
 	case s.stage == policy.PreDNAT:
 		hook("prerouting", nftables.ChainHookPrerouting, preDNATPriority, established, allowed, basic, failsafe, policies)
@@ -156,16 +154,22 @@ func notFromHost() []stmt.Clause {
 	}
 }
 
-// failsafe accepts the packets of a direction that have one of a list's ports in a field.
-func (f *fixedRules) failsafe(list, d policy.Direction, field stmt.Field) (rules []stmt.Clause) {
-	for _, port := range f.Host.Failsafe[list] {
-		var peers stmt.Clause
-		if family := kernel.FamilyOf(port.Peers.Addr()); port.Peers.IsValid() {
-			peers = rule(stmt.IsFamily(family), other(d, family).Within(expr.CmpOpEq, port.Peers))
+// toPorts returns a match for each port of the side's direction. Before conntrack it adds the replies of the other direction's
+// ports, which must be tracked too.
+func (s side) toPorts(lists policy.PortLists) (matches []stmt.Clause) {
+	add := func(list policy.Direction, field stmt.Field) {
+		for _, port := range lists[list] {
+			var peers stmt.Clause
+			if family := kernel.FamilyOf(port.Peers.Addr()); port.Peers.IsValid() {
+				peers = rule(stmt.IsFamily(family), other(s.direction, family).Within(expr.CmpOpEq, port.Peers))
+			}
+			matches = append(matches, rule(peers, stmt.IsProtocol(port.Protocol.Number()), field.Equals(stmt.Port(port.Number))))
 		}
-		rules = append(rules, rule(peers, stmt.IsProtocol(port.Protocol.Number()), field.Equals(stmt.Port(port.Number)), stmt.Accept))
 	}
-	return rules
+	if add(s.direction, stmt.DestinationPort); s.stage == policy.Untracked {
+		add(s.direction.Opposite(), stmt.SourcePort)
+	}
+	return matches
 }
 
 // tunnels accepts the outer packets of the tunnels between nodes.

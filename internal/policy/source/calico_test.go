@@ -84,17 +84,32 @@ func TestAStagedDeletionAppliesToNothing(t *testing.T) {
 	}
 }
 
-func TestAPolicySortsByTheNameThatItsUserGaveIt(t *testing.T) {
-	for _, test := range []struct{ tier, stored, annotation, want string }{
-		{"", "default.web", "", "web"},
-		{"", "default.web", `{"name": "default.web"}`, "default.web"},
-		{"guard", "guard.web", "", "guard.web"},
-		{"guard", "guard.web", `{"name": "web"}`, "web"},
+func TestEachReleasePlacesPoliciesAsItsFelixDoes(t *testing.T) {
+	// Felix compares the stored names, whatever name Calico's own API shows.
+	meta := func(namespace, name string) source.Meta {
+		return source.Meta{Namespace: namespace, Name: name, Annotations: map[string]string{"projectcalico.org/metadata": `{"name": "a"}`}}
+	}
+	guard := source.CalicoPolicy{Tier: "guard"}
+	policies := []*policy.Policy{
+		source.CalicoNetworkPolicy{}.Translate(meta("shop", "default.web")),
+		source.GlobalNetworkPolicy{CalicoPolicy: guard}.Translate(meta("", "guard.web")),
+		source.GlobalNetworkPolicy{CalicoPolicy: guard}.Translate(meta("", "web")),
+		source.GlobalNetworkPolicy{}.Translate(meta("", "v1.2")),
+		source.NetworkPolicy{}.Translate(meta("shop", "v1.2")),
+		source.AdminNetworkPolicy{Subject: source.PodSet{Namespaces: new(policy.Selector)}}.Translate(meta("", "web")),
+	}
+	const newest = "default:default.web/shop/NetworkPolicy guard:guard.web//GlobalNetworkPolicy guard:web//GlobalNetworkPolicy " +
+		"default:v1.2//GlobalNetworkPolicy default:v1.2/shop/KubernetesNetworkPolicy kube-admin:web//AdminNetworkPolicy"
+	const byName = "default:shop/default.web guard:guard.web default:web(fault) v1:v1.2 default:shop/knp.default.v1.2 adminnetworkpolicy:web"
+	for version, want := range map[string]string{
+		"": newest, "master": newest, "v3.32.0": newest, "v3.31.7-2-gabc": byName, "v3.29.0": byName,
+		"v3.26.4": "default:shop/default.web guard:guard.web guard:web default:v1.2 default:shop/knp.default.v1.2 adminnetworkpolicy:web",
 	} {
-		meta := source.Meta{Name: test.stored, Annotations: map[string]string{"projectcalico.org/metadata": test.annotation}}
-		p := source.GlobalNetworkPolicy{CalicoPolicy: source.CalicoPolicy{Tier: test.tier}}.Translate(meta)
-		if source.SortAsCalico(p, meta); p.SortKey != test.want+"//GlobalNetworkPolicy" {
-			t.Errorf("%+v: got the key %q", test, p.SortKey)
+		var got []string
+		for _, p := range policies {
+			p = source.ParseCalicoRelease(version).Place(p)
+			got = append(got, p.Tier.Name+":"+p.SortKey+strings.Repeat("(fault)", len(p.Faults)))
 		}
+		expect.Equal(t, "the places in "+version, strings.Join(got, " "), want)
 	}
 }

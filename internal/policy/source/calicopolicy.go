@@ -2,7 +2,6 @@ package source
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
@@ -106,31 +105,10 @@ func staged(p *policy.Policy, action string) *policy.Policy {
 	return p
 }
 
-// SortAsCalico gives a policy of any kind the place that Calico gives it among those of the same tier and order.
-func SortAsCalico(p *policy.Policy, meta Meta) {
-	name, kind := p.Name, p.Kind.InAPI()
-	switch p.Kind {
-	case CalicoNetworkPolicy{}.Kind(), GlobalNetworkPolicy{}.Kind(), StagedNetworkPolicy{}.Kind(), StagedGlobalNetworkPolicy{}.Kind():
-		// Calico's own API may store a policy with its tier in front of its name, and keep the user's name in an annotation.
-		var written struct{ Name string }
-		if _ = json.Unmarshal([]byte(meta.Annotations["projectcalico.org/metadata"]), &written); written.Name != "" {
-			name = written.Name
-		} else if p.Tier.Name == defaultTier.Name {
-			name = strings.TrimPrefix(name, defaultTier.Name+".")
-		}
-	case policy.NetworkPolicy, ClusterNetworkPolicy{}.Kind():
-		kind = "Kubernetes" + kind
-	default:
-	}
-	p.SortKey = name + "/" + p.Namespace + "/" + kind
-}
-
 func (s CalicoPolicy) translate(kind policy.Kind, meta Meta) *policy.Policy {
 	p := newPolicy(kind, meta)
 	p.Tier, p.Order = tierNamed(cmp.Or(s.Tier, defaultTier.Name)), *cmp.Or(s.Order, new(math.Inf(1)))
-	if meta.Namespace == "" {
-		p.Host = &policy.HostScope{ApplyOnForward: s.ApplyOnForward, PreDNAT: s.PreDNAT, DoNotTrack: s.DoNotTrack}
-	}
+	metaFaults := len(p.Faults)
 	var scopeErr error
 	if p.Subject, scopeErr = s.subject(meta.Namespace); scopeErr != nil {
 		addFault(p, "%v, so the policy applies to all that it may have meant, its Allow rules match nothing, and its Pass rules deny",
@@ -155,6 +133,10 @@ func (s CalicoPolicy) translate(kind policy.Kind, meta Meta) *policy.Policy {
 	}
 	if err := cmp.Or(s.decodeErr, typesErr); err != nil {
 		FailClosed(p, err)
+	}
+	if meta.Namespace == "" {
+		p.Host = &policy.HostScope{ApplyOnForward: s.ApplyOnForward, PreDNAT: s.PreDNAT, DoNotTrack: s.DoNotTrack,
+			Unreadable: len(p.Faults) > metaFaults}
 	}
 	return p
 }

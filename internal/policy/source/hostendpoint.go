@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -122,17 +123,20 @@ type HostConfiguration struct {
 // Translate never fails. A list of failsafe ports that cannot all be read keeps the default ports too, since a mistake there
 // must not lock anybody out. The error says so.
 func (c HostConfiguration) Translate() (policy.HostSettings, error) {
-	in, inErr := failsafePorts(c.FailsafeInboundHostPorts, "failsafeInboundHostPorts", []uint16{22}, []uint16{68})
-	out, outErr := failsafePorts(c.FailsafeOutboundHostPorts, "failsafeOutboundHostPorts", nil, []uint16{53, 67})
+	defaultIn, defaultOut := defaultPorts([]uint16{22}, []uint16{68}), defaultPorts(nil, []uint16{53, 67})
+	in, inErr := failsafePorts(c.FailsafeInboundHostPorts, "failsafeInboundHostPorts", defaultIn)
+	out, outErr := failsafePorts(c.FailsafeOutboundHostPorts, "failsafeOutboundHostPorts", defaultOut)
+	// Many clusters have their API server at this port.
+	https := []policy.FailsafePort{{Protocol: ledger.TCP, Number: 443}}
 	return policy.HostSettings{
-		Failsafe:     map[policy.Direction][]policy.FailsafePort{policy.Ingress: in, policy.Egress: out},
+		Failsafe:     policy.PortLists{policy.Ingress: in, policy.Egress: out},
+		Rescue:       policy.PortLists{policy.Ingress: slices.Concat(defaultIn, https), policy.Egress: slices.Concat(defaultOut, https)},
 		SkipIPv6:     c.IPv6Support != nil && !*c.IPv6Support,
 		DenyFromPods: strings.EqualFold(c.DefaultEndpointToHostAction, "Drop"),
 	}, errors.Join(inErr, outErr)
 }
 
-// failsafePorts takes the defaults that the list does not share with the other: BGP, etcd, Typha and the API server.
-func failsafePorts(text json.RawMessage, key string, tcp, udp []uint16) (all []policy.FailsafePort, err error) {
+func failsafePorts(text json.RawMessage, key string, defaults []policy.FailsafePort) (all []policy.FailsafePort, err error) {
 	var list *[]hostPort
 	if text != nil {
 		err = json.Unmarshal(text, &list)
@@ -148,13 +152,18 @@ func failsafePorts(text json.RawMessage, key string, tcp, udp []uint16) (all []p
 	} else if list != nil {
 		return all, nil
 	}
+	return append(all, defaults...), err
+}
+
+// defaultPorts adds to one direction's ports those that both have: BGP's, etcd's, Typha's and the API server's.
+func defaultPorts(tcp, udp []uint16) (all []policy.FailsafePort) {
 	for _, number := range append(tcp, 179, 2379, 2380, 5473, 6443, 6666, 6667) {
 		all = append(all, policy.FailsafePort{Protocol: ledger.TCP, Number: number})
 	}
 	for _, number := range udp {
 		all = append(all, policy.FailsafePort{Protocol: ledger.UDP, Number: number})
 	}
-	return all, err
+	return all
 }
 
 func (p hostPort) failsafe() (port policy.FailsafePort, err error) {

@@ -15,6 +15,7 @@ type Calico struct {
 	Sets     []NetworkSet
 	Accounts []ServiceAccount
 	Slices   []EndpointSlice
+	Release  source.CalicoRelease
 }
 
 // CalicoPolicy is a global one unless it has a namespace.

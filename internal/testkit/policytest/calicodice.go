@@ -193,6 +193,10 @@ func (d *Dice) CalicoWorld(pods []*policy.Pod) World {
 	for _, name := range []string{"policy", "policy-a", "default.policy1", "policy.b", "wide"}[:1+d.IntN(5)] {
 		w.Calico.Policies = append(w.Calico.Policies, d.CalicoPolicy(name))
 	}
+	w.Calico.Release = Pick[source.CalicoRelease](d, 0, 0, 28, 31)
+	for _, p := range w.Policies {
+		p.Trial = d.IntN(3) == 0
+	}
 	return w
 }
 

@@ -52,14 +52,26 @@ func (w World) tier(name string) (order float64, passes bool) {
 	if tier, exists := w.Calico.Tiers[name]; exists {
 		return *cmp.Or(tier.Order, new(1e6)), tier.DefaultAction == "Pass"
 	}
-	order = map[string]float64{"kube-admin": 1e3, "default": 1e6, "kube-baseline": 1e7}[name]
-	return cmp.Or(order, math.Inf(1)), strings.HasPrefix(name, "kube-")
+	order = map[string]float64{"kube-admin": 1e3, "adminnetworkpolicy": 1e3, "default": 1e6,
+		"kube-baseline": 1e7, "baselineadminnetworkpolicy": 1e7}[name]
+	return cmp.Or(order, math.Inf(1)), order != 0 && name != "default"
+}
+
+// old reports whether the release is before 3.32.
+func (c *Calico) old() bool { return c.Release != 0 && c.Release < 32 }
+
+// key is what Felix compares between policies of the same order. Only the old releases have the prefix.
+func (c *Calico) key(namespace, prefix, name string) string {
+	if c.old() {
+		return strings.TrimPrefix(namespace+"/"+prefix+name, "/")
+	}
+	return name + "/" + namespace
 }
 
 func (w World) selecting(pod *policy.Pod, kind string, other netip.Addr, flow Flow) (all []ranked) {
 	for _, p := range w.Policies {
 		if isolates, allows := w.ruling(p, pod, kind, other, flow); isolates {
-			all = append(all, ranked{"default", 1000, p.Name + "/" + p.Namespace, map[bool]string{true: "Allow"}[allows]})
+			all = append(all, ranked{"default", 1000, w.Calico.key(p.Namespace, "knp.default.", p.Name), map[bool]string{true: "Allow"}[allows]})
 		}
 	}
 	for _, p := range w.ClusterPolicies {
@@ -68,16 +80,23 @@ func (w World) selecting(pod *policy.Pod, kind string, other netip.Addr, flow Fl
 			if p.Kind == BaselineKind {
 				order = 1001
 			}
-			all = append(all, ranked{"kube-" + strings.ToLower(p.tier()), order, p.Name + "/", w.actionOf(p, kind, other, flow)})
+			tier := "kube-" + strings.ToLower(p.tier())
+			if w.Calico.old() {
+				tier = map[string]string{"Admin": "admin", "Baseline": "baselineadmin"}[p.tier()] + "networkpolicy"
+			}
+			all = append(all, ranked{tier, order, w.Calico.key("", "", p.Name), w.actionOf(p, kind, other, flow)})
 		}
 	}
 	for _, p := range w.Calico.Policies {
 		if p.Staged || !w.calicoSelects(p, w.endpointOf(pod)) || len(p.Spec.Types) > 0 && !slices.Contains(p.Spec.Types, kind) {
 			continue
 		}
-		own := ranked{cmp.Or(p.Spec.Tier, "default"), *cmp.Or(p.Spec.Order, new(math.Inf(1))), p.Name + "/" + p.Namespace, ""}
-		if own.tier == "default" {
-			own.name = strings.TrimPrefix(own.name, "default.")
+		own := ranked{cmp.Or(p.Spec.Tier, "default"), *cmp.Or(p.Spec.Order, new(math.Inf(1))), w.Calico.key(p.Namespace, "", p.Name), ""}
+		if w.Calico.old() && w.Calico.Release >= 29 {
+			own.tier = "default"
+			if prefix, _, found := strings.Cut(p.Name, "."); found {
+				own.tier = prefix
+			}
 		}
 		for _, rule := range map[string][]source.CalicoRule{"Ingress": p.Spec.Ingress, "Egress": p.Spec.Egress}[kind] {
 			if own.action == "" && rule.Action != "Log" && w.calicoMatches(rule, p.Namespace, flow) {

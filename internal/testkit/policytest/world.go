@@ -105,11 +105,16 @@ func (w World) Tell(cluster *policy.Cluster) {
 // TellPolicies replaces only the cluster's policies.
 func (w World) TellPolicies(cluster *policy.Cluster) {
 	byKind := map[policy.Kind][]*policy.Policy{policy.NetworkPolicy: nil, ClusterKind: nil, AdminKind: nil, BaselineKind: nil, MultiKind: nil}
+	byKind[source.StagedKubernetesNetworkPolicy{}.Kind()] = nil
 	for _, p := range w.MultiPolicies {
 		byKind[MultiKind] = append(byKind[MultiKind], p.Model())
 	}
 	for _, p := range w.Policies {
-		byKind[policy.NetworkPolicy] = append(byKind[policy.NetworkPolicy], p.Model())
+		model := p.Model()
+		if p.Trial && w.Calico != nil {
+			model = source.StagedKubernetesNetworkPolicy{NetworkPolicy: p.Spec}.Translate(source.Meta{Namespace: p.Namespace, Name: p.Name})
+		}
+		byKind[model.Kind] = append(byKind[model.Kind], model)
 	}
 	for _, p := range w.ClusterPolicies {
 		byKind[p.Kind] = append(byKind[p.Kind], p.Model())
@@ -125,7 +130,7 @@ func (w World) TellPolicies(cluster *policy.Cluster) {
 	}
 	for kind, all := range byKind {
 		for i := 0; i < len(all) && w.Calico != nil; i++ {
-			source.SortAsCalico(all[i], source.Meta{})
+			all[i] = w.Calico.Release.Place(all[i])
 		}
 		cluster.SetPolicies(kind, "", all)
 	}

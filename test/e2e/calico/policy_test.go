@@ -93,6 +93,17 @@ func TestPolicy(t *testing.T) {
 	})
 	fromOutside(false, "no ingress rule")
 
+	t.Log("Between equals, the order is that of the release of Calico that the cluster has run.")
+	tie := c.create("GlobalNetworkPolicy", "default.tie", `{"order": 999, "selector": "app == 'db'", "types": ["Ingress"],
+		"ingress": [{"action": "Allow"}]}`)
+	fromOutside(true, "default.tie, ingress rule 1")
+	fromWeb(false, "default.local, ingress rule 2")
+	information := c.create("ClusterInformation", "default", `{"calicoVersion": "v3.30.2", "datastoreReady": true}`)
+	fromWeb(true, "default.tie, ingress rule 1")
+	must(server.Delete(information))
+	fromWeb(false, "default.local, ingress rule 2")
+	must(server.Delete(tie))
+
 	t.Log("A policy's tier comes last until its object exists, and then moves with it.")
 	guard := c.create("GlobalNetworkPolicy", "guard.first", `{"tier": "guard", "namespaceSelector": "all()", "types": ["Ingress"],
 		"ingress": [{"action": "Allow", "source": {"serviceAccounts": {"selector": "trusted == 'yes'"}}},

@@ -36,6 +36,7 @@ func (f *Feed) AddCalico() {
 	slices := kindInfo{CustomKind: kube.CustomKind{Resource: "endpointslices"}, builtIn: "discovery.k8s.io/v1"}
 	f.dependencies = []dependency{
 		newDependency(f, calicoKind(tiers), f.replaceTiers, f.changeTier),
+		newDependency(f, calicoKind("clusterinformations"), f.replaceInformation, f.changeInformation),
 		newAddressSets(f, calicoKind(networkSets), source.NetworkSetKind, f.networkSet),
 		newAddressSets(f, calicoKind(globalNetworkSets), source.GlobalNetworkSetKind, f.networkSet),
 		newAddressSets(f, slices, source.EndpointSliceKind, endpointSlice.model),
@@ -124,6 +125,52 @@ func (f *Feed) changeTier(c *policy.Cluster, object tierObject, deleted bool) {
 		addTier(all, object)
 	}
 	c.SetTiers(all)
+	f.policiesChanged()
+}
+
+// placed returns a policy as the cluster is to have it.
+func (f *Feed) placed(state policyState) *policy.Policy {
+	if !f.calico {
+		return state.translated
+	}
+	return f.release.Place(state.translated)
+}
+
+// informationObject is a ClusterInformation. Calico has only one, and its programs write their version there as they start.
+type informationObject = calico.Object[struct{ CalicoVersion string }]
+
+const informationName = "default"
+
+func (f *Feed) replaceInformation(c *policy.Cluster, objects []informationObject) {
+	version := ""
+	for _, object := range objects {
+		if object.Meta.Name == informationName {
+			version = object.Spec.CalicoVersion
+		}
+	}
+	f.setRelease(c, source.ParseCalicoRelease(version))
+}
+
+func (f *Feed) changeInformation(c *policy.Cluster, object informationObject, deleted bool) {
+	switch {
+	case object.Meta.Name != informationName:
+	case deleted:
+		f.replaceInformation(c, nil)
+	default:
+		f.replaceInformation(c, []informationObject{object})
+	}
+}
+
+func (f *Feed) setRelease(c *policy.Cluster, release source.CalicoRelease) {
+	if f.release == release {
+		return
+	}
+	f.release = release
+	for _, k := range f.kinds {
+		for _, state := range k.state().objects {
+			c.SetPolicy(f.placed(state))
+		}
+	}
 	f.policiesChanged()
 }
 

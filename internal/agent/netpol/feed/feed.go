@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/ledger"
 	"github.com/cleatnet/cleat/internal/policy"
+	"github.com/cleatnet/cleat/internal/policy/source"
 )
 
 // Feed keeps a policy.Cluster in line with the API.
@@ -29,6 +30,7 @@ type Feed struct {
 	calico       bool
 	dependencies []dependency
 	accounts     progress
+	release      source.CalicoRelease
 	// reported belongs to Report.
 	reported map[string]bool
 }

@@ -69,6 +69,8 @@ type policyState struct {
 	kube.Meta
 	generation int64
 	conditions []metav1.Condition
+	// translated is the policy before Feed.placed.
+	translated *policy.Policy
 }
 
 func (k *kindState) state() *kindState { return k }
@@ -123,7 +125,7 @@ func (p policyObject[S]) model() *policy.Policy {
 }
 
 func (p policyObject[S]) state() policyState {
-	return policyState{p.Metadata.Meta, p.Metadata.Generation, p.Status.value.Conditions}
+	return policyState{p.Metadata.Meta, p.Metadata.Generation, p.Status.value.Conditions, p.model()}
 }
 
 type policyList[S source.Spec] struct {
@@ -133,32 +135,24 @@ type policyList[S source.Spec] struct {
 
 func (l policyList[S]) Identity() kube.Meta { return l.Metadata }
 
-func (k policyKind[S]) model(object policyObject[S]) *policy.Policy {
-	model := object.model()
-	if k.feed.calico {
-		source.SortAsCalico(model, object.meta())
-	}
-	return model
-}
-
 // replace replaces the kind's policies: all of them, or those of one namespace.
 func (k policyKind[S]) replace(c *policy.Cluster, namespace string, objects []policyObject[S]) {
-	all := convert(objects, k.model)
-	c.SetPolicies(k.name(), namespace, all)
+	states := convert(objects, policyObject[S].state)
+	c.SetPolicies(k.name(), namespace, convert(states, k.feed.placed))
 	maps.DeleteFunc(k.objects, func(id policy.ID, _ policyState) bool { return namespace == "" || id.Namespace == namespace })
-	for i, object := range objects {
-		k.objects[all[i].ID] = object.state()
+	for _, state := range states {
+		k.objects[state.translated.ID] = state
 	}
 	k.feed.policiesChanged()
 }
 
 func (k policyKind[S]) change(c *policy.Cluster, object policyObject[S], deleted bool) {
-	if model := k.model(object); deleted {
-		c.RemovePolicy(model.ID)
-		delete(k.objects, model.ID)
+	if state := object.state(); deleted {
+		c.RemovePolicy(state.translated.ID)
+		delete(k.objects, state.translated.ID)
 	} else {
-		c.SetPolicy(model)
-		k.objects[model.ID] = object.state()
+		c.SetPolicy(k.feed.placed(state))
+		k.objects[state.translated.ID] = state
 	}
 	k.feed.policiesChanged()
 }
