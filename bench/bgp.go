@@ -142,10 +142,10 @@ func (c reflected) timeNewBlocks() (times samples, _ error) {
 			return nil, fmt.Errorf("a new block: %w\n%s", err, agent.Log())
 		} else if i == 0 {
 			time.Sleep(rest)
-		} else {
-			times = append(times, max(0, seen[len(seen)-1].at.Sub(acknowledged)))
-			time.Sleep(betweenFaults)
+			continue
 		}
+		times = append(times, max(0, seen[len(seen)-1].at.Sub(acknowledged)))
+		time.Sleep(betweenFaults)
 	}
 	return times, nil
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -216,7 +217,8 @@ func (n *network) syncPeers(topology mesh.Topology, tunnel mesh.Tunnel) (mesh.Ou
 	n.view.Store(&view{topology, tunnel, n.mesh.Underlays(), outcome.Refusals})
 	refusals := make(map[string]error, len(outcome.Refusals))
 	for i, refusal := range outcome.Refusals {
-		refusals[topology.Peers[i].Name] = refusal
+		// In etcd a node's name is its address, which several leases can have.
+		refusals[fmt.Sprint(topology.Peers[i].Name, " ", topology.Peers[i].Subnets())] = refusal
 	}
 	n.metrics.NoteSync(outcome, err, len(topology.Peers), refusals)
 	return outcome, err

@@ -223,9 +223,7 @@ func planLinks(planned map[string]bool) (plan []Action, err error) {
 			plan = append(plan, Action{Text: fmt.Sprintf("keep %s %s, which %s still use",
 				owned.Kind, owned.Name, strings.Join(owned.ForeignPorts, ", "))})
 		} else if !planned[owned.Name] {
-			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), func() error {
-				return owned.Remove()
-			}})
+			plan = append(plan, Action{fmt.Sprintf("delete %s %s", owned.Kind, owned.Name), owned.Remove})
 		}
 	}
 	return plan, err
