@@ -54,12 +54,12 @@ func TestReleasedRecordsOpenWhole(t *testing.T) {
 		if err != nil {
 			t.Fatalf("%s: %v", name, err)
 		}
-		// Written again, it has lost nothing, and only its format has changed.
+		// Written again, it has lost nothing, and a release that knows format 3 can still read it if it could before.
 		var before, after map[string]any
 		if err := errors.Join(json.Unmarshal(data, &before), json.Unmarshal(saved(t, book, record), &after)); err != nil {
 			t.Fatal(err)
 		}
-		before["format"] = float64(Format)
+		before["format"] = max(before["format"].(float64), 3)
 		if diff := cmp.Diff(before, after); diff != "" {
 			t.Errorf("%s (-released +now):\n%s", name, diff)
 		}

@@ -109,7 +109,7 @@ func Prepare() { _, _ = json.Marshal(Record{}) }
 // A power cut ends every container, so a record need not reach the disk, unless
 // it is the only trace of what may be held off the host.
 func (l *Ledger) Save(record *Record) error {
-	if record.Format = Format; l.RunDir != "" {
+	if record.Format = record.format(); l.RunDir != "" {
 		record.Saved = Now()
 	}
 	data, err := json.Marshal(record)

@@ -12,9 +12,18 @@ import (
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
-// Format is the version of the records that this release writes, and the newest that it reads. A change that an older
-// release would misread, such as a new kind of part, must raise it.
+// Format is the newest version of the records that this release reads. A change that an older release would misread, such
+// as a new kind of part, must raise it.
 const Format = 4
+
+// format returns the version in which a record is written. The previous release cannot delete a container whose record is
+// newer than it knows, so only a record with a part that it lacks gets the newest.
+func (r *Record) format() int {
+	if slices.ContainsFunc(r.Steps, func(step Step) bool { return step.Assigned != nil }) {
+		return 4
+	}
+	return 3
+}
 
 // Key names an attachment.
 type Key struct {
