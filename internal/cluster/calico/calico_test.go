@@ -27,6 +27,13 @@ func TestLabelsOfTheAnnotationWin(t *testing.T) {
 	}
 }
 
+func TestNodeHasTheLabelsOfCalicoctl(t *testing.T) {
+	n := NodeOf("n", &kube.Description{Labels: map[string]string{"a": "1"}, Calico: map[string]string{labelsKey: `{"a": "2", "b": "2"}`}})
+	if got, want := fmt.Sprint(n.Labels), "map[a:1 b:2]"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
 func TestPoolDefaults(t *testing.T) {
 	for spec, want := range map[string]string{
 		`"cidr": "10.1.2.3/16"`:                                       "10.1.0.0/16 26 none false false [Workload Tunnel] <nil>",

@@ -2,8 +2,10 @@ package calico
 
 import (
 	"crypto/sha1"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"strconv"
@@ -16,6 +18,7 @@ import (
 const (
 	IPIPAddressKey = kube.CalicoPrefix + "IPv4IPIPTunnelAddr"
 	asNumberKey    = kube.CalicoPrefix + "ASNumber"
+	labelsKey      = kube.CalicoPrefix + "labels"
 	clusterIDKey   = kube.CalicoPrefix + "RouteReflectorClusterID"
 )
 
@@ -50,7 +53,7 @@ type Node struct {
 
 // NodeOf reads a node's annotations.
 func NodeOf(name string, description *kube.Description) *Node {
-	n := &Node{Description: description, Name: name}
+	n := &Node{Description: withOwnLabels(description), Name: name}
 	n.IPIPAddress, n.ClusterID = n.readAddress(IPIPAddressKey, kernel.IPv4).Addr(), n.readAddress(clusterIDKey, kernel.IPv4).Addr()
 	n.read(asNumberKey, "an AS number", func(text string) bool {
 		number, err := strconv.ParseUint(text, 10, 32)
@@ -74,6 +77,19 @@ func NodeOf(name string, description *kube.Description) *Node {
 		})
 	}
 	return n
+}
+
+// withOwnLabels adds the labels that `calicoctl label` has given a node, which Calico keeps in an annotation. The node's
+// real labels outrank them.
+func withOwnLabels(description *kube.Description) *kube.Description {
+	var labels map[string]string
+	if json.Unmarshal([]byte(description.Calico[labelsKey]), &labels) != nil || len(labels) == 0 {
+		return description
+	}
+	maps.Copy(labels, description.Labels)
+	merged := *description
+	merged.Labels = labels
+	return &merged
 }
 
 func (n *Node) read(key, form string, parse func(text string) (valid bool)) {
