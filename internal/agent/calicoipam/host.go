@@ -12,4 +12,4 @@ type host struct{ *ledger.Ledger }
 
 func (host) Routes(addr netip.Addr) bool { return link.ContainerAt(addr) != nil }
 
-func (host) Scan() (inUse func(netip.Addr) bool) { return link.ScanInUse() }
+func (host) Scan() (inUse func(netip.Addr) bool) { return link.ScanInUseHere() }

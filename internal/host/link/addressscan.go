@@ -27,6 +27,8 @@ type AddressScan struct {
 
 	// holders has, for each address, the names of the links behind which it was seen.
 	holders map[netip.Addr][]string
+	// remote has those of the holders that only lead to a gateway, as the route to an address on another node does.
+	remote map[netip.Addr]string
 	// unknown has the ports whose container's address is unknown, by bridge. Routed veths are under the empty name.
 	unknown map[string]map[string]netlink.Link
 	links   map[string]netlink.Link
@@ -83,7 +85,7 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	}
 	scan := &AddressScan{
 		holders: map[netip.Addr][]string{}, unknown: map[string]map[string]netlink.Link{}, links: map[string]netlink.Link{},
-		bridgeOf: map[string]string{}, namespaces: sync.OnceValue(scanNamespaces),
+		bridgeOf: map[string]string{}, remote: map[netip.Addr]string{}, namespaces: sync.OnceValue(scanNamespaces),
 	}
 	scan.inside = sync.OnceValue(func() map[netip.Addr][]namespaceContents {
 		return byAddress(append(scan.unpinned(), scan.namespaces()...))
@@ -99,7 +101,11 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 	routed := map[int]bool{}
 	for _, route := range routes {
 		if dst := kernel.Prefix(route.Dst); dst.IsSingleIP() {
-			scan.note(dst.Addr(), names[route.LinkIndex])
+			name := names[route.LinkIndex]
+			scan.note(dst.Addr(), name)
+			if via := scan.links[name]; len(route.MultiPath) > 0 || route.Gw != nil && via != nil && !leadsToContainer(via) {
+				scan.remote[dst.Addr()] = name
+			}
 			routed[route.LinkIndex] = routed[route.LinkIndex] || route.Type == unix.RTN_UNICAST && dst.Addr().IsGlobalUnicast()
 		}
 	}
@@ -121,6 +127,17 @@ func ScanAddresses(recorded []ledger.Veth) (*AddressScan, error) {
 func ScanInUse() (inUse func(netip.Addr) bool) {
 	scan, err := ScanAddresses(nil)
 	return func(addr netip.Addr) bool { return err != nil || len(scan.Places(addr)) > 0 }
+}
+
+// ScanInUseHere is ScanInUse for a network in which the host also has routes to single addresses on other nodes.
+func ScanInUseHere() (inUse func(netip.Addr) bool) {
+	scan, err := ScanAddresses(nil)
+	return func(addr netip.Addr) bool {
+		return err != nil || len(scan.inside()[addr]) > 0 || slices.ContainsFunc(scan.holders[addr], func(name string) bool {
+			remote, found := scan.remote[addr]
+			return !found || name != remote
+		})
+	}
 }
 
 // identify notes the addresses behind a link, and reports whether they include an address of the link's own peer.

@@ -42,6 +42,21 @@ func TestTowardFollowsTheMainTableUnderAVPN(t *testing.T) {
 	})
 }
 
+func TestAnAddressOnAnotherNodeIsNotInUseHere(t *testing.T) {
+	h := hostUnderVPN(t)
+	h.Sh(`ip route add 10.201.0.7 dev pods; ip route add 10.201.0.8 via 192.0.2.1 dev vpn onlink
+		ip route add 10.201.0.9 nexthop via 192.0.2.1 dev vpn onlink nexthop via 192.0.2.2 dev vpn onlink`)
+	h.Must(func() error {
+		inUse := ScanInUseHere()
+		for addr, want := range map[string]bool{"10.201.0.7": true, "10.201.0.8": false, "10.201.0.9": false} {
+			if got := inUse(netip.MustParseAddr(addr)); got != want {
+				t.Errorf("%s is in use: got %t, want %t", addr, got, want)
+			}
+		}
+		return nil
+	})
+}
+
 // Allocations stand for the cost, since a busy machine does not change their number.
 func TestTowardCostsTheSameBesideManyContainersUnderAVPN(t *testing.T) {
 	h := hostUnderVPN(t)
