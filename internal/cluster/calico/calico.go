@@ -71,6 +71,9 @@ func (o *Object[S]) UnmarshalJSON(text []byte) error {
 		stored.Spec = []byte("{}")
 	}
 	o.Meta, o.Err = stored.Metadata, kube.UnmarshalValid(stored.Spec, &o.Spec)
+	if pool, isPool := any(&o.Spec).(*Pool); isPool {
+		pool.readState(text)
+	}
 	return nil
 }
 

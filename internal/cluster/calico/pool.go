@@ -39,6 +39,8 @@ type Pool struct {
 	// CrossSubnet says that nodes in one subnet use no tunnel.
 	CrossSubnet                             bool
 	NATOutgoing, Disabled, DisableBGPExport bool
+	// DisabledBy is set if the object's state disables the pool, whatever its spec says.
+	DisabledBy string
 	// Manual says that only those get its addresses who name the pool.
 	Manual                          bool
 	NodeSelector, NamespaceSelector selector.Selector
@@ -82,6 +84,21 @@ func (p *Pool) UnmarshalJSON(text []byte) error {
 	err := errors.Join(p.NodeSelector.UnmarshalText([]byte(spec.NodeSelector)), p.NamespaceSelector.UnmarshalText([]byte(spec.NamespaceSelector)))
 	p.Disabled = spec.Disabled || err != nil
 	return err
+}
+
+// readState disables a pool that is being deleted, or that Calico's controller has found unfit. It is given the whole object.
+func (p *Pool) readState(object []byte) {
+	type condition struct{ Type, Status string }
+	var stored struct {
+		Metadata struct{ DeletionTimestamp string }
+		Status   struct{ Conditions []condition }
+	}
+	_ = json.Unmarshal(object, &stored) // A status that cannot be read counts as none.
+	if stored.Metadata.DeletionTimestamp != "" {
+		p.Disabled, p.DisabledBy = true, "its deletion"
+	} else if !p.Disabled && slices.Contains(stored.Status.Conditions, condition{"Allocatable", "False"}) {
+		p.Disabled, p.DisabledBy = true, "the condition Allocatable in its status"
+	}
 }
 
 // PoolOf returns the narrowest of the pools that holds a range.

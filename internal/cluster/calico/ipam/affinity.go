@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"crypto/sha3"
 	"encoding/base32"
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -95,6 +96,9 @@ func (a *Allocator) settle(ctx context.Context, cidr netip.Prefix, create bool) 
 		case err != nil:
 			return err
 		case b == nil && (create || own.spec.State == confirmed && a.view.blockFor(cidr.Addr()) == cidr):
+			if other := a.overlappedBy(cidr); other.IsValid() {
+				return fmt.Errorf("a new block %s %w %s, which has another size; move that block's pods to free it", cidr, errOverlap, other)
+			}
 			b = newBlock(cidr, a.Node, a.Now())
 		case b == nil || !b.spec.belongsTo(a.Node):
 			return a.deleteAffinity(ctx, own)
@@ -109,6 +113,24 @@ func (a *Allocator) settle(ctx context.Context, cidr netip.Prefix, create bool) 
 		}
 		return a.saveAffinity(ctx, own, confirmed)
 	})
+}
+
+var errOverlap = errors.New("would overlap the block")
+
+// overlappedBy returns a block of another size that shares addresses with a range, as one of an earlier pool can. The
+// server would accept both, since their names differ.
+func (a *Allocator) overlappedBy(cidr netip.Prefix) netip.Prefix {
+	for other := range a.blocks {
+		if other != cidr && other.Overlaps(cidr) {
+			return other
+		}
+	}
+	for _, b := range a.view.Blocks {
+		if other := b.Spec.CIDR; other != cidr && other.Overlaps(cidr) {
+			return other
+		}
+	}
+	return netip.Prefix{}
 }
 
 // giveUp takes a block from a node, if it passes the test. An empty block is deleted. Any other stays without an

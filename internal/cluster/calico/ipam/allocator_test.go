@@ -155,6 +155,10 @@ func TestChoiceOfPools(t *testing.T) {
 	} {
 		w.set("ippools", name, spec)
 	}
+	w.objects[calico.Path("ippools", "a-deleted")] = []byte(`{"spec": {"cidr": "10.10.0.0/24"},
+		"metadata": {"name": "a-deleted", "deletionTimestamp": "2027-01-01T00:00:00Z"}}`)
+	w.objects[calico.Path("ippools", "a-unfit")] = []byte(`{"spec": {"cidr": "10.11.0.0/24"}, "metadata": {"name": "a-unfit"},
+		"status": {"conditions": [{"type": "Allocatable", "status": "False", "reason": "CIDROverlap"}]}}`)
 	w.objects["/api/v1/namespaces/shop"] = []byte(`{"metadata": {"labels": {"shop": ""}}}`)
 	inRack, other := w.join("a", map[string]string{"rack": "1"}), w.join("b", nil)
 	w.set("ippools", "i-new", `{"cidr": "10.9.0.0/24"}`)
@@ -182,6 +186,8 @@ func TestChoiceOfPools(t *testing.T) {
 		}
 	}
 	other.refuses(named("a-off"), cni.TryAgainLater, "a-off is disabled")
+	other.refuses(named("a-deleted"), cni.TryAgainLater, "disabled by its deletion")
+	other.refuses(named("a-unfit"), cni.TryAgainLater, "disabled by the condition Allocatable")
 	other.refuses(named("c-tunnels"), cni.TryAgainLater, "lacks Workload")
 	other.refuses(named("h-mistyped"), cni.TryAgainLater, "cannot be read")
 	other.refuses(named("none"), cni.TryAgainLater, `no IPPool has the name or the cidr "none"`)
@@ -219,6 +225,94 @@ func TestConfigAndReservations(t *testing.T) {
 	a.refresh().refuses(agentapi.AssignRequest{}, cni.NoAddress, "autoAllocateBlocks")
 }
 
+func TestNodesNetworkIsAvoided(t *testing.T) {
+	for address, want := range map[string]string{
+		"10.0.0.9/29": "10.0.0.0/30 10.0.0.4/30", "10.0.0.9/8": "10.0.0.0/30 10.0.0.12/30 10.0.0.4/30",
+	} {
+		w := newWorld(t)
+		w.set("ippools", "wide", `{"cidr": "10.0.0.0/28", "blockSize": 30}`)
+		w.objects[nodesPath+"/b"] = fmt.Appendf(nil, `{"metadata": {"name": "b", "annotations": {%q: %q}}}`,
+			calico.AddressKey(kernel.IPv4), address)
+		a := w.join("a", nil)
+		a.refuses(fixed("10.0.0.9"), cni.NoAddress, "node b has it")
+		a.refuses(fixed("10.0.0.10"), cni.NoAddress, "of the nodes' network")
+		for range 4 * len(strings.Fields(want)) {
+			a.add()
+		}
+		a.refuses(agentapi.AssignRequest{}, cni.NoAddress, "no address is left")
+		var got []string
+		for _, b := range w.blocks() {
+			got = append(got, b.spec.CIDR.String())
+		}
+		if strings.Join(got, " ") != want {
+			t.Errorf("beside %s: got %v, want %s", address, got, want)
+		}
+	}
+}
+
+func TestBlocksOfTwoSizesNeverOverlap(t *testing.T) {
+	w, a, b := oneBlock(t)
+	w.set("ippools", "wide", `{"cidr": "10.0.0.0/28", "blockSize": 29, "assignmentMode": "Manual"}`)
+	b.refresh()
+	a.add()
+	// The second node has yet to see the first one's block.
+	b.refuses(fixed("10.0.0.5"), cni.NoAddress, "would overlap 10.0.0.0/30")
+	for range 8 {
+		_, err := b.try(agentapi.AssignRequest{Families: []kernel.Family{kernel.IPv4}, Pools: kernel.PerFamily[[]string]{V4: []string{"wide"}}})
+		w.require(err)
+	}
+	// A block outlives its pool.
+	delete(w.objects, calico.Path("ippools", "tiny"))
+	if _, err := b.refresh().try(fixed("10.0.0.5")); !errors.Is(err, errOverlap) || len(w.blocks()) != 2 {
+		t.Errorf("got %v and %s", err, w.describe())
+	}
+}
+
+func TestFixedAddressPassesToThePodsNextSandbox(t *testing.T) {
+	w, a, _ := oneBlock(t)
+	request := fixed("10.0.0.1")
+	request.Pod.Name = "db"
+	first, err := a.try(request)
+	w.require(err)
+	a.refuses(request, cni.NoAddress, "pod shop/db")
+	first.stop() // It has a record, so it is the reaper's.
+	a.refuses(request, cni.NoAddress, "pod shop/db")
+	first.vanish()
+	a.refuses(fixed("10.0.0.1"), cni.NoAddress, "pod shop/db")
+	_, err = a.try(request)
+	w.require(err)
+	w.expect("10.0.0.0/30 host:a net.c5")
+}
+
+func TestMachinesAddressIsPutBack(t *testing.T) {
+	w, a, _ := oneBlock(t)
+	backup := maps.Clone(w.objects)
+	w.set("ipamblocks", "10-0-0-0-30", `{"cidr": "10.0.0.0/30", "affinity": "host:a", "allocations": [0, null, null, null],
+		"unallocated": [1, 2, 3], "attributes": [{"handle_id": "vm", "secondary": {"node": "a", "vmi-name": "vm"}}]}`)
+	a.running[netip.MustParseAddr("10.0.0.0")] = new(container)
+	w.pass(0, a)
+	w.objects = backup
+	w.pass(0, a)
+	w.expect("10.0.0.0/30 host:a vm")
+}
+
+func TestNodeThatComesBackWhileItIsReclaimed(t *testing.T) {
+	w, a, b := oneBlock(t)
+	a.add().vanish()
+	object := w.objects[nodesPath+"/a"]
+	delete(w.objects, nodesPath+"/a")
+	w.intercept = func(_, at string, do func() error) error {
+		err := do()
+		if at == nodesPath+"/a" {
+			w.intercept, w.objects[at] = nil, object
+			a.refresh().add()
+		}
+		return err
+	}
+	w.pass(2*grace, b)
+	w.expect("10.0.0.0/30 host:a net.c1 net.c2")
+}
+
 func TestEmptyBlockIsTakenOnceItIsOld(t *testing.T) {
 	w, a, b := oneBlock(t)
 	w.require(a.add().del())
@@ -236,6 +330,9 @@ func TestInterfacesOfOneContainerShareAHandle(t *testing.T) {
 	second, err := a.try(agentapi.AssignRequest{Key: ledger.Key{Network: "net", ContainerID: "c1", IfName: "net1"}})
 	w.require(err)
 	w.expect("10.0.0.0/30 host:a net.c1 net.c1")
+	if o := w.blocks()[0].spec.attributeOf(second.addresses[0]); o.pod().String() != "shop/c1" || o.Secondary["pod"] != "" {
+		t.Errorf("calico-kube-controllers would free the second interface's address, or Cleat could not: %v", o.Secondary)
+	}
 	clear(a.running) // The first interface is down.
 	w.require(second.del())
 	w.expect("10.0.0.0/30 host:a net.c1")
@@ -257,7 +354,7 @@ func TestRestoredBackup(t *testing.T) {
 		case "the ledger":
 			clear(a.records)
 		case "the cache":
-			a.cache = nil
+			clear(a.cache)
 		}
 
 		// The backup has an earlier owner of one address, and lacks the other. An ADD comes before the repair.
@@ -267,10 +364,10 @@ func TestRestoredBackup(t *testing.T) {
 		w.expect("10.0.0.0/30 host:a net.c2 net.c3 net.c4")
 
 		// With the block gone, another node takes a block that it has never seen.
-		w.require(b.refresh().Repair(t.Context()))
+		w.pass(0, b)
 		w.objects = empty
 		w.set("ippools", "wide", `{"cidr": "10.1.0.0/30", "blockSize": 30}`)
-		b.refresh().add()
+		b.restart().add()
 		w.require(a.refresh().Repair(t.Context()))
 		w.expect("10.0.0.0/30 host:a net.c2 net.c3 net.c4; 10.1.0.0/30 host:b net.c5")
 	}
@@ -416,7 +513,7 @@ func TestTunnelAddresses(t *testing.T) {
 
 	// A Node that has registered again gets the same addresses.
 	w.objects[nodesPath+"/a"] = []byte(`{"metadata": {"name": "a"}}`)
-	a.cache = nil
+	clear(a.cache)
 	a.restart()
 	keep("10.0.0.2 - fd00::", "10.0.0.0/30 host:a ipip-tunnel-addr-a"+six)
 

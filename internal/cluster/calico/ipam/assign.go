@@ -128,12 +128,25 @@ func (v *View) validateFixed(addr netip.Addr) error {
 		return cni.TryAgainLater.Errorf("%s is in the IPPool %s, which %s; change it, or ask for another address",
 			addr, pool.Meta.Name, why)
 	}
+	for name, node := range v.Nodes {
+		if node.Address.Of(kernel.FamilyOf(addr)).Addr() == addr || slices.Contains(node.Addresses, addr) {
+			return cni.NoAddress.Errorf("%s %w: node %s has it; ask for another address", addr, errTaken, name)
+		}
+	}
+	cidr := v.blockFor(addr)
+	if part, avoided := overlapping(v.offLimits(pool.Spec), cidr); avoided &&
+		!slices.ContainsFunc(v.Blocks, func(b calico.Object[calico.Block]) bool { return b.Spec.CIDR == cidr }) {
+		return cni.NoAddress.Errorf("%s needs a new block %s, which would overlap %s of the nodes' network or of another IPPool; "+
+			"ask for another address", addr, cidr, part)
+	}
 	return nil
 }
 
 // assignFixed ignores reservations, which exist to keep addresses for this.
 func (a *Allocator) assignFixed(ctx context.Context, addr netip.Addr, to owner, h *handleEditor) error {
-	if holder, held := a.held[addr]; held && !holder.is(to) {
+	if err := a.freeFromEarlierSandbox(ctx, addr, to); err != nil {
+		return err
+	} else if holder, held := a.held[addr]; held && !holder.is(to) {
 		return cni.NoAddress.Errorf("%s %w: %s has it", addr, errTaken, holder)
 	} else if !held && a.Host.Routes(addr) {
 		return cni.NoAddress.Errorf("%s %w: a container on this node has it", addr, errTaken)
@@ -145,6 +158,27 @@ func (a *Allocator) assignFixed(ctx context.Context, addr netip.Addr, to owner, 
 	})
 	if forbidden && errors.Is(err, errTaken) {
 		return cni.TryAgainLater.Errorf("%s is in a block that is not this node's, and strictAffinity forbids borrowing", addr)
+	}
+	return err
+}
+
+// freeFromEarlierSandbox frees an address that a pod's dead sandbox has left with no record, as after a power cut. Reclaim
+// never would, since the pod's object names that sandbox until a new one has the address.
+func (a *Allocator) freeFromEarlierSandbox(ctx context.Context, addr netip.Addr, to owner) error {
+	holder := a.held[addr]
+	if !holder.isContainer() || to.pod().Name == "" || holder.pod() != to.pod() || holder.handle() == to.handle() || a.Host.Routes(addr) {
+		return nil
+	}
+	records, err := a.Host.Records()
+	if err != nil {
+		return fmt.Errorf("look for the record of %s: %w", holder, err)
+	}
+	if slices.ContainsFunc(records, func(r *ledger.Record) bool { return r.Handle() == holder.handle() || r.Has(addr) }) ||
+		a.Host.Scan()(addr) {
+		return nil
+	}
+	if err = a.freeLeaked(ctx, a.blockFor(addr), addr, holder); err == nil {
+		delete(a.held, addr)
 	}
 	return err
 }

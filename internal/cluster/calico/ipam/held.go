@@ -12,11 +12,18 @@ import (
 // heldCache keeps the node's addresses across a restart of the agent. The ledger lacks those that Calico's plugin gave out.
 const heldCache = "calico-addresses"
 
+// foreignCache does the same for the blocks that other nodes have had. Agents are often restarted after a restore, which
+// is when those matter.
+const foreignCache = "calico-foreign-blocks"
+
 func (a *Allocator) loadHeld() error {
 	recorded, err := a.recorded()
 	if err != nil {
 		return err
 	}
+	var foreign map[netip.Prefix]bool
+	a.Host.LoadCache(foreignCache, &foreign)
+	maps.Copy(a.foreign, foreign)
 	var cached map[netip.Addr]owner
 	a.Host.LoadCache(heldCache, &cached)
 	a.held = recorded

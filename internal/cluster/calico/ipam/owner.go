@@ -13,7 +13,7 @@ type owner struct {
 	Secondary map[string]string `json:"secondary,omitempty"`
 }
 
-// The keys of Secondary. All but interfaceKey are Calico's, which gives one handle to all interfaces of a container on a network.
+// The keys of Secondary. All but the last two are Calico's, which gives one handle to all interfaces of a container on a network.
 const (
 	nodeKey      = "node"
 	namespaceKey = "namespace"
@@ -22,7 +22,13 @@ const (
 	typeKey      = "type"
 	machineKey   = "vmi-name"
 	interfaceKey = "interface"
+	// ownerKey names the pod of any interface but the first. Given Calico's keys for a pod, calico-kube-controllers would
+	// free the address, since the pod's status lacks it.
+	ownerKey = "owner"
 )
+
+// firstInterface is the one whose addresses are in a pod's status.
+const firstInterface = "eth0"
 
 // timeLayout is how Calico writes the time of an allocation.
 const timeLayout = "2006-01-02 15:04:05.999999999 -0700 MST"
@@ -31,8 +37,12 @@ func containerOwner(key ledger.Key, pod ledger.Pod, node string, since time.Time
 	o := owner{Handle: key.Handle(), Secondary: map[string]string{
 		nodeKey: node, interfaceKey: key.IfName, timeKey: since.UTC().Format(timeLayout),
 	}}
-	if pod.Namespace != "" && pod.Name != "" {
+	switch {
+	case pod.Namespace == "" || pod.Name == "":
+	case key.IfName == firstInterface:
 		o.Secondary[namespaceKey], o.Secondary[podKey] = pod.Namespace, pod.Name
+	default:
+		o.Secondary[ownerKey] = pod.String()
 	}
 	return o
 }
@@ -47,6 +57,9 @@ func (o owner) node() string   { return o.Secondary[nodeKey] }
 func (o owner) ifName() string { return o.Secondary[interfaceKey] }
 
 func (o owner) pod() ledger.Pod {
+	if namespace, name, found := strings.Cut(o.Secondary[ownerKey], "/"); found {
+		return ledger.Pod{Namespace: namespace, Name: name}
+	}
 	return ledger.Pod{Namespace: o.Secondary[namespaceKey], Name: o.Secondary[podKey]}
 }
 

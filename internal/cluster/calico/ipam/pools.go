@@ -21,6 +21,8 @@ func refusal(pool calico.Object[calico.Pool], use calico.Use) string {
 	switch {
 	case pool.Err != nil:
 		return "cannot be read: " + pool.Err.Error()
+	case pool.Spec.DisabledBy != "":
+		return "is disabled by " + pool.Spec.DisabledBy
 	case pool.Spec.Disabled:
 		return "is disabled"
 	case !hasBlocks(pool.Spec):
@@ -59,6 +61,33 @@ func (v *View) poolsOfNode(node *calico.Node, family kernel.Family, use calico.U
 		}
 	}
 	return pools
+}
+
+// offLimits returns the parts of some pools that have another use, in order and with no overlap. A block there would
+// take the routes to the nodes' network, or could be claimed at the same moment as one of another size.
+func (v *View) offLimits(pools ...calico.Pool) (ranges []netip.Prefix) {
+	for _, pool := range pools {
+		isPart := func(part netip.Prefix) bool { return part.Bits() > pool.CIDR.Bits() && pool.CIDR.Contains(part.Addr()) }
+		for _, other := range v.Pools {
+			if !other.Spec.Disabled && other.Spec.BlockSize != pool.BlockSize && isPart(other.Spec.CIDR) {
+				ranges = append(ranges, other.Spec.CIDR)
+			}
+		}
+		for _, node := range v.Nodes {
+			// A pool that lies wholly in a node's subnet can be meant to, and loses only the node's own address.
+			if own := *node.Address.Of(kernel.FamilyOf(pool.CIDR.Addr())); isPart(own) {
+				ranges = append(ranges, own.Masked())
+			} else if pool.CIDR.Contains(own.Addr()) {
+				ranges = append(ranges, kernel.SingleIP(own.Addr()))
+			}
+			for _, addr := range node.Addresses {
+				if pool.CIDR.Contains(addr) {
+					ranges = append(ranges, kernel.SingleIP(addr))
+				}
+			}
+		}
+	}
+	return kernel.Aggregate(ranges)
 }
 
 func rangesOf(pools []calico.Pool) (ranges []netip.Prefix) {

@@ -111,8 +111,7 @@ func (a *Allocator) podMayHave(ctx context.Context, addr netip.Addr, o owner) (b
 	} else if sandbox := pod.Metadata.Annotations["cni.projectcalico.org/containerID"]; sandbox != "" {
 		return strings.HasSuffix(o.handle(), "."+sandbox), nil
 	}
-	// The status has only the addresses of the first interface.
-	return o.ifName() != "" && o.ifName() != "eth0" || len(pod.Status.PodIPs) == 0 ||
+	return o.ifName() != "" && o.ifName() != firstInterface || len(pod.Status.PodIPs) == 0 ||
 		slices.Contains(pod.Status.PodIPs, struct{ IP string }{addr.String()}), nil
 }
 
@@ -208,7 +207,7 @@ func (a *Allocator) reclaimNode(ctx context.Context, node string) error {
 	}
 	if len(blocks) == 0 {
 		return nil
-	} else if err := a.API.Get(ctx, kube.Path("api/v1", "", "nodes", node), nil); !apierrors.IsNotFound(err) {
+	} else if gone, err := a.isGone(ctx, node); !gone {
 		return err
 	} else if hasPods, err := a.API.HasPods(ctx, node); hasPods || err != nil {
 		return err
@@ -221,10 +220,22 @@ func (a *Allocator) reclaimNode(ctx context.Context, node string) error {
 	return nil
 }
 
+func (a *Allocator) isGone(ctx context.Context, node string) (bool, error) {
+	err := a.API.Get(ctx, kube.Path("api/v1", "", "nodes", node), nil)
+	if apierrors.IsNotFound(err) {
+		return true, nil
+	}
+	return false, err
+}
+
 // reclaimBlock leaves the addresses that are neither a container's nor a tunnel's, since nothing says when they end.
 func (a *Allocator) reclaimBlock(ctx context.Context, node string, cidr netip.Prefix) error {
 	b, err := a.read(ctx, cidr)
 	if err != nil {
+		return err
+	}
+	// The Node can register again at any time. If it is missing now, the block as it was read has none of its new pods.
+	if gone, err := a.isGone(ctx, node); !gone {
 		return err
 	} else if b != nil {
 		for addr, o := range b.spec.owners() {

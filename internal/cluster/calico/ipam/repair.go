@@ -24,6 +24,9 @@ func (a *Allocator) repair(ctx context.Context, thorough bool) error {
 			a.foreign[b.Spec.CIDR] = true
 		}
 	}
+	if thorough {
+		a.Host.StoreCache(foreignCache, a.foreign)
+	}
 	err := a.readOwnBlocks(ctx, thorough)
 	if err != nil && !errors.Is(err, errMalformed) {
 		return err
@@ -49,7 +52,7 @@ func (a *Allocator) repairAddresses(ctx context.Context) (err error) {
 		switch {
 		case found && listed.node() == a.Node && !own.follows(listed):
 			a.held[addr] = listed
-		case !own.isContainer():
+		case own.isTunnel():
 			delete(a.held, addr) // KeepTunnelAddresses goes by the Node's annotations.
 		case hasRecord && !found, scan()(addr):
 			err = errors.Join(err, a.putBack(ctx, addr, own))

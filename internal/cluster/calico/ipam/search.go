@@ -22,6 +22,8 @@ type search struct {
 	pools  []calico.Pool
 	owner  owner
 	handle *handleEditor
+	// avoided has the pools' parts that are off limits.
+	avoided []netip.Prefix
 	// listed has the pools' blocks as the server has listed them, once the view has not sufficed. taken has all blocks' ranges.
 	listed []*object[block]
 	taken  []netip.Prefix
@@ -32,6 +34,7 @@ const minClaimAge = time.Minute
 
 // find takes the steps in Calico's order: the node's blocks, a new block, another node's empty block, and a borrowed address.
 func (s *search) find(ctx context.Context) (netip.Addr, error) {
+	s.avoided = s.view.offLimits(s.pools...)
 	for _, step := range []func(context.Context) (netip.Addr, error){
 		s.inHeld, s.inOwnBlocks, s.inUnseenBlock, s.listBlocks, s.inOwnBlocks, s.inUnclaimedBlock, s.inEmptyBlock, s.borrow,
 	} {
@@ -93,8 +96,9 @@ func (s *search) mayClaim() bool {
 
 func (s *search) unavailable(addr netip.Addr) bool {
 	_, reserved := overlapping(s.view.Reserved, kernel.SingleIP(addr))
+	_, avoided := overlapping(s.avoided, kernel.SingleIP(addr))
 	_, held := s.held[addr]
-	return reserved || held || s.isPublished(addr) || s.Host.Routes(addr)
+	return reserved || avoided || held || s.isPublished(addr) || s.Host.Routes(addr)
 }
 
 func (s *search) hasRoom(b *object[block]) bool {
@@ -134,7 +138,7 @@ func (s *search) inOwnBlocks(ctx context.Context) (netip.Addr, error) {
 }
 
 func (s *search) inClaimed(ctx context.Context, cidr netip.Prefix) (netip.Addr, error) {
-	if own, err := s.claim(ctx, cidr); errors.Is(err, errMalformed) {
+	if own, err := s.claim(ctx, cidr); errors.Is(err, errMalformed) || errors.Is(err, errOverlap) {
 		return netip.Addr{}, nil
 	} else if !own {
 		return netip.Addr{}, err
@@ -144,7 +148,7 @@ func (s *search) inClaimed(ctx context.Context, cidr netip.Prefix) (netip.Addr, 
 
 // inNewBlock tries some blocks that are not taken.
 func (s *search) inNewBlock(ctx context.Context, taken []netip.Prefix, tries int) (netip.Addr, error) {
-	taken = kernel.Aggregate(taken)
+	taken = kernel.Aggregate(slices.Concat(taken, s.avoided))
 	for _, pool := range s.pools {
 		for cidr := range unclaimed(pool, s.Node, taken, s.view.Reserved) {
 			if tries--; tries < 0 || !s.mayClaim() {
@@ -201,7 +205,7 @@ func (s *search) inEmptyBlock(ctx context.Context) (netip.Addr, error) {
 		return b.empty() && (b.ClaimTime == nil || s.Now().Sub(*b.ClaimTime) >= minClaimAge)
 	}
 	for _, b := range s.listed {
-		if !idle(&s.copyOf(b).spec) || !s.hasRoom(b) || !s.mayClaim() {
+		if _, avoided := overlapping(s.avoided, b.spec.CIDR); avoided || !idle(&s.copyOf(b).spec) || !s.hasRoom(b) || !s.mayClaim() {
 			continue
 		}
 		var err error

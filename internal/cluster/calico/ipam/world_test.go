@@ -1,6 +1,7 @@
 package ipam
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -255,7 +256,7 @@ type node struct {
 	seen    View
 	running map[netip.Addr]*container
 	records map[ledger.Key]*ledger.Record
-	cache   json.RawMessage
+	cache   map[string]json.RawMessage
 }
 
 type container struct {
@@ -268,7 +269,10 @@ func (w *world) join(name string, labels map[string]string) *node {
 	var object nodeObject
 	object.Metadata.Name, object.Metadata.Labels = name, labels
 	w.require(w.put(nodesPath+"/"+name, cni.JSON(object), nil))
-	n := &node{world: w, name: name, running: map[netip.Addr]*container{}, records: map[ledger.Key]*ledger.Record{}}
+	n := &node{
+		world: w, name: name, running: map[netip.Addr]*container{}, records: map[ledger.Key]*ledger.Record{},
+		cache: map[string]json.RawMessage{},
+	}
 	w.nodes = append(w.nodes, n)
 	return n.restart()
 }
@@ -302,15 +306,17 @@ func (n *node) Scan() func(netip.Addr) bool { return n.Routes }
 func (n *node) Records() ([]*ledger.Record, error) {
 	return slices.Collect(maps.Values(n.records)), nil
 }
-func (n *node) LoadCache(_ string, value any) bool { return json.Unmarshal(n.cache, value) == nil }
-func (n *node) StoreCache(_ string, value any)     { n.cache = cni.JSON(value) }
+func (n *node) LoadCache(name string, value any) bool {
+	return json.Unmarshal(n.cache[name], value) == nil
+}
+func (n *node) StoreCache(name string, value any) { n.cache[name] = cni.JSON(value) }
 
 // try does what an ADD does. After an error, the container still needs its DEL.
 func (n *node) try(request agentapi.AssignRequest) (*container, error) {
 	if n.world.serial++; request.Key.ContainerID == "" {
 		request.Key = ledger.Key{Network: "net", ContainerID: fmt.Sprint("c", n.world.serial), IfName: "eth0"}
 	}
-	request.Pod = ledger.Pod{Namespace: "shop", Name: request.Key.ContainerID}
+	request.Pod = ledger.Pod{Namespace: "shop", Name: cmp.Or(request.Pod.Name, request.Key.ContainerID)}
 	c, part := &container{node: n, key: request.Key}, new(ledger.Assigned)
 	n.records[c.key] = &ledger.Record{
 		Key: c.key, Pod: request.Pod, Created: n.world.now, Steps: []ledger.Step{{Parts: ledger.Parts{Assigned: part}}},
