@@ -48,6 +48,10 @@ func (feature) Setup(a *agent.Agent) error {
 	a.OnStart(func() (err error) {
 		// This runs before any feature can add a route, and after the overlay has got its slot.
 		r.table.protocol = link.ProtocolOf(a.Snapshot().Overlay.Slot)
+		if previous := a.Snapshot().Previous; previous != nil && previous.Calico != nil {
+			// The node is published before there is a plan, and would lose the rules for these ranges meanwhile.
+			a.Publish(func(s *agent.Snapshot) { s.ServiceRanges = previous.Calico.ServiceRanges })
+		}
 		r.resumed, err = hasFormerRoutes(r.table.protocol)
 		r.restarting.Store(r.resumed)
 		return err

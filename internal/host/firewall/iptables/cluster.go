@@ -81,7 +81,7 @@ func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	return slices.Concat(items, b.tunnelFilter(node), b.serviceLoopFilter(node))
 }
 
-// serviceLoopFilter drops new connections to an advertised address that no Service has.
+// serviceLoopFilter drops what is sent to an advertised address that no Service has. Replies to such an address pass.
 func (b *Backend) serviceLoopFilter(node ledger.Node) (items []model.Item) {
 	if node.Calico == nil {
 		return nil
@@ -93,7 +93,8 @@ func (b *Backend) serviceLoopFilter(node ledger.Node) (items []model.Item) {
 	if len(items) == 0 {
 		return nil
 	}
-	return append(items, filter, chain{"mangle", "FORWARD"}.rule(first, "", "-m", "conntrack", "--ctstate", "NEW", "-j", filter.name))
+	return append(items, filter,
+		chain{"mangle", "FORWARD"}.rule(first, "", "-m", "conntrack", "--ctstate", "INVALID,NEW,UNTRACKED", "-j", filter.name))
 }
 
 // acceptInput lets in what Calico's Felix would, so a host's own rules need not mention it. The tunnel filter comes first.

@@ -41,7 +41,7 @@ func cluster(node ledger.Node) (items []model.Item) {
 	return slices.Concat(items, tunnelFilter(node), serviceLoopFilter(node))
 }
 
-// serviceLoopFilter drops new connections to an advertised address that no Service has.
+// serviceLoopFilter drops what is sent to an advertised address that no Service has. Replies to such an address pass.
 func serviceLoopFilter(node ledger.Node) []model.Item {
 	if node.Calico == nil || len(node.Calico.ServiceRanges) == 0 {
 		return nil
@@ -51,7 +51,8 @@ func serviceLoopFilter(node ledger.Node) []model.Item {
 	for _, services := range node.Calico.ServiceRanges {
 		family := kernel.FamilyOf(services.Addr())
 		filter.rules = append(filter.rules, newRule("no Service has this address", stmt.IsFamily(family),
-			stmt.Destination(family).Within(expr.CmpOpEq, services), stmt.InState(expr.CtStateBitNEW), stmt.Drop))
+			stmt.Destination(family).Within(expr.CmpOpEq, services),
+			stmt.InState(expr.CtStateBitINVALID|expr.CtStateBitNEW|expr.CtStateBitUNTRACKED), stmt.Drop))
 	}
 	return []model.Item{filter}
 }
