@@ -23,7 +23,7 @@ func isEveryLinks(prefix netip.Prefix) bool {
 }
 
 // concerns reports whether a kernel event calls for reading the table again. Those that the agent's own routes cause do not,
-// since listing a large cluster's is slow. Nor do those of pods, unless filters read the whole host.
+// since listing a large cluster's is slow. Nor do those of pods in its blocks, unless filters read the whole host.
 func (t *kernelTable) concerns(event kernel.Event, policy peering.KernelPolicy, wholeHost bool) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -51,7 +51,8 @@ func (t *kernelTable) concerns(event kernel.Event, policy peering.KernelPolicy, 
 			return protocol != t.protocol || event.Type == unix.RTM_DELROUTE && t.installed[prefix] != nil
 		}
 		_, inPool := policy.PoolOf(prefix)
-		return protocol != t.protocol && !isEveryLinks(prefix) && (wholeHost || !inPool || protocol == unix.RTPROT_KERNEL)
+		unleased := prefix.IsSingleIP() && policy.NeedsRoute(prefix)
+		return protocol != t.protocol && !isEveryLinks(prefix) && (wholeHost || !inPool || unleased || protocol == unix.RTPROT_KERNEL)
 	}
 	return event.Type == kernel.Overrun
 }

@@ -3,6 +3,7 @@ package bgp
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"sync"
 
 	"github.com/cleatnet/cleat/internal/agent"
@@ -52,18 +53,25 @@ func (in *inputs) objects() peering.Objects {
 	return peering.Objects{Configurations: in.configurations.All(), Peers: in.peers.All(), Filters: in.filters.All()}
 }
 
+// nodeIsDeleted reports whether the cluster is known to lack this node, whose blocks may then go to others.
+func (in *inputs) nodeIsDeleted() bool {
+	return in.kubernetes.Calico.Listed() && in.kubernetes.Calico.Nodes()[in.kubernetes.NodeName] == nil
+}
+
 // plan returns the node's plan. It calls readHost only if a filter needs the host's routes.
 //
 // A speaker's first plan must be whole, since peers drop what they are not sent again. A later one does without the Services
 // and Secrets that it is the first to need, until those arrive.
-func (in *inputs) plan(ctx context.Context, self *calico.Node, first bool, readHost func() (peering.Host, error)) (*peering.Plan, error) {
+func (in *inputs) plan(ctx context.Context, self *calico.Node, pods []netip.Prefix, first bool,
+	readHost func() (peering.Host, error),
+) (*peering.Plan, error) {
 	shared := in.kubernetes.Calico
 	if !shared.Listed() || !in.configurations.Listed() || !in.peers.Listed() || !in.filters.Listed() {
 		return nil, agent.Blocked("Calico's objects from the API server")
 	}
 	whole := true
 	cluster := peering.Cluster{
-		Objects: in.objects(), Nodes: shared.Nodes(),
+		Objects: in.objects(), Nodes: shared.Nodes(), Pods: pods,
 		Pools: shared.Pools.All(), Blocks: shared.Blocks.All(), Affinities: shared.Affinities.All(),
 		Secret: func(name string) (map[string][]byte, error) {
 			data, err := in.secrets.get(ctx, name)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -25,13 +26,15 @@ type kernelTable struct {
 	protocol uint8
 	// host is nil until the table is read.
 	host *hostTable
+	// pods has the addresses of some of the node's pods, in order.
+	pods []netip.Prefix
 	// inherited are the routes of an earlier speaker that no peer has advertised again yet.
 	inherited map[netip.Prefix]bool
 
 	// mu is held to change these, and to read them in concerns.
 	mu        sync.Mutex
 	installed map[netip.Prefix][]hop
-	// links are those that a route from BGP may use.
+	// links are those that a route from BGP may use, and those of pods.
 	links map[int]bool
 }
 
@@ -86,8 +89,10 @@ func hopsOf(route netlink.Route) (hops []hop) {
 	return hops
 }
 
-// read lists the table. It returns the routes that it had written, and that are gone or changed.
-func (t *kernelTable) read() (damaged []netip.Prefix, _ error) {
+func isDirect(hops []hop) bool { return len(hops) == 1 && !hops[0].gateway.IsValid() }
+
+// read lists the table, and notes the pods that pass a test. It returns the routes that it had written, and that are gone or changed.
+func (t *kernelTable) read(notePod func(netip.Prefix) bool) (damaged []netip.Prefix, _ error) {
 	var host *hostTable
 	var installed map[netip.Prefix][]hop
 	links := map[int]bool{}
@@ -99,7 +104,7 @@ func (t *kernelTable) read() (damaged []netip.Prefix, _ error) {
 				installed[prefix] = slices.SortedFunc(slices.Values(append(installed[prefix], hopsOf(route)...)), hop.compare)
 			} else if protocol != t.protocol && !isEveryLinks(prefix) {
 				hops := hopsOf(route)
-				direct := len(hops) == 1 && !hops[0].gateway.IsValid()
+				direct := isDirect(hops)
 				connected := direct && prefix.Bits() > 0 && (protocol == unix.RTPROT_KERNEL || protocol == unix.RTPROT_RA)
 				host.add(prefix, hostRoute{hops, route.Priority, protocol, connected})
 				for _, one := range hops {
@@ -114,6 +119,13 @@ func (t *kernelTable) read() (damaged []netip.Prefix, _ error) {
 		host.ipip = device.Attrs().Index
 		links[host.ipip] = true
 	}
+	t.pods = nil
+	for prefix, route := range host.routes {
+		if prefix.IsSingleIP() && isDirect(route.hops) && notePod(prefix) && strings.HasPrefix(link.NameOf(route.hops[0].link), "cali") {
+			t.pods, links[route.hops[0].link] = append(t.pods, prefix), true
+		}
+	}
+	slices.SortFunc(t.pods, netip.Prefix.Compare)
 	for prefix, hops := range t.installed {
 		if !slices.Equal(installed[prefix], hops) {
 			damaged = append(damaged, prefix)

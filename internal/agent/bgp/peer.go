@@ -57,7 +57,7 @@ func peerOf(c peering.Connection, deferral uint32) *api.Peer {
 	peer := &api.Peer{
 		Conf: &api.PeerConf{
 			NeighborAddress: c.Peer.Addr().String(), PeerAsn: c.AS, LocalAsn: c.LocalAS,
-			AuthPassword: c.Password, AllowOwnAsn: uint32(c.AllowLocalAS),
+			AuthPassword: c.Password, AllowOwnAsn: math.MaxUint8, // The import policy rejects loops: see asLoops.
 		},
 		Transport: &api.Transport{RemotePort: uint32(c.Peer.Port()), PassiveMode: c.Passive},
 		Timers: &api.Timers{Config: &api.TimersConfig{

@@ -30,7 +30,7 @@ func compilePolicies(plan *peering.Plan) *api.SetPoliciesRequest {
 		}
 	}
 	var c policyCompiler
-	var imports, exports []*api.Statement
+	imports, exports := c.standardRules(plan)
 	for _, name := range slices.Sorted(maps.Keys(members)) {
 		policy, peers := plan.Policies[name], c.define(api.DefinedType_DEFINED_TYPE_NEIGHBOR, members[name]...)
 		imports = append(imports, c.compile(policy.Import, peers)...)

@@ -33,9 +33,10 @@ type router struct {
 	// readsHost says that the plan depends on all of the host's routes.
 	readsHost atomic.Bool
 	status    atomic.Pointer[status]
-	// restarting keeps the node from being ready. joined is when the job first found the node in Calico's network.
+	// restarting keeps the node from being ready.
 	restarting atomic.Bool
-	joined     time.Time
+	// started is when the job began, and joined when it first found the node in Calico's network.
+	started, joined time.Time
 
 	// plan is nil while the node takes no part in BGP. restored says that it is the last agent's.
 	plan     *peering.Plan
@@ -51,6 +52,9 @@ type router struct {
 
 // pollEvery is how soon the job notices the end of a timer, while one is running.
 const pollEvery = 500 * time.Millisecond
+
+// planTimeout is how long a restarted agent waits for the cluster's objects, while the peers' restart time is running.
+const planTimeout = 10 * time.Second
 
 // planCache names the saved plan, with which an agent resumes its sessions while the API server is away.
 const planCache = "bgp"
@@ -70,6 +74,7 @@ func (r *router) run(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
+	r.started = time.Now()
 	return r.job.Run(ctx)
 }
 
@@ -125,7 +130,8 @@ func (r *router) endRestart() {
 }
 
 func (r *router) readTable() error {
-	damaged, err := r.table.read()
+	pods := r.table.pods
+	damaged, err := r.table.read(func(pod netip.Prefix) bool { return r.plan == nil || r.plan.Kernel.NeedsRoute(pod) })
 	if err != nil {
 		r.tableStale.Store(true)
 		return err
@@ -135,7 +141,7 @@ func (r *router) readTable() error {
 	}
 	r.tableRead = time.Now()
 	r.routesStale = true
-	if r.readsHost.Load() {
+	if r.readsHost.Load() || !slices.Equal(pods, r.table.pods) {
 		r.planStale.Store(true)
 	}
 	return nil
@@ -148,12 +154,13 @@ func (r *router) updatePlan(ctx context.Context) error {
 	}
 	plan, err := (*peering.Plan)(nil), error(agent.Blocked("this node to join Calico's network"))
 	if self := r.agent.Snapshot().Calico; self != nil {
-		plan, err = r.inputs.plan(ctx, self, r.speaker == nil || r.restored, r.viewHost)
+		plan, err = r.inputs.plan(ctx, self, r.table.pods, r.speaker == nil || r.restored, r.viewHost)
 		r.readsHost.Store(r.inputs.objects().ReadsHost())
 	}
 	if err != nil {
 		r.planStale.Store(true)
-		if r.plan == nil && (!agent.IsWaiting(err) || r.agent.Contact().Lost != "") {
+		overdue := time.Since(r.started) > planTimeout && !r.inputs.nodeIsDeleted()
+		if r.plan == nil && (!agent.IsWaiting(err) || r.agent.Contact().Lost != "" || overdue) {
 			r.restorePlan()
 		}
 		return err

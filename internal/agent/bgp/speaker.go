@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -171,16 +172,22 @@ func (s *speaker) setPolicies(ctx context.Context, plan *peering.Plan) error {
 		former[session.Peer.Addr()] = session.Policy
 	}
 	var err error
-	allExports := !reflect.DeepEqual(before.Export, plan.Export)
+	var reimported bool
 	for _, session := range plan.Sessions {
 		addr := session.Peer.Addr()
 		was, now := before.Policies[former[addr]], plan.Policies[session.Policy]
 		if _, runs := s.connections[addr]; !runs {
 			continue
 		} else if !reflect.DeepEqual(was.Import, now.Import) {
-			err = errors.Join(err, s.softReset(ctx, addr, api.ResetPeerRequest_DIRECTION_IN))
+			err, reimported = errors.Join(err, s.softReset(ctx, addr, api.ResetPeerRequest_DIRECTION_IN)), true
 		}
-		if allExports || was.NextHop != now.NextHop || !reflect.DeepEqual(was.Export, now.Export) {
+		if was.NextHop != now.NextHop || !reflect.DeepEqual(was.Export, now.Export) {
+			s.monitor.askResend(addr)
+		}
+	}
+	// With ADD-PATH, GoBGP does not withdraw a path that has changed so that the export policy rejects it.
+	if reimported || before.LocalPref != plan.LocalPref || !reflect.DeepEqual(before.Export, plan.Export) {
+		for addr := range s.connections {
 			s.monitor.askResend(addr)
 		}
 	}
@@ -240,6 +247,8 @@ func (s *speaker) originate(wanted []peering.Route) error {
 }
 
 // pathOf leaves the next hop to each session. The policies know a route from the kernel by its ORIGIN.
+//
+// GoBGP sends most peers only its best path, so no learned one may outrank this. The export policy sets the real LOCAL_PREF.
 func pathOf(route peering.Route) *apiutil.Path {
 	origin := bgp.BGP_ORIGIN_ATTR_TYPE_IGP
 	if route.Source == peering.Kernel {
@@ -249,6 +258,6 @@ func pathOf(route peering.Route) *apiutil.Path {
 	nlri, _ := bgp.NewIPAddrPrefix(route.Prefix)
 	nextHop, _ := bgp.NewPathAttributeNextHop(kernel.FamilyOf(route.Prefix.Addr()).Any())
 	return &apiutil.Path{Family: familyOf(route.Prefix.Addr()), Nlri: nlri, Attrs: []bgp.PathAttributeInterface{
-		bgp.NewPathAttributeOrigin(origin), nextHop, bgp.NewPathAttributeLocalPref(route.LocalPref),
+		bgp.NewPathAttributeOrigin(origin), nextHop, bgp.NewPathAttributeLocalPref(math.MaxUint32),
 	}}
 }

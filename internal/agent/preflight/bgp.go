@@ -18,7 +18,8 @@ func collect[S any](ctx context.Context, s *survey, resource string, into *[]cal
 // bgp checks the kinds that configure BGP, and that each session would get its password.
 func (s *survey) bgp(ctx context.Context) error {
 	var objects peering.Objects
-	if err := errors.Join(collect(ctx, s, peering.ConfigurationResource, &objects.Configurations),
+	var pools []calico.Object[calico.Pool]
+	if err := errors.Join(collect(ctx, s, peering.ConfigurationResource, &objects.Configurations), collect(ctx, s, "ippools", &pools),
 		collect(ctx, s, peering.PeerResource, &objects.Peers), collect(ctx, s, peering.FilterResource, &objects.Filters)); err != nil {
 		return err
 	}
@@ -27,6 +28,12 @@ func (s *survey) bgp(ctx context.Context) error {
 			s.add(differs, problem.Object, "%s; Calico is silent about that, and Cleat's doctor reports it", problem.Text)
 		} else {
 			s.add(stopsTakeover, problem.Object, "%s", problem.Text)
+		}
+	}
+	for _, pool := range pools {
+		if pool.Spec.Encapsulation != calico.Unencapsulated && !pool.Spec.DisableBGPExport && objects.MayIsolateNodes() {
+			s.add(differs, "IPPool "+pool.Meta.Name, "a node of Calico's also advertises the blocks that it reaches by a tunnel, and Cleat "+
+				"passes on only what it learns by BGP; see that every node has a BGP peer, or turn the node mesh on")
 		}
 	}
 	for _, password := range objects.Passwords() {

@@ -126,6 +126,15 @@ func TestBGPMesh(t *testing.T) {
 		from.CannotReach("203.0.113.9", port)
 	}
 
+	t.Log("a pod's address that is in none of its node's blocks is advertised by itself")
+	steady.Sh("ip link add cali0 up type veth peer name unleased; ip link set unleased up; ip route add 10.10.8.8 dev cali0")
+	c.awaitBIRD(oldBIRD, "10.10.8.8/32", "BGP.next_hop: "+steady.V4)
+	steady.Sh("ip link del cali0")
+	c.awaitBIRD(oldBIRD, "10.10.8.8/32", "!BGP")
+	c.awaitKernel(border.Node, "10.10.8.8/32", "!"+fromBGP)
+	c.awaitKernel(old.Node, "10.10.8.8/32", "!via")
+	c.awaitKernel(rack, "10.10.8.8/32", "!via")
+
 	t.Log("a filter changes, and no session is reset")
 	before := border.awaitSession(rack.V4, agentapi.Established)
 	border.Sh("ip addr add 198.19.0.1/32 dev lo")
@@ -157,6 +166,8 @@ func TestBGPMesh(t *testing.T) {
 
 	t.Log("one agent restarts, and another takes over from BIRD")
 	lost := []func() []string{watchDeletions(old.Node), watchDeletions(steady.Node), watchDeletions(rack), watchDeletions(border.Node)}
+	rules := func() string { return border.Sh("nft -a list ruleset | grep -F 203.0.113.0/25") }
+	rulesBefore := rules()
 	expect.Equal(t, "the agent's exit code", border.agent.Stop(), 0)
 	for _, bird := range leaving {
 		bird.Kill()
@@ -173,6 +184,7 @@ func TestBGPMesh(t *testing.T) {
 		c.awaitKernel(switched.Node, blocksOf(map[*node]int{old: 1, border: 3, steady: 4}[n])[0], fromBGP)
 		c.awaitKernel(switched.Node, blocksOf(map[*node]int{old: 1, border: 3, steady: 4}[n])[1], fromBGP)
 	}
+	expect.Equal(t, "the rule for unused addresses of Services, with its handle", rules(), rulesBefore)
 	switched.Sh("ip route flush proto bird; ip -6 route flush proto bird")
 	// The peers have had End-of-RIB once they have a route that is newer than that.
 	border.Sh("ip addr add 198.19.0.2/32 dev lo")

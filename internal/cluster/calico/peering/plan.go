@@ -41,6 +41,8 @@ type Cluster struct {
 	Services []Service
 	// Secret returns the data of a Secret. Its error is ErrNoSecret if there is none of that name.
 	Secret func(name string) (map[string][]byte, error)
+	// Pods has the addresses of the node's pods. It may leave out those for which NeedsRoute is false.
+	Pods []netip.Prefix
 	// Host is needed only if ReadsHost is true.
 	Host Host
 }
@@ -68,9 +70,10 @@ type Plan struct {
 	// Policies has those that the sessions name. Export follows each one's own export terms, and then all else is rejected.
 	Policies map[string]Policy
 	Export   []Term
-	// Routes are those that the node originates, in order.
-	Routes []Route
-	Kernel KernelPolicy
+	// Routes are those that the node originates, in order. They are sent with LocalPref, unless a filter changes that.
+	Routes    []Route
+	LocalPref kernel.PerFamily[uint32]
+	Kernel    KernelPolicy
 	// Relayed says that some node of the cluster may pass on routes, which none does in a mesh within one AS.
 	Relayed bool
 	// Problems names what concerns this node and is not honoured.
@@ -111,6 +114,12 @@ func (k KernelPolicy) PoolOf(within netip.Prefix) (_ Pool, found bool) {
 		}
 	}
 	return Pool{}, false
+}
+
+// NeedsRoute reports whether a pod's address is in a pool, but not leased to this node, as with the annotation ipAddrsNoIpam.
+func (k KernelPolicy) NeedsRoute(pod netip.Prefix) bool {
+	_, inPool := k.PoolOf(pod)
+	return inPool && !kernel.Covers(k.Own, pod)
 }
 
 // planner holds what the parts of a plan share while it is made.
@@ -201,6 +210,10 @@ func (p *planner) planKernel() {
 		}
 	}
 	for _, block := range p.Blocks {
+		// An affinity is pending while the block is confirmed again, and after a release that a new pod has interrupted.
+		if block.Spec.Node == p.self.Name {
+			policy.Own = append(policy.Own, block.Spec.CIDR)
+		}
 		for _, borrowed := range block.Spec.Borrowed {
 			if borrowed.Node == p.self.Name {
 				policy.Own = append(policy.Own, kernel.SingleIP(borrowed.Addr))
@@ -208,5 +221,6 @@ func (p *planner) planKernel() {
 		}
 	}
 	slices.SortFunc(policy.Own, netip.Prefix.Compare)
+	policy.Own = slices.Compact(policy.Own)
 	p.plan.Kernel = policy
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 )
@@ -63,6 +64,8 @@ func clusterOf(t *testing.T, objects ...string) Cluster {
 			add(t, &c.Blocks, name, spec)
 		case "Affinity":
 			add(t, &c.Affinities, name, spec)
+		case "Pod":
+			c.Pods = append(c.Pods, netip.MustParsePrefix(spec))
 		case "Service":
 			c.Services = append(c.Services, Service{})
 			if err := json.Unmarshal([]byte(spec), &c.Services[len(c.Services)-1]); err != nil {
@@ -148,11 +151,11 @@ func TestSessions(t *testing.T) {
 		}, []string{"AS=4200000000 AllowLocalAS=3 Gateway=10.0.0.1 Keepalive=2 LocalAS=9 Peer=10.9.0.1:200 RestartTime=30 Source=tor TTLSecurity=2"}},
 		"a client of a reflector": {[]string{noMesh, `Node b {"IPv4Address": "10.0.0.10/24", "RouteReflectorClusterID": "1.1.1.1"}`,
 			`Peer rr {"peerSelector": "has(RouteReflectorClusterID)"}`,
-		}, []string{"Node=b Peer=10.0.0.10:179 Source=rr"}},
+		}, []string{"Node=b Peer=10.0.0.10:179 Reflector Source=rr"}},
 		"a reflector has the reverse peerings, and its twin is no client": {[]string{
 			`Node a {"IPv4Address": "10.0.0.2/24", "RouteReflectorClusterID": "1.1.1.1"}`, `Node b {"IPv4Address": "10.0.0.10/24", "RouteReflectorClusterID": "1.1.1.1"}`,
 			`Peer rr {"peerSelector": "has(RouteReflectorClusterID)"}`, `Peer tor {"peerIP": "10.9.0.1", "asNumber": 1}`,
-		}, []string{"ClusterID=1.1.1.1 Node=c Peer=10.0.0.3:179 Source=rr", "Node=b Peer=10.0.0.10:179 Source=rr", "AS=1 Peer=10.9.0.1:179 Source=tor"}},
+		}, []string{"ClusterID=1.1.1.1 Node=c Peer=10.0.0.3:179 Source=rr", "Node=b Peer=10.0.0.10:179 Reflector Source=rr", "AS=1 Peer=10.9.0.1:179 Source=tor"}},
 		"a peer that is this node by address is reversed, unless that is manual or its AS is another": {[]string{noMesh,
 			`Peer one {"node": "b", "peerIP": "10.0.0.2", "asNumber": 64512}`, `Peer manual {"node": "c", "peerIP": "10.0.0.2", "reversePeering": "Manual"}`,
 			`Peer other {"node": "c", "peerIP": "10.0.0.2", "asNumber": 1}`,
@@ -220,6 +223,11 @@ func TestRoutes(t *testing.T) {
 				"attributes": [{"secondary": {"node": "b"}}, {"secondary": {"node": "a"}}, {"secondary": {"node": "c"}}]}`,
 			`Config default {"ipv6NormalRoutePriority": 100}`,
 		}, "192.168.0.0/26 192.168.2.2/32 fd10::/122@2147483547"},
+		"a block whose release was interrupted, and a pod that has no lease": {[]string{
+			`Pool one {"cidr": "192.168.0.0/16"}`, `Block 1 {"cidr": "192.168.0.0/26", "affinity": "host:a"}`,
+			`Affinity 1 {"cidr": "192.168.0.0/26", "node": "a", "state": "pendingDeletion"}`,
+			`Pod leased 192.168.0.5/32`, `Pod unleased 192.168.9.9/32`, `Pod outside 172.16.0.9/32`,
+		}, "192.168.0.0/26 192.168.9.9/32"},
 		"Services": {append(services, `Config default {`+ranges+`}`),
 			"1.1.1.0/24 1.1.1.1/32 2.2.2.2/32 3.3.3.0/24 3.3.3.1/32 10.96.0.0/12 10.96.0.1/32 10.96.0.4/32"},
 		"Services with no aggregation": {append(services, `Config default {"serviceLoadBalancerAggregation": "Disabled", `+ranges+`}`),
@@ -232,8 +240,10 @@ func TestRoutes(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			var got []string
-			for _, route := range planOfA(t, test.objects...).Routes {
-				got = append(got, strings.NewReplacer("@2147482623", "", "(own)", "").Replace(fmt.Sprintf("%s@%d(%s)", route.Prefix, route.LocalPref, route.Source)))
+			plan := planOfA(t, test.objects...)
+			for _, route := range plan.Routes {
+				text := fmt.Sprintf("%s@%d(%s)", route.Prefix, *plan.LocalPref.Of(kernel.FamilyOf(route.Prefix.Addr())), route.Source)
+				got = append(got, strings.NewReplacer("@2147482623", "", "(own)", "").Replace(text))
 			}
 			equal(t, got, strings.Fields(test.want))
 		})
@@ -303,6 +313,15 @@ func TestExportsOfAllSessions(t *testing.T) {
 		"Action=Reject Ranges=[{128 48 fd10::/48]]", "AddCommunities=[1:1 1:2:3] Ranges=[{32 24 192.168.0.0/24]]",
 		"Action=Accept Source=own", "Action=Accept Ranges=[{32 16 192.168.0.0/16] {32 32 2.2.2.2/32]] Source=learned",
 	})
+}
+
+func TestIsolatedNodes(t *testing.T) {
+	const border, all = `Peer border {"nodeSelector": "has(border)", "peerIP": "10.9.0.1"}`, `Peer all {"peerSelector": "has(border)"}`
+	for i, objects := range [][]string{{noMesh, border}, {border}, {noMesh}, {noMesh, border, all}} {
+		if got := clusterOf(t, objects...).MayIsolateNodes(); got != (i == 0) {
+			t.Errorf("%q: MayIsolateNodes is %t", objects, got)
+		}
+	}
 }
 
 func TestUnsupported(t *testing.T) {

@@ -12,8 +12,7 @@ import (
 
 // Route is one that the node originates.
 type Route struct {
-	Prefix    netip.Prefix
-	LocalPref uint32
+	Prefix netip.Prefix
 	// Source is Own or Kernel.
 	Source Source
 }
@@ -75,13 +74,19 @@ func (p *planner) planRoutes(peerings []peering) {
 	for _, prefix := range p.acceptedHostRoutes(peerings) {
 		sources[prefix] = Kernel
 	}
+	for _, pod := range p.Pods {
+		if p.plan.Kernel.NeedsRoute(pod) {
+			sources[pod] = Own
+		}
+	}
 	for _, prefix := range slices.Concat(p.plan.Kernel.Own, p.serviceAggregates(), p.serviceAddresses()) {
 		sources[prefix] = Own
 	}
 	for _, prefix := range slices.SortedFunc(maps.Keys(sources), netip.Prefix.Compare) {
-		priority := kernel.Pick(kernel.FamilyOf(prefix.Addr()), p.global.IPv4NormalRoutePriority, p.global.IPv6NormalRoutePriority)
-		p.plan.Routes = append(p.plan.Routes, Route{prefix, localPref(cmp.Or(priority, defaultPriority)), sources[prefix]})
+		p.plan.Routes = append(p.plan.Routes, Route{prefix, sources[prefix]})
 	}
+	p.plan.LocalPref.V4 = localPref(cmp.Or(p.global.IPv4NormalRoutePriority, defaultPriority))
+	p.plan.LocalPref.V6 = localPref(cmp.Or(p.global.IPv6NormalRoutePriority, defaultPriority))
 }
 
 // serviceAggregates returns the ranges that this node advertises whole. An external range of one address is left to its Service.

@@ -17,6 +17,8 @@ type Session struct {
 	Connection
 	// Source is Mesh, or the name of a BGPPeer. Node is the peer's name, if it is a node.
 	Source, Node string
+	// Reflector says that the peer is a node which reflects routes in the session's AS.
+	Reflector bool
 	// Policy is a key of Plan.Policies, or empty.
 	Policy string
 	// Gateway, if set, is the next hop of a static route to the peer.
@@ -99,6 +101,9 @@ func (p *planner) planSessions() []peering {
 	}
 	peerings := slices.SortedFunc(maps.Values(chosen), func(a, b peering) int { return a.Peer.Compare(b.Peer) })
 	for _, one := range peerings {
+		if node := p.Nodes[one.Node]; node != nil {
+			one.Reflector = node.ClusterID.IsValid() && one.Internal()
+		}
 		one.AllPaths = one.Internal() || one.nextHop() == NextHopKeep
 		p.plan.Sessions = append(p.plan.Sessions, one.Session)
 	}
@@ -143,8 +148,12 @@ func (p *planner) waitsFor(peer netip.Addr) bool {
 	return peer.String() > p.self.Address.Of(kernel.FamilyOf(peer)).Addr().String()
 }
 
+func (c Configuration) hasMesh() bool {
+	return c.NodeToNodeMeshEnabled == nil || *c.NodeToNodeMeshEnabled
+}
+
 func (p *planner) mesh() (all []peering) {
-	if enabled := p.global.NodeToNodeMeshEnabled; enabled != nil && !*enabled || p.self.ClusterID.IsValid() {
+	if !p.global.hasMesh() || p.self.ClusterID.IsValid() {
 		return nil
 	}
 	spec := &Peer{Password: p.global.NodeMeshPassword, MaxRestartTime: p.global.NodeMeshMaxRestartTime}

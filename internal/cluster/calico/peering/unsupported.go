@@ -39,6 +39,14 @@ func (o Objects) Unsupported() (problems []Problem) {
 	return problems
 }
 
+// MayIsolateNodes reports whether some nodes may have no session, while others peer with a router.
+func (o Objects) MayIsolateNodes() bool {
+	global, _ := named(o.Configurations, globalName)
+	return !global.Spec.hasMesh() && len(o.Peers) > 0 && !slices.ContainsFunc(o.Peers, func(one calico.Object[Peer]) bool {
+		return one.Spec.Node == "" && (one.Spec.NodeSelector == "" || one.Spec.NodeSelector == "all()")
+	})
+}
+
 // Passwords lists where the passwords of all nodes' sessions are.
 func (o Objects) Passwords() (all []Password) {
 	add := func(where *Password) {
