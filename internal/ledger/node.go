@@ -66,6 +66,8 @@ type CalicoNode struct {
 	ServiceRanges []netip.Prefix `json:"serviceRanges,omitempty"`
 	// AcceptsPods lets the node's own pods reach it through a firewall that drops input.
 	AcceptsPods bool `json:"acceptsPods,omitempty"`
+	// AfterHostRules lets the host's own denials overrule that, and the accepts for the tunnels.
+	AfterHostRules bool `json:"afterHostRules,omitempty"`
 }
 
 // CalicoTunnel is a tunnel device, which takes packets only from the node's TunnelSenders.

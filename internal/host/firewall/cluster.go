@@ -82,6 +82,16 @@ func (s *session) clusterSum(nodes []*ledger.Node) (sum uint64) {
 	return sum
 }
 
+// calicoRulesOutdated reports whether a node of Calico's network needs other rules than it has. They depend on the host's INPUT
+// and OUTPUT, which the summary leaves out so that no ADD has to read them.
+func (s *session) calicoRulesOutdated() bool {
+	if node, _ := s.Ledger.Node(); node == nil || node.Calico == nil {
+		return false
+	}
+	nodes, err := s.Ledger.WholeNodes()
+	return err != nil || s.clusterSum(nodes) != s.summary.Cluster
+}
+
 // fillSets gives the sets that the cluster's rules match their ranges. If known is not nil, the sets are assumed to hold its
 // ranges now, and are not read.
 func (s *session) fillSets(node, known *ledger.Node) error {

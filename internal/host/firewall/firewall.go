@@ -196,7 +196,7 @@ func (f *Firewall) repair(how comparison) error {
 		return nil
 	}
 	return f.change(how, nil, func(s *session, intact bool) error {
-		if intact {
+		if intact && !s.calicoRulesOutdated() {
 			return nil
 		}
 		return s.rebuild(nil, "")

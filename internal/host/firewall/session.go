@@ -158,7 +158,7 @@ func (s *session) look() (err error) {
 				Zoned:        s.firewalld.Blocks && s.snapshot.table(driver, family, "filter")[firewalldChain] != nil,
 				Uplinks:      model.UplinksOf(table.Uplinks, family),
 				KillSwitch:   *table.KillSwitches.Of(family),
-				BlocksInput:  sync.OnceValue(func() bool { return s.snapshot.blocksInput(driver, family) }),
+				HostDenies:   func(chain string) bool { return s.snapshot.hostDenies(driver, family, chain) },
 				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
 			}
 			if backend.Path, backend.Confinement = s.snapshot.filterShape(driver, family); backend.Path.Nested || backend.Confined {

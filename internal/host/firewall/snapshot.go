@@ -106,11 +106,10 @@ func (s snapshot) blocks(backend ledger.Driver, family kernel.Family, adminChain
 		slices.ContainsFunc(adminChains, func(name string) bool { return !model.Ours(name) && len(filter.Rules(name)) > 0 })
 }
 
-// blocksInput reports whether what is sent to the host must be let through this back end.
-func (s snapshot) blocksInput(backend ledger.Driver, family kernel.Family) bool {
+// hostDenies reports whether the host's own rules in a chain of the table filter can drop anything, and iptables can add to it.
+func (s snapshot) hostDenies(backend ledger.Driver, family kernel.Family, chain string) bool {
 	filter := s.table(backend, family, "filter")
-	_, drops := filter.CatchAll("INPUT")
-	return drops && !filter.Native()
+	return filter.HostDenies(chain) && !filter.Native()
 }
 
 // native reports whether a FORWARD that matters to forwarded traffic, or that iptables cannot write to, is kept with nft.

@@ -24,8 +24,9 @@ type Backend struct {
 	Family kernel.Family
 	// Blocks says that forwarded traffic needs an accept here, whichever driver does NAT.
 	Blocks bool
-	// BlocksInput reports whether INPUT drops what it does not accept. It is asked only on a node of Calico's network.
-	BlocksInput func() bool
+	// HostDenies reports whether the host's own rules in INPUT or OUTPUT can drop anything. It is asked only on a node of
+	// Calico's network.
+	HostDenies func(chain string) bool
 	// Native says that FORWARD is kept with nft, and so gets its accepts without iptables.
 	Native bool
 	// Path is zero unless denials come after FORWARD's last rule.
@@ -61,6 +62,7 @@ type position int
 
 const (
 	beforeCatchAll position = iota
+	beforeHostRules
 	first
 	last
 )
@@ -142,7 +144,7 @@ func (b *Backend) placed(found rule, index int) rule {
 	foreign := func(r model.Rule) bool { return !model.Opens(r.Verdict) }
 	if index > catchAll {
 		found.misplaced = model.Unreached
-	} else if found.comment != denyHook.comment &&
+	} else if !slices.Contains([]string{denyHook.comment, inputHook.comment, outputHook.comment}, found.comment) &&
 		slices.ContainsFunc(filter.Rules(found.chain.name)[min(index+1, catchAll):catchAll], foreign) {
 		found.misplaced = model.Untidy // It would override the denials after it.
 	}
@@ -233,7 +235,11 @@ func (b *Backend) script(change model.Change) Script {
 		case last:
 			script.Add(r.chain.table, "-A", r.chain.name, r.text)
 		case beforeCatchAll:
-			script.Add(r.chain.table, "-I", r.chain.name, strconv.Itoa(b.catchAllNumber(r.chain, removed)), r.text)
+			index, _ := b.outlines[r.chain.table].CatchAll(r.chain.name)
+			script.Add(r.chain.table, "-I", r.chain.name, strconv.Itoa(b.numberAt(r.chain, index, removed)), r.text)
+		case beforeHostRules:
+			index := b.outlines[r.chain.table].HostRulesStart(r.chain.name)
+			script.Add(r.chain.table, "-I", r.chain.name, strconv.Itoa(b.numberAt(r.chain, index, removed)), r.text)
 		}
 	}
 	return script
@@ -269,9 +275,8 @@ func surviving(c chain, lines []Line, removed []rule) []Line {
 	})
 }
 
-// catchAllNumber returns the rule number that a chain's catch-all has once removed are gone.
-func (b *Backend) catchAllNumber(in chain, removed []rule) int {
-	index, _ := b.outlines[in.table].CatchAll(in.name)
+// numberAt returns the number that the rule at an index has once removed are gone.
+func (b *Backend) numberAt(in chain, index int, removed []rule) int {
 	if index == 0 || len(removed) == 0 {
 		return index + 1
 	}

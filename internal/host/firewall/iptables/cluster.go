@@ -20,7 +20,7 @@ var (
 
 func (b *Backend) cluster(node ledger.Node) (items []model.Item) {
 	own := node.Driver == b.Driver
-	if items = b.acceptInput(node); !own && !b.Blocks {
+	if items = b.acceptAsFelix(node); !own && !b.Blocks {
 		return items
 	}
 	networks := b.networkSet(node)
@@ -97,24 +97,6 @@ func (b *Backend) serviceLoopFilter(node ledger.Node) (items []model.Item) {
 		chain{"mangle", "FORWARD"}.rule(first, "", "-m", "conntrack", "--ctstate", "INVALID,NEW,UNTRACKED", "-j", filter.name))
 }
 
-// acceptInput lets in what Calico's Felix would, so a host's own rules need not mention it. The tunnel filter comes first.
-func (b *Backend) acceptInput(node ledger.Node) (items []model.Item) {
-	if node.Calico == nil || !node.Forward || !b.BlocksInput() {
-		return nil
-	}
-	accept := chain{forwardChain.table, model.OwnPrefix + "INPUT"}
-	for _, tunnel := range model.FilteredTunnels(node, b.Family) {
-		items = append(items, accept.rule(last, "", append(outerPackets(tunnel), "-j", model.Accept)...))
-	}
-	if node.Calico.AcceptsPods && len(kernel.OfFamily(node.Networks, b.Family)) > 0 {
-		items = append(items, accept.rule(last, "", "-i", "cali+", "-j", model.Accept))
-	}
-	if len(items) == 0 {
-		return nil
-	}
-	return append(items, accept, chain{accept.table, "INPUT"}.rule(beforeCatchAll, "", "-j", accept.name))
-}
-
 // tunnelFilter drops the tunnels' packets that are not from a node.
 func (b *Backend) tunnelFilter(node ledger.Node) (items []model.Item) {
 	filter := chain{"mangle", node.Slot.Mark(model.OwnPrefix+"TUNNEL-SENDERS", "-")}
@@ -124,7 +106,7 @@ func (b *Backend) tunnelFilter(node ledger.Node) (items []model.Item) {
 	if len(items) == 0 {
 		return nil
 	}
-	senders := b.rangeSet("NODES", node.Slot, node.TunnelSenders)
+	senders := b.nodeSet(node)
 	for _, source := range senders.matches(fromSide, model.Match{PodNetwork: true}) {
 		r := filter.rule(first, "", append(source, "-j", model.Return)...)
 		r.set = senders

@@ -24,6 +24,10 @@ func (b *Backend) networkSet(node ledger.Node) networkSet {
 	return b.rangeSet("POD-NETWORK", node.Slot, node.Networks)
 }
 
+func (b *Backend) nodeSet(node ledger.Node) networkSet {
+	return b.rangeSet("NODES", node.Slot, node.TunnelSenders)
+}
+
 // rangeSet returns a set with no name if the ranges get rules of their own.
 func (b *Backend) rangeSet(name string, slot ledger.Slot, ranges []netip.Prefix) networkSet {
 	set := networkSet{ranges: kernel.OfFamily(ranges, b.Family)}

@@ -20,6 +20,8 @@ const (
 	UplinksChain = OwnPrefix + "UPLINKS"
 	// AdminChain is where administrators put their own rules for containers.
 	AdminChain = "CNI-ADMIN"
+	// FelixPrefix begins the name of each chain of Calico's Felix, and kubePrefix those of the kubelet and kube-proxy.
+	FelixPrefix, kubePrefix = "cali-", "KUBE-"
 )
 
 // OpeningPrefix begins the name of each chain and set of Cleat's in another program's nftables table.
@@ -106,7 +108,7 @@ func (t Table) Rules(name string) []Rule {
 }
 
 // CatchAll finds where a base chain drops whatever no rule has matched: at the index of a rule, or, for the policy, after the
-// last. A denial with conditions, or in a chain kept for the administrator, is deliberate, and does not count as a catch-all.
+// last. A denial with conditions, in a chain kept for the administrator or in Felix's, is deliberate, and is no catch-all.
 func (t Table) CatchAll(name string) (index int, drops bool) {
 	index, verdict := t.fallThrough([]string{name})
 	drops = verdict == Drop || verdict == Return && t[name] != nil && t[name].PolicyDrop
@@ -156,7 +158,7 @@ func (t Table) fallThrough(stack []string) (index int, verdict string) {
 		switch target := rule.Verdict; {
 		case rule.Conditional:
 			continue
-		case target == AdminChain, target == "DOCKER-USER", Ours(target), slices.Contains(stack, target):
+		case target == AdminChain, target == "DOCKER-USER", Ours(target), isFelixChain(target), slices.Contains(stack, target):
 		case target == Drop, target == Accept, target == Return:
 			return i, target
 		default:

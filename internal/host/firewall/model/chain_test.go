@@ -46,6 +46,7 @@ func TestCatchAll(t *testing.T) {
 		"nested on a condition":       {false, chains{"FORWARD": "a?", "a": "DROP"}, 1, false},
 		"the administrator's":         {false, chains{"FORWARD": "DOCKER-USER CNI-ADMIN", "DOCKER-USER": "DROP", "CNI-ADMIN": "DROP"}, 2, false},
 		"Cleat's":                     {true, chains{"FORWARD": AcceptChain, AcceptChain: "ACCEPT"}, 1, true},
+		"Felix's":                     {false, chains{"FORWARD": "cali-FORWARD", "cali-FORWARD": "DROP"}, 1, false},
 		"goto":                        {true, chains{"FORWARD": ">a? >a ACCEPT", "a": "DROP?"}, 1, true},
 		"a reject for each protocol":  {false, chains{"FORWARD": "DROP? udp LOG tcp " + AcceptChain + " DROP", AcceptChain: "ACCEPT?"}, 1, true},
 		"a reject for each family":    {true, chains{"FORWARD": "tcp ipv6"}, 0, true},
@@ -58,6 +59,26 @@ func TestCatchAll(t *testing.T) {
 	} {
 		if index, drops := tableOf(row.policyDrop, row.chains).CatchAll("FORWARD"); index != row.index || drops != row.drops {
 			t.Errorf("%s: got %d, %t, want %d, %t", name, index, drops, row.index, row.drops)
+		}
+	}
+}
+
+func TestHostRules(t *testing.T) {
+	for rules, want := range map[string]struct {
+		start  int
+		denies bool
+	}{
+		"":                                    {0, false},
+		"KUBE-FIREWALL cali-FORWARD open":     {2, false},
+		"KUBE-FIREWALL? DROP? KUBE-FIREWALL":  {1, true},
+		"closed? cali-FORWARD KUBE-FIREWALL?": {3, true},
+		"DROP cali-FORWARD":                   {0, true},
+	} {
+		table := tableOf(false, map[string]string{
+			"FORWARD": rules, "KUBE-FIREWALL": "DROP?", "cali-FORWARD": "DROP", "open": "ACCEPT? open?", "closed": "open DROP?",
+		})
+		if start, denies := table.HostRulesStart("FORWARD"), table.HostDenies("FORWARD"); start != want.start || denies != want.denies {
+			t.Errorf("%q: got %d and %t, want %+v", rules, start, denies, want)
 		}
 	}
 }
