@@ -41,6 +41,9 @@ func (s *session) keepZone(nodes []*ledger.Node, former []netip.Prefix, thorough
 			pods.Networks, pods.Segments = append(pods.Networks, node.Networks...), append(pods.Segments, node.Segments...)
 			pods.Uplink, pods.KubeletPort = cmp.Or(pods.Uplink, node.Uplink), cmp.Or(pods.KubeletPort, node.KubeletPort)
 		}
+		if node.Calico != nil {
+			pods.OfCalico = node.Networks
+		}
 	}
 	pods.Networks, pods.Segments = kernel.Aggregate(pods.Networks), kernel.Aggregate(pods.Segments)
 	if !s.firewalld.Blocks {

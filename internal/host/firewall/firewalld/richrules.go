@@ -13,6 +13,8 @@ import (
 // Pods is what the pod network needs of firewalld.
 type Pods struct {
 	Networks []netip.Prefix
+	// OfCalico are those of the Networks whose pods have links that are named as Calico names them.
+	OfCalico []netip.Prefix
 	// Former are the ranges that it had before, which may be left in the zone trusted.
 	Former []netip.Prefix
 	// Uplink leads to the other nodes. Pods may use the host's services that its zone allows.

@@ -168,20 +168,32 @@ func (b *Backend) assignZones(pods Pods, trusted []string) (host *zone, networks
 	if err := errors.Join(b.ask(object, "getDefaultZone", &hostZone), b.ask(object, "zone.getActiveZones", &active)); err != nil {
 		return nil, nil, err
 	}
-	var assigned []string
 	for name, members := range active {
 		if slices.Contains(members["interfaces"], pods.Uplink) {
 			hostZone = name
 		}
+	}
+	host, err := b.runtimeZone(hostZone)
+	return host, pods.unassigned(active, trusted), err
+}
+
+// unassigned takes the members of the active zones, and the permanent sources of the zone trusted.
+func (p Pods) unassigned(active map[string]map[string][]string, trusted []string) []netip.Prefix {
+	var assigned []string
+	wider := prefixes(trusted)
+	for name, members := range active {
 		if name != Zone && name != model.DefaultZone {
 			assigned = append(assigned, members["sources"]...)
 		}
+		// A source outranks a link, so Cleat's zone would take those pods out of the one that they had under Calico.
+		if name != Zone && slices.Contains(members["interfaces"], "cali+") {
+			wider = append(wider, p.OfCalico...)
+		}
 	}
-	exact, wider := prefixes(assigned), prefixes(trusted)
-	host, err := b.runtimeZone(hostZone)
-	return host, slices.DeleteFunc(slices.Clone(pods.Networks), func(network netip.Prefix) bool {
+	exact := prefixes(assigned)
+	return slices.DeleteFunc(slices.Clone(p.Networks), func(network netip.Prefix) bool {
 		return slices.Contains(exact, network) || kernel.Covers(wider, network)
-	}), err
+	})
 }
 
 func (b *Backend) plan(networks []netip.Prefix) (want sources, _ error) {
