@@ -43,9 +43,10 @@ type network struct {
 	kernelChanged atomic.Bool
 
 	// The rest belongs to the job routes.
-	mesh    mesh.Mesh
-	locator mesh.Locator
-	planner planner
+	mesh     mesh.Mesh
+	locator  mesh.Locator
+	choosers kernel.PerFamily[addressChooser]
+	planner  planner
 	// needs is what the devices were last made for, at refreshedAt.
 	needs       needs
 	refreshedAt time.Time

@@ -39,6 +39,8 @@ type needs struct {
 	published  kernel.PerFamily[netip.Prefix]
 	registered kernel.PerFamily[netip.Addr]
 	macs       kernel.PerFamily[[6]byte]
+	// offloadBroken is the setting for the tunnels' checksum offload, if offloadGiven.
+	offloadBroken, offloadGiven bool
 	// alone says that no peer is known, so the underlay must be chosen again when one joins.
 	alone bool
 }
@@ -49,6 +51,7 @@ func needsOf(t *topology) needs {
 		mtus: [...]int{s.IPIPMTU, s.VXLANMTU, s.VXLANMTUV6}, vni: s.VXLANVNI, port: s.VXLANPort,
 		published: self.Address, registered: t.Kubelet.Registered, macs: self.VXLANMAC, alone: len(t.Nodes) == 1,
 	}
+	n.offloadBroken, n.offloadGiven = s.override("ChecksumOffloadBroken")
 	for _, family := range kernel.Families {
 		*n.families.Of(family) = len(kernel.OfFamily(networks, family)) > 0
 	}
@@ -61,6 +64,7 @@ func needsOf(t *topology) needs {
 // ensureDevices makes, adopts or repairs the devices of the host's families. last is what the call before returned.
 func ensureDevices(host mesh.Host, want needs, last mesh.Tunnel) (tunnel mesh.Tunnel, err error) {
 	tunnel.Calico = true
+	offloadBroken := want.offloadBroken || !want.offloadGiven && link.TunnelOffloadIsSuspect()
 	for i, one := range devicesOf(&tunnel) {
 		underlay := *host.Underlays.Of(one.family)
 		if !want.devices[i] || !underlay.Local.IsValid() {
@@ -80,6 +84,9 @@ func ensureDevices(host mesh.Host, want needs, last mesh.Tunnel) (tunnel mesh.Tu
 			device := &netlink.Vxlan{LinkAttrs: netlink.NewLinkAttrs(), VxlanId: want.vni, Port: want.port}
 			device.Name, device.MTU, device.HardwareAddr = one.Name, one.MTU, want.macs.Of(one.family)[:]
 			one.Index, wrong, err = mesh.EnsureVXLAN(host.Slot, underlay, device)
+		}
+		if err == nil && offloadBroken {
+			err = link.DisableChecksumOffload(one.Name)
 		}
 		if err != nil {
 			return tunnel, err

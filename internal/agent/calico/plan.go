@@ -118,7 +118,11 @@ func (p *planner) routeTo(t *topology, dst netip.Prefix, name string, in pool) (
 		return mesh.Route{}, vtep{}, fmt.Errorf("it has no annotation %s yet", calico.VXLANAddressKey(family))
 	default:
 		via, mac := *peer.VXLANAddress.Of(family), *peer.VXLANMAC.Of(family)
-		return mesh.Route{Dst: dst, Via: via, Link: vxlan, OnLink: true},
-			vtep{mesh.Neighbour{Link: vxlan, Addr: via, MAC: mac}, mesh.Forwarding{Link: vxlan, MAC: mac, To: addr}}, nil
+		route := mesh.Route{Dst: dst, Via: via, Link: vxlan, OnLink: true}
+		// IPv6 refuses a next hop that is routed by another link, as one from a third node's block may be.
+		if dst == kernel.SingleIP(via) {
+			route = mesh.Route{Dst: dst, Link: vxlan}
+		}
+		return route, vtep{mesh.Neighbour{Link: vxlan, Addr: via, MAC: mac}, mesh.Forwarding{Link: vxlan, MAC: mac, To: addr}}, nil
 	}
 }

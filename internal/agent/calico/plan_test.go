@@ -50,6 +50,9 @@ func TestPlan(t *testing.T) {
 		"VXLAN": {pool: vxlan, block: block{Node: "near"}, want: []string{
 			"neighbour 10.0.255.2 at 66:00:00:00:00:02", "forwarding entry 66:00:00:00:00:02 to 192.0.2.2", "route 10.0.0.0/26 via 10.0.255.2 on 3",
 		}},
+		"a borrowed tunnel address": {pool: vxlan, block: block{prefix("10.0.255.0/26"), "", []calico.Borrowed{{Addr: addr("10.0.255.2"), Node: "near"}}}, want: []string{
+			"neighbour 10.0.255.2 at 66:00:00:00:00:02", "forwarding entry 66:00:00:00:00:02 to 192.0.2.2", "route 10.0.255.2/32 on 3",
+		}},
 		"IPIP":                 {pool: ipip, block: block{Node: "near"}, want: []string{"route 10.0.0.0/26 via 192.0.2.2 on 4"}},
 		"the same subnet":      {pool: crossSubnet, block: block{Node: "near"}, want: []string{"route 10.0.0.0/26 via 192.0.2.2 on 2"}},
 		"another subnet":       {pool: crossSubnet, block: block{Node: "far"}, want: []string{"route 10.0.0.0/26 via 198.51.100.3 on 4"}},

@@ -19,6 +19,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -123,6 +124,14 @@ func (n *network) refresh(v *view, want needs) (err error) {
 	if !slices.ContainsFunc(v.host.Families, func(family kernel.Family) bool { return *want.families.Of(family) }) {
 		return v.lacking
 	}
+	// A node with no pod forwards too: Services' traffic, and what routers send it.
+	for _, family := range v.host.Families {
+		if !*want.families.Of(family) {
+			continue
+		} else if err := link.EnableForwarding(family, n.agent.Ledger); err != nil {
+			return err
+		}
+	}
 	if v.tunnel, err = ensureDevices(v.host, want, v.tunnel); err != nil {
 		return err
 	}
@@ -147,11 +156,15 @@ func (n *network) describe(v *view) ledger.Node {
 		Calico: &ledger.CalicoNode{
 			Name: v.Self, NATOutgoing: v.ranges(func(p pool) bool { return p.NATOutgoing }),
 			// Felix's own default is to drop, but every installation of Calico overrides that.
-			AcceptsPods: strings.EqualFold(cmp.Or(v.Settings.DefaultEndpointToHostAction, "Accept"), "Accept"),
+			AcceptsPods:    strings.EqualFold(cmp.Or(v.Settings.DefaultEndpointToHostAction, "Accept"), "Accept"),
+			AfterHostRules: strings.EqualFold(v.Settings.ChainInsertMode, "Append"),
 		},
 		Forward: options.Forward, Masquerade: true, RandomPorts: !options.FixedPorts, Exempt: options.Exempt,
 		Uplink: v.host.Underlays.Of(v.host.Families[0]).Name, KubeletPort: v.Kubelet.KubeletPort,
 		MultiNetwork: n.agent.Snapshot().MultiNetwork,
+	}
+	if random, given := v.Settings.override("MASQFullyRandom"); given && !random {
+		node.RandomPorts = false
 	}
 	if !strings.EqualFold(v.Settings.ServiceLoopPrevention, "Disabled") {
 		node.Calico.ServiceRanges = n.agent.Snapshot().ServiceRanges

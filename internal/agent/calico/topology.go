@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster"
@@ -31,6 +33,19 @@ type settings struct {
 	DefaultEndpointToHostAction   string
 	ProgramClusterRoutes          string
 	ServiceLoopPrevention         string
+	ChainInsertMode               string
+	FeatureDetectOverride         string
+}
+
+// override returns what featureDetectOverride says of one of the features that Felix detects.
+func (s settings) override(feature string) (value, given bool) {
+	for item := range strings.SplitSeq(s.FeatureDetectOverride, ",") {
+		if name, text, _ := strings.Cut(item, "="); strings.TrimSpace(name) == feature {
+			value, err := strconv.ParseBool(strings.TrimSpace(text))
+			return value, err == nil
+		}
+	}
+	return false, false
 }
 
 // routesUnencapsulated reports whether pools with no tunnel are routed by their blocks, and not by BGP alone.

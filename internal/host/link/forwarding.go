@@ -28,7 +28,7 @@ func Forward(addresses []netip.Prefix, book *ledger.Ledger) error {
 
 func forward(addresses []netip.Prefix, routes *RouteCache, book *ledger.Ledger) (err error) {
 	for _, address := range addresses {
-		if err = errors.Join(err, enableForwarding(address.Addr(), book)); address.Addr().Is6() {
+		if err = errors.Join(err, EnableForwarding(kernel.FamilyOf(address.Addr()), book)); address.Addr().Is6() {
 			err = errors.Join(err, enableProxyNDP(address.Addr(), routes.bridgeToward(address.Addr()), book))
 		}
 	}
@@ -40,10 +40,9 @@ func forwards(family kernel.Family) bool {
 	return err == nil && value != "0"
 }
 
-// enableForwarding turns on forwarding for the family of addr.
-func enableForwarding(addr netip.Addr, book *ledger.Ledger) error {
+// EnableForwarding turns on forwarding for a family.
+func EnableForwarding(family kernel.Family, book *ledger.Ledger) error {
 	// Writing it when it is on already would reset it on every link.
-	family := kernel.FamilyOf(addr)
 	if forwards(family) {
 		return nil
 	}

@@ -34,7 +34,7 @@ func ensureGateways(bridge netlink.Link, want ledger.Bridge, book *ledger.Ledger
 				return err
 			}
 		}
-		if err := enableForwarding(gateway.Addr(), book); err != nil {
+		if err := EnableForwarding(kernel.FamilyOf(gateway.Addr()), book); err != nil {
 			return err
 		}
 	}

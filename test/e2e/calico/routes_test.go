@@ -3,12 +3,15 @@
 package calico
 
 import (
+	"strconv"
 	"testing"
 
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
-// TestTunnels has two nodes in one subnet, one of them with a strict iptables-legacy, and a third behind a router.
+// TestTunnels has two nodes in one subnet, one of them with a strict iptables-legacy, and a third behind a router, whose
+// iptables-nft gets denials later.
 func TestTunnels(t *testing.T) {
 	c := newCluster(t)
 	pool := c.create("IPPool", "four", `{"cidr": "10.10.0.0/16", "vxlanMode": "CrossSubnet", "natOutgoing": true}`)
@@ -18,12 +21,15 @@ func TestTunnels(t *testing.T) {
 	strict.UseLegacyIPTables()
 	strict.Sh(`for tool in iptables-legacy ip6tables-legacy; do
 			$tool -A INPUT -i lo -j ACCEPT; $tool -A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT; $tool -P INPUT DROP; $tool -P FORWARD DROP
+			$tool -A OUTPUT -p udp --dport 4789 -j DROP
 		done; ip6tables-legacy -A INPUT -p icmpv6 -j ACCEPT; iptables-legacy -A INPUT -p icmp -j ACCEPT`)
+	c.create("FelixConfiguration", "node."+near.name, `{"featureDetectOverride": "SNATFullyRandom=true, ChecksumOffloadBroken=true"}`)
 	nodes := []*node{near, strict, far}
 	for _, n := range nodes {
-		n.Sh("sysctl -qw net.ipv4.conf.all.rp_filter=1")
+		n.Sh("sysctl -qw net.ipv4.conf.all.rp_filter=1 net.ipv4.ip_forward=0")
 		n.launch()
 	}
+	c.requireEqual("forwarding, with no pod", near.await().Sh("sysctl -n net.ipv4.ip_forward net.ipv6.conf.all.forwarding"), "1\n1")
 	var pods []*pod
 	for _, n := range nodes {
 		pods = append(pods, n.await().newPod(nil).run())
@@ -58,9 +64,17 @@ func TestTunnels(t *testing.T) {
 	nettest.Eventually(t, "the tunnel within the subnet", func() bool {
 		return near.linkTo(pods[1].Result.Addr(0)) == "vxlan.calico" && strict.linkTo(pods[0].Result.Addr(0)) == "vxlan.calico"
 	})
+	far.Sh("iptables-nft -A INPUT -p udp -j DROP; iptables-nft -A INPUT -i cali+ -j DROP; iptables-nft -A OUTPUT -p udp -j DROP")
 	near.Sh("ip link del vxlan.calico; ip -6 neigh flush dev vxlan-v6.calico nud permanent; nft flush ruleset")
 	strict.Sh("ip route flush proto 204; ip addr flush dev vxlan.calico")
 	awaitRing(pods)
+	far.Serve("host", 8080)
+	pods[2].Reaches("host", far.V4, 8080)
+	near.Must(func() error {
+		on, err := link.ChecksumOffload("vxlan.calico")
+		c.requireEqual("the checksum offload of a new device", strconv.FormatBool(on), "false")
+		return err
+	})
 
 	// The next agent repairs from its cache while the API server is out of reach.
 	near.agent.Stop()
