@@ -36,25 +36,46 @@ func LeaveRoutesToCalico() error {
 	if err := errors.Join(err, linksErr); err != nil {
 		return err
 	}
-	vxlan := map[int]bool{}
+	next := heirs{vxlan: map[int]bool{}, bgp: runsHere(process.isCalicoBGP)}
 	for _, found := range links {
-		vxlan[found.Attrs().Index] = found.Type() == "vxlan" && link.IsTunnel(found)
+		if device, isVXLAN := found.(*netlink.Vxlan); isVXLAN && link.IsTunnel(found) {
+			next.vxlan[device.Index], *next.hasVXLAN.Of(kernel.FamilyOf(kernel.Addr(device.SrcAddr))) = true, true
+		} else if link.IsTunnel(found) {
+			next.hasIPIP = true
+		}
 	}
 	calicos := map[netip.Prefix]bool{}
 	for _, route := range routes {
-		if route.Protocol == link.FelixProtocol || route.Protocol == unix.RTPROT_BIRD || route.Protocol == unix.RTPROT_BOOT && vxlan[route.LinkIndex] {
+		if route.Protocol == link.FelixProtocol || route.Protocol == unix.RTPROT_BIRD || route.Protocol == unix.RTPROT_BOOT && next.vxlan[route.LinkIndex] {
 			calicos[kernel.Prefix(route.Dst)] = true
 		}
 	}
-	// BIRD prunes the routes with its mark only when it has heard from its peers, and cannot replace one with another mark.
-	heir := netlink.RouteProtocol(link.FelixProtocol)
-	if runsHere(process.isCalicoBGP) {
-		heir = unix.RTPROT_BIRD
-	}
 	return link.LeaveOverlay(func(route netlink.Route) (_ netlink.RouteProtocol, replaced bool) {
-		if vxlan[route.LinkIndex] {
-			return unix.RTPROT_BOOT, calicos[kernel.Prefix(route.Dst)]
-		}
-		return heir, calicos[kernel.Prefix(route.Dst)]
+		return next.of(route), calicos[kernel.Prefix(route.Dst)]
 	})
+}
+
+// heirs says which of calico-node's programs takes over each route.
+type heirs struct {
+	// vxlan has the indexes of the VXLAN devices.
+	vxlan    map[int]bool
+	hasVXLAN kernel.PerFamily[bool]
+	hasIPIP  bool
+	// bgp says that calico-node runs BIRD.
+	bgp bool
+}
+
+// of returns the mark for a route. Neither BIRD nor Felix before 3.28 can replace a route that has another's, and BIRD prunes
+// those with its own that it has no use for, once it has heard from its peers.
+func (h heirs) of(route netlink.Route) netlink.RouteProtocol {
+	family := kernel.FamilyOf(kernel.Prefix(route.Dst).Addr())
+	// The routes from BGP and the blackholes have higher metrics.
+	fromBlock := route.Priority == kernel.Pick(family, 0, 1024)
+	switch {
+	case h.vxlan[route.LinkIndex]:
+		return unix.RTPROT_BOOT
+	case !h.bgp, fromBlock && *h.hasVXLAN.Of(family) && (family == kernel.IPv6 || !h.hasIPIP):
+		return link.FelixProtocol
+	}
+	return unix.RTPROT_BIRD
 }

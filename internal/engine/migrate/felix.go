@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/google/nftables"
 
@@ -18,11 +19,8 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-const (
-	felixChainPrefix = "cali-"
-	// felixCommentPrefix begins the comment of each rule that Felix has put in a built-in chain.
-	felixCommentPrefix = "cali:"
-)
+// felixCommentPrefix begins the comment of each rule that Felix has put in a built-in chain.
+const felixCommentPrefix = "cali:"
 
 var (
 	felixSetPrefixes = []string{"cali40", "cali60", "cali4t", "cali6t"}
@@ -35,7 +33,7 @@ func felixTable(family kernel.Family) nft.TableID {
 	return nft.TableID{Family: nftables.TableFamily(family), Name: "calico"}
 }
 
-func isFelixChain(name string) bool { return strings.HasPrefix(name, felixChainPrefix) }
+func isFelixChain(name string) bool { return strings.HasPrefix(name, model.FelixPrefix) }
 
 func felixChains[Chain any](table map[string]Chain) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(table)), func(name string) bool { return !isFelixChain(name) })
@@ -93,11 +91,25 @@ func RemoveFelixRules(view firewall.View) (places []string, err error) {
 	if err != nil {
 		return places, err
 	}
-	sets, err := ipset.Named(felixSetPrefixes...)
-	for _, name := range sets {
-		err = errors.Join(err, ipset.Destroy(name))
+	return places, removeFelixSets()
+}
+
+// removeFelixSets tries for a second, since nftables lets go of a set some time after its rule was deleted. A set that is
+// in use beyond that is matched by a rule of the administrator's, and stays.
+func removeFelixSets() error {
+	for try := range 10 {
+		sets, err := ipset.Named(felixSetPrefixes...)
+		if len(sets) > 0 && try > 0 {
+			time.Sleep(100 * time.Millisecond)
+		}
+		for _, name := range sets {
+			err = errors.Join(err, ipset.Destroy(name))
+		}
+		if err != nil || len(sets) == 0 {
+			return err
+		}
 	}
-	return places, err
+	return nil
 }
 
 // removeFelixFromNFT runs no iptables. Felix brings its own, so the host may have none, or one that spells rules differently.

@@ -174,7 +174,8 @@ func TestSwitch(t *testing.T) {
 		t.Fatalf("the first packet of a pod that starts during the takeover: %v", err)
 	}
 	h.agent.Await()
-	expect.Contains(t, h.Rules()+h.Sh("ipset list -n"), "!cali-", "!cali:", "!calico {", "!calico-arp", "!cali40", "!cali60", "203.0.113.1", "calibration")
+	expect.Contains(t, h.Rules(), "!cali-", "!cali:", "!calico {", "!calico-arp", "203.0.113.1")
+	expect.Equal(t, "the IP sets", h.Sh("ipset list -n"), "calibration")
 	nettest.Eventually(t, "the routes of Felix and BIRD to go", func() bool { return h.Sh("ip route show proto 80; ip route show proto bird") == "" })
 	expect.Contains(t, h.Sh("ip route"), "198.51.100.0/24", "blackhole "+calicoBlock, calicoPodAddress+" dev cali")
 	nettest.Eventually(t, "NetworkUnavailable to be false", func() bool {
