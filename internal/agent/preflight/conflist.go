@@ -22,6 +22,7 @@ func (s *survey) host() error {
 	networks, _ := conflist.LoadDir(s.options.ConfDir) // No runtime runs what cannot be read.
 	for _, network := range networks {
 		s.conflist(network.File, network.List)
+		s.hasConflist = s.hasConflist || slices.ContainsFunc(network.List.Plugins, isCalico)
 	}
 	links, err := link.All()
 	for _, found := range links {
@@ -75,9 +76,11 @@ type calicoPlugin struct {
 	FeatureControl    map[string]bool `json:"feature_control"`
 }
 
+func isCalico(plugin conflist.Plugin) bool { return plugin.Type == "calico" }
+
 // conflist checks a network that has Calico's plugin. The file stays on the node, and Cleat's plugins then read it.
 func (s *survey) conflist(object string, list *conflist.List) {
-	i := slices.IndexFunc(list.Plugins, func(plugin conflist.Plugin) bool { return plugin.Type == "calico" })
+	i := slices.IndexFunc(list.Plugins, isCalico)
 	if i < 0 {
 		return
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -17,9 +18,17 @@ type daemonSet struct {
 	Metadata kube.Meta
 	Spec     struct {
 		Template struct {
-			Spec struct{ Containers []container }
+			Spec struct {
+				Containers []container
+				Volumes    []volume
+			}
 		}
 	}
+}
+
+type volume struct {
+	Name     string
+	HostPath struct{ Path string }
 }
 
 type container struct {
@@ -58,6 +67,7 @@ func (s *survey) daemonSets(ctx context.Context) error {
 			continue
 		}
 		object := "DaemonSet " + one.Metadata.Namespace + "/" + one.Metadata.Name
+		s.directories(object, one.Spec.Template.Spec.Volumes)
 		for _, c := range one.Spec.Template.Spec.Containers {
 			if c.Name != "calico-node" {
 				continue
@@ -71,6 +81,33 @@ func (s *survey) daemonSets(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// directories checks that Cleat is installed where the runtime looks. Otherwise it would remove Felix's rules and leave Calico's
+// plugin in use, with a token that nothing renews.
+func (s *survey) directories(object string, volumes []volume) {
+	for _, dir := range []struct {
+		volume, ours, value string
+		// hasCalico shows that two paths lead to the same place.
+		hasCalico bool
+	}{
+		{"cni-bin-dir", s.options.BinDir, "paths.cniBinDir", s.takesOver},
+		{"cni-net-dir", s.options.ConfDir, "paths.cniConfDir", s.hasConflist},
+	} {
+		i := slices.IndexFunc(volumes, func(one volume) bool { return one.Name == dir.volume && one.HostPath.Path != "" })
+		if i < 0 {
+			continue
+		}
+		const text = "its %s is %s: give the chart's %s the same value"
+		// In the chart's pod, the host's directories are below /host.
+		switch theirs, ours := filepath.Clean(volumes[i].HostPath.Path), filepath.Clean(dir.ours); {
+		case theirs == ours, "/host"+theirs == ours:
+		case s.node == "":
+			s.add(differs, object, text, dir.volume, theirs, dir.value)
+		case !dir.hasCalico:
+			s.add(refused, object, text, dir.volume, theirs, dir.value)
+		}
+	}
 }
 
 func (s *survey) variablesOf(ctx context.Context, object, namespace string, c container) (map[string]string, error) {

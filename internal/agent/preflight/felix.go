@@ -16,17 +16,23 @@ type felixKey struct {
 	name string
 	// variable is what follows FELIX_ in the environment, if that is not the name.
 	variable string
-	// followed says that the agent reads the key from FelixConfiguration.
+	// followed says that the agent reads the key from FelixConfiguration. defaults are the values that equal none.
 	followed bool
-	// same are the values with which Felix does what Cleat does. For a followed key they are the default.
+	defaults []string
+	// same are the values with which Felix does what Cleat does.
 	same []string
-	// level and instead describe any other value of a key that is not followed.
+	// level and instead describe any other value. instead is empty if Cleat follows them all.
 	level   level
 	instead string
 }
 
 func followed(name string, defaults ...string) felixKey {
-	return felixKey{name: name, followed: true, same: defaults}
+	return felixKey{name: name}.read(defaults...)
+}
+
+func (k felixKey) read(defaults ...string) felixKey {
+	k.followed, k.defaults = true, defaults
+	return k
 }
 
 func fixed(level level, name, instead string, same ...string) felixKey {
@@ -62,6 +68,7 @@ var felixKeys = []felixKey{
 	followed("programClusterRoutes", "Disabled", "EnabledIPIPOnly"),
 	followed(hostAction, "Accept"),
 	followed("nodeSelector"),
+	followed("featureDetectOverride"),
 
 	fixed(refused, "bpfEnabled", noEBPF, "false"),
 	fixed(refused, "wireguardEnabled", noWireGuard, "false"),
@@ -71,6 +78,7 @@ var felixKeys = []felixKey{
 	fixed(refused, "routeSource", "Cleat routes only by Calico's own address blocks", "CalicoIPAM"),
 	fixed(refused, "datastoreType", noEtcd, "kubernetes"),
 	fixed(stopsTakeover, "sidecarAccelerationEnabled", "Felix's eBPF programs for that would stay loaded; turn it off first", "false"),
+	fixed(stopsTakeover, "deviceRouteProtocol", "Cleat could not tell Felix's routes from the pods' and the host's; unset it first", "3"),
 
 	fixed(differs, "floatingIPs", "Cleat has no floating addresses", "Disabled"),
 	fixed(differs, "workloadSourceSpoofing", "a pod can send only from its own addresses", "Disabled"),
@@ -87,8 +95,8 @@ var felixKeys = []felixKey{
 	fixed(differs, "iptablesMangleAllowAction", acceptsHere, "Accept", "Return"),
 	fixed(differs, "nftablesFilterAllowAction", acceptsHere, "Accept", "Return"),
 	fixed(differs, "nftablesMangleAllowAction", acceptsHere, "Accept", "Return"),
-	fixed(differs, "chainInsertMode", "policy is in a table of its own, which no other rule can bypass", "Insert"),
-	fixed(differs, "serviceLoopPrevention", "packets for an unused Service address are dropped, and not rejected", "Drop", "Disabled"),
+	fixed(differs, "chainInsertMode", "policy is in a table of its own, which no other rule can bypass", "Insert").read("Insert"),
+	fixed(differs, "serviceLoopPrevention", "packets for an unused Service address are dropped, and not rejected", "Drop", "Disabled").read("Drop"),
 	fixed(differs, "awsSrcDstCheck", "Cleat does not call AWS, so turn the source/destination check off for new nodes yourself", "DoNothing"),
 	fixed(differs, "ipForwarding", "Cleat turns forwarding on", "Enabled"),
 	fixed(differs, "routeSyncDisabled", "Cleat writes the routes", "false"),
@@ -107,8 +115,18 @@ var felixOwn = regexp.MustCompile(`(?i)^(bpf|wireguard|typha|debug|health|promet
 	`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|nftablesMode$|` +
 	`interfaceExclude$|ipv6Support$|requireMTUFile$|felixHostname$)|(RefreshInterval|MarkMask)$`)
 
-func (k felixKey) isSame(value string) bool {
-	return value == "" || slices.ContainsFunc(k.same, func(same string) bool { return strings.EqualFold(same, value) })
+func emptyOrAmong(value string, values []string) bool {
+	return value == "" || slices.ContainsFunc(values, func(one string) bool { return strings.EqualFold(one, value) })
+}
+
+// differsWith reports whether Cleat does something else than Felix with that value.
+func (k felixKey) differsWith(value string) bool {
+	return k.instead != "" && !emptyOrAmong(value, k.same)
+}
+
+// equal reports whether two values of a followed key mean the same.
+func (k felixKey) equal(a, b string) bool {
+	return strings.EqualFold(a, b) || emptyOrAmong(a, k.defaults) && emptyOrAmong(b, k.defaults)
 }
 
 // findFelixKey takes a key's name, or that of its variable without FELIX_.
@@ -132,6 +150,8 @@ func (s *survey) felixConfigurations(ctx context.Context) error {
 	return each(ctx, s, calico.Path("felixconfigurations", ""), "", func(config calico.Object[calico.Felix]) {
 		if config.Meta.Name == "default" {
 			s.felix = config.Spec
+		} else {
+			s.felixOverrides = append(s.felixOverrides, config)
 		}
 		s.felixConfiguration(config)
 	})
@@ -148,7 +168,7 @@ func (r *report) felixConfiguration(config calico.Object[calico.Felix]) {
 		case name == "ipv6Support": // Host endpoints follow it.
 		case !known && felixOwn.MatchString(name):
 			own = append(own, name)
-		case !key.followed && !key.isSame(plain(config.Spec[name])):
+		case key.differsWith(plain(config.Spec[name])):
 			r.add(key.level, object, "%s is %.80s: %s", name, plain(config.Spec[name]), key.instead)
 		}
 	}
@@ -162,14 +182,22 @@ func (r *report) felixConfiguration(config calico.Object[calico.Felix]) {
 func (s *survey) felixVariable(object, variable, value string) (own bool) {
 	name := strings.TrimPrefix(variable, "FELIX_")
 	key, known := findFelixKey(name)
-	stored := plain(s.felix[key.name])
-	switch {
-	case !known && felixOwn.MatchString(name):
+	if !known && felixOwn.MatchString(name) {
 		return true
-	case !key.followed && !key.isSame(value):
+	} else if key.differsWith(value) {
 		s.add(key.level, object, "%s is %.80s: %s", variable, value, key.instead)
-	case key.followed && value != "" && !strings.EqualFold(stored, value) && !(key.isSame(stored) && key.isSame(value)):
+	}
+	if !key.followed || value == "" {
+		return false
+	}
+	if !key.equal(plain(s.felix[key.name]), value) {
 		s.add(refused, object, "%s is %.80s, and Cleat reads only FelixConfiguration; move the value to its key %s", variable, value, key.name)
+	}
+	for _, config := range s.felixOverrides {
+		if stored := plain(config.Spec[key.name]); stored != "" && !key.equal(stored, value) {
+			s.add(refused, "FelixConfiguration "+config.Meta.Name,
+				"%s is %.80s, which calico-node's %s overrules, and Cleat would follow; remove the key", key.name, stored, variable)
+		}
 	}
 	return false
 }

@@ -2,20 +2,19 @@ package preflight
 
 import (
 	"context"
-	"path/filepath"
 
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 )
 
 // installation has the settings of Calico's operator that matter by themselves. The operator passes the others on, and they
-// are checked where they arrive: in calico-node's environment, the conflist, FelixConfiguration and the pools.
+// are checked where they arrive: in calico-node's DaemonSet, the conflist, FelixConfiguration and the pools.
 type installation struct {
 	Metadata kube.Meta
 	Spec     struct {
 		Variant string
 		CNI     struct {
-			Type, BinDir, ConfDir string
-			IPAM                  struct{ Type string }
+			Type string
+			IPAM struct{ Type string }
 		}
 		CalicoNetwork struct{ LinuxDataplane, LinuxPodInterfaceType, MultiInterfaceMode string }
 	}
@@ -42,14 +41,6 @@ func (s *survey) installations(ctx context.Context) error {
 		}
 		if network.MultiInterfaceMode == "Multus" {
 			s.add(differs, object, "multiInterfaceMode is Multus: Calico's policies apply only to a pod's first interface")
-		}
-		for _, dir := range []struct{ key, theirs, ours, value string }{
-			{"cni.binDir", cni.BinDir, s.options.BinDir, "paths.cniBinDir"}, {"cni.confDir", cni.ConfDir, s.options.ConfDir, "paths.cniConfDir"},
-		} {
-			// In the chart's pod, the host's directories are below /host.
-			if theirs := filepath.Clean(dir.theirs); dir.theirs != "" && theirs != dir.ours && "/host"+theirs != dir.ours {
-				s.add(differs, object, "%s is %s: give the chart's %s the same value", dir.key, dir.theirs, dir.value)
-			}
 		}
 		s.add(differs, object, "Cleat reads the pools and the configuration that the operator writes, but not this object. "+
 			"Deleting it deletes what the operator has made, including its tier and policies")

@@ -22,16 +22,19 @@ type survey struct {
 	node string
 	// takesOver is false on a node that has never had Calico.
 	takesOver bool
+	// hasConflist says that the node has a network with Calico's plugin in the directory that the flags name.
+	hasConflist bool
 
-	// felix is the FelixConfiguration "default".
-	felix calico.Felix
+	// felix is the FelixConfiguration "default", and felixOverrides are the others.
+	felix          calico.Felix
+	felixOverrides []calico.Object[calico.Felix]
 	// felixSkipsIPv6 says that calico-node's environment turns that family off.
 	felixSkipsIPv6 bool
 }
 
 // run reads the cluster. An error means that it could not, and says nothing of the findings.
 func (s *survey) run(ctx context.Context) error {
-	s.report, s.felix, s.felixSkipsIPv6 = report{}, nil, false
+	s.report, s.felix, s.felixOverrides, s.felixSkipsIPv6 = report{}, nil, nil, false
 	if s.node != "" {
 		if err := s.host(); err != nil {
 			return err

@@ -40,7 +40,8 @@ func (c *cluster) define(plural, group, kind string) {
 const daemonSets = "/apis/apps/v1/namespaces/kube-system/daemonsets"
 
 func calicoNodeWith(variables string) string {
-	return `"spec": {"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [
+	return `"spec": {"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": {
+		"volumes": [{"name": "cni-bin-dir", "hostPath": {"path": "/opt/cni/bin/"}}], "containers": [
 		{"name": "calico-node", "image": "cleat.invalid/none", "env": [{"name": "FELIX_DEFAULTENDPOINTTOHOSTACTION", "value": "ACCEPT"},
 			{"name": "FELIX_VXLANMTU", "valueFrom": {"configMapKeyRef": {"name": "calico-config", "key": "veth_mtu"}}}, ` + variables + `]}]}}}`
 }
@@ -77,7 +78,8 @@ func TestPreflight(t *testing.T) {
 	c.create("HostEndpoint", "inheriting", `{"node": "`+h.name+`", "interfaceName": "*", "profiles": ["kns.default"]}`)
 	c.create("KubeControllersConfiguration", "default",
 		`{"controllers": {"node": {"hostEndpoint": {"autoCreate": "Enabled", "templates": [{"interfacePattern": "("}]}}}}`)
-	check(h.node, false, false, "Refused", "NetworkPolicy "+c.namespace+"/by-path", "http", spoofer.ID,
+	c.change(felix, `{"deviceRouteProtocol": 80}`)
+	check(h.node, false, false, "Refused", "deviceRouteProtocol is 80: Cleat could not tell", "NetworkPolicy "+c.namespace+"/by-path", "http", spoofer.ID,
 		"HostEndpoint inheriting", "does not inherit", "Set ipv6Support", "loopback", "interfacePattern")
 	check(fresh, false, true, "by-path", "!Refused", "!"+spoofer.ID, "!inheriting")
 
@@ -85,14 +87,20 @@ func TestPreflight(t *testing.T) {
 	c.change(felix, `{"bpfEnabled": true, "wireguardEnabledV6": true}`)
 	must(server.Patch(configMaps+"/calico-config", object{"data": labels{"veth_mtu": "1400"}}))
 	must(server.Delete(daemonSets + "/calico-node"))
-	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "CALICO_NETWORKING_BACKEND", "value": "none"}`))
+	c.add(daemonSets, "calico-node", strings.Replace(calicoNodeWith(`{"name": "CALICO_NETWORKING_BACKEND", "value": "none"},
+		{"name": "FELIX_FEATUREDETECTOVERRIDE", "value": "ChecksumOffloadBroken=true"}`), "/opt/cni/bin/", "/var/snap/bin", 1))
+	c.create("FelixConfiguration", "node."+fresh.name, `{"defaultEndpointToHostAction": "Drop"}`)
 	c.define("ippools", "projectcalico.org", "IPPool")
 	c.define("installations", "operator.tigera.io", "Installation")
 	c.add("/apis/operator.tigera.io/v1/installations", "default",
 		`"apiVersion": "operator.tigera.io/v1", "kind": "Installation", "spec": {"calicoNetwork": {"linuxDataplane": "VPP"}}`)
 	fresh.WriteFile("/etc/cni/net.d/10-calico.conflist", strings.Replace(calicoConflist, "calico-ipam", "host-local", 1))
 	check(fresh, false, false, "eBPF", "WireGuard", "etcd datastore", "projectcalico.org/v3", "linuxDataplane is VPP",
-		"FELIX_VXLANMTU is 1400", "another plugin's network", `10-calico.conflist: ipam.type is "host-local"`)
+		"FELIX_VXLANMTU is 1400", "another plugin's network", `10-calico.conflist: ipam.type is "host-local"`,
+		"its key featureDetectOverride", "FELIX_DEFAULTENDPOINTTOHOSTACTION overrules")
+	out, _ := fresh.preflight(false)
+	_, refusals, _ := strings.Cut(out, "Refused:")
+	expect.Contains(t, refusals, "/var/snap/bin: give the chart's paths.cniBinDir")
 
 	// A node that Cleat has must get its agent back, whatever has been set since.
 	fresh.Sh("ln -s cleat %s/calico", pluginDir)
