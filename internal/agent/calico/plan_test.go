@@ -135,3 +135,14 @@ func TestTopologyOutlastsTheCache(t *testing.T) {
 		t.Errorf("got %+v and the error %v, want %+v", got, err, want)
 	}
 }
+
+func TestPodsOverruleTheHostsFirewallOnlyWhereFelixLetThem(t *testing.T) {
+	for spec, want := range map[string]bool{
+		`{}`: true, `{"nftablesMode": "Disabled"}`: true, `{"nftablesMode": "Enabled"}`: false, `{"defaultEndpointToHostAction": "Return"}`: false,
+	} {
+		var s settings
+		if err := json.Unmarshal([]byte(spec), &s); err != nil || s.acceptsPods() != want {
+			t.Errorf("%s: got %t and the error %v, want %t", spec, s.acceptsPods(), err, want)
+		}
+	}
+}

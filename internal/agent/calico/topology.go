@@ -1,6 +1,7 @@
 package calico
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -33,8 +34,14 @@ type settings struct {
 	DefaultEndpointToHostAction   string
 	ProgramClusterRoutes          string
 	ServiceLoopPrevention         string
-	ChainInsertMode               string
+	ChainInsertMode, NFTablesMode string
 	FeatureDetectOverride         string
+}
+
+// acceptsPods reports whether Felix would accept pods' packets in iptables' INPUT. From a table of its own it overrules no other.
+func (s settings) acceptsPods() bool {
+	// Felix's own default is to drop, but every installation of Calico overrides that.
+	return strings.EqualFold(cmp.Or(s.DefaultEndpointToHostAction, "Accept"), "Accept") && !strings.EqualFold(s.NFTablesMode, "Enabled")
 }
 
 // override returns what featureDetectOverride says of one of the features that Felix detects.

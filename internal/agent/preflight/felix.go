@@ -69,6 +69,7 @@ var felixKeys = []felixKey{
 	followed(hostAction, "Accept"),
 	followed("nodeSelector"),
 	followed("featureDetectOverride"),
+	followed("nftablesMode", "Disabled", "Auto"),
 
 	fixed(refused, "bpfEnabled", noEBPF, "false"),
 	fixed(refused, "wireguardEnabled", noWireGuard, "false"),
@@ -112,7 +113,7 @@ var felixKeys = []felixKey{
 // felixOwn matches the keys that tune Felix's process, say how it writes its rules, or only matter with a refused feature.
 var felixOwn = regexp.MustCompile(`(?i)^(bpf|wireguard|typha|debug|health|prometheus|flowLogs|usageReporting|reporting|endpointReporting|` +
 	`endpointStatus|windows|go[GM]|logSeverity|logFilePath|logDebug|feature|routeTableRange|iptablesLock|iptablesPostWrite|dataplane|` +
-	`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|nftablesMode$|` +
+	`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|` +
 	`interfaceExclude$|ipv6Support$|requireMTUFile$|felixHostname$)|(RefreshInterval|MarkMask)$`)
 
 func emptyOrAmong(value string, values []string) bool {
