@@ -52,7 +52,8 @@ func addresses(first string, all []struct{ IP string }) []netip.Addr {
 // intern returns the one shared copy of a string that thousands of pods have.
 func intern(text string) string { return unique.Make(text).Value() }
 
-func (p policyPod) model() *policy.Pod {
+// model counts the named ports of containers that keep running. With calico it counts those of all init containers, as Felix does.
+func (p policyPod) model(calico bool) *policy.Pod {
 	meta := p.Metadata
 	pod := &policy.Pod{
 		Pod:    ledger.Pod{Namespace: intern(meta.Namespace), Name: meta.Name, UID: meta.UID},
@@ -64,14 +65,14 @@ func (p policyPod) model() *policy.Pod {
 	if pod.Finished = p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed"; !pod.Finished {
 		pod.Addresses, pod.Secondary = addresses(p.Status.PodIP, p.Status.PodIPs), p.Status.Conditions.addresses
 	}
-	sidecars := slices.DeleteFunc(p.Spec.InitContainers, func(c containerObject) bool { return c.RestartPolicy != "Always" })
-	for _, container := range append(p.Spec.Containers, sidecars...) {
+	for i, container := range slices.Concat(p.Spec.Containers, p.Spec.InitContainers) {
+		keepsRunning := i < len(p.Spec.Containers) || container.RestartPolicy == "Always"
 		for _, port := range container.Ports {
 			protocol := policy.ProtocolNamed(port.Protocol)
-			if port.Name != "" {
+			if port.Name != "" && (keepsRunning || calico) {
 				pod.Ports = append(pod.Ports, policy.NamedPort{Name: port.Name, Protocol: protocol, Number: port.ContainerPort})
 			}
-			if port.HostPort != 0 && !pod.HostNetwork {
+			if port.HostPort != 0 && !pod.HostNetwork && keepsRunning {
 				address, _ := netip.ParseAddr(port.HostIP)
 				pod.HostPorts = append(pod.HostPorts, policy.HostPort{
 					Address: address, Protocol: protocol, Number: port.HostPort, Target: port.ContainerPort,
@@ -83,7 +84,7 @@ func (p policyPod) model() *policy.Pod {
 }
 
 func (f *Feed) pod(object policyPod) *policy.Pod {
-	pod := object.model()
+	pod := object.model(f.calico)
 	if f.calico {
 		pod.ServiceAccount = intern(object.Spec.ServiceAccountName)
 		pod.Labels = source.CalicoPodLabels(pod)
