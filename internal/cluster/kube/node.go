@@ -28,7 +28,7 @@ type nodeObject struct {
 	}
 	Status struct {
 		Addresses       []struct{ Type, Address string }
-		Conditions      []struct{ Type, Status string }
+		Conditions      []struct{ Type, Status, Message string }
 		DaemonEndpoints struct{ KubeletEndpoint struct{ Port int32 } }
 	}
 }
@@ -40,7 +40,9 @@ type member struct {
 	cluster.Node
 	// joined says that it has published itself. unresponsive says that its kubelet has stopped reporting.
 	joined, unresponsive bool
-	podCIDRs             kernel.PerFamily[netip.Prefix]
+	// hasAgent says that an agent was the last to mark its network as ready. None can run on windows.
+	hasAgent, windows bool
+	podCIDRs          kernel.PerFamily[netip.Prefix]
 }
 
 // CalicoPrefix starts the names of the annotations in which Calico describes a node.
@@ -118,6 +120,18 @@ func (n nodeObject) condition(kind string) string {
 	return ""
 }
 
+// agentMessage is that of the condition NetworkUnavailable. calico-node replaces it when it gets the node back.
+const agentMessage = "Cleat is running on this node"
+
+func (n nodeObject) hasAgent() bool {
+	for _, condition := range n.Status.Conditions {
+		if condition.Type == "NetworkUnavailable" {
+			return condition.Status == "False" && condition.Message == agentMessage
+		}
+	}
+	return false
+}
+
 // address returns the zero Addr if the annotation is missing.
 func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr, error) {
 	text := strings.TrimSpace(n.Metadata.Annotations[annotation])
@@ -134,7 +148,7 @@ func (a annotations) member(n nodeObject) member {
 	values, subnets := n.Metadata.Annotations, n.subnets()
 	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]},
 		joined: values[a.joined()] == "true", unresponsive: n.condition("Ready") == "Unknown"}
-	m.podCIDRs = subnets
+	m.podCIDRs, m.hasAgent, m.windows = subnets, n.hasAgent(), n.Metadata.Labels["kubernetes.io/os"] == "windows"
 	for _, family := range kernel.Families {
 		if addr, err := n.address(a.address(family), family); err != nil {
 			m.Fault = err.Error()

@@ -58,3 +58,28 @@ func TestAnnotationPrefix(t *testing.T) {
 		}
 	}
 }
+
+func TestAmongFirstCountsOnlyNodesThatMayRunAnAgent(t *testing.T) {
+	const ready = `"status": {"conditions": [{"type": "NetworkUnavailable", "status": "False", "message": "%s is running on this node"}]}`
+	cleat, calico := fmt.Sprintf(ready, "Cleat"), fmt.Sprintf(ready, "Calico")
+	for _, test := range []struct {
+		other, self string
+		want        bool
+	}{
+		{cleat, cleat, false},
+		{calico, cleat, true},
+		{`"spec": {}`, cleat, true},
+		{calico, calico, false},
+		{`"metadata": {"labels": {"kubernetes.io/os": "windows"}}`, calico, true},
+	} {
+		r := &Registry{name: "b", members: map[string]member{}}
+		for name, fields := range map[string]string{"a": test.other, "b": test.self} {
+			node := objectOf(t, "{"+fields+"}")
+			node.Metadata.Name = name
+			r.note(node, false)
+		}
+		if got := r.AmongFirst(1); got != test.want {
+			t.Errorf("%s after %s: got %t, want %t", test.self, test.other, got, test.want)
+		}
+	}
+}

@@ -149,11 +149,13 @@ func (r *Registry) PodCIDRs() map[string]kernel.PerFamily[netip.Prefix] {
 }
 
 // AmongFirst reports whether the local node is among the first count living nodes, in the order of their names.
+// It leaves out those that show less sign of running an agent than the local node does.
 func (r *Registry) AmongFirst(count int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	self := r.members[r.name]
 	for name, m := range r.members {
-		if name < r.name && !m.unresponsive && (m.joined || !r.members[r.name].joined) {
+		if name < r.name && !m.unresponsive && !m.windows && (m.joined || !self.joined) && (m.hasAgent || !self.hasAgent) {
 			count--
 		}
 	}
@@ -295,17 +297,23 @@ func (r *Registry) refuseDuplicate(self cluster.Node) error {
 }
 
 // MarkReady implements cluster.Registry.
-func (r *Registry) MarkReady(ctx context.Context) error { return r.MarkReadyAs(ctx, "FlannelIsUp") }
+func (r *Registry) MarkReady(ctx context.Context) error {
+	if own, err := r.ownNode(); err != nil || own.condition("NetworkUnavailable") == "False" {
+		return err
+	}
+	return r.MarkReadyAs(ctx, "FlannelIsUp")
+}
 
 // MarkReadyAs is MarkReady with the reason that the replaced daemon gives, by which tools wait for the network.
+// It also replaces a condition that the daemon has left behind, since AmongFirst may have no other sign of this agent.
 func (r *Registry) MarkReadyAs(ctx context.Context, reason string) error {
 	own, err := r.ownNode()
-	if err != nil || own.condition("NetworkUnavailable") == "False" {
+	if err != nil || own.hasAgent() {
 		return err
 	}
 	now := time.Now().UTC().Format(time.RFC3339)
 	change := map[string]map[string][]map[string]string{"status": {"conditions": {{
-		"type": "NetworkUnavailable", "status": "False", "reason": reason, "message": "Cleat is running on this node",
+		"type": "NetworkUnavailable", "status": "False", "reason": reason, "message": agentMessage,
 		"lastHeartbeatTime": now, "lastTransitionTime": now,
 	}}}}
 	if err := r.client.Patch(ctx, nodesPath+"/"+r.name+"/status", change, nil); err != nil {
