@@ -66,6 +66,8 @@ type CalicoNode struct {
 	ServiceRanges []netip.Prefix `json:"serviceRanges,omitempty"`
 	// AcceptsPods lets the node's own pods reach it through a firewall that drops input.
 	AcceptsPods bool `json:"acceptsPods,omitempty"`
+	// FollowsKubeProxy suspends that while kube-proxy is in its nftables mode.
+	FollowsKubeProxy bool `json:"followsKubeProxy,omitempty"`
 	// AfterHostRules lets the host's own denials overrule that, and the accepts for the tunnels.
 	AfterHostRules bool `json:"afterHostRules,omitempty"`
 }

@@ -68,6 +68,10 @@ func (p *planner) plan(t *topology) plan {
 			next.own = append(next.own, mesh.Route{Dst: b.CIDR})
 		case b.Node != "":
 			add(b.CIDR, b.Node, in)
+			// Before Linux 7.0, IPv6 refuses a next hop that is routed by another link, as a block of a CrossSubnet pool may be.
+			if via := t.Nodes[b.Node].VXLANAddress.V6; b.CIDR.Contains(via) && !b.lends(via) {
+				add(kernel.SingleIP(via), b.Node, in)
+			}
 		}
 		for _, borrowed := range b.Borrowed {
 			if borrowed.Node != t.Self {
@@ -106,9 +110,11 @@ func (p *planner) routeTo(t *topology, dst netip.Prefix, name string, in pool) (
 	case dst.Contains(addr) || dst.Contains(underlay.Local):
 		return mesh.Route{}, vtep{}, fmt.Errorf("its block %s holds its own or this node's address", dst)
 	}
+	// The next hop of another pool's routes must itself be routed through the tunnel.
+	isNextHop := dst == kernel.SingleIP(peer.VXLANAddress.V6) && t.alwaysTunnels(family)
 	direct, adjacent := underlay.DirectRoute(cluster.End{Subnet: dst, Address: addr})
 	switch vxlan := p.tunnel.Families.Of(family).Index; {
-	case adjacent && (in.Encapsulation == calico.Unencapsulated || in.CrossSubnet && own.Contains(addr)):
+	case adjacent && (in.Encapsulation == calico.Unencapsulated || in.CrossSubnet && own.Contains(addr) && !isNextHop):
 		return direct, vtep{}, nil
 	case in.Encapsulation == calico.IPIP && p.tunnel.IPIP.Index != 0:
 		return mesh.Route{Dst: dst, Via: addr, Link: p.tunnel.IPIP.Index, OnLink: true}, vtep{}, nil
@@ -119,7 +125,6 @@ func (p *planner) routeTo(t *topology, dst netip.Prefix, name string, in pool) (
 	default:
 		via, mac := *peer.VXLANAddress.Of(family), *peer.VXLANMAC.Of(family)
 		route := mesh.Route{Dst: dst, Via: via, Link: vxlan, OnLink: true}
-		// IPv6 refuses a next hop that is routed by another link, as one from a third node's block may be.
 		if dst == kernel.SingleIP(via) {
 			route = mesh.Route{Dst: dst, Link: vxlan}
 		}

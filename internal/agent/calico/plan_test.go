@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -79,6 +81,32 @@ func TestPlan(t *testing.T) {
 		}
 		plan := p.plan(&topology{Self: "self", Settings: test.settings, Pools: []pool{test.pool}, Nodes: nodes, Blocks: []block{test.block}})
 		if diff := cmp.Diff(test.want, describePlan(plan)); diff != "" {
+			t.Errorf("%s (-want +got):\n%s", name, diff)
+		}
+	}
+}
+
+// Before Linux 7.0, the kernel refuses an IPv6 next hop unless its best route is by the same link.
+func TestIPv6NextHopIsRoutedThroughTheTunnel(t *testing.T) {
+	var self, near node
+	self.Address.V6, near.Address.V6, near.VXLANAddress.V6 = prefix("2001:db8::1/64"), prefix("2001:db8::2/64"), addr("fd01::1")
+	pools := []pool{{CIDR: prefix("fd01::/64"), Encapsulation: calico.VXLAN, CrossSubnet: true}, {CIDR: prefix("fd02::/64"), Encapsulation: calico.VXLAN}}
+	for name, holder := range map[string]block{
+		"in its own block": {CIDR: prefix("fd01::/122"), Node: "near"},
+		"borrowed":         {prefix("fd01::/122"), "self", []calico.Borrowed{{Addr: near.VXLANAddress.V6, Node: "near"}}},
+		"a block of one":   {CIDR: prefix("fd01::1/128"), Node: "near"},
+	} {
+		var p planner
+		p.host.Underlays.V6 = mesh.Underlay{Local: addr("2001:db8::1"), Segments: []mesh.Segment{{Prefix: prefix("2001:db8::/64"), Link: uplink}}}
+		p.tunnel.Families.V6.Index = vxlanDevice
+		got := describePlan(p.plan(&topology{
+			Self: "self", Pools: pools, Nodes: map[string]node{"self": self, "near": near},
+			Blocks: []block{holder, {CIDR: prefix("fd02::/122"), Node: "near"}},
+		}))
+		got = slices.DeleteFunc(got, func(line string) bool {
+			return !strings.HasPrefix(line, "route") || strings.Contains(line, "fd01::/122")
+		})
+		if diff := cmp.Diff([]string{"route fd01::1/128 on 3", "route fd02::/122 via fd01::1 on 3"}, got); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", name, diff)
 		}
 	}

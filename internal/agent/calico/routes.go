@@ -155,7 +155,8 @@ func (n *network) describe(v *view) ledger.Node {
 		Subnets: kernel.Aggregate(v.subnets(func(name string) bool { return name == v.Self })[v.Self]),
 		Calico: &ledger.CalicoNode{
 			Name: v.Self, NATOutgoing: v.ranges(func(p pool) bool { return p.NATOutgoing }),
-			AcceptsPods: v.Settings.acceptsPods(), AfterHostRules: strings.EqualFold(v.Settings.ChainInsertMode, "Append"),
+			AcceptsPods: v.Settings.acceptsPods(), FollowsKubeProxy: v.Settings.followsKubeProxy(),
+			AfterHostRules: strings.EqualFold(v.Settings.ChainInsertMode, "Append"),
 		},
 		Forward: options.Forward, Masquerade: true, RandomPorts: !options.FixedPorts, Exempt: options.Exempt,
 		Uplink: v.host.Underlays.Of(v.host.Families[0]).Name, KubeletPort: v.Kubelet.KubeletPort,

@@ -44,6 +44,11 @@ func (s settings) acceptsPods() bool {
 	return strings.EqualFold(cmp.Or(s.DefaultEndpointToHostAction, "Accept"), "Accept") && !strings.EqualFold(s.NFTablesMode, "Enabled")
 }
 
+// followsKubeProxy reports whether Felix would use a table of its own wherever kube-proxy has one.
+func (s settings) followsKubeProxy() bool {
+	return strings.EqualFold(cmp.Or(s.NFTablesMode, "Auto"), "Auto")
+}
+
 // override returns what featureDetectOverride says of one of the features that Felix detects.
 func (s settings) override(feature string) (value, given bool) {
 	for item := range strings.SplitSeq(s.FeatureDetectOverride, ",") {
@@ -90,6 +95,11 @@ func (n node) tunnelAddress(encapsulation calico.Encapsulation, family kernel.Fa
 
 // block is a calico.Block that is encoded field by field.
 type block calico.Block
+
+// lends reports whether a node other than the block's has an address.
+func (b block) lends(addr netip.Addr) bool {
+	return slices.ContainsFunc(b.Borrowed, func(one calico.Borrowed) bool { return one.Addr == addr })
+}
 
 // readTopology needs the cluster to have the node self. faults names the objects that it could not use whole.
 func readTopology(c *calico.Cluster, self *calico.Node, nodes map[string]*calico.Node) (t *topology, faults error) {
@@ -155,6 +165,13 @@ func (t *topology) uses(encapsulation calico.Encapsulation, family kernel.Family
 	}
 	return slices.ContainsFunc(t.Pools, func(one pool) bool {
 		return one.Encapsulation == encapsulation && kernel.FamilyOf(one.CIDR.Addr()) == family
+	})
+}
+
+// alwaysTunnels reports whether a pool of the family has VXLAN also within a subnet.
+func (t *topology) alwaysTunnels(family kernel.Family) bool {
+	return slices.ContainsFunc(t.Pools, func(one pool) bool {
+		return one.Encapsulation == calico.VXLAN && !one.CrossSubnet && kernel.FamilyOf(one.CIDR.Addr()) == family
 	})
 }
 

@@ -69,7 +69,7 @@ var felixKeys = []felixKey{
 	followed(hostAction, "Accept"),
 	followed("nodeSelector"),
 	followed("featureDetectOverride"),
-	followed("nftablesMode", "Disabled", "Auto"),
+	followed("nftablesMode", "Auto"),
 
 	fixed(refused, "bpfEnabled", noEBPF, "false"),
 	fixed(refused, "wireguardEnabled", noWireGuard, "false"),

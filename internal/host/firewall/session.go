@@ -155,11 +155,12 @@ func (s *session) look() (err error) {
 		for _, family := range kernel.Families {
 			backend := &iptables.Backend{
 				Driver: driver, Family: family, NFT: &s.conn, Blocks: s.snapshot.blocks(driver, family, forward.AdminChain),
-				Zoned:        s.firewalld.Blocks && s.snapshot.table(driver, family, "filter")[firewalldChain] != nil,
-				Uplinks:      model.UplinksOf(table.Uplinks, family),
-				KillSwitch:   *table.KillSwitches.Of(family),
-				HostDenies:   func(chain string) bool { return s.snapshot.hostDenies(driver, family, chain) },
-				CanMatchSets: sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
+				Zoned:          s.firewalld.Blocks && s.snapshot.table(driver, family, "filter")[firewalldChain] != nil,
+				Uplinks:        model.UplinksOf(table.Uplinks, family),
+				KillSwitch:     *table.KillSwitches.Of(family),
+				HostDenies:     func(chain string) bool { return s.snapshot.hostDenies(driver, family, chain) },
+				CanMatchSets:   sync.OnceValue(func() bool { return s.canMatchSets(driver, family) }),
+				KubeProxyInNFT: s.snapshot.kubeProxyInNFT(),
 			}
 			if backend.Path, backend.Confinement = s.snapshot.filterShape(driver, family); backend.Path.Nested || backend.Confined {
 				s.summary.Blocking = append(s.summary.Blocking, fmt.Sprint(driver, family, backend.Path, backend.Confinement))

@@ -112,6 +112,13 @@ func (s snapshot) hostDenies(backend ledger.Driver, family kernel.Family, chain 
 	return filter.HostDenies(chain) && !filter.Native()
 }
 
+// kubeProxyInNFT reports whether kube-proxy has a table of its own, in either family.
+func (s snapshot) kubeProxyInNFT() bool {
+	return slices.ContainsFunc(kernel.Families, func(family kernel.Family) bool {
+		return s.nft.Tables[nft.TableID{Family: nftables.TableFamily(family), Name: "kube-proxy"}] != nil
+	})
+}
+
 // native reports whether a FORWARD that matters to forwarded traffic, or that iptables cannot write to, is kept with nft.
 func (s snapshot) native(backend ledger.Driver, family kernel.Family) bool {
 	filter := s.table(backend, family, "filter")

@@ -27,6 +27,8 @@ type Backend struct {
 	// HostDenies reports whether the host's own rules in INPUT or OUTPUT can drop anything. It is asked only on a node of
 	// Calico's network.
 	HostDenies func(chain string) bool
+	// KubeProxyInNFT says that kube-proxy is in its nftables mode.
+	KubeProxyInNFT bool
 	// Native says that FORWARD is kept with nft, and so gets its accepts without iptables.
 	Native bool
 	// Path is zero unless denials come after FORWARD's last rule.

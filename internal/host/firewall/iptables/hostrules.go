@@ -30,7 +30,7 @@ func (b *Backend) acceptAsFelix(node ledger.Node) []model.Item {
 			output = append(output, slices.Concat(destination, outerPackets(tunnel)))
 		}
 	}
-	if node.Calico.AcceptsPods && len(kernel.OfFamily(node.Networks, b.Family)) > 0 {
+	if node.Calico.AcceptsPods && (!node.Calico.FollowsKubeProxy || !b.KubeProxyInNFT) && len(kernel.OfFamily(node.Networks, b.Family)) > 0 {
 		input = append(input, []string{"-i", "cali+"})
 	}
 	late := node.Calico.AfterHostRules
