@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
@@ -22,6 +23,8 @@ type inputs struct {
 	secrets        secrets
 	// services is nil while no configuration has a range of Services' addresses.
 	services *services
+	// awaitsBIRD concerns only sessions that carry no route, so no plan waits for it to be known.
+	awaitsBIRD atomic.Bool
 }
 
 func newInputs(kubernetes *agent.Kubernetes, secretNamespace string, changed func()) *inputs {
@@ -44,6 +47,7 @@ func (in *inputs) follow(ctx context.Context) error {
 	var running sync.WaitGroup
 	running.Go(func() { in.configurations.Follow(ctx, in.kubernetes.Client) })
 	running.Go(func() { in.peers.Follow(ctx, in.kubernetes.Client) })
+	running.Go(func() { followCalicoNode(ctx, in.kubernetes.Client, &in.awaitsBIRD, in.changed) })
 	in.filters.Follow(ctx, in.kubernetes.Client)
 	running.Wait()
 	return nil
@@ -71,7 +75,7 @@ func (in *inputs) plan(ctx context.Context, self *calico.Node, pods []netip.Pref
 	}
 	whole := true
 	cluster := peering.Cluster{
-		Objects: in.objects(), Nodes: shared.Nodes(), Pods: pods,
+		Objects: in.objects(), Nodes: shared.Nodes(), Pods: pods, AwaitsBIRD: in.awaitsBIRD.Load(),
 		Pools: shared.Pools.All(), Blocks: shared.Blocks.All(), Affinities: shared.Affinities.All(),
 		Secret: func(name string) (map[string][]byte, error) {
 			data, err := in.secrets.get(ctx, name)

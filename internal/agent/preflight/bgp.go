@@ -30,6 +30,10 @@ func (s *survey) bgp(ctx context.Context) error {
 			s.add(stopsTakeover, problem.Object, "%s", problem.Text)
 		}
 	}
+	if s.withoutBGP != "" && (peering.Cluster{Objects: objects, Pools: pools}).SpeaksBGP() {
+		s.add(differs, s.withoutBGP, "it speaks no BGP, and Cleat would, since there is a BGPPeer or a pool without VXLAN; "+
+			"to keep BGP off, delete the BGPPeers, and set nodeToNodeMeshEnabled: false in the BGPConfiguration default")
+	}
 	for _, pool := range pools {
 		if pool.Spec.Encapsulation != calico.Unencapsulated && !pool.Spec.DisableBGPExport && objects.MayIsolateNodes() {
 			s.add(differs, "IPPool "+pool.Meta.Name, "a node of Calico's also advertises the blocks that it reaches by a tunnel, and Cleat "+

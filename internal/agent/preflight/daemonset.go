@@ -99,9 +99,8 @@ func (s *survey) directories(object string, volumes []volume) {
 			continue
 		}
 		const text = "its %s is %s: give the chart's %s the same value"
-		// In the chart's pod, the host's directories are below /host.
 		switch theirs, ours := filepath.Clean(volumes[i].HostPath.Path), filepath.Clean(dir.ours); {
-		case theirs == ours, "/host"+theirs == ours:
+		case theirs == ours:
 		case s.node == "":
 			s.add(differs, object, text, dir.volume, theirs, dir.value)
 		case !dir.hasCalico:
@@ -167,28 +166,27 @@ func (s *survey) environment(object string, variables map[string]string) {
 	}
 }
 
-func (r *report) nodeVariable(object, name, value string) {
+func (s *survey) nodeVariable(object, name, value string) {
 	setting := name + " is " + value
 	switch name {
 	case "DATASTORE_TYPE":
 	case "CALICO_NETWORKING_BACKEND":
 		if value == "none" {
-			r.add(refused, object, "%s: %s", setting, policyOnly)
+			s.add(refused, object, "%s: %s", setting, policyOnly)
 		} else if value == "vxlan" {
-			r.add(differs, object, "%s, so Calico's nodes speak no BGP, and Cleat's would. "+
-				"To keep it so, set nodeToNodeMeshEnabled: false in the BGPConfiguration default", setting)
+			s.withoutBGP = object
 		}
 	case "USE_POD_CIDR":
 		if value == "true" {
-			r.add(refused, object, "%s: %s", setting, otherIPAM)
+			s.add(refused, object, "%s: %s", setting, otherIPAM)
 		}
 	case "IP", "IP6", "IP_AUTODETECTION_METHOD", "IP6_AUTODETECTION_METHOD":
 		if !slices.Contains([]string{"", "autodetect", "none", "first-found"}, value) {
-			r.add(differs, object, "%s: a node keeps the address that it has published. For new nodes, see the agent's flag --iface", setting)
+			s.add(differs, object, "%s: a node keeps the address that it has published. For new nodes, see the agent's flag --iface", setting)
 		}
 	case "AS":
-		r.add(differs, object, "%s: a node keeps its annotation projectcalico.org/ASNumber, and a new one has BGPConfiguration's number", setting)
+		s.add(differs, object, "%s: a node keeps its annotation projectcalico.org/ASNumber, and a new one has BGPConfiguration's number", setting)
 	default:
-		r.add(differs, object, "%s is set: Cleat has no such setting", name)
+		s.add(differs, object, "%s is set: Cleat has no such setting", name)
 	}
 }

@@ -30,11 +30,13 @@ type survey struct {
 	felixOverrides []calico.Object[calico.Felix]
 	// felixSkipsIPv6 says that calico-node's environment turns that family off.
 	felixSkipsIPv6 bool
+	// withoutBGP names the DaemonSet of a calico-node that runs no BIRD.
+	withoutBGP string
 }
 
 // run reads the cluster. An error means that it could not, and says nothing of the findings.
 func (s *survey) run(ctx context.Context) error {
-	s.report, s.felix, s.felixOverrides, s.felixSkipsIPv6 = report{}, nil, nil, false
+	s.report, s.felix, s.felixOverrides, s.felixSkipsIPv6, s.withoutBGP = report{}, nil, nil, false, ""
 	if s.node != "" {
 		if err := s.host(); err != nil {
 			return err

@@ -4,6 +4,7 @@ package calico
 
 import (
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/host/link"
@@ -16,7 +17,7 @@ func TestTunnels(t *testing.T) {
 	c := newCluster(t)
 	pool := c.create("IPPool", "four", `{"cidr": "10.10.0.0/16", "vxlanMode": "CrossSubnet", "natOutgoing": true}`)
 	c.create("IPPool", "six", `{"cidr": "fd00:10::/64", "vxlanMode": "Always"}`)
-	c.create("BGPConfiguration", "default", `{"nodeToNodeMeshEnabled": false}`)
+	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "CALICO_NETWORKING_BACKEND", "value": "vxlan"}`))
 	near, strict, far := c.newNode(nil), c.newNode(nil), c.newNode(nil).elsewhere()
 	strict.UseLegacyIPTables()
 	strict.Sh(`for tool in iptables-legacy ip6tables-legacy; do
@@ -42,6 +43,16 @@ func TestTunnels(t *testing.T) {
 	c.requireEqual("the pods' MTU", pods[0].Sh("ip -json link show eth0 | jq '.[0].mtu'"), "1430")
 	c.requireEqual("the doctor's findings", near.Cleat("doctor --bin-dir "+near.BinDir+` --json | jq -r '.. | objects | select(.level == "problem" or .topic == "peers").message'`),
 		"full-size packets reach 2 other nodes over calico/vxlan")
+
+	// VXLAN needs no mesh, but a calico-node that runs BIRD does.
+	speaksBGP := func() bool { return near.Sh("ss -Htln sport = :179") != "" }
+	c.requireEqual("the BGP port is open", strconv.FormatBool(speaksBGP()), "false")
+	must(server.Delete(daemonSets + "/calico-node"))
+	c.add(daemonSets, "calico-node", strings.Replace(calicoNodeWith(`{"name": "IP"}`), `"env"`,
+		`"readinessProbe": {"exec": {"command": ["/bin/calico-node", "-felix-ready", "-bird-ready"]}}, "env"`, 1))
+	nettest.Eventually(t, "the mesh to start", speaksBGP)
+	must(server.Delete(daemonSets + "/calico-node"))
+	nettest.Eventually(t, "the mesh to end", func() bool { return !speaksBGP() })
 
 	lan.ServeAt("gateway", nettest.LANV4+":8080")
 	for _, p := range pods[:2] {
@@ -75,6 +86,13 @@ func TestTunnels(t *testing.T) {
 		c.requireEqual("the checksum offload of a new device", strconv.FormatBool(on), "false")
 		return err
 	})
+
+	// Beside kube-proxy's nftables mode, Felix leaves pods to the host's rules unless it is told to use iptables.
+	acceptsPods := func() bool { return strings.Contains(strict.Sh("iptables-legacy -S"), "-i cali+") }
+	strict.Sh("nft 'add table ip6 kube-proxy; add chain ip6 kube-proxy services'")
+	nettest.Eventually(t, "the accept for pods to go", func() bool { return !acceptsPods() })
+	c.create("FelixConfiguration", "node."+strict.name, `{"nftablesMode": "Disabled"}`)
+	nettest.Eventually(t, "the accept for pods to come back", acceptsPods)
 
 	// The next agent repairs from its cache while the API server is out of reach.
 	near.agent.Stop()

@@ -45,6 +45,8 @@ type Cluster struct {
 	Pods []netip.Prefix
 	// Host is needed only if ReadsHost is true.
 	Host Host
+	// AwaitsBIRD says that the cluster has a calico-node which is ready only with its sessions up.
+	AwaitsBIRD bool
 }
 
 // Host is the node's routing table, without the routes between nodes.

@@ -29,7 +29,7 @@ func add[S any](t *testing.T, objects *[]calico.Object[S], name, spec string) {
 // clusterOf reads objects that are each written as "Kind name JSON". The nodes a, b and c exist unless they are given. A node's
 // JSON has its annotations without their prefix, and its labels.
 func clusterOf(t *testing.T, objects ...string) Cluster {
-	c := Cluster{Nodes: map[string]*calico.Node{}, Secret: func(name string) (map[string][]byte, error) {
+	c := Cluster{Nodes: map[string]*calico.Node{}, AwaitsBIRD: true, Secret: func(name string) (map[string][]byte, error) {
 		switch name {
 		case "bgp":
 			return map[string][]byte{"key": []byte("secret"), "long": make([]byte, 81)}, nil
@@ -183,6 +183,37 @@ func TestSessions(t *testing.T) {
 			var got []string
 			for _, session := range planOfA(t, test.objects...).Sessions {
 				got = append(got, brief(t, session, "AS=64512", "LocalAS=64512", "Local=10.0.0.2", "RestartTime=120", "AllPaths=true"))
+			}
+			equal(t, got, test.want)
+		})
+	}
+}
+
+func TestMeshRunsOnlyWhereItServes(t *testing.T) {
+	const vxlan, vxlanV6 = `Pool four {"cidr": "10.1.0.0/16", "vxlanMode": "CrossSubnet"}`, `Pool six {"cidr": "fd01::/64", "vxlanMode": "Always"}`
+	both := []string{"10.0.0.1", "fd00::1"}
+	for name, test := range map[string]struct {
+		awaitsBIRD    bool
+		objects, want []string
+	}{
+		"VXLAN":                     {false, []string{vxlan, vxlanV6}, nil},
+		"a pool for load balancers": {false, []string{vxlan, `Pool lb {"cidr": "10.2.0.0/24", "allowedUses": ["LoadBalancer"]}`}, nil},
+		"beside BIRD":               {true, []string{vxlan}, both},
+		"another node's router":     {false, []string{vxlan, vxlanV6, `Peer tor {"node": "b", "peerIP": "10.9.0.1"}`}, both},
+		"a disabled IPIP pool":      {false, []string{vxlan, `Pool old {"cidr": "10.2.0.0/16", "ipipMode": "Always", "disabled": true}`}, both[:1]},
+		"no tunnel for IPv6":        {false, []string{vxlan, `Pool six {"cidr": "fd01::/64"}`}, both[1:]},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := clusterOf(t, append(test.objects, `Node a {"IPv4Address": "10.0.0.2/24", "IPv6Address": "fd00::2/64"}`,
+				`Node b {"IPv4Address": "10.0.0.1/24", "IPv6Address": "fd00::1/64"}`, `Node c {}`)...)
+			c.AwaitsBIRD = test.awaitsBIRD
+			plan, err := c.PlanFor(c.Nodes["a"])
+			if err != nil {
+				t.Fatal(err)
+			}
+			var got []string
+			for _, session := range plan.Sessions {
+				got = append(got, session.Peer.Addr().String())
 			}
 			equal(t, got, test.want)
 		})

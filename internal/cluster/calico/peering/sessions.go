@@ -152,13 +152,28 @@ func (c Configuration) hasMesh() bool {
 	return c.NodeToNodeMeshEnabled == nil || *c.NodeToNodeMeshEnabled
 }
 
+// meshIsIdle reports whether the mesh would serve nothing in a family. No node uses a route into a VXLAN pool, and only a BGPPeer
+// could be sent one. Calico is often installed with BGP off for such pools, which no BGPConfiguration shows.
+func (c Cluster) meshIsIdle(family kernel.Family) bool {
+	return !c.AwaitsBIRD && len(c.Peers) == 0 && !slices.ContainsFunc(c.Pools, func(one calico.Object[calico.Pool]) bool {
+		return one.Spec.ForPods() && one.Spec.Encapsulation != calico.VXLAN && kernel.FamilyOf(one.Spec.CIDR.Addr()) == family
+	})
+}
+
+// SpeaksBGP reports whether any node may have a session.
+func (c Cluster) SpeaksBGP() bool {
+	global, _ := named(c.Configurations, globalName)
+	return len(c.Peers) > 0 || global.Spec.hasMesh() && (!c.meshIsIdle(kernel.IPv4) || !c.meshIsIdle(kernel.IPv6))
+}
+
 func (p *planner) mesh() (all []peering) {
-	if !p.global.hasMesh() || p.self.ClusterID.IsValid() {
+	families := slices.DeleteFunc(slices.Clone(kernel.Families), p.meshIsIdle)
+	if !p.global.hasMesh() || len(families) == 0 || p.self.ClusterID.IsValid() {
 		return nil
 	}
 	spec := &Peer{Password: p.global.NodeMeshPassword, MaxRestartTime: p.global.NodeMeshMaxRestartTime}
 	for _, node := range p.nodesWhere(func(node *calico.Node) bool { return !node.ClusterID.IsValid() }) {
-		for _, one := range p.toNode(Mesh, spec, node, kernel.Families...) {
+		for _, one := range p.toNode(Mesh, spec, node, families...) {
 			one.Passive = p.waitsFor(one.Peer.Addr())
 			all = append(all, one)
 		}
