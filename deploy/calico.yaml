@@ -78,13 +78,18 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  # The node mesh runs for as long as calico-node needs it.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [calico-node]
+    verbs: [list, watch]
   # The preflight reads how Calico is set up.
   - apiGroups: [crd.projectcalico.org]
     resources: [caliconodestatuses]
     verbs: [get, list]
   - apiGroups: [apps]
     resources: [daemonsets]
-    resourceNames: [calico-node, canal]
+    resourceNames: [canal]
     verbs: [list]
   - apiGroups: [""]
     resources: [configmaps]
@@ -316,11 +321,11 @@ spec:
           args:
             - --calico
             - --bgp-secret-namespace=kube-system
-            - "--cni-bin-dir=/host/opt/cni/bin"
-            - "--cni-conf-dir=/host/etc/cni/net.d"
+            - --host-root=/host
+            - "--cni-bin-dir=/opt/cni/bin"
+            - "--cni-conf-dir=/etc/cni/net.d"
           volumeMounts:
-            - {name: plugins, mountPath: "/host/opt/cni/bin", readOnly: true}
-            - {name: networks, mountPath: "/host/etc/cni/net.d", readOnly: true}
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer, readOnly: true}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -328,7 +333,8 @@ spec:
                   fieldPath: spec.nodeName
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            # It enters the host's root, and reads the rules of iptables-legacy.
+            capabilities: {drop: [ALL], add: [SYS_CHROOT, NET_ADMIN]}
             readOnlyRootFilesystem: true
           resources:
             requests:
@@ -420,8 +426,6 @@ spec:
         # A volume of its own, so that the node resolves any symbolic link on the way.
         - name: plugins
           hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
-        - name: networks
-          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
 
 ---
 # Source: cleat/templates/admission-calico.yaml

@@ -61,11 +61,11 @@ spec:
           args:
             - --calico
             - --bgp-secret-namespace={{ .Values.calico.bgp.secretNamespace | default .Release.Namespace }}
-            - {{ print "--cni-bin-dir=/host" .Values.paths.cniBinDir | quote }}
-            - {{ print "--cni-conf-dir=/host" .Values.paths.cniConfDir | quote }}
+            - --host-root=/host
+            - {{ print "--cni-bin-dir=" .Values.paths.cniBinDir | quote }}
+            - {{ print "--cni-conf-dir=" .Values.paths.cniConfDir | quote }}
           volumeMounts:
-            - {name: plugins, mountPath: {{ print "/host" .Values.paths.cniBinDir | quote }}, readOnly: true}
-            - {name: networks, mountPath: {{ print "/host" .Values.paths.cniConfDir | quote }}, readOnly: true}
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer, readOnly: true}
           {{- end }}
           {{- if or $calico .Values.apiServer.host }}
           env:
@@ -81,7 +81,12 @@ spec:
           {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
+            {{- if $calico }}
+            # It enters the host's root, and reads the rules of iptables-legacy.
+            capabilities: {drop: [ALL], add: [SYS_CHROOT, NET_ADMIN]}
+            {{- else }}
             capabilities: {drop: [ALL]}
+            {{- end }}
             readOnlyRootFilesystem: true
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
@@ -249,10 +254,6 @@ spec:
         # A volume of its own, so that the node resolves any symbolic link on the way.
         - name: plugins
           hostPath: {path: {{ quote .Values.paths.cniBinDir }}, type: DirectoryOrCreate}
-        {{- end }}
-        {{- if $calico }}
-        - name: networks
-          hostPath: {path: {{ quote .Values.paths.cniConfDir }}, type: DirectoryOrCreate}
         {{- end }}
         {{- if $overlay }}
         - name: config

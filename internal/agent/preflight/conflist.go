@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
+	"github.com/cleatnet/cleat/internal/engine/migrate"
 	"github.com/cleatnet/cleat/internal/host/link"
 )
 
@@ -17,12 +18,15 @@ const (
 	noNetkit  = "Cleat gives pods a veth, and takes no node that has a pod with a netkit link; drain each node first"
 )
 
-// host checks the node's own files and links, which show what Calico does even where the cluster's objects do not.
+// host checks the node's own files, rules and links, which show what Calico does even where the cluster's objects do not.
 func (s *survey) host() error {
 	networks, _ := conflist.LoadDir(s.options.ConfDir) // No runtime runs what cannot be read.
 	for _, network := range networks {
 		s.conflist(network.File, network.List)
 		s.hasConflist = s.hasConflist || slices.ContainsFunc(network.List.Plugins, isCalico)
+	}
+	if err := migrate.CheckFelixRemovable(); err != nil {
+		s.add(stopsTakeover, "The host", "%v", err)
 	}
 	links, err := link.All()
 	for _, found := range links {

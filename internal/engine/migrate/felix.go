@@ -65,6 +65,24 @@ func HasFelixRules(view firewall.View) bool {
 		slices.ContainsFunc(felixTables, func(id nft.TableID) bool { return view.NFT.Tables[id] != nil })
 }
 
+// CheckFelixRemovable fails if RemoveFelixRules would lack the programs of iptables-legacy. Felix brings its own.
+func CheckFelixRemovable() error {
+	for _, family := range kernel.Families {
+		tables, err := new(iptables.Legacy).Peek(family)
+		if err != nil {
+			return fmt.Errorf("look for Felix's rules: %w", err)
+		}
+		for _, table := range tables {
+			if len(felixChains(table)) == 0 {
+				continue
+			} else if _, err := iptables.FindTool(ledger.IPTablesLegacy, family); err != nil {
+				return fmt.Errorf("removing Felix's rules from iptables-legacy needs the host's own programs: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
 // RemoveFelixRules removes the rules and IP sets that outlive Felix, and says where they were.
 func RemoveFelixRules(view firewall.View) (places []string, err error) {
 	note := func(place string, placeErr error) {

@@ -53,7 +53,7 @@ func TestPreflight(t *testing.T) {
 	c.add(configMaps, "calico-config", fmt.Sprintf(`"data": {"veth_mtu": "0", "cni_network_config": %q}`,
 		strings.Replace(calicoConflist, `"mtu": 0`, `"mtu": __CNI_MTU__`, 1)))
 	c.add(daemonSets, "calico-node", calicoNodeWith(`{"name": "DATASTORE_TYPE", "value": "kubernetes"}, {"name": "FELIX_HEALTHENABLED", "value": "true"},
-		{"name": "FELIX_IPV6SUPPORT", "value": "false"}`))
+		{"name": "FELIX_IPV6SUPPORT", "value": "false"}, {"name": "CALICO_NETWORKING_BACKEND", "value": "vxlan"}`))
 	felix := c.create("FelixConfiguration", "default", `{"logSeverityScreen": "Info", "bpfLogLevel": "", "floatingIPs": "Disabled", "vxlanVNI": 7}`)
 	check := func(n *node, asOperator, pass bool, phrases ...string) {
 		t.Helper()
@@ -64,12 +64,20 @@ func TestPreflight(t *testing.T) {
 	}
 	check(h.node, false, true, "logSeverityScreen", "FELIX_HEALTHENABLED", "!Would differ", "!vxlanVNI")
 
+	// Only the host's own iptables can remove Felix's rules from iptables-legacy. This has the capabilities that the chart gives.
+	h.Sh("iptables-legacy -N cali-FORWARD")
+	check(h.node, false, true, "!iptables")
+	out, _ := h.Try(fmt.Sprintf(`unshare -m sh -c 'mount -t tmpfs none /usr/sbin; NODE_NAME=%s setpriv --bounding-set=-all,+sys_chroot,+net_admin \
+		%s --preflight --calico --host-root=/ --kubeconfig-file=%s' 2>&1`, h.name, nettest.AgentProgram, kubeconfig))
+	expect.Contains(t, out, "Refused", "iptables-legacy-restore", "install iptables")
+
 	// These are listed, and stop nothing.
 	c.change(felix, `{"natOutgoingAddress": "192.0.2.9", "fromTheFuture": 1}`)
 	c.create("IPPool", "services", `{"cidr": "10.9.0.0/24", "allowedUses": ["LoadBalancer"]}`)
+	c.create("BGPPeer", "unused", `{"peerIP": "192.0.2.254"}`)
 	c.add("/api/v1/nodes", "windows", `"spec": {}`)
 	must(server.Patch("/api/v1/nodes/windows", object{"metadata": object{"labels": labels{"kubernetes.io/os": "windows"}}}))
-	check(h.node, true, true, "Would differ", "natOutgoingAddress is 192.0.2.9", "fromTheFuture", "IPPool services", "Node windows")
+	check(h.node, true, true, "Would differ", "natOutgoingAddress is 192.0.2.9", "fromTheFuture", "IPPool services", "Node windows", "it speaks no BGP")
 
 	// These stop a takeover. They must not keep a new node from joining, since any tenant can write them.
 	c.create("NetworkPolicy", "by-path", `{"ingress": [{"action": "Allow", "http": {"paths": [{"exact": "/"}]}}]}`)
@@ -98,7 +106,7 @@ func TestPreflight(t *testing.T) {
 	check(fresh, false, false, "eBPF", "WireGuard", "etcd datastore", "projectcalico.org/v3", "linuxDataplane is VPP",
 		"FELIX_VXLANMTU is 1400", "another plugin's network", `10-calico.conflist: ipam.type is "host-local"`,
 		"its key featureDetectOverride", "FELIX_DEFAULTENDPOINTTOHOSTACTION overrules")
-	out, _ := fresh.preflight(false)
+	out, _ = fresh.preflight(false)
 	_, refusals, _ := strings.Cut(out, "Refused:")
 	expect.Contains(t, refusals, "/var/snap/bin: give the chart's paths.cniBinDir")
 
