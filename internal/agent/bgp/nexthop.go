@@ -135,7 +135,7 @@ func (c chooser) hopsOf(prefix netip.Prefix, p path) []hop {
 	if !p.nextHop.IsValid() || p.nextHop.IsUnspecified() || p.nextHop == own.Addr() || prefix.Addr().Is6() && p.nextHop.Is4() {
 		return nil
 	}
-	if pool, _ := c.PoolOf(prefix); pool.Encapsulation == calico.IPIP && !(pool.CrossSubnet && own.Contains(p.nextHop)) {
+	if pool, _ := c.PoolOf(prefix); pool.Encapsulation == calico.IPIP && (!pool.CrossSubnet || !own.Contains(p.nextHop)) {
 		if c.host.ipip == 0 || p.nextHop.Is6() {
 			return nil
 		}

@@ -23,7 +23,7 @@ func (s *survey) host() error {
 	networks, _ := conflist.LoadDir(s.options.ConfDir) // No runtime runs what cannot be read.
 	for _, network := range networks {
 		s.conflist(network.File, network.List)
-		s.hasConflist = s.hasConflist || slices.ContainsFunc(network.List.Plugins, isCalico)
+		s.hasConflist = s.hasConflist || slices.ContainsFunc(network.Plugins, isCalico)
 	}
 	if err := migrate.CheckFelixRemovable(); err != nil {
 		s.add(stopsTakeover, "The host", "%v", err)

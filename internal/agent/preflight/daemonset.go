@@ -171,9 +171,10 @@ func (s *survey) nodeVariable(object, name, value string) {
 	switch name {
 	case "DATASTORE_TYPE":
 	case "CALICO_NETWORKING_BACKEND":
-		if value == "none" {
+		switch value {
+		case "none":
 			s.add(refused, object, "%s: %s", setting, policyOnly)
-		} else if value == "vxlan" {
+		case "vxlan":
 			s.withoutBGP = object
 		}
 	case "USE_POD_CIDR":

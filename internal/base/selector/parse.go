@@ -125,11 +125,12 @@ func (p *parser) term() (s Selector) {
 func (p *parser) key() string {
 	p.skipBlanks()
 	key := p.rest[:len(p.rest)-len(strings.TrimLeft(p.rest, keyCharacters))]
-	if key == "" {
+	switch {
+	case key == "":
 		p.expected("a label's key")
-	} else if len(key) > maxKey {
+	case len(key) > maxKey:
 		p.fail(fmt.Errorf("the key %.20q is longer than the limit of %d", key, maxKey))
-	} else {
+	default:
 		p.rest = p.rest[len(key):]
 	}
 	return key

@@ -47,8 +47,8 @@ func TestBGPMesh(t *testing.T) {
 
 	// The node "switched" starts with BIRD and "old" keeps it. "steady" has the sessions that fail.
 	old, switched, border, steady, rack := c.newNode(nil), c.newNode(nil), c.newNode(nil), c.newNode(nil), lan.Join(nettest.Plugins)
-	peer := func(name string, n *node, addr string, as int, more string) string {
-		return c.create("BGPPeer", name, fmt.Sprintf(`{"node": %q, "peerIP": %q, "asNumber": %d %s}`, n.name, addr, as, more))
+	peer := func(name string, n *node, addr string, as int, more string) {
+		c.create("BGPPeer", name, fmt.Sprintf(`{"node": %q, "peerIP": %q, "asNumber": %d %s}`, n.name, addr, as, more))
 	}
 	peer("rack", border, rack.V4, 65000, `, "filters": ["rack"], "password": `+passwordIn("bgp", "rack"))
 	peer("rack-v6", border, rack.V6, 65000, `, "ttlSecurity": 1`)

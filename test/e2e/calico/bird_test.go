@@ -45,7 +45,7 @@ func (n *node) giveBlocks(number int) *nettest.Pod {
 }
 
 // launchRouter is launch with no policy, which would know nothing of routedPod's pods.
-func (n *node) launchRouter(args ...string) *node {
+func (n *node) launchRouter(args ...string) {
 	agent := n.StartAgent(append(args, "--calico", "--kubeconfig-file="+kubeconfig)...)
 	n.cluster.Cleanup(func() {
 		if n.cluster.Failed() {
@@ -53,7 +53,6 @@ func (n *node) launchRouter(args ...string) *node {
 		}
 	})
 	n.agent = agent
-	return n
 }
 
 func (n *node) annotate(annotations labels) {

@@ -47,9 +47,9 @@ func absolute(path string) string {
 }
 
 // kubectl takes shell text.
-func kubectl(args string) string {
+func kubectl(args string) {
 	running.Helper()
-	return lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s", kubernetesProgram("kubectl"), server.Kubeconfig, args)
+	lan.Sh("%s --kubeconfig %s --cache-dir /run/kubectl %s", kubernetesProgram("kubectl"), server.Kubeconfig, args)
 }
 
 func must(err error) {

@@ -157,7 +157,7 @@ func (p *planner) planExport() {
 		passedOn = append(passedOn, prefixesOf(p.global.ServiceExternalIPs, p.global.ServiceLoadBalancerIPs)...)
 	}
 	terms = append(terms, Term{Source: Own, Action: Accept})
-	p.plan.Export = append(terms, within(passedOn, Term{Source: Learned, Action: Accept})...)
+	p.plan.Export = slices.Concat(terms, within(passedOn, Term{Source: Learned, Action: Accept}))
 }
 
 // resolve looks up the communities that are given by name. It returns the bad ones apart.
