@@ -43,6 +43,7 @@ type Agent struct {
 	onStart    []func() error
 	onStop     []func()
 	onStatus   []func(*agentapi.Status)
+	onRanges   []func() ([]agentapi.Range, error)
 	onChange   []func(before, now *Snapshot)
 	mainLoop   func(context.Context) error
 	kubernetes *Kubernetes
@@ -118,7 +119,8 @@ func (a *Agent) setup() error {
 	a.metrics, a.election = newMetrics(a), newElection(a)
 	a.mainLoop = a.election.run
 	a.handlers = map[agentapi.Op]Handler{
-		agentapi.GetStatus: func(context.Context, agentapi.Request) (any, error) { return a.Status(), nil },
+		agentapi.GetStatus:  func(context.Context, agentapi.Request) (any, error) { return a.Status(), nil },
+		agentapi.ListRanges: func(context.Context, agentapi.Request) (any, error) { return a.ranges() },
 	}
 	for _, load := range a.flags.loads {
 		if err := load(a); err != nil {

@@ -42,6 +42,7 @@ func newMetrics(a *Agent) *metrics {
 	}, []string{"job"})
 	m.registry.MustRegister(
 		collector{a.collect, []*prometheus.Desc{readyGauge, contactGauge}},
+		collector{a.collectRanges, []*prometheus.Desc{rangeSizeGauge, rangeFreeGauge, poolSizeGauge, poolFreeGauge}},
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 	)

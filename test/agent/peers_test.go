@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
@@ -103,12 +105,16 @@ func TestMetrics(t *testing.T) {
 	_, text := a.Get("127.0.0.1:8081", "/metrics")
 	expect.Contains(t, text, "\ncleat_ready 1\n", "\ncleat_reaps_total 0\n", `cleat_repairs_total{part="overlay"} 0`, `cleat_attachments{state="alive"} 2`,
 		`cleat_peers{state="routed"} 1`, `cleat_peers{state="refused"} 0`, `cleat_sync_duration_seconds_count{job="routes"} `, `cleat_sync_failures_total{job="routes"} 0`)
-	// The other network's pod has one of the subnet's 253 addresses too.
-	for line := range strings.Lines(text) {
-		if strings.HasPrefix(line, `cleat_free_addresses{network="cbr0"`) {
-			expect.Contains(t, line, "} 251\n")
-			return
-		}
+	var ranges []agentapi.Range
+	a.Must(func() (err error) {
+		ranges, err = agentapi.Ask[[]agentapi.Range]("/run/cleat", agentapi.ListRanges, nil, time.Minute)
+		return err
+	})
+	if len(ranges) != 1 {
+		t.Fatalf("the ranges are %v, want one", ranges)
 	}
-	t.Errorf("no free addresses in:\n%s", text)
+	// The other network's pod has one of the subnet's 253 addresses too.
+	expect.Equal(t, "the range", ranges[0], agentapi.Range{Network: "cbr0", Range: ranges[0].Range, Size: 253, Free: 251})
+	labels := `{network="cbr0",range="` + ranges[0].Range + `"}`
+	expect.Contains(t, text, "\ncleat_addresses"+labels+" 253\n", "\ncleat_free_addresses"+labels+" 251\n")
 }

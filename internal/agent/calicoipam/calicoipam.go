@@ -60,6 +60,7 @@ func (f *feature) Setup(a *agent.Agent) (err error) {
 	a.Handle(agentapi.GetNamespace, whenListed(f, f.namespace))
 	a.Handle(agentapi.Release, whenListed(f, f.release))
 	f.addJobs()
+	f.reportUsage()
 	a.AddTask(agent.Task{Run: f.follow, OnStandby: true, BeforeValidation: true})
 	a.AddTask(agent.Task{Run: f.run})
 	return nil

@@ -72,7 +72,8 @@ func (h *healer) Setup(a *agent.Agent) error {
 	h.addJobs()
 	a.AddTask(agent.Task{Run: h.watchPlugins})
 	a.OnChange(h.handleSnapshot)
-	a.OnScrape(h.collect, attachmentsGauge, freeGauge)
+	a.OnScrape(h.collect, attachmentsGauge)
+	a.OnRanges(h.ranges)
 
 	hostJobs := []*agent.Job{h.reaper, h.linkRepair, h.ruleRepair, h.sandboxes, h.leftovers, h.diversions, h.plugins}
 	if !a.Options.JoinsCluster() {

@@ -2,22 +2,21 @@ package heal
 
 import (
 	"context"
+	"errors"
+	"fmt"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cleatnet/cleat/internal/agent"
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
 )
 
-var (
-	attachmentsGauge = prometheus.NewDesc("cleat_attachments", "Attachments in the ledger.", []string{"state"}, nil)
-	freeGauge        = prometheus.NewDesc("cleat_free_addresses",
-		"Addresses that a configured network can still lease, counted up to 2^20.", []string{"network", "range"}, nil)
-)
+var attachmentsGauge = prometheus.NewDesc("cleat_attachments", "Attachments in the ledger.", []string{"state"}, nil)
 
-// collect reads the gauges from the host at each scrape, since plugins change them without the agent.
+// collect reads the gauge from the host at each scrape, since plugins change it without the agent.
 func (h *healer) collect(out chan<- prometheus.Metric) {
 	err := h.attachments.WithEngine(func(engine *attach.Engine) error {
 		summaries, err := engine.List()
@@ -28,18 +27,34 @@ func (h *healer) collect(out chan<- prometheus.Metric) {
 		for state, count := range counts {
 			out <- agent.Gauge(attachmentsGauge, count, string(state))
 		}
-		for _, network := range cniconf.Load(h.options.ConfDir, h.options.BinDir, h.examine).Networks {
-			for _, review := range network.Reviews {
-				for _, set := range review.Sets {
-					if used, size, err := engine.Usage(review.Request, set); err == nil && review.Err == nil {
-						out <- agent.Gauge(freeGauge, size-used, network.Name, set.String())
-					}
-				}
-			}
-		}
 		return err
 	})(context.Background())
 	if err != nil {
 		out <- prometheus.NewInvalidMetric(attachmentsGauge, err)
 	}
+}
+
+// ranges counts the leases in each range of the host's configured networks.
+func (h *healer) ranges() (all []agentapi.Range, err error) {
+	err = h.attachments.WithEngine(func(engine *attach.Engine) (failures error) {
+		for _, network := range cniconf.Load(h.options.ConfDir, h.options.BinDir, h.examine).Networks {
+			for _, review := range network.Reviews {
+				if review.Err != nil {
+					continue
+				}
+				for _, set := range review.Sets {
+					used, size, err := engine.Usage(review.Request, set)
+					if err != nil {
+						failures = errors.Join(failures, fmt.Errorf("count the leases of network %s: %w", network.Name, err))
+						continue
+					}
+					all = append(all, agentapi.Range{
+						Network: network.Name, Range: set.String(), Size: uint64(size), Free: uint64(max(0, size-used)),
+					})
+				}
+			}
+		}
+		return failures
+	})(context.Background())
+	return all, err
 }

@@ -38,6 +38,7 @@ type feature struct {
 	requests *requests
 	daemon   multinet.Daemon
 	nodes    *kube.Registry
+	usage    usage
 	// The jobs are nil unless the flags ask for them.
 	poolsJob, hotPlugJob, multusJob, runtimeJob *agent.Job
 
@@ -130,6 +131,8 @@ func (f *feature) Setup(a *agent.Agent) error {
 	if f.enabled {
 		f.addJobs()
 		f.connectPools(kubernetes.Nodes)
+		f.usage.reports, f.usage.pause = kubernetes.ReportsPools, f.poolsJob.Every/2
+		a.OnRanges(f.usage.ranges)
 		a.AddTask(agent.Task{Run: f.run})
 	}
 	return nil
@@ -207,6 +210,7 @@ func (f *feature) settings() (settings agentapi.MultiNetwork) {
 
 // keepPools is a round of the job pools.
 func (f *feature) keepPools(ctx context.Context) error {
+	defer f.usage.refresh(ctx, f.requests.pools)
 	return errors.Join(f.keepOwnAddresses(ctx), f.reclaim(ctx))
 }
 

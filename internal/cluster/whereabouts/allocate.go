@@ -222,6 +222,7 @@ func (d *allocationCall) allocate(ctx context.Context, span agentapi.Span) (*poo
 			addr, err := d.choose(p, span)
 			if err == nil {
 				p.give(p.offsetOf(addr), d.allocation, d.holder)
+				p.noteSpan(span)
 			}
 			return err
 		})

@@ -98,6 +98,9 @@ func (s store) save(ctx context.Context, p *pool) error {
 			annotations[holderKey(offset)] = &text
 		}
 	}
+	if text, known := p.Metadata.Annotations[spansKey]; known {
+		annotations[spansKey] = &text
+	}
 	// The server counts a generation only if the spec differs.
 	generation := p.Metadata.Generation
 	if !maps.Equal(p.stored, p.Spec.Allocations) {

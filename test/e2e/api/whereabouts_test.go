@@ -88,6 +88,10 @@ func TestPoolsAreWhereaboutsOwn(t *testing.T) {
 		"10.5.0.0-24": {"range": "10.5.0.0/24", "allocations": object{"1": theirs, "2": object{"id": p.ID, "podref": ref(p), "ifname": "eth0"}}},
 	})
 	s.equal("the reservation", specs(reservations)["10.5.0.2"], object{"containerid": p.ID, "podref": ref(p), "ifname": "eth0"})
+	nettest.Eventually(t, "the metrics to show the pool", func() bool {
+		const labels = `{pool="10.5.0.0-24",range="10.5.0.1-10.5.0.254"}`
+		return n.agent.Metric("cleat_pool_addresses"+labels) == 254 && n.agent.Metric("cleat_pool_free_addresses"+labels) == 252
+	})
 	oldPod.must("DEL")
 	s.equal("the holders", allocated(), []string{p.ID})
 	p.must("DEL")

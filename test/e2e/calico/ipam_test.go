@@ -134,6 +134,12 @@ func TestAddresses(t *testing.T) {
 	racers[0].awaitPath(racers[1])
 	late := a.newPod(nil)
 	expect.Refused(t, late.Run("ADD"), 11, "no address is left in [10.21.0.0/30]")
+	for _, n := range nodes {
+		const labels = `{pool="tiny",range="10.21.0.0/30"}`
+		nettest.Eventually(t, "the metrics to show the full pool", func() bool {
+			return n.agent.Metric("cleat_pool_addresses"+labels) == 4 && n.agent.Metric("cleat_pool_free_addresses"+labels) == 0
+		})
+	}
 
 	t.Log("A dead sandbox gives its address back.")
 	racers[2].Destroy()
