@@ -16,6 +16,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/dhcplease"
 	"github.com/cleatnet/cleat/internal/agent/heal"
 	"github.com/cleatnet/cleat/internal/agent/hostendpoint"
+	"github.com/cleatnet/cleat/internal/agent/monitor"
 	"github.com/cleatnet/cleat/internal/agent/multinetwork"
 	"github.com/cleatnet/cleat/internal/agent/netpol"
 	"github.com/cleatnet/cleat/internal/agent/netpol/feed"
@@ -47,6 +48,7 @@ func features() []agent.Feature {
 		netpol.New(),
 		hostendpoint.New(),
 		dhcplease.New(),
+		monitor.New(),
 		calicoswitch.New(),
 		preflight.New(plugin.Examine, policyChecks()...),
 		removal.New(),

@@ -88,6 +88,9 @@ func (o *Options) JoinsCalico() bool { return o.JoinsCluster() && o.Calico }
 // JoinsKubernetes reports whether it does, and that network's state is in Kubernetes.
 func (o *Options) JoinsKubernetes() bool { return o.JoinsCluster() && o.Kubernetes }
 
+// ServesMetrics reports whether the agent has a port for /metrics.
+func (o *Options) ServesMetrics() bool { return o.healthPort != 0 }
+
 // Runtime finds out which container runtime the host has now.
 func (o *Options) Runtime() conflist.Runtime {
 	return conflist.FindRuntime(o.ConfDir, o.BinDir, o.CRISockets)

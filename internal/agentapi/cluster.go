@@ -165,8 +165,10 @@ func Unconnected(err error) bool { return errors.Is(err, ErrNoAgent) || errors.I
 var (
 	ErrNoCluster = errors.New("cleatd has no access to Kubernetes; run it with --multi-network")
 	ErrMissing   = errors.New("it does not exist")
+	// ErrAPIServer starts the text of an error that the API server has caused.
+	ErrAPIServer = errors.New("the API server")
 
-	sentinels = map[string]error{"no-cluster": ErrNoCluster, "missing": ErrMissing}
+	sentinels = map[string]error{"no-cluster": ErrNoCluster, "missing": ErrMissing, "api-server": ErrAPIServer}
 )
 
 // Reply returns the answer that carries a result or an error.

@@ -2,6 +2,7 @@
 package cni
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -57,6 +58,12 @@ func CodeOf(err error) Code {
 		return code
 	}
 	return Internal
+}
+
+// HasCode reports whether err or an error that it wraps has a code, even if CodeOf returns another.
+func HasCode(err error, code Code) bool {
+	coded, found := errors.AsType[codedError](err)
+	return found && (coded.code == code || HasCode(coded.error, code))
 }
 
 // firstCode searches in the order of errors.As, which can look for only one type.

@@ -98,6 +98,7 @@ func (l *Ledger) Files() (paths []string) {
 		l.RunDir: {
 			"epoch", lockFile, recordsDir, "*" + cacheSuffix, nodeFile + "*" + nodeSuffix + "*",
 			"overlay-*.sock", agentLockFile, "agent.sock", policyJournal + "*", policyLocked, podTablePrefix + "*",
+			callsFile, callsFile + draftSuffix,
 		},
 	} {
 		names, _ := list(dir)

@@ -92,7 +92,7 @@ func ForPlugin(err error) error {
 	case apierrors.IsNotFound(err):
 		return cni.TryAgainLater.Errorf("%s: %w", err.Error(), agentapi.ErrMissing)
 	case apierrors.IsUnauthorized(err):
-		return cni.TryAgainLater.Errorf("the API server rejects the token; renew it: %w", err)
+		return cni.TryAgainLater.Errorf("%w rejects the token; renew it: %w", agentapi.ErrAPIServer, err)
 	}
-	return cni.TryAgainLater.Errorf("the API server: %w", err)
+	return cni.TryAgainLater.Errorf("%w: %w", agentapi.ErrAPIServer, err)
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	spec "github.com/containernetworking/cni/pkg/types"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cni"
@@ -231,7 +232,9 @@ func (n *native) source() *addressSource { return &n.addresses }
 // variables stand in for the environment, which is not read.
 func Native(verb string, variables map[string]string, config []byte) ([]byte, error) {
 	c := &call{plugin: "cleat", verb: verb, getenv: func(name string) string { return variables[name] }}
+	started := time.Now()
 	out, err := c.run(bytes.NewReader(config))
+	c.count(started, err)
 	if err != nil {
 		ledger.FromEnvironment().Log(ledger.Event{
 			Kind: ledger.Failed, Plugin: c.plugin, Key: c.key, Pod: c.pod(), Detail: verb + ": " + err.Error(),

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -103,6 +104,7 @@ func Names() []string { return slices.Sorted(maps.Keys(types())) }
 
 // Main runs a plugin as a runtime has called it, and returns the exit code.
 func Main(name string) int {
+	started := time.Now()
 	c := &call{plugin: name, verb: os.Getenv("CNI_COMMAND"), getenv: os.Getenv}
 	if c.verb == "" {
 		fmt.Fprint(os.Stderr, banner(name))
@@ -116,6 +118,7 @@ func Main(name string) int {
 		stdin = strings.NewReader("")
 	}
 	out, err := c.run(stdin)
+	c.count(started, err)
 	if err != nil {
 		// Runtimes ask for STATUS every few seconds.
 		if c.verb != "STATUS" {
