@@ -24,6 +24,8 @@ packages=(
 unpacked=(firewalld docker.io ufw)
 # BGP routers to peer with. The two conflict with each other.
 unpacked+=(bird bird2)
+# For promtool, which tests the alerts.
+unpacked+=(prometheus)
 if [[ ${1-} == vm ]]; then
 	packages+=(qemu-system-x86 kmod xz-utils ipvsadm)
 	# Installing a kernel would change what this machine boots.

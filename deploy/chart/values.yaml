@@ -108,6 +108,31 @@ health:
   address: 127.0.0.1
   port: 9765
 
+# See docs/how-to/monitoring.md. The PodMonitor and the alerts need the Prometheus Operator's CustomResourceDefinitions.
+monitoring:
+  # Where the three objects go. Empty means the release's namespace.
+  namespace: ""
+  # Their labels, by which Prometheus and Grafana select them, such as "release: kube-prometheus-stack".
+  labels: {}
+  podMonitor:
+    # This also serves health.port, with no authentication, on every address of each node.
+    enabled: false
+    # Empty means Prometheus's own.
+    interval: ""
+    metricRelabelings: []
+  alerts:
+    enabled: false
+    # The names of alerts to leave out.
+    disabled: []
+    # Labels for every alert.
+    labels: {}
+    # Your own copy of docs/how-to/troubleshooting.md, for the alerts' links.
+    runbookURL: ""
+  # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard:
+    enabled: false
+    annotations: {}
+
 # More flags for cleatd, such as --iface=eth1. The uninstaller does not get them.
 extraArgs: []
 

@@ -45,3 +45,9 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 - name: KUBERNETES_SERVICE_PORT
   value: {{ quote .Values.apiServer.port }}
 {{- end }}
+
+{{- /* Prometheus scrapes a pod at its node's address. The agent takes 0.0.0.0 to mean every address of both families. */}}
+{{- define "cleat.healthAddress" -}}
+{{- $scraped := and ((.Values.monitoring).podMonitor).enabled (not .Values.uninstall) }}
+{{- if and $scraped (eq .Values.health.address "127.0.0.1") }}0.0.0.0{{ else }}{{ .Values.health.address }}{{ end }}
+{{- end }}

@@ -124,7 +124,7 @@ spec:
             - --host-root=/host
             - {{ print "--cni-bin-dir=" .Values.paths.cniBinDir | quote }}
             - {{ print "--cni-conf-dir=" .Values.paths.cniConfDir | quote }}
-            - {{ print "--healthz-ip=" .Values.health.address | quote }}
+            - {{ print "--healthz-ip=" (include "cleat.healthAddress" .) | quote }}
             - --healthz-port={{ .Values.health.port }}
             {{- with .Values.paths.criSocket }}
             - {{ print "--cri-socket=" . | quote }}

@@ -12,6 +12,9 @@
   (list "paths.kubeletDir" .Values.paths.kubeletDir "/.+" "an absolute path")
   (list "paths.criSocket" .Values.paths.criSocket "(/.+)?" "an absolute path")
   (list "apiServer.host" .Values.apiServer.host $host "a host's name or address, with no scheme, port or brackets")
+  (list "monitoring.namespace" (.Values.monitoring).namespace "([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?" "a namespace's name")
+  (list "monitoring.podMonitor.interval" ((.Values.monitoring).podMonitor).interval "([1-9][0-9]*[sm])?" "a time such as 30s or 1m")
+  (list "monitoring.alerts.runbookURL" ((.Values.monitoring).alerts).runbookURL "(https?://[^#{ ]+)?" "a page's URL, with no anchor")
   (list "maxUnavailable" .Values.maxUnavailable "(100|[1-9][0-9]?)%" "a number, or a share from 1% to 100%")
 }}
 {{- range .Values.masquerade.exempt }}
