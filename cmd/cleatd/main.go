@@ -14,6 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/calicoipam"
 	"github.com/cleatnet/cleat/internal/agent/calicoswitch"
 	"github.com/cleatnet/cleat/internal/agent/dhcplease"
+	"github.com/cleatnet/cleat/internal/agent/flows"
 	"github.com/cleatnet/cleat/internal/agent/heal"
 	"github.com/cleatnet/cleat/internal/agent/hostendpoint"
 	"github.com/cleatnet/cleat/internal/agent/monitor"
@@ -47,6 +48,7 @@ func features() []agent.Feature {
 		multinetwork.New(),
 		netpol.New(),
 		hostendpoint.New(),
+		flows.New(),
 		dhcplease.New(),
 		monitor.New(),
 		calicoswitch.New(),

@@ -2,8 +2,10 @@ package agent
 
 import (
 	"cmp"
+	"encoding/json"
 	"net/netip"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
 	"github.com/cleatnet/cleat/internal/engine/attach"
@@ -48,8 +50,24 @@ type Snapshot struct {
 	// FelixRemains says that the host may have rules of Felix's, which drop the traffic of any new pod.
 	FelixRemains bool
 
+	// FlowPolicy is nil unless the agent enforces NetworkPolicy. It must be published by the end of Setup, and so must OnDrop.
+	FlowPolicy FlowPolicy
+	// OnDrop, if set, is told of each packet in the log of denied ones.
+	OnDrop func(agentapi.Drop)
+
 	// Each of BeforeRules must succeed before each write of the firewall rules, and so before plugins can read a new node.
 	BeforeRules []func(engine *attach.Engine, wanted *ledger.Node) error
+}
+
+// FlowPolicy is what NetworkPolicy knows of connections.
+type FlowPolicy interface {
+	// Describe adds the pods and the deciding rules to the record of a connection that has passed this node. It reports whether
+	// either end is a pod here. own reports whether an address is the host's.
+	Describe(record *agentapi.FlowRecord, own func(netip.Addr) bool) (here bool)
+	// Propose sets what some policies that are not applied would do to each record's connections.
+	Propose(objects []json.RawMessage, records []agentapi.FlowRecord) error
+	// Unlogged returns how many denied packets the kernel has left out of its log since the agent started.
+	Unlogged() uint64
 }
 
 // LatestNode returns the node that this agent wants, or else the one that the last agent saved, or nil.

@@ -3,22 +3,10 @@ package agentapi
 import (
 	"net/netip"
 	"time"
-
-	"github.com/cleatnet/cleat/internal/ledger"
 )
 
 // ListSessions is answered with a Session for each of the node's BGP peers, in the order of their addresses.
 const ListSessions Op = "bgp-sessions"
-
-// Sessions asks the agent of the host's Calico network for its BGP sessions. A host with no such network has none.
-func Sessions(book *ledger.Ledger, timeout time.Duration) ([]Session, error) {
-	for slot := range ledger.Slots {
-		if node, _ := book.LocalNode(slot); node != nil && node.Calico != nil {
-			return AskOverlay[[]Session](book.RunDir, slot, ListSessions, timeout)
-		}
-	}
-	return nil, nil
-}
 
 // Session is a BGP session that the node should have.
 type Session struct {

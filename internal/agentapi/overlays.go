@@ -1,3 +1,5 @@
+//go:build linux
+
 package agentapi
 
 import (
@@ -45,4 +47,14 @@ func AllPeers(book *ledger.Ledger, timeout time.Duration) (all []Peer, err error
 		return Ask[[]Peer](book.RunDir, ListPeers, nil, timeout)
 	}
 	return all, err
+}
+
+// Sessions asks the agent of the host's Calico network for its BGP sessions. A host with no such network has none.
+func Sessions(book *ledger.Ledger, timeout time.Duration) ([]Session, error) {
+	for slot := range ledger.Slots {
+		if node, _ := book.LocalNode(slot); node != nil && node.Calico != nil {
+			return AskOverlay[[]Session](book.RunDir, slot, ListSessions, timeout)
+		}
+	}
+	return nil, nil
 }

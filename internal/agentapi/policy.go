@@ -1,11 +1,12 @@
 package agentapi
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/ledger"
+	"github.com/cleatnet/cleat/internal/base/ipproto"
 )
 
 // The requests about NetworkPolicy.
@@ -24,10 +25,10 @@ const (
 // Question is about a connection. Each end is an address, NAMESPACE/POD, or a pod in "default". To can also name a Service,
 // or be a DNS name.
 type Question struct {
-	From     string          `json:"from"`
-	To       string          `json:"to"`
-	Protocol ledger.Protocol `json:"protocol"`
-	Port     uint16          `json:"port"`
+	From     string       `json:"from"`
+	To       string       `json:"to"`
+	Protocol ipproto.Name `json:"protocol"`
+	Port     uint16       `json:"port"`
 	// SourcePort is zero for any that a client could get.
 	SourcePort uint16 `json:"sourcePort,omitempty"`
 	// ICMPType is nil for an echo request.
@@ -35,6 +36,8 @@ type Question struct {
 	ICMPCode uint8  `json:"icmpCode,omitempty"`
 	// Network is a secondary network, as [NAMESPACE/]NAME.
 	Network string `json:"network,omitempty"`
+	// Proposed has whole objects of policies. The answer is as if they had been applied, and none of them were on trial.
+	Proposed []json.RawMessage `json:"proposed,omitempty"`
 }
 
 // Between returns the connection that it asks about, between two of its ends.
@@ -74,13 +77,13 @@ func (e End) String() string {
 
 // Flow is a connection as its first packet has it, after any Service's translation.
 type Flow struct {
-	From       End             `json:"from"`
-	To         End             `json:"to"`
-	Protocol   ledger.Protocol `json:"protocol"`
-	Port       uint16          `json:"port,omitempty"`
-	SourcePort uint16          `json:"sourcePort,omitempty"`
-	ICMPType   uint8           `json:"icmpType,omitempty"`
-	ICMPCode   uint8           `json:"icmpCode,omitempty"`
+	From       End          `json:"from"`
+	To         End          `json:"to"`
+	Protocol   ipproto.Name `json:"protocol"`
+	Port       uint16       `json:"port,omitempty"`
+	SourcePort uint16       `json:"sourcePort,omitempty"`
+	ICMPType   uint8        `json:"icmpType,omitempty"`
+	ICMPCode   uint8        `json:"icmpCode,omitempty"`
 	// Network is the secondary network that it is on, if any.
 	Network string `json:"network,omitempty"`
 }

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
-	"strconv"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/cleatnet/cleat/internal/base/ipproto"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 )
 
@@ -98,30 +96,18 @@ type Target struct {
 	Bypassing []netip.Prefix `json:"bypassing,omitempty"`
 }
 
-// Protocol is a transport protocol that has ports.
-type Protocol string
+// Protocol is a transport protocol.
+type Protocol = ipproto.Name
 
-// The protocols.
+// The protocols that have ports.
 const (
-	TCP  Protocol = "tcp"
-	UDP  Protocol = "udp"
-	SCTP Protocol = "sctp"
+	TCP  = ipproto.TCP
+	UDP  = ipproto.UDP
+	SCTP = ipproto.SCTP
 )
 
-var protocolNumbers = map[Protocol]uint8{TCP: unix.IPPROTO_TCP, UDP: unix.IPPROTO_UDP, SCTP: unix.IPPROTO_SCTP}
-
-// Number returns the protocol's number, or zero if it is none of the three.
-func (p Protocol) Number() uint8 { return protocolNumbers[p] }
-
-// ProtocolOf is the inverse of Number.
-func ProtocolOf(number uint8) Protocol {
-	for protocol, known := range protocolNumbers {
-		if known == number {
-			return protocol
-		}
-	}
-	return Protocol(strconv.Itoa(int(number)))
-}
+// ProtocolOf returns the protocol that has a number.
+func ProtocolOf(number uint8) Protocol { return ipproto.Of(number) }
 
 // Forward lets a container's traffic through a firewall that drops forwarded packets.
 type Forward struct {

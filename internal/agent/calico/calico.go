@@ -97,9 +97,9 @@ func (n *network) Setup(a *agent.Agent) (err error) {
 			status.Backend = n.view.Load().backend()
 		}
 	})
-	for _, op := range []agentapi.Op{agentapi.ListPeers, agentapi.ProbePeers} {
+	for _, op := range []agentapi.Op{agentapi.ListPeers, agentapi.ProbePeers, agentapi.SamplePeers} {
 		a.Handle(op, func(ctx context.Context, _ agentapi.Request) (any, error) {
-			return n.peers(ctx, op == agentapi.ProbePeers)
+			return n.peers(ctx, op)
 		})
 	}
 	a.AddTask(agent.Task{Run: n.run, OnStandby: true, BeforeValidation: true})

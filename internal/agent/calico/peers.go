@@ -27,8 +27,8 @@ func (v *view) backend() string {
 	return agentapi.CalicoBackend + strings.Join(slices.Compact(names), "+")
 }
 
-// peers lists the local node and then the others. With probing, it pings each one that is routed.
-func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, error) {
+// peers lists the local node and then the others. It pings those that are routed, as far as the request says.
+func (n *network) peers(ctx context.Context, op agentapi.Op) ([]agentapi.Peer, error) {
 	v := n.view.Load()
 	if v == nil {
 		return nil, podnetwork.NotJoined(n.agent)
@@ -55,18 +55,19 @@ func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, err
 		}
 		peers = append(peers, peer)
 	}
+	chosen := probe.Choose(op, v.Self, peers)
 	for _, family := range v.host.Families {
-		if !probing {
+		if len(chosen) == 0 {
 			break
-		} else if err := v.probe(ctx, family, peers); err != nil {
+		} else if err := v.probe(ctx, family, peers, chosen); err != nil {
 			return nil, err
 		}
 	}
 	return peers, nil
 }
 
-// probe pings the peers through the family's tunnel, or with none at their own addresses.
-func (v *view) probe(ctx context.Context, family kernel.Family, peers []agentapi.Peer) error {
+// probe pings the chosen peers through the family's tunnel, or with none at their own addresses.
+func (v *view) probe(ctx context.Context, family kernel.Family, peers []agentapi.Peer, chosen map[string]bool) error {
 	underlay := v.host.Underlays.Of(family)
 	way := device{&mesh.FamilyTunnel{MTU: underlay.MTU}, calico.Unencapsulated, family}
 	for _, one := range devicesOf(&v.tunnel) {
@@ -79,7 +80,7 @@ func (v *view) probe(ctx context.Context, family kernel.Family, peers []agentapi
 	for i, peer := range peers {
 		node := v.Nodes[peer.Name]
 		outer := node.Address.Of(family).Addr()
-		if inner := cmp.Or(node.tunnelAddress(way.encapsulation, family), outer); peer.State == agentapi.Routed && outer.IsValid() {
+		if inner := cmp.Or(node.tunnelAddress(way.encapsulation, family), outer); chosen[peer.Name] && outer.IsValid() {
 			ends, probed = append(ends, cluster.End{Subnet: kernel.SingleIP(inner), Address: outer}), append(probed, &peers[i])
 		}
 	}

@@ -3,10 +3,8 @@ package netpol
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -67,24 +65,9 @@ func deleteConntrack(addresses []netip.Addr) error {
 	})
 }
 
-// ownAddresses returns a function that reports whether an address is the host's.
-func ownAddresses() (func(netip.Addr) bool, error) {
-	all, err := net.InterfaceAddrs()
-	if err != nil {
-		return nil, fmt.Errorf("list the host's addresses: %w", err)
-	}
-	own := map[netip.Addr]bool{}
-	for _, address := range all {
-		if network, ok := address.(*net.IPNet); ok {
-			own[kernel.Addr(network.IP)] = true
-		}
-	}
-	return func(addr netip.Addr) bool { return own[addr] }, nil
-}
-
 // cut is a round of the job connections. It deletes the conntrack entries of pods that have ended, and of forbidden connections.
 func (e *enforcer) cut(context.Context) error {
-	own, err := ownAddresses()
+	own, err := kernel.OwnAddresses()
 	e.mu.Lock()
 	if e.compiler != nil && e.cluster.Changed() {
 		// The old rules would let the deleted connections start again. If this fails, the job policy reports it.

@@ -68,7 +68,7 @@ func (e *enforcer) recordDropThrough(through *policy.Interface, packet enforce.D
 	if drop.Isolating = ruling.Isolating; !ruling.Allowed {
 		drop.Decider = ruling.Decider
 	}
-	e.drops.add(drop)
+	e.keepDrop(drop)
 }
 
 func (l *dropLog) add(drop agentapi.Drop) {

@@ -34,6 +34,7 @@ type enforcer struct {
 	status                 *agent.Job
 	feed                   *feed.Feed
 	drops                  dropLog
+	unlogged               unloggedDrops
 	mode                   ledger.PolicyMode
 	nodes                  *kube.Registry
 	// nodesChanged says that the nodes' podCIDRs, labels or addresses have changed.
@@ -111,6 +112,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
 	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
 	e.setUpSecondary()
+	e.setUpFlows()
 	e.setUpHostEndpoints(kubernetes)
 	a.OnScrape(e.collectDenied, deniedCounter, trialCounter)
 	a.AddTask(agent.Task{Run: e.run})

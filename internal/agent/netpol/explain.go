@@ -78,7 +78,7 @@ func (e *enforcer) ends(s subject) (ends []agentapi.End, pod *policy.Pod, _ erro
 
 // withExplainer runs one step of an answer under the lock. Requests to the API server go between the steps, outside the lock.
 func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
-	own, ownErr := ownAddresses()
+	own, ownErr := kernel.OwnAddresses()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// Pending changes are loaded first, so that the answer is also what the kernel does.
@@ -106,6 +106,16 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	})
 }
 
+// withProposed is withExplainer for a cluster that also has some policies that are not applied.
+func (e *enforcer) withProposed(proposed []*policy.Policy, step func(policy.Explainer) error) error {
+	return e.withExplainer(func(x policy.Explainer) error {
+		defer func(applied *policy.Cluster) { e.cluster = applied }(e.cluster)
+		e.cluster = e.cluster.With(proposed)
+		x.Cluster = e.cluster
+		return step(x)
+	})
+}
+
 // destination is what the far end of a question resolves to: addresses, or the frontends of Services and host ports.
 type destination struct {
 	ends   []agentapi.End
@@ -117,7 +127,10 @@ type destination struct {
 }
 
 func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all []agentapi.Explanation, _ error) {
-	if all, err := e.explainSecondary(question); len(all) > 0 || err != nil {
+	proposed, err := e.feed.Translate(question.Proposed)
+	if err != nil {
+		return nil, err
+	} else if all, err := e.explainSecondary(question, proposed); len(all) > 0 || err != nil {
 		return all, err
 	}
 	if e.calico.Cluster != nil && question.Port != 0 {
@@ -128,7 +141,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 	if err != nil {
 		return nil, err
 	}
-	err = e.withExplainer(func(x policy.Explainer) error {
+	err = e.withProposed(proposed, func(x policy.Explainer) error {
 		clients, pod, err := e.ends(parseSubject(question.From))
 		if err != nil {
 			return fmt.Errorf("%w; give NAMESPACE/POD or an address", err)

@@ -203,7 +203,7 @@ func (e *enforcer) recordHostDrop(packet enforce.DeniedPacket) bool {
 	}
 	e.mu.Unlock()
 	if !deniedAnyway {
-		e.drops.add(drop)
+		e.keepDrop(drop)
 	}
 	return true
 }

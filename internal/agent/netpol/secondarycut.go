@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/agent/netpol/enforce"
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
@@ -27,7 +28,7 @@ func (e *enforcer) cutSecondary() (err error) {
 	}
 	if scanHost {
 		var own func(netip.Addr) bool
-		if own, err = ownAddresses(); err == nil {
+		if own, err = kernel.OwnAddresses(); err == nil {
 			err = enforce.CutBesideVeths(interfaces, own, e.forbidsThrough)
 		}
 		s.mu.Lock()

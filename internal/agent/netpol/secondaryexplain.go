@@ -12,13 +12,13 @@ import (
 )
 
 // explainSecondary answers a question that is about secondary networks, and returns nothing for any other.
-func (e *enforcer) explainSecondary(question agentapi.Question) (all []agentapi.Explanation, err error) {
+func (e *enforcer) explainSecondary(question agentapi.Question, proposed []*policy.Policy) (all []agentapi.Explanation, err error) {
 	if !e.secondary.served.Load() && question.Network == "" {
 		return nil, nil
 	}
 	// The answer must also be what the kernel does, unless the cluster never stops changing.
 	for try, current := 0, false; try < 5 && !current; try++ {
-		all, current, err = e.loadAndExplain(question)
+		all, current, err = e.loadAndExplain(question, proposed)
 	}
 	for i := range all {
 		all[i].Audit, all[i].Contact = e.mode.Audit, e.agent.Contact()
@@ -27,14 +27,15 @@ func (e *enforcer) explainSecondary(question agentapi.Question) (all []agentapi.
 }
 
 // loadAndExplain loads the pending changes before it answers. current says that no other has come in between.
-func (e *enforcer) loadAndExplain(question agentapi.Question) (all []agentapi.Explanation, current bool, _ error) {
+func (e *enforcer) loadAndExplain(question agentapi.Question,
+	proposed []*policy.Policy) (all []agentapi.Explanation, current bool, _ error) {
 	s := &e.secondary
 	s.mu.Lock()
 	failed, loadErr := e.loadSecondary()
 	version := s.version
 	s.mu.Unlock()
 	from, to := parseSubject(question.From), parseSubject(question.To)
-	err := e.withExplainer(func(policy.Explainer) error {
+	err := e.withProposed(proposed, func(policy.Explainer) error {
 		networks := e.networksFor(question, from, to)
 		if current = len(networks) == 0 || version == e.cluster.SecondaryVersion(); len(networks) == 0 {
 			return nil

@@ -107,9 +107,9 @@ func (n *network) Setup(a *agent.Agent) error {
 		return nil
 	}
 	n.agent, n.shared, n.ledger = a, &a.Options.Network, a.Ledger
-	for _, op := range []agentapi.Op{agentapi.ListPeers, agentapi.ProbePeers} {
+	for _, op := range []agentapi.Op{agentapi.ListPeers, agentapi.ProbePeers, agentapi.SamplePeers} {
 		a.Handle(op, func(ctx context.Context, _ agentapi.Request) (any, error) {
-			return n.peers(ctx, op == agentapi.ProbePeers)
+			return n.peers(ctx, op)
 		})
 	}
 	n.metrics = podnetwork.NewMetrics(a)

@@ -31,8 +31,8 @@ func describe(node cluster.Node, state agentapi.PeerState) agentapi.Peer {
 	return peer
 }
 
-// peers lists the local node and then the others. With probing, it pings each one that is routed.
-func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, error) {
+// peers lists the local node and then the others. It pings those that are routed, as far as the request says.
+func (n *network) peers(ctx context.Context, op agentapi.Op) ([]agentapi.Peer, error) {
 	if !n.agent.Options.JoinsCluster() {
 		return nil, errors.New("cleatd runs with --standalone, so this host has no peers")
 	}
@@ -46,15 +46,16 @@ func (n *network) peers(ctx context.Context, probing bool) ([]agentapi.Peer, err
 			peers[i].State, peers[i].Reason = agentapi.Refused, view.refusals[i].Error()
 		}
 	}
+	chosen := probe.Choose(op, view.Self.Name, peers)
 	for _, family := range kernel.Families {
 		tunnel := *view.tunnel.Families.Of(family)
-		if !probing || tunnel.MTU == 0 {
+		if len(chosen) == 0 || tunnel.MTU == 0 {
 			continue
 		}
 		var ends []cluster.End
 		var peerIndexes []int
 		for i, node := range view.Peers {
-			if end := *node.Ends.Of(family); view.refusals[i] == nil && end.Subnet.IsValid() {
+			if end := *node.Ends.Of(family); chosen[node.Name] && end.Subnet.IsValid() {
 				ends, peerIndexes = append(ends, end), append(peerIndexes, i)
 			}
 		}

@@ -3,6 +3,7 @@ package kernel
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"iter"
 	"net"
 	"net/netip"
@@ -85,4 +86,19 @@ func (a Attributes) Number() uint32 {
 		return 0
 	}
 	return binary.BigEndian.Uint32(a)
+}
+
+// OwnAddresses returns a function that reports whether an address is the host's.
+func OwnAddresses() (func(netip.Addr) bool, error) {
+	all, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("list the host's addresses: %w", err)
+	}
+	own := map[netip.Addr]bool{}
+	for _, address := range all {
+		if network, ok := address.(*net.IPNet); ok {
+			own[Addr(network.IP)] = true
+		}
+	}
+	return func(addr netip.Addr) bool { return own[addr] }, nil
 }

@@ -11,9 +11,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cleatnet/cleat/internal/agentapi/query"
 	"github.com/cleatnet/cleat/internal/base/program"
 	"github.com/cleatnet/cleat/internal/base/release"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -38,8 +40,9 @@ and 2 for a mistake in the arguments.`,
 		SilenceUsage:  true,
 	}
 	root.SetFlagErrorFunc(explainBoolFlag)
-	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(),
-		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand())
+	root.AddCommand(psCommand(), inspectCommand(), eventsCommand(), peersCommand(), explainCommand(), dropsCommand(), flowsCommand(),
+		doctorCommand(), gcCommand(), reaperCommand(), repairCommand(), runCommand(), installCommand(), uninstallCommand(),
+		queryCommand(), testPodCommand())
 
 	// By default, cobra answers an unknown shell name with its help and a successful exit.
 	root.InitDefaultCompletionCmd()
@@ -62,7 +65,7 @@ func Main() int {
 		return enterHost(cmd)
 	}
 	cmd, err := root.ExecuteC()
-	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
+	if status, ok := errors.AsType[display.ExitStatus](err); ok || err == nil {
 		return int(status)
 	}
 	if report(os.Stderr, err); !started {
@@ -84,7 +87,7 @@ var inImage = os.Getenv(hostRootVariable) != ""
 // mistake the container's empty directories for the host's.
 func enterHost(cmd *cobra.Command) error {
 	root := os.Getenv(hostRootVariable)
-	if root == "" || cmd.Name() == "help" || strings.HasPrefix(cmd.CommandPath(), "cleat completion") {
+	if root == "" || cmd.Name() == "help" || cmd.Name() == query.TestPodCommand || strings.HasPrefix(cmd.CommandPath(), "cleat completion") {
 		return nil
 	}
 	err := program.EnterHost(root)
@@ -96,20 +99,11 @@ func enterHost(cmd *cobra.Command) error {
 	return os.Unsetenv(hostRootVariable)
 }
 
-// exitStatus is an error that only sets the exit code. A command returns it when it has already printed everything.
-type exitStatus int
-
-func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
-
 func report(out io.Writer, err error) {
 	if errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0 {
 		err = fmt.Errorf("%w; run this as root", err)
 	}
-	for line := range strings.SplitSeq(strings.TrimSpace(err.Error()), "\n") {
-		if line = strings.TrimSpace(line); line != "" {
-			fmt.Fprintln(out, "cleat:", escapeControls(line))
-		}
-	}
+	display.Error(out, "cleat", err)
 }
 
 // withEngine opens an engine for the caller's network namespace, passes it to run, and closes it afterwards.

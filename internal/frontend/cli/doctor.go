@@ -17,8 +17,10 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/release"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/frontend/doctor"
 )
 
@@ -60,7 +62,7 @@ configuration values that Cleat's own plugins do not read, and third-party plugi
 		}
 		engine.Ledger.ReadOnly = true
 		loaded := setup()
-		findings := doctor.Examine(engine, loaded)
+		findings := doctor.Examine(engine, loaded, agentapi.ProbePeers)
 		if *probe {
 			// Signals are caught, so that none ends the process while the probe's container is attached.
 			ctx, stop := signal.NotifyContext(context.Background(), unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
@@ -77,7 +79,7 @@ configuration values that Cleat's own plugins do not read, and third-party plugi
 			out = cmd.ErrOrStderr()
 		}
 		if *asJSON {
-			err = printJSON(out, findings)
+			err = display.JSON(out, findings)
 		} else {
 			printFindings(out, findings)
 		}
@@ -90,7 +92,7 @@ configuration values that Cleat's own plugins do not read, and third-party plugi
 			}
 		}
 		if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Problem }) {
-			return exitStatus(exitFailure)
+			return display.ExitStatus(exitFailure)
 		}
 		return err
 	})
@@ -144,9 +146,9 @@ func printFindings(out io.Writer, findings []doctor.Finding) {
 	problems := 0
 	for _, f := range findings {
 		padding := len(doctor.Problem) - len(f.Level)
-		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", colourize(out, string(f.Level)), padding, "", f.Topic, escapeControls(f.Message))
+		fmt.Fprintf(out, "%s%*s  %-13s  %s\n", display.Colour(out, string(f.Level)), padding, "", f.Topic, display.Escape(f.Message))
 		if f.Fix != "" {
-			fmt.Fprintf(out, "%24sfix: %s\n", "", escapeControls(f.Fix))
+			fmt.Fprintf(out, "%24sfix: %s\n", "", display.Escape(f.Fix))
 		}
 		if f.Level == doctor.Problem {
 			problems++

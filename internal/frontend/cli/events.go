@@ -5,6 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cleatnet/cleat/internal/agentapi/query"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -22,16 +24,17 @@ Runtimes discard what a plugin prints, so look here for errors. The log keeps th
 		if err != nil {
 			return err
 		} else if *asJSON {
-			return printJSON(cmd.OutOrStdout(), append([]ledger.Event{}, events...))
+			return display.JSON(cmd.OutOrStdout(), append([]ledger.Event{}, events...))
 		}
-		rows := [][]string{{"TIME", "EVENT", "BY", "CONTAINER", "POD", "NETWORK", "DETAIL"}}
+		rows := [][]string{append([]string{"TIME"}, query.EventColumns...)}
 		for _, e := range events {
-			rows = append(rows, []string{
-				e.Time.Local().Format(time.DateTime), string(e.Kind), e.Plugin, shortID(e.ContainerID), e.Pod.String(),
-				e.Network, e.Detail,
-			})
+			rows = append(rows, append([]string{e.Time.Local().Format(time.DateTime)}, eventCells(e)...))
 		}
-		return printTable(cmd.OutOrStdout(), rows)
+		return display.Table(cmd.OutOrStdout(), rows)
 	}
 	return cmd
+}
+
+func eventCells(e ledger.Event) []string {
+	return []string{string(e.Kind), e.Plugin, display.ShortID(e.ContainerID), e.Pod.String(), e.Network, e.Detail}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/reclaim"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 )
 
 // gcResult is what gc did with an item.
@@ -76,7 +77,7 @@ remove it with --force.`,
 			return err
 		}
 		if *asJSON {
-			return errors.Join(err, printJSON(cmd.OutOrStdout(), results))
+			return errors.Join(err, display.JSON(cmd.OutOrStdout(), results))
 		}
 		return errors.Join(err, printGCResults(cmd.OutOrStdout(), results))
 	})
@@ -115,9 +116,9 @@ func itemsOf(prefix string, items []attach.Item) ([]attach.Item, error) {
 		return nil, fmt.Errorf("%q is the start of several IDs (%s); give more of it", prefix, strings.Join(ids[:2], ", "))
 	}
 	items = slices.DeleteFunc(items, func(item attach.Item) bool { return item.ID != ids[0] })
-	if len(prefix) < len(shortID(ids[0])) &&
+	if len(prefix) < len(display.ShortID(ids[0])) &&
 		slices.ContainsFunc(items, func(item attach.Item) bool { return item.State == reclaim.Alive }) {
-		return nil, fmt.Errorf("container %s is alive; to cut it off all the same, give that whole ID", shortID(ids[0]))
+		return nil, fmt.Errorf("container %s is alive; to cut it off all the same, give that whole ID", display.ShortID(ids[0]))
 	}
 	return items, nil
 }
@@ -149,11 +150,11 @@ func printGCResults(out io.Writer, results []gcResult) error {
 		slices.Sort(kinds)
 		slices.SortFunc(addresses, netip.Addr.Compare)
 		rows = append(rows, []string{
-			key.action, shortID(key.id), key.network, joinAll(slices.Compact(addresses)),
+			key.action, display.ShortID(key.id), key.network, display.Join(slices.Compact(addresses)),
 			strings.Join(slices.Compact(kinds), ", "), groups[key][0].Evidence,
 		})
 	}
-	err := printTable(out, rows)
+	err := display.Table(out, rows)
 	if slices.ContainsFunc(results, func(d gcResult) bool { return d.Action == kept }) {
 		fmt.Fprintln(out, "\nWhat is kept could not be proved dead. If you know that a container is gone, run: cleat gc --force ID")
 	}
@@ -185,7 +186,7 @@ runtime's GC list or "cleat gc" removes them.`,
 			mode = reportOnly
 		}
 		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), map[string]string{"mode": mode})
+			return display.JSON(cmd.OutOrStdout(), map[string]string{"mode": mode})
 		}
 		fmt.Fprintln(cmd.OutOrStdout(), mode)
 		return nil

@@ -12,6 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/engine/cniconf"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -34,36 +36,43 @@ Containers that the reference plugins attached are found too.`,
 	}
 	setup, asJSON := setupFlags(cmd), jsonFlag(cmd)
 	cmd.RunE = withEngine(func(cmd *cobra.Command, args []string, engine *attach.Engine) error {
-		engine.Ledger.ReadOnly = true
-		items, err := engine.Inventory(setup().Stores())
-		if items = choose(args[0], items); len(items) == 0 {
+		all, err := inspect(engine, setup(), args[0])
+		if len(all) == 0 {
 			return cmp.Or(err, fmt.Errorf("no container here has the ID, pod name, address or host port %q", args[0]))
+		} else if *asJSON {
+			return errors.Join(err, display.JSON(cmd.OutOrStdout(), all))
 		}
-		var records []*ledger.Record
-		for _, item := range items {
-			if item.Record != nil {
-				records = append(records, item.Record)
-			}
-		}
-		reports, _, inspectErr := engine.Inspect(records)
-		policyDrift := engine.PolicyDrift()
-		var all []inspected
-		for _, item := range items {
-			report := attach.Report{Things: item.Things}
-			if item.Record != nil {
-				report = reports[item.Record.Tag()]
-				if policyDrift != "" && engine.Polices(item.Record) {
-					report.Drift = append(report.Drift, policyDrift)
-				}
-			}
-			all = append(all, inspected{item, report})
-		}
-		if *asJSON {
-			return errors.Join(err, inspectErr, printJSON(cmd.OutOrStdout(), all))
-		}
-		return errors.Join(err, inspectErr, printInspected(cmd.OutOrStdout(), all))
+		return errors.Join(err, printInspected(cmd.OutOrStdout(), all))
 	})
 	return cmd
+}
+
+// inspect reports on the containers that match what. It returns what it has found even together with an error.
+func inspect(engine *attach.Engine, setup cniconf.Setup, what string) (all []inspected, _ error) {
+	engine.Ledger.ReadOnly = true
+	items, err := engine.Inventory(setup.Stores())
+	if items = choose(what, items); len(items) == 0 {
+		return nil, err
+	}
+	var records []*ledger.Record
+	for _, item := range items {
+		if item.Record != nil {
+			records = append(records, item.Record)
+		}
+	}
+	reports, _, inspectErr := engine.Inspect(records)
+	policyDrift := engine.PolicyDrift()
+	for _, item := range items {
+		report := attach.Report{Things: item.Things}
+		if item.Record != nil {
+			report = reports[item.Record.Tag()]
+			if policyDrift != "" && engine.Polices(item.Record) {
+				report.Drift = append(report.Drift, policyDrift)
+			}
+		}
+		all = append(all, inspected{item, report})
+	}
+	return all, errors.Join(err, inspectErr)
 }
 
 // choose returns all the items of each container that matches what. An ID prefix counts only if nothing else matches,
@@ -104,15 +113,15 @@ func printInspected(out io.Writer, all []inspected) error {
 		if i > 0 {
 			fmt.Fprintln(out)
 		}
-		fmt.Fprintf(out, "%s: %s\n", escapeControls(one.String()), colourize(out, string(one.State)))
+		fmt.Fprintf(out, "%s: %s\n", display.Escape(one.String()), display.Colour(out, string(one.State)))
 		if one.Evidence != "" {
-			fmt.Fprintf(out, "  %s\n", escapeControls(one.Evidence))
+			fmt.Fprintf(out, "  %s\n", display.Escape(one.Evidence))
 		}
 		var rows [][]string
 		for _, mapping := range one.Ports {
 			text := fmt.Sprintf("%s -> %s", mapping, mapping.ContainerPorts())
 			if len(mapping.Sources) > 0 {
-				text += ", only from " + joinAll(mapping.Sources)
+				text += ", only from " + display.Join(mapping.Sources)
 			}
 			rows = append(rows, []string{"  port", "host", text})
 		}
@@ -122,7 +131,7 @@ func printInspected(out io.Writer, all []inspected) error {
 		for _, fault := range one.Drift {
 			rows = append(rows, []string{"  DRIFT", "host", fault})
 		}
-		if err := printTable(out, rows); err != nil {
+		if err := display.Table(out, rows); err != nil {
 			return err
 		}
 	}
@@ -134,9 +143,9 @@ func completeItems(cmd *cobra.Command, args []string, _ string) (ids []string, _
 	entries, _ := ledger.FromEnvironment().All()
 	for _, entry := range entries {
 		if record := entry.Record; record != nil && len(args) == 0 {
-			ids = append(ids, shortID(record.ContainerID))
+			ids = append(ids, display.ShortID(record.ContainerID))
 			if record.Pod.Name != "" && cmd.Name() == "inspect" {
-				ids = append(ids, escapeControls(record.Pod.String()))
+				ids = append(ids, display.Escape(record.Pod.String()))
 			}
 		}
 	}

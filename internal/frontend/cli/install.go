@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/engine/migrate"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/frontend/ocicnitool"
 	"github.com/cleatnet/cleat/internal/frontend/plugin"
 	"github.com/cleatnet/cleat/internal/host/install"
@@ -128,7 +129,7 @@ func startHealing(out io.Writer, binDir string) {
 	case agentAnswers(hostLedger):
 		fmt.Fprintln(out, "Healing is on: a cleatd is running. Restart it if you have upgraded it.")
 	default:
-		fmt.Fprintf(out, "HEALING IS OFF on this host: %s.\n", escapeControls(err.Error()))
+		fmt.Fprintf(out, "HEALING IS OFF on this host: %s.\n", display.Escape(err.Error()))
 		fmt.Fprintln(out, "After a firewall reload, ports stay closed until the next ADD or `cleat repair`.",
 			"To have them restored at once, keep `cleatd --standalone` running.")
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -34,18 +35,18 @@ In Calico's place, a second table has this node's BGP sessions, and says why any
 		}
 		sessions, sessionsErr := agentapi.Sessions(book, 10*time.Second)
 		if peers[0].Sessions, err = sessions, errors.Join(err, sessionsErr); *asJSON {
-			return errors.Join(err, printJSON(cmd.OutOrStdout(), peers))
+			return errors.Join(err, display.JSON(cmd.OutOrStdout(), peers))
 		}
 		rows := [][]string{{"NODE", "SUBNETS", "ADDRESSES", "BACKEND", "STATE"}}
 		if peers[0].Overlay != "" {
 			rows[0] = slices.Insert(rows[0], 0, "OVERLAY")
 		}
 		for _, peer := range peers {
-			row := []string{peer.Overlay, peer.Name, joinAll(peer.Subnets), joinAll(peer.Addresses), peer.Backend,
+			row := []string{peer.Overlay, peer.Name, display.Join(peer.Subnets), display.Join(peer.Addresses), peer.Backend,
 				strings.TrimSuffix(string(peer.State)+": "+peer.Reason, ": ")}
 			rows = append(rows, row[len(row)-len(rows[0]):])
 		}
-		return errors.Join(err, printTable(cmd.OutOrStdout(), rows), printSessions(cmd.OutOrStdout(), sessions))
+		return errors.Join(err, display.Table(cmd.OutOrStdout(), rows), printSessions(cmd.OutOrStdout(), sessions))
 	}
 	return cmd
 }
@@ -66,5 +67,5 @@ func printSessions(out io.Writer, sessions []agentapi.Session) error {
 		})
 	}
 	fmt.Fprintln(out)
-	return printTable(out, rows)
+	return display.Table(out, rows)
 }

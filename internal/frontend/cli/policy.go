@@ -1,169 +1,37 @@
 package cli
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
-	"io"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-func parsePort(text string) (ledger.Protocol, uint16, error) {
-	digits, name, _ := strings.Cut(text, "/")
-	port, err := strconv.ParseUint(digits, 10, 16)
-	protocol := ledger.Protocol(strings.ToLower(cmp.Or(name, "tcp")))
-	if err != nil || port == 0 || protocol.Number() == 0 {
-		return "", 0, fmt.Errorf("%.40q is not a port from 1 to 65535, with /tcp, /udp or /sctp if any", text)
-	}
-	return protocol, uint16(port), nil
-}
-
-// parseService reads PORT[/PROTO], icmp[/TYPE[/CODE]] or ip/NUMBER into a question.
-func parseService(text string, q *agentapi.Question) (err error) {
-	words := strings.Split(strings.ToLower(text), "/")
-	if words[0] != "icmp" && words[0] != "ip" {
-		q.Protocol, q.Port, err = parsePort(text)
-		return err
-	}
-	var numbers []uint8
-	for _, word := range words[1:] {
-		number, parseErr := strconv.ParseUint(word, 10, 8)
-		numbers, err = append(numbers, uint8(number)), cmp.Or(err, parseErr)
-	}
-	switch {
-	case words[0] == "icmp" && (err != nil || len(numbers) > 2):
-		return fmt.Errorf("%.40q is not icmp, icmp/TYPE or icmp/TYPE/CODE, with numbers up to 255", text)
-	case words[0] == "icmp":
-		if q.Protocol = "icmp"; len(numbers) > 0 {
-			q.ICMPType, q.ICMPCode = &numbers[0], append(numbers, 0)[1]
-		}
-	case err != nil || len(numbers) != 1 || numbers[0] == 0:
-		return fmt.Errorf("%.40q is not ip/NUMBER, with a protocol's number from 1 to 255", text)
-	case ledger.ProtocolOf(numbers[0]).Number() != 0 || numbers[0] == unix.IPPROTO_ICMP || numbers[0] == unix.IPPROTO_ICMPV6:
-		return fmt.Errorf("%.40q says too little; write PORT/tcp, PORT/udp, PORT/sctp or icmp", text)
-	default:
-		q.Protocol = ledger.ProtocolOf(numbers[0])
-	}
-	return nil
-}
-
-func verdictWord(allowed bool) string {
-	if allowed {
-		return "allowed"
-	}
-	return "denied"
-}
-
-func describeFlow(flow agentapi.Flow) string {
-	text := fmt.Sprintf("%s -> %s %s", flow.From, flow.To, strings.TrimPrefix(fmt.Sprintf("%d/%s", flow.Port, flow.Protocol), "0/"))
-	if flow.Protocol == "icmp" {
-		text += fmt.Sprintf("/%d/%d", flow.ICMPType, flow.ICMPCode)
-	}
-	if flow.Network != "" {
-		text += " on " + flow.Network
-	}
-	return text
-}
-
 func explainCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "explain FROM TO PORT[/PROTO]",
-		Short: "Say whether NetworkPolicy allows a connection, and why",
-		Long: `Say whether NetworkPolicy allows a connection, with the policy and the rule that decide it on each side.
-
-FROM and TO are NAMESPACE/POD, a pod in the namespace "default", or an address, on any node. TO can
-also be a Service: its address, svc/[NAMESPACE/]NAME, or its name in DNS. Each endpoint then gets its own
-answer, as it does for a node port or a host port. Any other name with a dot is a DNS name, and each
-address that FROM has under it gets its own answer. It exits with 1 if any answer is denied or unknown.
-
-In place of a port, icmp asks about a ping, icmp/TYPE[/CODE] about another message, and ip/NUMBER about
-another protocol.`,
-		Example: "  cleat explain shop/web shop/db 5432\n  cleat explain shop/web svc/shop/db 5432\n  cleat explain shop/web 192.0.2.53 53/udp\n" +
-			"  cleat explain shop/web api.example.com 443",
-	}
 	var question agentapi.Question
-	cmd.Flags().StringVar(&question.Network, "network", "", "ask about the secondary network `[NAMESPACE/]NAME`, and its MultiNetworkPolicies")
-	cmd.Flags().Uint16Var(&question.SourcePort, "source-port", 0, "the client's `port`, for Calico's rules (default: 50000)")
-	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
-		if err = cobra.ExactArgs(3)(cmd, args); err == nil {
-			question.From, question.To = args[0], args[1]
-			err = parseService(args[2], &question)
-		}
-		return err
-	}
+	cmd := display.ExplainCommand("cleat", &question)
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		all, err := agentapi.Ask[[]agentapi.Explanation](ledger.FromEnvironment().RunDir, agentapi.Explain, question,
 			agentapi.Timeout)
 		if err == nil && *asJSON {
-			err = printJSON(cmd.OutOrStdout(), all)
+			err = display.JSON(cmd.OutOrStdout(), all)
 		} else {
-			printExplanations(cmd.OutOrStdout(), all)
+			display.Explanations(cmd.OutOrStdout(), all)
 		}
 		if err == nil && slices.ContainsFunc(all, func(e agentapi.Explanation) bool { return !e.Allowed }) {
-			return exitStatus(exitFailure)
+			return display.ExitStatus(exitFailure)
 		}
 		return err
 	}
 	return cmd
-}
-
-func printExplanations(out io.Writer, all []agentapi.Explanation) {
-	for _, e := range all {
-		verdict := verdictWord(e.Allowed)
-		if e.Doubt != "" {
-			verdict = "unknown"
-		}
-		fmt.Fprintf(out, "%s: %s\n", colourize(out, verdict), escapeControls(describeFlow(e.Flow)))
-		if e.Masqueraded.IsValid() {
-			e.Via += ", with the source " + e.Masqueraded.String()
-		}
-		if e.Via != "" {
-			fmt.Fprintf(out, "  via      %s\n", escapeControls(e.Via))
-		}
-		printRuling(out, "egress", e.Egress)
-		for _, host := range e.Hosts {
-			where := fmt.Sprintf("%s of node %s", host.Direction, host.Node)
-			if host.HostEndpoint != "" {
-				where += fmt.Sprintf(", HostEndpoint %s, stage %s", host.HostEndpoint, host.Stage)
-			}
-			host.Reason = where + ": " + host.Reason
-			printRuling(out, "node", host.Ruling)
-		}
-		printRuling(out, "ingress", e.Ingress)
-		if e.Doubt != "" {
-			fmt.Fprintf(out,
-				"  If that is a Service's address or port, its endpoints decide instead. This node could not %s.\n",
-				escapeControls(e.Doubt))
-		}
-		if e.Note != "" {
-			fmt.Fprintf(out, "  %s\n", escapeControls(e.Note))
-		}
-		if e.Audit && verdict == "denied" {
-			fmt.Fprintln(out, "  This node is in audit mode, and lets it through.")
-		}
-	}
-	if len(all) > 0 && all[0].Contact != nil && all[0].Contact.Lost != "" {
-		fmt.Fprintf(out, "This node enforces that, but its policies may be out of date: %s.\n",
-			escapeControls(all[0].Contact.String()))
-	}
-}
-
-func printRuling(out io.Writer, label string, ruling agentapi.Ruling) {
-	fmt.Fprintf(out, "  %-7s  %-7s  %s\n", label, verdictWord(ruling.Allowed), escapeControls(ruling.Reason))
-	if trial := ruling.Trial; trial != nil {
-		fmt.Fprintf(out, "           With the policies on trial it would be %s: %s\n",
-			verdictWord(trial.Allowed), escapeControls(trial.Reason))
-	}
 }
 
 func dropsCommand() *cobra.Command {
@@ -186,7 +54,7 @@ With --follow, --json prints one object on each line.`,
 			case err != nil:
 				return err
 			case *asJSON && !*follow:
-				return printJSON(out, drops)
+				return display.JSON(out, drops)
 			case len(drops) == 0 && !*follow:
 				fmt.Fprintln(out, "Nothing has been denied since the agent started.")
 			}
@@ -194,7 +62,7 @@ With --follow, --json prints one object on each line.`,
 				if request.After = drop.Serial; *asJSON {
 					err = json.NewEncoder(out).Encode(drop)
 				} else {
-					_, err = fmt.Fprintln(out, escapeControls(describeDrop(drop)))
+					_, err = fmt.Fprintln(out, display.Escape(describeDrop(drop)))
 				}
 			}
 			if err != nil || !*follow {
@@ -206,7 +74,7 @@ With --follow, --json prints one object on each line.`,
 }
 
 func describeDrop(drop agentapi.Drop) string {
-	text := fmt.Sprintf("%s  %-7s  %s", drop.Time.Local().Format(time.DateTime), drop.Reason, describeFlow(drop.Flow))
+	text := fmt.Sprintf("%s  %-7s  %s", drop.Time.Local().Format(time.DateTime), drop.Reason, display.DescribeFlow(drop.Flow))
 	if drop.HostEndpoint != "" {
 		text += fmt.Sprintf(" at HostEndpoint %s (stage %s)", drop.HostEndpoint, drop.Stage)
 	}

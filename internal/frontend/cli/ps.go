@@ -6,8 +6,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cleatnet/cleat/internal/agentapi/query"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -30,22 +32,25 @@ through the host, and (unreachable) if the host has no route to the container.`,
 		if err != nil {
 			return err
 		} else if *asJSON {
-			return printJSON(cmd.OutOrStdout(), list)
+			return display.JSON(cmd.OutOrStdout(), list)
 		}
-		rows := [][]string{{"CONTAINER", "POD", "NETWORK", "INTERFACE", "ADDRESSES", "PORTS", "AGE", "STATE"}}
+		rows := [][]string{query.AttachmentColumns}
 		for _, a := range list {
 			if a.Record == nil {
-				fmt.Fprintln(cmd.ErrOrStderr(), "cleat:", escapeControls(a.Evidence))
+				fmt.Fprintln(cmd.ErrOrStderr(), "cleat:", display.Escape(a.Evidence))
 				continue
 			}
-			rows = append(rows, []string{
-				shortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, joinAll(a.Addresses), portsCell(a), age(a.Created),
-				string(a.State),
-			})
+			rows = append(rows, attachmentCells(a))
 		}
-		return printTable(cmd.OutOrStdout(), rows)
+		return display.Table(cmd.OutOrStdout(), rows)
 	})
 	return cmd
+}
+
+func attachmentCells(a attach.Summary) []string {
+	return []string{
+		display.ShortID(a.ContainerID), a.Pod.String(), a.Network, a.IfName, display.Join(a.Addresses), portsCell(a), display.Age(a.Created), string(a.State),
+	}
 }
 
 // portsCell formats an attachment's ports for the table. A port that is published on all addresses of both IPv4 and
@@ -70,11 +75,11 @@ func portsCell(a attach.Summary) string {
 		if port += marks[m.Span()]; slices.Contains(ports, port) {
 			continue
 		} else if len(ports) == shown {
-			return joinAll(append(ports, "..."))
+			return display.Join(append(ports, "..."))
 		}
 		ports = append(ports, port)
 	}
-	return joinAll(ports)
+	return display.Join(ports)
 }
 
 // marksDiffer reports whether the attachment also holds this port in the other address family, with a different mark.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/base/filelock"
 	"github.com/cleatnet/cleat/internal/engine/attach"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 )
 
 func repairCommand() *cobra.Command {
@@ -32,19 +33,19 @@ Run it after a firewall reload. It exits with 1 if something could not be restor
 				if i >= len(r.Repaired) {
 					result = "remains"
 				}
-				rows = append(rows, []string{result, shortID(r.ContainerID), r.Pod.String(), r.Network, fault})
+				rows = append(rows, []string{result, display.ShortID(r.ContainerID), r.Pod.String(), r.Network, fault})
 			}
 		}
 		switch {
 		case *asJSON:
-			err = errors.Join(err, printJSON(out, results))
+			err = errors.Join(err, display.JSON(out, results))
 		case len(results) > 0:
-			err = errors.Join(err, printTable(out, rows))
+			err = errors.Join(err, display.Table(out, rows))
 		case err == nil:
 			fmt.Fprintln(out, "Nothing was missing.")
 		}
 		if err == nil && slices.ContainsFunc(results, func(r attach.Repaired) bool { return len(r.Remaining) > 0 }) {
-			return exitStatus(exitFailure)
+			return display.ExitStatus(exitFailure)
 		}
 		return err
 	})

@@ -15,6 +15,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cni"
 	"github.com/cleatnet/cleat/internal/cni/conflist"
 	"github.com/cleatnet/cleat/internal/engine/delegate"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/frontend/sandbox"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -70,7 +71,7 @@ or detaching failed, 126 that the command could not be started, and 127 that it 
 		if err != nil {
 			report(cmd.ErrOrStderr(), err)
 		}
-		return exitStatus(status)
+		return display.ExitStatus(status)
 	}
 	return cmd
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/uninstall"
+	"github.com/cleatnet/cleat/internal/frontend/display"
 	"github.com/cleatnet/cleat/internal/host/install"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
@@ -39,14 +40,14 @@ the old plugins to take over, and keeps the cleat program: run "cleat gc" as the
 		engine.Ledger.ReadOnly = true
 		service, err := install.FindService()
 		if err != nil && !errors.Is(err, install.ErrNoSystemd) {
-			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: the agent's service is left as it is:", escapeControls(err.Error()))
+			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: the agent's service is left as it is:", display.Escape(err.Error()))
 		}
 		refusal := refuseIfAgentRuns(engine.Ledger, service, *handover)
 		if refusal == nil && !*force && !*handover {
 			refusal = refuseIfAttached(engine)
 		}
 		if refusal != nil && *dryRun {
-			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: a real run would refuse:", escapeControls(refusal.Error()))
+			fmt.Fprintln(cmd.ErrOrStderr(), "cleat: a real run would refuse:", display.Escape(refusal.Error()))
 		} else if refusal != nil {
 			return refusal
 		}
@@ -113,10 +114,10 @@ func runPlan(cmd *cobra.Command, plan []attach.Action, dryRun, asJSON bool) (err
 		} else if dryRun {
 			fmt.Fprint(out, "would ")
 		}
-		fmt.Fprintln(out, escapeControls(action.Text))
+		fmt.Fprintln(out, display.Escape(action.Text))
 	}
 	if asJSON {
-		return errors.Join(err, printJSON(out, steps))
+		return errors.Join(err, display.JSON(out, steps))
 	} else if len(plan) == 0 {
 		fmt.Fprintln(out, "Nothing of Cleat's is here.")
 	}

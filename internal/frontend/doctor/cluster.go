@@ -147,12 +147,13 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 			"the peers were not probed, since this node has no subnet and they have no route to it")
 		return
 	}
-	peers, err := agentapi.AskOverlay[[]agentapi.Peer](d.engine.Ledger.RunDir, slot, agentapi.ProbePeers, time.Minute)
+	peers, err := agentapi.AskOverlay[[]agentapi.Peer](d.engine.Ledger.RunDir, slot, d.peersOp, time.Minute)
 	if d.failed("peers", err) {
 		return
 	}
-	before := len(d.findings)
+	before, probed := len(d.findings), 0
 	for _, peer := range peers {
+		probed += min(1, len(peer.Probes))
 		if peer.State == agentapi.Refused {
 			d.add(Problem, "peers", "correct that on the node, or remove the node from the cluster",
 				"nothing is sent to node %s: %s", peer.Name, peer.Reason)
@@ -161,7 +162,9 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 			d.reportPeerProbe(peer, probe)
 		}
 	}
-	if len(d.findings) == before {
+	if len(d.findings) == before && d.peersOp == agentapi.SamplePeers && probed < len(peers)-1 {
+		d.add(OK, "peers", "", "full-size packets reach a sample of %d of the %d other nodes over %s", probed, len(peers)-1, status.Backend)
+	} else if len(d.findings) == before {
 		d.add(OK, "peers", "", "full-size packets reach %s over %s", count(len(peers)-1, "other node"), status.Backend)
 	}
 }

@@ -137,13 +137,16 @@ func (d *doctor) ranges() {
 				}
 				// A range of one address is the usual way to give a container a fixed address. A range of a few
 				// addresses is probably sized on purpose too.
-				level := Problem
+				level, state := Problem, "nearly full"
+				if used >= size {
+					state = "full"
+				}
 				if size <= tinyRangeSize {
 					level = Note
 				}
 				if size != 1 && 100*used >= nearlyFull*size {
 					d.add(level, "addresses", "run `cleat gc` if some holders are dead; otherwise widen the range or add one",
-						"network %s is nearly full: %d of the %d addresses in %s are leased", network.Name, used, size, set)
+						"network %s is %s: %d of the %d addresses in %s are leased", network.Name, state, used, size, set)
 				} else {
 					d.add(OK, "addresses", "", "network %s has %s in %s", network.Name, count(used, "lease"), set)
 				}

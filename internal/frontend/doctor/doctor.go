@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/engine/attach"
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
@@ -41,6 +42,8 @@ type doctor struct {
 	engine   *attach.Engine
 	setup    cniconf.Setup
 	findings []Finding
+	// peersOp is the request that has an agent ping its peers.
+	peersOp agentapi.Op
 	// overlays holds the status that each overlay's agent reported.
 	overlays [ledger.Slots]agentStatus
 	// agentRuns is set if an agent serves the host's socket.
@@ -65,8 +68,9 @@ type doctor struct {
 }
 
 // Examine runs every check and returns the findings. A check that cannot run is reported as a problem.
-func Examine(engine *attach.Engine, setup cniconf.Setup) []Finding {
-	d := &doctor{engine: engine, setup: setup, drifted: map[ledger.Tag]bool{}, lacksRoutingRule: map[ledger.Tag]bool{}}
+// peersOp is agentapi.ProbePeers or agentapi.SamplePeers.
+func Examine(engine *attach.Engine, setup cniconf.Setup, peersOp agentapi.Op) []Finding {
+	d := &doctor{engine: engine, setup: setup, peersOp: peersOp, drifted: map[ledger.Tag]bool{}, lacksRoutingRule: map[ledger.Tag]bool{}}
 	d.askOverlays()
 	d.firewall()
 	d.kernel()

@@ -1,4 +1,4 @@
-// Package conntrack finds and deletes the kernel's conntrack entries.
+// Package conntrack finds, follows and deletes the kernel's conntrack entries.
 //
 // A node can have a million entries, so this package streams the dump and keeps only the selected ones. The libraries
 // hold the whole dump in memory, and cannot have the kernel filter it by port. Beside 100,000 entries, ti-mo/conntrack
@@ -145,16 +145,26 @@ func (s selected) request(kind int, tuple uint16, also ...uint16) *nl.NetlinkReq
 
 // Select returns the entries that pass a test.
 func Select(filter Filter, test func(Entry) bool) (all Selection, _ error) {
-	err := filter.request().ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
+	err := filter.dump(func(message []byte) {
 		if entry := entryOf(message[nl.SizeofNfgenmsg:]); test(entry) {
 			all = append(all, selected{entry, slices.Clone(message)})
 		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	return all, nil
+}
+
+func (f Filter) dump(visit func(message []byte)) error {
+	err := f.request().ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
+		visit(message)
 		return true
 	})
 	if err != nil {
-		return nil, fmt.Errorf("list conntrack entries (this needs the module nf_conntrack_netlink): %w", err)
+		return fmt.Errorf("list conntrack entries (this needs the module nf_conntrack_netlink): %w", err)
 	}
-	return all, nil
+	return nil
 }
 
 // Without returns the selection without the entries for which excluded is true.

@@ -42,6 +42,8 @@ type kind interface {
 	catchUp(ctx context.Context, namespace string) (take func() error)
 	// check is a Check.
 	check(object json.RawMessage) (differences []string, _ error)
+	// translate reads a whole object that no API server has validated.
+	translate(object json.RawMessage) (*policy.Policy, error)
 	state() *kindState
 	name() policy.Kind
 }

@@ -1,0 +1,36 @@
+package policy
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+)
+
+// With returns the cluster as it would be if some policies were applied. The result is only for reading, until the cluster's
+// next change.
+func (c *Cluster) With(proposed []*Policy) *Cluster {
+	if len(proposed) == 0 {
+		return c
+	}
+	with, secondary := *c, *c.secondary
+	with.policies, with.policiesIn = maps.Clone(c.policies), map[string][]*Policy{}
+	for namespace, policies := range c.policiesIn {
+		with.policiesIn[namespace] = slices.Clone(policies)
+	}
+	with.selections, with.sets.picked = map[selectionKey]Selection{}, map[string]map[pick]*Members{}
+	with.changes, with.secondary = Changes{Addresses: map[netip.Addr]bool{}}, &secondary
+	secondary.holders, secondary.ranges = nil, nil
+	for _, policy := range proposed {
+		with.SetPolicy(policy)
+	}
+	secondary.version = c.secondary.version
+	return &with
+}
+
+// LabelsAt returns the labels of the pod that has an address, or nil unless there is exactly one.
+func (c *Cluster) LabelsAt(addr netip.Addr) Labels {
+	if h := c.At(addr); len(h.candidates) == 1 {
+		return h.candidates[0].Labels
+	}
+	return nil
+}
