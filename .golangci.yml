@@ -118,7 +118,7 @@ linters:
             - pkg: github.com/cleatnet/cleat/internal/testkit
         # cleat starts several times for each container, and must stay small.
         agent-only:
-          files: ["**/internal/**", "**/ocicni/**", "**/cmd/cleat/**", "!$test", "!**/internal/{agent,policy,testkit}/**", "!**/internal/cluster/*.go", "!**/internal/cluster/{calico,etcd,kube,whereabouts}/**"]
+          files: ["**/internal/**", "**/ocicni/**", "**/cmd/cleat/**", "!$test", "!**/internal/{agent,policy,testkit}/**", "!**/internal/frontend/kubectl/**", "!**/internal/cluster/*.go", "!**/internal/cluster/{calico,etcd,kube,whereabouts}/**"]
           deny:
             - pkg: net/http
             - pkg: k8s.io

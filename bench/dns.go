@@ -146,7 +146,7 @@ func startDNSNodes(t *nettest.Program, installed, apiServer string) (nodes [2]dn
 		return nodes, fmt.Errorf("make the cluster: %w", err)
 	}
 	for i, name := range []string{policed: "names", plain: "plain"} {
-		n, err := cluster.joinPolicyNode(lan, installed, name, i, true)
+		n, err := cluster.joinPolicyNode(lan, installed, name, i, []string{"--network-policy"})
 		if err != nil {
 			return nodes, err
 		}

@@ -29,6 +29,8 @@ var parts = []part{
 	{"policy", measurePolicy},
 	{"dns", measureDNS},
 	{"bgp", measureBGP},
+	{"flows", measureFlows},
+	{"status", measureStatus},
 	{"runtimes", measureRuntimes},
 }
 

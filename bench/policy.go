@@ -41,7 +41,7 @@ func measurePolicy(t *nettest.Program, opts options, installed string) (string, 
 		return "**Without -apiserver, NetworkPolicy is left out of this run.**", err
 	}
 	nettest.AgentProgram = opts.cleatd()
-	nodes, err := startPolicyNodes(t, installed, apiServer)
+	nodes, err := startPolicyNodes(t, installed, apiServer, [2][]string{policed: {"--network-policy"}, plain: {"--network-policy=false"}})
 	if err != nil {
 		return "", err
 	}
@@ -65,7 +65,8 @@ func measurePolicy(t *nettest.Program, opts options, installed string) (string, 
 	return r.report(), nil
 }
 
-func startPolicyNodes(t *nettest.Program, installed, apiServer string) (nodes [2]*policyNode, _ error) {
+// startPolicyNodes gives each node its own flags.
+func startPolicyNodes(t *nettest.Program, installed, apiServer string, flags [2][]string) (nodes [2]*policyNode, _ error) {
 	lan := nettest.NewLAN(t)
 	lan.StartEtcd()
 	cluster, err := startKubernetes(t, lan, apiServer)
@@ -88,8 +89,8 @@ func startPolicyNodes(t *nettest.Program, installed, apiServer string) (nodes [2
 		return nodes, fmt.Errorf("make the ClusterNetworkPolicies: %w", err)
 	}
 	log.Print("policy: starting the nodes and their pods")
-	for i, name := range []string{policed: "policed", plain: "plain"} {
-		if nodes[i], err = cluster.joinPolicyNode(lan, installed, name, i, i == policed); err != nil {
+	for i, name := range []string{"first", "second"} {
+		if nodes[i], err = cluster.joinPolicyNode(lan, installed, name, i, flags[i]); err != nil {
 			return nodes, err
 		} else if err := errors.Join(nodes[i].fill(), nodes[i].require(true)); err != nil {
 			return nodes, err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
@@ -28,15 +29,14 @@ type policyNode struct {
 }
 
 // joinPolicyNode adds the ith real node to the cluster, and starts its agent.
-func (s kubernetesStore) joinPolicyNode(lan *nettest.LAN, installed, name string, i int, enforces bool) (*policyNode, error) {
+func (s kubernetesStore) joinPolicyNode(lan *nettest.LAN, installed, name string, i int, flags []string) (*policyNode, error) {
 	node := lan.Join(installed)
 	if err := s.register(node, name, netip.MustParsePrefix(fmt.Sprintf("10.0.%d.0/24", 1+i))); err != nil {
 		return nil, err
 	}
 	n := &policyNode{
 		host: &host{Host: node.Host, lastAddress: gateway}, name: name, address: node.V4, server: s.server, replica: i,
-		flags: append(s.flags(), "--ip-masq", "--ip-blackhole-route", "--multi-network", "--cni-conf-dir=/run/net.d",
-			fmt.Sprint("--network-policy=", enforces)),
+		flags: slices.Concat(s.flags(), flags, []string{"--ip-masq", "--ip-blackhole-route", "--multi-network", "--cni-conf-dir=/run/net.d"}),
 	}
 	_, err := n.start()
 	return n, err

@@ -33,6 +33,8 @@ type bed struct {
 	// underlay is the network that joins the nodes.
 	underlay *nettest.Namespace
 	lastPort int
+	// settings are more variables for the bed.
+	settings []string
 }
 
 // measurePodStart gives one worker Cleat and the other the reference plugins, with the same configuration.
@@ -69,6 +71,7 @@ func measurePodStart(t nettest.TB, opts options, installed string) (string, erro
 func (b *bed) command(args ...string) *exec.Cmd {
 	cmd := exec.Command(bedScript, args...)
 	cmd.Env = append(os.Environ(), "BED_DIR="+b.dir, "BED_K8S="+b.programs, "BED_CNI="+b.plugins, "BED_TTL=900")
+	cmd.Env = append(cmd.Env, b.settings...)
 	return cmd
 }
 

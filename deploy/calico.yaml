@@ -172,6 +172,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # A flow names the Service that its client has dialled.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -381,6 +385,7 @@ spec:
             - --bgp-secret-namespace=kube-system
             - --write-conflist
             - --network-policy
+            - --flows
             - --multi-network
             - "--kubelet-dir=/var/lib/kubelet"
             - "--whereabouts-namespace=kube-system"

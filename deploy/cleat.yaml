@@ -98,6 +98,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # A flow names the Service that its client has dialled.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
   # Cleat does not take Calico's place while any of these exists.
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]
@@ -275,6 +279,7 @@ spec:
             - --ip-blackhole-route
             - --ip-masq
             - --network-policy
+            - --flows
             - --multi-network
             - "--kubelet-dir=/var/lib/kubelet"
             - "--whereabouts-namespace=kube-system"

@@ -97,6 +97,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # A flow names the Service that its client has dialled.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
   # Cleat does not take Calico's place while any of these exists.
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [networkpolicies, globalnetworkpolicies, ipamblocks]

@@ -9,6 +9,8 @@
 #   scripts/bench.sh -only policy                                     # NetworkPolicy: 10,000 pods, 1,100 policies
 #   scripts/bench.sh -only dns                                        # egress by DNS name: the delay and loss of answers
 #   scripts/bench.sh -only bgp -baseline OLD/cleatd                   # BGP: 5,000 nodes, and its cost to the other modes
+#   scripts/bench.sh -only flows                                      # what recording flows costs
+#   scripts/bench.sh -only status                                     # kubectl cleat status with 5,000 nodes
 #   scripts/bench.sh -only runtimes                                   # podman run, and the start of a pod
 #   scripts/bench.sh -help
 set -eu

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Writes a release to dist/release from the programs in bin/ARCH. `make dist` builds those and runs this.
 #
-#   scripts/dist.sh HOST/NAME:TAG ARCH...
+#   SYSTEMS='linux darwin' RELEASE_URL=URL scripts/dist.sh HOST/NAME:TAG ARCH...
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -19,9 +19,10 @@ for arch; do
 	for format in tgz deb rpm; do scripts/pack.sh "$format" "$arch" "bin/$arch" "$out"; done
 	programs+=("bin/$arch"/{cleat,cleatd})
 done
+scripts/krew.sh "$out" "$RELEASE_URL" $(for system in $SYSTEMS; do printf "$system-%s " "$@"; done)
 scripts/pack.sh chart "$1" bin "$out"
 "${GO:-go}" run ./deploy/image -name "$image" -o "$out/cleat-image-$version.tar" "${programs[@]}"
 
 cd "$out"
 LC_ALL=C
-sha256sum cleat* | tee SHA256SUMS
+sha256sum cleat* kubectl-cleat* | tee SHA256SUMS

@@ -68,6 +68,19 @@ networkPolicy:
     # The least time for which an answer allows new connections. Empty is 1m.
     minTTL: ""
 
+# The pods' connections, for `kubectl cleat flows` and `suggest`. See docs/reference/flows.md.
+flows:
+  # auto is true, except in mode plugins.
+  enabled: auto
+  # Also writes each as a line of JSON: to this file on the node, or with "-" to the agent's log.
+  log: ""
+
+# Roles for `kubectl cleat` that allow looking, and give no shell on a node. They need Kubernetes 1.30.
+viewer:
+  enabled: false
+  # Who gets them, as in a RoleBinding: [{kind: Group, name: network-team}]
+  subjects: []
+
 # A ValidatingAdmissionPolicy that confines each agent to its own Node, its own pods and Cleat's keys.
 admissionPolicy:
   # auto is true from Kubernetes 1.30.

@@ -31,7 +31,7 @@ func newCluster(t *testing.T, settings ...string) *cluster {
 	t.Helper()
 	t.Parallel()
 	c := &cluster{t: t, dir: t.TempDir()}
-	c.env = append(append(os.Environ(), "BED_DIR="+c.dir), settings...)
+	c.env = append(append(os.Environ(), "BED_DIR="+c.dir, pluginPath()), settings...)
 	// A test that times out runs no clean-up, so the bed must stop by itself.
 	if deadline, ok := t.Deadline(); ok {
 		c.env = append(c.env, fmt.Sprintf("BED_TTL=%.0f", time.Until(deadline).Seconds()+1))
@@ -69,6 +69,15 @@ func (c *cluster) onEachWorker(name string, test func(c *cluster, node string)) 
 		}
 		running.Wait()
 	})
+}
+
+// together runs some subtests at once.
+func (c *cluster) together(tests ...func(c *cluster)) {
+	var running sync.WaitGroup
+	for i, test := range tests {
+		running.Go(func() { c.t.Run(fmt.Sprint(i), c.subtest(test)) })
+	}
+	running.Wait()
 }
 
 // try runs a verb of the bed and returns its trimmed output.

@@ -1,7 +1,7 @@
 //go:build e2e
 
 // Package e2e runs Cleat under real Kubernetes, on the cluster of ../bed. It
-// needs what `make e2e` gives it: dist/cleat-image.tar, bin/conformance, and helm's path in $HELM.
+// needs what `make e2e` gives it: dist/cleat-image.tar, bin/kubectl-cleat, bin/conformance, and helm's path in $HELM.
 package e2e
 
 import (

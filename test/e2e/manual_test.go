@@ -19,6 +19,9 @@ func (c *cluster) checkGettingStarted() {
 			// `make e2e` has run that already.
 			_, err := os.Stat(imageArchive)
 			c.require(err)
+		case strings.HasPrefix(step.Script, "make kubectl-cleat\n"):
+			// That too, and the bed has it on its PATH.
+			c.on("cp", "kubectl cleat --version")
 		case strings.HasPrefix(step.Script, "ctr "):
 			printed = c.on("n1", "cd ../../dist\n"+step.Script)
 		default:

@@ -24,6 +24,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- if or (eq $enabled "true") (and (eq $enabled "auto") (has .Values.mode (list "overlay" "calico"))) }}true{{ end }}
 {{- end }}
 
+{{- /* Not empty if the agent records flows. */}}
+{{- define "cleat.flows" -}}
+{{- $enabled := dig "enabled" "auto" (.Values.flows | default dict) | toString }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") (ne .Values.mode "plugins")) }}true{{ end }}
+{{- end }}
+
 {{- /* Not empty if ValidatingAdmissionPolicies confine the agent. */}}
 {{- define "cleat.admissionPolicy" -}}
 {{- $enabled := dig "enabled" "auto" (.Values.admissionPolicy | default dict) | toString }}

@@ -45,3 +45,15 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- with (.Values.flows).log }}
+{{- if not (or (eq . "-") (hasPrefix "/" .)) }}
+{{- fail (printf "flows.log: %q is not an absolute path, or \"-\"" .) }}
+{{- else if and (eq (toString $.Values.flows.enabled) "auto") (not (include "cleat.flows" $)) }}
+{{- fail "flows.log needs flows.enabled=true" }}
+{{- end }}
+{{- end }}
+{{- if and (.Values.viewer).subjects (not (.Values.viewer).enabled) }}
+{{- fail "viewer.subjects needs viewer.enabled=true" }}
+{{- else if and (.Values.viewer).enabled (not (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version)) }}
+{{- fail "viewer.enabled needs Kubernetes 1.30, since only a ValidatingAdmissionPolicy keeps its role from giving a shell" }}
+{{- end }}

@@ -185,6 +185,12 @@ spec:
             {{- else if eq (include "cleat.networkPolicySetting" .) "false" }}
             - --network-policy=false
             {{- end }}
+            {{- if include "cleat.flows" . }}
+            - --flows
+            {{- with (.Values.flows).log }}
+            - {{ print "--flows-log=" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- if $multi }}
             - --multi-network
             - {{ print "--kubelet-dir=" .Values.paths.kubeletDir | quote }}

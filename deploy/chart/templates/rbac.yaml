@@ -31,6 +31,12 @@ rules:
     resources: [pods/status]
     verbs: [patch]
   {{- end }}
+  {{- if and (include "cleat.flows" .) (ne .Values.mode "plugins") }}
+  # A flow names the Service that its client has dialled.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  {{- end }}
   {{- if eq .Values.mode "overlay" }}
   # Cleat does not take Calico's place while any of these exists.
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
