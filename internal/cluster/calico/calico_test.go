@@ -69,6 +69,14 @@ func TestNodeOf(t *testing.T) {
 	}
 }
 
+func TestNodesASNumberMayBeDotted(t *testing.T) {
+	for text, want := range map[string]uint32{"1.10": 65546, "4294967295": 4294967295, "1.65536": 0, "1.2.3": 0, "1.": 0} {
+		if n := NodeOf("n", &kube.Description{Calico: map[string]string{asNumberKey: text}}); n.ASNumber != want || (n.Err == nil) != (want != 0) {
+			t.Errorf("%s: got %d and the error %v, want %d", text, n.ASNumber, n.Err, want)
+		}
+	}
+}
+
 func TestTheNodesOwnFelixConfigurationWins(t *testing.T) {
 	var all []Object[Felix]
 	for _, one := range [][2]string{

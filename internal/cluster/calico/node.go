@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/kube"
@@ -55,12 +56,9 @@ type Node struct {
 func NodeOf(name string, description *kube.Description) *Node {
 	n := &Node{Description: withOwnLabels(description), Name: name}
 	n.IPIPAddress, n.ClusterID = n.readAddress(IPIPAddressKey, kernel.IPv4).Addr(), n.readAddress(clusterIDKey, kernel.IPv4).Addr()
-	n.read(asNumberKey, "an AS number", func(text string) bool {
-		number, err := strconv.ParseUint(text, 10, 32)
-		if err == nil {
-			n.ASNumber = uint32(number)
-		}
-		return err == nil
+	n.read(asNumberKey, "an AS number", func(text string) (valid bool) {
+		n.ASNumber, valid = ParseASNumber(text)
+		return valid
 	})
 	for _, family := range kernel.Families {
 		*n.Address.Of(family) = n.readAddress(AddressKey(family), family)
@@ -77,6 +75,19 @@ func NodeOf(name string, description *kube.Description) *Node {
 		})
 	}
 	return n
+}
+
+// ParseASNumber reads the plain form, and the dotted one of RFC 5396.
+func ParseASNumber(text string) (number uint32, valid bool) {
+	parts := strings.SplitN(text, ".", 2)
+	for _, part := range parts {
+		value, err := strconv.ParseUint(part, 10, 32/len(parts))
+		if err != nil {
+			return 0, false
+		}
+		number = number<<16 | uint32(value)
+	}
+	return number, true
 }
 
 // withOwnLabels adds the labels that `calicoctl label` has given a node, which Calico keeps in an annotation. The node's

@@ -195,13 +195,9 @@ func (n *ASNumber) UnmarshalJSON(text []byte) error {
 	if string(text) == "null" {
 		return nil
 	}
-	parts, number := strings.SplitN(strings.Trim(string(text), `"`), ".", 2), uint64(0)
-	for _, part := range parts {
-		value, err := strconv.ParseUint(part, 10, 32/len(parts))
-		if err != nil {
-			return fmt.Errorf("%.40s is not an AS number", text)
-		}
-		number = number<<16 | value
+	number, valid := calico.ParseASNumber(strings.Trim(string(text), `"`))
+	if !valid {
+		return fmt.Errorf("%.40s is not an AS number", text)
 	}
 	*n = ASNumber(number)
 	return nil
