@@ -42,6 +42,8 @@ type sessionState struct {
 	resend bool
 	// keyRefusal is the kernel's error for the password on the listening socket.
 	keyRefusal string
+	// rejectedAt is when the AS numbers last failed to match.
+	rejectedAt time.Time
 }
 
 func newMonitor(notify func()) *monitor {
@@ -159,8 +161,16 @@ func (s *sessionState) enter(now apiutil.PeerState) {
 	}
 }
 
+// errorWait is the longest that BIRD closes a peer's connections after a wrong AS number. That must not hide the cause.
+const errorWait = 5 * time.Minute
+
 // set logs what is new.
 func (s *sessionState) set(now diagnosis) {
+	if now.state == agentapi.WrongAS {
+		s.rejectedAt = time.Now()
+	} else if s.state == agentapi.WrongAS && now == closedAtOnce(s.Connection) && time.Since(s.rejectedAt) < errorWait {
+		return
+	}
 	if (now.state == agentapi.Established) != (s.state == agentapi.Established) {
 		s.since = time.Now()
 	}
