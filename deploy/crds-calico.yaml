@@ -1529,7 +1529,6 @@ spec:
               required:
               - cidr
               type: object
-              x-kubernetes-preserve-unknown-fields: true
               x-kubernetes-validations:
               - message: a pool has IPIP or VXLAN, not both
                 rule: '!has(self.ipipMode) || self.ipipMode in ['''', ''Never''] || !has(self.vxlanMode)

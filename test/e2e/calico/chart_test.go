@@ -20,6 +20,7 @@ func TestDefinitions(t *testing.T) {
 		{"IPPool", `{"cidr": "fd00::/64", "ipipMode": "Always"}`, "only IPv4"},
 		{"IPPool", `{"cidr": "10.0.0.0/16", "blockSize": 122}`, "from 20 to 32"},
 		{"IPPool", `{"cidr": "10.0.0.0/28"}`, "smaller than one block"},
+		{"IPPool", `{"cidr": "10.0.0.0/16", "encapsulation": "VXLAN"}`, "encapsulation"},
 		{"NetworkPolicy", `{"ingress": [{"action": "Permit"}]}`, "action"},
 		{"NetworkPolicy", `{"selecter": "app == 'web'"}`, "selecter"},
 		{"NetworkPolicy", `{"egress": [{"action": "Deny", "destination": {"ports": [65536]}}]}`, "ports"},

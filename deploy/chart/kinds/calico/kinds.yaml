@@ -2,6 +2,7 @@
 #
 # Calico's programs and Cleat's share these objects, so most kinds keep fields that they do not list. The policies, and the kinds
 # that they select, list every field instead: a misspelt key there would allow more than was meant, so kubectl must refuse it.
+# So do the pools, where it would leave pods with no tunnel or no masquerade.
 shared:
   - &text {type: string}
   - &texts {type: array, items: *text}
@@ -127,7 +128,7 @@ kinds:
       - {name: NAT, type: boolean, jsonPath: .spec.natOutgoing}
       - {name: Disabled, type: boolean, jsonPath: .spec.disabled}
     spec:
-      <<: *open
+      type: object
       required: [cidr]
       properties:
         cidr:
