@@ -178,6 +178,27 @@ func (r *report) felixConfiguration(config calico.Object[calico.Felix]) {
 	}
 }
 
+// felixAnnotations refuses the annotations that outrank a FelixConfiguration's spec in Felix, since the agent does not read them.
+func (s *survey) felixAnnotations(ctx context.Context) error {
+	type metadata struct {
+		Name        string
+		Annotations map[string]string
+	}
+	return each(ctx, s, calico.Path("felixconfigurations", ""), "", func(config struct{ Metadata metadata }) {
+		// Calico's own API keeps an object's annotations within this one. Felix skips an object where that is damaged.
+		var inner metadata
+		_ = json.Unmarshal([]byte(config.Metadata.Annotations["projectcalico.org/metadata"]), &inner)
+		for _, annotations := range []map[string]string{config.Metadata.Annotations, inner.Annotations} {
+			for _, annotation := range slices.Sorted(maps.Keys(annotations)) {
+				if name, found := strings.CutPrefix(annotation, "config.projectcalico.org/"); found {
+					s.add(refused, "FelixConfiguration "+config.Metadata.Name,
+						"the annotation %s overrules the spec, and Cleat reads only that; move %s there, or remove it", annotation, name)
+				}
+			}
+		}
+	})
+}
+
 // felixVariable checks one of calico-node's variables that begin with FELIX_. They outrank FelixConfiguration, and the agent
 // does not see them. It reports whether the variable is only for Felix's process.
 func (s *survey) felixVariable(object, variable, value string) (own bool) {

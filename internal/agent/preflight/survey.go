@@ -25,6 +25,8 @@ type survey struct {
 	// hasConflist says that the node has a network with Calico's plugin in the directory that the flags name.
 	hasConflist bool
 
+	// calicoVersion is empty in a cluster that has never run Calico.
+	calicoVersion string
 	// felix is the FelixConfiguration "default", and felixOverrides are the others.
 	felix          calico.Felix
 	felixOverrides []calico.Object[calico.Felix]
@@ -43,8 +45,8 @@ func (s *survey) run(ctx context.Context) error {
 		}
 	}
 	for _, step := range []func(context.Context) error{
-		s.definitions, s.clusterInformation, s.felixConfigurations, s.installations, s.daemonSets, s.conflists,
-		s.pools, s.controllers, s.kinds, s.hostEndpoints, s.bgp, s.nodes, s.pods,
+		s.definitions, s.clusterInformation, s.felixConfigurations, s.felixAnnotations, s.installations, s.daemonSets, s.conflists,
+		s.pools, s.controllers, s.kinds, s.clusterPolicies, s.hostEndpoints, s.bgp, s.nodes, s.pods,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -96,12 +98,14 @@ func (s *survey) definitions(ctx context.Context) error {
 func (s *survey) clusterInformation(ctx context.Context) error {
 	var info calico.Object[struct {
 		Variant        string
+		CalicoVersion  string
 		DatastoreReady *bool
 	}]
 	_, err := s.get(ctx, calico.Path("clusterinformations", "default"), &info)
 	if ready := info.Spec.DatastoreReady; ready != nil && !*ready {
 		s.add(refused, "ClusterInformation default", "the datastore is locked for a migration; finish that, and unlock it")
 	}
+	s.calicoVersion = info.Spec.CalicoVersion
 	s.variant("ClusterInformation default", info.Spec.Variant)
 	return err
 }

@@ -53,7 +53,7 @@ var calicoHarms = map[string]string{
 }
 
 func (c *Client) ruleOutGroup(ctx context.Context, group string) (served bool, _ error) {
-	const advice = "To keep Calico, install Cleat in plugins-only mode"
+	const advice = "To use Calico's objects, set the chart's mode to calico. To keep Calico, install Cleat in plugins-only mode"
 	// Anybody may ask which kinds a group has.
 	var kinds struct{ Resources []struct{ Name string } }
 	if err := c.Get(ctx, group, &kinds); apierrors.IsNotFound(err) {

@@ -27,6 +27,21 @@ func ParseCalicoRelease(version string) (r CalicoRelease) {
 	return max(r, 0)
 }
 
+// Enforces reports whether the release's Felix reads a kind. Each of Kubernetes' cluster-wide kinds is in some releases alone.
+func (r CalicoRelease) Enforces(kind policy.Kind) bool {
+	isNew := r == 0 || r >= firstWithKinds
+	switch kind {
+	case ClusterNetworkPolicy{}.Kind():
+		return isNew
+	case AdminNetworkPolicy{}.Kind():
+		return !isNew && r >= firstWithTiers
+	case BaselineAdminNetworkPolicy{}.Kind():
+		return !isNew && r > firstWithTiers
+	default:
+		return true
+	}
+}
+
 // Place returns a copy of a policy of any kind, in the place that the release gives it. Felix goes by the name under which a
 // policy is stored, which can have a tier in front of the name that its user gave it.
 func (r CalicoRelease) Place(translated *policy.Policy) *policy.Policy {

@@ -25,16 +25,17 @@ func (n *node) preflight(asOperator bool) (out string, passes bool) {
 // add makes any object for the rest of the test.
 func (c *cluster) add(collection, name, fields string) {
 	c.Helper()
-	must(server.Create(collection, json.RawMessage(fmt.Sprintf(`{"metadata": {"name": %q}, %s}`, name, fields))))
+	const approval = `{"api-approved.kubernetes.io": "unapproved"}` // A definition in one of Kubernetes' groups needs it.
+	must(server.Create(collection, json.RawMessage(fmt.Sprintf(`{"metadata": {"name": %q, "annotations": %s}, %s}`, name, approval, fields))))
 	c.Cleanup(func() { _ = server.Delete(collection + "/" + name) })
 }
 
-func (c *cluster) define(plural, group, kind string) {
+func (c *cluster) define(plural, group, version, kind string) {
 	c.Helper()
 	c.add("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", plural+"."+group, fmt.Sprintf(`"spec": {"group": %q, "scope": "Cluster",
-		"names": {"plural": %q, "kind": %q}, "versions": [{"name": "v1", "served": true, "storage": true,
-		"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}`, group, plural, kind))
-	nettest.Eventually(c, kind+" to be served", func() bool { return server.Get("/apis/"+group+"/v1/"+plural, nil) == nil })
+		"names": {"plural": %q, "kind": %q}, "versions": [{"name": %q, "served": true, "storage": true,
+		"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}`, group, plural, kind, version))
+	nettest.Eventually(c, kind+" to be served", func() bool { return server.Get("/apis/"+group+"/"+version+"/"+plural, nil) == nil })
 }
 
 const daemonSets = "/apis/apps/v1/namespaces/kube-system/daemonsets"
@@ -77,7 +78,12 @@ func TestPreflight(t *testing.T) {
 	c.create("BGPPeer", "unused", `{"peerIP": "192.0.2.254"}`)
 	c.add("/api/v1/nodes", "windows", `"spec": {}`)
 	must(server.Patch("/api/v1/nodes/windows", object{"metadata": object{"labels": labels{"kubernetes.io/os": "windows"}}}))
-	check(h.node, true, true, "Would differ", "natOutgoingAddress is 192.0.2.9", "fromTheFuture", "IPPool services", "Node windows", "it speaks no BGP")
+	c.create("ClusterInformation", "default", `{"calicoVersion": "v3.28.2"}`)
+	c.define("adminnetworkpolicies", "policy.networking.k8s.io", "v1alpha1", "AdminNetworkPolicy")
+	c.add("/apis/policy.networking.k8s.io/v1alpha1/adminnetworkpolicies", "dormant",
+		`"apiVersion": "policy.networking.k8s.io/v1alpha1", "kind": "AdminNetworkPolicy"`)
+	check(h.node, true, true, "AdminNetworkPolicy dormant: Calico v3.28.2 ignores",
+		"Would differ", "natOutgoingAddress is 192.0.2.9", "fromTheFuture", "IPPool services", "Node windows", "it speaks no BGP")
 
 	// These stop a takeover. They must not keep a new node from joining, since any tenant can write them.
 	c.create("NetworkPolicy", "by-path", `{"ingress": [{"action": "Allow", "http": {"paths": [{"exact": "/"}]}}]}`)
@@ -93,19 +99,22 @@ func TestPreflight(t *testing.T) {
 
 	// These keep Cleat off any node.
 	c.change(felix, `{"bpfEnabled": true, "wireguardEnabledV6": true}`)
+	must(server.Patch(felix, object{"metadata": object{"annotations": labels{
+		"config.projectcalico.org/VXLANPort": "8472", "projectcalico.org/metadata": `{"annotations": {"config.projectcalico.org/IpInIpMtu": "1400"}}`,
+	}}}))
 	must(server.Patch(configMaps+"/calico-config", object{"data": labels{"veth_mtu": "1400"}}))
 	must(server.Delete(daemonSets + "/calico-node"))
 	c.add(daemonSets, "calico-node", strings.Replace(calicoNodeWith(`{"name": "CALICO_NETWORKING_BACKEND", "value": "none"},
 		{"name": "FELIX_FEATUREDETECTOVERRIDE", "value": "ChecksumOffloadBroken=true"}`), "/opt/cni/bin/", "/var/snap/bin", 1))
 	c.create("FelixConfiguration", "node."+fresh.name, `{"defaultEndpointToHostAction": "Drop"}`)
-	c.define("ippools", "projectcalico.org", "IPPool")
-	c.define("installations", "operator.tigera.io", "Installation")
+	c.define("ippools", "projectcalico.org", "v1", "IPPool")
+	c.define("installations", "operator.tigera.io", "v1", "Installation")
 	c.add("/apis/operator.tigera.io/v1/installations", "default",
 		`"apiVersion": "operator.tigera.io/v1", "kind": "Installation", "spec": {"calicoNetwork": {"linuxDataplane": "VPP"}}`)
 	fresh.WriteFile("/etc/cni/net.d/10-calico.conflist", strings.Replace(calicoConflist, "calico-ipam", "host-local", 1))
 	check(fresh, false, false, "eBPF", "WireGuard", "etcd datastore", "projectcalico.org/v3", "linuxDataplane is VPP",
 		"FELIX_VXLANMTU is 1400", "another plugin's network", `10-calico.conflist: ipam.type is "host-local"`,
-		"its key featureDetectOverride", "FELIX_DEFAULTENDPOINTTOHOSTACTION overrules")
+		"move VXLANPort there", "move IpInIpMtu there", "its key featureDetectOverride", "FELIX_DEFAULTENDPOINTTOHOSTACTION overrules")
 	out, _ = fresh.preflight(false)
 	_, refusals, _ := strings.Cut(out, "Refused:")
 	expect.Contains(t, refusals, "/var/snap/bin: give the chart's paths.cniBinDir")
