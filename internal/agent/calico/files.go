@@ -34,14 +34,22 @@ func (n *network) writeFiles(context.Context) error {
 	} else if err := n.view.Load().awaitTunnelAddresses(); err != nil {
 		return err
 	}
-	assigns := func(family kernel.Family) bool {
-		return snapshot.Calico.Address.Of(family).IsValid() &&
-			slices.ContainsFunc(n.kubernetes.Calico.Pools.All(), func(pool calico.Object[calico.Pool]) bool {
-				return !pool.Spec.Disabled && !pool.Spec.Manual && slices.Contains(pool.Spec.AllowedUses, calico.Workload) &&
-					kernel.FamilyOf(pool.Spec.CIDR.Addr()) == family && pool.Spec.NodeSelector.Matches(snapshot.Calico.Labels)
-			})
+	assigns := podFamilies(snapshot.Calico, n.kubernetes.Calico.Pools.All())
+	return n.conflist.Keep(n.agent.Options, fmt.Sprintf(conflist, assigns.V4, assigns.V6), nil)
+}
+
+// podFamilies returns the families in which a node's pods get an address. In the kubelet's first family, a disabled or Manual pool
+// counts too. Services have that family by default, so a pod had better wait for a pool than run without such an address for good.
+func podFamilies(self *calico.Node, pools []calico.Object[calico.Pool]) (assigns kernel.PerFamily[bool]) {
+	for _, pool := range pools {
+		spec, family := pool.Spec, kernel.FamilyOf(pool.Spec.CIDR.Addr())
+		isFirst := len(self.Addresses) > 0 && kernel.FamilyOf(self.Addresses[0]) == family
+		if self.Address.Of(family).IsValid() && slices.Contains(spec.AllowedUses, calico.Workload) && spec.NodeSelector.Matches(self.Labels) &&
+			(isFirst || !spec.Disabled && !spec.Manual) {
+			*assigns.Of(family) = true
+		}
 	}
-	// With no automatic pool at all, pods can still name one, and most of those are IPv4.
-	content := fmt.Sprintf(conflist, assigns(kernel.IPv4) || !assigns(kernel.IPv6), assigns(kernel.IPv6))
-	return n.conflist.Keep(n.agent.Options, content, nil)
+	// With no such pool at all, pods can still name one, and most of those are IPv4.
+	assigns.V4 = assigns.V4 || !assigns.V6
+	return assigns
 }

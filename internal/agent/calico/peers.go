@@ -27,13 +27,25 @@ func (v *view) backend() string {
 	return agentapi.CalicoBackend + strings.Join(slices.Compact(names), "+")
 }
 
+// destinations returns each node's blocks and borrowed addresses, as its routes have them. A block stays whole, whatever it has lent.
+func (t *topology) destinations() map[string][]netip.Prefix {
+	all := map[string][]netip.Prefix{}
+	for _, b := range t.Blocks {
+		all[b.Node] = append(all[b.Node], b.CIDR)
+		for _, borrowed := range b.Borrowed {
+			all[borrowed.Node] = append(all[borrowed.Node], kernel.SingleIP(borrowed.Addr))
+		}
+	}
+	return all
+}
+
 // peers lists the local node and then the others. It pings those that are routed, as far as the request says.
 func (n *network) peers(ctx context.Context, op agentapi.Op) ([]agentapi.Peer, error) {
 	v := n.view.Load()
 	if v == nil {
 		return nil, podnetwork.NotJoined(n.agent)
 	}
-	subnets, backend := v.subnets(func(string) bool { return true }), v.backend()
+	subnets, backend := v.destinations(), v.backend()
 	names := slices.DeleteFunc(slices.Sorted(maps.Keys(v.Nodes)), func(name string) bool { return name == v.Self })
 	var peers []agentapi.Peer
 	for _, name := range append([]string{v.Self}, names...) {

@@ -15,6 +15,7 @@ import (
 	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/base/kernel"
 	"github.com/cleatnet/cleat/internal/cluster/calico"
+	"github.com/cleatnet/cleat/internal/cluster/kube"
 	"github.com/cleatnet/cleat/internal/cni"
 )
 
@@ -150,6 +151,54 @@ func TestEachAddressIsInTheSubnetsOfItsNodeAlone(t *testing.T) {
 			}
 		}
 	})
+}
+
+func poolsOf(t *testing.T, specs ...string) (pools []calico.Object[calico.Pool]) {
+	t.Helper()
+	pools = make([]calico.Object[calico.Pool], len(specs))
+	for i, spec := range specs {
+		if err := json.Unmarshal([]byte(`{"metadata": {}, "spec": {`+spec+`}}`), &pools[i]); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return pools
+}
+
+func TestPodsKeepTheKubeletsFirstFamily(t *testing.T) {
+	const v4, v6, disabled, manual = `"cidr": "10.0.0.0/16"`, `"cidr": "fd00::/64"`, `, "disabled": true`, `, "assignmentMode": "Manual"`
+	for _, test := range []struct{ kubelet, v4, v6, want string }{
+		{"192.0.2.1", v4, v6, "{true true}"},
+		{"192.0.2.1", v4 + disabled, v6, "{true true}"},
+		{"192.0.2.1", v4 + manual, v6, "{true true}"},
+		{"192.0.2.1", v4, v6 + disabled, "{true false}"},
+		{"192.0.2.1", v4 + `, "nodeSelector": "has(old)"`, v6, "{false true}"},
+		{"2001:db8::1", v4, v6 + disabled, "{true true}"},
+		{"2001:db8::1", v4 + manual, v6, "{false true}"},
+	} {
+		self := &calico.Node{Description: &kube.Description{Addresses: []netip.Addr{addr(test.kubelet)}}}
+		self.Address.V4, self.Address.V6 = prefix("192.0.2.1/24"), prefix("2001:db8::1/64")
+		if got := fmt.Sprint(podFamilies(self, poolsOf(t, test.v4, test.v6))); got != test.want {
+			t.Errorf("%+v: got %s", test, got)
+		}
+	}
+}
+
+func TestOverlappingPoolsMustAgree(t *testing.T) {
+	for other, want := range map[string]bool{
+		`"cidr": "10.0.1.0/24"`: true, `"cidr": "10.1.0.0/24"`: false,
+		`"cidr": "10.0.1.0/24", "vxlanMode": "Always"`: false, `"cidr": "10.0.1.0/24", "disabled": true`: false,
+	} {
+		if err := overlaps(poolsOf(t, `"cidr": "10.0.0.0/16", "vxlanMode": "Always"`, other)); (err != nil) != want {
+			t.Errorf("%s: got the error %v, want one: %t", other, err, want)
+		}
+	}
+}
+
+func TestPeersShowBlocksWhole(t *testing.T) {
+	lending := &topology{Blocks: []block{{prefix("10.0.0.0/26"), "a", []calico.Borrowed{{Addr: addr("10.0.0.5"), Node: "b"}}}}}
+	if got, want := fmt.Sprint(lending.destinations()), "map[a:[10.0.0.0/26] b:[10.0.0.5/32]]"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
 }
 
 func TestTopologyOutlastsTheCache(t *testing.T) {

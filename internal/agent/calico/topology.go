@@ -69,7 +69,7 @@ type pool struct {
 	CIDR                     netip.Prefix
 	Encapsulation            calico.Encapsulation
 	CrossSubnet, NATOutgoing bool
-	// GivesTunnelAddress says that the local node can get one from it.
+	// GivesTunnelAddress says that the local node can get one from it. Even a Manual pool gives those.
 	GivesTunnelAddress bool
 }
 
@@ -105,6 +105,7 @@ func (b block) lends(addr netip.Addr) bool {
 func readTopology(c *calico.Cluster, self *calico.Node, nodes map[string]*calico.Node) (t *topology, faults error) {
 	t = &topology{Self: self.Name, Settings: settings{VXLANVNI: 4096, VXLANPort: 4789}, Nodes: make(map[string]node, len(nodes))}
 	faults = errors.Join(self.Err, calico.FelixFor(c.Felix.All(), self).Decode(&t.Settings))
+	faults = errors.Join(faults, overlaps(c.Pools.All()))
 	for _, object := range c.Pools.All() {
 		if object.Err != nil {
 			faults = errors.Join(faults, fmt.Errorf("IPPool %s: %w", object.Meta.Name, object.Err))
@@ -114,7 +115,7 @@ func readTopology(c *calico.Cluster, self *calico.Node, nodes map[string]*calico
 				faults = errors.Join(faults, fmt.Errorf("IPPool %s overlaps this node's subnet, %s, so pods cannot reach the hosts there; "+
 					"move the pods to a pool with another cidr", object.Meta.Name, own.Masked()))
 			}
-			gives := !spec.Disabled && !spec.Manual && slices.Contains(spec.AllowedUses, calico.Tunnel) && spec.NodeSelector.Matches(self.Labels)
+			gives := !spec.Disabled && slices.Contains(spec.AllowedUses, calico.Tunnel) && spec.NodeSelector.Matches(self.Labels)
 			t.Pools = append(t.Pools, pool{spec.CIDR, spec.Encapsulation, spec.CrossSubnet, spec.NATOutgoing, gives})
 		}
 	}
@@ -130,6 +131,22 @@ func readTopology(c *calico.Cluster, self *calico.Node, nodes map[string]*calico
 		}
 	}
 	return t, faults
+}
+
+// overlaps names the enabled pools that change how a part of another is routed or masqueraded. Calico's own API refuses such a
+// pool, but a CustomResourceDefinition cannot.
+func overlaps(pools []calico.Object[calico.Pool]) (faults error) {
+	for i, first := range pools {
+		for _, second := range pools[i+1:] {
+			a, b := first.Spec, second.Spec
+			if a.CIDR.Overlaps(b.CIDR) && a.ForPods() && b.ForPods() && !a.Disabled && !b.Disabled &&
+				(a.Encapsulation != b.Encapsulation || a.CrossSubnet != b.CrossSubnet || a.NATOutgoing != b.NATOutgoing) {
+				faults = errors.Join(faults, fmt.Errorf("the IPPools %s (%s) and %s (%s) overlap, and differ in their tunnel or natOutgoing; "+
+					"delete one, or give both the same settings", first.Meta.Name, a.CIDR, second.Meta.Name, b.CIDR))
+			}
+		}
+	}
+	return faults
 }
 
 // poolOf returns false for a block whose pool has been deleted.

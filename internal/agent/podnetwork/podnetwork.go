@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -101,7 +102,12 @@ func (s *Slot) PublishNode(node ledger.Node) {
 // NotJoined is the answer to a question about the peers while there are no routes to them.
 func NotJoined(a *agent.Agent) error {
 	status := a.Status()
-	return fmt.Errorf("this node has not joined the cluster yet: %s", strings.Join(append(status.Unready, status.Troubles...), "; "))
+	reasons := slices.Concat(status.Unready, status.Troubles)
+	causes := slices.DeleteFunc(slices.Clone(reasons), func(line string) bool { return slices.Contains(status.Consequences, line) })
+	if len(causes) > 0 {
+		reasons = causes
+	}
+	return fmt.Errorf("this node has not joined the cluster yet: %s", strings.Join(reasons, "; "))
 }
 
 // WatchRouting calls handle, which must not block, for each change of a link, address, neighbour, route or rule until ctx ends.
