@@ -187,6 +187,7 @@ func TestBundleHasNoCredentials(t *testing.T) {
 	runCleat(n, 1, "doctor --bundle /run/report.tgz", "Wrote /run/report.tgz")
 	expect.Contains(t, n.Sh("tar tzf /run/report.tgz"), "doctor.json", "events.json", "records/", "configuration/10-web.conflist", "host/nftables.txt")
 	expect.Contains(t, n.Sh("tar xzOf /run/report.tgz"), "!hunter2", "!90817263", "failed with: (withheld)", "10.89.0.0/28", "pod-a", "apiToken")
+	expect.Contains(t, n.Sh("echo {} | %s/cleat query events", n.BinDir), "!hunter2", "failed with: (withheld)")
 	runCleat(n, 1, "doctor --bundle=/run/report.tgz", "file exists")
 	runScript(n, 0, "cd /run; ! /opt/cni/bin/cleat doctor --bundle; gzip -t cleat-report-2*.tar.gz")
 }

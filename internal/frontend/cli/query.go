@@ -162,7 +162,7 @@ func (q querier) attachments(scope query.Scope) (rows []query.Row, err error) {
 }
 
 func (q querier) events(scope query.Scope) (rows []query.Row, _ error) {
-	events, err := q.engine.Ledger.Events()
+	events, err := doctor.RedactedEvents(q.engine.Ledger)
 	events = slices.DeleteFunc(events, func(e ledger.Event) bool {
 		return scope.Namespace != "" && e.ContainerID != "" && e.Pod.Namespace != scope.Namespace ||
 			scope.Within > 0 && time.Since(e.Time) > scope.Within

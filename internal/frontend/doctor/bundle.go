@@ -55,12 +55,7 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, find
 	}
 	list, err := engine.List()
 	b.addJSON("ps.json", list, err)
-	events, err := engine.Ledger.Events()
-	for i, event := range events {
-		if at := thirdPartyErrorPrefix().FindStringIndex(event.Detail); at != nil {
-			events[i].Detail = event.Detail[:at[1]] + withheld
-		}
-	}
+	events, err := RedactedEvents(engine.Ledger)
 	b.addJSON("events.json", events, err)
 	b.addJSON("doctor.json", findings, nil)
 	for name, argv := range hostCommands {
@@ -77,6 +72,17 @@ func WriteBundle(out io.Writer, engine *attach.Engine, setup cniconf.Setup, find
 }
 
 const withheld = "(withheld)"
+
+// RedactedEvents returns the events without third-party plugins' own words, for a reader who is not the node's root.
+func RedactedEvents(book *ledger.Ledger) ([]ledger.Event, error) {
+	events, err := book.Events()
+	for i, event := range events {
+		if at := thirdPartyErrorPrefix().FindStringIndex(event.Detail); at != nil {
+			events[i].Detail = event.Detail[:at[1]] + withheld
+		}
+	}
+	return events, err
+}
 
 // thirdPartyErrorPrefix matches the text that precedes a third-party plugin's error message, which may quote its
 // credentials. It is compiled on first use, because otherwise every plugin's start would pay for it.
