@@ -255,3 +255,35 @@ func TestADeletedSocketComesBack(t *testing.T) {
 	}
 	eventually(t, "the agent answers again, and has told the features", func() bool { return answers() && a.Snapshot().SocketsRestored == 1 })
 }
+
+func TestCostlyRequestsDoNotPileUp(t *testing.T) {
+	const calls, mayWait = 100, 64
+	release, results := make(chan struct{}), make(chan error, calls)
+	handle := agent.Limited(1, func(context.Context, agentapi.Request) (any, error) {
+		<-release
+		return "done", nil
+	})
+	ctx, giveUp := context.WithCancel(t.Context())
+	defer giveUp()
+	for range calls {
+		go func() {
+			_, err := handle(ctx, agentapi.Request{Op: greet})
+			results <- err
+		}()
+	}
+	for refused := range calls - 1 {
+		if refused == calls-mayWait {
+			giveUp()
+		}
+		select {
+		case err := <-results:
+			if err == nil {
+				t.Fatal("a call has run beside the first")
+			}
+		case <-time.After(30 * time.Second):
+			t.Fatalf("only %d calls were refused", refused)
+		}
+	}
+	close(release)
+	<-results
+}

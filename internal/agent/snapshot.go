@@ -2,6 +2,7 @@ package agent
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"net/netip"
 
@@ -61,11 +62,13 @@ type Snapshot struct {
 
 // FlowPolicy is what NetworkPolicy knows of connections.
 type FlowPolicy interface {
+	// Informed reports whether the pods and the policies have been read. Until then, Describe would miss or misname connections.
+	Informed() bool
 	// Describe adds the pods and the deciding rules to the record of a connection that has passed this node. It reports whether
 	// either end is a pod here. own reports whether an address is the host's.
 	Describe(record *agentapi.FlowRecord, own func(netip.Addr) bool) (here bool)
 	// Propose sets what some policies that are not applied would do to each record's connections.
-	Propose(objects []json.RawMessage, records []agentapi.FlowRecord) error
+	Propose(ctx context.Context, objects []json.RawMessage, records []agentapi.FlowRecord) error
 	// Unlogged returns how many denied packets the kernel has left out of its log since the agent started.
 	Unlogged() uint64
 }

@@ -49,6 +49,29 @@ func WithBody[T, R any](handle func(context.Context, T) (R, error)) Handler {
 	}
 }
 
+// maxQuestions is how many calls of one Limited handler may run or wait. It is far below MaxCalls.
+const maxQuestions = 64
+
+// Limited is for a costly request that a user with read-only rights can make. Only so many run at once, and few may wait, so they
+// never take the places of the plugins' calls.
+func Limited(atOnce int, handle Handler) Handler {
+	admitted, running := make(chan struct{}, maxQuestions), make(chan struct{}, atOnce)
+	return func(ctx context.Context, request agentapi.Request) (any, error) {
+		select {
+		case admitted <- struct{}{}:
+			defer func() { <-admitted }()
+			select {
+			case running <- struct{}{}:
+				defer func() { <-running }()
+				return handle(ctx, request)
+			case <-ctx.Done():
+			}
+		default:
+		}
+		return nil, fmt.Errorf("cleatd is busy with other requests for %s; try again", request.Op)
+	}
+}
+
 func (a *Agent) answer(ctx context.Context, request agentapi.Request) (any, error) {
 	if handle := a.handlers[request.Op]; handle != nil {
 		return handle(ctx, request)

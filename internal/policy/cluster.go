@@ -89,6 +89,8 @@ type Cluster struct {
 
 	secondary *secondary
 	view      view
+	// allowance is nil unless the cluster has proposed policies.
+	allowance *Allowance
 
 	changes Changes
 }

@@ -108,6 +108,8 @@ func (c *Cluster) firstMatch(policies Selection, flow agentapi.Flow, d Direction
 		for check := range policy.Checks(d) {
 			if check.Action == Log {
 				continue
+			} else if c.allowance.Spent() {
+				return matched{}
 			}
 			match := min(anyOf(check.Ports, func(port Port) Match { return port.match(flow, server) }), c.matchConditions(check.Rule, flow))
 			if match >= check.Needs {
@@ -165,6 +167,9 @@ func (s Selection) names() (names []string) {
 }
 
 func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) agentapi.Ruling {
+	if c.allowance.Spent() {
+		return agentapi.Ruling{}
+	}
 	result := c.decide(selection, flow, d, starting)
 	ruling := agentapi.Ruling{Allowed: !result.denied}
 	for tier, policies := range selection.Tiers() {
@@ -199,6 +204,7 @@ func (c *Cluster) explain(selection Selection, flow agentapi.Flow, d Direction) 
 	if result.denied {
 		ruling.Reason += c.doubtAboutNames(selection, flow, d)
 	}
+	c.allowance.charge(ruling)
 	return ruling
 }
 

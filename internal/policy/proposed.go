@@ -4,11 +4,36 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
+
+	"github.com/cleatnet/cleat/internal/agentapi"
 )
+
+// Allowance is what a question about proposed policies may still cost. Whoever asks has chosen their size, and every verdict
+// goes through them again. Once it is spent, the verdicts mean nothing.
+type Allowance struct {
+	Until time.Time
+	// Bytes is for the text of the rulings.
+	Bytes int
+}
+
+// Spent is false for a nil Allowance.
+func (a *Allowance) Spent() bool { return a != nil && (a.Bytes < 0 || time.Now().After(a.Until)) }
+
+func (a *Allowance) charge(ruling agentapi.Ruling) {
+	if a == nil {
+		return
+	}
+	const stringHeader = 16
+	a.Bytes -= len(ruling.Reason)
+	for _, name := range ruling.Isolating {
+		a.Bytes -= stringHeader + len(name)
+	}
+}
 
 // With returns the cluster as it would be if some policies were applied. The result is only for reading, until the cluster's
 // next change.
-func (c *Cluster) With(proposed []*Policy) *Cluster {
+func (c *Cluster) With(proposed []*Policy, allowance *Allowance) *Cluster {
 	if len(proposed) == 0 {
 		return c
 	}
@@ -19,7 +44,7 @@ func (c *Cluster) With(proposed []*Policy) *Cluster {
 	}
 	with.selections, with.sets.picked = map[selectionKey]Selection{}, map[string]map[pick]*Members{}
 	with.changes, with.secondary = Changes{Addresses: map[netip.Addr]bool{}}, &secondary
-	secondary.holders, secondary.ranges = nil, nil
+	secondary.holders, secondary.ranges, with.allowance = nil, nil, allowance
 	for _, policy := range proposed {
 		with.SetPolicy(policy)
 	}

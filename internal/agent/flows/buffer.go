@@ -105,6 +105,16 @@ func (b *buffer) touch(t *total, now time.Time) {
 	b.byUse.MoveToFront(t.place)
 }
 
+// lingerTime is how long conntrack keeps an entry after its connection has closed.
+const lingerTime = 2 * time.Minute
+
+// touchClosed is for a connection that has closed by now. It may have started long ago, and been in use ever since.
+func (b *buffer) touchClosed(t *total, now time.Time) {
+	if closed := now.Add(-lingerTime); closed.After(t.last) {
+		b.touch(t, closed)
+	}
+}
+
 func (b *buffer) addEvent(e event) {
 	b.events[b.cursor%maxEvents] = e
 	b.cursor++
@@ -158,6 +168,6 @@ func (b *buffer) eventsAfter(cursor uint64) (records []agentapi.FlowRecord, lost
 func (t *total) record() agentapi.FlowRecord {
 	record := t.described
 	record.First, record.Time = t.first.UTC(), t.last.UTC()
-	record.Connections, record.Sent, record.Received = t.connections, t.sent, t.received
+	record.Connections, record.Sent, record.Received = max(t.connections, 1), t.sent, t.received
 	return record
 }

@@ -13,7 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -39,8 +39,8 @@ type feature struct {
 	job      *agent.Job
 	names    describer
 	recorder recorder
-	// listing lets one request at a time walk through conntrack's table.
-	listing sync.Mutex
+	// informed is set once the pods of connections can be named.
+	informed atomic.Bool
 }
 
 // New returns the feature.
@@ -97,9 +97,32 @@ func (f *feature) Setup(a *agent.Agent) error {
 		a.AddTask(agent.Task{Run: a.AddJob(&agent.Job{Name: "flows-log", Round: f.log.write, Every: 2 * roundEvery}).Run})
 	}
 	a.Publish(func(s *agent.Snapshot) { s.OnDrop = f.recorder.addDrop })
-	a.Handle(agentapi.ListFlows, agent.WithBody(f.list))
-	a.Handle(agentapi.FollowFlows, agent.WithBody(f.next))
+	a.AddTask(agent.Task{Run: f.recordOpen})
+	a.Handle(agentapi.ListFlows, agent.Limited(1, agent.WithBody(f.list)))
+	a.Handle(agentapi.FollowFlows, agent.Limited(16, agent.WithBody(f.next)))
 	a.OnScrape(f.collect, flowsCounter, lostCounter)
+	return nil
+}
+
+// unready says why no flows are being recorded, if so.
+func (f *feature) unready() error {
+	if policy := f.agent.Snapshot().FlowPolicy; !f.informed.Load() && policy != nil && !policy.Informed() {
+		return errors.New("cleatd has yet to read the cluster's pods and policies, so it has no flows; `cleat doctor` says why")
+	}
+	f.informed.Store(true)
+	return f.job.Err()
+}
+
+// recordOpen records the connections that are older than the agent. They have no event of their start, and may close before
+// anybody asks.
+func (f *feature) recordOpen(ctx context.Context) error {
+	for ; ctx.Err() == nil; time.Sleep(roundEvery) {
+		if f.unready() == nil {
+			f.names.refresh()
+			_, _ = f.recorder.list(conntrack.Each) // The next request reads the table again, and reports any error.
+			break
+		}
+	}
 	return nil
 }
 
@@ -123,6 +146,9 @@ func (f *feature) follow(ctx context.Context) error {
 	f.job.SetErr(nil)
 	for overflows := uint32(0); ctx.Err() == nil && err == nil; {
 		if !events.Wait(2 * roundEvery) {
+			continue
+		} else if f.unready() != nil {
+			time.Sleep(roundEvery) // The kernel keeps the events meanwhile, and counts those that it cannot.
 			continue
 		}
 		f.names.refresh()
@@ -160,19 +186,17 @@ func (f *feature) unlogged() uint64 {
 	return 0
 }
 
-func (f *feature) list(_ context.Context, request agentapi.FlowsRequest) (agentapi.Flows, error) {
-	if err := f.job.Err(); err != nil {
+func (f *feature) list(ctx context.Context, request agentapi.FlowsRequest) (agentapi.Flows, error) {
+	if err := f.unready(); err != nil {
 		return agentapi.Flows{}, err
 	}
-	f.listing.Lock()
-	defer f.listing.Unlock()
 	f.names.refresh()
 	records, err := f.recorder.list(conntrack.Each)
 	flows := f.answer(request, records)
 	if err != nil || len(request.Proposed) == 0 {
 		return flows, err
 	} else if policy := f.agent.Snapshot().FlowPolicy; policy != nil {
-		return flows, policy.Propose(request.Proposed, flows.Records)
+		return flows, policy.Propose(ctx, request.Proposed, flows.Records)
 	}
 	return flows, errors.New("cleatd does not follow NetworkPolicy here, so it cannot judge by any; --network-policy --policy-audit makes it")
 }
@@ -181,7 +205,7 @@ func (f *feature) list(_ context.Context, request agentapi.FlowsRequest) (agenta
 func (f *feature) next(ctx context.Context, request agentapi.FlowsRequest) (agentapi.Flows, error) {
 	r := &f.recorder
 	for deadline := time.Now().Add(time.Second); ; time.Sleep(roundEvery) {
-		if err := f.job.Err(); err != nil {
+		if err := f.unready(); err != nil {
 			return agentapi.Flows{}, err
 		}
 		r.mu.Lock()

@@ -1,7 +1,9 @@
 package flows
 
 import (
+	"io/fs"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
 
@@ -21,9 +23,29 @@ type describer struct {
 	mu  sync.Mutex
 	own func(netip.Addr) bool
 	// records and pods are what the ledger has. Only an agent that does not follow NetworkPolicy needs them.
-	records map[ledger.Tag]*ledger.Record
+	records map[ledger.Tag]cachedRecord
 	pods    map[netip.Addr]*ledger.Record
 	read    time.Time
+}
+
+// cachedRecord is a record, and its file as that was before it was read.
+type cachedRecord struct {
+	*ledger.Record
+	file fs.FileInfo
+}
+
+// load reads a record only if its file has changed. A container that restarts keeps its tag, and gets other addresses.
+func (d *describer) load(tag ledger.Tag) cachedRecord {
+	file, err := os.Stat(d.agent.Ledger.RecordPath(tag))
+	if err != nil {
+		return cachedRecord{}
+	}
+	old := d.records[tag]
+	if os.SameFile(old.file, file) && old.file.ModTime().Equal(file.ModTime()) && old.file.Size() == file.Size() {
+		return old
+	}
+	record, _ := d.agent.Ledger.Load(tag)
+	return cachedRecord{record, file}
 }
 
 // refresh reads what may have changed on the host. It is called for each round of events, so it reads most things only now and then.
@@ -34,24 +56,22 @@ func (d *describer) refresh() {
 		if own, err := kernel.OwnAddresses(); err == nil {
 			d.own = own
 		}
-		d.records, d.read = nil, time.Now()
+		d.read = time.Now()
 	}
 	if d.agent.Snapshot().FlowPolicy != nil {
 		return
 	}
 	tags, _ := d.agent.Ledger.Tags() // The feature heal reports a ledger that cannot be read.
-	records, pods := map[ledger.Tag]*ledger.Record{}, map[netip.Addr]*ledger.Record{}
+	records, pods := map[ledger.Tag]cachedRecord{}, map[netip.Addr]*ledger.Record{}
 	for _, tag := range tags {
-		record := d.records[tag]
-		if record == nil || len(record.Steps) == 0 || !record.Steps[0].Done {
-			if record, _ = d.agent.Ledger.Load(tag); record == nil {
-				continue
-			}
+		record := d.load(tag)
+		if record.Record == nil {
+			continue
 		}
 		records[tag] = record
 		for _, address := range record.Addresses() {
 			if other := pods[address.Addr()]; other == nil || other.Created.Before(record.Created) {
-				pods[address.Addr()] = record
+				pods[address.Addr()] = record.Record
 			}
 		}
 	}
@@ -59,6 +79,9 @@ func (d *describer) refresh() {
 }
 
 func (d *describer) describe(record *agentapi.FlowRecord) (here bool) {
+	if record.Node = d.node; record.Network != "" {
+		return false // Its addresses are not the pod network's.
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	snapshot := d.agent.Snapshot()
@@ -68,7 +91,7 @@ func (d *describer) describe(record *agentapi.FlowRecord) (here bool) {
 		record.ClientHere, record.ServerHere = d.name(&record.From, snapshot.Wanted), d.name(&record.To, snapshot.Wanted)
 		here = record.ClientHere || record.ServerHere
 	}
-	record.Node, record.FromNode = d.node, d.own(record.From.Address)
+	record.FromNode = d.own(record.From.Address)
 	if record.Dialled.IsValid() {
 		record.Service = d.services.at(record.Dialled, record.Protocol, d.own(record.Dialled.Addr()))
 	}

@@ -76,6 +76,7 @@ func (r *recorder) addReport(report conntrack.Report, now time.Time) {
 		}
 	} else if t := r.totalOf(report.ID, k); t != nil {
 		delete(r.open, report.ID)
+		r.touchClosed(t, now)
 		t.sent, t.received = t.sent+report.Sent, t.received+report.Received
 		r.addEvent(event{time: now, total: t.serial, sourcePort: report.Client.Port(), ended: true, sent: report.Sent, received: report.Received})
 	}
@@ -89,9 +90,7 @@ func (r *recorder) addDrop(drop agentapi.Drop) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	record := agentapi.FlowRecord{Flow: drop.Flow}
-	if drop.Network == "" {
-		r.describe(&record)
-	}
+	r.describe(&record)
 	// The log knows better who has sent a forged packet, and which rule has denied it.
 	record.Flow, record.Allowed, record.Reason, record.HostEndpoint = drop.Flow, false, drop.Reason, drop.HostEndpoint
 	if record.SourcePort = 0; drop.Reason == "ingress" {
@@ -137,6 +136,8 @@ func (r *recorder) list(each func(func(conntrack.Report)) error) (records []agen
 		if sum.sent, sum.received = sum.sent+report.Sent, sum.received+report.Received; report.Open {
 			sum.open++
 			r.touch(t, now)
+		} else {
+			r.touchClosed(t, now)
 		}
 		present[t.serial] = sum
 	})
@@ -149,5 +150,6 @@ func (r *recorder) list(each func(func(conntrack.Report)) error) (records []agen
 		record.Sent, record.Received = record.Sent+sum.sent, record.Received+sum.received
 		records = append(records, record)
 	}
+	slices.SortStableFunc(records, func(a, b agentapi.FlowRecord) int { return a.Time.Compare(b.Time) })
 	return records, err
 }

@@ -94,3 +94,16 @@ func TestARepeatedPacketIsOneDeniedConnection(t *testing.T) {
 	got := totals(t, r)
 	expect.Equal(t, "the total", []any{len(got), got[0].Allowed, got[0].Connections}, []any{1, false, uint64(2)})
 }
+
+func TestALongConnectionIsSeenUntilItCloses(t *testing.T) {
+	pod, start := "shop/web", time.Now().Add(-time.Hour)
+	r := newRecorder(&pod, start)
+	ended, closing := report(1, 80), report(2, 81)
+	r.addReport(ended, start)
+	r.addReport(closing, start)
+	ended.Ended = true
+	r.addReport(ended, time.Now())
+	for _, got := range totals(t, r, closing) {
+		expect.Equal(t, "seen within five minutes", agentapi.FlowFilter{Within: 5 * time.Minute}.Matches(&got), true)
+	}
+}

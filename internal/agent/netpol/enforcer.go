@@ -46,6 +46,8 @@ type enforcer struct {
 	calico       calicoNetwork
 	hosts        hostEndpoints
 	logLimit     *rate.Limiter
+	// proposing is held by the one question that may work with policies that are not applied. It is taken before mu.
+	proposing sync.Mutex
 
 	// mu guards the rest.
 	mu       sync.Mutex
@@ -109,7 +111,7 @@ func newEnforcer(f *feature, kubernetes *agent.Kubernetes, mode ledger.PolicyMod
 	a.Handle(agentapi.Admit, agent.WithBody(func(ctx context.Context, tag string) (struct{}, error) {
 		return struct{}{}, e.admit(ctx, tag)
 	}))
-	a.Handle(agentapi.Explain, agent.WithBody(e.explain))
+	a.Handle(agentapi.Explain, agent.Limited(4, agent.WithBody(e.explain)))
 	a.Handle(agentapi.ListDrops, agent.WithBody(e.listDrops))
 	e.setUpSecondary()
 	e.setUpFlows()

@@ -106,16 +106,6 @@ func (e *enforcer) withExplainer(step func(policy.Explainer) error) error {
 	})
 }
 
-// withProposed is withExplainer for a cluster that also has some policies that are not applied.
-func (e *enforcer) withProposed(proposed []*policy.Policy, step func(policy.Explainer) error) error {
-	return e.withExplainer(func(x policy.Explainer) error {
-		defer func(applied *policy.Cluster) { e.cluster = applied }(e.cluster)
-		e.cluster = e.cluster.With(proposed)
-		x.Cluster = e.cluster
-		return step(x)
-	})
-}
-
 // destination is what the far end of a question resolves to: addresses, or the frontends of Services and host ports.
 type destination struct {
 	ends   []agentapi.End
@@ -141,7 +131,7 @@ func (e *enforcer) explain(ctx context.Context, question agentapi.Question) (all
 	if err != nil {
 		return nil, err
 	}
-	err = e.withProposed(proposed, func(x policy.Explainer) error {
+	err = e.withProposed(newProposal(proposed), func(x policy.Explainer) error {
 		clients, pod, err := e.ends(parseSubject(question.From))
 		if err != nil {
 			return fmt.Errorf("%w; give NAMESPACE/POD or an address", err)

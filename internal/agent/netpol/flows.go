@@ -2,9 +2,7 @@ package netpol
 
 import (
 	"context"
-	"encoding/json"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -71,6 +69,13 @@ func (e *enforcer) countUnlogged(ctx context.Context) error {
 // Unlogged implements agent.FlowPolicy.
 func (e *enforcer) Unlogged() uint64 { return e.unlogged.missing.Load() }
 
+// Informed implements agent.FlowPolicy.
+func (e *enforcer) Informed() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.podsRead && e.feed.Listed()
+}
+
 // Describe implements agent.FlowPolicy.
 func (e *enforcer) Describe(record *agentapi.FlowRecord, own func(netip.Addr) bool) (here bool) {
 	e.mu.Lock()
@@ -105,29 +110,4 @@ func (e *enforcer) Describe(record *agentapi.FlowRecord, own func(netip.Addr) bo
 		}
 	}
 	return true
-}
-
-// Propose implements agent.FlowPolicy.
-func (e *enforcer) Propose(objects []json.RawMessage, records []agentapi.FlowRecord) error {
-	proposed, err := e.feed.Translate(objects)
-	if err != nil {
-		return err
-	}
-	// The rules can change between the batches.
-	for batch := range slices.Chunk(records, 500) {
-		if err := e.withProposed(proposed, func(x policy.Explainer) error {
-			for i := range batch {
-				record := &batch[i]
-				if record.Network != "" || x.End(record.From.Address).Pod != record.From.Pod || x.End(record.To.Address).Pod != record.To.Pod {
-					continue
-				}
-				verdict := x.Explain(record.Flow)
-				record.Proposed = &verdict
-			}
-			return nil
-		}); err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -35,7 +35,7 @@ func (e *enforcer) loadAndExplain(question agentapi.Question,
 	version := s.version
 	s.mu.Unlock()
 	from, to := parseSubject(question.From), parseSubject(question.To)
-	err := e.withProposed(proposed, func(policy.Explainer) error {
+	err := e.withProposed(newProposal(proposed), func(policy.Explainer) error {
 		networks := e.networksFor(question, from, to)
 		if current = len(networks) == 0 || version == e.cluster.SecondaryVersion(); len(networks) == 0 {
 			return nil

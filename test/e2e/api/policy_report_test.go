@@ -89,7 +89,7 @@ func TestPolicyDrops(t *testing.T) {
 
 func TestPolicyAudit(t *testing.T) {
 	s := newSite(t)
-	n, web, db := s.shop(flannelBridge, "--policy-audit")
+	n, web, db := s.shop(flannelBridge, "--policy-audit", "--flows")
 	open := web.connect(db, 0, 91)
 	s.probe(web.reaches(db, 80), web.reaches(db, 81), db.reaches(web, 80), db.end.Probes(n.end, 80, true))
 	n.awaitDrop(fmt.Sprintf("81/udp, isolated by %[1]s/db, %[1]s/deny, %[1]s/stream (audit: let through)", s.namespace))
@@ -100,6 +100,17 @@ func TestPolicyAudit(t *testing.T) {
 	}
 	if drops := n.Cleat("drops"); strings.Contains(drops, fmt.Sprintf("%s) 80/", db.end.Addresses[0])) {
 		t.Errorf("an allowed connection is reported:\n%s", drops)
+	}
+	nettest.Eventually(t, "the flows", func() bool {
+		return strings.Contains(n.Cleat("flows --verdict denied --port 81"), "audit") &&
+			strings.Contains(n.Cleat("flows --port 80 --from "+web.String()), "ingress rule 1 of "+s.namespace+"/db")
+	})
+	s.equal("an allowed flow among the denied", strings.Contains(n.Cleat("flows --verdict denied --port 80 --from "+web.String()), "/db"), false)
+	// Each verdict would repeat the name.
+	for name, want := range map[string]string{"closed": `"proposed":{`, strings.Repeat("x", 1<<20): "would cost the node too much"} {
+		n.WriteFile("/run/query.json", fmt.Sprintf(`{"proposed": [{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+			"metadata": {"namespace": %q, "name": %q}, "spec": {"policyTypes": ["Ingress", "Egress"]}}]}`, s.namespace, name))
+		s.requireIn(n.Cleat("query flows </run/query.json | head -c 4000"), want)
 	}
 	s.equal("what a denied connection carries", open.carries(longWait), [2]bool{true, true})
 

@@ -13,7 +13,7 @@ import (
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
-// maxProposed bounds the time for which a question holds up the rules.
+// maxProposed bounds the time that it takes to add a question's policies to the cluster.
 const maxProposed = 1000
 
 // Translate reads the objects of policies that are not applied. It takes none to be on trial, and refuses any that would not be
