@@ -125,10 +125,12 @@ func (q querier) status(probe agentapi.Op) (status query.NodeStatus, err error) 
 	sessions, _ := agentapi.Sessions(book, agentTimeout)
 	status.Ranges, _ = agentapi.Ask[[]agentapi.Range](book.RunDir, agentapi.ListRanges, nil, agentTimeout)
 	for _, peer := range peers {
-		if peer.State == agentapi.Routed {
+		switch peer.State {
+		case agentapi.Routed:
 			status.RoutedPeers++
-		} else if peer.State == agentapi.Refused {
+		case agentapi.Refused:
 			status.RefusedPeers++
+		case agentapi.Self:
 		}
 	}
 	for _, session := range sessions {

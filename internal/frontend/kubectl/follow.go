@@ -71,11 +71,12 @@ func (s *session) followFlows(ctx context.Context, agents []agent, request agent
 }
 
 func (s *session) printLive(record agentapi.FlowRecord) error {
-	if s.output == "json" {
+	switch {
+	case s.output == "json":
 		return json.NewEncoder(s.out).Encode(record)
-	} else if s.output == "yaml" {
+	case s.output == "yaml":
 		fmt.Fprintln(s.out, "---")
-	} else if s.wide() {
+	case s.wide():
 		fmt.Fprint(s.out, display.Escape(record.Node), "  ")
 	}
 	return s.print(record, func() error { return display.FlowLine(s.out, record) })

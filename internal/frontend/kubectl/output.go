@@ -34,8 +34,7 @@ func (s *session) outputFlag(cmd *cobra.Command, more ...string) {
 	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp))
 }
 
-func (s *session) wide() bool       { return s.output == "wide" }
-func (s *session) structured() bool { return s.output == "json" || s.output == "yaml" }
+func (s *session) wide() bool { return s.output == "wide" }
 
 // print writes a value as JSON or YAML if the user has asked for that, and otherwise calls text.
 func (s *session) print(value any, text func() error) error {

@@ -53,11 +53,12 @@ func (s *session) printRows(all listing[nodeRow], columns []string, lead func(no
 		for _, row := range all.Items {
 			rows = append(rows, append(lead(row), row.Cells...))
 		}
-		if len(all.Items) > 0 {
+		switch {
+		case len(all.Items) > 0:
 			return display.Table(s.out, rows)
-		} else if s.scope() == "" {
+		case s.scope() == "":
 			s.notef("Nothing found.")
-		} else {
+		default:
 			s.notef("Nothing found in the namespace %s. -A shows all namespaces.", s.scope())
 		}
 		return nil
@@ -85,7 +86,7 @@ func (s *session) psCommand() *cobra.Command {
 			for i, row := range all.Items {
 				var evidence string
 				_ = json.Unmarshal(row.Object["evidence"], &evidence) // Most have none.
-				all.Items[i].Cells = append(row.Cells, evidence)
+				all.Items[i].Cells = append(all.Items[i].Cells, evidence)
 			}
 		}
 		return cmp.Or(cmd.Context().Err(), s.printRows(all, columns, func(row nodeRow) []string { return []string{row.node} }))

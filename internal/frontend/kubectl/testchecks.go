@@ -98,11 +98,12 @@ func (t *networkTest) attempt(ctx context.Context, from *corev1.Pod, attempts []
 
 func (t *networkTest) send(ctx context.Context) {
 	resolvers, err := t.listMetadata(ctx, services(metav1.NamespaceSystem), metav1.ListOptions{LabelSelector: "k8s-app=kube-dns"})
-	if err != nil {
+	switch {
+	case err != nil:
 		t.skip(stepDNS, "%v", err)
-	} else if len(resolvers) == 0 {
+	case len(resolvers) == 0:
 		t.skip(stepDNS, "kube-system has no Service with the label k8s-app=kube-dns")
-	} else {
+	default:
 		t.dnsService = "svc/" + metav1.NamespaceSystem + "/" + resolvers[0].Name
 	}
 	if len(t.options.outside) == 0 {

@@ -104,11 +104,12 @@ func (e *Events) Read(limit int, handle func(Report)) error {
 	const start = unix.SizeofNlMsghdr + nl.SizeofNfgenmsg
 	for range limit {
 		size, err := unix.Read(e.fd, e.buffer)
-		if errors.Is(err, unix.EAGAIN) {
-			break
-		} else if err != nil {
+		switch {
+		case errors.Is(err, unix.EAGAIN):
+			return nil
+		case err != nil:
 			return fmt.Errorf("read conntrack's events: %w", err)
-		} else if size > start {
+		case size > start:
 			report := reportOf(e.buffer[start:size])
 			report.Ended = binary.NativeEndian.Uint16(e.buffer[4:])&0xff == nl.IPCTNL_MSG_CT_DELETE
 			handle(report)

@@ -130,12 +130,13 @@ func (s *suggester) allow(r agentapi.FlowRecord, egress bool) {
 		own, ownLabels, other, otherLabels = other, otherLabels, own, ownLabels
 	}
 	workload, isPod := s.workloads.Of(own, ownLabels)
-	if !isPod || workload.Namespace != s.namespace {
+	switch {
+	case !isPod || workload.Namespace != s.namespace:
 		return
-	} else if r.Protocol.Number() == 0 {
+	case r.Protocol.Number() == 0:
 		s.remark("NetworkPolicy has no rule for the protocol %s, so that traffic of %s is not allowed.", r.Protocol, workload)
 		return
-	} else if workload.Selector == nil {
+	case workload.Selector == nil:
 		s.remark("Pod %s has no lasting label, so its connections are allowed for all pods of the namespace.", own.Pod)
 		workload = Workload{Namespace: s.namespace, Name: "all-pods", Selector: new(metav1.LabelSelector)}
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"encoding/xml"
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
@@ -171,7 +172,7 @@ func TestGraphIsWellFormedWhateverTheNames(t *testing.T) {
 	counts := map[string]int{}
 	for decoder := xml.NewDecoder(&svg); ; {
 		token, err := decoder.Token()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			t.Fatal(err)
