@@ -153,6 +153,7 @@ func (c *cluster) testFlows(w *workload) {
 	unobserved := func() error { return c.reaches(w.client, w.neighbour.addresses[0], 80, w.neighbour, "") }
 	onTrial, enforced := c.plugin(0, "suggest"+asViewer), c.plugin(0, "suggest --enforce")
 	expect.Contains(c.t, onTrial, "# Recorded for ", "Nothing was missed")
+	c.says(1, "-n kube-public suggest --watch 1ms"+asViewer, "no connection of the namespace kube-public")
 	write(onTrial)
 	c.says(0, "flows -f "+file, "would deny 0 of 4")
 	c.kubectl("apply", "-f", file)

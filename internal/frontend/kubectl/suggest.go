@@ -2,7 +2,9 @@ package kubectl
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -38,7 +40,13 @@ say how long the nodes have watched, and what they have missed. A connection tha
 		if err := s.get(ctx, namespaces, namespace, new(corev1.Namespace)); err != nil {
 			return err
 		}
+		request.Namespace, request.Labels, request.Verdict = namespace, true, "allowed"
+		var openAtStart []agentapi.FlowRecord
 		if *watch > 0 {
+			var err error
+			if openAtStart, err = s.openFlows(ctx, request); err != nil {
+				return err
+			}
 			stop := s.showProgress(func() string {
 				return fmt.Sprintf("Watching: %s of %s", time.Since(started).Round(time.Second), *watch)
 			})
@@ -50,11 +58,10 @@ say how long the nodes have watched, and what they have missed. A connection tha
 		if err != nil {
 			return err
 		}
-		request.Namespace, request.Labels, request.Verdict = namespace, true, "allowed"
 		flows, err := s.listFlows(ctx, agents, request)
 		if err != nil {
 			return err
-		} else if len(flows.Records) == 0 {
+		} else if flows.Records = append(flows.Records, openAtStart...); len(flows.Records) == 0 {
 			return cmp.Or(s.reportFailures(flows.Unanswered), fmt.Errorf("no connection of the namespace %s was seen, so the policies would deny all. %s",
 				namespace, display.Coverage(flows.Flows)))
 		}
@@ -73,6 +80,16 @@ say how long the nodes have watched, and what they have missed. A connection tha
 		return cmp.Or(s.printPolicies(policies, remarks), s.reportFailures(flows.Unanswered))
 	}
 	return cmd
+}
+
+// openFlows returns the flows that are open now. If one closes during a watch, its node cannot tell that it has not closed before.
+func (s *session) openFlows(ctx context.Context, request agentapi.FlowsRequest) ([]agentapi.FlowRecord, error) {
+	agents, err := s.agents(ctx)
+	if err != nil {
+		return nil, err
+	}
+	flows, err := s.listFlows(ctx, agents, request)
+	return slices.DeleteFunc(flows.Records, func(r agentapi.FlowRecord) bool { return r.Open == 0 }), err
 }
 
 func (s *session) printPolicies(policies []traffic.NetworkPolicy, remarks []string) error {
