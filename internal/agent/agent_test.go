@@ -285,5 +285,7 @@ func TestCostlyRequestsDoNotPileUp(t *testing.T) {
 		}
 	}
 	close(release)
-	<-results
+	if err := <-results; err != nil {
+		t.Errorf("the call that ran: %v", err)
+	}
 }
