@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
+	"github.com/cleatnet/cleat/internal/base/ipproto"
 )
 
 // FlowFlags declares the flags that filter flows. The returned function checks them. It puts a name that has no namespace into
@@ -32,7 +33,7 @@ func FlowFlags(cmd *cobra.Command) func(namespace string) (agentapi.FlowFilter, 
 	return func(namespace string) (agentapi.FlowFilter, error) {
 		filter := f
 		filter.Verdict, filter.Protocol = strings.ToLower(f.Verdict), strings.ToLower(f.Protocol)
-		_, notNumber := strconv.ParseUint(f.Protocol, 10, 8)
+		number, notNumber := strconv.ParseUint(f.Protocol, 10, 8)
 		switch {
 		case !slices.Contains([]string{"", "allowed", "denied"}, filter.Verdict):
 			return f, fmt.Errorf("--verdict %.40q: write allowed or denied", f.Verdict)
@@ -41,7 +42,17 @@ func FlowFlags(cmd *cobra.Command) func(namespace string) (agentapi.FlowFilter, 
 		case f.Within < 0:
 			return f, errors.New("--since: write a duration that is not negative")
 		}
+		// A record has a protocol's name if there is one.
+		if notNumber == nil && ipproto.IsICMP(uint8(number)) {
+			filter.Protocol = string(ipproto.ICMP)
+		} else if notNumber == nil {
+			filter.Protocol = string(ipproto.Of(uint8(number)))
+		}
 		for _, end := range []*string{&filter.From, &filter.To, &filter.Either} {
+			// kubectl and explain write the kind first.
+			if kind, name, _ := strings.Cut(*end, "/"); name != "" && slices.Contains([]string{"po", "pod", "pods", "svc", "service"}, kind) {
+				*end = name
+			}
 			if _, notAddress := netip.ParseAddr(*end); *end != "" && notAddress != nil && !strings.Contains(*end, "/") && namespace != "" {
 				*end = namespace + "/" + *end
 			}

@@ -39,6 +39,7 @@ configuration values that Cleat's own plugins do not read, and third-party plugi
 			failures, err := s.writeBundle(cmd.Context(), s.out, agents)
 			return cmp.Or(err, s.reportFailures(failures))
 		}
+		defer s.deferExit()()
 		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 		if err != nil {
 			return fmt.Errorf("make the archive: %w", err)

@@ -75,6 +75,13 @@ with the rule that has decided about it.
 
 func (s *session) printFlows(ctx context.Context, flows agentapi.Flows) error {
 	defer s.notef("%s", display.Coverage(flows))
+	nodes, err := s.nodeAddresses(ctx)
+	if err != nil {
+		return err
+	}
+	for i := range flows.Records {
+		nodes.Name(&flows.Records[i])
+	}
 	if s.output == "svg" {
 		workloads, err := s.workloads(ctx, flows.Records)
 		if err != nil {

@@ -2,6 +2,7 @@ package kubectl
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -16,58 +17,89 @@ import (
 	"github.com/cleatnet/cleat/internal/frontend/kubectl/traffic"
 )
 
-// followFlows prints the nodes' connections until ctx ends. It finds an agent again after that has restarted.
+// follower is one run of flows --follow.
+type follower struct {
+	*session
+	request agentapi.FlowsRequest
+
+	// mutex is also held while printing. So a slow reader holds the nodes back, and they count what it misses.
+	mutex     sync.Mutex
+	merger    *traffic.LiveMerger
+	following map[string]bool
+	// failing has each node's last error, until it answers again.
+	failing map[string]string
+	// answered says that some node ever has.
+	answered bool
+}
+
+// followFlows prints the nodes' connections until ctx ends. It fails if no node answers at the start.
 func (s *session) followFlows(ctx context.Context, agents []agent, request agentapi.FlowsRequest) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	var printing sync.Mutex
-	merger := traffic.NewLiveMerger()
-	following, failing := map[string]bool{}, map[string]string{}
-	report := func(f *failure) {
-		if failing[f.Node] != f.Error && ctx.Err() == nil {
-			_ = s.reportFailures([]failure{*f})
-		}
-		failing[f.Node] = f.Error
+	names, err := s.nodeAddresses(ctx)
+	if err != nil {
+		return err
 	}
-	follow := func(a agent) {
-		f := s.streamFlows(ctx, a, request, func(flows agentapi.Flows) {
-			printing.Lock()
-			defer printing.Unlock()
-			if delete(failing, a.node); flows.Skipped > 0 {
-				s.notef("%s: %s on %s came too fast to be shown", program, display.Count(flows.Skipped, "event"), a.node)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	f := &follower{session: s, request: request, merger: traffic.NewLiveMerger(), following: map[string]bool{}, failing: map[string]string{}}
+	go f.keepFollowing(ctx, agents)
+	for err == nil && pause(ctx, 100*time.Millisecond) {
+		f.mutex.Lock()
+		err = failIf(!f.answered && len(f.failing) >= len(agents))
+		for _, record := range f.merger.Take(time.Now()) {
+			if !s.structured() {
+				names.Name(&record)
 			}
-			merger.Add(flows.Records, time.Now())
-		})
-		printing.Lock()
-		defer printing.Unlock()
-		delete(following, a.node)
-		report(f)
+			err = cmp.Or(err, s.printLive(record))
+		}
+		f.mutex.Unlock()
 	}
-	for searched := (time.Time{}); ; {
-		printing.Lock()
-		if len(following) < len(agents) && time.Since(searched) > 5*time.Second {
-			if !searched.IsZero() {
-				if found, err := s.agents(ctx); err == nil {
-					agents = found
-				}
-			}
-			for _, a := range slices.DeleteFunc(slices.Clone(agents), func(a agent) bool { return following[a.node] }) {
-				following[a.node] = true
-				go follow(a)
-			}
-			searched = time.Now()
-		}
-		ready := merger.Take(time.Now())
-		printing.Unlock()
-		for _, record := range ready {
-			if err := s.printLive(record); err != nil {
-				return err
+	return err
+}
+
+// keepFollowing finds an agent again soon after that has restarted, and a new node within a minute.
+func (f *follower) keepFollowing(ctx context.Context, agents []agent) {
+	for searched := time.Now(); ; {
+		f.mutex.Lock()
+		for _, a := range agents {
+			if !f.following[a.node] {
+				f.following[a.node] = true
+				go f.follow(ctx, a)
 			}
 		}
-		if !pause(ctx, 100*time.Millisecond) {
-			return nil
+		f.mutex.Unlock()
+		for complete := true; complete && time.Since(searched) < time.Minute; {
+			if !pause(ctx, 3*time.Second) {
+				return
+			}
+			f.mutex.Lock()
+			complete = !slices.ContainsFunc(agents, func(a agent) bool { return !f.following[a.node] })
+			f.mutex.Unlock()
 		}
+		if found, err := f.agents(ctx); err == nil {
+			agents = found
+		}
+		searched = time.Now()
 	}
+}
+
+func (f *follower) follow(ctx context.Context, a agent) {
+	stopped := f.streamFlows(ctx, a, f.request, func(flows agentapi.Flows) {
+		f.mutex.Lock()
+		defer f.mutex.Unlock()
+		if f.answered = true; f.failing[a.node] != "" {
+			f.notef("%s: %s answers again. What it has seen meanwhile is not shown.", program, a.node)
+		}
+		if delete(f.failing, a.node); flows.Skipped > 0 {
+			f.notef("%s: %s on %s came too fast to be shown", program, display.Count(flows.Skipped, "event"), a.node)
+		}
+		f.merger.Add(flows.Records, time.Now())
+	})
+	f.mutex.Lock()
+	defer f.mutex.Unlock()
+	if delete(f.following, a.node); f.failing[a.node] != stopped.Error && ctx.Err() == nil {
+		_ = f.reportFailures([]failure{*stopped})
+	}
+	f.failing[a.node] = stopped.Error
 }
 
 func (s *session) printLive(record agentapi.FlowRecord) error {
@@ -109,6 +141,7 @@ func (s *session) streamFlows(ctx context.Context, a agent, request agentapi.Flo
 		} else if answer.Error != "" {
 			return &failure{Node: a.node, Error: answer.Error}
 		}
+		silence.Stop()
 		handle(answer.Body)
 	}
 }

@@ -13,7 +13,9 @@ import (
 	"os/signal"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
+	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
@@ -47,6 +49,8 @@ type session struct {
 	output         string
 
 	out, errOut io.Writer
+	// mustCleanUp is locked while an exit would leave something behind.
+	mustCleanUp sync.Mutex
 	*api
 }
 
@@ -85,6 +89,12 @@ func Main(args []string) int {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
+	// No context ends a read from a terminal or a write to a full pipe.
+	defer context.AfterFunc(ctx, func() {
+		time.Sleep(time.Second)
+		s.mustCleanUp.Lock()
+		os.Exit(exitInterrupted)
+	})()
 	// Any error that comes before a command has started is a mistake in its arguments.
 	started := false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
@@ -104,6 +114,17 @@ func Main(args []string) int {
 		return exitUsage
 	}
 	return exitFailure
+}
+
+// deferExit keeps an interrupt or a closed pipe from ending the program until done is called.
+func (s *session) deferExit() (done func()) {
+	s.mustCleanUp.Lock()
+	pipes := make(chan os.Signal, 1)
+	signal.Notify(pipes, syscall.SIGPIPE)
+	return func() {
+		signal.Stop(pipes)
+		s.mustCleanUp.Unlock()
+	}
 }
 
 // namespace returns the one of --namespace or of the kubeconfig's context.

@@ -45,7 +45,12 @@ its fix. Each node pings a few others through the tunnel. It exits with 1 if the
 
 -o wide adds a line for each node, and the notes.`,
 		Example: "  kubectl cleat status\n  helm upgrade cleat deploy/chart -n kube-system && kubectl cleat status --wait=10m",
-		Args:    cobra.NoArgs,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 1 && cmd.Flag("wait").Changed {
+				return fmt.Errorf("write --wait=%.40s, with the equals sign", args[0])
+			}
+			return cobra.NoArgs(cmd, args)
+		},
 	}
 	s.outputFlag(cmd)
 	wait := cmd.Flags().Duration("wait", 0, "wait up to this `duration` until there is no problem, and no rollout is under way")
@@ -63,7 +68,7 @@ its fix. Each node pings a few others through the tunnel. It exits with 1 if the
 			}
 			why := fmt.Sprint(err)
 			if err == nil {
-				first := status.Findings[0]
+				first := status.Findings[slices.IndexFunc(status.Findings, finding.delays)]
 				why = strings.TrimPrefix(s.nodeList(first.Nodes)+": "+first.Message, ": ")
 			}
 			if why != told {
@@ -75,6 +80,9 @@ its fix. Each node pings a few others through the tunnel. It exits with 1 if the
 	}
 	return cmd
 }
+
+// delays reports whether --wait waits for a finding to go.
+func (f finding) delays() bool { return f.Level == query.Problem || f.Topic == "rollout" }
 
 // pause sleeps, and reports whether ctx goes on.
 func pause(ctx context.Context, length time.Duration) bool {
@@ -227,7 +235,7 @@ func (s *session) printStatus(status clusterStatus) error {
 	const problemsShown = 8
 	err := display.Table(s.out, status.summary())
 	problems := withLevel(status.Findings, query.Problem)
-	shown := slices.DeleteFunc(slices.Clone(status.Findings), func(f finding) bool { return f.Level != query.Problem && f.Topic != "rollout" })
+	shown := slices.DeleteFunc(slices.Clone(status.Findings), func(f finding) bool { return !f.delays() })
 	if fmt.Fprintln(s.out); s.wide() {
 		err, shown = cmp.Or(err, display.Table(s.out, status.nodeTable())), status.Findings
 		fmt.Fprintln(s.out)

@@ -3,6 +3,7 @@ package kubectl
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -27,7 +28,6 @@ They select pods as the workloads' own controllers do.
 The policies are on trial: once applied they drop nothing, and "cleat drops" shows what they would. Comments at the top
 say how long the nodes have watched, and what they have missed. A connection that is rarer than that is not allowed.`,
 		Example: "  kubectl cleat suggest -n shop >policies.yaml\n  kubectl cleat suggest -n shop --watch 10m --enforce",
-		Args:    cobra.NoArgs,
 	}
 	s.outputFlag(cmd)
 	var request agentapi.FlowsRequest
@@ -35,6 +35,12 @@ say how long the nodes have watched, and what they have missed. A connection tha
 	cmd.Flags().DurationVar(&request.Within, "since", 0, "use only what was seen within this `duration` (default: all that the nodes have)")
 	cmd.MarkFlagsMutuallyExclusive("watch", "since")
 	enforce := cmd.Flags().Bool("enforce", false, "leave out the annotation that puts the policies on trial")
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if *watch < 0 || request.Within < 0 {
+			return errors.New("--watch and --since take a duration that is not negative")
+		}
+		return cobra.NoArgs(cmd, args)
+	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx, namespace, started := cmd.Context(), s.namespace(), time.Now()
 		if err := s.get(ctx, namespaces, namespace, new(corev1.Namespace)); err != nil {
@@ -69,10 +75,14 @@ say how long the nodes have watched, and what they have missed. A connection tha
 		if err != nil {
 			return err
 		}
+		nodes, err := s.nodeAddresses(ctx)
+		if err != nil {
+			return err
+		}
 		if from := time.Now().Add(-request.Within); request.Within > 0 && from.After(flows.Since) {
 			flows.Since = from
 		}
-		policies, remarks := traffic.Suggest(namespace, flows.Records, workloads, !*enforce)
+		policies, remarks := traffic.Suggest(namespace, flows.Records, workloads, &nodes, !*enforce)
 		remarks = append([]string{display.Coverage(flows.Flows)}, remarks...)
 		for _, f := range flows.Unanswered {
 			remarks = append(remarks, fmt.Sprintf("The connections of node %s are missing.", f.Node))

@@ -111,6 +111,7 @@ func (s *session) test(ctx context.Context, options testOptions) (_ []check, err
 		}
 	}
 	if len(t.checks) < len(t.agents) {
+		defer s.deferExit()()
 		defer func() { err = errors.Join(err, t.cleanUp(ctx)) }()
 		if err := t.setUp(ctx); err != nil {
 			return nil, err

@@ -133,7 +133,13 @@ func (t *networkTest) send(ctx context.Context) {
 			return
 		}
 		for j, one := range planned {
-			results[i] = append(results[i], t.judge(one, outcomes[j]))
+			c := t.judge(one, outcomes[j])
+			// The client tries until it gets an answer, and is one of the Service's pods itself.
+			if c.Step == stepService && c.Result == passed && outcomes[j].Server == t.servers[i].Name &&
+				slices.ContainsFunc(results[i], func(earlier check) bool { return earlier.Step == stepPod && earlier.Result == failed }) {
+				c.Result, c.Detail = skipped, "only the client's own pod has answered"
+			}
+			results[i] = append(results[i], c)
 		}
 	})
 	t.checks = append(t.checks, slices.Concat(results...)...)

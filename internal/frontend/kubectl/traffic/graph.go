@@ -29,9 +29,10 @@ type load struct {
 
 // The sizes are in pixels.
 const (
-	boxWidth, boxHeight = 190, 46
-	columnGap, rowGap   = 170, 44
-	margin              = 70
+	boxWidth, boxHeight, rowGap = 180, 46, 20
+	labelWidth, bendWidth       = 84, 50
+	laneHeight, loopHeight      = 16, 26
+	margin                      = 24
 )
 
 // mostOutside is how many ends that are no pod get a box each.
@@ -65,41 +66,6 @@ func edgesOf(records []agentapi.FlowRecord, workloads Workloads) map[edge]*load 
 	return edges
 }
 
-func compareVertices(a, b vertex) int {
-	return cmp.Or(cmp.Compare(a.group, b.group), cmp.Compare(a.name, b.name))
-}
-
-// columnsOf puts each vertex to the right of its clients, except where they form a cycle.
-func columnsOf(edges []edge) (columns [][]vertex) {
-	clients := map[vertex][]vertex{}
-	for _, e := range edges {
-		clients[e.to] = append(clients[e.to], e.from)
-		clients[e.from] = slices.Clip(clients[e.from]) // A vertex with no client needs a key too.
-	}
-	const visiting = -1
-	columnOf := map[vertex]int{}
-	var place func(vertex) int
-	place = func(v vertex) int {
-		if column, known := columnOf[v]; known {
-			return column
-		}
-		columnOf[v] = visiting
-		column := 0
-		for _, client := range clients[v] {
-			column = max(column, place(client)+1)
-		}
-		if columnOf[v] = column; column == len(columns) {
-			columns = append(columns, nil)
-		}
-		columns[column] = append(columns[column], v)
-		return column
-	}
-	for _, v := range slices.SortedFunc(maps.Keys(clients), compareVertices) {
-		place(v)
-	}
-	return columns
-}
-
 func shorten(text string, limit int) string {
 	if runes := []rune(display.Escape(text)); len(runes) > limit {
 		return html.EscapeString(string(runes[:limit-1]) + "…")
@@ -113,51 +79,74 @@ func Draw(out io.Writer, records []agentapi.FlowRecord, workloads Workloads) err
 	edges := slices.SortedFunc(maps.Keys(loads), func(a, b edge) int {
 		return cmp.Or(compareVertices(a.from, b.from), compareVertices(a.to, b.to), strings.Compare(fmt.Sprint(a.allowed), fmt.Sprint(b.allowed)))
 	})
-	columns, rows := columnsOf(edges), 1
-	for _, column := range columns {
-		rows = max(rows, len(column))
-	}
-	type point struct{ x, y int }
-	corner := map[vertex]point{}
+	placed, width := layOut(edges), 0.0
 	var boxes, arrows, labels bytes.Buffer
-	for x, column := range columns {
-		for y, v := range column {
-			at := point{margin + x*(boxWidth+columnGap), margin + (2*y+rows-len(column))*(boxHeight+rowGap)/2}
-			class := "workload"
-			if corner[v] = at; v.group == "" {
-				class = "outside"
-			}
-			fmt.Fprintf(&boxes, `<g transform="translate(%d %d)"><title>%s</title><rect class="%s" width="%d" height="%d" rx="6"/>`+
-				`<text x="%d" y="20" class="name">%s</text><text x="%[7]d" y="37" class="group">%[9]s</text></g>`+"\n",
-				at.x, at.y, shorten(strings.TrimPrefix(v.group+"/"+v.name, "/"), 400), class, boxWidth, boxHeight,
-				boxWidth/2, shorten(v.name, 24), shorten(cmp.Or(v.group, "no pod"), 28))
+	for _, v := range slices.SortedFunc(maps.Keys(placed.boxes), compareVertices) {
+		left, right := placed.boxes[v].span()
+		class := "workload"
+		if width = max(width, right); v.group == "" {
+			class = "outside"
 		}
+		fmt.Fprintf(&boxes, `<g transform="translate(%.0f %.0f)"><title>%s</title><rect class="%s" width="%d" height="%d" rx="6"/>`+
+			`<text x="%d" y="20" class="name">%s</text><text x="%[7]d" y="37" class="group">%[9]s</text></g>`+"\n",
+			left, placed.boxes[v].y-boxHeight/2, shorten(strings.TrimPrefix(v.group+"/"+v.name, "/"), 400), class, boxWidth, boxHeight,
+			boxWidth/2, shorten(v.name, 22), shorten(cmp.Or(v.group, "no pod"), 28))
 	}
 	for _, e := range edges {
-		from, to, class, shift := corner[e.from], corner[e.to], "allowed", -6
+		class := "allowed"
 		if !e.allowed {
-			class, shift = "denied", 10
+			class = "denied"
 		}
-		// An arrow between neighbouring columns runs straight. Any other arches over the boxes.
-		a, d := point{from.x + boxWidth, from.y + boxHeight/2 + shift}, point{to.x, to.y + boxHeight/2 + shift}
-		b, c := point{a.x + columnGap/2, a.y}, point{d.x - columnGap/2, d.y}
-		if d.x-a.x != columnGap {
-			a, d = point{from.x + boxWidth*2/3 + shift, from.y}, point{to.x + boxWidth/3 + shift, to.y}
-			b, c = point{a.x, a.y - 44 - 2*shift}, point{d.x, d.y - 44 - 2*shift}
-		}
+		path, x, y := placed.arrow(e)
 		sum, ports := loads[e], strings.Join(slices.Sorted(maps.Keys(loads[e].ports)), " ")
-		fmt.Fprintf(&arrows, `<path class="%s" marker-end="url(#%[1]s)" d="M%d %d C%d %d %d %d %d %d"><title>%s</title></path>`+"\n",
-			class, a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y, shorten(fmt.Sprintf("%s to %s, %s: %s, %s, %s",
+		fmt.Fprintf(&arrows, `<path class="%s" marker-end="url(#%[1]s)" d="%s"><title>%s</title></path>`+"\n",
+			class, path, shorten(fmt.Sprintf("%s to %s, %s: %s, %s, %s",
 				e.from.name, e.to.name, class, ports, display.Count(sum.connections, "connection"), display.Bytes(sum.bytes)), 400))
-		fmt.Fprintf(&labels, `<text class="port %s" x="%d" y="%d">%s</text>`+"\n",
-			class, (a.x+3*b.x+3*c.x+d.x)/8, (a.y+3*b.y+3*c.y+d.y)/8-3, shorten(ports, 24))
+		fmt.Fprintf(&labels, `<text class="port %s" x="%.0f" y="%.0f">%s</text>`+"\n", class, x, y+4, shorten(ports, 18))
 	}
-	_, err := fmt.Fprintf(out, svgFormat, 2*margin+max(1, len(columns))*(boxWidth+columnGap)-columnGap, 2*margin+rows*(boxHeight+rowGap)-rowGap,
-		&arrows, &boxes, &labels)
+	_, err := fmt.Fprintf(out, svgFormat, width+margin, max(margin, placed.height), &arrows, &boxes, &labels)
 	return err
 }
 
-const svgFormat = `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" text-anchor="middle">
+// arrow returns an edge's path, and the middle of its label. That is next to the server.
+func (l *layout) arrow(e edge) (path string, x, y float64) {
+	route := slices.Clone(l.routes[e])
+	if len(route) == 1 {
+		x, _ = route[0].span()
+		if x, y = x+boxWidth/4, route[0].y-boxHeight/2; !e.allowed {
+			x += boxWidth / 2
+		}
+		return fmt.Sprintf("M%.0f %.0f c0 -%d 40 -%[3]d 40 0", x-20, y, loopHeight), x, y - loopHeight - 2
+	}
+	backwards := route[0] != l.boxes[e.from]
+	if backwards {
+		slices.Reverse(route)
+	}
+	ends := func(s *slot) (entry, exit float64) {
+		if entry, exit = s.span(); backwards {
+			return exit, entry
+		}
+		return entry, exit
+	}
+	_, x = ends(route[0])
+	y = route[0].towards(route[1])
+	path = fmt.Sprintf("M%.0f %.0f", x, y)
+	for i, next := range route[1:] {
+		entry, exit := ends(next)
+		height := next.towards(route[i])
+		if i == len(route)-2 {
+			// The head needs a straight piece.
+			entry, exit = entry-(entry-x)/5, entry
+		}
+		path += fmt.Sprintf(" C%.0f %.0f %.0[1]f %.0[3]f %.0[4]f %.0[3]f H%.0[5]f", (x+entry)/2, y, height, entry, exit)
+		x, y = exit, height
+	}
+	label := route[len(route)-2]
+	left, right := label.span()
+	return path, (left + right) / 2, label.y
+}
+
+const svgFormat = `<svg xmlns="http://www.w3.org/2000/svg" width="%.0f" height="%.0f" font-family="sans-serif" text-anchor="middle">
 <style>
 .workload { fill: #e8f0fb; stroke: #3566a8 } .outside { fill: #f3f3f3; stroke: #888 }
 .name { font-size: 13px; font-weight: bold } .group { font-size: 11px; fill: #555 }

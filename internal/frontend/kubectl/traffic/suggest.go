@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 )
@@ -64,11 +65,19 @@ type subject struct {
 	ingress, egress side
 }
 
+type member struct {
+	Workload
+	labels labels.Set
+}
+
 type suggester struct {
 	namespace string
 	workloads Workloads
+	nodes     *Nodes
 	subjects  map[string]*subject
-	remarks   map[string]bool
+	// selected has the workloads that the policies select, as subjects or as peers, and the labels of a pod of each.
+	selected map[string]member
+	remarks  map[string]bool
 }
 
 func (s *suggester) remark(format string, args ...any) {
@@ -81,8 +90,8 @@ func keyOf(value any) string {
 }
 
 // Suggest returns the policies that allow a namespace's flows and nothing else. The remarks say where they allow more, or less.
-func Suggest(namespace string, records []agentapi.FlowRecord, workloads Workloads, trial bool) (all []NetworkPolicy, remarks []string) {
-	s := &suggester{namespace, workloads, map[string]*subject{}, map[string]bool{}}
+func Suggest(namespace string, records []agentapi.FlowRecord, workloads Workloads, nodes *Nodes, trial bool) (all []NetworkPolicy, remarks []string) {
+	s := &suggester{namespace, workloads, nodes, map[string]*subject{}, map[string]member{}, map[string]bool{}}
 	for _, r := range records {
 		if !r.Allowed || r.Network != "" || r.From.Address == r.To.Address {
 			continue
@@ -95,7 +104,11 @@ func Suggest(namespace string, records []agentapi.FlowRecord, workloads Workload
 		if r.ServerHere && !r.FromNode {
 			s.allow(r, false)
 		}
+		if r.ServerHere && !r.ClientHere && r.From.Pod == "" && r.Service != "" {
+			s.allowNode(r)
+		}
 	}
+	s.remarkOverlaps()
 	names := map[string]bool{}
 	newPolicy := func(name string) (p NetworkPolicy) {
 		p.APIVersion, p.Kind, p.Metadata.Namespace = "networking.k8s.io/v1", "NetworkPolicy", namespace
@@ -124,15 +137,57 @@ func Suggest(namespace string, records []agentapi.FlowRecord, workloads Workload
 
 var notInNames = regexp.MustCompile(`[^a-z0-9]+`)
 
+// allowNode is for a connection that the server's own node has made or taken through a Service. Once the Service's pod is on
+// another node, such a connection comes from one of the first node's addresses.
+func (s *suggester) allowNode(r agentapi.FlowRecord) {
+	for _, address := range s.nodes.addresses[r.Node] {
+		if address.Is4() == r.To.Address.Is4() {
+			r.From = agentapi.End{Address: address}
+			s.allow(r, false)
+		}
+	}
+}
+
+// workloadOf is Workloads.Of for an end that the policies will select.
+func (s *suggester) workloadOf(end agentapi.End, podLabels map[string]string) (Workload, bool) {
+	workload, isPod := s.workloads.Of(end, podLabels)
+	if workload.Selector != nil {
+		s.selected[workload.String()+keyOf(workload.Selector)] = member{workload, podLabels}
+	}
+	return workload, isPod
+}
+
+// remarkOverlaps finds the selectors that also match another workload's pods.
+func (s *suggester) remarkOverlaps() {
+	others := map[string][]member{}
+	for _, one := range s.selected {
+		others[one.Namespace] = append(others[one.Namespace], one)
+	}
+	for namespace := range others {
+		for _, one := range s.workloads[namespace] {
+			others[namespace] = append(others[namespace], member{one, one.Selector.MatchLabels})
+		}
+	}
+	for _, one := range s.selected {
+		matcher, err := metav1.LabelSelectorAsSelector(one.Selector)
+		for _, other := range others[one.Namespace] {
+			if err == nil && other.Name != one.Name && matcher.Matches(other.labels) {
+				s.remark("The selector of %s also matches %s, which is allowed the same.", one.Workload, other.Workload)
+			}
+		}
+	}
+}
+
 func (s *suggester) allow(r agentapi.FlowRecord, egress bool) {
 	own, ownLabels, other, otherLabels := r.To, r.ToLabels, r.From, r.FromLabels
 	if egress {
 		own, ownLabels, other, otherLabels = other, otherLabels, own, ownLabels
 	}
-	workload, isPod := s.workloads.Of(own, ownLabels)
-	switch {
-	case !isPod || workload.Namespace != s.namespace:
+	if namespace, _, isPod := podOf(own); !isPod || namespace != s.namespace {
 		return
+	}
+	workload, _ := s.workloadOf(own, ownLabels)
+	switch {
 	case r.Protocol.Number() == 0:
 		s.remark("NetworkPolicy has no rule for the protocol %s, so that traffic of %s is not allowed.", r.Protocol, workload)
 		return
@@ -159,10 +214,13 @@ func (s *subject) side(egress bool) side {
 	return s.ingress
 }
 
-func (s *suggester) peerOf(end agentapi.End, labels map[string]string) (found peer) {
-	workload, isPod := s.workloads.Of(end, labels)
+func (s *suggester) peerOf(end agentapi.End, podLabels map[string]string) (found peer) {
+	workload, isPod := s.workloadOf(end, podLabels)
 	if !isPod {
-		if end.Name != "" {
+		if s.nodes.names[end.Address] != "" {
+			s.remark("Some peers are nodes, as with node ports and pods that use their node's network. Only the nodes that were seen are allowed, " +
+				"and a node port's clients only where they were seen, so widen those ipBlocks.")
+		} else if end.Name != "" {
 			s.remark("The addresses of %s can change. A ClusterNetworkPolicy can allow that name instead.", end.Name)
 		}
 		return peer{Block: &block{netip.PrefixFrom(end.Address, end.Address.BitLen())}}

@@ -112,7 +112,7 @@ func TestSuggestionsAllowExactlyWhatWasSeen(t *testing.T) {
 			r.ClientHere, r.ServerHere = r.From.Pod != "", r.To.Pod != ""
 			records = append(records, r)
 		}
-		suggested, remarks := Suggest("shop", records, workloads, false)
+		suggested, remarks := Suggest("shop", records, workloads, new(Nodes), false)
 		cluster := policy.NewCluster("n1")
 		for _, one := range suggested {
 			var spec source.NetworkPolicy
@@ -152,12 +152,62 @@ func TestSuggestionsSayWhereTheyDiffer(t *testing.T) {
 	add(end("", 3), web, 0).Protocol = ipproto.ICMP
 	add(end("", 4), web, 8080).FromNode = true
 	add(end("", 5), web, 22).Allowed = false
-	suggested, remarks := Suggest("shop", records, nil, true)
+	suggested, remarks := Suggest("shop", records, nil, new(Nodes), true)
 	expect.Equal(t, "names", suggested[0].Metadata.Name+" "+suggested[1].Metadata.Name, "suggested-web-site suggested-default-deny")
 	expect.Equal(t, "rules", keyOf(suggested[0].Spec.Ingress),
 		`[{"from":[{"namespaceSelector":{"matchLabels":{"kubernetes.io/metadata.name":"other"}},"podSelector":{}}],"ports":[{"protocol":"TCP","port":80}]},`+
 			`{"ports":[{"protocol":"TCP","port":443}]}]`)
 	expect.Contains(t, strings.Join(remarks, "\n"), "protocol icmp", "other/bare has no lasting label", "port 443/TCP, so any address")
+}
+
+func TestSuggestionsKeepWorkloadsApart(t *testing.T) {
+	workloads := Workloads{}
+	workloads.Add("shop", "web", &metav1.LabelSelector{MatchLabels: map[string]string{"app": "shop"}})
+	workloads.Add("shop", "db", &metav1.LabelSelector{MatchLabels: map[string]string{"app": "shop", "tier": "db"}})
+	var records []agentapi.FlowRecord
+	for _, labels := range []map[string]string{{"app": "shop"}, {"app": "shop", "tier": "db"}, {"app": "shop", jobLabel: "backup-29301120"}} {
+		r := record(end("shop/pod", 1), end("", 2), 80)
+		r.ClientHere, r.FromLabels = true, labels
+		records = append(records, r)
+	}
+	suggested, remarks := Suggest("shop", records, workloads, new(Nodes), true)
+	expect.Equal(t, "names", suggested[0].Metadata.Name+" "+suggested[1].Metadata.Name, "suggested-backup suggested-db")
+	expect.Equal(t, "the Job's selector", metav1.FormatLabelSelector(&suggested[0].Spec.PodSelector), "app=shop,job-name")
+	expect.Equal(t, "remarks", strings.Join(remarks, "\n"), "The selector of shop/web also matches shop/backup, which is allowed the same.\n"+
+		"The selector of shop/web also matches shop/db, which is allowed the same.")
+}
+
+func TestSuggestionsLetAServicesPodLeaveItsClientsNode(t *testing.T) {
+	var nodes Nodes
+	nodes.Add("n1", end("", 1).Address)
+	nodes.Add("n1", end("", 2).Address)
+	nodes.Add("n1", netip.MustParseAddr("fd00::1"))
+	nodes.Add("n2", end("", 3).Address)
+	r := record(end("", 1), end("shop/web", 9), 80)
+	r.Node, r.ServerHere, r.FromNode, r.Service, r.ToLabels = "n1", true, true, "shop/web", map[string]string{"app": "web"}
+	suggested, remarks := Suggest("shop", []agentapi.FlowRecord{r}, nil, &nodes, true)
+	expect.Equal(t, "peers", keyOf(suggested[0].Spec.Ingress[0].From), `[{"ipBlock":{"cidr":"10.0.0.1/32"}},{"ipBlock":{"cidr":"10.0.0.2/32"}}]`)
+	expect.Contains(t, strings.Join(remarks, "\n"), "Some peers are nodes")
+	nodes.Name(&r)
+	expect.Equal(t, "the client", r.From.String(), "node/n1 (10.0.0.1)")
+}
+
+func TestNoArrowRunsBehindABox(t *testing.T) {
+	var edges []edge
+	for i := range 40 {
+		edges = append(edges, edge{vertex{name: fmt.Sprint(i % 12)}, vertex{name: fmt.Sprint(i * i % 11)}, true})
+	}
+	placed := layOut(edges)
+	for _, layer := range placed.layers {
+		for i, lower := range layer[1:] {
+			if upper := layer[i]; lower.y-upper.y < (lower.height+upper.height)/2-0.01 {
+				t.Errorf("in layer %d, the slots at %f and %f overlap", lower.layer, upper.y, lower.y)
+			}
+		}
+	}
+	for e, route := range placed.routes {
+		expect.Equal(t, fmt.Sprint("the slots of ", e), len(route), route[len(route)-1].layer-route[0].layer+1)
+	}
 }
 
 func TestGraphIsWellFormedWhateverTheNames(t *testing.T) {

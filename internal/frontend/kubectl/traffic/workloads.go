@@ -3,6 +3,7 @@ package traffic
 import (
 	"cmp"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -35,7 +36,7 @@ func (w Workloads) Add(namespace, name string, selector *metav1.LabelSelector) {
 // passingLabels differ between the pods of one workload, or between its releases.
 var passingLabels = []string{
 	"pod-template-hash", "controller-revision-hash", "pod-template-generation", "rollouts-pod-template-hash",
-	"statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index", "controller-uid", "job-name",
+	"statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index", "controller-uid", jobLabel,
 	"version", "app.kubernetes.io/version", "chart", "helm.sh/chart",
 }
 
@@ -57,9 +58,10 @@ func (w Workloads) Of(end agentapi.End, podLabels map[string]string) (found Work
 	if !isPod {
 		return found, false
 	}
-	// A canary's selector has all the terms of the main one's, and more. The wider one outlasts it.
+	// One selector can have all the terms of another, and more. A Job's pod can match any, and is no part of it.
+	job, isJob := podLabels[jobLabel]
 	for _, one := range w[namespace] {
-		if one.matcher.Matches(labels.Set(podLabels)) && (found.matcher == nil || len(one.matcher.String()) < len(found.matcher.String())) {
+		if !isJob && one.matcher.Matches(labels.Set(podLabels)) && (found.matcher == nil || len(one.matcher.String()) > len(found.matcher.String())) {
 			found = one
 		}
 	}
@@ -67,12 +69,26 @@ func (w Workloads) Of(end agentapi.End, podLabels map[string]string) (found Work
 		return found, true
 	}
 	lasting := maps.Clone(podLabels)
-	if maps.DeleteFunc(lasting, isPassing); len(lasting) == 0 {
+	maps.DeleteFunc(lasting, isPassing)
+	selector := &metav1.LabelSelector{MatchLabels: lasting}
+	switch {
+	case isJob:
+		// A Job often has some of its application's labels, and rights that the application must not get.
+		selector.MatchExpressions = []metav1.LabelSelectorRequirement{{Key: jobLabel, Operator: metav1.LabelSelectorOpExists}}
+		name = runSuffix.ReplaceAllString(job, "")
+	case len(lasting) == 0:
 		return Workload{Namespace: namespace, Name: name}, true
+	default:
+		name = cmp.Or(lasting["app.kubernetes.io/name"], lasting["app"], lasting["k8s-app"], lasting["run"], lasting[slices.Min(slices.Collect(maps.Keys(lasting)))], name)
 	}
-	name = cmp.Or(lasting["app.kubernetes.io/name"], lasting["app"], lasting["k8s-app"], lasting["run"], lasting[slices.Min(slices.Collect(maps.Keys(lasting)))], name)
-	return Workload{Namespace: namespace, Name: name, Selector: &metav1.LabelSelector{MatchLabels: lasting}}, true
+	return Workload{Namespace: namespace, Name: name, Selector: selector}, true
 }
+
+// jobLabel is on the pods of every Job.
+const jobLabel = "job-name"
+
+// runSuffix is what a CronJob adds to its name for each Job.
+var runSuffix = regexp.MustCompile(`-[0-9]{8,}$`)
 
 // Namespaces returns those of the pods in some records.
 func Namespaces(records []agentapi.FlowRecord) []string {
