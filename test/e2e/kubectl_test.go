@@ -170,7 +170,7 @@ func (c *cluster) testFlows(w *workload) {
 		}
 	}
 	c.says(0, "flows --verdict denied --from client", "default/neighbour 80/tcp - 1 0 0B 0B denied no egress rule of default/suggested-client")
-	c.says(0, "flows --from neighbour --since 1m", "egress rule 1 of default/suggested-neighbour; ingress rule 1 of default/suggested-server")
+	c.says(0, "flows --from pod/neighbour --protocol 6 --since 1m", "egress rule 1 of default/suggested-neighbour; ingress rule 1 of default/suggested-server")
 	c.kubectl("delete", "networkpolicies", "-l", "cleat.suggested")
 }
 

@@ -110,6 +110,10 @@ func whyNotRunning(pod *corev1.Pod) string {
 		case state.Terminated != nil && state.Terminated.ExitCode == 0 && !main:
 		case last != nil:
 			lines := strings.Split(strings.TrimSpace(last.Message), "\n")
+			// After a mistake in the arguments, the last line only points to the help.
+			if len(lines) > 1 && strings.HasSuffix(lines[len(lines)-1], "--help'.") {
+				lines = lines[:len(lines)-1]
+			}
 			return fmt.Sprintf("its container %s has ended with status %d (%s)", status.Name, last.ExitCode, cmp.Or(lines[len(lines)-1], last.Reason))
 		case state.Waiting != nil:
 			return strings.TrimSuffix(fmt.Sprintf("its container %s waits: %s: %s", status.Name, state.Waiting.Reason, state.Waiting.Message), ": ")

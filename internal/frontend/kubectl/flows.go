@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -97,6 +98,7 @@ func (s *session) printFlows(ctx context.Context, flows agentapi.Flows) error {
 
 // listFlows merges the nodes' totals. It fails if no node has answered.
 func (s *session) listFlows(ctx context.Context, agents []agent, request agentapi.FlowsRequest) (all clusterFlows, _ error) {
+	rest := splitFilter(agents, &request)
 	replies := ask[agentapi.Flows](ctx, s, agents, query.Flows, request)
 	if all.Unanswered = failuresOf(replies); ctx.Err() != nil || len(all.Unanswered) == len(agents) {
 		return all, cmp.Or(ctx.Err(), s.reportFailures(all.Unanswered))
@@ -109,7 +111,12 @@ func (s *session) listFlows(ctx context.Context, agents []agent, request agentap
 		}
 		all.Records, all.Lost, all.Unlogged = append(all.Records, r.body.Records...), all.Lost+r.body.Lost, all.Unlogged+r.body.Unlogged
 	}
-	all.Records = traffic.Merge(all.Records)
+	if all.Records = traffic.Merge(all.Records); !namesAllPods(agents) {
+		if err := s.namePods(ctx, all.Records); err != nil {
+			return all, err
+		}
+	}
+	all.Records = slices.DeleteFunc(all.Records, func(r agentapi.FlowRecord) bool { return !rest.Matches(&r) })
 	return all, nil
 }
 

@@ -40,13 +40,16 @@ func (s *session) followFlows(ctx context.Context, agents []agent, request agent
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	rest := splitFilter(agents, &request)
 	f := &follower{session: s, request: request, merger: traffic.NewLiveMerger(), following: map[string]bool{}, failing: map[string]string{}}
 	go f.keepFollowing(ctx, agents)
 	for err == nil && pause(ctx, 100*time.Millisecond) {
 		f.mutex.Lock()
 		err = failIf(!f.answered && len(f.failing) >= len(agents))
 		for _, record := range f.merger.Take(time.Now()) {
-			if !s.structured() {
+			if !rest.Matches(&record) {
+				continue
+			} else if !s.structured() {
 				names.Name(&record)
 			}
 			err = cmp.Or(err, s.printLive(record))

@@ -26,7 +26,12 @@ func (s *session) nodeAddresses(ctx context.Context) (all traffic.Nodes, _ error
 		}
 		// The overlay's tunnel has the first address of the node's range. Calico's pools ignore that range.
 		if len(texts) == 0 {
-			texts = append(texts, node.Spec.PodCIDRs...)
+			for _, text := range node.Spec.PodCIDRs {
+				if subnet, err := netip.ParsePrefix(text); err == nil {
+					all.Add(node.Name, subnet.Addr())
+					all.PodRanges = append(all.PodRanges, subnet)
+				}
+			}
 		}
 		for _, one := range node.Status.Addresses {
 			texts = append(texts, one.Address)

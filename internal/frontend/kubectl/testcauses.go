@@ -89,6 +89,10 @@ func (t *networkTest) causeOf(c check) (cause, fix string) {
 	}) && c.Step != stepOutside {
 		return "probably the same as for " + stepPod, ""
 	}
+	if c.Step == stepDNS && strings.HasSuffix(c.Detail, "no such host") {
+		return "the DNS server answers, but does not know the test's new Service, or the pods' search list has another domain",
+			"check that the DNS pods reach the API server, and that their zone is the kubelet's clusterDomain"
+	}
 	var problems []finding
 	for _, node := range slices.Compact([]string{c.From, cmp.Or(c.To, c.From)}) {
 		problems = append(problems, withLevel(t.findingsOf([]reply[query.NodeStatus]{t.statuses[node]}), query.Problem)...)

@@ -186,6 +186,11 @@ func (s *suggester) allow(r agentapi.FlowRecord, egress bool) {
 	if namespace, _, isPod := podOf(own); !isPod || namespace != s.namespace {
 		return
 	}
+	// Any other pod could get that address next.
+	if other.Pod == "" && s.nodes.isPodAddress(other.Address) {
+		s.remark("Some peers were pods that had only just started or gone, and have no name. They are not allowed by their addresses.")
+		return
+	}
 	workload, _ := s.workloadOf(own, ownLabels)
 	switch {
 	case r.Protocol.Number() == 0:

@@ -185,9 +185,12 @@ func TestSuggestionsLetAServicesPodLeaveItsClientsNode(t *testing.T) {
 	nodes.Add("n2", end("", 3).Address)
 	r := record(end("", 1), end("shop/web", 9), 80)
 	r.Node, r.ServerHere, r.FromNode, r.Service, r.ToLabels = "n1", true, true, "shop/web", map[string]string{"app": "web"}
-	suggested, remarks := Suggest("shop", []agentapi.FlowRecord{r}, nil, &nodes, true)
+	nameless := r
+	nameless.From, nameless.FromNode, nameless.Service = end("", 8), false, ""
+	nodes.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")}
+	suggested, remarks := Suggest("shop", []agentapi.FlowRecord{r, nameless}, nil, &nodes, true)
 	expect.Equal(t, "peers", keyOf(suggested[0].Spec.Ingress[0].From), `[{"ipBlock":{"cidr":"10.0.0.1/32"}},{"ipBlock":{"cidr":"10.0.0.2/32"}}]`)
-	expect.Contains(t, strings.Join(remarks, "\n"), "Some peers are nodes")
+	expect.Contains(t, strings.Join(remarks, "\n"), "Some peers are nodes", "have no name")
 	nodes.Name(&r)
 	expect.Equal(t, "the client", r.From.String(), "node/n1 (10.0.0.1)")
 }
