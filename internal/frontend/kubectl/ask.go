@@ -101,6 +101,10 @@ func (s *session) away(a agent) *failure {
 func (s *session) failureOf(a agent, err error) *failure {
 	// Without the pod's name, the nodes that fail in one way share one line.
 	f := &failure{Node: a.node, Error: strings.ReplaceAll(err.Error(), a.pod.Name, "POD")}
+	// The API server's own words have the kubelet's URL, which would give each node that is down a line.
+	if strings.Contains(f.Error, "dial tcp ") && (strings.Contains(f.Error, "/exec/") || strings.Contains(f.Error, "error dialing backend")) {
+		f.Error = "the API server cannot reach the node's kubelet:" + f.Error[strings.LastIndex(f.Error, ":")+1:]
+	}
 	switch {
 	case apierrors.IsForbidden(err):
 		f.Fix = "ask an administrator to bind the chart's read-only roles to you"

@@ -73,6 +73,14 @@ func (s *session) explain(ctx context.Context, agents []agent, question agentapi
 		s.notef("The agent on %s is away, so %s answers. Until it is back, that node enforces its last rules.", node, chosen.node)
 	}
 	r := askOne[[]agentapi.Explanation](ctx, s, chosen, query.Explain, question)
+	// The pod of a node that is down looks as if it ran.
+	others := slices.DeleteFunc(slices.Clone(present), func(a agent) bool { return a.node == chosen.node })
+	if r.failure != nil && r.Fix != "" && len(others) > 0 && ctx.Err() == nil {
+		if second := askOne[[]agentapi.Explanation](ctx, s, others[0], query.Explain, question); second.failure == nil {
+			s.notef("The agent on %s does not answer, so %s does: %s", r.node, second.node, r.Error)
+			r = second
+		}
+	}
 	if r.failure != nil && r.Fix == "" {
 		return nil, errors.New(r.Error)
 	} else if r.failure != nil {
