@@ -92,8 +92,15 @@ func keyOf(value any) string {
 // Suggest returns the policies that allow a namespace's flows and nothing else. The remarks say where they allow more, or less.
 func Suggest(namespace string, records []agentapi.FlowRecord, workloads Workloads, nodes *Nodes, trial bool) (all []NetworkPolicy, remarks []string) {
 	s := &suggester{namespace, workloads, nodes, map[string]*subject{}, map[string]member{}, map[string]bool{}}
+	// A Service's own address is a server only until kube-proxy has its rules, and no policy sees it afterwards.
+	services := map[netip.AddrPort]bool{}
 	for _, r := range records {
-		if !r.Allowed || r.Network != "" || r.From.Address == r.To.Address {
+		if r.Service != "" && nodes.names[r.Dialled.Addr()] == "" {
+			services[r.Dialled] = true
+		}
+	}
+	for _, r := range records {
+		if !r.Allowed || r.Network != "" || r.From.Address == r.To.Address || services[netip.AddrPortFrom(r.To.Address, r.Port)] {
 			continue
 		}
 		// A node that translates a connection on its way sees another peer than the policy at the far end does.

@@ -188,7 +188,11 @@ func TestSuggestionsLetAServicesPodLeaveItsClientsNode(t *testing.T) {
 	nameless := r
 	nameless.From, nameless.FromNode, nameless.Service = end("", 8), false, ""
 	nodes.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")}
-	suggested, remarks := Suggest("shop", []agentapi.FlowRecord{r, nameless}, nil, &nodes, true)
+	r.Dialled = netip.MustParseAddrPort("10.96.0.5:80")
+	untranslated := record(r.To, agentapi.End{Address: r.Dialled.Addr()}, 80)
+	untranslated.ClientHere, untranslated.FromLabels = true, r.ToLabels
+	suggested, remarks := Suggest("shop", []agentapi.FlowRecord{r, nameless, untranslated}, nil, &nodes, true)
+	expect.Equal(t, "egress rules", len(suggested[0].Spec.Egress), 0)
 	expect.Equal(t, "peers", keyOf(suggested[0].Spec.Ingress[0].From), `[{"ipBlock":{"cidr":"10.0.0.1/32"}},{"ipBlock":{"cidr":"10.0.0.2/32"}}]`)
 	expect.Contains(t, strings.Join(remarks, "\n"), "Some peers are nodes", "have no name")
 	nodes.Name(&r)
