@@ -49,7 +49,7 @@ func (s *session) followFlows(ctx context.Context, agents []agent, request agent
 		for _, record := range f.merger.Take(time.Now()) {
 			if !rest.Matches(&record) {
 				continue
-			} else if !s.structured() {
+			} else if s.output == "" || s.wide() {
 				names.Name(&record)
 			}
 			err = cmp.Or(err, s.printLive(record))
