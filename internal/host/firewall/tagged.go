@@ -97,8 +97,8 @@ type LiveAttachment struct {
 	Superseded bool
 }
 
-// VerifyClaims gives live attachments back the claims that they have lost, and marks the claims as verified. No other call
-// may be changing an attachment meanwhile.
+// VerifyClaims gives live attachments back the claims that they have lost, takes away those that a record has given up, and marks
+// the claims as verified. No other call may be changing an attachment meanwhile.
 func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	lock, err := f.Ledger.LockFirewall()
 	if err != nil {
@@ -122,6 +122,7 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 				})...))
 		}
 	}
+	err = c.releaseUnrecorded(byTag)
 	var routes link.RouteCache
 	for _, one := range live {
 		if one.Running && !one.Locked {
@@ -130,7 +131,7 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 			err = errors.Join(err, f.rejoinLocalnet(one, &routes))
 		}
 	}
-	if len(live) > 0 {
+	if len(live) > 0 || len(c.pending) > 0 {
 		err = errors.Join(err, ledger.UnlessReadOnly(f.Ledger.DropCache(summaryCache))) // The kernel may lack rules for them.
 	}
 	err = errors.Join(err, c.commit())
@@ -145,6 +146,51 @@ func (f *Firewall) VerifyClaims(live []LiveAttachment) error {
 	}
 	f.Ledger.ClaimsStamp().Set(nil)
 	return f.undoIdleLocalnets()
+}
+
+// releaseUnrecorded releases what the files give to an attachment whose record no longer asks for it. A backup brings such claims
+// back, and the record's removal would not find them.
+func (c *claims) releaseUnrecorded(live map[ledger.Tag]LiveAttachment) error {
+	byTag, err := claimedBy(c.ledger)
+	links, linksErr := c.ledger.Localnets()
+	linksOf := map[ledger.Tag][]ledger.Localnet{}
+	for _, users := range links {
+		for _, tag := range users.Users() {
+			linksOf[tag] = append(linksOf[tag], users)
+		}
+	}
+	for tag, tagged := range byTag {
+		record, _ := c.ledger.Load(tag)
+		if record == nil || live[tag].Superseded || c.ledger.InFlight(tag) {
+			continue
+		}
+		// The rules of a running container outrank its record, which may be from the backup too.
+		var ruled []ledger.Claim
+		if live[tag].Running {
+			ruled = live[tag].Ruled
+		}
+		wanted := map[ledger.Claim]bool{}
+		for _, claim := range slices.Concat(claimsOf(tag, record.Firewalls()...), ruled) {
+			wanted[claim] = true
+		}
+		for _, claim := range tagged.Claims {
+			if !wanted[claim] {
+				c.release(tag, claim)
+			}
+		}
+		for _, users := range linksOf[tag] {
+			if !slices.ContainsFunc(record.Firewalls(), func(part ledger.Firewall) bool { return part.Localnet() == users.Link }) &&
+				!slices.ContainsFunc(ruled, isPortClaim) {
+				err = errors.Join(err, users.Drop(tag))
+			}
+		}
+	}
+	return errors.Join(err, linksErr)
+}
+
+func isPortClaim(claim ledger.Claim) bool {
+	_, isPort := claim.Span()
+	return isPort
 }
 
 // container tells containers apart. It is empty for the zero value.
