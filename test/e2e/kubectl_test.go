@@ -53,8 +53,12 @@ func TestKubectl(t *testing.T) {
 	c := newCluster(t, "BED_NO_CNI=1", "BED_DUAL=1")
 	c.says(1, "status", "install Cleat")
 	c.bed("import-image", imageArchive)
-	c.helm("kube-flannel", "--create-namespace", "--set", "viewer.enabled=true,viewer.subjects[0].kind=Group,viewer.subjects[0].name=viewers",
-		"--set", "multiNetwork.crds=false,flows.log=/var/log/flows.json")
+	c.helm("kube-flannel", "--create-namespace", "--set", "multiNetwork.crds=false,flows.log=/var/log/flows.json")
+	const subjects = "viewer.subjects[0].kind=Group,viewer.subjects[0].name=viewers"
+	_, err := c.tryOn("cp", os.Getenv("HELM")+" upgrade --reuse-values -n kube-flannel cleat "+chart+" --set 'viewer.enabled=true,"+subjects+"'")
+	expect.Contains(t, fmt.Sprint(err), "in the next upgrade")
+	c.helm("kube-flannel", "--set", "viewer.enabled=true")
+	c.helm("kube-flannel", "--set", subjects)
 	c.says(0, "status --wait="+timeout.String(), "Agents 2 of 2 ready", "vxlan on 2 nodes; 2 routed", "enforced on 2 nodes", "Problems found: 0")
 	w := c.startWorkload()
 	c.step("looking", func(c *cluster) { c.testLooking(w) })

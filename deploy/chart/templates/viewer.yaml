@@ -69,6 +69,10 @@ rules:
     resources: [deployments, statefulsets, daemonsets]
     verbs: [list]
 {{- with .Values.viewer.subjects }}
+{{- /* Helm makes a policy after the bindings. The first look-up fails where Helm only renders, and cannot tell. */}}
+{{- if and (lookup "v1" "Namespace" "" "kube-system") (not (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicyBinding" "" $name)) }}
+{{- fail "viewer.subjects would have a shell until the policy that confines them exists; set only viewer.enabled=true now, and viewer.subjects in the next upgrade" }}
+{{- end }}
 {{- range $kind := list "Role" "ClusterRole" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -80,6 +84,8 @@ metadata:
   {{- end }}
   labels:
     {{- include "cleat.labels" $ | nindent 4 }}
+  annotations:
+    argocd.argoproj.io/sync-wave: "1"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}

@@ -90,6 +90,11 @@ func (b *buffer) totalFor(k key, described agentapi.FlowRecord, now time.Time) *
 	return t
 }
 
+// hasRoomAfter reports whether a new total would leave all those that were seen after a time.
+func (b *buffer) hasRoomAfter(limit time.Time) bool {
+	return len(b.totals) < maxTotals || b.byUse.Back().Value.(*total).last.Before(limit)
+}
+
 func (b *buffer) evict() {
 	oldest := b.byUse.Remove(b.byUse.Back()).(*total)
 	if delete(b.totals, oldest.serial); b.latest[oldest.key] == oldest {

@@ -52,16 +52,22 @@ func (r *recorder) totalAt(k key, sourcePort uint16, now time.Time) *total {
 		r.skipped++
 		return nil
 	}
-	record := agentapi.FlowRecord{Allowed: true, Dialled: k.dialled, Flow: agentapi.Flow{
-		From: agentapi.End{Address: k.client}, To: agentapi.End{Address: k.server.Addr()},
-		Protocol: k.protocol, Port: k.server.Port(), SourcePort: sourcePort, ICMPType: k.icmp[0], ICMPCode: k.icmp[1],
-	}}
-	if !r.describe(&record) {
+	record, here := r.describeKey(k, sourcePort)
+	if !here {
 		return nil
 	}
 	r.budget--
-	record.SourcePort = 0
 	return r.totalFor(k, record, now)
+}
+
+func (r *recorder) describeKey(k key, sourcePort uint16) (record agentapi.FlowRecord, here bool) {
+	record = agentapi.FlowRecord{Allowed: true, Dialled: k.dialled, Flow: agentapi.Flow{
+		From: agentapi.End{Address: k.client}, To: agentapi.End{Address: k.server.Addr()},
+		Protocol: k.protocol, Port: k.server.Port(), SourcePort: sourcePort, ICMPType: k.icmp[0], ICMPCode: k.icmp[1],
+	}}
+	here = r.describe(&record)
+	record.SourcePort = 0
+	return record, here
 }
 
 // addReport takes one of conntrack's events. The caller holds the lock.
@@ -118,16 +124,19 @@ type usage struct{ open, sent, received uint64 }
 // list returns the totals, oldest first, with the entries that each walks through. A connection that is open is always among
 // them, even if it started before the agent did, unless there are more kinds of those than the buffer holds.
 func (r *recorder) list(each func(func(conntrack.Report)) error) (records []agentapi.FlowRecord, _ error) {
-	present, budget := map[uint32]usage{}, maxTotals
+	present, started, full := map[uint32]usage{}, time.Now(), false
 	err := each(func(report conntrack.Report) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		k, now := keyOf(report.Entry), time.Now()
 		t := r.totalOf(report.ID, k)
-		if t == nil && report.Open {
-			r.budget, budget = budget, r.budget
-			t = r.totalAt(k, report.Client.Port(), now)
-			r.budget, budget = budget, r.budget
+		if t == nil && report.Open && !full {
+			if record, here := r.describeKey(k, report.Client.Port()); here && r.hasRoomAfter(started) {
+				t = r.totalFor(k, record, now)
+			} else if here {
+				r.since = now // To make room for it would only lose another that is open.
+				full = true
+			}
 		}
 		if t == nil {
 			return

@@ -79,6 +79,11 @@ func TestTheBufferIsBoundedAndSaysWhatItHasLost(t *testing.T) {
 	expect.Equal(t, "open entries within their limit", len(r.open) <= maxOpen, true)
 	expect.Equal(t, "complete since the last eviction", r.since.Equal(start.Add(time.Second)), true)
 
+	open := report(1, 60000)
+	open.Open = true
+	expect.Equal(t, "the oldest total after a listing", totals(t, r, open)[0].Port, uint16(3))
+	expect.Equal(t, "complete despite the open connection", r.since.Equal(start.Add(time.Second)), false)
+
 	r.budget = 0
 	r.addReport(report(1, 60000), start.Add(time.Hour))
 	expect.Equal(t, "connections that there was no time for", r.skipped, uint64(1))
