@@ -313,7 +313,7 @@ spec:
         variables.kind == "Pod" ? variables.old.spec.?nodeName.orValue("") : variables.old.?source.?host.orValue("")
     - name: keys
       expression: >-
-        variables.kind == "Node" ? ["cleat.pool-addresses","flannel.alpha.coreos.com/kube-subnet-manager","flannel.alpha.coreos.com/backend-type","flannel.alpha.coreos.com/public-ip","flannel.alpha.coreos.com/public-ipv6","flannel.alpha.coreos.com/backend-data","flannel.alpha.coreos.com/backend-v6-data"] : ["k8s.v1.cni.cncf.io/network-status","cni.projectcalico.org/podIP","cni.projectcalico.org/podIPs","cni.projectcalico.org/containerID"]
+        variables.kind == "Node" ? ["cleat.pool-addresses","flannel.alpha.coreos.com/kube-subnet-manager","flannel.alpha.coreos.com/backend-type","flannel.alpha.coreos.com/public-ip","flannel.alpha.coreos.com/public-ipv6","flannel.alpha.coreos.com/backend-data","flannel.alpha.coreos.com/backend-v6-data","flannel.alpha.coreos.com/backend-change"] : ["k8s.v1.cni.cncf.io/network-status","cni.projectcalico.org/podIP","cni.projectcalico.org/podIPs","cni.projectcalico.org/containerID"]
     - name: newAnnotations
       expression: variables.new.metadata.?annotations.orValue({})
     - name: oldAnnotations

@@ -98,6 +98,10 @@ func (a *Agent) serveHealth(ctx context.Context) error {
 		if status.Contact != nil && status.Contact.Lost != "" {
 			lines = append(lines, status.Contact.String())
 		}
+		// Nor does a change of back end, which ends only after the rollout has passed every node.
+		if change := status.BackendChange; change != nil {
+			lines = slices.Concat(lines, []string{change.String()}, change.Obstacles)
+		}
 		fmt.Fprintln(w, strings.Join(lines, "\n"))
 	})
 	paths.Handle("/metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{

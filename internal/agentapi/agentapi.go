@@ -29,6 +29,8 @@ type Status struct {
 	// Overlay says that the agent runs an overlay. Backend is empty until the overlay is up.
 	Overlay bool   `json:"overlay,omitempty"`
 	Backend string `json:"backend,omitempty"`
+	// BackendChange is nil unless the node is changing from one back end to another. Backend is then the new one.
+	BackendChange *BackendChange `json:"backendChange,omitempty"`
 	// Unready has the reasons why the node cannot serve pods. Troubles has the failures that do not stop it from serving them.
 	Unready  []string `json:"unready,omitempty"`
 	Troubles []string `json:"troubles,omitempty"`

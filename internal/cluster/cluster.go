@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -18,6 +19,9 @@ type Node struct {
 	// Backend is the type of back end. It is empty for udp.
 	Backend string
 	Ends    kernel.PerFamily[End]
+	// Change is the JSON of a Change while the node runs several back ends, and otherwise empty. The fields above then describe
+	// the oldest, since that is the one which the nodes that have yet to change know.
+	Change string `json:",omitempty"`
 	// Fault says why the rest could not be read.
 	Fault string
 }
@@ -30,6 +34,9 @@ type End struct {
 	// Data is the back end's JSON, or empty.
 	Data string
 }
+
+// BackendType returns the name that the configuration has for the node's back end.
+func (n Node) BackendType() string { return cmp.Or(n.Backend, "udp") }
 
 // Subnets returns the node's subnets.
 func (n Node) Subnets() (subnets []netip.Prefix) {

@@ -67,6 +67,11 @@ func (l *Ledger) InstalledOverlays() []Overlay {
 // SetOverlay records an overlay. The caller holds the lock of that overlay's agent.
 func (l *Ledger) SetOverlay(one Overlay) error {
 	path, data := l.path(overlaysDir, overlayFile(one.Slot)), cni.JSON(one)
+	if one.Removed {
+		if err := remove(l.backendsPath(one.Slot)); err != nil {
+			return err
+		}
+	}
 	if known, _ := os.ReadFile(path); bytes.Equal(known, data) {
 		return nil
 	}

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/cleatnet/cleat/internal/testkit/expect"
+	"github.com/cleatnet/cleat/internal/testkit/nettest"
 )
 
 // settled lists the host as a snapshot does, but for the empty tables that iptables cannot remove.
@@ -29,11 +30,15 @@ func TestBackEndSwitchLeavesNothing(t *testing.T) {
 		s.Configure(ipv4(r[0]))
 		a.restart()
 		b.restart()
+		a.awaitMetric("cleat_backend_changing", 0)
+		b.awaitMetric("cleat_backend_changing", 0)
 		meet(a, b)
 		awaitPath(near, far)
 		expect.Equal(t, r[0]+": the links of the overlay's routes", a.Sh("ip route show proto 204 | grep -o 'dev [^ ]*'"), "dev "+r[1])
 		expect.Equal(t, r[0]+": the devices", a.Sh("ls /proc/sys/net/ipv4/conf | grep flannel || echo eth0"), r[1])
-		expect.Equal(t, r[0]+": rules for VXLAN's port", strings.Contains(a.Rules(), "8472"), strings.HasPrefix(r[0], vxlan))
+		nettest.Eventually(t, r[0]+": rules for VXLAN's port only with vxlan", func() bool {
+			return strings.Contains(a.Rules(), "8472") == strings.HasPrefix(r[0], vxlan)
+		})
 	}
 }
 

@@ -68,6 +68,8 @@ func TestOverlayDualStackWithNftablesProxy(t *testing.T) {
 	c.step("commands", func(c *cluster) { c.checkCommands() })
 	c.step("policy", func(c *cluster) { c.testPolicy(o.workload, workers...) })
 	c.step("upgrade", o.testUpgrade)
+	c.step("move to Helm", o.testMoveToHelm)
+	c.step("change of back end", o.testChangeOfBackend)
 	c.step("uninstall", o.testUninstall)
 }
 

@@ -111,6 +111,12 @@ var pingReply = regexp.MustCompile(`seq=(\d+) `)
 // withoutLoss pings 50 times a second in every family while action runs, and fails the test if any ping is lost.
 func (c *cluster) withoutLoss(from, to pod, action func()) {
 	c.t.Helper()
+	c.withoutLossOf(56, from, to, action)
+}
+
+// withoutLossOf is withoutLoss for pings with this many bytes of data.
+func (c *cluster) withoutLossOf(size int, from, to pod, action func()) {
+	c.t.Helper()
 	// No later reply would show up an outage at the end as a gap, so wait for some.
 	awaitReplies := func(log string) {
 		c.awaitOn(from.node, "replies to ping", fmt.Sprintf(
@@ -118,8 +124,8 @@ func (c *cluster) withoutLoss(from, to pod, action func()) {
 	}
 	pids := map[string]string{}
 	for _, address := range to.addresses {
-		log := "/run/ping-" + address
-		pids[log] = c.on(from.node, from.command("busybox ping -i 0.02 -c 30000 "+address)+" </dev/null >"+log+" 2>&1 & echo $!")
+		log, ping := "/run/ping-"+address, fmt.Sprintf("busybox ping -i 0.02 -c 30000 -s %d %s", size, address)
+		pids[log] = c.on(from.node, from.command(ping)+" </dev/null >"+log+" 2>&1 & echo $!")
 		awaitReplies(log)
 	}
 	action()

@@ -51,6 +51,16 @@ groups:
           description: Agents send nothing to up to {{ $value }} of the other nodes.
           runbook_url: https://github.com/cleatnet/cleat/blob/main/docs/how-to/troubleshooting.md#cleatpeersrefused
 
+      # A rollout to one node at a time takes hours in a large cluster.
+      - alert: CleatBackendChangeStalled
+        expr: sum by (cluster) (cleat_backend_changing) > 0 and changes((sum by (cluster) (cleat_backend_changing))[30m:1m]) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A change of back end does not end.
+          description: Two back ends still run on {{ $value }} of the nodes.
+          runbook_url: https://github.com/cleatnet/cleat/blob/main/docs/how-to/troubleshooting.md#cleatbackendchangestalled
+
       # The label state changes as a session retries, and all nodes may have lost the same peer.
       - alert: CleatBGPSessionDown
         expr: count by (cluster, peer) (max by (cluster, node, peer) (cleat_bgp_session_up) == 0)

@@ -13,7 +13,7 @@
 {{- $nodeKeys = append $nodeKeys (print "projectcalico.org/" .) }}
 {{- end }}
 {{- else if ne .Values.mode "plugins" }}
-{{- range list "kube-subnet-manager" "backend-type" "public-ip" "public-ipv6" "backend-data" "backend-v6-data" }}
+{{- range list "kube-subnet-manager" "backend-type" "public-ip" "public-ipv6" "backend-data" "backend-v6-data" "backend-change" }}
 {{- $nodeKeys = append $nodeKeys (print $prefix .) }}
 {{- end }}
 {{- end }}

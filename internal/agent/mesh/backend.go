@@ -118,6 +118,19 @@ type Tunnel struct {
 	NoSourceAddress bool
 	// Repaired has a sentence for each thing that an earlier EnsureDevices had made, and this one had to make again.
 	Repaired []string
+	// Former are the tunnels that are kept beside this one while the cluster changes its back end.
+	Former []Tunnel
+}
+
+// All returns the former tunnels, and then this one.
+func (t Tunnel) All() []Tunnel { return append(slices.Clone(t.Former), t) }
+
+// DeviceNames returns the names of the devices of all the tunnels.
+func (t Tunnel) DeviceNames() (names []string) {
+	for _, one := range t.All() {
+		names = append(names, one.Families.V4.Name, one.Families.V6.Name, one.IPIP.Name)
+	}
+	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == "" })
 }
 
 // FamilyTunnel is a tunnel's part for the pods of one family.

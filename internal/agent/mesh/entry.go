@@ -30,6 +30,8 @@ const (
 	forwardingKind
 	tunnelPeerKind
 	routeKind
+	// A standby route with no ordinary one before it would take the packets of a wider route.
+	standbyKind
 	blackholeKind
 	ruleKind
 )
@@ -46,6 +48,8 @@ type Route struct {
 	Link int
 	// OnLink says that Via is on the link, although no route says so.
 	OnLink bool
+	// Standby, from 1 to MaxStandby, puts the route behind the subnet's ordinary one. Only packets that are bound to Link take it.
+	Standby uint8
 
 	// protocol is the number that marks another program's route, and 0 for Cleat's.
 	protocol uint8
@@ -54,6 +58,8 @@ type Route struct {
 func (r Route) key() entryKey {
 	if r.Link == 0 {
 		return entryKey{kind: blackholeKind, prefix: r.Dst}
+	} else if r.Standby != 0 {
+		return entryKey{kind: standbyKind, link: int32(r.Standby), prefix: r.Dst}
 	}
 	return entryKey{kind: routeKind, prefix: r.Dst}
 }

@@ -11,7 +11,8 @@ import (
 )
 
 func (t Tunnel) has(device int) bool {
-	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device || t.IPIP.Index == device)
+	return device != 0 && (t.Families.V4.Index == device || t.Families.V6.Index == device || t.IPIP.Index == device) ||
+		slices.ContainsFunc(t.Former, func(former Tunnel) bool { return former.has(device) })
 }
 
 // owns reports whether the overlay may remove an entry that is in the kernel. On its own devices, that includes the entries of

@@ -85,7 +85,8 @@ func (m *Mesh) EnsureDevices(host Host) (Tunnel, error) {
 
 // SetDevices is EnsureDevices for a caller that has no back end, and makes the devices itself.
 func (m *Mesh) SetDevices(host Host, tunnel Tunnel) {
-	if tunnel.Families != m.tunnel.Families || !reflect.DeepEqual(host.Underlays, m.host.Underlays) {
+	sameDevices := func(a, b Tunnel) bool { return a.Families == b.Families }
+	if !slices.EqualFunc(tunnel.All(), m.tunnel.All(), sameDevices) || !reflect.DeepEqual(host.Underlays, m.host.Underlays) {
 		m.paths = nil
 	}
 	m.host, m.tunnel, m.stale = host, tunnel, true
@@ -147,7 +148,7 @@ func (m *Mesh) SyncPaths(networks []netip.Prefix, own []Entry, paths []*Path) (o
 	outcome.Repaired = slices.DeleteFunc(lost, func(entry Entry) bool { return refused[entry] != nil })
 	if err == nil && m.stale {
 		// Remove the devices of an earlier configuration.
-		err = link.RemoveTunnels(m.host.Slot, m.tunnel.Families.V4.Name, m.tunnel.Families.V6.Name, m.tunnel.IPIP.Name)
+		err = link.RemoveTunnels(m.host.Slot, m.tunnel.DeviceNames()...)
 	}
 	m.stale = err != nil
 	return outcome, err
@@ -253,12 +254,14 @@ func (m *Mesh) plan(own []Entry, paths []*Path) (want table, clashing map[identi
 
 func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries []Entry) {
 	for _, family := range m.host.Families {
-		subnet, device := self.Ends.Of(family).Subnet, m.tunnel.Families.Of(family).Index
+		subnet := self.Ends.Of(family).Subnet
 		if m.Blackhole {
 			entries = append(entries, Route{Dst: subnet})
 		}
-		if device != 0 {
-			entries = append(entries, Address{device, kernel.SingleIP(subnet.Addr())})
+		for _, tunnel := range m.tunnel.All() {
+			if device := tunnel.Families.Of(family).Index; device != 0 {
+				entries = append(entries, Address{device, kernel.SingleIP(subnet.Addr())})
+			}
 		}
 		for _, network := range kernel.OfFamily(networks, family) {
 			if network != subnet {
@@ -273,6 +276,8 @@ func (m *Mesh) ownEntries(self cluster.Node, networks []netip.Prefix) (entries [
 func (m *Mesh) deviceRoutes(dst netip.Prefix) []Entry {
 	if _, routesPeers := m.Backend.(PeerRouter); !routesPeers {
 		return nil
+	} else if len(m.tunnel.Former) > 0 {
+		return []Entry{Route{Dst: dst}} // No one device takes all peers, so the back end gives each peer a route.
 	}
 	// The blackhole keeps packets from leaving by the default route with no tunnel while the device is gone, as at a restart.
 	return []Entry{Route{Dst: dst, Link: m.tunnel.Families.Of(kernel.FamilyOf(dst.Addr())).Index}, Route{Dst: dst}}

@@ -57,10 +57,12 @@ func (m *Mesh) rules(family kernel.Family, networks []netip.Prefix) (entries []E
 			entries = append(entries, rule{src: bypass.Src, dst: dst, priority: bypass.Priority, table: unix.RT_TABLE_MAIN})
 		}
 	}
-	for _, port := range slices.Compact([]uint16{m.tunnel.Families.V4.Port, m.tunnel.Families.V6.Port}) {
-		if policy.table != 0 && m.tunnel.NoSourceAddress && port != 0 {
-			anywhere := netip.PrefixFrom(family.Any(), 0)
-			entries = append(entries, rule{dst: anywhere, port: port, priority: policy.priority, table: policy.table})
+	for _, tunnel := range m.tunnel.All() {
+		for _, port := range slices.Compact([]uint16{tunnel.Families.V4.Port, tunnel.Families.V6.Port}) {
+			if policy.table != 0 && tunnel.NoSourceAddress && port != 0 {
+				anywhere := netip.PrefixFrom(family.Any(), 0)
+				entries = append(entries, rule{dst: anywhere, port: port, priority: policy.priority, table: policy.table})
+			}
 		}
 	}
 	return entries

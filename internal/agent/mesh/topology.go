@@ -18,6 +18,8 @@ type Topology struct {
 	Networks []netip.Prefix
 	// Peers are the other nodes.
 	Peers []cluster.Node
+	// FormerBackends are the back ends that peers may have instead of Self's, while the cluster changes its back end.
+	FormerBackends []string `json:",omitempty"`
 }
 
 // filterPeers decides from what each peer publishes whether it may be sent packets.
@@ -67,8 +69,8 @@ func (r *Topology) checkPeer(peer *cluster.Node, host *Host) error {
 	switch {
 	case peer.Fault != "":
 		return errors.New(peer.Fault)
-	case cmp.Or(peer.Backend, "udp") != cmp.Or(r.Self.Backend, "udp"):
-		return fmt.Errorf("its back end is %.40q, and this node's is %s", cmp.Or(peer.Backend, "udp"), cmp.Or(r.Self.Backend, "udp"))
+	case peer.BackendType() != r.Self.BackendType() && !slices.Contains(r.FormerBackends, peer.BackendType()):
+		return fmt.Errorf("its back end is %.40q, and this node's is %s", peer.BackendType(), r.Self.BackendType())
 	}
 	shared := false
 	for _, family := range host.Families {

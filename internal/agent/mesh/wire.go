@@ -23,6 +23,13 @@ import (
 // blackholeMetric puts a blackhole behind a bridge's route to the same subnet.
 const blackholeMetric = 65535
 
+const (
+	// MaxStandby is how many standby routes a subnet can have.
+	MaxStandby = 8
+	// standbyMetric is behind the ordinary metric of both families, and before the blackhole's.
+	standbyMetric = 65000
+)
+
 func word(value int) []byte { return binary.NativeEndian.AppendUint32(nil, uint32(value)) }
 
 func number(data []byte) int {
@@ -85,6 +92,9 @@ func encode(entry Entry, own uint8) (add netlink.HeaderType, body []byte) {
 		default:
 			scope = unix.RT_SCOPE_LINK
 			with(unix.RTA_OIF, word(e.Link))
+		}
+		if e.Standby != 0 {
+			with(unix.RTA_PRIORITY, word(standbyMetric+int(e.Standby)))
 		}
 		if e.OnLink {
 			flags = unix.RTNH_F_ONLINK
@@ -166,11 +176,13 @@ func decodeRoute(data []byte, own uint8) Entry {
 	if protocol != own {
 		route.protocol = protocol
 	}
-	switch sourceBits, tos := data[2], data[3]; {
+	switch sourceBits, tos, standby := data[2], data[3], number(values[unix.RTA_PRIORITY])-standbyMetric; {
 	case table != unix.RT_TABLE_MAIN, !route.Dst.IsValid(), sourceBits != 0, tos != 0:
 		return nil
 	case kind == unix.RTN_BLACKHOLE && protocol == own:
 		return Route{Dst: route.Dst}
+	case protocol == own && standby > 0 && standby <= MaxStandby:
+		route.Standby = uint8(standby)
 	case number(values[unix.RTA_PRIORITY]) != kernel.Pick(kernel.Family(data[0]), 0, 1024):
 		return nil
 	case kind != unix.RTN_UNICAST, route.Link == 0, protocol == unix.RTPROT_UNSPEC:

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/cleatnet/cleat/internal/agent"
 	"github.com/cleatnet/cleat/internal/agent/overlay/wireguard"
@@ -34,7 +35,7 @@ func (n *network) writeFiles(context.Context) error {
 	} else if node == nil {
 		return agent.Blocked("the routes and the firewall's rules")
 	}
-	if n.config.BackendType == "wireguard" {
+	if change := n.changeStatus.Load(); n.config.BackendType == "wireguard" || change != nil && slices.Contains(change.From, "wireguard") {
 		n.recordFile(wireguard.KeyFile())
 	}
 	n.recordFile(n.subnetFile)

@@ -31,7 +31,9 @@ func (n *network) join(ctx context.Context) error {
 	}
 	n.noSubnet.Store(false)
 	if before := n.self.Swap(&self); before == nil || *before != self {
-		slog.Info("joined", "node", self.Name, "subnets", self.Subnets())
+		if before == nil || before.Change == self.Change { // The stages of a change of back end are no news.
+			slog.Info("joined", "node", self.Name, "subnets", self.Subnets())
+		}
 		n.routes.Wake()
 	}
 	if again > 0 && again < n.membership.Every {

@@ -52,11 +52,9 @@ func (n *network) startOfflineReplay(ctx context.Context) (stopReplay func()) {
 	ctx, end := context.WithCancel(ctx)
 	stop := podnetwork.Replay(ctx, n.routes, func(context.Context) error {
 		if n.mesh.Backend == nil {
-			backend, err := newBackend(cache.Config)
-			if err != nil {
+			if err := n.openBackends(cache.Config, cache.Peers); err != nil {
 				return err
 			}
-			n.mesh.Use(backend)
 		}
 		if migrate.FlanneldRuns() {
 			end() // The overlay is flanneld's now, and the cache goes stale.

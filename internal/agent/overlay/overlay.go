@@ -14,6 +14,7 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cni/subnetenv"
 	"github.com/cleatnet/cleat/internal/engine/cniconf"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -35,8 +36,10 @@ type network struct {
 	routes, membership, files *agent.Job
 	// podRoutes has work only if no network is configured, so that the pod network is the nodes' subnets.
 	podRoutes *agent.Job
-	registry  cluster.Registry
-	config    cluster.Config
+	// trials and podMTUs have work only while the node changes its back end, and shortly after.
+	trials, podMTUs *agent.Job
+	registry        cluster.Registry
+	config          cluster.Config
 	// formerEnv is subnet.env as the last agent left it.
 	formerEnv subnetenv.File
 	// cached is the cluster as the last agent cached it, or nil. It is used until the cluster has answered.
@@ -54,13 +57,26 @@ type network struct {
 	// joinFailed says that the last try to publish the node has failed.
 	joinFailed atomic.Bool
 
+	// trialsDue and verdicts pass between the jobs routes and backend-trials, and resizeDue and resized between routes and pod-mtu.
+	trialsDue          atomic.Pointer[[]trial]
+	verdicts           atomic.Pointer[map[trial]verdict]
+	resizeDue, resized atomic.Pointer[link.Resize]
+	// trialStates belongs to the job backend-trials.
+	trialStates map[trial]*trialState
+	// changeStatus is nil unless the node is changing its back end.
+	changeStatus atomic.Pointer[agentapi.BackendChange]
+
 	// The rest belongs to the job routes.
+	backends    backends
+	change      change
 	mesh        mesh.Mesh
 	locator     mesh.Locator
 	profile     cluster.Profile
 	host        mesh.Host
 	tunnel      mesh.Tunnel
 	refreshedAt time.Time
+	// guessed says that nobody has chosen the node's addresses.
+	guessed bool
 	// routed is the node for which this agent or the last one has made routes. It is used while the cluster confirms no node.
 	routed   cluster.Node
 	retainer cluster.Retainer
@@ -113,6 +129,7 @@ func (n *network) Setup(a *agent.Agent) error {
 		})
 	}
 	n.metrics = podnetwork.NewMetrics(a)
+	a.OnScrape(n.scrapeChange, changingGauge, formerPeersGauge)
 	if !a.Options.JoinsCluster() {
 		return nil
 	}
@@ -141,6 +158,10 @@ func (n *network) addJobs() {
 	n.files = a.AddJob(&agent.Job{Name: "files", Round: n.writeFiles, Every: 5 * time.Second, Required: true})
 	n.own = podnetwork.TakeSlot(a)
 	n.cache = podnetwork.NewCache[clusterCache](n.own)
+	n.trials = a.AddJob(&agent.Job{Name: "backend-trials", Round: n.runTrials, Every: agent.CompareEvery, Debounce: 100 * time.Millisecond})
+	n.podMTUs = a.AddJob(&agent.Job{
+		Name: "pod-mtu", Round: a.Repairs("attachment").WithEngine(n.resizePods), Every: agent.CompareEvery, Debounce: 20 * time.Millisecond,
+	})
 	n.podRoutes = a.AddJob(&agent.Job{
 		Name: "pod-routes", Round: a.Repairs("attachment").WithEngine(n.routePods),
 		Every: 10 * time.Second, Debounce: 50 * time.Millisecond,
@@ -153,6 +174,9 @@ func (n *network) handleSnapshot(before, now *agent.Snapshot) {
 	}
 	if now.InForce != before.InForce {
 		n.files.Wake()
+		if n.changeStatus.Load() != nil {
+			n.routes.Wake() // The new back end is used only once its rules are in force.
+		}
 	}
 	if now.Ready && !before.Ready {
 		n.membership.Wake() // It tells the cluster that the node can run pods.
@@ -162,6 +186,6 @@ func (n *network) handleSnapshot(before, now *agent.Snapshot) {
 func (n *network) fillStatus(status *agentapi.Status) {
 	status.Overlay, status.NoSubnet = true, n.noSubnet.Load()
 	if view := n.view.Load(); view != nil {
-		status.Backend = backendOf(view.Self)
+		status.Backend, status.BackendChange = view.Self.BackendType(), n.changeStatus.Load()
 	}
 }

@@ -1,13 +1,13 @@
 package overlay
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/agent/podnetwork"
 	"github.com/cleatnet/cleat/internal/agent/probe"
 	"github.com/cleatnet/cleat/internal/agentapi"
@@ -15,12 +15,9 @@ import (
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
-// backendOf returns the back end of a node. Flannel publishes no name for udp.
-func backendOf(node cluster.Node) string { return cmp.Or(node.Backend, "udp") }
-
 func describe(node cluster.Node, state agentapi.PeerState) agentapi.Peer {
 	peer := agentapi.Peer{
-		Name: node.Name, Backend: backendOf(node), State: state,
+		Name: node.Name, Backend: node.BackendType(), State: state,
 		Subnets: append([]netip.Prefix{}, node.Subnets()...), Addresses: []netip.Addr{},
 	}
 	for _, family := range kernel.Families {
@@ -47,26 +44,36 @@ func (n *network) peers(ctx context.Context, op agentapi.Op) ([]agentapi.Peer, e
 		}
 	}
 	chosen := probe.Choose(op, view.Self.Name, peers)
+	for _, tunnel := range view.tunnel.All() {
+		if err := view.probe(ctx, tunnel, chosen, peers); err != nil {
+			return nil, err
+		}
+	}
+	slices.SortFunc(peers, func(a, b agentapi.Peer) int { return strings.Compare(a.Name, b.Name) })
+	return slices.Insert(peers, 0, describe(view.Self, agentapi.Self)), nil
+}
+
+// probe pings the chosen peers that one tunnel carries. It adds the results to peers, which are in the order of the view's.
+func (v *view) probe(ctx context.Context, by mesh.Tunnel, chosen map[string]bool, peers []agentapi.Peer) error {
 	for _, family := range kernel.Families {
-		tunnel := *view.tunnel.Families.Of(family)
+		tunnel := *by.Families.Of(family)
 		if len(chosen) == 0 || tunnel.MTU == 0 {
 			continue
 		}
 		var ends []cluster.End
 		var peerIndexes []int
-		for i, node := range view.Peers {
-			if end := *node.Ends.Of(family); chosen[node.Name] && end.Subnet.IsValid() {
+		for i, node := range v.Peers {
+			if end := *node.Ends.Of(family); chosen[node.Name] && node.BackendType() == typeOf(by) && end.Subnet.IsValid() {
 				ends, peerIndexes = append(ends, end), append(peerIndexes, i)
 			}
 		}
-		results, err := probe.Run(ctx, view.underlays.Of(family).Local, tunnel, ends)
+		results, err := probe.Run(ctx, v.underlays.Of(family).Local, tunnel, ends)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		for at, i := range peerIndexes {
 			peers[i].Probes = append(peers[i].Probes, results[at])
 		}
 	}
-	slices.SortFunc(peers, func(a, b agentapi.Peer) int { return strings.Compare(a.Name, b.Name) })
-	return slices.Insert(peers, 0, describe(view.Self, agentapi.Self)), nil
+	return nil
 }

@@ -31,6 +31,9 @@ type view struct {
 func (n *network) handleEvent(event kernel.Event) {
 	if event.Type == unix.RTM_NEWLINK {
 		n.podRoutes.Wake()
+		if n.resizeDue.Load() != nil {
+			n.podMTUs.Wake()
+		}
 	}
 	// While the job fails, any new link or address may be the one that it lacks.
 	mayHelp := n.routes.Err() != nil && slices.Contains([]uint16{unix.RTM_NEWLINK, unix.RTM_NEWADDR}, event.Type)
@@ -124,21 +127,12 @@ func (n *network) refreshUnderlay(profile cluster.Profile) error {
 	if err != nil {
 		return err
 	}
-	n.profile, n.host, n.tunnel, n.refreshedAt = profile, host, tunnel, time.Now()
-
-	advert := cluster.Advert{Node: cluster.Node{Backend: tunnel.Type}, Guessed: guessed}
-	for _, family := range families {
-		address := cmp.Or(*profile.Overwrite.Of(family), host.Underlays.Of(family).Public)
-		*advert.Ends.Of(family) = cluster.End{Address: address, Data: tunnel.Families.Of(family).Data}
-	}
-	if before := n.advert.Swap(&advert); before == nil || before.Node != advert.Node {
-		for _, family := range families {
-			slog.Info("using", "backend", n.config.BackendType, "link", host.Underlays.Of(family).Name,
-				"address", advert.Ends.Of(family).Address, "mtu", tunnel.MTU())
-		}
-		n.membership.Wake()
-	}
+	n.profile, n.host, n.tunnel, n.guessed, n.refreshedAt = profile, host, tunnel, guessed, time.Now()
 	if first {
+		n.resumeChange()
+	}
+	n.recordBackends()
+	if n.advertise(); first {
 		// Pods' packets may pass through this process, and they need every core.
 		if _, routesPeers := n.mesh.Backend.(mesh.PeerRouter); routesPeers {
 			agent.UseAllCores()
@@ -146,6 +140,25 @@ func (n *network) refreshUnderlay(profile cluster.Profile) error {
 		n.agent.Publish(func(s *agent.Snapshot) { s.Validating = false })
 	}
 	return nil
+}
+
+// advertise asks for the node to be published with the devices that it has now.
+func (n *network) advertise() {
+	advert := cluster.Advert{Guessed: n.guessed}
+	for _, family := range n.host.Families {
+		advert.Ends.Of(family).Address = cmp.Or(*n.profile.Overwrite.Of(family), n.host.Underlays.Of(family).Public)
+	}
+	advert.Node = n.ownChange().Describe(advert.Node)
+	before := n.advert.Swap(&advert)
+	if before == nil || before.Ends != advert.Ends || before.Backend != advert.Backend {
+		for _, family := range n.host.Families {
+			slog.Info("using", "backend", n.config.BackendType, "link", n.host.Underlays.Of(family).Name,
+				"address", advert.Ends.Of(family).Address, "mtu", n.tunnel.MTU())
+		}
+	}
+	if before == nil || before.Node != advert.Node {
+		n.membership.Wake()
+	}
 }
 
 func (n *network) locate(
@@ -163,7 +176,7 @@ func (n *network) locate(
 
 // sync puts the peers' routes and neighbour entries in place, and then publishes the node, which asks for its firewall rules.
 func (n *network) sync(self cluster.Node) error {
-	topology := mesh.Topology{Self: self, Networks: n.config.Networks}
+	topology := mesh.Topology{Self: self.Over(offerOf(n.tunnel)), Networks: n.config.Networks, FormerBackends: n.backends.formerTypes()}
 	// Damage is read after the nodes, so that it accounts for any node that the list lacks.
 	nodes := n.registry.Nodes()
 	if damage := n.registry.Damage(); damage.Last.After(n.damage.Last) {
@@ -171,12 +184,13 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	nodes = n.retainer.Complete(nodes, n.damage, time.Now())
 	topology.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
+	n.chooseBackends(topology.Peers)
 	outcome, err := n.syncPeers(topology, n.tunnel)
 	if err != nil {
 		n.refreshedAt = time.Time{}
 		return err
 	}
-	n.updateCache(topology, outcome.Changes > 0)
+	n.updateCache(topology, outcome.Changes > 0 || len(n.tunnel.Former) > 0)
 	node := ledger.Node{
 		Slot: n.own.Slot, Networks: outcome.Networks, Subnets: self.Subnets(), MTU: n.podMTU(self.Subnets()),
 		Forward: n.shared.Forward, Masquerade: n.masquerade, RandomPorts: n.masquerade && !n.shared.FixedPorts, Exempt: n.shared.Exempt,
@@ -189,24 +203,39 @@ func (n *network) sync(self cluster.Node) error {
 	if node.Former = n.formerSubnets(node.Subnets); len(n.config.Networks) == 0 && len(node.Former) > 0 {
 		node.Networks = kernel.Aggregate(slices.Concat(node.Networks, node.Former))
 	}
+	n.addTunnelRules(&node, topology.Peers)
+	n.own.PublishNode(node)
+	return n.advanceChange(&node)
+}
+
+// addTunnelRules fills in what the firewall must know of the node's tunnels.
+func (n *network) addTunnelRules(node *ledger.Node, peers []cluster.Node) {
+	tunnels := n.tunnel.All()
 	for _, family := range n.host.Families {
-		if port := n.tunnel.Families.Of(family).Port; port != 0 && n.tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
-			node.OpenPorts = append(node.OpenPorts, port)
+		underlay := n.host.Underlays.Of(family)
+		if slices.ContainsFunc(tunnels, func(tunnel mesh.Tunnel) bool { return tunnel.Direct }) {
+			node.Segments = append(node.Segments, underlay.NodeSegments(peers)...)
 		}
-		if n.tunnel.Direct {
-			node.Segments = append(node.Segments, n.host.Underlays.Of(family).NodeSegments(topology.Peers)...)
-		}
-		if n.tunnel.KeepsMarks {
-			local := netip.AddrPortFrom(n.host.Underlays.Of(family).Local, n.tunnel.Families.Of(family).Port)
-			node.Untranslated = append(node.Untranslated, local)
+		for _, tunnel := range tunnels {
+			port := tunnel.Families.Of(family).Port
+			if port != 0 && tunnel.Type != "wireguard" && !slices.Contains(node.OpenPorts, port) {
+				node.OpenPorts = append(node.OpenPorts, port)
+			}
+			if tunnel.KeepsMarks {
+				node.Untranslated = append(node.Untranslated, netip.AddrPortFrom(underlay.Local, port))
+			}
 		}
 	}
-	n.own.PublishNode(node)
-	return nil
 }
 
 func (n *network) ensureDevices(host mesh.Host) (mesh.Tunnel, error) {
+	host.Published = publishedOver(host.Published, n.backends.wanted().Type)
 	tunnel, err := n.mesh.EnsureDevices(host)
+	if unfit, is := errors.AsType[unfitBackend](err); is {
+		slog.Warn("giving up a former back end", "backend", unfit.backendType, "reason", unfit.cause)
+		n.dropBackends([]string{unfit.backendType})
+		return n.ensureDevices(host)
+	}
 	n.metrics.NoteDevices(tunnel)
 	return tunnel, err
 }
@@ -224,12 +253,16 @@ func (n *network) syncPeers(topology mesh.Topology, tunnel mesh.Tunnel) (mesh.Ou
 	return outcome, err
 }
 
-// podMTU keeps the MTU that flanneld gave the running pods, because all ports of a bridge must agree.
+// podMTU returns the MTU of pods' links, which must take the largest packet that any of the tunnels brings.
+// It keeps the MTU that flanneld gave the running pods, because all ports of a bridge must agree.
 // On vxlan over IPv6, that MTU is 20 bytes too large.
-func (n *network) podMTU(subnets []netip.Prefix) int {
-	mtu, vxlanOverIPv6 := n.tunnel.MTU(), n.tunnel.Type == "vxlan" && n.tunnel.Families.V6.MTU != 0
-	if vxlanOverIPv6 && n.formerEnv.MTU == mtu+20 && slices.Equal(n.formerEnv.Subnets, subnets) {
-		return n.formerEnv.MTU
+func (n *network) podMTU(subnets []netip.Prefix) (largest int) {
+	for _, tunnel := range n.tunnel.All() {
+		mtu, vxlanOverIPv6 := tunnel.MTU(), tunnel.Type == "vxlan" && tunnel.Families.V6.MTU != 0
+		if vxlanOverIPv6 && n.formerEnv.MTU == mtu+20 && slices.Equal(n.formerEnv.Subnets, subnets) {
+			mtu = n.formerEnv.MTU
+		}
+		largest = max(largest, mtu)
 	}
-	return mtu
+	return largest
 }

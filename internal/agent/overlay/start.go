@@ -27,15 +27,17 @@ import (
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
-var backends = map[string]func(cluster.Config) (mesh.Backend, error){
+var constructors = map[string]func(cluster.Config) (mesh.Backend, error){
 	"host-gw": hostgw.New, "udp": udp.New, "vxlan": vxlan.New, "wireguard": wireguard.New,
 }
 
+func backendTypes() []string { return slices.Sorted(maps.Keys(constructors)) }
+
 func newBackend(config cluster.Config) (mesh.Backend, error) {
-	if build := backends[config.BackendType]; build != nil {
+	if build := constructors[config.BackendType]; build != nil {
 		return build(config)
 	}
-	names := strings.Join(slices.Sorted(maps.Keys(backends)), ", ")
+	names := strings.Join(backendTypes(), ", ")
 	return nil, cluster.Errorf("Backend.Type", "%.40q is not supported; use one of %s", config.BackendType, names)
 }
 
@@ -71,8 +73,7 @@ func (n *network) run(ctx context.Context) error {
 	defer helpers.Wait()
 	defer n.cache.Start(ctx, n.cached)()
 	stopReplay := n.startOfflineReplay(ctx)
-	backend, err := n.awaitConfig(ctx)
-	if err != nil {
+	if err := n.awaitConfig(ctx); err != nil {
 		stopReplay()
 		return err
 	}
@@ -84,7 +85,9 @@ func (n *network) run(ctx context.Context) error {
 	helpers.Go(func() { n.registry.Follow(ctx, func() { listed(); n.routes.Wake(); n.membership.Wake() }) })
 	<-listing.Done()
 	if stopReplay(); n.mesh.Backend == nil || !n.cached.Config.Equal(n.config) {
-		n.mesh.Use(backend)
+		if err := n.openBackends(n.config, n.registry.Nodes()); err != nil {
+			return err
+		}
 	}
 	if cache := n.cached; cache != nil && cache.Config.Equal(n.config) {
 		n.routed, n.profile, n.damage = cache.Self, cache.Profile, cache.Damage
@@ -92,15 +95,15 @@ func (n *network) run(ctx context.Context) error {
 		n.retainer.Complete(cache.Peers, cluster.Damage{}, time.Now())
 	}
 	n.cached = nil
-	agent.RunJobs(ctx, n.routes, n.membership, n.files, n.podRoutes)
+	agent.RunJobs(ctx, n.routes, n.membership, n.files, n.podRoutes, n.trials, n.podMTUs)
 	return nil
 }
 
 // awaitConfig waits for the network's configuration, and for the host to be free of flanneld.
-func (n *network) awaitConfig(ctx context.Context) (backend mesh.Backend, err error) {
+func (n *network) awaitConfig(ctx context.Context) (err error) {
 	for {
 		if n.config, err = n.registry.Config(ctx); err == nil {
-			backend, err = newBackend(n.config)
+			_, err = newBackend(n.config)
 		}
 		if err == nil && migrate.FlanneldRuns() {
 			err = errors.New("flanneld is running on this host; stop it, and the agent takes over")
@@ -108,7 +111,7 @@ func (n *network) awaitConfig(ctx context.Context) (backend mesh.Backend, err er
 		// A bad configuration in etcd may mean that etcd is damaged. If the last good one is cached,
 		// waiting serves the running pods better than exiting does.
 		if _, invalid := errors.AsType[cluster.Invalid](err); invalid && n.cached == nil || err == nil || ctx.Err() != nil {
-			return backend, err
+			return err
 		} else if n.routes.SetErr(err) {
 			slog.Warn("waiting", "reason", err)
 		}

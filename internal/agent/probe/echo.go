@@ -25,6 +25,8 @@ import (
 type echo struct {
 	// from is set where the ping must be routed as the tunnel's own packets are.
 	from, to netip.Addr
+	// link, if set, is the index of the link that the ping must leave by.
+	link     int
 	size     int
 	answered atomic.Bool
 }
@@ -83,7 +85,8 @@ func ping(ctx context.Context, family kernel.Family, echoes []*echo) error {
 			// A ping that cannot be sent goes unanswered, and that is the result to report.
 			_ = socket.SetWriteDeadline(time.Now().Add(10 * time.Millisecond))
 			source := kernel.Pick(family,
-				(&ipv4.ControlMessage{Src: e.from.AsSlice()}).Marshal(), (&ipv6.ControlMessage{Src: e.from.AsSlice()}).Marshal())
+				(&ipv4.ControlMessage{Src: e.from.AsSlice(), IfIndex: e.link}).Marshal(),
+				(&ipv6.ControlMessage{Src: e.from.AsSlice(), IfIndex: e.link}).Marshal())
 			_, _, _ = socket.(*net.IPConn).WriteMsgIP(packet, source, &net.IPAddr{IP: e.to.AsSlice()})
 			if i%16 == 15 {
 				time.Sleep(time.Millisecond) // A burst would overflow the socket with answers.

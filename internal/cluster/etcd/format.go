@@ -17,6 +17,8 @@ type value struct {
 	BackendType   string          `json:",omitempty"`
 	BackendData   json.RawMessage `json:",omitempty"`
 	BackendV6Data json.RawMessage `json:",omitempty"`
+	// BackendChange is Cleat's own, and Flannel ignores it.
+	BackendChange json.RawMessage `json:",omitempty"`
 }
 
 // keyName returns the last part of a node's key, such as 10.5.1.0-24&fc00:0:0:1::-64.
@@ -29,7 +31,7 @@ func keyName(subnets ...netip.Prefix) string {
 }
 
 func encode(node cluster.Node) string {
-	v := value{PublicIP: node.Ends.V4.Address, BackendType: node.Backend,
+	v := value{PublicIP: node.Ends.V4.Address, BackendType: node.Backend, BackendChange: []byte(node.Change),
 		BackendData: []byte(node.Ends.V4.Data), BackendV6Data: []byte(node.Ends.V6.Data)}
 	if node.Ends.V6.Address.IsValid() {
 		v.PublicIPv6 = &node.Ends.V6.Address
@@ -54,7 +56,7 @@ func decode(name string, text []byte) (node cluster.Node) {
 		node.Fault = fmt.Sprintf("its value %.80q is not JSON with a PublicIP", text)
 		return node
 	}
-	node.Name, node.Backend = v.PublicIP.String(), v.BackendType
+	node.Name, node.Backend, node.Change = v.PublicIP.String(), v.BackendType, string(v.BackendChange)
 	node.Ends.V4.Address, node.Ends.V4.Data = v.PublicIP, strings.TrimSuffix(string(v.BackendData), "null")
 	if v.PublicIPv6 != nil {
 		node.Ends.V6.Address, node.Ends.V6.Data = *v.PublicIPv6, strings.TrimSuffix(string(v.BackendV6Data), "null")

@@ -100,6 +100,7 @@ func (a annotations) data(family kernel.Family) string {
 }
 
 func (a annotations) backend() string { return string(a) + "backend-type" }
+func (a annotations) change() string  { return string(a) + "backend-change" }
 func (a annotations) joined() string  { return string(a) + "kube-subnet-manager" }
 
 func (n nodeObject) subnets() (subnets kernel.PerFamily[netip.Prefix]) {
@@ -146,7 +147,7 @@ func (n nodeObject) address(annotation string, family kernel.Family) (netip.Addr
 // member converts a Node object. The result has a subnet only in the families that the node publishes an address for.
 func (a annotations) member(n nodeObject) member {
 	values, subnets := n.Metadata.Annotations, n.subnets()
-	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()]},
+	m := member{Node: cluster.Node{Name: n.Metadata.Name, Backend: values[a.backend()], Change: values[a.change()]},
 		joined: values[a.joined()] == "true", unresponsive: n.condition("Ready") == "Unknown"}
 	m.podCIDRs, m.hasAgent, m.windows = subnets, n.hasAgent(), n.Metadata.Labels["kubernetes.io/os"] == "windows"
 	for _, family := range kernel.Families {
@@ -184,7 +185,10 @@ func (n nodeObject) kubelet() (profile cluster.Profile) {
 
 // of returns the annotations that publish a node. Those of a family that it lacks are nil.
 func (a annotations) of(node cluster.Node) map[string]*string {
-	values := map[string]*string{a.joined(): new("true"), a.backend(): &node.Backend}
+	values := map[string]*string{a.joined(): new("true"), a.backend(): &node.Backend, a.change(): nil}
+	if node.Change != "" {
+		values[a.change()] = &node.Change
+	}
 	for _, family := range kernel.Families {
 		values[a.address(family)], values[a.data(family)] = nil, nil
 		if end := node.Ends.Of(family); end.Address.IsValid() {

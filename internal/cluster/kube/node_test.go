@@ -31,7 +31,7 @@ func TestStockAnnotationsReadAndWriteAlike(t *testing.T) {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	for name, value := range prefix.of(m.Node) {
-		if value == nil || *value != n.Metadata.Annotations[name] {
+		if want, has := n.Metadata.Annotations[name]; has != (value != nil) || has && *value != want {
 			t.Errorf("%s is not written as %q", name, n.Metadata.Annotations[name])
 		}
 	}

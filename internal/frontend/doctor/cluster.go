@@ -152,6 +152,7 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 		return
 	}
 	before, probed := len(d.findings), 0
+	d.backendChange(status.BackendChange)
 	for _, peer := range peers {
 		probed += min(1, len(peer.Probes))
 		if peer.State == agentapi.Refused {
@@ -166,6 +167,17 @@ func (d *doctor) agent(status agentapi.Status, err error, slot ledger.Slot) {
 		d.add(OK, "peers", "", "full-size packets reach a sample of %d of the %d other nodes over %s", probed, len(peers)-1, status.Backend)
 	} else if len(d.findings) == before {
 		d.add(OK, "peers", "", "full-size packets reach %s over %s", count(len(peers)-1, "other node"), status.Backend)
+	}
+}
+
+// backendChange reports a change that is under way. It is a problem only if something keeps it from ending.
+func (d *doctor) backendChange(change *agentapi.BackendChange) {
+	if change == nil {
+		return
+	}
+	d.add(Note, "peers", "let the rollout reach every node, and remove from the cluster any node that is gone for good", "%s", change)
+	for _, obstacle := range change.Obstacles {
+		d.add(Problem, "peers", "correct that, or go back to the former back end", "%s", obstacle)
 	}
 }
 

@@ -21,7 +21,7 @@ import (
 // clusterStatus is the output of status.
 type clusterStatus struct {
 	Healthy bool `json:"healthy"`
-	// RollingOut says that some nodes have yet to get the DaemonSet's present template.
+	// RollingOut says that some nodes have yet to get the DaemonSet's present template, or to end a change of back end.
 	RollingOut bool             `json:"rollingOut"`
 	Nodes      []nodeStatus     `json:"nodes"`
 	Pools      []agentapi.Range `json:"pools,omitempty"`
@@ -127,6 +127,10 @@ func (s *session) status(ctx context.Context) (status clusterStatus, _ error) {
 		}
 		status.Nodes = append(status.Nodes, node)
 	}
+	if i := slices.IndexFunc(status.Nodes, func(node nodeStatus) bool { return node.Agent.BackendChange != nil }); i >= 0 {
+		status.RollingOut = true
+		add(query.Note, "rollout", "", "on node %s, %s", status.Nodes[i].Name, status.Nodes[i].Agent.BackendChange)
+	}
 	for _, pool := range status.Pools {
 		if pool.Free == 0 && pool.Size > 0 {
 			add(query.Problem, "addresses", "add a pool, or widen this one", "the pool %s (%s) is full", pool.Network, pool.Range)
@@ -149,6 +153,13 @@ func tally(nodes []nodeStatus, value func(nodeStatus) string) string {
 		parts = append(parts, fmt.Sprintf("%s on %s", name, display.Count(counts[name], "node")))
 	}
 	return strings.Join(parts, ", ")
+}
+
+func (n nodeStatus) backend() string {
+	if change := n.Agent.BackendChange; change != nil {
+		return strings.Join(change.From, "+") + "->" + change.To
+	}
+	return n.Agent.Backend
 }
 
 func (n nodeStatus) policy() string {
@@ -176,7 +187,7 @@ func (c clusterStatus) summary() (lines [][]string) {
 	}
 	add("Agents", "%d of %d ready", ready, len(c.Nodes))
 	add("Versions", "%s", tally(c.Nodes, func(n nodeStatus) string { return n.Version }))
-	if backends := tally(c.Nodes, func(n nodeStatus) string { return n.Agent.Backend }); backends != "" {
+	if backends := tally(c.Nodes, nodeStatus.backend); backends != "" {
 		add("Peers", "%s; %d routed, %d refused", backends, sum.RoutedPeers, sum.RefusedPeers)
 	}
 	if sessions := sum.SessionsUp + sum.SessionsDown; sessions > 0 {
@@ -224,7 +235,7 @@ func (c clusterStatus) nodeTable() [][]string {
 			free = append(free, one.Free)
 		}
 		rows = append(rows, []string{
-			n.Name, fmt.Sprint(n.Ready), n.Version, n.Agent.Backend, fmt.Sprintf("%d/%d", n.RoutedPeers, n.RoutedPeers+n.RefusedPeers),
+			n.Name, fmt.Sprint(n.Ready), n.Version, n.backend(), fmt.Sprintf("%d/%d", n.RoutedPeers, n.RoutedPeers+n.RefusedPeers),
 			fmt.Sprintf("%d/%d", n.SessionsUp, n.SessionsUp+n.SessionsDown), display.Join(free), n.policy(),
 		})
 	}

@@ -166,7 +166,8 @@ type Restoration struct {
 
 // restorable lists the settings that can be put back, in order. Setting a link down comes last, since routes need it up.
 var restorable = []setting{
-	replacedAddresses, acceptRA, proxyNDP, srcValidMark, ingressQdisc, linkLocalLearning, promiscuous, linkMTU, disableIPv6, adminUp,
+	replacedAddresses, acceptRA, proxyNDP, srcValidMark, reversePathFilter, ingressQdisc, linkLocalLearning, promiscuous, linkMTU,
+	disableIPv6, adminUp,
 }
 
 // PlanRestoration lists the steps that undo the changes made since boot. A setting that somebody else has changed

@@ -19,12 +19,21 @@ func NewBucket(rate, burst uint64, mtu int) ledger.Bucket {
 		return ledger.Bucket{}
 	}
 	// A frame larger than the bucket would never pass.
-	frame := uint64(mtu) + 14
+	frame := frameBytes(mtu)
 	bytesPerSecond, bytes := rate/8, max(burst/8, frame)
 	if Placeholder(burst) {
 		bytes = max(bytesPerSecond/20, 4*frame)
 	}
 	return ledger.Bucket{BytesPerSecond: bytesPerSecond, BurstBytes: uint32(min(bytes, largestBurstBits/8))}
+}
+
+func frameBytes(mtu int) uint64 { return uint64(mtu) + 14 }
+
+// Passes reports whether a limit's buckets have room for a frame of this MTU.
+func Passes(limit ledger.Limit, mtu int) bool {
+	return !slices.ContainsFunc([]ledger.Bucket{limit.Ingress, limit.Egress}, func(bucket ledger.Bucket) bool {
+		return bucket != ledger.Bucket{} && uint64(bucket.BurstBytes) < frameBytes(mtu)
+	})
 }
 
 // Placeholder reports whether a burst means that none was given.

@@ -88,6 +88,23 @@ tests:
               runbook_url: https://github.com/cleatnet/cleat/blob/main/docs/how-to/troubleshooting.md#cleatpeersrefused
       - {alertname: CleatPeersRefused, eval_time: 12m}
 
+  - name: CleatBackendChangeStalled
+    interval: 1m
+    input_series:
+      - {series: 'cleat_backend_changing{node="first"}', values: 1x90 0}
+      - {series: 'cleat_backend_changing{node="second"}', values: 0x19 1x70 0}
+    alert_rule_test:
+      - {alertname: CleatBackendChangeStalled, eval_time: 70m}
+      - alertname: CleatBackendChangeStalled
+        eval_time: 85m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A change of back end does not end.
+              description: Two back ends still run on 2 of the nodes.
+              runbook_url: https://github.com/cleatnet/cleat/blob/main/docs/how-to/troubleshooting.md#cleatbackendchangestalled
+      - {alertname: CleatBackendChangeStalled, eval_time: 92m}
+
   - name: CleatBGPSessionDown
     interval: 1m
     input_series:
