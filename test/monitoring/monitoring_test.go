@@ -168,8 +168,8 @@ func TestQueriesNameOnlyTheAgentsMetrics(t *testing.T) {
 	}
 	// Prometheus itself makes up, and the client library has the other two.
 	known := append(agentsMetrics(t), "up", "process_resident_memory_bytes", "process_cpu_seconds_total")
-	// What is left of a query without its labels, times, functions and numbers is the names of metrics.
-	other, word := regexp.MustCompile(`\{[^}]*}|\[\w+]|\b\w+ by \([^)]*\)|\w+\(`), regexp.MustCompile(`[a-zA-Z_]\w*`)
+	// What is left of a query without its labels, times, functions, operators and numbers is the names of metrics.
+	other, word := regexp.MustCompile(`\{[^}]*}|\[[\w:]+]| and |\b\w+ by \([^)]*\)|\w+\(`), regexp.MustCompile(`[a-zA-Z_]\w*`)
 	for _, query := range queries {
 		names := word.FindAllString(other.ReplaceAllString(query, " "), -1)
 		if len(names) == 0 || slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(known, name) }) {
