@@ -1,9 +1,13 @@
 package agent
 
 import (
+	"errors"
 	"fmt"
+	"io"
+	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/testkit/expect"
 	"github.com/cleatnet/cleat/internal/testkit/nettest"
@@ -35,6 +39,41 @@ func startLargeStreams(one, other *nettest.Pod, mtu int) (end func()) {
 		one.Node.T.Helper()
 		for _, end := range ends {
 			end()
+		}
+	}
+}
+
+// throughNodePort opens a TCP connection in each family from outside, which a node translates and masquerades as kube-proxy does.
+// The function that it returns requires that they still work both ways.
+func throughNodePort(outside *nettest.Namespace, n *node, to *nettest.Pod) (check func()) {
+	var ends [][2]net.Conn
+	for i := range to.Result.IPs {
+		var listener net.Listener
+		to.Must(func() (err error) { listener, err = net.Listen("tcp", ":0"); return err })
+		port := listener.Addr().(*net.TCPAddr).Port
+		n.Sh("nft 'table %[1]s proxy; flush table %[1]s proxy; table %[1]s proxy { "+
+			"chain in { type nat hook prerouting priority -100; tcp dport 30080 dnat to %[2]s; }; "+
+			"chain out { type nat hook postrouting priority 90; tcp dport %[3]d masquerade fully-random; }; }'",
+			[]string{"ip", "ip6"}[i], net.JoinHostPort(to.Result.Addr(i), fmt.Sprint(port)), port)
+		var pair [2]net.Conn
+		outside.Must(func() (err error) {
+			defer listener.Close()
+			if pair[0], err = net.DialTimeout("tcp", net.JoinHostPort(n.Addresses()[i], "30080"), nettest.Scaled(10*time.Second)); err == nil {
+				pair[1], err = listener.Accept()
+			}
+			return err
+		})
+		n.t.Cleanup(func() { pair[0].Close(); pair[1].Close() })
+		ends = append(ends, pair, [2]net.Conn{pair[1], pair[0]})
+	}
+	return func() {
+		n.t.Helper()
+		for _, pair := range ends {
+			_ = pair[1].SetReadDeadline(time.Now().Add(nettest.Scaled(10 * time.Second)))
+			_, sent := pair[0].Write(make([]byte, 4000))
+			if _, err := io.ReadFull(pair[1], make([]byte, 4000)); sent != nil || err != nil {
+				n.t.Fatalf("the connection through the node port has ended: %v", errors.Join(sent, err))
+			}
 		}
 	}
 }
@@ -115,7 +154,10 @@ func TestChangeOfBackendAndBack(t *testing.T) {
 				b.restart()
 				awaitPath(near, far)
 			}
-			end := startLargeStreams(near, far, max(mtuOf(from), mtuOf(to)))
+			end, checkNodePort := startLargeStreams(near, far, max(mtuOf(from), mtuOf(to))), func() {}
+			if from.backend != hostGW { // There it gets the node's own address, which tunnels do not take.
+				checkNodePort = throughNodePort(s.Namespace, a, far)
+			}
 			if from.inAgent {
 				a.Sh("nft delete table inet hold")
 			} else {
@@ -128,6 +170,7 @@ func TestChangeOfBackendAndBack(t *testing.T) {
 			awaitMTU(near, mtuOf(to))
 			awaitMTU(far, mtuOf(to))
 			end()
+			checkNodePort()
 
 			expect.Contains(t, a.Sh("ip route get %s; ip link show cni0", far.Result.Addr(0)), "dev "+to.device+" ", fmt.Sprint("mtu ", mtuOf(to)))
 			expect.Equal(t, "the MTU for new pods", a.env().MTU, mtuOf(to))

@@ -32,6 +32,12 @@ type PeerRouter interface {
 	Change(add, remove []TunnelPeer) error
 }
 
+// Handshaker is a back end that agrees on a session with a peer before it sends to it.
+type Handshaker interface {
+	// Sessions returns the subnets of the peers that it has a session with. A device that cannot be read has none.
+	Sessions() map[netip.Prefix]bool
+}
+
 // Host is the local node, as a back end needs to know it.
 type Host struct {
 	// Slot is this overlay's, and Others are those of the host's other overlays.

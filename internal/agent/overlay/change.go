@@ -87,7 +87,8 @@ func (n *network) ownChange() cluster.Change {
 }
 
 // chooseBackends replaces each peer with what the back end that is to carry its packets knows of it.
-func (n *network) chooseBackends(peers []cluster.Node) {
+// It returns the subnets whose routes are to move to another back end.
+func (n *network) chooseBackends(peers []cluster.Node) (moving []netip.Prefix) {
 	c, wanted := &n.change, n.backends.wanted().Type
 	if len(n.backends) == 1 {
 		for i, peer := range peers {
@@ -95,9 +96,9 @@ func (n *network) chooseBackends(peers []cluster.Node) {
 				peers[i] = publishedOver(peer, wanted)
 			}
 		}
-		return
+		return nil
 	}
-	known, verdicts := c.pairs, loaded(&n.verdicts)
+	known, verdicts, refine := c.pairs, loaded(&n.verdicts), refinerOf(n.backends.wanted().driver)
 	c.pairs, c.trials, c.obstacles = make(map[netip.Prefix]*pair, len(peers)), nil, nil
 	for i, peer := range peers {
 		if peer.Fault != "" {
@@ -107,20 +108,28 @@ func (n *network) chooseBackends(peers []cluster.Node) {
 		if p.node != peer || !c.pairsAt.Equal(n.refreshedAt) {
 			n.findWays(p, peer)
 		}
+		before, found := p.using, undecided
 		p.keepUsable(wanted, c.switchedBefore)
 		t, due := p.trial(wanted, n.sendMTU())
 		if due && c.stage != cluster.Preparing {
-			c.trials = append(c.trials, t)
-			p.apply(wanted, verdicts[t])
+			c.trials, found = append(c.trials, t), refine(verdicts[t], peer)
+			p.apply(wanted, found)
+		}
+		if before != "" && before != p.using {
+			moving = append(moving, peer.Subnets()...)
 		}
 		if next, _ := p.way(wanted); next.refusal != nil {
 			c.noteObstacle("node %s cannot be reached over %s: %s", peer.Name, wanted, next.refusal)
-		} else if due && verdicts[t] == blocked {
+		} else if found == blocked {
 			c.noteObstacle("node %s answers over %s, but not over %s; %s", peer.Name, p.using, wanted, n.remedy())
+		} else if found == silent && p.using != wanted {
+			c.noteObstacle("node %s answers no ping over %s or %s; if it is up, let it answer pings from the pod network, and %s",
+				peer.Name, p.using, wanted, n.remedy())
 		}
 		c.pairs[pairKey(peer)], peers[i] = p, p.peer()
 	}
 	c.pairsAt, c.switchedBefore = n.refreshedAt, false
+	return moving
 }
 
 // findWays works out which back ends can carry a peer's packets.

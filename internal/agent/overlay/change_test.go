@@ -3,10 +3,12 @@ package overlay
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/cluster"
 )
 
@@ -62,7 +64,8 @@ func TestPairSwitchesOnlyToWhatBothWant(t *testing.T) {
 		"behind a router":    {offering(cluster.Switched, "vxlan", "host-gw"), errors.New("far"), works, "vxlan", true},
 		"sends over the old": {offering(cluster.Prepared, "vxlan", "host-gw"), nil, works, "host-gw", true},
 		"both have switched": {offering(cluster.Switched, "vxlan", "host-gw"), nil, works, "host-gw", false},
-		"the old is broken":  {offering(cluster.Switched, "vxlan", "host-gw"), nil, silent, "host-gw", false},
+		"the old is broken":  {offering(cluster.Switched, "vxlan", "host-gw"), nil, likely, "host-gw", false},
+		"drops all pings":    {offering(cluster.Switched, "vxlan", "host-gw"), nil, silent, "vxlan", true},
 		"finished":           {offering("", "host-gw"), nil, undecided, "host-gw", false},
 	} {
 		p := &pair{node: test.peer, change: cluster.ChangeOf(test.peer)}
@@ -90,7 +93,8 @@ func TestPairGoesBackIfAPeerThatWasSilentIsBlocked(t *testing.T) {
 	}{
 		{0, false, false, "vxlan"},
 		{silentAfter - time.Second, false, false, "vxlan"},
-		{silentAfter, false, false, "wireguard"},
+		{silentAfter, false, false, "vxlan"},
+		{silentAfter + retryEvery, false, false, "wireguard"}, // Its own address answers from now on.
 		{time.Minute, false, true, "vxlan"},
 		{time.Minute + retryEvery, false, false, "vxlan"},
 		{2 * time.Minute, true, true, "wireguard"},
@@ -98,12 +102,39 @@ func TestPairGoesBackIfAPeerThatWasSilentIsBlocked(t *testing.T) {
 		if _, due := p.trial("wireguard", 1420); !due {
 			t.Fatalf("at %s, the trial has ended", step.at)
 		}
-		state.note(step.next, step.former, time.Unix(1, 0).Add(step.at))
+		state.note(step.next, step.former, step.at >= silentAfter+retryEvery, time.Unix(1, 0).Add(step.at))
 		if p.apply("wireguard", state.verdict); p.using != step.want {
 			t.Errorf("at %s, the pair uses %s, want %s", step.at, p.using, step.want)
 		}
 	}
 	if _, due := p.trial("wireguard", 1420); due {
 		t.Error("the trial goes on after it has worked")
+	}
+}
+
+type handshaker struct {
+	mesh.Backend
+	sessions map[netip.Prefix]bool
+}
+
+func (h handshaker) Sessions() map[netip.Prefix]bool { return h.sessions }
+
+func TestHandshakesDecideWhenNoPingIsAnswered(t *testing.T) {
+	var peer cluster.Node
+	v4, v6 := netip.MustParsePrefix("10.244.1.0/24"), netip.MustParsePrefix("fd00:1::/64")
+	peer.Ends.V4.Subnet, peer.Ends.V6.Subnet = v4, v6
+	both, one := handshaker{sessions: map[netip.Prefix]bool{v4: true, v6: true}}, handshaker{sessions: map[netip.Prefix]bool{v4: true}}
+	for name, test := range map[string]struct {
+		next        mesh.Backend
+		found, want verdict
+	}{
+		"open ports":          {both, silent, likely},
+		"one port is blocked": {one, likely, silent},
+		"a small path MTU":    {both, blocked, blocked},
+		"no handshakes":       {nil, likely, likely},
+	} {
+		if got := refinerOf(test.next)(test.found, peer); got != test.want {
+			t.Errorf("%s: got the verdict %d, want %d", name, got, test.want)
+		}
 	}
 }

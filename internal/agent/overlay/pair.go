@@ -78,6 +78,7 @@ func (p *pair) trial(wanted string, size int) (t trial, due bool) {
 		if to := p.node.Ends.Of(family).Subnet.Addr(); *next.links.Of(family) != 0 {
 			*t.next.Of(family) = probe.Way{To: to, Link: *next.links.Of(family), Size: size}
 			*t.former.Of(family) = probe.Way{To: to, Link: *former.links.Of(family), Size: size}
+			t.direct = cmp.Or(t.direct, probe.Way{To: p.node.Ends.Of(family).Address, Size: probe.Small})
 		}
 	}
 	return t, true
@@ -86,14 +87,13 @@ func (p *pair) trial(wanted string, size int) (t trial, due bool) {
 // apply acts on the verdict of the pair's trial.
 func (p *pair) apply(wanted string, found verdict) {
 	switch found {
-	case works, silent:
-		// Where the former back end does not work either, there is nothing to lose. It may be the reason for the change.
-		p.using, p.unproven = wanted, found == silent
+	case works, likely:
+		p.using, p.unproven = wanted, found == likely
 	case blocked:
 		if p.using == wanted {
 			p.using, p.unproven = p.oldestBut(wanted).backendType, false
 		}
-	case undecided:
+	case undecided, silent:
 	}
 }
 

@@ -184,8 +184,10 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	nodes = n.retainer.Complete(nodes, n.damage, time.Now())
 	topology.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
-	n.chooseBackends(topology.Peers)
+	keepConnections := keepMasqueraded(self.Subnets(), n.chooseBackends(topology.Peers))
+	keepConnections()
 	outcome, err := n.syncPeers(topology, n.tunnel)
+	keepConnections()
 	if err != nil {
 		n.refreshedAt = time.Time{}
 		return err

@@ -4,16 +4,24 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
+	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/agent/probe"
 	"github.com/cleatnet/cleat/internal/base/kernel"
+	"github.com/cleatnet/cleat/internal/cluster"
 )
 
 // trial is the pings that show whether a peer can be reached over the next back end, and over the former one.
 // A family that the pair lacks has the zero Way.
-type trial struct{ next, former kernel.PerFamily[probe.Way] }
+type trial struct {
+	next, former kernel.PerFamily[probe.Way]
+	// direct goes to the peer's own address, and shows whether it answers pings at all.
+	direct probe.Way
+}
 
 // verdict is the outcome of a trial so far.
 type verdict int
@@ -22,8 +30,12 @@ const (
 	undecided verdict = iota
 	// works means that a full-size packet has passed the next back end in every family.
 	works
-	// blocked means that only the former back end works, and silent that neither does.
+	// blocked means that only the former back end works.
 	blocked
+	// likely means that neither answers, although the peer is there. Answers come back over the former back end, so this is how
+	// it looks when that one is broken, which may be the reason for the change.
+	likely
+	// silent means that nothing answers. The peer is down or drops pings, and the former back end may well work.
 	silent
 )
 
@@ -46,7 +58,7 @@ func (s *trialState) due(now time.Time) bool {
 }
 
 // note takes in one round's answers.
-func (s *trialState) note(next, former bool, now time.Time) {
+func (s *trialState) note(next, former, direct bool, now time.Time) {
 	if s.began.IsZero() {
 		s.began, s.formerAnswered = now, now
 	}
@@ -58,8 +70,26 @@ func (s *trialState) note(next, former bool, now time.Time) {
 		s.verdict = works
 	case former && now.Sub(s.began) >= blockedAfter:
 		s.verdict = blocked
-	case now.Sub(s.formerAnswered) >= silentAfter:
+	case now.Sub(s.formerAnswered) < silentAfter:
+	case direct:
+		s.verdict = likely
+	default:
 		s.verdict = silent
+	}
+}
+
+// refinerOf returns a function that corrects the verdict of a trial with no answers, if the next back end has handshakes.
+// Those show whether its port is open, whatever the peer does with pings.
+func refinerOf(next mesh.Backend) func(verdict, cluster.Node) verdict {
+	handshaker, has := next.(mesh.Handshaker)
+	sessions := sync.OnceValue(func() map[netip.Prefix]bool { return handshaker.Sessions() })
+	return func(found verdict, peer cluster.Node) verdict {
+		if !has || found != likely && found != silent {
+			return found
+		} else if slices.ContainsFunc(peer.Subnets(), func(subnet netip.Prefix) bool { return !sessions()[subnet] }) {
+			return silent
+		}
+		return likely
 	}
 }
 
@@ -74,6 +104,10 @@ func (n *network) runTrials(ctx context.Context) error {
 	for _, t := range loaded(&n.trialsDue) {
 		if states[t] = cmp.Or(n.trialStates[t], new(trialState)); states[t].due(started) {
 			ways = append(append(ways, waysOf(t.next)...), waysOf(t.former)...)
+			// Where a firewall drops this ping, waiting for it would slow down every pair's first try.
+			if !states[t].began.IsZero() {
+				ways = append(ways, t.direct)
+			}
 		}
 	}
 	answered, err := probe.Try(ctx, ways)
@@ -86,7 +120,7 @@ func (n *network) runTrials(ctx context.Context) error {
 	verdicts, goesOn := map[trial]verdict{}, false
 	for t, state := range states {
 		if state.due(started) {
-			state.note(passed(t.next), passed(t.former), time.Now())
+			state.note(passed(t.next), passed(t.former), answered[t.direct], time.Now())
 		}
 		verdicts[t], goesOn = state.verdict, goesOn || state.verdict != works
 	}

@@ -32,8 +32,8 @@ type echo struct {
 }
 
 const (
-	// small is a size that every link carries.
-	small = 68
+	// Small is a size that every link carries.
+	Small = 68
 	tries = 3
 	// wait is how long the answers to one try may take.
 	wait = 400 * time.Millisecond

@@ -25,14 +25,14 @@ func Run(ctx context.Context, local netip.Addr, tunnel mesh.FamilyTunnel, ends [
 	family := kernel.FamilyOf(local)
 	var echoes []*echo
 	send := func(from, to netip.Addr, size int) *echo {
-		echoes = append(echoes, &echo{from: from, to: to, size: max(size, small)})
+		echoes = append(echoes, &echo{from: from, to: to, size: max(size, Small)})
 		return echoes[len(echoes)-1]
 	}
 	for i, end := range ends {
 		t := &peers[i]
-		t.outerSmall, t.outerFull = send(local, end.Address, small), send(local, end.Address, needed)
+		t.outerSmall, t.outerFull = send(local, end.Address, Small), send(local, end.Address, needed)
 		if t.innerSmall, t.innerFull = t.outerSmall, t.outerFull; tunnel.Index != 0 {
-			t.innerSmall, t.innerFull = send(netip.Addr{}, end.Subnet.Addr(), small), send(netip.Addr{}, end.Subnet.Addr(), tunnel.MTU)
+			t.innerSmall, t.innerFull = send(netip.Addr{}, end.Subnet.Addr(), Small), send(netip.Addr{}, end.Subnet.Addr(), tunnel.MTU)
 		}
 	}
 	if err := ping(ctx, family, echoes); err != nil {
@@ -42,7 +42,7 @@ func Run(ctx context.Context, local netip.Addr, tunnel mesh.FamilyTunnel, ends [
 	for i, end := range ends {
 		results[i] = agentapi.Probe{Address: end.Address, Verdict: peers[i].verdict(), Port: tunnel.Port, NeededMTU: needed}
 		if results[i].Verdict == agentapi.SmallMTU {
-			peers[i].passes, peers[i].fails = small+tunnel.Overhead, needed
+			peers[i].passes, peers[i].fails = Small+tunnel.Overhead, needed
 		}
 	}
 	err := measure(ctx, family, tunnel.Overhead, peers)

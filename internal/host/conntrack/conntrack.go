@@ -27,8 +27,10 @@ type Entry struct {
 	Client, Dialled netip.AddrPort
 	// Server is the destination after translation, which is where replies come from.
 	Server netip.AddrPort
-	Mark   uint32
-	Zone   uint16
+	// ClientAsSeen is the source after translation, which is where replies go.
+	ClientAsSeen netip.AddrPort
+	Mark         uint32
+	Zone         uint16
 	// ICMPType and ICMPCode are those of the first packet, in either family.
 	ICMPType, ICMPCode uint8
 }
@@ -50,6 +52,7 @@ func entryOf(found kernel.Attributes) (e Entry) {
 	e.Client = end(nl.CTA_TUPLE_ORIG, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
 	e.Dialled = end(nl.CTA_TUPLE_ORIG, nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
 	e.Server = end(nl.CTA_TUPLE_REPLY, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	e.ClientAsSeen = end(nl.CTA_TUPLE_REPLY, nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
 	if number := found.At(nl.CTA_TUPLE_REPLY, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) == 1 {
 		e.Protocol = ledger.ProtocolOf(number[0])
 	}
@@ -80,8 +83,8 @@ type Filter struct {
 	// Protocol requires Family to be set. Port is the original destination port, and requires Protocol.
 	Protocol ledger.Protocol
 	Port     uint16
-	// Translated passes only the entries whose destination has been translated.
-	Translated bool
+	// Translated passes only the entries whose destination has been translated, and SourceTranslated those whose source has.
+	Translated, SourceTranslated bool
 }
 
 // These are from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h, and the filter's bits are from the
@@ -90,7 +93,7 @@ const (
 	ctaFilter, ctaStatusMask = 25, 26
 	ctaFilterOrigFlags       = 1
 	byProtocol, byPort       = 1 << 3, 1 << 5
-	statusDNAT               = 1 << 5
+	statusSNAT, statusDNAT   = 1 << 4, 1 << 5
 )
 
 func (f Filter) request() *nl.NetlinkRequest {
@@ -108,9 +111,16 @@ func (f Filter) request() *nl.NetlinkRequest {
 		request.AddData(tuple)
 		request.AddData(filter)
 	}
+	var status uint32
 	if f.Translated {
-		request.AddData(nl.NewRtAttr(nl.CTA_STATUS, nl.BEUint32Attr(statusDNAT)))
-		request.AddData(nl.NewRtAttr(ctaStatusMask, nl.BEUint32Attr(statusDNAT)))
+		status |= statusDNAT
+	}
+	if f.SourceTranslated {
+		status |= statusSNAT
+	}
+	if status != 0 {
+		request.AddData(nl.NewRtAttr(nl.CTA_STATUS, nl.BEUint32Attr(status)))
+		request.AddData(nl.NewRtAttr(ctaStatusMask, nl.BEUint32Attr(status)))
 	}
 	return request
 }
@@ -121,7 +131,7 @@ func newRequest(kind, flags int, family byte) *nl.NetlinkRequest {
 	return request
 }
 
-// Selection is a list of entries that are to be deleted.
+// Selection is a list of entries that are to be changed or deleted.
 type Selection []selected
 
 type selected struct {
@@ -133,7 +143,7 @@ type selected struct {
 // request returns a request about the entry that has the given tuple of this one, in either direction. It also copies the
 // zone, and the attributes listed in also.
 func (s selected) request(kind int, tuple uint16, also ...uint16) *nl.NetlinkRequest {
-	request, found := newRequest(kind, unix.NLM_F_ACK, s.message[0]), kernel.Attributes(s.message[nl.SizeofNfgenmsg:])
+	request, found := newRequest(kind, unix.NLM_F_ACK, s.message[0]), s.attributes()
 	request.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, found.At(tuple)))
 	for _, kind := range append(also, nl.CTA_ZONE) {
 		if value := found.At(kind); value != nil {

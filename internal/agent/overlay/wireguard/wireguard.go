@@ -8,6 +8,7 @@ import (
 	"math"
 	"net/netip"
 	"slices"
+	"time"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
@@ -159,6 +160,22 @@ func (b *backend) TunnelPeers() (remotes []mesh.TunnelPeer, err error) {
 		remotes = append(remotes, d.peers.list()...)
 	}
 	return remotes, nil
+}
+
+func (b *backend) Sessions() map[netip.Prefix]bool {
+	subnets := map[netip.Prefix]bool{}
+	for _, d := range b.devices {
+		state, err := d.readState()
+		if err != nil {
+			continue
+		}
+		for _, peer := range state.Peers {
+			for _, allowed := range peer.AllowedIPs {
+				subnets[kernel.Prefix(&allowed)] = alive(peer.LastHandshakeTime, time.Now())
+			}
+		}
+	}
+	return subnets
 }
 
 func (b *backend) Change(add, remove []mesh.TunnelPeer) (err error) {
