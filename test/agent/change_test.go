@@ -268,6 +268,26 @@ func TestChangeWaitsForABlockedPort(t *testing.T) {
 	endFar()
 }
 
+// Nodes that tried WireGuard at the same time would open such a firewall for each other, until they are idle.
+func TestChangeWaitsForAPortThatAStatefulFirewallHasClosed(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, ipv4(vxlan))
+	a, b := s.pair()
+	s.Configure(ipv4(wireguard))
+	for _, n := range []*node{a, b} {
+		n.Sh("nft 'table inet block { chain input { type filter hook input priority 0; ct state new udp dport 51820 drop; }; }'")
+		n.restart()
+	}
+	first := a
+	if b.env().Subnets[0].Addr().Less(a.env().Subnets[0].Addr()) {
+		first = b
+	}
+	first.awaitChange("open UDP port 51820")
+	for _, n := range []*node{a, b} {
+		n.awaitChange("has switched for 0 of 1 peers")
+	}
+}
+
 func TestPeerCannotBringBackPlainText(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, ipv4(tunnels["vxlan"].backend))

@@ -33,12 +33,16 @@ type change struct {
 	stage cluster.Stage
 	// switchedBefore says that the last agent had switched, so that peers may be giving up the former back end at any moment.
 	switchedBefore bool
+	// offeredBefore says that the last agent ran the wanted back end too. Peers may then be sending into sessions that are lost,
+	// so no trial waits for theirs.
+	offeredBefore bool
 	// pairs are keyed by the peer's first subnet, and were worked out for the devices of pairsAt.
 	pairs   map[netip.Prefix]*pair
 	pairsAt time.Time
 	// trials are due once the kernel has their routes. obstacles say why the new back end does not work for some peers.
 	trials    []trial
 	obstacles []string
+	nextLook  *time.Timer
 	// podMTUs is empty unless running pods may need another MTU. endedAt is when they got their last one.
 	podMTUs []int
 	endedAt time.Time
@@ -70,6 +74,7 @@ func (n *network) resumeChange() {
 	}
 	c, wanted, last := &n.change, n.backends.wanted().Type, cluster.ChangeOf(n.host.Published)
 	c.stage, c.switchedBefore = cluster.Preparing, last.Stage == cluster.Switched && last.Wanted() == wanted
+	_, c.offeredBefore = last.Offer(wanted)
 	c.notePodMTUs(n.formerEnv.MTU, cmp.Or(n.agent.Snapshot().Previous, new(ledger.Node)).MTU)
 	for _, tunnel := range n.tunnel.All() {
 		c.notePodMTUs(tunnel.MTU())
@@ -88,7 +93,7 @@ func (n *network) ownChange() cluster.Change {
 
 // chooseBackends replaces each peer with what the back end that is to carry its packets knows of it.
 // It returns the subnets whose routes are to move to another back end.
-func (n *network) chooseBackends(peers []cluster.Node) (moving []netip.Prefix) {
+func (n *network) chooseBackends(self cluster.Node, peers []cluster.Node) (moving []netip.Prefix) {
 	c, wanted := &n.change, n.backends.wanted().Type
 	if len(n.backends) == 1 {
 		for i, peer := range peers {
@@ -98,7 +103,8 @@ func (n *network) chooseBackends(peers []cluster.Node) (moving []netip.Prefix) {
 		}
 		return nil
 	}
-	known, verdicts, refine := c.pairs, loaded(&n.verdicts), refinerOf(n.backends.wanted().driver)
+	known, verdicts, live := c.pairs, loaded(&n.verdicts), sessionsOf(n.backends.wanted().driver)
+	var heldSince time.Time
 	c.pairs, c.trials, c.obstacles = make(map[netip.Prefix]*pair, len(peers)), nil, nil
 	for i, peer := range peers {
 		if peer.Fault != "" {
@@ -110,26 +116,40 @@ func (n *network) chooseBackends(peers []cluster.Node) (moving []netip.Prefix) {
 		}
 		before, found := p.using, undecided
 		p.keepUsable(wanted, c.switchedBefore)
-		t, due := p.trial(wanted, n.sendMTU())
-		if due && c.stage != cluster.Preparing {
-			c.trials, found = append(c.trials, t), refine(verdicts[t], peer)
+		switch t, due := p.trial(wanted, n.sendMTU()); {
+		case !due || c.stage == cluster.Preparing:
+			p.tried, p.dueSince = false, time.Time{}
+		case !c.offeredBefore && live.holdsBack(p, self):
+			if p.dueSince = cmp.Or(p.dueSince, time.Now()); p.dueSince.After(heldSince) {
+				heldSince = p.dueSince
+			}
+		default:
+			c.trials, found, p.tried = append(c.trials, t), live.refine(verdicts[t], peer), true
 			p.apply(wanted, found)
 		}
 		if before != "" && before != p.using {
 			moving = append(moving, peer.Subnets()...)
 		}
-		if next, _ := p.way(wanted); next.refusal != nil {
-			c.noteObstacle("node %s cannot be reached over %s: %s", peer.Name, wanted, next.refusal)
-		} else if found == blocked {
-			c.noteObstacle("node %s answers over %s, but not over %s; %s", peer.Name, p.using, wanted, n.remedy())
-		} else if found == silent && p.using != wanted {
-			c.noteObstacle("node %s answers no ping over %s or %s; if it is up, let it answer pings from the pod network, and %s",
-				peer.Name, p.using, wanted, n.remedy())
-		}
+		n.noteObstacleTo(p, found)
 		c.pairs[pairKey(peer)], peers[i] = p, p.peer()
 	}
 	c.pairsAt, c.switchedBefore = n.refreshedAt, false
+	n.lookAgain(heldSince)
 	return moving
+}
+
+// noteObstacleTo says why a pair cannot switch, if that is known.
+func (n *network) noteObstacleTo(p *pair, found verdict) {
+	c, name, wanted := &n.change, p.node.Name, n.backends.wanted().Type
+	switch next, _ := p.way(wanted); {
+	case next.refusal != nil:
+		c.noteObstacle("node %s cannot be reached over %s: %s", name, wanted, next.refusal)
+	case found == blocked:
+		c.noteObstacle("node %s answers over %s, but not over %s; %s", name, p.using, wanted, n.remedy())
+	case found == silent && p.using != wanted:
+		c.noteObstacle("node %s answers no ping over %s or %s; if it is up, let it answer pings from the pod network, and %s",
+			name, p.using, wanted, n.remedy())
+	}
 }
 
 // findWays works out which back ends can carry a peer's packets.

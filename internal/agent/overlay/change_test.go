@@ -133,7 +133,7 @@ func TestHandshakesDecideWhenNoPingIsAnswered(t *testing.T) {
 		"a small path MTU":    {both, blocked, blocked},
 		"no handshakes":       {nil, likely, likely},
 	} {
-		if got := refinerOf(test.next)(test.found, peer); got != test.want {
+		if got := sessionsOf(test.next).refine(test.found, peer); got != test.want {
 			t.Errorf("%s: got the verdict %d, want %d", name, got, test.want)
 		}
 	}

@@ -3,6 +3,7 @@ package overlay
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/cleatnet/cleat/internal/agent/probe"
 	"github.com/cleatnet/cleat/internal/base/kernel"
@@ -23,6 +24,9 @@ type pair struct {
 	using string
 	// unproven says that using has never been seen to work, so that its trial goes on.
 	unproven bool
+	// tried says that this node has begun its trial. dueSince is when that was first held back.
+	tried    bool
+	dueSince time.Time
 }
 
 // way is one back end between two nodes.

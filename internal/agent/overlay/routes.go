@@ -184,7 +184,7 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	nodes = n.retainer.Complete(nodes, n.damage, time.Now())
 	topology.Peers = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return node.Name == self.Name })
-	keepConnections := keepMasqueraded(self.Subnets(), n.chooseBackends(topology.Peers))
+	keepConnections := keepMasqueraded(self.Subnets(), n.chooseBackends(self, topology.Peers))
 	keepConnections()
 	outcome, err := n.syncPeers(topology, n.tunnel)
 	keepConnections()

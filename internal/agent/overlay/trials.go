@@ -4,15 +4,11 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/cleatnet/cleat/internal/agent/mesh"
 	"github.com/cleatnet/cleat/internal/agent/probe"
 	"github.com/cleatnet/cleat/internal/base/kernel"
-	"github.com/cleatnet/cleat/internal/cluster"
 )
 
 // trial is the pings that show whether a peer can be reached over the next back end, and over the former one.
@@ -75,21 +71,6 @@ func (s *trialState) note(next, former, direct bool, now time.Time) {
 		s.verdict = likely
 	default:
 		s.verdict = silent
-	}
-}
-
-// refinerOf returns a function that corrects the verdict of a trial with no answers, if the next back end has handshakes.
-// Those show whether its port is open, whatever the peer does with pings.
-func refinerOf(next mesh.Backend) func(verdict, cluster.Node) verdict {
-	handshaker, has := next.(mesh.Handshaker)
-	sessions := sync.OnceValue(func() map[netip.Prefix]bool { return handshaker.Sessions() })
-	return func(found verdict, peer cluster.Node) verdict {
-		if !has || found != likely && found != silent {
-			return found
-		} else if slices.ContainsFunc(peer.Subnets(), func(subnet netip.Prefix) bool { return !sessions()[subnet] }) {
-			return silent
-		}
-		return likely
 	}
 }
 

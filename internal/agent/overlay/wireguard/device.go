@@ -35,6 +35,8 @@ type device struct {
 	slot         ledger.Slot
 	port         uint16
 	peerSettings peerSettings
+	// quiet says that the node is coming from another back end. No peer has a session to replace, and a trial makes the first.
+	quiet bool
 
 	implementation implementation
 	peers          *peers
@@ -100,7 +102,7 @@ func (d *device) open() (netlink.Link, error) {
 	d.close()
 	opened, err := openKernel(d.Name)
 	if errors.Is(err, errNotInKernel) {
-		if opened, err = openEmbedded(d.Name); err == nil && d.Index == 0 {
+		if opened, err = openEmbedded(d.Name, d.quiet && d.Index == 0); err == nil && d.Index == 0 {
 			slog.Info("running WireGuard in the agent, which is slower than the kernel's module and stops with the agent", "device", d.Name)
 		}
 	}

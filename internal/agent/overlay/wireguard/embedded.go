@@ -62,13 +62,17 @@ func (f fragmenting) Send(packets [][]byte, to conn.Endpoint) error {
 	return nil
 }
 
-func openEmbedded(name string) (implementation, error) {
+// openEmbedded makes the device. A quiet one starts no handshake until it has a packet to send.
+func openEmbedded(name string, quiet bool) (implementation, error) {
 	device, err := tundev.Open(name)
 	if err != nil {
 		return nil, err
 	}
 	e := &embedded{link: &mtuTUN{Device: device, events: make(chan tun.Event)}}
 	e.Device = wg.NewDevice(e.link, fragmenting{conn.NewDefaultBind()}, &wg.Logger{Verbosef: wg.DiscardLogf, Errorf: errorLogger(name)})
+	if quiet {
+		e.handshakes.Do(func() {})
+	}
 	e.control = serveControl(name, e.Device)
 	return e, nil
 }

@@ -104,6 +104,7 @@ func (b *backend) assign(host mesh.Host) {
 		i := slices.IndexFunc(b.devices, func(d *device) bool { return d.Name == name })
 		if i < 0 {
 			added := &device{Device: mesh.Device{Name: name}, slot: host.Slot, port: port, peerSettings: b.peerSettings}
+			added.quiet = host.Published.Ends.Of(family).Address.IsValid() && host.Published.Backend != "wireguard"
 			i, b.devices = len(b.devices), append(b.devices, added)
 		}
 		*b.own.Of(family), *b.byFamily.Of(family) = host.Underlays.Of(family).Public, b.devices[i]
