@@ -46,6 +46,8 @@ type enforcer struct {
 	calico       calicoNetwork
 	hosts        hostEndpoints
 	logLimit     *rate.Limiter
+	// onDrop is nil unless flows are recorded.
+	onDrop func(agentapi.Drop)
 	// proposing is held by the one question that may work with policies that are not applied. It is taken before mu.
 	proposing sync.Mutex
 

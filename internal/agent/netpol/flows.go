@@ -19,6 +19,10 @@ type unloggedDrops struct {
 
 func (e *enforcer) setUpFlows() {
 	e.agent.Publish(func(s *agent.Snapshot) { s.FlowPolicy = e })
+	e.agent.OnStart(func() error {
+		e.onDrop = e.agent.Snapshot().OnDrop
+		return nil
+	})
 	e.agent.AddTask(agent.Task{Run: e.countUnlogged})
 	e.agent.OnStatus(func(status *agentapi.Status) {
 		if status.Policy = "enforced"; e.mode.Audit {
@@ -32,13 +36,13 @@ func (e *enforcer) keepDrop(drop agentapi.Drop) {
 	if !drop.Trial && drop.Network == "" && drop.Stage == "" && drop.Reason != policy.PodToHost {
 		e.unlogged.logged.Add(1)
 	}
-	if tell := e.agent.Snapshot().OnDrop; tell != nil {
-		tell(drop)
+	if e.onDrop != nil {
+		e.onDrop(drop)
 	}
 }
 
 func (e *enforcer) countUnlogged(ctx context.Context) error {
-	if e.agent.Snapshot().OnDrop == nil || e.mode.Audit {
+	if e.onDrop == nil || e.mode.Audit {
 		return nil
 	}
 	var denied uint64
