@@ -43,6 +43,9 @@ type change struct {
 	trials    []trial
 	obstacles []string
 	nextLook  *time.Timer
+	// unneeded are the former back ends that no pair has needed since unneededSince.
+	unneeded      []string
+	unneededSince time.Time
 	// podMTUs is empty unless running pods may need another MTU. endedAt is when they got their last one.
 	podMTUs []int
 	endedAt time.Time
@@ -244,7 +247,7 @@ func (n *network) dropUnneeded() error {
 	for _, p := range n.change.pairs {
 		unneeded = slices.DeleteFunc(unneeded, p.needs)
 	}
-	if len(unneeded) == 0 {
+	if !n.drained(unneeded) {
 		return nil
 	} else if len(unneeded) == len(n.backends)-1 {
 		if err := link.PutBackReversePath(n.peerLinks(), n.ledger); err != nil {
@@ -258,6 +261,19 @@ func (n *network) dropUnneeded() error {
 	n.refreshedAt = time.Time{}
 	n.routes.Wake()
 	return nil
+}
+
+// drainTime lets the packets arrive that are still on their way over a former back end, or queued for an agent that carries them.
+const drainTime = time.Second
+
+// drained reports whether the same back ends have been unneeded for that long. It has the job woken when they will have been.
+func (n *network) drained(unneeded []string) bool {
+	c := &n.change
+	if !slices.Equal(unneeded, c.unneeded) {
+		c.unneeded, c.unneededSince = unneeded, time.Now()
+		time.AfterFunc(drainTime, n.routes.Wake)
+	}
+	return len(unneeded) > 0 && time.Since(c.unneededSince) >= drainTime
 }
 
 func (n *network) describeChange() *agentapi.BackendChange {
