@@ -62,7 +62,9 @@ func needsOf(t *topology) needs {
 }
 
 // ensureDevices makes, adopts or repairs the devices of the host's families. last is what the call before returned.
+// With errNoIPIP, the other devices are in place.
 func ensureDevices(host mesh.Host, want needs, last mesh.Tunnel) (tunnel mesh.Tunnel, err error) {
+	var unsupported error
 	tunnel.Calico = true
 	offloadBroken := want.offloadBroken || !want.offloadGiven && link.TunnelOffloadIsSuspect()
 	for i, one := range devicesOf(&tunnel) {
@@ -88,14 +90,18 @@ func ensureDevices(host mesh.Host, want needs, last mesh.Tunnel) (tunnel mesh.Tu
 		if err == nil && offloadBroken {
 			err = link.DisableChecksumOffload(one.Name)
 		}
-		if err != nil {
+		if errors.Is(err, errNoIPIP) {
+			unsupported = err
+		} else if err != nil {
 			return tunnel, err
 		} else if devicesOf(&last)[i].Index != 0 {
 			tunnel.Repaired = append(tunnel.Repaired, wrong...)
 		}
 	}
-	return tunnel, nil
+	return tunnel, unsupported
 }
+
+var errNoIPIP = errors.New("load the kernel module ipip, or give the pools VXLAN")
 
 func ensureIPIP(slot ledger.Slot, mtu int) (index int, wrong []string, _ error) {
 	device, err := link.Named(link.IPIPDevice)
@@ -103,7 +109,7 @@ func ensureIPIP(slot ledger.Slot, mtu int) (index int, wrong []string, _ error) 
 		// The request loads the module, which makes the device by itself.
 		err = netlink.LinkAdd(&netlink.Iptun{LinkAttrs: netlink.LinkAttrs{Name: link.IPIPDevice, TxQLen: -1}, PMtuDisc: 1})
 		if errors.Is(err, unix.EOPNOTSUPP) {
-			return 0, nil, fmt.Errorf("create %s: %w; load the kernel module ipip, or give the pools VXLAN", link.IPIPDevice, err)
+			return 0, nil, fmt.Errorf("create %s: %w; %w", link.IPIPDevice, err, errNoIPIP)
 		} else if err == nil || errors.Is(err, unix.EEXIST) {
 			device, err = netlink.LinkByName(link.IPIPDevice)
 		}

@@ -97,12 +97,16 @@ func (n *network) keepLast(why error) error {
 // apply gives the kernel the devices and the routes of a topology.
 func (n *network) apply(t *topology) error {
 	v := &view{topology: t, host: n.planner.host, tunnel: n.planner.tunnel, lacking: cmp.Or(n.view.Load(), new(view)).lacking}
+	var noIPIP error
 	if want := needsOf(t); n.kernelChanged.Swap(false) || want != n.needs || time.Since(n.refreshedAt) >= agent.CompareEvery {
 		n.refreshedAt = time.Time{}
-		if err := n.refresh(v, want); err != nil {
+		if err := n.refresh(v, want); errors.Is(err, errNoIPIP) {
+			noIPIP = err // The other pools still need their routes.
+		} else if err != nil {
 			return err
+		} else {
+			n.needs, n.refreshedAt = want, time.Now()
 		}
-		n.needs, n.refreshedAt = want, time.Now()
 	}
 	plan := n.planner.plan(t)
 	outcome, err := n.mesh.SyncPaths(t.networks(), plan.own, plan.paths)
@@ -114,7 +118,7 @@ func (n *network) apply(t *topology) error {
 	if n.metrics.NoteSync(outcome, err, len(t.Nodes)-1, plan.refusals); err != nil {
 		n.refreshedAt = time.Time{}
 	}
-	return err
+	return errors.Join(noIPIP, err)
 }
 
 // refresh finds the underlay, and makes or repairs the devices on it.
@@ -132,7 +136,7 @@ func (n *network) refresh(v *view, want needs) (err error) {
 			return err
 		}
 	}
-	if v.tunnel, err = ensureDevices(v.host, want, v.tunnel); err != nil {
+	if v.tunnel, err = ensureDevices(v.host, want, v.tunnel); err != nil && !errors.Is(err, errNoIPIP) {
 		return err
 	}
 	n.metrics.NoteDevices(v.tunnel)
@@ -144,7 +148,7 @@ func (n *network) refresh(v *view, want needs) (err error) {
 				"address", addresses.Of(family), "mtu", podMTU(v.host, v.tunnel))
 		}
 	}
-	return nil
+	return err
 }
 
 // describe returns the node as the firewall and the plugins need it.

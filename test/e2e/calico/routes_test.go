@@ -94,6 +94,11 @@ func TestTunnels(t *testing.T) {
 	c.create("FelixConfiguration", "node."+strict.name, `{"nftablesMode": "Disabled"}`)
 	nettest.Eventually(t, "the accept for pods to come back", acceptsPods)
 
+	// On a kernel that lacks IPIP, such a pool must cost the others nothing.
+	c.create("IPPool", "ipip", `{"cidr": "10.11.0.0/16", "ipipMode": "Always", "nodeSelector": "!all()"}`)
+	c.change(pool, `{"vxlanMode": "CrossSubnet"}`)
+	nettest.Eventually(t, "the direct route", func() bool { return near.linkTo(pods[1].Result.Addr(0)) == "eth0" })
+
 	// The next agent repairs from its cache while the API server is out of reach.
 	near.agent.Stop()
 	near.Sh("ip route add prohibit %s/32; ip link del vxlan.calico", nettest.LANV4)
