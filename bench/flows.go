@@ -70,6 +70,12 @@ func measureFlows(t *nettest.Program, opts options, installed string) (string, e
 			return "", err
 		}
 	}
+	// The agent holds the answer for a second, and then gives back all that it can.
+	nodes[recording].Cleat("flows >/dev/null")
+	listing, err := residenceOf(nodes[recording].agent.PID())
+	if err != nil {
+		return "", err
+	}
 	times, interval := compare(connections[recording], connections[other], flowsRateTarget)
 	added := memory[recording].now - memory[other].now
 	return "Flows, on a node of the cluster that the part policy makes. The node beside it is the same, without `--flows`.\n\n" +
@@ -79,11 +85,12 @@ func measureFlows(t *nettest.Program, opts options, installed string) (string, e
 			{"Connections recorded, and events lost", fmt.Sprintf("%.0f, %.0f", recorded, lost), fmt.Sprintf("The agent takes %.1f µs of CPU for each, in %.0f s",
 				float64((busy[recording]-busy[other]).Microseconds())/recorded, elapsed.Seconds())},
 			{"Added resident memory with a full buffer, MB", fmt.Sprintf("%s (at most %d: %s)", megabytes(added), int(flowsMemoryTarget/megabyte),
-				verdict(added <= flowsMemoryTarget)), megabytes(memory[recording].now) + " against " + megabytes(memory[other].now)},
+				verdict(added <= flowsMemoryTarget)), fmt.Sprintf("%s against %s; %s during a listing of all",
+				megabytes(memory[recording].now), megabytes(memory[other].now), megabytes(listing.now))},
 		}), nil
 }
 
-// fillFlows has the node itself send a datagram to many ports of a pod, and then lists the flows as a user would.
+// fillFlows has the node itself send a datagram to many ports of a pod.
 func (n *policyNode) fillFlows() error {
 	err := n.Do(func() error {
 		socket, err := net.ListenUDP("udp4", nil)
@@ -98,7 +105,5 @@ func (n *policyNode) fillFlows() error {
 		}
 		return err
 	})
-	_, _ = n.Try(n.BinDir + "/cleat flows >/dev/null") // It fails on the node that records none.
-	time.Sleep(rest)
 	return err
 }

@@ -26,6 +26,8 @@ func (f *feature) reportUsage() {
 }
 
 func (u *usage) watchWhileReporting(ctx context.Context) error {
+	// A second list of all blocks would delay the node's routes.
+	await(ctx, time.Second, func() bool { return u.agent.Snapshot().BGPConverged })
 	for u.awaitLists(ctx) == nil && await(ctx, time.Second, u.kubernetes.ReportsPools) && ctx.Err() == nil {
 		watching, stop := context.WithCancel(ctx)
 		go func() {

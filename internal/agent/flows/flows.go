@@ -190,6 +190,8 @@ func (f *feature) list(ctx context.Context, request agentapi.FlowsRequest) (agen
 	if err := f.unready(); err != nil {
 		return agentapi.Flows{}, err
 	}
+	// An answer is larger than the buffer, and is garbage once it has been sent.
+	defer time.AfterFunc(time.Second, agent.LimitPeak())
 	f.names.refresh()
 	records, err := f.recorder.list(conntrack.Each)
 	flows := f.answer(request, records)

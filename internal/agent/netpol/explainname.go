@@ -6,13 +6,16 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/agentapi"
 	"github.com/cleatnet/cleat/internal/policy"
 )
 
 // dnsName matches a name with a dot in it or after it. Its last label has a letter, so a mistyped address is no name.
-var dnsName = regexp.MustCompile(`^(([a-z0-9_-]{1,63}\.)+[a-z][a-z0-9-]{0,62}\.?|[a-z][a-z0-9-]{0,62}\.)$`)
+var dnsName = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^(([a-z0-9_-]{1,63}\.)+[a-z][a-z0-9-]{0,62}\.?|[a-z][a-z0-9-]{0,62}\.)$`)
+})
 
 // domainOf returns a word as a DNS name, unless it is none or can only be a Service's. certain says that it cannot be a Service's.
 func domainOf(word string) (name string, certain bool) {
@@ -20,7 +23,7 @@ func domainOf(word string) (name string, certain bool) {
 	name = strings.TrimSuffix(word, ".")
 	labels := strings.Split(name, ".")
 	switch {
-	case !dnsName.MatchString(word) || len(name) > 253:
+	case !dnsName().MatchString(word) || len(name) > 253:
 		return "", false
 	case len(labels) <= 2 || labels[2] != "svc":
 		return name, len(labels) != 2 || name != word

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/cluster/kube"
 )
@@ -127,7 +128,7 @@ func (s *survey) variablesOf(ctx context.Context, object, namespace string, c co
 				return nil, err
 			}
 			variables[v.Name] = source.Data[v.ValueFrom.ConfigMapKeyRef.Key]
-		case !nodeOwn.MatchString(v.Name):
+		case !nodeOwn().MatchString(v.Name):
 			s.add(differs, object, "the value of %s was not checked, and Cleat does not get it", v.Name)
 		}
 	}
@@ -135,9 +136,11 @@ func (s *survey) variablesOf(ctx context.Context, object, namespace string, c co
 }
 
 // nodeOwn matches the variables that concern calico-node's process, or only its first start in a cluster.
-var nodeOwn = regexp.MustCompile(`^(NODENAME|NAMESPACE|POD_NAME|POD_NAMESPACE|CALICO_K8S_NODE_REF|CLUSTER_TYPE|WAIT_FOR_DATASTORE|` +
-	`NO_DEFAULT_POOLS|CALICO_IPV[46]POOL_.*|CALICO_DISABLE_FILE_LOGGING|CALICO_MANAGE_CNI|CALICO_STARTUP_LOGLEVEL|CALICO_CGROUP_PATH|` +
-	`CALICO_API_GROUP|CALICO_ROUTER_ID|BGP_LOGSEVERITYSCREEN|KUBERNETES_SERVICE_.*|ETCD_.*|FIPS_MODE_ENABLED|CA_CERT_.*|(?i:https?_proxy|no_proxy))$`)
+var nodeOwn = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^(NODENAME|NAMESPACE|POD_NAME|POD_NAMESPACE|CALICO_K8S_NODE_REF|CLUSTER_TYPE|WAIT_FOR_DATASTORE|` +
+		`NO_DEFAULT_POOLS|CALICO_IPV[46]POOL_.*|CALICO_DISABLE_FILE_LOGGING|CALICO_MANAGE_CNI|CALICO_STARTUP_LOGLEVEL|CALICO_CGROUP_PATH|` +
+		`CALICO_API_GROUP|CALICO_ROUTER_ID|BGP_LOGSEVERITYSCREEN|KUBERNETES_SERVICE_.*|ETCD_.*|FIPS_MODE_ENABLED|CA_CERT_.*|(?i:https?_proxy|no_proxy))$`)
+})
 
 func (s *survey) environment(object string, variables map[string]string) {
 	// Calico's default is etcd.
@@ -155,7 +158,7 @@ func (s *survey) environment(object string, variables map[string]string) {
 			if s.felixVariable(object, name, value) {
 				own = append(own, name)
 			}
-		case nodeOwn.MatchString(name):
+		case nodeOwn().MatchString(name):
 			own = append(own, name)
 		default:
 			s.nodeVariable(object, name, value)

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/cleatnet/cleat/internal/cluster/calico"
 )
@@ -111,10 +112,12 @@ var felixKeys = []felixKey{
 }
 
 // felixOwn matches the keys that tune Felix's process, say how it writes its rules, or only matter with a refused feature.
-var felixOwn = regexp.MustCompile(`(?i)^(bpf|wireguard|typha|debug|health|prometheus|flowLogs|usageReporting|reporting|endpointReporting|` +
-	`endpointStatus|windows|go[GM]|logSeverity|logFilePath|logDebug|feature|routeTableRange|iptablesLock|iptablesPostWrite|dataplane|` +
-	`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|` +
-	`interfaceExclude$|ipv6Support$|requireMTUFile$|felixHostname$)|(RefreshInterval|MarkMask)$`)
+var felixOwn = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(?i)^(bpf|wireguard|typha|debug|health|prometheus|flowLogs|usageReporting|reporting|endpointReporting|` +
+		`endpointStatus|windows|go[GM]|logSeverity|logFilePath|logDebug|feature|routeTableRange|iptablesLock|iptablesPostWrite|dataplane|` +
+		`xdp|genericXDP|istioDSCP|cgroupV2Path$|netlinkTimeout|maxIpsetSize$|iptablesBackend$|` +
+		`interfaceExclude$|ipv6Support$|requireMTUFile$|felixHostname$)|(RefreshInterval|MarkMask)$`)
+})
 
 func emptyOrAmong(value string, values []string) bool {
 	return value == "" || slices.ContainsFunc(values, func(one string) bool { return strings.EqualFold(one, value) })
@@ -167,7 +170,7 @@ func (r *report) felixConfiguration(config calico.Object[calico.Felix]) {
 	for _, name := range slices.Sorted(maps.Keys(config.Spec)) {
 		switch key, known := findFelixKey(name); {
 		case name == "ipv6Support": // Host endpoints follow it.
-		case !known && felixOwn.MatchString(name):
+		case !known && felixOwn().MatchString(name):
 			own = append(own, name)
 		case key.differsWith(plain(config.Spec[name])):
 			r.add(key.level, object, "%s is %.80s: %s", name, plain(config.Spec[name]), key.instead)
@@ -204,7 +207,7 @@ func (s *survey) felixAnnotations(ctx context.Context) error {
 func (s *survey) felixVariable(object, variable, value string) (own bool) {
 	name := strings.TrimPrefix(variable, "FELIX_")
 	key, known := findFelixKey(name)
-	if !known && felixOwn.MatchString(name) {
+	if !known && felixOwn().MatchString(name) {
 		return true
 	} else if key.differsWith(value) {
 		s.add(key.level, object, "%s is %.80s: %s", variable, value, key.instead)

@@ -82,29 +82,38 @@ type events[T Object] struct {
 	state   *feedState
 }
 
-func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
-	var event struct {
-		Type   watch.EventType
-		Object json.RawMessage
-	}
-	if err := e.decoder.Decode(&event); err != nil {
-		return "", nil, err
-	}
-	switch event.Type {
-	case watch.Error:
-		status := new(metav1.Status)
-		err := json.Unmarshal(event.Object, status)
+// Decode reads an event's object straight into its type. Holding it as text first would double the time of a large cluster's list.
+func (e *events[T]) Decode() (kind watch.EventType, object runtime.Object, _ error) {
+	one, status, bookmark := new(item[T]), new(metav1.Status), new(metav1.PartialObjectMetadata)
+	err := eachWithin(e.decoder, func() error {
+		switch key, err := e.decoder.Token(); {
+		case err != nil:
+			return err
+		case key == "type":
+			return e.decoder.Decode(&kind)
+		case key != "object":
+			return e.decoder.Decode(new(json.RawMessage))
+		case kind == "":
+			return errors.New("a watch's event does not start with its type")
+		case kind == watch.Error:
+			object = status
+		case kind == watch.Bookmark:
+			object = bookmark // An annotation marks the one that ends a streamed list.
+		default:
+			object = one
+			return e.decoder.Decode(&one.object)
+		}
+		return e.decoder.Decode(object)
+	})
+	switch {
+	case err == nil && object == nil:
+		err = errors.New("a watch's event has no object")
+	case object == status:
 		e.state.interrupt(errors.Join(err, apierrors.FromObject(status)), false)
-		return event.Type, status, err
-	case watch.Bookmark:
-		// An annotation marks the one that ends a streamed list.
-		bookmark := new(metav1.PartialObjectMetadata)
-		return event.Type, bookmark, json.Unmarshal(event.Object, bookmark)
-	default:
+	case object == one:
 		e.state.noteResponse()
-		one := new(item[T])
-		return event.Type, one, UnmarshalValid(event.Object, &one.object)
 	}
+	return kind, object, err
 }
 
 func (e *events[T]) Close() {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -169,7 +170,9 @@ func (b *ruleBuilder) icmp(fields *ICMPFields, not bool) {
 
 var (
 	portRangePattern = regexp.MustCompile(`^(\d+)(?::(\d+))?$`)
-	portNamePattern  = regexp.MustCompile(`^[\w.-]{1,128}$`)
+	portNamePattern  = sync.OnceValue(func() *regexp.Regexp {
+		return regexp.MustCompile(`^[\w.-]{1,128}$`)
+	})
 )
 
 func (b *ruleBuilder) ports(e EntityRule, end policy.End) {
@@ -192,7 +195,7 @@ func (b *ruleBuilder) ports(e EntityRule, end policy.End) {
 func (b *ruleBuilder) addPort(ports *policy.Ports, text string) {
 	ends := portRangePattern.FindStringSubmatch(text)
 	if ends == nil {
-		if ports.Names = append(ports.Names, text); !portNamePattern.MatchString(text) {
+		if ports.Names = append(ports.Names, text); !portNamePattern().MatchString(text) {
 			b.fail(fmt.Errorf("the port %.40q is not a number, a range such as 80:89, or a name", text))
 		}
 		return
