@@ -160,5 +160,5 @@ maxUnavailable: 1
 resources:
   requests:
     cpu: 50m
-    # The agent takes about 32 MB in a small cluster, and 71 MB with 10,000 pods under NetworkPolicy. See docs/reference/performance.md.
+    # The agent takes about 42 MB in a small cluster, and 100 MB with 10,000 pods under NetworkPolicy and flows. See docs/reference/performance.md.
     memory: 80Mi
