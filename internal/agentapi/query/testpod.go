@@ -27,6 +27,8 @@ type Attempt struct {
 	Method Method `json:"method"`
 	// Target is HOST:PORT, or the name to resolve.
 	Target string `json:"target"`
+	// NotFrom names a pod whose answer does not count.
+	NotFrom string `json:"notFrom,omitempty"`
 	// Timeout is how long to keep trying.
 	Timeout time.Duration `json:"timeout"`
 }

@@ -19,7 +19,7 @@ import (
 var usualCauses = map[string]string{
 	stepPod:      "something between the nodes, or a node's own firewall, drops the pods' packets, although pings get through",
 	stepMTU:      "a link between the nodes has a smaller MTU than the pods' packets need",
-	stepService:  "kube-proxy is not running on that node, or has not written the Service's rules",
+	stepService:  "kube-proxy is not running on that node, or has not written the Service's rules, or translated packets do not cross the tunnel",
 	stepHostPort: "a firewall between the nodes drops that port, or the network's file has no portMappings",
 	stepDNS:      "the cluster's DNS pods are not ready, or cannot be reached",
 	stepOutside:  "the node itself cannot reach it, or the pods' traffic is not masqueraded",

@@ -69,6 +69,10 @@ func (t *networkTest) planFor(at int) (all []plannedCheck) {
 	for _, address := range t.service.Spec.ClusterIPs {
 		if hasFamilyOf(client, address) {
 			add(stepService, query.TCP, net.JoinHostPort(address, "80"), server)
+			// The client is one of the Service's pods, and reaching itself says nothing of the way to another node.
+			if len(t.servers) > 1 {
+				all[len(all)-1].attempt.NotFrom = client.Name
+			}
 		}
 	}
 	if t.dnsService != "" {
@@ -134,10 +138,9 @@ func (t *networkTest) send(ctx context.Context) {
 		}
 		for j, one := range planned {
 			c := t.judge(one, outcomes[j])
-			// The client tries until it gets an answer, and is one of the Service's pods itself.
-			if c.Step == stepService && c.Result == passed && outcomes[j].Server == t.servers[i].Name &&
+			if c.Step == stepService && c.Result == failed &&
 				slices.ContainsFunc(results[i], func(earlier check) bool { return earlier.Step == stepPod && earlier.Result == failed }) {
-				c.Result, c.Detail = skipped, "only the client's own pod has answered"
+				c.Result, c.Detail = skipped, "its pods cannot be reached directly either"
 			}
 			results[i] = append(results[i], c)
 		}

@@ -81,6 +81,9 @@ func Send(ctx context.Context, attempts []query.Attempt) []query.Outcome {
 		running.Go(func() {
 			for deadline, timeout := time.Now().Add(attempt.Timeout), 500*time.Millisecond; ; timeout = min(2*timeout, 3*time.Second) {
 				outcome, err := try(ctx, attempt, timeout)
+				if err == nil && attempt.NotFrom != "" && outcome.Server == attempt.NotFrom {
+					err = errors.New("only the client's own pod answers")
+				}
 				if outcomes[i] = outcome; err == nil {
 					return
 				} else if time.Now().After(deadline) || ctx.Err() != nil {
