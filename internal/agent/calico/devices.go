@@ -90,11 +90,12 @@ func ensureDevices(host mesh.Host, want needs, last mesh.Tunnel) (tunnel mesh.Tu
 		if err == nil && offloadBroken {
 			err = link.DisableChecksumOffload(one.Name)
 		}
-		if errors.Is(err, errNoIPIP) {
+		switch {
+		case errors.Is(err, errNoIPIP):
 			unsupported = err
-		} else if err != nil {
+		case err != nil:
 			return tunnel, err
-		} else if devicesOf(&last)[i].Index != 0 {
+		case devicesOf(&last)[i].Index != 0:
 			tunnel.Repaired = append(tunnel.Repaired, wrong...)
 		}
 	}

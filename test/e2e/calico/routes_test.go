@@ -95,9 +95,16 @@ func TestTunnels(t *testing.T) {
 	nettest.Eventually(t, "the accept for pods to come back", acceptsPods)
 
 	// On a kernel that lacks IPIP, such a pool must cost the others nothing.
-	c.create("IPPool", "ipip", `{"cidr": "10.11.0.0/16", "ipipMode": "Always", "nodeSelector": "!all()"}`)
+	ipip := c.create("IPPool", "ipip", `{"cidr": "10.11.0.0/16", "ipipMode": "Always", "nodeSelector": "!all()"}`)
 	c.change(pool, `{"vxlanMode": "CrossSubnet"}`)
 	nettest.Eventually(t, "the direct route", func() bool { return near.linkTo(pods[1].Result.Addr(0)) == "eth0" })
+	must(server.Delete(ipip))
+	c.change(pool, `{"vxlanMode": "Always"}`)
+	nettest.Eventually(t, "the tunnel again", func() bool { return near.linkTo(pods[1].Result.Addr(0)) == "vxlan.calico" })
+	for _, n := range nodes {
+		n.await()
+	}
+	awaitRing(pods)
 
 	// The next agent repairs from its cache while the API server is out of reach.
 	near.agent.Stop()
