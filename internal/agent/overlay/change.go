@@ -206,12 +206,12 @@ func (n *network) peerLinks() []string {
 }
 
 // advanceChange takes the steps that follow from a sync, after which the node is as given.
-func (n *network) advanceChange(node *ledger.Node) error {
+func (n *network) advanceChange(node *ledger.Node) {
 	c, resized := &n.change, n.requestResize(node)
 	if len(n.backends) == 1 {
 		n.changeStatus.Store(nil)
 		n.trialsDue.Store(nil)
-		return nil
+		return
 	}
 	// The two directions between a pair of nodes may take different links for a while.
 	filterErr := link.LoosenReversePath(n.peerLinks(), n.ledger)
@@ -225,7 +225,7 @@ func (n *network) advanceChange(node *ledger.Node) error {
 	n.changeStatus.Store(status)
 	if c.stage == cluster.Preparing {
 		if !resized || filterErr != nil || !sameTunnelRules(node, n.agent.Snapshot().InForce) {
-			return nil
+			return
 		}
 		n.routes.Wake() // Trials may be due now.
 	}
@@ -233,7 +233,7 @@ func (n *network) advanceChange(node *ledger.Node) error {
 		c.stage = cluster.Switched
 	}
 	n.advertise()
-	return n.dropUnneeded()
+	n.dropUnneeded()
 }
 
 func sameTunnelRules(a, b *ledger.Node) bool {
@@ -242,25 +242,19 @@ func sameTunnelRules(a, b *ledger.Node) bool {
 }
 
 // dropUnneeded gives up the former back ends that no pair needs.
-func (n *network) dropUnneeded() error {
+func (n *network) dropUnneeded() {
 	unneeded := n.backends.formerTypes()
 	for _, p := range n.change.pairs {
 		unneeded = slices.DeleteFunc(unneeded, p.needs)
 	}
 	if !n.drained(unneeded) {
-		return nil
-	} else if len(unneeded) == len(n.backends)-1 {
-		if err := link.PutBackReversePath(n.peerLinks(), n.ledger); err != nil {
-			return err
-		}
-		n.change.pairs = nil
+		return
 	}
 	slog.Info("no peer needs a former back end any more", "removing", unneeded, "keeping", n.backends.wanted().Type)
 	n.dropBackends(unneeded)
 	n.recordBackends()
 	n.refreshedAt = time.Time{}
 	n.routes.Wake()
-	return nil
 }
 
 // drainTime lets the packets arrive that are still on their way over a former back end, or queued for an agent that carries them.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cleatnet/cleat/internal/cluster"
 	"github.com/cleatnet/cleat/internal/cni"
+	"github.com/cleatnet/cleat/internal/host/link"
 	"github.com/cleatnet/cleat/internal/ledger"
 )
 
@@ -112,4 +113,11 @@ func (n *network) dropBackends(types []string) {
 		}
 	}
 	n.backends, n.mesh.Backend = kept, kept.forMesh()
+	if len(kept) > 1 {
+		return
+	}
+	n.change.pairs = nil
+	if err := link.PutBackReversePath(n.ledger); err != nil {
+		slog.Warn("could not make rp_filter strict again after the change of back end; set it with sysctl", "error", err)
+	}
 }

@@ -207,7 +207,8 @@ func (n *network) sync(self cluster.Node) error {
 	}
 	n.addTunnelRules(&node, topology.Peers)
 	n.own.PublishNode(node)
-	return n.advanceChange(&node)
+	n.advanceChange(&node)
+	return nil
 }
 
 // addTunnelRules fills in what the firewall must know of the node's tunnels.

@@ -28,13 +28,11 @@ func LoosenReversePath(names []string, book *ledger.Ledger) (err error) {
 	return err
 }
 
-// PutBackReversePath undoes LoosenReversePath.
-func PutBackReversePath(names []string, book *ledger.Ledger) (err error) {
-	for _, name := range names {
-		on, lookErr := byName(name)
-		if err = errors.Join(err, lookErr); on == nil {
-			continue
-		} else if record, found := reversePathFilter.recorded(on, book); found {
+// PutBackReversePath undoes LoosenReversePath. The ledger names the links, since the peers that they led to may be gone by now.
+func PutBackReversePath(book *ledger.Ledger) error {
+	records, err := book.Settings()
+	for _, record := range records {
+		if record.Name == reversePathFilter.name {
 			err = errors.Join(err, reversePathFilter.putBack(record, book))
 		}
 	}
