@@ -99,6 +99,10 @@ func (p *player) expectNoChange(sign string) {
 			if p.ranReference && strings.HasPrefix(change, "- qdisc clsact ffff: dev br0 ") {
 				return true
 			}
+			// It may also have been the one to turn on forwarding, so that Cleat had no accept_ra to change and record.
+			if p.ranReference && strings.HasPrefix(change, "- "+stateDir+"/cleat/shared/") && strings.HasSuffix(change, ".setting") {
+				return true
+			}
 			// These are notes of what a network shares, such as its gateway's address.
 			return !strings.HasPrefix(change, sign) || strings.Contains(change, stateDir+"/cleat/shared/") && (change[0] == '+' || p.lostLedger)
 		})
